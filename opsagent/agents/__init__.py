@@ -1,0 +1,1 @@
+"""The workers that read telemetry, and the writer of the report."""

@@ -1,0 +1,1 @@
+"""A simulated shop. It makes telemetry and nothing else."""

@@ -1,0 +1,34 @@
+"""Errors that say whose fault it is. The command line maps them to exit codes."""
+
+
+class OpsagentError(Exception):
+    """Something that the user can act on: what went wrong and where, then the fix."""
+
+    def __init__(self, problem: str, fix: str = "") -> None:
+        super().__init__(f"{problem} {fix}".strip())
+        self.problem = problem
+        self.fix = fix
+
+
+class UsageError(OpsagentError):
+    """A wrong flag, setting, question or input file."""
+
+
+class SourceError(OpsagentError):
+    """A server could not be reached, or its answer was unusable."""
+
+
+class QueryRefusedError(SourceError):
+    """A working server turned down one query; others may still succeed."""
+
+
+class OutOfTimeError(OpsagentError):
+    """A deadline passed, or the work was cancelled."""
+
+
+class PlanError(OpsagentError):
+    """A plan that no repair can make runnable."""
+
+
+class OutputError(OpsagentError):
+    """A report was made but could not be written."""

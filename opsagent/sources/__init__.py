@@ -1,0 +1,1 @@
+"""Where telemetry comes from: Prometheus, Loki and files."""
