@@ -1,0 +1,1 @@
+"""From log lines to levels, events and message templates."""

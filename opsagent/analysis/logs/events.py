@@ -1,0 +1,146 @@
+"""Turns log lines into events: one for each thing that happened, with its stack trace."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from opsagent.analysis.logs.levels import Level, Marker, find_marker
+from opsagent.analysis.logs.messages import read_entry
+from opsagent.analysis.logs.traces import Part, Trace, part_of_trace
+from opsagent.domain.logs import LogLine
+from opsagent.domain.text import printable
+
+# The longest pause, in seconds, between two lines of one event.
+_MAX_PAUSE = 1.0
+# Lines this close were written in one go. A busy service always has some info line just before
+# a crash, so only this much ties a trace to a line that is not itself trouble.
+_SAME_WRITE = 0.05
+
+_OPENINGS = (Part.CRASH, Part.HEADER, Part.CAUSED_BY, Part.TRACEBACK)
+
+
+@dataclass(frozen=True, slots=True)
+class LogEvent:
+    time: float
+    service: str
+    level: Level
+    message: str
+    exception: str | None  # the root cause's short class name
+    cause: str  # that exception's line, or ""
+    line: str  # the first line, as it was logged
+
+
+def read_events(lines: Iterable[LogLine]) -> list[LogEvent]:
+    """The events in the lines, by time. Lines with equal times are read in the order given."""
+    drafts: list[_Draft] = []
+    streams: defaultdict[tuple[str, str], _Stream] = defaultdict(_Stream)
+    for line in sorted(lines, key=attrgetter("time")):
+        if draft := streams[line.service, line.stream].read(line):
+            drafts.append(draft)
+    return [draft.finish() for draft in drafts if not draft.absorbed]
+
+
+@dataclass(slots=True)
+class _Draft:
+    """An event that later lines may still add to."""
+
+    source: LogLine
+    level: Level
+    message: str  # empty where a trace has no line before it
+    trace: Trace
+    absorbed: bool = False  # it turned out to be a line in the middle of another event
+
+    def finish(self) -> LogEvent:
+        line = self.source.text.lstrip("\r\n").partition("\n")[0].removesuffix("\r")
+        exception, cause = self.trace.root_cause(self.message)
+        level = self.level or (Level.ERROR if exception and self.trace.last else Level.UNKNOWN)
+        message = self.message or cause or printable(line)
+        return LogEvent(
+            self.source.time, self.source.service, level, message, exception, cause, line
+        )
+
+    def takes(self, part: Part, pause: float) -> bool:
+        """Whether a line of a trace, after this pause, belongs to this event."""
+        trace = self.trace
+        if part is Part.CRASH:
+            return False
+        if trace.last is None:
+            if part is Part.INDENTED:
+                return self.level >= Level.WARNING
+            return self.level >= Level.WARNING or part not in _OPENINGS or pause <= _SAME_WRITE
+        if part is Part.HEADER:
+            return trace.awaits_exception or trace.exception is None
+        if part is Part.TRACEBACK and trace.exception and trace.last is not Part.CHAIN:
+            # Where the frames were filtered out, so was the sentence that chains two tracebacks.
+            return not trace.has_frames and pause <= _SAME_WRITE
+        return True
+
+
+@dataclass(slots=True)
+class _Stream:
+    """Reads the lines of one replica, in order."""
+
+    open: _Draft | None = None
+    last_time: float = 0.0
+    # Bare lines since the open event: the rest of its message, if its trace goes on after them.
+    strays: list[_Draft] = field(default_factory=list)
+    in_orphan_frames: bool = False
+
+    def read(self, line: LogLine) -> _Draft | None:
+        """The event that this line starts, if it starts one."""
+        text = printable(line.text).lstrip("\n")
+        if not text or text.isspace():
+            return None
+        pause, self.last_time = line.time - self.last_time, line.time
+        if pause > _MAX_PAUSE:
+            self._reopen(None)
+
+        marker = find_marker(text)
+        part = None
+        if not marker.end or text.startswith("panic: "):
+            first = text.partition("\n")[0]
+            part = self.open.trace.part_of(first) if self.open else part_of_trace(first)
+        if part is None:
+            return self._start(line, text, marker)
+        if self.open and self.open.takes(part, pause):
+            self._extend(self.open, part, text)
+            return None
+        if part in _OPENINGS:
+            return self._start_with_trace(line, text, part)
+        if part is Part.INDENTED and not self.in_orphan_frames:
+            return self._start(line, text, marker)
+        self.in_orphan_frames = True
+        return None
+
+    def _start(self, line: LogLine, text: str, marker: Marker) -> _Draft:
+        entry = read_entry(text, marker)
+        draft = _Draft(line, entry.level, entry.message, Trace())
+        if entry.details:
+            draft.trace.add_text(entry.details)
+        # A timestamp, an address or JSON opens a record of its own.
+        is_bare = not entry.level and not text[0].isdigit() and text[0] not in "{["
+        if is_bare and self.open and (self.open.level >= Level.WARNING or self.open.trace.last):
+            self.strays.append(draft)
+        else:
+            self._reopen(draft)
+        return draft
+
+    def _start_with_trace(self, line: LogLine, text: str, part: Part) -> _Draft:
+        message = "" if part is Part.TRACEBACK else text.partition("\n")[0].strip()
+        draft = _Draft(line, Level.ERROR, message, Trace())
+        draft.trace.add_text(text)
+        self._reopen(draft)
+        return draft
+
+    def _extend(self, draft: _Draft, part: Part, text: str) -> None:
+        draft.trace.add_text(text)
+        if part is not Part.INDENTED:
+            for stray in self.strays:
+                stray.absorbed = True
+            self.strays.clear()
+
+    def _reopen(self, draft: _Draft | None) -> None:
+        self.open = draft
+        self.strays.clear()
+        self.in_orphan_frames = False

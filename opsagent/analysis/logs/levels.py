@@ -1,0 +1,199 @@
+"""The level of a log line, and the rules that pick out errors here and on a server alike.
+
+Both are built from the same expressions, which keep to what RE2 and Python share: no lookaround,
+no `\\s` (they disagree on it), and `$` only where a newline would do as well. Every one is
+anchored and reads the first line of an entry, so that none is slow on a long one.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cache
+from typing import NamedTuple
+
+from opsagent.domain.logs import LineKind
+
+
+class Level(IntEnum):
+    UNKNOWN = 0
+    DEBUG = 1
+    INFO = 2
+    WARNING = 3
+    ERROR = 4  # also fatal, critical and panic
+
+
+@dataclass(frozen=True)
+class KindRule:
+    """A line is of the kind if it holds any hint, matches `pattern` and not `unless`."""
+
+    hints: tuple[str, ...]
+    pattern: str
+    unless: str
+
+
+class Marker(NamedTuple):
+    """Where a line states its level."""
+
+    level: Level
+    start: int = 0
+    end: int = 0
+    is_field: bool = False  # of JSON or logfmt
+
+
+class _Spelling(NamedTuple):
+    words: str  # in capitals anywhere in the header; in any case in brackets or in a field
+    capitals: str  # in capitals only
+    labels: str  # in small letters before a colon, after at most a timestamp
+    klog: str
+    pino: str
+
+    def plus(self, other: "_Spelling") -> "_Spelling":
+        return _Spelling(
+            f"{self.words}|{other.words}",
+            f"{self.capitals}|{other.capitals}",
+            f"{self.labels}|{other.labels}",
+            self.klog + other.klog,
+            self.pino + other.pino,
+        )
+
+
+_ERROR = _Spelling(
+    words="ERR(?:OR)?|FATAL|CRIT(?:ICAL)?|D?PANIC|EMERG|ALERT|SEVERE",
+    capitals="ERRO|FTL",
+    labels="error|fail|crit|fatal|panic",
+    klog="EF",
+    pino="56",
+)
+_WARNING = _Spelling("WARN(?:ING)?", "WRN", "warn|warning", klog="W", pino="4")
+_CALM = _Spelling(
+    words="INFO(?:RMATION)?|DEBUG|TRACE|NOTICE|NOTE",
+    capitals="INF|DBG|DEBU|TRC|LOG",
+    labels="info|debug|dbug|trce",
+    klog="I",
+    pino="123",
+)
+
+# A plain line's level stands early, and before any quoted text or JSON. Docker's wrapper aside.
+_HEADER = r'(?:\{"log":")?[^"{\n]{0,120}?'
+# `\dm` ends a colour code; `] channel.` is Monolog's.
+_WORD_START = r"(?:^|[ \t\[|<]|\d[m:]|\] \w+\.)"
+_TIMESTAMP = r"(?:[-\d:.,/+TZ ]|\x1b\[[\d;]*m){0,50}"
+_FIELD = r'(?:^|[ ".@])(?i:(?:log_?)?(?:level|lvl|severity)_?(?:name|text)?)(?:=|" ?: ?)"?'
+_CRASH = "fatal error: |Exception in thread"
+_FRAME = r"\t|    | +at "
+# The line of a stack trace that names the exception.
+_EXCEPTION = (
+    r"Caused by: |Traceback \(most|[\w.$]{0,150}"
+    r"(?:Exception|Error|(?:exceptions|errors)\.\w+)(?:\$\w+)?(?:[:\r\n]| \[|$)"
+)
+
+
+def _plain(spelling: _Spelling, header: str = _HEADER) -> str:
+    """Each form captures the marker, and nothing else."""
+    return (
+        rf"([{spelling.klog}])\d{{4}} \d|{_TIMESTAMP}({spelling.labels})[:\x1b]"
+        rf"|{header}(?:{_WORD_START}({spelling.words}|{spelling.capitals})\b"
+        rf"|[\[\t<|]((?i:{spelling.words})) *[\]\t>|])"
+    )
+
+
+def _field(spelling: _Spelling) -> str:
+    return rf'(?:{_FIELD}((?i:{spelling.words}))|"level": ?([{spelling.pino}])0)\b'
+
+
+def _marked(spelling: _Spelling) -> str:
+    return f"{_plain(spelling)}|.*{_field(spelling)}"
+
+
+def _overruled_by(spelling: _Spelling) -> str:
+    """A milder marker that stands before a graver one: "the first wins", without lookaround.
+
+    Both rules end in the same loose sign of a graver marker, so that every error is trouble.
+    """
+    header_without_error = r'(?:\{"log":")?(?:[^"{\nR]|R[^"{\nR]){0,120}R?'
+    graver = (
+        r"ERR|FATAL|FTL|CRIT|PANIC|EMERG|ALERT|SEVERE|WA?RN"
+        r'|[\[\t<|="](?i:err|fat|cri|d?pan|eme|ale|sev|war)|l": ?[456]0'
+    )
+    milder = f"{_plain(spelling, header_without_error)}|.{{0,200}}{_field(spelling)}"
+    return f"(?:{milder}).*(?:{graver})"
+
+
+_ERROR_HINTS = (
+    *("ERR", "err", "Err", "FATAL", "atal", "FTL", "CRIT", "crit", "Crit", "PANIC", "anic"),
+    *("EMERG", "emerg", "ALERT", "alert", "SEVERE", "fail", "Exception"),
+    *("E0", "E1", "F0", "F1", 'l":5', 'l":6'),
+)
+_TROUBLE_HINTS = (
+    *_ERROR_HINTS,
+    *("WARN", "arn", "WRN", "W0", "W1", 'l":4', "Caused by", "Traceback", "exceptions."),
+)
+
+RULES: Mapping[LineKind, KindRule] = {
+    LineKind.ERROR: KindRule(
+        hints=_ERROR_HINTS,
+        pattern=f"^(?:{_CRASH}|{_marked(_ERROR)})",
+        unless=f"^(?:{_FRAME}|{_EXCEPTION}|{_overruled_by(_CALM.plus(_WARNING))})",
+    ),
+    LineKind.TROUBLE: KindRule(
+        hints=_TROUBLE_HINTS,
+        pattern=f"^(?:{_CRASH}|{_EXCEPTION}|{_marked(_ERROR.plus(_WARNING))})",
+        unless=f"^(?:{_FRAME}|{_overruled_by(_CALM)})",
+    ),
+}
+
+
+@cache
+def _compiled(kind: LineKind) -> tuple[tuple[str, ...], re.Pattern[str], re.Pattern[str]]:
+    rule = RULES[kind]
+    return rule.hints, re.compile(rule.pattern, re.ASCII), re.compile(rule.unless, re.ASCII)
+
+
+def is_kind(text: str, kind: LineKind) -> bool:
+    """Whether a server that is sent `RULES[kind]` would return this line."""
+    if kind is LineKind.ALL:
+        return True
+    hints, pattern, unless = _compiled(kind)
+    for hint in hints:
+        if hint in text:
+            return pattern.match(text) is not None and unless.match(text) is None
+    return False
+
+
+_ANY = _ERROR.plus(_WARNING).plus(_CALM)
+_PLAIN_MARKER = re.compile(f"({_CRASH})|({_FRAME}|{_EXCEPTION})|{_plain(_ANY)}", re.ASCII)
+_CRASH_GROUP, _TRACE_GROUP = 1, 2
+_FIELD_MARKER = re.compile(_field(_ANY), re.ASCII)
+_UNMARKED = Marker(Level.UNKNOWN)
+# By a marker's first two characters.
+_LEVELS = {
+    **dict.fromkeys(("de", "db", "tr", "1", "2"), Level.DEBUG),
+    **dict.fromkeys(("in", "no", "lo", "i", "3"), Level.INFO),
+    **dict.fromkeys(("wa", "wr", "w", "4"), Level.WARNING),
+}
+
+
+def read_level(text: str) -> Level:
+    """The level that the line states first. A crash is an error; a trace's lines have none."""
+    return find_marker(text).level
+
+
+def find_marker(text: str) -> Marker:
+    plain = _PLAIN_MARKER.match(text)
+    if plain and plain.lastindex == _CRASH_GROUP:
+        return Marker(Level.ERROR)
+    if plain and plain.lastindex == _TRACE_GROUP:
+        return _UNMARKED
+    before = text[: plain.end()] if plain else text.partition("\n")[0]
+    lowered = before.lower()
+    has_key = "level" in lowered or "lvl" in lowered or "severity" in lowered
+    if has_key and (field := _FIELD_MARKER.search(before)):
+        return _marker(field, is_field=True)
+    return _marker(plain, is_field=False) if plain else _UNMARKED
+
+
+def _marker(match: re.Match[str], *, is_field: bool) -> Marker:
+    group = match.lastindex or 0
+    level = _LEVELS.get(match[group][:2].lower(), Level.ERROR)
+    return Marker(level, match.start(group), match.end(group), is_field)

@@ -1,0 +1,159 @@
+"""Finds the human message in a JSON, logfmt or plain log line."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from opsagent.analysis.logs.levels import Level, Marker, find_marker
+from opsagent.domain.text import printable
+
+
+class Entry(NamedTuple):
+    level: Level
+    message: str
+    # What may hold a stack trace: the message's further lines, and fields such as `stack_trace`.
+    details: str = ""
+
+
+_MESSAGE_KEYS = ("msg", "message", "Message", "MESSAGE", "@message", "@m", "event", "body", "Body")
+_ERROR_KEYS = ("error", "err", "error.message", "exception.message")
+_TRACE_KEYS = (
+    *("stack_trace", "stacktrace", "stackTrace", "stack", "traceback", "exc_info", "@x"),
+    *("exception", "Exception", "error.stack_trace", "error.stack", "exception.stacktrace"),
+)
+_TYPE_KEYS = ("type", "class", "name", "kind")
+_FAILURE_KEYS = frozenset(_ERROR_KEYS + _TRACE_KEYS)
+
+_LOGFMT_PAIR = re.compile(r'(?<!\S)([\w.@-]++)=("(?:[^"\\]++|\\.)*+"|\S*+)')
+_TIME = r"(?:\d{4}[-/]\d\d[-/]\d\d[T ])?\d\d:\d\d:\d\d(?:[.,]\d++)?(?:Z|[ ]?[-+]\d\d:?\d\d)?"
+_LEADING_TIME = re.compile(rf"\[?{_TIME}\]?[ \t]++")
+_KLOG_HEADER = re.compile(r"\d{4} [\d:.]++ ++\d++ \S+?\] ")
+_SPRING_HEADER = re.compile(r"(?: ++\[[^]]*+\])? *+\d*+ --- (?:\[[^]]*+\] ++)*+\S++ ++: ")
+_CONTEXT = rf"""
+    (?:
+        (?:\[{_TIME}\]|{_TIME})
+        # A thread, a logger or ids; but `[checkout] failed` and `[id: 7] lost` are messages.
+      | [\[(](?:main|Server|(?=[A-Za-z_-]*+[\d.,=])(?:[\w.,=@\#$/ -]|:(?!\ )){{1,120}}+)[\])]
+      | \[?(?i:trace|span|request|correlation)[_.-]?(?i:id)[=:]\ ?[\w-]*+\]?
+      | \d++\#\d++:(?:\ \*\d++)?                 # nginx's process and connection
+      | <\d++\.\d++\.\d++>                       # Erlang's process
+      | [\w./-]++(?<=\.go|\.py|\.rs|\.js):\d++:? # the caller
+      | (?:-{{1,2}}|[|:>])
+    )[ \t]++
+"""
+_LOGGER = r"""
+    (?:
+        [A-Za-z][\w$]*+\.[\w.$\[\]/]++(?:\#\d++|(?::\w++){0,2}(?=\ ++[-:|]\ ))
+      | (?:[a-z]\w*+\.){2,}+[A-Z][\w$]*+(?<!Exception)(?<!Error):?
+      | (?:[a-z_]++|(?:[A-Z][a-z]++){2,}+)(?=\ ++-\ )
+      | in\ \w++:                                # Flask
+      | [\w.-]++(?=\t[^{])                       # zap
+    )[ \t]++
+"""
+# What stands between the level and the message.
+_HEADER_REST = re.compile(
+    rf"""
+    (?: :[\w.]++:(?!\d) | \[\d++\] | /[\w-]++\] | \ *+[\]>|:] )? [ \t]*+
+    (?:{_CONTEXT})*+ (?:{_LOGGER})? (?:{_CONTEXT})*+
+    """,
+    re.VERBOSE,
+)
+_SENTENCE = re.compile(r"(?:^| )[A-Za-z][a-z]++ [a-z]++ $")
+
+
+def read_entry(text: str, marker: Marker) -> Entry:
+    """Splits printable text, whose level marker is known, into its message and the rest."""
+    first, _, rest = text.partition("\n")
+    fields = _fields(first, marker)
+    if fields is None:
+        return Entry(marker.level, _plain_message(first, marker), rest)
+    if not marker.is_field and isinstance(wrapped := fields.get("log"), str):
+        wrapped = printable(wrapped)
+        return read_entry(wrapped, find_marker(wrapped))
+
+    message, _, more = printable(_first_text(fields, _MESSAGE_KEYS)).strip().partition("\n")
+    details = [more, rest]
+    if not _FAILURE_KEYS.isdisjoint(fields):
+        error = printable(_error_text(fields)).strip().partition("\n")[0]
+        if error not in message:
+            message = f"{message}: {error}" if message else error
+        details += map(printable, _traces(fields))
+    return Entry(marker.level, message or first.strip(), "\n".join(filter(None, details)))
+
+
+def _fields(line: str, marker: Marker) -> Mapping[str, object] | None:
+    if line.startswith("{"):
+        return _json_object(line)
+    if marker.level and not marker.is_field:
+        return None
+    if -1 < (brace := line.find('{"')) < marker.start:  # a runtime's prefix, then JSON
+        return _json_object(line[brace:])
+    if "msg=" in line or "message=" in line:
+        pairs = {key: _unquoted(value) for key, value in _LOGFMT_PAIR.findall(line)}
+        # Without a level, only a line that opens with a pair is logfmt and not a sentence.
+        if marker.is_field or _LOGFMT_PAIR.match(line):
+            return pairs
+    return None
+
+
+def _json_object(text: str) -> Mapping[str, object] | None:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def _unquoted(value: str) -> str:
+    if not value.startswith('"'):
+        return value
+    # Only these escapes: decoding `\u` could spell out a secret that masking did not see.
+    text = value[1:].removesuffix('"')
+    return text.replace(r"\n", "\n").replace(r"\t", "\t").replace(r"\"", '"')
+
+
+def _first_text(fields: Mapping[str, object], keys: tuple[str, ...]) -> str:
+    for key in keys:
+        value = fields.get(key)
+        if value and isinstance(value, str):
+            return value
+    return ""
+
+
+def _error_text(fields: Mapping[str, object]) -> str:
+    for key in _ERROR_KEYS:
+        value = fields.get(key)
+        if isinstance(value, dict):
+            value = _first_text(value, _MESSAGE_KEYS)
+        if isinstance(value, str) and value not in ("", "<nil>", "null"):
+            return "" if value.startswith("Traceback (") else value
+    return ""
+
+
+def _traces(fields: Mapping[str, object]) -> Iterator[str]:
+    """The fullest account comes last, as the last exception named counts as the root cause."""
+    for key in _ERROR_KEYS + _TRACE_KEYS:
+        value = fields.get(key)
+        if isinstance(value, str):
+            yield value
+        elif isinstance(value, list):
+            yield "\n".join(part for part in value if isinstance(part, str))
+        elif isinstance(value, dict):
+            if name := _first_text(value, _TYPE_KEYS):
+                yield f"{name}: {_first_text(value, _MESSAGE_KEYS)}"
+            yield _first_text(value, _TRACE_KEYS)
+
+
+def _plain_message(line: str, marker: Marker) -> str:
+    start = 0
+    if marker.end and not marker.is_field and not _SENTENCE.search(line, 0, marker.start):
+        header = (
+            _SPRING_HEADER.match(line, marker.end)
+            or _KLOG_HEADER.match(line, marker.end)
+            or _HEADER_REST.match(line, marker.end)
+        )
+        start = header.end() if header else marker.end
+    elif time := _LEADING_TIME.match(line):
+        start = time.end()
+    return line[start:].strip() or line.strip()

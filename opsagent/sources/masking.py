@@ -1,0 +1,356 @@
+"""Hides credentials and personal data in text as it enters the program.
+
+Every finder yields the spans to hide, and one function replaces them. A JSON line is masked value
+by value, which keeps it valid whatever the finders match.
+"""
+
+import base64
+import json
+import re
+import string
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from opsagent.domain.errors import UsageError
+from opsagent.domain.text import MASK, printable
+
+_Span = tuple[int, int]
+_Finder = Callable[[str], Iterable[_Span]]
+
+_SHORTEST_SECRET = 4
+# Masking one thing can uncover another. Real text settles in one round.
+_MAX_ROUNDS = 8
+
+# --- Values whose key says that they are secret
+
+_PASSWORD = "pass(?:word|wd|phrase)|pwd|(?<=_)pass|密码|口令"
+_KEY = (
+    rf"(?:(?P<password>{_PASSWORD})|secrets?|token|credentials?|(?P<header>authorization|cookies?)"
+    r"|(?:api|access|private|secret|signing|account)[ _.-]?key|密钥|令牌)"
+    r"(?:[_.-]?(?:id|hash|value|base|confirm(?:ation)?|\d))?"
+)
+_KEY_HINTS = (
+    *("pass", "pwd", "secret", "token", "credential", "authorization", "cookie", "key"),
+    *("密", "令"),
+)
+_FLAGS = re.IGNORECASE | re.ASCII
+_JSON_KEY = re.compile(rf"{_KEY}$", _FLAGS)
+_ASSIGNMENT = re.compile(
+    rf"""{_KEY}(?:
+        (?P<close>\\*+["'])?\]?[ ]?(?P<sign>=>|=(?!=|~["`])|:(?!:)|：|%3D|[是为][:：]?)[ \t]*+
+      | (?P<flag>[ ]++)(?!-)
+      | (?P<tag>>)(?=[^<]{{1,200}}+</)
+    )""",
+    _FLAGS | re.VERBOSE,
+)
+_NAME_CHARACTERS = string.ascii_letters + string.digits + "_.:/-"
+_QUOTE_OR_END = re.compile(r"""\\++["'`]?|["'`\n]""")
+_QUOTED = re.compile(r"""\[?[bu]?(\\*+["'`])""")
+_BARE = re.compile(
+    r"""(?:
+        [^\s"'`,;&\\)\]}<，。；]
+      | [,;&](?![\w.-]{1,40}+[=:])(?=[^\s"']) | ['<)\]}](?=\w) | \\(?!\\*+["'nrt])
+    )++""",
+    re.VERBOSE,
+)
+_SCHEME = re.compile(r"(?i:bearer|basic|token|negotiate|ntlm|apikey) ++")
+_HEADER_PAIRS = re.compile(
+    r"""(?:Digest\ |AWS4-\S++\ )?[\w.-]++=(?:"[^"\s]*+"|[^\s;,"'\\\]]*+)
+        (?:[;,]\ ?[\w.-]++=(?:"[^"\s]*+"|[^\s;,"'\\\]]*+))*+""",
+    re.VERBOSE,
+)
+# What follows the closing quote of a LogQL filter such as `|= "token="`.
+_REST_OF_QUERY = re.compile(r" ?(?:$|\|[=~ ]|![=~] |\[\d+[smh]|or [\"`])")
+_NO_SECRET = frozenset(("yes", "no", "true", "false", "null", "none", "nil", "undefined"))
+_DIAGNOSIS = re.compile(
+    r"(?i:expired|invalid|missing|required|empty|incorrect|wrong|mismatch|not|too|must|failed"
+    r"|unknown|denied|ok|cannot|error|connection|context|timeout|permission)\.?"
+    r"|[\u3400-\u9fff]++"
+)
+_WORD = re.compile(r"[A-Z]?[a-z]{1,15}[.:]?|EOF|\d{1,5}[.:]?")
+
+
+def _keyed_values(text: str) -> Iterator[_Span]:
+    position = 0
+    while key := _ASSIGNMENT.search(text, position):
+        span = _value_of(key, text)
+        if span:
+            yield span
+        position = span[1] if span else key.end()
+
+
+def _value_of(key: re.Match[str], text: str) -> _Span | None:
+    before = text[max(0, key.start() - 40) : key.start()]
+    prefix = before[len(before.rstrip(_NAME_CHARACTERS)) :]
+    if key["flag"] and not prefix.startswith("-"):
+        return None
+    is_colon = key["sign"] in (":", "：", "是", "为")
+    if is_colon and not key["password"] and ("/" in prefix or ":" in prefix):
+        return None  # a path or a recording rule: `POST /oauth/token: refused`
+    start = key.end()
+    if quote := _QUOTED.match(text, start):
+        return _quoted_value(text, quote)
+    if key["sign"] == "=" and text[start - 1] == " " and text[key.start("sign") - 1] != " ":
+        return None  # `token= next=1` has no value
+    if scheme := _SCHEME.match(text, start):
+        start, is_colon = scheme.end(), is_colon and not key["header"]
+    elif key["header"] and (pairs := _HEADER_PAIRS.match(text, start)):
+        return pairs.span()
+    value = _BARE.match(text, start)
+    if value is None or value[0].lower() in _NO_SECRET or value[0] == "{":
+        return None
+    is_prose = is_colon and not key["close"] and _is_prose(key, value, before)
+    return None if is_prose else value.span()
+
+
+def _is_prose(key: re.Match[str], value: re.Match[str], before: str) -> bool:
+    """Tells `cannot refresh token: upstream is down` from `token: abc`."""
+    if _DIAGNOSIS.fullmatch(value[0]):
+        return True
+    if key["password"] or not _WORD.fullmatch(value[0]):
+        return False
+    after = value.string[value.end() : value.end() + 2]
+    follows_word = before.endswith(" ") and before[-2:-1].isalpha()
+    is_port = value[0].isdigit() and key[0].endswith(":")
+    return follows_word or is_port or (after[:1] == " " and after[1:].isalpha())
+
+
+def _quoted_value(text: str, quote: re.Match[str]) -> _Span | None:
+    mark, start = quote[1], quote.end()
+    if _REST_OF_QUERY.match(text, start):
+        return None
+    # Each level of escaping doubles the backslashes, so their number tells the closing quote.
+    escapes = len(mark) - 1
+    for found in _QUOTE_OR_END.finditer(text, start):
+        if found[0].endswith("\n"):
+            return start, found.end() - 1
+        if found[0][-1] == mark[-1] and (len(found[0]) - 1) % (2 * escapes + 2) == escapes:
+            return start, found.end() - len(mark)
+    return start, len(text)  # the line was cut short
+
+
+# --- Secrets that their own shape gives away
+
+
+def _shape(pattern: str, check: Callable[[str], bool] = bool) -> _Finder:
+    """A finder of the pattern's group, or of all of it where it has none."""
+    compiled = re.compile(pattern, re.ASCII)
+
+    def find(text: str) -> Iterator[_Span]:
+        for match in compiled.finditer(text):
+            if check(match[compiled.groups]):
+                yield match.span(compiled.groups)
+
+    return find
+
+
+def _is_random(text: str) -> bool:
+    return not text.replace("-", "").isalpha() or not text[1:].islower()
+
+
+def _is_login(text: str) -> bool:
+    try:
+        login = base64.b64decode(text.rstrip("=") + "==").decode()
+    except ValueError:
+        return False
+    return ":" in login and login.isprintable()
+
+
+def _is_card(text: str) -> bool:
+    digits = text.replace(" ", "").replace("-", "")
+    doubled = sum(sum(divmod(2 * int(digit), 10)) for digit in digits[-2::-2])
+    is_luhn = (doubled + sum(map(int, digits[::-2]))) % 10 == 0
+    return is_luhn and _CARD_ISSUER.fullmatch(digits) is not None
+
+
+# No issuer begins with 1 or 20, which rules out epochs and dates.
+_CARD_ISSUER = re.compile(
+    r"(?:4\d|5[1-5]|2[2-7]|35|6\d)\d{14}|4\d{12}|3[47]\d{13}|3[068]\d{12}|62\d{15,17}"
+)
+_CARD_HINT = re.compile(r"\d{4}(?:\d{9}|[ -]\d{4}(?:\d\d)?[ -]\d{4})", re.ASCII)
+_cards = _shape(
+    r"(?<!\w)(?<!\w[.-])(?:\d{13,19}+|\d{4}[ -]\d{6}[ -]\d{4,5}+|\d{4}(?:[ -]\d{4}){3})"
+    r"(?!\w|[.-]\w)",
+    _is_card,
+)
+_START = r"(?<![\w-])"
+# Each with the small-letter text without which it cannot match.
+_SHAPES: tuple[tuple[tuple[str, ...], _Finder], ...] = (
+    (_KEY_HINTS, _keyed_values),
+    (("bearer",), _shape(r"\b(?i:bearer) ++([\w.~+/-]{5,}[\w~+/-]=*+)", _is_random)),
+    (("basic ",), _shape(r"\b(?i:basic) ++([A-Za-z0-9+/]{4,}+=*+)", _is_login)),
+    (("eyj",), _shape(rf"{_START}eyJ[\w-]{{5,}}+(?:\.[\w-]++){{1,4}}+")),
+    (("akia", "asia"), _shape(r"\bA[KS]IA[A-Z0-9]{16}\b")),
+    (
+        ("ghp_", "gho_", "ghu_", "ghs_", "ghr_", "_pat_", "glpat-"),
+        _shape(r"\b(?:gh[pousr]_|github_pat_|glpat-)[\w-]{20,}+"),
+    ),
+    (("xox", "xapp-"), _shape(r"\b(?:xox[a-z]|xapp)-[\w-]{10,}+")),
+    (("hooks.slack",), _shape(r"hooks\.slack\.com/[a-z]++/([\w/-]++)")),
+    # A long unbroken run tells a key from a service such as `sk-payments-gateway-eu-1`.
+    (("sk-",), _shape(rf"{_START}sk-(?=[\w-]{{0,40}}?[A-Za-z0-9]{{16}})[\w-]{{20,}}+")),
+    (("k_live_", "k_test_", "whsec_"), _shape(r"\b(?:[sr]k_(?:live|test)|whsec)_\w{10,}+")),
+    (("aiza", "ya29."), _shape(r"\b(?:AIza|ya29\.)[\w-]{30,}+")),
+    (
+        ("-----begin",),
+        _shape(r"(?s)-----BEGIN [A-Z ]{0,20}PRIVATE KEY.*?(?:-----END [A-Z ]{1,40}-----|\Z)"),
+    ),
+    # A password may hold `@` or `/`; but `host:8080/a@b` is a port and a path.
+    (
+        ("@",),
+        _shape(r"""://([^\s/:"'?#]*+:(?!\d++[/?,])[^\s"@]{0,200}+(?:@[^\s"@/?,]*+(?=@))*+)@"""),
+    ),
+    (("@",), _shape(r"""://([^\s/:"'?#@,]++)@(?=[\w.-]++(?![:@][^\s/]{0,200}@))""")),
+    (("@tcp(",), _shape(r"(?<![\w.-])[\w.-]++:(\S{1,200})@tcp\(")),
+    (
+        ("@", "%40"),
+        _shape(
+            r"(?<![\w.+-])[\w.+-]++(?:@|%40)(?:[A-Za-z0-9-]++\.(?=[A-Za-z0-9]))++[A-Za-z]{2,}+"
+            r"(?<!\.service)(?<!\.cluster\.local)(?<!\.png)(?![\w-]|::)"
+        ),
+    ),
+)
+_HINTS = tuple(dict.fromkeys(hint for hints, _ in _SHAPES for hint in hints))
+
+# --- Replacing
+
+_JSON_TOKEN = re.compile(r'("(?:[^"\\]++|\\.)*+")(\s*+:)?|-?\d[\d.eE+-]*+|[][{}]|true|false|null')
+_MASKED_JSON = json.dumps(MASK)
+_MASK_PATTERN = re.compile(re.escape(MASK))
+
+
+def _hide(text: str, spans: list[_Span]) -> str:
+    """Replaces the spans. They merge with masks that they touch, so none is masked twice."""
+    if not spans:
+        return text
+    pieces: list[str] = []
+    done = 0
+    for start, end in sorted(spans + [mask.span() for mask in _MASK_PATTERN.finditer(text)]):
+        if start == end:
+            continue
+        if start > done or not pieces:
+            pieces += [text[done:start], MASK]
+        done = max(done, end)
+    return "".join(pieces) + text[done:]
+
+
+def _is_json(text: str) -> bool:
+    if not text.lstrip().startswith(("{", "[")):
+        return False
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+class Masker:
+    """Makes text printable and replaces its secrets by `MASK`. A second call changes nothing."""
+
+    def __init__(self, patterns: Sequence[str] = (), secrets: Iterable[str] = ()) -> None:
+        """`patterns` are the user's own expressions; `secrets` are credentials known to us."""
+        known = {printable(secret) for secret in secrets}
+        self._own = [_compile(pattern) for pattern in patterns] + [
+            re.compile(re.escape(secret)) for secret in known if len(secret) >= _SHORTEST_SECRET
+        ]
+
+    def __call__(self, text: str) -> str:
+        for _ in range(_MAX_ROUNDS):
+            masked = self._mask(text)
+            if masked == text:
+                break
+            text = masked
+        return text
+
+    def _mask(self, text: str) -> str:
+        clean = printable(text)
+        # JSON's escapes can hide a secret as well as a terminal's.
+        if clean == text and "\\" not in text and not self._may_hold_secret(text):
+            return text
+        if _is_json(text):
+            return printable(self._mask_across_values(self._mask_values(text)))
+        if clean != text:
+            return self._mask(clean)
+        return _hide(text, self._find(text))
+
+    def _may_hold_secret(self, text: str) -> bool:
+        lowered = text.lower()
+        for hint in _HINTS:
+            if hint in lowered:
+                return True
+        return bool(_CARD_HINT.search(text)) or any(own.search(text) for own in self._own)
+
+    def _find(self, text: str) -> list[_Span]:
+        lowered = text.lower()
+        found = {hint for hint in _HINTS if hint in lowered}
+        spans = [
+            span for hints, find in _SHAPES if not found.isdisjoint(hints) for span in find(text)
+        ]
+        if _CARD_HINT.search(text):
+            spans += _cards(text)
+        return spans + self._find_own(text)
+
+    def _find_own(self, text: str) -> list[_Span]:
+        return [match.span() for own in self._own for match in own.finditer(text) if match[0]]
+
+    def _mask_values(self, text: str) -> str:
+        # For each open object or array: whether all that it holds is secret.
+        within_secret = [False]
+        after_secret_key = False
+
+        def replace(token: re.Match[str]) -> str:
+            nonlocal after_secret_key
+            raw = token[0]
+            is_secret, after_secret_key = after_secret_key or within_secret[-1], False
+            if raw in "[{":
+                within_secret.append(is_secret)
+            elif raw in "]}":
+                within_secret.pop()
+            elif token[2]:
+                key = self._mask_scalar(token[1])
+                after_secret_key = _JSON_KEY.search(_decoded(key)) is not None
+                return key + token[2]
+            elif raw not in ("true", "false", "null", '""'):
+                return _MASKED_JSON if is_secret else self._mask_scalar(raw)
+            return raw
+
+        return _JSON_TOKEN.sub(replace, text)
+
+    def _mask_scalar(self, raw: str) -> str:
+        value = _decoded(raw)
+        masked = self._mask(value)
+        return raw if masked == value else json.dumps(masked, ensure_ascii=False)
+
+    def _mask_across_values(self, text: str) -> str:
+        """A user's pattern such as `"ssn":"\\d+"` matches no single value: hide all it touches."""
+        spans = self._find_own(text)
+        if not spans:
+            return text
+        matched = bytearray(len(text))
+        for start, end in spans:
+            matched[start:end] = b"\1" * (end - start)
+        for mask in _MASK_PATTERN.finditer(text):
+            matched[mask.start() : mask.end()] = bytes(len(MASK))
+
+        def replace(token: re.Match[str]) -> str:
+            margin = 1 if token[1] else 0  # the quotes
+            is_value = not token[2] and token[0] not in "[]{}"
+            is_touched = any(matched[token.start() + margin : token.end() - margin])
+            return _MASKED_JSON if is_value and is_touched else token[0]
+
+        return _JSON_TOKEN.sub(replace, text)
+
+
+def _decoded(raw: str) -> str:
+    if not raw.startswith('"'):
+        return raw
+    return str(json.loads(raw)) if "\\" in raw else raw[1:-1]
+
+
+def _compile(pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise UsageError(
+            f"The masking pattern '{printable(pattern)}' is not a regular expression: {error}.",
+            "Correct it or remove it.",
+        ) from error
