@@ -8,7 +8,9 @@ import base64
 import json
 import re
 import string
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 
 from opsagent.domain.errors import UsageError
 from opsagent.domain.text import MASK, printable
@@ -32,6 +34,10 @@ _KEY_HINTS = (
     *("pass", "pwd", "secret", "token", "credential", "authorization", "cookie", "key"),
     *("密", "令"),
 )
+_KEY_START = re.compile(
+    "pass|pwd|secret|token|credential|authorization|cookie"
+    "|api|access|private|signing|account|密|口|令"
+)
 _FLAGS = re.IGNORECASE | re.ASCII
 _JSON_KEY = re.compile(rf"{_KEY}$", _FLAGS)
 _ASSIGNMENT = re.compile(
@@ -48,7 +54,7 @@ _QUOTED = re.compile(r"""\[?[bu]?(\\*+["'`])""")
 _BARE = re.compile(
     r"""(?:
         [^\s"'`,;&\\)\]}<，。；]
-      | [,;&](?![\w.-]{1,40}+[=:])(?=[^\s"']) | ['<)\]}](?=\w) | \\(?!\\*+["'nrt])
+      | [,;&](?![\w.-]{1,40}+[=:])(?=[^\s"']) | ['<)\]}](?=\w) | \\++(?!["'nrt])
     )++""",
     re.VERBOSE,
 )
@@ -70,12 +76,15 @@ _WORD = re.compile(r"[A-Z]?[a-z]{1,15}[.:]?|EOF|\d{1,5}[.:]?")
 
 
 def _keyed_values(text: str) -> Iterator[_Span]:
+    # A search that ignores case is many times slower. `İ` alone grows longer in small letters.
+    lowered = text.replace("İ", "i").lower()
     position = 0
-    while key := _ASSIGNMENT.search(text, position):
-        span = _value_of(key, text)
-        if span:
+    while candidate := _KEY_START.search(lowered, position):
+        position = candidate.end()
+        key = _ASSIGNMENT.match(text, candidate.start())
+        if key and (span := _value_of(key, text)):
             yield span
-        position = span[1] if span else key.end()
+            position = span[1]
 
 
 def _value_of(key: re.Match[str], text: str) -> _Span | None:
@@ -89,6 +98,8 @@ def _value_of(key: re.Match[str], text: str) -> _Span | None:
     start = key.end()
     if quote := _QUOTED.match(text, start):
         return _quoted_value(text, quote)
+    if text.startswith("[", start) and not text.startswith(MASK, start):
+        start += 1  # Go prints a header as `Authorization:[value]`
     if key["sign"] == "=" and text[start - 1] == " " and text[key.start("sign") - 1] != " ":
         return None  # `token= next=1` has no value
     if scheme := _SCHEME.match(text, start):
@@ -144,7 +155,8 @@ def _shape(pattern: str, check: Callable[[str], bool] = bool) -> _Finder:
 
 
 def _is_random(text: str) -> bool:
-    return not text.replace("-", "").isalpha() or not text[1:].islower()
+    is_word = text.replace("-", "").isalpha() and text[1:].islower()
+    return len(text) >= _SHORTEST_SECRET and not is_word
 
 
 def _is_login(text: str) -> bool:
@@ -166,17 +178,39 @@ def _is_card(text: str) -> bool:
 _CARD_ISSUER = re.compile(
     r"(?:4\d|5[1-5]|2[2-7]|35|6\d)\d{14}|4\d{12}|3[47]\d{13}|3[068]\d{12}|62\d{15,17}"
 )
-_CARD_HINT = re.compile(r"\d{4}(?:\d{9}|[ -]\d{4}(?:\d\d)?[ -]\d{4})", re.ASCII)
 _cards = _shape(
     r"(?<!\w)(?<!\w[.-])(?:\d{13,19}+|\d{4}[ -]\d{6}[ -]\d{4,5}+|\d{4}(?:[ -]\d{4}){3})"
     r"(?!\w|[.-]\w)",
     _is_card,
 )
+# A password may hold `@` or `/`; but `host:8080/a@b` is a port and a path.
+_LOGINS = (
+    _shape(r"""://([^\s/:"'?#]*+:(?!\d++[/?,])[^\s"@]{0,200}+(?:@[^\s"@/?,]*+(?=@))*+)@"""),
+    _shape(r"""://([^\s/:"'?#@,]++)@(?=[\w.-]++(?![:@][^\s/]{0,200}@))"""),  # a token alone
+    _shape(r"(?<![\w.-])[\w.-]++:(\S{1,200})@tcp\("),  # Go's MySQL driver
+)
+_emails = _shape(
+    r"(?<![\w.+-])[\w.+-]++(?:@|%40)(?:[A-Za-z0-9-]++\.(?=[A-Za-z0-9]))++[A-Za-z]{2,}+"
+    r"(?<!\.service)(?<!\.cluster\.local)(?<!\.png)(?![\w-]|::)"
+)
+
+
+def _logins_and_emails(text: str) -> list[_Span]:
+    """The end of a URL's password and its host look like an address, but the host should stay."""
+    logins = [span for find in _LOGINS for span in find(text)]
+    hosts = {end for _, end in logins}
+    return logins + [span for span in _emails(text) if text.find("@", *span) not in hosts]
+
+
 _START = r"(?<![\w-])"
-# Each with the small-letter text without which it cannot match.
+# Each finder with its hints: it runs only on text that holds one of them.
 _SHAPES: tuple[tuple[tuple[str, ...], _Finder], ...] = (
     (_KEY_HINTS, _keyed_values),
-    (("bearer",), _shape(r"\b(?i:bearer) ++([\w.~+/-]{5,}[\w~+/-]=*+)", _is_random)),
+    (("0" * 13, "0000 0000 0000 0000", "0000 000000 0000"), _cards),
+    (
+        ("bearer",),
+        _shape(r"\b(?i:bearer) ++([\w~+/-]{2,}+(?:\.[\w~+/-]++)*+=*+)(?!\w)", _is_random),
+    ),
     (("basic ",), _shape(r"\b(?i:basic) ++([A-Za-z0-9+/]{4,}+=*+)", _is_login)),
     (("eyj",), _shape(rf"{_START}eyJ[\w-]{{5,}}+(?:\.[\w-]++){{1,4}}+")),
     (("akia", "asia"), _shape(r"\bA[KS]IA[A-Z0-9]{16}\b")),
@@ -194,22 +228,38 @@ _SHAPES: tuple[tuple[tuple[str, ...], _Finder], ...] = (
         ("-----begin",),
         _shape(r"(?s)-----BEGIN [A-Z ]{0,20}PRIVATE KEY.*?(?:-----END [A-Z ]{1,40}-----|\Z)"),
     ),
-    # A password may hold `@` or `/`; but `host:8080/a@b` is a port and a path.
-    (
-        ("@",),
-        _shape(r"""://([^\s/:"'?#]*+:(?!\d++[/?,])[^\s"@]{0,200}+(?:@[^\s"@/?,]*+(?=@))*+)@"""),
-    ),
-    (("@",), _shape(r"""://([^\s/:"'?#@,]++)@(?=[\w.-]++(?![:@][^\s/]{0,200}@))""")),
-    (("@tcp(",), _shape(r"(?<![\w.-])[\w.-]++:(\S{1,200})@tcp\(")),
-    (
-        ("@", "%40"),
-        _shape(
-            r"(?<![\w.+-])[\w.+-]++(?:@|%40)(?:[A-Za-z0-9-]++\.(?=[A-Za-z0-9]))++[A-Za-z]{2,}+"
-            r"(?<!\.service)(?<!\.cluster\.local)(?<!\.png)(?![\w-]|::)"
-        ),
-    ),
+    (("@", "%40"), _logins_and_emails),
 )
-_HINTS = tuple(dict.fromkeys(hint for hints, _ in _SHAPES for hint in hints))
+# Hints are compared without case, with all digits alike, and with dashes as spaces.
+_FOLD = bytes.maketrans(
+    (string.ascii_uppercase + "123456789-").encode(),
+    (string.ascii_lowercase + "000000000 ").encode(),
+)
+_RARE_BYTES = b"@%_jzxwkhb"
+
+
+@cache
+def _hints() -> list[tuple[int, list[tuple[bytes, _Finder]]]]:
+    """The hints by their rarest byte, since one byte is found far faster than a word."""
+    groups = defaultdict(list)
+    for hints, find in _SHAPES:
+        for hint in hints:
+            folded = hint.encode().translate(_FOLD)
+            rarest = next((byte for byte in _RARE_BYTES if byte in folded), folded[0])
+            groups[rarest].append((folded, find))
+    return list(groups.items())
+
+
+def _finders_for(text: str) -> set[_Finder]:
+    folded = text.encode().translate(_FOLD)
+    return {
+        find
+        for rarest, hints in _hints()
+        if rarest in folded
+        for hint, find in hints
+        if folded.find(hint) >= 0
+    }
+
 
 # --- Replacing
 
@@ -263,31 +313,15 @@ class Masker:
 
     def _mask(self, text: str) -> str:
         clean = printable(text)
+        finders = _finders_for(clean)
+        own = self._find_own(clean) if self._own else []
         # JSON's escapes can hide a secret as well as a terminal's.
-        if clean == text and "\\" not in text and not self._may_hold_secret(text):
+        if not finders and not own and clean == text and "\\" not in text:
             return text
-        if _is_json(text):
-            return printable(self._mask_across_values(self._mask_values(text)))
-        if clean != text:
-            return self._mask(clean)
-        return _hide(text, self._find(text))
-
-    def _may_hold_secret(self, text: str) -> bool:
-        lowered = text.lower()
-        for hint in _HINTS:
-            if hint in lowered:
-                return True
-        return bool(_CARD_HINT.search(text)) or any(own.search(text) for own in self._own)
-
-    def _find(self, text: str) -> list[_Span]:
-        lowered = text.lower()
-        found = {hint for hint in _HINTS if hint in lowered}
-        spans = [
-            span for hints, find in _SHAPES if not found.isdisjoint(hints) for span in find(text)
-        ]
-        if _CARD_HINT.search(text):
-            spans += _cards(text)
-        return spans + self._find_own(text)
+        for candidate in dict.fromkeys((text, clean)):
+            if _is_json(candidate):
+                return printable(self._mask_across_values(self._mask_values(candidate)))
+        return _hide(clean, own + [span for find in finders for span in find(clean)])
 
     def _find_own(self, text: str) -> list[_Span]:
         return [match.span() for own in self._own for match in own.finditer(text) if match[0]]

@@ -79,7 +79,7 @@ _HEADER = r'(?:\{"log":")?[^"{\n]{0,120}?'
 # `\dm` ends a colour code; `] channel.` is Monolog's.
 _WORD_START = r"(?:^|[ \t\[|<]|\d[m:]|\] \w+\.)"
 _TIMESTAMP = r"(?:[-\d:.,/+TZ ]|\x1b\[[\d;]*m){0,50}"
-_FIELD = r'(?:^|[ ".@])(?i:(?:log_?)?(?:level|lvl|severity)_?(?:name|text)?)(?:=|" ?: ?)"?'
+_FIELD = r'(?:^|[ ".@])(?i:(?:log_?)?(?:level|lvl|severity)_?(?:name|text)?)(?:="?|" ?: ?")'
 _CRASH = "fatal error: |Exception in thread"
 _FRAME = r"\t|    | +at "
 # The line of a stack trace that names the exception.
@@ -123,11 +123,11 @@ def _overruled_by(spelling: _Spelling) -> str:
 _ERROR_HINTS = (
     *("ERR", "err", "Err", "FATAL", "atal", "FTL", "CRIT", "crit", "Crit", "PANIC", "anic"),
     *("EMERG", "emerg", "ALERT", "alert", "SEVERE", "fail", "Exception"),
-    *("E0", "E1", "F0", "F1", 'l":5', 'l":6'),
+    *("E0", "E1", "F0", "F1", 'l":5', 'l":6', 'l": 5', 'l": 6'),
 )
 _TROUBLE_HINTS = (
     *_ERROR_HINTS,
-    *("WARN", "arn", "WRN", "W0", "W1", 'l":4', "Caused by", "Traceback", "exceptions."),
+    *("WARN", "arn", "WRN", "W0", "W1", 'l":4', 'l": 4', "Caused by", "Traceback", "exceptions."),
 )
 
 RULES: Mapping[LineKind, KindRule] = {
@@ -143,6 +143,15 @@ RULES: Mapping[LineKind, KindRule] = {
     ),
 }
 
+# Most lines open with a timestamp and INFO, which the rules never accept. Seeing that is quicker
+# than looking for every hint.
+_PLAINLY_CALM = re.compile(
+    r"[-\d:.,/+TZ \t\[\]]{0,50}+(?<![^ \t\[])(?:INFO|DEBUG)[ \t\]:]"
+    r'|\{(?:"@?t(?:s|ime|imestamp)": ?"?[-\d:.+TZ ]{1,40}"?, ?)?"level": ?"(?:info|INFO)"'
+    r"|(?:t(?:s|ime)=[-\d:.+TZ]{1,40} )?level=info ",
+    re.ASCII,
+)
+
 
 @cache
 def _compiled(kind: LineKind) -> tuple[tuple[str, ...], re.Pattern[str], re.Pattern[str]]:
@@ -154,6 +163,8 @@ def is_kind(text: str, kind: LineKind) -> bool:
     """Whether a server that is sent `RULES[kind]` would return this line."""
     if kind is LineKind.ALL:
         return True
+    if _PLAINLY_CALM.match(text):
+        return False
     hints, pattern, unless = _compiled(kind)
     for hint in hints:
         if hint in text:
