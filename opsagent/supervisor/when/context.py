@@ -1,0 +1,216 @@
+"""Decides by its neighbours whether a doubtful token is a time."""
+
+import re
+
+from opsagent.supervisor.when.text import Folded
+from opsagent.supervisor.when.tokens import (
+    Ago,
+    Clock,
+    Day,
+    Epoch,
+    Lasting,
+    Link,
+    Part,
+    Token,
+    Trust,
+    Word,
+    Zone,
+)
+
+_CUES = {Link.AT, Link.ON, Link.SINCE, Link.FROM, Link.BETWEEN, Link.UNTIL}
+_JOINS = {Link.TO, Link.DASH, Link.AND, Link.UNTIL}
+
+_RECENT_EPOCH = 1_600_000_000
+
+_UNIT = (
+    r" ?(?:%|[+*x×]|/\w|(?:percent|pct|per|[kmgt]i?b?|[rqt]p[sm]|req|ms|s|sec|min|h|hr|hour|minute"
+    r"|second|day|cpu|core|times|million|thousand|hundred|out of|(?:second|minute|hour|day)s)\b"
+    r"|[个次台条倍秒毫核万分%])"
+)
+_PLURAL = r" (?:of\b|(?!was\b|is\b|has\b|does\b|its\b|this\b|as\b)[a-z]+s\b)"
+# Words after which "at 10" is a level, and "from 2 to 10" a change in one.
+_LEVEL = (
+    r"\b(?:is|are|was|were|be|been|stuck|sat|sits?|sitting|stay\w*|hover\w*|capp?\w*|peak\w*"
+    r"|max\w*|set|pinned|flat|steady|hold\w*|held|runn\w*|runs?|remain\w*|limit\w*|only|still"
+    r"|size|count|depth|load|took|takes?|look\w*|line|offset) $"
+)
+_EVENT = r"\b(?:outage|incident|spike|blip|alert|page|deploy|restart|crash|this|that) was $"
+# After these, "at 10" is still an hour, but "at 2000", "at 80" and "around 1.25" are readings.
+_GAUGE = (
+    r"\b(?:cpu|mem|memory|heap|disk|latency|p\d+|queue|lag|pool|rate|[rqt]ps|usage|traffic"
+    r"|connections|threads|timeout) $"
+)
+# After these, a number that looks like a recent epoch is one, and not an id.
+_TROUBLE = r"\b(?:errors?|slow|down|happened|spiked?|broke|failed|failing|outage|time)[,:]? \(?$"
+_CHANGE = (
+    r"\b(?:went|go(?:es|ing|ne)?|r[io]s(?:e|en|ing)|gr[eo]w\w*|f[ae]ll\w*|scal\w+|jump\w*|drop\w*"
+    r"|climb\w*|increas\w+|decreas\w+|chang\w+|(?:up|down)grad\w+|bump\w*|rais\w+|reduc\w+|var[yi]\w*"
+    r"|spik\w+|flap\w*|oscillat\w+|fluctuat\w+|replicas)(?: (?!down\b)[\w-]+){0,2} $"
+)
+
+
+def believed(run: list[Token], folded: Folded) -> list[bool]:
+    """For each of a run of adjacent tokens, whether it stays."""
+    keep = [
+        token.trust is Trust.SURE or (token.trust is Trust.NUMBER and _is_hour(run, at, folded))
+        for at, token in enumerate(run)
+    ]
+    for at, token in enumerate(run):
+        if token.trust is Trust.CUED:
+            keep[at] = _is_cued(run, at, folded)
+    # Twice, as one doubtful token may lean on the next: "fri night UTC".
+    for _ in range(2):
+        for at, token in enumerate(run):
+            if not keep[at] and token.trust is not Trust.NUMBER:
+                keep[at] = _leans_on_a_time(run, at, keep)
+    return keep
+
+
+def _link(run: list[Token], at: int) -> Link | None:
+    return run[at].link if 0 <= at < len(run) else None
+
+
+def _neighbour(run: list[Token], at: int, step: int) -> int | None:
+    """The nearest token on one side that is no link."""
+    for other in range(at + step, at + 4 * step, step):
+        if 0 <= other < len(run) and not run[other].link:
+            return other
+    return None
+
+
+def _is_cued(run: list[Token], at: int, folded: Folded) -> bool:
+    if isinstance(value := run[at].values[0], Epoch):
+        if _link(run, at + 1) in (Link.OR_SO, Link.ONWARDS):
+            return True
+        if value.seconds > _RECENT_EPOCH and re.search(_TROUBLE, folded.before(run[at].start)):
+            return True
+        if _link(run, at - 1) is Link.ON or re.search(_LEVEL, folded.before(run[at - 1].start)):
+            return False
+    return _link(run, at - 1) in _CUES or _link(run, at + 1) is Link.ONWARDS
+
+
+def _leans_on_a_time(run: list[Token], at: int, keep: list[bool]) -> bool:
+    value = run[at].values[0]
+    for step in (-1, 1):
+        other = _neighbour(run, at, step)
+        if other is None or not keep[other] or isinstance(run[other].values[-1], Lasting | Word):
+            continue
+        if isinstance(value, Epoch):
+            # "Order 1735077600 yesterday" is an id; the end of a range of epochs is not.
+            if isinstance(run[other].values[0], Epoch):
+                return True
+        elif isinstance(value, Zone):
+            if step < 0 or isinstance(run[other].values[0], Clock):
+                return True
+        elif not isinstance(run[other].values[0], Zone):
+            return True
+    return False
+
+
+def _is_hour(run: list[Token], at: int, folded: Folded) -> bool:
+    """Whether a bare number is an hour: "at 10" and "2-3pm", but not "at 10 rps"."""
+    if _link(run, at + 1) in _JOINS and (last := _neighbour(run, at, 1)) is not None:
+        if _is_clock(run[last]) and _is_range(run, at, last, folded):
+            return True
+        if run[last].trust is Trust.NUMBER and _link(run, at + 1) is not Link.AND:
+            return False
+    if _link(run, at - 1) in _JOINS or _link(run, at - 2) in _JOINS:
+        first = _neighbour(run, at, -1)
+        if first is not None and _ends_range(run, first, at, folded):
+            return True
+    return _stands_alone(run, at, folded)
+
+
+def _is_clock(token: Token) -> bool:
+    return isinstance(token.values[0], Clock)
+
+
+def _is_quantity(token: Token, folded: Folded, *, plurals: bool = True) -> bool:
+    after = folded.after(token.end)
+    return bool(re.match(_UNIT, after) or (plurals and re.match(_PLURAL, after)))
+
+
+def _has_day(run: list[Token], first: int, last: int) -> bool:
+    before, after = _neighbour(run, first, -1), _neighbour(run, last, 1)
+    near = (run[at].values[0] for at in (before, after) if at is not None)
+    return any(isinstance(value, Day | Part | Zone | Ago) for value in near)
+
+
+def _fits_a_clock(token: Token) -> bool:
+    return isinstance(clock := token.values[0], Clock) and clock.hour <= 24
+
+
+def _is_range(run: list[Token], first: int, last: int, folded: Folded) -> bool:
+    """Whether the number at `first` starts a range of hours."""
+    lead, join = _link(run, first - 1), _link(run, first + 1)
+    if not _fits_a_clock(run[first]) or (join is Link.AND and lead is not Link.BETWEEN):
+        return False
+    if run[last].trust is not Trust.NUMBER:
+        # In "pod 2 - 3pm", the dash is punctuation.
+        return first > 0 or join is not Link.DASH or run[first].end == run[first + 1].start
+    if not _fits_a_clock(run[last]) or _is_quantity(run[last], folded):
+        return False
+    before = folded.before(run[first - 1 if lead else first].start)
+    if re.search(_CHANGE, before) or re.search(_LEVEL, before):
+        return False
+    following = _neighbour(run, last, 1)
+    if following is not None and _is_clock(run[following]):
+        return False
+    return lead in _CUES or (first > 0 and _has_day(run, first, last))
+
+
+def _ends_range(run: list[Token], first: int, last: int, folded: Folded) -> bool:
+    if run[first].trust is Trust.NUMBER:
+        return _is_range(run, first, last, folded)
+    if not _fits_a_clock(run[last]) or _is_quantity(run[last], folded):
+        return False
+    if _link(run, first + 1) is Link.AND:
+        return any(token.link is Link.BETWEEN for token in run[max(0, first - 3) : first])
+    has_clock = any(isinstance(value, Clock) for value in run[first].values)
+    return has_clock or _link(run, first + 1) is Link.UNTIL
+
+
+def _stands_alone(run: list[Token], at: int, folded: Folded) -> bool:
+    token = run[at]
+    with_day = _has_day(run, at, at)
+    if _is_quantity(token, folded, plurals=not with_day) or (at > 0 and _is_clock(run[at - 1])):
+        return False
+    if _link(run, at + 1) is Link.OR_SO and folded.after(token.end).startswith(("ish", "-ish")):
+        return True
+    following = run[at + 1].values[0] if at + 1 < len(run) else None
+    # "14 UTC" and "2 in the morning", but not "node 2 in the morning".
+    opens_text = token.start == 0 and isinstance(following, Part)
+    if (opens_text or isinstance(following, Zone)) and _fits_a_clock(token):
+        return True
+    lead = _link(run, at - 1)
+    if lead is None or lead is Link.DASH:
+        # "Last night 10?" and "~10 last night", but not "last night 10 pods died".
+        ends = following is not None or not re.match(r" ?\w", folded.after(token.end))
+        return at > 0 and with_day and ends and _fits_a_clock(token)
+    return _follows_a_cue(run, at, folded, with_day=with_day)
+
+
+def _follows_a_cue(run: list[Token], at: int, folded: Folded, *, with_day: bool) -> bool:
+    token, cue = run[at], run[at - 1]
+    if at > 1 and _link(run, at - 2) is Link.SINCE and cue.link is Link.AT:  # "since about 9"
+        cue = run[at - 2]
+    number, word = folded.text[token.start : token.end], folded.text[cue.start : cue.end]
+    if not _leads_an_hour(cue.link, word, with_day=with_day, counts=_is_quantity(token, folded)):
+        return False
+    if re.fullmatch(r"0\d(?:\.?\d\d)?", number):  # no quantity is written "03" or "0312"
+        return True
+    before = folded.before(cue.start)
+    if number == "0" or (re.search(_LEVEL, before) and not re.search(_EVENT, before)):
+        return False
+    plain_hour = _fits_a_clock(token) and (len(number) <= 2 or number.isalpha())
+    if not plain_hour and re.search(_GAUGE, before):
+        return False
+    return with_day or _fits_a_clock(token)
+
+
+def _leads_an_hour(lead: Link | None, word: str, *, with_day: bool, counts: bool) -> bool:
+    if word in ("at", "@", "since"):
+        return True
+    if counts or word == "by":  # "yesterday about 10 pods died", "up by 10 yesterday"
+        return False
+    return word in ("around", "at like") or (with_day and lead in _CUES - {Link.ON})

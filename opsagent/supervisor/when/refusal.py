@@ -1,0 +1,25 @@
+"""How a time that cannot be used is reported."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from opsagent.domain.errors import UsageError
+
+_LONGEST_QUOTE = 80
+
+
+class BadTimeError(Exception):
+    """Why a time cannot be used. Whoever holds the user's words adds them, with `refusing`."""
+
+
+def quote(words: str) -> str:
+    shown = "".join(char if char.isprintable() else " " for char in words[:_LONGEST_QUOTE])
+    return f'"{shown}…"' if len(words) > _LONGEST_QUOTE else f'"{shown}"'
+
+
+@contextmanager
+def refusing(what: str, fix: str) -> Iterator[None]:
+    try:
+        yield
+    except BadTimeError as reason:
+        raise UsageError(f"Cannot use {what}: {reason}.", fix) from None

@@ -1,0 +1,151 @@
+from contextlib import suppress
+from datetime import datetime
+from zoneinfo import ZoneInfo
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from opsagent.domain.errors import UsageError
+from opsagent.supervisor.when import TimeFlags, asked_time, read_now, without_times
+
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
+
+PIECES = [
+    "at",
+    "since",
+    "from",
+    "to",
+    "between",
+    "and",
+    "until",
+    "-",
+    "~",
+    "ago",
+    "last",
+    "past",
+    "for",
+    "than",
+    "now",
+    "yesterday",
+    "today",
+    "tonight",
+    "night",
+    "morning",
+    "noon",
+    "midnight",
+    "monday",
+    "sat",
+    "Dec",
+    "Feb",
+    "29",
+    "24th",
+    "0",
+    "2",
+    "10",
+    "24",
+    "99",
+    "2200",
+    "02:30",
+    "9:05",
+    "23:59:60",
+    "3pm",
+    "12am",
+    "2h",
+    "0m",
+    "1.5",
+    "half",
+    "an",
+    "hour",
+    "days",
+    "UTC",
+    "UTC+14",
+    "EST",
+    "IST",
+    "+02:00",
+    "Asia/Tokyo",
+    "2024-03-31",
+    "0000-00-00",
+    "9999-12-31",
+    "2024-10-27T02:30",
+    "1735074000",
+    "9999999999999999999",
+    "quarter",
+    "o'clock",
+    "fine",
+    "checkout",
+    "昨晚",
+    "今天",
+    "凌晨",
+    "下午",
+    "十",
+    "两",
+    "半",
+    "点",
+    "分",
+    "到",
+    "前",
+    "以来",
+    "最近",
+    "小时",
+    "周三",
+    "12月",
+    "24日",
+    "北京时间",
+    "２２",
+    "：",
+]
+words = st.lists(st.sampled_from(PIECES), min_size=1, max_size=7)
+texts = st.one_of(words.map(" ".join), words.map("".join), st.text(max_size=30))
+zones = st.sampled_from(
+    ["UTC", "Europe/Berlin", "America/New_York", "America/Santiago", "Australia/Lord_Howe"]
+).map(ZoneInfo)
+instants = st.integers(1_000_000_000, 2_500_000_000)
+
+
+def check(question, flags, now, zone):
+    with suppress(UsageError):
+        if asked := asked_time(question, flags, now, zone):
+            assert asked.window.start < asked.window.end <= now
+            assert asked.focus is None or asked.window.start <= asked.focus <= asked.window.end
+
+
+@seeded
+@given(texts, instants, zones)
+def test_a_question_gives_a_past_window_or_a_usage_error(question, now, zone):
+    check(question, TimeFlags(), now, zone)
+    assert len(without_times(question)) == len(question)
+
+
+@seeded
+@given(texts, texts, instants, zones)
+def test_flags_give_a_past_window_or_a_usage_error(one, other, now, zone):
+    for flags in ({"at": one}, {"since": one}, {"end": one}, {"start": one, "end": other}):
+        check("", TimeFlags(**flags), now, zone)
+    with suppress(UsageError):
+        read_now(one, zone)
+
+
+@seeded
+@given(instants, zones, zones)
+def test_a_formatted_instant_is_read_back(instant, written_in, zone):
+    iso = datetime.fromtimestamp(instant, written_in).isoformat()
+    for text in (iso, iso.replace("T", " "), str(instant), f"{instant}000"):
+        assert read_now(text, zone) == instant
+        assert asked_time(f"slow at {text}?", TimeFlags(), instant + 60, zone).focus == instant
+
+
+@seeded
+@given(instants, zones)
+def test_a_wall_time_of_the_last_hours_is_in_its_window(instant, zone):
+    question = f"at {datetime.fromtimestamp(instant, zone):%H:%M:%S}"
+    window = asked_time(question, TimeFlags(), instant + 7200, zone).window
+    assert window.start < instant < window.end
+
+
+@pytest.mark.parametrize("piece", ["9", "1:", "a.", " ", "at ", "1h", "at 3pm ", "十", "1点", "2-"])
+def test_very_long_text(piece):
+    text = piece * 2000
+    for question in (text, f"last {text} hours ago"):
+        check(question, TimeFlags(), 1735121940, ZoneInfo("UTC"))
+        check("", TimeFlags(since=question), 1735121940, ZoneInfo("UTC"))
