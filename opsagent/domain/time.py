@@ -1,5 +1,6 @@
 """Instants are Unix seconds, so that no arithmetic can trip over daylight saving."""
 
+import math
 from dataclasses import dataclass
 from datetime import UTC, datetime, tzinfo
 from typing import Annotated
@@ -41,5 +42,17 @@ class Span:
     def shifted(self, seconds: float) -> "Span":
         return Span(self.start + seconds, self.end + seconds)
 
+    def within(self, bounds: "Span") -> "Span":
+        """Ends before it starts where the two do not overlap."""
+        return Span(max(self.start, bounds.start), min(self.end, bounds.end))
+
     def overlaps(self, other: "Span") -> bool:
         return self.start <= other.end and other.start <= self.end
+
+
+_ROUND_STEPS = (1, 2, 5, 10, 15, 30, 60, 120, 180, 300, 600, 900, 1800, 3600)
+
+
+def round_step(at_least: float) -> int:
+    """The next number of seconds that falls on round clock times."""
+    return next((s for s in _ROUND_STEPS if s >= at_least), HOUR * math.ceil(at_least / HOUR))

@@ -1,0 +1,60 @@
+"""The verdict and the suspects."""
+
+from enum import StrEnum
+
+from pydantic import Field
+
+from opsagent.domain.model import Model
+from opsagent.domain.time import Instant
+
+
+class Verdict(StrEnum):
+    INCIDENT = "incident"
+    HEALTHY = "healthy"
+    INCONCLUSIVE = "inconclusive"
+    OUT_OF_SCOPE = "out_of_scope"
+
+
+class Kind(StrEnum):
+    CONNECTION_POOL = "connection-pool"
+    CPU = "cpu"
+    MEMORY = "memory"
+    DISK = "disk"
+    NETWORK = "network"
+    CRASH = "crash"
+    CHANGE = "change"
+    TRAFFIC = "traffic"
+    QUEUE_LAG = "queue-lag"
+    DNS = "dns"
+    CERTIFICATE = "certificate"
+    ERRORS = "errors"
+    LATENCY = "latency"
+    UNKNOWN = "unknown"
+
+
+class Confidence(StrEnum):
+    LOW = "low"
+    MEDIUM = "medium"
+    HIGH = "high"
+
+
+class Suspect(Model):
+    service: str
+    labels: dict[str, str] = Field(default_factory=dict)
+    kind: Kind
+    trigger: str | None = None
+    confidence: Confidence
+    onset: Instant | None = None
+    ended: Instant | None = None
+    evidence: tuple[str, ...]  # what decides the kind comes first
+    affects: tuple[str, ...] = ()  # callers whose symptoms it explains
+
+
+class Diagnosis(Model):
+    verdict: Verdict
+    suspects: tuple[Suspect, ...] = ()
+    elsewhere: tuple[Suspect, ...] = ()
+
+    @property
+    def onset(self) -> float | None:
+        return self.suspects[0].onset if self.suspects else None

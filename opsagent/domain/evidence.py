@@ -1,0 +1,91 @@
+"""Measured facts, and what one task found."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from pydantic import Field
+
+from opsagent.domain.model import Model
+from opsagent.domain.signals import Signal
+from opsagent.domain.time import Instant
+from opsagent.domain.units import Unit
+
+
+class Curve(Model):
+    """Evenly spaced values to draw; None where there was no sample."""
+
+    start: Instant
+    end: Instant
+    values: tuple[float | None, ...]
+
+
+class LogPattern(Model):
+    template: str
+    level: str
+    exception: str | None = None
+    cause: str = ""  # the exception's own line
+    example: str
+    new: bool
+    first_seen: Instant
+    peak_per_minute: float
+
+
+class Evidence(Model):
+    # The scheduler fills in these two, so that parallel tasks cannot collide.
+    id: str = ""
+    agent: str = ""
+
+    service: str
+    labels: dict[str, str] = Field(default_factory=dict)
+    signal: Signal
+    measure: str
+    statement: str
+    before: float | None
+    during: float | None
+    unit: Unit
+    abnormal: bool
+    # How many of the baseline's own spreads it moved by, on a log scale.
+    strength: float = 0.0
+    onset: Instant | None = None
+    ended: Instant | None = None
+    routine: bool = False  # it moved, but just as it did a day earlier
+    estimated: bool = False  # counted from a sample
+    query: str
+    curve: Curve | None = None
+    pattern: LogPattern | None = None
+
+    @property
+    def rose(self) -> bool:
+        return self.abnormal and (self.during or 0.0) > (self.before or 0.0)
+
+
+class Statement(Model):
+    """A sentence, and the evidence that it rests on."""
+
+    text: str
+    evidence: tuple[str, ...] = ()
+
+    @classmethod
+    def citing(cls, text: str, facts: Iterable[Evidence]) -> "Statement":
+        return cls(text=text, evidence=tuple(fact.id for fact in facts))
+
+
+class Gap(Model):
+    """Something that could not be seen."""
+
+    text: str
+    partial: bool = False  # a source answered only in part, which degrades the report
+
+
+class Call(NamedTuple):
+    caller: str
+    callee: str
+
+
+class Finding(Model):
+    """One task's result. Its normal evidence is what it ruled out."""
+
+    evidence: tuple[Evidence, ...] = ()
+    calls: tuple[Call, ...] = ()
+    gaps: tuple[Gap, ...] = ()
+    has_data: bool = True  # false where the source holds nothing in the window

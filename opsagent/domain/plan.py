@@ -1,0 +1,43 @@
+"""A finite list of tasks, and what became of each."""
+
+from enum import StrEnum
+
+from opsagent.domain.model import Model
+
+REPORT_AGENT = "report-agent"
+
+
+class Task(Model):
+    id: str
+    agent: str
+    instruction: str = ""
+    depends_on: tuple[str, ...] = ()
+
+
+class Plan(Model):
+    tasks: tuple[Task, ...] = ()
+    repairs: tuple[str, ...] = ()  # what the validator changed
+
+    @property
+    def investigating(self) -> tuple[Task, ...]:
+        return tuple(task for task in self.tasks if task.agent != REPORT_AGENT)
+
+
+class Status(StrEnum):
+    PLANNED = "planned"
+    OK = "ok"
+    FAILED = "failed"
+    TIMEOUT = "timeout"
+    SKIPPED = "skipped"
+
+
+class TaskRecord(Task):
+    status: Status = Status.PLANNED
+    error: str | None = None
+    seconds: float = 0.0
+
+    @classmethod
+    def of(
+        cls, task: Task, status: Status, error: str | None = None, seconds: float = 0.0
+    ) -> "TaskRecord":
+        return cls(**task.model_dump(), status=status, error=error, seconds=round(seconds, 3))

@@ -1,0 +1,69 @@
+"""The one document that every output format is a view of."""
+
+from enum import StrEnum
+from typing import Literal
+
+from opsagent.domain.diagnosis import Suspect, Verdict
+from opsagent.domain.evidence import Evidence, Gap, Statement
+from opsagent.domain.model import Model
+from opsagent.domain.plan import TaskRecord
+from opsagent.domain.scope import Scope
+from opsagent.domain.time import Instant
+
+
+class Urgency(StrEnum):
+    NOW = "now"
+    NEXT = "next"
+    LATER = "later"
+
+
+class Action(Model):
+    text: str
+    urgency: Urgency
+
+
+class Moment(Statement):
+    time: Instant
+
+
+class Usage(Model):
+    queries: int = 0
+    model_calls: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    seconds: float = 0.0
+
+
+class Report(Model):
+    schema_version: Literal[1] = 1
+    question: str
+    verdict: Verdict
+    degraded: bool = False
+    has_data: bool = True  # false where there was nothing to judge from
+    simulated: bool = False
+    summary: str
+    scope: Scope
+    onset: Instant | None = None
+    suspects: tuple[Suspect, ...] = ()
+    elsewhere: tuple[Suspect, ...] = ()
+    impact: tuple[Statement, ...] = ()
+    timeline: tuple[Moment, ...] = ()
+    evidence: tuple[Evidence, ...] = ()
+    inferences: tuple[Statement, ...] = ()  # reasoned from the evidence, not measured
+    ruled_out: tuple[Statement, ...] = ()
+    actions: tuple[Action, ...] = ()
+    gaps: tuple[Gap, ...] = ()
+    tasks: tuple[TaskRecord, ...] = ()
+    repairs: tuple[str, ...] = ()
+    usage: Usage = Usage()
+
+
+class DryRun(Model):
+    """What an investigation would do."""
+
+    schema_version: Literal[1] = 1
+    question: str
+    scope: Scope
+    tasks: tuple[TaskRecord, ...]
+    repairs: tuple[str, ...] = ()
+    gaps: tuple[Gap, ...] = ()

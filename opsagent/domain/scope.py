@@ -1,0 +1,56 @@
+"""Where and when to look."""
+
+from datetime import datetime, timedelta
+from zoneinfo import ZoneInfo
+
+from opsagent.domain.model import Model
+from opsagent.domain.time import Instant, Span
+
+
+class Scope(Model):
+    services: tuple[str, ...] = ()
+    start: Instant
+    end: Instant
+    timezone: str
+    baseline_start: Instant  # the baseline ends where the window starts
+    focus: Instant | None = None  # the moment that was asked about, if one was
+    confined: bool = False  # true with --service: only these services decide the verdict
+
+    @property
+    def window(self) -> Span:
+        return Span(self.start, self.end)
+
+    @property
+    def with_baseline(self) -> Span:
+        return Span(self.baseline_start, self.end)
+
+    @property
+    def zone(self) -> ZoneInfo:
+        return ZoneInfo(self.timezone)
+
+    @property
+    def day_earlier(self) -> float:
+        """Seconds to add for the same time of day yesterday, even across a clock change."""
+        return (self._local(self.start) - timedelta(days=1)).timestamp() - self.start
+
+    def clock(self, instant: float) -> str:
+        """The time of day, with the date where the window alone would leave it in doubt."""
+        moment, first, last = (self._local(t) for t in (instant, self.start, self.end))
+        same_day = moment.date() == first.date() == last.date()
+        text = f"{moment:%H:%M}" if same_day else f"{moment.day} {moment:%b %H:%M}"
+        return text if first.utcoffset() == last.utcoffset() else f"{text} {moment:%Z}"
+
+    def describe(self, span: Span | None = None) -> str:
+        """'Thu 24 Dec 2026, 21:45–22:30 CET (Europe/Berlin)'; the window unless told otherwise."""
+        span = span or self.window
+        first, last = self._local(span.start), self._local(span.end)
+        clock = "%H:%M:%S" if span.seconds < 600 else "%H:%M"
+        opening = f"{first:%a} {first.day} {first:%b %Y}, {first:{clock}}"
+        if first.utcoffset() != last.utcoffset():
+            opening += f" {first:%Z}"
+        closing = "–" if first.date() == last.date() else f" – {last:%a} {last.day} {last:%b %Y}, "
+        text = f"{opening}{closing}{last:{clock} %Z}"
+        return text if self.timezone.endswith(f"{last:%Z}") else f"{text} ({self.timezone})"
+
+    def _local(self, instant: float) -> datetime:
+        return datetime.fromtimestamp(instant, self.zone)

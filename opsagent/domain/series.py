@@ -1,0 +1,35 @@
+"""A measured signal of one service over time."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opsagent.domain.signals import Signal
+from opsagent.domain.units import Unit
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Series:
+    service: str
+    signal: Signal
+    measure: str  # what a person calls it: "p99 latency"
+    unit: Unit
+    times: Floats  # ascending
+    values: Floats  # finite; a missing sample is left out
+    query: str
+    labels: Mapping[str, str] = field(default_factory=dict)
+    # How many samples in a row one brief event can touch, as with a rate over several steps.
+    smear: int = 1
+
+    @property
+    def step(self) -> float:
+        return float(np.median(np.diff(self.times))) if len(self.times) > 1 else 0.0
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """The same for one series on any day."""
+        return (self.service, self.signal, self.measure, *sorted(self.labels.items()))

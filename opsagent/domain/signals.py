@@ -1,0 +1,40 @@
+"""What a measurement is about. The diagnosis reads this, never the agent or the source."""
+
+from enum import StrEnum
+
+
+class Signal(StrEnum):
+    LATENCY = "latency"
+    CLIENT_LATENCY = "client-latency"
+    ERRORS = "errors"
+    TRAFFIC = "traffic"
+    THROUGHPUT = "throughput"
+    CPU = "cpu"
+    MEMORY = "memory"
+    CONNECTION_POOL = "connection-pool"
+    DISK = "disk"
+    QUEUE_LAG = "queue-lag"
+    CRASH = "crash"
+    LOG_ERRORS = "log-errors"
+    LOG_PATTERN = "log-pattern"
+    EXCEPTIONS = "exceptions"
+
+
+# What callers feel.
+SYMPTOMS = frozenset({Signal.LATENCY, Signal.ERRORS})
+# What can explain a symptom.
+CAUSES = frozenset(
+    {Signal.CPU, Signal.MEMORY, Signal.CONNECTION_POOL, Signal.DISK, Signal.QUEUE_LAG, Signal.CRASH}
+)
+LOG_SIGNALS = frozenset({Signal.LOG_ERRORS, Signal.LOG_PATTERN})
+# Moves for harmless reasons all day, so it never raises an alarm by itself.
+CONTEXT = frozenset({Signal.TRAFFIC, Signal.THROUGHPUT})
+
+# As they read in a sentence.
+SIGNAL_NAMES = {signal: signal.replace("-", " ") for signal in Signal} | {
+    Signal.ERRORS: "error rate",
+    Signal.CPU: "CPU",
+    Signal.CONNECTION_POOL: "pool use",
+    Signal.CRASH: "restarts",
+    Signal.LOG_ERRORS: "error lines",
+}

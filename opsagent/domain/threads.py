@@ -1,0 +1,49 @@
+"""Threads that cannot keep the process alive.
+
+`ThreadPoolExecutor` joins its threads at exit, so one hung task would outlive its timeout.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def start(work: Callable[[], Result], name: str) -> Future[Result]:
+    future: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:  # noqa: BLE001 - handed to whoever waits
+            future.set_exception(error)
+
+    threading.Thread(target=run, name=f"opsagent-{name}", daemon=True).start()
+    return future
+
+
+def side_by_side(work: Callable[[Item], Result], items: Sequence[Item], width: int) -> list[Result]:
+    """Like `map`, on `width` threads. After one item fails, no further item starts."""
+    waiting = list(enumerate(items))[::-1]
+    results: dict[int, Result] = {}
+    lock = threading.Lock()
+
+    def drain() -> None:
+        while True:
+            with lock:
+                if not waiting:
+                    return
+                index, item = waiting.pop()
+            try:
+                results[index] = work(item)
+            except BaseException:
+                with lock:
+                    waiting.clear()
+                raise
+
+    for future in [start(drain, "query") for _ in range(min(width, len(items)))]:
+        future.result()
+    return [results[index] for index in range(len(items))]
