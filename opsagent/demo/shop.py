@@ -1,0 +1,50 @@
+"""Offers the simulation through the same protocols as any other source."""
+
+import math
+from collections.abc import Iterator
+from datetime import datetime, time, timedelta
+from zoneinfo import ZoneInfo
+
+import numpy as np
+
+from opsagent.demo import logs, metrics
+from opsagent.demo.world import CALLS, FAULT_HOUR, FAULT_MINUTE, SERVICES, World
+from opsagent.domain.logs import LogLine
+from opsagent.domain.time import DAY, MINUTE, Span, round_step
+from opsagent.sources.protocols import Sources
+from opsagent.sources.scan import ScannedLogs
+from opsagent.sources.table import MOST_POINTS, Column, TableMetrics
+
+SCRAPE_SECONDS = 15
+_RETENTION_SECONDS = 4 * DAY
+
+
+def world_of_last_night(now: float, zone: ZoneInfo, seed: int = 1) -> World:
+    yesterday = datetime.fromtimestamp(now, zone).date() - timedelta(days=1)
+    return World(
+        datetime.combine(yesterday, time(FAULT_HOUR, FAULT_MINUTE), zone).timestamp(), seed
+    )
+
+
+def open_shop(now: float, zone: ZoneInfo, seed: int = 1) -> Sources:
+    world = world_of_last_night(now, zone, seed)
+    kept = Span((now - _RETENTION_SECONDS) // MINUTE * MINUTE, now)
+
+    def services(span: Span) -> set[str]:
+        return {service.name for service in SERVICES} if span.overlaps(kept) else set()
+
+    def columns(span: Span) -> Iterator[Column]:
+        span = span.within(kept)
+        step = round_step(max(SCRAPE_SECONDS, span.seconds / MOST_POINTS))
+        times = step * np.arange(math.ceil(span.start / step), span.end // step + 1, dtype=float)
+        return metrics.columns(world, times) if len(times) else iter(())
+
+    def lines(span: Span) -> Iterator[LogLine]:
+        return logs.lines(world, span.within(kept))
+
+    return Sources(
+        metrics=TableMetrics("demo metrics", columns, services),
+        logs=ScannedLogs("demo logs", lines, services),
+        calls=CALLS,
+        simulated=True,
+    )

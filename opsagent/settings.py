@@ -1,0 +1,182 @@
+"""Settings. A flag beats the environment, which beats .env, which beats the TOML file."""
+
+import os
+import tomllib
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import unquote, urlsplit
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    SecretStr,
+    StringConstraints,
+    ValidationError,
+)
+from pydantic_settings import (
+    BaseSettings,
+    DotEnvSettingsSource,
+    InitSettingsSource,
+    PydanticBaseSettingsSource,
+    SettingsConfigDict,
+    SettingsError,
+)
+
+from opsagent.domain.errors import UsageError
+
+_ENV_FILE = Path(".env")
+_FLAGS = {"prometheus.url": "--prometheus", "loki.url": "--loki", "timeout": "--timeout"}
+
+
+def _address(url: str) -> str:
+    url = url.strip()
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or parts.query or parts.fragment or " " in url or not url.isprintable():
+        raise ValueError("must be an address such as http://localhost:9090, with no query string")
+    return url.rstrip("/")
+
+
+def _header_value(text: str) -> str:
+    text = text.strip()
+    if not (text.isascii() and text.isprintable()):
+        raise ValueError("must be one line of ASCII")
+    return text
+
+
+def _header_secret(secret: SecretStr) -> SecretStr:
+    return SecretStr(_header_value(secret.get_secret_value()))
+
+
+class ServerSettings(BaseModel):
+    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True)
+
+    url: Annotated[str, AfterValidator(_address)] | None = Field(default=None, repr=False)
+    token: Annotated[SecretStr, AfterValidator(_header_secret)] | None = None
+    username: str | None = None
+    password: SecretStr | None = None
+    tenant: Annotated[str, AfterValidator(_header_value)] | None = None
+    service_label: Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")] | None = (
+        None
+    )
+
+    @property
+    def address(self) -> str:
+        """The URL without any credentials in it."""
+        parts = urlsplit(self.url or "")
+        return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+
+    @property
+    def login(self) -> tuple[str, str] | None:
+        parts = urlsplit(self.url or "")
+        if parts.username or parts.password:
+            return unquote(parts.username or ""), unquote(parts.password or "")
+        if self.username:
+            return self.username, self.password.get_secret_value() if self.password else ""
+        return None
+
+    @property
+    def secrets(self) -> list[str]:
+        known = [secret.get_secret_value() for secret in (self.token, self.password) if secret]
+        return [*known, self.login[1]] if self.login else known
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="OPSAGENT_",
+        env_nested_delimiter="_",
+        env_nested_max_split=1,
+        env_ignore_empty=True,
+        extra="ignore",
+        frozen=True,
+    )
+
+    prometheus: ServerSettings = ServerSettings()
+    loki: ServerSettings = ServerSettings()
+    timezone: str | None = None
+    timeout: float = Field(default=60, gt=0, le=86_400)
+    aliases: dict[str, str] = Field(default_factory=dict)
+    mask: tuple[str, ...] = ()
+
+
+def load_settings(flags: dict[str, Any]) -> Settings:
+    """`flags` has the shape of the TOML file."""
+    env_file = _ENV_FILE if _ENV_FILE.is_file() else None
+    try:
+        dotenv = DotEnvSettingsSource(Settings, env_file=env_file, env_file_encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"Cannot read {_ENV_FILE}: {error}.", "Save it as UTF-8.") from error
+    path = _home(dotenv.env_vars.get("opsagent_home")) / "config.toml"
+    from_file = _read_toml(path)
+
+    class Layered(Settings):
+        @classmethod
+        def settings_customise_sources(
+            cls,
+            settings_cls: type[BaseSettings],
+            init_settings: PydanticBaseSettingsSource,
+            env_settings: PydanticBaseSettingsSource,
+            dotenv_settings: PydanticBaseSettingsSource,
+            file_secret_settings: PydanticBaseSettingsSource,
+        ) -> tuple[PydanticBaseSettingsSource, ...]:
+            return init_settings, env_settings, dotenv, InitSettingsSource(cls, from_file)
+
+    try:
+        return Layered(**flags)
+    except ValidationError as error:
+        raise _invalid(error, path) from None
+    except SettingsError as error:
+        raise UsageError(
+            f"Cannot read a setting from the environment or .env: {error}.",
+            "A list or a table is written as JSON there.",
+        ) from None
+
+
+def _home(from_dotenv: str | None) -> Path:
+    if home := os.environ.get("OPSAGENT_HOME") or from_dotenv:
+        return Path(os.path.expanduser(home))  # noqa: PTH111 - never raises, unlike Path's
+    from platformdirs import user_config_path
+
+    return user_config_path("opsagent", appauthor=False)
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(path.read_text("utf-8-sig"))
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except OSError as error:
+        raise UsageError(
+            f"Cannot read {path}: {error.strerror}.", "Check its permissions."
+        ) from None
+    except ValueError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}.", "Mend it, as UTF-8.") from None
+    _refuse_unknown_keys(table, Settings, path)
+    for server in ("prometheus", "loki"):
+        if isinstance(table.get(server), dict):
+            _refuse_unknown_keys(table[server], ServerSettings, path)
+    return table
+
+
+def _refuse_unknown_keys(table: dict[str, Any], model: type[BaseModel], path: Path) -> None:
+    for key in table.keys() - model.model_fields.keys():
+        known = get_close_matches(key, model.model_fields) or model.model_fields
+        raise UsageError(f"{path} has an unknown key, {key!r}.", f"Try: {', '.join(known)}.")
+
+
+def _invalid(error: ValidationError, path: Path) -> UsageError:
+    """Never repeats the value, which may be a credential."""
+    first = error.errors()[0]
+    key = ".".join(map(str, first["loc"]))
+    variable = "OPSAGENT_" + key.replace(".", "_").upper()
+    flag = f"{_FLAGS[key]}, " if key in _FLAGS else ""
+    reason = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    return UsageError(
+        f"The setting {key} is wrong: {reason}.", f"Check {flag}{variable}, and {path}."
+    )

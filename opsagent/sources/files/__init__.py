@@ -1,0 +1,1 @@
+"""Exported telemetry, read as streams."""

@@ -1,0 +1,1 @@
+"""HTTP that ends on time, and errors that name the address, the cause and the fix."""

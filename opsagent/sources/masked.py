@@ -1,0 +1,105 @@
+"""The one boundary at which text from a source is masked. Nothing above it sees the original."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from opsagent.domain.context import Context
+from opsagent.domain.evidence import Call
+from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
+from opsagent.domain.series import Series
+from opsagent.domain.text import one_line
+from opsagent.domain.time import Span
+from opsagent.sources.protocols import LogSource, MetricSource, Source, Sources
+
+Mask = Callable[[str], str]
+
+
+def masked(sources: Sources, mask: Mask) -> Sources:
+    names = _Names(mask)
+    return replace(
+        sources,
+        metrics=sources.metrics and _MaskedMetrics(sources.metrics, mask, names),
+        logs=sources.logs and _MaskedLogs(sources.logs, mask, names),
+        calls=frozenset(Call(*map(names.shown, call)) for call in sources.calls),
+        notes=tuple(map(mask, sources.notes)),
+    )
+
+
+class _Names:
+    """Keeps masked service names distinct, and finds the way back to them for a query."""
+
+    def __init__(self, mask: Mask) -> None:
+        self._mask = mask
+        self._shown: dict[str, str] = {}
+        self._original: dict[str, str] = {}
+
+    def shown(self, service: str) -> str:
+        if service not in self._shown:
+            name = base = one_line(self._mask(service)) or "unnamed"
+            twin = 1
+            while self._original.setdefault(name, service) != service:
+                twin += 1
+                name = f"{base} ({twin})"
+            self._shown[service] = name
+        return self._shown[service]
+
+    def restore(self, line_filter: LineFilter) -> LineFilter:
+        services = tuple(self._original.get(name, name) for name in line_filter.services)
+        return replace(line_filter, services=services)
+
+
+class _Masked:
+    def __init__(self, source: Source, mask: Mask, names: _Names) -> None:
+        self.name = mask(source.name)
+        self._services, self._mask, self._names = source.services, mask, names
+
+    def services(self, span: Span, context: Context) -> set[str]:
+        return set(map(self._names.shown, sorted(self._services(span, context))))
+
+
+class _MaskedMetrics(_Masked):
+    def __init__(self, source: MetricSource, mask: Mask, names: _Names) -> None:
+        super().__init__(source, mask, names)
+        self._source = source
+
+    def overview(
+        self, span: Span, context: Context, like: Sequence[Series] | None = None
+    ) -> list[Series]:
+        return [
+            replace(
+                series,
+                service=self._names.shown(series.service),
+                measure=one_line(self._mask(series.measure)),
+                query=self._mask(series.query),
+                labels={key: one_line(self._mask(value)) for key, value in series.labels.items()},
+            )
+            for series in self._source.overview(span, context, like)
+        ]
+
+
+class _MaskedLogs(_Masked):
+    def __init__(self, source: LogSource, mask: Mask, names: _Names) -> None:
+        super().__init__(source, mask, names)
+        self._source = source
+
+    def count(
+        self, span: Span, step: int, filters: Sequence[LineFilter], context: Context
+    ) -> list[LineCounts]:
+        found = self._source.count(span, step, list(map(self._names.restore, filters)), context)
+        return [
+            LineCounts({self._names.shown(name): steps for name, steps in one.by_service.items()})
+            for one in found
+        ]
+
+    def read(self, requests: Sequence[LineRequest], context: Context) -> list[list[LogLine]]:
+        restored = [replace(r, filter=self._names.restore(r.filter)) for r in requests]
+        return [
+            [
+                LogLine(time, self._names.shown(service), self._mask(text), str(hash(stream)))
+                for time, service, text, stream in lines
+            ]
+            for lines in self._source.read(restored, context)
+        ]
+
+    def count_query(self, line_filter: LineFilter, step: int) -> str:
+        return self._mask(self._source.count_query(self._names.restore(line_filter), step))

@@ -1,0 +1,1 @@
+"""Metrics from Prometheus, or a server with its API."""

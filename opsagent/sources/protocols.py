@@ -1,0 +1,56 @@
+"""What the workers know of a source: services, signals and time. No query language."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from opsagent.domain.context import Context
+from opsagent.domain.evidence import Call
+from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
+from opsagent.domain.series import Series
+from opsagent.domain.time import Span
+
+
+class Source(Protocol):
+    @property
+    def name(self) -> str:
+        """How a message refers to it: 'Loki at http://loki:3100'."""
+
+    def services(self, span: Span, context: Context) -> set[str]:
+        """The services that have data in the span."""
+
+
+class MetricSource(Source, Protocol):
+    def overview(
+        self, span: Span, context: Context, like: Sequence[Series] | None = None
+    ) -> list[Series]:
+        """Every signal of every service; with `like`, at least those series for another span."""
+
+
+class LogSource(Source, Protocol):
+    """Takes requests in batches, so that a server runs them together and a file is read once."""
+
+    def count(
+        self, span: Span, step: int, filters: Sequence[LineFilter], context: Context
+    ) -> list[LineCounts]:
+        """Lines in each step. The span's ends are multiples of the step."""
+
+    def read(self, requests: Sequence[LineRequest], context: Context) -> list[list[LogLine]]:
+        """The lines for each request, oldest first."""
+
+    def count_query(self, line_filter: LineFilter, step: int) -> str:
+        """The query with which a person can repeat a count."""
+
+
+@dataclass(frozen=True, slots=True)
+class Sources:
+    metrics: MetricSource | None = None
+    logs: LogSource | None = None
+    calls: frozenset[Call] = frozenset()  # known without asking a server
+    extent: Span | None = None  # for files: the first and the last thing in them
+    notes: tuple[str, ...] = ()  # what was passed over while opening them
+    simulated: bool = False
+
+    @property
+    def all(self) -> list[Source]:
+        return [source for source in (self.metrics, self.logs) if source]

@@ -1,0 +1,81 @@
+"""Answers the log protocol by reading through lines, in memory that does not grow with them."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+
+from opsagent.analysis.logs.filtering import passes
+from opsagent.domain.context import Context
+from opsagent.domain.logs import LineCounts, LineFilter, LineKind, LineRequest, LogLine
+from opsagent.domain.time import Span
+
+
+@dataclass(frozen=True)
+class ScannedLogs:
+    name: str
+    # In any order: at least the lines in the span.
+    lines: Callable[[Span], Iterable[LogLine]]
+    known_services: Callable[[Span], set[str]]
+
+    def services(self, span: Span, context: Context) -> set[str]:
+        return self.known_services(span)
+
+    def count(
+        self, span: Span, step: int, filters: Sequence[LineFilter], context: Context
+    ) -> list[LineCounts]:
+        tallies: list[defaultdict[str, Counter[int]]] = [defaultdict(Counter) for _ in filters]
+        for line_filter in filters:
+            context.sending(self.name, self.count_query(line_filter, step))
+        paired = list(zip(filters, tallies, strict=True))
+        for line in self._scan(span, context):
+            for line_filter, tally in paired:
+                if passes(line, line_filter):
+                    tally[line.service][int(line.time // step) * step] += 1
+        return [LineCounts(dict(tally)) for tally in tallies]
+
+    def read(self, requests: Sequence[LineRequest], context: Context) -> list[list[LogLine]]:
+        if not requests:
+            return []
+        context.sending(self.name, "read lines")
+        whole = Span(min(r.span.start for r in requests), max(r.span.end for r in requests))
+        collectors = [_Earliest(request) for request in requests]
+        for line in self._scan(whole, context):
+            for collector in collectors:
+                if collector.start <= line.time < collector.end:
+                    collector.offer(line)
+        return [collector.trimmed() for collector in collectors]
+
+    def _scan(self, span: Span, context: Context) -> Iterator[LogLine]:
+        for index, line in enumerate(self.lines(span)):
+            if not index % 4096:
+                context.deadline.check()
+            if span.start <= line.time < span.end:
+                yield line
+
+    def count_query(self, line_filter: LineFilter, step: int) -> str:
+        kind = "" if line_filter.kind is LineKind.ALL else f"{line_filter.kind} "
+        terms = [("service", name) for name in line_filter.services]
+        terms += [("contains", text) for text in line_filter.contains]
+        where = "".join(f" {key}={json.dumps(text, ensure_ascii=False)}" for key, text in terms)
+        return f"{self.name}: count {kind}lines per {step}s{where}"
+
+
+class _Earliest:
+    def __init__(self, request: LineRequest) -> None:
+        self.start, self.end = request.span.start, request.span.end
+        self._request = request
+        self._lines: list[LogLine] = []
+
+    def offer(self, line: LogLine) -> None:
+        if passes(line, self._request.filter):
+            self._lines.append(line)
+            if len(self._lines) > 2 * self._request.limit:
+                # Nothing later than the last line kept can be among the earliest.
+                self.end = self.trimmed()[-1].time
+
+    def trimmed(self) -> list[LogLine]:
+        self._lines.sort(key=attrgetter("time"))
+        del self._lines[self._request.limit :]
+        return self._lines
