@@ -1,0 +1,93 @@
+"""The stretch of time that the logs really cover, in steps on which counts can be compared."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from opsagent.analysis.change import FULL_BASELINE, Shift, find_shift, steady
+from opsagent.domain.logs import LineCounts
+from opsagent.domain.series import Floats, Series
+from opsagent.domain.signals import Signal
+from opsagent.domain.time import MINUTE, Span, round_step
+from opsagent.domain.units import Unit
+
+_COUNTED_POINTS = 480
+# A line or two in a step is chance, whatever the baseline.
+_FLOOR_LINES = 3
+
+
+def counting_grid(span: Span) -> tuple[Span, int]:
+    step = round_step(max(5, span.seconds / _COUNTED_POINTS))
+    return Span(span.start // step * step, (span.end // step + 1) * step), step
+
+
+def summed(counts: LineCounts) -> dict[int, int]:
+    total: dict[int, int] = {}
+    for steps in counts.by_service.values():
+        for start, lines in steps.items():
+            total[start] = total.get(start, 0) + lines
+    return total
+
+
+@dataclass(frozen=True, slots=True)
+class Timeline:
+    span: Span
+    step: int
+    window: Span
+
+    @classmethod
+    def covering(
+        cls, everything: LineCounts, trouble: LineCounts, grid: Span, step: int, window: Span
+    ) -> "Timeline":
+        """Where an export or a retention begins, lines appear; that is no surge.
+
+        But where little else than trouble is logged, silence does mean that there was none.
+        """
+        lines = summed(everything)
+        first_lines = sorted(lines)[:FULL_BASELINE]
+        troubled = summed(trouble)
+        mostly_trouble = sum(troubled.get(t, 0) for t in first_lines) > 0.9 * sum(
+            lines[t] for t in first_lines
+        )
+        start, end = (grid.start, grid.end) if mostly_trouble else (min(lines), max(lines) + step)
+        wanted = min(MINUTE, (end - start) / FULL_BASELINE)
+        step *= max(1, int(wanted // step))
+        return cls(Span(start // step * step, math.ceil(end / step) * step), step, window)
+
+    @property
+    def times(self) -> Floats:
+        """The start of each step."""
+        return np.arange(self.span.start, self.span.end, self.step, dtype=float)
+
+    @property
+    def floor(self) -> float:
+        return _FLOOR_LINES * MINUTE / self.step
+
+    @property
+    def compared(self) -> Span:
+        """The window, from the start of the step in which it opens."""
+        return Span(self.window.start // self.step * self.step, self.window.end)
+
+    def binned(self, lines_at: Mapping[int, int] | Mapping[float, int]) -> Floats:
+        lines = np.zeros(round(self.span.seconds / self.step))
+        for time, count in lines_at.items():
+            if self.span.start <= time < self.span.end:
+                lines[int((time - self.span.start) // self.step)] += count
+        return lines
+
+    def series(
+        self, service: str, signal: Signal, measure: str, lines: Floats, query: str
+    ) -> Series:
+        rates = lines * MINUTE / self.step
+        return Series(service, signal, measure, Unit.PER_MINUTE, self.times, rates, query)
+
+    def shift(self, series: Series) -> Shift | None:
+        """One with no span where the rate stayed normal; None where the logs are too short."""
+        shift = find_shift(series, self.compared, self.floor)
+        return shift if not shift or shift.abnormal else steady(series, self.compared)
+
+    def lines_in_window(self, series: Series) -> int:
+        rates = series.values[series.times >= self.compared.start]
+        return round(float(rates.sum()) * self.step / MINUTE)

@@ -1,0 +1,96 @@
+"""report-agent: lays the diagnosis out as a document. It measures nothing and decides nothing."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from opsagent.domain.casefile import Casefile, Summary
+from opsagent.domain.diagnosis import Suspect, Verdict
+from opsagent.domain.evidence import Evidence, Statement
+from opsagent.domain.report import Moment, Report
+from opsagent.domain.signals import SIGNAL_NAMES, SYMPTOMS, Signal
+from opsagent.domain.time import MINUTE
+from opsagent.domain.units import listed, quantity
+
+
+def write_report(case: Casefile, summary: Summary) -> Report:
+    return Report(
+        question=case.question,
+        verdict=case.diagnosis.verdict,
+        degraded=case.degraded,
+        has_data=case.has_data,
+        summary=summary.conclusion,
+        scope=case.scope,
+        onset=case.diagnosis.onset,
+        suspects=case.diagnosis.suspects,
+        elsewhere=case.diagnosis.elsewhere,
+        impact=tuple(_impact(case)) if case.diagnosis.verdict is Verdict.INCIDENT else (),
+        timeline=tuple(sorted(_timeline(case), key=lambda moment: moment.time)),
+        evidence=case.evidence,
+        inferences=summary.inferences,
+        ruled_out=summary.ruled_out,
+        actions=summary.actions,
+        gaps=case.gaps,
+        tasks=case.tasks,
+    )
+
+
+def _involved(case: Casefile, culprit: Suspect) -> dict[str, list[Evidence]]:
+    """The culprit's facts, then the symptoms of those who were hurt at the same time."""
+    involved = {culprit.service: case.cited(culprit)}
+    start, end = (culprit.onset or case.scope.start), (culprit.ended or case.scope.end)
+    others = [*case.scope.services, *culprit.affects, *(s.service for s in case.diagnosis.suspects)]
+    for service in others:
+        facts = [
+            fact
+            for fact in case.facts(service, *SYMPTOMS)
+            if fact.abnormal and (fact.onset or start) <= end and (fact.ended or end) >= start
+        ]
+        if facts:
+            involved.setdefault(service, facts)
+    return involved
+
+
+def _impact(case: Casefile) -> Iterator[Statement]:
+    for service, facts in (_involved(case, case.culprit) if case.culprit else {}).items():
+        felt = [
+            fact
+            for signal in sorted(SYMPTOMS, reverse=True)
+            for fact in facts
+            if fact.signal is signal
+        ]
+        felt = felt or [fact for fact in facts if fact.signal is Signal.LOG_ERRORS]
+        changes = [
+            f"{f.measure} {quantity(f.before or 0, f.unit)} → {quantity(f.during or 0, f.unit)}"
+            for f in felt
+        ]
+        if changes:
+            yield Statement.citing(f"{service}: {', '.join(changes)}", felt)
+
+
+def _timeline(case: Casefile) -> Iterator[Moment]:
+    if not (culprit := case.culprit):
+        return
+    for service, facts in _involved(case, culprit).items():
+        by_minute: defaultdict[float, list[Evidence]] = defaultdict(list)
+        for fact in facts:
+            if fact.onset and fact.signal is not Signal.EXCEPTIONS:
+                by_minute[fact.onset // MINUTE].append(fact)
+        for together in by_minute.values():
+            time = min(fact.onset or 0 for fact in together)
+            ids = tuple(fact.id for fact in together)
+            yield Moment(time=time, text=f"{service}: {_what_began(together)}", evidence=ids)
+    if culprit.ended:
+        ids = tuple(fact.id for fact in case.cited(culprit) if fact.ended == culprit.ended)
+        yield Moment(time=culprit.ended, text=f"{culprit.service}: back to normal", evidence=ids)
+    elif case.diagnosis.verdict is Verdict.INCIDENT:
+        text = "the window ends with no recovery seen"
+        yield Moment(time=case.scope.end, text=text, evidence=culprit.evidence[:1])
+
+
+def _what_began(facts: list[Evidence]) -> str:
+    risen = dict.fromkeys(SIGNAL_NAMES[f.signal] for f in facts if f.rose and not f.pattern)
+    parts = [f"{listed(list(risen))} rose"] if risen else []
+    if patterns := [fact.pattern for fact in facts if fact.pattern]:
+        parts.append("new log lines" if any(p.new for p in patterns) else "log lines surged")
+    parts += [fact.statement for fact in facts if not fact.rose]
+    return "; ".join(parts)

@@ -1,0 +1,141 @@
+"""`opsagent investigate`. The work is imported only once the flags have been read."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from opsagent.cli.exits import Exit, Stderr, exiting_cleanly
+from opsagent.cli.options import FailOn, Format
+from opsagent.domain.errors import UsageError
+
+if TYPE_CHECKING:
+    from opsagent.domain.report import Report
+
+EXAMPLES = """\b
+Examples:
+  opsagent investigate "why was order-service slow last night at 22:00?" --demo
+  opsagent investigate "is checkout ok?" --service checkout --since 10m --fail-on incident
+
+\b
+Exit codes: 0 report made, 1 --fail-on matched, 2 wrong usage or out of scope,
+3 nothing to judge from, 4 report not written, 70 internal fault, 130 interrupted.
+"""
+
+
+def _option(name: str, metavar: str, text: str) -> Any:
+    return Option(name, metavar=metavar, help=text, show_default=False)
+
+
+def investigate(
+    question: Annotated[str, Argument(metavar="QUESTION", help="In English or Chinese.")],
+    prometheus: Annotated[str | None, _option("--prometheus", "URL", "Where metrics are.")] = None,
+    loki: Annotated[str | None, _option("--loki", "URL", "Where logs are.")] = None,
+    paths: Annotated[
+        list[Path] | None,
+        _option("--from", "PATH", "Read an exported file or folder instead. Repeatable."),
+    ] = None,
+    demo: Annotated[bool, Option("--demo", help="Read a simulated shop instead.")] = False,
+    services: Annotated[
+        list[str] | None,
+        _option("--service", "NAME", "Only harm to this service is an incident. Repeatable."),
+    ] = None,
+    at: Annotated[
+        str | None, _option("--at", "TIME", "Look from 15 minutes before to 30 after.")
+    ] = None,
+    since: Annotated[
+        str | None, _option("--since", "DURATION", "Look back this far: 10m, 2h, 1d.")
+    ] = None,
+    start: Annotated[str | None, _option("--start", "TIME", "Where the window starts.")] = None,
+    end: Annotated[str | None, _option("--end", "TIME", "Where the window ends.")] = None,
+    tz: Annotated[
+        str | None, _option("--tz", "ZONE", "Read and show times in this zone, not the machine's.")
+    ] = None,
+    now: Annotated[str | None, _option("--now", "TIME", "Take this as the present.")] = None,
+    no_model: Annotated[bool, Option("--no-model", help="Use no language model.")] = False,
+    output_format: Annotated[
+        Format, Option("--format", case_sensitive=False, help="How to write the report.")
+    ] = Format.TERMINAL,
+    output: Annotated[
+        Path | None, _option("--output", "FILE", "Write the report here, not to standard output.")
+    ] = None,
+    fail_on: Annotated[
+        list[FailOn] | None,
+        Option("--fail-on", case_sensitive=False, help="Exit with 1 on this. Repeatable."),
+    ] = None,
+    timeout: Annotated[
+        float | None, _option("--timeout", "SECONDS", "Each task's limit.  [default: 60]")
+    ] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Print the scope and the plan, and run no task.")
+    ] = False,
+    verbose: Annotated[
+        bool, Option("--verbose", "-v", help="Show all the evidence and its queries.")
+    ] = False,
+) -> None:
+    """Answer a question about an incident: the cause, the evidence, and what to do."""
+    with exiting_cleanly() as stderr:
+        from opsagent import app
+        from opsagent.cli.output import write
+        from opsagent.render.progress import showing_progress
+        from opsagent.settings import load_settings
+        from opsagent.supervisor.scope import Request
+        from opsagent.supervisor.when import TimeFlags, read_now, read_zone
+
+        _check(question, demo, bool(paths), bool(prometheus or loki))
+        servers = {"prometheus": _given(url=prometheus), "loki": _given(url=loki)}
+        settings = load_settings(_given(timeout=timeout, timezone=tz, **servers))
+        stderr.mask = mask = app.build_masker(settings)
+        zone = read_zone(settings.timezone)
+        times = TimeFlags(at, since, start, end)
+        request = Request(question, read_now(now, zone), zone, tuple(services or ()), times)
+        if demo:
+            sources = app.demo_sources(request.now, zone)
+        else:
+            sources = app.file_sources(paths, zone) if paths else app.live_sources(settings, mask)
+        supervisor = app.build_supervisor(settings, sources, mask)
+        if dry_run:
+            plan = supervisor.dry_run(request)
+            write(plan, output_format, output, verbose)
+            raise typer.Exit(Exit.OK if plan.tasks else Exit.USAGE)
+        with showing_progress(sys.stderr) as listener:
+            report = supervisor.investigate(request, listener)
+        write(report, output_format, output, verbose)
+        on_screen = output_format is Format.TERMINAL and not output and sys.stdout.isatty()
+        if not on_screen:
+            _warn(report, stderr)
+        raise typer.Exit(_exit_code(report, fail_on or []))
+
+
+def _given(**values: object) -> dict[str, object]:
+    return {name: value for name, value in values.items() if value not in (None, {})}
+
+
+def _check(question: str, demo: bool, files: bool, servers: bool) -> None:
+    if not question.strip():
+        raise UsageError("The question is empty.", 'Ask one, such as "why is checkout slow?".')
+    if demo + files + servers > 1:
+        raise UsageError(
+            "--demo, --from, and --prometheus or --loki are different places to read from.",
+            "Give one of the three.",
+        )
+
+
+def _warn(report: "Report", stderr: Stderr) -> None:
+    """What went wrong must reach a person even when the report goes to a program."""
+    if not (report.tasks and report.has_data):
+        stderr.say(f"Error: {report.summary}")
+    for gap in report.gaps:
+        if gap.partial or not report.has_data:
+            stderr.say(gap.text)
+
+
+def _exit_code(report: "Report", fail_on: list[FailOn]) -> Exit:
+    if not report.tasks:
+        return Exit.USAGE
+    if not report.has_data:
+        return Exit.NOTHING_TO_JUDGE
+    matched = report.verdict.value in fail_on or (report.degraded and FailOn.DEGRADED in fail_on)
+    return Exit.FAIL_ON if matched else Exit.OK

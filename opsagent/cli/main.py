@@ -1,0 +1,45 @@
+"""The `opsagent` command."""
+
+import io
+import sys
+from typing import Annotated
+
+import typer
+
+from opsagent import __version__
+from opsagent.cli.investigate import EXAMPLES, investigate
+
+# Plain help: Rich's takes longer to import than all the rest of --help.
+app = typer.Typer(
+    rich_markup_mode=None,
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+app.command(epilog=EXAMPLES)(investigate)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"opsagent {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def opsagent(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """Find the cause of an incident in Prometheus and Loki."""
+
+
+def run() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")  # a terminal may lack Chinese or sparklines
+    app(prog_name="opsagent")

@@ -1,0 +1,54 @@
+"""Writes a report in the chosen format, to a file or to standard output."""
+
+import io
+import os
+import sys
+from pathlib import Path
+from typing import TextIO
+
+from opsagent.cli.options import Format
+from opsagent.domain.errors import OutputError
+from opsagent.domain.report import DryRun, Report
+
+
+def write(document: Report | DryRun, chosen: Format, path: Path | None, verbose: bool) -> None:
+    if path is None:
+        _print(_rendered(document, chosen, verbose, sys.stdout), chosen)
+        return
+    try:
+        path.write_text(_rendered(document, chosen, verbose, io.StringIO()), "utf-8")
+    except OSError as error:
+        write(document, chosen, None, verbose)
+        raise OutputError(
+            f"Cannot write {path}: {error.strerror}.",
+            "The report went to standard output instead; check the path given to --output.",
+        ) from error
+
+
+def _rendered(document: Report | DryRun, chosen: Format, verbose: bool, stream: TextIO) -> str:
+    if chosen is Format.JSON:
+        from opsagent.render.json import as_json
+
+        return as_json(document)
+    if chosen is Format.MARKDOWN:
+        from opsagent.render.markdown import as_markdown
+
+        return as_markdown(document)
+    from opsagent.render.terminal import as_text
+
+    return as_text(document, verbose, stream)
+
+
+def _print(text: str, chosen: Format) -> None:
+    if chosen is not Format.TERMINAL and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # documents are UTF-8 whatever the locale
+    try:
+        sys.stdout.write(text)
+        sys.stdout.flush()
+    except OSError as error:
+        # Python would fail on the same flush again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):  # `| head` has seen all that it wants
+            raise OutputError(
+                f"Cannot write the report: {error.strerror}.", "Try --output."
+            ) from error

@@ -1,0 +1,125 @@
+"""The report as an incident document. Whatever came from outside is escaped or fenced."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from opsagent.domain.diagnosis import Suspect, Verdict
+from opsagent.domain.evidence import Statement
+from opsagent.domain.report import DryRun, Report
+from opsagent.domain.text import one_line, printable
+from opsagent.render import shared
+
+# Inline markup; what would open a block; and what GitHub turns into a link or a mention.
+_ACTIVE = re.compile(
+    r"[\\`*\[\]<>|~&#@$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+=]|(?<=^\d)[.)]|(?<=^\d\d)[.)]"
+)
+
+
+def escaped(text: str) -> str:
+    return _ACTIVE.sub(r"\\\g<0>", one_line(text))
+
+
+def as_markdown(document: Report | DryRun) -> str:
+    return _report(document) if isinstance(document, Report) else _dry_run(document)
+
+
+def _report(report: Report) -> str:
+    title = report.verdict.replace("_", " ").capitalize()
+    if report.suspects and report.verdict is Verdict.INCIDENT:
+        title += f": {escaped(report.suspects[0].service)}, {report.suspects[0].kind}"
+    blocks = [f"# {title}", escaped(report.summary), _bullets(_particulars(report))]
+    clock = report.scope.clock
+    sections = {
+        "Impact": _bullets(map(_cited, report.impact)),
+        "Timeline": _table(("Time", "What"), [(clock(m.time), _cited(m)) for m in report.timeline]),
+        "Suspects": _suspects(report, report.suspects),
+        "Elsewhere": _suspects(report, report.elsewhere),
+        "Evidence": _evidence(report),
+        "Inferred from the evidence": _bullets(map(_cited, report.inferences)),
+        "Ruled out": _bullets(map(_cited, report.ruled_out)),
+        "Actions": _bullets(
+            f"[ ] **{action.urgency.capitalize()}:** {escaped(action.text)}"
+            for action in report.actions
+        ),
+        "Not seen": _bullets(escaped(gap.text) for gap in report.gaps),
+        "Log examples": _fenced(
+            f"{f.id}  {f.pattern.example}" for f in report.evidence if f.pattern
+        ),
+        "Queries": _fenced(f"{fact.id}  {fact.query}" for fact in report.evidence),
+    }
+    blocks += [f"## {heading}\n\n{body}" for heading, body in sections.items() if body]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _dry_run(run: DryRun) -> str:
+    particulars = [
+        f"**Question:** {escaped(run.question)}",
+        f"**Services:** {escaped(', '.join(run.scope.services) or 'all')}",
+        f"**Window:** {escaped(run.scope.describe())}",
+        *map(escaped, [*run.repairs, *(gap.text for gap in run.gaps)]),
+    ]
+    rows = [
+        map(escaped, (t.id, t.agent, t.instruction, ", ".join(t.depends_on))) for t in run.tasks
+    ]
+    plan = (
+        _table(("Task", "Agent", "Instruction", "After"), rows) or "The question is out of scope."
+    )
+    return f"# Plan\n\n{_bullets(particulars)}\n\n{plan}\n"
+
+
+def _particulars(report: Report) -> Iterator[str]:
+    if report.simulated:
+        yield f"**{shared.SIMULATED}**"
+    if report.degraded:
+        yield "**Degraded:** part of the investigation failed; see what was not seen."
+    yield f"**Question:** {escaped(report.question)}"
+    yield f"**Window:** {escaped(shared.window(report))}"
+    yield f"**Investigation:** {shared.effort(report)}"
+
+
+def _suspects(report: Report, suspects: tuple[Suspect, ...]) -> str:
+    rows = [
+        (
+            escaped(shared.describe(suspect)),
+            *(report.scope.clock(t) if t else "" for t in (suspect.onset, suspect.ended)),
+            shared.citation(suspect.evidence),
+        )
+        for suspect in suspects
+    ]
+    return _table(("Suspect", "From", "Until", "Evidence"), rows)
+
+
+def _evidence(report: Report) -> str:
+    rows = [
+        (
+            fact.id,
+            escaped(fact.service),
+            "**abnormal**" if fact.abnormal else "normal",
+            escaped(fact.statement),
+            f"`{line}`" if (line := shared.sparkline(fact.curve, 16)) else "",
+        )
+        for fact in report.evidence
+    ]
+    return _table(("Id", "Service", "State", "Measured", "Baseline and window"), rows)
+
+
+def _cited(statement: Statement) -> str:
+    ids = shared.citation(statement.evidence)
+    return escaped(statement.text) + (f" ({ids})" if ids else "")
+
+
+def _bullets(items: Iterable[str]) -> str:
+    return "\n".join(f"- {item}" for item in items)
+
+
+def _table(headings: tuple[str, ...], rows: Iterable[Iterable[str]]) -> str:
+    if not (body := list(rows)):
+        return ""
+    return "\n".join(f"| {' | '.join(row)} |" for row in [headings, ["---"] * len(headings), *body])
+
+
+def _fenced(lines: Iterable[str]) -> str:
+    if not (text := printable("\n".join(lines))):
+        return ""
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence}text\n{text}\n{fence}"

@@ -1,0 +1,57 @@
+"""Each task's progress, on standard error: live on a terminal, a line a task anywhere else."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
+from opsagent.domain.events import Event, Listener, QuerySent, TaskEnded, TaskStarted
+from opsagent.domain.units import counted
+
+
+@contextmanager
+def showing_progress(stream: TextIO) -> Iterator[Listener]:
+    if stream.isatty():
+        with _live(stream) as listener:
+            yield listener
+        return
+
+    def log(event: Event) -> None:
+        if isinstance(event, TaskEnded):
+            task = event.record
+            print(f"{task.agent}: {task.status} in {task.seconds:.1f} s", file=stream, flush=True)
+
+    yield log
+
+
+@contextmanager
+def _live(stream: TextIO) -> Iterator[Listener]:
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    progress = Progress(
+        SpinnerColumn(finished_text="•"),
+        TextColumn("{task.description}", markup=False),
+        TimeElapsedColumn(),
+        TextColumn("{task.fields[state]}", style="dim", markup=False),
+        console=Console(file=stream),
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+    scope = progress.add_task("scope", total=1, state="finding the services")
+    rows, queries = {}, Counter[str]()
+
+    def show(event: Event) -> None:
+        match event:
+            case TaskStarted(task):
+                progress.update(scope, completed=1, state="ok")
+                rows[task.id] = progress.add_task(task.agent, total=1, state="")
+            case QuerySent(task_id) if task_id in rows:
+                queries[task_id] += 1
+                progress.update(rows[task_id], state=counted(queries[task_id], "query", "queries"))
+            case TaskEnded(record) if record.id in rows:
+                progress.update(rows.pop(record.id), completed=1, state=record.status)
+
+    with progress:
+        yield show

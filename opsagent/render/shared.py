@@ -1,0 +1,78 @@
+"""What the terminal and the Markdown views have in common."""
+
+from collections.abc import Sequence
+
+from opsagent.domain.diagnosis import Suspect, Verdict
+from opsagent.domain.evidence import Curve, Evidence
+from opsagent.domain.report import Report
+from opsagent.domain.signals import SYMPTOMS, Signal
+from opsagent.domain.units import counted
+
+SIMULATED = "Simulated data: this is the built-in demo shop."
+_BARS = "▁▂▃▄▅▆▇█"
+
+
+def sparkline(curve: Curve | None, width: int) -> str:
+    """Drawn from zero, with headroom, so that a steady series looks steady."""
+    if not curve or not (known := [value for value in curve.values if value is not None]):
+        return ""
+    count = len(curve.values)
+    cells = []
+    for cell in range(width):
+        first = cell * count // width
+        values = curve.values[first : max(first + 1, (cell + 1) * count // width)]
+        cells.append(max((value for value in values if value is not None), default=None))
+    top = max(max(known), 3 * min(known)) or 1
+    return "".join(" " if v is None else _BARS[max(0, round(v / top * 7))] for v in cells)
+
+
+def citation(ids: Sequence[str]) -> str:
+    """'E1, E4–E7'."""
+    runs: list[list[int]] = []
+    for number in sorted({int(id_[1:]) for id_ in ids}):
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    return ", ".join(
+        f"E{run[0]}–E{run[-1]}" if len(run) > 2 else ", ".join(f"E{n}" for n in run) for run in runs
+    )
+
+
+def describe(suspect: Suspect) -> str:
+    labels = ", ".join(f"{key} {value}" for key, value in suspect.labels.items())
+    name = f"{suspect.service} ({labels})" if labels else suspect.service
+    return f"{name} · {suspect.kind} · {suspect.confidence} confidence"
+
+
+def rivals(report: Report) -> list[Suspect]:
+    """The suspects after the first, but for those that it explains."""
+    return [one for one in report.suspects[1:] if one.service not in report.suspects[0].affects]
+
+
+def chain(report: Report) -> list[Evidence]:
+    """The evidence that the verdict rests on, most telling first."""
+    if not report.suspects:
+        asked = [fact for fact in report.evidence if fact.service in report.scope.services]
+        vital = [fact for fact in report.evidence if fact.signal in (*SYMPTOMS, Signal.LOG_ERRORS)]
+        return asked or sorted(vital, key=lambda fact: fact.signal is not Signal.LATENCY)
+    by_id = {fact.id: fact for fact in report.evidence}
+    leads = [
+        report.suspects[0],
+        *(rivals(report) if report.verdict is Verdict.INCONCLUSIVE else ()),
+    ]
+    facts = [by_id[id_] for suspect in leads for id_ in suspect.evidence]
+    # A second log pattern says less than a first look at another signal.
+    firsts = {(f.service, f.signal, f.unit): f.id for f in reversed(facts)}.values()
+    return sorted(facts, key=lambda fact: fact.id not in firsts)
+
+
+def window(report: Report) -> str:
+    scope = report.scope
+    if scope.baseline_start >= scope.start:
+        return f"{scope.describe()}, against what precedes each change"
+    return f"{scope.describe()}, against a baseline from {scope.clock(scope.baseline_start)}"
+
+
+def effort(report: Report) -> str:
+    return f"{counted(report.usage.queries, 'query', 'queries')} in {report.usage.seconds:.1f} s"

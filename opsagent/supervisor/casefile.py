@@ -1,0 +1,106 @@
+"""Gathers the findings, has them diagnosed, and keeps the evidence that bears on the question."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from opsagent.analysis.diagnose import diagnose, unwatched
+from opsagent.analysis.graph import CallGraph
+from opsagent.domain.casefile import Casefile
+from opsagent.domain.diagnosis import Diagnosis, Suspect
+from opsagent.domain.evidence import Call, Evidence, Gap
+from opsagent.domain.scope import Scope
+from opsagent.domain.signals import CONTEXT, SIGNAL_NAMES, SYMPTOMS, Signal
+from opsagent.domain.units import listed
+from opsagent.supervisor.scheduler import Outcome
+
+_MOST_OTHER_CHANGES = 20
+_BUSIEST_SERVICES = 8
+_EXPECTED = (Signal.LATENCY, Signal.ERRORS, Signal.TRAFFIC, Signal.CPU, Signal.MEMORY)
+
+
+def assemble(
+    question: str,
+    scope: Scope,
+    outcomes: Sequence[Outcome],
+    known_calls: Iterable[Call],
+    known_gaps: Iterable[Gap],
+) -> Casefile:
+    findings = [outcome.finding for outcome in outcomes if outcome.finding]
+    evidence = [fact for finding in findings for fact in finding.evidence]
+    graph = CallGraph([*known_calls, *(call for finding in findings for call in finding.calls)])
+    gaps = [
+        Gap(text=f"{record.agent} gave no result. {record.error}", partial=True)
+        for record in (outcome.record for outcome in outcomes if not outcome.finding)
+    ]
+    gaps += [*known_gaps, *(gap for finding in findings for gap in finding.gaps)]
+    degraded = any(gap.partial for gap in gaps)
+    diagnosis = diagnose(evidence, graph, scope, degraded)
+    culprit = [suspect.service for suspect in diagnosis.suspects[:1]]
+    callees = sorted(callee for service in culprit for callee in graph.callees(service))
+    central = list(dict.fromkeys([*culprit, *scope.services]))
+    if evidence:
+        gaps += _blind_spots(evidence, scope, central)
+    if len(diagnosis.suspects) > 1 and culprit[0] not in graph:
+        gaps.append(Gap(text="No call graph, so suspects are ranked by their own signals alone."))
+    kept = {fact.id: fact for fact in _relevant(evidence, diagnosis, central, callees)}
+    short = {long: f"E{number}" for number, long in enumerate(kept, 1)}
+    return Casefile(
+        question=question,
+        scope=scope,
+        diagnosis=Diagnosis(
+            verdict=diagnosis.verdict,
+            suspects=_renumbered(diagnosis.suspects, short),
+            elsewhere=_renumbered(diagnosis.elsewhere, short),
+        ),
+        evidence=tuple(fact.model_copy(update={"id": short[id_]}) for id_, fact in kept.items()),
+        services_judged=len({fact.service for fact in evidence}),
+        callees=tuple(callees),
+        gaps=tuple(sorted(dict.fromkeys(gaps), key=lambda gap: not gap.partial)),
+        tasks=tuple(outcome.record for outcome in outcomes),
+        degraded=degraded,
+        has_data=any(finding.has_data for finding in findings),
+    )
+
+
+def _relevant(
+    evidence: list[Evidence], diagnosis: Diagnosis, central: list[str], callees: list[str]
+) -> Iterator[Evidence]:
+    """Most relevant first. A fact may come more than once."""
+    by_id = {fact.id: fact for fact in evidence}
+    for suspect in (*diagnosis.suspects, *diagnosis.elsewhere):
+        yield from (by_id[id_] for id_ in suspect.evidence)
+    if not central:
+        traffic = [fact for fact in evidence if fact.signal is Signal.TRAFFIC] or evidence
+        busiest = sorted(traffic, key=lambda fact: -(fact.during or 0))
+        central = list(dict.fromkeys(fact.service for fact in busiest))[:_BUSIEST_SERVICES]
+    for service in central:
+        own = [fact for fact in evidence if fact.service == service]
+        yield from sorted(own, key=lambda fact: list(Signal).index(fact.signal))
+    nearby = {*callees, *(name for suspect in diagnosis.suspects[:1] for name in suspect.affects)}
+    yield from (fact for fact in evidence if fact.service in nearby and fact.signal in SYMPTOMS)
+    steady = [f for f in evidence if f.signal is Signal.LOG_ERRORS and f.before and not f.onset]
+    yield from sorted(steady, key=lambda fact: -(fact.during or 0))[:3]
+    background = CONTEXT | {Signal.CLIENT_LATENCY}
+    moved = [fact for fact in evidence if fact.onset and fact.signal not in background]
+    yield from sorted(moved, key=lambda fact: -fact.strength)[:_MOST_OTHER_CHANGES]
+
+
+def _blind_spots(evidence: list[Evidence], scope: Scope, central: list[str]) -> Iterator[Gap]:
+    blind = unwatched(evidence, scope)
+    if blind is not None:
+        whom = listed(blind) or "any service"
+        yield Gap(text=f"No latency, error rate or logs of {whom} in the window.")
+    anywhere = {fact.signal for fact in evidence}
+    for service in (name for name in central if name not in (blind or ())):
+        have = {fact.signal for fact in evidence if fact.service == service}
+        missing = [SIGNAL_NAMES[signal] for signal in _EXPECTED if signal not in have]
+        if missing and anywhere.intersection(_EXPECTED):
+            yield Gap(text=f"No metrics for the {listed(missing)} of {service}.")
+        if Signal.LOG_ERRORS in anywhere - have:
+            yield Gap(text=f"No logs under the name {service}.")
+
+
+def _renumbered(suspects: tuple[Suspect, ...], short: dict[str, str]) -> tuple[Suspect, ...]:
+    return tuple(
+        suspect.model_copy(update={"evidence": tuple(short[id_] for id_ in suspect.evidence)})
+        for suspect in suspects
+    )

@@ -1,0 +1,113 @@
+"""Works out, in code, which services and which window a question is about."""
+
+from collections.abc import Mapping
+from concurrent.futures import wait
+from dataclasses import dataclass, field
+from functools import partial
+from zoneinfo import ZoneInfo
+
+from opsagent.domain import threads
+from opsagent.domain.context import Context
+from opsagent.domain.errors import OpsagentError, UsageError
+from opsagent.domain.evidence import Gap
+from opsagent.domain.scope import Scope
+from opsagent.domain.text import one_line
+from opsagent.domain.time import HOUR, Span
+from opsagent.domain.units import listed
+from opsagent.sources.protocols import Sources
+from opsagent.supervisor.service_names import ServiceNames
+from opsagent.supervisor.topic import is_operational
+from opsagent.supervisor.when import AskedTime, TimeFlags, asked_time, without_times
+
+# A long window has coarse steps; this share of it still gives the baseline 12 of them.
+_LEAST_BASELINE_SHARE = 1 / 8
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    question: str
+    now: float
+    zone: ZoneInfo
+    services: tuple[str, ...] = ()
+    time: TimeFlags = field(default_factory=TimeFlags)
+
+
+@dataclass(frozen=True, slots=True)
+class Scoped:
+    scope: Scope
+    operational: bool
+    gaps: tuple[Gap, ...]
+
+
+def find_scope(
+    request: Request, sources: Sources, aliases: Mapping[str, str], context: Context
+) -> Scoped:
+    asked, unreadable = None, None
+    try:
+        asked = asked_time(request.question, request.time, request.now, request.zone)
+    except UsageError as error:
+        if request.time != TimeFlags() or is_operational(request.question, bool(request.services)):
+            raise
+        unreadable = error  # "what is the weather tomorrow?" is out of scope, not a bad time
+    scope = _in_time(asked, request, sources.extent)
+    known, failures = _known_services(sources, scope.with_baseline, context)
+    names = ServiceNames(known, aliases)
+    words = without_times(context.mask(request.question))
+    gaps = []
+    if request.services:
+        wanted = [one_line(context.mask(name)) for name in request.services]
+        services = _flagged(wanted, names, certain=bool(known) and not failures)
+    else:
+        services = names.named_in(words)
+        gaps = [
+            Gap(text=f"No service is called {name}. The nearest: {listed(names.nearest(name))}.")
+            for name in (names.unknown_in(words) if known and not failures else [])
+        ]
+    operational = is_operational(request.question, bool(services)) or bool(request.services)
+    if operational and unreadable:
+        raise unreadable
+    if sources.extent and not sources.extent.overlaps(scope.window):
+        covered = scope.describe(sources.extent)
+        gaps.append(Gap(text=f"The files cover {covered}. Give a time in that range, or none."))
+    chosen = {"services": tuple(services), "confined": bool(request.services)}
+    return Scoped(scope.model_copy(update=chosen), operational, tuple(gaps))
+
+
+def _in_time(asked: AskedTime | None, request: Request, extent: Span | None) -> Scope:
+    window = asked.window if asked else extent or Span(request.now - HOUR, request.now)
+    earliest = -float("inf")
+    if extent and extent.overlaps(window):
+        window = window.within(extent)
+        earliest = extent.start
+    baseline = max(HOUR, window.seconds * _LEAST_BASELINE_SHARE)
+    return Scope(
+        start=window.start,
+        end=window.end,
+        timezone=request.zone.key,
+        baseline_start=max(earliest, window.start - baseline),
+        focus=asked.focus if asked else None,
+    )
+
+
+def _known_services(sources: Sources, span: Span, context: Context) -> tuple[set[str], int]:
+    """Also how many sources did not say. Their tasks will meet the same fault, and report it."""
+    asks = [partial(source.services, span, context) for source in sources.all]
+    futures = [threads.start(ask, "services") for ask in asks]
+    try:
+        answered, _ = wait(futures, context.deadline.remaining)
+    finally:
+        context.deadline.cancel()
+    answers = [f.result() for f in answered if not isinstance(f.exception(), OpsagentError)]
+    return set().union(*answers), len(futures) - len(answers)
+
+
+def _flagged(wanted: list[str], names: ServiceNames, certain: bool) -> list[str]:
+    services = []
+    for name in wanted:
+        if not (found := names.resolve(name)) and certain:
+            raise UsageError(
+                f"No service {name!r} has data in that window.",
+                f"The nearest names for --service: {', '.join(names.nearest(name))}.",
+            )
+        services += found or [name]
+    return list(dict.fromkeys(services))

@@ -1,0 +1,78 @@
+"""Matches what people call a service to the names that the sources have."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from difflib import SequenceMatcher
+
+_WORD = re.compile(r"[a-z0-9]+|[^\W\x00-\x7f]")  # each Chinese character is a word
+_SUFFIX = re.compile(r"(?<=.)(services?|svc|服务)$")
+_PLURAL = re.compile(r"(?<=...)(?<!s)s$")
+_IDIOMS = re.compile(r"\b(in|out of) order\b(?![-_ ]?(service|svc))", re.IGNORECASE)
+_SPELT_AS_A_SERVICE = re.compile(
+    r"(?<![\w-])[a-z][\w-]{0,80}[-_](?:service|svc)(?![\w-])", re.A | re.I
+)
+_LONGEST_NAME_WORDS = 12
+
+
+def _words(text: str) -> list[str]:
+    return _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
+
+
+def _loose(spelling: str) -> str:
+    return _PLURAL.sub("", re.sub(r"(?<=..)ies$", "y", _SUFFIX.sub("", spelling)))
+
+
+class ServiceNames:
+    def __init__(self, known: Collection[str], aliases: Mapping[str, str]) -> None:
+        self._known = sorted(known)
+        self._exact: defaultdict[str, list[str]] = defaultdict(list)
+        self._loose: defaultdict[str, list[str]] = defaultdict(list)
+        for name in self._known:
+            self._add(name, [name])
+        for alias, services in [(alias, self.resolve(to)) for alias, to in aliases.items()]:
+            self._add(alias, services)
+
+    def _add(self, name: str, services: list[str]) -> None:
+        if spelling := "".join(_words(name)):
+            self._exact[spelling] += services
+            self._loose[_loose(spelling)] += services
+
+    def _lookup(self, words: list[str]) -> list[str]:
+        spelling = "".join(words)
+        return list(
+            dict.fromkeys(self._exact.get(spelling) or self._loose.get(_loose(spelling), []))
+        )
+
+    def resolve(self, name: str) -> list[str]:
+        """Forgives case, separators, a plural and a -service suffix; the closest spelling wins."""
+        return [name] if name in self._known else self._lookup(_words(name))
+
+    def named_in(self, question: str) -> list[str]:
+        words = _words(_IDIOMS.sub(" ", question))
+        found: list[str] = []
+        start = 0
+        while start < len(words):
+            # The longest phrase wins: "order history" is not "order".
+            for stop in range(min(len(words), start + _LONGEST_NAME_WORDS), start, -1):
+                if services := self._lookup(words[start:stop]):
+                    found += [name for name in services if name in question] or services
+                    start = stop - 1
+                    break
+            start += 1
+        return list(dict.fromkeys(found))
+
+    def unknown_in(self, question: str) -> list[str]:
+        """What is plainly meant as a service's name, and is none."""
+        names = dict.fromkeys(_SPELT_AS_A_SERVICE.findall(question))
+        return [name for name in names if not self.resolve(name)]
+
+    def nearest(self, name: str, most: int = 3) -> list[str]:
+        wanted = _loose("".join(_words(name)))
+
+        def likeness(service: str) -> float:
+            spelling = _loose("".join(_words(service)))
+            return SequenceMatcher(None, wanted, spelling).ratio() + (wanted in spelling)
+
+        return sorted(self._known, key=likeness, reverse=True)[:most]

@@ -1,0 +1,10 @@
+"""Sums a casefile up by rules: the conclusion, the reasoning and what to do."""
+
+from opsagent.domain.casefile import Casefile, Summary
+from opsagent.supervisor.synthesis.actions import actions
+from opsagent.supervisor.synthesis.conclusion import conclusion
+from opsagent.supervisor.synthesis.reasoning import inferences, ruled_out
+
+
+def sum_up(case: Casefile) -> Summary:
+    return Summary(conclusion(case), tuple(inferences(case)), tuple(ruled_out(case)), actions(case))

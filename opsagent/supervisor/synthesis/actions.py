@@ -1,0 +1,62 @@
+"""What to do, by urgency. Where the verdict is open, what would settle it."""
+
+from collections.abc import Iterator
+
+from opsagent.analysis.causes import cause_of
+from opsagent.domain.casefile import Casefile
+from opsagent.domain.diagnosis import Suspect, Verdict
+from opsagent.domain.report import Action, Urgency
+from opsagent.domain.signals import SYMPTOMS
+from opsagent.domain.units import listed
+
+
+def actions(case: Casefile) -> tuple[Action, ...]:
+    if case.diagnosis.verdict is Verdict.INCONCLUSIVE:
+        texts = list(_to_settle_it(case))
+    elif case.culprit:
+        texts = _remedies(case, case.culprit)
+    else:
+        texts = list(_if_still_worried(case))
+    return tuple(
+        Action(text=text, urgency=when) for text, when in zip(texts, Urgency, strict=False)
+    )
+
+
+def _remedies(case: Casefile, culprit: Suspect) -> list[str]:
+    pool = culprit.labels.get("pool")
+    words = {
+        "service": culprit.service,
+        "pool": f"the pool {pool}" if pool else "the connection pool",
+        "onset": case.scope.clock(culprit.onset or case.scope.start),
+    }
+    now, *rest = (text.format(**words) for text in cause_of(culprit.kind).actions)
+    if culprit.ended:
+        now = f"It recovered at {case.scope.clock(culprit.ended)}. If it returns: {now}"
+    return [now, *rest]
+
+
+def _to_settle_it(case: Casefile) -> Iterator[str]:
+    if case.degraded:
+        yield "Mend what could not be read (see what was not seen), then ask again."
+    if lead := case.culprit:
+        yield (
+            f"Ask again with --service {lead.service} and a later or longer window: "
+            "a real fault lasts or spreads."
+        )
+        yield f"Check whether {lead.service} was released or reconfigured around that time."
+    elif not case.has_data and len(case.failed_tasks) < len(case.tasks):
+        yield "Check the window and its zone (--at, --tz), the tenant, and the sources' retention."
+    elif not case.degraded:
+        whom = listed(list(case.scope.services)) or "your services"
+        yield f"Give a source with the latency, errors or logs of {whom}, or a longer window."
+    if case.has_data and not any(fact.signal in SYMPTOMS for fact in case.evidence):
+        yield "Add request metrics (--prometheus): they show whether callers were affected."
+
+
+def _if_still_worried(case: Casefile) -> Iterator[str]:
+    for suspect in case.diagnosis.elsewhere[:1]:
+        yield f"Look into the trouble elsewhere: ask again with --service {suspect.service}."
+    yield (
+        "If you saw a problem, check the window and its zone, or widen it: "
+        "what was already wrong throughout the baseline looks normal."
+    )

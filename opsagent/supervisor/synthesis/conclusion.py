@@ -1,0 +1,83 @@
+"""The one sentence that comes first."""
+
+from opsagent.analysis.causes import cause_of
+from opsagent.domain.casefile import Casefile
+from opsagent.domain.diagnosis import Confidence, Suspect, Verdict
+from opsagent.domain.evidence import Evidence
+from opsagent.domain.signals import SYMPTOMS, Signal
+from opsagent.domain.units import counted, listed, quantity
+
+
+def conclusion(case: Casefile) -> str:
+    if case.diagnosis.verdict is Verdict.HEALTHY:
+        return _healthy(case)
+    if case.culprit and case.diagnosis.verdict is Verdict.INCIDENT:
+        return _incident(case, case.culprit)
+    return _inconclusive(case)
+
+
+def _happened(case: Casefile, suspect: Suspect) -> str:
+    text = cause_of(suspect.kind).happened.format(service=suspect.service)
+    return f"{text} at {case.scope.clock(suspect.onset)}" if suspect.onset else text
+
+
+def _change(fact: Evidence) -> str:
+    if fact.before is None or fact.during is None:
+        return f"its {fact.statement}"
+    measure = "a pattern in its logs" if fact.pattern else f"its {fact.measure}"
+    before, during = quantity(fact.before, fact.unit), quantity(fact.during, fact.unit)
+    return f"{measure} went from {before} to {during}"
+
+
+def _incident(case: Casefile, culprit: Suspect) -> str:
+    facts = case.cited(culprit)
+    by_interest = (Signal.LATENCY, Signal.ERRORS, Signal.LOG_ERRORS)
+    telling = [fact for signal in by_interest for fact in facts if fact.signal is signal]
+    shown = facts[0] if facts[0].signal in SYMPTOMS else [*telling, *facts][0]
+    text = f"{_happened(case, culprit)}, and {_change(shown)}"
+    if culprit.ended:
+        text += f" until {case.scope.clock(culprit.ended)}"
+    asked = [name for name in case.scope.services if name != culprit.service]
+    if victims := [name for name in asked if name in culprit.affects]:
+        text += f", which hurt {listed(victims)}"
+    elif calm := [name for name in asked if _is_calm(case, name)]:
+        text += f"; {listed(calm)} looked normal"
+    return f"{text}." if culprit.confidence is Confidence.HIGH else f"Most likely, {text}."
+
+
+def _is_calm(case: Casefile, service: str) -> bool:
+    facts = case.facts(service, *SYMPTOMS, Signal.LOG_ERRORS)
+    return bool(facts) and not any(fact.abnormal for fact in facts)
+
+
+def _healthy(case: Casefile) -> str:
+    whom = listed(list(case.scope.services))
+    if not case.scope.confined:
+        others = case.services_judged - len(case.scope.services)
+        rest = f" or {counted(others, 'other service')}" if others else ""
+        whom = whom + rest if whom else counted(case.services_judged, "service")
+    only_logs = not any(fact.signal in SYMPTOMS for fact in case.evidence)
+    text = f"No sign of an incident in {'the logs of ' * only_logs}{whom}"
+    if case.diagnosis.elsewhere:
+        return f"{text}, but elsewhere {_happened(case, case.diagnosis.elsewhere[0])}."
+    routine = [f for f in case.evidence if f.routine and f.signal in (*SYMPTOMS, Signal.LOG_ERRORS)]
+    if routine:
+        return f"{text}; in {routine[0].service}, {routine[0].statement}."
+    return f"{text}."
+
+
+def _inconclusive(case: Casefile) -> str:
+    failed = listed([task.agent for task in case.failed_tasks])
+    if not case.has_data:
+        if len(case.failed_tasks) == len(case.tasks):
+            return "Could not look: no source gave a result."
+        also = f", and {failed} could not look" if failed else ""
+        return f"Nothing to judge from: there is no data in the window{also}."
+    if case.culprit:
+        hint = f"in {case.culprit.service}, {case.cited(case.culprit)[0].statement}"
+        return f"Not enough evidence for an incident; the best lead is that {hint}."
+    if case.degraded:
+        why = f"{failed} could not look" if failed else "a source answered only in part"
+        return f"Nothing abnormal in what could be seen, but {why}."
+    whom = listed(list(case.scope.services)) or "any service"
+    return f"Cannot tell: there is too little data on the latency, errors or logs of {whom}."

@@ -1,0 +1,111 @@
+"""What follows from the evidence, kept apart from the evidence itself."""
+
+from collections.abc import Iterator
+
+from opsagent.domain.casefile import Casefile
+from opsagent.domain.diagnosis import Kind, Suspect, Verdict
+from opsagent.domain.evidence import Evidence, Statement
+from opsagent.domain.signals import CAUSES, LOG_SIGNALS, SIGNAL_NAMES, SYMPTOMS, Signal
+from opsagent.domain.time import MINUTE
+from opsagent.domain.units import duration, listed, quantity
+
+_AGREEING_SECONDS = 3 * MINUTE
+
+
+def inferences(case: Casefile) -> Iterator[Statement]:
+    if not (culprit := case.culprit):
+        return
+    if comparison := _logs_against_metrics(case, culprit):
+        yield comparison
+    symptoms = case.facts(culprit.service, *SYMPTOMS)
+    causes = [fact for fact in case.cited(culprit) if fact.signal in CAUSES]
+    if causes and symptoms and not any(fact.abnormal for fact in symptoms):
+        text = (
+            f"In {culprit.service}, {_were_normal(symptoms)}, so its callers may not have noticed."
+        )
+        yield Statement.citing(text, symptoms)
+    if culprit.affects:
+        felt = [f for name in culprit.affects for f in case.facts(name, *SYMPTOMS) if f.abnormal]
+        one = len(culprit.affects) == 1
+        verb = (
+            "calls {} and suffered with it, so it is a victim"
+            if one
+            else ("call {} and suffered with it, so they are victims")
+        )
+        text = f"{listed(list(culprit.affects))} {verb.format(culprit.service)}."
+        yield Statement.citing(text, felt)
+    if culprit.kind is not Kind.TRAFFIC:
+        for surge in (fact for fact in case.facts(culprit.service, Signal.TRAFFIC) if fact.rose):
+            yield Statement.citing("Its traffic rose too, so load may have played a part.", [surge])
+
+
+def _logs_against_metrics(case: Casefile, culprit: Suspect) -> Statement | None:
+    logs = case.facts(culprit.service, *LOG_SIGNALS)
+    metrics = case.facts(culprit.service, *SYMPTOMS, *CAUSES)
+    if not (logs and metrics):
+        return None
+    in_logs, in_metrics = _leading(logs, culprit), _leading(metrics, culprit)
+    if in_logs and in_logs.onset and in_metrics and in_metrics.onset:
+        apart = abs(in_logs.onset - in_metrics.onset)
+        at_logs, at_metrics = (case.scope.clock(t) for t in (in_logs.onset, in_metrics.onset))
+        if apart > _AGREEING_SECONDS:
+            text = (
+                f"Logs and metrics conflict on the time: logs changed at {at_logs} and metrics at "
+                f"{at_metrics}, {duration(apart)} apart, so these may be two problems."
+            )
+        elif at_logs == at_metrics:
+            text = f"Logs and metrics agree in time: both changed at {at_logs}."
+        else:
+            text = f"Logs and metrics agree in time: they changed at {at_logs} and {at_metrics}."
+        return Statement.citing(text, [in_metrics, in_logs])
+    if in_logs:
+        text = "Logs and metrics conflict: its logs show trouble, but its metrics do not."
+        return Statement.citing(text, [in_logs, *metrics])
+    if failing := [fact for fact in metrics if fact.abnormal and fact.signal is Signal.ERRORS]:
+        text = "Logs and metrics conflict: more requests failed, but it logged no more errors."
+        return Statement.citing(text, [*failing, *logs])
+    return Statement.citing("Only metrics show it: its logs have no rise in errors.", logs)
+
+
+def _leading(facts: list[Evidence], culprit: Suspect) -> Evidence | None:
+    """Of the abnormal facts, the one that began nearest to the culprit's onset."""
+    abnormal = [fact for fact in facts if fact.abnormal and fact.onset]
+    return min(abnormal, key=lambda f: abs((f.onset or 0) - (culprit.onset or 0)), default=None)
+
+
+def ruled_out(case: Casefile) -> Iterator[Statement]:
+    if case.culprit and case.diagnosis.verdict is Verdict.INCIDENT:
+        yield from _other_causes(case, case.culprit)
+    for fact in case.evidence:
+        if fact.signal is Signal.LOG_ERRORS and fact.before and fact.during and not fact.onset:
+            rate = quantity(fact.during, fact.unit)
+            text = f"The errors in the logs of {fact.service} ({rate}): they were there before."
+            yield Statement.citing(text, [fact])
+
+
+def _other_causes(case: Casefile, culprit: Suspect) -> Iterator[Statement]:
+    traffic = case.facts(culprit.service, Signal.TRAFFIC)
+    if traffic and not any(fact.rose or fact.routine for fact in traffic):
+        load = _all_normal([*case.facts(culprit.service, Signal.CPU), *traffic])
+        why = _were_normal(load) if load else "its traffic did not rise"
+        yield Statement.citing(f"Load: {why}.", load or traffic)
+    resources = (
+        (Signal.MEMORY, Kind.MEMORY, "Memory pressure"),
+        (Signal.CONNECTION_POOL, Kind.CONNECTION_POOL, "The connection pool"),
+    )
+    for signal, kind, name in resources:
+        if culprit.kind is not kind and (facts := _all_normal(case.facts(culprit.service, signal))):
+            yield Statement.citing(f"{name}: {facts[0].statement}.", facts)
+    calm = {name: _all_normal(case.facts(name, *SYMPTOMS)) for name in case.callees}
+    if names := [name for name, facts in calm.items() if facts]:
+        text = f"What it calls: {listed(names)} stayed normal."
+        yield Statement.citing(text, [fact for facts in calm.values() for fact in facts])
+
+
+def _all_normal(facts: list[Evidence]) -> list[Evidence]:
+    return [] if any(fact.onset for fact in facts) else facts
+
+
+def _were_normal(facts: list[Evidence]) -> str:
+    names = list(dict.fromkeys(SIGNAL_NAMES[fact.signal] for fact in facts))
+    return f"{listed(names)} stayed normal"
