@@ -32,6 +32,13 @@ def fact(series: Series, shift: Shift, scope: Scope, *, routine: bool = False) -
     )
 
 
+def long_standing_fact(series: Series, shift: Shift, scope: Scope) -> Evidence:
+    """For a level that was already high when the baseline began, so its onset is unknown."""
+    before, during = quantity(shift.before, series.unit), quantity(shift.during, series.unit)
+    statement = f"{series.measure} was near {during} all along, against {before} a day earlier"
+    return fact(series, shift, scope).model_copy(update={"statement": statement, "onset": None})
+
+
 def movement(series: Series, shift: Shift, scope: Scope, routine: bool) -> str:
     before, during = quantity(shift.before, series.unit), quantity(shift.during, series.unit)
     if not shift.span:

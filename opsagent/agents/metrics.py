@@ -1,12 +1,20 @@
 """metric-agent: what changed in each service's metrics, and what stayed normal."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from opsagent.agents.facts import fact
+from opsagent.agents.facts import fact, long_standing_fact
 from opsagent.agents.worker import Assignment
-from opsagent.analysis.change import FULL_BASELINE, Shift, find_shift, shift_over, steady
+from opsagent.analysis.change import (
+    FULL_BASELINE,
+    Shift,
+    find_shift,
+    shift_from,
+    shift_over,
+    steady,
+)
 from opsagent.analysis.discounts import repeats, weighed_by_requests
 from opsagent.domain.errors import SourceError
 from opsagent.domain.evidence import Evidence, Finding, Gap
@@ -17,7 +25,8 @@ from opsagent.domain.time import MINUTE
 from opsagent.domain.units import Unit, counted, listed
 from opsagent.sources.protocols import MetricSource, Sources
 
-_PER_REQUEST = (Signal.LATENCY, Signal.CLIENT_LATENCY, Signal.ERRORS)
+_PER_REQUEST = (Signal.LATENCY, Signal.CLIENT_LATENCY, Signal.ERRORS, Signal.TRAFFIC)
+_HEALTH = (Signal.LATENCY, Signal.ERRORS, Signal.CONNECTION_POOL)
 # Failing every night is still failing.
 _NEVER_ROUTINE = (Signal.ERRORS, Signal.CRASH, Signal.CONNECTION_POOL)
 # The newest samples of one service may lag the others' by a few scrapes.
@@ -54,13 +63,8 @@ class MetricAgent:
             gap = Gap(text=f"{self._source.name} has no metrics of any service in the window.")
             return Finding(has_data=False, gaps=(gap,))
         readings = {name: _read(own, scope) for name, own in by_service.items()}
-        moved = [reading for own in readings.values() for reading in own if reading.shift.span]
-        routine = _routine(self._source, moved, assignment)
-        evidence = [
-            fact(series, shift, scope, routine=series in routine)
-            for own in readings.values()
-            for series, shift in own
-        ]
+        flat = [reading for own in readings.values() for reading in own]
+        evidence = list(_facts(flat, _day_earlier(self._source, flat, assignment), scope))
         silent = (_silence(own, newest, scope) for own in by_service.values())
         evidence += filter(None, silent)
         unjudged = sorted(
@@ -72,9 +76,7 @@ class MetricAgent:
 
 def _read(own: list[Series], scope: Scope) -> list[_Reading]:
     """One reading for each signal of a service, or for each of its units that moved."""
-    traffic = next(
-        (s for s in own if (s.signal, s.unit) == (Signal.TRAFFIC, Unit.PER_SECOND)), None
-    )
+    traffic = next(filter(_is_request_rate, own), None)
     groups: defaultdict[Signal, defaultdict[Unit, list[_Reading]]]
     groups = defaultdict(lambda: defaultdict(list))
     for series in own:
@@ -83,7 +85,7 @@ def _read(own: list[Series], scope: Scope) -> list[_Reading]:
     readings = []
     for signal, by_unit in groups.items():
         pooled = [_pooled(group, scope) for group in by_unit.values()]
-        if traffic and signal in _PER_REQUEST:
+        if signal in _PER_REQUEST:
             pooled = [
                 _Reading(series, weighed_by_requests(shift, traffic)) for series, shift in pooled
             ]
@@ -114,24 +116,38 @@ def _pooled(group: list[_Reading], scope: Scope) -> _Reading:
     )
 
 
-def _routine(source: MetricSource, moved: list[_Reading], assignment: Assignment) -> set[Series]:
-    """The series that moved just as they did a day earlier."""
-    failing = {series.service for series, _ in moved if series.signal in _NEVER_ROUTINE}
-    if not (excusable := [reading for reading in moved if reading.series.service not in failing]):
-        return set()
+def _day_earlier(
+    source: MetricSource, readings: list[_Reading], assignment: Assignment
+) -> dict[object, Series]:
     scope, context = assignment.scope, assignment.context
-    span = scope.with_baseline.shifted(scope.day_earlier)
+    like = [series for series, shift in readings if shift.span or series.signal in _HEALTH]
     try:
-        found = source.overview(span, context, like=[series for series, _ in excusable])
+        found = source.overview(scope.with_baseline.shifted(scope.day_earlier), context, like)
     except SourceError as error:
         context.note_gap(f"Could not compare with the day before: {error}", partial=True)
-        return set()
-    earlier = {series.identity: series for series in found}
-    return {
-        series
-        for series, shift in excusable
-        if (twin := earlier.get(series.identity)) and repeats(shift, twin, scope.day_earlier)
-    }
+        return {}
+    return {series.identity: series for series in found}
+
+
+def _facts(
+    readings: list[_Reading], earlier: dict[object, Series], scope: Scope
+) -> Iterator[Evidence]:
+    """The day before excuses a shift that it had too, and exposes a baseline that was bad."""
+    failing = {s.service for s, shift in readings if shift.span and s.signal in _NEVER_ROUTINE}
+    traffic = {s.service: s for s, _ in readings if _is_request_rate(s)}
+    for series, shift in readings:
+        twin = earlier.get(series.identity)
+        if twin and not shift.span and series.signal in _HEALTH:
+            worse = shift_from(twin, series)
+            if worse and weighed_by_requests(worse, traffic.get(series.service)).abnormal:
+                yield long_standing_fact(series, worse, scope)
+                continue
+        repeated = bool(twin and repeats(shift, twin, scope.day_earlier))
+        yield fact(series, shift, scope, routine=repeated and series.service not in failing)
+
+
+def _is_request_rate(series: Series) -> bool:
+    return (series.signal, series.unit) == (Signal.TRAFFIC, Unit.PER_SECOND)
 
 
 def _silence(own: list[Series], newest: float, scope: Scope) -> Evidence | None:

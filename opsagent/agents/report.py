@@ -1,14 +1,13 @@
 """report-agent: lays the diagnosis out as a document. It measures nothing and decides nothing."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
+from opsagent.analysis.clues import BLUR_SECONDS
 from opsagent.domain.casefile import Casefile, Summary
 from opsagent.domain.diagnosis import Suspect, Verdict
 from opsagent.domain.evidence import Evidence, Statement
 from opsagent.domain.report import Moment, Report
 from opsagent.domain.signals import SIGNAL_NAMES, SYMPTOMS, Signal
-from opsagent.domain.time import MINUTE
 from opsagent.domain.units import listed, quantity
 
 
@@ -71,12 +70,11 @@ def _timeline(case: Casefile) -> Iterator[Moment]:
     if not (culprit := case.culprit):
         return
     for service, facts in _involved(case, culprit).items():
-        by_minute: defaultdict[float, list[Evidence]] = defaultdict(list)
-        for fact in facts:
-            if fact.onset and fact.signal is not Signal.EXCEPTIONS:
-                by_minute[fact.onset // MINUTE].append(fact)
-        for together in by_minute.values():
-            time = min(fact.onset or 0 for fact in together)
+        dated = [fact for fact in facts if fact.onset and fact.signal is not Signal.EXCEPTIONS]
+        while dated:
+            time = min(fact.onset or 0 for fact in dated)
+            together = [fact for fact in dated if (fact.onset or 0) - time <= BLUR_SECONDS]
+            dated = [fact for fact in dated if fact not in together]
             ids = tuple(fact.id for fact in together)
             yield Moment(time=time, text=f"{service}: {_what_began(together)}", evidence=ids)
     if culprit.ended:

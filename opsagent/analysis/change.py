@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from opsagent.domain.series import Floats, Series
+from opsagent.domain.series import Floats, Series, median
 from opsagent.domain.signals import CONTEXT, Signal
 from opsagent.domain.time import Span
 from opsagent.domain.units import Unit
@@ -73,7 +73,7 @@ def steady(series: Series, window: Span) -> Shift:
     """The usual level before and inside the window."""
     first = int(np.searchsorted(series.times, window.start))
     split = first if first >= LEAST_BASELINE else max(first, len(series.values) // 2)
-    return Shift(_median(series.values[:split]), _median(series.values[split:]))
+    return Shift(median(series.values[:split]), median(series.values[split:]))
 
 
 def shift_over(series: Series, window: Span, like: Shift) -> Shift | None:
@@ -87,6 +87,19 @@ def shift_over(series: Series, window: Span, like: Shift) -> Shift | None:
     return replace(shift, span=like.span, ended=like.ended)
 
 
+def shift_from(reference: Series, series: Series) -> Shift | None:
+    """How far the whole of a series stands above the same series at another time."""
+    if len(reference.times) < FULL_BASELINE:
+        return None
+    usual = _scaled(reference)
+    return Shift(
+        before=median(reference.values),
+        during=median(series.values),
+        strength=max(0.0, (median(_scaled(series)) - median(usual)) / _spread(usual)),
+        span=Span(float(series.times[0]), float(series.times[-1])),
+    )
+
+
 def _scaled(series: Series, floor: float | None = None) -> Floats:
     return np.log(np.maximum(series.values, 0) + (floor or floor_of(series)))
 
@@ -97,7 +110,7 @@ def _rise(series: Series, scaled: Floats, first: int, window: Span) -> Shift | N
     needed = max(series.smear + 1, lasting)
     # The trouble may have begun before the window, so only the earliest samples set the bar.
     opening = max(first // 2, min(FULL_BASELINE, max(LEAST_BASELINE, first, count // 4)))
-    heights = (scaled - _median(scaled[:opening])) / _spread(scaled[:opening])
+    heights = (scaled - median(scaled[:opening])) / _spread(scaled[:opening])
     earliest = LEAST_BASELINE if first < FULL_BASELINE else FULL_BASELINE // 2
     if not (run := _highest_run(heights, earliest, first, needed)):
         return None
@@ -108,10 +121,10 @@ def _rise(series: Series, scaled: Floats, first: int, window: Span) -> Shift | N
 
 def _measured(series: Series, scaled: Floats, first: int, start: int, stop: int) -> Shift:
     reference = slice(0, min(start, first) if first >= FULL_BASELINE else start)
-    rise = _median(scaled[start:stop]) - _median(scaled[reference])
+    rise = median(scaled[start:stop]) - median(scaled[reference])
     return Shift(
-        before=_median(series.values[reference]),
-        during=_median(series.values[start:stop]),
+        before=median(series.values[reference]),
+        during=median(series.values[start:stop]),
         strength=max(0.0, rise / _spread(scaled[reference])),
         span=Span(float(series.times[start]), float(series.times[stop - 1])),
     )
@@ -128,7 +141,7 @@ def _highest_run(heights: Floats, earliest: int, first: int, needed: int) -> tup
         return None
     # Noise just before a large jump is not its onset.
     start, stop = run
-    bar = max(_OUTLYING, _median(heights[start:stop]) / 4)
+    bar = max(_OUTLYING, median(heights[start:stop]) / 4)
     high = start + np.flatnonzero(heights[start:stop] > bar)
     if len(high) < needed or high[-1] < first:
         return None
@@ -149,12 +162,6 @@ def _best_stretch(gains: Floats, earliest: int, first: int, needed: int) -> tupl
 
 def _spread(scaled: Floats) -> float:
     """The standard deviation, but for the wildest sample in twenty."""
-    deviations = np.sort(np.abs(scaled - _median(scaled)))
+    deviations = np.sort(np.abs(scaled - median(scaled)))
     kept = deviations[: len(deviations) - math.ceil(len(deviations) / 20)]
     return max(_LEAST_SPREAD, math.sqrt(float(np.mean(kept**2))))
-
-
-def _median(values: Floats) -> float:
-    # Many times quicker than np.median on arrays this small.
-    ordered = np.sort(values)
-    return float(ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2

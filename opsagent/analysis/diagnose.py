@@ -83,14 +83,15 @@ def _suspects(
         kind, deciding = _kind(standing, own)
         facts = [*deciding, *(clue.fact for clue in standing.clues)]
         facts += [fact for fact in own if fact.signal is Signal.EXCEPTIONS]
-        endings = [clue.fact.ended for clue in _main_clues(standing)]
+        main = _main_clues(standing)
+        endings = [clue.fact.ended for clue in main]
         suspects.append(
             Suspect(
                 service=standing.service,
                 labels={key: value for fact in facts[::-1] for key, value in fact.labels.items()},
                 kind=kind,
                 confidence=_confidence(standing.score, rival) if established else Confidence.LOW,
-                onset=_onset(standing),
+                onset=_onset(standing) if all(clue.fact.onset for clue in main) else None,
                 ended=max(filter(None, endings)) if all(endings) else None,
                 evidence=tuple(dict.fromkeys(fact.id for fact in facts)),
                 affects=standing.affects,

@@ -16,9 +16,9 @@ _SAME_RISE = 0.8
 _JOB_JITTER_SECONDS = 600
 
 
-def weighed_by_requests(shift: Shift, traffic: Series) -> Shift:
+def weighed_by_requests(shift: Shift, traffic: Series | None) -> Shift:
     """Traffic outside the shift counts too, as a stuck service completes no requests."""
-    if not shift.span:
+    if not (shift.span and traffic):
         return shift
     inside = (traffic.times >= shift.span.start) & (traffic.times <= shift.span.end)
     rate = max(0.0, traffic.values.mean(), traffic.values[inside].mean() if inside.any() else 0)

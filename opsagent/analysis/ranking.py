@@ -8,7 +8,7 @@ from opsagent.analysis.clues import Clue, clue_from
 from opsagent.analysis.graph import CallGraph
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.scope import Scope
-from opsagent.domain.signals import LOG_SIGNALS, SYMPTOMS, Signal
+from opsagent.domain.signals import CAUSES, LOG_SIGNALS, SYMPTOMS, Signal
 
 # What is left of a clue that something further down the call chain explains.
 _ECHO = 0.15
@@ -72,7 +72,7 @@ class _Board:
             best[signal] = max(best[signal], worth(clue))
         service = episode[0].fact.service
         watched = any((service, signal) in self._measured for signal in SYMPTOMS)
-        unfelt = watched and len(best) == 1 and not SYMPTOMS & best.keys()
+        unfelt = watched and len(best) == 1 and best.keys() <= CAUSES
         return sum(best.values()) * (_UNFELT if unfelt else 1)
 
     def _as_origin(self, clue: Clue) -> float:

@@ -1,6 +1,8 @@
 """The `opsagent` command."""
 
+import gc
 import io
+import os
 import sys
 from typing import Annotated
 
@@ -39,6 +41,9 @@ def opsagent(
 
 
 def run() -> None:
+    # Both shorten start-up: imports make no garbage, and no array here is worth a BLAS thread.
+    gc.set_threshold(100_000)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")  # a terminal may lack Chinese or sparklines

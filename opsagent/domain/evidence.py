@@ -55,6 +55,10 @@ class Evidence(Model):
     pattern: LogPattern | None = None
 
     @property
+    def moved(self) -> bool:
+        return self.abnormal or self.routine
+
+    @property
     def rose(self) -> bool:
         return self.abnormal and (self.during or 0.0) > (self.before or 0.0)
 

@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
 from opsagent.domain.model import Model
-from opsagent.domain.time import Instant, Span
+from opsagent.domain.time import DAY, Instant, Span
 
 
 class Scope(Model):
@@ -34,10 +34,14 @@ class Scope(Model):
         return (self._local(self.start) - timedelta(days=1)).timestamp() - self.start
 
     def clock(self, instant: float) -> str:
-        """The time of day, with the date where the window alone would leave it in doubt."""
+        """The time of day, with the day where the window alone would leave it in doubt."""
         moment, first, last = (self._local(t) for t in (instant, self.start, self.end))
-        same_day = moment.date() == first.date() == last.date()
-        text = f"{moment:%H:%M}" if same_day else f"{moment.day} {moment:%b %H:%M}"
+        if moment.date() == first.date() == last.date():
+            text = f"{moment:%H:%M}"
+        elif self.with_baseline.seconds < 6 * DAY:
+            text = f"{moment:%a %H:%M}"
+        else:
+            text = f"{moment.day} {moment:%b %H:%M}"
         return text if first.utcoffset() == last.utcoffset() else f"{text} {moment:%Z}"
 
     def describe(self, span: Span | None = None) -> str:

@@ -12,6 +12,12 @@ from opsagent.domain.units import Unit
 Floats = NDArray[np.float64]
 
 
+def median(values: Floats) -> float:
+    # Many times quicker than np.median on arrays this small, and it imports nothing.
+    ordered = np.sort(values)
+    return float(ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Series:
     service: str
@@ -27,7 +33,7 @@ class Series:
 
     @property
     def step(self) -> float:
-        return float(np.median(np.diff(self.times))) if len(self.times) > 1 else 0.0
+        return median(np.diff(self.times)) if len(self.times) > 1 else 0.0
 
     @property
     def identity(self) -> tuple[object, ...]:

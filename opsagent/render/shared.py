@@ -55,7 +55,8 @@ def chain(report: Report) -> list[Evidence]:
     if not report.suspects:
         asked = [fact for fact in report.evidence if fact.service in report.scope.services]
         vital = [fact for fact in report.evidence if fact.signal in (*SYMPTOMS, Signal.LOG_ERRORS)]
-        return asked or sorted(vital, key=lambda fact: fact.signal is not Signal.LATENCY)
+        usual = asked or sorted(vital, key=lambda fact: fact.signal is not Signal.LATENCY)
+        return [fact for fact in usual if not fact.abnormal]
     by_id = {fact.id: fact for fact in report.evidence}
     leads = [
         report.suspects[0],
@@ -65,6 +66,13 @@ def chain(report: Report) -> list[Evidence]:
     # A second log pattern says less than a first look at another signal.
     firsts = {(f.service, f.signal, f.unit): f.id for f in reversed(facts)}.values()
     return sorted(facts, key=lambda fact: fact.id not in firsts)
+
+
+def minor_changes(report: Report) -> list[Evidence]:
+    """What moved, but too little to make its service a suspect."""
+    named = {s.service for s in report.elsewhere} | {n for s in report.elsewhere for n in s.affects}
+    changed = [fact for fact in report.evidence if fact.abnormal and fact.service not in named]
+    return [] if report.suspects else sorted(changed, key=lambda fact: -fact.strength)
 
 
 def window(report: Report) -> str:

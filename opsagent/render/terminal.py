@@ -102,6 +102,7 @@ class _Layout:
             *_section("Impact", self._cut([[_cited(one)] for one in report.impact])),
             *_section("Timeline", self._cut(timeline[:-1], 1) + timeline[-1:]),
             *_section("Evidence", self._evidence()),
+            *_section("Minor", self._minor()),
             *_section("Inferred", self._cut([[_cited(one)] for one in report.inferences])),
             *_section("Or else", self._cut([self._suspect(s) for s in shared.rivals(report)], 2)),
             *_section("Elsewhere", self._cut([self._suspect(s) for s in report.elsewhere])),
@@ -150,6 +151,10 @@ class _Layout:
         named = [suspect.service for suspect in report.suspects[:1]] or report.scope.services
         plain = len(named) == 1 and all(fact.service == named[0] for fact in facts)
         return [self._fact(fact, plain) for fact in facts]
+
+    def _minor(self) -> list[_Row]:
+        facts = [] if self.most_facts is None else shared.minor_changes(self.report)
+        return self._cut([self._fact(fact, plain=False) for fact in facts])
 
     def _fact(self, fact: Evidence, plain: bool) -> _Row:
         line = shared.sparkline(fact.curve, 16 if self.width >= WIDTH else 10)

@@ -71,7 +71,7 @@ class _Earliest:
     def offer(self, line: LogLine) -> None:
         if passes(line, self._request.filter):
             self._lines.append(line)
-            if len(self._lines) > 2 * self._request.limit:
+            if len(self._lines) % self._request.limit == 0:
                 # Nothing later than the last line kept can be among the earliest.
                 self.end = self.trimmed()[-1].time
 

@@ -77,10 +77,10 @@ def _relevant(
         yield from sorted(own, key=lambda fact: list(Signal).index(fact.signal))
     nearby = {*callees, *(name for suspect in diagnosis.suspects[:1] for name in suspect.affects)}
     yield from (fact for fact in evidence if fact.service in nearby and fact.signal in SYMPTOMS)
-    steady = [f for f in evidence if f.signal is Signal.LOG_ERRORS and f.before and not f.onset]
+    steady = [f for f in evidence if f.signal is Signal.LOG_ERRORS and f.before and not f.moved]
     yield from sorted(steady, key=lambda fact: -(fact.during or 0))[:3]
     background = CONTEXT | {Signal.CLIENT_LATENCY}
-    moved = [fact for fact in evidence if fact.onset and fact.signal not in background]
+    moved = [fact for fact in evidence if fact.moved and fact.signal not in background]
     yield from sorted(moved, key=lambda fact: -fact.strength)[:_MOST_OTHER_CHANGES]
 
 

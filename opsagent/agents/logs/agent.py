@@ -1,6 +1,6 @@
 """The sweep: count on the source, sample, mine, then have the source count what stood out."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -80,15 +80,18 @@ class _Sweep:
         ]
         patterns = self._recount(self._strongest(found))
         routine = self._routine(rates, patterns)
-        for series, shift in rates:
-            yield fact(series, shift, self.scope, routine=series in routine)
+        first_lines = defaultdict(list)
         for pattern, first_seen in zip(patterns, self._first_seen(patterns), strict=True):
+            first_lines[pattern.series.service].append(first_seen)
             yield pattern_fact(pattern, first_seen, self.scope, pattern.series in routine)
-        excused = {series.service for series, _ in rates if series in routine}
+        errors_of = {}
+        for series, shift in rates:
+            dated = self.timeline.dated(shift, first_lines[series.service])
+            errors_of[series.service] = fact(series, dated, self.scope, routine=series in routine)
+        yield from errors_of.values()
         for sample, events in sampled[1:]:  # exceptions are trouble, which the first leaves out
-            yield from exception_facts(
-                sample, events, self._query(sample.filter), self.scope, excused
-            )
+            query = self._query(sample.filter)
+            yield from exception_facts(sample, events, query, self.scope, errors_of)
 
     def _query(self, line_filter: LineFilter) -> str:
         return self.source.count_query(line_filter, self.timeline.step)
@@ -141,14 +144,19 @@ class _Sweep:
 
     def _strongest(self, found: list[Candidate]) -> list[Candidate]:
         chosen, taken = [], Counter[str]()
-        for candidate in sorted(found, key=lambda one: one.rank, reverse=True):
+        for candidate in sorted(
+            found, key=lambda one: (one.troubling, one.shift.strength), reverse=True
+        ):
             taken[candidate.series.service] += 1
             if taken[candidate.series.service] <= _PATTERNS_A_SERVICE:
                 chosen.append(candidate)
-        chosen.sort(key=lambda one: one.series.service not in self.scope.services)
-        if (left_out := len(found) - len(chosen[:_MOST_PATTERNS])) > 0:
-            self.context.note_gap(f"Left out {counted(left_out, 'weaker log pattern')}.")
-        return chosen[:_MOST_PATTERNS]
+        chosen.sort(key=lambda c: (not c.troubling, c.series.service not in self.scope.services))
+        del chosen[_MOST_PATTERNS:]
+        if left_out := sum(one.troubling for one in found) - sum(one.troubling for one in chosen):
+            self.context.note_gap(
+                f"Left out {counted(left_out, 'weaker warning or error pattern')}."
+            )
+        return chosen
 
     def _recount(self, found: list[Candidate]) -> list[Candidate]:
         """A sample only suggests. Where a filter can single a pattern out, the source counts it."""
@@ -158,7 +166,8 @@ class _Sweep:
             candidate.recounted(one, counts[one], self._query(one)) if one else candidate
             for candidate, one in zip(found, filters, strict=True)
         ]
-        return [candidate for candidate in checked if candidate]
+        # Ordinary lines are sampled too thinly for an unconfirmed one to mean anything.
+        return [one for one in checked if one and (one.troubling or not one.estimated)]
 
     def _count(self, span: Span, filters: list[LineFilter]) -> dict[LineFilter, LineCounts]:
         counts = (

@@ -1,7 +1,7 @@
 """Counts a sample's events by the class of their exception."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from opsagent.agents.facts import fact, movement
 from opsagent.agents.logs.patterns import FROM_A_SAMPLE
@@ -16,9 +16,13 @@ _CLASSES_A_SERVICE = 3
 
 
 def exception_facts(
-    sample: Sample, events: list[LogEvent], query: str, scope: Scope, routine: set[str]
+    sample: Sample,
+    events: list[LogEvent],
+    query: str,
+    scope: Scope,
+    errors_of: Mapping[str, Evidence],
 ) -> Iterator[Evidence]:
-    """`routine` names the services whose errors rose as they did a day earlier."""
+    """A class takes its exact onset, and its excuse, from its service's error lines."""
     timeline = sample.timeline
     by_service: defaultdict[str, defaultdict[str, list[LogEvent]]]
     by_service = defaultdict(lambda: defaultdict(list))
@@ -30,7 +34,9 @@ def exception_facts(
             lines, estimated = sample.estimate(by_class[name])
             series = timeline.series(service, Signal.EXCEPTIONS, name, lines, query)
             if (total := timeline.lines_in_window(series)) and (shift := timeline.shift(series)):
-                excused = bool(shift.span) and service in routine
+                errors = errors_of.get(service)
+                shift = timeline.dated(shift, [errors.onset] if errors and errors.onset else [])
+                excused = bool(shift.span and errors and errors.routine)
                 statement = f"{name} was logged {counted(total, 'time')} in the window"
                 statement += FROM_A_SAMPLE if estimated else ""
                 statement += (

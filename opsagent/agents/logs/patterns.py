@@ -45,8 +45,8 @@ class Candidate:
         return next((e for e in self.template.events if e.time >= opens), self.template.events[0])
 
     @property
-    def rank(self) -> tuple[bool, float]:
-        return self.telling or self.template.level >= Level.WARNING, self.shift.strength
+    def troubling(self) -> bool:
+        return self.telling or self.template.level >= Level.WARNING
 
     @property
     def telling(self) -> bool:
@@ -133,10 +133,11 @@ def _is_new(series: Series, shift: Shift, timeline: Timeline) -> bool:
 
 
 def pattern_fact(candidate: Candidate, first_seen: float, scope: Scope, routine: bool) -> Evidence:
-    template, series, shift = candidate.template, candidate.series, candidate.shift
+    template, series = candidate.template, candidate.series
     timeline, example = candidate.sample.timeline, candidate.example
+    shift = timeline.dated(candidate.shift, [first_seen])
     assert shift.span
-    new, peak = _is_new(series, shift, timeline), float(series.values.max())
+    new, peak = _is_new(series, candidate.shift, timeline), float(series.values.max())
     total = timeline.lines_in_window(series)
     if new:
         rate = quantity(shift.during, Unit.PER_MINUTE)
@@ -157,12 +158,9 @@ def pattern_fact(candidate: Candidate, first_seen: float, scope: Scope, routine:
         first_seen=first_seen,
         peak_per_minute=round(peak, 1),
     )
-    # The first line of a new pattern dates the onset more finely than its step does.
-    exact = new and 0 <= first_seen - shift.span.start < timeline.step
     return fact(series, shift, scope, routine=routine).model_copy(
         update={
             "statement": f'"{one_line(template.text, _QUOTED_CHARACTERS)}" {what}',
-            "onset": first_seen if exact else shift.span.start,
             "estimated": candidate.estimated,
             "pattern": pattern,
         }

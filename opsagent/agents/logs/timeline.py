@@ -1,8 +1,8 @@
 """The stretch of time that the logs really cover, in steps on which counts can be compared."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -87,6 +87,13 @@ class Timeline:
         """One with no span where the rate stayed normal; None where the logs are too short."""
         shift = find_shift(series, self.compared, self.floor)
         return shift if not shift or shift.abnormal else steady(series, self.compared)
+
+    def dated(self, shift: Shift, first_lines: Iterable[float]) -> Shift:
+        """The first line of a new pattern dates an onset more finely than its step does."""
+        if not (span := shift.span):
+            return shift
+        onset = min((t for t in first_lines if 0 <= t - span.start < self.step), default=span.start)
+        return replace(shift, span=Span(onset, max(onset, span.end)))
 
     def lines_in_window(self, series: Series) -> int:
         rates = series.values[series.times >= self.compared.start]

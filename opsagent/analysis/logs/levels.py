@@ -3,6 +3,8 @@
 Both are built from the same expressions, which keep to what RE2 and Python share: no lookaround,
 no `\\s` (they disagree on it), and `$` only where a newline would do as well. Every one is
 anchored and reads the first line of an entry, so that none is slow on a long one.
+They are kept small and free of counted repeats, which Go unrolls: past 500 instructions it
+switches to a matcher that is many times slower.
 """
 
 import re
@@ -25,11 +27,11 @@ class Level(IntEnum):
 
 @dataclass(frozen=True)
 class KindRule:
-    """A line is of the kind if it holds any hint, matches `pattern` and not `unless`."""
+    """A line is of the kind if it holds any hint, matches `pattern` and none of `unless`."""
 
     hints: tuple[str, ...]
     pattern: str
-    unless: str
+    unless: tuple[str, ...]
 
 
 class Marker(NamedTuple):
@@ -74,17 +76,17 @@ _CALM = _Spelling(
     pino="123",
 )
 
-# A plain line's level stands early, and before any quoted text or JSON. Docker's wrapper aside.
-_HEADER = r'(?:\{"log":")?[^"{\n]{0,120}?'
+# A plain line's level stands before any quoted text or JSON. Docker's wrapper aside.
+_HEADER = r'(?:\{"log":")?[^"{\n]*?'
 # `\dm` ends a colour code; `] channel.` is Monolog's.
 _WORD_START = r"(?:^|[ \t\[|<]|\d[m:]|\] \w+\.)"
-_TIMESTAMP = r"(?:[-\d:.,/+TZ ]|\x1b\[[\d;]*m){0,50}"
+_TIMESTAMP = r"(?:[-\d:.,/+TZ ]|\x1b\[[\d;]*m)*"
 _FIELD = r'(?:^|[ ".@])(?i:(?:log_?)?(?:level|lvl|severity)_?(?:name|text)?)(?:="?|" ?: ?")'
 _CRASH = "fatal error: |Exception in thread"
 _FRAME = r"\t|    | +at "
 # The line of a stack trace that names the exception.
 _EXCEPTION = (
-    r"Caused by: |Traceback \(most|[\w.$]{0,150}"
+    r"Caused by: |Traceback \(most|[\w.$]*"
     r"(?:Exception|Error|(?:exceptions|errors)\.\w+)(?:\$\w+)?(?:[:\r\n]| \[|$)"
 )
 
@@ -106,18 +108,18 @@ def _marked(spelling: _Spelling) -> str:
     return f"{_plain(spelling)}|.*{_field(spelling)}"
 
 
-def _overruled_by(spelling: _Spelling) -> str:
+def _overruled_by(spelling: _Spelling) -> tuple[str, str]:
     """A milder marker that stands before a graver one: "the first wins", without lookaround.
 
     Both rules end in the same loose sign of a graver marker, so that every error is trouble.
     """
-    header_without_error = r'(?:\{"log":")?(?:[^"{\nR]|R[^"{\nR]){0,120}R?'
+    header_without_error = r'(?:\{"log":")?(?:[^"{\nR]|R[^"{\nR])*?R?'
     graver = (
         r"ERR|FATAL|FTL|CRIT|PANIC|EMERG|ALERT|SEVERE|WA?RN"
         r'|[\[\t<|="](?i:err|fat|cri|d?pan|eme|ale|sev|war)|l": ?[456]0'
     )
-    milder = f"{_plain(spelling, header_without_error)}|.{{0,200}}{_field(spelling)}"
-    return f"(?:{milder}).*(?:{graver})"
+    plain, field = _plain(spelling, header_without_error), _field(spelling)
+    return f"^(?:{plain}).*(?:{graver})", f"^.*{field}.*(?:{graver})"
 
 
 _ERROR_HINTS = (
@@ -134,12 +136,12 @@ RULES: Mapping[LineKind, KindRule] = {
     LineKind.ERROR: KindRule(
         hints=_ERROR_HINTS,
         pattern=f"^(?:{_CRASH}|{_marked(_ERROR)})",
-        unless=f"^(?:{_FRAME}|{_EXCEPTION}|{_overruled_by(_CALM.plus(_WARNING))})",
+        unless=(f"^(?:{_FRAME}|{_EXCEPTION})", *_overruled_by(_CALM.plus(_WARNING))),
     ),
     LineKind.TROUBLE: KindRule(
         hints=_TROUBLE_HINTS,
         pattern=f"^(?:{_CRASH}|{_EXCEPTION}|{_marked(_ERROR.plus(_WARNING))})",
-        unless=f"^(?:{_FRAME}|{_overruled_by(_CALM)})",
+        unless=(f"^(?:{_FRAME})", *_overruled_by(_CALM)),
     ),
 }
 
@@ -153,23 +155,37 @@ _PLAINLY_CALM = re.compile(
 )
 
 
+# Python backtracks where Go does not, so it looks for a milder marker only this far into a line.
+_MOST_BACKTRACKED = 2048
+
+
 @cache
-def _compiled(kind: LineKind) -> tuple[tuple[str, ...], re.Pattern[str], re.Pattern[str]]:
+def _compiled(kind: LineKind) -> tuple[re.Pattern[str], ...]:
     rule = RULES[kind]
-    return rule.hints, re.compile(rule.pattern, re.ASCII), re.compile(rule.unless, re.ASCII)
+    return tuple(re.compile(source, re.ASCII) for source in (rule.pattern, *rule.unless))
 
 
 def is_kind(text: str, kind: LineKind) -> bool:
     """Whether a server that is sent `RULES[kind]` would return this line."""
     if kind is LineKind.ALL:
         return True
-    if _PLAINLY_CALM.match(text):
-        return False
-    hints, pattern, unless = _compiled(kind)
-    for hint in hints:
+    for hint in RULES[kind].hints:
         if hint in text:
-            return pattern.match(text) is not None and unless.match(text) is None
-    return False
+            break
+    else:
+        return False
+    pattern, in_trace, milder_word, milder_field = _compiled(kind)
+    head = text[:_MOST_BACKTRACKED]
+    return bool(pattern.match(text)) and not (
+        in_trace.match(text)
+        or milder_word.match(head)
+        or (_may_hold_a_field(head) and milder_field.match(head))
+    )
+
+
+def _may_hold_a_field(text: str) -> bool:
+    lowered = text.lower()
+    return "level" in lowered or "lvl" in lowered or "severity" in lowered
 
 
 _ANY = _ERROR.plus(_WARNING).plus(_CALM)
@@ -197,9 +213,7 @@ def find_marker(text: str) -> Marker:
     if plain and plain.lastindex == _TRACE_GROUP:
         return _UNMARKED
     before = text[: plain.end()] if plain else text.partition("\n")[0]
-    lowered = before.lower()
-    has_key = "level" in lowered or "lvl" in lowered or "severity" in lowered
-    if has_key and (field := _FIELD_MARKER.search(before)):
+    if _may_hold_a_field(before) and (field := _FIELD_MARKER.search(before)):
         return _marker(field, is_field=True)
     return _marker(plain, is_field=False) if plain else _UNMARKED
 

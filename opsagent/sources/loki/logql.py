@@ -13,8 +13,7 @@ def lines(label: str, line_filter: LineFilter) -> str:
         # The plain substrings come first: they spare the regex nearly every line.
         stages.append("|= " + " or ".join(map(quoted, rule.hints)))
         stages.append(f"|~ {quoted(rule.pattern)}")
-        if rule.unless:
-            stages.append(f"!~ {quoted(rule.unless)}")
+        stages += [f"!~ {quoted(unless)}" for unless in rule.unless]
     return " ".join(stages)
 
 

@@ -4,11 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from opsagent.domain.time import HOUR, MINUTE, Span, round_step
+from opsagent.domain.time import MINUTE, Span, round_step
 from opsagent.sources.prometheus.api import PrometheusApi
 
 _POINTS = 240
 _LOOKS = 20
+_JITTER = 0.95  # a scrape that is a little late must not round the interval up
 _USUAL_SCRAPE = 15
 _SLOWEST_SCRAPE = 5 * MINUTE
 
@@ -34,20 +35,14 @@ def grid_for(span: Span, scrape: float) -> Grid:
 
 
 def scrape_interval(api: PrometheusApi, metric: str, by: Sequence[str], span: Span) -> int:
-    """Of the most slowly scraped service, from how many samples fall in a stretch of time.
-
-    A stretch that the data does not fill overstates it, so each service's best stretch counts.
-    """
+    """Of the most slowly scraped service: the time between two samples over the samples between."""
     step = max(1, int(span.seconds // _LOOKS))
     looks = Span(span.end - _LOOKS * step, span.end)
-    intervals: dict[frozenset[tuple[str, str]], float] = {}
-    for seconds in (MINUTE, 10 * MINUTE, HOUR):
-        if seconds == HOUR and max(intervals.values(), default=math.inf) <= 2 * MINUTE:
-            break
-        promql = f"max by ({', '.join(by)}) (count_over_time({metric}[{seconds}s]))"
-        for row in api.query_range(promql, looks, step):
-            if (most := float(row.values.max())) >= 2:
-                key = frozenset(row.labels.items())
-                # Both ends of a range may hold a sample, or only one: hence a tenth of slack.
-                intervals[key] = min(0.9 * seconds / (most - 1), intervals.get(key, math.inf))
-    return round_step(min(max(intervals.values(), default=_USUAL_SCRAPE), _SLOWEST_SCRAPE))
+    # The shorter reaches serve data that is only minutes old.
+    for reach in ("10m", "1m", "10s"):
+        elapsed = f"timestamp({metric}) - timestamp({metric} offset {reach})"
+        promql = f"min by ({', '.join(by)}) (({elapsed}) / count_over_time({metric}[{reach}]) > 0)"
+        if rows := api.query_range(promql, looks, step):
+            slowest = max(float(row.values.min()) for row in rows)
+            return round_step(min(slowest * _JITTER, _SLOWEST_SCRAPE))
+    return _USUAL_SCRAPE

@@ -6,6 +6,7 @@ from functools import partial
 from opsagent.domain.context import Context
 from opsagent.domain.errors import QueryRefusedError
 from opsagent.domain.series import Series
+from opsagent.domain.signals import Signal
 from opsagent.domain.threads import side_by_side
 from opsagent.domain.time import Span
 from opsagent.domain.units import counted, listed
@@ -17,6 +18,8 @@ from opsagent.sources.quoting import any_of
 from opsagent.sources.table import unread_metrics_gap
 
 _MOST_GENERIC_PROBES = 40
+# Latency and errors may have no sample while a service is idle, which would pass for slow scrapes.
+_NEVER_SPARSE = (Signal.TRAFFIC, Signal.CPU, Signal.MEMORY)
 # Prometheus adds these to every target, so they do not show that a service is there.
 _NOT_SCRAPE_METADATA = '__name__!~"up|scrape_.*"'
 
@@ -46,8 +49,7 @@ class Prometheus:
         names = api.label_values("__name__", span, [f'{{{label}!=""}}' for label in labels])
         if not (probes := _choose_probes(names, context, like)):
             return []
-        # Buckets are the largest metrics by far, and are scraped with the rest.
-        witness = min(probes, key=lambda probe: probe.needs[0].endswith("_bucket")).needs[0]
+        witness = min(probes, key=lambda probe: probe.meaning.signal not in _NEVER_SPARSE).needs[0]
         grid = grid_for(span, scrape_interval(api, witness, labels, span))
         answers = side_by_side(partial(self._ask, labels, grid, context), probes, PARALLEL_QUERIES)
         series: list[Series] = []

@@ -16,7 +16,7 @@ def actions(case: Casefile) -> tuple[Action, ...]:
     elif case.culprit:
         texts = _remedies(case, case.culprit)
     else:
-        texts = list(_if_still_worried(case))
+        return tuple(_if_still_worried(case))
     return tuple(
         Action(text=text, urgency=when) for text, when in zip(texts, Urgency, strict=False)
     )
@@ -27,17 +27,19 @@ def _remedies(case: Casefile, culprit: Suspect) -> list[str]:
     words = {
         "service": culprit.service,
         "pool": f"the pool {pool}" if pool else "the connection pool",
-        "onset": case.scope.clock(culprit.onset or case.scope.start),
+        "onset": case.scope.clock(culprit.onset) if culprit.onset else "the onset",
     }
     now, *rest = (text.format(**words) for text in cause_of(culprit.kind).actions)
     if culprit.ended:
         now = f"It recovered at {case.scope.clock(culprit.ended)}. If it returns: {now}"
+    if not culprit.onset:
+        rest[0] = "Ask again with a longer window, such as --since 12h, to find when it began."
     return [now, *rest]
 
 
 def _to_settle_it(case: Casefile) -> Iterator[str]:
     if case.degraded:
-        yield "Mend what could not be read (see what was not seen), then ask again."
+        yield "Mend the faults listed under Not seen, then ask again."
     if lead := case.culprit:
         yield (
             f"Ask again with --service {lead.service} and a later or longer window: "
@@ -53,10 +55,9 @@ def _to_settle_it(case: Casefile) -> Iterator[str]:
         yield "Add request metrics (--prometheus): they show whether callers were affected."
 
 
-def _if_still_worried(case: Casefile) -> Iterator[str]:
+def _if_still_worried(case: Casefile) -> Iterator[Action]:
     for suspect in case.diagnosis.elsewhere[:1]:
-        yield f"Look into the trouble elsewhere: ask again with --service {suspect.service}."
-    yield (
-        "If you saw a problem, check the window and its zone, or widen it: "
-        "what was already wrong throughout the baseline looks normal."
-    )
+        text = f"Look into the trouble elsewhere: ask again with --service {suspect.service}."
+        yield Action(text=text, urgency=Urgency.NOW)
+    text = "If you did see a problem, check the window and its zone, or widen it."
+    yield Action(text=text, urgency=Urgency.LATER)

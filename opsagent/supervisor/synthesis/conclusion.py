@@ -4,7 +4,8 @@ from opsagent.analysis.causes import cause_of
 from opsagent.domain.casefile import Casefile
 from opsagent.domain.diagnosis import Confidence, Suspect, Verdict
 from opsagent.domain.evidence import Evidence
-from opsagent.domain.signals import SYMPTOMS, Signal
+from opsagent.domain.signals import LOG_SIGNALS, SYMPTOMS, Signal
+from opsagent.domain.text import one_line
 from opsagent.domain.units import counted, listed, quantity
 
 
@@ -18,15 +19,17 @@ def conclusion(case: Casefile) -> str:
 
 def _happened(case: Casefile, suspect: Suspect) -> str:
     text = cause_of(suspect.kind).happened.format(service=suspect.service)
-    return f"{text} at {case.scope.clock(suspect.onset)}" if suspect.onset else text
+    when = "at" if suspect.onset else "before"
+    return f"{text} {when} {case.scope.clock(suspect.onset or case.scope.baseline_start)}"
 
 
 def _change(fact: Evidence) -> str:
     if fact.before is None or fact.during is None:
         return f"its {fact.statement}"
-    measure = "a pattern in its logs" if fact.pattern else f"its {fact.measure}"
     before, during = quantity(fact.before, fact.unit), quantity(fact.during, fact.unit)
-    return f"{measure} went from {before} to {during}"
+    if fact.pattern:
+        return f'it logged "{one_line(fact.pattern.template, 60)}" at {during}'
+    return f"its {fact.measure} went from {before} to {during}"
 
 
 def _incident(case: Casefile, culprit: Suspect) -> str:
@@ -46,8 +49,8 @@ def _incident(case: Casefile, culprit: Suspect) -> str:
 
 
 def _is_calm(case: Casefile, service: str) -> bool:
-    facts = case.facts(service, *SYMPTOMS, Signal.LOG_ERRORS)
-    return bool(facts) and not any(fact.abnormal for fact in facts)
+    troubled = any(fact.abnormal for fact in case.facts(service, *SYMPTOMS, *LOG_SIGNALS))
+    return bool(case.facts(service, *SYMPTOMS)) and not troubled
 
 
 def _healthy(case: Casefile) -> str:

@@ -58,6 +58,8 @@ def _logs_against_metrics(case: Casefile, culprit: Suspect) -> Statement | None:
         else:
             text = f"Logs and metrics agree in time: they changed at {at_logs} and {at_metrics}."
         return Statement.citing(text, [in_metrics, in_logs])
+    if any(fact.abnormal and not fact.onset for fact in metrics):
+        return None  # it began before the baseline, where the logs cannot show a change
     if in_logs:
         text = "Logs and metrics conflict: its logs show trouble, but its metrics do not."
         return Statement.citing(text, [in_logs, *metrics])
@@ -77,7 +79,7 @@ def ruled_out(case: Casefile) -> Iterator[Statement]:
     if case.culprit and case.diagnosis.verdict is Verdict.INCIDENT:
         yield from _other_causes(case, case.culprit)
     for fact in case.evidence:
-        if fact.signal is Signal.LOG_ERRORS and fact.before and fact.during and not fact.onset:
+        if fact.signal is Signal.LOG_ERRORS and fact.before and fact.during and not fact.moved:
             rate = quantity(fact.during, fact.unit)
             text = f"The errors in the logs of {fact.service} ({rate}): they were there before."
             yield Statement.citing(text, [fact])
@@ -103,7 +105,7 @@ def _other_causes(case: Casefile, culprit: Suspect) -> Iterator[Statement]:
 
 
 def _all_normal(facts: list[Evidence]) -> list[Evidence]:
-    return [] if any(fact.onset for fact in facts) else facts
+    return [] if any(fact.moved for fact in facts) else facts
 
 
 def _were_normal(facts: list[Evidence]) -> str:

@@ -34,9 +34,9 @@ def test_an_empty_line_has_no_level():
 
 @pytest.mark.parametrize("kind", RULES)
 def test_rules_keep_to_what_re2_shares_with_python(kind):
-    for expression in (RULES[kind].pattern, RULES[kind].unless):
+    for expression in (RULES[kind].pattern, *RULES[kind].unless):
         assert not re.search(r"\(\?<?[=!>]|\\[1-9sSZ]|[*+?}]\+|`", expression)
-        assert len(expression) < 800
+        assert not re.search(r"\{\d*,\d\d", expression), "Go unrolls a counted repeat"
 
 
 @quick
@@ -46,7 +46,7 @@ def test_is_kind_does_what_a_server_does_with_the_rule(text, kind):
     assert is_kind(text, kind) is bool(
         any(hint in text for hint in rule.hints)
         and re.search(rule.pattern, text, re.ASCII)
-        and not re.search(rule.unless, text, re.ASCII)
+        and not any(re.search(unless, text, re.ASCII) for unless in rule.unless)
     )
 
 

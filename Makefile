@@ -1,0 +1,52 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+DEV_READY := .venv/.dev-installed
+export PATH := $(CURDIR)/.tools/bin:$(PATH)
+
+.PHONY: demo test lint smoke bench docs record-loki pins
+
+demo: $(READY)
+	@$(BIN)/opsagent investigate "why was order-service slow last night at 22:00?" --demo
+
+test: $(DEV_READY)
+	@scripts/install-test-tools
+	$(BIN)/pytest
+
+lint: $(DEV_READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+smoke: $(DEV_READY)
+	scripts/smoke
+
+bench: $(READY)
+	$(BIN)/python benchmarks/startup.py
+
+# Rewrites the picture, the flag reference and the JSON schema from the running product.
+docs: $(READY)
+	$(BIN)/python scripts/generate_docs.py
+
+# Needs loki on PATH. Run it after any change to the queries that the demo sends.
+record-loki: $(DEV_READY)
+	$(BIN)/pytest tests/servers/test_demo_live.py --record-loki
+
+pins:
+	rm -rf .tools/pins
+	$(PYTHON) -m venv .tools/pins
+	.tools/pins/bin/pip install -q '.[dev]'
+	.tools/pins/bin/pip list --format=freeze --exclude opsagent --exclude pip --exclude setuptools > constraints.txt
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("opsagent needs Python 3.11 or later: run make with PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+$(READY): pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -q -c constraints.txt -e .
+	@touch $@
+
+$(DEV_READY): pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -q -c constraints.txt -e '.[dev]'
+	@touch $@ $(READY)

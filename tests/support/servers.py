@@ -1,0 +1,136 @@
+"""Real Prometheus and Loki on free loopback ports."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import time
+from collections import defaultdict
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+import requests
+
+TOOLS = Path(__file__).parents[2] / ".tools" / "bin"
+
+
+def find(program):
+    return shutil.which(program) or shutil.which(program, path=TOOLS)
+
+
+def required(program):
+    if path := find(program):
+        return path
+    problem = f"{program} is not installed, so this was NOT TESTED; see docs/development.md"
+    return pytest.fail(problem) if os.environ.get("CI") else pytest.skip(problem)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def running(command, ready_url, folder):
+    log = folder / "server.log"
+    with log.open("wb") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=output, cwd=folder)
+    try:
+        give_up = time.monotonic() + 120
+        while True:
+            with suppress(requests.RequestException):
+                if requests.get(ready_url, timeout=2).ok:
+                    break
+            if process.poll() is not None or time.monotonic() > give_up:
+                pytest.fail(f"{command[0]} did not start:\n{log.read_text()[-2000:]}")
+            time.sleep(0.1)
+        yield
+    finally:
+        process.kill()
+        process.wait()
+
+
+@contextmanager
+def prometheus(folder, expositions, *flags):
+    """Back-filled from OpenMetrics texts."""
+    binary, promtool = required("prometheus"), required("promtool")
+    data, text = folder / "data", folder / "samples.txt"
+    for exposition in expositions:
+        text.write_text(exposition)
+        load = [promtool, "tsdb", "create-blocks-from", "openmetrics", text, data]
+        loaded = subprocess.run(load, capture_output=True, text=True)
+        assert loaded.returncode == 0, loaded.stderr
+    (folder / "prometheus.yml").write_text("{}")
+    address = f"127.0.0.1:{free_port()}"
+    command = [binary, "--config.file=prometheus.yml", f"--storage.tsdb.path={data}"]
+    command += ["--storage.tsdb.retention.time=100y", f"--web.listen-address={address}", *flags]
+    with running(command, f"http://{address}/-/ready", folder):
+        yield f"http://{address}"
+
+
+@contextmanager
+def loki(folder):
+    """One process that takes back-dated lines. Its query limits are the defaults."""
+    if not (binary := find("loki")):
+        pytest.skip("no loki on PATH; recorded answers stand in for it")
+    port, never = free_port(), "87600h"
+    index = {"prefix": "index_", "period": "24h"}
+    schema = {"store": "tsdb", "object_store": "filesystem", "schema": "v13", "index": index}
+    config = {
+        "auth_enabled": False,
+        "analytics": {"reporting_enabled": False},
+        "server": {
+            "http_listen_address": "127.0.0.1",
+            "http_listen_port": port,
+            "grpc_listen_address": "127.0.0.1",
+            "grpc_listen_port": free_port(),
+            "log_level": "error",
+        },
+        "common": {
+            "instance_addr": "127.0.0.1",
+            "path_prefix": str(folder),
+            "replication_factor": 1,
+            "ring": {"kvstore": {"store": "inmemory"}},
+            "storage": {
+                "filesystem": {f"{n}_directory": str(folder / n) for n in ("chunks", "rules")}
+            },
+        },
+        "schema_config": {"configs": [{"from": "2015-01-01", **schema}]},
+        # Old lines stay in the ingester, where they can be queried at once.
+        "ingester": {
+            "max_chunk_age": never,
+            "chunk_idle_period": never,
+            "lifecycler": {"min_ready_duration": "0s"},
+            "wal": {"enabled": False},
+        },
+        "querier": {"query_ingesters_within": "0s"},
+        "limits_config": {
+            "reject_old_samples": False,
+            "ingestion_rate_mb": 1000,
+            "ingestion_burst_size_mb": 1000,
+            "per_stream_rate_limit": "1GB",
+            "per_stream_rate_limit_burst": "1GB",
+            "shard_streams": {"enabled": False},
+        },
+    }
+    (folder / "loki.yaml").write_text(json.dumps(config))
+    url = f"http://127.0.0.1:{port}"
+    with running([binary, "-config.file=loki.yaml"], f"{url}/ready", folder):
+        yield url
+
+
+def push(url, lines, label="app", **other_labels):
+    lines = sorted(lines, key=lambda line: line.time)
+    for start in range(0, len(lines), 2000):
+        values = defaultdict(list)
+        for line in lines[start : start + 2000]:
+            values[line.service].append([str(round(line.time * 1e6) * 1000), line.text])
+        streams = [
+            {"stream": {label: service, **other_labels}, "values": entries}
+            for service, entries in values.items()
+        ]
+        answer = requests.post(f"{url}/loki/api/v1/push", json={"streams": streams}, timeout=60)
+        assert answer.ok, answer.text
