@@ -31,7 +31,7 @@ docs: $(READY)
 
 # Needs loki on PATH. Run it after any change to the queries that the demo sends.
 record-loki: $(DEV_READY)
-	$(BIN)/pytest tests/servers/test_demo_live.py --record-loki
+	$(BIN)/pytest tests/demo/test_on_servers.py --record-loki
 
 pins:
 	rm -rf .tools/pins

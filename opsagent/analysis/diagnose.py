@@ -115,10 +115,12 @@ def _onset(standing: Standing) -> float:
 
 
 def _kind(standing: Standing, own: list[Evidence]) -> tuple[Kind, list[Evidence]]:
-    """And the facts that decide it. A cause must be weighty beside the symptoms to be believed."""
+    """And the facts that decide it. A cause must be weighty, or be logged right at the onset."""
     by_kind: defaultdict[Kind, list[Clue]] = defaultdict(list)
     for clue in standing.clues:
-        if (kind := kind_shown_by(clue.fact)) and clue.weight >= standing.clues[0].weight / 4:
+        weighty = clue.weight >= standing.clues[0].weight / 4
+        said_so = clue.fact.pattern and abs(clue.span.start - _onset(standing)) <= BLUR_SECONDS
+        if (kind := kind_shown_by(clue.fact)) and (weighty or said_so):
             by_kind[kind].append(clue)
     if by_kind:
         kind = max(by_kind, key=lambda one: sum(clue.weight for clue in by_kind[one]))

@@ -56,14 +56,16 @@ def investigate(
     now: Annotated[str | None, _option("--now", "TIME", "Take this as the present.")] = None,
     no_model: Annotated[bool, Option("--no-model", help="Use no language model.")] = False,
     output_format: Annotated[
-        Format, Option("--format", case_sensitive=False, help="How to write the report.")
+        Format, _option("--format", "FORMAT", "terminal (the default), json or markdown.")
     ] = Format.TERMINAL,
     output: Annotated[
         Path | None, _option("--output", "FILE", "Write the report here, not to standard output.")
     ] = None,
     fail_on: Annotated[
         list[FailOn] | None,
-        Option("--fail-on", case_sensitive=False, help="Exit with 1 on this. Repeatable."),
+        _option(
+            "--fail-on", "WHAT", "Exit with 1 on incident, inconclusive or degraded. Repeatable."
+        ),
     ] = None,
     timeout: Annotated[
         float | None, _option("--timeout", "SECONDS", "Each task's limit.  [default: 60]")

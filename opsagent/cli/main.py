@@ -47,4 +47,7 @@ def run() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")  # a terminal may lack Chinese or sparklines
-    app(prog_name="opsagent")
+    try:
+        app(prog_name="opsagent")
+    finally:
+        gc.freeze()  # spares a last collection of what the system is about to reclaim

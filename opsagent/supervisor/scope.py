@@ -63,7 +63,9 @@ def find_scope(
             Gap(text=f"No service is called {name}. The nearest: {listed(names.nearest(name))}.")
             for name in (names.unknown_in(words) if known and not failures else [])
         ]
-    operational = is_operational(request.question, bool(services)) or bool(request.services)
+    # Where a source did not list its services, any word might be one.
+    may_name_one = bool(services or failures)
+    operational = bool(request.services) or is_operational(request.question, may_name_one)
     if operational and unreadable:
         raise unreadable
     if sources.extent and not sources.extent.overlaps(scope.window):

@@ -25,7 +25,7 @@ _OPERATIONS = re.compile(
       | root[ ]cause | post-?mortem | happen\w* | going[ ]on | changed | working | complain\w*
       | (?:everything|all|we|things|it|anything)[ ](?:\w+[ ])?
         (?:ok|okay|fine|good|right|alright|normal|up|off)
-      | check | unusual | abnormal | on[ ]fire | can't | cannot | unable
+      | ok | okay | check | unusual | abnormal | on[ ]fire | can't | cannot | unable
     )\b
     | 慢|卡|延迟|耗时|超时|错|失败|异常|故障|崩|挂|宕|重启|告警|报警|事故|问题|不可用|健康|正常|状态
     | 流量|请求|负载|内存|磁盘|连接|队列|积压|数据库|缓存|网络|证书|服务|接口|系统|集群|线上|生产

@@ -31,6 +31,7 @@ def validate(plan: Plan, agents: Collection[str]) -> Plan:
 class _Draft:
     def __init__(self, plan: Plan) -> None:
         self._proposed = plan.tasks
+        self._ids = {task.id for task in plan.tasks}
         self._report: Task | None = None
         self.tasks: dict[str, Task] = {}  # the investigating ones
         self.repairs: list[str] = []
@@ -41,7 +42,11 @@ class _Draft:
     def admit(self, agents: Collection[str]) -> None:
         ids, jobs = set(), set()
         for task in self._proposed:
-            job = (task.agent, task.instruction.strip().casefold(), frozenset(task.depends_on))
+            job = (
+                task.agent,
+                task.instruction.strip().casefold(),
+                frozenset(self._ids.intersection(task.depends_on)),
+            )
             if not task.id.strip() or task.id in ids:
                 self._note_drop(task, "its id is blank or already taken")
             elif task.agent == REPORT_AGENT and not self._report:
@@ -56,9 +61,8 @@ class _Draft:
             ids.add(task.id)
 
     def cut_dangling_dependencies(self) -> None:
-        proposed = {task.id for task in self._proposed}
         for task in list(self.tasks.values()):
-            real = tuple(dict.fromkeys(need for need in task.depends_on if need in proposed))
+            real = tuple(dict.fromkeys(need for need in task.depends_on if need in self._ids))
             if real != task.depends_on:
                 self.repairs.append(f"Cut dangling or repeated dependencies of {task.id!r}.")
                 self.tasks[task.id] = task.model_copy(update={"depends_on": real})

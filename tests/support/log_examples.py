@@ -102,6 +102,7 @@ _EXCEPTIONS = [
     "Caused by: org.postgresql.util.PSQLException: FATAL: too many clients",
     "feign.FeignException$ServiceUnavailable: [503] during [GET]",
     "Traceback (most recent call last):",
+    "socket.gaierror: [Errno -2] Name or service not known",
     "ValueError: invalid literal for int()",
     "requests.exceptions.ReadTimeout: read timed out",
     "psycopg2.errors.UniqueViolation: duplicate key",

@@ -87,7 +87,7 @@ _FRAME = r"\t|    | +at "
 # The line of a stack trace that names the exception.
 _EXCEPTION = (
     r"Caused by: |Traceback \(most|[\w.$]*"
-    r"(?:Exception|Error|(?:exceptions|errors)\.\w+)(?:\$\w+)?(?:[:\r\n]| \[|$)"
+    r"(?:Exception|Error|\.\w*error|(?:exceptions|errors)\.\w+)(?:\$\w+)?(?:[:\r\n]| \[|$)"
 )
 
 

@@ -24,7 +24,8 @@ _PART = re.compile(
     | (?P<CHAIN> During\ handling\ of\ the\ above | The\ above\ exception\ was )
     | (?P<GOROUTINE> goroutine\ \d++\ .*:$ )
     | (?P<HEADER>
-        (?=[A-Za-z])[\w.$]{0,150}(?:Exception|Error|(?:exceptions|errors)\.\w++)(?:\$\w++)?
+        (?=[A-Za-z])[\w.$]{0,150}(?:Exception|Error|\.\w{0,20}error|(?:exceptions|errors)\.\w++)
+        (?:\$\w++)?
         (?::|\ \[|\s*+$) )
     | (?P<FRAME>
         \s++(?:at\ |File\ "|Suppressed:\ |Caused\ by:\ |/\S++(?:\ \+0x\w++)?$)

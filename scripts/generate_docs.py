@@ -1,0 +1,51 @@
+"""Writes the parts of docs/ that come from the running product."""
+
+import io
+import json
+import re
+from datetime import datetime
+from pathlib import Path
+from zoneinfo import ZoneInfo
+
+from rich.console import Console
+from typer.testing import CliRunner
+
+from opsagent import app
+from opsagent.cli.main import app as command
+from opsagent.domain.report import Report
+from opsagent.render.terminal import WIDTH, report_view
+from opsagent.settings import Settings
+from opsagent.sources.masking import Masker
+from opsagent.supervisor.scope import Request
+
+DOCS = Path(__file__).parents[1] / "docs"
+QUESTION = "why was order-service slow last night at 22:00?"
+
+
+def picture() -> str:
+    zone = ZoneInfo("Europe/Berlin")
+    now = datetime(2026, 3, 11, 9, tzinfo=zone).timestamp()
+    supervisor = app.build_supervisor(Settings(), app.demo_sources(now, zone), Masker())
+    report = supervisor.investigate(Request(QUESTION, now, zone))
+    console = Console(width=WIDTH, record=True, file=io.StringIO())
+    console.print(report_view(report, WIDTH, verbose=False))
+    svg = console.export_svg(title=f'opsagent investigate "{QUESTION}" --demo', unique_id="report")
+    # An image may not load web fonts anyway.
+    return re.sub(r"\s*@font-face \{.*?\}", "", svg, flags=re.DOTALL)
+
+
+def flags() -> str:
+    arguments = ["investigate", "--help"]
+    shown = CliRunner().invoke(command, arguments, prog_name="opsagent", terminal_width=100)
+    return f"# Flags\n\n<!-- Written by `make docs`. -->\n\n```text\n{shown.stdout}```\n"
+
+
+def schema() -> str:
+    return json.dumps(Report.model_json_schema(mode="serialization"), indent=2) + "\n"
+
+
+GENERATED = {"report.svg": picture, "flags.md": flags, "report.schema.json": schema}
+
+if __name__ == "__main__":
+    for name, generate in GENERATED.items():
+        (DOCS / name).write_text(generate(), "utf-8")

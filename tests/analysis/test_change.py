@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from opsagent.analysis.change import find_shift
+from opsagent.domain.series import Series
+from opsagent.domain.signals import Signal
+from opsagent.domain.time import Span
+from opsagent.domain.units import Unit
+
+
+def shift(values, opens=60, signal=Signal.LATENCY, unit=Unit.SECONDS, smear=1):
+    """A sample a minute; the window opens at sample `opens`."""
+    times = 60.0 * np.arange(len(values))
+    series = Series("a", signal, "m", unit, times, np.array(values, dtype=float), "q", smear=smear)
+    return find_shift(series, Span(60.0 * opens, 60.0 * len(values)))
+
+
+def test_a_step_gives_its_levels_onset_and_end():
+    found = shift([0.2] * 70 + [1.8] * 10 + [0.2] * 10)
+
+    assert (found.abnormal, found.before, found.during) == (True, 0.2, 1.8)
+    assert (found.span.start, found.ended) == (70 * 60, 80 * 60)
+
+
+def test_an_onset_inside_the_baseline_is_found():
+    found = shift([0.2] * 35 + [1.8] * 55)
+
+    assert (found.before, found.span.start, found.ended) == (0.2, 35 * 60, None)
+
+
+def test_with_no_baseline_what_precedes_the_onset_serves():
+    assert shift([0.2] * 6 + [1.8] * 14, opens=0).span.start == 6 * 60
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [0.2] * 70 + [30] + [0.2] * 19,
+        [0.0001] * 70 + [0.001] * 20,
+        [0.2] * 40 + [1.8] * 10 + [0.2] * 40,
+        [1.8] * 70 + [0.2] * 20,
+        [0.1, 0.9, 0.3] * 25 + [0.9] * 15,
+    ],
+    ids=["one spike", "tiny", "over before the window", "improvement", "within its usual range"],
+)
+def test_what_is_no_shift(values):
+    assert not shift(values).abnormal
+
+
+def test_a_spike_smeared_by_a_rate_window_is_still_one_spike():
+    values = [0.2] * 70 + [3] * 3 + [0.2] * 17
+
+    assert shift(values).abnormal
+    assert not shift(values, smear=3).abnormal
+
+
+def test_traffic_can_be_abnormal_by_falling():
+    found = shift([50] * 70 + [2] * 20, signal=Signal.TRAFFIC, unit=Unit.PER_SECOND)
+
+    assert (found.abnormal, found.during) == (True, 2)
+
+
+def test_too_few_samples_give_no_answer():
+    assert shift([0.2, 0.2, 9], opens=0) is None
+
+
+def test_noise_alone_is_normal():
+    noise = np.random.default_rng(1).lognormal(np.log(0.2), 0.3, (200, 90))
+
+    assert not any(shift(values).abnormal for values in noise)
+
+
+@given(st.lists(st.floats(-1e12, 1e12), max_size=40), st.integers(0, 40), st.sampled_from(Signal))
+def test_any_series_gives_finite_figures_that_reach_the_window(values, opens, signal):
+    if found := shift(values, opens, signal):
+        assert np.isfinite([found.before, found.during, found.strength]).all()
+        assert not found.span or found.span.end >= opens * 60

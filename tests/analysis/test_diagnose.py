@@ -1,0 +1,173 @@
+"""Verdicts and suspects, from files through the whole command."""
+
+import pytest
+
+from opsagent.domain.time import DAY, HOUR
+
+SLOW = {"latency_p99_seconds": 1.5}
+
+
+@pytest.fixture
+def ask(investigate, telemetry):
+    return lambda *flags, about="what broke?": investigate(about, *telemetry.flags(), *flags)
+
+
+def inferred(run):
+    return " ".join(statement["text"] for statement in run.report["inferences"])
+
+
+def test_the_origin_is_named_and_not_its_slower_callers(ask, telemetry):
+    telemetry.service("web", latency_p99_seconds=3).service("api", latency_p99_seconds=2)
+    telemetry.service("db", **SLOW).service("cache").call("web", "api", "db").call("api", "cache")
+
+    run = ask(about="why is web slow?")
+
+    assert run.cause == ("db", "latency")
+    assert run.report["suspects"][0]["affects"] == ["api", "web"]
+    assert run.report["summary"].endswith("which hurt web.")
+
+
+def test_a_callee_too_slight_to_explain_it_does_not_take_the_blame(ask, telemetry):
+    telemetry.service("api", latency_p99_seconds=9).service("db", latency_p99_seconds=0.25)
+    telemetry.call("api", "db")
+
+    assert ask().cause == ("api", "latency")
+
+
+@pytest.mark.parametrize(
+    ("faulty", "kind"),
+    [
+        ({"cpu_usage_cores": 2, **SLOW}, "cpu"),
+        ({"memory_bytes": 3e9, **SLOW}, "memory"),
+        ({"requests_per_second": 250, "cpu_usage_cores": 1.5, **SLOW}, "traffic"),
+        ({"error_ratio": 0.2}, "errors"),
+    ],
+)
+def test_the_kind_follows_the_signals(ask, telemetry, faulty, kind):
+    telemetry.service("api", **faulty)
+
+    run = ask()
+
+    assert (run.report["verdict"], run.cause) == ("incident", ("api", kind))
+    assert [action["urgency"] for action in run.report["actions"]] == ["now", "next", "later"]
+    assert any("Load" in s["text"] for s in run.report["ruled_out"]) is (kind != "traffic")
+
+
+def test_more_traffic_that_hurts_nobody_is_healthy(ask, telemetry):
+    telemetry.service("api", requests_per_second=200)
+
+    assert ask().report["verdict"] == "healthy"
+
+
+def test_a_slight_change_is_inconclusive_and_says_what_would_settle_it(ask, telemetry):
+    telemetry.service("api", latency_p99_seconds=0.19)
+
+    run = ask("--fail-on", "inconclusive")
+
+    assert (run.code, run.report["verdict"]) == (1, "inconclusive")
+    assert run.report["suspects"][0]["confidence"] == "low"
+    assert "--service api" in run.report["actions"][0]["text"]
+
+
+def test_two_equal_suspects_leave_it_unsure(ask, telemetry):
+    telemetry.service("a", **SLOW).service("b", **SLOW)
+
+    run = ask()
+
+    assert [suspect["confidence"] for suspect in run.report["suspects"]] == ["low", "low"]
+    assert run.report["summary"].startswith("Most likely")
+
+
+class TestServiceFlag:
+    @pytest.fixture(autouse=True)
+    def scene(self, telemetry):
+        telemetry.service("web", **SLOW).service("db", **SLOW).call("web", "db")
+        telemetry.service("mail").service("batch", error_ratio=0.5).call("batch", "mail")
+
+    def test_a_healthy_service_stays_healthy(self, ask):
+        report = ask("--service", "mail").report
+
+        assert (report["verdict"], report["suspects"]) == ("healthy", [])
+        assert {suspect["service"] for suspect in report["elsewhere"]} == {"db", "batch"}
+
+    def test_a_hurt_service_is_an_incident_wherever_the_cause_lies(self, ask):
+        run = ask("--service", "web")
+
+        assert (run.report["verdict"], run.cause[0]) == ("incident", "db")
+        assert [suspect["service"] for suspect in run.report["elsewhere"]] == ["batch"]
+
+    def test_a_name_in_the_question_is_only_a_hint(self, ask):
+        report = ask(about="is mail slow?").report
+
+        assert (report["verdict"], report["scope"]["services"]) == ("incident", ["mail"])
+        assert report["summary"].endswith("mail looked normal.")
+
+
+def test_a_service_with_no_vital_signs_is_not_called_healthy(ask, telemetry):
+    telemetry.service("web").metric("db", "cpu_usage_cores", 0.3)
+
+    run = ask("--service", "db")
+
+    assert run.report["verdict"] == "inconclusive"
+    assert "No latency, error rate or logs of db" in run.gaps
+
+
+def test_a_service_that_falls_silent_explains_its_callers_errors(ask, telemetry):
+    telemetry.service("web", error_ratio=0.3).service("db", end=telemetry.onset).call("web", "db")
+
+    assert ask().cause == ("db", "crash")
+
+
+class TestTheDayBefore:
+    def test_excuses_a_nightly_job(self, ask, telemetry):
+        for days_ago, since in ((0, 0), (1, 240)):
+            telemetry.service("api", days_ago=days_ago, since=since, cpu_usage_cores=2, **SLOW)
+
+        report = ask().report
+
+        assert report["verdict"] == "healthy"
+        assert report["summary"].endswith("as it did a day earlier.")
+
+    def test_does_not_excuse_what_was_far_milder(self, ask, telemetry):
+        telemetry.service("api", **SLOW).service("api", days_ago=1, latency_p99_seconds=0.3)
+
+        assert ask().report["verdict"] == "incident"
+
+    def test_does_not_excuse_failing_every_night(self, ask, telemetry):
+        telemetry.service("api", error_ratio=0.2).service("api", days_ago=1, error_ratio=0.2)
+
+        assert ask().report["verdict"] == "incident"
+
+    def test_exposes_trouble_older_than_the_baseline(self, ask, telemetry):
+        telemetry.service("api", since=-DAY, **SLOW).service("api", days_ago=1)
+
+        report = ask().report
+
+        assert (report["verdict"], report["onset"]) == ("incident", None)
+        assert "api slowed down before 10:45" in report["summary"]
+
+
+class TestLogsAgainstMetrics:
+    @pytest.fixture(autouse=True)
+    def chatter(self, telemetry):
+        telemetry.log("api", "INFO ok {n}", 5)
+
+    def test_agree(self, ask, telemetry):
+        telemetry.service("api", error_ratio=0.2).log("api", "ERROR boom {n}", 60, since=0)
+
+        assert "Logs and metrics agree in time: both changed at 12:00." in inferred(ask())
+
+    def test_differ_in_time(self, ask, telemetry):
+        telemetry.service("api", error_ratio=0.2).log("api", "ERROR boom", 60, since=HOUR / 4)
+
+        assert "logs changed at 12:15 and metrics at 12:00" in inferred(ask())
+
+    def test_only_logs_show_it(self, ask, telemetry):
+        telemetry.service("api").log("api", "ERROR boom {n}", 60, since=0)
+
+        assert "conflict: its logs show trouble, but its metrics do not" in inferred(ask())
+
+    def test_only_metrics_show_it(self, ask, telemetry):
+        telemetry.service("api", error_ratio=0.2)
+
+        assert "conflict: more requests failed, but it logged no more errors" in inferred(ask())

@@ -1,0 +1,96 @@
+import json
+import os
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import settings
+from typer.testing import CliRunner
+
+from opsagent.cli.main import app
+from tests.support import servers
+from tests.support.telemetry import Telemetry
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--record-loki", action="store_true", help="Record real Loki's answers anew.")
+
+
+def pytest_configure(config):
+    if config.getoption("--record-loki") and not servers.find("loki"):
+        raise pytest.UsageError("--record-loki needs a real loki on PATH")
+
+
+def pytest_terminal_summary(terminalreporter):
+    missing = [name for name in ("prometheus", "promtool", "logcli") if not servers.find(name)]
+    if missing:
+        text = f"NOT TESTED: everything that needs {', '.join(missing)}"
+        terminalreporter.write_sep("!", text, red=True, bold=True)
+    if not servers.find("loki"):
+        terminalreporter.write_sep("-", "no loki on PATH: tested on its recorded answers only")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """No test sees the developer's settings."""
+    for name in os.environ:
+        if name.startswith("OPSAGENT_") or name in ("COLUMNS", "FORCE_COLOR", "NO_COLOR"):
+            monkeypatch.delenv(name)
+    folder = tmp_path / "home"
+    folder.mkdir()
+    monkeypatch.setenv("OPSAGENT_HOME", str(folder))
+    monkeypatch.setenv("TZ", "UTC")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.chdir(folder)
+    return folder
+
+
+@dataclass
+class Run:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def report(self):
+        return json.loads(self.out, parse_constant=pytest.fail)
+
+    @property
+    def cause(self):
+        first = self.report["suspects"][0]
+        return first["service"], first["kind"]
+
+    @property
+    def gaps(self):
+        return "\n".join(gap["text"] for gap in self.report["gaps"])
+
+    def facts(self, service, signal):
+        evidence = self.report["evidence"]
+        return [f for f in evidence if (f["service"], f["signal"]) == (service, signal)]
+
+
+@pytest.fixture
+def investigate():
+    """Runs the command. The format is JSON unless the arguments choose another."""
+
+    def run(question, *arguments):
+        words = ["investigate", question, "--format", "json", *map(str, arguments)]
+        result = CliRunner().invoke(app, words, catch_exceptions=False)
+        assert result.exit_code != 70, result.stderr
+        return Run(result.exit_code, result.stdout, result.stderr)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def loki(tmp_path_factory):
+    """Shared, so each test keeps to dates of its own."""
+    with servers.loki(tmp_path_factory.mktemp("loki")) as url:
+        yield url
+
+
+@pytest.fixture
+def telemetry(tmp_path):
+    return Telemetry(tmp_path / "export")

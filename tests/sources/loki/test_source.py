@@ -1,0 +1,85 @@
+"""Against a real Loki. Each test has a day of its own."""
+
+import pytest
+
+from opsagent.domain.context import Context
+from opsagent.domain.deadline import Deadline
+from opsagent.domain.logs import LineFilter, LineKind, LineRequest, LogLine
+from opsagent.domain.time import DAY, HOUR, Span
+from opsagent.settings import ServerSettings
+from opsagent.sources.http.server import Server
+from opsagent.sources.loki.source import Loki
+from tests.support import servers
+from tests.support.log_examples import LINES
+from tests.support.telemetry import ONSET, Telemetry, seconds_from
+
+
+@pytest.fixture
+def own_loki(tmp_path):
+    """Loki lists labels without regard to time while lines are in its ingester."""
+    with servers.loki(tmp_path) as url:
+        yield url
+
+
+def source(url):
+    return Loki(Server("Loki", ServerSettings(url=url), str))
+
+
+def context():
+    return Context("test", Deadline(60))
+
+
+def test_loki_picks_out_the_same_lines_as_the_level_rules(loki):
+    span = Span(ONSET, ONSET + HOUR)
+    lines = [LogLine(ONSET + 1 + n, "formats", text) for n, (text, *_) in enumerate(LINES)]
+    servers.push(loki, lines)
+
+    for kind, column in ((LineKind.ERROR, 2), (LineKind.TROUBLE, 3)):
+        expected = [example[0] for example in LINES if example[column]]
+        [found] = source(loki).read([LineRequest(span, LineFilter(kind), 500)], context())
+        [counts] = source(loki).count(span, 60, [LineFilter(kind)], context())
+        assert [line.text for line in found] == expected
+        assert sum(counts.by_service["formats"].values()) == len(expected)
+
+
+def test_names_and_text_stay_text(loki):
+    start = ONSET + 3 * DAY
+    names, text = ('a"b', "a.c", "x|y\\"), 'say "hi" `now` \\ (.*) 订单'
+    lines = [LogLine(start + 70, name, line) for name in (*names, "abc") for line in (text, "no")]
+    servers.push(loki, lines)
+
+    wanted = LineFilter(services=names, contains=(text,))
+    [counts] = source(loki).count(Span(start, start + HOUR), 60, [wanted], context())
+
+    assert counts.by_service == {name: {start + 60: 1} for name in names}
+
+
+def test_an_onset_is_found_behind_more_lines_than_one_request_returns(investigate, loki, tmp_path):
+    scene = Telemetry(tmp_path, ONSET + 6 * DAY)
+    scene.log("loud", 'level=error msg="bad token" id={n}', 150)
+    scene.log("quiet", "INFO tick {n}", 20)
+    trace = 'ERROR sync {n} failed\nTraceback (most recent call last):\n  File "a.py", line 3\n'
+    scene.log("quiet", trace + "socket.gaierror: Name or service not known", 30, since=0)
+    servers.push(loki, scene.lines)
+
+    run = investigate("what broke?", "--loki", loki, "--at", int(scene.onset))
+
+    assert run.cause == ("quiet", "dns")
+    assert seconds_from(run.report["onset"], scene.onset) <= 1
+    assert run.facts("quiet", "log-errors")[0]["during"] == 30
+
+
+def test_finds_a_service_label_that_loki_does_not_know(own_loki):
+    lines = [LogLine(ONSET + 1, name, "hello") for name in ("cart", "pay")]
+    servers.push(own_loki, lines, label="compose_service", job="docker")
+
+    assert source(own_loki).services(Span(ONSET, ONSET + HOUR), context()) == {"cart", "pay"}
+
+
+def test_says_how_to_name_a_label_that_it_cannot_guess(investigate, own_loki, monkeypatch):
+    servers.push(own_loki, [LogLine(ONSET + n, "cart", "INFO hi") for n in range(900)], label="who")
+    flags = ("--loki", own_loki, "--at", int(ONSET))
+
+    assert "OPSAGENT_LOKI_SERVICE_LABEL" in investigate("is cart ok?", *flags).err
+    monkeypatch.setenv("OPSAGENT_LOKI_SERVICE_LABEL", "who")
+    assert investigate("is cart ok?", *flags).report["scope"]["services"] == ["cart"]

@@ -1,0 +1,164 @@
+"""Each scene has days of its own in one real Prometheus."""
+
+import numpy as np
+import pytest
+import requests
+
+from opsagent.domain.time import DAY, HOUR, MINUTE
+from tests.support import servers, stand_ins
+from tests.support.exposition import Exposition
+from tests.support.telemetry import ONSET, seconds_from
+
+HOSTILE = 'a"b\\c{}|.*'
+SCENES = {}
+
+
+def scene(scrape=15):
+    def register(write):
+        onset = ONSET - 3 * DAY * len(SCENES)
+        SCENES[write.__name__] = (write, onset, scrape)
+        return write
+
+    return register
+
+
+def exposed(write, onset, scrape):
+    out = Exposition(np.arange(onset - 1.5 * HOUR, onset + HOUR / 2, float(scrape)))
+    write(out, lambda usual, faulty: np.where(out.times >= onset, faulty, usual))
+    return str(out)
+
+
+@scene()
+def otel(out, step):
+    name = "http_server_request_duration_seconds"
+    for job, failures in (("shop/checkout", step(0, 4)), ("shop/cart", 0)):
+        out.requests(name, {"job": job, "http_response_status_code": "200"}, 36, 0.1)
+        out.requests(name, {"job": job, "http_response_status_code": "404"}, 4, 0.1)
+        out.requests(name, {"job": job, "http_response_status_code": "500"}, failures, 0.1)
+
+
+@scene()
+def no_buckets(out, step):
+    name = "http_server_requests_seconds"
+    plain = {"application": "billing", "service": "billing-metrics", "status": "200"}
+    out.requests(name, plain | {"uri": "/pay"}, 20, step(0.1, 1.0), buckets=False)
+    out.requests(name, plain | {"uri": "/actuator/health"}, 500, 0.001, buckets=False)
+    out.requests(name, {"exported_service": "search", "service": "collector"}, 20, 0.1)
+
+
+@scene(scrape=60)
+def process(out, step):
+    out.counter("process_cpu_seconds_total", {"job": "indexer"}, step(0.1, 1.9))
+    out.gauge("process_resident_memory_bytes", {"job": "indexer"}, 3e8)
+
+
+@scene(scrape=60)
+def generic(out, step):
+    for service, latency in ((HOSTILE, step(40, 900)), ("calm", 40)):
+        out.gauge("edge_latency_ms", {"svc": service}, latency)
+        out.gauge("success_percent", {"svc": service}, 99.9)
+        out.gauge("worker_memory_bytes", {"svc": service}, 2e8)
+        out.gauge("widgets", {"svc": service}, 3)
+        out.counter("jobs_failed_total", {"svc": service}, 0.01)
+        out.requests("render_duration_seconds", {"svc": service}, 10, 0.2, buckets=False)
+
+
+@scene()
+def idle(out, step):
+    out.gauge("http_server_requests_seconds_count", {"app": "admin", "status": "200"}, 7)
+    out.gauge("http_server_requests_seconds_sum", {"app": "admin", "status": "200"}, 1)
+
+
+@pytest.fixture(scope="module")
+def prometheus(tmp_path_factory):
+    texts = (exposed(*one) for one in SCENES.values())
+    folder = tmp_path_factory.mktemp("prometheus")
+    with servers.prometheus(folder, texts) as url:
+        yield url
+
+
+@pytest.fixture
+def ask(investigate, prometheus):
+    def run(name, *flags, url=prometheus):
+        return investigate("what broke?", "--prometheus", url, "--at", int(SCENES[name][1]), *flags)
+
+    return run
+
+
+def test_opentelemetry_errors_that_only_begin_with_the_incident(ask):
+    run = ask("otel", "--service", "checkout")
+
+    assert run.cause == ("checkout", "errors")
+    assert run.report["suspects"][0]["labels"] == {"namespace": "shop"}
+    [errors] = run.facts("checkout", "errors")
+    assert (errors["before"], errors["during"]) == pytest.approx((0, 4 / 44), rel=0.01)
+    assert seconds_from(errors["onset"], SCENES["otel"][1]) <= MINUTE
+    assert run.facts("checkout", "latency")[0]["during"] == pytest.approx(0.1, rel=0.15)
+
+
+def test_a_mean_stands_in_only_for_the_service_without_buckets(ask):
+    run = ask("no_buckets", "--service", "billing", "--service", "search")
+
+    assert run.cause == ("billing", "latency")
+    assert [fact["measure"] for fact in run.facts("billing", "latency")] == ["mean latency"]
+    assert [fact["measure"] for fact in run.facts("search", "latency")] == ["p99 latency"]
+    assert run.facts("billing", "traffic")[0]["during"] == 20
+
+
+def test_process_metrics_scraped_once_a_minute(ask):
+    run = ask("process")
+
+    assert run.cause == ("indexer", "cpu")
+    [cpu] = run.facts("indexer", "cpu")
+    assert (cpu["before"], cpu["during"], cpu["unit"]) == (0.1, 1.9, "cores")
+    assert run.facts("indexer", "memory")[0]["during"] == 3e8
+
+
+def test_unknown_metrics_are_read_by_their_words(ask, prometheus):
+    run = ask("generic")
+
+    assert run.cause == (HOSTILE, "latency")
+    [latency] = run.facts(HOSTILE, "latency")
+    assert (latency["before"], latency["during"]) == (0.04, 0.9)
+    assert run.facts(HOSTILE, "traffic")[0]["during"] == 10
+    assert run.facts(HOSTILE, "memory")[0]["during"] == 2e8
+    assert "widgets" in run.gaps
+    params = {"query": latency["query"], "time": SCENES["generic"][1] + 600}
+    answer = requests.get(f"{prometheus}/api/v1/query", params, timeout=30).json()
+    assert [row["metric"] for row in answer["data"]["result"]] == [{"svc": HOSTILE}]
+
+
+def test_a_service_with_no_requests_gives_nan_and_is_not_called_healthy(ask):
+    run = ask("idle")
+
+    assert run.report["verdict"] == "inconclusive"
+    assert "No latency, error rate or logs of any service" in run.gaps
+
+
+def test_a_path_prefix_is_kept_and_a_warning_marks_the_answer_partial(ask, prometheus):
+    def thanos(request):
+        answer = requests.get(prometheus + request.path.removeprefix("/thanos"), timeout=30).json()
+        warned = answer | {"warnings": ["store eu-1 is down"]}
+        request.answer(200 if request.path.startswith("/thanos/api/") else 404, warned)
+
+    with stand_ins.serving(thanos) as url:
+        run = ask("otel", "--service", "cart", url=f"{url}/thanos/")
+
+    assert (run.report["verdict"], run.report["degraded"]) == ("inconclusive", True)
+    assert run.gaps.count("store eu-1 is down") == 1
+
+
+def test_one_refused_query_costs_only_its_own_signal(ask, prometheus):
+    def stingy(request):
+        if "histogram_quantile" in request.path:
+            request.answer(422, {"status": "error", "error": "would load too many samples"})
+        else:
+            request.answer(200, requests.get(prometheus + request.path, timeout=30).text)
+
+    with stand_ins.serving(stingy) as url:
+        run = ask("otel", url=url)
+
+    assert run.cause == ("checkout", "errors")
+    assert run.report["degraded"]
+    assert "Could not measure p99 latency" in run.gaps
+    assert "too many samples" in run.gaps

@@ -1,0 +1,69 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from opsagent.supervisor.service_names import ServiceNames
+from opsagent.supervisor.topic import is_operational
+
+KNOWN = ["order-service", "order-history", "CartService", "api", "api-2", "inventory_svc", "支付"]
+NAMES = ServiceNames(KNOWN, {"订单服务": "orders", "the basket": "CartService", "x": "gone"})
+
+
+@pytest.mark.parametrize(
+    ("question", "services"),
+    [
+        ("why was Order Service slow?", ["order-service"]),
+        ("orders are failing", ["order-service"]),
+        ("is ORDER_SERVICE's pool full", ["order-service"]),
+        ("order history and the cart", ["order-history", "CartService"]),
+        ("api-2 is down", ["api-2"]),
+        ("inventories?", ["inventory_svc"]),
+        ("订单服务为什么变慢了", ["order-service"]),
+        ("支付服务和order-service很慢", ["支付", "order-service"]),
+        ("is the basket ok", ["CartService"]),
+        ("rapid reordering at the border, in order to test x", []),
+    ],
+)
+def test_names_in_a_question(question, services):
+    assert NAMES.named_in(question) == services
+
+
+def test_the_closest_spelling_wins():
+    names = ServiceNames(["order", "orders", "order-service"], {})
+
+    assert names.resolve("Orders") == ["orders"]
+    assert names.resolve("order service") == ["order-service"]
+
+
+def test_a_misspelt_name_is_not_guessed_but_has_neighbours():
+    assert NAMES.resolve("ordr-service") == []
+    assert NAMES.nearest("ordr-service")[0] == "order-service"
+    assert NAMES.unknown_in("is ordr-service or cart-service slow?") == ["ordr-service"]
+
+
+@given(st.text(), st.lists(st.text(min_size=1), max_size=4))
+def test_only_known_names_are_found_and_each_finds_itself(question, known):
+    names = ServiceNames(known, {})
+
+    assert set(names.named_in(question)) <= set(known)
+    assert all(names.resolve(name) == [name] for name in known)
+
+
+@pytest.mark.parametrize(
+    ("question", "names_a_service", "expected"),
+    [
+        ("what happened last night?", False, True),
+        ("is everything ok", False, True),
+        ("customers can’t pay", False, True),
+        ("502s", False, True),
+        ("昨晚出了什么问题", False, True),
+        ("checkout?", True, True),
+        ("why is the weather service down", True, True),
+        ("why is the sky blue?", False, False),
+        ("a recipe for a slow cooker", False, False),
+        ("write a poem about orders", True, False),
+        ("今天天气怎么样", False, False),
+    ],
+)
+def test_what_is_about_operations(question, names_a_service, expected):
+    assert is_operational(question, names_a_service) is expected
