@@ -156,7 +156,9 @@ def _read_toml(path: Path) -> dict[str, Any]:
             f"Cannot read {path}: {error.strerror}.", "Check its permissions."
         ) from None
     except ValueError as error:
-        raise UsageError(f"{path} is not valid TOML: {error}.", "Mend it, as UTF-8.") from None
+        raise UsageError(
+            f"{path} is not valid TOML: {error}.", "Mend that place; the file must be UTF-8."
+        ) from None
     _refuse_unknown_keys(table, Settings, path)
     for server in ("prometheus", "loki"):
         if isinstance(table.get(server), dict):

@@ -90,7 +90,7 @@ def investigate(
         servers = {"prometheus": _given(url=prometheus), "loki": _given(url=loki)}
         settings = load_settings(_given(timeout=timeout, timezone=tz, **servers))
         stderr.mask = mask = app.build_masker(settings)
-        zone = read_zone(settings.timezone)
+        zone = read_zone(settings.timezone or None)
         times = TimeFlags(at, since, start, end)
         request = Request(question, read_now(now, zone), zone, tuple(services or ()), times)
         if demo:

@@ -9,7 +9,7 @@ from opsagent.domain.signals import SYMPTOMS, Signal
 from opsagent.domain.units import counted
 
 SIMULATED = "Simulated data: this is the built-in demo shop."
-_BARS = "▁▂▃▄▅▆▇█"
+_BARS = "▁▂▃▄▅▆▇"  # a full block would run into the row above
 
 
 def sparkline(curve: Curve | None, width: int) -> str:
@@ -23,7 +23,7 @@ def sparkline(curve: Curve | None, width: int) -> str:
         values = curve.values[first : max(first + 1, (cell + 1) * count // width)]
         cells.append(max((value for value in values if value is not None), default=None))
     top = max(max(known), 3 * min(known)) or 1
-    return "".join(" " if v is None else _BARS[max(0, round(v / top * 7))] for v in cells)
+    return "".join(" " if v is None else _BARS[max(0, round(v / top * 6))] for v in cells)
 
 
 def citation(ids: Sequence[str]) -> str:

@@ -25,9 +25,7 @@ _BADGES = {
     Verdict.INCONCLUSIVE: "bold black on yellow",
     Verdict.OUT_OF_SCOPE: "bold reverse",
 }
-_WITHOUT_UNICODE = str.maketrans(
-    dict(zip("▁▂▃▄▅▆▇█·–→…", [*"_.,-=+*#|-", "->", "..."], strict=True))
-)
+_WITHOUT_UNICODE = str.maketrans(dict(zip("▁▂▃▄▅▆▇·–→…", [*"_.-=+*#|-", "->", "..."], strict=True)))
 _Row = Sequence[RenderableType]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from opsagent.domain.context import Context
-from opsagent.domain.evidence import Call
+from opsagent.domain.evidence import Call, Gap
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
 from opsagent.domain.series import Series
 from opsagent.domain.text import one_line
@@ -21,7 +21,7 @@ def masked(sources: Sources, mask: Mask) -> Sources:
         metrics=sources.metrics and _MaskedMetrics(sources.metrics, mask, names),
         logs=sources.logs and _MaskedLogs(sources.logs, mask, names),
         calls=frozenset(Call(*map(names.shown, call)) for call in sources.calls),
-        notes=tuple(map(mask, sources.notes)),
+        notes=tuple(Gap(text=mask(note.text), partial=note.partial) for note in sources.notes),
     )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from opsagent.domain.context import Context
-from opsagent.domain.evidence import Call
+from opsagent.domain.evidence import Call, Gap
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
 from opsagent.domain.series import Series
 from opsagent.domain.time import Span
@@ -48,7 +48,7 @@ class Sources:
     logs: LogSource | None = None
     calls: frozenset[Call] = frozenset()  # known without asking a server
     extent: Span | None = None  # for files: the first and the last thing in them
-    notes: tuple[str, ...] = ()  # what was passed over while opening them
+    notes: tuple[Gap, ...] = ()  # what was passed over while opening them
     simulated: bool = False
 
     @property

@@ -73,8 +73,8 @@ class Supervisor:
         deadline = Deadline(min(_MOST_SCOPING_SECONDS, self.timeout / 2))
         context = Context("scope", deadline, emit, self.mask)
         scoped = find_scope(request, self.sources, self.aliases, context)
-        notes = [*self.registry.unavailable.values(), *self.sources.notes]
-        return replace(scoped, gaps=(*scoped.gaps, *(Gap(text=note) for note in notes)))
+        absent = (Gap(text=reason) for reason in self.registry.unavailable.values())
+        return replace(scoped, gaps=(*scoped.gaps, *absent, *self.sources.notes))
 
     def _plan(self, scoped: Scoped) -> Plan:
         plan = rule_plan(self.registry.available.values()) if scoped.operational else Plan()

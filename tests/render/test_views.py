@@ -140,7 +140,7 @@ def test_a_sparkline_shows_a_step_and_a_hole_but_not_noise():
     def drawn(*values):
         return sparkline(Curve(start=0, end=1, values=values), 4)
 
-    assert drawn(0, None, 8, 8) == "▁ ██"
+    assert drawn(0, None, 8, 8) == "▁ ▇▇"
     assert drawn(100, 103, 98, 101) == "▃▃▃▃"
 
 

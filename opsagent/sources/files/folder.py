@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 from opsagent.domain.errors import UsageError
-from opsagent.domain.evidence import Call
+from opsagent.domain.evidence import Call, Gap
 from opsagent.domain.time import Span
 from opsagent.domain.units import counted, listed
 from opsagent.sources.files.jsonl import LogFiles
@@ -54,9 +54,8 @@ def open_files(paths: Sequence[Path], zone: tzinfo) -> Sources:
         calls |= edges
         notes += rejected
     if others := found[_Format.OTHER]:
-        notes.append(
-            f"Skipped {counted(len(others), 'file')} in no known format: {_names(others)}."
-        )
+        skipped = f"{counted(len(others), 'file')} in no known format: {_names(others)}"
+        notes.append(Gap(text=f"Skipped {skipped}."))
     if not (found[_Format.METRICS] or found[_Format.LOGS]):
         raise UsageError(f"No metrics or logs in {listed([str(p) for p in paths])}.", _FORMATS)
     spans = [span for files in (metrics, logs) for _, span in files.spans()]

@@ -7,6 +7,7 @@ from itertools import chain
 from pathlib import Path
 from sys import intern
 
+from opsagent.domain.evidence import Gap
 from opsagent.domain.logs import LogLine
 from opsagent.domain.time import Span
 from opsagent.sources.files.reading import Rejects, read_time, text_lines
@@ -22,14 +23,14 @@ def read_record(text: str, zone: tzinfo) -> LogLine:
     except (ValueError, RecursionError):
         raise ValueError("not valid JSON") from None
     match record:
-        case {"time": time, "service": str(service), "line": str(line)} if service:
-            return LogLine(read_time(time, zone), intern(service), line)
+        case {"time": time, "service": str(service), "line": str(line)} if service.strip():
+            return LogLine(read_time(time, zone), intern(service.strip()), line)
     raise ValueError('needs "time", and text in "service" and "line"')
 
 
 class LogFiles:
     def __init__(self, paths: list[Path], zone: tzinfo) -> None:
-        self.notes: list[str] = []
+        self.notes: list[Gap] = []
         self._paths, self._zone = paths, zone
         self._bounds: dict[str, list[float]] = {}
         self._kept: list[LogLine] | None = []

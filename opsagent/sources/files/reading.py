@@ -10,10 +10,13 @@ from datetime import datetime, tzinfo
 from pathlib import Path
 
 from opsagent.domain.errors import UsageError
+from opsagent.domain.evidence import Gap
 from opsagent.domain.text import one_line
 from opsagent.domain.units import counted
 
 MOST_LINE_CHARACTERS = 1_000_000
+# More unreadable lines than this could hide an incident, so they degrade the report.
+_HARMLESS_SHARE = 0.05
 # Anything else is more likely a counter, an offset or a typing error than a time.
 _EARLIEST, _LATEST = 1e8, 1e10
 
@@ -69,11 +72,12 @@ class Rejects:
         self.count += 1
         self.first = self.first or f"line {line_number}: {reason}"
 
-    def notes(self, read: int, fix: str) -> list[str]:
-        """A few bad lines are noted. Mostly bad ones mean that the file is not what it seems."""
+    def notes(self, read: int, fix: str) -> list[Gap]:
+        """Mostly bad lines mean that the file is not what it seems."""
         if not self.count:
             return []
         what = f"{counted(self.count, 'unreadable line')} of {self.count + read:,}"
         if self.count > read:
             raise UsageError(f"{self.path} has {what} ({self.first}).", fix)
-        return [f"Skipped {what} in {self.path.name} ({self.first})."]
+        text = f"Skipped {what} in {self.path.name} ({self.first})."
+        return [Gap(text=text, partial=self.count > max(1, _HARMLESS_SHARE * read))]

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from opsagent.domain.errors import UsageError
-from opsagent.domain.evidence import Call
+from opsagent.domain.evidence import Call, Gap
 from opsagent.domain.text import one_line
 from opsagent.domain.time import Span
 from opsagent.sources.files.reading import Rejects, read_time, text_lines
@@ -57,7 +57,7 @@ def _rows(
         ) from error
 
 
-def read_calls(path: Path) -> tuple[set[Call], list[str]]:
+def read_calls(path: Path) -> tuple[set[Call], list[Gap]]:
     rejects, calls = Rejects(path), []
     for line_number, (caller, callee) in _rows(path, CALL_COLUMNS, rejects):
         if caller and callee:
@@ -71,7 +71,7 @@ class MetricFiles:
     """Holds each sample in 16 bytes, whatever the text that it came from."""
 
     def __init__(self, paths: list[Path], zone: tzinfo) -> None:
-        self.notes: list[str] = []
+        self.notes: list[Gap] = []
         samples: defaultdict[tuple[str, str], array[float]] = defaultdict(lambda: array("d"))
         for path in paths:
             self._read(path, zone, samples)

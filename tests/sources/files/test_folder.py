@@ -96,6 +96,14 @@ def test_other_files_and_bad_lines_are_noted(investigate, export):
     assert "in logs.jsonl (line 1726: not valid JSON)" in run.gaps
 
 
+def test_a_file_with_many_bad_lines_cannot_show_health(investigate, telemetry):
+    telemetry.service("api").rows += [(int(telemetry.onset), "api", "error_ratio", "#N/V")] * 99
+
+    report = investigate("what broke?", *telemetry.flags()).report
+
+    assert (report["verdict"], report["degraded"]) == ("inconclusive", True)
+
+
 @pytest.mark.parametrize(
     ("name", "content", "said"),
     [
@@ -137,5 +145,5 @@ def test_any_record_is_read_or_refused_with_a_reason(record):
         line = jsonl.read_record(json.dumps(record), UTC)
     except ValueError:
         return
-    assert (line.service, line.text) == (record["service"], record["line"])
+    assert (line.service, line.text) == (record["service"].strip(), record["line"])
     assert 1e8 <= line.time < 1e10
