@@ -29,6 +29,17 @@ SECRETS = [
     ("Authorization: §", 'Digest username="ann", response="ab12"'),
     ("Cookie: § sent", "sid=ab12; theme=dark"),
     ("saw §.", JWT),
+    ("curl -u bob:§ https://api/x", VALUE),
+    ("curl -sSu bob:§", VALUE),
+    ("curl -H 'A: b; c' \\\n  --user bob:§ -v", VALUE),
+    ("curl --user 'bob:§' -v", "two words"),
+    ('cmd="curl --user=bob:§" next="x"', VALUE),
+    ("mysql -h db -P3306 -p§ shop", VALUE),
+    ("/usr/bin/mysqldump -uroot -p§", "'two words'"),
+    ("mariadb -p§", VALUE),
+    ("GET /blob?sv=2024&sig=§&sp=r", "ab%2Bcd%3D"),
+    ("GET /x?signature=§ 403", RANDOM),
+    ("GET /x?X-Amz-Expires=60&X-Amz-Signature=§", RANDOM),
     ("password=§ user=ann", VALUE),
     ("password: § user: ann", "swordfish"),
     ("DB_PASSWORD=§", "p@ss,w0rd!)x"),
@@ -206,3 +217,17 @@ def test_json_stays_valid(masker, document, ensure_ascii):
     masked = masker(json.dumps({"data": document}, ensure_ascii=ensure_ascii))
     assert isinstance(json.loads(masked), dict)
     assert masker(masked) == masked
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "docker run -u 1000:1000 -p8080:80 shop",
+        "curl -u bob https://api:8443/x",
+        "mysql -p shop --port=3306",
+        "mysqldump shop | ssh -p2222 backup",
+        "killed with sig=SIGTERM signature=invalid",
+    ],
+)
+def test_options_and_parameters_that_hold_no_secret_stay(text):
+    assert mask(text) == text
