@@ -20,12 +20,15 @@ _NUMBER_WORDS = {
 _UNITS = {"s": 1, "m": MINUTE, "h": HOUR, "d": DAY, "w": WEEK}
 
 UNIT = r"(?:sec(?:ond)?s?|min(?:ute)?s?|h(?:ou)?rs?|days?|w(?:ee)?ks?)"
+_FRACTION = r"(?:[ -](?:and|&)[ -]a[ -](?:half|quarter)| 1/2| ?½)"
 _AMOUNT = (
-    rf"(?:\d{{1,30}}(?:\.\d{{1,9}})?[ -]?(?:{UNIT}|[smhdw])"
-    rf"|(?:(?:{_TENS})(?:[ -](?:{_ONES}))?|{_TEENS}|{HOUR_WORDS}|an?)(?: and a half)? {UNIT}"
+    rf"(?:\d{{1,30}}(?:\.\d{{1,9}})?{_FRACTION}?[ -]?(?:{UNIT}|[smhdw])"
+    rf"|(?:(?:{_TENS})(?:[ -](?:{_ONES}))?|{_TEENS}|{HOUR_WORDS}|an?){_FRACTION}? {UNIT}"
     r"|(?:a )?(?:half|1/2|quarter(?: of)?)(?: an?)?[ -](?:hour|day|minute))(?![a-z])"
 )
-ENGLISH = rf"(?:(?:,? and |,? )?{_AMOUNT}){{1,4}}(?: and a half)?"
+ENGLISH = rf"(?:(?:,? and |,? )?{_AMOUNT}){{1,4}}{_FRACTION}?"
+# After "the last", one of a unit needs no number: "hour and a half", "hour and 10 minutes".
+ENGLISH_UNCOUNTED = rf"(?:hour|hr|minute|min|day)(?: (?:and )?{_AMOUNT}|{_FRACTION})?"
 
 _DIGITS = {digit: value for value, digit in enumerate("零一二三四五六七八九")} | {"两": 2, "〇": 0}
 NUMERAL = "[零〇一二两三四五六七八九十百]"
@@ -57,9 +60,9 @@ def english_number(words: str) -> float:
 
 
 def english_seconds(words: str) -> float:
-    """The length of a match of `ENGLISH`, or of a `UNIT` alone."""
+    """The length of a match of `ENGLISH` or `ENGLISH_UNCOUNTED`, or of a `UNIT` alone."""
     total, count, unit = 0.0, 0.0, 0
-    spelled = words.replace("and a half", "0.5").replace("1/2", "half")
+    spelled = words.replace("-", " ").replace("1/2", "half").replace("½", " half")
     spelled = re.sub(r"(?:\ba )?half(?: an?\b)?", "0.5", spelled)
     spelled = re.sub(r"(?:\ba )?quarter(?: of)?(?: an?\b)?", "0.25", spelled)
     counted = False

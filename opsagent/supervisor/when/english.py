@@ -46,10 +46,12 @@ RULES.words("now|right now|just now|currently|at the moment|atm|so far", Word.NO
 _LENGTH = rf"\b(?=\w)({durations.ENGLISH})"
 _ROUGHLY = r"(?:(?:about|around|like|almost|nearly|over|more than|less than) |~)?"
 _SEVERAL = r"(?:(?:a )?(?:few|couple(?: of)?)|several|some|many)"
+_BEFORE_NOW = r"(?:before|prior to|earlier than) (?:right )?now"
+_ANY_LENGTH = rf"({durations.ENGLISH}|{durations.ENGLISH_UNCOUNTED})"
 _LONG_UNIT = r"(?:weekend|week|month|quarter|year)"
 
 
-@RULES.reads(rf"{_ROUGHLY}{_LENGTH}(?: or so)? ?(?:ago|back)\b", needs="ago back")
+@RULES.reads(rf"{_ROUGHLY}{_LENGTH}(?: or so)? ?(?:ago|back|{_BEFORE_NOW})\b", needs="ago back now")
 def _ago(match: Match) -> list[Value]:
     return [durations.ago(english_seconds(match[1]), match[1])]
 
@@ -65,9 +67,10 @@ def _ago_range(match: Match) -> list[Value]:
 # "The last 500s" are errors, and "a last minute change" is an idiom.
 @RULES.reads(
     r"\b(?:last|past|previous|prev|recent)(?! [45][0-2]\ds\b)(?! minute (?:change|fix|deploy|conf))"
-    rf"(?: ~?|(?=\d))(?:\d{{1,4}}(?:-| to | or ))?({durations.ENGLISH}|hour|hr|minute|min|day)\b",
+    rf"(?: ~?|(?=\d))(?:\d{{1,4}}(?:-| to | or ))?{_ANY_LENGTH}\b",
     needs="last past prev recent",
 )
+@RULES.reads(rf"\b(?:the|for) {_ANY_LENGTH} {_BEFORE_NOW}\b", needs="now")
 @RULES.reads(r"\b(?:the last|past) (week)\b", needs="week")
 @RULES.reads(rf"\bsince {_LENGTH}\b(?! ?(?:ago|back))(?<![45][0-2]\ds)", needs="since")
 def _recent(match: Match) -> list[Value]:
@@ -103,6 +106,15 @@ RULES.means(
     rf"\b(?:last|past|this) {_LONG_UNIT}\b|\b(?:the|on|at|all) weekend\b",
     VAGUE,
     needs="week month quarter year",
+)
+RULES.means(rf"\b(?:\w{{1,12}} )?(?:{UNIT}|months?|years?) {_BEFORE_NOW}\b", VAGUE, needs="now")
+# A remainder that has no sure size must not be dropped.
+RULES.means(
+    rf"\b(?:last|past) (?:{_ANY_LENGTH}|week|\w{{1,9}}) (?:and|&) "
+    r"(?:half|1/2|a bit|a third|three quarters)\b(?! (?:of|the)\b)"
+    r"|\b(?:last|past) week (?:and|&) a half\b",
+    VAGUE,
+    needs="half 1/2 bit third quarters",
 )
 RULES.means(r"\b(?:last|past|an?) (?:minute|hour|day) or two(?: ago)?\b", VAGUE, needs="two")
 RULES.words(

@@ -80,6 +80,9 @@ MOMENTS = {
     "12-25 03:00": ["今天凌晨3点", "around 3ish", "paged at 0300", "3am 500s"],
     "12-25 09:00": ["scaled from 2 to 10 at 09:00", "port 8080 at 9", "now what happened at 9am"],
     "12-25 09:49": ["1h30m ago", "an hour and a half ago", "1.5 hours ago", "一个半小时前"],
+    "12-25 10:19": ["an hour before now", "60 minutes prior to now"],
+    "12-25 08:49": ["2 and a half hours ago", "two-and-a-half hours ago", "两个半小时前"],
+    "12-25 10:04": ["an hour and a quarter ago", "1 and a quarter hours ago"],
 }
 
 
@@ -124,6 +127,17 @@ RANGES = {
         "两个小时内",
     ],
     ("12-25 10:19", "12-25 11:19"): ["last hour", "top 5 errors in the past hr"],
+    ("12-25 09:49", "12-25 11:19"): [
+        "in the last hour and a half",
+        "past hour and 30 minutes",
+        "last 1 1/2 hours",
+        "last 1½ hours",
+        "the last 1 and a half hours",
+        "in the hour and a half before now",
+        "for 90 minutes before now",
+        "最近一个半小时",
+        "一个半小时内",
+    ],
     ("12-25 10:49", "12-25 11:19"): ["最近半小时", "in the past half hour"],
     ("12-25 10:49", "12-25 10:59"): ["20-30 minutes ago"],
     ("12-25 00:00", "12-25 11:19"): ["today", "this morning", "since midnight", "今天有一点慢"],
@@ -226,6 +240,7 @@ REFUSED = """
     at 25:99 | at 22:00:99 | Feb 30 | 12/11 | 24.12.2024 | 2024-13-45 | 2024-12-24T25:00
     0000-01-01 | 9999-12-31T23:59:59Z | 99999999999999 days ago | last 0 minutes
     a few hours ago | over the weekend | last week | last couple hours | 10 minutes before 22:00
+    last hour and a bit | last hour and half | past week and a half | several hours before now
     tomorrow | tonight | today at 23:00 | next Monday | 2030-01-01T00:00Z | at 2000000000
     15:00 to 14:00 | at 14:00 and 15:00 | this morning at 3pm | yesterday at 3
     3pm IST | 3pm CST | at 22:00 UTC+25 | at 22:00 Europe/Berln
