@@ -55,6 +55,11 @@ _ERRORS = [
     "ERROR the INFO command failed",
     "ERROR child said INFO starting, then ERROR stopping",
     "2025-03-01 10:00:00 ERROR 订单服务连接超时",
+    # access logs
+    '10.0.0.7 - - [01/Mar/2025:10:00:00 +0000] "GET /x HTTP/1.1" 502 157',
+    '::1 - ann [01/Mar/2025:10:00:00 +0000] "POST /x?a=1 HTTP/2.0" 500 0 "-" "curl/8.5"',
+    'shop.example:443 10.0.0.7 - - [01/Mar/2025:10:00:00 +0000] "GET / HTTP/1.1" 504 -',
+    '[2025-03-01T10:00:00.310Z] "GET /x HTTP/2" 503 UF 0 91 2 - "-" "Go-http-client/2.0"',
     # crashes, and whole traces in one entry
     "panic: runtime error: index out of range [3] with length 2",
     "fatal error: concurrent map writes",
@@ -68,6 +73,7 @@ _WARNINGS = [
     'level=warning msg="slow query" error="deadline"',
     "2025-03-01 10:00:00.123  WARN 1 --- [main] c.e.shop.Orders : slow query",
     "WARNING:root:slow query",
+    'WARN 10.0.0.7 - - [01/Mar/2025:10:00:00 +0000] "GET /x HTTP/1.1" 502 157',
     "WARN retrying after ERROR from upstream",
     "2025/03/01 10:00:00 [warn] 7#7: response is buffered",
     "2025-03-01T10:00:00.123456Z 0 [Warning] [MY-010068] [Server] self-signed certificate",
@@ -83,6 +89,7 @@ _INFOS = [
     '{"level":"info","msg":"got {\\"level\\":\\"error\\"}"}',
     '{"level":30,"msg":"error rate is fine"}',
     'level=info msg="set level=error"',
+    'info: 10.0.0.7 - - [01/Mar/2025:10:00:00 +0000] "GET /x HTTP/1.1" 502 157',
     "INFO retrying after ERROR from x",
     "INFO retrying after WARN from x",
     "2025-03-01 10:00:00 [main] INFO alert sent severity=critical",
@@ -114,6 +121,8 @@ _EXCEPTIONS = [
 _NEITHER = [
     "GET /api/error/list 200",
     '10.0.0.7 - - [01/Mar/2025:10:00:00 +0000] "GET /ERROR HTTP/1.1" 200 12',
+    '10.0.0.7 - - [01/Mar/2025:10:00:00 +0000] "GET /x HTTP/1.1" 404 502 "-" "curl/8.5" 503',
+    '[2025-03-01T10:00:00.310Z] "GET /x HTTP/2" 200 - 0 503 2 - "-" "Go-http-client/2.0"',
     "checked 12 files, no error found",
     "ERROR_COUNT=0 errors=0",
     "ErrorHandler: installed",

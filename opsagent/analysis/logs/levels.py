@@ -67,7 +67,7 @@ _ERROR = _Spelling(
     klog="EF",
     pino="56",
 )
-_WARNING = _Spelling("WARN(?:ING)?", "WRN", "warn|warning", klog="W", pino="4")
+_WARNING = _Spelling("WARN(?:ING)?", "WRN", "warn(?:ing)?", klog="W", pino="4")
 _CALM = _Spelling(
     words="INFO(?:RMATION)?|DEBUG|TRACE|NOTICE|NOTE",
     capitals="INF|DBG|DEBU|TRC|LOG",
@@ -81,13 +81,19 @@ _HEADER = r'(?:\{"log":")?[^"{\n]*?'
 # `\dm` ends a colour code; `] channel.` is Monolog's.
 _WORD_START = r"(?:^|[ \t\[|<]|\d[m:]|\] \w+\.)"
 _TIMESTAMP = r"(?:[-\d:.,/+TZ ]|\x1b\[[\d;]*m)*"
-_FIELD = r'(?:^|[ ".@])(?i:(?:log_?)?(?:level|lvl|severity)_?(?:name|text)?)(?:="?|" ?: ?")'
+_FIELD = r'(?:^|[ ".@])(?i:(?:log_?)?(?:l(?:eve|v)l|severity)_?(?:name|text)?)(?:="?|" ?: ?")'
 _CRASH = "fatal error: |Exception in thread"
+# A 5xx in the common, combined or Envoy access log. The header has no room for a level.
+FAILED_REQUEST = (
+    r"(?:(?:[\w.:-]+\d )?[-a-z\d.:]+ - [^ \n]+ )?\[\d[^ \]\n]*(?: [-+\d:]+)?\] "
+    r'"[^"\n]*" 5\d\d\b'
+)
+_UNSTATED_ERROR = f"{_CRASH}|{FAILED_REQUEST}"
 _FRAME = r"\t|    | +at "
 # The line of a stack trace that names the exception.
 _EXCEPTION = (
-    r"Caused by: |Traceback \(most|[\w.$]*"
-    r"(?:Exception|Error|\.\w*error|(?:exceptions|errors)\.\w+)(?:\$\w+)?(?:[:\r\n]| \[|$)"
+    r"Caused by: |Traceback \(|[\w.$]*"
+    r"(?:E(?:xception|rror)|\.\w*error|e(?:xception|rror)s\.\w+)(?:\$\w+)?(?:[:\r\n]| \[|$)"
 )
 
 
@@ -125,7 +131,7 @@ def _overruled_by(spelling: _Spelling) -> tuple[str, str]:
 _ERROR_HINTS = (
     *("ERR", "err", "Err", "FATAL", "atal", "FTL", "CRIT", "crit", "Crit", "PANIC", "anic"),
     *("EMERG", "emerg", "ALERT", "alert", "SEVERE", "fail", "Exception"),
-    *("E0", "E1", "F0", "F1", 'l":5', 'l":6', 'l": 5', 'l": 6'),
+    *("E0", "E1", "F0", "F1", 'l":5', 'l":6', 'l": 5', 'l": 6', '" 5'),
 )
 _TROUBLE_HINTS = (
     *_ERROR_HINTS,
@@ -135,12 +141,12 @@ _TROUBLE_HINTS = (
 RULES: Mapping[LineKind, KindRule] = {
     LineKind.ERROR: KindRule(
         hints=_ERROR_HINTS,
-        pattern=f"^(?:{_CRASH}|{_marked(_ERROR)})",
+        pattern=f"^(?:{_UNSTATED_ERROR}|{_marked(_ERROR)})",
         unless=(f"^(?:{_FRAME}|{_EXCEPTION})", *_overruled_by(_CALM.plus(_WARNING))),
     ),
     LineKind.TROUBLE: KindRule(
         hints=_TROUBLE_HINTS,
-        pattern=f"^(?:{_CRASH}|{_EXCEPTION}|{_marked(_ERROR.plus(_WARNING))})",
+        pattern=f"^(?:{_UNSTATED_ERROR}|{_EXCEPTION}|{_marked(_ERROR.plus(_WARNING))})",
         unless=(f"^(?:{_FRAME})", *_overruled_by(_CALM)),
     ),
 }
@@ -189,8 +195,8 @@ def _may_hold_a_field(text: str) -> bool:
 
 
 _ANY = _ERROR.plus(_WARNING).plus(_CALM)
-_PLAIN_MARKER = re.compile(f"({_CRASH})|({_FRAME}|{_EXCEPTION})|{_plain(_ANY)}", re.ASCII)
-_CRASH_GROUP, _TRACE_GROUP = 1, 2
+_PLAIN_MARKER = re.compile(f"({_UNSTATED_ERROR})|({_FRAME}|{_EXCEPTION})|{_plain(_ANY)}", re.ASCII)
+_UNSTATED_GROUP, _TRACE_GROUP = 1, 2
 _FIELD_MARKER = re.compile(_field(_ANY), re.ASCII)
 _UNMARKED = Marker(Level.UNKNOWN)
 # By a marker's first two characters.
@@ -201,14 +207,10 @@ _LEVELS = {
 }
 
 
-def read_level(text: str) -> Level:
-    """The level that the line states first. A crash is an error; a trace's lines have none."""
-    return find_marker(text).level
-
-
 def find_marker(text: str) -> Marker:
+    """The level that the line states first. A crash or a 5xx is an error; a trace has none."""
     plain = _PLAIN_MARKER.match(text)
-    if plain and plain.lastindex == _CRASH_GROUP:
+    if plain and plain.lastindex == _UNSTATED_GROUP:
         return Marker(Level.ERROR)
     if plain and plain.lastindex == _TRACE_GROUP:
         return _UNMARKED

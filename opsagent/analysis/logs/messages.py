@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from opsagent.analysis.logs.levels import Level, Marker, find_marker
+from opsagent.analysis.logs.levels import FAILED_REQUEST, Level, Marker, find_marker
 from opsagent.domain.text import printable
 
 
@@ -59,6 +59,9 @@ _HEADER_REST = re.compile(
     """,
     re.VERBOSE,
 )
+_FAILED_REQUEST = re.compile(rf"{FAILED_REQUEST}(?: [A-Z][A-Z,]*+\b)?", re.ASCII)  # Envoy's flags
+# A query, or the end of a long path, would push the status out of the template.
+_REST_OF_TARGET = re.compile(r'^("\w++ [^ ?"]{0,80}+)[^ "]*+')
 _SENTENCE = re.compile(r"(?:^| )[A-Za-z][a-z]++ [a-z]++ $")
 
 
@@ -146,6 +149,9 @@ def _traces(fields: Mapping[str, object]) -> Iterator[str]:
 
 
 def _plain_message(line: str, marker: Marker) -> str:
+    if marker.level and not marker.end and (access := _FAILED_REQUEST.match(line)):
+        # The client, the sizes and the user agent vary, and say nothing of the failure.
+        return _REST_OF_TARGET.sub(r"\1", access[0][access[0].index('] "') + 2 :])
     start = 0
     if marker.end and not marker.is_field and not _SENTENCE.search(line, 0, marker.start):
         header = (

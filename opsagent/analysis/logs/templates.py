@@ -27,6 +27,7 @@ _MAX_LITERALS = 3
 _MIN_LITERAL = 4
 
 _NOT_CONSTANT = re.compile(f"{re.escape(WILDCARD)}|{re.escape(MASK)}|…")
+_STATUS = re.compile(r"\b[45]\d\d\b")  # every other number has become a wildcard
 _PIECE = re.compile(r"\w+|\W")
 
 _Message = tuple[Word, ...]
@@ -114,7 +115,7 @@ def _order(event: LogEvent) -> tuple[float, str, str, str, str, int, str]:
 
 
 def literals(template: Template) -> tuple[str, ...]:
-    """The longest constant fragments that stand verbatim in the line of every event."""
+    """The longest constant fragments that stand verbatim in every event's line, a status first."""
     lines = {event.line for event in template.events}
     fragments = {
         fragment.strip()
@@ -126,6 +127,7 @@ def literals(template: Template) -> tuple[str, ...]:
         is_useful = len(fragment) >= _MIN_LITERAL and any(map(str.isalnum, fragment))
         if is_useful and not any(fragment in longer for longer in chosen):
             chosen.append(fragment)
+    chosen.sort(key=lambda text: not _STATUS.search(text))
     return tuple(chosen[:_MAX_LITERALS])
 
 

@@ -38,7 +38,7 @@ _FAILURE_CODE = re.compile(r"[45](?<![\w.,/-].)\d\d(?![\w%/-]|[.,:]\d| ?(?:ms|by
 _BEFORE_STATUS = re.compile(
     r"""(?:
         (?i:status|code|\bhttp|response|responded(?:\ with)?|状态码)["']?\ ?[=:：]?\ ?["'\[(]?
-      | HTTP/[\d.]+"?\ | \b(?:GET|POST|PUT|PATCH|DELETE|HEAD)\ \S+\ (?:->\ |-\ )?
+      | HTTP/[\d.]+"?\ | ^"[^"]*"\ | \b(?:GET|POST|PUT|PATCH|DELETE|HEAD)\ \S+\ (?:->\ |-\ )?
     )$""",
     re.VERBOSE,
 )

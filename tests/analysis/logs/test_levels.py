@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opsagent.analysis.logs.levels import RULES, Level, is_kind, read_level
+from opsagent.analysis.logs.levels import RULES, Level, find_marker, is_kind
 from opsagent.domain.logs import LineKind
 from tests.support.log_examples import LINES
 
@@ -22,14 +22,14 @@ mixed_lines = st.lists(st.sampled_from(PIECES), max_size=8).map("".join)
     ("text", "level", "is_error", "is_trouble"), LINES, ids=[line[0][:60] for line in LINES]
 )
 def test_example(text, level, is_error, is_trouble):
-    assert read_level(text) is level
+    assert find_marker(text).level is level
     assert is_kind(text, LineKind.ERROR) is is_error
     assert is_kind(text, LineKind.TROUBLE) is is_trouble
     assert is_kind(text, LineKind.ALL)
 
 
 def test_an_empty_line_has_no_level():
-    assert read_level("") is Level.UNKNOWN
+    assert find_marker("").level is Level.UNKNOWN
 
 
 @pytest.mark.parametrize("kind", RULES)

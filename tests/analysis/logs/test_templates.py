@@ -130,6 +130,26 @@ def test_literals(lines, expected):
     assert literals(template) == expected
 
 
+@pytest.mark.parametrize("target", ["/orders/1/items/2/prices/3/history", "/x?" + "a=b&" * 200])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        '10.0.0.7 - - [01/Mar/2025:10:00:00 +0000] "GET {} HTTP/1.1" {} 157 "-" "{}"',
+        '[2025-03-01T10:00:00.310Z] "GET {} HTTP/2" {} UF 0 91 2 - "-" "{}"',
+    ],
+)
+def test_failed_requests_are_told_apart_by_status_and_not_by_client(layout, target):
+    lines = [
+        LogLine(0, "edge", layout.format(target, status, agent))
+        for status in (502, 503)
+        for agent in ("curl/8.5", "Mozilla/5.0 (X11; Linux)")
+    ]
+    for template, status in zip(mine(read_events(lines)), ('" 502', '" 503'), strict=True):
+        assert template.level is Level.ERROR
+        assert status in template.text
+        assert status in literals(template)[0]
+
+
 WORDS = ["user", "alice", "bob", "cy", "di", "refused", "=", "17", "503", "status", MASK, "超时"]
 messages = st.lists(st.sampled_from(WORDS), max_size=5).map(" ".join) | st.text(max_size=20)
 events = st.lists(st.builds(event, messages, st.sampled_from([0.0, 1.0])), max_size=25)
