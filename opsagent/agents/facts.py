@@ -6,9 +6,11 @@ from opsagent.analysis.change import Shift
 from opsagent.domain.evidence import Curve, Evidence
 from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series
+from opsagent.domain.time import MINUTE
 from opsagent.domain.units import quantity
 
 _CURVE_POINTS = 48
+_LATE_STEPS, _LATE_SECONDS = 4, 3 * MINUTE
 
 
 def fact(series: Series, shift: Shift, scope: Scope, *, routine: bool = False) -> Evidence:
@@ -32,22 +34,45 @@ def fact(series: Series, shift: Shift, scope: Scope, *, routine: bool = False) -
     )
 
 
-def long_standing_fact(series: Series, shift: Shift, scope: Scope) -> Evidence:
-    """For a level that was already high when the baseline began, so its onset is unknown."""
+def undated_fact(series: Series, shift: Shift, scope: Scope, yesterday: bool) -> Evidence:
+    """For a level that is high against `yesterday` or a fixed limit, but shows no onset."""
     before, during = quantity(shift.before, series.unit), quantity(shift.during, series.unit)
-    statement = f"{series.measure} was near {during} all along, against {before} a day earlier"
-    return fact(series, shift, scope).model_copy(update={"statement": statement, "onset": None})
+    why = f"against {before} a day earlier" if yesterday else "too high to be normal"
+    changes = {
+        "statement": f"{series.measure} was near {during} in the window, {why}",
+        "onset": None,
+    }
+    return fact(series, shift, scope).model_copy(
+        update=changes if yesterday else changes | {"before": None}
+    )
 
 
 def movement(series: Series, shift: Shift, scope: Scope, routine: bool) -> str:
     before, during = quantity(shift.before, series.unit), quantity(shift.during, series.unit)
     if not shift.span:
-        return f"stayed at {during}" if before == during else f"stayed near {during} (was {before})"
+        return _steadiness(series, shift, scope, before, during)
     text = f"{'rose' if shift.during > shift.before else 'fell'} from {before} to {during}"
-    text += f" at {scope.clock(shift.span.start)}"
+    text += f" in {shift.bursts} bursts from" if shift.bursts else " at"
+    text += f" {scope.clock(shift.span.start)}"
     if shift.ended:
         text += f", until {scope.clock(shift.ended)}"
     return f"{text}, as it did a day earlier" if routine else text
+
+
+def _steadiness(series: Series, shift: Shift, scope: Scope, before: str, during: str) -> str:
+    """A median can hide a spike, a fall or an early end, so each is said."""
+    if shift.trough is not None:
+        return f"did not rise: it went from {before} to {quantity(shift.trough, series.unit)}"
+    if shift.peak is not None:
+        return f"was mostly near {during}, with a peak of {quantity(shift.peak, series.unit)}"
+    text = f"stayed at {during}" if before == during else f"stayed near {during} (was {before})"
+    last = float(series.times[-1])
+    return f"{text} until {scope.clock(last)}" if is_overdue(series, scope.end) else text
+
+
+def is_overdue(series: Series, moment: float) -> bool:
+    """Whether a sample should have come by then, allowing for a few late scrapes."""
+    return bool(moment - series.times[-1] >= max(_LATE_STEPS * series.step, _LATE_SECONDS))
 
 
 def _curve(series: Series, scope: Scope) -> Curve:

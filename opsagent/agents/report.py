@@ -59,7 +59,8 @@ def _impact(case: Casefile) -> Iterator[Statement]:
         ]
         felt = felt or [fact for fact in facts if fact.signal is Signal.LOG_ERRORS]
         changes = [
-            f"{f.measure} {quantity(f.before or 0, f.unit)} → {quantity(f.during or 0, f.unit)}"
+            f"{f.measure} "
+            + " → ".join(quantity(v, f.unit) for v in (f.before, f.during) if v is not None)
             for f in felt
         ]
         if changes:

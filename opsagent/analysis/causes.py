@@ -38,6 +38,11 @@ def kind_in_log(template: str, exception_line: str) -> Kind | None:
     return None
 
 
+def reports_failed_request(template: str) -> bool:
+    """Access logs are often written at info level, whatever the status."""
+    return bool(re.search(r'(?i)(status|code)\w*"?[=: ]+"?5\d\d\b', template))
+
+
 def kind_shown_by(fact: Evidence) -> Kind | None:
     """None for a symptom, which any cause could produce."""
     if fact.pattern:

@@ -5,38 +5,22 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from opsagent.analysis.scale import scaled, spread
 from opsagent.domain.series import Floats, Series, median
-from opsagent.domain.signals import CONTEXT, Signal
+from opsagent.domain.signals import CONTEXT, SYMPTOMS, Signal
 from opsagent.domain.time import Span
-from opsagent.domain.units import Unit
 
 # With fewer, the baseline becomes whatever precedes the onset that the data shows.
 FULL_BASELINE = 12
 LEAST_BASELINE = 4
 
-# Values are compared as log(value + floor), so that changes too small to matter cannot score.
-_FLOORS = {
-    Unit.SECONDS: 0.005,
-    Unit.RATIO: 0.05,
-    Unit.CORES: 0.02,
-    Unit.BYTES: 32e6,
-    Unit.BYTES_PER_SECOND: 1e4,
-    Unit.PER_SECOND: 0.5,
-    Unit.PER_MINUTE: 1.0,
-    Unit.COUNT: 1.0,
-    Unit.UNKNOWN: 0.05,
-}
-_SIGNAL_FLOORS = {
-    (Signal.ERRORS, Unit.RATIO): 0.005,
-    (Signal.ERRORS, Unit.PER_SECOND): 0.05,
-    (Signal.CRASH, Unit.PER_SECOND): 0.001,
-}
-# No baseline is taken to be steadier than ±10%, or a flat one would make any wobble an alarm.
-_LEAST_SPREAD = 0.1
 # In spreads: a sample this far out may belong to a shift, and a level this far out is one.
 _OUTLYING = 2.5
 ABNORMAL = 4.0
+# Enough to withhold "healthy", and too little for an incident by itself.
+DOUBTFUL = 7.0
 _SUSTAINED_SECONDS = 45
+_LEAST_BURSTS = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,14 +30,13 @@ class Shift:
     strength: float = 0.0
     span: Span | None = None  # first to last sample at the new level; None where there is none
     ended: float | None = None
+    bursts: int = 0  # how many separate times it rose, where it did not stay up
+    peak: float | None = None  # of a series that stayed normal but for a spike
+    trough: float | None = None  # where one that did not rise ended, if far lower
 
     @property
     def abnormal(self) -> bool:
         return self.strength >= ABNORMAL
-
-
-def floor_of(series: Series) -> float:
-    return _SIGNAL_FLOORS.get((series.signal, series.unit), _FLOORS[series.unit])
 
 
 def find_shift(series: Series, window: Span, floor: float | None = None) -> Shift | None:
@@ -61,19 +44,27 @@ def find_shift(series: Series, window: Span, floor: float | None = None) -> Shif
     first = int(np.searchsorted(series.times, window.start))
     if first == len(series.times) or len(series.times) <= LEAST_BASELINE:
         return None
-    scaled = _scaled(series, floor)
+    levels = scaled(series, floor)
     directions = (1, -1) if series.signal in CONTEXT else (1,)
-    shifts = [s for sign in directions if (s := _rise(series, sign * scaled, first, window))]
-    if shifts:
-        return max(shifts, key=lambda shift: shift.strength)
-    return steady(series, window)
+    shifts = [s for sign in directions if (s := _rise(series, sign * levels, first, window))]
+    strongest = max(shifts, key=lambda shift: shift.strength, default=None)
+    if strongest and strongest.abnormal:
+        return strongest
+    return _bursts(series, levels, first) or strongest or steady(series, window, floor)
 
 
-def steady(series: Series, window: Span) -> Shift:
+def steady(series: Series, window: Span, floor: float | None = None) -> Shift:
     """The usual level before and inside the window."""
     first = int(np.searchsorted(series.times, window.start))
     split = first if first >= LEAST_BASELINE else max(first, len(series.values) // 2)
-    return Shift(median(series.values[:split]), median(series.values[split:]))
+    levels, values = scaled(series, floor), series.values[split:]
+    heights = (levels[split:] - median(levels[:split])) / spread(levels[:split])
+    return Shift(
+        before=median(series.values[:split]),
+        during=median(values),
+        peak=float(values.max()) if heights.max() >= 2 * ABNORMAL else None,
+        trough=median(values[-3:]) if median(heights[-3:]) <= -2 * ABNORMAL else None,
+    )
 
 
 def shift_over(series: Series, window: Span, like: Shift) -> Shift | None:
@@ -83,7 +74,7 @@ def shift_over(series: Series, window: Span, like: Shift) -> Shift | None:
     stop = np.searchsorted(series.times, like.span.end, side="right")
     if start < LEAST_BASELINE or stop == start:
         return None
-    shift = _measured(series, _scaled(series), int(first), int(start), int(stop))
+    shift = _measured(series, scaled(series), int(first), int(start), int(stop))
     return replace(shift, span=like.span, ended=like.ended)
 
 
@@ -91,41 +82,60 @@ def shift_from(reference: Series, series: Series) -> Shift | None:
     """How far the whole of a series stands above the same series at another time."""
     if len(reference.times) < FULL_BASELINE:
         return None
-    usual = _scaled(reference)
+    usual = scaled(reference)
     return Shift(
         before=median(reference.values),
         during=median(series.values),
-        strength=max(0.0, (median(_scaled(series)) - median(usual)) / _spread(usual)),
+        strength=max(0.0, (median(scaled(series)) - median(usual)) / spread(usual)),
         span=Span(float(series.times[0]), float(series.times[-1])),
     )
 
 
-def _scaled(series: Series, floor: float | None = None) -> Floats:
-    return np.log(np.maximum(series.values, 0) + (floor or floor_of(series)))
-
-
-def _rise(series: Series, scaled: Floats, first: int, window: Span) -> Shift | None:
-    count, step = len(scaled), series.step
+def _rise(series: Series, levels: Floats, first: int, window: Span) -> Shift | None:
+    count, step = len(levels), series.step
     lasting = math.ceil(min(_SUSTAINED_SECONDS, window.seconds / 6) / step)
     needed = max(series.smear + 1, lasting)
     # The trouble may have begun before the window, so only the earliest samples set the bar.
     opening = max(first // 2, min(FULL_BASELINE, max(LEAST_BASELINE, first, count // 4)))
-    heights = (scaled - median(scaled[:opening])) / _spread(scaled[:opening])
+    # Unless they hold an earlier episode, and the whole baseline is calmer.
+    calm = min(levels[:opening], levels[: max(first, opening)], key=median)
+    heights = (levels - median(calm)) / spread(calm)
     earliest = LEAST_BASELINE if first < FULL_BASELINE else FULL_BASELINE // 2
     if not (run := _highest_run(heights, earliest, first, needed)):
         return None
     start, stop = run
     ended = float(series.times[stop]) if count - stop >= needed else None
-    return replace(_measured(series, scaled, first, start, stop), ended=ended)
+    return replace(_measured(series, levels, first, start, stop), ended=ended)
 
 
-def _measured(series: Series, scaled: Floats, first: int, start: int, stop: int) -> Shift:
+def _bursts(series: Series, levels: Floats, first: int) -> Shift | None:
+    """Far above anything in the baseline, but again and again, or only just now."""
+    if first < FULL_BASELINE or series.signal not in SYMPTOMS | {Signal.LOG_ERRORS}:
+        return None
+    usual, width = median(levels[:first]), spread(levels[:first])
+    bar = max(levels[:first].max() + math.log(2), usual + 2 * ABNORMAL * width)
+    if not len(far := first + np.flatnonzero(levels[first:] > bar)):
+        return None
+    bursts = 1 + int(np.count_nonzero(np.diff(far) > 1))
+    height = (median(levels[far]) - usual) / width
+    if bursts >= _LEAST_BURSTS:
+        strength = height * math.sqrt(len(far) / (far[-1] - far[0] + 1))
+    elif far[-1] == len(levels) - 1:
+        strength = DOUBTFUL  # a spike or an outage: it is too early to tell
+    else:
+        return None
+    span = Span(float(series.times[far[0]]), float(series.times[far[-1]]))
+    before, during = median(series.values[:first]), median(series.values[far])
+    return Shift(before, during, strength, span, bursts=bursts if bursts > 1 else 0)
+
+
+def _measured(series: Series, levels: Floats, first: int, start: int, stop: int) -> Shift:
     reference = slice(0, min(start, first) if first >= FULL_BASELINE else start)
-    rise = median(scaled[start:stop]) - median(scaled[reference])
+    rise = median(levels[start:stop]) - median(levels[reference])
     return Shift(
         before=median(series.values[reference]),
         during=median(series.values[start:stop]),
-        strength=max(0.0, rise / _spread(scaled[reference])),
+        strength=max(0.0, rise / spread(levels[reference])),
         span=Span(float(series.times[start]), float(series.times[stop - 1])),
     )
 
@@ -158,10 +168,3 @@ def _best_stretch(gains: Floats, earliest: int, first: int, needed: int) -> tupl
     stop = int(stops[sums.argmax()])
     start = earliest + int(totals[earliest : stop - needed + 1].argmin())
     return (start, stop) if sums.max() > 0 else None
-
-
-def _spread(scaled: Floats) -> float:
-    """The standard deviation, but for the wildest sample in twenty."""
-    deviations = np.sort(np.abs(scaled - median(scaled)))
-    kept = deviations[: len(deviations) - math.ceil(len(deviations) / 20)]
-    return max(_LEAST_SPREAD, math.sqrt(float(np.mean(kept**2))))

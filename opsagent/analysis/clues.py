@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from opsagent.analysis.causes import kind_shown_by
+from opsagent.analysis.causes import kind_shown_by, reports_failed_request
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import CAUSES, LOG_SIGNALS, SYMPTOMS, Signal
@@ -15,6 +15,8 @@ _STRENGTH_KNEE = 10.0
 # Heaps grow and healthy services log errors, for harmless reasons.
 _WEAK_SIGNALS = {Signal.MEMORY: 0.5, Signal.LOG_ERRORS: 0.6}
 _PATTERN_WEIGHTS = {"error": 0.6, "warning": 0.4, "unknown": 0.2}
+# Traffic that all but stops raises a doubt; the fault may lie in front of the service.
+_COLLAPSED, _COLLAPSE_WEIGHT = 0.05, 0.25
 # What mends itself sooner than this is a blip, and counts for as little as half.
 _BLIP_SECONDS = 5 * MINUTE
 # People place an incident within a few minutes. What ended or began well before is less likely it.
@@ -44,6 +46,8 @@ class Clue:
         if not self.coincides(caller) or self.span.start > latest:
             return False
         mine, theirs = self.fact, caller.fact
+        if mine.signal is Signal.TRAFFIC:
+            return False
         if theirs.signal in LOG_SIGNALS:
             return not kind_shown_by(theirs) and self.weight >= caller.weight / 2
         if theirs.signal not in SYMPTOMS:
@@ -62,7 +66,7 @@ def _large_enough(callee: Evidence, caller: Evidence) -> bool:
 
 
 def clue_from(fact: Evidence, scope: Scope) -> Clue | None:
-    """None for what is normal, and for context: traffic, and latency seen as a client."""
+    """None for what is normal, and for context: throughput, and latency seen as a client."""
     if not fact.abnormal or not (weight := _role(fact)):
         return None
     span = Span(fact.onset or scope.start, fact.ended or scope.end)
@@ -78,5 +82,8 @@ def clue_from(fact: Evidence, scope: Scope) -> Clue | None:
 
 def _role(fact: Evidence) -> float:
     if fact.pattern:
-        return 1.0 if kind_shown_by(fact) else _PATTERN_WEIGHTS.get(fact.pattern.level, 0.0)
+        level = "error" if reports_failed_request(fact.pattern.template) else fact.pattern.level
+        return 1.0 if kind_shown_by(fact) else _PATTERN_WEIGHTS.get(level, 0.0)
+    if fact.signal is Signal.TRAFFIC:
+        return _COLLAPSE_WEIGHT * ((fact.during or 0) <= _COLLAPSED * (fact.before or 0))
     return _WEAK_SIGNALS.get(fact.signal, float(fact.signal in SYMPTOMS | CAUSES))

@@ -25,10 +25,11 @@ _MOST_SUSPECTS = 5
 _RELATED_SECONDS = 5 * MINUTE
 # Without one of these, nothing shows whether a service is serving.
 _VITAL_SIGNS = SYMPTOMS | {Signal.LOG_ERRORS}
+_KIND_WITHOUT_A_CAUSE = {Signal.LATENCY: Kind.LATENCY, Signal.TRAFFIC: Kind.UNKNOWN}
 
 
 def diagnose(
-    evidence: Sequence[Evidence], graph: CallGraph, scope: Scope, degraded: bool
+    evidence: Sequence[Evidence], graph: CallGraph, scope: Scope, blind: bool
 ) -> Diagnosis:
     standings = rank(evidence, graph, scope)
     if scope.confined:
@@ -42,7 +43,7 @@ def diagnose(
         related = standings
     if severity >= _INCIDENT:
         verdict = Verdict.INCIDENT
-    elif severity >= _DOUBT or degraded or unwatched(evidence, scope) is not None:
+    elif severity >= _DOUBT or blind or unwatched(evidence, scope) is not None:
         verdict = Verdict.INCONCLUSIVE
     else:
         verdict = Verdict.HEALTHY
@@ -127,7 +128,7 @@ def _kind(standing: Standing, own: list[Evidence]) -> tuple[Kind, list[Evidence]
         deciding = [clue.fact for clue in by_kind[kind]]
     else:
         deciding = [standing.clues[0].fact]
-        kind = Kind.LATENCY if deciding[0].signal is Signal.LATENCY else Kind.ERRORS
+        kind = _KIND_WITHOUT_A_CAUSE.get(deciding[0].signal, Kind.ERRORS)
     surges = [
         fact
         for fact in own

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from opsagent.analysis.change import Shift, floor_of
+from opsagent.analysis.change import Shift
+from opsagent.analysis.scale import floor_of
 from opsagent.domain.series import Series
 
 # With fewer requests than this, a percentile or an error rate is a handful of anecdotes.

@@ -72,7 +72,7 @@ class _Board:
             best[signal] = max(best[signal], worth(clue))
         service = episode[0].fact.service
         watched = any((service, signal) in self._measured for signal in SYMPTOMS)
-        unfelt = watched and len(best) == 1 and best.keys() <= CAUSES
+        unfelt = watched and len(best) == 1 and best.keys() <= CAUSES - {Signal.CRASH}
         return sum(best.values()) * (_UNFELT if unfelt else 1)
 
     def _as_origin(self, clue: Clue) -> float:

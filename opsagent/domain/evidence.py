@@ -79,6 +79,7 @@ class Gap(Model):
 
     text: str
     partial: bool = False  # a source answered only in part, which degrades the report
+    blind: bool = False  # nothing failed, but so much is unseen that health cannot be claimed
 
 
 class Call(NamedTuple):

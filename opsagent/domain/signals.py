@@ -35,6 +35,6 @@ SIGNAL_NAMES = {signal: signal.replace("-", " ") for signal in Signal} | {
     Signal.ERRORS: "error rate",
     Signal.CPU: "CPU",
     Signal.CONNECTION_POOL: "pool use",
-    Signal.CRASH: "restarts",
+    Signal.CRASH: "downtime",
     Signal.LOG_ERRORS: "error lines",
 }

@@ -33,7 +33,7 @@ def assemble(
     ]
     gaps += [*known_gaps, *(gap for finding in findings for gap in finding.gaps)]
     degraded = any(gap.partial for gap in gaps)
-    diagnosis = diagnose(evidence, graph, scope, degraded)
+    diagnosis = diagnose(evidence, graph, scope, degraded or any(gap.blind for gap in gaps))
     culprit = [suspect.service for suspect in diagnosis.suspects[:1]]
     callees = sorted(callee for service in culprit for callee in graph.callees(service))
     central = list(dict.fromkeys([*culprit, *scope.services]))
@@ -54,7 +54,7 @@ def assemble(
         evidence=tuple(fact.model_copy(update={"id": short[id_]}) for id_, fact in kept.items()),
         services_judged=len({fact.service for fact in evidence}),
         callees=tuple(callees),
-        gaps=tuple(sorted(dict.fromkeys(gaps), key=lambda gap: not gap.partial)),
+        gaps=tuple(sorted(dict.fromkeys(gaps), key=lambda gap: not (gap.partial or gap.blind))),
         tasks=tuple(outcome.record for outcome in outcomes),
         degraded=degraded,
         has_data=any(finding.has_data for finding in findings),

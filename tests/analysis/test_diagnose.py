@@ -2,7 +2,7 @@
 
 import pytest
 
-from opsagent.domain.time import DAY, HOUR
+from opsagent.domain.time import DAY, HOUR, MINUTE
 
 SLOW = {"latency_p99_seconds": 1.5}
 
@@ -144,7 +144,7 @@ class TestTheDayBefore:
         report = ask().report
 
         assert (report["verdict"], report["onset"]) == ("incident", None)
-        assert "api slowed down before 10:45" in report["summary"]
+        assert "api slowed down at an unknown time" in report["summary"]
 
 
 class TestLogsAgainstMetrics:
@@ -171,3 +171,95 @@ class TestLogsAgainstMetrics:
         telemetry.service("api", error_ratio=0.2)
 
         assert "conflict: more requests failed, but it logged no more errors" in inferred(ask())
+
+
+class TestNeverHealthy:
+    def test_after_an_earlier_outage_in_the_baseline(self, ask, telemetry):
+        telemetry.service("api", error_ratio=0.4, latency_p99_seconds=3)
+        earlier = telemetry.onset - 50 * MINUTE
+        telemetry.rows = [
+            (t, s, m, v * 200 if m == "error_ratio" and 0 <= t - earlier < 10 * MINUTE else v)
+            for t, s, m, v in telemetry.rows
+        ]
+
+        run = ask()
+
+        assert (run.report["verdict"], run.cause[0]) == ("incident", "api")
+        assert run.facts("api", "errors")[0]["abnormal"]
+
+    def test_where_most_requests_have_always_failed(self, ask, telemetry):
+        telemetry.service("api", since=-DAY, error_ratio=0.6)
+
+        assert ask().report["verdict"] == "inconclusive"
+        run = ask(about="is api ok?")
+
+        assert (run.report["verdict"], run.cause) == ("incident", ("api", "errors"))
+        assert "too high to be normal" in run.report["summary"]
+
+    @pytest.mark.parametrize(
+        ("metric", "kind"), [("pool_usage_ratio", "connection-pool"), ("disk_used_ratio", "disk")]
+    )
+    def test_where_the_last_headroom_went(self, ask, telemetry, metric, kind):
+        telemetry.service("api", **SLOW).metric("api", metric, 0.75, 1.0)
+
+        assert ask().cause == ("api", kind)
+
+    def test_where_errors_come_in_bursts(self, ask, telemetry):
+        telemetry.service("api")
+        telemetry.rows = [
+            (t, s, m, 0.9 if m == "error_ratio" and t >= telemetry.onset and t % 300 == 60 else v)
+            for t, s, m, v in telemetry.rows
+        ]
+
+        run = ask()
+
+        assert run.report["verdict"] == "incident"
+        assert "to 90% in 6 bursts from 12:01" in run.facts("api", "errors")[0]["statement"]
+
+    def test_where_errors_have_only_just_begun(self, ask, telemetry):
+        telemetry.service("api", since=HOUR / 2, error_ratio=0.7)
+
+        assert ask().report["verdict"] == "inconclusive"
+
+    def test_where_traffic_stops(self, ask, telemetry):
+        telemetry.service("api", requests_per_second=0, cpu_usage_cores=0.01)
+
+        run = ask()
+
+        assert (run.report["verdict"], run.cause) == ("inconclusive", ("api", "unknown"))
+        assert "did not rise: it went from 0.3 cores" in run.facts("api", "cpu")[0]["statement"]
+
+    def test_where_all_metrics_stop_early(self, ask, telemetry):
+        telemetry.service("api", end=telemetry.onset).log("api", "INFO ok", 5)
+
+        report = ask().report
+
+        assert (report["verdict"], report["degraded"]) == ("inconclusive", False)
+        assert "no metrics of any service after 12:00" in report["summary"]
+
+    @pytest.mark.parametrize(
+        "line",
+        [
+            '10.0.0.1 - - [10/Feb/2026:12:00:00 +0000] "GET /a/{n} HTTP/1.1" %d 12',
+            "level=info msg=served status=%d",
+        ],
+    )
+    def test_where_access_logs_turn_to_5xx(self, ask, telemetry, line):
+        telemetry.log("api", line % 200, 60, until=0).log("api", line % 502, 60, since=0)
+
+        assert ask().report["verdict"] == "incident"
+
+
+def test_a_single_spike_is_healthy_but_is_mentioned(ask, telemetry):
+    telemetry.service("api", since=0, until=30, latency_p99_seconds=4)
+
+    run = ask()
+
+    assert run.report["verdict"] == "healthy"
+    assert "with a peak of" in run.facts("api", "latency")[0]["statement"]
+
+
+def test_health_is_qualified_where_failures_cannot_be_seen(ask, telemetry):
+    telemetry.metric("api", "latency_p99_seconds", 0.1).metric("api", "memory_bytes", 1e308)
+
+    assert ask().report["summary"].endswith("though failed requests could not be seen.")

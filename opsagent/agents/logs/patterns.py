@@ -9,7 +9,7 @@ import numpy as np
 from opsagent.agents.facts import fact, movement
 from opsagent.agents.logs.sampling import Sample
 from opsagent.agents.logs.timeline import Timeline
-from opsagent.analysis.causes import kind_in_log
+from opsagent.analysis.causes import kind_in_log, reports_failed_request
 from opsagent.analysis.change import LEAST_BASELINE, Shift
 from opsagent.analysis.logs.events import LogEvent
 from opsagent.analysis.logs.filtering import passes
@@ -46,7 +46,7 @@ class Candidate:
 
     @property
     def troubling(self) -> bool:
-        return self.telling or self.template.level >= Level.WARNING
+        return self.telling or _is_trouble(self.template)
 
     @property
     def telling(self) -> bool:
@@ -100,8 +100,9 @@ def _judge(template: Template, series: Series, timeline: Timeline) -> Shift | No
         return None
     if shift.span:
         # Ordinary lines swell with traffic, so only their first appearance is news.
-        return shift if template.level != Level.INFO or _is_new(series, shift, timeline) else None
-    return _brief(template, series, timeline) if template.level >= Level.WARNING else None
+        ordinary = template.level == Level.INFO and not _is_trouble(template)
+        return shift if not ordinary or _is_new(series, shift, timeline) else None
+    return _brief(template, series, timeline) if _is_trouble(template) else None
 
 
 def _brief(template: Template, series: Series, timeline: Timeline) -> Shift | None:
@@ -119,6 +120,10 @@ def _brief(template: Template, series: Series, timeline: Timeline) -> Shift | No
     over = len(series.times) - seen[-1] > LEAST_BASELINE
     strength = 1.5 * math.log1p(total)
     return Shift(0.0, rate, strength, Span(start, last), last + timeline.step if over else None)
+
+
+def _is_trouble(template: Template) -> bool:
+    return template.level >= Level.WARNING or reports_failed_request(template.text)
 
 
 def _is_telling(template: Template) -> bool:

@@ -86,7 +86,7 @@ class Timeline:
     def shift(self, series: Series) -> Shift | None:
         """One with no span where the rate stayed normal; None where the logs are too short."""
         shift = find_shift(series, self.compared, self.floor)
-        return shift if not shift or shift.abnormal else steady(series, self.compared)
+        return shift if not shift or shift.abnormal else steady(series, self.compared, self.floor)
 
     def dated(self, shift: Shift, first_lines: Iterable[float]) -> Shift:
         """The first line of a new pattern dates an onset more finely than its step does."""

@@ -22,6 +22,7 @@ _TRACE_KEYS = (
     *("stack_trace", "stacktrace", "stackTrace", "stack", "traceback", "exc_info", "@x"),
     *("exception", "Exception", "error.stack_trace", "error.stack", "exception.stacktrace"),
 )
+_STATUS_KEYS = ("status", "status_code", "statusCode", "http.status_code", "response_code")
 _TYPE_KEYS = ("type", "class", "name", "kind")
 _FAILURE_KEYS = frozenset(_ERROR_KEYS + _TRACE_KEYS)
 
@@ -77,6 +78,10 @@ def read_entry(text: str, marker: Marker) -> Entry:
 
     message, _, more = printable(_first_text(fields, _MESSAGE_KEYS)).strip().partition("\n")
     details = [more, rest]
+    # Otherwise a failed request would share its template with the successful ones.
+    statuses = (str(fields[key]) for key in _STATUS_KEYS if key in fields)
+    if message and (failed := [s for s in statuses if len(s) == 3 and "500" <= s <= "599"]):
+        message += f" status={failed[0]}"
     if not _FAILURE_KEYS.isdisjoint(fields):
         error = printable(_error_text(fields)).strip().partition("\n")[0]
         if error not in message:

@@ -14,6 +14,7 @@ import numpy as np
 
 from opsagent.domain.errors import UsageError
 from opsagent.domain.evidence import Call, Gap
+from opsagent.domain.series import LARGEST_VALUE
 from opsagent.domain.text import one_line
 from opsagent.domain.time import Span
 from opsagent.sources.files.reading import Rejects, read_time, text_lines
@@ -91,7 +92,7 @@ class MetricFiles:
                 rejects.add(line_number, error)
                 continue
             read += 1
-            if math.isfinite(pair[1]):
+            if abs(pair[1]) < LARGEST_VALUE:  # also false for NaN
                 samples[service, metric].extend(pair)
         fix = "Each row needs a Unix or ISO time, a service, a metric and a number such as 0.25."
         self.notes += rejects.notes(read, fix)

@@ -9,7 +9,7 @@ import numpy as np
 from prometheus_api_client.prometheus_connect import PrometheusConnect
 
 from opsagent.domain.context import Context
-from opsagent.domain.series import Floats
+from opsagent.domain.series import LARGEST_VALUE, Floats
 from opsagent.domain.time import Span
 from opsagent.sources.http.server import Server, TaskSession
 
@@ -41,7 +41,7 @@ class PrometheusApi:
         with self._faults.reading():
             for result in self._client.custom_query_range(promql, start, end, str(step)) or ():
                 samples = np.array(result.get("values", ()), dtype=float).reshape(-1, 2)
-                samples = samples[np.isfinite(samples[:, 1])]
+                samples = samples[np.abs(samples[:, 1]) < LARGEST_VALUE]
                 if len(samples):
                     labels = {str(key): str(value) for key, value in result["metric"].items()}
                     rows.append(Row(labels, samples[:, 0], samples[:, 1]))

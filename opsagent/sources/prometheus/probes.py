@@ -26,6 +26,7 @@ class Probe:
     slot: str
     where: str = ""
     keep: tuple[str, ...] = ()
+    supplement: bool = False
 
     def promql(self, by: Sequence[str], matchers: Sequence[str], window: int, step: int) -> str:
         text = Template(" ".join(self.query.split())).substitute(
@@ -55,6 +56,7 @@ def conventions() -> Conventions:
             entry.get("slot", entry["signal"]),
             entry.get("where", ""),
             tuple(entry.get("keep", ())),
+            entry.get("supplement", False),
         )
         for entry in data["probe"]
     )

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from opsagent.domain.context import Context
-from opsagent.domain.errors import QueryRefusedError
+from opsagent.domain.errors import QueryRefusedError, SourceError
 from opsagent.domain.series import Series
 from opsagent.domain.signals import Signal
 from opsagent.domain.threads import side_by_side
@@ -57,13 +57,22 @@ class Prometheus:
         for probe, rows in zip(probes, answers, strict=True):
             found = _series(probe, rows, labels, grid)
             fresh = [one for one in found if (one.service, probe.slot) not in filled]
+            if probe.supplement:
+                known = {service for service, _ in filled}
+                fresh = [one for one in fresh if one.service in known]
             filled |= {(one.service, probe.slot) for one in fresh}
             series += fresh
         return series
 
     def _service_labels(self, api: PrometheusApi, span: Span) -> list[str]:
         present = api.label_names(span)
-        return [label for label in self._candidates if label in present]
+        labels = [label for label in self._candidates if label in present]
+        if present and not labels:
+            raise SourceError(
+                f"{self.name} has no service label such as {' or '.join(self._candidates[:3])}.",
+                "Set OPSAGENT_PROMETHEUS_SERVICE_LABEL to the right one.",
+            )
+        return labels
 
     def _ask(self, labels: list[str], grid: Grid, context: Context, probe: Probe) -> list[Row]:
         promql = probe.promql(labels, [], grid.window, grid.step)
@@ -77,6 +86,7 @@ class Prometheus:
 def _choose_probes(names: set[str], context: Context, like: Sequence[Series] | None) -> list[Probe]:
     generic, unread = generic_probes(names)
     probes = known_probes(names) + generic[:_MOST_GENERIC_PROBES]
+    probes.sort(key=lambda probe: probe.supplement)
     if like is not None:
         wanted = {(one.signal, one.measure) for one in like}
         return [

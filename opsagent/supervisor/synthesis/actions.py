@@ -48,6 +48,8 @@ def _to_settle_it(case: Casefile) -> Iterator[str]:
         yield f"Check whether {lead.service} was released or reconfigured around that time."
     elif not case.has_data and len(case.failed_tasks) < len(case.tasks):
         yield "Check the window and its zone (--at, --tz), the tenant, and the sources' retention."
+    elif any(gap.blind for gap in case.gaps):
+        yield "Check that the services are running and still being scraped."
     elif not case.degraded:
         whom = listed(list(case.scope.services)) or "your services"
         yield f"Give a source with the latency, errors or logs of {whom}, or a longer window."

@@ -19,8 +19,8 @@ def conclusion(case: Casefile) -> str:
 
 def _happened(case: Casefile, suspect: Suspect) -> str:
     text = cause_of(suspect.kind).happened.format(service=suspect.service)
-    when = "at" if suspect.onset else "before"
-    return f"{text} {when} {case.scope.clock(suspect.onset or case.scope.baseline_start)}"
+    when = f"at {case.scope.clock(suspect.onset)}" if suspect.onset else "at an unknown time"
+    return f"{text} {when}"
 
 
 def _change(fact: Evidence) -> str:
@@ -66,6 +66,9 @@ def _healthy(case: Casefile) -> str:
     routine = [f for f in case.evidence if f.routine and f.signal in (*SYMPTOMS, Signal.LOG_ERRORS)]
     if routine:
         return f"{text}; in {routine[0].service}, {routine[0].statement}."
+    seen = {f.service for f in case.evidence if f.signal in (Signal.ERRORS, Signal.LOG_ERRORS)}
+    if not seen or not seen.issuperset(case.scope.services):
+        return f"{text}, though failed requests could not be seen."
     return f"{text}."
 
 
@@ -78,9 +81,12 @@ def _inconclusive(case: Casefile) -> str:
         return f"Nothing to judge from: there is no data in the window{also}."
     if case.culprit:
         hint = f"in {case.culprit.service}, {case.cited(case.culprit)[0].statement}"
-        return f"Not enough evidence for an incident; the best lead is that {hint}."
+        why = f"{failed} could not look" if failed else "Not enough evidence for an incident"
+        return f"{why}; the best lead is that {hint}."
     if case.degraded:
         why = f"{failed} could not look" if failed else "a source answered only in part"
         return f"Nothing abnormal in what could be seen, but {why}."
+    if blind := next((gap for gap in case.gaps if gap.blind), None):
+        return f"Cannot tell: {blind.text}"
     whom = listed(list(case.scope.services)) or "any service"
     return f"Cannot tell: there is too little data on the latency, errors or logs of {whom}."

@@ -79,7 +79,11 @@ def ruled_out(case: Casefile) -> Iterator[Statement]:
     if case.culprit and case.diagnosis.verdict is Verdict.INCIDENT:
         yield from _other_causes(case, case.culprit)
     for fact in case.evidence:
-        if fact.signal is Signal.LOG_ERRORS and fact.before and fact.during and not fact.moved:
+        # In a suspect, old errors may well be the old trouble.
+        cleared = not (
+            fact.moved or any(s.service == fact.service for s in case.diagnosis.suspects)
+        )
+        if fact.signal is Signal.LOG_ERRORS and fact.before and fact.during and cleared:
             rate = quantity(fact.during, fact.unit)
             text = f"The errors in the logs of {fact.service} ({rate}): they were there before."
             yield Statement.citing(text, [fact])

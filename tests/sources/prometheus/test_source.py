@@ -69,6 +69,18 @@ def idle(out, step):
     out.gauge("http_server_requests_seconds_sum", {"app": "admin", "status": "200"}, 1)
 
 
+@scene()
+def dead(out, step):
+    alive = step(1, np.nan)
+    for instance in ("a:80", "b:80"):
+        target = {"job": "spring", "instance": instance}
+        requests_total = alive * 50 * (out.times - out.times[0])
+        out.gauge(
+            "http_server_requests_seconds_count", target | {"application": "pay"}, requests_total
+        )
+        out.gauge("up", target, step(1, 0))
+
+
 @pytest.fixture(scope="module")
 def prometheus(tmp_path_factory):
     texts = (exposed(*one) for one in SCENES.values())
@@ -133,6 +145,20 @@ def test_a_service_with_no_requests_gives_nan_and_is_not_called_healthy(ask):
 
     assert run.report["verdict"] == "inconclusive"
     assert "No latency, error rate or logs of any service" in run.gaps
+
+
+def test_a_service_whose_scrapes_have_failed_for_two_minutes_has_crashed(investigate, prometheus):
+    gate = ("--service", "pay", "--since", "10m", "--now", int(SCENES["dead"][1] + 2 * MINUTE))
+
+    run = investigate("is it ok?", "--prometheus", prometheus, *gate)
+
+    assert (run.report["verdict"], run.cause) == ("incident", ("pay", "crash"))
+
+
+def test_a_service_label_that_is_not_there_names_the_setting(ask, monkeypatch):
+    monkeypatch.setenv("OPSAGENT_PROMETHEUS_SERVICE_LABEL", "nope")
+
+    assert "OPSAGENT_PROMETHEUS_SERVICE_LABEL" in ask("otel").err
 
 
 def test_a_path_prefix_is_kept_and_a_warning_marks_the_answer_partial(ask, prometheus):

@@ -1,0 +1,104 @@
+"""The sweep: one overview of today, checked against the day before and against fixed limits."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+from opsagent.agents.facts import fact, undated_fact
+from opsagent.agents.metrics.coverage import coverage_gaps, latest, silence
+from opsagent.agents.metrics.readings import Reading, is_request_rate, read
+from opsagent.agents.worker import Assignment
+from opsagent.analysis.change import DOUBTFUL, shift_from
+from opsagent.analysis.discounts import repeats, weighed_by_requests
+from opsagent.analysis.limits import past_a_limit
+from opsagent.domain.errors import SourceError
+from opsagent.domain.evidence import Evidence, Finding, Gap
+from opsagent.domain.scope import Scope
+from opsagent.domain.series import Series
+from opsagent.domain.signals import Signal
+from opsagent.domain.units import counted, listed
+from opsagent.sources.protocols import MetricSource, Sources
+
+_HEALTH = (Signal.LATENCY, Signal.ERRORS, Signal.CONNECTION_POOL, Signal.DISK)
+# Failing every night is still failing.
+_NEVER_ROUTINE = (Signal.ERRORS, Signal.CRASH, Signal.CONNECTION_POOL)
+
+
+class MetricAgent:
+    id = "metric-agent"
+    description = (
+        "Compare each service's traffic, errors, latency and saturation with its baseline."
+    )
+
+    def __init__(self, sources: Sources) -> None:
+        self._source = sources.metrics
+
+    def unavailable(self) -> str | None:
+        return None if self._source else "No metrics were given (--prometheus or --from)."
+
+    def sweep(self, assignment: Assignment) -> Finding:
+        assert self._source
+        scope = assignment.scope
+        by_service: defaultdict[str, list[Series]] = defaultdict(list)
+        for series in self._source.overview(scope.with_baseline, assignment.context):
+            by_service[series.service].append(series)
+        last_seen = {name: float(latest(own).times[-1]) for name, own in by_service.items()}
+        if (newest := max(last_seen.values(), default=0)) < scope.start:
+            gap = Gap(text=f"{self._source.name} has no metrics of any service in the window.")
+            return Finding(has_data=False, gaps=(gap,))
+        readings = [reading for own in by_service.values() for reading in read(own, scope)]
+        evidence = list(_facts(readings, _day_earlier(self._source, readings, assignment), scope))
+        evidence += filter(None, (silence(own, newest, scope) for own in by_service.values()))
+        gaps = list(coverage_gaps(self._source.name, by_service, scope))
+        present = {name for name, last in last_seen.items() if last >= scope.start}
+        if unjudged := sorted(present - {series.service for series, _ in readings}):
+            whom = f"{counted(len(unjudged), 'service')}: {listed(unjudged)}"
+            gaps.append(Gap(text=f"Too few samples to judge {whom}."))
+        return Finding(evidence=tuple(evidence), gaps=tuple(gaps))
+
+
+def _day_earlier(
+    source: MetricSource, readings: list[Reading], assignment: Assignment
+) -> dict[object, Series]:
+    scope, context = assignment.scope, assignment.context
+    like = [series for series, shift in readings if shift.span or series.signal in _HEALTH]
+    try:
+        found = source.overview(scope.with_baseline.shifted(scope.day_earlier), context, like)
+    except SourceError as error:
+        context.note_gap(f"Could not compare with the day before: {error}", partial=True)
+        return {}
+    return {series.identity: series for series in found}
+
+
+def _facts(
+    readings: list[Reading], earlier: dict[object, Series], scope: Scope
+) -> Iterator[Evidence]:
+    failing = {s.service for s, shift in readings if shift.span and s.signal in _NEVER_ROUTINE}
+    traffic = {series.service: series for series, _ in readings if is_request_rate(series)}
+    for series, shift in readings:
+        twin = earlier.get(series.identity)
+        if not shift.span and series.signal in _HEALTH:
+            yield _bad_all_along(series, twin, traffic.get(series.service), scope) or fact(
+                series, shift, scope
+            )
+        else:
+            repeated = bool(twin and repeats(shift, twin, scope.day_earlier))
+            yield fact(series, shift, scope, routine=repeated and series.service not in failing)
+
+
+def _bad_all_along(
+    series: Series, twin: Series | None, traffic: Series | None, scope: Scope
+) -> Evidence | None:
+    """No change from the baseline is no comfort where the baseline was bad too."""
+    worse = shift_from(twin, series) if twin else None
+    if worse and weighed_by_requests(worse, traffic).abnormal:
+        return undated_fact(series, worse, scope, yesterday=True)
+    if not (high := past_a_limit(series, scope.window)):
+        return None
+    if series.service not in scope.services:
+        # Most systems have a corner that always fails. It must not answer every question.
+        if twin and past_a_limit(twin, scope.window.shifted(scope.day_earlier)):
+            return None
+        high = replace(high, strength=DOUBTFUL)
+    high = weighed_by_requests(high, traffic)
+    return undated_fact(series, high, scope, yesterday=False) if high.abnormal else None

@@ -1,0 +1,69 @@
+"""Boils a service's many series down to one reading a signal."""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import NamedTuple
+
+from opsagent.analysis.change import Shift, find_shift, shift_over, steady
+from opsagent.analysis.discounts import weighed_by_requests
+from opsagent.domain.scope import Scope
+from opsagent.domain.series import Series
+from opsagent.domain.signals import Signal
+from opsagent.domain.units import Unit
+
+_PER_REQUEST = (Signal.LATENCY, Signal.CLIENT_LATENCY, Signal.ERRORS, Signal.TRAFFIC)
+
+
+class Reading(NamedTuple):
+    series: Series
+    shift: Shift
+
+
+def read(own: list[Series], scope: Scope) -> list[Reading]:
+    """One reading for each signal of a service, or for each of its units that moved."""
+    traffic = next(filter(is_request_rate, own), None)
+    groups: defaultdict[Signal, defaultdict[Unit, list[Reading]]]
+    groups = defaultdict(lambda: defaultdict(list))
+    for series in own:
+        if shift := find_shift(series, scope.window):
+            groups[series.signal][series.unit].append(Reading(series, shift))
+    readings = []
+    for signal, by_unit in groups.items():
+        pooled = [_pooled(group, scope) for group in by_unit.values()]
+        if signal in _PER_REQUEST:
+            pooled = [
+                Reading(series, weighed_by_requests(shift, traffic)) for series, shift in pooled
+            ]
+        usual = max(next(iter(by_unit.values())), key=_is_headline).series
+        moved = [reading for reading in pooled if reading.shift.abnormal]
+        readings += moved or [Reading(usual, steady(usual, scope.window))]
+    return readings
+
+
+def _is_headline(reading: Reading) -> bool:
+    return reading.series.measure.startswith("p99 ")
+
+
+def _pooled(group: list[Reading], scope: Scope) -> Reading:
+    """Percentiles of one latency vote together, so that a jumpy tail alone counts for less."""
+    strongest = max(group, key=lambda reading: reading.shift.strength)
+    if (
+        strongest.series.unit is not Unit.SECONDS
+        or not strongest.shift.span
+        or strongest.shift.bursts
+    ):
+        return strongest
+    votes = [
+        Reading(series, shift)
+        for series, _ in group
+        if (shift := shift_over(series, scope.window, strongest.shift))
+    ]
+    mean = sum(vote.shift.strength for vote in votes) / len(votes)
+    shown = next((v for v in votes if _is_headline(v) and v.shift.abnormal), strongest)
+    return Reading(
+        shown.series, replace(shown.shift, strength=(strongest.shift.strength + mean) / 2)
+    )
+
+
+def is_request_rate(series: Series) -> bool:
+    return (series.signal, series.unit) == (Signal.TRAFFIC, Unit.PER_SECOND)

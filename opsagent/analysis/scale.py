@@ -1,0 +1,54 @@
+"""The scale on which values are compared, and how much a baseline varies on it."""
+
+import math
+
+import numpy as np
+
+from opsagent.domain.series import Floats, Series, median
+from opsagent.domain.signals import Signal
+from opsagent.domain.units import Unit
+
+# Values are compared as log(value + floor), so that changes too small to matter cannot score.
+_FLOORS = {
+    Unit.SECONDS: 0.005,
+    Unit.RATIO: 0.05,
+    Unit.CORES: 0.02,
+    Unit.BYTES: 32e6,
+    Unit.BYTES_PER_SECOND: 1e4,
+    Unit.PER_SECOND: 0.5,
+    Unit.PER_MINUTE: 1.0,
+    Unit.COUNT: 1.0,
+    Unit.UNKNOWN: 0.05,
+}
+_SIGNAL_FLOORS = {
+    (Signal.ERRORS, Unit.RATIO): 0.005,
+    (Signal.ERRORS, Unit.PER_SECOND): 0.05,
+    (Signal.CRASH, Unit.PER_SECOND): 0.001,
+}
+_FILLING = (Signal.CONNECTION_POOL, Signal.DISK, Signal.CPU, Signal.MEMORY)
+_SCARCE_HEADROOM = 0.3
+# No baseline is taken to be steadier than ±10%, or a flat one would make any wobble an alarm.
+_LEAST_SPREAD = 0.1
+# Nor may a few wild samples, such as an earlier outage's, widen it past this.
+_MOST_SPREAD_FROM_OUTLIERS = 0.35
+
+
+def floor_of(series: Series) -> float:
+    return _SIGNAL_FLOORS.get((series.signal, series.unit), _FLOORS[series.unit])
+
+
+def scaled(series: Series, floor: float | None = None) -> Floats:
+    floor = floor or floor_of(series)
+    level = np.log(np.maximum(series.values, 0) + floor)
+    if series.unit is Unit.RATIO and series.signal in _FILLING:
+        # From 70% to full is a small rise, but all of the headroom.
+        level -= np.log(np.clip(1 - series.values, 0, _SCARCE_HEADROOM) + floor)
+    return np.asarray(level)
+
+
+def spread(baseline: Floats) -> float:
+    """The standard deviation, but for the wildest sample in twenty."""
+    deviations = np.sort(np.abs(baseline - median(baseline)))
+    kept = deviations[: len(deviations) - math.ceil(len(deviations) / 20)]
+    most = max(_MOST_SPREAD_FROM_OUTLIERS, 4 * median(deviations))
+    return max(_LEAST_SPREAD, min(most, math.sqrt(float(np.mean(kept**2)))))
