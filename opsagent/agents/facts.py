@@ -26,6 +26,7 @@ def fact(series: Series, shift: Shift, scope: Scope, *, routine: bool = False) -
         unit=series.unit,
         abnormal=bool(shift.span) and not routine,
         routine=routine,
+        tentative=shift.tentative,
         strength=round(shift.strength, 1),
         onset=shift.span.start if shift.span else None,
         ended=shift.ended,

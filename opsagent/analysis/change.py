@@ -30,6 +30,7 @@ class Shift:
     strength: float = 0.0
     span: Span | None = None  # first to last sample at the new level; None where there is none
     ended: float | None = None
+    tentative: bool = False
     bursts: int = 0  # how many separate times it rose, where it did not stay up
     peak: float | None = None  # of a series that stayed normal but for a spike
     trough: float | None = None  # where one that did not rise ended, if far lower
@@ -126,7 +127,8 @@ def _bursts(series: Series, levels: Floats, first: int) -> Shift | None:
         return None
     span = Span(float(series.times[far[0]]), float(series.times[far[-1]]))
     before, during = median(series.values[:first]), median(series.values[far])
-    return Shift(before, during, strength, span, bursts=bursts if bursts > 1 else 0)
+    found = Shift(before, during, strength, span, bursts=bursts if bursts > 1 else 0)
+    return replace(found, tentative=bursts < _LEAST_BURSTS)
 
 
 def _measured(series: Series, levels: Floats, first: int, start: int, stop: int) -> Shift:

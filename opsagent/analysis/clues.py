@@ -37,6 +37,9 @@ class Clue:
     weight: float
 
     def coincides(self, other: "Clue") -> bool:
+        # Doubts must not add up to an incident.
+        if self.fact.tentative or other.fact.tentative:
+            return self is other
         blurred = Span(self.span.start - BLUR_SECONDS, self.span.end + BLUR_SECONDS)
         return blurred.overlaps(other.span)
 

@@ -49,6 +49,7 @@ class Evidence(Model):
     onset: Instant | None = None
     ended: Instant | None = None
     routine: bool = False  # it moved, but just as it did a day earlier
+    tentative: bool = False  # enough for a doubt, never for an incident
     estimated: bool = False  # counted from a sample
     query: str
     curve: Curve | None = None

@@ -217,7 +217,7 @@ class TestNeverHealthy:
         assert "to 90% in 6 bursts from 12:01" in run.facts("api", "errors")[0]["statement"]
 
     def test_where_errors_have_only_just_begun(self, ask, telemetry):
-        telemetry.service("api", since=HOUR / 2, error_ratio=0.7)
+        telemetry.service("api", since=HOUR / 2, error_ratio=0.7, **SLOW)
 
         assert ask().report["verdict"] == "inconclusive"
 
@@ -248,6 +248,15 @@ class TestNeverHealthy:
         telemetry.log("api", line % 200, 60, until=0).log("api", line % 502, 60, since=0)
 
         assert ask().report["verdict"] == "incident"
+
+
+def test_a_corner_that_always_fails_unfelt_is_only_a_minor_change(ask, telemetry):
+    for name in ("flags", "flags-store"):
+        telemetry.service(name, since=-DAY, error_ratio=0.9)
+    telemetry.service("web").call("web", "flags", "flags-store")
+
+    assert ask().report["verdict"] == "healthy"
+    assert "too high to be normal" in ask("--format", "terminal").out.partition("Minor")[2]
 
 
 def test_a_single_spike_is_healthy_but_is_mentioned(ask, telemetry):

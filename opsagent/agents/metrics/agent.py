@@ -99,6 +99,6 @@ def _bad_all_along(
         # Most systems have a corner that always fails. It must not answer every question.
         if twin and past_a_limit(twin, scope.window.shifted(scope.day_earlier)):
             return None
-        high = replace(high, strength=DOUBTFUL)
+        high = replace(high, strength=DOUBTFUL, tentative=True)
     high = weighed_by_requests(high, traffic)
     return undated_fact(series, high, scope, yesterday=False) if high.abnormal else None

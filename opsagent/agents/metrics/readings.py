@@ -47,11 +47,8 @@ def _is_headline(reading: Reading) -> bool:
 def _pooled(group: list[Reading], scope: Scope) -> Reading:
     """Percentiles of one latency vote together, so that a jumpy tail alone counts for less."""
     strongest = max(group, key=lambda reading: reading.shift.strength)
-    if (
-        strongest.series.unit is not Unit.SECONDS
-        or not strongest.shift.span
-        or strongest.shift.bursts
-    ):
+    lasting = strongest.shift.span and not (strongest.shift.bursts or strongest.shift.tentative)
+    if strongest.series.unit is not Unit.SECONDS or not lasting:
         return strongest
     votes = [
         Reading(series, shift)
