@@ -31,6 +31,7 @@ class Shift:
     span: Span | None = None  # first to last sample at the new level; None where there is none
     ended: float | None = None
     tentative: bool = False
+    blip: bool = False  # over almost as soon as it counted
     bursts: int = 0  # how many separate times it rose, where it did not stay up
     peak: float | None = None  # of a series that stayed normal but for a spike
     trough: float | None = None  # where one that did not rise ended, if far lower
@@ -75,7 +76,7 @@ def shift_over(series: Series, window: Span, like: Shift) -> Shift | None:
     stop = np.searchsorted(series.times, like.span.end, side="right")
     if start < LEAST_BASELINE or stop == start:
         return None
-    shift = _measured(series, scaled(series), int(first), int(start), int(stop))
+    shift = _measured(series, scaled(series), int(first), int(start), int(stop), like.blip)
     return replace(shift, span=like.span, ended=like.ended)
 
 
@@ -106,7 +107,8 @@ def _rise(series: Series, levels: Floats, first: int, window: Span) -> Shift | N
         return None
     start, stop = run
     ended = float(series.times[stop]) if count - stop >= needed else None
-    return replace(_measured(series, levels, first, start, stop), ended=ended)
+    blip = bool(ended) and stop - start < 2 * needed
+    return replace(_measured(series, levels, first, start, stop, blip), ended=ended, blip=blip)
 
 
 def _bursts(series: Series, levels: Floats, first: int) -> Shift | None:
@@ -131,13 +133,15 @@ def _bursts(series: Series, levels: Floats, first: int) -> Shift | None:
     return replace(found, tentative=bursts < _LEAST_BURSTS)
 
 
-def _measured(series: Series, levels: Floats, first: int, start: int, stop: int) -> Shift:
+def _measured(
+    series: Series, levels: Floats, first: int, start: int, stop: int, blip: bool
+) -> Shift:
     reference = slice(0, min(start, first) if first >= FULL_BASELINE else start)
     rise = median(levels[start:stop]) - median(levels[reference])
     return Shift(
         before=median(series.values[reference]),
         during=median(series.values[start:stop]),
-        strength=max(0.0, rise / spread(levels[reference])),
+        strength=max(0.0, rise / spread(levels[reference], with_blips=blip)),
         span=Span(float(series.times[start]), float(series.times[stop - 1])),
     )
 

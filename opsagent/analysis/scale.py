@@ -46,9 +46,12 @@ def scaled(series: Series, floor: float | None = None) -> Floats:
     return np.asarray(level)
 
 
-def spread(baseline: Floats) -> float:
-    """The standard deviation, but for the wildest sample in twenty."""
+def spread(baseline: Floats, *, with_blips: bool = False) -> float:
+    """The standard deviation, but for the wildest sample in twenty.
+
+    The baseline's own blips can excuse another blip, and nothing more.
+    """
     deviations = np.sort(np.abs(baseline - median(baseline)))
     kept = deviations[: len(deviations) - math.ceil(len(deviations) / 20)]
-    most = max(_MOST_SPREAD_FROM_OUTLIERS, 4 * median(deviations))
+    most = math.inf if with_blips else max(_MOST_SPREAD_FROM_OUTLIERS, 4 * median(deviations))
     return max(_LEAST_SPREAD, min(most, math.sqrt(float(np.mean(kept**2)))))

@@ -56,6 +56,13 @@ def test_a_spike_smeared_by_a_rate_window_is_still_one_spike():
     assert not shift(values, smear=3).abnormal
 
 
+def test_blips_in_the_baseline_excuse_a_blip_but_not_an_outage():
+    baseline = ([0.2] * 8 + [2] * 2) * 6
+
+    assert not shift(baseline + [0.2] * 9 + [2] * 2 + [0.2] * 9).abnormal
+    assert shift(baseline + [0.2] * 9 + [2] * 11).abnormal
+
+
 def test_traffic_can_be_abnormal_by_falling():
     found = shift([50] * 70 + [2] * 20, signal=Signal.TRAFFIC, unit=Unit.PER_SECOND)
 
