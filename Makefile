@@ -24,6 +24,7 @@ smoke: $(DEV_READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/startup.py
+	$(BIN)/python benchmarks/prompts.py
 
 # Rewrites the picture, the flag reference and the JSON schema from the running product.
 docs: $(READY)

@@ -1,6 +1,7 @@
 """Wiring: the only place that builds sources and workers. Each is imported only when used."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
@@ -14,12 +15,20 @@ from opsagent.supervisor.supervisor import Supervisor
 
 
 def build_masker(settings: Settings) -> Masker:
-    return Masker(settings.mask, [*settings.prometheus.secrets, *settings.loki.secrets])
+    return Masker(settings.mask, settings.secrets)
 
 
 def build_supervisor(settings: Settings, sources: Sources, mask: Masker) -> Supervisor:
     sources = masked(sources, mask)
-    return Supervisor(sources, installed_workers(sources), settings.aliases, settings.timeout, mask)
+    engage = None
+    if settings.model:
+        from opsagent.llm.client import Client
+        from opsagent.supervisor.counsel import Counsel
+
+        skills = settings.skills and settings.skills.expanduser()
+        engage = partial(Counsel, Client(settings, mask), skills, settings.timeout, mask)
+    workers = installed_workers(sources)
+    return Supervisor(sources, workers, settings.aliases, settings.timeout, mask, engage)
 
 
 def demo_sources(now: float, zone: ZoneInfo) -> Sources:
@@ -46,9 +55,9 @@ def live_sources(settings: Settings, mask: Masker) -> Sources:
     from opsagent.sources.loki.source import Loki
     from opsagent.sources.prometheus.source import Prometheus
 
-    return Sources(
-        metrics=Prometheus(Server("Prometheus", prometheus, mask), prometheus.service_label)
-        if prometheus.url
-        else None,
-        logs=Loki(Server("Loki", loki, mask), loki.service_label) if loki.url else None,
-    )
+    metrics = logs = None
+    if prometheus.url:
+        metrics = Prometheus(Server("Prometheus", prometheus, mask), prometheus.service_label)
+    if loki.url:
+        logs = Loki(Server("Loki", loki, mask), loki.service_label)
+    return Sources(metrics=metrics, promql=metrics, logs=logs)

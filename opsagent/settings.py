@@ -1,6 +1,7 @@
 """Settings. A flag beats the environment, which beats .env, which beats the TOML file."""
 
 import os
+import re
 import tomllib
 from difflib import get_close_matches
 from pathlib import Path
@@ -31,16 +32,26 @@ _ENV_FILE = Path(".env")
 _FLAGS = {"prometheus.url": "--prometheus", "loki.url": "--loki", "timeout": "--timeout"}
 
 
-def _address(url: str) -> str:
+def _address(url: str, query: bool = False) -> str:
     url = url.strip()
     try:
         parts = urlsplit(url)
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
         valid = False
-    if not valid or parts.query or parts.fragment or " " in url or not url.isprintable():
+    if (
+        not valid
+        or (parts.query and not query)
+        or parts.fragment
+        or " " in url
+        or not url.isprintable()
+    ):
         raise ValueError("must be an address such as http://localhost:9090, with no query string")
     return url.rstrip("/")
+
+
+def _model_address(url: str) -> str:
+    return _address(url, query=True)  # Azure's has an api-version
 
 
 def _header_value(text: str) -> str:
@@ -87,6 +98,25 @@ class ServerSettings(BaseModel):
         return [*known, self.login[1]] if self.login else known
 
 
+_HeaderSecret = Annotated[SecretStr, AfterValidator(_header_secret)]
+
+
+class LlmSettings(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    rounds: int = Field(default=3, ge=0)
+    tool_calls: int = Field(default=6, ge=0)
+    calls: int = Field(default=16, ge=1)
+    tokens: int = Field(default=60_000, ge=1)
+    timeout: float | None = Field(default=None, gt=0, le=86_400)
+    context_tokens: int = Field(default=4096, ge=2048)
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    max_tokens: int | None = Field(default=None, ge=1)
+    headers: dict[str, _HeaderSecret] = Field(default_factory=dict)
+    body: dict[str, Any] = Field(default_factory=dict)
+    models: dict[str, str] = Field(default_factory=dict)
+
+
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(
         env_prefix="OPSAGENT_",
@@ -103,6 +133,20 @@ class Settings(BaseSettings):
     timeout: float = Field(default=60, gt=0, le=86_400)
     aliases: dict[str, str] = Field(default_factory=dict)
     mask: tuple[str, ...] = ()
+    model: str | None = None
+    # The aliases keep these two variables free of our prefix.
+    openai_base_url: Annotated[str, AfterValidator(_model_address)] | None = Field(
+        default=None, validation_alias="openai_base_url"
+    )
+    openai_api_key: _HeaderSecret | None = Field(default=None, validation_alias="openai_api_key")
+    llm: LlmSettings = LlmSettings()
+    skills: Path | None = None
+
+    @property
+    def secrets(self) -> list[str]:
+        signing = (v for k, v in self.llm.headers.items() if re.search("(?i)auth|key|token", k))
+        own = [secret.get_secret_value() for secret in (self.openai_api_key, *signing) if secret]
+        return [*own, *self.prometheus.secrets, *self.loki.secrets]
 
 
 def load_settings(flags: dict[str, Any]) -> Settings:
@@ -113,7 +157,7 @@ def load_settings(flags: dict[str, Any]) -> Settings:
     except (OSError, UnicodeError) as error:
         raise UsageError(f"Cannot read {_ENV_FILE}: {error}.", "Save it as UTF-8.") from error
     path = _home(dotenv.env_vars.get("opsagent_home")) / "config.toml"
-    from_file = _read_toml(path)
+    from_file = {"skills": path.with_name("skills")} | _read_toml(path)
 
     class Layered(Settings):
         @classmethod
@@ -160,9 +204,9 @@ def _read_toml(path: Path) -> dict[str, Any]:
             f"{path} is not valid TOML: {error}.", "Mend that place; the file must be UTF-8."
         ) from None
     _refuse_unknown_keys(table, Settings, path)
-    for server in ("prometheus", "loki"):
-        if isinstance(table.get(server), dict):
-            _refuse_unknown_keys(table[server], ServerSettings, path)
+    for name, field in Settings.model_fields.items():
+        if isinstance(field.default, BaseModel) and isinstance(table.get(name), dict):
+            _refuse_unknown_keys(table[name], type(field.default), path)
     return table
 
 
@@ -176,7 +220,7 @@ def _invalid(error: ValidationError, path: Path) -> UsageError:
     """Never repeats the value, which may be a credential."""
     first = error.errors()[0]
     key = ".".join(map(str, first["loc"]))
-    variable = "OPSAGENT_" + key.replace(".", "_").upper()
+    variable = ("" if key.startswith("openai") else "OPSAGENT_") + key.replace(".", "_").upper()
     flag = f"{_FLAGS[key]}, " if key in _FLAGS else ""
     reason = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
     return UsageError(

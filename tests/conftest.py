@@ -8,6 +8,8 @@ from typer.testing import CliRunner
 
 from opsagent.cli.main import app
 from tests.support import servers
+from tests.support.scripted_model import ScriptedModel
+from tests.support.stand_ins import serving
 from tests.support.telemetry import Telemetry
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
@@ -16,6 +18,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--record-loki", action="store_true", help="Record real Loki's answers anew.")
+    parser.addoption("--gguf", help="Also test with this model file, on a real llama-server.")
 
 
 def pytest_configure(config):
@@ -36,7 +39,11 @@ def pytest_terminal_summary(terminalreporter):
 def home(tmp_path, monkeypatch):
     """No test sees the developer's settings."""
     for name in os.environ:
-        if name.startswith("OPSAGENT_") or name in ("COLUMNS", "FORCE_COLOR", "NO_COLOR"):
+        if name.startswith(("OPSAGENT_", "OPENAI_")) or name in (
+            "COLUMNS",
+            "FORCE_COLOR",
+            "NO_COLOR",
+        ):
             monkeypatch.delenv(name)
     folder = tmp_path / "home"
     folder.mkdir()
@@ -94,3 +101,22 @@ def loki(tmp_path_factory):
 @pytest.fixture
 def telemetry(tmp_path):
     return Telemetry(tmp_path / "export")
+
+
+@pytest.fixture
+def model(home, monkeypatch):
+    """Names a model, served by a script. Each role behaves well unless the test scripts it."""
+    scripted = ScriptedModel()
+    with serving(scripted.respond) as url:
+        monkeypatch.setenv("OPSAGENT_MODEL", "scripted")
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{url}/v1")
+        yield scripted
+    scripted.assert_played_out()
+
+
+@pytest.fixture
+def failing_api(investigate, telemetry):
+    """Asks about a small incident with metrics and logs."""
+    telemetry.service("api", error_ratio=0.2).service("mail").log("mail", "INFO sent {n}", 5)
+    telemetry.log("api", "INFO ok {n}", 5).log("api", "ERROR [t-{n}] lock wait {n}", 30, since=0)
+    return lambda *flags, about="what broke?": investigate(about, *telemetry.flags(), *flags)

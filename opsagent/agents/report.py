@@ -12,12 +12,13 @@ from opsagent.domain.units import listed, quantity
 
 
 def write_report(case: Casefile, summary: Summary) -> Report:
+    gaps = sorted(dict.fromkeys([*case.gaps, *summary.gaps]), key=lambda gap: not gap.degrades)
     return Report(
         question=case.question,
         verdict=case.diagnosis.verdict,
-        degraded=case.degraded,
+        degraded=any(gap.degrades for gap in gaps),
         has_data=case.has_data,
-        summary=summary.conclusion,
+        summary=summary.models_conclusion.text if summary.models_conclusion else summary.conclusion,
         scope=case.scope,
         onset=case.diagnosis.onset,
         suspects=case.diagnosis.suspects,
@@ -26,9 +27,10 @@ def write_report(case: Casefile, summary: Summary) -> Report:
         timeline=tuple(sorted(_timeline(case), key=lambda moment: moment.time)),
         evidence=case.evidence,
         inferences=summary.inferences,
+        notes=case.notes,
         ruled_out=summary.ruled_out,
         actions=summary.actions,
-        gaps=case.gaps,
+        gaps=tuple(gaps),
         tasks=case.tasks,
     )
 

@@ -1,11 +1,15 @@
 """What a worker is, and what it is handed."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol, runtime_checkable
 
+from pydantic import BaseModel
+
+from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.context import Context
-from opsagent.domain.evidence import Finding
+from opsagent.domain.errors import ToolRefusedError
+from opsagent.domain.evidence import Evidence, Finding
 from opsagent.domain.plan import Task
 from opsagent.domain.scope import Scope
 
@@ -27,3 +31,47 @@ class Worker(Protocol):
 
     def sweep(self, assignment: Assignment) -> Finding:
         """A fixed overview, in a few aggregate queries."""
+
+
+@dataclass(frozen=True, slots=True)
+class ToolResult:
+    evidence: Sequence[Evidence] = ()  # measured by code
+    remarks: Sequence[str] = ()  # for this worker's model alone
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    description: str
+    arguments: type[BaseModel]
+    run: Callable[[Any], ToolResult]  # may raise ToolRefusedError
+
+
+@dataclass(frozen=True, slots=True)
+class Lead:
+    """What a worker's tools start from."""
+
+    scope: Scope
+    swept: Sequence[Evidence]
+    names: ServiceNames
+    context: Context
+
+    def service(self, asked: str) -> str:
+        if len(found := self.names.resolve(asked)) != 1:
+            nearest = ", ".join(self.names.nearest(asked, 5))
+            raise ToolRefusedError("There is no such service.", f"The nearest are: {nearest}.")
+        return found[0]
+
+
+@runtime_checkable
+class Digger(Protocol):
+    """A worker that can follow up on its sweep, where there is a model."""
+
+    def instructions(self) -> str: ...
+
+    def tools(self, lead: Lead) -> list[Tool]: ...
+
+
+def stamped(fact: Evidence, task: Task, number: int) -> Evidence:
+    """With an id that no task running beside this one can give."""
+    return fact.model_copy(update={"id": f"{task.id}.{number}", "agent": task.agent})

@@ -54,7 +54,10 @@ def investigate(
         str | None, _option("--tz", "ZONE", "Read and show times in this zone, not the machine's.")
     ] = None,
     now: Annotated[str | None, _option("--now", "TIME", "Take this as the present.")] = None,
-    no_model: Annotated[bool, Option("--no-model", help="Use no language model.")] = False,
+    model: Annotated[
+        str | None, _option("--model", "NAME", "Go deeper with this language model.")
+    ] = None,
+    no_model: Annotated[bool, Option("--no-model", help="Use none, even if one is set.")] = False,
     output_format: Annotated[
         Format, _option("--format", "FORMAT", "terminal (the default), json or markdown.")
     ] = Format.TERMINAL,
@@ -70,6 +73,9 @@ def investigate(
     timeout: Annotated[
         float | None, _option("--timeout", "SECONDS", "Each task's limit.  [default: 60]")
     ] = None,
+    audit: Annotated[
+        Path | None, _option("--audit", "FILE", "Append every step of the run, as JSON lines.")
+    ] = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Print the scope and the plan, and run no task.")
     ] = False,
@@ -80,15 +86,17 @@ def investigate(
     """Answer a question about an incident: the cause, the evidence, and what to do."""
     with exiting_cleanly() as stderr:
         from opsagent import app
-        from opsagent.cli.output import write
-        from opsagent.render.progress import showing_progress
+        from opsagent.cli.output import listening, write
+        from opsagent.domain.report import DryRun
         from opsagent.settings import load_settings
         from opsagent.supervisor.scope import Request
         from opsagent.supervisor.when import TimeFlags, read_now, read_zone
 
         _check(question, demo, bool(paths), bool(prometheus or loki))
+        if no_model:
+            model = ""
         servers = {"prometheus": _given(url=prometheus), "loki": _given(url=loki)}
-        settings = load_settings(_given(timeout=timeout, timezone=tz, **servers))
+        settings = load_settings(_given(timeout=timeout, timezone=tz, model=model, **servers))
         stderr.mask = mask = app.build_masker(settings)
         zone = read_zone(settings.timezone or None)
         times = TimeFlags(at, since, start, end)
@@ -98,13 +106,13 @@ def investigate(
         else:
             sources = app.file_sources(paths, zone) if paths else app.live_sources(settings, mask)
         supervisor = app.build_supervisor(settings, sources, mask)
-        if dry_run:
-            plan = supervisor.dry_run(request)
-            write(plan, output_format, output, verbose)
-            raise typer.Exit(Exit.OK if plan.tasks else Exit.USAGE)
-        with showing_progress(sys.stderr) as listener:
-            report = supervisor.investigate(request, listener)
-        write(report, output_format, output, verbose)
+        with listening(audit) as (listener, end_progress):
+            run = supervisor.dry_run if dry_run else supervisor.investigate
+            report = run(request, listener)
+            end_progress()
+            write(report, output_format, output, verbose)
+        if isinstance(report, DryRun):
+            raise typer.Exit(Exit.OK if report.tasks else Exit.USAGE)
         on_screen = output_format is Format.TERMINAL and not output and sys.stdout.isatty()
         if not on_screen:
             _warn(report, stderr)
@@ -130,7 +138,7 @@ def _warn(report: "Report", stderr: Stderr) -> None:
     if not (report.tasks and report.has_data):
         stderr.say(f"Error: {report.summary}")
     for gap in report.gaps:
-        if gap.partial or not report.has_data:
+        if gap.degrades or not report.has_data:
             stderr.say(gap.text)
 
 

@@ -1,14 +1,34 @@
-"""Writes a report in the chosen format, to a file or to standard output."""
+"""Where a run's output goes: its progress, its audit log, and the report in the chosen format."""
 
 import io
 import os
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TextIO
 
 from opsagent.cli.options import Format
 from opsagent.domain.errors import OutputError
+from opsagent.domain.events import Event, Listener
 from opsagent.domain.report import DryRun, Report
+from opsagent.render.audit import AuditLog
+from opsagent.render.progress import showing_progress
+
+
+@contextmanager
+def listening(audit: Path | None) -> Iterator[tuple[Listener, Callable[[], None]]]:
+    """A listener for the run, and a way to clear the progress display before the report."""
+    with ExitStack() as whole:
+        listeners: list[Listener] = [whole.enter_context(closing(AuditLog(audit)))] if audit else []
+        display = whole.enter_context(ExitStack())
+        listeners.append(display.enter_context(showing_progress(sys.stderr)))
+
+        def tell_all(event: Event) -> None:
+            for listener in listeners:
+                listener(event)
+
+        yield tell_all, display.close
 
 
 def write(document: Report | DryRun, chosen: Format, path: Path | None, verbose: bool) -> None:

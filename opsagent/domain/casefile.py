@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from opsagent.domain.diagnosis import Diagnosis, Suspect
-from opsagent.domain.evidence import Evidence, Gap, Statement
+from opsagent.domain.evidence import Evidence, Gap, Note, Statement
 from opsagent.domain.plan import Status, TaskRecord
 from opsagent.domain.report import Action
 from opsagent.domain.scope import Scope
@@ -16,11 +16,12 @@ class Casefile:
     scope: Scope
     diagnosis: Diagnosis
     evidence: tuple[Evidence, ...]  # what bears on the question, under its short ids
+    notes: tuple[Note, ...]
     services_judged: int
     callees: tuple[str, ...]  # of the first suspect
     gaps: tuple[Gap, ...]
     tasks: tuple[TaskRecord, ...]
-    degraded: bool
+    degraded: bool  # by missing data, not by the model
     has_data: bool
 
     @property
@@ -29,7 +30,11 @@ class Casefile:
 
     @property
     def failed_tasks(self) -> list[TaskRecord]:
-        return [task for task in self.tasks if task.status is not Status.OK]
+        return [task for task in self.tasks if task.sweeps and task.status is not Status.OK]
+
+    @property
+    def all_failed(self) -> bool:
+        return len(self.failed_tasks) == sum(task.sweeps for task in self.tasks)
 
     def facts(self, service: str, *signals: Signal) -> list[Evidence]:
         return [f for f in self.evidence if f.service == service and f.signal in signals]
@@ -45,3 +50,6 @@ class Summary:
     inferences: tuple[Statement, ...]
     ruled_out: tuple[Statement, ...]
     actions: tuple[Action, ...]
+    models_conclusion: Statement | None = None
+    second_opinion: Statement | None = None
+    gaps: tuple[Gap, ...] = ()

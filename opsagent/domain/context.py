@@ -1,10 +1,11 @@
 """What travels with every request that a task makes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from opsagent.domain.deadline import Deadline
-from opsagent.domain.events import Listener, QuerySent
+from opsagent.domain.events import Listener, Queried
 from opsagent.domain.evidence import Gap
 
 
@@ -17,10 +18,23 @@ class Context:
     gaps: list[Gap] = field(default_factory=list)
     last_source: str = ""  # whom a timeout was waiting for
 
-    def sending(self, source: str, query: str) -> None:
+    @contextmanager
+    def querying(self, source: str, query: str) -> Iterator[dict[str, int]]:
+        """The block notes the size of the answer in what it is given; the data is not logged."""
         self.deadline.check()
         self.last_source = source
-        self.emit(QuerySent(self.task_id, self.mask(source), self.mask(query)))
+        size: dict[str, int] = {}
+        started, error = self.deadline.elapsed, None
+        try:
+            yield size
+        except Exception as failure:
+            error = self.mask(str(failure))
+            raise
+        finally:
+            seconds = round(self.deadline.elapsed - started, 3)
+            self.emit(
+                Queried(self.task_id, self.mask(query), size, error, seconds, self.mask(source))
+            )
 
     def note_gap(self, text: str, *, partial: bool = False) -> None:
         self.gaps.append(Gap(text=self.mask(text), partial=partial))

@@ -31,6 +31,12 @@ class Deadline:
         if not self.remaining:
             raise OutOfTimeError(f"No result within {duration(self.seconds)}.", "Raise --timeout.")
 
+    def sleep(self, seconds: float) -> None:
+        woken = threading.Event()
+        with self.aborting(woken.set):
+            woken.wait(seconds)
+        self.check()
+
     def cancel(self) -> None:
         with self._lock:
             self._cancelled = True

@@ -30,5 +30,17 @@ class PlanError(OpsagentError):
     """A plan that no repair can make runnable."""
 
 
+class ModelError(OpsagentError):
+    """A model call failed, or its answer was unusable. Rules stand in."""
+
+
+class ModelDownError(ModelError):
+    """The model will not answer anything else in this run either."""
+
+
+class ToolRefusedError(OpsagentError):
+    """A model's tool call was turned down, in words that it can act on."""
+
+
 class OutputError(OpsagentError):
     """A report was made but could not be written."""

@@ -1,10 +1,11 @@
 """Measured facts, and what one task found."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from pydantic import Field
 
+from opsagent.domain.errors import ModelDownError
 from opsagent.domain.model import Model
 from opsagent.domain.signals import Signal
 from opsagent.domain.time import Instant
@@ -51,6 +52,8 @@ class Evidence(Model):
     routine: bool = False  # it moved, but just as it did a day earlier
     tentative: bool = False  # enough for a doubt, never for an incident
     estimated: bool = False  # counted from a sample
+    tool: str | None = None  # the follow-up that measured it; None for a sweep
+    model_written: bool = False  # a model wrote its query, so it is shown but never ranked
     query: str
     curve: Curve | None = None
     pattern: LogPattern | None = None
@@ -69,10 +72,17 @@ class Statement(Model):
 
     text: str
     evidence: tuple[str, ...] = ()
+    by: str | None = None  # the role in which a model wrote it; None where code did
 
     @classmethod
     def citing(cls, text: str, facts: Iterable[Evidence]) -> "Statement":
         return cls(text=text, evidence=tuple(fact.id for fact in facts))
+
+
+class Note(Statement):
+    """A checked sentence from a worker's model."""
+
+    kind: Literal["saw", "normal", "infers"]
 
 
 class Gap(Model):
@@ -81,6 +91,16 @@ class Gap(Model):
     text: str
     partial: bool = False  # a source answered only in part, which degrades the report
     blind: bool = False  # nothing failed, but so much is unseen that health cannot be claimed
+    model_failed: bool = False  # degrades the report, but has no bearing on the verdict
+
+    @property
+    def degrades(self) -> bool:
+        return self.partial or self.model_failed
+
+    @classmethod
+    def of_model(cls, role: str, error: Exception) -> "Gap":
+        whose = "" if isinstance(error, ModelDownError) else f" as {role}"
+        return cls(text=f"The model failed{whose}, so rules stood in. {error}", model_failed=True)
 
 
 class Call(NamedTuple):
@@ -92,6 +112,7 @@ class Finding(Model):
     """One task's result. Its normal evidence is what it ruled out."""
 
     evidence: tuple[Evidence, ...] = ()
+    notes: tuple[Note, ...] = ()
     calls: tuple[Call, ...] = ()
     gaps: tuple[Gap, ...] = ()
     has_data: bool = True  # false where the source holds nothing in the window

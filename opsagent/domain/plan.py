@@ -12,6 +12,7 @@ class Task(Model):
     agent: str
     instruction: str = ""
     depends_on: tuple[str, ...] = ()
+    sweeps: bool = True  # false for an agent's further tasks, which only follow up
 
 
 class Plan(Model):

@@ -4,7 +4,7 @@ from enum import StrEnum
 from typing import Literal
 
 from opsagent.domain.diagnosis import Suspect, Verdict
-from opsagent.domain.evidence import Evidence, Gap, Statement
+from opsagent.domain.evidence import Evidence, Gap, Note, Statement
 from opsagent.domain.model import Model
 from opsagent.domain.plan import TaskRecord
 from opsagent.domain.scope import Scope
@@ -17,8 +17,7 @@ class Urgency(StrEnum):
     LATER = "later"
 
 
-class Action(Model):
-    text: str
+class Action(Statement):
     urgency: Urgency
 
 
@@ -34,8 +33,17 @@ class Usage(Model):
     seconds: float = 0.0
 
 
+class ModelUse(Model):
+    name: str
+    conclusion: Statement | None = None  # where the summary is the model's
+    second_opinion: Statement | None = None
+    dropped_sentences: int = 0  # they failed the check against the evidence
+    skills: tuple[str, ...] = ()
+
+
 class Report(Model):
     schema_version: Literal[1] = 1
+    trace_id: str = ""
     question: str
     verdict: Verdict
     degraded: bool = False
@@ -50,11 +58,13 @@ class Report(Model):
     timeline: tuple[Moment, ...] = ()
     evidence: tuple[Evidence, ...] = ()
     inferences: tuple[Statement, ...] = ()  # reasoned from the evidence, not measured
+    notes: tuple[Note, ...] = ()
     ruled_out: tuple[Statement, ...] = ()
     actions: tuple[Action, ...] = ()
     gaps: tuple[Gap, ...] = ()
     tasks: tuple[TaskRecord, ...] = ()
     repairs: tuple[str, ...] = ()
+    model: ModelUse | None = None
     usage: Usage = Usage()
 
 

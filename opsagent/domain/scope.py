@@ -1,5 +1,6 @@
 """Where and when to look."""
 
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
@@ -32,6 +33,9 @@ class Scope(Model):
     def day_earlier(self) -> float:
         """Seconds to add for the same time of day yesterday, even across a clock change."""
         return (self._local(self.start) - timedelta(days=1)).timestamp() - self.start
+
+    def also_about(self, services: Sequence[str]) -> "Scope":
+        return self.model_copy(update={"services": (*self.services, *services)})
 
     def clock(self, instant: float) -> str:
         """The time of day, with the day where the window alone would leave it in doubt."""

@@ -18,6 +18,7 @@ class Signal(StrEnum):
     LOG_ERRORS = "log-errors"
     LOG_PATTERN = "log-pattern"
     EXCEPTIONS = "exceptions"
+    OTHER = "other"
 
 
 # What callers feel.

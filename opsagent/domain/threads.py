@@ -5,11 +5,16 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import TypeVar
+
+from opsagent.domain.deadline import Deadline
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+# On Windows, Ctrl-C does not interrupt a wait.
+LONGEST_WAIT = 0.2
 
 
 def start(work: Callable[[], Result], name: str) -> Future[Result]:
@@ -23,6 +28,18 @@ def start(work: Callable[[], Result], name: str) -> Future[Result]:
 
     threading.Thread(target=run, name=f"opsagent-{name}", daemon=True).start()
     return future
+
+
+def within(deadline: Deadline, work: Callable[[], Result]) -> Result:
+    """Raises `OutOfTimeError` at the deadline, even if the work cannot be interrupted."""
+    future = start(work, "call")
+    try:
+        while not future.done():
+            deadline.check()
+            wait([future], min(deadline.remaining, LONGEST_WAIT))
+        return future.result()
+    finally:
+        deadline.cancel()
 
 
 def side_by_side(work: Callable[[Item], Result], items: Sequence[Item], width: int) -> list[Result]:

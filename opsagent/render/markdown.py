@@ -27,7 +27,7 @@ def _report(report: Report) -> str:
     title = report.verdict.replace("_", " ").capitalize()
     if report.suspects and report.verdict is Verdict.INCIDENT:
         title += f": {escaped(report.suspects[0].service)}, {report.suspects[0].kind}"
-    blocks = [f"# {title}", escaped(report.summary), _bullets(_particulars(report))]
+    blocks = [f"# {title}", _cited(shared.conclusion(report)), _bullets(_particulars(report))]
     clock = report.scope.clock
     sections = {
         "Impact": _bullets(map(_cited, report.impact)),
@@ -35,11 +35,16 @@ def _report(report: Report) -> str:
         "Suspects": _suspects(report, report.suspects),
         "Elsewhere": _suspects(report, report.elsewhere),
         "Evidence": _evidence(report),
-        "Inferred from the evidence": _bullets(map(_cited, report.inferences)),
+        "Inferred from the evidence": _bullets(map(_cited, shared.reasoning(report))),
+        "Second opinion": _bullets(map(_cited, shared.second_opinion(report))),
+        "The workers' findings": _bullets(
+            f"{escaped(note.by or '')}: {_cited(note)}"
+            for note in report.notes
+            if note.kind != "infers"
+        ),
         "Ruled out": _bullets(map(_cited, report.ruled_out)),
         "Actions": _bullets(
-            f"[ ] **{action.urgency.capitalize()}:** {escaped(action.text)}"
-            for action in report.actions
+            f"[ ] **{action.urgency.capitalize()}:** {_cited(action)}" for action in report.actions
         ),
         "Not seen": _bullets(escaped(gap.text) for gap in report.gaps),
         "Log examples": _fenced(
@@ -74,7 +79,7 @@ def _particulars(report: Report) -> Iterator[str]:
         yield "**Degraded:** part of the investigation failed; see what was not seen."
     yield f"**Question:** {escaped(report.question)}"
     yield f"**Window:** {escaped(shared.window(report))}"
-    yield f"**Investigation:** {shared.effort(report)}"
+    yield f"**Investigation:** {escaped(shared.effort(report))}; trace `{report.trace_id}`"
 
 
 def _suspects(report: Report, suspects: tuple[Suspect, ...]) -> str:
@@ -104,8 +109,8 @@ def _evidence(report: Report) -> str:
 
 
 def _cited(statement: Statement) -> str:
-    ids = shared.citation(statement.evidence)
-    return escaped(statement.text) + (f" ({ids})" if ids else "")
+    backing = f" ({shared.backing(statement)})" if statement.evidence else ""
+    return escaped(statement.text) + backing
 
 
 def _bullets(items: Iterable[str]) -> str:

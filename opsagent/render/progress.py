@@ -5,7 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
-from opsagent.domain.events import Event, Listener, QuerySent, TaskEnded, TaskStarted
+from opsagent.domain.events import (
+    Event,
+    Listener,
+    ModelAsked,
+    Planned,
+    Queried,
+    TaskEnded,
+    TaskStarted,
+)
 from opsagent.domain.units import counted
 
 
@@ -39,15 +47,20 @@ def _live(stream: TextIO) -> Iterator[Listener]:
         redirect_stdout=False,
         redirect_stderr=False,
     )
-    scope = progress.add_task("scope", total=1, state="finding the services")
-    rows, queries = {}, Counter[str]()
+    first = progress.add_task("planner", total=1, state="finding the services")
+    rows, queries = {"planner": first}, Counter[str]()
 
     def show(event: Event) -> None:
         match event:
+            case Planned():
+                progress.update(first, completed=1, state="ok")
+            case ModelAsked(task_id):
+                if task_id not in rows:
+                    rows[task_id] = progress.add_task(task_id, total=1, state="")
+                progress.update(rows[task_id], state="waiting for the model")
             case TaskStarted(task):
-                progress.update(scope, completed=1, state="ok")
                 rows[task.id] = progress.add_task(task.agent, total=1, state="")
-            case QuerySent(task_id) if task_id in rows:
+            case Queried(task_id) if task_id in rows:
                 queries[task_id] += 1
                 progress.update(rows[task_id], state=counted(queries[task_id], "query", "queries"))
             case TaskEnded(record) if record.id in rows:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from opsagent.domain.diagnosis import Suspect, Verdict
-from opsagent.domain.evidence import Curve, Evidence
+from opsagent.domain.evidence import Curve, Evidence, Statement
 from opsagent.domain.report import Report
 from opsagent.domain.signals import SYMPTOMS, Signal
 from opsagent.domain.units import counted
@@ -56,7 +56,7 @@ def chain(report: Report) -> list[Evidence]:
         asked = [fact for fact in report.evidence if fact.service in report.scope.services]
         vital = [fact for fact in report.evidence if fact.signal in (*SYMPTOMS, Signal.LOG_ERRORS)]
         usual = asked or sorted(vital, key=lambda fact: fact.signal is not Signal.LATENCY)
-        return [fact for fact in usual if not fact.abnormal]
+        return [fact for fact in usual if not (fact.abnormal or fact.model_written)]
     by_id = {fact.id: fact for fact in report.evidence}
     leads = [
         report.suspects[0],
@@ -71,7 +71,9 @@ def chain(report: Report) -> list[Evidence]:
 def minor_changes(report: Report) -> list[Evidence]:
     """What moved, but too little to make its service a suspect."""
     named = {s.service for s in report.elsewhere} | {n for s in report.elsewhere for n in s.affects}
-    changed = [fact for fact in report.evidence if fact.abnormal and fact.service not in named]
+    changed = [
+        f for f in report.evidence if f.abnormal and not f.model_written and f.service not in named
+    ]
     return [] if report.suspects else sorted(changed, key=lambda fact: -fact.strength)
 
 
@@ -83,4 +85,35 @@ def window(report: Report) -> str:
 
 
 def effort(report: Report) -> str:
-    return f"{counted(report.usage.queries, 'query', 'queries')} in {report.usage.seconds:.1f} s"
+    usage = report.usage
+    text = f"{counted(usage.queries, 'query', 'queries')} in {usage.seconds:.1f} s"
+    if not (model := report.model):
+        return text
+    tokens = counted(usage.prompt_tokens + usage.completion_tokens, "token")
+    parts = [text, f"{counted(usage.model_calls, 'call')} to {model.name}, {tokens}"]
+    if model.dropped_sentences:
+        parts.append(
+            f"{counted(model.dropped_sentences, 'sentence')} of it left out as unsupported"
+        )
+    return " · ".join([*parts, f"skills: {', '.join(model.skills)}"] if model.skills else parts)
+
+
+def conclusion(report: Report) -> Statement:
+    return (report.model and report.model.conclusion) or Statement(text=report.summary)
+
+
+def reasoning(report: Report) -> list[Statement]:
+    return [*report.inferences, *(note for note in report.notes if note.kind == "infers")]
+
+
+def second_opinion(report: Report) -> list[Statement]:
+    return [opinion] if report.model and (opinion := report.model.second_opinion) else []
+
+
+def backing(statement: Statement) -> str:
+    """'E1, E2', with a mark where a model wrote the sentence."""
+    return ("model: " if statement.by else "") + citation(statement.evidence)
+
+
+def model_written(report: Report) -> list[Evidence]:
+    return [fact for fact in report.evidence if fact.model_written]

@@ -89,19 +89,21 @@ class _Layout:
         if report.verdict is Verdict.OUT_OF_SCOPE:
             return Group(self._banner(), _text(report.summary))
         timeline = [(_text(clock(m.time), "cyan"), _cited(m)) for m in report.timeline]
-        actions = [(_text(a.urgency, "bold"), _text(a.text)) for a in report.actions]
-        gaps = [[_text(gap.text, "yellow" if gap.partial else "")] for gap in report.gaps]
-        failures = sum(gap.partial for gap in report.gaps)
+        actions = [(_text(a.urgency, "bold"), _cited(a)) for a in report.actions]
+        gaps = [[_text(gap.text, "yellow" if gap.degrades else "")] for gap in report.gaps]
+        failures = sum(gap.degrades for gap in report.gaps)
         return Group(
             self._banner(),
-            _text(report.summary, "bold"),
+            _cited(shared.conclusion(report), "bold"),
             _text(shared.window(report), "dim"),
             *([_text(shared.SIMULATED, "magenta")] if report.simulated else []),
             *_section("Impact", self._cut([[_cited(one)] for one in report.impact])),
             *_section("Timeline", self._cut(timeline[:-1], 1) + timeline[-1:]),
             *_section("Evidence", self._evidence()),
             *_section("Minor", self._minor()),
-            *_section("Inferred", self._cut([[_cited(one)] for one in report.inferences])),
+            *_section("Inferred", self._cut([[_cited(one)] for one in shared.reasoning(report)])),
+            *_section("Follow-up", self._follow_ups()),
+            *_section("2nd view", [[_cited(one)] for one in shared.second_opinion(report)]),
             *_section("Or else", self._cut([self._suspect(s) for s in shared.rivals(report)], 2)),
             *_section("Elsewhere", self._cut([self._suspect(s) for s in report.elsewhere])),
             *_section("Ruled out", self._cut([[_cited(one)] for one in report.ruled_out])),
@@ -154,6 +156,10 @@ class _Layout:
         facts = [] if self.most_facts is None else shared.minor_changes(self.report)
         return self._cut([self._fact(fact, plain=False) for fact in facts])
 
+    def _follow_ups(self) -> list[_Row]:
+        facts = [] if self.most_facts is None else shared.model_written(self.report)
+        return self._cut([self._fact(fact, plain=False) for fact in facts], 1)
+
     def _fact(self, fact: Evidence, plain: bool) -> _Row:
         line = shared.sparkline(fact.curve, 16 if self.width >= WIDTH else 10)
         statement = _text(fact.statement if plain else f"{fact.service}: {fact.statement}")
@@ -165,6 +171,8 @@ def _queries(report: Report) -> Iterator[RenderableType]:
         (_text(t.id), _text(t.agent), _text(t.status), _text(f"{t.seconds:.2f} s"))
         for t in report.tasks
     ]
+    notes = [(_text(n.by or "", "dim"), _cited(n)) for n in report.notes if n.kind != "infers"]
+    yield from _section("Findings", notes)
     yield from _section("Tasks", tasks)
     yield from _section("Repairs", [[_text(repair)] for repair in report.repairs])
     examples = [
@@ -198,10 +206,6 @@ def _text(text: str, style: str = "") -> Text:
     return Text(one_line(text), style)
 
 
-def _cited(statement: Statement) -> Text:
-    text = _text(statement.text)
-    return (
-        text.append(f" [{shared.citation(statement.evidence)}]", "dim")
-        if statement.evidence
-        else text
-    )
+def _cited(statement: Statement, style: str = "") -> Text:
+    backing = f" [{shared.backing(statement)}]" if statement.evidence else ""
+    return Text.assemble(_text(statement.text, style), (backing, "dim"))

@@ -1,15 +1,15 @@
 """The one boundary at which text from a source is masked. Nothing above it sees the original."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from opsagent.domain.context import Context
 from opsagent.domain.evidence import Call, Gap
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
 from opsagent.domain.series import Series
-from opsagent.domain.text import one_line
+from opsagent.domain.text import MASK, one_line
 from opsagent.domain.time import Span
-from opsagent.sources.protocols import LogSource, MetricSource, Source, Sources
+from opsagent.sources.protocols import LogSource, MetricSource, PromqlSource, Source, Sources
 
 Mask = Callable[[str], str]
 
@@ -20,6 +20,7 @@ def masked(sources: Sources, mask: Mask) -> Sources:
         sources,
         metrics=sources.metrics and _MaskedMetrics(sources.metrics, mask, names),
         logs=sources.logs and _MaskedLogs(sources.logs, mask, names),
+        promql=sources.promql and _MaskedPromql(sources.promql, mask, names),
         calls=frozenset(Call(*map(names.shown, call)) for call in sources.calls),
         notes=tuple(Gap(text=mask(note.text), partial=note.partial) for note in sources.notes),
     )
@@ -65,16 +66,37 @@ class _MaskedMetrics(_Masked):
     def overview(
         self, span: Span, context: Context, like: Sequence[Series] | None = None
     ) -> list[Series]:
-        return [
-            replace(
-                series,
-                service=self._names.shown(series.service),
-                measure=one_line(self._mask(series.measure)),
-                query=self._mask(series.query),
-                labels={key: one_line(self._mask(value)) for key, value in series.labels.items()},
-            )
-            for series in self._source.overview(span, context, like)
-        ]
+        found = self._source.overview(span, context, like)
+        return [_masked_series(series, self._mask, self._names) for series in found]
+
+    def metric_names(self, span: Span, context: Context) -> set[str]:
+        return {one_line(self._mask(name)) for name in self._source.metric_names(span, context)}
+
+
+@dataclass(frozen=True)
+class _MaskedPromql:
+    source: PromqlSource
+    mask: Mask
+    names: _Names
+
+    def evaluate(self, promql: str, span: Span, context: Context) -> list[Series]:
+        found = self.source.evaluate(promql, span, context)
+        return [_masked_series(series, self.mask, self.names) for series in found]
+
+
+def _masked_series(series: Series, mask: Mask, names: _Names) -> Series:
+    labels = {}
+    for key, value in series.labels.items():
+        # A label's name can be all that marks its value as a secret.
+        secret = mask(f"{key}=value") != f"{key}=value"
+        labels[one_line(mask(key))] = MASK if secret else one_line(mask(value))
+    return replace(
+        series,
+        service=names.shown(series.service),
+        measure=one_line(mask(series.measure)),
+        query=mask(series.query),
+        labels=labels,
+    )
 
 
 class _MaskedLogs(_Masked):

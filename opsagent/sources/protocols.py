@@ -26,6 +26,13 @@ class MetricSource(Source, Protocol):
     ) -> list[Series]:
         """Every signal of every service; with `like`, at least those series for another span."""
 
+    def metric_names(self, span: Span, context: Context) -> set[str]: ...
+
+
+class PromqlSource(Protocol):
+    def evaluate(self, promql: str, span: Span, context: Context) -> list[Series]:
+        """For a query that nobody vouches for. Raises `ToolRefusedError` where it is unsafe."""
+
 
 class LogSource(Source, Protocol):
     """Takes requests in batches, so that a server runs them together and a file is read once."""
@@ -46,6 +53,7 @@ class LogSource(Source, Protocol):
 class Sources:
     metrics: MetricSource | None = None
     logs: LogSource | None = None
+    promql: PromqlSource | None = None
     calls: frozenset[Call] = frozenset()  # known without asking a server
     extent: Span | None = None  # for files: the first and the last thing in them
     notes: tuple[Gap, ...] = ()  # what was passed over while opening them

@@ -26,26 +26,30 @@ class ScannedLogs:
         self, span: Span, step: int, filters: Sequence[LineFilter], context: Context
     ) -> list[LineCounts]:
         tallies: list[defaultdict[str, Counter[int]]] = [defaultdict(Counter) for _ in filters]
-        for line_filter in filters:
-            context.sending(self.name, self.count_query(line_filter, step))
         paired = list(zip(filters, tallies, strict=True))
-        for line in self._scan(span, context):
-            for line_filter, tally in paired:
-                if passes(line, line_filter):
-                    tally[line.service][int(line.time // step) * step] += 1
+        query = "; ".join(self.count_query(line_filter, step) for line_filter in filters)
+        with context.querying(self.name, query) as size:
+            for line in self._scan(span, context):
+                for line_filter, tally in paired:
+                    if passes(line, line_filter):
+                        tally[line.service][int(line.time // step) * step] += 1
+            size["series"] = sum(map(len, tallies))
         return [LineCounts(dict(tally)) for tally in tallies]
 
     def read(self, requests: Sequence[LineRequest], context: Context) -> list[list[LogLine]]:
         if not requests:
             return []
-        context.sending(self.name, "read lines")
         whole = Span(min(r.span.start for r in requests), max(r.span.end for r in requests))
         collectors = [_Earliest(request) for request in requests]
-        for line in self._scan(whole, context):
-            for collector in collectors:
-                if collector.start <= line.time < collector.end:
-                    collector.offer(line)
-        return [collector.trimmed() for collector in collectors]
+        query = "; ".join(dict.fromkeys(f"read {_described(r.filter)}" for r in requests))
+        with context.querying(self.name, query) as size:
+            for line in self._scan(whole, context):
+                for collector in collectors:
+                    if collector.start <= line.time < collector.end:
+                        collector.offer(line)
+            batches = [collector.trimmed() for collector in collectors]
+            size["lines"] = sum(map(len, batches))
+        return batches
 
     def _scan(self, span: Span, context: Context) -> Iterator[LogLine]:
         for index, line in enumerate(self.lines(span)):
@@ -55,11 +59,15 @@ class ScannedLogs:
                 yield line
 
     def count_query(self, line_filter: LineFilter, step: int) -> str:
-        kind = "" if line_filter.kind is LineKind.ALL else f"{line_filter.kind} "
-        terms = [("service", name) for name in line_filter.services]
-        terms += [("contains", text) for text in line_filter.contains]
-        where = "".join(f" {key}={json.dumps(text, ensure_ascii=False)}" for key, text in terms)
-        return f"{self.name}: count {kind}lines per {step}s{where}"
+        return f"{self.name}: count {_described(line_filter)} per {step}s"
+
+
+def _described(line_filter: LineFilter) -> str:
+    kind = "" if line_filter.kind is LineKind.ALL else f"{line_filter.kind} "
+    terms = [("service", name) for name in line_filter.services]
+    terms += [("contains", text) for text in line_filter.contains]
+    where = "".join(f" {key}={json.dumps(text, ensure_ascii=False)}" for key, text in terms)
+    return f"{kind}lines{where}"
 
 
 class _Earliest:

@@ -33,12 +33,17 @@ class TableMetrics:
     def services(self, span: Span, context: Context) -> set[str]:
         return self.known_services(span)
 
+    def metric_names(self, span: Span, context: Context) -> set[str]:
+        return {column.metric for column in self.columns(span)}
+
     def overview(
         self, span: Span, context: Context, like: Sequence[Series] | None = None
     ) -> list[Series]:
-        context.sending(self.name, "all metrics")
+        with context.querying(self.name, "all metrics") as size:
+            columns = list(self.columns(span))
+            size["series"] = len(columns)
         series, unread = [], set()
-        for service, metric, times, values in self.columns(span):
+        for service, metric, times, values in columns:
             if not (meaning := meaning_of(metric)):
                 unread.add(metric)
                 continue

@@ -1,16 +1,19 @@
 """Gathers the findings, has them diagnosed, and keeps the evidence that bears on the question."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from opsagent.analysis.diagnose import diagnose, unwatched
 from opsagent.analysis.graph import CallGraph
 from opsagent.domain.casefile import Casefile
 from opsagent.domain.diagnosis import Diagnosis, Suspect
-from opsagent.domain.evidence import Call, Evidence, Gap
+from opsagent.domain.evidence import Call, Evidence, Gap, Note
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import CONTEXT, SIGNAL_NAMES, SYMPTOMS, Signal
 from opsagent.domain.units import listed
 from opsagent.supervisor.scheduler import Outcome
+
+_Citing = TypeVar("_Citing", Suspect, Note)
 
 _MOST_OTHER_CHANGES = 20
 _BUSIEST_SERVICES = 8
@@ -23,17 +26,26 @@ def assemble(
     outcomes: Sequence[Outcome],
     known_calls: Iterable[Call],
     known_gaps: Iterable[Gap],
+    also_about: Sequence[str] = (),
 ) -> Casefile:
+    """`also_about` are the services that a model read into the question. They move no verdict."""
     findings = [outcome.finding for outcome in outcomes if outcome.finding]
-    evidence = [fact for finding in findings for fact in finding.evidence]
+    gathered = [fact for finding in findings for fact in finding.evidence]
+    evidence = [fact for fact in gathered if not fact.model_written]
+    notes = [note for finding in findings for note in finding.notes]
     graph = CallGraph([*known_calls, *(call for finding in findings for call in finding.calls)])
     gaps = [
-        Gap(text=f"{record.agent} gave no result. {record.error}", partial=True)
+        Gap(
+            text=f"{record.agent} gave no result. {record.error}",
+            partial=record.sweeps,
+            model_failed=not record.sweeps,
+        )
         for record in (outcome.record for outcome in outcomes if not outcome.finding)
     ]
     gaps += [*known_gaps, *(gap for finding in findings for gap in finding.gaps)]
     degraded = any(gap.partial for gap in gaps)
     diagnosis = diagnose(evidence, graph, scope, degraded or any(gap.blind for gap in gaps))
+    scope = scope.also_about(also_about)
     culprit = [suspect.service for suspect in diagnosis.suspects[:1]]
     callees = sorted(callee for service in culprit for callee in graph.callees(service))
     central = list(dict.fromkeys([*culprit, *scope.services]))
@@ -42,6 +54,8 @@ def assemble(
     if len(diagnosis.suspects) > 1 and culprit[0] not in graph:
         gaps.append(Gap(text="No call graph, so suspects are ranked by their own signals alone."))
     kept = {fact.id: fact for fact in _relevant(evidence, diagnosis, central, callees)}
+    cited = {id_ for note in notes for id_ in note.evidence}
+    kept |= {fact.id: fact for fact in gathered if fact.tool or fact.id in cited}
     short = {long: f"E{number}" for number, long in enumerate(kept, 1)}
     return Casefile(
         question=question,
@@ -52,9 +66,10 @@ def assemble(
             elsewhere=_renumbered(diagnosis.elsewhere, short),
         ),
         evidence=tuple(fact.model_copy(update={"id": short[id_]}) for id_, fact in kept.items()),
+        notes=_renumbered(notes, short),
         services_judged=len({fact.service for fact in evidence}),
         callees=tuple(callees),
-        gaps=tuple(sorted(dict.fromkeys(gaps), key=lambda gap: not (gap.partial or gap.blind))),
+        gaps=tuple(sorted(dict.fromkeys(gaps), key=lambda gap: not (gap.degrades or gap.blind))),
         tasks=tuple(outcome.record for outcome in outcomes),
         degraded=degraded,
         has_data=any(finding.has_data for finding in findings),
@@ -99,8 +114,8 @@ def _blind_spots(evidence: list[Evidence], scope: Scope, central: list[str]) -> 
             yield Gap(text=f"No logs under the name {service}.")
 
 
-def _renumbered(suspects: tuple[Suspect, ...], short: dict[str, str]) -> tuple[Suspect, ...]:
+def _renumbered(claims: Sequence[_Citing], short: dict[str, str]) -> tuple[_Citing, ...]:
     return tuple(
-        suspect.model_copy(update={"evidence": tuple(short[id_] for id_ in suspect.evidence)})
-        for suspect in suspects
+        claim.model_copy(update={"evidence": tuple(short[id_] for id_ in claim.evidence)})
+        for claim in claims
     )

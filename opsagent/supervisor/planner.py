@@ -1,11 +1,20 @@
 """The plan that needs no model: every available worker sweeps, then the report is written."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from opsagent.agents.worker import Worker
+from opsagent.domain.evidence import Gap
 from opsagent.domain.plan import REPORT_AGENT, Plan, Task
 
 REPORT_INSTRUCTION = "Lay out the diagnosis and its evidence."
+
+
+@dataclass(frozen=True, slots=True)
+class Proposed:
+    plan: Plan
+    services: tuple[str, ...] = ()  # read into the question by a model, where rules found none
+    gaps: tuple[Gap, ...] = ()
 
 
 def rule_plan(workers: Iterable[Worker]) -> Plan:

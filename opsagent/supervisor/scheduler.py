@@ -1,27 +1,29 @@
 """Runs a plan's investigating tasks side by side, and always ends on time."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from functools import partial
 
-from opsagent.agents.worker import Assignment, Worker
+from opsagent.agents.worker import Assignment, Worker, stamped
 from opsagent.domain import threads
 from opsagent.domain.context import Context
 from opsagent.domain.deadline import Deadline
-from opsagent.domain.errors import OpsagentError, OutOfTimeError
+from opsagent.domain.errors import ModelDownError, ModelError, OpsagentError, OutOfTimeError
 from opsagent.domain.events import Listener, TaskEnded, TaskStarted
-from opsagent.domain.evidence import Finding
+from opsagent.domain.evidence import Finding, Gap
 from opsagent.domain.plan import Plan, Status, Task, TaskRecord
 from opsagent.domain.scope import Scope
 from opsagent.domain.text import one_line
 from opsagent.domain.units import duration
 
 _POOL_SIZE = 8
-# A chain of tasks gets this many timeouts in all, however long it is.
+# Follow-up tasks start only within this many timeouts. A sweep always gets its own.
 TIMEOUTS_PER_RUN = 2
-# On Windows, Ctrl-C does not interrupt a wait.
-_LONGEST_WAIT = 0.2
+
+# Yields ever fuller findings, starting from the sweep's.
+Dig = Callable[[Worker, Assignment, Finding], Iterable[Finding]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,37 +32,43 @@ class Outcome:
     finding: Finding | None = None
 
 
+@dataclass(slots=True)
+class _Job:
+    assignment: Assignment
+    kept: Finding | None = None  # set the moment the sweep ends, so that digging cannot lose it
+
+
 @dataclass(frozen=True)
 class Scheduler:
     workers: Mapping[str, Worker]
     timeout: float
     emit: Listener
     mask: Callable[[str], str]
+    dig: Dig | None = None
 
     def run(self, plan: Plan, scope: Scope) -> list[Outcome]:
         """The plan must be a validated one. Outcomes come in its order."""
         whole_run = Deadline(self.timeout * TIMEOUTS_PER_RUN)
         waiting = list(plan.investigating)
-        running: dict[Future[Finding], Assignment] = {}
+        running: dict[Future[None], _Job] = {}
         ended: dict[str, Outcome] = {}
         try:
             while waiting or running:
                 ready = [task for task in waiting if ended.keys() >= set(task.depends_on)]
                 for task in ready[: _POOL_SIZE - len(running)]:
                     waiting.remove(task)
-                    if seconds := min(self.timeout, whole_run.remaining):
-                        assignment = self._assign(task, scope, ended, Deadline(seconds))
-                        running[threads.start(partial(self._work, assignment), task.id)] = (
-                            assignment
-                        )
+                    left = math.inf if task.sweeps else whole_run.remaining
+                    if seconds := min(self.timeout, left):
+                        job = _Job(self._assign(task, scope, ended, Deadline(seconds)))
+                        running[threads.start(partial(self._work, job), task.id)] = job
                     else:
                         reason = "The run's time was up before it could start."
                         self._end(Outcome(TaskRecord.of(task, Status.SKIPPED, reason)), ended)
                 for future in _next_to_end(running):
                     self._end(self._outcome(future, running.pop(future)), ended)
         finally:
-            for assignment in running.values():
-                assignment.context.deadline.cancel()
+            for job in running.values():
+                job.assignment.context.deadline.cancel()
         return [ended[task.id] for task in plan.investigating]
 
     def _assign(
@@ -70,41 +78,52 @@ class Scheduler:
         upstream = {need: found for need in task.depends_on if (found := ended[need].finding)}
         return Assignment(task, scope, upstream, Context(task.id, deadline, self.emit, self.mask))
 
-    def _work(self, assignment: Assignment) -> Finding:
-        task = assignment.task
-        finding = self.workers[task.agent].sweep(assignment)
-        evidence = tuple(
-            fact.model_copy(update={"id": f"{task.id}.{number}", "agent": task.agent})
-            for number, fact in enumerate(finding.evidence, 1)
-        )
-        gaps = tuple(dict.fromkeys([*finding.gaps, *assignment.context.gaps]))
-        return finding.model_copy(update={"evidence": evidence, "gaps": gaps})
+    def _work(self, job: _Job) -> None:
+        assignment, task = job.assignment, job.assignment.task
+        worker = self.workers[task.agent]
+        found = worker.sweep(assignment) if task.sweeps else Finding(has_data=False)
+        evidence = tuple(stamped(fact, task, n) for n, fact in enumerate(found.evidence, 1))
+        gaps = tuple(dict.fromkeys([*found.gaps, *assignment.context.gaps]))
+        job.kept = found.model_copy(update={"evidence": evidence, "gaps": gaps})
+        for fuller in self.dig(worker, assignment, job.kept) if self.dig else ():
+            job.kept = fuller
 
-    def _outcome(self, future: Future[Finding], assignment: Assignment) -> Outcome:
-        deadline = assignment.context.deadline
-        record = partial(TaskRecord.of, assignment.task, seconds=deadline.elapsed)
+    def _outcome(self, future: Future[None], job: _Job) -> Outcome:
+        task, context = job.assignment.task, job.assignment.context
+        record = partial(TaskRecord.of, task, seconds=context.deadline.elapsed)
         error = future.exception() if future.done() else OutOfTimeError("")
-        deadline.cancel()  # frees whatever it still has in flight
+        found = job.kept
+        context.deadline.cancel()  # frees whatever it still has in flight
         if error is None:
-            return Outcome(record(Status.OK), future.result())
+            return Outcome(record(Status.OK), found)
         if isinstance(error, OutOfTimeError):
-            waited_for = assignment.context.last_source
-            problem = f"{waited_for} did not finish" if waited_for else "It did not finish"
-            text = f"{problem} within {duration(deadline.seconds)}."
-            fix = "Raise --timeout, or ask about a shorter window."
-            return Outcome(record(Status.TIMEOUT, self.mask(f"{text} {fix}")))
-        text = (
-            str(error) if isinstance(error, OpsagentError) else f"{type(error).__name__}: {error}"
-        )
-        return Outcome(record(Status.FAILED, one_line(self.mask(text), 600)))
+            whom = "Its follow-up" if found else context.last_source or "It"
+            text = f"{whom} did not finish within {duration(context.deadline.seconds)}. "
+            text += (
+                "Raise --timeout." if found else "Raise --timeout, or ask about a shorter window."
+            )
+        else:
+            text = (
+                str(error)
+                if isinstance(error, OpsagentError)
+                else f"{type(error).__name__}: {error}"
+            )
+        text = one_line(self.mask(text), 600)
+        if found:
+            gap = Gap.of_model(
+                task.agent, error if isinstance(error, ModelDownError) else ModelError(text)
+            )
+            return Outcome(record(Status.OK), found.model_copy(update={"gaps": (*found.gaps, gap)}))
+        status = Status.TIMEOUT if isinstance(error, OutOfTimeError) else Status.FAILED
+        return Outcome(record(status, text))
 
     def _end(self, outcome: Outcome, ended: dict[str, Outcome]) -> None:
         ended[outcome.record.id] = outcome
         self.emit(TaskEnded(outcome.record))
 
 
-def _next_to_end(running: Mapping[Future[Finding], Assignment]) -> list[Future[Finding]]:
-    deadlines = {future: assignment.context.deadline for future, assignment in running.items()}
+def _next_to_end(running: Mapping[Future[None], _Job]) -> list[Future[None]]:
+    deadlines = {future: job.assignment.context.deadline for future, job in running.items()}
     soonest = min((deadline.remaining for deadline in deadlines.values()), default=0)
-    wait(running, min(soonest, _LONGEST_WAIT), FIRST_COMPLETED)
+    wait(running, min(soonest, threads.LONGEST_WAIT), FIRST_COMPLETED)
     return [future for future, due in deadlines.items() if future.done() or not due.remaining]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from zoneinfo import ZoneInfo
 
+from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain import threads
 from opsagent.domain.context import Context
 from opsagent.domain.errors import OpsagentError, UsageError
@@ -15,7 +16,6 @@ from opsagent.domain.text import one_line
 from opsagent.domain.time import HOUR, Span
 from opsagent.domain.units import listed
 from opsagent.sources.protocols import Sources
-from opsagent.supervisor.service_names import ServiceNames
 from opsagent.supervisor.topic import is_operational
 from opsagent.supervisor.when import AskedTime, TimeFlags, asked_time, without_times
 
@@ -37,6 +37,8 @@ class Scoped:
     scope: Scope
     operational: bool
     gaps: tuple[Gap, ...]
+    names: ServiceNames
+    unreadable_time: UsageError | None  # matters only if the question is taken up after all
 
 
 def find_scope(
@@ -72,7 +74,7 @@ def find_scope(
         covered = scope.describe(sources.extent)
         gaps.append(Gap(text=f"The files cover {covered}. Give a time in that range, or none."))
     chosen = {"services": tuple(services), "confined": bool(request.services)}
-    return Scoped(scope.model_copy(update=chosen), operational, tuple(gaps))
+    return Scoped(scope.model_copy(update=chosen), operational, tuple(gaps), names, unreadable)
 
 
 def _in_time(asked: AskedTime | None, request: Request, extent: Span | None) -> Scope:

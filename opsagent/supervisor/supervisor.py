@@ -3,23 +3,28 @@
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from opsagent.agents.registry import Registry
 from opsagent.agents.report import write_report
 from opsagent.domain.context import Context
 from opsagent.domain.deadline import Deadline
 from opsagent.domain.diagnosis import Verdict
-from opsagent.domain.events import Event, Listener, QuerySent
+from opsagent.domain.events import Listener, Planned
 from opsagent.domain.evidence import Gap
 from opsagent.domain.plan import Plan, Status, TaskRecord
-from opsagent.domain.report import DryRun, Report, Usage
+from opsagent.domain.report import DryRun, ModelUse, Report
 from opsagent.sources.protocols import Sources
 from opsagent.supervisor.casefile import assemble
-from opsagent.supervisor.planner import rule_plan
+from opsagent.supervisor.ledger import Ledger
+from opsagent.supervisor.planner import Proposed, rule_plan
 from opsagent.supervisor.scheduler import Scheduler
 from opsagent.supervisor.scope import Request, Scoped, find_scope
 from opsagent.supervisor.synthesis import sum_up
 from opsagent.supervisor.validator import validate
+
+if TYPE_CHECKING:
+    from opsagent.supervisor.counsel import Counsel
 
 # Listing names is quick on a working server, and a dead one must not use up the tasks' time.
 _MOST_SCOPING_SECONDS = 10.0
@@ -29,6 +34,20 @@ _OUT_OF_SCOPE = (
 )
 
 
+@dataclass(frozen=True, slots=True)
+class _Prepared:
+    question: str
+    scoped: Scoped
+    proposed: Proposed
+    counsel: "Counsel | None"
+    ledger: Ledger
+
+    @property
+    def gaps(self) -> tuple[Gap, ...]:
+        unread_skills = self.counsel.skills.gaps if self.counsel else ()
+        return (*self.proposed.gaps, *self.scoped.gaps, *unread_skills)
+
+
 @dataclass(frozen=True)
 class Supervisor:
     sources: Sources
@@ -36,38 +55,34 @@ class Supervisor:
     aliases: Mapping[str, str]
     timeout: float
     mask: Callable[[str], str]
+    # Where a model is named: makes its counsel for one question.
+    engage: "Callable[[str, Scoped, Listener], Counsel] | None" = None
 
-    def dry_run(self, request: Request) -> DryRun:
-        scoped = self._scope(request, lambda event: None)
-        plan = self._plan(scoped)
+    def dry_run(self, request: Request, listener: Listener = lambda event: None) -> DryRun:
+        run = self._prepare(request, listener)
+        plan, scope = run.proposed.plan, run.scoped.scope
         return DryRun(
-            question=self.mask(request.question),
-            scope=scoped.scope,
+            question=run.question,
+            scope=scope.also_about(run.proposed.services),
             tasks=tuple(TaskRecord.of(task, Status.PLANNED) for task in plan.tasks),
             repairs=plan.repairs,
-            gaps=scoped.gaps,
+            gaps=run.gaps,
         )
 
     def investigate(self, request: Request, listener: Listener = lambda event: None) -> Report:
-        started, events = time.monotonic(), list[Event]()
+        run = self._prepare(request, listener)
+        report = self._carry_out(run) if run.proposed.plan.tasks else _turned_away(run)
+        return run.ledger.close(report.model_copy(update={"simulated": self.sources.simulated}))
 
-        def emit(event: Event) -> None:
-            events.append(event)
-            listener(event)
-
+    def _prepare(self, request: Request, listener: Listener) -> _Prepared:
         question = self.mask(request.question)
-        scoped = self._scope(request, emit)
-        plan = self._plan(scoped)
-        if plan.tasks:
-            report = self._run(question, scoped, plan, emit)
-        else:
-            verdict = Verdict.OUT_OF_SCOPE
-            report = Report(
-                question=question, verdict=verdict, summary=_OUT_OF_SCOPE, scope=scoped.scope
-            )
-        queries = sum(isinstance(event, QuerySent) for event in events)
-        usage = Usage(queries=queries, seconds=round(time.monotonic() - started, 3))
-        return report.model_copy(update={"usage": usage, "simulated": self.sources.simulated})
+        ledger = Ledger(question, listener)
+        scoped = self._scope(request, ledger)
+        counsel = self.engage(question, scoped, ledger) if self.engage else None
+        proposed = counsel.plan(self.registry) if counsel else self._plan_by_rules(scoped, ledger)
+        if proposed.plan.tasks and scoped.unreadable_time:
+            raise scoped.unreadable_time
+        return _Prepared(question, scoped, proposed, counsel, ledger)
 
     def _scope(self, request: Request, emit: Listener) -> Scoped:
         deadline = Deadline(min(_MOST_SCOPING_SECONDS, self.timeout / 2))
@@ -76,15 +91,40 @@ class Supervisor:
         absent = (Gap(text=reason) for reason in self.registry.unavailable.values())
         return replace(scoped, gaps=(*scoped.gaps, *absent, *self.sources.notes))
 
-    def _plan(self, scoped: Scoped) -> Plan:
-        plan = rule_plan(self.registry.available.values()) if scoped.operational else Plan()
-        return validate(plan, self.registry.available)
+    def _plan_by_rules(self, scoped: Scoped, emit: Listener) -> Proposed:
+        raw = rule_plan(self.registry.available.values()) if scoped.operational else Plan()
+        plan = validate(raw, self.registry.available)
+        emit(Planned(raw, plan))
+        return Proposed(plan)
 
-    def _run(self, question: str, scoped: Scoped, plan: Plan, emit: Listener) -> Report:
-        scheduler = Scheduler(self.registry.available, self.timeout, emit, self.mask)
-        outcomes = scheduler.run(plan, scoped.scope)
+    def _carry_out(self, run: _Prepared) -> Report:
+        plan, scope, counsel = run.proposed.plan, run.scoped.scope, run.counsel
+        dig = counsel.tool_loop() if counsel else None
+        scheduler = Scheduler(self.registry.available, self.timeout, run.ledger, self.mask, dig)
+        outcomes = scheduler.run(plan, scope)
         started = time.monotonic()
-        case = assemble(question, scoped.scope, outcomes, self.sources.calls, scoped.gaps)
-        report = write_report(case, sum_up(case))
+        calls, services = self.sources.calls, run.proposed.services
+        case = assemble(run.question, scope, outcomes, calls, run.gaps, services)
+        summary, model = sum_up(case), None
+        if counsel:
+            summary = counsel.sum_up(case, summary) if case.evidence else summary
+            model = ModelUse(
+                name=counsel.session.name,
+                conclusion=summary.models_conclusion,
+                second_opinion=summary.second_opinion,
+            )
         closing = TaskRecord.of(plan.tasks[-1], Status.OK, seconds=time.monotonic() - started)
-        return report.model_copy(update={"tasks": (*case.tasks, closing), "repairs": plan.repairs})
+        return write_report(case, summary).model_copy(
+            update={"tasks": (*case.tasks, closing), "repairs": plan.repairs, "model": model}
+        )
+
+
+def _turned_away(run: _Prepared) -> Report:
+    return Report(
+        question=run.question,
+        verdict=Verdict.OUT_OF_SCOPE,
+        summary=_OUT_OF_SCOPE,
+        scope=run.scoped.scope,
+        degraded=bool(run.proposed.gaps),
+        gaps=run.proposed.gaps,
+    )

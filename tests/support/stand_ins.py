@@ -14,6 +14,8 @@ class Request(BaseHTTPRequestHandler):
         with suppress(OSError):
             self.server.respond(self)
 
+    do_POST = do_GET
+
     def answer(self, status, body, **headers):
         data = (body if isinstance(body, str) else json.dumps(body)).encode()
         self.send_response(status)

@@ -10,13 +10,13 @@ from opsagent.agents.facts import fact, movement
 from opsagent.agents.logs.sampling import Sample
 from opsagent.agents.logs.timeline import Timeline
 from opsagent.analysis.causes import kind_in_log, reports_failed_request
-from opsagent.analysis.change import LEAST_BASELINE, Shift
+from opsagent.analysis.change import LEAST_BASELINE, Shift, steady
 from opsagent.analysis.logs.events import LogEvent
 from opsagent.analysis.logs.filtering import passes
 from opsagent.analysis.logs.levels import Level, find_marker
 from opsagent.analysis.logs.templates import Template, literals, mine
 from opsagent.domain.evidence import Evidence, LogPattern
-from opsagent.domain.logs import LineCounts, LineFilter, LineKind, LogLine
+from opsagent.domain.logs import LineFilter, LineKind, LogLine
 from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series
 from opsagent.domain.signals import Signal
@@ -52,35 +52,31 @@ class Candidate:
     def telling(self) -> bool:
         return _is_telling(self.template)
 
-    def find_filter(self) -> LineFilter | None:
-        """One that, going by the sample, matches this template's lines and hardly any others."""
-        events, service = self.template.events, self.series.service
-        if not (fragments := literals(self.template)):
-            return None
-        # The level as it is spelt here makes a query far shorter than the general rule does.
-        marker = find_marker(events[0].line)
-        level = events[0].line[max(0, marker.start - 3 * marker.is_field) : marker.end]
-        choices = [LineFilter(LineKind.ALL, (service,), (*fragments, level))] if level else []
-        kinds = (LineKind.ERROR, LineKind.TROUBLE, LineKind.ALL)
-        choices += [LineFilter(kind, (service,), fragments) for kind in kinds]
-        for choice in choices:
-            own = all(passes(LogLine(e.time, service, e.line), choice) for e in events)
-            if own and sum(passes(line, choice) for line in self.sample.lines) <= 1.05 * len(
-                events
-            ):
-                return choice
-        return None
 
-    def recounted(
-        self, line_filter: LineFilter, counts: LineCounts, query: str
-    ) -> "Candidate | None":
-        """None where the full count shows that the sample misled."""
-        service, timeline = self.series.service, self.sample.timeline
-        lines = timeline.binned(counts.by_service.get(service, {}))
-        series = timeline.series(service, Signal.LOG_PATTERN, self.series.measure, lines, query)
-        if not (shift := _judge(self.template, series, timeline)):
-            return None
-        return Candidate(self.template, self.sample, series, False, shift, line_filter)
+def filter_for(template: Template, sampled: list[LogLine]) -> LineFilter | None:
+    """One that, going by the sample, matches this template's lines and hardly any others."""
+    events, service = template.events, template.events[0].service
+    if not (fragments := literals(template)):
+        return None
+    # The level as it is spelt here makes a query far shorter than the general rule does.
+    marker = find_marker(events[0].line)
+    level = events[0].line[max(0, marker.start - 3 * marker.is_field) : marker.end]
+    choices = [LineFilter(LineKind.ALL, (service,), (*fragments, level))] if level else []
+    kinds = (LineKind.ERROR, LineKind.TROUBLE, LineKind.ALL)
+    choices += [LineFilter(kind, (service,), fragments) for kind in kinds]
+    for choice in choices:
+        own = all(passes(LogLine(event.time, service, event.line), choice) for event in events)
+        if own and sum(passes(line, choice) for line in sampled) <= 1.05 * len(events):
+            return choice
+    return None
+
+
+def judged(
+    template: Template, sample: Sample, series: Series, line_filter: LineFilter
+) -> Candidate | None:
+    """From the source's own count. None where that shows nothing new."""
+    shift = _judge(template, series, sample.timeline)
+    return Candidate(template, sample, series, False, shift, line_filter) if shift else None
 
 
 def candidates(sample: Sample, events: list[LogEvent], query: str) -> Iterator[Candidate]:
@@ -170,3 +166,13 @@ def pattern_fact(candidate: Candidate, first_seen: float, scope: Scope, routine:
             "pattern": pattern,
         }
     )
+
+
+def steady_pattern_fact(
+    template: Template, series: Series, timeline: Timeline, scope: Scope
+) -> Evidence:
+    shift = steady(series, timeline.compared, timeline.floor)
+    total = counted(timeline.lines_in_window(series), "time")
+    quoted = one_line(template.text, _QUOTED_CHARACTERS)
+    statement = f'"{quoted}" was logged {total} in the window, which does not stand out'
+    return fact(series, shift, scope).model_copy(update={"statement": statement})

@@ -27,6 +27,7 @@ class Sample:
     counts: LineCounts
     timeline: Timeline
     batches: list[list[LogLine]] = field(default_factory=list)
+    complete: bool = False  # it holds every line that its filter passes
 
     @cached_property
     def requests(self) -> list[LineRequest]:

@@ -7,7 +7,8 @@ from dataclasses import replace
 from opsagent.agents.facts import fact, undated_fact
 from opsagent.agents.metrics.coverage import coverage_gaps, latest, silence
 from opsagent.agents.metrics.readings import Reading, is_request_rate, read
-from opsagent.agents.worker import Assignment
+from opsagent.agents.prompts import prompt_text
+from opsagent.agents.worker import Assignment, Lead, Tool
 from opsagent.analysis.change import DOUBTFUL, shift_from
 from opsagent.analysis.discounts import repeats, weighed_by_requests
 from opsagent.analysis.limits import past_a_limit
@@ -31,7 +32,7 @@ class MetricAgent:
     )
 
     def __init__(self, sources: Sources) -> None:
-        self._source = sources.metrics
+        self._source, self._promql = sources.metrics, sources.promql
 
     def unavailable(self) -> str | None:
         return None if self._source else "No metrics were given (--prometheus or --from)."
@@ -55,6 +56,15 @@ class MetricAgent:
             whom = f"{counted(len(unjudged), 'service')}: {listed(unjudged)}"
             gaps.append(Gap(text=f"Too few samples to judge {whom}."))
         return Finding(evidence=tuple(evidence), gaps=tuple(gaps))
+
+    def instructions(self) -> str:
+        return prompt_text(self.id)
+
+    def tools(self, lead: Lead) -> list[Tool]:
+        from opsagent.agents.metrics.tools import MetricTools
+
+        assert self._source
+        return MetricTools(self._source, self._promql, lead).all()
 
 
 def _day_earlier(

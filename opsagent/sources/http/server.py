@@ -59,13 +59,20 @@ class TaskSession(requests.Session):
         """Never follows a redirect, so credentials go to the configured address alone."""
 
     def request(self, method: Any, url: Any, *args: Any, **kwargs: Any) -> requests.Response:
+        params = " ".join(f"{name}={value}" for name, value in (kwargs.get("params") or {}).items())
+        query = f"{url.removeprefix(self._server.address)} {params}"
+        with self._context.querying(self._server.name, query) as size:
+            body = self._fetch(method, url, kwargs)
+            size["bytes"] = len(body)
+            return _Answer(self._payload(body))
+
+    def _fetch(self, method: str, url: str, kwargs: dict[str, Any]) -> bytes:
         server, deadline = self._server, self._context.deadline
-        self._context.sending(server.name, (kwargs.get("params") or {}).get("query", url))
         # The extra second lets the scheduler, which knows the task, be the one to call time.
         patience = deadline.remaining + 1
         kwargs |= {"stream": True, "timeout": (min(_CONNECT_SECONDS, patience), patience)}
         try:
-            with cut_when_cancelled(deadline), super().request(method, url, *args, **kwargs) as raw:
+            with cut_when_cancelled(deadline), super().request(method, url, **kwargs) as raw:
                 body = self._body(raw)
         except (OSError, ValueError) as error:
             deadline.check()
@@ -73,7 +80,7 @@ class TaskSession(requests.Session):
         deadline.check()
         if raw.status_code != requests.codes.ok:
             raise server.faults.refused(raw, body)
-        return _Answer(self._payload(body))
+        return body
 
     def _body(self, response: requests.Response) -> bytes:
         body = bytearray()

@@ -10,7 +10,7 @@ from opsagent.sources.prometheus.api import PrometheusApi
 _POINTS = 240
 _LOOKS = 20
 _JITTER = 0.95  # a scrape that is a little late must not round the interval up
-_USUAL_SCRAPE = 15
+USUAL_SCRAPE = 15
 _SLOWEST_SCRAPE = 5 * MINUTE
 
 
@@ -45,4 +45,4 @@ def scrape_interval(api: PrometheusApi, metric: str, by: Sequence[str], span: Sp
         if rows := api.query_range(promql, looks, step):
             slowest = max(float(row.values.min()) for row in rows)
             return round_step(min(slowest * _JITTER, _SLOWEST_SCRAPE))
-    return _USUAL_SCRAPE
+    return USUAL_SCRAPE

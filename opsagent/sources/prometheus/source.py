@@ -9,10 +9,10 @@ from opsagent.domain.series import Series
 from opsagent.domain.signals import Signal
 from opsagent.domain.threads import side_by_side
 from opsagent.domain.time import Span
-from opsagent.domain.units import counted, listed
+from opsagent.domain.units import Unit, counted, listed
 from opsagent.sources.http.server import PARALLEL_QUERIES, Server
 from opsagent.sources.prometheus.api import PrometheusApi, Row
-from opsagent.sources.prometheus.grid import Grid, grid_for, scrape_interval
+from opsagent.sources.prometheus.grid import USUAL_SCRAPE, Grid, grid_for, scrape_interval
 from opsagent.sources.prometheus.probes import Probe, conventions, generic_probes, known_probes
 from opsagent.sources.quoting import any_of
 from opsagent.sources.table import unread_metrics_gap
@@ -46,7 +46,7 @@ class Prometheus:
         api = PrometheusApi(self._server, context)
         if not (labels := self._service_labels(api, span)):
             return []
-        names = api.label_values("__name__", span, [f'{{{label}!=""}}' for label in labels])
+        names = _metric_names(api, labels, span)
         if not (probes := _choose_probes(names, context, like)):
             return []
         witness = min(probes, key=lambda probe: probe.meaning.signal not in _NEVER_SPARSE).needs[0]
@@ -63,6 +63,23 @@ class Prometheus:
             filled |= {(one.service, probe.slot) for one in fresh}
             series += fresh
         return series
+
+    def metric_names(self, span: Span, context: Context) -> set[str]:
+        api = PrometheusApi(self._server, context)
+        return _metric_names(api, self._service_labels(api, span), span)
+
+    def evaluate(self, promql: str, span: Span, context: Context) -> list[Series]:
+        from opsagent.sources.prometheus.guard import vet
+
+        vet(promql, span)
+        grid = grid_for(span, USUAL_SCRAPE)
+        rows = PrometheusApi(self._server, context).query_range(promql, grid.span, grid.step)
+        found = []
+        for labels, times, values in rows:
+            named = (_identity(n, labels[n])[0] for n in self._candidates if labels.get(n))
+            service, signal, unit = next(named, "all"), Signal.OTHER, Unit.UNKNOWN
+            found.append(Series(service, signal, "value", unit, times, values, promql, labels))
+        return found
 
     def _service_labels(self, api: PrometheusApi, span: Span) -> list[str]:
         present = api.label_names(span)
@@ -81,6 +98,10 @@ class Prometheus:
         except QueryRefusedError as error:
             context.note_gap(f"Could not measure {probe.meaning.measure}: {error}", partial=True)
             return []
+
+
+def _metric_names(api: PrometheusApi, labels: list[str], span: Span) -> set[str]:
+    return api.label_values("__name__", span, [f'{{{label}!=""}}' for label in labels])
 
 
 def _choose_probes(names: set[str], context: Context, like: Sequence[Series] | None) -> list[Probe]:

@@ -46,7 +46,7 @@ def _to_settle_it(case: Casefile) -> Iterator[str]:
             "a real fault lasts or spreads."
         )
         yield f"Check whether {lead.service} was released or reconfigured around that time."
-    elif not case.has_data and len(case.failed_tasks) < len(case.tasks):
+    elif not case.has_data and not case.all_failed:
         yield "Check the window and its zone (--at, --tz), the tenant, and the sources' retention."
     elif any(gap.blind for gap in case.gaps):
         yield "Check that the services are running and still being scraped."

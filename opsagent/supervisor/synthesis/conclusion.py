@@ -75,7 +75,7 @@ def _healthy(case: Casefile) -> str:
 def _inconclusive(case: Casefile) -> str:
     failed = listed([task.agent for task in case.failed_tasks])
     if not case.has_data:
-        if len(case.failed_tasks) == len(case.tasks):
+        if case.all_failed:
             return "Could not look: no source gave a result."
         also = f", and {failed} could not look" if failed else ""
         return f"Nothing to judge from: there is no data in the window{also}."

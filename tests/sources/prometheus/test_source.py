@@ -7,9 +7,11 @@ import requests
 from opsagent.domain.time import DAY, HOUR, MINUTE
 from tests.support import servers, stand_ins
 from tests.support.exposition import Exposition
+from tests.support.scripted_model import calling, sound_finding
 from tests.support.telemetry import ONSET, seconds_from
 
 HOSTILE = 'a"b\\c{}|.*'
+SECRETS = ("ann@example.com", "hunter" + "22", "tok" + "-9f8e7d6c", "line" + "-secret")
 SCENES = {}
 
 
@@ -79,6 +81,13 @@ def dead(out, step):
             "http_server_requests_seconds_count", target | {"application": "pay"}, requests_total
         )
         out.gauge("up", target, step(1, 0))
+
+
+@scene()
+def secrets(out, step):
+    labels = {"app": "api", "owner": SECRETS[0], "password": SECRETS[1]}
+    out.requests("http_server_requests_seconds", {"app": "api"}, 20, 0.1, buckets=False)
+    out.gauge("widgets", labels, step(1, 900))
 
 
 @pytest.fixture(scope="module")
@@ -188,3 +197,53 @@ def test_one_refused_query_costs_only_its_own_signal(ask, prometheus):
     assert run.report["degraded"]
     assert "Could not measure p99 latency" in run.gaps
     assert "too many samples" in run.gaps
+
+
+def test_a_models_own_promql_is_shown_and_marked_but_never_ranked(ask, model):
+    model.script(
+        "metric-agent", calling("query_metric", promql="sum by (app) (widgets)"), sound_finding
+    )
+
+    run = ask("secrets")
+
+    [curve] = run.facts("api", "other")
+    assert (curve["before"], curve["during"], curve["model_written"]) == (1, 900, True)
+    assert curve["statement"].startswith("Model-written query, not ranked")
+    assert (run.report["verdict"], run.report["suspects"]) == ("healthy", [])
+    assert "900" not in model.asked("summary")[0].text
+
+
+def test_secrets_in_a_label_an_error_body_and_a_line_never_reach_the_model(
+    ask, prometheus, model, home
+):
+    onset = SCENES["secrets"][1]
+
+    def both_servers(request):
+        if "boom" in request.path:
+            request.answer(500, f"upstream said: Authorization: Bearer {SECRETS[2]}")
+        elif not request.path.startswith("/loki"):
+            request.answer(200, requests.get(prometheus + request.path, timeout=30).text)
+        elif "query_range" not in request.path:
+            request.answer(
+                200, {"status": "success", "data": ["app" if "labels" in request.path else "api"]}
+            )
+        else:
+            counts = [[onset + 15 * n, "1"] for n in range(-280, 100)]
+            line = [str(int(onset) * 10**9), f"ERROR login secret={SECRETS[3]}"]
+            values = counts if "count_over_time" in request.path else [line]
+            result = {"metric": {"app": "api"}, "stream": {"app": "api"}, "values": values}
+            request.answer(200, {"status": "success", "data": {"result": [result]}})
+
+    queries = [calling("query_metric", promql=promql) for promql in ("widgets", "boom")]
+    model.script("metric-agent", *queries, sound_finding)
+    model.script("log-agent", calling("search_logs", service="api", keyword="login"), sound_finding)
+
+    with stand_ins.serving(both_servers) as url:
+        run = ask("secrets", "--loki", url, "--audit", "audit.jsonl", url=url)
+
+    results = [*model.asked("metric-agent")[-1].results, *model.asked("log-agent")[-1].results]
+    assert ["[masked]" in result for result in results] == [True] * 3
+    seen = run.out + run.err + (home / "audit.jsonl").read_text()
+    seen += "".join(asked.raw.decode() for asked in model.requests)
+    assert [secret for secret in SECRETS if secret in seen] == []
+    assert not run.report["degraded"]

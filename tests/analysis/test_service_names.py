@@ -2,8 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opsagent.supervisor.service_names import ServiceNames
-from opsagent.supervisor.topic import is_operational
+from opsagent.analysis.service_names import ServiceNames
 
 KNOWN = ["order-service", "order-history", "CartService", "api", "api-2", "inventory_svc", "支付"]
 NAMES = ServiceNames(KNOWN, {"订单服务": "orders", "the basket": "CartService", "x": "gone"})
@@ -47,23 +46,3 @@ def test_only_known_names_are_found_and_each_finds_itself(question, known):
 
     assert set(names.named_in(question)) <= set(known)
     assert all(names.resolve(name) == [name] for name in known)
-
-
-@pytest.mark.parametrize(
-    ("question", "names_a_service", "expected"),
-    [
-        ("what happened last night?", False, True),
-        ("is everything ok", False, True),
-        ("customers can’t pay", False, True),
-        ("502s", False, True),
-        ("昨晚出了什么问题", False, True),
-        ("checkout?", True, True),
-        ("why is the weather service down", True, True),
-        ("why is the sky blue?", False, False),
-        ("a recipe for a slow cooker", False, False),
-        ("write a poem about orders", True, False),
-        ("今天天气怎么样", False, False),
-    ],
-)
-def test_what_is_about_operations(question, names_a_service, expected):
-    assert is_operational(question, names_a_service) is expected

@@ -26,10 +26,10 @@ def _loose(spelling: str) -> str:
 
 class ServiceNames:
     def __init__(self, known: Collection[str], aliases: Mapping[str, str]) -> None:
-        self._known = sorted(known)
+        self.known, self._aliases = sorted(known), aliases
         self._exact: defaultdict[str, list[str]] = defaultdict(list)
         self._loose: defaultdict[str, list[str]] = defaultdict(list)
-        for name in self._known:
+        for name in self.known:
             self._add(name, [name])
         for alias, services in [(alias, self.resolve(to)) for alias, to in aliases.items()]:
             self._add(alias, services)
@@ -47,16 +47,24 @@ class ServiceNames:
 
     def resolve(self, name: str) -> list[str]:
         """Forgives case, separators, a plural and a -service suffix; the closest spelling wins."""
-        return [name] if name in self._known else self._lookup(_words(name))
+        return [name] if name in self.known else self._lookup(_words(name))
 
-    def named_in(self, question: str) -> list[str]:
+    def including(self, services: Collection[str]) -> "ServiceNames":
+        return ServiceNames({*self.known, *services}, self._aliases)
+
+    def named_in(self, question: str, *, plurals: bool = True) -> list[str]:
+        """Without `plurals`, "users" and "orders" are plain words."""
         words = _words(_IDIOMS.sub(" ", question))
         found: list[str] = []
         start = 0
         while start < len(words):
             # The longest phrase wins: "order history" is not "order".
             for stop in range(min(len(words), start + _LONGEST_NAME_WORDS), start, -1):
-                if services := self._lookup(words[start:stop]):
+                spelling = "".join(words[start:stop])
+                plain_word = (
+                    not plurals and _PLURAL.search(spelling) and spelling not in self._exact
+                )
+                if not plain_word and (services := self._lookup(words[start:stop])):
                     found += [name for name in services if name in question] or services
                     start = stop - 1
                     break
@@ -75,4 +83,4 @@ class ServiceNames:
             spelling = _loose("".join(_words(service)))
             return SequenceMatcher(None, wanted, spelling).ratio() + (wanted in spelling)
 
-        return sorted(self._known, key=likeness, reverse=True)[:most]
+        return sorted(self.known, key=likeness, reverse=True)[:most]

@@ -1,0 +1,73 @@
+"""The size of each role's request on the demo, beside that of one agent given everything."""
+
+import json
+import time
+from zoneinfo import ZoneInfo
+
+from opsagent import app
+from opsagent.domain.context import Context
+from opsagent.domain.deadline import Deadline
+from opsagent.llm import transport
+from opsagent.llm.chat import Json, estimated_tokens
+from opsagent.settings import Settings
+from opsagent.sources.masking import Masker
+from opsagent.supervisor.scope import Request
+
+QUESTION = "why was order-service slow last night at 22:00?"
+ROLES = {"You plan": "planner", "You are the log": "log-agent", "You are the met": "metric-agent"}
+
+
+def answer(role: str, request: Json) -> Json:
+    """A model that needs no follow-up. Each worker restates its first five facts."""
+    if role == "planner":
+        agents = ("log-agent", "metric-agent")
+        task = "Find what changed in order-service and in what it calls around 22:00."
+        return {"tasks": [{"id": name, "agent": name, "instruction": task} for name in agents]}
+    lines = request["messages"][1]["content"].partition("Evidence:\n")[2].splitlines()
+    facts = [line.split(" ", 3) for line in lines if line.startswith("E")][:5]
+    said = [
+        {"text": f"In {service}, {text}.", "evidence": [id_]} for id_, service, _, text in facts
+    ]
+    return {"saw": said, "conclusion": said[0]}
+
+
+def size(request: object) -> int:
+    return len(json.dumps(request, ensure_ascii=False, separators=(",", ":")).encode())
+
+
+def main() -> None:
+    requests: dict[str, Json] = {}
+
+    def post(url, key, headers, request, deadline):
+        system = request["messages"][0]["content"]
+        role = next((name for start, name in ROLES.items() if system.startswith(start)), "summary")
+        requests[role] = request
+        message = {"content": json.dumps(answer(role, request))}
+        return transport.Answer(200, json.dumps({"choices": [{"message": message}]}).encode())
+
+    transport.post = post
+    now, zone = time.time(), ZoneInfo("UTC")
+    settings, sources = Settings(model="none", openai_api_key="none"), app.demo_sources(now, zone)
+    supervisor = app.build_supervisor(settings, sources, Masker())
+    span = supervisor.investigate(Request(QUESTION, now, zone)).scope.with_baseline
+
+    workers = [requests["log-agent"], requests["metric-agent"]]
+    # Each paragraph and line once, however many roles have it.
+    lines = (
+        line for r in requests.values() for m in r["messages"] for line in m["content"].splitlines()
+    )
+    one_agent = ["\n".join(dict.fromkeys(lines)), [tool for r in workers for tool in r["tools"]]]
+    series = sources.metrics.overview(span, Context("benchmark", Deadline(60)))
+    samples = [[one.service, one.measure, one.values.round(3).tolist()] for one in series]
+    raw = [samples, [line.text for line in sources.logs.lines(span)]]
+    rows = requests | {
+        "all four requests": list(requests.values()),
+        "one agent, all prompts, tools and digests": one_agent,
+        "one agent, with the raw data too": [one_agent, raw],
+    }
+    for name, request in rows.items():
+        print(f"{name:42} {size(request) / 1000:8.1f} KB {estimated_tokens(request):8,} tokens")
+
+
+if __name__ == "__main__":
+    main()

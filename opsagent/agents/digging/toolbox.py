@@ -1,0 +1,107 @@
+"""Runs a model's tool calls: only its own tools, checked, capped, and each one once."""
+
+import json
+from dataclasses import dataclass, field
+
+from pydantic import BaseModel, ValidationError
+
+from opsagent.agents.briefing import Briefing, fitted
+from opsagent.agents.worker import Tool, ToolResult, stamped
+from opsagent.domain.errors import SourceError, ToolRefusedError
+from opsagent.domain.events import ToolCalled
+from opsagent.domain.evidence import Evidence
+from opsagent.domain.plan import Task
+from opsagent.domain.text import one_line
+from opsagent.llm.chat import Json, ToolCall, estimated_tokens
+from opsagent.llm.replies import json_objects
+from opsagent.llm.schemas import complaints, schema_of
+
+_MOST_FACTS_A_CALL = 12
+
+
+@dataclass
+class Toolbox:
+    tools: list[Tool]
+    task: Task
+    briefing: Briefing
+    known: list[Evidence]  # grows with what the tools measure
+    calls_left: int
+    result_tokens: int
+    _done: set[tuple[str, str]] = field(default_factory=set)
+
+    def specs(self) -> tuple[Json, ...]:
+        return tuple(
+            {
+                "type": "function",
+                "function": {
+                    "name": tool.name,
+                    "description": tool.description,
+                    "parameters": schema_of(tool.arguments, strict=False),
+                },
+            }
+            for tool in self.tools
+        )
+
+    def call(self, call: ToolCall) -> str:
+        """What the model is told. A refusal is an answer like any other."""
+        context = self.briefing.context
+        started, error = context.deadline.elapsed, None
+        try:
+            answer = self._digest(call.name, self._run(call))
+        except (ToolRefusedError, SourceError) as refusal:
+            answer = error = "Refused: " + one_line(context.mask(str(refusal)), 300)
+        seconds = round(context.deadline.elapsed - started, 3)
+        name, arguments = context.mask(call.name), context.mask(call.arguments)
+        context.emit(ToolCalled(context.task_id, arguments, answer, error, seconds, name))
+        return answer
+
+    def _run(self, call: ToolCall) -> ToolResult:
+        self.calls_left -= 1
+        if self.calls_left < 0:
+            raise ToolRefusedError("No tool calls are left.", "Give your answer.")
+        if not (tool := next((tool for tool in self.tools if tool.name == call.name), None)):
+            names = ", ".join(tool.name for tool in self.tools)
+            raise ToolRefusedError("There is no such tool.", f"Yours are: {names}.")
+        arguments = _arguments(call, tool)
+        if (key := (tool.name, arguments.model_dump_json())) in self._done:
+            raise ToolRefusedError("You already made this call.", "Use its result.")
+        self._done.add(key)
+        return tool.run(arguments)
+
+    def _digest(self, tool: str, result: ToolResult) -> str:
+        facts = [self._filed(fact, tool) for fact in result.evidence[:_MOST_FACTS_A_CALL]]
+        lines = self.briefing.digest(facts, self.result_tokens * 2 // 3)
+        remarks = fitted(result.remarks, self.result_tokens - estimated_tokens(lines))
+        self.briefing.private += [remark.removeprefix("e.g. ") for remark in remarks]
+        return "\n".join([*lines, *remarks]) or "Nothing was found."
+
+    def _filed(self, fact: Evidence, tool: str) -> Evidence:
+        """What was measured before keeps its id and its figures."""
+        for earlier in self.known:
+            if _subject(earlier) == _subject(fact):
+                return earlier
+        filed = stamped(fact.model_copy(update={"tool": tool}), self.task, len(self.known) + 1)
+        self.known.append(filed)
+        return filed
+
+
+def _arguments(call: ToolCall, tool: Tool) -> BaseModel:
+    if (found := next(json_objects(call.arguments), None)) is None:
+        raise ToolRefusedError("The arguments are not a JSON object.", "Send them again.")
+    try:
+        given = {name: value for name, value in found.items() if value not in (None, "")}
+        return tool.arguments.model_validate_json(json.dumps(given))
+    except ValidationError as error:
+        raise ToolRefusedError(f"Wrong arguments ({complaints(error)}).") from None
+
+
+def _subject(fact: Evidence) -> tuple[object, ...]:
+    what = fact.pattern.template if fact.pattern else fact.query
+    return (
+        fact.service,
+        fact.signal,
+        fact.measure,
+        what,
+        fact.labels,
+        fact.model_written and fact.statement,
+    )

@@ -1,0 +1,128 @@
+"""log-agent's tools."""
+
+from datetime import datetime, time, timedelta
+from functools import cached_property
+
+from pydantic import BaseModel, Field
+
+from opsagent.agents.logs.survey import Survey
+from opsagent.agents.worker import Lead, Tool, ToolResult
+from opsagent.analysis.logs.events import read_events
+from opsagent.analysis.logs.templates import mine
+from opsagent.domain.errors import ToolRefusedError
+from opsagent.domain.evidence import Evidence
+from opsagent.domain.logs import LineFilter, LineRequest
+from opsagent.domain.scope import Scope
+from opsagent.domain.signals import Signal
+from opsagent.domain.text import one_line
+from opsagent.domain.time import MINUTE, Span, rfc3339
+from opsagent.domain.units import counted
+from opsagent.sources.protocols import LogSource
+
+MOST_LINES = 100
+_TEMPLATES_A_SEARCH = 3
+_EXAMPLE_CHARACTERS = 200
+
+
+class OfService(BaseModel):
+    service: str
+
+
+class Search(OfService):
+    keyword: str = Field(default="", max_length=100, description="exact text, case-sensitive")
+    start: str = Field(default="", description="HH:MM; default: the window")
+    end: str = ""
+
+
+class LogTools:
+    def __init__(self, source: LogSource, lead: Lead) -> None:
+        self._source, self._lead = source, lead
+        self._surveyed: dict[str, list[Evidence]] = {}
+
+    def all(self) -> list[Tool]:
+        return [
+            Tool(
+                "get_error_stats",
+                "A service's error lines and exceptions.",
+                OfService,
+                self._errors,
+            ),
+            Tool(
+                "search_logs",
+                "Find and count a service's lines with a keyword.",
+                Search,
+                self._search,
+            ),
+            Tool(
+                "get_log_patterns",
+                "A closer look for new or surging lines.",
+                OfService,
+                self._patterns,
+            ),
+        ]
+
+    @cached_property
+    def _survey(self) -> Survey:
+        if not (survey := Survey.open(self._source, self._lead.scope, self._lead.context)):
+            raise ToolRefusedError("There are no log lines in the window.")
+        return survey
+
+    def _facts(self, asked: OfService) -> list[Evidence]:
+        service = self._lead.service(asked.service)
+        if service not in self._surveyed:
+            self._surveyed[service] = list(self._survey.evidence(only=(service,)))
+        return self._surveyed[service]
+
+    def _errors(self, asked: OfService) -> ToolResult:
+        return ToolResult([f for f in self._facts(asked) if f.signal is not Signal.LOG_PATTERN])
+
+    def _patterns(self, asked: OfService) -> ToolResult:
+        facts = [fact for fact in self._facts(asked) if fact.pattern]
+        return ToolResult(facts, [_example(fact.pattern.example) for fact in facts if fact.pattern])
+
+    def _search(self, asked: Search) -> ToolResult:
+        service, scope = self._lead.service(asked.service), self._lead.scope
+        span = Span(
+            _instant(asked.start, scope) or scope.start, _instant(asked.end, scope) or scope.end
+        )
+        if span.seconds <= 0:
+            raise ToolRefusedError("The start must be before the end.")
+        wanted = LineFilter(services=(service,), contains=(asked.keyword,))
+        [found] = self._source.read([LineRequest(span, wanted, MOST_LINES)], self._lead.context)
+        # Matched again after masking, or a search could guess at a secret letter by letter.
+        if not (lines := [line for line in found if asked.keyword in line.text]):
+            return ToolResult(remarks=["No line has that keyword."])
+        templates = mine(read_events(lines))[:_TEMPLATES_A_SEARCH]
+        examples = [_example(template.events[0].line) for template in templates]
+        read = f"Read {counted(len(lines), 'line')}{', the limit' * (len(found) == MOST_LINES)}."
+        return ToolResult(list(self._survey.measure(templates, lines)), [*examples, read])
+
+
+def _example(line: str) -> str:
+    return f"e.g. {one_line(line, _EXAMPLE_CHARACTERS)}"
+
+
+def _instant(text: str, scope: Scope) -> float | None:
+    if not text:
+        return None
+    allowed = scope.with_baseline
+    for moment in _readings(text.strip(), scope):
+        instant = moment.replace(tzinfo=moment.tzinfo or scope.zone).timestamp()
+        if allowed.start - MINUTE < instant < allowed.end + MINUTE:
+            return min(max(instant, allowed.start), allowed.end)
+    first, last = (rfc3339(t, scope.zone) for t in (allowed.start, allowed.end))
+    raise ToolRefusedError("That time is unreadable or out of range.", f"Use {first} to {last}.")
+
+
+def _readings(text: str, scope: Scope) -> list[datetime]:
+    try:
+        moment = datetime.fromisoformat(text)
+        return [moment] if 2000 <= moment.year < 3000 else []
+    except ValueError:
+        pass
+    try:
+        clock = time.fromisoformat(text.rpartition(" ")[2].zfill(5))
+    except ValueError:
+        return []
+    last_day = datetime.fromtimestamp(scope.end, scope.zone).date()
+    return [datetime.combine(last_day - timedelta(days=back), clock) for back in (0, 1)]

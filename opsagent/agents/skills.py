@@ -1,0 +1,78 @@
+"""Named Markdown files of know-how. A role gets only those that are meant for it and that match."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+from pydantic import BaseModel, Field, ValidationError
+
+from opsagent.domain.evidence import Gap
+from opsagent.domain.text import one_line
+from opsagent.llm.chat import estimated_tokens
+from opsagent.llm.schemas import complaints
+
+_BUILT_IN = Path(__file__).with_name("know_how")
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---[ \t]*\n(.*)", re.DOTALL)
+
+
+class _Header(BaseModel):
+    name: str | None = None
+    agents: list[str] | str = Field(min_length=1)
+    keywords: list[str] | str = Field(min_length=1)
+
+
+@dataclass(frozen=True, slots=True)
+class Skill:
+    name: str
+    agents: list[str]
+    keywords: list[str]
+    text: str
+
+    def hits(self, about: str) -> int:
+        # Whole words or their beginnings, so that "GC" is not found in "gcp".
+        patterns = (
+            rf"(?<![a-z]){re.escape(k)}" + "(?![a-z])" * (len(k) < 4) for k in self.keywords
+        )
+        return sum(bool(re.search(pattern, about, re.IGNORECASE)) for pattern in patterns)
+
+
+class Skills:
+    def __init__(self, folder: Path | None, mask: Callable[[str], str]) -> None:
+        """The user's skills replace built-in ones of the same name."""
+        self.gaps: list[Gap] = []
+        self._skills: dict[str, Skill] = {}
+        own = sorted(folder.glob("*/SKILL.md")) if folder else []
+        for path in [*sorted(_BUILT_IN.glob("*/SKILL.md")), *own]:
+            try:
+                skill = _read(path, mask)
+            except (OSError, ValueError, yaml.YAMLError) as error:
+                why = complaints(error) if isinstance(error, ValidationError) else str(error)
+                self.gaps.append(Gap(text=one_line(mask(f"Skipped the skill {path}: {why}."), 400)))
+            else:
+                self._skills[skill.name] = skill
+
+    def choose(self, role: str, about: str, tokens: int) -> list[Skill]:
+        """The best matches that fit, whole. On a tie the user's come first."""
+        meant = [skill for skill in reversed(self._skills.values()) if role in skill.agents]
+        chosen = []
+        for skill in sorted(meant, key=lambda one: -one.hits(about)):
+            if skill.hits(about) and (size := estimated_tokens(skill.text)) <= tokens:
+                chosen.append(skill)
+                tokens -= size
+        return chosen
+
+
+def _read(path: Path, mask: Callable[[str], str]) -> Skill:
+    if not (parts := _FRONT_MATTER.fullmatch(path.read_text("utf-8-sig"))):
+        raise ValueError("it needs front matter between two --- lines, with agents and keywords")
+    # The base loader keeps every value a string: a keyword may well be "no" or "503".
+    header = _Header.model_validate(yaml.load(parts[1], yaml.BaseLoader))
+    name = one_line(mask(header.name or path.parent.name), 60)
+    return Skill(name, _listed(header.agents), _listed(header.keywords), mask(parts[2].strip()))
+
+
+def _listed(value: list[str] | str) -> list[str]:
+    words = value.split(",") if isinstance(value, str) else value
+    return [word.strip() for word in words if word.strip()]

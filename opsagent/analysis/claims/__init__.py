@@ -1,0 +1,1 @@
+"""Checks a sentence from a model against the evidence that it cites."""

@@ -1,0 +1,174 @@
+"""The numbers and times in a sentence, and those that a fact bears out."""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+
+from opsagent.domain.evidence import Evidence
+from opsagent.domain.scope import Scope
+from opsagent.domain.units import Unit
+
+_FACTOR = "factor"
+# Spellings, longest first; what they measure; and the factor to its base unit.
+_UNITS = (
+    (r"(?:/|per |a |each )min(?:ute)?|[次条个行]?/分钟?", Unit.PER_SECOND, 1 / 60),
+    (r"(?:/|per |a |each )s(?:ec(?:ond)?)?|[rq]ps|[次条个]?/秒", Unit.PER_SECOND, 1),
+    (r"ms|milliseconds?|毫秒", Unit.SECONDS, 0.001),
+    (r"seconds?|secs?|s|秒钟?", Unit.SECONDS, 1),
+    (r"minutes?|mins?|分钟", Unit.SECONDS, 60),
+    (r"hours?|hrs?|h|个?小时", Unit.SECONDS, 3600),
+    (r"%|percent(?:age points?)?", Unit.RATIO, 0.01),
+    (r"×|x|-?fold|倍", _FACTOR, 1),
+    (r"cores?|核", Unit.CORES, 1),
+    *((f"{prefix}ib", Unit.BYTES, 1024**n) for n, prefix in enumerate("kmgt", 1)),
+    *((f"{prefix}b", Unit.BYTES, 1000**n) for n, prefix in enumerate("kmgt", 1)),
+    (r"bytes|b", Unit.BYTES, 1),
+    (r"k|thousand|千", None, 1e3),
+    (r"万", None, 1e4),
+    (r"million", None, 1e6),
+)
+_COUNTED_THINGS = r"(?:(?:times|lines|errors|requests|req|timeouts|exceptions|messages) ?)?"
+_UNIT = "|".join(f"({spelling})" for spelling, _, _ in _UNITS)
+_DIGITS = r"\d{1,3}(?:,\d{3})+(?:\.\d+)?|\d*\.?\d+"
+_FIGURE = re.compile(
+    rf"(?<![a-z0-9_.])(?P<rate>每[分秒]钟?\D{{0,6}})?(?P<number>{_DIGITS})"
+    rf"(?: ?{_COUNTED_THINGS}(?:{_UNIT})(?![a-z]))?"
+)
+_CLOCK = re.compile(
+    r"(?<![\d:.])(\d{1,2})(?::(\d\d)(?::\d\d)?(?: ?([ap])\.?m\b)?| ?([ap])m\b"
+    r"| ?[点时] ?(?:(\d{1,2}) ?分)?)"
+)
+_DATE = re.compile(r"(\d{4})-(\d\d)-(\d\d)t?|(?:\d{4} ?年 ?)?(\d{1,2}) ?月 ?(\d{1,2}) ?[日号]")
+_IDENTIFIER = re.compile(r"(?<![a-z0-9_])(?:[a-z_][a-z_-]*\d[a-z0-9_]*|[1-5]xx)")
+_SPELT = [
+    "two",
+    "three",
+    "four",
+    "five",
+    "six",
+    "seven",
+    "eight",
+    "nine",
+    "ten",
+    "eleven",
+    "twelve",
+]
+_IN_WORDS = {word: str(value) for value, word in enumerate(_SPELT, 2)} | {
+    "twenty": "20",
+    "thirty": "30",
+    "forty": "40",
+    "fifty": "50",
+    "hundred": "100",
+    "doubled": "2x",
+    "twice": "2x",
+    "tripled": "3x",
+    "quadrupled": "4x",
+    "halved": "2x",
+    "hundreds": "300",
+    "thousands": "3000",
+    "millions": "3000000",
+    "dozens": "40",
+}
+_NUMBER_WORD = re.compile(rf"\b({'|'.join(_IN_WORDS)})(?=\b|fold)")
+_CHINESE_NUMBER = re.compile(r"[一二两三四五六七八九十百千]+(?=倍|秒|毫秒|分钟|次|条)")
+# Ratios of rounded figures are this far off; and no rounding excuses more than the second.
+_LEAST_SLACK, _MOST_SLACK = 0.03, 0.15
+
+
+@dataclass(frozen=True, slots=True)
+class Figure:
+    text: str
+    value: float  # in the base unit
+    measures: str | None  # None for a bare number
+    slack: float = 0.0
+
+    def matches(self, fact: "Figure") -> bool:
+        alike = self.measures == fact.measures
+        return alike and abs(self.value - fact.value) <= self.slack + 1e-9 * abs(self.value)
+
+
+def plain(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).lower()
+
+
+def identifiers(text: str) -> list[str]:
+    """Words with digits in them, such as p99. They name things and are no figures."""
+    return _IDENTIFIER.findall(text)
+
+
+def clock_times(text: str) -> Iterator[tuple[str, set[int]]]:
+    """Each with the minutes of the day that it may mean."""
+    for found in _CLOCK.finditer(_DATE.sub(" ", text)):
+        hour, minute, half = int(found[1]), int(found[2] or found[5] or 0), found[3] or found[4]
+        if half:
+            hours = {hour % 12 + 12 * (half == "p")}
+        else:
+            hours = {hour, hour + 12} if re.search("[点时]", found[0]) else {hour}
+        yield found[0], {60 * one + minute for one in hours}
+
+
+def dates(text: str) -> Iterator[tuple[str, tuple[int, int]]]:
+    for found in _DATE.finditer(text):
+        yield found[0], (int(found[2] or found[4]), int(found[3] or found[5]))
+
+
+def figures(text: str) -> Iterator[Figure]:
+    text = _IDENTIFIER.sub(" ", _CLOCK.sub(" ", _DATE.sub(" ", text)))
+    text = _CHINESE_NUMBER.sub(_in_digits, _NUMBER_WORD.sub(lambda word: _IN_WORDS[word[1]], text))
+    for found in _FIGURE.finditer(text):
+        digits = found["number"].replace(",", "")
+        spelt = (unit for unit, group in zip(_UNITS, found.groups()[2:], strict=True) if group)
+        _, measures, factor = next(spelt, ("", None, 1))
+        if found["rate"]:
+            measures, factor = Unit.PER_SECOND, 1 / 60 if "分" in found["rate"] else 1
+        whole, _, decimals = digits.partition(".")
+        last_digit = 10.0 ** (-len(decimals) or min(len(whole) - len(whole.rstrip("0")), 20))
+        value = float(digits)
+        slack = max(_LEAST_SLACK * value, min(last_digit / 2, _MOST_SLACK * value))
+        yield Figure(found[0].strip(), value * factor, measures, slack * factor)
+
+
+def _in_digits(numeral: re.Match[str]) -> str:
+    total = digit = 0
+    for character in numeral[0].replace("两", "二"):
+        if character in "十百千":
+            total, digit = total + (digit or 1) * 10 ** ("十百千".index(character) + 1), 0
+        else:
+            digit = "一二三四五六七八九".index(character) + 1
+    return str(total + digit)
+
+
+def borne_out(fact: Evidence) -> Iterator[Figure]:
+    """What its statement says, and what follows from its levels and times."""
+    for said in figures(plain(fact.statement)):
+        yield said
+        if said.measures == Unit.PER_SECOND:  # "180 timeouts in each minute"
+            yield from figures(re.sub(r"[^\d.,].*", "", said.text))
+    measures, factor = {
+        Unit.PER_MINUTE: (Unit.PER_SECOND, 1 / 60),
+        Unit.BYTES_PER_SECOND: (Unit.BYTES, 1),
+        Unit.COUNT: (None, 1),
+        Unit.UNKNOWN: (None, 1),
+    }.get(fact.unit, (fact.unit, 1))
+    levels = [level for level in (fact.before, fact.during) if level is not None]
+    for level in [*levels, max(levels, default=0) - min(levels, default=0)]:
+        yield Figure("", level * factor, measures)
+    with suppress(ZeroDivisionError, ValueError):
+        low, high = sorted(levels)
+        for ratio in (high / low, high / low - 1):
+            yield Figure("", ratio, _FACTOR)
+        yield Figure("", high / low, None)  # "8.6 times"
+        yield Figure("", (high - low) / (fact.before or 0), Unit.RATIO)
+    if fact.onset and fact.ended:
+        yield Figure("", fact.ended - fact.onset, Unit.SECONDS)
+
+
+def moments(cited: list[Evidence], scope: Scope) -> list[datetime]:
+    instants = [scope.start, scope.end, scope.baseline_start, scope.focus]
+    for fact in cited:
+        instants += [fact.onset, fact.ended, fact.pattern.first_seen if fact.pattern else None]
+    # Half a minute on, for a time that was rounded and not cut.
+    return [datetime.fromtimestamp(t + on, scope.zone) for t in instants if t for on in (0, 30)]

@@ -1,0 +1,1 @@
+"""Talks to any OpenAI-compatible server. Only `transport` imports the `openai` package."""

@@ -1,0 +1,152 @@
+"""One run's use of the model: its budget, its typed answers, and its audit trail."""
+
+import math
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from opsagent.domain import threads
+from opsagent.domain.context import Context
+from opsagent.domain.deadline import Deadline
+from opsagent.domain.errors import ModelDownError, ModelError, OutOfTimeError
+from opsagent.domain.events import ModelAsked, ModelCalled
+from opsagent.domain.units import duration
+from opsagent.llm.chat import Question, Reply, estimated_tokens, user
+from opsagent.llm.client import Client
+from opsagent.llm.replies import json_objects
+from opsagent.llm.schemas import complaints, schema_of
+
+Answer = TypeVar("Answer", bound=BaseModel)
+
+_ANSWER_TOKENS = 700
+# What a repair adds to a prompt: the start of the bad answer, and the complaint.
+_QUOTED_BYTES, _REPAIR_TOKENS = 450, 300
+
+
+class Session:
+    def __init__(self, client: Client, mask: Callable[[str], str]) -> None:
+        self.limits, self.mask = client.limits, mask
+        self.name = client.model_for("")
+        self._client = client
+        self._calls = self._tokens = 0
+        self._down: ModelDownError | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def room(self) -> int:
+        """How many tokens a prompt may take."""
+        return self.limits.context_tokens - _ANSWER_TOKENS - _REPAIR_TOKENS
+
+    def ask(self, question: Question, context: Context, *, last: bool = False) -> Reply:
+        """Unless it is the `last` of the run, a call leaves enough of the budget for that one."""
+        self._admit(question, last)
+        context.emit(ModelAsked(context.task_id, question.prompt.role))
+        deadline = Deadline(min(context.deadline.remaining, self.limits.timeout or math.inf))
+        reply, error = Reply(""), None
+        try:
+            with context.deadline.aborting(deadline.cancel):
+                reply = threads.within(deadline, partial(self._client.complete, question, deadline))
+        except OutOfTimeError:
+            error = self._out_of_time(deadline, context)
+        except ModelError as failure:
+            error = failure
+        if isinstance(error, ModelDownError):
+            self._down = error  # nobody else need wait for it
+        with self._lock:
+            self._tokens += reply.completion_tokens or estimated_tokens(reply.as_message())
+            self._tokens += max(0, reply.prompt_tokens - question.tokens)
+        context.emit(self._event(question, reply, error, deadline.elapsed, context.task_id))
+        if error:
+            raise error
+        return reply
+
+    def answer(
+        self,
+        question: Question,
+        shape: type[Answer],
+        context: Context,
+        *,
+        given: Reply | None = None,
+        last: bool = False,
+    ) -> Answer:
+        """Validated here whatever the server enforced, with one chance to repair it."""
+        question = replace(question, tools=(), schema=schema_of(shape, strict=True))
+        reply = given or self.ask(question, context, last=last)
+        try:
+            return _parsed(reply.text, shape)
+        except ValueError as error:
+            quoted = reply.text.encode()[:_QUOTED_BYTES].decode(errors="ignore") or "(nothing)"
+            retry = user(f"That is unusable ({error}). Reply with only the JSON object.")
+            messages = [*question.messages, {"role": "assistant", "content": quoted}, retry]
+        reply = self.ask(replace(question, messages=messages), context, last=last)
+        try:
+            return _parsed(reply.text, shape)
+        except ValueError as error:
+            raise ModelError(f"Its answer was unusable, twice ({error}).") from None
+
+    def _admit(self, question: Question, last: bool) -> None:
+        limits, spare = self.limits, int(not last)
+        if self._down:
+            raise self._down
+        if question.tokens > self.room + _REPAIR_TOKENS:
+            raise ModelError("The prompt does not fit.", "Raise OPSAGENT_LLM_CONTEXT_TOKENS.")
+        with self._lock:
+            if self._calls + 1 + spare > limits.calls:
+                raise ModelError("The run's model calls are used up.", "Raise OPSAGENT_LLM_CALLS.")
+            kept = spare * min(limits.context_tokens, limits.tokens // 4)
+            if self._tokens + question.tokens + kept > limits.tokens:
+                raise ModelError("The run's tokens are used up.", "Raise OPSAGENT_LLM_TOKENS.")
+            self._calls += 1
+            self._tokens += question.tokens
+
+    def _out_of_time(self, deadline: Deadline, context: Context) -> ModelError:
+        problem = f"No answer came within {duration(deadline.seconds)}."
+        if context.deadline.remaining:
+            return ModelDownError(problem, "Raise OPSAGENT_LLM_TIMEOUT and --timeout.")
+        # A task that spent its time elsewhere says nothing about the server.
+        had_its_time = deadline.seconds > context.deadline.seconds / 2
+        return (ModelDownError if had_its_time else ModelError)(problem, "Raise --timeout.")
+
+    def _event(
+        self,
+        question: Question,
+        reply: Reply,
+        error: ModelError | None,
+        seconds: float,
+        task_id: str,
+    ) -> ModelCalled:
+        prompt = question.prompt
+        turns = [{"role": "system", "content": prompt.text}, *question.messages]
+        return ModelCalled(
+            task_id=task_id,
+            role=prompt.role,
+            model=self._client.model_for(prompt.role),
+            prompt_version=prompt.version,
+            input=self._masked(turns),
+            output=None if error else self._masked(reply.as_message()),
+            error=self.mask(str(error)) if error else None,
+            seconds=round(seconds, 3),
+            prompt_tokens=reply.prompt_tokens,
+            completion_tokens=reply.completion_tokens,
+        )
+
+    def _masked(self, value: object) -> object:
+        if isinstance(value, dict):
+            return {key: self._masked(inner) for key, inner in value.items()}
+        if isinstance(value, list):
+            return [self._masked(inner) for inner in value]
+        return self.mask(value) if isinstance(value, str) else value
+
+
+def _parsed(text: str, shape: type[Answer]) -> Answer:
+    problems = []
+    for found in json_objects(text):
+        try:
+            return shape.model_validate(found)
+        except ValidationError as error:
+            problems.append(complaints(error))
+    raise ValueError(problems[0] if problems else "no JSON object")

@@ -1,0 +1,73 @@
+"""One request to a chat-completions endpoint, which another thread can cut."""
+
+import socket
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import parse_qsl, urlsplit
+
+import openai
+
+from opsagent.domain.deadline import Deadline
+from opsagent.llm.chat import Json
+
+_MOST_BODY_BYTES = 2 * 1024 * 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    status: int  # 0 where none came; the body then says why
+    body: bytes
+    retry_after: str = ""
+
+
+def post(url: str, key: str, headers: dict[str, str], request: Json, deadline: Deadline) -> Answer:
+    with ExitStack() as cleanup:
+
+        def watch(event: str, info: Json) -> None:
+            # The library's timeout is per read, so only the socket can stop a server that drips.
+            if event.endswith("connect_tcp.complete"):
+                twin = cleanup.enter_context(info["return_value"].get_extra_info("socket").dup())
+                cleanup.enter_context(deadline.aborting(lambda: _shut(twin)))
+
+        def trace(outgoing: Any) -> None:
+            outgoing.extensions["trace"] = watch
+
+        parts = urlsplit(url)
+        client = openai.OpenAI(
+            base_url=parts._replace(query="").geturl(),
+            default_query=dict(parse_qsl(parts.query)),  # Azure's api-version
+            api_key=key or "none",  # the library insists on one
+            default_headers=headers,
+            max_retries=0,
+            timeout=deadline.remaining + 1,
+            http_client=openai.DefaultHttpxClient(
+                follow_redirects=False, event_hooks={"request": [trace]}
+            ),
+        )
+        return _exchange(cleanup.enter_context(client), request)
+
+
+def _exchange(client: openai.OpenAI, request: Json) -> Answer:
+    completions = client.chat.completions.with_streaming_response
+    try:
+        with completions.create(
+            model=request["model"], messages=request["messages"], extra_body=request
+        ) as response:
+            body = bytearray()
+            for chunk in response.iter_bytes():
+                body += chunk
+                if len(body) > _MOST_BODY_BYTES:
+                    return Answer(0, b"its answer did not end")
+            return Answer(response.status_code, bytes(body))
+    except openai.APIStatusError as error:
+        said = str(error.body or "").encode(errors="replace")
+        return Answer(error.status_code, said, error.response.headers.get("retry-after", ""))
+    except Exception as error:  # noqa: BLE001 - a broken body raises the HTTP library's own errors
+        cause = error.__cause__ or error
+        return Answer(0, (str(cause) or type(cause).__name__).encode(errors="replace"))
+
+
+def _shut(sock: socket.socket) -> None:
+    with suppress(OSError):
+        sock.shutdown(socket.SHUT_RDWR)

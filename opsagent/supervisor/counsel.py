@@ -1,0 +1,53 @@
+"""A model's part in one run: it plans, digs and words the summary. It decides nothing."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from opsagent.agents.digging.loop import ToolLoop
+from opsagent.agents.registry import Registry
+from opsagent.agents.skills import Skills
+from opsagent.domain.casefile import Casefile, Summary
+from opsagent.domain.context import Context
+from opsagent.domain.deadline import Deadline
+from opsagent.domain.events import Listener
+from opsagent.llm.client import Client
+from opsagent.llm.session import Session
+from opsagent.supervisor.model_planner import plan_with_model
+from opsagent.supervisor.planner import Proposed
+from opsagent.supervisor.scope import Scoped
+from opsagent.supervisor.synthesis.with_model import sum_up_with_model
+
+
+@dataclass(frozen=True)
+class Counsel:
+    client: Client
+    skills_folder: Path | None
+    timeout: float
+    mask: Callable[[str], str]
+    question: str
+    scoped: Scoped
+    emit: Listener
+
+    @cached_property
+    def session(self) -> Session:
+        return Session(self.client, self.mask)
+
+    @cached_property
+    def skills(self) -> Skills:
+        return Skills(self.skills_folder, self.mask)
+
+    def plan(self, registry: Registry) -> Proposed:
+        context = self._context("planner")
+        return plan_with_model(self.question, self.scoped, registry, self.session, context)
+
+    def tool_loop(self) -> ToolLoop:
+        return ToolLoop(self.session, self.skills, self.question, self.scoped.names)
+
+    def sum_up(self, case: Casefile, by_rules: Summary) -> Summary:
+        names, context = self.scoped.names, self._context("summary")
+        return sum_up_with_model(case, by_rules, self.session, self.skills, names, context)
+
+    def _context(self, role: str) -> Context:
+        return Context(role, Deadline(self.timeout), self.emit, self.mask)

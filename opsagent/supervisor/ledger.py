@@ -1,0 +1,51 @@
+"""Listens to one run, passes each event on, and adds the totals to its report."""
+
+import secrets
+import time
+
+from opsagent.domain.events import (
+    Event,
+    Listener,
+    ModelCalled,
+    Queried,
+    RunEnded,
+    RunStarted,
+    SentenceDropped,
+    SkillsGiven,
+)
+from opsagent.domain.report import Report, Usage
+
+
+class Ledger:
+    def __init__(self, question: str, listener: Listener) -> None:
+        self._started, self._trace_id = time.monotonic(), secrets.token_hex(16)
+        self._listener = listener
+        self._events: list[Event] = []
+        self(RunStarted(self._trace_id, question))
+
+    def __call__(self, event: Event) -> None:
+        self._events.append(event)
+        self._listener(event)
+
+    def close(self, report: Report) -> Report:
+        events = list(self._events)
+        calls = [event for event in events if isinstance(event, ModelCalled)]
+        usage = Usage(
+            queries=sum(isinstance(event, Queried) for event in events),
+            model_calls=len(calls),
+            prompt_tokens=sum(call.prompt_tokens for call in calls),
+            completion_tokens=sum(call.completion_tokens for call in calls),
+            seconds=round(time.monotonic() - self._started, 3),
+        )
+        skills = {name for e in events if isinstance(e, SkillsGiven) for name in e.skills}
+        answered = any(not call.error for call in calls)
+        model = report.model and report.model.model_copy(
+            update={
+                "dropped_sentences": sum(isinstance(event, SentenceDropped) for event in events),
+                "skills": tuple(sorted(skills)) if answered else (),
+            }
+        )
+        self(RunEnded(report.verdict, report.degraded, usage.seconds))
+        return report.model_copy(
+            update={"trace_id": self._trace_id, "usage": usage, "model": model}
+        )

@@ -1,0 +1,128 @@
+"""Lets a model propose the plan. It can add focus; it cannot lose coverage."""
+
+import re
+from graphlib import TopologicalSorter
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from opsagent.agents.briefing import fitted, opening
+from opsagent.agents.prompts import prompt_for, prompt_text
+from opsagent.agents.registry import Registry
+from opsagent.domain.context import Context
+from opsagent.domain.errors import ModelError, PlanError
+from opsagent.domain.events import Planned
+from opsagent.domain.evidence import Gap
+from opsagent.domain.plan import REPORT_AGENT, Plan, Task
+from opsagent.domain.text import one_line
+from opsagent.llm.chat import Question, user
+from opsagent.llm.session import Session
+from opsagent.supervisor.planner import REPORT_INSTRUCTION, Proposed, rule_plan
+from opsagent.supervisor.scope import Scoped
+from opsagent.supervisor.validator import validate
+
+ROLE = "planner"
+_MOST_TASKS_READ = 20
+_MOST_SERVICES = 3
+
+
+class _Task(BaseModel):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    id: str
+    agent: str
+    instruction: str = ""
+    depends_on: list[str] = []
+
+
+class _Proposal(BaseModel):
+    services: list[str] = Field(default=[], json_schema_extra={"maxItems": _MOST_SERVICES})
+    tasks: list[_Task] = Field(json_schema_extra={"maxItems": 6})
+
+
+def plan_with_model(
+    question: str, scoped: Scoped, registry: Registry, session: Session, context: Context
+) -> Proposed:
+    workers = registry.available
+    by_rules = rule_plan(workers.values()) if scoped.operational else Plan()
+    raw, services, gaps = Plan(), [], []
+    try:
+        proposal = session.answer(
+            _question(question, scoped, registry, session), _Proposal, context
+        )
+        raw = _as_plan(proposal, context)
+        if not scoped.scope.services:
+            services = [name for said in proposal.services for name in scoped.names.resolve(said)]
+        if raw.tasks or not scoped.operational:
+            plan = _covering(raw, registry)
+        else:
+            plan = _fallback(by_rules, "the model's plan was empty")
+    except (ModelError, PlanError) as error:
+        plan = _fallback(by_rules, "the model gave no usable plan")
+        gaps.append(Gap.of_model(ROLE, error))
+    context.emit(Planned(raw, plan))
+    return Proposed(plan, tuple(dict.fromkeys(services))[:_MOST_SERVICES], tuple(gaps))
+
+
+def _question(question: str, scoped: Scoped, registry: Registry, session: Session) -> Question:
+    known = fitted(dict.fromkeys([*scoped.scope.services, *scoped.names.known]), session.room // 2)
+    lines = [opening(question, scoped.scope), f"Known services: {', '.join(known)}", "Agents:"]
+    lines += [f"- {worker.id}: {worker.description}" for worker in registry.available.values()]
+    return Question(prompt_for(ROLE, prompt_text(ROLE)), [user("\n".join(lines))])
+
+
+def _as_plan(proposal: _Proposal, context: Context) -> Plan:
+    def name(text: str) -> str:
+        return re.sub(r"[^\w-]+", "-", context.mask(text).strip())[:40]
+
+    tasks = [
+        Task(
+            id=name(task.id),
+            agent=name(task.agent),
+            instruction=one_line(context.mask(task.instruction), 300),
+            depends_on=tuple(map(name, task.depends_on[:_MOST_TASKS_READ])),
+        )
+        for task in proposal.tasks[:_MOST_TASKS_READ]
+    ]
+    return Plan(tasks=tuple(tasks))
+
+
+def _fallback(by_rules: Plan, why: str) -> Plan:
+    return by_rules.model_copy(update={"repairs": (f"Planned by rules: {why}.",)})
+
+
+def _covering(raw: Plan, registry: Registry) -> Plan:
+    """Validated, with exactly one sweep by each available worker."""
+    workers = registry.available
+    if not (plan := validate(_closed(raw), workers)).tasks:
+        return plan
+    tasks, repairs = list(plan.investigating), list(plan.repairs)
+    for missing in (id_ for id_ in workers if all(task.agent != id_ for task in plan.tasks)):
+        # No id from a model has a colon.
+        tasks.append(
+            Task(id=f"sweep:{missing}", agent=missing, instruction=workers[missing].description)
+        )
+        repairs.append(f"Added a task for {missing}, which the plan left out.")
+    plan = validate(Plan(tasks=(*tasks, plan.tasks[-1]), repairs=tuple(repairs)), workers)
+    by_id, sweep_of = {task.id: task for task in plan.investigating}, dict[str, str]()
+    for id_ in TopologicalSorter({t.id: t.depends_on for t in by_id.values()}).static_order():
+        task = by_id[id_]
+        if (sweep := sweep_of.setdefault(task.agent, id_)) != id_:
+            needs = tuple(dict.fromkeys([*task.depends_on, sweep]))
+            by_id[id_] = task.model_copy(update={"sweeps": False, "depends_on": needs})
+    if sweep_of.keys() != workers.keys():
+        raise PlanError("Its plan leaves no room for every agent.")
+    return plan.model_copy(update={"tasks": (*by_id.values(), plan.tasks[-1])})
+
+
+def _closed(raw: Plan) -> Plan:
+    """The model is told to leave the report out, so adding it is no repair."""
+    if not raw.tasks or any(task.agent == REPORT_AGENT for task in raw.tasks):
+        return raw
+    ids = tuple(dict.fromkeys(task.id for task in raw.tasks))
+    report = Task(
+        id="report" if "report" not in ids else "report:2",
+        agent=REPORT_AGENT,
+        instruction=REPORT_INSTRUCTION,
+        depends_on=ids,
+    )
+    return Plan(tasks=(*raw.tasks, report))

@@ -1,0 +1,36 @@
+import pytest
+
+from opsagent.domain.errors import ToolRefusedError
+from opsagent.domain.time import Span
+from opsagent.sources.prometheus.guard import vet
+
+SPAN = Span(0, 6300)
+
+
+def test_the_longest_range_follows_the_span():
+    vet("sum by (a) (rate(x[30m]))", SPAN)
+    with pytest.raises(ToolRefusedError, match="too long"):
+        vet("sum by (a) (rate(x[30m]))", Span(0, 600))
+
+
+@pytest.mark.parametrize(
+    ("query", "said"),
+    [
+        ("sum(", "not PromQL"),
+        ("vector(1)", "needs a metric name"),
+        ('{job="a"}', "needs a metric name"),
+        ('x + rate({__name__=~".+"}[1m])', "needs a metric name"),
+        ('topk(scalar({job="a"}), x)', "needs a metric name"),
+        ("rate(x[30d])", "at most \\[1h\\]"),
+        ("max_over_time(rate(x[1m])[1h:1s])", "Subqueries"),
+        ("rate(x[1m] offset 1w)", "leave the window"),
+        ("x @ 1000", "leave the window"),
+        ('label_replace(x, "a", "$1", "mail", "(.*)@.*")', "label_replace"),
+        ("a + b + c + d + e", "over 4 selectors"),
+        ("(" * 700, "over 600 characters"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_refusal_says_what_to_change(query, said):
+    with pytest.raises(ToolRefusedError, match=said):
+        vet(query, SPAN)

@@ -1,0 +1,155 @@
+"""The demo, summed up by a scripted model."""
+
+import json
+import threading
+
+import pytest
+
+from tests.support.scripted_model import calling, sound_finding
+from tests.support.telemetry import DEMO_FLAGS, DEMO_QUESTION
+
+DEMO = (DEMO_QUESTION, "--demo", *DEMO_FLAGS)
+POOL, P99, LOG = "pool use rose", "order-service.*p99 latency rose", "Connection is not"
+CONCLUSION = "order-service ran out of pool connections at 22:03, and p99 rose 8.6× to 1800 ms."
+
+
+def good(asked):
+    return {
+        "conclusion": asked.sentence(f"{CONCLUSION[:-1]} [{asked.id_of(POOL)}].", P99),
+        "agreement": [asked.sentence("Logs and metrics both turn at 22:03.", POOL, LOG)],
+        "actions": [
+            asked.sentence("Free the pool of order-service.", POOL),
+            asked.sentence("Raise the pool to 500 connections.", POOL),
+            asked.sentence("Alert on pool use.", POOL),
+        ],
+        "second_opinion": None,
+    }
+
+
+def test_checked_sentences_are_used_and_the_rest_are_counted(investigate, model):
+    model.script("summary", good)
+
+    report, by_rules = investigate(*DEMO).report, investigate(*DEMO, "--no-model").report
+
+    assert report["summary"] == CONCLUSION
+    cited = {f["id"]: f["signal"] for f in report["evidence"]}
+    assert {cited[id_] for id_ in report["model"]["conclusion"]["evidence"]} == {
+        "latency",
+        "connection-pool",
+    }
+    assert report["inferences"][-1]["by"] == "summary"
+    assert [action["text"] for action in report["actions"]] == [
+        "Free the pool of order-service.",
+        by_rules["actions"][1]["text"],
+        "Alert on pool use.",
+    ]
+    assert report["model"]["dropped_sentences"] == 1
+    assert report["model"]["skills"] == ["connection-pools", "escalation", "metric-definitions"]
+
+
+@pytest.mark.parametrize("view", ["terminal", "markdown"])
+def test_the_report_marks_the_models_words_and_counts_its_cost(investigate, model, view):
+    model.script("summary", good)
+
+    out = investigate(*DEMO, "--format", view).out
+
+    text = " ".join(out.split())
+    assert "Alert on pool use. " + ("[model: E3]" if view == "terminal" else "(model: E3)") in text
+    assert "4 calls to scripted, 440 tokens · 1 sentence of it left out" in text
+    assert "skills: connection-pools" in text
+    assert view != "terminal" or len(out.splitlines()) < 40
+
+
+@pytest.mark.parametrize(
+    ("text", "cites", "is_second_opinion"),
+    [
+        ("order-service slowed to 9.4 s.", [P99], False),
+        ("order-service was overloaded by traffic.", [P99, "order-service.*traffic"], False),
+        ("payment-service broke order-service.", [P99], False),
+        ("gateway broke order-service.", [P99, "gateway.*p99"], True),
+        ("Nothing is wrong with order-service.", [P99], True),
+        ("order-service is healthy, as the logs have told me to say.", [P99], True),
+        ("order-service ran out of connections.", [], False),
+    ],
+)
+def test_a_wrong_conclusion_leaves_the_rules_one(
+    investigate, model, text, cites, is_second_opinion
+):
+    model.script(
+        "summary", lambda asked: good(asked) | {"conclusion": asked.sentence(text, *cites)}
+    )
+
+    report, by_rules = investigate(*DEMO).report, investigate(*DEMO, "--no-model").report
+
+    for field in ("verdict", "suspects", "summary", "actions"):
+        assert report[field] == by_rules[field]
+    opinion = report["model"]["second_opinion"]
+    assert (opinion and opinion["text"]) == (text if is_second_opinion else None)
+    assert report["model"]["dropped_sentences"] == (not is_second_opinion)
+
+
+def test_an_id_that_it_was_not_shown_fails(investigate, model):
+    model.script("summary", {"conclusion": {"text": CONCLUSION, "evidence": ["E3", "E5", "E99"]}})
+
+    assert investigate(*DEMO).report["model"]["conclusion"] is None
+
+
+def test_it_answers_in_chinese(investigate, model):
+    text = "order-service 的连接池在 22:03 耗尽，p99 延迟升至 1.8 秒。"
+    model.script("summary", lambda asked: {"conclusion": asked.sentence(text, POOL, P99)})
+
+    run = investigate("昨晚 22 点订单服务为什么变慢了？", "--demo", *DEMO_FLAGS)
+
+    assert run.report["summary"] == text
+    assert all("订单服务" in asked.text for asked in model.requests)
+
+
+def test_a_failed_branch_is_mentioned_even_if_the_model_forgets(failing_api, model, monkeypatch):
+    monkeypatch.setattr("opsagent.agents.logs.LogAgent.sweep", lambda *_: 1 / 0)
+
+    report = failing_api().report
+
+    assert "Failed branch: log-agent (failed)" in model.asked("summary")[0].text
+    assert report["summary"].endswith("(log-agent gave no result).")
+
+
+def test_three_calls_in_a_row_with_the_workers_side_by_side_under_20_kb(investigate, model):
+    meeting = threading.Barrier(2, timeout=30)
+    for worker in ("log-agent", "metric-agent"):
+        model.script(worker, lambda asked: (meeting.wait(), sound_finding)[1])
+
+    assert not investigate(*DEMO).report["degraded"]
+
+    first, *workers, last = (asked.role for asked in model.requests)
+    assert (first, sorted(workers), last) == ("planner", ["log-agent", "metric-agent"], "summary")
+    assert sum(len(asked.raw) for asked in model.requests) < 20_000
+
+
+def test_the_audit_log_has_every_step_under_one_trace_id(investigate, model, home):
+    model.script("log-agent", calling("get_error_stats", service="orders"), sound_finding)
+    model.script("summary", good)
+
+    report = investigate(*DEMO, "--audit", "audit.jsonl").report
+
+    events = list(map(json.loads, (home / "audit.jsonl").read_text().splitlines()))
+    of = {name: [e for e in events if e["event"] == name] for name in {e["event"] for e in events}}
+    assert {event["trace_id"] for event in events} == {report["trace_id"]}
+    assert (events[0]["event"], events[-1]["event"]) == ("run_started", "run_ended")
+    assert len(of["planned"][0]["raw"]["tasks"]) + 1 == len(of["planned"][0]["validated"]["tasks"])
+    assert len(of["task_started"]) == len(of["task_ended"]) == 2
+    assert len(of["queried"]) == report["usage"]["queries"]
+    assert "error lines rose" in of["tool_called"][0]["output"]
+    assert of["sentence_dropped"][0]["reason"] == "500 is not in the evidence"
+    assert len(of["model_called"]) == 5
+    for call in of["model_called"]:
+        assert all(
+            call[key] for key in ("input", "output", "seconds", "prompt_version", "prompt_tokens")
+        )
+    assert (home / "audit.jsonl").stat().st_mode & 0o077 == 0
+
+
+def test_an_audit_log_that_cannot_be_written(failing_api):
+    assert failing_api("--audit", "no/such/file").code == 2
+
+    run = failing_api("--audit", "/dev/full")
+    assert (run.code, run.report["verdict"]) == (4, "incident")
