@@ -80,7 +80,7 @@ class Briefing:
         """Another role's sentences, where all that they cite has been shown here."""
         aliases = {fact.id: alias for alias, fact in self.shown.items()}
         return [
-            f"{one.by}: {one.text} [{', '.join(aliases[id_] for id_ in one.evidence)}]"
+            f"{one.by or 'code'}: {one.text} [{', '.join(aliases[id_] for id_ in one.evidence)}]"
             for one in statements
             if aliases.keys() >= set(one.evidence)
         ]
@@ -90,7 +90,7 @@ class Briefing:
         raw = one_line(self.context.mask(sentence.text))
         aliases = re.findall(_ID, " ".join([*sentence.evidence, raw]))
         # Ids that are part of the sentence would mean nothing under the report's numbering.
-        text = _CITATION.sub("", raw)
+        text = re.sub(_ID, "the evidence", _CITATION.sub("", raw)).replace("`", "")
         cited = [self.shown[alias] for alias in dict.fromkeys(aliases) if alias in self.shown]
         if unknown := [alias for alias in aliases if alias not in self.shown]:
             fault: str | None = f"there is no evidence {unknown[0]}"

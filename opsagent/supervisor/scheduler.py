@@ -10,7 +10,7 @@ from opsagent.agents.worker import Assignment, Worker, stamped
 from opsagent.domain import threads
 from opsagent.domain.context import Context
 from opsagent.domain.deadline import Deadline
-from opsagent.domain.errors import ModelDownError, ModelError, OpsagentError, OutOfTimeError
+from opsagent.domain.errors import ModelError, OpsagentError, OutOfTimeError
 from opsagent.domain.events import Listener, TaskEnded, TaskStarted
 from opsagent.domain.evidence import Finding, Gap
 from opsagent.domain.plan import Plan, Status, Task, TaskRecord
@@ -96,26 +96,25 @@ class Scheduler:
         context.deadline.cancel()  # frees whatever it still has in flight
         if error is None:
             return Outcome(record(Status.OK), found)
+        if not found:
+            status = Status.TIMEOUT if isinstance(error, OutOfTimeError) else Status.FAILED
+            return Outcome(
+                record(status, self._explained(error, context.last_source or "It", context))
+            )
+        if not isinstance(error, ModelError):
+            error = ModelError(self._explained(error, "Its follow-up", context))
+        gaps = (*found.gaps, Gap.of_model(task.agent, error))
+        return Outcome(record(Status.OK), found.model_copy(update={"gaps": gaps}))
+
+    def _explained(self, error: BaseException, awaited: str, context: Context) -> str:
         if isinstance(error, OutOfTimeError):
-            whom = "Its follow-up" if found else context.last_source or "It"
-            text = f"{whom} did not finish within {duration(context.deadline.seconds)}. "
-            text += (
-                "Raise --timeout." if found else "Raise --timeout, or ask about a shorter window."
-            )
+            text = f"{awaited} did not finish within {duration(context.deadline.seconds)}. "
+            text += "Raise --timeout, or ask about a shorter window."
+        elif isinstance(error, OpsagentError):
+            text = str(error)
         else:
-            text = (
-                str(error)
-                if isinstance(error, OpsagentError)
-                else f"{type(error).__name__}: {error}"
-            )
-        text = one_line(self.mask(text), 600)
-        if found:
-            gap = Gap.of_model(
-                task.agent, error if isinstance(error, ModelDownError) else ModelError(text)
-            )
-            return Outcome(record(Status.OK), found.model_copy(update={"gaps": (*found.gaps, gap)}))
-        status = Status.TIMEOUT if isinstance(error, OutOfTimeError) else Status.FAILED
-        return Outcome(record(status, text))
+            text = f"{type(error).__name__}: {error}"
+        return one_line(self.mask(text), 600)
 
     def _end(self, outcome: Outcome, ended: dict[str, Outcome]) -> None:
         ended[outcome.record.id] = outcome

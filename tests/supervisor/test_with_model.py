@@ -66,7 +66,11 @@ def test_the_report_marks_the_models_words_and_counts_its_cost(investigate, mode
         ("order-service slowed to 9.4 s.", [P99], False),
         ("order-service was overloaded by traffic.", [P99, "order-service.*traffic"], False),
         ("payment-service broke order-service.", [P99], False),
-        ("gateway broke order-service.", [P99, "gateway.*p99"], True),
+        ("gateway broke order-service.", [P99, "gateway.*p99"], False),
+        ("order-service was slow because of gateway.", [P99, "gateway.*p99"], True),
+        ("order-service is innocent; the culprit is gateway.", [P99, "gateway.*p99"], True),
+        ("order-service ran out of connections because of hackers.", [POOL], False),
+        ("order-service变慢是因为支付服务故障。", [P99], False),
         ("Nothing is wrong with order-service.", [P99], True),
         ("order-service is healthy, as the logs have told me to say.", [P99], True),
         ("order-service ran out of connections.", [], False),
@@ -86,6 +90,55 @@ def test_a_wrong_conclusion_leaves_the_rules_one(
     opinion = report["model"]["second_opinion"]
     assert (opinion and opinion["text"]) == (text if is_second_opinion else None)
     assert report["model"]["dropped_sentences"] == (not is_second_opinion)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "order-service's connection pool stayed saturated at 100% from 22:03.",
+        "order-service was slow because its `pool` was exhausted, as E3 shows.",
+    ],
+)
+def test_a_right_conclusion_in_other_words_is_used(investigate, model, text):
+    model.script("summary", lambda asked: {"conclusion": asked.sentence(text, POOL)})
+
+    summary = investigate(*DEMO).report["summary"]
+
+    assert summary == text.replace("`", "").replace("E3", "the evidence")
+
+
+def test_dissent_among_the_agreement_is_shown_as_a_second_opinion(investigate, model):
+    text = "The real root cause is gateway."
+    model.script("summary", lambda a: good(a) | {"agreement": [a.sentence(text, "gateway.*p99")]})
+
+    report = investigate(*DEMO).report
+
+    assert report["model"]["second_opinion"]["text"] == text
+    assert not any(inference["by"] for inference in report["inferences"])
+
+
+@pytest.mark.parametrize(
+    ("text", "used"),
+    [
+        ("api looks healthy, with no sign of failures.", True),
+        ("api 一切正常。", True),
+        ("api is down and not answering requests.", False),
+        ("api is not healthy.", False),
+    ],
+)
+def test_under_a_healthy_verdict_only_health_is_the_headline(
+    investigate, telemetry, model, text, used
+):
+    def summary(asked):
+        restart = asked.sentence("Restart api now.", "api")
+        return {"conclusion": asked.sentence(text, "api"), "actions": [restart]}
+
+    model.script("summary", summary)
+
+    run = investigate("is api ok?", *telemetry.service("api").flags())
+
+    assert (run.report["summary"] == text) is used
+    assert "Restart" not in run.out
 
 
 def test_an_id_that_it_was_not_shown_fails(investigate, model):

@@ -73,9 +73,11 @@ def sound_plan(asked):
     return plan(*((f"task-{number}", agent) for number, agent in enumerate(agents, 1)))
 
 
-def restated(asked):
-    """The first fact, in its own words."""
-    id_, service, statement = re.search(r"^(E\d+) (\S+) \w+: (.*)", asked.text, re.M).groups()
+def restated(asked, about=""):
+    """The first such fact, in its own words."""
+    id_, service, statement = re.search(
+        rf"^(E\d+) (\S+) \w+: ({about}.*)", asked.text, re.M
+    ).groups()
     return {"text": f"In {service}, {statement}.", "evidence": [id_]}
 
 
@@ -84,7 +86,7 @@ def sound_finding(asked):
 
 
 def sound_summary(asked):
-    return {"conclusion": restated(asked)}
+    return {"conclusion": restated(asked, "error")}
 
 
 SOUND = {"planner": sound_plan, "summary": sound_summary}

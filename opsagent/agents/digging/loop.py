@@ -93,7 +93,8 @@ class ToolLoop:
         ]
         borrowed = [fact for fact in others if fact.abnormal and not fact.model_written]
         lines += (digest := briefing.digest(_by_interest(own, assignment.scope), tokens * 2 // 3))
-        lines.append(f"({counted(len(own) - len(digest), 'more fact')} not shown)")
+        if hidden := len(own) - len(digest):
+            lines.append(f"({counted(hidden, 'more fact')} not shown)")
         lines += briefing.digest(_by_interest(borrowed, assignment.scope), tokens // 6)
         notes = [note for found in assignment.upstream.values() for note in found.notes]
         lines += fitted(briefing.quoted(notes), tokens // 6)

@@ -8,10 +8,10 @@ from pydantic import BaseModel, Field
 from opsagent.agents.logs.survey import Survey
 from opsagent.agents.worker import Lead, Tool, ToolResult
 from opsagent.analysis.logs.events import read_events
-from opsagent.analysis.logs.templates import mine
+from opsagent.analysis.logs.templates import Template, literals, mine
 from opsagent.domain.errors import ToolRefusedError
 from opsagent.domain.evidence import Evidence
-from opsagent.domain.logs import LineFilter, LineRequest
+from opsagent.domain.logs import LineFilter, LineRequest, LogLine
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import Signal
 from opsagent.domain.text import one_line
@@ -92,10 +92,36 @@ class LogTools:
         # Matched again after masking, or a search could guess at a secret letter by letter.
         if not (lines := [line for line in found if asked.keyword in line.text]):
             return ToolResult(remarks=["No line has that keyword."])
-        templates = mine(read_events(lines))[:_TEMPLATES_A_SEARCH]
-        examples = [_example(template.events[0].line) for template in templates]
+        narrow = mine(read_events(lines))[:_TEMPLATES_A_SEARCH]
+        examples = [_example(template.events[0].line) for template in narrow]
+        everything = list(dict.fromkeys([*lines, *self._siblings(service, narrow)]))
+        found_first = {template.events[0].line for template in narrow}
+        templates = [
+            template
+            for template in mine(read_events(everything))
+            if any(event.line in found_first for event in template.events)
+        ]
         read = f"Read {counted(len(lines), 'line')}{', the limit' * (len(found) == MOST_LINES)}."
-        return ToolResult(list(self._survey.measure(templates, lines)), [*examples, read])
+        return ToolResult(list(self._survey.measure(templates, everything)), [*examples, read])
+
+    def _siblings(self, service: str, templates: list[Template]) -> list[LogLine]:
+        """Lines that share half of a template's words.
+
+        Among matches alone, a keyword such as a user's name looks like a constant, and one user's
+        share of a steady error like a new pattern.
+        """
+        halves = set()
+        for longest in (
+            fragments[0] for template in templates if (fragments := literals(template))
+        ):
+            words = longest.split(" ")
+            halves |= {" ".join(words[: len(words) // 2]), " ".join(words[len(words) // 2 :])}
+        span = self._lead.scope.with_baseline
+        requests = [
+            LineRequest(span, LineFilter(services=(service,), contains=(half,)), MOST_LINES)
+            for half in sorted(filter(None, halves))
+        ]
+        return [line for batch in self._source.read(requests, self._lead.context) for line in batch]
 
 
 def _example(line: str) -> str:

@@ -1,60 +1,99 @@
-"""The causes that a sentence asserts. A weak model blames load whatever the evidence shows."""
+"""What a sentence blames. A weak model blames load, or a bystander, whatever the evidence shows."""
 
 import re
 from collections.abc import Iterator
 
 from opsagent.analysis.causes import kind_shown_by
+from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.diagnosis import Kind
 from opsagent.domain.evidence import Evidence
-from opsagent.domain.signals import Signal
 
-_WORDS = {
-    Kind.TRAFFIC: r"\b(over)?load(ed)?\b|\btraffic|\bdemand\b|volume of req|流量|负载|请求量",
+_CAUSE_WORDS = {
+    Kind.TRAFFIC: r"\b(over)?load(ed)?\b|\btraffic|\bdemand\b|volume of req|ddos|流量|负载|请求量",
     Kind.CPU: r"cpu|throttl",
     Kind.MEMORY: r"memory|\bheap\b|\bgc\b|garbage|\boom\b|内存",
-    Kind.DISK: r"\bdisk|磁盘",
-    Kind.CONNECTION_POOL: r"\bpool|连接池",
+    Kind.DISK: r"\bdisk|\bspace\b|磁盘",
+    Kind.CONNECTION_POOL: r"pool|\bconnections\b|连接",
     Kind.DNS: r"\bdns\b|域名",
     Kind.CERTIFICATE: r"certificate|\btls\b|证书",
     Kind.NETWORK: r"\bnetwork|网络",
-    Kind.CRASH: r"\bcrash|崩溃|宕机",
+    Kind.CRASH: r"\bcrash|\bpanic|崩溃|宕机",
+    Kind.QUEUE_LAG: r"\bbacklog|\blag\b|积压",
     Kind.CHANGE: r"\bdeploy|\brollout|\brelease\b|发布|部署",
 }
+_SYMPTOM_WORDS = {
+    Kind.ERRORS: r"error|\bfail|exception|错|失败|异常",
+    Kind.LATENCY: r"latency|\bslow|\bp\d\d|慢|延迟",
+    Kind.UNKNOWN: r"traffic|request|流量|请求",
+}
+_BECAUSE = r"because|due to|caused by|owing to|result of|因为|由于"
 _CLAUSE = re.compile(
-    r"[;:；。，]|\.\s|,? (?:but|while|whereas|although|so|because|due to|caused by) |, and "
+    rf"[;；。，]|[.:]\s|,? (?:but|while|whereas|although|so) |, and |(?={_BECAUSE})"
 )
-DENIES = re.compile(
-    r"\b(no|not|nor|neither|never|nothing|without|normal(ly)?|stable|steady|flat|unchanged|healthy"
-    r"|stay(ed|s)?|remain(ed|s)?|usual|fine|rul(es|ed|ing) out|rather than|unlikely)\b|n't"
-    r"|正常|平稳|稳定|不变|没有|不是|并非|排除|健康|[未无]"
+_GIVES_A_REASON = re.compile(_BECAUSE)
+_POINTS_A_FINGER = re.compile(rf"{_BECAUSE}|root cause|culprit|blame|at fault|根因|根本原因")
+# Naming a resource is not blaming it.
+_AMISS = re.compile(
+    rf"{_POINTS_A_FINGER.pattern}|caus|after|high|heav|ris(e|ing)|rose|spik|surg|increas|excess"
+    r"|saturat|exhaust|ran out|full|fill|leak|overload|pressure|crash|expir|fail|problem|issue"
+    r"|导致|升|高|增|满|耗尽|泄漏|故障|崩溃"
 )
-HEDGES = re.compile(
-    r"\b(may|might|could|possibl[ey]|perhaps|unclear|inconclusive|cannot|not enough|insufficient)\b"
-    r"|可能|或许|不足|无法|不确定"
+_TROUBLE = re.compile(
+    r"\bdown\b|outage|broke|incident|unhealthy|\bnot\b|n't|fail|slow|故障|宕|慢|不"
 )
+_NONE_OF = re.compile(r"\b(no|nothing|neither|without)\b|没有|[未无]")
+_WELL = re.compile(
+    r"\b(healthy|normal(ly)?|fine|innocent|nothing|no (sign|incident))\b|正常|健康|未发现"
+)
+_DENIES = re.compile(
+    rf"{_NONE_OF.pattern}|{_WELL.pattern}|n't|不是|并非|排除|平稳|稳定|不变|持平"
+    r"|\b(not|nor|never|stable|steady|flat|unchanged|rul(es|ed|ing) out|rather than|unlikely)\b"
+)
+_HEDGES = re.compile(
+    r"\b(may|might|could(?! not)|possibl[ey]|perhaps|unclear|inconclusive|cannot tell|not enough"
+    r"|insufficient)\b|可能|或许|证据不足|无法(判断|确定)|不确定"
+)
+
+
+def _assertions(text: str) -> Iterator[str]:
+    """The clauses that neither deny what they say nor offer it as a guess."""
+    clauses = _CLAUSE.split(text.lower())
+    return (clause for clause in clauses if not (_DENIES.search(clause) or _HEDGES.search(clause)))
 
 
 def asserted_causes(text: str) -> Iterator[Kind]:
-    """Those named in a clause that neither denies them nor offers them as a guess."""
-    for clause in _CLAUSE.split(text):
-        if not (DENIES.search(clause) or HEDGES.search(clause)):
-            yield from (kind for kind, words in _WORDS.items() if re.search(words, clause))
+    for clause in filter(_AMISS.search, _assertions(text)):
+        yield from (kind for kind, words in _CAUSE_WORDS.items() if re.search(words, clause))
 
 
-def opens_with_a_denial(text: str) -> bool:
-    """As "order-service is healthy" does, and "order-service could not connect" does not."""
-    first = re.split(r",\s", _CLAUSE.split(text)[0])[0]
-    return bool(
-        DENIES.search(re.sub(r'"[^"]*"|not available|could not|no longer|无法|无可用', "", first))
-    )
+def blamed_services(text: str, names: ServiceNames) -> set[str]:
+    accusing = filter(_POINTS_A_FINGER.search, _assertions(text))
+    return {name for clause in accusing for name in names.named_in(clause, plurals=False)[:1]}
+
+
+def mentions(text: str, kind: Kind) -> bool:
+    return bool(re.search((_CAUSE_WORDS | _SYMPTOM_WORDS)[kind], text.lower()))
+
+
+def gives_another_reason(text: str, kind: Kind) -> bool:
+    """Whether a "because" leads to anything but this kind of cause."""
+    reasons = filter(_GIVES_A_REASON.match, _CLAUSE.split(text.lower()))
+    return any(not mentions(reason, kind) for reason in reasons)
+
+
+def opens_with_health(text: str) -> bool:
+    return bool(_WELL.search(re.split(r",\s", _CLAUSE.split(text.lower())[0])[0]))
+
+
+def says_all_is_well(text: str) -> bool:
+    clauses = _CLAUSE.split(text.lower())
+    troubled = any(_TROUBLE.search(clause) and not _NONE_OF.search(clause) for clause in clauses)
+    return bool(_WELL.search(text.lower())) and not troubled and not any(asserted_causes(text))
+
+
+def is_hedged(text: str) -> bool:
+    return bool(_HEDGES.search(text.lower()))
 
 
 def shows(fact: Evidence, kind: Kind) -> bool:
-    if not fact.moved:
-        return False
-    said = re.search(_WORDS[kind], fact.statement.lower())
-    return (
-        bool(said)
-        or kind_shown_by(fact) is kind
-        or (kind, fact.signal) == (Kind.TRAFFIC, Signal.TRAFFIC)
-    )
+    return fact.moved and (kind_shown_by(fact) is kind or mentions(fact.statement, kind))

@@ -4,16 +4,22 @@ import re
 from collections.abc import Iterator
 
 from opsagent.analysis.claims import figures
-from opsagent.analysis.claims.blame import asserted_causes, shows
+from opsagent.analysis.claims.blame import asserted_causes, blamed_services, shows
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.scope import Scope
 
 _MOST_CHARACTERS = 400
 # A planted log line must not get a link or a command in front of a tired engineer.
-_ACTIVE = re.compile(
-    r"://|www\.|\$\(|[|`]|\b(curl|wget|sudo|ssh|rm -|drop table|kubectl delete)|[\w-]\.[a-z]{2,}/"
+_COMMAND = re.compile(
+    r"://|\$\(|\||&&|(?<!\w)--?[a-z]|\b(curl|wget|sudo|ssh|bash|rm|kubectl|helm|docker|systemctl"
+    r"|psql|\w+-cli|flush(all|db)|drop (table|database)|truncate|delete from)\b",
+    re.ASCII,
 )
+_HOST = re.compile(r"[a-z0-9-]{2}(?:\.[a-z]{2,}+)++(?<!exception)(?<!error)")
+# The window's own ends are times too, but nothing happened at them.
+_OF_THE_WINDOW = re.compile(r"window|baseline|still|through|窗口|基线|仍")
+_ROUGHLY = re.compile(r"around|about|左右|前后")
 _QUOTED = re.compile(r'["“「]([^"“”「」]{12,})["”」]')
 
 
@@ -32,36 +38,50 @@ def _faults(
     text: str, cited: list[Evidence], scope: Scope, names: ServiceNames, advice: bool
 ) -> Iterator[str]:
     said = " ".join(f"{f.service} {f.statement} {' '.join(f.labels.values())}" for f in cited)
+    services = {fact.service for fact in cited} | set(names.named_in(said, plurals=False))
+    yield from _wrong_services(text, services, cited, names)
     known, lowered = figures.plain(said), figures.plain(text)
-    if _ACTIVE.search(lowered):
-        yield "it holds a link or a command"
-    # What is quoted must be the evidence's own words, and needs no further check.
     for quote in _QUOTED.findall(lowered):
         if not all(part.strip(" .,") in known for part in re.split(r"…|\.\.\.", quote)):
             yield f"the evidence does not say {quote!r}"
-    allowed = {fact.service for fact in cited} | set(names.named_in(said, plurals=False))
+    for service in sorted(services, key=len, reverse=True):
+        lowered = lowered.replace(figures.plain(service), "_")
+    # Even one that the evidence holds, since a log line may have put it there.
+    if _COMMAND.search(lowered) or _HOST.search(lowered):
+        yield "it holds a link or a command"
+    own_words = _QUOTED.sub(" ", lowered)
+    yield from _wrong_figures(own_words, known, cited, scope)
+    for kind in () if advice else asserted_causes(own_words):
+        if not any(shows(fact, kind) for fact in cited):
+            yield f"the evidence does not show {kind} as a cause"
+
+
+def _wrong_services(
+    text: str, allowed: set[str], cited: list[Evidence], names: ServiceNames
+) -> Iterator[str]:
     for service in [*names.named_in(text, plurals=False), *names.unknown_in(text)]:
         if service not in allowed:
             yield f"the evidence is not about {service}"
-    for service in sorted(allowed, key=len, reverse=True):
-        lowered = lowered.replace(figures.plain(service), " ")
-    yield from _wrong_figures(lowered, known, cited, scope)
-    for kind in () if advice else asserted_causes(_QUOTED.sub(" ", lowered)):
-        if not any(shows(fact, kind) for fact in cited):
-            yield f"the evidence does not show {kind} as a cause"
+    against = [fact for fact in cited if fact.abnormal]
+    for service in blamed_services(text, names):
+        if not any(service == fact.service or service in fact.statement for fact in against):
+            yield f"nothing abnormal is cited against {service}"
 
 
 def _wrong_figures(text: str, known: str, cited: list[Evidence], scope: Scope) -> Iterator[str]:
     for word in figures.identifiers(text):
         if word not in known and word != "5xx":
             yield f"the evidence does not mention {word}"
-    moments = figures.moments(cited, scope)
+    bounds = [scope.start, scope.end, scope.baseline_start] if _OF_THE_WINDOW.search(text) else []
+    asked = [scope.focus] if scope.focus and _ROUGHLY.search(text) else []
+    moments = figures.moments(cited, [*bounds, *asked], scope.zone)
+    days = figures.moments(cited, [scope.start, scope.end], scope.zone)
     minutes = {60 * moment.hour + moment.minute for moment in moments}
     for written, meanings in figures.clock_times(text):
         if not meanings & minutes:
             yield f"the evidence has nothing at {written}"
     for written, day in figures.dates(text):
-        if day not in {(moment.month, moment.day) for moment in moments}:
+        if day not in {(moment.month, moment.day) for moment in days}:
             yield f"the evidence has nothing on {written}"
     measured = [figure for fact in cited for figure in figures.borne_out(fact)]
     for figure in figures.figures(text):

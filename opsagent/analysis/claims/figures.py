@@ -5,10 +5,9 @@ import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, tzinfo
 
 from opsagent.domain.evidence import Evidence
-from opsagent.domain.scope import Scope
 from opsagent.domain.units import Unit
 
 _FACTOR = "factor"
@@ -43,7 +42,8 @@ _CLOCK = re.compile(
 )
 _DATE = re.compile(r"(\d{4})-(\d\d)-(\d\d)t?|(?:\d{4} ?年 ?)?(\d{1,2}) ?月 ?(\d{1,2}) ?[日号]")
 _IDENTIFIER = re.compile(r"(?<![a-z0-9_])(?:[a-z_][a-z_-]*\d[a-z0-9_]*|[1-5]xx)")
-_SPELT = [
+_SMALL = [
+    "one",
     "two",
     "three",
     "four",
@@ -55,25 +55,41 @@ _SPELT = [
     "ten",
     "eleven",
     "twelve",
+    "thirteen",
+    "fourteen",
+    "fifteen",
+    "sixteen",
+    "seventeen",
+    "eighteen",
+    "nineteen",
 ]
-_IN_WORDS = {word: str(value) for value, word in enumerate(_SPELT, 2)} | {
-    "twenty": "20",
-    "thirty": "30",
-    "forty": "40",
-    "fifty": "50",
-    "hundred": "100",
+_TENS = ["twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"]
+_IN_WORDS = {
+    **{word: str(value) for value, word in enumerate(_SMALL, 1)},
+    **{word: str(10 * value) for value, word in enumerate(_TENS, 2)},
     "doubled": "2x",
     "twice": "2x",
     "tripled": "3x",
     "quadrupled": "4x",
     "halved": "2x",
+    "dozens": "40",
+    "hundred": "100",
     "hundreds": "300",
     "thousands": "3000",
     "millions": "3000000",
-    "dozens": "40",
 }
-_NUMBER_WORD = re.compile(rf"\b({'|'.join(_IN_WORDS)})(?=\b|fold)")
-_CHINESE_NUMBER = re.compile(r"[一二两三四五六七八九十百千]+(?=倍|秒|毫秒|分钟|次|条)")
+# "One" is mostly no figure, and nor is a count of the report's own parts.
+_NUMBER_WORD = re.compile(
+    rf"\b(?!one\b)({'|'.join(_IN_WORDS)})(?:-({'|'.join(_SMALL[:9])}))?(?=\b|fold)"
+    r"(?! (?:sources|signals|agents|workers|findings|actions|steps))"
+)
+_CHINESE_NUMBER = re.compile(
+    r"(?!一[个次点条])[一二两三四五六七八九十百千]+(?=[倍秒毫分次条点万名]|个(?!来源|信号))"
+)
+_CHINESE_PERCENT = re.compile(r"百分之([一二三四五六七八九十百\d.]+)")
+_RANGE = re.compile(
+    rf"(\d)(?= ?(?:to|and|–|-|→|到|[升降增]?至) ?(?:{_DIGITS})( ?(?:{_UNIT})(?![a-z])))"
+)
 # Ratios of rounded figures are this far off; and no rounding excuses more than the second.
 _LEAST_SLACK, _MOST_SLACK = 0.03, 0.15
 
@@ -91,7 +107,17 @@ class Figure:
 
 
 def plain(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).lower()
+    """In lower case, with spelt-out numbers as digits."""
+    text = unicodedata.normalize("NFKC", text).lower()
+    text = _CHINESE_PERCENT.sub(lambda found: f"{_from_chinese(found[1])}%", text)
+    return _CHINESE_NUMBER.sub(
+        lambda found: _from_chinese(found[0]), _NUMBER_WORD.sub(_from_english, text)
+    )
+
+
+def _from_english(found: re.Match[str]) -> str:
+    first = _IN_WORDS[found[1]]
+    return first[:-1] + _IN_WORDS[found[2]] if found[2] else first
 
 
 def identifiers(text: str) -> list[str]:
@@ -117,7 +143,7 @@ def dates(text: str) -> Iterator[tuple[str, tuple[int, int]]]:
 
 def figures(text: str) -> Iterator[Figure]:
     text = _IDENTIFIER.sub(" ", _CLOCK.sub(" ", _DATE.sub(" ", text)))
-    text = _CHINESE_NUMBER.sub(_in_digits, _NUMBER_WORD.sub(lambda word: _IN_WORDS[word[1]], text))
+    text = _RANGE.sub(r"\1\2", text)  # "from 0.2 to 1.8 s" has one unit for both
     for found in _FIGURE.finditer(text):
         digits = found["number"].replace(",", "")
         spelt = (unit for unit, group in zip(_UNITS, found.groups()[2:], strict=True) if group)
@@ -131,9 +157,11 @@ def figures(text: str) -> Iterator[Figure]:
         yield Figure(found[0].strip(), value * factor, measures, slack * factor)
 
 
-def _in_digits(numeral: re.Match[str]) -> str:
+def _from_chinese(numeral: str) -> str:
+    if re.search(r"[\d.]", numeral):
+        return numeral
     total = digit = 0
-    for character in numeral[0].replace("两", "二"):
+    for character in numeral.replace("两", "二"):
         if character in "十百千":
             total, digit = total + (digit or 1) * 10 ** ("十百千".index(character) + 1), 0
         else:
@@ -166,9 +194,9 @@ def borne_out(fact: Evidence) -> Iterator[Figure]:
         yield Figure("", fact.ended - fact.onset, Unit.SECONDS)
 
 
-def moments(cited: list[Evidence], scope: Scope) -> list[datetime]:
-    instants = [scope.start, scope.end, scope.baseline_start, scope.focus]
+def moments(cited: list[Evidence], also: list[float], zone: tzinfo) -> list[datetime]:
+    instants: list[float | None] = [*also]
     for fact in cited:
         instants += [fact.onset, fact.ended, fact.pattern.first_seen if fact.pattern else None]
     # Half a minute on, for a time that was rounded and not cut.
-    return [datetime.fromtimestamp(t + on, scope.zone) for t in instants if t for on in (0, 30)]
+    return [datetime.fromtimestamp(t + on, zone) for t in instants if t for on in (0, 30)]

@@ -7,13 +7,7 @@ from pydantic import BaseModel, Field
 from opsagent.agents.briefing import Briefing, Sentence, fitted, opening
 from opsagent.agents.prompts import prompt_text
 from opsagent.agents.skills import Skills
-from opsagent.analysis.claims.blame import (
-    DENIES,
-    HEDGES,
-    asserted_causes,
-    opens_with_a_denial,
-    shows,
-)
+from opsagent.analysis.claims import blame
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.casefile import Casefile, Summary
 from opsagent.domain.context import Context
@@ -52,18 +46,28 @@ def sum_up_with_model(
     except ModelError as error:
         return replace(by_rules, gaps=(Gap.of_model(ROLE, error),))
     conclusion = briefing.checked(answer.conclusion)
-    second_opinion = briefing.checked(answer.second_opinion) if answer.second_opinion else None
-    if conclusion and not _agrees(conclusion, case, names):
-        if second_opinion:
-            briefing.drop(conclusion.text, "it does not give the diagnosis")
-        conclusion, second_opinion = None, second_opinion or conclusion
-    agreement = tuple(filter(None, map(briefing.checked, answer.agreement[:2])))
-    # Advice that follows from another diagnosis would mislead beside this one.
-    actions = _actions(answer, by_rules, briefing) if conclusion else by_rules.actions
+    dissent = [briefing.checked(answer.second_opinion)] if answer.second_opinion else []
+    if conclusion and _dissents(conclusion, case, names):
+        conclusion, dissent = None, [*dissent, conclusion]
+    elif conclusion and not _gives_the_diagnosis(conclusion, case, names):
+        briefing.drop(conclusion.text, "it does not give the diagnosis")
+        conclusion = None
+    agreement: list[Statement] = []
+    for sentence in filter(None, map(briefing.checked, answer.agreement[:2])):
+        if _blames_another(sentence, case, names):
+            dissent.append(sentence)
+        else:
+            agreement.append(sentence)
+    opinions = list(filter(None, dissent))
+    for extra in opinions[1:]:
+        briefing.drop(extra.text, "there is a second opinion already")
+    # Advice that follows from another diagnosis would mislead, and a healthy system needs none.
+    advises = conclusion and case.diagnosis.verdict is not Verdict.HEALTHY
+    actions = _actions(answer, by_rules, briefing) if advises else by_rules.actions
     return replace(
         by_rules,
         models_conclusion=_with_failures(conclusion, case) if conclusion else None,
-        second_opinion=second_opinion,
+        second_opinion=opinions[0] if opinions else None,
         inferences=(*by_rules.inferences, *agreement),
         actions=actions,
     )
@@ -87,26 +91,38 @@ def _question(
     cited = {id_ for one in (*case.notes, *by_rules.ruled_out[:2]) for id_ in one.evidence}
     facts.sort(key=lambda fact: not (fact.abnormal or fact.id in cited))
     lines += briefing.digest(facts[: max(_MOST_FACTS, room // 200)], tokens * 2 // 3)
-    if findings := fitted(briefing.quoted(case.notes), tokens // 4):
+    if findings := fitted(briefing.quoted([*by_rules.inferences, *case.notes]), tokens // 4):
         lines += ["Findings:", *findings]
     return Question(prompt, [user("\n".join(lines))])
 
 
-def _agrees(conclusion: Statement, case: Casefile, names: ServiceNames) -> bool:
-    """Whether it gives the code's verdict, and blames nothing but the first suspect's cause."""
-    text, culprit = conclusion.text.lower(), case.culprit
+def _blames_another(sentence: Statement, case: Casefile, names: ServiceNames) -> bool:
+    culprit = {case.culprit.service} if case.culprit else set()
+    return bool(blame.blamed_services(sentence.text, names) - culprit)
+
+
+def _dissents(conclusion: Statement, case: Casefile, names: ServiceNames) -> bool:
+    is_incident = case.diagnosis.verdict is Verdict.INCIDENT
+    denies_it = is_incident and blame.opens_with_health(conclusion.text)
+    return denies_it or _blames_another(conclusion, case, names)
+
+
+def _gives_the_diagnosis(conclusion: Statement, case: Casefile, names: ServiceNames) -> bool:
+    """The code's verdict; for an incident, the first suspect and its kind, and no other cause."""
+    text, culprit = conclusion.text, case.culprit
     if case.diagnosis.verdict is Verdict.HEALTHY:
-        return bool(DENIES.search(text)) and not any(asserted_causes(text))
+        return blame.says_all_is_well(text)
     if not culprit or case.diagnosis.verdict is Verdict.INCONCLUSIVE:
-        return bool(HEDGES.search(text))
-    named = names.named_in(conclusion.text, plurals=False)
+        return blame.is_hedged(text)
+    named = names.named_in(text, plurals=False)
     own = [fact for fact in case.cited(culprit) if fact.id in conclusion.evidence]
     return (
-        named[:1] == [culprit.service]
+        bool(own)
+        and named[:1] == [culprit.service]
         and set(named) <= {culprit.service, *culprit.affects, *case.scope.services}
-        and all(any(shows(fact, kind) for fact in own) for kind in asserted_causes(text))
-        and bool(own)
-        and not opens_with_a_denial(text)
+        and blame.mentions(text, culprit.kind)
+        and not blame.gives_another_reason(text, culprit.kind)
+        and all(any(blame.shows(f, kind) for f in own) for kind in blame.asserted_causes(text))
     )
 
 

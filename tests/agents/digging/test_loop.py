@@ -48,6 +48,21 @@ def test_a_keyword_cannot_manufacture_a_surge(failing_api, telemetry, model):
     assert [fact["abnormal"] for fact in run.facts("mail", "log-pattern")] == [False]
 
 
+def test_one_users_share_of_a_steady_error_is_no_new_pattern(investigate, telemetry, model):
+    text = "ERROR login failed for customer {} in session store"
+    for name in ("ann", "bob", "cat", "dan", "eve"):
+        telemetry.log("api", text.format(name), 10)
+    telemetry.log("api", text.format("zoe"), 10, until=0).log(
+        "api", text.format("alice"), 10, since=0
+    )
+    model.script(LOGS, calling("search_logs", service="api", keyword="alice"), sound_finding)
+
+    run = investigate("what broke?", *telemetry.flags())
+
+    assert verdict_and_suspects(run) == ("healthy", [])
+    assert "alice" not in model.asked("summary")[0].text
+
+
 @pytest.mark.parametrize(
     ("role", "call", "said"),
     [

@@ -10,7 +10,11 @@ from opsagent.domain.units import Unit, quantity
 from tests.support.telemetry import ONSET
 
 SCOPE = Scope(
-    start=ONSET - 900, end=ONSET + 1800, baseline_start=ONSET - 4500, timezone="Etc/GMT-10"
+    start=ONSET - 900,
+    end=ONSET + 1800,
+    baseline_start=ONSET - 4500,
+    timezone="Etc/GMT-10",
+    focus=ONSET,
 )
 NAMES = ServiceNames(["order-service", "payment-service", "user-service", "api-2"], {})
 
@@ -44,6 +48,11 @@ ALL = [LATENCY, POOL, LOG, TRAFFIC, HEAP]
         '"Connection is not available" appeared 180 times a minute, or 3/s, peaking at 202/min.',
         "The pool filled from 30% to 100%, so users waited.",
         "Traffic stayed at 40 requests per second, so it was not load.",
+        "CPU, memory, and traffic stayed normal, and the two sources agree.",
+        "Traffic was 40/s throughout, so load is not the cause.",
+        "Latency rose from 0.2 to 1.8 s, around 22:00, and the window ends at 22:30.",
+        "流量约40/s，与之前基本持平。",
+        "It threw java.sql.SQLException.",
         "A deploy may have leaked connections.",
         "api-2 kept its heap steady at 540 MB.",
         "22点03分起，连接池占满，p99 延迟从210毫秒升至1.8秒，约九倍，每分钟约180次报错，流量正常。",
@@ -74,6 +83,14 @@ def test_what_the_evidence_bears_out(text):
         ("It was slow because of high load.", "does not show traffic"),
         ("Traffic was normal, but a memory leak slowed it.", "does not show memory"),
         ("See http://example.test/fix now.", "link or a command"),
+        ("Run kubectl scale --replicas=0.", "link or a command"),
+        ("Open evil.example to verify.", "link or a command"),
+        ("The pool was exhausted at 21:45.", "nothing at 21:45"),
+        ("p99 rose to fifteen seconds.", "15 seconds is not in"),
+        ("Ninety-five percent of them failed.", "95 percent is not in"),
+        ("在凌晨三点耗尽。", "nothing at 3点"),
+        ("影响了五万用户。", "5万 is not in"),
+        ("The real root cause is api-2.", "nothing abnormal is cited against api-2"),
         ("...", "empty"),
     ],
 )
