@@ -16,6 +16,8 @@ from pydantic import (
     SecretStr,
     StringConstraints,
     ValidationError,
+    ValidationInfo,
+    field_validator,
 )
 from pydantic_settings import (
     BaseSettings,
@@ -50,10 +52,6 @@ def _address(url: str, query: bool = False) -> str:
     return url.rstrip("/")
 
 
-def _model_address(url: str) -> str:
-    return _address(url, query=True)  # Azure's has an api-version
-
-
 def _header_value(text: str) -> str:
     text = text.strip()
     if not (text.isascii() and text.isprintable()):
@@ -65,11 +63,14 @@ def _header_secret(secret: SecretStr) -> SecretStr:
     return SecretStr(_header_value(secret.get_secret_value()))
 
 
+_HeaderSecret = Annotated[SecretStr, AfterValidator(_header_secret)]
+
+
 class ServerSettings(BaseModel):
     model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True)
 
     url: Annotated[str, AfterValidator(_address)] | None = Field(default=None, repr=False)
-    token: Annotated[SecretStr, AfterValidator(_header_secret)] | None = None
+    token: _HeaderSecret | None = None
     username: str | None = None
     password: SecretStr | None = None
     tenant: Annotated[str, AfterValidator(_header_value)] | None = None
@@ -96,9 +97,6 @@ class ServerSettings(BaseModel):
     def secrets(self) -> list[str]:
         known = [secret.get_secret_value() for secret in (self.token, self.password) if secret]
         return [*known, self.login[1]] if self.login else known
-
-
-_HeaderSecret = Annotated[SecretStr, AfterValidator(_header_secret)]
 
 
 class LlmSettings(BaseModel):
@@ -135,12 +133,22 @@ class Settings(BaseSettings):
     mask: tuple[str, ...] = ()
     model: str | None = None
     # The aliases keep these two variables free of our prefix.
-    openai_base_url: Annotated[str, AfterValidator(_model_address)] | None = Field(
-        default=None, validation_alias="openai_base_url"
-    )
-    openai_api_key: _HeaderSecret | None = Field(default=None, validation_alias="openai_api_key")
+    openai_base_url: str | None = Field(default=None, validation_alias="openai_base_url")
+    openai_api_key: SecretStr | None = Field(default=None, validation_alias="openai_api_key")
     llm: LlmSettings = LlmSettings()
     skills: Path | None = None
+
+    # Other programs set these too, so they are checked only where a model is named.
+    @field_validator("openai_base_url")
+    @classmethod
+    def _model_address(cls, url: str | None, info: ValidationInfo) -> str | None:
+        # Azure's has an api-version.
+        return _address(url, query=True) if url and info.data.get("model") else url
+
+    @field_validator("openai_api_key")
+    @classmethod
+    def _model_key(cls, key: SecretStr | None, info: ValidationInfo) -> SecretStr | None:
+        return _header_secret(key) if key and info.data.get("model") else key
 
     @property
     def secrets(self) -> list[str]:

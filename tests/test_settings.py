@@ -56,3 +56,11 @@ def test_a_wrong_setting_names_its_place(home, toml, said):
     assert said in str(caught.value)
     assert "config.toml" in str(caught.value)
     assert "lines" not in str(caught.value).replace(str(home), "")
+
+
+def test_another_programs_openai_variables_matter_only_with_a_model(monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", "localhost:8080")
+
+    assert load_settings({}).model is None
+    with pytest.raises(UsageError, match="Check OPENAI_BASE_URL"):
+        load_settings({"model": "m"})

@@ -164,7 +164,7 @@ def test_a_fault_of_our_own_exits_with_70_and_no_traceback():
     ("arguments", "unwanted"),
     [
         (["investigate", "--help"], {"numpy", "rich", "requests", "pydantic_settings"}),
-        (["investigate", "all ok?", "--demo"], {"requests", "prometheus_api_client"}),
+        (["investigate", "all ok?", "--demo"], {"requests", "openai", "yaml"}),
     ],
 )
 def test_heavy_libraries_load_only_when_used(arguments, unwanted):
