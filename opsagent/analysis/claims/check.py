@@ -29,8 +29,8 @@ def fault_in(
     """Why the sentence cannot stand, or None. `advice` may speak of causes that were not seen."""
     if not cited:
         return "it cites no evidence"
-    if not 0 < len(text) <= _MOST_CHARACTERS or not re.search(r"\w{2}", text):
-        return "it is empty or too long"
+    if len(text) > _MOST_CHARACTERS:
+        return "it is too long"
     return next(_faults(text, cited, scope, names, advice), None)
 
 
@@ -46,6 +46,8 @@ def _faults(
             yield f"the evidence does not say {quote!r}"
     for service in sorted(services, key=len, reverse=True):
         lowered = lowered.replace(figures.plain(service), "_")
+    if not re.search(r"[^\W_]{2}", lowered):
+        yield "it is empty, or only a name"
     # Even one that the evidence holds, since a log line may have put it there.
     if _COMMAND.search(lowered) or _HOST.search(lowered):
         yield "it holds a link or a command"

@@ -92,6 +92,7 @@ def test_what_the_evidence_bears_out(text):
         ("影响了五万用户。", "5万 is not in"),
         ("The real root cause is api-2.", "nothing abnormal is cited against api-2"),
         ("...", "empty"),
+        ("order-service", "only a name"),
     ],
 )
 def test_what_it_does_not(text, fault):
