@@ -11,7 +11,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from opsagent.domain.logs import LineKind
@@ -180,6 +180,14 @@ def is_kind(text: str, kind: LineKind) -> bool:
             break
     else:
         return False
+    # Only a quoted level or status turns on a digit's value. Any other line is judged with its
+    # digits blanked, so that an error repeated thousands of times is matched once.
+    if '"' not in text and len(text) <= _MOST_BACKTRACKED:
+        return _matches_again(text.translate(_BLANK_DIGITS), kind)
+    return _matches(text, kind)
+
+
+def _matches(text: str, kind: LineKind) -> bool:
     pattern, in_trace, milder_word, milder_field = _compiled(kind)
     head = text[:_MOST_BACKTRACKED]
     return bool(pattern.match(text)) and not (
@@ -187,6 +195,10 @@ def is_kind(text: str, kind: LineKind) -> bool:
         or milder_word.match(head)
         or (_may_hold_a_field(head) and milder_field.match(head))
     )
+
+
+_matches_again = lru_cache(maxsize=1024)(_matches)
+_BLANK_DIGITS = str.maketrans("123456789", "0" * 9)
 
 
 def _may_hold_a_field(text: str) -> bool:
