@@ -33,6 +33,10 @@ class Worker(Protocol):
         """A fixed overview, in a few aggregate queries."""
 
 
+class OfService(BaseModel):
+    service: str
+
+
 @dataclass(frozen=True, slots=True)
 class ToolResult:
     evidence: Sequence[Evidence] = ()  # measured by code

@@ -7,7 +7,7 @@ import numpy as np
 
 from opsagent.analysis.scale import scaled, spread
 from opsagent.domain.series import Floats, Series, median
-from opsagent.domain.signals import CONTEXT, SYMPTOMS, Signal
+from opsagent.domain.signals import CONTEXT, VITAL_SIGNS
 from opsagent.domain.time import Span
 
 # With fewer, the baseline becomes whatever precedes the onset that the data shows.
@@ -113,7 +113,7 @@ def _rise(series: Series, levels: Floats, first: int, window: Span) -> Shift | N
 
 def _bursts(series: Series, levels: Floats, first: int) -> Shift | None:
     """Far above anything in the baseline, but again and again, or only just now."""
-    if first < FULL_BASELINE or series.signal not in SYMPTOMS | {Signal.LOG_ERRORS}:
+    if first < FULL_BASELINE or series.signal not in VITAL_SIGNS:
         return None
     usual, width = median(levels[:first]), spread(levels[:first])
     bar = max(levels[:first].max() + math.log(2), usual + 2 * ABNORMAL * width)

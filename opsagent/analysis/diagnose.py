@@ -10,7 +10,7 @@ from opsagent.analysis.ranking import Standing, rank
 from opsagent.domain.diagnosis import Confidence, Diagnosis, Kind, Suspect, Verdict
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.scope import Scope
-from opsagent.domain.signals import SYMPTOMS, Signal
+from opsagent.domain.signals import VITAL_SIGNS, Signal
 from opsagent.domain.time import MINUTE
 
 # Scores. On a steady service, an incident is about 2.5 times the latency, or 1% errors. Half of
@@ -23,8 +23,6 @@ _SURE, _CLEAR_LEAD, _LEAD = 2 * _INCIDENT, 1.6, 1.2
 _MOST_SUSPECTS = 5
 # With no call graph, trouble is taken to be related where it began this close in time.
 _RELATED_SECONDS = 5 * MINUTE
-# Without one of these, nothing shows whether a service is serving.
-_VITAL_SIGNS = SYMPTOMS | {Signal.LOG_ERRORS}
 _KIND_WITHOUT_A_CAUSE = {Signal.LATENCY: Kind.LATENCY, Signal.TRAFFIC: Kind.UNKNOWN}
 
 
@@ -60,7 +58,7 @@ def diagnose(
 
 def unwatched(evidence: Sequence[Evidence], scope: Scope) -> list[str] | None:
     """The asked-about services with no vital signs; [] if no service has any; else None."""
-    watched = {fact.service for fact in evidence if fact.signal in _VITAL_SIGNS}
+    watched = {fact.service for fact in evidence if fact.signal in VITAL_SIGNS}
     missing = [service for service in scope.services if service not in watched]
     return missing if missing or not watched else None
 

@@ -30,6 +30,10 @@ CAUSES = frozenset(
 LOG_SIGNALS = frozenset({Signal.LOG_ERRORS, Signal.LOG_PATTERN})
 # Moves for harmless reasons all day, so it never raises an alarm by itself.
 CONTEXT = frozenset({Signal.TRAFFIC, Signal.THROUGHPUT})
+# Without one of these, nothing shows whether a service is serving.
+VITAL_SIGNS = SYMPTOMS | {Signal.LOG_ERRORS}
+# Shown after everything else that moved.
+BACKGROUND = CONTEXT | {Signal.CLIENT_LATENCY}
 
 # As they read in a sentence.
 SIGNAL_NAMES = {signal: signal.replace("-", " ") for signal in Signal} | {

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from opsagent.domain.diagnosis import Suspect, Verdict
 from opsagent.domain.evidence import Curve, Evidence, Statement
 from opsagent.domain.report import Report
-from opsagent.domain.signals import SYMPTOMS, Signal
+from opsagent.domain.signals import VITAL_SIGNS, Signal
 from opsagent.domain.units import counted
 
 SIMULATED = "Simulated data: this is the built-in demo shop."
@@ -54,7 +54,7 @@ def chain(report: Report) -> list[Evidence]:
     """The evidence that the verdict rests on, most telling first."""
     if not report.suspects:
         asked = [fact for fact in report.evidence if fact.service in report.scope.services]
-        vital = [fact for fact in report.evidence if fact.signal in (*SYMPTOMS, Signal.LOG_ERRORS)]
+        vital = [fact for fact in report.evidence if fact.signal in VITAL_SIGNS]
         usual = asked or sorted(vital, key=lambda fact: fact.signal is not Signal.LATENCY)
         return [fact for fact in usual if not (fact.abnormal or fact.model_written)]
     by_id = {fact.id: fact for fact in report.evidence}

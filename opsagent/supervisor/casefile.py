@@ -9,7 +9,7 @@ from opsagent.domain.casefile import Casefile
 from opsagent.domain.diagnosis import Diagnosis, Suspect
 from opsagent.domain.evidence import Call, Evidence, Gap, Note
 from opsagent.domain.scope import Scope
-from opsagent.domain.signals import CONTEXT, SIGNAL_NAMES, SYMPTOMS, Signal
+from opsagent.domain.signals import BACKGROUND, SIGNAL_NAMES, SYMPTOMS, Signal
 from opsagent.domain.units import listed
 from opsagent.supervisor.scheduler import Outcome
 
@@ -94,8 +94,7 @@ def _relevant(
     yield from (fact for fact in evidence if fact.service in nearby and fact.signal in SYMPTOMS)
     steady = [f for f in evidence if f.signal is Signal.LOG_ERRORS and f.before and not f.moved]
     yield from sorted(steady, key=lambda fact: -(fact.during or 0))[:3]
-    background = CONTEXT | {Signal.CLIENT_LATENCY}
-    moved = [fact for fact in evidence if fact.moved and fact.signal not in background]
+    moved = [fact for fact in evidence if fact.moved and fact.signal not in BACKGROUND]
     yield from sorted(moved, key=lambda fact: -fact.strength)[:_MOST_OTHER_CHANGES]
 
 

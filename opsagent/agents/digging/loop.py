@@ -15,7 +15,7 @@ from opsagent.agents.worker import Assignment, Digger, Lead, Worker
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.evidence import Evidence, Finding, Note
 from opsagent.domain.scope import Scope
-from opsagent.domain.signals import CONTEXT, Signal
+from opsagent.domain.signals import BACKGROUND, Signal
 from opsagent.domain.units import counted, listed
 from opsagent.llm.chat import Json, Question, Reply, estimated_tokens, user
 from opsagent.llm.session import Session
@@ -103,10 +103,9 @@ class ToolLoop:
 
 def _by_interest(facts: list[Evidence], scope: Scope) -> list[Evidence]:
     """What changed, then what did not in the same services, or in those asked about."""
-    background = CONTEXT | {Signal.CLIENT_LATENCY}
     changed = sorted(
         (fact for fact in facts if fact.moved),
-        key=lambda fact: (fact.signal in background, -fact.strength),
+        key=lambda fact: (fact.signal in BACKGROUND, -fact.strength),
     )
     central = list(dict.fromkeys([*scope.services, *(fact.service for fact in changed[:3])]))
     calm = [fact for fact in facts if not fact.moved]

@@ -3,10 +3,10 @@
 from datetime import datetime, time, timedelta
 from functools import cached_property
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from opsagent.agents.logs.survey import Survey
-from opsagent.agents.worker import Lead, Tool, ToolResult
+from opsagent.agents.worker import Lead, OfService, Tool, ToolResult
 from opsagent.analysis.logs.events import read_events
 from opsagent.analysis.logs.templates import Template, literals, mine
 from opsagent.domain.errors import ToolRefusedError
@@ -22,10 +22,6 @@ from opsagent.sources.protocols import LogSource
 MOST_LINES = 100
 _TEMPLATES_A_SEARCH = 3
 _EXAMPLE_CHARACTERS = 200
-
-
-class OfService(BaseModel):
-    service: str
 
 
 class Search(OfService):

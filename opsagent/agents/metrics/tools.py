@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from opsagent.agents.facts import fact
-from opsagent.agents.worker import Lead, Tool, ToolResult
+from opsagent.agents.worker import Lead, OfService, Tool, ToolResult
 from opsagent.analysis.change import find_shift, steady
 from opsagent.domain.text import one_line
 from opsagent.domain.units import counted
@@ -15,10 +15,6 @@ from opsagent.sources.protocols import MetricSource, PromqlSource
 MOST_SERIES = 5
 _MOST_JUDGED = 200
 MARK = "Model-written query, not ranked"
-
-
-class OfService(BaseModel):
-    service: str
 
 
 class Listing(BaseModel):

@@ -151,15 +151,6 @@ RULES: Mapping[LineKind, KindRule] = {
     ),
 }
 
-# Most lines open with a timestamp and INFO, which the rules never accept. Seeing that is quicker
-# than looking for every hint.
-_PLAINLY_CALM = re.compile(
-    r"[-\d:.,/+TZ \t\[\]]{0,50}+(?<![^ \t\[])(?:INFO|DEBUG)[ \t\]:]"
-    r'|\{(?:"@?t(?:s|ime|imestamp)": ?"?[-\d:.+TZ ]{1,40}"?, ?)?"level": ?"(?:info|INFO)"'
-    r"|(?:t(?:s|ime)=[-\d:.+TZ]{1,40} )?level=info ",
-    re.ASCII,
-)
-
 
 # Python backtracks where Go does not, so it looks for a milder marker only this far into a line.
 _MOST_BACKTRACKED = 2048

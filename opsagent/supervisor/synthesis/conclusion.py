@@ -4,7 +4,7 @@ from opsagent.analysis.causes import cause_of
 from opsagent.domain.casefile import Casefile
 from opsagent.domain.diagnosis import Confidence, Suspect, Verdict
 from opsagent.domain.evidence import Evidence
-from opsagent.domain.signals import LOG_SIGNALS, SYMPTOMS, Signal
+from opsagent.domain.signals import LOG_SIGNALS, SYMPTOMS, VITAL_SIGNS, Signal
 from opsagent.domain.text import one_line
 from opsagent.domain.units import counted, listed, quantity
 
@@ -63,7 +63,7 @@ def _healthy(case: Casefile) -> str:
     text = f"No sign of an incident in {'the logs of ' * only_logs}{whom}"
     if case.diagnosis.elsewhere:
         return f"{text}, but elsewhere {_happened(case, case.diagnosis.elsewhere[0])}."
-    routine = [f for f in case.evidence if f.routine and f.signal in (*SYMPTOMS, Signal.LOG_ERRORS)]
+    routine = [f for f in case.evidence if f.routine and f.signal in VITAL_SIGNS]
     if routine:
         return f"{text}; in {routine[0].service}, {routine[0].statement}."
     seen = {f.service for f in case.evidence if f.signal in (Signal.ERRORS, Signal.LOG_ERRORS)}
