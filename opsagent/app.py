@@ -1,6 +1,6 @@
 """Wiring: the only place that builds sources and workers. Each is imported only when used."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from zoneinfo import ZoneInfo
@@ -37,10 +37,15 @@ def demo_sources(now: float, zone: ZoneInfo) -> Sources:
     return open_shop(now, zone)
 
 
-def file_sources(paths: Sequence[Path], zone: ZoneInfo) -> Sources:
+def file_sources(
+    paths: Sequence[Path],
+    zone: ZoneInfo,
+    services: Sequence[str],
+    progress: Callable[[int, int | None], None],
+) -> Sources:
     from opsagent.sources.files.folder import open_files
 
-    return open_files(paths, zone)
+    return open_files(paths, zone, services, progress)
 
 
 def live_sources(settings: Settings, mask: Masker) -> Sources:

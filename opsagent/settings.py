@@ -11,6 +11,7 @@ from urllib.parse import unquote, urlsplit
 from pydantic import (
     AfterValidator,
     BaseModel,
+    ByteSize,
     ConfigDict,
     Field,
     SecretStr,
@@ -79,6 +80,10 @@ class ServerSettings(BaseModel):
     )
 
     @property
+    def tenants(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(filter(None, map(str.strip, (self.tenant or "").split("|")))))
+
+    @property
     def address(self) -> str:
         """The URL without any credentials in it."""
         parts = urlsplit(self.url or "")
@@ -97,6 +102,10 @@ class ServerSettings(BaseModel):
     def secrets(self) -> list[str]:
         known = [secret.get_secret_value() for secret in (self.token, self.password) if secret]
         return [*known, self.login[1]] if self.login else known
+
+
+class LokiSettings(ServerSettings):
+    scan_budget: ByteSize = Field(default=ByteSize(20 * 10**9), gt=0)
 
 
 class LlmSettings(BaseModel):
@@ -126,10 +135,12 @@ class Settings(BaseSettings):
     )
 
     prometheus: ServerSettings = ServerSettings()
-    loki: ServerSettings = ServerSettings()
+    loki: LokiSettings = LokiSettings()
     timezone: str | None = None
     timeout: float = Field(default=60, gt=0, le=86_400)
     aliases: dict[str, str] = Field(default_factory=dict)
+    calls: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    catalogue: dict[str, Any] = Field(default_factory=dict)  # checked where it is read
     mask: tuple[str, ...] = ()
     model: str | None = None
     # The aliases keep these two variables free of our prefix.
@@ -157,7 +168,7 @@ class Settings(BaseSettings):
         return [*own, *self.prometheus.secrets, *self.loki.secrets]
 
 
-def load_settings(flags: dict[str, Any]) -> Settings:
+def load_settings(flags: dict[str, Any], context: str | None = None) -> Settings:
     """`flags` has the shape of the TOML file."""
     env_file = _ENV_FILE if _ENV_FILE.is_file() else None
     try:

@@ -33,6 +33,9 @@ def investigate(
     question: Annotated[str, Argument(metavar="QUESTION", help="In English or Chinese.")],
     prometheus: Annotated[str | None, _option("--prometheus", "URL", "Where metrics are.")] = None,
     loki: Annotated[str | None, _option("--loki", "URL", "Where logs are.")] = None,
+    context: Annotated[
+        str | None, _option("--context", "NAME", "Use this context of the settings file.")
+    ] = None,
     paths: Annotated[
         list[Path] | None,
         _option("--from", "PATH", "Read an exported file or folder instead. Repeatable."),
@@ -88,6 +91,7 @@ def investigate(
         from opsagent import app
         from opsagent.cli.output import listening, write
         from opsagent.domain.report import DryRun
+        from opsagent.render.reading import showing_reading
         from opsagent.settings import load_settings
         from opsagent.supervisor.scope import Request
         from opsagent.supervisor.when import TimeFlags, read_now, read_zone
@@ -96,15 +100,20 @@ def investigate(
         if no_model:
             model = ""
         servers = {"prometheus": _given(url=prometheus), "loki": _given(url=loki)}
-        settings = load_settings(_given(timeout=timeout, timezone=tz, model=model, **servers))
+        settings = load_settings(
+            _given(timeout=timeout, timezone=tz, model=model, **servers), context
+        )
         stderr.mask = mask = app.build_masker(settings)
         zone = read_zone(settings.timezone or None)
         times = TimeFlags(at, since, start, end)
         request = Request(question, read_now(now, zone), zone, tuple(services or ()), times)
         if demo:
             sources = app.demo_sources(request.now, zone)
+        elif paths:
+            with showing_reading(sys.stderr) as progress:
+                sources = app.file_sources(paths, zone, request.services, progress)
         else:
-            sources = app.file_sources(paths, zone) if paths else app.live_sources(settings, mask)
+            sources = app.live_sources(settings, mask)
         supervisor = app.build_supervisor(settings, sources, mask)
         with listening(audit) as (listener, end_progress):
             run = supervisor.dry_run if dry_run else supervisor.investigate

@@ -21,6 +21,10 @@ class SourceError(OpsagentError):
 class QueryRefusedError(SourceError):
     """A working server turned down one query; others may still succeed."""
 
+    def __init__(self, problem: str, fix: str = "", said: str = "") -> None:
+        super().__init__(problem, fix)
+        self.said = said  # the server's own words, masked
+
 
 class OutOfTimeError(OpsagentError):
     """A deadline passed, or the work was cancelled."""

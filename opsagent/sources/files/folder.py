@@ -39,7 +39,12 @@ class _Format(Enum):
     OTHER = auto()
 
 
-def open_files(paths: Sequence[Path], zone: tzinfo) -> Sources:
+def open_files(
+    paths: Sequence[Path],
+    zone: tzinfo,
+    services: Sequence[str] = (),
+    progress: Callable[[int, int | None], None] = lambda done, total: None,
+) -> Sources:
     found: defaultdict[_Format, list[Path]] = defaultdict(list)
     seen = set()
     for path, file_format in _recognised(paths):

@@ -63,7 +63,7 @@ class Faults:
             fix = f"Check {self._variable}_TOKEN, or {self._variable}_USERNAME and _PASSWORD."
             return SourceError(problem, fix)
         if status in (400, 413, 414, 422):
-            return QueryRefusedError(problem, "A shorter window may fit the server's limits.")
+            return QueryRefusedError(problem, "A shorter window may fit the server's limits.", said)
         if status == 429 or status >= 500:
             return SourceError(problem, "It is overloaded or unwell; try again, or see its logs.")
         return SourceError(problem, f"{self._check_address}: the base address, with any prefix.")

@@ -1,5 +1,6 @@
 """One server's address and credentials, and sessions that keep to a task's deadline."""
 
+import copy
 import json
 from base64 import b64encode
 from collections.abc import Callable
@@ -37,6 +38,12 @@ class Server:
         elif settings.login:
             login = ":".join(settings.login).encode(errors="surrogateescape")
             self._headers["Authorization"] = f"Basic {b64encode(login).decode()}"
+
+    def for_tenant(self, tenant: str) -> "Server":
+        """The same server and connections, asked on behalf of one of several tenants."""
+        twin = copy.copy(self)
+        twin._headers = self._headers | {"X-Scope-OrgID": tenant}
+        return twin
 
     def sign(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
         request.headers.update(self._headers)
