@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 from zoneinfo import ZoneInfo
 
 from opsagent.agents.registry import installed_workers
@@ -12,6 +13,9 @@ from opsagent.sources.masked import masked
 from opsagent.sources.masking import Masker
 from opsagent.sources.protocols import Sources
 from opsagent.supervisor.supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from opsagent.sources.live import Live
 
 
 def build_masker(settings: Settings) -> Masker:
@@ -28,7 +32,9 @@ def build_supervisor(settings: Settings, sources: Sources, mask: Masker) -> Supe
         skills = settings.skills and settings.skills.expanduser()
         engage = partial(Counsel, Client(settings, mask), skills, settings.timeout, mask)
     workers = installed_workers(sources)
-    return Supervisor(sources, workers, settings.aliases, settings.timeout, mask, engage)
+    return Supervisor(
+        sources, workers, settings.aliases, settings.timeout, mask, engage, settings.calls
+    )
 
 
 def demo_sources(now: float, zone: ZoneInfo) -> Sources:
@@ -48,21 +54,15 @@ def file_sources(
     return open_files(paths, zone, services, progress)
 
 
-def live_sources(settings: Settings, mask: Masker) -> Sources:
-    prometheus, loki = settings.prometheus, settings.loki
-    if not (prometheus.url or loki.url):
+def live_servers(
+    settings: Settings, mask: Masker, namespaces: Sequence[str] = (), labels: Sequence[str] = ()
+) -> "Live":
+    if not (settings.prometheus.url or settings.loki.url):
         raise UsageError(
             "There is no source to read.",
             "Give --prometheus URL or --loki URL (or set OPSAGENT_PROMETHEUS_URL or "
             "OPSAGENT_LOKI_URL), --from PATH for exported files, or --demo to try it out.",
         )
-    from opsagent.sources.http.server import Server
-    from opsagent.sources.loki.source import Loki
-    from opsagent.sources.prometheus.source import Prometheus
+    from opsagent.sources.live import open_servers
 
-    metrics = logs = None
-    if prometheus.url:
-        metrics = Prometheus(Server("Prometheus", prometheus, mask), prometheus.service_label)
-    if loki.url:
-        logs = Loki(Server("Loki", loki, mask), loki.service_label)
-    return Sources(metrics=metrics, promql=metrics, logs=logs)
+    return open_servers(settings, mask, namespaces, labels)

@@ -27,7 +27,11 @@ def pytest_configure(config):
 
 
 def pytest_terminal_summary(terminalreporter):
-    missing = [name for name in ("prometheus", "promtool", "logcli") if not servers.find(name)]
+    missing = [
+        name
+        for name in ("prometheus", "promtool", "victoria-metrics", "logcli")
+        if not servers.find(name)
+    ]
     if missing:
         text = f"NOT TESTED: everything that needs {', '.join(missing)}"
         terminalreporter.write_sep("!", text, red=True, bold=True)

@@ -2,13 +2,15 @@
 
 import numpy as np
 
-from opsagent.analysis.change import Shift
+from opsagent.analysis.change import DOUBTFUL, Shift
 from opsagent.domain.evidence import Curve, Evidence
 from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series
-from opsagent.domain.time import MINUTE
-from opsagent.domain.units import quantity
+from opsagent.domain.signals import Signal
+from opsagent.domain.time import MINUTE, Span
+from opsagent.domain.units import Unit, quantity
 
+COARSE_STEP = 2 * MINUTE
 _CURVE_POINTS = 48
 _LATE_STEPS, _LATE_SECONDS = 4, 3 * MINUTE
 
@@ -74,6 +76,30 @@ def _steadiness(series: Series, shift: Shift, scope: Scope, before: str, during:
 def is_overdue(series: Series, moment: float) -> bool:
     """Whether a sample should have come by then, allowing for a few late scrapes."""
     return bool(moment - series.times[-1] >= max(_LATE_STEPS * series.step, _LATE_SECONDS))
+
+
+def stopped_fact(
+    service: str, what: str, last: float, step: float, query: str, scope: Scope
+) -> Evidence:
+    return Evidence(
+        service=service,
+        signal=Signal.CRASH,
+        measure=what,
+        statement=f"{what} stopped after {scope.clock(last)}, while other services' went on",
+        before=None,
+        during=None,
+        unit=Unit.UNKNOWN,
+        abnormal=True,
+        strength=DOUBTFUL,  # it may just have been retired
+        onset=last + step,
+        query=query,
+    )
+
+
+def around_onset(onset: float, step: float, scope: Scope) -> tuple[Span, Span]:
+    """The span for a finer look at what a coarse step dated, and the window inside it."""
+    window = Span(onset - 2 * step, min(scope.end, onset + 2 * step))
+    return Span(window.start - 2 * step, window.end), window
 
 
 def _curve(series: Series, scope: Scope) -> Curve:

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.context import Context
 from opsagent.domain.errors import ToolRefusedError
-from opsagent.domain.evidence import Evidence, Finding
+from opsagent.domain.evidence import Call, Evidence, Finding
 from opsagent.domain.plan import Task
 from opsagent.domain.scope import Scope
 
@@ -20,6 +20,7 @@ class Assignment:
     scope: Scope
     upstream: Mapping[str, Finding]  # by task id; a dependency that failed is absent
     context: Context
+    calls: frozenset[Call] = frozenset()  # as far as they were known when the run began
 
 
 class Worker(Protocol):

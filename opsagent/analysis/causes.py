@@ -8,7 +8,7 @@ from importlib.resources import files
 
 from opsagent.domain.diagnosis import Kind
 from opsagent.domain.evidence import Evidence
-from opsagent.domain.signals import CAUSES
+from opsagent.domain.signals import CAUSES, Signal
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +41,10 @@ def kind_in_log(template: str, exception_line: str) -> Kind | None:
 def reports_failed_request(template: str) -> bool:
     """Access logs are often written at info level, whatever the status."""
     return bool(re.search(r'(?i)(status|code)\w*"?[=: ]+"?5\d\d\b', template))
+
+
+def is_oom_kill(fact: Evidence) -> bool:
+    return fact.signal is Signal.MEMORY and fact.measure.startswith("OOM kills")
 
 
 def kind_shown_by(fact: Evidence) -> Kind | None:

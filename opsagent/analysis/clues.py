@@ -3,17 +3,19 @@
 import math
 from dataclasses import dataclass
 
-from opsagent.analysis.causes import kind_shown_by, reports_failed_request
+from opsagent.analysis.causes import is_oom_kill, kind_shown_by, reports_failed_request
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import CAUSES, LOG_SIGNALS, SYMPTOMS, Signal
 from opsagent.domain.time import MINUTE, Span
+from opsagent.domain.units import Unit
 
 # Weight grows with the logarithm of strength from about here, so that two signals that agree
 # outweigh one that is merely extreme. A steady latency that triples weighs 0.74.
 _STRENGTH_KNEE = 10.0
 # Heaps grow and healthy services log errors, for harmless reasons.
 _WEAK_SIGNALS = {Signal.MEMORY: 0.5, Signal.LOG_ERRORS: 0.6}
+_NEARLY_FULL = 0.95
 _PATTERN_WEIGHTS = {"error": 0.6, "warning": 0.4, "unknown": 0.2}
 # Traffic that all but stops raises a doubt; the fault may lie in front of the service.
 _COLLAPSED, _COLLAPSE_WEIGHT = 0.05, 0.25
@@ -87,6 +89,13 @@ def _role(fact: Evidence) -> float:
     if fact.pattern:
         level = "error" if reports_failed_request(fact.pattern.template) else fact.pattern.level
         return 1.0 if kind_shown_by(fact) else _PATTERN_WEIGHTS.get(level, 0.0)
+    if is_oom_kill(fact) or _fills_memory(fact):
+        return 1.0
     if fact.signal is Signal.TRAFFIC:
         return _COLLAPSE_WEIGHT * ((fact.during or 0) <= _COLLAPSED * (fact.before or 0))
     return _WEAK_SIGNALS.get(fact.signal, float(fact.signal in SYMPTOMS | CAUSES))
+
+
+def _fills_memory(fact: Evidence) -> bool:
+    share = fact.signal is Signal.MEMORY and fact.unit is Unit.RATIO
+    return share and (fact.during or 0) >= _NEARLY_FULL

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from opsagent.analysis.causes import kind_shown_by
+from opsagent.analysis.causes import is_oom_kill, kind_shown_by
 from opsagent.analysis.clues import BLUR_SECONDS, Clue
 from opsagent.analysis.graph import CallGraph
 from opsagent.analysis.ranking import Standing, rank
@@ -87,7 +87,7 @@ def _suspects(
         suspects.append(
             Suspect(
                 service=standing.service,
-                labels={key: value for fact in facts[::-1] for key, value in fact.labels.items()},
+                labels=_agreed_labels(facts),
                 kind=kind,
                 confidence=_confidence(standing.score, rival) if established else Confidence.LOW,
                 onset=_onset(standing) if all(clue.fact.onset for clue in main) else None,
@@ -97,6 +97,15 @@ def _suspects(
             )
         )
     return tuple(suspects)
+
+
+def _agreed_labels(facts: list[Evidence]) -> dict[str, str]:
+    """Two bad pods are not one."""
+    values = defaultdict(set)
+    for fact in facts:
+        for key, value in fact.labels.items():
+            values[key].add(value)
+    return {key: next(iter(seen)) for key, seen in values.items() if len(seen) == 1}
 
 
 def _confidence(score: float, rival: float) -> Confidence:
@@ -121,6 +130,8 @@ def _kind(standing: Standing, own: list[Evidence]) -> tuple[Kind, list[Evidence]
         said_so = clue.fact.pattern and abs(clue.span.start - _onset(standing)) <= BLUR_SECONDS
         if (kind := kind_shown_by(clue.fact)) and (weighty or said_so):
             by_kind[kind].append(clue)
+    if any(is_oom_kill(clue.fact) for clue in by_kind.get(Kind.MEMORY, ())):
+        by_kind[Kind.MEMORY] += by_kind.pop(Kind.CRASH, [])
     if by_kind:
         kind = max(by_kind, key=lambda one: sum(clue.weight for clue in by_kind[one]))
         deciding = [clue.fact for clue in by_kind[kind]]

@@ -25,12 +25,19 @@ def _loose(spelling: str) -> str:
 
 
 class ServiceNames:
-    def __init__(self, known: Collection[str], aliases: Mapping[str, str]) -> None:
-        self.known, self._aliases = sorted(known), aliases
+    def __init__(
+        self,
+        known: Collection[str],
+        aliases: Mapping[str, str],
+        plain: Mapping[str, str] | None = None,
+    ) -> None:
+        """`plain` gives `checkout` for `shop/checkout`, so that one word finds all namesakes."""
+        self.known, self._aliases, self._plain = sorted(known), aliases, plain or {}
         self._exact: defaultdict[str, list[str]] = defaultdict(list)
         self._loose: defaultdict[str, list[str]] = defaultdict(list)
         for name in self.known:
             self._add(name, [name])
+            self._add(self._plain.get(name, name), [name])
         for alias, services in [(alias, self.resolve(to)) for alias, to in aliases.items()]:
             self._add(alias, services)
 
@@ -47,10 +54,11 @@ class ServiceNames:
 
     def resolve(self, name: str) -> list[str]:
         """Forgives case, separators, a plural and a -service suffix; the closest spelling wins."""
-        return [name] if name in self.known else self._lookup(_words(name))
+        exact = [one for one in self.known if name in (one, self._plain.get(one))]
+        return exact or self._lookup(_words(name))
 
     def including(self, services: Collection[str]) -> "ServiceNames":
-        return ServiceNames({*self.known, *services}, self._aliases)
+        return ServiceNames({*self.known, *services}, self._aliases, self._plain)
 
     def named_in(self, question: str, *, plurals: bool = True) -> list[str]:
         """Without `plurals`, "users" and "orders" are plain words."""
@@ -65,7 +73,7 @@ class ServiceNames:
                     not plurals and _PLURAL.search(spelling) and spelling not in self._exact
                 )
                 if not plain_word and (services := self._lookup(words[start:stop])):
-                    found += [name for name in services if name in question] or services
+                    found += [n for n in services if self._plain.get(n, n) in question] or services
                     start = stop - 1
                     break
             start += 1

@@ -45,6 +45,13 @@ def investigate(
         list[str] | None,
         _option("--service", "NAME", "Only harm to this service is an incident. Repeatable."),
     ] = None,
+    namespaces: Annotated[
+        list[str] | None, _option("--namespace", "NAME", "Read only this namespace. Repeatable.")
+    ] = None,
+    labels: Annotated[
+        list[str] | None,
+        _option("--label", "MATCHER", "Read only what matches, as in env=prod. Repeatable."),
+    ] = None,
     at: Annotated[
         str | None, _option("--at", "TIME", "Look from 15 minutes before to 30 after.")
     ] = None,
@@ -97,6 +104,11 @@ def investigate(
         from opsagent.supervisor.when import TimeFlags, read_now, read_zone
 
         _check(question, demo, bool(paths), bool(prometheus or loki))
+        if (demo or paths) and (namespaces or labels):
+            raise UsageError(
+                "--namespace and --label narrow the queries to a server, and there is none.",
+                "With --from or --demo, use --service.",
+            )
         if no_model:
             model = ""
         servers = {"prometheus": _given(url=prometheus), "loki": _given(url=loki)}
@@ -106,14 +118,21 @@ def investigate(
         stderr.mask = mask = app.build_masker(settings)
         zone = read_zone(settings.timezone or None)
         times = TimeFlags(at, since, start, end)
-        request = Request(question, read_now(now, zone), zone, tuple(services or ()), times)
+        request = Request(
+            question,
+            read_now(now, zone),
+            zone,
+            tuple(services or ()),
+            times,
+            tuple(namespaces or ()),
+        )
         if demo:
             sources = app.demo_sources(request.now, zone)
         elif paths:
             with showing_reading(sys.stderr) as progress:
                 sources = app.file_sources(paths, zone, request.services, progress)
         else:
-            sources = app.live_sources(settings, mask)
+            sources = app.live_servers(settings, mask, request.namespaces, labels or ()).sources
         supervisor = app.build_supervisor(settings, sources, mask)
         with listening(audit) as (listener, end_progress):
             run = supervisor.dry_run if dry_run else supervisor.investigate

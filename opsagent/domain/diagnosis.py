@@ -40,6 +40,7 @@ class Confidence(StrEnum):
 
 class Suspect(Model):
     service: str
+    full_name: str | None = None  # such as shop/checkout, where the service has a namesake
     labels: dict[str, str] = Field(default_factory=dict)
     kind: Kind
     trigger: str | None = None
@@ -48,6 +49,10 @@ class Suspect(Model):
     ended: Instant | None = None
     evidence: tuple[str, ...]  # what decides the kind comes first
     affects: tuple[str, ...] = ()  # callers whose symptoms it explains
+
+    @property
+    def who(self) -> str:
+        return self.full_name or self.service
 
 
 class Diagnosis(Model):

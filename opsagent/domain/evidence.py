@@ -37,6 +37,7 @@ class Evidence(Model):
     agent: str = ""
 
     service: str
+    full_name: str | None = None  # such as shop/checkout, where the service has a namesake
     labels: dict[str, str] = Field(default_factory=dict)
     signal: Signal
     measure: str
@@ -57,6 +58,10 @@ class Evidence(Model):
     query: str
     curve: Curve | None = None
     pattern: LogPattern | None = None
+
+    @property
+    def who(self) -> str:
+        return self.full_name or self.service
 
     @property
     def moved(self) -> bool:

@@ -32,6 +32,7 @@ class Series:
     labels: Mapping[str, str] = field(default_factory=dict)
     # How many samples in a row one brief event can touch, as with a rate over several steps.
     smear: int = 1
+    above: float = 0.0  # a rise that stays under this level does no harm
 
     @property
     def step(self) -> float:

@@ -26,7 +26,7 @@ def as_markdown(document: Report | DryRun) -> str:
 def _report(report: Report) -> str:
     title = report.verdict.replace("_", " ").capitalize()
     if report.suspects and report.verdict is Verdict.INCIDENT:
-        title += f": {escaped(report.suspects[0].service)}, {report.suspects[0].kind}"
+        title += f": {escaped(report.suspects[0].who)}, {report.suspects[0].kind}"
     blocks = [f"# {title}", _cited(shared.conclusion(report)), _bullets(_particulars(report))]
     clock = report.scope.clock
     sections = {
@@ -98,7 +98,7 @@ def _evidence(report: Report) -> str:
     rows = [
         (
             fact.id,
-            escaped(fact.service),
+            escaped(fact.who),
             "**abnormal**" if fact.abnormal else "normal",
             escaped(fact.statement),
             f"`{line}`" if (line := shared.sparkline(fact.curve, 16)) else "",

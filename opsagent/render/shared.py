@@ -47,7 +47,7 @@ def describe(suspect: Suspect) -> str:
 
 def rivals(report: Report) -> list[Suspect]:
     """The suspects after the first, but for those that it explains."""
-    return [one for one in report.suspects[1:] if one.service not in report.suspects[0].affects]
+    return [one for one in report.suspects[1:] if one.who not in report.suspects[0].affects]
 
 
 def chain(report: Report) -> list[Evidence]:
@@ -64,15 +64,15 @@ def chain(report: Report) -> list[Evidence]:
     ]
     facts = [by_id[id_] for suspect in leads for id_ in suspect.evidence]
     # A second log pattern says less than a first look at another signal.
-    firsts = {(f.service, f.signal, f.unit): f.id for f in reversed(facts)}.values()
+    firsts = {(f.who, f.signal, f.unit): f.id for f in reversed(facts)}.values()
     return sorted(facts, key=lambda fact: fact.id not in firsts)
 
 
 def minor_changes(report: Report) -> list[Evidence]:
     """What moved, but too little to make its service a suspect."""
-    named = {s.service for s in report.elsewhere} | {n for s in report.elsewhere for n in s.affects}
+    named = {s.who for s in report.elsewhere} | {n for s in report.elsewhere for n in s.affects}
     changed = [
-        f for f in report.evidence if f.abnormal and not f.model_written and f.service not in named
+        f for f in report.evidence if f.abnormal and not f.model_written and f.who not in named
     ]
     return [] if report.suspects else sorted(changed, key=lambda fact: -fact.strength)
 

@@ -148,8 +148,8 @@ class _Layout:
             report.evidence if self.most_facts is None else shared.chain(report)[: self.most_facts]
         )
         # The banner or the question already names the service that most rows are about.
-        named = [suspect.service for suspect in report.suspects[:1]] or report.scope.services
-        plain = len(named) == 1 and all(fact.service == named[0] for fact in facts)
+        named = [suspect.who for suspect in report.suspects[:1]] or report.scope.services
+        plain = len(named) == 1 and all(fact.who == named[0] for fact in facts)
         return [self._fact(fact, plain) for fact in facts]
 
     def _minor(self) -> list[_Row]:
@@ -162,7 +162,7 @@ class _Layout:
 
     def _fact(self, fact: Evidence, plain: bool) -> _Row:
         line = shared.sparkline(fact.curve, 16 if self.width >= WIDTH else 10)
-        statement = _text(fact.statement if plain else f"{fact.service}: {fact.statement}")
+        statement = _text(fact.statement if plain else f"{fact.who}: {fact.statement}")
         return _text(fact.id, "dim"), Text(line, "red" if fact.abnormal else "green"), statement
 
 

@@ -1,15 +1,16 @@
 """The one boundary at which text from a source is masked. Nothing above it sees the original."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from opsagent.domain.context import Context
 from opsagent.domain.evidence import Call, Gap
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
+from opsagent.domain.place import Place
 from opsagent.domain.series import Series
 from opsagent.domain.text import MASK, one_line
 from opsagent.domain.time import Span
-from opsagent.sources.protocols import LogSource, MetricSource, PromqlSource, Source, Sources
+from opsagent.sources.protocols import Atlas, LogSource, MetricSource, PromqlSource, Source, Sources
 
 Mask = Callable[[str], str]
 
@@ -22,6 +23,7 @@ def masked(sources: Sources, mask: Mask) -> Sources:
         logs=sources.logs and _MaskedLogs(sources.logs, mask, names),
         promql=sources.promql and _MaskedPromql(sources.promql, mask, names),
         calls=frozenset(Call(*map(names.shown, call)) for call in sources.calls),
+        atlas=sources.atlas and _MaskedAtlas(sources.atlas, mask, names),
         notes=tuple(Gap(text=mask(note.text), partial=note.partial) for note in sources.notes),
     )
 
@@ -44,9 +46,33 @@ class _Names:
             self._shown[service] = name
         return self._shown[service]
 
+    def originals(self, shown: Sequence[str]) -> tuple[str, ...]:
+        return tuple(self._original.get(name, name) for name in shown)
+
     def restore(self, line_filter: LineFilter) -> LineFilter:
-        services = tuple(self._original.get(name, name) for name in line_filter.services)
-        return replace(line_filter, services=services)
+        return replace(line_filter, services=self.originals(line_filter.services))
+
+
+@dataclass(frozen=True)
+class _MaskedAtlas:
+    atlas: Atlas
+    mask: Mask
+    names: _Names
+
+    def places(self) -> dict[str, Place]:
+        return {
+            (shown := self.names.shown(key)): Place(
+                shown if key == place.name else one_line(self.mask(place.name)),
+                _masked_labels(place.labels, self.mask),
+            )
+            for key, place in self.atlas.places().items()
+        }
+
+    def calls(self) -> frozenset[Call]:
+        return frozenset(Call(*map(self.names.shown, call)) for call in self.atlas.calls())
+
+    def namespaces_seen(self) -> set[str]:
+        return {one_line(self.mask(name)) for name in self.atlas.namespaces_seen()}
 
 
 class _Masked:
@@ -61,13 +87,28 @@ class _Masked:
 class _MaskedMetrics(_Masked):
     def __init__(self, source: MetricSource, mask: Mask, names: _Names) -> None:
         super().__init__(source, mask, names)
+        self._original: dict[object, Series] = {}
         self._source = source
 
     def overview(
         self, span: Span, context: Context, like: Sequence[Series] | None = None
     ) -> list[Series]:
-        found = self._source.overview(span, context, like)
-        return [_masked_series(series, self._mask, self._names) for series in found]
+        originals = None if like is None else self._originals(like)
+        return self._masked(self._source.overview(span, context, originals))
+
+    def outliers(
+        self, span: Span, window: Span, moved: Sequence[Series], context: Context
+    ) -> list[Series]:
+        return self._masked(self._source.outliers(span, window, self._originals(moved), context))
+
+    def _masked(self, found: list[Series]) -> list[Series]:
+        shown = [_masked_series(series, self._mask, self._names) for series in found]
+        for one, original in zip(shown, found, strict=True):
+            self._original.setdefault(one.identity, original)
+        return shown
+
+    def _originals(self, shown: Sequence[Series]) -> list[Series]:
+        return [self._original.get(series.identity, series) for series in shown]
 
     def metric_names(self, span: Span, context: Context) -> set[str]:
         return {one_line(self._mask(name)) for name in self._source.metric_names(span, context)}
@@ -84,18 +125,22 @@ class _MaskedPromql:
         return [_masked_series(series, self.mask, self.names) for series in found]
 
 
-def _masked_series(series: Series, mask: Mask, names: _Names) -> Series:
+def _masked_labels(original: Mapping[str, str], mask: Mask) -> dict[str, str]:
     labels = {}
-    for key, value in series.labels.items():
+    for key, value in original.items():
         # A label's name can be all that marks its value as a secret.
         secret = mask(f"{key}=value") != f"{key}=value"
         labels[one_line(mask(key))] = MASK if secret else one_line(mask(value))
+    return labels
+
+
+def _masked_series(series: Series, mask: Mask, names: _Names) -> Series:
     return replace(
         series,
         service=names.shown(series.service),
         measure=one_line(mask(series.measure)),
         query=mask(series.query),
-        labels=labels,
+        labels=_masked_labels(series.labels, mask),
     )
 
 
@@ -103,6 +148,10 @@ class _MaskedLogs(_Masked):
     def __init__(self, source: LogSource, mask: Mask, names: _Names) -> None:
         super().__init__(source, mask, names)
         self._source = source
+
+    def fit_budget(self, span: Span, wanted: Sequence[str], context: Context) -> list[str]:
+        skipped = self._source.fit_budget(span, self._names.originals(wanted), context)
+        return list(map(self._names.shown, skipped))
 
     def count(
         self, span: Span, step: int, filters: Sequence[LineFilter], context: Context

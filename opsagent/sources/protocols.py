@@ -1,12 +1,13 @@
 """What the workers know of a source: services, signals and time. No query language."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from opsagent.domain.context import Context
 from opsagent.domain.evidence import Call, Gap
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
+from opsagent.domain.place import Place
 from opsagent.domain.series import Series
 from opsagent.domain.time import Span
 
@@ -26,6 +27,14 @@ class MetricSource(Source, Protocol):
     ) -> list[Series]:
         """Every signal of every service; with `like`, at least those series for another span."""
 
+    def outliers(
+        self, span: Span, window: Span, moved: Sequence[Series], context: Context
+    ) -> list[Series]:
+        """After an overview: the few replicas and endpoints that may have gone bad on their own.
+
+        Their labels name them. `moved` are the overview's abnormal series, strongest first.
+        """
+
     def metric_names(self, span: Span, context: Context) -> set[str]: ...
 
 
@@ -36,6 +45,9 @@ class PromqlSource(Protocol):
 
 class LogSource(Source, Protocol):
     """Takes requests in batches, so that a server runs them together and a file is read once."""
+
+    def fit_budget(self, span: Span, wanted: Sequence[str], context: Context) -> list[str]:
+        """The services that it will leave out from now on, if reading all would cost too much."""
 
     def count(
         self, span: Span, step: int, filters: Sequence[LineFilter], context: Context
@@ -49,15 +61,33 @@ class LogSource(Source, Protocol):
         """The query with which a person can repeat a count."""
 
 
+class Atlas(Protocol):
+    """What the sources have learnt of the services so far. It asks no server."""
+
+    def places(self) -> Mapping[str, Place]:
+        """By the name that a service goes by in the run."""
+
+    def calls(self) -> frozenset[Call]: ...
+
+    def namespaces_seen(self) -> set[str]: ...
+
+
 @dataclass(frozen=True, slots=True)
 class Sources:
     metrics: MetricSource | None = None
     logs: LogSource | None = None
     promql: PromqlSource | None = None
     calls: frozenset[Call] = frozenset()  # known without asking a server
+    atlas: Atlas | None = None
     extent: Span | None = None  # for files: the first and the last thing in them
     notes: tuple[Gap, ...] = ()  # what was passed over while opening them
     simulated: bool = False
+
+    def places(self) -> Mapping[str, Place]:
+        return self.atlas.places() if self.atlas else {}
+
+    def known_calls(self) -> frozenset[Call]:
+        return self.calls | self.atlas.calls() if self.atlas else self.calls
 
     @property
     def all(self) -> list[Source]:

@@ -16,5 +16,9 @@ def any_of(label: str, values: Iterable[str]) -> str:
     names = sorted(values)
     if len(names) == 1:
         return f"{label}={quoted(names[0])}"
-    escaped = (_REGEX_SPECIAL.sub(r"\\\g<0>", name) for name in names)
-    return f"{label}=~{quoted('|'.join(escaped))}"
+    return f"{label}=~{quoted(alternatives(names))}"
+
+
+def alternatives(values: Iterable[str]) -> str:
+    """A regular expression for exactly these texts."""
+    return "|".join(_REGEX_SPECIAL.sub(r"\\\g<0>", value) for value in values)

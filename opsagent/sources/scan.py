@@ -22,6 +22,9 @@ class ScannedLogs:
     def services(self, span: Span, context: Context) -> set[str]:
         return self.known_services(span)
 
+    def fit_budget(self, span: Span, wanted: Sequence[str], context: Context) -> list[str]:
+        return []  # reading here burdens no server
+
     def count(
         self, span: Span, step: int, filters: Sequence[LineFilter], context: Context
     ) -> list[LineCounts]:

@@ -36,6 +36,11 @@ class TableMetrics:
     def metric_names(self, span: Span, context: Context) -> set[str]:
         return {column.metric for column in self.columns(span)}
 
+    def outliers(
+        self, span: Span, window: Span, moved: Sequence[Series], context: Context
+    ) -> list[Series]:
+        return []  # a table holds each service as a whole
+
     def overview(
         self, span: Span, context: Context, like: Sequence[Series] | None = None
     ) -> list[Series]:

@@ -12,7 +12,7 @@ from opsagent.domain.context import Context
 from opsagent.domain.deadline import Deadline
 from opsagent.domain.errors import ModelError, OpsagentError, OutOfTimeError
 from opsagent.domain.events import Listener, TaskEnded, TaskStarted
-from opsagent.domain.evidence import Finding, Gap
+from opsagent.domain.evidence import Call, Finding, Gap
 from opsagent.domain.plan import Plan, Status, Task, TaskRecord
 from opsagent.domain.scope import Scope
 from opsagent.domain.text import one_line
@@ -45,6 +45,7 @@ class Scheduler:
     emit: Listener
     mask: Callable[[str], str]
     dig: Dig | None = None
+    calls: frozenset[Call] = frozenset()
 
     def run(self, plan: Plan, scope: Scope) -> list[Outcome]:
         """The plan must be a validated one. Outcomes come in its order."""
@@ -76,7 +77,9 @@ class Scheduler:
     ) -> Assignment:
         self.emit(TaskStarted(task))
         upstream = {need: found for need in task.depends_on if (found := ended[need].finding)}
-        return Assignment(task, scope, upstream, Context(task.id, deadline, self.emit, self.mask))
+        return Assignment(
+            task, scope, upstream, Context(task.id, deadline, self.emit, self.mask), self.calls
+        )
 
     def _work(self, job: _Job) -> None:
         assignment, task = job.assignment, job.assignment.task

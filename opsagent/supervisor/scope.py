@@ -30,6 +30,7 @@ class Request:
     zone: ZoneInfo
     services: tuple[str, ...] = ()
     time: TimeFlags = field(default_factory=TimeFlags)
+    namespaces: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +54,12 @@ def find_scope(
         unreadable = error  # "what is the weather tomorrow?" is out of scope, not a bad time
     scope = _in_time(asked, request, sources.extent)
     known, failures = _known_services(sources, scope.with_baseline, context)
-    names = ServiceNames(known, aliases)
+    if sources.atlas:
+        if not failures:
+            _check_namespaces(request.namespaces, sources.atlas.namespaces_seen(), bool(known))
+        known = set(sources.places())
+    plain = {key: place.name for key, place in sources.places().items()}
+    names = ServiceNames(known, aliases, plain)
     words = without_times(context.mask(request.question))
     gaps = []
     if request.services:
@@ -102,7 +108,19 @@ def _known_services(sources: Sources, span: Span, context: Context) -> tuple[set
     finally:
         context.deadline.cancel()
     answers = [f.result() for f in answered if not isinstance(f.exception(), OpsagentError)]
-    return set().union(*answers), len(futures) - len(answers)
+    some_tenant_failed = any(gap.partial for gap in context.gaps)
+    return set().union(*answers), len(futures) - len(answers) + some_tenant_failed
+
+
+def _check_namespaces(wanted: tuple[str, ...], seen: set[str], has_data: bool) -> None:
+    for namespace in (name for name in wanted if has_data and name not in seen):
+        nearest = ", ".join(ServiceNames(seen, {}).nearest(namespace, 5))
+        raise UsageError(
+            f"No service in the namespace {one_line(namespace)!r} has data in that window.",
+            f"The nearest names for --namespace: {nearest}."
+            if seen
+            else "The sources have no namespace label; narrow the run with --label instead.",
+        )
 
 
 def _flagged(wanted: list[str], names: ServiceNames, certain: bool) -> list[str]:

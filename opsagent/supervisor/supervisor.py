@@ -1,8 +1,8 @@
 """question → scope → plan → validate → schedule → diagnose → sum up → report."""
 
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from opsagent.agents.registry import Registry
@@ -11,12 +11,13 @@ from opsagent.domain.context import Context
 from opsagent.domain.deadline import Deadline
 from opsagent.domain.diagnosis import Verdict
 from opsagent.domain.events import Listener, Planned
-from opsagent.domain.evidence import Gap
+from opsagent.domain.evidence import Call, Gap
 from opsagent.domain.plan import Plan, Status, TaskRecord
 from opsagent.domain.report import DryRun, ModelUse, Report
 from opsagent.sources.protocols import Sources
 from opsagent.supervisor.casefile import assemble
 from opsagent.supervisor.ledger import Ledger
+from opsagent.supervisor.places import nearest_namesakes, placed, plainly
 from opsagent.supervisor.planner import Proposed, rule_plan
 from opsagent.supervisor.scheduler import Scheduler
 from opsagent.supervisor.scope import Request, Scoped, find_scope
@@ -57,13 +58,14 @@ class Supervisor:
     mask: Callable[[str], str]
     # Where a model is named: makes its counsel for one question.
     engage: "Callable[[str, Scoped, Listener], Counsel] | None" = None
+    declared_calls: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     def dry_run(self, request: Request, listener: Listener = lambda event: None) -> DryRun:
         run = self._prepare(request, listener)
         plan, scope = run.proposed.plan, run.scoped.scope
         return DryRun(
             question=run.question,
-            scope=scope.also_about(run.proposed.services),
+            scope=plainly(scope.also_about(run.proposed.services), self.sources.places()),
             tasks=tuple(TaskRecord.of(task, Status.PLANNED) for task in plan.tasks),
             repairs=plan.repairs,
             gaps=run.gaps,
@@ -72,6 +74,7 @@ class Supervisor:
     def investigate(self, request: Request, listener: Listener = lambda event: None) -> Report:
         run = self._prepare(request, listener)
         report = self._carry_out(run) if run.proposed.plan.tasks else _turned_away(run)
+        report = placed(report, self.sources.places())
         return run.ledger.close(report.model_copy(update={"simulated": self.sources.simulated}))
 
     def _prepare(self, request: Request, listener: Listener) -> _Prepared:
@@ -97,13 +100,26 @@ class Supervisor:
         emit(Planned(raw, plan))
         return Proposed(plan)
 
+    def _calls(self, run: _Prepared) -> frozenset[Call]:
+        names, places = run.scoped.names, self.sources.places()
+        pairs = {
+            Call(caller, callee)
+            for name, callees in self.declared_calls.items()
+            for caller in names.resolve(name) or [name]
+            for other in callees
+            for callee in nearest_namesakes(caller, names.resolve(other) or [other], places)
+        }
+        return self.sources.known_calls() | pairs
+
     def _carry_out(self, run: _Prepared) -> Report:
         plan, scope, counsel = run.proposed.plan, run.scoped.scope, run.counsel
         dig = counsel.tool_loop() if counsel else None
-        scheduler = Scheduler(self.registry.available, self.timeout, run.ledger, self.mask, dig)
+        scheduler = Scheduler(
+            self.registry.available, self.timeout, run.ledger, self.mask, dig, self._calls(run)
+        )
         outcomes = scheduler.run(plan, scope)
         started = time.monotonic()
-        calls, services = self.sources.calls, run.proposed.services
+        calls, services = self._calls(run), run.proposed.services
         case = assemble(run.question, scope, outcomes, calls, run.gaps, services)
         summary, model = sum_up(case), None
         if counsel:

@@ -16,17 +16,14 @@ class Exposition:
     def __init__(self, times):
         self.times = times
         self.step = times[1] - times[0]
-        self._lines = []
+        self.series, self.histograms = [], []
 
     def gauge(self, name, labels, values):
         """A NaN is a sample that was never scraped."""
-        inner = ",".join(f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in labels.items())
         values = np.broadcast_to(values, self.times.shape)
-        self._lines += [
-            f"{name}{{{inner}}} {value:.10g} {time:.0f}\n"
-            for time, value in zip(self.times.tolist(), values.tolist(), strict=True)
-            if not math.isnan(value)
-        ]
+        scraped = ~np.isnan(values)
+        if scraped.any():
+            self.series.append((name, labels, self.times[scraped], values[scraped]))
 
     def counter(self, name, labels, per_second):
         """Like a labelled counter, it does not exist before its first event."""
@@ -35,19 +32,30 @@ class Exposition:
         total = np.cumsum(np.concatenate([rates[:1], rates[:-1]])) * self.step
         self.gauge(name, labels, np.where(total > 0, total, np.nan))
 
-    def requests(self, name, labels, per_second, p99, buckets=True):
-        """Log-normal durations with the given 99th percentile."""
+    def requests(self, name, labels, per_second, p99, buckets=True, unit=1):
+        """Log-normal durations with the given 99th percentile; `unit` is 1000 for milliseconds."""
         centre = np.broadcast_to(np.log(p99) - Z_99 * LOG_SPREAD, self.times.shape)
         self.counter(f"{name}_count", labels, per_second)
-        self.counter(f"{name}_sum", labels, per_second * np.exp(centre + LOG_SPREAD**2 / 2))
+        self.counter(f"{name}_sum", labels, unit * per_second * np.exp(centre + LOG_SPREAD**2 / 2))
         for bound in [*BOUNDS, math.inf] if buckets else []:
             z = (math.log(bound) - centre) / LOG_SPREAD / math.sqrt(2)
             share = np.maximum((1 + np.array([math.erf(x) for x in z])) / 2, 1e-9)
-            le = "+Inf" if bound == math.inf else str(bound)
+            le = "+Inf" if bound == math.inf else f"{bound * unit:g}"
             self.counter(f"{name}_bucket", labels | {"le": le}, per_second * share)
 
+    def native(self, name, labels, per_second, seconds):
+        """A native histogram in which every request takes about `seconds`."""
+        self.histograms.append(
+            (name, labels, per_second, np.broadcast_to(seconds, len(self.times)))
+        )
+
     def __str__(self):
-        return "".join(self._lines) + "# EOF\n"
+        lines = []
+        for name, labels, times, values in self.series:
+            inner = ",".join(f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in labels.items())
+            pairs = zip(times.tolist(), values.tolist(), strict=True)
+            lines += [f"{name}{{{inner}}} {value:.10g} {time:.0f}\n" for time, value in pairs]
+        return "".join(lines) + "# EOF\n"
 
 
 def micrometer_shop(world, span):

@@ -72,15 +72,36 @@ def prometheus(folder, expositions, *flags):
 
 
 @contextmanager
-def loki(folder):
-    """One process that takes back-dated lines. Its query limits are the defaults."""
+def receiver(folder, program, *flags):
+    """An empty Prometheus or VictoriaMetrics that takes remote writes, oldest first."""
+    if program == "prometheus3" and not find(program):
+        pytest.skip("no prometheus3 on PATH")
+    address = f"127.0.0.1:{free_port()}"
+    if program == "victoria-metrics":
+        options = [f"-httpListenAddr={address}", "-retentionPeriod=100y", "-storageDataPath=data"]
+        ready = "health"
+    else:
+        (folder / "prometheus.yml").write_text("{}")
+        options = ["--config.file=prometheus.yml", f"--web.listen-address={address}"]
+        options += ["--storage.tsdb.path=data", "--storage.tsdb.retention.time=100y"]
+        options += ["--web.enable-remote-write-receiver", "--enable-feature=native-histograms"]
+        # Everything stays in memory, so that no compaction runs beside the tests.
+        options += [f"--storage.tsdb.{end}-block-duration=10y" for end in ("min", "max")]
+        ready = "-/ready"
+    with running([required(program), *options, *flags], f"http://{address}/{ready}", folder):
+        yield f"http://{address}"
+
+
+@contextmanager
+def loki(folder, *, tenants=False, **limits):
+    """One process that takes back-dated lines. Its query limits are the defaults, unless given."""
     if not (binary := find("loki")):
         pytest.skip("no loki on PATH; recorded answers stand in for it")
     port, never = free_port(), "87600h"
     index = {"prefix": "index_", "period": "24h"}
     schema = {"store": "tsdb", "object_store": "filesystem", "schema": "v13", "index": index}
     config = {
-        "auth_enabled": False,
+        "auth_enabled": tenants,
         "analytics": {"reporting_enabled": False},
         "server": {
             "http_listen_address": "127.0.0.1",
@@ -114,6 +135,7 @@ def loki(folder):
             "per_stream_rate_limit": "1GB",
             "per_stream_rate_limit_burst": "1GB",
             "shard_streams": {"enabled": False},
+            **limits,
         },
     }
     (folder / "loki.yaml").write_text(json.dumps(config))
@@ -122,7 +144,7 @@ def loki(folder):
         yield url
 
 
-def push(url, lines, label="app", **other_labels):
+def push(url, lines, label="app", tenant=None, **other_labels):
     lines = sorted(lines, key=lambda line: line.time)
     for start in range(0, len(lines), 2000):
         values = defaultdict(list)
@@ -132,5 +154,10 @@ def push(url, lines, label="app", **other_labels):
             {"stream": {label: service, **other_labels}, "values": entries}
             for service, entries in values.items()
         ]
-        answer = requests.post(f"{url}/loki/api/v1/push", json={"streams": streams}, timeout=60)
+        answer = requests.post(
+            f"{url}/loki/api/v1/push",
+            json={"streams": streams},
+            headers={"X-Scope-OrgID": tenant},
+            timeout=60,
+        )
         assert answer.ok, answer.text

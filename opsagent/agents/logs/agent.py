@@ -1,5 +1,6 @@
 """The worker itself."""
 
+from opsagent.agents.logs.reach import narrow_to_budget
 from opsagent.agents.logs.survey import Survey
 from opsagent.agents.prompts import prompt_text
 from opsagent.agents.worker import Assignment, Lead, Tool
@@ -19,10 +20,11 @@ class LogAgent:
 
     def sweep(self, assignment: Assignment) -> Finding:
         assert self._source
+        skipped = tuple(filter(None, [narrow_to_budget(self._source, assignment)]))
         if survey := Survey.open(self._source, assignment.scope, assignment.context):
-            return Finding(evidence=tuple(survey.evidence()))
+            return Finding(evidence=(*survey.evidence(), *survey.silences()), gaps=skipped)
         gap = Gap(text=f"{self._source.name} has no log lines in the window.")
-        return Finding(has_data=False, gaps=(gap,))
+        return Finding(has_data=False, gaps=skipped or (gap,))
 
     def instructions(self) -> str:
         return prompt_text(self.id)

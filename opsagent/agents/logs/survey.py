@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from opsagent.agents.extras import attempt
 from opsagent.agents.facts import fact
 from opsagent.agents.logs.exceptions import exception_facts
 from opsagent.agents.logs.patterns import (
@@ -14,15 +15,15 @@ from opsagent.agents.logs.patterns import (
     pattern_fact,
     steady_pattern_fact,
 )
+from opsagent.agents.logs.recounts import finer_onsets, routine_series
 from opsagent.agents.logs.sampling import Sample
+from opsagent.agents.logs.silence import silences
 from opsagent.agents.logs.timeline import Timeline, counting_grid, summed
 from opsagent.analysis.change import Shift
-from opsagent.analysis.discounts import repeats
 from opsagent.analysis.logs.events import LogEvent, read_events
 from opsagent.analysis.logs.levels import is_kind
 from opsagent.analysis.logs.templates import Template
 from opsagent.domain.context import Context
-from opsagent.domain.errors import SourceError
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.logs import LineCounts, LineFilter, LineKind, LineRequest, LogLine
 from opsagent.domain.scope import Scope
@@ -37,6 +38,7 @@ _ALL, _TROUBLE, _ERRORS = map(LineFilter, (LineKind.ALL, LineKind.TROUBLE, LineK
 _CLOSER_LOOKS = 3
 _MOST_PATTERNS = 8
 _PATTERNS_A_SERVICE = 3
+_Sampled = list[tuple[Sample, list[LogEvent]]]
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,33 @@ class Survey:
             self.context.note_gap("The logs are too short to tell what is usual in them.")
             return
         self._note_coverage()
+        mined = attempt("look for log patterns", lambda c: self._with(c)._mine(only), self.context)
+        sampled, patterns, firsts = mined or ([], [], [])
+        routine = routine_series(
+            self.source, self.timeline, rates, patterns, self.scope, self.context
+        )
+        first_lines = defaultdict(list)
+        for pattern, first_seen in zip(patterns, firsts, strict=True):
+            first_lines[pattern.series.service].append(first_seen)
+            yield pattern_fact(pattern, first_seen, self.scope, pattern.series in routine)
+        onsets = finer_onsets(self.source, rates, self.scope, self.context)
+        errors_of = {}
+        for series, shift in rates:
+            dates = first_lines[series.service] or onsets.get(series.service, [])
+            dated = self.timeline.dated(shift, dates)
+            errors_of[series.service] = fact(series, dated, self.scope, routine=series in routine)
+        yield from errors_of.values()
+        for sample, events in sampled[1:]:  # exceptions are trouble, which the first leaves out
+            query = self._query(sample.filter)
+            yield from exception_facts(sample, events, query, self.scope, errors_of)
+
+    def silences(self) -> Iterator[Evidence]:
+        return silences(self.source, self.counts[_ALL], self.timeline, self.scope)
+
+    def _with(self, context: Context) -> "Survey":
+        return replace(self, context=context)
+
+    def _mine(self, only: tuple[str, ...]) -> tuple[_Sampled, list[Candidate], list[float]]:
         sampled = self._sample(only)
         found = [
             candidate
@@ -76,19 +105,7 @@ class Survey:
             for candidate in candidates(sample, events, self._query(sample.filter))
         ]
         patterns = self._recount(self._strongest(found))
-        routine = self._routine(rates, patterns)
-        first_lines = defaultdict(list)
-        for pattern, first_seen in zip(patterns, self._first_seen(patterns), strict=True):
-            first_lines[pattern.series.service].append(first_seen)
-            yield pattern_fact(pattern, first_seen, self.scope, pattern.series in routine)
-        errors_of = {}
-        for series, shift in rates:
-            dated = self.timeline.dated(shift, first_lines[series.service])
-            errors_of[series.service] = fact(series, dated, self.scope, routine=series in routine)
-        yield from errors_of.values()
-        for sample, events in sampled[1:]:  # exceptions are trouble, which the first leaves out
-            query = self._query(sample.filter)
-            yield from exception_facts(sample, events, query, self.scope, errors_of)
+        return sampled, patterns, self._first_seen(patterns)
 
     def measure(self, templates: list[Template], lines: list[LogLine]) -> Iterator[Evidence]:
         """Counts templates from any lines over the whole baseline and window.
@@ -104,7 +121,7 @@ class Survey:
                 risen.append(candidate)
             elif self.timeline.shift(series):
                 yield steady_pattern_fact(template, series, self.timeline, self.scope)
-        routine = self._routine([], risen)
+        routine = routine_series(self.source, self.timeline, [], risen, self.scope, self.context)
         for pattern, first_seen in zip(risen, self._first_seen(risen), strict=True):
             yield pattern_fact(pattern, first_seen, self.scope, pattern.series in routine)
 
@@ -127,7 +144,7 @@ class Survey:
                 rates.append((series, shift))
         return rates
 
-    def _sample(self, only: tuple[str, ...]) -> list[tuple[Sample, list[LogEvent]]]:
+    def _sample(self, only: tuple[str, ...]) -> _Sampled:
         """Each sample, with the events that no better sample covers."""
 
         def sample_of(kind: LineFilter, services: tuple[str, ...]) -> Sample:
@@ -202,26 +219,3 @@ class Survey:
         )
         exact = {pattern.series: lines[0].time for pattern, lines in answers if lines}
         return [exact.get(pattern.series, pattern.template.events[0].time) for pattern in patterns]
-
-    def _routine(self, rates: list[tuple[Series, Shift]], patterns: list[Candidate]) -> set[Series]:
-        """The series that rose just as they did a day earlier. A named failure is never routine."""
-        failing = {pattern.series.service for pattern in patterns if pattern.telling}
-        risen = [(series, shift, _ERRORS) for series, shift in rates if shift.span]
-        risen += [(p.series, p.shift, p.filter) for p in patterns if p.filter]
-        risen = [one for one in risen if one[0].service not in failing]
-        offset = self.scope.day_earlier // self.timeline.step * self.timeline.step
-        earlier = replace(self.timeline, span=self.timeline.span.shifted(offset))
-        try:
-            counts = self._count(earlier.span, list(dict.fromkeys(one[2] for one in risen)))
-        except SourceError as error:
-            self.context.note_gap(f"Could not compare with the day before: {error}", partial=True)
-            return set()
-        routine = set()
-        for series, shift, line_filter in risen:
-            lines = earlier.binned(counts[line_filter].by_service.get(series.service, {}))
-            twin = earlier.series(
-                series.service, series.signal, series.measure, lines, series.query
-            )
-            if repeats(shift, twin, offset, earlier.floor):
-                routine.add(series)
-        return routine

@@ -4,7 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
+from opsagent.agents.extras import attempt
 from opsagent.agents.facts import fact, undated_fact
+from opsagent.agents.metrics.closer import bad_parts, sharpened
 from opsagent.agents.metrics.coverage import coverage_gaps, latest, silence
 from opsagent.agents.metrics.readings import Reading, is_request_rate, read
 from opsagent.agents.prompts import prompt_text
@@ -12,7 +14,6 @@ from opsagent.agents.worker import Assignment, Lead, Tool
 from opsagent.analysis.change import DOUBTFUL, shift_from
 from opsagent.analysis.discounts import repeats, weighed_by_requests
 from opsagent.analysis.limits import past_a_limit
-from opsagent.domain.errors import SourceError
 from opsagent.domain.evidence import Evidence, Finding, Gap
 from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series
@@ -48,6 +49,8 @@ class MetricAgent:
             gap = Gap(text=f"{self._source.name} has no metrics of any service in the window.")
             return Finding(has_data=False, gaps=(gap,))
         readings = [reading for own in by_service.values() for reading in read(own, scope)]
+        readings += bad_parts(self._source, readings, scope, assignment.context)
+        readings = sharpened(self._source, readings, scope, assignment.context)
         evidence = list(_facts(readings, _day_earlier(self._source, readings, assignment), scope))
         evidence += filter(None, (silence(own, newest, scope) for own in by_service.values()))
         gaps = list(coverage_gaps(self._source.name, by_service, scope))
@@ -72,12 +75,11 @@ def _day_earlier(
 ) -> dict[object, Series]:
     scope, context = assignment.scope, assignment.context
     like = [series for series, shift in readings if shift.span or series.signal in _HEALTH]
-    try:
-        found = source.overview(scope.with_baseline.shifted(scope.day_earlier), context, like)
-    except SourceError as error:
-        context.note_gap(f"Could not compare with the day before: {error}", partial=True)
-        return {}
-    return {series.identity: series for series in found}
+    span = scope.with_baseline.shifted(scope.day_earlier)
+    found = attempt(
+        "compare with the day before", lambda c: source.overview(span, c, like), context
+    )
+    return {series.identity: series for series in found or ()}
 
 
 def _facts(
@@ -101,7 +103,7 @@ def _bad_all_along(
 ) -> Evidence | None:
     """No change from the baseline is no comfort where the baseline was bad too."""
     worse = shift_from(twin, series) if twin else None
-    if worse and weighed_by_requests(worse, traffic).abnormal:
+    if worse and worse.during >= series.above and weighed_by_requests(worse, traffic).abnormal:
         return undated_fact(series, worse, scope, yesterday=True)
     if not (high := past_a_limit(series, scope.window)):
         return None

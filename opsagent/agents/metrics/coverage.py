@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 
-from opsagent.agents.facts import is_overdue
-from opsagent.analysis.change import DOUBTFUL, FULL_BASELINE
+from opsagent.agents.facts import is_overdue, stopped_fact
+from opsagent.agents.metrics.readings import is_request_rate
+from opsagent.analysis.change import FULL_BASELINE
 from opsagent.domain.evidence import Evidence, Gap
 from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series
-from opsagent.domain.signals import Signal
-from opsagent.domain.units import Unit
 
 
 def latest(own: list[Series]) -> Series:
@@ -17,24 +16,17 @@ def latest(own: list[Series]) -> Series:
 
 def silence(own: list[Series], newest: float, scope: Scope) -> Evidence | None:
     """A service that reported without a break, and then not at all while others went on."""
-    series = latest(own)
-    count, last = len(series.times), float(series.times[-1])
-    unbroken = count >= FULL_BASELINE and last - series.times[0] < count * series.step
-    if not (unbroken and is_overdue(series, newest)):
+    # Its container may go on reporting when the process in it no longer does.
+    serving = list(filter(is_request_rate, own))
+    series = latest(serving or own)
+    count, first, last = len(series.times), float(series.times[0]), float(series.times[-1])
+    unbroken = count >= FULL_BASELINE and last - first < count * series.step
+    # What came and went without serving requests was a batch job.
+    lasting = serving or first <= scope.baseline_start + FULL_BASELINE * series.step / 2
+    if not (unbroken and lasting and is_overdue(series, newest)):
         return None
-    return Evidence(
-        service=series.service,
-        signal=Signal.CRASH,
-        measure="metrics",
-        statement=f"metrics stopped after {scope.clock(last)}, while other services' went on",
-        before=None,
-        during=None,
-        unit=Unit.UNKNOWN,
-        abnormal=True,
-        strength=DOUBTFUL,  # it may just have been retired
-        onset=last + series.step,
-        query=series.query,
-    )
+    what = "metrics" if is_overdue(latest(own), newest) else "request metrics"
+    return stopped_fact(series.service, what, last, series.step, series.query, scope)
 
 
 def coverage_gaps(

@@ -21,11 +21,13 @@ class Reading(NamedTuple):
 
 def read(own: list[Series], scope: Scope) -> list[Reading]:
     """One reading for each signal of a service, or for each of its units that moved."""
-    traffic = next(filter(is_request_rate, own), None)
+    traffic = max(filter(is_request_rate, own), key=lambda one: one.values.mean(), default=None)
     groups: defaultdict[Signal, defaultdict[Unit, list[Reading]]]
     groups = defaultdict(lambda: defaultdict(list))
     for series in own:
         if shift := find_shift(series, scope.window):
+            if shift.during < series.above:
+                shift = steady(series, scope.window)
             groups[series.signal][series.unit].append(Reading(series, shift))
     readings = []
     for signal, by_unit in groups.items():

@@ -1,119 +1,189 @@
 """Answers the log protocol. Loki does the counting; only samples of lines are fetched."""
 
 import re
-from collections.abc import Sequence
-from operator import attrgetter
-from typing import Any
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from opsagent.domain.context import Context
-from opsagent.domain.errors import SourceError
+from opsagent.domain.errors import QueryRefusedError
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
 from opsagent.domain.threads import side_by_side
 from opsagent.domain.time import Span
-from opsagent.domain.units import listed
-from opsagent.sources.http.server import PARALLEL_QUERIES, Server, TaskSession
+from opsagent.sources.http.server import PARALLEL_QUERIES, Server
+from opsagent.sources.identity.directory import Directory
+from opsagent.sources.label_filter import Matcher, unusable_notes
 from opsagent.sources.loki import logql
+from opsagent.sources.loki.api import Counted, Limits, LokiApi
+from opsagent.sources.loki.budget import Budget
+from opsagent.sources.loki.shards import shards
+from opsagent.sources.loki.streams import Streams, Values, find_streams
+from opsagent.sources.quoting import quoted
 
-# Loki 3 fills service_name from most of the others, in about this order.
-_SERVICE_LABELS = (
-    *("service_name", "service", "app", "application", "app_name", "app_kubernetes_io_name"),
-    *("container", "container_name", "k8s_container_name", "component", "workload", "name", "job"),
-)
-_SOUNDS_LIKE_A_SERVICE = re.compile(r"(?i)\w*(service|svc|app|deployment|program|unit)\w*", re.A)
-_UNNAMED = "unknown_service"
+_TOO_MANY_SERIES = re.compile(r"maximum (?:number )?of series \((\d+)\)")
+_MOST_SHARDS = 64
+# The volume is estimated from this share of the span, at its end and in its middle.
+_GAUGED_SHARE = 1 / 200
 
 
 class Loki:
-    def __init__(self, server: Server, service_label: str | None = None) -> None:
+    """Serves one run: it keeps the streams of the span that it was first asked about."""
+
+    def __init__(
+        self,
+        server: Server,
+        directory: Directory,
+        budget: Budget,
+        service_label: str | None = None,
+        matchers: Sequence[Matcher] = (),
+        tenant: str = "",
+    ) -> None:
         self.name = server.name
-        self._server = server
-        self._label = service_label
+        self._server, self._directory, self._budget = server, directory, budget
+        self._label, self._matchers, self._tenant = service_label, matchers, tenant
+        self._limits, self._lock = Limits(), threading.Lock()
+        self._streams: Streams | None = None
+        self._skipped: frozenset[str] = frozenset()
+        self._keys: dict[Values, str | None] = {}
 
     def services(self, span: Span, context: Context) -> set[str]:
-        label = self._service_label(span, context)
-        return self._values(label, span, context) if label else set()
+        streams = self._find(span, context)
+        return {streams.sighting(group).name for group in streams.groups} if streams else set()
+
+    def labels_used(self, span: Span, context: Context) -> dict[str, list[str]]:
+        streams = self._find(span, context)
+        return {"streams": [*streams.by, *streams.shared]} if streams else {}
+
+    def fit_budget(self, span: Span, wanted: Sequence[str], context: Context) -> list[str]:
+        if not (streams := self._find(span, context)):
+            return []
+        for note in unusable_notes(self.name, self._matchers, streams.labels):
+            context.note_gap(note)
+        # The index's own statistics leave out the newest lines, which matter most here.
+        step = max(1, round(span.seconds * _GAUGED_SHARE))
+        ends = [moment // step * step for moment in (span.start + span.seconds / 2, span.end)]
+        query = partial(logql.sizes, streams.by, step=step)
+        sizes = dict.fromkeys(filter(None, map(self._key, sorted(streams.groups))), 0.0)
+        for counts in side_by_side(
+            lambda end: self._tally(query, (), Span(end - step, end), step, context), ends, 2
+        ):
+            for service, steps in counts.by_service.items():
+                share = sum(steps.values()) * span.seconds / step / len(ends)
+                sizes[service] = sizes.get(service, 0) + share
+        self._skipped = frozenset(sizes) - {*self._budget.reserve(sizes, wanted)}
+        return sorted(self._skipped, key=lambda name: (-sizes[name], name))
 
     def count(
         self, span: Span, step: int, filters: Sequence[LineFilter], context: Context
     ) -> list[LineCounts]:
-        if not (label := self._service_label(span, context)):
+        if not (streams := self._find(span, context)):
             return [LineCounts({}) for _ in filters]
 
         def count_one(line_filter: LineFilter) -> LineCounts:
-            # Each point counts the step that ends at it.
-            points = Span(span.start + step, span.end)
-            query = logql.counts(label, line_filter, step)
-            data = self._get("query_range", points, context, query=query, step=step)
-            with self._server.faults.reading():
-                return LineCounts(
-                    {
-                        str(result["metric"][label]): {
-                            round(float(time)) - step: round(float(lines))
-                            for time, lines in result["values"]
-                        }
-                        for result in data["result"] or ()
-                    }
-                )
+            query = partial(logql.counts, streams.by, line_filter=line_filter, step=step)
+            return self._tally(query, line_filter.services, span, step, context)
 
         return side_by_side(count_one, filters, PARALLEL_QUERIES)
 
     def read(self, requests: Sequence[LineRequest], context: Context) -> list[list[LogLine]]:
-        if not requests or not (label := self._service_label(requests[0].span, context)):
+        if not requests or not (streams := self._find(requests[0].span, context)):
             return [[] for _ in requests]
 
         def read_one(request: LineRequest) -> list[LogLine]:
-            query = logql.lines(label, request.filter)
-            options = {"query": query, "limit": request.limit, "direction": "forward"}
-            data = self._get("query_range", request.span, context, **options)
-            with self._server.faults.reading():
-                lines = [line for result in data["result"] or () for line in _lines(result, label)]
-            return sorted(lines, key=attrgetter("time"))
+            if not (groups := self._groups(request.filter.services)):
+                return []
+            query = logql.lines(streams.selecting(groups), request.filter)
+            entries = self._api(context).earliest(query, request.span, request.limit)
+            return [
+                LogLine(nanoseconds / 1e9, service, text, _stream(labels))
+                for nanoseconds, text, labels in entries
+                if (service := self._wanted(streams.values_in(labels), request.filter.services))
+            ]
 
         return side_by_side(read_one, requests, PARALLEL_QUERIES)
 
     def count_query(self, line_filter: LineFilter, step: int) -> str:
-        return logql.counts(self._label or _SERVICE_LABELS[0], line_filter, step)
+        if not (streams := self._streams) or not (groups := self._groups(line_filter.services)):
+            return ""
+        return logql.counts(streams.by, streams.selecting(groups), line_filter, step)
 
-    def _service_label(self, span: Span, context: Context) -> str | None:
-        """The first likely label that tells services apart. None where there are no logs."""
-        if self._label:
-            return self._label
-        with self._server.faults.reading():
-            present = sorted(map(str, self._get("labels", span, context) or ()))
-        likely = [label for label in _SERVICE_LABELS if label in present]
-        likely += [n for n in present if _SOUNDS_LIKE_A_SERVICE.fullmatch(n) and n not in likely]
-        single = None
-        for label in likely:
-            values = self._values(label, span, context) - {_UNNAMED}
-            if len(values) > 1:
-                self._label = label
-                return label
-            single = single or (label if values else None)
-        if present and not single:
-            raise SourceError(
-                f"{self.name} has no label that seems to name a service; it has {listed(present)}.",
-                "Set OPSAGENT_LOKI_SERVICE_LABEL to the right one.",
+    def _api(self, context: Context) -> LokiApi:
+        return LokiApi(self._server, context, self._limits, self._budget)
+
+    def _find(self, span: Span, context: Context) -> Streams | None:
+        with self._lock:
+            if not self._streams:
+                found = find_streams(
+                    self._api(context), span, self._label, self._matchers, self._tenant
+                )
+                self._directory.learn(map(found.sighting, found.groups) if found else ())
+                self._streams = found
+            return self._streams
+
+    def _key(self, group: Values) -> str | None:
+        if group not in self._keys and self._streams:
+            self._keys[group] = self._directory.key(self._streams.sighting(group))
+        return self._keys.get(group)
+
+    def _wanted(self, group: Values, services: Sequence[str]) -> str | None:
+        key = self._key(group)
+        return key if key not in self._skipped and (key in services or not services) else None
+
+    def _groups(self, services: Sequence[str]) -> frozenset[Values]:
+        groups = self._streams.groups if self._streams else ()
+        return frozenset(group for group in groups if self._wanted(group, services))
+
+    def _tally(
+        self,
+        query: Callable[[Sequence[str]], str],
+        services: Sequence[str],
+        span: Span,
+        step: int,
+        context: Context,
+    ) -> LineCounts:
+        assert self._streams
+        tallies: defaultdict[str, Counter[int]] = defaultdict(Counter)
+        groups = self._groups(services)
+        for labels, steps in self._in_shards(query, groups, span, step, context) if groups else ():
+            if steps and (service := self._wanted(self._streams.values_in(labels), services)):
+                tallies[service].update(steps)
+        return LineCounts(dict(tallies))
+
+    def _in_shards(
+        self,
+        query: Callable[[Sequence[str]], str],
+        groups: frozenset[Values],
+        span: Span,
+        step: int,
+        context: Context,
+    ) -> list[Counted]:
+        assert self._streams
+        api, matchers, limit = (
+            self._api(context),
+            self._streams.selecting(groups),
+            self._limits.series,
+        )
+        patterns = shards(Counter(group[0] for group in groups), limit)
+        label = self._streams.by[0]
+        selectors = [[*matchers, f"{label}=~{quoted(pattern)}"] for pattern in patterns]
+        selectors = selectors if len(groups) > limit else [matchers]
+        try:
+            answers = side_by_side(
+                lambda one: api.counts(query(one), span, step), selectors, PARALLEL_QUERIES
             )
-        self._label = single
-        return single
+        except QueryRefusedError as error:
+            if not (said := _TOO_MANY_SERIES.search(error.said)):
+                raise
+            # Where the limit was known and still hit, more streams matched than were listed.
+            lower = int(said[1]) if int(said[1]) < limit else min(limit, len(groups)) // 2
+            if not lower or len(groups) / lower > _MOST_SHARDS:
+                raise
+            self._limits.series = min(self._limits.series, lower)
+            return self._in_shards(query, groups, span, step, context)
+        return [row for answer in answers for row in answer]
 
-    def _values(self, label: str, span: Span, context: Context) -> set[str]:
-        with self._server.faults.reading():
-            return set(map(str, self._get(f"label/{label}/values", span, context) or ()))
 
-    def _get(self, path: str, span: Span, context: Context, **params: object) -> Any:
-        params |= {"start": _nanoseconds(span.start), "end": _nanoseconds(span.end)}
-        url = f"{self._server.address}/loki/api/v1/{path}"
-        return TaskSession(self._server, context).request("GET", url, params=params).json()["data"]
-
-
-def _lines(result: dict[str, Any], label: str) -> list[LogLine]:
-    labels = result["stream"]
+def _stream(labels: dict[str, str]) -> str:
     # Loki files a trace's lines under different guessed levels; they are still one stream.
-    stream = str(sorted(item for item in labels.items() if not item[0].endswith("level")))
-    service = str(labels[label])
-    return [LogLine(int(e[0]) / 1e9, service, str(e[1]), stream) for e in result["values"]]
-
-
-def _nanoseconds(instant: float) -> int:
-    return round(instant * 1e6) * 1000
+    return str(sorted(item for item in labels.items() if not item[0].endswith("level")))

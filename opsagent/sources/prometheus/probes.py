@@ -1,126 +1,173 @@
-"""Chooses the queries that suit a server's metric names: known conventions first, then words."""
+"""Turns a family into the queries that suit the metrics that a server has."""
 
-import re
-import tomllib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cache
-from importlib.resources import files
-from string import Template
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from opsagent.domain.signals import Signal
 from opsagent.domain.units import Unit
-from opsagent.sources.metric_names import Meaning, meaning_of
-
-_PLAIN_NAME = re.compile(r"[A-Za-z_:][A-Za-z0-9_:]*")
-_PARTS = ("_bucket", "_sum", "_count", "_max", "_created")
-_LATENCIES = (Signal.LATENCY, Signal.CLIENT_LATENCY)
-_ADDITIVE = (Signal.TRAFFIC, Signal.THROUGHPUT, Signal.CRASH)
+from opsagent.sources.metric_names import Meaning
+from opsagent.sources.prometheus.catalogue import STATUS_LABELS, Family
+from opsagent.sources.prometheus.promql import Dialect, metrics_in
 
 
 @dataclass(frozen=True, slots=True)
 class Probe:
     meaning: Meaning
     query: str
-    needs: tuple[str, ...]
+    # A service gets one probe a slot, so that its requests are not counted twice.
     slot: str
-    where: str = ""
+    also_fills: str = ""
     keep: tuple[str, ...] = ()
-    supplement: bool = False
-
-    def promql(self, by: Sequence[str], matchers: Sequence[str], window: int, step: int) -> str:
-        text = Template(" ".join(self.query.split())).substitute(
-            by=", ".join([*by, *self.keep]),
-            where=",".join(filter(None, [*matchers, self.where])) or "\0",
-            range=f"{window}s",
-            step=f"{step}s",
-        )
-        return text.replace("{\0}", "").replace("\0,", "")
+    above: float = 0.0
+    blur: int = 0  # seconds that each sample already averages over
 
 
 @dataclass(frozen=True, slots=True)
-class Conventions:
-    service_labels: tuple[str, ...]
-    not_generic: tuple[str, ...]
+class Requests:
+    """Templates, each a rate by $by."""
+
+    count: str
+    failures: str | None = None
+    seconds: str | None = None
+    timed: str | None = None  # the requests that `seconds` is the total of
+    p99: str | None = None
+
+    @property
+    def error_ratio(self) -> str | None:
+        # The `or` gives zero, not nothing, until the first error creates its series.
+        return self.failures and f"({self.failures} or 0 * {self.count}) / {self.count}"
+
+    @property
+    def mean(self) -> str | None:
+        return self.seconds and f"{self.seconds} / {self.timed}"
+
+
+@dataclass(frozen=True, slots=True)
+class Kit:
+    """All that is asked of one family."""
+
+    name: str
+    family: Family
     probes: tuple[Probe, ...]
+    witness: str  # a selector that every service of the family has series for
+    requests: Requests | None = None
 
 
-@cache
-def conventions() -> Conventions:
-    data = tomllib.loads(files(__package__).joinpath("conventions.toml").read_text("utf-8"))
-    probes = tuple(
-        Probe(
-            Meaning(Signal(entry["signal"]), entry["measure"], Unit(entry["unit"])),
-            entry["query"],
-            tuple(entry["needs"]),
-            entry.get("slot", entry["signal"]),
-            entry.get("where", ""),
-            tuple(entry.get("keep", ())),
-            entry.get("supplement", False),
-        )
-        for entry in data["probe"]
+def any_slot(signal: Signal) -> str:
+    """For a probe that is wanted only where no request family gives the signal."""
+    return f"any {signal}"
+
+
+def rate(metric: str, *matchers: str) -> str:
+    return f"rate({metric}{{{','.join(filter(None, ['$where', *matchers]))}}}[$range])"
+
+
+def total(expression: str, by: str = "$by") -> str:
+    return f"sum by ({by}) ({expression})"
+
+
+def kits_of(name: str, family: Family, dialect: Dialect) -> Iterator[Kit]:
+    """None where the server lacks the family; two where it has native histograms as well."""
+    probes = list(_signal_probes(family, dialect))
+    for witness, requests in _request_forms(family, dialect):
+        yield Kit(name, family, (*request_probes(family, requests), *probes), witness, requests)
+        probes = []
+    if probes:
+        query = probes[0].query
+        start = query.index(f"{metrics_in(query)[0]}{{")
+        yield Kit(name, family, tuple(probes), query[start : query.index("}", start) + 1])
+
+
+def _signal_probes(family: Family, dialect: Dialect) -> Iterator[Probe]:
+    for name, rule in family.signals.items():
+        if rule.enabled and all(map(dialect.has, metrics_in(rule.query))):
+            meaning = Meaning(rule.signal, rule.measure or name.replace("-", " "), rule.unit)
+            yield Probe(meaning, rule.query, name, keep=rule.keep, above=rule.above)
+
+
+def _request_forms(family: Family, dialect: Dialect) -> Iterator[tuple[str, Requests]]:
+    counter = next(filter(dialect.has, family.requests), None)
+    if family.requests and not counter:
+        return
+    classic = next((d for d in family.duration if dialect.has(f"{d}_count")), None)
+    classic = classic or next((d for d in family.duration if dialect.has(f"{d}_bucket")), None)
+    native = next(filter(dialect.has, family.duration), None)
+    if count := counter or (classic and f"{classic}_count"):
+        timing = _classic(classic, family, dialect) if classic else {}
+        timing = timing or (_native(native, family) if native else {})
+        failing = next(filter(dialect.has, family.failures), None) if family.failures else count
+        failed = _failed(family, dialect) if failing else []
+        rates = " or ".join(rate(failing or "", matcher) for matcher in failed)
+        # A counter of failures does not exist until the first one.
+        failures = total(rates) if rates else f"0 * {total(rate(count))}" * bool(family.failures)
+        yield f"{count}{{$where}}", Requests(total(rate(count)), failures or None, **timing)
+    if native and not counter:
+        rates = " or ".join(rate(native, matcher) for matcher in _failed(family, dialect))
+        counted = total(f"histogram_count({rate(native)})")
+        failures = rates and total(f"histogram_count({rates})")
+        # A summary's quantiles go by the same bare name.
+        witness = f'{native}{{$where,quantile=""}}'
+        yield witness, Requests(counted, failures or None, **_native(native, family))
+
+
+def _failed(family: Family, dialect: Dialect) -> list[str]:
+    if family.failed is None:
+        return [f'{label}=~"5.."' for label in STATUS_LABELS if label in dialect.labels]
+    first, *others = family.failed or (None,)
+    # The first stays even if its label is unseen, as error_type is until the first error.
+    others = [one for one in others if one and _label_of(one) in dialect.labels]
+    return [] if first is None else [first, *filter(None, others)]
+
+
+def _label_of(matcher: str) -> str:
+    return matcher.partition("=")[0].partition("!")[0].strip()
+
+
+def _in_seconds(expression: str, duration: str, family: Family) -> str:
+    milliseconds = duration.endswith(("_milliseconds", "_ms")) or (
+        family.unit == "ms" and not duration.endswith("_seconds")
     )
-    return Conventions(tuple(data["service_labels"]), tuple(data["not_generic"]), probes)
+    return f"{expression} / 1000" if milliseconds else expression
 
 
-def known_probes(names: set[str]) -> list[Probe]:
-    return [probe for probe in conventions().probes if names.issuperset(probe.needs)]
+def _classic(duration: str, family: Family, dialect: Dialect) -> dict[str, str]:
+    timing = {}
+    if dialect.has(f"{duration}_bucket"):
+        buckets = total(rate(f"{duration}_bucket", family.timed), "le, $by")
+        timing["p99"] = _in_seconds(f"histogram_quantile(0.99, {buckets})", duration, family)
+    if dialect.has(f"{duration}_sum") and dialect.has(f"{duration}_count"):
+        seconds = total(rate(f"{duration}_sum", family.timed))
+        timing["seconds"] = _in_seconds(seconds, duration, family)
+        timing["timed"] = total(rate(f"{duration}_count", family.timed))
+    return timing
 
 
-def generic_probes(names: set[str]) -> tuple[list[Probe], set[str]]:
-    """Probes for the other metrics, the most telling signals first; and the names left unread."""
-    probes: list[Probe] = []
-    unread = set()
-    for name in sorted(names - {"up", "target_info"}):
-        if name.startswith(conventions().not_generic):
-            continue
-        base = next((name.removesuffix(part) for part in _PARTS if name.endswith(part)), name)
-        distribution = {f"{base}_sum", f"{base}_count"} <= names or f"{base}_bucket" in names
-        meaning = meaning_of(base if distribution else name)
-        if not (meaning and _PLAIN_NAME.fullmatch(name)):
-            unread.add(base if distribution else name)
-        elif distribution:
-            probes += _distribution_probes(name, base, meaning, names)
-        elif not name.endswith("_total"):
-            probes.append(_gauge_probe(name, meaning))
-        elif meaning.signal in _LATENCIES or meaning.good:
-            unread.add(name)  # a total time means nothing without its count
-        else:
-            probes.append(_counter_probe(name, meaning))
-    order = list(Signal)
-    return sorted(probes, key=lambda probe: order.index(probe.meaning.signal)), unread
+def _native(duration: str, family: Family) -> dict[str, str]:
+    rates = rate(duration, family.timed)
+    return {
+        "p99": _in_seconds(f"histogram_quantile(0.99, {total(rates)})", duration, family),
+        "seconds": _in_seconds(total(f"histogram_sum({rates})"), duration, family),
+        "timed": total(f"histogram_count({rates})"),
+    }
 
 
-def _rate(name: str, by: str = "$by") -> str:
-    return f"sum by ({by}) (rate({name}{{$where}}[$range]))"
+def measure_of(family: Family, noun: str, statistic: str = "") -> str:
+    return " ".join(filter(None, [statistic, family.protocol, noun, family.seen]))
 
 
-def _distribution_probes(
-    name: str, base: str, meaning: Meaning, names: set[str]
-) -> Iterator[Probe]:
-    if name == f"{base}_bucket":
-        query = f"histogram_quantile(0.99, {_rate(name, 'le, $by')})"
-        yield Probe(replace(meaning, measure=f"p99 of {base}"), query, (name,), base)
-    elif name == f"{base}_sum" and f"{base}_bucket" not in names:
-        query = f"{_rate(name)} / {_rate(f'{base}_count')}"
-        yield Probe(replace(meaning, measure=f"mean of {base}"), query, (name,), base)
-    elif name == f"{base}_count" and meaning.signal is Signal.LATENCY:
-        traffic = Meaning(Signal.TRAFFIC, f"rate of {base}", Unit.PER_SECOND)
-        yield Probe(traffic, _rate(name), (name,), Signal.TRAFFIC)
+def request_probes(family: Family, requests: Requests) -> Iterator[Probe]:
+    """An outside view stands in for a service's own traffic and latency, but adds to its errors.
 
-
-def _gauge_probe(name: str, meaning: Meaning) -> Probe:
-    worst = "sum" if meaning.signal in _ADDITIVE else "min" if meaning.good else "max"
-    # Unlike a bare selector, this does not repeat a last value for five minutes.
-    return Probe(
-        meaning, f"{worst} by ($by) (last_over_time({name}{{$where}}[$step]))", (name,), name
+    A proxy sees the failures of a service that is in no state to count them.
+    """
+    forms = (
+        (Signal.TRAFFIC, measure_of(family, "traffic"), Unit.PER_SECOND, requests.count),
+        (Signal.ERRORS, measure_of(family, "error rate"), Unit.RATIO, requests.error_ratio),
+        (Signal.LATENCY, measure_of(family, "latency", "p99"), Unit.SECONDS, requests.p99),
+        (Signal.LATENCY, measure_of(family, "latency", "mean"), Unit.SECONDS, requests.mean),
     )
-
-
-def _counter_probe(name: str, meaning: Meaning) -> Probe:
-    if meaning.unit is Unit.SECONDS:
-        unit = Unit.CORES if meaning.signal is Signal.CPU else Unit.UNKNOWN
-    else:
-        unit = Unit.BYTES_PER_SECOND if meaning.unit is Unit.BYTES else Unit.PER_SECOND
-    slot = Signal.TRAFFIC if meaning.signal is Signal.TRAFFIC else name
-    return Probe(replace(meaning, measure=f"rate of {name}", unit=unit), _rate(name), (name,), slot)
+    for signal, measure, unit, query in forms:
+        stands_in = family.seen and signal is not Signal.ERRORS
+        slot = any_slot(signal) if stands_in else f"{signal} {family.protocol}{family.seen}"
+        if query:
+            yield Probe(Meaning(signal, measure, unit), query, slot, any_slot(signal))

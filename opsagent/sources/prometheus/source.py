@@ -1,72 +1,99 @@
 """Answers the metric protocol with one aggregate query a probe, however many services there are."""
 
-from collections.abc import Iterator, Sequence
-from functools import partial
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 
 from opsagent.domain.context import Context
 from opsagent.domain.errors import QueryRefusedError, SourceError
 from opsagent.domain.series import Series
-from opsagent.domain.signals import Signal
-from opsagent.domain.threads import side_by_side
+from opsagent.domain.signals import CAUSES, Signal
 from opsagent.domain.time import Span
-from opsagent.domain.units import Unit, counted, listed
-from opsagent.sources.http.server import PARALLEL_QUERIES, Server
-from opsagent.sources.prometheus.api import PrometheusApi, Row
-from opsagent.sources.prometheus.grid import USUAL_SCRAPE, Grid, grid_for, scrape_interval
-from opsagent.sources.prometheus.probes import Probe, conventions, generic_probes, known_probes
-from opsagent.sources.quoting import any_of
-from opsagent.sources.table import unread_metrics_gap
+from opsagent.domain.units import Unit
+from opsagent.sources.http.server import Server
+from opsagent.sources.identity.directory import Directory
+from opsagent.sources.identity.sightings import Labelling, with_workloads
+from opsagent.sources.label_filter import Matcher, unusable_notes, usable
+from opsagent.sources.prometheus.api import PrometheusApi
+from opsagent.sources.prometheus.catalogue import SERVICE_LABELS, Family
+from opsagent.sources.prometheus.census import Census, CensusTaker
+from opsagent.sources.prometheus.downtime import downtimes
+from opsagent.sources.prometheus.grid import USUAL_SCRAPE, grid_for
+from opsagent.sources.prometheus.inventory import Inventory
+from opsagent.sources.prometheus.measuring import Job, Measurer
+from opsagent.sources.prometheus.overview import Measured, measure_all, merged, run_jobs
+from opsagent.sources.prometheus.parts import bad_replicas, bad_request_parts
 
-_MOST_GENERIC_PROBES = 40
-# Latency and errors may have no sample while a service is idle, which would pass for slow scrapes.
-_NEVER_SPARSE = (Signal.TRAFFIC, Signal.CPU, Signal.MEMORY)
-# Prometheus adds these to every target, so they do not show that a service is there.
-_NOT_SCRAPE_METADATA = '__name__!~"up|scrape_.*"'
+_MOST_RESOURCES_SPLIT = 3
 
 
 class Prometheus:
-    def __init__(self, server: Server, service_label: str | None = None) -> None:
+    """Serves one run: it keeps what it has learnt about the span that it was first asked about."""
+
+    def __init__(
+        self,
+        server: Server,
+        directory: Directory,
+        families: Mapping[str, Family],
+        service_label: str | None = None,
+        matchers: Sequence[Matcher] = (),
+        tenant: str = "",
+    ) -> None:
         self.name = server.name
-        self._server = server
-        self._candidates = (service_label,) if service_label else conventions().service_labels
+        self._server, self._directory, self._families = server, directory, families
+        self._label, self._matchers, self._tenant = service_label, matchers, tenant
+        self._inventory: Inventory | None = None
+        self._lock = threading.Lock()
+        self._jobs: defaultdict[object, list[Job]] = defaultdict(list)  # by a series' identity
 
     def services(self, span: Span, context: Context) -> set[str]:
-        api = PrometheusApi(self._server, context)
-        labels = self._service_labels(api, span)
-        services = set()
-        for index, label in enumerate(labels):
-            matchers = [f'{label}!=""', *(f'{better}=""' for better in labels[:index])]
-            selector = "{" + ",".join([*matchers, _NOT_SCRAPE_METADATA]) + "}"
-            services |= {_identity(label, v)[0] for v in api.label_values(label, span, [selector])}
-        return services
+        _, censuses = self._survey(span, context)
+        return {member.sighting.name for census in censuses for member in census.members}
+
+    def labels_used(self, span: Span, context: Context) -> dict[str, list[str]]:
+        _, censuses = self._survey(span, context)
+        return {census.kit.name: list(census.labels) for census in censuses}
 
     def overview(
         self, span: Span, context: Context, like: Sequence[Series] | None = None
     ) -> list[Series]:
-        api = PrometheusApi(self._server, context)
-        if not (labels := self._service_labels(api, span)):
+        if like is not None:
+            jobs = merged([job for series in like for job in self._jobs[series.identity]])
+            again = run_jobs(self._measurer(context), jobs, span) if jobs else ()
+            return [series for _, series in again]
+        inventory, censuses = self._survey(span, context)
+        for gap in inventory.gaps:
+            context.note_gap(gap.text, partial=gap.partial)
+        for note in unusable_notes(self.name, self._matchers, inventory.dialect.labels):
+            context.note_gap(note)
+        measurer = self._measurer(context)
+        found = self._remembered(measure_all(measurer, censuses, span))
+        try:
+            return found + downtimes(measurer, censuses, span)
+        except QueryRefusedError as error:
+            context.note_gap(f"Could not measure downtime: {error}", partial=True)
+            return found
+
+    def outliers(
+        self, span: Span, window: Span, moved: Sequence[Series], context: Context
+    ) -> list[Series]:
+        if not self._jobs:
             return []
-        names = _metric_names(api, labels, span)
-        if not (probes := _choose_probes(names, context, like)):
-            return []
-        witness = min(probes, key=lambda probe: probe.meaning.signal not in _NEVER_SPARSE).needs[0]
-        grid = grid_for(span, scrape_interval(api, witness, labels, span))
-        answers = side_by_side(partial(self._ask, labels, grid, context), probes, PARALLEL_QUERIES)
-        series: list[Series] = []
-        filled: set[tuple[str, str]] = set()
-        for probe, rows in zip(probes, answers, strict=True):
-            found = _series(probe, rows, labels, grid)
-            fresh = [one for one in found if (one.service, probe.slot) not in filled]
-            if probe.supplement:
-                known = {service for service, _ in filled}
-                fresh = [one for one in fresh if one.service in known]
-            filled |= {(one.service, probe.slot) for one in fresh}
-            series += fresh
-        return series
+        measurer = self._measurer(context)
+        traffic = [
+            job
+            for jobs in self._jobs.values()
+            for job in jobs
+            if job.census.kit.requests and job.probe.meaning.signal is Signal.TRAFFIC
+        ]
+        jobs = bad_request_parts(measurer, merged(traffic), span, window)
+        resources = [j for one in moved if one.signal in CAUSES for j in self._jobs[one.identity]]
+        for job in resources[:_MOST_RESOURCES_SPLIT]:
+            jobs += bad_replicas(measurer, job, span, window)
+        return self._remembered(run_jobs(measurer, merged(jobs), span))
 
     def metric_names(self, span: Span, context: Context) -> set[str]:
-        api = PrometheusApi(self._server, context)
-        return _metric_names(api, self._service_labels(api, span), span)
+        return PrometheusApi(self._server, context).metric_names(span)
 
     def evaluate(self, promql: str, span: Span, context: Context) -> list[Series]:
         from opsagent.sources.prometheus.guard import vet
@@ -74,81 +101,44 @@ class Prometheus:
         vet(promql, span)
         grid = grid_for(span, USUAL_SCRAPE)
         rows = PrometheusApi(self._server, context).query_range(promql, grid.span, grid.step)
+        labelling = Labelling("Prometheus", self._service_labels, tenant=self._tenant)
         found = []
         for labels, times, values in rows:
-            named = (_identity(n, labels[n])[0] for n in self._candidates if labels.get(n))
-            service, signal, unit = next(named, "all"), Signal.OTHER, Unit.UNKNOWN
-            found.append(Series(service, signal, "value", unit, times, values, promql, labels))
+            sighting = labelling.sighting(with_workloads(labels))
+            if service := self._directory.key(sighting) if sighting else "all":
+                signal, unit = Signal.OTHER, Unit.UNKNOWN
+                found.append(Series(service, signal, "value", unit, times, values, promql, labels))
         return found
 
-    def _service_labels(self, api: PrometheusApi, span: Span) -> list[str]:
-        present = api.label_names(span)
-        labels = [label for label in self._candidates if label in present]
-        if present and not labels:
+    @property
+    def _service_labels(self) -> Sequence[str]:
+        return (self._label,) if self._label else SERVICE_LABELS
+
+    def _survey(self, span: Span, context: Context) -> tuple[Inventory, list[Census]]:
+        api = PrometheusApi(self._server, context)
+        with self._lock:
+            if not self._inventory or self._inventory.span != span:
+                self._inventory = Inventory.of(api, span, self._families, self._label)
+            inventory, labels = self._inventory, self._inventory.dialect.labels
+            matchers = usable(self._matchers, labels)
+            taker = CensusTaker(inventory.dialect, self._directory, matchers, self._tenant)
+            censuses = inventory.censuses(api, taker)
+        if labels and labels.isdisjoint(self._service_labels) and (self._label or not censuses):
             raise SourceError(
-                f"{self.name} has no service label such as {' or '.join(self._candidates[:3])}.",
+                f"{self.name} has no service label such as "
+                f"{' or '.join(self._service_labels[:3])}.",
                 "Set OPSAGENT_PROMETHEUS_SERVICE_LABEL to the right one.",
             )
-        return labels
+        return inventory, censuses
 
-    def _ask(self, labels: list[str], grid: Grid, context: Context, probe: Probe) -> list[Row]:
-        promql = probe.promql(labels, [], grid.window, grid.step)
-        try:
-            return PrometheusApi(self._server, context).query_range(promql, grid.span, grid.step)
-        except QueryRefusedError as error:
-            context.note_gap(f"Could not measure {probe.meaning.measure}: {error}", partial=True)
-            return []
+    def _measurer(self, context: Context) -> Measurer:
+        assert self._inventory, "an overview comes first"
+        api = PrometheusApi(self._server, context)
+        return Measurer(api, self._inventory.dialect, self._directory)
 
-
-def _metric_names(api: PrometheusApi, labels: list[str], span: Span) -> set[str]:
-    return api.label_values("__name__", span, [f'{{{label}!=""}}' for label in labels])
-
-
-def _choose_probes(names: set[str], context: Context, like: Sequence[Series] | None) -> list[Probe]:
-    generic, unread = generic_probes(names)
-    probes = known_probes(names) + generic[:_MOST_GENERIC_PROBES]
-    probes.sort(key=lambda probe: probe.supplement)
-    if like is not None:
-        wanted = {(one.signal, one.measure) for one in like}
-        return [
-            probe for probe in probes if (probe.meaning.signal, probe.meaning.measure) in wanted
-        ]
-    if unread:
-        context.note_gap(unread_metrics_gap(unread))
-    if skipped := [probe.needs[0] for probe in generic[_MOST_GENERIC_PROBES:]]:
-        context.note_gap(
-            f"Left out {counted(len(skipped), 'metric')}, past the limit of "
-            f"{_MOST_GENERIC_PROBES} that follow no known convention: {listed(skipped)}."
-        )
-    return probes
-
-
-def _series(probe: Probe, rows: list[Row], labels: list[str], grid: Grid) -> Iterator[Series]:
-    meaning = probe.meaning
-    for row in rows:
-        if not (present := [label for label in labels if row.labels.get(label)]):
-            continue
-        service, narrowing = _identity(present[0], row.labels[present[0]])
-        kept = {label: row.labels[label] for label in probe.keep if label in row.labels}
-        # The same query, narrowed to this one series, for a person to paste.
-        own = {label: row.labels[label] for label in present} | kept
-        matchers = [any_of(label, [value]) for label, value in own.items()]
-        yield Series(
-            service,
-            meaning.signal,
-            meaning.measure,
-            meaning.unit,
-            row.times,
-            meaning.convert(row.values),
-            probe.promql(present, matchers, grid.window, grid.step),
-            narrowing | kept,
-            grid.smear if "$range" in probe.query else 1,
-        )
-
-
-def _identity(label: str, value: str) -> tuple[str, dict[str, str]]:
-    """OTLP and some scrape configurations write a job as namespace/name."""
-    namespace, _, name = value.rpartition("/")
-    if label.endswith("job") and namespace and name:
-        return name, {"namespace": namespace}
-    return value, {}
+    def _remembered(self, measured: Iterable[Measured]) -> list[Series]:
+        found = []
+        for job, series in measured:
+            self._jobs[series.identity].append(job)
+            found.append(series)
+        return found

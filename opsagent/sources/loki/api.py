@@ -1,0 +1,142 @@
+"""The read-only calls of Loki's HTTP API. A query that hits a limit is asked again in parts."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from opsagent.domain.context import Context
+from opsagent.domain.errors import QueryRefusedError
+from opsagent.domain.time import Span
+from opsagent.sources.http.server import Server, TaskSession
+from opsagent.sources.loki.budget import Budget
+
+_Item = TypeVar("_Item")
+_TOO_LONG = re.compile(r"time range exceeds|maximum resolution|too many bytes|query too large")
+_TOO_MANY_LINES = re.compile(r"max entries limit.*> (\d+)\)")
+_MOST_HALVINGS = 5
+
+
+class Counted(NamedTuple):
+    labels: dict[str, str]
+    steps: dict[int, int]  # by the start of the step
+
+
+class Entry(NamedTuple):
+    nanoseconds: int
+    text: str
+    labels: dict[str, str]
+
+
+@dataclass(slots=True)
+class Limits:
+    """Loki's defaults, until a refusal names the server's own."""
+
+    series: int = 500
+    lines: int = 5000
+
+
+@dataclass(frozen=True)
+class LokiApi:
+    server: Server
+    context: Context
+    limits: Limits
+    budget: Budget
+
+    def labels(self, span: Span) -> set[str]:
+        return set(self._names("labels", span))
+
+    def values(self, label: str, span: Span) -> set[str]:
+        return set(self._names(f"label/{label}/values", span))
+
+    def streams(self, selector: str, span: Span) -> list[dict[str, str]]:
+        def ask(part: Span) -> list[dict[str, str]]:
+            data = self._get("series", part, **{"match[]": selector})
+            return [_strings(labels) for labels in data or ()]
+
+        return self._in_halves(ask, span)
+
+    def counts(self, query: str, span: Span, step: int) -> list[Counted]:
+        def ask(part: Span) -> list[Counted]:
+            # Each point counts the step that ends at it.
+            data = self._scan(Span(part.start + step, part.end), query=query, step=step)
+            return [
+                Counted(
+                    _strings(result["metric"]),
+                    {round(float(time)) - step: round(float(n)) for time, n in result["values"]},
+                )
+                for result in data or ()
+            ]
+
+        return self._in_halves(ask, span, step)
+
+    def earliest(self, query: str, span: Span, limit: int) -> list[Entry]:
+        found: list[Entry] = []
+
+        def ask(part: Span) -> list[Entry]:
+            start = part.start
+            while len(found) < limit and start < part.end:
+                page = self._page(query, Span(start, part.end), limit - len(found))
+                wanted = min(limit - len(found), self.limits.lines)
+                found.extend(page)
+                if len(page) < wanted:
+                    break
+                start = (page[-1].nanoseconds // 1000 + 1) / 1e6
+            return []
+
+        self._in_halves(ask, span)
+        return found
+
+    def _page(self, query: str, span: Span, wanted: int) -> list[Entry]:
+        limit = min(wanted, self.limits.lines)
+        try:
+            data = self._scan(span, query=query, limit=limit, direction="forward")
+        except QueryRefusedError as error:
+            if not (said := _TOO_MANY_LINES.search(error.said)) or not 0 < int(said[1]) < limit:
+                raise
+            self.limits.lines = int(said[1])
+            return self._page(query, span, wanted)
+        entries = [
+            Entry(int(entry[0]), str(entry[1]), labels)
+            for result in data or ()
+            for labels in [_strings(result["stream"])]
+            for entry in result["values"]
+        ]
+        return sorted(entries, key=lambda entry: entry.nanoseconds)
+
+    def _names(self, path: str, span: Span) -> list[str]:
+        return self._in_halves(lambda part: list(map(str, self._get(path, part) or ())), span)
+
+    def _in_halves(
+        self, ask: Callable[[Span], list[_Item]], span: Span, step: int = 1, depth: int = 0
+    ) -> list[_Item]:
+        try:
+            with self.server.faults.reading():
+                return ask(span)
+        except QueryRefusedError as error:
+            middle = span.start + span.seconds // step // 2 * step
+            if depth == _MOST_HALVINGS or middle == span.start or not _TOO_LONG.search(error.said):
+                raise
+        halves = Span(span.start, middle), Span(middle, span.end)
+        return [one for half in halves for one in self._in_halves(ask, half, step, depth + 1)]
+
+    def _scan(self, span: Span, **params: object) -> Any:
+        self.budget.check(self.server.name)
+        data = self._get("query_range", span, **params) or {}
+        summary = (data.get("stats") or {}).get("summary") or {}
+        self.budget.spend(int(summary.get("totalBytesProcessed", 0)))
+        return data.get("result")
+
+    def _get(self, path: str, span: Span, **params: object) -> Any:
+        params |= {"start": _nanoseconds(span.start), "end": _nanoseconds(span.end)}
+        url = f"{self.server.address}/loki/api/v1/{path}"
+        session = TaskSession(self.server, self.context)
+        return session.request("GET", url, params=params).json()["data"]
+
+
+def _strings(labels: dict[Any, Any]) -> dict[str, str]:
+    return {str(name): str(value) for name, value in labels.items()}
+
+
+def _nanoseconds(instant: float) -> int:
+    return round(instant * 1e6) * 1000

@@ -1,0 +1,103 @@
+"""Finds the label that names a service in Loki, and where each service runs."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from opsagent.domain.errors import SourceError
+from opsagent.domain.threads import side_by_side
+from opsagent.domain.time import Span
+from opsagent.domain.units import listed
+from opsagent.sources.http.server import PARALLEL_QUERIES
+from opsagent.sources.identity.sightings import Labelling, Sighting, with_workloads
+from opsagent.sources.label_filter import Matcher, usable
+from opsagent.sources.loki import logql
+from opsagent.sources.loki.api import LokiApi
+from opsagent.sources.quoting import any_of
+
+# Loki 3 fills service_name from most of the others, in about this order.
+SERVICE_LABELS = (
+    *("service_name", "service", "app", "application", "app_name", "app_kubernetes_io_name"),
+    *("container", "container_name", "k8s_container_name", "component", "workload", "name", "job"),
+)
+_SOUNDS_LIKE_A_SERVICE = re.compile(r"(?i)\w*(service|svc|app|deployment|program|unit)\w*", re.A)
+_LAST_RESORTS = ("pod", "k8s_pod_name")
+_UNNAMED = "unknown_service"
+_MOST_LISTED = 60
+_RANK = 1
+Values = tuple[str, ...]  # of the labels in `by`
+
+
+@dataclass(frozen=True)
+class Streams:
+    labels: frozenset[str]  # all that the server has
+    labelling: Labelling
+    by: tuple[str, ...]  # the service's label, then those that tell namesakes apart
+    shared: Mapping[str, str]  # addresses that every stream has
+    matchers: tuple[str, ...]
+    groups: frozenset[Values]
+
+    def values_in(self, labels: Mapping[str, str]) -> Values:
+        return tuple(labels.get(label, "") for label in self.by)
+
+    def sighting(self, values: Values) -> Sighting:
+        labels = with_workloads({**self.shared, **dict(zip(self.by, values, strict=True))})
+        return self.labelling.sighting(labels) or Sighting(values[0], (), "Loki", _RANK)
+
+    def selecting(self, groups: frozenset[Values]) -> list[str]:
+        """Matchers for at least these groups."""
+        narrowing = list(self._narrowing(groups))
+        named = narrowing and narrowing[0].startswith(f"{self.by[0]}=")
+        return [*([] if named else [f'{self.by[0]}=~".+"']), *narrowing, *self.matchers]
+
+    def _narrowing(self, groups: frozenset[Values]) -> Iterator[str]:
+        for index, label in enumerate(self.by):
+            values = {group[index] for group in groups}
+            some = len(groups) == 1 or values != {group[index] for group in self.groups}
+            if some and 0 < len(values) <= _MOST_LISTED:
+                yield any_of(label, values)
+
+
+def find_streams(
+    api: LokiApi, span: Span, label: str | None, filters: Sequence[Matcher], tenant: str
+) -> Streams | None:
+    """None where there are no logs."""
+    if not (present := api.labels(span)):
+        return None
+    label, names = _service_label(api, span, present, label)
+    labelling = Labelling("Loki", (label,), tenant=tenant, rank=_RANK)
+    placing = [one for one in labelling.address_labels if one in present and one != label]
+    answers = side_by_side(partial(api.values, span=span), placing, PARALLEL_QUERIES)
+    values = dict(zip(placing, answers, strict=True))
+    by = (label, *(one for one in placing if len(values[one]) > 1))
+    shared = {one: next(iter(values[one])) for one in placing if len(values[one]) == 1}
+    groups: set[Values] = {(name,) for name in names}
+    # Only the list of streams pairs labels up, and Loki 2 applies a selector nowhere else.
+    if (matchers := usable(filters, present)) or len(by) > 1:
+        streams = api.streams(logql.selector([f'{label}=~".+"', *matchers]), span)
+        groups = {tuple(stream.get(one, "") for one in by) for stream in streams}
+    return Streams(frozenset(present), labelling, by, shared, tuple(matchers), frozenset(groups))
+
+
+def _service_label(
+    api: LokiApi, span: Span, present: set[str], given: str | None
+) -> tuple[str, set[str]]:
+    """The first likely label that tells services apart, and its values."""
+    likely = [label for label in SERVICE_LABELS if label in present]
+    likely += sorted(n for n in present - {*likely} if _SOUNDS_LIKE_A_SERVICE.fullmatch(n))
+    single = None
+    for label in present & {given} if given else likely:
+        values = api.values(label, span)
+        if len(values - {_UNNAMED}) > 1:
+            return label, values
+        single = single or ((label, values) if values - {_UNNAMED} else None)
+    if single:
+        return single
+    if not given and (pods := next((one for one in _LAST_RESORTS if one in present), None)):
+        return pods, api.values(pods, span)
+    lacking = f"no label {given}" if given else "no label that seems to name a service"
+    raise SourceError(
+        f"{api.server.name} has {lacking}; it has {listed(sorted(present))}.",
+        "Set OPSAGENT_LOKI_SERVICE_LABEL to the right one.",
+    )

@@ -1,0 +1,124 @@
+"""Reads the metrics that no family covers, by the words in their names and their labels."""
+
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+from opsagent.domain.signals import Signal
+from opsagent.domain.units import Unit
+from opsagent.sources.metric_names import Meaning, meaning_of
+from opsagent.sources.prometheus.catalogue import Family
+from opsagent.sources.prometheus.probes import Kit, Probe, any_slot, kits_of, rate, total
+from opsagent.sources.prometheus.promql import Dialect
+from opsagent.sources.prometheus.recorded import is_recorded, recorded_kit
+
+# The catalogue knows these better, or they describe the monitoring or the platform.
+_NOT_GENERIC = (
+    *("ALERTS", "aggregator_", "alertmanager_", "alloy_", "apiserver_", "authentication_"),
+    *("container_", "controller_runtime_", "coredns_", "cortex_", "db_client_", "envoy_", "etcd_"),
+    *("executor_", "go_", "grafana_", "grpc_client_", "grpc_server_", "hikaricp_", "http_client_"),
+    *("http_server_active_", "http_server_request_", "http_server_requests_", "istio_", "jdbc_"),
+    *("jvm_", "kafka_", "kube_", "kubelet_", "kubeproxy_", "logback_", "loki_", "machine_"),
+    *("mysql_", "net_conntrack_", "nginx_ingress_", "node_", "otelcol_", "pg_", "process_"),
+    *("prometheus_", "promhttp_", "promtail_", "python_", "redis_", "rest_client_", "rpc_client_"),
+    *("rpc_server_", "scrape_", "storage_operation_", "system_", "target_info", "tempo_"),
+    *("thanos_", "tomcat_", "traces_", "traefik_", "vm_", "workqueue_"),
+)
+_PART = re.compile(r"_(bucket|sum|count|max|created)$")
+_OUTGOING = re.compile(r"client|outbound|outgoing|upstream")
+_LATENCIES = (Signal.LATENCY, Signal.CLIENT_LATENCY)
+_ADDITIVE = (Signal.TRAFFIC, Signal.THROUGHPUT, Signal.CRASH)
+_ENDPOINT_LABELS = ("handler", "route", "path", "uri", "view", "endpoint")
+_ANY_SERVICE = Family()
+
+
+def unclaimed(dialect: Dialect, claimed: Collection[str]) -> set[str]:
+    bases = {_PART.sub("", name) for name in claimed}
+    return {
+        name
+        for name in dialect.metrics - {"up"}
+        if _PART.sub("", name) not in bases and not name.startswith(_NOT_GENERIC)
+    }
+
+
+def generic_kits(
+    names: set[str], with_status: set[str], dialect: Dialect
+) -> tuple[list[Kit], set[str]]:
+    """The most telling signals first; and the names left unread.
+
+    `with_status` are the metrics that have an HTTP status in a label.
+    """
+    kits: list[Kit] = []
+    names = set(names)
+    counters = sorted(with_status & names, key=lambda name: (name.endswith("_count"), name))
+    for counter in counters:
+        if counter in names and (family := _request_family(counter, names)):
+            kits += kits_of(counter, family, dialect)
+            names -= {counter, *(n for n in names if _PART.sub("", n) in family.duration)}
+    others: list[Kit] = []
+    unread = set()
+    for name in sorted(names):
+        if is_recorded(name):
+            kit = recorded_kit(name, name in with_status, dialect)
+            others += [kit] if kit else []
+            unread |= set() if kit else {name}
+            continue
+        base = _PART.sub("", name)
+        distribution = {f"{base}_sum", f"{base}_count"} <= names or f"{base}_bucket" in names
+        meaning = meaning_of(base if distribution else name)
+        # A total time means nothing without its count.
+        lone_total = meaning and name.endswith("_total") and meaning.signal in _LATENCIES
+        if not meaning or lone_total or (meaning.good and name.endswith("_total")):
+            unread.add(base if distribution else name)
+        elif probes := tuple(_probes(name, base if distribution else "", meaning, names)):
+            witness = f"{base}_count" if distribution and f"{base}_count" in names else name
+            others.append(Kit(name, _ANY_SERVICE, probes, f"{witness}{{$where}}"))
+    others.sort(key=lambda kit: list(Signal).index(kit.probes[0].meaning.signal))
+    return kits + others, unread
+
+
+def _request_family(counter: str, names: set[str]) -> Family | None:
+    if _OUTGOING.search(counter) or is_recorded(counter) or re.search("byte|size", counter):
+        return None
+    timers = [n.removesuffix("_count") for n in sorted(names) if n.endswith("_count")]
+    timers = [n for n in timers if (m := meaning_of(n)) and m.signal is Signal.LATENCY]
+    timers = [n for n in timers if re.search("_(seconds|milliseconds|ms)(_|$)", n)]
+    if counter.removesuffix("_count") in timers:
+        return Family(duration=(counter.removesuffix("_count"),), endpoint=_ENDPOINT_LABELS)
+    if _PART.search(counter) or not re.search("_total(_|$)|_requests$", counter):
+        return None
+    stem = re.split("_(?:request|response|call|total)", counter)[0]
+    timers = [name for name in timers if name.startswith(stem) and "request" in name]
+    return Family(requests=(counter,), duration=tuple(timers[:1]), endpoint=_ENDPOINT_LABELS)
+
+
+def _probes(name: str, base: str, meaning: Meaning, names: set[str]) -> Iterator[Probe]:
+    if not base:
+        yield _counter_probe(name, meaning) if name.endswith("_total") else _gauge(name, meaning)
+        return
+    if name == f"{base}_bucket":
+        query = f"histogram_quantile(0.99, {total(rate(name), 'le, $by')})"
+        yield Probe(replace(meaning, measure=f"p99 of {base}"), query, base)
+    elif name == f"{base}_sum" and f"{base}_bucket" not in names:
+        query = f"{total(rate(name))} / {total(rate(f'{base}_count'))}"
+        yield Probe(replace(meaning, measure=f"mean of {base}"), query, base)
+    else:
+        return
+    if meaning.signal is Signal.LATENCY and f"{base}_count" in names:
+        traffic = Meaning(Signal.TRAFFIC, f"rate of {base}", Unit.PER_SECOND)
+        yield Probe(traffic, total(rate(f"{base}_count")), any_slot(Signal.TRAFFIC))
+
+
+def _gauge(name: str, meaning: Meaning) -> Probe:
+    worst = "sum" if meaning.signal in _ADDITIVE else "min" if meaning.good else "max"
+    # Unlike a bare selector, this does not repeat a last value for five minutes.
+    return Probe(meaning, f"{worst} by ($by) (last_over_time({name}{{$where}}[$step]))", name)
+
+
+def _counter_probe(name: str, meaning: Meaning) -> Probe:
+    if meaning.unit is Unit.SECONDS:
+        unit = Unit.CORES if meaning.signal is Signal.CPU else Unit.UNKNOWN
+    else:
+        unit = Unit.BYTES_PER_SECOND if meaning.unit is Unit.BYTES else Unit.PER_SECOND
+    slot = any_slot(Signal.TRAFFIC) if meaning.signal is Signal.TRAFFIC else name
+    return Probe(replace(meaning, measure=f"rate of {name}", unit=unit), total(rate(name)), slot)

@@ -1,0 +1,81 @@
+"""Finds out which families a server has, and takes their census."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from opsagent.domain.errors import QueryRefusedError
+from opsagent.domain.evidence import Gap
+from opsagent.domain.threads import side_by_side
+from opsagent.domain.time import Span
+from opsagent.domain.units import counted, listed
+from opsagent.sources.http.server import PARALLEL_QUERIES
+from opsagent.sources.prometheus.api import PrometheusApi
+from opsagent.sources.prometheus.catalogue import SERVICE_LABELS, STATUS_LABELS, Family
+from opsagent.sources.prometheus.census import Census, CensusTaker
+from opsagent.sources.prometheus.generic import generic_kits, unclaimed
+from opsagent.sources.prometheus.probes import Kit, kits_of
+from opsagent.sources.prometheus.promql import Dialect, Shape, metrics_in, underscored
+from opsagent.sources.table import unread_metrics_gap
+
+_MOST_GENERIC = 40
+
+
+@dataclass
+class Inventory:
+    span: Span
+    dialect: Dialect
+    kits: list[Kit]
+    gaps: list[Gap]
+    # Kept one by one, so that what one deadline cuts short, the next need not repeat.
+    _taken: dict[int, Census | None] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, api: PrometheusApi, span: Span, families: Mapping[str, Family], label: str | None
+    ) -> "Inventory":
+        asks = (partial(api.metric_names, span), partial(api.label_names, span))
+        dialect = Dialect(*side_by_side(lambda ask: ask(), asks, PARALLEL_QUERIES))
+        kits = [kit for name, one in families.items() for kit in kits_of(name, one, dialect)]
+        claimed = [m for kit in kits for probe in kit.probes for m in metrics_in(probe.query)]
+        names = unclaimed(dialect, [dialect.stored_as(metric) for metric in claimed])
+        generic, unread = generic_kits(names, _with_status(api, span, dialect, names), dialect)
+        gaps = [Gap(text=unread_metrics_gap(unread))] if unread else []
+        if skipped := [kit.name for kit in generic[_MOST_GENERIC:]]:
+            text = (
+                f"Left out {counted(len(skipped), 'metric')}, past the limit of {_MOST_GENERIC} "
+                f"that are not in the catalogue: {listed(skipped)}."
+            )
+            gaps.append(Gap(text=text))
+        kits += generic[:_MOST_GENERIC]
+        return cls(span, dialect, [_named_by(label, kit) for kit in kits] if label else kits, gaps)
+
+    def censuses(self, api: PrometheusApi, taker: CensusTaker) -> list[Census]:
+        def take(index: int) -> None:
+            try:
+                self._taken[index] = taker.take(self.kits[index], api, self.span)
+            except QueryRefusedError as error:
+                self._taken[index] = None
+                text = f"Could not read the metrics of {self.kits[index].name}: {error}"
+                self.gaps.append(Gap(text=text, partial=True))
+
+        missing = [index for index in range(len(self.kits)) if index not in self._taken]
+        side_by_side(take, missing, PARALLEL_QUERIES)
+        return [one for _, one in sorted(self._taken.items()) if one and one.members]
+
+
+def _named_by(label: str, kit: Kit) -> Kit:
+    """The user's label replaces the guesses, but not a family's own, such as Istio's."""
+    family = kit.family
+    changes: dict[str, Sequence[str]] = {
+        key: (label,) for key in ("service", "caller") if getattr(family, key) == SERVICE_LABELS
+    }
+    return Kit(kit.name, family.model_copy(update=changes), kit.probes, kit.witness, kit.requests)
+
+
+def _with_status(api: PrometheusApi, span: Span, dialect: Dialect, names: set[str]) -> set[str]:
+    labels = [label for label in STATUS_LABELS if label in dialect.labels]
+    if not (names and labels):
+        return set()
+    selectors = [dialect.render(f'{{{one}=~"[1-5](..)"}}', Shape([], [], 0, 0)) for one in labels]
+    return set(map(underscored, api.metric_names(span, selectors)))

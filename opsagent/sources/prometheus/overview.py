@@ -1,0 +1,69 @@
+"""Gives each service each signal once, from the first family that has it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from opsagent.domain.errors import QueryRefusedError
+from opsagent.domain.series import Series
+from opsagent.domain.threads import side_by_side
+from opsagent.domain.time import Span
+from opsagent.sources.http.server import PARALLEL_QUERIES
+from opsagent.sources.prometheus.census import Census, Member
+from opsagent.sources.prometheus.measuring import Job, Measurer
+
+Measured = tuple[Job, Series]  # the job is narrowed to the series' own member
+
+
+def measure_all(measurer: Measurer, censuses: Sequence[Census], span: Span) -> list[Measured]:
+    """In rounds: a probe waits while an earlier one may yet make it needless."""
+    key = {id(m): measurer.directory.key(m.sighting) for one in censuses for m in one.members}
+    waiting = [
+        Job(census, probe, [member for member in census.members if key[id(member)]])
+        for census in censuses
+        for probe in census.kit.probes
+    ]
+    filled: set[tuple[str | None, str]] = set()
+    found: list[Measured] = []
+    while waiting:
+        hoped: set[tuple[str | None, str]] = set()
+        ready, later = [], []
+        for job in waiting:
+            slot, also = job.probe.slot, job.probe.also_fills
+            lacking = [m for m in job.members if (key[id(m)], slot) not in filled]
+            held = [m for m in lacking if (key[id(m)], slot) in hoped]
+            free = [m for m in lacking if (key[id(m)], slot) not in hoped]
+            hoped |= {(key[id(m)], one) for m in lacking for one in (slot, also)}
+            ready += [replace(job, members=free)] if free else []
+            later += [replace(job, members=held)] if held else []
+        for job, series in run_jobs(measurer, ready, span):
+            filled |= {(series.service, job.probe.slot), (series.service, job.probe.also_fills)}
+            found.append((job, series))
+        waiting = later
+    return found
+
+
+def run_jobs(measurer: Measurer, jobs: Sequence[Job], span: Span) -> Iterator[Measured]:
+    def run(job: Job) -> list[tuple[Member, Series]]:
+        try:
+            return measurer.series(job, span)
+        except QueryRefusedError as error:
+            text = f"Could not measure {job.probe.meaning.measure}: {error}"
+            measurer.api.context.note_gap(text, partial=True)
+            return []
+
+    cohorts = [cohort for job in jobs for cohort in job.cohorts(span)]
+    # Histograms take longest, so they start first.
+    order = sorted(cohorts, key=lambda job: "quantile" not in job.probe.query)
+    answers = dict(zip(map(id, order), side_by_side(run, order, PARALLEL_QUERIES), strict=True))
+    for job in cohorts:
+        for member, series in answers[id(job)]:
+            yield replace(job, members=[member]), series
+
+
+def merged(jobs: Sequence[Job]) -> list[Job]:
+    """One job for those that differ only in their members."""
+    members: dict[object, tuple[Job, dict[int, Member]]] = {}
+    for job in jobs:
+        _, own = members.setdefault((id(job.census), job.probe, job.narrowed), (job, {}))
+        own |= {id(member): member for member in job.members}
+    return [replace(job, members=list(own.values())) for job, own in members.values()]

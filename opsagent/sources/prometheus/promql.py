@@ -1,0 +1,123 @@
+"""Fills in the catalogue's query templates, in the spelling that one server uses."""
+
+import copy
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from opsagent.sources.identity.spellings import POD_SUFFIX
+from opsagent.sources.quoting import quoted
+
+# Stands for a pod's label in a grouping, and holds the name of the pod's workload.
+WORKLOAD = "workload_of_"
+# They tell the two halves of a pair of Prometheus servers apart.
+_TWIN_LABELS = ("prometheus_replica", "replica", "__replica__", "receive_replica", "rule_replica")
+_STRING = r'"(?:\\.|[^"\\])*"'
+_SELECTOR = rf'(?P<metric>[\w:]+)\{{\$where(?P<more>(?:[^}}"]|{_STRING})*)\}}'
+_TOKEN = re.compile(
+    rf"(?:(?P<function>\w+)\((?=[\w:]+\{{(?:[^}}\"]|{_STRING})*\}}\[[$\w]+\]\)))?{_SELECTOR}"
+    r"(?(function)\[(?P<range>[$\w]+)\]\))|\$(?P<variable>by|range|step|long)\b"
+)
+_WORD = re.compile(rf"{_STRING}|(?P<word>[A-Za-z_:][\w:]*)(?P<brace>\{{)?")
+_UNIT_SUFFIX = re.compile(r"_(seconds|milliseconds|bytes|ratio|total)(?=(_bucket|_sum|_count)?$)")
+_LONG_SECONDS = 600
+
+
+def underscored(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_:]", "_", name)
+
+
+def metrics_in(template: str) -> list[str]:
+    return [match["metric"] for match in _TOKEN.finditer(template) if match["metric"]]
+
+
+def syntax_error(template: str) -> str | None:
+    import promql_parser
+
+    try:
+        promql_parser.parse(Dialect((), ()).render(template, Shape(["job"], [], 60, 15)))
+    except ValueError as error:
+        return str(error)
+    return None
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    by: Sequence[str]
+    matchers: Sequence[str]
+    window: int
+    step: int
+
+
+class Dialect:
+    """All other code writes names with underscores; Prometheus 3 may hold them with dots."""
+
+    def __init__(self, metrics: Collection[str], labels: Collection[str]) -> None:
+        self.metrics = {underscored(name) for name in metrics}
+        self.labels = {underscored(name) for name in labels}
+        self._plain_labels = set(labels)
+        self._dotted_labels = {underscored(n): n for n in labels if underscored(n) != n}
+        plain = set(metrics)
+        self._dotted = {underscored(n): n for n in metrics if underscored(n) not in plain}
+        self._twins = ", ".join(label for label in _TWIN_LABELS if label in self.labels)
+
+    def has(self, metric: str) -> bool:
+        return metric in self.metrics or bool(self._dotted_metric(metric))
+
+    def stored_as(self, metric: str) -> str:
+        return underscored(self._dotted_metric(metric) or metric)
+
+    def _dotted_metric(self, metric: str) -> str | None:
+        # Untranslated OpenTelemetry names have no unit either.
+        bare = metric if metric in self.metrics else _UNIT_SUFFIX.sub("", metric)
+        return self._dotted.get(bare)
+
+    def render(self, template: str, shape: Shape) -> str:
+        dotted = any(map(self._dotted_metric, metrics_in(template)))
+        values = {
+            "by": ", ".join(shape.by),
+            "range": f"{shape.window}s",
+            "step": f"{shape.step}s",
+            "long": f"{max(_LONG_SECONDS, shape.window)}s",
+        }
+
+        def filled(match: re.Match[str]) -> str:
+            if match["variable"]:
+                return values[match["variable"]]
+            matchers = ",".join(filter(None, [*shape.matchers, match["more"].strip(" ,")]))
+            text = f"{match['metric']}{{{matchers}}}"
+            if match["function"]:
+                reach = values.get(match["range"][1:], match["range"])
+                text = f"{match['function']}({text}[{reach}])"
+            return self._wrapped(text, shape.by, dotted)
+
+        text = _TOKEN.sub(filled, template.strip())
+        return _WORD.sub(lambda match: self._respelt(match, dotted), text)
+
+    def selector(self, template: str, shape: Shape) -> str:
+        """A bare one, to which a range or an offset can be added."""
+        plain = copy.copy(self)
+        plain._twins = ""
+        return plain.render(template, shape)
+
+    def _wrapped(self, text: str, by: Sequence[str], dotted: bool) -> str:
+        if self._twins:
+            text = f"max without ({self._twins}) ({text})"
+        for label in (one for one in by if one.startswith(WORKLOAD)):
+            pod = self._label(label.removeprefix(WORKLOAD), dotted)
+            text = f'label_replace({text}, "{label}", "$1", "{pod}", "(.+?){POD_SUFFIX}")'
+        return text
+
+    def _label(self, label: str, dotted: bool) -> str:
+        plain = label in self._plain_labels and not dotted
+        return label if plain else self._dotted_labels.get(label, label)
+
+    def _respelt(self, match: re.Match[str], dotted: bool) -> str:
+        if not (word := match["word"]):
+            return match[0]
+        if match["brace"]:
+            name = self._dotted_metric(word)
+            empty = match.string[match.end()] == "}"
+            return f"{{__name__={quoted(name)}{'' if empty else ','}" if name else match[0]
+        label = self._label(word, dotted)
+        return word if label == word else quoted(label)

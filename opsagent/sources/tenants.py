@@ -1,0 +1,116 @@
+"""Asks each of several tenants on its own, which needs no federation and keeps them apart."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
+from typing import Generic, Protocol, TypeVar
+
+from opsagent.domain.context import Context
+from opsagent.domain.errors import SourceError
+from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
+from opsagent.domain.series import Series
+from opsagent.domain.threads import side_by_side
+from opsagent.domain.time import Span
+from opsagent.sources.http.server import PARALLEL_QUERIES
+from opsagent.sources.protocols import LogSource, MetricSource, PromqlSource, Source
+
+
+class _LiveMetrics(MetricSource, PromqlSource, Protocol):
+    pass
+
+
+_One = TypeVar("_One", bound=Source)
+_Answer = TypeVar("_Answer")
+
+
+class _Tenants(Generic[_One]):
+    def __init__(self, by_tenant: Mapping[str, _One]) -> None:
+        self.name = next(iter(by_tenant.values())).name
+        self._by_tenant = by_tenant
+
+    def services(self, span: Span, context: Context) -> set[str]:
+        return set().union(*self._each(lambda one: one.services(span, context), context).values())
+
+    def _note_the_empty(self, span: Span, context: Context) -> None:
+        """A wrong tenant gets an empty success, not an error."""
+        for tenant, names in self._each(lambda one: one.services(span, context), context).items():
+            if not names:
+                context.note_gap(f"{self.name} has no data for tenant {tenant}.")
+
+    def _each(self, ask: Callable[[_One], _Answer], context: Context) -> dict[str, _Answer]:
+        """One tenant's failure costs only its own part."""
+
+        def attempt(tenant: str) -> _Answer | SourceError:
+            try:
+                return ask(self._by_tenant[tenant])
+            except SourceError as error:
+                return error
+
+        tenants = list(self._by_tenant)
+        outcomes = dict(zip(tenants, side_by_side(attempt, tenants, PARALLEL_QUERIES), strict=True))
+        failures = {t: error for t, error in outcomes.items() if isinstance(error, SourceError)}
+        if len(failures) == len(tenants):
+            raise failures[tenants[0]]
+        for tenant, error in failures.items():
+            context.note_gap(f"Could not read tenant {tenant}: {error}", partial=True)
+        return {t: answer for t, answer in outcomes.items() if not isinstance(answer, SourceError)}
+
+
+class TenantMetrics(_Tenants[_LiveMetrics]):
+    def overview(
+        self, span: Span, context: Context, like: Sequence[Series] | None = None
+    ) -> list[Series]:
+        if like is None:
+            self._note_the_empty(span, context)
+        return self._series(lambda one: one.overview(span, context, like), context)
+
+    def outliers(
+        self, span: Span, window: Span, moved: Sequence[Series], context: Context
+    ) -> list[Series]:
+        return self._series(lambda one: one.outliers(span, window, moved, context), context)
+
+    def evaluate(self, promql: str, span: Span, context: Context) -> list[Series]:
+        return self._series(lambda one: one.evaluate(promql, span, context), context)
+
+    def metric_names(self, span: Span, context: Context) -> set[str]:
+        answers = self._each(lambda one: one.metric_names(span, context), context)
+        return set().union(*answers.values())
+
+    def _series(
+        self, ask: Callable[[_LiveMetrics], list[Series]], context: Context
+    ) -> list[Series]:
+        return [series for found in self._each(ask, context).values() for series in found]
+
+
+class TenantLogs(_Tenants[LogSource]):
+    def fit_budget(self, span: Span, wanted: Sequence[str], context: Context) -> list[str]:
+        self._note_the_empty(span, context)
+        answers = self._each(lambda one: one.fit_budget(span, wanted, context), context)
+        return [service for skipped in answers.values() for service in skipped]
+
+    def count(
+        self, span: Span, step: int, filters: Sequence[LineFilter], context: Context
+    ) -> list[LineCounts]:
+        answers = self._each(lambda one: one.count(span, step, filters, context), context)
+        return [_added(counts) for counts in zip(*answers.values(), strict=True)]
+
+    def read(self, requests: Sequence[LineRequest], context: Context) -> list[list[LogLine]]:
+        answers = self._each(lambda one: one.read(requests, context), context)
+        return [
+            sorted((line for lines in batches for line in lines), key=attrgetter("time"))[
+                : request.limit
+            ]
+            for request, *batches in zip(requests, *answers.values(), strict=True)
+        ]
+
+    def count_query(self, line_filter: LineFilter, step: int) -> str:
+        queries = (one.count_query(line_filter, step) for one in self._by_tenant.values())
+        return next(filter(None, queries), "")
+
+
+def _added(several: Sequence[LineCounts]) -> LineCounts:
+    total: defaultdict[str, Counter[int]] = defaultdict(Counter)
+    for counts in several:
+        for service, steps in counts.by_service.items():
+            total[service].update(steps)
+    return LineCounts(dict(total))
