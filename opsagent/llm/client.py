@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from opsagent.domain.backoff import asked_wait, backoff
 from opsagent.domain.deadline import Deadline
 from opsagent.domain.errors import ModelDownError, ModelError
 from opsagent.domain.text import one_line
@@ -100,5 +101,4 @@ def _patience(answer: "Answer", retries: int) -> float:
     """How long to wait before trying again."""
     if retries >= _RETRIES or not (answer.status == 429 or answer.status >= 500):
         return float("inf")
-    asked = answer.retry_after
-    return float(asked) if asked.isdecimal() else _RETRY_SECONDS * (retries + 1)
+    return backoff(retries, _RETRY_SECONDS, asked_wait(answer.retry_after))

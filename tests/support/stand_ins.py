@@ -14,7 +14,7 @@ class Request(BaseHTTPRequestHandler):
         with suppress(OSError):
             self.server.respond(self)
 
-    do_POST = do_GET
+    do_POST = do_CONNECT = do_GET
 
     def answer(self, status, body, **headers):
         data = (body if isinstance(body, str) else json.dumps(body)).encode()

@@ -6,43 +6,63 @@ socket frees the thread that waits on it.
 
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
 from requests.adapters import HTTPAdapter
 from urllib3 import HTTPConnectionPool, HTTPSConnectionPool, PoolManager
 from urllib3.connection import HTTPConnection, HTTPSConnection
-from urllib3.response import HTTPResponse
 
+from opsagent.domain import threads
 from opsagent.domain.deadline import Deadline
 
-_watched: ContextVar[tuple[Deadline, list[socket.socket]]] = ContextVar("watched")
+_watched: ContextVar[tuple[Deadline, ExitStack]] = ContextVar("watched")
 
 
 @contextmanager
 def cut_when_cancelled(deadline: Deadline) -> Iterator[None]:
-    sockets: list[socket.socket] = []
+    with ExitStack() as cleanup:
+        cleanup.callback(_watched.reset, _watched.set((deadline, cleanup)))
+        yield
+
+
+def _watch(sock: socket.socket) -> None:
+    deadline, cleanup = _watched.get()
+    # A duplicate, because TLS takes the original's descriptor away before its handshake.
+    twin = cleanup.enter_context(socket.socket(fileno=socket.dup(sock.fileno())))
 
     def cut() -> None:
-        for sock in sockets:
-            with suppress(OSError):
-                sock.shutdown(socket.SHUT_RDWR)
+        with suppress(OSError):
+            twin.shutdown(socket.SHUT_RDWR)
 
-    token = _watched.set((deadline, sockets))
-    try:
-        with deadline.aborting(cut):
-            yield
-    finally:
-        _watched.reset(token)
+    cleanup.enter_context(deadline.aborting(cut))
+
+
+def _discard(connecting: Future[socket.socket]) -> None:
+    if not connecting.exception():
+        connecting.result().close()
 
 
 class _Connection(HTTPConnection):
-    def getresponse(self) -> HTTPResponse:  # type: ignore[override]
-        deadline, sockets = _watched.get()
-        sockets.append(self.sock)
-        deadline.check()  # in case it was cancelled while connecting
-        return super().getresponse()
+    def _new_conn(self) -> socket.socket:
+        # Nothing interrupts a name look-up, so it gets a thread that can be left behind.
+        deadline, _ = _watched.get()
+        connecting = threads.start(super()._new_conn, "connect")
+        try:
+            while not wait([connecting], min(deadline.remaining, threads.LONGEST_WAIT)).done:
+                deadline.check()
+            _watch(connecting.result())
+        except BaseException:
+            connecting.add_done_callback(_discard)
+            raise
+        return connecting.result()
+
+    def request(self, *args: Any, **kwargs: Any) -> None:
+        if self.sock:  # it may be an earlier request's
+            _watch(self.sock)
+        super().request(*args, **kwargs)
 
 
 class _SecureConnection(_Connection, HTTPSConnection):

@@ -1,16 +1,20 @@
 """Puts a server's failures into words: the address, the cause and the fix."""
 
-import json
-import socket
-import ssl
+import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import requests
 
 from opsagent.domain.errors import QueryRefusedError, SourceError
 from opsagent.domain.text import one_line
+from opsagent.domain.units import duration
+from opsagent.sources.http.connection_faults import cause_and_fix
+from opsagent.sources.http.reply import Reply
+
+_GRAFANA_PROXY = "/api/datasources/proxy/"
+_SHORTER = "A shorter window may fit the server's limits."
 
 
 @dataclass(frozen=True)
@@ -18,61 +22,54 @@ class Faults:
     product: str
     name: str
     mask: Callable[[str], str]
-
-    @property
-    def _variable(self) -> str:
-        return f"OPSAGENT_{self.product.upper()}"
-
-    @property
-    def _check_address(self) -> str:
-        return f"Check --{self.product.lower()} or {self._variable}_URL"
+    context: str | None = None
 
     def unreachable(self, error: BaseException) -> SourceError:
         through = " through the proxy" if isinstance(error, requests.exceptions.ProxyError) else ""
-        while inner := error.__cause__ or error.__context__:
-            error = inner
-        fix = f"{self._check_address}, and that the server is running."
-        match error:
-            case ConnectionRefusedError():
-                cause = "the connection was refused"
-            case socket.gaierror():
-                cause, fix = "the host name is unknown", f"{self._check_address}, and your VPN."
-            case TimeoutError():
-                cause, fix = "the connection timed out", f"{self._check_address}, and your VPN."
-            case ssl.SSLCertVerificationError():
-                cause = f"its certificate is not trusted ({error.verify_message})"
-                fix = "Point REQUESTS_CA_BUNDLE at your CA's certificate."
-            case ssl.SSLError():
-                cause, fix = "TLS failed", f"{self._check_address}: should it be http://?"
-            case _:
-                cause = f"the connection broke ({self._quote(str(error) or repr(error))})"
+        cause, fix = cause_and_fix(error, self._check, self.quote)
         return SourceError(f"Cannot reach {self.name}{through}: {cause}.", fix)
 
-    def refused(self, response: requests.Response, body: bytes) -> SourceError:
-        status, said = response.status_code, self._said(body)
-        problem = f"{self.name} answered {status}{f' ({said})' if said else ''}."
-        if response.is_redirect:
-            target = self._quote(response.headers["location"].partition("?")[0])
-            return SourceError(
-                f"{self.name} redirects to {target}.",
-                f"{self._check_address}; if that is a login page, set {self._variable}_TOKEN.",
-            )
-        if "no org id" in said:
-            return SourceError(problem, f"Set {self._variable}_TENANT.")
-        if status in (401, 403):
-            fix = f"Check {self._variable}_TOKEN, or {self._variable}_USERNAME and _PASSWORD."
-            return SourceError(problem, fix)
-        if status in (400, 413, 414, 422):
-            return QueryRefusedError(problem, "A shorter window may fit the server's limits.", said)
-        if status == 429 or status >= 500:
-            return SourceError(problem, "It is overloaded or unwell; try again, or see its logs.")
-        return SourceError(problem, f"{self._check_address}: the base address, with any prefix.")
+    def refused(self, reply: Reply) -> SourceError:
+        if reply.location or (reply.redirected_to and reply.status == 404):
+            return self._redirected(reply)
+        if reply.url_too_long:
+            return self.too_long(reply)
+        if reply.refuses_query and not re.search("no org id|HTTPS (server|port)", reply.opening):
+            return QueryRefusedError(self._answered(reply), _SHORTER, self.quote(reply.words, 2000))
+        return SourceError(self._answered(reply), self._grafana_fix(reply) or self._fix(reply))
 
-    def not_an_answer(self, body: bytes) -> SourceError:
-        said = self._said(body) or "nothing"
+    def too_long(self, reply: Reply) -> QueryRefusedError:
+        post = "" if reply.url_too_long else ", and a POST was refused"
+        said = f"the query is too long for a URL{post}: {self.quote(reply.words, 2000)}"
+        problem = f"{self._answered(reply)} The query is too long for a URL{post}."
+        return QueryRefusedError(problem, "Allow POST or longer URLs at its gateway.", said)
+
+    def too_late(self, reply: Reply, wait: float) -> SourceError:
+        problem = f"{self._answered(reply)} It asks for a wait of {duration(wait)}"
+        return SourceError(f"{problem}, which is past the deadline.", "Try again after that.")
+
+    def too_large(self, amount: str) -> SourceError:
+        return SourceError(
+            f"{self.name} sent {amount} in one answer.", "Ask about a shorter window."
+        )
+
+    def not_json(self, reply: Reply) -> SourceError:
+        if not reply.opening.startswith("{"):
+            return self.not_an_answer(reply)
+        return SourceError(
+            f"{self.name} did not answer as {self.product}'s API does; its JSON is cut off or "
+            f"damaged ({len(reply.body):,} bytes).",
+            "Try again, and check any proxy in between.",
+        )
+
+    def not_an_answer(self, reply: Reply) -> SourceError:
+        if reply.redirected_to:
+            return self._redirected(reply)
+        said = self.quote(reply.words) or "nothing"
         return SourceError(
             f"{self.name} did not answer as {self.product}'s API does; it sent: {said}.",
-            f"{self._check_address}; if a login guards it, set {self._variable}_TOKEN.",
+            self._grafana_fix(reply)
+            or f"{self._check('url')}; if a login guards it, set {self._setting('token')}.",
         )
 
     @contextmanager
@@ -81,16 +78,56 @@ class Faults:
         try:
             yield
         except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
-            raise self.not_an_answer(b"JSON of another shape") from error
+            raise self.not_an_answer(Reply(200, b"JSON of another shape")) from error
 
-    def _said(self, body: bytes) -> str:
-        text = body[:65536].decode(errors="replace").strip()
-        if text.startswith("<"):
-            return "an HTML page"
-        with suppress(ValueError, KeyError, TypeError, RecursionError):
-            text = str(json.loads(text)["error"])
-        return self._quote(text)
-
-    def _quote(self, text: str) -> str:
+    def quote(self, text: str, limit: int = 200) -> str:
         # Masked before it is cut, or half a secret could slip through.
-        return one_line(self.mask(text), 200)
+        line = one_line(self.mask(text))
+        # Some servers repeat the whole query first, and give the cause last.
+        return line if len(line) <= limit else f"{line[: limit // 2]}…{line[-limit // 2 :]}"
+
+    def _answered(self, reply: Reply) -> str:
+        said = self.quote(reply.words)
+        return f"{self.name} answered {reply.status}{f' ({said})' if said else ''}."
+
+    def _redirected(self, reply: Reply) -> SourceError:
+        target = self.quote(re.split("[?#;]", reply.location or reply.redirected_to)[0])
+        return SourceError(
+            f"{self.name} redirects to {target}.",
+            self._grafana_fix(reply)
+            or f"{self._check('url')}; if that is a login page, set {self._setting('token')}.",
+        )
+
+    def _fix(self, reply: Reply) -> str:
+        if "no org id" in reply.words:
+            return f"Set {self._setting('tenant')}."
+        if reply.status == 400:
+            return f"{self._check('url')}: should it be https://?"
+        if reply.status in (401, 403):
+            return f"{self._check('token')}, or {self._setting('username')} and its password."
+        if reply.status == 407:
+            return f"{self._check('proxy')}, or HTTP_PROXY: the proxy wants a user and password."
+        if reply.timed_out:
+            return "The query timed out there; ask about a shorter window."
+        if reply.status == 429:
+            return f"It is overloaded; try again, or lower {self._setting('max_in_flight')}."
+        if reply.status >= 500:
+            return "It is overloaded or unwell; try again, or see its logs."
+        return f"{self._check('url')}: the base address, with any prefix."
+
+    def _grafana_fix(self, reply: Reply) -> str:
+        if not reply.from_grafana or _GRAFANA_PROXY in self.name:
+            return ""
+        return (
+            f"This looks like Grafana. Add {_GRAFANA_PROXY}uid/UID to its base address, with the "
+            f"data source's UID, and set {self._setting('token')} to a service account's token."
+        )
+
+    def _check(self, key: str) -> str:
+        flag = f"--{self.product.lower()} or " if key == "url" and not self.context else ""
+        return f"Check {flag}{self._setting(key)}"
+
+    def _setting(self, key: str) -> str:
+        if self.context:  # which ignores the variables
+            return f"contexts.{self.context}.{self.product.lower()}.{key}"
+        return f"OPSAGENT_{self.product}_{key}".upper()

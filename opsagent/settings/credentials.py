@@ -1,0 +1,59 @@
+"""Fetches the secrets that a setting only points at."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+from opsagent.domain.errors import UsageError
+from opsagent.settings.files import Variable, expanded, read_text
+from opsagent.settings.layers import ALTERNATIVES, SOURCES, Layer
+
+
+def secret_names(layers: Iterable[Layer]) -> set[str]:
+    """The variables that are said to hold a secret."""
+    return {
+        str(value).upper()
+        for layer in layers
+        for source in SOURCES
+        for key, value in layer.source(source).items()
+        if key.endswith("_env")
+    }
+
+
+def fetch_secrets(settings: Layer, source: str, variables: Mapping[str, Variable]) -> None:
+    table = settings.source(source)
+    if not table.get("url"):
+        return
+    for ways in ALTERNATIVES:
+        secret, given = ways[0], [way for way in ways if table.get(way)]
+        if not given or given == [secret]:
+            continue
+        way = given[-1]
+        place = settings.places.get((source, way), "the settings")
+        if len(given) > 1:
+            raise UsageError(f"{source} has both {' and '.join(given)} ({place}).", "Keep one.")
+        setting, pointer = f"{source}.{way} ({place})", str(table[way])
+        if way.endswith("_file"):
+            table[secret] = _from_file(pointer, setting)
+        else:
+            table[secret] = _from_variable(pointer, setting, variables)
+
+
+def _from_file(name: str, setting: str) -> str:
+    path = expanded(name)
+    try:
+        token = read_text(path).strip()
+    except UsageError as error:
+        raise UsageError(error.problem, f"Check {setting}.") from None
+    if not (token and token.isascii() and token.isprintable()):
+        raise UsageError(f"{path} must hold a token on one line.", f"Check {setting}.")
+    return token
+
+
+def _from_variable(name: str, setting: str, variables: Mapping[str, Variable]) -> str:
+    if (variable := variables.get(name.upper())) and variable.value:
+        return variable.value
+    # Anything else may be the secret itself, put here by mistake.
+    shown = name if re.fullmatch(r"[A-Z]+(_[A-Z0-9]+)*", name) else "a variable"
+    raise UsageError(
+        f"{setting} names {shown}, which is not set.", "Set it in the environment or in .env."
+    )

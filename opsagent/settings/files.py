@@ -1,0 +1,92 @@
+"""Finds the settings files and reads them, however an editor saved them."""
+
+import io
+import json
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from opsagent.domain.errors import UsageError
+
+ENV_FILE = Path(".env")
+UNDECODED = re.compile("[\0\udc80-\udcff]")
+
+
+class Variable(NamedTuple):
+    value: str | None  # None where the line is no assignment
+    place: str
+
+
+def expanded(path: str | Path) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 - never raises, unlike Path's
+
+
+def read_text(path: Path) -> str:
+    """Bytes that do not decode are kept, for `UNDECODED` to find where they matter."""
+    try:
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data), errors="surrogateescape")
+    except OSError as error:
+        raise UsageError(
+            f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions."
+        ) from None
+    except ValueError:
+        raise UsageError(f"Cannot read {path}: it is not text.", "Save it as UTF-8.") from None
+    return re.sub(r"\r\n?", "\n", text).lstrip("\ufeff")
+
+
+def read_dotenv() -> dict[str, Variable]:
+    """By upper-case name. As in a shell, the last assignment holds."""
+    if not os.path.isfile(ENV_FILE):  # noqa: PTH113 - never raises, unlike Path's
+        return {}
+    from dotenv.main import resolve_variables
+    from dotenv.parser import parse_stream
+
+    pairs, lines = [], {}
+    for binding in parse_stream(io.StringIO(read_text(ENV_FILE))):
+        text, line = binding.original
+        broken = re.match(r"\s*(?:export\s+|set\s+|\$env:)?(\w+)", text) if binding.error else None
+        if name := broken[1] if broken else binding.key:
+            pairs.append((name, binding.value))
+            lines[name] = line + text[: len(text) - len(text.lstrip())].count("\n")
+    values = resolve_variables(pairs, override=True)
+    return {
+        name.upper(): Variable(values[name], f"{ENV_FILE}, line {lines[name]}") for name, _ in pairs
+    }
+
+
+def toml_path(dotenv: Mapping[str, Variable]) -> Path:
+    stated = dotenv.get("OPSAGENT_HOME")
+    if home := os.environ.get("OPSAGENT_HOME") or (stated and stated.value):
+        return expanded(home) / "config.toml"
+    from platformdirs import user_config_path
+
+    return user_config_path("opsagent", appauthor=False) / "config.toml"
+
+
+def read_toml(path: Path) -> tuple[dict[str, Any], str]:
+    """The table, and the text that it came from."""
+    text = read_text(path) if os.path.exists(path) else ""  # noqa: PTH110 - never raises
+    if bad := UNDECODED.search(text):
+        line = text.count("\n", 0, bad.start()) + 1
+        raise UsageError(f"{path}, line {line} is not UTF-8.", "Save the file as UTF-8.")
+    try:
+        return tomllib.loads(text), text
+    except (ValueError, RecursionError) as error:
+        raise UsageError(
+            f"{path} is not valid TOML: {error}.",
+            "Mend that place. Text needs straight quotes; a Windows path needs single ones.",
+        ) from None
+
+
+def context_names() -> list[str]:
+    """For shell completion, so a broken file gives no names and no error."""
+    try:
+        table, _ = read_toml(toml_path(read_dotenv()))
+    except UsageError:
+        return []
+    tables = (value for key, value in table.items() if key.lower() == "contexts")
+    return sorted(name for contexts in tables if isinstance(contexts, dict) for name in contexts)

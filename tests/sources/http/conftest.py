@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def _short_waits(monkeypatch):
+    monkeypatch.setattr("opsagent.sources.http.exchange.FIRST_WAIT_SECONDS", 0.002)

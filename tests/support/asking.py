@@ -1,0 +1,32 @@
+"""Asks a server one thing through the real HTTP stack."""
+
+from opsagent.domain.context import Context
+from opsagent.domain.deadline import Deadline
+from opsagent.settings import ServerSettings
+from opsagent.sources.http.server import Server, TaskSession
+
+FINE = {"status": "success", "data": ["fine"]}
+
+
+def server_at(url, **settings):
+    return Server("Prometheus", ServerSettings(url=url, **settings), str)
+
+
+def ask(server, path="/api/v1/labels", context=None, **params):
+    session = TaskSession(server, context or Context("task", Deadline(30)))
+    return session.request("GET", server.address + path, params=params).json()["data"]
+
+
+def in_turn(*answers):
+    """A responder that repeats its last answer, and the list of the requests that it saw."""
+    seen = []
+
+    def respond(request):
+        length = int(request.headers.get("Content-Length", 0))
+        request.form = request.rfile.read(length).decode()
+        seen.append(request)
+        status, body, *headers = answers[min(len(seen), len(answers)) - 1]
+        if status:
+            request.answer(status, body, **dict(*headers))
+
+    return respond, seen
