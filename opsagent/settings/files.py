@@ -24,12 +24,14 @@ def expanded(path: str | Path) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 - never raises, unlike Path's
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, *, optional: bool = False) -> str:
     """Bytes that do not decode are kept, for `UNDECODED` to find where they matter."""
     try:
         data = path.read_bytes()
         text = data.decode(json.detect_encoding(data), errors="surrogateescape")
     except OSError as error:
+        if optional and isinstance(error, FileNotFoundError | NotADirectoryError):
+            return ""
         raise UsageError(
             f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions."
         ) from None
@@ -69,7 +71,7 @@ def toml_path(dotenv: Mapping[str, Variable]) -> Path:
 
 def read_toml(path: Path) -> tuple[dict[str, Any], str]:
     """The table, and the text that it came from."""
-    text = read_text(path) if os.path.exists(path) else ""  # noqa: PTH110 - never raises
+    text = read_text(path, optional=True)
     if bad := UNDECODED.search(text):
         line = text.count("\n", 0, bad.start()) + 1
         raise UsageError(f"{path}, line {line} is not UTF-8.", "Save the file as UTF-8.")

@@ -5,7 +5,7 @@ from opsagent.settings import load_settings
 
 CLEAN = {
     "config.toml": '\n[Loki]\n\nURL = "http://a"\nPassword = "pässword"\n',
-    ".env": "\nopsagent_loki_url=http://a\n\nnot ours at all\nexport OPSAGENT_LOKI_PASSWORD=pässword\n",
+    ".env": "\nopsagent_loki_url=http://a\n\nnot ours\nexport OPSAGENT_LOKI_PASSWORD=pässword\n",
 }
 
 

@@ -30,7 +30,8 @@ def guarded(tmp_path_factory):
     (folder / "web.yml").write_text(json.dumps(web))
     (folder / "prometheus.yml").write_text("{}")
     address = f"127.0.0.1:{servers.free_port()}"
-    command = [servers.required("prometheus"), "--web.config.file=web.yml"]
+    command = [servers.required("prometheus"), "--config.file=prometheus.yml"]
+    command += ["--storage.tsdb.path=data", "--web.config.file=web.yml"]
     command += [f"--web.listen-address={address}", "--web.route-prefix=/prom"]
     settings = {"url": f"https://{address}/prom", "username": "me", "password": PASSWORD}
     files = {"ca_file": "ca.pem", "cert_file": "client.pem", "key_file": "client.key"}
