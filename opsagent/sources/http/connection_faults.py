@@ -54,6 +54,7 @@ def _tls_failure(said: str, address: str, check: Callable[[str], str]) -> tuple[
 
 
 def _root(error: BaseException) -> BaseException:
-    while inner := error.__cause__ or error.__context__:
-        error = inner
-    return error
+    # urllib3 wraps some errors without raising them, so their cause is only an argument.
+    wrapped = (argument for argument in error.args if isinstance(argument, BaseException))
+    inner = error.__cause__ or error.__context__ or next(wrapped, None)
+    return _root(inner) if inner else error
