@@ -1,0 +1,1 @@
+"""A simulated Kubernetes stack of any size, loaded into real servers."""
