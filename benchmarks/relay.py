@@ -33,6 +33,11 @@ class Exchange(NamedTuple):
     answer: Answer
 
 
+class Replay(NamedTuple):
+    seconds: float
+    failures: int
+
+
 # What a request counts as while it is under way, or if its server never answers.
 _UNANSWERED = Answer(0, {}, b"")
 
@@ -40,10 +45,15 @@ _UNANSWERED = Answer(0, {}, b"")
 def send(request: Request) -> Answer:
     """The body is read, but neither unzipped nor parsed."""
     with closing(http.client.HTTPConnection(urlsplit(request.server).netloc, timeout=300)) as link:
-        link.request(request.method, request.target, request.body or None, request.headers)
-        answer = link.getresponse()
-        headers = {name: value for name in _CONTENT_HEADERS if (value := answer.getheader(name))}
-        return Answer(answer.status, headers, answer.read())
+        try:
+            link.request(request.method, request.target, request.body or None, request.headers)
+            answer = link.getresponse()
+            body = answer.read()
+        except (OSError, http.client.HTTPException):
+            # Loki hangs up on a query that takes too long.
+            return _UNANSWERED
+    headers = {name: value for name in _CONTENT_HEADERS if (value := answer.getheader(name))}
+    return Answer(answer.status, headers, body)
 
 
 @contextmanager
@@ -56,6 +66,8 @@ def recording(server: str, exchanges: dict[int, Exchange]) -> Iterator[str]:
         request = Request(server, incoming.command, incoming.path, headers, body)
         exchanges[id(request)] = Exchange(request, _UNANSWERED)
         answer = send(request)
+        if answer is _UNANSWERED:
+            return
         exchanges[id(request)] = Exchange(request, answer)
         incoming.send_response(answer.status)
         for name, value in {**answer.headers, "Content-Length": str(len(answer.body))}.items():
@@ -67,24 +79,21 @@ def recording(server: str, exchanges: dict[int, Exchange]) -> Iterator[str]:
         yield address
 
 
-def replay_side_by_side(exchanges: Sequence[Exchange]) -> float:
+def replay_side_by_side(exchanges: Sequence[Exchange]) -> Replay:
     started = time.perf_counter()
     with ExitStack() as stack:
         servers = {exchange.request.server for exchange in exchanges}
         pools = {server: stack.enter_context(ThreadPoolExecutor(AT_A_TIME)) for server in servers}
-        for sent in [pools[e.request.server].submit(_send_again, e) for e in exchanges]:
-            sent.result()
-    return time.perf_counter() - started
+        sent = [pools[e.request.server].submit(_fails_now, e) for e in exchanges]
+    return Replay(time.perf_counter() - started, sum(future.result() for future in sent))
 
 
-def replay_one_at_a_time(exchanges: Sequence[Exchange]) -> float:
+def replay_one_at_a_time(exchanges: Sequence[Exchange]) -> Replay:
     started = time.perf_counter()
-    for exchange in exchanges:
-        _send_again(exchange)
-    return time.perf_counter() - started
+    failures = sum(map(_fails_now, exchanges))
+    return Replay(time.perf_counter() - started, failures)
 
 
-def _send_again(exchange: Exchange) -> None:
-    status, recorded = send(exchange.request).status, exchange.answer.status
-    if exchange.answer is not _UNANSWERED and status != recorded:
-        raise RuntimeError(f"{exchange.request.target} gave {recorded}, but {status} on replay.")
+def _fails_now(exchange: Exchange) -> bool:
+    answer = send(exchange.request)
+    return answer is _UNANSWERED or answer.status not in (200, exchange.answer.status)

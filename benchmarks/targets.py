@@ -22,13 +22,16 @@ class Check(NamedTuple):
 
 def of_base(trial: Trial) -> Iterator[Check]:
     seconds = median_seconds(trial.runs)
-    together, singly = median(trial.side_by_side_seconds), median(trial.one_at_a_time_seconds)
+    together = median(replay.seconds for replay in trial.side_by_side)
+    singly = median(replay.seconds for replay in trial.one_at_a_time)
+    failures = sum(replay.failures for replay in trial.side_by_side + trial.one_at_a_time)
     lines, stored = trial.traffic.lines, trial.world.size.log_lines
     yield _finds_the_fault(trial)
     yield _at_most("median time", seconds, 5, "{:.2f} s")
     yield _at_most("peak memory", peak_megabytes(trial.runs), 200, "{:.0f} MB")
     yield Check(f"replay, {AT_A_TIME} at a time per server", f"{together:.2f} s")
     yield Check("replay, one at a time", f"{singly:.2f} s")
+    yield _at_most("queries that failed on replay", failures, 0)
     allowed = 1 + 1.3 * min(together, singly)
     yield _at_most("time, against 1 s + 1.3 × quicker replay", seconds, allowed, "{:.2f} s")
     share = lines / stored

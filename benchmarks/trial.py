@@ -18,8 +18,8 @@ class Trial:
     recorded: Run
     traffic: Traffic
     runs: list[Run] = field(default_factory=list)
-    side_by_side_seconds: list[float] = field(default_factory=list)
-    one_at_a_time_seconds: list[float] = field(default_factory=list)
+    side_by_side: list[relay.Replay] = field(default_factory=list)
+    one_at_a_time: list[relay.Replay] = field(default_factory=list)
 
 
 def arguments(stack: Stack) -> list[str]:
@@ -45,6 +45,6 @@ def investigate(stack: Stack, runs: int, replay: bool) -> Trial:
     for _ in range(runs):
         trial.runs.append(run_opsagent(arguments(stack)))
         if replay:
-            trial.side_by_side_seconds.append(relay.replay_side_by_side(exchanges))
-            trial.one_at_a_time_seconds.append(relay.replay_one_at_a_time(exchanges))
+            trial.side_by_side.append(relay.replay_side_by_side(exchanges))
+            trial.one_at_a_time.append(relay.replay_one_at_a_time(exchanges))
     return trial

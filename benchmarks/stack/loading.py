@@ -73,9 +73,8 @@ def _load_logs(url: str, world: World) -> None:
     held = _total(f"{url}/loki/api/v1/query", every_line, world)
     if held != world.size.log_lines:
         sys.exit(f"Loki holds {held:,} lines, not {world.size.log_lines:,}.")
-    version = _call("GET", f"{url}/loki/api/v1/status/buildinfo").json()["version"]
     print(
-        f"  Loki {version or '(no version given)'}: {held:,} lines, served from the ingester; "
+        f"  Loki: {held:,} lines, served from the ingester; "
         f"loaded in {time.monotonic() - started:.0f} s"
     )
 
