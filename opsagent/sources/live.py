@@ -35,7 +35,7 @@ def open_servers(
 ) -> Live:
     directory, matchers = Directory(namespaces), [read_matcher(text) for text in labels]
     prometheus, loki = settings.prometheus, settings.loki
-    families = load_catalogue(settings.catalogue, "config.toml") if prometheus.url else {}
+    families = load_catalogue(settings.catalogue, str(settings.file)) if prometheus.url else {}
     budget = Budget(loki.scan_budget)
     metrics = {
         tenant: Prometheus(server, directory, families, prometheus.service_label, matchers, shown)

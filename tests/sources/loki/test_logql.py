@@ -6,6 +6,7 @@ import pytest
 
 from opsagent.domain.logs import LineFilter, LineKind
 from opsagent.sources.loki import logql
+from opsagent.sources.quoting import any_of
 from tests.support import servers
 
 HOSTILE = ('"} |= "x', "a\\b`c", "(.*|[", "订单 \t\x7f😀")
@@ -26,5 +27,8 @@ def test_the_check_can_fail():
 def test_every_form_parses(kind, services, contains):
     line_filter = LineFilter(kind, services, contains)
 
-    assert parses(logql.lines("app", line_filter))
-    assert parses(logql.counts("app", line_filter, 60))
+    matchers = [any_of("app", services) if services else 'app=~".+"']
+
+    assert parses(logql.lines(matchers, line_filter))
+    assert parses(logql.counts(["app", "namespace"], matchers, line_filter, 60))
+    assert parses(logql.sizes(["app"], matchers, 60))
