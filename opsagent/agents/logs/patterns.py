@@ -10,7 +10,7 @@ from opsagent.agents.facts import fact, movement
 from opsagent.agents.logs.sampling import Sample
 from opsagent.agents.logs.timeline import Timeline
 from opsagent.analysis.causes import kind_in_log, reports_failed_request
-from opsagent.analysis.change import LEAST_BASELINE, Shift, steady
+from opsagent.analysis.change import FULL_BASELINE, LEAST_BASELINE, Shift, steady
 from opsagent.analysis.logs.events import LogEvent
 from opsagent.analysis.logs.filtering import passes
 from opsagent.analysis.logs.levels import Level, find_marker
@@ -88,7 +88,23 @@ def candidates(sample: Sample, events: list[LogEvent], query: str) -> Iterator[C
         service = template.events[0].service
         series = timeline.series(service, Signal.LOG_PATTERN, "log pattern", lines, query)
         if shift := _judge(template, series, timeline):
-            yield Candidate(template, sample, series, estimated, shift)
+            candidate = Candidate(template, sample, series, estimated, shift)
+            if not _may_be_an_accident_of_sampling(candidate):
+                yield candidate
+
+
+def _may_be_an_accident_of_sampling(candidate: Candidate) -> bool:
+    """A steady line that the baseline's slices missed looks new, but adds nothing to the total."""
+    sample, series = candidate.sample, candidate.series
+    if not candidate.estimated or candidate.telling or sample.filter.kind is LineKind.ALL:
+        return False
+    lines = sample.timeline.binned(sample.counts.by_service.get(series.service, {}))
+    before = lines[series.times < sample.timeline.compared.start]
+    if len(before) < FULL_BASELINE:
+        return False
+    grown = lines.sum() - before.mean() * len(lines)
+    chance = 3 * math.sqrt(lines.sum() * len(lines) / len(before))
+    return bool(grown < min(chance, sample.timeline.lines_in_window(series) / 2))
 
 
 def _judge(template: Template, series: Series, timeline: Timeline) -> Shift | None:

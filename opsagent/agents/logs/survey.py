@@ -148,7 +148,10 @@ class Survey:
         """Each sample, with the events that no better sample covers."""
 
         def sample_of(kind: LineFilter, services: tuple[str, ...]) -> Sample:
-            return Sample(replace(kind, services=services), self.counts[kind], self.timeline)
+            everything = self.counts[_ALL].by_service
+            scanned = sum(sum(everything.get(name, {}).values()) for name in services or everything)
+            line_filter = replace(kind, services=services)
+            return Sample(line_filter, self.counts[kind], self.timeline, scanned=scanned)
 
         ordinary, troubled = sample_of(_ALL, only), sample_of(_TROUBLE, only)
         # One loud service could crowd the others out of a shared sample.

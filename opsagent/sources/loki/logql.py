@@ -6,6 +6,17 @@ from opsagent.analysis.logs.levels import RULES
 from opsagent.domain.logs import LineFilter, LineKind
 from opsagent.sources.quoting import quoted
 
+# Layouts of calm lines. Loki drops these first, which spares the long rule nearly all the work.
+# The price is an error line that quotes a whole calm one.
+_CALM = (
+    *("  INFO ", " level=info ", '"level":"INFO"', '"level":"info"', " INFO  ", " INFO ["),
+    *("[INFO]", "Z INFO ", "] INFO ", " - INFO - ", '"level":30,', "level=info ts="),
+    *("  DEBUG ", " DEBUG [", " level=debug ", '"level":"debug"'),
+)
+# Go prints a class like [^"] by walking all of Unicode, and Loki prints each pattern many times a
+# query. It stops at a letter that has an excluded twin, and the kelvin sign is the twin of K.
+_QUICK_NEGATION = r"[^\x{212A}"
+
 
 def selector(matchers: Sequence[str]) -> str:
     return f"{{{', '.join(matchers)}}}"
@@ -15,11 +26,15 @@ def lines(matchers: Sequence[str], line_filter: LineFilter) -> str:
     stages = [selector(matchers), *(f"|= {quoted(text)}" for text in line_filter.contains)]
     if line_filter.kind is not LineKind.ALL:
         rule = RULES[line_filter.kind]
-        # The plain substrings come first: they spare the regex nearly every line.
+        stages += [f"!= {quoted(layout)}" for layout in _CALM]
         stages.append("|= " + " or ".join(map(quoted, rule.hints)))
-        stages.append(f"|~ {quoted(rule.pattern)}")
-        stages += [f"!~ {quoted(unless)}" for unless in rule.unless]
+        stages.append(f"|~ {_pattern(rule.pattern)}")
+        stages += [f"!~ {_pattern(unless)}" for unless in rule.unless]
     return " ".join(stages)
+
+
+def _pattern(expression: str) -> str:
+    return quoted(expression.replace("[^", _QUICK_NEGATION))
 
 
 def counts(by: Sequence[str], matchers: Sequence[str], line_filter: LineFilter, step: int) -> str:

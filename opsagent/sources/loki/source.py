@@ -1,13 +1,12 @@
 """Answers the log protocol. Loki does the counting; only samples of lines are fetched."""
 
-import re
+import math
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from opsagent.domain.context import Context
-from opsagent.domain.errors import QueryRefusedError
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
 from opsagent.domain.threads import side_by_side
 from opsagent.domain.time import Span
@@ -15,16 +14,15 @@ from opsagent.sources.http.server import PARALLEL_QUERIES, Server
 from opsagent.sources.identity.directory import Directory
 from opsagent.sources.label_filter import Matcher, unusable_notes
 from opsagent.sources.loki import logql
-from opsagent.sources.loki.api import Counted, Limits, LokiApi
+from opsagent.sources.loki.api import Limits, LokiApi
 from opsagent.sources.loki.budget import Budget
-from opsagent.sources.loki.shards import shards
+from opsagent.sources.loki.counting import count_in_shards
 from opsagent.sources.loki.streams import Streams, Values, find_streams
-from opsagent.sources.quoting import quoted
 
-_TOO_MANY_SERIES = re.compile(r"maximum (?:number )?of series \((\d+)\)")
-_MOST_SHARDS = 64
-# The volume is estimated from this share of the span, at its end and in its middle.
-_GAUGED_SHARE = 1 / 200
+# The volume is gauged in slices this short, and this long before the end, as lines arrive late.
+_SLICE_SHARE, _LATE_SECONDS = 1 / 200, 60
+# Counting every line costs Loki five times what a filtered count does.
+_MOST_BYTES_COUNTED_IN_FULL = 50e6
 
 
 class Loki:
@@ -45,6 +43,7 @@ class Loki:
         self._limits, self._lock = Limits(), threading.Lock()
         self._streams: Streams | None = None
         self._skipped: frozenset[str] = frozenset()
+        self._is_loud = False
         self._keys: dict[Values, str | None] = {}
 
     def services(self, span: Span, context: Context) -> set[str]:
@@ -61,16 +60,12 @@ class Loki:
         for note in unusable_notes(self.name, self._matchers, streams.labels):
             context.note_gap(note)
         # The index's own statistics leave out the newest lines, which matter most here.
-        step = max(1, round(span.seconds * _GAUGED_SHARE))
-        ends = [moment // step * step for moment in (span.start + span.seconds / 2, span.end)]
-        query = partial(logql.sizes, streams.by, step=step)
-        sizes = dict.fromkeys(filter(None, map(self._key, sorted(streams.groups))), 0.0)
-        for counts in side_by_side(
-            lambda end: self._tally(query, (), Span(end - step, end), step, context), ends, 2
-        ):
-            for service, steps in counts.by_service.items():
-                share = sum(steps.values()) * span.seconds / step / len(ends)
-                sizes[service] = sizes.get(service, 0) + share
+        query = partial(logql.sizes, streams.by)
+        rates = self._rates(query, span, span.end - _LATE_SECONDS, context)
+        rates = rates or self._rates(query, span, span.start + span.seconds / 2, context)
+        known = filter(None, map(self._key, sorted(streams.groups)))
+        sizes = dict.fromkeys(known, 0.0) | {name: r * span.seconds for name, r in rates.items()}
+        self._is_loud = sum(sizes.values()) > _MOST_BYTES_COUNTED_IN_FULL
         self._skipped = frozenset(sizes) - {*self._budget.reserve(sizes, wanted)}
         return sorted(self._skipped, key=lambda name: (-sizes[name], name))
 
@@ -81,7 +76,9 @@ class Loki:
             return [LineCounts({}) for _ in filters]
 
         def count_one(line_filter: LineFilter) -> LineCounts:
-            query = partial(logql.counts, streams.by, line_filter=line_filter, step=step)
+            query = partial(logql.counts, streams.by, line_filter=line_filter)
+            if self._is_loud and line_filter == LineFilter():
+                return self._estimate(query, span, step, context)
             return self._tally(query, line_filter.services, span, step, context)
 
         return side_by_side(count_one, filters, PARALLEL_QUERIES)
@@ -134,9 +131,33 @@ class Loki:
         groups = self._streams.groups if self._streams else ()
         return frozenset(group for group in groups if self._wanted(group, services))
 
+    def _rates(
+        self, query: Callable[..., str], span: Span, until: float, context: Context
+    ) -> dict[str, float]:
+        """Per second, in a short slice of the span."""
+        step = _slice_of(span)
+        end = until // step * step
+        counts = self._tally(query, (), Span(end - step, end), step, context)
+        return {name: sum(steps.values()) / step for name, steps in counts.by_service.items()}
+
+    def _estimate(
+        self, query: Callable[..., str], span: Span, step: int, context: Context
+    ) -> LineCounts:
+        """A service that logs at both ends of the span is taken to be so in between."""
+        moments = (span.start + 2 * _slice_of(span), span.end - step - _LATE_SECONDS)
+        first, last = side_by_side(lambda t: self._rates(query, span, t, context), moments, 2)
+        starts = range(int(span.start), int(span.end), step)
+        estimated = {
+            name: dict.fromkeys(starts, math.ceil((first[name] + last[name]) / 2 * step))
+            for name in first.keys() & last.keys()
+        }
+        others = sorted({key for g in self._groups(()) if (key := self._key(g))} - {*estimated})
+        exact = self._tally(query, others, span, step, context).by_service if others else {}
+        return LineCounts({**estimated, **exact})
+
     def _tally(
         self,
-        query: Callable[[Sequence[str]], str],
+        query: Callable[..., str],
         services: Sequence[str],
         span: Span,
         step: int,
@@ -145,43 +166,15 @@ class Loki:
         assert self._streams
         tallies: defaultdict[str, Counter[int]] = defaultdict(Counter)
         groups = self._groups(services)
-        for labels, steps in self._in_shards(query, groups, span, step, context) if groups else ():
+        asked = (self._api(context), self._streams, groups, partial(query, step=step), span, step)
+        for labels, steps in count_in_shards(*asked) if groups else ():
             if steps and (service := self._wanted(self._streams.values_in(labels), services)):
                 tallies[service].update(steps)
         return LineCounts(dict(tallies))
 
-    def _in_shards(
-        self,
-        query: Callable[[Sequence[str]], str],
-        groups: frozenset[Values],
-        span: Span,
-        step: int,
-        context: Context,
-    ) -> list[Counted]:
-        assert self._streams
-        api, matchers, limit = (
-            self._api(context),
-            self._streams.selecting(groups),
-            self._limits.series,
-        )
-        patterns = shards(Counter(group[0] for group in groups), limit)
-        label = self._streams.by[0]
-        selectors = [[*matchers, f"{label}=~{quoted(pattern)}"] for pattern in patterns]
-        selectors = selectors if len(groups) > limit else [matchers]
-        try:
-            answers = side_by_side(
-                lambda one: api.counts(query(one), span, step), selectors, PARALLEL_QUERIES
-            )
-        except QueryRefusedError as error:
-            if not (said := _TOO_MANY_SERIES.search(error.said)):
-                raise
-            # Where the limit was known and still hit, more streams matched than were listed.
-            lower = int(said[1]) if int(said[1]) < limit else min(limit, len(groups)) // 2
-            if not lower or len(groups) / lower > _MOST_SHARDS:
-                raise
-            self._limits.series = min(self._limits.series, lower)
-            return self._in_shards(query, groups, span, step, context)
-        return [row for answer in answers for row in answer]
+
+def _slice_of(span: Span) -> int:
+    return max(1, round(span.seconds * _SLICE_SHARE))
 
 
 def _stream(labels: dict[str, str]) -> str:

@@ -9,6 +9,8 @@ from opsagent.sources.metric_names import Meaning
 from opsagent.sources.prometheus.catalogue import STATUS_LABELS, Family
 from opsagent.sources.prometheus.promql import Dialect, metrics_in
 
+_NONE_YET = ""
+
 
 @dataclass(frozen=True, slots=True)
 class Probe:
@@ -34,6 +36,8 @@ class Requests:
 
     @property
     def error_ratio(self) -> str | None:
+        if self.failures == _NONE_YET:
+            return f"0 * {self.count}"
         # The `or` gives zero, not nothing, until the first error creates its series.
         return self.failures and f"({self.failures} or 0 * {self.count}) / {self.count}"
 
@@ -99,8 +103,8 @@ def _request_forms(family: Family, dialect: Dialect) -> Iterator[tuple[str, Requ
         failed = _failed(family, dialect) if failing else []
         rates = " or ".join(rate(failing or "", matcher) for matcher in failed)
         # A counter of failures does not exist until the first one.
-        failures = total(rates) if rates else f"0 * {total(rate(count))}" * bool(family.failures)
-        yield f"{count}{{$where}}", Requests(total(rate(count)), failures or None, **timing)
+        failures = total(rates) if rates else _NONE_YET if family.failures else None
+        yield f"{count}{{$where}}", Requests(total(rate(count)), failures, **timing)
     if native and not counter:
         rates = " or ".join(rate(native, matcher) for matcher in _failed(family, dialect))
         counted = total(f"histogram_count({rate(native)})")

@@ -1,0 +1,133 @@
+"""A real Loki with tenants on and low limits. Each test has tenants of its own."""
+
+import json
+
+import pytest
+
+from opsagent.domain.time import HOUR, MINUTE
+from tests.support import servers
+from tests.support.telemetry import ONSET, Telemetry, seconds_from
+
+POOL = "ERROR HikariPool-1 - Connection is not available, request {n} timed out"
+
+
+@pytest.fixture(scope="module")
+def strict_loki(tmp_path_factory):
+    limits = {"max_query_series": 10, "max_entries_limit_per_query": 50, "max_query_length": "1h"}
+    with servers.loki(tmp_path_factory.mktemp("loki"), tenants=True, **limits) as url:
+        yield url
+
+
+@pytest.fixture
+def push(strict_loki, tmp_path):
+    def send(tenant, services, faulty=None, per_minute=4, **labels):
+        scene = Telemetry(tmp_path)
+        for service in services:
+            scene.log(service, "INFO served request {n}", per_minute)
+        if faulty:
+            scene.log(faulty, POOL, 20, since=0)
+        servers.push(strict_loki, scene.lines, tenant=tenant, **labels)
+
+    return send
+
+
+@pytest.fixture
+def ask(investigate, strict_loki, monkeypatch):
+    def run(tenants, *flags, about="what broke?"):
+        monkeypatch.setenv("OPSAGENT_LOKI_TENANT", tenants)
+        return investigate(about, "--loki", strict_loki, "--at", int(ONSET), *flags)
+
+    return run
+
+
+def queries_in(path):
+    events = map(json.loads, path.read_text().splitlines())
+    return [event for event in events if "source" in event]
+
+
+def test_limits_on_series_lines_and_length_lose_nothing(push, ask, home):
+    names = [f"svc-{number}" for number in range(25)]
+    push("limits", names, faulty="svc-1")
+
+    run = ask("limits", "--audit", "audit.jsonl")
+
+    refusals = " ".join(str(query["error"]) for query in queries_in(home / "audit.jsonl"))
+    for limit in ("series (10)", "max entries limit", "time range exceeds"):
+        assert limit in refusals
+    assert (run.cause, run.report["degraded"]) == (("svc-1", "connection-pool"), False)
+    assert run.facts("svc-1", "log-errors")[0]["during"] == 20
+    assert seconds_from(run.report["onset"], ONSET) <= 1
+    assert (
+        "24 other services"
+        in ask("limits", "--at", int(ONSET - HOUR / 2 - MINUTE), about="is svc-2 ok?").report[
+            "summary"
+        ]
+    )
+
+
+def test_tenants_stay_apart_and_an_empty_one_is_named(push, ask):
+    push("a", ["checkout", "cart"])
+    push("b", ["checkout", "mail"], faulty="checkout")
+
+    run = ask("a|b|c", "--service", "checkout")
+
+    [suspect] = run.report["suspects"]
+    assert (suspect["service"], suspect["labels"]) == ("checkout", {"tenant": "b"})
+    rates = {f["labels"]["tenant"]: f["during"] for f in run.facts("checkout", "log-errors")}
+    assert rates == {"a": 0, "b": 20}
+    assert run.gaps.count("no data for tenant") == 1
+    assert "no data for tenant c" in run.gaps
+    assert ask("a").report["verdict"] == "healthy"
+
+
+def test_a_wrong_or_missing_tenant_is_not_health(ask):
+    wrong, missing = ask("nobody"), ask("")
+
+    assert (wrong.code, missing.code) == (3, 3)
+    assert "no data for tenant nobody" in wrong.err
+    assert "OPSAGENT_LOKI_TENANT" in missing.err
+
+
+def test_namesakes_in_two_namespaces(push, ask):
+    push("spaces", ["checkout", "cart"], namespace="shop")
+    push("spaces", ["checkout"], faulty="checkout", namespace="staging")
+
+    assert ask("spaces").report["suspects"][0]["labels"] == {"namespace": "staging"}
+    assert ask("spaces", "--namespace", "shop").report["verdict"] == "healthy"
+    assert ask("spaces", "--label", "namespace!=staging").report["verdict"] == "healthy"
+
+
+def test_past_the_budget_only_the_asked_and_their_neighbours_are_read(push, ask, home):
+    push("budget", ["web", "orders"], faulty="orders")
+    push("budget", ["firehose"], per_minute=400)
+    (home / "config.toml").write_text('loki.scan_budget = "2MB"\n[calls]\nweb = ["orders"]')
+
+    run = ask("budget", "--audit", "audit.jsonl", about="why is web slow?")
+
+    assert (run.cause, run.report["degraded"]) == (("orders", "connection-pool"), True)
+    assert "Skipped the logs of 1 service to stay within the scan budget: firehose" in run.gaps
+    scans = [q["input"] for q in queries_in(home / "audit.jsonl") if "query=" in q["input"]]
+    assert all("bytes_over_time" in scan for scan in scans if '=~".+"' in scan)
+    assert ask("budget", "--service", "firehose").report["verdict"] == "inconclusive"
+
+
+def test_a_service_that_stops_logging(strict_loki, ask, tmp_path):
+    scene = Telemetry(tmp_path).log("cart", "INFO ok {n}", 10)
+    scene.log("pay", "INFO ok {n}", 10, until=0).log("mail", "INFO ok {n}", 10, until=28.5 * MINUTE)
+    servers.push(strict_loki, scene.lines, tenant="silent")
+
+    run = ask("silent")
+
+    assert [suspect["service"] for suspect in run.report["suspects"]] == ["pay"]
+    assert "logs stopped after 11:59" in run.report["summary"]
+
+
+def test_loud_logs_are_gauged_and_not_counted_line_by_line(strict_loki, ask, tmp_path, monkeypatch):
+    monkeypatch.setattr("opsagent.sources.loki.source._MOST_BYTES_COUNTED_IN_FULL", 1000)
+    scene = Telemetry(tmp_path).log("cart", "INFO ok {n}", 10).log("cart", POOL, 20, since=0)
+    servers.push(strict_loki, scene.log("pay", "INFO ok {n}", 10, until=0).lines, tenant="loud")
+
+    run = ask("loud")
+
+    assert [suspect["service"] for suspect in run.report["suspects"]] == ["cart", "pay"]
+    assert run.facts("cart", "log-errors")[0]["during"] == 20

@@ -1,0 +1,74 @@
+import promql_parser
+import pytest
+
+from opsagent.sources.prometheus.catalogue import load_catalogue
+from opsagent.sources.prometheus.generic import generic_kits
+from opsagent.sources.prometheus.probes import kits_of
+from opsagent.sources.prometheus.promql import WORKLOAD, Dialect, Shape, metrics_in
+from tests.support.stand_ins import serving
+
+UNKNOWN = {
+    *("a_duration_seconds_bucket", "a_duration_seconds_sum", "a_duration_seconds_count"),
+    *("b_latency_seconds_sum", "b_latency_seconds_count", "b_latency_seconds_max"),
+    *("requests_total", "cpu_seconds_total", "success_ratio", "wait_duration_seconds_total"),
+    *("job:errors:ratio_rate5m", "job:errors:ratio_rate3d", "job:latency_seconds_bucket:rate1m"),
+}
+
+
+def test_each_unknown_metric_is_queried_as_its_type_demands():
+    kits, unread = generic_kits(UNKNOWN, set(), Dialect(UNKNOWN, ["job"]))
+
+    assert {probe.meaning.measure: probe.meaning.unit for kit in kits for probe in kit.probes} == {
+        "p99 of a_duration_seconds": "seconds",
+        "rate of a_duration_seconds": "per_second",
+        "mean of b_latency_seconds": "seconds",
+        "rate of b_latency_seconds": "per_second",
+        "rate of requests_total": "per_second",
+        "rate of cpu_seconds_total": "cores",
+        "error rate": "ratio",
+        "job:errors:ratio_rate5m": "ratio",
+        "p99 of job:latency_seconds_bucket:rate1m": "seconds",
+    }
+    assert unread == {"wait_duration_seconds_total", "job:errors:ratio_rate3d"}
+
+
+@pytest.mark.parametrize("name", load_catalogue({}, ""))
+def test_every_query_parses_and_narrows_each_of_its_selectors(name):
+    family = load_catalogue({}, "")[name]
+    metrics = [f"{d}{part}" for d in family.duration for part in ("", "_bucket", "_sum", "_count")]
+    metrics += [m for rule in family.signals.values() for m in metrics_in(rule.query)]
+    dialect = Dialect([*metrics, *family.requests, *family.failures], ["replica", "code"])
+    shape = Shape([f"{WORKLOAD}pod"], ['team="a}$by"'], 60, 30)
+
+    probes = [probe for kit in kits_of(name, family, dialect) for probe in kit.probes]
+
+    assert len(probes) >= max(1, len(family.signals))
+    for query in (dialect.render(probe.query, shape) for probe in probes):
+        nodes = []
+        promql_parser.walk(promql_parser.parse(query), pre_visit=nodes.append)
+
+        selectors = sum(isinstance(node, promql_parser.VectorSelector) for node in nodes)
+        assert query.count('team="a}$by"') == query.count("without (replica)") == selectors
+
+
+@pytest.mark.parametrize(
+    ("toml", "said"),
+    [
+        ("[catalogue.micrometr]\nwhere = 'a=\"b\"'", "Did you mean micrometer?"),
+        ("[catalogue.mine]\nrequest = 'x_total'", "catalogue.mine.request.\nTry: requests"),
+        ("[catalogue.mine]\nrequests = 'x'\nfailed = 'code=5'", "catalogue.mine.failed in"),
+        ("[catalogue.jvm.signals.memory]\nunit = 'kg'", "catalogue.jvm.signals.memory.unit in"),
+        ("[catalogue.jvm.signals.memory]\nquery = 'x'", "it needs $by and {$where}"),
+        ("[catalogue.jvm.signals.memory]\nquery = 'sum by ($by) (x{$where}'", "memory.query in"),
+        ("catalogue.mine = 3", "catalogue.mine in"),
+    ],
+)
+def test_a_wrong_addition_is_refused_with_its_key(investigate, home, toml, said):
+    (home / "config.toml").write_text(toml)
+
+    with serving(lambda request: request.answer(500, "")) as url:
+        run = investigate("what broke?", "--prometheus", url)
+
+    assert run.code == 2
+    assert said in run.err
+    assert "config.toml" in run.err
