@@ -11,7 +11,7 @@ from opsagent.domain.context import Context
 from opsagent.domain.series import Floats, Series
 from opsagent.domain.time import Span
 from opsagent.domain.units import counted, listed
-from opsagent.sources.metric_names import meaning_of
+from opsagent.sources.metric_names import Meaning, meaning_of
 
 # More samples than this add time and no insight.
 MOST_POINTS = 720
@@ -22,6 +22,9 @@ class Column(NamedTuple):
     metric: str
     times: Floats
     values: Floats
+    meaning: Meaning | None = None  # where more is known than the metric's name says
+    smear: int = 1
+    unusable: bool = False  # its name has a meaning that its values lack, as with a lone _sum
 
 
 @dataclass(frozen=True)
@@ -39,24 +42,33 @@ class TableMetrics:
     def overview(
         self, span: Span, context: Context, like: Sequence[Series] | None = None
     ) -> list[Series]:
-        with context.querying(self.name, "all metrics") as size:
-            columns = list(self.columns(span))
-            size["series"] = len(columns)
         series, unread = [], set()
-        for service, metric, times, values in columns:
-            if not (meaning := meaning_of(metric)):
-                unread.add(metric)
-                continue
-            times, values = _thinned(times, values)
-            quoted = (json.dumps(text, ensure_ascii=False) for text in (service, metric))
-            query = "{}: service={} metric={}".format(self.name, *quoted)
-            values = meaning.convert(values)
-            series.append(
-                Series(service, meaning.signal, meaning.measure, meaning.unit, times, values, query)
-            )
+        with context.querying(self.name, "all metrics") as size:
+            size["series"] = 0
+            for column in self.columns(span):
+                size["series"] += 1
+                meaning = column.meaning or meaning_of(column.metric)
+                if meaning and not column.unusable:
+                    series.append(self._series(column, meaning))
+                else:
+                    unread.add(column.metric)
         if unread and like is None:
             context.note_gap(unread_metrics_gap(unread))
         return series
+
+    def _series(self, column: Column, meaning: Meaning) -> Series:
+        times, values = _thinned(column.times, column.values)
+        quoted = (json.dumps(text, ensure_ascii=False) for text in (column.service, column.metric))
+        return Series(
+            column.service,
+            meaning.signal,
+            meaning.measure,
+            meaning.unit,
+            times,
+            meaning.convert(values),
+            "{}: service={} metric={}".format(self.name, *quoted),
+            smear=column.smear,
+        )
 
 
 def unread_metrics_gap(names: set[str]) -> str:

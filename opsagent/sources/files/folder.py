@@ -1,131 +1,125 @@
-"""Finds out what each file given to --from holds, and opens them as sources."""
+"""Reads each file given to --from once, and opens them all as sources."""
 
-import stat
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from datetime import tzinfo
-from enum import Enum, auto
-from itertools import islice
+from functools import partial
 from pathlib import Path
 
 from opsagent.domain.errors import UsageError
 from opsagent.domain.evidence import Call, Gap
 from opsagent.domain.time import Span
 from opsagent.domain.units import counted, listed
-from opsagent.sources.files.jsonl import LogFiles
-from opsagent.sources.files.reading import text_lines
-from opsagent.sources.files.tables import (
-    CALL_COLUMNS,
-    METRIC_COLUMNS,
-    MetricFiles,
-    header_of,
-    read_calls,
-)
+from opsagent.sources.files.answers import AnswerReader
+from opsagent.sources.files.calls import read_calls
+from opsagent.sources.files.dates import Dates
+from opsagent.sources.files.inputs import Input
+from opsagent.sources.files.logs.entries import FIX, Entries
+from opsagent.sources.files.logs.layouts import Layouts
+from opsagent.sources.files.logs.records import Records
+from opsagent.sources.files.logs.source import SpooledLogs
+from opsagent.sources.files.logs.spool import Spool
+from opsagent.sources.files.metrics.columns import Columns
+from opsagent.sources.files.metrics.long import read_long
+from opsagent.sources.files.metrics.store import SampleStore
+from opsagent.sources.files.metrics.wide import read_wide
+from opsagent.sources.files.owners import UNNAMED, Owner, default_owners, service_names
+from opsagent.sources.files.recognise import FORMATS, Format, Found, recognise
+from opsagent.sources.files.rejects import Rejects
 from opsagent.sources.protocols import Sources
-from opsagent.sources.scan import ScannedLogs
 from opsagent.sources.table import TableMetrics
 
-_FORMATS = (
-    "--from reads CSV with the columns time,service,metric,value or caller,callee, "
-    'and JSON lines with "time", "service" and "line"; gzipped or not.'
-)
-_LINES_TO_RECOGNISE = 10
-
-
-class _Format(Enum):
-    METRICS = auto()
-    LOGS = auto()
-    CALLS = auto()
-    OTHER = auto()
+Progress = Callable[[int, int | None], None]
 
 
 def open_files(
     paths: Sequence[Path],
     zone: tzinfo,
     services: Sequence[str] = (),
-    progress: Callable[[int, int | None], None] = lambda done, total: None,
+    progress: Progress = lambda done, total: None,
 ) -> Sources:
-    found: defaultdict[_Format, list[Path]] = defaultdict(list)
-    seen = set()
-    for path, file_format in _recognised(paths):
-        if path.resolve() not in seen:
-            seen.add(path.resolve())
-            found[file_format].append(path)
-    metrics, logs = MetricFiles(found[_Format.METRICS], zone), LogFiles(found[_Format.LOGS], zone)
-    notes = metrics.notes + logs.notes
-    calls: set[Call] = set()
-    for path in found[_Format.CALLS]:
-        edges, rejected = read_calls(path)
-        calls |= edges
-        notes += rejected
-    if others := found[_Format.OTHER]:
-        skipped = f"{counted(len(others), 'file')} in no known format: {_names(others)}"
-        notes.append(Gap(text=f"Skipped {skipped}."))
-    if not (found[_Format.METRICS] or found[_Format.LOGS]):
-        raise UsageError(f"No metrics or logs in {listed([str(p) for p in paths])}.", _FORMATS)
-    spans = [span for files in (metrics, logs) for _, span in files.spans()]
+    skipped: list[str] = []
+    files = recognise(paths, skipped)
+    _follow([found.source for found in files], progress)
+    logs = [found.source for found in files if found.format in (Format.LOGS, Format.ANSWER)]
+    owners = dict(zip(logs, default_owners(logs, services), strict=True))
+    read = _Reading(zone)
+    for found in files:
+        read.add(found, owners.get(found.source, Owner(UNNAMED)))
+    if not (read.metric_files or read.log_files):
+        given = listed(["standard input" if str(path) == "-" else str(path) for path in paths])
+        raise UsageError(f"No metrics or logs in {given}.", FORMATS)
+    if skipped:
+        strangers = f"{counted(len(skipped), 'file')} in no known format: {listed(skipped)}"
+        read.notes.append(Gap(text=f"Skipped {strangers}."))
+    logging = list(read.spool.spans())
+    measured = {key.owner for key in read.store.keys}
+    names, naming_notes = service_names([owner for owner, _ in logging], measured, services)
+    columns = Columns(read.store, names)
+    spans = columns.spans + [span for _, span in logging]
     return Sources(
-        metrics=TableMetrics(_names(named), metrics.columns, _services(metrics.spans))
-        if (named := found[_Format.METRICS])
+        metrics=TableMetrics(listed(read.metric_files), columns.within, columns.services)
+        if read.metric_files
         else None,
-        logs=ScannedLogs(_names(named), logs.lines, _services(logs.spans))
-        if (named := found[_Format.LOGS])
-        else None,
-        calls=frozenset(calls),
+        logs=SpooledLogs(listed(read.log_files), read.spool, names) if read.log_files else None,
+        calls=frozenset(read.calls),
         extent=Span(min(s.start for s in spans), max(s.end for s in spans)) if spans else None,
-        notes=tuple(notes),
+        notes=(*read.notes, *naming_notes),
     )
 
 
-def _recognised(paths: Sequence[Path]) -> Iterator[tuple[Path, _Format]]:
-    for path in paths:
-        try:
-            mode = path.stat().st_mode
-            inside = sorted(path.iterdir()) if stat.S_ISDIR(mode) else None
-        except OSError as error:
-            raise UsageError(
-                f"Cannot read {path}: {error.strerror}.", "Check the path given to --from."
-            ) from error
-        if inside is not None:
-            yield from ((file, _format_in_folder(file)) for file in inside if file.name[0] != ".")
-        elif not stat.S_ISREG(mode):
-            raise UsageError(f"{path} is a pipe or a device.", "Save its content to a file first.")
-        elif (file_format := _format_of(path)) is _Format.OTHER:
-            raise UsageError(f"{path} is in no known format.", _FORMATS)
-        else:
-            yield path, file_format
+@dataclass
+class _Reading:
+    zone: tzinfo
+    spool: Spool = field(default_factory=Spool)
+    store: SampleStore = field(default_factory=SampleStore)
+    calls: set[Call] = field(default_factory=set)
+    notes: list[Gap] = field(default_factory=list)
+    metric_files: list[str] = field(default_factory=list)
+    log_files: list[str] = field(default_factory=list)
+
+    def add(self, found: Found, owner: Owner) -> None:
+        source, entries, samples = found.source, self.spool.entries, self.store.samples
+        self.store.reading = source.name
+        dates = Dates(self.zone, source.modified, source.lines)
+        self.notes += self._read(found, owner, dates)
+        self.spool.flush()
+        if self.spool.entries > entries:
+            self.log_files.append(source.short_name)
+        if self.store.samples > samples or found.format in (Format.LONG, Format.WIDE):
+            self.metric_files.append(source.short_name)
+        if years := listed([str(year) for year in sorted(dates.assumed_years)]):
+            self.notes.append(Gap(text=f"{source.short_name} has no years; assumed {years}."))
+
+    def _read(self, found: Found, owner: Owner, dates: Dates) -> list[Gap]:
+        source, file_format, table = found
+        if table and file_format is Format.CALLS:
+            return read_calls(table, self.calls)
+        if table:
+            read_table = read_long if file_format is Format.LONG else read_wide
+            return read_table(table, dates, self.store)
+        if file_format is Format.EMPTY:
+            return [Gap(text=f"{source.short_name} is empty.")]
+        records = Records(source.name, owner, dates, self.spool)
+        if file_format is Format.ANSWER:
+            return AnswerReader(source, dates, records, self.spool, self.store).read()
+        rejects = Rejects(source)
+        entries = Entries(Layouts(owner, dates, records), rejects)
+        self.spool.extend(entries.read(source.lines()))
+        return rejects.notes(entries.lines_read, FIX)
 
 
-def _format_in_folder(path: Path) -> _Format:
-    """A stranger's file is skipped. One that is named as ours must be readable, or data is lost."""
-    if not path.is_file():
-        return _Format.OTHER
-    named_as_ours = path.name.lower().removesuffix(".gz") in ("metrics.csv", "logs.jsonl")
-    try:
-        file_format = _format_of(path)
-    except UsageError:
-        if named_as_ours:
-            raise
-        return _Format.OTHER
-    if file_format is _Format.OTHER and named_as_ours and any(map(str.strip, text_lines(path))):
-        raise UsageError(f"{path} is in no known format.", _FORMATS)
-    return file_format
+def _follow(sources: list[Input], progress: Progress) -> None:
+    """Reports the bytes read of all inputs together, as they are on disk."""
+    sizes = [source.size for source in sources]
+    total = None if None in sizes else sum(size or 0 for size in sizes)
+    reached, done = dict.fromkeys(sources, 0), 0
 
+    def advance(source: Input, position: int) -> None:
+        nonlocal done
+        done += max(0, position - reached[source])
+        reached[source] = max(position, reached[source])
+        progress(done, total)
 
-def _format_of(path: Path) -> _Format:
-    for line in islice(filter(str.strip, text_lines(path)), _LINES_TO_RECOGNISE):
-        if line.lstrip()[0] == "{" and all(f'"{k}"' in line for k in ("time", "service", "line")):
-            return _Format.LOGS
-        if header_of(line, METRIC_COLUMNS):
-            return _Format.METRICS
-        if header_of(line, CALL_COLUMNS):
-            return _Format.CALLS
-    return _Format.OTHER
-
-
-def _names(paths: list[Path]) -> str:
-    return listed([path.name for path in paths])
-
-
-def _services(spans: Callable[[], Iterable[tuple[str, Span]]]) -> Callable[[Span], set[str]]:
-    return lambda asked: {service for service, span in spans() if span.overlaps(asked)}
+    for source in sources:
+        source.on_read = partial(advance, source)

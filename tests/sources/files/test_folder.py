@@ -5,9 +5,9 @@ from datetime import UTC, datetime
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from opsagent.sources.files.reading import read_time
 
 from opsagent.sources.files import jsonl
-from opsagent.sources.files.reading import read_time
 
 
 @pytest.fixture

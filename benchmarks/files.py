@@ -1,0 +1,141 @@
+"""Wall time and peak memory of `opsagent investigate --from` on 1,000,000 lines of each kind."""
+
+import argparse
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+
+LINES, MOST_SECONDS, MOST_MEGABYTES = 1_000_000, 10, 300
+# At ten times the lines, against the first run. Noise on a shared machine needs some room.
+MOST_TIME_GROWTH, MOST_MEMORY_GROWTH = 12, 1.25
+START, SECONDS = 1_770_720_000, 7200
+SERVICES = ["checkout", *(f"service-{letter}" for letter in "abcdefghi")]
+CALM = (
+    "GET /api/orders/{} completed with status 200 in 12 ms for customer in region eu-west",
+    "cache lookup for key session:{} took 2 ms and found an entry that is still fresh",
+    "published event order.updated with id {} to topic orders, partition 4",
+)
+
+
+def events(lines: int) -> Iterator[tuple[float, str, str, str]]:
+    """Steady warnings in all services, and errors in checkout for the last quarter."""
+    chance = random.Random(1)
+    for index in range(lines):
+        service, luck = SERVICES[index % len(SERVICES)], chance.random()
+        if service == "checkout" and index > 0.75 * lines and luck < 0.6:
+            level, text = "ERROR", "connection to payments refused for order {}"
+        elif luck < 0.03:
+            level, text = "WARN", "slow query took {} ms"
+        else:
+            level, text = "INFO", CALM[index % len(CALM)]
+        yield START + index * SECONDS / lines, service, level, text.format(int(luck * 1e8))
+
+
+def iso(instant: float) -> str:
+    return datetime.fromtimestamp(instant, UTC).isoformat(timespec="microseconds")[:-6] + "Z"
+
+
+def exported(lines: int) -> Iterator[str]:
+    for at, service, level, text in events(lines):
+        yield f'{{"time": {at:.4f}, "service": "{service}", "line": "{level} {text}"}}\n'
+
+
+def kubectl(lines: int) -> Iterator[str]:
+    for at, service, level, text in events(lines):
+        yield f"[pod/{service}-7d9f8b6c4-x2x9q/app] {iso(at)} {level} {text}\n"
+
+
+def plain(lines: int) -> Iterator[str]:
+    for at, _, level, text in events(lines):
+        yield f"{iso(at)[:23].replace('T', ' ')} {level} [main] shop.Handler - {text}\n"
+
+
+def json_logs(lines: int) -> Iterator[str]:
+    for at, service, level, text in events(lines):
+        yield f'{{"ts":"{iso(at)}","level":"{level.lower()}","app":"{service}","msg":"{text}"}}\n'
+
+
+def logfmt(lines: int) -> Iterator[str]:
+    for at, service, level, text in events(lines):
+        yield f'ts={iso(at)} level={level.lower()} service={service} msg="{text}"\n'
+
+
+def loki_answer(lines: int) -> Iterator[str]:
+    yield '{"status":"success","data":{"resultType":"streams","result":['
+    yield '{"stream":{"app":"checkout"},"values":['
+    for index, (at, _, level, text) in enumerate(events(lines)):
+        yield f'{"," if index else ""}["{at * 1e9:.0f}","{level} {text}"]'
+    yield "]}]}}"
+
+
+def metrics(lines: int) -> Iterator[str]:
+    yield "time,service,metric,value\n"
+    chance = random.Random(1)
+    for index in range(lines):
+        step, series = divmod(index, 100)
+        hurt = series % 10 == 0 and index > 0.75 * lines
+        value = chance.gauss(2 if hurt else 0.2, 0.01)
+        yield f"{START + step},{SERVICES[series % 10]},latency_p9{series // 10}_seconds,{value:.4f}\n"
+
+
+KINDS: dict[str, Callable[[int], Iterator[str]]] = {
+    kind.__name__: kind
+    for kind in (exported, kubectl, plain, json_logs, logfmt, loki_answer, metrics)
+}
+
+
+def measure(kind: str, lines: int) -> tuple[float, float, float]:
+    """Seconds, CPU seconds and megabytes."""
+    with tempfile.TemporaryDirectory() as home:
+        data, report = Path(home, "checkout.txt"), Path(home, "report.json")
+        with data.open("w") as file:
+            file.writelines(KINDS[kind](lines))
+        command = [sys.executable, "-m", "opsagent", "investigate", "what broke?", "--no-model"]
+        command += ["--from", str(data), "--tz", "UTC", "--format", "json", "--output", str(report)]
+        env = os.environ | {"OPSAGENT_HOME": home}
+        started = time.perf_counter()
+        process = subprocess.Popen(command, stderr=subprocess.DEVNULL, cwd=home, env=env)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - started
+        found = {} if status else json.loads(report.read_text())
+    if not found or found["degraded"] or [s["service"] for s in found["suspects"]] != ["checkout"]:
+        sys.exit(f"{kind}: the run failed, or missed the incident")
+    megabytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+    return seconds, usage.ru_utime + usage.ru_stime, megabytes
+
+
+def within(kind: str, lines: int, most_seconds: float, most_megabytes: float) -> list[float]:
+    """The seconds and megabytes, or nothing where they are over the budget."""
+    seconds, cpu, megabytes = measure(kind, lines)
+    passed = seconds <= most_seconds and megabytes <= most_megabytes
+    print(
+        f"{kind:12}{lines:11,} lines {seconds:5.1f} s (CPU {cpu:.1f}, budget {most_seconds:.0f})  "
+        f"peak {megabytes:.0f} MB (budget {most_megabytes:.0f})  "
+        + ("ok" if passed else "OVER BUDGET"),
+        flush=True,
+    )
+    return [seconds, megabytes] if passed else []
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=KINDS, action="append", help="one kind; repeatable")
+    parser.add_argument("--ten-times", action="store_true", help="also 10,000,000 lines (3 GB)")
+    options, missed = parser.parse_args(), False
+    for kind in options.only or KINDS:
+        used = within(kind, LINES, MOST_SECONDS, MOST_MEGABYTES)
+        if used and options.ten_times:
+            used = within(kind, 10 * LINES, used[0] * MOST_TIME_GROWTH, used[1] * MOST_MEMORY_GROWTH)
+        missed |= not used
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

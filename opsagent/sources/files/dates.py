@@ -1,0 +1,140 @@
+"""Reads the times of one file, however they are spelled."""
+
+import math
+import re
+from collections.abc import Callable, Iterable
+from datetime import datetime, timedelta, timezone, tzinfo
+from functools import cached_property, lru_cache
+
+from opsagent.domain.text import one_line
+from opsagent.domain.time import DAY
+from opsagent.sources.files.rejects import AmbiguousError
+
+# Anything else is more likely a counter, an offset or a typing error than a time.
+_EARLIEST, _LATEST = 1e8, 1e10
+MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+ZONE_HOURS = {
+    "Z": 0, "UTC": 0, "GMT": 0, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "JST": 9,
+    "EST": -5, "EDT": -4, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7,
+}
+_CLOCK = re.compile(
+    r"(?:[T_:]|,? +(?:at |- )?)(\d\d?):(\d\d)(?::(\d\d)(?:[.,](\d+))?)?\s?([AP]M)?"
+    r" ?([A-Z]{1,5})? ?(?:([-+])(\d\d?):?(\d\d)?)?(?: [A-Z]{3,5})?( \d{4})?$"
+)
+_WEEKDAY = re.compile(r"^(?:MON|TUE|WED|THU|FRI|SAT|SUN)[A-Z]*,? +")
+_DATE_PART = re.compile(r"(\d+)(?:ST|ND|RD|TH)?|([A-Z]+)")
+_YEAR_LAST = re.compile(r"(?<![\d/-])(\d\d?)[/-](\d\d?)[/-](?:\d\d){1,2},?[ T]+\d\d?:\d\d")
+
+
+class Dates:
+    def __init__(
+        self, zone: tzinfo, written: float, lines: Callable[[], Iterable[str]] = tuple
+    ) -> None:
+        """`written` dates times that have no year. `lines` may show if the day comes first."""
+        self.assumed_years: set[int] = set()
+        self._zone, self._written, self._lines = zone, written, lines
+        self._day = lru_cache(maxsize=256)(self._read_day)
+
+    def read(self, value: object) -> float:
+        """Raises ValueError."""
+        try:
+            if isinstance(value, str) and (":" in value or "T" in value or "-" in value):
+                instant = self._calendar_time(value)
+            else:
+                instant = _unix_time(value)
+        except AmbiguousError:
+            raise
+        except (TypeError, ValueError, OverflowError):
+            instant = math.nan
+        if not _EARLIEST <= instant < _LATEST:
+            raise ValueError(f"{one_line(str(value), 40)!r} is not a date and time")
+        return instant
+
+    def _calendar_time(self, text: str) -> float:
+        try:
+            moment = datetime.fromisoformat(text)
+        except ValueError:
+            return self._spelled_out(text.strip().upper())
+        return (moment if moment.tzinfo else moment.replace(tzinfo=self._zone)).timestamp()
+
+    def _spelled_out(self, text: str) -> float:
+        if len(text) > 80 or not (clock := _CLOCK.search(text)):
+            return datetime.fromisoformat(text).replace(tzinfo=self._zone).timestamp()
+        hours, minutes, seconds, fraction, half, name, sign, ahead, odd, year = clock.groups()
+        day = self._day(text[: clock.start()] + (year or ""))
+        hour = int(hours) % 12 + 12 * (half == "PM") if half else int(hours)
+        if sign:
+            zone = _fixed_zone(int(sign + "1") * (int(ahead) * 60 + int(odd or 0)))
+        else:
+            zone = _fixed_zone(ZONE_HOURS[name] * 60) if name in ZONE_HOURS else self._zone
+        micros = int(fraction[:6].ljust(6, "0")) if fraction else 0
+        moment = datetime(*day, hour, int(minutes), int(seconds or 0), micros, zone)
+        if name and zone is self._zone and name != moment.tzname():
+            raise AmbiguousError(
+                f"{name} may be one of several time zones", "Give the one meant with --tz."
+            )
+        return moment.timestamp()
+
+    def _read_day(self, text: str) -> tuple[int, int, int]:
+        parts = _DATE_PART.findall(_WEEKDAY.sub("", text))
+        digits = [number for number, _ in parts if number]
+        numbers = list(map(int, digits))
+        match [MONTHS.index(word[:3].lower()) + 1 for _, word in parts if word], numbers:
+            case [month], [day]:
+                return self._in_latest_year(month, day)
+            case [], [month_and_day] if len(digits[0]) == 4:  # klog's
+                return self._in_latest_year(*divmod(month_and_day, 100))
+            case ([month], [year, day]) | ([], [year, month, day]) if len(digits[0]) == 4:
+                return year, month, day
+            case [month], [day, year]:
+                return _full(year), month, day
+            case [], [first, second, year]:
+                day_first = "." in text or self._is_day_first(first, second, text)
+                return (_full(year), second, first) if day_first else (_full(year), first, second)
+        raise ValueError(text)
+
+    def _in_latest_year(self, month: int, day: int) -> tuple[int, int, int]:
+        # A day's grace, as the writer's zone may be ahead.
+        latest = datetime.fromtimestamp(self._written + DAY, self._zone)
+        year = latest.year - ((month, day) > (latest.month, latest.day))
+        self.assumed_years.add(year)
+        return year, month, day
+
+    def _is_day_first(self, first: int, second: int, text: str) -> bool:
+        if first == second or min(first, second) > 12:
+            return True
+        if self._day_comes_first is None and max(first, second) <= 12:
+            raise AmbiguousError(
+                f"{text} may have the day or the month first, and no other line settles it",
+                "Write the dates year first, as in 2026-04-03.",
+            )
+        return first > 12 if self._day_comes_first is None else self._day_comes_first
+
+    @cached_property
+    def _day_comes_first(self) -> bool | None:
+        for line in self._lines():
+            if date := _YEAR_LAST.search(line):
+                first, second = int(date[1]), int(date[2])
+                if (first > 12) != (second > 12):
+                    return first > 12
+        return None
+
+
+def _unix_time(value: object) -> float:
+    if isinstance(value, str) and "," in value:  # a spreadsheet's grouping or decimal comma
+        value = value.replace(",", "" if value.count(",") > 1 else ".")
+        if "E" in value.upper():
+            raise ValueError("rounded away by a spreadsheet")
+    instant = float(value)  # type: ignore[arg-type]
+    while _LATEST * 10 <= instant < 1e19:
+        instant /= 1000
+    return instant
+
+
+@lru_cache(maxsize=64)
+def _fixed_zone(minutes: int) -> tzinfo:
+    return timezone(timedelta(minutes=minutes))
+
+
+def _full(year: int) -> int:
+    return year + 2000 if year < 100 else year

@@ -1,0 +1,106 @@
+"""Holds parsed log entries in chunks of arrays, so that no file is parsed twice."""
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opsagent.domain.time import Span
+from opsagent.sources.files.limits import check_series
+from opsagent.sources.files.logs.kinds import grades
+from opsagent.sources.files.owners import Owner
+from opsagent.sources.files.shelf import Shelf, Slot
+
+Entry = tuple[float, int, str]  # the time, the origin's number, the text
+_ROW = np.dtype([("time", "f8"), ("origin", "u4"), ("end", "u4"), ("grade", "u1")])
+_CHUNK_BYTES = 2_000_000
+_BYTES_BESIDE_TEXT = 100
+_SEPARATOR = b"\xff"  # never part of UTF-8
+
+
+class Origin(NamedTuple):
+    owner: Owner
+    stream: str  # tells replicas apart
+
+
+class Chunk:
+    def __init__(self, shelf: Shelf, rows: Slot, text: Slot) -> None:
+        self.rows = np.frombuffer(shelf.get(rows), _ROW)
+        self._shelf, self._text = shelf, text
+
+    @cached_property
+    def _joined(self) -> bytes:
+        return self._shelf.get(self._text)
+
+    def _bounds(self, indices: NDArray[np.intp]) -> Iterator[tuple[int, int]]:
+        ends = self.rows["end"]
+        starts = np.where(indices > 0, ends[indices - 1] + 1, 0)
+        return zip(starts.tolist(), ends[indices].tolist(), strict=True)
+
+    def holding(self, text: str, indices: NDArray[np.intp]) -> NDArray[np.intp]:
+        needle = text.encode(errors="surrogatepass")
+        if not len(indices) or needle not in self._joined:
+            return indices[:0]
+        find = self._joined.find
+        return indices[[find(needle, start, end) >= 0 for start, end in self._bounds(indices)]]
+
+    def texts(self, indices: NDArray[np.intp]) -> list[str]:
+        return [self._joined[a:b].decode(errors="surrogatepass") for a, b in self._bounds(indices)]
+
+
+class Spool:
+    def __init__(self) -> None:
+        self.origins: dict[Origin, int] = {}
+        self.entries = 0
+        self._shelf = Shelf()
+        self._index: list[tuple[Span, Slot, Slot]] = []
+        self._waiting: list[Entry] = []
+        self._waiting_bytes = 0
+        self._first, self._last = np.empty(0), np.empty(0)  # by origin
+
+    def number_of(self, origin: Origin, file_name: str) -> int:
+        check_series(len(self.origins), file_name)
+        return self.origins.setdefault(origin, len(self.origins))
+
+    def add(self, time: float, origin: int, text: str) -> None:
+        self.extend([(time, origin, text)])
+
+    def extend(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            self._waiting.append(entry)
+            self._waiting_bytes += len(entry[2]) + _BYTES_BESIDE_TEXT
+            if self._waiting_bytes > _CHUNK_BYTES:
+                self.flush()
+
+    def flush(self) -> None:
+        if not self._waiting:
+            return
+        texts = [entry[2] for entry in self._waiting]
+        encoded = [text.encode("utf-8", "surrogatepass") for text in texts]
+        joined = _SEPARATOR.join(encoded)
+        ends = np.cumsum(np.fromiter(map(len, encoded), np.intp) + 1) - 1
+        times = np.array([entry[0] for entry in self._waiting])
+        origins = np.array([entry[1] for entry in self._waiting])
+        rows = np.empty(len(texts), _ROW)
+        rows["time"], rows["origin"], rows["end"] = times, origins, ends
+        rows["grade"] = grades(texts, joined, ends)
+        span = Span(float(times.min()), float(times.max()))
+        self._index.append((span, self._shelf.put(rows.tobytes()), self._shelf.put(joined)))
+        new = np.full(len(self.origins) - len(self._first), np.inf)
+        self._first, self._last = np.append(self._first, new), np.append(self._last, -new)
+        np.minimum.at(self._first, origins, times)
+        np.maximum.at(self._last, origins, times)
+        self.entries += len(texts)
+        self._waiting, self._waiting_bytes = [], 0
+
+    def spans(self) -> Iterator[tuple[Owner, Span]]:
+        for origin, first, last in zip(self.origins, self._first, self._last, strict=False):
+            if first <= last:
+                yield origin.owner, Span(float(first), float(last))
+
+    def chunks(self, span: Span) -> Iterator[Chunk]:
+        for own, rows, text in self._index:
+            if own.overlaps(span):
+                yield Chunk(self._shelf, rows, text)

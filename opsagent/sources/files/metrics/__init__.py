@@ -1,0 +1,1 @@
+"""Metric files of any layout, turned into rates and gauges."""

@@ -1,0 +1,50 @@
+"""CSV with one sample a row."""
+
+from functools import lru_cache
+
+from opsagent.domain.evidence import Gap
+from opsagent.domain.units import Unit
+from opsagent.sources.files.dates import Dates
+from opsagent.sources.files.metrics.numbers import Numbers
+from opsagent.sources.files.metrics.store import Key, SampleStore
+from opsagent.sources.files.owners import Owner, normal
+from opsagent.sources.files.rejects import Rejects
+from opsagent.sources.files.rows import Table
+
+_COLUMNS = ("time", "service", "metric", "value")
+_FIX = "Each row needs a date and time, a service, a metric and a number such as 0.25."
+
+
+def is_long(table: Table) -> bool:
+    return set(_COLUMNS) <= set(_names(table))
+
+
+def read_long(table: Table, dates: Dates, store: SampleStore) -> list[Gap]:
+    names = _names(table)
+    time, service, metric, value = positions = [names.index(column) for column in _COLUMNS]
+    namespace = names.index("namespace") if "namespace" in names else None
+    numbers = Numbers(table.delimiter, lambda: table.cells([value]))
+    instant, key = lru_cache(maxsize=4096)(dates.read), lru_cache(maxsize=65536)(_key)
+    rejects, read = Rejects(table.source), 0
+    for line_number, row in table.rows(rejects, max(*positions, namespace or 0) + 1):
+        try:
+            moment = instant(row[time].strip())
+            number, unit = numbers.read(row[value].strip())
+            within = "" if namespace is None else row[namespace]
+            store.add(key(row[service], within, row[metric], unit), moment, number)
+            read += 1
+        except ValueError as error:
+            if not table.is_filler(row):
+                rejects.add(line_number, error)
+    return rejects.notes(read, _FIX)
+
+
+def _names(table: Table) -> list[str]:
+    names = table.names
+    return names if "time" in names else [n.replace("timestamp", "time") for n in names]
+
+
+def _key(service: str, namespace: str, metric: str, unit: Unit | None) -> Key:
+    if not (service.strip() and metric.strip()):
+        raise ValueError("the service or the metric is missing")
+    return Key(Owner(normal(service), normal(namespace)), normal(metric), unit)

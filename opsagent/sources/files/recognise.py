@@ -1,0 +1,135 @@
+"""Finds out what each path given to --from holds."""
+
+import re
+from collections.abc import Iterator, Sequence
+from datetime import UTC
+from enum import Enum, auto
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from opsagent.domain.errors import UsageError
+from opsagent.sources.files.calls import holds_calls
+from opsagent.sources.files.dates import Dates
+from opsagent.sources.files.inputs import STDIN, Input, unreadable
+from opsagent.sources.files.limits import check_nesting
+from opsagent.sources.files.logs.layouts import Layouts
+from opsagent.sources.files.logs.records import TIME_KEYS, Records
+from opsagent.sources.files.logs.spool import Spool
+from opsagent.sources.files.metrics.long import is_long
+from opsagent.sources.files.metrics.wide import is_wide
+from opsagent.sources.files.owners import Owner
+from opsagent.sources.files.rejects import AmbiguousError
+from opsagent.sources.files.rows import Table, find_table
+
+FORMATS = (
+    "--from reads logs with a date and time on each entry (for kubectl logs, add --timestamps; "
+    "for logcli, leave out -o raw), saved Prometheus and Loki answers, Grafana's CSV, and CSV "
+    "with the columns time,service,metric,value or caller,callee; gzipped or not."
+)
+_LINES_FOR_A_HEADER, _LINES_FOR_A_TIME, _MOST_LINES_LOOKED_AT = 10, 500, 5000
+_ANSWER = re.compile(
+    r'(?i)\s*+\{(?:[^\n]|\n\s){0,500}?(?:"resultType"|"errorType"|"(?:result|streams)"\s*:\s*\[\s*'
+    r'\{\s*"(?:metric|stream|values)")|\s*+\[?\s*+\{\s*+"(?:metric|stream)"\s*:\s*\{'
+)
+_ARRAY_OF_RECORDS = re.compile(rf'(?is)\s*+\[\s*+\{{.{{0,2000}}?"(?:{"|".join(TIME_KEYS)})"\s*:')
+_NAMED_AS_LOG = re.compile(r"(?i)\.(?:log|jsonl|ndjson)(?:[.-]|$)")
+
+
+class Format(Enum):
+    LONG = auto()
+    WIDE = auto()
+    CALLS = auto()
+    ANSWER = auto()
+    LOGS = auto()
+    EMPTY = auto()
+    OTHER = auto()
+
+
+class Found(NamedTuple):
+    source: Input
+    format: Format
+    table: Table | None = None
+
+
+def recognise(paths: Sequence[Path], skipped: list[str]) -> list[Found]:
+    """Each file once, however often it is named. Strangers in a folder are added to `skipped`."""
+    found: dict[Path, Found | None] = {}
+    for path, in_folder in _files(paths):
+        identity = path if path == STDIN else path.resolve()
+        if identity not in found or not (in_folder or found[identity]):
+            found[identity] = _in_folder(path) if in_folder else _named(path)
+    skipped += [path.name for path, one in found.items() if not one]
+    return [one for one in found.values() if one]
+
+
+def _files(paths: Sequence[Path]) -> Iterator[tuple[Path, bool]]:
+    for path in paths:
+        try:
+            inside = sorted(path.iterdir()) if path != STDIN and path.is_dir() else None
+        except OSError as error:
+            raise unreadable(path, error) from error
+        if inside is None:
+            yield path, False
+        else:
+            yield from ((file, True) for file in inside if not file.name.startswith("."))
+
+
+def _named(path: Path) -> Found:
+    found = _recognised(Input(path), trusted=True)
+    if found.format is Format.OTHER:
+        raise UsageError(f"{found.source.name} is in no known format.", FORMATS)
+    return found
+
+
+def _in_folder(path: Path) -> Found | None:
+    """A stranger's file is skipped. One that is named as ours must be readable, or data is lost."""
+    if not path.is_file():
+        return None
+    if path.name.lower().removesuffix(".gz") in ("metrics.csv", "logs.jsonl"):
+        return _named(path)
+    named_as_log = bool(_NAMED_AS_LOG.search(path.name))
+    try:
+        found = _recognised(Input(path), trusted=named_as_log)
+    except UsageError:
+        if named_as_log:
+            raise
+        return None
+    return None if found.format is Format.OTHER else found
+
+
+def _recognised(source: Input, *, trusted: bool) -> Found:
+    start = next(source.blocks(), "")
+    first_line = start.lstrip().partition("\n")[0]
+    is_record = '"line"' in first_line[:500] and '"values"' not in first_line
+    if (_ANSWER.match(start) and not is_record) or _ARRAY_OF_RECORDS.match(start):
+        return Found(source, Format.ANSWER)
+    numbered = enumerate(islice(source.lines(), _MOST_LINES_LOOKED_AT), 1)
+    filled = ((number, line[:100_000]) for number, line in numbered if line.strip(" \t,;"))
+    if not (head := list(islice(filled, _LINES_FOR_A_TIME))):
+        return Found(source, Format.OTHER if any(map(str.strip, source.lines())) else Format.EMPTY)
+    for file_format, fits in (
+        (Format.LONG, is_long),
+        (Format.CALLS, holds_calls),
+        (Format.WIDE, is_wide),
+    ):
+        if table := find_table(source, head[:_LINES_FOR_A_HEADER], fits):
+            return Found(source, file_format, table)
+    # Notes may quote a log line or two; a log is mostly made of them.
+    least = 1 if trusted else max(2, len(head) / 4)
+    return Found(source, Format.LOGS if _timed_lines(source, head) >= least else Format.OTHER)
+
+
+def _timed_lines(source: Input, head: list[tuple[int, str]]) -> int:
+    dates, owner = Dates(UTC, source.modified), Owner("")
+    layouts = Layouts(owner, dates, Records(source.name, owner, dates, Spool()))
+    timed = 0
+    for number, line in head:
+        if line[0] == "{":
+            check_nesting(line, source.name, number)
+        try:
+            timed += bool(layouts.read(line.lstrip() if line.lstrip()[:2] == '{"' else line or " "))
+        except ValueError as error:
+            # A record with a bad time is still a record, and reading it will say what is wrong.
+            timed += isinstance(error, AmbiguousError) or '"time"' in line
+    return timed
