@@ -82,7 +82,8 @@ def metrics(lines: int) -> Iterator[str]:
         step, series = divmod(index, 100)
         hurt = series % 10 == 0 and index > 0.75 * lines
         value = chance.gauss(2 if hurt else 0.2, 0.01)
-        yield f"{START + step},{SERVICES[series % 10]},latency_p9{series // 10}_seconds,{value:.4f}\n"
+        name = f"latency_p9{series // 10}_seconds"
+        yield f"{START + step},{SERVICES[series % 10]},{name},{value:.4f}\n"
 
 
 KINDS: dict[str, Callable[[int], Iterator[str]]] = {
@@ -132,7 +133,9 @@ def main() -> int:
     for kind in options.only or KINDS:
         used = within(kind, LINES, MOST_SECONDS, MOST_MEGABYTES)
         if used and options.ten_times:
-            used = within(kind, 10 * LINES, used[0] * MOST_TIME_GROWTH, used[1] * MOST_MEMORY_GROWTH)
+            used = within(
+                kind, 10 * LINES, used[0] * MOST_TIME_GROWTH, used[1] * MOST_MEMORY_GROWTH
+            )
         missed |= not used
     return int(missed)
 

@@ -90,7 +90,9 @@ class AnswerReader:
 
     def _series(self, fields: dict[str, Any], values: Iterable[Any]) -> None:
         given = fields.get("stream", fields.get("metric"))
-        labels = {k.lower(): str(v) for k, v in given.items()} if isinstance(given, dict) else {}
+        labels = (
+            {k.lower(): str(v) for k, v in given.items() if v} if isinstance(given, dict) else {}
+        )
         if "stream" in fields:
             origin = self._records.origin_of(labels)
             self._spool.extend(

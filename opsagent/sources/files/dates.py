@@ -2,9 +2,12 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime, timedelta, timezone, tzinfo
 from functools import cached_property, lru_cache
+from itertools import repeat
+from operator import contains
+from typing import Any
 
 from opsagent.domain.text import one_line
 from opsagent.domain.time import DAY
@@ -14,8 +17,20 @@ from opsagent.sources.files.rejects import AmbiguousError
 _EARLIEST, _LATEST = 1e8, 1e10
 MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 ZONE_HOURS = {
-    "Z": 0, "UTC": 0, "GMT": 0, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "JST": 9,
-    "EST": -5, "EDT": -4, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7,
+    "Z": 0,
+    "UTC": 0,
+    "GMT": 0,
+    "CET": 1,
+    "CEST": 2,
+    "EET": 2,
+    "EEST": 3,
+    "JST": 9,
+    "EST": -5,
+    "EDT": -4,
+    "MST": -7,
+    "MDT": -6,
+    "PST": -8,
+    "PDT": -7,
 }
 _CLOCK = re.compile(
     r"(?:[T_:]|,? +(?:at |- )?)(\d\d?):(\d\d)(?::(\d\d)(?:[.,](\d+))?)?\s?([AP]M)?"
@@ -50,16 +65,38 @@ class Dates:
             raise ValueError(f"{one_line(str(value), 40)!r} is not a date and time")
         return instant
 
+    def read_all(self, values: Sequence[Any]) -> list[float]:
+        """As `read` for each, but quicker where all are Unix seconds or all are ISO."""
+        try:
+            if set(map(type, values)) <= {float, int}:
+                times = list(map(float, values))
+            else:
+                times = self._iso_times(values)
+            if min(times) >= _EARLIEST and max(times) < _LATEST and math.isfinite(sum(times)):
+                return times
+        except (TypeError, ValueError, OverflowError):
+            pass
+        return list(map(self.read, values))
+
+    def _iso_times(self, values: Sequence[str]) -> list[float]:
+        if not all(map(contains, values, repeat(":"))):  # bare digits can pass for an ISO date
+            raise ValueError("no clock time")
+        combine, zone = datetime.combine, self._zone
+        return [
+            (moment if moment.tzinfo else combine(moment, moment.time(), zone)).timestamp()
+            for moment in map(datetime.fromisoformat, values)
+        ]
+
     def _calendar_time(self, text: str) -> float:
         try:
             moment = datetime.fromisoformat(text)
         except ValueError:
-            return self._spelled_out(text.strip().upper())
-        return (moment if moment.tzinfo else moment.replace(tzinfo=self._zone)).timestamp()
+            return self._spelled_out(" ".join(text.split()).upper())
+        return datetime.combine(moment, moment.time(), moment.tzinfo or self._zone).timestamp()
 
     def _spelled_out(self, text: str) -> float:
         if len(text) > 80 or not (clock := _CLOCK.search(text)):
-            return datetime.fromisoformat(text).replace(tzinfo=self._zone).timestamp()
+            raise ValueError(text)
         hours, minutes, seconds, fraction, half, name, sign, ahead, odd, year = clock.groups()
         day = self._day(text[: clock.start()] + (year or ""))
         hour = int(hours) % 12 + 12 * (half == "PM") if half else int(hours)
@@ -68,8 +105,8 @@ class Dates:
         else:
             zone = _fixed_zone(ZONE_HOURS[name] * 60) if name in ZONE_HOURS else self._zone
         micros = int(fraction[:6].ljust(6, "0")) if fraction else 0
-        moment = datetime(*day, hour, int(minutes), int(seconds or 0), micros, zone)
-        if name and zone is self._zone and name != moment.tzname():
+        moment = datetime(*day, hour, int(minutes), int(seconds or 0), micros, tzinfo=zone)
+        if name and not sign and name not in (*ZONE_HOURS, moment.tzname()):
             raise AmbiguousError(
                 f"{name} may be one of several time zones", "Give the one meant with --tz."
             )
@@ -126,9 +163,11 @@ def _unix_time(value: object) -> float:
         if "E" in value.upper():
             raise ValueError("rounded away by a spreadsheet")
     instant = float(value)  # type: ignore[arg-type]
-    while _LATEST * 10 <= instant < 1e19:
-        instant /= 1000
-    return instant
+    if not _LATEST * 10 <= instant < 1e19:
+        return instant
+    # Nanoseconds have more digits than a float.
+    exact = int(value) if isinstance(value, int | str) and str(value).isdigit() else instant
+    return exact / (10**3 if instant < 1e14 else 10**6 if instant < 1e17 else 10**9)
 
 
 @lru_cache(maxsize=64)

@@ -14,6 +14,7 @@ from opsagent.sources.files.answers import AnswerReader
 from opsagent.sources.files.calls import read_calls
 from opsagent.sources.files.dates import Dates
 from opsagent.sources.files.inputs import Input
+from opsagent.sources.files.logs.batches import Batches
 from opsagent.sources.files.logs.entries import FIX, Entries
 from opsagent.sources.files.logs.layouts import Layouts
 from opsagent.sources.files.logs.records import Records
@@ -48,7 +49,8 @@ def open_files(
         read.add(found, owners.get(found.source, Owner(UNNAMED)))
     if not (read.metric_files or read.log_files):
         given = listed(["standard input" if str(path) == "-" else str(path) for path in paths])
-        raise UsageError(f"No metrics or logs in {given}.", FORMATS)
+        why = " ".join(note.text for note in read.notes[:3])
+        raise UsageError(f"No metrics or logs in {given}. {why}".strip(), FORMATS)
     if skipped:
         strangers = f"{counted(len(skipped), 'file')} in no known format: {listed(skipped)}"
         read.notes.append(Gap(text=f"Skipped {strangers}."))
@@ -104,8 +106,9 @@ class _Reading:
         if file_format is Format.ANSWER:
             return AnswerReader(source, dates, records, self.spool, self.store).read()
         rejects = Rejects(source)
-        entries = Entries(Layouts(owner, dates, records), rejects)
-        self.spool.extend(entries.read(source.lines()))
+        layouts = Layouts(owner, dates, records)
+        entries = Entries(layouts, Batches(layouts, dates, records), rejects)
+        self.spool.extend(entries.read(source.line_batches()))
         return rejects.notes(entries.lines_read, FIX)
 
 

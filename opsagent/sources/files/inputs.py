@@ -71,9 +71,9 @@ class Input:
 
     def lines(self) -> Iterator[str]:
         """Without their ends."""
-        return chain.from_iterable(self._line_batches())
+        return chain.from_iterable(self.line_batches())
 
-    def _line_batches(self) -> Iterator[list[str]]:
+    def line_batches(self) -> Iterator[list[str]]:
         rest, passed = "", 0
         for block in self.blocks():
             lines = (rest + block).split("\n")

@@ -29,9 +29,11 @@ FORMATS = (
 )
 _LINES_FOR_A_HEADER, _LINES_FOR_A_TIME, _MOST_LINES_LOOKED_AT = 10, 500, 5000
 _ANSWER = re.compile(
-    r'(?i)\s*+\{(?:[^\n]|\n\s){0,500}?(?:"resultType"|"errorType"|"(?:result|streams)"\s*:\s*\[\s*'
-    r'\{\s*"(?:metric|stream|values)")|\s*+\[?\s*+\{\s*+"(?:metric|stream)"\s*:\s*\{'
+    r'(?i)\s*+\{(?:[^\n]|\n\s){0,500}?(?:"resultType"|"errorType"|"data"\s*:\s*\{\s*"stats"'
+    r'|"(?:result|streams)"\s*:\s*\[\s*\{\s*"(?:metric|stream|values)")'
+    r'|\s*+\[?\s*+\{\s*+"(?:metric|stream)"\s*:\s*\{'
 )
+_RECORD = re.compile(rf'(?i)\s*+\{{[^{{\n]*?"(?:{"|".join(TIME_KEYS)})" ?:')
 _ARRAY_OF_RECORDS = re.compile(rf'(?is)\s*+\[\s*+\{{.{{0,2000}}?"(?:{"|".join(TIME_KEYS)})"\s*:')
 _NAMED_AS_LOG = re.compile(r"(?i)\.(?:log|jsonl|ndjson)(?:[.-]|$)")
 
@@ -100,9 +102,7 @@ def _in_folder(path: Path) -> Found | None:
 
 def _recognised(source: Input, *, trusted: bool) -> Found:
     start = next(source.blocks(), "")
-    first_line = start.lstrip().partition("\n")[0]
-    is_record = '"line"' in first_line[:500] and '"values"' not in first_line
-    if (_ANSWER.match(start) and not is_record) or _ARRAY_OF_RECORDS.match(start):
+    if (_ANSWER.match(start) and not _RECORD.match(start)) or _ARRAY_OF_RECORDS.match(start):
         return Found(source, Format.ANSWER)
     numbered = enumerate(islice(source.lines(), _MOST_LINES_LOOKED_AT), 1)
     filled = ((number, line[:100_000]) for number, line in numbered if line.strip(" \t,;"))
@@ -115,6 +115,8 @@ def _recognised(source: Input, *, trusted: bool) -> Found:
     ):
         if table := find_table(source, head[:_LINES_FOR_A_HEADER], fits):
             return Found(source, file_format, table)
+    if find_table(source, head[:1], lambda table: "time" in table.names):
+        return Found(source, Format.OTHER)  # its rows begin with times, but are no log lines
     # Notes may quote a log line or two; a log is mostly made of them.
     least = 1 if trusted else max(2, len(head) / 4)
     return Found(source, Format.LOGS if _timed_lines(source, head) >= least else Format.OTHER)

@@ -1,13 +1,10 @@
 import gzip
-import json
-from datetime import UTC, datetime
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from opsagent.sources.files.reading import read_time
 
-from opsagent.sources.files import jsonl
+from opsagent.sources.files import shelf
+from opsagent.sources.files.logs import spool
+from opsagent.sources.files.metrics import store
 
 
 @pytest.fixture
@@ -56,9 +53,11 @@ def test_files_can_be_named_one_by_one_and_count_once(export, findings):
     assert findings(*export.iterdir(), export) == findings()
 
 
-def test_logs_too_large_to_keep_are_streamed_to_the_same_findings(findings, monkeypatch):
+def test_data_too_large_for_memory_gives_the_same_findings(findings, monkeypatch):
     kept = findings()
-    monkeypatch.setattr(jsonl, "_MOST_KEPT_BYTES", 1000)
+    monkeypatch.setattr(shelf, "_MOST_BYTES_IN_MEMORY", 1000)
+    monkeypatch.setattr(spool, "_CHUNK_BYTES", 9000)
+    monkeypatch.setattr(store, "_MOST_WAITING", 500)
 
     assert findings() == kept
 
@@ -113,6 +112,24 @@ def test_a_file_with_many_bad_lines_cannot_show_health(investigate, telemetry):
         ("a.csv", b"caller,callee\na,b\n", "No metrics or logs in"),
         ("a.gz", gzip.compress(b"time,service,metric,value\n" * 99)[:-9], "cut off or damaged"),
         ("a.jsonl", b"x" * 1_000_001, "line of over 1,000,000 characters"),
+        (
+            "a.gz",
+            gzip.compress(b"2026-02-10T12:00:00Z " + (b" " * 9999 + b"\n") * 1700),
+            "200 times",
+        ),
+        ("a.jsonl", b'{"time":' + b"[" * 5000, "line 1: JSON nested over 100 levels"),
+        ("a.json", b'{"data":{"resultType":' + b"[" * 5000, "line 1: JSON nested over 100"),
+        (
+            "a.json",
+            b'{"data":{"resultType":"matrix",\n"result":[{"met',
+            "line 2: the JSON is cut off",
+        ),
+        ("a.json", b'{"status":"error","errorType":"bad_data","error":"no (\\n"}', "error: no ("),
+        ("a.json", b'[{"metric":{},"value":[1770724800,"1"]}]', "Save the answer of query_range"),
+        ("a.log", b"INFO no time here\n", "add --timestamps"),
+        ("a.log", b"\n03/04/2026 12:00:00 INFO up\n", "line 2: 03/04/2026 may have the day or"),
+        ("cpu.csv", b'Time,api\n1770724800,"1,234"\n', "line 2: 1,234 may have a decimal or"),
+        ("cpu.csv", b"Time,api\n2026-02-10 12:00 IST,1\n", "line 2: IST may be one of several"),
         ("missing", None, "No such file"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -126,24 +143,3 @@ def test_an_unreadable_file_is_a_usage_error(investigate, home, name, content, s
     assert (run.code, run.out) == (2, "")
     assert name in run.err
     assert said in run.err
-
-
-@given(st.integers(10**9, 4 * 10**9), st.sampled_from([1, 10**3, 10**6, 10**9]))
-def test_a_time_reads_the_same_in_any_unit_and_as_iso(seconds, scale):
-    assert read_time(str(seconds * scale), UTC) == pytest.approx(seconds, abs=1e-3)
-    assert read_time(datetime.fromtimestamp(seconds, UTC).isoformat(), UTC) == seconds
-
-
-anything = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.just([])
-
-
-@given(
-    st.fixed_dictionaries({"time": anything | st.just(2e9), "service": anything, "line": anything})
-)
-def test_any_record_is_read_or_refused_with_a_reason(record):
-    try:
-        line = jsonl.read_record(json.dumps(record), UTC)
-    except ValueError:
-        return
-    assert (line.service, line.text) == (record["service"].strip(), record["line"])
-    assert 1e8 <= line.time < 1e10

@@ -1,15 +1,16 @@
 """Turns the lines of a log file into entries: a line with a time, and those that go with it."""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain, groupby, islice, pairwise
+from itertools import chain, count, groupby, islice, pairwise
 
 from opsagent.analysis.logs.levels import is_kind
 from opsagent.analysis.logs.traces import Part, part_of_trace
 from opsagent.domain.logs import LineKind
 from opsagent.sources.files.limits import MOST_NESTING, check_nesting
+from opsagent.sources.files.logs.batches import Batches
 from opsagent.sources.files.logs.layouts import Layouts
 from opsagent.sources.files.logs.spool import Entry
-from opsagent.sources.files.rejects import Rejects
+from opsagent.sources.files.rejects import AmbiguousError, Rejects
 
 FIX = "Each entry needs a date and time: use kubectl logs --timestamps, or logcli without -o raw."
 # Past this, the lines that follow make a new entry at the same time.
@@ -19,48 +20,67 @@ _LOOKAHEAD = 200
 
 
 class Entries:
-    def __init__(self, layouts: Layouts, rejects: Rejects) -> None:
+    def __init__(self, layouts: Layouts, batches: Batches, rejects: Rejects) -> None:
         self.lines_read = 0
-        self._layouts, self._rejects = layouts, rejects
-        self._in_trace = False
+        self._layouts, self._batches, self._rejects = layouts, batches, rejects
+        self._last: Entry | None = None  # still open to further lines
+        self._among_json = self._in_trace = False
+        self._blank = 0
 
-    def read(self, lines: Iterable[str]) -> Iterator[Entry]:
-        entries = self._joined(lines)
+    def read(self, batches: Iterable[list[str]]) -> Iterator[Entry]:
+        entries = self._joined(batches)
         start = list(islice(entries, _LOOKAHEAD))
         steps = [later[0] - earlier[0] for earlier, later in pairwise(start)]
         if steps and max(steps) <= 0 and min(steps) < 0:
             return _ties_reversed(chain(start, entries))
         return chain(start, entries)
 
-    def _joined(self, lines: Iterable[str]) -> Iterator[Entry]:
-        layouts, name = self._layouts, self._rejects.source.name
-        last: Entry | None = None
-        last_line, blank, number = "", 0, 0
-        for number, line in enumerate(lines, 1):
-            if not line or line.isspace() or (line[4:5] == "/" and layouts.is_chatter(line)):
-                blank += 1
-                continue
-            if len(line) > 2 * MOST_NESTING and line[0] == "{":
-                check_nesting(line, name, number)
-            was_cut, layouts.unfinished = layouts.unfinished, False
-            try:
-                entry = layouts.read(line)
-            except ValueError as error:
-                entry = None
-                if not (last and last_line[0] != "{" and line[0] == "{"):
-                    self._rejects.add(number, error)
-                    continue
-            if entry is None:
-                done, last = self._without_time(number, line, last, last_line[:1] == "{")
-            elif was_cut and last and len(last[2]) < _MOST_ENTRY_CHARACTERS:
-                done, last = None, (last[0], last[1], last[2] + entry[2])
+    def _joined(self, batches: Iterable[list[str]]) -> Iterator[Entry]:
+        number = 0
+        for lines in batches:
+            self._check_nesting(lines, number)
+            entries = self._batches.read(lines)
+            if lines and all(entries) and not self._layouts.unfinished:
+                yield from filter(None, [self._last, *entries[:-1]])
+                self._open(entries[-1], lines[-1])
             else:
-                done, last, last_line, self._in_trace = last, entry, line, False
-            if done:
-                yield done
-        if last:
-            yield last
-        self.lines_read = number - blank - self._rejects.count
+                yield from filter(None, map(self._take, count(number + 1), lines, entries))
+            number += len(lines)
+        if self._last:
+            yield self._last
+        self.lines_read = number - self._blank - self._rejects.count
+
+    def _check_nesting(self, lines: list[str], passed: int) -> None:
+        if max(map(len, lines), default=0) > MOST_NESTING:
+            for number, line in enumerate(lines, passed + 1):
+                if line[:1] == "{" and (line.find("{", 1) > 0 or "[" in line):
+                    check_nesting(line, self._rejects.source.name, number)
+
+    def _take(self, number: int, line: str, entry: Entry | None) -> Entry | None:
+        """The entry that this line closes, if any."""
+        layouts, last = self._layouts, self._last
+        if not entry and (not line.strip() or (line[4:5] == "/" and layouts.is_chatter(line))):
+            self._blank += 1
+            return None
+        was_cut, layouts.unfinished = layouts.unfinished, False
+        try:
+            entry = entry or layouts.read(line)
+        except ValueError as error:
+            # In a plain log, a brace may just go on with a message.
+            if self._among_json or not last or line[0] != "{" or isinstance(error, AmbiguousError):
+                self._rejects.add(number, error)
+                return None
+        if entry is None:
+            done, self._last = self._without_time(number, line, last, self._among_json)
+            return done
+        if was_cut and last and len(last[2]) < _MOST_ENTRY_CHARACTERS:
+            self._last = last[0], last[1], last[2] + entry[2]
+            return None
+        self._open(entry, line)
+        return last
+
+    def _open(self, entry: Entry | None, line: str) -> None:
+        self._last, self._among_json, self._in_trace = entry, line[0] == "{", False
 
     def _without_time(
         self, number: int, line: str, last: Entry | None, among_json: bool

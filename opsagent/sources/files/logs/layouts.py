@@ -5,7 +5,8 @@ import re
 from functools import lru_cache
 
 from opsagent.sources.files.dates import MONTHS, ZONE_HOURS, Dates
-from opsagent.sources.files.logs.records import SERVICE_KEYS, TIME_KEYS, Records
+from opsagent.sources.files.logs import logfmt
+from opsagent.sources.files.logs.records import CUT_LINE_CHARACTERS, Records
 from opsagent.sources.files.logs.spool import Entry
 from opsagent.sources.files.owners import Owner, read_labels, workload
 
@@ -17,29 +18,23 @@ _STAMP = (
     rf"|(?:[A-Z][a-z][a-z],? )?\d\d?[-/ ]{_MONTH}[-/ ]\d{{4}}[: ]"
     rf"|(?:[A-Z][a-z][a-z] )?{_MONTH} +\d\d?(?:,? \d{{4}})?,? ){_CLOCK}(?: 20\d\d\b)?"
 )
-_LEADING = re.compile(rf"({_STAMP}|1\d{{9}}(?:\.\d++|\d{{3}})?)(?: |$|(?=\t|: |\|))", re.ASCII)
+_LEADING = re.compile(rf"((?>{_STAMP})|1\d{{9}}(?:\.\d++|\d{{3}})?)(?: |$|(?=\t|: |\|))", re.ASCII)
 _KLOG = re.compile(r"[IWEF](\d{4} \d\d:\d\d:\d\d(?:\.\d++)?) ", re.ASCII)
 # After a colour, a level, a client's address or Redis's role; never in the middle of a sentence.
 _EMBEDDED = re.compile(
     rf"(?:\x1b\[[\d;]*+m|<\d++>(?:1 )?|\[?[A-Z]{{1,8}}\]?[:,]? *+|\d++:[A-Z] "
-    rf"|(?:\S++ ){{1,2}}- \S++ )?\[?({_STAMP})(?![,;]\S)",
+    rf"|(?:\S++ ){{1,2}}- \S++ )?\[?((?>{_STAMP}))(?![,;]\S)",
     re.ASCII,
 )
-_VALUE = r'=(?:"([^"]*+)"|(\S++))'
-_TIME_FIELD = re.compile(rf"(?:^| )(?i:{'|'.join(TIME_KEYS[:6])}){_VALUE}", re.ASCII)
-_SERVICE_FIELD = re.compile(rf" (?:{'|'.join(map(re.escape, SERVICE_KEYS))}){_VALUE}")
-_NAMESPACE_FIELD = re.compile(f" namespace{_VALUE}")
-_LOGFMT = re.compile(r"[\w.@]++=", re.ASCII)
-_QUOTED = re.compile(r'"(?:[^"\\]++|\\.)*+"')
 _PREFIX = re.compile(r"\[pod/([^/\] ]++)/([^\] ]++)\] |([a-z][\w.-]*?)[-_](\d++) ++\| ", re.ASCII)
 _LABELS = re.compile(r'(\{(?:\w++="(?:[^"\\]++|\\.)*+"(?:, )?)*+\})( ++|$)')
 _CRI = re.compile(r"std(?:out|err) ([FP])(?: |$)")
 _SYSLOG = re.compile(r"([\w.-]++) ([\w./-]++)(?:\[\d++\])?: ")
-_SYSTEM_LOGS = ("syslog", "messages", "journal", "daemon", "unnamed")
+_SYSTEM_LOGS = ("syslog", "messages", "journal", "daemon")
 _LOGCLI_CHATTER = re.compile(
     r"[\d/]{10} [\d:]{8} (?:https?://\S+/loki/api/|Common labels: (\{.*\})$|Ignoring labels)"
 )
-_decode = json.JSONDecoder(strict=False).raw_decode
+decode_json = json.JSONDecoder(strict=False).raw_decode
 
 
 class Layouts:
@@ -56,6 +51,12 @@ class Layouts:
         self._label_width = 1 << 20
         self._labelled = lru_cache(maxsize=4096)(self._origin_of_labels)
         self._named = lru_cache(maxsize=4096)(self._origin_of_name)
+        self._prefixed = lru_cache(maxsize=4096)(self.origin_of_prefix)
+
+    @property
+    def is_ordinary(self) -> bool:
+        """Whether a line can be read with no regard to the lines before it or the file's name."""
+        return not (self.is_logcli or self._is_system_log)
 
     def read(self, line: str) -> Entry | None:
         """None where the line has no time of its own. Raises ValueError."""
@@ -65,9 +66,11 @@ class Layouts:
             return self._after_stamp(self._dates.read(stamp[1]), line[stamp.end() :])
         if prefix := _PREFIX.match(line):
             return self._after_prefix(prefix, line[prefix.end() :])
-        if _LOGFMT.match(line) and (field := _field(_TIME_FIELD, line)):
-            return self._dates.read(field), self._origin_of_fields(line), line
-        if stamp := _KLOG.match(line) or _EMBEDDED.match(line):
+        if logfmt.OPENING.match(line) and (field := logfmt.TIME.of_each(line)[0]):
+            names = logfmt.SERVICE.of_each(line) + logfmt.NAMESPACE.of_each(line)
+            return self._dates.read(field), self.origin_of_fields(*names), line
+        # Text that was copied from a web page may have no-break spaces.
+        if stamp := _KLOG.match(line) or _EMBEDDED.match(line.replace("\xa0", " ")):
             return self._dates.read(stamp[1]), self._own, line
         return None
 
@@ -83,7 +86,7 @@ class Layouts:
 
     def _json(self, line: str) -> Entry:
         try:
-            record, end = _decode(line)
+            record, end = decode_json(line)
         except (ValueError, RecursionError):
             raise ValueError("not valid JSON") from None
         if end < len(line) and line[end:].strip(" \t,"):
@@ -92,7 +95,9 @@ class Layouts:
             record["labels"] = self._common | labels
         entry = self._records.read(record, line)
         if "log" in record and "stream" in record:  # Docker's
-            self.unfinished = len(entry[2]) > 4000 and not str(record["log"]).endswith("\n")
+            self.unfinished = len(entry[2]) > CUT_LINE_CHARACTERS and not str(
+                record["log"]
+            ).endswith("\n")
         return entry
 
     def _after_stamp(self, time: float, text: str) -> Entry:
@@ -108,37 +113,28 @@ class Layouts:
             if labels.end(1) < self._label_width < start:
                 start = self._label_width
             return time, self._labelled(labels[1]), text[start:]
-        if self._is_system_log and (syslog := _SYSLOG.match(text)) and syslog[1].islower():
+        if self._is_system_log and (syslog := _SYSLOG.match(text)):
             return time, self._named(syslog[2], "", syslog[1]), text[syslog.end() :]
         return time, self._own, text
 
     def _after_prefix(self, prefix: re.Match[str], text: str) -> Entry | None:
-        pod, container, name, replica = prefix.groups()
-        origin = self._named(workload(pod) if pod else name, "", f"{pod} {container} {replica}")
+        origin = self._prefixed(prefix[0])
         if text and not _PREFIX.match(text) and (entry := self.read(text)):
             return entry[0], origin if entry[1] == self._own else entry[1], entry[2]
         self.prefixed = origin, text
         return None
 
-    def _origin_of_fields(self, line: str) -> int:
-        if not (service := _field(_SERVICE_FIELD, f" {line}")):
+    def origin_of_prefix(self, text: str) -> int:
+        if not (prefix := _PREFIX.match(text)):
             return self._own
-        return self._named(service, _field(_NAMESPACE_FIELD, f" {line}"), "")
+        pod, container, name, replica = prefix.groups()
+        return self._named(workload(pod) if pod else name, "", f"{pod} {container} {replica}")
+
+    def origin_of_fields(self, service: str, namespace: str) -> int:
+        return self._named(service, namespace, "") if service else self._own
 
     def _origin_of_labels(self, text: str) -> int:
         return self._records.origin_of(self._common | read_labels(text))
 
     def _origin_of_name(self, name: str, namespace: str, replica: str) -> int:
         return self._records.origin_of({"service": name, "namespace": namespace, "pod": replica})
-
-
-def _field(pattern: re.Pattern[str], line: str) -> str:
-    """The value of the first such field that is not inside a quoted message."""
-    start = 0
-    while field := pattern.search(line, start):
-        before = line[: field.start()]
-        if '"' not in before or '"' not in _QUOTED.sub("", before):
-            return field[1] or field[2] or ""
-        if not (start := line.find('" ', field.start()) + 1) or start > 4096:
-            break
-    return ""

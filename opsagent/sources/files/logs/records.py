@@ -22,6 +22,8 @@ TIME_KEYS = (
 )
 # Fewer than a stream's labels: in a record, `component` or `job` is seldom a service.
 SERVICE_KEYS = ("service", "service_name", "service.name", "servicename", "app", "application")
+# Docker cuts lines at 16 KB, and a character takes up to four bytes.
+CUT_LINE_CHARACTERS = 4000
 _LABEL_SETS = ("labels", "fields", "kubernetes", "resource", "attrs")
 _MESSAGE_KEYS = ("msg", "message", "level", "severity")
 _REPLICA_LABELS = (*POD_LABELS, "container", "container_name", "instance", "host", "filename")
@@ -63,6 +65,25 @@ class Records:
             raise ValueError(f'needs text in "{service_key}"')
         labels = _flat(record, context) if context else ()
         return time, self._origin(service, labels), text
+
+    def read_alike(self, records: list[Any], written: list[str]) -> list[Entry]:
+        """As `read` for each. Raises ValueError unless all have one simple layout."""
+        if set(map(type, records)) != {dict}:
+            raise ValueError("not all are records")
+        [(time_key, text_key, service_key, context)] = set(map(_layout, set(map(tuple, records))))
+        texts = [record[text_key] for record in records] if text_key else written
+        services = [record[service_key] if service_key else "" for record in records]
+        if time_key is None or {*map(type, texts), *map(type, services)} != {str}:
+            raise ValueError("a field is missing or is not text")
+        if service_key and not all(map(str.strip, set(services))):
+            raise ValueError("a service is blank")
+        if text_key == "log":
+            if max(map(len, texts)) > CUT_LINE_CHARACTERS:
+                raise ValueError("a line may have been cut")
+            texts = [text.rstrip("\r\n") for text in texts]
+        times = self._dates.read_all([record[time_key] for record in records])
+        labels = [_flat(record, context) if context else () for record in records]
+        return list(zip(times, map(self._origin, services, labels), texts, strict=True))
 
     def origin_of(self, labels: Mapping[str, str]) -> int:
         namespace = first_of(labels, NAMESPACE_LABELS)

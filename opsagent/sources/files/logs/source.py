@@ -79,7 +79,7 @@ def _passing(
     rows = chunk.rows
     inside = np.flatnonzero((rows["time"] >= span.start) & (rows["time"] < span.end))
     graded = inside[rows["grade"][inside] >= GRADES[line_filter.kind]]
-    indices = graded[origins[rows["origin"][graded]]]
+    indices: NDArray[np.intp] = graded[origins[rows["origin"][graded]]]
     for text in line_filter.contains:
         indices = chunk.holding(text, indices)
     return indices

@@ -68,11 +68,14 @@ class Spool:
         self.extend([(time, origin, text)])
 
     def extend(self, entries: Iterable[Entry]) -> None:
+        size = self._waiting_bytes
         for entry in entries:
             self._waiting.append(entry)
-            self._waiting_bytes += len(entry[2]) + _BYTES_BESIDE_TEXT
-            if self._waiting_bytes > _CHUNK_BYTES:
+            size += len(entry[2]) + _BYTES_BESIDE_TEXT
+            if size > _CHUNK_BYTES:
                 self.flush()
+                size = 0
+        self._waiting_bytes = size
 
     def flush(self) -> None:
         if not self._waiting:

@@ -40,15 +40,15 @@ def climbs(series: Iterable[Samples]) -> bool:
 
 def common_grid(all_times: Iterable[Floats]) -> Floats:
     """The times themselves after a range query; one for each step where scrapes are staggered."""
-    union, steps = np.empty(0), []
+    union, steps, longest = np.empty(0), [], 0
     for times in all_times:
-        union = np.union1d(union, times)
+        union, longest = np.union1d(union, times), max(longest, len(times))
         if len(times) > 1:
             steps.append(step_of(times))
-    if not steps:
+    if not steps or len(union) < 1.5 * longest:
         return union
     cells = np.floor((union - union[0]) / min(steps) + 1e-6)
-    return union[np.append(np.diff(cells) > 0, True)]
+    return union[np.flatnonzero(np.append(np.diff(cells) > 0, True))]
 
 
 def combined(series: Iterable[Samples], grid: Floats, how: np.ufunc = np.add) -> Floats:
@@ -79,4 +79,5 @@ def quantile(share: float, buckets: Mapping[float, Floats]) -> Floats:
     upper = np.maximum((counts >= rank).argmax(axis=0), 1)
     below, above = counts[upper - 1, at], counts[upper, at]
     lower: Floats = edges[upper - 1]
-    return lower + (edges[upper] - lower) * ratio(rank - below, above - below)
+    width: Floats = edges[upper] - lower
+    return lower + width * ratio(rank - below, above - below)

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterable
 from functools import cached_property
+from unicodedata import normalize
 
 from opsagent.domain.text import one_line
 from opsagent.domain.time import DAY, HOUR, MINUTE
@@ -25,8 +26,19 @@ _SIZES = {
     **{f"{prefix}iB": 1024.0**power for power, prefix in enumerate("KMGTP", 1)},
 }
 _DURATIONS = {
-    "ns": 1e-9, "µs": 1e-6, "μs": 1e-6, "us": 1e-6, "ms": 1e-3, "s": 1, "min": MINUTE,
-    "mins": MINUTE, "hour": HOUR, "hours": HOUR, "h": HOUR, "day": DAY, "days": DAY,
+    "ns": 1e-9,
+    "µs": 1e-6,
+    "μs": 1e-6,
+    "us": 1e-6,
+    "ms": 1e-3,
+    "s": 1,
+    "min": MINUTE,
+    "mins": MINUTE,
+    "hour": HOUR,
+    "hours": HOUR,
+    "h": HOUR,
+    "day": DAY,
+    "days": DAY,
 }
 _MULTIPLES = {"": 1.0, "K": 1e3, "k": 1e3, "M": 1e6, "Mil": 1e6, "Bil": 1e9}
 _RATES = {
@@ -62,7 +74,7 @@ class Numbers:
                 pass
         if text.lower() in _NO_SAMPLE:
             return math.nan, None
-        parts = _FORMATTED.fullmatch(text.replace("−", "-").removeprefix("'"))
+        parts = _FORMATTED.fullmatch(normalize("NFKC", text).replace("−", "-").removeprefix("'"))
         if parts and (found := _UNITS.get("".join(parts[3].split()))):
             digits = _SPACERS.sub("", parts[1])
             if mark := self._mark_in(digits):

@@ -19,8 +19,8 @@ def title_of(source: Input) -> str:
 
 def legend_key(legend: str, title: str) -> Key:
     if selector := _SELECTOR.fullmatch(legend):
-        name = {"__name__": selector[1]} if selector[1] else {}
-        return series_key(read_labels(selector[2]) | name, title)
+        named = {"__name__": selector[1]} if selector[1] else {}
+        return series_key(read_labels(selector[2]) | named, title)
     if not meaning_of(title) and meaning_of(legend):
         # A table of one service, with a metric in each column.
         return Key(Owner(plain_name(title), guessed=True), legend)

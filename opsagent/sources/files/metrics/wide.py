@@ -1,10 +1,11 @@
 """CSV with a column of times and a column for each series, as Grafana exports it."""
 
+import math
 from functools import cache
 from itertools import islice
 
 from opsagent.domain.evidence import Gap
-from opsagent.domain.units import Unit
+from opsagent.domain.units import Unit, listed
 from opsagent.sources.files.dates import Dates
 from opsagent.sources.files.metrics.numbers import Numbers
 from opsagent.sources.files.metrics.store import Key, SampleStore
@@ -13,23 +14,15 @@ from opsagent.sources.files.rejects import AmbiguousError, Rejects
 from opsagent.sources.files.rows import Table
 
 _TIME_NAMES = ("time", "timestamp", "datetime", "date")
+_EVENT_NAMES = frozenset(("service", "metric", "message", "line", "level", "trace_id", "span_id"))
 _FIX = "Each row needs a date and time, and numbers such as 0.25 or 12 ms."
 
 
 def is_wide(table: Table) -> bool:
-    """Tables of events have times too, but also a column of words."""
-    if _time_position(table) is None or not (positions := _series_positions(table)):
+    """Tables of events, such as spans, have times and numbers too, but also a service column."""
+    if _time_position(table) is None or not _EVENT_NAMES.isdisjoint(table.names):
         return False
-    numbers = Numbers(table.delimiter)
-    balance = dict.fromkeys(positions, 0)
-    for _, row in islice(table.rows(Rejects(table.source)), 50):
-        for position in positions:
-            try:
-                numbers.read(row[position].strip())
-                balance[position] += 1
-            except ValueError as error:
-                balance[position] += 1 if isinstance(error, AmbiguousError) else -1
-    return min(balance.values()) >= 0
+    return bool(_series_positions(table))
 
 
 def read_wide(table: Table, dates: Dates, store: SampleStore) -> list[Gap]:
@@ -63,7 +56,14 @@ def read_wide(table: Table, dates: Dates, store: SampleStore) -> list[Gap]:
             rejects.add(line_number, problem)
         else:
             read += 1
-    return rejects.notes(read, _FIX)
+    notes = rejects.notes(read, _FIX)
+    names = enumerate(table.header)
+    if words := [
+        n for at, n in names if n and at not in positions and n.lower() not in _TIME_NAMES
+    ]:
+        text = f"Left out columns without numbers in {table.source.short_name}: {listed(words)}."
+        notes.append(Gap(text=text))
+    return notes
 
 
 def _time_position(table: Table) -> int | None:
@@ -71,4 +71,13 @@ def _time_position(table: Table) -> int | None:
 
 
 def _series_positions(table: Table) -> list[int]:
-    return [at for at, name in enumerate(table.names) if name and name not in _TIME_NAMES]
+    """Columns of words, such as remarks, are no series."""
+    numbers = Numbers(table.delimiter)
+    balance = {at: 0 for at, name in enumerate(table.names) if name and name not in _TIME_NAMES}
+    for _, row in islice(table.rows(Rejects(table.source)), 50):
+        for position in balance:
+            try:
+                balance[position] += not math.isnan(numbers.read(row[position].strip())[0])
+            except ValueError as error:
+                balance[position] += 1 if isinstance(error, AmbiguousError) else -1
+    return [position for position, numeric in balance.items() if numeric >= 0]
