@@ -3,12 +3,13 @@
 It must agree with `Layouts` on every line that it takes, and leaves all others to it.
 """
 
+import json
 import re
 from collections.abc import Sequence
 
 from opsagent.sources.files.dates import ZONE_HOURS, Dates
 from opsagent.sources.files.logs import logfmt
-from opsagent.sources.files.logs.layouts import Layouts, decode_json
+from opsagent.sources.files.logs.layouts import Layouts
 from opsagent.sources.files.logs.records import Records
 from opsagent.sources.files.logs.spool import Entry
 
@@ -50,10 +51,11 @@ class Batches:
         return self._timed(stamps, [origins[pair] for pair in names], lines)
 
     def _json(self, lines: list[str]) -> Sequence[Entry | None]:
-        decoded = list(map(decode_json, lines))
-        if [end for _, end in decoded] != list(map(len, lines)):
-            raise ValueError("more than a record on a line")
-        return self._records.read_alike([record for record, _ in decoded], lines)
+        # The newline keeps a string that was cut off from running into the next line.
+        records = json.loads("[" + ",\n".join(lines) + "]")
+        if len(records) != len(lines):
+            raise ValueError("not one record a line")
+        return self._records.read_alike(records, lines)
 
     def _timed(
         self, stamps: Sequence[str], origins: Sequence[int], texts: Sequence[str]

@@ -51,7 +51,7 @@ class Entries:
         self.lines_read = number - self._blank - self._rejects.count
 
     def _check_nesting(self, lines: list[str], passed: int) -> None:
-        if max(map(len, lines), default=0) > MOST_NESTING:
+        if max(map(len, lines), default=0) > 2 * MOST_NESTING:  # or no line can close that many
             for number, line in enumerate(lines, passed + 1):
                 if line[:1] == "{" and (line.find("{", 1) > 0 or "[" in line):
                     check_nesting(line, self._rejects.source.name, number)

@@ -34,7 +34,7 @@ _SYSTEM_LOGS = ("syslog", "messages", "journal", "daemon")
 _LOGCLI_CHATTER = re.compile(
     r"[\d/]{10} [\d:]{8} (?:https?://\S+/loki/api/|Common labels: (\{.*\})$|Ignoring labels)"
 )
-decode_json = json.JSONDecoder(strict=False).raw_decode
+_decode = json.JSONDecoder(strict=False).raw_decode
 
 
 class Layouts:
@@ -86,7 +86,7 @@ class Layouts:
 
     def _json(self, line: str) -> Entry:
         try:
-            record, end = decode_json(line)
+            record, end = _decode(line)
         except (ValueError, RecursionError):
             raise ValueError("not valid JSON") from None
         if end < len(line) and line[end:].strip(" \t,"):

@@ -82,8 +82,12 @@ class Records:
                 raise ValueError("a line may have been cut")
             texts = [text.rstrip("\r\n") for text in texts]
         times = self._dates.read_all([record[time_key] for record in records])
-        labels = [_flat(record, context) if context else () for record in records]
-        return list(zip(times, map(self._origin, services, labels), texts, strict=True))
+        if context:
+            origins = map(self._origin, services, (_flat(record, context) for record in records))
+        else:
+            known = {service: self._origin(service, ()) for service in dict.fromkeys(services)}
+            origins = map(known.__getitem__, services)
+        return list(zip(times, origins, texts, strict=True))
 
     def origin_of(self, labels: Mapping[str, str]) -> int:
         namespace = first_of(labels, NAMESPACE_LABELS)

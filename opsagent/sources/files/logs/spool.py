@@ -17,7 +17,6 @@ Entry = tuple[float, int, str]  # the time, the origin's number, the text
 _ROW = np.dtype([("time", "f8"), ("origin", "u4"), ("end", "u4"), ("grade", "u1")])
 _CHUNK_BYTES = 2_000_000
 _BYTES_BESIDE_TEXT = 100
-_SEPARATOR = b"\xff"  # never part of UTF-8
 
 
 class Origin(NamedTuple):
@@ -81,9 +80,9 @@ class Spool:
         if not self._waiting:
             return
         texts = [entry[2] for entry in self._waiting]
-        encoded = [text.encode("utf-8", "surrogatepass") for text in texts]
-        joined = _SEPARATOR.join(encoded)
-        ends = np.cumsum(np.fromiter(map(len, encoded), np.intp) + 1) - 1
+        joined = "\n".join(texts).encode(errors="surrogatepass")
+        sized = texts if joined.isascii() else [t.encode(errors="surrogatepass") for t in texts]
+        ends = np.cumsum(np.fromiter(map(len, sized), np.intp) + 1) - 1
         times = np.array([entry[0] for entry in self._waiting])
         origins = np.array([entry[1] for entry in self._waiting])
         rows = np.empty(len(texts), _ROW)
