@@ -35,7 +35,8 @@ class Input:
         except OSError as error:
             raise unreadable(path, error) from error
         # Neither standard input nor the shell's <(…) has a name that says anything.
-        self.stem = "" if path == STDIN or path.parent.name in ("fd", "dev") else path.name
+        nameless = path == STDIN or str(path).startswith(("/dev/stdin", "/dev/fd/", "/proc/"))
+        self.stem = "" if nameless else path.name
 
     def _look(self) -> None:
         if self.path == STDIN:

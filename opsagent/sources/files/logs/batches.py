@@ -14,10 +14,10 @@ from opsagent.sources.files.logs.records import Records
 from opsagent.sources.files.logs.spool import Entry
 
 _STAMPED = re.compile(
-    r"^(?:(\[pod/[^/\] \n]++/[^\] \n]++\] )?+"
+    r"(?:(\[pod/[^/\] \n]++/[^\] \n]++\] )?+"
     r"(\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d++)?+(?:Z|[-+]\d\d:\d\d)?+) "
-    rf"(?:std(?:out|err) F |(?!std|\{{[\w}}]|[-+2]\d|(?:[AP]M|{'|'.join(ZONE_HOURS)})\b)))?+(.*)",
-    re.ASCII | re.MULTILINE,
+    rf"(?:std(?:out|err) F |(?!std|\{{[\w}}]|[-+2]\d|(?:[AP]M|{'|'.join(ZONE_HOURS)})\b)))?+(.*+)\n",
+    re.ASCII,
 )
 
 
@@ -40,7 +40,7 @@ class Batches:
             return [None] * len(lines)
 
     def _stamped(self, text: str) -> list[Entry | None]:
-        prefixes, stamps, texts = zip(*_STAMPED.findall(text), strict=True)
+        prefixes, stamps, texts = zip(*_STAMPED.findall(text + "\n"), strict=True)
         origins = {one: self._layouts.origin_of_prefix(one) for one in dict.fromkeys(prefixes)}
         return self._timed(stamps, [origins[prefix] for prefix in prefixes], texts)
 

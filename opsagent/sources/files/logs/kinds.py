@@ -11,7 +11,7 @@ from opsagent.domain.logs import LineKind
 
 # Every error is also trouble, so a line is of each kind up to its own grade.
 GRADES = {LineKind.ALL: 0, LineKind.TROUBLE: 1, LineKind.ERROR: 2}
-_WIDTH = 8
+_WIDTH, _PIECE = 8, 1 << 15
 
 
 def grades(texts: Sequence[str], joined: bytes, ends: NDArray[np.intp]) -> NDArray[np.uint8]:
@@ -28,7 +28,9 @@ def _hint_positions(joined: bytes) -> NDArray[np.intp]:
     openings, by_length = _hints()
     padded = joined + bytes(_WIDTH)
     pairs = np.ndarray(len(joined), "<u2", padded, strides=(1,))
-    positions = np.flatnonzero(openings.take(pairs))
+    # In pieces, as numpy widens each index to eight bytes.
+    pieces = [openings.take(pairs[at : at + _PIECE]) for at in range(0, len(pairs) + 1, _PIECE)]
+    positions = np.flatnonzero(np.concatenate(pieces))
     words = np.ndarray(len(joined), "<u8", padded, strides=(1,))[positions]
     hit = np.zeros(len(positions), bool)
     for length, hints in by_length.items():

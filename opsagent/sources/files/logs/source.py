@@ -53,7 +53,9 @@ class SpooledLogs(LocalLogs):
             for request, origins, lines in zip(requests, wanted, batches, strict=True):
                 # Nothing later than the last line kept can be among the earliest.
                 end = lines[-1].time if lines and len(lines) == request.limit else request.span.end
-                passed = _passing(chunk, Span(request.span.start, end), request.filter, origins)
+                if not chunk.span.overlaps(span := Span(request.span.start, end)):
+                    continue
+                passed = _passing(chunk, span, request.filter, origins)
                 if len(passed):
                     order = np.argsort(chunk.rows["time"][passed], kind="stable")
                     lines += self._lines(chunk, passed[order[: request.limit]])

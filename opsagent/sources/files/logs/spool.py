@@ -25,7 +25,8 @@ class Origin(NamedTuple):
 
 
 class Chunk:
-    def __init__(self, shelf: Shelf, rows: Slot, text: Slot) -> None:
+    def __init__(self, shelf: Shelf, span: Span, rows: Slot, text: Slot) -> None:
+        self.span = span
         self.rows = np.frombuffer(shelf.get(rows), _ROW)
         self._shelf, self._text = shelf, text
 
@@ -105,4 +106,4 @@ class Spool:
     def chunks(self, span: Span) -> Iterator[Chunk]:
         for own, rows, text in self._index:
             if own.overlaps(span):
-                yield Chunk(self._shelf, rows, text)
+                yield Chunk(self._shelf, own, rows, text)

@@ -10,6 +10,7 @@ from opsagent.sources.metric_names import meaning_of
 _GRAFANA_END = re.compile(r"-data(?:-as-[a-z]+)?(?:-\d.*)?$", re.IGNORECASE)
 _SELECTOR = re.compile(r"([A-Za-z_:][\w:]*)?(\{.*\})")
 _STATISTIC = re.compile(r"(?i)(?:^|[ :(-]* \(?)(p\d{2,3}|avg|mean)\)?(?:$| [ :-]*)")
+_STATUS = re.compile(r"[1-5](?:\d\d|xx)")
 _NO_LEGEND = re.compile(r"(?i)value(?: #?\w+)?|[a-z]-series|.*\w\(.*\).*")
 
 
@@ -21,6 +22,8 @@ def legend_key(legend: str, title: str) -> Key:
     if selector := _SELECTOR.fullmatch(legend):
         named = {"__name__": selector[1]} if selector[1] else {}
         return series_key(read_labels(selector[2]) | named, title)
+    if _STATUS.fullmatch(legend):
+        return series_key({"status": legend}, title)
     if not meaning_of(title) and meaning_of(legend):
         # A table of one service, with a metric in each column.
         return Key(Owner(plain_name(title), guessed=True), legend)
