@@ -35,6 +35,7 @@ _ANSWER = re.compile(
 )
 _RECORD = re.compile(rf'(?i)\s*+\{{[^{{\n]*?"(?:{"|".join(TIME_KEYS)})" ?:')
 _ARRAY_OF_RECORDS = re.compile(rf'(?is)\s*+\[\s*+\{{.{{0,2000}}?"(?:{"|".join(TIME_KEYS)})"\s*:')
+_NAMED_AS_TABLE = re.compile(r"(?i)\.[ct]sv(?:\.gz)?$")
 _NAMED_AS_LOG = re.compile(r"(?i)\.(?:log|jsonl|ndjson)(?:[.-]|$)")
 
 
@@ -115,7 +116,10 @@ def _recognised(source: Input, *, trusted: bool) -> Found:
     ):
         if table := find_table(source, head[:_LINES_FOR_A_HEADER], fits):
             return Found(source, file_format, table)
-    if find_table(source, head[:1], lambda table: "time" in table.names):
+    has_header = head[0][1][0] != "{" and find_table(
+        source, head[:1], lambda table: bool({*TIME_KEYS} & {*table.names})
+    )
+    if has_header or _NAMED_AS_TABLE.search(source.stem):
         return Found(source, Format.OTHER)  # its rows begin with times, but are no log lines
     # Notes may quote a log line or two; a log is mostly made of them.
     least = 1 if trusted else max(2, len(head) / 4)

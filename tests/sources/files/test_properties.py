@@ -87,7 +87,18 @@ stamps = st.sampled_from(
 )
 tails = st.lists(
     st.sampled_from(
-        [*' "\t', "stdout F ", "stderr P ", "PM ", "+0100 ", "CET ", '{a="b"} ', "app=c "]
+        [
+            *' "\t',
+            "stdout F ",
+            "stderr P ",
+            "PM ",
+            "    INFO",
+            "2026 ",
+            "+0100 ",
+            "CET ",
+            '{a="b"} ',
+            "app=c ",
+        ]
     ),
     max_size=3,
 ).map("".join)
@@ -100,8 +111,8 @@ FORMS = (
 @settings(quick, max_examples=100)
 @given(st.sampled_from(FORMS), st.lists(st.tuples(stamps, tails), min_size=1, max_size=3))
 def test_a_batch_reads_as_its_lines_do_one_by_one(opened, form, parts):
-    good = [form.lstrip("\tat ") if "\t" in form else form] * 3
-    lines = [one % ("2026-02-10T11:00:00Z", "up") for one in good] + [form % one for one in parts]
+    lines = [form.removeprefix("\tat ") % ("2026-02-10T11:00:00Z", "up")] * 3
+    lines += [form % one for one in parts]
     files = {"api.log": "\n".join(lines) + "\n"}
     together = opened(files)
     with pytest.MonkeyPatch.context() as patch:

@@ -16,7 +16,8 @@ from opsagent.sources.files.logs.spool import Entry
 _STAMPED = re.compile(
     r"(?:(\[pod/[^/\] \n]++/[^\] \n]++\] )?+"
     r"(\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d++)?+(?:Z|[-+]\d\d:\d\d)?+) "
-    rf"(?:std(?:out|err) F |(?!std|\{{[\w}}]|[-+2]\d|(?:[AP]M|{'|'.join(ZONE_HOURS)})\b)))?+(.*+)\n",
+    r"(?:std(?:out|err) F |(?!std|\{[\w}]|[-+]\d| {3,}+[A-Z]"
+    rf"|(?:[AP]M|{'|'.join(ZONE_HOURS)})\b)))?+(.*+)\n",
     re.ASCII,
 )
 

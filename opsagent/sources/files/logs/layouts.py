@@ -14,16 +14,19 @@ _MONTH = f"(?i:{'|'.join(MONTHS)})[a-z]*+"
 _ZONE = rf"(?:Z|[-+]\d\d(?::?\d\d)?| [-+]\d\d:?\d\d| (?:{'|'.join(ZONE_HOURS)})\b)"
 _CLOCK = rf"\d\d?:\d\d(?::\d\d(?:[.,]\d++)?)?(?: ?[AP]M\b)?{_ZONE}?"
 _STAMP = (
-    rf"(?:\d{{4}}[-/.]\d\d?[-/.]\d\d?[Tt _]|\d\d?[-/.]\d\d?[-/.]\d{{4}},? "
+    rf"(?:[A-Z][a-z][a-z] {_MONTH} +\d\d? {_CLOCK} 20\d\d\b"
+    rf"|(?:\d{{4}}[-/.]\d\d?[-/.]\d\d?[Tt _]|\d\d?[-/.]\d\d?[-/.]\d{{4}},? "
     rf"|(?:[A-Z][a-z][a-z],? )?\d\d?[-/ ]{_MONTH}[-/ ]\d{{4}}[: ]"
-    rf"|(?:[A-Z][a-z][a-z] )?{_MONTH} +\d\d?(?:,? \d{{4}})?,? ){_CLOCK}(?: 20\d\d\b)?"
+    rf"|(?:[A-Z][a-z][a-z] )?{_MONTH} +\d\d?(?:,? \d{{4}})?,? ){_CLOCK})"
 )
-_LEADING = re.compile(rf"((?>{_STAMP})|1\d{{9}}(?:\.\d++|\d{{3}})?)(?: |$|(?=\t|: |\|))", re.ASCII)
+# A level that is aligned to the right would look like a stack frame.
+_PADDING = r"(?<!Z) {4,}+(?=(?:ERROR|WARN|INFO|DEBUG|FATAL|CRIT))"
+_LEADING = re.compile(rf"((?>{_STAMP})|1\d{{9}}(?:\.\d++|\d{{3}})?)(?:{_PADDING}| |$)", re.ASCII)
 _KLOG = re.compile(r"[IWEF](\d{4} \d\d:\d\d:\d\d(?:\.\d++)?) ", re.ASCII)
 # After a colour, a level, a client's address or Redis's role; never in the middle of a sentence.
 _EMBEDDED = re.compile(
     rf"(?:\x1b\[[\d;]*+m|<\d++>(?:1 )?|\[?[A-Z]{{1,8}}\]?[:,]? *+|\d++:[A-Z] "
-    rf"|(?:\S++ ){{1,2}}- \S++ )?\[?((?>{_STAMP}))(?![,;]\S)",
+    rf"|(?:\S++ ){{1,2}}- \S++ )?\[?((?>{_STAMP}))",
     re.ASCII,
 )
 _PREFIX = re.compile(r"\[pod/([^/\] ]++)/([^\] ]++)\] |([a-z][\w.-]*?)[-_](\d++) ++\| ", re.ASCII)
