@@ -11,9 +11,10 @@ import time
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import NamedTuple
 
 LINES, MOST_SECONDS, MOST_MEGABYTES = 1_000_000, 10, 300
-# At ten times the lines, against the first run. Noise on a shared machine needs some room.
+# At ten times the lines, against the first run: CPU time, which other work disturbs least.
 MOST_TIME_GROWTH, MOST_MEMORY_GROWTH = 12, 1.25
 START, SECONDS = 1_770_720_000, 7200
 SERVICES = ["checkout", *(f"service-{letter}" for letter in "abcdefghi")]
@@ -92,8 +93,13 @@ KINDS: dict[str, Callable[[int], Iterator[str]]] = {
 }
 
 
-def measure(kind: str, lines: int) -> tuple[float, float, float]:
-    """Seconds, CPU seconds and megabytes."""
+class Run(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    megabytes: float
+
+
+def measure(kind: str, lines: int) -> Run:
     with tempfile.TemporaryDirectory() as home:
         data, report = Path(home, "checkout.txt"), Path(home, "report.json")
         with data.open("w") as file:
@@ -109,20 +115,16 @@ def measure(kind: str, lines: int) -> tuple[float, float, float]:
     if not found or found["degraded"] or [s["service"] for s in found["suspects"]] != ["checkout"]:
         sys.exit(f"{kind}: the run failed, or missed the incident")
     megabytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
-    return seconds, usage.ru_utime + usage.ru_stime, megabytes
+    return Run(seconds, usage.ru_utime + usage.ru_stime, megabytes)
 
 
-def within(kind: str, lines: int, most_seconds: float, most_megabytes: float) -> list[float]:
-    """The seconds and megabytes, or nothing where they are over the budget."""
-    seconds, cpu, megabytes = measure(kind, lines)
-    passed = seconds <= most_seconds and megabytes <= most_megabytes
+def shown(kind: str, lines: int, run: Run, passed: bool) -> bool:
     print(
-        f"{kind:12}{lines:11,} lines {seconds:5.1f} s (CPU {cpu:.1f}, budget {most_seconds:.0f})  "
-        f"peak {megabytes:.0f} MB (budget {most_megabytes:.0f})  "
-        + ("ok" if passed else "OVER BUDGET"),
+        f"{kind:12}{lines:11,} lines {run.seconds:5.1f} s (CPU {run.cpu_seconds:.1f})  "
+        f"peak {run.megabytes:.0f} MB  {'ok' if passed else 'OVER BUDGET'}",
         flush=True,
     )
-    return [seconds, megabytes] if passed else []
+    return passed
 
 
 def main() -> int:
@@ -131,12 +133,14 @@ def main() -> int:
     parser.add_argument("--ten-times", action="store_true", help="also 10,000,000 lines (3 GB)")
     options, missed = parser.parse_args(), False
     for kind in options.only or KINDS:
-        used = within(kind, LINES, MOST_SECONDS, MOST_MEGABYTES)
-        if used and options.ten_times:
-            used = within(
-                kind, 10 * LINES, used[0] * MOST_TIME_GROWTH, used[1] * MOST_MEMORY_GROWTH
-            )
-        missed |= not used
+        once = measure(kind, LINES)
+        within = once.seconds <= MOST_SECONDS and once.megabytes <= MOST_MEGABYTES
+        missed |= not shown(kind, LINES, once, within)
+        if options.ten_times:
+            large = measure(kind, 10 * LINES)
+            linear = large.cpu_seconds <= once.cpu_seconds * MOST_TIME_GROWTH
+            flat = large.megabytes <= once.megabytes * MOST_MEMORY_GROWTH
+            missed |= not shown(kind, 10 * LINES, large, linear and flat)
     return int(missed)
 
 
