@@ -58,7 +58,9 @@ def find_scope(
         if not failures:
             _check_namespaces(request.namespaces, sources.atlas.namespaces_seen(), bool(known))
         known = set(sources.places())
-    plain = {key: place.name for key, place in sources.places().items()}
+    # Files, too, write namesakes as shop/checkout.
+    plain = {key: key.rpartition("/")[2] for key in known if not key.endswith("/")}
+    plain |= {key: place.name for key, place in sources.places().items()}
     names = ServiceNames(known, aliases, plain)
     words = without_times(context.mask(request.question))
     gaps = []

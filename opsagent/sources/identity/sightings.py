@@ -6,9 +6,15 @@ from typing import NamedTuple
 
 from opsagent.sources.identity.spellings import POD_LABELS, name_in, workload_of
 
+# A series belongs to the service named by the first of these labels that it has.
+SERVICE_LABELS = (
+    *("exported_service", "service_name", "application", "exported_job", "app"),
+    *("app_kubernetes_io_name", "app_name", "service", "svc", "microservice", "workload"),
+    *("deployment", "pod", "k8s_pod_name", "kubernetes_pod_name", "component", "container", "job"),
+)
 NAMESPACE_LABELS = (
     *("exported_namespace", "k8s_namespace_name", "namespace", "kubernetes_namespace"),
-    *("namespace_name", "service_namespace"),
+    *("namespace_name", "kubernetes_namespace_name", "service_namespace"),
 )
 _WIDER_LABELS = {
     "cluster": ("cluster", "k8s_cluster_name"),

@@ -9,9 +9,9 @@ from opsagent.sources.quoting import quoted
 # Layouts of calm lines. Loki drops these first, which spares the long rule nearly all the work.
 # The price is an error line that quotes a whole calm one.
 _CALM = (
-    *("  INFO ", " level=info ", '"level":"INFO"', '"level":"info"', " INFO  ", " INFO ["),
+    *("  INFO ", " level=info ", '"level":"INFO",', '"level":"info",', " INFO  ", " INFO ["),
     *("[INFO]", "Z INFO ", "] INFO ", " - INFO - ", '"level":30,', "level=info ts="),
-    *("  DEBUG ", " DEBUG [", " level=debug ", '"level":"debug"'),
+    *("  DEBUG ", " DEBUG [", " level=debug ", '"level":"debug",'),
 )
 # Go prints a class like [^"] by walking all of Unicode, and Loki prints each pattern many times a
 # query. It stops at a letter that has an excluded twin, and the kelvin sign is the twin of K.

@@ -12,15 +12,9 @@ from opsagent.domain.errors import UsageError
 from opsagent.domain.model import Model
 from opsagent.domain.signals import Signal
 from opsagent.domain.units import Unit
-from opsagent.sources.identity.sightings import NAMESPACE_LABELS
+from opsagent.sources.identity.sightings import NAMESPACE_LABELS, SERVICE_LABELS
 from opsagent.sources.prometheus.promql import metrics_in, syntax_error
 
-# A series belongs to the service named by the first of these labels that it has.
-SERVICE_LABELS = (
-    *("exported_service", "service_name", "application", "exported_job", "app"),
-    *("app_kubernetes_io_name", "app_name", "service", "svc", "microservice", "workload"),
-    *("deployment", "pod", "k8s_pod_name", "kubernetes_pod_name", "component", "container", "job"),
-)
 STATUS_LABELS = (
     *("code", "status", "status_code", "statuscode", "http_status", "http_status_code"),
     *("response_code", "http_response_status_code"),

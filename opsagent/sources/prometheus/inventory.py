@@ -10,8 +10,9 @@ from opsagent.domain.threads import side_by_side
 from opsagent.domain.time import Span
 from opsagent.domain.units import counted, listed
 from opsagent.sources.http.server import PARALLEL_QUERIES
+from opsagent.sources.identity.sightings import SERVICE_LABELS
 from opsagent.sources.prometheus.api import PrometheusApi
-from opsagent.sources.prometheus.catalogue import SERVICE_LABELS, STATUS_LABELS, Family
+from opsagent.sources.prometheus.catalogue import STATUS_LABELS, Family
 from opsagent.sources.prometheus.census import Census, CensusTaker
 from opsagent.sources.prometheus.generic import generic_kits, unclaimed
 from opsagent.sources.prometheus.probes import Kit, kits_of

@@ -4,14 +4,15 @@ import re
 from dataclasses import replace
 
 from opsagent.domain.signals import Signal
+from opsagent.domain.time import DAY, HOUR
 from opsagent.domain.units import Unit
 from opsagent.sources.metric_names import Meaning, meaning_of
 from opsagent.sources.prometheus.catalogue import STATUS_LABELS, Family
 from opsagent.sources.prometheus.probes import Kit, Probe, any_slot, total
 from opsagent.sources.prometheus.promql import Dialect
 
-_RATE = re.compile(r"i?rate(?:_?(\d+)([smh]))?")
-_SECONDS = {"s": 1, "m": 60, "h": 3600}
+_RATE = re.compile(r"i?rate(?:_?(\d+)([smhdw]))?")
+_SECONDS = {"s": 1, "m": 60, "h": HOUR, "d": DAY, "w": 7 * DAY}
 _SLOWEST_RATE = 600  # an hour's average would only blur what a shorter rule shows
 _PLATFORM = re.compile(r"apiserver|scheduler|kubelet|etcd|coredns|cluster_quantile|node_|slo")
 _ANY_SERVICE = Family()

@@ -12,10 +12,10 @@ from opsagent.domain.time import Span
 from opsagent.domain.units import Unit
 from opsagent.sources.http.server import Server
 from opsagent.sources.identity.directory import Directory
-from opsagent.sources.identity.sightings import Labelling, with_workloads
+from opsagent.sources.identity.sightings import SERVICE_LABELS, Labelling, with_workloads
 from opsagent.sources.label_filter import Matcher, unusable_notes, usable
 from opsagent.sources.prometheus.api import PrometheusApi
-from opsagent.sources.prometheus.catalogue import SERVICE_LABELS, Family
+from opsagent.sources.prometheus.catalogue import Family
 from opsagent.sources.prometheus.census import Census, CensusTaker
 from opsagent.sources.prometheus.downtime import downtimes
 from opsagent.sources.prometheus.grid import USUAL_SCRAPE, grid_for

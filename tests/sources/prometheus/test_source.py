@@ -230,7 +230,7 @@ def test_secrets_in_a_label_an_error_body_and_a_line_never_reach_the_model(
         else:
             counts = [[onset + 15 * n, "1"] for n in range(-280, 100)]
             line = [str(int(onset) * 10**9), f"ERROR login secret={SECRETS[3]}"]
-            values = counts if "count_over_time" in request.path else [line]
+            values = counts if "_over_time" in request.path else [line]
             result = {"metric": {"app": "api"}, "stream": {"app": "api"}, "values": values}
             request.answer(200, {"status": "success", "data": {"result": [result]}})
 
