@@ -8,6 +8,7 @@ from pathlib import Path
 from zoneinfo import ZoneInfo
 
 from rich.console import Console
+from typer.main import get_group
 from typer.testing import CliRunner
 
 from opsagent import app
@@ -35,9 +36,12 @@ def picture() -> str:
 
 
 def flags() -> str:
-    arguments = ["investigate", "--help"]
-    shown = CliRunner().invoke(command, arguments, prog_name="opsagent", terminal_width=100)
-    return f"# Flags\n\n<!-- Written by `make docs`. -->\n\n```text\n{shown.stdout}```\n"
+    page = "# Flags\n\n<!-- Written by `make docs`. -->\n"
+    for words in [[], *([name] for name in get_group(command).commands)]:
+        arguments = [*words, "--help"]
+        shown = CliRunner().invoke(command, arguments, prog_name="opsagent", terminal_width=100)
+        page += f"\n## {' '.join(['opsagent', *words])}\n\n```text\n{shown.stdout}```\n"
+    return page
 
 
 def schema() -> str:

@@ -16,6 +16,7 @@ from opsagent.domain.text import printable
 class Exit(IntEnum):
     OK = 0
     FAIL_ON = 1
+    FAULT = 1  # `doctor` always fails on one
     USAGE = 2
     NOTHING_TO_JUDGE = 3
     NOT_WRITTEN = 4

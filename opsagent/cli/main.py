@@ -9,17 +9,18 @@ from typing import Annotated
 import typer
 
 from opsagent import __version__
-from opsagent.cli.investigate import EXAMPLES, investigate
+from opsagent.cli import doctor, investigate, services
 
 # Plain help: Rich's takes longer to import than all the rest of --help.
 app = typer.Typer(
     rich_markup_mode=None,
-    add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command(epilog=EXAMPLES)(investigate)
+app.command(epilog=investigate.EXAMPLES)(investigate.investigate)
+app.command(epilog=doctor.EXAMPLES)(doctor.doctor)
+app.command(epilog=services.EXAMPLES)(services.services)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,6 +1,10 @@
-"""The choices that flags offer. Kept light, as --help imports it."""
+"""The flags that commands share, and their choices. Kept light, as --help imports it."""
 
 from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
 
 
 class Format(StrEnum):
@@ -9,7 +13,72 @@ class Format(StrEnum):
     MARKDOWN = "markdown"
 
 
+class PlainFormat(StrEnum):
+    TERMINAL = "terminal"
+    JSON = "json"
+
+
 class FailOn(StrEnum):
     INCIDENT = "incident"
     INCONCLUSIVE = "inconclusive"
     DEGRADED = "degraded"
+
+
+def option(name: str, metavar: str, text: str, **more: Any) -> Any:
+    return Option(name, metavar=metavar, help=text, show_default=False, **more)
+
+
+def _contexts() -> list[str]:
+    from opsagent.settings import context_names
+
+    return context_names()
+
+
+PrometheusFlag = Annotated[str | None, option("--prometheus", "URL", "Where metrics are.")]
+LokiFlag = Annotated[str | None, option("--loki", "URL", "Where logs are.")]
+ContextFlag = Annotated[
+    str | None,
+    option("--context", "NAME", "Use this context of the settings file.", autocompletion=_contexts),
+]
+FromFlag = Annotated[
+    list[Path] | None,
+    option("--from", "PATH", "Read an exported file or folder instead. Repeatable."),
+]
+DemoFlag = Annotated[bool, Option("--demo", help="Read a simulated shop instead.")]
+NamespaceFlag = Annotated[
+    list[str] | None, option("--namespace", "NAME", "Read only this namespace. Repeatable.")
+]
+LabelFlag = Annotated[
+    list[str] | None,
+    option("--label", "MATCHER", "Read only what matches, as in env=prod. Repeatable."),
+]
+AtFlag = Annotated[str | None, option("--at", "TIME", "Look from 15 minutes before to 30 after.")]
+SinceFlag = Annotated[str | None, option("--since", "DURATION", "Look back this far: 10m, 2h, 1d.")]
+StartFlag = Annotated[str | None, option("--start", "TIME", "Where the window starts.")]
+EndFlag = Annotated[str | None, option("--end", "TIME", "Where the window ends.")]
+TzFlag = Annotated[
+    str | None, option("--tz", "ZONE", "Read and show times in this zone, not the machine's.")
+]
+NowFlag = Annotated[str | None, option("--now", "TIME", "Take this as the present.")]
+ModelFlag = Annotated[str | None, option("--model", "NAME", "Use this language model.")]
+NoModelFlag = Annotated[bool, Option("--no-model", help="Use none, even if one is set.")]
+TimeoutFlag = Annotated[
+    float | None, option("--timeout", "SECONDS", "Each task's limit.  [default: 60]")
+]
+PlainFormatFlag = Annotated[
+    PlainFormat, option("--format", "FORMAT", "terminal (the default) or json.")
+]
+
+
+def as_settings(
+    prometheus: str | None,
+    loki: str | None,
+    timeout: float | None,
+    tz: str | None,
+    model: str | None,
+) -> dict[str, object]:
+    """The flags that were given, in the shape of the settings file."""
+    urls = {"prometheus": prometheus, "loki": loki}
+    servers = {name: {"url": url} for name, url in urls.items() if url is not None}
+    others = {"timeout": timeout, "timezone": tz, "model": model}
+    return {**servers, **{name: value for name, value in others.items() if value is not None}}

@@ -1,0 +1,92 @@
+"""`opsagent doctor`. The work is imported only once the flags have been read."""
+
+import sys
+from functools import partial
+from typing import TYPE_CHECKING
+
+import typer
+
+from opsagent.cli import options
+from opsagent.cli.exits import Exit, exiting_cleanly
+from opsagent.cli.options import PlainFormat
+from opsagent.cli.printing import print_out
+from opsagent.domain.errors import UsageError
+
+if TYPE_CHECKING:
+    from opsagent.domain.checkup import Checkup
+
+EXAMPLES = """\b
+Examples:
+  opsagent doctor --prometheus http://localhost:9090 --loki http://localhost:3100
+  opsagent doctor --context prod --no-model --format json
+
+\b
+Exit codes: 0 no fault, 1 a fault, 2 wrong usage or settings, 3 no source has data,
+4 output not written, 70 internal fault, 130 interrupted.
+"""
+
+
+def doctor(
+    prometheus: options.PrometheusFlag = None,
+    loki: options.LokiFlag = None,
+    context: options.ContextFlag = None,
+    namespaces: options.NamespaceFlag = None,
+    labels: options.LabelFlag = None,
+    at: options.AtFlag = None,
+    since: options.SinceFlag = None,
+    start: options.StartFlag = None,
+    end: options.EndFlag = None,
+    tz: options.TzFlag = None,
+    now: options.NowFlag = None,
+    model: options.ModelFlag = None,
+    no_model: options.NoModelFlag = False,
+    output_format: options.PlainFormatFlag = PlainFormat.TERMINAL,
+    timeout: options.TimeoutFlag = None,
+) -> None:
+    """Check the settings, each source and the model, and say how to fix what is missing."""
+    with exiting_cleanly() as stderr:
+        from opsagent import app
+        from opsagent.doctor.checkup import examine, unusable_settings
+        from opsagent.doctor.window import scope_for
+        from opsagent.render.waiting import showing_wait
+        from opsagent.settings import load_settings
+        from opsagent.sources.masking import Masker
+        from opsagent.supervisor.when import TimeFlags, read_now, read_zone
+
+        flags = options.as_settings(prometheus, loki, timeout, tz, "" if no_model else model)
+        stderr.mask = mask = Masker()
+        try:
+            settings = load_settings(flags, context)
+            stderr.mask = mask = app.build_masker(settings)
+            zone = read_zone(settings.timezone or None)
+        except UsageError as error:
+            checkup = unusable_settings(error, mask)
+        else:
+            scope = scope_for(TimeFlags(at, since, start, end), read_now(now, zone), zone)
+            servers = partial(app.live_servers, settings, mask, namespaces or (), labels or ())
+            narrowed = bool(namespaces or labels)
+            with showing_wait("Checking", sys.stderr):
+                checkup = examine(settings, mask, servers, scope, namespaces or (), narrowed)
+        print_out(_rendered(checkup, output_format))
+        raise typer.Exit(_exit_code(checkup))
+
+
+def _rendered(checkup: "Checkup", chosen: PlainFormat) -> str:
+    if chosen is PlainFormat.JSON:
+        from opsagent.render.checkup_json import checkup_json
+
+        return checkup_json(checkup)
+    from opsagent.render.checkup import checkup_text
+
+    return checkup_text(checkup, sys.stdout)
+
+
+def _exit_code(checkup: "Checkup") -> Exit:
+    from opsagent.domain.checkup import Status, Subject
+
+    faults = checkup.having(Status.FAULT)
+    if any(fault.subject is Subject.SETTINGS for fault in faults):
+        return Exit.USAGE
+    if not checkup.has_data:
+        return Exit.NOTHING_TO_JUDGE
+    return Exit.FAULT if faults else Exit.OK

@@ -1,0 +1,44 @@
+"""Says which settings are in use, and which sources they leave out."""
+
+import os
+from collections.abc import Iterator
+
+from opsagent.domain.checkup import Check, Status, Subject
+from opsagent.settings import Settings, context_names
+from opsagent.settings.files import ENV_FILE
+
+
+def check_settings(settings: Settings) -> Iterator[Check]:
+    yield _in_use(settings)
+    if not (settings.prometheus.url or settings.loki.url):
+        fix = (
+            "Give --prometheus URL or --loki URL, set OPSAGENT_PROMETHEUS_URL or "
+            f"OPSAGENT_LOKI_URL, or put url under [prometheus] or [loki] in {settings.file}."
+        )
+        if settings.context:
+            fix = f"Put url under [contexts.{settings.context}.prometheus], or the same for loki."
+        elif contexts := context_names():
+            fix = f"Choose a context with --context: {', '.join(contexts)}."
+        yield Check(Subject.SETTINGS, Status.FAULT, "No source is configured.", fix)
+    elif not settings.prometheus.url:
+        yield _left_out(Subject.METRICS, "Prometheus", settings.context)
+    elif not settings.loki.url:
+        yield _left_out(Subject.LOGS, "Loki", settings.context)
+
+
+def _in_use(settings: Settings) -> Check:
+    there = os.path.isfile(settings.file)  # noqa: PTH113 - never raises, unlike Path's
+    details = [f"Context: {settings.context or 'none'}"]
+    if os.path.isfile(ENV_FILE):  # noqa: PTH113
+        details.append(f"Also read: {ENV_FILE.absolute()}")
+    text = f"Read {settings.file}" if there else f"No file at {settings.file}"
+    return Check(Subject.SETTINGS, Status.OK, text, details=tuple(details))
+
+
+def _left_out(subject: Subject, product: str, context: str | None) -> Check:
+    key = product.lower()
+    if context:
+        fix = f"Put url under [contexts.{context}.{key}] in config.toml."
+    else:
+        fix = f"Give --{key} URL, or set OPSAGENT_{product.upper()}_URL."
+    return Check(subject, Status.NOTE, f"{product} is not configured.", fix)

@@ -1,0 +1,85 @@
+"""Asks every source what it holds, side by side and within one time limit.
+
+Names are matched between the sources as they are; `shown` masks what comes of that.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from opsagent.doctor.probes import Probe
+from opsagent.domain.checkup import LOGS, ListedService, Subject
+from opsagent.domain.deadline import Deadline
+from opsagent.domain.evidence import Call
+from opsagent.domain.scope import Scope
+from opsagent.domain.signals import Signal
+from opsagent.domain.threads import side_by_side
+from opsagent.sources.protocols import Sources
+
+if TYPE_CHECKING:
+    from opsagent.sources.live import Live
+
+SIGNAL_ORDER = (*map(str, Signal), LOGS)
+
+
+@dataclass(frozen=True)
+class Survey:
+    scope: Scope
+    probes: Sequence[Probe]
+    services: tuple[ListedService, ...]
+    calls: frozenset[Call]
+    namespaces: set[str]  # all that were seen, even those that the run leaves out
+
+    def services_in(self, subject: Subject) -> set[str]:
+        own = (probe for probe in self.probes if probe.subject is subject)
+        return {service for probe in own for service in probe.answers.signals}
+
+
+def server_probes(live: "Live", mask: Callable[[str], str]) -> list[Probe]:
+    """One a tenant, so that each gets a verdict of its own."""
+    metrics = [
+        Probe(Sources(metrics=server, atlas=live.directory), mask, tenant, server.labels_used)
+        for tenant, server in live.metrics.items()
+    ]
+    logs = [
+        Probe(Sources(logs=server, atlas=live.directory), mask, tenant, server.labels_used)
+        for tenant, server in live.logs.items()
+    ]
+    return metrics + logs
+
+
+def local_probes(sources: Sources, mask: Callable[[str], str]) -> list[Probe]:
+    parts = [Sources(metrics=sources.metrics), Sources(logs=sources.logs)]
+    probes = [Probe(part, mask) for part in parts if part.all]
+    for probe in probes[:1]:
+        probe.gaps += sources.notes
+    return probes
+
+
+def take_survey(probes: Sequence[Probe], scope: Scope, timeout: float) -> Survey:
+    deadline, span = Deadline(timeout), scope.window
+    # All list their services before any is named. One that hangs leaves the others half the time.
+    side_by_side(lambda probe: probe.list_services(span, timeout / 2), probes, len(probes))
+    left = deadline.remaining
+    side_by_side(lambda probe: probe.measure(span, left), probes, len(probes))
+    if not probes or not (atlas := probes[0].sources.atlas):
+        return Survey(scope, probes, _services(probes), frozenset(), set())
+    return Survey(scope, probes, _services(probes), atlas.calls(), atlas.namespaces_seen())
+
+
+def _services(probes: Sequence[Probe]) -> tuple[ListedService, ...]:
+    signals: defaultdict[str, set[str]] = defaultdict(set)
+    for probe in probes:
+        # A server's index is vague about time, but what a file lists is really there.
+        for service in probe.answers.signals if probe.sources.atlas else probe.answers.listed:
+            signals[service] |= probe.answers.signals.get(service, set())
+    places = probes[0].sources.places() if probes else {}
+    return tuple(
+        ListedService(
+            name,
+            tuple(signal for signal in SIGNAL_ORDER if signal in signals[name]),
+            places[name].labels if name in places else {},
+        )
+        for name in sorted(signals)
+    )

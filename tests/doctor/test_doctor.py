@@ -1,0 +1,208 @@
+import time
+
+import pytest
+
+from opsagent.domain.time import DAY, HOUR
+from tests.support.stand_ins import serving
+from tests.support.telemetry import ONSET as NOW
+
+
+def test_shows_what_each_source_holds(doctor, stack):
+    run = doctor(*stack)
+
+    assert (run.code, run.document["ok"], run.err) == (0, True, "")
+    assert list(run.document) == ["schema_version", "scope", "ok", "checks"]
+    assert run.document["scope"]["start"] == "2026-02-10T11:00:00+00:00"
+    [metrics], [logs] = run.checks("ok", "metrics"), run.checks("ok", "logs")
+    assert list(metrics) == ["subject", "status", "text", "details", "fix", "services"]
+    assert metrics["services"] == ["batch", "cart", "checkout", "search"]
+    assert metrics["details"][1].startswith("Labels: application, namespace (in micrometer")
+    assert metrics["details"][-1] == "Signals: latency (3), errors (3), traffic (3), cpu (1)"
+    assert logs["details"][1:] == ["Labels: service_name, namespace", "1,080 lines counted"]
+    assert [check["subject"] for check in run.checks("note")] == ["model"]
+
+
+@pytest.mark.parametrize(
+    ("words", "services", "fix"),
+    [
+        ("No latency or error signal", ["batch"], "[catalogue]"),
+        ("Only mean latency", ["search"], "buckets"),
+        ("only one of the two", ["batch", "checkout", "checkout-v2"], "service_label"),
+        ("No call edges", [], "[calls]"),
+        ("widgets_painted", [], "[catalogue]"),
+    ],
+)
+def test_says_what_is_missing(doctor, stack, words, services, fix):
+    check = doctor(*stack).saying(words)
+
+    assert (check["status"], check["services"]) == ("warning", services)
+    assert fix in check["fix"]
+
+
+def test_checks_declared_calls(doctor, stack, home):
+    (home / "config.toml").write_text('[calls]\ncheckout = ["cart", "serch"]')
+
+    run = doctor(*stack)
+
+    assert run.saying("[calls]")["services"] == ["serch"]
+    assert "No call edges" not in run.out
+
+
+def test_names_the_logs_over_the_budget(doctor, stack, monkeypatch):
+    monkeypatch.setenv("OPSAGENT_LOKI_SCAN_BUDGET", "60KB")
+
+    run = doctor(*stack)
+
+    assert run.code == 0
+    assert len(run.saying("over the scan budget")["services"]) == 2
+
+
+@pytest.mark.parametrize(("tenants", "working"), [("shpo", 0), ("shop|shpo", 1)])
+def test_an_empty_tenant_is_a_fault(doctor, stack, monkeypatch, tenants, working):
+    monkeypatch.setenv("OPSAGENT_LOKI_TENANT", tenants)
+
+    run = doctor(*stack)
+
+    [fault] = run.checks("fault")
+    assert "no data for tenant shpo" in fault["text"]
+    assert (run.code, len(run.checks("ok", "logs"))) == (1, working)
+
+
+def test_an_empty_window_leaves_nothing_to_judge(doctor, stack):
+    run = doctor(*stack, "--now", NOW + 2 * HOUR)
+
+    assert run.code == 3
+    assert ["has no data" in fault["text"] for fault in run.checks("fault")] == [True, True]
+
+
+def test_warns_of_data_that_stopped(doctor, stack):
+    run = doctor(*stack, "--now", NOW + HOUR / 2)
+
+    stale = [check for check in run.checks("warning") if "has nothing" in check["text"]]
+    assert [check["subject"] for check in stale] == ["metrics", "logs"]
+
+
+def test_a_wrong_namespace_gets_the_nearest(doctor, stack):
+    assert "shop" in doctor(*stack, "--namespace", "shpo").saying("namespace shpo")["fix"]
+
+
+def test_a_dead_source_does_not_hide_the_other(doctor, prometheus, dead):
+    run = doctor("--prometheus", prometheus, "--loki", dead, "--now", NOW)
+
+    [fault] = run.checks("fault")
+    assert (run.code, fault["subject"]) == (1, "logs")
+    assert dead in fault["text"]
+    assert run.checks("ok", "metrics")
+
+
+def test_what_hangs_is_cut_off_at_the_timeout(doctor, prometheus, monkeypatch):
+    with serving(lambda request: request.hang()) as url:
+        monkeypatch.setenv("OPENAI_BASE_URL", url)
+        started = time.monotonic()
+        run = doctor(
+            *("--prometheus", prometheus, "--loki", url, "--model", "slow"),
+            *("--now", NOW, "--timeout", 2),
+        )
+
+    assert time.monotonic() - started < 4
+    assert [fault["subject"] for fault in run.checks("fault")] == ["logs", "model"]
+    assert run.checks("ok", "metrics")
+
+
+def test_600_services_fit_a_screen(opsagent, prometheus):
+    run = opsagent("doctor", "--prometheus", prometheus, "--now", NOW + DAY)
+
+    assert "No latency or error signal for 600 services: svc-000" in run.out
+    assert "Loki is not configured" in run.out
+    assert len(run.out.splitlines()) < 30
+    assert max(map(len, run.out.splitlines())) < 250
+
+
+def test_nothing_configured_is_a_fault(doctor):
+    run = doctor()
+
+    assert (run.code, run.document["scope"]) == (2, None)
+    assert "--prometheus" in run.saying("No source is configured")["fix"]
+
+
+@pytest.mark.parametrize(
+    ("toml", "words"),
+    [
+        ("[lokki]", "line 1 has an unknown key"),
+        ('timezone = "Mars/Base"', "Mars/Base"),
+        ('mask = ["("]', "not a regular expression"),
+        ('[prometheus]\nca_file = "none.pem"', "none.pem"),
+        ("[catalogue.mine]\nduraton = 'x'", "duraton"),
+    ],
+)
+def test_a_settings_error_is_a_finding(doctor, home, dead, toml, words):
+    (home / "config.toml").write_text(toml)
+
+    run = doctor("--prometheus", dead)
+
+    [fault] = run.checks("fault")
+    assert (run.code, fault["subject"]) == (2, "settings")
+    assert words in fault["text"]
+    assert fault["fix"]
+
+
+def test_shows_the_file_and_the_context(doctor, home, prometheus):
+    (home / "config.toml").write_text(f'[contexts.prod.prometheus]\nurl = "{prometheus}"')
+
+    assert "--context: prod" in doctor().saying("No source")["fix"]
+    run = doctor("--context", "prod", "--now", NOW)
+    assert run.saying(str(home / "config.toml"))["details"] == ["Context: prod"]
+    assert "[contexts.prod.loki]" in run.saying("Loki is not configured")["fix"]
+
+
+@pytest.mark.parametrize(
+    ("status", "content", "code"), [(200, "ok", 0), (200, "", 1), (404, "no such model", 1)]
+)
+def test_asks_the_model_once(doctor, prometheus, monkeypatch, status, content, code):
+    asked = []
+
+    def respond(request):
+        asked.append(request.rfile.read(int(request.headers["Content-Length"])))
+        request.answer(status, {"choices": [{"message": {"content": content}}]})
+
+    with serving(respond) as url:
+        monkeypatch.setenv("OPENAI_BASE_URL", url)
+        monkeypatch.setenv("OPSAGENT_MODEL", "tiny")
+        run = doctor("--prometheus", prometheus, "--now", NOW)
+        without = doctor("--prometheus", prometheus, "--now", NOW, "--no-model")
+
+    [request] = asked
+    assert len(request) < 200
+    assert (run.code, without.code) == (code, 0)
+    assert run.checks("fault" if code else "ok", "model")
+
+
+@pytest.mark.parametrize("command", ["doctor", "services"])
+@pytest.mark.parametrize("chosen", ["terminal", "json"])
+def test_credentials_that_servers_echo_are_masked(opsagent, monkeypatch, command, chosen):
+    def echo(request):
+        request.answer(401, f"bad: {request.headers['Authorization'].split()[1]} hunter2hunter2")
+
+    with serving(echo) as url:
+        monkeypatch.setenv("OPSAGENT_LOKI_TOKEN", "hunter3hunter3")
+        monkeypatch.setenv("OPENAI_API_KEY", "hunter4hunter4")
+        monkeypatch.setenv("OPENAI_BASE_URL", url)
+        monkeypatch.setenv("OPSAGENT_MODEL", "tiny")
+        login = url.replace("//", "//me:hunter2hunter2@")
+        run = opsagent(command, "--prometheus", login, "--loki", url, "--format", chosen)
+
+    assert run.code == 3
+    assert "401" in run.out + run.err
+    assert "hunter" not in run.out + run.err
+    assert "bWU6aHVudGVy" not in run.out + run.err
+
+
+@pytest.mark.parametrize("command", ["doctor", "services"])
+def test_names_are_masked_and_stay_text(opsagent, tenanted_loki, home, command):
+    (home / "config.toml").write_text('mask = ["^acme"]\n[loki]\ntenant = "odd"')
+
+    run = opsagent(command, "--loki", tenanted_loki, "--now", NOW)
+
+    assert "[bold]web" in run.out
+    assert "订单" in run.out
+    assert [word for word in ("\x1b", "ann@", "acme") if word in run.out] == []
