@@ -98,6 +98,7 @@ def _show(listing: "Listing", chosen: PlainFormat, stderr: Stderr) -> None:
     as_json = chosen is PlainFormat.JSON
     print_out(listing_json(listing) if as_json else listing_text(listing, heading=on_screen))
     if on_screen or not listing.services:
-        stderr.say(f"{counted(len(listing.services), 'service')} in {listing.scope.describe()}.")
+        total = counted(len(listing.services), "service")
+        stderr.say(f"{total}. Looked at {listing.scope.describe()}.")
     for problem in listing.problems:
         stderr.say(f"{problem.text} {problem.fix}".rstrip())

@@ -21,4 +21,5 @@ def listing_of(
         survey.scope,
         tuple(shown_service(service, mask) for service in survey.services),
         tuple(shown_check(check, mask) for check in dict.fromkeys(checks)),
+        any(probe.error or any(gap.partial for gap in probe.gaps) for probe in survey.probes),
     )

@@ -12,7 +12,6 @@ from opsagent.domain.scope import Scope
 from opsagent.domain.time import MINUTE
 from opsagent.domain.units import counted, duration, listed
 
-VARIABLES = {Subject.METRICS: "OPSAGENT_PROMETHEUS", Subject.LOGS: "OPSAGENT_LOKI"}
 ADD_A_FAMILY = "add a family under [catalogue] in config.toml (see docs/catalogue.md)"
 # Silence counts once it has lasted this long, and for this share of the window.
 _STALE_SECONDS, _STALE_SHARE = 10 * MINUTE, 0.1
@@ -95,12 +94,9 @@ def _labels(probe: Probe) -> Iterator[str]:
 def _where_data_may_be(probe: Probe, narrowed: bool) -> str:
     if not probe.sources.atlas:
         return "Give a time that the data covers, or none."
-    suspects = ["--namespace and --label"] if narrowed else []
-    if probe.tenant:
-        suspects.append(
-            f"the tenant's name (tenant in config.toml, {VARIABLES[probe.subject]}_TENANT)"
-        )
-    fix = f"Check {', '.join([*suspects, 'the address'])}, or look further back with --since 1d."
+    suspects = ["the tenant's name"] if probe.tenant else []
+    suspects += ["the address", *(["--namespace", "--label"] if narrowed else [])]
+    fix = f"Check {listed(suspects)}, or look further back with --since 1d."
     if probe.subject is Subject.METRICS:
         fix += f" If it has metrics under names of your own, {ADD_A_FAMILY}."
     return fix

@@ -62,7 +62,4 @@ class Listing:
     scope: Scope
     services: tuple[ListedService, ...]
     problems: tuple[Check, ...]
-
-    @property
-    def degraded(self) -> bool:
-        return any(check.status is Status.FAULT for check in self.problems)
+    degraded: bool  # a source failed or answered in part, so services may be missing

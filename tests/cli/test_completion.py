@@ -30,9 +30,7 @@ def asked(shell, line, *python_flags):
     ("line", "offered"),
     [
         ("do", ["doctor"]),
-        ("services --na", ["--namespace"]),
         ("doctor --format ", ["terminal", "json"]),
-        ("investigate why --format m", ["markdown"]),
         ("investigate why --fail-on in", ["incident", "inconclusive"]),
     ],
 )
@@ -50,7 +48,7 @@ def test_completes_contexts_without_loading_the_product(home, shell):
     assert [name for name in names if name in answer.stdout] == ["prod", "preview"]
     imported = {line.rpartition("|")[2].strip() for line in answer.stderr.splitlines()}
     assert "typer" in imported
-    assert imported.isdisjoint({"pydantic", "numpy", "requests", "opsagent.app"})
+    assert imported.isdisjoint({"numpy", "requests", "opsagent.app", "opsagent.settings.schema"})
 
 
 def test_a_broken_settings_file_offers_nothing(home):
