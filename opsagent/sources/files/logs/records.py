@@ -7,14 +7,9 @@ from typing import Any, NamedTuple
 
 from opsagent.sources.files.dates import Dates
 from opsagent.sources.files.logs.spool import Entry, Origin, Spool
-from opsagent.sources.files.owners import (
-    NAMESPACE_LABELS,
-    POD_LABELS,
-    Owner,
-    first_of,
-    normal,
-    owner_in,
-)
+from opsagent.sources.files.owners import Owner, first_of, normal, owner_in
+from opsagent.sources.identity.sightings import NAMESPACE_LABELS
+from opsagent.sources.identity.spellings import POD_LABELS
 
 TIME_KEYS = (
     *("time", "timestamp", "@timestamp", "ts", "@t", "t", "asctime", "datetime", "date"),

@@ -24,7 +24,8 @@ from opsagent.sources.files.metrics.meanings import (
     meaning_with,
 )
 from opsagent.sources.files.metrics.store import Key, SampleStore
-from opsagent.sources.files.owners import POD_LABELS, first_of
+from opsagent.sources.files.owners import first_of
+from opsagent.sources.identity.spellings import POD_LABELS
 from opsagent.sources.metric_names import Meaning
 from opsagent.sources.table import Column
 

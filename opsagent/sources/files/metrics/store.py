@@ -9,15 +9,10 @@ import numpy as np
 from opsagent.domain.series import LARGEST_VALUE, Floats
 from opsagent.domain.units import Unit
 from opsagent.sources.files.limits import check_series
-from opsagent.sources.files.owners import (
-    NAMESPACE_LABELS,
-    POD_LABELS,
-    Owner,
-    first_of,
-    owner_in,
-    plain_name,
-)
+from opsagent.sources.files.owners import Owner, first_of, owner_in, plain_name
 from opsagent.sources.files.shelf import Shelf, Slot
+from opsagent.sources.identity.sightings import NAMESPACE_LABELS
+from opsagent.sources.identity.spellings import POD_LABELS
 
 _MOST_WAITING = 1_000_000
 _NOT_A_NAME = ("le", "quantile", "code", "status", "status_code", "method", "uri", "route", "path")
