@@ -12,18 +12,32 @@ from opsagent.settings import Settings
 from opsagent.sources.masked import masked
 from opsagent.sources.masking import Masker
 from opsagent.sources.protocols import Sources
+from opsagent.sources.recording.location import check_vacant, recording_among
+from opsagent.sources.recording.run import RecordedRun
 from opsagent.supervisor.supervisor import Supervisor
 
 if TYPE_CHECKING:
     from opsagent.sources.live import Live
+    from opsagent.sources.recording.recorder import Recorder
 
 
 def build_masker(settings: Settings) -> Masker:
     return Masker(settings.mask, settings.secrets)
 
 
-def build_supervisor(settings: Settings, sources: Sources, mask: Masker) -> Supervisor:
+def build_supervisor(
+    settings: Settings,
+    sources: Sources,
+    mask: Masker,
+    recorder: "Recorder | None" = None,
+    replayed: RecordedRun | None = None,
+) -> Supervisor:
     sources = masked(sources, mask)
+    if recorder:
+        sources = recorder.listening_to(sources)
+    aliases, calls = settings.aliases, settings.calls
+    if replayed:  # this machine's idea of who calls whom must not move a recorded verdict
+        aliases, calls = {**aliases, **replayed.aliases}, {}
     engage = None
     if settings.model:
         from opsagent.llm.client import Client
@@ -32,9 +46,24 @@ def build_supervisor(settings: Settings, sources: Sources, mask: Masker) -> Supe
         skills = settings.skills and settings.skills.expanduser()
         engage = partial(Counsel, Client(settings, mask), skills, settings.timeout, mask)
     workers = installed_workers(sources)
-    return Supervisor(
-        sources, workers, settings.aliases, settings.timeout, mask, engage, settings.calls
-    )
+    record = recorder.keep if recorder else None
+    return Supervisor(sources, workers, aliases, settings.timeout, mask, engage, calls, record)
+
+
+def build_recorder(folder: Path) -> "Recorder":
+    from opsagent.sources.recording.recorder import Recorder
+
+    check_vacant(folder)
+    return Recorder(folder)
+
+
+def recorded_sources(paths: Sequence[Path], mask: Masker) -> tuple[Sources, RecordedRun] | None:
+    """None where the paths hold no recording, and are for `file_sources`."""
+    if not (folder := recording_among(paths)):
+        return None
+    from opsagent.sources.recording.replay import open_recording
+
+    return open_recording(folder, mask)
 
 
 def demo_sources(now: float, zone: ZoneInfo) -> Sources:
@@ -58,6 +87,11 @@ def live_servers(
     settings: Settings, mask: Masker, namespaces: Sequence[str] = (), labels: Sequence[str] = ()
 ) -> "Live":
     if not (settings.prometheus.url or settings.loki.url):
+        if settings.context:
+            raise UsageError(
+                f"There is no source to read in the context {settings.context!r}.",
+                f"Give it a prometheus or loki url in {settings.file}, or choose another context.",
+            )
         raise UsageError(
             "There is no source to read.",
             "Give --prometheus URL or --loki URL (or set OPSAGENT_PROMETHEUS_URL or "

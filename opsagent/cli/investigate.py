@@ -13,6 +13,7 @@ from opsagent.domain.errors import UsageError
 
 if TYPE_CHECKING:
     from opsagent.domain.report import Report
+    from opsagent.sources.recording.run import RecordedRun
 
 EXAMPLES = """\b
 Examples:
@@ -21,7 +22,8 @@ Examples:
 
 \b
 Exit codes: 0 report made, 1 --fail-on matched, 2 wrong usage or out of scope,
-3 nothing to judge from, 4 report not written, 70 internal fault, 130 interrupted.
+3 nothing to judge from, 4 report or recording not written, 70 internal fault,
+130 interrupted.
 """
 
 
@@ -38,7 +40,15 @@ def investigate(
     ] = None,
     paths: Annotated[
         list[Path] | None,
-        _option("--from", "PATH", "Read an exported file or folder instead. Repeatable."),
+        _option(
+            "--from",
+            "PATH",
+            "Read exported files or folders, a recording, or - for standard input. Repeatable.",
+        ),
+    ] = None,
+    record: Annotated[
+        Path | None,
+        _option("--record", "DIR", "Save what the sources answer, for --from to replay."),
     ] = None,
     demo: Annotated[bool, Option("--demo", help="Read a simulated shop instead.")] = False,
     services: Annotated[
@@ -96,7 +106,7 @@ def investigate(
     """Answer a question about an incident: the cause, the evidence, and what to do."""
     with exiting_cleanly() as stderr:
         from opsagent import app
-        from opsagent.cli.output import listening, write
+        from opsagent.cli.output import listening, saving, write
         from opsagent.domain.report import DryRun
         from opsagent.render.reading import showing_reading
         from opsagent.settings import load_settings
@@ -104,11 +114,12 @@ def investigate(
         from opsagent.supervisor.when import TimeFlags, read_now, read_zone
 
         _check(question, demo, bool(paths), bool(prometheus or loki))
-        if (demo or paths) and (namespaces or labels):
+        if record and dry_run:
             raise UsageError(
-                "--namespace and --label narrow the queries to a server, and there is none.",
-                "With --from or --demo, use --service.",
+                "--dry-run runs no task, so --record would have nothing to save.",
+                "Give one of the two.",
             )
+        recorder = app.build_recorder(record) if record else None
         if no_model:
             model = ""
         servers = {"prometheus": _given(url=prometheus), "loki": _given(url=loki)}
@@ -116,29 +127,38 @@ def investigate(
             _given(timeout=timeout, timezone=tz, model=model, **servers), context
         )
         stderr.mask = mask = app.build_masker(settings)
-        zone = read_zone(settings.timezone or None)
+        recorded, replayed = app.recorded_sources(paths or (), mask) or (None, None)
+        if demo or paths:
+            _check_narrowing([*map(mask, namespaces or ())], [*map(mask, labels or ())], replayed)
+        # A recording brings its own zone and clock, which only flags override.
+        zone = replayed.scope.zone if replayed and not tz else read_zone(settings.timezone or None)
         times = TimeFlags(at, since, start, end)
         request = Request(
             question,
-            read_now(now, zone),
+            replayed.now if replayed and now is None else read_now(now, zone),
             zone,
             tuple(services or ()),
             times,
             tuple(namespaces or ()),
+            tuple(labels or ()),
+            replayed,
         )
-        if demo:
+        if recorded:
+            sources = recorded
+        elif demo:
             sources = app.demo_sources(request.now, zone)
         elif paths:
             with showing_reading(sys.stderr) as progress:
                 sources = app.file_sources(paths, zone, request.services, progress)
         else:
-            sources = app.live_servers(settings, mask, request.namespaces, labels or ()).sources
-        supervisor = app.build_supervisor(settings, sources, mask)
+            sources = app.live_servers(settings, mask, request.namespaces, request.labels).sources
+        supervisor = app.build_supervisor(settings, sources, mask, recorder, replayed)
         with listening(audit) as (listener, end_progress):
             run = supervisor.dry_run if dry_run else supervisor.investigate
             report = run(request, listener)
             end_progress()
-            write(report, output_format, output, verbose)
+            with saving(recorder):
+                write(report, output_format, output, verbose)
         if isinstance(report, DryRun):
             raise typer.Exit(Exit.OK if report.tasks else Exit.USAGE)
         on_screen = output_format is Format.TERMINAL and not output and sys.stdout.isatty()
@@ -159,6 +179,19 @@ def _check(question: str, demo: bool, files: bool, servers: bool) -> None:
             "--demo, --from, and --prometheus or --loki are different places to read from.",
             "Give one of the three.",
         )
+
+
+def _check_narrowing(
+    namespaces: list[str], labels: list[str], replayed: "RecordedRun | None"
+) -> None:
+    """Without a server, they may only repeat what a recording was made with."""
+    made_with = (replayed.namespaces, replayed.labels) if replayed else ((), ())
+    for given, recorded in zip((namespaces, labels), made_with, strict=True):
+        if given and set(given) != set(recorded):
+            raise UsageError(
+                "--namespace and --label narrow the queries to a server, and there is none.",
+                "With --from or --demo, use --service.",
+            )
 
 
 def _warn(report: "Report", stderr: Stderr) -> None:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from opsagent.cli.options import Format
 from opsagent.domain.errors import OutputError
@@ -14,6 +14,9 @@ from opsagent.domain.events import Event, Listener
 from opsagent.domain.report import DryRun, Report
 from opsagent.render.audit import AuditLog
 from opsagent.render.progress import showing_progress
+
+if TYPE_CHECKING:
+    from opsagent.sources.recording.recorder import Recorder
 
 
 @contextmanager
@@ -29,6 +32,21 @@ def listening(audit: Path | None) -> Iterator[tuple[Listener, Callable[[], None]
                 listener(event)
 
         yield tell_all, display.close
+
+
+@contextmanager
+def saving(recorder: "Recorder | None") -> Iterator[None]:
+    """Saves before the block writes the report. Neither one's failure costs the other."""
+    try:
+        if recorder:
+            recorder.save()
+    except OutputError as unsaved:
+        try:
+            yield
+        except OutputError as unwritten:
+            raise OutputError(f"{unsaved}\n{unwritten.problem}", unwritten.fix) from unwritten
+        raise
+    yield
 
 
 def write(document: Report | DryRun, chosen: Format, path: Path | None, verbose: bool) -> None:

@@ -1,8 +1,8 @@
 """Works out, in code, which services and which window a question is about."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import wait
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from zoneinfo import ZoneInfo
 
@@ -16,6 +16,7 @@ from opsagent.domain.text import one_line
 from opsagent.domain.time import HOUR, Span
 from opsagent.domain.units import listed
 from opsagent.sources.protocols import Sources
+from opsagent.sources.recording.run import RecordedRun
 from opsagent.supervisor.topic import is_operational
 from opsagent.supervisor.when import AskedTime, TimeFlags, asked_time, without_times
 
@@ -31,6 +32,11 @@ class Request:
     services: tuple[str, ...] = ()
     time: TimeFlags = field(default_factory=TimeFlags)
     namespaces: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()
+    replayed: RecordedRun | None = None
+
+    def time_flags(self, mask: Callable[[str], str]) -> dict[str, str]:
+        return {flag: mask(text) for flag, text in asdict(self.time).items() if text is not None}
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,42 +51,72 @@ class Scoped:
 def find_scope(
     request: Request, sources: Sources, aliases: Mapping[str, str], context: Context
 ) -> Scoped:
-    asked, unreadable = None, None
-    try:
-        asked = asked_time(request.question, request.time, request.now, request.zone)
-    except UsageError as error:
-        if request.time != TimeFlags() or is_operational(request.question, bool(request.services)):
-            raise
-        unreadable = error  # "what is the weather tomorrow?" is out of scope, not a bad time
-    scope = _in_time(asked, request, sources.extent)
+    replayed = request.replayed
+    scope, gaps, unreadable = _when(request, sources.extent, context)
     known, failures = _known_services(sources, scope.with_baseline, context)
     if sources.atlas:
-        if not failures:
+        if not (failures or replayed):
             _check_namespaces(request.namespaces, sources.atlas.namespaces_seen(), bool(known))
         known = set(sources.places())
     plain = {key: place.name for key, place in sources.places().items()}
     names = ServiceNames(known, aliases, plain)
-    words = without_times(context.mask(request.question))
-    gaps = []
+    question = context.mask(request.question)
+    words = without_times(question)
+    same_question = bool(replayed and replayed.asks_the_same(question))
+    confined = bool(request.services or (replayed and same_question and replayed.scope.confined))
+    certain = bool(known) and not failures
     if request.services:
         wanted = [one_line(context.mask(name)) for name in request.services]
-        services = _flagged(wanted, names, certain=bool(known) and not failures)
+        # A service that a narrowed recording lacks may well have had data.
+        services = _flagged(wanted, names, certain and not (replayed and replayed.narrowed))
     else:
         services = names.named_in(words)
-        gaps = [
+        gaps += [
             Gap(text=f"No service is called {name}. The nearest: {listed(names.nearest(name))}.")
-            for name in (names.unknown_in(words) if known and not failures else [])
+            for name in (names.unknown_in(words) if certain and not confined else [])
         ]
     # Where a source did not list its services, any word might be one.
     may_name_one = bool(services or failures)
-    operational = bool(request.services) or is_operational(request.question, may_name_one)
+    operational = confined or same_question or is_operational(request.question, may_name_one)
     if operational and unreadable:
         raise unreadable
     if sources.extent and not sources.extent.overlaps(scope.window):
         covered = scope.describe(sources.extent)
         gaps.append(Gap(text=f"The files cover {covered}. Give a time in that range, or none."))
-    chosen = {"services": tuple(services), "confined": bool(request.services)}
+    if replayed and not request.services:
+        names_others = names.unknown_in(words) or not set(services) <= {*replayed.scope.services}
+        if same_question or not names_others:
+            services, confined = list(replayed.scope.services), replayed.scope.confined
+    chosen = {"services": tuple(services), "confined": confined}
     return Scoped(scope.model_copy(update=chosen), operational, tuple(gaps), names, unreadable)
+
+
+def _when(
+    request: Request, extent: Span | None, context: Context
+) -> tuple[Scope, list[Gap], UsageError | None]:
+    asked, unreadable = None, None
+    try:
+        if not _repeats_recorded_time(request, context):
+            asked = asked_time(request.question, request.time, request.now, request.zone)
+    except UsageError as error:
+        if request.time != TimeFlags() or is_operational(request.question, bool(request.services)):
+            raise
+        unreadable = error  # "what is the weather tomorrow?" is out of scope, not a bad time
+    scope = _in_time(asked, request, extent)
+    if not (replayed := request.replayed):
+        return scope, [], unreadable
+    if not asked:
+        return replayed.scope_in(request.zone.key), [], unreadable
+    return replayed.cut(scope), list(replayed.gaps_in(scope)), unreadable
+
+
+def _repeats_recorded_time(request: Request, context: Context) -> bool:
+    """Then "last night" is the night that was recorded, whatever today's date and zone."""
+    if not (replayed := request.replayed):
+        return False
+    if flags := request.time_flags(context.mask):
+        return flags == replayed.time_flags
+    return replayed.asks_the_same(context.mask(request.question))
 
 
 def _in_time(asked: AskedTime | None, request: Request, extent: Span | None) -> Scope:

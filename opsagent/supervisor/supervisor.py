@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from opsagent.agents.registry import Registry
 from opsagent.agents.report import write_report
+from opsagent.domain.casefile import Casefile
 from opsagent.domain.context import Context
 from opsagent.domain.deadline import Deadline
 from opsagent.domain.diagnosis import Verdict
@@ -15,6 +16,7 @@ from opsagent.domain.evidence import Call, Gap
 from opsagent.domain.plan import Plan, Status, TaskRecord
 from opsagent.domain.report import DryRun, ModelUse, Report
 from opsagent.sources.protocols import Sources
+from opsagent.sources.recording.run import RecordedRun
 from opsagent.supervisor.casefile import assemble
 from opsagent.supervisor.ledger import Ledger
 from opsagent.supervisor.places import nearest_namesakes, placed, plainly
@@ -37,6 +39,7 @@ _OUT_OF_SCOPE = (
 
 @dataclass(frozen=True, slots=True)
 class _Prepared:
+    request: Request
     question: str
     scoped: Scoped
     proposed: Proposed
@@ -59,6 +62,7 @@ class Supervisor:
     # Where a model is named: makes its counsel for one question.
     engage: "Callable[[str, Scoped, Listener], Counsel] | None" = None
     declared_calls: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    record: Callable[[RecordedRun], None] | None = None
 
     def dry_run(self, request: Request, listener: Listener = lambda event: None) -> DryRun:
         run = self._prepare(request, listener)
@@ -85,7 +89,7 @@ class Supervisor:
         proposed = counsel.plan(self.registry) if counsel else self._plan_by_rules(scoped, ledger)
         if proposed.plan.tasks and scoped.unreadable_time:
             raise scoped.unreadable_time
-        return _Prepared(question, scoped, proposed, counsel, ledger)
+        return _Prepared(request, question, scoped, proposed, counsel, ledger)
 
     def _scope(self, request: Request, emit: Listener) -> Scoped:
         deadline = Deadline(min(_MOST_SCOPING_SECONDS, self.timeout / 2))
@@ -121,6 +125,11 @@ class Supervisor:
         started = time.monotonic()
         calls, services = self._calls(run), run.proposed.services
         case = assemble(run.question, scope, outcomes, calls, run.gaps, services)
+        replayed = run.request.replayed
+        if replayed and (missing := replayed.missing_from(case.gaps, self.mask)):
+            case = assemble(run.question, scope, outcomes, calls, (*run.gaps, *missing), services)
+        if self.record:
+            self.record(self._as_recorded(run, case, calls))
         summary, model = sum_up(case), None
         if counsel:
             summary = counsel.sum_up(case, summary) if case.evidence else summary
@@ -132,6 +141,21 @@ class Supervisor:
         closing = TaskRecord.of(plan.tasks[-1], Status.OK, seconds=time.monotonic() - started)
         return write_report(case, summary).model_copy(
             update={"tasks": (*case.tasks, closing), "repairs": plan.repairs, "model": model}
+        )
+
+    def _as_recorded(self, run: _Prepared, case: Casefile, calls: frozenset[Call]) -> RecordedRun:
+        request, mask, resolve = run.request, self.mask, run.scoped.names.resolve
+        narrowing = request.replayed or request
+        return RecordedRun(
+            question=run.question,
+            now=request.now,
+            time_flags=request.time_flags(mask),
+            scope=run.scoped.scope,
+            namespaces=tuple(map(mask, narrowing.namespaces)),
+            labels=tuple(map(mask, narrowing.labels)),
+            aliases={mask(alias): mask(to) for alias, to in self.aliases.items() if resolve(to)},
+            calls=frozenset(Call(*map(mask, call)) for call in calls),
+            degraded_by=tuple(gap.text for gap in case.gaps if gap.partial),
         )
 
 

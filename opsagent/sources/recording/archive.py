@@ -1,0 +1,88 @@
+"""One source's recorded answers: finds them, plays them back, and owns up to what is missing."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Literal
+
+from opsagent.domain.context import Context
+from opsagent.domain.errors import OpsagentError, OutOfTimeError, SourceError, ToolRefusedError
+from opsagent.domain.evidence import Gap
+from opsagent.domain.time import Span
+from opsagent.sources.recording.format import Answer, Ask, Failure
+from opsagent.sources.recording.translation import ends, span_of
+
+_ERRORS = {"source": SourceError, "refused": ToolRefusedError, "other": OpsagentError}
+
+
+class Archive:
+    def __init__(
+        self,
+        name: str,
+        side: Literal["metrics", "logs"],
+        answers: Iterable[Answer],
+        shortfalls: list[Gap],
+    ) -> None:
+        self.name, self._side, self._shortfalls = name, side, shortfalls
+        self._answers = [answer for answer in answers if answer.ask.source == side]
+        self._by_ask: defaultdict[str, list[Answer]] = defaultdict(list)
+        for answer in self._answers:
+            self._by_ask[answer.ask.model_dump_json()].append(answer)
+
+    def find(self, ask: Ask) -> Answer | None:
+        """A request that was made twice gets its outcomes in turn, and then the last again."""
+        if not (outcomes := self._by_ask.get(ask.model_dump_json())):
+            return None
+        return outcomes.pop(0) if len(outcomes) > 1 else outcomes[0]
+
+    def exact(self, ask: Ask, context: Context) -> Answer | None:
+        """Fails as the source did."""
+        context.deadline.check()
+        context.last_source = self.name
+        if answer := self.find(ask):
+            self.repeat_gaps([answer], context)
+            if answer.failure:
+                raise _raised_again(answer.failure, context)
+        return answer
+
+    def answered(self, what: str, span: Span | None = None) -> list[Answer]:
+        """Those that did not fail; with a span, those that share some of it."""
+        return [
+            answer
+            for answer in self._answers
+            if answer.ask.what == what
+            and not answer.failure
+            and (span is None or span.within(span_of(answer)).seconds > 0)
+        ]
+
+    def services(self, span: Span, context: Context) -> set[str]:
+        ask = Ask(source=self._side, what="services", span=ends(span))
+        if answer := self.exact(ask, context):
+            return set(answer.names)
+        if not (answers := self.answered(ask.what, span)):
+            raise SourceError(f"The recording of {self.name} lists no services for that time.")
+        self.repeat_gaps(answers, context)
+        return {name for answer in answers for name in answer.names}
+
+    def repeat_gaps(self, answers: Iterable[Answer], context: Context) -> None:
+        for gap in dict.fromkeys(gap for answer in answers for gap in answer.gaps):
+            context.note_gap(gap.text, partial=gap.partial)
+
+    def fall_short(self, how: str, context: Context, *, partial: bool) -> None:
+        text = f"The recording of {self.name} {how}."
+        context.note_gap(text, partial=partial)
+        self._shortfalls.append(Gap(text=text, partial=partial))
+
+    def lacking(self, what: str) -> SourceError:
+        text = f"The recording of {self.name} has no {what}."
+        self._shortfalls.append(Gap(text=text))
+        failures = (answer.failure for answer in self._answers if answer.failure)
+        why = next((f"When it was made: {f.text}" for f in failures if f.kind == "source"), "")
+        return SourceError(text, why)
+
+
+def _raised_again(failure: Failure, context: Context) -> OpsagentError:
+    if failure.kind != "timeout":
+        return _ERRORS[failure.kind](failure.text)
+    # The report names whom it waited for and how long: both as they were then.
+    context.last_source, context.deadline.seconds = failure.text, failure.seconds
+    return OutOfTimeError(f"{failure.text} did not answer in time.")

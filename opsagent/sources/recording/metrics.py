@@ -1,0 +1,114 @@
+"""Answers the metric protocols from recorded series."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from opsagent.domain.context import Context
+from opsagent.domain.series import Series
+from opsagent.domain.time import Span
+from opsagent.domain.units import listed
+from opsagent.sources.recording.archive import Archive
+from opsagent.sources.recording.format import Answer, Ask, StoredSeries
+from opsagent.sources.recording.run import covered
+from opsagent.sources.recording.translation import (
+    ends,
+    outliers_ask,
+    overview_ask,
+    series_of,
+    span_of,
+)
+
+
+class RecordedMetrics:
+    def __init__(self, archive: Archive, has_parts: bool) -> None:
+        self.name, self._archive, self._has_parts = archive.name, archive, has_parts
+
+    def services(self, span: Span, context: Context) -> set[str]:
+        return self._archive.services(span, context)
+
+    def metric_names(self, span: Span, context: Context) -> set[str]:
+        ask = Ask(source="metrics", what="metric-names", span=ends(span))
+        if not (answer := self._archive.exact(ask, context)):
+            answer = self._widest(
+                self._archive.answered(ask.what, span), span, "metric names", context
+            )
+        return set(answer.names)
+
+    def overview(
+        self, span: Span, context: Context, like: Sequence[Series] | None = None
+    ) -> list[Series]:
+        if answer := self._archive.exact(overview_ask(span, like), context):
+            return list(map(series_of, answer.series))
+        answers = self._archive.answered("overview", span)
+        if like is not None:
+            return self._like(
+                like, answers + self._archive.answered("outliers", span), span, context
+            )
+        full = [answer for answer in answers if answer.ask.like is None]
+        return _cut(self._widest(full, span, "metrics", context).series, span)
+
+    def outliers(
+        self, span: Span, window: Span, moved: Sequence[Series], context: Context
+    ) -> list[Series]:
+        if answer := self._archive.exact(outliers_ask(span, window), context):
+            return list(map(series_of, answer.series))
+        if not self._has_parts:
+            return []
+        answers = self._archive.answered("outliers", span)
+        answer = self._widest(answers, span, "replicas and endpoints", context)
+        if (searched := Span(*answer.ask.window)) != window:
+            how = "has only the replicas and endpoints that stood out in its own window"
+            self._archive.fall_short(how, context, partial=not covered(window, searched))
+        return _cut(answer.series, span)
+
+    def evaluate(self, promql: str, span: Span, context: Context) -> list[Series]:
+        ask = Ask(source="metrics", what="promql", span=ends(span), promql=context.mask(promql))
+        if answer := self._archive.exact(ask, context):
+            return list(map(series_of, answer.series))
+        same = [
+            one for one in self._archive.answered("promql", span) if one.ask.promql == ask.promql
+        ]
+        return _cut(self._widest(same, span, "answers to that PromQL query", context).series, span)
+
+    def _widest(self, answers: list[Answer], span: Span, what: str, context: Context) -> Answer:
+        if not answers:
+            raise self._archive.lacking(f"{what} for that time")
+        answer = max(answers, key=lambda one: (span.within(span_of(one)).seconds, one.whole))
+        self._archive.repeat_gaps([answer], context)
+        if not covered(span, span_of(answer)):
+            self._archive.fall_short(
+                f"has {what} for only part of that time", context, partial=True
+            )
+        return answer
+
+    def _like(
+        self, like: Sequence[Series], answers: list[Answer], span: Span, context: Context
+    ) -> list[Series]:
+        """Each series from the answer that has most of the span, in the finest steps."""
+        if like and not answers:
+            raise self._archive.lacking("metrics for that time")
+        wanted, settled = {series.identity for series in like}, set()
+        offers: list[tuple[float, Series]] = []
+        for answer in answers:
+            own = [one for one in answer.series if one.identity in wanted]
+            # A series that was asked for and not given did not exist.
+            spoken_for = wanted & {one.identity for one in (*own, *(answer.ask.like or ()))}
+            if spoken_for:
+                self._archive.repeat_gaps([answer], context)
+            if covered(span, span_of(answer)):
+                settled |= spoken_for
+            offers += [(span.within(span_of(answer)).seconds, one) for one in _cut(own, span)]
+        if unsettled := sorted({one.service for one in like if one.identity not in settled}):
+            how = f"lacks some metrics of {listed(unsettled)} to compare with"
+            self._archive.fall_short(how, context, partial=True)
+        offers.sort(key=lambda offer: (offer[0], len(offer[1].times)))
+        return list({series.identity: series for _, series in offers}.values())
+
+
+def _cut(stored: Iterable[StoredSeries], span: Span) -> list[Series]:
+    found = []
+    for series in map(series_of, stored):
+        inside = (series.times >= span.start) & (series.times <= span.end)
+        if inside.any():
+            found.append(replace(series, times=series.times[inside], values=series.values[inside]))
+    return found

@@ -1,0 +1,65 @@
+"""Opens a recording as sources."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from opsagent.domain.evidence import Call, Gap
+from opsagent.domain.place import Place
+from opsagent.domain.text import one_line
+from opsagent.domain.time import Span
+from opsagent.sources.protocols import Sources
+from opsagent.sources.recording.archive import Archive
+from opsagent.sources.recording.folder import read_recording
+from opsagent.sources.recording.logs import RecordedLogs
+from opsagent.sources.recording.metrics import RecordedMetrics
+from opsagent.sources.recording.run import RecordedRun
+from opsagent.sources.recording.translation import run_of
+
+
+@dataclass(frozen=True)
+class _RecordedAtlas:
+    known: Mapping[str, Place]
+
+    def places(self) -> Mapping[str, Place]:
+        return self.known
+
+    def calls(self) -> frozenset[Call]:
+        return frozenset()  # all are known from the start
+
+    def namespaces_seen(self) -> set[str]:
+        return {name for place in self.known.values() if (name := place.labels.get("namespace"))}
+
+
+def open_recording(folder: Path, mask: Callable[[str], str]) -> tuple[Sources, RecordedRun]:
+    manifest, answers = read_recording(folder)
+    run = _masked_again(run_of(manifest), mask)
+    metrics = logs = atlas = None
+    if manifest.metrics is not None:
+        archive = Archive(manifest.metrics, "metrics", answers, run.shortfalls)
+        metrics = RecordedMetrics(archive, has_parts=manifest.promql)
+    if manifest.logs is not None:
+        logs = RecordedLogs(Archive(manifest.logs, "logs", answers, run.shortfalls))
+    if manifest.places is not None:
+        atlas = _RecordedAtlas({key: Place(p.name, p.labels) for key, p in manifest.places.items()})
+    sources = Sources(
+        metrics=metrics,
+        logs=logs,
+        promql=metrics if manifest.promql else None,
+        calls=run.calls,
+        atlas=atlas,
+        extent=Span(*manifest.extent) if manifest.extent else None,
+        notes=tuple(Gap(text=note.text, partial=note.partial) for note in manifest.notes),
+        simulated=manifest.simulated,
+    )
+    return sources, run
+
+
+def _masked_again(run: RecordedRun, mask: Callable[[str], str]) -> RecordedRun:
+    """The file is input like any other, and these parts of it pass through no source."""
+    services = tuple(one_line(mask(name)) for name in run.scope.services)
+    return replace(
+        run,
+        question=mask(run.question),
+        scope=run.scope.model_copy(update={"services": services}),
+    )

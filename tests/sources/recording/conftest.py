@@ -1,0 +1,31 @@
+import gzip
+
+import pytest
+
+from opsagent.sources.recording.location import ANSWERS, MANIFEST
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "kept" / "recording"
+
+
+@pytest.fixture
+def stored_text(folder):
+    def read():
+        answers = gzip.decompress((folder / ANSWERS).read_bytes()).decode()
+        return (folder / MANIFEST).read_text("utf-8") + answers
+
+    return read
+
+
+@pytest.fixture
+def findings():
+    """A run's exit code and report, without what tells of the run itself."""
+
+    def of(run):
+        report = run.report
+        tasks = [(task["agent"], task["status"], task["error"]) for task in report["tasks"]]
+        return {**report, "code": run.code, "tasks": tasks, "usage": None, "trace_id": None}
+
+    return of
