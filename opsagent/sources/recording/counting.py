@@ -20,6 +20,7 @@ class Tally:
     used: tuple[Answer, ...] = ()
     spread_from: int = 0  # a recorded step that had to be split evenly
     estimated: bool = False
+    unfounded: bool = False  # an estimate with no such line to go by
 
 
 @dataclass(frozen=True)
@@ -73,12 +74,13 @@ class Counting:
 
     def _estimated(self, wanted: LineFilter) -> Tally | None:
         """The narrowest count that takes in the wanted lines, times their share of its samples."""
-        seen = self.pool.lines(wanted, self._span)
+        seen = self.pool.lines(wanted, Span(-np.inf, np.inf))
         wider = []
         for one in dict.fromkeys(map(filter_of, self.counts)):
             own = replace(one, services=wanted.services)
             certain = includes(own, wanted)
-            likely = seen and all(passes(line, own) for line in seen)
+            # Two wordings of one pattern pass the same lines, on the day before too.
+            likely = wanted.contains and seen and all(passes(line, own) for line in seen)
             if (certain or likely) and (tally := self.rebinned(own)):
                 if certain and not tally.lines.any():
                     return tally
@@ -87,17 +89,19 @@ class Counting:
             return None
         base, tally = min(wider, key=lambda pair: pair[1].lines.sum())
         lines = np.maximum(tally.lines * self._shares(wanted, base), self._binned(seen))
-        return replace(tally, lines=lines, estimated=True)
+        return replace(tally, lines=lines, estimated=True, unfounded=not seen)
 
     def _shares(self, wanted: LineFilter, base: LineFilter) -> Floats:
         starts = self.edges[:-1]
         sampled, matched = np.zeros(len(starts)), np.zeros(len(starts))
+        everywhere: list[bool] = []
         for batch in self.pool.samples_of(base):
-            own = [line for line in batch.lines if passes(line, base)]
+            own = [passes(line, wanted) for line in batch.lines if passes(line, base)]
+            everywhere += own
             inside = (self.edges[1:] > batch.span.start) & (starts < batch.span.end)
             sampled[inside] += len(own)
-            matched[inside] += sum(passes(line, wanted) for line in own)
-        overall = matched.sum() / max(1, sampled.sum())
+            matched[inside] += sum(own)
+        overall = sum(everywhere) / max(1, len(everywhere))
         return np.where(sampled > 0, matched / np.maximum(1, sampled), overall)
 
 

@@ -48,11 +48,12 @@ def read_recording(folder: Path) -> tuple[Manifest, list[Answer]]:
     with _reading(folder / MANIFEST):
         manifest = _manifest(folder / MANIFEST)
     with _reading(folder / ANSWERS):
-        rows = gzip.decompress((folder / ANSWERS).read_bytes()).splitlines()
+        lines = gzip.decompress((folder / ANSWERS).read_bytes()).splitlines()
+        rows = {number: line for number, line in enumerate(lines, 1) if line.strip()}
         if len(rows) != manifest.answers:
             raise ValueError(f"it holds {len(rows)} answers, not {manifest.answers}")
     answers = []
-    for number, row in enumerate(rows, 1):
+    for number, row in rows.items():
         with _reading(f"line {number} of {folder / ANSWERS}"):
             answers.append(Answer.model_validate_json(row))
     return manifest, answers

@@ -125,8 +125,8 @@ class RecordedLogs:
             self._archive.fall_short(how, context, partial=False)
         if guessed := [service for service, tally in tallies.items() if tally.estimated]:
             how = f"lacks a count for {listed(guessed)}, which is estimated from sampled lines"
-            unproven_zero = any(not tallies[service].lines.any() for service in guessed)
-            self._archive.fall_short(how, context, partial=unproven_zero)
+            unfounded = any(tally.unfounded for tally in tallies.values())
+            self._archive.fall_short(how, context, partial=unfounded)
 
     def _is_whole(self, request: LineRequest, lines: list[LogLine]) -> bool:
         """Whether these are the very lines that the source would have given."""

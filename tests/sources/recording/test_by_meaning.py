@@ -98,6 +98,16 @@ def test_a_pattern_is_estimated_from_a_sample_and_its_absence_is_not_believed(re
     ]
 
 
+def test_another_wording_of_a_pattern_takes_its_count_where_no_line_was_read(recorded, context):
+    later, locks = Span(3000, 3600), errors_of("api", containing=("lock wait",))
+    logs = recorded([(later, 60, locks)], [LineRequest(Span(0, 3000), ERRORS, 50)])
+
+    found = logs.count(later, 60, [LineFilter(services=("api",), contains=("lock",))], context)
+
+    assert found == SOURCE.count(later, 60, [locks], context)
+    assert [gap.partial for gap in context.gaps] == [False]
+
+
 def test_counts_prove_that_no_line_is_missing(recorded, context):
     logs = recorded([(HOUR, 60, ERRORS)])
 
