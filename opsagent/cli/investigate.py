@@ -2,18 +2,19 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
+from opsagent.cli import options
+from opsagent.cli.checks import check_narrowing, check_one_place
 from opsagent.cli.exits import Exit, Stderr, exiting_cleanly
-from opsagent.cli.options import FailOn, Format
+from opsagent.cli.options import FailOn, Format, option
 from opsagent.domain.errors import UsageError
 
 if TYPE_CHECKING:
     from opsagent.domain.report import Report
-    from opsagent.sources.recording.run import RecordedRun
 
 EXAMPLES = """\b
 Examples:
@@ -27,74 +28,46 @@ Exit codes: 0 report made, 1 --fail-on matched, 2 wrong usage or out of scope,
 """
 
 
-def _option(name: str, metavar: str, text: str) -> Any:
-    return Option(name, metavar=metavar, help=text, show_default=False)
-
-
 def investigate(
     question: Annotated[str, Argument(metavar="QUESTION", help="In English or Chinese.")],
-    prometheus: Annotated[str | None, _option("--prometheus", "URL", "Where metrics are.")] = None,
-    loki: Annotated[str | None, _option("--loki", "URL", "Where logs are.")] = None,
-    context: Annotated[
-        str | None, _option("--context", "NAME", "Use this context of the settings file.")
-    ] = None,
-    paths: Annotated[
-        list[Path] | None,
-        _option(
-            "--from",
-            "PATH",
-            "Read exported files or folders, a recording, or - for standard input. Repeatable.",
-        ),
-    ] = None,
+    prometheus: options.PrometheusFlag = None,
+    loki: options.LokiFlag = None,
+    context: options.ContextFlag = None,
+    paths: options.FromFlag = None,
     record: Annotated[
         Path | None,
-        _option("--record", "DIR", "Save what the sources answer, for --from to replay."),
+        option("--record", "DIR", "Save what the sources answer, for --from to replay."),
     ] = None,
-    demo: Annotated[bool, Option("--demo", help="Read a simulated shop instead.")] = False,
+    demo: options.DemoFlag = False,
     services: Annotated[
         list[str] | None,
-        _option("--service", "NAME", "Only harm to this service is an incident. Repeatable."),
+        option("--service", "NAME", "Only harm to this service is an incident. Repeatable."),
     ] = None,
-    namespaces: Annotated[
-        list[str] | None, _option("--namespace", "NAME", "Read only this namespace. Repeatable.")
-    ] = None,
-    labels: Annotated[
-        list[str] | None,
-        _option("--label", "MATCHER", "Read only what matches, as in env=prod. Repeatable."),
-    ] = None,
-    at: Annotated[
-        str | None, _option("--at", "TIME", "Look from 15 minutes before to 30 after.")
-    ] = None,
-    since: Annotated[
-        str | None, _option("--since", "DURATION", "Look back this far: 10m, 2h, 1d.")
-    ] = None,
-    start: Annotated[str | None, _option("--start", "TIME", "Where the window starts.")] = None,
-    end: Annotated[str | None, _option("--end", "TIME", "Where the window ends.")] = None,
-    tz: Annotated[
-        str | None, _option("--tz", "ZONE", "Read and show times in this zone, not the machine's.")
-    ] = None,
-    now: Annotated[str | None, _option("--now", "TIME", "Take this as the present.")] = None,
-    model: Annotated[
-        str | None, _option("--model", "NAME", "Go deeper with this language model.")
-    ] = None,
-    no_model: Annotated[bool, Option("--no-model", help="Use none, even if one is set.")] = False,
+    namespaces: options.NamespaceFlag = None,
+    labels: options.LabelFlag = None,
+    at: options.AtFlag = None,
+    since: options.SinceFlag = None,
+    start: options.StartFlag = None,
+    end: options.EndFlag = None,
+    tz: options.TzFlag = None,
+    now: options.NowFlag = None,
+    model: options.ModelFlag = None,
+    no_model: options.NoModelFlag = False,
     output_format: Annotated[
-        Format, _option("--format", "FORMAT", "terminal (the default), json or markdown.")
+        Format, option("--format", "FORMAT", "terminal (the default), json or markdown.")
     ] = Format.TERMINAL,
     output: Annotated[
-        Path | None, _option("--output", "FILE", "Write the report here, not to standard output.")
+        Path | None, option("--output", "FILE", "Write the report here, not to standard output.")
     ] = None,
     fail_on: Annotated[
         list[FailOn] | None,
-        _option(
+        option(
             "--fail-on", "WHAT", "Exit with 1 on incident, inconclusive or degraded. Repeatable."
         ),
     ] = None,
-    timeout: Annotated[
-        float | None, _option("--timeout", "SECONDS", "Each task's limit.  [default: 60]")
-    ] = None,
+    timeout: options.TimeoutFlag = None,
     audit: Annotated[
-        Path | None, _option("--audit", "FILE", "Append every step of the run, as JSON lines.")
+        Path | None, option("--audit", "FILE", "Append every step of the run, as JSON lines.")
     ] = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Print the scope and the plan, and run no task.")
@@ -113,23 +86,21 @@ def investigate(
         from opsagent.supervisor.scope import Request
         from opsagent.supervisor.when import TimeFlags, read_now, read_zone
 
-        _check(question, demo, bool(paths), bool(prometheus or loki))
+        if not question.strip():
+            raise UsageError("The question is empty.", 'Ask one, such as "why is checkout slow?".')
+        check_one_place(demo, bool(paths), bool(prometheus or loki))
         if record and dry_run:
             raise UsageError(
                 "--dry-run runs no task, so --record would have nothing to save.",
                 "Give one of the two.",
             )
         recorder = app.build_recorder(record) if record else None
-        if no_model:
-            model = ""
-        servers = {"prometheus": _given(url=prometheus), "loki": _given(url=loki)}
-        settings = load_settings(
-            _given(timeout=timeout, timezone=tz, model=model, **servers), context
-        )
+        flags = options.as_settings(prometheus, loki, timeout, tz, "" if no_model else model)
+        settings = load_settings(flags, context)
         stderr.mask = mask = app.build_masker(settings)
         recorded, replayed = app.recorded_sources(paths or (), mask) or (None, None)
         if demo or paths:
-            _check_narrowing([*map(mask, namespaces or ())], [*map(mask, labels or ())], replayed)
+            check_narrowing([*map(mask, namespaces or ())], [*map(mask, labels or ())], replayed)
         # A recording brings its own zone and clock, which only flags override.
         zone = replayed.scope.zone if replayed and not tz else read_zone(settings.timezone or None)
         times = TimeFlags(at, since, start, end)
@@ -165,33 +136,6 @@ def investigate(
         if not on_screen:
             _warn(report, stderr)
         raise typer.Exit(_exit_code(report, fail_on or []))
-
-
-def _given(**values: object) -> dict[str, object]:
-    return {name: value for name, value in values.items() if value not in (None, {})}
-
-
-def _check(question: str, demo: bool, files: bool, servers: bool) -> None:
-    if not question.strip():
-        raise UsageError("The question is empty.", 'Ask one, such as "why is checkout slow?".')
-    if demo + files + servers > 1:
-        raise UsageError(
-            "--demo, --from, and --prometheus or --loki are different places to read from.",
-            "Give one of the three.",
-        )
-
-
-def _check_narrowing(
-    namespaces: list[str], labels: list[str], replayed: "RecordedRun | None"
-) -> None:
-    """Without a server, they may only repeat what a recording was made with."""
-    made_with = (replayed.namespaces, replayed.labels) if replayed else ((), ())
-    for given, recorded in zip((namespaces, labels), made_with, strict=True):
-        if given and set(given) != set(recorded):
-            raise UsageError(
-                "--namespace and --label narrow the queries to a server, and there is none.",
-                "With --from or --demo, use --service.",
-            )
 
 
 def _warn(report: "Report", stderr: Stderr) -> None:

@@ -42,7 +42,9 @@ ContextFlag = Annotated[
 ]
 FromFlag = Annotated[
     list[Path] | None,
-    option("--from", "PATH", "Read an exported file or folder instead. Repeatable."),
+    option(
+        "--from", "PATH", "Read files, a folder or a recording instead; - is stdin. Repeatable."
+    ),
 ]
 DemoFlag = Annotated[bool, Option("--demo", help="Read a simulated shop instead.")]
 NamespaceFlag = Annotated[

@@ -1,7 +1,6 @@
 """Where a run's output goes: its progress, its audit log, and the report in the chosen format."""
 
 import io
-import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from opsagent.cli.options import Format
+from opsagent.cli.printing import print_out
 from opsagent.domain.errors import OutputError
 from opsagent.domain.events import Event, Listener
 from opsagent.domain.report import DryRun, Report
@@ -80,13 +80,4 @@ def _rendered(document: Report | DryRun, chosen: Format, verbose: bool, stream: 
 def _print(text: str, chosen: Format) -> None:
     if chosen is not Format.TERMINAL and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # documents are UTF-8 whatever the locale
-    try:
-        sys.stdout.write(text)
-        sys.stdout.flush()
-    except OSError as error:
-        # Python would fail on the same flush again at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        if not isinstance(error, BrokenPipeError):  # `| head` has seen all that it wants
-            raise OutputError(
-                f"Cannot write the report: {error.strerror}.", "Try --output."
-            ) from error
+    print_out(text)

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 import typer
 
 from opsagent.cli import options
+from opsagent.cli.checks import check_narrowing, check_one_place
 from opsagent.cli.exits import Exit, Stderr, exiting_cleanly
 from opsagent.cli.options import PlainFormat
 from opsagent.cli.printing import print_out
-from opsagent.domain.errors import UsageError
 
 if TYPE_CHECKING:
     from opsagent.domain.checkup import Listing
@@ -54,7 +54,9 @@ def services(
         from opsagent.supervisor.when import TimeFlags, read_now, read_zone
 
         narrowed = bool(namespaces or labels)
-        _check(demo, bool(paths), bool(prometheus or loki), narrowed)
+        check_one_place(demo, bool(paths), bool(prometheus or loki))
+        if demo or paths:
+            check_narrowing(namespaces or (), labels or ())
         settings = load_settings(options.as_settings(prometheus, loki, timeout, tz, ""), context)
         stderr.mask = mask = app.build_masker(settings)
         zone = read_zone(settings.timezone or None)
@@ -74,19 +76,6 @@ def services(
         listing = listing_of(survey, mask, namespaces or (), narrowed)
         _show(listing, output_format, stderr)
         raise typer.Exit(Exit.OK if listing.services else Exit.NOTHING_TO_JUDGE)
-
-
-def _check(demo: bool, files: bool, servers: bool, narrowed: bool) -> None:
-    if demo + files + servers > 1:
-        raise UsageError(
-            "--demo, --from, and --prometheus or --loki are different places to read from.",
-            "Give one of the three.",
-        )
-    if (demo or files) and narrowed:
-        raise UsageError(
-            "--namespace and --label narrow the queries to a server, and there is none.",
-            "With --from or --demo, pipe the list through grep.",
-        )
 
 
 def _show(listing: "Listing", chosen: PlainFormat, stderr: Stderr) -> None:

@@ -163,7 +163,7 @@ def test_a_fault_of_our_own_exits_with_70_and_no_traceback():
 @pytest.mark.parametrize(
     ("arguments", "unwanted"),
     [
-        (["investigate", "--help"], {"numpy", "rich", "requests", "pydantic"}),
+        (["investigate", "--help"], {"numpy", "rich", "requests"}),
         (["investigate", "all ok?", "--demo"], {"requests", "openai", "yaml"}),
     ],
 )

@@ -16,9 +16,8 @@ from opsagent.domain.time import Span
 
 # Well under Loki's default limit of 5,000 lines a request, which servers may lower.
 _LINES = 1000
-# Of the baseline and of the window. Each slice opens every stream, so many lines get few.
+# Of the baseline and of the window. Each slice opens every stream, so a costly sample gets few.
 _SLICES, _FEW_SLICES = (3, 9), (1, 2)
-_MANY_LINES = 200_000
 
 
 @dataclass
@@ -30,7 +29,7 @@ class Sample:
     timeline: Timeline
     batches: list[list[LogLine]] = field(default_factory=list)
     complete: bool = False  # it holds every line that its filter passes
-    scanned: float = 0  # how many lines of any kind its services have
+    costly: bool = False
 
     @cached_property
     def requests(self) -> list[LineRequest]:
@@ -41,7 +40,7 @@ class Sample:
             return [LineRequest(self.timeline.span, self.filter, _LINES)] if lines.any() else []
         busy = times[lines > 0]
         opens = self.timeline.compared.start
-        pieces = _FEW_SLICES if self.scanned > _MANY_LINES else _SLICES
+        pieces = _FEW_SLICES if self.costly else _SLICES
         cuts = [
             float(piece[0])
             for part, slices in zip((busy[busy < opens], busy[busy >= opens]), pieces, strict=True)

@@ -17,6 +17,7 @@ from opsagent.agents.logs.patterns import (
 )
 from opsagent.agents.logs.recounts import finer_onsets, routine_series
 from opsagent.agents.logs.sampling import Sample
+from opsagent.agents.logs.screening import stirring
 from opsagent.agents.logs.silence import silences
 from opsagent.agents.logs.timeline import Timeline, counting_grid, summed
 from opsagent.analysis.change import Shift
@@ -36,6 +37,7 @@ from opsagent.sources.protocols import LogSource
 _ALL, _TROUBLE, _ERRORS = map(LineFilter, (LineKind.ALL, LineKind.TROUBLE, LineKind.ERROR))
 # These bound the number of queries, however many services there are.
 _CLOSER_LOOKS = 3
+_MOST_SAMPLED = 6
 _MOST_PATTERNS = 8
 _PATTERNS_A_SERVICE = 3
 _Sampled = list[tuple[Sample, list[LogEvent]]]
@@ -48,17 +50,25 @@ class Survey:
     context: Context
     timeline: Timeline
     counts: Mapping[LineFilter, LineCounts]
+    # Where there are very many lines: the only services whose errors were counted on their own.
+    shortlist: tuple[str, ...] | None = None
 
     @classmethod
     def open(cls, source: LogSource, scope: Scope, context: Context) -> "Survey | None":
         """None where the window has no lines."""
         grid, step = counting_grid(scope.with_baseline)
-        filters = [_ALL, _TROUBLE, _ERRORS]
+        filters = [_ALL, _TROUBLE]
         counts = dict(zip(filters, source.count(grid, step, filters, context), strict=True))
         if max(summed(counts[_ALL]), default=0) + step <= scope.start:
             return None
         timeline = Timeline.covering(counts[_ALL], counts[_TROUBLE], grid, step, scope.window)
-        return cls(source, scope, context, timeline, counts)
+        risen = stirring(counts[_ALL], counts[_TROUBLE], timeline)
+        shortlist = None if risen is None else tuple(dict.fromkeys([*scope.services, *risen]))
+        counts[_ERRORS] = LineCounts({})
+        if shortlist != ():
+            errors = replace(_ERRORS, services=shortlist or ())
+            [counts[_ERRORS]] = source.count(grid, step, [errors], context)
+        return cls(source, scope, context, timeline, counts, shortlist)
 
     def evidence(self, only: tuple[str, ...] = ()) -> Iterator[Evidence]:
         """Of all services, or of `only` these, which then have the samples to themselves."""
@@ -135,11 +145,15 @@ class Survey:
             self.context.note_gap(f"The logs cover only {first} to {last}.")
 
     def _rates(self, line_filter: LineFilter, services: list[str]) -> list[tuple[Series, Shift]]:
-        counts, rates = self.counts[line_filter], []
+        rates = []
         for service in sorted(services):
-            lines = self.timeline.binned(counts.by_service.get(service, {}))
-            query = self._query(replace(line_filter, services=(service,)))
-            series = self.timeline.series(service, Signal.LOG_ERRORS, "error lines", lines, query)
+            listed = self.shortlist is None or service in self.shortlist
+            kind, measure = (
+                (line_filter, "error lines") if listed else (_TROUBLE, "warning and error lines")
+            )
+            lines = self.timeline.binned(self.counts[kind].by_service.get(service, {}))
+            query = self._query(replace(kind, services=(service,)))
+            series = self.timeline.series(service, Signal.LOG_ERRORS, measure, lines, query)
             if shift := self.timeline.shift(series):
                 rates.append((series, shift))
         return rates
@@ -148,15 +162,17 @@ class Survey:
         """Each sample, with the events that no better sample covers."""
 
         def sample_of(kind: LineFilter, services: tuple[str, ...]) -> Sample:
-            everything = self.counts[_ALL].by_service
-            scanned = sum(sum(everything.get(name, {}).values()) for name in services or everything)
+            costly = self.shortlist is not None and (len(services) != 1 or kind is _ALL)
             line_filter = replace(kind, services=services)
-            return Sample(line_filter, self.counts[kind], self.timeline, scanned=scanned)
+            return Sample(line_filter, self.counts[kind], self.timeline, costly=costly)
 
-        ordinary, troubled = sample_of(_ALL, only), sample_of(_TROUBLE, only)
+        few = only or (self.shortlist or ())[:_MOST_SAMPLED]
+        ordinary, troubled = sample_of(_ALL, few), sample_of(_TROUBLE, only)
         # One loud service could crowd the others out of a shared sample.
         closer = self._worth_a_closer_look() if troubled.sliced and not only else []
         own = [sample_of(_TROUBLE, (name,)) for name in closer]
+        if troubled.sliced and few:
+            troubled = sample_of(_TROUBLE, tuple(n for n in few if n not in closer) or few)
         samples = [ordinary, troubled, *own]
         batches = iter(self.source.read([r for s in samples for r in s.requests], self.context))
         for sample in samples:

@@ -85,7 +85,7 @@ def ruled_out(case: Casefile) -> Iterator[Statement]:
         )
         if fact.signal is Signal.LOG_ERRORS and fact.before and fact.during and cleared:
             rate = quantity(fact.during, fact.unit)
-            text = f"The errors in the logs of {fact.service} ({rate}): they were there before."
+            text = f"The {fact.measure} of {fact.service} ({rate}): they were there before."
             yield Statement.citing(text, [fact])
 
 

@@ -89,7 +89,7 @@ def test_a_release_that_asks_differently_gets_the_same_verdict(
 ):
     failing_api("--record", folder)
     monkeypatch.setattr(timeline, "_COUNTED_POINTS", 120)
-    monkeypatch.setattr(sampling, "_WINDOW_SLICES", 5)
+    monkeypatch.setattr(sampling, "_SLICES", (2, 5))
     monkeypatch.setattr(sampling, "_LINES", 800)
 
     again = investigate(QUESTION, "--from", folder)
@@ -100,8 +100,7 @@ def test_a_release_that_asks_differently_gets_the_same_verdict(
 
 def test_health_survives_other_sample_slices(calm, investigate, folder, monkeypatch):
     assert calm().report["verdict"] == "healthy"
-    monkeypatch.setattr(sampling, "_WINDOW_SLICES", 5)
-    monkeypatch.setattr(sampling, "_BASELINE_SLICES", 2)
+    monkeypatch.setattr(sampling, "_SLICES", (2, 5))
 
     again = investigate(QUESTION, "--from", folder)
 
