@@ -4,7 +4,7 @@ READY := .venv/.installed
 DEV_READY := .venv/.dev-installed
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test lint smoke bench docs record-loki pins
+.PHONY: demo test lint smoke bench bench-scale docs record-loki pins
 
 demo: $(READY)
 	@$(BIN)/opsagent investigate "why was order-service slow last night at 22:00?" --demo
@@ -25,6 +25,11 @@ smoke: $(DEV_READY)
 bench: $(READY)
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/prompts.py
+
+# Needs loki on PATH. Each runs even if the one before missed a target.
+bench-scale: $(DEV_READY)
+	@missed=0; for name in scale files holmes; do \
+		$(BIN)/python benchmarks/$$name.py || missed=1; done; exit $$missed
 
 # Rewrites the picture, the flag reference and the JSON schema from the running product.
 docs: $(READY)
