@@ -15,6 +15,7 @@ _Item = TypeVar("_Item")
 _TOO_LONG = re.compile(r"time range exceeds|maximum resolution|too many bytes|query too large")
 _TOO_MANY_LINES = re.compile(r"max entries limit.*> (\d+)\)")
 _MOST_HALVINGS = 5
+_LAST_PART_SECONDS = 1800
 
 
 class Counted(NamedTuple):
@@ -87,15 +88,21 @@ class LokiApi:
         self._in_halves(ask, span)
         return found
 
-    def _page(self, query: str, span: Span, wanted: int) -> list[Entry]:
+    def latest(self, query: str, span: Span, limit: int) -> list[Entry]:
+        """Of the span's last part alone, which no limit on a query's length refuses."""
+        last_part = Span(max(span.start, span.end - _LAST_PART_SECONDS), span.end)
+        with self.server.faults.reading():
+            return self._page(query, last_part, limit, "backward")
+
+    def _page(self, query: str, span: Span, wanted: int, direction: str = "forward") -> list[Entry]:
         limit = min(wanted, self.limits.lines)
         try:
-            data = self._scan(span, query=query, limit=limit, direction="forward")
+            data = self._scan(span, query=query, limit=limit, direction=direction)
         except QueryRefusedError as error:
             if not (said := _TOO_MANY_LINES.search(error.said)) or not 0 < int(said[1]) < limit:
                 raise
             self.limits.lines = int(said[1])
-            return self._page(query, span, wanted)
+            return self._page(query, span, wanted, direction)
         entries = [
             Entry(int(entry[0]), str(entry[1]), labels)
             for result in data or ()

@@ -22,8 +22,15 @@ def selector(matchers: Sequence[str]) -> str:
     return f"{{{', '.join(matchers)}}}"
 
 
-def lines(matchers: Sequence[str], line_filter: LineFilter) -> str:
-    stages = [selector(matchers), *(f"|= {quoted(text)}" for text in line_filter.contains)]
+def lines(matchers: Sequence[str], line_filter: LineFilter, level_label: str = "") -> str:
+    """With `level_label`, each line gets its level in front, where the rules look for it."""
+    stages = [selector(matchers)]
+    if level_label and line_filter.kind is not LineKind.ALL:
+        stages.append(f'| {level_label}!~"(?i)info|debug|trace"')
+    if level_label:
+        prefix = f"{{{{if .{level_label}}}}}{{{{upper .{level_label}}}}} {{{{end}}}}"
+        stages.append(f'| line_format "{prefix}{{{{__line__}}}}"')
+    stages += [f"|= {quoted(text)}" for text in line_filter.contains]
     if line_filter.kind is not LineKind.ALL:
         rule = RULES[line_filter.kind]
         stages += [f"!= {quoted(layout)}" for layout in _CALM]
@@ -37,8 +44,16 @@ def _pattern(expression: str) -> str:
     return quoted(expression.replace("[^", _QUICK_NEGATION))
 
 
-def counts(by: Sequence[str], matchers: Sequence[str], line_filter: LineFilter, step: int) -> str:
-    return f"sum by ({', '.join(by)}) (count_over_time({lines(matchers, line_filter)} [{step}s]))"
+def counts(
+    by: Sequence[str],
+    matchers: Sequence[str],
+    line_filter: LineFilter,
+    step: int,
+    level_label: str = "",
+) -> str:
+    unfiltered = line_filter.kind is LineKind.ALL and not line_filter.contains
+    selected = lines(matchers, line_filter, "" if unfiltered else level_label)
+    return f"sum by ({', '.join(by)}) (count_over_time({selected} [{step}s]))"
 
 
 def sizes(by: Sequence[str], matchers: Sequence[str], step: int) -> str:

@@ -76,7 +76,9 @@ class Loki:
             return [LineCounts({}) for _ in filters]
 
         def count_one(line_filter: LineFilter) -> LineCounts:
-            query = partial(logql.counts, streams.by, line_filter=line_filter)
+            query = partial(
+                logql.counts, streams.by, line_filter=line_filter, level_label=streams.level_label
+            )
             if self._is_loud and line_filter == LineFilter():
                 return self._estimate(query, span, step, context)
             return self._tally(query, line_filter.services, span, step, context)
@@ -90,7 +92,7 @@ class Loki:
         def read_one(request: LineRequest) -> list[LogLine]:
             if not (groups := self._groups(request.filter.services)):
                 return []
-            query = logql.lines(streams.selecting(groups), request.filter)
+            query = logql.lines(streams.selecting(groups), request.filter, streams.level_label)
             entries = self._api(context).earliest(query, request.span, request.limit)
             return [
                 LogLine(nanoseconds / 1e9, service, text, _stream(labels))
@@ -103,7 +105,9 @@ class Loki:
     def count_query(self, line_filter: LineFilter, step: int) -> str:
         if not (streams := self._streams) or not (groups := self._groups(line_filter.services)):
             return ""
-        return logql.counts(streams.by, streams.selecting(groups), line_filter, step)
+        return logql.counts(
+            streams.by, streams.selecting(groups), line_filter, step, streams.level_label
+        )
 
     def _api(self, context: Context) -> LokiApi:
         return LokiApi(self._server, context, self._limits, self._budget)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from opsagent.analysis.logs.levels import Level, find_marker
 from opsagent.domain.errors import SourceError
 from opsagent.domain.threads import side_by_side
 from opsagent.domain.time import Span
@@ -13,7 +14,7 @@ from opsagent.sources.http.server import PARALLEL_QUERIES
 from opsagent.sources.identity.sightings import Labelling, Sighting, with_workloads
 from opsagent.sources.label_filter import Matcher, usable
 from opsagent.sources.loki import logql
-from opsagent.sources.loki.api import LokiApi
+from opsagent.sources.loki.api import Entry, LokiApi
 from opsagent.sources.quoting import any_of
 
 # Loki 3 fills service_name from most of the others, in about this order.
@@ -26,6 +27,8 @@ _LAST_RESORTS = ("pod", "k8s_pod_name")
 _UNNAMED = "unknown_service"
 _MOST_LISTED = 60
 _RANK = 1
+_LEVEL_LABELS = ("severity_text", "level", "severity", "log_level")
+_SAMPLED_LINES = 50
 Values = tuple[str, ...]  # of the labels in `by`
 
 
@@ -37,6 +40,7 @@ class Streams:
     shared: Mapping[str, str]  # addresses that every stream has
     matchers: tuple[str, ...]
     groups: frozenset[Values]
+    level_label: str  # where lines do not state their level, but a label does
 
     def values_in(self, labels: Mapping[str, str]) -> Values:
         return tuple(labels.get(label, "") for label in self.by)
@@ -74,10 +78,24 @@ def find_streams(
     shared = {one: next(iter(values[one])) for one in placing if len(values[one]) == 1}
     groups: set[Values] = {(name,) for name in names}
     # Only the list of streams pairs labels up, and Loki 2 applies a selector nowhere else.
-    if (matchers := usable(filters, present)) or len(by) > 1:
-        streams = api.streams(logql.selector([f'{label}=~".+"', *matchers]), span)
+    matchers = usable(filters, present)
+    everything = logql.selector([f'{label}=~".+"', *matchers])
+    level = _level_label(api.latest(everything, span, _SAMPLED_LINES))
+    if matchers or len(by) > 1:
+        streams = api.streams(everything, span)
         groups = {tuple(stream.get(one, "") for one in by) for stream in streams}
-    return Streams(frozenset(present), labelling, by, shared, tuple(matchers), frozenset(groups))
+    return Streams(
+        frozenset(present), labelling, by, shared, tuple(matchers), frozenset(groups), level
+    )
+
+
+def _level_label(sample: list[Entry]) -> str:
+    """OTLP, journald and syslog keep the level out of the line. Only lines show such metadata."""
+    for label in _LEVEL_LABELS:
+        stated = [find_marker(one.text).level for one in sample if one.labels.get(label)]
+        if stated.count(Level.UNKNOWN) > len(stated) / 2:
+            return label
+    return ""
 
 
 def _service_label(

@@ -3,9 +3,11 @@
 import json
 
 import pytest
+import requests
 
 from opsagent.domain.time import HOUR, MINUTE
 from tests.support import servers
+from tests.support.stand_ins import serving
 from tests.support.telemetry import ONSET, Telemetry, seconds_from
 
 POOL = "ERROR HikariPool-1 - Connection is not available, request {n} timed out"
@@ -14,6 +16,7 @@ POOL = "ERROR HikariPool-1 - Connection is not available, request {n} timed out"
 @pytest.fixture(scope="module")
 def strict_loki(tmp_path_factory):
     limits = {"max_query_series": 10, "max_entries_limit_per_query": 50, "max_query_length": "1h"}
+    limits["discover_service_name"] = []  # as in Loki 2
     with servers.loki(tmp_path_factory.mktemp("loki"), tenants=True, **limits) as url:
         yield url
 
@@ -107,7 +110,8 @@ def test_past_the_budget_only_the_asked_and_their_neighbours_are_read(push, ask,
     assert (run.cause, run.report["degraded"]) == (("orders", "connection-pool"), True)
     assert "Skipped the logs of 1 service to stay within the scan budget: firehose" in run.gaps
     scans = [q["input"] for q in queries_in(home / "audit.jsonl") if "query=" in q["input"]]
-    assert all("bytes_over_time" in scan for scan in scans if '=~".+"' in scan)
+    wide = [scan for scan in scans if '=~".+"' in scan]
+    assert all("bytes_over_time" in scan or "limit=50 direction=backward" in scan for scan in wide)
     assert ask("budget", "--service", "firehose").report["verdict"] == "inconclusive"
 
 
@@ -131,3 +135,50 @@ def test_loud_logs_are_gauged_and_not_counted_line_by_line(strict_loki, ask, tmp
 
     assert [suspect["service"] for suspect in run.report["suspects"]] == ["cart", "pay"]
     assert run.facts("cart", "log-errors")[0]["during"] == 20
+
+
+def test_levels_that_otlp_keeps_out_of_the_line(strict_loki, ask, tmp_path):
+    scene = Telemetry(tmp_path).log("cart", "Info served {n}", 10)
+    scene.log("cart", "Error lookup {n}: no such host", 20, since=0)
+    records = [
+        {
+            "timeUnixNano": str(round(time * 1e9)),
+            "severityText": level,
+            "body": {"stringValue": body},
+        }
+        for time, _, text, _ in sorted(scene.lines)
+        for level, body in [text.split(" ", 1)]
+    ]
+    resource = {"attributes": [{"key": "service.name", "value": {"stringValue": "cart"}}]}
+    body = {"resourceLogs": [{"resource": resource, "scopeLogs": [{"logRecords": records}]}]}
+    headers = {"X-Scope-OrgID": "otlp"}
+    assert requests.post(f"{strict_loki}/otlp/v1/logs", json=body, headers=headers, timeout=60).ok
+
+    run = ask("otlp")
+
+    assert run.cause == ("cart", "dns")
+    assert run.facts("cart", "log-errors")[0]["during"] == 20
+    assert [fact["during"] for fact in run.facts("cart", "log-pattern")] == [20]
+
+
+def test_a_cut_off_json_line_and_a_misleading_word_spoil_no_count(strict_loki, ask, tmp_path):
+    scene = Telemetry(tmp_path).log("api", "GET /api/error/list 200 {n}", 30, since=0)
+    scene.log("api", '{"level":30,"msg":"cut off {n}', 5).log("api", '{"level":50,"id":{n}}', 2)
+    servers.push(strict_loki, scene.lines, tenant="json")
+
+    run = ask("json", "--service", "api")
+
+    assert [(f["before"], f["during"]) for f in run.facts("api", "log-errors")] == [(2, 2)]
+    assert not run.report["degraded"]
+
+
+def test_a_null_result_is_no_data(investigate):
+    def respond(request):
+        names = ["app"] if "/labels" in request.path else ["cart"]
+        data = {"result": None} if "query_range" in request.path else names
+        request.answer(200, {"status": "success", "data": data})
+
+    with serving(respond) as url:
+        run = investigate("what broke?", "--loki", url)
+
+    assert (run.code, run.report["degraded"]) == (3, False)

@@ -31,4 +31,5 @@ def test_every_form_parses(kind, services, contains):
 
     assert parses(logql.lines(matchers, line_filter))
     assert parses(logql.counts(["app", "namespace"], matchers, line_filter, 60))
+    assert parses(logql.counts(["app"], matchers, line_filter, 60, "severity_text"))
     assert parses(logql.sizes(["app"], matchers, 60))
