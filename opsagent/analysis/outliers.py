@@ -8,7 +8,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from opsagent.domain.series import Floats
+from opsagent.domain.series import Floats, Series
+from opsagent.domain.time import Span
 
 Part = TypeVar("Part", bound=Hashable)
 
@@ -18,6 +19,7 @@ _AGAINST_THE_REST = 3
 _MOST_PARTS = 3
 _LATENCY_FLOOR, _LEAST_REQUESTS = 0.005, 10
 _ERROR_FLOOR, _LEAST_FAILURES = 0.01, 5
+_STIR_SAMPLES, _LEAST_STIR = 3, 1.1
 
 
 class Tally(NamedTuple):
@@ -73,3 +75,16 @@ def standing_out(scores: Mapping[Part, float]) -> list[Part]:
     if not worst or len(worst) > min(_MOST_PARTS, len(rest)):
         return []
     return worst if scores[worst[-1]] >= _AGAINST_THE_REST * median(rest) else []
+
+
+def stir(series: Series, window: Span) -> float:
+    """How far a mean latency rose over three samples, if by more than it did in the baseline."""
+    first = int(np.searchsorted(series.times, window.start))
+    if min(first, len(series.times) - first) < _STIR_SAMPLES:
+        return 0.0
+    before, during = (
+        np.convolve(part, np.ones(_STIR_SAMPLES) / _STIR_SAMPLES, "valid")
+        for part in (series.values[:first], series.values[first:])
+    )
+    bar = max(before.max(), _LEAST_STIR * np.median(before)) or math.inf
+    return max(0.0, float(during.max() / bar) - 1)

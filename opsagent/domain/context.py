@@ -1,8 +1,9 @@
 """What travels with every request that a task makes."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from opsagent.domain.deadline import Deadline
 from opsagent.domain.events import Listener, Queried
@@ -35,6 +36,21 @@ class Context:
             self.emit(
                 Queried(self.task_id, self.mask(query), size, error, seconds, self.mask(source))
             )
+
+    @contextmanager
+    def sooner(self, share: float) -> Iterator["Context"]:
+        """For a step that must leave time for what follows. Its gaps are this context's."""
+        own = replace(self, deadline=Deadline(self.deadline.remaining * share))
+        timer = threading.Timer(own.deadline.seconds, own.deadline.cancel)
+        timer.daemon = True
+        timer.start()
+        try:
+            with self.deadline.aborting(own.deadline.cancel):
+                yield own
+        finally:
+            timer.cancel()
+            own.deadline.cancel()
+            self.last_source = own.last_source
 
     def note_gap(self, text: str, *, partial: bool = False) -> None:
         self.gaps.append(Gap(text=self.mask(text), partial=partial))

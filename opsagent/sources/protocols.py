@@ -32,7 +32,8 @@ class MetricSource(Source, Protocol):
     ) -> list[Series]:
         """After an overview: the few replicas and endpoints that may have gone bad on their own.
 
-        Their labels name them. `moved` are the overview's abnormal series, strongest first.
+        Their labels name them; a series with none is a service's p99, where the overview had only
+        its mean. `moved` are the overview's series that matter most, in that order.
         """
 
     def metric_names(self, span: Span, context: Context) -> set[str]: ...

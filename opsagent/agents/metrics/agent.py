@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from opsagent.agents.extras import attempt
 from opsagent.agents.facts import fact, undated_fact
-from opsagent.agents.metrics.closer import bad_parts, sharpened
+from opsagent.agents.metrics.closer import sharpened, with_details
 from opsagent.agents.metrics.coverage import coverage_gaps, latest, silence
 from opsagent.agents.metrics.readings import Reading, is_request_rate, read
 from opsagent.agents.prompts import prompt_text
@@ -49,7 +49,7 @@ class MetricAgent:
             gap = Gap(text=f"{self._source.name} has no metrics of any service in the window.")
             return Finding(has_data=False, gaps=(gap,))
         readings = [reading for own in by_service.values() for reading in read(own, scope)]
-        readings += bad_parts(self._source, readings, scope, assignment.context)
+        readings = with_details(self._source, readings, scope, assignment.context)
         readings = sharpened(self._source, readings, scope, assignment.context)
         evidence = list(_facts(readings, _day_earlier(self._source, readings, assignment), scope))
         evidence += filter(None, (silence(own, newest, scope) for own in by_service.values()))

@@ -5,21 +5,23 @@ from dataclasses import replace
 
 from opsagent.agents.extras import attempt
 from opsagent.agents.facts import COARSE_STEP, around_onset
-from opsagent.agents.metrics.readings import Reading, read
+from opsagent.agents.metrics.readings import Reading, is_request_rate, read
 from opsagent.analysis.change import find_shift
 from opsagent.analysis.scale import floor_of
 from opsagent.domain.context import Context
 from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series
-from opsagent.domain.signals import BACKGROUND, SYMPTOMS
+from opsagent.domain.signals import BACKGROUND, SYMPTOMS, Signal
 from opsagent.domain.time import Span
 from opsagent.sources.protocols import MetricSource
 
 
-def bad_parts(
+def with_details(
     source: MetricSource, readings: list[Reading], scope: Scope, context: Context
 ) -> list[Reading]:
-    moved = [series for series, shift in _strongest_first(readings) if shift.span]
+    """Adds the replicas and endpoints that went bad, and any p99 that the overview left out."""
+    asked = [s for s, _ in readings if s.service in scope.services and s.signal is Signal.LATENCY]
+    moved = asked + [series for series, shift in _strongest_first(readings) if shift.span]
     found = attempt(
         "check single replicas and endpoints",
         lambda own: source.outliers(scope.with_baseline, scope.window, moved, own),
@@ -28,12 +30,19 @@ def bad_parts(
     by_part = defaultdict(list)
     for series in found or ():
         by_part[series.service, *sorted(series.labels.items())].append(series)
-    return [
+    traffic = {series.service: series for series, _ in readings if is_request_rate(series)}
+    details = [
         reading
-        for own in by_part.values()
-        for reading in read(own, scope)
+        for (service, *part), own in by_part.items()
+        for reading in read(
+            own if part or service not in traffic else [*own, traffic[service]], scope
+        )
         if reading.shift.span and reading.series.signal not in BACKGROUND
     ]
+    better = {(series.service, series.signal) for series, _ in details if not series.labels}
+    return [
+        one for one in readings if (one.series.service, one.series.signal) not in better
+    ] + details
 
 
 def sharpened(

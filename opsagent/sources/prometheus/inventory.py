@@ -1,7 +1,7 @@
 """Finds out which families a server has, and takes their census."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from opsagent.domain.errors import QueryRefusedError
@@ -71,7 +71,7 @@ def _named_by(label: str, kit: Kit) -> Kit:
     changes: dict[str, Sequence[str]] = {
         key: (label,) for key in ("service", "caller") if getattr(family, key) == SERVICE_LABELS
     }
-    return Kit(kit.name, family.model_copy(update=changes), kit.probes, kit.witness, kit.requests)
+    return replace(kit, family=family.model_copy(update=changes))
 
 
 def _with_status(api: PrometheusApi, span: Span, dialect: Dialect, names: set[str]) -> set[str]:

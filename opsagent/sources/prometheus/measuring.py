@@ -2,10 +2,14 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from statistics import median_low
 
+import numpy as np
+
 from opsagent.domain.series import Series
+from opsagent.domain.signals import Signal
 from opsagent.domain.time import Span
 from opsagent.sources.identity.directory import Directory
 from opsagent.sources.identity.spellings import POD_LABELS, POD_SUFFIX
@@ -49,6 +53,7 @@ class Measurer:
     api: PrometheusApi
     dialect: Dialect
     directory: Directory
+    _answers: dict[object, Future[list[Row]]] = field(default_factory=dict)
 
     def rows(
         self, job: Job, query: str, grid: Grid, also_by: Sequence[str]
@@ -58,14 +63,40 @@ class Measurer:
         matchers = [*census.matchers, *_selecting(job.members, census), *job.narrowed]
         shape = Shape(list(dict.fromkeys([*grouping, *also_by])), matchers, grid.window, grid.step)
         members = {tuple(member.labels.values()): member for member in job.members}
-        for row in self.api.query_range(self.dialect.render(query, shape), grid.span, grid.step):
+        for row in self._once(self.dialect.render(query, shape), grid):
             if member := members.get(tuple(row.labels.get(label, "") for label in grouping)):
                 yield member, row
 
     def series(self, job: Job, span: Span) -> list[tuple[Member, Series]]:
         grid = job.grid(span)
-        rows = self.rows(job, job.probe.query, grid, job.probe.keep)
+        if job.probe.quotient:
+            rows = self._divided(job, grid, *job.probe.quotient)
+        else:
+            rows = self.rows(job, job.probe.query, grid, job.probe.keep)
         return [(member, self._series(job, grid, member, row)) for member, row in rows]
+
+    def _once(self, promql: str, grid: Grid) -> list[Row]:
+        """Several probes, on several threads, may need the same answer."""
+        mine: Future[list[Row]] = Future()
+        if (answer := self._answers.setdefault((promql, grid), mine)) is mine:
+            try:
+                mine.set_result(self.api.query_range(promql, grid.span, grid.step))
+            except BaseException as error:  # noqa: BLE001 - raised by each who waits
+                mine.set_exception(error)
+        return answer.result()
+
+    def _divided(self, job: Job, grid: Grid, top: str, bottom: str) -> Iterator[tuple[Member, Row]]:
+        """Failures that have no series yet are none; a duration that has none is unknown."""
+        tops = {id(member): row for member, row in self.rows(job, top, grid, ())}
+        absent = 0.0 if job.probe.meaning.signal is Signal.ERRORS else np.nan
+        for member, (labels, times, counts) in self.rows(job, bottom, grid, ()):
+            amounts = np.full(len(times), absent)
+            if row := tops.get(id(member)):
+                _, here, there = np.intersect1d(times, row.times, True, return_indices=True)
+                amounts[here] = row.values[there]
+            known = (counts > 0) & ~np.isnan(amounts)
+            if known.any():
+                yield member, Row(labels, times[known], amounts[known] / counts[known])
 
     def _series(self, job: Job, grid: Grid, member: Member, row: Row) -> Series:
         probe, meaning = job.probe, job.probe.meaning

@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from opsagent.domain.errors import QueryRefusedError
+from opsagent.domain.errors import OutOfTimeError, QueryRefusedError
 from opsagent.domain.series import Series
 from opsagent.domain.threads import side_by_side
 from opsagent.domain.time import Span
+from opsagent.domain.units import listed
 from opsagent.sources.http.server import PARALLEL_QUERIES
 from opsagent.sources.prometheus.census import Census, Member
 from opsagent.sources.prometheus.measuring import Job, Measurer
@@ -44,19 +45,23 @@ def measure_all(measurer: Measurer, censuses: Sequence[Census], span: Span) -> l
 
 def run_jobs(measurer: Measurer, jobs: Sequence[Job], span: Span) -> Iterator[Measured]:
     def run(job: Job) -> list[tuple[Member, Series]]:
+        context, measure = measurer.api.context, job.probe.meaning.measure
         try:
             return measurer.series(job, span)
         except QueryRefusedError as error:
-            text = f"Could not measure {job.probe.meaning.measure}: {error}"
-            measurer.api.context.note_gap(text, partial=True)
-            return []
+            context.note_gap(f"Could not measure {measure}: {error}", partial=True)
+        except OutOfTimeError:
+            late.append(measure)
+        return []
 
+    late: list[str] = []
     cohorts = [cohort for job in jobs for cohort in job.cohorts(span)]
-    # Histograms take longest, so they start first.
-    order = sorted(cohorts, key=lambda job: "quantile" not in job.probe.query)
-    answers = dict(zip(map(id, order), side_by_side(run, order, PARALLEL_QUERIES), strict=True))
-    for job in cohorts:
-        for member, series in answers[id(job)]:
+    answers = side_by_side(run, cohorts, PARALLEL_QUERIES)
+    if late:
+        text = f"Ran out of time to measure {listed(list(dict.fromkeys(late)))}. Raise --timeout."
+        measurer.api.context.note_gap(text, partial=True)
+    for job, answer in zip(cohorts, answers, strict=True):
+        for member, series in answer:
             yield replace(job, members=[member]), series
 
 

@@ -22,6 +22,8 @@ class Probe:
     keep: tuple[str, ...] = ()
     above: float = 0.0
     blur: int = 0  # seconds that each sample already averages over
+    # The query's two rates, which are divided here so that the server works out each only once.
+    quotient: tuple[str, str] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +57,7 @@ class Kit:
     probes: tuple[Probe, ...]
     witness: str  # a selector that every service of the family has series for
     requests: Requests | None = None
+    deferred: Probe | None = None  # too costly to run for all
 
 
 def any_slot(signal: Signal) -> str:
@@ -170,8 +173,17 @@ def request_probes(family: Family, requests: Requests) -> Iterator[Probe]:
         (Signal.LATENCY, measure_of(family, "latency", "p99"), Unit.SECONDS, requests.p99),
         (Signal.LATENCY, measure_of(family, "latency", "mean"), Unit.SECONDS, requests.mean),
     )
+    quotients = {
+        query: (top, bottom)
+        for query, top, bottom in (
+            (requests.error_ratio, requests.failures, requests.count),
+            (requests.mean, requests.seconds, requests.timed),
+        )
+        if top and bottom
+    }
     for signal, measure, unit, query in forms:
         stands_in = family.seen and signal is not Signal.ERRORS
         slot = any_slot(signal) if stands_in else f"{signal} {family.protocol}{family.seen}"
         if query:
-            yield Probe(Meaning(signal, measure, unit), query, slot, any_slot(signal))
+            meaning = Meaning(signal, measure, unit)
+            yield Probe(meaning, query, slot, any_slot(signal), quotient=quotients.get(query))

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from opsagent.domain.context import Context
-from opsagent.domain.errors import QueryRefusedError, SourceError
+from opsagent.domain.errors import OutOfTimeError, QueryRefusedError, SourceError
 from opsagent.domain.series import Series
 from opsagent.domain.signals import CAUSES, Signal
 from opsagent.domain.time import Span
@@ -23,8 +23,10 @@ from opsagent.sources.prometheus.inventory import Inventory
 from opsagent.sources.prometheus.measuring import Job, Measurer
 from opsagent.sources.prometheus.overview import Measured, measure_all, merged, run_jobs
 from opsagent.sources.prometheus.parts import bad_replicas, bad_request_parts
+from opsagent.sources.prometheus.tails import tail_jobs, with_p99_deferred
 
 _MOST_RESOURCES_SPLIT = 3
+_SHARE_OF_TIME_LEFT = 0.8
 
 
 class Prometheus:
@@ -44,6 +46,7 @@ class Prometheus:
         self._label, self._matchers, self._tenant = service_label, matchers, tenant
         self._inventory: Inventory | None = None
         self._lock = threading.Lock()
+        self._overview: list[Measured] = []
         self._jobs: defaultdict[object, list[Job]] = defaultdict(list)  # by a series' identity
 
     def services(self, span: Span, context: Context) -> set[str]:
@@ -66,27 +69,33 @@ class Prometheus:
             context.note_gap(gap.text, partial=gap.partial)
         for note in unusable_notes(self.name, self._matchers, inventory.dialect.labels):
             context.note_gap(note)
-        measurer = self._measurer(context)
-        found = self._remembered(measure_all(measurer, censuses, span))
+        censuses = list(map(with_p99_deferred, censuses))
+        # A slow query must not cost the answers that did come.
+        with context.sooner(_SHARE_OF_TIME_LEFT) as hurried:
+            self._overview = measure_all(self._measurer(hurried), censuses, span)
+            if not self._overview:
+                hurried.deadline.check()
+        found = self._remembered(self._overview)
         try:
-            return found + downtimes(measurer, censuses, span)
-        except QueryRefusedError as error:
+            with context.sooner(_SHARE_OF_TIME_LEFT) as hurried:
+                return found + downtimes(self._measurer(hurried), censuses, span)
+        except (QueryRefusedError, OutOfTimeError) as error:
             context.note_gap(f"Could not measure downtime: {error}", partial=True)
             return found
 
     def outliers(
         self, span: Span, window: Span, moved: Sequence[Series], context: Context
     ) -> list[Series]:
-        if not self._jobs:
+        if not self._overview:
             return []
         measurer = self._measurer(context)
         traffic = [
             job
-            for jobs in self._jobs.values()
-            for job in jobs
-            if job.census.kit.requests and job.probe.meaning.signal is Signal.TRAFFIC
+            for job, series in self._overview
+            if job.census.kit.requests and series.signal is Signal.TRAFFIC
         ]
-        jobs = bad_request_parts(measurer, merged(traffic), span, window)
+        jobs = tail_jobs(self._overview, moved, window)
+        jobs += bad_request_parts(measurer, merged(traffic), span, window)
         resources = [j for one in moved if one.signal in CAUSES for j in self._jobs[one.identity]]
         for job in resources[:_MOST_RESOURCES_SPLIT]:
             jobs += bad_replicas(measurer, job, span, window)

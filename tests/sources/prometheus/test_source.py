@@ -199,6 +199,20 @@ def test_one_refused_query_costs_only_its_own_signal(ask, prometheus):
     assert "too many samples" in run.gaps
 
 
+@pytest.mark.parametrize("slow", ["histogram_quantile", "topk"])
+def test_one_query_that_hangs_does_not_cost_the_others(ask, prometheus, slow):
+    def sluggish(request):
+        if slow in request.path:
+            return request.hang()
+        return request.answer(200, requests.get(prometheus + request.path, timeout=30).text)
+
+    with stand_ins.serving(sluggish) as url:
+        run = ask("no_buckets" if slow == "topk" else "otel", "--timeout", 5, url=url)
+
+    assert (run.report["verdict"], run.report["degraded"]) == ("incident", True)
+    assert "Raise --timeout" in run.gaps
+
+
 def test_a_models_own_promql_is_shown_and_marked_but_never_ranked(ask, model):
     model.script(
         "metric-agent", calling("query_metric", promql="sum by (app) (widgets)"), sound_finding

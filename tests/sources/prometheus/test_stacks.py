@@ -187,6 +187,14 @@ def harmless_load(out, step):
     drop(out, first, lambda times: abs(times - out.times[-60]) > 10 * MINUTE)
 
 
+@SCENES.add(scrape=60)
+def many_services(out, step):
+    for number in range(42):
+        app(out, f"api-{number}")
+    app(out, "tail", rate=98, buckets=True, method="GET")
+    app(out, "tail", step(0.1, 2), rate=2, buckets=True, method="PUT")
+
+
 @SCENES.add(scrape=60, before=DAY, after=4 * HOUR)
 def long_window(out, step):
     onset = out.times[-4 * 60] + 3 * MINUTE
@@ -306,6 +314,16 @@ def test_a_single_bad_part_is_named(ask, scene, kind, part):
     assert (run.report["verdict"], run.cause) == ("incident", ("checkout", kind))
     assert run.report["suspects"][0]["labels"] == part
     assert all(name in ask(scene, "--format", "terminal").out for name in part.values())
+
+
+def test_among_many_services_the_p99_is_read_where_the_mean_stirs(ask, home):
+    run = ask("many_services", "--audit", "audit.jsonl")
+
+    assert run.cause == ("tail", "latency")
+    assert [fact["measure"] for fact in run.facts("tail", "latency")] == ["p99 latency"]
+    histograms = [q for q in (home / "audit.jsonl").read_text().splitlines() if "_quantile" in q]
+    assert histograms
+    assert all('application=\\"tail' in query for query in histograms)
 
 
 def test_a_pair_of_prometheus_servers_counts_once(ask):

@@ -1,0 +1,40 @@
+"""Among many services, histograms are read only where a cheaper look gives a reason.
+
+A histogram has ten or more series for each one that a mean needs.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from opsagent.analysis.outliers import stir
+from opsagent.domain.series import Series
+from opsagent.domain.time import Span
+from opsagent.sources.prometheus.census import Census
+from opsagent.sources.prometheus.measuring import Job
+from opsagent.sources.prometheus.overview import Measured
+
+_MANY_SERVICES = 40
+_MOST_READ = 12
+
+
+def with_p99_deferred(census: Census) -> Census:
+    kit, requests = census.kit, census.kit.requests
+    if not (requests and requests.mean and len(census.members) > _MANY_SERVICES):
+        return census
+    p99 = next((probe for probe in kit.probes if probe.query == requests.p99), None)
+    probes = tuple(probe for probe in kit.probes if probe is not p99)
+    return replace(census, kit=replace(kit, probes=probes, deferred=p99))
+
+
+def tail_jobs(measured: Sequence[Measured], moved: Sequence[Series], window: Span) -> list[Job]:
+    """For the services that moved or were asked about, then those whose mean stirred at all."""
+    means = [
+        (job, series, p99)
+        for job, series in measured
+        if (p99 := job.census.kit.deferred) and job.probe.slot == p99.slot
+    ]
+    order = list(dict.fromkeys(series.service for series in moved))
+    stirs = {series.service: stir(series, window) for _, series, _ in means}
+    stirring = sorted(filter(stirs.__getitem__, stirs), key=lambda name: -stirs[name])
+    wanted = [*[name for name in order if name in stirs][:_MOST_READ], *stirring[:_MOST_READ]]
+    return [replace(job, probe=p99) for job, series, p99 in means if series.service in wanted]
