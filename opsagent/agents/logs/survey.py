@@ -184,7 +184,9 @@ class Survey:
 
     def _worth_a_closer_look(self) -> list[str]:
         trouble = self.counts[_TROUBLE]
-        rates = self._rates(_TROUBLE, list(trouble.by_service))
+        rates = self._rates(
+            _TROUBLE, list(trouble.by_service if self.shortlist is None else self.shortlist)
+        )
         rates.sort(key=lambda rate: -rate[1].strength)
         asked = [name for name in self.scope.services if name in trouble.by_service]
         risen = [series.service for series, shift in rates if shift.span]

@@ -44,6 +44,7 @@ class Loki:
         self._streams: Streams | None = None
         self._skipped: frozenset[str] = frozenset()
         self._is_loud = False
+        self._by_service: dict[str, list[Values]] | None = None
         self._keys: dict[Values, str | None] = {}
 
     def services(self, span: Span, context: Context) -> set[str]:
@@ -132,8 +133,13 @@ class Loki:
         return key if key not in self._skipped and (key in services or not services) else None
 
     def _groups(self, services: Sequence[str]) -> frozenset[Values]:
-        groups = self._streams.groups if self._streams else ()
-        return frozenset(group for group in groups if self._wanted(group, services))
+        if self._by_service is None:
+            by_service = defaultdict(list)
+            for group in self._streams.groups if self._streams else ():
+                by_service[self._key(group)].append(group)
+            self._by_service = {name: groups for name, groups in by_service.items() if name}
+        names = {*(services or self._by_service)} - self._skipped
+        return frozenset(group for name in names for group in self._by_service.get(name, ()))
 
     def _rates(
         self, query: Callable[..., str], span: Span, until: float, context: Context

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -65,7 +66,8 @@ class PrometheusApi:
         rows = []
         with self._server.faults.reading():
             for result in self._client().custom_query_range(promql, start, end, str(step)) or ():
-                samples = np.array(result.get("values", ()), dtype=float).reshape(-1, 2)
+                flat = map(float, chain.from_iterable(result.get("values", ())))
+                samples = np.fromiter(flat, float).reshape(-1, 2)
                 samples = samples[np.abs(samples[:, 1]) < LARGEST_VALUE]
                 if len(samples):
                     labels = {underscored(k): str(v) for k, v in result["metric"].items()}
