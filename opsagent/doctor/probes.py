@@ -50,6 +50,10 @@ class Probe:
         return self.sources.all[0]
 
     @property
+    def is_server(self) -> bool:
+        return self.labels_used is not None
+
+    @property
     def has_data(self) -> bool:
         return bool(self.answers.signals)
 

@@ -41,7 +41,7 @@ def problems(probe: Probe, scope: Scope, narrowed: bool) -> Iterator[Check]:
     elif not probe.has_data:
         text = f"{probe.source.name} has no data{_for_tenant(probe)} in the window."
         yield Check(subject, Status.FAULT, text, _where_data_may_be(probe, narrowed))
-    elif answers.newest and _is_stale(answers.newest, scope) and probe.sources.atlas:
+    elif answers.newest and _is_stale(answers.newest, scope) and probe.is_server:
         last = scope.clock(answers.newest)
         text = f"{probe.source.name} has nothing{_for_tenant(probe)} after {last}."
         fix = "Check that data still reaches it, and this machine's clock."
@@ -92,7 +92,7 @@ def _labels(probe: Probe) -> Iterator[str]:
 
 
 def _where_data_may_be(probe: Probe, narrowed: bool) -> str:
-    if not probe.sources.atlas:
+    if not probe.is_server:
         return "Give a time that the data covers, or none."
     suspects = ["the tenant's name"] if probe.tenant else []
     suspects += ["the address", *(["--namespace", "--label"] if narrowed else [])]
@@ -108,6 +108,6 @@ def _gap(probe: Probe, gap: Gap) -> Check:
             "Investigations will be degraded. Check the server and its limits, or shorten --since."
         )
         return Check(probe.subject, Status.FAULT, gap.text, fix)
-    unread = probe.sources.metrics and probe.sources.atlas and gap.text.startswith("Left out")
+    unread = probe.sources.metrics and probe.is_server and gap.text.startswith("Left out")
     fix = f"If any of them matters, {ADD_A_FAMILY}." if unread else ""
     return Check(probe.subject, Status.WARNING, gap.text, fix)

@@ -50,7 +50,8 @@ def server_probes(live: "Live", mask: Callable[[str], str]) -> list[Probe]:
 
 
 def local_probes(sources: Sources, mask: Callable[[str], str]) -> list[Probe]:
-    parts = [Sources(metrics=sources.metrics), Sources(logs=sources.logs)]
+    atlas = sources.atlas
+    parts = [Sources(metrics=sources.metrics, atlas=atlas), Sources(logs=sources.logs, atlas=atlas)]
     probes = [Probe(part, mask) for part in parts if part.all]
     for probe in probes[:1]:
         probe.gaps += sources.notes
@@ -72,7 +73,7 @@ def _services(probes: Sequence[Probe]) -> tuple[ListedService, ...]:
     signals: defaultdict[str, set[str]] = defaultdict(set)
     for probe in probes:
         # A server's index is vague about time, but what a file lists is really there.
-        for service in probe.answers.signals if probe.sources.atlas else probe.answers.listed:
+        for service in probe.answers.signals if probe.is_server else probe.answers.listed:
             signals[service] |= probe.answers.signals.get(service, set())
     places = probes[0].sources.places() if probes else {}
     return tuple(

@@ -24,6 +24,7 @@ from opsagent.sources.files.metrics.columns import Columns
 from opsagent.sources.files.metrics.long import read_long
 from opsagent.sources.files.metrics.store import SampleStore
 from opsagent.sources.files.metrics.wide import read_wide
+from opsagent.sources.files.namesakes import namesakes_in
 from opsagent.sources.files.owners import UNNAMED, Owner, default_owners, service_names
 from opsagent.sources.files.recognise import FORMATS, Format, Found, recognise
 from opsagent.sources.files.rejects import Rejects
@@ -59,12 +60,14 @@ def open_files(
     names, naming_notes = service_names([owner for owner, _ in logging], measured, services)
     columns = Columns(read.store, names)
     spans = columns.spans + [span for _, span in logging]
+    namesakes = namesakes_in(names)
     return Sources(
         metrics=TableMetrics(listed(read.metric_files), columns.within, columns.services)
         if read.metric_files
         else None,
         logs=SpooledLogs(listed(read.log_files), read.spool, names) if read.log_files else None,
-        calls=frozenset(read.calls),
+        calls=namesakes.among_them(read.calls) if namesakes else frozenset(read.calls),
+        atlas=namesakes,
         extent=Span(min(s.start for s in spans), max(s.end for s in spans)) if spans else None,
         notes=(*read.notes, *naming_notes),
     )
