@@ -79,12 +79,13 @@ def investigate(
     """Answer a question about an incident: the cause, the evidence, and what to do."""
     with exiting_cleanly() as stderr:
         from opsagent import app
+        from opsagent.cli.clock import read_clock
         from opsagent.cli.output import listening, saving, write
         from opsagent.domain.report import DryRun
         from opsagent.render.reading import showing_reading
         from opsagent.settings import load_settings
         from opsagent.supervisor.scope import Request
-        from opsagent.supervisor.when import TimeFlags, read_now, read_zone
+        from opsagent.supervisor.when import TimeFlags
 
         if not question.strip():
             raise UsageError("The question is empty.", 'Ask one, such as "why is checkout slow?".')
@@ -101,12 +102,11 @@ def investigate(
         recorded, replayed = app.recorded_sources(paths or (), mask) or (None, None)
         if demo or paths:
             check_narrowing([*map(mask, namespaces or ())], [*map(mask, labels or ())], replayed)
-        # A recording brings its own zone and clock, which only flags override.
-        zone = replayed.scope.zone if replayed and not tz else read_zone(settings.timezone or None)
+        present, zone = read_clock(now, tz, settings.timezone, replayed)
         times = TimeFlags(at, since, start, end)
         request = Request(
             question,
-            replayed.now if replayed and now is None else read_now(now, zone),
+            present,
             zone,
             tuple(services or ()),
             times,

@@ -45,23 +45,28 @@ def services(
     """List the services that have data, and the signals of each."""
     with exiting_cleanly() as stderr:
         from opsagent import app
+        from opsagent.cli.clock import read_clock
         from opsagent.doctor.listing import listing_of
         from opsagent.doctor.survey import local_probes, server_probes, take_survey
         from opsagent.doctor.window import scope_for
         from opsagent.render.reading import showing_reading
         from opsagent.render.waiting import showing_wait
         from opsagent.settings import load_settings
-        from opsagent.supervisor.when import TimeFlags, read_now, read_zone
+        from opsagent.supervisor.when import TimeFlags
 
         narrowed = bool(namespaces or labels)
         check_one_place(demo, bool(paths), bool(prometheus or loki))
-        if demo or paths:
-            check_narrowing(namespaces or (), labels or ())
         settings = load_settings(options.as_settings(prometheus, loki, timeout, tz, ""), context)
         stderr.mask = mask = app.build_masker(settings)
-        zone = read_zone(settings.timezone or None)
-        present, extent = read_now(now, zone), None
-        if demo:
+        recorded, replayed = app.recorded_sources(paths or (), mask) or (None, None)
+        if demo or paths:
+            check_narrowing([*map(mask, namespaces or ())], [*map(mask, labels or ())], replayed)
+        present, zone = read_clock(now, tz, settings.timezone, replayed)
+        times, extent = TimeFlags(at, since, start, end), None
+        if recorded and replayed:
+            probes, held = local_probes(recorded, mask), replayed.scope
+            extent = held.window if times == TimeFlags() else held.with_baseline
+        elif demo:
             probes = local_probes(app.demo_sources(present, zone), mask)
         elif paths:
             with showing_reading(sys.stderr) as progress:
@@ -70,7 +75,7 @@ def services(
         else:
             live = app.live_servers(settings, mask, namespaces or (), labels or ())
             probes = server_probes(live, mask)
-        scope = scope_for(TimeFlags(at, since, start, end), present, zone, extent)
+        scope = scope_for(times, present, zone, extent)
         with showing_wait("Listing", sys.stderr):
             survey = take_survey(probes, scope, settings.timeout)
         listing = listing_of(survey, mask, namespaces or (), narrowed)

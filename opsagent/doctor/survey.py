@@ -71,11 +71,13 @@ def take_survey(probes: Sequence[Probe], scope: Scope, timeout: float) -> Survey
 
 def _services(probes: Sequence[Probe]) -> tuple[ListedService, ...]:
     signals: defaultdict[str, set[str]] = defaultdict(set)
+    places = probes[0].sources.places() if probes else {}
     for probe in probes:
         # A server's index is vague about time, but what a file lists is really there.
-        for service in probe.answers.signals if probe.is_server else probe.answers.listed:
+        listed = set() if probe.is_server else probe.answers.listed
+        # A recorded list may date from before its namesakes were told apart.
+        for service in {*probe.answers.signals, *(listed & places.keys() if places else listed)}:
             signals[service] |= probe.answers.signals.get(service, set())
-    places = probes[0].sources.places() if probes else {}
     return tuple(
         ListedService(
             name,

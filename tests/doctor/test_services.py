@@ -91,3 +91,13 @@ def test_wrong_usage(opsagent, words, error):
 
     assert (run.code, run.out) == (2, "")
     assert error in run.err
+
+
+def test_lists_a_recording_as_its_servers_were(opsagent, stack, tmp_path):
+    opsagent("investigate", "what broke?", *stack, "--record", tmp_path / "kept")
+
+    run = opsagent("services", "--from", tmp_path / "kept")
+
+    assert (run.code, run.out) == (0, opsagent("services", *stack).out)
+    assert "The recording" not in run.err
+    assert opsagent("services", "--from", tmp_path / "kept", "--at", NOW - DAY).code == 3

@@ -59,7 +59,8 @@ class Archive:
         if answer := self.exact(ask, context):
             return set(answer.names)
         if not (answers := self.answered(ask.what, span)):
-            raise SourceError(f"The recording of {self.name} lists no services for that time.")
+            text = f"The recording of {self.name} lists no services for that time."
+            raise SourceError(text, self._what_failed())
         self.repeat_gaps(answers, context)
         return {name for answer in answers for name in answer.names}
 
@@ -75,9 +76,11 @@ class Archive:
     def lacking(self, what: str) -> SourceError:
         text = f"The recording of {self.name} has no {what}."
         self._shortfalls.append(Gap(text=text))
+        return SourceError(text, self._what_failed())
+
+    def _what_failed(self) -> str:
         failures = (answer.failure for answer in self._answers if answer.failure)
-        why = next((f"When it was made: {f.text}" for f in failures if f.kind == "source"), "")
-        return SourceError(text, why)
+        return next((f"When it was made: {f.text}" for f in failures if f.kind == "source"), "")
 
 
 def _raised_again(failure: Failure, context: Context) -> OpsagentError:

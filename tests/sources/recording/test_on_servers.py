@@ -1,7 +1,9 @@
 """Recorded from real Prometheus and Loki, and replayed once they have stopped."""
 
 import numpy as np
+from typer.testing import CliRunner
 
+from opsagent.cli.main import app
 from opsagent.domain.logs import LogLine
 from tests.support import remote_write, servers, stand_ins
 from tests.support.exposition import Exposition
@@ -56,6 +58,8 @@ def test_replays_give_the_same_reports(investigate, tmp_path, folder, findings, 
     assert "Connection is not available" in stored_text()
     assert "hunter2" not in stored_text()
     assert "ann@example.com" not in stored_text()
+    listed = CliRunner().invoke(app, ["services", "--from", str(folder)]).stdout.splitlines()
+    assert [line.split()[0] for line in listed] == ["shop/checkout", "staging/checkout"]
     namesake = investigate(QUESTION, "--from", folder, "--service", "staging/checkout")
     assert namesake.report["verdict"] == "healthy"
     unseen = investigate(QUESTION, "--from", tmp_path / "calm", "--service", "cart")

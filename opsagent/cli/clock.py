@@ -1,0 +1,14 @@
+"""The present and the time zone of a run."""
+
+from zoneinfo import ZoneInfo
+
+from opsagent.sources.recording.run import RecordedRun
+from opsagent.supervisor.when import read_now, read_zone
+
+
+def read_clock(
+    now: str | None, tz: str | None, configured_zone: str | None, replayed: RecordedRun | None
+) -> tuple[float, ZoneInfo]:
+    """A recording brings its own zone and clock, which only flags override."""
+    zone = replayed.scope.zone if replayed and not tz else read_zone(configured_zone or None)
+    return replayed.now if replayed and now is None else read_now(now, zone), zone
