@@ -9,7 +9,7 @@ from pathlib import Path
 from opsagent.domain.errors import UsageError
 from opsagent.domain.evidence import Call, Gap
 from opsagent.domain.time import Span
-from opsagent.domain.units import counted, listed
+from opsagent.domain.units import listed
 from opsagent.sources.files.answers import AnswerReader
 from opsagent.sources.files.calls import read_calls
 from opsagent.sources.files.dates import Dates
@@ -28,6 +28,7 @@ from opsagent.sources.files.namesakes import namesakes_in
 from opsagent.sources.files.owners import UNNAMED, Owner, default_owners, service_names
 from opsagent.sources.files.recognise import FORMATS, Format, Found, recognise
 from opsagent.sources.files.rejects import Rejects
+from opsagent.sources.files.skipped import skipped_notes
 from opsagent.sources.protocols import Sources
 from opsagent.sources.table import TableMetrics
 
@@ -40,7 +41,7 @@ def open_files(
     services: Sequence[str] = (),
     progress: Progress = lambda done, total: None,
 ) -> Sources:
-    skipped: list[str] = []
+    skipped: list[Path] = []
     files = recognise(paths, skipped)
     _follow([found.source for found in files], progress)
     logs = [found.source for found in files if found.format in (Format.LOGS, Format.ANSWER)]
@@ -48,13 +49,11 @@ def open_files(
     read = _Reading(zone)
     for found in files:
         read.add(found, owners.get(found.source, Owner(UNNAMED)))
+    read.notes += skipped_notes(skipped)
     if not (read.metric_files or read.log_files):
         given = listed(["standard input" if str(path) == "-" else str(path) for path in paths])
         why = " ".join(note.text for note in read.notes[:3])
         raise UsageError(f"No metrics or logs in {given}. {why}".strip(), FORMATS)
-    if skipped:
-        strangers = f"{counted(len(skipped), 'file')} in no known format: {listed(skipped)}"
-        read.notes.append(Gap(text=f"Skipped {strangers}."))
     logging = list(read.spool.spans())
     measured = {key.owner for key in read.store.keys}
     names, naming_notes = service_names([owner for owner, _ in logging], measured, services)

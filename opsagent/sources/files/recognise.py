@@ -55,14 +55,16 @@ class Found(NamedTuple):
     table: Table | None = None
 
 
-def recognise(paths: Sequence[Path], skipped: list[str]) -> list[Found]:
+def recognise(paths: Sequence[Path], skipped: list[Path]) -> list[Found]:
     """Each file once, however often it is named. Strangers in a folder are added to `skipped`."""
     found: dict[Path, Found | None] = {}
+    as_given: dict[Path, Path] = {}
     for path, in_folder in _files(paths):
         identity = path if path == STDIN else path.resolve()
+        as_given[identity] = path
         if identity not in found or not (in_folder or found[identity]):
             found[identity] = _in_folder(path) if in_folder else _named(path)
-    skipped += [path.name for path, one in found.items() if not one]
+    skipped += [as_given[identity] for identity, one in found.items() if not one]
     return [one for one in found.values() if one]
 
 

@@ -143,3 +143,15 @@ def test_an_unreadable_file_is_a_usage_error(investigate, home, name, content, s
     assert (run.code, run.out) == (2, "")
     assert name in run.err
     assert said in run.err
+
+
+def test_a_recording_or_a_subfolder_in_a_folder_is_named_as_such(investigate, export):
+    kept = export / "old" / "kept"
+    investigate("what broke?", "--from", export, "--record", kept)
+
+    beside = investigate("what broke?", "--from", export)
+    above = investigate("what broke?", "--from", kept.parent)
+
+    assert "Skipped 1 subfolder: old. Give each a --from of its own." in beside.gaps
+    assert above.code == 2
+    assert f"Skipped 1 recording: {kept}. Give a recording to --from alone." in above.err
