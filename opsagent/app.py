@@ -77,10 +77,11 @@ def file_sources(
     zone: ZoneInfo,
     services: Sequence[str],
     progress: Callable[[int, int | None], None],
+    stated_now: float | None = None,
 ) -> Sources:
     from opsagent.sources.files.folder import open_files
 
-    return open_files(paths, zone, services, progress)
+    return open_files(paths, zone, services, progress, stated_now)
 
 
 def live_servers(

@@ -120,7 +120,8 @@ def investigate(
             sources = app.demo_sources(request.now, zone)
         elif paths:
             with showing_reading(sys.stderr) as progress:
-                sources = app.file_sources(paths, zone, request.services, progress)
+                stated = present if now else None
+                sources = app.file_sources(paths, zone, request.services, progress, stated)
         else:
             sources = app.live_servers(settings, mask, request.namespaces, request.labels).sources
         supervisor = app.build_supervisor(settings, sources, mask, recorder, replayed)

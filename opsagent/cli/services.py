@@ -70,7 +70,7 @@ def services(
             probes = local_probes(app.demo_sources(present, zone), mask)
         elif paths:
             with showing_reading(sys.stderr) as progress:
-                files = app.file_sources(paths, zone, (), progress)
+                files = app.file_sources(paths, zone, (), progress, present if now else None)
             probes, extent = local_probes(files, mask), files.extent
         else:
             live = app.live_servers(settings, mask, namespaces or (), labels or ())

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from opsagent.domain.errors import UsageError
 from opsagent.domain.evidence import Call, Gap
-from opsagent.domain.time import Span
+from opsagent.domain.time import DAY, Span
 from opsagent.domain.units import listed
 from opsagent.sources.files.answers import AnswerReader
 from opsagent.sources.files.calls import read_calls
@@ -33,6 +33,7 @@ from opsagent.sources.protocols import Sources
 from opsagent.sources.table import TableMetrics
 
 Progress = Callable[[int, int | None], None]
+_HALF_A_YEAR = 182 * DAY
 
 
 def open_files(
@@ -40,13 +41,15 @@ def open_files(
     zone: tzinfo,
     services: Sequence[str] = (),
     progress: Progress = lambda done, total: None,
+    now: float | None = None,
 ) -> Sources:
+    """A stated `now` dates times that have no year, in place of the files' own dates."""
     skipped: list[Path] = []
     files = recognise(paths, skipped)
     _follow([found.source for found in files], progress)
     logs = [found.source for found in files if found.format in (Format.LOGS, Format.ANSWER)]
     owners = dict(zip(logs, default_owners(logs, services), strict=True))
-    read = _Reading(zone)
+    read = _Reading(zone, now)
     for found in files:
         read.add(found, owners.get(found.source, Owner(UNNAMED)))
     read.notes += skipped_notes(skipped)
@@ -75,6 +78,7 @@ def open_files(
 @dataclass
 class _Reading:
     zone: tzinfo
+    now: float | None
     spool: Spool = field(default_factory=Spool)
     store: SampleStore = field(default_factory=SampleStore)
     calls: set[Call] = field(default_factory=set)
@@ -85,7 +89,9 @@ class _Reading:
     def add(self, found: Found, owner: Owner) -> None:
         source, entries, samples = found.source, self.spool.entries, self.store.samples
         self.store.reading = source.name
-        dates = Dates(self.zone, source.modified, source.lines)
+        # A log may well go on after the stated present, so the nearest year is taken.
+        latest = source.modified if self.now is None else self.now + _HALF_A_YEAR
+        dates = Dates(self.zone, latest, source.lines)
         self.notes += self._read(found, owner, dates)
         self.spool.flush()
         if self.spool.entries > entries:
@@ -93,7 +99,8 @@ class _Reading:
         if self.store.samples > samples or found.format in (Format.LONG, Format.WIDE):
             self.metric_files.append(source.short_name)
         if years := listed([str(year) for year in sorted(dates.assumed_years)]):
-            self.notes.append(Gap(text=f"{source.short_name} has no years; assumed {years}."))
+            fix = " If that is wrong, give --now." if self.now is None else ""
+            self.notes.append(Gap(text=f"{source.short_name} has no years; assumed {years}.{fix}"))
 
     def _read(self, found: Found, owner: Owner, dates: Dates) -> list[Gap]:
         source, file_format, table = found

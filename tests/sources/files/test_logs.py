@@ -102,7 +102,7 @@ def test_a_time_without_a_year_is_the_latest_before_the_file_was_written(tmp_pat
 
     assert sources.extent == Span(midnight - 1, midnight + 1)
     assert "cart" in sources.logs.services(sources.extent, MagicMock())
-    assert sources.notes[0].text == "syslog has no years; assumed 2025 and 2026."
+    assert sources.notes[0].text.startswith("syslog has no years; assumed 2025 and 2026.")
 
 
 def test_a_later_line_settles_the_order_of_day_and_month(opened):
@@ -149,3 +149,13 @@ def test_what_real_loki_and_logcli_give_is_what_was_pushed(opened, loki):
         outputs.append(subprocess.check_output([*command, "-o", style], stderr=subprocess.STDOUT))
 
     assert [opened({"saved": output}).lines for output in outputs] == [pushed] * 4
+
+
+def test_now_dates_times_that_have_no_year(investigate, tmp_path):
+    days = ("1231", "0101", "0105")
+    (tmp_path / "api.log").write_text("".join(f"I{day} 12:00:00.0 1 a.go:1] up\n" for day in days))
+
+    run = investigate("what broke?", "--from", tmp_path / "api.log", "--now", "2020-01-02T00:00Z")
+
+    scope = run.report["scope"]
+    assert (scope["start"][:10], scope["end"][:10]) == ("2019-12-31", "2020-01-05")
