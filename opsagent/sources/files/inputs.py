@@ -120,8 +120,20 @@ class _Replay(io.RawIOBase):
 
 def _decoder(start: bytes) -> io.IncrementalNewlineDecoder:
     utf16 = start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    decoder = codecs.getincrementaldecoder("utf-16" if utf16 else "utf-8-sig")("replace")
+    encoding = "utf-16" if utf16 else _without_a_mark(start[:32])
+    decoder = codecs.getincrementaldecoder(encoding)("replace")
     return io.IncrementalNewlineDecoder(decoder, translate=True)
+
+
+def _without_a_mark(start: bytes) -> str:
+    """In UTF-16, every other byte of a date or a heading is zero."""
+    for encoding, zeros, text in (
+        ("utf-16-le", start[1::2], start[::2]),
+        ("utf-16-be", start[::2], start[1::2]),
+    ):
+        if zeros and not any(zeros) and all(text):
+            return encoding
+    return "utf-8-sig"
 
 
 def unreadable(path: Path, error: OSError) -> UsageError:

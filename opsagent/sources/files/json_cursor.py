@@ -13,6 +13,7 @@ from opsagent.sources.files.limits import (
     LimitError,
     check_nesting,
 )
+from opsagent.sources.files.logcli import preamble_length
 
 _TOKEN = re.compile(r"[^ \t\n]")
 _decode = json.JSONDecoder(strict=False).raw_decode
@@ -21,7 +22,8 @@ _decode = json.JSONDecoder(strict=False).raw_decode
 class JsonCursor:
     def __init__(self, source: Input) -> None:
         self._name, self._blocks = source.name, source.blocks()
-        self._text, self._at = "", 0
+        self._text = next(self._blocks, "")
+        self._at = preamble_length(self._text)
         self._line, self._counted_to = 1, 0
 
     @property

@@ -13,6 +13,7 @@ from opsagent.sources.files.calls import holds_calls
 from opsagent.sources.files.dates import Dates
 from opsagent.sources.files.inputs import STDIN, Input, unreadable
 from opsagent.sources.files.limits import check_nesting
+from opsagent.sources.files.logcli import preamble_length
 from opsagent.sources.files.logs.layouts import Layouts
 from opsagent.sources.files.logs.records import TIME_KEYS, Records
 from opsagent.sources.files.logs.spool import Spool
@@ -105,6 +106,7 @@ def _in_folder(path: Path) -> Found | None:
 
 def _recognised(source: Input, *, trusted: bool) -> Found:
     start = next(source.blocks(), "")
+    start = start[preamble_length(start) :]
     if (_ANSWER.match(start) and not _RECORD.match(start)) or _ARRAY_OF_RECORDS.match(start):
         return Found(source, Format.ANSWER)
     numbered = enumerate(islice(source.lines(), _MOST_LINES_LOOKED_AT), 1)

@@ -36,9 +36,11 @@ def upside_down(text):
         lambda text: gzip.compress(text.encode()),
         lambda text: text.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
+        lambda text: text.encode("utf-16-le"),
+        lambda text: text.encode("utf-16-be"),
         upside_down,
     ],
-    ids=["gzip", "bom and crlf", "utf-16", "unsorted"],
+    ids=["gzip", "bom and crlf", "utf-16", "utf-16-le", "utf-16-be", "unsorted"],
 )
 def test_another_spelling_gives_the_same_findings(export, findings, rewrite):
     clean = findings()

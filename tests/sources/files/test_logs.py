@@ -150,6 +150,14 @@ def test_what_real_loki_and_logcli_give_is_what_was_pushed(opened, loki):
 
     assert [opened({"saved": output}).lines for output in outputs] == [pushed] * 4
 
+    with_stats = subprocess.check_output([*command, "--stats"], stderr=subprocess.STDOUT)
+    found = opened({"saved": with_stats})
+    assert (found.lines, found.notes) == (pushed, "")
+
+    command[command.index(query)] = f"sum by (app) (count_over_time({query}[5m]))"
+    counts = subprocess.check_output(command, stderr=subprocess.STDOUT)
+    assert {service for service, _ in opened({"errors.json": counts}).series} == {"api", "db"}
+
 
 def test_now_dates_times_that_have_no_year(investigate, tmp_path):
     days = ("1231", "0101", "0105")

@@ -59,7 +59,7 @@ class Entries:
     def _take(self, number: int, line: str, entry: Entry | None) -> Entry | None:
         """The entry that this line closes, if any."""
         layouts, last = self._layouts, self._last
-        if not entry and (not line.strip() or (line[4:5] == "/" and layouts.is_chatter(line))):
+        if not entry and (not line.strip() or layouts.is_chatter(line)):
             self._blank += 1
             return None
         was_cut, layouts.unfinished = layouts.unfinished, False

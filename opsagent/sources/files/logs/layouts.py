@@ -5,6 +5,7 @@ import re
 from functools import lru_cache
 
 from opsagent.sources.files.dates import MONTHS, ZONE_HOURS, Dates
+from opsagent.sources.files.logcli import CHATTER
 from opsagent.sources.files.logs import logfmt
 from opsagent.sources.files.logs.records import CUT_LINE_CHARACTERS, Records
 from opsagent.sources.files.logs.spool import Entry
@@ -34,9 +35,6 @@ _LABELS = re.compile(r'(\{(?:\w++="(?:[^"\\]++|\\.)*+"(?:, )?)*+\})( ++|$)')
 _CRI = re.compile(r"std(?:out|err) ([FP])(?: |$)")
 _SYSLOG = re.compile(r"([\w.-]++) ([\w./-]++)(?:\[\d++\])?: ")
 _SYSTEM_LOGS = ("syslog", "messages", "journal", "daemon")
-_LOGCLI_CHATTER = re.compile(
-    r"[\d/]{10} [\d:]{8} (?:https?://\S+/loki/api/|Common labels: (\{.*\})$|Ignoring labels)"
-)
 _decode = json.JSONDecoder(strict=False).raw_decode
 
 
@@ -79,7 +77,7 @@ class Layouts:
 
     def is_chatter(self, line: str) -> bool:
         """What logcli says on standard error. It names the labels that it leaves off the lines."""
-        if not (said := _LOGCLI_CHATTER.match(line)):
+        if not (said := CHATTER.match(line)):
             return False
         if said[1]:
             self.is_logcli, self._common = True, read_labels(said[1])
