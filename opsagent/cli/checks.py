@@ -1,6 +1,7 @@
 """Flags that cannot go together."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opsagent.domain.errors import UsageError
@@ -9,8 +10,13 @@ if TYPE_CHECKING:
     from opsagent.sources.recording.run import RecordedRun
 
 
-def check_one_place(demo: bool, files: bool, servers: bool) -> None:
-    if demo + files + servers > 1:
+def check_one_place(demo: bool, paths: Sequence[Path], servers: bool) -> None:
+    # A path has lost the address's second slash, without which a password is not masked.
+    if any(str(path).lower().startswith(("http:/", "https:/")) for path in paths):
+        raise UsageError(
+            "--from takes files, not an address.", "For a server, give --prometheus or --loki."
+        )
+    if demo + bool(paths) + servers > 1:
         raise UsageError(
             "--demo, --from, and --prometheus or --loki are different places to read from.",
             "Give one of the three.",

@@ -89,7 +89,7 @@ def investigate(
 
         if not question.strip():
             raise UsageError("The question is empty.", 'Ask one, such as "why is checkout slow?".')
-        check_one_place(demo, bool(paths), bool(prometheus or loki))
+        check_one_place(demo, paths or (), bool(prometheus or loki))
         if record and dry_run:
             raise UsageError(
                 "--dry-run runs no task, so --record would have nothing to save.",

@@ -10,6 +10,7 @@ import typer
 
 from opsagent import __version__
 from opsagent.cli import doctor, investigate, services
+from opsagent.cli.command import DiscreetCommand
 
 # Plain help: Rich's takes longer to import than all the rest of --help.
 app = typer.Typer(
@@ -18,9 +19,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command(epilog=investigate.EXAMPLES)(investigate.investigate)
-app.command(epilog=doctor.EXAMPLES)(doctor.doctor)
-app.command(epilog=services.EXAMPLES)(services.services)
+app.command(cls=DiscreetCommand, epilog=investigate.EXAMPLES)(investigate.investigate)
+app.command(cls=DiscreetCommand, epilog=doctor.EXAMPLES)(doctor.doctor)
+app.command(cls=DiscreetCommand, epilog=services.EXAMPLES)(services.services)
 
 
 def _print_version(wanted: bool) -> None:

@@ -55,7 +55,7 @@ def services(
         from opsagent.supervisor.when import TimeFlags
 
         narrowed = bool(namespaces or labels)
-        check_one_place(demo, bool(paths), bool(prometheus or loki))
+        check_one_place(demo, paths or (), bool(prometheus or loki))
         settings = load_settings(options.as_settings(prometheus, loki, timeout, tz, ""), context)
         stderr.mask = mask = app.build_masker(settings)
         recorded, replayed = app.recorded_sources(paths or (), mask) or (None, None)

@@ -1,5 +1,6 @@
 """Fetches the secrets that a setting only points at."""
 
+import os
 import re
 from collections.abc import Iterable, Mapping
 
@@ -43,7 +44,9 @@ def _from_file(name: str, setting: str) -> str:
     try:
         token = read_text(path).strip()
     except UsageError as error:
-        raise UsageError(error.problem, f"Check {setting}.") from None
+        # The name of a file that is not there may be the token itself, put here by mistake.
+        shown = str(path) if os.path.lexists(path) else "the token's file"
+        raise UsageError(error.problem.replace(str(path), shown, 1), f"Check {setting}.") from None
     if not (token and token.isascii() and token.isprintable()):
         raise UsageError(f"{path} must hold a token on one line.", f"Check {setting}.")
     return token

@@ -9,6 +9,9 @@ from pydantic import AfterValidator, SecretStr
 
 def address(url: str, query: bool = False) -> str:
     url = url.strip()
+    # Or the user's name would be taken for the host, and be sent the rest of the password.
+    if re.match(r"\w+://[^/@:]*:[^/@]*[/?#].*@", url):
+        raise ValueError("must have any / ? or # in its password written as %2F, %3F or %23")
     try:
         parts = urlsplit(url)
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0

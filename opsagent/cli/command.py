@@ -1,0 +1,19 @@
+"""A command that does not repeat stray arguments, as one may be an address with a password."""
+
+from typing import Any
+
+from typer.core import TyperCommand
+
+
+class DiscreetCommand(TyperCommand):
+    allow_extra_args = True
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if (stray := super().parse_args(ctx, args)) and not ctx.resilient_parsing:
+            if any("://" in word for word in stray):
+                ctx.fail("An address needs --prometheus or --loki before it.")
+            quotes = (
+                "Put the question in quotes, and give" if self.name == "investigate" else "Give"
+            )
+            ctx.fail(f"There are too many arguments. {quotes} each value a flag of its own.")
+        return stray
