@@ -2,7 +2,7 @@
 
 from base64 import b64encode
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 from urllib.parse import unquote, urlsplit
 
 from pydantic import (
@@ -20,6 +20,13 @@ from pydantic import (
 from opsagent.settings.values import Address, HeaderName, HeaderSecret, header_value, url_passwords
 
 _Label = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+_TENANT_HEADER = "x-scope-orgid"
+
+
+def _some_tenant(text: str) -> str:
+    if text and not text.strip("| "):
+        raise ValueError("must name a tenant, or several as in a|b")
+    return text
 
 
 class ServerSettings(BaseModel):
@@ -33,7 +40,7 @@ class ServerSettings(BaseModel):
     username: str | None = None
     password: SecretStr | None = None
     password_env: str | None = None
-    tenant: Annotated[str, AfterValidator(header_value)] | None = None
+    tenant: Annotated[str, AfterValidator(header_value), AfterValidator(_some_tenant)] | None = None
     headers: dict[HeaderName, HeaderSecret] = Field(default_factory=dict)
     ca_file: Path | None = None
     cert_file: Path | None = None
@@ -50,6 +57,16 @@ class ServerSettings(BaseModel):
 
     def note_context(self, name: str) -> None:
         self._context = name
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tenant_from_header(cls, given: Any) -> Any:
+        """As a header it would be masked, and `a|b` would go out whole, on which Loki hangs."""
+        if not (isinstance(given, dict) and isinstance(headers := given.get("headers"), dict)):
+            return given
+        others = {name: value for name, value in headers.items() if name.lower() != _TENANT_HEADER}
+        tenant = next((value for name, value in headers.items() if name not in others), None)
+        return given | {"headers": others, "tenant": given.get("tenant") or tenant}
 
     @model_validator(mode="after")
     def _key_has_certificate(self) -> Self:
@@ -79,7 +96,8 @@ class ServerSettings(BaseModel):
     @property
     def authorization(self) -> str | None:
         if self.token:
-            return f"Bearer {self.token.get_secret_value()}"
+            # People paste a header's whole value.
+            return f"Bearer {self.token.get_secret_value().removeprefix('Bearer ')}"
         if self.login:
             login = ":".join(self.login).encode(errors="surrogateescape")
             return f"Basic {b64encode(login).decode()}"

@@ -64,3 +64,23 @@ def test_another_programs_openai_variables_matter_only_with_a_model(monkeypatch)
     assert load_settings({}).model is None
     with pytest.raises(UsageError, match="Check OPENAI_BASE_URL"):
         load_settings({"model": "m"})
+
+
+def test_a_tenant_header_is_the_tenant():
+    headers = {"X-Scope-OrgID": "shop|jobs", "X-Team": "payments"}
+
+    loki = load_settings({"loki": {"url": "http://a", "headers": headers}}).loki
+
+    assert (loki.tenants, list(loki.headers)) == (("shop", "jobs"), ["X-Team"])
+    assert "shop|jobs" not in loki.secrets
+
+
+def test_a_list_of_no_tenants_is_refused():
+    with pytest.raises(UsageError, match="must name a tenant"):
+        load_settings({"loki": {"url": "http://a", "tenant": "|"}})
+
+
+def test_a_token_may_come_with_its_scheme():
+    loki = load_settings({"loki": {"url": "http://a", "token": "Bearer hush"}}).loki
+
+    assert loki.authorization == "Bearer hush"
