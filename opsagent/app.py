@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 
 from opsagent.agents.registry import installed_workers
 from opsagent.domain.errors import UsageError
-from opsagent.settings import Settings
+from opsagent.settings import Settings, context_names
 from opsagent.sources.masked import masked
 from opsagent.sources.masking import Masker
 from opsagent.sources.protocols import Sources
@@ -92,6 +92,11 @@ def live_servers(
             raise UsageError(
                 f"There is no source to read in the context {settings.context!r}.",
                 f"Give it a prometheus or loki url in {settings.file}, or choose another context.",
+            )
+        if contexts := context_names():
+            raise UsageError(
+                "There is no source to read.",
+                f"Choose a context with --context: {', '.join(contexts)}.",
             )
         raise UsageError(
             "There is no source to read.",

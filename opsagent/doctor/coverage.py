@@ -19,6 +19,9 @@ _SAME_NAMES = (
     "If these are the same services under other names, set service_label under [prometheus] or "
     "[loki] in config.toml to a label whose values match."
 )
+_SAME_TENANTS = (
+    "Tenants are kept apart, so give Prometheus and Loki the same tenants, or one tenant each."
+)
 _MOST_PAIRS = 3
 
 
@@ -87,7 +90,17 @@ def _in_one_source(survey: Survey) -> Iterator[Check]:
         details.append(f"Alike: {'; '.join(pairs)}")
     names = (*no_logs, *no_metrics)
     text = f"{counted(len(names), 'service')} are in only one of the two sources."
-    yield Check(Subject.SERVICES, Status.WARNING, text, _SAME_NAMES, tuple(details), names)
+    fix = _SAME_TENANTS if _tenants_differ(survey) else _SAME_NAMES
+    yield Check(Subject.SERVICES, Status.WARNING, text, fix, tuple(details), names)
+
+
+def _tenants_differ(survey: Survey) -> bool:
+    """A lone tenant is no part of a service's address, so its name does not matter."""
+    metrics, logs = (
+        {probe.tenant for probe in survey.probes if probe.subject is subject}
+        for subject in (Subject.METRICS, Subject.LOGS)
+    )
+    return metrics != logs and max(len(metrics), len(logs)) > 1
 
 
 def _missing_calls(survey: Survey, settings: Settings) -> Iterator[Check]:

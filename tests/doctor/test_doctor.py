@@ -206,3 +206,9 @@ def test_names_are_masked_and_stay_text(opsagent, tenanted_loki, home, command):
     assert "[bold]web" in run.out
     assert "订单" in run.out
     assert [word for word in ("\x1b", "ann@", "acme") if word in run.out] == []
+
+
+def test_tenants_in_only_one_source_are_why_names_differ(doctor, stack, monkeypatch):
+    monkeypatch.setenv("OPSAGENT_LOKI_TENANT", "shop|odd")
+
+    assert "the same tenants" in doctor(*stack).saying("only one of the two")["fix"]

@@ -91,3 +91,10 @@ def test_names_are_listed_without_pydantic_or_errors(home):
 
     (home / "config.toml").write_text("[broken")
     assert context_names() == []
+
+
+def test_with_no_source_the_contexts_are_offered(home, investigate):
+    (home / "config.toml").write_text("[contexts.prod]\n[contexts.staging]\n")
+    (home / ".env").unlink()
+
+    assert "--context: prod, staging." in investigate("what broke?").err

@@ -14,6 +14,7 @@ from opsagent.sources.http.connection_faults import cause_and_fix
 from opsagent.sources.http.reply import Reply
 
 _GRAFANA_PROXY = "/api/datasources/proxy/"
+_API_PATH = re.compile(r"(?<!/)(?:/loki|(?:/loki)?/api/v1(?:/[\w/]*)?)$")
 _SHORTER = "A shorter window may fit the server's limits."
 
 
@@ -113,6 +114,8 @@ class Faults:
             return f"It is overloaded; try again, or lower {self._setting('max_in_flight')}."
         if reply.status >= 500:
             return "It is overloaded or unwell; try again, or see its logs."
+        if own := _API_PATH.search(self.name):
+            return f"{self._check('url')}: try it without {own[0]}, which opsagent adds itself."
         return f"{self._check('url')}: the base address, with any prefix."
 
     def _grafana_fix(self, reply: Reply) -> str:

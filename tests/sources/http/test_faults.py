@@ -137,3 +137,11 @@ def test_ctrl_c_ends_the_process_while_a_server_hangs(answered):
         _, said = process.communicate(timeout=30)
 
     assert (process.returncode, said) == (130, "Interrupted.\n")
+
+
+@pytest.mark.parametrize("path", ["/loki", "/loki/api/v1/push", "/api/v1"])
+def test_an_address_that_ends_in_the_apis_own_path_is_named(investigate, path):
+    with serving(lambda request: request.answer(404, "404 page not found")) as url:
+        run = investigate("why is it slow?", "--loki", f"{url}/prefix{path}")
+
+    assert f"without {path}, which" in run.err
