@@ -16,6 +16,8 @@ from opsagent.domain.text import one_line
 from opsagent.sources.recording.format import FORMAT, VERSION, Answer, Manifest
 from opsagent.sources.recording.location import ANSWERS, MANIFEST
 
+_MOST_BYTES = 10**9
+
 
 def write_recording(folder: Path, manifest: Manifest, answers: Sequence[Answer]) -> None:
     """The manifest appears last and at once, so a folder that has one is whole."""
@@ -48,7 +50,7 @@ def read_recording(folder: Path) -> tuple[Manifest, list[Answer]]:
     with _reading(folder / MANIFEST):
         manifest = _manifest(folder / MANIFEST)
     with _reading(folder / ANSWERS):
-        lines = gzip.decompress((folder / ANSWERS).read_bytes()).splitlines()
+        lines = _unpacked(folder / ANSWERS).splitlines()
         rows = {number: line for number, line in enumerate(lines, 1) if line.strip()}
         if len(rows) != manifest.answers:
             raise ValueError(f"it holds {len(rows)} answers, not {manifest.answers}")
@@ -57,6 +59,15 @@ def read_recording(folder: Path) -> tuple[Manifest, list[Answer]]:
         with _reading(f"line {number} of {folder / ANSWERS}"):
             answers.append(Answer.model_validate_json(row))
     return manifest, answers
+
+
+def _unpacked(path: Path) -> bytes:
+    with gzip.open(path) as file:
+        # Measured first, so that a file past the limit is never held in memory.
+        if file.seek(_MOST_BYTES + 1) > _MOST_BYTES:
+            raise ValueError(f"it unpacks to over {_MOST_BYTES // 10**6:,} MB")
+        file.rewind()
+        return file.read()
 
 
 def _manifest(path: Path) -> Manifest:

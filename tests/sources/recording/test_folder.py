@@ -130,3 +130,12 @@ def test_a_context_without_sources_is_named(investigate, home):
 
     assert run.code == 2
     assert "no source to read in the context 'staging'" in run.err
+
+
+def test_answers_that_unpack_past_the_limit_are_refused(replay, monkeypatch):
+    monkeypatch.setattr("opsagent.sources.recording.folder._MOST_BYTES", 100)
+
+    run = replay()
+
+    assert run.code == 2
+    assert "unpacks to over" in run.err
