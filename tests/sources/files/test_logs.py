@@ -167,3 +167,23 @@ def test_now_dates_times_that_have_no_year(investigate, tmp_path):
 
     scope = run.report["scope"]
     assert (scope["start"][:10], scope["end"][:10]) == ("2019-12-31", "2020-01-05")
+
+
+JOURNAL = {"__REALTIME_TIMESTAMP": str(int(NOON) * 10**6), "SYSLOG_IDENTIFIER": "api"}
+
+
+@pytest.mark.parametrize(
+    ("record", "text"),
+    [
+        ({"time": ISO, "service": "api", "level": "error", "line": "no db"}, "ERROR no db"),
+        ({"time": ISO, "service": "api", "level": "error", "line": "INFO up"}, "INFO up"),
+        ({"time": ISO, "service": "api", "level": "info", "line": "up"}, "up"),
+        (JOURNAL | {"PRIORITY": "4", "MESSAGE": "slow db"}, "WARNING slow db"),
+        (JOURNAL | {"PRIORITY": "6", "MESSAGE": "ERROR no db"}, "ERROR no db"),
+    ],
+)
+@pytest.mark.parametrize("written", ["{}\n", "[{}]"], ids=["lines", "array"])
+def test_a_level_beside_a_wrapped_line_counts(opened, record, text, written):
+    found = opened({"x.json": written.format(json.dumps(record))})
+
+    assert found.lines == [(NOON, "api", text)]

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from opsagent.sources.files.dates import Dates
+from opsagent.sources.files.logs.side_levels import LEVEL_KEYS, with_level
 from opsagent.sources.files.logs.spool import Entry, Origin, Spool
 from opsagent.sources.files.owners import Owner, first_of, normal, owner_in
 from opsagent.sources.identity.sightings import NAMESPACE_LABELS
@@ -21,6 +22,7 @@ SERVICE_KEYS = ("service", "service_name", "service.name", "servicename", "app",
 CUT_LINE_CHARACTERS = 4000
 _LABEL_SETS = ("labels", "fields", "kubernetes", "resource", "attrs")
 _MESSAGE_KEYS = ("msg", "message", "level", "severity")
+_PROGRAM_KEYS = ("container_name", "syslog_identifier")
 _REPLICA_LABELS = (*POD_LABELS, "container", "container_name", "instance", "host", "filename")
 
 
@@ -31,6 +33,7 @@ class _Layout(NamedTuple):
     text: str | None  # where the record only wraps a line
     service: str | None
     context: tuple[str, ...]
+    level: str | None  # of the wrapped line
 
 
 class Records:
@@ -42,7 +45,7 @@ class Records:
 
     def read(self, record: Mapping[str, Any], written: str = "") -> Entry:
         """Raises ValueError."""
-        time_key, text_key, service_key, context = _layout(tuple(record))
+        time_key, text_key, service_key, context, level_key = _layout(tuple(record))
         if time_key is None:
             raise ValueError('no field such as "time", "timestamp" or "ts"')
         time = self._dates.read(record[time_key])
@@ -54,6 +57,8 @@ class Records:
             raise ValueError(f'needs text in "{text_key}"')
         elif text_key == "log":
             text = text.rstrip("\r\n")
+        if level_key:
+            text = with_level(text, record[level_key])
         if not isinstance(service, str):
             service = str(service.get("name") or "") if isinstance(service, dict) else ""
         if text_key == "line" and service_key and not service.strip():
@@ -65,7 +70,8 @@ class Records:
         """As `read` for each. Raises ValueError unless all have one simple layout."""
         if set(map(type, records)) != {dict}:
             raise ValueError("not all are records")
-        [(time_key, text_key, service_key, context)] = set(map(_layout, set(map(tuple, records))))
+        [layout] = set(map(_layout, set(map(tuple, records))))
+        time_key, text_key, service_key, context, level_key = layout
         texts = [record[text_key] for record in records] if text_key else written
         services = [record[service_key] if service_key else "" for record in records]
         if time_key is None or {*map(type, texts), *map(type, services)} != {str}:
@@ -76,6 +82,8 @@ class Records:
             if max(map(len, texts)) > CUT_LINE_CHARACTERS:
                 raise ValueError("a line may have been cut")
             texts = [text.rstrip("\r\n") for text in texts]
+        if level_key:
+            texts = list(map(with_level, texts, (record[level_key] for record in records)))
         times = self._dates.read_all([record[time_key] for record in records])
         if context:
             origins = map(self._origin, services, (_flat(record, context) for record in records))
@@ -105,6 +113,9 @@ def _layout(keys: tuple[str, ...]) -> _Layout:
     def first(choices: tuple[str, ...]) -> str | None:
         return next((spelled[key] for key in choices if key in spelled), None)
 
+    if "__realtime_timestamp" in spelled and "message" in spelled:  # journalctl's
+        time, program = spelled["__realtime_timestamp"], first(_PROGRAM_KEYS)
+        return _Layout(time, spelled["message"], program, (), first(LEVEL_KEYS))
     # Beside a message, `line` is a place in the source code.
     wraps = not first(_MESSAGE_KEYS[:2]) and (first(SERVICE_KEYS) or not first(_MESSAGE_KEYS))
     text = first(("line", "log", "textpayload")) if wraps else None
@@ -113,7 +124,8 @@ def _layout(keys: tuple[str, ...]) -> _Layout:
     if text is None and first(_LABEL_SETS) is None:
         # An operator logs the pods that it works on; only a named service's are its own.
         found = found if first(SERVICE_KEYS) else ()
-    return _Layout(first(TIME_KEYS), text, first(SERVICE_KEYS), found)
+    level = first(LEVEL_KEYS[:2]) if text else None
+    return _Layout(first(TIME_KEYS), text, first(SERVICE_KEYS), found, level)
 
 
 def _flat(record: Mapping[str, Any], keys: tuple[str, ...]) -> tuple[tuple[str, str], ...]:
