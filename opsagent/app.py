@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 
 from opsagent.agents.registry import installed_workers
 from opsagent.domain.errors import UsageError
-from opsagent.settings import Settings
+from opsagent.settings import Settings, context_names
 from opsagent.sources.masked import masked
 from opsagent.sources.masking import Masker
 from opsagent.sources.protocols import Sources
@@ -77,10 +77,11 @@ def file_sources(
     zone: ZoneInfo,
     services: Sequence[str],
     progress: Callable[[int, int | None], None],
+    stated_now: float | None = None,
 ) -> Sources:
     from opsagent.sources.files.folder import open_files
 
-    return open_files(paths, zone, services, progress)
+    return open_files(paths, zone, services, progress, stated_now)
 
 
 def live_servers(
@@ -91,6 +92,11 @@ def live_servers(
             raise UsageError(
                 f"There is no source to read in the context {settings.context!r}.",
                 f"Give it a prometheus or loki url in {settings.file}, or choose another context.",
+            )
+        if contexts := context_names():
+            raise UsageError(
+                "There is no source to read.",
+                f"Choose a context with --context: {', '.join(contexts)}.",
             )
         raise UsageError(
             "There is no source to read.",

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from opsagent.domain.errors import UsageError
 from opsagent.domain.evidence import Call, Gap
-from opsagent.domain.time import Span
-from opsagent.domain.units import counted, listed
+from opsagent.domain.time import DAY, Span
+from opsagent.domain.units import listed
 from opsagent.sources.files.answers import AnswerReader
 from opsagent.sources.files.calls import read_calls
 from opsagent.sources.files.dates import Dates
@@ -24,13 +24,16 @@ from opsagent.sources.files.metrics.columns import Columns
 from opsagent.sources.files.metrics.long import read_long
 from opsagent.sources.files.metrics.store import SampleStore
 from opsagent.sources.files.metrics.wide import read_wide
+from opsagent.sources.files.namesakes import namesakes_in
 from opsagent.sources.files.owners import UNNAMED, Owner, default_owners, service_names
 from opsagent.sources.files.recognise import FORMATS, Format, Found, recognise
 from opsagent.sources.files.rejects import Rejects
+from opsagent.sources.files.skipped import skipped_notes
 from opsagent.sources.protocols import Sources
 from opsagent.sources.table import TableMetrics
 
 Progress = Callable[[int, int | None], None]
+_HALF_A_YEAR = 182 * DAY
 
 
 def open_files(
@@ -38,33 +41,35 @@ def open_files(
     zone: tzinfo,
     services: Sequence[str] = (),
     progress: Progress = lambda done, total: None,
+    now: float | None = None,
 ) -> Sources:
-    skipped: list[str] = []
+    """A stated `now` dates times that have no year, in place of the files' own dates."""
+    skipped: list[Path] = []
     files = recognise(paths, skipped)
     _follow([found.source for found in files], progress)
     logs = [found.source for found in files if found.format in (Format.LOGS, Format.ANSWER)]
     owners = dict(zip(logs, default_owners(logs, services), strict=True))
-    read = _Reading(zone)
+    read = _Reading(zone, now)
     for found in files:
         read.add(found, owners.get(found.source, Owner(UNNAMED)))
+    read.notes += skipped_notes(skipped)
     if not (read.metric_files or read.log_files):
         given = listed(["standard input" if str(path) == "-" else str(path) for path in paths])
         why = " ".join(note.text for note in read.notes[:3])
         raise UsageError(f"No metrics or logs in {given}. {why}".strip(), FORMATS)
-    if skipped:
-        strangers = f"{counted(len(skipped), 'file')} in no known format: {listed(skipped)}"
-        read.notes.append(Gap(text=f"Skipped {strangers}."))
     logging = list(read.spool.spans())
     measured = {key.owner for key in read.store.keys}
     names, naming_notes = service_names([owner for owner, _ in logging], measured, services)
     columns = Columns(read.store, names)
     spans = columns.spans + [span for _, span in logging]
+    namesakes = namesakes_in(names)
     return Sources(
         metrics=TableMetrics(listed(read.metric_files), columns.within, columns.services)
         if read.metric_files
         else None,
         logs=SpooledLogs(listed(read.log_files), read.spool, names) if read.log_files else None,
-        calls=frozenset(read.calls),
+        calls=namesakes.among_them(read.calls) if namesakes else frozenset(read.calls),
+        atlas=namesakes,
         extent=Span(min(s.start for s in spans), max(s.end for s in spans)) if spans else None,
         notes=(*read.notes, *naming_notes),
     )
@@ -73,6 +78,7 @@ def open_files(
 @dataclass
 class _Reading:
     zone: tzinfo
+    now: float | None
     spool: Spool = field(default_factory=Spool)
     store: SampleStore = field(default_factory=SampleStore)
     calls: set[Call] = field(default_factory=set)
@@ -83,7 +89,9 @@ class _Reading:
     def add(self, found: Found, owner: Owner) -> None:
         source, entries, samples = found.source, self.spool.entries, self.store.samples
         self.store.reading = source.name
-        dates = Dates(self.zone, source.modified, source.lines)
+        # A log may well go on after the stated present, so the nearest year is taken.
+        latest = source.modified if self.now is None else self.now + _HALF_A_YEAR
+        dates = Dates(self.zone, latest, source.lines)
         self.notes += self._read(found, owner, dates)
         self.spool.flush()
         if self.spool.entries > entries:
@@ -91,7 +99,8 @@ class _Reading:
         if self.store.samples > samples or found.format in (Format.LONG, Format.WIDE):
             self.metric_files.append(source.short_name)
         if years := listed([str(year) for year in sorted(dates.assumed_years)]):
-            self.notes.append(Gap(text=f"{source.short_name} has no years; assumed {years}."))
+            fix = " If that is wrong, give --now." if self.now is None else ""
+            self.notes.append(Gap(text=f"{source.short_name} has no years; assumed {years}.{fix}"))
 
     def _read(self, found: Found, owner: Owner, dates: Dates) -> list[Gap]:
         source, file_format, table = found

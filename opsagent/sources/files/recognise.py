@@ -13,6 +13,7 @@ from opsagent.sources.files.calls import holds_calls
 from opsagent.sources.files.dates import Dates
 from opsagent.sources.files.inputs import STDIN, Input, unreadable
 from opsagent.sources.files.limits import check_nesting
+from opsagent.sources.files.logcli import preamble_length
 from opsagent.sources.files.logs.layouts import Layouts
 from opsagent.sources.files.logs.records import TIME_KEYS, Records
 from opsagent.sources.files.logs.spool import Spool
@@ -55,14 +56,16 @@ class Found(NamedTuple):
     table: Table | None = None
 
 
-def recognise(paths: Sequence[Path], skipped: list[str]) -> list[Found]:
+def recognise(paths: Sequence[Path], skipped: list[Path]) -> list[Found]:
     """Each file once, however often it is named. Strangers in a folder are added to `skipped`."""
     found: dict[Path, Found | None] = {}
+    as_given: dict[Path, Path] = {}
     for path, in_folder in _files(paths):
         identity = path if path == STDIN else path.resolve()
+        as_given[identity] = path
         if identity not in found or not (in_folder or found[identity]):
             found[identity] = _in_folder(path) if in_folder else _named(path)
-    skipped += [path.name for path, one in found.items() if not one]
+    skipped += [as_given[identity] for identity, one in found.items() if not one]
     return [one for one in found.values() if one]
 
 
@@ -103,6 +106,7 @@ def _in_folder(path: Path) -> Found | None:
 
 def _recognised(source: Input, *, trusted: bool) -> Found:
     start = next(source.blocks(), "")
+    start = start[preamble_length(start) :]
     if (_ANSWER.match(start) and not _RECORD.match(start)) or _ARRAY_OF_RECORDS.match(start):
         return Found(source, Format.ANSWER)
     numbered = enumerate(islice(source.lines(), _MOST_LINES_LOOKED_AT), 1)

@@ -36,9 +36,11 @@ def upside_down(text):
         lambda text: gzip.compress(text.encode()),
         lambda text: text.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
+        lambda text: text.encode("utf-16-le"),
+        lambda text: text.encode("utf-16-be"),
         upside_down,
     ],
-    ids=["gzip", "bom and crlf", "utf-16", "unsorted"],
+    ids=["gzip", "bom and crlf", "utf-16", "utf-16-le", "utf-16-be", "unsorted"],
 )
 def test_another_spelling_gives_the_same_findings(export, findings, rewrite):
     clean = findings()
@@ -143,3 +145,15 @@ def test_an_unreadable_file_is_a_usage_error(investigate, home, name, content, s
     assert (run.code, run.out) == (2, "")
     assert name in run.err
     assert said in run.err
+
+
+def test_a_recording_or_a_subfolder_in_a_folder_is_named_as_such(investigate, export):
+    kept = export / "old" / "kept"
+    investigate("what broke?", "--from", export, "--record", kept)
+
+    beside = investigate("what broke?", "--from", export)
+    above = investigate("what broke?", "--from", kept.parent)
+
+    assert "Skipped 1 subfolder: old. Give each a --from of its own." in beside.gaps
+    assert above.code == 2
+    assert f"Skipped 1 recording: {kept}. Give a recording to --from alone." in above.err

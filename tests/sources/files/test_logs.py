@@ -102,7 +102,7 @@ def test_a_time_without_a_year_is_the_latest_before_the_file_was_written(tmp_pat
 
     assert sources.extent == Span(midnight - 1, midnight + 1)
     assert "cart" in sources.logs.services(sources.extent, MagicMock())
-    assert sources.notes[0].text == "syslog has no years; assumed 2025 and 2026."
+    assert sources.notes[0].text.startswith("syslog has no years; assumed 2025 and 2026.")
 
 
 def test_a_later_line_settles_the_order_of_day_and_month(opened):
@@ -149,3 +149,41 @@ def test_what_real_loki_and_logcli_give_is_what_was_pushed(opened, loki):
         outputs.append(subprocess.check_output([*command, "-o", style], stderr=subprocess.STDOUT))
 
     assert [opened({"saved": output}).lines for output in outputs] == [pushed] * 4
+
+    with_stats = subprocess.check_output([*command, "--stats"], stderr=subprocess.STDOUT)
+    found = opened({"saved": with_stats})
+    assert (found.lines, found.notes) == (pushed, "")
+
+    command[command.index(query)] = f"sum by (app) (count_over_time({query}[5m]))"
+    counts = subprocess.check_output(command, stderr=subprocess.STDOUT)
+    assert {service for service, _ in opened({"errors.json": counts}).series} == {"api", "db"}
+
+
+def test_now_dates_times_that_have_no_year(investigate, tmp_path):
+    days = ("1231", "0101", "0105")
+    (tmp_path / "api.log").write_text("".join(f"I{day} 12:00:00.0 1 a.go:1] up\n" for day in days))
+
+    run = investigate("what broke?", "--from", tmp_path / "api.log", "--now", "2020-01-02T00:00Z")
+
+    scope = run.report["scope"]
+    assert (scope["start"][:10], scope["end"][:10]) == ("2019-12-31", "2020-01-05")
+
+
+JOURNAL = {"__REALTIME_TIMESTAMP": str(int(NOON) * 10**6), "SYSLOG_IDENTIFIER": "api"}
+
+
+@pytest.mark.parametrize(
+    ("record", "text"),
+    [
+        ({"time": ISO, "service": "api", "level": "error", "line": "no db"}, "ERROR no db"),
+        ({"time": ISO, "service": "api", "level": "error", "line": "INFO up"}, "INFO up"),
+        ({"time": ISO, "service": "api", "level": "info", "line": "up"}, "up"),
+        (JOURNAL | {"PRIORITY": "4", "MESSAGE": "slow db"}, "WARNING slow db"),
+        (JOURNAL | {"PRIORITY": "6", "MESSAGE": "ERROR no db"}, "ERROR no db"),
+    ],
+)
+@pytest.mark.parametrize("written", ["{}\n", "[{}]"], ids=["lines", "array"])
+def test_a_level_beside_a_wrapped_line_counts(opened, record, text, written):
+    found = opened({"x.json": written.format(json.dumps(record))})
+
+    assert found.lines == [(NOON, "api", text)]
