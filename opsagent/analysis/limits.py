@@ -14,12 +14,16 @@ _FULL = 0.95
 
 def past_a_limit(series: Series, window: Span) -> Shift | None:
     inside = series.times >= window.start
-    if series.unit is not Unit.RATIO or not inside.any():
+    is_down = series.signal is Signal.CRASH and series.above
+    if not ((series.unit is Unit.RATIO or is_down) and inside.any()):
         return None
     values, times = series.values[inside], series.times[inside]
     if series.signal is Signal.ERRORS:
         level = float(np.mean(values))
         strength = DOUBTFUL * ((level >= _MANY_FAIL) + 2 * (level >= _MOST_FAIL))
+    elif is_down:
+        level = median(values)
+        strength = 3 * DOUBTFUL * (level >= series.above)
     else:
         level = median(values)
         strength = DOUBTFUL * (

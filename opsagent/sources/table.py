@@ -15,6 +15,7 @@ from opsagent.sources.metric_names import Meaning, meaning_of
 
 # More samples than this add time and no insight.
 MOST_POINTS = 720
+_HOW_TO_NAME = "Name each, or its file, like latency_ms."
 
 
 class Column(NamedTuple):
@@ -58,7 +59,7 @@ class TableMetrics:
                 else:
                     unread.add(column.metric)
         if unread and like is None:
-            context.note_gap(unread_metrics_gap(unread))
+            context.note_gap(f"{unread_metrics_gap(unread)} {_HOW_TO_NAME}")
         return series
 
     def _series(self, column: Column, meaning: Meaning) -> Series:

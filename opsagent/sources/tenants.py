@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
 from opsagent.domain.context import Context
-from opsagent.domain.errors import SourceError
+from opsagent.domain.errors import OutOfTimeError, SourceError
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
 from opsagent.domain.series import Series
 from opsagent.domain.threads import side_by_side
@@ -19,6 +19,7 @@ class _LiveMetrics(MetricSource, PromqlSource, Protocol):
     pass
 
 
+_SHARE_OF_TIME_LEFT = 0.6
 _One = TypeVar("_One", bound=Source)
 _Answer = TypeVar("_Answer")
 
@@ -27,24 +28,36 @@ class _Tenants(Generic[_One]):
     def __init__(self, by_tenant: Mapping[str, _One]) -> None:
         self.name = next(iter(by_tenant.values())).name
         self._by_tenant = by_tenant
+        self._late: dict[tuple[str, str], SourceError] = {}  # not waited for twice in one task
 
     def services(self, span: Span, context: Context) -> set[str]:
-        return set().union(*self._each(lambda one: one.services(span, context), context).values())
+        return set().union(*self._each(lambda one, own: one.services(span, own), context).values())
 
     def _note_the_empty(self, span: Span, context: Context) -> None:
         """A wrong tenant gets an empty success, not an error."""
-        for tenant, names in self._each(lambda one: one.services(span, context), context).items():
+        for tenant, names in self._each(lambda one, own: one.services(span, own), context).items():
             if not names:
                 context.note_gap(f"{self.name} has no data for tenant {tenant}.")
 
-    def _each(self, ask: Callable[[_One], _Answer], context: Context) -> dict[str, _Answer]:
+    def _each(
+        self, ask: Callable[[_One, Context], _Answer], context: Context
+    ) -> dict[str, _Answer]:
         """One tenant's failure costs only its own part."""
 
         def attempt(tenant: str) -> _Answer | SourceError:
+            if len(tenants) == 1:
+                return ask(self._by_tenant[tenant], context)
+            if late := self._late.get((context.task_id, tenant)):
+                return late
             try:
-                return ask(self._by_tenant[tenant])
+                with context.sooner(_SHARE_OF_TIME_LEFT) as hurried:
+                    return ask(self._by_tenant[tenant], hurried)
             except SourceError as error:
                 return error
+            except OutOfTimeError:
+                context.deadline.check()
+                late = SourceError(f"{self.name} took too long.", "Raise --timeout.")
+                return self._late.setdefault((context.task_id, tenant), late)
 
         tenants = list(self._by_tenant)
         outcomes = dict(zip(tenants, side_by_side(attempt, tenants, PARALLEL_QUERIES), strict=True))
@@ -62,22 +75,22 @@ class TenantMetrics(_Tenants[_LiveMetrics]):
     ) -> list[Series]:
         if like is None:
             self._note_the_empty(span, context)
-        return self._series(lambda one: one.overview(span, context, like), context)
+        return self._series(lambda one, own: one.overview(span, own, like), context)
 
     def outliers(
         self, span: Span, window: Span, moved: Sequence[Series], context: Context
     ) -> list[Series]:
-        return self._series(lambda one: one.outliers(span, window, moved, context), context)
+        return self._series(lambda one, own: one.outliers(span, window, moved, own), context)
 
     def evaluate(self, promql: str, span: Span, context: Context) -> list[Series]:
-        return self._series(lambda one: one.evaluate(promql, span, context), context)
+        return self._series(lambda one, own: one.evaluate(promql, span, own), context)
 
     def metric_names(self, span: Span, context: Context) -> set[str]:
-        answers = self._each(lambda one: one.metric_names(span, context), context)
+        answers = self._each(lambda one, own: one.metric_names(span, own), context)
         return set().union(*answers.values())
 
     def _series(
-        self, ask: Callable[[_LiveMetrics], list[Series]], context: Context
+        self, ask: Callable[[_LiveMetrics, Context], list[Series]], context: Context
     ) -> list[Series]:
         return [series for found in self._each(ask, context).values() for series in found]
 
@@ -85,17 +98,17 @@ class TenantMetrics(_Tenants[_LiveMetrics]):
 class TenantLogs(_Tenants[LogSource]):
     def fit_budget(self, span: Span, wanted: Sequence[str], context: Context) -> list[str]:
         self._note_the_empty(span, context)
-        answers = self._each(lambda one: one.fit_budget(span, wanted, context), context)
+        answers = self._each(lambda one, own: one.fit_budget(span, wanted, own), context)
         return [service for skipped in answers.values() for service in skipped]
 
     def count(
         self, span: Span, step: int, filters: Sequence[LineFilter], context: Context
     ) -> list[LineCounts]:
-        answers = self._each(lambda one: one.count(span, step, filters, context), context)
+        answers = self._each(lambda one, own: one.count(span, step, filters, own), context)
         return [_added(counts) for counts in zip(*answers.values(), strict=True)]
 
     def read(self, requests: Sequence[LineRequest], context: Context) -> list[list[LogLine]]:
-        answers = self._each(lambda one: one.read(requests, context), context)
+        answers = self._each(lambda one, own: one.read(requests, own), context)
         return [
             sorted((line for lines in batches for line in lines), key=attrgetter("time"))[
                 : request.limit

@@ -54,13 +54,13 @@ def find_scope(
     replayed = request.replayed
     scope, gaps, unreadable = _when(request, sources.extent, context)
     known, failures = _known_services(sources, scope.with_baseline, context)
+    # The sources keep what they were told just now, so a partial answer stays one.
+    gaps += [gap for gap in context.gaps if gap.partial]
     if sources.atlas:
         if not (failures or replayed):
             _check_namespaces(request.namespaces, sources.atlas.namespaces_seen(), bool(known))
-        known = set(sources.places())
-    # Files, too, write namesakes as shop/checkout.
-    plain = {key: key.rpartition("/")[2] for key in known if not key.endswith("/")}
-    plain |= {key: place.name for key, place in sources.places().items()}
+        known = known if sources.extent and not replayed else set(sources.places())
+    plain = {key: place.name for key, place in sources.places().items()}
     names = ServiceNames(known, aliases, plain)
     question = context.mask(request.question)
     words = without_times(question)
@@ -146,8 +146,8 @@ def _known_services(sources: Sources, span: Span, context: Context) -> tuple[set
     finally:
         context.deadline.cancel()
     answers = [f.result() for f in answered if not isinstance(f.exception(), OpsagentError)]
-    some_tenant_failed = any(gap.partial for gap in context.gaps)
-    return set().union(*answers), len(futures) - len(answers) + some_tenant_failed
+    incomplete = any(gap.partial for gap in context.gaps)
+    return set().union(*answers), len(futures) - len(answers) + incomplete
 
 
 def _check_namespaces(wanted: tuple[str, ...], seen: set[str], has_data: bool) -> None:

@@ -52,6 +52,19 @@ def serving(respond):
 
 
 @contextmanager
+def meddling(upstream, meddle):
+    """Relays to a real server. `meddle(request, body)` may change the answer, or hold it up."""
+
+    def relay(request):
+        answer = requests.get(upstream + request.path, timeout=60)
+        meddle(request, body := answer.json())
+        request.answer(answer.status_code, body)
+
+    with serving(relay) as url:
+        yield url
+
+
+@contextmanager
 def recording(upstream, path):
     answers = {}
 

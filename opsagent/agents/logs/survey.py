@@ -66,8 +66,10 @@ class Survey:
         shortlist = None if risen is None else tuple(dict.fromkeys([*scope.services, *risen]))
         counts[_ERRORS] = LineCounts({})
         if shortlist != ():
-            errors = replace(_ERRORS, services=shortlist or ())
-            [counts[_ERRORS]] = source.count(grid, step, [errors], context)
+            errors = [replace(_ERRORS, services=shortlist or ())]
+            found = attempt("count errors", lambda c: source.count(grid, step, errors, c), context)
+            [counts[_ERRORS]] = found or [LineCounts({})]
+            shortlist = shortlist if found else ()
         return cls(source, scope, context, timeline, counts, shortlist)
 
     def evidence(self, only: tuple[str, ...] = ()) -> Iterator[Evidence]:

@@ -17,11 +17,11 @@ from opsagent.analysis.limits import past_a_limit
 from opsagent.domain.evidence import Evidence, Finding, Gap
 from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series
-from opsagent.domain.signals import Signal
-from opsagent.domain.units import counted, listed
+from opsagent.domain.signals import SYMPTOMS, Signal
+from opsagent.domain.units import Unit, counted, listed
 from opsagent.sources.protocols import MetricSource, Sources
 
-_HEALTH = (Signal.LATENCY, Signal.ERRORS, Signal.CONNECTION_POOL, Signal.DISK)
+_HEALTH = (Signal.LATENCY, Signal.ERRORS, Signal.CONNECTION_POOL, Signal.DISK, Signal.CRASH)
 # Failing every night is still failing.
 _NEVER_ROUTINE = (Signal.ERRORS, Signal.CRASH, Signal.CONNECTION_POOL)
 
@@ -51,6 +51,7 @@ class MetricAgent:
         readings = [reading for own in by_service.values() for reading in read(own, scope)]
         readings = with_details(self._source, readings, scope, assignment.context)
         readings = sharpened(self._source, readings, scope, assignment.context)
+        readings = _without_harmless_load(readings, assignment)
         evidence = list(_facts(readings, _day_earlier(self._source, readings, assignment), scope))
         evidence += filter(None, (silence(own, newest, scope) for own in by_service.values()))
         gaps = list(coverage_gaps(self._source.name, by_service, scope))
@@ -68,6 +69,24 @@ class MetricAgent:
 
         assert self._source
         return MetricTools(self._source, self._promql, lead).all()
+
+
+def _without_harmless_load(readings: list[Reading], assignment: Assignment) -> list[Reading]:
+    """Batch jobs and the monitoring itself burn CPU in bursts. Alone, that is only a doubt."""
+    serving = {series.service for series, _ in readings if series.signal in SYMPTOMS}
+    if not serving:
+        return readings
+    involved = {
+        *serving,
+        *assignment.scope.services,
+        *(n for call in assignment.calls for n in call),
+    }
+    return [
+        Reading(series, replace(shift, strength=min(shift.strength, DOUBTFUL), tentative=True))
+        if shift.span and series.unit is Unit.CORES and series.service not in involved
+        else Reading(series, shift)
+        for series, shift in readings
+    ]
 
 
 def _day_earlier(

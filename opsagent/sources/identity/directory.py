@@ -9,6 +9,7 @@ from opsagent.domain.evidence import Call
 from opsagent.domain.place import Place
 from opsagent.sources.identity.sightings import REALMS, Address, Sighting
 from opsagent.sources.identity.spellings import loosely
+from opsagent.sources.identity.workloads import Workloads
 
 
 @dataclass(eq=False)
@@ -19,7 +20,9 @@ class _Service:
     @property
     def place(self) -> Place:
         name = min(self.sightings, key=lambda one: (one.rank, one.name)).name
-        addresses = [address for one in self.sightings for address in one.addresses]
+        addresses = [
+            address for one in self.sightings for address in one.addresses if address.value
+        ]
         # Of two spellings of a namespace, the cluster's own wins.
         addresses.sort(key=lambda one: (REALMS.index(one.realm), one.vocabulary == "Kubernetes"))
         return Place(name, {address.realm: address.value for address in addresses})
@@ -38,23 +41,46 @@ class Directory:
         self._service_of: dict[Sighting, _Service] = {}
         self._namesakes: defaultdict[str, list[_Service]] = defaultdict(list)
         self._words: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
-        self._reported_by: defaultdict[str, set[str]] = defaultdict(set)
+        self._workloads = Workloads()
+        self._lacking: defaultdict[Sighting, set[Address]] = defaultdict(set)
+        self._seen: defaultdict[str, set[str]] = defaultdict(set)  # namespaces, by loose name
         self._with_namespace: dict[str, tuple[str, Address]] = {}
         self._calls: set[tuple[Sighting, Sighting]] = set()
         self._keys: set[str] = set()
 
     def learn(self, sightings: Iterable[Sighting]) -> None:
+        """Of one family, in which a checkout with no `env` is not the one with env=staging."""
+        by_name = defaultdict(list)
+        for sighting in sightings:
+            by_name[sighting.name].append(sighting)
         with self._lock:
-            self._waiting.update(one for one in sightings if one not in self._service_of)
+            for namesakes in by_name.values():
+                addresses = {address for one in namesakes for address in one.addresses}
+                for one in (one for one in namesakes if one not in self._service_of):
+                    realms = {address.realm for address in one.addresses}
+                    self._lacking[one] |= {
+                        a._replace(value="") for a in addresses if a.realm not in realms
+                    }
+                    self._waiting.add(one)
+                    self._seen[loosely(one.name)].add(one.namespace)
+
+    def knows(self, sighting: Sighting) -> bool:
+        """Whether it seems to be of a service that has been seen. Settles no name."""
+        with self._lock:
+            namespaces = self._seen.get(loosely(self._workloads.name_of(sighting)), set())
+        return bool(
+            namespaces and (not sighting.namespace or namespaces & {sighting.namespace, ""})
+        )
 
     def learn_workload(self, workload: str, reports_as: Sighting) -> None:
         """The pods of `shop-api-v2` expose metrics as `checkout`, so they are that service."""
         with self._lock:
-            self._reported_by[workload].add(reports_as.name)
+            self._workloads.learn(workload, reports_as)
 
     def learn_call(self, caller: Sighting, callee: Sighting) -> None:
         with self._lock:
-            self.learn((caller, callee))
+            self.learn([caller])
+            self.learn([callee])
             self._calls.add((caller, callee))
 
     def key(self, sighting: Sighting | None) -> str | None:
@@ -62,8 +88,9 @@ class Directory:
         if not sighting:
             return None
         with self._lock:
-            self.learn([sighting])
-            self._settle()
+            if sighting not in self._service_of:
+                self.learn([sighting])
+                self._settle()
             return self._service_of[sighting].key or None
 
     def places(self) -> dict[str, Place]:
@@ -107,8 +134,8 @@ class Directory:
                     self._with_namespace.setdefault(spelling, (name, address))
 
     def _as_meant(self, sighting: Sighting) -> Sighting:
-        if sighting.is_workload and len(names := self._reported_by[sighting.name]) == 1:
-            return sighting._replace(name=next(iter(names)))
+        addresses = (*sighting.addresses, *sorted(self._lacking[sighting]))
+        sighting = sighting._replace(name=self._workloads.name_of(sighting), addresses=addresses)
         # Traefik writes shop-checkout, and a client calls checkout.shop.
         homeless = all(address.realm != "namespace" for address in sighting.addresses)
         if homeless and (found := self._with_namespace.get(sighting.name)):
@@ -175,9 +202,9 @@ def _same_name(one: Sighting, other: Sighting) -> bool:
 
 
 def _same_namespace(one: Sighting, other: Sighting) -> bool:
-    mine, theirs = ({a.value for a in s.addresses if a.realm == "namespace"} for s in (one, other))
-    return mine == theirs
+    return one.namespace == other.namespace
 
 
 def _same_addresses(one: Sighting, other: Sighting) -> bool:
-    return {address[:2] for address in one.addresses} == {a[:2] for a in other.addresses}
+    mine, theirs = ({a[:2] for a in sighting.addresses if a.value} for sighting in (one, other))
+    return mine == theirs

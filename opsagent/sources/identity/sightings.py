@@ -39,6 +39,14 @@ class Sighting(NamedTuple):
     rank: int  # the lowest gives the service its name
     is_workload: bool = False
 
+    @property
+    def source(self) -> str:
+        return self.origin.partition(" ")[0]
+
+    @property
+    def namespace(self) -> str:
+        return next((one.value for one in self.addresses if one.realm == "namespace"), "")
+
 
 @dataclass(frozen=True, slots=True)
 class Labelling:
@@ -69,7 +77,10 @@ class Labelling:
         for realm, candidates in _WIDER_LABELS.items():
             if found := next((one for one in candidates if labels.get(one)), None):
                 addresses.append(Address(realm, labels[found], f"{self.source} {found}"))
-        holder = next((one for one in self.namespace if labels.get(one)), None)
+        holder = next(
+            (one for one in self.namespace if labels.get(one, "unknown") not in ("", "unknown")),
+            None,
+        )
         if holder or inner_namespace:
             # OpenTelemetry's service.namespace, also as a job's prefix, need not be the cluster's.
             free = holder == "service_namespace" or (not holder and label.endswith("job"))

@@ -8,8 +8,8 @@ from opsagent.domain.units import Unit, quantity
 
 # A sweep counts three kinds of line, and then samples and recounts a few services.
 _PASSES = 5
-# They are listed in each query.
-_MOST_KEPT = 60
+# Each query lists the services that are kept, or else those that are skipped.
+MOST_LISTED = 60
 
 
 class Budget:
@@ -40,8 +40,10 @@ class Budget:
                 kept = []
                 quietest = sorted(sizes, key=lambda name: (sizes[name], name))
                 for service in (name for name in wanted or quietest if name in sizes):
-                    if sizes[service] <= room and len(kept) < _MOST_KEPT:
+                    if sizes[service] <= room:
                         kept.append(service)
                         room -= sizes[service]
+            if len(sizes) - len(kept) > MOST_LISTED:
+                del kept[MOST_LISTED:]
             self._promised += sum(sizes[service] for service in kept)
             return kept

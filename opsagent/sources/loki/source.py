@@ -20,7 +20,7 @@ from opsagent.sources.loki.counting import count_in_shards
 from opsagent.sources.loki.streams import Streams, Values, find_streams
 
 # The volume is gauged in slices this short, and this long before the end, as lines arrive late.
-_SLICE_SHARE, _LATE_SECONDS = 1 / 200, 60
+_SLICES, _SLICE_SHARE, _LATE_SECONDS = 6, 1 / 200, 60
 # Counting every line costs Loki five times what a filtered count does.
 _MOST_BYTES_COUNTED_IN_FULL = 50e6
 
@@ -53,7 +53,7 @@ class Loki:
 
     def labels_used(self, span: Span, context: Context) -> dict[str, list[str]]:
         streams = self._find(span, context)
-        return {"streams": [*streams.by, *streams.shared]} if streams else {}
+        return {"streams": list(streams.by)} if streams else {}
 
     def fit_budget(self, span: Span, wanted: Sequence[str], context: Context) -> list[str]:
         if not (streams := self._find(span, context)):
@@ -62,10 +62,12 @@ class Loki:
             context.note_gap(note)
         # The index's own statistics leave out the newest lines, which matter most here.
         query = partial(logql.sizes, streams.by)
-        rates = self._rates(query, span, span.end - _LATE_SECONDS, context)
-        rates = rates or self._rates(query, span, span.start + span.seconds / 2, context)
-        known = filter(None, map(self._key, sorted(streams.groups)))
-        sizes = dict.fromkeys(known, 0.0) | {name: r * span.seconds for name, r in rates.items()}
+        moments = [span.end - _LATE_SECONDS - n * span.seconds / _SLICES for n in range(_SLICES)]
+        gauge = partial(self._rates, query, span, context=context)
+        sizes = dict.fromkeys(filter(None, map(self._key, sorted(streams.groups))), 0.0)
+        for rates in side_by_side(gauge, moments, PARALLEL_QUERIES):
+            for service, rate in rates.items():
+                sizes[service] = sizes.get(service, 0) + rate * span.seconds / _SLICES
         self._is_loud = sum(sizes.values()) > _MOST_BYTES_COUNTED_IN_FULL
         self._skipped = frozenset(sizes) - {*self._budget.reserve(sizes, wanted)}
         return sorted(self._skipped, key=lambda name: (-sizes[name], name))
@@ -119,7 +121,8 @@ class Loki:
                 found = find_streams(
                     self._api(context), span, self._label, self._matchers, self._tenant
                 )
-                self._directory.learn(map(found.sighting, found.groups) if found else ())
+                if found:
+                    found.tell(self._directory)
                 self._streams = found
             return self._streams
 

@@ -3,19 +3,19 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from opsagent.analysis.logs.levels import Level, find_marker
 from opsagent.domain.errors import SourceError
-from opsagent.domain.threads import side_by_side
 from opsagent.domain.time import Span
 from opsagent.domain.units import listed
-from opsagent.sources.http.server import PARALLEL_QUERIES
+from opsagent.sources.identity.directory import Directory
 from opsagent.sources.identity.sightings import Labelling, Sighting, with_workloads
+from opsagent.sources.identity.spellings import POD_LABELS, workload_of
 from opsagent.sources.label_filter import Matcher, usable
 from opsagent.sources.loki import logql
 from opsagent.sources.loki.api import Entry, LokiApi
-from opsagent.sources.quoting import any_of
+from opsagent.sources.loki.budget import MOST_LISTED
+from opsagent.sources.quoting import alternatives, any_of, quoted
 
 # Loki 3 fills service_name from most of the others, in about this order.
 SERVICE_LABELS = (
@@ -25,7 +25,6 @@ SERVICE_LABELS = (
 _SOUNDS_LIKE_A_SERVICE = re.compile(r"(?i)\w*(service|svc|app|deployment|program|unit)\w*", re.A)
 _LAST_RESORTS = ("pod", "k8s_pod_name")
 _UNNAMED = "unknown_service"
-_MOST_LISTED = 60
 _RANK = 1
 _LEVEL_LABELS = ("severity_text", "level", "severity", "log_level")
 _SAMPLED_LINES = 50
@@ -37,17 +36,23 @@ class Streams:
     labels: frozenset[str]  # all that the server has
     labelling: Labelling
     by: tuple[str, ...]  # the service's label, then those that tell namesakes apart
-    shared: Mapping[str, str]  # addresses that every stream has
     matchers: tuple[str, ...]
     groups: frozenset[Values]
     level_label: str  # where lines do not state their level, but a label does
+    workloads: Mapping[Values, set[str]]  # whose pods write each group
 
     def values_in(self, labels: Mapping[str, str]) -> Values:
         return tuple(labels.get(label, "") for label in self.by)
 
     def sighting(self, values: Values) -> Sighting:
-        labels = with_workloads({**self.shared, **dict(zip(self.by, values, strict=True))})
+        labels = with_workloads(dict(zip(self.by, values, strict=True)))
         return self.labelling.sighting(labels) or Sighting(values[0], (), "Loki", _RANK)
+
+    def tell(self, directory: Directory) -> None:
+        directory.learn(map(self.sighting, self.groups))
+        for group, workloads in self.workloads.items():
+            for workload in workloads:
+                directory.learn_workload(workload, self.sighting(group))
 
     def selecting(self, groups: frozenset[Values]) -> list[str]:
         """Matchers for at least these groups."""
@@ -58,9 +63,11 @@ class Streams:
     def _narrowing(self, groups: frozenset[Values]) -> Iterator[str]:
         for index, label in enumerate(self.by):
             values = {group[index] for group in groups}
-            some = len(groups) == 1 or values != {group[index] for group in self.groups}
-            if some and 0 < len(values) <= _MOST_LISTED:
+            others = set() if len(groups) == 1 else {one[index] for one in self.groups} - values
+            if (others or len(groups) == 1) and 0 < len(values) <= MOST_LISTED:
                 yield any_of(label, values)
+            elif 0 < len(others) <= MOST_LISTED:
+                yield f"{label}!~{quoted(alternatives(sorted(others)))}"
 
 
 def find_streams(
@@ -71,21 +78,20 @@ def find_streams(
         return None
     label, names = _service_label(api, span, present, label)
     labelling = Labelling("Loki", (label,), tenant=tenant, rank=_RANK)
-    placing = [one for one in labelling.address_labels if one in present and one != label]
-    answers = side_by_side(partial(api.values, span=span), placing, PARALLEL_QUERIES)
-    values = dict(zip(placing, answers, strict=True))
-    by = (label, *(one for one in placing if len(values[one]) > 1))
-    shared = {one: next(iter(values[one])) for one in placing if len(values[one]) == 1}
-    groups: set[Values] = {(name,) for name in names}
-    # Only the list of streams pairs labels up, and Loki 2 applies a selector nowhere else.
     matchers = usable(filters, present)
     everything = logql.selector([f'{label}=~".+"', *matchers])
     level = _level_label(api.latest(everything, span, _SAMPLED_LINES))
-    if matchers or len(by) > 1:
-        streams = api.streams(everything, span)
-        groups = {tuple(stream.get(one, "") for one in by) for stream in streams}
+    by = (label, *(one for one in labelling.address_labels if one in present and one != label))
+    pod = next((one for one in POD_LABELS if one in present and one != label), "")
+    groups: dict[Values, set[str]] = {(name,): set() for name in names}
+    # Only the list of streams pairs labels up, and Loki 2 applies a selector nowhere else.
+    if matchers or pod or len(by) > 1:
+        groups = {}
+        for stream in api.streams(everything, span):
+            workloads = groups.setdefault(tuple(stream.get(one, "") for one in by), set())
+            workloads.update([workload_of(stream[pod])] if pod in stream else ())
     return Streams(
-        frozenset(present), labelling, by, shared, tuple(matchers), frozenset(groups), level
+        frozenset(present), labelling, by, tuple(matchers), frozenset(groups), level, groups
     )
 
 

@@ -1,8 +1,8 @@
 """One query a family tells who has it, under which labels, how often scraped, and who calls."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from statistics import median_low
 
 from opsagent.domain.time import MINUTE, Span
@@ -13,13 +13,12 @@ from opsagent.sources.prometheus.api import PrometheusApi, Row
 from opsagent.sources.prometheus.grid import USUAL_SCRAPE, as_scrape_interval
 from opsagent.sources.prometheus.probes import Kit
 from opsagent.sources.prometheus.promql import Dialect, Shape
+from opsagent.sources.prometheus.relays import is_scraped_twice, own_labels
 
 _REACH = 10 * MINUTE
 _MOST_LOOKS = 24
 _TARGET_LABELS = ("job", "instance")
-# A series with one of these came through a collector, whose namespace and pod it also bears.
-_RELAY_LABELS = ("exported_job", "exported_service", "exported_pod")
-_OF_THE_TARGET = ("namespace", "kubernetes_namespace")
+_OF_A_KUBERNETES_SERVICE = ("job", "service", "endpoint")
 # Whose spelling of a name is shown: a service's own, then a log's or a pod's, then a proxy's.
 _OUTSIDE_RANK = 2
 
@@ -30,6 +29,7 @@ class Member:
 
     labels: dict[str, str]
     sighting: Sighting
+    service: str = ""  # its name in the run, once all sources have been heard
     scrape: int = 0
     targets: set[tuple[str, str]] = field(default_factory=set)  # job and instance
     replicas: set[str] = field(default_factory=set)
@@ -42,6 +42,7 @@ class Census:
     labels: tuple[str, ...]  # those that name or place a service of this family
     matchers: tuple[str, ...]
     members: list[Member]
+    copies: tuple[str, ...] = ()  # labels in which two scrapes of one target differ
 
 
 @dataclass(frozen=True)
@@ -51,68 +52,56 @@ class CensusTaker:
     matchers: Sequence[str]
     tenant: str
 
-    def take(self, kit: Kit, api: PrometheusApi, span: Span) -> Census:
+    def take(self, kit: Kit, api: PrometheusApi, span: Span, *, unfiltered: bool) -> Census:
+        """Where a family lacks the filter's labels, the others choose its services."""
         family = kit.family
         rank = _OUTSIDE_RANK * bool(family.seen or "instance" in family.service)
         named = Labelling("Prometheus", family.service, family.namespace, self.tenant, rank)
         calling = Labelling("Prometheus", family.caller, family.caller_namespace, self.tenant, rank)
         wanted = [*named.service, *named.address_labels, *family.replica_labels]
         wanted += [*calling.service, *calling.address_labels] if family.caller else []
-        wanted += [] if family.seen else [*_TARGET_LABELS, *_RELAY_LABELS]
+        wanted += [] if family.seen else [*_TARGET_LABELS, "exported_job"]
         by = [label for label in dict.fromkeys(wanted) if label in self.dialect.labels]
-        matchers = (*self.matchers, *filter(None, [family.where]))
+        matchers = (*(() if unfiltered else self.matchers), *filter(None, [family.where]))
+        reach = max(_REACH, math.ceil(span.seconds / _MOST_LOOKS / _REACH) * _REACH)
         rows = []
         if self.dialect.labels.intersection(family.service):
-            step = max(_REACH, math.ceil(span.seconds / _MOST_LOOKS / _REACH) * _REACH)
             end = math.floor(span.end)
-            looks = Span(end - math.ceil(span.seconds / step - 1) * step, end)
+            looks = Span(end - math.ceil(span.seconds / reach - 1) * reach, end)
             template = f"max by ($by) (count_over_time({kit.witness}[$range]))"
-            promql = self.dialect.render(template, Shape(by, matchers, _REACH, step))
-            rows = api.query_range(promql, looks, step)
-        named = self._without_the_relays_namespace(named, rows, family.relayed)
-        plain = [with_workloads(row.labels) for row in rows]
-        naming = {named.naming(labels) for labels in plain}
-        placing = {label for label in named.address_labels if any(label in one for one in plain)}
+            promql = self.dialect.render(template, Shape(by, matchers, reach, reach))
+            rows = api.query_range(promql, looks, reach)
+        raw = [row.labels for row in rows]
+        own = own_labels(raw, family.relayed, self.directory.namespaces)
+        naming = {named.naming(labels) for labels, _ in own}
+        placing = {one for one in named.address_labels if any(one in labels for labels, _ in own)}
         labels = tuple(label for label in by if label in naming | placing)
-        census = Census(kit, named, labels, matchers, [])
-        census.members.extend(self._members(census, rows, plain, calling))
+        twice = not family.seen and is_scraped_twice([one for one, relayed in own if not relayed])
+        copies = tuple(one for one in _OF_A_KUBERNETES_SERVICE if twice and one not in labels)
+        census = Census(kit, named, labels, matchers, [], copies)
+        members: dict[tuple[str, ...], Member] = {}
+        for row, (exposed, relayed) in zip(rows, own, strict=True):
+            plain = with_workloads(exposed)
+            sighting = named.sighting({label: plain.get(label, "") for label in labels})
+            if not sighting or (unfiltered and not self.directory.knows(sighting)):
+                continue
+            grouped = with_workloads({label: row.labels.get(label, "") for label in labels})
+            member = members.setdefault(tuple(grouped.values()), Member(grouped, sighting))
+            _count_in(member, row, reach, family.replica_labels)
+            if caller := calling.sighting(plain):
+                self.directory.learn_call(caller, sighting)
+            if not (family.seen or relayed):
+                self._note_target(member, plain, serves=bool(kit.requests))
+        census.members.extend(members.values())
         self._fill_in_scrapes(census, api, span)
         self.directory.learn(member.sighting for member in census.members)
         return census
 
-    def _without_the_relays_namespace(
-        self, labelling: Labelling, rows: list[Row], relayed: bool
-    ) -> Labelling:
-        """One namespace on all that a collector passes on is probably the collector's."""
-        relayed = relayed or all(row.labels.keys() & _RELAY_LABELS for row in rows)
-        values = {row.labels.get(label) for row in rows for label in _OF_THE_TARGET} - {None}
-        if not relayed or len(values) > 1 or values & self.directory.namespaces:
-            return labelling
-        others = [label for label in labelling.namespace if label not in _OF_THE_TARGET]
-        return replace(labelling, namespace=others)
-
-    def _members(
-        self, census: Census, rows: list[Row], plain: list[dict[str, str]], calling: Labelling
-    ) -> Iterable[Member]:
-        members: dict[tuple[str, ...], Member] = {}
-        family = census.kit.family
-        for row, labels in zip(rows, plain, strict=True):
-            own = {label: labels.get(label, "") for label in census.labels}
-            if not (sighting := census.labelling.sighting(own)):
-                continue
-            member = members.setdefault(tuple(own.values()), Member(own, sighting))
-            if len(row.values) > 2:  # only then is one of the looks sure to be full
-                scrape = as_scrape_interval(_REACH / max(1.0, row.values.max()))
-                member.scrape = min(member.scrape or scrape, scrape)
-            member.replicas.add(replica_in(row.labels, family.replica_labels)[1])
-            if caller := calling.sighting(labels):
-                self.directory.learn_call(caller, sighting)
-            if not (family.seen or labels.keys() & _RELAY_LABELS):
-                member.targets.add((labels.get("job", ""), labels.get("instance", "")))
-                pod = next((labels[label] for label in POD_LABELS if label in labels), None)
-                if pod and census.kit.requests and not sighting.is_workload:
-                    self.directory.learn_workload(pod, sighting)
-        return members.values()
+    def _note_target(self, member: Member, labels: Mapping[str, str], serves: bool) -> None:
+        member.targets.add((labels.get("job", ""), labels.get("instance", "")))
+        workload = next((labels[label] for label in POD_LABELS if label in labels), None)
+        if workload and serves and not member.sighting.is_workload:
+            self.directory.learn_workload(workload, member.sighting)
 
     def _fill_in_scrapes(self, census: Census, api: PrometheusApi, span: Span) -> None:
         if unknown := [member for member in census.members if not member.scrape]:
@@ -133,6 +122,13 @@ class CensusTaker:
             if rows := api.query_range(promql, looks, step):
                 return as_scrape_interval(float(rows[0].values.min()))
         return USUAL_SCRAPE
+
+
+def _count_in(member: Member, row: Row, reach: int, replica_labels: Sequence[str]) -> None:
+    member.replicas.add(replica_in(row.labels, replica_labels)[1])
+    if len(row.values) > 2:  # only then is one of the looks sure to be full
+        scrape = as_scrape_interval(reach / max(1.0, row.values.max()))
+        member.scrape = min(member.scrape or scrape, scrape)
 
 
 def replica_in(labels: Mapping[str, str], candidates: Sequence[str]) -> tuple[str, str]:

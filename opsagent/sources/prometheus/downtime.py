@@ -5,7 +5,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from opsagent.domain.series import Series
 from opsagent.domain.signals import Signal
@@ -13,43 +14,81 @@ from opsagent.domain.threads import side_by_side
 from opsagent.domain.time import Span
 from opsagent.domain.units import Unit, counted
 from opsagent.sources.http.server import PARALLEL_QUERIES
+from opsagent.sources.identity.sightings import Labelling, with_workloads
 from opsagent.sources.prometheus.census import Census
 from opsagent.sources.prometheus.grid import grid_for
-from opsagent.sources.prometheus.measuring import Measurer
+from opsagent.sources.prometheus.measuring import Measurer, matcher_for
+from opsagent.sources.prometheus.promql import Shape
 from opsagent.sources.quoting import any_of
 
+DOWNTIME = "downtime"
 _MOST_SERVICES = 12
+_MOSTLY = 0.5
+_SLOW_SCRAPE = 60
 
 
-def downtimes(measurer: Measurer, censuses: Sequence[Census], span: Span) -> list[Series]:
-    targets, scrapes = _own_targets(measurer, censuses)
-    if not (targets and measurer.dialect.has("up")):
-        return []
+class Targets(NamedTuple):
+    matchers: tuple[str, ...]
+    scrape: int
+
+
+def failing_targets(
+    measurer: Measurer,
+    censuses: Sequence[Census],
+    labelling: Labelling,
+    filters: Sequence[str],
+    span: Span,
+) -> dict[str, Targets]:
+    """The services of which some scrape failed, the worst hit first."""
+    if not measurer.dialect.has("up"):
+        return {}
     reach, end = math.ceil(span.seconds), span.end // 1
-    promql = f"min by (job, instance) (min_over_time(up[{reach}s])) == 0"
+    promql = measurer.dialect.selector(
+        "min_over_time(up{$where}[$range]) == 0", Shape([], [], reach, reach)
+    )
     rows = measurer.api.query_range(promql, Span(end, end), reach)
-    failed = {(row.labels.get("job", ""), row.labels.get("instance", "")) for row in rows}
-    shares = {name: len(own & failed) / len(own) for name, own in targets.items() if own & failed}
-    services = sorted(shares, key=lambda name: (-shares[name], name))
-    if unseen := sum(shares[name] == 1 for name in services[_MOST_SERVICES:]):
-        text = f"Scrapes also failed for {counted(unseen, 'more service')}, which were not checked."
-        measurer.api.context.note_gap(text, partial=True)
-
-    def measure(service: str) -> list[Series]:
+    failed = {(row.labels.get("job", ""), row.labels.get("instance", "")): row for row in rows}
+    targets, scrapes = _own_targets(censuses)
+    shares = {name: len(own & failed.keys()) / len(own) for name, own in targets.items()}
+    found = {}
+    for service in sorted(filter(shares.__getitem__, shares), key=lambda one: (-shares[one], one)):
         jobs, instances = map(set, zip(*targets[service], strict=True))
-        query = f"1 - max(up{{{any_of('job', jobs)},{any_of('instance', instances)}}})"
-        grid = grid_for(span, scrapes[service])
+        matchers = any_of("job", jobs), any_of("instance", instances)
+        found[service] = Targets(matchers, scrapes[service])
+    # What has been down all along is in no census.
+    heard = {target for one in censuses for member in one.members for target in member.targets}
+    for labels in (with_workloads(row.labels) for key, row in failed.items() if key not in heard):
+        sighting = labelling.sighting(labels)
+        if not sighting or (filters and not measurer.directory.knows(sighting)):
+            continue
+        own = [labelling.naming(labels) or "job", *labelling.address_labels]
+        if (name := measurer.directory.key(sighting)) and name not in targets:
+            unheard = tuple(matcher_for(one, [labels[one]]) for one in own if one in labels)
+            found[name] = Targets(unheard, _SLOW_SCRAPE)
+    if len(found) > _MOST_SERVICES:
+        text = (
+            f"Some scrapes also failed for {counted(len(found) - _MOST_SERVICES, 'more service')}."
+        )
+        measurer.api.context.note_gap(text)
+    return dict(list(found.items())[:_MOST_SERVICES])
+
+
+def downtimes(measurer: Measurer, failing: Mapping[str, Targets], span: Span) -> list[Series]:
+    def measure(service: str) -> list[Series]:
+        matchers, scrape = failing[service]
+        grid = grid_for(span, scrape)
+        query = measurer.dialect.selector("1 - max(up{$where})", Shape([], matchers, 0, 0))
         return [
-            Series(service, Signal.CRASH, "downtime", Unit.RATIO, row.times, row.values, query)
-            for row in measurer.api.query_range(query, grid.span, grid.step)
+            Series(service, Signal.CRASH, DOWNTIME, Unit.RATIO, times, values, query, above=_MOSTLY)
+            for _, times, values in measurer.api.query_range(query, grid.span, grid.step)
         ]
 
-    answers = side_by_side(measure, services[:_MOST_SERVICES], PARALLEL_QUERIES)
+    answers = side_by_side(measure, list(failing), PARALLEL_QUERIES)
     return [series for answer in answers for series in answer]
 
 
 def _own_targets(
-    measurer: Measurer, censuses: Sequence[Census]
+    censuses: Sequence[Census],
 ) -> tuple[dict[str, set[tuple[str, str]]], dict[str, int]]:
     """A target that reports on several services of a family is an exporter, such as a kubelet."""
     targets: defaultdict[str, set[tuple[str, str]]] = defaultdict(set)
@@ -58,10 +97,10 @@ def _own_targets(
         owners = defaultdict(set)
         for member in census.members:
             for target in member.targets:
-                owners[target].add(member.sighting)
+                owners[target].add(member.service)
         for member in census.members if census.kit.family.is_scraped_from_the_service else ():
             own = {target for target in member.targets if len(owners[target]) == 1}
-            if own and (service := measurer.directory.key(member.sighting)):
-                targets[service] |= own
-                scrapes[service] = member.scrape
+            if own and member.service:
+                targets[member.service] |= own
+                scrapes[member.service] = member.scrape
     return targets, scrapes

@@ -51,18 +51,32 @@ class Inventory:
         kits += generic[:_MOST_GENERIC]
         return cls(span, dialect, [_named_by(label, kit) for kit in kits] if label else kits, gaps)
 
-    def censuses(self, api: PrometheusApi, taker: CensusTaker) -> list[Census]:
-        def take(index: int) -> None:
+    def censuses(
+        self, api: PrometheusApi, taker: CensusTaker, filtered_by: Sequence[str]
+    ) -> list[Census]:
+        def take(index: int, unfiltered: bool = False) -> None:
             try:
-                self._taken[index] = taker.take(self.kits[index], api, self.span)
+                kit = self.kits[index]
+                self._taken[index] = taker.take(kit, api, self.span, unfiltered=unfiltered)
             except QueryRefusedError as error:
                 self._taken[index] = None
                 text = f"Could not read the metrics of {self.kits[index].name}: {error}"
                 self.gaps.append(Gap(text=text, partial=True))
 
         missing = [index for index in range(len(self.kits)) if index not in self._taken]
-        side_by_side(take, missing, PARALLEL_QUERIES)
+        unlabelled = self._lacking(api, filtered_by, missing) if filtered_by and missing else []
+        side_by_side(take, [one for one in missing if one not in unlabelled], PARALLEL_QUERIES)
+        side_by_side(partial(take, unfiltered=True), unlabelled, PARALLEL_QUERIES)
         return [one for _, one in sorted(self._taken.items()) if one and one.members]
+
+    def _lacking(self, api: PrometheusApi, labels: Sequence[str], kits: list[int]) -> list[int]:
+        """cAdvisor, say, knows nothing of the team that an application's metrics name."""
+        selectors = [self.dialect.render(f'{{{one}!=""}}', Shape([], [], 0, 0)) for one in labels]
+        having = set(map(underscored, api.metric_names(self.span, selectors)))
+        witnesses = {index: metrics_in(self.kits[index].witness)[0] for index in kits}
+        return [
+            i for i, metric in witnesses.items() if self.dialect.stored_as(metric) not in having
+        ]
 
 
 def _named_by(label: str, kit: Kit) -> Kit:

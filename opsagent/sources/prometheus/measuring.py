@@ -1,12 +1,12 @@
 """Runs one probe for some of a family's services, and turns the rows into series."""
 
 import math
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median_low
-
-import numpy as np
 
 from opsagent.domain.series import Series
 from opsagent.domain.signals import Signal
@@ -18,10 +18,13 @@ from opsagent.sources.prometheus.census import Census, Member
 from opsagent.sources.prometheus.grid import Grid, grid_for
 from opsagent.sources.prometheus.probes import Probe
 from opsagent.sources.prometheus.promql import WORKLOAD, Dialect, Shape
+from opsagent.sources.prometheus.rows import combined, divided
 from opsagent.sources.quoting import alternatives, any_of, quoted
 
 # Past this, a matcher makes the query long and spares the server little.
 _MOST_LISTED = 40
+_A_TOTAL = re.compile(r"(\d+ \* )?sum by (?:(?! / [^\d]).)*")
+_Kept = tuple[tuple[str, str], ...]
 _SHOWN_AS = {"db_client_connection_pool_name": "pool", "pool_name": "pool", "db_name": "pool"}
 
 
@@ -39,8 +42,9 @@ class Job:
     def cohorts(self, span: Span) -> list["Job"]:
         """A few slowly scraped services must not coarsen the step of all."""
         usual = grid_for(span, median_low(member.scrape for member in self.members)).step
-        quick = [member for member in self.members if member.scrape <= usual]
-        slow = [member for member in self.members if member.scrape > usual]
+        lagging = {member.service for member in self.members if member.scrape > usual}
+        quick = [member for member in self.members if member.service not in lagging]
+        slow = [member for member in self.members if member.service in lagging]
         return [
             Job(self.census, self.probe, members, self.narrowed, self.labels)
             for members in (quick, slow)
@@ -61,19 +65,45 @@ class Measurer:
         census = job.census
         grouping = [_grouped(label) for label in census.labels]
         matchers = [*census.matchers, *_selecting(job.members, census), *job.narrowed]
-        shape = Shape(list(dict.fromkeys([*grouping, *also_by])), matchers, grid.window, grid.step)
+        shape = Shape(
+            list(dict.fromkeys([*grouping, *also_by])),
+            matchers,
+            grid.window,
+            grid.step,
+            census.copies,
+        )
         members = {tuple(member.labels.values()): member for member in job.members}
         for row in self._once(self.dialect.render(query, shape), grid):
             if member := members.get(tuple(row.labels.get(label, "") for label in grouping)):
                 yield member, row
 
-    def series(self, job: Job, span: Span) -> list[tuple[Member, Series]]:
-        grid = job.grid(span)
-        if job.probe.quotient:
-            rows = self._divided(job, grid, *job.probe.quotient)
+    def series(self, job: Job, span: Span) -> list[tuple[Job, Series]]:
+        """Each with the job narrowed to its own service."""
+        grid, probe = job.grid(span), job.probe
+        if probe.quotient:
+            top, bottom = (self._by_service(job, query, grid) for query in probe.quotient)
+            # Failures that have no series yet are none; a duration that has none is unknown.
+            absent = 0.0 if probe.meaning.signal is Signal.ERRORS else math.nan
+            rows = {key: divided(top.get(key), row, absent) for key, row in bottom.items()}
         else:
-            rows = self.rows(job, job.probe.query, grid, job.probe.keep)
-        return [(member, self._series(job, grid, member, row)) for member, row in rows]
+            rows = self._by_service(job, probe.query, grid)
+        members = defaultdict(list)
+        for member in job.members:
+            members[member.service].append(member)
+        return [
+            (own := replace(job, members=members[service]), self._series(own, grid, kept, row))
+            for (service, kept), row in rows.items()
+            if len(row.times)
+        ]
+
+    def _by_service(self, job: Job, query: str, grid: Grid) -> dict[tuple[str, _Kept], Row]:
+        """A service may have several sets of labels in one family, as after a rollout."""
+        parts = defaultdict(list)
+        for member, row in self.rows(job, query, grid, job.probe.keep):
+            kept = tuple((one, row.labels[one]) for one in job.probe.keep if one in row.labels)
+            parts[member.service, kept].append(row)
+        additive = bool(_A_TOTAL.fullmatch(query))
+        return {key: combined(rows, additive) for key, rows in parts.items()}
 
     def _once(self, promql: str, grid: Grid) -> list[Row]:
         """Several probes, on several threads, may need the same answer."""
@@ -85,41 +115,32 @@ class Measurer:
                 mine.set_exception(error)
         return answer.result()
 
-    def _divided(self, job: Job, grid: Grid, top: str, bottom: str) -> Iterator[tuple[Member, Row]]:
-        """Failures that have no series yet are none; a duration that has none is unknown."""
-        tops = {id(member): row for member, row in self.rows(job, top, grid, ())}
-        absent = 0.0 if job.probe.meaning.signal is Signal.ERRORS else np.nan
-        for member, (labels, times, counts) in self.rows(job, bottom, grid, ()):
-            amounts = np.full(len(times), absent)
-            if row := tops.get(id(member)):
-                _, here, there = np.intersect1d(times, row.times, True, return_indices=True)
-                amounts[here] = row.values[there]
-            known = (counts > 0) & ~np.isnan(amounts)
-            if known.any():
-                yield member, Row(labels, times[known], amounts[known] / counts[known])
-
-    def _series(self, job: Job, grid: Grid, member: Member, row: Row) -> Series:
-        probe, meaning = job.probe, job.probe.meaning
-        kept = {label: row.labels[label] for label in probe.keep if label in row.labels}
+    def _series(self, job: Job, grid: Grid, kept: _Kept, row: Row) -> Series:
+        probe, meaning, census = job.probe, job.probe.meaning, job.census
         # The same query, narrowed to this one series, for a person to paste.
-        own = {label: value for label, value in member.labels.items() if value}
-        matchers = [_matcher(label, [value]) for label, value in own.items()]
-        matchers += [any_of(label, [value]) for label, value in kept.items()]
-        by = [label for label in (*own, *kept) if label not in POD_LABELS]
-        matchers += [*job.census.matchers, *job.narrowed]
+        values = {one: sorted({m.labels[one] for m in job.members}) for one in census.labels}
+        matchers = [matcher_for(label, some) for label, some in values.items()]
+        matchers += [any_of(label, [value]) for label, value in kept]
+        matchers += [*census.matchers, *job.narrowed]
+        by = [
+            one
+            for one, some in values.items()
+            if len(some) == 1 and some[0] and one not in POD_LABELS
+        ]
         query = self.dialect.render(
-            probe.query, Shape(by or ["job"], matchers, grid.window, grid.step)
+            probe.query, Shape(by, matchers, grid.window, grid.step, census.copies)
         )
+        is_rate = "$range" in probe.query or "$native" in probe.query
         return Series(
-            self.directory.key(member.sighting) or member.sighting.name,
+            job.members[0].service,
             meaning.signal,
             meaning.measure,
             meaning.unit,
             row.times,
             meaning.convert(row.values),
             query,
-            {_SHOWN_AS.get(label, label): value for label, value in kept.items()} | {**job.labels},
-            grid.smear if "$range" in probe.query else max(1, math.ceil(probe.blur / grid.step)),
+            {_SHOWN_AS.get(label, label): value for label, value in kept} | {**job.labels},
+            grid.smear if is_rate else max(1, math.ceil(probe.blur / grid.step)),
             probe.above,
         )
 
@@ -134,10 +155,10 @@ def _selecting(members: Sequence[Member], census: Census) -> Iterator[str]:
         values = {member.labels[label] for member in members}
         everyone = {member.labels[label] for member in census.members}
         if values != everyone and len(values) <= _MOST_LISTED:
-            yield _matcher(label, sorted(values))
+            yield matcher_for(label, sorted(values))
 
 
-def _matcher(label: str, values: Sequence[str]) -> str:
+def matcher_for(label: str, values: Sequence[str]) -> str:
     if label in POD_LABELS:
         return f"{label}=~{quoted(f'(?:{alternatives(values)}){POD_SUFFIX}')}"
     return any_of(label, values)

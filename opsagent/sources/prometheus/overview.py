@@ -1,6 +1,6 @@
 """Gives each service each signal once, from the first family that has it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from opsagent.domain.errors import OutOfTimeError, QueryRefusedError
@@ -12,28 +12,29 @@ from opsagent.sources.http.server import PARALLEL_QUERIES
 from opsagent.sources.prometheus.census import Census, Member
 from opsagent.sources.prometheus.measuring import Job, Measurer
 
-Measured = tuple[Job, Series]  # the job is narrowed to the series' own member
+Measured = tuple[Job, Series]  # the job is narrowed to the series' own service
 
 
 def measure_all(measurer: Measurer, censuses: Sequence[Census], span: Span) -> list[Measured]:
     """In rounds: a probe waits while an earlier one may yet make it needless."""
-    key = {id(m): measurer.directory.key(m.sighting) for one in censuses for m in one.members}
+    for member in (member for census in censuses for member in census.members):
+        member.service = measurer.directory.key(member.sighting) or ""
     waiting = [
-        Job(census, probe, [member for member in census.members if key[id(member)]])
+        Job(census, probe, [member for member in census.members if member.service])
         for census in censuses
         for probe in census.kit.probes
     ]
-    filled: set[tuple[str | None, str]] = set()
+    filled: set[tuple[str, str]] = set()
     found: list[Measured] = []
     while waiting:
-        hoped: set[tuple[str | None, str]] = set()
+        hoped: set[tuple[str, str]] = set()
         ready, later = [], []
         for job in waiting:
             slot, also = job.probe.slot, job.probe.also_fills
-            lacking = [m for m in job.members if (key[id(m)], slot) not in filled]
-            held = [m for m in lacking if (key[id(m)], slot) in hoped]
-            free = [m for m in lacking if (key[id(m)], slot) not in hoped]
-            hoped |= {(key[id(m)], one) for m in lacking for one in (slot, also)}
+            lacking = [m for m in job.members if (m.service, slot) not in filled]
+            held = [m for m in lacking if (m.service, slot) in hoped]
+            free = [m for m in lacking if (m.service, slot) not in hoped]
+            hoped |= {(m.service, one) for m in lacking for one in (slot, also)}
             ready += [replace(job, members=free)] if free else []
             later += [replace(job, members=held)] if held else []
         for job, series in run_jobs(measurer, ready, span):
@@ -43,8 +44,8 @@ def measure_all(measurer: Measurer, censuses: Sequence[Census], span: Span) -> l
     return found
 
 
-def run_jobs(measurer: Measurer, jobs: Sequence[Job], span: Span) -> Iterator[Measured]:
-    def run(job: Job) -> list[tuple[Member, Series]]:
+def run_jobs(measurer: Measurer, jobs: Sequence[Job], span: Span) -> list[Measured]:
+    def run(job: Job) -> list[Measured]:
         context, measure = measurer.api.context, job.probe.meaning.measure
         try:
             return measurer.series(job, span)
@@ -60,9 +61,7 @@ def run_jobs(measurer: Measurer, jobs: Sequence[Job], span: Span) -> Iterator[Me
     if late:
         text = f"Ran out of time to measure {listed(list(dict.fromkeys(late)))}. Raise --timeout."
         measurer.api.context.note_gap(text, partial=True)
-    for job, answer in zip(cohorts, answers, strict=True):
-        for member, series in answer:
-            yield replace(job, members=[member]), series
+    return [measured for answer in answers for measured in answer]
 
 
 def merged(jobs: Sequence[Job]) -> list[Job]:

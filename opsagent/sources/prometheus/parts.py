@@ -122,7 +122,7 @@ def bad_replicas(measurer: Measurer, job: Job, span: Span, window: Span) -> list
     """Behind a resource of one service that moved."""
     family, meaning = job.census.kit.family, job.probe.meaning
     labels = [label for label in family.replica_labels if label in measurer.dialect.labels]
-    if len(job.members[0].replicas) < 2:
+    if sum(len(member.replicas) for member in job.members) < 2:
         return []
     scores: dict[_Part, float] = {}
     for _, row in measurer.rows(job, job.probe.query, job.grid(span), labels):

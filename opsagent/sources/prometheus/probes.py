@@ -109,12 +109,12 @@ def _request_forms(family: Family, dialect: Dialect) -> Iterator[tuple[str, Requ
         failures = total(rates) if rates else _NONE_YET if family.failures else None
         yield f"{count}{{$where}}", Requests(total(rate(count)), failures, **timing)
     if native and not counter:
-        rates = " or ".join(rate(native, matcher) for matcher in _failed(family, dialect))
-        counted = total(f"histogram_count({rate(native)})")
-        failures = rates and total(f"histogram_count({rates})")
+        outcomes = [_of_native("count", native, matcher) for matcher in _failed(family, dialect)]
+        counted = total(_of_native("count", native, ""))
+        failures = total(" or ".join(outcomes)) if outcomes else None
         # A summary's quantiles go by the same bare name.
         witness = f'{native}{{$where,quantile=""}}'
-        yield witness, Requests(counted, failures or None, **_native(native, family))
+        yield witness, Requests(counted, failures, **_native(native, family))
 
 
 def _failed(family: Family, dialect: Dialect) -> list[str]:
@@ -150,12 +150,16 @@ def _classic(duration: str, family: Family, dialect: Dialect) -> dict[str, str]:
 
 
 def _native(duration: str, family: Family) -> dict[str, str]:
-    rates = rate(duration, family.timed)
+    rates = rate(duration, family.timed).replace("$range", "$native")
     return {
         "p99": _in_seconds(f"histogram_quantile(0.99, {total(rates)})", duration, family),
-        "seconds": _in_seconds(total(f"histogram_sum({rates})"), duration, family),
-        "timed": total(f"histogram_count({rates})"),
+        "seconds": _in_seconds(total(_of_native("sum", duration, family.timed)), duration, family),
+        "timed": total(_of_native("count", duration, family.timed)),
     }
+
+
+def _of_native(part: str, duration: str, matcher: str) -> str:
+    return f"$once(histogram_{part}({rate(duration, matcher).replace('$range', '$native')}))"
 
 
 def measure_of(family: Family, noun: str, statistic: str = "") -> str:

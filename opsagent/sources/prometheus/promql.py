@@ -16,9 +16,10 @@ _STRING = r'"(?:\\.|[^"\\])*"'
 _SELECTOR = rf'(?P<metric>[\w:]+)\{{\$where(?P<more>(?:[^}}"]|{_STRING})*)\}}'
 _TOKEN = re.compile(
     rf"(?:(?P<function>\w+)\((?=[\w:]+\{{(?:[^}}\"]|{_STRING})*\}}\[[$\w]+\]\)))?{_SELECTOR}"
-    r"(?(function)\[(?P<range>[$\w]+)\]\))|\$(?P<variable>by|range|step|long)\b"
+    r"(?(function)\[(?P<range>[$\w]+)\]\))|\$(?P<variable>by|range|native|step|long|once)\b"
 )
 _WORD = re.compile(rf"{_STRING}|(?P<word>[A-Za-z_:][\w:]*)(?P<brace>\{{)?")
+_NEXT_TO_BY = re.compile(r", ?\$by\b|\$by, ?")
 _UNIT_SUFFIX = re.compile(r"_(seconds|milliseconds|bytes|ratio|total)(?=(_bucket|_sum|_count)?$)")
 _LONG_SECONDS = 600
 
@@ -47,6 +48,7 @@ class Shape:
     matchers: Sequence[str]
     window: int
     step: int
+    copies: Sequence[str] = ()  # more labels in which copies of one series differ
 
 
 class Dialect:
@@ -59,7 +61,7 @@ class Dialect:
         self._dotted_labels = {underscored(n): n for n in labels if underscored(n) != n}
         plain = set(metrics)
         self._dotted = {underscored(n): n for n in metrics if underscored(n) not in plain}
-        self._twins = ", ".join(label for label in _TWIN_LABELS if label in self.labels)
+        self._twins = [label for label in _TWIN_LABELS if label in self.labels]
 
     def has(self, metric: str) -> bool:
         return metric in self.metrics or bool(self._dotted_metric(metric))
@@ -74,7 +76,11 @@ class Dialect:
 
     def render(self, template: str, shape: Shape) -> str:
         dotted = any(map(self._dotted_metric, metrics_in(template)))
+        twins = ", ".join([*self._twins, *shape.copies])
+        once = f"max without ({twins}) " if twins else ""
         values = {
+            "once": once,
+            "native": f"{shape.window}s",
             "by": ", ".join(shape.by),
             "range": f"{shape.window}s",
             "step": f"{shape.step}s",
@@ -89,20 +95,21 @@ class Dialect:
             if match["function"]:
                 reach = values.get(match["range"][1:], match["range"])
                 text = f"{match['function']}({text}[{reach}])"
-            return self._wrapped(text, shape.by, dotted)
+            # `max` would drop a native histogram, so its template applies $once to the number.
+            if once and match["range"] != "$native":
+                text = f"{once}({text})"
+            return self._with_workloads(text, shape.by, dotted)
 
-        text = _TOKEN.sub(filled, template.strip())
+        text = _TOKEN.sub(filled, template.strip() if shape.by else _NEXT_TO_BY.sub("", template))
         return _WORD.sub(lambda match: self._respelt(match, dotted), text)
 
     def selector(self, template: str, shape: Shape) -> str:
         """A bare one, to which a range or an offset can be added."""
         plain = copy.copy(self)
-        plain._twins = ""
+        plain._twins = []
         return plain.render(template, shape)
 
-    def _wrapped(self, text: str, by: Sequence[str], dotted: bool) -> str:
-        if self._twins:
-            text = f"max without ({self._twins}) ({text})"
+    def _with_workloads(self, text: str, by: Sequence[str], dotted: bool) -> str:
         for label in (one for one in by if one.startswith(WORKLOAD)):
             pod = self._label(label.removeprefix(WORKLOAD), dotted)
             text = f'label_replace({text}, "{label}", "$1", "{pod}", "(.+?){POD_SUFFIX}")'

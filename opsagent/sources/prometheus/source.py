@@ -17,7 +17,7 @@ from opsagent.sources.label_filter import Matcher, unusable_notes, usable
 from opsagent.sources.prometheus.api import PrometheusApi
 from opsagent.sources.prometheus.catalogue import Family
 from opsagent.sources.prometheus.census import Census, CensusTaker
-from opsagent.sources.prometheus.downtime import downtimes
+from opsagent.sources.prometheus.downtime import DOWNTIME, Targets, downtimes, failing_targets
 from opsagent.sources.prometheus.grid import USUAL_SCRAPE, grid_for
 from opsagent.sources.prometheus.inventory import Inventory
 from opsagent.sources.prometheus.measuring import Job, Measurer
@@ -46,6 +46,7 @@ class Prometheus:
         self._label, self._matchers, self._tenant = service_label, matchers, tenant
         self._inventory: Inventory | None = None
         self._lock = threading.Lock()
+        self._failing: dict[str, Targets] = {}
         self._overview: list[Measured] = []
         self._jobs: defaultdict[object, list[Job]] = defaultdict(list)  # by a series' identity
 
@@ -62,8 +63,14 @@ class Prometheus:
     ) -> list[Series]:
         if like is not None:
             jobs = merged([job for series in like for job in self._jobs[series.identity]])
-            again = run_jobs(self._measurer(context), jobs, span) if jobs else ()
-            return [series for _, series in again]
+            down = {one.service for one in like if one.measure == DOWNTIME} & self._failing.keys()
+            if not (jobs or down):
+                return []
+            measurer = self._measurer(context)
+            again = [series for _, series in run_jobs(measurer, jobs, span)]
+            return again + downtimes(
+                measurer, {one: self._failing[one] for one in sorted(down)}, span
+            )
         inventory, censuses = self._survey(span, context)
         for gap in inventory.gaps:
             context.note_gap(gap.text, partial=gap.partial)
@@ -78,7 +85,12 @@ class Prometheus:
         found = self._remembered(self._overview)
         try:
             with context.sooner(_SHARE_OF_TIME_LEFT) as hurried:
-                return found + downtimes(self._measurer(hurried), censuses, span)
+                measurer, filters = (
+                    self._measurer(hurried),
+                    usable(self._matchers, inventory.dialect.labels),
+                )
+                self._failing = failing_targets(measurer, censuses, self._labelling, filters, span)
+                return found + downtimes(measurer, self._failing, span)
         except (QueryRefusedError, OutOfTimeError) as error:
             context.note_gap(f"Could not measure downtime: {error}", partial=True)
             return found
@@ -110,10 +122,9 @@ class Prometheus:
         vet(promql, span)
         grid = grid_for(span, USUAL_SCRAPE)
         rows = PrometheusApi(self._server, context).query_range(promql, grid.span, grid.step)
-        labelling = Labelling("Prometheus", self._service_labels, tenant=self._tenant)
         found = []
         for labels, times, values in rows:
-            sighting = labelling.sighting(with_workloads(labels))
+            sighting = self._labelling.sighting(with_workloads(labels))
             if service := self._directory.key(sighting) if sighting else "all":
                 signal, unit = Signal.OTHER, Unit.UNKNOWN
                 found.append(Series(service, signal, "value", unit, times, values, promql, labels))
@@ -123,6 +134,10 @@ class Prometheus:
     def _service_labels(self) -> Sequence[str]:
         return (self._label,) if self._label else SERVICE_LABELS
 
+    @property
+    def _labelling(self) -> Labelling:
+        return Labelling("Prometheus", self._service_labels, tenant=self._tenant)
+
     def _survey(self, span: Span, context: Context) -> tuple[Inventory, list[Census]]:
         api = PrometheusApi(self._server, context)
         with self._lock:
@@ -131,7 +146,9 @@ class Prometheus:
             inventory, labels = self._inventory, self._inventory.dialect.labels
             matchers = usable(self._matchers, labels)
             taker = CensusTaker(inventory.dialect, self._directory, matchers, self._tenant)
-            censuses = inventory.censuses(api, taker)
+            censuses = inventory.censuses(
+                api, taker, [one.label for one in self._matchers if one.label in labels]
+            )
         if labels and labels.isdisjoint(self._service_labels) and (self._label or not censuses):
             raise SourceError(
                 f"{self.name} has no service label such as "

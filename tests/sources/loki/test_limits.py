@@ -182,3 +182,19 @@ def test_a_null_result_is_no_data(investigate):
         run = investigate("what broke?", "--loki", url)
 
     assert (run.code, run.report["degraded"]) == (3, False)
+
+
+def test_streams_that_lack_a_label_are_not_those_that_have_it(push, ask):
+    push("some", ["checkout", "cart"], faulty="checkout")
+    push("some", ["checkout", "cart"], env="staging")
+
+    assert [suspect["labels"] for suspect in ask("some").report["suspects"]] == [{}]
+
+
+def test_a_storm_in_the_middle_of_the_window_is_gauged(strict_loki, ask, tmp_path, home):
+    scene = Telemetry(tmp_path).log("cart", "INFO ok {n}", 5).log("pay", "INFO ok {n}", 5)
+    scene.log("pay", POOL + " x" * 400, 150, since=0, until=20 * MINUTE)
+    servers.push(strict_loki, scene.lines, tenant="storm")
+    (home / "config.toml").write_text('loki.scan_budget = "2MB"')
+
+    assert "scan budget: pay." in ask("storm").gaps

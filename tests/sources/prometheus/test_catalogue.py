@@ -48,7 +48,10 @@ def test_every_query_parses_and_narrows_each_of_its_selectors(name):
         promql_parser.walk(promql_parser.parse(query), pre_visit=nodes.append)
 
         selectors = sum(isinstance(node, promql_parser.VectorSelector) for node in nodes)
-        assert query.count('team="a}$by"') == query.count("without (replica)") == selectors
+        assert query.count('team="a}$by"') == selectors
+        # Copies of a native histogram do not move its quantile.
+        if "quantile" not in query or "_bucket" in query:
+            assert query.count("without (replica)") == selectors
 
 
 @pytest.mark.parametrize(

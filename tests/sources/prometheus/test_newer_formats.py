@@ -14,7 +14,9 @@ def native(out, step):
     out.native(name, {"job": "cart", "http_response_status_code": "200"}, 40, 0.1)
     for status, rate in (("200", 38), ("503", 2)):
         labels = {"job": "checkout", "http_response_status_code": status}
-        out.native(name, labels, rate, step(0.1, 2))
+        for twin in ("a", "b"):
+            pod = {"pod": "checkout-0", "prometheus_replica": twin}
+            out.native(name, labels | pod, rate, step(0.1, 2))
 
 
 def dotted(name):

@@ -375,4 +375,5 @@ def test_a_day_long_window_takes_one_fine_look(ask, home, team):
     assert run.report["verdict"] == "incident"
     assert seconds_from(run.report["onset"], onset + 3 * MINUTE) <= 2 * MINUTE
     events = map(json.loads, (home / "audit.jsonl").read_text().splitlines())
-    assert sum(str(event.get("input")).endswith(" step=60") for event in events) == 1
+    fine = [event["input"] for event in events if str(event.get("input")).endswith(" step=60")]
+    assert len({query.rpartition(" start=")[2] for query in fine}) == 1
