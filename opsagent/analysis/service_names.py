@@ -32,7 +32,7 @@ class ServiceNames:
         plain: Mapping[str, str] | None = None,
     ) -> None:
         """`plain` gives `checkout` for `shop/checkout`, so that one word finds all namesakes."""
-        self.known, self._aliases, self._plain = sorted(known), aliases, plain or {}
+        self.known, self._aliases, self._plain = sorted({*known}), aliases, plain or {}
         self._exact: defaultdict[str, list[str]] = defaultdict(list)
         self._loose: defaultdict[str, list[str]] = defaultdict(list)
         for name in self.known:

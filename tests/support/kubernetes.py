@@ -15,9 +15,14 @@ def noisy(out, level, spread=0.05):
 
 def target(name, n=0, namespace="shop", revision="7d9f8b6c4", **more):
     ip = f"10.1.{sum(map(ord, name + namespace + revision)) % 250}.{n}:8080"
-    own = dict(
-        job=name, service=name, container=name, namespace=namespace, endpoint="http", instance=ip
-    )
+    own = {
+        "job": name,
+        "service": name,
+        "container": name,
+        "namespace": namespace,
+        "endpoint": "http",
+        "instance": ip,
+    }
     return own | {"pod": f"{name}-{revision}-x2x9{'bcdfghjk'[n]}"} | more
 
 
@@ -31,17 +36,17 @@ def app(out, labels, p99=0.1, rate=40, failing=0, metric=HTTP, status="status", 
 
 def container(out, pod, cpu=0.2, mem=4e8, restarts=0):
     own = {k: pod[k] for k in ("namespace", "pod", "container")}
-    kubelet = own | dict(
-        job="kubelet",
-        service="kps-kubelet",
-        endpoint="https-metrics",
-        node="n1",
-        instance="10.0.0.1:10250",
-        metrics_path="/metrics/cadvisor",
-        id="/kubepods/" + pod["pod"],
-        image="i",
-        name="a1",
-    )
+    kubelet = own | {
+        "job": "kubelet",
+        "service": "kps-kubelet",
+        "endpoint": "https-metrics",
+        "node": "n1",
+        "instance": "10.0.0.1:10250",
+        "metrics_path": "/metrics/cadvisor",
+        "id": "/kubepods/" + pod["pod"],
+        "image": "i",
+        "name": "a1",
+    }
     out.counter(
         "container_cpu_usage_seconds_total", kubelet | {"cpu": "total"}, noisy(out, cpu, 0.1)
     )
@@ -50,37 +55,34 @@ def container(out, pod, cpu=0.2, mem=4e8, restarts=0):
 
 
 def kube_state(**more):
-    return (
-        dict(
-            job="kube-state-metrics",
-            service="kps-kube-state-metrics",
-            endpoint="http",
-            instance="10.0.0.9:8080",
-        )
-        | more
-    )
+    return {
+        "job": "kube-state-metrics",
+        "service": "kps-kube-state-metrics",
+        "endpoint": "http",
+        "instance": "10.0.0.9:8080",
+    } | more
 
 
 def istio(out, caller, callee, reporter, code, rate, known=True):
     workload = callee if known else "unknown"
     pod = target(caller if reporter == "source" else callee)
-    labels = dict(
-        job="envoy-stats",
-        namespace="shop",
-        pod=pod["pod"],
-        instance=pod["instance"],
-        container="istio-proxy",
-        reporter=reporter,
-        source_workload=caller,
-        source_canonical_service=caller,
-        source_workload_namespace="shop",
-        destination_workload=workload,
-        destination_canonical_service=workload,
-        destination_service_name=callee,
-        destination_service_namespace="shop",
-        destination_workload_namespace="shop" if known else "unknown",
-        response_code=code,
-    )
+    labels = {
+        "job": "envoy-stats",
+        "namespace": "shop",
+        "pod": pod["pod"],
+        "instance": pod["instance"],
+        "container": "istio-proxy",
+        "reporter": reporter,
+        "source_workload": caller,
+        "source_canonical_service": caller,
+        "source_workload_namespace": "shop",
+        "destination_workload": workload,
+        "destination_canonical_service": workload,
+        "destination_service_name": callee,
+        "destination_service_namespace": "shop",
+        "destination_workload_namespace": "shop" if known else "unknown",
+        "response_code": code,
+    }
     out.counter("istio_requests_total", labels, noisy(out, rate))
     out.requests(
         "istio_request_duration_milliseconds",

@@ -159,7 +159,7 @@ def _native(duration: str, family: Family) -> dict[str, str]:
 
 
 def _of_native(part: str, duration: str, matcher: str) -> str:
-    return f"$once(histogram_{part}({rate(duration, matcher).replace('$range', '$native')}))"
+    return f"histogram_{part}({rate(duration, matcher)})"
 
 
 def measure_of(family: Family, noun: str, statistic: str = "") -> str:

@@ -15,8 +15,9 @@ _TWIN_LABELS = ("prometheus_replica", "replica", "__replica__", "receive_replica
 _STRING = r'"(?:\\.|[^"\\])*"'
 _SELECTOR = rf'(?P<metric>[\w:]+)\{{\$where(?P<more>(?:[^}}"]|{_STRING})*)\}}'
 _TOKEN = re.compile(
+    r"(?:(?P<part>histogram_(?:count|sum))\()?"
     rf"(?:(?P<function>\w+)\((?=[\w:]+\{{(?:[^}}\"]|{_STRING})*\}}\[[$\w]+\]\)))?{_SELECTOR}"
-    r"(?(function)\[(?P<range>[$\w]+)\]\))|\$(?P<variable>by|range|native|step|long|once)\b"
+    r"(?(function)\[(?P<range>[$\w]+)\]\))(?(part)\))|\$(?P<variable>by|range|step|long)\b"
 )
 _WORD = re.compile(rf"{_STRING}|(?P<word>[A-Za-z_:][\w:]*)(?P<brace>\{{)?")
 _NEXT_TO_BY = re.compile(r", ?\$by\b|\$by, ?")
@@ -79,7 +80,6 @@ class Dialect:
         twins = ", ".join([*self._twins, *shape.copies])
         once = f"max without ({twins}) " if twins else ""
         values = {
-            "once": once,
             "native": f"{shape.window}s",
             "by": ", ".join(shape.by),
             "range": f"{shape.window}s",
@@ -95,7 +95,8 @@ class Dialect:
             if match["function"]:
                 reach = values.get(match["range"][1:], match["range"])
                 text = f"{match['function']}({text}[{reach}])"
-            # `max` would drop a native histogram, so its template applies $once to the number.
+            text = f"{match['part']}({text})" if match["part"] else text
+            # `max` would drop a native histogram, whose quantile copies do not move anyway.
             if once and match["range"] != "$native":
                 text = f"{once}({text})"
             return self._with_workloads(text, shape.by, dotted)

@@ -100,10 +100,11 @@ def test_namesakes_in_two_namespaces(push, ask):
     assert ask("spaces", "--label", "namespace!=staging").report["verdict"] == "healthy"
 
 
-def test_past_the_budget_only_the_asked_and_their_neighbours_are_read(push, ask, home):
+def test_past_the_budget_only_the_asked_and_their_neighbours_are_read(strict_loki, push, ask, home):
     push("budget", ["web", "orders"], faulty="orders")
-    push("budget", ["firehose"], per_minute=400)
-    (home / "config.toml").write_text('loki.scan_budget = "2MB"\n[calls]\nweb = ["orders"]')
+    loud = Telemetry(home).log("firehose", "INFO ok {n}" + " x" * 400, 100)
+    servers.push(strict_loki, loud.lines, tenant="budget")
+    (home / "config.toml").write_text('loki.scan_budget = "20MB"\n[calls]\nweb = ["orders"]')
 
     run = ask("budget", "--audit", "audit.jsonl", about="why is web slow?")
 

@@ -12,11 +12,11 @@ NATIVE, DOTTED = Scenes(), Scenes()
 def native(out, step):
     name = "http_server_request_duration_seconds"
     out.native(name, {"job": "cart", "http_response_status_code": "200"}, 40, 0.1)
+    out.native(name, {"pod": "mail-0"}, 40, 0.1)
     for status, rate in (("200", 38), ("503", 2)):
         labels = {"job": "checkout", "http_response_status_code": status}
         for twin in ("a", "b"):
-            pod = {"pod": "checkout-0", "prometheus_replica": twin}
-            out.native(name, labels | pod, rate, step(0.1, 2))
+            out.native(name, labels | {"prometheus_replica": twin}, rate, step(0.1, 2))
 
 
 def dotted(name):
@@ -46,6 +46,8 @@ UNTRANSLATED.add("untranslated")(dotted("http.server.request.duration"))
 def test_traffic_errors_and_latency_are_read(investigate, tmp_path, scenes, scene, program):
     with scenes.served(tmp_path, program) as url:
         run = investigate("what broke?", "--prometheus", url, "--at", scenes.onset(scene))
+        flags = ("--prometheus", url, "--at", scenes.onset(scene), "--service", "mail")
+        by_pod = investigate("is it ok?", *flags)
         [latency] = run.facts("checkout", "latency")
         params = {"query": latency["query"], "time": scenes.onset(scene) + 600}
         pasted = requests.get(f"{url}/api/v1/query", params, timeout=30).json()["data"]["result"]
@@ -53,5 +55,6 @@ def test_traffic_errors_and_latency_are_read(investigate, tmp_path, scenes, scen
     assert (run.cause[0], run.report["degraded"]) == ("checkout", False)
     assert (latency["before"], latency["during"]) == pytest.approx((0.1, 2), rel=0.15)
     assert [float(row["value"][1]) for row in pasted] == [pytest.approx(latency["during"], 0.01)]
+    assert scene != "native" or by_pod.report["verdict"] == "healthy"
     assert run.facts("checkout", "errors")[0]["during"] == pytest.approx(0.05)
     assert run.facts("checkout", "traffic")[0]["during"] == pytest.approx(40)
