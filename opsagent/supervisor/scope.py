@@ -59,7 +59,8 @@ def find_scope(
     if sources.atlas:
         if not (failures or replayed):
             _check_namespaces(request.namespaces, sources.atlas.namespaces_seen(), bool(known))
-        known = set(sources.places())
+        # Only now are a server's names settled. Files hold services outside the window too.
+        known = known if sources.extent and not replayed else set(sources.places())
     plain = {key: place.name for key, place in sources.places().items()}
     names = ServiceNames(known, aliases, plain)
     question = context.mask(request.question)

@@ -27,10 +27,14 @@ def test_json_has_the_plain_name_and_the_namespace(investigate, export):
 
 @pytest.mark.parametrize(
     ("service", "verdict"),
-    [("shop/api", "incident"), ("dev/api", "healthy"), ("gone", "inconclusive")],
+    [("shop/api", "incident"), ("dev/api", "healthy")],
 )
 def test_each_is_judged_on_its_own(investigate, export, service, verdict):
     assert investigate("what broke?", *export, "--service", service).report["verdict"] == verdict
+
+
+def test_one_with_no_data_in_the_window_is_unknown(investigate, export):
+    assert investigate("what broke?", *export, "--service", "gone").code == 2
 
 
 def test_calls_by_plain_names_reach_the_namesakes(opened):
