@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from opsagent.domain.context import Context
-from opsagent.domain.errors import QueryRefusedError
+from opsagent.domain.errors import QueryRefusedError, SourceError
 from opsagent.domain.time import Span
 from opsagent.sources.http.server import Server, TaskSession
 from opsagent.sources.loki.budget import Budget
@@ -15,7 +15,7 @@ _Item = TypeVar("_Item")
 _TOO_LONG = re.compile(r"time range exceeds|maximum resolution|too many bytes|query too large")
 _TOO_MANY_LINES = re.compile(r"max entries limit.*> (\d+)\)")
 _MOST_HALVINGS = 5
-_LAST_PART_SECONDS = 1800
+_LAST_PARTS = (120, 1800)  # seconds
 
 
 class Counted(NamedTuple):
@@ -57,6 +57,17 @@ class LokiApi:
 
         return self._in_halves(ask, span)
 
+    def indexed_bytes(self, selector: str, label: str, span: Span) -> int:
+        """Zero where the server does not say, as Loki 2 does not."""
+        try:
+            data = self._get(
+                "index/volume", span, query=selector, aggregateBy="labels", targetLabels=label
+            )
+            with self.server.faults.reading():
+                return sum(int(row["value"][1]) for row in data["result"] or ())
+        except SourceError:
+            return 0
+
     def counts(self, query: str, span: Span, step: int) -> list[Counted]:
         def ask(part: Span) -> list[Counted]:
             # Each point counts the step that ends at it.
@@ -90,9 +101,12 @@ class LokiApi:
 
     def latest(self, query: str, span: Span, limit: int) -> list[Entry]:
         """Of the span's last part alone, which no limit on a query's length refuses."""
-        last_part = Span(max(span.start, span.end - _LAST_PART_SECONDS), span.end)
-        with self.server.faults.reading():
-            return self._page(query, last_part, limit, "backward")
+        for seconds in _LAST_PARTS:
+            part = Span(max(span.start, span.end - seconds), span.end)
+            with self.server.faults.reading():
+                if entries := self._page(query, part, limit, "backward"):
+                    return entries
+        return []
 
     def _page(self, query: str, span: Span, wanted: int, direction: str = "forward") -> list[Entry]:
         limit = min(wanted, self.limits.lines)

@@ -31,6 +31,9 @@ class Budget:
                 "Raise OPSAGENT_LOKI_SCAN_BUDGET, or ask about a shorter window.",
             )
 
+    def has_room_for(self, size: float) -> bool:
+        return size <= self._most / _PASSES - self._promised
+
     def reserve(self, sizes: Mapping[str, float], wanted: Sequence[str]) -> list[str]:
         """The services whose logs fit: all, or else of those wanted, or else the quietest."""
         with self._lock:

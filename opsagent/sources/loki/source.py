@@ -1,6 +1,5 @@
 """Answers the log protocol. Loki does the counting; only samples of lines are fetched."""
 
-import math
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -18,9 +17,8 @@ from opsagent.sources.loki.api import Limits, LokiApi
 from opsagent.sources.loki.budget import Budget
 from opsagent.sources.loki.counting import count_in_shards
 from opsagent.sources.loki.streams import Streams, Values, find_streams
+from opsagent.sources.loki.volume import bytes_by_service, steady_lines
 
-# The volume is gauged in slices this short, and this long before the end, as lines arrive late.
-_SLICES, _SLICE_SHARE, _LATE_SECONDS = 6, 1 / 200, 60
 # Counting every line costs Loki five times what a filtered count does.
 _MOST_BYTES_COUNTED_IN_FULL = 50e6
 
@@ -60,14 +58,11 @@ class Loki:
             return []
         for note in unusable_notes(self.name, self._matchers, streams.labels):
             context.note_gap(note)
-        # The index's own statistics leave out the newest lines, which matter most here.
-        query = partial(logql.sizes, streams.by)
-        moments = [span.end - _LATE_SECONDS - n * span.seconds / _SLICES for n in range(_SLICES)]
-        gauge = partial(self._rates, query, span, context=context)
+        tally = partial(self._tally, partial(logql.sizes, streams.by), (), context=context)
+        everything = logql.selector(streams.selecting(streams.groups))
+        indexed = self._api(context).indexed_bytes(everything, streams.by[0], span)
         sizes = dict.fromkeys(filter(None, map(self._key, sorted(streams.groups))), 0.0)
-        for rates in side_by_side(gauge, moments, PARALLEL_QUERIES):
-            for service, rate in rates.items():
-                sizes[service] = sizes.get(service, 0) + rate * span.seconds / _SLICES
+        sizes |= bytes_by_service(tally, span, indexed, self._budget.has_room_for)
         self._is_loud = sum(sizes.values()) > _MOST_BYTES_COUNTED_IN_FULL
         self._skipped = frozenset(sizes) - {*self._budget.reserve(sizes, wanted)}
         return sorted(self._skipped, key=lambda name: (-sizes[name], name))
@@ -144,26 +139,10 @@ class Loki:
         names = {*(services or self._by_service)} - self._skipped
         return frozenset(group for name in names for group in self._by_service.get(name, ()))
 
-    def _rates(
-        self, query: Callable[..., str], span: Span, until: float, context: Context
-    ) -> dict[str, float]:
-        """Per second, in a short slice of the span."""
-        step = _slice_of(span)
-        end = until // step * step
-        counts = self._tally(query, (), Span(end - step, end), step, context)
-        return {name: sum(steps.values()) / step for name, steps in counts.by_service.items()}
-
     def _estimate(
         self, query: Callable[..., str], span: Span, step: int, context: Context
     ) -> LineCounts:
-        """A service that logs at both ends of the span is taken to be so in between."""
-        moments = (span.start + 2 * _slice_of(span), span.end - step - _LATE_SECONDS)
-        first, last = side_by_side(lambda t: self._rates(query, span, t, context), moments, 2)
-        starts = range(int(span.start), int(span.end), step)
-        estimated = {
-            name: dict.fromkeys(starts, math.ceil((first[name] + last[name]) / 2 * step))
-            for name in first.keys() & last.keys()
-        }
+        estimated = steady_lines(partial(self._tally, query, (), context=context), span, step)
         others = sorted({key for g in self._groups(()) if (key := self._key(g))} - {*estimated})
         exact = self._tally(query, others, span, step, context).by_service if others else {}
         return LineCounts({**estimated, **exact})
@@ -184,10 +163,6 @@ class Loki:
             if steps and (service := self._wanted(self._streams.values_in(labels), services)):
                 tallies[service].update(steps)
         return LineCounts(dict(tallies))
-
-
-def _slice_of(span: Span) -> int:
-    return max(1, round(span.seconds * _SLICE_SHARE))
 
 
 def _stream(labels: dict[str, str]) -> str:
