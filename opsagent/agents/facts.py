@@ -99,7 +99,7 @@ def stopped_fact(
 def around_onset(onset: float, step: float, scope: Scope) -> tuple[Span, Span]:
     """The span for a finer look at what a coarse step dated, and the window inside it."""
     window = Span(onset - 2 * step, min(scope.end, onset + 2 * step))
-    return Span(window.start - 2 * step, window.end), window
+    return Span(window.start - 3 * step, window.end), window
 
 
 def _curve(series: Series, scope: Scope) -> Curve:

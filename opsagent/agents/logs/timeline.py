@@ -10,16 +10,19 @@ from opsagent.analysis.change import FULL_BASELINE, Shift, find_shift, steady
 from opsagent.domain.logs import LineCounts
 from opsagent.domain.series import Floats, Series
 from opsagent.domain.signals import Signal
-from opsagent.domain.time import MINUTE, Span, round_step
+from opsagent.domain.time import HOUR, MINUTE, Span, round_step
 from opsagent.domain.units import Unit
 
 _COUNTED_POINTS = 480
+_LONG_SECONDS = 12 * HOUR
 # A line or two in a step is chance, whatever the baseline.
 _FLOOR_LINES = 3
 
 
 def counting_grid(span: Span) -> tuple[Span, int]:
-    step = round_step(max(5, span.seconds / _COUNTED_POINTS))
+    # A long span gets a finer look around the onset instead.
+    points = _COUNTED_POINTS if span.seconds <= _LONG_SECONDS else _COUNTED_POINTS / 2
+    step = round_step(max(5, span.seconds / points))
     return Span(span.start // step * step, (span.end // step + 1) * step), step
 
 

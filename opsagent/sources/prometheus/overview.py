@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from opsagent.domain.errors import OutOfTimeError, QueryRefusedError
+from opsagent.domain.errors import OutOfTimeError, QueryRefusedError, SourceError
 from opsagent.domain.series import Series
 from opsagent.domain.threads import side_by_side
 from opsagent.domain.time import Span
@@ -49,15 +49,20 @@ def run_jobs(measurer: Measurer, jobs: Sequence[Job], span: Span) -> list[Measur
         context, measure = measurer.api.context, job.probe.meaning.measure
         try:
             return measurer.series(job, span)
-        except QueryRefusedError as error:
+        except SourceError as error:
+            failures.append(error)
             context.note_gap(f"Could not measure {measure}: {error}", partial=True)
         except OutOfTimeError:
             late.append(measure)
         return []
 
     late: list[str] = []
+    failures: list[SourceError] = []
     cohorts = [cohort for job in jobs for cohort in job.cohorts(span)]
     answers = side_by_side(run, cohorts, PARALLEL_QUERIES)
+    # A server that answers nothing is down, and that is no gap in an otherwise good result.
+    if len(failures) == len(cohorts) > 1 and not isinstance(failures[0], QueryRefusedError):
+        raise failures[0]
     if late:
         text = f"Ran out of time to measure {listed(list(dict.fromkeys(late)))}. Raise --timeout."
         measurer.api.context.note_gap(text, partial=True)

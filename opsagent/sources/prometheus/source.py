@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from opsagent.domain.context import Context
-from opsagent.domain.errors import OutOfTimeError, QueryRefusedError, SourceError
+from opsagent.domain.errors import OutOfTimeError, SourceError
 from opsagent.domain.series import Series
 from opsagent.domain.signals import CAUSES, Signal
 from opsagent.domain.time import Span
@@ -85,13 +85,11 @@ class Prometheus:
         found = self._remembered(self._overview)
         try:
             with context.sooner(_SHARE_OF_TIME_LEFT) as hurried:
-                measurer, filters = (
-                    self._measurer(hurried),
-                    usable(self._matchers, inventory.dialect.labels),
-                )
+                measurer = self._measurer(hurried)
+                filters = usable(self._matchers, inventory.dialect.labels)
                 self._failing = failing_targets(measurer, censuses, self._labelling, filters, span)
                 return found + downtimes(measurer, self._failing, span)
-        except (QueryRefusedError, OutOfTimeError) as error:
+        except (SourceError, OutOfTimeError) as error:
             context.note_gap(f"Could not measure downtime: {error}", partial=True)
             return found
 

@@ -183,10 +183,13 @@ def test_a_path_prefix_is_kept_and_a_warning_marks_the_answer_partial(ask, prome
     assert run.gaps.count("store eu-1 is down") == 1
 
 
-def test_one_refused_query_costs_only_its_own_signal(ask, prometheus):
+@pytest.mark.parametrize(
+    ("status", "said"), [(422, "would load too many samples"), (503, "query timed out")]
+)
+def test_one_refused_query_costs_only_its_own_signal(ask, prometheus, status, said):
     def stingy(request):
         if "histogram_quantile" in request.path:
-            request.answer(422, {"status": "error", "error": "would load too many samples"})
+            request.answer(status, {"status": "error", "error": said})
         else:
             request.answer(200, requests.get(prometheus + request.path, timeout=30).text)
 
@@ -196,7 +199,7 @@ def test_one_refused_query_costs_only_its_own_signal(ask, prometheus):
     assert run.cause == ("checkout", "errors")
     assert run.report["degraded"]
     assert "Could not measure p99 latency" in run.gaps
-    assert "too many samples" in run.gaps
+    assert said in run.gaps
 
 
 @pytest.mark.parametrize("slow", ["histogram_quantile", "topk"])
