@@ -42,7 +42,12 @@ class Census:
     labels: tuple[str, ...]  # those that name or place a service of this family
     matchers: tuple[str, ...]
     members: list[Member]
-    copies: tuple[str, ...] = ()  # labels in which two scrapes of one target differ
+    copies: tuple[str, ...]  # labels in which two scrapes of one target differ
+    held: Span  # from before the first sample to the end of the span asked about
+
+    def covered(self, span: Span) -> Span:
+        """Data that is minutes old must not get the steps that suit hours."""
+        return span.within(self.held) if span.end == self.held.end else span
 
 
 @dataclass(frozen=True)
@@ -78,7 +83,8 @@ class CensusTaker:
         labels = tuple(label for label in by if label in naming | placing)
         twice = not family.seen and is_scraped_twice([one for one, relayed in own if not relayed])
         copies = tuple(one for one in _OF_A_KUBERNETES_SERVICE if twice and one not in labels)
-        census = Census(kit, named, labels, matchers, [], copies)
+        begins = min((float(row.times[0]) for row in rows), default=0) - reach
+        census = Census(kit, named, labels, matchers, [], copies, Span(begins, span.end))
         members: dict[tuple[str, ...], Member] = {}
         for row, (exposed, relayed) in zip(rows, own, strict=True):
             plain = with_workloads(exposed)

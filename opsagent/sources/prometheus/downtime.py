@@ -30,6 +30,7 @@ _SLOW_SCRAPE = 60
 class Targets(NamedTuple):
     matchers: tuple[str, ...]
     scrape: int
+    census: Census | None = None
 
 
 def failing_targets(
@@ -54,7 +55,7 @@ def failing_targets(
     for service in sorted(filter(shares.__getitem__, shares), key=lambda one: (-shares[one], one)):
         jobs, instances = map(set, zip(*targets[service], strict=True))
         matchers = any_of("job", jobs), any_of("instance", instances)
-        found[service] = Targets(matchers, scrapes[service])
+        found[service] = Targets(matchers, *scrapes[service])
     # What has been down all along is in no census.
     heard = {target for one in censuses for member in one.members for target in member.targets}
     for labels in (with_workloads(row.labels) for key, row in failed.items() if key not in heard):
@@ -75,8 +76,8 @@ def failing_targets(
 
 def downtimes(measurer: Measurer, failing: Mapping[str, Targets], span: Span) -> list[Series]:
     def measure(service: str) -> list[Series]:
-        matchers, scrape = failing[service]
-        grid = grid_for(span, scrape)
+        matchers, scrape, census = failing[service]
+        grid = grid_for(census.covered(span) if census else span, scrape)
         query = measurer.dialect.selector("1 - max(up{$where})", Shape([], matchers, 0, 0))
         return [
             Series(service, Signal.CRASH, DOWNTIME, Unit.RATIO, times, values, query, above=_MOSTLY)
@@ -89,7 +90,7 @@ def downtimes(measurer: Measurer, failing: Mapping[str, Targets], span: Span) ->
 
 def _own_targets(
     censuses: Sequence[Census],
-) -> tuple[dict[str, set[tuple[str, str]]], dict[str, int]]:
+) -> tuple[dict[str, set[tuple[str, str]]], dict[str, tuple[int, Census]]]:
     """A target that reports on several services of a family is an exporter, such as a kubelet."""
     targets: defaultdict[str, set[tuple[str, str]]] = defaultdict(set)
     scrapes = {}
@@ -102,5 +103,5 @@ def _own_targets(
             own = {target for target in member.targets if len(owners[target]) == 1}
             if own and member.service:
                 targets[member.service] |= own
-                scrapes[member.service] = member.scrape
+                scrapes[member.service] = member.scrape, census
     return targets, scrapes

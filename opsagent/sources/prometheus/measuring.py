@@ -37,7 +37,7 @@ class Job:
     labels: Mapping[str, str] = field(default_factory=dict)  # what they single out
 
     def grid(self, span: Span) -> Grid:
-        return grid_for(span, max(member.scrape for member in self.members))
+        return grid_for(self.census.covered(span), max(member.scrape for member in self.members))
 
     def cohorts(self, span: Span) -> list["Job"]:
         """A few slowly scraped services must not coarsen the step of all."""

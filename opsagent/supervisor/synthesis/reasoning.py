@@ -100,7 +100,10 @@ def _other_causes(case: Casefile, culprit: Suspect) -> Iterator[Statement]:
         (Signal.CONNECTION_POOL, Kind.CONNECTION_POOL, "The connection pool"),
     )
     for signal, kind, name in resources:
-        if culprit.kind is not kind and (facts := _all_normal(case.facts(culprit.service, signal))):
+        facts = _all_normal(case.facts(culprit.service, signal))
+        # File handles run out as connections do, but say nothing of a pool.
+        facts = [fact for fact in facts if not fact.measure.startswith("open files")]
+        if culprit.kind is not kind and facts:
             yield Statement.citing(f"{name}: {facts[0].statement}.", facts)
     calm = {name: _all_normal(case.facts(name, *SYMPTOMS)) for name in case.callees}
     if names := [name for name, facts in calm.items() if facts]:

@@ -82,6 +82,11 @@ def every_second(out, step):
     app(out, "cart", step(0.1, 2))
 
 
+@SCENES.add(scrape=1, before=MINUTE, after=MINUTE)
+def two_minutes_old(out, step):
+    app(out, "cart", step(0.1, 2))
+
+
 @SCENES.add(scrape=300)
 def every_five_minutes(out, step):
     app(out, "cart", step(0.1, 2))
@@ -289,6 +294,12 @@ def test_the_step_follows_each_services_scrapes(ask, scene, within):
     assert (
         scene != "mixed_scrapes" or ask(scene, "--service", "ledger").report["verdict"] == "healthy"
     )
+
+
+def test_data_that_is_only_minutes_old(ask):
+    run = ask("two_minutes_old", "--since", "2m", "--now", SCENES.onset("two_minutes_old") + MINUTE)
+
+    assert (run.report["verdict"], run.cause) == ("incident", ("cart", "latency"))
 
 
 def test_a_service_that_stops_reporting_while_its_container_goes_on(ask):
