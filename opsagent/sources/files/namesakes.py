@@ -1,27 +1,15 @@
 """Keeps track of services that share a name, and that files put in different namespaces."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 
 from opsagent.domain.evidence import Call
 from opsagent.domain.place import Place
 from opsagent.sources.files.owners import Owner
+from opsagent.sources.known_places import KnownPlaces
 
 
-@dataclass(frozen=True)
-class Namesakes:
+class Namesakes(KnownPlaces):
     """An atlas, so that a report has the plain name, and the namespace among the labels."""
-
-    known: Mapping[str, Place]
-
-    def places(self) -> Mapping[str, Place]:
-        return self.known
-
-    def calls(self) -> frozenset[Call]:
-        return frozenset()  # all are known from the start
-
-    def namespaces_seen(self) -> set[str]:
-        return {name for place in self.known.values() if (name := place.labels.get("namespace"))}
 
     def among_them(self, calls: Iterable[Call]) -> frozenset[Call]:
         """A plain name means each namesake, but two sets of namesakes pair up by namespace."""

@@ -45,11 +45,7 @@ class Job:
         lagging = {member.service for member in self.members if member.scrape > usual}
         quick = [member for member in self.members if member.service not in lagging]
         slow = [member for member in self.members if member.service in lagging]
-        return [
-            Job(self.census, self.probe, members, self.narrowed, self.labels)
-            for members in (quick, slow)
-            if members
-        ]
+        return [replace(self, members=members) for members in (quick, slow) if members]
 
 
 @dataclass(frozen=True)

@@ -120,10 +120,9 @@ def _request_forms(family: Family, dialect: Dialect) -> Iterator[tuple[str, Requ
 def _failed(family: Family, dialect: Dialect) -> list[str]:
     if family.failed is None:
         return [f'{label}=~"5.."' for label in STATUS_LABELS if label in dialect.labels]
-    first, *others = family.failed or (None,)
     # The first stays even if its label is unseen, as error_type is until the first error.
-    others = [one for one in others if one and _label_of(one) in dialect.labels]
-    return [] if first is None else [first, *filter(None, others)]
+    others = (one for one in family.failed[1:] if _label_of(one) in dialect.labels)
+    return [*family.failed[:1], *others]
 
 
 def _label_of(matcher: str) -> str:

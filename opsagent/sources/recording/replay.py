@@ -1,13 +1,14 @@
 """Opens a recording as sources."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
-from opsagent.domain.evidence import Call, Gap
+from opsagent.domain.evidence import Gap
 from opsagent.domain.place import Place
 from opsagent.domain.text import one_line
 from opsagent.domain.time import Span
+from opsagent.sources.known_places import KnownPlaces
 from opsagent.sources.protocols import Sources
 from opsagent.sources.recording.archive import Archive
 from opsagent.sources.recording.folder import read_recording
@@ -15,20 +16,6 @@ from opsagent.sources.recording.logs import RecordedLogs
 from opsagent.sources.recording.metrics import RecordedMetrics
 from opsagent.sources.recording.run import RecordedRun
 from opsagent.sources.recording.translation import run_of
-
-
-@dataclass(frozen=True)
-class _RecordedAtlas:
-    known: Mapping[str, Place]
-
-    def places(self) -> Mapping[str, Place]:
-        return self.known
-
-    def calls(self) -> frozenset[Call]:
-        return frozenset()  # all are known from the start
-
-    def namespaces_seen(self) -> set[str]:
-        return {name for place in self.known.values() if (name := place.labels.get("namespace"))}
 
 
 def open_recording(folder: Path, mask: Callable[[str], str]) -> tuple[Sources, RecordedRun]:
@@ -41,7 +28,7 @@ def open_recording(folder: Path, mask: Callable[[str], str]) -> tuple[Sources, R
     if manifest.logs is not None:
         logs = RecordedLogs(Archive(manifest.logs, "logs", answers, run.shortfalls))
     if manifest.places is not None:
-        atlas = _RecordedAtlas({key: Place(p.name, p.labels) for key, p in manifest.places.items()})
+        atlas = KnownPlaces({key: Place(p.name, p.labels) for key, p in manifest.places.items()})
     sources = Sources(
         metrics=metrics,
         logs=logs,
