@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from opsagent.analysis.change import DOUBTFUL, Shift
+from opsagent.analysis.change import DOUBTFUL, Shift, find_shift, steady
 from opsagent.domain.evidence import Curve, Evidence
 from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series
@@ -13,6 +13,14 @@ from opsagent.domain.units import Unit, quantity
 COARSE_STEP = 2 * MINUTE
 _CURVE_POINTS = 48
 _LATE_STEPS, _LATE_SECONDS = 4, 3 * MINUTE
+
+
+def judge(series: Series, scope: Scope) -> Evidence | None:
+    """Compares the window with its baseline. None where there are too few samples."""
+    if not (shift := find_shift(series, scope.window)):
+        return None
+    moved = shift.abnormal and shift.during >= series.above
+    return fact(series, shift if moved else steady(series, scope.window), scope)
 
 
 def fact(series: Series, shift: Shift, scope: Scope, *, routine: bool = False) -> Evidence:

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opsagent.demo.world import SERVICES, STARVED, TIMEOUTS_PER_MINUTE, Service, World
+from opsagent.demo.world import SERVICES, STARVED, TIMEOUTS_PER_MINUTE, WAIT_SECONDS, Service, World
 from opsagent.domain.series import Floats
 from opsagent.domain.time import MINUTE
 from opsagent.sources.table import Column
 
-_WAIT_SECONDS = 1.59
 _GC_CYCLE_SECONDS = 170
 
 
@@ -33,7 +32,7 @@ def signals(world: World, service: Service, times: Floats) -> dict[str, Floats]:
     measured = {
         "requests_per_second": requests,
         "error_ratio": failures / requests,
-        "latency_p99_seconds": (service.p99_seconds + waiting * _WAIT_SECONDS) * noise("p99", 0.06),
+        "latency_p99_seconds": (service.p99_seconds + waiting * WAIT_SECONDS) * noise("p99", 0.06),
         "cpu_usage_ratio": (0.08 + 0.27 * load) * (1 - 0.08 * starved) * noise("cpu", 0.06),
         "heap_used_bytes": service.heap_bytes * (0.85 + 0.3 * sawtooth) * noise("heap", 0.02),
     }

@@ -52,7 +52,16 @@ STARVED = "order-service"
 FAULT_HOUR, FAULT_MINUTE = 22, 3
 FAULT_SECONDS = 38 * MINUTE
 TIMEOUTS_PER_MINUTE = 180
+WAIT_SECONDS = 1.59
 _BUSIEST_HOUR = 19
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    time: float
+    service: str
+    previous: str
+    version: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +70,14 @@ class World:
 
     fault_start: float
     seed: int = 1
+
+    @property
+    def releases(self) -> list[Release]:
+        on_the_hour = self.fault_start - FAULT_MINUTE * MINUTE
+        return [
+            Release(on_the_hour - 8 * MINUTE, "user-service", "3.8.0", "3.8.1"),
+            Release(on_the_hour, STARVED, "2.13.4", "2.14.0"),
+        ]
 
     def starved(self, times: Floats) -> Floats:
         """1 while the pool is exhausted, else 0."""

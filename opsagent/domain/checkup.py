@@ -15,6 +15,7 @@ class Subject(StrEnum):
     SETTINGS = "settings"
     METRICS = "metrics"
     LOGS = "logs"
+    AGENTS = "agents"
     MODEL = "model"
     SERVICES = "services"
 

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import Field
 
+from opsagent.domain.change import Change
 from opsagent.domain.errors import ModelDownError
 from opsagent.domain.model import Model
 from opsagent.domain.signals import Signal
@@ -58,6 +59,8 @@ class Evidence(Model):
     query: str
     curve: Curve | None = None
     pattern: LogPattern | None = None
+    change: Change | None = None
+    trace_ids: tuple[str, ...] = ()  # examples
 
     @property
     def who(self) -> str:

@@ -6,6 +6,9 @@ from enum import StrEnum
 class Signal(StrEnum):
     LATENCY = "latency"
     CLIENT_LATENCY = "client-latency"
+    OWN_TIME = "own-time"  # of a request, the part that is spent in no call to another service
+    NETWORK = "network"
+    CALLS = "calls"  # how often a service calls another for one request
     ERRORS = "errors"
     TRAFFIC = "traffic"
     THROUGHPUT = "throughput"
@@ -15,6 +18,7 @@ class Signal(StrEnum):
     DISK = "disk"
     QUEUE_LAG = "queue-lag"
     CRASH = "crash"
+    CHANGE = "change"
     LOG_ERRORS = "log-errors"
     LOG_PATTERN = "log-pattern"
     EXCEPTIONS = "exceptions"

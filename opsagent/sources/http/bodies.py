@@ -38,16 +38,21 @@ def read_body(response: requests.Response, server: Server, deadline: Deadline) -
         return bytes(body)
 
 
-def parse_answer(reply: Reply, server: Server, context: Context) -> dict[str, Any]:
+def parse_json(reply: Reply, server: Server) -> Any:
     if (
         sum(reply.body.count(mark) * cost for mark, cost in _PARSED_COST.items())
         > _MOST_PARSED_BYTES
     ):
         raise server.faults.too_large("more values than fit in memory")
     try:
-        payload = json.loads(reply.body.decode("utf-8-sig", errors="replace"))
+        return json.loads(reply.body.decode("utf-8-sig", errors="replace"))
     except (ValueError, RecursionError):
         raise server.faults.not_json(reply) from None
+
+
+def parse_answer(reply: Reply, server: Server, context: Context) -> dict[str, Any]:
+    """In the envelope of Prometheus, which Loki uses too."""
+    payload = parse_json(reply, server)
     if not isinstance(payload, dict) or payload.get("status") != "success":
         raise server.faults.not_an_answer(reply)
     for reason in _why_partial(payload)[:_MOST_WARNINGS]:

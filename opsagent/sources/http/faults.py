@@ -127,7 +127,8 @@ class Faults:
         )
 
     def _check(self, key: str) -> str:
-        flag = f"--{self.product.lower()} or " if key == "url" and not self.context else ""
+        has_flag = key == "url" and self.product in ("Prometheus", "Loki") and not self.context
+        flag = f"--{self.product.lower()} or " * has_flag
         return f"Check {flag}{self._setting(key)}"
 
     def _setting(self, key: str) -> str:

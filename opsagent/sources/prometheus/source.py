@@ -17,6 +17,7 @@ from opsagent.sources.label_filter import Matcher, unusable_notes, usable
 from opsagent.sources.prometheus.api import PrometheusApi
 from opsagent.sources.prometheus.catalogue import Family
 from opsagent.sources.prometheus.census import Census, CensusTaker
+from opsagent.sources.prometheus.direct import DirectPromql
 from opsagent.sources.prometheus.downtime import DOWNTIME, Targets, downtimes, failing_targets
 from opsagent.sources.prometheus.grid import USUAL_SCRAPE, grid_for
 from opsagent.sources.prometheus.inventory import Inventory
@@ -127,6 +128,12 @@ class Prometheus:
                 signal, unit = Signal.OTHER, Unit.UNKNOWN
                 found.append(Series(service, signal, "value", unit, times, values, promql, labels))
         return found
+
+    @property
+    def direct(self) -> DirectPromql:
+        return DirectPromql(
+            self.name, self._server, self._directory, self._labelling, self._matchers
+        )
 
     @property
     def _service_labels(self) -> Sequence[str]:

@@ -1,0 +1,112 @@
+"""What every agent is built on, and what it is given."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+from pydantic import BaseModel
+
+from opsagent.agents.worker import Assignment, Lead, Tool
+from opsagent.domain.checkup import Check
+from opsagent.domain.context import Context
+from opsagent.domain.evidence import Finding
+from opsagent.domain.scope import Scope
+from opsagent.settings import ServerSettings
+from opsagent.sources.feeds import Feed, Record
+from opsagent.sources.protocols import LogSource, MetricSource, PromqlSource
+
+if TYPE_CHECKING:
+    from opsagent.demo.simulation import Simulation
+    from opsagent.sources.files.data_file import DataFile
+    from opsagent.sources.http.json_api import JsonApi
+    from opsagent.sources.prometheus.direct import DirectPromql
+
+Table = TypeVar("Table", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class _Configured:
+    tables: Mapping[str, BaseModel] = field(default_factory=dict, repr=False)
+
+    def settings(self, table: str, model: type[Table]) -> Table:
+        """One of the tables that the agent declared."""
+        found = self.tables.get(table)
+        return found if isinstance(found, model) else model()
+
+
+@dataclass(frozen=True)
+class Host(_Configured):
+    """The run's sources, whether servers, files, a recording or the demo. All are masked."""
+
+    metrics: MetricSource | None = None
+    logs: LogSource | None = None
+    promql: PromqlSource | None = None
+    feeds: Sequence[Feed[Any]] = ()  # the agent's own
+
+
+@dataclass(frozen=True)
+class Setup(_Configured):
+    """What an agent opens its live feeds with."""
+
+    prometheus: Sequence["DirectPromql"] = ()  # one a tenant; none where it is not configured
+    namespaces: Sequence[str] = ()  # from --namespace
+    mask: Callable[[str], str] = str
+
+    def json_api(self, product: str, server: ServerSettings) -> "JsonApi":
+        """Messages take the product's name, in lower case, for that of its settings table."""
+        from opsagent.sources.http.json_api import JsonApi
+
+        return JsonApi(product, server, self.mask)
+
+
+class Agent(ABC):
+    """Only `id`, `description` and `sweep` are needed. One instance serves one run."""
+
+    id: ClassVar[str]
+    description: ClassVar[str]  # one sentence, which the planner reads
+    settings: ClassVar[Mapping[str, type[BaseModel]]] = {}  # by table; each field has a default
+    record: ClassVar[type[Record]] = Record  # what its feeds give
+    skills: ClassVar[Path | None] = None  # a folder of NAME/SKILL.md
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+
+    def unavailable(self) -> str | None:
+        """Why it cannot run, and how to change that; None where it can."""
+        return None
+
+    @abstractmethod
+    def sweep(self, assignment: Assignment) -> Finding:
+        """A fixed overview, in a few queries."""
+
+    def instructions(self) -> str:
+        """Its prompt. With none, a model never follows up on its sweep."""
+        return ""
+
+    def tools(self, lead: Lead) -> Sequence[Tool]:
+        """Asks no source yet: `opsagent agents` calls it even where the agent is unavailable."""
+        return ()
+
+    def check(self, scope: Scope, context: Context) -> Iterable[Check]:
+        """For `opsagent doctor`, where the agent is available."""
+        return ()
+
+    @classmethod
+    def live_feeds(cls, setup: Setup) -> Sequence[Feed[Any]]:
+        """Those that are configured. Asks no server yet."""
+        return ()
+
+    @classmethod
+    def reads(cls, file: "DataFile") -> bool:
+        """Whether a file given to --from is for `file_feeds`, to judge by how it begins."""
+        return False
+
+    @classmethod
+    def file_feeds(cls, files: Sequence["DataFile"]) -> Sequence[Feed[Any]]:
+        return ()
+
+    @classmethod
+    def demo_feeds(cls, shop: "Simulation") -> Sequence[Feed[Any]]:
+        return ()

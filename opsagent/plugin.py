@@ -1,0 +1,56 @@
+"""All that a plugin may import. See docs/plugins.md.
+
+Types that only annotate, and are slow to load, are imported when first asked for.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from opsagent.agents.base import Agent, Host, Setup
+from opsagent.agents.extras import attempt
+from opsagent.agents.facts import judge
+from opsagent.agents.worker import Assignment, Lead, OfService, Tool, ToolResult
+from opsagent.domain.change import Change, ChangeKind
+from opsagent.domain.checkup import Check, Status, Subject
+from opsagent.domain.context import Context
+from opsagent.domain.errors import SourceError, ToolRefusedError, UsageError
+from opsagent.domain.evidence import Call, Curve, Evidence, Finding, Gap
+from opsagent.domain.logs import LineCounts, LineFilter, LineKind, LineRequest, LogLine
+from opsagent.domain.scope import Scope
+from opsagent.domain.series import Series
+from opsagent.domain.signals import Signal
+from opsagent.domain.text import one_line
+from opsagent.domain.threads import side_by_side
+from opsagent.domain.time import Span
+from opsagent.domain.units import Unit, counted, duration, listed, quantity
+from opsagent.settings import ServerSettings
+from opsagent.sources.feeds import Feed, ListFeed, Record, Wanted
+
+__all__ = [
+    "Agent", "Assignment", "Call", "Change", "ChangeKind", "Check", "Context", "Curve", "DataFile",
+    "DirectPromql", "Evidence", "Feed", "Finding", "Gap", "Host", "JsonApi", "Lead", "LineCounts",
+    "LineFilter", "LineKind", "LineRequest", "ListFeed", "LogLine", "MetricRow", "OfService",
+    "Record", "Scope", "Series", "ServerSettings", "Setup", "Signal", "Simulation", "SourceError",
+    "Span", "Status", "Subject", "Tool", "ToolRefusedError", "ToolResult", "Unit", "UsageError",
+    "Wanted", "attempt", "counted", "duration", "judge", "listed", "one_line", "quantity",
+    "side_by_side",
+]  # fmt: skip
+
+if TYPE_CHECKING:
+    from opsagent.demo.simulation import Simulation
+    from opsagent.sources.files.data_file import DataFile
+    from opsagent.sources.http.json_api import JsonApi
+    from opsagent.sources.prometheus.direct import DirectPromql, MetricRow
+else:
+    _MODULES = {
+        "DataFile": "sources.files.data_file",
+        "DirectPromql": "sources.prometheus.direct",
+        "JsonApi": "sources.http.json_api",
+        "MetricRow": "sources.prometheus.direct",
+        "Simulation": "demo.simulation",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"opsagent.{_MODULES[name]}"), name)

@@ -1,0 +1,61 @@
+"""PromQL for a plugin's feed: as it is written, with each row put down to a service of the run."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from opsagent.domain.context import Context
+from opsagent.domain.series import Floats
+from opsagent.domain.time import Span
+from opsagent.sources.http.server import Server
+from opsagent.sources.identity.directory import Directory
+from opsagent.sources.identity.sightings import Labelling, with_workloads
+from opsagent.sources.label_filter import Matcher, usable
+from opsagent.sources.prometheus.api import PrometheusApi
+
+
+class MetricRow(NamedTuple):
+    service: str
+    labels: Mapping[str, str]
+    times: Floats
+    values: Floats
+
+
+@dataclass(frozen=True)
+class DirectPromql:
+    """One tenant of the run's Prometheus."""
+
+    name: str
+    _server: Server
+    _directory: Directory
+    _labelling: Labelling
+    _matchers: Sequence[Matcher]
+
+    @property
+    def service_labels(self) -> list[str]:
+        """For `by (…)`: those that may name a service, best first."""
+        return list(self._labelling.service)
+
+    @property
+    def place_labels(self) -> list[str]:
+        """For `by (…)`: those that tell namesakes apart, such as the namespace."""
+        return self._labelling.address_labels
+
+    def matchers(self, span: Span, context: Context) -> list[str]:
+        """What --label adds to every selector."""
+        if not self._matchers:
+            return []
+        return usable(self._matchers, PrometheusApi(self._server, context).label_names(span))
+
+    def metric_names(self, span: Span, selectors: Sequence[str], context: Context) -> set[str]:
+        return PrometheusApi(self._server, context).metric_names(span, selectors)
+
+    def rows(self, promql: str, span: Span, step: int, context: Context) -> list[MetricRow]:
+        """Leaves out rows that name no service, or one that the run does not cover."""
+        found = []
+        for row in PrometheusApi(self._server, context).query_range(promql, span, step):
+            sighting = self._labelling.sighting(with_workloads(row.labels))
+            known = sighting and self._directory.knows(sighting)
+            if known and (service := self._directory.key(sighting)):
+                found.append(MetricRow(service, *row))
+        return found
