@@ -29,7 +29,7 @@ def pytest_configure(config):
 def pytest_terminal_summary(terminalreporter):
     missing = [
         name
-        for name in ("prometheus", "promtool", "victoria-metrics", "logcli")
+        for name in ("prometheus", "promtool", "victoria-metrics", "logcli", "jaeger-all-in-one")
         if not servers.find(name)
     ]
     if missing:

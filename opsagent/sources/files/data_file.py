@@ -1,7 +1,7 @@
 """A file given to --from, as a plugin sees it."""
 
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
@@ -9,6 +9,7 @@ from opsagent.domain.evidence import Gap
 from opsagent.sources.files.dates import Dates
 from opsagent.sources.files.inputs import Input
 from opsagent.sources.files.json_cursor import JsonCursor
+from opsagent.sources.files.metrics.numbers import Numbers
 from opsagent.sources.files.rejects import Rejects
 from opsagent.sources.files.rows import Table, find_table
 
@@ -23,6 +24,7 @@ class DataFile:
         self._source, self._dates = source, dates
         self._rejects = Rejects(source, "record")
         self._line = self._given = 0
+        self._numbers: dict[str, Numbers] = {}
 
     @cached_property
     def opening(self) -> str:
@@ -38,15 +40,22 @@ class DataFile:
         if not (table := self._table(names)):
             return
         columns = table.names
+        self._numbers = {
+            name: Numbers(table.delimiter, partial(table.cells, [position]))
+            for position, name in enumerate(columns)
+        }
         least = max(map(columns.index, names), default=0) + 1
         for number, row in table.rows(self._rejects, least):
             if not table.is_filler(row):
                 self._give(number)
                 yield dict(zip(columns, map(str.strip, row), strict=False))
 
-    def json_items(self, *lists: str) -> Iterator[Any]:
-        """Each of its JSON values; of an array, or an object with one of these lists, the items."""
-        cursor = JsonCursor(self._source)
+    def json_items(self, *lists: str, large: bool = False) -> Iterator[Any]:
+        """Each of its JSON values; of an array, or an object with one of these lists, the items.
+
+        With `large`, an item may have 32 million characters instead of one, and any depth.
+        """
+        cursor = JsonCursor(self._source, large=large)
         while opening := cursor.peek():
             if opening == "[":
                 yield from self._items(cursor)
@@ -71,6 +80,14 @@ class DataFile:
     def time(self, value: object) -> float:
         """Unix seconds from any usual spelling, in the run's zone. Raises ValueError."""
         return self._dates.read(value)
+
+    def number(self, cell: str, column: str) -> float:
+        """Of a row just given, with either decimal mark. NaN where empty. Raises ValueError."""
+        return self._numbers[column].read(cell)[0]
+
+    def holds(self, records: int) -> None:
+        """Says that what was last given is that many records, each of which can be skipped."""
+        self._given += records - 1
 
     def skip(self, reason: object) -> None:
         """Says that what was last given is unreadable. The report counts such records."""

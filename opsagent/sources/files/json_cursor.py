@@ -15,12 +15,15 @@ from opsagent.sources.files.limits import (
 )
 from opsagent.sources.files.logcli import preamble_length
 
+_MOST_LARGE_CHARACTERS = 32_000_000
 _TOKEN = re.compile(r"[^ \t\n]")
 _decode = json.JSONDecoder(strict=False).raw_decode
 
 
 class JsonCursor:
-    def __init__(self, source: Input) -> None:
+    def __init__(self, source: Input, *, large: bool = False) -> None:
+        """`large` allows longer values, and leaves their depth to the decoder, which is quicker."""
+        self._large = large
         self._name, self._blocks = source.name, source.blocks()
         self._text = next(self._blocks, "")
         self._at = preamble_length(self._text)
@@ -48,7 +51,7 @@ class JsonCursor:
                 value, end = _decode(self._text, self._at)
             except (ValueError, RecursionError) as error:
                 self._check(self._text[self._at :], whole=isinstance(error, RecursionError))
-                if not self._refill():
+                if not self._refill(self._ahead()):
                     raise self._broken() from None
                 continue
             # A number at the end of a block may go on in the next.
@@ -58,7 +61,7 @@ class JsonCursor:
             if not self._refill():
                 end = self._at + size
                 break
-        if end - self._at > 2 * MOST_NESTING:
+        if end - self._at > 2 * MOST_NESTING and not self._large:
             self._check(self._text[self._at : end], whole=True)
         self._at = end
         return value
@@ -86,9 +89,20 @@ class JsonCursor:
         self._at += 1
         return token
 
-    def _refill(self) -> bool:
-        if (block := next(self._blocks, None)) is None:
+    def _ahead(self) -> int:
+        """Doubling keeps a long value from being decoded anew for every block."""
+        held = len(self._text) - self._at
+        return min(held, _MOST_LARGE_CHARACTERS - held) if self._large else 0
+
+    def _refill(self, least: int = 0) -> bool:
+        blocks = []
+        for block in self._blocks:
+            blocks.append(block)
+            if (least := least - len(block)) <= 0:
+                break
+        if not blocks:
             return False
+        block = "".join(blocks)
         self._line = self.line
         self._text, self._at, self._counted_to = self._text[self._at :] + block, 0, 0
         return True
@@ -96,10 +110,11 @@ class JsonCursor:
     def _check(self, text: str, *, whole: bool) -> None:
         if whole:
             check_nesting(text, self._name, self.line)
-        if len(text) > MOST_LINE_CHARACTERS:
+        most = _MOST_LARGE_CHARACTERS if self._large else MOST_LINE_CHARACTERS
+        if len(text) > most:
             raise LimitError(
                 f"{self._name}, line {self.line}: a JSON value is broken, or has over "
-                f"{MOST_LINE_CHARACTERS:,} characters.",
+                f"{most:,} characters.",
                 "Remove it, or save the answer again.",
             )
 
