@@ -5,6 +5,7 @@ import time
 from zoneinfo import ZoneInfo
 
 from opsagent import app
+from opsagent.agents.installed import load_roster
 from opsagent.domain.context import Context
 from opsagent.domain.deadline import Deadline
 from opsagent.llm import transport
@@ -47,11 +48,12 @@ def main() -> None:
 
     transport.post = post
     now, zone = time.time(), ZoneInfo("UTC")
-    settings, sources = Settings(model="none", openai_api_key="none"), app.demo_sources(now, zone)
-    supervisor = app.build_supervisor(settings, sources, Masker())
+    settings, roster = Settings(model="none", openai_api_key="none"), load_roster()
+    sources = app.demo_sources(now, zone, roster)
+    supervisor = app.build_supervisor(settings, sources, Masker(), roster)
     span = supervisor.investigate(Request(QUESTION, now, zone)).scope.with_baseline
 
-    workers = [requests["log-agent"], requests["metric-agent"]]
+    workers = [request for role, request in requests.items() if role.endswith("-agent")]
     # Each paragraph and line once, however many roles have it.
     lines = (
         line for r in requests.values() for m in r["messages"] for line in m["content"].splitlines()

@@ -1,3 +1,31 @@
-"""Finds the cause of an incident in metrics and logs."""
+"""Finds the cause of an incident in metrics, logs, traces and changes. See docs/python.md."""
 
-__version__ = "0.1.0"
+from opsagent.domain.version import __version__ as __version__
+
+__all__ = ["OpsagentError", "OutputError", "Report", "UsageError", "Verdict", "investigate"]
+
+TYPE_CHECKING = False  # spares the import of typing; checkers take the name as true
+if TYPE_CHECKING:
+    from opsagent.domain.diagnosis import Verdict
+    from opsagent.domain.errors import OpsagentError, OutputError, UsageError
+    from opsagent.domain.report import Report
+    from opsagent.runs.call import investigate
+else:
+    _MODULES = {
+        "OpsagentError": "domain.errors",
+        "OutputError": "domain.errors",
+        "Report": "domain.report",
+        "UsageError": "domain.errors",
+        "Verdict": "domain.diagnosis",
+        "investigate": "runs.call",
+    }
+
+    def __getattr__(name: str) -> object:
+        from importlib import import_module
+
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,14 +1,18 @@
 """Wiring: the only place that builds sources and workers. Each is imported only when used."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from zoneinfo import ZoneInfo
 
-from opsagent.agents.registry import installed_workers
+from opsagent.agents.base import Agent, Setup, own_tables
+from opsagent.agents.registry import register
+from opsagent.agents.roster import FileReaders, Roster
 from opsagent.domain.errors import UsageError
 from opsagent.settings import Settings, context_names
+from opsagent.sources.feeds import Feed
 from opsagent.sources.masked import masked
 from opsagent.sources.masking import Masker
 from opsagent.sources.protocols import Sources
@@ -29,6 +33,7 @@ def build_supervisor(
     settings: Settings,
     sources: Sources,
     mask: Masker,
+    roster: Roster,
     recorder: "Recorder | None" = None,
     replayed: RecordedRun | None = None,
 ) -> Supervisor:
@@ -43,9 +48,11 @@ def build_supervisor(
         from opsagent.llm.client import Client
         from opsagent.supervisor.counsel import Counsel
 
-        skills = settings.skills and settings.skills.expanduser()
+        skills = roster.skill_folders() + (
+            [settings.skills.expanduser()] if settings.skills else []
+        )
         engage = partial(Counsel, Client(settings, mask), skills, settings.timeout, mask)
-    workers = installed_workers(sources)
+    workers = register(roster, sources, settings.tables, mask)
     record = recorder.keep if recorder else None
     return Supervisor(sources, workers, aliases, settings.timeout, mask, engage, calls, record)
 
@@ -57,19 +64,23 @@ def build_recorder(folder: Path) -> "Recorder":
     return Recorder(folder)
 
 
-def recorded_sources(paths: Sequence[Path], mask: Masker) -> tuple[Sources, RecordedRun] | None:
+def recorded_sources(
+    paths: Sequence[Path], mask: Masker, roster: Roster
+) -> tuple[Sources, RecordedRun] | None:
     """None where the paths hold no recording, and are for `file_sources`."""
     if not (folder := recording_among(paths)):
         return None
     from opsagent.sources.recording.replay import open_recording
 
-    return open_recording(folder, mask)
+    return open_recording(folder, mask, roster.record_types())
 
 
-def demo_sources(now: float, zone: ZoneInfo) -> Sources:
+def demo_sources(now: float, zone: ZoneInfo, roster: Roster) -> Sources:
     from opsagent.demo.shop import open_shop
 
-    return open_shop(now, zone)
+    return open_shop(
+        now, zone, feeds=lambda shop: roster.feeds(lambda agent: agent.demo_feeds(shop))
+    )
 
 
 def file_sources(
@@ -77,32 +88,46 @@ def file_sources(
     zone: ZoneInfo,
     services: Sequence[str],
     progress: Callable[[int, int | None], None],
-    stated_now: float | None = None,
+    stated_now: float | None,
+    readers: FileReaders,
 ) -> Sources:
     from opsagent.sources.files.folder import open_files
 
-    return open_files(paths, zone, services, progress, stated_now)
+    return open_files(paths, zone, services, progress, stated_now, readers)
 
 
 def live_servers(
-    settings: Settings, mask: Masker, namespaces: Sequence[str] = (), labels: Sequence[str] = ()
+    settings: Settings,
+    mask: Masker,
+    roster: Roster,
+    namespaces: Sequence[str] = (),
+    labels: Sequence[str] = (),
 ) -> "Live":
-    if not (settings.prometheus.url or settings.loki.url):
-        if settings.context:
-            raise UsageError(
-                f"There is no source to read in the context {settings.context!r}.",
-                f"Give it a prometheus or loki url in {settings.file}, or choose another context.",
-            )
-        if contexts := context_names():
-            raise UsageError(
-                "There is no source to read.",
-                f"Choose a context with --context: {', '.join(contexts)}.",
-            )
-        raise UsageError(
-            "There is no source to read.",
-            "Give --prometheus URL or --loki URL (or set OPSAGENT_PROMETHEUS_URL or "
-            "OPSAGENT_LOKI_URL), --from PATH for exported files, or --demo to try it out.",
-        )
     from opsagent.sources.live import open_servers
 
-    return open_servers(settings, mask, namespaces, labels)
+    live = open_servers(settings, mask, namespaces, labels)
+    prometheus = [server.direct for server in live.metrics.values()]
+
+    def feeds_of(agent: type[Agent]) -> Sequence[Feed[Any]]:
+        tables = own_tables(agent, settings.tables)
+        return agent.live_feeds(Setup(tables, prometheus, namespaces, mask))
+
+    return replace(live, feeds=roster.feeds(feeds_of))
+
+
+def no_source(settings: Settings) -> UsageError:
+    if settings.context:
+        return UsageError(
+            f"There is no source to read in the context {settings.context!r}.",
+            f"Give it a prometheus or loki url in {settings.file}, or choose another context.",
+        )
+    if contexts := context_names():
+        return UsageError(
+            "There is no source to read.",
+            f"Choose a context with --context: {', '.join(contexts)}.",
+        )
+    return UsageError(
+        "There is no source to read.",
+        "Give --prometheus URL or --loki URL (or set OPSAGENT_PROMETHEUS_URL or "
+        "OPSAGENT_LOKI_URL), --from PATH for exported files, or --demo to try it out.",
+    )

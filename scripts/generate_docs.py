@@ -3,31 +3,25 @@
 import io
 import json
 import re
-from datetime import datetime
 from pathlib import Path
-from zoneinfo import ZoneInfo
 
 from rich.console import Console
 from typer.main import get_group
 from typer.testing import CliRunner
 
-from opsagent import app
+import opsagent
 from opsagent.cli.main import app as command
 from opsagent.domain.report import Report
 from opsagent.render.terminal import WIDTH, report_view
-from opsagent.settings import Settings
-from opsagent.sources.masking import Masker
-from opsagent.supervisor.scope import Request
 
 DOCS = Path(__file__).parents[1] / "docs"
 QUESTION = "why was order-service slow last night at 22:00?"
 
 
 def picture() -> str:
-    zone = ZoneInfo("Europe/Berlin")
-    now = datetime(2026, 3, 11, 9, tzinfo=zone).timestamp()
-    supervisor = app.build_supervisor(Settings(), app.demo_sources(now, zone), Masker())
-    report = supervisor.investigate(Request(QUESTION, now, zone))
+    report = opsagent.investigate(
+        QUESTION, demo=True, tz="Europe/Berlin", now="2026-03-11T09:00", no_model=True
+    )
     console = Console(width=WIDTH, record=True, file=io.StringIO())
     console.print(report_view(report, WIDTH, verbose=False))
     svg = console.export_svg(title=f'opsagent investigate "{QUESTION}" --demo', unique_id="report")

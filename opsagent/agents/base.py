@@ -90,7 +90,10 @@ class Agent(ABC):
         return ()
 
     def check(self, scope: Scope, context: Context) -> Iterable[Check]:
-        """For `opsagent doctor`, where the agent is available."""
+        """For `opsagent doctor`, where the agent is available.
+
+        A check that names `services` says that there is data to investigate.
+        """
         return ()
 
     @classmethod
@@ -110,3 +113,11 @@ class Agent(ABC):
     @classmethod
     def demo_feeds(cls, shop: "Simulation") -> Sequence[Feed[Any]]:
         return ()
+
+
+def is_built_in(agent: type[Agent]) -> bool:
+    return agent.__module__.startswith("opsagent.")
+
+
+def own_tables(agent: type[Agent], tables: Mapping[str, BaseModel]) -> dict[str, BaseModel]:
+    return {name: table for name, table in tables.items() if name in agent.settings}

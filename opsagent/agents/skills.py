@@ -1,7 +1,7 @@
 """Named Markdown files of know-how. A role gets only those that are meant for it and that match."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,12 +39,11 @@ class Skill:
 
 
 class Skills:
-    def __init__(self, folder: Path | None, mask: Callable[[str], str]) -> None:
-        """The user's skills replace built-in ones of the same name."""
+    def __init__(self, folders: Sequence[Path], mask: Callable[[str], str]) -> None:
+        """A skill replaces a built-in one of the same name, or one in an earlier folder."""
         self.gaps: list[Gap] = []
         self._skills: dict[str, Skill] = {}
-        own = sorted(folder.glob("*/SKILL.md")) if folder else []
-        for path in [*sorted(_BUILT_IN.glob("*/SKILL.md")), *own]:
+        for path in (p for one in (_BUILT_IN, *folders) for p in sorted(one.glob("*/SKILL.md"))):
             try:
                 skill = _read(path, mask)
             except (OSError, ValueError, yaml.YAMLError) as error:

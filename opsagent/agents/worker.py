@@ -1,8 +1,8 @@
 """What a worker is, and what it is handed."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from pydantic import BaseModel
 
@@ -21,17 +21,23 @@ class Assignment:
     upstream: Mapping[str, Finding]  # by task id; a dependency that failed is absent
     context: Context
     calls: frozenset[Call] = frozenset()  # as far as they were known when the run began
+    names: ServiceNames = field(default_factory=lambda: ServiceNames((), {}))
 
 
 class Worker(Protocol):
-    id: str
-    description: str
+    """An available agent, as the plan sees it."""
 
-    def unavailable(self) -> str | None:
-        """Why it cannot run, and how to change that; None where it can."""
+    @property
+    def id(self) -> str: ...
 
-    def sweep(self, assignment: Assignment) -> Finding:
-        """A fixed overview, in a few aggregate queries."""
+    @property
+    def description(self) -> str: ...
+
+    def sweep(self, assignment: Assignment) -> Finding: ...
+
+    def instructions(self) -> str: ...
+
+    def tools(self, lead: "Lead") -> Sequence["Tool"]: ...
 
 
 class OfService(BaseModel):
@@ -66,15 +72,6 @@ class Lead:
             nearest = ", ".join(self.names.nearest(asked, 5))
             raise ToolRefusedError("There is no such service.", f"The nearest are: {nearest}.")
         return found[0]
-
-
-@runtime_checkable
-class Digger(Protocol):
-    """A worker that can follow up on its sweep, where there is a model."""
-
-    def instructions(self) -> str: ...
-
-    def tools(self, lead: Lead) -> list[Tool]: ...
 
 
 def stamped(fact: Evidence, task: Task, number: int) -> Evidence:

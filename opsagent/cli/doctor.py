@@ -1,7 +1,7 @@
 """`opsagent doctor`. The work is imported only once the flags have been read."""
 
 import sys
-from functools import partial
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 import typer
@@ -42,31 +42,40 @@ def doctor(
     no_model: options.NoModelFlag = False,
     output_format: options.PlainFormatFlag = PlainFormat.TERMINAL,
     timeout: options.TimeoutFlag = None,
+    plugins: options.PluginFlag = None,
 ) -> None:
     """Check the settings, each source and the model, and say how to fix what is missing."""
     with exiting_cleanly() as stderr:
-        from opsagent import app
-        from opsagent.doctor.checkup import examine, unusable_settings
-        from opsagent.doctor.window import scope_for
+        from opsagent.cli.desk import desk_for
+        from opsagent.doctor.checkup import unusable_settings
         from opsagent.render.waiting import showing_wait
-        from opsagent.settings import load_settings
+        from opsagent.runs.checkup import check_up
+        from opsagent.runs.choices import Choices
         from opsagent.sources.masking import Masker
-        from opsagent.supervisor.when import TimeFlags, read_now, read_zone
+        from opsagent.supervisor.when import TimeFlags, read_zone
 
-        flags = options.as_settings(prometheus, loki, timeout, tz, "" if no_model else model)
-        stderr.mask = mask = Masker()
-        try:
-            settings = load_settings(flags, context)
-            stderr.mask = mask = app.build_masker(settings)
-            zone = read_zone(settings.timezone or None)
-        except UsageError as error:
-            checkup = unusable_settings(error, mask)
-        else:
-            scope = scope_for(TimeFlags(at, since, start, end), read_now(now, zone), zone)
-            servers = partial(app.live_servers, settings, mask, namespaces or (), labels or ())
-            narrowed = bool(namespaces or labels)
-            with showing_wait("Checking", sys.stderr):
-                checkup = examine(settings, mask, servers, scope, namespaces or (), narrowed)
+        choices = Choices(
+            prometheus=prometheus,
+            loki=loki,
+            context=context,
+            namespaces=namespaces or (),
+            labels=labels or (),
+            tz=tz,
+            now=now,
+            model="" if no_model else model,
+            timeout=timeout,
+            plugins=plugins or (),
+        )
+        stderr.mask = Masker()
+        with ExitStack() as stack:
+            try:
+                desk = stack.enter_context(desk_for(choices, stderr))
+                zone = read_zone(desk.settings.timezone or None)
+            except UsageError as error:
+                checkup = unusable_settings(error, stderr.mask)
+            else:
+                with showing_wait("Checking", sys.stderr):
+                    checkup = check_up(desk, TimeFlags(at, since, start, end), zone)
         print_out(_rendered(checkup, output_format))
         raise typer.Exit(_exit_code(checkup))
 

@@ -1,6 +1,8 @@
 """`opsagent investigate`. The work is imported only once the flags have been read."""
 
 import sys
+from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,7 +10,6 @@ import typer
 from typer import Argument, Option
 
 from opsagent.cli import options
-from opsagent.cli.checks import check_narrowing, check_one_place
 from opsagent.cli.exits import Exit, Stderr, exiting_cleanly
 from opsagent.cli.options import FailOn, Format, option
 from opsagent.domain.errors import UsageError
@@ -66,6 +67,7 @@ def investigate(
         ),
     ] = None,
     timeout: options.TimeoutFlag = None,
+    plugins: options.PluginFlag = None,
     audit: Annotated[
         Path | None, option("--audit", "FILE", "Append every step of the run, as JSON lines.")
     ] = None,
@@ -78,58 +80,43 @@ def investigate(
 ) -> None:
     """Answer a question about an incident: the cause, the evidence, and what to do."""
     with exiting_cleanly() as stderr:
-        from opsagent import app
-        from opsagent.cli.clock import read_clock
+        from opsagent.cli.desk import desk_for
         from opsagent.cli.output import listening, saving, write
         from opsagent.domain.report import DryRun
         from opsagent.render.reading import showing_reading
-        from opsagent.settings import load_settings
-        from opsagent.supervisor.scope import Request
+        from opsagent.runs.choices import Choices
+        from opsagent.runs.investigation import prepare
         from opsagent.supervisor.when import TimeFlags
 
-        if not question.strip():
-            raise UsageError("The question is empty.", 'Ask one, such as "why is checkout slow?".')
-        check_one_place(demo, paths or (), bool(prometheus or loki))
         if record and dry_run:
             raise UsageError(
                 "--dry-run runs no task, so --record would have nothing to save.",
                 "Give one of the two.",
             )
-        recorder = app.build_recorder(record) if record else None
-        flags = options.as_settings(prometheus, loki, timeout, tz, "" if no_model else model)
-        settings = load_settings(flags, context)
-        stderr.mask = mask = app.build_masker(settings)
-        recorded, replayed = app.recorded_sources(paths or (), mask) or (None, None)
-        if demo or paths:
-            check_narrowing([*map(mask, namespaces or ())], [*map(mask, labels or ())], replayed)
-        present, zone = read_clock(now, tz, settings.timezone, replayed)
-        times = TimeFlags(at, since, start, end)
-        request = Request(
-            question,
-            present,
-            zone,
-            tuple(services or ()),
-            times,
-            tuple(namespaces or ()),
-            tuple(labels or ()),
-            replayed,
+        choices = Choices(
+            prometheus=prometheus,
+            loki=loki,
+            context=context,
+            paths=paths or (),
+            demo=demo,
+            services=services or (),
+            namespaces=namespaces or (),
+            labels=labels or (),
+            tz=tz,
+            now=now,
+            model="" if no_model else model,
+            timeout=timeout,
+            plugins=plugins or (),
         )
-        if recorded:
-            sources = recorded
-        elif demo:
-            sources = app.demo_sources(request.now, zone)
-        elif paths:
-            with showing_reading(sys.stderr) as progress:
-                stated = present if now else None
-                sources = app.file_sources(paths, zone, request.services, progress, stated)
-        else:
-            sources = app.live_servers(settings, mask, request.namespaces, request.labels).sources
-        supervisor = app.build_supervisor(settings, sources, mask, recorder, replayed)
+        times, showing = TimeFlags(at, since, start, end), partial(showing_reading, sys.stderr)
+        with desk_for(choices, stderr) as desk:
+            ready = prepare(desk, question, times, record, showing)
         with listening(audit) as (listener, end_progress):
-            run = supervisor.dry_run if dry_run else supervisor.investigate
-            report = run(request, listener)
+            run = ready.supervisor.dry_run if dry_run else ready.supervisor.investigate
+            with redirect_stdout(sys.stderr):
+                report = run(ready.request, listener)
             end_progress()
-            with saving(recorder):
+            with saving(ready.recorder):
                 write(report, output_format, output, verbose)
         if isinstance(report, DryRun):
             raise typer.Exit(Exit.OK if report.tasks else Exit.USAGE)
@@ -144,7 +131,7 @@ def _warn(report: "Report", stderr: Stderr) -> None:
     if not (report.tasks and report.has_data):
         stderr.say(f"Error: {report.summary}")
     for gap in report.gaps:
-        if gap.degrades or not report.has_data:
+        if gap.degrades or gap.broken_plugin or not report.has_data:
             stderr.say(gap.text)
 
 

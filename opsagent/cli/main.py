@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from opsagent import __version__
-from opsagent.cli import doctor, investigate, services
+from opsagent.cli import agents, doctor, investigate, services
 from opsagent.cli.command import DiscreetCommand
 
 # Plain help: Rich's takes longer to import than all the rest of --help.
@@ -22,6 +22,7 @@ app = typer.Typer(
 app.command(cls=DiscreetCommand, epilog=investigate.EXAMPLES)(investigate.investigate)
 app.command(cls=DiscreetCommand, epilog=doctor.EXAMPLES)(doctor.doctor)
 app.command(cls=DiscreetCommand, epilog=services.EXAMPLES)(services.services)
+app.command(cls=DiscreetCommand, epilog=agents.EXAMPLES)(agents.agents)
 
 
 def _print_version(wanted: bool) -> None:

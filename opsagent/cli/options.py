@@ -67,20 +67,9 @@ NoModelFlag = Annotated[bool, Option("--no-model", help="Use none, even if one i
 TimeoutFlag = Annotated[
     float | None, option("--timeout", "SECONDS", "Each task's limit.  [default: 60]")
 ]
+PluginFlag = Annotated[
+    list[Path] | None, option("--plugin", "FILE", "Run the agents in this Python file. Repeatable.")
+]
 PlainFormatFlag = Annotated[
     PlainFormat, option("--format", "FORMAT", "terminal (the default) or json.")
 ]
-
-
-def as_settings(
-    prometheus: str | None,
-    loki: str | None,
-    timeout: float | None,
-    tz: str | None,
-    model: str | None,
-) -> dict[str, object]:
-    """The flags that were given, in the shape of the settings file."""
-    urls = {"prometheus": prometheus, "loki": loki}
-    servers = {name: {"url": url} for name, url in urls.items() if url is not None}
-    others = {"timeout": timeout, "timezone": tz, "model": model}
-    return {**servers, **{name: value for name, value in others.items() if value is not None}}

@@ -1,12 +1,12 @@
 """`opsagent services`. The work is imported only once the flags have been read."""
 
 import sys
+from functools import partial
 from typing import TYPE_CHECKING
 
 import typer
 
 from opsagent.cli import options
-from opsagent.cli.checks import check_narrowing, check_one_place
 from opsagent.cli.exits import Exit, Stderr, exiting_cleanly
 from opsagent.cli.options import PlainFormat
 from opsagent.cli.printing import print_out
@@ -41,44 +41,35 @@ def services(
     now: options.NowFlag = None,
     output_format: options.PlainFormatFlag = PlainFormat.TERMINAL,
     timeout: options.TimeoutFlag = None,
+    plugins: options.PluginFlag = None,
 ) -> None:
     """List the services that have data, and the signals of each."""
     with exiting_cleanly() as stderr:
-        from opsagent import app
-        from opsagent.cli.clock import read_clock
-        from opsagent.doctor.listing import listing_of
-        from opsagent.doctor.survey import local_probes, server_probes, take_survey
-        from opsagent.doctor.window import scope_for
+        from opsagent.cli.desk import desk_for
         from opsagent.render.reading import showing_reading
         from opsagent.render.waiting import showing_wait
-        from opsagent.settings import load_settings
+        from opsagent.runs.choices import Choices
+        from opsagent.runs.listing import list_services
         from opsagent.supervisor.when import TimeFlags
 
-        narrowed = bool(namespaces or labels)
-        check_one_place(demo, paths or (), bool(prometheus or loki))
-        settings = load_settings(options.as_settings(prometheus, loki, timeout, tz, ""), context)
-        stderr.mask = mask = app.build_masker(settings)
-        recorded, replayed = app.recorded_sources(paths or (), mask) or (None, None)
-        if demo or paths:
-            check_narrowing([*map(mask, namespaces or ())], [*map(mask, labels or ())], replayed)
-        present, zone = read_clock(now, tz, settings.timezone, replayed)
-        times, extent = TimeFlags(at, since, start, end), None
-        if recorded and replayed:
-            probes, held = local_probes(recorded, mask), replayed.scope
-            extent = held.window if times == TimeFlags() else held.with_baseline
-        elif demo:
-            probes = local_probes(app.demo_sources(present, zone), mask)
-        elif paths:
-            with showing_reading(sys.stderr) as progress:
-                files = app.file_sources(paths, zone, (), progress, present if now else None)
-            probes, extent = local_probes(files, mask), files.extent
-        else:
-            live = app.live_servers(settings, mask, namespaces or (), labels or ())
-            probes = server_probes(live, mask)
-        scope = scope_for(times, present, zone, extent)
-        with showing_wait("Listing", sys.stderr):
-            survey = take_survey(probes, scope, settings.timeout)
-        listing = listing_of(survey, mask, namespaces or (), narrowed)
+        choices = Choices(
+            prometheus=prometheus,
+            loki=loki,
+            context=context,
+            paths=paths or (),
+            demo=demo,
+            namespaces=namespaces or (),
+            labels=labels or (),
+            tz=tz,
+            now=now,
+            model="",
+            timeout=timeout,
+            plugins=plugins or (),
+        )
+        with desk_for(choices, stderr) as desk:
+            opened = desk.open_some(partial(showing_reading, sys.stderr))
+            with showing_wait("Listing", sys.stderr):
+                listing = list_services(desk, opened, TimeFlags(at, since, start, end))
         _show(listing, output_format, stderr)
         raise typer.Exit(Exit.OK if listing.services else Exit.NOTHING_TO_JUDGE)
 

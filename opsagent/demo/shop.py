@@ -1,16 +1,18 @@
 """Offers the simulation through the same protocols as any other source."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import datetime, time, timedelta
 from zoneinfo import ZoneInfo
 
 import numpy as np
 
 from opsagent.demo import logs, metrics
+from opsagent.demo.simulation import Simulation
 from opsagent.demo.world import CALLS, FAULT_HOUR, FAULT_MINUTE, SERVICES, World
 from opsagent.domain.logs import LogLine
 from opsagent.domain.time import DAY, MINUTE, Span, round_step
+from opsagent.sources.feeds import Feeds
 from opsagent.sources.protocols import Sources
 from opsagent.sources.scan import ScannedLogs
 from opsagent.sources.table import MOST_POINTS, Column, TableMetrics
@@ -26,7 +28,12 @@ def world_of_last_night(now: float, zone: ZoneInfo, seed: int = 1) -> World:
     )
 
 
-def open_shop(now: float, zone: ZoneInfo, seed: int = 1) -> Sources:
+def open_shop(
+    now: float,
+    zone: ZoneInfo,
+    seed: int = 1,
+    feeds: Callable[[Simulation], Feeds] = lambda shop: {},
+) -> Sources:
     world = world_of_last_night(now, zone, seed)
     kept = Span((now - _RETENTION_SECONDS) // MINUTE * MINUTE, now)
 
@@ -45,6 +52,7 @@ def open_shop(now: float, zone: ZoneInfo, seed: int = 1) -> Sources:
     return Sources(
         metrics=TableMetrics("demo metrics", columns, services),
         logs=ScannedLogs("demo logs", lines, services),
+        feeds=feeds(Simulation(world, kept)),
         calls=CALLS,
         simulated=True,
     )

@@ -4,6 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
+from opsagent.agents.registry import Registry
+from opsagent.agents.roster import Roster
+from opsagent.doctor.agents import check_agents
 from opsagent.doctor.coverage import coverage
 from opsagent.doctor.model import check_model
 from opsagent.doctor.settings import check_settings
@@ -23,25 +26,25 @@ if TYPE_CHECKING:
 def examine(
     settings: Settings,
     mask: Callable[[str], str],
-    open_servers: Callable[[], "Live"],
+    live: "Live",
+    agents: tuple[Roster, Registry],
     scope: Scope,
     namespaces: Sequence[str],
     narrowed: bool,
 ) -> Checkup:
     model = threads.start(partial(check_model, settings, mask), "model")
-    checks, survey = list(check_settings(settings)), None
-    if settings.prometheus.url or settings.loki.url:
-        try:
-            survey = take_survey(server_probes(open_servers(), mask), scope, settings.timeout)
-        except UsageError as error:  # a catalogue or a certificate is read only now
-            checks.append(Check.of_error(Subject.SETTINGS, error))
-    if survey:
+    plugins = threads.start(partial(check_agents, *agents, scope, settings.timeout, mask), "agents")
+    checks, survey = list(check_settings(settings, bool(live.feeds))), None
+    if probes := server_probes(live, mask):
+        survey = take_survey(probes, scope, settings.timeout)
         checks += _of_sources(survey, narrowed)
         checks += [*coverage(survey, settings), *unseen_namespaces(survey, namespaces)]
+    checks += plugins.result()
     checks.append(model.result())
     checks.sort(key=lambda check: list(Subject).index(check.subject))
     shown = tuple(shown_check(check, mask) for check in dict.fromkeys(checks))
-    return Checkup(shown, survey.scope, bool(survey.services)) if survey else Checkup(shown)
+    has_data = bool(survey and survey.services) or any(check.services for check in plugins.result())
+    return Checkup(shown, scope if survey or live.feeds else None, has_data)
 
 
 def unusable_settings(error: UsageError, mask: Callable[[str], str]) -> Checkup:

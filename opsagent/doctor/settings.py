@@ -8,9 +8,9 @@ from opsagent.settings import Settings, context_names
 from opsagent.settings.files import ENV_FILE
 
 
-def check_settings(settings: Settings) -> Iterator[Check]:
+def check_settings(settings: Settings, has_feeds: bool) -> Iterator[Check]:
     yield _in_use(settings)
-    if not (settings.prometheus.url or settings.loki.url):
+    if not (settings.prometheus.url or settings.loki.url or has_feeds):
         fix = (
             "Give --prometheus URL or --loki URL, set OPSAGENT_PROMETHEUS_URL or "
             f"OPSAGENT_LOKI_URL, or put url under [prometheus] or [loki] in {settings.file}."
@@ -20,9 +20,10 @@ def check_settings(settings: Settings) -> Iterator[Check]:
         elif contexts := context_names():
             fix = f"Choose a context with --context: {', '.join(contexts)}."
         yield Check(Subject.SETTINGS, Status.FAULT, "No source is configured.", fix)
-    elif not settings.prometheus.url:
+        return
+    if not settings.prometheus.url:
         yield _left_out(Subject.METRICS, "Prometheus", settings.context)
-    elif not settings.loki.url:
+    if not settings.loki.url:
         yield _left_out(Subject.LOGS, "Loki", settings.context)
 
 

@@ -1,4 +1,4 @@
-"""What `doctor` and `services` found."""
+"""What `doctor`, `services` and `agents` found."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -64,3 +64,20 @@ class Listing:
     services: tuple[ListedService, ...]
     problems: tuple[Check, ...]
     degraded: bool  # a source failed or answered in part, so services may be missing
+
+
+class AgentState(StrEnum):
+    ON = "on"
+    OFF = "off"
+    BROKEN = "broken"
+
+
+@dataclass(frozen=True, slots=True)
+class ListedAgent:
+    id: str
+    origin: str
+    description: str
+    state: AgentState
+    reason: str  # why it is not on
+    tools: tuple[str, ...]
+    settings: tuple[str, ...]  # its tables

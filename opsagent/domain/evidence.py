@@ -100,6 +100,7 @@ class Gap(Model):
     partial: bool = False  # a source answered only in part, which degrades the report
     blind: bool = False  # nothing failed, but so much is unseen that health cannot be claimed
     model_failed: bool = False  # degrades the report, but has no bearing on the verdict
+    broken_plugin: bool = False
 
     @property
     def degrades(self) -> bool:

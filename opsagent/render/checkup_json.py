@@ -1,8 +1,9 @@
-"""The JSON of `doctor` and `services`. Scripts rely on each key, so each is spelt out here."""
+"""The JSON of `doctor`, `services` and `agents`. Scripts rely on each key, so each is spelt out."""
 
 import json
+from collections.abc import Iterable
 
-from opsagent.domain.checkup import Checkup, Listing, Status
+from opsagent.domain.checkup import Checkup, ListedAgent, Listing, Status
 from opsagent.domain.scope import Scope
 from opsagent.domain.time import rfc3339
 
@@ -31,6 +32,22 @@ def listing_json(listing: Listing) -> str:
     ]
     gaps = [{"text": f"{check.text} {check.fix}".rstrip()} for check in listing.problems]
     return _document(listing.scope, degraded=listing.degraded, services=services, gaps=gaps)
+
+
+def agents_json(agents: Iterable[ListedAgent]) -> str:
+    listed = [
+        {
+            "id": agent.id,
+            "origin": agent.origin,
+            "description": agent.description,
+            "state": agent.state,
+            "reason": agent.reason or None,
+            "tools": agent.tools,
+            "settings": agent.settings,
+        }
+        for agent in agents
+    ]
+    return json.dumps({"schema_version": _SCHEMA_VERSION, "agents": listed}, indent=2) + "\n"
 
 
 def _document(scope: Scope | None, **content: object) -> str:

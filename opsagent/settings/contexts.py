@@ -3,7 +3,7 @@
 from difflib import get_close_matches
 
 from opsagent.domain.errors import UsageError
-from opsagent.settings.layers import SOURCES, Layer
+from opsagent.settings.layers import Layer
 from opsagent.settings.toml_file import TomlFile
 
 # All else about a source says where it is or who we are.
@@ -19,7 +19,7 @@ def with_context(toml: TomlFile, stronger: list[Layer], asked: str | None) -> li
     rank = len(layers) - 2 if asked is not None else naming[-1]
     name = _find(toml, str(layers[rank].values["context"]) if asked is None else asked)
     context = toml.contexts[name]
-    for source in SOURCES:
+    for source in toml.schema.servers:
         # Only a layer stronger than the one that chose the context can move a source elsewhere.
         own, above = _url(context, source), layers[rank + 1 :]
         urls = [url for layer in above if (url := _url(layer, source))]

@@ -2,19 +2,19 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from opsagent.domain.errors import UsageError
 from opsagent.settings.files import Variable, expanded, read_text
-from opsagent.settings.layers import ALTERNATIVES, SOURCES, Layer
+from opsagent.settings.layers import ALTERNATIVES, Layer
 
 
-def secret_names(layers: Iterable[Layer]) -> set[str]:
+def secret_names(layers: Iterable[Layer], servers: Sequence[str]) -> set[str]:
     """The variables that are said to hold a secret."""
     return {
         str(value).upper()
         for layer in layers
-        for source in SOURCES
+        for source in servers
         for key, value in layer.source(source).items()
         if key.endswith("_env")
     }

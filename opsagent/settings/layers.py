@@ -7,7 +7,6 @@ from typing import Any
 Table = dict[str, Any]
 Key = tuple[str, ...]
 
-SOURCES = ("prometheus", "loki")
 # Ways to give one secret. A stronger layer's way replaces a weaker layer's.
 ALTERNATIVES = (("token", "token_file", "token_env"), ("password", "password_env"))
 
@@ -22,11 +21,11 @@ class Layer:
         return table if isinstance(table, dict) else {}
 
 
-def merged(layers: Iterable[Layer]) -> Layer:
+def merged(layers: Iterable[Layer], servers: Iterable[str]) -> Layer:
     """The weakest comes first."""
     result = Layer()
     for layer in layers:
-        for name in SOURCES:
+        for name in servers:
             for ways in ALTERNATIVES:
                 if layer.source(name).keys() & ways:
                     for way in ways:

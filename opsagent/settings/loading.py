@@ -1,18 +1,20 @@
 """Gathers the layers and makes `Settings` of them."""
 
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from opsagent.domain.errors import UsageError
 from opsagent.settings import variables
 from opsagent.settings.contexts import with_context
 from opsagent.settings.credentials import fetch_secrets, secret_names
 from opsagent.settings.files import read_dotenv, toml_path
-from opsagent.settings.layers import SOURCES, Layer, merged
+from opsagent.settings.layers import Key, Layer, merged
 from opsagent.settings.schema import Settings
+from opsagent.settings.tables import Schema
 from opsagent.settings.toml_file import TomlFile
+
+Table = TypeVar("Table", bound=BaseModel)
 
 _FLAGS = {
     ("prometheus", "url"): "--prometheus",
@@ -21,26 +23,38 @@ _FLAGS = {
 }
 
 
-def load_settings(flags: dict[str, Any], context: str | None = None) -> Settings:
+def load_settings(
+    flags: dict[str, Any], context: str | None = None, schema: Schema | None = None
+) -> Settings:
     """`flags` has the shape of the TOML file."""
+    schema = schema or Schema()
     dotenv, environment = read_dotenv(), variables.read_environment()
-    toml = TomlFile(toml_path(dotenv))
-    stronger = [variables.layer_of(dotenv), variables.layer_of(environment), _flag_layer(flags)]
-    named = secret_names([toml.layer, *toml.contexts.values(), *stronger])
-    variables.check_dotenv(dotenv, named)
-    variables.check_environment(environment, named)
+    toml = TomlFile(toml_path(dotenv), schema)
+    stronger = [*(variables.layer_of(v, schema) for v in (dotenv, environment)), _flag_layer(flags)]
+    named = secret_names([toml.layer, *toml.contexts.values(), *stronger], schema.servers)
+    variables.check_dotenv(dotenv, named, schema)
+    variables.check_environment(environment, named, schema)
     defaults = Layer({"skills": toml.path.with_name("skills")})
-    settings = merged([defaults, *with_context(toml, stronger, context)])
+    settings = merged([defaults, *with_context(toml, stronger, context)], schema.servers)
     given = dotenv | {name: variable for name, variable in environment.items() if variable.value}
-    for source in SOURCES:
+    for source in schema.servers:
         fetch_secrets(settings, source, given)
-    try:
-        loaded = Settings.model_validate(settings.values | {"file": toml.path})
-    except ValidationError as error:
-        raise _invalid(error, settings, toml.path) from None
-    for source in SOURCES:
+
+    def checked(model: type[Table], values: object, under: Key = ()) -> Table:
+        try:
+            return model.model_validate(values)
+        except ValidationError as error:
+            raise _invalid(error, under, settings, toml) from None
+
+    tables = {
+        name: checked(model, settings.values.get(name, {}), (name,))
+        for name, model in schema.tables.items()
+    }
+    loaded = checked(Settings, settings.values | {"file": toml.path, "tables": tables})
+    for source in schema.servers:
         if loaded.context and toml.contexts[loaded.context].source(source).get("url"):
-            getattr(loaded, source).note_context(loaded.context)
+            server: Any = tables.get(source) or getattr(loaded, source)
+            server.note_context(loaded.context)
     return loaded
 
 
@@ -52,16 +66,17 @@ def _flag_layer(flags: dict[str, Any]) -> Layer:
     return layer
 
 
-def _invalid(error: ValidationError, settings: Layer, path: Path) -> UsageError:
+def _invalid(error: ValidationError, under: Key, settings: Layer, toml: TomlFile) -> UsageError:
     """Never repeats the value, which may be a credential."""
     first = error.errors()[0]
-    key = tuple(map(str, first["loc"]))[: 2 if first["loc"][0] in (*SOURCES, "llm") else 1]
+    whole = (*under, *map(str, first["loc"]))
+    key = whole[: 2 if isinstance(toml.schema.keys.get(whole[0]), dict) else 1]
     # A whole header, value and all, may have been written as its name.
-    shown = ".".join(key if "headers" in key else map(str, first["loc"]))
+    shown = ".".join(key if "headers" in key else whole)
     place = settings.places.get(key) or settings.places.get(key[:1])
     flag = f"{_FLAGS[key]}, " if key in _FLAGS else ""
     reason = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
     return UsageError(
         f"The setting {shown} is wrong: {reason}{f' ({place})' if place else ''}.",
-        f"Check {flag}{variables.variable_for(key)}, and {path}.",
+        f"Check {flag}{variables.variable_for(key)}, and {toml.path}.",
     )

@@ -5,7 +5,15 @@ import re
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationInfo, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    InstanceOf,
+    SecretStr,
+    ValidationInfo,
+    field_validator,
+)
 
 from opsagent.settings.server import LokiSettings, ServerSettings
 from opsagent.settings.values import HeaderSecret, address, header_secret, url_passwords
@@ -43,8 +51,11 @@ class Settings(BaseModel):
     openai_api_key: SecretStr | None = None
     llm: LlmSettings = LlmSettings()
     skills: Path | None = None
+    disabled_agents: tuple[str, ...] = ()
     context: str | None = None
-    file: Path = Path("config.toml")  # for messages; users cannot set it
+    # Users cannot set these two.
+    file: Path = Path("config.toml")  # for messages
+    tables: dict[str, InstanceOf[BaseModel]] = Field(default_factory=dict, repr=False)  # of plugins
 
     # Other programs set these too, so they are checked only where a model is named.
     @field_validator("openai_base_url")
@@ -65,6 +76,9 @@ class Settings(BaseModel):
         for name, value in os.environ.items():
             if name.lower() in ("http_proxy", "https_proxy", "all_proxy"):
                 own += url_passwords(value)
+        for table in self.tables.values():
+            own += table.secrets if isinstance(table, ServerSettings) else []
+            own += [one.get_secret_value() for _, one in table if isinstance(one, SecretStr)]
         return [*own, *self.prometheus.secrets, *self.loki.secrets]
 
 
@@ -72,14 +86,13 @@ class Settings(BaseModel):
 Keys = dict[str, Any]
 
 
-def _keys(model: type[BaseModel]) -> Keys:
+def keys_of(model: type[BaseModel]) -> Keys:
     return {
-        name: _keys(type(field.default))
+        name: keys_of(type(field.default))
         if isinstance(field.default, BaseModel)
         else field.annotation
         for name, field in model.model_fields.items()
-        if name != "file"
     }
 
 
-KEYS = _keys(Settings)
+KEYS = {key: kind for key, kind in keys_of(Settings).items() if key not in ("file", "tables")}

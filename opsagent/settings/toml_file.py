@@ -6,22 +6,22 @@ from pathlib import Path
 
 from opsagent.domain.errors import UsageError
 from opsagent.settings.files import expanded, read_toml
-from opsagent.settings.layers import SOURCES, Key, Layer, Table
-from opsagent.settings.schema import KEYS, Keys
+from opsagent.settings.layers import Key, Layer, Table
+from opsagent.settings.schema import Keys
+from opsagent.settings.tables import Schema
 
-_CONTEXT_KEYS = {key: KEYS[key] for key in (*SOURCES, "aliases", "calls", "catalogue", "timezone")}
 _KEY_PART = re.compile(r"""["']([^"']*)["']|([^\s."']+)""")
 
 
 class TomlFile:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, schema: Schema) -> None:
+        self.path, self.schema = path, schema
         table, text = read_toml(path)
         self._lines = _key_lines(text)
-        self.layer = self._layer(table, KEYS | {"contexts": dict}, ())
+        self.layer = self._layer(table, schema.keys | {"contexts": dict}, ())
         contexts = self._table(self.layer.values.pop("contexts", {}), ("contexts",))
         self.contexts = {
-            name: self._layer(inner, _CONTEXT_KEYS, ("contexts", name))
+            name: self._layer(inner, schema.context_keys, ("contexts", name))
             for name, inner in contexts.items()
         }
 
@@ -30,15 +30,19 @@ class TomlFile:
         for written, value in self._table(table, under).items():
             key, place = _plain(written), self._place((*under, written))
             if key not in known:
+                may_be_plugins = isinstance(value, dict) and "loki" in known
+                if may_be_plugins and self.schema.lenient:
+                    continue
                 near = ", ".join(get_close_matches(key, known) or known)
-                raise UsageError(f"{place} has an unknown key, {written!r}.", f"Try: {near}.")
+                hint = " If it is a plugin's, install that or give --plugin." * may_be_plugins
+                raise UsageError(f"{place} has an unknown key, {written!r}.", f"Try: {near}.{hint}")
             if key in layer.values:
                 raise UsageError(f"{place} sets {key} a second time.", "Keep one spelling.")
             if isinstance(known[key], dict):
                 inner = self._layer(value, known[key], (*under, key))
                 layer.places.update({(key, *rest): at for rest, at in inner.places.items()})
                 value = inner.values
-            elif known[key] == Path | None and isinstance(value, str):
+            elif known[key] in (Path, Path | None) and isinstance(value, str):
                 value = self.path.parent / expanded(value) if value else None
             layer.values[key], layer.places[key,] = value, place
         return layer

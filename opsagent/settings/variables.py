@@ -10,7 +10,8 @@ from typing import get_origin
 from opsagent.domain.errors import UsageError
 from opsagent.settings.files import UNDECODED, Variable
 from opsagent.settings.layers import Key, Layer
-from opsagent.settings.schema import KEYS, Keys
+from opsagent.settings.schema import Keys
+from opsagent.settings.tables import Schema
 
 _PREFIX = "OPSAGENT_"
 # Kubernetes sets these for every Service whose name starts with "opsagent".
@@ -26,63 +27,76 @@ def _walk(keys: Keys, under: Key = ()) -> Iterator[tuple[Key, bool]]:
     """Each key, a table before its own, and whether its variable holds JSON."""
     for name, kind in keys.items():
         origin: object = get_origin(kind)
-        yield (*under, name), isinstance(kind, dict) or origin in (dict, tuple)
+        yield (*under, name), isinstance(kind, dict) or origin in (dict, tuple, list)
         if isinstance(kind, dict):
             yield from _walk(kind, (*under, name))
 
 
-_SETTINGS = {variable_for(key): (key, is_json) for key, is_json in _walk(KEYS)}
-_KNOWN = {*_SETTINGS, "OPSAGENT_HOME", "OPSAGENT_DEBUG", "OPSAGENT_SERVER_TOKEN"}
+def _known(schema: Schema) -> set[str]:
+    others = {"OPSAGENT_HOME", "OPSAGENT_DEBUG", "OPSAGENT_SERVER_TOKEN"}
+    return others | {variable_for(key) for key, _ in _walk(schema.keys)}
 
 
 def read_environment() -> dict[str, Variable]:
     return {name.upper(): Variable(value, "the environment") for name, value in os.environ.items()}
 
 
-def layer_of(variables: Mapping[str, Variable]) -> Layer:
+def layer_of(variables: Mapping[str, Variable], schema: Schema) -> Layer:
     layer = Layer()
-    for name, (key, is_json) in _SETTINGS.items():
+    for key, is_json in _walk(schema.keys):
+        name = variable_for(key)
         if (variable := variables.get(name)) and variable.value:
             value = _json(name, variable.value, variable.place) if is_json else variable.value
-            layer.values[key[0]] = layer.source(key[0]) | {key[1]: value} if key[1:] else value
+            table = layer.values
+            for outer in key[:-1]:
+                if not isinstance(table.get(outer), dict):
+                    table[outer] = {}
+                table = table[outer]
+            table[key[-1]] = value
             layer.places[key] = variable.place
     return layer
 
 
-def check_dotenv(variables: Mapping[str, Variable], secret_names: Collection[str]) -> None:
+def check_dotenv(
+    variables: Mapping[str, Variable], secret_names: Collection[str], schema: Schema
+) -> None:
+    known = _known(schema)
     for name, (value, place) in variables.items():
-        if name in _KNOWN or name in secret_names:
+        if name in known or name in secret_names:
             if value is None and name.startswith(_PREFIX):
                 raise UsageError(
                     f"{place} does not set {name}.", f"Write {name}=value, and close any quote."
                 )
             if value and UNDECODED.search(value):
                 raise UsageError(f"{place} is not UTF-8.", "Save the file as UTF-8.")
-        elif _meant_for_us(name):
-            raise _unknown(name, place, _nearest(name, 0))
+        elif _meant_for_us(name, known) and not schema.lenient:
+            raise _unknown(name, place, _nearest(name, known, 0))
 
 
-def check_environment(variables: Mapping[str, Variable], secret_names: Collection[str]) -> None:
+def check_environment(
+    variables: Mapping[str, Variable], secret_names: Collection[str], schema: Schema
+) -> None:
     """Others write to the environment too, so only a near miss counts as a mistake."""
+    known = _known(schema)
     for name, (value, place) in variables.items():
-        valid = name in _KNOWN or name in secret_names or _INJECTED.search(name)
-        if value and name.startswith(_PREFIX) and not valid:
-            near = _nearest(name, 0.85)
+        valid = name in known or name in secret_names or _INJECTED.search(name)
+        if value and name.startswith(_PREFIX) and not (valid or schema.lenient):
+            near = _nearest(name, known, 0.85)
             if near and not name.startswith(f"{near}_"):
                 raise _unknown(name, place.capitalize(), near)
 
 
-def _meant_for_us(name: str) -> bool:
+def _meant_for_us(name: str, known: set[str]) -> bool:
     if name.replace("-", "_").startswith(_PREFIX):
         return True
-    rests = (known.removeprefix(_PREFIX) for known in _KNOWN)
+    rests = (one.removeprefix(_PREFIX) for one in known)
     starts = [name.removesuffix(rest) for rest in rests if name.endswith(rest)]
     return bool(get_close_matches(_PREFIX, starts, cutoff=0.85))
 
 
-def _nearest(name: str, cutoff: float) -> str:
+def _nearest(name: str, known: set[str], cutoff: float) -> str:
     # The shared prefix would make every name look close.
-    names = {known.removeprefix(_PREFIX): known for known in _KNOWN}
+    names = {one.removeprefix(_PREFIX): one for one in known}
     near = get_close_matches(name.removeprefix(_PREFIX), names, 1, cutoff)
     return names[near[0]] if near else ""
 

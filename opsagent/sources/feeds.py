@@ -59,6 +59,9 @@ class Feed(ABC, Generic[R_co]):
         return set()
 
 
+Feeds = Mapping[str, Sequence[Feed[Record]]]  # by the id of their agent
+
+
 class ListFeed(Feed[R]):
     """Records that are all in memory."""
 

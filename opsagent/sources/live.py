@@ -1,9 +1,10 @@
 """Opens the configured servers as sources that agree on each service's identity."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from opsagent.settings import ServerSettings, Settings
+from opsagent.sources.feeds import Feeds
 from opsagent.sources.http.server import Server
 from opsagent.sources.identity.directory import Directory
 from opsagent.sources.label_filter import read_matcher
@@ -22,12 +23,15 @@ class Live:
     directory: Directory
     metrics: dict[str, Prometheus]
     logs: dict[str, Loki]
+    feeds: Feeds = field(default_factory=dict)
 
     @property
     def sources(self) -> Sources:
         metrics = self.metrics.get("") or (TenantMetrics(self.metrics) if self.metrics else None)
         logs = self.logs.get("") or (TenantLogs(self.logs) if self.logs else None)
-        return Sources(metrics=metrics, promql=metrics, logs=logs, atlas=self.directory)
+        return Sources(
+            metrics=metrics, promql=metrics, logs=logs, feeds=self.feeds, atlas=self.directory
+        )
 
 
 def open_servers(

@@ -10,6 +10,7 @@ from opsagent.domain.place import Place
 from opsagent.domain.series import Series
 from opsagent.domain.text import MASK, one_line
 from opsagent.domain.time import Span
+from opsagent.sources.masked_feeds import MaskedFeed
 from opsagent.sources.protocols import Atlas, LogSource, MetricSource, PromqlSource, Source, Sources
 
 Mask = Callable[[str], str]
@@ -22,6 +23,7 @@ def masked(sources: Sources, mask: Mask) -> Sources:
         metrics=sources.metrics and _MaskedMetrics(sources.metrics, mask, names),
         logs=sources.logs and _MaskedLogs(sources.logs, mask, names),
         promql=sources.promql and _MaskedPromql(sources.promql, mask, names),
+        feeds={id_: [MaskedFeed(f, mask) for f in own] for id_, own in sources.feeds.items()},
         calls=frozenset(Call(*map(names.shown, call)) for call in sources.calls),
         atlas=sources.atlas and _MaskedAtlas(sources.atlas, mask, names),
         notes=tuple(Gap(text=mask(note.text), partial=note.partial) for note in sources.notes),

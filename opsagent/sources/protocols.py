@@ -1,7 +1,7 @@
 """What the workers know of a source: services, signals and time. No query language."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from opsagent.domain.context import Context
@@ -10,6 +10,7 @@ from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
 from opsagent.domain.place import Place
 from opsagent.domain.series import Series
 from opsagent.domain.time import Span
+from opsagent.sources.feeds import Feeds
 
 
 class Source(Protocol):
@@ -78,6 +79,7 @@ class Sources:
     metrics: MetricSource | None = None
     logs: LogSource | None = None
     promql: PromqlSource | None = None
+    feeds: Feeds = field(default_factory=dict)
     calls: frozenset[Call] = frozenset()  # known without asking a server
     atlas: Atlas | None = None
     extent: Span | None = None  # for files: the first and the last thing in them
@@ -91,5 +93,9 @@ class Sources:
         return self.calls | self.atlas.calls() if self.atlas else self.calls
 
     @property
+    def of_plugins(self) -> list[Source]:
+        return [feed for own in self.feeds.values() for feed in own]
+
+    @property
     def all(self) -> list[Source]:
-        return [source for source in (self.metrics, self.logs) if source]
+        return [source for source in (self.metrics, self.logs, *self.of_plugins) if source]

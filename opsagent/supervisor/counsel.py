@@ -1,6 +1,6 @@
 """A model's part in one run: it plans, digs and words the summary. It decides nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -23,7 +23,7 @@ from opsagent.supervisor.synthesis.with_model import sum_up_with_model
 @dataclass(frozen=True)
 class Counsel:
     client: Client
-    skills_folder: Path | None
+    skill_folders: Sequence[Path]
     timeout: float
     mask: Callable[[str], str]
     question: str
@@ -36,7 +36,7 @@ class Counsel:
 
     @cached_property
     def skills(self) -> Skills:
-        return Skills(self.skills_folder, self.mask)
+        return Skills(self.skill_folders, self.mask)
 
     def plan(self, registry: Registry) -> Proposed:
         context = self._context("planner")

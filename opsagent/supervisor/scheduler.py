@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from opsagent.agents.worker import Assignment, Worker, stamped
+from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain import threads
 from opsagent.domain.context import Context
 from opsagent.domain.deadline import Deadline
@@ -46,6 +47,7 @@ class Scheduler:
     mask: Callable[[str], str]
     dig: Dig | None = None
     calls: frozenset[Call] = frozenset()
+    names: ServiceNames = field(default_factory=lambda: ServiceNames((), {}))
 
     def run(self, plan: Plan, scope: Scope) -> list[Outcome]:
         """The plan must be a validated one. Outcomes come in its order."""
@@ -77,9 +79,8 @@ class Scheduler:
     ) -> Assignment:
         self.emit(TaskStarted(task))
         upstream = {need: found for need in task.depends_on if (found := ended[need].finding)}
-        return Assignment(
-            task, scope, upstream, Context(task.id, deadline, self.emit, self.mask), self.calls
-        )
+        context = Context(task.id, deadline, self.emit, self.mask)
+        return Assignment(task, scope, upstream, context, self.calls, self.names)
 
     def _work(self, job: _Job) -> None:
         assignment, task = job.assignment, job.assignment.task

@@ -53,7 +53,7 @@ def find_scope(
 ) -> Scoped:
     replayed = request.replayed
     scope, gaps, unreadable = _when(request, sources.extent, context)
-    known, failures = _known_services(sources, scope.with_baseline, context)
+    known, fed, failures = _known_services(sources, scope.with_baseline, context)
     # The sources keep what they were told just now, so a partial answer stays one.
     gaps += [gap for gap in context.gaps if gap.partial]
     if sources.atlas:
@@ -63,6 +63,8 @@ def find_scope(
         known = known if sources.extent and not replayed else set(sources.places())
     plain = {key: place.name for key, place in sources.places().items()}
     names = ServiceNames(known, aliases, plain)
+    if only_fed := {name for name in fed if not names.resolve(name)}:
+        known, names = known | only_fed, names.including(only_fed)
     question = context.mask(request.question)
     words = without_times(question)
     same_question = bool(replayed and replayed.asks_the_same(question))
@@ -138,17 +140,27 @@ def _in_time(asked: AskedTime | None, request: Request, extent: Span | None) -> 
     )
 
 
-def _known_services(sources: Sources, span: Span, context: Context) -> tuple[set[str], int]:
-    """Also how many sources did not say. Their tasks will meet the same fault, and report it."""
+def _known_services(
+    sources: Sources, span: Span, context: Context
+) -> tuple[set[str], set[str], int]:
+    """Those of metrics and logs, those of plugins, and how many sources did not say.
+
+    Their tasks will meet the same fault, and report it.
+    """
     asks = [partial(source.services, span, context) for source in sources.all]
     futures = [threads.start(ask, "services") for ask in asks]
     try:
         answered, _ = wait(futures, context.deadline.remaining)
     finally:
         context.deadline.cancel()
-    answers = [f.result() for f in answered if not isinstance(f.exception(), OpsagentError)]
-    incomplete = any(gap.partial for gap in context.gaps)
-    return set().union(*answers), len(futures) - len(answers) + incomplete
+    own = futures[: len(futures) - len(sources.of_plugins)]
+    known, fed = set[str](), set[str]()
+    failures = len(futures) + any(gap.partial for gap in context.gaps)
+    for future in answered:
+        if not isinstance(future.exception(), OpsagentError if future in own else BaseException):
+            (known if future in own else fed).update(future.result())
+            failures -= 1
+    return known, fed, failures
 
 
 def _check_namespaces(wanted: tuple[str, ...], seen: set[str], has_data: bool) -> None:

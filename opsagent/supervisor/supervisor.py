@@ -95,8 +95,7 @@ class Supervisor:
         deadline = Deadline(min(_MOST_SCOPING_SECONDS, self.timeout / 2))
         context = Context("scope", deadline, emit, self.mask)
         scoped = find_scope(request, self.sources, self.aliases, context)
-        absent = (Gap(text=reason) for reason in self.registry.unavailable.values())
-        return replace(scoped, gaps=(*scoped.gaps, *absent, *self.sources.notes))
+        return replace(scoped, gaps=(*scoped.gaps, *self.registry.gaps, *self.sources.notes))
 
     def _plan_by_rules(self, scoped: Scoped, emit: Listener) -> Proposed:
         raw = rule_plan(self.registry.available.values()) if scoped.operational else Plan()
@@ -118,9 +117,8 @@ class Supervisor:
     def _carry_out(self, run: _Prepared) -> Report:
         plan, scope, counsel = run.proposed.plan, run.scoped.scope, run.counsel
         dig = counsel.tool_loop() if counsel else None
-        scheduler = Scheduler(
-            self.registry.available, self.timeout, run.ledger, self.mask, dig, self._calls(run)
-        )
+        workers, calls, names = self.registry.available, self._calls(run), run.scoped.names
+        scheduler = Scheduler(workers, self.timeout, run.ledger, self.mask, dig, calls, names)
         outcomes = scheduler.run(plan, scope)
         started = time.monotonic()
         calls, services = self._calls(run), run.proposed.services

@@ -11,7 +11,7 @@ from opsagent.agents.briefing import Briefing, Sentence, fitted, opening
 from opsagent.agents.digging.toolbox import Toolbox
 from opsagent.agents.prompts import prompt_text
 from opsagent.agents.skills import Skills
-from opsagent.agents.worker import Assignment, Digger, Lead, Worker
+from opsagent.agents.worker import Assignment, Lead, Worker
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.evidence import Evidence, Finding, Note
 from opsagent.domain.scope import Scope
@@ -46,13 +46,13 @@ class ToolLoop:
         task, scope, room = assignment.task, assignment.scope, self.session.room
         upstream = [fact for found in assignment.upstream.values() for fact in found.evidence]
         own = [*swept.evidence, *(fact for fact in upstream if fact.agent == task.agent)]
-        if not (own and isinstance(worker, Digger)):
+        if not (own and worker.instructions()):
             return
         # Its own list of gaps: what a model's query meets must not degrade the sweep.
         context = replace(assignment.context, gaps=[])
         names = self.names.including([fact.service for fact in [*own, *upstream]])
         briefing = Briefing(task.agent, scope, names, context)
-        tools = worker.tools(Lead(scope, own, names, context))
+        tools = list(worker.tools(Lead(scope, own, names, context)))
         toolbox = Toolbox(tools, task, briefing, [*own], self.session.limits.tool_calls, room // 6)
         question = self._opening(worker, assignment, own, briefing, toolbox)
         found, reply = swept, None
@@ -73,7 +73,7 @@ class ToolLoop:
 
     def _opening(
         self,
-        worker: Digger,
+        worker: Worker,
         assignment: Assignment,
         own: list[Evidence],
         briefing: Briefing,

@@ -1,19 +1,20 @@
 """The worker itself."""
 
+from opsagent.agents.base import Agent, Host
 from opsagent.agents.logs.reach import narrow_to_budget
 from opsagent.agents.logs.survey import Survey
 from opsagent.agents.prompts import prompt_text
 from opsagent.agents.worker import Assignment, Lead, Tool
 from opsagent.domain.evidence import Finding, Gap
-from opsagent.sources.protocols import Sources
 
 
-class LogAgent:
+class LogAgent(Agent):
     id = "log-agent"
     description = "Count each service's error lines, and find log patterns that are new or surging."
 
-    def __init__(self, sources: Sources) -> None:
-        self._source = sources.logs
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self._source = host.logs
 
     def unavailable(self) -> str | None:
         return None if self._source else "No logs were given (--loki or --from)."
@@ -32,5 +33,4 @@ class LogAgent:
     def tools(self, lead: Lead) -> list[Tool]:
         from opsagent.agents.logs.tools import LogTools
 
-        assert self._source
         return LogTools(self._source, lead).all()

@@ -31,8 +31,8 @@ class Search(OfService):
 
 
 class LogTools:
-    def __init__(self, source: LogSource, lead: Lead) -> None:
-        self._source, self._lead = source, lead
+    def __init__(self, source: LogSource | None, lead: Lead) -> None:
+        self._given, self._lead = source, lead
         self._surveyed: dict[str, list[Evidence]] = {}
 
     def all(self) -> list[Tool]:
@@ -56,6 +56,11 @@ class LogTools:
                 self._patterns,
             ),
         ]
+
+    @property
+    def _source(self) -> LogSource:
+        assert self._given, "with no source, the tools are only listed"
+        return self._given
 
     @cached_property
     def _survey(self) -> Survey:

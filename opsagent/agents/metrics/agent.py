@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
+from opsagent.agents.base import Agent, Host
 from opsagent.agents.extras import attempt
 from opsagent.agents.facts import fact, undated_fact
 from opsagent.agents.metrics.closer import sharpened, with_details
@@ -19,21 +20,22 @@ from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series
 from opsagent.domain.signals import SYMPTOMS, Signal
 from opsagent.domain.units import Unit, counted, listed
-from opsagent.sources.protocols import MetricSource, Sources
+from opsagent.sources.protocols import MetricSource
 
 _HEALTH = (Signal.LATENCY, Signal.ERRORS, Signal.CONNECTION_POOL, Signal.DISK, Signal.CRASH)
 # Failing every night is still failing.
 _NEVER_ROUTINE = (Signal.ERRORS, Signal.CRASH, Signal.CONNECTION_POOL)
 
 
-class MetricAgent:
+class MetricAgent(Agent):
     id = "metric-agent"
     description = (
         "Compare each service's traffic, errors, latency and saturation with its baseline."
     )
 
-    def __init__(self, sources: Sources) -> None:
-        self._source, self._promql = sources.metrics, sources.promql
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self._source = host.metrics
 
     def unavailable(self) -> str | None:
         return None if self._source else "No metrics were given (--prometheus or --from)."
@@ -67,8 +69,7 @@ class MetricAgent:
     def tools(self, lead: Lead) -> list[Tool]:
         from opsagent.agents.metrics.tools import MetricTools
 
-        assert self._source
-        return MetricTools(self._source, self._promql, lead).all()
+        return MetricTools(self.host, lead).all()
 
 
 def _without_harmless_load(readings: list[Reading], assignment: Assignment) -> list[Reading]:

@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 from pydantic import BaseModel, Field
 
+from opsagent.agents.base import Host
 from opsagent.agents.facts import fact
 from opsagent.agents.worker import Lead, OfService, Tool, ToolResult
 from opsagent.analysis.change import find_shift, steady
 from opsagent.domain.text import one_line
 from opsagent.domain.units import counted
-from opsagent.sources.protocols import MetricSource, PromqlSource
 
 MOST_SERIES = 5
 _MOST_JUDGED = 200
@@ -26,15 +26,15 @@ class Query(BaseModel):
 
 
 class MetricTools:
-    def __init__(self, source: MetricSource, promql: PromqlSource | None, lead: Lead) -> None:
-        self._source, self._promql, self._lead = source, promql, lead
+    def __init__(self, host: Host, lead: Lead) -> None:
+        self._source, self._promql, self._lead = host.metrics, host.promql, lead
 
     def all(self) -> list[Tool]:
         tools = [
             Tool("get_service_overview", "All signals of one service.", OfService, self._overview),
             Tool("list_metrics", "The names of metrics.", Listing, self._names),
         ]
-        if self._promql:
+        if self._promql or not self._source:  # with no source, they are only being listed
             about = "Run aggregated PromQL over the window and its baseline."
             tools.append(Tool("query_metric", about, Query, self._query))
         return tools
@@ -44,6 +44,7 @@ class MetricTools:
         return ToolResult([one for one in self._lead.swept if one.service == service])
 
     def _names(self, asked: Listing) -> ToolResult:
+        assert self._source
         names = self._source.metric_names(self._lead.scope.with_baseline, self._lead.context)
         matching = sorted(name for name in names if asked.contains.lower() in name.lower())
         return ToolResult(remarks=[f"{counted(len(matching), 'name')} match:", *matching])

@@ -5,13 +5,16 @@ from dataclasses import dataclass, field
 from datetime import tzinfo
 from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 from opsagent.domain.errors import UsageError
 from opsagent.domain.evidence import Call, Gap
 from opsagent.domain.time import DAY, Span
 from opsagent.domain.units import listed
+from opsagent.sources.feeds import Feeds
 from opsagent.sources.files.answers import AnswerReader
 from opsagent.sources.files.calls import read_calls
+from opsagent.sources.files.data_file import DataFile
 from opsagent.sources.files.dates import Dates
 from opsagent.sources.files.inputs import Input
 from opsagent.sources.files.logs.batches import Batches
@@ -36,24 +39,36 @@ Progress = Callable[[int, int | None], None]
 _HALF_A_YEAR = 182 * DAY
 
 
+class Readers(Protocol):
+    """The plugins, which may read files of their own."""
+
+    def take(self, file: DataFile) -> bool: ...
+
+    def read(self) -> Feeds: ...
+
+
 def open_files(
     paths: Sequence[Path],
     zone: tzinfo,
     services: Sequence[str] = (),
     progress: Progress = lambda done, total: None,
     now: float | None = None,
+    readers: Readers | None = None,
 ) -> Sources:
     """A stated `now` dates times that have no year, in place of the files' own dates."""
     skipped: list[Path] = []
-    files = recognise(paths, skipped)
+    read = _Reading(zone, now, readers)
+    files = recognise(paths, skipped, read.offer)
     _follow([found.source for found in files], progress)
     logs = [found.source for found in files if found.format in (Format.LOGS, Format.ANSWER)]
     owners = dict(zip(logs, default_owners(logs, services), strict=True))
-    read = _Reading(zone, now)
-    for found in files:
+    for found in (one for one in files if one.format is not Format.TAKEN):
         read.add(found, owners.get(found.source, Owner(UNNAMED)))
+    feeds = readers.read() if readers else {}
+    fed = [feed.extent for own in feeds.values() for feed in own if feed.extent]
+    read.notes += [note for file in read.taken for note in file.notes()]
     read.notes += skipped_notes(skipped)
-    if not (read.metric_files or read.log_files):
+    if not (read.metric_files or read.log_files or fed):
         given = listed(["standard input" if str(path) == "-" else str(path) for path in paths])
         why = " ".join(note.text for note in read.notes[:3])
         raise UsageError(f"No metrics or logs in {given}. {why}".strip(), FORMATS)
@@ -61,13 +76,14 @@ def open_files(
     measured = {key.owner for key in read.store.keys}
     names, naming_notes = service_names([owner for owner, _ in logging], measured, services)
     columns = Columns(read.store, names)
-    spans = columns.spans + [span for _, span in logging]
+    spans = columns.spans + [span for _, span in logging] or fed
     namesakes = namesakes_in(names)
     return Sources(
         metrics=TableMetrics(listed(read.metric_files), columns.within, columns.services)
         if read.metric_files
         else None,
         logs=SpooledLogs(listed(read.log_files), read.spool, names) if read.log_files else None,
+        feeds=feeds,
         calls=namesakes.among_them(read.calls) if namesakes else frozenset(read.calls),
         atlas=namesakes,
         extent=Span(min(s.start for s in spans), max(s.end for s in spans)) if spans else None,
@@ -79,6 +95,8 @@ def open_files(
 class _Reading:
     zone: tzinfo
     now: float | None
+    readers: Readers | None
+    taken: list[DataFile] = field(default_factory=list)
     spool: Spool = field(default_factory=Spool)
     store: SampleStore = field(default_factory=SampleStore)
     calls: set[Call] = field(default_factory=set)
@@ -86,12 +104,21 @@ class _Reading:
     metric_files: list[str] = field(default_factory=list)
     log_files: list[str] = field(default_factory=list)
 
+    def offer(self, source: Input) -> bool:
+        file = DataFile(source, self._dates(source))
+        if taken := bool(self.readers and self.readers.take(file)):
+            self.taken.append(file)
+        return taken
+
+    def _dates(self, source: Input) -> Dates:
+        # A log may well go on after the stated present, so the nearest year is taken.
+        latest = source.modified if self.now is None else self.now + _HALF_A_YEAR
+        return Dates(self.zone, latest, source.lines)
+
     def add(self, found: Found, owner: Owner) -> None:
         source, entries, samples = found.source, self.spool.entries, self.store.samples
         self.store.reading = source.name
-        # A log may well go on after the stated present, so the nearest year is taken.
-        latest = source.modified if self.now is None else self.now + _HALF_A_YEAR
-        dates = Dates(self.zone, latest, source.lines)
+        dates = self._dates(source)
         self.notes += self._read(found, owner, dates)
         self.spool.flush()
         if self.spool.entries > entries:

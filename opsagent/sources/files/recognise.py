@@ -1,7 +1,7 @@
 """Finds out what each path given to --from holds."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC
 from enum import Enum, auto
 from itertools import islice
@@ -40,12 +40,16 @@ _NAMED_AS_TABLE = re.compile(r"(?i)\.[ct]sv(?:\.gz)?$")
 _NAMED_AS_LOG = re.compile(r"(?i)\.(?:log|jsonl|ndjson)(?:[.-]|$)")
 
 
+Offer = Callable[[Input], bool]  # whether a plugin takes the file
+
+
 class Format(Enum):
     LONG = auto()
     WIDE = auto()
     CALLS = auto()
     ANSWER = auto()
     LOGS = auto()
+    TAKEN = auto()  # by a plugin
     EMPTY = auto()
     OTHER = auto()
 
@@ -56,7 +60,7 @@ class Found(NamedTuple):
     table: Table | None = None
 
 
-def recognise(paths: Sequence[Path], skipped: list[Path]) -> list[Found]:
+def recognise(paths: Sequence[Path], skipped: list[Path], offer: Offer) -> list[Found]:
     """Each file once, however often it is named. Strangers in a folder are added to `skipped`."""
     found: dict[Path, Found | None] = {}
     as_given: dict[Path, Path] = {}
@@ -64,7 +68,7 @@ def recognise(paths: Sequence[Path], skipped: list[Path]) -> list[Found]:
         identity = path if path == STDIN else path.resolve()
         as_given[identity] = path
         if identity not in found or not (in_folder or found[identity]):
-            found[identity] = _in_folder(path) if in_folder else _named(path)
+            found[identity] = (_in_folder if in_folder else _named)(path, offer)
     skipped += [as_given[identity] for identity, one in found.items() if not one]
     return [one for one in found.values() if one]
 
@@ -81,22 +85,22 @@ def _files(paths: Sequence[Path]) -> Iterator[tuple[Path, bool]]:
             yield from ((file, True) for file in inside if not file.name.startswith("."))
 
 
-def _named(path: Path) -> Found:
-    found = _recognised(Input(path), trusted=True)
+def _named(path: Path, offer: Offer) -> Found:
+    found = _recognised(Input(path), offer, trusted=True)
     if found.format is Format.OTHER:
         raise UsageError(f"{found.source.name} is in no known format.", FORMATS)
     return found
 
 
-def _in_folder(path: Path) -> Found | None:
+def _in_folder(path: Path, offer: Offer) -> Found | None:
     """A stranger's file is skipped. One that is named as ours must be readable, or data is lost."""
     if not path.is_file():
         return None
     if path.name.lower().removesuffix(".gz") in ("metrics.csv", "logs.jsonl"):
-        return _named(path)
+        return _named(path, offer)
     named_as_log = bool(_NAMED_AS_LOG.search(path.name))
     try:
-        found = _recognised(Input(path), trusted=named_as_log)
+        found = _recognised(Input(path), offer, trusted=named_as_log)
     except UsageError:
         if named_as_log:
             raise
@@ -104,7 +108,9 @@ def _in_folder(path: Path) -> Found | None:
     return None if found.format is Format.OTHER else found
 
 
-def _recognised(source: Input, *, trusted: bool) -> Found:
+def _recognised(source: Input, offer: Offer, *, trusted: bool) -> Found:
+    if offer(source):  # first, as its lines may well pass for a log's
+        return Found(source, Format.TAKEN)
     start = next(source.blocks(), "")
     start = start[preamble_length(start) :]
     if (_ANSWER.match(start) and not _RECORD.match(start)) or _ARRAY_OF_RECORDS.match(start):

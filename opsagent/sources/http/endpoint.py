@@ -8,7 +8,7 @@ from typing import Any
 
 import requests
 
-from opsagent import __version__
+from opsagent.domain.version import __version__
 from opsagent.settings import ServerSettings
 from opsagent.sources.http.abortable import AbortableAdapter
 from opsagent.sources.http.faults import Faults

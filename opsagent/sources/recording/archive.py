@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Literal
 
 from opsagent.domain.context import Context
 from opsagent.domain.errors import OpsagentError, OutOfTimeError, SourceError, ToolRefusedError
@@ -18,7 +17,7 @@ class Archive:
     def __init__(
         self,
         name: str,
-        side: Literal["metrics", "logs"],
+        side: str,
         answers: Iterable[Answer],
         shortfalls: list[Gap],
     ) -> None:

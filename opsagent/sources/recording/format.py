@@ -6,7 +6,7 @@ goes for a default, since a field that has its default is left out of an answer.
 """
 
 from itertools import pairwise
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
@@ -72,6 +72,7 @@ class Manifest(Stored):
     notes: tuple[StoredGap, ...]
     degraded_by: tuple[str, ...]
     answers: int
+    feeds: dict[str, tuple[str, ...]] = {}  # their names, by agent
 
     @model_validator(mode="after")
     def _baseline_comes_first(self) -> Self:
@@ -115,10 +116,10 @@ class StoredFilter(Stored):
 class Ask(Stored):
     """A request. Each kind sets only the fields that it needs."""
 
-    source: Literal["metrics", "logs"]
+    source: str  # metrics, logs, or an agent and its feed's position: trace-agent/0
     what: Literal[
         "services", "overview", "outliers", "metric-names", "promql",
-        "skipped", "count", "lines", "count-query",
+        "skipped", "count", "lines", "count-query", "records",
     ]  # fmt: skip
     span: tuple[Time, Time] = (0, 0)
     window: tuple[Time, Time] = (0, 0)
@@ -127,6 +128,9 @@ class Ask(Stored):
     filter: StoredFilter = StoredFilter(kind=LineKind.ALL, services=(), contains=())
     step: Positive = 1
     limit: Positive = 1
+    services: tuple[str, ...] = ()
+    sample: int | None = None
+    options: tuple[tuple[str, str], ...] = ()
 
 
 class Failure(Stored):
@@ -144,6 +148,7 @@ class Answer(Stored):
     counts: dict[str, list[tuple[Time, Annotated[int, Field(ge=0, lt=2**53)]]]] = {}
     lines: tuple[tuple[Time, str, str, str], ...] = ()
     query: str = ""
+    records: tuple[dict[str, Any], ...] = ()
 
     @property
     def whole(self) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from opsagent.domain.context import Context
 from opsagent.domain.errors import OpsagentError, OutOfTimeError, SourceError, ToolRefusedError
@@ -27,7 +27,7 @@ class Exchange:
 
 
 class Listener:
-    side: Literal["metrics", "logs"]
+    side: str
 
     def __init__(self, source: Source, exchanges: list[Exchange]) -> None:
         self.name, self._services, self._exchanges = source.name, source.services, exchanges

@@ -1,6 +1,6 @@
 """Opens a recording as sources."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,9 +8,12 @@ from opsagent.domain.evidence import Gap
 from opsagent.domain.place import Place
 from opsagent.domain.text import one_line
 from opsagent.domain.time import Span
+from opsagent.domain.units import listed
+from opsagent.sources.feeds import Record
 from opsagent.sources.known_places import KnownPlaces
 from opsagent.sources.protocols import Sources
 from opsagent.sources.recording.archive import Archive
+from opsagent.sources.recording.feeds import RecordedFeed, side_of
 from opsagent.sources.recording.folder import read_recording
 from opsagent.sources.recording.logs import RecordedLogs
 from opsagent.sources.recording.metrics import RecordedMetrics
@@ -18,7 +21,10 @@ from opsagent.sources.recording.run import RecordedRun
 from opsagent.sources.recording.translation import run_of
 
 
-def open_recording(folder: Path, mask: Callable[[str], str]) -> tuple[Sources, RecordedRun]:
+def open_recording(
+    folder: Path, mask: Callable[[str], str], records: Mapping[str, type[Record]]
+) -> tuple[Sources, RecordedRun]:
+    """`records` are what the feeds of each agent at hand give."""
     manifest, answers = read_recording(folder)
     run = _masked_again(run_of(manifest), mask)
     metrics = logs = atlas = None
@@ -29,6 +35,17 @@ def open_recording(folder: Path, mask: Callable[[str], str]) -> tuple[Sources, R
         logs = RecordedLogs(Archive(manifest.logs, "logs", answers, run.shortfalls))
     if manifest.places is not None:
         atlas = KnownPlaces({key: Place(p.name, p.labels) for key, p in manifest.places.items()})
+    notes = [Gap(text=note.text, partial=note.partial) for note in manifest.notes]
+    feeds: dict[str, list[RecordedFeed]] = {}
+    for agent, names in manifest.feeds.items():
+        if agent not in records:
+            text = f"The recording holds {listed(list(names))} for {agent}, which is not in use."
+            notes.append(Gap(text=text))
+            continue
+        for position, name in enumerate(names):
+            side = side_of(agent, position)
+            archive = Archive(name, side, answers, run.shortfalls)
+            feeds.setdefault(agent, []).append(RecordedFeed(archive, side, records[agent]))
     sources = Sources(
         metrics=metrics,
         logs=logs,
@@ -36,7 +53,8 @@ def open_recording(folder: Path, mask: Callable[[str], str]) -> tuple[Sources, R
         calls=run.calls,
         atlas=atlas,
         extent=Span(*manifest.extent) if manifest.extent else None,
-        notes=tuple(Gap(text=note.text, partial=note.partial) for note in manifest.notes),
+        notes=tuple(notes),
+        feeds=feeds,
         simulated=manifest.simulated,
     )
     return sources, run

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from opsagent import __version__
 from opsagent.domain.evidence import Call, Gap
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest
 from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series
 from opsagent.domain.time import Span
+from opsagent.domain.version import __version__
 from opsagent.sources.protocols import Sources
 from opsagent.sources.recording.format import (
     FORMAT,
@@ -145,6 +145,7 @@ def manifest_of(run: RecordedRun, sources: Sources, answers: int) -> Manifest:
         notes=stored_gaps(sources.notes),
         degraded_by=run.degraded_by,
         answers=answers,
+        feeds={id_: tuple(feed.name for feed in own) for id_, own in sources.feeds.items()},
     )
 
 

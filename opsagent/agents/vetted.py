@@ -1,0 +1,105 @@
+"""Stands between a plugin and the run: all that it returns is checked, masked and renamed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any
+
+from pydantic import ValidationError
+
+from opsagent.agents.base import Agent
+from opsagent.agents.patience import PluginError
+from opsagent.agents.spelling import Speller
+from opsagent.agents.worker import Assignment, Lead, Tool, ToolResult
+from opsagent.analysis.service_names import ServiceNames
+from opsagent.domain.evidence import Call, Evidence, Finding
+from opsagent.domain.scope import Scope
+from opsagent.domain.series import LARGEST_VALUE
+from opsagent.domain.text import one_line
+from opsagent.domain.time import DAY
+from opsagent.llm.schemas import complaints
+from opsagent.sources.masked_feeds import with_text
+from opsagent.sources.protocols import Sources
+
+_MOST_FACTS, _MOST_GAPS, _MOST_CURVE_POINTS = 20_000, 50, 1000
+_LONGEST_TEXT = 4000
+# Further from the window than this, a time is in the wrong unit.
+_FARTHEST_SECONDS = 400 * DAY
+
+
+class Vetted:
+    def __init__(self, agent: Agent, sources: Sources, mask: Callable[[str], str]) -> None:
+        self._agent, self._sources = agent, sources
+        self._shown = lru_cache(None)(lambda text: one_line(mask(text), _LONGEST_TEXT))
+        self.id, self.description = agent.id, one_line(mask(agent.description), 300)
+
+    def sweep(self, assignment: Assignment) -> Finding:
+        found = self._sound(self._agent.sweep(assignment), assignment.scope)
+        return self._renamed(found, assignment.names, assignment.scope)
+
+    def instructions(self) -> str:
+        return str(self._agent.instructions() or "")
+
+    def tools(self, lead: Lead) -> list[Tool]:
+        tools = self._agent.tools(lead)
+        return [replace(tool, run=partial(self._run, tool, lead)) for tool in tools]
+
+    def _run(self, tool: Tool, lead: Lead, arguments: Any) -> ToolResult:
+        if not isinstance(result := tool.run(arguments), ToolResult):
+            raise PluginError(f"Its tool {tool.name} gave no ToolResult.")
+        found = self._sound(Finding.model_construct(evidence=tuple(result.evidence)), lead.scope)
+        remarks = [self._shown(str(remark)) for remark in result.remarks]
+        return ToolResult(self._renamed(found, lead.names, lead.scope).evidence, remarks)
+
+    def _sound(self, found: object, scope: Scope) -> Finding:
+        if not isinstance(found, Finding):
+            raise PluginError(f"Its sweep gave {type(found).__name__}, not a Finding.")
+        if len(found.evidence) > _MOST_FACTS:
+            raise PluginError(f"It gave over {_MOST_FACTS:,} pieces of evidence.")
+        # A note cites ids, which a sweep cannot know; and a copied model was never validated.
+        fields = found.model_dump(exclude={"notes"}, warnings=False)
+        try:
+            found = Finding.model_validate(with_text(fields, self._shown))
+        except ValidationError as error:
+            raise PluginError(f"Its finding is not valid: {complaints(error)}.") from None
+        for fact in found.evidence:
+            if fault := _fault_in(fact, scope):
+                raise PluginError(f"Its evidence {one_line(fact.statement, 60)!r} {fault}.")
+        return found.model_copy(update={"gaps": found.gaps[:_MOST_GAPS]})
+
+    def _renamed(self, found: Finding, names: ServiceNames, scope: Scope) -> Finding:
+        used = {fact.service for fact in found.evidence}.union(*found.calls)
+        speller = Speller(names, self._sources.places(), scope.services, used)
+        homes = {fact.service: fact.labels for fact in found.evidence if "namespace" in fact.labels}
+        renamed = {name: speller.run_name(name, homes.get(name, {})) for name in used}
+
+        def placed(fact: Evidence) -> Evidence:
+            own = "namespace" in fact.labels
+            name = speller.run_name(fact.service, fact.labels) if own else renamed[fact.service]
+            return fact.model_copy(update={"service": name, "full_name": None})
+
+        calls = tuple(Call(renamed[caller], renamed[callee]) for caller, callee in found.calls)
+        return found.model_copy(
+            update={"evidence": tuple(map(placed, found.evidence)), "calls": calls}
+        )
+
+
+def _fault_in(fact: Evidence, scope: Scope) -> str | None:
+    curve, pattern = fact.curve, fact.pattern
+    times: Sequence[float | None] = (
+        *(fact.onset, fact.ended),
+        *((curve.start, curve.end) if curve else ()),
+        *((pattern.first_seen,) if pattern else ()),
+    )
+    figures = (fact.before, fact.during, fact.strength, *(curve.values if curve else ()))
+    if not (fact.service and fact.statement and fact.query):
+        return "needs a service, a statement and a query"
+    if any(abs(time - scope.start) > _FARTHEST_SECONDS for time in times if time is not None):
+        return "has a time far from the window; times are Unix seconds"
+    if fact.onset and fact.ended and fact.ended < fact.onset:
+        return "ends before its onset"
+    if fact.strength < 0 or any(abs(figure or 0) > LARGEST_VALUE for figure in figures):
+        return "has a negative strength, or an impossible figure"
+    if curve and not 0 < len(curve.values) <= _MOST_CURVE_POINTS:
+        return f"needs a curve of 1 to {_MOST_CURVE_POINTS:,} values, or none"
+    return None

@@ -1,0 +1,58 @@
+"""`opsagent agents`. The work is imported only once the flags have been read."""
+
+import sys
+from functools import partial
+
+from opsagent.cli import options
+from opsagent.cli.exits import exiting_cleanly
+from opsagent.cli.options import PlainFormat
+from opsagent.cli.printing import print_out
+
+EXAMPLES = """\b
+Examples:
+  opsagent agents
+  opsagent agents --demo --plugin my_agent.py
+
+\b
+Exit codes: 0 listed, 2 wrong usage or settings, 4 output not written,
+70 internal fault, 130 interrupted.
+"""
+
+
+def agents(
+    prometheus: options.PrometheusFlag = None,
+    loki: options.LokiFlag = None,
+    context: options.ContextFlag = None,
+    paths: options.FromFlag = None,
+    demo: options.DemoFlag = False,
+    output_format: options.PlainFormatFlag = PlainFormat.TERMINAL,
+    timeout: options.TimeoutFlag = None,
+    plugins: options.PluginFlag = None,
+) -> None:
+    """List each agent, where it came from, its tools, and why it is off. Asks no server."""
+    with exiting_cleanly() as stderr:
+        from opsagent.cli.desk import desk_for
+        from opsagent.doctor.agents import listed_agents
+        from opsagent.doctor.window import scope_for
+        from opsagent.render.agents import agents_text
+        from opsagent.render.checkup_json import agents_json
+        from opsagent.render.reading import showing_reading
+        from opsagent.runs.choices import Choices
+        from opsagent.supervisor.when import TimeFlags
+
+        choices = Choices(
+            prometheus=prometheus,
+            loki=loki,
+            context=context,
+            paths=paths or (),
+            demo=demo,
+            model="",
+            timeout=timeout,
+            plugins=plugins or (),
+        )
+        with desk_for(choices, stderr) as desk:
+            opened = desk.open(partial(showing_reading, sys.stderr))
+            scope = scope_for(TimeFlags(), opened.now, opened.zone)
+            found = list(listed_agents(desk.roster, desk.registry(opened), scope, desk.mask))
+        as_json = output_format is PlainFormat.JSON
+        print_out(agents_json(found) if as_json else agents_text(found, sys.stdout))

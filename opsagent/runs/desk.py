@@ -1,0 +1,80 @@
+"""Loads the agents and the settings, then opens the chosen sources."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+from zoneinfo import ZoneInfo
+
+from opsagent import app
+from opsagent.agents.installed import load_roster
+from opsagent.agents.registry import Registry, register
+from opsagent.runs.checks import check_narrowing, check_one_place
+from opsagent.runs.choices import Choices
+from opsagent.runs.clock import read_clock
+from opsagent.settings import load_settings
+from opsagent.sources.masked import masked
+from opsagent.sources.protocols import Sources
+from opsagent.sources.recording.run import RecordedRun
+
+if TYPE_CHECKING:
+    from opsagent.sources.live import Live
+
+Progress = Callable[[int, int | None], None]
+ShowReading = Callable[[], AbstractContextManager[Progress]]
+
+
+def unseen() -> AbstractContextManager[Progress]:
+    return nullcontext(lambda done, total: None)
+
+
+@dataclass(frozen=True, slots=True)
+class Opened:
+    sources: Sources
+    now: float
+    zone: ZoneInfo
+    replayed: RecordedRun | None = None
+    live: "Live | None" = None
+
+
+class Desk:
+    """Serves one run, as its agents and sources do."""
+
+    def __init__(self, choices: Choices) -> None:
+        check_one_place(choices.demo, choices.paths, bool(choices.prometheus or choices.loki))
+        self.choices, self.roster = choices, load_roster(choices.plugins, choices.timeout)
+        self.settings = load_settings(choices.as_settings(), choices.context, self.roster.schema())
+        self.roster.switch_off(self.settings.disabled_agents)
+        self.mask = app.build_masker(self.settings)
+
+    def registry(self, opened: Opened) -> Registry:
+        """To look at the agents. A run builds its own."""
+        return register(
+            self.roster, masked(opened.sources, self.mask), self.settings.tables, self.mask
+        )
+
+    def open_some(self, showing: ShowReading = unseen) -> Opened:
+        """Refuses where nothing is configured."""
+        if (opened := self.open(showing)).live and not opened.sources.all:
+            raise app.no_source(self.settings)
+        return opened
+
+    def open(self, showing: ShowReading = unseen) -> Opened:
+        chosen, settings, mask, roster = self.choices, self.settings, self.mask, self.roster
+        recorded, replayed = app.recorded_sources(chosen.paths, mask, roster) or (None, None)
+        if chosen.demo or chosen.paths:
+            check_narrowing([*map(mask, chosen.namespaces)], [*map(mask, chosen.labels)], replayed)
+        now, zone = read_clock(chosen.now, chosen.tz, settings.timezone, replayed)
+        if recorded:
+            return Opened(recorded, now, zone, replayed)
+        if chosen.demo:
+            return Opened(app.demo_sources(now, zone, roster), now, zone)
+        if chosen.paths:
+            with showing() as progress:
+                stated, readers = now if chosen.now else None, roster.readers(settings.timeout)
+                files = app.file_sources(
+                    chosen.paths, zone, chosen.services, progress, stated, readers
+                )
+            return Opened(files, now, zone)
+        live = app.live_servers(settings, mask, roster, chosen.namespaces, chosen.labels)
+        return Opened(live.sources, now, zone, live=live)

@@ -1,0 +1,20 @@
+"""`opsagent services`, from opened sources."""
+
+from opsagent.doctor.feeds import with_fed_services
+from opsagent.doctor.listing import listing_of
+from opsagent.doctor.survey import local_probes, server_probes, take_survey
+from opsagent.doctor.window import scope_for
+from opsagent.domain.checkup import Listing
+from opsagent.runs.desk import Desk, Opened
+from opsagent.supervisor.when import TimeFlags
+
+
+def list_services(desk: Desk, opened: Opened, times: TimeFlags) -> Listing:
+    mask, timeout, extent = desk.mask, desk.settings.timeout, opened.sources.extent
+    if opened.replayed:
+        held = opened.replayed.scope
+        extent = held.window if times == TimeFlags() else held.with_baseline
+    probes = server_probes(opened.live, mask) if opened.live else local_probes(opened.sources, mask)
+    survey = take_survey(probes, scope_for(times, opened.now, opened.zone, extent), timeout)
+    listing = listing_of(survey, mask, desk.choices.namespaces, desk.choices.narrowed)
+    return with_fed_services(listing, opened.sources, mask, timeout)
