@@ -49,8 +49,7 @@ class Jaeger:
         return sum(
             float(line.split()[-1])
             for line in requests.get(f"{self.admin}/metrics", timeout=10).text.splitlines()
-            if line.startswith("jaeger_collector_spans_saved_by_svc_total")
-            and 'svc="jaeger-' not in line
+            if "_spans_saved_by_svc_total{" in line and 'svc="jaeger-' not in line
         )
 
 

@@ -129,9 +129,9 @@ def test_json_that_is_cut_off_says_so(feed_of):
 
 
 def test_one_resource_may_hold_megabytes(feed_of):
-    text = WRITERS["otlp"](traffic())
+    text = json.dumps(as_otlp([span._replace(service="web") for span in traffic()]), indent=4)
 
-    assert len(text) > 1_400_000
+    assert len(text) > 1_500_000
     assert len(feed_of(text).read(Wanted(HOUR), context())) == 902
 
 

@@ -126,7 +126,7 @@ def test_a_server_that_refuses_every_search_is_an_error_and_is_left_alone(server
             refused.append(request.answer(403, "forbidden"))
         return "limit=" in request.path
 
-    with relay(server[1], spoil) as url, pytest.raises(SourceError, match="403.*_TOKEN"):
+    with relay(server[1], spoil) as url, pytest.raises(SourceError, match=r"403.*_TOKEN"):
         live(server[0], url)[0].read(Wanted(HOUR, ("web", "api", "rare"), 100), context())
 
     assert len(refused) <= 16
