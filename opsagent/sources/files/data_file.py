@@ -46,8 +46,10 @@ class DataFile:
         }
         least = max(map(columns.index, names), default=0) + 1
         for number, row in table.rows(self._rejects, least):
-            if not table.is_filler(row):
-                self._give(number)
+            first = row[0].strip()
+            may_be_filler = not first or first[0] == "\ufeff" or first == table.header[0]
+            if not (may_be_filler and table.is_filler(row)):
+                self._line, self._given = number, self._given + 1
                 yield dict(zip(columns, map(str.strip, row), strict=False))
 
     def json_items(self, *lists: str, large: bool = False) -> Iterator[Any]:

@@ -69,8 +69,8 @@ def _row(row: dict[str, str], file: "DataFile") -> RawSpan:
         file.time(row["start"]),
         seconds,
         *_outcome(row.get("error"), row.get("status", row.get("status_code")), row.get("kind")),
-        raw.name_of(row.get("peer")),
-        raw.name_of(row.get("namespace")),
+        raw.name_of(row["peer"]) if "peer" in row else "",
+        raw.name_of(row["namespace"]) if "namespace" in row else "",
     )
 
 

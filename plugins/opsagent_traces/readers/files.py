@@ -34,7 +34,8 @@ class FileFeed(Feed[Trace]):
         first, last = math.inf, -math.inf
         for file in files:
             for span in spans_in(file):
-                first, last = min(first, span.start), max(last, span.start)
+                if not first <= span.start <= last:
+                    first, last = min(first, span.start), max(last, span.start)
                 self._hold(span, file.name)
         self.extent = Span(first, last) if first <= last else None
         self._by_time = sorted(

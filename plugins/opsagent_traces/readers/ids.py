@@ -10,7 +10,7 @@ _BASE64 = re.compile(r"[\w+/-]{11}=?|[\w+/-]{22}(?:==)?", re.ASCII)
 
 def canonical(written: object) -> str:
     """16 or 32 hex digits, as Jaeger prints them. Empty for none, which is also spelled 0."""
-    text = str(written) if isinstance(written, str | int) else ""
+    text = str(written) if isinstance(written, (str, int)) else ""
     if not _HEX.fullmatch(text):
         if not _BASE64.fullmatch(text):
             return text

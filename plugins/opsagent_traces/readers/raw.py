@@ -55,7 +55,9 @@ def problem_of(error: Exception) -> str:
 
 def name_of(value: object) -> str:
     """Shared between spans, as there are few names and many spans."""
-    return intern(str(value)[:_LONGEST_NAME]) if isinstance(value, str | int | float) else ""
+    if isinstance(value, str):
+        return intern(value[:_LONGEST_NAME])
+    return str(value) if isinstance(value, (int, float)) else ""
 
 
 def required(found: str, what: str) -> str:
@@ -72,7 +74,8 @@ def instant(seconds: float) -> float:
 
 def kind_of(value: object) -> SpanKind:
     """From a name in any case, or OTLP's name or number."""
-    return _KINDS.get(name_of(value).lower().removeprefix("span_kind_"), SpanKind.UNKNOWN)
+    name = name_of(value).strip().lower().removeprefix("span_kind_")
+    return _KINDS.get(name, SpanKind.UNKNOWN)
 
 
 def is_error(status: object) -> bool:
