@@ -36,10 +36,10 @@ class DataFile:
         return self._table(names) is not None
 
     def rows(self, *names: str) -> Iterator[dict[str, str]]:
-        """The rows below the header that has these columns, by lower-case column name."""
+        """The rows below the header that has these columns, by name, as in `trace_id`."""
         if not (table := self._table(names)):
             return
-        columns = table.names
+        columns = _columns(table)
         self._numbers = {
             name: Numbers(table.delimiter, partial(table.cells, [position]))
             for position, name in enumerate(columns)
@@ -104,7 +104,7 @@ class DataFile:
 
     def _table(self, names: tuple[str, ...]) -> Table | None:
         head = enumerate(islice(self.opening.split("\n"), _LINES_FOR_A_HEADER), 1)
-        return find_table(self._source, head, lambda table: {*names} <= {*table.names})
+        return find_table(self._source, head, lambda table: {*names} <= {*_columns(table)})
 
     def _items(self, cursor: JsonCursor) -> Iterator[Any]:
         for _ in cursor.items():
@@ -123,3 +123,8 @@ class DataFile:
         if not wraps:
             self._give(line)
             yield fields
+
+
+def _columns(table: Table) -> list[str]:
+    """A spreadsheet's `Trace Id` is `trace_id`."""
+    return ["_".join(name.split()) for name in table.names]

@@ -37,7 +37,8 @@ def check_feed(feed: Feed[Trace], scope: Scope, context: Context) -> Iterator[Ch
             "Try another time, and check how long it keeps traces and what share is sampled.",
         )
     else:
-        yield Check(Subject.AGENTS, Status.OK, f"{feed.name} has traces of {known}.")
+        text = f"{feed.name} knows {known}, and has traces in the window."
+        yield Check(Subject.AGENTS, Status.OK, text, services=tuple(sorted(services)))
     broken = sum(any(span.parent == MISSING for span in trace.spans) for trace in traces)
     if 2 * broken > len(traces):
         yield _warning(

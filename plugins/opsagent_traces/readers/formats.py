@@ -28,7 +28,7 @@ def format_of(file: "DataFile") -> Format | None:
     """Log lines carry trace and span ids too, so those alone prove nothing."""
     opening = file.opening
     if not opening.lstrip().startswith(("{", "[")):
-        named = COLUMNS[-1] in opening.lower()
+        named = "duration" in opening.lower()
         return Format.TABLE if named and file.has_columns(*COLUMNS) else None
     if re.match(_OTLP, opening) or re.match(_TEMPO, opening):
         return Format.OTLP

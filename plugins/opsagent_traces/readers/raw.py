@@ -57,7 +57,7 @@ def name_of(value: object) -> str:
     """Shared between spans, as there are few names and many spans."""
     if isinstance(value, str):
         return intern(value[:_LONGEST_NAME])
-    return str(value) if isinstance(value, (int, float)) else ""
+    return str(value).removesuffix(".0") if isinstance(value, (int, float)) else ""
 
 
 def required(found: str, what: str) -> str:

@@ -77,6 +77,7 @@ def test_any_spans_make_a_forest_that_can_be_recorded(spans):
     ("tags", "kind", "status", "failed"),
     [
         ({}, SERVER, 2, True),
+        ({}, SERVER, 2.0, True),
         ({}, SERVER, "STATUS_CODE_OK", False),
         ({"otel.status_code": "ERROR"}, SERVER, None, True),
         ({"error": "false"}, SERVER, None, False),
@@ -119,7 +120,7 @@ def test_what_only_follows_is_not_awaited_and_a_link_is_no_parent():
 
 _JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=12),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=3), inner),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(_NAMES, inner),
     max_leaves=4,
 )
 

@@ -143,6 +143,7 @@ def test_doctor_tells_traces_from_none_and_from_a_wrong_address(server):
 
     assert (good.status, idle.status, wrong.status) == (Status.OK, Status.WARNING, Status.FAULT)
     assert "5 services" in good.text
+    assert {"web", "api"} <= set(good.services)
     assert "no traces in the window" in idle.text
     assert f"OPSAGENT_{server[0].upper()}_URL" in wrong.fix
 
