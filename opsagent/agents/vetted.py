@@ -65,7 +65,8 @@ class Vetted:
         for fact in found.evidence:
             if fault := _fault_in(fact, scope):
                 raise PluginError(f"Its evidence {one_line(fact.statement, 60)!r} {fault}.")
-        return found.model_copy(update={"gaps": found.gaps[:_MOST_GAPS]})
+        has_data = found.has_data and bool(found.evidence)
+        return found.model_copy(update={"gaps": found.gaps[:_MOST_GAPS], "has_data": has_data})
 
     def _renamed(self, found: Finding, names: ServiceNames, scope: Scope) -> Finding:
         used = {fact.service for fact in found.evidence}.union(*found.calls)

@@ -34,7 +34,7 @@ class Trace(Record):
 
     id: str
     spans: tuple[TraceSpan, ...]
-    namespaces: dict[str, str] = {}  # by service, where its spans say  # noqa: RUF012
+    namespaces: dict[str, str] = {}  # by service, where its spans say
 
     def involves(self, service: str) -> bool:
         return any(span.service == service for span in self.spans)
