@@ -101,7 +101,9 @@ def test_a_trace_may_lie_in_several_files(feed_of):
 
 def test_a_spreadsheets_table_with_statuses(feed_of):
     rows = ["t;a;;web;x;2023-11-14 22:13:20;0,5;200", "t;b;a;web;y;1700000001;1,25;503"]
-    feed = feed_of("\n".join([HEADER.replace(",", ";").replace("_", " ").title() + ";Status", *rows]))
+    feed = feed_of(
+        "\n".join([HEADER.replace(",", ";").replace("_", " ").title() + ";Status", *rows])
+    )
 
     [trace] = feed.read(Wanted(HOUR), context())
 
