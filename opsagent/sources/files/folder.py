@@ -71,7 +71,7 @@ def open_files(
     if not (read.metric_files or read.log_files or fed):
         given = listed(["standard input" if str(path) == "-" else str(path) for path in paths])
         why = " ".join(note.text for note in read.notes[:3])
-        raise UsageError(f"No metrics or logs in {given}. {why}".strip(), FORMATS)
+        raise UsageError(f"No metrics, logs or spans in {given}. {why}".strip(), FORMATS)
     logging = list(read.spool.spans())
     measured = {key.owner for key in read.store.keys}
     names, naming_notes = service_names([owner for owner, _ in logging], measured, services)

@@ -26,7 +26,8 @@ from opsagent.sources.files.rows import Table, find_table
 FORMATS = (
     "--from reads logs with a date and time on each entry (for kubectl logs, add --timestamps; "
     "for logcli, leave out -o raw), saved Prometheus and Loki answers, Grafana's CSV, and CSV "
-    "with the columns time,service,metric,value or caller,callee; gzipped or not."
+    "with the columns time,service,metric,value or caller,callee; also spans (CSV, Jaeger or OTLP "
+    "JSON) and a list of changes; gzipped or not."
 )
 _LINES_FOR_A_HEADER, _LINES_FOR_A_TIME, _MOST_LINES_LOOKED_AT = 10, 500, 5000
 _ANSWER = re.compile(
