@@ -111,7 +111,7 @@ def test_a_file_with_many_bad_lines_cannot_show_health(investigate, telemetry):
         ("a.csv", b"x,y\n1,2\n", "is in no known format"),
         ("a.csv", b"time,service,metric,value\nnoon,a,cpu,1\n", "line 2: 'noon' is not a"),
         ("a.csv", b"time,service,metric,value\n1770724800,a,cpu,0,5\n", "line 2: 5 fields"),
-        ("a.csv", b"caller,callee\na,b\n", "No metrics or logs in"),
+        ("a.csv", b"caller,callee\na,b\n", "No metrics, logs or spans in"),
         ("a.gz", gzip.compress(b"time,service,metric,value\n" * 99)[:-9], "cut off or damaged"),
         ("a.jsonl", b"x" * 1_000_001, "line of over 1,000,000 characters"),
         (
