@@ -1,0 +1,1 @@
+"""A git repository's commits and tags."""

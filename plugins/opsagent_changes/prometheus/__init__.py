@@ -1,0 +1,1 @@
+"""The changes that Prometheus shows with nothing configured."""

@@ -1,0 +1,19 @@
+"""A change, as every feed gives it and as recordings keep it."""
+
+from opsagent.plugin import ChangeKind, Record
+
+
+class ChangeRecord(Record):
+    # With no kind it is no change, but says that a release of the service would have been seen;
+    # with no service either, that a release of any service would have been.
+    kind: ChangeKind | None = None
+    service: str = ""
+    namespace: str = ""
+    hints: tuple[str, ...] = ()  # with no service: tags or folders that may name some
+    version: str | None = None  # of scaling, the number of replicas
+    previous: str | None = None
+    commit: str | None = None
+    description: str = ""
+    files: tuple[str, ...] = ()
+    witness: str = ""  # what showed it; one witness never reports one change twice
+    vague: bool = False  # a rollout whose kind is a guess, which any other witness may correct

@@ -1,0 +1,102 @@
+"""Reads every feed, and gives each change once, under the run's name for its service."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from opsagent.plugin import (
+    Assignment,
+    ChangeKind,
+    Context,
+    Feed,
+    Finding,
+    Scope,
+    ServiceNames,
+    SourceError,
+    Span,
+    Wanted,
+    attempt,
+    counted,
+    side_by_side,
+)
+from opsagent_changes.facts import change_fact, no_release_fact
+from opsagent_changes.merging import merged
+from opsagent_changes.record import ChangeRecord
+
+Feeds = Sequence[Feed[ChangeRecord]]
+# Trouble may begin with the baseline, and its trigger some time before that.
+_LEAD_SECONDS = 30 * 60
+
+
+class Found(NamedTuple):
+    changes: list[ChangeRecord]
+    watches: list[ChangeRecord]  # none where a feed failed, which might have shown a release
+    ownerless: int
+
+
+def swept_span(scope: Scope) -> Span:
+    return Span(min(scope.baseline_start, scope.start - _LEAD_SECONDS) - _LEAD_SECONDS, scope.end)
+
+
+def sweep(feeds: Feeds, assignment: Assignment) -> Finding:
+    scope, names, context = assignment.scope, assignment.names, assignment.context
+    span = swept_span(scope)
+    changes, watches, ownerless = find(feeds, span, names, context)
+    if ownerless:
+        context.note_gap(f"Left out {counted(ownerless, 'change')} that named no known service.")
+    watched = {
+        service: watch
+        for watch in watches
+        for service in ([watch.service] if watch.service else names.known)
+    }
+    for change in changes:
+        if change.kind is ChangeKind.RELEASE:
+            for service in names.resolve(change.service):
+                watched.pop(service, None)
+    facts = [change_fact(change, scope) for change in changes]
+    facts += [no_release_fact(name, watch, span.start, scope) for name, watch in watched.items()]
+    return Finding(evidence=tuple(facts), has_data=False)
+
+
+def find(feeds: Feeds, span: Span, names: ServiceNames, context: Context) -> Found:
+    answers = _read(feeds, Wanted(span), context)
+    records = [record for answer in answers for record in answer or ()]
+    owned = [list(_owned(record, names)) for record in records if record.kind]
+    watches = [] if None in answers else [record for record in records if not record.kind]
+    unplaced = [record for record in records if record.kind]
+    ownerless = sum(
+        not own and record.kind is not ChangeKind.COMMIT
+        for record, own in zip(unplaced, owned, strict=True)
+    )
+    return Found(merged(record for own in owned for record in own), watches, ownerless)
+
+
+def _read(feeds: Feeds, wanted: Wanted, context: Context) -> list[Sequence[ChangeRecord] | None]:
+    if len(feeds) == 1:
+        return [feeds[0].read(wanted, context)]
+
+    def read(feed: Feed[ChangeRecord]) -> Sequence[ChangeRecord] | None:
+        return attempt("look for changes", lambda hurried: feed.read(wanted, hurried), context)
+
+    answers = side_by_side(read, feeds, len(feeds))
+    if all(answer is None for answer in answers):
+        raise SourceError(" ".join(gap.text for gap in context.gaps if gap.partial))
+    return answers
+
+
+def _owned(record: ChangeRecord, names: ServiceNames) -> Iterator[ChangeRecord]:
+    """Where a name has namesakes it stays as written, for its namespace to choose among them."""
+    if record.service:
+        found = names.resolve(record.service)
+        services = [found[0] if len(found) == 1 and not record.namespace else record.service]
+    else:
+        services = [service for hint in record.hints for service in _named_by(hint, names)]
+        if not services and record.kind is not ChangeKind.COMMIT:
+            # "Deploy checkout: retry calls to payment" is no change to payment.
+            services = names.named_in(record.description, plurals=False)[:1]
+    for service in dict.fromkeys(services):
+        yield record.model_copy(update={"service": service})
+
+
+def _named_by(hint: str, names: ServiceNames) -> list[str]:
+    """A tag names a service as a whole; a path by its first part that does."""
+    return next(filter(None, map(names.resolve, [hint, *hint.split("/")])), [])
