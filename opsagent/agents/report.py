@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 
 from opsagent.analysis.clues import BLUR_SECONDS
+from opsagent.analysis.triggers import trigger_of, undoing
 from opsagent.domain.casefile import Casefile, Summary
+from opsagent.domain.change import ChangeKind
 from opsagent.domain.diagnosis import Suspect, Verdict
 from opsagent.domain.evidence import Evidence, Statement
 from opsagent.domain.report import Moment, Report
@@ -72,6 +74,7 @@ def _impact(case: Casefile) -> Iterator[Statement]:
 def _timeline(case: Casefile) -> Iterator[Moment]:
     if not (culprit := case.culprit):
         return
+    yield from _changes(case, culprit)
     for service, facts in _involved(case, culprit).items():
         dated = [fact for fact in facts if fact.onset and fact.signal is not Signal.EXCEPTIONS]
         while dated:
@@ -86,6 +89,18 @@ def _timeline(case: Casefile) -> Iterator[Moment]:
     elif case.diagnosis.verdict is Verdict.INCIDENT:
         text = "the window ends with no recovery seen"
         yield Moment(time=case.scope.end, text=text, evidence=culprit.evidence[:1])
+
+
+def _changes(case: Casefile, culprit: Suspect) -> Iterator[Moment]:
+    if not (trigger := trigger_of(culprit, case.evidence)):
+        return
+    service = trigger.fact.service
+    text = f"{service}: {trigger.change.described}"
+    yield Moment(time=trigger.time, text=text, evidence=(trigger.fact.id,))
+    if undone := undoing(trigger, case.evidence):
+        verb = "scaled" if undone.change.kind is ChangeKind.SCALING else "rolled"
+        text = f"{service}: {verb} back to {trigger.change.previous}"
+        yield Moment(time=undone.time, text=text, evidence=(undone.fact.id,))
 
 
 def _what_began(facts: list[Evidence]) -> str:

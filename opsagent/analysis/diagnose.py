@@ -7,6 +7,7 @@ from opsagent.analysis.causes import is_oom_kill, kind_shown_by
 from opsagent.analysis.clues import BLUR_SECONDS, Clue
 from opsagent.analysis.graph import CallGraph
 from opsagent.analysis.ranking import Standing, rank
+from opsagent.analysis.triggers import ROLLOUTS, Triggers
 from opsagent.domain.diagnosis import Confidence, Diagnosis, Kind, Suspect, Verdict
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.scope import Scope
@@ -24,11 +25,15 @@ _MOST_SUSPECTS = 5
 # With no call graph, trouble is taken to be related where it began this close in time.
 _RELATED_SECONDS = 5 * MINUTE
 _KIND_WITHOUT_A_CAUSE = {Signal.LATENCY: Kind.LATENCY, Signal.TRAFFIC: Kind.UNKNOWN}
+_MERE_SYMPTOMS = (Kind.ERRORS, Kind.LATENCY, Kind.UNKNOWN)
 
 
 def diagnose(
     evidence: Sequence[Evidence], graph: CallGraph, scope: Scope, blind: bool
 ) -> Diagnosis:
+    triggers = Triggers(evidence, graph, scope)
+    # A change may explain trouble, but is none.
+    evidence = [fact for fact in evidence if fact.signal is not Signal.CHANGE]
     standings = rank(evidence, graph, scope)
     if scope.confined:
         asked = [one for one in standings if one.service in scope.services]
@@ -51,8 +56,10 @@ def diagnose(
     others = [one for one in standings if one not in related and one.score >= _INCIDENT]
     return Diagnosis(
         verdict=verdict,
-        suspects=_suspects(named, evidence, established=verdict is Verdict.INCIDENT),
-        elsewhere=_suspects(others, evidence, established=True),
+        suspects=_suspects(
+            _tie_broken(named, triggers), evidence, triggers, verdict is Verdict.INCIDENT
+        ),
+        elsewhere=_suspects(others, evidence, triggers, established=True),
     )
 
 
@@ -72,8 +79,17 @@ def _may_cause(origin: Standing, hurt: Standing, graph: CallGraph) -> bool:
     return abs(_onset(origin) - _onset(hurt)) <= _RELATED_SECONDS
 
 
+def _tie_broken(standings: list[Standing], triggers: Triggers) -> list[Standing]:
+    """Of those with no clear lead over each other, one that was just released comes first."""
+    for one in standings:
+        level = standings[0].score < _LEAD * one.score and one.service not in standings[0].affects
+        if level and _is_dated(one) and triggers.just_released(one.service, _onset(one)):
+            return [one, *(other for other in standings if other is not one)]
+    return standings
+
+
 def _suspects(
-    standings: list[Standing], evidence: Sequence[Evidence], established: bool
+    standings: list[Standing], evidence: Sequence[Evidence], triggers: Triggers, established: bool
 ) -> tuple[Suspect, ...]:
     suspects = []
     for standing in standings[:_MOST_SUSPECTS]:
@@ -82,15 +98,20 @@ def _suspects(
         kind, deciding = _kind(standing, own)
         facts = [*deciding, *(clue.fact for clue in standing.clues)]
         facts += [fact for fact in own if fact.signal is Signal.EXCEPTIONS]
-        main = _main_clues(standing)
-        endings = [clue.fact.ended for clue in main]
+        endings = [clue.fact.ended for clue in _main_clues(standing)]
+        onset = _onset(standing) if _is_dated(standing) else None
+        trigger = triggers.of(standing.service, onset, kind) if onset else None
+        rolled_out = trigger and trigger.fact.service == standing.service
+        if trigger and rolled_out and trigger.change.kind in ROLLOUTS and kind in _MERE_SYMPTOMS:
+            kind = Kind.CHANGE
         suspects.append(
             Suspect(
                 service=standing.service,
                 labels=_agreed_labels(facts),
                 kind=kind,
+                trigger=trigger.fact.id if trigger else None,
                 confidence=_confidence(standing.score, rival) if established else Confidence.LOW,
-                onset=_onset(standing) if all(clue.fact.onset for clue in main) else None,
+                onset=onset,
                 ended=max(filter(None, endings)) if all(endings) else None,
                 evidence=tuple(dict.fromkeys(fact.id for fact in facts)),
                 affects=standing.affects,
@@ -116,6 +137,10 @@ def _confidence(score: float, rival: float) -> Confidence:
 
 def _main_clues(standing: Standing) -> list[Clue]:
     return [clue for clue in standing.clues if clue.weight >= standing.clues[0].weight / 2]
+
+
+def _is_dated(standing: Standing) -> bool:
+    return all(clue.fact.onset for clue in _main_clues(standing))
 
 
 def _onset(standing: Standing) -> float:

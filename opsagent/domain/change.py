@@ -57,4 +57,6 @@ class Change(Model):
 
     def undoes(self, earlier: "Change") -> bool:
         back = earlier.previous and earlier.previous in (self.version, self.commit)
-        return bool(back) and (self.kind is ChangeKind.SCALING) == (earlier.kind is ChangeKind.SCALING)
+        return bool(back) and (self.kind is ChangeKind.SCALING) == (
+            earlier.kind is ChangeKind.SCALING
+        )

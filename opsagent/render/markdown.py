@@ -50,6 +50,10 @@ def _report(report: Report) -> str:
         "Log examples": _fenced(
             f"{f.id}  {f.pattern.example}" for f in report.evidence if f.pattern
         ),
+        "Example traces": _fenced(
+            f"{fact.id}  {one_line(' '.join(fact.trace_ids))}"
+            for fact in shared.example_traces(report.evidence)
+        ),
         "Queries": _fenced(f"{fact.id}  {fact.query}" for fact in report.evidence),
     }
     blocks += [f"## {heading}\n\n{body}" for heading, body in sections.items() if body]
@@ -99,7 +103,7 @@ def _evidence(report: Report) -> str:
         (
             fact.id,
             escaped(fact.who),
-            "**abnormal**" if fact.abnormal else "normal",
+            f"**{shared.state(fact)}**" if fact.abnormal else shared.state(fact),
             escaped(fact.statement),
             f"`{line}`" if (line := shared.sparkline(fact.curve, 16)) else "",
         )

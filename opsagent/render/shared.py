@@ -56,7 +56,9 @@ def chain(report: Report) -> list[Evidence]:
         asked = [fact for fact in report.evidence if fact.service in report.scope.services]
         vital = [fact for fact in report.evidence if fact.signal in VITAL_SIGNS]
         usual = asked or sorted(vital, key=lambda fact: fact.signal is not Signal.LATENCY)
-        return [fact for fact in usual if not (fact.abnormal or fact.model_written)]
+        return [
+            fact for fact in usual if not (fact.abnormal or fact.model_written or _is_idle(fact))
+        ]
     by_id = {fact.id: fact for fact in report.evidence}
     leads = [
         report.suspects[0],
@@ -65,7 +67,23 @@ def chain(report: Report) -> list[Evidence]:
     facts = [by_id[id_] for suspect in leads for id_ in suspect.evidence]
     # A second log pattern says less than a first look at another signal.
     firsts = {(f.who, f.signal, f.unit): f.id for f in reversed(facts)}.values()
-    return sorted(facts, key=lambda fact: fact.id not in firsts)
+    facts.sort(key=lambda fact: fact.id not in firsts)
+    # Last, as the timeline has it already.
+    return facts + [by_id[id_] for id_ in dict.fromkeys(one.trigger for one in leads) if id_]
+
+
+def _is_idle(fact: Evidence) -> bool:
+    return fact.signal is Signal.CHANGE and not fact.change
+
+
+def state(fact: Evidence) -> str:
+    if fact.change:
+        return "trigger" if fact.abnormal else "change"
+    return "abnormal" if fact.abnormal else "normal"
+
+
+def example_traces(facts: Sequence[Evidence]) -> list[Evidence]:
+    return [fact for fact in facts if fact.trace_ids]
 
 
 def minor_changes(report: Report) -> list[Evidence]:
@@ -74,6 +92,7 @@ def minor_changes(report: Report) -> list[Evidence]:
     changed = [
         f for f in report.evidence if f.abnormal and not f.model_written and f.who not in named
     ]
+    changed = [fact for fact in changed if not fact.change]
     return [] if report.suspects else sorted(changed, key=lambda fact: -fact.strength)
 
 

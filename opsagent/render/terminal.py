@@ -12,7 +12,7 @@ from rich.text import Text
 
 from opsagent.domain.diagnosis import Suspect, Verdict
 from opsagent.domain.evidence import Evidence, Statement
-from opsagent.domain.report import DryRun, Report
+from opsagent.domain.report import DryRun, Moment, Report
 from opsagent.domain.text import one_line, printable
 from opsagent.render import shared
 
@@ -85,10 +85,9 @@ class _Layout:
     most_facts: int | None  # None shows everything
 
     def view(self) -> RenderableType:
-        report, clock = self.report, self.report.scope.clock
+        report = self.report
         if report.verdict is Verdict.OUT_OF_SCOPE:
             return Group(self._banner(), _text(report.summary))
-        timeline = [(_text(clock(m.time), "cyan"), _cited(m)) for m in report.timeline]
         actions = [(_text(a.urgency, "bold"), _cited(a)) for a in report.actions]
         gaps = [[_text(gap.text, "yellow" if gap.degrades else "")] for gap in report.gaps]
         failures = sum(gap.degrades for gap in report.gaps)
@@ -98,8 +97,9 @@ class _Layout:
             _text(shared.window(report), "dim"),
             *([_text(shared.SIMULATED, "magenta")] if report.simulated else []),
             *_section("Impact", self._cut([[_cited(one)] for one in report.impact])),
-            *_section("Timeline", self._cut(timeline[:-1], 1) + timeline[-1:]),
+            *_section("Timeline", self._timeline()),
             *_section("Evidence", self._evidence()),
+            *_section("Traces", self._traces(), spaced=self.most_facts is None),
             *_section("Minor", self._minor()),
             *_section("Inferred", self._cut([[_cited(one)] for one in shared.reasoning(report)])),
             *_section("Follow-up", self._follow_ups()),
@@ -141,6 +141,25 @@ class _Layout:
     def _suspect(self, suspect: Suspect) -> _Row:
         since = f" · from {self.report.scope.clock(suspect.onset)}" if suspect.onset else ""
         return [_cited(Statement(text=shared.describe(suspect) + since, evidence=suspect.evidence))]
+
+    def _timeline(self) -> list[_Row]:
+        """The changes and the last moment are never cut."""
+        moments, clock = self.report.timeline, self.report.scope.clock
+        changes = {fact.id for fact in self.report.evidence if fact.change}
+        rows = {m: (_text(clock(m.time), "cyan"), _cited(m)) for m in moments}
+        others = [m for m in moments[:-1] if changes.isdisjoint(m.evidence)]
+        cut = self._cut([rows[m] for m in others], 1)
+        shown: dict[Moment, _Row] = {m: row for m, row in rows.items() if m not in others}
+        shown |= zip(others, cut, strict=False)
+        return [shown[m] for m in moments if m in shown]
+
+    def _traces(self) -> list[_Row]:
+        most = None if self.most_facts is None else 1
+        facts = self.report.evidence if self.most_facts is None else shared.chain(self.report)
+        return [
+            (_text(fact.id, "dim"), _text(" ".join(fact.trace_ids[:most])))
+            for fact in shared.example_traces(facts)[:most]
+        ]
 
     def _evidence(self) -> list[_Row]:
         report = self.report

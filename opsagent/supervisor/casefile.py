@@ -5,7 +5,9 @@ from typing import TypeVar
 
 from opsagent.analysis.diagnose import diagnose, unwatched
 from opsagent.analysis.graph import CallGraph
+from opsagent.analysis.triggers import LEAD_SECONDS, ROLLOUTS, dated, trigger_of, undoing
 from opsagent.domain.casefile import Casefile
+from opsagent.domain.change import ChangeKind
 from opsagent.domain.diagnosis import Diagnosis, Suspect
 from opsagent.domain.evidence import Call, Evidence, Gap, Note
 from opsagent.domain.scope import Scope
@@ -17,6 +19,7 @@ _Citing = TypeVar("_Citing", Suspect, Note)
 
 _MOST_OTHER_CHANGES = 20
 _BUSIEST_SERVICES = 8
+_MOST_CHANGES_NEARBY, _MOST_CHANGES_ELSEWHERE = 8, 4
 _EXPECTED = (Signal.LATENCY, Signal.ERRORS, Signal.TRAFFIC, Signal.CPU, Signal.MEMORY)
 
 
@@ -45,6 +48,8 @@ def assemble(
     gaps += [*known_gaps, *(gap for finding in findings for gap in finding.gaps)]
     degraded = any(gap.partial for gap in gaps)
     diagnosis = diagnose(evidence, graph, scope, degraded or any(gap.blind for gap in gaps))
+    changes = [fact for fact in evidence if fact.signal is Signal.CHANGE]
+    evidence = [fact for fact in evidence if fact.signal is not Signal.CHANGE]
     scope = scope.also_about(also_about)
     culprit = [suspect.service for suspect in diagnosis.suspects[:1]]
     callees = sorted(callee for service in culprit for callee in graph.callees(service))
@@ -54,16 +59,21 @@ def assemble(
     if len(diagnosis.suspects) > 1 and culprit[0] not in graph:
         gaps.append(Gap(text="No call graph, so suspects are ranked by their own signals alone."))
     kept = {fact.id: fact for fact in _relevant(evidence, diagnosis, central, callees)}
+    kept |= {f.id: f for f in _relevant_changes(changes, diagnosis, central, callees, scope)}
     cited = {id_ for note in notes for id_ in note.evidence}
     kept |= {fact.id: fact for fact in gathered if fact.tool or fact.id in cited}
+    # Whatever its agent said, a change is abnormal just where it is blamed.
+    blamed = {one.trigger for one in (*diagnosis.suspects, *diagnosis.elsewhere)}
+    for fact in (fact for fact in changes if fact.id in kept):
+        kept[fact.id] = fact.model_copy(update={"abnormal": fact.id in blamed})
     short = {long: f"E{number}" for number, long in enumerate(kept, 1)}
     return Casefile(
         question=question,
         scope=scope,
         diagnosis=Diagnosis(
             verdict=diagnosis.verdict,
-            suspects=_renumbered(diagnosis.suspects, short),
-            elsewhere=_renumbered(diagnosis.elsewhere, short),
+            suspects=_with_short_ids(diagnosis.suspects, short),
+            elsewhere=_with_short_ids(diagnosis.elsewhere, short),
         ),
         evidence=tuple(fact.model_copy(update={"id": short[id_]}) for id_, fact in kept.items()),
         notes=_renumbered(notes, short),
@@ -98,6 +108,30 @@ def _relevant(
     yield from sorted(moved, key=lambda fact: -fact.strength)[:_MOST_OTHER_CHANGES]
 
 
+def _relevant_changes(
+    changes: list[Evidence],
+    diagnosis: Diagnosis,
+    central: list[str],
+    callees: list[str],
+    scope: Scope,
+) -> Iterator[Evidence]:
+    for suspect in (*diagnosis.suspects, *diagnosis.elsewhere):
+        if trigger := trigger_of(suspect, changes):
+            yield from (one.fact for one in (trigger, undoing(trigger, changes)) if one)
+    moment = diagnosis.onset or scope.focus or scope.end
+    ranked = sorted(
+        dated(changes),
+        key=lambda one: (list(ChangeKind).index(one.change.kind), abs(one.time - moment)),
+    )
+    near = {*central, *callees}
+    yield from [one.fact for one in ranked if one.fact.service in near][:_MOST_CHANGES_NEARBY]
+    # Far away, only what someone might suspect: an autoscaler is always at work somewhere.
+    since = diagnosis.onset - LEAD_SECONDS if diagnosis.onset else scope.start
+    far = (one for one in ranked if one.fact.service not in near and one.time >= since)
+    yield from [one.fact for one in far if one.change.kind in ROLLOUTS][:_MOST_CHANGES_ELSEWHERE]
+    yield from (fact for fact in changes if fact.service in central and not fact.change)
+
+
 def _blind_spots(evidence: list[Evidence], scope: Scope, central: list[str]) -> Iterator[Gap]:
     blind = unwatched(evidence, scope)
     if blind is not None:
@@ -111,6 +145,13 @@ def _blind_spots(evidence: list[Evidence], scope: Scope, central: list[str]) -> 
             yield Gap(text=f"No metrics for the {listed(missing)} of {service}.")
         if Signal.LOG_ERRORS in anywhere - have:
             yield Gap(text=f"No logs under the name {service}.")
+
+
+def _with_short_ids(suspects: Sequence[Suspect], short: dict[str, str]) -> tuple[Suspect, ...]:
+    return tuple(
+        one.model_copy(update={"trigger": short[one.trigger]}) if one.trigger else one
+        for one in _renumbered(suspects, short)
+    )
 
 
 def _renumbered(claims: Sequence[_Citing], short: dict[str, str]) -> tuple[_Citing, ...]:

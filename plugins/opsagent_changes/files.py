@@ -84,7 +84,9 @@ def _record(file: "DataFile", item: object) -> ChangeRecord:
         raise ValueError("it names no service")
     kind = kind_in(written) if (written := fields.get("kind")) else ChangeKind.RELEASE
     if not kind:
-        raise ValueError(f"the kind {one_line(written or '', 40)!r} is none of {', '.join(ChangeKind)}")
+        raise ValueError(
+            f"the kind {one_line(written or '', 40)!r} is none of {', '.join(ChangeKind)}"
+        )
     return ChangeRecord(
         time=file.time(next((fields[name] for name in _TIMES if name in fields), "")),
         kind=kind,

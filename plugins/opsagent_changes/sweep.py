@@ -60,12 +60,12 @@ def sweep(feeds: Feeds, assignment: Assignment) -> Finding:
 def find(feeds: Feeds, span: Span, names: ServiceNames, context: Context) -> Found:
     answers = _read(feeds, Wanted(span), context)
     records = [record for answer in answers for record in answer or ()]
-    owned = [list(_owned(record, names)) for record in records if record.kind]
+    changes = [record for record in records if record.kind]
+    owned = [list(_owned(record, names)) for record in changes]
     watches = [] if None in answers else [record for record in records if not record.kind]
-    unplaced = [record for record in records if record.kind]
     ownerless = sum(
         not own and record.kind is not ChangeKind.COMMIT
-        for record, own in zip(unplaced, owned, strict=True)
+        for record, own in zip(changes, owned, strict=True)
     )
     return Found(merged(record for own in owned for record in own), watches, ownerless)
 

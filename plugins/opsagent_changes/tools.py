@@ -47,5 +47,10 @@ def tools(feeds: Feeds, lead: Lead) -> list[Tool]:
             Earlier,
             earlier_changes,
         ),
-        Tool("commit_files", "The files that a commit in the evidence touched.", OfCommit, commit_files),
+        Tool(
+            "commit_files",
+            "The files that a commit in the evidence touched.",
+            OfCommit,
+            commit_files,
+        ),
     ]

@@ -26,6 +26,13 @@ _SYMPTOM_WORDS = {
     Kind.LATENCY: r"latency|\bslow|\bp\d\d|慢|延迟",
     Kind.UNKNOWN: r"traffic|request|流量|请求",
 }
+# Too common to be an accusation, but enough to show that a sentence speaks of the trigger.
+_CHANGE_WORDS = (
+    r"deploy|roll|releas|version|upgrad|config|commit|\bscal|restart|发布|部署|版本|配置"
+)
+_UNDOING = re.compile(
+    r"\broll(s|ed|ing)?\b.{0,60}\bback|rollback|\brevert|\bdowngrad|\bundo|\bredeploy|回滚|回退"
+)
 _BECAUSE = r"because|due to|caused by|owing to|result of|因为|由于"
 _CLAUSE = re.compile(
     rf"[;；。，]|[.:]\s|,? (?:but|while|whereas|although|so) |, and |(?={_BECAUSE})"
@@ -72,13 +79,18 @@ def blamed_services(text: str, names: ServiceNames) -> set[str]:
 
 
 def mentions(text: str, kind: Kind) -> bool:
-    return bool(re.search((_CAUSE_WORDS | _SYMPTOM_WORDS)[kind], text.lower()))
+    words = _CAUSE_WORDS | _SYMPTOM_WORDS | {Kind.CHANGE: _CHANGE_WORDS}
+    return bool(re.search(words[kind], text.lower()))
 
 
-def gives_another_reason(text: str, kind: Kind) -> bool:
-    """Whether a "because" leads to anything but this kind of cause."""
+def speaks_of_undoing(text: str) -> bool:
+    return bool(_UNDOING.search(text.lower()))
+
+
+def gives_another_reason(text: str, *kinds: Kind) -> bool:
+    """Whether a "because" leads to anything but these kinds of cause."""
     reasons = filter(_GIVES_A_REASON.match, _CLAUSE.split(text.lower()))
-    return any(not mentions(reason, kind) for reason in reasons)
+    return any(not any(mentions(reason, kind) for kind in kinds) for reason in reasons)
 
 
 def opens_with_health(text: str) -> bool:
@@ -96,4 +108,8 @@ def is_hedged(text: str) -> bool:
 
 
 def shows(fact: Evidence, kind: Kind) -> bool:
+    if fact.change:  # abnormal only as a trigger; its description is anyone's words
+        return fact.abnormal and kind is Kind.CHANGE
+    if kind is Kind.CHANGE:
+        return fact.moved and bool(re.search(_CAUSE_WORDS[kind], fact.statement.lower()))
     return fact.moved and (kind_shown_by(fact) is kind or mentions(fact.statement, kind))

@@ -20,6 +20,7 @@ _HOST = re.compile(r"[a-z0-9-]{2}(?:\.[a-z]{2,}+)++(?<!exception)(?<!error)")
 # The window's own ends are times too, but nothing happened at them.
 _OF_THE_WINDOW = re.compile(r"window|baseline|still|through|窗口|基线|仍")
 _ROUGHLY = re.compile(r"around|about|左右|前后")
+_VERSION = re.compile(r"(?<![a-z0-9_.])v?(\d+(?:\.\d+){2,})")
 _QUOTED = re.compile(r'["“「]([^"“”「」]{12,})["”」]')
 
 
@@ -51,7 +52,7 @@ def _faults(
     # Even one that the evidence holds, since a log line may have put it there.
     if _COMMAND.search(lowered) or _HOST.search(lowered):
         yield "it holds a link or a command"
-    own_words = _QUOTED.sub(" ", lowered)
+    own_words = _without_versions(_QUOTED.sub(" ", lowered), cited)
     yield from _wrong_figures(own_words, known, cited, scope)
     for kind in () if advice else asserted_causes(own_words):
         if not any(shows(fact, kind) for fact in cited):
@@ -70,7 +71,20 @@ def _wrong_services(
             yield f"nothing abnormal is cited against {service}"
 
 
+def _without_versions(text: str, cited: list[Evidence]) -> str:
+    """Those of the cited changes. They are names, so they must be exact, and are no figures."""
+    changes = (fact.change for fact in cited if fact.change)
+    labels = {one for c in changes for one in (c.version, c.previous, c.commit) if one}
+    for label in sorted(labels, key=len, reverse=True):
+        if not label.isdigit() and any(map(str.isdigit, label)):
+            bare = re.escape(figures.plain(label).removeprefix("v"))
+            text = re.sub(rf"(?<![a-z0-9.])v?{bare}(?![a-z0-9]|\.\d)", "_", text)
+    return text
+
+
 def _wrong_figures(text: str, known: str, cited: list[Evidence], scope: Scope) -> Iterator[str]:
+    for version in set(_VERSION.findall(text)) - set(_VERSION.findall(known)):
+        yield f"the evidence does not mention {version}"
     for word in figures.identifiers(text):
         if word not in known and word != "5xx":
             yield f"the evidence does not mention {word}"
@@ -86,6 +100,7 @@ def _wrong_figures(text: str, known: str, cited: list[Evidence], scope: Scope) -
         if day not in {(moment.month, moment.day) for moment in days}:
             yield f"the evidence has nothing on {written}"
     measured = [figure for fact in cited for figure in figures.borne_out(fact)]
+    measured += figures.since_changes(cited)
     for figure in figures.figures(text):
         if not any(map(figure.matches, measured)):
             yield f"{figure.text} is not in the evidence"

@@ -194,6 +194,14 @@ def borne_out(fact: Evidence) -> Iterator[Figure]:
         yield Figure("", fact.ended - fact.onset, Unit.SECONDS)
 
 
+def since_changes(cited: list[Evidence]) -> Iterator[Figure]:
+    """How long after a change each other fact began: exactly, and by the clock's minutes."""
+    for changed in (fact.onset for fact in cited if fact.change and fact.onset):
+        for began in (fact.onset for fact in cited if fact.onset and not fact.change):
+            yield Figure("", began - changed, Unit.SECONDS)
+            yield Figure("", 60 * (began // 60 - changed // 60), Unit.SECONDS)
+
+
 def moments(cited: list[Evidence], also: list[float], zone: tzinfo) -> list[datetime]:
     instants: list[float | None] = [*also]
     for fact in cited:

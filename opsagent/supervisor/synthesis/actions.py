@@ -1,13 +1,17 @@
 """What to do, by urgency. Where the verdict is open, what would settle it."""
 
+import tomllib
 from collections.abc import Iterator
+from importlib.resources import files
 
 from opsagent.analysis.causes import cause_of
+from opsagent.analysis.triggers import trigger_of
 from opsagent.domain.casefile import Casefile
-from opsagent.domain.diagnosis import Suspect, Verdict
+from opsagent.domain.diagnosis import Kind, Suspect, Verdict
 from opsagent.domain.report import Action, Urgency
 from opsagent.domain.signals import SYMPTOMS
 from opsagent.domain.units import listed
+from opsagent.supervisor.synthesis.changes import after_trigger, changes_are_known, undo
 
 
 def actions(case: Casefile) -> tuple[Action, ...]:
@@ -15,6 +19,10 @@ def actions(case: Casefile) -> tuple[Action, ...]:
         texts = list(_to_settle_it(case))
     elif case.culprit:
         texts = _remedies(case, case.culprit)
+        if trigger := trigger_of(case.culprit, case.evidence):
+            then = zip(texts, (Urgency.NEXT, Urgency.NEXT, Urgency.LATER), strict=False)
+            first = undo(case, case.culprit, trigger)
+            return (first, *(Action(text=text, urgency=when) for text, when in then))
     else:
         return tuple(_if_still_worried(case))
     return tuple(
@@ -29,12 +37,22 @@ def _remedies(case: Casefile, culprit: Suspect) -> list[str]:
         "pool": f"the pool {pool}" if pool else "the connection pool",
         "onset": case.scope.clock(culprit.onset) if culprit.onset else "the onset",
     }
-    now, *rest = (text.format(**words) for text in cause_of(culprit.kind).actions)
-    if culprit.ended:
+    advice = _advice(culprit.kind, changes_are_known(case, culprit))
+    now, *rest = (text.format(**words) for text in advice)
+    if culprit.ended and not culprit.trigger:
         now = f"It recovered at {case.scope.clock(culprit.ended)}. If it returns: {now}"
     if not culprit.onset:
         rest[0] = "Ask again with a longer window, such as --since 12h, to find when it began."
     return [now, *rest]
+
+
+def _advice(kind: Kind, releases_known: bool) -> list[str]:
+    usual = cause_of(kind).actions
+    if not releases_known:
+        return usual
+    tables = tomllib.loads(files(__package__).joinpath("releases_known.toml").read_text("utf-8"))
+    instead = tables.get(kind, {})
+    return [instead.get(when, text) for when, text in zip(Urgency, usual, strict=False)]
 
 
 def _to_settle_it(case: Casefile) -> Iterator[str]:
@@ -45,7 +63,10 @@ def _to_settle_it(case: Casefile) -> Iterator[str]:
             f"Ask again with --service {lead.service} and a later or longer window: "
             "a real fault lasts or spreads."
         )
-        yield f"Check whether {lead.service} was released or reconfigured around that time."
+        if after := after_trigger(case, lead):
+            yield f"It began {after}: be ready to undo that."
+        elif not changes_are_known(case, lead):
+            yield f"Check whether {lead.service} was released or reconfigured around that time."
     elif not case.has_data and not case.all_failed:
         yield "Check the window and its zone (--at, --tz), the tenant, and the sources' retention."
     elif any(gap.blind for gap in case.gaps):

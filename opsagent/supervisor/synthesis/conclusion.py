@@ -7,6 +7,7 @@ from opsagent.domain.evidence import Evidence
 from opsagent.domain.signals import LOG_SIGNALS, SYMPTOMS, VITAL_SIGNS, Signal
 from opsagent.domain.text import one_line
 from opsagent.domain.units import counted, listed, quantity
+from opsagent.supervisor.synthesis.changes import after_trigger, harmless
 
 
 def conclusion(case: Casefile) -> str:
@@ -20,7 +21,8 @@ def conclusion(case: Casefile) -> str:
 def _happened(case: Casefile, suspect: Suspect) -> str:
     text = cause_of(suspect.kind).happened.format(service=suspect.service)
     when = f"at {case.scope.clock(suspect.onset)}" if suspect.onset else "at an unknown time"
-    return f"{text} {when}"
+    after = after_trigger(case, suspect)
+    return f"{text} {when}, {after}" if after else f"{text} {when}"
 
 
 def _change(fact: Evidence) -> str:
@@ -69,7 +71,7 @@ def _healthy(case: Casefile) -> str:
     seen = {f.service for f in case.evidence if f.signal in (Signal.ERRORS, Signal.LOG_ERRORS)}
     if not seen or not seen.issuperset(case.scope.services):
         return f"{text}, though failed requests could not be seen."
-    return f"{text}."
+    return f"{text}{harmless(case)}."
 
 
 def _inconclusive(case: Casefile) -> str:

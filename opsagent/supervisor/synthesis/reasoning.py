@@ -8,6 +8,7 @@ from opsagent.domain.evidence import Evidence, Statement
 from opsagent.domain.signals import CAUSES, LOG_SIGNALS, SIGNAL_NAMES, SYMPTOMS, Signal
 from opsagent.domain.time import MINUTE
 from opsagent.domain.units import duration, listed, quantity
+from opsagent.supervisor.synthesis.changes import not_blamed
 
 _AGREEING_SECONDS = 3 * MINUTE
 
@@ -77,6 +78,7 @@ def _leading(facts: list[Evidence], culprit: Suspect) -> Evidence | None:
 
 def ruled_out(case: Casefile) -> Iterator[Statement]:
     if case.culprit and case.diagnosis.verdict is Verdict.INCIDENT:
+        yield from not_blamed(case, case.culprit)
         yield from _other_causes(case, case.culprit)
     for fact in case.evidence:
         # In a suspect, old errors may well be the old trouble.

@@ -9,15 +9,18 @@ from opsagent.agents.prompts import prompt_text
 from opsagent.agents.skills import Skills
 from opsagent.analysis.claims import blame
 from opsagent.analysis.service_names import ServiceNames
+from opsagent.analysis.triggers import trigger_of
 from opsagent.domain.casefile import Casefile, Summary
+from opsagent.domain.change import ChangeKind
 from opsagent.domain.context import Context
-from opsagent.domain.diagnosis import Verdict
+from opsagent.domain.diagnosis import Kind, Verdict
 from opsagent.domain.errors import ModelError
 from opsagent.domain.evidence import Gap, Statement
 from opsagent.domain.report import Action, Urgency
 from opsagent.domain.units import listed
 from opsagent.llm.chat import Question, estimated_tokens, user
 from opsagent.llm.session import Session
+from opsagent.supervisor.synthesis.changes import after_trigger, changes_are_known
 
 ROLE = "summary"
 _MOST_FACTS = 20
@@ -63,10 +66,12 @@ def sum_up_with_model(
         briefing.drop(extra.text, "there is a second opinion already")
     # Advice that follows from another diagnosis would mislead, and a healthy system needs none.
     advises = conclusion and case.diagnosis.verdict is not Verdict.HEALTHY
-    actions = _actions(answer, by_rules, briefing) if advises else by_rules.actions
+    actions = _actions(answer, case, by_rules, briefing) if advises else by_rules.actions
+    if conclusion:
+        conclusion = _with_failures(_with_trigger(conclusion, case), case)
     return replace(
         by_rules,
-        models_conclusion=_with_failures(conclusion, case) if conclusion else None,
+        models_conclusion=conclusion,
         second_opinion=opinions[0] if opinions else None,
         inferences=(*by_rules.inferences, *agreement),
         actions=actions,
@@ -84,6 +89,8 @@ def _question(
         f"Suspect {rank}: {one.service}, {one.kind}, {one.confidence} confidence"
         for rank, one in enumerate(case.diagnosis.suspects[:3], 1)
     ]
+    if case.culprit and (after := after_trigger(case, case.culprit)):
+        lines.append(f"Trigger: it began {after}")
     lines += [f"Elsewhere: {one.service}, {one.kind}" for one in case.diagnosis.elsewhere[:2]]
     lines += [f"Failed branch: {task.agent} ({task.status})" for task in case.failed_tasks]
     lines.append("Evidence:")
@@ -97,8 +104,12 @@ def _question(
 
 
 def _blames_another(sentence: Statement, case: Casefile, names: ServiceNames) -> bool:
-    culprit = {case.culprit.service} if case.culprit else set()
-    return bool(blame.blamed_services(sentence.text, names) - culprit)
+    return bool(blame.blamed_services(sentence.text, names) - _at_fault(case))
+
+
+def _at_fault(case: Casefile) -> set[str]:
+    trigger = trigger_of(case.culprit, case.evidence)
+    return {one.service for one in (case.culprit, trigger and trigger.fact) if one}
 
 
 def _dissents(conclusion: Statement, case: Casefile, names: ServiceNames) -> bool:
@@ -116,14 +127,32 @@ def _gives_the_diagnosis(conclusion: Statement, case: Casefile, names: ServiceNa
         return blame.is_hedged(text)
     named = names.named_in(text, plurals=False)
     own = [fact for fact in case.cited(culprit) if fact.id in conclusion.evidence]
+    trigger = trigger_of(culprit, case.evidence)
+    cited = [trigger.fact] if trigger and trigger.fact.id in conclusion.evidence else []
+    reasons = [culprit.kind, Kind.CHANGE] if cited else [culprit.kind]
+    causes = blame.asserted_causes(text)
     return (
         bool(own)
         and named[:1] == [culprit.service]
-        and set(named) <= {culprit.service, *culprit.affects, *case.scope.services}
+        and set(named) <= {*_at_fault(case), *culprit.affects, *case.scope.services}
         and blame.mentions(text, culprit.kind)
-        and not blame.gives_another_reason(text, culprit.kind)
-        and all(any(blame.shows(f, kind) for f in own) for kind in blame.asserted_causes(text))
+        and not blame.gives_another_reason(text, *reasons)
+        and all(any(blame.shows(f, kind) for f in [*own, *cited]) for kind in causes)
     )
+
+
+def _with_trigger(conclusion: Statement, case: Casefile) -> Statement:
+    trigger = trigger_of(case.culprit, case.evidence)
+    if not (case.culprit and trigger):
+        return conclusion
+    label = trigger.change.version or trigger.change.commit or ""
+    # A commit must keep its caveat, which no check could find in the model's own words.
+    told = label in conclusion.text and trigger.change.kind is not ChangeKind.COMMIT
+    if told and trigger.fact.id in conclusion.evidence:
+        return conclusion
+    text = f"{conclusion.text.rstrip('.。')}; it began {after_trigger(case, case.culprit)}."
+    ids = tuple(dict.fromkeys([*conclusion.evidence, trigger.fact.id]))
+    return conclusion.model_copy(update={"text": text, "evidence": ids})
 
 
 def _with_failures(conclusion: Statement, case: Casefile) -> Statement:
@@ -132,9 +161,19 @@ def _with_failures(conclusion: Statement, case: Casefile) -> Statement:
     return conclusion.model_copy(update={"text": text}) if unsaid else conclusion
 
 
-def _actions(answer: _Answer, by_rules: Summary, briefing: Briefing) -> tuple[Action, ...]:
-    actions = {action.urgency: action for action in by_rules.actions}
-    for sentence, urgency in zip(answer.actions, Urgency, strict=False):
-        if checked := briefing.checked(sentence, advice=True):
-            actions[urgency] = Action(**checked.model_dump(), urgency=urgency)
-    return tuple(actions[urgency] for urgency in Urgency if urgency in actions)
+def _actions(
+    answer: _Answer, case: Casefile, by_rules: Summary, briefing: Briefing
+) -> tuple[Action, ...]:
+    """Where the changes are known, whether to roll back is for code to say, and comes first."""
+    culprit, is_incident = case.culprit, case.diagnosis.verdict is Verdict.INCIDENT
+    fixed = int(bool(is_incident and culprit and culprit.trigger))
+    settled = fixed or (culprit and changes_are_known(case, culprit))
+    actions = dict(enumerate(by_rules.actions))
+    for place, (sentence, urgency) in enumerate(zip(answer.actions, Urgency, strict=False), fixed):
+        if settled and blame.speaks_of_undoing(sentence.text):
+            if not fixed:
+                briefing.drop(sentence.text, "no change is to blame")
+        elif checked := briefing.checked(sentence, advice=True):
+            when = actions[place].urgency if fixed and place in actions else urgency
+            actions[place] = Action(**checked.model_dump(), urgency=when)
+    return tuple(actions[place] for place in sorted(actions))

@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 _IMAGES, _GENERATION = "kube_pod_container_info", "kube_deployment_metadata_generation"
 _SETS, _NEW_SETS = "kube_replicaset_spec_replicas", "kube_replicaset_created"
-_REPLICAS = {"kube_deployment_spec_replicas": "deployment", "kube_statefulset_replicas": "statefulset"}
+_REPLICAS = {
+    "kube_deployment_spec_replicas": "deployment",
+    "kube_statefulset_replicas": "statefulset",
+}
 _STARTS = "process_start_time_seconds"
 _VERSIONS = "([a-zA-Z0-9_]+_)?build_info|target_info"
 _ALL = "|".join([_IMAGES, _GENERATION, _SETS, _NEW_SETS, *_REPLICAS, _STARTS, _VERSIONS])

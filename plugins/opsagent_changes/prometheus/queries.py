@@ -11,6 +11,7 @@ from opsagent.plugin import Span
 if TYPE_CHECKING:
     from opsagent.plugin import DirectPromql
 
+IMAGE = "opsagent_image"
 VERSION_LABELS = ("service_version", "version", "app_version", "build_version")
 COMMIT_LABELS = ("commit", "git_commit", "git_sha", "sha", "revision")
 # What runs beside a service, or watches it, and has versions and restarts of its own.
@@ -20,7 +21,9 @@ HELPERS = (
     "|fluent|fluentd|fluentbit|filebeat|datadog|jaeger|queue-proxy)([-_].*)?"
 )
 # A CronJob's pods carry the minute or second of their run. No template's hash starts with 1 to 3.
-_NOT_OF_A_JOB = [f'{label}!~".+-[123][0-9]{{7,9}}-[a-z0-9]{{5}}"' for label in ("pod", "exported_pod")]
+_NOT_OF_A_JOB = [
+    f'{label}!~".+-[123][0-9]{{7,9}}-[a-z0-9]{{5}}"' for label in ("pod", "exported_pod")
+]
 # The start time is worked out from the host's boot time, which wobbles.
 _JITTER_SECONDS = 10
 
@@ -41,11 +44,8 @@ class Queries:
 
     def images(self) -> str:
         selector = self._selector("kube_pod_container_info", *_NOT_OF_A_JOB)
-        now, ever = (
-            _copied(self._of_pods(one), "image_spec", "image")
-            for one in (selector, self._over("last", selector))
-        )
-        return _several(now, ever, self._workload, ["container"], ["image"])
+        now, ever = map(self._of_containers, (selector, self._over("last", selector)))
+        return _several(now, ever, self._workload, ["container"], [IMAGE])
 
     def replica_sets(self) -> str:
         selector = self._selector("kube_replicaset_spec_replicas")
@@ -59,7 +59,9 @@ class Queries:
     def levels(self, metric: str, owner: str) -> str:
         """Of the deployments or stateful sets whose value moved."""
         selector, by = self._selector(metric), _list([*self.server.place_labels, owner])
-        highest, lowest = (f"{end} by ({by}) ({self._over(end, selector)})" for end in ("max", "min"))
+        highest, lowest = (
+            f"{end} by ({by}) ({self._over(end, selector)})" for end in ("max", "min")
+        )
         moved = f"max by ({by}) ({selector}) and ({highest} > {lowest})"
         return f"max by ({_list(self._workload)}) ({self.server.as_workload(moved, owner)})"
 
@@ -80,8 +82,10 @@ class Queries:
             parts.append(f"count by ({_list(self._service)}) ({self.server.by_workload(selector)})")
         for metric in workloads:
             selector = self._selector(metric)
-            of_pods = metric.startswith("kube_pod")
-            named = self._of_pods(selector) if of_pods else self.server.as_workload(selector, "deployment")
+            if metric.startswith("kube_pod"):
+                named = self.server.by_workload(selector)
+            else:
+                named = self.server.as_workload(selector, "deployment")
             parts.append(f"count by ({_list(self._workload)}) ({named})")
         return " or ".join(parts)
 
@@ -92,7 +96,7 @@ class Queries:
     @property
     def _workload(self) -> list[str]:
         """Without `job` and `service`, which name kube-state-metrics itself."""
-        return ["pod", *self.server.place_labels]
+        return [self.server.WORKLOAD, *self.server.place_labels]
 
     def _selector(self, metric: str, *matchers: str) -> str:
         return f"{metric}{{{', '.join([*matchers, *self.matchers])}}}"
@@ -102,10 +106,10 @@ class Queries:
         seconds, end = math.ceil(self.span.seconds), math.floor(self.span.end)
         return f"{function}_over_time({selector}[{seconds}s] @ {end})"
 
-    def _of_pods(self, series: str) -> str:
-        for label in ("pod", "container"):
-            series = _copied(series, f"exported_{label}", label)
-        return self.server.by_workload(series, ["pod"])
+    def _of_containers(self, series: str) -> str:
+        """`image_spec` is what was asked for; older versions have only what the node reports."""
+        series = _copied(_copied(series, "image", IMAGE), "image_spec", IMAGE)
+        return self.server.by_workload(_copied(series, "exported_container", "container"))
 
     def _of_sets(self, series: str) -> str:
         return self.server.as_workload(series, "replicaset", "(.+)-[^-]+")

@@ -4,18 +4,15 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from opsagent.plugin import ChangeKind
-from opsagent_changes.prometheus.queries import COMMIT_LABELS, HELPERS, VERSION_LABELS
+from opsagent.plugin import ChangeKind, DirectPromql, MetricRow
+from opsagent_changes.prometheus.queries import COMMIT_LABELS, HELPERS, IMAGE, VERSION_LABELS
 from opsagent_changes.record import ChangeRecord
 
-if TYPE_CHECKING:
-    from opsagent.plugin import MetricRow
-
-Rows = Sequence["MetricRow"]
+Rows = Sequence[MetricRow]
 # Where the old version stopped at most this long before the new one showed, the rollout began
 # with the stop. A longer silence is more likely Prometheus's own.
 _START_UP_SECONDS = 600
@@ -29,7 +26,7 @@ class Succession(NamedTuple):
     new: str
 
 
-def successions(rows: Rows, variant: Callable[["MetricRow"], str], step: int) -> list[Succession]:
+def successions(rows: Rows, variant: Callable[[MetricRow], str], step: int) -> list[Succession]:
     """When a variant came that was not just there. The first ones, and a gap, are no change."""
     present: defaultdict[float, set[str]] = defaultdict(set)
     for row in rows:
@@ -77,10 +74,10 @@ def versions(rows: Rows, step: int) -> Iterator[ChangeRecord]:
 
 
 def images(rows: Rows, step: int) -> Iterator[ChangeRecord]:
-    for (service, pod), of_workload in _grouped(rows, "pod").items():
+    for (service, workload), of_workload in _grouped(rows, DirectPromql.WORKLOAD).items():
         containers = {name: own for (_, name), own in _grouped(of_workload, "container").items()}
         main = [name for name in containers if not _is_helper(name, service)]
-        main = [name for name in main if name in pod or name in service] or main
+        main = [name for name in main if name in workload or name in service] or main
         for name, own in containers.items():
             for time, old, new in successions(own, _tag, step):
                 seen = ChangeRecord(time=time, service=service, witness=f"the image of {name}")
@@ -93,7 +90,7 @@ def images(rows: Rows, step: int) -> Iterator[ChangeRecord]:
 
 
 def replica_sets(rows: Rows, step: int) -> Iterator[ChangeRecord]:
-    for (service, _), own in _grouped(rows, "pod").items():
+    for (service, _), own in _grouped(rows, DirectPromql.WORKLOAD).items():
         for time, _, _ in successions(own, lambda row: row.labels["replicaset"], step):
             yield _rollout(ChangeRecord(time=time, service=service, witness="replica sets"))
 
@@ -135,7 +132,7 @@ def _rollout(
     return seen.model_copy(update={"kind": kind, "description": description, "vague": True})
 
 
-def _grouped(rows: Rows, label: str) -> dict[tuple[str, str], list["MetricRow"]]:
+def _grouped(rows: Rows, label: str) -> dict[tuple[str, str], list[MetricRow]]:
     groups = defaultdict(list)
     for row in rows:
         groups[row.service, row.labels.get(label, "")].append(row)
@@ -147,7 +144,7 @@ def _is_helper(name: str, service: str) -> bool:
     return bool(re.fullmatch(HELPERS, name)) and name.replace("_", "-") not in service
 
 
-def _build(row: "MetricRow") -> str:
+def _build(row: MetricRow) -> str:
     parts = [_first(row.labels, labels) for labels in (VERSION_LABELS, COMMIT_LABELS)]
     return "\0".join(parts) if any(parts) else ""
 
@@ -157,9 +154,9 @@ def _first(labels: Mapping[str, str], names: Iterable[str]) -> str:
     return next((value for value in values if value.lower() not in _NO_VERSION), "")
 
 
-def _tag(row: "MetricRow") -> str:
+def _tag(row: MetricRow) -> str:
     """Nodes spell one image with and without its registry, and some give only its id."""
-    name, _, digest = row.labels.get("image", "").rpartition("/")[2].partition("@")
+    name, _, digest = row.labels.get(IMAGE, "").rpartition("/")[2].partition("@")
     repository, _, tag = name.partition(":")
     if repository in ("", "sha256"):
         return ""
