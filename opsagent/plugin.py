@@ -10,6 +10,7 @@ from opsagent.agents.base import Agent, Host, Setup
 from opsagent.agents.extras import attempt
 from opsagent.agents.facts import judge
 from opsagent.agents.worker import Assignment, Lead, OfService, Tool, ToolResult
+from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.change import Change, ChangeKind
 from opsagent.domain.checkup import Check, Status, Subject
 from opsagent.domain.context import Context
@@ -30,10 +31,10 @@ __all__ = [
     "Agent", "Assignment", "Call", "Change", "ChangeKind", "Check", "Context", "Curve", "DataFile",
     "DirectPromql", "Evidence", "Feed", "Finding", "Gap", "Host", "JsonApi", "Lead", "LineCounts",
     "LineFilter", "LineKind", "LineRequest", "ListFeed", "LogLine", "MetricRow", "OfService",
-    "Record", "Scope", "Series", "ServerSettings", "Setup", "Signal", "Simulation", "SourceError",
-    "Span", "Status", "Subject", "Tool", "ToolRefusedError", "ToolResult", "Unit", "UsageError",
-    "Wanted", "attempt", "counted", "duration", "judge", "listed", "one_line", "quantity",
-    "side_by_side",
+    "Record", "Scope", "Series", "ServerSettings", "ServiceNames", "Setup", "Signal", "Simulation",
+    "SourceError", "Span", "Status", "Subject", "Tool", "ToolRefusedError", "ToolResult", "Unit",
+    "UsageError", "Wanted", "attempt", "counted", "duration", "judge", "listed", "one_line",
+    "quantity", "side_by_side",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
