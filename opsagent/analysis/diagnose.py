@@ -91,7 +91,7 @@ def _tie_broken(standings: list[Standing], triggers: Triggers) -> list[Standing]
 def _suspects(
     standings: list[Standing], evidence: Sequence[Evidence], triggers: Triggers, established: bool
 ) -> tuple[Suspect, ...]:
-    suspects = []
+    suspects: list[Suspect] = []
     for standing in standings[:_MOST_SUSPECTS]:
         rival = max((other.score for other in standings if other is not standing), default=0.0)
         own = [fact for fact in evidence if fact.service == standing.service and fact.abnormal]
@@ -100,9 +100,11 @@ def _suspects(
         facts += [fact for fact in own if fact.signal is Signal.EXCEPTIONS]
         endings = [clue.fact.ended for clue in _main_clues(standing)]
         onset = _onset(standing) if _is_dated(standing) else None
-        trigger = triggers.of(standing.service, onset, kind) if onset else None
-        rolled_out = trigger and trigger.fact.service == standing.service
-        if trigger and rolled_out and trigger.change.kind in ROLLOUTS and kind in _MERE_SYMPTOMS:
+        # A victim's trouble is explained already, whatever else it calls.
+        victim = any(standing.service in earlier.affects for earlier in suspects)
+        trigger = triggers.of(standing.service, onset, kind) if onset and not victim else None
+        its_own = trigger and trigger.fact.service == standing.service
+        if trigger and its_own and trigger.change.kind in ROLLOUTS and kind in _MERE_SYMPTOMS:
             kind = Kind.CHANGE
         suspects.append(
             Suspect(

@@ -68,7 +68,9 @@ class ChangeAgent(Agent):
         if grafana.url:
             from opsagent_changes.grafana import Annotations
 
-            feeds.append(Annotations(setup.json_api("Grafana", grafana), own.tags))
+            feeds.append(
+                Annotations(setup.json_api("Grafana", grafana), own.tags, setup.namespaces)
+            )
         if own.repository:
             from opsagent_changes.git.feed import Commits
 

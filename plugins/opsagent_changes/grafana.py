@@ -23,6 +23,7 @@ _MARKUP = re.compile(r"</?[A-Za-z][^<>]*>")
 class Annotations(Feed[ChangeRecord]):
     api: "JsonApi"
     tags: Sequence[str]  # with none, an annotation must say in words that it is a change
+    namespaces: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         self.name = self.api.name
@@ -61,6 +62,8 @@ class Annotations(Feed[ChangeRecord]):
         # A tag of several words, such as config-server, is more likely a service's name.
         said += [tag for tag in plain if tag.isalpha()]
         kind = next(filter(None, map(kind_in, [*said, text, *self.tags])), None)
+        if self.namespaces and keyed.get("namespace") not in (None, *self.namespaces):
+            return None
         if not (kind or self.tags or "version" in keyed):
             return None
         kind = kind or ChangeKind.RELEASE

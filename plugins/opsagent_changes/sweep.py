@@ -84,17 +84,25 @@ def _read(feeds: Feeds, wanted: Wanted, context: Context) -> list[Sequence[Chang
 
 
 def _owned(record: ChangeRecord, names: ServiceNames) -> Iterator[ChangeRecord]:
-    """Where a name has namesakes it stays as written, for its namespace to choose among them."""
+    """A name that could mean either of two namesakes stays as it was written."""
     if record.service:
         found = names.resolve(record.service)
-        services = [found[0] if len(found) == 1 and not record.namespace else record.service]
+        services = _in_namespace(found, record.namespace)
+        services = services if len(services) == 1 else [record.service]
     else:
-        services = [service for hint in record.hints for service in _named_by(hint, names)]
-        if not services and record.kind is not ChangeKind.COMMIT:
+        found = [service for hint in record.hints for service in _named_by(hint, names)]
+        if not found and record.kind is not ChangeKind.COMMIT:
             # "Deploy checkout: retry calls to payment" is no change to payment.
-            services = names.named_in(record.description, plurals=False)[:1]
+            first = names.named_in(record.description, plurals=False)[:1]
+            found = [one for name in first for one in names.resolve(name.rpartition("/")[2])]
+        services = _in_namespace(found, record.namespace)
     for service in dict.fromkeys(services):
         yield record.model_copy(update={"service": service})
+
+
+def _in_namespace(services: list[str], namespace: str) -> list[str]:
+    """The run writes namesakes as shop/checkout and staging/checkout."""
+    return [one for one in services if namespace in one.split("/")[:-1]] or services
 
 
 def _named_by(hint: str, names: ServiceNames) -> list[str]:

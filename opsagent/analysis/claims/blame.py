@@ -31,7 +31,7 @@ _CHANGE_WORDS = (
     r"deploy|roll|releas|version|upgrad|config|commit|\bscal|restart|发布|部署|版本|配置"
 )
 _UNDOING = re.compile(
-    r"\broll(s|ed|ing)?\b.{0,60}\bback|rollback|\brevert|\bdowngrad|\bundo|\bredeploy|回滚|回退"
+    r"\broll(s|ed|ing)?\b.{0,60}\bback\b|rollback|\brevert|\bdowngrad|\bundo|\bredeploy|回滚|回退"
 )
 _BECAUSE = r"because|due to|caused by|owing to|result of|因为|由于"
 _CLAUSE = re.compile(

@@ -4,14 +4,13 @@ import json
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from opsagent.plugin import Span
+from opsagent.plugin import DirectPromql, Span
 
-if TYPE_CHECKING:
-    from opsagent.plugin import DirectPromql
-
-IMAGE = "opsagent_image"
+IMAGES, GENERATION = "kube_pod_container_info", "kube_deployment_metadata_generation"
+SETS, NEW_SETS = "kube_replicaset_spec_replicas", "kube_replicaset_created"
+STARTS = "process_start_time_seconds"
+IMAGE, SHOWN_BY = "opsagent_image", "opsagent_shown_by"  # labels that the queries write
 VERSION_LABELS = ("service_version", "version", "app_version", "build_version")
 COMMIT_LABELS = ("commit", "git_commit", "git_sha", "sha", "revision")
 # What runs beside a service, or watches it, and has versions and restarts of its own.
@@ -30,7 +29,7 @@ _JITTER_SECONDS = 10
 
 @dataclass(frozen=True)
 class Queries:
-    server: "DirectPromql"
+    server: DirectPromql
     span: Span
     matchers: Sequence[str]
 
@@ -43,17 +42,17 @@ class Queries:
         return _several(now, ever, own, ["__name__"], [*VERSION_LABELS, *COMMIT_LABELS])
 
     def images(self) -> str:
-        selector = self._selector("kube_pod_container_info", *_NOT_OF_A_JOB)
+        selector = self._selector(IMAGES, *_NOT_OF_A_JOB)
         now, ever = map(self._of_containers, (selector, self._over("last", selector)))
         return _several(now, ever, self._workload, ["container"], [IMAGE])
 
     def replica_sets(self) -> str:
-        selector = self._selector("kube_replicaset_spec_replicas")
+        selector = self._selector(SETS)
         now, ever = (self._of_sets(f"{one} > 0") for one in (selector, self._over("max", selector)))
         return _several(now, ever, self._workload, [], ["replicaset"])
 
     def new_replica_sets(self) -> str:
-        created = f"{self._selector('kube_replicaset_created')} > {math.floor(self.span.start)}"
+        created = f"{self._selector(NEW_SETS)} > {math.floor(self.span.start)}"
         return f"max by ({_list(self._workload)}, replicaset) ({self._of_sets(created)})"
 
     def levels(self, metric: str, owner: str) -> str:
@@ -68,25 +67,26 @@ class Queries:
     def restarts(self, exporters: Collection[str]) -> str:
         """A new pod is a new series, so only a process that started again in place shows."""
         helpers = f"container!~{json.dumps(HELPERS)}"
-        selector = self._selector("process_start_time_seconds", helpers, *_NOT_OF_A_JOB)
+        selector = self._selector(STARTS, helpers, *_NOT_OF_A_JOB)
         again = f"({selector} > {self._over('min', selector)} + {_JITTER_SECONDS})"
         if exporters:
             again += f" unless on (job, instance) {{{_named(exporters)}}}"
         return f"max by ({_list(self._service)}) ({self.server.by_workload(again)})"
 
-    def watched(self, versioned: Collection[str], workloads: Collection[str]) -> str:
-        """A row for each service whose release would show."""
+    def watched(self, versioned: Collection[str], have: Collection[str]) -> str:
+        """A row for each service whose release would show, and for each metric that would."""
         parts = []
         for label in (*VERSION_LABELS[:2], COMMIT_LABELS[0]) if versioned else ():
             selector = self._selector("", _named(versioned), f'{label}!=""')
             parts.append(f"count by ({_list(self._service)}) ({self.server.by_workload(selector)})")
-        for metric in workloads:
-            selector = self._selector(metric)
-            if metric.startswith("kube_pod"):
-                named = self.server.by_workload(selector)
-            else:
-                named = self.server.as_workload(selector, "deployment")
-            parts.append(f"count by ({_list(self._workload)}) ({named})")
+        of_workloads = {
+            IMAGES: self.server.by_workload(self._selector(IMAGES)),
+            SETS: self._of_sets(self._selector(SETS)),
+            GENERATION: self.server.as_workload(self._selector(GENERATION), "deployment"),
+        }
+        for metric in (one for one in of_workloads if one in have):
+            counted = f"count by ({_list(self._workload)}) ({of_workloads[metric]})"
+            parts.append(f'label_replace({counted}, "{SHOWN_BY}", "{metric}", "job", ".*")')
         return " or ".join(parts)
 
     @property

@@ -9,7 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from opsagent.plugin import ChangeKind, DirectPromql, MetricRow
-from opsagent_changes.prometheus.queries import COMMIT_LABELS, HELPERS, IMAGE, VERSION_LABELS
+from opsagent_changes.prometheus.queries import (
+    COMMIT_LABELS,
+    GENERATION,
+    HELPERS,
+    IMAGE,
+    VERSION_LABELS,
+)
 from opsagent_changes.record import ChangeRecord
 
 Rows = Sequence[MetricRow]
@@ -17,7 +23,6 @@ Rows = Sequence[MetricRow]
 # with the stop. A longer silence is more likely Prometheus's own.
 _START_UP_SECONDS = 600
 _NO_VERSION = ("", "unknown", "(devel)", "none")
-GENERATION = "the generation"
 
 
 class Succession(NamedTuple):
