@@ -7,10 +7,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 
 def _as_list(value: object) -> object:
-    """A variable holds a list as `a,b`."""
-    if isinstance(value, str):
-        return [part.strip() for part in value.split(",") if part.strip()]
-    return value
+    """One text stands for a list of one."""
+    return [value] if isinstance(value, str) else value
 
 
 _Texts = Annotated[tuple[str, ...], BeforeValidator(_as_list)]

@@ -146,10 +146,12 @@ def test_a_harmless_release_is_no_incident_and_judges_nobody(ask, telemetry):
     )
 
 
-def test_changes_alone_are_nothing_to_judge_from(ask):
-    run = ask((-2, "api,release,2,1"))
+def test_a_change_does_not_make_its_service_watched(ask, telemetry):
+    telemetry.service("mail").metric("api", "cpu_usage_cores", 0.3)
 
-    assert (run.code, run.report["verdict"], run.report["suspects"]) == (3, "inconclusive", [])
+    run = ask((-2, "api,release,2,1"), flags=("--service", "api"))
+
+    assert (run.report["verdict"], run.report["suspects"]) == ("inconclusive", [])
 
 
 @pytest.mark.parametrize("released", ["api", "mail"])
@@ -197,7 +199,7 @@ def test_a_model_cannot_drop_the_trigger_or_the_rollback(investigate, model, adv
 
     run = investigate(*DEMO)
 
-    assert run.report["summary"] == f"{OUT}; it began 3 min after release 2.14.0."
+    assert run.report["summary"] == f"{OUT} (3 min after release 2.14.0)."
     assert texts(run, "actions")[0].startswith("Roll back order-service to 2.13.4")
     assert (advice in texts(run, "actions")) is advice.startswith("Restart")
 

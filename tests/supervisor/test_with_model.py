@@ -12,6 +12,8 @@ DEMO = (DEMO_QUESTION, "--demo", *DEMO_FLAGS)
 POOL, P99, LOG = "pool use rose", "order-service.*p99 latency rose", "Connection is not"
 CONCLUSION = "order-service ran out of pool connections at 22:03, and p99 rose 8.6× to 1800 ms."
 
+TRIGGER = " (3 min after release 2.14.0)."  # added where the model leaves it out
+
 
 def good(asked):
     return {
@@ -31,16 +33,18 @@ def test_checked_sentences_are_used_and_the_rest_are_counted(investigate, model)
 
     report, by_rules = investigate(*DEMO).report, investigate(*DEMO, "--no-model").report
 
-    assert report["summary"] == CONCLUSION
+    assert report["summary"] == CONCLUSION[:-1] + TRIGGER
     cited = {f["id"]: f["signal"] for f in report["evidence"]}
     assert {cited[id_] for id_ in report["model"]["conclusion"]["evidence"]} == {
         "latency",
         "connection-pool",
+        "change",
     }
     assert report["inferences"][-1]["by"] == "summary"
     assert [action["text"] for action in report["actions"]] == [
+        by_rules["actions"][0]["text"],
         "Free the pool of order-service.",
-        by_rules["actions"][1]["text"],
+        by_rules["actions"][2]["text"],
         "Alert on pool use.",
     ]
     assert report["model"]["dropped_sentences"] == 1
@@ -55,7 +59,7 @@ def test_the_report_marks_the_models_words_and_counts_its_cost(investigate, mode
 
     text = " ".join(out.split())
     assert "Alert on pool use. " + ("[model: E3]" if view == "terminal" else "(model: E3)") in text
-    assert "4 calls to scripted, 440 tokens · 1 sentence of it left out" in text
+    assert "5 calls to scripted, 550 tokens · 1 sentence of it left out" in text
     assert "skills: connection-pools" in text
     assert view != "terminal" or len(out.splitlines()) < 40
 
@@ -104,7 +108,7 @@ def test_a_right_conclusion_in_other_words_is_used(investigate, model, text):
 
     summary = investigate(*DEMO).report["summary"]
 
-    assert summary == text.replace("`", "").replace("E3", "the evidence")
+    assert summary == text.replace("`", "").replace("E3", "the evidence")[:-1] + TRIGGER
 
 
 def test_dissent_among_the_agreement_is_shown_as_a_second_opinion(investigate, model):
@@ -153,7 +157,7 @@ def test_it_answers_in_chinese(investigate, model):
 
     run = investigate("昨晚 22 点订单服务为什么变慢了？", "--demo", *DEMO_FLAGS)
 
-    assert run.report["summary"] == text
+    assert run.report["summary"] == text[:-1] + TRIGGER
     assert all("订单服务" in asked.text for asked in model.requests)
 
 
@@ -174,7 +178,7 @@ def test_three_calls_in_a_row_with_the_workers_side_by_side_under_20_kb(investig
     assert not investigate(*DEMO).report["degraded"]
 
     first, *workers, last = (asked.role for asked in model.requests)
-    assert (first, sorted(workers), last) == ("planner", ["log-agent", "metric-agent"], "summary")
+    assert (first, sorted(workers), last) == ("planner", ["change-agent", "log-agent", "metric-agent"], "summary")
     assert sum(len(asked.raw) for asked in model.requests) < 20_000
 
 
@@ -189,7 +193,7 @@ def test_the_audit_log_has_every_step_under_one_trace_id(investigate, model, hom
     assert {event["trace_id"] for event in events} == {report["trace_id"]}
     assert (events[0]["event"], events[-1]["event"]) == ("run_started", "run_ended")
     assert len(of["planned"][0]["raw"]["tasks"]) + 1 == len(of["planned"][0]["validated"]["tasks"])
-    assert len(of["task_started"]) == len(of["task_ended"]) == 2
+    assert len(of["task_started"]) == len(of["task_ended"]) == 3
     assert len(of["queried"]) == report["usage"]["queries"]
     assert "error lines rose" in of["tool_called"][0]["output"]
     assert of["sentence_dropped"][0]["reason"] == "500 is not in the evidence"

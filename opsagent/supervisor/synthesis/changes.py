@@ -31,7 +31,7 @@ def after_trigger(case: Casefile, suspect: Suspect) -> str:
     if trigger.fact.service != suspect.service:
         what += f" of {trigger.fact.service}"
     if trigger.change.kind is ChangeKind.COMMIT:
-        what += " (if it was deployed)"
+        what += ", if that was deployed"
     # As the clock shows them, so that the sum comes out for the reader.
     minutes = int(suspect.onset // MINUTE - trigger.time // MINUTE)
     return f"{minutes} min after {what}" if minutes > 0 else f"about the time of {what}"

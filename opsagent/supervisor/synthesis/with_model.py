@@ -150,7 +150,7 @@ def _with_trigger(conclusion: Statement, case: Casefile) -> Statement:
     told = label in conclusion.text and trigger.change.kind is not ChangeKind.COMMIT
     if told and trigger.fact.id in conclusion.evidence:
         return conclusion
-    text = f"{conclusion.text.rstrip('.。')}; it began {after_trigger(case, case.culprit)}."
+    text = f"{conclusion.text.rstrip('.。')} ({after_trigger(case, case.culprit)})."
     ids = tuple(dict.fromkeys([*conclusion.evidence, trigger.fact.id]))
     return conclusion.model_copy(update={"text": text, "evidence": ids})
 

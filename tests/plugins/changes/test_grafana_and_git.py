@@ -124,7 +124,7 @@ def test_annotations_that_are_changes_are_put_down_to_their_service(ask, grafana
 
 
 def test_tags_choose_the_annotations(ask, grafana, monkeypatch):
-    monkeypatch.setenv("OPSAGENT_CHANGES_TAGS", "shipped,ci")
+    monkeypatch.setenv("OPSAGENT_CHANGES_TAGS", '["shipped", "ci"]')
     grafana.note(-3, "", "shipped", "checkout")
 
     assert told(ask()) == ["checkout: a release at 11:57"]
@@ -142,7 +142,7 @@ def test_a_failing_feed_costs_only_its_part(ask, grafana, repository, status, bo
 
     assert run.report["degraded"]
     assert "Grafana" in run.gaps
-    assert f"min after commit {commit} (if it was deployed)" in run.report["summary"]
+    assert f"min after commit {commit}, if that was deployed" in run.report["summary"]
 
 
 def test_paths_map_commits_and_a_merge_counts_when_it_lands(ask, repository):
