@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from opsagent.plugin import ChangeKind, one_line
@@ -20,6 +21,8 @@ _KNOWN = {*_TIMES, *_OF_A_CHANGE, "service", "kind", "description", "namespace",
 _OF_TELEMETRY = {"line", "log", "msg", "level", "severity", "metric", "value", "span_id", "spanid"}
 _NAMED_SO = re.compile(r"(?i)(^|[-_./\\ ])(changes|deploys|deployments|releases)(?![a-z])")
 _LINES_FOR_A_HEADER = 10
+_OPENS_AN_OBJECT = re.compile(r"(?m)^[\[ \t]*+\{")
+_WHOLE_OBJECT = re.compile(r"(?m)^[ \t]*+\{.*\}[ \t\r]*+$")
 # A version such as 1.10 is text, even where it is not quoted.
 _JSON = json.JSONDecoder(parse_float=str, strict=False)
 
@@ -50,10 +53,10 @@ def read_changes(file: "DataFile") -> ListedChanges:
 
 
 def _json_fields(opening: str) -> set[str]:
-    with suppress(ValueError, RecursionError):
-        first, _ = _JSON.raw_decode(opening.lstrip("[ \t\r\n"))
-        if isinstance(first, dict):
-            return {key.strip().lower() for key in first}
+    """Of the first object that can be read, which may stand below a comment or a broken line."""
+    for start in islice(_OPENS_AN_OBJECT.finditer(opening), _LINES_FOR_A_HEADER):
+        with suppress(ValueError, RecursionError):
+            return {key.strip().lower() for key in _JSON.raw_decode(opening, start.end() - 1)[0]}
     return set()
 
 
@@ -70,8 +73,9 @@ def _items(file: "DataFile") -> Iterator[Any]:
     if not _json_fields(file.opening):
         fields = _csv_fields(file.opening)
         return file.rows(next(name for name in _TIMES if name in fields), "service")
-    first = file.opening.lstrip().partition("\n")[0].strip()
-    return file.lines() if first.startswith("{") and first.endswith("}") else file.json_items()
+    if file.opening.lstrip().startswith("[") or not _WHOLE_OBJECT.search(file.opening):
+        return file.json_items()
+    return (line for line in file.lines() if not line.lstrip().startswith(("#", "//", "```")))
 
 
 def _record(file: "DataFile", item: object) -> ChangeRecord:

@@ -73,7 +73,8 @@ def test_a_dry_run_shows_scope_and_plan_with_aliases_from_settings(investigate, 
     assert [(t["agent"], t["depends_on"], t["status"]) for t in run.report["tasks"]] == [
         ("log-agent", [], "planned"),
         ("metric-agent", [], "planned"),
-        ("report-agent", ["task-1", "task-2"], "planned"),
+        ("change-agent", [], "planned"),
+        ("report-agent", ["task-1", "task-2", "task-3"], "planned"),
     ]
 
 

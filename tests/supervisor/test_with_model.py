@@ -178,7 +178,11 @@ def test_three_calls_in_a_row_with_the_workers_side_by_side_under_20_kb(investig
     assert not investigate(*DEMO).report["degraded"]
 
     first, *workers, last = (asked.role for asked in model.requests)
-    assert (first, sorted(workers), last) == ("planner", ["change-agent", "log-agent", "metric-agent"], "summary")
+    assert (first, sorted(workers), last) == (
+        "planner",
+        ["change-agent", "log-agent", "metric-agent"],
+        "summary",
+    )
     assert sum(len(asked.raw) for asked in model.requests) < 20_000
 
 
@@ -197,7 +201,7 @@ def test_the_audit_log_has_every_step_under_one_trace_id(investigate, model, hom
     assert len(of["queried"]) == report["usage"]["queries"]
     assert "error lines rose" in of["tool_called"][0]["output"]
     assert of["sentence_dropped"][0]["reason"] == "500 is not in the evidence"
-    assert len(of["model_called"]) == 5
+    assert len(of["model_called"]) == 6
     for call in of["model_called"]:
         assert all(
             call[key] for key in ("input", "output", "seconds", "prompt_version", "prompt_tokens")
