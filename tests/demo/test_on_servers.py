@@ -109,7 +109,12 @@ def test_without_loki_the_metrics_carry_a_degraded_report(investigate, prometheu
     assert run.cause == ("order-service", "connection-pool")
     assert f"Loki at {dead}" in run.gaps
     statuses = {task["agent"]: task["status"] for task in run.report["tasks"]}
-    assert statuses == {"log-agent": "failed", "metric-agent": "ok", "report-agent": "ok"}
+    assert statuses == {
+        "log-agent": "failed",
+        "metric-agent": "ok",
+        "change-agent": "ok",
+        "report-agent": "ok",
+    }
 
 
 def test_without_prometheus_the_logs_carry_a_degraded_report(investigate, shop_loki, dead):
