@@ -53,4 +53,4 @@ def kind_shown_by(fact: Evidence) -> Kind | None:
         # An info line that mentions a pool or a certificate is usually just describing it.
         calm = fact.pattern.level in ("info", "debug")
         return None if calm else kind_in_log(fact.pattern.template, fact.pattern.cause)
-    return Kind(fact.signal.value) if fact.signal in CAUSES else None
+    return Kind(fact.signal.value) if fact.signal in CAUSES | {Signal.NETWORK} else None

@@ -6,15 +6,17 @@ from dataclasses import dataclass
 from opsagent.analysis.causes import is_oom_kill, kind_shown_by, reports_failed_request
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.scope import Scope
-from opsagent.domain.signals import CAUSES, LOG_SIGNALS, SYMPTOMS, Signal
+from opsagent.domain.signals import CAUSES, LOCALISED, LOG_SIGNALS, SYMPTOMS, Signal
 from opsagent.domain.time import MINUTE, Span
 from opsagent.domain.units import Unit
 
 # Weight grows with the logarithm of strength from about here, so that two signals that agree
 # outweigh one that is merely extreme. A steady latency that triples weighs 0.74.
 _STRENGTH_KNEE = 10.0
-# Heaps grow and healthy services log errors, for harmless reasons.
-_WEAK_SIGNALS = {Signal.MEMORY: 0.5, Signal.LOG_ERRORS: 0.6}
+# Heaps grow and healthy services log errors, for harmless reasons. So do releases and caches
+# change which calls are made.
+_WEAK_SIGNALS = {Signal.MEMORY: 0.5, Signal.LOG_ERRORS: 0.6, Signal.CALLS: 0.5}
+_DELAYS = LOCALISED | {Signal.LATENCY}
 _NEARLY_FULL = 0.95
 _PATTERN_WEIGHTS = {"error": 0.6, "warning": 0.4, "unknown": 0.2}
 # Traffic that all but stops raises a doubt; the fault may lie in front of the service.
@@ -51,15 +53,19 @@ class Clue:
         if not self.coincides(caller) or self.span.start > latest:
             return False
         mine, theirs = self.fact, caller.fact
-        if mine.signal is Signal.TRAFFIC:
+        if mine.signal in (Signal.TRAFFIC, Signal.CALLS):
             return False
         if theirs.signal in LOG_SIGNALS:
             return not kind_shown_by(theirs) and self.weight >= caller.weight / 2
+        if theirs.signal is Signal.PEER_TIME:
+            # A peer that has no spans may still have metrics.
+            return mine.signal is Signal.LATENCY and _large_enough(mine, theirs)
         if theirs.signal not in SYMPTOMS:
             return False
-        if (mine.signal, mine.unit) == (theirs.signal, theirs.unit):
+        felt_as = Signal.LATENCY if mine.signal in _DELAYS else mine.signal
+        if (felt_as, mine.unit) == (theirs.signal, theirs.unit):
             return _large_enough(mine, theirs)
-        slow = mine.signal is Signal.LATENCY and (mine.during or 0) > _TIMEOUT_SECONDS
+        slow = mine.signal in _DELAYS and (mine.during or 0) > _TIMEOUT_SECONDS
         return mine.signal is Signal.CRASH or (slow and theirs.signal is Signal.ERRORS)
 
 
@@ -93,7 +99,7 @@ def _role(fact: Evidence) -> float:
         return 1.0
     if fact.signal is Signal.TRAFFIC:
         return _COLLAPSE_WEIGHT * ((fact.during or 0) <= _COLLAPSED * (fact.before or 0))
-    return _WEAK_SIGNALS.get(fact.signal, float(fact.signal in SYMPTOMS | CAUSES))
+    return _WEAK_SIGNALS.get(fact.signal, float(fact.signal in SYMPTOMS | CAUSES | LOCALISED))
 
 
 def _fills_memory(fact: Evidence) -> bool:

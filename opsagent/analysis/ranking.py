@@ -8,7 +8,7 @@ from opsagent.analysis.clues import Clue, clue_from
 from opsagent.analysis.graph import CallGraph
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.scope import Scope
-from opsagent.domain.signals import CAUSES, LOG_SIGNALS, SYMPTOMS, Signal
+from opsagent.domain.signals import CAUSES, LOCALISED, LOG_SIGNALS, SYMPTOMS, Signal
 
 # What is left of a clue that something further down the call chain explains.
 _ECHO = 0.15
@@ -16,6 +16,13 @@ _ECHO = 0.15
 _CREDIT = 0.5
 # For a symptom that no caller felt, and for a lone cause beside normal latency and errors.
 _UNFELT = 0.6
+# For the latency of a service whose own time stayed normal. Traces are a sample, and may miss it.
+_NOT_ITS_OWN = 0.5
+# Views of one thing, which must not add up.
+_COUNTED_AS = dict.fromkeys(LOG_SIGNALS, Signal.LOG_ERRORS) | {
+    Signal.OWN_TIME: Signal.LATENCY,
+    Signal.PEER_TIME: Signal.LATENCY,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +57,28 @@ class _Board:
                     self._echoes.add(echo)
                     if echo.fact.signal in SYMPTOMS:
                         self._felt_as[origin].append(echo)
+        calm = [fact for fact in evidence if fact.signal is Signal.OWN_TIME and not fact.moved]
+        self._waiting = {
+            clue
+            for fact in calm
+            for clue in self.clues.get(fact.service, ())
+            if clue.fact.signal is Signal.LATENCY and _seen_across(fact, clue)
+            if self._may_lie_elsewhere(clue)
+        }
+
+    def _may_lie_elsewhere(self, slow: Clue) -> bool:
+        """With nothing else to take the blame, slow latency keeps its weight, and the verdict."""
+        service = slow.fact.service
+        beside = {clue.fact.signal for clue in self.clues[service] if clue.coincides(slow)}
+        if beside & (LOCALISED | CAUSES | {Signal.CALLS}):
+            return False
+        below = self._graph.below(service)
+        return any(
+            clue.coincides(slow) and clue.weight >= slow.weight * _NOT_ITS_OWN
+            for name, clues in self.clues.items()
+            for clue in clues
+            if name in below or clue.fact.signal in LOCALISED
+        )
 
     def standing(self, service: str) -> Standing:
         own = self.clues[service]
@@ -65,23 +94,38 @@ class _Board:
         )
 
     def _total(self, episode: list[Clue], worth: Callable[[Clue], float]) -> float:
-        """Each signal counts once, and so do the logs as a whole."""
+        """Each signal counts once, and so do the logs as a whole, and latency with its parts."""
         best: defaultdict[Signal, float] = defaultdict(float)
         for clue in episode:
-            signal = Signal.LOG_ERRORS if clue.fact.signal in LOG_SIGNALS else clue.fact.signal
+            signal = _COUNTED_AS.get(clue.fact.signal, clue.fact.signal)
             best[signal] = max(best[signal], worth(clue))
         service = episode[0].fact.service
         watched = any((service, signal) in self._measured for signal in SYMPTOMS)
-        unfelt = watched and len(best) == 1 and best.keys() <= CAUSES - {Signal.CRASH}
+        signals = {clue.fact.signal for clue in episode}
+        felt = any(self._felt_as[clue] for clue in episode)
+        quiet = (CAUSES - {Signal.CRASH}) | (frozenset() if felt else LOCALISED)
+        unfelt = watched and len(best) == 1 and signals <= quiet
         return sum(best.values()) * (_UNFELT if unfelt else 1)
 
     def _as_origin(self, clue: Clue) -> float:
         service, signal = clue.fact.service, clue.fact.signal
         if clue in self._echoes:
             return clue.weight * _ECHO
-        if signal not in SYMPTOMS | {Signal.CRASH}:
+        if clue in self._waiting:
+            return clue.weight * _NOT_ITS_OWN
+        if signal not in SYMPTOMS | LOCALISED | {Signal.CRASH}:
             return clue.weight
         if felt := self._felt_as[clue]:
             return clue.weight + min(clue.weight, _CREDIT * max(echo.weight for echo in felt))
         watched = any((caller, signal) in self._measured for caller in self._graph.callers(service))
         return clue.weight * (_UNFELT if watched and service not in self._asked else 1)
+
+
+def _seen_across(fact: Evidence, clue: Clue) -> bool:
+    """Whether the fact has samples both from before the clue and from while it lasted."""
+    if not (curve := fact.curve):
+        return False
+    step = (curve.end - curve.start) / len(curve.values)
+    starts = [curve.start + n * step for n, value in enumerate(curve.values) if value is not None]
+    during = any(clue.span.start <= start <= clue.span.end for start in starts)
+    return during and starts[0] + step <= clue.span.start

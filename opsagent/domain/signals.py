@@ -7,6 +7,7 @@ class Signal(StrEnum):
     LATENCY = "latency"
     CLIENT_LATENCY = "client-latency"
     OWN_TIME = "own-time"  # of a request, the part that is spent in no call to another service
+    PEER_TIME = "peer-time"  # of a call to something that has no spans, such as a database
     NETWORK = "network"
     CALLS = "calls"  # how often a service calls another for one request
     ERRORS = "errors"
@@ -31,6 +32,8 @@ SYMPTOMS = frozenset({Signal.LATENCY, Signal.ERRORS})
 CAUSES = frozenset(
     {Signal.CPU, Signal.MEMORY, Signal.CONNECTION_POOL, Signal.DISK, Signal.QUEUE_LAG, Signal.CRASH}
 )
+# Time that was measured where it was lost, so that it explains the latency of callers.
+LOCALISED = frozenset({Signal.OWN_TIME, Signal.PEER_TIME, Signal.NETWORK})
 LOG_SIGNALS = frozenset({Signal.LOG_ERRORS, Signal.LOG_PATTERN})
 # Moves for harmless reasons all day, so it never raises an alarm by itself.
 CONTEXT = frozenset({Signal.TRAFFIC, Signal.THROUGHPUT})
@@ -42,6 +45,7 @@ BACKGROUND = CONTEXT | {Signal.CLIENT_LATENCY}
 # As they read in a sentence.
 SIGNAL_NAMES = {signal: signal.replace("-", " ") for signal in Signal} | {
     Signal.ERRORS: "error rate",
+    Signal.NETWORK: "network time",
     Signal.CPU: "CPU",
     Signal.CONNECTION_POOL: "pool use",
     Signal.CRASH: "downtime",

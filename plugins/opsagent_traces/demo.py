@@ -1,0 +1,129 @@
+"""The simulated shop's traces, made when they are asked for."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from opsagent.plugin import Context, Feed, Simulation, Span, Wanted
+from opsagent_traces.readings import Floats
+from opsagent_traces.trace import ROOT, SpanKind, Trace, TraceSpan
+
+_SECONDS_A_TRACE = 15
+_JITTER = 0.12
+# A search for failed or slow traces looks through this many for each that it may return.
+_SEARCHED = 25
+
+
+class DemoFeed(Feed[Trace]):
+    """The first service passes each request to one callee in turn. The others call all theirs."""
+
+    name = "the demo's traces"
+
+    def __init__(self, shop: Simulation) -> None:
+        self._shop = shop
+
+    def services(self, span: Span, context: Context) -> set[str]:
+        return set(self._shop.routes) if span.overlaps(self._shop.kept) else set()
+
+    def read(self, wanted: Wanted, context: Context) -> Sequence[Trace]:
+        ticks = self._ticks(wanted)
+        batch = _Batch(self._shop, ticks)
+        found = [
+            trace
+            for trace in map(batch.trace, range(len(ticks)))
+            if not wanted.services or any(map(trace.involves, wanted.services))
+            if not wanted.options or trace.fits(wanted.options)
+        ]
+        limit = min(len(found), len(found) if wanted.limit is None else wanted.limit)
+        return [found[n * len(found) // limit] for n in range(limit)]
+
+    def _ticks(self, wanted: Wanted) -> Floats:
+        span = wanted.span.within(self._shop.kept)
+        first, last = math.ceil(span.start / _SECONDS_A_TRACE), int(span.end // _SECONDS_A_TRACE)
+        if "id" in wanted.options:
+            tick = _tick_of(wanted.options["id"])
+            return np.array([tick] if first <= tick <= last else [], dtype=float)
+        count = last - first + 1
+        most = count if wanted.limit is None else wanted.limit
+        most *= _SEARCHED if wanted.services or wanted.options else 1
+        if most >= count:
+            return np.arange(first, last + 1, dtype=float)
+        # By chance within each stride, as a fixed one could meet the same callee every time.
+        bounds = first + np.arange(most + 1) * count // max(most, 1)
+        chance = self._shop.uniform("trace/sample", bounds[:-1].astype(float))
+        return np.asarray(np.floor(bounds[:-1] + chance * np.diff(bounds)))
+
+
+def _tick_of(trace_id: str) -> int:
+    try:
+        return int(trace_id[-8:], 16)
+    except ValueError:
+        return -1
+
+
+class _Batch:
+    def __init__(self, shop: Simulation, ticks: Floats) -> None:
+        self._routes, self._callees = shop.routes, shop.callees
+        self._ticks = ticks.astype(int).tolist()
+        self._ids = shop.uniform("trace/id", ticks).tolist()
+        self._conduct: dict[str, list[tuple[float, float, bool]]] = {}
+        for service in self._routes:
+            usual = shop.conduct(service, ticks * _SECONDS_A_TRACE)
+            own, network, failure = (
+                shop.uniform(f"trace/{service}/{what}", ticks)
+                for what in ("own", "network", "failure")
+            )
+            self._conduct[service] = list(
+                zip(
+                    (usual.own_seconds * (own / (1 - own)) ** _JITTER).tolist(),
+                    (usual.network_seconds * (network / (1 - network)) ** _JITTER).tolist(),
+                    (failure < usual.failure_chance).tolist(),
+                    strict=True,
+                )
+            )
+
+    def trace(self, n: int) -> Trace:
+        tick, front = self._ticks[n], next(iter(self._routes))
+        turn = tick % max(1, len(self._callees[front]))
+        callees = self._callees[front][turn : turn + 1]
+        route = self._routes[front] + "".join(self._routes[callee] for callee in callees)
+        spans: list[TraceSpan] = []
+        self._serve(spans, n, front, route, callees, ROOT, 0.0)
+        trace_id = f"{int(self._ids[n] * 2**53) * 0x9E3779B97F4A7C15 % 2**96:024x}{tick:08x}"
+        time = float(tick * _SECONDS_A_TRACE)
+        return Trace.model_construct(
+            time=time, query=f"trace {trace_id}", id=trace_id, spans=tuple(spans), namespaces={}
+        )
+
+    def _serve(
+        self,
+        spans: list[TraceSpan],
+        n: int,
+        service: str,
+        route: str,
+        callees: tuple[str, ...],
+        parent: int,
+        start: float,
+    ) -> TraceSpan:
+        own, _, failed = self._conduct[service][n]
+        position, now = len(spans), start + own
+        spans.append(_UNFINISHED)
+        for callee in callees:
+            if failed:
+                break
+            client, gap, path = len(spans), self._conduct[callee][n][1], self._routes[callee]
+            spans.append(_UNFINISHED)
+            served = self._serve(spans, n, callee, path, self._callees[callee], client, now + gap / 2)
+            seconds, failed = served.seconds + gap, bool(served.failed)
+            spans[client] = TraceSpan(
+                service, "GET", position, now, seconds, failed, SpanKind.CLIENT, callee
+            )
+            now += seconds
+        spans[position] = TraceSpan(
+            service, f"GET {route}", parent, start, now - start, failed, SpanKind.SERVER
+        )
+        return spans[position]
+
+
+_UNFINISHED = TraceSpan("", "", ROOT, 0.0, 0.0)

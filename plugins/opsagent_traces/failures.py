@@ -1,0 +1,37 @@
+"""Where errors begin: in a request that failed though no service that it called did."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+
+from opsagent.plugin import Evidence, Signal, Unit, listed
+from opsagent_traces.facts import Facts, Subject
+from opsagent_traces.readings import Reading, Readings
+from opsagent_traces.shifts import share_rise, strongest
+from opsagent_traces.visits import Visit
+
+
+def failures(service: str, visits: Sequence[Visit], facts: Facts, normal: bool) -> list[Evidence]:
+    """With `normal`, also where they did not rise."""
+    known = [visit for visit in visits if visit.failed is not None]
+    readings = Readings.of(Reading(v.trace, v.began_failing, v.operation) for v in known)
+    subject = Subject(service, Signal.ERRORS, "rate of errors that begin in it", Unit.RATIO)
+    if not (shift := strongest(readings, partial(share_rise, window=facts.scope.window))):
+        return facts.steady(subject, readings) if normal else []
+    parts = set(shift.readings.parts)
+    failed = [
+        visit
+        for visit in known
+        if visit.began_failing and visit.operation in parts and visit.trace.time >= shift.onset
+    ]
+    operations = Counter(visit.operation for visit in failed)
+    where = f"in {listed([name for name, _ in operations.most_common()], 2)}"
+    peers = Counter(
+        peer
+        for visit in failed
+        for peer in sorted({call.peer or call.operation for call in visit.peer_calls if call.failed})
+    )
+    for peer, count in peers.most_common(1):
+        if count > len(failed) / 2:
+            where += f", mostly on a failed call to {peer}"
+    return [facts.moved(subject, shift, where)]

@@ -1,0 +1,72 @@
+"""Finds the stretch of readings that stands out, and whether chance could have made it."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from opsagent_traces.readings import Flags, Floats, Readings
+
+LEAST_BEFORE, LEAST_DURING = 4, 3
+_CUTS = 40
+# As -log(p). Hundreds of quantities are tested in a run, and each at many possible onsets: the
+# second is allowed for by adding the logarithm of the number of readings.
+_SURPRISING = 6.0
+# The log likelihood ratio by which later readings must look normal for a stretch to have ended.
+_RECOVERED = 6.0
+
+
+class Stretch(NamedTuple):
+    start: int
+    stop: int
+
+
+def roughly(scores: Floats, first: int) -> Stretch | None:
+    """Where scores that sum to zero are highest. It reaches the reading at `first` or beyond."""
+    count = len(scores)
+    if count < LEAST_BEFORE + LEAST_DURING or first >= count:
+        return None
+    cuts = np.linspace(LEAST_BEFORE, count, min(_CUTS, count - LEAST_BEFORE + 1)).astype(int)
+    totals = np.concatenate([[0.0], np.cumsum(scores)])[cuts]
+    sizes = cuts - cuts[:, None]
+    heights = (totals - totals[:, None]) / np.sqrt(np.maximum(sizes * (count - sizes), 1))
+    heights[(sizes < LEAST_DURING) | (cuts <= first)] = 0
+    row, column = divmod(int(heights.argmax()), len(cuts))
+    return Stretch(int(cuts[row]), int(cuts[column])) if heights[row, column] > 1e-9 else None
+
+
+def exactly(high: Flags, rough: Stretch, first: int) -> Stretch | None:
+    """The likeliest ends. It runs on to the last reading unless it clearly ended."""
+    usual, raised = share(high[: rough.start]), share(high[rough.start : rough.stop])
+    if raised <= usual:
+        return None
+    gains = np.where(high, math.log(raised / usual), math.log((1 - raised) / (1 - usual)))
+    totals = np.concatenate([[0.0], np.cumsum(gains)])[LEAST_BEFORE:]
+    stop = int((totals - np.minimum.accumulate(totals)).argmax())
+    start = int(totals[: stop + 1].argmin())
+    if totals[stop] - totals[-1] < _RECOVERED:
+        stop = len(totals) - 1
+    found = Stretch(start + LEAST_BEFORE, stop + LEAST_BEFORE)
+    return found if stop - start >= LEAST_DURING and found.stop > first else None
+
+
+def share(flags: Flags) -> float:
+    """Never quite 0 or 1, which a sample cannot show."""
+    return (np.count_nonzero(flags) + 0.5) / (len(flags) + 1)
+
+
+def beyond_chance(readings: Readings, high: Flags, stretch: Stretch) -> bool:
+    """Fisher's exact test against what came before, stratum by stratum."""
+    log_factorials = np.concatenate([[0.0], np.cumsum(np.log(np.arange(1, len(high) + 1)))])
+    chances, excess = np.ones(1), 0
+    for members in readings.by_stratum():
+        members = members[members < stretch.stop]
+        inside = members[members >= stretch.start]
+        highs, outside = np.count_nonzero(high[members]), len(members) - len(inside)
+        ways = np.arange(max(0, highs - outside), min(highs, len(inside)) + 1)
+        cells = (ways, len(inside) - ways, highs - ways, outside - highs + ways)
+        logs = -np.sum([log_factorials[cell] for cell in cells], axis=0)
+        weights = np.exp(logs - logs.max())
+        chances = np.convolve(chances, weights / weights.sum())
+        excess += np.count_nonzero(high[inside]) - int(ways[0])
+    return bool(chances[excess:].sum() <= math.exp(-_SURPRISING) / len(high))

@@ -1,0 +1,68 @@
+"""The fixed overview: every service in a sample of traces."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from opsagent.plugin import Call, Evidence, Finding, Gap, Scope, counted
+from opsagent_traces.calls import changed_calls
+from opsagent_traces.facts import Facts
+from opsagent_traces.failures import failures
+from opsagent_traces.network import network
+from opsagent_traces.sampling import Sampler
+from opsagent_traces.timing import latency, own_time, peer_time
+from opsagent_traces.trace import Trace
+from opsagent_traces.visits import Visit, visits_in
+
+
+def sweep(sampler: Sampler, vital_signs: bool) -> Finding:
+    """With `vital_signs`, also what metrics would tell better: latency, and normal errors."""
+    if not (traces := sampler.sample()):
+        gap = Gap(text=f"There are no traces in the window in {sampler.source}.")
+        return Finding(gaps=(gap,), has_data=False)
+    facts, visits = facts_about(traces, sampler), visits_in(traces)
+    by_service = defaultdict(list)
+    for visit in visits:
+        by_service[visit.service].append(visit)
+    evidence = list(network(visits, facts))
+    for service, own in sorted(by_service.items()):
+        sampler.context.deadline.check()
+        evidence += of_service(service, own, facts, vital_signs)
+    evidence.sort(key=lambda fact: (-fact.strength, fact.service))
+    gaps = _gaps(traces, sampler.scope, bool(evidence))
+    return Finding(evidence=tuple(evidence), calls=_calls(visits), gaps=tuple(gaps))
+
+
+def facts_about(traces: Sequence[Trace], sampler: Sampler) -> Facts:
+    """A service that runs in several namespaces is given none."""
+    seen = defaultdict(set)
+    for trace in traces:
+        for service, namespace in trace.namespaces.items():
+            seen[service].add(namespace)
+    namespaces = {service: min(names) for service, names in seen.items() if len(names) == 1}
+    return Facts(sampler.scope, sampler.source, namespaces)
+
+
+def of_service(
+    service: str, visits: Sequence[Visit], facts: Facts, vital_signs: bool
+) -> Iterator[Evidence]:
+    yield from own_time(service, visits, facts)
+    yield from peer_time(service, visits, facts)
+    yield from failures(service, visits, facts, normal=vital_signs)
+    yield from changed_calls(service, visits, facts)
+    if vital_signs:
+        yield from latency(service, visits, facts)
+
+
+def _calls(visits: Sequence[Visit]) -> tuple[Call, ...]:
+    edges = {(visit.service, hop.callee) for visit in visits for hop in visit.hops}
+    edges |= {(visit.service, call.peer) for visit in visits for call in visit.peer_calls}
+    return tuple(Call(*edge) for edge in sorted(edges) if edge[1] not in ("", edge[0]))
+
+
+def _gaps(traces: Sequence[Trace], scope: Scope, judged: bool) -> Iterator[Gap]:
+    first, last = traces[0].time, traces[-1].time
+    if not judged:
+        yield Gap(text=f"Too few traces to compare: {counted(len(traces), 'trace')}.")
+    elif last - max(first, scope.start) < scope.window.seconds / 2:
+        covered = f"{scope.clock(first)} to {scope.clock(last)}"
+        yield Gap(text=f"The traces cover only {covered}, so they show no change outside that.")
