@@ -23,7 +23,10 @@ _SURE, _CLEAR_LEAD, _LEAD = 2 * _INCIDENT, 1.6, 1.2
 _MOST_SUSPECTS = 5
 # With no call graph, trouble is taken to be related where it began this close in time.
 _RELATED_SECONDS = 5 * MINUTE
-_KIND_WITHOUT_A_CAUSE = {Signal.LATENCY: Kind.LATENCY, Signal.TRAFFIC: Kind.UNKNOWN}
+_KIND_WITHOUT_A_CAUSE = {
+    **dict.fromkeys((Signal.LATENCY, Signal.OWN_TIME, Signal.PEER_TIME), Kind.LATENCY),
+    **dict.fromkeys((Signal.TRAFFIC, Signal.CALLS), Kind.UNKNOWN),
+}
 
 
 def diagnose(
@@ -132,6 +135,8 @@ def _kind(standing: Standing, own: list[Evidence]) -> tuple[Kind, list[Evidence]
             by_kind[kind].append(clue)
     if any(is_oom_kill(clue.fact) for clue in by_kind.get(Kind.MEMORY, ())):
         by_kind[Kind.MEMORY] += by_kind.pop(Kind.CRASH, [])
+    if Kind.CPU in by_kind:  # a starved process is slow to read its sockets
+        by_kind[Kind.CPU] += by_kind.pop(Kind.NETWORK, [])
     if by_kind:
         kind = max(by_kind, key=lambda one: sum(clue.weight for clue in by_kind[one]))
         deciding = [clue.fact for clue in by_kind[kind]]

@@ -1,14 +1,77 @@
-"""trace-agent."""
+"""trace-agent. The analysis is imported only when it runs."""
 
-from opsagent.plugin import Agent, Assignment, Finding
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from opsagent.plugin import (
+    Agent,
+    Assignment,
+    Check,
+    Context,
+    Feed,
+    Finding,
+    Lead,
+    Scope,
+    Setup,
+    Tool,
+)
+from opsagent_traces import readers
+from opsagent_traces.trace import Trace
+
+if TYPE_CHECKING:
+    from opsagent.plugin import DataFile, Simulation
+
+_FOLDER = Path(__file__).parent
 
 
 class TraceAgent(Agent):
     id = "trace-agent"
-    description = "To be written."
+    description = (
+        "Reads traces to find where time went (a service itself, its database or the network), "
+        "where errors begin, and which calls changed."
+    )
+    settings = readers.SETTINGS
+    record = Trace
 
     def unavailable(self) -> str | None:
-        return "No traces were given."
+        if self.host.feeds:
+            return None
+        return "No traces were given. Set jaeger.url or tempo.url, or give spans to --from."
 
     def sweep(self, assignment: Assignment) -> Finding:
-        raise NotImplementedError
+        from opsagent_traces.overview import overview
+        from opsagent_traces.sampling import Sampler
+
+        sampler = Sampler(self.host.feeds, assignment.scope, assignment.context)
+        return overview(sampler, vital_signs=self.host.metrics is None)
+
+    def instructions(self) -> str:
+        return (_FOLDER / "prompt.md").read_text("utf-8").strip()
+
+    def tools(self, lead: Lead) -> Sequence[Tool]:
+        from opsagent_traces.sampling import Sampler
+        from opsagent_traces.tools import TraceTools
+
+        return TraceTools(Sampler(self.host.feeds, lead.scope, lead.context), lead).all()
+
+    def check(self, scope: Scope, context: Context) -> Iterable[Check]:
+        return readers.check(self.host.feeds, scope, context)
+
+    @classmethod
+    def live_feeds(cls, setup: Setup) -> Sequence[Feed[Trace]]:
+        return readers.live_feeds(setup)
+
+    @classmethod
+    def reads(cls, file: "DataFile") -> bool:
+        return readers.reads(file)
+
+    @classmethod
+    def file_feeds(cls, files: Sequence["DataFile"]) -> Sequence[Feed[Trace]]:
+        return readers.file_feeds(files)
+
+    @classmethod
+    def demo_feeds(cls, shop: "Simulation") -> Sequence[Feed[Trace]]:
+        from opsagent_traces.demo import DemoFeed
+
+        return [DemoFeed(shop)]

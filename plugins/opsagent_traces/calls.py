@@ -14,6 +14,8 @@ from opsagent_traces.visits import Visit
 _ABSENT, _USUAL = 0.05, 0.5
 # What a count that goes from 0 to 1 scores on the log scale. A share would score far more.
 _ONE_CALL = 7.0
+# Requests of one shape come in streaks, as from one user or one job. A change has to outlast them.
+_LEAST_REQUESTS, _LEAST_SECONDS_IF_OVER = 15, 300
 _MOST_FACTS = 3  # one early return removes many calls
 
 
@@ -39,7 +41,7 @@ def _changes(service: str, visits: list[Visit], facts: Facts) -> Iterator[Eviden
         )
         subject = Subject(service, Signal.CALLS, f"calls {target}", Unit.COUNT)
         shift = level_rise(counts, facts.scope.window, floor=1.0)
-        if shift and shift.during >= 2 * max(1, shift.before):
+        if shift and _outlasts_streaks(shift) and shift.during >= 2 * max(1.5, shift.before):
             before, during = (quantity(n, Unit.COUNT) for n in (shift.before, shift.during))
             verb = f"multiplied from {before} to {during} a request"
             yield facts.moved(subject, shift, f"in {operation}", verb)
@@ -58,13 +60,19 @@ def _targets(visit: Visit) -> list[str]:
     ]
 
 
+def _outlasts_streaks(shift: Shift) -> bool:
+    start, stop = shift.stretch
+    brief = shift.ended and shift.ended - shift.onset < _LEAST_SECONDS_IF_OVER
+    return min(start, stop - start) >= _LEAST_REQUESTS and not brief
+
+
 def _turn(counts: Readings, facts: Facts, made: bool) -> Shift | None:
     """From absent to usual where `made`, and else the other way."""
     flags = replace(counts, values=((counts.values > 0) == made).astype(float))
     if not (shift := share_rise(flags, facts.scope.window)):
         return None
     rare, common = (shift.before, shift.during) if made else (1 - shift.during, 1 - shift.before)
-    if rare > _ABSENT or common < _USUAL:
+    if rare > _ABSENT or common < _USUAL or not _outlasts_streaks(shift):
         return None
     start, stop = shift.stretch
     before, during = float(counts.values[:start].mean()), float(counts.values[start:stop].mean())

@@ -114,7 +114,9 @@ class _Batch:
                 break
             client, gap, path = len(spans), self._conduct[callee][n][1], self._routes[callee]
             spans.append(_UNFINISHED)
-            served = self._serve(spans, n, callee, path, self._callees[callee], client, now + gap / 2)
+            served = self._serve(
+                spans, n, callee, path, self._callees[callee], client, now + gap / 2
+            )
             seconds, failed = served.seconds + gap, bool(served.failed)
             spans[client] = TraceSpan(
                 service, "GET", position, now, seconds, failed, SpanKind.CLIENT, callee

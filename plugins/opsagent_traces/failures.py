@@ -29,7 +29,9 @@ def failures(service: str, visits: Sequence[Visit], facts: Facts, normal: bool) 
     peers = Counter(
         peer
         for visit in failed
-        for peer in sorted({call.peer or call.operation for call in visit.peer_calls if call.failed})
+        for peer in sorted(
+            {call.peer or call.operation for call in visit.peer_calls if call.failed}
+        )
     )
     for peer, count in peers.most_common(1):
         if count > len(failed) / 2:

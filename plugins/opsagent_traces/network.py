@@ -58,7 +58,7 @@ def _name(edge: Call) -> str:
 
 
 def _claim(service: str, edges: Edges, window: Span) -> _Claim | None:
-    """Slow edges speak for it, and calm ones in the same direction against. Then the callee wins."""
+    """Slow edges speak for it, and calm ones in that direction against. In a tie, the callee."""
     own = {_name(edge): edge for edge in edges if service in edge}
     readings = Readings.of(one for edge in own.values() for one in edges[edge])
     if not (shift := slowdown(readings, window)):

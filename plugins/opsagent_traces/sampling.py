@@ -42,7 +42,8 @@ class Sampler:
 
     def read(self, wanted: Wanted, context: Context | None = None) -> list[Trace]:
         """Fails only where every feed does."""
-        context, traces, errors = context or self.context, [], []
+        context, errors = context or self.context, []
+        traces: list[Trace] = []
         for feed in self.feeds:
             try:
                 traces += feed.read(wanted, context)

@@ -62,11 +62,11 @@ def beyond_chance(readings: Readings, high: Flags, stretch: Stretch) -> bool:
     for members in readings.by_stratum():
         members = members[members < stretch.stop]
         inside = members[members >= stretch.start]
-        highs, outside = np.count_nonzero(high[members]), len(members) - len(inside)
+        highs, outside = int(high[members].sum()), len(members) - len(inside)
         ways = np.arange(max(0, highs - outside), min(highs, len(inside)) + 1)
         cells = (ways, len(inside) - ways, highs - ways, outside - highs + ways)
         logs = -np.sum([log_factorials[cell] for cell in cells], axis=0)
         weights = np.exp(logs - logs.max())
         chances = np.convolve(chances, weights / weights.sum())
-        excess += np.count_nonzero(high[inside]) - int(ways[0])
+        excess += int(high[inside].sum() - ways[0])
     return bool(chances[excess:].sum() <= math.exp(-_SURPRISING) / len(high))

@@ -33,7 +33,9 @@ def peer_time(service: str, visits: Sequence[Visit], facts: Facts) -> Iterator[E
         yield from (fact for fact in found if fact.abnormal)
 
 
-def judged(subject: Subject, readings: Readings, facts: Facts, name_parts: bool = True) -> list[Evidence]:
+def judged(
+    subject: Subject, readings: Readings, facts: Facts, name_parts: bool = True
+) -> list[Evidence]:
     if shift := slowdown(readings, facts.scope.window):
         where = f"in {listed(shift.readings.parts, 2)}" if name_parts else ""
         return [facts.moved(subject, shift, where)]

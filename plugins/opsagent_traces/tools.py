@@ -18,9 +18,9 @@ from opsagent.plugin import (
     quantity,
 )
 from opsagent_traces.facts import Subject
+from opsagent_traces.overview import facts_about, of_service
 from opsagent_traces.readings import Reading, Readings
 from opsagent_traces.sampling import Sampler
-from opsagent_traces.sweep import facts_about, of_service
 from opsagent_traces.timing import judged
 from opsagent_traces.trace import Trace
 from opsagent_traces.visits import Visit, visits_in

@@ -96,7 +96,9 @@ class _Tree:
 
     def _visit(self, entry: int) -> Visit:
         top = self._spans[entry]
-        visit = Visit(self._trace, top.service, _without_ids(top.operation), top.seconds, top.failed)
+        visit = Visit(
+            self._trace, top.service, _without_ids(top.operation), top.seconds, top.failed
+        )
         waits: list[Interval | None] = []
         waiting = [entry]
         while waiting:

@@ -9,6 +9,7 @@ ROLES = {
     "You plan": "planner",
     "You are the log": "log-agent",
     "You are the metrics": "metric-agent",
+    "You are the trace": "trace-agent",
     "You sum up": "summary",
 }
 

@@ -14,7 +14,7 @@ from opsagent_traces.trace import Trace
 from opsagent_traces.visits import Visit, visits_in
 
 
-def sweep(sampler: Sampler, vital_signs: bool) -> Finding:
+def overview(sampler: Sampler, vital_signs: bool) -> Finding:
     """With `vital_signs`, also what metrics would tell better: latency, and normal errors."""
     if not (traces := sampler.sample()):
         gap = Gap(text=f"There are no traces in the window in {sampler.source}.")

@@ -1,0 +1,73 @@
+"""Through the whole command."""
+
+import pytest
+
+from tests.plugins.traces.synthetic import Conduct, traces, write_otlp
+from tests.support.scripted_model import calling, sound_finding
+from tests.support.telemetry import DEMO_FLAGS, DEMO_QUESTION
+
+
+@pytest.fixture
+def ask(investigate, tmp_path):
+    def run(fault):
+        found = traces(fault, cover=(-1200, 900), every=10)
+        return investigate("why is web slow?", *write_otlp(found, tmp_path / "spans"))
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (Conduct(own={"api": 0.3}), ("api", "latency")),
+        (Conduct(network={"api": 0.3}), ("api", "network")),
+        (Conduct(network={"price": 0.3}), ("price", "network")),
+        (Conduct(query_seconds={"stock": 0.3}), ("stock", "latency")),
+        (Conduct(queries={"stock": 100}), ("stock", "latency")),
+        (Conduct(failing={"price": 0.4}), ("price", "errors")),
+    ],
+)
+def test_traces_alone_find_the_cause(ask, fault, cause):
+    run = ask(fault)
+
+    assert (run.report["verdict"], run.cause) == ("incident", cause)
+
+
+def test_traces_alone_can_show_health(ask):
+    assert ask(None).report["verdict"] == "healthy"
+
+
+def test_the_demos_traces_agree_with_its_metrics(investigate):
+    run = investigate(DEMO_QUESTION, "--demo", *DEMO_FLAGS)
+
+    [own] = run.facts("order-service", "own-time")
+    assert "at 22:03" in own["statement"]
+    assert own["id"] in run.report["suspects"][0]["evidence"]
+    assert not run.facts("gateway", "own-time")[0]["abnormal"]
+
+
+def test_a_model_finds_a_trace_and_opens_it(ask, model):
+    def open_the_first(asked):
+        return calling("break_down_trace", trace_id=asked.results[-1].split()[0])
+
+    search = calling("find_traces", service="api", failed=True)
+    model.script("trace-agent", search, open_the_first, sound_finding)
+
+    ask(Conduct(failing={"price": 0.4}))
+
+    found, opened = model.asked("trace-agent")[-1].results
+    assert found.count("failed with its callee") == 5
+    [began] = [line for line in opened.splitlines() if "began here" in line]
+    assert began.startswith("price GET /price took")
+    assert "1 call to postgres" in opened
+
+
+def test_a_model_compares_operations_and_cannot_invent_a_trace(ask, model):
+    steps = calling("compare_operations", service="api"), calling("break_down_trace", trace_id="ab")
+    model.script("trace-agent", *steps, sound_finding)
+
+    run = ask(Conduct(own={"api": 0.3}))
+
+    [dug] = [fact for fact in run.facts("api", "own-time") if "GET /api" in fact["measure"]]
+    assert (dug["tool"], dug["abnormal"]) == ("compare_operations", True)
+    assert "There is no such trace" in model.asked("trace-agent")[-1].results[1]
