@@ -117,6 +117,8 @@ class _Board:
             return clue.weight
         if felt := self._felt_as[clue]:
             return clue.weight + min(clue.weight, _CREDIT * max(echo.weight for echo in felt))
+        if signal in LOCALISED:
+            return clue.weight  # `_total` asks whether anyone felt it
         watched = any((caller, signal) in self._measured for caller in self._graph.callers(service))
         return clue.weight * (_UNFELT if watched and service not in self._asked else 1)
 

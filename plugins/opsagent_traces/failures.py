@@ -11,13 +11,21 @@ from opsagent_traces.shifts import share_rise, strongest
 from opsagent_traces.visits import Visit
 
 
-def failures(service: str, visits: Sequence[Visit], facts: Facts, normal: bool) -> list[Evidence]:
-    """With `normal`, also where they did not rise."""
+def error_rate(service: str, visits: Sequence[Visit], facts: Facts) -> list[Evidence]:
+    """Wherever they began."""
+    known = (Reading(v.trace, v.failed, v.operation) for v in visits if v.failed is not None)
+    readings = Readings.of(known)
+    subject = Subject(service, Signal.ERRORS, "error rate in traces", Unit.RATIO)
+    shift = share_rise(readings, facts.scope.window)
+    return [facts.moved(subject, shift)] if shift else facts.steady(subject, readings)
+
+
+def first_failures(service: str, visits: Sequence[Visit], facts: Facts) -> list[Evidence]:
     known = [visit for visit in visits if visit.failed is not None]
     readings = Readings.of(Reading(v.trace, v.began_failing, v.operation) for v in known)
     subject = Subject(service, Signal.ERRORS, "rate of errors that begin in it", Unit.RATIO)
     if not (shift := strongest(readings, partial(share_rise, window=facts.scope.window))):
-        return facts.steady(subject, readings) if normal else []
+        return []
     parts = set(shift.readings.parts)
     failed = [
         visit

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from opsagent.plugin import Call, Evidence, Finding, Gap, Scope, counted
 from opsagent_traces.calls import changed_calls
 from opsagent_traces.facts import Facts
-from opsagent_traces.failures import failures
+from opsagent_traces.failures import error_rate, first_failures
 from opsagent_traces.network import network
 from opsagent_traces.sampling import Sampler
 from opsagent_traces.timing import latency, own_time, peer_time
@@ -15,7 +15,7 @@ from opsagent_traces.visits import Visit, visits_in
 
 
 def overview(sampler: Sampler, vital_signs: bool) -> Finding:
-    """With `vital_signs`, also what metrics would tell better: latency, and normal errors."""
+    """With `vital_signs`, also what metrics would tell better: latency and error rates."""
     if not (traces := sampler.sample()):
         gap = Gap(text=f"There are no traces in the window in {sampler.source}.")
         return Finding(gaps=(gap,), has_data=False)
@@ -47,10 +47,12 @@ def of_service(
 ) -> Iterator[Evidence]:
     yield from own_time(service, visits, facts)
     yield from peer_time(service, visits, facts)
-    yield from failures(service, visits, facts, normal=vital_signs)
+    yield from (failing := first_failures(service, visits, facts))
     yield from changed_calls(service, visits, facts)
     if vital_signs:
         yield from latency(service, visits, facts)
+    if vital_signs and not failing:
+        yield from error_rate(service, visits, facts)
 
 
 def _calls(visits: Sequence[Visit]) -> tuple[Call, ...]:

@@ -37,6 +37,12 @@ def roughly(scores: Floats, first: int) -> Stretch | None:
 
 def exactly(high: Flags, rough: Stretch, first: int) -> Stretch | None:
     """The likeliest ends. It runs on to the last reading unless it clearly ended."""
+    # Twice, as a rough stretch that begins late takes early trouble for the usual.
+    closer = _refined(high, rough, first)
+    return closer and _refined(high, closer, first)
+
+
+def _refined(high: Flags, rough: Stretch, first: int) -> Stretch | None:
     usual, raised = share(high[: rough.start]), share(high[rough.start : rough.stop])
     if raised <= usual:
         return None

@@ -52,7 +52,9 @@ class TraceTools:
     def _compare(self, asked: OfService) -> ToolResult:
         service = self._lead.service(asked.service)
         traces = self._sampler.sample((service,))
-        facts, visits = facts_about(traces, self._sampler), _visits_to(service, traces)
+        if not (visits := self._visits_to(service, traces)):
+            return ToolResult(remarks=["No trace in the window passes through it."])
+        facts, service = facts_about(traces, self._sampler), visits[0].service
         evidence = [fact for fact in of_service(service, visits, facts, False) if fact.abnormal]
         own = Readings.of(Reading(v.trace, v.own, v.operation) for v in visits if v.own is not None)
         for operation in own.parts[:_MOST_OPERATIONS]:
@@ -67,7 +69,7 @@ class TraceTools:
         options = {"failed": "true"} if asked.failed else {}
         traces = self._sampler.read(Wanted(scope.window, (service,), _SEARCHED, options))
         self._found |= {trace.id: trace for trace in traces}
-        visits = [one for one in _visits_to(service, traces) if one.failed or not asked.failed]
+        visits = [one for one in self._visits_to(service, traces) if one.failed or not asked.failed]
         visits.sort(key=lambda visit: -visit.seconds)
         return ToolResult(
             remarks=[
@@ -85,9 +87,12 @@ class TraceTools:
         heading = f"{counted(len(visits), 'request')}, the longest first:"
         return ToolResult(remarks=[heading, *map(_described, visits[:_MOST_VISITS])])
 
-
-def _visits_to(service: str, traces: list[Trace]) -> list[Visit]:
-    return [visit for visit in visits_in(traces) if visit.service == service]
+    def _visits_to(self, service: str, traces: list[Trace]) -> list[Visit]:
+        """Spans may spell its name another way than the run does."""
+        names = sorted({span.service for trace in traces for span in trace.spans})
+        if service not in names:
+            service = next((one for one in names if service in self._lead.names.resolve(one)), "")
+        return [visit for visit in visits_in(traces) if visit.service == service]
 
 
 def _described(visit: Visit) -> str:

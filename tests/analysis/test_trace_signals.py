@@ -58,6 +58,13 @@ def test_a_slow_callee_explains_only_the_wait_for_it(signal, explained):
     assert (score("api", slow, fact("db", "latency", 0.1, 2)) < score("api", slow)) == explained
 
 
+@pytest.mark.parametrize(("during", "verdict"), [(0.015, "inconclusive"), (0.15, "incident")])
+def test_a_delay_that_shows_in_no_latency_has_to_be_large(during, verdict):
+    calm = fact("web", "latency"), fact("api", "latency"), fact("web", "network")
+
+    assert diagnosed(*calm, fact("api", "network", 0.005, during)).verdict == verdict
+
+
 def test_latency_and_own_time_do_not_add_up_to_an_incident():
     found = diagnosed(fact("api", "latency", 0.1, 0.18), fact("api", "own-time", 0.1, 0.18))
 

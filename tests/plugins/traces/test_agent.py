@@ -3,7 +3,7 @@
 import pytest
 
 from tests.plugins.traces.synthetic import Conduct, traces, write_otlp
-from tests.support.scripted_model import calling, sound_finding
+from tests.support.scripted_model import calling, restated, sound_finding
 from tests.support.telemetry import DEMO_FLAGS, DEMO_QUESTION
 
 
@@ -31,6 +31,7 @@ def test_traces_alone_find_the_cause(ask, fault, cause):
     run = ask(fault)
 
     assert (run.report["verdict"], run.cause) == ("incident", cause)
+    assert "looked normal" not in run.report["summary"]
 
 
 def test_traces_alone_can_show_health(ask):
@@ -43,7 +44,8 @@ def test_the_demos_traces_agree_with_its_metrics(investigate):
     [own] = run.facts("order-service", "own-time")
     assert "at 22:03" in own["statement"]
     assert own["id"] in run.report["suspects"][0]["evidence"]
-    assert not run.facts("gateway", "own-time")[0]["abnormal"]
+    moved = [f for f in run.report["evidence"] if f["agent"] == "trace-agent" and f["abnormal"]]
+    assert moved == [own]
 
 
 def test_a_model_finds_a_trace_and_opens_it(ask, model):
@@ -52,6 +54,7 @@ def test_a_model_finds_a_trace_and_opens_it(ask, model):
 
     search = calling("find_traces", service="api", failed=True)
     model.script("trace-agent", search, open_the_first, sound_finding)
+    model.script("summary", lambda asked: {"conclusion": restated(asked)})
 
     ask(Conduct(failing={"price": 0.4}))
 
@@ -65,6 +68,7 @@ def test_a_model_finds_a_trace_and_opens_it(ask, model):
 def test_a_model_compares_operations_and_cannot_invent_a_trace(ask, model):
     steps = calling("compare_operations", service="api"), calling("break_down_trace", trace_id="ab")
     model.script("trace-agent", *steps, sound_finding)
+    model.script("summary", lambda asked: {"conclusion": restated(asked)})
 
     run = ask(Conduct(own={"api": 0.3}))
 
