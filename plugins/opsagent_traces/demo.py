@@ -92,9 +92,7 @@ class _Batch:
         self._serve(spans, n, front, route, callees, ROOT, 0.0)
         trace_id = f"{int(self._ids[n] * 2**53) * 0x9E3779B97F4A7C15 % 2**96:024x}{tick:08x}"
         time = float(tick * _SECONDS_A_TRACE)
-        return Trace.model_construct(
-            time=time, query=f"trace {trace_id}", id=trace_id, spans=tuple(spans), namespaces={}
-        )
+        return Trace.model_construct(time=time, id=trace_id, spans=tuple(spans), namespaces={})
 
     def _serve(
         self,

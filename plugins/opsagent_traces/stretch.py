@@ -62,12 +62,18 @@ def share(flags: Flags) -> float:
 
 
 def beyond_chance(readings: Readings, high: Flags, stretch: Stretch) -> bool:
-    """Fisher's exact test against what came before, stratum by stratum."""
+    """Against what came before, and against that and what came after, in case it was a lull."""
+    bar = math.exp(-_SURPRISING) / len(high)
+    return all(_chance(readings, high, stretch, end) <= bar for end in {stretch.stop, len(high)})
+
+
+def _chance(readings: Readings, high: Flags, stretch: Stretch, end: int) -> float:
+    """Fisher's exact test, stratum by stratum, on the readings up to `end`."""
     log_factorials = np.concatenate([[0.0], np.cumsum(np.log(np.arange(1, len(high) + 1)))])
     chances, excess = np.ones(1), 0
     for members in readings.by_stratum():
-        members = members[members < stretch.stop]
-        inside = members[members >= stretch.start]
+        members = members[members < end]
+        inside = members[(members >= stretch.start) & (members < stretch.stop)]
         highs, outside = int(high[members].sum()), len(members) - len(inside)
         ways = np.arange(max(0, highs - outside), min(highs, len(inside)) + 1)
         cells = (ways, len(inside) - ways, highs - ways, outside - highs + ways)
@@ -75,4 +81,4 @@ def beyond_chance(readings: Readings, high: Flags, stretch: Stretch) -> bool:
         weights = np.exp(logs - logs.max())
         chances = np.convolve(chances, weights / weights.sum())
         excess += int(high[inside].sum() - ways[0])
-    return bool(chances[excess:].sum() <= math.exp(-_SURPRISING) / len(high))
+    return float(chances[excess:].sum())
