@@ -59,9 +59,7 @@ class Facts:
 
     def _fact(self, subject: Subject, shift: Shift, text: str) -> Evidence:
         namespace, examples = self.namespaces.get(subject.service), _examples(shift)
-        query = (
-            f"{self.source}: service={json.dumps(subject.service, ensure_ascii=False)}"
-        )
+        query = f"{self.source}: service={json.dumps(subject.service, ensure_ascii=False)}"
         if found_by := examples[0].trace.query:
             query += f", such as {found_by}"
         return Evidence(

@@ -37,11 +37,13 @@ class Shift:
 
     @property
     def ended(self) -> float | None:
+        """When it was last seen. In a sparse sample, the next reading may come much later."""
         times, stop = self.readings.times, self.stretch.stop
-        return float(times[stop]) if stop < len(times) else None
+        return float(times[stop - 1]) if stop < len(times) else None
 
     def stretch_in(self, other: Readings) -> Stretch:
-        return Stretch(other.position(self.onset), other.position(self.ended or math.inf))
+        after = math.nextafter(self.ended or math.inf, math.inf)
+        return Stretch(other.position(self.onset), other.position(after))
 
 
 class Comparison:
