@@ -10,6 +10,7 @@ ROLES = {
     "You are the log": "log-agent",
     "You are the metrics": "metric-agent",
     "You are the change": "change-agent",
+    "You are the trace": "trace-agent",
     "You sum up": "summary",
 }
 
