@@ -51,7 +51,8 @@ def run_opsagent(arguments: Sequence[str]) -> Run:
 
 def compile_opsagent() -> None:
     # An installed wheel is compiled; an editable install may not be.
-    compileall.compile_dir(ROOT / "opsagent", quiet=1)
+    for folder in ("opsagent", "plugins"):
+        compileall.compile_dir(ROOT / folder, quiet=1)
 
 
 def succeeded(run: Run, name: str) -> Run:

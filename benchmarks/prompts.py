@@ -15,13 +15,14 @@ from opsagent.sources.masking import Masker
 from opsagent.supervisor.scope import Request
 
 QUESTION = "why was order-service slow last night at 22:00?"
-ROLES = {"You plan": "planner", "You are the log": "log-agent", "You are the met": "metric-agent"}
+WORKERS = ("log", "metric", "change", "trace")
+ROLES = {"You plan": "planner"} | {f"You are the {name}": f"{name}-agent" for name in WORKERS}
 
 
 def answer(role: str, request: Json) -> Json:
     """A model that needs no follow-up. Each worker restates its first five facts."""
     if role == "planner":
-        agents = ("log-agent", "metric-agent")
+        agents = [f"{name}-agent" for name in WORKERS]
         task = "Find what changed in order-service and in what it calls around 22:00."
         return {"tasks": [{"id": name, "agent": name, "instruction": task} for name in agents]}
     lines = request["messages"][1]["content"].partition("Evidence:\n")[2].splitlines()
@@ -63,7 +64,7 @@ def main() -> None:
     samples = [[one.service, one.measure, one.values.round(3).tolist()] for one in series]
     raw = [samples, [line.text for line in sources.logs.lines(span)]]
     rows = requests | {
-        "all four requests": list(requests.values()),
+        "all requests": list(requests.values()),
         "one agent, all prompts, tools and digests": one_agent,
         "one agent, with the raw data too": [one_agent, raw],
     }

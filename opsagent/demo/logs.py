@@ -1,16 +1,10 @@
-"""The shop's log lines, in Spring Boot's layout."""
+"""What the shop's services log."""
 
-import math
-import random
-import time
 from collections.abc import Iterator
-from functools import lru_cache
 
-import numpy as np
-
-from opsagent.demo.world import SERVICES, STARVED, TIMEOUTS_PER_MINUTE, Service, World
-from opsagent.domain.logs import LogLine
-from opsagent.domain.time import MINUTE, Span
+from opsagent.demo.journal import Journal, Statement
+from opsagent.demo.world import SERVICES, STARVED, TIMEOUTS_PER_MINUTE, World
+from opsagent.domain.time import Span
 
 _POOL_TIMEOUT = (
     "HikariPool-1 - Connection is not available, request timed out after {wait}ms\n"
@@ -24,42 +18,23 @@ _UPSTREAM = f"Upstream {STARVED} answered 503 for POST /orders/{{id}} after {{wa
 _CACHE_MISS = "Price cache miss for product {id}, reading from the database"
 
 
-def lines(world: World, span: Span) -> Iterator[LogLine]:
-    first, last = ((t - world.fault_start) / MINUTE for t in (span.start, span.end))
-    for minute in range(math.floor(first), math.ceil(last)):
-        yield from (line for line in _minute(world, minute) if line.time < span.end)
+def journal(world: World, kept: Span) -> Journal:
+    return Journal("demo logs", list(_statements(world)), kept, world.uniform)
 
 
-@lru_cache(maxsize=512)
-def _minute(world: World, minute: int) -> list[LogLine]:
-    chance = random.Random(f"{world.seed}/{minute}")
-    start = world.fault_start + minute * MINUTE
-    moment = np.array([start])
-    busyness, starved = float(world.busyness(moment)[0]), bool(world.starved(moment)[0])
-    stamp = time.strftime("%Y-%m-%dT%H:%M", time.gmtime(start))
-    written = []
+def _statements(world: World) -> Iterator[Statement]:
+    def usual(service: str, rate: float, level: str, logger: str, message: str) -> Statement:
+        return Statement(service, level, logger, message, lambda t: rate * world.busyness(t))
+
+    def starving(service: str, rate: float, level: str, logger: str, message: str) -> Statement:
+        return Statement(service, level, logger, message, lambda t: rate * world.starved(t))
+
     for service in SERVICES:
-        for per_minute, level, logger, message in _statements(service, busyness, starved):
-            for _ in range(round(chance.gauss(per_minute, math.sqrt(per_minute) / 2))):
-                second, number = chance.random() * 59.9, chance.getrandbits(20)
-                text = message.format(id=number, wait=1500 + number % 9, took=3 + number % 90)
-                header = (
-                    f"{stamp}:{second:06.3f}Z {level:>5} 1 --- [exec-{number % 40}] {logger} : "
-                )
-                written.append(LogLine(round(start + second, 3), service.name, header + text))
-    return sorted(written)
-
-
-def _statements(
-    service: Service, busyness: float, starved: bool
-) -> Iterator[tuple[float, str, str, str]]:
-    """Lines a minute, level, logger and message."""
-    yield 6 * busyness, "INFO", "shop.AccessLog", f"GET {service.route}/{{id}} 200 in {{took}}ms"
-    if service.name == "notification-service":
-        yield 4 * busyness, "ERROR", "shop.mail.Sender", _BOUNCE
-    if service.name == "catalog-service":
-        yield 2 * busyness, "WARN", "shop.catalog.Prices", _CACHE_MISS
-    if starved and service.name == STARVED:
-        yield TIMEOUTS_PER_MINUTE, "ERROR", "o.h.e.jdbc.spi.SqlExceptionHelper", _POOL_TIMEOUT
-    if starved and STARVED in service.calls:
-        yield 12, "WARN", "shop.gateway.Proxy", _UPSTREAM
+        served = f"GET {service.route}/{{id}} 200 in {{took}}ms"
+        yield usual(service.name, 6, "INFO", "shop.AccessLog", served)
+        if STARVED in service.calls:
+            yield starving(service.name, 12, "WARN", "shop.gateway.Proxy", _UPSTREAM)
+    yield usual("notification-service", 4, "ERROR", "shop.mail.Sender", _BOUNCE)
+    yield usual("catalog-service", 2, "WARN", "shop.catalog.Prices", _CACHE_MISS)
+    logger = "o.h.e.jdbc.spi.SqlExceptionHelper"
+    yield starving(STARVED, TIMEOUTS_PER_MINUTE, "ERROR", logger, _POOL_TIMEOUT)

@@ -10,11 +10,9 @@ import numpy as np
 from opsagent.demo import logs, metrics
 from opsagent.demo.simulation import Simulation
 from opsagent.demo.world import CALLS, FAULT_HOUR, FAULT_MINUTE, SERVICES, World
-from opsagent.domain.logs import LogLine
 from opsagent.domain.time import DAY, MINUTE, Span, round_step
 from opsagent.sources.feeds import Feeds
 from opsagent.sources.protocols import Sources
-from opsagent.sources.scan import ScannedLogs
 from opsagent.sources.table import MOST_POINTS, Column, TableMetrics
 
 SCRAPE_SECONDS = 15
@@ -46,12 +44,9 @@ def open_shop(
         times = step * np.arange(math.ceil(span.start / step), span.end // step + 1, dtype=float)
         return metrics.columns(world, times) if len(times) else iter(())
 
-    def lines(span: Span) -> Iterator[LogLine]:
-        return logs.lines(world, span.within(kept))
-
     return Sources(
         metrics=TableMetrics("demo metrics", columns, services),
-        logs=ScannedLogs("demo logs", lines, services),
+        logs=logs.journal(world, kept),
         feeds=feeds(Simulation(world, kept)),
         calls=CALLS,
         simulated=True,

@@ -1,13 +1,10 @@
-"""Answers the log protocol by reading through lines, in memory that does not grow with them."""
+"""The log protocol for lines that no server holds."""
 
 import json
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from operator import attrgetter
+from collections.abc import Sequence
 
-from opsagent.analysis.logs.filtering import passes
 from opsagent.domain.context import Context
 from opsagent.domain.logs import LineCounts, LineFilter, LineKind, LineRequest, LogLine
 from opsagent.domain.time import Span
@@ -56,67 +53,9 @@ class LocalLogs(ABC):
     ) -> list[list[LogLine]]: ...
 
 
-@dataclass(frozen=True)
-class ScannedLogs(LocalLogs):
-    name: str
-    # In any order: at least the lines in the span.
-    lines: Callable[[Span], Iterable[LogLine]]
-    known_services: Callable[[Span], set[str]]
-
-    def services(self, span: Span, context: Context) -> set[str]:
-        return self.known_services(span)
-
-    def _tallies(
-        self, span: Span, step: int, filters: Sequence[LineFilter], context: Context
-    ) -> list[Tally]:
-        tallies: list[Tally] = [defaultdict(Counter) for _ in filters]
-        paired = list(zip(filters, tallies, strict=True))
-        for line in self._scan(span, context):
-            for line_filter, tally in paired:
-                if passes(line, line_filter):
-                    tally[line.service][int(line.time // step) * step] += 1
-        return tallies
-
-    def _earliest(
-        self, whole: Span, requests: Sequence[LineRequest], context: Context
-    ) -> list[list[LogLine]]:
-        collectors = [_Earliest(request) for request in requests]
-        for line in self._scan(whole, context):
-            for collector in collectors:
-                if collector.start <= line.time < collector.end:
-                    collector.offer(line)
-        return [collector.trimmed() for collector in collectors]
-
-    def _scan(self, span: Span, context: Context) -> Iterator[LogLine]:
-        for index, line in enumerate(self.lines(span)):
-            if not index % 4096:
-                context.deadline.check()
-            if span.start <= line.time < span.end:
-                yield line
-
-
 def _described(line_filter: LineFilter) -> str:
     kind = "" if line_filter.kind is LineKind.ALL else f"{line_filter.kind} "
     terms = [("service", name) for name in line_filter.services]
     terms += [("contains", text) for text in line_filter.contains]
     where = "".join(f" {key}={json.dumps(text, ensure_ascii=False)}" for key, text in terms)
     return f"{kind}lines{where}"
-
-
-class _Earliest:
-    def __init__(self, request: LineRequest) -> None:
-        self.start, self.end = request.span.start, request.span.end
-        self._request = request
-        self._lines: list[LogLine] = []
-
-    def offer(self, line: LogLine) -> None:
-        if passes(line, self._request.filter):
-            self._lines.append(line)
-            if len(self._lines) % self._request.limit == 0:
-                # Nothing later than the last line kept can be among the earliest.
-                self.end = self.trimmed()[-1].time
-
-    def trimmed(self) -> list[LogLine]:
-        self._lines.sort(key=attrgetter("time"))
-        del self._lines[self._request.limit :]
-        return self._lines

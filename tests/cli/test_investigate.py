@@ -74,7 +74,8 @@ def test_a_dry_run_shows_scope_and_plan_with_aliases_from_settings(investigate, 
         ("log-agent", [], "planned"),
         ("metric-agent", [], "planned"),
         ("change-agent", [], "planned"),
-        ("report-agent", ["task-1", "task-2", "task-3"], "planned"),
+        ("trace-agent", [], "planned"),
+        ("report-agent", ["task-1", "task-2", "task-3", "task-4"], "planned"),
     ]
 
 

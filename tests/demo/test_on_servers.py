@@ -35,7 +35,7 @@ def shop_loki(request, tmp_path_factory):
             yield url
         return
     with servers.loki(tmp_path_factory.mktemp("loki")) as real:
-        servers.push(real, [*logs.lines(WORLD, EVENING), *logs.lines(WORLD, NIGHT)])
+        servers.push(real, [ln for s in (EVENING, NIGHT) for ln in logs.journal(WORLD, s).lines(s)])
         if request.config.getoption("--record-loki"):
             with stand_ins.recording(real, RECORDING) as url:
                 yield url

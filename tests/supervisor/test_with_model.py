@@ -59,7 +59,7 @@ def test_the_report_marks_the_models_words_and_counts_its_cost(investigate, mode
 
     text = " ".join(out.split())
     assert "Alert on pool use. " + ("[model: E3]" if view == "terminal" else "(model: E3)") in text
-    assert "5 calls to scripted, 550 tokens · 1 sentence of it left out" in text
+    assert "6 calls to scripted, 660 tokens · 1 sentence of it left out" in text
     assert "skills: connection-pools" in text
     assert view != "terminal" or len(out.splitlines()) < 40
 
@@ -180,7 +180,7 @@ def test_three_calls_in_a_row_with_the_workers_side_by_side_under_20_kb(investig
     first, *workers, last = (asked.role for asked in model.requests)
     assert (first, sorted(workers), last) == (
         "planner",
-        ["change-agent", "log-agent", "metric-agent"],
+        ["change-agent", "log-agent", "metric-agent", "trace-agent"],
         "summary",
     )
     assert sum(len(asked.raw) for asked in model.requests) < 20_000
@@ -197,11 +197,11 @@ def test_the_audit_log_has_every_step_under_one_trace_id(investigate, model, hom
     assert {event["trace_id"] for event in events} == {report["trace_id"]}
     assert (events[0]["event"], events[-1]["event"]) == ("run_started", "run_ended")
     assert len(of["planned"][0]["raw"]["tasks"]) + 1 == len(of["planned"][0]["validated"]["tasks"])
-    assert len(of["task_started"]) == len(of["task_ended"]) == 3
+    assert len(of["task_started"]) == len(of["task_ended"]) == 4
     assert len(of["queried"]) == report["usage"]["queries"]
     assert "error lines rose" in of["tool_called"][0]["output"]
     assert of["sentence_dropped"][0]["reason"] == "500 is not in the evidence"
-    assert len(of["model_called"]) == 6
+    assert len(of["model_called"]) == 7
     for call in of["model_called"]:
         assert all(
             call[key] for key in ("input", "output", "seconds", "prompt_version", "prompt_tokens")

@@ -15,7 +15,7 @@ from opsagent.sources.files.dates import Dates
 from opsagent.sources.files.logs import spool
 from opsagent.sources.files.logs.batches import Batches
 from opsagent.sources.files.metrics.numbers import Numbers
-from opsagent.sources.scan import ScannedLogs
+from tests.support.scanned_logs import ScannedLogs
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 NOON = 1770724800
@@ -57,7 +57,7 @@ def test_the_spool_answers_as_a_plain_scan_does(opened, lines, word):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(spool, "_CHUNK_BYTES", 300)
         spooled = opened({"x.jsonl": "\n".join(map(json.dumps, records))}).sources.logs
-    scanned = ScannedLogs("x", lambda span: lines, lambda span: set())
+    scanned = ScannedLogs("x", lines)
     filters = [*map(LineFilter, LineKind), LineFilter(services=("a",), contains=(word,))]
     span, context = Span(NOON, NOON + 8), MagicMock()
     requests = [LineRequest(span, one, 3) for one in filters]

@@ -11,7 +11,7 @@ from opsagent.sources.recording import translation
 from opsagent.sources.recording.archive import Archive
 from opsagent.sources.recording.format import Answer
 from opsagent.sources.recording.logs import RecordedLogs
-from opsagent.sources.scan import ScannedLogs
+from tests.support.scanned_logs import ScannedLogs
 
 HOUR = Span(0, 3600)
 ALL, ERRORS = LineFilter(), LineFilter(LineKind.ERROR)
@@ -20,7 +20,7 @@ LINES = [
     *(LogLine(t + 0.5, "api", f"ERROR lock wait {t}") for t in range(1800, 3600, 2)),
     *(LogLine(t + 0.7, "db", f"ERROR disk full {t}") for t in range(900, 3600, 70)),
 ]
-SOURCE = ScannedLogs("logs", lambda span: LINES, lambda span: {"api", "db"})
+SOURCE = ScannedLogs("logs", LINES)
 
 
 def errors_of(*services, containing=()):

@@ -1,0 +1,28 @@
+"""The log protocol answered in the plainest way, for other sources to be compared with."""
+
+from collections import Counter, defaultdict
+
+from opsagent.analysis.logs.filtering import passes
+from opsagent.sources.scan import LocalLogs
+
+
+class ScannedLogs(LocalLogs):
+    def __init__(self, name, lines):
+        self.name, self._lines = name, sorted(lines, key=lambda line: line.time)
+
+    def services(self, span, context):
+        return {line.service for line in self._lines}
+
+    def _passing(self, span, line_filter):
+        inside = (line for line in self._lines if span.start <= line.time < span.end)
+        return [line for line in inside if passes(line, line_filter)]
+
+    def _tallies(self, span, step, filters, context):
+        tallies = [defaultdict(Counter) for _ in filters]
+        for line_filter, tally in zip(filters, tallies, strict=True):
+            for line in self._passing(span, line_filter):
+                tally[line.service][int(line.time // step) * step] += 1
+        return tallies
+
+    def _earliest(self, whole, requests, context):
+        return [self._passing(one.span, one.filter)[: one.limit] for one in requests]
