@@ -15,7 +15,7 @@ _ABSENT, _USUAL = 0.05, 0.5
 # What a count that goes from 0 to 1 scores on the log scale. A share would score far more.
 _ONE_CALL = 7.0
 # Requests of one shape come in streaks, as from one user or one job. A change has to outlast them.
-_LEAST_REQUESTS, _LEAST_SECONDS_IF_OVER = 15, 300
+_LEAST_REQUESTS, _LEAST_SECONDS = 15, 300
 _MOST_FACTS = 3  # one early return removes many calls
 
 
@@ -62,8 +62,9 @@ def _targets(visit: Visit) -> list[str]:
 
 def _outlasts_streaks(shift: Shift) -> bool:
     start, stop = shift.stretch
-    brief = shift.ended and shift.ended - shift.onset < _LEAST_SECONDS_IF_OVER
-    return min(start, stop - start) >= _LEAST_REQUESTS and not brief
+    lasted = shift.readings.times[stop - 1] - shift.onset >= _LEAST_SECONDS
+    goes_on = not shift.ended and stop - start >= _LEAST_REQUESTS
+    return start >= _LEAST_REQUESTS and bool(lasted or goes_on)
 
 
 def _turn(counts: Readings, facts: Facts, made: bool) -> Shift | None:

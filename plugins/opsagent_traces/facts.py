@@ -11,7 +11,7 @@ import numpy as np
 
 from opsagent.plugin import Curve, Evidence, Scope, Signal, Unit, quantity
 from opsagent_traces.readings import Reading, Readings, quantile
-from opsagent_traces.shifts import MEDIAN, Comparison, Shift, usual_stretch
+from opsagent_traces.shifts import MEDIAN, Comparison, Shift, late_rise, usual_stretch
 
 _CURVE_POINTS, _EXAMPLES = 48, 3
 
@@ -40,8 +40,18 @@ class Facts:
         fact = self._fact(subject, shift, f"{text}, {where}" if where else text)
         return fact.model_copy(update=update)
 
+    def doubted(self, subject: Subject, readings: Readings) -> list[Evidence]:
+        """For readings in which no shift was proven."""
+        if not (shift := late_rise(readings, self.scope.window)):
+            return []
+        few = f"in the last {len(readings) - shift.stretch.start} sampled, too few to be sure"
+        return [self.moved(subject, shift, few).model_copy(update={"tentative": True})]
+
     def steady(self, subject: Subject, readings: Readings) -> list[Evidence]:
         """Nothing where the readings are too few to show a change, or to rule one out."""
+        if doubts := self.doubted(subject, readings):
+            # Every caller shares these two. The doubt is raised where the trouble begins.
+            return [] if subject.signal in (Signal.LATENCY, Signal.ERRORS) else doubts
         if not (stretch := usual_stretch(readings, self.scope.window)):
             return []
         if subject.unit is Unit.RATIO:
@@ -60,7 +70,7 @@ class Facts:
     def _fact(self, subject: Subject, shift: Shift, text: str) -> Evidence:
         namespace, examples = self.namespaces.get(subject.service), _examples(shift)
         query = f"{self.source}: service={json.dumps(subject.service, ensure_ascii=False)}"
-        if found_by := examples[0].trace.query:
+        if (found_by := examples[0].trace.query) and found_by != self.source:
             query += f", such as {found_by}"
         return Evidence(
             service=subject.service,

@@ -3,15 +3,18 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from opsagent.plugin import Call, Evidence, Finding, Gap, Scope, counted
+from opsagent.plugin import Call, Evidence, Finding, Gap, Scope, counted, listed
 from opsagent_traces.calls import changed_calls
 from opsagent_traces.facts import Facts
-from opsagent_traces.failures import error_rate, first_failures
+from opsagent_traces.failures import error_rate, first_failures, unanswered_calls
 from opsagent_traces.network import network
 from opsagent_traces.sampling import Sampler
 from opsagent_traces.timing import latency, own_time, peer_time
 from opsagent_traces.trace import Trace
 from opsagent_traces.visits import Visit, visits_in
+
+# A service fell silent where, at its earlier share of the traces, this many would have shown it.
+_MISSED_TRACES, _SILENT_SECONDS = 10, 300
 
 
 def overview(sampler: Sampler, vital_signs: bool) -> Finding:
@@ -23,12 +26,17 @@ def overview(sampler: Sampler, vital_signs: bool) -> Finding:
     by_service = defaultdict(list)
     for visit in visits:
         by_service[visit.service].append(visit)
-    evidence = list(network(visits, facts))
+    evidence = [*network(visits, facts), *unanswered_calls(visits, facts)]
     for service, own in sorted(by_service.items()):
         sampler.context.deadline.check()
         evidence += of_service(service, own, facts, vital_signs)
     evidence.sort(key=lambda fact: (-fact.strength, fact.service))
-    gaps = _gaps(traces, sampler.scope, bool(evidence))
+    gaps = list(_gaps(traces, sampler.scope, bool(evidence)))
+    if silent := [name for name, own in sorted(by_service.items()) if _fell_silent(own, traces)]:
+        evidence = [fact for fact in evidence if fact.abnormal or fact.service not in silent]
+        clock = sampler.scope.clock
+        since = [f"{name} after {clock(by_service[name][-1].trace.time)}" for name in silent]
+        gaps.append(Gap(text=f"The sampled traces have no spans of {listed(since)}."))
     return Finding(evidence=tuple(evidence), calls=_calls(visits), gaps=tuple(gaps))
 
 
@@ -53,6 +61,14 @@ def of_service(
         yield from latency(service, visits, facts)
     if vital_signs and not failing:
         yield from error_rate(service, visits, facts)
+
+
+def _fell_silent(visits: Sequence[Visit], traces: Sequence[Trace]) -> bool:
+    """Its earlier requests then do not show that it is well."""
+    last = visits[-1].trace.time
+    later = sum(trace.time > last for trace in traces)
+    share = len({visit.trace.id for visit in visits}) / (len(traces) - later)
+    return later * share >= _MISSED_TRACES and traces[-1].time - last >= _SILENT_SECONDS
 
 
 def _calls(visits: Sequence[Visit]) -> tuple[Call, ...]:

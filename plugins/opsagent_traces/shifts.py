@@ -8,7 +8,15 @@ import numpy as np
 
 from opsagent.plugin import Span
 from opsagent_traces.readings import Flags, Floats, Readings, quantile
-from opsagent_traces.stretch import LEAST_BEFORE, Stretch, beyond_chance, exactly, roughly, share
+from opsagent_traces.stretch import (
+    LEAST_BEFORE,
+    LEAST_DURING,
+    Stretch,
+    beyond_chance,
+    exactly,
+    roughly,
+    share,
+)
 
 # As for metrics: levels are log(value + floor), no baseline is steadier than ±10%, four such
 # spreads make a shift, and it has to last.
@@ -20,6 +28,9 @@ _ENOUGH_TRACES = 20
 # One slow replica of several moves the tail alone. It takes this many readings to show a tail.
 MEDIAN, _TAIL, _ENOUGH_FOR_TAIL = 0.5, 0.9, 40
 _MOST_BATCHES, _LEAST_BATCH = 12, 10
+# Enough to withhold "healthy", and too little for an incident.
+_DOUBTFUL = 8.0
+_FEW_READINGS = 50  # among more, three high ones can pass the test against chance
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,6 +130,19 @@ def share_rise(readings: Readings, window: Span) -> Shift | None:
     if not (strength := _strength(rise / _LEAST_SPREAD, readings, stretch, high, window)):
         return None
     return Shift(readings, stretch, float(before.mean()), float(during.mean()), strength)
+
+
+def late_rise(readings: Readings, window: Span) -> Shift | None:
+    """The last few readings are all over twice any earlier one: too few to prove, or to ignore."""
+    if (count := len(readings)) > _FEW_READINGS:
+        return None
+    first = max(readings.position(window.start), _LEAST_BATCH, count - _LEAST_BATCH)
+    for start in range(first, count - LEAST_DURING + 1):
+        found = Comparison(readings, Stretch(start, count))
+        enough = len(found.during) == count - start and len(found.before) >= _LEAST_BATCH
+        if enough and found.during.min() > found.before.max() + math.log(2):
+            return found.shift(_DOUBTFUL)
+    return None
 
 
 def strongest(readings: Readings, find: Callable[[Readings], Shift | None]) -> Shift | None:

@@ -30,6 +30,7 @@ _SEARCHED, _MOST_TRACES, _MOST_VISITS, _MOST_OPERATIONS = 40, 5, 12, 6
 
 class Search(OfService):
     failed: bool = Field(default=False, description="only requests that failed in this service")
+    slower_than: float = Field(default=0, ge=0, le=86_400, description="in seconds")
 
 
 class OfTrace(BaseModel):
@@ -67,9 +68,12 @@ class TraceTools:
         """Remarks alone: traces that were picked for being bad show no rate."""
         service, scope = self._lead.service(asked.service), self._lead.scope
         options = {"failed": "true"} if asked.failed else {}
+        if asked.slower_than:
+            options["slower_than"] = str(asked.slower_than)
         traces = self._sampler.read(Wanted(scope.window, (service,), _SEARCHED, options))
         self._found |= {trace.id: trace for trace in traces}
         visits = [one for one in self._visits_to(service, traces) if one.failed or not asked.failed]
+        visits = [one for one in visits if one.seconds >= asked.slower_than]
         visits.sort(key=lambda visit: -visit.seconds)
         return ToolResult(
             remarks=[

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
+from opsagent_traces.clients import Clients
 from opsagent_traces.trace import MISSING, SpanKind, Trace, TraceSpan
 
 _ENTRIES = (SpanKind.SERVER, SpanKind.CONSUMER)
@@ -20,7 +21,6 @@ _ID_IN_PATH = re.compile(r"(?<=/)(\d+|(?=[^/]*\d)[0-9a-fA-F-]{16,})(?=[/?]|$)")
 _ROUNDING_SECONDS = 0.001
 
 Interval = tuple[float, float]
-Clients = frozenset[tuple[str, str]]  # service and operation
 
 
 class Hop(NamedTuple):
@@ -30,6 +30,8 @@ class Hop(NamedTuple):
     operation: str
     gap: float | None  # the caller's span less the callee's; None where they do not pair up
     failed: bool
+    answered: bool = True  # false where the callee has no span for it
+    given_up: bool = False  # it failed for the caller alone, as on a timeout
 
 
 class PeerCall(NamedTuple):
@@ -59,14 +61,7 @@ class Visit:
 
 
 def visits_in(traces: Sequence[Trace]) -> list[Visit]:
-    # What calls a service in one trace is a call in another too, though the callee's span is lost.
-    clients = frozenset(
-        (above.service, above.operation)
-        for trace in traces
-        for span in trace.spans
-        if span.parent >= 0 and not (above := trace.spans[span.parent]).kind
-        if above.service != span.service
-    )
+    clients = Clients(traces)
     return [visit for trace in traces for visit in _Tree(trace, clients).visits()]
 
 
@@ -118,8 +113,11 @@ class _Tree:
         if not callees:
             if self._inner[n] or not self._is_outbound(span, is_entry):
                 return []
-            operation = _without_ids(span.operation)
-            visit.peer_calls.append(PeerCall(span.peer, operation, span.seconds, bool(span.failed)))
+            operation, failed = _without_ids(span.operation), bool(span.failed)
+            if callee := self._clients.callee_of(span):
+                visit.hops.append(Hop(callee, operation, None, failed, answered=False))
+            else:
+                visit.peer_calls.append(PeerCall(span.peer, operation, span.seconds, failed))
             return [whole_span]
         alone = len(callees) == 1 and not self._inner[n]
         is_client = span.kind in _OUTBOUND or (alone and not span.kind and not is_entry)
@@ -129,13 +127,15 @@ class _Tree:
         gap = _gap(span, awaited[0]) if is_client and alone and awaited else None
         for one in callees:
             failed = bool(one.failed and awaited)
-            visit.hops.append(Hop(one.service, _without_ids(one.operation), gap, failed))
+            given_up = bool(is_client and span.failed and not failed)
+            operation = _without_ids(one.operation)
+            visit.hops.append(Hop(one.service, operation, gap, failed, given_up=given_up))
         return [whole_span] if is_client else _placed(awaited, span)
 
     def _is_outbound(self, span: TraceSpan, is_entry: bool) -> bool:
         if span.kind or is_entry:
             return span.kind in _OUTBOUND
-        known = (span.service, span.operation) in self._clients
+        known = self._clients.calls_out(span)
         return bool(known or span.peer or _CLIENT_NAME.match(span.operation))
 
     def _may_have_lost_spans(self, entry: int) -> bool:

@@ -65,6 +65,17 @@ def test_a_model_finds_a_trace_and_opens_it(ask, model):
     assert "1 call to postgres" in opened
 
 
+def test_a_model_can_ask_for_slow_requests_alone(ask, model):
+    searches = [calling("find_traces", service="api", slower_than=n) for n in (1, 100)]
+    model.script("trace-agent", *searches, sound_finding)
+    model.script("summary", lambda asked: {"conclusion": restated(asked)})
+
+    ask(lambda chance: Conduct(own={"api": 5} if chance.random() < 0.3 else {}))
+
+    slow, none = model.asked("trace-agent")[-1].results
+    assert (slow.count("api GET /api took"), none.count("took")) == (5, 0)
+
+
 def test_a_model_compares_operations_and_cannot_invent_a_trace(ask, model):
     steps = calling("compare_operations", service="api"), calling("break_down_trace", trace_id="ab")
     model.script("trace-agent", *steps, sound_finding)

@@ -1,0 +1,83 @@
+"""Services that leave no spans, and samples with few traces."""
+
+import pytest
+
+from opsagent.plugin import Call
+from opsagent_traces.trace import ROOT, SpanKind, Trace, TraceSpan
+from tests.plugins.traces.synthetic import ONSET, Conduct, abnormal, sweep, traces, write_otlp
+
+
+def web_calling_stock(failed, answers, peer="stock.shop.svc"):
+    """As the arguments say from the onset, and well before it."""
+    found = []
+    for second in range(-1200, 900, 10):
+        bad = failed and second >= 0
+        spans = [
+            TraceSpan("web", "GET /", ROOT, 0, 0.03, bad, SpanKind.SERVER),
+            TraceSpan("web", "GET", 0, 0.005, 0.02, bad, SpanKind.CLIENT, peer),
+        ]
+        if answers or second < 0:
+            spans.append(TraceSpan("stock", "GET /stock", 1, 0.006, 0.018, False, SpanKind.SERVER))
+        found.append(Trace(time=ONSET + second, id=f"{second + 10**6:032x}", spans=spans))
+    return found
+
+
+def test_a_service_that_is_down_is_blamed_and_not_its_caller(investigate, tmp_path):
+    found = web_calling_stock(failed=True, answers=False)
+
+    run = investigate("why does web fail?", *write_otlp(found, tmp_path / "spans"))
+
+    assert (run.report["verdict"], run.cause) == ("incident", ("stock", "errors"))
+    [fact] = run.facts("stock", "errors")
+    assert fact["statement"].startswith("rate of unanswered calls rose from 0% to 100%")
+    assert fact["query"] == 'traces.jsonl: service="stock"'
+
+
+def test_a_service_that_stops_sending_spans_is_still_called_and_is_not_called_normal():
+    finding = sweep(web_calling_stock(failed=False, answers=False), metrics=False)
+
+    assert not abnormal(finding)
+    assert finding.calls == (Call("web", "stock"),)
+    assert {fact.service for fact in finding.evidence} == {"web"}
+    assert "no spans of stock after 11:59" in finding.gaps[-1].text
+
+
+@pytest.mark.parametrize(
+    ("answers", "peer", "call"), [(True, "stock.shop.svc", "to stock"), (False, "", "named GET")]
+)
+def test_a_call_that_fails_for_the_caller_alone_is_named(answers, peer, call):
+    moved = abnormal(sweep(web_calling_stock(True, answers, peer)))
+
+    assert moved["web", "errors"].statement.endswith(f"mostly on a failed call {call}")
+    assert ("stock", "errors") not in moved
+
+
+@pytest.mark.parametrize("fault", [Conduct(own={"stock": 0.5}), Conduct(failing={"stock": 1})])
+def test_three_bad_requests_of_a_quiet_system_are_a_doubt(investigate, tmp_path, fault):
+    found = traces(fault, cover=(-1800, 270), every=90)
+
+    run = investigate("what is wrong?", *write_otlp(found, tmp_path / "spans"))
+
+    assert (run.report["verdict"], run.cause[0]) == ("inconclusive", "stock")
+    [doubt] = [fact for fact in run.report["evidence"] if fact["abnormal"]]
+    assert doubt["statement"].endswith("in the last 3 sampled, too few to be sure")
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_quiet_and_noisy_system_raises_no_doubt(seed):
+    usual = Conduct(failing={"price": 0.05})
+    found = traces(usual=usual, cover=(-1800, 270), every=90, seed=seed, noise=1.0, stalls=0.1)
+
+    assert not abnormal(sweep(found, metrics=False))
+
+
+def test_n_plus_one_shows_in_a_sparse_sample_once_it_has_lasted():
+    found = traces(Conduct(queries={"stock": 25}), cover=(-4500, 600), every=60)
+
+    assert "multiplied from 1 to 25" in abnormal(sweep(found))["stock", "calls"].statement
+
+
+def test_a_brief_streak_of_other_calls_is_no_change():
+    found = traces(Conduct(queries={"stock": 25}), cover=(-900, 60), every=6)
+
+    assert not abnormal(sweep(found))
