@@ -20,6 +20,7 @@ class Change(Model):
     version: str | None = None  # what it brought: a version, a tag, a number of replicas
     previous: str | None = None
     commit: str | None = None
+    remedy: bool = False  # a rollback or a hotfix, by its own account
 
     @property
     def name(self) -> str:

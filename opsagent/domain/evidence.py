@@ -50,6 +50,8 @@ class Evidence(Model):
     # How many of the baseline's own spreads it moved by, on a log scale.
     strength: float = 0.0
     onset: Instant | None = None
+    # Seconds by which sampling may have dated trouble too early, or a change too late.
+    blur: float = Field(default=0.0, ge=0)
     ended: Instant | None = None
     routine: bool = False  # it moved, but just as it did a day earlier
     tentative: bool = False  # enough for a doubt, never for an incident
