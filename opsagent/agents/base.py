@@ -12,6 +12,7 @@ from opsagent.agents.worker import Assignment, Lead, Tool
 from opsagent.domain.checkup import Check
 from opsagent.domain.context import Context
 from opsagent.domain.evidence import Finding
+from opsagent.domain.place import Place
 from opsagent.domain.scope import Scope
 from opsagent.settings import ServerSettings
 from opsagent.sources.feeds import Feed, Record
@@ -44,6 +45,12 @@ class Host(_Configured):
     logs: LogSource | None = None
     promql: PromqlSource | None = None
     feeds: Sequence[Feed[Any]] = ()  # the agent's own
+    places: Callable[[], Mapping[str, Place]] = field(default=dict, repr=False)
+
+    def namespace_of(self, service: str) -> str | None:
+        """Of a service under the run's name for it; None where no source says."""
+        place = self.places().get(service)
+        return place.labels.get("namespace") if place else None
 
 
 @dataclass(frozen=True)

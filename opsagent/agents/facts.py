@@ -39,6 +39,8 @@ def fact(series: Series, shift: Shift, scope: Scope, *, routine: bool = False) -
         tentative=shift.tentative,
         strength=round(shift.strength, 1),
         onset=shift.span.start if shift.span else None,
+        # A rate looks back, so it shows trouble late and never early.
+        blur=series.step if shift.span and series.smear == 1 else 0.0,
         ended=shift.ended,
         query=series.query,
         curve=_curve(series, scope),

@@ -34,7 +34,7 @@ _KIND_WITHOUT_A_CAUSE = {
 def diagnose(
     evidence: Sequence[Evidence], graph: CallGraph, scope: Scope, blind: bool
 ) -> Diagnosis:
-    triggers = Triggers(evidence, graph, scope)
+    triggers = Triggers(evidence, graph)
     # A change may explain trouble, but is none.
     evidence = [fact for fact in evidence if fact.signal is not Signal.CHANGE]
     standings = rank(evidence, graph, scope)

@@ -1,7 +1,8 @@
 """Which change, if any, set a suspect's trouble off. Reads changes, never the agent behind them."""
 
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from opsagent.analysis.clues import BLUR_SECONDS
@@ -9,7 +10,6 @@ from opsagent.analysis.graph import CallGraph
 from opsagent.domain.change import Change, ChangeKind
 from opsagent.domain.diagnosis import Kind, Suspect
 from opsagent.domain.evidence import Evidence
-from opsagent.domain.scope import Scope
 from opsagent.domain.signals import Signal
 from opsagent.domain.time import MINUTE
 
@@ -17,8 +17,11 @@ ROLLOUTS = (ChangeKind.RELEASE, ChangeKind.CONFIGURATION)
 # New code takes a while to roll out and to fill a pool or a heap. Lost capacity is felt at once.
 LEAD_SECONDS, _SUDDEN_SECONDS = 30 * MINUTE, 10 * MINUTE
 _SUDDEN = (ChangeKind.SCALING, ChangeKind.RESTART)
-# A long window is measured in about this many steps, and its onset is no sharper than one.
-_STEPS = 240
+# However coarse the data, what seems to come this late may be someone's answer to the trouble.
+_REACTION_SECONDS = MINUTE
+# A rate over scrapes a minute apart shows trouble up to two of them late.
+_SHOWS_WITHIN_SECONDS = 2 * MINUTE
+_PLAIN_VERSION = re.compile(r"v?(\d{1,5}(?:\.\d{1,9})*)")
 _NOT_FOR_WANT_OF_REPLICAS = (Kind.DNS, Kind.CERTIFICATE, Kind.DISK, Kind.NETWORK)
 
 
@@ -62,21 +65,69 @@ def releases_show(service: str, evidence: Iterable[Evidence]) -> bool:
     )
 
 
-def mistimed(one: Dated, onset: float, scope: Scope) -> bool:
-    blur = max(BLUR_SECONDS, scope.with_baseline.seconds / _STEPS)
+def too_early(one: Dated, onset: float) -> bool:
     lead = _SUDDEN_SECONDS if one.change.kind in _SUDDEN else LEAD_SECONDS
-    return not -blur <= onset - one.time <= lead + blur
+    return onset - one.time > lead + BLUR_SECONDS
+
+
+def doubt(one: Dated, onset: float, troubles: Iterable[Evidence]) -> float:
+    """How long after the onset the change may seem to be, and yet have come first."""
+    return one.fact.blur + min((fact.blur for fact in troubles if fact.onset == onset), default=0)
+
+
+def answers(one: Dated, onset: float, own: Iterable[Dated]) -> bool:
+    """Whether it is a rollback or a hotfix that may have come after the true onset."""
+    if onset - one.time > _SHOWS_WITHIN_SECONDS or one.change.kind in _SUDDEN:
+        return False
+    undoes = any(one.fact is second.fact for _, second in _round_trips(own))
+    return one.change.remedy or undoes or _is_downgrade(one.change)
+
+
+def cancelled(one: Dated, onset: float, own: Iterable[Dated]) -> bool:
+    """Whether it is half of a change and its undoing, both well before the onset."""
+    return any(
+        second.time - first.time <= LEAD_SECONDS and onset - second.time > _SHOWS_WITHIN_SECONDS
+        for first, second in _round_trips(own)
+        if one.fact is first.fact or one.fact is second.fact
+    )
+
+
+def _round_trips(own: Iterable[Dated]) -> Iterator[tuple[Dated, Dated]]:
+    """Of one service's changes. Releasing again what was rolled back undoes nothing."""
+    standing: list[Dated] = []
+    for one in sorted(own, key=lambda one: one.time):
+        if undone := next((o for o in reversed(standing) if _restores(one.change, o.change)), None):
+            standing.remove(undone)
+            yield undone, one
+        else:
+            standing.append(one)
+
+
+def _restores(later: Change, earlier: Change) -> bool:
+    if later.kind is ChangeKind.SCALING:  # scaling down again may take what the load needs
+        return earlier.shrinks and _numbers(later.version) >= _numbers(earlier.previous) > ()
+    return later.undoes(earlier)
+
+
+def _is_downgrade(change: Change) -> bool:
+    return () < _numbers(change.version) < _numbers(change.previous)
+
+
+def _numbers(version: str | None) -> tuple[int, ...]:
+    """Of a plain version such as v1.10.2. A hash, which may be all digits, has no order."""
+    found = _PLAIN_VERSION.fullmatch(version or "")
+    return tuple(map(int, found[1].split("."))) if found else ()
 
 
 class Triggers:
-    def __init__(self, evidence: Sequence[Evidence], graph: CallGraph, scope: Scope) -> None:
-        self._graph, self._scope = graph, scope
+    def __init__(self, evidence: Sequence[Evidence], graph: CallGraph) -> None:
+        self._graph = graph
         self._changes: defaultdict[str, list[Dated]] = defaultdict(list)
         for one in dated(evidence):
             self._changes[one.fact.service].append(one)
-        troubles = [f for f in evidence if f.abnormal and f.signal is not Signal.CHANGE]
-        self._troubled = {fact.service for fact in troubles}
-        self._crashed = {fact.service for fact in troubles if fact.signal is Signal.CRASH}
+        self._troubles = [f for f in evidence if f.abnormal and f.signal is not Signal.CHANGE]
+        self._troubled = {fact.service for fact in self._troubles}
+        self._crashed = {fact.service for fact in self._troubles if fact.signal is Signal.CRASH}
 
     def of(self, service: str, onset: float, kind: Kind) -> Dated | None:
         # A change further down must have left some trace there.
@@ -85,7 +136,7 @@ class Triggers:
             one
             for name in (service, *sorted(near))
             for one in self._changes.get(name, ())
-            if not mistimed(one, onset, self._scope) and self._could_harm(one, onset, kind)
+            if self._in_time(one, service, onset) and self._could_harm(one, onset, kind)
         ]
 
         def preference(one: Dated) -> tuple[float, ...]:
@@ -101,9 +152,18 @@ class Triggers:
 
     def just_released(self, service: str, onset: float) -> bool:
         return any(
-            one.change.kind is ChangeKind.RELEASE and not mistimed(one, onset, self._scope)
+            one.change.kind is ChangeKind.RELEASE and self._in_time(one, service, onset)
             for one in self._changes.get(service, ())
         )
+
+    def _in_time(self, one: Dated, suspect: str, onset: float) -> bool:
+        if too_early(one, onset):
+            return False
+        own = (fact for fact in self._troubles if fact.service == suspect)
+        if one.time > onset and one.time - onset >= min(doubt(one, onset, own), _REACTION_SECONDS):
+            return False
+        others = self._changes[one.fact.service]
+        return not (answers(one, onset, others) or cancelled(one, onset, others))
 
     def _could_harm(self, one: Dated, onset: float, kind: Kind) -> bool:
         match one.change.kind:

@@ -41,7 +41,7 @@ class ChangeAgent(Agent):
     def sweep(self, assignment: Assignment) -> Finding:
         from opsagent_changes.sweep import sweep
 
-        return sweep(self.host.feeds, assignment)
+        return sweep(self.host, assignment)
 
     def instructions(self) -> str:
         return Path(__file__).with_name("prompt.md").read_text("utf-8").strip()
@@ -49,7 +49,7 @@ class ChangeAgent(Agent):
     def tools(self, lead: Lead) -> Sequence[Tool]:
         from opsagent_changes.tools import tools
 
-        return tools(self.host.feeds, lead)
+        return tools(self.host, lead)
 
     def check(self, scope: Scope, context: Context) -> Iterable[Check]:
         from opsagent_changes.checkup import check

@@ -2,6 +2,7 @@
 
 from opsagent.plugin import Change, ChangeKind, Evidence, Scope, Signal, Unit, one_line
 from opsagent_changes.record import ChangeRecord
+from opsagent_changes.wording import is_remedy
 
 _LONGEST_VERSION, _LONGEST_DESCRIPTION, _SHORT_COMMIT = 60, 100, 10
 
@@ -16,6 +17,7 @@ def change_fact(record: ChangeRecord, scope: Scope) -> Evidence:
         version=version,
         previous=previous,
         commit=one_line(record.commit)[:_SHORT_COMMIT] if record.commit else None,
+        remedy=record.remedy or is_remedy(record.description, record.version),
     )
     when = scope.clock(record.time)
     statement = f"{change.described} at {when}"
@@ -24,7 +26,7 @@ def change_fact(record: ChangeRecord, scope: Scope) -> Evidence:
     if record.description:
         statement += f": {one_line(record.description, _LONGEST_DESCRIPTION)}"
     fact = _fact(record.service, record, f"{change.name} at {when}", statement)
-    return fact.model_copy(update={"onset": record.time, "change": change})
+    return fact.model_copy(update={"onset": record.time, "blur": record.blur, "change": change})
 
 
 def no_release_fact(service: str, watch: ChangeRecord, since: float, scope: Scope) -> Evidence:

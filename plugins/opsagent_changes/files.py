@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from opsagent.plugin import ChangeKind, one_line
 from opsagent_changes.listed import ListedChanges
 from opsagent_changes.record import ChangeRecord
-from opsagent_changes.wording import kind_in
+from opsagent_changes.wording import is_remedy, kind_in
 
 if TYPE_CHECKING:
     from opsagent.plugin import DataFile
@@ -100,6 +100,7 @@ def _record(file: "DataFile", item: object) -> ChangeRecord:
         previous=fields.get("previous") or None,
         commit=fields.get("commit") or None,
         description=fields.get("description") or fields.get("message", ""),
+        remedy=is_remedy(written),
         witness=file.name,
         query=f"{file.name}, line {file.line}",
     )

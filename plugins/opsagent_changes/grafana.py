@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from opsagent.plugin import ChangeKind, Context, Feed, Wanted
 from opsagent_changes.record import ChangeRecord
-from opsagent_changes.wording import commit_in, kind_in, versions_in
+from opsagent_changes.wording import commit_in, is_remedy, kind_in, versions_in
 
 if TYPE_CHECKING:
     from opsagent.plugin import JsonApi
@@ -78,6 +78,7 @@ class Annotations(Feed[ChangeRecord]):
             previous=keyed.get("previous") or previous,
             commit=keyed.get("commit") or commit_in(text),
             description=text.strip(),
+            remedy=is_remedy(*said),
             witness="Grafana",
             query=query,
         )

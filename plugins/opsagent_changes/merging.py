@@ -84,7 +84,7 @@ def _joined(first: ChangeRecord, later: ChangeRecord) -> ChangeRecord:
     best, other = (later, first) if corrects else (first, later)
     update: dict[str, object] = {
         name: getattr(best, name) or getattr(other, name)
-        for name in ("version", "previous", "commit", "files", "namespace")
+        for name in ("version", "previous", "commit", "files", "namespace", "remedy")
     }
     # What was guessed of a rollout no longer holds once it is known.
     guessed = other.vague and not best.vague
@@ -93,7 +93,7 @@ def _joined(first: ChangeRecord, later: ChangeRecord) -> ChangeRecord:
         update["previous"] = best.previous  # the other's is in another scheme
     if first.kind is ChangeKind.SCALING:
         update["version"] = later.version or first.version
-    return best.model_copy(update={**update, "time": first.time})
+    return best.model_copy(update={**update, "time": first.time, "blur": first.blur})
 
 
 def _is_part_of(change: ChangeRecord, rollout: ChangeRecord) -> bool:

@@ -16,4 +16,6 @@ class ChangeRecord(Record):
     description: str = ""
     files: tuple[str, ...] = ()
     witness: str = ""  # what showed it; one witness never reports one change twice
+    remedy: bool = False  # its kind was given as a rollback or a hotfix
+    blur: float = 0.0  # it may have come up to this many seconds earlier
     vague: bool = False  # a rollout whose kind is a guess, which any other witness may correct

@@ -9,6 +9,7 @@ from opsagent.plugin import (
     Context,
     Feed,
     Finding,
+    Host,
     Scope,
     ServiceNames,
     SourceError,
@@ -37,10 +38,10 @@ def swept_span(scope: Scope) -> Span:
     return Span(min(scope.baseline_start, scope.start - _LEAD_SECONDS) - _LEAD_SECONDS, scope.end)
 
 
-def sweep(feeds: Feeds, assignment: Assignment) -> Finding:
+def sweep(host: Host, assignment: Assignment) -> Finding:
     scope, names, context = assignment.scope, assignment.names, assignment.context
     span = swept_span(scope)
-    changes, watches, ownerless = find(feeds, span, names, context)
+    changes, watches, ownerless = find(host, span, names, context)
     if ownerless:
         context.note_gap(f"Left out {counted(ownerless, 'change')} that named no known service.")
     watched = {
@@ -57,11 +58,11 @@ def sweep(feeds: Feeds, assignment: Assignment) -> Finding:
     return Finding(evidence=tuple(facts), has_data=False)
 
 
-def find(feeds: Feeds, span: Span, names: ServiceNames, context: Context) -> Found:
-    answers = _read(feeds, Wanted(span), context)
+def find(host: Host, span: Span, names: ServiceNames, context: Context) -> Found:
+    answers = _read(host.feeds, Wanted(span), context)
     records = [record for answer in answers for record in answer or ()]
     changes = [record for record in records if record.kind]
-    owned = [list(_owned(record, names)) for record in changes]
+    owned = [[_placed(one, host) for one in _owned(record, names)] for record in changes]
     watches = [] if None in answers else [record for record in records if not record.kind]
     ownerless = sum(
         not own and record.kind is not ChangeKind.COMMIT
@@ -98,6 +99,14 @@ def _owned(record: ChangeRecord, names: ServiceNames) -> Iterator[ChangeRecord]:
         services = _in_namespace(found, record.namespace)
     for service in dict.fromkeys(services):
         yield record.model_copy(update={"service": service})
+
+
+def _placed(record: ChangeRecord, host: Host) -> ChangeRecord:
+    """A release to staging is not production's, even where the run sees only production."""
+    if not record.namespace or host.namespace_of(record.service) in (None, record.namespace):
+        return record
+    name = record.service.rpartition("/")[2]
+    return record.model_copy(update={"service": f"{record.namespace}/{name}"})
 
 
 def _in_namespace(services: list[str], namespace: str) -> list[str]:

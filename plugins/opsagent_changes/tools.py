@@ -3,6 +3,7 @@
 from pydantic import BaseModel, Field
 
 from opsagent.plugin import (
+    Host,
     Lead,
     OfService,
     Span,
@@ -12,7 +13,7 @@ from opsagent.plugin import (
     one_line,
 )
 from opsagent_changes.facts import change_fact
-from opsagent_changes.sweep import Feeds, find, swept_span
+from opsagent_changes.sweep import find, swept_span
 
 _HOUR = 3600
 
@@ -26,15 +27,15 @@ class OfCommit(BaseModel):
     commit: str = Field(min_length=4)
 
 
-def tools(feeds: Feeds, lead: Lead) -> list[Tool]:
+def tools(host: Host, lead: Lead) -> list[Tool]:
     def earlier_changes(asked: Earlier) -> ToolResult:
         service, end = lead.service(asked.service), swept_span(lead.scope).start
-        found = find(feeds, Span(end - asked.hours * _HOUR, end), lead.names, lead.context)
+        found = find(host, Span(end - asked.hours * _HOUR, end), lead.names, lead.context)
         own = [one for one in found.changes if service in lead.names.resolve(one.service)]
         return ToolResult([change_fact(one, lead.scope) for one in reversed(own)])
 
     def commit_files(asked: OfCommit) -> ToolResult:
-        found = find(feeds, swept_span(lead.scope), lead.names, lead.context)
+        found = find(host, swept_span(lead.scope), lead.names, lead.context)
         own = [one for one in found.changes if (one.commit or "").startswith(asked.commit)]
         if not (files := dict.fromkeys(path for one in own for path in one.files)):
             raise ToolRefusedError("No files are known for that commit.", "Use the evidence.")

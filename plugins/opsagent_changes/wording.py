@@ -12,6 +12,9 @@ _KINDS = {
     ChangeKind.RESTART: r"restart\w*|reboot\w*|重启",
     ChangeKind.COMMIT: r"commit|merged?|push(?:ed)?",
 }
+_REMEDY = re.compile(
+    r"(?i)(?<![a-z])(roll(ed|ing)?[ _-]?back|revert(ed|s)?|hot[ _-]?fix)(?![a-z])|回滚"
+)
 _VERSION = r"(?<![\w.])(?:v\d+(?:\.\d+)*|\d+(?:\.\d+)+)(?:[-+]\w+(?:\.\w+)*)*(?![\w%])"
 _COUNT = r"(?<![\w.:-])\d+(?![\w:%]|\.\d)"
 _COMMIT = re.compile(r"(?<![\w-])(?=\d*[a-f])(?=[a-f]*\d)[0-9a-f]{7,40}(?![\w-])")
@@ -28,6 +31,10 @@ def kind_in(text: str) -> ChangeKind | None:
         if (match := re.search(rf"(?<![a-z])(?:{words})(?![a-z])", text.lower()))
     ]
     return min(found)[1] if found else None
+
+
+def is_remedy(*texts: str | None) -> bool:
+    return any(_REMEDY.search(text or "") for text in texts)
 
 
 def versions_in(text: str, kind: ChangeKind) -> tuple[str | None, str | None]:

@@ -54,7 +54,11 @@ def test_the_demo_keeps_its_kind_and_gains_a_trigger(investigate):
     ("changes", "blamed", "kind", "first"),
     [
         ([(-4, "api,release,2,1")], ("api", "2"), "change", "Roll back api to 1,"),
-        ([(1, "api,release,2,1")], ("api", "2"), "change", "Roll back api to 1,"),
+        ([(0.25, "api,release,2,1")], ("api", "2"), "change", "Roll back api to 1,"),
+        ([(-9, "api,rollback,1,2")], ("api", "1"), "change", "Roll back api to 2,"),
+        ([(-5, "api,release,2,1"), (-1, "api,hotfix,3,2")], ("api", "2"), "change", "api to 1"),
+        ([(-5, "api,release,b,a"), (-1, "api,release,a,b")], ("api", "b"), "change", "back to a"),
+        ([(-9, "api,scaling,6,2"), (-3, "api,scaling,2,6")], ("api", "2"), "errors", "up to 6"),
         ([(-4, "api,release,2,")], ("api", "2"), "change", "to what it ran before 11:56"),
         ([(-4, "db,release,9,8")], ("db", "9"), "errors", "Roll back db to 8,"),
         ([(-4, "api,config,,")], ("api", None), "change", "Roll back the configuration change"),
@@ -86,6 +90,9 @@ def test_a_change_just_before_is_undone_first(ask, telemetry, changes, blamed, k
         ((-4, "mail,release,2,1"), "api is not seen to call it"),
         ((-4, "web,release,2,1"), "api is not seen to call it"),
         ((5, "api,release,2,1"), "after the trouble began"),
+        ((0.5, "api,release,2,1"), "after the trouble began"),
+        ((-1, "api,rollback,a,b"), "an answer to the trouble"),
+        ((-1, "api,release,1.9.0,1.10.0"), "an answer to the trouble"),
         ((-50, "api,release,2,1"), "too long before it began"),
         ((-1, "api,scaling,6,2"), "it took no capacity away"),
     ],
@@ -100,6 +107,37 @@ def test_other_changes_are_ruled_out_and_nobody_is_sent_to_look(ask, telemetry, 
     assert {suspect["trigger"] for suspect in run.report["suspects"]} == {None}
     assert any(why in text for text in texts(run, "ruled_out"))
     assert not re.search("releas|roll", " ".join(texts(run, "actions")[:2]))
+
+
+@pytest.mark.parametrize(
+    "pair", [("release,2,1", "release,1,2"), ("scaling,2,6", "scaling,8,2")], ids=str
+)
+def test_what_was_undone_before_the_onset_is_not_blamed(ask, telemetry, pair):
+    telemetry.service("api", **FAILING)
+
+    run = ask((-9, f"api,{pair[0]}"), (-6, f"api,{pair[1]}"))
+
+    assert (run.cause, trigger(run)) == (("api", "errors"), None)
+    assert any("things were as before" in text for text in texts(run, "ruled_out"))
+
+
+@pytest.mark.parametrize("minutes", [-4, -1])
+def test_a_second_try_at_a_release_is_no_rollback(ask, telemetry, minutes):
+    telemetry.service("api", **FAILING)
+
+    run = ask((-20, "api,release,2,1"), (-12, "api,rollback,1,2"), (minutes, "api,release,2,1"))
+
+    assert texts(run, "actions")[0].startswith("Roll back api to 1, undoing release 2")
+
+
+def test_a_long_window_does_not_widen_what_is_blamed(investigate, telemetry):
+    telemetry.service("api", **FAILING).flags()
+    (telemetry.folder / "changes.csv").write_text(f"time,service\n{telemetry.onset + 60},api\n")
+    window = ("--start", int(telemetry.onset - 12 * 3600), "--end", int(telemetry.end))
+
+    run = investigate("what broke?", "--from", telemetry.folder, *window)
+
+    assert (run.cause, trigger(run)) == (("api", "errors"), None)
 
 
 def test_no_kind_sends_the_user_after_a_release_that_is_known():

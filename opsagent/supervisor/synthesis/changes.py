@@ -5,9 +5,12 @@ from collections.abc import Iterator
 from opsagent.analysis.triggers import (
     ROLLOUTS,
     Dated,
+    answers,
+    cancelled,
     dated,
-    mistimed,
+    doubt,
     releases_show,
+    too_early,
     trigger_of,
     undoing,
 )
@@ -96,8 +99,16 @@ def _why_not(case: Casefile, culprit: Suspect, one: Dated, trigger: Dated | None
         return None if blamed else f"{culprit.service} is not seen to call it"
     if not culprit.onset:
         return None
-    if mistimed(one, culprit.onset, case.scope):
-        return "after the trouble began" if one.time > culprit.onset else "too long before it began"
+    onset = culprit.onset
+    others = [other for other in dated(case.evidence) if other.fact.service == one.fact.service]
+    if too_early(one, onset):
+        return "too long before it began"
+    if one.time > onset and one.time - onset >= doubt(one, onset, case.cited(culprit)):
+        return "after the trouble began"
+    if answers(one, onset, others):
+        return "more likely an answer to the trouble than its cause"
+    if cancelled(one, onset, others):
+        return "things were as before by the time it began"
     if one.change.kind is ChangeKind.SCALING and not one.change.shrinks:
         return "it took no capacity away"
     if one.change.kind is ChangeKind.RESTART and not trigger:

@@ -1,4 +1,4 @@
-"""Asks Prometheus only about the metrics that it has, in at most nine range queries."""
+"""Asks Prometheus only about the metrics that it has, in a bounded number of queries."""
 
 import math
 import re
@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
 from opsagent.plugin import (
@@ -40,6 +41,8 @@ _ALL = "|".join([IMAGES, GENERATION, SETS, NEW_SETS, *_REPLICAS, STARTS, _VERSIO
 _POINTS, _FINEST_STEP, _WIDTH = 480, 30, 4
 # At who is watched. More than one, as a service that has crashed is not there at the end.
 _LOOKS = 4
+_MOST_CLOSER_LOOKS = 8
+_IDENTITY = attrgetter("service", "witness", "version", "previous")
 
 
 class _Question(NamedTuple):
@@ -47,6 +50,7 @@ class _Question(NamedTuple):
     promql: str
     read: Callable[[readings.Rows, int], Iterable[ChangeRecord]]
     coarse: bool = False
+    exact: bool = False  # its values are times, which no step blurs
 
 
 @dataclass
@@ -63,27 +67,51 @@ class PrometheusChanges(Feed[ChangeRecord]):
         if not (have := {name for name in have if re.fullmatch(_ALL, name)}):
             return []
         step = _FINEST_STEP * max(1, math.ceil(span.seconds / _POINTS / _FINEST_STEP))
-        end = math.floor(span.end)
+        # On the same instants as the metrics' steps, so that the two can be put in order.
+        end = span.end // _FINEST_STEP * _FINEST_STEP
         grid = Span(end - math.ceil(span.seconds / step) * step, end)
         queries = Queries(self.server, grid, self.server.matchers(span, context))
 
-        def ask(question: _Question) -> list[ChangeRecord] | None:
-            every = max(1, int(grid.seconds // _LOOKS)) if question.coarse else step
-            work = partial(self.server.rows, question.promql, grid, every)
-            if (rows := attempt(f"look for {question.about}", work, context)) is None:
-                return None
-            found = question.read(rows, step)
-            return [one.model_copy(update={"query": question.promql}) for one in found]
-
-        answers = side_by_side(ask, list(_questions(queries, have)), _WIDTH)
+        questions = list(_questions(queries, have))
+        answers = side_by_side(lambda one: self._ask(one, grid, step, context), questions, _WIDTH)
         records = [one for answer in answers for one in answer or ()]
         shown_by = defaultdict(set)
         for watch in (one for one in records if not one.kind):
             shown_by[watch.service].add(watch.witness)
         changes = [one for one in records if one.kind and one.time >= span.start]
+        changes = self._sharpened(list(_understood(changes, shown_by, step)), questions, context)
         said = f"the versions and rollouts in {self.name}"
         watches = [ChangeRecord(time=span.end, service=name, query=said) for name in shown_by]
-        return [*_understood(changes, shown_by, step), *([] if None in answers else watches)]
+        return [*changes, *([] if None in answers else watches)]
+
+    def _ask(
+        self, question: _Question, span: Span, step: int, context: Context
+    ) -> list[ChangeRecord] | None:
+        every = max(1, int(span.seconds // _LOOKS)) if question.coarse else step
+        work = partial(self.server.rows, question.promql, span, every)
+        if (rows := attempt(f"look for {question.about}", work, context)) is None:
+            return None
+        more = {"query": question.promql, "blur": 0 if question.exact else step}
+        return [one.model_copy(update=more) for one in question.read(rows, step)]
+
+    def _sharpened(
+        self, changes: list[ChangeRecord], questions: list[_Question], context: Context
+    ) -> list[ChangeRecord]:
+        """A long window's steps cannot tell a bad release from the fix that followed it."""
+        by_promql = {question.promql: question for question in questions}
+        blurred = [one for one in changes if one.blur > _FINEST_STEP]
+        blurred.sort(key=lambda one: (one.kind is ChangeKind.SCALING, one.vague, -one.time))
+
+        def closer(change: ChangeRecord) -> ChangeRecord:
+            span = Span(change.time - change.blur, change.time + change.blur)
+            for one in self._ask(by_promql[change.query], span, _FINEST_STEP, context) or ():
+                if _IDENTITY(one) == _IDENTITY(change):
+                    return change.model_copy(update={"time": one.time, "blur": one.blur})
+            return change
+
+        chosen = blurred[:_MOST_CLOSER_LOOKS]
+        sharp = dict(zip(chosen, side_by_side(closer, chosen, _WIDTH), strict=True))
+        return [sharp.get(one, one) for one in changes]
 
 
 def _questions(queries: Queries, have: set[str]) -> Iterator[_Question]:
@@ -97,14 +125,15 @@ def _questions(queries: Queries, have: set[str]) -> Iterator[_Question]:
     if GENERATION in have:
         yield _Question("edits", queries.levels(GENERATION, "deployment"), readings.generations)
     if NEW_SETS in have:
-        yield _Question("new replica sets", queries.new_replica_sets(), readings.new_replica_sets)
+        promql = queries.new_replica_sets()
+        yield _Question("new replica sets", promql, readings.new_replica_sets, exact=True)
     for metric, owner in _REPLICAS.items():
         if metric in have:
             yield _Question("scaling", queries.levels(metric, owner), readings.scalings)
     if STARTS in have:
         # The JMX exporter runs inside the service's own process.
         exporters = [one for one in have if "exporter" in one and not one.startswith("jmx")]
-        yield _Question("restarts", queries.restarts(exporters), readings.restarts)
+        yield _Question("restarts", queries.restarts(exporters), readings.restarts, exact=True)
     own = [one for one in versioned if not re.fullmatch(HELPERS, one)]
     if promql := queries.watched(own, have):
         yield _Question("the services whose releases show", promql, _watches, coarse=True)

@@ -105,6 +105,26 @@ def test_a_prometheus_without_the_metrics_is_asked_nothing_more(investigate, ser
     assert "If checkout was released" in run.report["actions"][0]["text"]
 
 
+@pytest.mark.parametrize(("namespace", "blamed"), [("shop", True), ("staging", False)])
+def test_a_release_to_a_namespace_that_is_not_watched(ask, grafana, namespace, blamed):
+    grafana.note(-3, "Deployed checkout v1.5.0", f"namespace:{namespace}")
+
+    run = ask()
+
+    assert bool(run.report["suspects"][0]["trigger"]) is blamed
+    assert ("of staging/checkout" in str(run.report["ruled_out"])) is not blamed
+
+
+def test_a_fix_that_came_before_the_metrics_showed_the_trouble(ask, grafana, repository):
+    bad = repository.commit(-6, "Cache carts", "services/checkout/a.py")
+    repository.commit(0, 'Revert "Cache carts"', "services/checkout/a.py")
+    grafana.note(0.5, "Deployed hotfix v1.5.1 of checkout")
+
+    run = ask(repository.settings)
+
+    assert run.report["actions"][0]["text"].startswith(f"If commit {bad} was deployed")
+
+
 def test_annotations_that_are_changes_are_put_down_to_their_service(ask, grafana):
     grafana.note(-3, "<b>Deployed</b> checkout v1.5.0 (was v1.4.0), which retries cart")
     grafana.note(-4, "", "deploy", "service:web", "version:7")

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from opsagent.domain.time import MINUTE
+from opsagent.domain.time import DAY, MINUTE
 from tests.support.kubernetes import alive, app, healthy, kube_state, onset, target
 from tests.support.scenes import PROGRAMS, Scenes
 from tests.support.stand_ins import meddling
@@ -134,6 +134,18 @@ def released_in_staging(out, step):
         pod(out, 1, NEW, "1.5.0", env="staging")
 
 
+def released(out, step, delay):
+    late = out.times >= failing(out, step) + delay
+    for version, there in (("1.4.0", ~late), ("1.5.0", late)):
+        own = target("checkout", 7) | {"version": version}
+        out.gauge("shop_build_info", own, np.where(there, 1, np.nan))
+
+
+SCENES.add("harms_at_once", scrape=15)(lambda out, step: released(out, step, 0))
+SCENES.add("a_minute_late", scrape=15)(lambda out, step: released(out, step, MINUTE))
+SCENES.add("90_s_late", scrape=15)(lambda out, step: released(out, step, 90))
+
+
 @pytest.fixture(scope="module", params=PROGRAMS)
 def server(request, tmp_path_factory):
     with SCENES.served(tmp_path_factory.mktemp("metrics"), request.param) as url:
@@ -175,6 +187,25 @@ def test_each_change_is_found_once_at_its_start(ask, scene, found, minutes_befor
     first = next(fact for fact in run.report["evidence"] if fact["change"])
     assert first["id"] == run.report["suspects"][0]["trigger"]
     assert seconds_from(first["onset"], SCENES.onset(scene) - minutes_before * MINUTE) <= 30
+
+
+@pytest.mark.parametrize(
+    ("scene", "length", "blamed"),
+    [
+        ("harms_at_once", 30 * MINUTE, True),
+        ("a_minute_late", 30 * MINUTE, False),
+        ("harms_at_once", DAY, True),
+        ("90_s_late", DAY, False),  # a day's metrics are dated to the minute
+    ],
+)
+def test_cause_is_told_from_cure(investigate, server, scene, blamed, length):
+    end = SCENES.onset(scene) + 20 * MINUTE + 17
+    window = ("--start", int(end - length), "--end", int(end))
+
+    run = investigate("what broke?", "--prometheus", server, *window)
+
+    assert changes(run) == [("checkout", "release", "1.4.0", "1.5.0")]
+    assert bool(run.report["suspects"][0]["trigger"]) is blamed
 
 
 def test_look_alikes_are_no_change(ask):
