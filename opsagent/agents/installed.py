@@ -111,4 +111,5 @@ def _checked(agent: object) -> type[Agent]:
             raise PluginError(f"The settings of {name} must map lower-case names to models.")
         if any(field.is_required() for field in model.model_fields.values()):
             raise PluginError(f"Each setting in the table {table} needs a default.")
+        model()  # a fault in the model must be this plugin's, and not end the run later
     return agent

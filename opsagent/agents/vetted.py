@@ -11,10 +11,12 @@ from opsagent.agents.base import Agent
 from opsagent.agents.patience import PluginError
 from opsagent.agents.spelling import Speller
 from opsagent.agents.worker import Assignment, Lead, Tool, ToolResult
+from opsagent.analysis.clues import BLUR_SECONDS
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.evidence import Call, Evidence, Finding
 from opsagent.domain.scope import Scope
 from opsagent.domain.series import LARGEST_VALUE
+from opsagent.domain.signals import Signal
 from opsagent.domain.text import one_line
 from opsagent.domain.time import DAY
 from opsagent.llm.schemas import complaints
@@ -99,6 +101,9 @@ def _fault_in(fact: Evidence, scope: Scope) -> str | None:
         return "has a time far from the window; times are Unix seconds"
     if fact.onset and fact.ended and fact.ended < fact.onset:
         return "ends before its onset"
+    troubles = fact.abnormal and fact.signal is not Signal.CHANGE
+    if troubles and (fact.onset or scope.start) > (fact.ended or scope.end) + BLUR_SECONDS:
+        return "is abnormal only outside the window"
     if fact.strength < 0 or any(abs(figure or 0) > LARGEST_VALUE for figure in figures):
         return "has a negative strength, or an impossible figure"
     if curve and not 0 < len(curve.values) <= _MOST_CURVE_POINTS:

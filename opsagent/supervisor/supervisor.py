@@ -11,6 +11,7 @@ from opsagent.domain.casefile import Casefile
 from opsagent.domain.context import Context
 from opsagent.domain.deadline import Deadline
 from opsagent.domain.diagnosis import Verdict
+from opsagent.domain.errors import UsageError
 from opsagent.domain.events import Listener, Planned
 from opsagent.domain.evidence import Call, Gap
 from opsagent.domain.plan import Plan, Status, TaskRecord
@@ -82,6 +83,7 @@ class Supervisor:
         return run.ledger.close(report.model_copy(update={"simulated": self.sources.simulated}))
 
     def _prepare(self, request: Request, listener: Listener) -> _Prepared:
+        self._need_an_agent()
         question = self.mask(request.question)
         ledger = Ledger(question, listener)
         scoped = self._scope(request, ledger)
@@ -90,6 +92,14 @@ class Supervisor:
         if proposed.plan.tasks and scoped.unreadable_time:
             raise scoped.unreadable_time
         return _Prepared(request, question, scoped, proposed, counsel, ledger)
+
+    def _need_an_agent(self) -> None:
+        if not self.registry.available:
+            why = [gap.text for gap in (*self.sources.notes, *self.registry.gaps)]
+            raise UsageError(
+                self.mask(" ".join(["No agent can run.", *why])),
+                "See `opsagent agents`. A plugin's file is loaded only with --plugin.",
+            )
 
     def _scope(self, request: Request, emit: Listener) -> Scoped:
         deadline = Deadline(min(_MOST_SCOPING_SECONDS, self.timeout / 2))

@@ -12,6 +12,7 @@ from tests.support.plugins import package, plugin_file
 from tests.support.scripted_model import ROLES, calling, sound_finding
 
 HANG = "import threading; threading.Event().wait(30)"
+UNFINISHED = "import pydantic\nclass Table(pydantic.BaseModel): size: 'Missing' = None"
 
 
 def command(*words):
@@ -66,6 +67,7 @@ def test_evidence_from_a_plugin_moves_the_verdict(investigate, telemetry, tmp_pa
         ({"body": "description = None"}, "needs a description"),
         ({"body": "settings = {'loki': ServerSettings}"}, "table loki is taken"),
         ({"body": "settings = {'mine': Record}"}, "needs a default"),
+        ({"top": UNFINISHED, "body": "settings = {'mine': Table}"}, "not fully defined"),
         ({"body": "settings = 7"}, "failed to import"),
         ({"body": "def __init__(self): pass"}, "failed to start: TypeError"),
         ({"body": f"def unavailable(self): {HANG}"}, "did not start within 2 s"),
@@ -81,6 +83,7 @@ def test_evidence_from_a_plugin_moves_the_verdict(investigate, telemetry, tmp_pa
             for fields, said in [
                 ("onset=1.7e12", "Unix seconds"),
                 ("strength=-50, abnormal=True, signal='errors'", "negative strength"),
+                ("onset=a.scope.end + 999, abnormal=True, signal='errors'", "outside the window"),
                 ("query=''", "needs a service, a statement and a query"),
                 ("during=float('nan')", "finite number"),
             ]
@@ -93,6 +96,23 @@ def test_a_bad_plugin_is_named_and_the_run_goes_on(failing_api, tmp_path, plugin
     assert (run.code, run.cause, run.report["degraded"]) == (0, ("api", "errors"), True)
     assert said in run.gaps
     assert said in run.err
+
+
+def test_with_no_agent_left_each_says_why(failing_api, home):
+    (home / "config.toml").write_text('disabled_agents = ["metric-agent", "log-agent"]\n')
+
+    run = failing_api()
+
+    assert (run.code, "No agent can run" in run.err) == (2, True)
+    assert "metric-agent is switched off" in run.err
+
+
+def test_a_file_that_only_adds_to_others_is_named(investigate, tmp_path):
+    (changes := tmp_path / "changes.csv").write_text("time,service\n1770724800,api\n")
+
+    run = investigate("what broke?", "--from", changes)
+
+    assert (run.code, "changes.csv cannot show by itself" in run.err) == (2, True)
 
 
 def test_a_missing_file_is_wrong_usage(failing_api):

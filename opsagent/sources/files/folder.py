@@ -71,6 +71,9 @@ def open_files(
     if not (read.metric_files or read.log_files or fed):
         given = listed(["standard input" if str(path) == "-" else str(path) for path in paths])
         why = " ".join(note.text for note in read.notes[:3])
+        if read.taken and any(feeds.values()):
+            taken = listed([file.name for file in read.taken])
+            why = f"{taken} cannot show by itself how services fared. {why}"
         raise UsageError(f"No metrics, logs or spans in {given}. {why}".strip(), FORMATS)
     logging = list(read.spool.spans())
     measured = {key.owner for key in read.store.keys}
