@@ -37,6 +37,7 @@ def fact(series: Series, shift: Shift, scope: Scope, *, routine: bool = False) -
         abnormal=bool(shift.span) and not routine,
         routine=routine,
         tentative=shift.tentative,
+        typical=shift.typical,
         strength=round(shift.strength, 1),
         onset=shift.span.start if shift.span else None,
         # A rate looks back, so it shows trouble late and never early.

@@ -21,6 +21,7 @@ ABNORMAL = 4.0
 DOUBTFUL = 7.0
 _SUSTAINED_SECONDS = 45
 _LEAST_BURSTS = 3
+_AS_HIGH, _HABIT = 0.8, 0.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +33,8 @@ class Shift:
     ended: float | None = None
     tentative: bool = False
     blip: bool = False  # over almost as soon as it counted
+    habit: bool = False  # it has mended itself, as it did before
+    typical: bool | None = None  # of a latency: whether its median moved, where that is known
     bursts: int = 0  # how many separate times it rose, where it did not stay up
     peak: float | None = None  # of a series that stayed normal but for a spike
     trough: float | None = None  # where one that did not rise ended, if far lower
@@ -77,7 +80,7 @@ def shift_over(series: Series, window: Span, like: Shift) -> Shift | None:
     if start < LEAST_BASELINE or stop == start:
         return None
     shift = _measured(series, scaled(series), int(first), int(start), int(stop), like.blip)
-    return replace(shift, span=like.span, ended=like.ended)
+    return _as_habit(replace(shift, span=like.span, ended=like.ended), like.habit)
 
 
 def shift_from(reference: Series, series: Series) -> Shift | None:
@@ -108,7 +111,14 @@ def _rise(series: Series, levels: Floats, first: int, window: Span) -> Shift | N
     start, stop = run
     ended = float(series.times[stop]) if count - stop >= needed else None
     blip = bool(ended) and stop - start < 2 * needed
-    return replace(_measured(series, levels, first, start, stop, blip), ended=ended, blip=blip)
+    shift = _measured(series, levels, first, start, stop, blip)
+    before = heights[: min(start, first) if first >= FULL_BASELINE else start]
+    habit = bool(ended and before.max() >= _AS_HIGH * median(heights[start:stop]))
+    return _as_habit(replace(shift, ended=ended, blip=blip), habit)
+
+
+def _as_habit(shift: Shift, habit: bool) -> Shift:
+    return replace(shift, strength=shift.strength * _HABIT, habit=True) if habit else shift
 
 
 def _bursts(series: Series, levels: Floats, first: int) -> Shift | None:

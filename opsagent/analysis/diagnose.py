@@ -14,13 +14,11 @@ from opsagent.domain.scope import Scope
 from opsagent.domain.signals import VITAL_SIGNS, Signal
 from opsagent.domain.time import MINUTE
 
-# Scores. On a steady service, an incident is about 2.5 times the latency, or 1% errors. Half of
-# that score is too much to call healthy.
-_INCIDENT = 0.65
-_DOUBT = _INCIDENT / 2
-_WORTH_NAMING = _INCIDENT / 6
-# Sure takes twice an incident's score, and a clear lead over the runner-up.
-_SURE, _CLEAR_LEAD, _LEAD = 2 * _INCIDENT, 1.6, 1.2
+# Scores. On a steady service, an incident is about 2.5 times the latency, or 1% errors. Twice
+# the latency is too much to call healthy.
+_INCIDENT, _DOUBT, _WORTH_NAMING = 0.6, 0.35, 0.06
+# Sure takes about five times the latency or two signals, and a clear lead over the runner-up.
+_SURE, _CLEAR_LEAD, _LEAD = 1.0, 1.5, 1.2
 _MOST_SUSPECTS = 5
 # With no call graph, trouble is taken to be related where it began this close in time.
 _RELATED_SECONDS = 5 * MINUTE
@@ -45,7 +43,7 @@ def diagnose(
         related = [one for one in standings if any(_may_cause(one, h, graph) for h in hurt)]
     else:
         harm_to_asked = [one.harm for one in standings if one.service in scope.services]
-        severity = max([*harm_to_asked, *(one.score for one in standings)], default=0.0)
+        severity = max([*harm_to_asked, *(one.gravity for one in standings)], default=0.0)
         related = standings
     if severity >= _INCIDENT:
         verdict = Verdict.INCIDENT
@@ -56,7 +54,7 @@ def diagnose(
     named = [] if verdict is Verdict.HEALTHY else [s for s in related if s.score >= _WORTH_NAMING]
     if severity >= _DOUBT:
         named = named or related[:1]
-    others = [one for one in standings if one not in related and one.score >= _INCIDENT]
+    others = [one for one in standings if one not in related and one.gravity >= _INCIDENT]
     return Diagnosis(
         verdict=verdict,
         suspects=_suspects(
@@ -115,7 +113,7 @@ def _suspects(
                 labels=_agreed_labels(facts),
                 kind=kind,
                 trigger=trigger.fact.id if trigger else None,
-                confidence=_confidence(standing.score, rival) if established else Confidence.LOW,
+                confidence=_confidence(standing, rival) if established else Confidence.LOW,
                 onset=onset,
                 ended=max(filter(None, endings)) if all(endings) else None,
                 evidence=tuple(dict.fromkeys(fact.id for fact in facts)),
@@ -134,10 +132,13 @@ def _agreed_labels(facts: list[Evidence]) -> dict[str, str]:
     return {key: next(iter(seen)) for key, seen in values.items() if len(seen) == 1}
 
 
-def _confidence(score: float, rival: float) -> Confidence:
-    if score >= _SURE and score >= _CLEAR_LEAD * rival:
+def _confidence(standing: Standing, rival: float) -> Confidence:
+    # With no onset, nothing shows that its callees were calm while it changed.
+    clear = standing.score >= _CLEAR_LEAD * rival and _is_dated(standing)
+    if clear and standing.harm >= _SURE and standing.gravity >= _INCIDENT:
         return Confidence.HIGH
-    return Confidence.MEDIUM if score >= max(_INCIDENT, _LEAD * rival) else Confidence.LOW
+    leads = standing.gravity >= _INCIDENT and standing.score >= _LEAD * rival
+    return Confidence.MEDIUM if leads else Confidence.LOW
 
 
 def _main_clues(standing: Standing) -> list[Clue]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from opsagent.analysis.clues import Clue, clue_from
+from opsagent.analysis.echoes import explained, mirrors
 from opsagent.analysis.graph import CallGraph
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.scope import Scope
@@ -12,12 +13,14 @@ from opsagent.domain.signals import CAUSES, LOCALISED, LOG_SIGNALS, SYMPTOMS, Si
 
 # What is left of a clue that something further down the call chain explains.
 _ECHO = 0.15
-# An origin gains this share of the worst symptom that it causes in a caller.
+# An origin gains this share of the worst symptom that it causes in a caller, up to its own size.
 _CREDIT = 0.5
 # For a symptom that no caller felt, and for a lone cause beside normal latency and errors.
-_UNFELT = 0.6
+_UNFELT, _UNFELT_IN_A_VERDICT = 0.6, 0.85
 # For the latency of a service whose own time stayed normal. Traces are a sample, and may miss it.
 _NOT_ITS_OWN = 0.5
+# For a symptom at the end of the known calls, which a service that much busier shows too.
+_MIRROR, _BUSIER = 0.5, 1.5
 # Views of one thing, which must not add up.
 _COUNTED_AS = dict.fromkeys(LOG_SIGNALS, Signal.LOG_ERRORS) | {
     Signal.OWN_TIME: Signal.LATENCY,
@@ -33,6 +36,11 @@ class Standing:
     clues: list[Clue]  # one episode, heaviest first
     affects: tuple[str, ...]
 
+    @property
+    def gravity(self) -> float:
+        """What it adds to the verdict. Being felt by callers shows the origin, not more harm."""
+        return min(self.harm, self.score * _UNFELT_IN_A_VERDICT / _UNFELT)
+
 
 def rank(evidence: Sequence[Evidence], graph: CallGraph, scope: Scope) -> list[Standing]:
     board = _Board(evidence, graph, scope)
@@ -43,19 +51,21 @@ class _Board:
     def __init__(self, evidence: Sequence[Evidence], graph: CallGraph, scope: Scope) -> None:
         self._graph, self._asked = graph, scope.services
         self._measured = {(fact.service, fact.signal) for fact in evidence}
+        self._traffic = {f.service: f.before or 0.0 for f in evidence if f.signal is Signal.TRAFFIC}
         self.clues: dict[str, list[Clue]] = {}
         for fact in evidence:
             if clue := clue_from(fact, scope):
                 self.clues.setdefault(fact.service, []).append(clue)
-        self._echoes: set[Clue] = set()
+        self._explained: defaultdict[Clue, float] = defaultdict(float)
         self._felt_as: defaultdict[Clue, list[Clue]] = defaultdict(list)
         for service, own in self.clues.items():
             # Services that call each other would otherwise explain each other away.
             below = [name for name in graph.below(service) if service not in graph.below(name)]
             for origin in (clue for name in below for clue in self.clues.get(name, ())):
-                for echo in filter(origin.explains, own):
-                    self._echoes.add(echo)
-                    if echo.fact.signal in SYMPTOMS:
+                for echo in own:
+                    share = explained(echo, origin)
+                    self._explained[echo] = max(self._explained[echo], share)
+                    if share >= 0.5 and echo.fact.signal in SYMPTOMS:
                         self._felt_as[origin].append(echo)
         calm = [fact for fact in evidence if fact.signal is Signal.OWN_TIME and not fact.moved]
         self._waiting = {
@@ -108,15 +118,31 @@ class _Board:
         return sum(best.values()) * (_UNFELT if unfelt else 1)
 
     def _as_origin(self, clue: Clue) -> float:
+        share = self._explained[clue]
+        unexplained = self._unexplained(clue) * (_MIRROR if self._is_mirror(clue) else 1)
+        return share * clue.weight * _ECHO + (1 - share) * unexplained
+
+    def _is_mirror(self, clue: Clue) -> bool:
+        """A busier service, with no known calls to or from this one, shows the same."""
+        service, graph = clue.fact.service, self._graph
+        if clue.fact.signal not in SYMPTOMS or not (own := self._traffic.get(service)):
+            return False
+        return any(
+            self._explained[other] < 0.5 and mirrors(clue, other, own / self._traffic[name])
+            for name, others in self.clues.items()
+            if self._traffic.get(name, 0) >= _BUSIER * own
+            if service in graph and not graph.callees(service) and service not in graph.below(name)
+            for other in others
+        )
+
+    def _unexplained(self, clue: Clue) -> float:
         service, signal = clue.fact.service, clue.fact.signal
-        if clue in self._echoes:
-            return clue.weight * _ECHO
         if clue in self._waiting:
             return clue.weight * _NOT_ITS_OWN
         if signal not in SYMPTOMS | LOCALISED | {Signal.CRASH}:
             return clue.weight
         if felt := self._felt_as[clue]:
-            return clue.weight + min(clue.weight, _CREDIT * max(echo.weight for echo in felt))
+            return clue.weight + _CREDIT * min(clue.weight, max(echo.weight for echo in felt))
         if signal in LOCALISED:
             return clue.weight  # `_total` asks whether anyone felt it
         watched = any((caller, signal) in self._measured for caller in self._graph.callers(service))

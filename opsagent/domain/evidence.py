@@ -55,6 +55,7 @@ class Evidence(Model):
     ended: Instant | None = None
     routine: bool = False  # it moved, but just as it did a day earlier
     tentative: bool = False  # enough for a doubt, never for an incident
+    typical: bool | None = None  # of a latency: whether its median moved, where that is known
     estimated: bool = False  # counted from a sample
     tool: str | None = None  # the follow-up that measured it; None for a sweep
     model_written: bool = False  # a model wrote its query, so it is shown but never ranked

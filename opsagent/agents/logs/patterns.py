@@ -10,7 +10,7 @@ from opsagent.agents.facts import fact, movement
 from opsagent.agents.logs.sampling import Sample
 from opsagent.agents.logs.timeline import Timeline
 from opsagent.analysis.causes import kind_in_log, reports_failed_request
-from opsagent.analysis.change import FULL_BASELINE, LEAST_BASELINE, Shift, steady
+from opsagent.analysis.change import DOUBTFUL, FULL_BASELINE, LEAST_BASELINE, Shift, steady
 from opsagent.analysis.logs.events import LogEvent
 from opsagent.analysis.logs.filtering import passes
 from opsagent.analysis.logs.levels import Level, find_marker
@@ -114,7 +114,16 @@ def _judge(template: Template, series: Series, timeline: Timeline) -> Shift | No
         # Ordinary lines swell with traffic, so only their first appearance is news.
         ordinary = template.level == Level.INFO and not _is_trouble(template)
         return shift if not ordinary or _is_new(series, shift, timeline) else None
-    return _brief(template, series, timeline) if _is_trouble(template) else None
+    if not _is_trouble(template):
+        return None
+    return _brief(template, series, timeline) or _all_along(template, shift, timeline)
+
+
+def _all_along(template: Template, steady: Shift, timeline: Timeline) -> Shift | None:
+    """A known failure, such as a full disk, is no less one for having begun before the baseline."""
+    if not (_is_telling(template) and template.level >= Level.ERROR and steady.during >= 1):
+        return None
+    return Shift(steady.during, steady.during, DOUBTFUL, timeline.compared, tentative=True)
 
 
 def _brief(template: Template, series: Series, timeline: Timeline) -> Shift | None:
@@ -156,11 +165,15 @@ def pattern_fact(candidate: Candidate, first_seen: float, scope: Scope, routine:
     assert shift.span
     new, peak = _is_new(series, candidate.shift, timeline), float(series.values.max())
     total = timeline.lines_in_window(series)
+    undated = shift.before == shift.during
     if new:
         rate = quantity(shift.during, Unit.PER_MINUTE)
         often = rate if shift.during >= 1 and shift.span.seconds else counted(total, "time")
         what = f"appeared {often} from {scope.clock(first_seen)}"
         what += ", as it did a day earlier" if routine else ", new"
+    elif undated:
+        what = f"was logged {quantity(shift.during, Unit.PER_MINUTE)} all along"
+        what += ", as it was a day earlier" * routine
     else:
         what = movement(series, shift, scope, routine)
     what += f"; peak {quantity(peak, Unit.PER_MINUTE)}" if total > 1 else ""
@@ -178,6 +191,7 @@ def pattern_fact(candidate: Candidate, first_seen: float, scope: Scope, routine:
     return fact(series, shift, scope, routine=routine).model_copy(
         update={
             "statement": f'"{one_line(template.text, _QUOTED_CHARACTERS)}" {what}',
+            "onset": None if undated else shift.span.start,
             "estimated": candidate.estimated,
             "pattern": pattern,
         }

@@ -26,13 +26,16 @@ def routine_series(
     scope: Scope,
     context: Context,
 ) -> set[Series]:
-    """The series that rose just as they did a day earlier. A named failure is never routine."""
-    failing = {pattern.series.service for pattern in patterns if pattern.telling}
+    """The series that rose just as they did a day earlier.
+
+    A named failure that comes back is never routine; one that never went away can be.
+    """
+    failing = {p.series.service for p in patterns if p.telling and not p.shift.tentative}
     rates = [rate for rate in rates if rate[1].span and rate[0].service not in failing]
     errors = LineFilter(LineKind.ERROR, tuple(series.service for series, _ in rates))
     risen = [(series, shift, errors) for series, shift in rates]
     risen += [
-        (p.series, p.shift, p.filter)
+        (p.series, replace(p.shift, before=0) if p.shift.tentative else p.shift, p.filter)
         for p in patterns
         if p.filter and p.series.service not in failing
     ]

@@ -9,6 +9,7 @@ from opsagent.agents.extras import attempt
 from opsagent.agents.facts import fact, undated_fact
 from opsagent.agents.metrics.closer import sharpened, with_details
 from opsagent.agents.metrics.coverage import coverage_gaps, latest, silence
+from opsagent.agents.metrics.dropped_calls import dropped_calls
 from opsagent.agents.metrics.readings import Reading, is_request_rate, read
 from opsagent.agents.prompts import prompt_text
 from opsagent.agents.worker import Assignment, Lead, Tool
@@ -55,6 +56,7 @@ class MetricAgent(Agent):
         readings = sharpened(self._source, readings, scope, assignment.context)
         readings = _without_harmless_load(readings, assignment)
         evidence = list(_facts(readings, _day_earlier(self._source, readings, assignment), scope))
+        evidence += list(dropped_calls(evidence, assignment.calls))
         evidence += filter(None, (silence(own, newest, scope) for own in by_service.values()))
         gaps = list(coverage_gaps(self._source.name, by_service, scope))
         present = {name for name, last in last_seen.items() if last >= scope.start}
@@ -123,7 +125,11 @@ def _bad_all_along(
 ) -> Evidence | None:
     """No change from the baseline is no comfort where the baseline was bad too."""
     worse = shift_from(twin, series) if twin else None
-    if worse and worse.during >= series.above and weighed_by_requests(worse, traffic).abnormal:
+    if (
+        worse
+        and worse.during >= series.above
+        and weighed_by_requests(worse, series, traffic).abnormal
+    ):
         return undated_fact(series, worse, scope, yesterday=True)
     if not (high := past_a_limit(series, scope.window)):
         return None
@@ -132,5 +138,5 @@ def _bad_all_along(
         if twin and past_a_limit(twin, scope.window.shifted(scope.day_earlier)):
             return None
         high = replace(high, strength=DOUBTFUL, tentative=True)
-    high = weighed_by_requests(high, traffic)
+    high = weighed_by_requests(high, series, traffic)
     return undated_fact(series, high, scope, yesterday=False) if high.abnormal else None

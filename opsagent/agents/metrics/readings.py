@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from opsagent.analysis.change import Shift, find_shift, shift_over, steady
-from opsagent.analysis.discounts import weighed_by_requests
+from opsagent.analysis.discounts import quantile_of, weighed_by_requests
+from opsagent.analysis.stoppage import stoppage
 from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series
 from opsagent.domain.signals import Signal
@@ -24,44 +25,54 @@ def read(own: list[Series], scope: Scope) -> list[Reading]:
     traffic = max(filter(is_request_rate, own), key=lambda one: one.values.mean(), default=None)
     groups: defaultdict[Signal, defaultdict[Unit, list[Reading]]]
     groups = defaultdict(lambda: defaultdict(list))
-    for series in own:
+    for series in map(_where_measured, own):
         if shift := find_shift(series, scope.window):
             if shift.during < series.above:
                 shift = steady(series, scope.window)
             groups[series.signal][series.unit].append(Reading(series, shift))
     readings = []
     for signal, by_unit in groups.items():
-        pooled = [_pooled(group, scope) for group in by_unit.values()]
-        if signal in _PER_REQUEST:
-            pooled = [
-                Reading(series, weighed_by_requests(shift, traffic)) for series, shift in pooled
-            ]
+        requests = traffic if signal in _PER_REQUEST else None
+        pooled = [_pooled(group, requests, scope) for group in by_unit.values()]
         usual = max(next(iter(by_unit.values())), key=_is_headline).series
         moved = [reading for reading in pooled if reading.shift.abnormal]
+        if signal is Signal.TRAFFIC and traffic and (stopped := stoppage(traffic, scope.window)):
+            clearer = [one for one in moved if one.shift.strength > stopped.strength]
+            moved = clearer or [Reading(traffic, stopped)]
         readings += moved or [Reading(usual, steady(usual, scope.window))]
     return readings
+
+
+def _where_measured(series: Series) -> Series:
+    """Some exporters write a latency of zero for a step with no requests."""
+    if series.signal is not Signal.LATENCY or series.values.all():
+        return series
+    measured = series.values > 0
+    return replace(series, times=series.times[measured], values=series.values[measured])
 
 
 def _is_headline(reading: Reading) -> bool:
     return reading.series.measure.startswith("p99 ")
 
 
-def _pooled(group: list[Reading], scope: Scope) -> Reading:
+def _pooled(group: list[Reading], traffic: Series | None, scope: Scope) -> Reading:
     """Percentiles of one latency vote together, so that a jumpy tail alone counts for less."""
+    group = [Reading(one, weighed_by_requests(shift, one, traffic)) for one, shift in group]
     strongest = max(group, key=lambda reading: reading.shift.strength)
     lasting = strongest.shift.span and not (strongest.shift.bursts or strongest.shift.tentative)
     if strongest.series.unit is not Unit.SECONDS or not lasting:
         return strongest
     votes = [
-        Reading(series, shift)
+        Reading(series, weighed_by_requests(shift, series, traffic))
         for series, _ in group
         if (shift := shift_over(series, scope.window, strongest.shift))
     ]
     mean = sum(vote.shift.strength for vote in votes) / len(votes)
     shown = next((v for v in votes if _is_headline(v) and v.shift.abnormal), strongest)
-    return Reading(
-        shown.series, replace(shown.shift, strength=(strongest.shift.strength + mean) / 2)
-    )
+    medians = [vote.shift.abnormal for vote in votes if quantile_of(vote.series) == 0.5]
+    strength = (strongest.shift.strength + mean) / 2
+    typical = any(medians) if medians else None
+    return Reading(shown.series, replace(shown.shift, strength=strength, typical=typical))
 
 
 def is_request_rate(series: Series) -> bool:
