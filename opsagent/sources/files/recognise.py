@@ -22,6 +22,7 @@ from opsagent.sources.files.metrics.wide import is_wide
 from opsagent.sources.files.owners import Owner
 from opsagent.sources.files.rejects import AmbiguousError
 from opsagent.sources.files.rows import Table, find_table
+from opsagent.sources.recording.location import CASE
 
 FORMATS = (
     "--from reads logs with a date and time on each entry (for kubectl logs, add --timestamps; "
@@ -83,7 +84,12 @@ def _files(paths: Sequence[Path]) -> Iterator[tuple[Path, bool]]:
         if inside is None:
             yield path, False
         else:
-            yield from ((file, True) for file in inside if not file.name.startswith("."))
+            yield from ((file, True) for file in inside if not _is_hidden(file))
+
+
+def _is_hidden(file: Path) -> bool:
+    """An editor's backup of a case's answer gives it away just as well."""
+    return file.name.lower().startswith((".", CASE))
 
 
 def _named(path: Path, offer: Offer) -> Found:

@@ -8,6 +8,7 @@ from opsagent.domain.errors import UsageError
 
 MANIFEST = "opsagent-recording.json"
 ANSWERS = "opsagent-answers.jsonl.gz"
+CASE = "case.json"  # the known answer, for `opsagent eval`; no investigation may read it
 
 
 def recording_among(paths: Sequence[Path]) -> Path | None:
