@@ -10,6 +10,7 @@ import typer
 
 from opsagent import __version__
 from opsagent.cli import agents, doctor, investigate, services
+from opsagent.cli import eval as evaluation
 from opsagent.cli.command import DiscreetCommand
 
 # Plain help: Rich's takes longer to import than all the rest of --help.
@@ -23,6 +24,7 @@ app.command(cls=DiscreetCommand, epilog=investigate.EXAMPLES)(investigate.invest
 app.command(cls=DiscreetCommand, epilog=doctor.EXAMPLES)(doctor.doctor)
 app.command(cls=DiscreetCommand, epilog=services.EXAMPLES)(services.services)
 app.command(cls=DiscreetCommand, epilog=agents.EXAMPLES)(agents.agents)
+app.command("eval", cls=DiscreetCommand, epilog=evaluation.EXAMPLES)(evaluation.evaluate)
 
 
 def _print_version(wanted: bool) -> None:

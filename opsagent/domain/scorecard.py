@@ -1,0 +1,146 @@
+"""How the investigations of labelled cases came out, and the figures that follow."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from statistics import median
+from typing import NamedTuple
+
+from opsagent.domain.diagnosis import Confidence, Kind, Verdict
+from opsagent.domain.report import Usage
+
+
+class Miss(StrEnum):
+    NO_REPORT = "no-report"
+    WRONG_SERVICE = "wrong-service"
+    NO_ALARM = "no-alarm"
+    FALSE_ALARM = "false-alarm"
+    NOT_HEALTHY = "not-healthy"
+
+
+class Said(NamedTuple):
+    service: str
+    kind: Kind
+    confidence: Confidence
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Outcome:
+    """One case. All of its text is masked and on one line."""
+
+    name: str
+    folder: str
+    path: str
+    faulty: bool
+    truth: str | None = None
+    fault: str | None = None
+    question: str | None = None
+    verdict: Verdict | None = None  # none without a report
+    suspects: tuple[Said, ...] = ()
+    rank: int | None = None  # of the true service, from 1
+    kind_right: bool | None = None
+    onset_error: float | None = None  # positive where the report's is late
+    degraded: bool = False
+    warnings: tuple[str, ...] = ()
+    error: str | None = None
+    seconds: float | None = None
+    usage: Usage = field(default_factory=Usage)
+
+    @property
+    def sure(self) -> bool:
+        return bool(self.suspects) and self.suspects[0].confidence is Confidence.HIGH
+
+    @property
+    def miss(self) -> Miss | None:
+        if self.verdict is None:
+            return Miss.NO_REPORT
+        if self.faulty and self.rank != 1:
+            return Miss.WRONG_SERVICE
+        if self.verdict is Verdict.INCIDENT:
+            return None if self.faulty else Miss.FALSE_ALARM
+        if self.faulty:
+            return Miss.NO_ALARM
+        return None if self.verdict is Verdict.HEALTHY else Miss.NOT_HEALTHY
+
+
+class Share(NamedTuple):
+    hits: int
+    of: int
+
+
+class Spread(NamedTuple):
+    median: float
+    most: float
+    of: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Figures:
+    right: Share
+    first: Share
+    first_three: Share
+    detected: Share
+    false_alarms: Share
+    called_healthy: Share
+    right_when_high: Share
+    says_high: Share
+    kind_right: Share
+    no_report: Share
+    degraded: Share
+    onset_error: Spread | None
+    seconds: Spread | None
+    model_calls: int
+    prompt_tokens: int
+    completion_tokens: int
+
+
+def figures_of(cases: Sequence[Outcome]) -> Figures:
+    faults = [case for case in cases if case.faulty]
+    quiet = [case for case in cases if not case.faulty]
+    return Figures(
+        right=_share(case.miss is None for case in cases),
+        first=_share(case.rank == 1 for case in faults),
+        first_three=_share(case.rank in (1, 2, 3) for case in faults),
+        detected=_share(case.verdict is Verdict.INCIDENT for case in faults),
+        false_alarms=_share(case.verdict is Verdict.INCIDENT for case in quiet),
+        called_healthy=_share(case.verdict is Verdict.HEALTHY for case in quiet),
+        right_when_high=_share(case.rank == 1 for case in cases if case.sure),
+        says_high=_share(case.sure for case in faults),
+        kind_right=_share(case.kind_right for case in cases if case.kind_right is not None),
+        no_report=_share(case.verdict is None for case in cases),
+        degraded=_share(case.degraded for case in cases),
+        onset_error=_spread(case.onset_error for case in cases),
+        seconds=_spread(case.seconds for case in cases),
+        model_calls=sum(case.usage.model_calls for case in cases),
+        prompt_tokens=sum(case.usage.prompt_tokens for case in cases),
+        completion_tokens=sum(case.usage.completion_tokens for case in cases),
+    )
+
+
+def _share(trials: Iterable[bool]) -> Share:
+    results = list(trials)
+    return Share(sum(results), len(results))
+
+
+def _spread(values: Iterable[float | None]) -> Spread | None:
+    sizes = [abs(value) for value in values if value is not None]
+    return Spread(median(sizes), max(sizes), len(sizes)) if sizes else None
+
+
+@dataclass(frozen=True, slots=True)
+class Scorecard:
+    cases: Sequence[Outcome]
+    model: str | None
+    when: str
+    seconds: float
+
+    @property
+    def overall(self) -> Figures:
+        return figures_of(self.cases)
+
+    @property
+    def folders(self) -> dict[str, Figures]:
+        grouped: dict[str, list[Outcome]] = {}
+        for case in self.cases:
+            grouped.setdefault(case.folder, []).append(case)
+        return {folder: figures_of(cases) for folder, cases in grouped.items()}

@@ -1,0 +1,1 @@
+"""`opsagent eval`: investigates labelled cases, and compares each report with the answer."""

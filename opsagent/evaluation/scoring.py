@@ -1,0 +1,45 @@
+"""From cases to a scorecard."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+
+from opsagent.domain.scorecard import Outcome, Scorecard
+from opsagent.evaluation.asking import Attempt, Job
+from opsagent.evaluation.finding import Case
+from opsagent.evaluation.labels import Answer, LabelError, read_label
+from opsagent.evaluation.marking import mark
+from opsagent.evaluation.pool import attempts, usual_width
+from opsagent.runs.desk import Desk
+
+
+def score(
+    cases: Sequence[Case],
+    desk: Desk,
+    when: str,
+    width: int | None,
+    tell: Callable[[Outcome], None],
+) -> Scorecard:
+    """The answers stay in this process, and the investigations run in others."""
+    started = time.monotonic()
+    jobs: dict[int, Job] = {}
+    answers: dict[int, Answer] = {}
+    outcomes: dict[int, Outcome] = {}
+
+    def finish(index: int, answer: Answer | None, tried: Attempt) -> None:
+        outcomes[index] = mark(cases[index], answer, tried, desk.mask)
+        tell(outcomes[index])
+
+    for index, case in enumerate(cases):
+        try:
+            question, answers[index] = read_label(case.path)
+        except LabelError as error:
+            finish(index, error.answer, Attempt(error=str(error)))
+        else:
+            jobs[index] = Job(case.path, question, when, desk.choices)
+    with closing(attempts(jobs, width or usual_width())) as ended:
+        for index, tried in ended:
+            finish(index, answers[index], tried)
+    model = desk.mask(desk.settings.model) if desk.settings.model else None
+    in_order = [outcomes[index] for index in range(len(cases))]
+    return Scorecard(in_order, model, when, time.monotonic() - started)

@@ -1,0 +1,53 @@
+"""`eval`'s progress, on standard error: a bar on a terminal, a line a case anywhere else."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import count
+from typing import TextIO
+
+from opsagent.domain.scorecard import Outcome
+from opsagent.domain.units import counted
+
+
+@contextmanager
+def showing_scoring(stream: TextIO, total: int) -> Iterator[Callable[[Outcome], None]]:
+    if stream.isatty():
+        with _bar(stream, total) as advance:
+            yield advance
+        return
+    done = count(1)
+
+    def log(case: Outcome) -> None:
+        took = "" if case.seconds is None else f" in {case.seconds:.1f} s"
+        line = f"[{next(done)}/{total}] {case.name}: {case.miss or 'right'}{took}"
+        print(line, file=stream, flush=True)
+
+    yield log
+
+
+@contextmanager
+def _bar(stream: TextIO, total: int) -> Iterator[Callable[[Outcome], None]]:
+    from rich import progress as bars
+    from rich.console import Console
+
+    progress = bars.Progress(
+        "scoring",
+        bars.BarColumn(),
+        bars.MofNCompleteColumn(),
+        bars.TimeElapsedColumn(),
+        bars.TextColumn("{task.description}", style="dim", markup=False),
+        console=Console(file=stream),
+        transient=True,
+        refresh_per_second=5,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+    task, misses = progress.add_task("", total=total), 0
+
+    def advance(case: Outcome) -> None:
+        nonlocal misses
+        misses += case.miss is not None
+        progress.update(task, advance=1, description=counted(misses, "miss", "misses"))
+
+    with progress:
+        yield advance
