@@ -75,12 +75,17 @@ def recorded_sources(
     return open_recording(folder, mask, roster.record_types())
 
 
-def demo_sources(now: float, zone: ZoneInfo, roster: Roster) -> Sources:
-    from opsagent.demo.shop import open_shop
+def demo_sources(
+    now: float, zone: ZoneInfo, roster: Roster, scenario: str | None = None
+) -> Sources:
+    from opsagent.demo.shop import open_world, world_of_last_night
 
-    return open_shop(
-        now, zone, feeds=lambda shop: roster.feeds(lambda agent: agent.demo_feeds(shop))
-    )
+    world = world_of_last_night(now, zone)
+    if scenario is not None:
+        from opsagent.demo.scenarios.catalogue import offered
+
+        world = replace(world, scenario=offered(scenario))
+    return open_world(world, now, lambda shop: roster.feeds(lambda agent: agent.demo_feeds(shop)))
 
 
 def file_sources(

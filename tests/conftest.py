@@ -19,6 +19,7 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--record-loki", action="store_true", help="Record real Loki's answers anew.")
     parser.addoption("--gguf", help="Also test with this model file, on a real llama-server.")
+    parser.addoption("--seeds", type=int, help="Run each scenario this often in every setting.")
 
 
 def pytest_configure(config):

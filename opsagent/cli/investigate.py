@@ -40,6 +40,7 @@ def investigate(
         option("--record", "DIR", "Save what the sources answer, for --from to replay."),
     ] = None,
     demo: options.DemoFlag = False,
+    scenario: options.ScenarioFlag = None,
     services: Annotated[
         list[str] | None,
         option("--service", "NAME", "Only harm to this service is an incident. Repeatable."),
@@ -98,7 +99,8 @@ def investigate(
             loki=loki,
             context=context,
             paths=paths or (),
-            demo=demo,
+            demo=demo or scenario is not None,
+            scenario=scenario,
             services=services or (),
             namespaces=namespaces or (),
             labels=labels or (),

@@ -34,6 +34,12 @@ def _contexts() -> list[str]:
     return context_names()
 
 
+def _scenarios() -> list[tuple[str, str]]:
+    from opsagent.demo.menu import MENU
+
+    return [(name, offer.story) for name, offer in MENU.items()]
+
+
 PrometheusFlag = Annotated[str | None, option("--prometheus", "URL", "Where metrics are.")]
 LokiFlag = Annotated[str | None, option("--loki", "URL", "Where logs are.")]
 ContextFlag = Annotated[
@@ -47,6 +53,15 @@ FromFlag = Annotated[
     ),
 ]
 DemoFlag = Annotated[bool, Option("--demo", help="Read a simulated shop instead.")]
+ScenarioFlag = Annotated[
+    str | None,
+    option(
+        "--scenario",
+        "NAME",
+        "Read the demo with other trouble, such as retry-storm.",
+        autocompletion=_scenarios,
+    ),
+]
 NamespaceFlag = Annotated[
     list[str] | None, option("--namespace", "NAME", "Read only this namespace. Repeatable.")
 ]

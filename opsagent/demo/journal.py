@@ -24,7 +24,10 @@ _MOST_A_MINUTE = 100_000
 
 @dataclass(frozen=True, slots=True)
 class Statement:
-    """One logging call, in Spring Boot's layout. Its message may hold {id}, {wait} and {took}."""
+    """One logging call, in Spring Boot's layout, or with no logger in PostgreSQL's.
+
+    Its message may hold {id}, {wait} and {took}.
+    """
 
     service: str
     level: str
@@ -37,6 +40,9 @@ class Statement:
         stamp = time.strftime("%Y-%m-%dT%H:%M", time.gmtime(moment))
         header = f"{stamp}:{moment % MINUTE:06.3f}Z {self.level:>5} 1 --- [exec-{number % 40}]"
         text = self.message.format(id=number, wait=1500 + number % 9, took=3 + number % 90)
+        if not self.logger:
+            header = f"{stamp.replace('T', ' ')}:{moment % MINUTE:06.3f} UTC [{number % 900}]"
+            return LogLine(moment, self.service, f"{header} {self.level}:  {text}")
         return LogLine(moment, self.service, f"{header} {self.logger} : {text}")
 
     def always_says(self, text: str) -> bool:
@@ -95,6 +101,8 @@ class Journal(LocalLogs):
         name = f"{statement.service}/{statement.message}"
         minutes = np.arange(span.start // MINUTE, math.ceil(span.end / MINUTE), dtype=float)
         rates = statement.per_minute(minutes * MINUTE)
+        if not rates.any():
+            return np.empty(0)
         scatter = np.sqrt(3 * rates) * (self.uniform(f"{name}/count", minutes) - 0.5)
         counts = np.floor(rates + scatter + self.uniform(f"{name}/rounding", minutes))
         counts = np.maximum(counts, 0).astype(int)

@@ -1,21 +1,30 @@
-"""What the shop's services log."""
+"""What the services log: their routine, a scenario's own lines, and complaints about callees."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+import numpy as np
+
+from opsagent.demo.flow import Flow
 from opsagent.demo.journal import Journal, Statement
-from opsagent.demo.world import SERVICES, STARVED, TIMEOUTS_PER_MINUTE, World
-from opsagent.domain.time import Span
+from opsagent.demo.script import Effect, Line
+from opsagent.demo.topology import Role, Service
+from opsagent.demo.world import World
+from opsagent.domain.series import Floats
+from opsagent.domain.time import MINUTE, Span
 
-_POOL_TIMEOUT = (
-    "HikariPool-1 - Connection is not available, request timed out after {wait}ms\n"
-    "java.sql.SQLTransientConnectionException: HikariPool-1 - Connection is not available, "
-    "request timed out after {wait}ms.\n"
-    "\tat com.zaxxer.hikari.pool.HikariPool.getConnection(HikariPool.java:181)\n"
-    "\tat shop.order.OrderRepository.save(OrderRepository.java:58)"
-)
 _BOUNCE = "Could not deliver receipt {id} to customer{id}@example.com: 550 mailbox unavailable"
-_UPSTREAM = f"Upstream {STARVED} answered 503 for POST /orders/{{id}} after {{wait}}ms"
 _CACHE_MISS = "Price cache miss for product {id}, reading from the database"
+_ROUTINE = {
+    "notification-service": Line(4, "ERROR", "shop.mail.Sender", _BOUNCE),
+    "catalog-service": Line(2, "WARN", "shop.catalog.Prices", _CACHE_MISS),
+}
+_GRUMBLE = Line(1.5, "WARN", "shop.web.Errors", "Client closed request {id} before the response")
+_CHECKPOINT = Line(0.2, "LOG", "", "checkpoint complete: wrote {id} buffers")
+_NO_WORKER = Line(240, "ERROR", "shop.gateway.Workers", "Request {id} rejected: all workers busy")
+_MOST_COMPLAINTS_A_MINUTE = 150  # the logger drops the rest
+_QUARTERS = np.arange(0, MINUTE, MINUTE / 4)
+
+Strength = Callable[[Floats], Floats]
 
 
 def journal(world: World, kept: Span) -> Journal:
@@ -23,18 +32,81 @@ def journal(world: World, kept: Span) -> Journal:
 
 
 def _statements(world: World) -> Iterator[Statement]:
-    def usual(service: str, rate: float, level: str, logger: str, message: str) -> Statement:
-        return Statement(service, level, logger, message, lambda t: rate * world.busyness(t))
+    topology, scenario = world.topology, world.scenario
+    for service in topology.monitored:
+        yield from _routine(world, service)
+    for effect in scenario.effects:
+        if topology.named[effect.service].monitored:
+            yield from _scripted(world, effect)
+    if not scenario.cascades:
+        return
+    for name in sorted(topology.upstream(effect.service for effect in scenario.effects)):
+        for caller in topology.callers[name]:
+            yield from _complaints(world, caller, topology.named[name])
+    front = topology.services[0].name
+    yield _statement(front, _NO_WORKER, lambda t: np.minimum(world.flow(t).shed(front) * 30, 1))
 
-    def starving(service: str, rate: float, level: str, logger: str, message: str) -> Statement:
-        return Statement(service, level, logger, message, lambda t: rate * world.starved(t))
 
-    for service in SERVICES:
+def _statement(service: str, line: Line, strength: Strength) -> Statement:
+    def per_minute(minutes: Floats) -> Floats:
+        moments = np.add.outer(minutes, _QUARTERS)
+        mean = strength(moments.ravel()).reshape(moments.shape).mean(axis=1)
+        return np.asarray(line.per_minute * mean)
+
+    return Statement(service, line.level, line.logger, line.message, per_minute)
+
+
+def _routine(world: World, service: Service) -> Iterator[Statement]:
+    name = service.name
+
+    def usual(line: Line) -> Statement:
+        def per_minute(minutes: Floats) -> Floats:
+            flow = world.flow(minutes)
+            busy = world.busyness(minutes) * (1 + flow.load(name)) * (1 - flow.down(name))
+            return line.per_minute * busy
+
+        return Statement(name, line.level, line.logger, line.message, per_minute)
+
+    if service.role is Role.DATABASE:
+        yield usual(_CHECKPOINT)
+    if service.role is Role.APPLICATION:
         served = f"GET {service.route}/{{id}} 200 in {{took}}ms"
-        yield usual(service.name, 6, "INFO", "shop.AccessLog", served)
-        if STARVED in service.calls:
-            yield starving(service.name, 12, "WARN", "shop.gateway.Proxy", _UPSTREAM)
-    yield usual("notification-service", 4, "ERROR", "shop.mail.Sender", _BOUNCE)
-    yield usual("catalog-service", 2, "WARN", "shop.catalog.Prices", _CACHE_MISS)
-    logger = "o.h.e.jdbc.spi.SqlExceptionHelper"
-    yield starving(STARVED, TIMEOUTS_PER_MINUTE, "ERROR", logger, _POOL_TIMEOUT)
+        sampled = min(6, service.requests_per_second * MINUTE)
+        yield usual(Line(sampled, "INFO", "shop.AccessLog", served))
+    if name in _ROUTINE:
+        yield usual(_ROUTINE[name])
+    elif name.endswith("-proxy"):
+        yield usual(_GRUMBLE)
+
+
+def _scripted(world: World, effect: Effect) -> Iterator[Statement]:
+    for line in effect.lines:
+        yield _statement(effect.service, line, lambda t: effect.shape(t - world.fault_start))
+
+
+def _complaints(world: World, caller: Service, callee: Service) -> Iterator[Statement]:
+    name = callee.name
+    calls = caller.requests_per_second * world.topology.reach(caller, name) * MINUTE
+
+    def complaint(message: str, share: Callable[[Flow], Floats]) -> Statement:
+        def lines(times: Floats) -> Floats:
+            flow = world.flow(times)
+            written = calls * share(flow) * (1 - flow.down(caller.name))
+            return np.minimum(written, _MOST_COMPLAINTS_A_MINUTE)
+
+        return _statement(caller.name, Line(1, "ERROR", "shop.web.Errors", message), lines)
+
+    if callee.role is Role.DATABASE:
+        yield complaint(
+            f"Query on jdbc:postgresql://{name}:5432/shop failed for request {{id}}\n"
+            "org.postgresql.util.PSQLException: An I/O error occurred while sending to the "
+            "backend.\nCaused by: java.net.SocketTimeoutException: Read timed out",
+            lambda flow: flow.late(name) + flow.failing(name),
+        )
+        return
+    request = f'GET request for "http://{name}:8080{callee.route}/{{id}}"'
+    yield complaint(f"I/O error on {request}: Read timed out", lambda flow: flow.late(name))
+    yield complaint(f"I/O error on {request}: Connection refused", lambda flow: flow.down(name))
+    yield complaint(
+        f"500 Internal Server Error on {request}", lambda flow: flow.failing(name) - flow.down(name)
+    )

@@ -9,7 +9,8 @@ import numpy as np
 
 from opsagent.demo import logs, metrics
 from opsagent.demo.simulation import Simulation
-from opsagent.demo.world import CALLS, FAULT_HOUR, FAULT_MINUTE, SERVICES, World
+from opsagent.demo.world import FAULT_HOUR, FAULT_MINUTE, World
+from opsagent.domain.evidence import Call
 from opsagent.domain.time import DAY, MINUTE, Span, round_step
 from opsagent.sources.feeds import Feeds
 from opsagent.sources.protocols import Sources
@@ -32,11 +33,17 @@ def open_shop(
     seed: int = 1,
     feeds: Callable[[Simulation], Feeds] = lambda shop: {},
 ) -> Sources:
-    world = world_of_last_night(now, zone, seed)
+    return open_world(world_of_last_night(now, zone, seed), now, feeds)
+
+
+def open_world(world: World, now: float, feeds: Callable[[Simulation], Feeds]) -> Sources:
+    names = {service.name for service in world.topology.monitored}
+    calls = (Call(one.name, callee) for one in world.topology.monitored for callee in one.calls)
+    known = frozenset(call for call in calls if call.callee in names)
     kept = Span((now - _RETENTION_SECONDS) // MINUTE * MINUTE, now)
 
     def services(span: Span) -> set[str]:
-        return {service.name for service in SERVICES} if span.overlaps(kept) else set()
+        return set(names) if span.overlaps(kept) else set()
 
     def columns(span: Span) -> Iterator[Column]:
         span = span.within(kept)
@@ -48,6 +55,6 @@ def open_shop(
         metrics=TableMetrics("demo metrics", columns, services),
         logs=logs.journal(world, kept),
         feeds=feeds(Simulation(world, kept)),
-        calls=CALLS,
+        calls=known if world.scenario.call_graph else frozenset(),
         simulated=True,
     )

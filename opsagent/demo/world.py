@@ -1,88 +1,55 @@
-"""The shop's services, and how they behave at any moment."""
+"""A system, what befalls it, and its chance."""
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from opsagent.domain.evidence import Call
+from opsagent.demo.flow import Flow
+from opsagent.demo.scenarios.pool import EXHAUSTED_POOL
+from opsagent.demo.script import Release, Scenario
+from opsagent.demo.topology import SHOP, Topology, grown
 from opsagent.domain.series import Floats
 from opsagent.domain.time import DAY, HOUR, MINUTE
 
-
-@dataclass(frozen=True, slots=True)
-class Service:
-    name: str
-    route: str
-    requests_per_second: float
-    p99_seconds: float
-    heap_bytes: float
-    calls: tuple[str, ...] = ()
-    pool_size: int = 0
-
-
-SERVICES = (
-    Service(
-        "gateway",
-        "/api",
-        160,
-        0.26,
-        310e6,
-        ("catalog-service", "cart-service", "order-service", "user-service"),
-    ),
-    Service("catalog-service", "/products", 85, 0.06, 720e6, ("inventory-service",), 30),
-    Service("cart-service", "/cart", 45, 0.035, 260e6, ("catalog-service",)),
-    Service("user-service", "/users", 30, 0.045, 290e6, (), 10),
-    Service(
-        "order-service",
-        "/orders",
-        40,
-        0.21,
-        540e6,
-        ("inventory-service", "payment-service", "notification-service"),
-        20,
-    ),
-    Service("inventory-service", "/stock", 60, 0.04, 380e6, (), 20),
-    Service("payment-service", "/payments", 12, 0.15, 330e6, (), 10),
-    Service("notification-service", "/messages", 9, 0.08, 210e6),
-)
-CALLS = frozenset(Call(service.name, callee) for service in SERVICES for callee in service.calls)
-
-STARVED = "order-service"
+SERVICES = SHOP.services
 FAULT_HOUR, FAULT_MINUTE = 22, 3
-FAULT_SECONDS = 38 * MINUTE
-TIMEOUTS_PER_MINUTE = 180
-WAIT_SECONDS = 1.59
 _BUSIEST_HOUR = 19
+_HARMLESS_RELEASE = Release(-11 * MINUTE, "user-service", "3.8.0", "3.8.1")
 
 
-@dataclass(frozen=True, slots=True)
-class Release:
-    time: float
-    service: str
-    previous: str
-    version: str
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class World:
     """A pure function of time, so any window can be asked for, and always gives the same."""
 
     fault_start: float
     seed: int = 1
+    scenario: Scenario = EXHAUSTED_POOL
+    size: int = len(SERVICES)  # before the scenario's own additions
+    noisiness: float = 1
+
+    @cached_property
+    def topology(self) -> Topology:
+        topology = grown(self.size, self.seed)
+        for service, callers in self.scenario.additions:
+            topology = topology.adding(service, callers)
+        return topology
 
     @property
     def releases(self) -> list[Release]:
-        on_the_hour = self.fault_start - FAULT_MINUTE * MINUTE
-        return [
-            Release(on_the_hour - 8 * MINUTE, "user-service", "3.8.0", "3.8.1"),
-            Release(on_the_hour, STARVED, "2.13.4", "2.14.0"),
-        ]
+        planned = (_HARMLESS_RELEASE, *self.scenario.releases)
+        return [replace(one, time=self.fault_start + one.time) for one in planned]
 
-    def starved(self, times: Floats) -> Floats:
-        """1 while the pool is exhausted, else 0."""
-        since = times - self.fault_start
-        return ((since >= 0) & (since < FAULT_SECONDS)).astype(float)
+    def flow(self, times: Floats) -> Flow:
+        key = times.tobytes()
+        if (flow := self._flows.get(key)) is None:
+            flow = self._flows[key] = Flow(self.topology, self.scenario, times - self.fault_start)
+        return flow
+
+    @cached_property
+    def _flows(self) -> dict[bytes, Flow]:
+        return {}
 
     def busyness(self, times: Floats) -> Floats:
         peak = self.fault_start + (_BUSIEST_HOUR - FAULT_HOUR) * HOUR
@@ -104,4 +71,4 @@ class World:
         drift = first + (second - first) * between / (5 * MINUTE)
         chance = self.uniform(name, since)
         jitter = np.log(chance / (1 - chance)) / 1.8  # logistic: a bell curve with longer tails
-        return np.asarray(np.exp(size * (jitter + drift)))
+        return np.asarray(np.exp(size * self.noisiness * (jitter + drift)))

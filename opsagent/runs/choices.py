@@ -12,6 +12,7 @@ class Choices:
     context: str | None = None
     paths: Sequence[Path] = ()
     demo: bool = False
+    scenario: str | None = None  # of the demo
     services: Sequence[str] = ()
     namespaces: Sequence[str] = ()
     labels: Sequence[str] = ()

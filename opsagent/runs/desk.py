@@ -68,7 +68,7 @@ class Desk:
         if recorded:
             return Opened(recorded, now, zone, replayed)
         if chosen.demo:
-            return Opened(app.demo_sources(now, zone, roster), now, zone)
+            return Opened(app.demo_sources(now, zone, roster, chosen.scenario), now, zone)
         if chosen.paths:
             with showing() as progress:
                 stated, readers = now if chosen.now else None, roster.readers(settings.timeout)

@@ -22,7 +22,7 @@ def demo_changes(shop: "Simulation") -> ListedChanges:
     records = (
         ChangeRecord(
             time=release.time,
-            kind=ChangeKind.RELEASE,
+            kind=ChangeKind.RESTART if release.version == release.previous else ChangeKind.RELEASE,
             service=release.service,
             version=release.version,
             previous=release.previous,

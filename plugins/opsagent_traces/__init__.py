@@ -74,4 +74,4 @@ class TraceAgent(Agent):
     def demo_feeds(cls, shop: "Simulation") -> Sequence[Feed[Trace]]:
         from opsagent_traces.demo import DemoFeed
 
-        return [DemoFeed(shop)]
+        return [DemoFeed(shop)] if shop.traced else []

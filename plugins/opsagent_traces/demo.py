@@ -64,11 +64,13 @@ def _tick_of(trace_id: str) -> int:
 
 class _Batch:
     def __init__(self, shop: Simulation, ticks: Floats) -> None:
-        self._routes, self._callees = shop.routes, shop.callees
+        self._routes, self._callees, self._peers = shop.routes, shop.callees, shop.peers
         self._ticks = ticks.astype(int).tolist()
         self._ids = shop.uniform("trace/id", ticks).tolist()
         self._conduct: dict[str, list[tuple[float, float, bool]]] = {}
-        for service in self._routes:
+        self._down: dict[str, list[float]] = {}
+        for service in set(self._routes).union(*self._peers.values()):
+            self._down[service] = shop.down(service, ticks * _SECONDS_A_TRACE).tolist()
             usual = shop.conduct(service, ticks * _SECONDS_A_TRACE)
             own, network, failure = (
                 shop.uniform(f"trace/{service}/{what}", ticks)
@@ -107,15 +109,19 @@ class _Batch:
         own, _, failed = self._conduct[service][n]
         position, now = len(spans), start + own
         spans.append(_UNFINISHED)
-        for callee in callees:
+        for callee in self._peers[service] + callees:
             if failed:
                 break
-            client, gap, path = len(spans), self._conduct[callee][n][1], self._routes[callee]
+            client, (seconds, gap, failed) = len(spans), self._conduct[callee][n]
             spans.append(_UNFINISHED)
-            served = self._serve(
-                spans, n, callee, path, self._callees[callee], client, now + gap / 2
-            )
-            seconds, failed = served.seconds + gap, bool(served.failed)
+            if self._down[callee][n]:
+                seconds = 0
+            elif path := self._routes.get(callee):
+                served = self._serve(
+                    spans, n, callee, path, self._callees[callee], client, now + gap / 2
+                )
+                seconds, failed = served.seconds, bool(served.failed)
+            seconds += gap
             spans[client] = TraceSpan(
                 service, "GET", position, now, seconds, failed, SpanKind.CLIENT, callee
             )

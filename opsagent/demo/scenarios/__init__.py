@@ -1,0 +1,1 @@
+"""What can befall the shop. Each says what happens, and never what a diagnosis should be."""

@@ -1,0 +1,22 @@
+"""The charts move, and nothing is wrong."""
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    ("name", "when"),
+    [
+        ("nightly-job", "last night at 22:00"),
+        ("morning-ramp", "today at 07:10"),
+        ("rolling-restart", "last night at 22:00"),
+        ("idle-service", "last night at 22:00"),
+        ("steady-errors", "last night at 22:00"),
+        ("single-spike", "last night at 22:00"),
+    ],
+)
+def test_it_stays_quiet(setting, name, when):
+    report = setting.ask(name, f"was anything wrong {when}?")
+
+    assert (report.verdict, report.suspects, report.elsewhere) == ("healthy", (), ()), (
+        report.summary
+    )
