@@ -73,7 +73,7 @@ class Flow:
         felt = [
             min(1, reach / _TAIL_REACH) * self.delay(name) for name, reach in self._needs(caller)
         ]
-        return _PASSED_ON * np.asarray(np.max([self._nothing, *felt], axis=0))
+        return np.asarray(_PASSED_ON * np.max([self._nothing, *felt], axis=0))
 
     def _inherited_failing(self, caller: Service) -> Floats:
         return _PASSED_ON * self._sum(

@@ -32,6 +32,7 @@ def asked(shell, line, *python_flags):
         ("do", ["doctor"]),
         ("doctor --format ", ["terminal", "json"]),
         ("investigate why --fail-on in", ["incident", "inconclusive"]),
+        ("investigate why --scenario re", ["retry-storm", "recovered"]),
     ],
 )
 def test_completes(line, offered):
