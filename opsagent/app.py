@@ -48,13 +48,15 @@ def build_supervisor(
         from opsagent.llm.client import Client
         from opsagent.supervisor.counsel import Counsel
 
-        skills = roster.skill_folders() + (
-            [settings.skills.expanduser()] if settings.skills else []
-        )
+        skills = skill_folders(settings, roster)
         engage = partial(Counsel, Client(settings, mask), skills, settings.timeout, mask)
     workers = register(roster, sources, settings.tables, mask)
     record = recorder.keep if recorder else None
     return Supervisor(sources, workers, aliases, settings.timeout, mask, engage, calls, record)
+
+
+def skill_folders(settings: Settings, roster: Roster) -> list[Path]:
+    return roster.skill_folders() + ([settings.skills.expanduser()] if settings.skills else [])
 
 
 def build_recorder(folder: Path) -> "Recorder":

@@ -125,3 +125,16 @@ def failing_api(investigate, telemetry):
     telemetry.service("api", error_ratio=0.2).service("mail").log("mail", "INFO sent {n}", 5)
     telemetry.log("api", "INFO ok {n}", 5).log("api", "ERROR [t-{n}] lock wait {n}", 30, since=0)
     return lambda *flags, about="what broke?": investigate(about, *telemetry.flags(), *flags)
+
+
+@pytest.fixture
+def ask_it():
+    """Runs `opsagent ask`. The format is JSON unless the arguments choose another."""
+
+    def run(question, *arguments):
+        words = ["ask", question, "--format", "json", *map(str, arguments)]
+        result = CliRunner().invoke(app, words, catch_exceptions=False)
+        assert result.exit_code != 70, result.stderr
+        return Run(result.exit_code, result.stdout, result.stderr)
+
+    return run

@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 # Roles of the run, whose skills and settings an agent of that name would get.
-_RESERVED = (REPORT_AGENT, "planner", "summary", "scope")
+_RESERVED: tuple[str, ...] = (REPORT_AGENT, "planner", "summary", "scope", "router")
+_RESERVED += ("reception", "knowledge", "query", "investigator", "human")
 
 
 @dataclass(eq=False)

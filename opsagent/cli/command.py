@@ -13,7 +13,9 @@ class DiscreetCommand(TyperCommand):
             if any("://" in word for word in stray):
                 ctx.fail("An address needs --prometheus or --loki before it.")
             quotes = (
-                "Put the question in quotes, and give" if self.name == "investigate" else "Give"
+                "Put the question in quotes, and give"
+                if self.name in ("investigate", "ask")
+                else "Give"
             )
             ctx.fail(f"There are too many arguments. {quotes} each value a flag of its own.")
         return stray

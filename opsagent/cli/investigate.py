@@ -69,9 +69,9 @@ def investigate(
     ] = None,
     timeout: options.TimeoutFlag = None,
     plugins: options.PluginFlag = None,
-    audit: Annotated[
-        Path | None, option("--audit", "FILE", "Append every step of the run, as JSON lines.")
-    ] = None,
+    runbooks: options.RunbooksFlag = None,
+    no_save: options.NoSaveFlag = False,
+    audit: options.AuditFlag = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Print the scope and the plan, and run no task.")
     ] = False,
@@ -109,14 +109,15 @@ def investigate(
             model="" if no_model else model,
             timeout=timeout,
             plugins=plugins or (),
+            runbooks=runbooks or (),
+            save=not no_save,
         )
         times, showing = TimeFlags(at, since, start, end), partial(showing_reading, sys.stderr)
         with desk_for(choices, stderr) as desk:
             ready = prepare(desk, question, times, record, showing)
         with listening(audit) as (listener, end_progress):
-            run = ready.supervisor.dry_run if dry_run else ready.supervisor.investigate
             with redirect_stdout(sys.stderr):
-                report = run(ready.request, listener)
+                report = ready.plan(listener) if dry_run else ready.report(listener)
             end_progress()
             with saving(ready.recorder):
                 write(report, output_format, output, verbose)

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from opsagent import __version__
-from opsagent.cli import agents, doctor, investigate, services
+from opsagent.cli import agents, ask, doctor, investigate, services
 from opsagent.cli import eval as evaluation
 from opsagent.cli.command import DiscreetCommand
 
@@ -21,6 +21,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command(cls=DiscreetCommand, epilog=investigate.EXAMPLES)(investigate.investigate)
+app.command(cls=DiscreetCommand, epilog=ask.EXAMPLES)(ask.ask)
 app.command(cls=DiscreetCommand, epilog=doctor.EXAMPLES)(doctor.doctor)
 app.command(cls=DiscreetCommand, epilog=services.EXAMPLES)(services.services)
 app.command(cls=DiscreetCommand, epilog=agents.EXAMPLES)(agents.agents)

@@ -85,6 +85,20 @@ TimeoutFlag = Annotated[
 PluginFlag = Annotated[
     list[Path] | None, option("--plugin", "FILE", "Run the agents in this Python file. Repeatable.")
 ]
+RunbooksFlag = Annotated[
+    list[Path] | None, option("--runbooks", "DIR", "A folder of Markdown or text. Repeatable.")
+]
+NoSaveFlag = Annotated[bool, Option("--no-save", help="Keep investigations out of the history.")]
+ConversationFlag = Annotated[
+    str | None,
+    option("--conversation", "NAME", "Remember it under this name, or take it up again."),
+]
+AuditFlag = Annotated[
+    Path | None, option("--audit", "FILE", "Append every step of the run, as JSON lines.")
+]
+RouteFlag = Annotated[
+    bool, Option("--verbose", "-v", help="Show the route, the skills and all the evidence.")
+]
 PlainFormatFlag = Annotated[
     PlainFormat, option("--format", "FORMAT", "terminal (the default) or json.")
 ]

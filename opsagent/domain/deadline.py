@@ -4,9 +4,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from opsagent.domain.errors import OutOfTimeError
 from opsagent.domain.units import duration
+
+_OUTER: "ContextVar[Deadline | None]" = ContextVar("outer deadline", default=None)
 
 
 class Deadline:
@@ -18,6 +21,22 @@ class Deadline:
         self._cancelled = False
         self._aborts: set[Callable[[], None]] = set()
         self._lock = threading.Lock()
+        if outer := _OUTER.get():
+            with outer._lock:
+                outer.check()
+                outer._aborts.add(self.cancel)
+
+    @staticmethod
+    @contextmanager
+    def all_within(outer: "Deadline | None") -> Iterator[None]:
+        """Cancelling `outer` cancels each deadline that this thread makes inside the block."""
+        token = _OUTER.set(outer)
+        try:
+            yield
+        finally:
+            _OUTER.reset(token)
+        if outer:
+            outer.check()
 
     @property
     def elapsed(self) -> float:

@@ -5,6 +5,7 @@ from typing import Literal
 
 from opsagent.domain.diagnosis import Suspect, Verdict
 from opsagent.domain.evidence import Evidence, Gap, Note, Statement
+from opsagent.domain.knowledge import PastIncident, RunbookSection
 from opsagent.domain.model import Model
 from opsagent.domain.plan import TaskRecord
 from opsagent.domain.scope import Scope
@@ -43,6 +44,7 @@ class ModelUse(Model):
 
 class Report(Model):
     schema_version: Literal[1] = 1
+    id: str | None = None  # in the history, where it was saved
     trace_id: str = ""
     question: str
     verdict: Verdict
@@ -61,6 +63,8 @@ class Report(Model):
     notes: tuple[Note, ...] = ()
     ruled_out: tuple[Statement, ...] = ()
     actions: tuple[Action, ...] = ()
+    runbooks: tuple[RunbookSection, ...] = ()
+    similar: tuple[PastIncident, ...] = ()
     gaps: tuple[Gap, ...] = ()
     tasks: tuple[TaskRecord, ...] = ()
     repairs: tuple[str, ...] = ()

@@ -67,7 +67,7 @@ def investigate(
     times = TimeFlags(_text(at), _text(since), _text(start), _text(end))
     try:
         run = prepare(desk, question, times, Path(record) if record else None)
-        report = run.supervisor.investigate(run.request)
+        report = run.report()
         if run.recorder:
             run.recorder.save()
     except OpsagentError as error:

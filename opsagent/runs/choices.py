@@ -21,6 +21,8 @@ class Choices:
     model: str | None = None  # empty for none, even if one is set
     timeout: float | None = None
     plugins: Sequence[Path] = ()
+    runbooks: Sequence[Path] = ()
+    save: bool = False  # to the history
 
     @property
     def narrowed(self) -> bool:

@@ -16,6 +16,8 @@ from opsagent.settings import load_settings
 from opsagent.sources.masked import masked
 from opsagent.sources.protocols import Sources
 from opsagent.sources.recording.run import RecordedRun
+from opsagent.supervisor.scope import Request
+from opsagent.supervisor.when import TimeFlags
 
 if TYPE_CHECKING:
     from opsagent.sources.live import Live
@@ -47,6 +49,22 @@ class Desk:
         self.roster.switch_off(self.settings.disabled_agents)
         self.mask = app.build_masker(self.settings)
 
+    def clock(self, replayed: RecordedRun | None) -> tuple[float, ZoneInfo]:
+        return read_clock(self.choices.now, self.choices.tz, self.settings.timezone, replayed)
+
+    def request(self, question: str, times: TimeFlags, opened: Opened) -> Request:
+        chosen = self.choices
+        return Request(
+            question,
+            opened.now,
+            opened.zone,
+            tuple(chosen.services),
+            times,
+            tuple(chosen.namespaces),
+            tuple(chosen.labels),
+            opened.replayed,
+        )
+
     def registry(self, opened: Opened) -> Registry:
         """To look at the agents. A run builds its own."""
         return register(
@@ -64,7 +82,7 @@ class Desk:
         recorded, replayed = app.recorded_sources(chosen.paths, mask, roster) or (None, None)
         if chosen.demo or chosen.paths:
             check_narrowing([*map(mask, chosen.namespaces)], [*map(mask, chosen.labels)], replayed)
-        now, zone = read_clock(chosen.now, chosen.tz, settings.timezone, replayed)
+        now, zone = self.clock(replayed)
         if recorded:
             return Opened(recorded, now, zone, replayed)
         if chosen.demo:

@@ -1,12 +1,16 @@
 """One question, ready to be run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opsagent import app
+from opsagent.domain.deadline import Deadline
 from opsagent.domain.errors import UsageError
-from opsagent.runs.desk import Desk, ShowReading, unseen
+from opsagent.domain.events import Listener
+from opsagent.domain.report import DryRun, Report
+from opsagent.runs import manuals, past
+from opsagent.runs.desk import Desk, Opened, ShowReading, unseen
 from opsagent.supervisor.scope import Request
 from opsagent.supervisor.supervisor import Supervisor
 from opsagent.supervisor.when import TimeFlags
@@ -17,9 +21,20 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class Investigation:
+    desk: Desk
     supervisor: Supervisor
     request: Request
     recorder: "Recorder | None"
+
+    def plan(self, listener: Listener) -> DryRun:
+        return self.supervisor.dry_run(self.request, listener)
+
+    def report(
+        self, listener: Listener = lambda event: None, cancel: Deadline | None = None
+    ) -> Report:
+        """Once `cancel` is cancelled, it stops its work and raises `OutOfTimeError`."""
+        report = replace(self.supervisor, cancel=cancel).investigate(self.request, listener)
+        return past.filed(manuals.with_runbooks(report, self.desk), self.desk)
 
 
 def prepare(
@@ -32,18 +47,14 @@ def prepare(
     if not question.strip():
         raise UsageError("The question is empty.", 'Ask one, such as "why is checkout slow?".')
     recorder = app.build_recorder(record) if record else None
-    opened, chosen = desk.open_some(showing), desk.choices
-    request = Request(
-        question,
-        opened.now,
-        opened.zone,
-        tuple(chosen.services),
-        times,
-        tuple(chosen.namespaces),
-        tuple(chosen.labels),
-        opened.replayed,
-    )
+    opened = desk.open_some(showing)
+    return investigation_of(desk, opened, desk.request(question, times, opened), recorder)
+
+
+def investigation_of(
+    desk: Desk, opened: Opened, request: Request, recorder: "Recorder | None" = None
+) -> Investigation:
     supervisor = app.build_supervisor(
         desk.settings, opened.sources, desk.mask, desk.roster, recorder, opened.replayed
     )
-    return Investigation(supervisor, request, recorder)
+    return Investigation(desk, supervisor, request, recorder)

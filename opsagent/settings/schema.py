@@ -51,6 +51,8 @@ class Settings(BaseModel):
     openai_api_key: SecretStr | None = None
     llm: LlmSettings = LlmSettings()
     skills: Path | None = None
+    hops: int = Field(default=3, ge=1, le=5)
+    escalation: str | None = None
     disabled_agents: tuple[str, ...] = ()
     context: str | None = None
     # Users cannot set these two.

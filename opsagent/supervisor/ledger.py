@@ -30,13 +30,7 @@ class Ledger:
     def close(self, report: Report) -> Report:
         events = list(self._events)
         calls = [event for event in events if isinstance(event, ModelCalled)]
-        usage = Usage(
-            queries=sum(isinstance(event, Queried) for event in events),
-            model_calls=len(calls),
-            prompt_tokens=sum(call.prompt_tokens for call in calls),
-            completion_tokens=sum(call.completion_tokens for call in calls),
-            seconds=round(time.monotonic() - self._started, 3),
-        )
+        usage = usage_of(events, time.monotonic() - self._started)
         skills = {name for e in events if isinstance(e, SkillsGiven) for name in e.skills}
         answered = any(not call.error for call in calls)
         model = report.model and report.model.model_copy(
@@ -49,3 +43,14 @@ class Ledger:
         return report.model_copy(
             update={"trace_id": self._trace_id, "usage": usage, "model": model}
         )
+
+
+def usage_of(events: list[Event], seconds: float) -> Usage:
+    calls = [event for event in events if isinstance(event, ModelCalled)]
+    return Usage(
+        queries=sum(isinstance(event, Queried) for event in events),
+        model_calls=len(calls),
+        prompt_tokens=sum(call.prompt_tokens for call in calls),
+        completion_tokens=sum(call.completion_tokens for call in calls),
+        seconds=round(seconds, 3),
+    )

@@ -22,6 +22,8 @@ from opsagent.supervisor.when import AskedTime, TimeFlags, asked_time, without_t
 
 # A long window has coarse steps; this share of it still gives the baseline 12 of them.
 _LEAST_BASELINE_SHARE = 1 / 8
+# Listing names is quick on a working server, and a dead one must not use up the tasks' time.
+MOST_SCOPING_SECONDS = 10.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +36,9 @@ class Request:
     namespaces: tuple[str, ...] = ()
     labels: tuple[str, ...] = ()
     replayed: RecordedRun | None = None
+    # A conversation's, for a question that names none.
+    usual_services: tuple[str, ...] = ()
+    usual_window: str | None = None
 
     def time_flags(self, mask: Callable[[str], str]) -> dict[str, str]:
         return {flag: mask(text) for flag, text in asdict(self.time).items() if text is not None}
@@ -76,6 +81,8 @@ def find_scope(
         services = _flagged(wanted, names, certain and not (replayed and replayed.narrowed))
     else:
         services = names.named_in(words)
+        if not (services or names.unknown_in(words)):
+            services = [found for one in request.usual_services for found in names.resolve(one)]
         gaps += [
             Gap(text=f"No service is called {name}. The nearest: {listed(names.nearest(name))}.")
             for name in (names.unknown_in(words) if certain and not confined else [])
@@ -103,6 +110,8 @@ def _when(
     try:
         if not _repeats_recorded_time(request, context):
             asked = asked_time(request.question, request.time, request.now, request.zone)
+        if not asked and request.usual_window:
+            asked = asked_time(request.usual_window, TimeFlags(), request.now, request.zone)
     except UsageError as error:
         if request.time != TimeFlags() or is_operational(request.question, bool(request.services)):
             raise

@@ -23,15 +23,13 @@ from opsagent.supervisor.ledger import Ledger
 from opsagent.supervisor.places import nearest_namesakes, placed, plainly
 from opsagent.supervisor.planner import Proposed, rule_plan
 from opsagent.supervisor.scheduler import Scheduler
-from opsagent.supervisor.scope import Request, Scoped, find_scope
+from opsagent.supervisor.scope import MOST_SCOPING_SECONDS, Request, Scoped, find_scope
 from opsagent.supervisor.synthesis import sum_up
 from opsagent.supervisor.validator import validate
 
 if TYPE_CHECKING:
     from opsagent.supervisor.counsel import Counsel
 
-# Listing names is quick on a working server, and a dead one must not use up the tasks' time.
-_MOST_SCOPING_SECONDS = 10.0
 _OUT_OF_SCOPE = (
     "That does not look like a question about running services; "
     'name a service or a symptom, as in "why is checkout slow?".'
@@ -64,6 +62,7 @@ class Supervisor:
     engage: "Callable[[str, Scoped, Listener], Counsel] | None" = None
     declared_calls: Mapping[str, Sequence[str]] = field(default_factory=dict)
     record: Callable[[RecordedRun], None] | None = None
+    cancel: Deadline | None = None  # for a run in a thread, which Ctrl-C does not reach
 
     def dry_run(self, request: Request, listener: Listener = lambda event: None) -> DryRun:
         run = self._prepare(request, listener)
@@ -77,8 +76,9 @@ class Supervisor:
         )
 
     def investigate(self, request: Request, listener: Listener = lambda event: None) -> Report:
-        run = self._prepare(request, listener)
-        report = self._carry_out(run) if run.proposed.plan.tasks else _turned_away(run)
+        with Deadline.all_within(self.cancel):
+            run = self._prepare(request, listener)
+            report = self._carry_out(run) if run.proposed.plan.tasks else _turned_away(run)
         report = placed(report, self.sources.places())
         return run.ledger.close(report.model_copy(update={"simulated": self.sources.simulated}))
 
@@ -102,7 +102,7 @@ class Supervisor:
             )
 
     def _scope(self, request: Request, emit: Listener) -> Scoped:
-        deadline = Deadline(min(_MOST_SCOPING_SECONDS, self.timeout / 2))
+        deadline = Deadline(min(MOST_SCOPING_SECONDS, self.timeout / 2))
         context = Context("scope", deadline, emit, self.mask)
         scoped = find_scope(request, self.sources, self.aliases, context)
         return replace(scoped, gaps=(*scoped.gaps, *self.registry.gaps, *self.sources.notes))

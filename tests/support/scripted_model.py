@@ -12,6 +12,11 @@ ROLES = {
     "You are the change": "change-agent",
     "You are the trace": "trace-agent",
     "You sum up": "summary",
+    "You route": "router",
+    "You are reception": "reception",
+    "You are the knowledge": "knowledge",
+    "You are the query": "query",
+    "You are the investigator": "investigator",
 }
 
 

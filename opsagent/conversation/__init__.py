@@ -1,0 +1,1 @@
+"""`ask` and `chat`: a router, four roles with separate contexts, and a plain supervisor."""

@@ -1,0 +1,160 @@
+"""question → route → roles → answer, and what is remembered of it."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import wait
+from dataclasses import dataclass, field, replace
+from functools import partial
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from opsagent.conversation.focus import Focus
+from opsagent.conversation.memory import Memory, Shelves, read
+from opsagent.conversation.router import route
+from opsagent.conversation.switchboard import Switchboard
+from opsagent.conversation.turn import Leg, Play, Reply, Turn
+from opsagent.conversation.workbench import Workbench
+from opsagent.domain import threads
+from opsagent.domain.answer import Answer, Outcome, Part, Role
+from opsagent.domain.context import Context
+from opsagent.domain.deadline import Deadline
+from opsagent.domain.errors import OpsagentError, OutOfTimeError, UsageError
+from opsagent.domain.events import Event, Listener, SkillsGiven
+from opsagent.domain.text import one_line
+from opsagent.domain.units import duration
+from opsagent.supervisor.ledger import usage_of
+
+if TYPE_CHECKING:
+    from opsagent.conversation.voice import Voice
+
+ROUTER, _FOCUS = "router", "focus"
+_MOST_QUESTION_CHARACTERS = 4000
+# An investigation plans, sweeps, looks further back and sums up, each within --timeout.
+_TIMEOUTS = {Role.INVESTIGATOR: 6}
+# Makes the voice of a role, on one question's budget of model calls.
+Voices = Callable[[str, Memory, Context], "Voice"]
+
+
+def _own_play(role: Role) -> Play:
+    play: Play = import_module(f"opsagent.conversation.roles.{role}").play
+    return play
+
+
+@dataclass
+class Conversation:
+    bench: Workbench
+    shelves: Shelves
+    engage: Callable[[], Voices] | None = None  # where a model is named
+    plays: Mapping[Role, Play] = field(default_factory=dict)  # in place of the roles' own
+
+    def focus(self) -> Focus:
+        return read(Focus, self.shelves.load(_FOCUS)) or Focus()
+
+    def ask(self, question: str, listener: Listener = lambda event: None) -> Answer:
+        """An interrupted question leaves no trace in any memory, and no work running."""
+        if not (question := self.bench.mask(question).strip()):
+            raise UsageError("The question is empty.", 'Ask one, such as "is checkout ok?".')
+        if len(question) > _MOST_QUESTION_CHARACTERS:
+            raise UsageError(
+                f"The question has over {_MOST_QUESTION_CHARACTERS:,} characters.",
+                "Shorten it. For a log file, give --from.",
+            )
+        asking = _Asking(self, listener, self.engage() if self.engage else None)
+        try:
+            return asking.answer(question)
+        finally:
+            for context in asking.contexts:
+                context.deadline.cancel()
+
+
+@dataclass
+class _Asking:
+    conversation: Conversation
+    listener: Listener
+    voices: Voices | None
+    contexts: list[Context] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+
+    def answer(self, question: str) -> Answer:
+        bench, started = self.conversation.bench, time.monotonic()
+        focus = self.conversation.focus()
+        legs, note = route(self._turn(ROUTER, Leg(Role.RECEPTION, question), focus, 1))
+        board = Switchboard(self._play_all, bench.settings.hops, focus)
+        board.forward(legs)
+        parts = [reply.part for reply in board.replies]
+        text = "\n\n".join(part.text for part in parts if part.text)
+        text = text or "No role could answer that. Try other words, or ask for a person."
+        routed = " ".join(leg.role for leg in legs)
+        memories = {
+            ROUTER: self._memory(ROUTER).after(question, routed, note),
+            # A person who takes over needs the whole story. No model sees this memory.
+            Role.HUMAN: self._memory(Role.HUMAN).after(question, text, None),
+        }
+        for reply in (one for one in board.replies if one.part.role is not Role.HUMAN):
+            part = reply.part
+            memories[part.role] = self._memory(part.role).after(
+                part.question, part.text, reply.note
+            )
+        kept = {str(owner): memory.model_dump_json() for owner, memory in memories.items()}
+        self.conversation.shelves.save(kept | {_FOCUS: board.focus.model_dump_json()})
+        gaps = [*(gap for context in self.contexts for gap in context.gaps), *board.gaps]
+        skills = {name for e in self.events if isinstance(e, SkillsGiven) for name in e.skills}
+        failed = any(p.outcome is Outcome.FAILED or (p.report and p.report.degraded) for p in parts)
+        return Answer(
+            question=question,
+            answer=text,
+            route=tuple(part.role for part in parts),
+            hops=len(parts),
+            skills=tuple(sorted(skills)),
+            citations=tuple(dict.fromkeys(one for part in parts for one in part.citations)),
+            parts=tuple(parts),
+            timezone=bench.clock(board.focus.defaults)[1].key,
+            degraded=failed or any(gap.degrades for gap in gaps),
+            gaps=tuple(dict.fromkeys(gaps)),
+            usage=usage_of(self.events[:], time.monotonic() - started),
+        )
+
+    def _memory(self, owner: str) -> Memory:
+        return read(Memory, self.conversation.shelves.load(str(owner))) or Memory()
+
+    def _emit(self, event: Event) -> None:
+        self.events.append(event)
+        self.listener(event)
+
+    def _turn(self, owner: str, leg: Leg, focus: Focus, timeouts: int) -> Turn:
+        bench, memory = self.conversation.bench, self._memory(owner)
+        deadline = Deadline(bench.settings.timeout * timeouts)
+        self.contexts.append(context := Context(str(owner), deadline, self._emit, bench.mask))
+        voice = self.voices(owner, memory, context) if self.voices and owner != Role.HUMAN else None
+        leg = replace(leg, question=bench.mask(leg.question))  # a model may have written it
+        return Turn(leg, focus, memory, bench, context, voice)
+
+    def _play_all(self, legs: Sequence[Leg], focus: Focus) -> list[Reply]:
+        turns = [self._turn(leg.role, leg, focus, _TIMEOUTS.get(leg.role, 2)) for leg in legs]
+        futures = [threads.start(partial(self._play, turn), turn.leg.role) for turn in turns]
+        replies = []
+        for turn, future in zip(turns, futures, strict=True):
+            deadline = turn.context.deadline
+            while deadline.remaining and not future.done():
+                wait([future], min(deadline.remaining, threads.LONGEST_WAIT))
+            replies.append(future.result() if future.done() else _failed(turn, OutOfTimeError("")))
+        return replies
+
+    def _play(self, turn: Turn) -> Reply:
+        role = turn.leg.role
+        try:
+            return (self.conversation.plays.get(role) or _own_play(role))(turn)
+        except OpsagentError as error:
+            return _failed(turn, error)
+
+
+def _failed(turn: Turn, error: OpsagentError) -> Reply:
+    context = turn.context
+    context.deadline.cancel()
+    text = one_line(context.mask(str(error)), 600)
+    if isinstance(error, OutOfTimeError):
+        awaited = context.last_source or "It"
+        text = f"{awaited} gave no answer within {duration(context.deadline.seconds)}. "
+        text += "Raise --timeout, or ask about a shorter window."
+    outcome = Outcome.ASKED_BACK if isinstance(error, UsageError) else Outcome.FAILED
+    return Reply(Part(role=turn.leg.role, question=turn.question, outcome=outcome, text=text))

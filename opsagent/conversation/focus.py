@@ -1,0 +1,27 @@
+"""The scope of a conversation: the one thing that its roles have in common."""
+
+from opsagent.domain.diagnosis import Kind
+from opsagent.domain.model import Model
+
+
+class Defaults(Model):
+    """What a question means where it does not say. Only reception changes them, when told to."""
+
+    services: tuple[str, ...] = ()
+    window: str | None = None  # in a question's words, read anew each time: "last 2 hours"
+    zone: str | None = None
+
+
+class Subject(Model):
+    """What "it" and "then" mean: the service, time and trouble that were last talked about."""
+
+    services: tuple[str, ...] = ()
+    start: float | None = None
+    end: float | None = None
+    kind: Kind | None = None
+    incident: str | None = None  # its id in the history
+
+
+class Focus(Model):
+    defaults: Defaults = Defaults()
+    subject: Subject = Subject()

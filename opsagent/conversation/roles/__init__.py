@@ -1,0 +1,1 @@
+"""Each role has its own prompt, tools, skills and memory."""

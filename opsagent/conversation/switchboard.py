@@ -1,0 +1,62 @@
+"""The supervisor of a conversation. It forwards and it stops; it never answers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from opsagent.conversation.focus import Focus
+from opsagent.conversation.turn import Leg, Reply
+from opsagent.domain.answer import Outcome, Role
+from opsagent.domain.evidence import Gap
+from opsagent.domain.text import one_line
+from opsagent.domain.units import counted
+
+# Plays the legs side by side, and gives their replies in the same order.
+PlayAll = Callable[[Sequence[Leg], Focus], list[Reply]]
+
+
+@dataclass
+class Switchboard:
+    """Serves one question."""
+
+    play: PlayAll
+    most_hops: int
+    focus: Focus
+    replies: list[Reply] = field(default_factory=list)
+    gaps: list[Gap] = field(default_factory=list)
+
+    def forward(self, legs: Sequence[Leg]) -> None:
+        """What the person asked for goes before what a role hands on."""
+        waiting, handed = list(legs), list[Leg]()
+        while waiting or handed:
+            stop = next((n for n, leg in enumerate(waiting) if n and leg.waits), len(waiting))
+            if waiting:
+                due, waiting = waiting[:stop], waiting[stop:]
+            else:
+                due, handed = handed, []
+            for reply in self.play(self._admitted(due), self.focus):
+                self._take(reply)
+                if reply.handoff and reply.part.outcome is not Outcome.NOT_COVERED:
+                    handed.append(Leg(reply.handoff.to, reply.handoff.question))
+
+    def _admitted(self, legs: Sequence[Leg]) -> list[Leg]:
+        admitted: list[Leg] = []
+        for leg in legs:
+            run = [*(reply.part.role for reply in self.replies), *(one.role for one in admitted)]
+            if leg.role in run:
+                self._leave(leg, f"{leg.role} has had its turn")
+            elif len(run) >= self.most_hops:
+                self._leave(leg, f"a question gets at most {counted(self.most_hops, 'hop')}")
+            else:
+                admitted.append(leg)
+        return admitted
+
+    def _leave(self, leg: Leg, why: str) -> None:
+        text = f'Left "{one_line(leg.question, 80)}" unanswered: {why}. Ask it on its own.'
+        self.gaps.append(Gap(text=text))
+
+    def _take(self, reply: Reply) -> None:
+        self.replies.append(reply)
+        defaults = reply.defaults if reply.part.role is Role.RECEPTION else None
+        self.focus = Focus(
+            defaults=defaults or self.focus.defaults, subject=reply.subject or self.focus.subject
+        )

@@ -1,0 +1,123 @@
+"""One role's use of the model: its own prompt, skills, history and tools, and no other's."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from opsagent.agents.briefing import fitted
+from opsagent.agents.prompts import prompt_for
+from opsagent.agents.skills import Skills
+from opsagent.conversation.memory import Memory
+from opsagent.conversation.prompts import prompt_text
+from opsagent.domain.context import Context
+from opsagent.domain.errors import ModelError, OpsagentError, OutOfTimeError, ToolRefusedError
+from opsagent.domain.events import SkillsGiven, ToolCalled
+from opsagent.domain.evidence import Gap
+from opsagent.domain.text import one_line
+from opsagent.llm.chat import Json, Question, Reply, ToolCall, estimated_tokens, user
+from opsagent.llm.replies import json_objects
+from opsagent.llm.schemas import complaints, schema_of
+from opsagent.llm.session import Session
+
+Shape = TypeVar("Shape", bound=BaseModel)
+_CALLS_A_ROUND = 2
+
+
+@dataclass(frozen=True, slots=True)
+class RoleTool:
+    name: str
+    description: str
+    arguments: type[BaseModel]
+    run: Callable[[Any], Sequence[str]]  # lines for the model; an `OpsagentError` is a refusal
+
+    def spec(self) -> Json:
+        parameters = schema_of(self.arguments, strict=False)
+        function = {"name": self.name, "description": self.description, "parameters": parameters}
+        return {"type": "function", "function": function}
+
+
+@dataclass(frozen=True)
+class Voice:
+    role: str
+    memory: Memory
+    session: Session
+    skills: Skills
+    context: Context
+
+    @property
+    def room(self) -> int:
+        """The tokens that the text of `consult` may take."""
+        return self.session.room // 3
+
+    def consult(
+        self, question: str, text: str, shape: type[Shape], tools: Sequence[RoleTool] = ()
+    ) -> Shape | None:
+        """`text` is what code has found for it. None, and a gap, where the model fails."""
+        try:
+            return self._consult(self._opening(question, text, tools), shape, tools)
+        except ModelError as error:
+            self.context.gaps.append(Gap.of_model(self.role, error))
+            return None
+
+    def _opening(self, question: str, text: str, tools: Sequence[RoleTool]) -> Question:
+        room = self.session.room
+        if chosen := self.skills.choose(self.role, question, room // 10):
+            self.context.emit(SkillsGiven(self.role, tuple(skill.name for skill in chosen)))
+        prompt = prompt_for(self.role, prompt_text(self.role), [skill.text for skill in chosen])
+        latest = (f"Q: {one.question}\nA: {one.answer}" for one in self.memory.exchanges[::-1])
+        earlier = fitted((one_line(one, 500) for one in latest), room // 6)[::-1]
+        lines = [*["Earlier:"] * bool(earlier), *earlier, f"Question: {one_line(question, 600)}"]
+        return Question(prompt, [user("\n".join([*lines, text]))], tuple(t.spec() for t in tools))
+
+    def _consult(self, question: Question, shape: type[Shape], tools: Sequence[RoleTool]) -> Shape:
+        limits, reply = self.session.limits, None
+        calls_left = limits.tool_calls if tools else 0
+        for _ in range(limits.rounds):
+            spare = self.session.room - question.tokens
+            if calls_left <= 0 or spare < self.session.room // 10:
+                break
+            if not (reply := self.session.ask(question, self.context)).tool_calls:
+                break
+            calls = reply.tool_calls[: min(calls_left, _CALLS_A_ROUND)]
+            said, reply = replace(reply, text="", tool_calls=calls), None
+            question.messages.extend(self._round(said, tools, spare))
+            calls_left -= len(calls)
+        return self.session.answer(question, shape, self.context, given=reply, last=True)
+
+    def _round(self, said: Reply, tools: Sequence[RoleTool], tokens: int) -> list[Json]:
+        messages = [said.as_message()]
+        each = (tokens - estimated_tokens(messages)) // (len(said.tool_calls) + 1)
+        for call in said.tool_calls:
+            result = self._result(call, tools, each)
+            messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
+        return messages
+
+    def _result(self, call: ToolCall, tools: Sequence[RoleTool], tokens: int) -> str:
+        context, error = self.context, None
+        started = context.deadline.elapsed
+        try:
+            result = "\n".join(fitted(_run(call, tools), tokens)) or "Nothing was found."
+        except OutOfTimeError:
+            raise
+        except OpsagentError as refusal:
+            result = error = "Refused: " + one_line(context.mask(str(refusal)), 300)
+        seconds = round(context.deadline.elapsed - started, 3)
+        name, arguments = context.mask(call.name), context.mask(call.arguments)
+        context.emit(ToolCalled(context.task_id, arguments, result, error, seconds, name))
+        return result
+
+
+def _run(call: ToolCall, tools: Sequence[RoleTool]) -> Sequence[str]:
+    if not (tool := next((tool for tool in tools if tool.name == call.name), None)):
+        names = ", ".join(tool.name for tool in tools)
+        raise ToolRefusedError("There is no such tool.", f"Yours are: {names}.")
+    given = next(json_objects(call.arguments), {})
+    try:
+        filled = {name: value for name, value in given.items() if value not in (None, "")}
+        arguments = tool.arguments.model_validate_json(json.dumps(filled))
+    except ValidationError as error:
+        raise ToolRefusedError(f"Wrong arguments ({complaints(error)}).") from None
+    return tool.run(arguments)

@@ -1,0 +1,56 @@
+"""All that lies outside a conversation. Each role uses its own part of it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+from zoneinfo import ZoneInfo
+
+from opsagent.analysis.service_names import ServiceNames
+from opsagent.conversation.focus import Defaults
+from opsagent.domain.context import Context
+from opsagent.domain.diagnosis import Kind
+from opsagent.domain.knowledge import PastIncident, RunbookSection
+from opsagent.domain.report import Report
+from opsagent.domain.scope import Scope
+from opsagent.settings import Settings
+from opsagent.sources.protocols import Sources
+
+
+@dataclass(frozen=True, slots=True)
+class Located:
+    """Sources that are ready for one question, and what that question is about."""
+
+    sources: Sources  # masked
+    scope: Scope
+    names: ServiceNames
+    now: float
+
+
+class Workbench(Protocol):
+    @property
+    def settings(self) -> Settings: ...
+
+    @property
+    def mask(self) -> Callable[[str], str]: ...
+
+    def clock(self, defaults: Defaults) -> tuple[float, ZoneInfo]:
+        """The present and the zone. Raises `UsageError` for a zone that does not exist."""
+
+    def connected(self) -> list[str]:
+        """The names of the sources, runbook folders and model. Asks no server."""
+
+    def locate(self, question: str, defaults: Defaults, context: Context) -> Located:
+        """Lists the services. Raises `UsageError` with no source, or for an unreadable time."""
+
+    def investigate(self, question: str, defaults: Defaults, context: Context) -> Report:
+        """As `opsagent investigate` does, history and runbooks included."""
+
+    def runbook_sections(self, words: str, most: int, context: Context) -> list[RunbookSection]:
+        """Good matches only, best first."""
+
+    def past_incidents(
+        self, words: str, services: Sequence[str], kind: Kind | None, most: int, context: Context
+    ) -> list[PastIncident]:
+        """Of this context: good matches only, best first. With nothing to match, the latest."""
+
+    def past_incident(self, id_: str, context: Context) -> PastIncident | None: ...

@@ -1,0 +1,24 @@
+"""What a team already knows: its runbooks, and its past incidents."""
+
+from opsagent.domain.diagnosis import Kind, Verdict
+from opsagent.domain.model import Model
+from opsagent.domain.time import Instant
+
+
+class RunbookSection(Model):
+    file: str
+    heading: str  # with those above it: "Order service > Pool exhausted"
+    line: int
+    text: str
+
+
+class PastIncident(Model):
+    id: str
+    time: Instant  # its onset, or else the start of its window
+    verdict: Verdict
+    service: str | None = None
+    kind: Kind | None = None
+    summary: str
+    # From `history resolve`.
+    cause: str | None = None
+    fix: str | None = None

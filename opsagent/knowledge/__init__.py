@@ -1,0 +1,1 @@
+"""The user's runbooks, split by heading and indexed."""

@@ -1,0 +1,37 @@
+"""Starts a conversation, or takes a named one up again."""
+
+from collections.abc import Callable
+
+from opsagent import app
+from opsagent.conversation.conversation import Conversation, Voices
+from opsagent.runs import past
+from opsagent.runs.desk import Desk, ShowReading, unseen
+from opsagent.runs.workbench import DeskWorkbench
+from opsagent.supervisor.when import TimeFlags
+
+
+def converse(
+    desk: Desk,
+    name: str | None,
+    times: TimeFlags,
+    warn: Callable[[str], None],
+    showing: ShowReading = unseen,
+) -> Conversation:
+    engage = _engagement(desk) if desk.settings.model else None
+    return Conversation(DeskWorkbench(desk, times, showing), past.shelves(desk, name, warn), engage)
+
+
+def _engagement(desk: Desk) -> Callable[[], Voices]:
+    from opsagent.agents.skills import Skills
+    from opsagent.conversation.voice import Voice
+    from opsagent.llm.client import Client
+    from opsagent.llm.session import Session
+
+    client = Client(desk.settings, desk.mask)
+    skills = Skills(app.skill_folders(desk.settings, desk.roster), desk.mask)
+
+    def engage() -> Voices:
+        session = Session(client, desk.mask)
+        return lambda role, memory, context: Voice(str(role), memory, session, skills, context)
+
+    return engage

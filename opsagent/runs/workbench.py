@@ -1,0 +1,88 @@
+"""The sources, history and runbooks of a conversation."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from zoneinfo import ZoneInfo
+
+from opsagent.conversation.focus import Defaults
+from opsagent.conversation.workbench import Located
+from opsagent.domain.context import Context
+from opsagent.domain.diagnosis import Kind
+from opsagent.domain.knowledge import PastIncident, RunbookSection
+from opsagent.domain.report import Report
+from opsagent.runs import manuals, past
+from opsagent.runs.desk import Desk, Opened, ShowReading, unseen
+from opsagent.runs.investigation import investigation_of
+from opsagent.settings import Settings
+from opsagent.sources.masked import masked
+from opsagent.supervisor.scope import MOST_SCOPING_SECONDS, Request, find_scope
+from opsagent.supervisor.when import TimeFlags, read_zone
+
+
+class DeskWorkbench:
+    def __init__(self, desk: Desk, times: TimeFlags, showing: ShowReading = unseen) -> None:
+        self._desk, self._times, self._lock = desk, times, threading.Lock()
+        self._first = desk.open(showing)
+
+    @property
+    def settings(self) -> Settings:
+        return self._desk.settings
+
+    @property
+    def mask(self) -> Callable[[str], str]:
+        return self._desk.mask
+
+    def clock(self, defaults: Defaults) -> tuple[float, ZoneInfo]:
+        now, zone = self._desk.clock(self._first.replayed)
+        return now, read_zone(defaults.zone) if defaults.zone else zone
+
+    def connected(self) -> list[str]:
+        names = [source.name for source in self._first.sources.all]
+        names += manuals.described(self._desk)
+        names += [f"the model {self.settings.model}"] if self.settings.model else []
+        return list(dict.fromkeys(map(self.mask, names)))
+
+    def locate(self, question: str, defaults: Defaults, context: Context) -> Located:
+        opened = self._open()
+        sources, request = (
+            masked(opened.sources, self.mask),
+            self._request(question, defaults, opened),
+        )
+        share = min(0.5, MOST_SCOPING_SECONDS / context.deadline.seconds)
+        with replace(context, gaps=[]).sooner(share) as hurried:
+            scoped = find_scope(request, sources, self.settings.aliases, hurried)
+        if scoped.unreadable_time:
+            raise scoped.unreadable_time
+        context.gaps += scoped.gaps
+        return Located(sources, scoped.scope, scoped.names, opened.now)
+
+    def investigate(self, question: str, defaults: Defaults, context: Context) -> Report:
+        opened = self._open()
+        run = investigation_of(self._desk, opened, self._request(question, defaults, opened))
+        return run.report(context.emit, context.deadline)
+
+    def runbook_sections(self, words: str, most: int, context: Context) -> list[RunbookSection]:
+        return manuals.search(self._desk, words, most, context)
+
+    def past_incidents(
+        self, words: str, services: Sequence[str], kind: Kind | None, most: int, context: Context
+    ) -> list[PastIncident]:
+        return past.search(self._desk, words, services, kind, most, context)
+
+    def past_incident(self, id_: str, context: Context) -> PastIncident | None:
+        return past.find(self._desk, id_, context)
+
+    def _open(self) -> Opened:
+        """Servers keep what they learn of one span, so each use gets new ones. Files stay read."""
+        if self._desk.choices.paths and not self._first.replayed:
+            return replace(self._first, now=self._desk.clock(None)[0])
+        with self._lock:
+            return self._desk.open_some()
+
+    def _request(self, question: str, defaults: Defaults, opened: Opened) -> Request:
+        request = self._desk.request(question, self._times, opened)
+        zone = read_zone(defaults.zone) if defaults.zone else request.zone
+        return replace(
+            request, zone=zone, usual_services=defaults.services, usual_window=defaults.window
+        )

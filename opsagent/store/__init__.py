@@ -1,0 +1,1 @@
+"""What is kept between runs, in SQLite: investigations and conversations."""
