@@ -3,16 +3,15 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from opsagent.analysis.causes import is_oom_kill, kind_shown_by
-from opsagent.analysis.clues import BLUR_SECONDS, Clue
 from opsagent.analysis.graph import CallGraph
+from opsagent.analysis.kinds import kind_of
 from opsagent.analysis.ranking import Standing, rank
+from opsagent.analysis.standings import RELATED_SECONDS, is_dated, main_clues, onset_of
 from opsagent.analysis.triggers import ROLLOUTS, Triggers
 from opsagent.domain.diagnosis import Confidence, Diagnosis, Kind, Suspect, Verdict
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import VITAL_SIGNS, Signal
-from opsagent.domain.time import MINUTE
 
 # Scores. On a steady service, an incident is about 2.5 times the latency, or 1% errors. Half of
 # that score is too much to call healthy.
@@ -22,13 +21,7 @@ _WORTH_NAMING = _INCIDENT / 6
 # Sure takes twice an incident's score, and a clear lead over the runner-up.
 _SURE, _CLEAR_LEAD, _LEAD = 2 * _INCIDENT, 1.6, 1.2
 _MOST_SUSPECTS = 5
-# With no call graph, trouble is taken to be related where it began this close in time.
-_RELATED_SECONDS = 5 * MINUTE
 _MERE_SYMPTOMS = (Kind.ERRORS, Kind.LATENCY, Kind.UNKNOWN)
-_KIND_WITHOUT_A_CAUSE = {
-    **dict.fromkeys((Signal.LATENCY, Signal.OWN_TIME, Signal.PEER_TIME), Kind.LATENCY),
-    **dict.fromkeys((Signal.TRAFFIC, Signal.CALLS), Kind.UNKNOWN),
-}
 
 
 def diagnose(
@@ -79,14 +72,14 @@ def _may_cause(origin: Standing, hurt: Standing, graph: CallGraph) -> bool:
     if hurt.service in graph and origin.service in graph:
         together = any(mine.coincides(theirs) for mine in origin.clues for theirs in hurt.clues)
         return together and origin.service in graph.below(hurt.service)
-    return abs(_onset(origin) - _onset(hurt)) <= _RELATED_SECONDS
+    return abs(onset_of(origin) - onset_of(hurt)) <= RELATED_SECONDS
 
 
 def _tie_broken(standings: list[Standing], triggers: Triggers) -> list[Standing]:
     """Of those with no clear lead over each other, one that was just released comes first."""
     for one in standings:
         level = standings[0].score < _LEAD * one.score and one.service not in standings[0].affects
-        if level and _is_dated(one) and triggers.just_released(one.service, _onset(one)):
+        if level and is_dated(one) and triggers.just_released(one.service, onset_of(one)):
             return [one, *(other for other in standings if other is not one)]
     return standings
 
@@ -98,11 +91,11 @@ def _suspects(
     for standing in standings[:_MOST_SUSPECTS]:
         rival = max((other.score for other in standings if other is not standing), default=0.0)
         own = [fact for fact in evidence if fact.service == standing.service and fact.abnormal]
-        kind, deciding = _kind(standing, own)
+        kind, deciding = kind_of(standing, own)
         facts = [*deciding, *(clue.fact for clue in standing.clues)]
         facts += [fact for fact in own if fact.signal is Signal.EXCEPTIONS]
-        endings = [clue.fact.ended for clue in _main_clues(standing)]
-        onset = _onset(standing) if _is_dated(standing) else None
+        endings = [clue.fact.ended for clue in main_clues(standing)]
+        onset = onset_of(standing) if is_dated(standing) else None
         # A victim's trouble is explained already, whatever else it calls.
         victim = any(standing.service in earlier.affects for earlier in suspects)
         trigger = triggers.of(standing.service, onset, kind) if onset and not victim else None
@@ -138,45 +131,3 @@ def _confidence(score: float, rival: float) -> Confidence:
     if score >= _SURE and score >= _CLEAR_LEAD * rival:
         return Confidence.HIGH
     return Confidence.MEDIUM if score >= max(_INCIDENT, _LEAD * rival) else Confidence.LOW
-
-
-def _main_clues(standing: Standing) -> list[Clue]:
-    return [clue for clue in standing.clues if clue.weight >= standing.clues[0].weight / 2]
-
-
-def _is_dated(standing: Standing) -> bool:
-    return all(clue.fact.onset for clue in _main_clues(standing))
-
-
-def _onset(standing: Standing) -> float:
-    return min(clue.span.start for clue in _main_clues(standing))
-
-
-def _kind(standing: Standing, own: list[Evidence]) -> tuple[Kind, list[Evidence]]:
-    """And the facts that decide it. A cause must be weighty, or be logged right at the onset."""
-    by_kind: defaultdict[Kind, list[Clue]] = defaultdict(list)
-    for clue in standing.clues:
-        weighty = clue.weight >= standing.clues[0].weight / 4
-        said_so = clue.fact.pattern and abs(clue.span.start - _onset(standing)) <= BLUR_SECONDS
-        if (kind := kind_shown_by(clue.fact)) and (weighty or said_so):
-            by_kind[kind].append(clue)
-    if any(is_oom_kill(clue.fact) for clue in by_kind.get(Kind.MEMORY, ())):
-        by_kind[Kind.MEMORY] += by_kind.pop(Kind.CRASH, [])
-    if Kind.CPU in by_kind:  # a starved process is slow to read its sockets
-        by_kind[Kind.CPU] += by_kind.pop(Kind.NETWORK, [])
-    if by_kind:
-        kind = max(by_kind, key=lambda one: sum(clue.weight for clue in by_kind[one]))
-        deciding = [clue.fact for clue in by_kind[kind]]
-    else:
-        deciding = [standing.clues[0].fact]
-        kind = _KIND_WITHOUT_A_CAUSE.get(deciding[0].signal, Kind.ERRORS)
-    surges = [
-        fact
-        for fact in own
-        if fact.signal is Signal.TRAFFIC
-        and fact.rose
-        and -_RELATED_SECONDS <= (fact.onset or 0) - _onset(standing) <= BLUR_SECONDS
-    ]
-    if surges and kind in (Kind.CPU, Kind.LATENCY, Kind.ERRORS):
-        return Kind.TRAFFIC, [*surges, *deciding]
-    return kind, deciding
