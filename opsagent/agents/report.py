@@ -39,7 +39,9 @@ def write_report(case: Casefile, summary: Summary) -> Report:
 
 def _involved(case: Casefile, culprit: Suspect) -> dict[str, list[Evidence]]:
     """The culprit's facts, then the symptoms of those who were hurt at the same time."""
-    involved = {culprit.service: case.cited(culprit)}
+    involved: dict[str, list[Evidence]] = {}
+    for fact in case.cited(culprit):  # its callers', where it shows nothing itself
+        involved.setdefault(fact.service, []).append(fact)
     start, end = (culprit.onset or case.scope.start), (culprit.ended or case.scope.end)
     others = [*case.scope.services, *culprit.affects, *(s.service for s in case.diagnosis.suspects)]
     for service in others:
@@ -48,8 +50,9 @@ def _involved(case: Casefile, culprit: Suspect) -> dict[str, list[Evidence]]:
             for fact in case.facts(service, *SYMPTOMS)
             if fact.abnormal and (fact.onset or start) <= end and (fact.ended or end) >= start
         ]
-        if facts:
-            involved.setdefault(service, facts)
+        if facts and service != culprit.service:
+            cited = involved.get(service, [])
+            involved[service] = cited + [fact for fact in facts if fact not in cited]
     return involved
 
 

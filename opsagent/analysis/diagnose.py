@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from opsagent.analysis.blame.inquiry import Inquiry
 from opsagent.analysis.graph import CallGraph
 from opsagent.analysis.kinds import kind_of
-from opsagent.analysis.ranking import Standing, rank
-from opsagent.analysis.standings import RELATED_SECONDS, is_dated, main_clues, onset_of
+from opsagent.analysis.ranking import Standing
+from opsagent.analysis.standings import is_dated, main_clues, onset_of
 from opsagent.analysis.triggers import ROLLOUTS, Triggers
 from opsagent.domain.diagnosis import Confidence, Diagnosis, Kind, Suspect, Verdict
 from opsagent.domain.evidence import Evidence
@@ -30,12 +31,13 @@ def diagnose(
     triggers = Triggers(evidence, graph, scope)
     # A change may explain trouble, but is none.
     evidence = [fact for fact in evidence if fact.signal is not Signal.CHANGE]
-    standings = rank(evidence, graph, scope)
+    inquiry = Inquiry(evidence, graph, scope, triggers)
+    standings, evidence = inquiry.standings, inquiry.evidence
     if scope.confined:
         asked = [one for one in standings if one.service in scope.services]
         severity = max((one.harm for one in asked), default=0.0)
         hurt = [one for one in asked if one.harm >= _DOUBT]
-        related = [one for one in standings if any(_may_cause(one, h, graph) for h in hurt)]
+        related = [one for one in standings if any(inquiry.may_cause(one, h) for h in hurt)]
     else:
         harm_to_asked = [one.harm for one in standings if one.service in scope.services]
         severity = max([*harm_to_asked, *(one.score for one in standings)], default=0.0)
@@ -50,13 +52,14 @@ def diagnose(
     if severity >= _DOUBT:
         named = named or related[:1]
     others = [one for one in standings if one not in related and one.score >= _INCIDENT]
-    return Diagnosis(
+    diagnosis = Diagnosis(
         verdict=verdict,
         suspects=_suspects(
             _tie_broken(named, triggers), evidence, triggers, verdict is Verdict.INCIDENT
         ),
         elsewhere=_suspects(others, evidence, triggers, established=True),
     )
+    return inquiry.explained(diagnosis)
 
 
 def unwatched(evidence: Sequence[Evidence], scope: Scope) -> list[str] | None:
@@ -64,15 +67,6 @@ def unwatched(evidence: Sequence[Evidence], scope: Scope) -> list[str] | None:
     watched = {fact.service for fact in evidence if fact.signal in VITAL_SIGNS}
     missing = [service for service in scope.services if service not in watched]
     return missing if missing or not watched else None
-
-
-def _may_cause(origin: Standing, hurt: Standing, graph: CallGraph) -> bool:
-    if origin is hurt:
-        return True
-    if hurt.service in graph and origin.service in graph:
-        together = any(mine.coincides(theirs) for mine in origin.clues for theirs in hurt.clues)
-        return together and origin.service in graph.below(hurt.service)
-    return abs(onset_of(origin) - onset_of(hurt)) <= RELATED_SECONDS
 
 
 def _tie_broken(standings: list[Standing], triggers: Triggers) -> list[Standing]:

@@ -11,7 +11,8 @@ class CallGraph:
         self._callees: defaultdict[str, set[str]] = defaultdict(set)
         self._callers: defaultdict[str, set[str]] = defaultdict(set)
         self._below: dict[str, frozenset[str]] = {}
-        for caller, callee in calls:
+        self.calls = tuple(calls)
+        for caller, callee in self.calls:
             if caller != callee:
                 self._callees[caller].add(callee)
                 self._callers[callee].add(caller)

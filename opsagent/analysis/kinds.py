@@ -5,11 +5,15 @@ from collections import defaultdict
 from opsagent.analysis.causes import is_oom_kill, kind_shown_by
 from opsagent.analysis.clues import BLUR_SECONDS, Clue
 from opsagent.analysis.ranking import Standing
-from opsagent.analysis.standings import RELATED_SECONDS, onset_of
+from opsagent.analysis.standings import onset_of
 from opsagent.domain.diagnosis import Kind
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.signals import Signal
+from opsagent.domain.time import MINUTE
 
+# A surge may take this long to use up a service's headroom.
+_BUILD_UP_SECONDS = 15 * MINUTE
+_OF_OVERLOAD = (Kind.CPU, Kind.LATENCY, Kind.ERRORS)
 _KIND_WITHOUT_A_CAUSE = {
     **dict.fromkeys((Signal.LATENCY, Signal.OWN_TIME, Signal.PEER_TIME), Kind.LATENCY),
     **dict.fromkeys((Signal.TRAFFIC, Signal.CALLS), Kind.UNKNOWN),
@@ -39,8 +43,8 @@ def kind_of(standing: Standing, own: list[Evidence]) -> tuple[Kind, list[Evidenc
         for fact in own
         if fact.signal is Signal.TRAFFIC
         and fact.rose
-        and -RELATED_SECONDS <= (fact.onset or 0) - onset_of(standing) <= BLUR_SECONDS
+        and -_BUILD_UP_SECONDS <= (fact.onset or 0) - onset_of(standing) <= BLUR_SECONDS
     ]
-    if surges and kind in (Kind.CPU, Kind.LATENCY, Kind.ERRORS):
+    if surges and kind in _OF_OVERLOAD:
         return Kind.TRAFFIC, [*surges, *deciding]
     return kind, deciding

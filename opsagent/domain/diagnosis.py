@@ -1,6 +1,6 @@
 """The verdict and the suspects."""
 
-from enum import StrEnum
+from enum import StrEnum, auto
 
 from pydantic import Field
 
@@ -49,16 +49,43 @@ class Suspect(Model):
     ended: Instant | None = None
     evidence: tuple[str, ...]  # what decides the kind comes first
     affects: tuple[str, ...] = ()  # callers whose symptoms it explains
+    path: tuple[str, ...] = ()  # the calls from where it was felt down to this service
+    measured: bool = True  # false where it has no telemetry, and its callers' evidence is cited
 
     @property
     def who(self) -> str:
         return self.full_name or self.service
 
 
+class Rule(StrEnum):
+    INFERRED_CALL = auto()
+    NAMED_BY_CALLERS = auto()
+    NAMED_AND_TROUBLED = auto()
+    UNSEEN_CALLEE = auto()
+    SHARED_CALLEE = auto()
+    SHARED_NODE = auto()
+    COINCIDENCE = auto()
+    CAUSE_OVER_SYMPTOM = auto()
+    EARLIEST = auto()
+    STEEPEST = auto()
+    SURGE = auto()
+    RETRY_STORM = auto()
+
+
+class Deduction(Model):
+    """A step from the evidence to a place, which the report shows as an inference."""
+
+    rule: Rule
+    service: str
+    others: tuple[str, ...]  # its callers, victims or rivals
+    evidence: tuple[str, ...]
+
+
 class Diagnosis(Model):
     verdict: Verdict
     suspects: tuple[Suspect, ...] = ()
     elsewhere: tuple[Suspect, ...] = ()
+    deductions: tuple[Deduction, ...] = ()
 
     @property
     def onset(self) -> float | None:

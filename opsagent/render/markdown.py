@@ -81,6 +81,8 @@ def _particulars(report: Report) -> Iterator[str]:
         yield f"**{shared.SIMULATED}**"
     if report.degraded:
         yield "**Degraded:** part of the investigation failed; see what was not seen."
+    if path := shared.path(report):
+        yield f"**Path:** {escaped(path)}"
     yield f"**Question:** {escaped(report.question)}"
     yield f"**Window:** {escaped(shared.window(report))}"
     yield f"**Investigation:** {escaped(shared.effort(report))}; trace `{report.trace_id}`"

@@ -42,7 +42,12 @@ def citation(ids: Sequence[str]) -> str:
 def describe(suspect: Suspect) -> str:
     labels = ", ".join(f"{key} {value}" for key, value in suspect.labels.items())
     name = f"{suspect.service} ({labels})" if labels else suspect.service
-    return f"{name} · {suspect.kind} · {suspect.confidence} confidence"
+    text = f"{name} · {suspect.kind} · {suspect.confidence} confidence"
+    return text if suspect.measured else f"{text} · not measured"
+
+
+def path(report: Report) -> str:
+    return " → ".join(report.suspects[0].path) if report.suspects else ""
 
 
 def rivals(report: Report) -> list[Suspect]:

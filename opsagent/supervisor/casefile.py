@@ -8,14 +8,14 @@ from opsagent.analysis.graph import CallGraph
 from opsagent.analysis.triggers import LEAD_SECONDS, ROLLOUTS, dated, trigger_of, undoing
 from opsagent.domain.casefile import Casefile
 from opsagent.domain.change import ChangeKind
-from opsagent.domain.diagnosis import Diagnosis, Suspect
+from opsagent.domain.diagnosis import Deduction, Diagnosis, Suspect
 from opsagent.domain.evidence import Call, Evidence, Gap, Note
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import BACKGROUND, SIGNAL_NAMES, SYMPTOMS, Signal
 from opsagent.domain.units import listed
 from opsagent.supervisor.scheduler import Outcome
 
-_Citing = TypeVar("_Citing", Suspect, Note)
+_Citing = TypeVar("_Citing", Suspect, Note, Deduction)
 
 _MOST_OTHER_CHANGES = 20
 _BUSIEST_SERVICES = 8
@@ -57,7 +57,8 @@ def assemble(
     if evidence:
         gaps += _blind_spots(evidence, scope, central)
     if len(diagnosis.suspects) > 1 and culprit[0] not in graph:
-        gaps.append(Gap(text="No call graph, so suspects are ranked by their own signals alone."))
+        how = "inference" if diagnosis.deductions else "their own signals alone"
+        gaps.append(Gap(text=f"No call graph, so suspects are ranked by {how}."))
     kept = {fact.id: fact for fact in _relevant(evidence, diagnosis, central, callees)}
     kept |= {f.id: f for f in _relevant_changes(changes, diagnosis, central, callees, scope)}
     cited = {id_ for note in notes for id_ in note.evidence}
@@ -74,6 +75,7 @@ def assemble(
             verdict=diagnosis.verdict,
             suspects=_with_short_ids(diagnosis.suspects, short),
             elsewhere=_with_short_ids(diagnosis.elsewhere, short),
+            deductions=_renumbered(diagnosis.deductions, short),
         ),
         evidence=tuple(fact.model_copy(update={"id": short[id_]}) for id_, fact in kept.items()),
         notes=_renumbered(notes, short),
@@ -93,6 +95,7 @@ def _relevant(
     by_id = {fact.id: fact for fact in evidence}
     for suspect in (*diagnosis.suspects, *diagnosis.elsewhere):
         yield from (by_id[id_] for id_ in suspect.evidence)
+    yield from (by_id[id_] for one in diagnosis.deductions for id_ in one.evidence)
     if not central:
         traffic = [fact for fact in evidence if fact.signal is Signal.TRAFFIC] or evidence
         busiest = sorted(traffic, key=lambda fact: -(fact.during or 0))
@@ -100,7 +103,7 @@ def _relevant(
     for service in central:
         own = [fact for fact in evidence if fact.service == service]
         yield from sorted(own, key=lambda fact: list(Signal).index(fact.signal))
-    nearby = {*callees, *(name for suspect in diagnosis.suspects[:1] for name in suspect.affects)}
+    nearby = {*callees, *(n for one in diagnosis.suspects[:1] for n in (*one.affects, *one.path))}
     yield from (fact for fact in evidence if fact.service in nearby and fact.signal in SYMPTOMS)
     steady = [f for f in evidence if f.signal is Signal.LOG_ERRORS and f.before and not f.moved]
     yield from sorted(steady, key=lambda fact: -(fact.during or 0))[:3]
@@ -140,6 +143,9 @@ def _blind_spots(evidence: list[Evidence], scope: Scope, central: list[str]) -> 
     anywhere = {fact.signal for fact in evidence}
     for service in (name for name in central if name not in (blind or ())):
         have = {fact.signal for fact in evidence if fact.service == service}
+        if not have:
+            yield Gap(text=f"Nothing of {service} was measured: no telemetry has that name.")
+            continue
         missing = [SIGNAL_NAMES[signal] for signal in _EXPECTED if signal not in have]
         if missing and anywhere.intersection(_EXPECTED):
             yield Gap(text=f"No metrics for the {listed(missing)} of {service}.")

@@ -3,8 +3,10 @@
 from opsagent.domain.casefile import Casefile, Summary
 from opsagent.supervisor.synthesis.actions import actions
 from opsagent.supervisor.synthesis.conclusion import conclusion
+from opsagent.supervisor.synthesis.deductions import with_deduced_advice
 from opsagent.supervisor.synthesis.reasoning import inferences, ruled_out
 
 
 def sum_up(case: Casefile) -> Summary:
-    return Summary(conclusion(case), tuple(inferences(case)), tuple(ruled_out(case)), actions(case))
+    advice = with_deduced_advice(case, actions(case))
+    return Summary(conclusion(case), tuple(inferences(case)), tuple(ruled_out(case)), advice)

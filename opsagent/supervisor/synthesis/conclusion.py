@@ -8,6 +8,7 @@ from opsagent.domain.signals import LOG_SIGNALS, SYMPTOMS, VITAL_SIGNS, Signal
 from opsagent.domain.text import one_line
 from opsagent.domain.units import counted, listed, quantity
 from opsagent.supervisor.synthesis.changes import after_trigger, harmless
+from opsagent.supervisor.synthesis.deductions import hearsay_clause, seen_from_outside, storm_clause
 
 
 def conclusion(case: Casefile) -> str:
@@ -19,7 +20,8 @@ def conclusion(case: Casefile) -> str:
 
 
 def _happened(case: Casefile, suspect: Suspect) -> str:
-    text = cause_of(suspect.kind).happened.format(service=suspect.service)
+    happened = seen_from_outside(case, suspect) or cause_of(suspect.kind).happened
+    text = happened.format(service=suspect.service)
     when = f"at {case.scope.clock(suspect.onset)}" if suspect.onset else "at an unknown time"
     after = after_trigger(case, suspect)
     return f"{text} {when}, {after}" if after else f"{text} {when}"
@@ -39,7 +41,7 @@ def _incident(case: Casefile, culprit: Suspect) -> str:
     by_interest = (Signal.LATENCY, Signal.ERRORS, Signal.LOG_ERRORS)
     telling = [fact for signal in by_interest for fact in facts if fact.signal is signal]
     shown = facts[0] if facts[0].signal in SYMPTOMS else [*telling, *facts][0]
-    text = f"{_happened(case, culprit)}, and {_change(shown)}"
+    text = _happened(case, culprit) + (hearsay_clause(case, culprit) or f", and {_change(shown)}")
     if culprit.ended:
         text += f" until {case.scope.clock(culprit.ended)}"
     asked = [name for name in case.scope.services if name != culprit.service]
@@ -47,6 +49,7 @@ def _incident(case: Casefile, culprit: Suspect) -> str:
         text += f", which hurt {listed(victims)}"
     elif calm := [name for name in asked if _is_calm(case, name)]:
         text += f"; {listed(calm)} looked normal"
+    text += storm_clause(case)
     return f"{text}." if culprit.confidence is Confidence.HIGH else f"Most likely, {text}."
 
 
@@ -82,7 +85,8 @@ def _inconclusive(case: Casefile) -> str:
         also = f", and {failed} could not look" if failed else ""
         return f"Nothing to judge from: there is no data in the window{also}."
     if case.culprit:
-        hint = f"in {case.culprit.service}, {case.cited(case.culprit)[0].statement}"
+        lead = case.cited(case.culprit)[0]
+        hint = f"in {lead.service}, {lead.statement}"
         why = f"{failed} could not look" if failed else "Not enough evidence for an incident"
         return f"{why}; the best lead is that {hint}."
     if case.degraded:

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 
 from opsagent.domain.casefile import Casefile
-from opsagent.domain.diagnosis import Kind, Suspect, Verdict
+from opsagent.domain.diagnosis import Kind, Rule, Suspect, Verdict
 from opsagent.domain.evidence import Evidence, Statement
 from opsagent.domain.signals import CAUSES, LOG_SIGNALS, SIGNAL_NAMES, SYMPTOMS, Signal
 from opsagent.domain.time import MINUTE
 from opsagent.domain.units import duration, listed, quantity
 from opsagent.supervisor.synthesis.changes import not_blamed
+from opsagent.supervisor.synthesis.deductions import deduced, found, victims_left_to_tell, witnesses
 
 _AGREEING_SECONDS = 3 * MINUTE
 
@@ -16,6 +17,7 @@ _AGREEING_SECONDS = 3 * MINUTE
 def inferences(case: Casefile) -> Iterator[Statement]:
     if not (culprit := case.culprit):
         return
+    yield from deduced(case)
     if comparison := _logs_against_metrics(case, culprit):
         yield comparison
     symptoms = case.facts(culprit.service, *SYMPTOMS)
@@ -25,17 +27,17 @@ def inferences(case: Casefile) -> Iterator[Statement]:
             f"In {culprit.service}, {_were_normal(symptoms)}, so its callers may not have noticed."
         )
         yield Statement.citing(text, symptoms)
-    if culprit.affects:
-        felt = [f for name in culprit.affects for f in case.facts(name, *SYMPTOMS) if f.abnormal]
-        one = len(culprit.affects) == 1
+    victims = victims_left_to_tell(case, culprit)
+    if felt := [f for name in victims for f in case.facts(name, *SYMPTOMS) if f.abnormal]:
+        one = len(victims) == 1
         verb = (
             "calls {} and suffered with it, so it is a victim"
             if one
             else ("call {} and suffered with it, so they are victims")
         )
-        text = f"{listed(list(culprit.affects))} {verb.format(culprit.service)}."
+        text = f"{listed(victims)} {verb.format(culprit.service)}."
         yield Statement.citing(text, felt)
-    if culprit.kind is not Kind.TRAFFIC:
+    if culprit.kind is not Kind.TRAFFIC and not found(case, Rule.RETRY_STORM):
         for surge in (fact for fact in case.facts(culprit.service, Signal.TRAFFIC) if fact.rose):
             yield Statement.citing("Its traffic rose too, so load may have played a part.", [surge])
 
@@ -43,7 +45,7 @@ def inferences(case: Casefile) -> Iterator[Statement]:
 def _logs_against_metrics(case: Casefile, culprit: Suspect) -> Statement | None:
     logs = case.facts(culprit.service, *LOG_SIGNALS)
     metrics = case.facts(culprit.service, *SYMPTOMS, *CAUSES)
-    if not (logs and metrics):
+    if not (logs and metrics) or witnesses(case, culprit):
         return None
     in_logs, in_metrics = _leading(logs, culprit), _leading(metrics, culprit)
     if in_logs and in_logs.onset and in_metrics and in_metrics.onset:

@@ -42,6 +42,7 @@ def sum_up_with_model(
     context: Context,
 ) -> Summary:
     names = names.including([fact.service for fact in case.evidence if not fact.model_written])
+    names = names.including([one.service for one in case.diagnosis.suspects])
     briefing = Briefing(ROLE, case.scope, names, context)
     try:
         question = _question(case, by_rules, briefing, skills, session.room)

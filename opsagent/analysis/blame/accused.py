@@ -1,0 +1,101 @@
+"""Follows callers' error lines to the service that they name, with or without telemetry."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from opsagent.analysis.blame.edges import Mention
+from opsagent.analysis.blame.lineup import (
+    NOTABLE,
+    Lineup,
+    Ruling,
+    causes_of,
+    has_own_cause,
+    symptoms_of,
+)
+from opsagent.analysis.clues import BLUR_SECONDS, Clue
+from opsagent.analysis.ranking import Standing
+from opsagent.analysis.standings import RELATED_SECONDS, onset_of
+from opsagent.analysis.triggers import Triggers
+from opsagent.domain.diagnosis import Confidence, Kind, Rule
+from opsagent.domain.signals import Signal
+
+
+class _Charge(NamedTuple):
+    caller: Standing
+    line: Clue
+    failure: Kind
+
+
+def follow_accusations(lineup: Lineup, said: Sequence[Mention], triggers: Triggers) -> None:
+    charges: defaultdict[str, list[_Charge]] = defaultdict(list)
+    for fact, callee, failure in said:
+        caller = lineup.standings.get(fact.service)
+        line = next((c for c in caller.clues if c.fact is fact), None) if caller else None
+        # A name that does not resolve says nothing of the host behind it.
+        if caller and line and failure and failure is not Kind.DNS and _tells_it(line, caller):
+            charges[callee].append(_Charge(caller, line, failure))
+    # From the front end down, so that each hands on the blame that it was given.
+    for callee in sorted(charges, key=lambda name: (-len(lineup.graph.below(name)), name)):
+        own = [
+            one for one in charges[callee] if one.caller.service not in lineup.graph.below(callee)
+        ]
+        if len({one.caller.service for one in own}) == 1:
+            own = [one for one in own if not _may_be_its_own_fault(one, callee, lineup, triggers)]
+        if own:
+            _judge(lineup, callee, own)
+
+
+def _tells_it(line: Clue, caller: Standing) -> bool:
+    """A rare complaint about a side call does not explain a flood of other errors."""
+    rates = [clue.fact.during or 0 for clue in caller.clues if clue.fact.pattern]
+    loud = (line.fact.during or 0) >= NOTABLE * max(rates)
+    weighty = line.weight >= NOTABLE**2 * caller.clues[0].weight
+    return loud and weighty and abs(line.span.start - onset_of(caller)) <= RELATED_SECONDS
+
+
+def _may_be_its_own_fault(charge: _Charge, callee: str, lineup: Lineup, triggers: Triggers) -> bool:
+    """A starved caller times out, a bad release calls the wrong port, a trust store is stale."""
+    caller = charge.caller
+    if charge.failure is Kind.CERTIFICATE or has_own_cause(caller):
+        return True
+    if callee in lineup.standings:
+        return False
+    other_causes = [clue for clue in causes_of(caller) if clue is not charge.line]
+    if any(clue.span.start < charge.line.span.start - BLUR_SECONDS for clue in other_causes):
+        return True
+    return triggers.just_released(caller.service, onset_of(caller))
+
+
+def _judge(lineup: Lineup, callee: str, charges: list[_Charge]) -> None:
+    callers = list({one.caller.service: one.caller for one in charges}.values())
+    names, lines = [one.service for one in callers], [one.line for one in charges]
+    facts = tuple(line.fact for line in lines)
+    failure = max(charges, key=lambda one: one.line.weight).failure
+    own = lineup.standings.get(callee)
+    troubled = own and any(clue.coincides(line) for clue in own.clues for line in lines)
+    if own and troubled and failure is not Kind.CERTIFICATE:
+        # Its own trouble must be of a size with theirs, or be of a kind that fails calls.
+        worst = max(one.harm for one in callers)
+        if (symptoms_of(own) or causes_of(own)) and own.harm >= NOTABLE**2 * worst:
+            origin = lineup.origin_of(callee) or own
+            if origin.service not in names:
+                lineup.blame(origin.service, callers)
+                lineup.note(Rule.NAMED_AND_TROUBLED, callee, names, [*facts, own.clues[0].fact])
+        return
+    if _is_cleared(lineup, callee, failure) and len(callers) == 1:
+        return
+    if _is_cleared(lineup, callee, failure):
+        failure = Kind.NETWORK  # it serves well what reaches it
+    lineup.blame(callee, callers, lines)
+    at_most = Confidence.HIGH if len(callers) > 1 else Confidence.MEDIUM
+    lineup.rulings[callee] = Ruling(
+        Confidence.MEDIUM if failure is Kind.NETWORK else at_most, failure, facts
+    )
+    lineup.note(Rule.NAMED_BY_CALLERS, callee, names, facts)
+
+
+def _is_cleared(lineup: Lineup, callee: str, failure: Kind) -> bool:
+    """Whether its own metrics would have shown such a failure. None shows a bad certificate."""
+    signal = Signal.LATENCY if failure is Kind.LATENCY else Signal.ERRORS
+    return failure is not Kind.CERTIFICATE and bool(lineup.facts(callee, signal))

@@ -1,0 +1,151 @@
+"""One cause for several services that broke together: a callee that they share, or a node."""
+
+from collections.abc import Sequence
+
+from opsagent.analysis.blame.lineup import (
+    Lineup,
+    Ruling,
+    began_together,
+    causes_of,
+    symptoms_of,
+)
+from opsagent.analysis.causes import kind_shown_by
+from opsagent.analysis.clues import BLUR_SECONDS, Clue
+from opsagent.analysis.ranking import Standing
+from opsagent.analysis.standings import RELATED_SECONDS, is_dated, onset_of
+from opsagent.domain.diagnosis import Confidence, Kind, Rule
+from opsagent.domain.signals import SYMPTOMS, Signal
+from opsagent.domain.units import Unit
+
+_OF_A_MACHINE = (Signal.CPU, Signal.MEMORY, Signal.DISK, Signal.CONNECTION_POOL)
+_WOULD_SHOW = {Signal.LATENCY: (Signal.LATENCY, Signal.OWN_TIME), Signal.ERRORS: (Signal.ERRORS,)}
+# A guess stands this far below the service whose trouble it may explain.
+_GUESS = 0.5
+# With more unseen callees than this, naming one says nothing.
+_MOST_GUESSES = 2
+
+
+def find_common_cause(lineup: Lineup) -> bool:
+    return _shared_callee(lineup) or _node(lineup)
+
+
+def broke_together(lineup: Lineup) -> list[Standing]:
+    """Those with symptoms that began with the worst one's, and that nothing explains."""
+    hurt = [one for one in lineup.unexplained() if symptoms_of(one)]
+    hurt = [one for one in hurt if one.clues[0].fact.service == one.service]
+    return [one for one in hurt if began_together(one, hurt[0])]
+
+
+def _shared_callee(lineup: Lineup) -> bool:
+    victims = [one for one in broke_together(lineup) if not _lies_within(one)]
+    callees = sorted({name for one in victims for name in lineup.graph.callees(one.service)})
+    shared = {
+        name: callers
+        for name in callees
+        if len(callers := _hurt_callers(lineup, name, victims)) > 1 and victims[0] in callers
+        if _showed_a_cause(lineup, name, callers) or _is_unseen(lineup, name, callers)
+    }
+    if not shared:
+        return False
+    merit = {n: (_showed_a_cause(lineup, n, them), len(them)) for n, them in shared.items()}
+    best, *rivals = [name for name in shared if merit[name] == max(merit.values())]
+    callers, seen = shared[best], merit[best][0]
+    felt = [symptoms_of(one)[0] for one in callers]
+    lineup.blame(best, callers, () if seen else felt)
+    if not seen:
+        at_most = Confidence.LOW if rivals else Confidence.MEDIUM
+        lineup.rulings[best] = Ruling(at_most, _felt_as(felt[0]))
+    facts = [clue.fact for clue in (lineup.standings[best].clues[0], *felt)]
+    lineup.note(Rule.SHARED_CALLEE, best, (one.service for one in callers), facts)
+    for name in (name for name in rivals[: _MOST_GUESSES - 1] if name not in lineup.standings):
+        _guess(lineup, name, lineup.standings[best].score, felt)
+    return True
+
+
+def _lies_within(standing: Standing) -> bool:
+    """Waiting for a callee fills a pool or a queue. It explains no other cause."""
+    kinds = {kind_shown_by(clue.fact) for clue in causes_of(standing)}
+    own_time = any(clue.fact.signal is Signal.OWN_TIME for clue in standing.clues)
+    return own_time or not kinds <= {Kind.CONNECTION_POOL, Kind.QUEUE_LAG}
+
+
+def _hurt_callers(lineup: Lineup, callee: str, victims: list[Standing]) -> list[Standing]:
+    """None where as many of its callers were fine."""
+    callers = lineup.graph.callers(callee)
+    hurt = [one for one in victims if one.service in callers]
+    calm = [n for n in callers if n not in lineup.standings and lineup.facts(n, *SYMPTOMS)]
+    return hurt if len(hurt) > len(calm) else []
+
+
+def _showed_a_cause(lineup: Lineup, name: str, victims: Sequence[Standing]) -> bool:
+    own = lineup.standings.get(name)
+    if not (own and causes_of(own) and _led(own, victims[0])):
+        return False
+    # Where it is seen to answer as usual, its load hurt nobody.
+    return bool(symptoms_of(own)) or _is_unseen(lineup, name, victims)
+
+
+def _led(cause: Standing, victim: Standing) -> bool:
+    lead = onset_of(victim) - onset_of(cause)
+    return is_dated(cause) and -BLUR_SECONDS <= lead <= RELATED_SECONDS
+
+
+def _is_unseen(lineup: Lineup, name: str, victims: Sequence[Standing]) -> bool:
+    """Whether nothing would show it, if it had the trouble that they have."""
+    felt = symptoms_of(victims[0])[0].fact.signal
+    return not lineup.facts(name, *_WOULD_SHOW.get(felt, (Signal.ERRORS, Signal.LOG_ERRORS)))
+
+
+def _felt_as(clue: Clue) -> Kind:
+    return Kind.LATENCY if clue.fact.signal is Signal.LATENCY else Kind.ERRORS
+
+
+def _node(lineup: Lineup) -> bool:
+    hurt = [one for one in broke_together(lineup) if not _is_machine(lineup, one)]
+    for node in (one for one in lineup.ranked() if _is_machine(lineup, one)):
+        victims = [one for one in hurt if _led(node, one) and _may_run_on(one, node.service)]
+        if len(victims) > 1:
+            lineup.blame(node.service, victims)
+            lineup.rulings[node.service] = Ruling(Confidence.MEDIUM)
+            facts = [node.clues[0].fact, *(symptoms_of(one)[0].fact for one in victims)]
+            lineup.note(Rule.SHARED_NODE, node.service, (one.service for one in victims), facts)
+            return True
+    return False
+
+
+def _is_machine(lineup: Lineup, standing: Standing) -> bool:
+    """It ran out of something, and serves no requests. Cores alone may be any batch job's."""
+    name = standing.service
+    full = any(
+        clue.fact.signal in _OF_A_MACHINE and clue.fact.unit in (Unit.RATIO, Unit.COUNT)
+        for clue in causes_of(standing)
+    )
+    serves = lineup.facts(name, Signal.TRAFFIC, Signal.LATENCY, Signal.OWN_TIME)
+    return full and not serves and name not in lineup.graph
+
+
+def _may_run_on(standing: Standing, node: str) -> bool:
+    known = {clue.fact.labels.get("node") for clue in standing.clues} - {None}
+    return not known or node in known
+
+
+def guess_unseen_callees(lineup: Lineup) -> None:
+    """Where all else that the best suspect calls is fine, what cannot be seen is worth a look."""
+    for top in lineup.ranked()[:1]:
+        felt = symptoms_of(top)
+        if top.service in lineup.rulings or not felt or _lies_within(top) or causes_of(top):
+            return
+        callees = sorted(lineup.graph.callees(top.service))
+        unseen = [name for name in callees if _is_unseen(lineup, name, [top])]
+        hurt = [lineup.standings[name] for name in callees if name in lineup.standings]
+        if len(unseen) > _MOST_GUESSES or any(one.harm >= _GUESS * top.harm for one in hurt):
+            return
+        for name in (name for name in unseen if name not in lineup.standings):
+            _guess(lineup, name, top.score, felt[:1])
+
+
+def _guess(lineup: Lineup, name: str, rival_score: float, felt: list[Clue]) -> None:
+    lineup.standings[name] = Standing(name, _GUESS * rival_score, 0.0, felt, ())
+    lineup.rulings[name] = Ruling(Confidence.LOW, _felt_as(felt[0]))
+    facts = [clue.fact for clue in felt]
+    lineup.note(Rule.UNSEEN_CALLEE, name, (fact.service for fact in facts), facts)

@@ -1,0 +1,118 @@
+"""Puts the diagnosis's steps of reasoning into words, with the advice that follows from them."""
+
+from collections.abc import Iterator
+
+from opsagent.domain.casefile import Casefile
+from opsagent.domain.diagnosis import Deduction, Kind, Rule, Suspect
+from opsagent.domain.evidence import Statement
+from opsagent.domain.report import Action, Urgency
+from opsagent.domain.units import listed
+
+_NO_GRAPH = "With no call graph, {service} comes before {others}"
+_WORDS = {
+    Rule.INFERRED_CALL: "{others} seems to call {service}, as its telemetry names it.",
+    Rule.NAMED_BY_CALLERS: "The errors of {others} name {service} as the target of failed calls.",
+    Rule.NAMED_AND_TROUBLED: "The errors of {others} name {service}, which was in trouble too.",
+    Rule.UNSEEN_CALLEE: "{service} is a guess: it is called by {others}, and nothing would show "
+    "such trouble in it.",
+    Rule.SHARED_CALLEE: "{others} broke together and all call {service}, so that is likely their "
+    "common cause.",
+    Rule.SHARED_NODE: "{service} serves no requests, and was saturated just as {others} broke: "
+    "it is likely a node or a store that they share.",
+    Rule.COINCIDENCE: "{all} broke at the same moment with no call seen between them, so they "
+    "likely share something unseen: a node, a database, DNS or the network.",
+    Rule.CAUSE_OVER_SYMPTOM: f"{_NO_GRAPH}: it alone shows a cause, and not just symptoms.",
+    Rule.EARLIEST: f"{_NO_GRAPH}: its trouble began first.",
+    Rule.STEEPEST: f"{_NO_GRAPH}: its rise is the steepest, and large enough to explain the rest.",
+    Rule.SURGE: "The extra traffic came in at {others} and reached {service} no later than the "
+    "trouble: a surge, not retries.",
+    Rule.RETRY_STORM: "A retry storm: {others} multiplied the traffic of {service} once it was in "
+    "trouble, so the load is an effect and not the cause.",
+}
+# These say why their victims suffered, which is not always by a known call.
+_OF_VICTIMS = (Rule.SHARED_NODE, Rule.SHARED_CALLEE, Rule.NAMED_BY_CALLERS, Rule.NAMED_AND_TROUBLED)
+_SEEN_FROM_OUTSIDE = {
+    Kind.CRASH: "{service} stopped taking connections",
+    Kind.CERTIFICATE: "the TLS certificate of {service} was rejected",
+    Kind.NETWORK: "{service} could not be reached",
+}
+
+
+def deduced(case: Casefile) -> Iterator[Statement]:
+    for one in case.diagnosis.deductions:
+        text = _WORDS[one.rule].format(
+            service=one.service, others=_others(one), all=listed([one.service, *one.others])
+        )
+        if any(s.service == one.service and not s.measured for s in case.diagnosis.suspects):
+            text += f" Nothing of {one.service} itself was measured."
+        yield Statement(text=text, evidence=one.evidence)
+
+
+def _others(deduction: Deduction) -> str:
+    return listed(list(deduction.others)) or "its clients"
+
+
+def found(case: Casefile, *rules: Rule) -> list[Deduction]:
+    return [one for one in case.diagnosis.deductions if one.rule in rules]
+
+
+def victims_left_to_tell(case: Casefile, culprit: Suspect) -> list[str]:
+    if found(case, Rule.SHARED_NODE):
+        return []
+    told = {name for one in found(case, *_OF_VICTIMS) for name in one.others}
+    return [name for name in culprit.affects if name not in told]
+
+
+def witnesses(case: Casefile, suspect: Suspect) -> list[str]:
+    """The callers on whose word alone it is a suspect. None where it shows trouble itself."""
+    services = [fact.service for fact in case.cited(suspect)]
+    return [] if services[0] == suspect.service else sorted({*services} - {suspect.service})
+
+
+def seen_from_outside(case: Casefile, suspect: Suspect) -> str | None:
+    return _SEEN_FROM_OUTSIDE.get(suspect.kind) if witnesses(case, suspect) else None
+
+
+def hearsay_clause(case: Casefile, suspect: Suspect) -> str:
+    callers = listed(witnesses(case, suspect))
+    unmeasured = "" if suspect.measured else " (nothing of it was measured)"
+    return f"{unmeasured}, as seen from {callers}" if callers else ""
+
+
+def storm_clause(case: Casefile) -> str:
+    storms = found(case, Rule.RETRY_STORM)
+    return f"; a retry storm from {_others(storms[0])} added to it" if storms else ""
+
+
+def with_deduced_advice(case: Casefile, usual: tuple[Action, ...]) -> tuple[Action, ...]:
+    if not (culprit := case.culprit):
+        return usual
+    name, advice = culprit.service, list(usual)
+    if (callers := listed(witnesses(case, culprit))) and not culprit.trigger:
+        check = f"Check that {name} is up and answering, from where {callers} run."
+        if culprit.kind is Kind.CERTIFICATE:
+            check = f"Check the dates and chain of the certificate that {name} serves; renew it."
+        texts = [
+            check,
+            f"Read the logs and recent changes of {name}, or ask whoever runs it.",
+            f"Monitor {name}, and give the calls from {callers} a timeout and a fallback.",
+        ]
+        if culprit.ended:
+            texts[0] = f"It recovered at {case.scope.clock(culprit.ended)}. If it returns: {check}"
+        advice = [Action(text=t, urgency=when) for t, when in zip(texts, Urgency, strict=True)]
+    for one in found(case, Rule.SHARED_NODE):
+        text = (
+            f"Check that {_others(one)} run on {name} or use it. If it is a node, cordon it and "
+            "move them off, or stop what is loading it."
+        )
+        advice = [Action(text=text, urgency=Urgency.NOW, evidence=one.evidence), *advice[1:]]
+    for one in found(case, Rule.COINCIDENCE):
+        text = f"Find what {listed([one.service, *one.others])} share: a node, a database, DNS."
+        advice.append(Action(text=text, urgency=Urgency.NEXT, evidence=one.evidence))
+    for one in found(case, Rule.RETRY_STORM):
+        text = (
+            f"Cut the retries from {_others(one)} to {one.service}: use exponential back-off with "
+            "jitter, and a retry budget."
+        )
+        advice.append(Action(text=text, urgency=Urgency.NOW, evidence=one.evidence))
+    return tuple(sorted(advice, key=lambda action: list(Urgency).index(action.urgency)))
