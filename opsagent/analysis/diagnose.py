@@ -28,7 +28,7 @@ _MERE_SYMPTOMS = (Kind.ERRORS, Kind.LATENCY, Kind.UNKNOWN)
 def diagnose(
     evidence: Sequence[Evidence], graph: CallGraph, scope: Scope, blind: bool
 ) -> Diagnosis:
-    triggers = Triggers(evidence, graph, scope)
+    triggers = Triggers(evidence, graph)
     # A change may explain trouble, but is none.
     evidence = [fact for fact in evidence if fact.signal is not Signal.CHANGE]
     inquiry = Inquiry(evidence, graph, scope, triggers)
