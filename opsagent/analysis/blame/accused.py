@@ -33,7 +33,9 @@ def follow_accusations(lineup: Lineup, said: Sequence[Mention], triggers: Trigge
         caller = lineup.standings.get(fact.service)
         line = next((c for c in caller.clues if c.fact is fact), None) if caller else None
         # A name that does not resolve says nothing of the host behind it.
-        if caller and line and failure and failure is not Kind.DNS and _tells_it(line, caller):
+        if not (caller and line and failure) or failure is Kind.DNS:
+            continue
+        if _tells_it(line, caller) and not has_own_cause(caller):  # a starved caller times out
             charges[callee].append(_Charge(caller, line, failure))
     # From the front end down, so that each hands on the blame that it was given.
     for callee in sorted(charges, key=lambda name: (-len(lineup.graph.below(name)), name)):
@@ -55,9 +57,9 @@ def _tells_it(line: Clue, caller: Standing) -> bool:
 
 
 def _may_be_its_own_fault(charge: _Charge, callee: str, lineup: Lineup, triggers: Triggers) -> bool:
-    """A starved caller times out, a bad release calls the wrong port, a trust store is stale."""
+    """A trust store may be stale, and a bad release may call the wrong port."""
     caller = charge.caller
-    if charge.failure is Kind.CERTIFICATE or has_own_cause(caller):
+    if charge.failure is Kind.CERTIFICATE:
         return True
     if callee in lineup.standings:
         return False

@@ -11,6 +11,7 @@ from opsagent.analysis.blame.lineup import (
 )
 from opsagent.analysis.causes import kind_shown_by
 from opsagent.analysis.clues import BLUR_SECONDS, Clue
+from opsagent.analysis.graph import CallGraph
 from opsagent.analysis.ranking import Standing
 from opsagent.analysis.standings import RELATED_SECONDS, is_dated, onset_of
 from opsagent.domain.diagnosis import Confidence, Kind, Rule
@@ -129,13 +130,13 @@ def _may_run_on(standing: Standing, node: str) -> bool:
     return not known or node in known
 
 
-def guess_unseen_callees(lineup: Lineup) -> None:
+def guess_unseen_callees(lineup: Lineup, known: CallGraph) -> None:
     """Where all else that the best suspect calls is fine, what cannot be seen is worth a look."""
     for top in lineup.ranked()[:1]:
         felt = symptoms_of(top)
         if top.service in lineup.rulings or not felt or _lies_within(top) or causes_of(top):
             return
-        callees = sorted(lineup.graph.callees(top.service))
+        callees = sorted(known.callees(top.service))
         unseen = [name for name in callees if _is_unseen(lineup, name, [top])]
         hurt = [lineup.standings[name] for name in callees if name in lineup.standings]
         if len(unseen) > _MOST_GUESSES or any(one.harm >= _GUESS * top.harm for one in hurt):

@@ -41,7 +41,7 @@ class Inquiry:
         follow_accusations(lineup, said, triggers)
         if not find_common_cause(lineup):
             pick_origin(lineup, known)
-            guess_unseen_callees(lineup)
+            guess_unseen_callees(lineup, known)
         self.standings = lineup.ranked()
 
     def _is_news(self, mention: Mention) -> bool:

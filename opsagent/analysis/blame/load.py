@@ -34,8 +34,8 @@ class Load:
 
     def storms(self) -> Iterator[Storm]:
         for traffic in self._traffic.values():
-            multiplied = traffic.rose and traffic.onset and _growth(traffic) >= _MULTIPLIED
-            if multiplied and (storm := self._storm(traffic)):
+            multiplied = traffic.rose and traffic.before and _growth(traffic) >= _MULTIPLIED
+            if multiplied and traffic.onset and (storm := self._storm(traffic)):
                 yield storm
 
     def entries(self, service: str) -> list[Evidence]:
@@ -61,10 +61,13 @@ class Load:
         amplified = amplified and all(
             _growth(traffic) >= _MULTIPLIED * _growth(one) for one in measured
         )
-        came_in = any(_onset(one) <= _onset(first) + BLUR_SECONDS for one in self.entries(service))
-        if came_in or not (lag > BLUR_SECONDS or amplified):
-            return None
         lines = [line for name in callers for line in self._retries(name, began)]
+        # A busy caller's traffic would not show a surge of one of its rarer requests.
+        added = (traffic.during or 0) - (traffic.before or 0)
+        visible = any(added >= (_MULTIPLIED - 1) * (one.before or 0) for one in measured)
+        came_in = any(_onset(one) <= _onset(first) + BLUR_SECONDS for one in self.entries(service))
+        if came_in or not (lag > BLUR_SECONDS or (amplified and (visible or lines))):
+            return None
         hurt = [name for name in callers if self._troubles(name, began)]
         retriers = list(dict.fromkeys(line.service for line in lines)) or hurt or callers
         theirs = [one for one in measured if one.service in retriers]

@@ -26,7 +26,7 @@ _NAME = r"(?P<host>[A-Za-z][\w-]{0,62}+(?:\.[A-Za-z0-9][\w-]{0,62}+){0,8}+)(?![\
 _ARTICLE = r"(?:(?:the|host|service|upstream|server|database):? )?[\"'\[]?"
 _ADDRESSED = (
     re.compile(rf"(?:\b[a-z][a-z\d+]{{1,15}}://(?:[^\s/@]{{1,200}}@)?|:thin:@/*){_NAME}"),
-    re.compile(rf"(?<![\w./@:-]){_NAME}(?:/<?[\w.]{{7,15}}>?)?:\d{{2,5}}(?![\w:]|\.\d)"),
+    re.compile(rf"(?<![\w./@:-]){_NAME}(?:/<?[\w.]{{7,15}}>?)?:\d{{2,5}}(?!\w|[.:]\d)"),
     re.compile(rf"\bhost=['\"]{_NAME}['\"], port="),
 )
 _SPOKEN_OF = (

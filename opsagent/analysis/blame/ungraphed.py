@@ -39,12 +39,14 @@ def pick_origin(lineup: Lineup, known: CallGraph) -> None:
 
 def _origin(group: list[Standing]) -> tuple[Rule, Standing, Clue] | None:
     with_cause = [one for one in group if causes_of(one)]
+    with_cause = [one for one in with_cause if not _was_busy_waiting(one, group)]
     if len(with_cause) == 1 and _not_last(with_cause[0], group):
         return Rule.CAUSE_OVER_SYMPTOM, with_cause[0], causes_of(with_cause[0])[0]
     if with_cause:
         return None
     first, second = sorted(group, key=onset_of)[:2]
-    if onset_of(second) - onset_of(first) > BLUR_SECONDS and _could_spread(first, group):
+    blur = max(BLUR_SECONDS, *(clue.fact.blur for clue in first.clues))
+    if onset_of(second) - onset_of(first) > blur and _could_spread(first, group):
         return Rule.EARLIEST, first, symptoms_of(first)[0]
     for signal in (Signal.LATENCY, Signal.ERRORS):
         rises = [next((c for c in symptoms_of(s) if c.fact.signal is signal), None) for s in group]
@@ -52,6 +54,19 @@ def _origin(group: list[Standing]) -> tuple[Rule, Standing, Clue] | None:
         if len(found) == len(group) and (steepest := _contained(found)):
             return Rule.STEEPEST, group[found.index(steepest)], steepest
     return None
+
+
+def _was_busy_waiting(standing: Standing, group: list[Standing]) -> bool:
+    """Requests that pile up cost some CPU, memory and connections too."""
+    felt = symptoms_of(standing)[0]
+    steeper = (
+        clue
+        for one in group
+        for clue in symptoms_of(one)
+        if clue.fact.signal is felt.fact.signal and _steepness(clue) >= _STEEPER * _steepness(felt)
+    )
+    slight = causes_of(standing)[0].weight < felt.weight
+    return slight and any(clue.explains(felt) for clue in steeper)
 
 
 def _not_last(standing: Standing, group: list[Standing]) -> bool:
@@ -92,6 +107,7 @@ def _note_coincidence(lineup: Lineup) -> None:
         one
         for one in together[1:]
         if one.service not in below(first.service) and first.service not in below(one.service)
+        if one.score >= first.score / 2
         if kinds == {kind_shown_by(clue.fact) for clue in causes_of(one)}
     ]
     if alike:
