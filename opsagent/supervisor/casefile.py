@@ -56,7 +56,7 @@ def assemble(
     central = list(dict.fromkeys([*culprit, *scope.services]))
     if evidence:
         gaps += _blind_spots(evidence, scope, central)
-    if len(diagnosis.suspects) > 1 and culprit[0] not in graph:
+    if len(diagnosis.suspects) > 1 and not any(s.service in graph for s in diagnosis.suspects):
         how = "inference" if diagnosis.deductions else "their own signals alone"
         gaps.append(Gap(text=f"No call graph, so suspects are ranked by {how}."))
     kept = {fact.id: fact for fact in _relevant(evidence, diagnosis, central, callees)}

@@ -217,6 +217,16 @@ class TestCommonCause:
 
         assert ask().cause[0] != "db"
 
+    def test_pools_that_fill_with_that_of_the_one_caller_that_names_it(self, ask, telemetry):
+        for name in ("cart", "mail", "search"):
+            telemetry.metric(name, "pool_usage_ratio", 0.3, 1.0)
+        logging(telemetry, "mail", "query timed out on jdbc:postgresql://db:5432/shop")
+
+        run = ask()
+
+        assert (run.cause[0], first(run)["affects"]) == ("db", ["cart", "mail", "search"])
+        assert inference(run, "likely use it too") == {"cart", "mail", "search"}
+
     def test_a_node(self, ask, telemetry):
         telemetry.metric("worker-3", "cpu_usage_ratio", 0.4, 0.97)
 

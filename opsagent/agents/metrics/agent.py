@@ -9,6 +9,7 @@ from opsagent.agents.extras import attempt
 from opsagent.agents.facts import fact, undated_fact
 from opsagent.agents.metrics.closer import sharpened, with_details
 from opsagent.agents.metrics.coverage import coverage_gaps, latest, silence
+from opsagent.agents.metrics.placement import placements
 from opsagent.agents.metrics.readings import Reading, is_request_rate, read
 from opsagent.agents.prompts import prompt_text
 from opsagent.agents.worker import Assignment, Lead, Tool
@@ -56,6 +57,7 @@ class MetricAgent(Agent):
         readings = _without_harmless_load(readings, assignment)
         evidence = list(_facts(readings, _day_earlier(self._source, readings, assignment), scope))
         evidence += filter(None, (silence(own, newest, scope) for own in by_service.values()))
+        evidence += list(placements(self.host.promql, evidence, assignment.context))
         gaps = list(coverage_gaps(self._source.name, by_service, scope))
         present = {name for name, last in last_seen.items() if last >= scope.start}
         if unjudged := sorted(present - {series.service for series, _ in readings}):

@@ -1,24 +1,24 @@
-"""One cause for several services that broke together: a callee that they share, or a node."""
+"""A callee as the one cause of the services that broke together, or as a guess for one."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from opsagent.analysis.blame.lineup import (
     Lineup,
     Ruling,
     began_together,
+    broke_together,
     causes_of,
+    kinds_of,
+    led,
     symptoms_of,
 )
-from opsagent.analysis.causes import kind_shown_by
-from opsagent.analysis.clues import BLUR_SECONDS, Clue
+from opsagent.analysis.clues import Clue
 from opsagent.analysis.graph import CallGraph
 from opsagent.analysis.ranking import Standing
-from opsagent.analysis.standings import RELATED_SECONDS, is_dated, onset_of
 from opsagent.domain.diagnosis import Confidence, Kind, Rule
 from opsagent.domain.signals import SYMPTOMS, Signal
-from opsagent.domain.units import Unit
 
-_OF_A_MACHINE = (Signal.CPU, Signal.MEMORY, Signal.DISK, Signal.CONNECTION_POOL)
 _WOULD_SHOW = {Signal.LATENCY: (Signal.LATENCY, Signal.OWN_TIME), Signal.ERRORS: (Signal.ERRORS,)}
 # A guess stands this far below the service whose trouble it may explain.
 _GUESS = 0.5
@@ -26,18 +26,7 @@ _GUESS = 0.5
 _MOST_GUESSES = 2
 
 
-def find_common_cause(lineup: Lineup) -> bool:
-    return _shared_callee(lineup) or _node(lineup)
-
-
-def broke_together(lineup: Lineup) -> list[Standing]:
-    """Those with symptoms that began with the worst one's, and that nothing explains."""
-    hurt = [one for one in lineup.unexplained() if symptoms_of(one)]
-    hurt = [one for one in hurt if one.clues[0].fact.service == one.service]
-    return [one for one in hurt if began_together(one, hurt[0])]
-
-
-def _shared_callee(lineup: Lineup) -> bool:
+def blame_shared_callee(lineup: Lineup) -> bool:
     victims = [one for one in broke_together(lineup) if not _lies_within(one)]
     callees = sorted({name for one in victims for name in lineup.graph.callees(one.service)})
     shared = {
@@ -63,11 +52,33 @@ def _shared_callee(lineup: Lineup) -> bool:
     return True
 
 
+def gather_the_alike(lineup: Lineup) -> None:
+    """Only some of a store's clients may be seen to call it, though all their pools fill."""
+    if not (unexplained := lineup.unexplained()):
+        return
+    top, *others = unexplained
+    callers = lineup.graph.callers(top.service) & {*top.affects} & lineup.standings.keys()
+    for caller in (lineup.standings[name] for name in sorted(callers)):
+        alike = [
+            one
+            for one in others
+            if kinds_of(one) == kinds_of(caller) == {Kind.CONNECTION_POOL}
+            if began_together(one, caller)
+        ]
+        if alike:
+            lineup.blame(top.service, alike)
+            ruling = lineup.rulings.get(top.service, Ruling())
+            at_most = min(ruling.at_most, Confidence.MEDIUM, key=list(Confidence).index)
+            lineup.rulings[top.service] = replace(ruling, at_most=at_most)
+            facts = (causes_of(one)[0].fact for one in (caller, *alike))
+            lineup.note(Rule.ALIKE, top.service, (one.service for one in alike), facts)
+            return
+
+
 def _lies_within(standing: Standing) -> bool:
     """Waiting for a callee fills a pool or a queue. It explains no other cause."""
-    kinds = {kind_shown_by(clue.fact) for clue in causes_of(standing)}
     own_time = any(clue.fact.signal is Signal.OWN_TIME for clue in standing.clues)
-    return own_time or not kinds <= {Kind.CONNECTION_POOL, Kind.QUEUE_LAG}
+    return own_time or not kinds_of(standing) <= {Kind.CONNECTION_POOL, Kind.QUEUE_LAG}
 
 
 def _hurt_callers(lineup: Lineup, callee: str, victims: list[Standing]) -> list[Standing]:
@@ -80,15 +91,10 @@ def _hurt_callers(lineup: Lineup, callee: str, victims: list[Standing]) -> list[
 
 def _showed_a_cause(lineup: Lineup, name: str, victims: Sequence[Standing]) -> bool:
     own = lineup.standings.get(name)
-    if not (own and causes_of(own) and _led(own, victims[0])):
+    if not (own and causes_of(own) and led(own, victims[0])):
         return False
     # Where it is seen to answer as usual, its load hurt nobody.
     return bool(symptoms_of(own)) or _is_unseen(lineup, name, victims)
-
-
-def _led(cause: Standing, victim: Standing) -> bool:
-    lead = onset_of(victim) - onset_of(cause)
-    return is_dated(cause) and -BLUR_SECONDS <= lead <= RELATED_SECONDS
 
 
 def _is_unseen(lineup: Lineup, name: str, victims: Sequence[Standing]) -> bool:
@@ -99,35 +105,6 @@ def _is_unseen(lineup: Lineup, name: str, victims: Sequence[Standing]) -> bool:
 
 def _felt_as(clue: Clue) -> Kind:
     return Kind.LATENCY if clue.fact.signal is Signal.LATENCY else Kind.ERRORS
-
-
-def _node(lineup: Lineup) -> bool:
-    hurt = [one for one in broke_together(lineup) if not _is_machine(lineup, one)]
-    for node in (one for one in lineup.ranked() if _is_machine(lineup, one)):
-        victims = [one for one in hurt if _led(node, one) and _may_run_on(one, node.service)]
-        if len(victims) > 1:
-            lineup.blame(node.service, victims)
-            lineup.rulings[node.service] = Ruling(Confidence.MEDIUM)
-            facts = [node.clues[0].fact, *(symptoms_of(one)[0].fact for one in victims)]
-            lineup.note(Rule.SHARED_NODE, node.service, (one.service for one in victims), facts)
-            return True
-    return False
-
-
-def _is_machine(lineup: Lineup, standing: Standing) -> bool:
-    """It ran out of something, and serves no requests. Cores alone may be any batch job's."""
-    name = standing.service
-    full = any(
-        clue.fact.signal in _OF_A_MACHINE and clue.fact.unit in (Unit.RATIO, Unit.COUNT)
-        for clue in causes_of(standing)
-    )
-    serves = lineup.facts(name, Signal.TRAFFIC, Signal.LATENCY, Signal.OWN_TIME)
-    return full and not serves and name not in lineup.graph
-
-
-def _may_run_on(standing: Standing, node: str) -> bool:
-    known = {clue.fact.labels.get("node") for clue in standing.clues} - {None}
-    return not known or node in known
 
 
 def guess_unseen_callees(lineup: Lineup, known: CallGraph) -> None:

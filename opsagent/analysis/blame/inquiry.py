@@ -3,11 +3,16 @@
 from collections.abc import Iterator, Sequence
 
 from opsagent.analysis.blame.accused import follow_accusations
-from opsagent.analysis.blame.common import find_common_cause, guess_unseen_callees
+from opsagent.analysis.blame.common import (
+    blame_shared_callee,
+    gather_the_alike,
+    guess_unseen_callees,
+)
 from opsagent.analysis.blame.edges import Mention, mentions
 from opsagent.analysis.blame.hosts import Hosts
-from opsagent.analysis.blame.lineup import Lineup, Ruling, deduction
+from opsagent.analysis.blame.lineup import Lineup, Ruling, deduction, is_hearsay
 from opsagent.analysis.blame.load import Load
+from opsagent.analysis.blame.nodes import blame_node
 from opsagent.analysis.blame.paths import path_to
 from opsagent.analysis.blame.ungraphed import pick_origin
 from opsagent.analysis.graph import CallGraph
@@ -39,7 +44,8 @@ class Inquiry:
             rank(self.evidence, self._graph, scope), evidence, self._graph
         )
         follow_accusations(lineup, said, triggers)
-        if not find_common_cause(lineup):
+        if not (blame_shared_callee(lineup) or blame_node(lineup, evidence)):
+            gather_the_alike(lineup)
             pick_origin(lineup, known)
             guess_unseen_callees(lineup, known)
         self.standings = lineup.ranked()
@@ -75,7 +81,6 @@ class Inquiry:
             if one.service in own.affects
             or (one.harm and any(a.explains(b) for a in own.clues for b in one.clues))
         }
-        hearsay = own.clues[0].fact.service != name
         cited = [*(fact.id for fact in ruling.facts), *suspect.evidence]
         return suspect.model_copy(
             update={
@@ -83,7 +88,7 @@ class Inquiry:
                 if suspect.kind is Kind.CHANGE
                 else ruling.kind or suspect.kind,
                 "confidence": min(suspect.confidence, ruling.at_most, key=list(Confidence).index),
-                "labels": {} if hearsay else suspect.labels,
+                "labels": {} if is_hearsay(own) else suspect.labels,
                 "evidence": tuple(dict.fromkeys(cited)),
                 "path": path_to(name, hurt, self._scope.services, self._graph),
                 "measured": bool(lineup.facts(name)),
@@ -93,9 +98,9 @@ class Inquiry:
     def _deductions(self, suspects: Sequence[Suspect]) -> Iterator[Deduction]:
         """Those that bear on the first suspect, and the reason for each guess."""
         first = suspects[0]
-        story = {first.service, *first.affects, *first.path}
+        story = {first.service, *first.path}
         listed = {one.service for one in suspects}
-        storms = [one for one in self._storms if one.traffic.service in story]
+        storms = [one for one in self._storms if one.traffic.service in {*story, *first.affects}]
         for storm in sorted(storms, key=lambda one: -one.traffic.strength)[:1]:
             yield deduction(Rule.RETRY_STORM, storm.traffic.service, storm.retriers, storm.shown_by)
         if first.kind is Kind.TRAFFIC and (entries := self._load.entries(first.service)):

@@ -1,7 +1,7 @@
 """The ranked services, as the rules of blame rearrange them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from opsagent.analysis.causes import kind_shown_by
@@ -103,6 +103,22 @@ def began_together(one: Standing, other: Standing, within: float = BLUR_SECONDS)
     return is_dated(one) and is_dated(other) and abs(onset_of(one) - onset_of(other)) <= within
 
 
+def led(cause: Standing, victim: Standing) -> bool:
+    lead = onset_of(victim) - onset_of(cause)
+    return is_dated(cause) and -BLUR_SECONDS <= lead <= RELATED_SECONDS
+
+
+def broke_together(lineup: Lineup, but: Collection[str] = ()) -> list[Standing]:
+    """Those with symptoms that began with the worst one's, and that nothing explains."""
+    hurt = [one for one in lineup.unexplained() if symptoms_of(one) and one.service not in but]
+    hurt = [one for one in hurt if not is_hearsay(one)]
+    return [one for one in hurt if began_together(one, hurt[0])]
+
+
+def is_hearsay(standing: Standing) -> bool:
+    return standing.clues[0].fact.service != standing.service
+
+
 def notable(standing: Standing) -> list[Clue]:
     return [clue for clue in standing.clues if clue.weight >= NOTABLE * standing.clues[0].weight]
 
@@ -111,8 +127,12 @@ def causes_of(standing: Standing) -> list[Clue]:
     return [clue for clue in notable(standing) if kind_shown_by(clue.fact)]
 
 
+def kinds_of(standing: Standing) -> set[Kind]:
+    return {kind for clue in notable(standing) if (kind := kind_shown_by(clue.fact))}
+
+
 def has_own_cause(standing: Standing) -> bool:
-    return any(kind_shown_by(clue.fact) in _HOME_MADE for clue in causes_of(standing))
+    return not kinds_of(standing).isdisjoint(_HOME_MADE)
 
 
 def symptoms_of(standing: Standing) -> list[Clue]:

@@ -93,14 +93,14 @@ class Load:
         ]
 
     def _busied(self, traffic: Evidence, trouble_began: float) -> list[Evidence]:
-        """CPU that rose after the trouble, or no more than the traffic did."""
+        """What filled up after the trouble began, and CPU that merely followed the traffic."""
         return [
             fact
             for fact in self._facts[traffic.service]
-            if fact.signal is Signal.CPU and fact.rose
+            if fact.signal in (Signal.CPU, Signal.CONNECTION_POOL) and fact.rose
             if _onset(fact) >= _onset(traffic) - BLUR_SECONDS / 2
-            if _onset(fact) > trouble_began + BLUR_SECONDS
-            or _growth(fact) <= _MULTIPLIED * _growth(traffic)
+            if _onset(fact) >= trouble_began + BLUR_SECONDS
+            or (fact.signal is Signal.CPU and _growth(fact) <= _MULTIPLIED * _growth(traffic))
         ]
 
 

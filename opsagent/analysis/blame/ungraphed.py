@@ -3,9 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from opsagent.analysis.blame.common import broke_together
-from opsagent.analysis.blame.lineup import Lineup, Ruling, causes_of, symptoms_of
-from opsagent.analysis.causes import kind_shown_by
+from opsagent.analysis.blame.lineup import (
+    Lineup,
+    Ruling,
+    broke_together,
+    causes_of,
+    kinds_of,
+    symptoms_of,
+)
 from opsagent.analysis.clues import BLUR_SECONDS, Clue
 from opsagent.analysis.graph import CallGraph
 from opsagent.analysis.ranking import Standing
@@ -66,7 +71,8 @@ def _was_busy_waiting(standing: Standing, group: list[Standing]) -> bool:
         if clue.fact.signal is felt.fact.signal and _steepness(clue) >= _STEEPER * _steepness(felt)
     )
     slight = causes_of(standing)[0].weight < felt.weight
-    return slight and any(clue.explains(felt) for clue in steeper)
+    # Each is large enough to explain the other where it is the same wait.
+    return slight and any(clue.explains(felt) and felt.explains(clue) for clue in steeper)
 
 
 def _not_last(standing: Standing, group: list[Standing]) -> bool:
@@ -102,13 +108,12 @@ def _note_coincidence(lineup: Lineup) -> None:
     if not together or together[0].service != lineup.ranked()[0].service:
         return
     first, below = together[0], lineup.graph.below
-    kinds = {kind_shown_by(clue.fact) for clue in causes_of(first)}
     alike = [
         one
         for one in together[1:]
         if one.service not in below(first.service) and first.service not in below(one.service)
         if one.score >= first.score / 2
-        if kinds == {kind_shown_by(clue.fact) for clue in causes_of(one)}
+        if kinds_of(one) == kinds_of(first)
     ]
     if alike:
         facts = [symptoms_of(one)[0].fact for one in (first, *alike)]

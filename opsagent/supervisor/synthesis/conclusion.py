@@ -50,7 +50,8 @@ def _incident(case: Casefile, culprit: Suspect) -> str:
     elif calm := [name for name in asked if _is_calm(case, name)]:
         text += f"; {listed(calm)} looked normal"
     text += storm_clause(case)
-    return f"{text}." if culprit.confidence is Confidence.HIGH else f"Most likely, {text}."
+    opening = text if text.startswith(culprit.service) else text[0].upper() + text[1:]
+    return f"{opening}." if culprit.confidence is Confidence.HIGH else f"Most likely, {text}."
 
 
 def _is_calm(case: Casefile, service: str) -> bool:

@@ -19,6 +19,9 @@ _WORDS = {
     "common cause.",
     Rule.SHARED_NODE: "{service} serves no requests, and was saturated just as {others} broke: "
     "it is likely a node or a store that they share.",
+    Rule.RUN_ON_NODE: "{others} all had pods on {service}, which was saturated just as they broke.",
+    Rule.ALIKE: "The pools of {others} filled just as that of a caller of {service} did, so they "
+    "likely use it too.",
     Rule.COINCIDENCE: "{all} broke at the same moment with no call seen between them, so they "
     "likely share something unseen: a node, a database, DNS or the network.",
     Rule.CAUSE_OVER_SYMPTOM: f"{_NO_GRAPH}: it alone shows a cause, and not just symptoms.",
@@ -30,7 +33,8 @@ _WORDS = {
     "trouble, so the load is an effect and not the cause.",
 }
 # These say why their victims suffered, which is not always by a known call.
-_OF_VICTIMS = (Rule.SHARED_NODE, Rule.SHARED_CALLEE, Rule.NAMED_BY_CALLERS, Rule.NAMED_AND_TROUBLED)
+_OF_VICTIMS = (Rule.ALIKE, Rule.SHARED_CALLEE, Rule.NAMED_BY_CALLERS, Rule.NAMED_AND_TROUBLED)
+_OF_NODES = (Rule.SHARED_NODE, Rule.RUN_ON_NODE)
 _SEEN_FROM_OUTSIDE = {
     Kind.CRASH: "{service} stopped taking connections",
     Kind.CERTIFICATE: "the TLS certificate of {service} was rejected",
@@ -57,7 +61,7 @@ def found(case: Casefile, *rules: Rule) -> list[Deduction]:
 
 
 def victims_left_to_tell(case: Casefile, culprit: Suspect) -> list[str]:
-    if found(case, Rule.SHARED_NODE):
+    if found(case, *_OF_NODES):
         return []
     told = {name for one in found(case, *_OF_VICTIMS) for name in one.others}
     return [name for name in culprit.affects if name not in told]
@@ -89,7 +93,7 @@ def with_deduced_advice(case: Casefile, usual: tuple[Action, ...]) -> tuple[Acti
         return usual
     name, advice = culprit.service, list(usual)
     if (callers := listed(witnesses(case, culprit))) and not culprit.trigger:
-        check = f"Check that {name} is up and answering, from where {callers} run."
+        check = f"Check that {name} is up and can be reached from {callers}."
         if culprit.kind is Kind.CERTIFICATE:
             check = f"Check the dates and chain of the certificate that {name} serves; renew it."
         texts = [
@@ -100,11 +104,10 @@ def with_deduced_advice(case: Casefile, usual: tuple[Action, ...]) -> tuple[Acti
         if culprit.ended:
             texts[0] = f"It recovered at {case.scope.clock(culprit.ended)}. If it returns: {check}"
         advice = [Action(text=t, urgency=when) for t, when in zip(texts, Urgency, strict=True)]
-    for one in found(case, Rule.SHARED_NODE):
-        text = (
-            f"Check that {_others(one)} run on {name} or use it. If it is a node, cordon it and "
-            "move them off, or stop what is loading it."
-        )
+    for one in found(case, *_OF_NODES):
+        text = f"Stop what is loading {name}, or cordon it and move {_others(one)} off it."
+        if one.rule is Rule.SHARED_NODE:
+            text = f"Check that {name} is the node of the services that broke. If so: {text}"
         advice = [Action(text=text, urgency=Urgency.NOW, evidence=one.evidence), *advice[1:]]
     for one in found(case, Rule.COINCIDENCE):
         text = f"Find what {listed([one.service, *one.others])} share: a node, a database, DNS."
