@@ -10,7 +10,7 @@ from opsagent.analysis.blame.common import (
 )
 from opsagent.analysis.blame.edges import Mention, mentions
 from opsagent.analysis.blame.hosts import Hosts
-from opsagent.analysis.blame.lineup import Lineup, Ruling, deduction, is_hearsay
+from opsagent.analysis.blame.lineup import Lineup, Ruling, deduction, explains, is_hearsay
 from opsagent.analysis.blame.load import Load
 from opsagent.analysis.blame.nodes import blame_node
 from opsagent.analysis.blame.paths import path_to
@@ -79,7 +79,7 @@ class Inquiry:
             one.service: one.harm
             for one in self.standings
             if one.service in own.affects
-            or (one.harm and any(a.explains(b) for a in own.clues for b in one.clues))
+            or (one.harm and any(explains(a, b) for a in own.clues for b in one.clues))
         }
         cited = [*(fact.id for fact in ruling.facts), *suspect.evidence]
         return suspect.model_copy(

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from opsagent.analysis.causes import kind_shown_by
 from opsagent.analysis.clues import BLUR_SECONDS, Clue
+from opsagent.analysis.echoes import explained
 from opsagent.analysis.graph import CallGraph
 from opsagent.analysis.ranking import Standing
 from opsagent.analysis.standings import RELATED_SECONDS, is_dated, onset_of
@@ -58,11 +59,11 @@ class Lineup:
         """The best suspect, and the notable ones that broke about then for no known reason."""
         if not (ranked := self.ranked()):
             return []
-        explained = {name for one in ranked for name in one.affects}
+        victims = {name for one in ranked for name in one.affects}
         return ranked[:1] + [
             one
             for one in ranked[1:]
-            if one.service not in explained and one.score >= NOTABLE * ranked[0].score
+            if one.service not in victims and one.score >= NOTABLE * ranked[0].score
             if began_together(one, ranked[0], RELATED_SECONDS)
         ]
 
@@ -78,6 +79,7 @@ class Lineup:
         self.standings[origin] = replace(
             own,
             score=max(one.score for one in (own, *direct)),
+            harm=max([own.harm, *(one.gravity for one in direct)]),
             clues=sorted(clues, key=lambda clue: -clue.weight) or own.clues,
             affects=tuple(sorted(names - {origin})),
         )
@@ -101,6 +103,10 @@ def deduction(
 
 def began_together(one: Standing, other: Standing, within: float = BLUR_SECONDS) -> bool:
     return is_dated(one) and is_dated(other) and abs(onset_of(one) - onset_of(other)) <= within
+
+
+def explains(callee: Clue, caller: Clue) -> bool:
+    return explained(caller, callee) >= 0.5
 
 
 def led(cause: Standing, victim: Standing) -> bool:

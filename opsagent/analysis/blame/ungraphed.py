@@ -8,6 +8,7 @@ from opsagent.analysis.blame.lineup import (
     Ruling,
     broke_together,
     causes_of,
+    explains,
     kinds_of,
     symptoms_of,
 )
@@ -31,7 +32,8 @@ def pick_origin(lineup: Lineup, known: CallGraph) -> None:
         rule, origin, clue = picked
         others = [one for one in group if one is not origin]
         best = group[0].score
-        lineup.standings[origin.service] = replace(origin, score=best)
+        harm = max(origin.harm, group[0].gravity)  # the verdict stays as it was
+        lineup.standings[origin.service] = replace(origin, score=best, harm=harm)
         for one in others:
             lineup.standings[one.service] = replace(one, score=min(one.score, _RUNNER_UP * best))
         if rule is not Rule.CAUSE_OVER_SYMPTOM:
@@ -72,7 +74,7 @@ def _was_busy_waiting(standing: Standing, group: list[Standing]) -> bool:
     )
     slight = causes_of(standing)[0].weight < felt.weight
     # Each is large enough to explain the other where it is the same wait.
-    return slight and any(clue.explains(felt) and felt.explains(clue) for clue in steeper)
+    return slight and any(explains(clue, felt) and explains(felt, clue) for clue in steeper)
 
 
 def _not_last(standing: Standing, group: list[Standing]) -> bool:
@@ -81,7 +83,7 @@ def _not_last(standing: Standing, group: list[Standing]) -> bool:
 
 def _could_spread(origin: Standing, group: list[Standing]) -> bool:
     return origin is group[0] or any(
-        mine.explains(theirs)
+        explains(mine, theirs)
         for mine in origin.clues
         for theirs in group[0].clues
         if mine.fact.signal in SYMPTOMS
@@ -94,7 +96,7 @@ def _contained(rises: Sequence[Clue]) -> Clue | None:
         return None
     steepest, *others = sorted(rises, key=_steepness, reverse=True)
     clear = _steepness(steepest) >= _STEEPER * _steepness(others[0])
-    return steepest if clear and all(map(steepest.explains, others)) else None
+    return steepest if clear and all(explains(steepest, one) for one in others) else None
 
 
 def _steepness(clue: Clue) -> float:
