@@ -118,8 +118,10 @@ def guess_unseen_callees(lineup: Lineup, known: CallGraph) -> None:
         hurt = [lineup.standings[name] for name in callees if name in lineup.standings]
         if len(unseen) > _MOST_GUESSES or any(one.harm >= _GUESS * top.harm for one in hurt):
             return
+        # Trouble that was measured, and that nothing explains, comes before any guess.
+        least = min(one.score for one in lineup.ranked()[:3] if one.service not in top.affects)
         for name in (name for name in unseen if name not in lineup.standings):
-            _guess(lineup, name, top.score, felt[:1])
+            _guess(lineup, name, least, felt[:1])
 
 
 def _guess(lineup: Lineup, name: str, rival_score: float, felt: list[Clue]) -> None:

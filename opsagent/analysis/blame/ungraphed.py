@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from opsagent.analysis.blame.lineup import (
+    NOTABLE,
     Lineup,
     Ruling,
     broke_together,
@@ -73,8 +74,10 @@ def _was_busy_waiting(standing: Standing, group: list[Standing]) -> bool:
         if clue.fact.signal is felt.fact.signal and _steepness(clue) >= _STEEPER * _steepness(felt)
     )
     slight = causes_of(standing)[0].weight < felt.weight
-    # Each is large enough to explain the other where it is the same wait.
-    return slight and any(explains(clue, felt) and explains(felt, clue) for clue in steeper)
+    # Had it waited for the other, much of that rise would be in its own.
+    return slight and any(
+        explains(clue, felt) and _rise(felt) >= NOTABLE * _rise(clue) for clue in steeper
+    )
 
 
 def _not_last(standing: Standing, group: list[Standing]) -> bool:
@@ -97,6 +100,10 @@ def _contained(rises: Sequence[Clue]) -> Clue | None:
     steepest, *others = sorted(rises, key=_steepness, reverse=True)
     clear = _steepness(steepest) >= _STEEPER * _steepness(others[0])
     return steepest if clear and all(explains(steepest, one) for one in others) else None
+
+
+def _rise(clue: Clue) -> float:
+    return (clue.fact.during or 0.0) - (clue.fact.before or 0.0)
 
 
 def _steepness(clue: Clue) -> float:
