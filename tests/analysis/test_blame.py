@@ -157,6 +157,15 @@ class TestNoTelemetry:
 
         assert names(ask()) == ["api"]
 
+    def test_one_that_is_well_but_out_of_reach_of_several_leads_narrowly(self, ask, telemetry):
+        telemetry.service("ledger")
+        for name in ("api", "mail"):
+            logging(telemetry.service(name, **FAILING), name, "connection refused to ledger")
+
+        run = ask()
+
+        assert (run.cause, first(run)["confidence"]) == (("ledger", "network"), "medium")
+
     @pytest.mark.parametrize(
         ("line", "callers", "blamed", "kind"),
         [

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from opsagent.analysis.blame.edges import Mention
 from opsagent.analysis.blame.lineup import (
     NOTABLE,
+    RUNNER_UP,
     Lineup,
     Ruling,
     causes_of,
@@ -19,6 +20,13 @@ from opsagent.analysis.standings import RELATED_SECONDS, onset_of
 from opsagent.analysis.triggers import Triggers
 from opsagent.domain.diagnosis import Confidence, Kind, Rule
 from opsagent.domain.signals import Signal
+
+# The callee's metrics that would show such a failure, where that is not just its error rate.
+_WOULD_SHOW = {
+    Kind.LATENCY: (Signal.LATENCY,),
+    Kind.CRASH: (Signal.ERRORS, Signal.LATENCY, Signal.TRAFFIC),
+    Kind.CERTIFICATE: (),
+}
 
 
 class _Charge(NamedTuple):
@@ -85,19 +93,19 @@ def _judge(lineup: Lineup, callee: str, charges: list[_Charge]) -> None:
                 lineup.blame(origin.service, callers)
                 lineup.note(Rule.NAMED_AND_TROUBLED, callee, names, [*facts, own.clues[0].fact])
         return
-    if _is_cleared(lineup, callee, failure) and len(callers) == 1:
+    if not _is_cleared(lineup, callee, failure):
+        lineup.blame(callee, callers, lines)
+        at_most = Confidence.HIGH if len(callers) > 1 else Confidence.MEDIUM
+        lineup.rulings[callee] = Ruling(at_most, failure, facts)
+    elif len(callers) > 1:
+        # It serves what reaches it, so the way to it is in doubt, and so are they.
+        lineup.blame(callee, callers, lines, left=RUNNER_UP)
+        lineup.rulings[callee] = Ruling(Confidence.MEDIUM, Kind.NETWORK, facts)
+    else:
         return
-    if _is_cleared(lineup, callee, failure):
-        failure = Kind.NETWORK  # it serves well what reaches it
-    lineup.blame(callee, callers, lines)
-    at_most = Confidence.HIGH if len(callers) > 1 else Confidence.MEDIUM
-    lineup.rulings[callee] = Ruling(
-        Confidence.MEDIUM if failure is Kind.NETWORK else at_most, failure, facts
-    )
     lineup.note(Rule.NAMED_BY_CALLERS, callee, names, facts)
 
 
 def _is_cleared(lineup: Lineup, callee: str, failure: Kind) -> bool:
-    """Whether its own metrics would have shown such a failure. None shows a bad certificate."""
-    signal = Signal.LATENCY if failure is Kind.LATENCY else Signal.ERRORS
-    return failure is not Kind.CERTIFICATE and bool(lineup.facts(callee, signal))
+    signals = _WOULD_SHOW.get(failure, (Signal.ERRORS,))
+    return any(fact.signal in signals for fact in lineup.facts(callee))

@@ -16,6 +16,8 @@ from opsagent.domain.signals import LOG_SIGNALS, SYMPTOMS, Signal
 
 # What is left of the score of a victim, as of any echo.
 _VICTIM = 0.15
+# What the others keep of the origin's score where the reasoning gives a lead, but no clear one.
+RUNNER_UP = 0.75
 # A clue, or a service, takes part in the story from this share of the heaviest.
 NOTABLE = 0.25
 # Waiting on another service fills a pool or a queue and times calls out, but does none of these.
@@ -67,7 +69,13 @@ class Lineup:
             if began_together(one, ranked[0], RELATED_SECONDS)
         ]
 
-    def blame(self, origin: str, victims: Sequence[Standing], clues: Sequence[Clue] = ()) -> None:
+    def blame(
+        self,
+        origin: str,
+        victims: Sequence[Standing],
+        clues: Sequence[Clue] = (),
+        left: float = _VICTIM,
+    ) -> None:
         """The origin takes its victims' place. `clues` are theirs, for one that has none.
 
         It gets the best of their scores and no more, so that no inference makes an incident.
@@ -85,7 +93,7 @@ class Lineup:
         )
         for one in hurt:
             if one in direct or not has_own_cause(one):
-                score = min(one.score, _VICTIM * self.standings[origin].score)
+                score = min(one.score, left * self.standings[origin].score)
                 self.standings[one.service] = replace(one, score=score)
 
     def note(

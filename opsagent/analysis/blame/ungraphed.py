@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from opsagent.analysis.blame.lineup import (
     NOTABLE,
+    RUNNER_UP,
     Lineup,
     Ruling,
     broke_together,
@@ -22,8 +23,6 @@ from opsagent.domain.signals import SYMPTOMS, Signal
 
 # A rise is the steepest where it is this many times the next one: more than noise could make it.
 _STEEPER = 1.25
-# What the others keep of the origin's score: the reasoning gives a lead, but no clear one.
-_RUNNER_UP = 0.75
 
 
 def pick_origin(lineup: Lineup, known: CallGraph) -> None:
@@ -36,7 +35,7 @@ def pick_origin(lineup: Lineup, known: CallGraph) -> None:
         harm = max(origin.harm, group[0].gravity)  # the verdict stays as it was
         lineup.standings[origin.service] = replace(origin, score=best, harm=harm)
         for one in others:
-            lineup.standings[one.service] = replace(one, score=min(one.score, _RUNNER_UP * best))
+            lineup.standings[one.service] = replace(one, score=min(one.score, RUNNER_UP * best))
         if rule is not Rule.CAUSE_OVER_SYMPTOM:
             lineup.rulings.setdefault(origin.service, Ruling(Confidence.MEDIUM))
         facts = [clue.fact, *(symptoms_of(one)[0].fact for one in others)]
