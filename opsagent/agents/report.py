@@ -10,7 +10,7 @@ from opsagent.domain.diagnosis import Suspect, Verdict
 from opsagent.domain.evidence import Evidence, Statement
 from opsagent.domain.report import Moment, Report
 from opsagent.domain.signals import SIGNAL_NAMES, SYMPTOMS, Signal
-from opsagent.domain.units import listed, quantity
+from opsagent.domain.units import duration, listed, quantity
 
 
 def write_report(case: Casefile, summary: Summary) -> Report:
@@ -85,7 +85,9 @@ def _timeline(case: Casefile) -> Iterator[Moment]:
             yield Moment(time=time, text=f"{service}: {_what_began(together)}", evidence=ids)
     if culprit.ended:
         ids = tuple(fact.id for fact in case.cited(culprit) if fact.ended == culprit.ended)
-        yield Moment(time=culprit.ended, text=f"{culprit.service}: back to normal", evidence=ids)
+        after = f" after {duration(culprit.ended - culprit.onset)}" if culprit.onset else ""
+        text = f"{culprit.service}: back to normal{after}"
+        yield Moment(time=culprit.ended, text=text, evidence=ids)
     elif case.diagnosis.verdict is Verdict.INCIDENT:
         text = "the window ends with no recovery seen"
         yield Moment(time=case.scope.end, text=text, evidence=culprit.evidence[:1])
@@ -104,9 +106,13 @@ def _changes(case: Casefile, culprit: Suspect) -> Iterator[Moment]:
 
 
 def _what_began(facts: list[Evidence]) -> str:
-    risen = dict.fromkeys(SIGNAL_NAMES[f.signal] for f in facts if f.rose and not f.pattern)
+    risen = dict.fromkeys(SIGNAL_NAMES[f.signal] for f in facts if _jumped(f) and not f.pattern)
     parts = [f"{listed(list(risen))} rose"] if risen else []
     if patterns := [fact.pattern for fact in facts if fact.pattern]:
         parts.append("new log lines" if any(p.new for p in patterns) else "log lines surged")
-    parts += [fact.statement for fact in facts if not fact.rose]
+    parts += [fact.statement for fact in facts if not _jumped(fact)]
     return "; ".join(parts)
+
+
+def _jumped(fact: Evidence) -> bool:
+    return fact.rose and not fact.growth

@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from importlib.resources import files
 
@@ -16,6 +16,7 @@ class Cause:
     happened: str
     actions: list[str]
     logs: str = ""
+    variants: list[dict[str, str]] = field(default_factory=list)
 
 
 @cache
@@ -44,7 +45,8 @@ def reports_failed_request(template: str) -> bool:
 
 
 def is_oom_kill(fact: Evidence) -> bool:
-    return fact.signal is Signal.MEMORY and fact.measure.startswith("OOM kills")
+    kills = fact.signal in (Signal.MEMORY, Signal.CRASH)
+    return kills and bool(re.search(r"(?i)(?<![a-z])oom", fact.measure))
 
 
 def kind_shown_by(fact: Evidence) -> Kind | None:
@@ -53,4 +55,6 @@ def kind_shown_by(fact: Evidence) -> Kind | None:
         # An info line that mentions a pool or a certificate is usually just describing it.
         calm = fact.pattern.level in ("info", "debug")
         return None if calm else kind_in_log(fact.pattern.template, fact.pattern.cause)
+    if is_oom_kill(fact):
+        return Kind.MEMORY
     return Kind(fact.signal.value) if fact.signal in CAUSES | {Signal.NETWORK} else None

@@ -3,10 +3,12 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from opsagent.analysis.course import behind_a_crash, end_of, growth_began
+from opsagent.analysis.separate import incidents
 from opsagent.analysis.graph import CallGraph
 from opsagent.analysis.kinds import kind_of
 from opsagent.analysis.ranking import Standing, rank
-from opsagent.analysis.standings import RELATED_SECONDS, is_dated, main_clues, onset_of
+from opsagent.analysis.standings import RELATED_SECONDS, is_dated, onset_of
 from opsagent.analysis.triggers import ROLLOUTS, Triggers
 from opsagent.domain.diagnosis import Confidence, Diagnosis, Kind, Suspect, Verdict
 from opsagent.domain.evidence import Evidence
@@ -50,12 +52,19 @@ def diagnose(
     if severity >= _DOUBT:
         named = named or related[:1]
     others = [one for one in standings if one not in related and one.score >= _INCIDENT]
+    named, *separate = incidents(named, graph, scope, _INCIDENT)
+    separate += incidents(others, graph, scope, _INCIDENT)
+    elsewhere = [
+        suspect
+        for group in separate
+        for suspect in _suspects(group, evidence, triggers, True)[: None if scope.confined else 1]
+    ]
     return Diagnosis(
         verdict=verdict,
         suspects=_suspects(
             _tie_broken(named, triggers), evidence, triggers, verdict is Verdict.INCIDENT
         ),
-        elsewhere=_suspects(others, evidence, triggers, established=True),
+        elsewhere=tuple(elsewhere[:_MOST_SUSPECTS]),
     )
 
 
@@ -91,11 +100,10 @@ def _suspects(
     for standing in standings[:_MOST_SUSPECTS]:
         rival = max((other.score for other in standings if other is not standing), default=0.0)
         own = [fact for fact in evidence if fact.service == standing.service and fact.abnormal]
-        kind, deciding = kind_of(standing, own)
+        kind, deciding = behind_a_crash(*kind_of(standing, own), own)
         facts = [*deciding, *(clue.fact for clue in standing.clues)]
         facts += [fact for fact in own if fact.signal is Signal.EXCEPTIONS]
-        endings = [clue.fact.ended for clue in main_clues(standing)]
-        onset = onset_of(standing) if is_dated(standing) else None
+        onset = growth_began(deciding) or (onset_of(standing) if is_dated(standing) else None)
         # A victim's trouble is explained already, whatever else it calls.
         victim = any(standing.service in earlier.affects for earlier in suspects)
         trigger = triggers.of(standing.service, onset, kind) if onset and not victim else None
@@ -110,7 +118,7 @@ def _suspects(
                 trigger=trigger.fact.id if trigger else None,
                 confidence=_confidence(standing.score, rival) if established else Confidence.LOW,
                 onset=onset,
-                ended=max(filter(None, endings)) if all(endings) else None,
+                ended=end_of(standing),
                 evidence=tuple(dict.fromkeys(fact.id for fact in facts)),
                 affects=standing.affects,
             )

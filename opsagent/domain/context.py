@@ -18,6 +18,7 @@ class Context:
     mask: Callable[[str], str] = str  # gaps and queries quote sources, so they pass through it
     gaps: list[Gap] = field(default_factory=list)
     last_source: str = ""  # whom a timeout was waiting for
+    optional: bool = False  # the report is whole without this work, so its gaps degrade nothing
 
     @contextmanager
     def querying(self, source: str, query: str) -> Iterator[dict[str, int]]:
@@ -53,4 +54,4 @@ class Context:
             self.last_source = own.last_source
 
     def note_gap(self, text: str, *, partial: bool = False) -> None:
-        self.gaps.append(Gap(text=self.mask(text), partial=partial))
+        self.gaps.append(Gap(text=self.mask(text), partial=partial and not self.optional))

@@ -32,6 +32,13 @@ class LogPattern(Model):
     peak_per_minute: float
 
 
+class Growth(Model):
+    """A slow, steady climb."""
+
+    per_hour: float  # in the fact's unit
+    full_at: Instant | None = None  # where a limit is in sight
+
+
 class Evidence(Model):
     # The scheduler fills in these two, so that parallel tasks cannot collide.
     id: str = ""
@@ -62,6 +69,7 @@ class Evidence(Model):
     curve: Curve | None = None
     pattern: LogPattern | None = None
     change: Change | None = None
+    growth: Growth | None = None
     trace_ids: tuple[str, ...] = ()  # examples
 
     @property
@@ -127,3 +135,5 @@ class Finding(Model):
     calls: tuple[Call, ...] = ()
     gaps: tuple[Gap, ...] = ()
     has_data: bool = True  # false where the source holds nothing in the window
+    # Where its list of changes begins. For an earlier onset, the sweep is run once more.
+    changes_since: Instant | None = None

@@ -34,7 +34,8 @@ class MetricSource(Source, Protocol):
         """After an overview: the few replicas and endpoints that may have gone bad on their own.
 
         Their labels name them; a series with none is a service's p99, where the overview had only
-        its mean. `moved` are the overview's series that matter most, in that order.
+        its mean. `moved` are the overview's series that matter most, in that order. A series of
+        the signal `other` is the limit of the first resource among them, such as a pool's size.
         """
 
     def metric_names(self, span: Span, context: Context) -> set[str]: ...

@@ -6,6 +6,7 @@ from typing import TypeVar
 from opsagent.analysis.diagnose import diagnose, unwatched
 from opsagent.analysis.graph import CallGraph
 from opsagent.analysis.triggers import LEAD_SECONDS, ROLLOUTS, dated, trigger_of, undoing
+from opsagent.analysis.warmup import without_warm_ups
 from opsagent.domain.casefile import Casefile
 from opsagent.domain.change import ChangeKind
 from opsagent.domain.diagnosis import Diagnosis, Suspect
@@ -37,6 +38,7 @@ def assemble(
     evidence = [fact for fact in gathered if not fact.model_written]
     notes = [note for finding in findings for note in finding.notes]
     graph = CallGraph([*known_calls, *(call for finding in findings for call in finding.calls)])
+    evidence = without_warm_ups(evidence, graph)
     gaps = [
         Gap(
             text=f"{record.agent} gave no result. {record.error}",
@@ -62,6 +64,7 @@ def assemble(
     kept |= {f.id: f for f in _relevant_changes(changes, diagnosis, central, callees, scope)}
     cited = {id_ for note in notes for id_ in note.evidence}
     kept |= {fact.id: fact for fact in gathered if fact.tool or fact.id in cited}
+    kept |= {fact.id: fact for fact in evidence if fact.id in kept}
     # Whatever its agent said, a change is abnormal just where it is blamed.
     blamed = {one.trigger for one in (*diagnosis.suspects, *diagnosis.elsewhere)}
     for fact in (fact for fact in changes if fact.id in kept):

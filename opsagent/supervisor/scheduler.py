@@ -48,6 +48,7 @@ class Scheduler:
     dig: Dig | None = None
     calls: frozenset[Call] = frozenset()
     names: ServiceNames = field(default_factory=lambda: ServiceNames((), {}))
+    optional: bool = False  # a second look, whose gaps degrade nothing
 
     def run(self, plan: Plan, scope: Scope) -> list[Outcome]:
         """The plan must be a validated one. Outcomes come in its order."""
@@ -79,7 +80,7 @@ class Scheduler:
     ) -> Assignment:
         self.emit(TaskStarted(task))
         upstream = {need: found for need in task.depends_on if (found := ended[need].finding)}
-        context = Context(task.id, deadline, self.emit, self.mask)
+        context = Context(task.id, deadline, self.emit, self.mask, optional=self.optional)
         return Assignment(task, scope, upstream, context, self.calls, self.names)
 
     def _work(self, job: _Job) -> None:

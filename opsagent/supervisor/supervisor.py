@@ -19,6 +19,7 @@ from opsagent.domain.report import DryRun, ModelUse, Report
 from opsagent.sources.protocols import Sources
 from opsagent.sources.recording.run import RecordedRun
 from opsagent.supervisor.casefile import assemble
+from opsagent.supervisor.hindsight import with_earlier_changes
 from opsagent.supervisor.ledger import Ledger
 from opsagent.supervisor.places import nearest_namesakes, placed, plainly
 from opsagent.supervisor.planner import Proposed, rule_plan
@@ -133,6 +134,9 @@ class Supervisor:
         started = time.monotonic()
         calls, services = self._calls(run), run.proposed.services
         case = assemble(run.question, scope, outcomes, calls, run.gaps, services)
+        if fuller := with_earlier_changes(case, outcomes, plan, scheduler):
+            outcomes = fuller
+            case = assemble(run.question, scope, outcomes, calls, run.gaps, services)
         replayed = run.request.replayed
         if replayed and (missing := replayed.missing_from(case.gaps, self.mask)):
             case = assemble(run.question, scope, outcomes, calls, (*run.gaps, *missing), services)

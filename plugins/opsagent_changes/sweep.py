@@ -55,7 +55,7 @@ def sweep(host: Host, assignment: Assignment) -> Finding:
                 watched.pop(service, None)
     facts = [change_fact(change, scope) for change in changes]
     facts += [no_release_fact(name, watch, span.start, scope) for name, watch in watched.items()]
-    return Finding(evidence=tuple(facts), has_data=False)
+    return Finding(evidence=tuple(facts), has_data=False, changes_since=span.start)
 
 
 def find(host: Host, span: Span, names: ServiceNames, context: Context) -> Found:

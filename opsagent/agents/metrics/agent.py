@@ -1,7 +1,6 @@
 """The sweep: one overview of today, checked against the day before and against fixed limits."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import replace
 
 from opsagent.agents.base import Agent, Host
@@ -9,6 +8,8 @@ from opsagent.agents.extras import attempt
 from opsagent.agents.facts import fact, undated_fact
 from opsagent.agents.metrics.closer import sharpened, with_details
 from opsagent.agents.metrics.coverage import coverage_gaps, latest, silence
+from opsagent.agents.metrics.growth import with_growth
+from opsagent.agents.metrics.history import History, with_old_onsets
 from opsagent.agents.metrics.readings import Reading, is_request_rate, read
 from opsagent.agents.prompts import prompt_text
 from opsagent.agents.worker import Assignment, Lead, Tool
@@ -51,10 +52,13 @@ class MetricAgent(Agent):
             gap = Gap(text=f"{self._source.name} has no metrics of any service in the window.")
             return Finding(has_data=False, gaps=(gap,))
         readings = [reading for own in by_service.values() for reading in read(own, scope)]
+        measured = [series for own in by_service.values() for series in own]
         readings = with_details(self._source, readings, scope, assignment.context)
         readings = sharpened(self._source, readings, scope, assignment.context)
         readings = _without_harmless_load(readings, assignment)
-        evidence = list(_facts(readings, _day_earlier(self._source, readings, assignment), scope))
+        facts = _facts(readings, _day_earlier(self._source, readings, assignment), scope)
+        history = History(self._source, scope, assignment.context)
+        evidence = list(with_old_onsets(with_growth(facts, measured, history), history).values())
         evidence += filter(None, (silence(own, newest, scope) for own in by_service.values()))
         gaps = list(coverage_gaps(self._source.name, by_service, scope))
         present = {name for name, last in last_seen.items() if last >= scope.start}
@@ -104,18 +108,20 @@ def _day_earlier(
 
 def _facts(
     readings: list[Reading], earlier: dict[object, Series], scope: Scope
-) -> Iterator[Evidence]:
+) -> dict[Series, Evidence]:
     failing = {s.service for s, shift in readings if shift.span and s.signal in _NEVER_ROUTINE}
     traffic = {series.service: series for series, _ in readings if is_request_rate(series)}
+    facts = {}
     for series, shift in readings:
         twin = earlier.get(series.identity)
         if not shift.span and series.signal in _HEALTH:
-            yield _bad_all_along(series, twin, traffic.get(series.service), scope) or fact(
-                series, shift, scope
-            )
+            bad = _bad_all_along(series, twin, traffic.get(series.service), scope)
+            facts[series] = bad or fact(series, shift, scope)
         else:
             repeated = bool(twin and repeats(shift, twin, scope.day_earlier))
-            yield fact(series, shift, scope, routine=repeated and series.service not in failing)
+            routine = repeated and series.service not in failing
+            facts[series] = fact(series, shift, scope, routine=routine)
+    return facts
 
 
 def _bad_all_along(

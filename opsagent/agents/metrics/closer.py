@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from opsagent.agents.extras import attempt
 from opsagent.agents.facts import COARSE_STEP, around_onset
+from opsagent.agents.metrics.growth import running_out
 from opsagent.agents.metrics.readings import Reading, is_request_rate, read
-from opsagent.analysis.change import find_shift
+from opsagent.analysis.change import Shift, find_shift
 from opsagent.analysis.scale import floor_of
 from opsagent.domain.context import Context
 from opsagent.domain.scope import Scope
@@ -19,16 +20,18 @@ from opsagent.sources.protocols import MetricSource
 def with_details(
     source: MetricSource, readings: list[Reading], scope: Scope, context: Context
 ) -> list[Reading]:
-    """Adds the replicas and endpoints that went bad, and any p99 that the overview left out."""
+    """Adds the replicas and endpoints that went bad, a p99 that was left out, and a limit."""
     asked = [s for s, _ in readings if s.service in scope.services and s.signal is Signal.LATENCY]
     moved = asked + [series for series, shift in _strongest_first(readings) if shift.span]
+    moved += [series for series, shift in readings if not shift.span and running_out(series)]
     found = attempt(
         "check single replicas and endpoints",
         lambda own: source.outliers(scope.with_baseline, scope.window, moved, own),
         context,
     )
     by_part = defaultdict(list)
-    for series in found or ():
+    limits = [series for series in found or () if series.signal is Signal.OTHER]
+    for series in (series for series in found or () if series not in limits):
         by_part[series.service, *sorted(series.labels.items())].append(series)
     traffic = {series.service: series for series, _ in readings if is_request_rate(series)}
     details = [
@@ -39,6 +42,7 @@ def with_details(
         )
         if reading.shift.span and reading.series.signal not in BACKGROUND
     ]
+    details += [Reading(one, Shift(*[float(one.values[-1])] * 2)) for one in limits]
     better = {(series.service, series.signal) for series, _ in details if not series.labels}
     return [
         one for one in readings if (one.series.service, one.series.signal) not in better

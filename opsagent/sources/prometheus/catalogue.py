@@ -44,6 +44,14 @@ class SignalRule(Model):
     enabled: bool = True
 
 
+class LimitRule(Model):
+    of: Signal
+    measure: str
+    unit: Unit
+    query: str
+    keep: _Names = ()
+
+
 class Family(Model):
     enabled: bool = True
     service: _Names = SERVICE_LABELS
@@ -65,6 +73,7 @@ class Family(Model):
     seen: str = ""
 
     signals: dict[str, SignalRule] = Field(default_factory=dict)
+    limits: tuple[LimitRule, ...] = ()
 
     @property
     def replica_labels(self) -> tuple[str, ...]:
@@ -116,11 +125,13 @@ def _check(family: Family, key: str, where: str, built_in: list[str]) -> None:
             if problem := syntax_error(f"metric{{$where,{text}}}"):
                 fix = """Write label matchers, such as 'status=~"5.."'."""
                 raise UsageError(f"{key}.{field} in {where} is wrong: {problem}.", fix)
-    for name, rule in family.signals.items():
+    rules: dict[str, SignalRule | LimitRule] = {f"signals.{n}": r for n, r in family.signals.items()}
+    rules |= {f"limits.{number}": rule for number, rule in enumerate(family.limits)}
+    for name, rule in rules.items():
         complete = metrics_in(rule.query) and "$by" in rule.query
         if problem := syntax_error(rule.query) if complete else "it needs $by and {$where}":
             raise UsageError(
-                f"{key}.signals.{name}.query in {where} is wrong: {problem}.",
+                f"{key}.{name}.query in {where} is wrong: {problem}.",
                 "Write it like 'sum by ($by) (rate(jobs_total{$where}[$range]))'.",
             )
 
@@ -131,6 +142,7 @@ def _invalid(error: ValidationError, key: str, where: str) -> UsageError:
     if first["type"] != "extra_forbidden":
         reason = first["msg"].removeprefix("Input ")
         return UsageError(f"{path} in {where} is wrong: {reason}.", "See docs/catalogue.md.")
-    known = list((SignalRule if len(first["loc"]) > 1 else Family).model_fields)
+    rule = LimitRule if first["loc"][0] == "limits" else SignalRule
+    known = list((rule if len(first["loc"]) > 1 else Family).model_fields)
     near = get_close_matches(str(first["loc"][-1]), known) or known
     return UsageError(f"{where} has an unknown key, {path}.", f"Try: {', '.join(near)}.")

@@ -14,6 +14,7 @@ from opsagent.sources.http.server import Server
 from opsagent.sources.identity.directory import Directory
 from opsagent.sources.identity.sightings import SERVICE_LABELS, Labelling, with_workloads
 from opsagent.sources.label_filter import Matcher, unusable_notes, usable
+from opsagent.sources.prometheus.capacity import limit_jobs
 from opsagent.sources.prometheus.api import PrometheusApi
 from opsagent.sources.prometheus.catalogue import Family
 from opsagent.sources.prometheus.census import Census, CensusTaker
@@ -110,6 +111,7 @@ class Prometheus:
         resources = [j for one in moved if one.signal in CAUSES for j in self._jobs[one.identity]]
         for job in resources[:_MOST_RESOURCES_SPLIT]:
             jobs += bad_replicas(measurer, job, span, window)
+        jobs += limit_jobs(resources, measurer.dialect)
         return self._remembered(run_jobs(measurer, merged(jobs), span))
 
     def metric_names(self, span: Span, context: Context) -> set[str]:

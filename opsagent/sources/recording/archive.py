@@ -70,7 +70,7 @@ class Archive:
     def fall_short(self, how: str, context: Context, *, partial: bool) -> None:
         text = f"The recording of {self.name} {how}."
         context.note_gap(text, partial=partial)
-        self._shortfalls.append(Gap(text=text, partial=partial))
+        self._shortfalls.append(Gap(text=text, partial=partial and not context.optional))
 
     def lacking(self, what: str) -> SourceError:
         text = f"The recording of {self.name} has no {what}."

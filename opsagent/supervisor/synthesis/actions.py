@@ -1,20 +1,23 @@
 """What to do, by urgency. Where the verdict is open, what would settle it."""
 
-import tomllib
 from collections.abc import Iterator
-from importlib.resources import files
 
-from opsagent.analysis.causes import cause_of
 from opsagent.analysis.triggers import trigger_of
 from opsagent.domain.casefile import Casefile
-from opsagent.domain.diagnosis import Kind, Suspect, Verdict
+from opsagent.domain.diagnosis import Suspect, Verdict
 from opsagent.domain.report import Action, Urgency
 from opsagent.domain.signals import SYMPTOMS
 from opsagent.domain.units import listed
+from opsagent.supervisor.synthesis.advice import advice_for
 from opsagent.supervisor.synthesis.changes import after_trigger, changes_are_known, undo
 
 
 def actions(case: Casefile) -> tuple[Action, ...]:
+    found = (*_for_the_question(case), *_for_the_other_incident(case))
+    return tuple(sorted(found, key=lambda action: list(Urgency).index(action.urgency)))
+
+
+def _for_the_question(case: Casefile) -> tuple[Action, ...]:
     if case.diagnosis.verdict is Verdict.INCONCLUSIVE:
         texts = list(_to_settle_it(case))
     elif case.culprit:
@@ -31,28 +34,19 @@ def actions(case: Casefile) -> tuple[Action, ...]:
 
 
 def _remedies(case: Casefile, culprit: Suspect) -> list[str]:
-    pool = culprit.labels.get("pool")
-    words = {
-        "service": culprit.service,
-        "pool": f"the pool {pool}" if pool else "the connection pool",
-        "onset": case.scope.clock(culprit.onset) if culprit.onset else "the onset",
-    }
-    advice = _advice(culprit.kind, changes_are_known(case, culprit))
-    now, *rest = (text.format(**words) for text in advice)
+    advice = advice_for(case, culprit)
+    now, *rest = (advice[when] for when in Urgency)
     if culprit.ended and not culprit.trigger:
         now = f"It recovered at {case.scope.clock(culprit.ended)}. If it returns: {now}"
     if not culprit.onset:
-        rest[0] = "Ask again with a longer window, such as --since 12h, to find when it began."
+        rest[0] = "Ask again with a longer window, such as --since 14d, to find when it began."
     return [now, *rest]
 
 
-def _advice(kind: Kind, releases_known: bool) -> list[str]:
-    usual = cause_of(kind).actions
-    if not releases_known:
-        return usual
-    tables = tomllib.loads(files(__package__).joinpath("releases_known.toml").read_text("utf-8"))
-    instead = tables.get(kind, {})
-    return [instead.get(when, text) for when, text in zip(Urgency, usual, strict=False)]
+def _for_the_other_incident(case: Casefile) -> Iterator[Action]:
+    for other in case.diagnosis.elsewhere[:1] if case.culprit else ():
+        text = f"For the separate trouble in {other.service}: {advice_for(case, other)[Urgency.NOW]}"
+        yield Action(text=text, urgency=Urgency.NEXT, evidence=other.evidence[:1])
 
 
 def _to_settle_it(case: Casefile) -> Iterator[str]:

@@ -1,12 +1,13 @@
 """The one sentence that comes first."""
 
-from opsagent.analysis.causes import cause_of
+from opsagent.analysis.causes import is_oom_kill
 from opsagent.domain.casefile import Casefile
 from opsagent.domain.diagnosis import Confidence, Suspect, Verdict
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.signals import LOG_SIGNALS, SYMPTOMS, VITAL_SIGNS, Signal
 from opsagent.domain.text import one_line
-from opsagent.domain.units import counted, listed, quantity
+from opsagent.domain.units import counted, duration, listed, quantity
+from opsagent.supervisor.synthesis.advice import advice_for
 from opsagent.supervisor.synthesis.changes import after_trigger, harmless
 
 
@@ -19,7 +20,7 @@ def conclusion(case: Casefile) -> str:
 
 
 def _happened(case: Casefile, suspect: Suspect) -> str:
-    text = cause_of(suspect.kind).happened.format(service=suspect.service)
+    text = advice_for(case, suspect)["happened"]
     when = f"at {case.scope.clock(suspect.onset)}" if suspect.onset else "at an unknown time"
     after = after_trigger(case, suspect)
     return f"{text} {when}, {after}" if after else f"{text} {when}"
@@ -29,6 +30,9 @@ def _change(fact: Evidence) -> str:
     if fact.before is None or fact.during is None:
         return f"its {fact.statement}"
     before, during = quantity(fact.before, fact.unit), quantity(fact.during, fact.unit)
+    if fact.growth:
+        rate = quantity(fact.growth.per_hour, fact.unit)
+        return f"its {fact.measure} grew by {rate} an hour, from {before} to {during}"
     if fact.pattern:
         return f'it logged "{one_line(fact.pattern.template, 60)}" at {during}'
     return f"its {fact.measure} went from {before} to {during}"
@@ -38,16 +42,29 @@ def _incident(case: Casefile, culprit: Suspect) -> str:
     facts = case.cited(culprit)
     by_interest = (Signal.LATENCY, Signal.ERRORS, Signal.LOG_ERRORS)
     telling = [fact for signal in by_interest for fact in facts if fact.signal is signal]
-    shown = facts[0] if facts[0].signal in SYMPTOMS else [*telling, *facts][0]
+    shown = facts[0] if facts[0].signal in SYMPTOMS or facts[0].growth else [*telling, *facts][0]
     text = f"{_happened(case, culprit)}, and {_change(shown)}"
+    text += _outcome(case, facts) if shown.growth else ""
     if culprit.ended:
         text += f" until {case.scope.clock(culprit.ended)}"
+        text += f" ({duration(culprit.ended - culprit.onset)} in all)" if culprit.onset else ""
     asked = [name for name in case.scope.services if name != culprit.service]
     if victims := [name for name in asked if name in culprit.affects]:
         text += f", which hurt {listed(victims)}"
     elif calm := [name for name in asked if _is_calm(case, name)]:
         text += f"; {listed(calm)} looked normal"
+    if others := case.diagnosis.elsewhere:
+        text += f"; separately, {_happened(case, others[0])}"
     return f"{text}." if culprit.confidence is Confidence.HIGH else f"Most likely, {text}."
+
+
+def _outcome(case: Casefile, facts: list[Evidence]) -> str:
+    """Where a slow climb led, or will lead."""
+    killed = [f.onset for f in facts if f.onset and (is_oom_kill(f) or f.signal is Signal.CRASH)]
+    if killed and facts[0].signal is Signal.MEMORY:
+        return f"; it ran out at {case.scope.clock(min(killed))}"
+    full_at = facts[0].growth and facts[0].growth.full_at
+    return f"; it will be full at about {case.scope.clock(full_at)}" if full_at else ""
 
 
 def _is_calm(case: Casefile, service: str) -> bool:

@@ -59,7 +59,7 @@ def _logs_against_metrics(case: Casefile, culprit: Suspect) -> Statement | None:
         else:
             text = f"Logs and metrics agree in time: they changed at {at_logs} and {at_metrics}."
         return Statement.citing(text, [in_metrics, in_logs])
-    if any(fact.abnormal and not fact.onset for fact in metrics):
+    if any(fact.abnormal and (fact.onset or 0) < case.scope.baseline_start for fact in metrics):
         return None  # it began before the baseline, where the logs cannot show a change
     if in_logs:
         text = "Logs and metrics conflict: its logs show trouble, but its metrics do not."
@@ -72,7 +72,7 @@ def _logs_against_metrics(case: Casefile, culprit: Suspect) -> Statement | None:
 
 def _leading(facts: list[Evidence], culprit: Suspect) -> Evidence | None:
     """Of the abnormal facts, the one that began nearest to the culprit's onset."""
-    abnormal = [fact for fact in facts if fact.abnormal and fact.onset]
+    abnormal = [fact for fact in facts if fact.abnormal and fact.onset and not fact.growth]
     return min(abnormal, key=lambda f: abs((f.onset or 0) - (culprit.onset or 0)), default=None)
 
 

@@ -1,0 +1,151 @@
+"""Leaks, filling disks and other slow climbs: since when, how fast, and when there is no room."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+from opsagent.agents.facts import fact
+from opsagent.agents.metrics.history import MOST_SERIES, History
+from opsagent.analysis.causes import is_oom_kill
+from opsagent.analysis.change import ABNORMAL, DOUBTFUL, Shift
+from opsagent.analysis.trend import Climb, climb_between_restarts, climb_in, teeth
+from opsagent.domain.evidence import Evidence, Growth
+from opsagent.domain.scope import Scope
+from opsagent.domain.series import Series
+from opsagent.domain.signals import Signal
+from opsagent.domain.time import DAY, HOUR, MINUTE
+from opsagent.domain.units import Unit, duration, quantity
+
+_FILLING = (Signal.MEMORY, Signal.DISK, Signal.CONNECTION_POOL)
+_CLIMBING = (*_FILLING, Signal.QUEUE_LAG, Signal.LATENCY)
+# Over less time than this, a process may just be warming up.
+_SHORTEST_CLIMB = 45 * MINUTE
+# Most heaps and disks grow a little. A slower climb is followed only where room runs out.
+_BRISK = 0.15
+# As is usual for alerts: what is mostly used and full in four hours pages, and in a day warns.
+_MOSTLY_USED, _PAGES, _WARNS = 0.6, 4 * HOUR, DAY
+_PAGING_STRENGTH, _WARNING_STRENGTH = 6 * DOUBTFUL, 2 * DOUBTFUL
+_SAME_HEIGHT = 0.9
+
+
+def running_out(series: Series) -> bool:
+    climb = climb_in(series) if _is_room(series) else None
+    return bool(climb and _time_left(series, climb) <= _WARNS)
+
+
+def with_growth(
+    facts: dict[Series, Evidence], measured: Iterable[Series], history: History
+) -> dict[Series, Evidence]:
+    scope = history.scope
+    deaths = [f for f in facts.values() if f.signal is Signal.CRASH or is_oom_kill(f)]
+    killed = {one.service for one in deaths if one.abnormal}
+    failing = {f.service for f in facts.values() if f.abnormal and f.signal is Signal.ERRORS}
+    hurt = killed | failing
+    climbs = _candidates(measured, hurt, scope)
+    _drop_daily_ones(climbs, facts, hurt, history)
+    wanted = [series for series, climb in climbs.items() if not climb.dated]
+    for series, longer in history.ever_longer(wanted):
+        if _is_sawtooth(longer, climbs[series]) and series.service not in hurt:
+            del climbs[series]
+        elif whole := _climb(longer, hurt, scope) or climb_in(teeth(longer)[-1]):
+            begins_later = whole.span.start > longer.times[0]
+            climbs[series] = replace(whole, dated=whole.dated or bool(begins_later))
+            if not climbs[series].dated:
+                continue
+        wanted.remove(series)
+    grown = {
+        series: one
+        for series, climb in climbs.items()
+        if (one := _growth_fact(series, climb, facts.get(series), series.service in killed, scope))
+    }
+    said = {(series.service, series.signal) for series in grown}
+    kept = {s: f for s, f in facts.items() if f.abnormal or (s.service, s.signal) not in said}
+    return kept | grown
+
+
+def _candidates(measured: Iterable[Series], hurt: set[str], scope: Scope) -> dict[Series, Climb]:
+    """One for each signal of a service, the most pressing first."""
+    found = []
+    for series in measured:
+        if series.signal in _CLIMBING and (climb := _climb(series, hurt, scope)):
+            leaking = series.signal is Signal.MEMORY and series.service in hurt
+            slow = climb.span.seconds >= _SHORTEST_CLIMB and climb.span.start < scope.start
+            brisk = climb.share_of(series) >= _BRISK and climb.high >= series.above
+            if leaking or (slow and (brisk or _time_left(series, climb) <= _WARNS)):
+                urgency = (leaking, -_time_left(series, climb), climb.share_of(series))
+                found.append((urgency, series, climb))
+    best: dict[object, tuple[Series, Climb]] = {}
+    for _, series, climb in sorted(found, key=lambda one: one[0], reverse=True):
+        best.setdefault((series.service, series.signal), (series, climb))
+    return dict(list(best.values())[:MOST_SERIES])
+
+
+def _climb(series: Series, hurt: set[str], scope: Scope) -> Climb | None:
+    if series.signal is Signal.MEMORY and series.service in hurt:
+        amount = series.unit is Unit.BYTES or _is_room(series)
+        if amount and (climb := climb_between_restarts(series, scope.window)):
+            return climb
+    return climb_in(series)
+
+
+def _drop_daily_ones(
+    climbs: dict[Series, Climb], facts: dict[Series, Evidence], hurt: set[str], history: History
+) -> None:
+    """Every morning's ramp, or a disk that is cleaned each night."""
+    scope = history.scope
+    for series in [series for series in climbs if series in facts and facts[series].routine]:
+        del climbs[series]
+    if not (unhurt := [series for series in climbs if series.service not in hurt]):
+        return
+    earlier = history.over(scope.with_baseline.shifted(scope.day_earlier), unhurt)
+    for series in unhurt:
+        twin, today = earlier.get(series.identity), climbs[series]
+        if twin and (then := climb_in(twin)) and then.high >= _SAME_HEIGHT * today.high > then.low:
+            del climbs[series]
+
+
+def _is_sawtooth(longer: Series, climb: Climb) -> bool:
+    """It has been this high before, and came down by itself."""
+    earlier = teeth(longer)[:-1] if longer.signal in _FILLING and not climb_in(longer) else []
+    return any(tooth.values.max() >= _SAME_HEIGHT * climb.high for tooth in earlier)
+
+
+def _is_room(series: Series) -> bool:
+    """A share of time, such as a disk's busy time, does not run out."""
+    share = series.unit is Unit.RATIO and "time" not in series.measure
+    return share and series.signal in _FILLING
+
+
+def _time_left(series: Series, climb: Climb) -> float:
+    if not _is_room(series) or not _MOSTLY_USED <= climb.high <= 1:
+        return math.inf
+    return (1 - climb.high) / climb.per_second
+
+
+def _growth_fact(
+    series: Series, climb: Climb, known: Evidence | None, killed: bool, scope: Scope
+) -> Evidence | None:
+    left = _time_left(series, climb)
+    # On the scale of a step from a steady baseline, where half as much again is abnormal.
+    strength = ABNORMAL * math.log1p(climb.share_of(series)) / math.log(1.5)
+    if strength < ABNORMAL and left > _WARNS and not (killed and climb.share_of(series) >= _BRISK):
+        return None
+    urgency = _PAGING_STRENGTH if left <= _PAGES else _WARNING_STRENGTH * (left <= _WARNS)
+    strength = max(strength, urgency, ABNORMAL, known.strength if known else 0)
+    low, high, rate = (
+        quantity(value, series.unit) for value in (climb.low, climb.high, climb.per_second * HOUR)
+    )
+    since = f"{'from' if climb.dated else 'since before'} {scope.clock(climb.span.start)}"
+    text = f"{series.measure} grew by {rate} an hour {since}, from {low} to {high}"
+    ahead = MINUTE < left <= _WARNS and climb.span.end >= series.times[-1] - series.step
+    growth = Growth(
+        per_hour=float(f"{climb.per_second * HOUR:.3g}"),
+        full_at=climb.span.end + left if ahead else None,
+    )
+    return fact(series, Shift(climb.low, climb.high, strength, climb.span), scope).model_copy(
+        update={
+            "statement": f"{text}, and is full in about {duration(left)}" if ahead else text,
+            "onset": climb.span.start if climb.dated else None,
+            "growth": growth,
+        }
+    )

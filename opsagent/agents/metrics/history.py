@@ -1,0 +1,96 @@
+"""Looks further back, for the few series whose trouble is older than the baseline."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from opsagent.agents.extras import attempt
+from opsagent.agents.facts import COARSE_STEP, fact
+from opsagent.analysis.change import Shift
+from opsagent.analysis.trend import start_of_level
+from opsagent.domain.context import Context
+from opsagent.domain.evidence import Evidence
+from opsagent.domain.scope import Scope
+from opsagent.domain.series import Series, median
+from opsagent.domain.signals import CAUSES, SYMPTOMS
+from opsagent.domain.time import DAY, HOUR, Span
+from opsagent.sources.protocols import MetricSource
+
+# Before the baseline. The last stays under a week, so that a weekday still names one day.
+_LOOKS = (6 * HOUR, 30 * HOUR, 5 * DAY)
+MOST_SERIES = 8
+
+
+@dataclass(frozen=True)
+class History:
+    source: MetricSource
+    scope: Scope
+    context: Context
+
+    def over(self, span: Span, like: Sequence[Series]) -> dict[object, Series]:
+        """What is known of the window stands without it, so a failure degrades nothing."""
+        context = replace(self.context, optional=True)
+        found = attempt("look further back", lambda c: self.source.overview(span, c, like), context)
+        return {series.identity: series for series in found or ()}
+
+    def ever_longer(self, wanted: list[Series]) -> Iterator[tuple[Series, Series]]:
+        """Each series with more and more of its past, until the caller takes it off the list."""
+        for seconds in _LOOKS if self.scope.baseline_start < self.scope.start else ():
+            if not wanted:
+                return
+            span = Span(self.scope.baseline_start - seconds, self.scope.end)
+            found = self.over(span, wanted)
+            for series in wanted[:]:
+                longer = found.get(series.identity)
+                if longer and longer.times[0] <= series.times[0] < longer.times[-1]:
+                    yield series, longer
+                exhausted = not longer or longer.times[0] > span.start + seconds / 10
+                if exhausted and series in wanted:
+                    wanted.remove(series)
+
+
+def with_old_onsets(facts: dict[Series, Evidence], history: History) -> dict[Series, Evidence]:
+    """Dates what was bad all along, or says how far back it was bad already."""
+    scope = history.scope
+    undated = [series for series, one in facts.items() if one.abnormal and not one.onset]
+    undated.sort(key=lambda one: (one.service not in scope.services, -facts[one].strength))
+    wanted, starts, seen_from = undated[:MOST_SERIES], {}, {}
+    for series, longer in history.ever_longer(wanted):
+        seen_from[series] = float(longer.times[0])
+        if shift := start_of_level(longer, facts[series].during or 0):
+            starts[series] = shift, longer.step
+            wanted.remove(series)
+    shifts = {series: shift for series, (shift, _) in starts.items()}
+    if starts:
+        shifts |= _around_the_onset(facts, *next(iter(starts.values())), shifts, history)
+    better = {series: fact(series, shift, scope) for series, shift in shifts.items()}
+    for series in (series for series in undated if series not in better):
+        since = min(seen_from.get(series, scope.end), float(series.times[0]))
+        text = f"{facts[series].statement}, with no start found back to {scope.clock(since)}"
+        better[series] = facts[series].model_copy(update={"statement": text})
+    return facts | better
+
+
+def _around_the_onset(
+    facts: dict[Series, Evidence],
+    first: Shift,
+    step: float,
+    dated: dict[Series, Shift],
+    history: History,
+) -> dict[Series, Shift]:
+    """In finer steps, and with the same services' resources, which may hold the cause."""
+    assert first.span
+    services, onset, scope = {series.service for series in dated}, first.span.start, history.scope
+    unmoved = [
+        series
+        for series, one in facts.items()
+        if series.service in services and series.signal in CAUSES | SYMPTOMS and not one.moved
+    ]
+    reach = 10 * max(step, COARSE_STEP)
+    span = Span(onset - reach, min(scope.end, onset + reach))
+    found, shifts = history.over(span, [*dated, *unmoved]), {}
+    for series in (*dated, *unmoved):
+        level = dated[series].during if series in dated else median(series.values)
+        fine = found.get(series.identity)
+        if fine and level >= series.above and (shift := start_of_level(fine, level)):
+            shifts[series] = replace(dated.get(series, shift), span=shift.span)
+    return shifts

@@ -1,0 +1,55 @@
+"""Words a kind of cause for one suspect: what happened, and what to do about it."""
+
+import re
+import tomllib
+from collections.abc import Mapping
+from functools import cache
+from importlib.resources import files
+
+from opsagent.analysis.causes import cause_of, kind_shown_by
+from opsagent.domain.casefile import Casefile
+from opsagent.domain.diagnosis import Suspect
+from opsagent.domain.report import Urgency
+from opsagent.supervisor.synthesis.changes import changes_are_known
+from opsagent.supervisor.synthesis.particulars import particulars
+
+_CHOICES, _WORD = re.compile(r"\[([^][]*)]"), re.compile(r"\{(\w+)}")
+
+
+def advice_for(case: Casefile, suspect: Suspect) -> dict[str, str]:
+    """Under `happened`, and under each urgency."""
+    cause, words = cause_of(suspect.kind), particulars(case, suspect)
+    texts = {"happened": cause.happened, **dict(zip(Urgency, cause.actions, strict=True))}
+    if changes_are_known(case, suspect):
+        texts |= _releases_known().get(suspect.kind, {})
+    facts = case.cited(suspect)
+    deciding = [facts[0], *(fact for fact in facts if kind_shown_by(fact) is suspect.kind)]
+    said = "\n".join(
+        f"{fact.pattern.template} {fact.pattern.cause}" if fact.pattern else fact.statement
+        for fact in deciding
+    )
+    for variant in cause.variants:
+        own = {key: text for key, text in variant.items() if key != "when"}
+        fits = all(_knows(words, _CHOICES.sub("", text)) for text in own.values())
+        if fits and re.search(variant["when"], said, re.IGNORECASE | re.MULTILINE):
+            texts |= own
+            break
+    return {key: filled(text, words) for key, text in texts.items()}
+
+
+def filled(template: str, words: Mapping[str, str]) -> str:
+    """The words go in last and all at once, so that brackets and braces in them stay text."""
+
+    def choice(match: re.Match[str]) -> str:
+        return next((one for one in match[1].split("|") if _knows(words, one)), "")
+
+    return _WORD.sub(lambda match: words[match[1]], _CHOICES.sub(choice, template))
+
+
+def _knows(words: Mapping[str, str], text: str) -> bool:
+    return all(word in words for word in _WORD.findall(text))
+
+
+@cache
+def _releases_known() -> dict[str, dict[str, str]]:
+    return tomllib.loads(files(__package__).joinpath("releases_known.toml").read_text("utf-8"))

@@ -1,0 +1,84 @@
+"""The names and figures in a suspect's evidence that advice can repeat."""
+
+import re
+import tomllib
+from collections.abc import Iterator
+from functools import cache
+from importlib.resources import files
+
+from opsagent.analysis.causes import is_oom_kill
+from opsagent.analysis.triggers import trigger_of
+from opsagent.domain.casefile import Casefile
+from opsagent.domain.diagnosis import Kind, Suspect
+from opsagent.domain.evidence import Evidence
+from opsagent.domain.signals import Signal
+from opsagent.domain.text import one_line
+from opsagent.domain.units import Unit, quantity
+
+_LONGEST_NAME, _LONGEST_MESSAGE = 80, 100
+_LABELS = {"instance": "pod", "mountpoint": "volume", "consumergroup": "group"}
+_Words = Iterator[tuple[str, str]]
+
+
+def particulars(case: Casefile, suspect: Suspect) -> dict[str, str]:
+    """Where two sources give a word, a measurement is trusted over a log line."""
+    facts = case.cited(suspect)
+    words = dict(_from_logs(facts[::-1]))
+    words |= {_LABELS.get(label, label): value for label, value in suspect.labels.items()}
+    words |= dict(_limits(case, suspect)) | dict(_figures(case, suspect, facts))
+    if trigger := trigger_of(suspect, case.evidence):
+        words |= {"change": trigger.change.name, "previous": trigger.change.previous or ""}
+    if facts[0].measure.startswith("consumer lag") and "consumergroup" in facts[0].query:
+        words["group"] = suspect.service  # a group goes by the name of a service
+    shown = {
+        word: text if word == "message" else one_line(text, _LONGEST_NAME)
+        for word, text in words.items()
+        if text
+    }
+    onset = case.scope.clock(suspect.onset) if suspect.onset else "the onset"
+    return shown | {"service": suspect.service, "onset": onset}
+
+
+@cache
+def _finders() -> dict[str, list[str]]:
+    return tomllib.loads(files(__package__).joinpath("particulars.toml").read_text("utf-8"))
+
+
+def _from_logs(facts: list[Evidence]) -> _Words:
+    for fact in facts:
+        if fact.signal is Signal.EXCEPTIONS:
+            yield "exception", fact.measure
+        if not (pattern := fact.pattern) or pattern.level in ("info", "debug"):
+            continue
+        yield "message", f'"{one_line(pattern.cause or pattern.template, _LONGEST_MESSAGE)}"'
+        if pattern.exception:
+            yield "exception", pattern.exception
+        text = f"{pattern.cause}\n{pattern.example}"
+        for word, regexes in _finders().items():
+            if found := next(filter(None, (re.search(one, text, re.I) for one in regexes)), None):
+                yield word, found[1]
+
+
+def _limits(case: Casefile, suspect: Suspect) -> _Words:
+    limits = [fact for fact in case.facts(suspect.service, Signal.OTHER) if not fact.model_written]
+    for fact in sorted(limits, key=lambda one: one.during or 0):  # the fullest volume comes last
+        same = all(suspect.labels.get(key, value) == value for key, value in fact.labels.items())
+        if same and fact.during:
+            yield re.sub(r"\W", "_", fact.measure.lower()), quantity(fact.during, fact.unit)
+            yield "volume", fact.labels.get("mountpoint") or suspect.labels.get("mountpoint", "")
+
+
+def _figures(case: Casefile, suspect: Suspect, facts: list[Evidence]) -> _Words:
+    for fact in facts:
+        if "throttl" in fact.measure and fact.unit is Unit.RATIO and fact.during:
+            yield "throttled", quantity(fact.during, fact.unit)
+    first = facts[0]
+    if first.growth:
+        yield "rate", quantity(first.growth.per_hour, first.unit)
+        yield "full_at", case.scope.clock(first.growth.full_at) if first.growth.full_at else ""
+    measured = not (first.pattern or is_oom_kill(first))
+    if measured and first.during is not None:
+        yield "measure", first.measure
+        if suspect.kind is not Kind.DISK or first.unit in (Unit.RATIO, Unit.BYTES):
+            yield "peak", quantity(first.during, first.unit)
+        yield "usual", "" if first.before is None else quantity(first.before, first.unit)
