@@ -1,5 +1,7 @@
 """Turns a series and its shift into evidence, in the same words for every worker."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from opsagent.analysis.change import DOUBTFUL, Shift, find_shift, steady
@@ -25,6 +27,7 @@ def judge(series: Series, scope: Scope) -> Evidence | None:
 
 def fact(series: Series, shift: Shift, scope: Scope, *, routine: bool = False) -> Evidence:
     """A shift with no span is a series that stayed normal."""
+    shift = replace(shift, ended=shift.ended or _end_of_bursts(series, shift))
     return Evidence(
         service=series.service,
         labels=dict(series.labels),
@@ -45,6 +48,15 @@ def fact(series: Series, shift: Shift, scope: Scope, *, routine: bool = False) -
         query=series.query,
         curve=_curve(series, scope),
     )
+
+
+def _end_of_bursts(series: Series, shift: Shift) -> float | None:
+    """They are over once the next two are overdue."""
+    if not (shift.bursts and shift.span):
+        return None
+    quiet = series.times[-1] - shift.span.end
+    over = quiet >= max(_LATE_SECONDS, 2 * shift.span.seconds / (shift.bursts - 1))
+    return shift.span.end + series.step if over else None
 
 
 def undated_fact(series: Series, shift: Shift, scope: Scope, yesterday: bool) -> Evidence:

@@ -35,7 +35,8 @@ def end_of(standing: Standing) -> float | None:
     going_on = [clue for clue in main if not clue.fact.ended]
     if felt and all(clue.fact.ended for clue in felt) and (felt[0] in main or not going_on):
         lesser = (
-            not clue.fact.growth and (clue.fact.signal in _LINGERING or clue.weight < felt[0].weight)
+            not clue.fact.growth
+            and (clue.fact.signal in _LINGERING or clue.weight < felt[0].weight)
             for clue in going_on
         )
         return max(clue.span.end for clue in felt) if all(lesser) else None

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from opsagent.analysis.course import behind_a_crash, end_of, growth_began
-from opsagent.analysis.separate import incidents
 from opsagent.analysis.graph import CallGraph
 from opsagent.analysis.kinds import kind_of
 from opsagent.analysis.ranking import Standing, rank
+from opsagent.analysis.separate import incidents
 from opsagent.analysis.standings import RELATED_SECONDS, is_dated, onset_of
 from opsagent.analysis.triggers import ROLLOUTS, Triggers
 from opsagent.domain.diagnosis import Confidence, Diagnosis, Kind, Suspect, Verdict

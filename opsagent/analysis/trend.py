@@ -14,7 +14,7 @@ from opsagent.domain.time import MINUTE, Span
 _STRETCHES, _LEAST_RISING = 12, 4
 _LEAST_FIT = 0.85  # a single step in the middle fits a straight line at 0.75
 _LARGEST_STEP = 0.45  # of the whole climb
-_LEAST_GROWTH = 0.03
+_LEAST_GROWTH = 0.01
 # A restart or a full collection gives back at least this share.
 _DROP = 0.3
 # Garbage collection comes round sooner than this.
@@ -37,19 +37,28 @@ class Climb:
 
 def climb_in(series: Series) -> Climb | None:
     """Flat, or nothing, and then a steady rise up to the last sample."""
+    if not (rough := _fitted(series)) or not rough.dated:
+        return rough
+    # A long flat past leaves few stretches to the climb, so it is fitted again without.
+    near = series.times >= rough.span.start - rough.span.seconds / 2
+    fine = _fitted(replace(series, times=series.times[near], values=series.values[near]))
+    return fine if fine and fine.dated else rough
+
+
+def _fitted(series: Series) -> Climb | None:
     if len(series.times) < FULL_BASELINE:
         return None
     parts = np.array_split(np.arange(len(series.times)), _STRETCHES)
-    lows = np.array([np.sort(series.values[part])[len(part) // 4] for part in parts])
+    picked = [part[series.values[part].argsort()[len(part) // 4]] for part in parts]
+    times, lows = series.times[picked], series.values[picked]
     if lows[-1] - lows[0] < _LEAST_GROWTH * (lows[0] + floor_of(series)):
         return None
-    times = np.array([series.times[part].mean() for part in parts])
     knots = np.linspace(series.times[0], times[-_LEAST_RISING], 8 * _STRETCHES)
     fit, knot, low, slope = max(_hinge(times, lows, float(knot)) for knot in knots)
     rise = slope * (series.times[-1] - knot)
     if fit < _LEAST_FIT or slope <= 0 or np.diff(lows).max() > _LARGEST_STEP * rise:
         return None
-    dated = bool(knot > times[1])
+    dated = bool(knot > series.times[parts[1][0]])
     start = knot if dated else float(series.times[0])
     low = low if dated else min(low, float(lows[0]))
     high = min(low + slope * (series.times[-1] - start), series.values.max())
@@ -79,20 +88,21 @@ def teeth(series: Series) -> list[Series]:
 def climb_between_restarts(series: Series, window: Span) -> Climb | None:
     """Of a process that is killed at the top and starts over. It begins with the first tooth."""
     found: list[Climb] = []
+    dated = False
     for tooth in reversed(teeth(series)):
         long = tooth.times[-1] - tooth.times[0] >= _SHORTEST_TOOTH
         if climb := climb_in(tooth) if long else None:
             found.append(climb)
-            if climb.dated:
+            if dated := climb.dated:
                 break
         elif tooth.times[-1] < window.start:
+            dated = bool(long or tooth.times[0] > series.times[0])  # unless it was only cut short
             break
     if not found or found[0].span.end < window.start - series.step:
         return None
     first, highest = found[-1], max(found, key=lambda one: one.high)
     span = Span(first.span.start, found[0].span.end)
-    dated = first.dated or span.start > series.times[0]
-    return Climb(span, first.low, highest.high, highest.per_second, bool(dated))
+    return Climb(span, first.low, highest.high, highest.per_second, dated)
 
 
 def start_of_level(series: Series, level: float) -> Shift | None:

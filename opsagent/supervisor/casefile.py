@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from opsagent.analysis.diagnose import diagnose, unwatched
 from opsagent.analysis.graph import CallGraph
+from opsagent.analysis.routine import without_routine_parts
 from opsagent.analysis.triggers import LEAD_SECONDS, ROLLOUTS, dated, trigger_of, undoing
 from opsagent.analysis.warmup import without_warm_ups
 from opsagent.domain.casefile import Casefile
@@ -38,7 +39,7 @@ def assemble(
     evidence = [fact for fact in gathered if not fact.model_written]
     notes = [note for finding in findings for note in finding.notes]
     graph = CallGraph([*known_calls, *(call for finding in findings for call in finding.calls)])
-    evidence = without_warm_ups(evidence, graph)
+    evidence = without_warm_ups(without_routine_parts(evidence, graph), graph)
     gaps = [
         Gap(
             text=f"{record.agent} gave no result. {record.error}",

@@ -28,7 +28,9 @@ def with_earlier_changes(
     earlier = case.scope.model_copy(update={"baseline_start": onset - LEAD_SECONDS})
     again = replace(scheduler, dig=None, optional=True).run(Plan(tasks=tuple(tasks)), earlier)
     by_id = {one.record.id: one for one in again}
-    return [_joined(one, by_id[one.record.id]) if one.record.id in by_id else one for one in outcomes]
+    return [
+        _joined(one, by_id[one.record.id]) if one.record.id in by_id else one for one in outcomes
+    ]
 
 
 def _joined(first: Outcome, second: Outcome) -> Outcome:

@@ -100,7 +100,7 @@ class TestServiceFlag:
         report = ask(about="is mail slow?").report
 
         assert (report["verdict"], report["scope"]["services"]) == ("incident", ["mail"])
-        assert report["summary"].endswith("mail looked normal.")
+        assert "; mail looked normal; separately, batch" in report["summary"]
 
 
 def test_a_service_with_no_vital_signs_is_not_called_healthy(ask, telemetry):

@@ -13,19 +13,19 @@ from opsagent.agents.metrics.history import History, with_old_onsets
 from opsagent.agents.metrics.readings import Reading, is_request_rate, read
 from opsagent.agents.prompts import prompt_text
 from opsagent.agents.worker import Assignment, Lead, Tool
-from opsagent.analysis.change import DOUBTFUL, shift_from
+from opsagent.analysis.change import DOUBTFUL, Shift, shift_from
 from opsagent.analysis.discounts import repeats, weighed_by_requests
 from opsagent.analysis.limits import past_a_limit
 from opsagent.domain.evidence import Evidence, Finding, Gap
 from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series
 from opsagent.domain.signals import SYMPTOMS, Signal
+from opsagent.domain.time import Span
 from opsagent.domain.units import Unit, counted, listed
 from opsagent.sources.protocols import MetricSource
 
 _HEALTH = (Signal.LATENCY, Signal.ERRORS, Signal.CONNECTION_POOL, Signal.DISK, Signal.CRASH)
-# Failing every night is still failing.
-_NEVER_ROUTINE = (Signal.ERRORS, Signal.CRASH, Signal.CONNECTION_POOL)
+_EXHAUSTED = 0.9
 
 
 class MetricAgent(Agent):
@@ -109,7 +109,7 @@ def _day_earlier(
 def _facts(
     readings: list[Reading], earlier: dict[object, Series], scope: Scope
 ) -> dict[Series, Evidence]:
-    failing = {s.service for s, shift in readings if shift.span and s.signal in _NEVER_ROUTINE}
+    failures = [(s.service, shift.span) for s, shift in readings if _is_failure(s, shift)]
     traffic = {series.service: series for series, _ in readings if is_request_rate(series)}
     facts = {}
     for series, shift in readings:
@@ -119,9 +119,22 @@ def _facts(
             facts[series] = bad or fact(series, shift, scope)
         else:
             repeated = bool(twin and repeats(shift, twin, scope.day_earlier))
-            routine = repeated and series.service not in failing
+            own = [span for service, span in failures if service == series.service]
+            routine = repeated and not any(_covers(span, shift.span) for span in own)
             facts[series] = fact(series, shift, scope, routine=routine)
     return facts
+
+
+def _covers(failure: Span | None, rise: Span | None) -> bool:
+    """A moment of errors does not make an hour of the usual load unusual."""
+    return bool(failure and rise and failure.within(rise).seconds >= rise.seconds / 4)
+
+
+def _is_failure(series: Series, shift: Shift) -> bool:
+    """Failing every night is still failing. A pool that is merely busier is not."""
+    if series.signal is Signal.CONNECTION_POOL:
+        return series.unit is not Unit.RATIO or shift.during >= _EXHAUSTED
+    return series.signal in (Signal.ERRORS, Signal.CRASH)
 
 
 def _bad_all_along(

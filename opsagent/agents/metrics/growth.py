@@ -11,7 +11,7 @@ from opsagent.analysis.change import ABNORMAL, DOUBTFUL, Shift
 from opsagent.analysis.trend import Climb, climb_between_restarts, climb_in, teeth
 from opsagent.domain.evidence import Evidence, Growth
 from opsagent.domain.scope import Scope
-from opsagent.domain.series import Series
+from opsagent.domain.series import Series, median
 from opsagent.domain.signals import Signal
 from opsagent.domain.time import DAY, HOUR, MINUTE
 from opsagent.domain.units import Unit, duration, quantity
@@ -20,12 +20,12 @@ _FILLING = (Signal.MEMORY, Signal.DISK, Signal.CONNECTION_POOL)
 _CLIMBING = (*_FILLING, Signal.QUEUE_LAG, Signal.LATENCY)
 # Over less time than this, a process may just be warming up.
 _SHORTEST_CLIMB = 45 * MINUTE
-# Most heaps and disks grow a little. A slower climb is followed only where room runs out.
+# Most heaps and disks grow a little. A share of a limit is judged by the time left instead.
 _BRISK = 0.15
 # As is usual for alerts: what is mostly used and full in four hours pages, and in a day warns.
 _MOSTLY_USED, _PAGES, _WARNS = 0.6, 4 * HOUR, DAY
 _PAGING_STRENGTH, _WARNING_STRENGTH = 6 * DOUBTFUL, 2 * DOUBTFUL
-_SAME_HEIGHT = 0.9
+_SAME_HEIGHT, _SAME_RISE = 0.9, 0.5
 
 
 def running_out(series: Series) -> bool:
@@ -34,23 +34,24 @@ def running_out(series: Series) -> bool:
 
 
 def with_growth(
-    facts: dict[Series, Evidence], measured: Iterable[Series], history: History
+    facts: dict[Series, Evidence], measured: list[Series], history: History
 ) -> dict[Series, Evidence]:
     scope = history.scope
     deaths = [f for f in facts.values() if f.signal is Signal.CRASH or is_oom_kill(f)]
     killed = {one.service for one in deaths if one.abnormal}
+    # Where no metric counts restarts, one shows as errors and memory that is suddenly given back.
     failing = {f.service for f in facts.values() if f.abnormal and f.signal is Signal.ERRORS}
-    hurt = killed | failing
+    memories = (one for one in measured if one.service in failing and one.signal is Signal.MEMORY)
+    hurt = killed | {one.service for one in memories if teeth(one)[-1].times[0] > scope.start}
     climbs = _candidates(measured, hurt, scope)
     _drop_daily_ones(climbs, facts, hurt, history)
     wanted = [series for series, climb in climbs.items() if not climb.dated]
     for series, longer in history.ever_longer(wanted):
         if _is_sawtooth(longer, climbs[series]) and series.service not in hurt:
             del climbs[series]
-        elif whole := _climb(longer, hurt, scope) or climb_in(teeth(longer)[-1]):
-            begins_later = whole.span.start > longer.times[0]
-            climbs[series] = replace(whole, dated=whole.dated or bool(begins_later))
-            if not climbs[series].dated:
+        elif whole := _climb(longer, hurt, scope) or _since_the_last_drop(longer):
+            climbs[series] = whole
+            if not whole.dated:
                 continue
         wanted.remove(series)
     grown = {
@@ -69,9 +70,12 @@ def _candidates(measured: Iterable[Series], hurt: set[str], scope: Scope) -> dic
     for series in measured:
         if series.signal in _CLIMBING and (climb := _climb(series, hurt, scope)):
             leaking = series.signal is Signal.MEMORY and series.service in hurt
-            slow = climb.span.seconds >= _SHORTEST_CLIMB and climb.span.start < scope.start
+            # What began later has a baseline that shows it.
+            early = climb.span.start < (scope.baseline_start + scope.start) / 2
+            slow = climb.span.seconds >= _SHORTEST_CLIMB and (early or _is_room(series))
             brisk = climb.share_of(series) >= _BRISK and climb.high >= series.above
-            if leaking or (slow and (brisk or _time_left(series, climb) <= _WARNS)):
+            pressing = _time_left(series, climb) <= _WARNS if _is_room(series) else brisk
+            if leaking or (slow and pressing):
                 urgency = (leaking, -_time_left(series, climb), climb.share_of(series))
                 found.append((urgency, series, climb))
     best: dict[object, tuple[Series, Climb]] = {}
@@ -88,6 +92,12 @@ def _climb(series: Series, hurt: set[str], scope: Scope) -> Climb | None:
     return climb_in(series)
 
 
+def _since_the_last_drop(series: Series) -> Climb | None:
+    *earlier, last = teeth(series)
+    climb = climb_in(last) if earlier else None
+    return climb and replace(climb, dated=True)
+
+
 def _drop_daily_ones(
     climbs: dict[Series, Climb], facts: dict[Series, Evidence], hurt: set[str], history: History
 ) -> None:
@@ -99,9 +109,15 @@ def _drop_daily_ones(
         return
     earlier = history.over(scope.with_baseline.shifted(scope.day_earlier), unhurt)
     for series in unhurt:
-        twin, today = earlier.get(series.identity), climbs[series]
-        if twin and (then := climb_in(twin)) and then.high >= _SAME_HEIGHT * today.high > then.low:
-            del climbs[series]
+        if twin := earlier.get(series.identity):
+            (low, high), (low_then, high_then) = _ends(series), _ends(twin)
+            if min(high_then - low_then, high_then - low) >= _SAME_RISE * (high - low):
+                del climbs[series]
+
+
+def _ends(series: Series) -> tuple[float, float]:
+    quarter = max(1, len(series.values) // 4)
+    return median(series.values[:quarter]), median(series.values[-quarter:])
 
 
 def _is_sawtooth(longer: Series, climb: Climb) -> bool:

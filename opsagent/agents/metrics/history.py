@@ -51,7 +51,9 @@ class History:
 def with_old_onsets(facts: dict[Series, Evidence], history: History) -> dict[Series, Evidence]:
     """Dates what was bad all along, or says how far back it was bad already."""
     scope = history.scope
-    undated = [series for series, one in facts.items() if one.abnormal and not one.onset]
+    undated = [
+        series for series, one in facts.items() if one.abnormal and not (one.onset or one.growth)
+    ]
     undated.sort(key=lambda one: (one.service not in scope.services, -facts[one].strength))
     wanted, starts, seen_from = undated[:MOST_SERIES], {}, {}
     for series, longer in history.ever_longer(wanted):

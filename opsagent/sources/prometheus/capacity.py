@@ -14,7 +14,9 @@ def limit_jobs(resources: Sequence[Job], dialect: Dialect) -> list[Job]:
     """At most one: for the first of the resources whose limit the server has."""
     for job in resources:
         for rule in job.census.kit.family.limits:
-            if rule.of is job.probe.meaning.signal and all(map(dialect.has, metrics_in(rule.query))):
+            if rule.of is job.probe.meaning.signal and all(
+                map(dialect.has, metrics_in(rule.query))
+            ):
                 meaning = Meaning(Signal.OTHER, rule.measure, rule.unit)
                 return [replace(job, probe=Probe(meaning, rule.query, "", keep=rule.keep))]
     return []

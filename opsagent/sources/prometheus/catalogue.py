@@ -125,7 +125,9 @@ def _check(family: Family, key: str, where: str, built_in: list[str]) -> None:
             if problem := syntax_error(f"metric{{$where,{text}}}"):
                 fix = """Write label matchers, such as 'status=~"5.."'."""
                 raise UsageError(f"{key}.{field} in {where} is wrong: {problem}.", fix)
-    rules: dict[str, SignalRule | LimitRule] = {f"signals.{n}": r for n, r in family.signals.items()}
+    rules: dict[str, SignalRule | LimitRule] = {
+        f"signals.{n}": r for n, r in family.signals.items()
+    }
     rules |= {f"limits.{number}": rule for number, rule in enumerate(family.limits)}
     for name, rule in rules.items():
         complete = metrics_in(rule.query) and "$by" in rule.query

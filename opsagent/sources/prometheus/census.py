@@ -44,10 +44,12 @@ class Census:
     members: list[Member]
     copies: tuple[str, ...]  # labels in which two scrapes of one target differ
     held: Span  # from before the first sample to the end of the span asked about
+    surveyed: Span  # the span asked about; nothing is known of the time before it
 
     def covered(self, span: Span) -> Span:
         """Data that is minutes old must not get the steps that suit hours."""
-        return span.within(self.held) if span.end == self.held.end else span
+        known = span.end == self.surveyed.end and span.start >= self.surveyed.start
+        return span.within(self.held) if known else span
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ class CensusTaker:
         twice = not family.seen and is_scraped_twice([one for one, relayed in own if not relayed])
         copies = tuple(one for one in _OF_A_KUBERNETES_SERVICE if twice and one not in labels)
         begins = min((float(row.times[0]) for row in rows), default=0) - reach
-        census = Census(kit, named, labels, matchers, [], copies, Span(begins, span.end))
+        census = Census(kit, named, labels, matchers, [], copies, Span(begins, span.end), span)
         members: dict[tuple[str, ...], Member] = {}
         for row, (exposed, relayed) in zip(rows, own, strict=True):
             plain = with_workloads(exposed)

@@ -14,8 +14,8 @@ from opsagent.sources.http.server import Server
 from opsagent.sources.identity.directory import Directory
 from opsagent.sources.identity.sightings import SERVICE_LABELS, Labelling, with_workloads
 from opsagent.sources.label_filter import Matcher, unusable_notes, usable
-from opsagent.sources.prometheus.capacity import limit_jobs
 from opsagent.sources.prometheus.api import PrometheusApi
+from opsagent.sources.prometheus.capacity import limit_jobs
 from opsagent.sources.prometheus.catalogue import Family
 from opsagent.sources.prometheus.census import Census, CensusTaker
 from opsagent.sources.prometheus.direct import DirectPromql

@@ -45,7 +45,9 @@ def _remedies(case: Casefile, culprit: Suspect) -> list[str]:
 
 def _for_the_other_incident(case: Casefile) -> Iterator[Action]:
     for other in case.diagnosis.elsewhere[:1] if case.culprit else ():
-        text = f"For the separate trouble in {other.service}: {advice_for(case, other)[Urgency.NOW]}"
+        text = (
+            f"For the separate trouble in {other.service}: {advice_for(case, other)[Urgency.NOW]}"
+        )
         yield Action(text=text, urgency=Urgency.NEXT, evidence=other.evidence[:1])
 
 

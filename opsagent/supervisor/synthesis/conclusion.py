@@ -63,6 +63,8 @@ def _outcome(case: Casefile, facts: list[Evidence]) -> str:
     killed = [f.onset for f in facts if f.onset and (is_oom_kill(f) or f.signal is Signal.CRASH)]
     if killed and facts[0].signal is Signal.MEMORY:
         return f"; it ran out at {case.scope.clock(min(killed))}"
+    if felt := [fact for fact in facts[1:] if fact.signal in SYMPTOMS and fact.onset]:
+        return f"; at {case.scope.clock(felt[0].onset or 0)} {_change(felt[0])}"
     full_at = facts[0].growth and facts[0].growth.full_at
     return f"; it will be full at about {case.scope.clock(full_at)}" if full_at else ""
 
