@@ -57,6 +57,12 @@ class TestLookingBack:
         assert "no start found back to Thu 10:45" in run.facts("api", "errors")[0]["statement"]
         assert run.report["usage"]["queries"] == 5  # today, the day before, and three looks
 
+    @pytest.mark.parametrize(("was", "verdict"), [(0.1, "incident"), (0.7, "healthy")])
+    def test_with_no_day_before_earlier_hours_stand_in(self, ask, telemetry, was, verdict):
+        shaped(telemetry, "api", "latency_p99_seconds", lambda h: 1.2 if h >= -3 else was, 6)
+
+        assert ask().report["verdict"] == verdict
+
     def test_costs_an_ordinary_incident_nothing(self, ask, telemetry):
         telemetry.service("api", **SLOW)
 

@@ -45,7 +45,7 @@ def test_the_demo_keeps_its_kind_and_gains_a_trigger(investigate):
     assert "at 22:03, 3 min after release 2.14.0, and" in run.report["summary"]
     assert texts(run, "timeline")[0] == "order-service: release 2.14.0 (was 2.13.4)"
     assert texts(run, "actions")[0].startswith("Roll back order-service to 2.13.4")
-    assert texts(run, "actions")[1].startswith("Free the connection pool")
+    assert texts(run, "actions")[1].startswith("Free the pool HikariPool-1")
     assert "3.8.1 of user-service at 21:52: order-service is not" in texts(run, "ruled_out")[0]
     assert [fact["abnormal"] for fact in run.facts("user-service", "change")] == [False]
 
@@ -169,7 +169,10 @@ def test_a_rollback_and_the_recovery_are_in_the_timeline(ask, telemetry):
     run = ask((-2, "api,release,1.1,1.0"), (11, "api,rollback,1.0,1.1"))
 
     assert trigger(run) == ("api", "1.1")
-    assert texts(run, "timeline")[-2:] == ["api: rolled back to 1.0", "api: back to normal"]
+    assert texts(run, "timeline")[-2:] == [
+        "api: rolled back to 1.0",
+        "api: back to normal after 12 min",
+    ]
     assert texts(run, "actions")[0].startswith("api was rolled back to 1.0 at 12:11. Keep it")
 
 

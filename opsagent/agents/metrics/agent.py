@@ -56,9 +56,10 @@ class MetricAgent(Agent):
         readings = with_details(self._source, readings, scope, assignment.context)
         readings = sharpened(self._source, readings, scope, assignment.context)
         readings = _without_harmless_load(readings, assignment)
-        facts = _facts(readings, _day_earlier(self._source, readings, assignment), scope)
+        earlier = _day_earlier(self._source, readings, assignment)
         history = History(self._source, scope, assignment.context)
-        evidence = list(with_old_onsets(with_growth(facts, measured, history), history).values())
+        facts = with_growth(_facts(readings, earlier, scope), measured, history)
+        evidence = list(with_old_onsets(facts, history, bool(earlier)).values())
         evidence += filter(None, (silence(own, newest, scope) for own in by_service.values()))
         gaps = list(coverage_gaps(self._source.name, by_service, scope))
         present = {name for name, last in last_seen.items() if last >= scope.start}

@@ -42,7 +42,7 @@ def with_details(
         )
         if reading.shift.span and reading.series.signal not in BACKGROUND
     ]
-    details += [Reading(one, Shift(*[float(one.values[-1])] * 2)) for one in limits]
+    details += [Reading(one, Shift(one.values[0], one.values[-1])) for one in limits]
     better = {(series.service, series.signal) for series, _ in details if not series.labels}
     return [
         one for one in readings if (one.series.service, one.series.signal) not in better

@@ -11,13 +11,15 @@ from opsagent.domain.context import Context
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series, median
-from opsagent.domain.signals import CAUSES, SYMPTOMS
+from opsagent.domain.signals import CAUSES, SYMPTOMS, Signal
 from opsagent.domain.time import DAY, HOUR, Span
 from opsagent.sources.protocols import MetricSource
 
 # Before the baseline. The last stays under a week, so that a weekday still names one day.
 _LOOKS = (6 * HOUR, 30 * HOUR, 5 * DAY)
 MOST_SERIES = 8
+# With no day before: a latency that people notice, and about three times what it was hours ago.
+_SLOW_SECONDS, _MORE_THAN_DAYTIME = 0.5, 11
 
 
 @dataclass(frozen=True)
@@ -48,17 +50,21 @@ class History:
                     wanted.remove(series)
 
 
-def with_old_onsets(facts: dict[Series, Evidence], history: History) -> dict[Series, Evidence]:
+def with_old_onsets(
+    facts: dict[Series, Evidence], history: History, has_yesterday: bool
+) -> dict[Series, Evidence]:
     """Dates what was bad all along, or says how far back it was bad already."""
     scope = history.scope
     undated = [
         series for series, one in facts.items() if one.abnormal and not (one.onset or one.growth)
     ]
     undated.sort(key=lambda one: (one.service not in scope.services, -facts[one].strength))
-    wanted, starts, seen_from = undated[:MOST_SERIES], {}, {}
+    unproven = [] if has_yesterday else _slowest_if_all_is_calm(facts, scope)
+    wanted, starts, seen_from = (undated or unproven)[:MOST_SERIES], {}, {}
     for series, longer in history.ever_longer(wanted):
         seen_from[series] = float(longer.times[0])
-        if shift := start_of_level(longer, facts[series].during or 0):
+        shift = start_of_level(longer, facts[series].during or 0)
+        if shift and (series in undated or shift.strength >= _MORE_THAN_DAYTIME):
             starts[series] = shift, longer.step
             wanted.remove(series)
     shifts = {series: shift for series, (shift, _) in starts.items()}
@@ -70,6 +76,18 @@ def with_old_onsets(facts: dict[Series, Evidence], history: History) -> dict[Ser
         text = f"{facts[series].statement}, with no start found back to {scope.clock(since)}"
         better[series] = facts[series].model_copy(update={"statement": text})
     return facts | better
+
+
+def _slowest_if_all_is_calm(facts: dict[Series, Evidence], scope: Scope) -> list[Series]:
+    """No latency is too high in itself, so with no day before, only earlier hours can tell."""
+    if any(one.abnormal for one in facts.values()):
+        return []
+    slow = [
+        s
+        for s, one in facts.items()
+        if s.signal is Signal.LATENCY and (one.during or 0) >= _SLOW_SECONDS
+    ]
+    return sorted(slow, key=lambda s: (s.service not in scope.services, -(facts[s].during or 0)))
 
 
 def _around_the_onset(

@@ -19,7 +19,7 @@ _CHOICES, _WORD = re.compile(r"\[([^][]*)]"), re.compile(r"\{(\w+)}")
 def advice_for(case: Casefile, suspect: Suspect) -> dict[str, str]:
     """Under `happened`, and under each urgency."""
     cause, words = cause_of(suspect.kind), particulars(case, suspect)
-    texts = {"happened": cause.happened, **dict(zip(Urgency, cause.actions, strict=True))}
+    texts = dict(zip(("happened", *Urgency), (cause.happened, *cause.actions), strict=True))
     if changes_are_known(case, suspect):
         texts |= _releases_known().get(suspect.kind, {})
     facts = case.cited(suspect)
