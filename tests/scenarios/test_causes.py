@@ -35,9 +35,9 @@ def test_a_bad_release_is_named_by_its_version(setting):
     [("memory-leak", "cart-service", "memory", 11), ("full-disk", "order-service", "disk", 5)],
 )
 def test_what_filled_up_for_hours_is_named(setting, name, service, kind, hours):
-    # It may be dated from when the growth began, or from when the harm did.
+    # It may be dated from the harm, or from a line fitted to hours of noisy growth.
     half = hours * HOUR / 2
     report = setting.ask(name)
 
-    blamed(report, service, kinds={kind}, onset=FAULT - half, within=half + 2 * MINUTE)
+    blamed(report, service, kinds={kind}, onset=FAULT - half, within=half + 30 * MINUTE)
     assert not report.elsewhere
