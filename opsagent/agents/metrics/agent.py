@@ -1,7 +1,6 @@
 """The sweep: one overview of today, checked against the day before and against fixed limits."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import replace
 
 from opsagent.agents.base import Agent, Host
@@ -10,23 +9,25 @@ from opsagent.agents.facts import fact, undated_fact
 from opsagent.agents.metrics.closer import sharpened, with_details
 from opsagent.agents.metrics.coverage import coverage_gaps, latest, silence
 from opsagent.agents.metrics.dropped_calls import dropped_calls
+from opsagent.agents.metrics.growth import with_growth
+from opsagent.agents.metrics.history import History, with_old_onsets
 from opsagent.agents.metrics.placement import placements
 from opsagent.agents.metrics.readings import Reading, is_request_rate, read
 from opsagent.agents.prompts import prompt_text
 from opsagent.agents.worker import Assignment, Lead, Tool
-from opsagent.analysis.change import DOUBTFUL, shift_from
+from opsagent.analysis.change import DOUBTFUL, Shift, shift_from
 from opsagent.analysis.discounts import repeats, weighed_by_requests
 from opsagent.analysis.limits import past_a_limit
 from opsagent.domain.evidence import Evidence, Finding, Gap
 from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series
 from opsagent.domain.signals import SYMPTOMS, Signal
+from opsagent.domain.time import Span
 from opsagent.domain.units import Unit, counted, listed
 from opsagent.sources.protocols import MetricSource
 
 _HEALTH = (Signal.LATENCY, Signal.ERRORS, Signal.CONNECTION_POOL, Signal.DISK, Signal.CRASH)
-# Failing every night is still failing.
-_NEVER_ROUTINE = (Signal.ERRORS, Signal.CRASH, Signal.CONNECTION_POOL)
+_EXHAUSTED = 0.9
 
 
 class MetricAgent(Agent):
@@ -53,10 +54,14 @@ class MetricAgent(Agent):
             gap = Gap(text=f"{self._source.name} has no metrics of any service in the window.")
             return Finding(has_data=False, gaps=(gap,))
         readings = [reading for own in by_service.values() for reading in read(own, scope)]
+        measured = [series for own in by_service.values() for series in own]
         readings = with_details(self._source, readings, scope, assignment.context)
         readings = sharpened(self._source, readings, scope, assignment.context)
         readings = _without_harmless_load(readings, assignment)
-        evidence = list(_facts(readings, _day_earlier(self._source, readings, assignment), scope))
+        earlier = _day_earlier(self._source, readings, assignment)
+        history = History(self._source, scope, assignment.context)
+        facts = with_growth(_facts(readings, earlier, scope), measured, history)
+        evidence = list(with_old_onsets(facts, history, bool(earlier)).values())
         evidence += list(dropped_calls(evidence, assignment.calls))
         evidence += filter(None, (silence(own, newest, scope) for own in by_service.values()))
         evidence += list(placements(self.host.promql, evidence, assignment.context))
@@ -108,18 +113,33 @@ def _day_earlier(
 
 def _facts(
     readings: list[Reading], earlier: dict[object, Series], scope: Scope
-) -> Iterator[Evidence]:
-    failing = {s.service for s, shift in readings if shift.span and s.signal in _NEVER_ROUTINE}
+) -> dict[Series, Evidence]:
+    failures = [(s.service, shift.span) for s, shift in readings if _is_failure(s, shift)]
     traffic = {series.service: series for series, _ in readings if is_request_rate(series)}
+    facts = {}
     for series, shift in readings:
         twin = earlier.get(series.identity)
         if not shift.span and series.signal in _HEALTH:
-            yield _bad_all_along(series, twin, traffic.get(series.service), scope) or fact(
-                series, shift, scope
-            )
+            bad = _bad_all_along(series, twin, traffic.get(series.service), scope)
+            facts[series] = bad or fact(series, shift, scope)
         else:
             repeated = bool(twin and repeats(shift, twin, scope.day_earlier))
-            yield fact(series, shift, scope, routine=repeated and series.service not in failing)
+            own = [span for service, span in failures if service == series.service]
+            routine = repeated and not any(_covers(span, shift.span) for span in own)
+            facts[series] = fact(series, shift, scope, routine=routine)
+    return facts
+
+
+def _covers(failure: Span | None, rise: Span | None) -> bool:
+    """A moment of errors does not make an hour of the usual load unusual."""
+    return bool(failure and rise and failure.within(rise).seconds >= rise.seconds / 4)
+
+
+def _is_failure(series: Series, shift: Shift) -> bool:
+    """Failing every night is still failing. A pool that is merely busier is not."""
+    if series.signal is Signal.CONNECTION_POOL:
+        return series.unit is not Unit.RATIO or shift.during >= _EXHAUSTED
+    return series.signal in (Signal.ERRORS, Signal.CRASH)
 
 
 def _bad_all_along(

@@ -1,12 +1,13 @@
 """The one sentence that comes first."""
 
-from opsagent.analysis.causes import cause_of
+from opsagent.analysis.causes import is_oom_kill
 from opsagent.domain.casefile import Casefile
 from opsagent.domain.diagnosis import Confidence, Suspect, Verdict
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.signals import LOG_SIGNALS, SYMPTOMS, VITAL_SIGNS, Signal
 from opsagent.domain.text import one_line
-from opsagent.domain.units import counted, listed, quantity
+from opsagent.domain.units import counted, duration, listed, quantity
+from opsagent.supervisor.synthesis.advice import advice_for
 from opsagent.supervisor.synthesis.changes import after_trigger, harmless
 from opsagent.supervisor.synthesis.deductions import hearsay_clause, seen_from_outside, storm_clause
 
@@ -20,8 +21,7 @@ def conclusion(case: Casefile) -> str:
 
 
 def _happened(case: Casefile, suspect: Suspect) -> str:
-    happened = seen_from_outside(case, suspect) or cause_of(suspect.kind).happened
-    text = happened.format(service=suspect.service)
+    text = seen_from_outside(case, suspect) or advice_for(case, suspect)["happened"]
     when = f"at {case.scope.clock(suspect.onset)}" if suspect.onset else "at an unknown time"
     after = after_trigger(case, suspect)
     return f"{text} {when}, {after}" if after else f"{text} {when}"
@@ -31,6 +31,9 @@ def _change(fact: Evidence) -> str:
     if fact.before is None or fact.during is None:
         return f"its {fact.statement}"
     before, during = quantity(fact.before, fact.unit), quantity(fact.during, fact.unit)
+    if fact.growth:
+        rate = quantity(fact.growth.per_hour, fact.unit)
+        return f"its {fact.measure} grew by {rate} an hour, from {before} to {during}"
     if fact.pattern:
         return f'it logged "{one_line(fact.pattern.template, 60)}" at {during}'
     return f"its {fact.measure} went from {before} to {during}"
@@ -40,18 +43,33 @@ def _incident(case: Casefile, culprit: Suspect) -> str:
     facts = case.cited(culprit)
     by_interest = (Signal.LATENCY, Signal.ERRORS, Signal.LOG_ERRORS)
     telling = [fact for signal in by_interest for fact in facts if fact.signal is signal]
-    shown = facts[0] if facts[0].signal in SYMPTOMS else [*telling, *facts][0]
+    shown = facts[0] if facts[0].signal in SYMPTOMS or facts[0].growth else [*telling, *facts][0]
     text = _happened(case, culprit) + (hearsay_clause(case, culprit) or f", and {_change(shown)}")
+    text += _outcome(case, facts) if shown.growth else ""
     if culprit.ended:
         text += f" until {case.scope.clock(culprit.ended)}"
+        text += f" ({duration(culprit.ended - culprit.onset)} in all)" if culprit.onset else ""
     asked = [name for name in case.scope.services if name != culprit.service]
     if victims := [name for name in asked if name in culprit.affects]:
         text += f", which hurt {listed(victims)}"
     elif calm := [name for name in asked if _is_calm(case, name)]:
         text += f"; {listed(calm)} looked normal"
     text += storm_clause(case)
+    if others := case.diagnosis.elsewhere:
+        text += f"; separately, {_happened(case, others[0])}"
     opening = text if text.startswith(culprit.service) else text[0].upper() + text[1:]
     return f"{opening}." if culprit.confidence is Confidence.HIGH else f"Most likely, {text}."
+
+
+def _outcome(case: Casefile, facts: list[Evidence]) -> str:
+    """Where a slow climb led, or will lead."""
+    killed = [f.onset for f in facts if f.onset and (is_oom_kill(f) or f.signal is Signal.CRASH)]
+    if killed and facts[0].signal is Signal.MEMORY:
+        return f"; it ran out at {case.scope.clock(min(killed))}"
+    if felt := [fact for fact in facts[1:] if fact.signal in SYMPTOMS and fact.onset]:
+        return f"; at {case.scope.clock(felt[0].onset or 0)} {_change(felt[0])}"
+    full_at = facts[0].growth and facts[0].growth.full_at
+    return f"; it will be full at about {case.scope.clock(full_at)}" if full_at else ""
 
 
 def _is_calm(case: Casefile, service: str) -> bool:

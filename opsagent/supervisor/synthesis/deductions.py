@@ -74,7 +74,8 @@ def witnesses(case: Casefile, suspect: Suspect) -> list[str]:
 
 
 def seen_from_outside(case: Casefile, suspect: Suspect) -> str | None:
-    return _SEEN_FROM_OUTSIDE.get(suspect.kind) if witnesses(case, suspect) else None
+    text = _SEEN_FROM_OUTSIDE.get(suspect.kind) if witnesses(case, suspect) else None
+    return text and text.format(service=suspect.service)
 
 
 def hearsay_clause(case: Casefile, suspect: Suspect) -> str:
