@@ -4,7 +4,7 @@ READY := .venv/.installed
 DEV_READY := .venv/.dev-installed
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test lint smoke bench bench-scale docs record-loki pins
+.PHONY: demo test lint smoke laboratory bench bench-scale docs record-loki pins
 
 demo: $(READY)
 	@$(BIN)/opsagent investigate "why was order-service slow last night at 22:00?" --demo
@@ -21,6 +21,10 @@ lint: $(DEV_READY)
 
 smoke: $(DEV_READY)
 	scripts/smoke
+
+laboratory: $(DEV_READY)
+	@scripts/install-test-tools
+	@$(BIN)/python -m tests.laboratory
 
 bench: $(READY)
 	$(BIN)/python benchmarks/startup.py

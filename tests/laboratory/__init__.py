@@ -1,0 +1,1 @@
+"""A small real application under real monitoring, with faults to inject."""
