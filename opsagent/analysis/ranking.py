@@ -1,10 +1,10 @@
 """Scores each service as the origin of the trouble. Reads signals, never agents or sources."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from opsagent.analysis.clues import Clue, clue_from
+from opsagent.analysis.clues import BLUR_SECONDS, Clue, clue_from
 from opsagent.analysis.graph import CallGraph
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.scope import Scope
@@ -18,6 +18,7 @@ _CREDIT = 0.5
 _UNFELT = 0.6
 # For the latency of a service whose own time stayed normal. Traces are a sample, and may miss it.
 _NOT_ITS_OWN = 0.5
+_FAILURES = LOG_SIGNALS | {Signal.ERRORS}
 # Views of one thing, which must not add up.
 _COUNTED_AS = dict.fromkeys(LOG_SIGNALS, Signal.LOG_ERRORS) | {
     Signal.OWN_TIME: Signal.LATENCY,
@@ -57,6 +58,7 @@ class _Board:
                     self._echoes.add(echo)
                     if echo.fact.signal in SYMPTOMS:
                         self._felt_as[origin].append(echo)
+        self._echoes.update(self._failing_beside_a_crash())
         calm = [fact for fact in evidence if fact.signal is Signal.OWN_TIME and not fact.moved]
         self._waiting = {
             clue
@@ -65,6 +67,18 @@ class _Board:
             if clue.fact.signal is Signal.LATENCY and _seen_across(fact, clue)
             if self._may_lie_elsewhere(clue)
         }
+
+    def _failing_beside_a_crash(self) -> Iterator[Clue]:
+        """With no call graph, failures that begin as another service stops are its doing."""
+        if any(service in self._graph for service in self.clues):
+            return
+        dated = [clue for own in self.clues.values() for clue in own if clue.fact.onset]
+        for crash in (clue for clue in dated if clue.fact.signal is Signal.CRASH):
+            for clue in filter(crash.explains, dated):
+                at_once = abs(clue.span.start - crash.span.start) <= BLUR_SECONDS
+                elsewhere = clue.fact.service != crash.fact.service
+                if at_once and elsewhere and clue.fact.signal in _FAILURES:
+                    yield clue
 
     def _may_lie_elsewhere(self, slow: Clue) -> bool:
         """With nothing else to take the blame, slow latency keeps its weight, and the verdict."""

@@ -118,6 +118,18 @@ def test_a_service_that_falls_silent_explains_its_callers_errors(ask, telemetry)
     assert ask().cause == ("db", "crash")
 
 
+@pytest.mark.parametrize(
+    ("crashes_at", "cause"), [(0, ("db", "crash")), (-10 * MINUTE, ("web", "errors"))]
+)
+def test_with_no_graph_a_crash_explains_errors_that_begin_with_it(
+    ask, telemetry, crashes_at, cause
+):
+    telemetry.service("web", error_ratio=0.9)
+    telemetry.service("db").metric("db", "restarts", 0, 3, since=crashes_at)
+
+    assert ask().cause == cause
+
+
 class TestTheDayBefore:
     def test_excuses_a_nightly_job(self, ask, telemetry):
         for days_ago, since in ((0, 0), (1, 240)):
