@@ -124,6 +124,8 @@ for family, shape in REQUEST_FAMILIES.items():
     SCENES.add(family, scrape=60)(partial(write_requests, *shape))
 for family, (labels, _, metrics) in RESOURCE_FAULTS.items():
     SCENES.add(family, scrape=60)(partial(write_resources, labels, metrics))
+ROOMY_POOL = {"hikaricp_connections_active": (0, 3), "hikaricp_connections_max": 10}
+SCENES.add("roomy pool", scrape=60)(partial(write_resources, APP, ROOMY_POOL))
 
 
 @pytest.fixture(scope="module", params=["prometheus", "victoria-metrics"])
@@ -166,3 +168,11 @@ def test_requests_that_slow_down_and_begin_to_fail(investigate, server, family):
 @pytest.mark.parametrize("family", RESOURCE_FAULTS)
 def test_a_resource_that_runs_out(investigate, server, family):
     assert ask(investigate, server, family).cause == ("checkout", RESOURCE_FAULTS[family][1])
+
+
+def test_a_pool_that_gets_busier_but_stays_mostly_free_is_no_suspect(investigate, server):
+    run = investigate("what broke?", "--prometheus", server, "--at", SCENES.onset("roomy pool"))
+
+    assert run.report["suspects"] == []
+    assert run.report["verdict"] != "incident"
+    assert "No latency, error rate or logs" in run.gaps
