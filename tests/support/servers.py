@@ -8,6 +8,7 @@ import subprocess
 import time
 from collections import defaultdict
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -33,11 +34,19 @@ def free_port():
         return probe.getsockname()[1]
 
 
+@cache
+def _tether():
+    """Where Linux can, it ends a server whose starting thread is gone, as when pytest is killed."""
+    words = ["setpriv", "--pdeathsig", "KILL"]
+    works = find("setpriv") and not subprocess.run([*words, "true"], capture_output=True).returncode
+    return words if works else []
+
+
 @contextmanager
 def running(command, ready_url, folder):
     log = folder / "server.log"
     with log.open("wb") as output:
-        process = subprocess.Popen(command, stdout=output, stderr=output, cwd=folder)
+        process = subprocess.Popen([*_tether(), *command], stdout=output, stderr=output, cwd=folder)
     try:
         give_up = time.monotonic() + 120
         while True:
