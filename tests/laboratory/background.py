@@ -32,7 +32,7 @@ def load(port):
     chance = random.Random()
 
     def visit():
-        link = HTTPConnection("127.0.0.1", port, timeout=15)
+        link = HTTPConnection("127.0.0.1", port, timeout=30)
         with closing(link), suppress(OSError, HTTPException):
             link.request("GET", f"/checkout/{chance.randint(1, 20)}")
             link.getresponse().read()

@@ -16,7 +16,7 @@ from tests.support import servers
 SERVICES = ("storefront", "orders", "inventory")
 FAULTS = {
     "leak": lambda lab: lab.configure(sale=True),  # orders keeps every other connection
-    "slow": lambda lab: lab.configure(warehouse_seconds=3),  # inventory takes ten times as long
+    "slow": lambda lab: lab.configure(warehouse_seconds=8.4),  # seven times the usual
     "exceptions": lambda lab: lab.configure(box_size=0),  # inventory divides by it
     "kill": lambda lab: lab.kill("inventory"),
 }

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sysconfig
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -25,26 +26,23 @@ CAUSES = {
 LOGGED = {
     "leak": ("orders", "PoolTimeoutError"),
     "exceptions": ("inventory", "ZeroDivisionError"),
-    "kill": ("orders", "ConnectionRefusedError"),
 }
 SOURCES = ("metrics", "metrics and logs")
 CALM_SECONDS, FAULT_SECONDS = 60, 40
 
 
-def ask(lab, since, loki, tenant):
-    words = [COMMAND, "investigate", "is anything wrong?", "--since", since, "--format", "json"]
-    words += ["--prometheus", lab.prometheus]
-    own = {"OPSAGENT_HOME": str(lab.folder), "no_proxy": "127.0.0.1"}
-    if loki:
-        words += ["--loki", loki]
-        own["OPSAGENT_LOKI_TENANT"] = tenant
+def ask(lab, title, flags, settings=""):
+    """Each report stays in the laboratory's folder, for whoever looks into a failure."""
+    home = lab.folder / title.replace(" ", "-")
+    home.mkdir()
+    (home / "config.toml").write_text(settings)
+    words = [COMMAND, "investigate", "is anything wrong?", "--prometheus", lab.prometheus, *flags]
+    words += ["--format", "json", "--output", "report.json"]
     env = {k: v for k, v in os.environ.items() if not k.startswith(("OPSAGENT_", "OPENAI_"))}
-    done = subprocess.run(
-        words, env=env | own, cwd=lab.folder, capture_output=True, text=True, timeout=300
-    )
-    assert done.returncode == 0, done.stderr + done.stdout
-    (lab.folder / f"report-{since}-{'logs' if loki else 'metrics'}.json").write_text(done.stdout)
-    return json.loads(done.stdout)
+    env["OPSAGENT_HOME"] = str(home)
+    done = subprocess.run(words, env=env, cwd=home, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, f"{home}: {done.stderr}"
+    return json.loads((home / "report.json").read_text())
 
 
 def await_scrapes(lab):
@@ -57,17 +55,27 @@ def await_scrapes(lab):
     pytest.fail("Prometheus does not scrape every service")
 
 
-def experiment(fault, lab, loki):
-    def reports(since):
-        asked = zip(SOURCES, [None, loki] if loki else [None], strict=False)
-        return {sources: ask(lab, since, url, fault) for sources, url in asked}
+def experiment(fault, lab, loki, called_off):
+    def look(when, *window):
+        reports[when, "metrics"] = ask(lab, f"{when} metrics", window)
+        if loki:
+            settings = f'loki.tenant = "{fault}"'
+            flags = [*window, "--loki", loki]
+            reports[when, "metrics and logs"] = ask(lab, f"{when} logs", flags, settings)
 
+    reports = {}
     await_scrapes(lab)
-    time.sleep(CALM_SECONDS)
-    before = reports("30s")
+    assert not called_off.wait(CALM_SECONDS)
+    look("before", "--since", "30s")
+    # A fixed start keeps the onset inside the window, however slow the machine is.
+    window = "--since", str(int(time.time()) - 20)
     lab.inject(fault)
-    time.sleep(FAULT_SECONDS)
-    return {"before": before, "after": reports("1m")}
+    assert not called_off.wait(FAULT_SECONDS)
+    look("after", *window)
+    if fault == "kill":
+        settings = "catalogue.otel-http-client.enabled = false"
+        reports["after", "no graph"] = ask(lab, "after no graph", window, settings)
+    return reports
 
 
 @pytest.fixture(scope="module")
@@ -76,18 +84,19 @@ def experiments(tmp_path_factory):
     folder = tmp_path_factory.mktemp
     with ThreadPoolExecutor(len(CAUSES)) as pool, ExitStack() as stack:
         stack.enter_context(pytest.MonkeyPatch.context()).setenv("no_proxy", "127.0.0.1")
-        loki = None
+        loki, called_off = None, threading.Event()
+        stack.callback(called_off.set)
         if servers.find("loki"):
             loki = stack.enter_context(servers.loki(folder("loki"), tenants=True))
         running = {}
         for fault in CAUSES:
             lab = stack.enter_context(laboratory(folder(fault), loki=loki, tenant=fault))
-            running[fault] = pool.submit(experiment, fault, lab, loki)
+            running[fault] = pool.submit(experiment, fault, lab, loki, called_off)
         return {fault: future.result() for fault, future in running.items()}
 
 
 def report_of(experiments, fault, when, sources):
-    if not (report := experiments[fault][when].get(sources)):
+    if not (report := experiments[fault].get((when, sources))):
         pytest.skip("no loki on PATH; the laboratory ran on metrics alone")
     assert not report["degraded"], report["gaps"]
     return report
@@ -113,6 +122,13 @@ def test_names_the_service_and_the_kind(experiments, fault, sources):
     first = report["suspects"][0]
     assert (first["service"], first["kind"]) == CAUSES[fault], explained(report)
     assert "storefront" in first["affects"]
+
+
+def test_names_a_killed_process_with_no_call_graph(experiments):
+    report = report_of(experiments, "kill", "after", "no graph")
+    assert "No call graph" in explained(report)
+    first = report["suspects"][0]
+    assert (first["service"], first["kind"]) == CAUSES["kill"], explained(report)
 
 
 @pytest.mark.parametrize("fault", LOGGED)

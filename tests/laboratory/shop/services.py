@@ -19,7 +19,7 @@ def setting(name, default):
 
 def work(seconds):
     """Stands for time on a network or a disk, beside which a busy scheduler's delays are small."""
-    time.sleep(seconds * random.uniform(0.8, 1.2))
+    time.sleep(seconds * random.uniform(0.9, 1.1))
 
 
 def storefront(client):
@@ -54,7 +54,7 @@ def orders(client):
 
 def inventory(_client):
     def stock(item):
-        work(setting("warehouse_seconds", 0.3))
+        work(setting("warehouse_seconds", 1.2))
         units = 12 * item
         return {"boxes": units // setting("box_size", 6) if item % 2 else units}
 

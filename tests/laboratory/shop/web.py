@@ -36,7 +36,7 @@ class Client:
     def get(self, service, path):
         began, status, problem = time.monotonic(), "", ""
         try:
-            with closing(HTTPConnection("127.0.0.1", self._ports[service], timeout=10)) as link:
+            with closing(HTTPConnection("127.0.0.1", self._ports[service], timeout=20)) as link:
                 link.request("GET", path, headers={"Host": service})
                 answer = link.getresponse()
                 status, body = answer.status, answer.read()
