@@ -37,10 +37,11 @@ def ask(lab, title, flags, settings=""):
     home.mkdir()
     (home / "config.toml").write_text(settings)
     words = [COMMAND, "investigate", "is anything wrong?", "--prometheus", lab.prometheus, *flags]
-    words += ["--format", "json", "--output", "report.json"]
+    # A starved machine must make the test slow, not the report degraded.
+    words += ["--timeout", "600", "--format", "json", "--output", "report.json"]
     env = {k: v for k, v in os.environ.items() if not k.startswith(("OPSAGENT_", "OPENAI_"))}
     env["OPSAGENT_HOME"] = str(home)
-    done = subprocess.run(words, env=env, cwd=home, capture_output=True, text=True, timeout=300)
+    done = subprocess.run(words, env=env, cwd=home, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, f"{home}: {done.stderr}"
     return json.loads((home / "report.json").read_text())
 
