@@ -10,7 +10,7 @@ from opsagent.domain.diagnosis import Suspect, Verdict
 from opsagent.domain.evidence import Evidence, Statement
 from opsagent.domain.report import Moment, Report
 from opsagent.domain.signals import SIGNAL_NAMES, SYMPTOMS, Signal
-from opsagent.domain.units import listed, quantity
+from opsagent.domain.units import duration, listed, quantity
 
 
 def write_report(case: Casefile, summary: Summary) -> Report:
@@ -39,7 +39,9 @@ def write_report(case: Casefile, summary: Summary) -> Report:
 
 def _involved(case: Casefile, culprit: Suspect) -> dict[str, list[Evidence]]:
     """The culprit's facts, then the symptoms of those who were hurt at the same time."""
-    involved = {culprit.service: case.cited(culprit)}
+    involved: dict[str, list[Evidence]] = {}
+    for fact in case.cited(culprit):  # its callers', where it shows nothing itself
+        involved.setdefault(fact.service, []).append(fact)
     start, end = (culprit.onset or case.scope.start), (culprit.ended or case.scope.end)
     others = [*case.scope.services, *culprit.affects, *(s.service for s in case.diagnosis.suspects)]
     for service in others:
@@ -48,8 +50,9 @@ def _involved(case: Casefile, culprit: Suspect) -> dict[str, list[Evidence]]:
             for fact in case.facts(service, *SYMPTOMS)
             if fact.abnormal and (fact.onset or start) <= end and (fact.ended or end) >= start
         ]
-        if facts:
-            involved.setdefault(service, facts)
+        if facts and service != culprit.service:
+            cited = involved.get(service, [])
+            involved[service] = cited + [fact for fact in facts if fact not in cited]
     return involved
 
 
@@ -85,7 +88,9 @@ def _timeline(case: Casefile) -> Iterator[Moment]:
             yield Moment(time=time, text=f"{service}: {_what_began(together)}", evidence=ids)
     if culprit.ended:
         ids = tuple(fact.id for fact in case.cited(culprit) if fact.ended == culprit.ended)
-        yield Moment(time=culprit.ended, text=f"{culprit.service}: back to normal", evidence=ids)
+        after = f" after {duration(culprit.ended - culprit.onset)}" if culprit.onset else ""
+        text = f"{culprit.service}: back to normal{after}"
+        yield Moment(time=culprit.ended, text=text, evidence=ids)
     elif case.diagnosis.verdict is Verdict.INCIDENT:
         text = "the window ends with no recovery seen"
         yield Moment(time=case.scope.end, text=text, evidence=culprit.evidence[:1])
@@ -104,9 +109,13 @@ def _changes(case: Casefile, culprit: Suspect) -> Iterator[Moment]:
 
 
 def _what_began(facts: list[Evidence]) -> str:
-    risen = dict.fromkeys(SIGNAL_NAMES[f.signal] for f in facts if f.rose and not f.pattern)
+    risen = dict.fromkeys(SIGNAL_NAMES[f.signal] for f in facts if _jumped(f) and not f.pattern)
     parts = [f"{listed(list(risen))} rose"] if risen else []
     if patterns := [fact.pattern for fact in facts if fact.pattern]:
         parts.append("new log lines" if any(p.new for p in patterns) else "log lines surged")
-    parts += [fact.statement for fact in facts if not fact.rose]
+    parts += [fact.statement for fact in facts if not _jumped(fact)]
     return "; ".join(parts)
+
+
+def _jumped(fact: Evidence) -> bool:
+    return fact.rose and not fact.growth

@@ -100,7 +100,7 @@ class TestServiceFlag:
         report = ask(about="is mail slow?").report
 
         assert (report["verdict"], report["scope"]["services"]) == ("incident", ["mail"])
-        assert report["summary"].endswith("mail looked normal.")
+        assert "; mail looked normal; separately, batch" in report["summary"]
 
 
 def test_a_service_with_no_vital_signs_is_not_called_healthy(ask, telemetry):
@@ -116,6 +116,18 @@ def test_a_service_that_falls_silent_explains_its_callers_errors(ask, telemetry)
     telemetry.service("web", error_ratio=0.3).service("db", end=telemetry.onset).call("web", "db")
 
     assert ask().cause == ("db", "crash")
+
+
+@pytest.mark.parametrize(
+    ("crashes_at", "cause"), [(0, ("db", "crash")), (-10 * MINUTE, ("web", "errors"))]
+)
+def test_with_no_graph_a_crash_explains_errors_that_begin_with_it(
+    ask, telemetry, crashes_at, cause
+):
+    telemetry.service("web", error_ratio=0.9)
+    telemetry.service("db").metric("db", "restarts", 0, 3, since=crashes_at)
+
+    assert ask().cause == cause
 
 
 class TestTheDayBefore:
