@@ -3,6 +3,7 @@
 import io
 import json
 import re
+from functools import partial
 from pathlib import Path
 
 from rich.console import Console
@@ -11,6 +12,7 @@ from typer.testing import CliRunner
 
 import opsagent
 from opsagent.cli.main import app as command
+from opsagent.domain.answer import Answer
 from opsagent.domain.report import Report
 from opsagent.render.terminal import WIDTH, report_view
 
@@ -38,11 +40,16 @@ def flags() -> str:
     return page
 
 
-def schema() -> str:
-    return json.dumps(Report.model_json_schema(mode="serialization"), indent=2) + "\n"
+def schema(document: type[Report | Answer]) -> str:
+    return json.dumps(document.model_json_schema(mode="serialization"), indent=2) + "\n"
 
 
-GENERATED = {"report.svg": picture, "flags.md": flags, "report.schema.json": schema}
+GENERATED = {
+    "report.svg": picture,
+    "flags.md": flags,
+    "report.schema.json": partial(schema, Report),
+    "answer.schema.json": partial(schema, Answer),
+}
 
 if __name__ == "__main__":
     for name, generate in GENERATED.items():

@@ -51,7 +51,8 @@ def saving(recorder: "Recorder | None") -> Iterator[None]:
 
 def write(document: Report | DryRun, chosen: Format, path: Path | None, verbose: bool) -> None:
     if path is None:
-        _print(_rendered(document, chosen, verbose, sys.stdout), chosen)
+        show = print_out if chosen is Format.TERMINAL else print_document
+        show(_rendered(document, chosen, verbose, sys.stdout))
         return
     try:
         path.write_text(_rendered(document, chosen, verbose, io.StringIO()), "utf-8")
@@ -77,7 +78,7 @@ def _rendered(document: Report | DryRun, chosen: Format, verbose: bool, stream: 
     return as_text(document, verbose, stream)
 
 
-def _print(text: str, chosen: Format) -> None:
-    if chosen is not Format.TERMINAL and isinstance(sys.stdout, io.TextIOWrapper):
+def print_document(text: str) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # documents are UTF-8 whatever the locale
     print_out(text)

@@ -1,5 +1,6 @@
 """question → route → roles → answer, and what is remembered of it."""
 
+import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import wait
@@ -19,7 +20,14 @@ from opsagent.domain.answer import Answer, Outcome, Part, Role
 from opsagent.domain.context import Context
 from opsagent.domain.deadline import Deadline
 from opsagent.domain.errors import OpsagentError, OutOfTimeError, UsageError
-from opsagent.domain.events import Event, Listener, SkillsGiven
+from opsagent.domain.events import (
+    Event,
+    Listener,
+    QuestionAsked,
+    RoleEnded,
+    RoleStarted,
+    SkillsGiven,
+)
 from opsagent.domain.text import one_line
 from opsagent.domain.units import duration
 from opsagent.supervisor.ledger import usage_of
@@ -50,6 +58,15 @@ class Conversation:
     def focus(self) -> Focus:
         return read(Focus, self.shelves.load(_FOCUS)) or Focus()
 
+    def questions(self) -> list[str]:
+        """The last few, oldest first."""
+        memory = read(Memory, self.shelves.load(Role.HUMAN.value)) or Memory()
+        return [exchange.question for exchange in memory.exchanges]
+
+    def forget(self) -> None:
+        memories = {str(owner): Memory().model_dump_json() for owner in (*Role, ROUTER)}
+        self.shelves.save(memories | {_FOCUS: Focus().model_dump_json()})
+
     def ask(self, question: str, listener: Listener = lambda event: None) -> Answer:
         """An interrupted question leaves no trace in any memory, and no work running."""
         if not (question := self.bench.mask(question).strip()):
@@ -63,6 +80,7 @@ class Conversation:
         try:
             return asking.answer(question)
         finally:
+            asking.listener = lambda event: None  # what is cut short has nothing more to tell
             for context in asking.contexts:
                 context.deadline.cancel()
 
@@ -77,10 +95,12 @@ class _Asking:
 
     def answer(self, question: str) -> Answer:
         bench, started = self.conversation.bench, time.monotonic()
+        self._emit(QuestionAsked(secrets.token_hex(16), question))
         focus = self.conversation.focus()
         legs, note = route(self._turn(ROUTER, Leg(Role.RECEPTION, question), focus, 1))
         board = Switchboard(self._play_all, bench.settings.hops, focus)
         board.forward(legs)
+        board.settle()
         parts = [reply.part for reply in board.replies]
         text = "\n\n".join(part.text for part in parts if part.text)
         text = text or "No role could answer that. Try other words, or ask for a person."
@@ -142,10 +162,13 @@ class _Asking:
 
     def _play(self, turn: Turn) -> Reply:
         role = turn.leg.role
+        self._emit(RoleStarted(role, turn.question))
         try:
-            return (self.conversation.plays.get(role) or _own_play(role))(turn)
+            reply = (self.conversation.plays.get(role) or _own_play(role))(turn)
         except OpsagentError as error:
-            return _failed(turn, error)
+            reply = _failed(turn, error)
+        self._emit(RoleEnded(role, reply.part.outcome))
+        return reply
 
 
 def _failed(turn: Turn, error: OpsagentError) -> Reply:

@@ -1,7 +1,10 @@
 """The scope of a conversation: the one thing that its roles have in common."""
 
+from zoneinfo import ZoneInfo
+
 from opsagent.domain.diagnosis import Kind
 from opsagent.domain.model import Model
+from opsagent.domain.scope import Scope
 
 
 class Defaults(Model):
@@ -25,3 +28,17 @@ class Subject(Model):
 class Focus(Model):
     defaults: Defaults = Defaults()
     subject: Subject = Subject()
+
+    def describe(self, zone: ZoneInfo) -> str:
+        defaults, subject, then = self.defaults, self.subject, None
+        if (start := subject.start) is not None and (end := subject.end) is not None:
+            then = Scope(start=start, end=end, baseline_start=start, timezone=zone.key).describe()
+        it = filter(None, [*subject.services, subject.kind, subject.incident])
+        rows = {
+            "Service": ", ".join(defaults.services),
+            "Window": defaults.window,
+            "Zone": zone.key,
+            '"It"': ", ".join(it),
+            '"Then"': then,
+        }
+        return "\n".join(f"{name:<8} {value or 'not set'}" for name, value in rows.items())

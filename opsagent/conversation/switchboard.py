@@ -1,7 +1,7 @@
 """The supervisor of a conversation. It forwards and it stops; it never answers."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from opsagent.conversation.focus import Focus
 from opsagent.conversation.turn import Leg, Reply
@@ -33,10 +33,19 @@ class Switchboard:
                 due, waiting = waiting[:stop], waiting[stop:]
             else:
                 due, handed = handed, []
+            stage = 1 + max((reply.part.stage for reply in self.replies), default=0)
             for reply in self.play(self._admitted(due), self.focus):
-                self._take(reply)
+                self._take(_in_stage(reply, stage))
                 if reply.handoff and reply.part.outcome is not Outcome.NOT_COVERED:
                     handed.append(Leg(reply.handoff.to, reply.handoff.question))
+
+    def settle(self) -> None:
+        """Once every role has answered."""
+        for place, reply in enumerate(self.replies):
+            if reply.settle:
+                self.replies[place] = settled = _in_stage(reply.settle(), reply.part.stage)
+                if settled.subject and self.focus.subject == reply.subject:
+                    self.focus = Focus(defaults=self.focus.defaults, subject=settled.subject)
 
     def _admitted(self, legs: Sequence[Leg]) -> list[Leg]:
         admitted: list[Leg] = []
@@ -60,3 +69,7 @@ class Switchboard:
         self.focus = Focus(
             defaults=defaults or self.focus.defaults, subject=reply.subject or self.focus.subject
         )
+
+
+def _in_stage(reply: Reply, stage: int) -> Reply:
+    return replace(reply, part=reply.part.model_copy(update={"stage": stage}))

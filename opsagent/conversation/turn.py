@@ -67,6 +67,8 @@ class Reply:
     note: BaseModel | None = None  # for its memory; None keeps the last one
     subject: Subject | None = None
     defaults: Defaults | None = None  # heeded only from reception
+    # Saves what must not outlast a cancelled question, and gives the reply that then holds.
+    settle: "Callable[[], Reply] | None" = None
 
 
 Play = Callable[[Turn], Reply]

@@ -14,6 +14,7 @@ from opsagent.domain.report import Report
 from opsagent.domain.scope import Scope
 from opsagent.settings import Settings
 from opsagent.sources.protocols import Sources
+from opsagent.supervisor.when import AskedTime
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,8 +43,13 @@ class Workbench(Protocol):
     def locate(self, question: str, defaults: Defaults, context: Context) -> Located:
         """Lists the services. Raises `UsageError` with no source, or for an unreadable time."""
 
-    def investigate(self, question: str, defaults: Defaults, context: Context) -> Report:
-        """As `opsagent investigate` does, history and runbooks included."""
+    def investigate(
+        self, question: str, defaults: Defaults, context: Context, when: AskedTime | None = None
+    ) -> Report:
+        """As `opsagent investigate` does, but unsaved. `when` overrides any time in its words."""
+
+    def filed(self, report: Report) -> Report:
+        """Saves it in the history, and adds similar past incidents."""
 
     def runbook_sections(self, words: str, most: int, context: Context) -> list[RunbookSection]:
         """Good matches only, best first."""

@@ -39,6 +39,7 @@ class Part(Model):
 
     role: Role
     question: str
+    stage: int = 1  # the parts of one stage are independent, and ran at the same time
     outcome: Outcome = Outcome.ANSWERED
     text: str = ""  # plain, and complete without the fields below
     by_model: bool = False

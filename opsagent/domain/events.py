@@ -13,6 +13,26 @@ class RunStarted:
 
 
 @dataclass(frozen=True, slots=True)
+class QuestionAsked:
+    """In a conversation. An investigation for it is a run of its own."""
+
+    trace_id: str
+    question: str
+
+
+@dataclass(frozen=True, slots=True)
+class RoleStarted:
+    role: str
+    question: str
+
+
+@dataclass(frozen=True, slots=True)
+class RoleEnded:
+    role: str
+    outcome: str
+
+
+@dataclass(frozen=True, slots=True)
 class Planned:
     raw: Plan
     validated: Plan
@@ -86,6 +106,9 @@ class RunEnded:
 
 Event = (
     RunStarted
+    | QuestionAsked
+    | RoleStarted
+    | RoleEnded
     | Planned
     | TaskStarted
     | TaskEnded

@@ -1,14 +1,124 @@
-"""An answer, for a terminal or as JSON."""
+"""An answer for a terminal, in one voice. Every string goes in as plain `Text`."""
 
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
 from typing import TextIO
 from zoneinfo import ZoneInfo
 
-from opsagent.domain.answer import Answer
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
 
+from opsagent.domain.answer import Answer, Outcome, Part
+from opsagent.domain.units import counted
+from opsagent.render.measurement import measurement_view
+from opsagent.render.prose import Prose, unfolded
+from opsagent.render.sections import plain_text, section
+from opsagent.render.terminal import WIDEST, console_for, printed, report_view
 
-def answer_json(answer: Answer) -> str:
-    return answer.model_dump_json(indent=2, context={"zone": ZoneInfo(answer.timezone)}) + "\n"
+_WIDEST_SCREEN, _NARROWEST_COLUMN, _GUTTER = 200, 56, 4
+_MOST_LINES_BESIDE = 24  # a longer column would have to be scrolled
 
 
 def answer_text(answer: Answer, verbose: bool, stream: TextIO) -> str:
-    return answer.answer + "\n"  # TEMPORARY
+    console = console_for(stream, _WIDEST_SCREEN)
+    return printed(_Layout(answer, console, verbose).view(), console)
+
+
+@dataclass(frozen=True)
+class _Layout:
+    answer: Answer
+    console: Console
+    verbose: bool
+
+    @property
+    def _spoken(self) -> list[Part]:
+        return [part for part in self.answer.parts if part.text or part.report or part.measurements]
+
+    @property
+    def _width(self) -> int:
+        return min(self.console.width, WIDEST)
+
+    def view(self) -> RenderableType:
+        blocks: list[RenderableType] = []
+        for _, stage in groupby(self._spoken, key=lambda part: part.stage):
+            parts = list(stage)
+            beside = self._beside(parts)
+            blocks += [beside] if beside else [self._part(part, self._width) for part in parts]
+        spaced = [one for block in blocks for one in (Text(), block)][1:]
+        gaps = [[plain_text(g.text, "yellow" if g.degrades else "")] for g in self.answer.gaps]
+        return Group(
+            *(spaced or [plain_text(self.answer.answer)]),
+            *section("Not seen", gaps),
+            *([Text(), plain_text(self._route(), "dim")] if self.verbose else []),
+        )
+
+    def _beside(self, parts: Sequence[Part]) -> RenderableType | None:
+        width = (self.console.width + _GUTTER) // len(parts) - _GUTTER
+        if len(parts) == 1 or width < _NARROWEST_COLUMN or any(part.report for part in parts):
+            return None
+        # Drawn as if alone: a line that sticks out is one to be pasted, which must not be folded.
+        columns = [self._lines(part, width) for part in parts]
+        if any(
+            len(lines) > _MOST_LINES_BESIDE or any(line.cell_len > width for line in lines)
+            for lines in columns
+        ):
+            return None
+        grid = Table.grid()
+        for last in (False,) * (len(parts) - 1) + (True,):
+            grid.add_column(width=width + _GUTTER * (not last), no_wrap=True)
+        grid.add_row(*(Text("\n").join(lines) for lines in columns))
+        return grid
+
+    def _lines(self, part: Part, width: int) -> list[Text]:
+        lines = [Text()]
+        options = self.console.options.update_width(width)
+        for segment in self.console.render(Group(*self._pieces(part, width)), options):
+            first, *rest = segment.text.split("\n")
+            lines[-1].append(first, segment.style)
+            lines += [Text(one, segment.style or "") for one in rest]
+        for line in lines:
+            line.rstrip()
+        return lines[:-1]
+
+    def _part(self, part: Part, width: int) -> RenderableType:
+        return Group(*map(unfolded, self._lines(part, width)))
+
+    def _pieces(self, part: Part, width: int) -> Iterator[RenderableType]:
+        if len(self._spoken) > 1:
+            yield plain_text(part.question, "bold underline")
+        if part.report:
+            yield report_view(part.report, width, self.verbose)
+            return
+        zone = ZoneInfo(self.answer.timezone)
+        for place, measurement in enumerate(part.measurements):
+            yield from [Text()] if place else []
+            yield measurement_view(measurement, width, zone, self.verbose)
+        if not part.measurements:
+            yield Prose(part.text, "yellow" if part.outcome is Outcome.FAILED else "")
+        if part.by_model:
+            yield Text("Worded by the model.", "dim italic")
+        # The text has the ids of its evidence, and a measurement shows its own query.
+        shown = ("runbook", "incident", "evidence") if self.verbose else ("runbook", "incident")
+        sources = [
+            [plain_text(citation.text, "dim")]
+            for citation in part.citations
+            if citation.kind in shown and citation.text not in part.text
+        ]
+        yield from section("Sources", sources)
+
+    def _route(self) -> str:
+        answer, usage = self.answer, self.answer.usage
+        stages = groupby(answer.parts, key=lambda part: part.stage)
+        route = " → ".join(" + ".join(part.role for part in parts) for _, parts in stages)
+        return " · ".join(
+            [
+                f"route: {route}",
+                counted(answer.hops, "hop"),
+                f"skills: {', '.join(answer.skills) or 'none'}",
+                counted(usage.queries, "query", "queries"),
+                counted(usage.model_calls, "model call"),
+                f"{usage.seconds:.1f} s",
+            ]
+        )

@@ -12,7 +12,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from opsagent.domain.errors import OutputError, UsageError
-from opsagent.domain.events import Event, ModelAsked, RunStarted
+from opsagent.domain.events import Event, ModelAsked, QuestionAsked, RunStarted
 
 
 class AuditLog:
@@ -28,7 +28,7 @@ class AuditLog:
             raise UsageError(problem, "Check the path given to --audit.") from error
 
     def __call__(self, event: Event) -> None:
-        if isinstance(event, RunStarted):
+        if isinstance(event, RunStarted | QuestionAsked):
             self._trace_id = event.trace_id
         if isinstance(event, ModelAsked):
             return  # the call is logged when it ends

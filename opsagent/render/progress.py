@@ -11,6 +11,9 @@ from opsagent.domain.events import (
     ModelAsked,
     Planned,
     Queried,
+    RoleEnded,
+    RoleStarted,
+    RunStarted,
     TaskEnded,
     TaskStarted,
 )
@@ -35,7 +38,7 @@ def showing_progress(stream: TextIO) -> Iterator[Listener]:
 @contextmanager
 def _live(stream: TextIO) -> Iterator[Listener]:
     from rich.console import Console
-    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+    from rich.progress import Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
 
     progress = Progress(
         SpinnerColumn(finished_text="•"),
@@ -47,13 +50,23 @@ def _live(stream: TextIO) -> Iterator[Listener]:
         redirect_stdout=False,
         redirect_stderr=False,
     )
-    first = progress.add_task("planner", total=1, state="finding the services")
-    rows, queries = {"planner": first}, Counter[str]()
+    rows: dict[str, TaskID] = {}
+    queries = Counter[str]()
 
     def show(event: Event) -> None:
         match event:
-            case Planned():
-                progress.update(first, completed=1, state="ok")
+            case RoleStarted(role):
+                if "router" in rows:
+                    progress.remove_task(rows.pop("router"))
+                rows[role] = progress.add_task(role, total=1, state="")
+            case RoleEnded(role, outcome) if role in rows:
+                progress.update(rows.pop(role), completed=1, state=outcome.replace("_", " "))
+            case RunStarted():
+                rows["planner"] = progress.add_task(
+                    "planner", total=1, state="finding the services"
+                )
+            case Planned() if "planner" in rows:
+                progress.update(rows["planner"], completed=1, state="ok")
             case ModelAsked(task_id):
                 if task_id not in rows:
                     rows[task_id] = progress.add_task(task_id, total=1, state="")

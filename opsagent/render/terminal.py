@@ -17,7 +17,7 @@ from opsagent.render import shared
 from opsagent.render.dry_run import dry_run_view
 from opsagent.render.sections import Row, cited, plain_text, section
 
-WIDTH, _NARROWEST, _WIDEST = 100, 50, 120
+WIDTH, _NARROWEST, WIDEST = 100, 50, 120
 _SCREEN_LINES = 39  # and one for the prompt
 _BADGES = {
     Verdict.INCIDENT: "bold white on red",
@@ -30,13 +30,20 @@ _WITHOUT_UNICODE = str.maketrans(dict(zip("▁▂▃▄▅▆▇·–→…", [*
 
 def as_text(document: Report | DryRun, verbose: bool, stream: TextIO) -> str:
     """With the colours and the width that suit the stream that it is meant for."""
+    console = console_for(stream)
+    if isinstance(document, DryRun):
+        return printed(dry_run_view(document), console)
+    return printed(report_view(document, console.width, verbose), console)
+
+
+def console_for(stream: TextIO, widest: int = WIDEST) -> Console:
     console = Console(file=stream)
     follows_screen = stream.isatty() or "COLUMNS" in os.environ
-    console.width = max(_NARROWEST, min(console.width, _WIDEST)) if follows_screen else WIDTH
-    if isinstance(document, DryRun):
-        view = dry_run_view(document)
-    else:
-        view = report_view(document, console.width, verbose)
+    console.width = max(_NARROWEST, min(console.width, widest)) if follows_screen else WIDTH
+    return console
+
+
+def printed(view: RenderableType, console: Console) -> str:
     with console.capture() as captured:
         console.print(view, crop=False)
     text = "".join(f"{line.rstrip()}\n" for line in captured.get().splitlines())

@@ -29,12 +29,13 @@ class Investigation:
     def plan(self, listener: Listener) -> DryRun:
         return self.supervisor.dry_run(self.request, listener)
 
-    def report(
-        self, listener: Listener = lambda event: None, cancel: Deadline | None = None
-    ) -> Report:
+    def report(self, listener: Listener = lambda event: None) -> Report:
+        return past.filed(self.unfiled(listener), self.desk)
+
+    def unfiled(self, listener: Listener, cancel: Deadline | None = None) -> Report:
         """Once `cancel` is cancelled, it stops its work and raises `OutOfTimeError`."""
         report = replace(self.supervisor, cancel=cancel).investigate(self.request, listener)
-        return past.filed(manuals.with_runbooks(report, self.desk), self.desk)
+        return manuals.with_runbooks(report, self.desk)
 
 
 def prepare(

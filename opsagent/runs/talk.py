@@ -16,9 +16,12 @@ def converse(
     times: TimeFlags,
     warn: Callable[[str], None],
     showing: ShowReading = unseen,
+    *,
+    chat: bool = False,
 ) -> Conversation:
     engage = _engagement(desk) if desk.settings.model else None
-    return Conversation(DeskWorkbench(desk, times, showing), past.shelves(desk, name, warn), engage)
+    bench = DeskWorkbench(desk, times, showing, chat=chat)
+    return Conversation(bench, past.shelves(desk, name, warn), engage)
 
 
 def _engagement(desk: Desk) -> Callable[[], Voices]:

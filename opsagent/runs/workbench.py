@@ -17,11 +17,15 @@ from opsagent.runs.investigation import investigation_of
 from opsagent.settings import Settings
 from opsagent.sources.masked import masked
 from opsagent.supervisor.scope import MOST_SCOPING_SECONDS, Request, find_scope
-from opsagent.supervisor.when import TimeFlags, read_zone
+from opsagent.supervisor.when import AskedTime, TimeFlags, read_zone, without_times
 
 
 class DeskWorkbench:
-    def __init__(self, desk: Desk, times: TimeFlags, showing: ShowReading = unseen) -> None:
+    def __init__(
+        self, desk: Desk, times: TimeFlags, showing: ShowReading = unseen, *, chat: bool = False
+    ) -> None:
+        """In a `chat`, the flags give the time only of those questions that have none."""
+        self._chat = chat
         self._desk, self._times, self._lock = desk, times, threading.Lock()
         self._first = desk.open(showing)
 
@@ -57,10 +61,15 @@ class DeskWorkbench:
         context.gaps += scoped.gaps
         return Located(sources, scoped.scope, scoped.names, opened.now)
 
-    def investigate(self, question: str, defaults: Defaults, context: Context) -> Report:
+    def investigate(
+        self, question: str, defaults: Defaults, context: Context, when: AskedTime | None = None
+    ) -> Report:
         opened = self._open()
-        run = investigation_of(self._desk, opened, self._request(question, defaults, opened))
-        return run.report(context.emit, context.deadline)
+        request = replace(self._request(question, defaults, opened), when=when)
+        return investigation_of(self._desk, opened, request).unfiled(context.emit, context.deadline)
+
+    def filed(self, report: Report) -> Report:
+        return past.filed(report, self._desk)
 
     def runbook_sections(self, words: str, most: int, context: Context) -> list[RunbookSection]:
         return manuals.search(self._desk, words, most, context)
@@ -81,7 +90,8 @@ class DeskWorkbench:
             return self._desk.open_some()
 
     def _request(self, question: str, defaults: Defaults, opened: Opened) -> Request:
-        request = self._desk.request(question, self._times, opened)
+        has_its_own = self._chat and (defaults.window or without_times(question) != question)
+        request = self._desk.request(question, TimeFlags() if has_its_own else self._times, opened)
         zone = read_zone(defaults.zone) if defaults.zone else request.zone
         return replace(
             request, zone=zone, usual_services=defaults.services, usual_window=defaults.window

@@ -39,6 +39,7 @@ class Request:
     # A conversation's, for a question that names none.
     usual_services: tuple[str, ...] = ()
     usual_window: str | None = None
+    when: AskedTime | None = None  # settled by an earlier question, whatever this one's words say
 
     def time_flags(self, mask: Callable[[str], str]) -> dict[str, str]:
         return {flag: mask(text) for flag, text in asdict(self.time).items() if text is not None}
@@ -106,9 +107,9 @@ def find_scope(
 def _when(
     request: Request, extent: Span | None, context: Context
 ) -> tuple[Scope, list[Gap], UsageError | None]:
-    asked, unreadable = None, None
+    asked, unreadable = request.when, None
     try:
-        if not _repeats_recorded_time(request, context):
+        if not asked and not _repeats_recorded_time(request, context):
             asked = asked_time(request.question, request.time, request.now, request.zone)
         if not asked and request.usual_window:
             asked = asked_time(request.usual_window, TimeFlags(), request.now, request.zone)

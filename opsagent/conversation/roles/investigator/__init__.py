@@ -1,0 +1,31 @@
+"""The investigator: runs an investigation, and answers questions about its report."""
+
+from dataclasses import replace
+
+from opsagent.conversation.roles.investigator import running
+from opsagent.conversation.roles.investigator.case import Case
+from opsagent.conversation.roles.investigator.reading import Topic, topic_of
+from opsagent.conversation.turn import Reply, Turn
+from opsagent.domain.answer import Outcome, Part, Role
+
+_NO_REPORT = (
+    "There is no report in this conversation yet. "
+    'Ask me to investigate first, as in "why is checkout slow?".'
+)
+
+
+def play(turn: Turn) -> Reply:
+    case = turn.memory.noted(Case)
+    if not (topic := topic_of(turn, case)):
+        return running.investigate(turn, case)
+    part = Part(role=Role.INVESTIGATOR, question=turn.question)
+    if not case:
+        return Reply(part.model_copy(update={"outcome": Outcome.ASKED_BACK, "text": _NO_REPORT}))
+    from opsagent.conversation.roles.investigator.recalling import recalled
+
+    reply = Reply(recalled(topic, part, case.report, case.names(turn)))
+    if topic is Topic.OTHER and turn.voice:
+        from opsagent.conversation.roles.investigator.with_model import explained
+
+        reply = explained(turn, turn.voice, case, reply)
+    return replace(reply, subject=case.subject)

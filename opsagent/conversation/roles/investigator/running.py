@@ -1,0 +1,70 @@
+"""Runs an investigation, on a question that may lean on what was said before."""
+
+from dataclasses import replace
+
+from opsagent.conversation.roles.investigator.case import Case, backed, citing
+from opsagent.conversation.roles.investigator.completing import Inquiry, completed
+from opsagent.conversation.turn import Handoff, Reply, Turn
+from opsagent.domain.answer import Citation, Outcome, Part, Role
+from opsagent.domain.diagnosis import Verdict
+from opsagent.domain.errors import UsageError
+from opsagent.domain.report import Report
+from opsagent.domain.text import one_line
+from opsagent.domain.time import MINUTE
+from opsagent.render import shared
+from opsagent.supervisor.when import TimeFlags, asked_time
+
+_MOST_HANDED_ON = 500
+
+
+def investigate(turn: Turn, last: Case | None) -> Reply:
+    inquiry = completed(turn, last)
+    now, _ = turn.bench.clock(inquiry.defaults)
+    report = turn.bench.investigate(inquiry.question, inquiry.defaults, turn.context, inquiry.when)
+    if report.verdict is Verdict.OUT_OF_SCOPE:
+        turn.context.gaps += report.gaps
+        part = Part(role=Role.INVESTIGATOR, question=turn.question, outcome=Outcome.HANDED_OFF)
+        question = one_line(turn.question, _MOST_HANDED_ON)
+        return Reply(part, Handoff(to=Role.RECEPTION, question=question))
+    rolling = _rolls(inquiry, report, now)
+    return replace(
+        _reply(report, rolling), settle=lambda: _reply(turn.bench.filed(report), rolling)
+    )
+
+
+def _rolls(inquiry: Inquiry, report: Report, now: float) -> bool:
+    """True of "now" and "the last hour"; not of "last night", even while that night lasts."""
+    if inquiry.when or report.scope.end < now - MINUTE:
+        return False
+    try:
+        first, later = (
+            asked_time(inquiry.question, TimeFlags(), moment, report.scope.zone)
+            for moment in (now, now + 1)
+        )
+    except UsageError:  # the flags gave the time
+        return True
+    return not (first and later) or first.window.start != later.window.start
+
+
+def _reply(report: Report, rolling: bool) -> Reply:
+    lines = [report.summary, f"Window: {report.scope.describe()}."]
+    lines += [f"{action.urgency.capitalize()}: {backed(action)}" for action in report.actions]
+    lines += [f"Not seen: {gap.text}" for gap in report.gaps if gap.degrades]
+    lines += [shared.SIMULATED] * report.simulated
+    lines += [f"Saved as {report.id}."] if report.id else []
+    runbooks = (
+        Citation(
+            kind="runbook", text=f"{one.file}: {one.heading}", file=one.file, heading=one.heading
+        )
+        for one in report.runbooks
+    )
+    similar = (Citation(kind="incident", text=one.id, id=one.id) for one in report.similar)
+    part = Part(
+        role=Role.INVESTIGATOR,
+        question=report.question,
+        text="\n".join(lines),
+        citations=(*citing(shared.chain(report)), *runbooks, *similar),
+        report=report,
+    )
+    case = Case(report=report, rolling=rolling)
+    return Reply(part, note=case, subject=case.subject)
