@@ -92,11 +92,9 @@ class _Layout:
             yield report_view(part.report, width, self.verbose)
             return
         zone = ZoneInfo(self.answer.timezone)
-        for place, measurement in enumerate(part.measurements):
-            yield from [Text()] if place else []
+        yield Prose(part.text, "yellow" if part.outcome is Outcome.FAILED else "")
+        for measurement in part.measurements:
             yield measurement_view(measurement, width, zone, self.verbose)
-        if not part.measurements:
-            yield Prose(part.text, "yellow" if part.outcome is Outcome.FAILED else "")
         if part.by_model:
             yield Text("Worded by the model.", "dim italic")
         # The text has the ids of its evidence, and a measurement shows its own query.

@@ -44,11 +44,9 @@ def _referring(turn: Turn) -> Inquiry:
         defaults = defaults.model_copy(update={"services": subject.services})
     means_then = then or (it and not _HOW_IT_IS.match(text))
     has_a_time = PRESENT.search(text) or without_times(text) != text
-    if means_then and not has_a_time and subject.start and subject.end:
-        # A number may have been read at one instant.
-        if subject.start < subject.end:
-            when = AskedTime(Span(subject.start, subject.end), None)
-            return Inquiry(turn.question, defaults, when)
+    start, end = subject.start, subject.end
+    if means_then and not has_a_time and start and end and start < end:
+        return Inquiry(turn.question, defaults, AskedTime(Span(start, end), None))
     return Inquiry(turn.question, defaults)
 
 
