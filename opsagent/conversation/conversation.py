@@ -84,7 +84,7 @@ class _Asking:
         parts = [reply.part for reply in board.replies]
         text = "\n\n".join(part.text for part in parts if part.text)
         text = text or "No role could answer that. Try other words, or ask for a person."
-        routed = " ".join(leg.role for leg in legs)
+        routed = " ".join(p.role + "?" * (p.outcome is Outcome.ASKED_BACK) for p in parts)
         memories = {
             ROUTER: self._memory(ROUTER).after(question, routed, note),
             # A person who takes over needs the whole story. No model sees this memory.
