@@ -1,0 +1,111 @@
+"""Routes by the words alone."""
+
+import re
+from dataclasses import dataclass
+
+from opsagent.conversation.router.compound import split
+from opsagent.conversation.router.cues import Reading, folded, named, weigh
+from opsagent.conversation.turn import Leg
+from opsagent.domain.answer import Role
+from opsagent.supervisor.topic import is_operational
+from opsagent.supervisor.when import without_times
+
+# Besides its time, a fragment has room for a name or two; a reply to a question, for a short list.
+_FRAGMENT_WORDS, _REPLY_WORDS = 2, 6
+_COURTESIES = frozenset({"greeting", "thanks"})
+_BEYOND_DOUBT = _COURTESIES | {"person", "abilities"}
+_EVIDENCE = re.compile(r"(?:show(?: me)? ?|看一?下?|显示)?e\d{1,3}[ ?.。]*")
+_SHORT_MESSAGE_WORDS = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Before:
+    """What the router knows of the conversation so far."""
+
+    role: Role | None = None  # the one that a follow-up goes to
+    asked_back: bool = False
+    unhappy: bool = False  # the last message was a complaint about an answer
+    has_service: bool = False  # a default one, or one that was talked about
+
+
+@dataclass(frozen=True, slots=True)
+class Ruling:
+    legs: list[Leg]
+    certain: bool = False  # no model could do better
+    unhappy: bool = False
+
+
+def is_vague(question: str) -> bool:
+    return bool(named("vague").search(folded(without_times(question))))
+
+
+def is_unhappy(question: str) -> bool:
+    return bool(named("unhappy").search(folded(question)))
+
+
+def by_rules(question: str, before: Before) -> Ruling:
+    if is_unhappy(question):
+        return _after_complaint(question, before)
+    if is_vague(question):
+        role = Role.INVESTIGATOR if before.has_service else Role.RECEPTION
+        return Ruling([Leg(role, question)])
+    reading, legs = weigh(question), split(question)
+    if len(legs) > 1:
+        return Ruling(legs)
+    if before.role and _follows_up(question, reading, before):
+        return Ruling([Leg(before.role, question, follows_up=True)], certain=before.asked_back)
+    if not legs:
+        legs = [Leg(reading.role if reading.heard - _COURTESIES else _uncued(question), question)]
+    return Ruling(legs, _is_certain(question, reading) and legs[0].role is reading.role)
+
+
+def _after_complaint(question: str, before: Before) -> Ruling:
+    rest = named("unhappy").sub(" ", folded(question))
+    roles = [leg.role for leg in split(rest)]
+    if not roles and "measure" in weigh(rest).heard:
+        roles = [Role.QUERY]
+    legs = [Leg(role, question) for role in roles]
+    if len(roles) > 1 and [leg.role for leg in split(question)] == roles:
+        legs = split(question)
+    if before.unhappy and Role.HUMAN not in roles:
+        legs.append(Leg(Role.HUMAN, question))
+    certain = before.unhappy or roles == [Role.HUMAN]
+    return Ruling(legs or [Leg(Role.RECEPTION, question)], certain, unhappy=True)
+
+
+def _length(question: str) -> int:
+    """In words, without times and fillers. Two Chinese characters make about one."""
+    words = named("filler").sub(" ", folded(without_times(question)))
+    return len(re.findall(r"[a-z0-9][a-z0-9_/-]*|[^\W\x00-\x7f]{1,2}", words))
+
+
+def _follows_up(question: str, reading: Reading, before: Before) -> bool:
+    words = folded(question)
+    if named("more").search(words):
+        return True
+    elliptical = bool(named("elliptical").search(words))
+    if reading.asks:
+        return elliptical and reading.role is before.role
+    if before.asked_back and not reading.heard & _COURTESIES:
+        # "checkout is slow" answers reception's question too, but is complete without it.
+        whole = before.role is Role.RECEPTION and reading.role is not Role.RECEPTION
+        return not whole and _length(question) <= _REPLY_WORDS
+    if elliptical:
+        names_a_number = "measure" in reading.heard and before.role is not Role.QUERY
+        only_polite = bool(reading.heard & _COURTESIES) and not re.search("[?呢]", words)
+        return not (names_a_number or only_polite) and _length(question) <= _REPLY_WORDS
+    return not reading.heard and _length(question) <= _FRAGMENT_WORDS
+
+
+def _uncued(question: str) -> Role:
+    """A sentence about operations is worth a look. A bare name is not yet a question."""
+    if _length(question) > _FRAGMENT_WORDS and is_operational(question, names_a_service=False):
+        return Role.INVESTIGATOR
+    return Role.RECEPTION
+
+
+def _is_certain(question: str, reading: Reading) -> bool:
+    if _EVIDENCE.fullmatch(folded(question)):
+        return True
+    most = _SHORT_MESSAGE_WORDS if reading.asks else _FRAGMENT_WORDS
+    return bool(reading.heard) and reading.heard <= _BEYOND_DOUBT and _length(question) <= most
