@@ -45,6 +45,9 @@ class Workbench(Protocol):
     def investigate(self, question: str, defaults: Defaults, context: Context) -> Report:
         """As `opsagent investigate` does, history and runbooks included."""
 
+    def has_runbooks(self) -> bool:
+        """Whether any folder is named."""
+
     def runbook_sections(self, words: str, most: int, context: Context) -> list[RunbookSection]:
         """Good matches only, best first."""
 

@@ -11,6 +11,10 @@ class RunbookSection(Model):
     line: int
     text: str
 
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}, {self.heading}"
+
 
 class PastIncident(Model):
     id: str

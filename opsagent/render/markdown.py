@@ -46,6 +46,9 @@ def _report(report: Report) -> str:
         "Actions": _bullets(
             f"[ ] **{action.urgency.capitalize()}:** {_cited(action)}" for action in report.actions
         ),
+        "Runbook": "\n\n".join(
+            f"{escaped(one.place)}\n\n{_fenced([one.text])}" for one in report.runbooks
+        ),
         "Not seen": _bullets(escaped(gap.text) for gap in report.gaps),
         "Log examples": _fenced(
             f"{f.id}  {f.pattern.example}" for f in report.evidence if f.pattern

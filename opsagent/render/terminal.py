@@ -86,10 +86,18 @@ class _Layout:
             *section("Elsewhere", self._cut([self._suspect(s) for s in report.elsewhere])),
             *section("Ruled out", self._cut([[cited(one)] for one in report.ruled_out])),
             *section("Do", actions),
+            *section("Runbook", self._runbooks(), spaced=self.most_facts is None),
             *section("Not seen", gaps[: min(failures, 2)] + self._cut(gaps[min(failures, 2) :], 1)),
             Text(),
             plain_text(shared.effort(report) + self._hint(), "dim"),
         )
+
+    def _runbooks(self) -> list[Row]:
+        rows: list[Row] = []
+        for one in self.report.runbooks:
+            rows.append([plain_text(one.place)])
+            rows += [[Text(printable(one.text), "dim")]] * (self.most_facts is None)
+        return rows
 
     def _hint(self) -> str:
         return "" if self.most_facts is None else " · -v shows all the evidence and its queries"

@@ -38,6 +38,7 @@ def investigate(
     timeout: float | None = None,
     record: AnyPath | None = None,
     plugins: AnyPath | Iterable[AnyPath] = (),
+    runbooks: AnyPath | Iterable[AnyPath] = (),
 ) -> Report:
     """Does what `opsagent investigate` does, prints nothing, and returns the report.
 
@@ -62,6 +63,7 @@ def investigate(
         model="" if no_model else model,
         timeout=timeout,
         plugins=_paths(plugins),
+        runbooks=_paths(runbooks),
     )
     desk = Desk(choices)
     times = TimeFlags(_text(at), _text(since), _text(start), _text(end))

@@ -1,10 +1,12 @@
 """Flags that cannot go together."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opsagent.domain.errors import UsageError
+from opsagent.settings.files import expanded
 
 if TYPE_CHECKING:
     from opsagent.sources.recording.run import RecordedRun
@@ -33,4 +35,12 @@ def check_narrowing(
             raise UsageError(
                 "--namespace and --label narrow the queries to a server, and there is none.",
                 "Leave them out with --from or --demo.",
+            )
+
+
+def check_runbooks(folders: Sequence[Path]) -> None:
+    for folder in folders:
+        if not os.path.exists(expanded(folder)):  # noqa: PTH110 - never raises, unlike Path's
+            raise UsageError(
+                f"There is no folder {folder}.", "Give --runbooks a folder of Markdown or text."
             )

@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 from opsagent import app
 from opsagent.agents.installed import load_roster
 from opsagent.agents.registry import Registry, register
-from opsagent.runs.checks import check_narrowing, check_one_place
+from opsagent.runs.checks import check_narrowing, check_one_place, check_runbooks
 from opsagent.runs.choices import Choices
 from opsagent.runs.clock import read_clock
 from opsagent.settings import load_settings
@@ -44,6 +44,7 @@ class Desk:
 
     def __init__(self, choices: Choices) -> None:
         check_one_place(choices.demo, choices.paths, bool(choices.prometheus or choices.loki))
+        check_runbooks(choices.runbooks)
         self.choices, self.roster = choices, load_roster(choices.plugins, choices.timeout)
         self.settings = load_settings(choices.as_settings(), choices.context, self.roster.schema())
         self.roster.switch_off(self.settings.disabled_agents)

@@ -1,18 +1,69 @@
-"""The runbooks of a run."""
+"""The runbooks of a run. The index is imported only once there is something to look up."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from opsagent.domain.context import Context
+from opsagent.domain.deadline import Deadline
+from opsagent.domain.diagnosis import Verdict
+from opsagent.domain.errors import OutOfTimeError
 from opsagent.domain.knowledge import RunbookSection
 from opsagent.domain.report import Report
 from opsagent.runs.desk import Desk
+from opsagent.settings.files import expanded
+
+if TYPE_CHECKING:
+    from opsagent.knowledge.library import Library
+
+_DEMO = Path(__file__).parents[1] / "demo" / "runbooks"
+_MOST_CITING_SECONDS = 10  # for which a finished report may wait on a first indexing
+
+
+def _folders(desk: Desk) -> tuple[Path, ...]:
+    usual = (_DEMO,) if desk.choices.demo else desk.settings.runbooks
+    return tuple(dict.fromkeys(map(expanded, desk.choices.runbooks or usual)))
 
 
 def described(desk: Desk) -> list[str]:
-    return []  # TEMPORARY
+    folders = _folders(desk)
+    return ["the demo's runbooks" if one == _DEMO else f"the runbooks in {one}" for one in folders]
+
+
+def _library(desk: Desk) -> "Library":
+    from os.path import realpath
+
+    from opsagent.knowledge.library import Library
+
+    settings, folders = desk.settings, _folders(desk)
+    return Library(
+        tuple(dict.fromkeys(Path(realpath(folder)) for folder in folders)),
+        None if folders == (_DEMO,) else settings.file.with_name("cache"),
+        settings.context or "",
+        (*settings.mask, "", *sorted(settings.secrets)),
+    )
 
 
 def search(desk: Desk, words: str, most: int, context: Context) -> list[RunbookSection]:
-    return []  # TEMPORARY
+    if not _folders(desk):
+        return []
+    from opsagent.knowledge.matching import best_sections
+
+    context.last_source = "The runbooks' index"
+    return _library(desk).consult(lambda index: best_sections(index, words, most), context)
 
 
 def with_runbooks(report: Report, desk: Desk) -> Report:
-    return report  # TEMPORARY
+    if report.verdict is not Verdict.INCIDENT or not report.suspects or not _folders(desk):
+        return report
+    deadline = Deadline(min(desk.settings.timeout, _MOST_CITING_SECONDS))
+    context, section = Context("runbooks", deadline, mask=desk.mask), None
+    try:
+        from opsagent.knowledge.citing import section_for
+
+        section = _library(desk).consult(lambda index: section_for(index, report), context)
+    except OutOfTimeError:
+        context.note_gap("No runbook is cited: indexing is not finished. The next run goes on.")
+    except Exception as error:  # noqa: BLE001 - nothing here may cost the report
+        context.note_gap(f"No runbook is cited. {error}")
+    runbooks = (section,) if section else ()
+    return report.model_copy(update={"runbooks": runbooks, "gaps": (*report.gaps, *context.gaps)})

@@ -62,6 +62,9 @@ class DeskWorkbench:
         run = investigation_of(self._desk, opened, self._request(question, defaults, opened))
         return run.report(context.emit, context.deadline)
 
+    def has_runbooks(self) -> bool:
+        return bool(manuals.described(self._desk))
+
     def runbook_sections(self, words: str, most: int, context: Context) -> list[RunbookSection]:
         return manuals.search(self._desk, words, most, context)
 

@@ -51,6 +51,7 @@ class Settings(BaseModel):
     openai_api_key: SecretStr | None = None
     llm: LlmSettings = LlmSettings()
     skills: Path | None = None
+    runbooks: tuple[Path, ...] = ()
     hops: int = Field(default=3, ge=1, le=5)
     escalation: str | None = None
     disabled_agents: tuple[str, ...] = ()

@@ -44,8 +44,15 @@ class TomlFile:
                 value = inner.values
             elif known[key] in (Path, Path | None) and isinstance(value, str):
                 value = self.path.parent / expanded(value) if value else None
+            elif known[key] == tuple[Path, ...]:
+                value = self._paths(value)
             layer.values[key], layer.places[key,] = value, place
         return layer
+
+    def _paths(self, value: object) -> list[object]:
+        """One path, or a list of them."""
+        given = [one for one in (value if isinstance(value, list) else [value]) if one != ""]
+        return [self.path.parent / expanded(one) if isinstance(one, str) else one for one in given]
 
     def _table(self, value: object, key: Key) -> Table:
         if not isinstance(value, dict):

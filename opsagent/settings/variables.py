@@ -46,7 +46,11 @@ def layer_of(variables: Mapping[str, Variable], schema: Schema) -> Layer:
     for key, is_json in _walk(schema.keys):
         name = variable_for(key)
         if (variable := variables.get(name)) and variable.value:
-            value = _json(name, variable.value, variable.place) if is_json else variable.value
+            value: object = variable.value
+            if key == ("runbooks",) and not variable.value.startswith('["'):
+                value = [path for path in variable.value.split(os.pathsep) if path]
+            elif is_json:
+                value = _json(name, variable.value, variable.place)
             table = layer.values
             for outer in key[:-1]:
                 if not isinstance(table.get(outer), dict):

@@ -1,0 +1,96 @@
+"""Finds the runbooks in some folders, and reads one."""
+
+import json
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from opsagent.domain.context import Context
+from opsagent.domain.errors import SourceError
+from opsagent.domain.text import printable
+
+_SUFFIXES = (".md", ".markdown", ".mdx", ".txt", ".text", ".rst")
+_MOST_BYTES = 1_000_000  # some 300 pages: more is a dump, not a runbook
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    path: str
+    name: str  # as it is cited
+    stamp: str  # changes whenever the file does
+
+
+def files_in(folders: Sequence[Path], context: Context) -> list[File]:
+    """Each once, however many links lead to it. A folder may also be a single file."""
+    seen: set[tuple[int, int]] = set()
+    distinct = len({folder.name for folder in folders}) == len(folders)
+    files: list[File] = []
+    for folder in folders:
+        name = folder.name if distinct else str(folder)
+        try:
+            if folder.is_file():
+                files.append(_file(str(folder), name, folder.stat()))
+            else:
+                os.scandir(folder).close()
+                files += _walk(str(folder), f"{name}/" * (len(folders) > 1), seen, context)
+        except OSError as error:
+            raise SourceError(
+                f"Cannot read the runbooks in {folder}: {error.strerror}.",
+                "Check --runbooks, OPSAGENT_RUNBOOKS and the runbooks setting.",
+            ) from None
+    return files
+
+
+def _walk(root: str, prefix: str, seen: set[tuple[int, int]], context: Context) -> Iterator[File]:
+    waiting = [(root, prefix)]
+    while waiting:
+        context.deadline.check()
+        folder, prefix = waiting.pop()
+        try:
+            if not _is_new(Path(folder).stat(), seen):
+                continue
+            entries = sorted(os.scandir(folder), key=lambda one: (one.is_symlink(), one.name))
+        except OSError as error:
+            context.note_gap(f"Skipped the runbooks in {folder}: {error.strerror}.")
+            continue
+        inner = []
+        for entry in entries:
+            if entry.name.startswith(".") or entry.name == "node_modules":
+                continue
+            try:
+                status = entry.stat()
+            except OSError:  # a link to nowhere, or a file that has just gone
+                continue
+            wanted = stat.S_ISREG(status.st_mode) and entry.name.lower().endswith(_SUFFIXES)
+            if stat.S_ISDIR(status.st_mode):
+                inner.append((entry.path, f"{prefix}{entry.name}/"))
+            elif wanted and _is_new(status, seen):
+                yield _file(entry.path, prefix + entry.name, status)
+        waiting += reversed(inner)
+
+
+def _is_new(status: os.stat_result, seen: set[tuple[int, int]]) -> bool:
+    known = (identity := (status.st_dev, status.st_ino)) in seen
+    seen.add(identity)
+    return not (known and status.st_ino)  # some file systems give every file the number 0
+
+
+def _file(path: str, name: str, status: os.stat_result) -> File:
+    return File(path, name, f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}")
+
+
+def read(file: File) -> tuple[str, str]:
+    """Its text, and what is wrong with it, if anything is."""
+    try:
+        with Path(file.path).open("rb") as stream:
+            data = stream.read(_MOST_BYTES + 1)
+    except OSError as error:
+        return "", f"was skipped: {error.strerror}"
+    if len(data) > _MOST_BYTES:
+        return "", "was skipped: it is over 1 MB"
+    text = data.decode(json.detect_encoding(data), errors="replace")
+    if "\0" in text:
+        return "", "was skipped: it is not text"
+    return printable(text), "is not UTF-8, so some characters were lost" * ("\ufffd" in text)
