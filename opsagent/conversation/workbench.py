@@ -51,6 +51,9 @@ class Workbench(Protocol):
     def filed(self, report: Report) -> Report:
         """Saves it in the history, and adds similar past incidents."""
 
+    def has_runbooks(self) -> bool:
+        """Whether any folder is named."""
+
     def runbook_sections(self, words: str, most: int, context: Context) -> list[RunbookSection]:
         """Good matches only, best first."""
 

@@ -71,6 +71,9 @@ class DeskWorkbench:
     def filed(self, report: Report) -> Report:
         return past.filed(report, self._desk)
 
+    def has_runbooks(self) -> bool:
+        return bool(manuals.described(self._desk))
+
     def runbook_sections(self, words: str, most: int, context: Context) -> list[RunbookSection]:
         return manuals.search(self._desk, words, most, context)
 
