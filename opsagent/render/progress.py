@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TextIO
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, TextIO
 
 from opsagent.domain.events import (
     Event,
@@ -18,6 +19,9 @@ from opsagent.domain.events import (
     TaskStarted,
 )
 from opsagent.domain.units import counted
+
+if TYPE_CHECKING:
+    from rich.progress import Progress, TaskID
 
 
 @contextmanager
@@ -38,7 +42,7 @@ def showing_progress(stream: TextIO) -> Iterator[Listener]:
 @contextmanager
 def _live(stream: TextIO) -> Iterator[Listener]:
     from rich.console import Console
-    from rich.progress import Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
     progress = Progress(
         SpinnerColumn(finished_text="•"),
@@ -50,34 +54,44 @@ def _live(stream: TextIO) -> Iterator[Listener]:
         redirect_stdout=False,
         redirect_stderr=False,
     )
-    rows: dict[str, TaskID] = {}
-    queries = Counter[str]()
+    with progress:
+        yield _Rows(progress).show
 
-    def show(event: Event) -> None:
+
+@dataclass
+class _Rows:
+    progress: "Progress"
+    running: "dict[str, TaskID]" = field(default_factory=dict)
+    queries: Counter[str] = field(default_factory=Counter)
+
+    def show(self, event: Event) -> None:
         match event:
             case RoleStarted(role):
-                if "router" in rows:
-                    progress.remove_task(rows.pop("router"))
-                rows[role] = progress.add_task(role, total=1, state="")
-            case RoleEnded(role, outcome) if role in rows:
-                progress.update(rows.pop(role), completed=1, state=outcome.replace("_", " "))
+                self._end("router", "ok")
+                self._start(role, role)
+            case RoleEnded(role, outcome):
+                self._end(role, outcome.replace("_", " "))
             case RunStarted():
-                rows["planner"] = progress.add_task(
-                    "planner", total=1, state="finding the services"
-                )
-            case Planned() if "planner" in rows:
-                progress.update(rows["planner"], completed=1, state="ok")
+                self._start("planner", "planner", "finding the services")
+            case Planned():
+                self._end("planner", "ok")
             case ModelAsked(task_id):
-                if task_id not in rows:
-                    rows[task_id] = progress.add_task(task_id, total=1, state="")
-                progress.update(rows[task_id], state="waiting for the model")
+                self._start(task_id, task_id, "waiting for the model")
             case TaskStarted(task):
-                rows[task.id] = progress.add_task(task.agent, total=1, state="")
-            case Queried(task_id) if task_id in rows:
-                queries[task_id] += 1
-                progress.update(rows[task_id], state=counted(queries[task_id], "query", "queries"))
-            case TaskEnded(record) if record.id in rows:
-                progress.update(rows.pop(record.id), completed=1, state=record.status)
+                self._start(task.id, task.agent)
+            case Queried(task_id) if task_id in self.running:
+                self.queries[task_id] += 1
+                self._start(task_id, task_id, counted(self.queries[task_id], "query", "queries"))
+            case TaskEnded(record):
+                self._end(record.id, record.status)
 
-    with progress:
-        yield show
+    def _start(self, key: str, name: str, state: str = "") -> None:
+        """Of a row that is there already, only the state changes."""
+        if (row := self.running.get(key)) is None:
+            self.running[key] = self.progress.add_task(name, total=1, state=state)
+        else:
+            self.progress.update(row, state=state)
+
+    def _end(self, key: str, state: str) -> None:
+        if (row := self.running.pop(key, None)) is not None:
+            self.progress.update(row, completed=1, state=state)

@@ -16,37 +16,19 @@ _SIGNALS = {
     r"\b(?:pool|connection|database|db\b)|连接|数据库": {Signal.CONNECTION_POOL},
     r"\b(?:logs?\b|exception)|日志": set(LOG_SIGNALS),
 }
-_OWN_WORDS = re.compile(r"[a-z]{4,}")
-_COMMON = frozenset(
-    [
-        "what",
-        "which",
-        "when",
-        "were",
-        "that",
-        "this",
-        "with",
-        "from",
-        "have",
-        "could",
-        "might",
-        "about",
-        "there",
-        "service",
-        "stayed",
-        "near",
-        "rose",
-        "fell",
-        "until",
-        "many",
-        "much",
-    ]
+_TELLING_WORD = re.compile(
+    r"\b(?!wh|were|with|from|have|could|might|about|service|stayed|near|until|much"
+    r"|th(?:at|is|e))[a-z]{4,}"
 )
 
 
 def signals_in(words: str) -> set[Signal]:
     found = (some for pattern, some in _SIGNALS.items() if re.search(pattern, words, re.I | re.A))
     return set().union(*found)
+
+
+def _telling(text: str) -> set[str]:
+    return set(_TELLING_WORD.findall(text.lower()))
 
 
 def facts_about(words: str, report: Report, names: ServiceNames) -> list[Evidence]:
@@ -56,10 +38,7 @@ def facts_about(words: str, report: Report, names: ServiceNames) -> list[Evidenc
     if signals:
         facts = [fact for fact in facts if fact.signal in signals]
     else:
-        own = set(_OWN_WORDS.findall(words.lower())) - _COMMON
-        said = [
-            f for f in facts if own & {*_OWN_WORDS.findall(f"{f.signal} {f.statement}".lower())}
-        ]
+        said = [f for f in facts if _telling(words) & _telling(f"{f.signal} {f.statement}")]
         facts = said or (facts if services else [])
     first = [suspect.who for suspect in report.suspects[:1]] or report.scope.services
     return sorted(facts, key=lambda fact: (fact.who not in first, not fact.abnormal))
