@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from opsagent.domain.answer import Answer, Outcome, Part
+from opsagent.domain.text import printable
 from opsagent.domain.units import counted
 from opsagent.render.measurement import measurement_view
 from opsagent.render.prose import Prose, unfolded
@@ -97,14 +98,13 @@ class _Layout:
             yield measurement_view(measurement, width, zone, self.verbose)
         if part.by_model:
             yield Text("Worded by the model.", "dim italic")
+        unsaid = [one for one in part.citations if one.text not in part.text]
+        books = [one for one in unsaid if one.kind in ("runbook", "incident")]
+        yield from section("Sources", [[plain_text(one.text, "dim")] for one in books])
         # The text has the ids of its evidence, and a measurement shows its own query.
-        shown = ("runbook", "incident", "evidence") if self.verbose else ("runbook", "incident")
-        sources = [
-            [plain_text(citation.text, "dim")]
-            for citation in part.citations
-            if citation.kind in shown and citation.text not in part.text
-        ]
-        yield from section("Sources", sources)
+        for one in unsaid if self.verbose else ():
+            if one.kind == "evidence" and one.query:
+                yield unfolded(Text(f"{one.id:<4} {printable(one.query)}", "dim"))
 
     def _route(self) -> str:
         answer, usage = self.answer, self.answer.usage

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from opsagent.conversation.roles.investigator import running
-from opsagent.conversation.roles.investigator.case import Case
+from opsagent.conversation.roles.investigator.case import Notes
 from opsagent.conversation.roles.investigator.reading import Topic, topic_of
 from opsagent.conversation.turn import Reply, Turn
 from opsagent.domain.answer import Outcome, Part, Role
@@ -15,9 +15,9 @@ _NO_REPORT = (
 
 
 def play(turn: Turn) -> Reply:
-    case = turn.memory.noted(Case)
-    if not (topic := topic_of(turn, case)):
-        return running.investigate(turn, case)
+    notes = turn.memory.noted(Notes) or Notes()
+    if not (topic := topic_of(turn, case := notes.case)):
+        return running.investigate(turn, notes)
     part = Part(role=Role.INVESTIGATOR, question=turn.question)
     if not case:
         return Reply(part.model_copy(update={"outcome": Outcome.ASKED_BACK, "text": _NO_REPORT}))
@@ -28,4 +28,4 @@ def play(turn: Turn) -> Reply:
         from opsagent.conversation.roles.investigator.with_model import explained
 
         reply = explained(turn, turn.voice, case, reply)
-    return replace(reply, subject=case.subject)
+    return replace(reply, subject=case.subject, note=Notes(case=case))

@@ -1,4 +1,4 @@
-"""What the investigator remembers: its last report, and how to cite it."""
+"""What the investigator remembers: its last report."""
 
 from collections.abc import Iterable
 
@@ -34,6 +34,11 @@ class Case(Model):
         plain = {one.who: one.service for one in report.evidence}
         plain |= {one.who: one.service for one in report.suspects}
         return ServiceNames({*plain, *report.scope.services}, turn.bench.settings.aliases, plain)
+
+
+class Notes(Model):
+    case: Case | None = None
+    unclear: str | None = None  # the question that it has just asked back about
 
 
 def citing(facts: Iterable[Evidence]) -> tuple[Citation, ...]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.conversation.focus import Defaults
-from opsagent.conversation.roles.investigator.case import Case
+from opsagent.conversation.roles.investigator.case import Case, Notes
 from opsagent.conversation.roles.investigator.reading import PRESENT, folded
 from opsagent.conversation.turn import Turn
 from opsagent.domain.errors import UsageError
@@ -33,8 +33,12 @@ class Inquiry:
     when: AskedTime | None = None
 
 
-def completed(turn: Turn, last: Case | None) -> Inquiry:
-    return _following(turn, last) if turn.leg.follows_up and last else _referring(turn)
+def completed(turn: Turn, notes: Notes) -> Inquiry:
+    if turn.leg.follows_up and notes.unclear:
+        return _following(turn, notes.unclear, None)
+    if turn.leg.follows_up and notes.case:
+        return _following(turn, notes.case.report.question, notes.case)
+    return _referring(turn)
 
 
 def _referring(turn: Turn) -> Inquiry:
@@ -50,12 +54,11 @@ def _referring(turn: Turn) -> Inquiry:
     return Inquiry(turn.question, defaults)
 
 
-def _following(turn: Turn, last: Case) -> Inquiry:
-    question, scope, defaults = last.report.question, last.report.scope, turn.focus.defaults
-    words = without_times(turn.question)
+def _following(turn: Turn, question: str, last: Case | None) -> Inquiry:
+    defaults, words = turn.focus.defaults, without_times(turn.question)
     # Its gaps would be those of half a question.
     known = turn.bench.locate(turn.question, defaults, replace(turn.context, gaps=[])).names
-    names = known.including(last.names(turn).known)
+    names = known.including(last.names(turn).known if last else ())
     services, time = names.named_in(words), _blanked(turn.question, words)
     present = PRESENT.search(folded(turn.question))
     if (unknown := names.unknown_in(words)) or not (services or time or present):
@@ -66,13 +69,13 @@ def _following(turn: Turn, last: Case) -> Inquiry:
         )
     if services:
         question = _with_services(question, services, names)
-    else:
-        defaults = defaults.model_copy(update={"services": scope.services})
+    elif last:
+        defaults = defaults.model_copy(update={"services": last.report.scope.services})
     if time or present:
         return Inquiry(_with_time(question, time or "now"), defaults)
-    return Inquiry(
-        question, defaults, None if last.rolling else AskedTime(scope.window, scope.focus)
-    )
+    if not last or last.rolling:
+        return Inquiry(question, defaults)
+    return Inquiry(question, defaults, AskedTime(last.report.scope.window, last.report.scope.focus))
 
 
 def _blanked(question: str, rest: str) -> str:

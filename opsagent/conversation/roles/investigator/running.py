@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from opsagent.conversation.roles.investigator.case import Case, backed, citing
+from opsagent.conversation.roles.investigator.case import Case, Notes, backed, citing
 from opsagent.conversation.roles.investigator.completing import Inquiry, completed
 from opsagent.conversation.turn import Handoff, Reply, Turn
 from opsagent.domain.answer import Citation, Outcome, Part, Role
@@ -17,13 +17,22 @@ from opsagent.supervisor.when import TimeFlags, asked_time
 _MOST_HANDED_ON = 500
 
 
-def investigate(turn: Turn, last: Case | None) -> Reply:
-    inquiry = completed(turn, last)
+def investigate(turn: Turn, notes: Notes) -> Reply:
+    inquiry = completed(turn, notes)
     now, _ = turn.bench.clock(inquiry.defaults)
-    report = turn.bench.investigate(inquiry.question, inquiry.defaults, turn.context, inquiry.when)
+    part = Part(role=Role.INVESTIGATOR, question=turn.question)
+    try:
+        report = turn.bench.investigate(
+            inquiry.question, inquiry.defaults, turn.context, inquiry.when
+        )
+    except UsageError as error:
+        back = {"outcome": Outcome.ASKED_BACK, "text": one_line(turn.context.mask(str(error)))}
+        return Reply(
+            part.model_copy(update=back), note=Notes(case=notes.case, unclear=inquiry.question)
+        )
     if report.verdict is Verdict.OUT_OF_SCOPE:
         turn.context.gaps += report.gaps
-        part = Part(role=Role.INVESTIGATOR, question=turn.question, outcome=Outcome.HANDED_OFF)
+        part = part.model_copy(update={"outcome": Outcome.HANDED_OFF})
         question = one_line(turn.question, _MOST_HANDED_ON)
         return Reply(part, Handoff(to=Role.RECEPTION, question=question))
     rolling = _rolls(inquiry, report, now)
@@ -67,4 +76,4 @@ def _reply(report: Report, rolling: bool) -> Reply:
         report=report,
     )
     case = Case(report=report, rolling=rolling)
-    return Reply(part, note=case, subject=case.subject)
+    return Reply(part, note=Notes(case=case), subject=case.subject)

@@ -1,0 +1,147 @@
+import threading
+from itertools import pairwise
+
+import pytest
+
+from opsagent.conversation.focus import Defaults, Subject
+from opsagent.conversation.memory import MOST_EXCHANGES, Memory
+from opsagent.conversation.turn import Handoff, Leg, Reply, Spoken
+from opsagent.domain.answer import Part, Role
+from opsagent.domain.errors import SourceError, UsageError
+from opsagent.domain.events import RoleEnded
+from opsagent.runs import past
+from tests.support.talking import route_to, talk
+
+RING = [Role.RECEPTION, Role.KNOWLEDGE, Role.QUERY, Role.INVESTIGATOR, Role.HUMAN]
+
+
+def saying(text="ok", to=None, outcome="answered", **reply):
+    def play(turn):
+        part = Part(role=turn.leg.role, question=turn.question, text=text, outcome=outcome)
+        return Reply(part, to and Handoff(to=to, question=f"for {to}"), **reply)
+
+    return play
+
+
+@pytest.fixture
+def scripted(monkeypatch):
+    def begin(legs, timeout=None, **plays):
+        route_to(monkeypatch, *(Leg(Role(x), "q") if isinstance(x, str) else x for x in legs))
+        chat = talk(timeout=timeout)
+        chat.plays = {Role(name): play for name, play in plays.items()}
+        return chat
+
+    return begin
+
+
+@pytest.mark.parametrize(("setting", "hops"), [(None, 3), ("1", 1), ("4", 4)])
+def test_roles_that_hand_on_for_ever_stop_at_the_limit(scripted, monkeypatch, setting, hops):
+    if setting:
+        monkeypatch.setenv("OPSAGENT_HOPS", setting)
+    ring = {role: saying(to=following) for role, following in pairwise([*RING, RING[0]])}
+    answer = scripted(["reception"], **ring).ask("go")
+    assert (list(answer.route), answer.hops) == (RING[:hops], hops)
+    assert f"at most {hops} hop" in answer.gaps[0].text
+
+
+@pytest.mark.parametrize("legs", [["query"], ["query", "query"], ["query", "knowledge"]])
+def test_no_role_runs_twice(scripted, legs):
+    chat = scripted(legs, query=saying(to="knowledge"), knowledge=saying(to="query"))
+    assert chat.ask("go").route == ("query", "knowledge")
+
+
+def test_not_covered_ends_its_own_line_only(scripted):
+    stuck, going = saying(to="investigator", outcome="not_covered"), saying(to="human")
+    chat = scripted(["knowledge", "query"], knowledge=stuck, query=going, human=saying())
+    assert chat.ask("go").route == ("knowledge", "query", "human")
+
+
+@pytest.mark.parametrize(
+    "handoff",
+    ["query", 7, {}, {"to": "root", "question": "x"}, {"to": "query"}, [{"to": "query"}]],
+)
+def test_a_hand_off_that_does_not_parse_is_none(model, scripted, handoff):
+    def play(turn):
+        said = turn.voice.consult(turn.question, "", Spoken)
+        return Reply(saying()(turn).part, said.handoff)
+
+    model.script(
+        "investigator", {"handoff": handoff}, {"handoff": {"to": "query", "question": "x"}}
+    )
+    chat = scripted(["investigator"], investigator=play, query=saying())
+    assert chat.ask("go").route == ("investigator",)
+    assert [part.question for part in chat.ask("go").parts] == ["q", "x"]
+
+
+def test_independent_legs_run_at_the_same_time(scripted):
+    both_here = threading.Barrier(2, timeout=30)
+
+    def meeting(turn):
+        both_here.wait()
+        return saying()(turn)
+
+    answer = scripted(["knowledge", "query"], knowledge=meeting, query=meeting).ask("go")
+    assert [(part.role, part.stage) for part in answer.parts] == [("knowledge", 1), ("query", 1)]
+
+
+def test_a_leg_that_waits_gets_the_subject_of_the_one_before(scripted):
+    chat = scripted(
+        ["query", Leg(Role.KNOWLEDGE, "q", waits=True)],
+        query=saying(subject=Subject(services=("api",))),
+        knowledge=lambda turn: saying(turn.focus.subject.services[0])(turn),
+    )
+    assert [(part.text, part.stage) for part in chat.ask("go").parts] == [("ok", 1), ("api", 2)]
+
+
+@pytest.mark.parametrize(("role", "services"), [("reception", ("api",)), ("query", ())])
+def test_only_reception_changes_the_defaults(scripted, role, services):
+    chat = scripted([role], **{role: saying(defaults=Defaults(services=("api",)))})
+    chat.ask("go")
+    assert chat.focus().defaults.services == services
+
+
+@pytest.mark.parametrize(
+    ("error", "outcome"), [(SourceError, "failed"), (UsageError, "asked_back")]
+)
+def test_one_role_s_error_does_not_cost_the_other_s_answer(scripted, error, outcome):
+    def failing(turn):
+        raise error("No.")
+
+    answer = scripted(["query", "knowledge"], query=failing, knowledge=saying()).ask("go")
+    assert [part.outcome for part in answer.parts] == [outcome, "answered"]
+
+
+def test_a_role_that_hangs_is_left_behind(scripted):
+    freed = threading.Event()
+    answer = scripted(["query"], timeout=0.1, query=lambda turn: freed.wait(60)).ask("go")
+    freed.set()
+    assert answer.parts[0].outcome == "failed"
+    assert "Raise --timeout" in answer.answer
+
+
+def test_memory_is_bounded(scripted):
+    chat = scripted([Leg(Role.QUERY, "q" * 3000)], query=saying("a" * 50_000))
+    sizes = []
+    for _ in range(3 * MOST_EXCHANGES):
+        chat.ask("q" * 3000)
+        sizes.append(sum(map(len, chat.shelves.texts.values())))
+    assert sizes[0] < sizes[MOST_EXCHANGES - 1] == sizes[-1] < 100_000
+    assert len(Memory.model_validate_json(chat.shelves.texts["query"]).exchanges) == MOST_EXCHANGES
+
+
+def test_a_cancelled_question_saves_not_even_a_finished_investigation(scripted, monkeypatch):
+    filed, ended, interrupting = [], threading.Event(), [KeyboardInterrupt]
+    monkeypatch.setattr(past, "filed", lambda report, desk: filed.append(report) or report)
+
+    def slower(turn):
+        assert ended.wait(60)
+        if interrupting:
+            raise interrupting.pop()
+        return saying()(turn)
+
+    chat = scripted([Leg(Role.INVESTIGATOR, "is gateway ok?"), "query"], query=slower)
+    with pytest.raises(KeyboardInterrupt):
+        chat.ask("go", lambda event: isinstance(event, RoleEnded) and ended.set())
+    assert (filed, chat.shelves.texts) == ([], {})
+    chat.ask("go")
+    assert len(filed) == 1
