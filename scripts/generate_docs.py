@@ -31,7 +31,10 @@ def picture() -> str:
 
 def flags() -> str:
     page = "# Flags\n\n<!-- Written by `make docs`. -->\n"
-    for words in [[], *([name] for name in get_group(command).commands)]:
+    pages = [[]]
+    for name, one in get_group(command).commands.items():
+        pages += [[name], *([name, inner] for inner in getattr(one, "commands", ()))]
+    for words in pages:
         arguments = [*words, "--help"]
         shown = CliRunner().invoke(command, arguments, prog_name="opsagent", terminal_width=100)
         page += f"\n## {' '.join(['opsagent', *words])}\n\n```text\n{shown.stdout}```\n"

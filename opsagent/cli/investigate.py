@@ -134,7 +134,7 @@ def _warn(report: "Report", stderr: Stderr) -> None:
     if not (report.tasks and report.has_data):
         stderr.say(f"Error: {report.summary}")
     for gap in report.gaps:
-        if gap.degrades or gap.broken_plugin or not report.has_data:
+        if gap.degrades or gap.broken_plugin or gap.warning or not report.has_data:
             stderr.say(gap.text)
 
 

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from opsagent import __version__
-from opsagent.cli import agents, ask, doctor, investigate, services
+from opsagent.cli import agents, ask, doctor, history, investigate, services
 from opsagent.cli import eval as evaluation
 from opsagent.cli.command import DiscreetCommand
 
@@ -22,6 +22,7 @@ app = typer.Typer(
 )
 app.command(cls=DiscreetCommand, epilog=investigate.EXAMPLES)(investigate.investigate)
 app.command(cls=DiscreetCommand, epilog=ask.EXAMPLES)(ask.ask)
+app.add_typer(history.app, name="history")
 app.command(cls=DiscreetCommand, epilog=doctor.EXAMPLES)(doctor.doctor)
 app.command(cls=DiscreetCommand, epilog=services.EXAMPLES)(services.services)
 app.command(cls=DiscreetCommand, epilog=agents.EXAMPLES)(agents.agents)

@@ -4,6 +4,7 @@ import io
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
@@ -11,6 +12,7 @@ from opsagent.cli.options import Format
 from opsagent.cli.printing import print_out
 from opsagent.domain.errors import OutputError
 from opsagent.domain.events import Event, Listener
+from opsagent.domain.knowledge import PastIncident
 from opsagent.domain.report import DryRun, Report
 from opsagent.render.audit import AuditLog
 from opsagent.render.progress import showing_progress
@@ -49,21 +51,42 @@ def saving(recorder: "Recorder | None") -> Iterator[None]:
     yield
 
 
-def write(document: Report | DryRun, chosen: Format, path: Path | None, verbose: bool) -> None:
+def write(
+    document: Report | DryRun,
+    chosen: Format,
+    path: Path | None,
+    verbose: bool,
+    outcome: PastIncident | None = None,
+) -> None:
+    """`outcome` is what the history has of a stored report."""
+    _send(partial(_rendered, document, chosen, verbose, outcome), chosen, path)
+
+
+def deliver(text: str, chosen: Format, path: Path | None = None) -> None:
+    _send(lambda stream: text, chosen, path)
+
+
+def _send(render: Callable[[TextIO], str], chosen: Format, path: Path | None) -> None:
     if path is None:
-        _print(_rendered(document, chosen, verbose, sys.stdout), chosen)
+        _print(render(sys.stdout), chosen)
         return
     try:
-        path.write_text(_rendered(document, chosen, verbose, io.StringIO()), "utf-8")
+        path.write_text(render(io.StringIO()), "utf-8")
     except OSError as error:
-        write(document, chosen, None, verbose)
+        _send(render, chosen, None)
         raise OutputError(
             f"Cannot write {path}: {error.strerror}.",
             "The report went to standard output instead; check the path given to --output.",
         ) from error
 
 
-def _rendered(document: Report | DryRun, chosen: Format, verbose: bool, stream: TextIO) -> str:
+def _rendered(
+    document: Report | DryRun,
+    chosen: Format,
+    verbose: bool,
+    outcome: PastIncident | None,
+    stream: TextIO,
+) -> str:
     if chosen is Format.JSON:
         from opsagent.render.json import as_json
 
@@ -71,10 +94,10 @@ def _rendered(document: Report | DryRun, chosen: Format, verbose: bool, stream: 
     if chosen is Format.MARKDOWN:
         from opsagent.render.markdown import as_markdown
 
-        return as_markdown(document)
+        return as_markdown(document, outcome)
     from opsagent.render.terminal import as_text
 
-    return as_text(document, verbose, stream)
+    return as_text(document, verbose, stream, outcome)
 
 
 def _print(text: str, chosen: Format) -> None:

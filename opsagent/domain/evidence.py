@@ -112,6 +112,7 @@ class Gap(Model):
     blind: bool = False  # nothing failed, but so much is unseen that health cannot be claimed
     model_failed: bool = False  # degrades the report, but has no bearing on the verdict
     broken_plugin: bool = False
+    warning: bool = False  # for a person to act on, though the findings are whole
 
     @property
     def degrades(self) -> bool:

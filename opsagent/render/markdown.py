@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from opsagent.domain.diagnosis import Suspect, Verdict
 from opsagent.domain.evidence import Statement
+from opsagent.domain.knowledge import PastIncident
 from opsagent.domain.report import DryRun, Report
 from opsagent.domain.text import one_line, printable
 from opsagent.render import shared
@@ -19,17 +20,18 @@ def escaped(text: str) -> str:
     return _ACTIVE.sub(r"\\\g<0>", one_line(text))
 
 
-def as_markdown(document: Report | DryRun) -> str:
-    return _report(document) if isinstance(document, Report) else _dry_run(document)
+def as_markdown(document: Report | DryRun, outcome: PastIncident | None = None) -> str:
+    return _report(document, outcome) if isinstance(document, Report) else _dry_run(document)
 
 
-def _report(report: Report) -> str:
+def _report(report: Report, outcome: PastIncident | None) -> str:
     title = report.verdict.replace("_", " ").capitalize()
     if report.suspects and report.verdict is Verdict.INCIDENT:
         title += f": {escaped(report.suspects[0].who)}, {report.suspects[0].kind}"
     blocks = [f"# {title}", _cited(shared.conclusion(report)), _bullets(_particulars(report))]
     clock = report.scope.clock
     sections = {
+        "Resolution": _bullets(_resolution(outcome)),
         "Impact": _bullets(map(_cited, report.impact)),
         "Timeline": _table(("Time", "What"), [(clock(m.time), _cited(m)) for m in report.timeline]),
         "Suspects": _suspects(report, report.suspects),
@@ -45,6 +47,10 @@ def _report(report: Report) -> str:
         "Ruled out": _bullets(map(_cited, report.ruled_out)),
         "Actions": _bullets(
             f"[ ] **{action.urgency.capitalize()}:** {_cited(action)}" for action in report.actions
+        ),
+        "Similar incidents": _bullets(
+            " ".join([f"**{escaped(one.id)}:** {escaped(one.summary)}", *_resolution(one)])
+            for one in report.similar
         ),
         "Not seen": _bullets(escaped(gap.text) for gap in report.gaps),
         "Log examples": _fenced(
@@ -83,9 +89,17 @@ def _particulars(report: Report) -> Iterator[str]:
         yield "**Degraded:** part of the investigation failed; see what was not seen."
     if path := shared.path(report):
         yield f"**Path:** {escaped(path)}"
+    if report.id:
+        yield f"**Id:** {escaped(report.id)}"
     yield f"**Question:** {escaped(report.question)}"
     yield f"**Window:** {escaped(shared.window(report))}"
     yield f"**Investigation:** {escaped(shared.effort(report))}; trace `{report.trace_id}`"
+
+
+def _resolution(incident: PastIncident | None) -> list[str]:
+    return [
+        f"**{name.capitalize()}:** {escaped(text)}" for name, text in shared.resolution(incident)
+    ]
 
 
 def _suspects(report: Report, suspects: tuple[Suspect, ...]) -> str:

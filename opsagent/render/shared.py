@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from opsagent.domain.diagnosis import Suspect, Verdict
 from opsagent.domain.evidence import Curve, Evidence, Statement
+from opsagent.domain.knowledge import PastIncident
 from opsagent.domain.report import Report
 from opsagent.domain.signals import VITAL_SIGNS, Signal
 from opsagent.domain.units import counted
@@ -99,6 +100,11 @@ def minor_changes(report: Report) -> list[Evidence]:
     ]
     changed = [fact for fact in changed if not fact.change]
     return [] if report.suspects else sorted(changed, key=lambda fact: -fact.strength)
+
+
+def resolution(incident: PastIncident | None) -> list[tuple[str, str]]:
+    parts = (("cause", incident.cause), ("fix", incident.fix)) if incident else ()
+    return [(name, text) for name, text in parts if text]
 
 
 def window(report: Report) -> str:

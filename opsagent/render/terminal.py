@@ -11,9 +11,10 @@ from rich.text import Text
 
 from opsagent.domain.diagnosis import Suspect, Verdict
 from opsagent.domain.evidence import Evidence, Statement
+from opsagent.domain.knowledge import PastIncident
 from opsagent.domain.report import DryRun, Moment, Report
 from opsagent.domain.text import printable
-from opsagent.render import shared
+from opsagent.render import past, shared
 from opsagent.render.dry_run import dry_run_view
 from opsagent.render.sections import Row, cited, plain_text, section
 
@@ -28,7 +29,9 @@ _BADGES = {
 _WITHOUT_UNICODE = str.maketrans(dict(zip("▁▂▃▄▅▆▇·–→…", [*"_.-=+*#|-", "->", "..."], strict=True)))
 
 
-def as_text(document: Report | DryRun, verbose: bool, stream: TextIO) -> str:
+def as_text(
+    document: Report | DryRun, verbose: bool, stream: TextIO, outcome: PastIncident | None = None
+) -> str:
     """With the colours and the width that suit the stream that it is meant for."""
     console = Console(file=stream)
     follows_screen = stream.isatty() or "COLUMNS" in os.environ
@@ -37,6 +40,7 @@ def as_text(document: Report | DryRun, verbose: bool, stream: TextIO) -> str:
         view = dry_run_view(document)
     else:
         view = report_view(document, console.width, verbose)
+        view = Group(view, *section("Resolved", past.resolution_rows(outcome)))
     with console.capture() as captured:
         console.print(view, crop=False)
     text = "".join(f"{line.rstrip()}\n" for line in captured.get().splitlines())
@@ -65,7 +69,12 @@ class _Layout:
         if report.verdict is Verdict.OUT_OF_SCOPE:
             return Group(self._banner(), plain_text(report.summary))
         actions = [(plain_text(a.urgency, "bold"), cited(a)) for a in report.actions]
-        gaps = [[plain_text(gap.text, "yellow" if gap.degrades else "")] for gap in report.gaps]
+        gaps = [
+            [plain_text(gap.text, "yellow" if gap.degrades else "")]
+            for gap in report.gaps
+            if not gap.warning
+        ]
+        warnings = [[plain_text(gap.text, "yellow")] for gap in report.gaps if gap.warning]
         failures = sum(gap.degrades for gap in report.gaps)
         path = shared.path(report)
         return Group(
@@ -86,10 +95,19 @@ class _Layout:
             *section("Elsewhere", self._cut([self._suspect(s) for s in report.elsewhere])),
             *section("Ruled out", self._cut([[cited(one)] for one in report.ruled_out])),
             *section("Do", actions),
+            *section(
+                "Similar",
+                past.similar_rows(report, self.most_facts),
+                spaced=self.most_facts is None,
+            ),
             *section("Not seen", gaps[: min(failures, 2)] + self._cut(gaps[min(failures, 2) :], 1)),
+            *section("Warning", warnings, spaced=not gaps),
             Text(),
-            plain_text(shared.effort(report) + self._hint(), "dim"),
+            plain_text(self._saved() + shared.effort(report) + self._hint(), "dim"),
         )
+
+    def _saved(self) -> str:
+        return f"{self.report.id} · " if self.report.id else ""
 
     def _hint(self) -> str:
         return "" if self.most_facts is None else " · -v shows all the evidence and its queries"

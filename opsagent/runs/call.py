@@ -38,11 +38,13 @@ def investigate(
     timeout: float | None = None,
     record: AnyPath | None = None,
     plugins: AnyPath | Iterable[AnyPath] = (),
+    save: bool = False,
 ) -> Report:
     """Does what `opsagent investigate` does, prints nothing, and returns the report.
 
     Each keyword is the flag of that name; `paths` is --from. Settings are read as the command
-    reads them. A source that fails gives a degraded report, not an exception.
+    reads them. A source that fails gives a degraded report, not an exception. Unlike the command,
+    it adds to the history only with `save`.
 
     Raises `UsageError` for wrong arguments, settings or files, and `OutputError` where the
     recording cannot be written.
@@ -62,6 +64,7 @@ def investigate(
         model="" if no_model else model,
         timeout=timeout,
         plugins=_paths(plugins),
+        save=save,
     )
     desk = Desk(choices)
     times = TimeFlags(_text(at), _text(since), _text(start), _text(end))

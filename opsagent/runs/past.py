@@ -1,29 +1,135 @@
 """The history of a run's context."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from typing import TYPE_CHECKING
 
 from opsagent.conversation.memory import PassingShelves, Shelves
 from opsagent.domain.context import Context
-from opsagent.domain.diagnosis import Kind
+from opsagent.domain.diagnosis import Kind, Verdict
+from opsagent.domain.errors import OutputError, UsageError
+from opsagent.domain.evidence import Gap
 from opsagent.domain.knowledge import PastIncident
 from opsagent.domain.report import Report
+from opsagent.render.json import as_json
 from opsagent.runs.desk import Desk
+from opsagent.settings.files import data_folder
+from opsagent.store import incidents, likeness
+from opsagent.store.database import FILE, Database, in_memory
+from opsagent.store.entry import Entry, read_id
+
+if TYPE_CHECKING:
+    from sqlite3 import Connection
+
+_MOST_SIMILAR = 3
+_LONGEST_NAME = 100
+
+
+def database() -> Database:
+    return Database(data_folder() / FILE)
+
+
+def context_of(desk: Desk) -> str:
+    return desk.settings.context or ""
 
 
 def search(
     desk: Desk, words: str, services: Sequence[str], kind: Kind | None, most: int, context: Context
 ) -> list[PastIncident]:
-    return []  # TEMPORARY
+    from opsagent.store import search as finder
+
+    with _noting_failure(context), _reading(desk) as connection:
+        found = finder.search(connection, context_of(desk), words, services, kind, most)
+        return [one.as_past() for one in found]
+    return []
 
 
 def find(desk: Desk, id_: str, context: Context) -> PastIncident | None:
-    return None  # TEMPORARY
+    with _noting_failure(context), _reading(desk) as connection:
+        entry = incidents.entry_of(connection, read_id(id_) or "")
+        return entry.as_past() if entry and entry.context == context_of(desk) else None
+    return None
 
 
 def filed(report: Report, desk: Desk) -> Report:
     """With similar past incidents, and the id under which it was saved."""
-    return report  # TEMPORARY
+    if report.verdict is Verdict.OUT_OF_SCOPE:
+        return report
+    this = Entry.of(report, context_of(desk), desk.clock(None)[0])
+    if report.simulated:  # also a recording of the demo
+        return _compared(report, this, _demo_entries(desk))
+    lost = "Not saved." if desk.choices.save else "Not compared with past incidents."
+    try:
+        with database().reading() as connection:
+            report = _compared(report, this, incidents.entries(connection, this.context))
+        return _saved(report, this) if desk.choices.save else report
+    except OutputError as error:
+        warning = Gap(text=desk.mask(f"{lost} {error}"), warning=True)
+        return report.model_copy(update={"gaps": (*report.gaps, warning)})
 
 
 def shelves(desk: Desk, conversation: str | None, warn: Callable[[str], None]) -> Shelves:
-    return PassingShelves()  # TEMPORARY
+    if conversation is None:
+        return PassingShelves()
+    from opsagent.store.conversations import Key, StoredShelves
+
+    name = conversation.strip()
+    # Masked, two names could become one.
+    if not (0 < len(name) <= _LONGEST_NAME and name.isprintable() and desk.mask(name) == name):
+        raise UsageError(
+            f"--conversation needs a name of 1 to {_LONGEST_NAME} characters, with no secret or "
+            "e-mail address in it.",
+            "Give one such as night-shift.",
+        )
+    return StoredShelves(database(), Key(context_of(desk), desk.choices.demo, name), warn)
+
+
+def _compared(report: Report, this: Entry, past: list[Entry]) -> Report:
+    alike = likeness.similar(this, past, _MOST_SIMILAR)
+    return report.model_copy(update={"similar": tuple(one.as_past() for one in alike)})
+
+
+def _saved(report: Report, this: Entry) -> Report:
+    with database().writing() as connection:
+        id_ = incidents.next_id(connection, datetime.fromtimestamp(this.asked, report.scope.zone))
+        saved = report.model_copy(update={"id": id_})
+        quoted = [one.id for one in report.similar]
+        incidents.add(connection, this._replace(id=id_), as_json(saved), quoted)
+    return saved
+
+
+@contextmanager
+def _reading(desk: Desk) -> Iterator["Connection"]:
+    with in_memory() if desk.choices.demo else database().reading() as connection:
+        for entry in _demo_entries(desk) if desk.choices.demo else ():
+            incidents.add(connection, entry, "{}")
+        yield connection
+
+
+@contextmanager
+def _noting_failure(context: Context) -> Iterator[None]:
+    try:
+        yield
+    except OutputError as error:
+        text = context.mask(f"Past incidents were not searched. {error}")
+        context.gaps.append(Gap(text=text, warning=True))
+
+
+def _demo_entries(desk: Desk) -> list[Entry]:
+    from opsagent.demo.past import PAST_INCIDENTS
+
+    return [
+        Entry(
+            **one.model_dump(exclude={"time"}),
+            context=context_of(desk),
+            asked=one.time,
+            began=one.time,
+            ended=one.time,
+            question="",
+            services=one.service or "",
+            signs="",
+            resolved=one.time if one.fix else None,
+        )
+        for one in PAST_INCIDENTS
+    ]

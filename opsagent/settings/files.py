@@ -60,10 +60,23 @@ def read_dotenv() -> dict[str, Variable]:
     }
 
 
-def toml_path(dotenv: Mapping[str, Variable]) -> Path:
+def _home(dotenv: Mapping[str, Variable]) -> Path | None:
     stated = dotenv.get("OPSAGENT_HOME")
-    if home := os.environ.get("OPSAGENT_HOME") or (stated and stated.value):
-        return expanded(home) / "config.toml"
+    home = os.environ.get("OPSAGENT_HOME") or (stated and stated.value)
+    return expanded(home) if home else None
+
+
+def data_folder() -> Path:
+    if home := _home(read_dotenv()):
+        return home
+    from platformdirs import user_data_path
+
+    return user_data_path("opsagent", appauthor=False)
+
+
+def toml_path(dotenv: Mapping[str, Variable]) -> Path:
+    if home := _home(dotenv):
+        return home / "config.toml"
     from platformdirs import user_config_path
 
     return user_config_path("opsagent", appauthor=False) / "config.toml"

@@ -1,0 +1,118 @@
+"""Stored investigations and conversations, as lists and as JSON."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from rich.cells import cell_len
+
+from opsagent.domain.text import one_line
+from opsagent.domain.time import rfc3339
+from opsagent.store.conversations import Key
+from opsagent.store.entry import Entry
+
+_WIDEST_CELL = 50
+
+
+def entries_text(entries: Sequence[Entry], zone: ZoneInfo, contexts: bool) -> str:
+    rows = [
+        {
+            "ID": one.id,
+            **({"CONTEXT": one.context} if contexts else {}),
+            "BEGAN": _minute(one.began, zone),
+            "VERDICT": one.verdict,
+            "SERVICE": one.service,
+            "KIND": one.kind,
+            "RESOLVED": "yes" if one.resolved is not None else None,
+            "QUESTION": one.question,
+        }
+        for one in entries
+    ]
+    return _table(rows)
+
+
+def entries_json(entries: Sequence[Entry], zone: ZoneInfo) -> str:
+    return _json(
+        [
+            {
+                "id": one.id,
+                "context": one.context or None,
+                "asked": rfc3339(one.asked, zone),
+                "time": rfc3339(one.began, zone),
+                "verdict": one.verdict,
+                "service": one.service,
+                "kind": one.kind,
+                "question": one.question,
+                "summary": one.summary,
+                "resolution": _resolution(one, zone),
+            }
+            for one in entries
+        ]
+    )
+
+
+def shown_json(entry: Entry, written: str, zone: ZoneInfo) -> str:
+    return _json(json.loads(written) | {"resolution": _resolution(entry, zone)})
+
+
+def archive_json(opened: Sequence[tuple[Entry, str]], zone: ZoneInfo) -> str:
+    """Each report goes in as the text that was stored."""
+    items = (
+        f'{{"id": {json.dumps(one.id)}, "context": {json.dumps(one.context or None)}, '
+        f'"resolution": {json.dumps(_resolution(one, zone), ensure_ascii=False)}, '
+        f'"report": {written}}}'
+        for one, written in opened
+    )
+    return "[" + ",\n".join(items) + "]\n"
+
+
+def conversations_text(used: Mapping[Key, float], zone: ZoneInfo, contexts: bool) -> str:
+    rows = [
+        {
+            "LAST USED": _minute(time, zone),
+            **({"CONTEXT": key.context} if contexts else {}),
+            "DEMO": "yes" if key.demo else None,
+            "NAME": key.name,
+        }
+        for key, time in used.items()
+    ]
+    return _table(rows, widest=None)
+
+
+def conversations_json(used: Mapping[Key, float], zone: ZoneInfo) -> str:
+    return _json(
+        [
+            key._asdict() | {"context": key.context or None, "used": rfc3339(time, zone)}
+            for key, time in used.items()
+        ]
+    )
+
+
+def _resolution(entry: Entry, zone: ZoneInfo) -> dict[str, str | None] | None:
+    if entry.resolved is None:
+        return None
+    return {"cause": entry.cause, "fix": entry.fix, "time": rfc3339(entry.resolved, zone)}
+
+
+def _minute(instant: float, zone: ZoneInfo) -> str:
+    return f"{datetime.fromtimestamp(instant, zone):%Y-%m-%d %H:%M}"
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, indent=2, ensure_ascii=False) + "\n"
+
+
+def _table(rows: Sequence[Mapping[str, str | None]], widest: int | None = _WIDEST_CELL) -> str:
+    if not rows:
+        return ""
+    cells = [list(rows[0]), *([one_line(text or "-", widest) for text in r.values()] for r in rows)]
+    widths = [max(map(cell_len, column)) + 2 for column in zip(*cells, strict=True)]
+    lines = (
+        "".join(
+            text + " " * (width - cell_len(text)) for text, width in zip(r, widths, strict=True)
+        )
+        for r in cells
+    )
+    return "".join(f"{line.rstrip()}\n" for line in lines)

@@ -1,0 +1,92 @@
+"""What named conversations remember, by context, conversation and owner."""
+
+import re
+import time
+from collections.abc import Callable, Sequence
+from sqlite3 import Connection
+from typing import NamedTuple
+
+from opsagent.store.database import Database, StoreError
+
+MOST_CONVERSATIONS = 100  # in each context, and as many again of the demo
+MOST_CHARACTERS = 1_000_000  # of one conversation; a large report has a tenth of that
+_KEY = "context = ? AND demo = ? AND conversation = ?"
+
+
+class Key(NamedTuple):
+    context: str
+    demo: bool
+    name: str
+
+
+class StoredShelves:
+    """Where the store fails, the conversation goes on from memory, after one warning."""
+
+    def __init__(self, database: Database, key: Key, warn: Callable[[str], None]) -> None:
+        self._database, self._key, self._warn = database, key, warn
+        self._texts: dict[str, str] = {}
+        self._read = self._warned = False
+        try:
+            with database.reading() as connection:
+                rows = connection.execute(f"SELECT owner, text FROM shelves WHERE {_KEY}", key)
+                self._texts, self._read = dict(rows), True
+        except StoreError as error:
+            self._fail(str(error))
+
+    def load(self, owner: str) -> str | None:
+        return self._texts.get(owner)
+
+    def save(self, texts: dict[str, str]) -> None:
+        self._texts |= texts
+        if not self._read:  # what could not be read must not be replaced
+            return
+        if sum(map(len, self._texts.values())) > MOST_CHARACTERS:
+            self._fail(f"It has over {MOST_CHARACTERS:,} characters. Start another.")
+            return
+        try:
+            with self._database.writing() as connection:
+                _replace(connection, self._key, self._texts)
+        except StoreError as error:
+            self._fail(str(error))
+
+    def _fail(self, why: str) -> None:
+        if not self._warned:
+            self._warn(f"This conversation will not be remembered. {why}")
+        self._warned = True
+
+
+def _replace(connection: Connection, key: Key, texts: dict[str, str]) -> None:
+    forget(connection, [key])
+    now = time.time()
+    connection.executemany(
+        "INSERT INTO shelves (context, demo, conversation, owner, used, text) "
+        "VALUES (?, ?, ?, ?, ?, ?)",
+        [(*key, owner, now, text) for owner, text in texts.items()],
+    )
+    others = [one for one in last_used(connection, key.context) if one.demo == key.demo]
+    forget(connection, [one for one in others if one != key][MOST_CONVERSATIONS - 1 :])
+
+
+def last_used(connection: Connection, context: str | None) -> dict[Key, float]:
+    """The latest first. None is every context."""
+    rows = connection.execute(
+        "SELECT context, demo, conversation, max(used) FROM shelves "
+        "WHERE :context IS NULL OR context = :context GROUP BY 1, 2, 3 ORDER BY 4 DESC",
+        {"context": context},
+    )
+    return {Key(place, bool(demo), name): used for place, demo, name, used in rows}
+
+
+def mentioning(connection: Connection, ids: Sequence[str]) -> list[Key]:
+    rows = connection.execute("SELECT context, conversation, text FROM shelves WHERE NOT demo")
+    wanted = set(ids)
+    found = (
+        Key(context, False, name)
+        for context, name, text in rows
+        if not wanted.isdisjoint(re.findall(r"INC-\d{8}-\d+", text))
+    )
+    return list(dict.fromkeys(found))
+
+
+def forget(connection: Connection, keys: Sequence[Key]) -> None:
+    connection.executemany(f"DELETE FROM shelves WHERE {_KEY}", keys)
