@@ -1,0 +1,130 @@
+"""The history and the shelves, as a conversation uses them."""
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from opsagent.domain.context import Context
+from opsagent.domain.deadline import Deadline
+from opsagent.domain.diagnosis import Kind
+from opsagent.domain.errors import UsageError
+from opsagent.runs import past
+from opsagent.runs.choices import Choices
+from opsagent.runs.desk import Desk
+from opsagent.store import conversations
+
+FIRST, SECOND, POOL = "INC-20260210-01", "INC-20260211-01", "INC-20250918-01"
+
+
+@pytest.fixture
+def desk(home):
+    (home / "config.toml").write_text('[contexts.staging]\ntimezone = "UTC"\n')
+    return lambda **choices: Desk(Choices(**choices))
+
+
+@pytest.fixture
+def context():
+    return Context("knowledge", Deadline(60))
+
+
+@pytest.mark.parametrize(
+    ("words", "services", "kind", "expected"),
+    [
+        ("has this happened before?", (), None, [SECOND, FIRST]),
+        ("以前发生过类似的问题吗？", (), None, [SECOND, FIRST]),
+        ("have we had trouble with migrations?", (), None, [FIRST]),
+        ("以前有过锁等待吗", (), None, [FIRST]),
+        ("lock wait timeout", (), None, [FIRST, SECOND]),
+        ("", ("API",), None, [FIRST, SECOND]),
+        ("", (), Kind.ERRORS, [FIRST, SECOND]),
+        ("", ("mail",), Kind.DISK, []),
+        ("kafka rebalance timeout", (), None, []),
+        ('migration" OR NEAR(*', (), None, [FIRST]),
+    ],
+)
+def test_search(version_1, desk, context, words, services, kind, expected):
+    found = past.search(desk(), words, services, kind, 5, context)
+
+    assert ([one.id for one in found], context.gaps) == (expected, [])
+
+
+def test_no_words_are_search_syntax(version_1, desk, context):
+    real = desk()
+
+    @settings(max_examples=50, suppress_health_check=list(HealthCheck))
+    @given(st.text() | st.text('"*^:(){}-+ NEARNOT锁\0'))
+    def check(words):
+        past.search(real, words, (), None, 5, context)
+        assert context.gaps == []
+
+    check()
+
+
+def test_the_demo_and_each_context_have_their_own_past(version_1, desk, context):
+    demo = desk(demo=True)
+
+    assert past.find(desk(), FIRST.lower(), context).fix == "Stopped the migration."
+    assert past.find(desk(context="staging"), FIRST, context) is None
+    assert past.find(demo, FIRST, context) is None
+    assert past.find(desk(), POOL, context) is None
+    assert past.search(desk(context="staging"), "lock wait", (), None, 5, context) == []
+    assert [one.id for one in past.search(demo, "pool exhaustion", (), None, 5, context)] == [POOL]
+    named = past.search(demo, "order-service before?", ["order-service"], None, 5, context)
+    assert [one.id for one in named] == [POOL]
+
+
+def test_a_damaged_store_is_not_taken_for_an_empty_one(store, desk, context):
+    store.write_bytes(b"notes")
+
+    assert past.search(desk(), "", (), None, 5, context) == []
+    assert [("is damaged" in gap.text, gap.degrades) for gap in context.gaps] == [(True, False)]
+
+
+def test_shelves_last_and_are_kept_apart(desk, history):
+    def opened(name, **choices):
+        return past.shelves(desk(**choices), name, pytest.fail)
+
+    opened("night").save({"query": "q", "focus": "1"})
+    opened("night").save({"focus": "2"})
+    opened("night", demo=True).save({"query": "simulated"})
+
+    assert [opened("night").load(o) for o in ("query", "focus", "human")] == ["q", "2", None]
+    assert opened("day").load("query") is None
+    assert opened("night", context="staging").load("query") is None
+    assert history("forget", "night").code == 0
+    assert opened("night").load("query") is None
+    assert opened("night", demo=True).load("query") == "simulated"
+
+
+def test_the_longest_unused_conversation_makes_room(desk, history, monkeypatch):
+    monkeypatch.setattr(conversations, "MOST_CONVERSATIONS", 2)
+    for name, demo in (("a", False), ("b", False), ("a", False), ("c", False), ("d", True)):
+        past.shelves(desk(demo=demo), name, pytest.fail).save({"focus": name})
+
+    kept = history("conversations", "--format", "json").report
+
+    assert [one["name"] for one in kept] == ["d", "c", "a"]
+
+
+@pytest.mark.parametrize("why", ["read-only", "damaged", "characters"])
+def test_a_conversation_goes_on_after_one_warning(version_1, desk, why):
+    if why == "damaged":
+        version_1.write_bytes(b"notes")
+    if why == "read-only":
+        version_1.chmod(0o400)
+    text = "x" * (conversations.MOST_CHARACTERS + 1 if why == "characters" else 1)
+    before, warnings = version_1.read_bytes(), []
+    shelves = past.shelves(desk(), "night", warnings.append)
+
+    shelves.save({"query": text})
+    shelves.save({"focus": "{}"})
+
+    assert shelves.load("query") == text
+    assert [why in warning for warning in warnings] == [True]
+    assert version_1.read_bytes() == before
+
+
+@pytest.mark.parametrize("name", [" ", "x" * 101, "ann@example.com", "a\nb"])
+def test_names_that_cannot_be_kept(desk, name):
+    with pytest.raises(UsageError, match="--conversation"):
+        past.shelves(desk(), name, pytest.fail)

@@ -1,0 +1,106 @@
+"""fixtures/version-1.db is never made anew: every release must open it."""
+
+import json
+from hashlib import sha256
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from opsagent.conversation.focus import Focus
+from opsagent.conversation.memory import Memory, read
+from opsagent.render.markdown import as_markdown
+from opsagent.store import incidents, schema
+from opsagent.store.conversations import Key, StoredShelves
+from opsagent.store.database import Database, StoreError
+from opsagent.store.entry import incident_id, read_id
+from opsagent.store.tolerant import read_report
+
+DIGESTS = {
+    "INC-20260210-01": "76031e071c060858",
+    "INC-20260211-01": "56ebdd0193692058",
+    "INC-20260211-02": "d06c29568e0e2984",
+}
+NEW_COLUMN = ("ALTER TABLE incidents ADD team TEXT", "UPDATE incidents SET team = service")
+
+
+def assert_whole(path, history):
+    for id_, digest in DIGESTS.items():
+        written = history("export", id_).out
+        assert sha256(written.encode()).hexdigest().startswith(digest)
+        assert len(read_report(written).evidence) == len(json.loads(written)["evidence"]) > 0
+        assert id_ in history("show", id_, "-v").out
+    assert "Stopped the migration." in history("show", "INC-20260210-01").out
+    with Database(path).reading() as connection:
+        assert connection.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+        assert incidents.holding(connection, "等待") == {"INC-20260210-01"}
+    shelves = StoredShelves(Database(path), Key("", False, "night"), pytest.fail)
+    assert read(Focus, shelves.load("focus")).subject.services == ("api",)
+    assert read(Memory, shelves.load("knowledge")).exchanges[0].answer == "Yes: INC-20260210-01."
+
+
+def test_version_1_opens_whole_and_takes_more(version_1, history, trouble):
+    assert_whole(version_1, history)
+
+    assert trouble(1).report["id"] == "INC-20260211-03"
+    assert_whole(version_1, history)
+
+
+def test_a_new_step_is_taken_by_the_first_write(version_1, history, trouble, monkeypatch):
+    monkeypatch.setattr(schema, "STEPS", [*schema.STEPS, NEW_COLUMN])
+    before = version_1.read_bytes()
+
+    assert_whole(version_1, history)
+    with Database(version_1).reading() as connection:
+        assert ("api",) in connection.execute("SELECT team FROM incidents").fetchall()
+    assert version_1.read_bytes() == before
+
+    assert trouble(9).report["id"]
+    assert_whole(version_1, history)
+    monkeypatch.setattr(schema, "STEPS", schema.STEPS[:-1])
+    assert "newer opsagent" in history("list").err
+
+
+def test_a_step_that_fails_leaves_the_old_version(version_1, monkeypatch):
+    monkeypatch.setattr(schema, "STEPS", [*schema.STEPS, NEW_COLUMN, ("DROP TABLE missing",)])
+    before = version_1.read_bytes()
+
+    with pytest.raises(StoreError), Database(version_1).writing():
+        pass
+
+    assert version_1.read_bytes() == before
+
+
+def test_a_report_with_unknown_fields_and_words_still_opens(version_1, history):
+    data = history("export", "INC-20260211-01").report
+    data |= {"schema_version": 2, "cost": {"euros": 1}}
+    data["scope"]["region"] = "eu"
+    data["suspects"][0] |= {"kind": "gremlins", "owner": "team"}
+    data["actions"][0]["urgency"] = "yesterday"
+    for fact in data["evidence"]:
+        fact |= {"signal": "vibes", "colour": "red"}
+        if fact["id"] == data["suspects"][0]["evidence"][0]:
+            del fact["query"]
+    with Database(version_1).writing() as connection:
+        connection.execute("UPDATE reports SET json = ?", [json.dumps(data)])
+
+    report = read_report(json.dumps(data))
+
+    assert (report.suspects[0].service, report.suspects[0].kind) == ("api", "unknown")
+    assert len(report.evidence) == len(data["evidence"]) - 1
+    assert len(report.actions) == len(data["actions"]) - 1
+    assert "api, unknown" in as_markdown(report)
+    assert "api · unknown" in history("show", "INC-20260211-01").out
+    assert history("export", "INC-20260211-01").out == json.dumps(data)
+
+
+@pytest.mark.parametrize("written", ["", "[]", "{}", '{"question": 1, "scope": {"start": "x"}}'])
+def test_what_is_no_report_is_none(written):
+    assert read_report(written) is None
+
+
+@given(st.dates(), st.integers(1, 99_999), st.sampled_from([str.lower, str.title, " {}\n".format]))
+def test_ids_are_read_in_any_case(day, number, retyped):
+    id_ = incident_id(day.isoformat().replace("-", ""), number)
+
+    assert read_id(retyped(id_)) == id_
