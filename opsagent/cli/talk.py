@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from opsagent.cli import options
 from opsagent.cli.exits import Exit, Stderr
-from opsagent.cli.options import PlainFormat
+from opsagent.cli.options import Format, PlainFormat
 from opsagent.cli.printing import print_out
 
 if TYPE_CHECKING:
@@ -94,7 +94,7 @@ def put(
     question: str, talk: "Conversation", flags: Flags, stderr: Stderr, indent: int | None = None
 ) -> Exit:
     """Prints the answer before the audit log is closed, whose failure must not cost it."""
-    from opsagent.cli.output import listening, print_document
+    from opsagent.cli.output import deliver, listening
     from opsagent.render.json import answer_json
 
     with listening(flags.audit) as (listener, clear_progress):
@@ -102,7 +102,7 @@ def put(
             answer = talk.ask(question, listener)
         clear_progress()
         if flags.output_format is PlainFormat.JSON:
-            print_document(answer_json(answer, indent))
+            deliver(answer_json(answer, indent), Format.JSON)
             of_reports = [gap for part in answer.parts if part.report for gap in part.report.gaps]
             for text in dict.fromkeys(g.text for g in (*answer.gaps, *of_reports) if g.degrades):
                 stderr.say(text)
