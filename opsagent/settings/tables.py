@@ -10,7 +10,7 @@ from opsagent.settings.schema import KEYS, Keys, keys_of
 from opsagent.settings.server import ServerSettings
 
 SOURCES = ("prometheus", "loki")
-_BY_CONTEXT = (*SOURCES, "aliases", "calls", "catalogue", "timezone")
+_BY_CONTEXT = (*SOURCES, "aliases", "calls", "catalogue", "timezone", "escalation")
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ _SERVICE_NAME = re.compile(r"(?<![\w-])[a-z][\w-]{0,80}[-_](?:service|svc|api)(?
 _QUOTED = re.compile(r'"[^"]{1,200}"|“[^”]{1,200}”|`[^`]{1,200}`')
 # Most shorter words are one letter away from another real word; only a swap is a slip in them.
 _SHORTEST_MISSPELT = 5
+_OF_THE_TRADE = ("measure", "thing", "logs", "symptom", "documents")
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,9 +99,17 @@ def folded(text: str) -> str:
     return re.sub(r" (?=[^\x00-\x7f])|(?<=[^\x00-\x7f]) ", "", text).strip(" ,")
 
 
+def heard_by(role: Role, text: str) -> set[str]:
+    """The names of the role's cues that the text holds, whichever role it weighs most for."""
+    words = folded(text)
+    return {cue.name for cue in _cues() if cue.role is role and cue.pattern.search(words)}
+
+
 def weigh(text: str) -> Reading:
     words = folded(text)
     heard = [cue for cue in _cues() if cue.pattern.search(words)]
+    if any(cue.name in _OF_THE_TRADE for cue in heard):  # there may well be a hotel service
+        heard = [cue for cue in heard if cue.name != "elsewhere"]
     best, most = Reading(Role.RECEPTION, frozenset(), False), 0.0
     for role in Role:
         own = [cue for cue in heard if cue.role is role]

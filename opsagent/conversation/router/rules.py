@@ -43,6 +43,10 @@ def is_unhappy(question: str) -> bool:
     return bool(named("unhappy").search(folded(question)))
 
 
+def is_fragment(question: str) -> bool:
+    return _length(question) <= _FRAGMENT_WORDS
+
+
 def by_rules(question: str, before: Before) -> Ruling:
     if is_unhappy(question):
         return _after_complaint(question, before)
@@ -55,7 +59,8 @@ def by_rules(question: str, before: Before) -> Ruling:
     if before.role and _follows_up(question, reading, before):
         return Ruling([Leg(before.role, question, follows_up=True)], certain=before.asked_back)
     if not legs:
-        legs = [Leg(reading.role if reading.heard - _COURTESIES else _uncued(question), question)]
+        cued = reading.heard - _COURTESIES
+        legs = [Leg(reading.role if cued else _uncued(question), question)]
     return Ruling(legs, _is_certain(question, reading) and legs[0].role is reading.role)
 
 
@@ -89,17 +94,19 @@ def _follows_up(question: str, reading: Reading, before: Before) -> bool:
     if before.asked_back and not reading.heard & _COURTESIES:
         # "checkout is slow" answers reception's question too, but is complete without it.
         whole = before.role is Role.RECEPTION and reading.role is not Role.RECEPTION
+        whole = whole and reading.heard != {"glance"}
         return not whole and _length(question) <= _REPLY_WORDS
     if elliptical:
         names_a_number = "measure" in reading.heard and before.role is not Role.QUERY
         only_polite = bool(reading.heard & _COURTESIES) and not re.search("[?呢]", words)
         return not (names_a_number or only_polite) and _length(question) <= _REPLY_WORDS
-    return not reading.heard and _length(question) <= _FRAGMENT_WORDS
+    return not reading.heard and is_fragment(question)
 
 
 def _uncued(question: str) -> Role:
     """A sentence about operations is worth a look. A bare name is not yet a question."""
-    if _length(question) > _FRAGMENT_WORDS and is_operational(question, names_a_service=False):
+    words = named("courtesy").sub(" ", folded(question))
+    if not is_fragment(words) and is_operational(words, "xservice" in words):
         return Role.INVESTIGATOR
     return Role.RECEPTION
 

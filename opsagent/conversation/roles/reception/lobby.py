@@ -1,0 +1,68 @@
+"""What reception says, and the two things that it may look up."""
+
+from typing import Literal
+
+from opsagent.analysis.service_names import ServiceNames
+from opsagent.conversation.turn import Reply, Turn
+from opsagent.domain.answer import Outcome, Part, Role
+from opsagent.domain.model import Model
+from opsagent.domain.text import one_line
+from opsagent.domain.units import counted, listed
+
+Setting = Literal["service", "window", "zone"]
+
+ABILITIES = """I can:
+- find a cause: "why is SERVICE slow?", then "why do you think so?"
+- measure: "what was SERVICE's p99 yesterday?", "show its error logs"
+- look in your runbooks and past incidents: "has this happened before?"
+- say what is connected and which services exist
+- keep a default service, window or zone: "use SERVICE from now on"
+- write a brief for a person: "get me a human\""""
+GREETING = "Hello. Ask me why something broke, for a number, or for a runbook or past incident."
+WELCOME = "All right. Ask again whenever you need to."
+OUTSIDE = f"That is not something I can help with. {ABILITIES}"
+WAYS_ON = (
+    "Sorry that did not help. You can name the service and the time, ask for a number or the "
+    'logs, ask "what did you rule out?", or say "get me a human" for a contact and a brief.'
+)
+_MOST_SERVICES = 60
+
+
+class Pending(Model):
+    """What reception's last question was for."""
+
+    request: str | None = None
+    setting: Setting | None = None
+
+
+def said(
+    turn: Turn, text: str, outcome: Outcome = Outcome.ANSWERED, pending: Pending | None = None
+) -> Reply:
+    part = Part(role=Role.RECEPTION, question=turn.question, outcome=outcome, text=text)
+    return Reply(part, note=pending or Pending())
+
+
+def names(turn: Turn) -> ServiceNames:
+    return turn.bench.locate("", turn.focus.defaults, turn.context).names
+
+
+def no_such_service(words: str, known: ServiceNames) -> str:
+    nearest = known.nearest(words)
+    hint = f"The nearest: {listed(nearest)}." if nearest else "No source lists any service."
+    return f'No service is called "{one_line(words, 60)}". {hint}'
+
+
+def connections(turn: Turn) -> str:
+    if connected := turn.bench.connected():
+        return f"Connected: {', '.join(map(one_line, connected))}."
+    return "Nothing is connected. Give --prometheus, --loki or --from, or try --demo."
+
+
+def services(turn: Turn) -> str:
+    if not (known := [one_line(name) for name in names(turn).known]):
+        return "No source lists any service. `opsagent doctor` says why."
+    rest = " `opsagent services` lists them all." if len(known) > _MOST_SERVICES else ""
+    return f"I know {counted(len(known), 'service')}: {listed(known, _MOST_SERVICES)}.{rest}"
+
+
+LISTINGS = {"connected": connections, "services": services}
