@@ -63,7 +63,9 @@ class Index:
         run("BEGIN")
         try:
             for key in held - wanted.keys():
-                run("DELETE FROM terms WHERE rowid IN (SELECT id FROM sections WHERE file=?)", [key])
+                run(
+                    "DELETE FROM terms WHERE rowid IN (SELECT id FROM sections WHERE file=?)", [key]
+                )
                 run("DELETE FROM sections WHERE file = ?", [key])
                 run("DELETE FROM files WHERE key = ?", [key])
             for key in (key for key in wanted if key not in held):

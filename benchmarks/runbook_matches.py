@@ -1,0 +1,28 @@
+"""How often runbook search finds the right section, and keeps silent where there is none."""
+
+import tomllib
+
+from processes import ROOT
+
+from opsagent.domain.context import Context
+from opsagent.domain.deadline import Deadline
+from opsagent.knowledge.index import Index
+from opsagent.knowledge.library import Library
+from opsagent.knowledge.matching import best_sections
+
+
+def score(index: Index) -> None:
+    sets = tomllib.loads((ROOT / "tests/knowledge/questions.toml").read_text("utf-8"))
+    for name, questions in sets.items():
+        right: dict[bool, list[bool]] = {True: [], False: []}
+        for question, wanted in questions.items():
+            found = "".join(one.heading for one in best_sections(index, question, 1))
+            right[bool(wanted)].append(ok := wanted in found if wanted else not found)
+            if not ok:
+                print(f"  {question} -> {found or 'not covered'}")
+        covered, uncovered = (f"{sum(right[one])} of {len(right[one])}" for one in (True, False))
+        print(f"{name}: right section {covered}; rightly not covered {uncovered}")
+
+
+if __name__ == "__main__":
+    Library((ROOT / "opsagent/demo/runbooks",)).consult(score, Context("score", Deadline(60)))

@@ -1,0 +1,41 @@
+"""Answers from runbooks and past incidents, and says so where they hold no answer."""
+
+from opsagent.conversation.focus import Subject
+from opsagent.conversation.roles.knowledge import quoting
+from opsagent.conversation.roles.knowledge.looking import Found, look_up
+from opsagent.conversation.roles.knowledge.wish import Note, read_wish
+from opsagent.conversation.turn import Reply, Turn
+from opsagent.domain.answer import Outcome, Part, Role
+
+
+def play(turn: Turn) -> Reply:
+    wish = read_wish(turn)
+    found = look_up(wish, turn)
+    part = Part(
+        role=Role.KNOWLEDGE,
+        question=turn.question,
+        outcome=Outcome.ANSWERED if found.sections or found.incidents else Outcome.NOT_COVERED,
+        text=turn.context.mask(quoting.text(wish, found, turn)),
+        citations=quoting.citations(found.sections[:1], found.incidents),
+    )
+    handoff = None
+    if turn.voice and not (wish.ids and not found.incidents):
+        from opsagent.conversation.roles.knowledge.consulting import consulted
+
+        part, handoff = consulted(turn, turn.voice, found, part)
+    subject = _subject(found, turn.focus.subject) if wish.ids else None
+    note = Note(
+        words=found.words,
+        history=(wish.history or bool(wish.ids)) and not wish.runbooks,
+        incidents=tuple(one.id for one in part.citations if one.id),
+        subject=subject or turn.focus.subject,
+    )
+    return Reply(part, handoff, note, subject)
+
+
+def _subject(found: Found, current: Subject) -> Subject | None:
+    """An incident that is asked for by its id is what "it" means next."""
+    if len(found.incidents) != 1 or (incident := found.incidents[0]).id == current.incident:
+        return None
+    services = (incident.service,) if incident.service else ()
+    return Subject(services=services, kind=incident.kind, incident=incident.id)
