@@ -56,7 +56,10 @@ def best_sections(index: Index, question: str, most: int) -> list[RunbookSection
 def _look_up(index: Index, idea: Idea, size: int, general: bool) -> _Seen:
     heading = index.having(idea.wordings, "heading")
     titled = heading | index.having(idea.wordings, "above")
-    anywhere = titled | index.having(idea.wordings, "body")
+    # In running text, "order" is a word and only "order-service" is a service.
+    anywhere = titled | index.having(
+        idea.wordings[: 1 if idea.sort is Sort.SERVICE else None], "body"
+    )
     # From 1 for a word in every section to 2 for one in none, whatever their number.
     rarity = 2 - math.log(1 + len(anywhere)) / math.log(2 + size)
     light = not idea.telling or (general and idea.sort is Sort.SERVICE)

@@ -112,8 +112,8 @@ def kind_in(text: str) -> Kind | None:
 def _vocabulary() -> tuple[dict[Phrase, Idea], dict[str, list[str]]]:
     table = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
     groups = {
+        Sort.COMMON: [*table["everyday"].split(","), *table["common"]],
         Sort.IGNORED: [table["ignored"]],
-        Sort.COMMON: table["common"],
         Sort.ACTION: table["actions"],
         Sort.THING: table["things"],
     }

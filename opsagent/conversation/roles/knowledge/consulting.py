@@ -69,7 +69,7 @@ class _Shown:
 
 
 def consulted(turn: Turn, voice: Voice, found: Found, quoted: Part) -> tuple[Part, Handoff | None]:
-    """`quoted` stands wherever the model fails, finds nothing, or says what the material does not."""
+    """`quoted` stands where the model fails, finds nothing, or adds to the material."""
     shown = _Shown(turn, voice.room)
     material = "\n".join(shown.show(found.sections, found.incidents))
     said = voice.consult(turn.question, material or "Nothing was found yet.", _Said, shown.tools())

@@ -6,9 +6,9 @@ from opsagent.conversation.roles.knowledge.wish import Wish
 from opsagent.conversation.turn import Turn
 from opsagent.domain.diagnosis import Kind
 from opsagent.domain.knowledge import PastIncident, RunbookSection
-from opsagent.knowledge.words import Idea, Sort, ideas_in, kind_in, topics_of
+from opsagent.knowledge.words import Idea, Sort, ideas_in, indexed, kind_in, topics_of
 
-MOST = 3
+MOST, _MOST_OFFERED = 3, 30
 
 
 @dataclass(slots=True)
@@ -27,43 +27,46 @@ def look_up(wish: Wish, turn: Turn) -> Found:
             found = Found(words, sections)
             break
     if wish.about_subject:
-        found.incidents = _others(turn, "", subject.services, subject.kind, subject.incident)
+        found.incidents = _precedents(turn, subject.services, subject.kind, subject.incident)
     elif wish.history:
         found.incidents = incidents_about(found.words, turn)
     elif not found.sections and any(idea.telling for idea in ideas_in(found.words)):
         # With no runbook, what mended it last time is the next best thing.
-        found.incidents = [one for one in incidents_about(found.words, turn) if _mends(one, found)]
+        found.incidents = [one for one in incidents_about(found.words, turn) if one.fix]
     return found
 
 
 def incidents_about(words: str, turn: Turn) -> list[PastIncident]:
-    """A service and a kind of cause are asked for as such, and the rest as words."""
+    """The history offers whatever shares something. Only what has all that was asked is kept."""
     ideas, kind = [idea for idea in ideas_in(words) if idea.telling], kind_in(words)
     services = tuple(idea.said for idea in ideas if idea.sort is Sort.SERVICE)
-    rest = [idea for idea in ideas if idea.sort is not Sort.SERVICE]
-    unlisted = [idea for idea in rest if idea.sort is Sort.OTHER]
-    skipped = turn.focus.subject.incident
-    by_kind = _others(turn, _spaced(unlisted), services, kind, skipped) if kind else []
-    return by_kind or _others(turn, _spaced(rest), services, None, skipped)
+    rest = " ".join(idea.said for idea in ideas if idea.sort is not Sort.SERVICE)
+    offered = turn.bench.past_incidents(rest, services, kind, _MOST_OFFERED, turn.context)
+    # A lone name may have been found in an incident's logs, which are not shown here.
+    trusted = len(ideas) == 1 and ideas[0].sort is Sort.OTHER
+    others = (one for one in offered if one.id != turn.focus.subject.incident)
+    return [one for one in others if trusted or _has(one, ideas, kind)][:MOST]
 
 
-def _spaced(ideas: list[Idea]) -> str:
-    return " ".join(idea.said for idea in ideas)
+def _has(incident: PastIncident, ideas: list[Idea], kind: Kind | None) -> bool:
+    told = (incident.service, incident.summary, incident.cause, incident.fix)
+    text = f" {indexed(' '.join(filter(None, told)))} "
+    # "Pool exhaustion" is said by the kind, whatever the summary's words.
+    implied = (Sort.THING, Sort.ACTION) if kind and kind is incident.kind else ()
+    return all(
+        idea.sort in implied or any(f" {' '.join(one)} " in text for one in idea.wordings)
+        for idea in ideas
+    )
 
 
-def _others(
-    turn: Turn, words: str, services: tuple[str, ...], kind: Kind | None, skipped: str | None
+def _precedents(
+    turn: Turn, services: tuple[str, ...], kind: Kind | None, itself: str | None
 ) -> list[PastIncident]:
-    """An incident is no precedent for itself."""
-    found = turn.bench.past_incidents(words, services, kind, MOST + 1, turn.context)
-    return [one for one in found if one.id != skipped][:MOST]
-
-
-def _mends(incident: PastIncident, found: Found) -> bool:
-    told = f"{incident.service}, {incident.kind}, {incident.cause}, {incident.fix}"
-    known = {idea.name for text in (told, incident.summary) for idea in ideas_in(text)}
-    asked = {idea.name for idea in ideas_in(found.words) if idea.telling}
-    return bool(incident.fix) and asked <= known
+    """Of the same cause anywhere, or with the same symptom in the same service."""
+    offered = turn.bench.past_incidents("", services, kind, _MOST_OFFERED, turn.context)
+    alike = (one for one in offered if one.id != itself and kind in (None, one.kind))
+    anywhere = not services or kind not in (Kind.ERRORS, Kind.LATENCY, Kind.UNKNOWN)
+    return [one for one in alike if anywhere or one.service in services][:MOST]
 
 
 def _by_id(wish: Wish, turn: Turn) -> Found:
@@ -77,5 +80,5 @@ def _by_id(wish: Wish, turn: Turn) -> Found:
         if wish.runbooks and topic:
             found.sections = turn.bench.runbook_sections(found.words, MOST, turn.context)
         if wish.history and (services or first.kind):
-            found.incidents += _others(turn, "", services, first.kind, first.id)
+            found.incidents += _precedents(turn, services, first.kind, first.id)
     return found

@@ -71,12 +71,11 @@ def read_wish(turn: Turn) -> Wish:
         return Wish((_said([*carried, *telling]),), wants_runbook, history=True)
     if history and _SEVERAL.search(question) and not _LIKE.search(question):
         return Wish(history=True)
-    if history:
-        return Wish((_said(earlier),), wants_runbook, history=True, about_subject=not fresh.words)
-    if not telling and (len(ideas) < 2 or _POINTS.search(question)):
+    if history or (not telling and (len(ideas) < 2 or _POINTS.search(question))):
         if not earlier:
             raise UsageError("Which trouble is it about?", 'Name it, as in "pool exhaustion".')
-        return Wish((_said(earlier),), runbooks=True)
+        by_subject = history and not fresh.words
+        return Wish((_said(earlier),), wants_runbook or not history, history, (), by_subject)
     return Wish((*[_said([*carried, *ideas])] * bool(carried), _said(ideas)), runbooks=True)
 
 

@@ -1,0 +1,112 @@
+import pytest
+
+from opsagent.conversation.focus import Focus, Subject
+from opsagent.domain.diagnosis import Kind, Verdict
+from opsagent.domain.knowledge import PastIncident
+from opsagent.runs import past
+from opsagent.runs.choices import Choices
+from opsagent.runs.desk import Desk
+from opsagent.runs.talk import converse
+from opsagent.supervisor.when import TimeFlags
+
+
+def incident(day, service, kind, fix=None):
+    about = {"service": service, "kind": kind, "fix": fix, "summary": f"{service} broke."}
+    return PastIncident(id=f"INC-202609{day}-01", time=1.79e9, verdict=Verdict.INCIDENT, **about)
+
+
+HISTORY = [
+    NOW := incident(18, "order-service", Kind.CONNECTION_POOL),
+    EARLIER := incident(11, "order-service", Kind.CONNECTION_POOL, "Added an index."),
+    DNS := incident(10, "payment-service", Kind.DNS),
+    CPU := incident("09", "mail", Kind.CPU, "Stopped the export."),
+]
+
+
+@pytest.fixture
+def talk(monkeypatch):
+    def search(desk, words, services, kind, most, context):
+        anything = not (words or services or kind)
+        return [i for i in HISTORY if anything or i.kind is kind or i.service in services][:most]
+
+    monkeypatch.setattr(past, "search", search)
+    monkeypatch.setattr(past, "find", lambda _, id_, __: {i.id: i for i in HISTORY}.get(id_))
+    return converse(Desk(Choices(demo=True)), None, TimeFlags(), pytest.fail)
+
+
+def cited(answer):
+    return [one.id or one.heading.rpartition(" > ")[2] for one in answer.citations]
+
+
+def investigated(talk):
+    subject = Subject(services=(NOW.service,), kind=NOW.kind, incident=NOW.id)
+    talk.shelves.save({"focus": Focus(subject=subject).model_dump_json()})
+
+
+def test_a_quote_keeps_its_lines(talk):
+    answer = talk.ask("how do I restart the consumer?").answer
+    assert answer.startswith("From consumer.md:14, Kafka consumers > Restart the consumer:\n")
+    assert "\nkubectl -n shop rollout restart deployment/CONSUMER\n" in answer
+
+
+@pytest.mark.parametrize(
+    ("questions", "wanted"),
+    [
+        (["连接池耗尽怎么处理？"], ["Connection pool exhausted"]),
+        (["runbook for pool exhaustion?", "and for DNS?"], ["DNS lookups fail"]),
+        (["连接池耗尽怎么处理？", "那证书呢？"], ["Certificate expired"]),
+        (["runbook for pool exhaustion?", "and payment-service?"], ["Connection pool exhausted"]),
+        (["the consumer", "how do I restart it?"], ["Restart the consumer"]),
+        (["runbook for DNS?", "has this happened before?"], [DNS.id]),
+        (["have we had pool exhaustion before?", "and for DNS?"], [DNS.id]),
+        (["以前发生过域名解析问题吗？"], [DNS.id]),
+        (["what should I do before I restart the consumer?"], ["Restart the consumer"]),
+        (["what fixed inc-20260911-01?"], [EARLIER.id]),
+        ([f"what was {DNS.id}?", "is there a runbook for it?"], ["DNS lookups fail"]),
+        ([f"has {NOW.id} happened before?"], [NOW.id, EARLIER.id]),
+        (["has order-service had DNS trouble before?"], []),
+        (["has the redis pool been exhausted before?"], []),
+        (["list recent incidents"], [NOW.id, EARLIER.id, DNS.id]),
+        (["runbook for high CPU?"], [CPU.id]),
+    ],
+)
+def test_what_is_cited(talk, questions, wanted):
+    assert [cited(talk.ask(one)) for one in questions][-1] == wanted
+
+
+@pytest.mark.parametrize("question", ["has this happened before?", "这个问题以前发生过吗？"])
+def test_an_incident_is_not_its_own_precedent(talk, question):
+    talk.ask("runbook for DNS?")
+    investigated(talk)
+    assert cited(talk.ask(question)) == [EARLIER.id]
+    assert "Fix: Added an index." in talk.ask("what fixed it?").answer
+
+
+def test_the_runbook_for_what_was_just_investigated(talk):
+    investigated(talk)
+    assert cited(talk.ask("what does the runbook say?")) == ["Connection pool exhausted"]
+
+
+@pytest.mark.parametrize(
+    "question",
+    ["how do I restart redis?", "what fixed INC-20200101-01?", "was the disk full in the past?"],
+)
+def test_it_never_guesses(talk, question):
+    (part,) = talk.ask(question).parts
+    assert (part.outcome, part.citations) == ("not_covered", ())
+    assert "not cover" in part.text
+
+
+@pytest.mark.parametrize("question", ["what does the runbook say?", "has this happened before?"])
+def test_with_nothing_to_go_by_it_asks(talk, question):
+    assert talk.ask(question).parts[0].outcome == "asked_back"
+
+
+def test_an_unrecorded_fix_is_not_made_up(talk):
+    assert f"history resolve {DNS.id}" in talk.ask(f"what fixed {DNS.id}?").answer
+
+
+def test_with_no_runbooks_it_says_how_to_add_some(ask_it):
+    run = ask_it("what's our runbook for pool exhaustion?")
+    assert (run.code, run.report["parts"][0]["outcome"]) == (0, "not_covered")
+    assert "--runbooks DIR" in run.report["answer"]
