@@ -30,7 +30,12 @@ class Live:
         metrics = self.metrics.get("") or (TenantMetrics(self.metrics) if self.metrics else None)
         logs = self.logs.get("") or (TenantLogs(self.logs) if self.logs else None)
         return Sources(
-            metrics=metrics, promql=metrics, logs=logs, feeds=self.feeds, atlas=self.directory
+            metrics=metrics,
+            promql=metrics,
+            figures=metrics,
+            logs=logs,
+            feeds=self.feeds,
+            atlas=self.directory,
         )
 
 

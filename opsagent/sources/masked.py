@@ -7,6 +7,8 @@ from opsagent.domain.context import Context
 from opsagent.domain.evidence import Call, Gap
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
 from opsagent.domain.place import Place
+from opsagent.domain.measurement import Figure
+from opsagent.domain.quantities import Wanted
 from opsagent.domain.series import Series
 from opsagent.domain.text import MASK, one_line
 from opsagent.domain.time import Span
@@ -23,6 +25,7 @@ def masked(sources: Sources, mask: Mask) -> Sources:
         metrics=sources.metrics and _MaskedMetrics(sources.metrics, mask, names),
         logs=sources.logs and _MaskedLogs(sources.logs, mask, names),
         promql=sources.promql and _MaskedPromql(sources.promql, mask, names),
+        figures=_MaskedFigures(sources, mask, names) if sources.metrics else None,
         feeds={id_: [MaskedFeed(f, mask) for f in own] for id_, own in sources.feeds.items()},
         calls=frozenset(Call(*map(names.shown, call)) for call in sources.calls),
         atlas=sources.atlas and _MaskedAtlas(sources.atlas, mask, names),
@@ -125,6 +128,31 @@ class _MaskedPromql:
     def evaluate(self, promql: str, span: Span, context: Context) -> list[Series]:
         found = self.source.evaluate(promql, span, context)
         return [_masked_series(series, self.mask, self.names) for series in found]
+
+
+@dataclass(frozen=True)
+class _MaskedFigures:
+    sources: Sources
+    mask: Mask
+    names: _Names
+
+    def figures(
+        self, wanted: Wanted, services: Sequence[str], window: Span, context: Context
+    ) -> list[Figure]:
+        from opsagent.sources.sampled_figures import figure_source
+
+        source = figure_source(self.sources)
+        return [
+            figure.model_copy(
+                update={
+                    "service": self.names.shown(figure.service),
+                    "measure": one_line(self.mask(figure.measure)),
+                    "definition": one_line(self.mask(figure.definition)),
+                    "query": self.mask(figure.query),
+                }
+            )
+            for figure in source.figures(wanted, self.names.originals(services), window, context)
+        ]
 
 
 def _masked_labels(original: Mapping[str, str], mask: Mask) -> dict[str, str]:

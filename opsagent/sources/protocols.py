@@ -8,6 +8,8 @@ from opsagent.domain.context import Context
 from opsagent.domain.evidence import Call, Gap
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
 from opsagent.domain.place import Place
+from opsagent.domain.measurement import Figure
+from opsagent.domain.quantities import Wanted
 from opsagent.domain.series import Series
 from opsagent.domain.time import Span
 from opsagent.sources.feeds import Feeds
@@ -44,6 +46,16 @@ class MetricSource(Source, Protocol):
 class PromqlSource(Protocol):
     def evaluate(self, promql: str, span: Span, context: Context) -> list[Series]:
         """For a query that nobody vouches for. Raises `ToolRefusedError` where it is unsafe."""
+
+
+class FigureSource(Protocol):
+    def figures(
+        self, wanted: Wanted, services: Sequence[str], window: Span, context: Context
+    ) -> list[Figure]:
+        """One number for the window, of these services or else of all; none where there is no data.
+
+        The window is in whole seconds, within the span whose services were listed.
+        """
 
 
 class LogSource(Source, Protocol):
@@ -86,6 +98,7 @@ class Sources:
     extent: Span | None = None  # for files: the first and the last thing in them
     notes: tuple[Gap, ...] = ()  # what was passed over while opening them
     simulated: bool = False
+    figures: FigureSource | None = None  # once masked, all metrics have one
 
     def places(self) -> Mapping[str, Place]:
         return self.atlas.places() if self.atlas else {}

@@ -62,8 +62,19 @@ class TableMetrics:
             context.note_gap(f"{unread_metrics_gap(unread)} {_HOW_TO_NAME}")
         return series
 
-    def _series(self, column: Column, meaning: Meaning) -> Series:
-        times, values = _thinned(column.times, column.values)
+    def samples(self, span: Span, context: Context) -> list[Series]:
+        """Unlike an overview's, none are averaged, so a peak is the real one."""
+        with context.querying(self.name, "all metrics"):
+            return [
+                self._series(column, meaning, thin=False)
+                for column in self.columns(span)
+                if (meaning := column.meaning or meaning_of(column.metric)) and not column.unusable
+            ]
+
+    def _series(self, column: Column, meaning: Meaning, thin: bool = True) -> Series:
+        times, values = column.times, column.values
+        if thin:
+            times, values = _thinned(times, values)
         quoted = (json.dumps(text, ensure_ascii=False) for text in (column.service, column.metric))
         return Series(
             column.service,

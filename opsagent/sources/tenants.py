@@ -8,14 +8,16 @@ from typing import Generic, Protocol, TypeVar
 from opsagent.domain.context import Context
 from opsagent.domain.errors import OutOfTimeError, SourceError
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
+from opsagent.domain.measurement import Figure
+from opsagent.domain.quantities import Wanted
 from opsagent.domain.series import Series
 from opsagent.domain.threads import side_by_side
 from opsagent.domain.time import Span
 from opsagent.sources.http.server import PARALLEL_QUERIES
-from opsagent.sources.protocols import LogSource, MetricSource, PromqlSource, Source
+from opsagent.sources.protocols import FigureSource, LogSource, MetricSource, PromqlSource, Source
 
 
-class _LiveMetrics(MetricSource, PromqlSource, Protocol):
+class _LiveMetrics(MetricSource, PromqlSource, FigureSource, Protocol):
     pass
 
 
@@ -84,6 +86,12 @@ class TenantMetrics(_Tenants[_LiveMetrics]):
 
     def evaluate(self, promql: str, span: Span, context: Context) -> list[Series]:
         return self._series(lambda one, own: one.evaluate(promql, span, own), context)
+
+    def figures(
+        self, wanted: Wanted, services: Sequence[str], window: Span, context: Context
+    ) -> list[Figure]:
+        answers = self._each(lambda one, own: one.figures(wanted, services, window, own), context)
+        return [figure for found in answers.values() for figure in found]
 
     def metric_names(self, span: Span, context: Context) -> set[str]:
         answers = self._each(lambda one, own: one.metric_names(span, own), context)

@@ -59,7 +59,7 @@ class Measurer:
         self, job: Job, query: str, grid: Grid, also_by: Sequence[str]
     ) -> Iterator[tuple[Member, Row]]:
         census = job.census
-        grouping = [_grouped(label) for label in census.labels]
+        grouping = [grouped(label) for label in census.labels]
         matchers = [*census.matchers, *_selecting(job.members, census), *job.narrowed]
         shape = Shape(
             list(dict.fromkeys([*grouping, *also_by])),
@@ -141,7 +141,7 @@ class Measurer:
         )
 
 
-def _grouped(label: str) -> str:
+def grouped(label: str) -> str:
     return WORKLOAD + label if label in POD_LABELS else label
 
 

@@ -33,6 +33,16 @@ def metrics_in(template: str) -> list[str]:
     return [match["metric"] for match in _TOKEN.finditer(template) if match["metric"]]
 
 
+def for_either(template: str, choices: Sequence[Sequence[str]]) -> str:
+    """Has each selector take the series that pass any one of these lists of matchers."""
+
+    def widened(match: re.Match[str]) -> str:
+        each = (match[0].replace("$where", ",".join(["$where", *one]), 1) for one in choices)
+        return f"({' or '.join(each)})" if match["metric"] else match[0]
+
+    return _TOKEN.sub(widened, template)
+
+
 def syntax_error(template: str) -> str | None:
     import promql_parser
 

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from opsagent.domain.context import Context
 from opsagent.domain.errors import OutOfTimeError, SourceError
+from opsagent.domain.measurement import Figure
+from opsagent.domain.quantities import Wanted
 from opsagent.domain.series import Series
 from opsagent.domain.signals import CAUSES, Signal
 from opsagent.domain.time import Span
@@ -113,6 +115,20 @@ class Prometheus:
             jobs += bad_replicas(measurer, job, span, window)
         jobs += limit_jobs(resources, measurer.dialect)
         return self._remembered(run_jobs(measurer, merged(jobs), span))
+
+    def figures(
+        self, wanted: Wanted, services: Sequence[str], window: Span, context: Context
+    ) -> list[Figure]:
+        from opsagent.sources.prometheus.figures import figures_of
+
+        inventory, censuses = self._survey(
+            self._inventory.span if self._inventory else window, context
+        )
+        for gap in (gap for gap in inventory.gaps if gap.partial):
+            context.note_gap(gap.text, partial=True)
+        for note in unusable_notes(self.name, self._matchers, inventory.dialect.labels):
+            context.note_gap(note)
+        return figures_of(self._measurer(context), censuses, wanted, services, window)
 
     def metric_names(self, span: Span, context: Context) -> set[str]:
         return PrometheusApi(self._server, context).metric_names(span)

@@ -1,0 +1,158 @@
+"""One turn: read the words, measure, and tell; or ask back, or hand on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from opsagent.conversation.focus import Subject
+from opsagent.conversation.roles.query.measuring import Findings
+from opsagent.conversation.roles.query.request import Request, followed, locate, request_of
+from opsagent.conversation.roles.query.telling import citations, told
+from opsagent.conversation.roles.query.words import Words, says, split_literals
+from opsagent.conversation.turn import Handoff, Reply, Turn
+from opsagent.conversation.workbench import Located
+from opsagent.domain.answer import Outcome, Part, Role
+from opsagent.domain.errors import SourceError
+from opsagent.domain.measurement import Measurement
+from opsagent.domain.text import one_line
+from opsagent.domain.units import listed
+from opsagent.supervisor.when import without_times
+
+if TYPE_CHECKING:
+    from opsagent.conversation.roles.query.with_model import Filled
+
+_WHICH = (
+    "Which number do you want? I can measure latency (p50, p99, mean), error rate, requests, "
+    "traffic, CPU, memory, pool use, disk use, lag and restarts, and count or show log lines."
+)
+
+
+def play(turn: Turn) -> Reply:
+    text, contains = split_literals(turn.question)
+    for mark, role in (("why", Role.INVESTIGATOR), ("definition", Role.KNOWLEDGE)):
+        if says(mark, text):
+            return _handed(turn, Handoff(to=role, question=turn.question[:500]))
+    last = followed(turn, text)
+    at = locate(turn, text, last)
+    words = Words(without_times(text)).read(at.names, bool(contains))
+    return _Answering(turn, at, text, words, contains, last).reply()
+
+
+def _handed(turn: Turn, handoff: Handoff) -> Reply:
+    return Reply(Part(role=Role.QUERY, question=turn.question, outcome=Outcome.HANDED_OFF), handoff)
+
+
+@dataclass
+class _Answering:
+    turn: Turn
+    at: Located
+    text: str
+    words: Words
+    contains: tuple[str, ...]
+    last: Request | None
+    remarks: list[str] = field(default_factory=list)
+    by_model: bool = False
+
+    @property
+    def request(self) -> Request:
+        return request_of(self.turn, self.text, self.words, self.contains, self.at, self.last)
+
+    def reply(self) -> Reply:
+        words, names = self.words, self.at.names
+        if not names.known:
+            return self._nothing_listed()
+        strangers = names.unknown_in(without_times(self.text))
+        if strangers and not words.services:
+            return self._no_such_service(strangers[0])
+        is_unclear = words.narrower or not self.request.wanted or self._may_name_another()
+        if is_unclear and self.turn.voice and (reply := self._consult()):
+            return reply
+        if words.narrower:
+            return self._say(
+                Outcome.NOT_COVERED,
+                f'I measure whole services, and cannot apply "{one_line(words.narrower, 60)}". '
+                "Ask without it; with Prometheus, a model can write such a query.",
+            )
+        if not self.request.wanted:
+            return self._say(Outcome.ASKED_BACK, _WHICH, is_open=bool(words.services))
+        if self._may_name_another():
+            return self._no_such_service(" ".join(words.unread))
+        if words.unread:
+            unread = listed([f'"{one_line(word, 40)}"' for word in words.unread])
+            self.remarks.append(f"Left out, as no service or signal that I know: {unread}.")
+        found = Findings(self.request, self.at, self.turn.context).gather()
+        return self._tell(found.measurements, found.remarks)
+
+    def _may_name_another(self) -> bool:
+        """Then the service that was last talked about must not answer for it."""
+        return bool(self.words.unread and not (self.words.services or self.words.top))
+
+    def _consult(self) -> Reply | None:
+        from opsagent.conversation.roles.query.with_model import Helper
+
+        helper = Helper(self.turn, self.at, self.request.window)
+        if not (filled := helper.fill(self.request.services)):
+            return None
+        if filled.handoff and filled.handoff.to is not Role.QUERY and not self.request.wanted:
+            return _handed(self.turn, filled.handoff)
+        if filled.promql and (measurement := helper.measure(filled.promql)):
+            self.by_model = True
+            if measurement.figures:
+                return self._tell([measurement], [])
+            return self._tell([], ["The model's query gave no data in that window."])
+        return self._adopt(filled)
+
+    def _adopt(self, filled: "Filled") -> Reply | None:
+        """A model may translate a name, but not put a service in the place of an unknown one."""
+        words, names = self.words, self.at.names
+        unread = " ".join(words.unread)
+        for name in (one for one in filled.services if not names.resolve(one)):
+            if name and name.lower() in unread:
+                return self._no_such_service(name)
+        services = [found for name in filled.services for found in names.resolve(name)]
+        translated = services if not (words.services or unread.isascii()) else []
+        adds_signal = bool(filled.quantities and not words.quantities)
+        if adds_signal:
+            words.quantities, words.overs = filled.quantities, [filled.over]
+            words.statistics = [f"p{filled.percentile:g}"] if filled.percentile else []
+            words.top = words.top or filled.top
+        if adds_signal or translated:
+            words.services, words.unread, self.by_model = words.services or translated, [], True
+            what = listed([one.name for one in self.request.wanted]) or "a number"
+            whose = listed(list(self.request.services)) or "all services"
+            self.remarks.append(f"The model read the question as: {what} of {whose}.")
+        return None
+
+    def _nothing_listed(self) -> Reply:
+        """A server that is down lists no services either. Asked again, it says what is wrong."""
+        for source in self.at.sources.all:
+            if source.services(self.at.scope.with_baseline, self.turn.context):
+                raise SourceError(f"{source.name} was slow to list its services.", "Ask again.")
+        return self._tell([], ["No service has data in that window."])
+
+    def _no_such_service(self, name: str) -> Reply:
+        text = f'No service called "{one_line(name, 60)}" has data in that window.'
+        text += f" The nearest: {listed(self.at.names.nearest(name))}. Which do you mean?"
+        return self._say(Outcome.ASKED_BACK, text, is_open=True)
+
+    def _say(self, outcome: Outcome, text: str, *, is_open: bool = False) -> Reply:
+        part = Part(role=Role.QUERY, question=self.turn.question, outcome=outcome, text=text)
+        return Reply(part, note=self.request.model_copy(update={"is_open": is_open}))
+
+    def _tell(self, measurements: Sequence[Measurement], remarks: list[str]) -> Reply:
+        request = self.request
+        part = Part(
+            role=Role.QUERY,
+            question=self.turn.question,
+            outcome=Outcome.ANSWERED if measurements else Outcome.NOT_COVERED,
+            text=told(measurements, remarks + self.remarks, request.window, self.at),
+            by_model=self.by_model,
+            citations=citations(measurements),
+            measurements=tuple(measurements),
+        )
+        leader = [one.figures[0].service for one in measurements if one.ranked and request.top][:1]
+        services, subject = tuple(leader) or request.services, self.turn.focus.subject
+        # A number about the service under investigation does not change what "this" is.
+        about = subject if services and set(services) <= set(subject.services) else Subject()
+        changes = {"services": services, "start": request.start, "end": request.end}
+        return Reply(part, note=request, subject=about.model_copy(update=changes))

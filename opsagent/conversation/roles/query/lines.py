@@ -1,0 +1,143 @@
+"""Counts log lines, and fetches the last ones."""
+
+import math
+from collections import Counter, defaultdict
+from itertools import pairwise
+
+from opsagent.conversation.roles.query.request import MOST_ROWS, Request
+from opsagent.conversation.workbench import Located
+from opsagent.domain.context import Context
+from opsagent.domain.errors import SourceError
+from opsagent.domain.evidence import Curve
+from opsagent.domain.logs import LineFilter, LineKind, LineRequest
+from opsagent.domain.measurement import CHART_CELLS, Figure, Measurement, ShownLine
+from opsagent.domain.quantities import Quantity
+from opsagent.domain.text import one_line
+from opsagent.domain.time import Span, round_step
+from opsagent.domain.units import Unit, listed
+from opsagent.sources.protocols import LogSource
+
+ALL_SERVICES = "all services"
+_KINDS = {
+    Quantity.LINES: (LineKind.ALL, "lines of any level"),
+    Quantity.ERROR_LINES: (LineKind.ERROR, "lines whose own level is error or worse, or a 5xx"),
+    Quantity.TROUBLE_LINES: (LineKind.TROUBLE, "warnings, errors and lines naming an exception"),
+}
+_FEW_LINES, _MOST_LINES = 500, 5000  # to fetch, for the last ones among them
+_LONGEST_LINE = 300
+
+
+def count_lines(quantity: Quantity, request: Request, at: Located, context: Context) -> Measurement:
+    """With no service named and no ranking, the one figure is the total."""
+    logs, window = at.sources.logs, request.window
+    assert logs
+    kind, definition = _KINDS[quantity]
+    # With every service listed, a loud source counts them and does not estimate.
+    services = _affordable(logs, request, request.services or tuple(at.names.known), context)
+    wanted = LineFilter(kind, services, request.contains)
+    steps = _counts(logs, wanted, window, context)
+    texts = " and ".join(f'"{one_line(text, 80)}"' for text in request.contains)
+
+    def figure(name: str, own: tuple[str, ...], counts: Counter[int]) -> Figure:
+        query = logs.count_query(LineFilter(kind, own, request.contains), int(window.seconds))
+        is_logql = query.startswith("sum by")
+        return Figure(
+            service=name,
+            measure=f"{quantity} with {texts}" if texts else str(quantity),
+            value=counts.total(),
+            unit=Unit.COUNT,
+            definition=f"a count of {definition}" + ", with that exact text and case" * bool(texts),
+            query=f"sum({query})" if is_logql and not request.top else query,
+            at=window.end if is_logql else None,
+            curve=_curve(counts, window),
+        )
+
+    if request.services:
+        # None of a kind is zero only for a service that logged at all.
+        logging = [
+            one for one in services if one in steps or _logged(logs, (one,), window, context)
+        ]
+        figures = [figure(one, (one,), steps.get(one, Counter())) for one in logging]
+    elif request.top and steps:
+        figures = [figure(name, services, counts) for name, counts in steps.items()]
+    elif steps or _logged(logs, services, window, context):
+        name = ALL_SERVICES if len(services) == len(at.names.known) else listed(list(services))
+        figures = [figure(name, services, sum(steps.values(), Counter()))]
+    else:
+        figures = []
+    lines = _last_lines(logs, wanted, request, steps, context) if request.shown and steps else ()
+    return Measurement(start=window.start, end=window.end, figures=tuple(figures), lines=lines)
+
+
+def _affordable(
+    logs: LogSource, request: Request, services: tuple[str, ...], context: Context
+) -> tuple[str, ...]:
+    skipped = set(logs.fit_budget(request.window, request.services, context))
+    if left_out := [one for one in services if one in skipped]:
+        problem = f"The logs of {listed(left_out)} do not fit the scan budget."
+        fix = "Raise OPSAGENT_LOKI_SCAN_BUDGET, or ask about a shorter window."
+        if len(left_out) == len(services):
+            raise SourceError(problem, fix)
+        context.note_gap(f"{problem} {fix}", partial=True)
+    return tuple(one for one in services if one not in skipped)
+
+
+def _step(window: Span) -> int:
+    return round_step(window.seconds / CHART_CELLS)
+
+
+def _counts(
+    logs: LogSource, wanted: LineFilter, window: Span, context: Context
+) -> dict[str, Counter[int]]:
+    """A source counts whole steps, so the ragged ends of the window get finer ones."""
+    start, end, step = int(window.start), int(window.end), _step(window)
+    cuts = {start, end, -(-start // step) * step, end // step * step}
+    found: defaultdict[str, Counter[int]] = defaultdict(Counter)
+    for first, last in pairwise(sorted(cut for cut in cuts if start <= cut <= end)):
+        [counts] = logs.count(Span(first, last), math.gcd(first, last, step), [wanted], context)
+        for service, steps in counts.by_service.items():
+            found[service].update(steps)
+    return {service: steps for service, steps in found.items() if steps.total()}
+
+
+def _curve(counts: Counter[int], window: Span) -> Curve:
+    step = _step(window)
+    first = int(window.start) // step
+    cells = [0.0] * (math.ceil(window.end / step) - first)
+    for time, lines in counts.items():
+        cells[min(len(cells) - 1, max(0, time // step - first))] += lines
+    return Curve(start=first * step, end=(first + len(cells)) * step, values=tuple(cells))
+
+
+def _logged(logs: LogSource, services: tuple[str, ...], window: Span, context: Context) -> bool:
+    return any(logs.read([LineRequest(window, LineFilter(services=services), 1)], context))
+
+
+def _last_lines(
+    logs: LogSource,
+    wanted: LineFilter,
+    request: Request,
+    steps: dict[str, Counter[int]],
+    context: Context,
+) -> tuple[ShownLine, ...]:
+    """A source gives the earliest lines, so the counts say where the last ones begin."""
+    most, span, later = min(request.shown or 0, MOST_ROWS), request.window, 0
+    while True:
+        counts = sum(steps.values(), Counter[int]())
+        times = sorted(counts)
+        while len(times) > 1 and later + counts[times[-1]] < most:
+            later += counts[times.pop()]
+        if not times:
+            break
+        narrower = Span(times[-1], min(span.end, times[-1] + _step(span)))
+        is_finest, span = narrower.seconds <= 1 or narrower == span, narrower
+        if is_finest or counts[times[-1]] <= _FEW_LINES:
+            break
+        steps = _counts(logs, wanted, span, context)
+    [lines] = logs.read([LineRequest(Span(span.start, request.end), wanted, _MOST_LINES)], context)
+    if len(lines) == _MOST_LINES:
+        context.note_gap(f"Over {_MOST_LINES:,} lines share one second; later ones were not read.")
+    return tuple(
+        ShownLine(time=line.time, service=line.service, text=one_line(line.text, _LONGEST_LINE))
+        for line in lines[-most:]
+    )

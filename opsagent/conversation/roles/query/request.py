@@ -1,0 +1,124 @@
+"""A question as a typed request, completed from the last one and from the conversation's scope."""
+
+import math
+from datetime import UTC, datetime
+
+from opsagent.conversation.roles.query.words import Words, says
+from opsagent.conversation.turn import Turn
+from opsagent.conversation.workbench import Located
+from opsagent.domain.model import Model
+from opsagent.domain.quantities import MEAN, OF_LOGS, TALLIES, Over, Quantity, Wanted
+from opsagent.domain.time import MINUTE, Span
+
+_MOMENT_SECONDS = 5 * MINUTE
+_NOW = "the last 5 minutes"
+_MOST_WANTED = 6
+MOST_ROWS = 50
+
+
+class Request(Model):
+    """Also the role's note, from which a follow-up is completed."""
+
+    wanted: tuple[Wanted, ...] = ()
+    services: tuple[str, ...] = ()  # empty means all
+    start: float
+    end: float
+    is_now: bool = False
+    top: int | None = None
+    ascending: bool = False
+    contains: tuple[str, ...] = ()
+    shown: int | None = None
+    is_open: bool = False  # a question was asked back, so the next words complete this one
+
+    @property
+    def window(self) -> Span:
+        return Span(self.start, self.end)
+
+
+def followed(turn: Turn, words: str) -> Request | None:
+    last = turn.memory.noted(Request)
+    replies = last and last.is_open and not (last.wanted and Words(words).read().quantities)
+    return last if turn.leg.follows_up or says("follow_up", words) or replies else None
+
+
+def locate(turn: Turn, words: str, last: Request | None) -> Located:
+    """A time in the question or in a flag wins over each of these."""
+    defaults, subject = turn.focus.defaults, turn.focus.subject
+    then = _in_words(subject.start, subject.end) if subject.start and subject.end else None
+    window = defaults.window
+    if says("now", words):
+        window = _NOW
+    elif then and says("then", words):
+        window = then
+    elif last:
+        window = _NOW if last.is_now else _in_words(last.start, last.end)
+    elif then and says("it", words):
+        window = then
+    return turn.bench.locate(words, defaults.model_copy(update={"window": window}), turn.context)
+
+
+def _in_words(start: float, end: float) -> str:
+    first, last = (f"{datetime.fromtimestamp(t, UTC):%Y-%m-%dT%H:%M:%SZ}" for t in (start, end))
+    return f"from {first} to {last}"
+
+
+def request_of(
+    turn: Turn,
+    text: str,
+    words: Words,
+    contains: tuple[str, ...],
+    at: Located,
+    last: Request | None,
+) -> Request:
+    window = _window(at, text)
+    keeps = last if last and not words.services and not words.top else None
+    same_lines = last if last and words.quantities in ([], [Quantity.LINES]) else None
+    wanted = _wanted(words, last, bool(contains))
+    return Request(
+        wanted=wanted,
+        services=tuple(words.services or _services(turn, words, at, last)),
+        start=window.start,
+        end=window.end,
+        is_now=window.seconds == _MOMENT_SECONDS and at.now - window.end < 1,
+        top=min(words.top, MOST_ROWS) if words.top else keeps.top if keeps else None,
+        ascending=keeps.ascending if keeps else words.ascending,
+        contains=contains or (last.contains if last and not words.quantities else ()),
+        shown=words.shown or (same_lines.shown if same_lines else None),
+    )
+
+
+def _window(at: Located, text: str) -> Span:
+    window, moment, extent = at.scope.window, at.scope.focus, at.sources.extent
+    if moment is not None and not says("roughly", text) and moment > window.start:
+        window = Span(max(window.start, moment - _MOMENT_SECONDS), min(window.end, moment))
+    # The last line of a file lies at the very end of its extent.
+    end = math.floor(window.end) + bool(extent and window.end == extent.end)
+    return Span(min(math.floor(window.start), end - 1), end)
+
+
+def _services(turn: Turn, words: Words, at: Located, last: Request | None) -> tuple[str, ...]:
+    if at.scope.confined:
+        return at.scope.services
+    if words.top:
+        return ()
+    if last:
+        return last.services
+    return turn.focus.subject.services or turn.focus.defaults.services
+
+
+def _wanted(words: Words, last: Request | None, has_literal: bool) -> tuple[Wanted, ...]:
+    earlier = last.wanted if last else ()
+    quantities, statistics, overs = words.quantities, words.statistics, words.overs
+    if has_literal and quantities == [Quantity.LINES]:
+        quantities = [one.quantity for one in earlier if one.quantity in OF_LOGS] or quantities
+    if not quantities:
+        quantities = [one.quantity for one in earlier]
+        statistics = statistics or [one.statistic for one in earlier if one.statistic]
+    overs = overs or [one.over for one in earlier if MEAN not in words.statistics] or [Over.WHOLE]
+    wanted = (
+        Wanted(quantity=quantity, statistic=statistic, over=over)
+        for quantity in quantities
+        for statistic in (quantity is Quantity.LATENCY and statistics) or [""]
+        for over in ([Over.WHOLE] if quantity in TALLIES | OF_LOGS else overs)
+    )
+    return tuple(dict.fromkeys(wanted))[:_MOST_WANTED]
