@@ -22,6 +22,7 @@ _THEN = re.compile(
     r"(?<!^)\bthen\b|\b(?:that|the same|the) time\b|当时|那时|那会|那段时间|同一时间", re.A
 )
 _HOW_IT_IS = re.compile(r"(?:is|are)\b")
+_WHAT_ABOUT = re.compile(r"\b(?:what|how) about\b", re.IGNORECASE)  # this "about" is no "roughly"
 _WORD = re.compile(r"[A-Za-z0-9]+|[^\W\x00-\x7f]")
 _LONGEST_NAME_WORDS = 12
 
@@ -55,11 +56,12 @@ def _referring(turn: Turn) -> Inquiry:
 
 
 def _following(turn: Turn, question: str, last: Case | None) -> Inquiry:
-    defaults, words = turn.focus.defaults, without_times(turn.question)
+    added = _WHAT_ABOUT.sub("", turn.question)
+    defaults, words = turn.focus.defaults, without_times(added)
     # Its gaps would be those of half a question.
     known = turn.bench.locate(turn.question, defaults, replace(turn.context, gaps=[])).names
     names = known.including(last.names(turn).known if last else ())
-    services, time = names.named_in(words), _blanked(turn.question, words)
+    services, time = names.named_in(words), _blanked(added, words)
     present = PRESENT.search(folded(turn.question))
     if (unknown := names.unknown_in(words)) or not (services or time or present):
         nearest = listed(names.nearest(unknown[0] if unknown else words))
