@@ -116,9 +116,10 @@ def test_a_follow_up_keeps_the_night_even_days_later(question):
     assert (report.scope.start, report.scope.end) == (at(10, 18), at(11, 6))
 
 
-def test_a_follow_up_replaces_only_the_time():
-    report = reported().ask("what about yesterday?").parts[0].report
-    assert report.question == "why was order-service slow yesterday?"
+@pytest.mark.parametrize(("question", "time"), [("what about {}?", "yesterday"), ("那{}呢？", "昨天")])
+def test_a_follow_up_replaces_only_the_time(question, time):
+    report = reported().ask(question.format(time)).parts[0].report
+    assert report.question == f"why was order-service slow {time}?"
     assert (report.scope.start, report.scope.end) == (at(10, 0), at(11, 0))
 
 

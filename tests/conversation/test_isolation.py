@@ -26,7 +26,7 @@ REPLIES = {
 def answering(asked):
     if asked.role == "router":
         question = asked.text.rpartition("Question: ")[2]
-        role = next((r for r, q in QUESTIONS.items() if q[:11] in question), "investigator")
+        role = next((r for r, q in QUESTIONS.items() if q[:8] in question), "investigator")
         return {"parts": [{"role": role}]}
     return REPLIES[asked.role] if asked.role in REPLIES else SOUND.get(asked.role, sound_finding)
 

@@ -22,7 +22,8 @@ _THEN = re.compile(
     r"(?<!^)\bthen\b|\b(?:that|the same|the) time\b|当时|那时|那会|那段时间|同一时间", re.A
 )
 _HOW_IT_IS = re.compile(r"(?:is|are)\b")
-_WHAT_ABOUT = re.compile(r"\b(?:what|how) about\b", re.IGNORECASE)  # this "about" is no "roughly"
+# Openings that would be read as a part of the time after them.
+_WHAT_ABOUT = re.compile(r"\b(?:what|how) about\b|^那么?(?![天时晚会])", re.IGNORECASE)
 _WORD = re.compile(r"[A-Za-z0-9]+|[^\W\x00-\x7f]")
 _LONGEST_NAME_WORDS = 12
 
