@@ -71,7 +71,7 @@ def _obeyed(order: Order, old: Defaults, services: list[str], turn: Turn) -> Def
     if order.setting == "window":
         return old.model_copy(update={"window": _window(order.value, old, turn)})
     names = lobby.names(turn)
-    if not (found := names.resolve(order.value) or names.named_in(order.value)):
+    if not (found := names.resolve(order.value)):
         raise _UnfitError(lobby.no_such_service(order.value, names))
     services += found
     return old.model_copy(update={"services": tuple(dict.fromkeys(services))})

@@ -16,7 +16,8 @@ _FIGURE_OR_NAME = re.compile(r"(?ai)\d+|[a-z][\w-]*[-_](?:service|svc)|https?://
 # Reception has measured nothing, changed nothing and called nobody.
 _CLAIM = re.compile(
     r"\bI(?:['’]ve| have)? (?:set|changed|switched|paged|notified|checked)\b|\bis now\b"
-    r"|\b(?:looks?|seems?) (?:healthy|fine|normal)\b|已经?(?:为你|为您|帮你)?[将把改设切通]|一切正常",
+    r"|\b(?:looks?|seems?) (?:healthy|fine|normal)\b"
+    r"|已经?(?:为你|为您|帮你)?[将把改设切通]|一切正常",
     re.IGNORECASE,
 )
 

@@ -34,7 +34,7 @@ _LASTING = _words(
     "从现在(?:开始|起)|从今以?后|今后|以后|往后|接下来|^之后",
 )
 _OLD_VALUE = _words(
-    r"(?:instead of|rather than|not) .*|from (?!\d)(?:\S+ ){1,4}?(?=to )",
+    r"(?:instead of|rather than|not) .*|from (?!\d)(?:\S+ ){1,4}?to",
     r"而不是.*|从[^\d]{1,20}?(?=[改换切])",
 )
 _JOINT = re.compile(r"[,;。、]|\.\s|\b(?:and|but|with)\b|并且?|然后|和", re.IGNORECASE | re.ASCII)
