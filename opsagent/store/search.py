@@ -36,7 +36,10 @@ def search(
     kind: Kind | None,
     most: int,
 ) -> list[Entry]:
-    """Each has a service, the kind, or half of the words. With nothing to match, the latest."""
+    """Each has the kind, half of the words, or a service and some of them.
+
+    With nothing to match, the latest.
+    """
     past = [one for one in incidents.entries(connection, context) if _was_trouble(one)]
     terms = _telling_terms(words, services)
     kind = None if kind is Kind.UNKNOWN else kind
@@ -46,7 +49,9 @@ def search(
 
     def score(one: Entry) -> float:
         coverage = hits[one.id] / max(1, len(terms))
-        matches = any(map(one.concerns, services)) + (kind is not None and one.kind == kind)
+        # Trouble of that service is no answer to a question about some other trouble of it.
+        there = any(map(one.concerns, services)) and (coverage > 0 or not terms)
+        matches = there + (kind is not None and one.kind == kind)
         return matches + coverage if matches or coverage >= _LEAST_COVERAGE else 0
 
     ranked = sorted(filter(score, past), key=lambda one: (-score(one), one.resolved is None))

@@ -107,7 +107,7 @@ def test_list_filters(version_1, home, history, flags, expected):
 def test_similar_incidents(trouble, history, home):
     (home / "config.toml").write_text(CONTEXT)
     slow = {"latency_p99_seconds": 2, "cpu_usage_cores": 3}
-    same_kind = trouble(0, service="mail", log="refused by the relay").report["id"]
+    same_kind = trouble(0, service="mail", log="template is missing").report["id"]
     same_service = trouble(1, log="", **slow).report["id"]
     trouble(2, service="search", log="", **slow)
     assert trouble(3, log="", error_ratio=0.001).report["verdict"] == "healthy"

@@ -36,6 +36,7 @@ def context():
         ("以前有过锁等待吗", (), None, [FIRST]),
         ("lock wait timeout", (), None, [FIRST, SECOND]),
         ("", ("API",), None, [FIRST, SECOND]),
+        ("kafka trouble in api", ("api",), None, []),
         ("", (), Kind.ERRORS, [FIRST, SECOND]),
         ("", ("mail",), Kind.DISK, []),
         ("kafka rebalance timeout", (), None, []),

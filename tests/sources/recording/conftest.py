@@ -26,6 +26,7 @@ def findings():
     def of(run):
         report = run.report
         tasks = [(task["agent"], task["status"], task["error"]) for task in report["tasks"]]
-        return {**report, "code": run.code, "tasks": tasks, "usage": None, "trace_id": None}
+        varying = dict.fromkeys(("id", "usage", "trace_id"))
+        return {**report, "code": run.code, "tasks": tasks, **varying}
 
     return of
