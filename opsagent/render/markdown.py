@@ -48,6 +48,9 @@ def _report(report: Report, outcome: PastIncident | None) -> str:
         "Actions": _bullets(
             f"[ ] **{action.urgency.capitalize()}:** {_cited(action)}" for action in report.actions
         ),
+        "Runbook": "\n\n".join(
+            f"{escaped(one.place)}\n\n{_fenced([one.text])}" for one in report.runbooks
+        ),
         "Similar incidents": _bullets(
             " ".join([f"**{escaped(one.id)}:** {escaped(one.summary)}", *_resolution(one)])
             for one in report.similar

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TextIO
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, TextIO
 
 from opsagent.domain.events import (
     Event,
@@ -11,10 +12,16 @@ from opsagent.domain.events import (
     ModelAsked,
     Planned,
     Queried,
+    RoleEnded,
+    RoleStarted,
+    RunStarted,
     TaskEnded,
     TaskStarted,
 )
 from opsagent.domain.units import counted
+
+if TYPE_CHECKING:
+    from rich.progress import Progress, TaskID
 
 
 @contextmanager
@@ -47,24 +54,44 @@ def _live(stream: TextIO) -> Iterator[Listener]:
         redirect_stdout=False,
         redirect_stderr=False,
     )
-    first = progress.add_task("planner", total=1, state="finding the services")
-    rows, queries = {"planner": first}, Counter[str]()
-
-    def show(event: Event) -> None:
-        match event:
-            case Planned():
-                progress.update(first, completed=1, state="ok")
-            case ModelAsked(task_id):
-                if task_id not in rows:
-                    rows[task_id] = progress.add_task(task_id, total=1, state="")
-                progress.update(rows[task_id], state="waiting for the model")
-            case TaskStarted(task):
-                rows[task.id] = progress.add_task(task.agent, total=1, state="")
-            case Queried(task_id) if task_id in rows:
-                queries[task_id] += 1
-                progress.update(rows[task_id], state=counted(queries[task_id], "query", "queries"))
-            case TaskEnded(record) if record.id in rows:
-                progress.update(rows.pop(record.id), completed=1, state=record.status)
-
     with progress:
-        yield show
+        yield _Rows(progress).show
+
+
+@dataclass
+class _Rows:
+    progress: "Progress"
+    running: "dict[str, TaskID]" = field(default_factory=dict)
+    queries: Counter[str] = field(default_factory=Counter)
+
+    def show(self, event: Event) -> None:
+        match event:
+            case RoleStarted(role):
+                self._end("router", "ok")
+                self._start(role, role)
+            case RoleEnded(role, outcome):
+                self._end(role, outcome.replace("_", " "))
+            case RunStarted():
+                self._start("planner", "planner", "finding the services")
+            case Planned():
+                self._end("planner", "ok")
+            case ModelAsked(task_id):
+                self._start(task_id, task_id, "waiting for the model")
+            case TaskStarted(task):
+                self._start(task.id, task.agent)
+            case Queried(task_id) if task_id in self.running:
+                self.queries[task_id] += 1
+                self._start(task_id, task_id, counted(self.queries[task_id], "query", "queries"))
+            case TaskEnded(record):
+                self._end(record.id, record.status)
+
+    def _start(self, key: str, name: str, state: str = "") -> None:
+        """Of a row that is there already, only the state changes."""
+        if (row := self.running.get(key)) is None:
+            self.running[key] = self.progress.add_task(name, total=1, state=state)
+        else:
+            self.progress.update(row, state=state)
+
+    def _end(self, key: str, state: str) -> None:
+        if (row := self.running.pop(key, None)) is not None:
+            self.progress.update(row, completed=1, state=state)

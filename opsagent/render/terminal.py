@@ -18,7 +18,7 @@ from opsagent.render import past, shared
 from opsagent.render.dry_run import dry_run_view
 from opsagent.render.sections import Row, cited, plain_text, section
 
-WIDTH, _NARROWEST, _WIDEST = 100, 50, 120
+WIDTH, _NARROWEST, WIDEST = 100, 50, 120
 _SCREEN_LINES = 39  # and one for the prompt
 _BADGES = {
     Verdict.INCIDENT: "bold white on red",
@@ -33,14 +33,21 @@ def as_text(
     document: Report | DryRun, verbose: bool, stream: TextIO, outcome: PastIncident | None = None
 ) -> str:
     """With the colours and the width that suit the stream that it is meant for."""
+    console = console_for(stream)
+    if isinstance(document, DryRun):
+        return printed(dry_run_view(document), console)
+    view = report_view(document, console.width, verbose)
+    return printed(Group(view, *section("Resolved", past.resolution_rows(outcome))), console)
+
+
+def console_for(stream: TextIO, widest: int = WIDEST) -> Console:
     console = Console(file=stream)
     follows_screen = stream.isatty() or "COLUMNS" in os.environ
-    console.width = max(_NARROWEST, min(console.width, _WIDEST)) if follows_screen else WIDTH
-    if isinstance(document, DryRun):
-        view = dry_run_view(document)
-    else:
-        view = report_view(document, console.width, verbose)
-        view = Group(view, *section("Resolved", past.resolution_rows(outcome)))
+    console.width = max(_NARROWEST, min(console.width, widest)) if follows_screen else WIDTH
+    return console
+
+
+def printed(view: RenderableType, console: Console) -> str:
     with console.capture() as captured:
         console.print(view, crop=False)
     text = "".join(f"{line.rstrip()}\n" for line in captured.get().splitlines())
@@ -95,6 +102,7 @@ class _Layout:
             *section("Elsewhere", self._cut([self._suspect(s) for s in report.elsewhere])),
             *section("Ruled out", self._cut([[cited(one)] for one in report.ruled_out])),
             *section("Do", actions),
+            *section("Runbook", self._runbooks(), spaced=self.most_facts is None),
             *section(
                 "Similar",
                 past.similar_rows(report, self.most_facts),
@@ -105,6 +113,13 @@ class _Layout:
             Text(),
             plain_text(self._saved() + shared.effort(report) + self._hint(), "dim"),
         )
+
+    def _runbooks(self) -> list[Row]:
+        rows: list[Row] = []
+        for one in self.report.runbooks:
+            rows.append([plain_text(one.place)])
+            rows += [[Text(printable(one.text), "dim")]] * (self.most_facts is None)
+        return rows
 
     def _saved(self) -> str:
         return f"{self.report.id} · " if self.report.id else ""

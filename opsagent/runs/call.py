@@ -38,6 +38,7 @@ def investigate(
     timeout: float | None = None,
     record: AnyPath | None = None,
     plugins: AnyPath | Iterable[AnyPath] = (),
+    runbooks: AnyPath | Iterable[AnyPath] = (),
     save: bool = False,
 ) -> Report:
     """Does what `opsagent investigate` does, prints nothing, and returns the report.
@@ -64,6 +65,7 @@ def investigate(
         model="" if no_model else model,
         timeout=timeout,
         plugins=_paths(plugins),
+        runbooks=_paths(runbooks),
         save=save,
     )
     desk = Desk(choices)

@@ -1,0 +1,84 @@
+"""Looks up what was wished for."""
+
+from dataclasses import dataclass, field
+
+from opsagent.conversation.roles.knowledge.wish import Wish
+from opsagent.conversation.turn import Turn
+from opsagent.domain.diagnosis import Kind
+from opsagent.domain.knowledge import PastIncident, RunbookSection
+from opsagent.knowledge.words import Idea, Sort, ideas_in, indexed, kind_in, topics_of
+
+MOST, _MOST_OFFERED = 3, 30
+
+
+@dataclass(slots=True)
+class Found:
+    words: str = ""  # what they were found by
+    sections: list[RunbookSection] = field(default_factory=list)
+    incidents: list[PastIncident] = field(default_factory=list)
+
+
+def look_up(wish: Wish, turn: Turn) -> Found:
+    if wish.ids:
+        return _by_id(wish, turn)
+    found, subject = Found(wish.wordings[-1]), turn.focus.subject
+    for words in wish.wordings if wish.runbooks else ():
+        if sections := turn.bench.runbook_sections(words, MOST, turn.context):
+            found = Found(words, sections)
+            break
+    if wish.about_subject:
+        found.incidents = _precedents(turn, subject.services, subject.kind, subject.incident)
+    elif wish.history:
+        found.incidents = incidents_about(found.words, turn)
+    elif not found.sections and any(idea.telling for idea in ideas_in(found.words)):
+        # With no runbook, what mended it last time is the next best thing.
+        found.incidents = [one for one in incidents_about(found.words, turn) if one.fix]
+    return found
+
+
+def incidents_about(words: str, turn: Turn) -> list[PastIncident]:
+    """The history offers whatever shares something. Only what has all that was asked is kept."""
+    ideas, kind = [idea for idea in ideas_in(words) if idea.telling], kind_in(words)
+    services = tuple(idea.said for idea in ideas if idea.sort is Sort.SERVICE)
+    rest = " ".join(idea.said for idea in ideas if idea.sort is not Sort.SERVICE)
+    offered = turn.bench.past_incidents(rest, services, kind, _MOST_OFFERED, turn.context)
+    # A lone name may have been found in an incident's logs, which are not shown here.
+    trusted = len(ideas) == 1 and ideas[0].sort is Sort.OTHER
+    others = (one for one in offered if one.id != turn.focus.subject.incident)
+    return [one for one in others if trusted or _has(one, ideas, kind)][:MOST]
+
+
+def _has(incident: PastIncident, ideas: list[Idea], kind: Kind | None) -> bool:
+    told = (incident.service, incident.summary, incident.cause, incident.fix)
+    text = f" {indexed(' '.join(filter(None, told)))} "
+    # "Pool exhaustion" is said by the kind, whatever the summary's words.
+    implied = (Sort.THING, Sort.ACTION) if kind and kind is incident.kind else ()
+    return all(
+        idea.sort in implied or any(f" {' '.join(one)} " in text for one in idea.wordings)
+        for idea in ideas
+    )
+
+
+def _precedents(
+    turn: Turn, services: tuple[str, ...], kind: Kind | None, itself: str | None
+) -> list[PastIncident]:
+    """Of the same cause anywhere, or with the same symptom in the same service."""
+    offered = turn.bench.past_incidents("", services, kind, _MOST_OFFERED, turn.context)
+    alike = (one for one in offered if one.id != itself and kind in (None, one.kind))
+    anywhere = not services or kind not in (Kind.ERRORS, Kind.LATENCY, Kind.UNKNOWN)
+    return [one for one in alike if anywhere or one.service in services][:MOST]
+
+
+def _by_id(wish: Wish, turn: Turn) -> Found:
+    asked = (turn.bench.past_incident(id_, turn.context) for id_ in wish.ids[: 2 * MOST])
+    found = Found(incidents=[one for one in asked if one])
+    if found.incidents:
+        first = found.incidents[0]
+        services = (first.service,) if first.service else ()
+        topic = [idea.said for idea in topics_of(first.kind or Kind.UNKNOWN)[-1:]]
+        found.words = ", ".join([*topic, *services])
+        if wish.runbooks and topic:
+            found.sections = turn.bench.runbook_sections(found.words, MOST, turn.context)
+        if wish.history and (services or first.kind):
+            found.incidents += _precedents(turn, services, first.kind, first.id)
+    return found
