@@ -104,7 +104,8 @@ def put(
         if flags.output_format is PlainFormat.JSON:
             deliver(answer_json(answer, indent), Format.JSON)
             of_reports = [gap for part in answer.parts if part.report for gap in part.report.gaps]
-            for text in dict.fromkeys(g.text for g in (*answer.gaps, *of_reports) if g.degrades):
+            urgent = (gap for gap in (*answer.gaps, *of_reports) if gap.degrades or gap.warning)
+            for text in dict.fromkeys(gap.text for gap in urgent):
                 stderr.say(text)
         else:
             from opsagent.render.answer import answer_text

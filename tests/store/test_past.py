@@ -129,3 +129,15 @@ def test_a_conversation_goes_on_after_one_warning(version_1, desk, why):
 def test_names_that_cannot_be_kept(desk, name):
     with pytest.raises(UsageError, match="--conversation"):
         past.shelves(desk(), name, pytest.fail)
+
+
+def test_asking_about_the_past(version_1, ask_it):
+    assert (
+        "Stopped the migration." in ask_it("have we had an incident with a migration before?").out
+    )
+
+    version_1.write_bytes(b"notes")
+    run = ask_it("have we had an incident with a migration before?")
+
+    assert "is damaged" in run.err
+    assert not run.report["degraded"]
