@@ -1,0 +1,22 @@
+import pytest
+
+from opsagent.conversation.turn import Leg
+from opsagent.domain.answer import Role
+
+
+@pytest.fixture
+def query(ask_it, monkeypatch):
+    """What the query role says, whatever the router would make of the question."""
+
+    def route(turn):
+        return [Leg(Role.QUERY, turn.question)], None
+
+    monkeypatch.setattr("opsagent.conversation.conversation.route", route)
+
+    def ask(question, *flags):
+        answer = ask_it(question, *flags).report
+        part = answer["parts"][0]
+        figures = [figure for one in part["measurements"] for figure in one["figures"]]
+        return part | {"figures": figures, "answer": answer}
+
+    return ask
