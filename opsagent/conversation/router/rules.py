@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from opsagent.conversation.roles.investigator.reading import leans_on_a_report
 from opsagent.conversation.router.compound import split
 from opsagent.conversation.router.cues import Reading, folded, named, weigh
 from opsagent.conversation.turn import Leg
@@ -53,6 +54,8 @@ def by_rules(question: str, before: Before) -> Ruling:
     if is_vague(question):
         role = Role.INVESTIGATOR if before.has_service else Role.RECEPTION
         return Ruling([Leg(role, question)])
+    if before.role is Role.INVESTIGATOR and leans_on_a_report(question):
+        return Ruling([Leg(Role.INVESTIGATOR, question)], certain=True)
     reading, legs = weigh(question), split(question)
     if len(legs) > 1:
         return Ruling(legs)

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from opsagent.conversation.roles.investigator import running
 from opsagent.conversation.roles.investigator.case import Notes
 from opsagent.conversation.roles.investigator.reading import Topic, topic_of
 from opsagent.conversation.turn import Reply, Turn
@@ -17,7 +16,9 @@ _NO_REPORT = (
 def play(turn: Turn) -> Reply:
     notes = turn.memory.noted(Notes) or Notes()
     if not (topic := topic_of(turn, case := notes.case)):
-        return running.investigate(turn, notes)
+        from opsagent.conversation.roles.investigator.running import investigate
+
+        return investigate(turn, notes)
     part = Part(role=Role.INVESTIGATOR, question=turn.question)
     if not case:
         return Reply(part.model_copy(update={"outcome": Outcome.ASKED_BACK, "text": _NO_REPORT}))

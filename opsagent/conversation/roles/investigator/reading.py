@@ -95,6 +95,7 @@ _ASKS_ON = _words(
     r"|explain|mean|report|instead)\b|^(?:and |but |so )?(?:did|was|were|which|how (?:many|much))\b"
     r"|会不会|是不是|可能是|有关|为什么不是|也|解释|意思|报告|哪个|哪些"
 )
+_ANOTHER_CAUSE = _words(r"那?(?:会不会是|可能是|有没有可能)")
 PRESENT = _words(r"\b(?:now|still|again|currently|at the moment)\b|现在|目前|还在|还是|仍")
 
 
@@ -109,6 +110,13 @@ def ids_in(question: str) -> list[str]:
         low, high = sorted((int(first), int(last or first)))
         numbers += range(low, high + 1)[:_MOST_IDS]
     return [f"E{number}" for number in dict.fromkeys(numbers)][:_MOST_IDS]
+
+
+def leans_on_a_report(question: str) -> bool:
+    """Right after an investigation, "what should I do?" asks for its advice, and no runbook."""
+    text = folded(question)
+    advice = _OF_TROUBLE[Topic.ACTIONS]
+    return bool(_ANOTHER_CAUSE.match(text) or (advice.search(text) and _is_bare(advice, text)))
 
 
 def topic_of(turn: Turn, case: Case | None) -> Topic | None:
