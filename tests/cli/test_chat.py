@@ -106,3 +106,18 @@ def test_nor_does_a_fault_in_a_role(monkeypatch):
     assert "ZeroDivisionError" in result.stderr
     assert "Zone     UTC" in result.stdout
     assert result.exit_code == 70
+
+
+def test_questions_about_a_report_reach_the_investigator():
+    asked = [
+        "what should I do?",
+        "我该怎么办？",
+        "会不会是内存？",
+        "how sure are you?",
+        "what changed?",
+    ]
+    out = piped("\n".join([LAST_NIGHT, *asked]), "--format", "json").stdout
+    answers = [json.loads(line) for line in out.splitlines()[1:]]
+    assert [(one["route"], one["usage"]["queries"]) for one in answers] == [
+        (["investigator"], 0)
+    ] * 5

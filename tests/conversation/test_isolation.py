@@ -6,6 +6,7 @@ from itertools import combinations
 import pytest
 
 from tests.support.scripted_model import SOUND, sound_finding
+from tests.support.stand_ins import serving
 from tests.support.talking import NOW
 
 QUESTIONS = {
@@ -44,7 +45,13 @@ def say(model, ask_it):
     return run
 
 
-def test_no_role_sees_another_s_history_or_tools(say, model):
+def empty_prometheus(request):
+    listing = "/query" not in request.path
+    data = [] if listing else {"resultType": "vector", "result": []}
+    request.answer(200, {"status": "success", "data": data})
+
+
+def test_no_role_sees_another_s_history_or_tools(say, model, ask_it):
     say("why was order-service slow last night?", "--no-model")
     answers = {}
     for role, question in QUESTIONS.items():
@@ -58,6 +65,8 @@ def test_no_role_sees_another_s_history_or_tools(say, model):
         assert answers[role] in own.text, "and its own answer"
     _, investigation = say("why is gateway failing?")
     assert {"planner", "log-agent", "metric-agent", "summary"} <= {r.role for r in investigation}
+    with serving(empty_prometheus) as url:  # the query role has tools only where there is PromQL
+        ask_it("how many widgets are there?", "--prometheus", url)
 
     tools = {}
     for request in model.requests:
@@ -66,7 +75,7 @@ def test_no_role_sees_another_s_history_or_tools(say, model):
             assert answers[role] not in request.text, (role, request.role)
             # Each question was put to the router, so those are its own history.
             assert request.role == "router" or MARKS[role] not in request.text, (role, request.role)
-    assert all(tools[role] for role in ("reception", "knowledge", "investigator", "log-agent"))
+    assert all(tools[role] for role in (*QUESTIONS, "log-agent", "metric-agent"))
     for one, other in combinations(tools.values(), 2):
         assert one.isdisjoint(other)
 

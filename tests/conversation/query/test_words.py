@@ -28,7 +28,7 @@ NAMES = ServiceNames(["order", "order-history", "memory-cache", "log-service", "
         ("支付服务的平均响应时间", ["latency"], {"statistics": ["mean"], "services": ["payment"]}),
         ("订单服务的内存峰值是多少", ["memory"], {"overs": ["peak"], "services": ["order"]}),
         ("订单重启了几次", ["restarts"], {}),
-        ("ｐ９９", ["latency"], {"statistics": ["p99"]}),  # noqa: RUF001
+        ("ｐ９９", ["latency"], {"statistics": ["p99"]}),
         ("库存服务的错误率", ["error rate"], {"services": [], "unread": ["库存"]}),
     ],
 )

@@ -14,7 +14,7 @@ from opsagent.domain.quantities import MEAN, OF_LOGS, Over, Quantity
 USUAL_ROWS = 5
 _QUOTED = re.compile(
     r"\"(.+?)\"|“(.+?)”|「(.+?)」|`(.+?)`|(?<![A-Za-z\d])['‘](.+?)['’](?![A-Za-z\d])"
-)  # noqa: RUF001
+)
 _NAME = re.compile(r"[a-z\d][\w./-]*\w(?: (?:service|svc)\b)?", re.ASCII)
 _AS_A_RATE = {Quantity.ERRORS: Quantity.ERROR_RATE, Quantity.REQUESTS: Quantity.TRAFFIC}
 
