@@ -4,6 +4,7 @@ import io
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from types import ModuleType
 
 _PROMPT = "opsagent> "
 
@@ -11,7 +12,7 @@ _PROMPT = "opsagent> "
 class Prompt:
     def __init__(self, commands: Sequence[str]) -> None:
         self.interactive = bool(sys.stdin and sys.stdin.isatty())
-        self._readline = None
+        self._readline: ModuleType | None = None
         if isinstance(sys.stdin, io.TextIOWrapper):
             sys.stdin.reconfigure(errors="replace")
         # Python edits a line only where standard output is the terminal too.

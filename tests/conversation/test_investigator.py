@@ -116,7 +116,9 @@ def test_a_follow_up_keeps_the_night_even_days_later(question):
     assert (report.scope.start, report.scope.end) == (at(10, 18), at(11, 6))
 
 
-@pytest.mark.parametrize(("question", "time"), [("what about {}?", "yesterday"), ("那{}呢？", "昨天")])
+@pytest.mark.parametrize(
+    ("question", "time"), [("what about {}?", "yesterday"), ("那{}呢？", "昨天")]
+)
 def test_a_follow_up_replaces_only_the_time(question, time):
     report = reported().ask(question.format(time)).parts[0].report
     assert report.question == f"why was order-service slow {time}?"

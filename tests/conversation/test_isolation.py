@@ -75,7 +75,7 @@ def test_no_role_sees_another_s_history_or_tools(say, model, ask_it):
             assert answers[role] not in request.text, (role, request.role)
             # Each question was put to the router, so those are its own history.
             assert request.role == "router" or MARKS[role] not in request.text, (role, request.role)
-    assert all(tools[role] for role in (*QUESTIONS, "log-agent", "metric-agent"))
+    assert {role for role in tools if tools[role]} >= {*QUESTIONS, "log-agent", "metric-agent"}
     for one, other in combinations(tools.values(), 2):
         assert one.isdisjoint(other)
 
