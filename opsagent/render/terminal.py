@@ -20,6 +20,7 @@ from opsagent.render.sections import Row, cited, plain_text, section
 
 WIDTH, _NARROWEST, WIDEST = 100, 50, 120
 _SCREEN_LINES = 39  # and one for the prompt
+_FEW_FACTS = 4  # from here down, blank lines go before more evidence does
 _BADGES = {
     Verdict.INCIDENT: "bold white on red",
     Verdict.HEALTHY: "bold black on green",
@@ -84,6 +85,7 @@ class _Layout:
         warnings = [[plain_text(gap.text, "yellow")] for gap in report.gaps if gap.warning]
         failures = sum(gap.degrades for gap in report.gaps)
         path = shared.path(report)
+        roomy = self.most_facts is None or self.most_facts > _FEW_FACTS
         return Group(
             self._banner(),
             cited(shared.conclusion(report), "bold"),
@@ -100,7 +102,11 @@ class _Layout:
             *section("2nd view", [[cited(one)] for one in shared.second_opinion(report)]),
             *section("Or else", self._cut([self._suspect(s) for s in shared.rivals(report)], 2)),
             *section("Elsewhere", self._cut([self._suspect(s) for s in report.elsewhere])),
-            *section("Ruled out", self._cut([[cited(one)] for one in report.ruled_out])),
+            *section(
+                "Ruled out",
+                self._cut([[cited(one)] for one in report.ruled_out]),
+                spaced=roomy or not shared.reasoning(report),
+            ),
             *section("Do", actions),
             *section("Runbook", self._runbooks(), spaced=self.most_facts is None),
             *section(
@@ -110,7 +116,7 @@ class _Layout:
             ),
             *section("Not seen", gaps[: min(failures, 2)] + self._cut(gaps[min(failures, 2) :], 1)),
             *section("Warning", warnings, spaced=not gaps),
-            Text(),
+            *([Text()] if roomy else []),
             plain_text(self._saved() + shared.effort(report) + self._hint(), "dim"),
         )
 
