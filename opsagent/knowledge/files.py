@@ -91,6 +91,6 @@ def read(file: File) -> tuple[str, str]:
     if len(data) > _MOST_BYTES:
         return "", "was skipped: it is over 1 MB"
     text = data.decode(json.detect_encoding(data), errors="replace")
-    if "\0" in text:
+    if "\0" in text and text.count("\0") + text.count("\ufffd") > len(text) / 100:  # not a stray
         return "", "was skipped: it is not text"
     return printable(text), "is not UTF-8, so some characters were lost" * ("\ufffd" in text)

@@ -117,7 +117,7 @@ def _vocabulary() -> tuple[dict[Phrase, Idea], dict[str, list[str]]]:
         Sort.ACTION: table["actions"],
         Sort.THING: table["things"],
     }
-    entries = {}
+    entries: dict[Phrase, Idea] = {}
     for sort, lines in groups.items():
         for line in lines:
             words = [word.strip() for word in line.split(",")]

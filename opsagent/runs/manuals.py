@@ -1,5 +1,6 @@
 """The runbooks of a run. The index is imported only once there is something to look up."""
 
+from os.path import realpath
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,7 @@ from opsagent.domain.errors import OutOfTimeError
 from opsagent.domain.knowledge import RunbookSection
 from opsagent.domain.report import Report
 from opsagent.runs.desk import Desk
-from opsagent.settings.files import expanded
+from opsagent.settings.files import cache_folder, expanded
 
 if TYPE_CHECKING:
     from opsagent.knowledge.library import Library
@@ -30,14 +31,12 @@ def described(desk: Desk) -> list[str]:
 
 
 def _library(desk: Desk) -> "Library":
-    from os.path import realpath
-
     from opsagent.knowledge.library import Library
 
     settings, folders = desk.settings, _folders(desk)
     return Library(
         tuple(dict.fromkeys(Path(realpath(folder)) for folder in folders)),
-        None if folders == (_DEMO,) else settings.file.with_name("cache"),
+        None if folders == (_DEMO,) else cache_folder(),
         settings.context or "",
         (*settings.mask, "", *sorted(settings.secrets)),
     )

@@ -74,6 +74,14 @@ def data_folder() -> Path:
     return user_data_path("opsagent", appauthor=False)
 
 
+def cache_folder() -> Path:
+    if home := _home(read_dotenv()):
+        return home / "cache"
+    from platformdirs import user_cache_path
+
+    return user_cache_path("opsagent", appauthor=False)
+
+
 def toml_path(dotenv: Mapping[str, Variable]) -> Path:
     if home := _home(dotenv):
         return home / "config.toml"

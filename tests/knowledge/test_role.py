@@ -12,11 +12,12 @@ from opsagent.supervisor.when import TimeFlags
 
 def incident(day, service, kind, fix=None):
     about = {"service": service, "kind": kind, "fix": fix, "summary": f"{service} broke."}
-    return PastIncident(id=f"INC-202609{day}-01", time=1.79e9, verdict=Verdict.INCIDENT, **about)
+    return PastIncident(id=f"INC-202609{day}-01", time=int(day), verdict=Verdict.INCIDENT, **about)
 
 
 HISTORY = [
     NOW := incident(18, "order-service", Kind.CONNECTION_POOL),
+    AGAIN := NOW.model_copy(update={"id": "INC-20260918-02"}),
     EARLIER := incident(11, "order-service", Kind.CONNECTION_POOL, "Added an index."),
     DNS := incident(10, "payment-service", Kind.DNS),
     CPU := incident("09", "mail", Kind.CPU, "Stopped the export."),
@@ -39,7 +40,7 @@ def cited(answer):
 
 
 def investigated(talk):
-    subject = Subject(services=(NOW.service,), kind=NOW.kind, incident=NOW.id)
+    subject = Subject(services=(NOW.service,), kind=NOW.kind, incident=NOW.id, start=17, end=19)
     talk.shelves.save({"focus": Focus(subject=subject).model_dump_json()})
 
 
@@ -63,10 +64,11 @@ def test_a_quote_keeps_its_lines(talk):
         (["what should I do before I restart the consumer?"], ["Restart the consumer"]),
         (["what fixed inc-20260911-01?"], [EARLIER.id]),
         ([f"what was {DNS.id}?", "is there a runbook for it?"], ["DNS lookups fail"]),
-        ([f"has {NOW.id} happened before?"], [NOW.id, EARLIER.id]),
+        ([f"anything like {EARLIER.id}?"], [EARLIER.id, NOW.id, AGAIN.id]),
         (["has order-service had DNS trouble before?"], []),
         (["has the redis pool been exhausted before?"], []),
-        (["list recent incidents"], [NOW.id, EARLIER.id, DNS.id]),
+        (["list recent incidents"], [NOW.id, AGAIN.id, EARLIER.id]),
+        ([f"what was {DNS.id}?", "past incidents with DNS"], [DNS.id]),
         (["runbook for high CPU?"], [CPU.id]),
     ],
 )
@@ -74,7 +76,9 @@ def test_what_is_cited(talk, questions, wanted):
     assert [cited(talk.ask(one)) for one in questions][-1] == wanted
 
 
-@pytest.mark.parametrize("question", ["has this happened before?", "这个问题以前发生过吗？"])
+@pytest.mark.parametrize(
+    "question", ["has this happened before?", "这个问题以前发生过吗？", "past pool incidents"]
+)
 def test_an_incident_is_not_its_own_precedent(talk, question):
     talk.ask("runbook for DNS?")
     investigated(talk)

@@ -44,8 +44,17 @@ def incidents_about(words: str, turn: Turn) -> list[PastIncident]:
     offered = turn.bench.past_incidents(rest, services, kind, _MOST_OFFERED, turn.context)
     # A lone name may have been found in an incident's logs, which are not shown here.
     trusted = len(ideas) == 1 and ideas[0].sort is Sort.OTHER
-    others = (one for one in offered if one.id != turn.focus.subject.incident)
+    others = (one for one in offered if not _just_investigated(one, turn))
     return [one for one in others if trusted or _has(one, ideas, kind)][:MOST]
+
+
+def _just_investigated(incident: PastIncident, turn: Turn) -> bool:
+    """Under its own id, or under that of an earlier look at the same service and time."""
+    subject = turn.focus.subject
+    if subject.start is None or subject.end is None:  # it was only looked up
+        return False
+    then = subject.start <= incident.time <= subject.end and incident.service in subject.services
+    return incident.id == subject.incident or (then and incident.kind is subject.kind)
 
 
 def _has(incident: PastIncident, ideas: list[Idea], kind: Kind | None) -> bool:
@@ -64,7 +73,8 @@ def _precedents(
 ) -> list[PastIncident]:
     """Of the same cause anywhere, or with the same symptom in the same service."""
     offered = turn.bench.past_incidents("", services, kind, _MOST_OFFERED, turn.context)
-    alike = (one for one in offered if one.id != itself and kind in (None, one.kind))
+    others = (one for one in offered if one.id != itself and not _just_investigated(one, turn))
+    alike = (one for one in others if kind in (None, one.kind))
     anywhere = not services or kind not in (Kind.ERRORS, Kind.LATENCY, Kind.UNKNOWN)
     return [one for one in alike if anywhere or one.service in services][:MOST]
 
