@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from opsagent.domain.context import Context
 from opsagent.domain.evidence import Call, Gap
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
-from opsagent.domain.place import Place
 from opsagent.domain.measurement import Figure
+from opsagent.domain.place import Place
 from opsagent.domain.quantities import Wanted
 from opsagent.domain.series import Series
 from opsagent.domain.text import MASK, one_line

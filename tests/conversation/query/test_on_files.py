@@ -132,7 +132,8 @@ def test_the_view_has_a_chart_or_table_and_the_query(ask, width):
 
     chart, table = view(f"p99 of api since {ONSET - 1800:.0f}"), view("top services by traffic")
 
-    assert chart[0].startswith("  api  ▁") and chart[0].endswith(("▆", "▇"))
+    assert chart[0].startswith("  api  ▁")
+    assert chart[0].endswith(("▆", "▇"))
     assert chart[1].split() == ["11:30", "12:30"]
     assert "latency_p99_seconds" in "".join(chart[2:])
     assert [row.split()[:2] for row in table[:2]] == [["1", "api"], ["2", "mail"]]

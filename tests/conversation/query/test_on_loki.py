@@ -7,7 +7,7 @@ from opsagent.domain.logs import LogLine
 from tests.support import servers
 
 NOW = datetime.fromisoformat("2024-08-14T12:00:37Z").timestamp()
-ODD = 'a\\d+ `x` |= {{.y}} [b'
+ODD = "a\\d+ `x` |= {{.y}} [b"
 
 
 def steady(service, text, every, last=NOW):

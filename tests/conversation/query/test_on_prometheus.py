@@ -88,6 +88,7 @@ DAY_P99 = 2 * math.exp((1.838 - Z_99) * LOG_SPREAD)
         ("how often did checkout restart yesterday", 3, 0),
         ("p99 of cart over 2 hours", 0.05, 0.06),
         ("how many errors did cart have today", 0, 0),
+        ("how many requests did cart serve in 3h", 4 * 3 * 3600, 0),
         ("error rate of ledger", 0.05, 1e-6),
         ("how many requests did mail get in the last hour", 5 * 3600, 0),
         ("consumer lag of mail now", 100, 0),
@@ -148,7 +149,8 @@ def test_a_models_query_is_marked_and_run_by_code(ask, server, model):
 
     [figure] = part["figures"]
     assert "http_server_requests_seconds_count" in model.asked("query")[1].results[0]
-    assert part["by_model"] and part["measurements"][0]["model_written"]
+    assert part["by_model"]
+    assert part["measurements"][0]["model_written"]
     assert directly(server, figure) == [figure["value"]] == [pytest.approx(360)]
 
 

@@ -24,11 +24,14 @@ NAMES = ServiceNames(["order", "order-history", "memory-cache", "log-service", "
         ("highest cpu", ["CPU"], {"overs": ["peak"], "top": None}),
         ("which service has the highest cpu", ["CPU"], {"overs": [], "top": 5}),
         ("the 3 fastest services", ["latency"], {"top": 3, "ascending": True}),
+        ("show me the errors", ["error lines"], {"shown": 5}),
+        ("how many requests per minute", ["traffic"], {}),
+        ("peak and average cpu", ["CPU"], {"overs": ["peak", "whole"]}),
         ("last 20 warnings", ["warning and error lines"], {"shown": 20}),
         ("支付服务的平均响应时间", ["latency"], {"statistics": ["mean"], "services": ["payment"]}),
         ("订单服务的内存峰值是多少", ["memory"], {"overs": ["peak"], "services": ["order"]}),
         ("订单重启了几次", ["restarts"], {}),
-        ("ｐ９９", ["latency"], {"statistics": ["p99"]}),  # noqa: RUF001
+        ("ｐ９９", ["latency"], {"statistics": ["p99"]}),
         ("库存服务的错误率", ["error rate"], {"services": [], "unread": ["库存"]}),
     ],
 )

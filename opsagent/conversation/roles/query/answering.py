@@ -8,7 +8,7 @@ from opsagent.conversation.focus import Subject
 from opsagent.conversation.roles.query.measuring import Findings
 from opsagent.conversation.roles.query.request import Request, followed, locate, request_of
 from opsagent.conversation.roles.query.telling import citations, told
-from opsagent.conversation.roles.query.words import Words, says, split_literals
+from opsagent.conversation.roles.query.words import Words, says, split_literals, with_recent_length
 from opsagent.conversation.turn import Handoff, Reply, Turn
 from opsagent.conversation.workbench import Located
 from opsagent.domain.answer import Outcome, Part, Role
@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 
 _WHICH = (
     "Which number do you want? I can measure latency (p50, p99, mean), error rate, requests, "
-    "traffic, CPU, memory, pool use, disk use, lag and restarts, and count or show log lines."
+    "traffic, CPU, memory, pool use, disk use, lag and restarts, and count or show log lines. "
+    "Put text to look for in quotes."
 )
 
 
@@ -32,6 +33,7 @@ def play(turn: Turn) -> Reply:
     for mark, role in (("why", Role.INVESTIGATOR), ("definition", Role.KNOWLEDGE)):
         if says(mark, text):
             return _handed(turn, Handoff(to=role, question=turn.question[:500]))
+    text = with_recent_length(text)
     last = followed(turn, text)
     at = locate(turn, text, last)
     words = Words(without_times(text)).read(at.names, bool(contains))
@@ -80,6 +82,8 @@ class _Answering:
         if words.unread:
             unread = listed([f'"{one_line(word, 40)}"' for word in words.unread])
             self.remarks.append(f"Left out, as no service or signal that I know: {unread}.")
+        if says("comparing", self.text):
+            self.remarks.append('This is one window. For the other, ask "what about yesterday?".')
         found = Findings(self.request, self.at, self.turn.context).gather()
         return self._tell(found.measurements, found.remarks)
 

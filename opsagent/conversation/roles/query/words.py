@@ -10,11 +10,12 @@ from typing import Any
 
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.quantities import MEAN, OF_LOGS, Over, Quantity
+from opsagent.supervisor.when import without_times
 
 USUAL_ROWS = 5
 _QUOTED = re.compile(
     r"\"(.+?)\"|“(.+?)”|「(.+?)」|`(.+?)`|(?<![A-Za-z\d])['‘](.+?)['’](?![A-Za-z\d])"
-)  # noqa: RUF001
+)
 _NAME = re.compile(r"[a-z\d][\w./-]*\w(?: (?:service|svc)\b)?", re.ASCII)
 _AS_A_RATE = {Quantity.ERRORS: Quantity.ERROR_RATE, Quantity.REQUESTS: Quantity.TRAFFIC}
 
@@ -30,6 +31,13 @@ def _folded(text: str) -> str:
 
 def says(mark: str, text: str) -> re.Match[str] | None:
     return re.search(_vocabulary()["marks"][mark], _folded(text), re.ASCII)
+
+
+def with_recent_length(text: str) -> str:
+    """A length with no other time, as in "24h error rate", reaches to now."""
+    if without_times(text) != text or not (found := says("length", text)):
+        return text
+    return f"{found.string[: found.start()]} in the last {found[1]} {found.string[found.end() :]}"
 
 
 def split_literals(question: str) -> tuple[str, tuple[str, ...]]:
@@ -109,7 +117,9 @@ class Words:
         # "The average p99" is a p99, where "p99 and average latency" is two things.
         of_percentile = re.search(r"(?:average|avg|平均)的? (?= |$)(?! *latency)", self.text + " ")
         if average := self._take("average"):
-            self.overs += [Over.WHOLE] * (Quantity.LATENCY not in self.quantities)
+            if Quantity.LATENCY not in self.quantities or (self.overs and self.quantities[1:]):
+                self.overs.append(Over.WHOLE)
+                return
             before = average[0].string[: average[0].start()]
             is_listed = re.search(r"(?:[/,、和与]|and|or|vs) *(?:the )?$", before)
             if not (self.statistics and of_percentile and not is_listed):
@@ -144,10 +154,13 @@ class Words:
     def _settle(self, whole: str, showing: list[re.Match[str]], has_literal: bool) -> None:
         """Whether "errors" are a count, a rate or lines of the log."""
         counting, own = says("counting", whole), self.quantities
-        if showing or has_literal or not OF_LOGS.isdisjoint(own):
+        lists_errors = own == [Quantity.ERRORS] and says("listing", whole)
+        lists_errors = lists_errors and not (counting or self.top or self.overs)
+        if showing or has_literal or lists_errors or not OF_LOGS.isdisjoint(own):
             kinds = [Quantity.ERROR_LINES if one is Quantity.ERRORS else one for one in own]
             kinds += [Quantity.LINES] * has_literal
-            of_logs = sorted(OF_LOGS.intersection(kinds), key=list(Quantity).index)[-1:]
+            of_logs = sorted(OF_LOGS.intersection(kinds), key=list(Quantity).index)
+            of_logs = [one for one in of_logs if one is not Quantity.LINES] or of_logs
             own = [one for one in kinds if one not in OF_LOGS] + of_logs
             if of_logs and not (counting or self.top) and (showing or says("listing", whole)):
                 counts = [int(group[:6]) for one in showing for group in one.groups() if group]
