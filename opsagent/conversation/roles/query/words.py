@@ -154,8 +154,8 @@ class Words:
     def _settle(self, whole: str, showing: list[re.Match[str]], has_literal: bool) -> None:
         """Whether "errors" are a count, a rate or lines of the log."""
         counting, own = says("counting", whole), self.quantities
-        lists_errors = own == [Quantity.ERRORS] and says("listing", whole)
-        lists_errors = lists_errors and not (counting or self.top or self.overs)
+        is_plain = not (counting or self.top or self.overs)
+        lists_errors = is_plain and own == [Quantity.ERRORS] and says("listing", whole)
         if showing or has_literal or lists_errors or not OF_LOGS.isdisjoint(own):
             kinds = [Quantity.ERROR_LINES if one is Quantity.ERRORS else one for one in own]
             kinds += [Quantity.LINES] * has_literal
