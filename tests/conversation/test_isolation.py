@@ -1,12 +1,13 @@
 """What the model's server was sent. Each command is a new start, with only the store in common."""
 
 import json
+from datetime import datetime
 from itertools import combinations
 
 import pytest
 
+from tests.support import servers
 from tests.support.scripted_model import SOUND, sound_finding
-from tests.support.stand_ins import serving
 from tests.support.talking import NOW
 
 QUESTIONS = {
@@ -45,13 +46,7 @@ def say(model, ask_it):
     return run
 
 
-def empty_prometheus(request):
-    listing = "/query" not in request.path
-    data = [] if listing else {"resultType": "vector", "result": []}
-    request.answer(200, {"status": "success", "data": data})
-
-
-def test_no_role_sees_another_s_history_or_tools(say, model, ask_it):
+def test_no_role_sees_another_s_history(say, model):
     say("why was order-service slow last night?", "--no-model")
     answers = {}
     for role, question in QUESTIONS.items():
@@ -65,16 +60,29 @@ def test_no_role_sees_another_s_history_or_tools(say, model, ask_it):
         assert answers[role] in own.text, "and its own answer"
     _, investigation = say("why is gateway failing?")
     assert {"planner", "log-agent", "metric-agent", "summary"} <= {r.role for r in investigation}
-    with serving(empty_prometheus) as url:  # the query role has tools only where there is PromQL
-        ask_it("how many widgets are there?", "--prometheus", url)
 
-    tools = {}
     for request in model.requests:
-        tools.setdefault(request.role, set()).update(request.tools)
         for role in QUESTIONS.keys() - {request.role}:
             assert answers[role] not in request.text, (role, request.role)
             # Each question was put to the router, so those are its own history.
             assert request.role == "router" or MARKS[role] not in request.text, (role, request.role)
+
+
+def test_no_tool_is_shared(say, model, ask_it, tmp_path):
+    say("why was order-service slow last night?")
+    for role in ("investigator", "reception", "knowledge"):
+        say(QUESTIONS[role].format("zebu"))
+    now = int(datetime.fromisoformat(f"{NOW}Z").timestamp())
+    samples = (
+        f'http_requests_total{{job="api",code="200"}} {n} {now - 600 + 15 * n}' for n in range(40)
+    )
+    # The query role has tools only where there is PromQL.
+    with servers.prometheus(tmp_path, ["\n".join([*samples, "# EOF\n"])]) as url:
+        ask_it("how many widgets does api have?", "--prometheus", url, "--now", NOW)
+
+    tools = {}
+    for request in model.requests:
+        tools.setdefault(request.role, set()).update(request.tools)
     assert {role for role in tools if tools[role]} >= {*QUESTIONS, "log-agent", "metric-agent"}
     for one, other in combinations(tools.values(), 2):
         assert one.isdisjoint(other)
