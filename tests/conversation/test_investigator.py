@@ -96,6 +96,10 @@ def test_with_no_report_it_says_so(question):
     assert answer.usage.queries == 0
 
 
+def test_a_first_question_that_names_trouble_is_investigated():
+    assert talk().ask("why do you think gateway is slow?").parts[0].report
+
+
 def test_what_the_report_lacks_is_not_covered():
     assert reported().ask("could it be the moon?").parts[0].outcome == "not_covered"
 

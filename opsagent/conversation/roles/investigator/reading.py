@@ -6,6 +6,7 @@ from enum import Enum, auto
 
 from opsagent.conversation.roles.investigator.case import Case
 from opsagent.conversation.turn import Turn
+from opsagent.supervisor.topic import is_operational
 from opsagent.supervisor.when import without_times
 
 
@@ -126,7 +127,8 @@ def topic_of(turn: Turn, case: Case | None) -> Topic | None:
     if _IDS.search(text) and (_SHOWS.search(text) or _is_bare(_IDS, text)):
         return Topic.EVIDENCE
     if topic := next((one for one, words in _OF_A_REPORT.items() if words.search(text)), None):
-        return topic
+        # As a first question, "why do you think checkout is slow?" asks for an investigation.
+        return topic if case or not is_operational(text, names_a_service=False) else None
     timeless = PRESENT.sub(" ", text)
     if without_times(timeless) != timeless:
         return None
