@@ -44,11 +44,15 @@ def test_a_chat_in_a_terminal_edits_lines_and_recalls_them(tmp_path):
     assert questions_in(audit)[:4] == [LAST_NIGHT, "你为什么这么认为", "show E1", "show E2"]
 
 
-@pytest.mark.parametrize("hanging", ["prometheus", "model"])
+@pytest.mark.parametrize("hanging", ["prometheus", "You route", "You plan", "You are the log"])
 def test_ctrl_c_hangs_up_on_the_server_and_the_chat_goes_on(hanging, monkeypatch, home):
     arrived, hung_up = queue.Queue(), queue.Queue()
 
     def respond(request):
+        body = request.rfile.read(int(request.headers.get("Content-Length", 0))).decode()
+        if hanging != "prometheus" and hanging not in body:
+            request.answer(200, {"choices": [{"message": {"content": "no JSON"}}]})
+            return
         arrived.put(request.path)
         try:
             request.rfile.read()
