@@ -127,7 +127,8 @@ class Database:
         except OSError as error:
             fix = "Check its folder, or set OPSAGENT_HOME."
             raise self._refusal(f"cannot be opened ({error.strerror})", fix) from None
-        except (ValueError, TypeError):  # SQLite has no checksums, so a row may hold anything
+        except (ValueError, TypeError, AttributeError):
+            # SQLite has no checksums, so a damaged row may hold anything.
             raise self._refusal(*_DAMAGED) from None
 
     def _refusal(self, state: str, fix: str) -> StoreError:

@@ -104,6 +104,7 @@ HARMS = {
         lambda path: path.write_bytes(path.read_bytes()[:4096].ljust(path.stat().st_size, b"\0")),
         "is damaged",
     ),
+    "bad row": (lambda path: sql(path, "UPDATE incidents SET began = x'00'"), "is damaged"),
     "newer": (lambda path: sql(path, "PRAGMA user_version = 999"), "Upgrade opsagent"),
     "foreign": (another_programs, "another program's"),
     "read-only": (lambda path: path.chmod(0o400), "is read-only"),
@@ -125,8 +126,9 @@ def test_an_unusable_store_is_a_warning_and_is_left_alone(version_1, trouble, hi
     before = version_1.read_bytes()
 
     assert_only_a_warning(trouble(9, "--fail-on", "degraded"), said)
-    refused = history("resolve", "INC-20260210-01", "--fix", "x")
-    assert (refused.code, said in refused.err) == (4, True)
+    if harm != "bad row":  # which `resolve` does not look at
+        refused = history("resolve", "INC-20260210-01", "--fix", "x")
+        assert (refused.code, said in refused.err) == (4, True)
     assert version_1.read_bytes() == before
 
 
