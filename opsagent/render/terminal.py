@@ -18,8 +18,9 @@ from opsagent.render import past, shared
 from opsagent.render.dry_run import dry_run_view
 from opsagent.render.sections import Row, cited, plain_text, section
 
-WIDTH, _NARROWEST, _WIDEST = 100, 50, 120
+WIDTH, _NARROWEST, WIDEST = 100, 50, 120
 _SCREEN_LINES = 39  # and one for the prompt
+_FEW_FACTS = 4  # from here down, blank lines go before more evidence does
 _BADGES = {
     Verdict.INCIDENT: "bold white on red",
     Verdict.HEALTHY: "bold black on green",
@@ -33,14 +34,21 @@ def as_text(
     document: Report | DryRun, verbose: bool, stream: TextIO, outcome: PastIncident | None = None
 ) -> str:
     """With the colours and the width that suit the stream that it is meant for."""
+    console = console_for(stream)
+    if isinstance(document, DryRun):
+        return printed(dry_run_view(document), console)
+    view = report_view(document, console.width, verbose)
+    return printed(Group(view, *section("Resolved", past.resolution_rows(outcome))), console)
+
+
+def console_for(stream: TextIO, widest: int = WIDEST) -> Console:
     console = Console(file=stream)
     follows_screen = stream.isatty() or "COLUMNS" in os.environ
-    console.width = max(_NARROWEST, min(console.width, _WIDEST)) if follows_screen else WIDTH
-    if isinstance(document, DryRun):
-        view = dry_run_view(document)
-    else:
-        view = report_view(document, console.width, verbose)
-        view = Group(view, *section("Resolved", past.resolution_rows(outcome)))
+    console.width = max(_NARROWEST, min(console.width, widest)) if follows_screen else WIDTH
+    return console
+
+
+def printed(view: RenderableType, console: Console) -> str:
     with console.capture() as captured:
         console.print(view, crop=False)
     text = "".join(f"{line.rstrip()}\n" for line in captured.get().splitlines())
@@ -77,6 +85,7 @@ class _Layout:
         warnings = [[plain_text(gap.text, "yellow")] for gap in report.gaps if gap.warning]
         failures = sum(gap.degrades for gap in report.gaps)
         path = shared.path(report)
+        roomy = self.most_facts is None or self.most_facts > _FEW_FACTS
         return Group(
             self._banner(),
             cited(shared.conclusion(report), "bold"),
@@ -93,7 +102,11 @@ class _Layout:
             *section("2nd view", [[cited(one)] for one in shared.second_opinion(report)]),
             *section("Or else", self._cut([self._suspect(s) for s in shared.rivals(report)], 2)),
             *section("Elsewhere", self._cut([self._suspect(s) for s in report.elsewhere])),
-            *section("Ruled out", self._cut([[cited(one)] for one in report.ruled_out])),
+            *section(
+                "Ruled out",
+                self._cut([[cited(one)] for one in report.ruled_out]),
+                spaced=roomy or not shared.reasoning(report),
+            ),
             *section("Do", actions),
             *section("Runbook", self._runbooks(), spaced=self.most_facts is None),
             *section(
@@ -103,7 +116,7 @@ class _Layout:
             ),
             *section("Not seen", gaps[: min(failures, 2)] + self._cut(gaps[min(failures, 2) :], 1)),
             *section("Warning", warnings, spaced=not gaps),
-            Text(),
+            *([Text()] if roomy else []),
             plain_text(self._saved() + shared.effort(report) + self._hint(), "dim"),
         )
 
