@@ -39,8 +39,8 @@ def cited(answer):
     return [one.id or one.heading.rpartition(" > ")[2] for one in answer.citations]
 
 
-def investigated(talk):
-    subject = Subject(services=(NOW.service,), kind=NOW.kind, incident=NOW.id, start=17, end=19)
+def investigated(talk, service=NOW.service):
+    subject = Subject(services=(service,), kind=NOW.kind, incident=NOW.id, start=17, end=19)
     talk.shelves.save({"focus": Focus(subject=subject).model_dump_json()})
 
 
@@ -86,8 +86,9 @@ def test_an_incident_is_not_its_own_precedent(talk, question):
     assert "Fix: Added an index." in talk.ask("what fixed it?").answer
 
 
-def test_the_runbook_for_what_was_just_investigated(talk):
-    investigated(talk)
+@pytest.mark.parametrize("service", ["order-service", "shop/checkout"])
+def test_the_runbook_for_what_was_just_investigated(talk, service):
+    investigated(talk, service)
     assert cited(talk.ask("what does the runbook say?")) == ["Connection pool exhausted"]
 
 

@@ -2,7 +2,7 @@
 
 from opsagent.conversation.focus import Subject
 from opsagent.conversation.roles.knowledge import quoting
-from opsagent.conversation.roles.knowledge.looking import Found, look_up
+from opsagent.conversation.roles.knowledge.looking import Found, look_up, subject_of
 from opsagent.conversation.roles.knowledge.wish import Note, read_wish
 from opsagent.conversation.turn import Reply, Turn
 from opsagent.domain.answer import Outcome, Part, Role
@@ -25,7 +25,7 @@ def play(turn: Turn) -> Reply:
         part, handoff = consulted(turn, turn.voice, found, part)
     subject = _subject(found, turn.focus.subject) if wish.ids else None
     note = Note(
-        words=found.words,
+        words="" if wish.ids or wish.about_subject else found.words,  # else the subject says it
         history=(wish.history or bool(wish.ids)) and not wish.runbooks,
         incidents=tuple(one.id for one in part.citations if one.id),
         subject=subject or turn.focus.subject,
@@ -37,5 +37,4 @@ def _subject(found: Found, current: Subject) -> Subject | None:
     """An incident that is asked for by its id is what "it" means next."""
     if len(found.incidents) != 1 or (incident := found.incidents[0]).id == current.incident:
         return None
-    services = (incident.service,) if incident.service else ()
-    return Subject(services=services, kind=incident.kind, incident=incident.id)
+    return subject_of(incident)

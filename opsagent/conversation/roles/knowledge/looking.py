@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, field
 
-from opsagent.conversation.roles.knowledge.wish import Wish
+from opsagent.conversation.focus import Subject
+from opsagent.conversation.roles.knowledge.wish import Wish, wordings_of
 from opsagent.conversation.turn import Turn
 from opsagent.domain.diagnosis import Kind
 from opsagent.domain.knowledge import PastIncident, RunbookSection
-from opsagent.knowledge.words import Idea, Sort, ideas_in, indexed, kind_in, topics_of
+from opsagent.knowledge.words import Idea, Sort, ideas_in, indexed, kind_in
 
 MOST, _MOST_OFFERED = 3, 30
 
@@ -21,11 +22,7 @@ class Found:
 def look_up(wish: Wish, turn: Turn) -> Found:
     if wish.ids:
         return _by_id(wish, turn)
-    found, subject = Found(wish.wordings[-1]), turn.focus.subject
-    for words in wish.wordings if wish.runbooks else ():
-        if sections := turn.bench.runbook_sections(words, MOST, turn.context):
-            found = Found(words, sections)
-            break
+    found, subject = _in_runbooks(wish.wordings, wish, turn), turn.focus.subject
     if wish.about_subject:
         found.incidents = _precedents(turn, subject.services, subject.kind, subject.incident)
     elif wish.history:
@@ -34,6 +31,13 @@ def look_up(wish: Wish, turn: Turn) -> Found:
         # With no runbook, what mended it last time is the next best thing.
         found.incidents = [one for one in incidents_about(found.words, turn) if one.fix]
     return found
+
+
+def _in_runbooks(wordings: tuple[str, ...], wish: Wish, turn: Turn) -> Found:
+    for words in wordings if wish.runbooks else ():
+        if sections := turn.bench.runbook_sections(words, MOST, turn.context):
+            return Found(words, sections)
+    return Found("".join(wordings[-1:]))
 
 
 def incidents_about(words: str, turn: Turn) -> list[PastIncident]:
@@ -81,14 +85,16 @@ def _precedents(
 
 def _by_id(wish: Wish, turn: Turn) -> Found:
     asked = (turn.bench.past_incident(id_, turn.context) for id_ in wish.ids[: 2 * MOST])
-    found = Found(incidents=[one for one in asked if one])
-    if found.incidents:
-        first = found.incidents[0]
-        services = (first.service,) if first.service else ()
-        topic = [idea.said for idea in topics_of(first.kind or Kind.UNKNOWN)[-1:]]
-        found.words = ", ".join([*topic, *services])
-        if wish.runbooks and topic:
-            found.sections = turn.bench.runbook_sections(found.words, MOST, turn.context)
-        if wish.history and (services or first.kind):
-            found.incidents += _precedents(turn, services, first.kind, first.id)
+    if not (incidents := [one for one in asked if one]):
+        return Found()
+    first = subject_of(incidents[0])
+    found = _in_runbooks(wordings_of(first), wish, turn)
+    found.incidents = incidents
+    if wish.history and (first.services or first.kind):
+        found.incidents += _precedents(turn, first.services, first.kind, first.incident)
     return found
+
+
+def subject_of(incident: PastIncident) -> Subject:
+    services = (incident.service,) if incident.service else ()
+    return Subject(services=services, kind=incident.kind, incident=incident.id)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from opsagent.analysis.terms import fold
 from opsagent.conversation.focus import Subject
 from opsagent.conversation.turn import Turn
+from opsagent.domain.diagnosis import Kind
 from opsagent.domain.errors import UsageError
 from opsagent.domain.model import Model
 from opsagent.knowledge.words import Idea, Sort, ideas_in, topics_of
@@ -65,7 +66,9 @@ def read_wish(turn: Turn) -> Wish:
     telling = [idea for idea in ideas if idea.telling]
     if not telling and fresh.incidents and _FIX.search(question):
         return Wish(ids=fresh.incidents)
-    earlier = ideas_in(note.words if follows else fresh.words) or _ideas_of(subject)
+    recalled = note.words if follows else fresh.words
+    earlier_wordings = (recalled,) if recalled else wordings_of(subject)
+    earlier = ideas_in("".join(earlier_wordings[:1]))
     carried = _carried(telling, earlier) if follows or _POINTS.search(question) else []
     if history and telling:
         return Wish((_said([*carried, *telling]),), wants_runbook, history=True)
@@ -74,8 +77,8 @@ def read_wish(turn: Turn) -> Wish:
     if history or (not telling and (len(ideas) < 2 or _POINTS.search(question))):
         if not earlier:
             raise UsageError("Which trouble is it about?", 'Name it, as in "pool exhaustion".')
-        by_subject = history and not fresh.words
-        return Wish((_said(earlier),), wants_runbook or not history, history, (), by_subject)
+        runbooks, about_subject = wants_runbook or not history, history and not recalled
+        return Wish(earlier_wordings, runbooks, history, about_subject=about_subject)
     return Wish((*[_said([*carried, *ideas])] * bool(carried), _said(ideas)), runbooks=True)
 
 
@@ -87,9 +90,11 @@ def _carried(new: list[Idea], earlier: list[Idea]) -> list[Idea]:
     return [idea for idea in earlier if idea.sort is Sort.ACTION and Sort.ACTION not in sorts]
 
 
-def _ideas_of(subject: Subject) -> list[Idea]:
-    topic = topics_of(subject.kind)[-1:] if subject.kind else []
-    return [*topic, *ideas_in(", ".join(subject.services[:1]))]
+def wordings_of(subject: Subject) -> tuple[str, ...]:
+    """The service's own runbook for that trouble, or else the general one."""
+    topic = [idea.said for idea in topics_of(subject.kind or Kind.UNKNOWN)[-1:]]
+    service = [name.rpartition("/")[2] for name in subject.services[:1]]
+    return tuple(dict.fromkeys(filter(None, [", ".join([*topic, *service]), *topic])))
 
 
 def _said(ideas: Iterable[Idea]) -> str:
