@@ -21,7 +21,7 @@ ABNORMAL = 4.0
 DOUBTFUL = 7.0
 _SUSTAINED_SECONDS = 45
 _LEAST_BURSTS = 3
-_AS_HIGH, _HABIT = 0.8, 0.5
+_AS_HIGH, _HABIT = 0.8, 1 / 3
 
 
 @dataclass(frozen=True, slots=True)

@@ -26,7 +26,9 @@ def explained(caller: Clue, callee: Clue) -> float:
     if mine.signal is Signal.CALLS:
         return not mine.rose and theirs.signal is Signal.ERRORS
     if theirs.signal in LOG_SIGNALS or (theirs.signal is Signal.CALLS and not theirs.rose):
-        return _fails(mine) and not kind_shown_by(theirs) and callee.weight >= caller.weight / 2
+        lasts = callee.span.end >= caller.span.start + caller.span.seconds / 2
+        weighty = callee.weight >= caller.weight / 2
+        return lasts and weighty and _fails(mine) and not kind_shown_by(theirs)
     if theirs.signal is Signal.PEER_TIME:  # a peer that has no spans may still have metrics
         return _by_size(mine, theirs) if mine.signal is Signal.LATENCY else 0.0
     if theirs.signal not in SYMPTOMS:

@@ -1,10 +1,10 @@
 """Scores each service as the origin of the trouble. Reads signals, never agents or sources."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from opsagent.analysis.clues import Clue, clue_from
+from opsagent.analysis.clues import BLUR_SECONDS, Clue, clue_from
 from opsagent.analysis.echoes import explained, mirrors
 from opsagent.analysis.graph import CallGraph
 from opsagent.domain.evidence import Evidence
@@ -67,6 +67,7 @@ class _Board:
                     self._explained[echo] = max(self._explained[echo], share)
                     if share >= 0.5 and echo.fact.signal in SYMPTOMS:
                         self._felt_as[origin].append(echo)
+        self._explained |= dict.fromkeys(self._failing_beside_a_crash(), 1.0)
         calm = [fact for fact in evidence if fact.signal is Signal.OWN_TIME and not fact.moved]
         self._waiting = {
             clue
@@ -75,6 +76,19 @@ class _Board:
             if clue.fact.signal is Signal.LATENCY and _seen_across(fact, clue)
             if self._may_lie_elsewhere(clue)
         }
+
+    def _failing_beside_a_crash(self) -> Iterator[Clue]:
+        """With no call graph, failures that begin as another service stops are its doing."""
+        if any(service in self._graph for service in self.clues):
+            return
+        dated = [clue for own in self.clues.values() for clue in own if clue.fact.onset]
+        failures = [clue for clue in dated if clue.fact.signal in LOG_SIGNALS | {Signal.ERRORS}]
+        for crash in (clue for clue in dated if clue.fact.signal is Signal.CRASH):
+            for clue in (one for one in failures if one.fact.service != crash.fact.service):
+                if abs(clue.span.start - crash.span.start) <= BLUR_SECONDS and explained(
+                    clue, crash
+                ):
+                    yield clue
 
     def _may_lie_elsewhere(self, slow: Clue) -> bool:
         """With nothing else to take the blame, slow latency keeps its weight, and the verdict."""
@@ -113,7 +127,7 @@ class _Board:
         watched = any((service, signal) in self._measured for signal in SYMPTOMS)
         signals = {clue.fact.signal for clue in episode}
         felt = any(self._felt_as[clue] for clue in episode)
-        quiet = (CAUSES - {Signal.CRASH}) | (frozenset() if felt else LOCALISED)
+        quiet = (CAUSES - {Signal.CRASH}) | (frozenset() if felt else LOCALISED | {Signal.CALLS})
         unfelt = watched and len(best) == 1 and signals <= quiet
         return sum(best.values()) * (_UNFELT if unfelt else 1)
 

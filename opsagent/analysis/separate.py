@@ -48,7 +48,11 @@ def _apart(lead: Standing, other: Standing, graph: CallGraph, scope: Scope) -> b
     causes, other_causes = _causes(lead), _causes(other)
     if causes and other_causes and not causes & other_causes and seconds > BLUR_SECONDS:
         return True
-    asked = (name for name in lead.affects if name in scope.services)
+    # Where neither is seen to hurt the service asked about, either may be the answer.
+    hurt = {lead.service, other.service, *lead.affects, *other.affects}
+    asked = [name for name in lead.affects if name in scope.services]
+    if hurt.isdisjoint(scope.services):
+        asked = [name for name in scope.services if lead.service in graph.below(name)]
     if set(lead.affects) & set(other.affects) or any(
         other.service in graph.below(n) for n in asked
     ):

@@ -95,3 +95,24 @@ def test_a_known_failure_all_along_withholds_health_unless_it_is_old(telemetry, 
 
     assert run.report["verdict"] == verdict
     assert "all along" in run.facts("web", "log-pattern")[0]["statement"]
+
+
+def test_a_callee_that_completes_nothing_while_bytes_flow_is_a_guess(telemetry, ask):
+    telemetry.service("web", error_ratio=0.6)
+    for name, bytes_then in (("users", 9e5), ("mail", None), ("admin", None)):
+        telemetry.call("web", name).metric(
+            name, "network_transmit_bytes_per_second", 2e5, bytes_then
+        )
+        telemetry.metric(name, "requests_per_second", 0).metric(name, "error_ratio", 0)
+
+    assert [one["service"] for one in ask().report["suspects"]] == ["web", "users"]
+
+
+def test_two_that_might_each_be_the_answer_stay_rivals(telemetry, ask):
+    telemetry.service("web").call("web", "search").call("web", "mail")
+    telemetry.service("search", latency_p99_seconds=2, since=150).service("mail", error_ratio=0.1)
+
+    report = ask().report
+
+    assert {one["service"] for one in report["suspects"]} == {"search", "mail"}
+    assert report["suspects"][0]["confidence"] != "high"

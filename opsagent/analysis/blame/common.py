@@ -100,6 +100,8 @@ def _showed_a_cause(lineup: Lineup, name: str, victims: Sequence[Standing]) -> b
 def _is_unseen(lineup: Lineup, name: str, victims: Sequence[Standing]) -> bool:
     """Whether nothing would show it, if it had the trouble that they have."""
     felt = symptoms_of(victims[0])[0].fact.signal
+    if any(not (fact.before or fact.during) for fact in lineup.facts(name, Signal.TRAFFIC)):
+        return True  # with no request completed, an error rate of zero says nothing
     return not lineup.facts(name, *_WOULD_SHOW.get(felt, (Signal.ERRORS, Signal.LOG_ERRORS)))
 
 
@@ -115,6 +117,8 @@ def guess_unseen_callees(lineup: Lineup, known: CallGraph) -> None:
             return
         callees = sorted(known.callees(top.service))
         unseen = [name for name in callees if _is_unseen(lineup, name, [top])]
+        if len(unseen) > _MOST_GUESSES:  # bytes still flow where no request completes
+            unseen = [name for name in unseen if any(f.rose for f in lineup.facts(name))]
         hurt = [lineup.standings[name] for name in callees if name in lineup.standings]
         if len(unseen) > _MOST_GUESSES or any(one.harm >= _GUESS * top.harm for one in hurt):
             return
