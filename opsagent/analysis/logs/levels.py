@@ -4,7 +4,8 @@ Both are built from the same expressions, which keep to what RE2 and Python shar
 no `\\s` (they disagree on it), and `$` only where a newline would do as well. Every one is
 anchored and reads the first line of an entry, so that none is slow on a long one.
 They are kept small and free of counted repeats, which Go unrolls: past 500 instructions it
-switches to a matcher that is many times slower.
+switches to a matcher that is many times slower. The pattern for trouble takes all 500, as counted
+by Go's `regexp/syntax`.
 """
 
 import re
@@ -81,14 +82,15 @@ _HEADER = r'(?:\{"log":")?[^"{\n]*?'
 # `\dm` ends a colour code; `] channel.` is Monolog's.
 _WORD_START = r"(?:^|[ \t\[|<]|\d[m:]|\] \w+\.)"
 _TIMESTAMP = r"(?:[-\d:.,/+TZ ]|\x1b\[[\d;]*m)*"
-_FIELD = r'(?:^|[ ".@])(?i:(?:log_?)?(?:l(?:eve|v)l|severity)_?(?:name|text)?)(?:="?|" ?: ?")'
+_FIELD = r'(?:^|[ ".@])(?i:(?:log_?)?(?:l(?:eve|v)l|severity|@l)_?(?:name|text)?)(?:="?|" ?: ?")'
 _CRASH = "fatal error: |Exception in thread"
 # A 5xx in the common, combined or Envoy access log. The header has no room for a level.
 FAILED_REQUEST = (
     r"(?:(?:[\w.:-]+\d )?[-a-z\d.:]+ - [^ \n]+ )?\[\d[^ \]\n]*(?: [-+\d:]+)?\] "
     r'"[^"\n]*" 5\d\d\b'
 )
-_UNSTATED_ERROR = f"{_CRASH}|{FAILED_REQUEST}"
+_FAILED_IN_GIN = r"\[GIN[^|\n]*\|[^ \n]* 5"  # the status is its second column, perhaps in colour
+_UNSTATED_ERROR = f"{_CRASH}|{FAILED_REQUEST}|{_FAILED_IN_GIN}"
 _FRAME = r"\t|    | +at "
 # The line of a stack trace that names the exception.
 _EXCEPTION = (
@@ -102,7 +104,7 @@ def _plain(spelling: _Spelling, header: str = _HEADER) -> str:
     return (
         rf"([{spelling.klog}])\d{{4}} \d|{_TIMESTAMP}({spelling.labels})[:\x1b]"
         rf"|{header}(?:{_WORD_START}({spelling.words}|{spelling.capitals})\b"
-        rf"|[\[\t<|]((?i:{spelling.words})) *[\]\t>|])"
+        rf"|[\[\t<|:]((?i:{spelling.words})) *[\]\t>|])"
     )
 
 
@@ -111,7 +113,8 @@ def _field(spelling: _Spelling) -> str:
 
 
 def _marked(spelling: _Spelling) -> str:
-    return f"{_plain(spelling)}|.*{_field(spelling)}"
+    """Without the captures, each of which costs Go two instructions."""
+    return re.sub(r"(?<!\\)\((?!\?)", "(?:", f"{_plain(spelling)}|.*{_field(spelling)}")
 
 
 def _overruled_by(spelling: _Spelling) -> tuple[str, str]:
@@ -122,7 +125,7 @@ def _overruled_by(spelling: _Spelling) -> tuple[str, str]:
     header_without_error = r'(?:\{"log":")?(?:[^"{\nR]|R[^"{\nR])*?R?'
     graver = (
         r"ERR|FATAL|FTL|CRIT|PANIC|EMERG|ALERT|SEVERE|WA?RN"
-        r'|[\[\t<|="](?i:err|fat|cri|d?pan|eme|ale|sev|war)|l": ?[456]0'
+        r'|[\[\t<|=":](?i:err|fat|cri|d?pan|eme|ale|sev|war)|l": ?[456]0'
     )
     plain, field = _plain(spelling, header_without_error), _field(spelling)
     return f"^(?:{plain}).*(?:{graver})", f"^.*{field}.*(?:{graver})"
@@ -131,7 +134,7 @@ def _overruled_by(spelling: _Spelling) -> tuple[str, str]:
 _ERROR_HINTS = (
     *("ERR", "err", "Err", "FATAL", "atal", "FTL", "CRIT", "crit", "Crit", "PANIC", "anic"),
     *("EMERG", "emerg", "ALERT", "alert", "SEVERE", "fail", "Exception"),
-    *("E0", "E1", "F0", "F1", 'l":5', 'l":6', 'l": 5', 'l": 6', '" 5'),
+    *("E0", "E1", "F0", "F1", 'l":5', 'l":6', 'l": 5', 'l": 6', '" 5', "| 5", "m 5"),
 )
 _TROUBLE_HINTS = (
     *_ERROR_HINTS,
@@ -171,9 +174,9 @@ def is_kind(text: str, kind: LineKind) -> bool:
             break
     else:
         return False
-    # Only a quoted level or status turns on a digit's value. Any other line is judged with its
+    # Only a quoted level or a status turns on a digit's value. Any other line is judged with its
     # digits blanked, so that an error repeated thousands of times is matched once.
-    if '"' not in text and len(text) <= _MOST_BACKTRACKED:
+    if '"' not in text and not text.startswith("[GIN") and len(text) <= _MOST_BACKTRACKED:
         return _matches_again(text.translate(_BLANK_DIGITS), kind)
     return _matches(text, kind)
 
@@ -194,7 +197,7 @@ _BLANK_DIGITS = str.maketrans("123456789", "0" * 9)
 
 def _may_hold_a_field(text: str) -> bool:
     lowered = text.lower()
-    return "level" in lowered or "lvl" in lowered or "severity" in lowered
+    return "level" in lowered or "lvl" in lowered or "severity" in lowered or "@l" in lowered
 
 
 _ANY = _ERROR.plus(_WARNING).plus(_CALM)

@@ -16,7 +16,10 @@ class Entry(NamedTuple):
     details: str = ""
 
 
-_MESSAGE_KEYS = ("msg", "message", "Message", "MESSAGE", "@message", "@m", "event", "body", "Body")
+_MESSAGE_KEYS = (
+    *("msg", "message", "Message", "MESSAGE", "@message", "@m", "@mt"),
+    *("event", "body", "Body"),
+)
 _ERROR_KEYS = ("error", "err", "error.message", "exception.message")
 _TRACE_KEYS = (
     *("stack_trace", "stacktrace", "stackTrace", "stack", "traceback", "exc_info", "@x"),

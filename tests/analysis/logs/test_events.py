@@ -100,6 +100,7 @@ def whole(text):
         ('{"level":"error","msg":"cannot save","error":"no route"}', "cannot save: no route"),
         ('{"level":50,"msg":"no route","err":{"message":"no route"}}', "no route"),
         ('{"level":"error","msg":"a\\u001b[2Jb"}', "ab"),
+        ('{"@mt":"no route to {Host}","@l":"Error"}', "no route to {Host}"),
         ('{"level":"error","status":500}', '{"level":"error","status":500}'),
         ('{"level":"error","msg":"cut o', '{"level":"error","msg":"cut o'),
         ('2025-03-01T10:00:00Z stdout F {"level":"error","msg":"no route"}', "no route"),
