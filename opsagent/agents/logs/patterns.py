@@ -81,7 +81,7 @@ def judged(
 
 def candidates(sample: Sample, events: list[LogEvent], query: str) -> Iterator[Candidate]:
     timeline = sample.timeline
-    for template in mine(events):
+    for template in _without_cut_off(list(mine(events)), sample):
         if not any(timeline.window.start <= e.time <= timeline.window.end for e in template.events):
             continue
         lines, estimated = sample.estimate(template.events)
@@ -91,6 +91,18 @@ def candidates(sample: Sample, events: list[LogEvent], query: str) -> Iterator[C
             candidate = Candidate(template, sample, series, estimated, shift)
             if not _may_be_an_accident_of_sampling(candidate):
                 yield candidate
+
+
+def _without_cut_off(templates: list[Template], sample: Sample) -> list[Template]:
+    """Each slice may end between a line and its stack trace. That line is no pattern of its own."""
+    traced = {(one.events[0].service, one.text) for one in templates if one.events[0].exception}
+    return [
+        one
+        for one in templates
+        if one.events[0].exception
+        or (one.events[0].service, one.text) not in traced
+        or len(one.events) > len(sample.batches) * sample.sliced
+    ]
 
 
 def _may_be_an_accident_of_sampling(candidate: Candidate) -> bool:

@@ -1,6 +1,6 @@
 """Count on the source, sample, mine, then have the source count what stood out."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -18,6 +18,7 @@ from opsagent.agents.logs.patterns import (
 from opsagent.agents.logs.recounts import finer_onsets, routine_series
 from opsagent.agents.logs.sampling import Sample
 from opsagent.agents.logs.screening import stirring
+from opsagent.agents.logs.selection import strongest
 from opsagent.agents.logs.silence import silences
 from opsagent.agents.logs.timeline import Timeline, counting_grid, summed
 from opsagent.analysis.change import Shift
@@ -31,15 +32,12 @@ from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series
 from opsagent.domain.signals import Signal
 from opsagent.domain.time import Span
-from opsagent.domain.units import counted
 from opsagent.sources.protocols import LogSource
 
 _ALL, _TROUBLE, _ERRORS = map(LineFilter, (LineKind.ALL, LineKind.TROUBLE, LineKind.ERROR))
 # These bound the number of queries, however many services there are.
 _CLOSER_LOOKS = 3
 _MOST_SAMPLED = 6
-_MOST_PATTERNS = 8
-_PATTERNS_A_SERVICE = 3
 _Sampled = list[tuple[Sample, list[LogEvent]]]
 
 
@@ -116,7 +114,7 @@ class Survey:
             for sample, events in sampled
             for candidate in candidates(sample, events, self._query(sample.filter))
         ]
-        patterns = self._recount(self._strongest(found))
+        patterns = self._recount(strongest(found, self.scope, self.context))
         return sampled, patterns, self._first_seen(patterns)
 
     def measure(self, templates: list[Template], lines: list[LogLine]) -> Iterator[Evidence]:
@@ -193,22 +191,6 @@ class Survey:
         asked = [name for name in self.scope.services if name in trouble.by_service]
         risen = [series.service for series, shift in rates if shift.span]
         return list(dict.fromkeys([*asked[:_CLOSER_LOOKS], *risen[:_CLOSER_LOOKS]]))
-
-    def _strongest(self, found: list[Candidate]) -> list[Candidate]:
-        chosen, taken = [], Counter[str]()
-        for candidate in sorted(
-            found, key=lambda one: (one.troubling, one.shift.strength), reverse=True
-        ):
-            taken[candidate.series.service] += 1
-            if taken[candidate.series.service] <= _PATTERNS_A_SERVICE:
-                chosen.append(candidate)
-        chosen.sort(key=lambda c: (not c.troubling, c.series.service not in self.scope.services))
-        del chosen[_MOST_PATTERNS:]
-        if left_out := sum(one.troubling for one in found) - sum(one.troubling for one in chosen):
-            self.context.note_gap(
-                f"Left out {counted(left_out, 'weaker warning or error pattern')}."
-            )
-        return chosen
 
     def _recount(self, found: list[Candidate]) -> list[Candidate]:
         """A sample only suggests. Where a filter can single a pattern out, the source counts it."""

@@ -29,8 +29,9 @@ def mentions(evidence: Sequence[Evidence], hosts: Hosts) -> Iterator[Mention]:
 
 def _in_line(fact: Evidence, hosts: Hosts) -> Iterator[Mention]:
     """A failed call has one target."""
-    assert fact.pattern
-    for host, failure, addressed in targets_in(fact.pattern):
+    line = fact.pattern
+    assert line
+    for host, failure, addressed in targets_in(line.template, line.cause, line.example):
         callee = hosts.service_at(host, fact.service)
         if not callee and (name := stranger_at(host, addressed)):
             callee = None if hosts.has_namesakes(name) else name

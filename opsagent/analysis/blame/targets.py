@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from opsagent.analysis.causes import kind_in_log
 from opsagent.domain.diagnosis import Kind
-from opsagent.domain.evidence import LogPattern
 
 # How a call failed, and what that says of the far end. The first to match wins.
 _FAILURES = {
@@ -58,10 +57,10 @@ class Target(NamedTuple):
     addressed: bool  # in a URL or with a port, so that even a plain word is a host
 
 
-def targets_in(pattern: LogPattern) -> Iterator[Target]:
+def targets_in(template: str, cause: str, example: str) -> Iterator[Target]:
     """The root exception's come first, as they are nearer the cause."""
-    for text in (pattern.cause, pattern.example):
-        if kind := _failure(pattern.cause) or _failure(text):
+    for text in (cause, example):
+        if kind := _failure(cause) or _failure(text):
             found = [
                 Target(match["host"], kind, form in _ADDRESSED)
                 for form in (*_ADDRESSED, *_SPOKEN_OF)
@@ -69,7 +68,7 @@ def targets_in(pattern: LogPattern) -> Iterator[Target]:
                 if not _NO_TARGET.search(text[max(0, match.start() - 40) : match.start()])
                 if not _SOURCE_FILE.search(match["host"])
             ]
-            yield from (one for one in found if _is_in_every_line(one.host, pattern))
+            yield from (one for one in found if _is_in_every_line(one.host, template, cause))
 
 
 def _failure(text: str) -> Kind | None:
@@ -80,8 +79,8 @@ def _failure(text: str) -> Kind | None:
     return None if kind and found in (Kind.LATENCY, Kind.ERRORS) else found
 
 
-def _is_in_every_line(host: str, pattern: LogPattern) -> bool:
+def _is_in_every_line(host: str, template: str, cause: str) -> bool:
     """A crawler fails on another host each time. Templates lose digits, and long ones their end."""
-    shared = f"{pattern.template} {pattern.cause}"
+    shared = f"{template} {cause}"
     words = [word for word in re.split(r"[._-]", host) if word.isalpha()]
-    return pattern.template.endswith("…") or all(word in shared for word in words)
+    return template.endswith("…") or all(word in shared for word in words)

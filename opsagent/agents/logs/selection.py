@@ -1,0 +1,47 @@
+"""Which of the patterns that stood out are worth having the source count."""
+
+from collections import Counter, defaultdict
+
+from opsagent.agents.logs.patterns import Candidate
+from opsagent.analysis.blame.hosts import stranger_at
+from opsagent.analysis.blame.targets import targets_in
+from opsagent.domain.context import Context
+from opsagent.domain.scope import Scope
+from opsagent.domain.units import counted
+
+# These bound the number of queries, however many services there are.
+_MOST_PATTERNS = 8
+_PATTERNS_A_SERVICE = 3
+_MOST_WITNESSES = 6
+_READ = 500  # characters of a line: the evidence keeps no more
+
+
+def strongest(found: list[Candidate], scope: Scope, context: Context) -> list[Candidate]:
+    ranked = sorted(found, key=lambda one: (one.troubling, one.shift.strength), reverse=True)
+    chosen, taken = [], Counter[str]()
+    for candidate in ranked:
+        taken[candidate.series.service] += 1
+        if taken[candidate.series.service] <= _PATTERNS_A_SERVICE:
+            chosen.append(candidate)
+    chosen.sort(key=lambda one: (not one.troubling, one.series.service not in scope.services))
+    del chosen[_MOST_PATTERNS:]
+    kept = set(map(id, chosen))
+    chosen += [one for one in _naming_one_host(ranked) if id(one) not in kept][:_MOST_WITNESSES]
+    if left_out := sum(one.troubling for one in found) - sum(one.troubling for one in chosen):
+        context.note_gap(f"Left out {counted(left_out, 'weaker warning or error pattern')}.")
+    return chosen
+
+
+def _naming_one_host(ranked: list[Candidate]) -> list[Candidate]:
+    """A line from each service that blames the most blamed host, such as a shared database.
+
+    Those are often quieter than the lines that only say that a request failed.
+    """
+    by_host: defaultdict[str, dict[str, Candidate]] = defaultdict(dict)
+    for candidate in (one for one in ranked if one.troubling):
+        event = candidate.example
+        targets = targets_in(candidate.template.text, event.cause[:_READ], event.line[:_READ])
+        hosts = (stranger_at(one.host, one.addressed) for one in targets)
+        if host := next(filter(None, hosts), None):
+            by_host[host].setdefault(candidate.series.service, candidate)
+    return list(max(by_host.values(), key=len, default={}).values())
