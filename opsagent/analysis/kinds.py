@@ -13,9 +13,10 @@ from opsagent.domain.time import MINUTE
 
 # A surge may take this long to use up a service's headroom.
 _BUILD_UP_SECONDS = 15 * MINUTE
-_OF_OVERLOAD = (Kind.CPU, Kind.LATENCY, Kind.ERRORS)
+_OF_OVERLOAD = (Kind.CPU, Kind.LATENCY)
 # These have causes of their own too often for a mild rise in traffic to explain them.
-_OF_A_FLOOD = (Kind.CONNECTION_POOL, Kind.QUEUE_LAG)
+_OF_A_FLOOD = (Kind.CONNECTION_POOL, Kind.QUEUE_LAG, Kind.ERRORS)
+_STRAIN = (Signal.CPU, Signal.LATENCY, Signal.OWN_TIME)
 _KIND_WITHOUT_A_CAUSE = {
     **dict.fromkeys((Signal.LATENCY, Signal.OWN_TIME, Signal.PEER_TIME), Kind.LATENCY),
     **dict.fromkeys((Signal.TRAFFIC, Signal.CALLS), Kind.UNKNOWN),
@@ -48,6 +49,7 @@ def kind_of(standing: Standing, own: list[Evidence]) -> tuple[Kind, list[Evidenc
         and -_BUILD_UP_SECONDS <= (fact.onset or 0) - onset_of(standing) <= BLUR_SECONDS
     ]
     doubled = any((fact.during or 0) >= 2 * (fact.before or 0) for fact in surges)
-    if (surges and kind in _OF_OVERLOAD) or (doubled and kind in _OF_A_FLOOD):
+    strained = kind is Kind.ERRORS and any(fact.signal in _STRAIN for fact in own)
+    if (surges and (kind in _OF_OVERLOAD or strained)) or (doubled and kind in _OF_A_FLOOD):
         return Kind.TRAFFIC, [*surges, *deciding]
     return kind, deciding

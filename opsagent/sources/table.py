@@ -9,12 +9,15 @@ import numpy as np
 
 from opsagent.domain.context import Context
 from opsagent.domain.series import Floats, Series
+from opsagent.domain.signals import Signal
 from opsagent.domain.time import Span
-from opsagent.domain.units import counted, listed
+from opsagent.domain.units import Unit, counted, listed
 from opsagent.sources.metric_names import Meaning, meaning_of
 
 # More samples than this add time and no insight.
 MOST_POINTS = 720
+# A pool that is half empty keeps nobody waiting, and a small one doubles its use by chance.
+_HARMLESS = {(Signal.CONNECTION_POOL, Unit.RATIO): 0.5}
 _HOW_TO_NAME = "Name each, or its file, like latency_ms."
 
 
@@ -74,6 +77,7 @@ class TableMetrics:
             meaning.convert(values),
             "{}: service={} metric={}".format(self.name, *quoted),
             smear=column.smear,
+            above=_HARMLESS.get((meaning.signal, meaning.unit), 0.0),
         )
 
 

@@ -48,7 +48,10 @@ def test_a_shared_node_is_named_and_not_its_tenants(setting):
 
 def test_a_surge_is_traffic(setting):
     # Where it comes in and what gives way under it are both fair answers.
-    blamed(setting.ask("traffic-surge"), "catalog-service", "gateway", kinds={"traffic"})
+    report = setting.ask("traffic-surge")
+
+    blamed(report, "catalog-service", "gateway", kinds={"traffic"})
+    assert "payment-service" not in [suspect.service for suspect in report.suspects]
 
 
 def test_a_retry_storm_is_named_where_the_failures_began(setting):

@@ -38,7 +38,8 @@ class Inquiry:
         self._load = Load(evidence, self._graph)
         self._storms = list(self._load.storms())
         effects = {id(fact) for storm in self._storms for fact in storm.effects}
-        # Without what retries brought about.
+        effects |= {id(fact) for fact in self._load.taken_in_stride()}
+        # Without what retries, or harmless load, brought about.
         self.evidence = [fact for fact in evidence if id(fact) not in effects]
         self._lineup = lineup = Lineup(
             rank(self.evidence, self._graph, scope), evidence, self._graph

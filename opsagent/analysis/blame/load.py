@@ -10,9 +10,12 @@ from opsagent.analysis.graph import CallGraph
 from opsagent.analysis.standings import RELATED_SECONDS
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.signals import SYMPTOMS, Signal
+from opsagent.domain.units import Unit
 
 # One retry of half the requests.
 _MULTIPLIED = 1.5
+# Above this share of its CPU or pool, a service has no room for the next burst.
+_SATURATED = 0.9
 _RETRYING = re.compile(r"(?i)\bretr(y|ies|ying|ied)|\battempt\b|重试")
 
 
@@ -37,6 +40,19 @@ class Load:
             multiplied = traffic.rose and traffic.before and _growth(traffic) >= _MULTIPLIED
             if multiplied and traffic.onset and (storm := self._storm(traffic)):
                 yield storm
+
+    def taken_in_stride(self) -> Iterator[Evidence]:
+        """CPU and pool use that merely followed the traffic, where it served as well as before."""
+        for traffic in (one for one in self._traffic.values() if one.rose and one.before):
+            own = self._facts[traffic.service]
+            symptoms = [fact for fact in own if fact.signal in SYMPTOMS]
+            if symptoms and not any(fact.abnormal for fact in symptoms):
+                yield from (
+                    fact
+                    for fact in own
+                    if _has_room(fact) and _followed(fact, traffic)
+                    if abs(_onset(fact) - _onset(traffic)) <= RELATED_SECONDS
+                )
 
     def entries(self, service: str) -> list[Evidence]:
         """The risen traffic of the entry points above a service."""
@@ -100,8 +116,20 @@ class Load:
             if fact.signal in (Signal.CPU, Signal.CONNECTION_POOL) and fact.rose
             if _onset(fact) >= _onset(traffic) - BLUR_SECONDS / 2
             if _onset(fact) >= trouble_began + BLUR_SECONDS
-            or (fact.signal is Signal.CPU and _growth(fact) <= _MULTIPLIED * _growth(traffic))
+            or (fact.signal is Signal.CPU and _followed(fact, traffic))
         ]
+
+
+def _followed(fact: Evidence, traffic: Evidence) -> bool:
+    return fact.rose and _growth(fact) <= _MULTIPLIED * _growth(traffic)
+
+
+def _has_room(fact: Evidence) -> bool:
+    """Cores have no known limit. Any throttling, or any waiter for a pool, is a want of room."""
+    if fact.unit is Unit.CORES:
+        return fact.signal is Signal.CPU
+    share = fact.signal in (Signal.CPU, Signal.CONNECTION_POOL) and fact.unit is Unit.RATIO
+    return share and "throttl" not in fact.measure and (fact.during or 0) < _SATURATED
 
 
 def _onset(fact: Evidence) -> float:
