@@ -74,7 +74,8 @@ def undated_fact(series: Series, shift: Shift, scope: Scope, yesterday: bool) ->
 
 
 def movement(series: Series, shift: Shift, scope: Scope, routine: bool) -> str:
-    before, during = quantity(shift.before, series.unit), quantity(shift.during, series.unit)
+    # Rounded as the evidence is, so that every line of a report gives the same figure.
+    before, during = (quantity(_rounded(x), series.unit) for x in (shift.before, shift.during))
     if not shift.span:
         return _steadiness(series, shift, scope, before, during)
     text = f"{'rose' if shift.during > shift.before else 'fell'} from {before} to {during}"

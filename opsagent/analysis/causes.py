@@ -16,6 +16,7 @@ class Cause:
     happened: str
     actions: list[str]
     logs: str = ""
+    unless: str = ""
     variants: list[dict[str, str]] = field(default_factory=list)
 
 
@@ -32,9 +33,11 @@ def cause_of(kind: Kind) -> Cause:
 @lru_cache(maxsize=1024)
 def kind_in_log(template: str, exception_line: str) -> Kind | None:
     """The root exception is nearer the cause than the message that wraps it."""
+    whole = f"{template} {exception_line}"
     for text in (exception_line, template):
         for kind, cause in _causes().items():
-            if cause.logs and re.search(cause.logs, text, re.IGNORECASE):
+            named = cause.logs and re.search(cause.logs, text, re.IGNORECASE)
+            if named and not (cause.unless and re.search(cause.unless, whole, re.IGNORECASE)):
                 return kind
     return None
 

@@ -268,6 +268,37 @@ class TestLoad:
         assert run.cause == ("api", "traffic")
         assert inference(run, "a surge, not retries") == {"web", "api"}
         assert "retry storm" not in run.out
+        assert "extra requests to web" in advice(run)
+        assert "retries" not in advice(run)
+
+    @pytest.mark.parametrize(
+        ("metric", "usual", "now", "verdict"),
+        [
+            ("cpu_usage_cores", 0.3, 1.2, "healthy"),
+            ("pool_usage_ratio", 0.2, 0.8, "healthy"),
+            ("cpu_usage_cores", 0.3, 9, "incident"),
+            ("pool_usage_ratio", 0.25, 1, "incident"),
+            ("cpu_throttled_ratio", 0.15, 0.6, "inconclusive"),
+        ],
+    )
+    def test_load_that_is_served_well_is_no_incident(
+        self, ask, telemetry, metric, usual, now, verdict
+    ):
+        telemetry.metric("api", "requests_per_second", 50, 200).metric("api", metric, usual, now)
+        telemetry.metric("api", "latency_p99_seconds", 0.1)
+
+        assert ask().report["verdict"] == verdict
+
+    def test_a_pool_that_stays_half_empty_is_no_incident(self, ask, telemetry):
+        telemetry.service("api").metric("api", "pool_usage_ratio", 0.05, 0.35)
+
+        assert ask().report["verdict"] == "healthy"
+
+    @pytest.mark.parametrize(("latency", "kind"), [(0.1, "errors"), (0.2, "traffic")])
+    def test_a_mild_rise_explains_errors_only_with_strain(self, ask, telemetry, latency, kind):
+        telemetry.service("api", requests_per_second=85, latency_p99_seconds=latency, **FAILING)
+
+        assert ask().cause == ("api", kind)
 
     def test_a_storm_multiplies_only_the_callees_traffic(self, ask, telemetry):
         telemetry.service("web", error_ratio=0.1).call("web", "api")
@@ -299,3 +330,12 @@ class TestLoad:
         run = ask()
 
         assert (run.cause, "retry storm" in run.out) == (("api", kind), kind == "errors")
+
+
+def test_quiet_lines_that_name_a_database_outlast_louder_ones(ask, telemetry):
+    for name in ("cart", "mail", "search", "ads"):
+        logging(telemetry.service(name, **FAILING), name, "dial tcp maindb:5432: refused")
+        for line in ("ERROR request {n} failed", "ERROR no page to render", "WARN giving up"):
+            telemetry.log(name, line, 110, since=0)
+
+    assert ask().cause == ("maindb", "crash")

@@ -45,6 +45,12 @@ def test_every_kind_has_a_general_wording(kind):
             "current time 2026-02-10T12:00:01Z is after 2026-02-10T12:00:00Z",
             "Renew the certificate of pay.example.com, which expired at 2026-02-10T12:00:00Z",
         ),
+        (
+            'Get "https://pay.example.com/v1": x509: certificate has expired or is not yet valid: '
+            "current time 2026-02-10T12:00:01Z is before 2026-02-11T12:00:00Z",
+            "Check the clock of api",
+        ),
+        ("ENOSPC: System limit for number of file watchers reached", "^api began to fail"),
         ("write /data/wal/seg: no space left on device", "the volume that holds /data/wal/seg of"),
         ("accept tcp: too many open files", r"^(?!(?s:.*)(pool|database)).*file descriptors"),
         ("nf_conntrack: table full, dropping packet", r"^(?!(?s:.*)(pool|database)).*tracking"),
@@ -76,3 +82,57 @@ def test_throttling_is_told_from_load(told, telemetry, metric, expected):
     telemetry.service("api", latency_p99_seconds=1).metric("api", metric, 0.02, 0.65)
 
     assert re.search(expected, told())
+
+
+def test_a_wrong_password_is_no_full_pool(told, telemetry):
+    """So many lines that they are sampled, and some lose their exception to a slice's end."""
+    cause = 'org.postgresql.util.PSQLException: FATAL: password authentication failed for "app"'
+    telemetry.service("api", error_ratio=0.3).log("api", "INFO ok", 9)
+    telemetry.log("api", f"ERROR Unable to acquire JDBC Connection\n{cause}", 100, since=0)
+
+    assert re.search("(?s)^api began to fail.*password authentication failed", told())
+
+
+def test_a_warning_alone_is_not_called_a_failure(told, telemetry):
+    telemetry.metric("api", "cpu_usage_cores", 0.3).log("api", "INFO ok", 9)
+    telemetry.log("api", "WARN falling back to the old index", 600, since=0)
+
+    assert "began to fail" not in told()
+
+
+def test_a_service_that_fell_idle_is_checked_for_being_down(told, telemetry):
+    telemetry.service("api", requests_per_second=0, error_ratio=1).log("api", "INFO ok", 9, until=0)
+
+    assert re.search("(?s)^api stopped answering.*are running", told())
+
+
+@pytest.mark.parametrize("errors", [0.5, None])
+def test_a_crash_needs_no_error_lines_and_is_noticed(investigate, telemetry, errors):
+    telemetry.service("api", error_ratio=errors).metric("api", "container_restarts", 0, 3)
+    telemetry.log("api", "INFO ok", 9)
+
+    run = investigate("what broke?", *telemetry.flags())
+
+    assert run.cause == ("api", "crash")
+    assert not run.report["inferences"]
+
+
+def test_logs_agree_with_the_metric_that_changed_with_them(investigate, telemetry):
+    telemetry.metric("api", "latency_p99_seconds", 0.1, 3, since=-300)
+    telemetry.metric("api", "error_ratio", 0.001, 0.05)
+    telemetry.log("api", "INFO ok", 9).log("api", "ERROR gave up", 5, since=0)
+
+    [inference] = investigate("what broke?", *telemetry.flags()).report["inferences"]
+
+    assert "agree in time" in inference["text"]
+
+
+def test_a_figure_reads_the_same_in_evidence_and_advice(investigate, telemetry):
+    telemetry.metric("api", "latency_p99_seconds", 0.1, 1)
+    for time in range(int(telemetry.start), int(telemetry.end), 30):
+        rate = 221.496 if time >= telemetry.onset else 50
+        telemetry.rows.append((time, "api", "requests_per_second", rate))
+
+    out = investigate("what broke?", *telemetry.flags()).out
+
+    assert len(set(re.findall(r"22\d/s", out))) == 1

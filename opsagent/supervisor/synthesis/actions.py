@@ -10,6 +10,7 @@ from opsagent.domain.signals import SYMPTOMS
 from opsagent.domain.units import listed
 from opsagent.supervisor.synthesis.advice import advice_for
 from opsagent.supervisor.synthesis.changes import after_trigger, changes_are_known, undo
+from opsagent.supervisor.synthesis.recovery import unless_recovered
 
 
 def actions(case: Casefile) -> tuple[Action, ...]:
@@ -36,8 +37,8 @@ def _for_the_question(case: Casefile) -> tuple[Action, ...]:
 def _remedies(case: Casefile, culprit: Suspect) -> list[str]:
     advice = advice_for(case, culprit)
     now, *rest = (advice[when] for when in Urgency)
-    if culprit.ended and not culprit.trigger:
-        now = f"It recovered at {case.scope.clock(culprit.ended)}. If it returns: {now}"
+    if not culprit.trigger:
+        now = unless_recovered(case, culprit, now)
     if not culprit.onset:
         rest[0] = "Ask again with a longer window, such as --since 14d, to find when it began."
     return [now, *rest]

@@ -31,7 +31,7 @@ def advice_for(case: Casefile, suspect: Suspect) -> dict[str, str]:
     for variant in cause.variants:
         own = {key: text for key, text in variant.items() if key != "when"}
         fits = all(_knows(words, _CHOICES.sub("", text)) for text in own.values())
-        if fits and re.search(variant["when"], said, re.IGNORECASE | re.MULTILINE):
+        if fits and re.search(variant.get("when", ""), said, re.IGNORECASE | re.MULTILINE):
             texts |= own
             break
     return {key: filled(text, words) for key, text in texts.items()}

@@ -22,6 +22,7 @@ from opsagent.domain.report import Action, Urgency
 from opsagent.domain.signals import Signal
 from opsagent.domain.time import MINUTE
 from opsagent.domain.units import listed
+from opsagent.supervisor.synthesis.recovery import unless_recovered
 
 _MOST_NAMED = 2
 
@@ -43,9 +44,7 @@ def after_trigger(case: Casefile, suspect: Suspect) -> str:
 def undo(case: Casefile, culprit: Suspect, trigger: Dated) -> Action:
     service, change, clock = trigger.fact.service, trigger.change, case.scope.clock
     if not (undone := undoing(trigger, case.evidence)):
-        text = _how_to_undo(trigger, clock(trigger.time))
-        if culprit.ended:
-            text = f"It recovered at {clock(culprit.ended)}. If it returns: {text}"
+        text = unless_recovered(case, culprit, _how_to_undo(trigger, clock(trigger.time)))
         return Action(text=text, urgency=Urgency.NOW, evidence=(trigger.fact.id,))
     text = f"{service} was rolled back to {change.previous} at {clock(undone.time)}"
     if change.kind is ChangeKind.SCALING:

@@ -2,9 +2,9 @@
 
 from opsagent.analysis.causes import is_oom_kill
 from opsagent.domain.casefile import Casefile
-from opsagent.domain.diagnosis import Confidence, Suspect, Verdict
+from opsagent.domain.diagnosis import Confidence, Kind, Suspect, Verdict
 from opsagent.domain.evidence import Evidence
-from opsagent.domain.signals import LOG_SIGNALS, SYMPTOMS, VITAL_SIGNS, Signal
+from opsagent.domain.signals import CAUSES, LOG_SIGNALS, SYMPTOMS, VITAL_SIGNS, Signal
 from opsagent.domain.text import one_line
 from opsagent.domain.units import counted, duration, listed, quantity
 from opsagent.supervisor.synthesis.advice import advice_for
@@ -41,7 +41,9 @@ def _change(fact: Evidence) -> str:
 
 def _incident(case: Casefile, culprit: Suspect) -> str:
     facts = case.cited(culprit)
-    by_interest = (Signal.LATENCY, Signal.ERRORS, Signal.LOG_ERRORS)
+    by_interest = [Signal.LATENCY, Signal.ERRORS, Signal.LOG_ERRORS]
+    if culprit.kind is Kind.CRASH:  # the latency of what is down says little
+        by_interest.remove(Signal.LATENCY)
     telling = [fact for signal in by_interest for fact in facts if fact.signal is signal]
     shown = facts[0] if facts[0].signal in SYMPTOMS or facts[0].growth else [*telling, *facts][0]
     text = _happened(case, culprit) + (hearsay_clause(case, culprit) or f", and {_change(shown)}")
@@ -57,7 +59,7 @@ def _incident(case: Casefile, culprit: Suspect) -> str:
     text += storm_clause(case)
     if others := case.diagnosis.elsewhere:
         text += f"; separately, {_happened(case, others[0])}"
-    opening = text if text.startswith(culprit.service) else text[0].upper() + text[1:]
+    opening = text if text.startswith(f"{culprit.service} ") else text[0].upper() + text[1:]
     return f"{opening}." if culprit.confidence is Confidence.HIGH else f"Most likely, {text}."
 
 
@@ -89,7 +91,10 @@ def _healthy(case: Casefile) -> str:
         return f"{text}, but elsewhere {_happened(case, case.diagnosis.elsewhere[0])}."
     routine = [f for f in case.evidence if f.routine and f.signal in VITAL_SIGNS]
     if routine:
-        return f"{text}; in {routine[0].service}, {routine[0].statement}."
+        asked = case.scope.services
+        loaded = {fact.service for fact in case.evidence if fact.routine and fact.signal in CAUSES}
+        shown = max(routine, key=lambda f: (f.service in asked, f.service in loaded, f.strength))
+        return f"{text}; in {shown.service}, {shown.statement}."
     seen = {f.service for f in case.evidence if f.signal in (Signal.ERRORS, Signal.LOG_ERRORS)}
     if not seen or not seen.issuperset(case.scope.services):
         return f"{text}, though failed requests could not be seen."

@@ -7,6 +7,7 @@ from opsagent.domain.diagnosis import Deduction, Kind, Rule, Suspect
 from opsagent.domain.evidence import Statement
 from opsagent.domain.report import Action, Urgency
 from opsagent.domain.units import listed
+from opsagent.supervisor.synthesis.recovery import unless_recovered
 
 _NO_GRAPH = "With no call graph, {service} comes before {others}"
 _WORDS = {
@@ -98,12 +99,10 @@ def with_deduced_advice(case: Casefile, usual: tuple[Action, ...]) -> tuple[Acti
         if culprit.kind is Kind.CERTIFICATE:
             check = f"Check the dates and chain of the certificate that {name} serves; renew it."
         texts = [
-            check,
+            unless_recovered(case, culprit, check),
             f"Read the logs and recent changes of {name}, or ask whoever runs it.",
             f"Monitor {name}, and give the calls from {callers} a timeout and a fallback.",
         ]
-        if culprit.ended:
-            texts[0] = f"It recovered at {case.scope.clock(culprit.ended)}. If it returns: {check}"
         advice = [Action(text=t, urgency=when) for t, when in zip(texts, Urgency, strict=True)]
     for one in found(case, *_OF_NODES):
         text = f"Stop what is loading {name}, or cordon it and move {_others(one)} off it."

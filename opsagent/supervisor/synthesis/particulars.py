@@ -7,15 +7,17 @@ from functools import cache
 from importlib.resources import files
 
 from opsagent.analysis.causes import is_oom_kill
+from opsagent.analysis.clues import has_collapsed, level_of
 from opsagent.analysis.triggers import trigger_of
 from opsagent.domain.casefile import Casefile
-from opsagent.domain.diagnosis import Kind, Suspect
+from opsagent.domain.diagnosis import Kind, Rule, Suspect
 from opsagent.domain.evidence import Evidence
-from opsagent.domain.signals import Signal
+from opsagent.domain.signals import LOCALISED, LOG_SIGNALS, Signal
 from opsagent.domain.text import one_line
-from opsagent.domain.units import Unit, quantity
+from opsagent.domain.units import Unit, listed, quantity
+from opsagent.supervisor.synthesis.deductions import found
 
-_LONGEST_NAME, _LONGEST_MESSAGE = 80, 100
+_LONGEST_NAME, _LONGEST_MESSAGE, _LONGEST_CLAUSE = 80, 100, 200
 _LABELS = {"instance": "pod", "mountpoint": "volume", "consumergroup": "group"}
 _Words = Iterator[tuple[str, str]]
 
@@ -30,12 +32,14 @@ def particulars(case: Casefile, suspect: Suspect) -> dict[str, str]:
         words |= {"change": trigger.change.name, "previous": trigger.change.previous or ""}
     if facts[0].measure.startswith("consumer lag") and "consumergroup" in facts[0].query:
         words["group"] = suspect.service  # a group goes by the name of a service
+    words |= dict(_neighbours(case, suspect))
     shown = {
         word: text if word == "message" else one_line(text, _LONGEST_NAME)
         for word, text in words.items()
         if text
     }
     onset = case.scope.clock(suspect.onset) if suspect.onset else "the onset"
+    shown |= {word: one_line(text, _LONGEST_CLAUSE) for word, text in _clauses(case, suspect)}
     return shown | {"service": suspect.service, "onset": onset}
 
 
@@ -55,8 +59,8 @@ def _from_logs(facts: list[Evidence]) -> _Words:
             yield "exception", pattern.exception
         text = f"{pattern.cause}\n{pattern.example}"
         for word, regexes in _finders().items():
-            if found := next(filter(None, (re.search(one, text, re.I) for one in regexes)), None):
-                yield word, found[1]
+            if match := next(filter(None, (re.search(one, text, re.I) for one in regexes)), None):
+                yield word, match[1]
 
 
 def _limits(case: Casefile, suspect: Suspect) -> _Words:
@@ -82,3 +86,45 @@ def _figures(case: Casefile, suspect: Suspect, facts: list[Evidence]) -> _Words:
         if suspect.kind is not Kind.DISK or first.unit in (Unit.RATIO, Unit.BYTES):
             yield "peak", quantity(first.during, first.unit)
         yield "usual", "" if first.before is None else quantity(first.before, first.unit)
+
+
+def _neighbours(case: Casefile, suspect: Suspect) -> _Words:
+    if suspect != case.culprit:
+        return
+    for surge in found(case, Rule.SURGE):
+        yield "entry", listed(list(surge.others))
+    pools = (fact for name in suspect.affects for fact in case.facts(name, Signal.CONNECTION_POOL))
+    pooling = sorted({fact.service for fact in pools if fact.abnormal})
+    # What several services keep pools for, and calls nothing itself, is a store.
+    if len(pooling) > 1 and not case.callees:
+        yield "pooling", listed(pooling, 2)
+
+
+def _clauses(case: Casefile, suspect: Suspect) -> _Words:
+    """Whole statements, where they say more than the kind does of where to look."""
+    facts = case.cited(suspect)
+    for fact in facts:
+        if fact.signal is Signal.CALLS and " multiplied " in fact.statement:
+            yield "repeated_calls", fact.statement
+            break
+    if lost := next((fact for fact in facts if fact.signal in LOCALISED), None):
+        yield lost.signal.replace("-", "_"), lost.statement
+    if unanswered := sign_of_not_answering(case, suspect):
+        yield "unanswered", unanswered.statement
+    lines = [fact.pattern for fact in facts if fact.pattern and level_of(fact.pattern) == "warning"]
+    if len(lines) == len(facts):
+        yield "lone_warning", f'"{one_line(lines[0].template, _LONGEST_MESSAGE)}"'
+
+
+def sign_of_not_answering(case: Casefile, suspect: Suspect) -> Evidence | None:
+    """None where it logs errors of its own, and so is running."""
+    facts = [fact for fact in case.cited(suspect) if fact.service == suspect.service]
+    if any(fact.signal in LOG_SIGNALS for fact in facts):
+        return None
+    signs = (
+        fact
+        for fact in facts
+        if (fact.signal is Signal.ERRORS and "unanswered" in fact.measure)
+        or (fact.signal is Signal.TRAFFIC and has_collapsed(fact))
+    )
+    return next(signs, None)

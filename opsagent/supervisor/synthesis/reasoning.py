@@ -10,6 +10,7 @@ from opsagent.domain.time import MINUTE
 from opsagent.domain.units import duration, listed, quantity
 from opsagent.supervisor.synthesis.changes import not_blamed
 from opsagent.supervisor.synthesis.deductions import deduced, found, victims_left_to_tell, witnesses
+from opsagent.supervisor.synthesis.particulars import sign_of_not_answering
 
 _AGREEING_SECONDS = 3 * MINUTE
 
@@ -22,7 +23,8 @@ def inferences(case: Casefile) -> Iterator[Statement]:
         yield comparison
     symptoms = case.facts(culprit.service, *SYMPTOMS)
     causes = [fact for fact in case.cited(culprit) if fact.signal in CAUSES]
-    if causes and symptoms and not any(fact.abnormal for fact in symptoms):
+    noticed = culprit.affects or any(fact.abnormal for fact in symptoms)
+    if causes and symptoms and not (noticed or _is_down(case, culprit)):
         text = (
             f"In {culprit.service}, {_were_normal(symptoms)}, so its callers may not have noticed."
         )
@@ -47,7 +49,9 @@ def _logs_against_metrics(case: Casefile, culprit: Suspect) -> Statement | None:
     metrics = case.facts(culprit.service, *SYMPTOMS, *CAUSES)
     if not (logs and metrics) or witnesses(case, culprit):
         return None
-    in_logs, in_metrics = _leading(logs, culprit), _leading(metrics, culprit)
+    in_logs = _nearest(logs, culprit.onset)
+    # One fault can slow a service before it fails it, and only the failures are logged.
+    in_metrics = _nearest(metrics, in_logs.onset if in_logs else None)
     if in_logs and in_logs.onset and in_metrics and in_metrics.onset:
         apart = abs(in_logs.onset - in_metrics.onset)
         at_logs, at_metrics = (case.scope.clock(t) for t in (in_logs.onset, in_metrics.onset))
@@ -66,16 +70,23 @@ def _logs_against_metrics(case: Casefile, culprit: Suspect) -> Statement | None:
     if in_logs:
         text = "Logs and metrics conflict: its logs show trouble, but its metrics do not."
         return Statement.citing(text, [in_logs, *metrics])
+    if _is_down(case, culprit):
+        return None  # what is not running logs nothing
     if failing := [fact for fact in metrics if fact.abnormal and fact.signal is Signal.ERRORS]:
         text = "Logs and metrics conflict: more requests failed, but it logged no more errors."
         return Statement.citing(text, [*failing, *logs])
     return Statement.citing("Only metrics show it: its logs have no rise in errors.", logs)
 
 
-def _leading(facts: list[Evidence], culprit: Suspect) -> Evidence | None:
-    """Of the abnormal facts, the one that began nearest to the culprit's onset."""
+def _is_down(case: Casefile, culprit: Suspect) -> bool:
+    crashed = any(fact.signal is Signal.CRASH for fact in case.cited(culprit))
+    return crashed or bool(sign_of_not_answering(case, culprit))
+
+
+def _nearest(facts: list[Evidence], moment: float | None) -> Evidence | None:
+    """Of the abnormal facts, the one that began nearest to the moment."""
     abnormal = [fact for fact in facts if fact.abnormal and fact.onset and not fact.growth]
-    return min(abnormal, key=lambda f: abs((f.onset or 0) - (culprit.onset or 0)), default=None)
+    return min(abnormal, key=lambda f: abs((f.onset or 0) - (moment or 0)), default=None)
 
 
 def ruled_out(case: Casefile) -> Iterator[Statement]:

@@ -1,0 +1,16 @@
+"""What the report says of a scenario, beyond who is to blame."""
+
+
+def test_a_shared_database_is_not_told_to_scale_out(setting):
+    advice = " ".join(action.text for action in setting.ask("shared-database").actions)
+
+    assert "heaviest queries" in advice
+    assert "Add replicas" not in advice
+
+
+def test_a_nightly_job_is_shown_where_it_runs(setting):
+    assert "; in inventory-service, " in setting.ask("nightly-job").summary
+
+
+def test_a_crash_is_not_summed_up_by_its_latency(setting):
+    assert "latency" not in setting.ask("crash-loop").summary
