@@ -21,6 +21,8 @@ _NEARLY_FULL = 0.95
 # A line that was there before swells with the mix of requests. A new one means a new code path.
 _NEW_PATTERN_WEIGHTS = {"error": 1.0, "warning": 0.4, "unknown": 0.2}
 _PATTERN_WEIGHTS = {"error": 0.6, "warning": 0.2, "unknown": 0.1}
+# However loud, a warning alone is a doubt, and a line with no level not even that.
+_MOST_BY_LEVEL = {"warning": 0.45, "unknown": 0.3}
 # Traffic that all but stops raises a doubt; the fault may lie in front of the service.
 _COLLAPSE_WEIGHT = 0.25
 # What mends itself sooner than this is a blip, and counts for as little as half.
@@ -63,6 +65,8 @@ def clue_from(fact: Evidence, scope: Scope) -> Clue | None:
     elif scope.focus and fact.onset and not fact.tentative:
         near = span.start - scope.focus <= max(_ASKED_WITHIN_SECONDS, blur_of(fact))
         weight *= _BEGAN_WHEN_ASKED if near else 1
+    if fact.pattern and not kind_shown_by(fact):
+        weight = min(weight, _MOST_BY_LEVEL.get(level_of(fact.pattern), weight))
     return Clue(fact, span, weight)
 
 

@@ -112,7 +112,15 @@ class Inquiry:
             for one in self._lineup.deductions
             if one.service in (listed if one.rule is Rule.UNSEEN_CALLEE else story)
         ]
-        yield from sorted(told, key=lambda one: one.service != first.service)
+        # The path already says that each hop names the next.
+        yield from sorted(
+            (
+                d
+                for d in told
+                if d.service == first.service or d.rule is not Rule.NAMED_AND_TROUBLED
+            ),
+            key=lambda one: one.service != first.service,
+        )
         cited = {id_ for one in told for id_ in one.evidence}
         for fact, callee, _ in self._inferred:
             if {fact.service, callee} <= story and fact.id not in cited:

@@ -108,6 +108,7 @@ def _other_causes(case: Casefile, culprit: Suspect) -> Iterator[Statement]:
     traffic = case.facts(culprit.service, Signal.TRAFFIC)
     if traffic and not any(fact.rose or fact.routine for fact in traffic):
         load = _all_normal([*case.facts(culprit.service, Signal.CPU), *traffic])
+        load = [] if culprit.kind is Kind.CRASH else load  # what has stopped did not stay normal
         why = _were_normal(load) if load else "its traffic did not rise"
         yield Statement.citing(f"Load: {why}.", load or traffic)
     resources = (
