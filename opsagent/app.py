@@ -18,11 +18,11 @@ from opsagent.sources.masking import Masker
 from opsagent.sources.protocols import Sources
 from opsagent.sources.recording.location import check_vacant, recording_among
 from opsagent.sources.recording.run import RecordedRun
-from opsagent.supervisor.supervisor import Supervisor
 
 if TYPE_CHECKING:
     from opsagent.sources.live import Live
     from opsagent.sources.recording.recorder import Recorder
+    from opsagent.supervisor.supervisor import Supervisor
 
 
 def build_masker(settings: Settings) -> Masker:
@@ -36,7 +36,9 @@ def build_supervisor(
     roster: Roster,
     recorder: "Recorder | None" = None,
     replayed: RecordedRun | None = None,
-) -> Supervisor:
+) -> "Supervisor":
+    from opsagent.supervisor.supervisor import Supervisor
+
     sources = masked(sources, mask)
     if recorder:
         sources = recorder.listening_to(sources)

@@ -13,7 +13,6 @@ from opsagent.domain.knowledge import PastIncident, RunbookSection
 from opsagent.domain.report import Report
 from opsagent.runs import manuals, past
 from opsagent.runs.desk import Desk, Opened, ShowReading, unseen
-from opsagent.runs.investigation import investigation_of
 from opsagent.settings import Settings
 from opsagent.sources.masked import masked
 from opsagent.supervisor.scope import MOST_SCOPING_SECONDS, Request, find_scope
@@ -27,7 +26,10 @@ class DeskWorkbench:
         """In a `chat`, the flags give the time only of those questions that have none."""
         self._chat = chat
         self._desk, self._times, self._lock = desk, times, threading.Lock()
-        self._first = desk.open(showing)
+        # A question for the runbooks should not wait for the servers' clients to load.
+        local = desk.choices.paths or desk.choices.demo
+        self._local = desk.open(showing) if local else None
+        self._replayed = self._local.replayed if self._local else None
 
     @property
     def settings(self) -> Settings:
@@ -38,21 +40,19 @@ class DeskWorkbench:
         return self._desk.mask
 
     def clock(self, defaults: Defaults) -> tuple[float, ZoneInfo]:
-        now, zone = self._desk.clock(self._first.replayed)
+        now, zone = self._desk.clock(self._replayed)
         return now, read_zone(defaults.zone) if defaults.zone else zone
 
     def connected(self) -> list[str]:
-        names = [source.name for source in self._first.sources.all]
+        names = [source.name for source in (self._local or self._desk.open()).sources.all]
         names += manuals.described(self._desk)
         names += [f"the model {self.settings.model}"] if self.settings.model else []
         return list(dict.fromkeys(map(self.mask, names)))
 
     def locate(self, question: str, defaults: Defaults, context: Context) -> Located:
         opened = self._open()
-        sources, request = (
-            masked(opened.sources, self.mask),
-            self._request(question, defaults, opened),
-        )
+        sources = masked(opened.sources, self.mask)
+        request = self._request(question, defaults, opened)
         share = min(0.5, MOST_SCOPING_SECONDS / context.deadline.seconds)
         with replace(context, gaps=[]).sooner(share) as hurried:
             scoped = find_scope(request, sources, self.settings.aliases, hurried)
@@ -64,6 +64,8 @@ class DeskWorkbench:
     def investigate(
         self, question: str, defaults: Defaults, context: Context, when: AskedTime | None = None
     ) -> Report:
+        from opsagent.runs.investigation import investigation_of
+
         opened = self._open()
         request = replace(self._request(question, defaults, opened), when=when)
         return investigation_of(self._desk, opened, request).unfiled(context.emit, context.deadline)
@@ -87,8 +89,8 @@ class DeskWorkbench:
 
     def _open(self) -> Opened:
         """Servers keep what they learn of one span, so each use gets new ones. Files stay read."""
-        if self._desk.choices.paths and not self._first.replayed:
-            return replace(self._first, now=self._desk.clock(None)[0])
+        if self._local and self._desk.choices.paths and not self._replayed:
+            return replace(self._local, now=self._desk.clock(None)[0])
         with self._lock:
             return self._desk.open_some()
 
