@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 from opsagent.agents.base import Agent, Setup, own_tables
 from opsagent.agents.registry import register
 from opsagent.agents.roster import FileReaders, Roster
-from opsagent.domain.errors import UsageError
+from opsagent.domain.errors import NoSourceError
 from opsagent.settings import Settings, context_names
 from opsagent.sources.feeds import Feed
 from opsagent.sources.masked import masked
@@ -122,18 +122,18 @@ def live_servers(
     return replace(live, feeds=roster.feeds(feeds_of))
 
 
-def no_source(settings: Settings) -> UsageError:
+def no_source(settings: Settings) -> NoSourceError:
     if settings.context:
-        return UsageError(
+        return NoSourceError(
             f"There is no source to read in the context {settings.context!r}.",
             f"Give it a prometheus or loki url in {settings.file}, or choose another context.",
         )
     if contexts := context_names():
-        return UsageError(
+        return NoSourceError(
             "There is no source to read.",
             f"Choose a context with --context: {', '.join(contexts)}.",
         )
-    return UsageError(
+    return NoSourceError(
         "There is no source to read.",
         "Give --prometheus URL or --loki URL (or set OPSAGENT_PROMETHEUS_URL or "
         "OPSAGENT_LOKI_URL), --from PATH for exported files, or --demo to try it out.",

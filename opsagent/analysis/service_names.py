@@ -6,10 +6,16 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from difflib import SequenceMatcher
 
+from opsagent.analysis.service_nouns import NOUNS
+
 _WORD = re.compile(r"[a-z0-9]+|[^\W\x00-\x7f]")  # each Chinese character is a word
 _SUFFIX = re.compile(r"(?<=.)(services?|svc|服务)$")
 _PLURAL = re.compile(r"(?<=...)(?<!s)s$")
-_IDIOMS = re.compile(r"\b(in|out of) order\b(?![-_ ]?(service|svc))", re.IGNORECASE)
+_IDIOMS = re.compile(
+    r"\b(in|out of) order\b(?![-_ ]?(service|svc))"
+    r"|用户(?=反[馈映]|投诉|说|报告|抱怨)|(?<=哪些|多少)用户",
+    re.IGNORECASE,
+)
 _SPELT_AS_A_SERVICE = re.compile(
     r"(?<![\w-])[a-z][\w-]{0,80}[-_](?:service|svc)(?![\w-])", re.A | re.I
 )
@@ -48,9 +54,9 @@ class ServiceNames:
 
     def _lookup(self, words: list[str]) -> list[str]:
         spelling = "".join(words)
-        return list(
-            dict.fromkeys(self._exact.get(spelling) or self._loose.get(_loose(spelling), []))
-        )
+        found = self._exact.get(spelling) or self._loose.get(_loose(spelling))
+        translated = (self._lookup(_words(name)) for name in NOUNS.get(_loose(spelling), ()))
+        return list(dict.fromkeys(found or next(filter(None, translated), [])))
 
     def resolve(self, name: str) -> list[str]:
         """Forgives case, separators, a plural and a -service suffix; the closest spelling wins."""
@@ -61,7 +67,7 @@ class ServiceNames:
         return ServiceNames({*self.known, *services}, self._aliases, self._plain)
 
     def named_in(self, question: str, *, plurals: bool = True) -> list[str]:
-        """Without `plurals`, "users" and "orders" are plain words."""
+        """Without `plurals`, "users", "orders" and 订单 are plain words."""
         words = _words(_IDIOMS.sub(" ", question))
         found: list[str] = []
         start = 0
@@ -69,15 +75,25 @@ class ServiceNames:
             # The longest phrase wins: "order history" is not "order".
             for stop in range(min(len(words), start + _LONGEST_NAME_WORDS), start, -1):
                 spelling = "".join(words[start:stop])
-                plain_word = (
-                    not plurals and _PLURAL.search(spelling) and spelling not in self._exact
-                )
+                everyday = _PLURAL.search(spelling) or spelling in NOUNS
+                plain_word = not plurals and everyday and spelling not in self._exact
                 if not plain_word and (services := self._lookup(words[start:stop])):
-                    found += [n for n in services if self._plain.get(n, n) in question] or services
+                    spelt = [n for n in services if self._plain.get(n, n) in question] or services
+                    found += self._placed(spelt, words[:start] + words[stop:])
                     start = stop - 1
                     break
             start += 1
         return list(dict.fromkeys(found))
+
+    def _placed(self, namesakes: list[str], words: list[str]) -> list[str]:
+        """Of `shop/checkout` and `staging/checkout`, "checkout in staging" is the second."""
+        said = f" {' '.join(words)} "
+
+        def is_meant(name: str) -> bool:
+            places = name.removesuffix(self._plain.get(name, name)).split("/")
+            return any(f" {' '.join(_words(place))} " in said for place in places if _words(place))
+
+        return list(filter(is_meant, namesakes)) or namesakes
 
     def unknown_in(self, question: str) -> list[str]:
         """What is plainly meant as a service's name, and is none."""

@@ -19,7 +19,7 @@ from opsagent.domain import threads
 from opsagent.domain.answer import Answer, Outcome, Part, Role
 from opsagent.domain.context import Context
 from opsagent.domain.deadline import Deadline
-from opsagent.domain.errors import OpsagentError, OutOfTimeError, UsageError
+from opsagent.domain.errors import NoSourceError, OpsagentError, OutOfTimeError, UsageError
 from opsagent.domain.events import (
     Event,
     Listener,
@@ -92,6 +92,7 @@ class _Asking:
     voices: Voices | None
     contexts: list[Context] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
+    unsourced: list[NoSourceError] = field(default_factory=list)  # one for each role
 
     def answer(self, question: str) -> Answer:
         bench, started = self.conversation.bench, time.monotonic()
@@ -102,6 +103,8 @@ class _Asking:
         board.forward(legs)
         board.settle()
         parts = [reply.part for reply in board.replies]
+        if self.unsourced and len(self.unsourced) == sum(bool(part.text) for part in parts):
+            raise self.unsourced[0]
         text = "\n\n".join(part.text for part in parts if part.text)
         text = text or "No role could answer that. Try other words, or ask for a person."
         routed = " ".join(p.role + "?" * (p.outcome is Outcome.ASKED_BACK) for p in parts)
@@ -166,6 +169,7 @@ class _Asking:
         try:
             reply = (self.conversation.plays.get(role) or _own_play(role))(turn)
         except OpsagentError as error:
+            self.unsourced += [error] if isinstance(error, NoSourceError) else []
             reply = _failed(turn, error)
         self._emit(RoleEnded(role, reply.part.outcome))
         return reply
@@ -179,5 +183,6 @@ def _failed(turn: Turn, error: OpsagentError) -> Reply:
         awaited = context.last_source or "It"
         text = f"{awaited} gave no answer within {duration(context.deadline.seconds)}. "
         text += "Raise --timeout, or ask about a shorter window."
-    outcome = Outcome.ASKED_BACK if isinstance(error, UsageError) else Outcome.FAILED
+    can_reword = isinstance(error, UsageError) and not isinstance(error, NoSourceError)
+    outcome = Outcome.ASKED_BACK if can_reword else Outcome.FAILED
     return Reply(Part(role=turn.leg.role, question=turn.question, outcome=outcome, text=text))

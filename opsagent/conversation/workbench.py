@@ -9,6 +9,7 @@ from opsagent.analysis.service_names import ServiceNames
 from opsagent.conversation.focus import Defaults
 from opsagent.domain.context import Context
 from opsagent.domain.diagnosis import Kind
+from opsagent.domain.errors import SourceError
 from opsagent.domain.knowledge import PastIncident, RunbookSection
 from opsagent.domain.report import Report
 from opsagent.domain.scope import Scope
@@ -25,6 +26,12 @@ class Located:
     scope: Scope
     names: ServiceNames
     now: float
+
+    def check_sources(self, context: Context) -> None:
+        """A server that is down lists no services either. Asked again, it says what is wrong."""
+        for source in self.sources.all:
+            if source.services(self.scope.with_baseline, context):
+                raise SourceError(f"{source.name} was slow to list its services.", "Ask again.")
 
 
 class Workbench(Protocol):

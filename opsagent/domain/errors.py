@@ -14,6 +14,10 @@ class UsageError(OpsagentError):
     """A wrong flag, setting, question or input file."""
 
 
+class NoSourceError(UsageError):
+    """Nothing is configured to read from."""
+
+
 class SourceError(OpsagentError):
     """A server could not be reached, or its answer was unusable."""
 

@@ -13,13 +13,14 @@ from rich.text import Text
 from opsagent.domain.answer import Answer, Outcome, Part
 from opsagent.domain.text import printable
 from opsagent.domain.units import counted
-from opsagent.render.measurement import measurement_view
+from opsagent.render.measurement import measurement_view, query_lines
 from opsagent.render.prose import Prose, unfolded
 from opsagent.render.sections import plain_text, section
 from opsagent.render.terminal import WIDEST, console_for, printed, report_view
 
 _WIDEST_SCREEN, _NARROWEST_COLUMN, _GUTTER = 200, 56, 4
 _MOST_LINES_BESIDE = 24  # a longer column would have to be scrolled
+_MOST_MOVED = 3  # with more of its commands elsewhere, a runbook is hard to follow
 
 
 def answer_text(answer: Answer, verbose: bool, stream: TextIO) -> str:
@@ -59,18 +60,30 @@ class _Layout:
         width = (self.console.width + _GUTTER) // len(parts) - _GUTTER
         if len(parts) == 1 or width < _NARROWEST_COLUMN or any(part.report for part in parts):
             return None
-        # Drawn as if alone: a line that sticks out is one to be pasted, which must not be folded.
-        columns = [self._lines(part, width) for part in parts]
-        if any(
-            len(lines) > _MOST_LINES_BESIDE or any(line.cell_len > width for line in lines)
-            for lines in columns
-        ):
+        columns, moved = [self._lines(part, width) for part in parts], list[Text]()
+        if max(map(len, columns)) > _MOST_LINES_BESIDE:
+            return None
+        # A line that sticks out is one to be pasted, so it goes below the columns, whole.
+        for lines in columns:
+            for place, line in enumerate(lines):
+                if line.plain.endswith("\\"):  # a command of several lines is selected as one
+                    return None
+                if line.cell_len > width:
+                    mark, bare = f"({len(moved) + 1})", line.plain.lstrip()
+                    lines[place] = Text(f"{line.plain.removesuffix(bare)}{mark} below", "dim")
+                    moved.append(unfolded(Text.assemble((f"{mark} ", "dim"), bare)))
+        if len(moved) > _MOST_MOVED:
             return None
         grid = Table.grid()
         for last in (False,) * (len(parts) - 1) + (True,):
             grid.add_column(width=width + _GUTTER * (not last), no_wrap=True)
         grid.add_row(*(Text("\n").join(lines) for lines in columns))
-        return grid
+        below = [*moved, *(line for part in parts for line in self._queries(part))]
+        return Group(grid, *([Text(), *below] if below else []))
+
+    def _queries(self, part: Part) -> Iterator[Text]:
+        for measurement in part.measurements:
+            yield from query_lines(measurement, ZoneInfo(self.answer.timezone), self.verbose)
 
     def _lines(self, part: Part, width: int) -> list[Text]:
         lines = [Text()]
@@ -84,7 +97,7 @@ class _Layout:
         return lines[:-1]
 
     def _part(self, part: Part, width: int) -> RenderableType:
-        return Group(*map(unfolded, self._lines(part, width)))
+        return Group(*map(unfolded, self._lines(part, width)), *self._queries(part))
 
     def _pieces(self, part: Part, width: int) -> Iterator[RenderableType]:
         if len(self._spoken) > 1:
@@ -95,7 +108,7 @@ class _Layout:
         zone = ZoneInfo(self.answer.timezone)
         yield Prose(part.text, "yellow" if part.outcome is Outcome.FAILED else "")
         for measurement in part.measurements:
-            yield measurement_view(measurement, width, zone, self.verbose)
+            yield measurement_view(measurement, width, zone)
         if part.by_model:
             yield Text("Worded by the model.", "dim italic")
         unsaid = [one for one in part.citations if one.text not in part.text]

@@ -10,17 +10,16 @@ from rich.text import Text
 from opsagent.domain.measurement import CHART_CELLS, Figure, Measurement
 from opsagent.domain.text import one_line, printable
 from opsagent.domain.time import DAY, rfc3339
+from opsagent.render.prose import unfolded
 from opsagent.render.shared import sparkline
 
 _LONGEST_BAR = 24
 _LONGEST_QUERY = 600  # the rule for a log line's level alone fills a screen
 
 
-def measurement_view(
-    measurement: Measurement, width: int, zone: tzinfo, verbose: bool
-) -> RenderableType:
+def measurement_view(measurement: Measurement, width: int, zone: tzinfo) -> RenderableType:
     drawn = _table(measurement, width) if measurement.ranked else _charts(measurement, width, zone)
-    return Group(*drawn, *_queries(measurement, zone, verbose))
+    return Group(*drawn)
 
 
 def _names(figures: tuple[Figure, ...], most: int) -> list[str]:
@@ -56,10 +55,10 @@ def _charts(measurement: Measurement, width: int, zone: tzinfo) -> Iterator[Text
     yield Text(" " * indent + first + last.rjust(cells - len(first)), "dim")
 
 
-def _queries(measurement: Measurement, zone: tzinfo, verbose: bool) -> Iterator[Text]:
+def query_lines(measurement: Measurement, zone: tzinfo, verbose: bool) -> Iterator[Text]:
     title = "Model-written query" if measurement.model_written else "Query"
     for query, at in dict.fromkeys((one.query, one.at) for one in measurement.figures if one.query):
         heading = f"{title}, at {rfc3339(at, zone)}" if at else title
         if len(query) > _LONGEST_QUERY and not verbose:
             heading, query = f"{heading} (-v shows all of it)", query[: _LONGEST_QUERY // 4] + "…"
-        yield Text(f"  {heading}: {printable(query)}", "dim", overflow="fold")
+        yield unfolded(Text(f"  {heading}: {printable(query)}", "dim"))

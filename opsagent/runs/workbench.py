@@ -65,7 +65,9 @@ class DeskWorkbench:
         self, question: str, defaults: Defaults, context: Context, when: AskedTime | None = None
     ) -> Report:
         opened = self._open()
-        request = replace(self._request(question, defaults, opened), when=when)
+        request = self._request(question, defaults, opened)
+        if self._chat or request.time == TimeFlags():
+            request = replace(request, when=when)
         return investigation_of(self._desk, opened, request).unfiled(context.emit, context.deadline)
 
     def filed(self, report: Report) -> Report:

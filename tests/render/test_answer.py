@@ -39,7 +39,9 @@ def shown(*parts, columns=100, verbose=False, **fields):
         ("先重启", 1, 80, False),
         ("先重启", 2, 140, False),
         ("先重启" + "\nthen wait" * 30, 1, 140, False),
-        (f"先重启\n    {COMMAND}", 1, 140, False),
+        (f"先重启\n    {COMMAND}", 1, 140, True),
+        (f"先重启\n    {COMMAND} \\\n    --dry-run", 1, 140, False),
+        ("先重启" + f"\n    {COMMAND}" * 4, 1, 140, False),
     ],
 )
 def test_only_small_independent_answers_stand_side_by_side(left, stage, columns, beside):
@@ -52,6 +54,11 @@ def test_only_small_independent_answers_stand_side_by_side(left, stage, columns,
 @pytest.mark.parametrize("form", ["```sh\n{}\n```", "    {}", "$ {}", "Run `{}` and wait."])
 def test_a_command_is_never_folded(form):
     assert COMMAND in shown(part("First:\n" + form.format(COMMAND)), columns=60)
+
+
+def test_a_command_too_long_for_its_column_goes_below_the_columns():
+    text = shown(part(f"Run:\n    {COMMAND}\nWait."), part("It is 2%.", "query"), columns=140)
+    assert text.index("(1) below") < text.index("Wait.") < text.index(f"(1) {COMMAND}")
 
 
 @given(

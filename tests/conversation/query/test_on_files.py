@@ -9,7 +9,7 @@ from rich.console import Console
 
 from opsagent.conversation.memory import PassingShelves
 from opsagent.domain.measurement import Measurement
-from opsagent.render.measurement import measurement_view
+from opsagent.render.measurement import measurement_view, query_lines
 from tests.support.telemetry import DEMO_FLAGS, DEMO_QUESTION, ONSET
 
 
@@ -127,7 +127,8 @@ def test_the_view_has_a_chart_or_table_and_the_query(ask, width):
     def view(question):
         measurement = Measurement.model_validate(ask(question)["measurements"][0])
         console = Console(file=io.StringIO(), width=width)
-        console.print(measurement_view(measurement, width, UTC, False))
+        console.print(measurement_view(measurement, width, UTC))
+        console.print(*query_lines(measurement, UTC, False), crop=False)
         return console.file.getvalue().splitlines()
 
     chart, table = view(f"p99 of api since {ONSET - 1800:.0f}"), view("top services by traffic")

@@ -10,6 +10,7 @@ import requests
 from tests.support import remote_write, servers
 from tests.support.exposition import LOG_SPREAD, Z_99, Exposition
 from tests.support.scripted_model import calling
+from tests.support.talking import talk
 
 NOW = datetime.fromisoformat("2026-02-11T01:00:00Z").timestamp()
 TIMES = np.arange(NOW - 26 * 3600, NOW + 1, 60.0)
@@ -161,3 +162,29 @@ def test_a_models_unsafe_query_is_not_run(ask, model):
 
     assert (part["outcome"], part["figures"]) == ("not_covered", [])
     assert "was not run" in part["answer"]["gaps"][0]["text"]
+
+
+@pytest.fixture(scope="module")
+def namesakes(tmp_path_factory):
+    out = Exposition(TIMES[-90:])
+    for name, place, rate in (("pay", "prod", 9), ("pay", "staging", 2), ("cart", "prod", 5)):
+        out.counter("http_requests_total", {"app": name, "namespace": place, "code": "200"}, rate)
+    with servers.receiver(tmp_path_factory.mktemp("places"), "prometheus") as url:
+        remote_write.write(url, out)
+        yield url
+
+
+def test_a_place_in_the_question_chooses_among_namesakes(namesakes):
+    chat = talk(demo=False, prometheus=namesakes, now=str(int(NOW)))
+
+    def rates(question):
+        measurements = chat.ask(question).parts[0].measurements
+        return [round(figure.value) for one in measurements for figure in one.figures]
+
+    assert rates("traffic of pay in staging") == [2]
+    assert rates("and cart?") == []
+    assert rates("and in production?") == [5]
+    assert rates("top services by traffic in the prod namespace") == [9, 5]
+    assert rates("traffic of cart in staging") == []
+    report = chat.ask("is pay in staging ok?").parts[0].report
+    assert report.summary.startswith("No sign of an incident in staging/pay or"), report.summary

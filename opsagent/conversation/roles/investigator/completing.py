@@ -12,6 +12,7 @@ from opsagent.domain.errors import UsageError
 from opsagent.domain.time import Span
 from opsagent.domain.units import listed
 from opsagent.supervisor.when import AskedTime, without_times
+from opsagent.supervisor.when.following import with_its_day
 
 _IT = re.compile(
     r"\b(?:it|its|that|this|they|them|the (?:spike|jump|drop|rise|dip))\b|^\W*(?:why|how come)\W*$"
@@ -53,14 +54,21 @@ def _referring(turn: Turn) -> Inquiry:
     start, end = subject.start, subject.end
     if means_then and not has_a_time and start and end and start < end:
         return Inquiry(turn.question, defaults, AskedTime(Span(start, end), None))
+    if means_then and start and end:
+        dated = with_its_day(turn.question, Span(start, end), *turn.bench.clock(defaults))
+        return Inquiry(dated, defaults)
     return Inquiry(turn.question, defaults)
 
 
 def _following(turn: Turn, question: str, last: Case | None) -> Inquiry:
     added = _WHAT_ABOUT.sub("", turn.question)
+    if last:
+        added = with_its_day(
+            added, last.report.scope.window, *turn.bench.clock(turn.focus.defaults)
+        )
     defaults, words = turn.focus.defaults, without_times(added)
     # Its gaps would be those of half a question.
-    known = turn.bench.locate(turn.question, defaults, replace(turn.context, gaps=[])).names
+    known = turn.bench.locate(added, defaults, replace(turn.context, gaps=[])).names
     names = known.including(last.names(turn).known if last else ())
     services, time = names.named_in(words), _blanked(added, words)
     present = PRESENT.search(folded(turn.question))

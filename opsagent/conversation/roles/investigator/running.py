@@ -7,7 +7,7 @@ from opsagent.conversation.roles.investigator.completing import Inquiry, complet
 from opsagent.conversation.turn import Handoff, Reply, Turn
 from opsagent.domain.answer import Citation, Outcome, Part, Role
 from opsagent.domain.diagnosis import Verdict
-from opsagent.domain.errors import UsageError
+from opsagent.domain.errors import NoSourceError, UsageError
 from opsagent.domain.report import Report
 from opsagent.domain.text import one_line
 from opsagent.domain.time import MINUTE
@@ -25,6 +25,8 @@ def investigate(turn: Turn, notes: Notes) -> Reply:
         report = turn.bench.investigate(
             inquiry.question, inquiry.defaults, turn.context, inquiry.when
         )
+    except NoSourceError:
+        raise  # no answer to a question back would help
     except UsageError as error:
         back = {"outcome": Outcome.ASKED_BACK, "text": one_line(turn.context.mask(str(error)))}
         return Reply(

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 from opsagent.conversation.focus import Subject
 from opsagent.conversation.roles.query.measuring import Findings
-from opsagent.conversation.roles.query.request import Request, followed, locate, request_of
+from opsagent.conversation.roles.query.placing import located, take_places
+from opsagent.conversation.roles.query.request import Request, dated, followed, locate, request_of
 from opsagent.conversation.roles.query.telling import citations, told
 from opsagent.conversation.roles.query.words import Words, says, split_literals, with_recent_length
 from opsagent.conversation.turn import Handoff, Reply, Turn
 from opsagent.conversation.workbench import Located
 from opsagent.domain.answer import Outcome, Part, Role
-from opsagent.domain.errors import SourceError
 from opsagent.domain.measurement import Measurement
 from opsagent.domain.text import one_line
 from opsagent.domain.units import listed
@@ -35,8 +35,10 @@ def play(turn: Turn) -> Reply:
             return _handed(turn, Handoff(to=role, question=turn.question[:500]))
     text = with_recent_length(text)
     last = followed(turn, text)
+    text = dated(turn, text, last)
     at = locate(turn, text, last)
     words = Words(without_times(text)).read(at.names, bool(contains))
+    take_places(words, text, at, turn.bench.settings.context)
     return _Answering(turn, at, text, words, contains, last).reply()
 
 
@@ -62,10 +64,13 @@ class _Answering:
     def reply(self) -> Reply:
         words, names = self.words, self.at.names
         if not names.known:
-            return self._nothing_listed()
+            self.at.check_sources(self.turn.context)
+            return self._tell([], ["No service has data in that window."])
         strangers = names.unknown_in(without_times(self.text))
         if strangers and not words.services:
             return self._no_such_service(strangers[0])
+        if reply := self._where_or_when():
+            return reply
         is_unclear = words.narrower or not self.request.wanted or self._may_name_another()
         if is_unclear and self.turn.voice and (reply := self._consult()):
             return reply
@@ -83,7 +88,7 @@ class _Answering:
             unread = listed([f'"{one_line(word, 40)}"' for word in words.unread])
             self.remarks.append(f"Left out, as no service or signal that I know: {unread}.")
         if says("comparing", self.text):
-            self.remarks.append('This is one window. For the other, ask "what about yesterday?".')
+            self.remarks.append('This is one window. For the other, ask "what about" and its time.')
         found = Findings(self.request, self.at, self.turn.context).gather()
         return self._tell(found.measurements, found.remarks)
 
@@ -127,12 +132,20 @@ class _Answering:
             self.remarks.append(f"The model read the question as: {what} of {whose}.")
         return None
 
-    def _nothing_listed(self) -> Reply:
-        """A server that is down lists no services either. Asked again, it says what is wrong."""
-        for source in self.at.sources.all:
-            if source.services(self.at.scope.with_baseline, self.turn.context):
-                raise SourceError(f"{source.name} was slow to list its services.", "Ask again.")
-        return self._tell([], ["No service has data in that window."])
+    def _where_or_when(self) -> Reply | None:
+        """The number of another place or time would be taken for the one that was asked for."""
+        request = self.request
+        if request.places and not located(request.services, request.places, self.at):
+            place = one_line(" ".join(request.places), 60)
+            return self._say(
+                Outcome.NOT_COVERED,
+                f'No label puts {listed(list(request.services)) or "any service"} in "{place}". '
+                "Ask again without the place, or choose it with --context, --namespace or --label.",
+            )
+        if (event := says("event", self.text)) and without_times(self.text) == self.text:
+            text = f'When is "{event[0]}"? Give the time, as in "from 21:00 to 22:00".'
+            return self._say(Outcome.ASKED_BACK, text, is_open=True)
+        return None
 
     def _no_such_service(self, name: str) -> Reply:
         text = f'No service called "{one_line(name, 60)}" has data in that window.'

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from opsagent.conversation.roles.query.lines import count_lines
 from opsagent.conversation.roles.query.request import Request
+from opsagent.conversation.roles.query.words import MOST_ROWS
 from opsagent.conversation.workbench import Located
 from opsagent.domain.context import Context
 from opsagent.domain.measurement import Figure, Measurement
@@ -68,7 +69,7 @@ class Findings:
         rows = [figure for figure in found.figures if figure.unit is unit]
         rows.sort(key=lambda figure: (sign * figure.value, figure.service))
         most = self.request.top or _ROWS_UNASKED
-        if len(rows) > most and not self.request.top:
+        if len(rows) > most and self.request.top in (None, MOST_ROWS):
             self.remarks.append(f"These are {most} of {len(rows)}. Name a service for its own.")
         return found.model_copy(update={"figures": tuple(rows[:most]), "ranked": True})
 

@@ -3,17 +3,18 @@
 import math
 from datetime import UTC, datetime
 
-from opsagent.conversation.roles.query.words import Words, says
+from opsagent.conversation.roles.query.placing import located
+from opsagent.conversation.roles.query.words import MOST_ROWS, Words, says
 from opsagent.conversation.turn import Turn
 from opsagent.conversation.workbench import Located
 from opsagent.domain.model import Model
 from opsagent.domain.quantities import MEAN, OF_LOGS, TALLIES, Over, Quantity, Wanted
 from opsagent.domain.time import MINUTE, Span
+from opsagent.supervisor.when.following import with_its_day
 
 _MOMENT_SECONDS = 5 * MINUTE
 _NOW = "the last 5 minutes"
 _MOST_WANTED = 6
-MOST_ROWS = 50
 
 
 class Request(Model):
@@ -21,6 +22,7 @@ class Request(Model):
 
     wanted: tuple[Wanted, ...] = ()
     services: tuple[str, ...] = ()  # empty means all
+    places: tuple[str, ...] = ()
     start: float
     end: float
     is_now: bool = False
@@ -41,6 +43,21 @@ def followed(turn: Turn, words: str) -> Request | None:
     return last if turn.leg.follows_up or says("follow_up", words) or replies else None
 
 
+def _looks_back(turn: Turn, words: str) -> bool:
+    """After an investigation, "what was the p99?" is about its window."""
+    is_of_trouble = turn.focus.subject.kind and not turn.focus.defaults.window
+    return bool(says("it", words) or (is_of_trouble and says("past", words)))
+
+
+def dated(turn: Turn, words: str, last: Request | None) -> str:
+    subject, clock = turn.focus.subject, turn.bench.clock(turn.focus.defaults)
+    if last:
+        return with_its_day(words, last.window, *clock)
+    if subject.start and subject.end and (says("then", words) or _looks_back(turn, words)):
+        return with_its_day(words, Span(subject.start, subject.end), *clock)
+    return words
+
+
 def locate(turn: Turn, words: str, last: Request | None) -> Located:
     """A time in the question or in a flag wins over each of these."""
     defaults, subject = turn.focus.defaults, turn.focus.subject
@@ -52,7 +69,7 @@ def locate(turn: Turn, words: str, last: Request | None) -> Located:
         window = then
     elif last:
         window = _NOW if last.is_now else _in_words(last.start, last.end)
-    elif then and says("it", words):
+    elif then and _looks_back(turn, words):
         window = then
     return turn.bench.locate(words, defaults.model_copy(update={"window": window}), turn.context)
 
@@ -74,9 +91,12 @@ def request_of(
     keeps = last if last and not words.services and not words.top else None
     same_lines = last if last and words.quantities in ([], [Quantity.LINES]) else None
     wanted = _wanted(words, last, bool(contains))
+    services = words.services or _services(turn, words, at, last)
+    places = tuple(words.places) or (last.places if last else ())
     return Request(
         wanted=wanted,
-        services=tuple(words.services or _services(turn, words, at, last)),
+        services=tuple((places and located(services, places, at)) or services),
+        places=places,
         start=window.start,
         end=window.end,
         is_now=window.seconds == _MOMENT_SECONDS and at.now - window.end < 1,

@@ -12,7 +12,7 @@ from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.quantities import MEAN, OF_LOGS, Over, Quantity
 from opsagent.supervisor.when import without_times
 
-USUAL_ROWS = 5
+USUAL_ROWS, MOST_ROWS = 5, 50
 _QUOTED = re.compile(
     r"\"(.+?)\"|“(.+?)”|「(.+?)」|`(.+?)`|(?<![A-Za-z\d])['‘](.+?)['’](?![A-Za-z\d])"
 )
@@ -31,6 +31,12 @@ def _folded(text: str) -> str:
 
 def says(mark: str, text: str) -> re.Match[str] | None:
     return re.search(_vocabulary()["marks"][mark], _folded(text), re.ASCII)
+
+
+def marked(mark: str, text: str) -> list[str]:
+    """What the mark's groups take, wherever it stands."""
+    found = re.finditer(_vocabulary()["marks"][mark], _folded(text), re.ASCII)
+    return [group for one in found for group in one.groups() if group]
 
 
 def with_recent_length(text: str) -> str:
@@ -69,12 +75,14 @@ class Words:
     ascending: bool = False
     shown: int | None = None  # log lines
     narrower: str = ""
+    places: list[str] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)
 
     def read(self, names: ServiceNames | None = None, has_literal: bool = False) -> "Words":
         self.text = _folded(self.text)
         if names:
             self.text = _NAME.sub(lambda match: self._lookalike(match[0], names), self.text)
+        self._take("threshold")
         whole = self.text
         self.narrower = found[0] if (found := says("narrower", whole)) else ""
         ranking, showing = self._take("ranking"), self._take("showing")
@@ -128,11 +136,6 @@ class Words:
     def _take_services(self, names: ServiceNames) -> None:
         # Here "errors in order" is no idiom.
         self.services += names.named_in(re.sub(r"\bin\b(?! order (?:of|to)\b)", " ", self.text))
-        for word, meanings in _vocabulary()["glossary"].items():
-            if word in self.text and not names.resolve(word):
-                found = next(filter(None, map(names.resolve, meanings)), [])
-                self.services += found
-                self.text = self.text.replace(word, " ") if found else self.text
         self.services = list(dict.fromkeys(self.services))
         words = re.findall(r"[a-z\d]+|[^\W\x00-\x7f]", self.text)
         for length in range(min(len(words), 8), 0, -1):
@@ -146,7 +149,8 @@ class Words:
 
     def _rank(self, ranking: list[re.Match[str]], whole: str) -> None:
         counts = [int(group[:6]) for one in ranking for group in one.groups() if group]
-        self.top = max(1, counts[0]) if counts else USUAL_ROWS
+        unsaid = MOST_ROWS if says("everyone", whole) else USUAL_ROWS
+        self.top = max(1, counts[0]) if counts else unsaid
         self.ascending = Over.LOWEST in self.overs or bool(says("ascending", whole))
         # In a ranking, "highest" gives the order. Only "peak" asks for each service's peak.
         self.overs = [Over.PEAK] if re.search(r"\bpeak\b|峰值", whole) else []

@@ -59,7 +59,9 @@ def connections(turn: Turn) -> str:
 
 
 def services(turn: Turn) -> str:
-    if not (known := [one_line(name) for name in names(turn).known]):
+    at = turn.bench.locate("", turn.focus.defaults, turn.context)
+    if not (known := [one_line(name) for name in at.names.known]):
+        at.check_sources(turn.context)
         return "No source lists any service. `opsagent doctor` says why."
     rest = " `opsagent services` lists them all." if len(known) > _MOST_SERVICES else ""
     return f"I know {counted(len(known), 'service')}: {listed(known, _MOST_SERVICES)}.{rest}"
