@@ -4,7 +4,8 @@ import math
 from collections import Counter, defaultdict
 from itertools import pairwise
 
-from opsagent.conversation.roles.query.request import MOST_ROWS, Request
+from opsagent.conversation.roles.query.request import Request
+from opsagent.conversation.roles.query.words import MOST_ROWS
 from opsagent.conversation.workbench import Located
 from opsagent.domain.context import Context
 from opsagent.domain.errors import SourceError

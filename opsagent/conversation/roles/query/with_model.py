@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pydantic import BaseModel, Field
 
 from opsagent.agents.briefing import fitted
-from opsagent.conversation.roles.query.request import MOST_ROWS
+from opsagent.conversation.roles.query.words import MOST_ROWS
 from opsagent.conversation.turn import Spoken, Turn
 from opsagent.conversation.voice import RoleTool
 from opsagent.conversation.workbench import Located
