@@ -62,7 +62,8 @@ def clue_from(fact: Evidence, scope: Scope) -> Clue | None:
         weight *= _ENDED_BEFORE_ASKED
     elif scope.focus and span.start < scope.focus - _ASKED_WITHIN_SECONDS:
         weight *= _BEGAN_BEFORE_ASKED
-    elif scope.focus and fact.onset and not fact.tentative:
+    elif scope.focus and fact.onset and not fact.tentative and fact.during is not None:
+        # A doubt, such as metrics that stop, stays one however timely.
         near = span.start - scope.focus <= max(_ASKED_WITHIN_SECONDS, blur_of(fact))
         weight *= _BEGAN_WHEN_ASKED if near else 1
     if fact.pattern and not kind_shown_by(fact):

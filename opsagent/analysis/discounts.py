@@ -27,7 +27,10 @@ def quantile_of(series: Series) -> float | None:
     return float(f"0.{found[1]}") if (found := _QUANTILE.search(series.measure)) else None
 
 
-def weighed_by_requests(shift: Shift, series: Series, traffic: Series | None) -> Shift:
+def weighed_by_requests(
+    shift: Shift, series: Series, traffic: Series | None, *, alone: bool = True
+) -> Shift:
+    """`alone` says that no other percentile shows how far down the slowness reaches."""
     if not (shift.span and traffic):
         return shift
     inside = (traffic.times >= shift.span.start) & (traffic.times <= shift.span.end)
@@ -44,6 +47,8 @@ def weighed_by_requests(shift: Shift, series: Series, traffic: Series | None) ->
         # Where a step has few requests, its p99 is the slowest one.
         slowest = min(requests, seconds / (series.step * series.smear))
         harmed = max(slowest, requests * (1 - quantile))
+        if alone:  # it may be anything from those to all
+            harmed = math.sqrt(harmed * requests)
     share = math.sqrt(min(1, requests / _ENOUGH_REQUESTS)) * min(1, harmed / _ENOUGH_HARMED)
     return replace(shift, strength=shift.strength * share)
 

@@ -126,3 +126,13 @@ def test_a_loud_line_that_is_no_error_is_no_incident(telemetry, ask, line, verdi
     telemetry.service("web").log("web", "INFO ok {n}", 20).log("web", line, 600, since=0)
 
     assert ask().report["verdict"] == verdict
+
+
+@pytest.mark.parametrize(("median_known", "alarm"), [(True, False), (False, True)])
+def test_a_p99_is_a_few_requests_only_where_the_median_says_so(telemetry, ask, median_known, alarm):
+    telemetry.end = telemetry.onset + MINUTE
+    telemetry.metric("web", "requests_per_second", 2).metric("web", "latency_p99_seconds", 0.2, 0.9)
+    if median_known:
+        telemetry.metric("web", "latency_p50_seconds", 0.05)
+
+    assert (ask().report["verdict"] == "incident") is alarm

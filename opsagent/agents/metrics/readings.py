@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from opsagent.analysis.change import Shift, find_shift, shift_over, steady
@@ -57,13 +58,14 @@ def _is_headline(reading: Reading) -> bool:
 
 def _pooled(group: list[Reading], traffic: Series | None, scope: Scope) -> Reading:
     """Percentiles of one latency vote together, so that a jumpy tail alone counts for less."""
-    group = [Reading(one, weighed_by_requests(shift, one, traffic)) for one, shift in group]
+    weighed = partial(weighed_by_requests, traffic=traffic, alone=len(group) == 1)
+    group = [Reading(one, weighed(shift, one)) for one, shift in group]
     strongest = max(group, key=lambda reading: reading.shift.strength)
     lasting = strongest.shift.span and not (strongest.shift.bursts or strongest.shift.tentative)
     if strongest.series.unit is not Unit.SECONDS or not lasting:
         return strongest
     votes = [
-        Reading(series, weighed_by_requests(shift, series, traffic))
+        Reading(series, weighed(shift, series))
         for series, _ in group
         if (shift := shift_over(series, scope.window, strongest.shift))
     ]
