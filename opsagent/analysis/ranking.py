@@ -10,6 +10,7 @@ from opsagent.analysis.graph import CallGraph
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import CAUSES, LOCALISED, LOG_SIGNALS, SYMPTOMS, Signal
+from opsagent.domain.units import Unit
 
 # What is left of a clue that something further down the call chain explains.
 _ECHO = 0.15
@@ -17,6 +18,7 @@ _ECHO = 0.15
 _CREDIT = 0.5
 # For a symptom that no caller felt, and for a lone cause beside normal latency and errors.
 _UNFELT, _UNFELT_IN_A_VERDICT = 0.6, 0.85
+_UNFELT_BURST = 0.25
 # For the latency of a service whose own time stayed normal. Traces are a sample, and may miss it.
 _NOT_ITS_OWN = 0.5
 # For a symptom at the end of the known calls, which a service that much busier shows too.
@@ -129,7 +131,9 @@ class _Board:
         felt = any(self._felt_as[clue] for clue in episode)
         quiet = (CAUSES - {Signal.CRASH}) | (frozenset() if felt else LOCALISED | {Signal.CALLS})
         unfelt = watched and len(best) == 1 and signals <= quiet
-        return sum(best.values()) * (_UNFELT if unfelt else 1)
+        # New pods and jobs burn CPU for a while. Throttling, or a share of a limit, says more.
+        burst = all(clue.fact.ended and clue.fact.unit is Unit.CORES for clue in episode)
+        return sum(best.values()) * (1 if not unfelt else _UNFELT_BURST if burst else _UNFELT)
 
     def _as_origin(self, clue: Clue) -> float:
         share = self._explained[clue]

@@ -277,7 +277,7 @@ def test_one_suspect_whose_queries_give_its_figures(ask, server, asked, verdict,
 def test_new_pods_are_no_restarts(ask):
     run = ask("healthy_rollout", "--service", "checkout")
 
-    assert run.report["verdict"] != "incident"
+    assert run.report["verdict"] == "healthy"
     assert [fact["during"] for fact in run.facts("checkout", "crash")] == [0]
 
 
