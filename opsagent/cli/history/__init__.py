@@ -1,0 +1,30 @@
+"""`opsagent history`. The work is imported only once the flags have been read."""
+
+import typer
+
+from opsagent.cli.command import DiscreetCommand
+from opsagent.cli.history import conversations, investigations
+
+EXAMPLES = """\b
+Examples:
+  opsagent history list --service checkout --since 30d
+  opsagent history resolve INC-20260918-01 --cause "a lock on orders" --fix "rolled back 2.14.0"
+
+\b
+Exit codes: 0 done, 2 wrong usage or no such id, 4 the history or the output cannot be used,
+70 internal fault, 130 interrupted.
+"""
+
+app = typer.Typer(
+    help="List, show, export, resolve and delete past investigations.",
+    epilog=EXAMPLES,
+    rich_markup_mode=None,
+    no_args_is_help=True,
+)
+app.command("list", cls=DiscreetCommand)(investigations.list_)
+app.command("show", cls=DiscreetCommand)(investigations.show)
+app.command("export", cls=DiscreetCommand)(investigations.export)
+app.command("resolve", cls=DiscreetCommand)(investigations.resolve)
+app.command("delete", cls=DiscreetCommand)(investigations.delete)
+app.command("conversations", cls=DiscreetCommand)(conversations.list_)
+app.command("forget", cls=DiscreetCommand)(conversations.forget)
