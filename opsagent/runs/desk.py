@@ -49,6 +49,7 @@ class Desk:
         self.settings = load_settings(choices.as_settings(), choices.context, self.roster.schema())
         self.roster.switch_off(self.settings.disabled_agents)
         self.mask = app.build_masker(self.settings)
+        self.simulated = choices.demo  # once it is opened, a recording of the demo is too
 
     def clock(self, replayed: RecordedRun | None) -> tuple[float, ZoneInfo]:
         return read_clock(self.choices.now, self.choices.tz, self.settings.timezone, replayed)
@@ -85,6 +86,7 @@ class Desk:
             check_narrowing([*map(mask, chosen.namespaces)], [*map(mask, chosen.labels)], replayed)
         now, zone = self.clock(replayed)
         if recorded:
+            self.simulated = recorded.simulated
             return Opened(recorded, now, zone, replayed)
         if chosen.demo:
             return Opened(app.demo_sources(now, zone, roster, chosen.scenario), now, zone)

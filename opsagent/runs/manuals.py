@@ -21,7 +21,7 @@ _MOST_CITING_SECONDS = 10  # for which a finished report may wait on a first ind
 
 
 def _folders(desk: Desk) -> tuple[Path, ...]:
-    usual = (_DEMO,) if desk.choices.demo else desk.settings.runbooks
+    usual = (_DEMO,) if desk.simulated else desk.settings.runbooks
     return tuple(dict.fromkeys(map(expanded, desk.choices.runbooks or usual)))
 
 

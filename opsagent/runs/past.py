@@ -57,7 +57,7 @@ def filed(report: Report, desk: Desk) -> Report:
     if report.verdict is Verdict.OUT_OF_SCOPE:
         return report
     this = Entry.of(report, context_of(desk), desk.clock(None)[0])
-    if report.simulated:  # also a recording of the demo
+    if report.simulated:
         return _compared(report, this, _demo_entries(desk))
     lost = "Not saved." if desk.choices.save else "Not compared with past incidents."
     try:
@@ -82,7 +82,7 @@ def shelves(desk: Desk, conversation: str | None, warn: Callable[[str], None]) -
             "e-mail address in it.",
             "Give one such as night-shift.",
         )
-    return StoredShelves(database(), Key(context_of(desk), desk.choices.demo, name), warn)
+    return StoredShelves(database(), Key(context_of(desk), desk.simulated, name), warn)
 
 
 def _compared(report: Report, this: Entry, past: list[Entry]) -> Report:
@@ -101,8 +101,8 @@ def _saved(report: Report, this: Entry) -> Report:
 
 @contextmanager
 def _reading(desk: Desk) -> Iterator["Connection"]:
-    with in_memory() if desk.choices.demo else database().reading() as connection:
-        for entry in _demo_entries(desk) if desk.choices.demo else ():
+    with in_memory() if desk.simulated else database().reading() as connection:
+        for entry in _demo_entries(desk) if desk.simulated else ():
             incidents.add(connection, entry, "{}")
         yield connection
 

@@ -141,3 +141,16 @@ def test_asking_about_the_past(version_1, ask_it):
 
     assert "is damaged" in run.err
     assert not run.report["degraded"]
+
+
+def test_a_recording_of_the_demo_has_the_demos_past(
+    trouble, investigate, ask_it, history, tmp_path
+):
+    real = trouble(0).report["id"]
+    investigate("what broke last night at 22:00?", "--demo", "--record", tape := tmp_path / "tape")
+
+    run = ask_it("list recent incidents", "--from", tape, "--conversation", "drill")
+
+    assert "INC-20250918-01" in run.out
+    assert real not in run.out
+    assert history("forget", "drill", "--demo").code == 0
