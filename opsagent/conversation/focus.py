@@ -28,6 +28,7 @@ class Subject(Model):
 class Focus(Model):
     defaults: Defaults = Defaults()
     subject: Subject = Subject()
+    trouble: Subject = Subject()  # the subject, were it not for questions for a number
 
     def describe(self, zone: ZoneInfo) -> str:
         defaults, subject, then = self.defaults, self.subject, None

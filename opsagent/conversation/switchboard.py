@@ -44,8 +44,9 @@ class Switchboard:
         for place, reply in enumerate(self.replies):
             if reply.settle:
                 self.replies[place] = settled = _in_stage(reply.settle(), reply.part.stage)
-                if settled.subject and self.focus.subject == reply.subject:
-                    self.focus = Focus(defaults=self.focus.defaults, subject=settled.subject)
+                for name in ("subject", "trouble"):
+                    if settled.subject and getattr(self.focus, name) == reply.subject:
+                        self.focus = self.focus.model_copy(update={name: settled.subject})
 
     def _admitted(self, legs: Sequence[Leg]) -> list[Leg]:
         admitted: list[Leg] = []
@@ -66,8 +67,11 @@ class Switchboard:
     def _take(self, reply: Reply) -> None:
         self.replies.append(reply)
         defaults = reply.defaults if reply.part.role is Role.RECEPTION else None
+        trouble = None if reply.part.role is Role.QUERY else reply.subject
         self.focus = Focus(
-            defaults=defaults or self.focus.defaults, subject=reply.subject or self.focus.subject
+            defaults=defaults or self.focus.defaults,
+            subject=reply.subject or self.focus.subject,
+            trouble=trouble or self.focus.trouble,
         )
 
 

@@ -154,3 +154,15 @@ def test_a_recording_of_the_demo_has_the_demos_past(
     assert "INC-20250918-01" in run.out
     assert real not in run.out
     assert history("forget", "drill", "--demo").code == 0
+
+
+def test_a_number_in_between_does_not_change_what_this_is(trouble, ask_it, telemetry):
+    earlier = trouble(-5).report["id"]
+    telemetry.service("api", error_ratio=0.2).service("mail").flags()
+    flags = ("--from", telemetry.folder, "--now", int(telemetry.end), "--conversation", "night")
+
+    questions = ("what broke?", "what is the p99 of mail?", "has this happened before?")
+    runs = [ask_it(question, *flags).report for question in questions]
+
+    assert [run["route"] for run in runs] == [["investigator"], ["query"], ["knowledge"]]
+    assert [one["id"] for one in runs[-1]["citations"]] == [earlier]

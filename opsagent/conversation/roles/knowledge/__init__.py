@@ -1,5 +1,7 @@
 """Answers from runbooks and past incidents, and says so where they hold no answer."""
 
+from dataclasses import replace
+
 from opsagent.conversation.focus import Subject
 from opsagent.conversation.roles.knowledge import quoting
 from opsagent.conversation.roles.knowledge.looking import Found, look_up, subject_of
@@ -9,6 +11,8 @@ from opsagent.domain.answer import Outcome, Part, Role
 
 
 def play(turn: Turn) -> Reply:
+    if (focus := turn.focus).trouble.kind:
+        turn = replace(turn, focus=focus.model_copy(update={"subject": focus.trouble}))
     wish = read_wish(turn)
     found = look_up(wish, turn)
     part = Part(
