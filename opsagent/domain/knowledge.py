@@ -1,5 +1,8 @@
 """What a team already knows: its runbooks, and its past incidents."""
 
+from pydantic import Field
+from pydantic.json_schema import SkipJsonSchema
+
 from opsagent.domain.diagnosis import Kind, Verdict
 from opsagent.domain.model import Model
 from opsagent.domain.time import Instant
@@ -26,3 +29,5 @@ class PastIncident(Model):
     # From `history resolve`.
     cause: str | None = None
     fix: str | None = None
+    # Its abnormal log templates, where it was looked up for a question. No report holds them.
+    logs: SkipJsonSchema[tuple[str, ...]] = Field(default=(), exclude=True)

@@ -41,14 +41,14 @@ def search(
 
     with _noting_failure(context), _reading(desk) as connection:
         found = finder.search(connection, context_of(desk), words, services, kind, most)
-        return [one.as_past() for one in found]
+        return [one.with_logs() for one in found]
     return []
 
 
 def find(desk: Desk, id_: str, context: Context) -> PastIncident | None:
     with _noting_failure(context), _reading(desk) as connection:
         entry = incidents.entry_of(connection, read_id(id_) or "")
-        return entry.as_past() if entry and entry.context == context_of(desk) else None
+        return entry.with_logs() if entry and entry.context == context_of(desk) else None
     return None
 
 

@@ -55,6 +55,11 @@ class Entry(NamedTuple):
     def concerns(self, service: str) -> bool:
         return service.casefold() in self.services.casefold().split("\n")
 
+    def with_logs(self) -> PastIncident:
+        signs = self.signs.split("\n")
+        logs = tuple(one.removeprefix(LOG_SIGN) for one in signs if one.startswith(LOG_SIGN))
+        return self.as_past().model_copy(update={"logs": logs})
+
     def as_past(self) -> PastIncident:
         return PastIncident(
             id=self.id,

@@ -166,3 +166,13 @@ def test_a_number_in_between_does_not_change_what_this_is(trouble, ask_it, telem
 
     assert [run["route"] for run in runs] == [["investigator"], ["query"], ["knowledge"]]
     assert [one["id"] for one in runs[-1]["citations"]] == [earlier]
+
+
+def test_an_incident_is_found_by_the_words_of_its_logs(trouble, ask_it):
+    locked = trouble(0, log="Lock wait timeout exceeded").report["id"]
+    trouble(3, log="upstream timeout")
+
+    run = ask_it("have we had a lock wait timeout before?").report
+
+    assert [one["id"] for one in run["citations"]] == [locked]
+    assert "Logs: Lock wait timeout exceeded" in run["answer"]

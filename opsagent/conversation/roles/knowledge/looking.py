@@ -46,7 +46,7 @@ def incidents_about(words: str, turn: Turn) -> list[PastIncident]:
     services = tuple(idea.said for idea in ideas if idea.sort is Sort.SERVICE)
     rest = " ".join(idea.said for idea in ideas if idea.sort is not Sort.SERVICE)
     offered = turn.bench.past_incidents(rest, services, kind, _MOST_OFFERED, turn.context)
-    # A lone name may have been found in an incident's logs, which are not shown here.
+    # A lone name may have been found in the question that was asked then.
     trusted = len(ideas) == 1 and ideas[0].sort is Sort.OTHER
     others = (one for one in offered if not _just_investigated(one, turn))
     return [one for one in others if trusted or _has(one, ideas, kind)][:MOST]
@@ -62,7 +62,7 @@ def _just_investigated(incident: PastIncident, turn: Turn) -> bool:
 
 
 def _has(incident: PastIncident, ideas: list[Idea], kind: Kind | None) -> bool:
-    told = (incident.service, incident.summary, incident.cause, incident.fix)
+    told = (incident.service, incident.summary, incident.cause, incident.fix, *incident.logs)
     text = f" {indexed(' '.join(filter(None, told)))} "
     # "Pool exhaustion" is said by the kind, whatever the summary's words.
     implied = (Sort.THING, Sort.ACTION) if kind and kind is incident.kind else ()

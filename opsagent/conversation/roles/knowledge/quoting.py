@@ -44,6 +44,7 @@ def text(wish: Wish, found: Found, turn: Turn) -> str:
 def described(incident: PastIncident, turn: Turn) -> str:
     when = datetime.fromtimestamp(incident.time, turn.bench.clock(turn.focus.defaults)[1])
     lines = [f"{incident.id}, {when:%Y-%m-%d %H:%M %Z}: {one_line(incident.summary, 400)}"]
+    lines += [f"  Logs: {one_line(template, 200)}" for template in incident.logs[:1]]
     if incident.cause:
         lines.append(f"  Cause: {incident.cause}")
     record = f"No fix is recorded. To add it: opsagent history resolve {incident.id} --fix …"
