@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import stat
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from opsagent.domain.errors import SourceError
 from opsagent.domain.text import printable
 
 _SUFFIXES = (".md", ".markdown", ".mdx", ".txt", ".text", ".rst")
+_TWO_HAN = re.compile(rb"[\xa1-\xfe]{4}")
 _MOST_BYTES = 1_000_000  # some 300 pages: more is a dump, not a runbook
 
 
@@ -93,4 +95,13 @@ def read(file: File) -> tuple[str, str]:
     text = data.decode(json.detect_encoding(data), errors="replace")
     if "\0" in text and text.count("\0") + text.count("\ufffd") > len(text) / 100:  # not a stray
         return "", "was skipped: it is not text"
+    if "\ufffd" in text and (chinese := _as_gbk(data, text)):
+        return printable(chinese), "is not UTF-8, so it was read as GBK"
     return printable(text), "is not UTF-8, so some characters were lost" * ("\ufffd" in text)
+
+
+def _as_gbk(data: bytes, as_utf8: str) -> str | None:
+    """What Chinese Windows saves. A stray byte or a Western accent is no sign of it."""
+    mostly_lost = 2 * as_utf8.count("\ufffd") > sum(not one.isascii() for one in as_utf8)
+    text = data.decode("gb18030", errors="replace")
+    return text if mostly_lost and "\ufffd" not in text and _TWO_HAN.search(data) else None

@@ -10,7 +10,7 @@ from opsagent.domain.context import Context
 from opsagent.domain.knowledge import RunbookSection
 from opsagent.knowledge.files import File, read
 from opsagent.knowledge.sections import split
-from opsagent.knowledge.words import Phrase, indexed
+from opsagent.knowledge.words import Phrase, indexed, with_names_apart
 
 Column = Literal["heading", "above", "body"]
 
@@ -80,8 +80,8 @@ class Index:
         for one in split(text, name, context.mask):
             row = (key, one.line, one.last_line, " > ".join(one.headings), one.quote)
             id_ = run("INSERT INTO sections VALUES (NULL, ?, ?, ?, ?, ?)", row).lastrowid
-            texts = (one.headings[-1], " ".join([one.labels, *one.headings[:-1]]), one.body)
-            terms = (id_, *map(indexed, texts))
+            titles = (one.headings[-1], " ".join([one.labels, *one.headings[:-1]]))
+            terms = (id_, *map(indexed, [*map(with_names_apart, titles), one.body]))
             run("INSERT INTO terms (rowid, heading, above, body) VALUES (?, ?, ?, ?)", terms)
         run("INSERT INTO files VALUES (?, ?, ?)", (key, name, problem))
 

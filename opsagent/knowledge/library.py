@@ -22,7 +22,7 @@ from opsagent.knowledge.index import Index
 
 Found = TypeVar("Found")
 
-_FORMAT = 1  # raise it when splitting, stemming or the tables change
+_FORMAT = 2  # raise it when splitting, stemming or the tables change
 _MOST_KEPT = 16  # indexes, one for each set of folders and context
 _DAMAGE = (sqlite3.Error, OSError, ValueError, MemoryError)
 
@@ -96,7 +96,7 @@ class Library:
 def _looked(index: Index, look: Callable[[Index], Found], context: Context) -> Found:
     found = look(index)
     if problems := index.problems():
-        more = f" {len(problems) - 3} more could not be read in full." * (len(problems) > 3)
+        more = f" {len(problems) - 3} more have such faults." * (len(problems) > 3)
         context.note_gap(" ".join(f"The runbook {one}." for one in problems[:3]) + more)
     return found
 

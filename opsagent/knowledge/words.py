@@ -15,6 +15,7 @@ Phrase = tuple[str, ...]
 
 _UNITS = re.compile(r"[\u3400-\u9fff]|[^\W_\u3400-\u9fff]+")
 _HAN = re.compile(r"[\u3400-\u9fff]")
+_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 _ENDING = re.compile(r"(?<=...)(?:ing|(?<!e)ed|(?<=[st])ion)$")
 SERVICE_NAME = re.compile(r"(?:[a-z0-9]+-)+(?:service|svc|api|server|worker)(?![a-z0-9])", re.I)
 _LONGEST_ENTRY = 5  # in words or characters
@@ -59,6 +60,11 @@ def phrase(text: str) -> Phrase:
 def indexed(text: str) -> str:
     """Chinese characters also stand alone at the end, as some words are a single one."""
     return " ".join([*phrase(text), *dict.fromkeys(_HAN.findall(text))])
+
+
+def with_names_apart(title: str) -> str:
+    """Runbooks are often named after alerts, such as KubePodCrashLooping."""
+    return " ".join(dict.fromkeys([title, _HUMP.sub(" ", title)]))
 
 
 def ideas_in(text: str) -> list[Idea]:
