@@ -1,19 +1,20 @@
 """Picks the section that a report of an incident cites."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.knowledge import RunbookSection
 from opsagent.domain.report import Report
 from opsagent.knowledge.index import Index
+from opsagent.knowledge.owners import is_anothers, is_narrower
 from opsagent.knowledge.words import SERVICE_NAME, Phrase, ideas_in, phrase, topics_of
 
 _QUOTED_WORDS = 4  # so many of a log line's words in a row are a quotation, not chance
 _MOST_PATTERNS, _MOST_WORDS = 3, 24
 
 
-def section_for(index: Index, report: Report) -> RunbookSection | None:
+def section_for(index: Index, report: Report, known: Collection[str]) -> RunbookSection | None:
     """One whose headings name the first suspect's kind of cause, or else that quotes its logs."""
     suspect = report.suspects[0]
     facts = [fact for fact in report.evidence if fact.id in suspect.evidence]
@@ -23,11 +24,13 @@ def section_for(index: Index, report: Report) -> RunbookSection | None:
     own = index.having(_names(suspect.service), "heading", "above")
     services = {fact.service for fact in report.evidence} - {suspect.service}
     others = index.having(map(phrase, services), "heading", "above") - own
+    topics = {one.name for one in topics_of(suspect.kind)}
     entries = {
         id_: entry
         for id_ in (heading | above | quoting) - others
         for entry in [index.entry(id_)]
-        if id_ in own or not SERVICE_NAME.search(f"{entry.file} {entry.heading}")
+        if id_ in own or not is_anothers(entry.file, entry.heading, (), known)
+        if id_ in own or id_ in quoting or not is_narrower(entry.heading, topics)
     }
     quoting_files = {entries[id_].file for id_ in quoting & entries.keys()}
     mentioning = index.having([phrase(suspect.service)], "body")

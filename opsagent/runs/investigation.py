@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opsagent import app
+from opsagent.domain.context import Context
 from opsagent.domain.deadline import Deadline
 from opsagent.domain.errors import UsageError
 from opsagent.domain.events import Listener
 from opsagent.domain.report import DryRun, Report
 from opsagent.runs import manuals, past
 from opsagent.runs.desk import Desk, Opened, ShowReading, unseen
-from opsagent.supervisor.scope import Request
+from opsagent.supervisor.scope import Request, find_scope
 from opsagent.supervisor.supervisor import Supervisor
 from opsagent.supervisor.when import TimeFlags
 
@@ -35,7 +36,14 @@ class Investigation:
     def unfiled(self, listener: Listener, cancel: Deadline | None = None) -> Report:
         """Once `cancel` is cancelled, it stops its work and raises `OutOfTimeError`."""
         report = replace(self.supervisor, cancel=cancel).investigate(self.request, listener)
-        return manuals.with_runbooks(report, self.desk)
+        return manuals.with_runbooks(report, self.desk, self._services)
+
+    def _services(self, context: Context) -> list[str]:
+        sources = self.supervisor.sources
+        if places := sources.places():
+            return [place.name for place in places.values()]
+        with replace(context, gaps=[]).sooner(0.2) as hurried:
+            return find_scope(self.request, sources, {}, hurried).names.known
 
 
 def prepare(

@@ -1,5 +1,6 @@
 """The runbooks of a run. The index is imported only once there is something to look up."""
 
+from collections.abc import Callable
 from os.path import realpath
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -51,7 +52,7 @@ def search(desk: Desk, words: str, most: int, context: Context) -> list[RunbookS
     return _library(desk).consult(lambda index: best_sections(index, words, most), context)
 
 
-def with_runbooks(report: Report, desk: Desk) -> Report:
+def with_runbooks(report: Report, desk: Desk, services: Callable[[Context], list[str]]) -> Report:
     if report.verdict is not Verdict.INCIDENT or not report.suspects or not _folders(desk):
         return report
     deadline = Deadline(min(desk.settings.timeout, _MOST_CITING_SECONDS))
@@ -59,7 +60,8 @@ def with_runbooks(report: Report, desk: Desk) -> Report:
     try:
         from opsagent.knowledge.citing import section_for
 
-        section = _library(desk).consult(lambda index: section_for(index, report), context)
+        known = services(context)
+        section = _library(desk).consult(lambda index: section_for(index, report, known), context)
     except OutOfTimeError:
         context.note_gap("No runbook is cited: indexing is not finished. The next run goes on.")
     except Exception as error:  # noqa: BLE001 - nothing here may cost the report

@@ -143,9 +143,7 @@ def test_asking_about_the_past(version_1, ask_it):
     assert not run.report["degraded"]
 
 
-def test_a_recording_of_the_demo_has_the_demos_past(
-    trouble, investigate, ask_it, history, tmp_path
-):
+def test_a_recorded_demo_has_its_own_past(trouble, investigate, ask_it, history, tmp_path):
     real = trouble(0).report["id"]
     investigate("what broke last night at 22:00?", "--demo", "--record", tape := tmp_path / "tape")
 
@@ -176,3 +174,12 @@ def test_an_incident_is_found_by_the_words_of_its_logs(trouble, ask_it):
 
     assert [one["id"] for one in run["citations"]] == [locked]
     assert "Logs: Lock wait timeout exceeded" in run["answer"]
+
+
+@pytest.mark.parametrize(
+    "question", ["have we had DNS trouble before?", "what fixed INC-20260210-01?"]
+)
+def test_a_history_that_cannot_be_read_is_not_called_empty(store, ask_it, question):
+    store.write_bytes(b"x" * 4096)
+    (part,) = ask_it(question).report["parts"]
+    assert part["text"] == "The history could not be read."

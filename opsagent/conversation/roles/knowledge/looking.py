@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from opsagent.conversation.focus import Subject
+from opsagent.conversation.roles.knowledge.runbooks import nearest, sections_about
 from opsagent.conversation.roles.knowledge.wish import Wish, wordings_of
 from opsagent.conversation.turn import Turn
 from opsagent.domain.diagnosis import Kind
@@ -10,6 +11,7 @@ from opsagent.domain.knowledge import PastIncident, RunbookSection
 from opsagent.knowledge.words import Idea, Sort, ideas_in, indexed, kind_in
 
 MOST, _MOST_OFFERED = 3, 30
+_SYMPTOMS = (Kind.ERRORS, Kind.LATENCY, Kind.UNKNOWN)
 
 
 @dataclass(slots=True)
@@ -17,12 +19,20 @@ class Found:
     words: str = ""  # what they were found by
     sections: list[RunbookSection] = field(default_factory=list)
     incidents: list[PastIncident] = field(default_factory=list)
+    unread: bool = False  # the history was asked about, and could not be read
+    nearest: tuple[str, str] | None = None  # with no section: fewer words, and where they lead
 
 
 def look_up(wish: Wish, turn: Turn) -> Found:
-    if wish.ids:
-        return _by_id(wish, turn)
+    found = _by_id(wish, turn) if wish.ids else _by_words(wish, turn)
+    found.unread = bool(wish.ids or wish.history) and any(gap.warning for gap in turn.context.gaps)
+    return found
+
+
+def _by_words(wish: Wish, turn: Turn) -> Found:
     found, subject = _in_runbooks(wish.wordings, wish, turn), turn.focus.subject
+    if wish.runbooks and wish.wordings == wordings_of(subject):
+        found.sections = _for_its_logs(subject, turn) or found.sections
     if wish.about_subject:
         found.incidents = _precedents(turn, subject.services, subject.kind, subject.incident)
     elif wish.history:
@@ -35,9 +45,20 @@ def look_up(wish: Wish, turn: Turn) -> Found:
 
 def _in_runbooks(wordings: tuple[str, ...], wish: Wish, turn: Turn) -> Found:
     for words in wordings if wish.runbooks else ():
-        if sections := turn.bench.runbook_sections(words, MOST, turn.context):
+        if sections := sections_about(words, MOST, turn):
             return Found(words, sections)
-    return Found("".join(wordings[-1:]))
+    words = "".join(wordings[-1:])
+    return Found(words, nearest=nearest(words, turn) if wish.runbooks else None)
+
+
+def _for_its_logs(subject: Subject, turn: Turn) -> list[RunbookSection]:
+    """Where only a symptom is known, the incident's logs tell more than its kind."""
+    if not subject.incident or subject.kind not in _SYMPTOMS:
+        return []
+    incident = turn.bench.past_incident(subject.incident, turn.context)
+    logs = incident.logs[:1] if incident else ()
+    found = (sections_about(", ".join([log, *subject.services[:1]]), MOST, turn) for log in logs)
+    return next(found, [])
 
 
 def incidents_about(words: str, turn: Turn) -> list[PastIncident]:
@@ -79,7 +100,7 @@ def _precedents(
     offered = turn.bench.past_incidents("", services, kind, _MOST_OFFERED, turn.context)
     others = (one for one in offered if one.id != itself and not _just_investigated(one, turn))
     alike = (one for one in others if kind in (None, one.kind))
-    anywhere = not services or kind not in (Kind.ERRORS, Kind.LATENCY, Kind.UNKNOWN)
+    anywhere = not services or kind not in _SYMPTOMS
     return [one for one in alike if anywhere or one.service in services][:MOST]
 
 

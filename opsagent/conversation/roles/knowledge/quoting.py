@@ -26,8 +26,12 @@ def text(wish: Wish, found: Found, turn: Turn) -> str:
     elif wish.runbooks:
         uncovered = f'The runbooks do not cover that: no section is about "{about}".'
         blocks.append(uncovered if turn.bench.has_runbooks() else _NO_RUNBOOKS)
+        if found.nearest:
+            blocks.append('For "{}" alone, there is {}.'.format(*found.nearest))
     held = {one.id for one in found.incidents}
-    if missing := [id_ for id_ in wish.ids if id_ not in held]:
+    if found.unread:
+        blocks.append("The history could not be read.")
+    elif missing := [id_ for id_ in wish.ids if id_ not in held]:
         blocks.append(
             f"The history does not cover that: it has no {', '.join(missing)}. {_LISTING}"
         )
