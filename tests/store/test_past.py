@@ -141,3 +141,45 @@ def test_asking_about_the_past(version_1, ask_it):
 
     assert "is damaged" in run.err
     assert not run.report["degraded"]
+
+
+def test_a_recorded_demo_has_its_own_past(trouble, investigate, ask_it, history, tmp_path):
+    real = trouble(0).report["id"]
+    investigate("what broke last night at 22:00?", "--demo", "--record", tape := tmp_path / "tape")
+
+    run = ask_it("list recent incidents", "--from", tape, "--conversation", "drill")
+
+    assert "INC-20250918-01" in run.out
+    assert real not in run.out
+    assert history("forget", "drill", "--demo").code == 0
+
+
+def test_a_number_in_between_does_not_change_what_this_is(trouble, ask_it, telemetry):
+    earlier = trouble(-5).report["id"]
+    telemetry.service("api", error_ratio=0.2).service("mail").flags()
+    flags = ("--from", telemetry.folder, "--now", int(telemetry.end), "--conversation", "night")
+
+    questions = ("what broke?", "what is the p99 of mail?", "has this happened before?")
+    runs = [ask_it(question, *flags).report for question in questions]
+
+    assert [run["route"] for run in runs] == [["investigator"], ["query"], ["knowledge"]]
+    assert [one["id"] for one in runs[-1]["citations"]] == [earlier]
+
+
+def test_an_incident_is_found_by_the_words_of_its_logs(trouble, ask_it):
+    locked = trouble(0, log="Lock wait timeout exceeded").report["id"]
+    trouble(3, log="upstream timeout")
+
+    run = ask_it("have we had a lock wait timeout before?").report
+
+    assert [one["id"] for one in run["citations"]] == [locked]
+    assert "Logs: Lock wait timeout exceeded" in run["answer"]
+
+
+@pytest.mark.parametrize(
+    "question", ["have we had DNS trouble before?", "what fixed INC-20260210-01?"]
+)
+def test_a_history_that_cannot_be_read_is_not_called_empty(store, ask_it, question):
+    store.write_bytes(b"x" * 4096)
+    (part,) = ask_it(question).report["parts"]
+    assert part["text"] == "The history could not be read."
