@@ -30,6 +30,8 @@ _BLIP_SECONDS = 5 * MINUTE
 # People place an incident within a few minutes. What ended or began well before is less likely it,
 # and so is a doubt about another service that was there all along.
 _ENDED_BEFORE_ASKED, _BEGAN_BEFORE_ASKED, _BEGAN_WHEN_ASKED = 0.5, 0.7, 1.2
+# However timely, metrics that merely stop stay short of an incident.
+_MOST_WITH_NO_FIGURE = 0.59
 _ASKED_WITHIN_SECONDS = 3 * MINUTE
 # Scrapes and rate windows blur an onset by about this much.
 BLUR_SECONDS, _LEAST_BLUR_SECONDS = 90, 30
@@ -62,10 +64,10 @@ def clue_from(fact: Evidence, scope: Scope) -> Clue | None:
         weight *= _ENDED_BEFORE_ASKED
     elif scope.focus and span.start < scope.focus - _ASKED_WITHIN_SECONDS:
         weight *= _BEGAN_BEFORE_ASKED
-    elif scope.focus and fact.onset and not fact.tentative and fact.during is not None:
-        # A doubt, such as metrics that stop, stays one however timely.
+    elif scope.focus and fact.onset and not fact.tentative:
         near = span.start - scope.focus <= max(_ASKED_WITHIN_SECONDS, blur_of(fact))
-        weight *= _BEGAN_WHEN_ASKED if near else 1
+        most = max(weight, _MOST_WITH_NO_FIGURE) if fact.during is None else math.inf
+        weight = min(most, weight * _BEGAN_WHEN_ASKED) if near else weight
     if fact.pattern and not kind_shown_by(fact):
         weight = min(weight, _MOST_BY_LEVEL.get(level_of(fact.pattern), weight))
     return Clue(fact, span, weight)
