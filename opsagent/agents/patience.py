@@ -1,7 +1,6 @@
 """Calls a plugin's code so that nothing that it does, short of ending the process, ends the run."""
 
 from collections.abc import Callable
-from concurrent.futures import wait
 from functools import partial
 from typing import TypeVar
 
@@ -21,9 +20,7 @@ class PluginError(OpsagentError):
 def patiently(what: str, work: Callable[[], Result], seconds: float) -> Result:
     """`what` is a verb. A `UsageError` is the user's to mend, and passes."""
     future, deadline = threads.start(work, "plugin"), Deadline(seconds)
-    while not future.done() and deadline.remaining:
-        wait([future], min(deadline.remaining, threads.LONGEST_WAIT))
-    if not future.done():
+    if not threads.ends_in_time(future, deadline):
         raise PluginError(f"It did not {what} within {duration(seconds)}.")
     if (error := future.exception()) is None:
         return future.result()

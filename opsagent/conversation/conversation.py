@@ -3,7 +3,6 @@
 import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import wait
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
@@ -157,10 +156,8 @@ class _Asking:
         futures = [threads.start(partial(self._play, turn), turn.leg.role) for turn in turns]
         replies = []
         for turn, future in zip(turns, futures, strict=True):
-            deadline = turn.context.deadline
-            while deadline.remaining and not future.done():
-                wait([future], min(deadline.remaining, threads.LONGEST_WAIT))
-            replies.append(future.result() if future.done() else _failed(turn, OutOfTimeError("")))
+            ended = threads.ends_in_time(future, turn.context.deadline)
+            replies.append(future.result() if ended else _failed(turn, OutOfTimeError("")))
         return replies
 
     def _play(self, turn: Turn) -> Reply:

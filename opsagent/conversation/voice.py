@@ -1,11 +1,10 @@
 """One role's use of the model: its own prompt, skills, history and tools, and no other's."""
 
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from opsagent.agents.briefing import fitted
 from opsagent.agents.prompts import prompt_for
@@ -13,14 +12,14 @@ from opsagent.agents.skills import Skills
 from opsagent.conversation.memory import Memory
 from opsagent.conversation.prompts import prompt_text
 from opsagent.domain.context import Context
-from opsagent.domain.errors import ModelError, OpsagentError, OutOfTimeError, ToolRefusedError
+from opsagent.domain.errors import ModelError, OpsagentError, OutOfTimeError
 from opsagent.domain.events import SkillsGiven, ToolCalled
 from opsagent.domain.evidence import Gap
 from opsagent.domain.text import one_line
 from opsagent.llm.chat import Json, Question, Reply, ToolCall, estimated_tokens, user
 from opsagent.llm.replies import json_objects
-from opsagent.llm.schemas import complaints, schema_of
 from opsagent.llm.session import Session
+from opsagent.llm.tools import arguments_for, spec_of, tool_named
 
 Shape = TypeVar("Shape", bound=BaseModel)
 _CALLS_A_ROUND = 2
@@ -32,11 +31,6 @@ class RoleTool:
     description: str
     arguments: type[BaseModel]
     run: Callable[[Any], Sequence[str]]  # lines for the model; an `OpsagentError` is a refusal
-
-    def spec(self) -> Json:
-        parameters = schema_of(self.arguments, strict=False)
-        function = {"name": self.name, "description": self.description, "parameters": parameters}
-        return {"type": "function", "function": function}
 
 
 @dataclass(frozen=True)
@@ -70,7 +64,7 @@ class Voice:
         latest = (f"Q: {one.question}\nA: {one.answer}" for one in self.memory.exchanges[::-1])
         earlier = fitted((one_line(one, 500) for one in latest), room // 6)[::-1]
         lines = [*["Earlier:"] * bool(earlier), *earlier, f"Question: {one_line(question, 600)}"]
-        return Question(prompt, [user("\n".join([*lines, text]))], tuple(t.spec() for t in tools))
+        return Question(prompt, [user("\n".join([*lines, text]))], tuple(map(spec_of, tools)))
 
     def _consult(self, question: Question, shape: type[Shape], tools: Sequence[RoleTool]) -> Shape:
         limits, reply = self.session.limits, None
@@ -111,13 +105,5 @@ class Voice:
 
 
 def _run(call: ToolCall, tools: Sequence[RoleTool]) -> Sequence[str]:
-    if not (tool := next((tool for tool in tools if tool.name == call.name), None)):
-        names = ", ".join(tool.name for tool in tools)
-        raise ToolRefusedError("There is no such tool.", f"Yours are: {names}.")
-    given = next(json_objects(call.arguments), {})
-    try:
-        filled = {name: value for name, value in given.items() if value not in (None, "")}
-        arguments = tool.arguments.model_validate_json(json.dumps(filled))
-    except ValidationError as error:
-        raise ToolRefusedError(f"Wrong arguments ({complaints(error)}).") from None
-    return tool.run(arguments)
+    tool = tool_named(call.name, tools)
+    return tool.run(arguments_for(tool, next(json_objects(call.arguments), {})))

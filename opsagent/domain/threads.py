@@ -30,13 +30,19 @@ def start(work: Callable[[], Result], name: str) -> Future[Result]:
     return future
 
 
+def ends_in_time(future: Future[Result], deadline: Deadline) -> bool:
+    """Waits for one or the other."""
+    while not future.done() and deadline.remaining:
+        wait([future], min(deadline.remaining, LONGEST_WAIT))
+    return future.done()
+
+
 def within(deadline: Deadline, work: Callable[[], Result]) -> Result:
     """Raises `OutOfTimeError` at the deadline, even if the work cannot be interrupted."""
     future = start(work, "call")
     try:
-        while not future.done():
+        if not ends_in_time(future, deadline):
             deadline.check()
-            wait([future], min(deadline.remaining, LONGEST_WAIT))
         return future.result()
     finally:
         deadline.cancel()

@@ -1,9 +1,8 @@
 """Runs a model's tool calls: only its own tools, checked, capped, and each one once."""
 
-import json
 from dataclasses import dataclass, field
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from opsagent.agents.briefing import Briefing, fitted
 from opsagent.agents.worker import Tool, ToolResult, stamped
@@ -14,7 +13,7 @@ from opsagent.domain.plan import Task
 from opsagent.domain.text import one_line
 from opsagent.llm.chat import Json, ToolCall, estimated_tokens
 from opsagent.llm.replies import json_objects
-from opsagent.llm.schemas import complaints, schema_of
+from opsagent.llm.tools import arguments_for, spec_of, tool_named
 
 _MOST_FACTS_A_CALL = 12
 
@@ -30,17 +29,7 @@ class Toolbox:
     _done: set[tuple[str, str]] = field(default_factory=set)
 
     def specs(self) -> tuple[Json, ...]:
-        return tuple(
-            {
-                "type": "function",
-                "function": {
-                    "name": tool.name,
-                    "description": tool.description,
-                    "parameters": schema_of(tool.arguments, strict=False),
-                },
-            }
-            for tool in self.tools
-        )
+        return tuple(map(spec_of, self.tools))
 
     def call(self, call: ToolCall) -> str:
         """What the model is told. A refusal is an answer like any other."""
@@ -59,9 +48,7 @@ class Toolbox:
         self.calls_left -= 1
         if self.calls_left < 0:
             raise ToolRefusedError("No tool calls are left.", "Give your answer.")
-        if not (tool := next((tool for tool in self.tools if tool.name == call.name), None)):
-            names = ", ".join(tool.name for tool in self.tools)
-            raise ToolRefusedError("There is no such tool.", f"Yours are: {names}.")
+        tool = tool_named(call.name, self.tools)
         arguments = _arguments(call, tool)
         if (key := (tool.name, arguments.model_dump_json())) in self._done:
             raise ToolRefusedError("You already made this call.", "Use its result.")
@@ -88,11 +75,7 @@ class Toolbox:
 def _arguments(call: ToolCall, tool: Tool) -> BaseModel:
     if (found := next(json_objects(call.arguments), None)) is None:
         raise ToolRefusedError("The arguments are not a JSON object.", "Send them again.")
-    try:
-        given = {name: value for name, value in found.items() if value not in (None, "")}
-        return tool.arguments.model_validate_json(json.dumps(given))
-    except ValidationError as error:
-        raise ToolRefusedError(f"Wrong arguments ({complaints(error)}).") from None
+    return arguments_for(tool, found)
 
 
 def _subject(fact: Evidence) -> tuple[object, ...]:
