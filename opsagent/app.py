@@ -43,9 +43,9 @@ def build_supervisor(
     sources = masked(sources, mask)
     if recorder:
         sources = recorder.listening_to(sources)
-    aliases, calls = settings.aliases, settings.calls
-    if replayed:  # this machine's idea of who calls whom must not move a recorded verdict
-        aliases, calls = {**aliases, **replayed.aliases}, {}
+    aliases, calls, tolerances = settings.aliases, settings.calls, settings.thresholds
+    if replayed:  # this machine's settings must not move a recorded verdict
+        aliases, calls, tolerances = {**aliases, **replayed.aliases}, {}, replayed.tolerances
     engage = None
     if settings.model:
         from opsagent.llm.client import Client
@@ -55,7 +55,9 @@ def build_supervisor(
         engage = partial(Counsel, Client(settings, mask), skills, settings.timeout, mask)
     workers = register(roster, sources, settings.tables, mask)
     record = recorder.keep if recorder else None
-    return Supervisor(sources, workers, aliases, settings.timeout, mask, engage, calls, record)
+    return Supervisor(
+        sources, workers, aliases, settings.timeout, mask, engage, calls, record, tolerances
+    )
 
 
 def skill_folders(settings: Settings, roster: Roster) -> list[Path]:

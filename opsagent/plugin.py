@@ -19,7 +19,7 @@ from opsagent.domain.evidence import Call, Curve, Evidence, Finding, Gap
 from opsagent.domain.logs import LineCounts, LineFilter, LineKind, LineRequest, LogLine
 from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series
-from opsagent.domain.signals import Signal
+from opsagent.domain.signals import Signal, Subtype
 from opsagent.domain.text import one_line
 from opsagent.domain.threads import side_by_side
 from opsagent.domain.time import Span
@@ -32,8 +32,8 @@ __all__ = [
     "DirectPromql", "Evidence", "Feed", "Finding", "Gap", "Host", "JsonApi", "Lead", "LineCounts",
     "LineFilter", "LineKind", "LineRequest", "ListFeed", "LogLine", "MetricRow", "OfService",
     "Record", "Scope", "Series", "ServerSettings", "ServiceNames", "Setup", "Signal", "Simulation",
-    "SourceError", "Span", "Status", "Subject", "Tool", "ToolRefusedError", "ToolResult", "Unit",
-    "UsageError", "Wanted", "attempt", "counted", "duration", "judge", "listed", "one_line",
+    "SourceError", "Span", "Status", "Subject", "Subtype", "Tool", "ToolRefusedError", "ToolResult",
+    "Unit", "UsageError", "Wanted", "attempt", "counted", "duration", "judge", "listed", "one_line",
     "quantity", "side_by_side",
 ]  # fmt: skip
 

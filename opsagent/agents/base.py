@@ -76,6 +76,7 @@ class Agent(ABC):
     description: ClassVar[str]  # one sentence, which the planner reads
     settings: ClassVar[Mapping[str, type[BaseModel]]] = {}  # by table; each field has a default
     record: ClassVar[type[Record]] = Record  # what its feeds give
+    lists_changes: ClassVar[bool] = False  # its sweep is then asked for `--since deploy`
     skills: ClassVar[Path | None] = None  # a folder of NAME/SKILL.md
 
     def __init__(self, host: Host) -> None:

@@ -8,8 +8,8 @@ from pydantic import BaseModel
 
 from opsagent.agents.prompts import prompt_for
 from opsagent.agents.skills import Skills
-from opsagent.analysis.claims.check import fault_in
 from opsagent.analysis.service_names import ServiceNames
+from opsagent.diagnosis.claims.check import fault_in
 from opsagent.domain.context import Context
 from opsagent.domain.events import SentenceDropped, SkillsGiven
 from opsagent.domain.evidence import Evidence, Statement

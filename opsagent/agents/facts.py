@@ -1,20 +1,25 @@
 """Turns a series and its shift into evidence, in the same words for every worker."""
 
-from dataclasses import replace
+import math
 
 import numpy as np
 
-from opsagent.analysis.change import DOUBTFUL, Shift, find_shift, steady
-from opsagent.domain.evidence import Curve, Evidence
+from opsagent.analysis import thresholds
+from opsagent.analysis.changepoint import Shift, find_shift, steady
+from opsagent.analysis.counts import Events
+from opsagent.analysis.recurrence import Recurrence
+from opsagent.domain.evidence import Counts, Curve, Evidence
+from opsagent.domain.rules import Rule
 from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series
 from opsagent.domain.signals import Signal
 from opsagent.domain.time import MINUTE, Span
-from opsagent.domain.units import Unit, quantity
+from opsagent.domain.units import Unit, counted, quantity
 
 COARSE_STEP = 2 * MINUTE
 _CURVE_POINTS = 48
 _LATE_STEPS, _LATE_SECONDS = 4, 3 * MINUTE
+_OUTCOMES = {Signal.ERRORS: " failed", Signal.REJECTIONS: " were rejected"}
 
 
 def judge(series: Series, scope: Scope) -> Evidence | None:
@@ -25,23 +30,24 @@ def judge(series: Series, scope: Scope) -> Evidence | None:
     return fact(series, shift if moved else steady(series, scope.window), scope)
 
 
-def fact(series: Series, shift: Shift, scope: Scope, *, routine: bool = False) -> Evidence:
+def fact(series: Series, shift: Shift, scope: Scope) -> Evidence:
     """A shift with no span is a series that stayed normal."""
-    shift = replace(shift, ended=shift.ended or _end_of_bursts(series, shift))
     return Evidence(
         service=series.service,
         labels=dict(series.labels),
         signal=series.signal,
+        subtype=series.subtype,
         measure=series.measure,
-        statement=f"{series.measure} {movement(series, shift, scope, routine)}",
+        statement=f"{series.measure} {movement(series, shift, scope)}{_in_counts(series, shift, scope)}",
         before=_rounded(shift.before),
         during=_rounded(shift.during),
         unit=series.unit,
-        abnormal=bool(shift.span) and not routine,
-        routine=routine,
+        abnormal=bool(shift.span),
         tentative=shift.tentative,
         typical=shift.typical,
         strength=round(shift.strength, 1),
+        significance=_significance(series, shift),
+        counts=shift.counts,
         onset=shift.span.start if shift.span else None,
         # A rate looks back, so it shows trouble late and never early.
         blur=series.step if shift.span and series.smear == 1 else 0.0,
@@ -51,39 +57,73 @@ def fact(series: Series, shift: Shift, scope: Scope, *, routine: bool = False) -
     )
 
 
-def _end_of_bursts(series: Series, shift: Shift) -> float | None:
-    """They are over once the next two are overdue."""
-    if not (shift.bursts and shift.span):
+def _significance(series: Series, shift: Shift) -> float | None:
+    """A level is the surer the more separate samples it and its baseline have."""
+    if not shift.span:
         return None
-    quiet = series.times[-1] - shift.span.end
-    over = quiet >= max(_LATE_SECONDS, 2 * shift.span.seconds / (shift.bursts - 1))
-    return shift.span.end + series.step if over else None
+    if shift.significance is not None:
+        return round(shift.significance, 1)
+    inside = shift.span.seconds / (series.step or 1) + 1
+    samples = 1 / (1 / inside + 1 / shift.baseline_samples) / series.smear
+    return round(shift.strength * math.sqrt(max(1.0, samples)), 1)
 
 
-def undated_fact(series: Series, shift: Shift, scope: Scope, yesterday: bool) -> Evidence:
-    """For a level that is high against `yesterday` or a fixed limit, but shows no onset."""
+def recurring(found: Evidence, recurrence: Recurrence | None) -> Evidence:
+    """Proposes the excuse that it has happened before. The diagnosis checks that this fits."""
+    if not (recurrence and found.abnormal):
+        return found
+    update: dict[str, object] = {"statement": f"{found.statement}, as it did {recurrence.when}"}
+    slowdown = (found.during or 0) / (found.before or 1) if found.unit is Unit.SECONDS else 1
+    if recurrence.is_routine:
+        update |= {"abnormal": False, "routine": True, "excuse": Rule.RECURRING.value}
+    elif recurrence.unchecked and slowdown <= thresholds.MAX_WARM_UP_SLOWDOWN:
+        # It may well be a daily job, but nothing can show that.
+        update |= {"tentative": True, "excuse": Rule.RECURRING.value}
+    return found.model_copy(update=update)
+
+
+def undated_fact(series: Series, shift: Shift, scope: Scope, why: str = "") -> Evidence:
+    """For a level that shows no onset. With no `why`, it is high against the day before."""
     before, during = quantity(shift.before, series.unit), quantity(shift.during, series.unit)
-    why = f"against {before} a day earlier" if yesterday else "too high to be normal"
-    changes = {
-        "statement": f"{series.measure} was near {during} in the window, {why}",
-        "onset": None,
-    }
-    return fact(series, shift, scope).model_copy(
-        update=changes if yesterday else changes | {"before": None}
-    )
+    text = f"{series.measure} was near {during} in the window, "
+    text += (why or f"against {before} a day earlier") + _in_counts(series, shift, scope)
+    changes = {"statement": text, "onset": None, "significance": None}
+    return fact(series, shift, scope).model_copy(update=changes | ({"before": None} if why else {}))
 
 
-def movement(series: Series, shift: Shift, scope: Scope, routine: bool) -> str:
+def movement(series: Series, shift: Shift, scope: Scope) -> str:
     # Rounded as the evidence is, so that every line of a report gives the same figure.
     before, during = (quantity(_rounded(x), series.unit) for x in (shift.before, shift.during))
     if not shift.span:
         return _steadiness(series, shift, scope, before, during)
-    text = f"{'rose' if shift.during > shift.before else 'fell'} from {before} to {during}"
+    text = f"{'rose' if shift.during > shift.before else 'fell'} from {before}"
+    text += "" if is_under_a_minute(series, shift) else f" to {during}"
     text += f" in {shift.bursts} bursts from" if shift.bursts else " at"
     text += f" {scope.clock(shift.span.start)}"
-    if shift.ended:
-        text += f", until {scope.clock(shift.ended)}"
-    return f"{text}, as it did a day earlier" if routine else text
+    return f"{text}, until {scope.clock(shift.ended)}" if shift.ended else text
+
+
+def is_under_a_minute(series: Series, shift: Shift) -> bool:
+    """Then no minute had as many events as its rate a minute would say."""
+    counts = shift.counts if series.unit is Unit.PER_MINUTE else None
+    return bool(counts and counts.count < round(shift.during))
+
+
+def _in_counts(series: Series, shift: Shift, scope: Scope) -> str:
+    if not (counts := shift.counts):
+        return ""
+    if series.unit is not Unit.RATIO:
+        return f": {counts.count:,} in all" if counts.count else ""
+    text = f": {_of_requests(counts)}{_OUTCOMES.get(series.signal, '')}"
+    if shift.ended and (events := Events.of(series)):
+        whole = events.counted(series.times >= scope.start)
+        brief = (whole.total or 0) >= 2 * (counts.total or 0)
+        text += f" ({whole.count:,} of {whole.total:,} in the whole window)" if brief else ""
+    return text
+
+
+def _of_requests(counts: Counts) -> str:
+    return f"{counts.count:,} of {counted(counts.total or 0, 'request')}"
 
 
 def _steadiness(series: Series, shift: Shift, scope: Scope, before: str, during: str) -> str:
@@ -93,30 +133,33 @@ def _steadiness(series: Series, shift: Shift, scope: Scope, before: str, during:
     if shift.peak is not None:
         return f"was mostly near {during}, with a peak of {quantity(shift.peak, series.unit)}"
     text = f"stayed at {during}" if before == during else f"stayed near {during} (was {before})"
+    if shift.counts and shift.during > 2 * shift.before:
+        text = f"was {during} (against {before} before)"
     last = float(series.times[-1])
     return f"{text} until {scope.clock(last)}" if is_overdue(series, scope.end) else text
 
 
-def is_overdue(series: Series, moment: float) -> bool:
+def is_overdue(series: Series, moment: float, least: float = _LATE_SECONDS) -> bool:
     """Whether a sample should have come by then, allowing for a few late scrapes."""
-    return bool(moment - series.times[-1] >= max(_LATE_STEPS * series.step, _LATE_SECONDS))
+    return bool(moment - series.times[-1] >= max(_LATE_STEPS * series.step, least))
 
 
-def stopped_fact(
-    service: str, what: str, last: float, step: float, query: str, scope: Scope
-) -> Evidence:
+def stopped_fact(series: Series, what: str, last: float, scope: Scope, *, sure: bool) -> Evidence:
+    """For a service whose metrics or logs stopped. Unless it is `sure`, that is only a doubt."""
     return Evidence(
-        service=service,
+        service=series.service,
         signal=Signal.CRASH,
+        subtype=series.subtype,
         measure=what,
         statement=f"{what} stopped after {scope.clock(last)}, while other services' went on",
         before=None,
         during=None,
         unit=Unit.UNKNOWN,
         abnormal=True,
-        strength=DOUBTFUL,  # it may just have been retired
-        onset=last + step,
-        query=query,
+        tentative=not sure,
+        strength=thresholds.VANISHED if sure else thresholds.DOUBTFUL,
+        onset=last + series.step,
+        query=series.query,
     )
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from opsagent.analysis.clues import BLUR_SECONDS
-from opsagent.analysis.triggers import trigger_of, undoing
+from opsagent.analysis.thresholds import BLUR_SECONDS
+from opsagent.diagnosis.triggers import trigger_of, undoing
 from opsagent.domain.alerts import Alert
 from opsagent.domain.casefile import Casefile, Summary
 from opsagent.domain.change import ChangeKind
@@ -31,6 +31,8 @@ def write_report(case: Casefile, summary: Summary) -> Report:
         onset=case.diagnosis.onset,
         suspects=case.diagnosis.suspects,
         elsewhere=case.diagnosis.elsewhere,
+        episodes=case.diagnosis.episodes,
+        coverage=case.diagnosis.coverage,
         impact=tuple(_impact(case)) if case.diagnosis.verdict is Verdict.INCIDENT else (),
         timeline=tuple(sorted(moments, key=lambda moment: moment.time)),
         alerts=alerts,
@@ -67,18 +69,24 @@ def _impact(case: Casefile) -> Iterator[Statement]:
     for service, facts in (_involved(case, case.culprit) if case.culprit else {}).items():
         felt = [
             fact
-            for signal in sorted(SYMPTOMS, reverse=True)
+            for signal in (Signal.LATENCY, Signal.ERRORS, Signal.REJECTIONS)
             for fact in facts
             if fact.signal is signal
         ]
         felt = felt or [fact for fact in facts if fact.signal is Signal.LOG_ERRORS]
-        changes = [
-            f"{f.measure} "
-            + " → ".join(quantity(v, f.unit) for v in (f.before, f.during) if v is not None)
-            for f in felt
-        ]
-        if changes:
-            yield Statement.citing(f"{service}: {', '.join(changes)}", felt)
+        if felt:
+            yield Statement.citing(f"{service}: {', '.join(map(_in_figures, felt))}", felt)
+
+
+def _in_figures(fact: Evidence) -> str:
+    counts = fact.counts
+    if counts and fact.signal is Signal.LOG_ERRORS:
+        return f"{counts.count:,} {fact.measure}"
+    levels = (
+        quantity(level, fact.unit) for level in (fact.before, fact.during) if level is not None
+    )
+    share = f" ({counts.count:,} of {counts.total:,})" if counts and counts.total else ""
+    return f"{fact.measure} {' → '.join(levels)}{share}"
 
 
 def _timeline(case: Casefile) -> Iterator[Moment]:

@@ -11,8 +11,8 @@ from opsagent.agents.base import Agent
 from opsagent.agents.patience import PluginError
 from opsagent.agents.spelling import Speller
 from opsagent.agents.worker import Assignment, Lead, Tool, ToolResult
-from opsagent.analysis.clues import BLUR_SECONDS
 from opsagent.analysis.service_names import ServiceNames
+from opsagent.analysis.thresholds import BLUR_SECONDS
 from opsagent.domain.evidence import Call, Evidence, Finding
 from opsagent.domain.scope import Scope
 from opsagent.domain.series import LARGEST_VALUE
@@ -21,6 +21,7 @@ from opsagent.domain.text import one_line
 from opsagent.domain.time import DAY
 from opsagent.llm.schemas import complaints
 from opsagent.sources.masked_feeds import with_text
+from opsagent.sources.metric_names import subtype_in
 from opsagent.sources.protocols import Sources
 
 _MOST_FACTS, _MOST_GAPS, _MOST_CURVE_POINTS = 20_000, 50, 1000
@@ -34,6 +35,7 @@ class Vetted:
         self._agent, self._sources = agent, sources
         self._shown = lru_cache(None)(lambda text: one_line(mask(text), _LONGEST_TEXT))
         self.id, self.description = agent.id, one_line(mask(agent.description), 300)
+        self.lists_changes = bool(agent.lists_changes)
 
     def sweep(self, assignment: Assignment) -> Finding:
         found = self._sound(self._agent.sweep(assignment), assignment.scope)
@@ -79,12 +81,18 @@ class Vetted:
         def placed(fact: Evidence) -> Evidence:
             own = "namespace" in fact.labels
             name = speller.run_name(fact.service, fact.labels) if own else renamed[fact.service]
-            return fact.model_copy(update={"service": name, "full_name": None})
+            subtype = fact.subtype or subtype_in(fact.measure, fact.signal)
+            return fact.model_copy(update={"service": name, "full_name": None, "subtype": subtype})
 
         calls = tuple(Call(renamed[caller], renamed[callee]) for caller, callee in found.calls)
-        return found.model_copy(
-            update={"evidence": tuple(map(placed, found.evidence)), "calls": calls}
+        gaps = tuple(
+            gap.model_copy(
+                update={"services": tuple(speller.run_name(n, {}) for n in gap.services)}
+            )
+            for gap in found.gaps
         )
+        evidence = tuple(map(placed, found.evidence))
+        return found.model_copy(update={"evidence": evidence, "calls": calls, "gaps": gaps})
 
 
 def _fault_in(fact: Evidence, scope: Scope) -> str | None:

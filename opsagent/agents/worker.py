@@ -12,6 +12,7 @@ from opsagent.domain.errors import ToolRefusedError
 from opsagent.domain.evidence import Call, Evidence, Finding
 from opsagent.domain.plan import Task
 from opsagent.domain.scope import Scope
+from opsagent.domain.tolerances import Tolerances
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +23,7 @@ class Assignment:
     context: Context
     calls: frozenset[Call] = frozenset()  # as far as they were known when the run began
     names: ServiceNames = field(default_factory=lambda: ServiceNames((), {}))
+    tolerances: Tolerances = field(default_factory=Tolerances)  # by the run's names
 
 
 class Worker(Protocol):
@@ -32,6 +34,9 @@ class Worker(Protocol):
 
     @property
     def description(self) -> str: ...
+
+    @property
+    def lists_changes(self) -> bool: ...
 
     def sweep(self, assignment: Assignment) -> Finding: ...
 

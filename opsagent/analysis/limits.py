@@ -1,34 +1,107 @@
-"""Levels that are bad whatever the baseline says."""
+"""Judgements that need no change point: fixed limits, too few requests, and traffic that stops."""
+
+import math
+from dataclasses import replace
 
 import numpy as np
 
-from opsagent.analysis.change import DOUBTFUL, Shift
+from opsagent.analysis import thresholds
+from opsagent.analysis.changepoint import Shift
+from opsagent.analysis.counts import Events, supported_strength
+from opsagent.analysis.thresholds import DOUBTFUL, FULL_BASELINE
 from opsagent.domain.series import Series, median
 from opsagent.domain.signals import Signal
 from opsagent.domain.time import Span
 from opsagent.domain.units import Unit
 
-_MANY_FAIL, _MOST_FAIL = 0.1, 0.5
-_FULL = 0.95
+_CERTAIN = 3 * DOUBTFUL
+_MIN_MISSING_REQUESTS, _MIN_STOPPED_SECONDS, _MAX_STOPPED_STRENGTH = 20, 60, 20.0
 
 
-def past_a_limit(series: Series, window: Span) -> Shift | None:
+def past_a_limit(series: Series, window: Span, *, new: bool = False) -> Shift | None:
+    """A level that is bad whatever the baseline. A `new` service has none to show it is usual."""
     inside = series.times >= window.start
-    is_down = series.signal is Signal.CRASH and series.above
-    if not ((series.unit is Unit.RATIO or is_down) and inside.any()):
+    if not inside.any():
         return None
-    values, times = series.values[inside], series.times[inside]
-    if series.signal is Signal.ERRORS:
-        level = float(np.mean(values))
-        strength = DOUBTFUL * ((level >= _MANY_FAIL) + 2 * (level >= _MOST_FAIL))
-    elif is_down:
-        level = median(values)
-        strength = 3 * DOUBTFUL * (level >= series.above)
+    times, level = series.times[inside], median(series.values[inside])
+    span = Span(float(times[0]), float(times[-1]))
+    if series.unit is Unit.RATIO and series.signal in (Signal.ERRORS, Signal.REJECTIONS):
+        return _failing(series, inside, span, new)
+    if series.signal is Signal.CRASH and series.above:
+        strength = _CERTAIN * (level >= series.above)
+    elif series.unit is Unit.RATIO and series.signal in (Signal.CONNECTION_POOL, Signal.DISK):
+        strength = DOUBTFUL * (level >= thresholds.NEARLY_FULL)
     else:
-        level = median(values)
-        strength = DOUBTFUL * (
-            series.signal in (Signal.CONNECTION_POOL, Signal.DISK) and level >= _FULL
-        )
-    return (
-        Shift(level, level, strength, Span(float(times[0]), float(times[-1]))) if strength else None
+        timed = (series.signal, series.unit) == (Signal.LATENCY, Unit.SECONDS)
+        strength = DOUBTFUL * (new and timed and level >= thresholds.SLOW_SECONDS)
+    return Shift(level, level, strength, span) if strength else None
+
+
+def _failing(series: Series, inside: np.ndarray, span: Span, new: bool) -> Shift | None:
+    events = Events.of(series)
+    level = events.rate(inside) if events else float(series.values[inside].mean())
+    if series.signal is Signal.REJECTIONS:  # some services answer most requests with a 404
+        doubt, incident = thresholds.MOST_FAIL, thresholds.MOST_FAIL if new else math.inf
+    elif series.tolerance:
+        doubt = incident = series.tolerance
+    elif new:
+        doubt, incident = thresholds.ERROR_RATE, thresholds.MANY_FAIL
+    else:
+        doubt, incident = thresholds.MANY_FAIL, thresholds.MOST_FAIL
+    strength = _CERTAIN if level >= incident else DOUBTFUL * (level >= doubt)
+    counts = events.counted(inside) if events else None
+    strength = min(strength, supported_strength(counts.count)) if counts else strength
+    return Shift(level, level, strength, span, counts=counts) if strength else None
+
+
+def weighed_by_requests(
+    shift: Shift, series: Series, traffic: Series | None, *, alone: bool = True
+) -> Shift:
+    """Weakens a shift that few requests support.
+
+    `alone` says that no other percentile shows how far down the slowness reaches.
+    """
+    if not (shift.span and traffic) or shift.counts:
+        return shift
+    inside = (traffic.times >= shift.span.start) & (traffic.times <= shift.span.end)
+    # A stuck service completes no requests, so its usual traffic counts.
+    rate = max(0.0, traffic.values[inside].mean() if inside.any() else 0, traffic.values.mean())
+    seconds = shift.span.seconds + traffic.step
+    requests, harmed = rate * seconds, math.inf
+    if series.signal in (Signal.ERRORS, Signal.REJECTIONS) and series.unit is Unit.RATIO:
+        harmed = requests * shift.during
+    elif series.quantile:
+        # Where a step has few requests, its p99 is the slowest one.
+        slowest = min(requests, seconds / (series.step * series.smear))
+        harmed = max(slowest, requests * (1 - series.quantile))
+        if alone:  # it may be anything from those to all
+            harmed = math.sqrt(harmed * requests)
+    share = math.sqrt(min(1, requests / thresholds.MIN_REQUESTS))
+    share *= min(1, harmed / thresholds.MIN_SLOW_REQUESTS)
+    return replace(shift, strength=shift.strength * share)
+
+
+def stoppage(traffic: Series, window: Span) -> Shift | None:
+    """Requests that stop altogether. On a quiet service that is too small a fall for a shift."""
+    times, values = traffic.times, traffic.values
+    if len(values) <= FULL_BASELINE or (usual := median(values[:FULL_BASELINE])) <= 0:
+        return None
+    idle = values <= thresholds.TRAFFIC_STOPPED * usual
+    start = stop = int(idle.argmax())
+    # Traffic that paused before comes in bursts.
+    if not idle.any() or start < FULL_BASELINE or times[start] < window.start:
+        return None
+    while stop < len(idle) and idle[stop]:
+        stop += 1
+    seconds = (stop - start) * traffic.step
+    missing = median(values[:start]) * seconds
+    if stop - start < 2 or seconds < _MIN_STOPPED_SECONDS or missing < _MIN_MISSING_REQUESTS:
+        return None
+    return Shift(
+        before=median(values[:start]),
+        during=median(values[start:stop]),
+        strength=min(_MAX_STOPPED_STRENGTH, 2 * math.sqrt(missing)),
+        span=Span(float(times[start]), float(times[stop - 1])),
+        ended=float(times[stop]) if len(times) - stop >= 2 else None,
+        significance=missing,
     )

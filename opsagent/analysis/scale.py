@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from opsagent.analysis import thresholds
 from opsagent.domain.series import Floats, Series, median
 from opsagent.domain.signals import Signal
 from opsagent.domain.units import Unit
@@ -21,20 +22,26 @@ _FLOORS = {
     Unit.UNKNOWN: 0.05,
 }
 _SIGNAL_FLOORS = {
-    (Signal.ERRORS, Unit.RATIO): 0.005,
+    (Signal.ERRORS, Unit.RATIO): thresholds.ERROR_RATE / 2,
+    (Signal.REJECTIONS, Unit.RATIO): thresholds.REJECTION_FLOOR,
     (Signal.ERRORS, Unit.PER_SECOND): 0.05,
     (Signal.CRASH, Unit.PER_SECOND): 0.001,
 }
 _FILLING = (Signal.CONNECTION_POOL, Signal.DISK, Signal.CPU, Signal.MEMORY)
 _SCARCE_HEADROOM = 0.3
-# No baseline is taken to be steadier than ±10%, or a flat one would make any wobble an alarm.
-_LEAST_SPREAD = 0.1
-# Nor may a few wild samples, such as an earlier outage's, widen it past this.
-_MOST_SPREAD_FROM_OUTLIERS = 0.35
 
 
 def floor_of(series: Series) -> float:
+    if series.tolerance and series.signal is Signal.ERRORS:
+        return min(series.tolerance, thresholds.ERROR_RATE) / 2
     return _SIGNAL_FLOORS.get((series.signal, series.unit), _FLOORS[series.unit])
+
+
+def min_spread_of(series: Series) -> float:
+    """A team that minds a smaller slowdown than usual needs it to stand out as much."""
+    if series.tolerance and series.signal is Signal.LATENCY:
+        return thresholds.MIN_SPREAD * min(1, math.log(series.tolerance, thresholds.SLOWDOWN))
+    return thresholds.MIN_SPREAD
 
 
 def scaled(series: Series, floor: float | None = None) -> Floats:
@@ -46,12 +53,16 @@ def scaled(series: Series, floor: float | None = None) -> Floats:
     return np.asarray(level)
 
 
-def spread(baseline: Floats, *, with_blips: bool = False) -> float:
+def spread(
+    baseline: Floats, least: float = thresholds.MIN_SPREAD, *, with_blips: bool = False
+) -> float:
     """The standard deviation, but for the wildest sample in twenty.
 
     The baseline's own blips can excuse another blip, and nothing more.
     """
     deviations = np.sort(np.abs(baseline - median(baseline)))
     kept = deviations[: len(deviations) - math.ceil(len(deviations) / 20)]
-    most = math.inf if with_blips else max(_MOST_SPREAD_FROM_OUTLIERS, 4 * median(deviations))
-    return max(_LEAST_SPREAD, min(most, math.sqrt(float(np.mean(kept**2)))))
+    most = (
+        math.inf if with_blips else max(thresholds.MAX_SPREAD_FROM_OUTLIERS, 4 * median(deviations))
+    )
+    return max(least, min(most, math.sqrt(float(np.mean(kept**2))))) if len(kept) else least

@@ -5,8 +5,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from opsagent.analysis.change import ABNORMAL, FULL_BASELINE, LEAST_BASELINE, Shift
+from opsagent.analysis.changepoint import Shift
 from opsagent.analysis.scale import floor_of, scaled, spread
+from opsagent.analysis.thresholds import ABNORMAL, FULL_BASELINE, MIN_BASELINE
 from opsagent.domain.series import Floats, Series, median
 from opsagent.domain.time import MINUTE, Span
 
@@ -41,7 +42,7 @@ def climb_in(series: Series) -> Climb | None:
         return rough
     # A long flat past leaves few stretches to the climb, so it is fitted again without.
     near = series.times >= rough.span.start - rough.span.seconds / 2
-    fine = _fitted(replace(series, times=series.times[near], values=series.values[near]))
+    fine = _fitted(series.at(near))
     return fine if fine and fine.dated else rough
 
 
@@ -82,7 +83,7 @@ def teeth(series: Series) -> list[Series]:
     firsts = fell[np.diff(fell, prepend=-2) > 1]
     bounds = pairwise([-2, *firsts, len(values) - 1])
     cuts = [slice(first + 2, last + 1) for first, last in bounds if last >= first + 2]
-    return [replace(series, times=series.times[cut], values=values[cut]) for cut in cuts]
+    return [series.at(cut) for cut in cuts]
 
 
 def climb_between_restarts(series: Series, window: Span) -> Climb | None:
@@ -109,10 +110,10 @@ def start_of_level(series: Series, level: float) -> Shift | None:
     """When the series rose to the level at which it ends. None if it was there all along."""
     levels = scaled(series)
     target = float(scaled(replace(series, values=np.array([level])))[0])
-    lowest = float(np.sort(levels)[min(LEAST_BASELINE, len(levels)) - 1])
+    lowest = float(np.sort(levels)[min(MIN_BASELINE, len(levels)) - 1])
     gains = np.where(levels > (target + lowest) / 2, 1, -_CALM_COUNTS)
     start = len(levels) - 1 - int(np.cumsum(gains[::-1]).argmax())
-    if start < LEAST_BASELINE or gains[start] < 0:
+    if start < MIN_BASELINE or gains[start] < 0:
         return None
     calm = slice(max(0, start - 5 * FULL_BASELINE), start)
     strength = (target - median(levels[calm])) / spread(levels[calm])

@@ -34,6 +34,7 @@ class FailOn(StrEnum):
     INCIDENT = "incident"
     INCONCLUSIVE = "inconclusive"
     DEGRADED = "degraded"
+    NOT_HEALTHY = "not-healthy"
 
 
 class Destination(StrEnum):

@@ -35,7 +35,9 @@ class ReportFlags(WindowFlags):
     fail_on: Annotated[
         list[FailOn] | None,
         option(
-            "--fail-on", "WHAT", "Exit with 1 on incident, inconclusive or degraded. Repeatable."
+            "--fail-on",
+            "WHAT",
+            "Exit with 1 on not-healthy, or only on incident, inconclusive or degraded. Repeatable.",
         ),
     ] = None
     publish: options.PublishFlag = None
@@ -135,7 +137,8 @@ def _exit_code(report: "Report", fail_on: list[FailOn], stderr: Stderr) -> Exit:
         return Exit.USAGE
     if not report.has_data:
         return Exit.NOTHING_TO_JUDGE
-    found = (report.verdict.value, FailOn.DEGRADED if report.degraded else None)
+    found = [report.verdict.value, *([FailOn.DEGRADED] if report.degraded else [])]
+    found += [FailOn.NOT_HEALTHY] if found != ["healthy"] else []
     if matched := next((one for one in found if one in fail_on), None):
         stderr.say(f"Failing on {matched}: {report.summary}")
         return Exit.FAIL_ON

@@ -97,7 +97,7 @@ def _read_metrics(source: MetricSource, span: Span, context: Context, answers: A
     found = [one for one in source.overview(span, context) if len(one.times)]
     for series in found:
         answers.signals[series.service].add(series.signal)
-        if series.signal is Signal.LATENCY and not series.measure.startswith("mean"):
+        if series.signal is Signal.LATENCY and series.quantile:
             answers.with_percentiles.add(series.service)
     answers.newest = max((float(series.times[-1]) for series in found), default=None)
 

@@ -24,7 +24,7 @@ class Casefile:
     tasks: tuple[TaskRecord, ...]
     degraded: bool  # by missing data, not by the model
     has_data: bool
-    alerts: tuple[PlacedAlert, ...] = ()  # added after the diagnosis, which they cannot move
+    alerts: tuple[PlacedAlert, ...] = ()
 
     @property
     def culprit(self) -> Suspect | None:

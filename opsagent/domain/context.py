@@ -66,5 +66,6 @@ class Context:
             own.deadline.cancel()
             self.last_source = own.last_source
 
-    def note_gap(self, text: str, *, partial: bool = False) -> None:
-        self.gaps.append(Gap(text=self.mask(text), partial=partial and not self.optional))
+    def note_gap(self, text: str, *, partial: bool = False, blind: bool = False) -> None:
+        partial = partial and not self.optional
+        self.gaps.append(Gap(text=self.mask(text), partial=partial, blind=blind))

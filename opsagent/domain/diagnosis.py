@@ -1,10 +1,11 @@
 """The verdict and the suspects."""
 
-from enum import StrEnum, auto
+from enum import StrEnum
 
 from pydantic import Field
 
 from opsagent.domain.model import Model
+from opsagent.domain.rules import Rule
 from opsagent.domain.time import Instant
 
 
@@ -38,6 +39,14 @@ class Confidence(StrEnum):
     HIGH = "high"
 
 
+class Adjustment(Model):
+    """What one rule did to a suspect's score."""
+
+    rule: str
+    factor: float
+    evidence: tuple[str, ...]
+
+
 class Suspect(Model):
     service: str
     full_name: str | None = None  # such as shop/checkout, where the service has a namesake
@@ -51,27 +60,14 @@ class Suspect(Model):
     affects: tuple[str, ...] = ()  # callers whose symptoms it explains
     path: tuple[str, ...] = ()  # the calls from where it was felt down to this service
     measured: bool = True  # false where it has no telemetry, and its callers' evidence is cited
+    # The score ranks it, and is the severity times all factors. Older stored reports have neither.
+    severity: float | None = None
+    score: float | None = None
+    adjustments: tuple[Adjustment, ...] = ()
 
     @property
     def who(self) -> str:
         return self.full_name or self.service
-
-
-class Rule(StrEnum):
-    INFERRED_CALL = auto()
-    NAMED_BY_CALLERS = auto()
-    NAMED_AND_TROUBLED = auto()
-    UNSEEN_CALLEE = auto()
-    SHARED_CALLEE = auto()
-    ALIKE = auto()
-    SHARED_NODE = auto()
-    RUN_ON_NODE = auto()
-    COINCIDENCE = auto()
-    CAUSE_OVER_SYMPTOM = auto()
-    EARLIEST = auto()
-    STEEPEST = auto()
-    SURGE = auto()
-    RETRY_STORM = auto()
 
 
 class Deduction(Model):
@@ -83,11 +79,33 @@ class Deduction(Model):
     evidence: tuple[str, ...]
 
 
+class Episode(Model):
+    """One stretch of trouble in the window, and the service most likely behind it."""
+
+    service: str
+    kind: Kind
+    verdict: Verdict  # what it would be by itself
+    onset: Instant | None = None
+    ended: Instant | None = None
+    affects: tuple[str, ...] = ()
+    evidence: tuple[str, ...]
+
+
+class Coverage(Model):
+    """Which of errors, latency, traffic, saturation and logs were checked for one service."""
+
+    service: str
+    checked: tuple[str, ...]
+    unchecked: dict[str, str]  # with the reason for each
+
+
 class Diagnosis(Model):
     verdict: Verdict
     suspects: tuple[Suspect, ...] = ()
     elsewhere: tuple[Suspect, ...] = ()
     deductions: tuple[Deduction, ...] = ()
+    episodes: tuple[Episode, ...] = ()  # by onset
+    coverage: tuple[Coverage, ...] = ()
 
     @property
     def onset(self) -> float | None:

@@ -9,7 +9,7 @@ from opsagent.domain.alerts import Alert
 from opsagent.domain.change import Change
 from opsagent.domain.errors import ModelDownError
 from opsagent.domain.model import Model
-from opsagent.domain.signals import Signal
+from opsagent.domain.signals import Signal, Subtype
 from opsagent.domain.time import Instant
 from opsagent.domain.units import Unit
 
@@ -29,6 +29,7 @@ class LogPattern(Model):
     cause: str = ""  # the exception's own line
     example: str
     new: bool
+    speaks_of_failure: bool = False  # by its words, whatever its level
     first_seen: Instant
     peak_per_minute: float
 
@@ -40,6 +41,13 @@ class Growth(Model):
     full_at: Instant | None = None  # where a limit is in sight
 
 
+class Counts(Model):
+    """The events of one episode, or of the window where nothing moved."""
+
+    count: int  # requests that failed or were rejected, or log lines
+    total: int | None = None  # all requests, or all of the service's lines, in the same time
+
+
 class Evidence(Model):
     # The scheduler fills in these two, so that parallel tasks cannot collide.
     id: str = ""
@@ -49,6 +57,7 @@ class Evidence(Model):
     full_name: str | None = None  # such as shop/checkout, where the service has a namesake
     labels: dict[str, str] = Field(default_factory=dict)
     signal: Signal
+    subtype: Subtype | None = None
     measure: str
     statement: str
     before: float | None
@@ -57,11 +66,15 @@ class Evidence(Model):
     abnormal: bool
     # How many of the baseline's own spreads it moved by, on a log scale.
     strength: float = 0.0
+    # How unlikely it is by chance, as a log-likelihood ratio. None where that was not tested.
+    significance: float | None = None
+    counts: Counts | None = None
     onset: Instant | None = None
     # Seconds by which sampling may have dated trouble too early, or a change too late.
     blur: float = Field(default=0.0, ge=0)
     ended: Instant | None = None
-    routine: bool = False  # it moved, but just as it did a day earlier
+    routine: bool = False  # it moved, but has an excuse
+    excuse: str | None = None  # the name of the rule that excuses it, or limits it to a doubt
     tentative: bool = False  # enough for a doubt, never for an incident
     typical: bool | None = None  # of a latency: whether its median moved, where that is known
     estimated: bool = False  # counted from a sample
@@ -111,7 +124,9 @@ class Gap(Model):
 
     text: str
     partial: bool = False  # a source answered only in part, which degrades the report
-    blind: bool = False  # nothing failed, but so much is unseen that health cannot be claimed
+    blind: bool = False  # what is unseen could have shown trouble, so health cannot be claimed
+    services: tuple[str, ...] = ()  # whom it concerns; empty where that may be any
+    signal: Signal | None = None  # the signal that it keeps from being checked
     model_failed: bool = False  # degrades the report, but has no bearing on the verdict
     broken_plugin: bool = False
     warning: bool = False  # for a person to act on, though the findings are whole

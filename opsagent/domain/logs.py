@@ -21,6 +21,8 @@ class LineKind(StrEnum):
     ERROR = "error"
     # Errors, warnings, and the lines of a stack trace that name an exception.
     TROUBLE = "trouble"
+    # All of those, and lines that speak of failure at any level or none.
+    FAILURE = "failure"
 
 
 @dataclass(frozen=True, slots=True)

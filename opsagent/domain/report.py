@@ -4,7 +4,7 @@ from enum import StrEnum
 from typing import Literal
 
 from opsagent.domain.alerts import Alert
-from opsagent.domain.diagnosis import Suspect, Verdict
+from opsagent.domain.diagnosis import Coverage, Episode, Suspect, Verdict
 from opsagent.domain.evidence import Evidence, Gap, Note, Statement
 from opsagent.domain.knowledge import PastIncident, RunbookSection
 from opsagent.domain.model import Model
@@ -58,6 +58,8 @@ class Report(Model):
     onset: Instant | None = None
     suspects: tuple[Suspect, ...] = ()
     elsewhere: tuple[Suspect, ...] = ()
+    episodes: tuple[Episode, ...] = ()
+    coverage: tuple[Coverage, ...] = ()
     impact: tuple[Statement, ...] = ()
     timeline: tuple[Moment, ...] = ()
     alerts: tuple[Alert, ...] = ()  # those that were handed in, and those that fired in the window

@@ -4,8 +4,15 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
+from pydantic import Field
+
 from opsagent.domain.model import Model
-from opsagent.domain.time import DAY, Instant, Span
+from opsagent.domain.time import DAY, MINUTE, Instant, Span
+
+
+def is_live(end: float, now: float, last_in_files: float | None) -> bool:
+    """Whether a window reaches to the present, which in files is their end."""
+    return end >= min(now, last_in_files or now) - MINUTE
 
 
 class Scope(Model):
@@ -16,6 +23,12 @@ class Scope(Model):
     baseline_start: Instant  # the baseline ends where the window starts
     focus: Instant | None = None  # the moment that was asked about, if one was
     confined: bool = False  # true with --service: only these services decide the verdict
+    live: bool = Field(default=False, exclude=True)  # the window ends at the present
+
+    @property
+    def moment(self) -> float | None:
+        """The time at which trouble matters most: the one that was named, or else the present."""
+        return self.focus or (self.end if self.live else None)
 
     @property
     def window(self) -> Span:
@@ -31,8 +44,11 @@ class Scope(Model):
 
     @property
     def day_earlier(self) -> float:
-        """Seconds to add for the same time of day yesterday, even across a clock change."""
-        return (self._local(self.start) - timedelta(days=1)).timestamp() - self.start
+        return self.days_earlier(1)
+
+    def days_earlier(self, days: int) -> float:
+        """Seconds to add for the same time of an earlier day, even across a clock change."""
+        return (self._local(self.start) - timedelta(days=days)).timestamp() - self.start
 
     def also_about(self, services: Sequence[str]) -> "Scope":
         return self.model_copy(update={"services": (*self.services, *services)})

@@ -1,12 +1,12 @@
 """A measured signal of one service over time."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from opsagent.domain.signals import Signal
+from opsagent.domain.signals import Signal, Subtype
 from opsagent.domain.units import Unit
 
 Floats = NDArray[np.float64]
@@ -33,10 +33,20 @@ class Series:
     # How many samples in a row one brief event can touch, as with a rate over several steps.
     smear: int = 1
     above: float = 0.0  # a rise that stays under this level does no harm
+    subtype: Subtype | None = None
+    quantile: float | None = None  # of a latency, such as 0.99
+    requests: Floats | None = None  # for a share of requests: all of them a second, at each time
+    tolerance: float | None = None  # the error rate or the slowdown that the settings name
 
     @property
     def step(self) -> float:
         return median(np.diff(self.times)) if len(self.times) > 1 else 0.0
+
+    def at(self, positions: NDArray[np.bool_] | slice) -> "Series":
+        """With only these samples."""
+        requests = None if self.requests is None else self.requests[positions]
+        times, values = self.times[positions], self.values[positions]
+        return replace(self, times=times, values=values, requests=requests)
 
     @property
     def identity(self) -> tuple[object, ...]:

@@ -11,6 +11,7 @@ class Signal(StrEnum):
     NETWORK = "network"
     CALLS = "calls"  # how often a service calls another for one request
     ERRORS = "errors"
+    REJECTIONS = "rejections"  # answers that blame the caller, such as a 401 or a 429
     TRAFFIC = "traffic"
     THROUGHPUT = "throughput"
     CPU = "cpu"
@@ -26,8 +27,42 @@ class Signal(StrEnum):
     OTHER = "other"
 
 
+class Subtype(StrEnum):
+    """What exactly a signal measures, where that changes the diagnosis or the advice."""
+
+    OOM_KILLS = "oom-kills"
+    RESTARTS = "restarts"
+    SCRAPES_FAIL = "scrapes-fail"
+    METRICS_STOPPED = "metrics-stopped"
+    LOGS_STOPPED = "logs-stopped"
+    THROTTLING = "throttling"
+    GC_TIME = "gc-time"
+    DISK_BUSY = "disk-busy"
+    OPEN_FILES = "open-files"
+    CONNTRACK = "conntrack"
+    SERVER_CONNECTIONS = "server-connections"
+    PROXY_OVERFLOW = "proxy-overflow"
+    CONSUMER_LAG = "consumer-lag"
+    REPLICATION_LAG = "replication-lag"
+    BLOCKED_WORK = "blocked-work"
+    UNANSWERED_CALLS = "unanswered-calls"
+    REPEATED_CALLS = "repeated-calls"
+    # The rest are of the signal `other`.
+    PLACEMENT = "placement"  # a service's pods on the machine in the `node` label
+    UNKNOWN_STATUS = "unknown-status"  # requests of which it is not known whether they failed
+    UNKNOWN_METRIC = "unknown-metric"  # a figure whose meaning is not known
+    UNREAD_REQUESTS = "unread-requests"  # the same, with a name that speaks of requests
+    UNKNOWN_LIMIT = "unknown-limit"  # the same, with a name that speaks of a limit
+    POOL_SIZE = "pool-size"
+    CONNECTION_LIMIT = "connection-limit"
+    OPEN_FILE_LIMIT = "open-file-limit"
+    CONNTRACK_LIMIT = "conntrack-limit"
+    MEMORY_LIMIT = "memory-limit"
+    CPU_LIMIT = "cpu-limit"
+
+
 # What callers feel.
-SYMPTOMS = frozenset({Signal.LATENCY, Signal.ERRORS})
+SYMPTOMS = frozenset({Signal.LATENCY, Signal.ERRORS, Signal.REJECTIONS})
 # What can explain a symptom.
 CAUSES = frozenset(
     {Signal.CPU, Signal.MEMORY, Signal.CONNECTION_POOL, Signal.DISK, Signal.QUEUE_LAG, Signal.CRASH}
@@ -35,16 +70,17 @@ CAUSES = frozenset(
 # Time that was measured where it was lost, so that it explains the latency of callers.
 LOCALISED = frozenset({Signal.OWN_TIME, Signal.PEER_TIME, Signal.NETWORK})
 LOG_SIGNALS = frozenset({Signal.LOG_ERRORS, Signal.LOG_PATTERN})
-# Moves for harmless reasons all day, so it never raises an alarm by itself.
+# These rise for harmless reasons all day, and can also fall.
 CONTEXT = frozenset({Signal.TRAFFIC, Signal.THROUGHPUT})
 # Without one of these, nothing shows whether a service is serving.
-VITAL_SIGNS = SYMPTOMS | {Signal.LOG_ERRORS}
+VITAL_SIGNS = frozenset({Signal.LATENCY, Signal.ERRORS, Signal.LOG_ERRORS})
 # Shown after everything else that moved.
 BACKGROUND = CONTEXT | {Signal.CLIENT_LATENCY}
 
 # As they read in a sentence.
 SIGNAL_NAMES = {signal: signal.replace("-", " ") for signal in Signal} | {
     Signal.ERRORS: "error rate",
+    Signal.REJECTIONS: "rejected requests",
     Signal.NETWORK: "network time",
     Signal.CPU: "CPU",
     Signal.CONNECTION_POOL: "pool use",

@@ -36,7 +36,9 @@ def _report(report: Report, outcome: PastIncident | None) -> str:
         "Timeline": _table(("Time", "What"), [(clock(m.time), _cited(m)) for m in report.timeline]),
         "Suspects": _suspects(report, report.suspects),
         "Elsewhere": _suspects(report, report.elsewhere),
+        "Episodes": _bullets(map(_cited, shared.episodes(report))),
         "Evidence": _evidence(report),
+        "Scores": "\n".join(map(_score, shared.scored(report))),
         "Inferred from the evidence": _bullets(map(_cited, shared.reasoning(report))),
         "Second opinion": _bullets(map(_cited, shared.second_opinion(report))),
         "The workers' findings": _bullets(
@@ -55,7 +57,9 @@ def _report(report: Report, outcome: PastIncident | None) -> str:
             " ".join([f"**{escaped(one.id)}:** {escaped(one.summary)}", *_resolution(one)])
             for one in report.similar
         ),
-        "Not seen": _bullets(escaped(gap.text) for gap in report.gaps),
+        "Not seen": _bullets(
+            map(escaped, [*(g.text for g in report.gaps), *shared.unchecked(report)])
+        ),
         "Log examples": _fenced(
             f"{f.id}  {f.pattern.example}" for f in report.evidence if f.pattern
         ),
@@ -101,6 +105,8 @@ def _particulars(report: Report) -> Iterator[str]:
         yield f"**Id:** {escaped(report.id)}"
     yield f"**Question:** {escaped(report.question)}"
     yield f"**Window:** {escaped(shared.window(report))}"
+    if checked := shared.coverage(report):
+        yield f"**Coverage:** {escaped(checked)}"
     yield f"**Investigation:** {escaped(shared.effort(report))}; trace `{report.trace_id}`"
 
 
@@ -120,6 +126,11 @@ def _suspects(report: Report, suspects: tuple[Suspect, ...]) -> str:
         for suspect in suspects
     ]
     return _table(("Suspect", "From", "Until", "Evidence"), rows)
+
+
+def _score(suspect: Suspect) -> str:
+    steps = (f"\n  - {_cited(step)}" for step in shared.score_steps(suspect))
+    return f"- {escaped(suspect.who)}: {suspect.score:.2f}{''.join(steps)}"
 
 
 def _evidence(report: Report) -> str:

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from opsagent.domain.diagnosis import Suspect, Verdict
+from opsagent.domain.diagnosis import Episode, Suspect, Verdict
 from opsagent.domain.evidence import Curve, Evidence, Statement
 from opsagent.domain.knowledge import PastIncident
 from opsagent.domain.report import Report
+from opsagent.domain.rules import Rule, meaning_of_rule
 from opsagent.domain.signals import VITAL_SIGNS, Signal
-from opsagent.domain.units import counted
+from opsagent.domain.units import counted, duration, listed
 from opsagent.render.links import safe_link
 
 SIMULATED = "Simulated data: this is the built-in demo shop."
@@ -86,7 +87,7 @@ def _is_idle(fact: Evidence) -> bool:
 def state(fact: Evidence) -> str:
     if fact.change:
         return "trigger" if fact.abnormal else "change"
-    return "abnormal" if fact.abnormal else "normal"
+    return "abnormal" if fact.abnormal else "excused" if fact.routine else "normal"
 
 
 def example_traces(facts: Sequence[Evidence]) -> list[Evidence]:
@@ -106,7 +107,10 @@ def minor_changes(report: Report) -> list[Evidence]:
     """What moved, but too little to make its service a suspect."""
     named = {s.who for s in report.elsewhere} | {n for s in report.elsewhere for n in s.affects}
     changed = [
-        f for f in report.evidence if f.abnormal and not f.model_written and f.who not in named
+        fact
+        for fact in report.evidence
+        if fact.abnormal or fact.excuse == Rule.CHRONIC
+        if not fact.model_written and fact.who not in named
     ]
     changed = [fact for fact in changed if not fact.change]
     return [] if report.suspects else sorted(changed, key=lambda fact: -fact.strength)
@@ -122,6 +126,64 @@ def window(report: Report) -> str:
     if scope.baseline_start >= scope.start:
         return f"{scope.describe()}, against what precedes each change"
     return f"{scope.describe()}, against a baseline from {scope.clock(scope.baseline_start)}"
+
+
+def coverage(report: Report) -> str:
+    """In one line: what was checked, and for how many of the services."""
+    if not (rows := report.coverage):
+        return ""
+    areas = dict.fromkeys(area for row in rows for area in (*row.checked, *row.unchecked))
+    counts = {area: sum(area in row.checked for row in rows) for area in areas}
+    checked = [area if n == len(rows) else f"{area} ({n})" for area, n in counts.items() if n]
+    whom = rows[0].service if len(rows) == 1 else counted(len(rows), "service")
+    missing = [area for area, n in counts.items() if not n]
+    text = f"Checked {listed(checked) or 'nothing'} of {whom}"
+    return f"{text}; not {' or '.join(missing)}" if missing and checked else text
+
+
+def unchecked(report: Report) -> list[str]:
+    """Why anything was not checked, once for each reason."""
+    by_reason: dict[tuple[str, str], list[str]] = {}
+    for row in report.coverage:
+        for area, reason in row.unchecked.items():
+            by_reason.setdefault((area, reason), []).append(row.service)
+    return [
+        f"Did not check the {area} of {listed(services)}. {reason}"
+        for (area, reason), services in by_reason.items()
+    ]
+
+
+def scored(report: Report) -> list[Suspect]:
+    return [one for one in (*report.suspects, *report.elsewhere) if one.score is not None]
+
+
+def score_steps(suspect: Suspect) -> list[Statement]:
+    """Its severity, and then each rule's factor."""
+    steps = [Statement(text=f"{suspect.severity or 0:.2f} severity of its evidence")]
+    return steps + [
+        Statement(
+            text=f"× {one.factor:.2f} {one.rule}: {meaning_of_rule(one.rule)}",
+            evidence=one.evidence,
+        )
+        for one in suspect.adjustments
+    ]
+
+
+def episodes(report: Report) -> list[Statement]:
+    """None where the suspects say it all."""
+    told = [(one.who, one.onset) for one in (*report.suspects[:1], *report.elsewhere)]
+    if all((one.service, one.onset) in told for one in report.episodes):
+        return []
+    return [Statement(text=_episode(one, report), evidence=one.evidence) for one in report.episodes]
+
+
+def _episode(episode: Episode, report: Report) -> str:
+    clock, onset, ended = report.scope.clock, episode.onset, episode.ended
+    when = f"from {clock(onset)}" if onset else "from an unknown time"
+    when += f" until {clock(ended)}" if ended else ", with no recovery seen"
+    when += f" ({duration(ended - onset)})" if onset and ended else ""
+    slight = "" if episode.verdict is Verdict.INCIDENT else " · slight"
+    return f"{episode.service} · {episode.kind} · {when}{slight}"
 
 
 def effort(report: Report) -> str:

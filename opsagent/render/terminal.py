@@ -32,7 +32,9 @@ _BADGES = {
     Verdict.INCONCLUSIVE: "bold black on yellow",
     Verdict.OUT_OF_SCOPE: "bold reverse",
 }
-_WITHOUT_UNICODE = str.maketrans(dict(zip("▁▂▃▄▅▆▇·–→…", [*"_.-=+*#|-", "->", "..."], strict=True)))
+_WITHOUT_UNICODE = str.maketrans(
+    dict(zip("▁▂▃▄▅▆▇·–×→…", [*"_.-=+*#|-x", "->", "..."], strict=True))
+)
 
 
 def as_text(
@@ -99,10 +101,12 @@ class _Layout:
             self._banner(),
             cited(shared.conclusion(report), "bold"),
             plain_text(shared.window(report), "dim"),
+            *([plain_text(checked, "dim")] if (checked := shared.coverage(report)) else []),
             *([plain_text(shared.SIMULATED, "magenta")] if report.simulated else []),
             *section("Path", [[plain_text(path)]] if path else []),
             *section("Impact", self._cut([[cited(s)] for s in report.impact]), spaced=not path),
             *section("Timeline", self._timeline()),
+            *section("Episodes", self._episodes()),
             *section("Evidence", self._evidence()),
             *section("Traces", self._traces(), spaced=self.most_facts is None),
             *section("Minor", self._minor()),
@@ -185,6 +189,9 @@ class _Layout:
         rows = [(plain_text(clock(m.time), "cyan"), cited(m)) for m in moments if m not in cut]
         return _with_count(rows, len(cut), "earlier")
 
+    def _episodes(self) -> list[Row]:
+        return self._cut([[cited(one)] for one in shared.episodes(self.report)])
+
     def _traces(self) -> list[Row]:
         most = None if self.most_facts is None else 1
         facts = self.report.evidence if self.most_facts is None else shared.chain(self.report)
@@ -253,6 +260,13 @@ def _queries(report: Report) -> Iterator[RenderableType]:
         for t in report.tasks
     ]
     notes = [(plain_text(n.by or "", "dim"), cited(n)) for n in report.notes if n.kind != "infers"]
+    scores = [
+        (plain_text("" if n else f"{one.who} {one.score:.2f}"), cited(step))
+        for one in shared.scored(report)
+        for n, step in enumerate(shared.score_steps(one))
+    ]
+    yield from section("Scores", scores)
+    yield from section("Coverage", [[plain_text(text)] for text in shared.unchecked(report)])
     yield from section("Findings", notes)
     yield from section("Tasks", tasks)
     yield from section("Repairs", [[plain_text(repair)] for repair in report.repairs])

@@ -15,6 +15,7 @@ from pydantic import (
     field_validator,
 )
 
+from opsagent.domain.tolerances import Tolerances
 from opsagent.settings.server import LokiSettings, ServerSettings
 from opsagent.settings.values import HeaderSecret, address, header_secret, url_passwords
 
@@ -47,6 +48,7 @@ class Settings(BaseModel):
     aliases: dict[str, str] = Field(default_factory=dict)
     calls: dict[str, tuple[str, ...]] = Field(default_factory=dict)
     catalogue: dict[str, Any] = Field(default_factory=dict)  # checked where it is read
+    thresholds: Tolerances = Tolerances()
     mask: tuple[str, ...] = ()
     model: str | None = None
     openai_base_url: str | None = None

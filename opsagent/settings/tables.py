@@ -13,7 +13,16 @@ from opsagent.settings.server import ServerSettings
 from opsagent.settings.serving import ServeSettings
 
 SOURCES = ("prometheus", "loki")
-_BY_CONTEXT = (*SOURCES, "aliases", "calls", "catalogue", "timezone", "runbooks", "escalation")
+_BY_CONTEXT = (
+    *SOURCES,
+    "aliases",
+    "calls",
+    "catalogue",
+    "thresholds",
+    "timezone",
+    "runbooks",
+    "escalation",
+)
 # Not fields of `Settings`, so that a run that sets none of them does not build their validators.
 OCCASIONAL: dict[str, type[BaseModel]] = {
     "alertmanager": ServerSettings,

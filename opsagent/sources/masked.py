@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from opsagent.domain.context import Context
-from opsagent.domain.evidence import Call, Gap
+from opsagent.domain.evidence import Call
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
 from opsagent.domain.measurement import Figure
 from opsagent.domain.place import Place
@@ -31,7 +31,7 @@ def masked(sources: Sources, mask: Mask) -> Sources:
         feeds={id_: [MaskedFeed(f, mask) for f in own] for id_, own in sources.feeds.items()},
         calls=frozenset(Call(*map(names.shown, call)) for call in sources.calls),
         atlas=sources.atlas and _MaskedAtlas(sources.atlas, mask, names),
-        notes=tuple(Gap(text=mask(note.text), partial=note.partial) for note in sources.notes),
+        notes=tuple(note.model_copy(update={"text": mask(note.text)}) for note in sources.notes),
     )
 
 
@@ -107,6 +107,9 @@ class _MaskedMetrics(_Masked):
         self, span: Span, window: Span, moved: Sequence[Series], context: Context
     ) -> list[Series]:
         return self._masked(self._source.outliers(span, window, self._originals(moved), context))
+
+    def remainder(self, span: Span, services: Sequence[str], context: Context) -> list[Series]:
+        return self._masked(self._source.remainder(span, self._names.originals(services), context))
 
     def _masked(self, found: list[Series]) -> list[Series]:
         shown = [_masked_series(series, self._mask, self._names) for series in found]

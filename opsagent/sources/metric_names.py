@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from opsagent.domain.series import Floats
-from opsagent.domain.signals import Signal
+from opsagent.domain.signals import Signal, Subtype
 from opsagent.domain.units import Unit
 
 _WORD = re.compile(r"[A-Z]+\d*(?![a-z])|[A-Z]?[a-z\d]+")
@@ -18,6 +18,10 @@ _PER = re.compile(r"\bper (\d*) ?(s|sec|second|m|min|minute|h|hour)\b")
 _PERIOD_SECONDS = {"s": 1, "m": 60, "h": 3600}
 _QUANTILE = re.compile(r"p\d{2,3}")
 _COUNTED = {Signal.CONNECTION_POOL, Signal.QUEUE_LAG, Signal.CRASH}
+_OF_LIMITS = {"limit", "limits", "capacity", "quota", "max"}
+_OF_SERVING = {"server", "http", "grpc", "rpc", "api"}
+_OF_REQUESTS = {"request", "requests", "call", "calls", "handled", "duration", "latency"}
+_NOT_OF_SERVING = {"client", "size", "bytes", "body", "msg", "message", "messages", "started"}
 _MEASURES = {
     (Signal.TRAFFIC, Unit.PER_SECOND): "traffic",
     (Signal.ERRORS, Unit.RATIO): "error rate",
@@ -36,6 +40,8 @@ class Meaning:
     unit: Unit
     factor: float = 1.0
     good: bool = False  # measures success, so failure is what is left of it
+    subtype: Subtype | None = None
+    quantile: float | None = None
 
     def convert(self, values: Floats) -> Floats:
         values = values * self.factor
@@ -54,7 +60,7 @@ def _vocabulary() -> dict[str, Any]:
 @cache
 def meaning_of(name: str) -> Meaning | None:
     """None where the name does not say."""
-    words = [word.lower() for word in _WORD.findall(name)]
+    words = _words(name)
     present = set(words)
     if present.intersection(_vocabulary()["ignore"]):
         return None
@@ -67,8 +73,43 @@ def meaning_of(name: str) -> Meaning | None:
                 return None  # successes a second say nothing about failures
             unit = Unit.RATIO if good else unit
             measure = rule.get("measure") or _measure(name, words, signal, unit)
-            return Meaning(signal, measure, unit, factor, good)
+            subtype, quantile = subtype_in(name, signal), quantile_in(name)
+            return Meaning(signal, measure, unit, factor, good, subtype, quantile)
     return None
+
+
+def subtype_in(name: str, signal: Signal) -> Subtype | None:
+    """For a name that comes from outside with no subtype of its own."""
+    patterns = _vocabulary()["subtypes"].get(signal, {})
+    return next((Subtype(key) for key, one in patterns.items() if re.search(one, name, re.I)), None)
+
+
+def quantile_in(name: str) -> float | None:
+    found = re.search(r"(?i)(?<![a-z])p(\d{2,3})(?!\d)", name)
+    return float(f"0.{found[1]}") if found else None
+
+
+def is_counter(name: str) -> bool:
+    return name.endswith(("_total", "_count", "_sum"))
+
+
+def unit_in(name: str) -> Unit:
+    """Of a metric whose meaning is not known. Its values are shown as they are."""
+    unit, factor = _unit(_words(name), Signal.OTHER)
+    return unit if factor == 1 and unit in (Unit.BYTES, Unit.SECONDS) else Unit.UNKNOWN
+
+
+def subtype_of_unknown(name: str) -> Subtype:
+    """What the name of a metric that no rule reads still gives away."""
+    words = set(_words(name))
+    if words & _OF_LIMITS and not is_counter(name):
+        return Subtype.UNKNOWN_LIMIT
+    served = words & _OF_SERVING and words & _OF_REQUESTS and not words & _NOT_OF_SERVING
+    return Subtype.UNREAD_REQUESTS if served and is_counter(name) else Subtype.UNKNOWN_METRIC
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in _WORD.findall(name)]
 
 
 def _unit(words: list[str], signal: Signal) -> tuple[Unit, float]:

@@ -41,6 +41,13 @@ class MetricSource(Source, Protocol):
         the signal `other` is the limit of the first resource among them, such as a pool's size.
         """
 
+    def remainder(self, span: Span, services: Sequence[str], context: Context) -> list[Series]:
+        """After `outliers`: what was too costly or too unclear to read, of these services or all.
+
+        That is each p99 still left out, failures that a rate misses, and metrics of unknown
+        meaning, which have the signal `other`. It is asked for before a service is called healthy.
+        """
+
     def metric_names(self, span: Span, context: Context) -> set[str]: ...
 
 

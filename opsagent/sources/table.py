@@ -1,7 +1,7 @@
 """Metrics that are already rates or gauges, as exports and the demo hold them."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from opsagent.domain.series import Floats, Series
 from opsagent.domain.signals import Signal
 from opsagent.domain.time import Span
 from opsagent.domain.units import Unit, counted, listed
-from opsagent.sources.metric_names import Meaning, meaning_of
+from opsagent.sources.metric_names import Meaning, meaning_of, subtype_of_unknown, unit_in
 
 # More samples than this add time and no insight.
 MOST_POINTS = 720
@@ -29,6 +29,7 @@ class Column(NamedTuple):
     meaning: Meaning | None = None  # where more is known than the metric's name says
     smear: int = 1
     unusable: bool = False  # its name has a meaning that its values lack, as with a lone _sum
+    labels: Mapping[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,14 @@ class TableMetrics:
             context.note_gap(f"{unread_metrics_gap(unread)} {_HOW_TO_NAME}")
         return series
 
+    def remainder(self, span: Span, services: Sequence[str], context: Context) -> list[Series]:
+        return [
+            self._series(column, _unknown(column.metric))
+            for column in self.columns(span)
+            if column.unusable or not (column.meaning or meaning_of(column.metric))
+            if column.service in services or not services
+        ]
+
     def samples(self, span: Span, context: Context) -> list[Series]:
         """Unlike an overview's, none are averaged, so a peak is the real one."""
         with context.querying(self.name, "all metrics"):
@@ -89,13 +98,20 @@ class TableMetrics:
             "{}: service={} metric={}".format(self.name, *quoted),
             smear=column.smear,
             above=_HARMLESS.get((meaning.signal, meaning.unit), 0.0),
+            subtype=meaning.subtype,
+            quantile=meaning.quantile,
+            labels=column.labels,
         )
+
+
+def _unknown(metric: str) -> Meaning:
+    return Meaning(Signal.OTHER, metric, unit_in(metric), subtype=subtype_of_unknown(metric))
 
 
 def unread_metrics_gap(names: set[str]) -> str:
     return (
-        f"Left out {counted(len(names), 'metric')} with no known signal in the name: "
-        f"{listed(sorted(names))}."
+        f"{counted(len(names), 'metric')} of unknown meaning can only be checked for sudden "
+        f"changes: {listed(sorted(names))}."
     )
 
 

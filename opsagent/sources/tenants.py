@@ -92,6 +92,9 @@ class TenantMetrics(_Tenants[_LiveMetrics]):
     ) -> list[Series]:
         return self._series(lambda one, own: one.outliers(span, window, moved, own), context)
 
+    def remainder(self, span: Span, services: Sequence[str], context: Context) -> list[Series]:
+        return self._series(lambda one, own: one.remainder(span, services, own), context)
+
     def evaluate(self, promql: str, span: Span, context: Context) -> list[Series]:
         return self._series(lambda one, own: one.evaluate(promql, span, own), context)
 

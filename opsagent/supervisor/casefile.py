@@ -1,26 +1,28 @@
 """Gathers the findings, has them diagnosed, and keeps the evidence that bears on the question."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import TypeVar
 
-from opsagent.analysis.diagnose import diagnose, unwatched
-from opsagent.analysis.graph import CallGraph
-from opsagent.analysis.routine import without_routine_parts
-from opsagent.analysis.triggers import LEAD_SECONDS, ROLLOUTS, dated, trigger_of, undoing
-from opsagent.analysis.warmup import without_warm_ups
+from opsagent.analysis.thresholds import TRIGGER_SECONDS
+from opsagent.diagnosis.diagnose import diagnose
+from opsagent.diagnosis.graph import CallGraph
+from opsagent.diagnosis.inputs import Inputs
+from opsagent.diagnosis.triggers import ROLLOUTS, dated, trigger_of, undoing
+from opsagent.diagnosis.verdict import unseen
+from opsagent.domain.alerts import Alert, PlacedAlert
 from opsagent.domain.casefile import Casefile
 from opsagent.domain.change import ChangeKind
-from opsagent.domain.diagnosis import Deduction, Diagnosis, Suspect
+from opsagent.domain.diagnosis import Adjustment, Deduction, Diagnosis, Episode, Suspect
 from opsagent.domain.evidence import Call, Evidence, Gap, Note
 from opsagent.domain.place import Place
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import BACKGROUND, SIGNAL_NAMES, SYMPTOMS, Signal
+from opsagent.domain.tolerances import Tolerances
 from opsagent.domain.units import listed
 from opsagent.supervisor.scheduler import Outcome
 from opsagent.supervisor.scope import Scoped
 
-_Citing = TypeVar("_Citing", Suspect, Note, Deduction)
+_Citing = TypeVar("_Citing", Suspect, Note, Deduction, Episode, Adjustment)
 
 _MOST_OTHER_CHANGES = 20
 _BUSIEST_SERVICES = 8
@@ -28,21 +30,16 @@ _MOST_CHANGES_NEARBY, _MOST_CHANGES_ELSEWHERE = 8, 4
 _EXPECTED = (Signal.LATENCY, Signal.ERRORS, Signal.TRAFFIC, Signal.CPU, Signal.MEMORY)
 
 
-def assemble(
-    question: str,
-    scope: Scope,
+def inputs_of(
+    scoped: Scoped,
     outcomes: Sequence[Outcome],
     known_calls: Iterable[Call],
     known_gaps: Iterable[Gap],
-    also_about: Sequence[str] = (),
-) -> Casefile:
-    """`also_about` are the services that a model read into the question. They move no verdict."""
+    places: Mapping[str, Place],
+    tolerances: Tolerances,
+) -> Inputs:
+    """All that the tasks found, for the diagnosis."""
     findings = [outcome.finding for outcome in outcomes if outcome.finding]
-    gathered = [fact for finding in findings for fact in finding.evidence]
-    evidence = [fact for fact in gathered if not fact.model_written]
-    notes = [note for finding in findings for note in finding.notes]
-    graph = CallGraph([*known_calls, *(call for finding in findings for call in finding.calls)])
-    evidence = without_warm_ups(without_routine_parts(evidence, graph), graph)
     gaps = [
         Gap(
             text=f"{record.agent} gave no result. {record.error}",
@@ -51,9 +48,26 @@ def assemble(
         )
         for record in (outcome.record for outcome in outcomes if not outcome.finding)
     ]
-    gaps += [*known_gaps, *(gap for finding in findings for gap in finding.gaps)]
+    return Inputs(
+        evidence=[f for finding in findings for f in finding.evidence if not f.model_written],
+        graph=CallGraph([*known_calls, *(call for finding in findings for call in finding.calls)]),
+        scope=scoped.scope,
+        gaps=[*gaps, *known_gaps, *(gap for finding in findings for gap in finding.gaps)],
+        alerts=_placed_alerts([a for finding in findings for a in finding.alerts], scoped, places),
+        tolerances=tolerances,
+    )
+
+
+def assemble(
+    question: str, inputs: Inputs, outcomes: Sequence[Outcome], also_about: Sequence[str] = ()
+) -> Casefile:
+    """`also_about` are the services that a model read into the question. They move no verdict."""
+    findings = [outcome.finding for outcome in outcomes if outcome.finding]
+    gathered = [fact for finding in findings for fact in finding.evidence]
+    notes = [note for finding in findings for note in finding.notes]
+    graph, scope, gaps = inputs.graph, inputs.scope, list(inputs.gaps)
     degraded = any(gap.partial for gap in gaps)
-    diagnosis = diagnose(evidence, graph, scope, degraded or any(gap.blind for gap in gaps))
+    diagnosis, evidence = diagnose(inputs)
     changes = [fact for fact in evidence if fact.signal is Signal.CHANGE]
     evidence = [fact for fact in evidence if fact.signal is not Signal.CHANGE]
     scope = scope.also_about(also_about)
@@ -61,7 +75,7 @@ def assemble(
     callees = sorted(callee for service in culprit for callee in graph.callees(service))
     central = list(dict.fromkeys([*culprit, *scope.services]))
     if evidence:
-        gaps += _blind_spots(evidence, scope, central)
+        gaps += _blind_spots(inputs, central)
     if len(diagnosis.suspects) > 1 and not any(s.service in graph for s in diagnosis.suspects):
         how = "inference" if diagnosis.deductions else "their own signals alone"
         gaps.append(Gap(text=f"No call graph, so suspects are ranked by {how}."))
@@ -69,11 +83,14 @@ def assemble(
     kept |= {f.id: f for f in _relevant_changes(changes, diagnosis, central, callees, scope)}
     cited = {id_ for note in notes for id_ in note.evidence}
     kept |= {fact.id: fact for fact in gathered if fact.tool or fact.id in cited}
-    kept |= {fact.id: fact for fact in evidence if fact.id in kept}
+    suspects = (*diagnosis.suspects, *diagnosis.elsewhere)
+    cited = {id_ for one in suspects for rule in one.adjustments for id_ in rule.evidence}
+    kept |= {f.id: f for f in (*evidence, *changes) if f.id in kept or f.id in cited}
     # Whatever its agent said, a change is abnormal just where it is blamed.
     blamed = {one.trigger for one in (*diagnosis.suspects, *diagnosis.elsewhere)}
     for fact in (fact for fact in changes if fact.id in kept):
         kept[fact.id] = fact.model_copy(update={"abnormal": fact.id in blamed})
+    involved = {*scope.services, *(suspect.service for suspect in diagnosis.suspects)}
     short = {long: f"E{number}" for number, long in enumerate(kept, 1)}
     return Casefile(
         question=question,
@@ -83,6 +100,8 @@ def assemble(
             suspects=_with_short_ids(diagnosis.suspects, short),
             elsewhere=_with_short_ids(diagnosis.elsewhere, short),
             deductions=_renumbered(diagnosis.deductions, short),
+            episodes=_renumbered(diagnosis.episodes, short),
+            coverage=diagnosis.coverage,
         ),
         evidence=tuple(fact.model_copy(update={"id": short[id_]}) for id_, fact in kept.items()),
         notes=_renumbered(notes, short),
@@ -92,21 +111,27 @@ def assemble(
         tasks=tuple(outcome.record for outcome in outcomes),
         degraded=degraded,
         has_data=any(finding.has_data for finding in findings),
+        alerts=tuple(one for one in inputs.alerts if not _is_background(one, involved, scope)),
     )
 
 
-def with_alerts(
-    case: Casefile, outcomes: Sequence[Outcome], scoped: Scoped, places: Mapping[str, Place]
-) -> Casefile:
-    found = [alert for one in outcomes if one.finding for alert in one.finding.alerts]
+def _placed_alerts(
+    found: Sequence[Alert], scoped: Scoped, places: Mapping[str, Place]
+) -> list[PlacedAlert]:
     if not (found or scoped.alerts):
-        return case
-    from opsagent.supervisor.alerts.gathering import gathered, is_background
+        return []
+    from opsagent.supervisor.alerts.gathering import gathered
     from opsagent.supervisor.alerts.placing import Placer
 
     placer = Placer(scoped.names, places, scoped.service_labels)
-    alerts = gathered(scoped.alerts, found, placer, case.scope)
-    return replace(case, alerts=tuple(one for one in alerts if not is_background(one, case)))
+    return list(gathered(scoped.alerts, found, placer, scoped.scope))
+
+
+def _is_background(placed: PlacedAlert, involved: set[str], scope: Scope) -> bool:
+    """Most systems have alerts that always fire. They matter only on the services involved."""
+    alert = placed.alert
+    standing = bool(alert.query) and alert.started <= scope.baseline_start and not alert.ended
+    return standing and involved.isdisjoint(placed.services)
 
 
 def _relevant(
@@ -130,6 +155,7 @@ def _relevant(
     yield from sorted(steady, key=lambda fact: -(fact.during or 0))[:3]
     moved = [fact for fact in evidence if fact.moved and fact.signal not in BACKGROUND]
     yield from sorted(moved, key=lambda fact: -fact.strength)[:_MOST_OTHER_CHANGES]
+    yield from (by_id[id_] for one in diagnosis.episodes for id_ in one.evidence)
 
 
 def _relevant_changes(
@@ -150,20 +176,19 @@ def _relevant_changes(
     near = {*central, *callees}
     yield from [one.fact for one in ranked if one.fact.service in near][:_MOST_CHANGES_NEARBY]
     # Far away, only what someone might suspect: an autoscaler is always at work somewhere.
-    since = diagnosis.onset - LEAD_SECONDS if diagnosis.onset else scope.start
+    since = diagnosis.onset - TRIGGER_SECONDS if diagnosis.onset else scope.start
     far = (one for one in ranked if one.fact.service not in near and one.time >= since)
     yield from [one.fact for one in far if one.change.kind in ROLLOUTS][:_MOST_CHANGES_ELSEWHERE]
     yield from (fact for fact in changes if fact.service in central and not fact.change)
 
 
-def _blind_spots(evidence: list[Evidence], scope: Scope, central: list[str]) -> Iterator[Gap]:
-    blind = unwatched(evidence, scope)
-    if blind is not None:
+def _blind_spots(inputs: Inputs, central: list[str]) -> Iterator[Gap]:
+    if (blind := unseen(inputs)) is not None:
         whom = listed(blind) or "any service"
         yield Gap(text=f"No latency, error rate or logs of {whom} in the window.")
-    anywhere = {fact.signal for fact in evidence}
     for service in (name for name in central if name not in (blind or ())):
-        have = {fact.signal for fact in evidence if fact.service == service}
+        have = {fact.signal for fact in inputs.facts(service)}
+        anywhere = {fact.signal for fact in inputs.evidence}
         if not have:
             yield Gap(text=f"Nothing of {service} was measured: no telemetry has that name.")
             continue
@@ -176,7 +201,12 @@ def _blind_spots(evidence: list[Evidence], scope: Scope, central: list[str]) -> 
 
 def _with_short_ids(suspects: Sequence[Suspect], short: dict[str, str]) -> tuple[Suspect, ...]:
     return tuple(
-        one.model_copy(update={"trigger": short[one.trigger]}) if one.trigger else one
+        one.model_copy(
+            update={
+                "trigger": one.trigger and short[one.trigger],
+                "adjustments": _renumbered(one.adjustments, short),
+            }
+        )
         for one in _renumbered(suspects, short)
     )
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from opsagent.analysis.triggers import LEAD_SECONDS
+from opsagent.analysis.thresholds import TRIGGER_SECONDS
 from opsagent.domain.casefile import Casefile
 from opsagent.domain.evidence import Gap
 from opsagent.domain.plan import Plan
@@ -20,12 +20,12 @@ def with_earlier_changes(
     short = {
         one.record.id
         for one in outcomes
-        if one.finding and (one.finding.changes_since or 0) > onset - LEAD_SECONDS
+        if one.finding and (one.finding.changes_since or 0) > onset - TRIGGER_SECONDS
     }
     tasks = [task.model_copy(update={"depends_on": ()}) for task in plan.tasks if task.id in short]
     if not tasks:
         return None
-    earlier = case.scope.model_copy(update={"baseline_start": onset - LEAD_SECONDS})
+    earlier = case.scope.model_copy(update={"baseline_start": onset - TRIGGER_SECONDS})
     again = replace(scheduler, dig=None, optional=True).run(Plan(tasks=tuple(tasks)), earlier)
     by_id = {one.record.id: one for one in again}
     return [

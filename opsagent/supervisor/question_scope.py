@@ -9,7 +9,7 @@ from opsagent.domain import threads
 from opsagent.domain.context import Context
 from opsagent.domain.errors import OpsagentError, UsageError
 from opsagent.domain.evidence import Gap
-from opsagent.domain.scope import Scope
+from opsagent.domain.scope import Scope, is_live
 from opsagent.domain.text import one_line
 from opsagent.domain.time import HOUR, Span
 from opsagent.domain.units import listed
@@ -121,6 +121,7 @@ def _in_time(asked: AskedTime | None, request: Request, extent: Span | None) -> 
         timezone=request.zone.key,
         baseline_start=max(earliest, window.start - baseline),
         focus=asked.focus if asked else None,
+        live=is_live(window.end, request.now, extent.end if extent else None),
     )
 
 

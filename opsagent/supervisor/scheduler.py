@@ -17,6 +17,7 @@ from opsagent.domain.evidence import Call, Finding, Gap
 from opsagent.domain.plan import Plan, Status, Task, TaskRecord
 from opsagent.domain.scope import Scope
 from opsagent.domain.text import one_line
+from opsagent.domain.tolerances import Tolerances
 from opsagent.domain.units import duration
 
 _POOL_SIZE = 8
@@ -48,6 +49,7 @@ class Scheduler:
     dig: Dig | None = None
     calls: frozenset[Call] = frozenset()
     names: ServiceNames = field(default_factory=lambda: ServiceNames((), {}))
+    tolerances: Tolerances = field(default_factory=Tolerances)
     optional: bool = False  # a second look, whose gaps degrade nothing
 
     def run(self, plan: Plan, scope: Scope) -> list[Outcome]:
@@ -81,7 +83,7 @@ class Scheduler:
         self.emit(TaskStarted(task))
         upstream = {need: found for need in task.depends_on if (found := ended[need].finding)}
         context = Context(task.id, deadline, self.emit, self.mask, optional=self.optional)
-        return Assignment(task, scope, upstream, context, self.calls, self.names)
+        return Assignment(task, scope, upstream, context, self.calls, self.names, self.tolerances)
 
     def _work(self, job: _Job) -> None:
         assignment, task = job.assignment, job.assignment.task

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from opsagent.agents.registry import Registry
@@ -12,22 +13,26 @@ from opsagent.domain.context import Context
 from opsagent.domain.deadline import Deadline
 from opsagent.domain.diagnosis import Verdict
 from opsagent.domain.errors import UsageError
-from opsagent.domain.events import Listener, Planned
+from opsagent.domain.events import Event, Listener, Planned, TaskEnded, TaskStarted
 from opsagent.domain.evidence import Call, Gap
 from opsagent.domain.plan import Plan, Status, TaskRecord
 from opsagent.domain.report import DryRun, ModelUse, Report
+from opsagent.domain.time import HOUR, Span
+from opsagent.domain.tolerances import Tolerances
 from opsagent.sources.protocols import Sources
 from opsagent.sources.recording.run import RecordedRun
-from opsagent.supervisor.casefile import assemble, with_alerts
+from opsagent.supervisor.casefile import assemble, inputs_of
 from opsagent.supervisor.hindsight import with_earlier_changes
 from opsagent.supervisor.ledger import Ledger
 from opsagent.supervisor.places import nearest_namesakes, placed, plainly
 from opsagent.supervisor.planner import Proposed, rule_plan
 from opsagent.supervisor.review import Selection
-from opsagent.supervisor.scheduler import Scheduler
+from opsagent.supervisor.scheduler import Outcome, Scheduler
 from opsagent.supervisor.scope import MOST_SCOPING_SECONDS, Request, Scoped, find_scope
+from opsagent.supervisor.since_deploy import asks_since_deploy, since_latest_release
 from opsagent.supervisor.synthesis import sum_up
 from opsagent.supervisor.validator import validate
+from opsagent.supervisor.when import AskedTime
 
 if TYPE_CHECKING:
     from opsagent.supervisor.counsel import Counsel
@@ -65,6 +70,7 @@ class Supervisor:
     engage: "Callable[[str, Scoped, Listener], Counsel] | None" = None
     declared_calls: Mapping[str, Sequence[str]] = field(default_factory=dict)
     record: Callable[[RecordedRun], None] | None = None
+    tolerances: Tolerances = field(default_factory=Tolerances)
     cancel: Deadline | None = None  # for a run in a thread, which Ctrl-C does not reach
     review: Callable[[DryRun, Selection], Selection] | None = None  # waits for a person
 
@@ -85,6 +91,8 @@ class Supervisor:
         self._need_an_agent()
         question = self.mask(request.question)
         ledger = Ledger(question, listener)
+        if asks_since_deploy(request):
+            request = replace(request, when=self._since_deploy(request, ledger))
         scoped = self._scope(request, ledger)
         counsel = self.engage(question, scoped, ledger) if self.engage else None
         proposed = counsel.plan(self.registry) if counsel else self._plan_by_rules(scoped, ledger)
@@ -118,6 +126,15 @@ class Supervisor:
         scoped = find_scope(request, self.sources, self.aliases, context)
         return replace(scoped, gaps=(*scoped.gaps, *self.registry.gaps, *self.sources.notes))
 
+    def _since_deploy(self, request: Request, emit: Listener) -> AskedTime:
+        end = min(request.now, self.sources.extent.end) if self.sources.extent else request.now
+        scoped = self._scope(replace(request, when=AskedTime(Span(end - HOUR, end), None)), emit)
+        workers, names = self.registry.available, scoped.names
+        # Its tasks are no part of the plan, but its queries are the run's.
+        quiet = partial(_only_queries, emit)
+        scheduler = Scheduler(workers, self.timeout, quiet, self.mask, names=names)
+        return since_latest_release(scoped.scope, scheduler)
+
     def _plan_by_rules(self, scoped: Scoped, emit: Listener) -> Proposed:
         raw = rule_plan(self.registry.available.values()) if scoped.operational else Plan()
         plan = validate(raw, self.registry.available)
@@ -135,22 +152,35 @@ class Supervisor:
         }
         return self.sources.known_calls() | pairs
 
+    def _tolerances(self, run: _Prepared) -> Tolerances:
+        """With the services under the names that they have in this run."""
+        resolve, own = run.scoped.names.resolve, self.tolerances.services
+        services = {found: one for name, one in own.items() for found in resolve(name)}
+        return self.tolerances.model_copy(update={"services": services})
+
     def _carry_out(self, run: _Prepared) -> Report:
         plan, scope, counsel = run.selection.plan, run.scoped.scope, run.counsel
         dig = counsel.tool_loop() if counsel else None
         workers, calls, names = self.registry.available, self._calls(run), run.scoped.names
-        scheduler = Scheduler(workers, self.timeout, run.ledger, self.mask, dig, calls, names)
+        tolerances = self._tolerances(run)
+        scheduler = Scheduler(
+            workers, self.timeout, run.ledger, self.mask, dig, calls, names, tolerances
+        )
         outcomes = scheduler.run(plan, scope)
-        started = time.monotonic()
-        calls, services = self._calls(run), run.proposed.services
-        case = assemble(run.question, scope, outcomes, calls, run.gaps, services)
+        started, calls = time.monotonic(), self._calls(run)
+
+        def diagnosed(outcomes: Sequence[Outcome], gaps: Sequence[Gap]) -> Casefile:
+            places = self.sources.places()
+            inputs = inputs_of(run.scoped, outcomes, calls, gaps, places, tolerances)
+            return assemble(run.question, inputs, outcomes, run.proposed.services)
+
+        case = diagnosed(outcomes, run.gaps)
         if fuller := with_earlier_changes(case, outcomes, plan, scheduler):
             outcomes = fuller
-            case = assemble(run.question, scope, outcomes, calls, run.gaps, services)
+            case = diagnosed(outcomes, run.gaps)
         replayed = run.request.replayed
         if replayed and (missing := replayed.missing_from(case.gaps, self.mask)):
-            case = assemble(run.question, scope, outcomes, calls, (*run.gaps, *missing), services)
-        case = with_alerts(case, outcomes, run.scoped, self.sources.places())
+            case = diagnosed(outcomes, (*run.gaps, *missing))
         if self.record:
             self.record(self._as_recorded(run, case, calls))
         summary, model = run.selection.accounting_for(case, sum_up(case)), None
@@ -182,7 +212,13 @@ class Supervisor:
             degraded_by=tuple(gap.text for gap in case.gaps if gap.partial),
             alerts=run.scoped.alerts,
             service_labels=run.scoped.service_labels,
+            tolerances=self._tolerances(run),
         )
+
+
+def _only_queries(emit: Listener, event: Event) -> None:
+    if not isinstance(event, TaskStarted | TaskEnded):
+        emit(event)
 
 
 def _turned_away(run: _Prepared) -> Report:

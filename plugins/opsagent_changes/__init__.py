@@ -32,6 +32,7 @@ class ChangeAgent(Agent):
     description = "Finds releases, configuration changes, commits, scaling and restarts."
     settings: ClassVar = {"grafana": ServerSettings, "changes": ChangeSettings}
     record = ChangeRecord
+    lists_changes = True
 
     def unavailable(self) -> str | None:
         if self.host.feeds:

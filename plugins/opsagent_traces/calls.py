@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from opsagent.plugin import Evidence, Signal, Unit, quantity
+from opsagent.plugin import Evidence, Signal, Subtype, Unit, quantity
 from opsagent_traces.facts import Facts, Subject
 from opsagent_traces.readings import Reading, Readings
 from opsagent_traces.shifts import Shift, level_rise, share_rise
@@ -44,7 +44,8 @@ def _changes(service: str, visits: list[Visit], facts: Facts) -> Iterator[Eviden
         if shift and _outlasts_streaks(shift) and shift.during >= 2 * max(1.5, shift.before):
             before, during = (quantity(n, Unit.COUNT) for n in (shift.before, shift.during))
             verb = f"multiplied from {before} to {during} a request"
-            yield facts.moved(subject, shift, f"in {operation}", verb)
+            repeated = subject._replace(subtype=Subtype.REPEATED_CALLS)
+            yield facts.moved(repeated, shift, f"in {operation}", verb)
         elif shift := _turn(counts, facts, made=True):
             where = f"in {operation}, at {quantity(shift.during, Unit.COUNT)} a request"
             yield facts.moved(subject, shift, where, "appeared")

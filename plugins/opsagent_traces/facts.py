@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opsagent.plugin import Curve, Evidence, Scope, Signal, Unit, quantity
+from opsagent.plugin import Curve, Evidence, Scope, Signal, Subtype, Unit, quantity
 from opsagent_traces.readings import Reading, Readings, quantile
 from opsagent_traces.shifts import MEDIAN, Comparison, Shift, late_rise, usual_stretch
 
@@ -21,6 +21,7 @@ class Subject(NamedTuple):
     signal: Signal
     measure: str
     unit: Unit = Unit.SECONDS
+    subtype: Subtype | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +77,7 @@ class Facts:
             service=subject.service,
             labels={"namespace": namespace} if namespace else {},
             signal=subject.signal,
+            subtype=subject.subtype,
             measure=subject.measure,
             statement=f"{subject.measure} {text}",
             before=_rounded(shift.before),

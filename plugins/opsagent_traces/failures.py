@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from opsagent.plugin import Evidence, Signal, Unit, listed
+from opsagent.plugin import Evidence, Signal, Subtype, Unit, listed
 from opsagent_traces.facts import Facts, Subject
 from opsagent_traces.readings import Reading, Readings
 from opsagent_traces.shifts import share_rise, strongest
@@ -49,7 +49,8 @@ def unanswered_calls(visits: Sequence[Visit], facts: Facts) -> Iterator[Evidence
             lost = hop.failed and not hop.answered
             by_callee[hop.callee].append(Reading(visit.trace, lost, visit.service))
     for callee, calls in sorted(by_callee.items()):
-        subject = Subject(callee, Signal.ERRORS, "rate of unanswered calls", Unit.RATIO)
+        measure = "rate of unanswered calls"
+        subject = Subject(callee, Signal.ERRORS, measure, Unit.RATIO, Subtype.UNANSWERED_CALLS)
         readings = Readings.of(calls)
         if shift := strongest(readings, partial(share_rise, window=facts.scope.window)):
             rows = shift.readings.rows[shift.stretch.start : shift.stretch.stop]

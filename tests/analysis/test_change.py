@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opsagent.analysis.change import find_shift
+from opsagent.analysis.changepoint import find_shift
 from opsagent.domain.series import Series
 from opsagent.domain.signals import Signal
 from opsagent.domain.time import Span

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opsagent.analysis.blame.edges import mentions
-from opsagent.analysis.blame.hosts import Hosts
+from opsagent.diagnosis.log_edges import Hosts
 from opsagent.analysis.logs.variables import without_variables
 from opsagent.domain.evidence import Evidence, LogPattern
 

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from opsagent.analysis.diagnose import diagnose
-from opsagent.analysis.graph import CallGraph
+from opsagent.diagnosis.graph import CallGraph
 from opsagent.analysis.ranking import rank
 from opsagent.domain.evidence import Call, Curve, Evidence
 from opsagent.domain.scope import Scope

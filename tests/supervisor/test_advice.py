@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from opsagent.analysis.causes import cause_of
+from opsagent.diagnosis.causes import cause_of
 from opsagent.domain.diagnosis import Kind
 from opsagent.supervisor.synthesis.advice import filled
 

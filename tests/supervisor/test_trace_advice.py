@@ -3,7 +3,7 @@
 import pytest
 
 from opsagent.analysis.diagnose import diagnose
-from opsagent.analysis.graph import CallGraph
+from opsagent.diagnosis.graph import CallGraph
 from opsagent.domain.casefile import Casefile
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.scope import Scope

@@ -1,12 +1,13 @@
 """Counts a sample's events by the class of their exception."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
-from opsagent.agents.facts import fact, movement
+from opsagent.agents.facts import fact
 from opsagent.agents.logs.patterns import FROM_A_SAMPLE
 from opsagent.agents.logs.sampling import Sample
 from opsagent.analysis.logs.events import LogEvent
+from opsagent.analysis.thresholds import EXCEPTION_WEIGHT
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import Signal
@@ -20,7 +21,7 @@ def exception_facts(
     events: list[LogEvent],
     query: str,
     scope: Scope,
-    errors_of: Mapping[str, Evidence],
+    errors_of: Mapping[str, Sequence[Evidence]],
 ) -> Iterator[Evidence]:
     """A class takes its exact onset, and its excuse, from its service's error lines."""
     timeline = sample.timeline
@@ -33,15 +34,15 @@ def exception_facts(
         for name in sorted(by_class, key=lambda n: -len(by_class[n]))[:_CLASSES_A_SERVICE]:
             lines, estimated = sample.estimate(by_class[name])
             series = timeline.series(service, Signal.EXCEPTIONS, name, lines, query)
-            if (total := timeline.lines_in_window(series)) and (shift := timeline.shift(series)):
-                errors = errors_of.get(service)
-                shift = timeline.dated(shift, [errors.onset] if errors and errors.onset else [])
-                excused = bool(shift.span and errors and errors.routine)
-                statement = f"{name} was logged {counted(total, 'time')} in the window"
-                statement += FROM_A_SAMPLE if estimated else ""
-                statement += (
-                    f", and {movement(series, shift, scope, excused)}" if shift.span else ""
-                )
-                yield fact(series, shift, scope, routine=excused).model_copy(
-                    update={"statement": statement, "estimated": estimated}
-                )
+            shifts = timeline.shifts(series, EXCEPTION_WEIGHT)
+            if not (shifts and (total := timeline.lines_in_window(series))):
+                continue
+            errors = errors_of.get(service, ())
+            shift = timeline.dated(shifts[0], [one.onset for one in errors if one.onset])
+            text = f"{name} was logged {counted(total, 'time')} in the window"
+            text += FROM_A_SAMPLE if estimated else ""
+            text += f", from {scope.clock(shift.span.start)}" if shift.span else ""
+            update: dict[str, object] = {"statement": text, "estimated": estimated}
+            if shift.span and errors and all(one.routine for one in errors):
+                update |= {"abnormal": False, "routine": True, "excuse": errors[0].excuse}
+            yield fact(series, shift, scope).model_copy(update=update)

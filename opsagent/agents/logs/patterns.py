@@ -1,32 +1,31 @@
 """Picks the templates that look new or surging in a sample, and states them as evidence."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
-import numpy as np
-
-from opsagent.agents.facts import fact, movement
+from opsagent.agents.facts import fact, is_under_a_minute, movement
 from opsagent.agents.logs.sampling import Sample
 from opsagent.agents.logs.timeline import Timeline
-from opsagent.analysis.causes import kind_in_log, reports_failed_request
-from opsagent.analysis.change import DOUBTFUL, FULL_BASELINE, LEAST_BASELINE, Shift, steady
+from opsagent.analysis import thresholds
+from opsagent.analysis.changepoint import Shift, steady
 from opsagent.analysis.logs.events import LogEvent
 from opsagent.analysis.logs.filtering import passes
-from opsagent.analysis.logs.levels import Level, find_marker
+from opsagent.analysis.logs.levels import Level, find_marker, is_kind, speaks_of_failure
 from opsagent.analysis.logs.templates import Template, literals, mine
-from opsagent.domain.evidence import Evidence, LogPattern
+from opsagent.analysis.thresholds import DOUBTFUL, FULL_BASELINE, MIN_BASELINE
+from opsagent.diagnosis.causes import kind_in_log
+from opsagent.domain.evidence import Counts, Evidence, LogPattern
 from opsagent.domain.logs import LineFilter, LineKind, LogLine
 from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series
 from opsagent.domain.signals import Signal
 from opsagent.domain.text import one_line
-from opsagent.domain.time import Span
 from opsagent.domain.units import Unit, counted, quantity
 
 FROM_A_SAMPLE = " (estimated from a sample)"
-# Had a pattern been going all along, the baseline would have shown it at least this often.
-_EXPECTED_IF_OLD = 3
+_STATUS = re.compile(r"\b[45]\d\d\b")  # a template keeps no other number
 _QUOTED_CHARACTERS = 120
 
 
@@ -53,7 +52,7 @@ class Candidate:
         return _is_telling(self.template)
 
 
-def filter_for(template: Template, sampled: list[LogLine]) -> LineFilter | None:
+def filter_for(template: Template, sampled: list[LogLine], among: LineFilter) -> LineFilter | None:
     """One that, going by the sample, matches this template's lines and hardly any others."""
     events, service = template.events, template.events[0].service
     if not (fragments := literals(template)):
@@ -61,8 +60,11 @@ def filter_for(template: Template, sampled: list[LogLine]) -> LineFilter | None:
     # The level as it is spelt here makes a query far shorter than the general rule does.
     marker = find_marker(events[0].line)
     level = events[0].line[max(0, marker.start - 3 * marker.is_field) : marker.end]
-    choices = [LineFilter(LineKind.ALL, (service,), (*fragments, level))] if level else []
-    kinds = (LineKind.ERROR, LineKind.TROUBLE, LineKind.ALL)
+    # But it must not take in calm lines that a sample of failures does not show.
+    apart = among.kind is LineKind.ALL or marker.level >= Level.WARNING
+    apart = apart or any(is_kind(one, LineKind.FAILURE) for one in fragments)
+    choices = [LineFilter(LineKind.ALL, (service,), (*fragments, level))] if level and apart else []
+    kinds = (LineKind.ERROR, LineKind.FAILURE, LineKind.ALL)
     choices += [LineFilter(kind, (service,), fragments) for kind in kinds]
     for choice in choices:
         own = all(passes(LogLine(event.time, service, event.line), choice) for event in events)
@@ -73,10 +75,10 @@ def filter_for(template: Template, sampled: list[LogLine]) -> LineFilter | None:
 
 def judged(
     template: Template, sample: Sample, series: Series, line_filter: LineFilter
-) -> Candidate | None:
-    """From the source's own count. None where that shows nothing new."""
-    shift = _judge(template, series, sample.timeline)
-    return Candidate(template, sample, series, False, shift, line_filter) if shift else None
+) -> list[Candidate]:
+    """Each episode in the source's own count."""
+    shifts = _judge(template, series, sample.timeline)
+    return [Candidate(template, sample, replace(series), False, one, line_filter) for one in shifts]
 
 
 def candidates(sample: Sample, events: list[LogEvent], query: str) -> Iterator[Candidate]:
@@ -87,7 +89,7 @@ def candidates(sample: Sample, events: list[LogEvent], query: str) -> Iterator[C
         lines, estimated = sample.estimate(template.events)
         service = template.events[0].service
         series = timeline.series(service, Signal.LOG_PATTERN, "log pattern", lines, query)
-        if shift := _judge(template, series, timeline):
+        for shift in _judge(template, series, timeline)[:1]:
             candidate = Candidate(template, sample, series, estimated, shift)
             if not _may_be_an_accident_of_sampling(candidate):
                 yield candidate
@@ -119,44 +121,40 @@ def _may_be_an_accident_of_sampling(candidate: Candidate) -> bool:
     return bool(grown < min(chance, sample.timeline.lines_in_window(series) / 2))
 
 
-def _judge(template: Template, series: Series, timeline: Timeline) -> Shift | None:
-    if not series.values.any() or not (shift := timeline.shift(series)):
-        return None
-    if shift.span:
+def _judge(template: Template, series: Series, timeline: Timeline) -> list[Shift]:
+    if not series.values.any():
+        return []
+    grave = _is_telling(template) or bool(template.events[0].exception and _is_trouble(template))
+    shifts = timeline.shifts(series, thresholds.EXCEPTION_WEIGHT if grave else 1)
+    if shifts and shifts[0].span:
         # Ordinary lines swell with traffic, so only their first appearance is news.
-        ordinary = template.level == Level.INFO and not _is_trouble(template)
-        return shift if not ordinary or _is_new(series, shift, timeline) else None
-    if not _is_trouble(template):
-        return None
-    return _brief(template, series, timeline) or _all_along(template, shift, timeline)
+        return [one for one in shifts if _is_trouble(template) or _is_new(series, one, timeline)]
+    all_along = _all_along(template, shifts[0], timeline) if shifts else None
+    return [all_along] if all_along else []
 
 
-def _all_along(template: Template, steady: Shift, timeline: Timeline) -> Shift | None:
+def _all_along(template: Template, usual: Shift, timeline: Timeline) -> Shift | None:
     """A known failure, such as a full disk, is no less one for having begun before the baseline."""
-    if not (_is_telling(template) and template.level >= Level.ERROR and steady.during >= 1):
+    if not (
+        _is_telling(template) and _is_failure(template) and min(usual.before, usual.during) >= 1
+    ):
         return None
-    return Shift(steady.during, steady.during, DOUBTFUL, timeline.compared, tentative=True)
+    return Shift(usual.during, usual.during, DOUBTFUL, timeline.compared, tentative=True)
 
 
-def _brief(template: Template, series: Series, timeline: Timeline) -> Shift | None:
-    """New trouble that was too short or too rare to be a level: one OutOfMemoryError, say."""
-    seen = np.flatnonzero(series.values)
-    quiet_steps, start = int(seen[0]), float(series.times[seen[0]])
-    if start < timeline.compared.start or quiet_steps < LEAST_BASELINE:
-        return None
-    total = timeline.lines_in_window(series)
-    expected = total * quiet_steps / (len(series.times) - quiet_steps)
-    if not _is_telling(template) and min(expected, total) < _EXPECTED_IF_OLD:
-        return None
-    last = float(series.times[seen[-1]])
-    rate = float(series.values[seen[0] : seen[-1] + 1].mean())
-    over = len(series.times) - seen[-1] > LEAST_BASELINE
-    strength = 1.5 * math.log1p(total)
-    return Shift(0.0, rate, strength, Span(start, last), last + timeline.step if over else None)
+def _is_failure(template: Template) -> bool:
+    return template.level >= Level.ERROR or _speaks_of_failure(template)
+
+
+def _speaks_of_failure(template: Template) -> bool:
+    """A number that varies from line to line can look like a status once."""
+    some = template.events[:: max(1, len(template.events) // 3)]
+    return all(speaks_of_failure(f"{event.message} {event.cause}") for event in some)
 
 
 def _is_trouble(template: Template) -> bool:
-    return template.level >= Level.WARNING or reports_failed_request(template.text)
+    graded = template.level >= Level.WARNING or bool(_STATUS.search(template.text))
+    return graded or _speaks_of_failure(template)
 
 
 def _is_telling(template: Template) -> bool:
@@ -166,29 +164,33 @@ def _is_telling(template: Template) -> bool:
 def _is_new(series: Series, shift: Shift, timeline: Timeline) -> bool:
     """Absent from the baseline, which ends at the onset where the logs begin late."""
     assert shift.span
-    earliest = max(timeline.compared.start, timeline.span.start + LEAST_BASELINE * timeline.step)
+    earliest = max(timeline.compared.start, timeline.span.start + MIN_BASELINE * timeline.step)
     return not series.values[series.times < min(earliest, shift.span.start - timeline.step)].any()
 
 
-def pattern_fact(candidate: Candidate, first_seen: float, scope: Scope, routine: bool) -> Evidence:
+def pattern_fact(
+    candidate: Candidate, first_seen: float, all_lines: Mapping[int, int], scope: Scope
+) -> Evidence:
+    """`all_lines` are those of its service, by step."""
     template, series = candidate.template, candidate.series
     timeline, example = candidate.sample.timeline, candidate.example
+    new, peak = _is_new(series, candidate.shift, timeline), float(series.values.max())
     shift = timeline.dated(candidate.shift, [first_seen])
     assert shift.span
-    new, peak = _is_new(series, candidate.shift, timeline), float(series.values.max())
-    total = timeline.lines_in_window(series)
+    count = shift.counts.count if shift.counts else timeline.lines_in_window(series)
+    first, last = max(shift.span.start // timeline.step * timeline.step, timeline.compared.start), shift.span.end
+    total = sum(n for time, n in all_lines.items() if first <= time < last + timeline.step)
     undated = shift.before == shift.during
-    if new:
-        rate = quantity(shift.during, Unit.PER_MINUTE)
-        often = rate if shift.during >= 1 and shift.span.seconds else counted(total, "time")
-        what = f"appeared {often} from {scope.clock(first_seen)}"
-        what += ", as it did a day earlier" if routine else ", new"
-    elif undated:
-        what = f"was logged {quantity(shift.during, Unit.PER_MINUTE)} all along"
-        what += ", as it was a day earlier" * routine
+    rate, times = quantity(shift.during, Unit.PER_MINUTE), counted(count, "time")
+    if undated:
+        what = f"was logged {rate} all along"
+    elif new:
+        steady_rate = shift.during >= 1 and count >= 10 and not is_under_a_minute(series, shift)
+        what = f"is new: {times} from {scope.clock(shift.span.start)}"
+        what += f" until {scope.clock(shift.ended)}" if shift.ended else ""
+        what += f", at {rate}" if steady_rate else ""
     else:
-        what = movement(series, shift, scope, routine)
-    what += f"; peak {quantity(peak, Unit.PER_MINUTE)}" if total > 1 else ""
+        what = f"{movement(series, shift, scope)}: {times}"
     what += FROM_A_SAMPLE if candidate.estimated else ""
     pattern = LogPattern(
         template=template.text,
@@ -197,15 +199,17 @@ def pattern_fact(candidate: Candidate, first_seen: float, scope: Scope, routine:
         cause=one_line(example.cause, 300),
         example=one_line(example.line, 500),
         new=new,
+        speaks_of_failure=_speaks_of_failure(template),
         first_seen=first_seen,
         peak_per_minute=round(peak, 1),
     )
-    return fact(series, shift, scope, routine=routine).model_copy(
+    return fact(series, shift, scope).model_copy(
         update={
             "statement": f'"{one_line(template.text, _QUOTED_CHARACTERS)}" {what}',
             "onset": None if undated else shift.span.start,
             "estimated": candidate.estimated,
             "pattern": pattern,
+            "counts": Counts(count=count, total=max(count, total)),
         }
     )
 

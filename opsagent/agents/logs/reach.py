@@ -1,7 +1,7 @@
 """Keeps the sweep within what the source may scan, and says what that leaves out."""
 
 from opsagent.agents.worker import Assignment
-from opsagent.analysis.graph import CallGraph
+from opsagent.diagnosis.graph import CallGraph
 from opsagent.domain.evidence import Gap
 from opsagent.domain.units import counted, listed
 from opsagent.sources.protocols import LogSource

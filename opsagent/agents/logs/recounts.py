@@ -1,84 +1,139 @@
-"""Counts what rose once more: a day earlier, and in finer steps around its onset."""
+"""Counts what rose once more: in earlier hours and days, and in finer steps around its onset."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from opsagent.agents.extras import attempt
 from opsagent.agents.facts import COARSE_STEP, around_onset
-from opsagent.agents.logs.patterns import Candidate
 from opsagent.agents.logs.timeline import Timeline
-from opsagent.analysis.change import Shift
-from opsagent.analysis.discounts import repeats
+from opsagent.analysis import thresholds
+from opsagent.analysis.changepoint import Shift
+from opsagent.analysis.counts import Events
+from opsagent.analysis.recurrence import Recurrence, earlier_bursts, repeats
 from opsagent.domain.context import Context
-from opsagent.domain.logs import LineFilter, LineKind
+from opsagent.domain.logs import LineCounts, LineFilter, LineKind
 from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series
-from opsagent.domain.time import Span, round_step
+from opsagent.domain.time import HOUR, MINUTE, Span, round_step
 from opsagent.sources.protocols import LogSource
 
 _FINER = 10
+_FURTHER_DAYS = (2, 7)
+# Most bursts that recur do so within the first, which spares the source the rest.
+_LOOKS_BACK = (4 * HOUR, thresholds.BURST_HISTORY_SECONDS)
 
 
-def routine_series(
-    source: LogSource,
-    timeline: Timeline,
-    rates: list[tuple[Series, Shift]],
-    patterns: list[Candidate],
-    scope: Scope,
-    context: Context,
-) -> set[Series]:
-    """The series that rose just as they did a day earlier.
-
-    A named failure that comes back is never routine; one that never went away can be.
-    """
-    failing = {p.series.service for p in patterns if p.telling and not p.shift.tentative}
-    rates = [rate for rate in rates if rate[1].span and rate[0].service not in failing]
-    errors = LineFilter(LineKind.ERROR, tuple(series.service for series, _ in rates))
-    risen = [(series, shift, errors) for series, shift in rates]
-    risen += [
-        (p.series, replace(p.shift, before=0) if p.shift.tentative else p.shift, p.filter)
-        for p in patterns
-        if p.filter and p.series.service not in failing
-    ]
-    offset = scope.day_earlier // timeline.step * timeline.step
-    earlier = replace(timeline, span=timeline.span.shifted(offset))
-    filters = list(dict.fromkeys(one[2] for one in risen))
-    if not filters:
-        return set()
-    found = attempt(
-        "compare with the day before",
-        lambda own: source.count(earlier.span, earlier.step, filters, own),
-        context,
-    )
-    if not found:
-        return set()
-    counts, routine = dict(zip(filters, found, strict=True)), set()
-    for series, shift, line_filter in risen:
-        lines = earlier.binned(counts[line_filter].by_service.get(series.service, {}))
-        twin = earlier.series(series.service, series.signal, series.measure, lines, series.query)
-        if repeats(shift, twin, offset, earlier.floor):
-            routine.add(series)
-    return routine
+class Rise(NamedTuple):
+    series: Series  # each rise has an object of its own, by which it can be looked up
+    shift: Shift
+    filter: LineFilter  # of its service alone
 
 
-def finer_onsets(
-    source: LogSource, rates: list[tuple[Series, Shift]], scope: Scope, context: Context
-) -> dict[str, list[float]]:
-    """Of the errors that rose most, and those that rose with them, where steps are long."""
-    starts = {s: shift.span.start for s, shift in rates if shift.span and s.step > COARSE_STEP}
-    if not starts:
-        return {}
-    anchor, _ = max((rate for rate in rates if rate[0] in starts), key=lambda r: r[1].strength)
-    near = [
-        series for series, start in starts.items() if abs(start - starts[anchor]) <= anchor.step
-    ]
-    span, window = around_onset(starts[anchor], anchor.step, scope)
-    step = round_step(anchor.step / _FINER)
-    fine = Timeline(Span(span.start // step * step, span.end // step * step), step, window)
-    errors = LineFilter(LineKind.ERROR, tuple(series.service for series in near))
-    found = attempt("date the onset", lambda c: source.count(fine.span, step, [errors], c), context)
-    onsets = {}
-    for series in near if found else ():
-        lines = fine.binned(found[0].by_service.get(series.service, {}) if found else {})
-        shift = fine.shift(fine.series(series.service, series.signal, series.measure, lines, ""))
-        onsets[series.service] = [shift.span.start] if shift and shift.span else []
-    return onsets
+@dataclass(frozen=True)
+class Recounts:
+    source: LogSource
+    timeline: Timeline
+    scope: Scope
+    context: Context
+
+    def recurrences(self, rises: Sequence[Rise]) -> dict[Series, Recurrence]:
+        """A burst may have come at any time before. A level must have come at this time of day."""
+        bursts = [one for one in rises if _is_burst(one.shift, self.timeline.step)]
+        return self._of_bursts(bursts) | self._of_levels([r for r in rises if r not in bursts])
+
+    def _of_bursts(self, rises: list[Rise]) -> dict[Series, Recurrence]:
+        floor, step = self.timeline.floor, max(MINUTE, self.timeline.step)
+        times = {one.series: _earlier_bursts(one.shift, one.series, floor) for one in rises}
+        for seconds in _LOOKS_BACK:
+            unsure = [one for one in rises if times[one.series] < thresholds.MIN_RECURRENCES]
+            start = (self.timeline.span.start - seconds) // step * step
+            past = Timeline(
+                Span(start, self.timeline.span.end // step * step), step, self.scope.window
+            )
+            # The report is whole without this: a burst that cannot be checked just counts.
+            for one, series in self._again(unsure, past, optional=True):
+                found = _earlier_bursts(one.shift, series, past.floor)
+                times[one.series] = max(times[one.series], found)
+        return {
+            series: Recurrence(n, "once before" if n == 1 else f"{n} times before")
+            for series, n in times.items()
+            if n
+        }
+
+    def _of_levels(self, rises: list[Rise]) -> dict[Series, Recurrence]:
+        days, checked = dict.fromkeys((one.series for one in rises), 0), set()
+        for back in (1, *_FURTHER_DAYS):
+            unsure = [one for one in rises if back == 1 or days[one.series] == 1]
+            offset = self.scope.days_earlier(back) // self.timeline.step * self.timeline.step
+            earlier = replace(self.timeline, span=self.timeline.span.shifted(offset))
+            for (series, shift, _), twin in self._again(unsure, earlier, optional=back > 1):
+                # What never went away was not a change on that day either.
+                usual = replace(shift, before=0) if shift.tentative else shift
+                days[series] += repeats(usual, twin, offset, earlier.floor) * (1 + shift.tentative)
+                checked |= {series} if back > 1 and twin.values.any() else set()
+        return {
+            one.series: Recurrence(days[one.series], "a day earlier")
+            if one.shift.tentative
+            else Recurrence.of(0, days[one.series], unchecked=one.series not in checked)
+            for one in rises
+            if days[one.series]
+        }
+
+    def _again(
+        self, rises: list[Rise], timeline: Timeline, *, optional: bool
+    ) -> list[tuple[Rise, Series]]:
+        """The same lines on another timeline. Whole services' counts share one query."""
+        whole: dict[LineKind, set[str]] = {}
+        for one in (one.filter for one in rises if not one.filter.contains):
+            whole.setdefault(one.kind, set()).update(one.services)
+
+        def asked_as(one: LineFilter) -> LineFilter:
+            return one if one.contains else LineFilter(one.kind, tuple(sorted(whole[one.kind])))
+
+        if not (filters := list(dict.fromkeys(asked_as(one.filter) for one in rises))):
+            return []
+        found: list[LineCounts] | None = attempt(
+            "compare with earlier logs" if optional else "compare with the day before",
+            lambda own: self.source.count(timeline.span, timeline.step, filters, own),
+            replace(self.context, optional=optional or self.context.optional),
+        )
+        counts = dict(zip(filters, found or (), strict=False))
+        return [
+            (one, timeline.like(one.series, counts[asked_as(one.filter)]))
+            for one in (rises if found else ())
+        ]
+
+    def finer_onsets(self, rises: Sequence[Rise]) -> dict[str, list[float]]:
+        """Of the errors that rose most, and those that rose with them, where steps are long."""
+        coarse = [one for one in rises if one.series.step > COARSE_STEP]
+        if not (anchor := max(coarse, key=lambda one: one.shift.strength, default=None)):
+            return {}
+        start, step = _start(anchor), anchor.series.step
+        near = [one for one in coarse if abs(_start(one) - start) <= step]
+        span, window = around_onset(start, step, self.scope)
+        step = round_step(step / _FINER)
+        fine = Timeline(Span(span.start // step * step, span.end // step * step), step, window)
+        return {
+            one.series.service: [shift.span.start for shift in fine.shifts(series) if shift.span]
+            for one, series in self._again(near, fine, optional=True)
+        }
+
+
+def _start(rise: Rise) -> float:
+    return rise.shift.span.start if rise.shift.span else 0.0
+
+
+def _is_burst(shift: Shift, step: int) -> bool:
+    """One burst, or a few that each were brief."""
+    longest = max(thresholds.BURST_SECONDS, step) * max(1, shift.bursts)
+    return bool(shift.span and shift.counts) and not shift.tentative and _seconds(shift) <= longest
+
+
+def _seconds(shift: Shift) -> float:
+    return shift.span.seconds if shift.span else 0.0
+
+
+def _earlier_bursts(shift: Shift, series: Series, floor: float) -> int:
+    events = Events.of(series)
+    return earlier_bursts(shift, events, floor) if events else 0

@@ -1,27 +1,24 @@
 """Among very many lines, picks the services that are worth more than one count."""
 
-import numpy as np
-
 from opsagent.agents.logs.timeline import Timeline, summed
-from opsagent.analysis.change import FULL_BASELINE
+from opsagent.analysis.counts import Events, stands_out
+from opsagent.analysis.thresholds import FULL_BASELINE
 from opsagent.domain.logs import LineCounts
+from opsagent.domain.signals import Signal
 
 _MANY_LINES = 200_000
-_STEPS = 5
-# Lines a step. Errors are part of the trouble, and a smaller rise in them would count for nothing.
-_LEAST_RISE = 1.5
 
 
-def stirring(everything: LineCounts, trouble: LineCounts, timeline: Timeline) -> list[str] | None:
-    """Those whose warnings and errors rose at all, most first. None where all can be afforded."""
+def services_with_more_failures(
+    everything: LineCounts, failures: LineCounts, timeline: Timeline
+) -> list[str] | None:
+    """Those whose failing lines rose at all, most first. None where all can be afforded."""
     before = timeline.times < timeline.compared.start
     if sum(summed(everything).values()) <= _MANY_LINES or before.sum() < FULL_BASELINE:
         return None
     rises = {}
-    for service, steps in trouble.by_service.items():
-        lines = timeline.binned(steps)
-        highest = np.convolve(lines[~before], np.ones(_STEPS)).max() / _STEPS
-        usual = lines[before].mean()
-        if highest - usual >= _LEAST_RISE:
-            rises[service] = (highest - usual) / np.sqrt(usual + 1)
+    for service, steps in failures.by_service.items():
+        series = timeline.series(service, Signal.LOG_ERRORS, "", timeline.binned(steps), "")
+        if (events := Events.of(series)) and (rise := stands_out(events, timeline.compared)):
+            rises[service] = rise
     return sorted(rises, key=lambda service: (-rises[service], service))

@@ -3,8 +3,7 @@
 from collections import Counter, defaultdict
 
 from opsagent.agents.logs.patterns import Candidate
-from opsagent.analysis.blame.hosts import stranger_at
-from opsagent.analysis.blame.targets import targets_in
+from opsagent.diagnosis.log_edges import stranger_at, targets_in
 from opsagent.domain.context import Context
 from opsagent.domain.scope import Scope
 from opsagent.domain.units import counted
@@ -16,8 +15,15 @@ _MOST_WITNESSES = 6
 _READ = 500  # characters of a line: the evidence keeps no more
 
 
-def strongest(found: list[Candidate], scope: Scope, context: Context) -> list[Candidate]:
-    ranked = sorted(found, key=lambda one: (one.troubling, one.shift.strength), reverse=True)
+def strongest(
+    found: list[Candidate], rising: set[str], scope: Scope, context: Context
+) -> list[Candidate]:
+    """`rising` are the services whose failing lines rose, and not just as they often do."""
+
+    def interest(one: Candidate) -> tuple[bool, bool, float]:
+        return one.troubling, one.telling or one.series.service in rising, one.shift.strength
+
+    ranked = sorted(found, key=interest, reverse=True)
     chosen, taken = [], Counter[str]()
     for candidate in ranked:
         taken[candidate.series.service] += 1
@@ -28,7 +34,7 @@ def strongest(found: list[Candidate], scope: Scope, context: Context) -> list[Ca
     kept = set(map(id, chosen))
     chosen += [one for one in _naming_one_host(ranked) if id(one) not in kept][:_MOST_WITNESSES]
     if left_out := sum(one.troubling for one in found) - sum(one.troubling for one in chosen):
-        context.note_gap(f"Left out {counted(left_out, 'weaker warning or error pattern')}.")
+        context.note_gap(f"Did not count {counted(left_out, 'weaker warning or error pattern')}.")
     return chosen
 
 

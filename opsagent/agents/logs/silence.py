@@ -1,17 +1,18 @@
 """A service that stopped logging."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from opsagent.agents.facts import is_overdue, stopped_fact
 from opsagent.agents.logs.timeline import Timeline
-from opsagent.analysis.change import FULL_BASELINE
+from opsagent.analysis.thresholds import FULL_BASELINE
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.logs import LineCounts, LineFilter
 from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series, median
-from opsagent.domain.signals import Signal
+from opsagent.domain.signals import Signal, Subtype
 from opsagent.domain.units import Unit
 from opsagent.sources.protocols import LogSource
 
@@ -35,4 +36,5 @@ def silences(
         missing = median(series.values) * (newest - times[-1]) / timeline.step
         if is_overdue(series, newest) and missing >= _LEAST_MISSING_LINES:
             query = source.count_query(LineFilter(services=(service,)), timeline.step)
-            yield stopped_fact(service, "logs", max(steps), timeline.step, query, scope)
+            stopped = replace(series, query=query, subtype=Subtype.LOGS_STOPPED)
+            yield stopped_fact(stopped, "logs", max(steps), scope, sure=True)

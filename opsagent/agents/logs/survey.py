@@ -1,11 +1,12 @@
 """Count on the source, sample, mine, then have the source count what stood out."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from opsagent.agents.extras import attempt
-from opsagent.agents.facts import fact
+from opsagent.agents.facts import fact, recurring
+from opsagent.agents.logs.durations import slower_lines
 from opsagent.agents.logs.exceptions import exception_facts
 from opsagent.agents.logs.patterns import (
     Candidate,
@@ -15,16 +16,16 @@ from opsagent.agents.logs.patterns import (
     pattern_fact,
     steady_pattern_fact,
 )
-from opsagent.agents.logs.recounts import finer_onsets, routine_series
+from opsagent.agents.logs.recounts import Recounts, Rise
 from opsagent.agents.logs.sampling import Sample
-from opsagent.agents.logs.screening import stirring
+from opsagent.agents.logs.screening import services_with_more_failures
 from opsagent.agents.logs.selection import strongest
 from opsagent.agents.logs.silence import silences
 from opsagent.agents.logs.timeline import Timeline, counting_grid, summed
-from opsagent.analysis.change import Shift
 from opsagent.analysis.logs.events import LogEvent, read_events
 from opsagent.analysis.logs.levels import is_kind
-from opsagent.analysis.logs.templates import Template
+from opsagent.analysis.logs.templates import Template, mine
+from opsagent.analysis.recurrence import Recurrence
 from opsagent.domain.context import Context
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.logs import LineCounts, LineFilter, LineKind, LineRequest, LogLine
@@ -32,12 +33,15 @@ from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series
 from opsagent.domain.signals import Signal
 from opsagent.domain.time import Span
+from opsagent.domain.units import listed
 from opsagent.sources.protocols import LogSource
 
-_ALL, _TROUBLE, _ERRORS = map(LineFilter, (LineKind.ALL, LineKind.TROUBLE, LineKind.ERROR))
+_ALL, _FAILURES, _ERRORS = map(LineFilter, (LineKind.ALL, LineKind.FAILURE, LineKind.ERROR))
+_MEASURES = {_ERRORS: "error lines", _FAILURES: "warnings and lines that speak of failure"}
 # These bound the number of queries, however many services there are.
 _CLOSER_LOOKS = 3
-_MOST_SAMPLED = 6
+_MAX_SAMPLED = 6
+
 _Sampled = list[tuple[Sample, list[LogEvent]]]
 
 
@@ -55,12 +59,12 @@ class Survey:
     def open(cls, source: LogSource, scope: Scope, context: Context) -> "Survey | None":
         """None where the window has no lines."""
         grid, step = counting_grid(scope.with_baseline)
-        filters = [_ALL, _TROUBLE]
+        filters = [_ALL, _FAILURES]
         counts = dict(zip(filters, source.count(grid, step, filters, context), strict=True))
         if max(summed(counts[_ALL]), default=0) + step <= scope.start:
             return None
-        timeline = Timeline.covering(counts[_ALL], counts[_TROUBLE], grid, step, scope.window)
-        risen = stirring(counts[_ALL], counts[_TROUBLE], timeline)
+        timeline = Timeline.covering(counts[_ALL], counts[_FAILURES], grid, step, scope.window)
+        risen = services_with_more_failures(counts[_ALL], counts[_FAILURES], timeline)
         shortlist = None if risen is None else tuple(dict.fromkeys([*scope.services, *risen]))
         counts[_ERRORS] = LineCounts({})
         if shortlist != ():
@@ -72,50 +76,48 @@ class Survey:
 
     def evidence(self, only: tuple[str, ...] = ()) -> Iterator[Evidence]:
         """Of all services, or of `only` these, which then have the samples to themselves."""
-        logging = [
+        logging = sorted(
             name
             for name, steps in self.counts[_ALL].by_service.items()
             if max(steps) >= self.timeline.compared.start and (name in only or not only)
-        ]
-        if not (rates := self._rates(_ERRORS, logging)):
-            self.context.note_gap("The logs are too short to tell what is usual in them.")
+        )
+        counted = [name for name in logging if self.shortlist is None or name in self.shortlist]
+        errors, failures = self._rates(_ERRORS, counted), self._rates(_FAILURES, logging)
+        if not failures:
+            text = "The logs are too short to tell what is usual in them."
+            self.context.note_gap(text, blind=self._has_lines_in_window(_FAILURES))
             return
         self._note_coverage()
-        mined = attempt("look for log patterns", lambda c: self._with(c)._mine(only), self.context)
-        sampled, patterns, firsts = mined or ([], [], [])
-        routine = routine_series(
-            self.source, self.timeline, rates, patterns, self.scope, self.context
+        risen = [one for one in errors if one.shift.span]
+        # A rise that the error lines share says no more than they do.
+        risen += [one for one in failures if one.shift.span and not _is_mostly(one, risen)]
+        repeated = self._recounts.recurrences(risen)
+        news = [one for one in risen if not _is_routine(repeated.get(one.series))]
+        news.sort(key=lambda one: -one.shift.strength)
+        mined = attempt(
+            "look for log patterns", lambda c: self._with(c)._mine(only, news), self.context
         )
-        first_lines = defaultdict(list)
-        for pattern, first_seen in zip(patterns, firsts, strict=True):
-            first_lines[pattern.series.service].append(first_seen)
-            yield pattern_fact(pattern, first_seen, self.scope, pattern.series in routine)
-        onsets = finer_onsets(self.source, rates, self.scope, self.context)
-        errors_of = {}
-        for series, shift in rates:
-            dates = first_lines[series.service] or onsets.get(series.service, [])
-            dated = self.timeline.dated(shift, dates)
-            errors_of[series.service] = fact(series, dated, self.scope, routine=series in routine)
-        yield from errors_of.values()
-        for sample, events in sampled[1:]:  # exceptions are trouble, which the first leaves out
+        sampled, patterns = mined or ([], [])
+        pattern_facts = list(self._pattern_facts(patterns))
+        yield from pattern_facts
+        totals = self._totals(errors, failures, news, sampled)
+        dates = self._recounts.finer_onsets([one for one in totals if one.shift.span])
+        for one in (one for one in pattern_facts if one.pattern):
+            dates.setdefault(one.service, []).append(one.pattern.first_seen if one.pattern else 0)
+        by_service = defaultdict(list)
+        for series, shift, _ in totals:
+            dated = self.timeline.dated(shift, dates.get(series.service, []))
+            found = recurring(fact(series, dated, self.scope), repeated.get(series))
+            by_service[series.service].append(found)
+            yield found
+        for sample, events in sampled[1:]:  # exceptions are failures, which the first leaves out
             query = self._query(sample.filter)
-            yield from exception_facts(sample, events, query, self.scope, errors_of)
+            yield from exception_facts(sample, events, query, self.scope, by_service)
+        for sample, _ in sampled[:1]:
+            yield from slower_lines(sample.lines, self._query(sample.filter), self.scope)
 
     def silences(self) -> Iterator[Evidence]:
         return silences(self.source, self.counts[_ALL], self.timeline, self.scope)
-
-    def _with(self, context: Context) -> "Survey":
-        return replace(self, context=context)
-
-    def _mine(self, only: tuple[str, ...]) -> tuple[_Sampled, list[Candidate], list[float]]:
-        sampled = self._sample(only)
-        found = [
-            candidate
-            for sample, events in sampled
-            for candidate in candidates(sample, events, self._query(sample.filter))
-        ]
-        patterns = self._recount(strongest(found, self.scope, self.context))
-        return sampled, patterns, self._first_seen(patterns)
 
     def measure(self, templates: list[Template], lines: list[LogLine]) -> Iterator[Evidence]:
         """Counts templates from any lines over the whole baseline and window.
@@ -123,20 +125,28 @@ class Survey:
         How the lines were chosen has no part in the count, so a search cannot shape a curve.
         """
         sample = Sample(_ALL, self.counts[_ALL], self.timeline, [lines], complete=False)
-        filters = {one: found for found in templates if (one := filter_for(found, lines))}
+        filters = {one: found for found in templates if (one := filter_for(found, lines, _ALL))}
         risen = []
         for line_filter, counts in self._count(self.timeline.span, list(filters)).items():
             template, series = filters[line_filter], self._series(line_filter, counts)
-            if candidate := judged(template, sample, series, line_filter):
-                risen.append(candidate)
-            elif self.timeline.shift(series):
+            if found := judged(template, sample, series, line_filter):
+                risen += found
+            elif self.timeline.shifts(series):
                 yield steady_pattern_fact(template, series, self.timeline, self.scope)
-        routine = routine_series(self.source, self.timeline, [], risen, self.scope, self.context)
-        for pattern, first_seen in zip(risen, self._first_seen(risen), strict=True):
-            yield pattern_fact(pattern, first_seen, self.scope, pattern.series in routine)
+        yield from self._pattern_facts(risen)
+
+    @property
+    def _recounts(self) -> Recounts:
+        return Recounts(self.source, self.timeline, self.scope, self.context)
+
+    def _with(self, context: Context) -> "Survey":
+        return replace(self, context=context)
 
     def _query(self, line_filter: LineFilter) -> str:
         return self.source.count_query(line_filter, self.timeline.step)
+
+    def _has_lines_in_window(self, kind: LineFilter) -> bool:
+        return max(summed(self.counts[kind]), default=0) >= self.timeline.compared.start
 
     def _note_coverage(self) -> None:
         covered, looked = self.timeline.span, self.scope.with_baseline
@@ -144,21 +154,51 @@ class Survey:
             first, last = self.scope.clock(covered.start), self.scope.clock(covered.end)
             self.context.note_gap(f"The logs cover only {first} to {last}.")
 
-    def _rates(self, line_filter: LineFilter, services: list[str]) -> list[tuple[Series, Shift]]:
-        rates = []
-        for service in sorted(services):
-            listed = self.shortlist is None or service in self.shortlist
-            kind, measure = (
-                (line_filter, "error lines") if listed else (_TROUBLE, "warning and error lines")
-            )
+    def _rates(self, kind: LineFilter, services: Sequence[str]) -> list[Rise]:
+        """Of each service: its episodes, or else one shift that says it stayed normal."""
+        found: list[Rise] = []
+        for service in services:
+            own = replace(kind, services=(service,))
             lines = self.timeline.binned(self.counts[kind].by_service.get(service, {}))
-            query = self._query(replace(kind, services=(service,)))
+            measure, query = _MEASURES[kind], self._query(own)
             series = self.timeline.series(service, Signal.LOG_ERRORS, measure, lines, query)
-            if shift := self.timeline.shift(series):
-                rates.append((series, shift))
-        return rates
+            found += (Rise(replace(series), shift, own) for shift in self.timeline.shifts(series))
+        return found
 
-    def _sample(self, only: tuple[str, ...]) -> _Sampled:
+    def _totals(
+        self, errors: list[Rise], failures: list[Rise], news: list[Rise], sampled: _Sampled
+    ) -> list[Rise]:
+        """Each service's error lines; or its failures, where errors could not be told apart."""
+        events = [event for _, own in sampled for event in own]
+        levelled = {event.service for event in events if event.level}
+        # A count of zero means nothing where no line has a level that is understood.
+        unlevelled = {event.service for event in events} - levelled
+        totals = [r for r in errors if r.series.service not in unlevelled or r.series.values.any()]
+        told = {one.series.service for one in totals}
+        for one in failures:
+            # Where its lines were read, their patterns say what they are.
+            unread = one in news and not any(
+                event.service == one.series.service and _holds(one, event.time)
+                for _, own in sampled[1:]
+                for event in own
+            )
+            if unread or one.series.service not in told:
+                totals.append(
+                    one._replace(shift=replace(one.shift, tentative=bool(one.shift.span)))
+                )
+        return totals
+
+    def _mine(self, only: tuple[str, ...], news: list[Rise]) -> tuple[_Sampled, list[Candidate]]:
+        sampled = self._sample(only, news)
+        found = [
+            candidate
+            for sample, events in sampled
+            for candidate in candidates(sample, events, self._query(sample.filter))
+        ]
+        rising = {one.series.service for one in news}
+        return sampled, self._recount(strongest(found, rising, self.scope, self.context))
+
+    def _sample(self, only: tuple[str, ...], news: list[Rise]) -> _Sampled:
         """Each sample, with the events that no better sample covers."""
 
         def sample_of(kind: LineFilter, services: tuple[str, ...]) -> Sample:
@@ -166,44 +206,80 @@ class Survey:
             line_filter = replace(kind, services=services)
             return Sample(line_filter, self.counts[kind], self.timeline, costly=costly)
 
-        few = only or (self.shortlist or ())[:_MOST_SAMPLED]
-        ordinary, troubled = sample_of(_ALL, few), sample_of(_TROUBLE, only)
+        rising = list(dict.fromkeys(one.series.service for one in news))
+        shortlist = (*self.scope.services, *rising, *self.shortlist) if self.shortlist else ()
+        few = only or tuple(dict.fromkeys(shortlist))[:_MAX_SAMPLED]
+        ordinary, failing = sample_of(_ALL, few), sample_of(_FAILURES, only)
         # One loud service could crowd the others out of a shared sample.
-        closer = self._worth_a_closer_look() if troubled.sliced and not only else []
-        own = [sample_of(_TROUBLE, (name,)) for name in closer]
-        if troubled.sliced and few:
-            troubled = sample_of(_TROUBLE, tuple(n for n in few if n not in closer) or few)
-        samples = [ordinary, troubled, *own]
+        asked = [name for name in self.scope.services if name in self.counts[_FAILURES].by_service]
+        closer = (
+            [*asked[:_CLOSER_LOOKS], *rising[:_CLOSER_LOOKS]] if failing.sliced and not only else []
+        )
+        own = [sample_of(_FAILURES, (name,)) for name in dict.fromkeys(closer)]
+        # And its warnings could crowd out its few errors.
+        loud = [one.filter.services for one in [failing] * bool(only) + own if one.sliced]
+        rare = [one for one in (sample_of(_ERRORS, name) for name in loud) if not one.sliced]
+        if failing.sliced and few:
+            failing = sample_of(_FAILURES, tuple(n for n in few if n not in closer) or few)
+        samples = [ordinary, failing, *own, *rare]
         batches = iter(self.source.read([r for s in samples for r in s.requests], self.context))
         for sample in samples:
             sample.batches = [next(batches) for _ in sample.requests]
             sample.complete = not sample.sliced
-        calm = [e for e in read_events(ordinary.lines) if not is_kind(e.line, LineKind.TROUBLE)]
-        others = read_events(line for line in troubled.lines if line.service not in closer)
-        return [(ordinary, calm), (troubled, others), *((s, read_events(s.lines)) for s in own)]
+        self._note_sampling(samples[1:])
+        calm = [e for e in read_events(ordinary.lines) if not is_kind(e.line, LineKind.FAILURE)]
+        others = read_events(line for line in failing.lines if line.service not in closer)
+        found = [(ordinary, calm), (failing, others), *((s, read_events(s.lines)) for s in own)]
+        for sample in rare:
+            known = {
+                e.line for _, events in found for e in events if e.service in sample.filter.services
+            }
+            found.append((sample, _without_templates_of(known, read_events(sample.lines))))
+        return found
 
-    def _worth_a_closer_look(self) -> list[str]:
-        trouble = self.counts[_TROUBLE]
-        rates = self._rates(
-            _TROUBLE, list(trouble.by_service if self.shortlist is None else self.shortlist)
-        )
-        rates.sort(key=lambda rate: -rate[1].strength)
-        asked = [name for name in self.scope.services if name in trouble.by_service]
-        risen = [series.service for series, shift in rates if shift.span]
-        return list(dict.fromkeys([*asked[:_CLOSER_LOOKS], *risen[:_CLOSER_LOOKS]]))
+    def _note_sampling(self, samples: list[Sample]) -> None:
+        """Among many failing lines, a rare one is seen only if it moves their count."""
+        logging = self.counts[_FAILURES].by_service
+        whole = {n for s in samples if s.complete for n in s.filter.services or logging}
+        wanted = self.scope.services if self.scope.confined else sorted(logging)
+        if sampled := [name for name in wanted if name in logging and name not in whole]:
+            self.context.note_gap(
+                f"A rare new error line can be missed in {listed(sampled, 1)}: logs were sampled."
+            )
 
     def _recount(self, found: list[Candidate]) -> list[Candidate]:
         """A sample only suggests. Where a filter can single a pattern out, the source counts it."""
-        filters = [filter_for(one.template, one.sample.lines) for one in found]
-        counts = self._count(self.timeline.span, [one for one in filters if one])
-        checked = [
-            judged(candidate.template, candidate.sample, self._series(one, counts[one]), one)
-            if one
-            else candidate
-            for candidate, one in zip(found, filters, strict=True)
-        ]
+        filters = [filter_for(one.template, one.sample.lines, one.sample.filter) for one in found]
+        counts = self._count(self.timeline.span, list(dict.fromkeys(filter(None, filters))))
+        checked, seen = [], set()
+        for candidate, one in zip(found, filters, strict=True):
+            if not one:
+                checked.append(candidate)
+            elif one not in seen:
+                seen.add(one)
+                series = self._series(one, counts[one])
+                checked += judged(candidate.template, candidate.sample, series, one)
         # Ordinary lines are sampled too thinly for an unconfirmed one to mean anything.
-        return [one for one in checked if one and (one.troubling or not one.estimated)]
+        return [one for one in checked if one.troubling or not one.estimated]
+
+    def _pattern_facts(self, patterns: list[Candidate]) -> Iterator[Evidence]:
+        # A named failure that comes back is never routine; one that never went away can be.
+        rises = [
+            Rise(one.series, one.shift, one.filter or self._all_failures_like(one))
+            for one in patterns
+            if one.shift.tentative or not one.telling
+            if one.filter or one.troubling
+        ]
+        repeated = self._recounts.recurrences(rises)
+        for one, first_seen in zip(patterns, self._first_seen(patterns), strict=True):
+            everything = self.counts[_ALL].by_service.get(one.series.service, {})
+            found = pattern_fact(one, first_seen, everything, self.scope)
+            yield recurring(found, repeated.get(one.series))
+
+    def _all_failures_like(self, pattern: Candidate) -> LineFilter:
+        """Stands in for a pattern that no filter singles out."""
+        kind = _ERRORS if is_kind(pattern.example.line, LineKind.ERROR) else _FAILURES
+        return replace(kind, services=(pattern.series.service,))
 
     def _series(self, line_filter: LineFilter, counts: LineCounts) -> Series:
         [service], query = line_filter.services, self._query(line_filter)
@@ -217,10 +293,38 @@ class Survey:
         return dict(zip(filters, counts, strict=True))
 
     def _first_seen(self, patterns: list[Candidate]) -> list[float]:
-        unsure = [pattern for pattern in patterns if not pattern.sample.complete]
-        requests = [LineRequest(self.timeline.span, p.filter, 1) for p in unsure if p.filter]
-        answers = zip(
-            [p for p in unsure if p.filter], self.source.read(requests, self.context), strict=True
-        )
+        unsure = [one for one in patterns if one.filter and not one.sample.complete]
+        requests = [LineRequest(self.timeline.span, one.filter, 1) for one in unsure if one.filter]
+        found = attempt("date log patterns", lambda c: self.source.read(requests, c), self.context)
+        answers = zip(unsure, found or (), strict=False)
         exact = {pattern.series: lines[0].time for pattern, lines in answers if lines}
         return [exact.get(pattern.series, pattern.template.events[0].time) for pattern in patterns]
+
+
+def _without_templates_of(known: set[str], events: list[LogEvent]) -> list[LogEvent]:
+    """The events of the templates that have none of these lines."""
+    unknown = (one for one in mine(events) if known.isdisjoint(e.line for e in one.events))
+    return [event for template in unknown for event in template.events]
+
+
+def _is_routine(recurrence: Recurrence | None) -> bool:
+    return bool(recurrence and recurrence.is_routine)
+
+
+def _holds(rise: Rise, time: float) -> bool:
+    span = rise.shift.span
+    return bool(span and span.start <= time <= span.end + rise.series.step)
+
+
+def _is_mostly(whole: Rise, parts: list[Rise]) -> bool:
+    def excess(one: Rise) -> float:
+        count = one.shift.counts.count if one.shift.counts else 0
+        return count * (1 - one.shift.before / one.shift.during)
+
+    own = [
+        one
+        for one in parts
+        if one.series.service == whole.series.service
+        if one.shift.span and whole.shift.span and one.shift.span.overlaps(whole.shift.span)
+    ]
+    return sum(map(excess, own)) >= 0.7 * excess(whole)

@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from opsagent.analysis.change import FULL_BASELINE, Shift, find_shift, steady
+from opsagent.analysis.changepoint import Shift
+from opsagent.analysis.counts import Events, find_excesses
+from opsagent.analysis.thresholds import FULL_BASELINE
 from opsagent.domain.logs import LineCounts
 from opsagent.domain.series import Floats, Series
 from opsagent.domain.signals import Signal
@@ -86,10 +88,15 @@ class Timeline:
         rates = lines * MINUTE / self.step
         return Series(service, signal, measure, Unit.PER_MINUTE, self.times, rates, query)
 
-    def shift(self, series: Series) -> Shift | None:
-        """One with no span where the rate stayed normal; None where the logs are too short."""
-        shift = find_shift(series, self.compared, self.floor)
-        return shift if not shift or shift.abnormal else steady(series, self.compared, self.floor)
+    def like(self, series: Series, counts: LineCounts) -> Series:
+        """The same series on this timeline, from another count of its lines."""
+        lines = self.binned(counts.by_service.get(series.service, {}))
+        return self.series(series.service, series.signal, series.measure, lines, series.query)
+
+    def shifts(self, series: Series, weight: float = 1.0) -> list[Shift]:
+        """Its episodes; or one with no span if it stayed normal; or none if the logs are too short."""
+        events = Events.of(series)
+        return find_excesses(events, self.compared, self.floor, weight) if events else []
 
     def dated(self, shift: Shift, first_lines: Iterable[float]) -> Shift:
         """The first line of a new pattern dates an onset more finely than its step does."""

@@ -1,34 +1,37 @@
-"""The sweep: one overview of today, checked against the day before and against fixed limits."""
+"""The sweep: one overview of today, checked against earlier days and against fixed limits."""
 
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from opsagent.agents.base import Agent, Host
 from opsagent.agents.extras import attempt
-from opsagent.agents.facts import fact, undated_fact
+from opsagent.agents.facts import fact, recurring, undated_fact
+from opsagent.agents.metrics import unknown
 from opsagent.agents.metrics.alerts import with_fired_alerts
 from opsagent.agents.metrics.closer import sharpened, with_details
-from opsagent.agents.metrics.coverage import coverage_gaps, latest, silence
+from opsagent.agents.metrics.coverage import coverage_gaps, latest, silence, unread_tails
 from opsagent.agents.metrics.dropped_calls import dropped_calls
 from opsagent.agents.metrics.growth import with_growth
 from opsagent.agents.metrics.history import History, with_old_onsets
 from opsagent.agents.metrics.placement import placements
-from opsagent.agents.metrics.readings import Reading, is_request_rate, read_since
+from opsagent.agents.metrics.readings import Reading, prepared, read, read_since, traffic_of
+from opsagent.agents.metrics.recurrence import recurrences
 from opsagent.agents.prompts import prompt_text
 from opsagent.agents.worker import Assignment, Lead, Tool
-from opsagent.analysis.change import DOUBTFUL, Shift, shift_from
-from opsagent.analysis.discounts import repeats, weighed_by_requests
-from opsagent.analysis.limits import past_a_limit
+from opsagent.analysis import thresholds
+from opsagent.analysis.changepoint import shift_from
+from opsagent.analysis.limits import past_a_limit, weighed_by_requests
 from opsagent.domain.evidence import Evidence, Finding, Gap
-from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series
-from opsagent.domain.signals import SYMPTOMS, Signal
-from opsagent.domain.time import Span
+from opsagent.domain.signals import SYMPTOMS, Signal, Subtype
+from opsagent.domain.tolerances import Tolerance
 from opsagent.domain.units import Unit, counted, listed
 from opsagent.sources.protocols import MetricSource
 
-_HEALTH = (Signal.LATENCY, Signal.ERRORS, Signal.CONNECTION_POOL, Signal.DISK, Signal.CRASH)
-_EXHAUSTED = 0.9
+_HEALTH = (*SYMPTOMS, Signal.CONNECTION_POOL, Signal.DISK, Signal.CRASH)
+# No excuse fits a symptom that goes on and is this strong and this sure.
+_CERTAIN_STRENGTH, _CERTAIN_SIGNIFICANCE = 12, 30
 
 
 class MetricAgent(Agent):
@@ -50,33 +53,32 @@ class MetricAgent(Agent):
 
     def _measure(self, assignment: Assignment) -> Finding:
         assert self._source
-        scope = assignment.scope
-        by_service: defaultdict[str, list[Series]] = defaultdict(list)
-        for series in self._source.overview(scope.with_baseline, assignment.context):
-            by_service[series.service].append(series)
-        last_seen = {name: float(latest(own).times[-1]) for name, own in by_service.items()}
+        scope, context = assignment.scope, assignment.context
+        overview = self._source.overview(scope.with_baseline, context)
+        sweep = _Sweep(self._source, assignment, overview)
+        last_seen = {name: float(latest(own).times[-1]) for name, own in sweep.by_service.items()}
         if (newest := max(last_seen.values(), default=0)) < scope.start:
             gap = Gap(text=f"{self._source.name} has no metrics of any service in the window.")
             return Finding(has_data=False, gaps=(gap,))
-        measured = [series for own in by_service.values() for series in own]
-        oldest = min(float(series.times[0]) for series in measured)
-        readings = [one for own in by_service.values() for one in read_since(oldest, own, scope)]
-        readings = with_details(self._source, readings, scope, assignment.context)
-        readings = sharpened(self._source, readings, scope, assignment.context)
-        readings = _without_harmless_load(readings, assignment)
-        earlier = _day_earlier(self._source, readings, assignment)
-        history = History(self._source, scope, assignment.context)
-        facts = with_growth(_facts(readings, earlier, scope), measured, history)
-        evidence = list(with_old_onsets(facts, history, bool(earlier)).values())
+        evidence = sweep.evidence()
         evidence += list(dropped_calls(evidence, assignment.calls))
-        evidence += filter(None, (silence(own, newest, scope) for own in by_service.values()))
-        evidence += list(placements(self.host.promql, evidence, assignment.context))
-        gaps = list(coverage_gaps(self._source.name, by_service, scope))
+        evidence += filter(None, (silence(own, newest, scope) for own in sweep.by_service.values()))
+        evidence += list(placements(self.host.promql, evidence, context))
+        unclear = [series for series in overview if series.subtype is Subtype.UNKNOWN_STATUS]
+        found = [*evidence, *unknown.unclear_statuses(unclear, sweep.by_service, scope)]
+        if any(_is_certain(one, assignment) for one in evidence):
+            found += unread_tails(overview, evidence, scope)
+        else:
+            found += sweep.last_checks(evidence)
+        found += coverage_gaps(self._source.name, sweep.by_service, scope)
         present = {name for name, last in last_seen.items() if last >= scope.start}
-        if unjudged := sorted(present - {series.service for series, _ in readings}):
+        if unjudged := sorted(present - {one.service for one in evidence}):
             whom = f"{counted(len(unjudged), 'service')}: {listed(unjudged)}"
-            gaps.append(Gap(text=f"Too few samples to judge {whom}."))
-        return Finding(evidence=tuple(evidence), gaps=tuple(gaps))
+            found.append(Gap(text=f"Too few samples to judge {whom}."))
+        return Finding(
+            evidence=tuple(one for one in found if isinstance(one, Evidence)),
+            gaps=tuple(one for one in found if isinstance(one, Gap)),
+        )
 
     def instructions(self) -> str:
         return prompt_text(self.id)
@@ -87,84 +89,141 @@ class MetricAgent(Agent):
         return MetricTools(self.host, lead).all()
 
 
-def _without_harmless_load(readings: list[Reading], assignment: Assignment) -> list[Reading]:
-    """Batch jobs and the monitoring itself burn CPU in bursts. Alone, that is only a doubt."""
-    serving = {series.service for series, _ in readings if series.signal in SYMPTOMS}
-    if not serving:
-        return readings
-    involved = {
-        *serving,
-        *assignment.scope.services,
-        *(n for call in assignment.calls for n in call),
-    }
-    return [
-        Reading(series, replace(shift, strength=min(shift.strength, DOUBTFUL), tentative=True))
-        if shift.span and series.unit is Unit.CORES and series.service not in involved
-        else Reading(series, shift)
-        for series, shift in readings
-    ]
+class _Sweep:
+    def __init__(
+        self, source: MetricSource, assignment: Assignment, overview: list[Series]
+    ) -> None:
+        self._source, self._assignment = source, assignment
+        self._scope, self._context = assignment.scope, assignment.context
+        self._history = History(source, self._scope, self._context)
+        known = (series for series in overview if series.subtype is not Subtype.UNKNOWN_STATUS)
+        grouped = _by_service(known).items()
+        groups = ((name, prepared(own, assignment.tolerances.of(name))) for name, own in grouped)
+        self.by_service = {name: own for name, own in groups if own}
+        self._measured = [series for own in self.by_service.values() for series in own]
+        self._oldest = min((float(series.times[0]) for series in self._measured), default=0)
 
+    def evidence(self) -> list[Evidence]:
+        source, scope, context = self._source, self._scope, self._context
+        groups = self.by_service.values()
+        readings = [one for own in groups for one in read_since(self._oldest, own, scope)]
+        readings = with_details(source, readings, self._assignment)
+        readings = self._without_harmless_load(sharpened(source, readings, scope, context))
+        yesterday = self._day_earlier(readings)
+        facts = with_growth(self._facts(readings, yesterday), self._measured, self._history)
+        return list(with_old_onsets(facts, self._history, bool(yesterday)).values())
 
-def _day_earlier(
-    source: MetricSource, readings: list[Reading], assignment: Assignment
-) -> dict[object, Series]:
-    scope, context = assignment.scope, assignment.context
-    like = [series for series, shift in readings if shift.span or series.signal in _HEALTH]
-    span = scope.with_baseline.shifted(scope.day_earlier)
-    found = attempt(
-        "compare with the day before", lambda c: source.overview(span, c, like), context
-    )
-    return {series.identity: series for series in found or ()}
+    def last_checks(self, evidence: list[Evidence]) -> Iterator[Evidence | Gap]:
+        """What costs too much to read on every run, but must be read before an all-clear."""
+        scope, services = self._scope, self._scope.services if self._scope.confined else ()
+        span, source = scope.with_baseline, self._source
+        found = attempt(
+            "run the last checks", lambda c: source.remainder(span, services, c), self._context
+        )
+        strangers = [series for series in found or () if series.signal is Signal.OTHER]
+        readings: list[Reading] = []
+        for name, own in _by_service(s for s in found or () if s.signal in SYMPTOMS).items():
+            known = self.by_service.get(name, [])
+            beside = [s for s in known if s.signal in (Signal.TRAFFIC, Signal.LATENCY)]
+            moved = {one.signal for one in evidence if one.service == name and one.moved}
+            own = prepared([*own, *beside], self._assignment.tolerances.of(name))
+            readings += (
+                one
+                for one in read(own, scope)
+                if one.shift.span and one.series.signal in SYMPTOMS - moved
+            )
+        if readings:
+            yield from self._facts(readings, self._day_earlier(readings)).values()
+        yield from unknown.sudden_changes(strangers, self._measured, evidence, scope)
+        yield from unknown.unread_requests(strangers, evidence)
 
+    def _without_harmless_load(self, readings: list[Reading]) -> list[Reading]:
+        """Batch jobs and the monitoring itself burn CPU in bursts. Alone, that is only a doubt."""
+        serving = {series.service for series, _ in readings if series.signal in SYMPTOMS}
+        called = (name for call in self._assignment.calls for name in call)
+        involved = {*serving, *self._scope.services, *called}
+        return [
+            Reading(series, replace(shift, tentative=True))
+            if serving
+            and shift.span
+            and series.unit is Unit.CORES
+            and series.service not in involved
+            else Reading(series, shift)
+            for series, shift in readings
+        ]
 
-def _facts(
-    readings: list[Reading], earlier: dict[object, Series], scope: Scope
-) -> dict[Series, Evidence]:
-    failures = [(s.service, shift.span) for s, shift in readings if _is_failure(s, shift)]
-    traffic = {series.service: series for series, _ in readings if is_request_rate(series)}
-    facts = {}
-    for series, shift in readings:
-        twin = earlier.get(series.identity)
-        if not shift.span and series.signal in _HEALTH:
-            bad = _bad_all_along(series, twin, traffic.get(series.service), scope)
-            facts[series] = bad or fact(series, shift, scope)
-        else:
-            repeated = bool(twin and repeats(shift, twin, scope.day_earlier))
-            own = [span for service, span in failures if service == series.service]
-            routine = repeated and not any(_covers(span, shift.span) for span in own)
-            facts[series] = fact(series, shift, scope, routine=routine)
-    return facts
+    def _day_earlier(self, readings: list[Reading]) -> dict[object, Series]:
+        like = [
+            series
+            for series, shift in readings
+            if shift.span or series.signal in _HEALTH
+            if shift.span
+            or series.signal is not Signal.REJECTIONS
+            or shift.during >= thresholds.MANY_FAIL
+        ]
+        span, source = self._scope.with_baseline.shifted(self._scope.day_earlier), self._source
+        found = attempt(
+            "compare with the day before", lambda c: source.overview(span, c, like), self._context
+        )
+        return {series.identity: series for series in found or ()}
 
+    def _facts(
+        self, readings: list[Reading], yesterday: dict[object, Series]
+    ) -> dict[Series, Evidence]:
+        repeated, facts = recurrences(readings, yesterday, self._history), {}
+        for series, shift in readings:
+            unmoved = not shift.span and series.signal in _HEALTH
+            bad = self._bad_all_along(series, yesterday.get(series.identity)) if unmoved else None
+            facts[series] = bad or recurring(fact(series, shift, self._scope), repeated.get(series))
+        return facts
 
-def _covers(failure: Span | None, rise: Span | None) -> bool:
-    """A moment of errors does not make an hour of the usual load unusual."""
-    return bool(failure and rise and failure.within(rise).seconds >= rise.seconds / 4)
-
-
-def _is_failure(series: Series, shift: Shift) -> bool:
-    """Failing every night is still failing. A pool that is merely busier is not."""
-    if series.signal is Signal.CONNECTION_POOL:
-        return series.unit is not Unit.RATIO or shift.during >= _EXHAUSTED
-    return series.signal in (Signal.ERRORS, Signal.CRASH)
-
-
-def _bad_all_along(
-    series: Series, twin: Series | None, traffic: Series | None, scope: Scope
-) -> Evidence | None:
-    """No change from the baseline is no comfort where the baseline was bad too."""
-    worse = shift_from(twin, series) if twin else None
-    if (
-        worse
-        and worse.during >= series.above
-        and weighed_by_requests(worse, series, traffic).abnormal
-    ):
-        return undated_fact(series, worse, scope, yesterday=True)
-    if not (high := past_a_limit(series, scope.window)):
-        return None
-    if series.service not in scope.services:
-        # Most systems have a corner that always fails. It must not answer every question.
-        if twin and past_a_limit(twin, scope.window.shifted(scope.day_earlier)):
+    def _bad_all_along(self, series: Series, twin: Series | None) -> Evidence | None:
+        """No change from the baseline is no comfort where the baseline was bad too, or is missing."""
+        scope, own = self._scope, self.by_service.get(series.service, [series])
+        traffic = traffic_of(own)
+        worse = shift_from(twin, series.at(series.times >= scope.start)) if twin else None
+        if worse and worse.during >= series.above:
+            worse = weighed_by_requests(worse, series, traffic)
+            if worse.abnormal:
+                return undated_fact(series, worse, scope)
+        serving = min(float(one.times[0]) for one in own if one.signal in SYMPTOMS or one is series)
+        new = (
+            not twin
+            and self._oldest + thresholds.RELATED_SECONDS
+            < serving
+            > scope.start - series.step * thresholds.MIN_BASELINE
+        )
+        if not (high := past_a_limit(series, scope.window, new=new)):
             return None
-        high = replace(high, strength=DOUBTFUL, tentative=True)
-    high = weighed_by_requests(high, series, traffic)
-    return undated_fact(series, high, scope, yesterday=False) if high.abnormal else None
+        yesterday = scope.window.shifted(scope.day_earlier)
+        usual = twin and past_a_limit(replace(twin, tolerance=series.tolerance), yesterday)
+        if usual and series.signal is Signal.REJECTIONS:
+            return None
+        if series.service not in scope.services and not new:
+            # Most systems have a corner that always fails. It must not answer every question.
+            if usual:
+                return None
+            high = replace(high, strength=min(high.strength, thresholds.DOUBTFUL), tentative=True)
+        if not (high := weighed_by_requests(high, series, traffic)).abnormal:
+            return None
+        if not new:
+            return undated_fact(series, high, scope, "too high to be normal")
+        why = f"from its first requests at {scope.clock(serving)}"
+        return undated_fact(series, high, scope, why).model_copy(update={"onset": serving})
+
+
+def _by_service(series: Iterable[Series]) -> dict[str, list[Series]]:
+    found = defaultdict(list)
+    for one in series:
+        found[one.service].append(one)
+    return found
+
+
+def _is_certain(found: Evidence, assignment: Assignment) -> bool:
+    """Whether this alone rules `healthy` out."""
+    scope = assignment.scope
+    decides = found.service in scope.services or not scope.confined
+    felt = found.signal in (Signal.LATENCY, Signal.ERRORS, Signal.CRASH) and not found.ended
+    sure = found.significance is None or found.significance >= _CERTAIN_SIGNIFICANCE
+    firm = found.abnormal and not found.tentative and found.strength >= _CERTAIN_STRENGTH and sure
+    return decides and felt and firm and assignment.tolerances.of(found.service) == Tolerance()

@@ -1,4 +1,4 @@
-"""Adds the alerts that fired to a sweep. They are for the timeline, and are no evidence."""
+"""Adds the alerts that fired to a sweep. They rule `healthy` out, but name no suspect."""
 
 from dataclasses import replace
 
@@ -7,7 +7,7 @@ from opsagent.domain.errors import OpsagentError, OutOfTimeError
 from opsagent.domain.evidence import Finding
 from opsagent.sources.protocols import AlertSource
 
-# The sweep is done by now, and should not wait long for what decides nothing.
+# The sweep is done by now, and should not wait long for what can only withhold an all-clear.
 _MOST_SECONDS, _SHARE_OF_TIME_LEFT = 5.0, 0.5
 
 
@@ -20,5 +20,5 @@ def with_fired_alerts(found: Finding, source: AlertSource, assignment: Assignmen
             alerts = source.fired(scope.with_baseline, scope.window, hurried)
     except OpsagentError as error:
         why = "it took too long." if isinstance(error, OutOfTimeError) else str(error)
-        context.note_gap(f"Could not read which alerts fired: {why}")
+        context.note_gap(f"Could not read which alerts fired: {why}", blind=True)
     return found.model_copy(update={"alerts": tuple(alerts), "gaps": (*found.gaps, *context.gaps)})

@@ -6,21 +6,29 @@ from dataclasses import replace
 from opsagent.agents.extras import attempt
 from opsagent.agents.facts import COARSE_STEP, around_onset
 from opsagent.agents.metrics.growth import running_out
-from opsagent.agents.metrics.readings import Reading, is_request_rate, read
-from opsagent.analysis.change import Shift, find_shift
+from opsagent.agents.metrics.readings import Reading, is_request_rate, prepared, read, shifts_of
+from opsagent.agents.worker import Assignment
+from opsagent.analysis.changepoint import Shift
+from opsagent.analysis.limits import weighed_by_requests
 from opsagent.analysis.scale import floor_of
 from opsagent.domain.context import Context
 from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series
 from opsagent.domain.signals import BACKGROUND, SYMPTOMS, Signal
 from opsagent.domain.time import Span
+from opsagent.domain.tolerances import Tolerance
+from opsagent.domain.units import listed
 from opsagent.sources.protocols import MetricSource
+
+_MAX_FINE_LOOKS = 4
+_Labels = tuple[tuple[str, str], ...]
 
 
 def with_details(
-    source: MetricSource, readings: list[Reading], scope: Scope, context: Context
+    source: MetricSource, readings: list[Reading], assignment: Assignment
 ) -> list[Reading]:
     """Adds the replicas and endpoints that went bad, a p99 that was left out, and a limit."""
+    scope, context = assignment.scope, assignment.context
     asked = [s for s, _ in readings if s.service in scope.services and s.signal is Signal.LATENCY]
     moved = asked + [series for series, shift in _strongest_first(readings) if shift.span]
     moved += [series for series, shift in readings if not shift.span and running_out(series)]
@@ -29,16 +37,20 @@ def with_details(
         lambda own: source.outliers(scope.with_baseline, scope.window, moved, own),
         context,
     )
-    by_part = defaultdict(list)
+    by_part: defaultdict[tuple[str, _Labels], list[Series]] = defaultdict(list)
     limits = [series for series in found or () if series.signal is Signal.OTHER]
     for series in (series for series in found or () if series not in limits):
-        by_part[series.service, *sorted(series.labels.items())].append(series)
+        by_part[series.service, tuple(sorted(series.labels.items()))].append(series)
     traffic = {series.service: series for series, _ in readings if is_request_rate(series)}
     details = [
         reading
-        for (service, *part), own in by_part.items()
+        for (service, part), own in by_part.items()
         for reading in read(
-            own if part or service not in traffic else [*own, traffic[service]], scope
+            prepared(
+                own if part or service not in traffic else [*own, traffic[service]],
+                assignment.tolerances.of(service),
+            ),
+            scope,
         )
         if reading.shift.span and reading.series.signal not in BACKGROUND
     ]
@@ -55,16 +67,51 @@ def sharpened(
     """A long window's steps blur an onset, and shrink a short incident to a single peak."""
     coarse = [one for one in _strongest_first(readings) if one.series.step > COARSE_STEP]
     times = {id(one): time for one in coarse if (time := _moment(one, scope))}
-    if not (anchor := next((one for one in coarse if id(one) in times), None)):
-        return readings
-    step, moment = anchor.series.step, times[id(anchor)]
-    near = [one for one in coarse if abs(times.get(id(one), 0) - moment) <= step]
-    span, window = around_onset(moment, step, scope)
-    like = [one.series for one in near]
-    found = attempt("date the onset", lambda own: source.overview(span, own, like), context)
-    fine = {series.identity: series for series in found or () if series.step < step}
-    better = {id(one): _refined(one, fine.get(one.series.identity), window) for one in near}
+    waiting = [one for one in coarse if id(one) in times]
+    waiting.sort(key=lambda one: scope.confined and one.series.service not in scope.services)
+    better: dict[int, Reading] = {}
+    for _ in range(_MAX_FINE_LOOKS):
+        if not waiting:
+            break
+        step, moment = waiting[0].series.step, times[id(waiting[0])]
+        near = [one for one in coarse if abs(times.get(id(one), 0) - moment) <= step]
+        better |= _in_finer_steps(
+            source, near, readings, around_onset(moment, step, scope), context
+        )
+        # Further looks are only for what users felt.
+        waiting = [
+            one for one in waiting if id(one) not in better and one.series.signal in SYMPTOMS
+        ]
+    if peaks := sorted({one.series.service for one in waiting if not one.shift.span}):
+        text = (
+            f"Did not look closely at short peaks in {listed(peaks)}, so a brief incident there "
+            "can be missed. Ask about a shorter window."
+        )
+        context.note_gap(text, blind=not {*peaks}.isdisjoint(scope.services))
     return [better.get(id(one), one) for one in readings]
+
+
+def _in_finer_steps(
+    source: MetricSource,
+    near: list[Reading],
+    readings: list[Reading],
+    spans: tuple[Span, Span],
+    context: Context,
+) -> dict[int, Reading]:
+    (span, window), services = spans, {one.series.service for one in near}
+    like = [one.series for one in near]
+    like += [s for s, _ in readings if s.service in services and is_request_rate(s)]
+    found = attempt("date the onset", lambda own: source.overview(span, own, like), context) or []
+    found = [series for series in found if series.step < near[0].series.step]
+    own = (prepared([s for s in found if s.service == name], Tolerance()) for name in services)
+    fine = {series.identity: series for some in own for series in some}
+    traffic = {series.service: series for series in found if is_request_rate(series)}
+    return {
+        id(one): _refined(
+            one, fine.get(one.series.identity), traffic.get(one.series.service), window
+        )
+        for one in near
+    }
 
 
 def _strongest_first(readings: list[Reading]) -> list[Reading]:
@@ -86,12 +133,18 @@ def _moment(reading: Reading, scope: Scope) -> float | None:
     return float(series.times[inside][series.values[inside].argmax()])
 
 
-def _refined(reading: Reading, fine: Series | None, window: Span) -> Reading:
+def _refined(
+    reading: Reading, fine: Series | None, traffic: Series | None, window: Span
+) -> Reading:
     series, coarse = reading
-    shift = find_shift(fine, window) if fine else None
-    if not (fine and shift and shift.abnormal and shift.span) or shift.during < series.above:
+    shifts = [shift for shift in shifts_of(fine, window) if shift.abnormal] if fine else []
+    shift = max(shifts, key=lambda one: one.strength, default=None)
+    if not (fine and shift and shift.span):
         return reading
     if not coarse.span:
-        return Reading(replace(series, query=fine.query), shift)
+        peak = weighed_by_requests(shift, fine, traffic)
+        return Reading(replace(series, query=fine.query), peak) if peak.abnormal else reading
+    if shift.counts and shift.ended and coarse.span.end <= window.end:  # it holds the whole episode
+        return Reading(series, replace(shift, before=coarse.before))
     span = Span(shift.span.start, max(shift.span.start, coarse.span.end))
     return Reading(series, replace(coarse, span=span))

@@ -1,13 +1,18 @@
 """Where metrics are missing: a service that fell silent, one too new to judge, a dead source."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from opsagent.agents.facts import is_overdue, stopped_fact
 from opsagent.agents.metrics.readings import is_request_rate
-from opsagent.analysis.change import FULL_BASELINE
+from opsagent.analysis.thresholds import FULL_BASELINE
 from opsagent.domain.evidence import Evidence, Gap
 from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series
+from opsagent.domain.signals import Signal, Subtype
+from opsagent.domain.time import MINUTE
+
+_MANY_SERVICES = 16
 
 
 def latest(own: list[Series]) -> Series:
@@ -23,10 +28,33 @@ def silence(own: list[Series], newest: float, scope: Scope) -> Evidence | None:
     unbroken = count >= FULL_BASELINE and last - first < count * series.step
     # What came and went without serving requests was a batch job.
     lasting = serving or first <= scope.baseline_start + FULL_BASELINE * series.step / 2
-    if not (unbroken and lasting and is_overdue(series, newest)):
+    # It is too early to be sure after a minute, but a gate must not pass.
+    asked = series.service in scope.services
+    if not (unbroken and lasting and is_overdue(series, newest, MINUTE if asked else 3 * MINUTE)):
         return None
-    what = "metrics" if is_overdue(latest(own), newest) else "request metrics"
-    return stopped_fact(series.service, what, last, series.step, series.query, scope)
+    what = "metrics" if is_overdue(latest(own), newest, MINUTE) else "request metrics"
+    sure = bool(serving and series.values[-FULL_BASELINE:].any()) and is_overdue(series, newest)
+    return stopped_fact(
+        replace(series, subtype=Subtype.METRICS_STOPPED), what, last, scope, sure=sure
+    )
+
+
+def unread_tails(
+    overview: Sequence[Series], evidence: Sequence[Evidence], scope: Scope
+) -> list[Gap]:
+    """Among many services, a p99 is read only where there is a reason, or before an all-clear."""
+    latencies = [one for one in overview if one.signal is Signal.LATENCY]
+    only_mean = {one.service for one in latencies} - {
+        one.service for one in latencies if one.quantile
+    }
+    only_mean -= {one.service for one in evidence if one.abnormal} | {*scope.services}
+    if scope.confined or len(only_mean) < _MANY_SERVICES:
+        return []
+    text = (
+        f"Only the mean latency of about {len(only_mean)} other services was read, "
+        "so a slow tail in one of them can be missed."
+    )
+    return [Gap(text=text, blind=True, services=tuple(sorted(only_mean)))]
 
 
 def coverage_gaps(

@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from opsagent.analysis.clues import has_collapsed
-from opsagent.analysis.graph import CallGraph
+from opsagent.analysis.thresholds import TRAFFIC_STOPPED
+from opsagent.diagnosis.graph import CallGraph
+from opsagent.diagnosis.severity import fell_to
 from opsagent.domain.evidence import Call, Evidence
 from opsagent.domain.signals import CAUSES, SYMPTOMS, Signal
 from opsagent.domain.units import listed
@@ -18,7 +19,11 @@ def dropped_calls(evidence: Sequence[Evidence], calls: Iterable[Call]) -> Iterat
     by_caller = defaultdict(list)
     for name, fact in traffic.items():
         # Where it has several callers, or trouble of its own, the fault is more likely its own.
-        if has_collapsed(fact) and name not in troubled and len(graph.callers(name)) == 1:
+        if (
+            fell_to(fact, TRAFFIC_STOPPED)
+            and name not in troubled
+            and len(graph.callers(name)) == 1
+        ):
             by_caller[next(iter(graph.callers(name)))].append(fact)
     for caller, idle in by_caller.items():
         if caller in serving:

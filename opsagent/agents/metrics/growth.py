@@ -6,13 +6,14 @@ from dataclasses import replace
 
 from opsagent.agents.facts import fact
 from opsagent.agents.metrics.history import MOST_SERIES, History
-from opsagent.analysis.causes import is_oom_kill
-from opsagent.analysis.change import ABNORMAL, DOUBTFUL, Shift
+from opsagent.analysis.changepoint import Shift
+from opsagent.analysis.thresholds import ABNORMAL, DOUBTFUL
 from opsagent.analysis.trend import Climb, climb_between_restarts, climb_in, teeth
+from opsagent.diagnosis.causes import is_oom_kill
 from opsagent.domain.evidence import Evidence, Growth
 from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series, median
-from opsagent.domain.signals import Signal
+from opsagent.domain.signals import Signal, Subtype
 from opsagent.domain.time import DAY, HOUR, MINUTE
 from opsagent.domain.units import Unit, duration, quantity
 
@@ -68,7 +69,8 @@ def _candidates(measured: Iterable[Series], hurt: set[str], scope: Scope) -> dic
     """One for each signal of a service, the most pressing first."""
     found = []
     for series in measured:
-        if series.signal in _CLIMBING and (climb := _climb(series, hurt, scope)):
+        amount = series.signal in _CLIMBING and series.subtype is not Subtype.OOM_KILLS
+        if amount and (climb := _climb(series, hurt, scope)):
             leaking = series.signal is Signal.MEMORY and series.service in hurt
             # What began later has a baseline that shows it.
             early = climb.span.start < (scope.baseline_start + scope.start) / 2
@@ -128,7 +130,7 @@ def _is_sawtooth(longer: Series, climb: Climb) -> bool:
 
 def _is_room(series: Series) -> bool:
     """A share of time, such as a disk's busy time, does not run out."""
-    share = series.unit is Unit.RATIO and "time" not in series.measure
+    share = series.unit is Unit.RATIO and series.subtype not in (Subtype.DISK_BUSY, Subtype.GC_TIME)
     return share and series.signal in _FILLING
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from opsagent.agents.extras import attempt
 from opsagent.agents.facts import COARSE_STEP, fact
-from opsagent.analysis.change import Shift
+from opsagent.analysis.changepoint import Shift
 from opsagent.analysis.trend import start_of_level
 from opsagent.domain.context import Context
 from opsagent.domain.evidence import Evidence

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from opsagent.agents.extras import attempt
-from opsagent.analysis.blame.nodes import PLACEMENT, saturated_machines
+from opsagent.diagnosis.rules import saturated_machines
 from opsagent.domain.context import Context
 from opsagent.domain.evidence import Evidence
-from opsagent.domain.signals import SYMPTOMS, Signal
+from opsagent.domain.signals import SYMPTOMS, Signal, Subtype
 from opsagent.domain.time import MINUTE, Span
 from opsagent.domain.units import Unit, counted
 from opsagent.sources.protocols import PromqlSource
@@ -40,7 +40,8 @@ def placements(
                 service=service,
                 labels={"node": node},
                 signal=Signal.OTHER,
-                measure=PLACEMENT,
+                subtype=Subtype.PLACEMENT,
+                measure="pods on the node",
                 statement=f"had {counted(count, 'pod')} on {node}",
                 before=count,
                 during=count,

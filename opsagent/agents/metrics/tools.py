@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from opsagent.agents.base import Host
 from opsagent.agents.facts import fact
 from opsagent.agents.worker import Lead, OfService, Tool, ToolResult
-from opsagent.analysis.change import find_shift, steady
+from opsagent.analysis.changepoint import find_shift, steady
 from opsagent.domain.text import one_line
 from opsagent.domain.units import counted
 

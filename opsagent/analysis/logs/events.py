@@ -1,5 +1,6 @@
 """Turns log lines into events: one for each thing that happened, with its stack trace."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -7,7 +8,7 @@ from operator import attrgetter
 
 from opsagent.analysis.logs.levels import Level, Marker, find_marker
 from opsagent.analysis.logs.messages import read_entry
-from opsagent.analysis.logs.traces import Part, Trace, part_of_trace
+from opsagent.analysis.logs.traces import Part, Trace, named_exception, part_of_trace
 from opsagent.domain.logs import LogLine
 from opsagent.domain.text import printable
 
@@ -17,6 +18,12 @@ _MAX_PAUSE = 1.0
 # a crash, so only this much ties a trace to a line that is not itself trouble.
 _SAME_WRITE = 0.05
 
+_MAX_PREFIX = 400
+_TRACE_AFTER_A_PREFIX = re.compile(
+    r"(?<= )(?:(?P<python>Traceback \(most recent call last\):$)|goroutine \d+ \[|\s++at [\w.$<>/]++ ?\("
+    r"|(?P<header>(?:[a-z]\w*+\.)++[A-Z][\w$]*(?:Exception|Error)(?::|$)))"
+)
+_DIGITS = str.maketrans("123456789", "0" * 9)
 _OPENINGS = (Part.CRASH, Part.HEADER, Part.CAUSED_BY, Part.TRACEBACK)
 
 
@@ -39,6 +46,10 @@ def read_events(lines: Iterable[LogLine]) -> list[LogEvent]:
         if draft := streams[line.service, line.stream].read(line):
             drafts.append(draft)
     return [draft.finish() for draft in drafts if not draft.absorbed]
+
+
+def _blanked(text: str) -> str:
+    return text.translate(_DIGITS)
 
 
 @dataclass(slots=True)
@@ -86,6 +97,8 @@ class _Stream:
     # Bare lines since the open event: the rest of its message, if its trace goes on after them.
     strays: list[_Draft] = field(default_factory=list)
     in_orphan_frames: bool = False
+    last_text: str = ""
+    prefix: str = ""  # what the logger puts before each line of the open trace, digits blanked
 
     def read(self, line: LogLine) -> _Draft | None:
         """The event that this line starts, if it starts one."""
@@ -96,6 +109,7 @@ class _Stream:
         if pause > _MAX_PAUSE:
             self._reopen(None)
 
+        text = self._without_prefix(text, pause)
         marker = find_marker(text)
         part = None
         if not marker.end or text.startswith("panic: "):
@@ -112,6 +126,26 @@ class _Stream:
             return self._start(line, text, marker)
         self.in_orphan_frames = True
         return None
+
+    def _without_prefix(self, text: str, pause: float) -> str:
+        """Some loggers write their time and level before every line of a stack trace."""
+        previous, self.last_text = self.last_text, text
+        if self.open and self.prefix and _blanked(text[: len(self.prefix)]) == self.prefix:
+            rest = text[len(self.prefix) :]
+            if self.open.trace.part_of(rest):
+                return rest
+        self.prefix = ""
+        found = _TRACE_AFTER_A_PREFIX.search(text, 1, _MAX_PREFIX) if "\n" not in text else None
+        if not found or "{" in (prefix := _blanked(text[: found.start()])) or "0" not in prefix:
+            return text
+        if not found["python"]:  # this must go on from a line with the same prefix
+            same_write = self.open and pause <= _SAME_WRITE and not self.open.trace.last
+            if not (same_write and _blanked(previous[: len(prefix)]) == prefix):
+                return text
+            if found["header"] and named_exception(previous)[0]:
+                return text
+        self.prefix = prefix
+        return text[len(prefix) :]
 
     def _start(self, line: LogLine, text: str, marker: Marker) -> _Draft:
         entry = read_entry(text, marker)

@@ -161,7 +161,9 @@ def _plain_message(line: str, marker: Marker) -> str:
         # The client, the sizes and the user agent vary, and say nothing of the failure.
         return _REST_OF_TARGET.sub(r"\1", access[0][access[0].index('] "') + 2 :])
     start = 0
-    if marker.end and not marker.is_field and not _SENTENCE.search(line, 0, marker.start):
+    if line.startswith("panic: ", marker.start):  # the word is the message, and not just a level
+        start = marker.start
+    elif marker.end and not marker.is_field and not _SENTENCE.search(line, 0, marker.start):
         header = (
             _SPRING_HEADER.match(line, marker.end)
             or _KLOG_HEADER.match(line, marker.end)

@@ -6,13 +6,6 @@ from opsagent.analysis.logs.levels import RULES
 from opsagent.domain.logs import LineFilter, LineKind
 from opsagent.sources.quoting import quoted
 
-# Layouts of calm lines. Loki drops these first, which spares the long rule nearly all the work.
-# The price is an error line that quotes a whole calm one.
-_CALM = (
-    *("  INFO ", " level=info ", '"level":"INFO",', '"level":"info",', " INFO  ", " INFO ["),
-    *("[INFO]", "Z INFO ", "] INFO ", " - INFO - ", '"level":30,', "level=info ts="),
-    *("  DEBUG ", " DEBUG [", " level=debug ", '"level":"debug",'),
-)
 # Go prints a class like [^"] by walking all of Unicode, and Loki prints each pattern many times a
 # query. It stops at a letter that has an excluded twin, and the kelvin sign is the twin of K.
 _QUICK_NEGATION = r"[^\x{212A}"
@@ -25,7 +18,7 @@ def selector(matchers: Sequence[str]) -> str:
 def lines(matchers: Sequence[str], line_filter: LineFilter, level_label: str = "") -> str:
     """With `level_label`, each line gets its level in front, where the rules look for it."""
     stages = [selector(matchers)]
-    if level_label and line_filter.kind is not LineKind.ALL:
+    if level_label and line_filter.kind in (LineKind.ERROR, LineKind.TROUBLE):
         stages.append(f'| {level_label}!~"(?i)info|debug|trace"')
     if level_label:
         prefix = f"{{{{if .{level_label}}}}}{{{{upper .{level_label}}}}} {{{{end}}}}"
@@ -33,7 +26,6 @@ def lines(matchers: Sequence[str], line_filter: LineFilter, level_label: str = "
     stages += [f"|= {quoted(text)}" for text in line_filter.contains]
     if line_filter.kind is not LineKind.ALL:
         rule = RULES[line_filter.kind]
-        stages += [f"!= {quoted(layout)}" for layout in _CALM]
         stages.append("|= " + " or ".join(map(quoted, rule.hints)))
         stages.append(f"|~ {_pattern(rule.pattern)}")
         stages += [f"!~ {_pattern(unless)}" for unless in rule.unless]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from opsagent.domain.signals import Signal
-from opsagent.sources.metric_names import Meaning
+from opsagent.sources.metric_names import Meaning, subtype_in
 from opsagent.sources.prometheus.measuring import Job
 from opsagent.sources.prometheus.probes import Probe
 from opsagent.sources.prometheus.promql import Dialect, metrics_in
@@ -17,6 +17,7 @@ def limit_jobs(resources: Sequence[Job], dialect: Dialect) -> list[Job]:
             if rule.of is job.probe.meaning.signal and all(
                 map(dialect.has, metrics_in(rule.query))
             ):
-                meaning = Meaning(Signal.OTHER, rule.measure, rule.unit)
+                subtype = rule.subtype or subtype_in(rule.measure, Signal.OTHER)
+                meaning = Meaning(Signal.OTHER, rule.measure, rule.unit, subtype=subtype)
                 return [replace(job, probe=Probe(meaning, rule.query, "", keep=rule.keep))]
     return []

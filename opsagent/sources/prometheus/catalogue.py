@@ -10,10 +10,11 @@ from pydantic import BeforeValidator, Field, StringConstraints, ValidationError
 
 from opsagent.domain.errors import UsageError
 from opsagent.domain.model import Model
-from opsagent.domain.signals import Signal
+from opsagent.domain.signals import Signal, Subtype
 from opsagent.domain.units import Unit
 from opsagent.sources.identity.sightings import NAMESPACE_LABELS, SERVICE_LABELS
 from opsagent.sources.prometheus.promql import metrics_in, syntax_error
+from opsagent.sources.statuses import SUCCEEDED
 
 STATUS_LABELS = (
     *("code", "status", "status_code", "statuscode", "http_status", "http_status_code"),
@@ -39,6 +40,7 @@ class SignalRule(Model):
     unit: Unit
     query: str
     measure: str = ""
+    subtype: Subtype | None = None
     keep: _Names = ()
     above: float = 0.0
     enabled: bool = True
@@ -47,6 +49,7 @@ class SignalRule(Model):
 class LimitRule(Model):
     of: Signal
     measure: str
+    subtype: Subtype | None = None
     unit: Unit
     query: str
     keep: _Names = ()
@@ -67,6 +70,7 @@ class Family(Model):
     duration: _Names = ()
     unit: Literal["s", "ms"] = "s"
     failed: Annotated[tuple[str, ...], BeforeValidator(_several)] | None = None
+    succeeded: str = SUCCEEDED
     timed: str = ""
     endpoint: _Names = ()
     protocol: str = ""
@@ -95,6 +99,8 @@ def load_catalogue(additions: Mapping[str, Any], where: str) -> dict[str, Family
     for name, table in tables.items():
         if isinstance(table, dict) and (model := tables.get(str(table.get("like")))):
             table = _merged(model, {key: value for key, value in table.items() if key != "like"})
+        if isinstance(own := additions.get(name), dict) and "failed" in own:
+            table = {"succeeded": ".+"} | table  # whoever lists the failures has listed them all
         try:
             family = Family.model_validate(table)
         except ValidationError as error:

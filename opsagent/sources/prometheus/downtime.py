@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from opsagent.domain.series import Series
-from opsagent.domain.signals import Signal
+from opsagent.domain.signals import Signal, Subtype
 from opsagent.domain.threads import side_by_side
 from opsagent.domain.time import Span
 from opsagent.domain.units import Unit, counted
@@ -21,7 +21,6 @@ from opsagent.sources.prometheus.measuring import Measurer, matcher_for
 from opsagent.sources.prometheus.promql import Shape
 from opsagent.sources.quoting import any_of
 
-DOWNTIME = "downtime"
 _MOST_SERVICES = 12
 _MOSTLY = 0.5
 _SLOW_SCRAPE = 60
@@ -70,7 +69,7 @@ def failing_targets(
         text = (
             f"Some scrapes also failed for {counted(len(found) - _MOST_SERVICES, 'more service')}."
         )
-        measurer.api.context.note_gap(text)
+        measurer.api.context.note_gap(text, blind=True)
     return dict(list(found.items())[:_MOST_SERVICES])
 
 
@@ -80,7 +79,17 @@ def downtimes(measurer: Measurer, failing: Mapping[str, Targets], span: Span) ->
         grid = grid_for(census.covered(span) if census else span, scrape)
         query = measurer.dialect.selector("1 - max(up{$where})", Shape([], matchers, 0, 0))
         return [
-            Series(service, Signal.CRASH, DOWNTIME, Unit.RATIO, times, values, query, above=_MOSTLY)
+            Series(
+                service,
+                Signal.CRASH,
+                "downtime",
+                Unit.RATIO,
+                times,
+                values,
+                query,
+                above=_MOSTLY,
+                subtype=Subtype.SCRAPES_FAIL,
+            )
             for _, times, values in measurer.api.query_range(query, grid.span, grid.step)
         ]
 

@@ -4,25 +4,39 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from opsagent.domain.signals import Signal
+from opsagent.domain.signals import Signal, Subtype
 from opsagent.domain.units import Unit
-from opsagent.sources.metric_names import Meaning, meaning_of
+from opsagent.sources.metric_names import Meaning, meaning_of, subtype_of_unknown
 from opsagent.sources.prometheus.catalogue import Family
 from opsagent.sources.prometheus.probes import Kit, Probe, any_slot, kits_of, rate, total
 from opsagent.sources.prometheus.promql import Dialect
 from opsagent.sources.prometheus.recorded import is_recorded, recorded_kit
 
-# The catalogue knows these better, or they describe the monitoring or the platform.
-_NOT_GENERIC = (
+# The monitoring and the control plane are no services.
+_MONITORING = (
     *("ALERTS", "aggregator_", "alertmanager_", "alloy_", "apiserver_", "authentication_"),
-    *("container_", "controller_runtime_", "coredns_", "cortex_", "db_client_", "envoy_", "etcd_"),
-    *("executor_", "go_", "grafana_", "grpc_client_", "grpc_server_", "hikaricp_", "http_client_"),
-    *("http_server_active_", "http_server_request_", "http_server_requests_", "istio_", "jdbc_"),
-    *("jvm_", "kafka_", "kube_", "kubelet_", "kubeproxy_", "logback_", "loki_", "machine_"),
-    *("mysql_", "net_conntrack_", "nginx_ingress_", "node_", "otelcol_", "pg_", "process_"),
-    *("prometheus_", "promhttp_", "promtail_", "python_", "redis_", "rest_client_", "rpc_client_"),
-    *("rpc_server_", "scrape_", "storage_operation_", "system_", "target_info", "tempo_"),
-    *("thanos_", "tomcat_", "traces_", "traefik_", "vm_", "workqueue_"),
+    *("controller_runtime_", "coredns_", "cortex_", "etcd_", "grafana_", "kubeproxy_", "loki_"),
+    *("net_conntrack_", "otelcol_", "prometheus_", "promhttp_", "promtail_", "rest_client_"),
+    *("scrape_", "storage_operation_", "target_info", "tempo_", "thanos_", "vm_", "workqueue_"),
+)
+# Hosts, containers and runtimes have hundreds of metrics, of which the catalogue has what matters.
+_PLATFORM = (
+    *("container_", "go_", "jvm_", "kube_", "kubelet_", "machine_", "node_", "process_"),
+    *("python_", "system_"),
+)
+# The catalogue knows these better than the words in a name can tell.
+_NOT_GENERIC = (
+    *_MONITORING,
+    *_PLATFORM,
+    *("db_client_", "envoy_", "executor_", "grpc_client_", "grpc_server_", "hikaricp_"),
+    *("http_client_", "http_server_active_", "http_server_request_", "http_server_requests_"),
+    *("istio_", "jdbc_", "kafka_", "logback_", "mysql_", "nginx_ingress_", "pg_", "redis_"),
+    *("rpc_client_", "rpc_server_", "tomcat_", "traces_", "traefik_"),
+)
+_OF_TROUBLE = (Signal.ERRORS, Signal.QUEUE_LAG, Signal.DISK, Signal.CRASH)
+_NO_MEASUREMENT = re.compile(
+    r"_(bucket|created|info|labels|annotations)$|_seconds_max$|timestamp|uptime|(start|last)_\w*time"
+    r"|scrape|exporter|_settings_|_variables_"
 )
 _PART = re.compile(r"_(bucket|sum|count|max|created)$")
 _OUTGOING = re.compile(r"client|outbound|outgoing|upstream")
@@ -39,6 +53,27 @@ def unclaimed(dialect: Dialect, claimed: Collection[str]) -> set[str]:
         for name in dialect.metrics - {"up"}
         if _PART.sub("", name) not in bases and not name.startswith(_NOT_GENERIC)
     }
+
+
+def worth_a_look(dialect: Dialect, claimed: Collection[str]) -> list[str]:
+    """The metrics that no query reads and that might show trouble, the likeliest first."""
+    bases = {_PART.sub("", name) for name in claimed}
+
+    def priority(name: str) -> int:
+        subtype, meaning = subtype_of_unknown(name), meaning_of(name)
+        telling = bool(meaning and meaning.signal in _OF_TROUBLE)
+        if name.startswith(_PLATFORM):
+            limit = subtype is Subtype.UNKNOWN_LIMIT and name.startswith(("kube", "container_"))
+            return 3 if limit or telling else 0
+        return 1 if subtype is Subtype.UNREAD_REQUESTS else 2 if telling else 4
+
+    names = (
+        name
+        for name in dialect.metrics - {"up"}
+        if _PART.sub("", name) not in bases
+        if not (name.startswith(_MONITORING) or _NO_MEASUREMENT.search(name))
+    )
+    return sorted(filter(priority, names), key=lambda name: (priority(name), name))
 
 
 def generic_kits(
@@ -98,7 +133,7 @@ def _probes(name: str, base: str, meaning: Meaning, names: set[str]) -> Iterator
         return
     if name == f"{base}_bucket":
         query = f"histogram_quantile(0.99, {total(rate(name), 'le, $by')})"
-        yield Probe(replace(meaning, measure=f"p99 of {base}"), query, base)
+        yield Probe(replace(meaning, measure=f"p99 of {base}", quantile=0.99), query, base)
     elif name == f"{base}_sum" and f"{base}_bucket" not in names:
         query = f"{total(rate(name))} / {total(rate(f'{base}_count'))}"
         yield Probe(replace(meaning, measure=f"mean of {base}"), query, base)

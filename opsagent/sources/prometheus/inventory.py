@@ -6,15 +6,16 @@ from functools import partial
 
 from opsagent.domain.errors import QueryRefusedError
 from opsagent.domain.evidence import Gap
+from opsagent.domain.signals import Signal
 from opsagent.domain.threads import side_by_side
 from opsagent.domain.time import Span
-from opsagent.domain.units import counted, listed
 from opsagent.sources.http.server import PARALLEL_QUERIES
 from opsagent.sources.identity.sightings import SERVICE_LABELS
+from opsagent.sources.metric_names import is_counter
 from opsagent.sources.prometheus.api import PrometheusApi
 from opsagent.sources.prometheus.catalogue import STATUS_LABELS, Family
 from opsagent.sources.prometheus.census import Census, CensusTaker
-from opsagent.sources.prometheus.generic import generic_kits, unclaimed
+from opsagent.sources.prometheus.generic import generic_kits, unclaimed, worth_a_look
 from opsagent.sources.prometheus.probes import Kit, kits_of
 from opsagent.sources.prometheus.promql import Dialect, Shape, metrics_in, underscored
 from opsagent.sources.table import unread_metrics_gap
@@ -28,6 +29,7 @@ class Inventory:
     dialect: Dialect
     kits: list[Kit]
     gaps: list[Gap]
+    unknown: list[str]  # the metrics that can only be checked for sudden changes
     # Kept one by one, so that what one deadline cuts short, the next need not repeat.
     _taken: dict[int, Census | None] = field(default_factory=dict)
 
@@ -41,15 +43,21 @@ class Inventory:
         claimed = [m for kit in kits for probe in kit.probes for m in metrics_in(probe.query)]
         names = unclaimed(dialect, [dialect.stored_as(metric) for metric in claimed])
         generic, unread = generic_kits(names, _with_status(api, span, dialect, names), dialect)
-        gaps = [Gap(text=unread_metrics_gap(unread))] if unread else []
-        if skipped := [kit.name for kit in generic[_MOST_GENERIC:]]:
-            text = (
-                f"Left out {counted(len(skipped), 'metric')}, past the limit of {_MOST_GENERIC} "
-                f"that are not in the catalogue: {listed(skipped)}."
-            )
-            gaps.append(Gap(text=text))
         kits += generic[:_MOST_GENERIC]
-        return cls(span, dialect, [_named_by(label, kit) for kit in kits] if label else kits, gaps)
+        read = [m for kit in kits for probe in kit.probes for m in metrics_in(probe.query)]
+        unknown = worth_a_look(dialect, [dialect.stored_as(metric) for metric in read])
+        # Where nothing is known to mark a failure, some other label may.
+        unknown[:0] = (
+            metric
+            for kit in kits
+            if not (kit.requests and kit.requests.failures is not None)
+            if any(probe.meaning.signal is Signal.TRAFFIC for probe in kit.probes)
+            if is_counter(metric := dialect.stored_as(metrics_in(kit.witness)[0]))
+        )
+        named = [_named_by(label, kit) for kit in kits] if label else kits
+        left_out = unread | {kit.name for kit in generic[_MOST_GENERIC:]}
+        gaps = [Gap(text=unread_metrics_gap(left_out))] if left_out else []
+        return cls(span, dialect, named, gaps, unknown)
 
     def censuses(
         self, api: PrometheusApi, taker: CensusTaker, filtered_by: Sequence[str]

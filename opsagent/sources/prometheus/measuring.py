@@ -8,9 +8,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from statistics import median_low
 
+import numpy as np
+
 from opsagent.domain.series import Series
-from opsagent.domain.signals import Signal
 from opsagent.domain.time import Span
+from opsagent.domain.units import Unit
 from opsagent.sources.identity.directory import Directory
 from opsagent.sources.identity.spellings import POD_LABELS, POD_SUFFIX
 from opsagent.sources.prometheus.api import PrometheusApi, Row
@@ -76,21 +78,29 @@ class Measurer:
     def series(self, job: Job, span: Span) -> list[tuple[Job, Series]]:
         """Each with the job narrowed to its own service."""
         grid, probe = job.grid(span), job.probe
+        totals: Mapping[tuple[str, _Kept], Row] = {}
         if probe.quotient:
             top, bottom = (self._by_service(job, query, grid) for query in probe.quotient)
             # Failures that have no series yet are none; a duration that has none is unknown.
-            absent = 0.0 if probe.meaning.signal is Signal.ERRORS else math.nan
+            absent = 0.0 if probe.meaning.unit is Unit.RATIO else math.nan
+            totals = bottom if probe.meaning.unit is Unit.RATIO else {}
             rows = {key: divided(top.get(key), row, absent) for key, row in bottom.items()}
         else:
             rows = self._by_service(job, probe.query, grid)
         members = defaultdict(list)
         for member in job.members:
             members[member.service].append(member)
-        return [
-            (own := replace(job, members=members[service]), self._series(own, grid, kept, row))
-            for (service, kept), row in rows.items()
-            if len(row.times)
-        ]
+        found = []
+        for (service, kept), row in rows.items():
+            if len(row.times):
+                own = replace(job, members=members[service])
+                series = self._series(own, grid, kept, row)
+                if whole := totals.get((service, kept)):
+                    series = replace(
+                        series, requests=np.interp(row.times, whole.times, whole.values)
+                    )
+                found.append((own, series))
+        return found
 
     def _by_service(self, job: Job, query: str, grid: Grid) -> dict[tuple[str, _Kept], Row]:
         """A service may have several sets of labels in one family, as after a rollout."""
@@ -138,6 +148,8 @@ class Measurer:
             {_SHOWN_AS.get(label, label): value for label, value in kept} | {**job.labels},
             grid.smear if is_rate else max(1, math.ceil(probe.blur / grid.step)),
             probe.above,
+            meaning.subtype,
+            meaning.quantile,
         )
 
 

@@ -11,6 +11,7 @@ from opsagent.domain.units import listed
 from opsagent.sources.http.server import PARALLEL_QUERIES
 from opsagent.sources.prometheus.census import Census, Member
 from opsagent.sources.prometheus.measuring import Job, Measurer
+from opsagent.sources.prometheus.probes import unclear_probe
 
 Measured = tuple[Job, Series]  # the job is narrowed to the series' own service
 
@@ -42,6 +43,27 @@ def measure_all(measurer: Measurer, censuses: Sequence[Census], span: Span) -> l
             found.append((job, series))
         waiting = later
     return found
+
+
+def with_unclear_statuses(
+    measurer: Measurer, measured: list[Measured], span: Span
+) -> list[Measured]:
+    """Adds the requests whose status is not understood, beside which a zero is no measurement."""
+    jobs = [
+        replace(job, probe=probe)
+        for job, _ in measured
+        if (requests := job.census.kit.requests) and job.probe.query == requests.error_ratio
+        if (probe := unclear_probe(job.census.kit.family, requests))
+    ]
+    unclear = [one for one in run_jobs(measurer, merged(jobs), span) if one[1].values.any()]
+    doubtful = {(id(job.census), series.service) for job, series in unclear}
+    return unclear + [
+        (job, series)
+        for job, series in measured
+        if series.requests is None
+        or series.values.any()
+        or (id(job.census), series.service) not in doubtful
+    ]
 
 
 def run_jobs(measurer: Measurer, jobs: Sequence[Job], span: Span) -> list[Measured]:

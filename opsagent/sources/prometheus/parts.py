@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from opsagent.analysis.change import find_shift
+from opsagent.analysis.changepoint import find_shift
 from opsagent.analysis.outliers import Tally, failing_more, slowing, standing_out
 from opsagent.domain.series import Series
 from opsagent.domain.signals import Signal
@@ -112,9 +112,9 @@ def _closer_look(suspect: _Suspect) -> Iterator[Job]:
         own = query.replace("{$where", f"{{$where,{matcher}")
         yield replace(suspect.job, probe=Probe(meaning, f"({own}) or ({query})", ""), labels=labels)
     else:
-        yield replace(
-            suspect.job, probe=Probe(meaning, query, ""), narrowed=(matcher,), labels=labels
-        )
+        top = kit.requests.failures if unit is Unit.RATIO else None
+        probe = Probe(meaning, query, "", quotient=(top, kit.requests.count) if top else None)
+        yield replace(suspect.job, probe=probe, narrowed=(matcher,), labels=labels)
     yield replace(suspect.job, narrowed=(matcher,), labels=labels)
 
 

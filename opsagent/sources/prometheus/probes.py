@@ -1,13 +1,18 @@
 """Turns a family into the queries that suit the metrics that a server has."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
-from opsagent.domain.signals import Signal
+from opsagent.domain.signals import Signal, Subtype
 from opsagent.domain.units import Unit
-from opsagent.sources.metric_names import Meaning
+from opsagent.sources.metric_names import Meaning, quantile_in, subtype_in
 from opsagent.sources.prometheus.catalogue import STATUS_LABELS, Family
 from opsagent.sources.prometheus.promql import Dialect, metrics_in
+from opsagent.sources.quoting import quoted
+from opsagent.sources.statuses import REJECTED
 
 _NONE_YET = ""
 
@@ -26,6 +31,12 @@ class Probe:
     quotient: tuple[str, str] | None = None
 
 
+class _Timing(NamedTuple):
+    seconds: str | None = None
+    timed: str | None = None
+    p99: str | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class Requests:
     """Templates, each a rate by $by."""
@@ -35,13 +46,20 @@ class Requests:
     seconds: str | None = None
     timed: str | None = None  # the requests that `seconds` is the total of
     p99: str | None = None
+    rejected: str | None = None
+    unclear: str | None = None  # those whose status is missing, or is not understood
+    status_labels: tuple[str, ...] = ()
+    first_failures: str | None = None  # the first sample of a new series, which a rate misses
 
     @property
     def error_ratio(self) -> str | None:
         if self.failures == _NONE_YET:
             return f"0 * {self.count}"
-        # The `or` gives zero, not nothing, until the first error creates its series.
-        return self.failures and f"({self.failures} or 0 * {self.count}) / {self.count}"
+        return self.share_of(self.failures)
+
+    def share_of(self, part: str | None) -> str | None:
+        # The `or` gives zero, not nothing, until the first such request creates its series.
+        return part and f"({part} or 0 * {self.count}) / {self.count}"
 
     @property
     def mean(self) -> str | None:
@@ -66,7 +84,11 @@ def any_slot(signal: Signal) -> str:
 
 
 def rate(metric: str, *matchers: str) -> str:
-    return f"rate({metric}{{{','.join(filter(None, ['$where', *matchers]))}}}[$range])"
+    return f"rate({_selector(metric, *matchers)}[$range])"
+
+
+def _selector(metric: str, *matchers: str) -> str:
+    return f"{metric}{{{','.join(filter(None, ['$where', *matchers]))}}}"
 
 
 def total(expression: str, by: str = "$by") -> str:
@@ -88,7 +110,12 @@ def kits_of(name: str, family: Family, dialect: Dialect) -> Iterator[Kit]:
 def _signal_probes(family: Family, dialect: Dialect) -> Iterator[Probe]:
     for name, rule in family.signals.items():
         if rule.enabled and all(map(dialect.has, metrics_in(rule.query))):
-            meaning = Meaning(rule.signal, rule.measure or name.replace("-", " "), rule.unit)
+            measure = rule.measure or name.replace("-", " ")
+            subtype, quantile = (
+                rule.subtype or subtype_in(measure, rule.signal),
+                quantile_in(measure),
+            )
+            meaning = Meaning(rule.signal, measure, rule.unit, subtype=subtype, quantile=quantile)
             yield Probe(meaning, rule.query, name, keep=rule.keep, above=rule.above)
 
 
@@ -100,21 +127,66 @@ def _request_forms(family: Family, dialect: Dialect) -> Iterator[tuple[str, Requ
     classic = classic or next((d for d in family.duration if dialect.has(f"{d}_bucket")), None)
     native = next(filter(dialect.has, family.duration), None)
     if count := counter or (classic and f"{classic}_count"):
-        timing = _classic(classic, family, dialect) if classic else {}
-        timing = timing or (_native(native, family) if native else {})
+        timing = _classic(classic, family, dialect) if classic else _Timing()
+        timing = _native(native, family) if native and not any(timing) else timing
         failing = next(filter(dialect.has, family.failures), None) if family.failures else count
         failed = _failed(family, dialect) if failing else []
         rates = " or ".join(rate(failing or "", matcher) for matcher in failed)
         # A counter of failures does not exist until the first one.
         failures = total(rates) if rates else _NONE_YET if family.failures else None
-        yield f"{count}{{$where}}", Requests(total(rate(count)), failures, **timing)
+        requests = Requests(total(rate(count)), failures, *timing)
+        if not family.failures:
+            requests = _with_outcomes(requests, partial(rate, count), family, dialect)
+        if failed and not family.failures and family.is_scraped_from_the_service:
+            requests = replace(requests, first_failures=_first_failures(count, failed))
+        yield f"{count}{{$where}}", requests
     if native and not counter:
         outcomes = [_of_native("count", native, matcher) for matcher in _failed(family, dialect)]
         counted = total(_of_native("count", native, ""))
         failures = total(" or ".join(outcomes)) if outcomes else None
         # A summary's quantiles go by the same bare name.
         witness = f'{native}{{$where,quantile=""}}'
-        yield witness, Requests(counted, failures, **_native(native, family))
+        requests = Requests(counted, failures, *_native(native, family))
+        yield (
+            witness,
+            _with_outcomes(requests, partial(_of_native, "count", native), family, dialect),
+        )
+
+
+def _with_outcomes(
+    requests: Requests, rate_of: Callable[[str], str], family: Family, dialect: Dialect
+) -> Requests:
+    """Where failures are told by a status, the other statuses must be understood too."""
+    failed = _failed(family, dialect)
+    # A label such as error_type is absent from a success, so it leaves nothing unclear.
+    labels = tuple(dict.fromkeys(_label_of(one) for one in failed if not re.match(r"\w+ ?!", one)))
+    if not labels:
+        return requests
+    understood = quoted(f"(?i){family.succeeded}|{REJECTED}")
+    any_rejection = quoted(f"(?i){REJECTED}")
+    unclear = rate_of(",".join(f"{label}!~{understood}" for label in labels))
+    rejected = " or ".join(rate_of(f"{label}=~{any_rejection}") for label in labels)
+    return replace(
+        requests,
+        rejected=total(rejected) if not family.succeeded.startswith(".+") else None,
+        unclear=total(f"{unclear} unless ({' or '.join(map(rate_of, failed))})"),
+        status_labels=labels,
+    )
+
+
+def _first_failures(count: str, failed: Sequence[str]) -> str:
+    """A counter for a status appears with the failures so far, on a target that is older."""
+
+    def samples(matcher: str, reach: str) -> str:
+        return f"count_over_time({_selector(count, matcher)}[{reach}])"
+
+    firsts = " or ".join(
+        f"(min_over_time({_selector(count, one)}[$range]) "
+        f"and ({samples(one, '$range')} == {samples(one, '$long')}))"
+        for one in failed
+    )
+    older = f"({samples('', '$long')} > {samples('', '$range')})"
+    return f"{total(f'({firsts}) and on (job, instance) {older}')} / $seconds"
 
 
 def _failed(family: Family, dialect: Dialect) -> list[str]:
@@ -136,7 +208,7 @@ def _in_seconds(expression: str, duration: str, family: Family) -> str:
     return f"{expression} / 1000" if milliseconds else expression
 
 
-def _classic(duration: str, family: Family, dialect: Dialect) -> dict[str, str]:
+def _classic(duration: str, family: Family, dialect: Dialect) -> _Timing:
     timing = {}
     if dialect.has(f"{duration}_bucket"):
         buckets = total(rate(f"{duration}_bucket", family.timed), "le, $by")
@@ -145,16 +217,16 @@ def _classic(duration: str, family: Family, dialect: Dialect) -> dict[str, str]:
         seconds = total(rate(f"{duration}_sum", family.timed))
         timing["seconds"] = _in_seconds(seconds, duration, family)
         timing["timed"] = total(rate(f"{duration}_count", family.timed))
-    return timing
+    return _Timing(**timing)
 
 
-def _native(duration: str, family: Family) -> dict[str, str]:
+def _native(duration: str, family: Family) -> _Timing:
     rates = rate(duration, family.timed).replace("$range", "$native")
-    return {
-        "p99": _in_seconds(f"histogram_quantile(0.99, {total(rates)})", duration, family),
-        "seconds": _in_seconds(total(_of_native("sum", duration, family.timed)), duration, family),
-        "timed": total(_of_native("count", duration, family.timed)),
-    }
+    return _Timing(
+        seconds=_in_seconds(total(_of_native("sum", duration, family.timed)), duration, family),
+        timed=total(_of_native("count", duration, family.timed)),
+        p99=_in_seconds(f"histogram_quantile(0.99, {total(rates)})", duration, family),
+    )
 
 
 def _of_native(part: str, duration: str, matcher: str) -> str:
@@ -170,9 +242,11 @@ def request_probes(family: Family, requests: Requests) -> Iterator[Probe]:
 
     A proxy sees the failures of a service that is in no state to count them.
     """
+    rejections = requests.share_of(requests.rejected)
     forms = (
         (Signal.TRAFFIC, measure_of(family, "traffic"), Unit.PER_SECOND, requests.count),
         (Signal.ERRORS, measure_of(family, "error rate"), Unit.RATIO, requests.error_ratio),
+        (Signal.REJECTIONS, measure_of(family, "rejection rate"), Unit.RATIO, rejections),
         (Signal.LATENCY, measure_of(family, "latency", "p99"), Unit.SECONDS, requests.p99),
         (Signal.LATENCY, measure_of(family, "latency", "mean"), Unit.SECONDS, requests.mean),
     )
@@ -180,6 +254,7 @@ def request_probes(family: Family, requests: Requests) -> Iterator[Probe]:
         query: (top, bottom)
         for query, top, bottom in (
             (requests.error_ratio, requests.failures, requests.count),
+            (rejections, requests.rejected, requests.count),
             (requests.mean, requests.seconds, requests.timed),
         )
         if top and bottom
@@ -188,5 +263,25 @@ def request_probes(family: Family, requests: Requests) -> Iterator[Probe]:
         stands_in = family.seen and signal is not Signal.ERRORS
         slot = any_slot(signal) if stands_in else f"{signal} {family.protocol}{family.seen}"
         if query:
-            meaning = Meaning(signal, measure, unit)
+            meaning = Meaning(
+                signal, measure, unit, quantile=0.99 if query == requests.p99 else None
+            )
             yield Probe(meaning, query, slot, any_slot(signal), quotient=quotients.get(query))
+
+
+def unclear_probe(family: Family, requests: Requests) -> Probe | None:
+    """The requests of which an error rate cannot say whether they failed."""
+    measure = measure_of(family, "requests")
+    meaning = Meaning(Signal.OTHER, measure, Unit.PER_SECOND, subtype=Subtype.UNKNOWN_STATUS)
+    return (
+        Probe(meaning, requests.unclear, "", keep=requests.status_labels)
+        if requests.unclear
+        else None
+    )
+
+
+def first_failures_probe(family: Family, requests: Requests) -> Probe | None:
+    if not (failures := requests.first_failures):
+        return None
+    meaning = Meaning(Signal.ERRORS, measure_of(family, "rate of first failures"), Unit.PER_SECOND)
+    return Probe(meaning, failures, "")

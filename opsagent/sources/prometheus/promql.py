@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from opsagent.sources.identity.spellings import POD_SUFFIX
-from opsagent.sources.quoting import quoted
+from opsagent.sources.quoting import any_of, quoted
 
 # Stands for a pod's label in a grouping, and holds the name of the pod's workload.
 WORKLOAD = "workload_of_"
@@ -17,7 +17,7 @@ _SELECTOR = rf'(?P<metric>[\w:]+)\{{\$where(?P<more>(?:[^}}"]|{_STRING})*)\}}'
 _TOKEN = re.compile(
     r"(?:(?P<part>histogram_(?:count|sum))\()?"
     rf"(?:(?P<function>\w+)\((?=[\w:]+\{{(?:[^}}\"]|{_STRING})*\}}\[[$\w]+\]\)))?{_SELECTOR}"
-    r"(?(function)\[(?P<range>[$\w]+)\]\))(?(part)\))|\$(?P<variable>by|range|step|long)\b"
+    r"(?(function)\[(?P<range>[$\w]+)\]\))(?(part)\))|\$(?P<variable>by|range|seconds|step|long)\b"
 )
 _WORD = re.compile(rf"{_STRING}|(?P<word>[A-Za-z_:][\w:]*)(?P<brace>\{{)?")
 _NEXT_TO_BY = re.compile(r", ?\$by\b|\$by, ?")
@@ -93,6 +93,7 @@ class Dialect:
             "native": f"{shape.window}s",
             "by": ", ".join(shape.by),
             "range": f"{shape.window}s",
+            "seconds": str(shape.window),
             "step": f"{shape.step}s",
             "long": f"{max(_LONG_SECONDS, shape.window)}s",
         }
@@ -113,6 +114,13 @@ class Dialect:
 
         text = _TOKEN.sub(filled, template.strip() if shape.by else _NEXT_TO_BY.sub("", template))
         return _WORD.sub(lambda match: self._respelt(match, dotted), text)
+
+    def of_metrics(self, aggregate: str, names: Sequence[str], shape: Shape) -> str:
+        """Several metrics at once, which may differ in name only."""
+        stored = [self._dotted.get(name, name) for name in names]
+        text = f"{{{','.join([any_of('__name__', stored), *shape.matchers])}}}"
+        text = f"{aggregate} by ({', '.join(shape.by)}) ({self._with_workloads(text, shape.by, False)})"
+        return _WORD.sub(lambda match: self._respelt(match, False), text)
 
     def selector(self, template: str, shape: Shape) -> str:
         """A bare one, to which a range or an offset can be added."""

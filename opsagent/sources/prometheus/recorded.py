@@ -56,7 +56,7 @@ def _forms(
     if meaning.signal is Signal.CPU:
         return [(replace(meaning, unit=Unit.CORES), worst)]
     if metric.endswith("_bucket"):
-        p99 = replace(meaning, measure=f"p99 of {meaning.measure}")
+        p99 = replace(meaning, measure=f"p99 of {meaning.measure}", quantile=0.99)
         return [(p99, f"histogram_quantile(0.99, {total(selector, 'le, $by')})")]
     if meaning.signal is Signal.LATENCY:
         traffic = Meaning(Signal.TRAFFIC, meaning.measure, Unit.PER_SECOND)

@@ -3,6 +3,7 @@
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from opsagent.domain.alerts import Alert
 from opsagent.domain.context import Context
@@ -10,28 +11,38 @@ from opsagent.domain.errors import OutOfTimeError, SourceError
 from opsagent.domain.measurement import Figure
 from opsagent.domain.quantities import Wanted
 from opsagent.domain.series import Series
-from opsagent.domain.signals import CAUSES, Signal
+from opsagent.domain.signals import CAUSES, Signal, Subtype
 from opsagent.domain.time import Span
-from opsagent.domain.units import Unit
+from opsagent.domain.units import Unit, counted, listed
 from opsagent.sources.http.server import Server
 from opsagent.sources.identity.directory import Directory
 from opsagent.sources.identity.sightings import SERVICE_LABELS, Labelling, with_workloads
 from opsagent.sources.label_filter import Matcher, unusable_notes, usable
+from opsagent.sources.metric_names import is_counter
 from opsagent.sources.prometheus.api import PrometheusApi
 from opsagent.sources.prometheus.capacity import limit_jobs
 from opsagent.sources.prometheus.catalogue import Family
 from opsagent.sources.prometheus.census import Census, CensusTaker
 from opsagent.sources.prometheus.direct import DirectPromql
-from opsagent.sources.prometheus.downtime import DOWNTIME, Targets, downtimes, failing_targets
+from opsagent.sources.prometheus.downtime import Targets, downtimes, failing_targets
 from opsagent.sources.prometheus.grid import USUAL_SCRAPE, grid_for
 from opsagent.sources.prometheus.inventory import Inventory
 from opsagent.sources.prometheus.measuring import Job, Measurer
-from opsagent.sources.prometheus.overview import Measured, measure_all, merged, run_jobs
+from opsagent.sources.prometheus.overview import (
+    Measured,
+    measure_all,
+    merged,
+    run_jobs,
+    with_unclear_statuses,
+)
 from opsagent.sources.prometheus.parts import bad_replicas, bad_request_parts
-from opsagent.sources.prometheus.tails import tail_jobs, with_p99_deferred
+from opsagent.sources.prometheus.probes import first_failures_probe
+from opsagent.sources.prometheus.promql import metrics_in
+from opsagent.sources.prometheus.tails import deferred, tail_jobs, with_p99_deferred
 
 _MOST_RESOURCES_SPLIT = 3
 _SHARE_OF_TIME_LEFT = 0.8
+_MAX_UNKNOWN_METRICS = 400
 
 
 class Prometheus:
@@ -68,7 +79,8 @@ class Prometheus:
     ) -> list[Series]:
         if like is not None:
             jobs = merged([job for series in like for job in self._jobs[series.identity]])
-            down = {one.service for one in like if one.measure == DOWNTIME} & self._failing.keys()
+            down = {one.service for one in like if one.subtype is Subtype.SCRAPES_FAIL}
+            down &= self._failing.keys()
             if not (jobs or down):
                 return []
             measurer = self._measurer(context)
@@ -87,6 +99,8 @@ class Prometheus:
             self._overview = measure_all(self._measurer(hurried), censuses, span)
             if not self._overview:
                 hurried.deadline.check()
+        with context.sooner(_SHARE_OF_TIME_LEFT) as hurried:
+            self._overview = with_unclear_statuses(self._measurer(hurried), self._overview, span)
         found = self._remembered(self._overview)
         try:
             with context.sooner(_SHARE_OF_TIME_LEFT) as hurried:
@@ -116,6 +130,43 @@ class Prometheus:
             jobs += bad_replicas(measurer, job, span, window)
         jobs += limit_jobs(resources, measurer.dialect)
         return self._remembered(run_jobs(measurer, merged(jobs), span))
+
+    def remainder(self, span: Span, services: Sequence[str], context: Context) -> list[Series]:
+        from opsagent.sources.prometheus.unknown import unknown_series
+
+        if not (inventory := self._inventory):
+            return []
+        measurer, dialect = self._measurer(context), inventory.dialect
+        own = [one for one in self._overview if one[1].service in services or not services]
+        done = {(job.probe, job.members[0].service) for some in self._jobs.values() for job in some}
+        jobs = [
+            replace(job, probe=p99)
+            for job, series, p99 in deferred(own)
+            if (p99, series.service) not in done
+        ]
+        unlabelled = []
+        for job, series in own:
+            kit = job.census.kit
+            if series.subtype is Subtype.UNKNOWN_STATUS and not series.labels:
+                unlabelled.append(dialect.stored_as(metrics_in(kit.witness)[0]))
+            if kit.requests and job.probe.query == kit.requests.error_ratio:
+                probe = first_failures_probe(kit.family, kit.requests)
+                jobs += [replace(job, probe=probe)] if probe else []
+        found = self._remembered(run_jobs(measurer, merged(jobs), span))
+        names = list(dict.fromkeys([*filter(is_counter, unlabelled), *inventory.unknown]))
+        if skipped := names[_MAX_UNKNOWN_METRICS:]:
+            context.note_gap(
+                f"Did not check {counted(len(skipped), 'metric')} of unknown meaning, past the "
+                f"limit of {_MAX_UNKNOWN_METRICS}: {listed(skipped)}."
+            )
+        matchers = usable(self._matchers, dialect.labels)
+        try:
+            wanted = names[:_MAX_UNKNOWN_METRICS]
+            found += unknown_series(measurer, self._labelling, wanted, matchers, span)
+        except SourceError as error:
+            text = f"Could not check the metrics of unknown meaning: {error}"
+            context.note_gap(text, blind=True)
+        return [one for one in found if one.service in services or not services]
 
     def figures(
         self, wanted: Wanted, services: Sequence[str], window: Span, context: Context

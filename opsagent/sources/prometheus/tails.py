@@ -12,6 +12,7 @@ from opsagent.domain.time import Span
 from opsagent.sources.prometheus.census import Census
 from opsagent.sources.prometheus.measuring import Job
 from opsagent.sources.prometheus.overview import Measured
+from opsagent.sources.prometheus.probes import Probe
 
 _MANY_SERVICES = 40
 _MOST_READ = 12
@@ -26,13 +27,18 @@ def with_p99_deferred(census: Census) -> Census:
     return replace(census, kit=replace(kit, probes=probes, deferred=p99))
 
 
-def tail_jobs(measured: Sequence[Measured], moved: Sequence[Series], window: Span) -> list[Job]:
-    """For the services that moved or were asked about, then those whose mean stirred at all."""
-    means = [
+def deferred(measured: Sequence[Measured]) -> list[tuple[Job, Series, Probe]]:
+    """Each mean latency whose p99 was left out, with the probe for that."""
+    return [
         (job, series, p99)
         for job, series in measured
         if (p99 := job.census.kit.deferred) and job.probe.slot == p99.slot
     ]
+
+
+def tail_jobs(measured: Sequence[Measured], moved: Sequence[Series], window: Span) -> list[Job]:
+    """For the services that moved or were asked about, then those whose mean stirred at all."""
+    means = deferred(measured)
     order = list(dict.fromkeys(series.service for series in moved))
     stirs = {series.service: stir(series, window) for _, series, _ in means}
     stirring = sorted(filter(stirs.__getitem__, stirs), key=lambda name: -stirs[name])

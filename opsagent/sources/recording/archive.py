@@ -65,7 +65,7 @@ class Archive:
 
     def repeat_gaps(self, answers: Iterable[Answer], context: Context) -> None:
         for gap in dict.fromkeys(gap for answer in answers for gap in answer.gaps):
-            context.note_gap(gap.text, partial=gap.partial)
+            context.note_gap(gap.text, partial=gap.partial, blind=gap.blind)
 
     def fall_short(self, how: str, context: Context, *, partial: bool) -> None:
         text = f"The recording of {self.name} {how}."

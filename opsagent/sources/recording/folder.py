@@ -15,6 +15,7 @@ from opsagent.domain.errors import OutputError, UsageError
 from opsagent.domain.text import one_line
 from opsagent.sources.recording.format import FORMAT, VERSION, Answer, Manifest
 from opsagent.sources.recording.location import ANSWERS, MANIFEST
+from opsagent.sources.recording.upgrade import from_version_1
 
 _MOST_BYTES = 10**9
 
@@ -58,7 +59,7 @@ def read_recording(folder: Path) -> tuple[Manifest, list[Answer]]:
     for number, row in rows.items():
         with _reading(f"line {number} of {folder / ANSWERS}"):
             answers.append(Answer.model_validate_json(row))
-    return manifest, answers
+    return manifest, from_version_1(answers) if manifest.version == 1 else answers
 
 
 def _unpacked(path: Path) -> bytes:

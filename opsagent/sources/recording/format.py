@@ -1,7 +1,7 @@
 """The stored form, as docs/recordings.md describes it.
 
 Users keep these files for ever. To rename or remove a field, or the name of a signal, unit or
-kind of line, raise `VERSION` and have `folder` convert the older form as it reads. The same
+kind of line, raise `VERSION` and have `upgrade` convert the older form as it reads. The same
 goes for a default, since a field that has its default is left out of an answer.
 """
 
@@ -12,11 +12,12 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validat
 
 from opsagent.domain.logs import LineKind
 from opsagent.domain.series import LARGEST_VALUE
-from opsagent.domain.signals import Signal
+from opsagent.domain.signals import Signal, Subtype
+from opsagent.domain.tolerances import Tolerances
 from opsagent.domain.units import Unit
 
 FORMAT = "opsagent-recording"
-VERSION = 1
+VERSION = 2
 
 _YEAR_9000 = 2.2e11
 
@@ -29,6 +30,7 @@ def _in_order(ends: tuple[float, float]) -> tuple[float, float]:
 
 Time = Annotated[float, Field(ge=-1e10, le=_YEAR_9000)]
 Ends = Annotated[tuple[Time, Time], AfterValidator(_in_order)]
+_Value = Annotated[float, Field(ge=-(LARGEST_VALUE**2), le=LARGEST_VALUE**2)]
 Positive = Annotated[int, Field(gt=0, lt=2**53)]
 
 
@@ -39,6 +41,7 @@ class Stored(BaseModel):
 class StoredGap(Stored):
     text: str
     partial: bool = False
+    blind: bool = False
 
 
 class StoredPlace(Stored):
@@ -84,6 +87,7 @@ class Manifest(Stored):
     feeds: dict[str, tuple[str, ...]] = {}  # their names, by agent
     alerts: tuple[StoredAlert, ...] = ()  # those that were handed in
     service_labels: tuple[str, ...] = ()
+    thresholds: Tolerances = Tolerances()
 
     @model_validator(mode="after")
     def _baseline_comes_first(self) -> Self:
@@ -109,11 +113,15 @@ class StoredSeries(SeriesName):
     smear: Positive
     above: float
     times: list[Time] = Field(min_length=1)
-    values: list[Annotated[float, Field(ge=-(LARGEST_VALUE**2), le=LARGEST_VALUE**2)]]
+    values: list[_Value]
+    subtype: Subtype | None = None
+    quantile: Annotated[float, Field(ge=0, le=1)] | None = None
+    requests: list[_Value] | None = None
 
     @model_validator(mode="after")
     def _samples_line_up(self) -> Self:
-        if len(self.times) != len(self.values) or any(a > b for a, b in pairwise(self.times)):
+        lengths = {len(self.times), len(self.values), len(self.requests or self.times)}
+        if len(lengths) > 1 or any(a > b for a, b in pairwise(self.times)):
             raise ValueError("its times must ascend, with one value each")
         return self
 
@@ -129,7 +137,7 @@ class Ask(Stored):
 
     source: str  # metrics, logs, or an agent and its feed's position: trace-agent/0
     what: Literal[
-        "services", "overview", "outliers", "metric-names", "promql", "alerts",
+        "services", "overview", "outliers", "remainder", "metric-names", "promql", "alerts",
         "skipped", "count", "lines", "count-query", "records",
     ]  # fmt: skip
     span: tuple[Time, Time] = (0, 0)

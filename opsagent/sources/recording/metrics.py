@@ -1,7 +1,6 @@
 """Answers the metric protocols from recorded series."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 from opsagent.domain.context import Context
 from opsagent.domain.series import Series
@@ -14,6 +13,7 @@ from opsagent.sources.recording.translation import (
     ends,
     outliers_ask,
     overview_ask,
+    remainder_ask,
     series_of,
     span_of,
 )
@@ -42,7 +42,15 @@ class RecordedMetrics:
         answers = self._archive.answered("overview", span)
         if like is not None:
             return self._like(
-                like, answers + self._archive.answered("outliers", span), span, context
+                like,
+                answers
+                + [
+                    a
+                    for what in ("outliers", "remainder")
+                    for a in self._archive.answered(what, span)
+                ],
+                span,
+                context,
             )
         full = [answer for answer in answers if answer.ask.like is None]
         return _cut(self._widest(full, span, "metrics", context).series, span)
@@ -60,6 +68,21 @@ class RecordedMetrics:
             how = "has only the replicas and endpoints that stood out in its own window"
             self._archive.fall_short(how, context, partial=not covered(window, searched))
         return _cut(answer.series, span)
+
+    def remainder(self, span: Span, services: Sequence[str], context: Context) -> list[Series]:
+        if answer := self._archive.exact(remainder_ask(span, services), context):
+            return list(map(series_of, answer.series))
+        answers = [
+            one
+            for one in self._archive.answered("remainder", span)
+            if not one.ask.services or (services and set(services) <= set(one.ask.services))
+        ]
+        if not answers:
+            how = "does not hold the last checks, such as of metrics whose meaning is unknown"
+            self._archive.fall_short(how, context, partial=False)
+            return []
+        found = _cut(self._widest(answers, span, "metrics", context).series, span)
+        return [one for one in found if one.service in services or not services]
 
     def evaluate(self, promql: str, span: Span, context: Context) -> list[Series]:
         ask = Ask(source="metrics", what="promql", span=ends(span), promql=context.mask(promql))
@@ -110,5 +133,5 @@ def _cut(stored: Iterable[StoredSeries], span: Span) -> list[Series]:
     for series in map(series_of, stored):
         inside = (series.times >= span.start) & (series.times <= span.end)
         if inside.any():
-            found.append(replace(series, times=series.times[inside], values=series.values[inside]))
+            found.append(series.at(inside))
     return found

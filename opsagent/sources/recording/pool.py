@@ -10,7 +10,7 @@ from opsagent.domain.time import Span
 from opsagent.sources.recording.format import Answer
 from opsagent.sources.recording.translation import filter_of, span_of
 
-_NARROW_TO_WIDE = (LineKind.ERROR, LineKind.TROUBLE, LineKind.ALL)
+_NARROW_TO_WIDE = (LineKind.ERROR, LineKind.TROUBLE, LineKind.FAILURE, LineKind.ALL)
 
 
 def includes(wide: LineFilter, narrow: LineFilter) -> bool:

@@ -95,6 +95,10 @@ class _Metrics(Listener):
         work = partial(self._source.outliers, span, window, moved, context)
         return self.one(translation.outliers_ask(span, window), work, _series, context)
 
+    def remainder(self, span: Span, services: Sequence[str], context: Context) -> list[Series]:
+        work = partial(self._source.remainder, span, services, context)
+        return self.one(translation.remainder_ask(span, services), work, _series, context)
+
     def metric_names(self, span: Span, context: Context) -> set[str]:
         ask = Ask(source="metrics", what="metric-names", span=ends(span))
         work = partial(self._source.metric_names, span, context)

@@ -38,7 +38,7 @@ def open_recording(
         logs = RecordedLogs(Archive(manifest.logs, "logs", answers, run.shortfalls))
     if manifest.places is not None:
         atlas = KnownPlaces({key: Place(p.name, p.labels) for key, p in manifest.places.items()})
-    notes = [Gap(text=note.text, partial=note.partial) for note in manifest.notes]
+    notes = [Gap(**dict(note)) for note in manifest.notes]
     feeds: dict[str, list[RecordedFeed]] = {}
     for agent, names in manifest.feeds.items():
         if agent not in records:

@@ -7,6 +7,7 @@ from opsagent.domain.alerts import Alert
 from opsagent.domain.evidence import Call, Gap
 from opsagent.domain.scope import Scope
 from opsagent.domain.time import Span
+from opsagent.domain.tolerances import Tolerances
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +25,7 @@ class RecordedRun:
     degraded_by: tuple[str, ...]
     alerts: tuple[Alert, ...] = ()  # those that were handed in
     service_labels: tuple[str, ...] = ()
+    tolerances: Tolerances = field(default_factory=Tolerances)
     # Grows during a replay, so that a model's follow-up cannot keep a gap to itself.
     shortfalls: list[Gap] = field(default_factory=list)
 
@@ -57,7 +59,7 @@ class RecordedRun:
 
     def missing_from(self, reported: Sequence[Gap], mask: Callable[[str], str]) -> list[Gap]:
         """The gaps that a replay's report must have, and does not yet."""
-        shown = (Gap(text=mask(gap.text), partial=gap.partial) for gap in self.shortfalls)
+        shown = (gap.model_copy(update={"text": mask(gap.text)}) for gap in self.shortfalls)
         missing = [gap for gap in shown if not any(gap.text in one.text for one in reported)]
         if not any(gap.partial for gap in reported):
             missing += [Gap(text=mask(text), partial=True) for text in self.degraded_by]

@@ -8,7 +8,7 @@ import numpy as np
 from opsagent.domain.alerts import Alert
 from opsagent.domain.evidence import Call, Gap
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest
-from opsagent.domain.scope import Scope
+from opsagent.domain.scope import Scope, is_live
 from opsagent.domain.series import Series
 from opsagent.domain.time import Span
 from opsagent.domain.version import __version__
@@ -35,7 +35,7 @@ def ends(span: Span) -> Ends:
 
 
 def stored_gaps(gaps: Iterable[Gap]) -> tuple[StoredGap, ...]:
-    return tuple(StoredGap(text=gap.text, partial=gap.partial) for gap in gaps)
+    return tuple(StoredGap(text=gap.text, partial=gap.partial, blind=gap.blind) for gap in gaps)
 
 
 def overview_ask(span: Span, like: Sequence[Series] | None) -> Ask:
@@ -45,6 +45,10 @@ def overview_ask(span: Span, like: Sequence[Series] | None) -> Ask:
 
 def outliers_ask(span: Span, window: Span) -> Ask:
     return Ask(source="metrics", what="outliers", span=ends(span), window=ends(window))
+
+
+def remainder_ask(span: Span, services: Sequence[str]) -> Ask:
+    return Ask(source="metrics", what="remainder", span=ends(span), services=tuple(services))
 
 
 def count_ask(span: Span, step: int, line_filter: LineFilter) -> Ask:
@@ -98,6 +102,9 @@ def stored_series(one: Series) -> StoredSeries:
         above=one.above,
         times=one.times.tolist(),
         values=one.values.tolist(),
+        subtype=one.subtype,
+        quantile=one.quantile,
+        requests=None if one.requests is None else one.requests.tolist(),
     )
 
 
@@ -113,6 +120,9 @@ def series_of(one: StoredSeries) -> Series:
         labels=one.labels,
         smear=one.smear,
         above=one.above,
+        subtype=one.subtype,
+        quantile=one.quantile,
+        requests=np.array(one.requests, dtype=float) if one.requests else None,
     )
 
 
@@ -157,6 +167,7 @@ def manifest_of(run: RecordedRun, sources: Sources, answers: int) -> Manifest:
         answers=answers,
         alerts=tuple(map(stored_alert, run.alerts)),
         service_labels=run.service_labels,
+        thresholds=run.tolerances,
         feeds={id_: tuple(feed.name for feed in own) for id_, own in sources.feeds.items()},
     )
 
@@ -174,6 +185,7 @@ def run_of(manifest: Manifest) -> RecordedRun:
             baseline_start=manifest.baseline_start,
             focus=manifest.focus,
             confined=manifest.confined,
+            live=is_live(manifest.window[1], manifest.now, manifest.extent and manifest.extent[1]),
         ),
         namespaces=manifest.namespaces,
         labels=manifest.labels,
@@ -182,4 +194,5 @@ def run_of(manifest: Manifest) -> RecordedRun:
         degraded_by=manifest.degraded_by,
         alerts=tuple(map(alert_of, manifest.alerts)),
         service_labels=manifest.service_labels,
+        tolerances=manifest.thresholds,
     )

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from opsagent.domain.alerts import Alert, PlacedAlert
-from opsagent.domain.casefile import Casefile
 from opsagent.domain.scope import Scope
 from opsagent.domain.time import MINUTE, Span
 from opsagent.supervisor.alerts.placing import Placer
@@ -30,14 +29,6 @@ def gathered(
         copied.update(map(id, copies))
         yield PlacedAlert(_updated(alert, copies), placer.services(alert), id(alert) in leads)
     yield from (PlacedAlert(one, placer.services(one)) for one in found if id(one) not in copied)
-
-
-def is_background(placed: PlacedAlert, case: Casefile) -> bool:
-    """Most systems have alerts that always fire. They matter only on the services involved."""
-    alert, scope = placed.alert, case.scope
-    standing = bool(alert.query) and alert.started <= scope.baseline_start and not alert.ended
-    involved = {*scope.services, *(suspect.service for suspect in case.diagnosis.suspects)}
-    return standing and involved.isdisjoint(placed.services)
 
 
 def _same(handed: Alert, found: Alert, slack: float) -> bool:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from opsagent.analysis.triggers import trigger_of
+from opsagent.diagnosis.triggers import trigger_of
+from opsagent.diagnosis.verdict import firing_alerts, unread
 from opsagent.domain.casefile import Casefile
 from opsagent.domain.diagnosis import Suspect, Verdict
 from opsagent.domain.report import Action, Urgency
@@ -66,8 +67,12 @@ def _to_settle_it(case: Casefile) -> Iterator[str]:
             yield f"Check whether {lead.service} was released or reconfigured around that time."
     elif not case.has_data and not case.all_failed:
         yield "Check the window and its zone (--at, --tz), the tenant, and the sources' retention."
-    elif any(gap.blind for gap in case.gaps):
-        yield "Check that the services are running and still being scraped."
+    elif unread(case.gaps, case.scope):
+        yield "Check by hand what is listed under Not seen, or make it readable, and ask again."
+    elif firing := firing_alerts(case.alerts, case.scope):
+        # For an alert that was handed in, the advice opens with this already.
+        others = [one.alert.name for one in firing if not one.leads][:1]
+        yield from (f"Run the query of {name}: it watches something else." for name in others)
     elif not case.degraded:
         whom = listed(list(case.scope.services)) or "your services"
         yield f"Give a source with the latency, errors or logs of {whom}, or a longer window."

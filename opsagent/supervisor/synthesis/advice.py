@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import cache
 from importlib.resources import files
 
-from opsagent.analysis.causes import cause_of, kind_shown_by
+from opsagent.diagnosis.causes import cause_of, kind_shown_by
 from opsagent.domain.casefile import Casefile
 from opsagent.domain.diagnosis import Suspect
 from opsagent.domain.report import Urgency
@@ -24,15 +24,10 @@ def advice_for(case: Casefile, suspect: Suspect) -> dict[str, str]:
         texts |= _releases_known().get(suspect.kind, {})
     facts = case.cited(suspect)
     deciding = [facts[0], *(fact for fact in facts if kind_shown_by(fact) is suspect.kind)]
-    said = "\n".join(
-        f"{fact.pattern.template} {fact.pattern.cause}" if fact.pattern else fact.statement
-        for fact in deciding
-    )
     for variant in cause.variants:
-        own = {key: text for key, text in variant.items() if key != "when"}
-        fits = all(_knows(words, _CHOICES.sub("", text)) for text in own.values())
-        if fits and re.search(variant.get("when", ""), said, re.IGNORECASE | re.MULTILINE):
-            texts |= own
+        known = all(_knows(words, _CHOICES.sub("", text)) for text in variant.texts.values())
+        if known and variant.fits(deciding):
+            texts |= variant.texts
             break
     return {key: filled(text, words) for key, text in texts.items()}
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from opsagent.domain.alerts import PlacedAlert
 from opsagent.domain.casefile import Casefile, Summary
-from opsagent.domain.diagnosis import Suspect, Verdict
+from opsagent.domain.diagnosis import Suspect
 from opsagent.domain.report import Action, Urgency
 from opsagent.domain.time import MINUTE, Span
 from opsagent.domain.units import listed
@@ -29,10 +29,8 @@ def with_alerts_answered(case: Casefile, summary: Summary) -> Summary:
 def caveats(case: Casefile) -> tuple[str, str]:
     """What goes before and after the conclusion, whoever worded that."""
     leads, culprit = case.leading_alerts, case.culprit
-    if not case.has_data:
+    if not (case.has_data and leads):
         return "", ""
-    if not leads:
-        return "", _despite_health(case)
     if not _in_window(case):
         return f"{_subject(leads)} fired outside this window. ", ""
     suspects = case.diagnosis.suspects
@@ -55,18 +53,6 @@ def caveats(case: Casefile) -> tuple[str, str]:
     if calm := [name for name in named if name not in explained | _troubled(case)]:
         return "", f" Nothing measured explains the alerts on {listed(calm)}."
     return "", ""
-
-
-def _despite_health(case: Casefile) -> str:
-    asked = set(case.scope.services)
-    firing = [
-        one
-        for one in case.alerts
-        if one.alert.ended is None and (not asked or asked.intersection(one.services))
-    ]
-    if not firing or case.diagnosis.verdict is not Verdict.HEALTHY:
-        return ""
-    return f" {_subject(firing)} still fired at the end of the window, with no cause measured."
 
 
 def _troubled(case: Casefile) -> set[str]:

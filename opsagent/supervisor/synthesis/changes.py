@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 
-from opsagent.analysis.triggers import (
+from opsagent.diagnosis.triggers import (
     ROLLOUTS,
     Dated,
     answers,
     cancelled,
     dated,
     doubt,
+    ran_well_after,
     releases_show,
     too_early,
     trigger_of,
@@ -108,6 +109,8 @@ def _why_not(case: Casefile, culprit: Suspect, one: Dated, trigger: Dated | None
         return "more likely an answer to the trouble than its cause"
     if cancelled(one, onset, others):
         return "things were as before by the time it began"
+    if ran_well_after(one, onset) and not (trigger and ran_well_after(trigger, onset)):
+        return "it ran well for minutes afterwards, and something else changed at the onset"
     if one.change.kind is ChangeKind.SCALING and not one.change.shrinks:
         return "it took no capacity away"
     if one.change.kind is ChangeKind.RESTART and not trigger:

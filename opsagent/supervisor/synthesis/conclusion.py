@@ -1,6 +1,7 @@
 """The one sentence that comes first."""
 
-from opsagent.analysis.causes import is_oom_kill
+from opsagent.diagnosis.causes import is_oom_kill
+from opsagent.diagnosis.verdict import firing_alerts, unread
 from opsagent.domain.casefile import Casefile
 from opsagent.domain.diagnosis import Confidence, Kind, Suspect, Verdict
 from opsagent.domain.evidence import Evidence
@@ -10,6 +11,8 @@ from opsagent.domain.units import counted, duration, listed, quantity
 from opsagent.supervisor.synthesis.advice import advice_for
 from opsagent.supervisor.synthesis.changes import after_trigger, harmless
 from opsagent.supervisor.synthesis.deductions import hearsay_clause, seen_from_outside, storm_clause
+
+_OUTCOMES = {Signal.ERRORS: "failed", Signal.REJECTIONS: "were rejected"}
 
 
 def conclusion(case: Casefile) -> str:
@@ -35,7 +38,14 @@ def _change(fact: Evidence) -> str:
         rate = quantity(fact.growth.per_hour, fact.unit)
         return f"its {fact.measure} grew by {rate} an hour, from {before} to {during}"
     if fact.pattern:
-        return f'it logged "{one_line(fact.pattern.template, 60)}" at {during}'
+        line = one_line(fact.pattern.cause or fact.pattern.template, 60)
+        often = counted(fact.counts.count, "time") if fact.counts else f"at {during}"
+        return f'it logged "{line}" {often}'
+    if (counts := fact.counts) and fact.signal in _OUTCOMES and counts.total:
+        share = f"{counts.count:,} of {counted(counts.total, 'request')}"
+        return f"{share} {_OUTCOMES[fact.signal]} ({during}, against {before} before)"
+    if counts and fact.signal is Signal.LOG_ERRORS:
+        return f"it logged {counts.count:,} {fact.measure} (against {before} before)"
     return f"its {fact.measure} went from {before} to {during}"
 
 
@@ -45,6 +55,8 @@ def _incident(case: Casefile, culprit: Suspect) -> str:
     if culprit.kind is Kind.CRASH:  # the latency of what is down says little
         by_interest.remove(Signal.LATENCY)
     telling = [fact for signal in by_interest for fact in facts if fact.signal is signal]
+    telling += [fact for fact in facts if fact.pattern and fact.pattern.exception]
+    telling.sort(key=lambda fact: fact.signal is Signal.LOG_ERRORS)
     shown = facts[0] if facts[0].signal in SYMPTOMS or facts[0].growth else [*telling, *facts][0]
     text = _happened(case, culprit) + (hearsay_clause(case, culprit) or f", and {_change(shown)}")
     text += _outcome(case, facts) if shown.growth else ""
@@ -89,9 +101,9 @@ def _healthy(case: Casefile) -> str:
     text = f"No sign of an incident in {'the logs of ' * only_logs}{whom}"
     if case.diagnosis.elsewhere:
         return f"{text}, but elsewhere {_happened(case, case.diagnosis.elsewhere[0])}."
-    routine = [f for f in case.evidence if f.routine and f.signal in VITAL_SIGNS]
-    if routine:
-        asked = case.scope.services
+    routine = [f for f in case.evidence if f.routine and f.onset and f.signal in VITAL_SIGNS]
+    asked = case.scope.services
+    if routine := [fact for fact in routine if fact.service in asked or not case.scope.confined]:
         loaded = {fact.service for fact in case.evidence if fact.routine and fact.signal in CAUSES}
         shown = max(routine, key=lambda f: (f.service in asked, f.service in loaded, f.strength))
         return f"{text}; in {shown.service}, {shown.statement}."
@@ -111,12 +123,17 @@ def _inconclusive(case: Casefile) -> str:
     if case.culprit:
         lead = case.cited(case.culprit)[0]
         hint = f"in {lead.service}, {lead.statement}"
+        if lead.pattern and lead.pattern.cause and lead.pattern.cause not in hint:
+            hint += f" ({one_line(lead.pattern.cause, 60)})"
         why = f"{failed} could not look" if failed else "Not enough evidence for an incident"
         return f"{why}; the best lead is that {hint}."
     if case.degraded:
         why = f"{failed} could not look" if failed else "a source answered only in part"
         return f"Nothing abnormal in what could be seen, but {why}."
-    if blind := next((gap for gap in case.gaps if gap.blind), None):
-        return f"Cannot tell: {blind.text}"
+    if blind := unread(case.gaps, case.scope):
+        return f"Cannot tell: {blind[0].text}"
+    if firing := firing_alerts(case.alerts, case.scope):
+        names = listed(list(dict.fromkeys(one.alert.name for one in firing)), 2)
+        return f"Nothing measured is abnormal, but {names} still fired at the end of the window."
     whom = listed(list(case.scope.services)) or "any service"
     return f"Cannot tell: there is too little data on the latency, errors or logs of {whom}."

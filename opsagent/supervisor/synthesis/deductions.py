@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 
 from opsagent.domain.casefile import Casefile
-from opsagent.domain.diagnosis import Deduction, Kind, Rule, Suspect
+from opsagent.domain.diagnosis import Deduction, Kind, Suspect
 from opsagent.domain.evidence import Statement
 from opsagent.domain.report import Action, Urgency
+from opsagent.domain.rules import Rule
+from opsagent.domain.signals import Subtype
 from opsagent.domain.units import listed
 from opsagent.supervisor.synthesis.recovery import unless_recovered
 
@@ -20,8 +22,7 @@ _WORDS = {
     "common cause.",
     Rule.SHARED_NODE: "{service} serves no requests, and was saturated just as {others} broke: "
     "it is likely a node or a store that they share.",
-    Rule.RUN_ON_NODE: "{others} all had pods on {service}, which was saturated just as they broke.",
-    Rule.ALIKE: "The pools of {others} filled just as that of a caller of {service} did, so they "
+    Rule.POOLS_FILL_TOGETHER: "The pools of {others} filled just as that of a caller of {service} did, so they "
     "likely use it too.",
     Rule.COINCIDENCE: "{all} broke at the same moment with no call seen between them, so they "
     "likely share something unseen: a node, a database, DNS or the network.",
@@ -34,23 +35,36 @@ _WORDS = {
     "trouble, so the load is an effect and not the cause.",
 }
 # These say why their victims suffered, which is not always by a known call.
-_OF_VICTIMS = (Rule.ALIKE, Rule.SHARED_CALLEE, Rule.NAMED_BY_CALLERS, Rule.NAMED_AND_TROUBLED)
-_OF_NODES = (Rule.SHARED_NODE, Rule.RUN_ON_NODE)
+_OF_VICTIMS = (
+    Rule.POOLS_FILL_TOGETHER,
+    Rule.SHARED_CALLEE,
+    Rule.NAMED_BY_CALLERS,
+    Rule.NAMED_AND_TROUBLED,
+)
+_PLACED = "{others} all had pods on {service}, which was saturated just as they broke."
 _SEEN_FROM_OUTSIDE = {
     Kind.CRASH: "{service} stopped taking connections",
     Kind.CERTIFICATE: "the TLS certificate of {service} was rejected",
+    Kind.DNS: "the name of {service} stopped resolving",
     Kind.NETWORK: "{service} could not be reached",
 }
 
 
 def deduced(case: Casefile) -> Iterator[Statement]:
     for one in case.diagnosis.deductions:
-        text = _WORDS[one.rule].format(
+        text = (_PLACED if _is_placed(case, one) else _WORDS[one.rule]).format(
             service=one.service, others=_others(one), all=listed([one.service, *one.others])
         )
         if any(s.service == one.service and not s.measured for s in case.diagnosis.suspects):
             text += f" Nothing of {one.service} itself was measured."
         yield Statement(text=text, evidence=one.evidence)
+
+
+def _is_placed(case: Casefile, deduction: Deduction) -> bool:
+    """Whether each of its victims was seen to run on the node."""
+    cited = (fact for fact in case.evidence if fact.id in deduction.evidence)
+    placed = {fact.service for fact in cited if fact.subtype is Subtype.PLACEMENT}
+    return deduction.rule is Rule.SHARED_NODE and placed >= {*deduction.others}
 
 
 def _others(deduction: Deduction) -> str:
@@ -62,7 +76,7 @@ def found(case: Casefile, *rules: Rule) -> list[Deduction]:
 
 
 def victims_left_to_tell(case: Casefile, culprit: Suspect) -> list[str]:
-    if found(case, *_OF_NODES):
+    if found(case, Rule.SHARED_NODE):
         return []
     told = {name for one in found(case, *_OF_VICTIMS) for name in one.others}
     return [name for name in culprit.affects if name not in told]
@@ -104,9 +118,9 @@ def with_deduced_advice(case: Casefile, usual: tuple[Action, ...]) -> tuple[Acti
             f"Monitor {name}, and give the calls from {callers} a timeout and a fallback.",
         ]
         advice = [Action(text=t, urgency=when) for t, when in zip(texts, Urgency, strict=True)]
-    for one in found(case, *_OF_NODES):
+    for one in found(case, Rule.SHARED_NODE):
         text = f"Stop what is loading {name}, or cordon it and move {_others(one)} off it."
-        if one.rule is Rule.SHARED_NODE:
+        if not _is_placed(case, one):
             text = f"Check that {name} is the node of the services that broke. If so: {text}"
         advice = [Action(text=text, urgency=Urgency.NOW, evidence=one.evidence), *advice[1:]]
     for one in found(case, Rule.COINCIDENCE):

@@ -6,13 +6,15 @@ from collections.abc import Iterator
 from functools import cache
 from importlib.resources import files
 
-from opsagent.analysis.causes import is_oom_kill
-from opsagent.analysis.clues import has_collapsed, level_of
-from opsagent.analysis.triggers import trigger_of
+from opsagent.analysis.thresholds import TRAFFIC_STOPPED
+from opsagent.diagnosis.causes import is_oom_kill
+from opsagent.diagnosis.severity import fell_to, is_failure
+from opsagent.diagnosis.triggers import trigger_of
 from opsagent.domain.casefile import Casefile
-from opsagent.domain.diagnosis import Kind, Rule, Suspect
+from opsagent.domain.diagnosis import Kind, Suspect
 from opsagent.domain.evidence import Evidence
-from opsagent.domain.signals import LOCALISED, LOG_SIGNALS, Signal
+from opsagent.domain.rules import Rule
+from opsagent.domain.signals import LOCALISED, LOG_SIGNALS, Signal, Subtype
 from opsagent.domain.text import one_line
 from opsagent.domain.units import Unit, listed, quantity
 from opsagent.supervisor.synthesis.deductions import found
@@ -30,7 +32,7 @@ def particulars(case: Casefile, suspect: Suspect) -> dict[str, str]:
     words |= dict(_limits(case, suspect)) | dict(_figures(case, suspect, facts))
     if trigger := trigger_of(suspect, case.evidence):
         words |= {"change": trigger.change.name, "previous": trigger.change.previous or ""}
-    if facts[0].measure.startswith("consumer lag") and "consumergroup" in facts[0].query:
+    if facts[0].subtype is Subtype.CONSUMER_LAG and "topic" in facts[0].labels:
         words["group"] = suspect.service  # a group goes by the name of a service
     words |= dict(_neighbours(case, suspect))
     shown = {
@@ -52,7 +54,9 @@ def _from_logs(facts: list[Evidence]) -> _Words:
     for fact in facts:
         if fact.signal is Signal.EXCEPTIONS:
             yield "exception", fact.measure
-        if not (pattern := fact.pattern) or pattern.level in ("info", "debug"):
+        if not (pattern := fact.pattern) or (
+            pattern.level in ("info", "debug") and not is_failure(pattern)
+        ):
             continue
         yield "message", f'"{one_line(pattern.cause or pattern.template, _LONGEST_MESSAGE)}"'
         if pattern.exception:
@@ -68,13 +72,13 @@ def _limits(case: Casefile, suspect: Suspect) -> _Words:
     for fact in sorted(limits, key=lambda one: one.during or 0):  # the fullest volume comes last
         same = all(suspect.labels.get(key, value) == value for key, value in fact.labels.items())
         if same and fact.during:
-            yield re.sub(r"\W", "_", fact.measure.lower()), quantity(fact.during, fact.unit)
+            yield (fact.subtype or "limit").replace("-", "_"), quantity(fact.during, fact.unit)
             yield "volume", fact.labels.get("mountpoint") or suspect.labels.get("mountpoint", "")
 
 
 def _figures(case: Casefile, suspect: Suspect, facts: list[Evidence]) -> _Words:
     for fact in facts:
-        if "throttl" in fact.measure and fact.unit is Unit.RATIO and fact.during:
+        if fact.subtype is Subtype.THROTTLING and fact.unit is Unit.RATIO and fact.during:
             yield "throttled", quantity(fact.during, fact.unit)
     first = facts[0]
     if first.growth:
@@ -104,14 +108,14 @@ def _clauses(case: Casefile, suspect: Suspect) -> _Words:
     """Whole statements, where they say more than the kind does of where to look."""
     facts = case.cited(suspect)
     for fact in facts:
-        if fact.signal is Signal.CALLS and " multiplied " in fact.statement:
+        if fact.subtype is Subtype.REPEATED_CALLS:
             yield "repeated_calls", fact.statement
             break
     if lost := next((fact for fact in facts if fact.signal in LOCALISED), None):
         yield lost.signal.replace("-", "_"), lost.statement
     if unanswered := sign_of_not_answering(case, suspect):
         yield "unanswered", unanswered.statement
-    lines = [fact.pattern for fact in facts if fact.pattern and level_of(fact.pattern) == "warning"]
+    lines = [fact.pattern for fact in facts if fact.pattern and not is_failure(fact.pattern)]
     if len(lines) == len(facts):
         yield "lone_warning", f'"{one_line(lines[0].template, _LONGEST_MESSAGE)}"'
 
@@ -124,7 +128,7 @@ def sign_of_not_answering(case: Casefile, suspect: Suspect) -> Evidence | None:
     signs = (
         fact
         for fact in facts
-        if (fact.signal is Signal.ERRORS and "unanswered" in fact.measure)
-        or (fact.signal is Signal.TRAFFIC and has_collapsed(fact))
+        if fact.subtype is Subtype.UNANSWERED_CALLS
+        or (fact.signal is Signal.TRAFFIC and fell_to(fact, TRAFFIC_STOPPED))
     )
     return next(signs, None)

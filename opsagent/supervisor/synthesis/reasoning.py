@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from opsagent.domain.casefile import Casefile
-from opsagent.domain.diagnosis import Kind, Rule, Suspect, Verdict
+from opsagent.domain.diagnosis import Kind, Suspect, Verdict
 from opsagent.domain.evidence import Evidence, Statement
-from opsagent.domain.signals import CAUSES, LOG_SIGNALS, SIGNAL_NAMES, SYMPTOMS, Signal
+from opsagent.domain.rules import Rule
+from opsagent.domain.signals import CAUSES, LOG_SIGNALS, SIGNAL_NAMES, SYMPTOMS, Signal, Subtype
 from opsagent.domain.time import MINUTE
 from opsagent.domain.units import duration, listed, quantity
 from opsagent.supervisor.synthesis.changes import not_blamed
@@ -98,8 +99,12 @@ def ruled_out(case: Casefile) -> Iterator[Statement]:
         cleared = not (
             fact.moved or any(s.service == fact.service for s in case.diagnosis.suspects)
         )
-        if fact.signal is Signal.LOG_ERRORS and fact.before and fact.during and cleared:
-            rate = quantity(fact.during, fact.unit)
+        if (
+            fact.signal is Signal.LOG_ERRORS
+            and min(fact.before or 0, fact.during or 0) >= 0.5
+            and cleared
+        ):
+            rate = quantity(fact.during or 0, fact.unit)
             text = f"The {fact.measure} of {fact.service} ({rate}): they were there before."
             yield Statement.citing(text, [fact])
 
@@ -118,7 +123,7 @@ def _other_causes(case: Casefile, culprit: Suspect) -> Iterator[Statement]:
     for signal, kind, name in resources:
         facts = _all_normal(case.facts(culprit.service, signal))
         # File handles run out as connections do, but say nothing of a pool.
-        facts = [fact for fact in facts if not fact.measure.startswith("open files")]
+        facts = [fact for fact in facts if fact.subtype is not Subtype.OPEN_FILES]
         if culprit.kind is not kind and facts:
             yield Statement.citing(f"{name}: {facts[0].statement}.", facts)
     # One whose traffic stopped may be out of reach, however well it served the few calls that came.

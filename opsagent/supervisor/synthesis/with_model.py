@@ -7,9 +7,9 @@ from pydantic import BaseModel, Field
 from opsagent.agents.briefing import Briefing, Sentence, fitted, opening
 from opsagent.agents.prompts import prompt_text
 from opsagent.agents.skills import Skills
-from opsagent.analysis.claims import blame
 from opsagent.analysis.service_names import ServiceNames
-from opsagent.analysis.triggers import trigger_of
+from opsagent.diagnosis.claims import blame
+from opsagent.diagnosis.triggers import trigger_of
 from opsagent.domain.casefile import Casefile, Summary
 from opsagent.domain.change import ChangeKind
 from opsagent.domain.context import Context

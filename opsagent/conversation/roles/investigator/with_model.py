@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pydantic import BaseModel, Field
 
 from opsagent.agents.briefing import Briefing, Sentence
-from opsagent.analysis.claims import blame
 from opsagent.conversation.roles.investigator.case import Case, citing
 from opsagent.conversation.roles.investigator.finding import facts_about
 from opsagent.conversation.roles.investigator.reading import ids_in
 from opsagent.conversation.roles.investigator.recalling import provenance
 from opsagent.conversation.turn import Reply, Spoken, Turn
 from opsagent.conversation.voice import RoleTool, Voice
+from opsagent.diagnosis.claims import blame
 from opsagent.domain.answer import Outcome, Role
 from opsagent.domain.diagnosis import Verdict
 from opsagent.domain.errors import ToolRefusedError

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from opsagent.analysis.logs.levels import RULES, is_kind
 from opsagent.domain.logs import LineKind
 
-# Every error is also trouble, so a line is of each kind up to its own grade.
-GRADES = {LineKind.ALL: 0, LineKind.TROUBLE: 1, LineKind.ERROR: 2}
+# Each kind takes in the next, so a line is of each kind up to its own grade.
+GRADES = {LineKind.ALL: 0, LineKind.FAILURE: 1, LineKind.TROUBLE: 2, LineKind.ERROR: 3}
 _WIDTH, _PIECE = 8, 1 << 15
 
 
@@ -19,7 +19,9 @@ def grades(texts: Sequence[str], joined: bytes, ends: NDArray[np.intp]) -> NDArr
     found = np.zeros(len(texts), np.uint8)
     for index in np.unique(np.searchsorted(ends, _hint_positions(joined))).tolist():
         if is_kind(texts[index], LineKind.TROUBLE):
-            found[index] = 1 + is_kind(texts[index], LineKind.ERROR)
+            found[index] = 2 + is_kind(texts[index], LineKind.ERROR)
+        else:
+            found[index] = is_kind(texts[index], LineKind.FAILURE)
     return found
 
 
@@ -44,7 +46,7 @@ def _hint_positions(joined: bytes) -> NDArray[np.intp]:
 def _hints() -> tuple[NDArray[np.bool_], dict[int, set[int]]]:
     openings = np.zeros(1 << 16, bool)
     by_length: dict[int, set[int]] = {}
-    for hint in RULES[LineKind.TROUBLE].hints:
+    for hint in RULES[LineKind.FAILURE].hints:
         start = hint.encode()[:_WIDTH]
         openings[int.from_bytes(start[:2], "little")] = True
         by_length.setdefault(len(start), set()).add(int.from_bytes(start, "little"))

@@ -18,7 +18,9 @@ from opsagent.sources.files.metrics.meanings import (
     ERROR_RATE,
     POOL_SIZES,
     POOL_USE,
+    REJECTION_RATE,
     TRAFFIC,
+    UNCLEAR,
     as_rate,
     counts_for,
     meaning_with,
@@ -27,6 +29,7 @@ from opsagent.sources.files.metrics.store import Key, SampleStore
 from opsagent.sources.files.owners import first_of
 from opsagent.sources.identity.spellings import POD_LABELS
 from opsagent.sources.metric_names import Meaning
+from opsagent.sources.statuses import REJECTED, SUCCEEDED, may_hold_an_outcome
 from opsagent.sources.table import Column
 
 _CUMULATIVE = ("_total", "_count", "_sum", "_bucket")
@@ -34,7 +37,7 @@ _STATUS_LABELS = (
     *("status", "code", "status_code", "http_status", "http_status_code"),
     *("http_response_status_code", "response_code"),
 )
-_FAILED = re.compile(r"(?i)5(?:\d\d|xx)|error|fail(?:ed|ure)")
+_FAILED = "5(?:\\d\\d|xx)|error|fail(?:ed|ure)"
 _COUNTED = (Signal.TRAFFIC, Signal.ERRORS, Signal.THROUGHPUT)
 _LATENCIES = (Signal.LATENCY, Signal.CLIENT_LATENCY)
 
@@ -131,7 +134,9 @@ def _quantile(family: _Family, meaning: Meaning) -> Column:
     if len(buckets) < 2 or math.inf not in buckets:
         return _unread(family)
     measure = "p99 latency" if meaning.signal is Signal.LATENCY else f"p99 of {family.name}"
-    return family.column(replace(meaning, measure=measure), arithmetic.quantile(0.99, buckets))
+    return family.column(
+        replace(meaning, measure=measure, quantile=0.99), arithmetic.quantile(0.99, buckets)
+    )
 
 
 def _mean(family: _Family, meaning: Meaning, count: _Family | None) -> Column:
@@ -145,13 +150,30 @@ def _mean(family: _Family, meaning: Meaning, count: _Family | None) -> Column:
 def _traffic(family: _Family, meaning: Meaning) -> Iterator[Column]:
     whole, by_status = family.values(family.keys), family.by(_STATUS_LABELS)
     is_plain = meaning.signal is Signal.TRAFFIC and not family.cumulative
-    failed = [key for status, own in by_status.items() if _FAILED.fullmatch(status) for key in own]
+    failed = [key for status, own in by_status.items() if _is(_FAILED, status) for key in own]
     if len(failed) == len(family.keys):  # the query picked out the failures
         yield family.column(Meaning(Signal.ERRORS, "failed requests", Unit.PER_SECOND), whole)
         return
     yield family.column(meaning if is_plain else TRAFFIC, whole)
-    if "" not in by_status:
+    if "" in by_status:  # some other label may tell how they ended
+        for label in sorted({k for key in family.keys for k, _ in key.labels or ()}):
+            for value, keys in family.by([label]).items() if may_hold_an_outcome(label) else ():
+                column = family.column(None, family.values(keys))
+                yield column._replace(metric=f"{family.name} with {label}={value}", unusable=True)
+        return
+    rejected = [key for one, own in by_status.items() if _is(REJECTED, one) for key in own]
+    understood = f"{SUCCEEDED}|{REJECTED}|{_FAILED}"
+    unclear = {status: own for status, own in by_status.items() if not _is(understood, status)}
+    for status, own in unclear.items():
+        yield family.column(UNCLEAR, family.values(own))._replace(labels={"status": status})
+    if failed or not unclear:
         yield family.column(ERROR_RATE, ratio(np.nan_to_num(family.values(failed)), whole))
+    if rejected:
+        yield family.column(REJECTION_RATE, ratio(np.nan_to_num(family.values(rejected)), whole))
+
+
+def _is(pattern: str, status: str) -> bool:
+    return bool(re.fullmatch(pattern, status, re.IGNORECASE))
 
 
 def _level(family: _Family, meaning: Meaning | None) -> Column:

@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from opsagent.domain.evidence import Gap
-from opsagent.domain.units import Unit
+from opsagent.domain.units import Unit, listed
 from opsagent.sources.files.dates import Dates
 from opsagent.sources.files.metrics.numbers import Numbers
 from opsagent.sources.files.metrics.store import Key, SampleStore
@@ -26,17 +26,31 @@ def read_long(table: Table, dates: Dates, store: SampleStore) -> list[Gap]:
     numbers = Numbers(table.delimiter, lambda: table.cells([value]))
     instant, key = lru_cache(maxsize=4096)(dates.read), lru_cache(maxsize=65536)(_key)
     rejects, read = Rejects(table.source), 0
+    others = [at for at, name in enumerate(names) if name and at not in (*positions, namespace)]
+    firsts: dict[Key, list[str]] = {}
+    varying: set[int] = set()
     for line_number, row in table.rows(rejects, max(*positions, namespace or 0) + 1):
         try:
             moment = instant(row[time].strip())
             number, unit = numbers.read(row[value].strip())
             within = "" if namespace is None else row[namespace]
-            store.add(key(row[service], within, row[metric], unit), moment, number)
+            store.add(series := key(row[service], within, row[metric], unit), moment, number)
             read += 1
+            if others:
+                first = firsts.setdefault(series, row)
+                varying.update(at for at in others if row[at : at + 1] != first[at : at + 1])
         except ValueError as error:
             if not table.is_filler(row):
                 rejects.add(line_number, error)
-    return rejects.notes(read, _FIX)
+    notes = rejects.notes(read, _FIX)
+    if varying:
+        columns = listed([table.header[at] for at in sorted(varying)])
+        text = (
+            f"Did not read {columns} in {table.source.short_name}, so rows that differ only there "
+            "were averaged. Put what tells them apart into the service or the metric."
+        )
+        notes.append(Gap(text=text, blind=True))
+    return notes
 
 
 def _names(table: Table) -> list[str]:

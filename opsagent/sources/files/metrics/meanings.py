@@ -2,14 +2,16 @@
 
 from dataclasses import replace
 
-from opsagent.domain.signals import Signal
+from opsagent.domain.signals import Signal, Subtype
 from opsagent.domain.units import Unit
 from opsagent.sources.files.metrics.store import Key
 from opsagent.sources.metric_names import Meaning, meaning_of
 
 TRAFFIC = Meaning(Signal.TRAFFIC, "traffic", Unit.PER_SECOND)
 ERROR_RATE = Meaning(Signal.ERRORS, "error rate", Unit.RATIO)
-DOWNTIME = Meaning(Signal.CRASH, "downtime", Unit.RATIO)
+REJECTION_RATE = Meaning(Signal.REJECTIONS, "rejection rate", Unit.RATIO)
+UNCLEAR = Meaning(Signal.OTHER, "requests", Unit.PER_SECOND, subtype=Subtype.UNKNOWN_STATUS)
+DOWNTIME = Meaning(Signal.CRASH, "downtime", Unit.RATIO, subtype=Subtype.SCRAPES_FAIL)
 POOL_USE = Meaning(Signal.CONNECTION_POOL, "pool use", Unit.RATIO)
 POOL_SIZES = {
     "hikaricp_connections_active": "hikaricp_connections_max",

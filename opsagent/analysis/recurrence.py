@@ -1,0 +1,65 @@
+"""Whether a change has happened before: at the same time of day, every hour, or in bursts."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from opsagent.analysis import thresholds
+from opsagent.analysis.changepoint import Shift
+from opsagent.analysis.counts import Events, bursts_in
+from opsagent.analysis.scale import floor_of
+from opsagent.domain.series import Series
+
+
+@dataclass(frozen=True, slots=True)
+class Recurrence:
+    times: int
+    when: str  # completes "as it did", as in "on two earlier days"
+    unchecked: bool = False  # it happened once, and there is no data from further back
+
+    @classmethod
+    def of(cls, hours: int, days: int, *, unchecked: bool) -> "Recurrence":
+        parts = [
+            *(
+                ["an hour earlier" if hours == 1 else "in each of the two hours before"]
+                * bool(hours)
+            ),
+            *(["a day earlier" if days == 1 else "on two earlier days"] * bool(days)),
+        ]
+        return cls(hours + days, " and ".join(parts), unchecked and bool(days))
+
+    @property
+    def is_routine(self) -> bool:
+        return self.times >= thresholds.MIN_RECURRENCES
+
+
+def repeats(shift: Shift, earlier: Series, offset: float, floor: float | None = None) -> bool:
+    """Whether the series, `offset` seconds from now, spent about as long at about this level."""
+    if not shift.span:
+        return False
+    times = earlier.times - offset
+    lasted = np.count_nonzero((times >= shift.span.start) & (times <= shift.span.end))
+    away = np.abs(times - np.clip(times, shift.span.start, shift.span.end))
+    floor = floor or floor_of(earlier)
+    before, during = (math.log(max(level, 0) + floor) for level in (shift.before, shift.during))
+    if not lasted or before == during:
+        return False
+    nearby = earlier.values[away <= thresholds.JOB_JITTER_SECONDS]
+    progress = (np.log(np.maximum(nearby, 0) + floor) - before) / (during - before)
+    return bool(np.count_nonzero(progress >= thresholds.SAME_RISE) >= lasted / 2)
+
+
+def earlier_bursts(shift: Shift, history: Events, floor: float) -> int:
+    """How many separate bursts of about this size or more ended before this one began."""
+    if not (shift.span and shift.counts):
+        return 0
+    size = shift.counts.count * (1 - shift.before / shift.during) / max(1, shift.bursts)
+    found, last = 0, -math.inf
+    for span, excess in bursts_in(history, floor):
+        # Bursts in close succession are one occurrence, as are the first signs of this one.
+        apart = min(span.start - last, shift.span.start - span.end) > thresholds.FLAPPING_SECONDS
+        brief = span.seconds <= thresholds.BURST_SECONDS
+        if excess >= thresholds.SAME_BURST * size and brief and apart:
+            found, last = found + 1, span.end
+    return found

@@ -1,0 +1,1 @@
+"""From evidence to a verdict and suspects. `diagnose` runs the stages in order."""

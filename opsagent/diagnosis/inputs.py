@@ -1,0 +1,46 @@
+"""All that a diagnosis reads."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from opsagent.diagnosis.graph import CallGraph
+from opsagent.domain.alerts import PlacedAlert
+from opsagent.domain.evidence import Evidence, Gap
+from opsagent.domain.rules import Rule
+from opsagent.domain.scope import Scope
+from opsagent.domain.signals import Signal
+from opsagent.domain.tolerances import Tolerances
+
+
+@dataclass(frozen=True)
+class Inputs:
+    evidence: Sequence[Evidence]
+    graph: CallGraph
+    scope: Scope
+    gaps: Sequence[Gap] = ()
+    alerts: Sequence[PlacedAlert] = ()
+    tolerances: Tolerances = field(default_factory=Tolerances)
+    disabled: frozenset[Rule] = frozenset()  # to measure what each rule is worth
+
+    def applies(self, rule: Rule) -> bool:
+        return rule not in self.disabled
+
+    def facts(self, service: str, *signals: Signal) -> list[Evidence]:
+        """A service's measurements, of these signals or else of all. A change is none."""
+        own = self._by_service.get(service, ())
+        return [fact for fact in own if fact.signal in signals or not signals]
+
+    @property
+    def services(self) -> list[str]:
+        """Those of which anything was measured."""
+        return list(self._by_service)
+
+    @cached_property
+    def _by_service(self) -> dict[str, list[Evidence]]:
+        found = defaultdict(list)
+        for fact in self.evidence:
+            if fact.signal is not Signal.CHANGE:
+                found[fact.service].append(fact)
+        return dict(found)

@@ -1,0 +1,285 @@
+"""The second stage: excuses a fact by name, where the excuse fits.
+
+An excused fact is `routine` and no longer `abnormal`. One that is only limited to a doubt is
+`tentative`. Either way its `excuse` names the rule, and its statement gives the reason.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from opsagent.analysis import thresholds
+from opsagent.analysis.thresholds import BLUR_SECONDS, RELATED_SECONDS, ROLLOUT_SECONDS
+from opsagent.diagnosis.causes import is_oom_kill, kind_shown_by
+from opsagent.diagnosis.inputs import Inputs
+from opsagent.diagnosis.load import followed_traffic
+from opsagent.diagnosis.severity import is_failure
+from opsagent.diagnosis.triggers import ROLLOUTS, dated, undoing
+from opsagent.domain.change import ChangeKind
+from opsagent.domain.evidence import Evidence
+from opsagent.domain.rules import Rule
+from opsagent.domain.signals import LOCALISED, LOG_SIGNALS, SYMPTOMS, Signal, Subtype
+from opsagent.domain.time import MINUTE, Span
+from opsagent.domain.units import Unit, number, quantity
+
+_LINES = (*LOG_SIGNALS, Signal.EXCEPTIONS)
+_LOAD = (Signal.LATENCY, Signal.CPU, Signal.TRAFFIC)
+_DROPPED = (Signal.ERRORS, *_LINES)  # a replica that stops drops the requests that it holds
+_WAITING = (Signal.LATENCY, Signal.PEER_TIME, Signal.CLIENT_LATENCY)
+_WARMING = (*_WAITING, Signal.OWN_TIME, Signal.CPU)
+_STARTS_OR_STOPS = re.compile(
+    r"(?i)\bstarted \S+ in\b|\b(server|application|service) (is )?(start(ed|ing)|ready)\b"
+    r"|\blistening (on|at)\b|\bstart(ing|ed) (up|on port|server)\b|\bSIGTERM\b|graceful(ly)? shut"
+    r"|\bshutting down\b"
+)
+_HANGS_UP = re.compile(
+    r"(?i)context cancell?ed|broken ?pipe|\bEPIPE\b|ClientAbort|ClientDisconnect"
+    r"|request (was )?(aborted|cancell?ed)(?! \(Client\.Timeout| while waiting)|\b499\b"
+    r"|client (has )?(prematurely )?(closed|disconnected|aborted|hung up|gone|went away|cancell?ed)"
+    r"|(closed|aborted|reset|cancell?ed) by (the )?client|\bwrit(e|ing)\b.{0,80}reset by peer"
+)
+_MOST_OF_THE_RISE = 0.7
+_SAME_SUCCESSES = 0.9
+
+_Updates = Iterator[Evidence]
+
+
+def suppress(inputs: Inputs) -> Inputs:
+    """The same inputs, with each excuse that fits applied to its evidence."""
+    inputs = _updated(inputs, _unfit_recurrences(inputs))
+    excuses: dict[Rule, Callable[[Inputs], _Updates]] = {
+        Rule.TOLERANCE: _by_tolerance,
+        Rule.RECURRING: _parts_of_recurring_load,
+        Rule.FIXED_BY_RELEASE: _fixed_by_release,
+        Rule.WARM_UP: _warm_ups,
+        Rule.CLIENT_HANG_UP: _hang_ups,
+        Rule.LOAD: _harmless_load,
+        Rule.EXTRA_REQUESTS: _extra_requests,
+        Rule.CHRONIC: _chronic,
+    }
+    for rule, find in excuses.items():
+        if inputs.applies(rule):
+            inputs = _updated(inputs, find(inputs))
+    return inputs
+
+
+def _updated(inputs: Inputs, updates: _Updates) -> Inputs:
+    if not (by_id := {fact.id: fact for fact in updates}):
+        return inputs
+    return replace(inputs, evidence=[by_id.get(fact.id, fact) for fact in inputs.evidence])
+
+
+def _abnormal(inputs: Inputs, *signals: Signal) -> list[Evidence]:
+    troubles = (f for f in inputs.evidence if f.abnormal and f.signal is not Signal.CHANGE)
+    return [fact for fact in troubles if fact.signal in signals or not signals]
+
+
+def _excused(fact: Evidence, rule: Rule, reason: str, *, doubt: bool = False) -> Evidence:
+    state = {"tentative": True} if doubt else {"abnormal": False, "routine": True}
+    text = f"{fact.statement}, {reason}"
+    return fact.model_copy(update={**state, "excuse": rule.value, "statement": text})
+
+
+def _span(fact: Evidence, inputs: Inputs) -> Span:
+    return Span(fact.onset or inputs.scope.start, fact.ended or inputs.scope.end)
+
+
+def _rollouts(service: str, inputs: Inputs) -> list[float]:
+    changes = (one for one in dated(inputs.evidence) if one.change.kind in ROLLOUTS)
+    return [one.time for one in changes if one.fact.service == service]
+
+
+def _unfit_recurrences(inputs: Inputs) -> _Updates:
+    """That it happened before excuses neither a release nor a failure."""
+    for fact in (fact for fact in inputs.evidence if fact.excuse == Rule.RECURRING):
+        span, lead = _span(fact, inputs), thresholds.SUDDEN_TRIGGER_SECONDS
+        released = fact.onset and any(
+            -BLUR_SECONDS <= fact.onset - time <= lead for time in _rollouts(fact.service, inputs)
+        )
+        # A moment of errors does not make an hour of the usual load unusual.
+        failing = any(
+            _span(other, inputs).within(span).seconds >= span.seconds / 4
+            for other in inputs.facts(fact.service)
+            if _is_outright_failure(other)
+        )
+        if released or failing or not inputs.applies(Rule.RECURRING):
+            state = {"abnormal": True, "routine": False, "tentative": False, "excuse": None}
+            yield fact.model_copy(update=state)
+
+
+def _is_outright_failure(fact: Evidence) -> bool:
+    """Failing every night is still failing. A pool that is merely busier is not."""
+    if not (fact.moved and fact.onset):
+        return False
+    if fact.signal is Signal.CONNECTION_POOL:
+        return fact.unit is not Unit.RATIO or (fact.during or 0) >= thresholds.SATURATED
+    return fact.signal in (Signal.ERRORS, Signal.CRASH) or bool(
+        fact.pattern and kind_shown_by(fact)
+    )
+
+
+def _by_tolerance(inputs: Inputs) -> _Updates:
+    """Where a team has said what matters, less is excused, and that much is an incident."""
+    enough = 10 * math.expm1(thresholds.INCIDENT) + 0.1
+    for fact in _abnormal(inputs, Signal.ERRORS, Signal.LATENCY, *LOCALISED):
+        own, before, during = inputs.tolerances.of(fact.service), fact.before, fact.during or 0
+        if (fact.signal, fact.unit) == (Signal.ERRORS, Unit.RATIO) and own.error_rate:
+            matters, bar = during >= own.error_rate, quantity(own.error_rate, Unit.RATIO)
+        elif fact.unit is Unit.SECONDS and own.slowdown and before:
+            matters, bar = during >= own.slowdown * before, f"{number(own.slowdown)} times as slow"
+        else:
+            continue
+        if not matters:
+            yield _excused(fact, Rule.TOLERANCE, f"which is under the threshold of {bar}")
+        elif not fact.counts or fact.counts.count >= 2 * thresholds.COUNT_SCALE:
+            yield fact.model_copy(update={"strength": round(max(fact.strength, enough), 1)})
+
+
+def _parts_of_recurring_load(inputs: Inputs) -> _Updates:
+    """Traces are not compared with earlier days, so they take the metrics' excuse."""
+    daily = [f for f in inputs.evidence if f.routine and f.signal in _LOAD]
+    for fact in _abnormal(inputs, *LOCALISED) if daily else ():
+        wholes = inputs.facts(fact.service, Signal.LATENCY)
+        near = {fact.service, *inputs.graph.below(fact.service)}
+        during = (load for load in daily if load.service in near and _is_during(fact, load))
+        if wholes and not any(one.abnormal for one in wholes) and any(during):
+            yield _excused(fact, Rule.RECURRING, "under a load that comes regularly")
+
+
+def _is_during(fact: Evidence, load: Evidence) -> bool:
+    # Sampled times on a ramp cross the bar a good deal later than the load does.
+    began = fact.onset and load.onset and abs(fact.onset - load.onset) <= 3 * RELATED_SECONDS
+    outlasts = load.ended and not (fact.ended and fact.ended <= load.ended + 2 * BLUR_SECONDS)
+    return bool(began and not outlasts)
+
+
+def _fixed_by_release(inputs: Inputs) -> _Updates:
+    """A window that opens with a hotfix holds the last minutes of what that mended."""
+    start = inputs.scope.start
+    for fact in _abnormal(inputs):
+        older = (fact.onset or 0) < start - BLUR_SECONDS
+        if older and fact.ended and fact.ended - start <= ROLLOUT_SECONDS:
+            times = _rollouts(fact.service, inputs)
+            if any(abs(time - start) <= MINUTE for time in times):
+                yield _excused(fact, Rule.FIXED_BY_RELEASE, "when the release ended it")
+
+
+def _warm_ups(inputs: Inputs) -> _Updates:
+    """New replicas are slow and busy until they are warm, and their callers wait for them."""
+    restarts = _restarts(inputs)
+    for fact in _abnormal(inputs):
+        grave = fact.signal in SYMPTOMS | {Signal.CRASH} or is_oom_kill(fact)
+        grave = grave or bool(fact.pattern and kind_shown_by(fact))
+        if grave and not _is_warm_up(fact, restarts.get(fact.service, []), inputs):
+            restarts.pop(fact.service, None)
+    for fact in _abnormal(inputs) if restarts else ():
+        callees = inputs.graph.below(fact.service) if fact.signal in (*_WAITING, *_DROPPED) else ()
+        for service in (fact.service, *sorted(callees)):
+            if _is_warm_up(fact, restarts.get(service, []), inputs):
+                yield _excused(fact, Rule.WARM_UP, f"while {service} was being restarted")
+                break
+
+
+def _restarts(inputs: Inputs) -> dict[str, list[float]]:
+    times = defaultdict(list)
+    for fact in inputs.evidence:
+        if fact.pattern and fact.onset and _STARTS_OR_STOPS.search(fact.pattern.template):
+            times[fact.service].append(fact.onset)
+    changes = dated(inputs.evidence)
+    for one in (one for one in changes if one.change.kind in (ChangeKind.RESTART, *ROLLOUTS)):
+        times[one.fact.service].append(one.time)
+    # Trouble that ended because someone rolled back was no warm-up.
+    undone = {one.fact.service for one in changes if undoing(one, inputs.evidence)}
+    return {service: own for service, own in times.items() if service not in undone}
+
+
+def _is_warm_up(fact: Evidence, restarts: list[float], inputs: Inputs) -> bool:
+    if not (fact.onset and fact.ended) or (fact.pattern and kind_shown_by(fact)):
+        return False
+    if fact.signal in _DROPPED:
+        calm_line = fact.pattern and not is_failure(fact.pattern)
+        mild = bool(calm_line) or (not _names_an_exception(fact) and _hardly_fails(fact, inputs))
+    else:
+        slight = (fact.during or 0) <= thresholds.MAX_WARM_UP_SLOWDOWN * (fact.before or 0)
+        mild = fact.signal in _WARMING and slight
+    began, ended = fact.onset + BLUR_SECONDS, fact.ended - ROLLOUT_SECONDS
+    return mild and any(ended <= time <= began for time in restarts)
+
+
+def _names_an_exception(fact: Evidence) -> bool:
+    return bool(fact.pattern and fact.pattern.exception and not _is_hang_up(fact))
+
+
+def _hardly_fails(fact: Evidence, inputs: Inputs) -> bool:
+    rates = inputs.facts(fact.service, Signal.ERRORS)
+    return any(one.unit is Unit.RATIO for one in rates) and all(
+        one.unit is Unit.RATIO and (one.during or 0) <= thresholds.ERROR_RATE
+        for one in rates
+        if one.abnormal
+    )
+
+
+def _is_hang_up(fact: Evidence) -> bool:
+    return bool(fact.pattern and _HANGS_UP.search(f"{fact.pattern.template} {fact.pattern.cause}"))
+
+
+def _hang_ups(inputs: Inputs) -> _Updates:
+    """With no metrics, or in great numbers, they may be clients that gave up waiting."""
+    for service in {fact.service for fact in _abnormal(inputs) if _is_hang_up(fact)}:
+        served = inputs.facts(service, *SYMPTOMS)
+        if any(fact.abnormal for fact in served):
+            continue
+        lines = [fact for fact in inputs.facts(service, *_LINES) if fact.abnormal]
+        hang_ups = list(filter(_is_hang_up, lines))
+        rate = sum(map(_rise, hang_ups))
+        traffic = max((f.during or 0 for f in inputs.facts(service, Signal.TRAFFIC)), default=0)
+        few = bool(served) and rate <= thresholds.REJECTION_FLOOR * traffic * MINUTE
+        totals = [f for f in lines if not f.pattern and rate >= _MOST_OF_THE_RISE * _rise(f)]
+        for fact in (*hang_ups, *totals):
+            yield _excused(fact, Rule.CLIENT_HANG_UP, "as clients hung up", doubt=not few)
+
+
+def _rise(fact: Evidence) -> float:
+    return (fact.during or 0) - (fact.before or 0)
+
+
+def _harmless_load(inputs: Inputs) -> _Updates:
+    for traffic in (fact for fact in _abnormal(inputs, Signal.TRAFFIC) if fact.rose):
+        symptoms = inputs.facts(traffic.service, *SYMPTOMS)
+        if not symptoms or any(fact.abnormal for fact in symptoms):
+            continue
+        for fact in inputs.facts(traffic.service, Signal.CPU, Signal.CONNECTION_POOL):
+            together = abs((fact.onset or 0) - (traffic.onset or 0)) <= RELATED_SECONDS
+            if together and traffic.before and _has_room(fact) and followed_traffic(fact, traffic):
+                yield _excused(fact, Rule.LOAD, "in step with traffic that was served as usual")
+
+
+def _has_room(fact: Evidence) -> bool:
+    """Cores have no known limit. Any throttling, or any waiter for a pool, is a want of room."""
+    if fact.unit is Unit.CORES:
+        return True
+    share = fact.unit is Unit.RATIO and fact.subtype is not Subtype.THROTTLING
+    return share and (fact.during or 0) < thresholds.SATURATED
+
+
+def _extra_requests(inputs: Inputs) -> _Updates:
+    """A scanner adds requests that are rejected, and takes nothing from the users."""
+    for fact in _abnormal(inputs, Signal.REJECTIONS):
+        for traffic in inputs.facts(fact.service, Signal.TRAFFIC):
+            before = (traffic.before or 0) * (1 - (fact.before or 0))
+            during = (traffic.during or 0) * (1 - (fact.during or 0))
+            if traffic.rose and before and during >= _SAME_SUCCESSES * before:
+                reason = "but as many requests succeeded as before"
+                yield _excused(fact, Rule.EXTRA_REQUESTS, reason, doubt=True)
+
+
+def _chronic(inputs: Inputs) -> _Updates:
+    """Most systems have a corner that always fails. It must not answer every question."""
+    asked = inputs.scope.services
+    for fact in _abnormal(inputs) if asked else ():
+        standing = fact.tentative and not fact.onset and fact.subtype is not Subtype.UNKNOWN_STATUS
+        calm = not any(f.abnormal for name in asked for f in inputs.facts(name, *SYMPTOMS))
+        if standing and calm and fact.service not in asked:
+            yield _excused(fact, Rule.CHRONIC, "and no service asked about felt it")

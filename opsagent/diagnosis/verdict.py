@@ -1,0 +1,116 @@
+"""The third stage: the verdict, from the harm that is left and from what was covered."""
+
+from collections.abc import Iterator, Sequence
+
+from opsagent.analysis import thresholds
+from opsagent.diagnosis.inputs import Inputs
+from opsagent.diagnosis.severity import Anomaly, by_service, episodes_of, harm_of
+from opsagent.domain.alerts import PlacedAlert
+from opsagent.domain.diagnosis import Coverage, Verdict
+from opsagent.domain.evidence import Gap
+from opsagent.domain.scope import Scope
+from opsagent.domain.signals import CAUSES, VITAL_SIGNS, Signal
+
+# What a report's coverage lists, and the signals that cover each.
+AREAS = {
+    "errors": {Signal.ERRORS},
+    "latency": {Signal.LATENCY},
+    "traffic": {Signal.TRAFFIC},
+    "saturation": CAUSES - {Signal.CRASH},
+    "logs": {Signal.LOG_ERRORS},
+}
+
+
+def worst_harm(anomalies: Sequence[Anomaly], inputs: Inputs) -> float:
+    """Of the services that decide the verdict."""
+    return max((harm for harm, _ in harmful_episodes(anomalies, inputs)), default=0.0)
+
+
+def harmful_episodes(
+    anomalies: Sequence[Anomaly], inputs: Inputs
+) -> Iterator[tuple[float, list[Anomaly]]]:
+    for service, own in by_service(anomalies).items():
+        if service in inputs.scope.services or not inputs.scope.confined:
+            yield from ((harm_of(episode, inputs), episode) for episode in episodes_of(own))
+
+
+def verdict_for(harm: float) -> Verdict:
+    if harm >= thresholds.INCIDENT:
+        return Verdict.INCIDENT
+    return Verdict.INCONCLUSIVE if harm >= thresholds.DOUBT else Verdict.HEALTHY
+
+
+def decide(harm: float, inputs: Inputs) -> Verdict:
+    """`healthy` is earned: seen, nothing left over, and nothing unread."""
+    if (verdict := verdict_for(harm)) is not Verdict.HEALTHY:
+        return verdict
+    withheld = (
+        unseen(inputs) is not None
+        or firing_alerts(inputs.alerts, inputs.scope)
+        or unread(inputs.gaps, inputs.scope)
+        or any(gap.partial for gap in inputs.gaps)
+    )
+    return Verdict.INCONCLUSIVE if withheld else Verdict.HEALTHY
+
+
+def unseen(inputs: Inputs) -> list[str] | None:
+    """The services asked about that have no vital sign; [] if none at all has one; else None."""
+    seen = {service for service in inputs.services if inputs.facts(service, *VITAL_SIGNS)}
+    missing = [service for service in inputs.scope.services if service not in seen]
+    return missing if missing or not seen else None
+
+
+def unread(gaps: Sequence[Gap], scope: Scope) -> list[Gap]:
+    """The gaps that could hide trouble in the services that decide the verdict."""
+    return [
+        gap
+        for gap in gaps
+        if gap.blind
+        if not (scope.confined and gap.services and {*gap.services}.isdisjoint(scope.services))
+    ]
+
+
+def firing_alerts(alerts: Sequence[PlacedAlert], scope: Scope) -> list[PlacedAlert]:
+    """Those that still fire at the end of the window, on a service that the question is about."""
+
+    def concerns(one: PlacedAlert) -> bool:
+        if not {*one.services}.isdisjoint(scope.services):
+            return True
+        # Most systems have alerts that always fire somewhere.
+        standing = bool(one.alert.query) and one.alert.started <= scope.baseline_start
+        return not (scope.confined or standing) and (one.leads or bool(one.services))
+
+    return [
+        one
+        for one in alerts
+        if (one.alert.ended or scope.end) >= scope.end and not one.alert.is_heartbeat
+        if one.alert.started <= scope.end + thresholds.RELATED_SECONDS and concerns(one)
+    ]
+
+
+def coverage_of(inputs: Inputs) -> tuple[Coverage, ...]:
+    """For the services asked about, or else for all."""
+    anywhere = {fact.signal for fact in inputs.evidence}
+    found = []
+    for service in inputs.scope.services or sorted(inputs.services):
+        own = {fact.signal for fact in inputs.facts(service)}
+        unchecked = {
+            area: _why_unchecked(service, area, bool(signals & anywhere), inputs.gaps)
+            for area, signals in AREAS.items()
+            if not signals & own
+        }
+        checked = tuple(area for area in AREAS if area not in unchecked)
+        found.append(Coverage(service=service, checked=checked, unchecked=unchecked))
+    return tuple(found)
+
+
+def _why_unchecked(service: str, area: str, others_have_it: bool, gaps: Sequence[Gap]) -> str:
+    for gap in gaps:
+        if gap.signal in AREAS[area] and (service in gap.services or not gap.services):
+            return gap.text
+    what = "log lines" if area == "logs" else "such metric"
+    if any(gap.partial for gap in gaps):
+        return f"No {what} came back, and a source failed or answered only in part."
+    if others_have_it:
+        return f"The sources have no {what} under this name."
+    return f"No source gave {'any log lines' if area == 'logs' else 'such a metric'}."
