@@ -72,7 +72,8 @@ def recurring(found: Evidence, recurrence: Recurrence | None) -> Evidence:
     """Proposes the excuse that it has happened before. The diagnosis checks that this fits."""
     if not (recurrence and found.abnormal):
         return found
-    update: dict[str, object] = {"statement": f"{found.statement}, as it did {recurrence.when}"}
+    text = f"{found.statement}, as it did {recurrence.when}"
+    update: dict[str, object] = {"statement": text, "recurrences": recurrence.times}
     slowdown = (found.during or 0) / (found.before or 1) if found.unit is Unit.SECONDS else 1
     if recurrence.is_routine:
         update |= {"abnormal": False, "routine": True, "excuse": Rule.RECURRING.value}

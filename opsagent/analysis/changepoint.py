@@ -147,7 +147,7 @@ def _rises(series: Series, levels: Floats, first: int, window: Span) -> Iterator
         calm = _calm(series, levels, first, whole.start, stretches)
         shift = _measured(series, levels, calm, first, whole, blip, inside)
         earlier = heights[: min(whole.start, first) if first >= FULL_BASELINE else whole.start]
-        habit = bool(ended and earlier.max() >= thresholds.SAME_RISE * median(heights[inside]))
+        habit = bool(ended and earlier.max() >= thresholds.HABIT_HEIGHT * median(heights[inside]))
         high = np.flatnonzero(heights[slice(*whole)] > _OUTLYING)
         if len(levels) - whole.stop <= np.diff(high).max(initial=1):
             ended = None  # it was calm as long before, and came back

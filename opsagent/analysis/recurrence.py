@@ -21,11 +21,8 @@ class Recurrence:
     @classmethod
     def of(cls, hours: int, days: int, *, unchecked: bool) -> "Recurrence":
         parts = [
-            *(
-                ["an hour earlier" if hours == 1 else "in each of the two hours before"]
-                * bool(hours)
-            ),
-            *(["a day earlier" if days == 1 else "on two earlier days"] * bool(days)),
+            *(["an hour earlier" if hours == 1 else "in the hours before"] * bool(hours)),
+            *(["a day earlier" if days == 1 else "on earlier days"] * bool(days)),
         ]
         return cls(hours + days, " and ".join(parts), unchecked and bool(days))
 
@@ -47,18 +44,19 @@ def repeats(shift: Shift, earlier: Series, offset: float, floor: float | None = 
         return False
     nearby = earlier.values[away <= thresholds.JOB_JITTER_SECONDS]
     progress = (np.log(np.maximum(nearby, 0) + floor) - before) / (during - before)
-    return bool(np.count_nonzero(progress >= thresholds.SAME_RISE) >= lasted / 2)
+    return bool(np.sort(progress)[-lasted:].mean() >= thresholds.SAME_RISE)
 
 
-def earlier_bursts(shift: Shift, history: Events, floor: float) -> int:
-    """How many separate bursts of about this size or more ended before this one began."""
+def other_bursts(shift: Shift, history: Events, floor: float) -> int:
+    """How many other, separate bursts there were of about this size or more."""
     if not (shift.span and shift.counts):
         return 0
     size = shift.counts.count * (1 - shift.before / shift.during) / max(1, shift.bursts)
     found, last = 0, -math.inf
     for span, excess in bursts_in(history, floor):
         # Bursts in close succession are one occurrence, as are the first signs of this one.
-        apart = min(span.start - last, shift.span.start - span.end) > thresholds.FLAPPING_SECONDS
+        away = max(shift.span.start - span.end, span.start - shift.span.end)
+        apart = min(span.start - last, away) > thresholds.FLAPPING_SECONDS
         brief = span.seconds <= thresholds.BURST_SECONDS
         if excess >= thresholds.SAME_BURST * size and brief and apart:
             found, last = found + 1, span.end

@@ -14,6 +14,7 @@ from opsagent.diagnosis.severity import (
     Anomaly,
     blur_of,
     by_service,
+    chance_factor,
     episodes_of,
     harm_of,
     impact_factor,
@@ -96,6 +97,8 @@ class _Scorer:
 
     def _factors(self, one: Anomaly) -> Iterator[_Factor]:
         yield from (_Factor(rule, factor) for rule, factor in one.factors.items())
+        # Also in a service that was asked about, or the question would choose the suspect.
+        yield _Factor(Rule.CHANCE, chance_factor(one.fact, self._inputs))
         yield _Factor(Rule.TIMING, self._timeliness(one))
         if crash := self._crash_beside(one):
             yield _Factor(Rule.BESIDE_A_CRASH, thresholds.VICTIM_FACTOR, [crash.fact])

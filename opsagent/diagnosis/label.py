@@ -164,7 +164,9 @@ def _may_lie_elsewhere(one: Candidate, inputs: Inputs) -> bool:
     lines = all(anomaly.signal in LOG_SIGNALS for anomaly in one.anomalies)
     if lines and not (one.causes or one.kind) and inputs.applies(Rule.LOGS_ALONE):
         return True  # a victim logs errors just as an origin does
-    return _points_to_callee(one, inputs) or any(gap.blind and not gap.services for gap in inputs.gaps if gap.signal is None)
+    return _points_to_callee(one, inputs) or any(
+        gap.blind and not gap.services for gap in inputs.gaps if gap.signal is None
+    )
 
 
 def _points_to_callee(one: Candidate, inputs: Inputs) -> bool:

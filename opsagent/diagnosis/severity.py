@@ -82,7 +82,9 @@ def anomalies_in(inputs: Inputs) -> list[Anomaly]:
         harm = size * math.prod(f for rule, f in factors.items() if rule is not Rule.INDIRECT)
         if doubt and harm > thresholds.MAX_DOUBT:
             factors[Rule.DOUBT_ONLY], harm = thresholds.MAX_DOUBT / harm, thresholds.MAX_DOUBT
-        found.append(Anomaly(fact, span, size, factors, harm, size * math.prod(factors.values()), doubt))
+        found.append(
+            Anomaly(fact, span, size, factors, harm, size * math.prod(factors.values()), doubt)
+        )
     return found
 
 
@@ -189,17 +191,20 @@ def impact_factor(episode: Sequence[Anomaly], inputs: Inputs) -> float:
     return thresholds.CPU_BURST_FACTOR if burst else thresholds.NO_IMPACT_FACTOR
 
 
+def chance_factor(fact: Evidence, inputs: Inputs) -> float:
+    """Among many series some always stand out, so the bar rises with the number of services."""
+    if fact.significance is None or not inputs.applies(Rule.CHANCE):
+        return 1.0
+    bar = thresholds.CHANCE_BAR + thresholds.CHANCE_BAR_GROWTH * math.log(len(inputs.services))
+    return min(1.0, fact.significance / bar)
+
+
 def harm_of(episode: Sequence[Anomaly], inputs: Inputs) -> float:
     """How badly one service was hurt, wherever the cause lies and whenever it was asked about."""
-    bar = 0.0
-    if episode[0].service not in inputs.scope.services and inputs.applies(Rule.CHANCE):
-        growth = thresholds.CHANCE_BAR_GROWTH * math.log(len(inputs.services))
-        bar = thresholds.CHANCE_BAR + growth
+    asked = episode[0].service in inputs.scope.services
 
     def supported(one: Anomaly) -> float:
-        significance = one.fact.significance
-        short = significance is not None and significance < bar
-        return one.harm * ((significance or 0) / bar if short else 1)
+        return one.harm * (1 if asked else chance_factor(one.fact, inputs))
 
     # Doubts must not add up to an incident.
     firm = total((one for one in episode if not one.doubt), supported)

@@ -55,6 +55,7 @@ def suppress(inputs: Inputs) -> Inputs:
         Rule.FIXED_BY_RELEASE: _fixed_by_release,
         Rule.WARM_UP: _warm_ups,
         Rule.CLIENT_HANG_UP: _hang_ups,
+        Rule.HARMLESS_BURST: _harmless_bursts,
         Rule.LOAD: _harmless_load,
         Rule.EXTRA_REQUESTS: _extra_requests,
         Rule.CHRONIC: _chronic,
@@ -243,6 +244,22 @@ def _hang_ups(inputs: Inputs) -> _Updates:
 
 def _rise(fact: Evidence) -> float:
     return (fact.during or 0) - (fact.before or 0)
+
+
+def _harmless_bursts(inputs: Inputs) -> _Updates:
+    """In a fleet some service always has one. In a service that was asked about, it counts."""
+    for fact in _abnormal(inputs, *_LINES):
+        span, own = _span(fact, inputs), inputs.facts(fact.service)
+        if not fact.ended or span.seconds > thresholds.BURST_SECONDS:
+            continue
+        counted = any(f.signal is Signal.ERRORS and f.counts and f.counts.total for f in own)
+        during = (f for f in own if f.abnormal and _span(f, inputs).overlaps(span))
+        grave = any(
+            f.signal in SYMPTOMS or kind_shown_by(f) or _names_an_exception(f) for f in during
+        )
+        if counted and not grave and fact.service not in inputs.scope.services:
+            reason = "and no more requests failed"
+            yield _excused(fact, Rule.HARMLESS_BURST, reason, doubt=not fact.recurrences)
 
 
 def _harmless_load(inputs: Inputs) -> _Updates:

@@ -74,6 +74,7 @@ class Evidence(Model):
     blur: float = Field(default=0.0, ge=0)
     ended: Instant | None = None
     routine: bool = False  # it moved, but has an excuse
+    recurrences: int = 0  # how many other times the same was seen
     excuse: str | None = None  # the name of the rule that excuses it, or limits it to a doubt
     tentative: bool = False  # enough for a doubt, never for an incident
     typical: bool | None = None  # of a latency: whether its median moved, where that is known

@@ -23,6 +23,7 @@ class Rule(StrEnum):
     FIXED_BY_RELEASE = "fixed-by-release", "a release ended it as the window began"
     WARM_UP = "warm-up", "new replicas were warming up"
     CLIENT_HANG_UP = "client-hang-up", "clients hung up, and requests were served as usual"
+    HARMLESS_BURST = "harmless-burst", "a burst of error lines passed, and no more requests failed"
     LOAD = "load", "it only followed the traffic, which was served as usual"
     EXTRA_REQUESTS = "extra-requests", "as many requests succeeded as before"
     CHRONIC = "chronic", "it was there all along, in a service that was not asked about"

@@ -12,7 +12,7 @@ from opsagent.analysis import thresholds
 from opsagent.analysis.changepoint import Shift, steady
 from opsagent.analysis.logs.events import LogEvent
 from opsagent.analysis.logs.filtering import passes
-from opsagent.analysis.logs.levels import Level, find_marker, is_kind, speaks_of_failure
+from opsagent.analysis.logs.levels import Level, find_marker, is_kind
 from opsagent.analysis.logs.templates import Template, literals, mine
 from opsagent.analysis.thresholds import DOUBTFUL, FULL_BASELINE, MIN_BASELINE
 from opsagent.diagnosis.causes import kind_in_log
@@ -134,10 +134,9 @@ def _judge(template: Template, series: Series, timeline: Timeline) -> list[Shift
 
 
 def _all_along(template: Template, usual: Shift, timeline: Timeline) -> Shift | None:
-    """A known failure, such as a full disk, is no less one for having begun before the baseline."""
-    if not (
-        _is_telling(template) and _is_failure(template) and min(usual.before, usual.during) >= 1
-    ):
+    """A known failure, or a flood of any, is no less one for having begun before the baseline."""
+    least = 1 if _is_telling(template) else thresholds.FLOOD_LINES
+    if not _is_failure(template) or min(usual.before, usual.during) < least:
         return None
     return Shift(usual.during, usual.during, DOUBTFUL, timeline.compared, tentative=True)
 
@@ -149,7 +148,7 @@ def _is_failure(template: Template) -> bool:
 def _speaks_of_failure(template: Template) -> bool:
     """A number that varies from line to line can look like a status once."""
     some = template.events[:: max(1, len(template.events) // 3)]
-    return all(speaks_of_failure(f"{event.message} {event.cause}") for event in some)
+    return all(event.speaks_of_failure for event in some)
 
 
 def _is_trouble(template: Template) -> bool:
@@ -178,7 +177,10 @@ def pattern_fact(
     shift = timeline.dated(candidate.shift, [first_seen])
     assert shift.span
     count = shift.counts.count if shift.counts else timeline.lines_in_window(series)
-    first, last = max(shift.span.start // timeline.step * timeline.step, timeline.compared.start), shift.span.end
+    first, last = (
+        max(shift.span.start // timeline.step * timeline.step, timeline.compared.start),
+        shift.span.end,
+    )
     total = sum(n for time, n in all_lines.items() if first <= time < last + timeline.step)
     undated = shift.before == shift.during
     rate, times = quantity(shift.during, Unit.PER_MINUTE), counted(count, "time")

@@ -10,7 +10,7 @@ from opsagent.agents.logs.timeline import Timeline
 from opsagent.analysis import thresholds
 from opsagent.analysis.changepoint import Shift
 from opsagent.analysis.counts import Events
-from opsagent.analysis.recurrence import Recurrence, earlier_bursts, repeats
+from opsagent.analysis.recurrence import Recurrence, other_bursts, repeats
 from opsagent.domain.context import Context
 from opsagent.domain.logs import LineCounts, LineFilter, LineKind
 from opsagent.domain.scope import Scope
@@ -44,7 +44,7 @@ class Recounts:
 
     def _of_bursts(self, rises: list[Rise]) -> dict[Series, Recurrence]:
         floor, step = self.timeline.floor, max(MINUTE, self.timeline.step)
-        times = {one.series: _earlier_bursts(one.shift, one.series, floor) for one in rises}
+        times = {one.series: _other_bursts(one.shift, one.series, floor) for one in rises}
         for seconds in _LOOKS_BACK:
             unsure = [one for one in rises if times[one.series] < thresholds.MIN_RECURRENCES]
             start = (self.timeline.span.start - seconds) // step * step
@@ -53,10 +53,10 @@ class Recounts:
             )
             # The report is whole without this: a burst that cannot be checked just counts.
             for one, series in self._again(unsure, past, optional=True):
-                found = _earlier_bursts(one.shift, series, past.floor)
+                found = _other_bursts(one.shift, series, past.floor)
                 times[one.series] = max(times[one.series], found)
         return {
-            series: Recurrence(n, "once before" if n == 1 else f"{n} times before")
+            series: Recurrence(n, "one other time" if n == 1 else f"{n} other times")
             for series, n in times.items()
             if n
         }
@@ -134,6 +134,6 @@ def _seconds(shift: Shift) -> float:
     return shift.span.seconds if shift.span else 0.0
 
 
-def _earlier_bursts(shift: Shift, series: Series, floor: float) -> int:
+def _other_bursts(shift: Shift, series: Series, floor: float) -> int:
     events = Events.of(series)
-    return earlier_bursts(shift, events, floor) if events else 0
+    return other_bursts(shift, events, floor) if events else 0

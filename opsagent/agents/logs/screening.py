@@ -21,4 +21,6 @@ def services_with_more_failures(
         series = timeline.series(service, Signal.LOG_ERRORS, "", timeline.binned(steps), "")
         if (events := Events.of(series)) and (rise := stands_out(events, timeline.compared)):
             rises[service] = rise
+        elif 2 * sum(steps.values()) > sum(everything.by_service.get(service, {}).values()):
+            rises[service] = 0.0  # a word such as errors=0 in most lines would hide a rise
     return sorted(rises, key=lambda service: (-rises[service], service))

@@ -1,7 +1,7 @@
 """Count on the source, sample, mine, then have the source count what stood out."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from opsagent.agents.extras import attempt
@@ -22,6 +22,7 @@ from opsagent.agents.logs.screening import services_with_more_failures
 from opsagent.agents.logs.selection import strongest
 from opsagent.agents.logs.silence import silences
 from opsagent.agents.logs.timeline import Timeline, counting_grid, summed
+from opsagent.analysis.changepoint import Shift
 from opsagent.analysis.logs.events import LogEvent, read_events
 from opsagent.analysis.logs.levels import is_kind
 from opsagent.analysis.logs.templates import Template, mine
@@ -37,7 +38,7 @@ from opsagent.domain.units import listed
 from opsagent.sources.protocols import LogSource
 
 _ALL, _FAILURES, _ERRORS = map(LineFilter, (LineKind.ALL, LineKind.FAILURE, LineKind.ERROR))
-_MEASURES = {_ERRORS: "error lines", _FAILURES: "warnings and lines that speak of failure"}
+_MEASURES = {_ERRORS: "error lines", _FAILURES: "lines with warnings or failure words"}
 # These bound the number of queries, however many services there are.
 _CLOSER_LOOKS = 3
 _MAX_SAMPLED = 6
@@ -63,7 +64,7 @@ class Survey:
         counts = dict(zip(filters, source.count(grid, step, filters, context), strict=True))
         if max(summed(counts[_ALL]), default=0) + step <= scope.start:
             return None
-        timeline = Timeline.covering(counts[_ALL], counts[_FAILURES], grid, step, scope.window)
+        timeline = Timeline.covering(counts[_ALL], LineCounts({}), grid, step, scope.window)
         risen = services_with_more_failures(counts[_ALL], counts[_FAILURES], timeline)
         shortlist = None if risen is None else tuple(dict.fromkeys([*scope.services, *risen]))
         counts[_ERRORS] = LineCounts({})
@@ -72,6 +73,7 @@ class Survey:
             found = attempt("count errors", lambda c: source.count(grid, step, errors, c), context)
             [counts[_ERRORS]] = found or [LineCounts({})]
             shortlist = shortlist if found else ()
+        timeline = Timeline.covering(counts[_ALL], counts[_ERRORS], grid, step, scope.window)
         return cls(source, scope, context, timeline, counts, shortlist)
 
     def evidence(self, only: tuple[str, ...] = ()) -> Iterator[Evidence]:
@@ -175,17 +177,21 @@ class Survey:
         unlevelled = {event.service for event in events} - levelled
         totals = [r for r in errors if r.series.service not in unlevelled or r.series.values.any()]
         told = {one.series.service for one in totals}
+        lines = [line for sample, _ in sampled[1:] for line in sample.lines]
         for one in failures:
+            name, shift = one.series.service, one.shift
             # Where its lines were read, their patterns say what they are.
             unread = one in news and not any(
-                event.service == one.series.service and _holds(one, event.time)
-                for _, own in sampled[1:]
-                for event in own
+                line.service == name and _holds(one, line.time) for line in lines
             )
-            if unread or one.series.service not in told:
-                totals.append(
-                    one._replace(shift=replace(one.shift, tentative=bool(one.shift.span)))
-                )
+            if unread:
+                totals.append(one._replace(shift=replace(shift, tentative=True)))
+            elif name not in told:
+                told.add(name)
+                own = (event for event in events if event.service == name and event.is_trouble)
+                real = any(_holds(one, event.time) for event in own)
+                plain = Shift(shift.before, shift.during, counts=shift.counts)
+                totals.append(one._replace(shift=replace(shift, tentative=True) if real else plain))
         return totals
 
     def _mine(self, only: tuple[str, ...], news: list[Rise]) -> tuple[_Sampled, list[Candidate]]:
@@ -227,9 +233,9 @@ class Survey:
             sample.batches = [next(batches) for _ in sample.requests]
             sample.complete = not sample.sliced
         self._note_sampling(samples[1:])
-        calm = [e for e in read_events(ordinary.lines) if not is_kind(e.line, LineKind.FAILURE)]
-        others = read_events(line for line in failing.lines if line.service not in closer)
-        found = [(ordinary, calm), (failing, others), *((s, read_events(s.lines)) for s in own)]
+        calm = [event for event in read_events(ordinary.lines) if not _is_failure(event)]
+        others = _failures_in(line for line in failing.lines if line.service not in closer)
+        found = [(ordinary, calm), (failing, others), *((s, _failures_in(s.lines)) for s in own)]
         for sample in rare:
             known = {
                 e.line for _, events in found for e in events if e.service in sample.filter.services
@@ -299,6 +305,15 @@ class Survey:
         answers = zip(unsure, found or (), strict=False)
         exact = {pattern.series: lines[0].time for pattern, lines in answers if lines}
         return [exact.get(pattern.series, pattern.template.events[0].time) for pattern in patterns]
+
+
+def _is_failure(event: LogEvent) -> bool:
+    """The source's sieve also lets lines through that only hold such a word, as in errors=0."""
+    return is_kind(event.line, LineKind.FAILURE) and (event.is_trouble or bool(event.exception))
+
+
+def _failures_in(lines: Iterable[LogLine]) -> list[LogEvent]:
+    return [event for event in read_events(lines) if event.is_trouble or event.exception]
 
 
 def _without_templates_of(known: set[str], events: list[LogEvent]) -> list[LogEvent]:

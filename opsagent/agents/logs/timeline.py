@@ -48,7 +48,7 @@ class Timeline:
     ) -> "Timeline":
         """Where an export or a retention begins, lines appear; that is no surge.
 
-        But where little else than trouble is logged, silence does mean that there was none.
+        But where little else than errors is logged, silence does mean that there was none.
         """
         lines = summed(everything)
         first_lines = sorted(lines)[:FULL_BASELINE]

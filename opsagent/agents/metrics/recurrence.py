@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from opsagent.agents.metrics.history import History
 from opsagent.agents.metrics.readings import Reading
+from opsagent.analysis.changepoint import Shift
 from opsagent.analysis.recurrence import Recurrence, repeats
 from opsagent.analysis.thresholds import JOB_JITTER_SECONDS, MIN_RECURRENCES
 from opsagent.domain.series import Series
@@ -11,6 +12,7 @@ from opsagent.domain.signals import Signal
 from opsagent.domain.time import HOUR, Span
 
 _FURTHER_DAYS = (2, 7)  # the second is for what skips weekends
+_HOURS = 4
 _LONGEST_HOURLY_JOB = HOUR / 3
 
 
@@ -31,17 +33,20 @@ def recurrences(
     }
     checked: set[Series] = set()
 
-    def open_questions(matches: dict[Series, int]) -> list[Reading]:
-        unsure = (one for one in moved if hours[one.series] + days[one.series] < MIN_RECURRENCES)
-        return [one for one in unsure if matches[one.series]]
+    def open_questions() -> list[Reading]:
+        return [one for one in moved if hours[one.series] + days[one.series] < MIN_RECURRENCES]
 
-    if unsure := open_questions(hours):
-        span = Span(scope.baseline_start - HOUR - JOB_JITTER_SECONDS, scope.end)
+    # A job moves several signals, of which a noisy one may have missed its match.
+    jobs = {series.service for series, _ in moved if hours[series] or days[series]}
+    if unsure := [
+        r for r in open_questions() if r.series.service in jobs and _may_be_a_job(r.shift)
+    ]:
+        span = Span(scope.start - _HOURS * HOUR - JOB_JITTER_SECONDS, scope.end)
         longer = history.over(span, [one.series for one in unsure])
         for one in (one for one in unsure if one.series.identity in longer):
-            hours[one.series] = max(1, _hourly(one, longer[one.series.identity]))
+            hours[one.series] = max(hours[one.series], _hourly(one, longer[one.series.identity]))
     for back in _FURTHER_DAYS:
-        if unsure := open_questions(days):
+        if unsure := [one for one in open_questions() if days[one.series]]:
             offset = scope.days_earlier(back)
             twins = history.over(scope.with_baseline.shifted(offset), [r.series for r in unsure])
             for series, shift in (one for one in unsure if one.series.identity in twins):
@@ -54,9 +59,14 @@ def recurrences(
     }
 
 
+def _may_be_a_job(shift: Shift) -> bool:
+    """A longer change would overlap itself an hour earlier."""
+    return bool(shift.span and shift.span.seconds <= _LONGEST_HOURLY_JOB)
+
+
 def _hourly(reading: Reading, past: Series) -> int:
-    """In how many of the two hours before it the same happened."""
+    """In how many of the hours before it the same happened."""
     shift = reading.shift
-    if not shift.span or shift.span.seconds > _LONGEST_HOURLY_JOB or shift.bursts:
+    if not _may_be_a_job(shift):
         return 0
-    return sum(repeats(shift, past, -back * HOUR) for back in (1, 2))
+    return sum(repeats(shift, past, -back * HOUR) for back in range(1, _HOURS + 1))

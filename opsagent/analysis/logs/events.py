@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+from opsagent.analysis.logs.failures import speaks_of_failure
 from opsagent.analysis.logs.levels import Level, Marker, find_marker
 from opsagent.analysis.logs.messages import read_entry
 from opsagent.analysis.logs.traces import Part, Trace, named_exception, part_of_trace
@@ -36,6 +37,14 @@ class LogEvent:
     exception: str | None  # the root cause's short class name
     cause: str  # that exception's line, or ""
     line: str  # the first line, as it was logged
+
+    @property
+    def speaks_of_failure(self) -> bool:
+        return speaks_of_failure(f"{self.message} {self.cause}")
+
+    @property
+    def is_trouble(self) -> bool:
+        return self.level >= Level.WARNING or self.speaks_of_failure
 
 
 def read_events(lines: Iterable[LogLine]) -> list[LogEvent]:

@@ -15,6 +15,7 @@ from enum import IntEnum
 from functools import cache, lru_cache
 from typing import NamedTuple
 
+from opsagent.analysis.logs import failures
 from opsagent.domain.logs import LineKind
 
 
@@ -143,48 +144,6 @@ _TROUBLE_HINTS = (
     *("WARN", "arn", "WRN", "W0", "W1", 'l":4', 'l": 4', "Caused by", "Traceback", "exceptions."),
 )
 
-# Words that speak of failure at any level. One that names a count or a setting, as in errors=0,
-# "error":null or timeout=30, does not.
-_FAILS = (
-    "refused|denied|rejected|timed out|deadline.?exceeded|unavailable|unreachable|unable to|cannot"
-    "|not? (?:[a-z]+ )?available"
-    "|could ?n.t|can.t|reset by|broken pipe|no route|no such host|out of memory|no space|too many"
-    "|exhausted|deadlock|aborted|crash|killed|segfault|corrupt|unauthorized|forbidden"
-)
-_FAILS_IF_SO = "err(?:ors?)?|fail(?:s|ed|ing|ures?)?|exceptions?|fatal|panic(?:ked)?"
-_IS_SO = r'(?:$|[^\w"=]|"(?:$|[^:])|(?:=|": ?)(?:[^0nf "<]|"[^"]|n[^iuo]|no[^n]|f[^a]|fai))'
-_FAILS_IN_CHINESE = "失败|错误|异常|超时|拒绝"
-_FAILURE_WORDS = (
-    rf"(?i:(?:^|[^a-z/])(?:{_FAILS}|(?:{_FAILS_IF_SO}){_IS_SO}|timeout(?:$|[^\w\x22=])))"
-    rf"|[a-z](?:Error|Exception)\b|{_FAILS_IN_CHINESE}"
-)
-_FAILED_STATUS = r'[ =:"]50[0234](?:$|[ ",}])'
-_LEVEL_WORDS = (
-    r"ERR|FATAL|FTL|CRIT|PANIC|EMERG|ALERT|SEVERE|WA?RN|Caused by|Traceback|Exception|Error"
-    r'|(?i:(?:^|[^a-z/])(?:warn|crit|emerg|alert|severe|dpanic))|^[EFW]\d\d\d\d |l": ?[456]0'
-    r'|\.\w*error|(?:exception|error)s\.|" 5\d\d\b|^\[GIN.*[|m] 5'
-)
-_FAILURE_HINTS = (
-    *_TROUBLE_HINTS,
-    *("Fail", "FAIL", "xception", "EXCEPTION", "efused", "EFUSED", "enied", "ENIED", "ejected"),
-    *("imed out", "imeout", "TIMEOUT", "eadline", "DEADLINE", "vailable", "NAVAILABLE"),
-    *("nreachable", "nable to", "annot", "ould n", "ouldn", "an't", "eset by", "roken pipe"),
-    *("o route", "o such host", "ut of memory", "o space", "oo many", "xhausted", "eadlock"),
-    *("borted", "rash", "illed", "egfault", "orrupt", "nauthorized", "orbidden"),
-    *(f"{before}50" for before in ' =:"'),
-    *_FAILS_IN_CHINESE.split("|"),
-)
-_DENIED_FAILURE = re.compile(
-    r"(?i)\b(?:no|0|zero|without(?: any)?) (?:\w+ )?(?:err|fail|exception)\w*"
-)
-_SPEAKS_OF_FAILURE = re.compile(f"{_FAILURE_WORDS}|{_FAILED_STATUS}(?!ms|bytes|B\\b)", re.ASCII)
-
-
-def speaks_of_failure(message: str) -> bool:
-    """By its words or its status, whatever its level."""
-    return bool(_SPEAKS_OF_FAILURE.search(_DENIED_FAILURE.sub("", message[:_MOST_BACKTRACKED])))
-
-
 RULES: Mapping[LineKind, KindRule] = {
     LineKind.ERROR: KindRule(
         hints=_ERROR_HINTS,
@@ -196,12 +155,7 @@ RULES: Mapping[LineKind, KindRule] = {
         pattern=f"^(?:{_UNSTATED_ERROR}|{_EXCEPTION}|{_marked(_ERROR.plus(_WARNING))})",
         unless=(f"^(?:{_FRAME})", *_overruled_by(_CALM)),
     ),
-    # Only a sieve, so it is loose, and short enough for Go's quicker matcher.
-    LineKind.FAILURE: KindRule(
-        hints=_FAILURE_HINTS,
-        pattern=f"{_LEVEL_WORDS}|{_FAILURE_WORDS}|{_FAILED_STATUS}",
-        unless=(f"^(?:{_FRAME})",),
-    ),
+    LineKind.FAILURE: KindRule(hints=failures.HINTS, pattern="", unless=(f"^(?:{_FRAME})",)),
 }
 
 
@@ -224,18 +178,16 @@ def is_kind(text: str, kind: LineKind) -> bool:
             break
     else:
         return False
+    if kind is LineKind.FAILURE:
+        return not _compiled(kind)[1].match(text)
     # Only a quoted level or a status turns on a digit's value. Any other line is judged with its
     # digits blanked, so that an error repeated thousands of times is matched once.
-    status = kind is LineKind.FAILURE and _HAS_FAILED_STATUS(text)
-    if not ('"' in text or status or text.startswith("[GIN") or len(text) > _MOST_BACKTRACKED):
+    if '"' not in text and not text.startswith("[GIN") and len(text) <= _MOST_BACKTRACKED:
         return _matches_again(text.translate(_BLANK_DIGITS), kind)
     return _matches(text, kind)
 
 
 def _matches(text: str, kind: LineKind) -> bool:
-    if kind is LineKind.FAILURE:
-        pattern, frame = _compiled(kind)
-        return bool(pattern.search(text)) and not frame.match(text)
     pattern, in_trace, milder_word, milder_field = _compiled(kind)
     head = text[:_MOST_BACKTRACKED]
     return bool(pattern.match(text)) and not (
@@ -246,7 +198,6 @@ def _matches(text: str, kind: LineKind) -> bool:
 
 
 _matches_again = lru_cache(maxsize=1024)(_matches)
-_HAS_FAILED_STATUS = re.compile(_FAILED_STATUS).search
 _BLANK_DIGITS = str.maketrans("123456789", "0" * 9)
 
 

@@ -27,7 +27,7 @@ def lines(matchers: Sequence[str], line_filter: LineFilter, level_label: str = "
     if line_filter.kind is not LineKind.ALL:
         rule = RULES[line_filter.kind]
         stages.append("|= " + " or ".join(map(quoted, rule.hints)))
-        stages.append(f"|~ {_pattern(rule.pattern)}")
+        stages += [f"|~ {_pattern(rule.pattern)}"] if rule.pattern else []
         stages += [f"!~ {_pattern(unless)}" for unless in rule.unless]
     return " ".join(stages)
 

@@ -46,7 +46,7 @@ def _hint_positions(joined: bytes) -> NDArray[np.intp]:
 def _hints() -> tuple[NDArray[np.bool_], dict[int, set[int]]]:
     openings = np.zeros(1 << 16, bool)
     by_length: dict[int, set[int]] = {}
-    for hint in RULES[LineKind.FAILURE].hints:
+    for hint in (*RULES[LineKind.TROUBLE].hints, *RULES[LineKind.FAILURE].hints):
         start = hint.encode()[:_WIDTH]
         openings[int.from_bytes(start[:2], "little")] = True
         by_length.setdefault(len(start), set()).add(int.from_bytes(start, "little"))
