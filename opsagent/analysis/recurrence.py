@@ -44,7 +44,8 @@ def repeats(shift: Shift, earlier: Series, offset: float, floor: float | None = 
         return False
     nearby = earlier.values[away <= thresholds.JOB_JITTER_SECONDS]
     progress = (np.log(np.maximum(nearby, 0) + floor) - before) / (during - before)
-    return bool(np.sort(progress)[-lasted:].mean() >= thresholds.SAME_RISE)
+    longest = np.sort(progress)[-math.ceil(thresholds.SAME_DURATION * lasted) :]
+    return bool(longest.mean() >= thresholds.SAME_RISE)
 
 
 def other_bursts(shift: Shift, history: Events, floor: float) -> int:

@@ -71,9 +71,11 @@ CPU_BURST_FACTOR = 0.25  # the same where it is over: new pods and jobs burn CPU
 # Excuses
 MIN_RECURRENCES = 2  # one earlier occurrence can be a coincidence, or the same fault
 SAME_RISE = 0.7  # an earlier rise counts if it went this much of the way, on a log scale
+SAME_DURATION = 0.6  # and lasted this much as long, since the same job takes varying time
 SAME_BURST = 0.25  # an earlier burst counts from this share of the lines; their sizes vary widely
 JOB_JITTER_SECONDS = 10 * MINUTE  # a scheduled job does not start on the same second each time
 BURST_SECONDS = 20 * MINUTE  # anything longer is a level, and must repeat at the same time of day
+PASSING_SECONDS = 5 * MINUTE  # error lines that stop sooner, with no failed request, are a hiccup
 BURST_HISTORY_SECONDS = 24 * HOUR  # shows bursts that come only every few hours
 ROLLOUT_SECONDS = 15 * MINUTE  # a warm-up that takes longer is trouble, whatever set it off
 MAX_WARM_UP_SLOWDOWN = 5  # cold caches and compilers cost about this much

@@ -250,7 +250,8 @@ def _harmless_bursts(inputs: Inputs) -> _Updates:
     """In a fleet some service always has one. In a service that was asked about, it counts."""
     for fact in _abnormal(inputs, *_LINES):
         span, own = _span(fact, inputs), inputs.facts(fact.service)
-        if not fact.ended or span.seconds > thresholds.BURST_SECONDS:
+        longest = thresholds.BURST_SECONDS if fact.recurrences else thresholds.PASSING_SECONDS
+        if not fact.ended or span.seconds > longest:
             continue
         counted = any(f.signal is Signal.ERRORS and f.counts and f.counts.total for f in own)
         during = (f for f in own if f.abnormal and _span(f, inputs).overlaps(span))

@@ -41,17 +41,18 @@ def with_details(
     limits = [series for series in found or () if series.signal is Signal.OTHER]
     for series in (series for series in found or () if series not in limits):
         by_part[series.service, tuple(sorted(series.labels.items()))].append(series)
-    traffic = {series.service: series for series, _ in readings if is_request_rate(series)}
+    # A service's p99 is read together with its mean and its traffic, so that it cannot hide them.
+    for (service, part), own in by_part.items():
+        if not part and any(series.signal is Signal.LATENCY for series in own):
+            known = {s.identity: s for s, _ in readings if s.service == service}.values()
+            new = {series.identity for series in own}
+            own += [s for s in known if s.signal is Signal.LATENCY and s.identity not in new]
+        if not part:
+            own += [s for s, _ in readings if s.service == service and is_request_rate(s)][:1]
     details = [
         reading
-        for (service, part), own in by_part.items()
-        for reading in read(
-            prepared(
-                own if part or service not in traffic else [*own, traffic[service]],
-                assignment.tolerances.of(service),
-            ),
-            scope,
-        )
+        for (service, _), own in by_part.items()
+        for reading in read(prepared(own, assignment.tolerances.of(service)), scope)
         if reading.shift.span and reading.series.signal not in BACKGROUND
     ]
     details += [Reading(one, Shift(one.values[0], one.values[-1])) for one in limits]
