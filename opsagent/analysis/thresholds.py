@@ -56,6 +56,7 @@ DOUBT = 0.35  # about half as much latency again is too much to call healthy
 MAX_DOUBT = 0.5  # the most that a doubt can weigh
 CHANCE_BAR = 6.0  # the significance that a service needs if nobody asked about it...
 CHANCE_BAR_GROWTH = 3.0  # ...plus this times the logarithm of the number of services
+ONGOING_BAR_GROWTH = 1.0  # the same for what still goes on, which far fewer stretches can do
 
 # The weight of a signal, where it is not 1
 MEMORY_WEIGHT = 0.5  # heaps and caches grow in healthy services

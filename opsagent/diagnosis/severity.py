@@ -187,15 +187,23 @@ def impact_factor(episode: Sequence[Anomaly], inputs: Inputs) -> float:
     ):
         return 1.0
     # Throttling, or a share of a limit, says more than cores do.
+    if any(_is_at_its_limit(one.fact) for one in episode):
+        return 1.0
     burst = all(one.fact.ended and one.fact.unit is Unit.CORES for one in episode)
     return thresholds.CPU_BURST_FACTOR if burst else thresholds.NO_IMPACT_FACTOR
+
+
+def _is_at_its_limit(fact: Evidence) -> bool:
+    return fact.unit is Unit.RATIO and round(fact.during or 0, 2) >= thresholds.SATURATED
 
 
 def chance_factor(fact: Evidence, inputs: Inputs) -> float:
     """Among many series some always stand out, so the bar rises with the number of services."""
     if fact.significance is None or not inputs.applies(Rule.CHANCE):
         return 1.0
-    bar = thresholds.CHANCE_BAR + thresholds.CHANCE_BAR_GROWTH * math.log(len(inputs.services))
+    # What is over could have stood out anywhere in the window. What goes on had one chance.
+    growth = thresholds.CHANCE_BAR_GROWTH if fact.ended else thresholds.ONGOING_BAR_GROWTH
+    bar = thresholds.CHANCE_BAR + growth * math.log(len(inputs.services))
     return min(1.0, fact.significance / bar)
 
 
