@@ -31,6 +31,7 @@ VANISHED = 14.0  # the strength of telemetry that stops while other services' go
 MIN_SIGNIFICANCE = 6.0  # a few hundred stretches are tried in each series
 COUNT_SCALE = 5  # the strength that a count supports: 4 events are abnormal, 9 an incident
 EXCEPTION_WEIGHT = 2.5  # code that throws or panics is broken; an error line may be routine
+MAX_SHARE_CREDIT = 2  # among suspects, a few sure failures count by their share, up to this factor
 REJECTION_FLOOR = 0.05  # a few percent of 4xx are normal in any API
 MIN_UNLEVELLED_LINES = 20  # a new line whose level is unknown says little until it repeats
 
@@ -67,6 +68,7 @@ WARNING_WEIGHT = 0.4  # a new line that names no failure, at a level that might
 KNOWN_WARNING_WEIGHT = 0.2  # the same, where it was there before
 BRIEF_SECONDS = 5 * MINUTE  # a level that recovers sooner counts for less, down to a half
 NO_IMPACT_FACTOR = 0.6  # a lone cause, such as CPU, beside normal latency and errors
+LITTLE_TRAFFIC = 0.05  # of the asked service's requests: a smaller one counts for less, to a half
 CPU_BURST_FACTOR = 0.25  # the same where it is over: new pods and jobs burn CPU for a while
 
 # Excuses

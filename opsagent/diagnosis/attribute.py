@@ -177,7 +177,7 @@ class _Scorer:
 
     def _mirrored(self, one: Anomaly) -> Anomaly | None:
         """The same symptom in a busier service, where this one is at the end of the known calls."""
-        graph, own = self._graph, self._traffic(one.service)
+        graph, own = self._graph, self._inputs.traffic(one.service)
         if one.signal not in SYMPTOMS or not own:
             return None
         if one.service not in graph or graph.callees(one.service):
@@ -185,15 +185,13 @@ class _Scorer:
         alike = (
             other
             for service, others in self.by_service.items()
-            if self._traffic(service) >= _BUSIER * own and one.service not in graph.below(service)
+            if self._inputs.traffic(service) >= _BUSIER * own
+            and one.service not in graph.below(service)
             for other in others
             if self._share_explained(other) < 0.5
-            if _mirrors(one, other, own / self._traffic(service))
+            if _mirrors(one, other, own / self._inputs.traffic(service))
         )
         return next(alike, None)
-
-    def _traffic(self, service: str) -> float:
-        return max((f.before or 0 for f in self._inputs.facts(service, Signal.TRAFFIC)), default=0)
 
 
 def explained(caller: Anomaly, callee: Anomaly) -> float:

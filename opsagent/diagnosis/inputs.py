@@ -32,6 +32,10 @@ class Inputs:
         own = self._by_service.get(service, ())
         return [fact for fact in own if fact.signal in signals or not signals]
 
+    def traffic(self, service: str) -> float:
+        """Its usual requests a second, or zero where that is not known."""
+        return max((fact.before or 0 for fact in self.facts(service, Signal.TRAFFIC)), default=0)
+
     @property
     def services(self) -> list[str]:
         """Those of which anything was measured."""

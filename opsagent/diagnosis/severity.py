@@ -67,8 +67,6 @@ def anomalies_in(inputs: Inputs) -> list[Anomaly]:
     for fact in inputs.evidence:
         if not fact.abnormal or not (weight := _weight(fact)):
             continue
-        # With the logarithm, two signals that agree outweigh one that is merely extreme.
-        size = math.log1p(fact.strength / 10)
         doubt = inputs.applies(Rule.DOUBT_ONLY) and _is_doubt(fact, inputs)
         span = Span(fact.onset or inputs.scope.start, fact.ended or inputs.scope.end)
         brief = min(1.0, span.seconds / thresholds.BRIEF_SECONDS)
@@ -76,16 +74,42 @@ def anomalies_in(inputs: Inputs) -> list[Anomaly]:
         factors = {
             Rule.WEAK_SIGNAL: weight,
             Rule.BRIEF: (1 + brief) / 2 if fact.ended and not fact.counts else 1,
+            Rule.LITTLE_TRAFFIC: _traffic_factor(fact, inputs),
             Rule.INDIRECT: thresholds.INDIRECT_FACTOR if indirect else 1,
         }
         factors = {rule: factor for rule, factor in factors.items() if inputs.applies(rule)}
-        harm = size * math.prod(f for rule, f in factors.items() if rule is not Rule.INDIRECT)
+        harm = _size(fact.strength)
+        harm *= math.prod(f for rule, f in factors.items() if rule is not Rule.INDIRECT)
+        size = _size(fact.strength if doubt else max(fact.strength, _strength_of_share(fact)))
         if doubt and harm > thresholds.MAX_DOUBT:
             factors[Rule.DOUBT_ONLY], harm = thresholds.MAX_DOUBT / harm, thresholds.MAX_DOUBT
         found.append(
             Anomaly(fact, span, size, factors, harm, size * math.prod(factors.values()), doubt)
         )
     return found
+
+
+def _size(strength: float) -> float:
+    """With the logarithm, two signals that agree outweigh one that is merely extreme."""
+    return math.log1p(strength / 10)
+
+
+def _strength_of_share(fact: Evidence) -> float:
+    """Seven failed requests are little harm, but where none failed before they show the place."""
+    if (fact.signal, fact.unit) != (Signal.ERRORS, Unit.RATIO) or not fact.counts:
+        return 0.0
+    before, during = (thresholds.ERROR_RATE / 2 + (x or 0) for x in (fact.before, fact.during))
+    rise = math.log(during / before) / thresholds.MIN_SPREAD
+    return min(rise, fact.significance or 0, thresholds.MAX_SHARE_CREDIT * fact.strength)
+
+
+def _traffic_factor(fact: Evidence, inputs: Inputs) -> float:
+    asked = max(map(inputs.traffic, inputs.scope.services), default=0)
+    own = inputs.traffic(fact.service)
+    if not (own and asked) or fact.service in inputs.scope.services:
+        return 1.0
+    share = own / asked / thresholds.LITTLE_TRAFFIC
+    return min(1.0, max(0.5, math.sqrt(share))) if fact.signal in (*SYMPTOMS, Signal.CALLS) else 1.0
 
 
 def _weight(fact: Evidence) -> float:

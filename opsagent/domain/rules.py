@@ -14,6 +14,7 @@ class Rule(StrEnum):
     # Severity
     WEAK_SIGNAL = "weak-signal", "this signal often moves for harmless reasons"
     BRIEF = "brief", "it recovered within minutes, and there are no counts to weigh it by"
+    LITTLE_TRAFFIC = "little-traffic", "it serves far fewer requests than the service asked about"
     DOUBT_ONLY = "doubt-only", "this is enough for a doubt, but not for an incident"
     NO_IMPACT = "no-impact", "its latency and errors stayed normal"
     CHANCE = "chance", "among this many services, such a change can be chance"
