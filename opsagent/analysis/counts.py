@@ -100,7 +100,7 @@ def find_excesses(
     shifts = []
     if events.counts[first:].any():
         baseline = _baseline(events, np.arange(opening))
-        stretches = _stretches(events, baseline, floor, weight)
+        stretches = _stretches(events, baseline, floor, weight, short=first < FULL_BASELINE)
         for group in grouped([one for one in stretches if one.stop > first], series.times):
             if first < FULL_BASELINE:
                 calm = np.ones(group[0].start, bool)
@@ -162,9 +162,18 @@ def _baseline(events: Events, positions: np.ndarray) -> _Baseline:
 
 
 def _stretches(
-    events: Events, baseline: _Baseline, floor: float, weight: float, earliest: int = MIN_BASELINE
+    events: Events,
+    baseline: _Baseline,
+    floor: float,
+    weight: float,
+    earliest: int = MIN_BASELINE,
+    *,
+    short: bool = False,
 ) -> list[Stretch]:
-    """Every significant stretch, in the baseline too, by time."""
+    """Every significant stretch, in the baseline too, by time.
+
+    A `short` baseline proves little, so a stretch is then also tested against all before it.
+    """
     counts, exposure, series = events.counts, events.exposure, events.series
     # The rate above which a step speaks for trouble. In time, a slow trickle adds up.
     least = floor / 2 if series.unit is Unit.RATIO else floor / 30
@@ -189,7 +198,9 @@ def _stretches(
             waiting += [Stretch(within.start, gap.start), Stretch(gap.stop, within.stop)]
             continue
         totals = float(counts[slice(*run)].sum()), float(exposure[slice(*run)].sum())
-        if weight * baseline.significance(*totals) >= thresholds.MIN_SIGNIFICANCE:
+        against = [baseline, _baseline(events, np.arange(run.start))] if short else [baseline]
+        significance = max(one.significance(*totals) for one in against)
+        if weight * significance >= thresholds.MIN_SIGNIFICANCE:
             found.append(run)
             waiting += [Stretch(within.start, run.start), Stretch(run.stop, within.stop)]
     joined: list[Stretch] = []
