@@ -38,7 +38,8 @@ def fact(series: Series, shift: Shift, scope: Scope) -> Evidence:
         signal=series.signal,
         subtype=series.subtype,
         measure=series.measure,
-        statement=f"{series.measure} {movement(series, shift, scope)}{_in_counts(series, shift, scope)}",
+        statement=f"{series.measure} {movement(series, shift, scope)}"
+        + _in_counts(series, shift, scope),
         before=_rounded(shift.before),
         during=_rounded(shift.during),
         unit=series.unit,

@@ -115,7 +115,7 @@ def find_excesses(
 
 
 def stands_out(events: Events, window: Span) -> float:
-    """The significance of the window's busiest few steps, however small their rise; or else zero."""
+    """The significance of the window's busiest few steps, however small their rise, or zero."""
     first = int(np.searchsorted(events.series.times, window.start))
     baseline, best = _baseline(events, np.arange(first)), 0.0
     for steps in (1, 3, 10, 30):

@@ -1,4 +1,4 @@
-"""Cuts a series into episodes: the stretches in which it stands out, and how they belong together."""
+"""Cuts a series into episodes: the stretches that stand out, and how they belong together."""
 
 import math
 from typing import NamedTuple

@@ -37,7 +37,7 @@ class ReportFlags(WindowFlags):
         option(
             "--fail-on",
             "WHAT",
-            "Exit with 1 on not-healthy, or only on incident, inconclusive or degraded. Repeatable.",
+            "Exit with 1 on not-healthy, or on incident, inconclusive or degraded. Repeatable.",
         ),
     ] = None
     publish: options.PublishFlag = None

@@ -53,7 +53,7 @@ class CallGraph:
         return routes[start] if start else ()
 
     def _routes(self, origin: str, harm: Mapping[str, float]) -> dict[str, tuple[str, ...]]:
-        """From each caller, by way of the fewest services that did not suffer, then the shortest."""
+        """From each caller, through the fewest services that did not suffer, then the shortest."""
         routes: dict[str, tuple[str, ...]] = {}
         queue: list[tuple[int, int, float, tuple[str, ...]]] = [(0, 1, 0.0, (origin,))]
         while queue:

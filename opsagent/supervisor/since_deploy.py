@@ -43,7 +43,7 @@ def asks_since_deploy(request: Request) -> bool:
 
 
 def since_latest_release(scope: Scope, scheduler: Scheduler) -> AskedTime:
-    """For several services, since the earliest of their latest releases; for none, any service's."""
+    """For several services, the earliest of their latest releases; for none, any service's."""
     agents = [worker.id for worker in scheduler.workers.values() if worker.lists_changes]
     plan = Plan(tasks=tuple(Task(id=f"releases-{agent}", agent=agent) for agent in agents))
     if not agents:

@@ -2,8 +2,9 @@
 
 import pytest
 
-from opsagent.analysis.diagnose import diagnose
+from opsagent.diagnosis.diagnose import diagnose
 from opsagent.diagnosis.graph import CallGraph
+from opsagent.diagnosis.inputs import Inputs
 from opsagent.domain.casefile import Casefile
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.scope import Scope
@@ -30,7 +31,7 @@ def fact(signal, measure, change="rose", service="api"):
 
 
 def summed_up(*facts):
-    diagnosis = diagnose(facts, CallGraph([]), SCOPE, blind=False)
+    diagnosis, _ = diagnose(Inputs(facts, CallGraph([]), SCOPE))
     return sum_up(Casefile("", SCOPE, diagnosis, facts, (), 1, (), (), (), False, True))
 
 

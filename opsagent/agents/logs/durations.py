@@ -1,4 +1,4 @@
-"""Notices a duration in ordinary log lines that rose, as in an access log with no metrics beside it."""
+"""Notices a rising duration in ordinary log lines, as in an access log with no metrics."""
 
 import re
 from collections import defaultdict
@@ -18,7 +18,7 @@ from opsagent.domain.signals import Signal, Subtype
 from opsagent.domain.time import Span
 from opsagent.domain.units import Unit
 
-# A number under a name for a duration, with a unit of time, or with three decimals as proxies write.
+# A number under a name for a duration, with a unit, or with three decimals as proxies write.
 _DURATION = re.compile(
     r"""
     (?<![\w.-])(?P<name>(?i:u?rt|[\w.]{0,30}?(?:duration|latency|elapsed|took|_?time|_ms)\w{0,12}))

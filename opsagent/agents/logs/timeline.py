@@ -94,7 +94,7 @@ class Timeline:
         return self.series(series.service, series.signal, series.measure, lines, series.query)
 
     def shifts(self, series: Series, weight: float = 1.0) -> list[Shift]:
-        """Its episodes; or one with no span if it stayed normal; or none if the logs are too short."""
+        """Its episodes; one with no span if it stayed normal; none if the logs are too short."""
         events = Events.of(series)
         return find_excesses(events, self.compared, self.floor, weight) if events else []
 

@@ -178,7 +178,7 @@ class _Sweep:
         return facts
 
     def _bad_all_along(self, series: Series, twin: Series | None) -> Evidence | None:
-        """No change from the baseline is no comfort where the baseline was bad too, or is missing."""
+        """An unchanged level may still be bad, where the baseline was bad too or is missing."""
         scope, own = self._scope, self.by_service.get(series.service, [series])
         traffic = traffic_of(own)
         worse = shift_from(twin, series.at(series.times >= scope.start)) if twin else None

@@ -76,7 +76,7 @@ def shifts_of(series: Series, window: Span) -> list[Shift]:
 
 
 def read(own: list[Series], scope: Scope) -> list[Reading]:
-    """One reading for each signal of a service, or for each of its units and episodes that moved."""
+    """One reading for each signal of a service, or for each unit and episode that moved."""
     traffic = traffic_of(own)
     groups: defaultdict[Signal, defaultdict[Unit, list[Reading]]]
     groups = defaultdict(lambda: defaultdict(list))

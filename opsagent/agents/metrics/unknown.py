@@ -81,7 +81,7 @@ def sudden_changes(
     by_name = defaultdict(list)
     for series in (_as_rate(one) for one in unknown if one.subtype is not Subtype.UNKNOWN_LIMIT):
         by_name[series.measure].append(series)
-    for series, alike in ((one, alike) for alike in by_name.values() for one in alike):
+    for series, alike in ((one, group) for group in by_name.values() for one in group):
         shift = _marked_shift(series, scope)
         if shift and shift.span and not _swings_elsewhere(alike, shift.span.start):
             # Most figures of a service follow its load, which is judged by itself.

@@ -21,7 +21,8 @@ _SAME_WRITE = 0.05
 
 _MAX_PREFIX = 400
 _TRACE_AFTER_A_PREFIX = re.compile(
-    r"(?<= )(?:(?P<python>Traceback \(most recent call last\):$)|goroutine \d+ \[|\s++at [\w.$<>/]++ ?\("
+    r"(?<= )(?:(?P<python>Traceback \(most recent call last\):$)|goroutine \d+ \["
+    r"|\s++at [\w.$<>/]++ ?\("
     r"|(?P<header>(?:[a-z]\w*+\.)++[A-Z][\w$]*(?:Exception|Error)(?::|$)))"
 )
 _DIGITS = str.maketrans("123456789", "0" * 9)

@@ -119,7 +119,8 @@ class Dialect:
         """Several metrics at once, which may differ in name only."""
         stored = [self._dotted.get(name, name) for name in names]
         text = f"{{{','.join([any_of('__name__', stored), *shape.matchers])}}}"
-        text = f"{aggregate} by ({', '.join(shape.by)}) ({self._with_workloads(text, shape.by, False)})"
+        text = self._with_workloads(text, shape.by, False)
+        text = f"{aggregate} by ({', '.join(shape.by)}) ({text})"
         return _WORD.sub(lambda match: self._respelt(match, False), text)
 
     def selector(self, template: str, shape: Shape) -> str:

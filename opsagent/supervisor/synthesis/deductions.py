@@ -22,7 +22,8 @@ _WORDS = {
     "common cause.",
     Rule.SHARED_NODE: "{service} serves no requests, and was saturated just as {others} broke: "
     "it is likely a node or a store that they share.",
-    Rule.POOLS_FILL_TOGETHER: "The pools of {others} filled just as that of a caller of {service} did, so they "
+    Rule.POOLS_FILL_TOGETHER: "The pools of {others} filled just as that of a caller of "
+    "{service} did, so they "
     "likely use it too.",
     Rule.COINCIDENCE: "{all} broke at the same moment with no call seen between them, so they "
     "likely share something unseen: a node, a database, DNS or the network.",

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opsagent.diagnosis.claims.check import fault_in
 from opsagent.analysis.service_names import ServiceNames
+from opsagent.diagnosis.claims.check import fault_in
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.scope import Scope
 from opsagent.domain.units import Unit, quantity

@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opsagent.analysis.blame.edges import mentions
-from opsagent.diagnosis.log_edges import Hosts
 from opsagent.analysis.logs.variables import without_variables
+from opsagent.diagnosis.graph import CallGraph
+from opsagent.diagnosis.log_edges import failed_calls
 from opsagent.domain.evidence import Evidence, LogPattern
 
-HOSTS = Hosts(["api", "order", "stock-service", "shop/cart", "test/cart"])
+SERVICES = ["api", "order", "stock-service", "shop/cart", "test/cart"]
 
 
 def blamed(line, cause="", template=None, service="order"):
@@ -36,7 +36,7 @@ def blamed(line, cause="", template=None, service="order"):
         query="",
         pattern=pattern,
     )
-    return [(one.callee, one.failure) for one in mentions([fact], HOSTS)]
+    return [(one.callee, one.failure) for one in failed_calls([fact], SERVICES, CallGraph([]))]
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,11 @@ import math
 
 import pytest
 
-from opsagent.analysis.diagnose import diagnose
+from opsagent.diagnosis.attribute import attribute
+from opsagent.diagnosis.diagnose import diagnose
 from opsagent.diagnosis.graph import CallGraph
-from opsagent.analysis.ranking import rank
+from opsagent.diagnosis.inputs import Inputs
+from opsagent.diagnosis.severity import anomalies_in
 from opsagent.domain.evidence import Call, Curve, Evidence
 from opsagent.domain.scope import Scope
 
@@ -33,11 +35,12 @@ def fact(service, signal, before=0.1, during=None, unit="seconds", curve=(1,) * 
 
 
 def diagnosed(*facts):
-    return diagnose(facts, GRAPH, SCOPE, blind=False)
+    return diagnose(Inputs(facts, GRAPH, SCOPE))[0]
 
 
 def score(service, *facts):
-    return next(one.score for one in rank(facts, GRAPH, SCOPE) if one.service == service)
+    inputs = Inputs(facts, GRAPH, SCOPE)
+    return attribute(anomalies_in(inputs), inputs).candidates[service].score
 
 
 @pytest.mark.parametrize(
