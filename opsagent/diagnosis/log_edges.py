@@ -38,7 +38,8 @@ _SPOKEN_OF = (
         r"(?i:\bcalling|\b(?:call|request|connect|connecting|connection|talking)s? to"
         r"|\b(?:refused|timeout|timed out) (?:to|by|from)|\bto (?:reach|call)|\bavailable for"
         r"|(?:\b5\d\d|unavailable|gateway|server error|response|reply) from|\blookup"
-        r"|\bcertificate (?:of|for)|\bhandshake with|\bserver at"
+        r"|(?:not|n't|\bto) resolve(?: hostname)?|\bENOTFOUND|UnknownHostException"
+        r"|\bresolution failed for|\bcertificate (?:of|for)|\bhandshake with|\bserver at"
         r"|\b(?:upstream|target|dependency|callee|peer.service)\"?(?=[=:]))"
         rf"[=: ] ?{_ARTICLE}{_NAME}"
     ),

@@ -138,7 +138,8 @@ def coverage(report: Report) -> str:
     whom = rows[0].service if len(rows) == 1 else counted(len(rows), "service")
     missing = [area for area, n in counts.items() if not n]
     text = f"Checked {listed(checked) or 'nothing'} of {whom}"
-    return f"{text}; not {' or '.join(missing)}" if missing and checked else text
+    others = " or ".join(filter(None, [", ".join(missing[:-1]), *missing[-1:]]))
+    return f"{text}; not {others}" if missing and checked else text
 
 
 def unchecked(report: Report) -> list[str]:

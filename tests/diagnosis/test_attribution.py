@@ -6,11 +6,6 @@ SLOW = {"latency_p99_seconds": 1.5}
 FAILING = {"error_ratio": 0.2}
 
 
-@pytest.fixture
-def ask(investigate, telemetry):
-    return lambda *flags, about="what broke?": investigate(about, *telemetry.flags(), *flags)
-
-
 def logging(telemetry, service, line, per_minute=60):
     telemetry.log(service, "INFO ok {n}", 5).log(service, f"ERROR {line}", per_minute, since=0)
 

@@ -7,11 +7,6 @@ from opsagent.domain.time import DAY, HOUR, MINUTE
 SLOW = {"latency_p99_seconds": 1.5}
 
 
-@pytest.fixture
-def ask(investigate, telemetry):
-    return lambda *flags, about="what broke?": investigate(about, *telemetry.flags(), *flags)
-
-
 def inferred(run):
     return " ".join(statement["text"] for statement in run.report["inferences"])
 

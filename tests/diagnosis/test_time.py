@@ -9,11 +9,6 @@ from tests.support.telemetry import seconds_from
 SLOW = {"latency_p99_seconds": 1.5}
 
 
-@pytest.fixture
-def ask(investigate, telemetry):
-    return lambda *flags, about="what broke?": investigate(about, *telemetry.flags(), *flags)
-
-
 def shaped(telemetry, service, metric, level_at, hours=14, days_ago=0):
     """`level_at` takes hours from the onset."""
     times = np.arange(telemetry.onset - hours * HOUR, telemetry.end + 1, MINUTE)

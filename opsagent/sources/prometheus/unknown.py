@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 import numpy as np
 
 from opsagent.domain.series import Series
-from opsagent.domain.signals import Signal
+from opsagent.domain.signals import Signal, Subtype
 from opsagent.domain.threads import side_by_side
 from opsagent.domain.time import Span
 from opsagent.domain.units import Unit
@@ -15,7 +15,7 @@ from opsagent.sources.identity.sightings import Labelling
 from opsagent.sources.identity.spellings import POD_LABELS
 from opsagent.sources.metric_names import is_counter, subtype_of_unknown, unit_in
 from opsagent.sources.prometheus.api import Row
-from opsagent.sources.prometheus.grid import USUAL_SCRAPE, grid_for
+from opsagent.sources.prometheus.grid import USUAL_SCRAPE, Grid, grid_for
 from opsagent.sources.prometheus.measuring import Measurer, grouped, matcher_for
 from opsagent.sources.prometheus.promql import WORKLOAD, Shape, underscored
 from opsagent.sources.prometheus.rows import combined
@@ -23,6 +23,7 @@ from opsagent.sources.quoting import any_of
 from opsagent.sources.statuses import may_hold_an_outcome
 
 _POINTS, _NAMES_A_QUERY, _MAX_OUTCOME_LABELS = 90, 50, 12
+_NOT_OUTCOMES = ("job", "instance", "method", "handler", "route", "path", "uri", "view", "endpoint")
 # These describe other things than themselves, and `service` and `job` are the exporter's.
 _ABOUT_PODS = ("kube_", "container_")
 
@@ -61,7 +62,7 @@ def unknown_series(
                 own = _as_rate(row) if is_counter(name) else row
                 label = labelling.naming(labels) or ""
                 parts[service, name, outcome].append(own._replace(labels={label: labels[label]}))
-    found = []
+    found, bare = [], _bare_request_counters(measurer, names, shape, grid)
     for (service, name, outcome), rows in parts.items():
         _, times, values = combined(rows, additive=is_counter(name))
         [(label, value)] = rows[0].labels.items()
@@ -72,11 +73,25 @@ def unknown_series(
         shown = name + "".join(f" with {key}={value}" for key, value in outcome)
         unit = Unit.PER_SECOND if is_counter(name) else unit_in(name)
         if len(times):
-            subtype = subtype_of_unknown(name)
+            subtype = Subtype.UNKNOWN_METRIC if name in bare else subtype_of_unknown(name)
             found.append(
                 Series(service, Signal.OTHER, shown, unit, times, values, query, subtype=subtype)
             )
     return found
+
+
+def _bare_request_counters(
+    measurer: Measurer, names: Collection[str], shape: Shape, grid: Grid
+) -> set[str]:
+    """With one series for each target and endpoint, no status is left unread in them."""
+    totals = [name for name in names if subtype_of_unknown(name) is Subtype.UNREAD_REQUESTS]
+    if not (totals := totals[:_NAMES_A_QUERY]):
+        return set()
+    known = [label for label in _NOT_OUTCOMES if label in measurer.dialect.labels]
+    targets = Shape(["__name__", *known], shape.matchers, 0, 0)
+    promql = measurer.dialect.of_metrics("count", totals, targets)
+    rows = measurer.api.query_range(f"max by (__name__) ({promql})", grid.span, grid.step)
+    return {underscored(row.labels.get("__name__", "")) for row in rows if row.values.max() == 1}
 
 
 def _batches(names: Iterable[str]) -> Iterator[list[str]]:

@@ -1,0 +1,44 @@
+"""Whether a line speaks of failure."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from opsagent.analysis.logs.failures import HINTS, speaks_of_failure
+
+FAILURES = (
+    "dial tcp 10.0.0.7:5432: connect: connection refused",
+    "upstream timed out while reading",
+    "rpc error: code = DeadlineExceeded",
+    "Unable to acquire a connection",
+    "java.lang.NullPointerException",
+    "no instances available for ledger",
+    '"GET /cart HTTP/1.1" 503 19',
+    "status=500 path=/cart",
+    "数据库连接失败",
+)
+
+
+@pytest.mark.parametrize("line", FAILURES)
+def test_these_do(line):
+    assert speaks_of_failure(line)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "batch done errors=0",
+        '{"error":null,"msg":"done"}',
+        "finished without errors",
+        "timeout=30 retries=2",
+        '"GET /error HTTP/1.1" 200 19',
+        "took 503 ms",
+    ],
+)
+def test_these_do_not(line):
+    assert not speaks_of_failure(line)
+
+
+@given(st.sampled_from(FAILURES), st.text("xyz1", max_size=9))
+def test_the_servers_sieve_lets_each_through(line, prefix):
+    assert any(hint in f"{prefix} {line}" for hint in HINTS)

@@ -1,0 +1,58 @@
+"""Failed requests are judged by their counts."""
+
+import numpy as np
+import pytest
+
+from opsagent.analysis.counts import Events, find_excesses
+from opsagent.domain.series import Series
+from opsagent.domain.signals import Signal
+from opsagent.domain.time import HOUR, Span
+from opsagent.domain.units import Unit
+
+STEP, WINDOW = 30, Span(HOUR, 2 * HOUR)
+TIMES = np.arange(0, 2 * HOUR, STEP, dtype=float)
+
+
+def episodes(failed, requests):
+    requests = np.broadcast_to(requests, TIMES.shape).astype(float)
+    shares = failed / np.maximum(requests, 1)
+    series = Series(
+        "api", Signal.ERRORS, "error rate", Unit.RATIO, TIMES, shares, "", requests=requests / STEP
+    )
+    return [one for one in find_excesses(Events.of(series), WINDOW) if one.abnormal]
+
+
+def noise(seed):
+    chance = np.random.default_rng(seed)
+    requests = chance.poisson(STEP * 10 ** chance.uniform(-1, 2.3), len(TIMES))
+    return chance.binomial(requests, chance.uniform(0.0002, 0.002)), requests
+
+
+def test_chance_alone_never_reaches_the_strength_of_an_incident():
+    assert max((one.strength for s in range(300) for one in episodes(*noise(s))), default=0) < 8
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_one_bad_step_is_found_and_counted(seed):
+    failed, requests = noise(seed)
+    failed[200], requests[200] = 80, max(80, requests[200])
+
+    [found] = [one for one in episodes(failed, requests) if one.strength > 7]
+
+    assert found.span.start <= TIMES[200] <= found.span.end
+    assert found.counts.count == pytest.approx(80, abs=12)
+
+
+def test_the_same_share_of_fewer_requests_weighs_less():
+    def strength(requests):
+        failed = np.where((TIMES > 1.5 * HOUR) & (TIMES < 1.55 * HOUR), requests / 10, 0)
+        return max((one.strength for one in episodes(failed, requests)), default=0)
+
+    assert strength(2) == 0 < strength(20) < strength(2000)
+
+
+def test_two_bursts_far_apart_are_two_episodes():
+    failed = np.zeros(len(TIMES))
+    failed[[130, 220]] = 100
+
+    assert [one.span.start for one in episodes(failed, 600)] == [TIMES[220], TIMES[130]]

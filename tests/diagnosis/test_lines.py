@@ -1,0 +1,95 @@
+"""Log lines are judged by what they say, and by their counts."""
+
+import pytest
+
+from opsagent.domain.time import MINUTE
+
+PANIC = "panic: runtime error: index out of range\ngoroutine {n} [running]:\nmain.total(0x0)"
+TRACEBACK = (
+    "Traceback (most recent call last):",
+    '  File "/app/cart.py", line 7, in total',
+    "    return cart[code]",
+    "KeyError: 'discount'",
+)
+
+
+@pytest.fixture(autouse=True)
+def chatter(telemetry):
+    for service in ("api", "mail"):
+        telemetry.service(service).log(service, "INFO served item {n}", 30)
+
+
+def verdict_and_first(run):
+    return run.report["verdict"], *(one["service"] for one in run.report["suspects"][:1])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "dial tcp 10.0.0.7:5432: connect: connection refused",
+        "INFO could not reach the ledger, try {n}",
+        'ERROR bad reply: "level=info msg=done id={n}"',
+    ],
+)
+def test_a_new_line_that_speaks_of_failure_counts_at_any_level(ask, telemetry, line):
+    telemetry.log("api", line, 60, since=0)
+
+    assert verdict_and_first(ask()) == ("incident", "api")
+
+
+@pytest.mark.parametrize(
+    "line", ["INFO batch {n} done, errors=0", "INFO no errors in batch {n}", "INFO GET /error/{n}"]
+)
+def test_a_word_of_failure_that_tells_of_none_does_not(ask, telemetry, line):
+    telemetry.log("api", line, 60, since=0)
+
+    assert verdict_and_first(ask()) == ("healthy",)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [PANIC, "\n".join(TRACEBACK), "\n".join(f"ERROR [app] {line}" for line in TRACEBACK)],
+    ids=["panic", "traceback", "prefixed traceback"],
+)
+def test_five_exceptions_in_a_minute_are_an_incident(ask, telemetry, text):
+    telemetry.log("api", text, 5, since=0, until=MINUTE)
+
+    assert verdict_and_first(ask()) == ("incident", "api")
+
+
+def test_two_ordinary_error_lines_are_not(ask, telemetry):
+    telemetry.log("api", "ERROR no such coupon {n}", 2, since=0, until=MINUTE)
+
+    assert verdict_and_first(ask()) == ("healthy",)
+
+
+@pytest.mark.parametrize(
+    ("faulty", "verdict"), [({}, "healthy"), ({"latency_p99_seconds": 3}, "incident")]
+)
+def test_clients_that_hang_up_matter_only_beside_bad_metrics(ask, telemetry, faulty, verdict):
+    telemetry.service("web", **faulty).log("web", "INFO served item {n}", 30)
+    telemetry.log("web", "ERROR write response {n}: broken pipe", 40, since=0)
+
+    assert ask().report["verdict"] == verdict
+
+
+@pytest.mark.parametrize(
+    ("minutes", "about", "verdict"),
+    [
+        (2, "what broke?", "inconclusive"),
+        (10, "what broke?", "incident"),
+        (2, "is api ok?", "incident"),
+    ],
+)
+def test_a_passing_burst_with_no_failed_request_is_a_doubt(ask, telemetry, minutes, about, verdict):
+    telemetry.log("api", "ERROR lost lease {n}", 30, since=0, until=minutes * MINUTE)
+
+    assert ask(about=about).report["verdict"] == verdict
+
+
+def test_a_burst_that_keeps_coming_is_routine(ask, telemetry):
+    for start in (-68, -45, -28, 0):
+        when = {"since": start * MINUTE, "until": (start + 1) * MINUTE}
+        telemetry.log("api", "ERROR lost lease {n}", 30, **when)
+
+    assert verdict_and_first(ask()) == ("healthy",)
