@@ -82,6 +82,9 @@ def _in_figures(fact: Evidence) -> str:
     counts = fact.counts
     if counts and fact.signal is Signal.LOG_ERRORS:
         return f"{counts.count:,} {fact.measure}"
+    if counts and counts.total and fact.signal is Signal.ERRORS:
+        share = quantity(fact.during or 0, fact.unit)
+        return f"{counts.count:,} of {counts.total:,} requests failed ({share})"
     levels = (
         quantity(level, fact.unit) for level in (fact.before, fact.during) if level is not None
     )

@@ -226,7 +226,13 @@ def _shift(
     count, exposure = float(events.counts[inside].sum()), float(events.exposure[inside].sum())
     totals = float(events.counts[whole].sum()), float(events.exposure[whole].sum())
     significance = weight * baseline.significance(*totals)
-    size = math.log((during + floor) / (before + floor)) / MIN_SPREAD
+    felt = during
+    if series.unit is Unit.RATIO:
+        seconds = max(thresholds.ERROR_RATE_SECONDS, (stop - start) * series.step)
+        felt = before + (during - before) * min(1.0, len(whole) * series.step / seconds)
+    size = math.log((felt + floor) / (before + floor)) / MIN_SPREAD
+    if felt < during:  # requests that fail in one moment are not independent
+        significance = min(significance, 2 * size)
     if series.unit is not Unit.RATIO and during > 10 * before:
         size = max(size, _STRENGTH_IF_NEW)
     strength = min(size, significance, supported_strength(weight * (count - before * exposure)))

@@ -29,6 +29,7 @@ VANISHED = 14.0  # the strength of telemetry that stops while other services' go
 
 # Counts of failed requests and of log lines
 MIN_SIGNIFICANCE = 6.0  # a few hundred stretches are tried in each series
+ERROR_RATE_SECONDS = 5 * MINUTE  # as in alerts: 2% of the requests of one scrape are no 2% outage
 COUNT_SCALE = 5  # the strength that a count supports: 4 events are abnormal, 9 an incident
 EXCEPTION_WEIGHT = 2.5  # code that throws or panics is broken; an error line may be routine
 MAX_SHARE_CREDIT = 2  # among suspects, a few sure failures count by their share, up to this factor
@@ -79,6 +80,7 @@ SAME_BURST = 0.25  # an earlier burst counts from this share of the lines; their
 JOB_JITTER_SECONDS = 10 * MINUTE  # a scheduled job does not start on the same second each time
 BURST_SECONDS = 20 * MINUTE  # anything longer is a level, and must repeat at the same time of day
 PASSING_SECONDS = 5 * MINUTE  # error lines that stop sooner, with no failed request, are a hiccup
+MIN_BURST_LINES = 20  # a hiccup of fewer lines is not even a doubt
 BURST_HISTORY_SECONDS = 24 * HOUR  # shows bursts that come only every few hours
 ROLLOUT_SECONDS = 15 * MINUTE  # a warm-up that takes longer is trouble, whatever set it off
 MAX_WARM_UP_SLOWDOWN = 5  # cold caches and compilers cost about this much

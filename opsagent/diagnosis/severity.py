@@ -143,7 +143,9 @@ def _is_doubt(fact: Evidence, inputs: Inputs) -> bool:
     if fact.tentative or fact.subtype in _NOT_UNDERSTOOD:
         return True
     if fact.pattern:
-        return not (is_failure(fact.pattern) or kind_shown_by(fact) or _mostly_rejected(fact))
+        # Where requests are counted, the counts say better how many were rejected.
+        rejected = _mostly_rejected(fact) and not inputs.traffic(fact.service)
+        return not (is_failure(fact.pattern) or kind_shown_by(fact) or rejected)
     if fact.subtype is Subtype.LOGS_STOPPED:  # its shipper may have stopped, or its export ended
         metrics = inputs.facts(fact.service, Signal.TRAFFIC, *SYMPTOMS)
         return fact.service not in inputs.scope.services or bool(metrics)
@@ -206,6 +208,8 @@ def impact_factor(episode: Sequence[Anomaly], inputs: Inputs) -> float:
     """Less than 1 for a lone cause, such as CPU, beside normal latency and errors."""
     signals = {_COUNTED_AS.get(one.signal, one.signal) for one in episode}
     lone = len(signals) == 1 and all(one.signal in _NOT_FELT_BY_ITSELF for one in episode)
+    # Three slow traces are too few to show in a latency, which then clears nothing.
+    lone = lone and not any(one.fact.tentative and one.signal in LOCALISED for one in episode)
     if not (
         lone and inputs.applies(Rule.NO_IMPACT) and inputs.facts(episode[0].service, *SYMPTOMS)
     ):

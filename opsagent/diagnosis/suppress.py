@@ -260,7 +260,8 @@ def _harmless_bursts(inputs: Inputs) -> _Updates:
         )
         if counted and not grave and fact.service not in inputs.scope.services:
             reason = "and no more requests failed"
-            yield _excused(fact, Rule.HARMLESS_BURST, reason, doubt=not fact.recurrences)
+            many = not fact.counts or fact.counts.count >= thresholds.MIN_BURST_LINES
+            yield _excused(fact, Rule.HARMLESS_BURST, reason, doubt=many and not fact.recurrences)
 
 
 def _harmless_load(inputs: Inputs) -> _Updates:

@@ -18,6 +18,7 @@ from opsagent.domain.time import MINUTE
 
 ROLLOUTS = (ChangeKind.RELEASE, ChangeKind.CONFIGURATION)
 _SUDDEN = (ChangeKind.SCALING, ChangeKind.RESTART)
+_NO_RIVALS = (ChangeKind.COMMIT, ChangeKind.RESTART)
 # However coarse the data, what seems to come this late may be someone's answer to the trouble.
 _REACTION_SECONDS = MINUTE
 # A rate over scrapes a minute apart shows trouble up to two of them late.
@@ -170,7 +171,9 @@ class Triggers:
             if self._in_time(one, service, onset) and self._could_harm(one, onset, kind)
         ]
         if self._inputs.applies(Rule.RAN_WELL_AFTER_RELEASE):
-            changed = [one for one in candidates if _at(one.time, onset)]
+            # A commit may not be running yet, and a restart is how a release takes effect.
+            telling = (one for one in candidates if one.change.kind not in _NO_RIVALS)
+            changed = [one for one in telling if _at(one.time, onset)]
             if changed or changed_at_onset(service, onset, self._troubles, near):
                 candidates = [one for one in candidates if not ran_well_after(one, onset)]
 

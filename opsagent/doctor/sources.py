@@ -9,6 +9,7 @@ from opsagent.doctor.survey import SIGNAL_ORDER, Survey
 from opsagent.domain.checkup import Check, Status, Subject
 from opsagent.domain.evidence import Gap
 from opsagent.domain.scope import Scope
+from opsagent.domain.signals import Signal
 from opsagent.domain.time import MINUTE
 from opsagent.domain.units import counted, duration, listed
 
@@ -108,6 +109,6 @@ def _gap(probe: Probe, gap: Gap) -> Check:
             "Investigations will be degraded. Check the server and its limits, or shorten --since."
         )
         return Check(probe.subject, Status.FAULT, gap.text, fix)
-    unread = probe.sources.metrics and probe.is_server and gap.text.startswith("Left out")
+    unread = probe.sources.metrics and probe.is_server and gap.signal is Signal.OTHER
     fix = f"If any of them matters, {ADD_A_FAMILY}." if unread else ""
     return Check(probe.subject, Status.WARNING, gap.text, fix)

@@ -9,6 +9,7 @@ from opsagent.domain import threads
 from opsagent.domain.deadline import Deadline
 from opsagent.domain.events import Failure, Listener, Queried, QueryBegun
 from opsagent.domain.evidence import Gap
+from opsagent.domain.signals import Signal
 
 
 @dataclass(slots=True)
@@ -66,6 +67,8 @@ class Context:
             own.deadline.cancel()
             self.last_source = own.last_source
 
-    def note_gap(self, text: str, *, partial: bool = False, blind: bool = False) -> None:
+    def note_gap(
+        self, text: str, *, partial: bool = False, blind: bool = False, signal: Signal | None = None
+    ) -> None:
         partial = partial and not self.optional
-        self.gaps.append(Gap(text=self.mask(text), partial=partial, blind=blind))
+        self.gaps.append(Gap(text=self.mask(text), partial=partial, blind=blind, signal=signal))

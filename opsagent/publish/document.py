@@ -59,7 +59,7 @@ def document_of(report: Report, outcome: PastIncident | None, page: str | None) 
 def title_of(report: Report) -> str:
     title = report.verdict.replace("_", " ").capitalize()
     handed_in = list(dict.fromkeys(one.name for one in report.alerts if not one.query))
-    if handed_in and report.verdict is Verdict.HEALTHY:
+    if handed_in and report.has_data and not (report.suspects or report.degraded):
         # Beside a page, "Healthy" would read as an all-clear.
         title = f"No cause found: {listed(handed_in, 2)}"
         title += f" on {', '.join(report.scope.services)}" * bool(report.scope.services)

@@ -15,6 +15,7 @@ from opsagent.domain.diagnosis import Suspect, Verdict
 from opsagent.domain.evidence import Evidence, Statement
 from opsagent.domain.knowledge import PastIncident
 from opsagent.domain.report import DryRun, Moment, Report
+from opsagent.domain.signals import Signal
 from opsagent.domain.text import printable
 from opsagent.render import past, shared
 from opsagent.render.dry_run import dry_run_view
@@ -88,10 +89,13 @@ class _Layout:
         if report.verdict is Verdict.OUT_OF_SCOPE:
             return Group(self._banner(), plain_text(report.summary))
         actions = [(plain_text(a.urgency, "bold"), cited(a)) for a in report.actions]
+        brief_incident = self.most_facts is not None and report.verdict is Verdict.INCIDENT
         gaps = [
             [plain_text(gap.text, "yellow" if gap.degrades else "")]
             for gap in report.gaps
             if not gap.warning
+            # Beside an incident, what a sample may have missed is not worth a line of the screen.
+            if not (brief_incident and gap.signal is Signal.LOG_PATTERN)
         ]
         warnings = [[plain_text(gap.text, "yellow")] for gap in report.gaps if gap.warning]
         failures = sum(gap.degrades for gap in report.gaps)

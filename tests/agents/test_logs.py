@@ -33,7 +33,7 @@ def test_a_stack_trace_is_one_error_counted_by_its_class(ask, chatty, text, exce
     assert run.cause == ("api", kind)
     assert [(f["before"], f["during"]) for f in run.facts("api", "log-errors")] == [(0, 10)]
     [by_class] = run.facts("api", "exceptions")
-    assert by_class["statement"].startswith(f"{exception} was logged 300 times in the window, and")
+    assert by_class["statement"].startswith(f"{exception} was logged 300 times in the window, from")
 
 
 def test_a_new_pattern_has_its_first_time_peak_and_example(ask, chatty):
@@ -46,7 +46,7 @@ def test_a_new_pattern_has_its_first_time_peak_and_example(ask, chatty):
     assert (pattern["template"], pattern["new"]) == ("card <*> declined", True)
     assert (pattern["first_seen"], pattern["peak_per_minute"]) == ("2026-02-10T12:00:20+00:00", 90)
     assert pattern["example"].startswith('{"level":50,"msg":"card ')
-    assert (fact["during"], fact["estimated"]) == (60, False)
+    assert (fact["counts"]["count"], fact["estimated"]) == (1810, False)
 
 
 def test_a_surging_pattern_is_told_from_a_steady_one(ask, chatty):
@@ -56,7 +56,7 @@ def test_a_surging_pattern_is_told_from_a_steady_one(ask, chatty):
 
     [fact] = ask().facts("api", "log-pattern")
 
-    assert fact["statement"] == '"lock timeout" rose from 2/min to 100/min at 12:00; peak 100/min'
+    assert fact["statement"] == '"lock timeout" rose from 2/min to 100/min at 12:00: 3,000 times'
     assert not fact["pattern"]["new"]
 
 
@@ -109,19 +109,19 @@ def test_one_telling_line_names_the_kind(ask, chatty):
     run = ask()
 
     [fact] = run.facts("api", "log-pattern")
-    assert "appeared 1 time from 12:00, new" in fact["statement"]
+    assert "is new: 1 time from 12:00" in fact["statement"]
     assert run.cause == ("api", "memory")
 
 
 def test_errors_of_a_nightly_job_are_routine(ask, telemetry):
-    for days_ago in (0, 1):
+    for days_ago in (0, 1, 2):
         telemetry.log("api", "INFO ok {n}", 5, days_ago=days_ago)
         telemetry.log("api", "ERROR row {n} skipped", 60, since=0, days_ago=days_ago)
 
     report = ask().report
 
     assert report["verdict"] == "healthy"
-    assert "as it did a day earlier" in report["summary"]
+    assert "as it did on earlier days" in report["summary"]
 
 
 def test_a_step_that_the_window_cuts_is_not_drawn_as_a_fall(investigate, telemetry):

@@ -36,10 +36,10 @@ def test_the_labels_and_the_start_lead_to_the_cause(alerted, files, delay):
     assert "Failing" not in run.report["summary"]
 
 
-def test_trouble_elsewhere_is_not_the_cause_and_health_is_not_bare(alerted, files):
+def test_trouble_elsewhere_is_not_the_cause_and_the_alert_rules_health_out(alerted, files):
     report = alerted([alert("Backlog", FIRED, service="mail")], *files).report
 
-    assert (report["verdict"], report["suspects"]) == ("healthy", [])
+    assert (report["verdict"], report["suspects"]) == ("inconclusive", [])
     assert report["elsewhere"][0]["service"] == "api"
     assert report["summary"].startswith(
         "The alert Backlog fires, but nothing measured explains it."
@@ -48,15 +48,15 @@ def test_trouble_elsewhere_is_not_the_cause_and_health_is_not_bare(alerted, file
     assert [moment["alert"] for moment in report["timeline"]] == ["Backlog"]
 
 
-def test_a_models_conclusion_keeps_the_alert(alerted, files, model):
+def test_a_model_cannot_call_a_service_healthy_while_its_alert_fires(alerted, files, model):
     model.script(
         "summary", lambda asked: {"conclusion": asked.sentence("mail is healthy.", "mail")}
     )
 
     report = alerted([alert("Backlog", FIRED, service="mail")], *files).report
 
-    assert report["summary"].endswith("nothing measured explains it. mail is healthy.")
-    assert report["model"]["conclusion"]["text"] == report["summary"]
+    assert report["summary"].endswith("explains it. Nothing abnormal shows in mail.")
+    assert report["model"]["conclusion"] is None
 
 
 def test_trouble_that_began_after_the_alert_does_not_explain_it(alerted, files):
@@ -82,7 +82,7 @@ def test_a_service_that_cannot_be_seen_is_not_healthy_because_the_others_are(ale
 
     assert report["verdict"] == "inconclusive"
     assert "An alert names billing, and no such service has data." in report["summary"]
-    assert alerted([unseen, seen], *files).report["verdict"] == "healthy"
+    assert "Nothing abnormal shows in mail" in alerted([unseen, seen], *files).report["summary"]
 
 
 def test_an_alert_on_another_service_than_the_one_asked_about_is_not_dismissed(alerted, files):
@@ -194,7 +194,7 @@ def test_a_recording_keeps_its_alerts_and_takes_others(alerted, investigate, tmp
     assert "ann@" not in (tmp_path / "kept" / "opsagent-recording.json").read_text()
     other = alerted([alert("HighLatency", DEMO_ONSET + 150, service="user-service")], *replay)
     assert (other.report["verdict"], other.report["scope"]["services"]) == (
-        "healthy",
+        "inconclusive",
         ["user-service"],
     )
 

@@ -99,13 +99,13 @@ def test_a_healthy_part_shows_its_own_alerts_and_stays_healthy(investigate, url,
     assert (run.report["verdict"], names(run), len(rows(run))) == ("healthy", ["Blip", "Mended"], 2)
 
 
-def test_health_is_not_bare_while_an_alert_on_that_service_fires(investigate, url):
+def test_an_alert_that_fires_on_the_service_rules_health_out(investigate, url):
     flags = ("--prometheus", url, "--at", int(ONSET), "--namespace", "staging")
 
     run = investigate(QUESTION, *flags, "--service", "checkout")
 
-    assert run.report["verdict"] == "healthy"
-    assert "The alert Chronic still fired at the end of the window" in run.report["summary"]
+    assert run.report["verdict"] == "inconclusive"
+    assert "Chronic still fired at the end of the window" in run.report["summary"]
     assert rows(run)[0] == "alert Chronic was firing already for checkout"
 
 
@@ -118,7 +118,7 @@ def test_an_alert_that_was_handed_in_is_there_once_and_picks_its_namesake(alerte
 
     assert shop.report["suspects"][0]["full_name"] == "prod/shop/checkout"
     assert (names(shop).count("Slow"), names(staging).count("Slow")) == (1, 2)
-    assert staging.report["verdict"] == "healthy"
+    assert (staging.report["verdict"], staging.report["suspects"]) == ("inconclusive", [])
     assert "may be unrelated to Slow" in absent.report["summary"]
 
 
@@ -134,7 +134,7 @@ def test_a_storm_is_bounded_and_crowds_out_nothing(investigate, url):
 
 
 @pytest.mark.parametrize("fault", ["refusal", "nonsense", "silence", "partial"])
-def test_a_failure_to_read_them_costs_only_the_alerts(investigate, url, fault):
+def test_a_failure_to_read_them_costs_only_the_alerts_and_the_all_clear(investigate, url, fault):
     def meddle(request, answer):
         if "ALERTS" not in request.path:
             return
@@ -149,7 +149,7 @@ def test_a_failure_to_read_them_costs_only_the_alerts(investigate, url, fault):
     with stand_ins.meddling(url, meddle) as relay:
         run = investigate(QUESTION, "--prometheus", relay, *flags)
 
-    assert (run.report["verdict"], run.report["degraded"]) == ("healthy", False)
+    assert (run.report["verdict"], run.report["degraded"]) == ("inconclusive", False)
     assert ("a store is down" if fault == "partial" else "which alerts fired") in run.gaps
     assert investigate(QUESTION, "--from", "kept").gaps == run.gaps
 

@@ -35,12 +35,12 @@ def test_chance_alone_never_reaches_the_strength_of_an_incident():
 @pytest.mark.parametrize("seed", range(20))
 def test_one_bad_step_is_found_and_counted(seed):
     failed, requests = noise(seed)
-    failed[200], requests[200] = 80, max(80, requests[200])
+    failed[200] = requests[200] = max(80, requests[200])
 
     [found] = [one for one in episodes(failed, requests) if one.strength > 7]
 
     assert found.span.start <= TIMES[200] <= found.span.end
-    assert found.counts.count == pytest.approx(80, abs=12)
+    assert found.counts.count == pytest.approx(failed[200], abs=12)
 
 
 def test_the_same_share_of_fewer_requests_weighs_less():
@@ -49,6 +49,13 @@ def test_the_same_share_of_fewer_requests_weighs_less():
         return max((one.strength for one in episodes(failed, requests)), default=0)
 
     assert strength(2) == 0 < strength(20) < strength(2000)
+
+
+def test_a_few_percent_of_one_scrape_are_judged_as_a_share_of_five_minutes():
+    failed = np.zeros(len(TIMES))
+    failed[200] = 40
+
+    assert not episodes(failed, 2000)
 
 
 def test_two_bursts_far_apart_are_two_episodes():

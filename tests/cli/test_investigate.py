@@ -212,7 +212,7 @@ def test_on_a_terminal_a_written_report_is_summed_up(telemetry):
     files = telemetry.service("api", error_ratio=0.2).flags()
 
     with terminal("investigate", "what broke?", *map(str, files), "--output", "a.html") as screen:
-        assert "error rate" in screen.until("Wrote INC-")
+        assert "requests failed" in screen.until("Wrote INC-")
         assert screen.until("\n").rstrip().endswith(" to a.html.")
 
 

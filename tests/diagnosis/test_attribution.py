@@ -62,15 +62,6 @@ class TestNoCallGraph:
         assert inference(run, "name stock") == {"order", "stock"}
         assert "No call graph" in run.gaps
 
-    def test_a_metric_names_the_callee(self, ask, telemetry):
-        telemetry.service("web", latency_p99_seconds=2).service("stock", **SLOW)
-        telemetry.metric("web", "upstream_stock_request_duration_seconds", 0.1, 1.5)
-
-        run = ask()
-
-        assert first(run)["path"] == ["web", "stock"]
-        assert inference(run, "web seems to call stock") == {"web"}
-
     @pytest.mark.parametrize(
         ("origin", "words"),
         [

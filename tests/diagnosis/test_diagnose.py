@@ -127,13 +127,29 @@ def test_with_no_graph_a_crash_explains_errors_that_begin_with_it(
 
 class TestTheDayBefore:
     def test_excuses_a_nightly_job(self, ask, telemetry):
-        for days_ago, since in ((0, 0), (1, 240)):
+        for days_ago, since in ((0, 0), (1, 240), (2, -120)):
             telemetry.service("api", days_ago=days_ago, since=since, cpu_usage_cores=2, **SLOW)
 
         report = ask().report
 
         assert report["verdict"] == "healthy"
-        assert report["summary"].endswith("as it did a day earlier.")
+        assert report["summary"].endswith("as it did on earlier days.")
+
+    @pytest.mark.parametrize(("latency", "verdict"), [(0.4, "inconclusive"), (1.5, "incident")])
+    def test_once_is_a_coincidence(self, ask, telemetry, latency, verdict):
+        for days_ago in (0, 1):
+            telemetry.service("api", days_ago=days_ago, latency_p99_seconds=latency)
+
+        assert ask().report["verdict"] == verdict
+
+    def test_does_not_excuse_what_began_at_a_release(self, ask, telemetry):
+        for days_ago in (0, 1, 2):
+            telemetry.service("api", days_ago=days_ago, **SLOW)
+        telemetry.flags()
+        changes = f"time,service,kind,version\n{telemetry.onset - MINUTE},api,release,2\n"
+        (telemetry.folder / "changes.csv").write_text(changes)
+
+        assert ask().report["verdict"] == "incident"
 
     def test_does_not_excuse_what_was_far_milder(self, ask, telemetry):
         telemetry.service("api", **SLOW).service("api", days_ago=1, latency_p99_seconds=0.3)
@@ -226,14 +242,14 @@ class TestNeverHealthy:
     def test_where_errors_have_only_just_begun(self, ask, telemetry):
         telemetry.service("api", since=HOUR / 2, error_ratio=0.7, **SLOW)
 
-        assert ask().report["verdict"] == "inconclusive"
+        assert ask().report["verdict"] == "incident"
 
     def test_where_traffic_stops(self, ask, telemetry):
         telemetry.service("api", requests_per_second=0, cpu_usage_cores=0.01)
 
         run = ask()
 
-        assert (run.report["verdict"], run.cause) == ("inconclusive", ("api", "unknown"))
+        assert (run.report["verdict"], run.cause) == ("incident", ("api", "unknown"))
         assert "did not rise: it went from 0.3 cores" in run.facts("api", "cpu")[0]["statement"]
 
     def test_where_all_metrics_stop_early(self, ask, telemetry):
@@ -257,13 +273,14 @@ class TestNeverHealthy:
         assert ask().report["verdict"] == "incident"
 
 
-def test_a_corner_that_always_fails_unfelt_is_only_a_minor_change(ask, telemetry):
+def test_a_corner_that_always_fails_unfelt_does_not_answer_a_question_about_another(ask, telemetry):
     for name in ("flags", "flags-store"):
         telemetry.service(name, since=-DAY, error_ratio=0.9)
     telemetry.service("web").call("web", "flags", "flags-store")
 
-    assert ask().report["verdict"] == "healthy"
-    assert "too high to be normal" in ask("--format", "terminal").out.partition("Minor")[2]
+    assert ask().report["verdict"] == "inconclusive"
+    assert ask(about="is web ok?").report["verdict"] == "healthy"
+    assert "too high to be normal" in ask("--format", "terminal", about="is web ok?").out
 
 
 def test_a_single_spike_is_healthy_but_is_mentioned(ask, telemetry):

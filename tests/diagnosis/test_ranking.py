@@ -120,7 +120,7 @@ def test_two_that_might_each_be_the_answer_stay_rivals(telemetry, ask):
 
 @pytest.mark.parametrize(
     ("line", "verdict"),
-    [("WARN call {n} is deprecated", "inconclusive"), ("GET /{n} 404", "healthy")],
+    [("WARN call {n} is deprecated", "inconclusive"), ("GET /{n} 404", "inconclusive")],
 )
 def test_a_loud_line_that_is_no_error_is_no_incident(telemetry, ask, line, verdict):
     telemetry.service("web").log("web", "INFO ok {n}", 20).log("web", line, 600, since=0)

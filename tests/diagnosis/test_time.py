@@ -227,7 +227,7 @@ class TestRollingRestart:
 
 @pytest.mark.parametrize(("pool", "verdict"), [(0.6, "healthy"), (1.0, "incident")])
 def test_a_nightly_job_may_use_the_pool_but_not_exhaust_it(ask, telemetry, pool, verdict):
-    for days_ago in (0, 1):
+    for days_ago in (0, 1, 2):
         telemetry.service("api", days_ago=days_ago, cpu_usage_cores=2, **SLOW)
         telemetry.metric("api", "pool_usage_ratio", 0.2, pool, days_ago=days_ago)
 

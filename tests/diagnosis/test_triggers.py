@@ -65,7 +65,7 @@ def test_the_demo_keeps_its_kind_and_gains_a_trigger(investigate):
         ([(-4, "api,commit,ab12cd3,")], ("api", "ab12cd3"), "errors", "If commit ab12cd3 was"),
         ([(-1, "api,scaling,2,6")], ("api", "2"), "errors", "Scale api back up to 6 replicas"),
         ([(-1, "api,restart,,")], ("api", None), "errors", "when it restarted at 11:59"),
-        ([(-20, "api,release,2,1"), (-1, "db,release,9,8")], ("api", "2"), "change", "api to 1"),
+        ([(-20, "api,release,2,1"), (-1, "db,release,9,8")], ("db", "9"), "errors", "db to 8"),
         ([(-20, "api,release,2,1"), (-1, "api,commit,ab12cd3,")], ("api", "2"), "change", "to 1"),
         ([(-20, "api,release,2,1"), (-5, "api,release,3,2")], ("api", "3"), "change", "to 2"),
         ([(-9, "api,commit,ab1,"), (-1, "api,restart,,")], ("api", "ab1"), "errors", "If commit"),
@@ -144,7 +144,7 @@ def test_no_kind_sends_the_user_after_a_release_that_is_known():
     usual, instead = (
         tomllib.loads(files(package).joinpath(name).read_text("utf-8"))
         for package, name in (
-            ("opsagent.analysis", "causes.toml"),
+            ("opsagent.diagnosis", "causes.toml"),
             ("opsagent.supervisor.synthesis", "releases_known.toml"),
         )
     )

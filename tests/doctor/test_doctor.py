@@ -17,7 +17,10 @@ def test_shows_what_each_source_holds(doctor, stack):
     assert list(metrics) == ["subject", "status", "text", "details", "fix", "services"]
     assert metrics["services"] == ["batch", "cart", "checkout", "search"]
     assert metrics["details"][1].startswith("Labels: application, namespace (in micrometer")
-    assert metrics["details"][-1] == "Signals: latency (3), errors (3), traffic (3), cpu (1)"
+    assert (
+        metrics["details"][-1]
+        == "Signals: latency (3), errors (3), rejections (3), traffic (3), cpu (1)"
+    )
     assert logs["details"][1:] == ["Labels: service_name, namespace", "1,080 lines counted"]
     assert [check["subject"] for check in run.checks("note")] == ["agents", "agents", "model"]
 

@@ -10,10 +10,10 @@ def test_lists_a_service_a_line(opsagent, stack):
     assert run.code == 0
     assert run.out.splitlines() == [
         "batch        namespace=jobs  cpu",
-        "cart         namespace=shop  latency errors traffic logs",
-        "checkout     namespace=shop  latency errors traffic",
+        "cart         namespace=shop  latency errors rejections traffic logs",
+        "checkout     namespace=shop  latency errors rejections traffic",
         "checkout-v2  namespace=shop  logs",
-        "search       namespace=shop  latency errors traffic logs",
+        "search       namespace=shop  latency errors rejections traffic logs",
     ]
 
 
@@ -65,7 +65,10 @@ def test_lists_files(opsagent, telemetry):
 
     run = opsagent("services", *files)
 
-    assert run.out.splitlines() == ["api  latency errors traffic cpu memory logs", "odd  -"]
+    assert run.out.splitlines() == [
+        "api  latency errors rejections traffic cpu memory logs",
+        "odd  -",
+    ]
     assert "widgets_painted" in run.err
     assert opsagent("services", *files, "--at", NOW + 5 * HOUR).code == 3
 

@@ -35,7 +35,8 @@ def test_the_essentials_fit_one_screen_in_order(investigate):
     assert max(map(cell_len, lines)) <= 100
     assert "order-service ran out of connections at 22:03" in lines[1]
     assert "21:45–22:30 CET (Europe/Berlin)" in lines[3]
-    assert "Simulated data" in lines[4]
+    assert lines[4] == "Checked errors, latency, traffic, saturation and logs of order-service"
+    assert "Simulated data" in lines[5]
     headings = re.findall(r"^(Impact|Timeline|Evidence|Inferred|Ruled out|Do) ", out, re.MULTILINE)
     assert headings == ["Impact", "Timeline", "Evidence", "Inferred", "Ruled out", "Do"]
     assert "Load: CPU and traffic stayed normal." in out
@@ -162,7 +163,7 @@ def test_markup_stays_text_in_markdown(hostile):
     }
     assert html.count("<h1>") == 1
     assert "<strong>s</strong>" not in html
-    assert "| ``` **s** :smile:&quot; appeared 30/min" in html
+    assert "| ``` **s** :smile:&quot; is new" in html
 
 
 def test_a_sparkline_shows_a_step_and_a_hole_but_not_noise():

@@ -13,11 +13,12 @@ from opsagent.supervisor.synthesis import sum_up
 SCOPE = Scope(start=3600, end=7200, baseline_start=0, timezone="UTC")
 
 
-def fact(signal, measure, change="rose", service="api"):
+def fact(signal, measure, change="rose", service="api", subtype=None):
     return Evidence(
         id=measure,
         service=service,
         signal=signal,
+        subtype=subtype,
         measure=measure,
         statement=f"{measure} {change} at 01:15",
         before=0.01,
@@ -35,7 +36,9 @@ def summed_up(*facts):
     return sum_up(Casefile("", SCOPE, diagnosis, facts, (), 1, (), (), (), False, True))
 
 
-SLOW, REPEATS = fact("latency", "p99"), fact("calls", "calls to db", "multiplied from 1 to 40")
+SLOW = fact("latency", "p99")
+REPEATS = fact("calls", "calls to db", "multiplied from 1 to 40", subtype="repeated-calls")
+UNANSWERED = fact("errors", "rate of unanswered calls", subtype="unanswered-calls")
 
 
 @pytest.mark.parametrize(
@@ -45,7 +48,7 @@ SLOW, REPEATS = fact("latency", "p99"), fact("calls", "calls to db", "multiplied
         ((SLOW, fact("peer-time", "time in a call to db")), "way to it: its time in a call to db"),
         ((SLOW, REPEATS), "repeat a call, such as a loop or a cache that misses: its calls to db"),
         ((REPEATS,), "repeat a call"),
-        ((fact("errors", "rate of unanswered calls"),), "replicas of api are running"),
+        ((UNANSWERED,), "replicas of api are running"),
     ],
 )
 def test_it_goes_where_the_traces_point(facts, expected):

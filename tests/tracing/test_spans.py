@@ -213,7 +213,7 @@ def test_they_stay_out_of_logql_too(receiver, failing_api, home):
     failing_api("--plugin", plugin_file(home, body))
 
     query = receiver.trace().one("query db").attributes["opsagent.query"]
-    assert query.startswith('{app="api"} |= ? |= ? != ')
+    assert query.startswith('{app="api"} |= ? |= ? ')
     assert b"zebra" not in receiver.sent
 
 

@@ -22,6 +22,7 @@ from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series
 from opsagent.domain.signals import Signal
 from opsagent.domain.text import one_line
+from opsagent.domain.time import Span
 from opsagent.domain.units import Unit, counted, quantity
 
 FROM_A_SAMPLE = " (estimated from a sample)"
@@ -129,8 +130,22 @@ def _judge(template: Template, series: Series, timeline: Timeline) -> list[Shift
     if shifts and shifts[0].span:
         # Ordinary lines swell with traffic, so only their first appearance is news.
         return [one for one in shifts if _is_trouble(template) or _is_new(series, one, timeline)]
-    all_along = _all_along(template, shifts[0], timeline) if shifts else None
-    return [all_along] if all_along else []
+    found = shifts and (
+        _all_along(template, shifts[0], timeline) or _first_sign(template, series, timeline)
+    )
+    return [found] if found else []
+
+
+def _first_sign(template: Template, series: Series, timeline: Timeline) -> Shift | None:
+    """One OutOfMemoryError is no incident, but beside other trouble it names the cause."""
+    times = series.times[series.values > 0]
+    if not _is_telling(template) or not _is_failure(template):
+        return None
+    span, counts = Span(float(times[0]), float(times[-1])), timeline.lines_in_window(series)
+    rate = float(series.values[series.values > 0].mean())
+    shift = Shift(0, rate, thresholds.ABNORMAL, span, span.end + series.step)
+    new = _is_new(series, shift, timeline) and span.start >= timeline.compared.start
+    return replace(shift, counts=Counts(count=counts)) if new else None
 
 
 def _all_along(template: Template, usual: Shift, timeline: Timeline) -> Shift | None:

@@ -51,8 +51,7 @@ class Recounts:
             past = Timeline(
                 Span(start, self.timeline.span.end // step * step), step, self.scope.window
             )
-            # The report is whole without this: a burst that cannot be checked just counts.
-            for one, series in self._again(unsure, past, optional=True):
+            for one, series in self._again(unsure, past):
                 found = _other_bursts(one.shift, series, past.floor)
                 times[one.series] = max(times[one.series], found)
         return {
@@ -67,7 +66,7 @@ class Recounts:
             unsure = [one for one in rises if back == 1 or days[one.series] == 1]
             offset = self.scope.days_earlier(back) // self.timeline.step * self.timeline.step
             earlier = replace(self.timeline, span=self.timeline.span.shifted(offset))
-            for (series, shift, _), twin in self._again(unsure, earlier, optional=back > 1):
+            for (series, shift, _), twin in self._again(unsure, earlier):
                 # What never went away was not a change on that day either.
                 usual = replace(shift, before=0) if shift.tentative else shift
                 days[series] += repeats(usual, twin, offset, earlier.floor) * (1 + shift.tentative)
@@ -80,10 +79,11 @@ class Recounts:
             if days[one.series]
         }
 
-    def _again(
-        self, rises: list[Rise], timeline: Timeline, *, optional: bool
-    ) -> list[tuple[Rise, Series]]:
-        """The same lines on another timeline. Whole services' counts share one query."""
+    def _again(self, rises: list[Rise], timeline: Timeline) -> list[tuple[Rise, Series]]:
+        """The same lines on another timeline. Whole services' counts share one query.
+
+        A failure degrades nothing, since a rise that cannot be checked just counts.
+        """
         whole: dict[LineKind, set[str]] = {}
         for one in (one.filter for one in rises if not one.filter.contains):
             whole.setdefault(one.kind, set()).update(one.services)
@@ -94,9 +94,9 @@ class Recounts:
         if not (filters := list(dict.fromkeys(asked_as(one.filter) for one in rises))):
             return []
         found: list[LineCounts] | None = attempt(
-            "compare with earlier logs" if optional else "compare with the day before",
+            "compare with earlier logs",
             lambda own: self.source.count(timeline.span, timeline.step, filters, own),
-            replace(self.context, optional=optional or self.context.optional),
+            replace(self.context, optional=True),
         )
         counts = dict(zip(filters, found or (), strict=False))
         return [
@@ -116,7 +116,7 @@ class Recounts:
         fine = Timeline(Span(span.start // step * step, span.end // step * step), step, window)
         return {
             one.series.service: [shift.span.start for shift in fine.shifts(series) if shift.span]
-            for one, series in self._again(near, fine, optional=True)
+            for one, series in self._again(near, fine)
         }
 
 

@@ -250,7 +250,8 @@ class Survey:
         wanted = self.scope.services if self.scope.confined else sorted(logging)
         if sampled := [name for name in wanted if name in logging and name not in whole]:
             self.context.note_gap(
-                f"A rare new error line can be missed in {listed(sampled, 1)}: logs were sampled."
+                f"A rare new error line can be missed in {listed(sampled, 1)}: logs were sampled.",
+                signal=Signal.LOG_PATTERN,
             )
 
     def _recount(self, found: list[Candidate]) -> list[Candidate]:

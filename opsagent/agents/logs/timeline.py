@@ -19,6 +19,7 @@ _COUNTED_POINTS = 480
 _LONG_SECONDS = 12 * HOUR
 # A line or two in a step is chance, whatever the baseline.
 _FLOOR_LINES = 3
+_COUNTED_PAST_THE_END = 0.25  # of a step, since the source counts in finer ones
 
 
 def counting_grid(span: Span) -> tuple[Span, int]:
@@ -95,8 +96,12 @@ class Timeline:
 
     def shifts(self, series: Series, weight: float = 1.0) -> list[Shift]:
         """Its episodes; one with no span if it stayed normal; none if the logs are too short."""
-        events = Events.of(series)
-        return find_excesses(events, self.compared, self.floor, weight) if events else []
+        if not (events := Events.of(series)) or not len(series.times):
+            return []
+        # The window may end early in the last step, which then had little time to fill.
+        share = (self.window.end - series.times[-1]) / self.step + _COUNTED_PAST_THE_END
+        events.exposure[-1] *= min(1, max(share, _COUNTED_PAST_THE_END))
+        return find_excesses(events, self.compared, self.floor, weight)
 
     def dated(self, shift: Shift, first_lines: Iterable[float]) -> Shift:
         """The first line of a new pattern dates an onset more finely than its step does."""

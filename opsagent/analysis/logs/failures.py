@@ -21,6 +21,7 @@ HINTS = (
     *("nreachable", "nable to", "annot", "ould not", "ouldn't", "an't", "eset by", "roken pipe"),
     *("o route", "o such host", "ut of memory", "o space", "oo many", "xhausted", "eadlock"),
     *("borted", "crash", "Crash", "illed", "egfault", "orrupt", "nauthorized", "orbidden"),
+    *("ENOSPC", "ENOTFOUND", "isk full", "isk is full"),
     *_CHINESE,
     # Statuses
     *('" 5', "s=50", "e=50", 's":50', 'e":50', 's": 50', 'e": 50', 's":"50', 'e":"50'),

@@ -56,7 +56,7 @@ class Inventory:
         )
         named = [_named_by(label, kit) for kit in kits] if label else kits
         left_out = unread | {kit.name for kit in generic[_MOST_GENERIC:]}
-        gaps = [Gap(text=unread_metrics_gap(left_out))] if left_out else []
+        gaps = [Gap(text=unread_metrics_gap(left_out), signal=Signal.OTHER)] if left_out else []
         return cls(span, dialect, named, gaps, unknown)
 
     def censuses(

@@ -133,6 +133,10 @@ def _inconclusive(case: Casefile) -> str:
     if blind := unread(case.gaps, case.scope):
         return f"Cannot tell: {blind[0].text}"
     if firing := firing_alerts(case.alerts, case.scope):
+        if all(one.leads for one in firing):  # the sentence before this one names them
+            return (
+                f"Nothing abnormal shows in {listed(list(case.scope.services)) or 'any service'}."
+            )
         names = listed(list(dict.fromkeys(one.alert.name for one in firing)), 2)
         return f"Nothing measured is abnormal, but {names} still fired at the end of the window."
     whom = listed(list(case.scope.services)) or "any service"

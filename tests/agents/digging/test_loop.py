@@ -17,16 +17,16 @@ def test_a_search_finds_what_the_sweep_missed_and_it_is_ranked(investigate, tele
     telemetry.service("api", error_ratio=0.02).service("store", error_ratio=0.02)
     telemetry.log("api", "INFO ok {n}", 300).log("store", "INFO ok {n}", 300)
     for minute in range(30):
-        text = "write {n} failed: no space left on device"
+        text = "write {n} put off: disk quota exceeded"
         telemetry.log("store", text, 15, since=60 * minute + 30, until=60 * minute + 54)
     flags = telemetry.flags()
     swept = investigate("what broke?", *flags, "--no-model")
     assert not swept.facts("store", "log-pattern")
 
     def finding(asked):
-        return {"saw": [asked.sentence("store found its disk full from 12:00.", "no space left")]}
+        return {"saw": [asked.sentence("store found its disk full from 12:00.", "disk quota")]}
 
-    model.script(LOGS, calling("search_logs", service="store", keyword="failed"), finding)
+    model.script(LOGS, calling("search_logs", service="store", keyword="quota"), finding)
     run = investigate("what broke?", *flags)
 
     [found] = run.facts("store", "log-pattern")

@@ -103,7 +103,8 @@ def test_a_citation_leads_to_its_evidence_and_no_link_leads_nowhere(demo, opened
     page.click("#first .cite a")
 
     assert "release 2.14.0" in page.inner_text(":target")
-    assert page.get_attribute(":target .out", "href") == "https://g.test/explore?x=E23"
+    cited = page.inner_text("#first .cite a")
+    assert page.get_attribute(":target .out", "href") == f"https://g.test/explore?x={cited}"
     ids = page.locator("[id]").evaluate_all("all => all.map(e => '#' + e.id)")
     assert len(ids) == len(set(ids))
     assert set(page.locator("a[href^='#']").evaluate_all("a => a.map(e => e.hash)")) <= set(ids)

@@ -154,6 +154,9 @@ def test_a_recording_or_a_subfolder_in_a_folder_is_named_as_such(investigate, ex
     beside = investigate("what broke?", "--from", export)
     above = investigate("what broke?", "--from", kept.parent)
 
-    assert "Skipped 1 subfolder: old. Give each a --from of its own." in beside.gaps
+    assert (
+        "Skipped 1 subfolder: old. Subfolders are not read, so pass each one with --from."
+        in beside.gaps
+    )
     assert above.code == 2
     assert f"Skipped 1 recording: {kept}. Give a recording to --from alone." in above.err

@@ -137,7 +137,10 @@ def server(request, tmp_path_factory):
 def ask(investigate, server, family):
     run = investigate("what broke?", "--prometheus", server, "--at", SCENES.onset(family))
     assert (run.report["verdict"], run.report["degraded"]) == ("incident", False), run.gaps
-    assert [suspect["service"] for suspect in run.report["suspects"]] == ["checkout"]
+    assert run.cause[0] == "checkout"
+    # Where all of cart's requests get a 404, that is a doubt, but no failure.
+    of_cart = [f for f in run.report["evidence"] if f["service"] != "checkout" and f["abnormal"]]
+    assert {fact["signal"] for fact in of_cart} <= {"rejections"}
     for fact in (fact for fact in run.report["evidence"] if fact["abnormal"]):
         span = {"start": fact["onset"], "end": run.report["scope"]["end"], "step": 60}
         answer = requests.get(

@@ -223,11 +223,11 @@ def test_a_models_own_promql_is_shown_and_marked_but_never_ranked(ask, model):
 
     run = ask("secrets")
 
-    [curve] = run.facts("api", "other")
+    [curve] = [fact for fact in run.facts("api", "other") if fact["tool"]]
     assert (curve["before"], curve["during"], curve["model_written"]) == (1, 900, True)
     assert curve["statement"].startswith("Model-written query, not ranked")
-    assert (run.report["verdict"], run.report["suspects"]) == ("healthy", [])
-    assert "900" not in model.asked("summary")[0].text
+    assert curve["id"] not in [id_ for one in run.report["suspects"] for id_ in one["evidence"]]
+    assert "Model-written" not in model.asked("summary")[0].text
 
 
 def test_secrets_in_a_label_an_error_body_and_a_line_never_reach_the_model(

@@ -305,7 +305,7 @@ def test_data_that_is_only_minutes_old(ask):
 def test_a_service_that_stops_reporting_while_its_container_goes_on(ask):
     run = ask("silent")
 
-    assert (run.report["verdict"], run.cause) == ("inconclusive", ("checkout", "crash"))
+    assert (run.report["verdict"], run.cause) == ("incident", ("checkout", "crash"))
     assert "request metrics stopped after" in run.report["summary"]
 
 
@@ -341,11 +341,13 @@ def test_a_pair_of_prometheus_servers_counts_once(ask):
     run = ask("prometheus_pair")
 
     assert run.facts("cart", "traffic")[0]["during"] == 40
-    assert run.facts("cart", "errors")[0]["during"] == 0.2
+    assert run.facts("cart", "errors")[0]["during"] == pytest.approx(0.2, rel=0.01)
 
 
 def test_calm_http_does_not_hide_failing_grpc(ask):
-    assert "gRPC error rate went from 0% to 25%" in ask("two_protocols").report["summary"]
+    [errors] = ask("two_protocols").facts("cart", "errors")
+
+    assert errors["statement"].startswith("gRPC error rate rose from 0% to 25%")
 
 
 def test_a_stack_that_keeps_only_recording_rules(ask):

@@ -27,6 +27,15 @@ def test_version_1_opens_for_ever(replay):
     assert run.facts("checkout", "log-pattern")
 
 
+def test_version_2_opens_for_ever(investigate):
+    run = investigate("what broke?", "--from", VERSION_1.with_name("version-2"))
+
+    assert (run.code, run.report["verdict"], run.report["degraded"]) == (0, "incident", False)
+    assert run.cause == ("api", "errors")
+    assert run.facts("api", "errors")[0]["counts"]["total"] == pytest.approx(90_000, rel=0.02)
+    assert run.facts("api", "log-pattern")
+
+
 def changed(**fields):
     return lambda content: json.dumps(json.loads(content) | fields).encode()
 
@@ -38,7 +47,7 @@ def replaced(old, new):
 @pytest.mark.parametrize(
     ("name", "damage", "said"),
     [
-        (MANIFEST, changed(version=2, window=None), "Upgrade opsagent"),
+        (MANIFEST, changed(version=3, window=None), "Upgrade opsagent"),
         (MANIFEST, changed(version="one"), '"version" is not a whole number'),
         (MANIFEST, changed(timezone="../Mars"), "time zone '../Mars' is unknown"),
         (MANIFEST, changed(window=[2, 1]), "window: Value error, it ends before it starts"),
