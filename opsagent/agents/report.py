@@ -136,4 +136,4 @@ def _what_began(facts: list[Evidence]) -> str:
 
 
 def _jumped(fact: Evidence) -> bool:
-    return fact.rose and not fact.growth
+    return fact.rose and not fact.growth and fact.signal is not Signal.OTHER

@@ -22,6 +22,7 @@ from opsagent.domain.units import Unit
 _SECONDS_IN = {Unit.PER_SECOND: 1, Unit.PER_MINUTE: MINUTE}
 _MIN_RISE = 1.4  # a little under the rise that is abnormal on a steady series
 _MAX_SEARCHES = 120
+_MIN_FLAP_SHARE = 0.05  # of the largest burst
 # A block of the baseline is earlier trouble from this many times its usual count, plus a few.
 _TROUBLE_FACTOR, _TROUBLE_EVENTS = 4, 8
 # A gap that should have held this many events is a lull, and not chance.
@@ -101,7 +102,7 @@ def find_excesses(
     if events.counts[first:].any():
         baseline = _baseline(events, np.arange(opening))
         stretches = _stretches(events, baseline, floor, weight, short=first < FULL_BASELINE)
-        for group in grouped([one for one in stretches if one.stop > first], series.times):
+        for group in _episodes(events, [one for one in stretches if one.stop > first]):
             if first < FULL_BASELINE:
                 calm = np.ones(group[0].start, bool)
                 for earlier in stretches:
@@ -112,6 +113,14 @@ def find_excesses(
         return abnormal
     inside = slice(first, None)
     return [Shift(events.rate(slice(opening)), events.rate(inside), counts=events.counted(inside))]
+
+
+def _episodes(events: Events, stretches: list[Stretch]) -> list[list[Stretch]]:
+    """By time. A blip shortly before an outage is not its onset."""
+    sizes = {one: float(events.counts[slice(*one)].sum()) for one in stretches}
+    blips = [one for one in stretches if sizes[one] < _MIN_FLAP_SHARE * max(sizes.values())]
+    large = [one for one in stretches if one not in blips]
+    return sorted(grouped(large, events.series.times) + grouped(blips, events.series.times))
 
 
 def stands_out(events: Events, window: Span) -> float:

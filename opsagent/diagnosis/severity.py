@@ -22,7 +22,12 @@ _WEIGHTS = {
     Signal.CALLS: thresholds.CALLS_WEIGHT,
     Signal.LOG_ERRORS: thresholds.KNOWN_ERROR_WEIGHT,
 }
-_NOT_UNDERSTOOD = (Subtype.UNKNOWN_METRIC, Subtype.UNKNOWN_STATUS, Subtype.UNREAD_REQUESTS)
+_NOT_UNDERSTOOD = (
+    Subtype.UNKNOWN_METRIC,
+    Subtype.LOGGED_DURATION,
+    Subtype.UNKNOWN_STATUS,
+    Subtype.UNREAD_REQUESTS,
+)
 # Views of one thing, which must not add up.
 _COUNTED_AS = dict.fromkeys(LOG_SIGNALS, Signal.LOG_ERRORS) | {
     Signal.OWN_TIME: Signal.LATENCY,
@@ -67,6 +72,8 @@ def anomalies_in(inputs: Inputs) -> list[Anomaly]:
     for fact in inputs.evidence:
         if not fact.abnormal or not (weight := _weight(fact)):
             continue
+        if fact.subtype is Subtype.LOGGED_DURATION and inputs.facts(fact.service, Signal.LATENCY):
+            continue  # the metric covers all requests, and is compared with earlier days
         doubt = inputs.applies(Rule.DOUBT_ONLY) and _is_doubt(fact, inputs)
         span = Span(fact.onset or inputs.scope.start, fact.ended or inputs.scope.end)
         brief = min(1.0, span.seconds / thresholds.BRIEF_SECONDS)

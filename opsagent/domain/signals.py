@@ -51,8 +51,9 @@ class Subtype(StrEnum):
     PLACEMENT = "placement"  # a service's pods on the machine in the `node` label
     UNKNOWN_STATUS = "unknown-status"  # requests of which it is not known whether they failed
     UNKNOWN_METRIC = "unknown-metric"  # a figure whose meaning is not known
-    UNREAD_REQUESTS = "unread-requests"  # the same, with a name that speaks of requests
-    UNKNOWN_LIMIT = "unknown-limit"  # the same, with a name that speaks of a limit
+    LOGGED_DURATION = "logged-duration"  # a duration in log lines, which may be a request's
+    UNREAD_REQUESTS = "unread-requests"  # unknown too, with a name that speaks of requests
+    UNKNOWN_LIMIT = "unknown-limit"  # unknown too, with a name that speaks of a limit
     POOL_SIZE = "pool-size"
     CONNECTION_LIMIT = "connection-limit"
     OPEN_FILE_LIMIT = "open-file-limit"

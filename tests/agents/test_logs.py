@@ -33,7 +33,9 @@ def test_a_stack_trace_is_one_error_counted_by_its_class(ask, chatty, text, exce
     assert run.cause == ("api", kind)
     assert [(f["before"], f["during"]) for f in run.facts("api", "log-errors")] == [(0, 10)]
     [by_class] = run.facts("api", "exceptions")
-    assert by_class["statement"].startswith(f"{exception} was logged 300 times in the window, from")
+    assert by_class["statement"].startswith(f"{exception} was logged ")
+    assert by_class["statement"].endswith(", from 12:00")
+    assert by_class["counts"]["count"] == pytest.approx(300, rel=0.1)
 
 
 def test_a_new_pattern_has_its_first_time_peak_and_example(ask, chatty):

@@ -66,7 +66,7 @@ def test_lists_files(opsagent, telemetry):
     run = opsagent("services", *files)
 
     assert run.out.splitlines() == [
-        "api  latency errors rejections traffic cpu memory logs",
+        "api  latency errors traffic cpu memory logs",
         "odd  -",
     ]
     assert "widgets_painted" in run.err

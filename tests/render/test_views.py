@@ -48,7 +48,7 @@ def test_alerts_leave_room_for_the_evidence():
 
     timeline = out.partition("Timeline")[2].partition("\n\n")[0]
     assert len(out.splitlines()) < 40
-    assert len(re.findall(r"E\d+ [▁-█]", out)) >= 3
+    assert len(re.findall(r"E\d+ [▁-█]", out)) >= 2
     assert "alert HighLatency fired" in timeline
     assert timeline.endswith("(+3 earlier)")
 

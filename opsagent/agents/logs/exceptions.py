@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from opsagent.agents.facts import fact
 from opsagent.agents.logs.patterns import FROM_A_SAMPLE
@@ -11,6 +12,7 @@ from opsagent.analysis.thresholds import EXCEPTION_WEIGHT
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import Signal
+from opsagent.domain.time import Span
 from opsagent.domain.units import counted
 
 _CLASSES_A_SERVICE = 3
@@ -33,12 +35,21 @@ def exception_facts(
     for service, by_class in by_service.items():
         for name in sorted(by_class, key=lambda n: -len(by_class[n]))[:_CLASSES_A_SERVICE]:
             lines, estimated = sample.estimate(by_class[name])
+            if estimated and len(by_class) > 1 and len(by_class[name]) <= len(sample.batches):
+                continue  # each slice may end between an exception and its cause
             series = timeline.series(service, Signal.EXCEPTIONS, name, lines, query)
             shifts = timeline.shifts(series, EXCEPTION_WEIGHT)
             if not (shifts and (total := timeline.lines_in_window(series))):
                 continue
             errors = errors_of.get(service, ())
-            shift = timeline.dated(shifts[0], [one.onset for one in errors if one.onset])
+            onsets = [one.onset for one in errors if one.onset]
+            shift = timeline.dated(shifts[0], onsets)
+            if (
+                estimated
+                and shift.span
+                and (earlier := [t for t in onsets if t < shift.span.start])
+            ):
+                shift = replace(shift, span=Span(max(earlier), shift.span.end))  # it missed them
             text = f"{name} was logged {counted(total, 'time')} in the window"
             text += FROM_A_SAMPLE if estimated else ""
             text += f", from {scope.clock(shift.span.start)}" if shift.span else ""

@@ -12,7 +12,7 @@ _MOST_SECONDS, _SHARE_OF_TIME_LEFT = 5.0, 0.5
 
 
 def with_fired_alerts(found: Finding, source: AlertSource, assignment: Assignment) -> Finding:
-    scope, context = assignment.scope, replace(assignment.context, gaps=[], optional=True)
+    scope, context = assignment.scope, replace(assignment.context, gaps=[])
     share = min(_SHARE_OF_TIME_LEFT, _MOST_SECONDS / max(context.deadline.remaining, 1))
     alerts = []
     try:
@@ -21,4 +21,7 @@ def with_fired_alerts(found: Finding, source: AlertSource, assignment: Assignmen
     except OpsagentError as error:
         why = "it took too long." if isinstance(error, OutOfTimeError) else str(error)
         context.note_gap(f"Could not read which alerts fired: {why}", blind=True)
-    return found.model_copy(update={"alerts": tuple(alerts), "gaps": (*found.gaps, *context.gaps)})
+    # What was measured is whole, but an alert that was not read may be firing.
+    unread = {"partial": False, "blind": True}
+    gaps = [gap.model_copy(update=unread) if gap.partial else gap for gap in context.gaps]
+    return found.model_copy(update={"alerts": tuple(alerts), "gaps": (*found.gaps, *gaps)})

@@ -90,7 +90,7 @@ class Prometheus:
             )
         inventory, censuses = self._survey(span, context)
         for gap in inventory.gaps:
-            context.note_gap(gap.text, partial=gap.partial)
+            context.note_gap(gap.text, partial=gap.partial, signal=gap.signal)
         for note in unusable_notes(self.name, self._matchers, inventory.dialect.labels):
             context.note_gap(note)
         censuses = list(map(with_p99_deferred, censuses))

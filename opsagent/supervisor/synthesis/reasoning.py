@@ -76,6 +76,8 @@ def _logs_against_metrics(case: Casefile, culprit: Suspect) -> Statement | None:
     if failing := [fact for fact in metrics if fact.abnormal and fact.signal is Signal.ERRORS]:
         text = "Logs and metrics conflict: more requests failed, but it logged no more errors."
         return Statement.citing(text, [*failing, *logs])
+    if not any(fact.abnormal for fact in metrics):
+        return None
     return Statement.citing("Only metrics show it: its logs have no rise in errors.", logs)
 
 

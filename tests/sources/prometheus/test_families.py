@@ -141,7 +141,7 @@ def ask(investigate, server, family):
     # Where all of cart's requests get a 404, that is a doubt, but no failure.
     of_cart = [f for f in run.report["evidence"] if f["service"] != "checkout" and f["abnormal"]]
     assert {fact["signal"] for fact in of_cart} <= {"rejections"}
-    for fact in (fact for fact in run.report["evidence"] if fact["abnormal"]):
+    for fact in (fact for fact in run.report["evidence"] if fact["abnormal"] and fact["onset"]):
         span = {"start": fact["onset"], "end": run.report["scope"]["end"], "step": 60}
         answer = requests.get(
             f"{server}/api/v1/query_range", {"query": fact["query"], **span}, timeout=30

@@ -7,7 +7,7 @@ import requests
 from opsagent.domain.time import DAY, HOUR, MINUTE
 from tests.support import servers, stand_ins
 from tests.support.exposition import Exposition
-from tests.support.scripted_model import calling, sound_finding
+from tests.support.scripted_model import calling, restated, sound_finding
 from tests.support.telemetry import ONSET, seconds_from
 
 HOSTILE = 'a"b\\c{}|.*'
@@ -220,6 +220,7 @@ def test_a_models_own_promql_is_shown_and_marked_but_never_ranked(ask, model):
     model.script(
         "metric-agent", calling("query_metric", promql="sum by (app) (widgets)"), sound_finding
     )
+    model.script("summary", lambda asked: {"conclusion": restated(asked)})
 
     run = ask("secrets")
 

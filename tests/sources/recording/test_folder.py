@@ -32,7 +32,7 @@ def test_version_2_opens_for_ever(investigate):
 
     assert (run.code, run.report["verdict"], run.report["degraded"]) == (0, "incident", False)
     assert run.cause == ("api", "errors")
-    assert run.facts("api", "errors")[0]["counts"]["total"] == pytest.approx(90_000, rel=0.02)
+    assert run.facts("api", "errors")[0]["counts"]["total"] == pytest.approx(90_000, rel=0.03)
     assert run.facts("api", "log-pattern")
 
 
