@@ -4,7 +4,7 @@ READY := .venv/.installed
 DEV_READY := .venv/.dev-installed
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test lint smoke laboratory bench bench-scale docs record-loki pins
+.PHONY: demo test lint smoke laboratory bench bench-scale bench-verdict docs record-loki pins
 
 demo: $(READY)
 	@$(BIN)/opsagent investigate "why was order-service slow last night at 22:00?" --demo
@@ -34,6 +34,11 @@ bench: $(READY)
 bench-scale: $(DEV_READY)
 	@missed=0; for name in scale files holmes; do \
 		$(BIN)/python benchmarks/$$name.py || missed=1; done; exit $$missed
+
+# Needs loki on PATH. CASES names folders of labelled cases for the rules to be tried on.
+bench-verdict: $(DEV_READY)
+	@missed=0; $(BIN)/python benchmarks/fleet.py || missed=1; \
+		$(BIN)/python benchmarks/rules.py $(CASES) || missed=1; exit $$missed
 
 # Rewrites the picture, the flag reference and the JSON schema from the running product.
 docs: $(READY)

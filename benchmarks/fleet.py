@@ -29,6 +29,7 @@ QUESTION = "is anything wrong?"
 SEEDS = (1, 2, 3)
 HOURS_PER_FALSE_ALARM = 60
 HEALTHY_PERCENT = 90
+FOUND_PERCENT = 90
 # Outcomes, beside the report's own verdicts.
 FOUND = "found"
 UNSURE = "inconclusive, right suspect"
@@ -205,6 +206,7 @@ def print_counts(answers: Sequence[Answer]) -> bool:
         print(f"  {found[fault]:3} of {planted}  {fault}")
     most = math.ceil(calm.total() / HOURS_PER_FALSE_ALARM)
     least = math.ceil(calm.total() * HEALTHY_PERCENT / 100)
+    enough = math.ceil(faults.total() * FOUND_PERCENT / 100)
     failed = calm[FAILED] + faults[FAILED]
     targets = {
         f"healthy hours called incident: {calm['incident']}, at most {most}": (
@@ -213,6 +215,7 @@ def print_counts(answers: Sequence[Answer]) -> bool:
         f"healthy hours called healthy: {calm['healthy']}, at least {least}": (
             calm["healthy"] >= least
         ),
+        f"planted faults found: {faults[FOUND]}, at least {enough}": faults[FOUND] >= enough,
         f"runs without a report: {failed}, at most 0": not failed,
     }
     print("Targets")

@@ -91,7 +91,6 @@ SATURATED = 0.9  # of a CPU or a pool: above this, load is no excuse
 VICTIM_FACTOR = 0.15  # what is left of a symptom that something else explains
 CALLER_CREDIT = 0.5  # an origin gains this share of the worst symptom that it explains
 NOT_FELT_FACTOR = 0.6  # a symptom that no caller felt is less likely the one asked about
-OWN_TIME_FACTOR = 0.5  # traces are a sample, and may miss the slow requests
 MIRROR_FACTOR = 0.5  # either of the two may be the proxy
 INDIRECT_FACTOR = 0.25  # the fault usually lies in front of a service that gets no requests
 ENDED_EARLIER_FACTOR = 0.5  # it was over before the time asked about

@@ -18,7 +18,7 @@ from opsagent.domain.errors import UsageError
 EXAMPLES = """\b
 Examples:
   opsagent investigate "why was order-service slow last night at 22:00?" --demo
-  opsagent investigate "is checkout ok?" --service checkout --since 10m --fail-on incident
+  opsagent investigate "is checkout ok?" --service checkout --since deploy --fail-on not-healthy
   opsagent investigate --alert webhook.json
 
 \b

@@ -98,7 +98,14 @@ LabelFlag = Annotated[
     option("--label", "MATCHER", "Read only what matches, as in env=prod. Repeatable."),
 ]
 AtFlag = Annotated[str | None, option("--at", "TIME", "Look from 15 minutes before to 30 after.")]
-SinceFlag = Annotated[str | None, option("--since", "DURATION", "Look back this far: 10m, 2h, 1d.")]
+SinceFlag = Annotated[
+    str | None,
+    option(
+        "--since",
+        "DURATION",
+        "Look back this far (10m, 2h, 1d), or to the latest release (deploy).",
+    ),
+]
 StartFlag = Annotated[str | None, option("--start", "TIME", "Where the window starts.")]
 EndFlag = Annotated[str | None, option("--end", "TIME", "Where the window ends.")]
 TzFlag = Annotated[

@@ -118,9 +118,7 @@ class _Scorer:
 
     def _of_the_unexplained(self, one: Anomaly) -> Iterator[_Factor]:
         inputs, felt = self._inputs, self._felt_as[one]
-        if own_time := self._normal_own_time(one):
-            yield _Factor(Rule.OWN_TIME_NORMAL, thresholds.OWN_TIME_FACTOR, [own_time])
-        elif felt and one.severity and one.signal in SYMPTOMS | LOCALISED | {Signal.CRASH}:
+        if felt and one.severity and one.signal in SYMPTOMS | LOCALISED | {Signal.CRASH}:
             worst = max(felt, key=lambda effect: effect.severity)
             credit = thresholds.CALLER_CREDIT * min(1, worst.severity / one.severity)
             yield _Factor(Rule.EXPLAINS_CALLERS, 1 + credit, [worst.fact])
@@ -157,23 +155,6 @@ class _Scorer:
             if abs(one.span.start - other.span.start) <= BLUR_SECONDS and explained(one, other)
         )
         return next(crashes, None)
-
-    def _normal_own_time(self, slow: Anomaly) -> Evidence | None:
-        """Only where something else could take the blame for the latency."""
-        own = self.by_service[slow.service]
-        beside = {one.signal for one in own if one.coincides(slow)}
-        if slow.signal is not Signal.LATENCY or beside & (LOCALISED | CAUSES | {Signal.CALLS}):
-            return None
-        below = self._graph.below(slow.service)
-        elsewhere = (
-            one.coincides(slow) and one.severity >= slow.severity * thresholds.OWN_TIME_FACTOR
-            for service, others in self.by_service.items()
-            for one in others
-            if service in below or one.signal in LOCALISED
-        )
-        times = self._inputs.facts(slow.service, Signal.OWN_TIME)
-        calm = next((f for f in times if not f.moved and _was_sampled_across(f, slow)), None)
-        return calm if calm and any(elsewhere) else None
 
     def _mirrored(self, one: Anomaly) -> Anomaly | None:
         """The same symptom in a busier service, where this one is at the end of the known calls."""
@@ -263,13 +244,3 @@ def _mirrors(quiet: Anomaly, busy: Anomaly, traffic_ratio: float) -> bool:
     if mine.signal is Signal.LATENCY:
         return rise_of(theirs) / _ALIKE <= rise_of(mine) <= _ALIKE * rise_of(theirs)
     return rise_of(mine) * traffic_ratio <= _ALIKE * rise_of(theirs)
-
-
-def _was_sampled_across(fact: Evidence, anomaly: Anomaly) -> bool:
-    """Whether the fact has samples both from before the anomaly and from while it lasted."""
-    if not (curve := fact.curve):
-        return False
-    step = (curve.end - curve.start) / len(curve.values)
-    starts = [curve.start + n * step for n, value in enumerate(curve.values) if value is not None]
-    during = any(anomaly.span.start <= start <= anomaly.span.end for start in starts)
-    return during and starts[0] + step <= anomaly.span.start

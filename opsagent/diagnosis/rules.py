@@ -47,8 +47,7 @@ def apply_rules(
         return
     if applies(Rule.POOLS_FILL_TOGETHER):
         _gather_filling_pools(ranking)
-    if not _pick_origin(ranking, known) and applies(Rule.COINCIDENCE):
-        _note_coincidence(ranking)
+    _pick_origin(ranking, known)
     if applies(Rule.UNSEEN_CALLEE):
         _guess_unseen_callees(ranking, known)
 
@@ -252,22 +251,6 @@ def _blame_node(ranking: Ranking) -> bool:
     return False
 
 
-def _note_coincidence(ranking: Ranking) -> None:
-    together = ranking.broke_together()
-    if not together or together[0] is not ranking.ranked()[0]:
-        return
-    first, below = together[0], ranking.graph.below
-    alike = [
-        one
-        for one in together[1:]
-        if one.service not in below(first.service) and first.service not in below(one.service)
-        if one.score >= first.score / 2 and one.kinds == first.kinds
-    ]
-    if alike:
-        facts = [one.symptoms[0].fact for one in (first, *alike)]
-        ranking.note(Rule.COINCIDENCE, first.service, (one.service for one in alike), facts)
-
-
 # A callee that nothing clears
 
 
@@ -305,12 +288,12 @@ def _guess(ranking: Ranking, name: str, rival_score: float, felt: list[Anomaly])
 # Services that broke together, where nothing says who calls whom
 
 
-def _pick_origin(ranking: Ranking, known: CallGraph) -> bool:
+def _pick_origin(ranking: Ranking, known: CallGraph) -> None:
     group = [one for one in ranking.unexplained() if one.symptoms]
     if len(group) < 2 or any(one.service in known for one in group) or group[0].kind:
-        return False
+        return
     if not (picked := _origin_among(group)) or not ranking.inputs.applies(picked[0]):
-        return False
+        return
     rule, origin, anomaly = picked
     others, best = [one for one in group if one is not origin], group[0].score
     facts = [anomaly.fact, *(one.symptoms[0].fact for one in others)]
@@ -321,7 +304,6 @@ def _pick_origin(ranking: Ranking, known: CallGraph) -> bool:
     if rule is not Rule.CAUSE_OVER_SYMPTOM:
         origin.limit(Confidence.MEDIUM)
     ranking.note(rule, origin.service, (one.service for one in others), facts)
-    return True
 
 
 def _origin_among(group: list[Candidate]) -> tuple[Rule, Candidate, Anomaly] | None:
@@ -335,11 +317,6 @@ def _origin_among(group: list[Candidate]) -> tuple[Rule, Candidate, Anomaly] | N
     blur = max(BLUR_SECONDS, *(one.fact.blur for one in first.anomalies))
     if second.onset - first.onset > blur and _could_spread(first, group[0]):
         return Rule.EARLIEST, first, first.symptoms[0]
-    for signal in (Signal.LATENCY, Signal.ERRORS):
-        rises = [next((a for a in one.symptoms if a.signal is signal), None) for one in group]
-        found = [one for one in rises if one]
-        if len(found) == len(group) and (steepest := _steepest(found)):
-            return Rule.STEEPEST, group[found.index(steepest)], steepest
     return None
 
 
@@ -361,15 +338,6 @@ def _was_busy_waiting(candidate: Candidate, group: list[Candidate]) -> bool:
 def _could_spread(origin: Candidate, worst: Candidate) -> bool:
     own = (one for one in origin.anomalies if one.signal in SYMPTOMS)
     return origin is worst or any(explains(a, b) for a in own for b in worst.anomalies)
-
-
-def _steepest(rises: Sequence[Anomaly]) -> Anomaly | None:
-    """Callers add their own time to a callee's, and spread its failures over more requests."""
-    if len({one.fact.unit for one in rises}) > 1 or not all(one.fact.during for one in rises):
-        return None
-    steepest, *others = sorted(rises, key=_steepness, reverse=True)
-    clear = _steepness(steepest) >= _STEEPER * _steepness(others[0])
-    return steepest if clear and all(explains(steepest, one) for one in others) else None
 
 
 def _steepness(one: Anomaly) -> float:

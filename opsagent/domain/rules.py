@@ -33,7 +33,6 @@ class Rule(StrEnum):
     EXPLAINED_BY_CALLEE = "explained-by-callee", "a service that it calls explains it"
     EXPLAINS_CALLERS = "explains-callers", "it explains the symptoms of its callers"
     NOT_FELT_BY_CALLERS = "not-felt-by-callers", "none of its callers felt it"
-    OWN_TIME_NORMAL = "own-time-normal", "traces show that its own time stayed normal"
     MIRROR = "mirror", "a busier service shows the same, as one behind a proxy would"
     INDIRECT = "indirect", "lost traffic or an unknown figure says little about where the fault is"
     BESIDE_A_CRASH = "beside-a-crash", "its errors began as another service stopped"
@@ -48,13 +47,11 @@ class Rule(StrEnum):
     SHARED_NODE = "shared-node", "a node was saturated just as several services broke"
     CAUSE_OVER_SYMPTOM = "cause-over-symptom", "only one service shows a cause"
     EARLIEST = "earliest", "one service broke well before the others"
-    STEEPEST = "steepest", "one service's rise is the steepest, and explains the others'"
     # Labels
     POINTS_TO_CALLEE = "points-to-callee", "its own evidence points to something that it calls"
     RAN_WELL_AFTER_RELEASE = "ran-well-after-release", "something else changed at the onset"
     LOGS_ALONE = "logs-alone", "only log lines show it, and they name no cause"
     SURGE = "surge", "traffic rose no later than the trouble"
-    COINCIDENCE = "coincidence", "unconnected services broke at the same moment"
 
 
 def meaning_of_rule(name: str) -> str:

@@ -78,17 +78,7 @@ class TestNoCallGraph:
         assert inference(run, words) == {"stock", "web"}
         assert first(run)["path"] == []
 
-    def test_the_steepest_rise_is_the_origin(self, ask, telemetry):
-        for name, usual in (("web", 0.3), ("order", 0.1), ("stock", 0.02)):
-            telemetry.metric(name, "latency_p99_seconds", usual, usual + 1)
-        telemetry.metric("web", "error_ratio", 0.001, 0.1)
-
-        run = ask()
-
-        assert (run.cause[0], first(run)["confidence"]) == ("stock", "medium")
-        assert inference(run, "steepest") == {"web", "order", "stock"}
-
-    def test_a_steep_rise_too_small_to_explain_the_rest_is_not(self, ask, telemetry):
+    def test_with_nothing_to_go_by_the_worst_comes_first(self, ask, telemetry):
         telemetry.metric("web", "latency_p99_seconds", 1, 9)
         telemetry.metric("cache", "latency_p99_seconds", 0.002, 0.03)
 
@@ -241,7 +231,7 @@ class TestCommonCause:
         run = ask()
 
         assert first(run)["confidence"] == "low"
-        assert inference(run, "share something unseen") == {"cart", "mail", "search"}
+        assert set(names(run)) == {"cart", "mail", "search"}
 
 
 class TestLoad:

@@ -74,17 +74,6 @@ def test_latency_and_own_time_do_not_add_up_to_an_incident():
     assert found.verdict == "inconclusive"
 
 
-@pytest.mark.parametrize(
-    ("curve", "first"),
-    [((1,) * 8, "db"), ((1,) * 4 + (None,) * 4, "api"), ((None,) * 5 + (1,) * 3, "api")],
-    ids=["throughout", "only before", "only during"],
-)
-def test_calm_own_time_clears_a_service_if_it_was_seen_across_the_onset(curve, first):
-    slow = fact("api", "latency", 0.5, 5), fact("db", "own-time", 0.005, 0.03)
-
-    assert diagnosed(*slow, fact("api", "own-time", curve=curve)).suspects[0].service == first
-
-
 def test_calm_own_time_does_not_hide_an_incident_that_nothing_else_explains():
     assert (
         diagnosed(fact("api", "latency", 0.1, 0.3), fact("api", "own-time")).verdict == "incident"

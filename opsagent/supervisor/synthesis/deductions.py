@@ -25,11 +25,8 @@ _WORDS = {
     Rule.POOLS_FILL_TOGETHER: "The pools of {others} filled just as that of a caller of "
     "{service} did, so they "
     "likely use it too.",
-    Rule.COINCIDENCE: "{all} broke at the same moment with no call seen between them, so they "
-    "likely share something unseen: a node, a database, DNS or the network.",
     Rule.CAUSE_OVER_SYMPTOM: f"{_NO_GRAPH}: it alone shows a cause, and not just symptoms.",
     Rule.EARLIEST: f"{_NO_GRAPH}: its trouble began first.",
-    Rule.STEEPEST: f"{_NO_GRAPH}: its rise is the steepest, and large enough to explain the rest.",
     Rule.SURGE: "The extra traffic came in at {others} and reached {service} no later than the "
     "trouble: a surge, not retries.",
     Rule.RETRY_STORM: "A retry storm: {others} multiplied the traffic of {service} once it was in "
@@ -124,9 +121,6 @@ def with_deduced_advice(case: Casefile, usual: tuple[Action, ...]) -> tuple[Acti
         if not _is_placed(case, one):
             text = f"Check that {name} is the node of the services that broke. If so: {text}"
         advice = [Action(text=text, urgency=Urgency.NOW, evidence=one.evidence), *advice[1:]]
-    for one in found(case, Rule.COINCIDENCE):
-        text = f"Find what {listed([one.service, *one.others])} share: a node, a database, DNS."
-        advice.append(Action(text=text, urgency=Urgency.NEXT, evidence=one.evidence))
     for one in found(case, Rule.RETRY_STORM):
         text = (
             f"Cut the retries from {_others(one)} to {one.service}: use exponential back-off with "
