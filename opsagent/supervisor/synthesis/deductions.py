@@ -51,7 +51,7 @@ _SEEN_FROM_OUTSIDE = {
 def deduced(case: Casefile) -> Iterator[Statement]:
     for one in case.diagnosis.deductions:
         text = (_PLACED if _is_placed(case, one) else _WORDS[one.rule]).format(
-            service=one.service, others=_others(one), all=listed([one.service, *one.others])
+            service=one.service, others=_others(one)
         )
         if any(s.service == one.service and not s.measured for s in case.diagnosis.suspects):
             text += f" Nothing of {one.service} itself was measured."
