@@ -76,7 +76,10 @@ def recurring(found: Evidence, recurrence: Recurrence | None) -> Evidence:
     text = f"{found.statement}, as it did {recurrence.when}"
     update: dict[str, object] = {"statement": text, "recurrences": recurrence.times}
     slowdown = (found.during or 0) / (found.before or 1) if found.unit is Unit.SECONDS else 1
-    if recurrence.is_routine:
+    if recurrence.is_routine and not recurrence.daily and slowdown >= thresholds.GRAVE_FACTOR:
+        # Outages that keep coming now and then fall on the hour.
+        update |= {"tentative": True, "excuse": Rule.RECURRING.value}
+    elif recurrence.is_routine:
         update |= {"abnormal": False, "routine": True, "excuse": Rule.RECURRING.value}
     elif recurrence.unchecked and slowdown <= thresholds.MAX_WARM_UP_SLOWDOWN:
         # It may well be a daily job, but nothing can show that.

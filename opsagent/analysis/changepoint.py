@@ -199,6 +199,8 @@ def _calm(
 
 def _as_habit(shift: Shift, habit: bool) -> Shift:
     weaker = shift.strength * thresholds.HABIT_FACTOR
+    if not shift.blip and shift.during >= thresholds.GRAVE_FACTOR * shift.before > 0:
+        weaker = max(weaker, min(shift.strength, DOUBTFUL))
     return replace(shift, strength=weaker, habit=True) if habit else shift
 
 

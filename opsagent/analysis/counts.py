@@ -158,8 +158,9 @@ def _baseline(events: Events, positions: np.ndarray) -> _Baseline:
     if not len(counts):
         return _Baseline(0.0, 0.0, 1.0)
     rates, half = counts / exposure, len(counts) // 2
-    # Trouble may fill most of either half.
-    usual = min(median(rates[: half + 1]), median(rates[half:]))
+    # Trouble may fill most of either half, or all but the first few blocks.
+    opening = rates[: max(MIN_BASELINE - 1, len(rates) // 10)]
+    usual = min(median(rates[: half + 1]), median(rates[half:]), float(opening.max()))
     calm = counts <= _TROUBLE_FACTOR * usual * exposure + _TROUBLE_EVENTS
     counts, exposure = counts[calm], exposure[calm]
     count, whole = float(counts.sum()), float(exposure.sum())

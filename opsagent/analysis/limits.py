@@ -18,7 +18,9 @@ _CERTAIN = 3 * DOUBTFUL
 _MIN_MISSING_REQUESTS, _MIN_STOPPED_SECONDS, _MAX_STOPPED_STRENGTH = 20, 60, 20.0
 
 
-def past_a_limit(series: Series, window: Span, *, new: bool = False) -> Shift | None:
+def past_a_limit(
+    series: Series, window: Span, *, new: bool = False, asked: bool = False
+) -> Shift | None:
     """A level that is bad whatever the baseline. A `new` service has none to show it is usual."""
     inside = series.times >= window.start
     if not inside.any():
@@ -26,7 +28,7 @@ def past_a_limit(series: Series, window: Span, *, new: bool = False) -> Shift | 
     times, level = series.times[inside], median(series.values[inside])
     span = Span(float(times[0]), float(times[-1]))
     if series.unit is Unit.RATIO and series.signal in (Signal.ERRORS, Signal.REJECTIONS):
-        return _failing(series, inside, span, new)
+        return _failing(series, inside, span, new, asked)
     if series.signal is Signal.CRASH and series.above:
         strength = _CERTAIN * (level >= series.above)
     elif series.unit is Unit.RATIO and series.signal in (Signal.CONNECTION_POOL, Signal.DISK):
@@ -37,7 +39,9 @@ def past_a_limit(series: Series, window: Span, *, new: bool = False) -> Shift | 
     return Shift(level, level, strength, span) if strength else None
 
 
-def _failing(series: Series, inside: np.ndarray, span: Span, new: bool) -> Shift | None:
+def _failing(
+    series: Series, inside: np.ndarray, span: Span, new: bool, asked: bool
+) -> Shift | None:
     events = Events.of(series)
     level = events.rate(inside) if events else float(series.values[inside].mean())
     if series.signal is Signal.REJECTIONS:  # some services answer most requests with a 404
@@ -47,7 +51,8 @@ def _failing(series: Series, inside: np.ndarray, span: Span, new: bool) -> Shift
     elif new:
         doubt, incident = thresholds.ERROR_RATE, thresholds.MANY_FAIL
     else:
-        doubt, incident = thresholds.MANY_FAIL, thresholds.MOST_FAIL
+        doubt = thresholds.SOME_FAIL if asked else thresholds.MANY_FAIL
+        incident = thresholds.MOST_FAIL
     strength = _CERTAIN if level >= incident else DOUBTFUL * (level >= doubt)
     counts = events.counted(inside) if events else None
     strength = min(strength, supported_strength(counts.count)) if counts else strength

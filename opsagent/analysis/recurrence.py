@@ -17,14 +17,15 @@ class Recurrence:
     times: int
     when: str  # completes "as it did", as in "on two earlier days"
     unchecked: bool = False  # it happened once, and there is no data from further back
+    daily: bool = False
 
     @classmethod
     def of(cls, hours: int, days: int, *, unchecked: bool) -> "Recurrence":
         parts = [
-            *(["an hour earlier" if hours == 1 else "in the hours before"] * bool(hours)),
+            *(["once in the hours before" if hours == 1 else "in the hours before"] * bool(hours)),
             *(["a day earlier" if days == 1 else "on earlier days"] * bool(days)),
         ]
-        return cls(hours + days, " and ".join(parts), unchecked and bool(days))
+        return cls(hours + days, " and ".join(parts), unchecked and bool(days), bool(days))
 
     @property
     def is_routine(self) -> bool:

@@ -24,6 +24,7 @@ MIN_REQUESTS = 100  # a percentile of fewer requests is a handful of anecdotes
 MIN_SLOW_REQUESTS = 8  # with 20 requests a step, the p99 is one request
 HABIT_HEIGHT = 0.8  # an earlier spike of this share of its height makes a spike a habit
 HABIT_FACTOR = 1 / 3  # for a spike that has recovered, and that the baseline also had
+GRAVE_FACTOR = 10  # a rise of this size for minutes stays a doubt, however often it comes
 UNKNOWN_CHANGE_FACTOR = 2  # beyond its earlier range, for a figure whose meaning is not known
 VANISHED = 14.0  # the strength of telemetry that stops while other services' goes on
 
@@ -37,11 +38,13 @@ REJECTION_FLOOR = 0.05  # a few percent of 4xx are normal in any API
 MIN_UNLEVELLED_LINES = 20  # a new line whose level is unknown says little until it repeats
 
 # Levels that are bad whatever the baseline
+SOME_FAIL = 0.05  # withholds `healthy` from a service that was asked about
 MANY_FAIL = 0.1  # withholds `healthy`; an incident in a service that has no baseline
 MOST_FAIL = 0.5  # an incident even if it has always been so
 NEARLY_FULL = 0.95  # of a pool, a disk or a memory limit: the next burst will not fit
 FLOOD_LINES = 100  # a minute, of one failing line: more than the background noise of a service
 SLOW_SECONDS = 1.0  # with no baseline, a latency that people notice withholds `healthy`
+TRAFFIC_DIP = 0.5  # of the usual rate; among many services, some always dip less than this
 TRAFFIC_COLLAPSE = 0.25  # of the usual rate; smaller falls also come from campaigns and failovers
 TRAFFIC_STOPPED = 0.05  # of the usual rate; health checks keep it above zero
 

@@ -74,6 +74,9 @@ def anomalies_in(inputs: Inputs) -> list[Anomaly]:
             continue
         if fact.subtype is Subtype.LOGGED_DURATION and inputs.facts(fact.service, Signal.LATENCY):
             continue  # the metric covers all requests, and is compared with earlier days
+        dip = fact.signal is Signal.TRAFFIC and not fell_to(fact, thresholds.TRAFFIC_DIP)
+        if dip and fact.service not in inputs.scope.services:
+            continue
         doubt = inputs.applies(Rule.DOUBT_ONLY) and _is_doubt(fact, inputs)
         span = Span(fact.onset or inputs.scope.start, fact.ended or inputs.scope.end)
         brief = min(1.0, span.seconds / thresholds.BRIEF_SECONDS)

@@ -40,6 +40,10 @@ _HANGS_UP = re.compile(
     r"|client (has )?(prematurely )?(closed|disconnected|aborted|hung up|gone|went away|cancell?ed)"
     r"|(closed|aborted|reset|cancell?ed) by (the )?client|\bwrit(e|ing)\b.{0,80}reset by peer"
 )
+_OUTGOING = re.compile(
+    r"(?i)\b(?:rpc|call(?:ing)?|upstream|dial|query|database|db|sql|postgres|mysql|redis|mongo\w*"
+    r"|kafka|broker|publish)\b|\b(?:Get|Post|Put) \"http"
+)
 _MOST_OF_THE_RISE = 0.7
 _SAME_SUCCESSES = 0.9
 
@@ -161,10 +165,21 @@ def _fixed_by_release(inputs: Inputs) -> _Updates:
     start = inputs.scope.start
     for fact in _abnormal(inputs):
         older = (fact.onset or 0) < start - BLUR_SECONDS
-        if older and fact.ended and fact.ended - start <= ROLLOUT_SECONDS:
+        soon = fact.ended and fact.ended - start <= thresholds.SUDDEN_TRIGGER_SECONDS
+        if older and soon and not _got_worse(fact, start):
             times = _rollouts(fact.service, inputs)
             if any(abs(time - start) <= MINUTE for time in times):
                 yield _excused(fact, Rule.FIXED_BY_RELEASE, "when the release ended it")
+
+
+def _got_worse(fact: Evidence, time: float) -> bool:
+    if not (curve := fact.curve):
+        return True
+    split = int((time - curve.start) / (curve.end - curve.start) * len(curve.values))
+    before, after = (
+        max(filter(None, part), default=0) for part in (curve.values[:split], curve.values[split:])
+    )
+    return after > thresholds.LOAD_FACTOR * before
 
 
 def _warm_ups(inputs: Inputs) -> _Updates:
@@ -199,14 +214,17 @@ def _restarts(inputs: Inputs) -> dict[str, list[float]]:
 def _is_warm_up(fact: Evidence, restarts: list[float], inputs: Inputs) -> bool:
     if not (fact.onset and fact.ended) or (fact.pattern and kind_shown_by(fact)):
         return False
+    own = inputs.tolerances.of(fact.service)
+    if (fact.signal in _DROPPED and own.error_rate) or (fact.signal in _WAITING and own.slowdown):
+        return False  # the team has said what matters
     if fact.signal in _DROPPED:
         calm_line = fact.pattern and not is_failure(fact.pattern)
         mild = bool(calm_line) or (not _names_an_exception(fact) and _hardly_fails(fact, inputs))
     else:
         slight = (fact.during or 0) <= thresholds.MAX_WARM_UP_SLOWDOWN * (fact.before or 0)
         mild = fact.signal in _WARMING and slight
-    began, ended = fact.onset + BLUR_SECONDS, fact.ended - ROLLOUT_SECONDS
-    return mild and any(ended <= time <= began for time in restarts)
+    earliest = max(fact.ended - ROLLOUT_SECONDS, fact.onset - thresholds.RAN_WELL_SECONDS)
+    return mild and any(earliest <= time <= fact.onset + BLUR_SECONDS for time in restarts)
 
 
 def _names_an_exception(fact: Evidence) -> bool:
@@ -236,7 +254,11 @@ def _hang_ups(inputs: Inputs) -> _Updates:
         hang_ups = list(filter(_is_hang_up, lines))
         rate = sum(map(_rise, hang_ups))
         traffic = max((f.during or 0 for f in inputs.facts(service, Signal.TRAFFIC)), default=0)
-        few = bool(served) and rate <= thresholds.REJECTION_FLOOR * traffic * MINUTE
+        # Its own calls are cancelled and broken in the same words.
+        outgoing = any(f.pattern and _OUTGOING.search(f.pattern.template) for f in hang_ups)
+        few = (
+            bool(served) and not outgoing and rate <= thresholds.REJECTION_FLOOR * traffic * MINUTE
+        )
         totals = [f for f in lines if not f.pattern and rate >= _MOST_OF_THE_RISE * _rise(f)]
         for fact in (*hang_ups, *totals):
             yield _excused(fact, Rule.CLIENT_HANG_UP, "as clients hung up", doubt=not few)

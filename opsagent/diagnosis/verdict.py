@@ -7,9 +7,11 @@ from opsagent.diagnosis.inputs import Inputs
 from opsagent.diagnosis.severity import Anomaly, by_service, episodes_of, harm_of
 from opsagent.domain.alerts import PlacedAlert
 from opsagent.domain.diagnosis import Coverage, Verdict
-from opsagent.domain.evidence import Gap
+from opsagent.domain.evidence import Curve, Gap
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import CAUSES, VITAL_SIGNS, Signal
+from opsagent.domain.time import MINUTE, Span
+from opsagent.domain.units import duration
 
 # What a report's coverage lists, and the signals that cover each.
 AREAS = {
@@ -19,6 +21,7 @@ AREAS = {
     "saturation": CAUSES - {Signal.CRASH},
     "logs": {Signal.LOG_ERRORS},
 }
+_HOLE_SHARE, _HOLE_SECONDS, _PROBES = 0.25, 3 * MINUTE, 40
 
 
 def worst_harm(anomalies: Sequence[Anomaly], inputs: Inputs) -> float:
@@ -47,7 +50,7 @@ def decide(harm: float, inputs: Inputs) -> Verdict:
     withheld = (
         unseen(inputs) is not None
         or firing_alerts(inputs.alerts, inputs.scope)
-        or unread(inputs.gaps, inputs.scope)
+        or unread([*inputs.gaps, *holes(inputs)], inputs.scope)
         or any(gap.partial for gap in inputs.gaps)
     )
     return Verdict.INCONCLUSIVE if withheld else Verdict.HEALTHY
@@ -58,6 +61,31 @@ def unseen(inputs: Inputs) -> list[str] | None:
     seen = {service for service in inputs.services if inputs.facts(service, *VITAL_SIGNS)}
     missing = [service for service in inputs.scope.services if service not in seen]
     return missing if missing or not seen else None
+
+
+def holes(inputs: Inputs) -> Iterator[Gap]:
+    """Where a service asked about was seen all through the baseline, but not in the window."""
+    scope = inputs.scope
+    for service in scope.services:
+        curves = [fact.curve for fact in inputs.facts(service, Signal.TRAFFIC, *VITAL_SIGNS)]
+        drawn = [curve for curve in curves if curve]
+        if not drawn or len(drawn) < len(curves) or scope.baseline_start >= scope.start:
+            continue
+        before = _unseen_share(drawn, Span(scope.baseline_start, scope.start))
+        share = _unseen_share(drawn, scope.window)
+        seconds = share * scope.window.seconds
+        if before < _HOLE_SHARE / 2 and share >= _HOLE_SHARE and seconds >= _HOLE_SECONDS:
+            text = f"There is no data on {service} for about {duration(seconds)} of the window."
+            yield Gap(text=text, blind=True, services=(service,))
+
+
+def _unseen_share(curves: Sequence[Curve], span: Span) -> float:
+    def seen(curve: Curve, time: float) -> bool:
+        index = int((time - curve.start) / (curve.end - curve.start) * len(curve.values))
+        return 0 <= index < len(curve.values) and curve.values[index] is not None
+
+    times = [span.start + (n + 0.5) * span.seconds / _PROBES for n in range(_PROBES)]
+    return sum(not any(seen(curve, time) for curve in curves) for time in times) / _PROBES
 
 
 def unread(gaps: Sequence[Gap], scope: Scope) -> list[Gap]:

@@ -194,7 +194,9 @@ class _Layout:
         return _with_count(rows, len(cut), "earlier")
 
     def _episodes(self) -> list[Row]:
-        return self._cut([[cited(one)] for one in shared.episodes(self.report)])
+        rows: list[Row] = [[cited(one)] for one in shared.episodes(self.report)]
+        earlier = len(rows) - self._kept(len(rows), 0)
+        return _with_count(rows[earlier:], earlier, "earlier")
 
     def _traces(self) -> list[Row]:
         most = None if self.most_facts is None else 1

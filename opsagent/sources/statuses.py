@@ -2,11 +2,11 @@
 
 import re
 
-# Served, redirected or called off by the client, in HTTP, gRPC and spans.
-SUCCEEDED = "[123]..|0|1|ok|success(ful)?|informational|redirection|cancell?ed|.*_ok|.*unset"
+# Served or redirected, in HTTP, gRPC and spans.
+SUCCEEDED = "[123]..|0|ok|success(ful)?|informational|redirection|.*_ok|.*unset"
 # The caller's mistake by the protocol, though a release that breaks log-ins answers just the same.
 REJECTED = (
-    "4..|client_error|3|5|6|7|9|11|16|invalid_?argument|not_?found|already_?exists"
+    "4..|client_error|1|cancell?ed|3|5|6|7|9|11|16|invalid_?argument|not_?found|already_?exists"
     "|permission_?denied|failed_?precondition|out_?of_?range|unauthenticated"
 )
 _NAMES_AN_OUTCOME = re.compile(

@@ -8,7 +8,7 @@ from opsagent.diagnosis.diagnose import diagnose
 from opsagent.diagnosis.graph import CallGraph
 from opsagent.diagnosis.inputs import Inputs
 from opsagent.diagnosis.triggers import ROLLOUTS, dated, trigger_of, undoing
-from opsagent.diagnosis.verdict import unseen
+from opsagent.diagnosis.verdict import holes, unseen
 from opsagent.domain.alerts import Alert, PlacedAlert
 from opsagent.domain.casefile import Casefile
 from opsagent.domain.change import ChangeKind
@@ -183,6 +183,7 @@ def _relevant_changes(
 
 
 def _blind_spots(inputs: Inputs, central: list[str]) -> Iterator[Gap]:
+    yield from holes(inputs)
     if (blind := unseen(inputs)) is not None:
         whom = listed(blind) or "any service"
         yield Gap(text=f"No latency, error rate or logs of {whom} in the window.")

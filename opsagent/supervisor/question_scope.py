@@ -1,10 +1,11 @@
 """Works out, in code, which services and which window a question is about."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import wait
 from functools import partial
 
 from opsagent.analysis.service_names import ServiceNames
+from opsagent.analysis.thresholds import RELATED_SECONDS
 from opsagent.domain import threads
 from opsagent.domain.context import Context
 from opsagent.domain.errors import OpsagentError, UsageError
@@ -93,10 +94,19 @@ def _when(
         unreadable = error  # "what is the weather tomorrow?" is out of scope, not a bad time
     scope = _in_time(asked, request, extent)
     if not (replayed := request.replayed):
-        return scope, [], unreadable
+        return scope, list(_cut_short(asked, scope)), unreadable
     if not asked:
         return replayed.scope_in(request.zone.key), [], unreadable
     return replayed.cut(scope), list(replayed.gaps_in(scope)), unreadable
+
+
+def _cut_short(asked: AskedTime | None, scope: Scope) -> Iterator[Gap]:
+    """Files that end early in the range asked about say little about that range."""
+    if not asked or asked.focus:
+        return
+    if asked.window.end - scope.end > max(RELATED_SECONDS, scope.window.seconds):
+        text = f"The files end at {scope.clock(scope.end)}, early in the time asked about."
+        yield Gap(text=text, blind=True)
 
 
 def _repeats_recorded_time(request: Request, context: Context) -> bool:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from opsagent.agents.registry import Registry
 from opsagent.agents.report import write_report
+from opsagent.analysis.thresholds import RELATED_SECONDS
 from opsagent.domain.casefile import Casefile
 from opsagent.domain.context import Context
 from opsagent.domain.deadline import Deadline
@@ -133,7 +134,10 @@ class Supervisor:
         # Its tasks are no part of the plan, but its queries are the run's.
         quiet = partial(_only_queries, emit)
         scheduler = Scheduler(workers, self.timeout, quiet, self.mask, names=names)
-        return since_latest_release(scoped.scope, scheduler)
+        found = since_latest_release(scoped.scope, scheduler)
+        if found.window.seconds < RELATED_SECONDS:  # files may end too soon after it to tell
+            return AskedTime(Span(found.window.start, request.now), None)
+        return found
 
     def _plan_by_rules(self, scoped: Scoped, emit: Listener) -> Proposed:
         raw = rule_plan(self.registry.available.values()) if scoped.operational else Plan()

@@ -31,6 +31,23 @@ def test_an_outage_in_the_baseline_does_not_hide_the_next(ask, telemetry):
     assert run.facts("api", "errors")[0]["before"] == pytest.approx(0.001)
 
 
+def test_grave_slowdowns_that_keep_coming_do_not_become_normal(ask, telemetry):
+    for time in range(int(telemetry.start), int(telemetry.end), 30):
+        slow = (time - ONSET) % (10 * MINUTE) in range(2 * MINUTE, 5 * MINUTE)
+        telemetry.rows.append((time, "api", "latency_p99_seconds", 4 if slow else 0.1))
+
+    assert ask().report["verdict"] != "healthy"
+
+
+def test_the_end_of_a_surge_is_no_collapse(investigate, telemetry):
+    for time in range(int(ONSET) - 360 * MINUTE, int(ONSET) + 20 * MINUTE, 30):
+        rate = 200 if -75 * MINUTE <= time - ONSET < 0 else 20
+        telemetry.rows.append((time, "api", "requests_per_second", rate))
+        telemetry.rows.append((time, "api", "latency_p99_seconds", 0.1))
+
+    assert investigate("what broke?", *telemetry.flags()).report["verdict"] == "inconclusive"
+
+
 def test_what_goes_on_now_leads(investigate, files):
     run = investigate("what is wrong?", *files, "--since", "1h", "--now", int(ONSET + 10 * MINUTE))
 

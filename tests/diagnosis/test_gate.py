@@ -14,6 +14,7 @@ AFTER = 5 * MINUTE
 def serve(out, name, **rates):
     """Requests a second by status, as in ok=40 or failed=2."""
     codes = {"ok": "200", "unauthorized": "401", "missing": "404", "failed": "500"}
+    codes["unanswered"] = "0"
     for key, rate in rates.items():
         out.counter("http_requests_total", {"job": name, "code": codes[key]}, rate)
 
@@ -70,6 +71,17 @@ def new_and_failing(out, step, since):
 
 
 @scene
+def half_get_no_response(out, step, since):
+    serve(out, "checkout", ok=step(40, 20), unanswered=step(0, 20))
+
+
+@scene
+def grpc_in_capitals(out, step, since):
+    for code, rate in (("OK", step(40, 20)), ("DEADLINE_EXCEEDED", step(0, 20))):
+        out.counter("grpc_server_handled_total", {"job": "checkout", "grpc_code": code}, rate)
+
+
+@scene
 def a_scanner_adds_404s(out, step, since):
     serve(out, "checkout", ok=40, missing=step(0.4, 30))
 
@@ -101,6 +113,8 @@ def gate(investigate, server):
         ("all_fail_for_half_a_minute", "incident"),
         ("vanishes", "incident"),
         ("new_and_failing", "incident"),
+        ("half_get_no_response", "incident"),
+        ("grpc_in_capitals", "incident"),
         ("a_scanner_adds_404s", "inconclusive"),
     ],
 )
@@ -147,6 +161,69 @@ def test_since_deploy_with_no_release_in_the_last_day_is_an_error(investigate, t
 
     assert (run.code, run.out) == (2, "")
     assert "No release of checkout was found in the last day" in run.err
+
+
+class TestAfterARelease:
+    """It came at the onset, and the gate runs 20 minutes later."""
+
+    @pytest.fixture
+    def verdict(self, investigate, telemetry):
+        def run():
+            flags = (*telemetry.flags()[:2], "--now", int(telemetry.onset + 20 * MINUTE))
+            changes = f"time,service,kind,version\n{telemetry.onset},api,release,2\n"
+            (telemetry.folder / "changes.csv").write_text(changes)
+            asked = ("--service", "api", "--since", "deploy")
+            return investigate("is it ok?", *flags, *asked).report["verdict"]
+
+        return run
+
+    @pytest.mark.parametrize(("after", "expected"), [(0.02, "healthy"), (0.9, "incident")])
+    def test_older_trouble_is_excused_only_if_it_got_no_worse(
+        self, verdict, telemetry, after, expected
+    ):
+        telemetry.metric("api", "requests_per_second", 50)
+        for time in range(int(telemetry.start), int(telemetry.end), 30):
+            minute = (time - telemetry.onset) / MINUTE
+            share = 0.02 if -10 <= minute < 0 else after if 0 <= minute < 3 else 0.001
+            telemetry.rows.append((time, "api", "error_ratio", share))
+
+        assert verdict() == expected
+
+    @pytest.mark.parametrize(("minutes", "expected"), [(0, "healthy"), (10, "incident")])
+    def test_a_warm_up_begins_with_it(self, verdict, telemetry, minutes, expected):
+        when = {"since": minutes * MINUTE, "until": (minutes + 4) * MINUTE}
+        telemetry.service("api", latency_p99_seconds=0.4, **when)
+
+        assert verdict() == expected
+
+    def test_a_warm_up_does_not_override_a_threshold(self, verdict, telemetry, home):
+        (home / "config.toml").write_text("[thresholds]\nslowdown = 1.5")
+        telemetry.service("api", latency_p99_seconds=0.4, until=6 * MINUTE)
+
+        assert verdict() == "incident"
+
+    def test_a_hole_in_its_metrics_is_no_health(self, verdict, telemetry):
+        telemetry.service("api").service("mail")
+        hole = range(int(telemetry.onset) + MINUTE, int(telemetry.onset) + 16 * MINUTE)
+        telemetry.rows = [row for row in telemetry.rows if row[1] == "mail" or row[0] not in hole]
+
+        assert verdict() == "inconclusive"
+
+    def test_nor_are_logs_that_stop_beside_other_metrics(self, verdict, telemetry):
+        telemetry.service("mail").log("api", "INFO ok {n}", 60, until=MINUTE)
+
+        assert verdict() == "inconclusive"
+
+    def test_nor_are_files_that_end_at_once(self, verdict, telemetry):
+        telemetry.service("api", end=telemetry.onset + MINUTE)
+
+        assert verdict() == "inconclusive"
+
+    @pytest.mark.parametrize(("minutes", "expected"), [(54, "incident"), (90, "inconclusive")])
+    def test_nor_are_errors_that_filled_the_baseline(self, verdict, telemetry, minutes, expected):
+        telemetry.service("api", error_ratio=0.08, since=-minutes * MINUTE)
+
+        assert verdict() == expected
 
 
 class TestThresholds:

@@ -27,6 +27,9 @@ def verdict_and_first(run):
     "line",
     [
         "dial tcp 10.0.0.7:5432: connect: connection refused",
+        "INFO x509: certificate has expired",
+        "INFO read ECONNRESET",
+        '{"level":"info","msg":"request {n}","success":false}',
         "INFO could not reach the ledger, try {n}",
         'ERROR bad reply: "level=info msg=done id={n}"',
     ],
@@ -85,6 +88,19 @@ def test_a_passing_burst_with_no_failed_request_is_a_doubt(ask, telemetry, minut
     telemetry.log("api", "ERROR lost lease {n}", 30, since=0, until=minutes * MINUTE)
 
     assert ask(about=about).report["verdict"] == verdict
+
+
+def test_its_own_broken_calls_are_no_hang_ups(ask, telemetry):
+    telemetry.log("api", "ERROR write order {n} to postgres: broken pipe", 40, since=0)
+
+    assert verdict_and_first(ask()) == ("inconclusive", "api")
+
+
+def test_a_request_log_that_turns_to_401(ask, telemetry):
+    line = '{"level":"info","msg":"request","id":{n},"status":%d}'
+    telemetry.log("web", line % 200, 60, until=0).log("web", line % 401, 60, since=0)
+
+    assert verdict_and_first(ask()) == ("incident", "web")
 
 
 def test_a_burst_that_keeps_coming_is_routine(ask, telemetry):

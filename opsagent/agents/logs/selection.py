@@ -29,7 +29,7 @@ def strongest(
         taken[candidate.series.service] += 1
         if taken[candidate.series.service] <= _PATTERNS_A_SERVICE:
             chosen.append(candidate)
-    chosen.sort(key=lambda one: (not one.troubling, one.series.service not in scope.services))
+    chosen.sort(key=lambda one: (one.series.service not in scope.services, not one.troubling))
     del chosen[_MOST_PATTERNS:]
     kept = set(map(id, chosen))
     chosen += [one for one in _naming_one_host(ranked) if id(one) not in kept][:_MOST_WITNESSES]

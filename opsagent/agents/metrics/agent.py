@@ -193,7 +193,8 @@ class _Sweep:
             < serving
             > scope.start - series.step * thresholds.MIN_BASELINE
         )
-        if not (high := past_a_limit(series, scope.window, new=new)):
+        asked = series.service in scope.services and not twin
+        if not (high := past_a_limit(series, scope.window, new=new, asked=asked)):
             return None
         yesterday = scope.window.shifted(scope.day_earlier)
         usual = twin and past_a_limit(replace(twin, tolerance=series.tolerance), yesterday)

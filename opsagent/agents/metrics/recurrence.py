@@ -1,13 +1,13 @@
 """Checks a change against earlier hours and days. One match is a coincidence, and two a routine."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from opsagent.agents.metrics.history import History
 from opsagent.agents.metrics.readings import Reading
 from opsagent.analysis.changepoint import Shift
 from opsagent.analysis.recurrence import Recurrence, repeats
-from opsagent.analysis.thresholds import JOB_JITTER_SECONDS, MIN_RECURRENCES
-from opsagent.domain.series import Series
+from opsagent.analysis.thresholds import JOB_JITTER_SECONDS, LOAD_FACTOR, MIN_RECURRENCES
+from opsagent.domain.series import Series, median
 from opsagent.domain.signals import Signal
 from opsagent.domain.time import HOUR, Span
 
@@ -52,11 +52,29 @@ def recurrences(
             for series, shift in (one for one in unsure if one.series.identity in twins):
                 checked.add(series)
                 days[series] += repeats(shift, twins[series.identity], offset)
-    return {
+    return dict(_ends_of_surges(moved, yesterday, history)) | {
         series: Recurrence.of(hours[series], days[series], unchecked=series not in checked)
         for series, _ in moved
         if hours[series] or days[series]
     }
+
+
+def _ends_of_surges(
+    moved: Sequence[Reading], yesterday: Mapping[object, Series], history: History
+) -> Iterator[tuple[Series, Recurrence]]:
+    """With no day before, traffic that fell to its level of some hours ago is only a doubt."""
+    falls = [
+        (series, shift)
+        for series, shift in moved
+        if series.signal is Signal.TRAFFIC and 0 < shift.during < shift.before
+        if series.identity not in yesterday
+    ]
+    start = history.scope.baseline_start
+    span = Span(start - _HOURS * HOUR, start)
+    earlier = history.over(span, [series for series, _ in falls]) if falls else {}
+    for series, shift in (one for one in falls if one[0].identity in earlier):
+        if 0 < median(earlier[series.identity].values) <= LOAD_FACTOR * shift.during:
+            yield series, Recurrence(1, "some hours earlier", unchecked=True)
 
 
 def _may_be_a_job(shift: Shift) -> bool:

@@ -21,6 +21,8 @@ HINTS = (
     *("nreachable", "nable to", "annot", "ould not", "ouldn't", "an't", "eset by", "roken pipe"),
     *("o route", "o such host", "ut of memory", "o space", "oo many", "xhausted", "eadlock"),
     *("borted", "crash", "Crash", "illed", "egfault", "orrupt", "nauthorized", "orbidden"),
+    *("ECONN", "EPIPE", "UNREACH", "xpired", "x509", "xceeded", "ost conn", "onnection lost"),
+    *("iving up", "ave up", "nvalid", "eclined", '"success":false', "success=false", "=Internal"),
     *("ENOSPC", "ENOTFOUND", "isk full", "isk is full"),
     *_CHINESE,
     # Statuses
@@ -35,21 +37,26 @@ _SPEAKS = re.compile(
       | not?\ (?:[a-z]+\ )?available | unable\ to | cannot | could\ ?n.t | can't | reset\ by
       | broken\ pipe | no\ route | no\ such\ host | out\ of\ memory | no\ space | too\ many
       | exhausted | deadlock | aborted | crash | killed | segfault | corrupt | unauthorized
-      | forbidden
+      | forbidden | (?:certificate|cert|license|licence)\ (?:has\ |is\ )?expired | x509: | invalid\b
+      | (?:timeout|limit|quota)\ (?:\w+\ ){0,2}exceeded | lost\ conn | connection\ lost | declined
+      | (?:giving|gave)\ up | success"?[=:]\ ?false | code=(?:internal|unknown|dataloss)
         # Not where it names a count or a setting, as in errors=0, "error":null or timeout=30.
       | (?:err(?:ors?)?|fail(?:s|ed|ing|ures?)?|exceptions?|fatal|panic(?:ked)?)\b
         (?!(?:=|":\ ?|:\ (?=0\b(?![.\w])(?:$|[,;)]|\ \w+:)))(?:0\b|<?nil|null|none|false|""|\ |$))
       | timeout\b(?!=|":|:?\ (?:is\ |set\ to\ )?\d)
     ))
-    | [a-z](?:Error|Exception)\b | REFUSED | TIMEDOUT
-    | (?:^|[\ =:"])(?<!\d:)(?<!id=)5(?:0[0234]|(?<="\ 5)\d\d)(?:$|[",}]|\ (?!ms|bytes|B\b))
+    | [a-z](?:Error|Exception)\b | REFUSED | TIMEDOUT | \bE(?:CONN[A-Z]+|PIPE|NOSPC|NOTFOUND)\b
+      # A status, unless a unit or a plural shows it to be an amount.
+    | (?:^|[\ =:"])(?<!\d:)(?<!id=)5(?:0[0234]|(?<="\ 5)\d\d)
+      (?:$|[",}]|\ (?![a-z]+s\b|[kKM]?B\b|of\b))
     """
     f"| {' | '.join(_CHINESE)}",
     re.VERBOSE | re.ASCII,
 )
-# "No errors" and a path such as /error tell of none.
+# "No errors", "failed 0" and a path such as /error tell of none.
 _HARMLESS = re.compile(
     r"(?i)\b(?:no|0|zero|without(?: any)?) (?:\w+ )?(?:err|fail|exception)\w*|(?<![\w:/])/[\w/.-]+"
+    r"|\b(?:errors?|fail(?:ed|ures?))(?: rate| count)?:? 0(?:\.0+)?%?(?![\w.])"
 )
 _MAX_CHARACTERS = 2000
 

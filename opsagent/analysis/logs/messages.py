@@ -83,8 +83,12 @@ def read_entry(text: str, marker: Marker) -> Entry:
     details = [more, rest]
     # Otherwise a failed request would share its template with the successful ones.
     statuses = (str(fields[key]) for key in _STATUS_KEYS if key in fields)
-    if message and (failed := [s for s in statuses if len(s) == 3 and "500" <= s <= "599"]):
+    if message and (failed := [s for s in statuses if len(s) == 3 and "400" <= s <= "599"]):
         message += f" status={failed[0]}"
+    if message and str(fields.get("success")).lower() == "false":
+        message += " success=false"
+    if message and (code := fields.get("grpc.code", "OK")) != "OK":
+        message += f" code={printable(str(code))[:30]}"
     if not _FAILURE_KEYS.isdisjoint(fields):
         error = printable(_error_text(fields)).strip().partition("\n")[0]
         if error not in message:

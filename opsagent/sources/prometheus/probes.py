@@ -163,9 +163,14 @@ def _with_outcomes(
     if not labels:
         return requests
     understood = quoted(f"(?i){family.succeeded}|{REJECTED}")
-    any_rejection = quoted(f"(?i){REJECTED}")
+
+    def any_rejection(label: str) -> str:
+        # gRPC's 0 is a success. An HTTP proxy's 0 is a request that got no response.
+        is_rpc = "rpc" in f"{label} {family.protocol}".lower()
+        return quoted(f"(?i){REJECTED}" + "|0" * (not is_rpc))
+
     unclear = rate_of(",".join(f"{label}!~{understood}" for label in labels))
-    rejected = " or ".join(rate_of(f"{label}=~{any_rejection}") for label in labels)
+    rejected = " or ".join(rate_of(f"{label}=~{any_rejection(label)}") for label in labels)
     return replace(
         requests,
         rejected=total(rejected) if not family.succeeded.startswith(".+") else None,

@@ -14,6 +14,9 @@ FAILURES = (
     "java.lang.NullPointerException",
     "no instances available for ledger",
     '"GET /cart HTTP/1.1" 503 19',
+    "read ECONNRESET",
+    "lost connection to the database",
+    "timeout 5000ms exceeded",
     "status=500 path=/cart",
     "数据库连接失败",
 )
@@ -33,6 +36,9 @@ def test_these_do(line):
         "timeout=30 retries=2",
         '"GET /error HTTP/1.1" 200 19',
         "took 503 ms",
+        "imported 500 rows from the feed",
+        "batch done: 120 ok, failed 0",
+        "check passed, error rate 0.0%",
     ],
 )
 def test_these_do_not(line):
