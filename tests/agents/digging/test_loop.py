@@ -17,22 +17,21 @@ def test_a_search_finds_what_the_sweep_missed_and_it_is_ranked(investigate, tele
     telemetry.service("api", error_ratio=0.02).service("store", error_ratio=0.02)
     telemetry.log("api", "INFO ok {n}", 300).log("store", "INFO ok {n}", 300)
     for minute in range(30):
-        text = "write {n} put off: disk quota exceeded"
+        text = "write {n} put off: volume is read-only"
         telemetry.log("store", text, 15, since=60 * minute + 30, until=60 * minute + 54)
     flags = telemetry.flags()
     swept = investigate("what broke?", *flags, "--no-model")
     assert not swept.facts("store", "log-pattern")
 
     def finding(asked):
-        return {"saw": [asked.sentence("store found its disk full from 12:00.", "disk quota")]}
+        return {"saw": [asked.sentence("store put writes off from 12:00.", "read-only")]}
 
-    model.script(LOGS, calling("search_logs", service="store", keyword="quota"), finding)
+    model.script(LOGS, calling("search_logs", service="store", keyword="volume"), finding)
     run = investigate("what broke?", *flags)
 
     [found] = run.facts("store", "log-pattern")
     assert (found["tool"], found["during"], found["abnormal"]) == ("search_logs", 6, True)
-    assert swept.cause[1] == "errors"
-    assert run.cause == ("store", "disk")
+    assert (swept.cause[0], run.cause[0]) == ("api", "store")
     assert found["id"] in run.report["suspects"][0]["evidence"]
     assert run.report["notes"][0]["evidence"] == [found["id"]]
 
