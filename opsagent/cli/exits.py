@@ -9,7 +9,7 @@ from enum import IntEnum
 
 import typer
 
-from opsagent.domain.errors import OpsagentError, OutputError
+from opsagent.domain.errors import NoWindowError, OpsagentError, OutputError
 from opsagent.domain.text import printable
 
 
@@ -45,9 +45,9 @@ def exiting_cleanly() -> Iterator[Stderr]:
         raise typer.Exit(Exit.INTERRUPTED) from None
     except OpsagentError as error:
         stderr.say(f"Error: {error.problem}\n{error.fix}".rstrip())
-        raise typer.Exit(
-            Exit.NOT_WRITTEN if isinstance(error, OutputError) else Exit.USAGE
-        ) from None
+        codes = {OutputError: Exit.NOT_WRITTEN, NoWindowError: Exit.NOTHING_TO_JUDGE}
+        code = next((codes[kind] for kind in codes if isinstance(error, kind)), Exit.USAGE)
+        raise typer.Exit(code) from None
     except Exception as error:  # noqa: BLE001 - the last resort
         if os.environ.get("OPSAGENT_DEBUG"):
             stderr.say(traceback.format_exc())

@@ -22,6 +22,10 @@ class SourceError(OpsagentError):
     """A server could not be reached, or its answer was unusable."""
 
 
+class NoWindowError(OpsagentError):
+    """A source failed while it was asked when the window starts, so nothing can be judged."""
+
+
 class QueryRefusedError(SourceError):
     """A working server turned down one query; others may still succeed."""
 

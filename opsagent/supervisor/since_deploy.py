@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from opsagent.diagnosis.triggers import ROLLOUTS, dated
-from opsagent.domain.errors import UsageError
+from opsagent.domain.errors import NoWindowError, UsageError
 from opsagent.domain.plan import Plan, Task
 from opsagent.domain.scope import Scope
 from opsagent.domain.time import DAY, HOUR, Span
@@ -57,7 +57,7 @@ def since_latest_release(scope: Scope, scheduler: Scheduler) -> AskedTime:
         faults = [one.record.error for one in outcomes if not one.finding]
         faults += [g.text for one in outcomes if one.finding for g in one.finding.gaps if g.partial]
         if faults:  # an older release would pass for the latest
-            raise UsageError(f"Could not look for the latest release: {faults[0]}", _FIX)
+            raise NoWindowError(f"Could not look for the latest release: {faults[0]}")
         findings = filter(None, (outcome.finding for outcome in outcomes))
         for one in dated(fact for finding in findings for fact in finding.evidence):
             if one.change.kind in ROLLOUTS and scope.end - DAY <= one.time < scope.end:

@@ -28,7 +28,12 @@ def test_the_workflow_passes_actionlint():
 def test_the_gate_writes_the_summary_and_fails_on_harm(home, tmp_path, failing_for, code, verdict):
     step = yaml.safe_load(WORKFLOW)["jobs"]["deploy"]["steps"][-1]
     summary = home / "summary.md"
-    texts = [requests_served("checkout", time.time(), failing_for)]
+    now = int(time.time())
+    versions = "".join(
+        f'checkout_build_info{{job="checkout",version="{1 + (then > now - 600)}"}} 1 {then}\n'
+        for then in range(now - 7200, now + 1, 15)
+    )
+    texts = [versions + requests_served("checkout", now, failing_for)]
     with servers.prometheus(tmp_path, texts) as url:
         given = dict.fromkeys(step["env"], "") | {"OPSAGENT_PROMETHEUS_URL": url}
         gate = in_a_shell(step["run"], GITHUB_STEP_SUMMARY=str(summary), **given)

@@ -31,7 +31,7 @@ def test_a_search_finds_what_the_sweep_missed_and_it_is_ranked(investigate, tele
 
     [found] = run.facts("store", "log-pattern")
     assert (found["tool"], found["during"], found["abnormal"]) == ("search_logs", 6, True)
-    assert (swept.cause[0], run.cause[0]) == ("api", "store")
+    assert run.cause == ("store", "errors")
     assert found["id"] in run.report["suspects"][0]["evidence"]
     assert run.report["notes"][0]["evidence"] == [found["id"]]
 
