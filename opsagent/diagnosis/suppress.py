@@ -144,6 +144,7 @@ def _by_tolerance(inputs: Inputs) -> _Updates:
 
 def _parts_of_recurring_load(inputs: Inputs) -> _Updates:
     """Traces are not compared with earlier days, so they take the metrics' excuse."""
+    yield from _sums_of_recurring_lines(inputs)
     daily = [f for f in inputs.evidence if f.routine and f.signal in _LOAD]
     for fact in _abnormal(inputs, *LOCALISED) if daily else ():
         wholes = inputs.facts(fact.service, Signal.LATENCY)
@@ -151,6 +152,18 @@ def _parts_of_recurring_load(inputs: Inputs) -> _Updates:
         during = (load for load in daily if load.service in near and _is_during(fact, load))
         if wholes and not any(one.abnormal for one in wholes) and any(during):
             yield _excused(fact, Rule.RECURRING, "under a load that comes regularly")
+
+
+def _sums_of_recurring_lines(inputs: Inputs) -> _Updates:
+    """Two bursts that each keep coming are no new episode for being close together."""
+    for whole in (fact for fact in _abnormal(inputs, Signal.LOG_ERRORS) if fact.counts):
+        lines = sum(
+            part.counts.count
+            for part in inputs.facts(whole.service, Signal.LOG_PATTERN)
+            if part.routine and part.counts and _span(part, inputs).overlaps(_span(whole, inputs))
+        )
+        if whole.counts and lines >= _MOST_OF_THE_RISE * whole.counts.count:
+            yield _excused(whole, Rule.RECURRING, "mostly in lines that keep coming")
 
 
 def _is_during(fact: Evidence, load: Evidence) -> bool:

@@ -60,6 +60,14 @@ def test_five_exceptions_in_a_minute_are_an_incident(ask, telemetry, text):
     assert verdict_and_first(ask()) == ("incident", "api")
 
 
+def test_four_panics_are_found_among_the_errors_of_a_fleet(ask, telemetry):
+    for number in range(30):
+        telemetry.log(f"svc{number}", "ERROR no such coupon {n}", 4)
+    telemetry.log("svc7", PANIC, 0.4, since=137, until=137 + 10 * MINUTE)
+
+    assert verdict_and_first(ask()) == ("incident", "svc7")
+
+
 def test_two_ordinary_error_lines_are_not(ask, telemetry):
     telemetry.log("api", "ERROR no such coupon {n}", 2, since=0, until=MINUTE)
 

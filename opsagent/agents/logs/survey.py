@@ -18,7 +18,7 @@ from opsagent.agents.logs.patterns import (
 )
 from opsagent.agents.logs.recounts import Recounts, Rise
 from opsagent.agents.logs.sampling import Sample
-from opsagent.agents.logs.screening import services_with_more_failures
+from opsagent.agents.logs.screening import services_that_crash, services_with_more_failures
 from opsagent.agents.logs.selection import strongest
 from opsagent.agents.logs.silence import silences
 from opsagent.agents.logs.timeline import Timeline, counting_grid, summed
@@ -42,6 +42,7 @@ _MEASURES = {_ERRORS: "error lines", _FAILURES: "lines with warnings or failure 
 # These bound the number of queries, however many services there are.
 _CLOSER_LOOKS = 3
 _MAX_SAMPLED = 6
+_GRAVE_STRENGTH = 20
 
 _Sampled = list[tuple[Sample, list[LogEvent]]]
 
@@ -221,6 +222,8 @@ class Survey:
         closer = (
             [*asked[:_CLOSER_LOOKS], *rising[:_CLOSER_LOOKS]] if failing.sliced and not only else []
         )
+        if failing.sliced and not only and not any(_is_grave(one) for one in news):
+            closer += services_that_crash(self.source, self.timeline, self.context)[:_CLOSER_LOOKS]
         own = [sample_of(_FAILURES, (name,)) for name in dict.fromkeys(closer)]
         # And its warnings could crowd out its few errors.
         loud = [one.filter.services for one in [failing] * bool(only) + own if one.sliced]
@@ -321,6 +324,11 @@ def _without_templates_of(known: set[str], events: list[LogEvent]) -> list[LogEv
     """The events of the templates that have none of these lines."""
     unknown = (one for one in mine(events) if known.isdisjoint(e.line for e in one.events))
     return [event for template in unknown for event in template.events]
+
+
+def _is_grave(rise: Rise) -> bool:
+    """Whether it rules `healthy` out by itself."""
+    return rise.shift.strength >= _GRAVE_STRENGTH and not rise.shift.ended
 
 
 def _is_routine(recurrence: Recurrence | None) -> bool:
