@@ -15,6 +15,7 @@ from opsagent.sources.protocols import LogSource
 _MANY_LINES = 200_000
 _CRASH_TEXTS = ("panic: ", "fatal error: ", "OutOfMemory", "Traceback (most")
 _MAX_CRASH_LINES = 200
+_SHARE_OF_TIME_LEFT = 0.3  # the samples come after it, and matter more
 
 
 def services_with_more_failures(
@@ -40,7 +41,7 @@ def services_that_crash(source: LogSource, timeline: Timeline, context: Context)
         LineRequest(timeline.compared, LineFilter(contains=(text,)), _MAX_CRASH_LINES)
         for text in _CRASH_TEXTS
     ]
-    optional = replace(context, optional=True)
-    found = attempt("look for panics", lambda own: source.read(requests, own), optional) or []
+    with replace(context, optional=True).sooner(_SHARE_OF_TIME_LEFT) as hurried:
+        found = attempt("look for panics", lambda own: source.read(requests, own), hurried) or []
     counts = (Counter(line.service for line in lines).most_common() for lines in found)
     return list(dict.fromkeys(service for own in counts for service, _ in own))
