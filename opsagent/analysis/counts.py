@@ -118,8 +118,9 @@ def find_excesses(
 def _episodes(events: Events, stretches: list[Stretch]) -> list[list[Stretch]]:
     """By time. A blip shortly before an outage is not its onset."""
     sizes = {one: float(events.counts[slice(*one)].sum()) for one in stretches}
-    blips = [one for one in stretches if sizes[one] < _MIN_FLAP_SHARE * max(sizes.values())]
-    large = [one for one in stretches if one not in blips]
+    least = _MIN_FLAP_SHARE * max(sizes.values(), default=0)
+    blips = [one for one in stretches if sizes[one] < least]
+    large = [one for one in stretches if sizes[one] >= least]
     return sorted(grouped(large, events.series.times) + grouped(blips, events.series.times))
 
 

@@ -11,6 +11,7 @@ from opsagent.domain.evidence import Evidence, Gap
 from opsagent.domain.rules import Rule
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import Signal
+from opsagent.domain.time import Span
 from opsagent.domain.tolerances import Tolerances
 
 
@@ -31,6 +32,10 @@ class Inputs:
         """A service's measurements, of these signals or else of all. A change is none."""
         own = self._by_service.get(service, ())
         return [fact for fact in own if fact.signal in signals or not signals]
+
+    def span(self, fact: Evidence) -> Span:
+        """When it lasted. An unknown onset or end is that of the window."""
+        return Span(fact.onset or self.scope.start, fact.ended or self.scope.end)
 
     def traffic(self, service: str) -> float:
         """Its usual requests a second, or zero where that is not known."""

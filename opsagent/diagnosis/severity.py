@@ -78,7 +78,7 @@ def anomalies_in(inputs: Inputs) -> list[Anomaly]:
         if dip and fact.service not in inputs.scope.services:
             continue
         doubt = inputs.applies(Rule.DOUBT_ONLY) and _is_doubt(fact, inputs)
-        span = Span(fact.onset or inputs.scope.start, fact.ended or inputs.scope.end)
+        span = inputs.span(fact)
         brief = min(1.0, span.seconds / thresholds.BRIEF_SECONDS)
         indirect = fact.signal in (Signal.TRAFFIC, Signal.OTHER)
         factors = {

@@ -21,7 +21,7 @@ from opsagent.domain.change import ChangeKind
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.rules import Rule
 from opsagent.domain.signals import LOCALISED, LOG_SIGNALS, SYMPTOMS, Signal, Subtype
-from opsagent.domain.time import MINUTE, Span
+from opsagent.domain.time import MINUTE
 from opsagent.domain.units import Unit, number, quantity
 
 _LINES = (*LOG_SIGNALS, Signal.EXCEPTIONS)
@@ -87,10 +87,6 @@ def _excused(fact: Evidence, rule: Rule, reason: str, *, doubt: bool = False) ->
     return fact.model_copy(update={**state, "excuse": rule.value, "statement": text})
 
 
-def _span(fact: Evidence, inputs: Inputs) -> Span:
-    return Span(fact.onset or inputs.scope.start, fact.ended or inputs.scope.end)
-
-
 def _rollouts(service: str, inputs: Inputs) -> list[float]:
     changes = (one for one in dated(inputs.evidence) if one.change.kind in ROLLOUTS)
     return [one.time for one in changes if one.fact.service == service]
@@ -99,13 +95,13 @@ def _rollouts(service: str, inputs: Inputs) -> list[float]:
 def _unfit_recurrences(inputs: Inputs) -> _Updates:
     """That it happened before excuses neither a release nor a failure."""
     for fact in (fact for fact in inputs.evidence if fact.excuse == Rule.RECURRING):
-        span, lead = _span(fact, inputs), thresholds.SUDDEN_TRIGGER_SECONDS
+        span, lead = inputs.span(fact), thresholds.SUDDEN_TRIGGER_SECONDS
         released = fact.onset and any(
             -BLUR_SECONDS <= fact.onset - time <= lead for time in _rollouts(fact.service, inputs)
         )
         # A moment of errors does not make an hour of the usual load unusual.
         failing = any(
-            _span(other, inputs).within(span).seconds >= span.seconds / 4
+            inputs.span(other).within(span).seconds >= span.seconds / 4
             for other in inputs.facts(fact.service)
             if _is_outright_failure(other)
         )
@@ -160,7 +156,7 @@ def _sums_of_recurring_lines(inputs: Inputs) -> _Updates:
         lines = sum(
             part.counts.count
             for part in inputs.facts(whole.service, Signal.LOG_PATTERN)
-            if part.routine and part.counts and _span(part, inputs).overlaps(_span(whole, inputs))
+            if part.routine and part.counts and inputs.span(part).overlaps(inputs.span(whole))
         )
         if whole.counts and lines >= _MOST_OF_THE_RISE * whole.counts.count:
             yield _excused(whole, Rule.RECURRING, "mostly in lines that keep coming")
@@ -284,12 +280,12 @@ def _rise(fact: Evidence) -> float:
 def _harmless_bursts(inputs: Inputs) -> _Updates:
     """In a fleet some service always has one. In a service that was asked about, it counts."""
     for fact in _abnormal(inputs, *_LINES):
-        span, own = _span(fact, inputs), inputs.facts(fact.service)
+        span, own = inputs.span(fact), inputs.facts(fact.service)
         longest = thresholds.BURST_SECONDS if fact.recurrences else thresholds.PASSING_SECONDS
         if not fact.ended or span.seconds > longest:
             continue
         counted = any(f.signal is Signal.ERRORS and f.counts and f.counts.total for f in own)
-        during = (f for f in own if f.abnormal and _span(f, inputs).overlaps(span))
+        during = (f for f in own if f.abnormal and inputs.span(f).overlaps(span))
         grave = any(
             f.signal in SYMPTOMS or kind_shown_by(f) or _names_an_exception(f) for f in during
         )

@@ -42,7 +42,7 @@ _PART = re.compile(r"_(bucket|sum|count|max|created)$")
 _OUTGOING = re.compile(r"client|outbound|outgoing|upstream")
 _LATENCIES = (Signal.LATENCY, Signal.CLIENT_LATENCY)
 _ADDITIVE = (Signal.TRAFFIC, Signal.THROUGHPUT, Signal.CRASH)
-_ENDPOINT_LABELS = ("handler", "route", "path", "uri", "view", "endpoint")
+ENDPOINT_LABELS = ("handler", "route", "path", "uri", "view", "endpoint")
 _ANY_SERVICE = Family()
 
 
@@ -119,12 +119,12 @@ def _request_family(counter: str, names: set[str]) -> Family | None:
     timers = [n for n in timers if (m := meaning_of(n)) and m.signal is Signal.LATENCY]
     timers = [n for n in timers if re.search("_(seconds|milliseconds|ms)(_|$)", n)]
     if counter.removesuffix("_count") in timers:
-        return Family(duration=(counter.removesuffix("_count"),), endpoint=_ENDPOINT_LABELS)
+        return Family(duration=(counter.removesuffix("_count"),), endpoint=ENDPOINT_LABELS)
     if _PART.search(counter) or not re.search("_total(_|$)|_requests$", counter):
         return None
     stem = re.split("_(?:request|response|call|total)", counter)[0]
     timers = [name for name in timers if name.startswith(stem) and "request" in name]
-    return Family(requests=(counter,), duration=tuple(timers[:1]), endpoint=_ENDPOINT_LABELS)
+    return Family(requests=(counter,), duration=tuple(timers[:1]), endpoint=ENDPOINT_LABELS)
 
 
 def _probes(name: str, base: str, meaning: Meaning, names: set[str]) -> Iterator[Probe]:

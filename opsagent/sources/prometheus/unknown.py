@@ -15,6 +15,7 @@ from opsagent.sources.identity.sightings import Labelling
 from opsagent.sources.identity.spellings import POD_LABELS
 from opsagent.sources.metric_names import is_counter, subtype_of_unknown, unit_in
 from opsagent.sources.prometheus.api import Row
+from opsagent.sources.prometheus.generic import ENDPOINT_LABELS
 from opsagent.sources.prometheus.grid import USUAL_SCRAPE, Grid, grid_for
 from opsagent.sources.prometheus.measuring import Measurer, grouped, matcher_for
 from opsagent.sources.prometheus.promql import WORKLOAD, Shape, underscored
@@ -23,7 +24,7 @@ from opsagent.sources.quoting import any_of
 from opsagent.sources.statuses import may_hold_an_outcome
 
 _POINTS, _NAMES_A_QUERY, _MAX_OUTCOME_LABELS = 90, 50, 12
-_NOT_OUTCOMES = ("job", "instance", "method", "handler", "route", "path", "uri", "view", "endpoint")
+_NOT_OUTCOMES = ("job", "instance", "method", *ENDPOINT_LABELS)
 # These describe other things than themselves, and `service` and `job` are the exporter's.
 _ABOUT_PODS = ("kube_", "container_")
 
