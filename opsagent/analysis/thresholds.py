@@ -35,6 +35,7 @@ COUNT_SCALE = 5  # the strength that a count supports: 4 events are abnormal, 9 
 EXCEPTION_WEIGHT = 2.5  # code that throws or panics is broken; an error line may be routine
 MAX_SHARE_CREDIT = 2  # among suspects, a few sure failures count by their share, up to this factor
 REJECTION_FLOOR = 0.05  # a few percent of 4xx are normal in any API
+REDIRECT_RISE = 0.25  # of all requests; log-ins and moved pages redirect fewer all the time
 MIN_UNLEVELLED_LINES = 20  # a new line whose level is unknown says little until it repeats
 
 # Levels that are bad whatever the baseline
@@ -87,6 +88,7 @@ MIN_BURST_LINES = 20  # a hiccup of fewer lines is not even a doubt
 BURST_HISTORY_SECONDS = 24 * HOUR  # shows bursts that come only every few hours
 ROLLOUT_SECONDS = 15 * MINUTE  # a warm-up that takes longer is trouble, whatever set it off
 MAX_WARM_UP_SLOWDOWN = 5  # cold caches and compilers cost about this much
+SAME_LEVEL = 1.5  # a level within this factor of an earlier one is no worse and no lower
 LOAD_FACTOR = 1.5  # CPU and pools may grow this much faster than the traffic
 SATURATED = 0.9  # of a CPU or a pool: above this, load is no excuse
 

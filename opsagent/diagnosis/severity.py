@@ -70,12 +70,7 @@ class Anomaly:
 def anomalies_in(inputs: Inputs) -> list[Anomaly]:
     found = []
     for fact in inputs.evidence:
-        if not fact.abnormal or not (weight := _weight(fact)):
-            continue
-        if fact.subtype is Subtype.LOGGED_DURATION and inputs.facts(fact.service, Signal.LATENCY):
-            continue  # the metric covers all requests, and is compared with earlier days
-        dip = fact.signal is Signal.TRAFFIC and not fell_to(fact, thresholds.TRAFFIC_DIP)
-        if dip and fact.service not in inputs.scope.services:
+        if not fact.abnormal or not (weight := _weight(fact, inputs)):
             continue
         doubt = inputs.applies(Rule.DOUBT_ONLY) and _is_doubt(fact, inputs)
         span = inputs.span(fact)
@@ -122,10 +117,13 @@ def _traffic_factor(fact: Evidence, inputs: Inputs) -> float:
     return min(1.0, max(0.5, math.sqrt(share))) if fact.signal in (*SYMPTOMS, Signal.CALLS) else 1.0
 
 
-def _weight(fact: Evidence) -> float:
+def _weight(fact: Evidence, inputs: Inputs) -> float:
     """Zero for context, such as throughput and latency seen as a client."""
     if fact.pattern:
-        return _weight_of_line(fact, fact.pattern)
+        # Where only logs are seen, a change in much of what a service says is not nothing.
+        unexplained = fact.pattern.new and _is_much_of_its_logs(fact)
+        unexplained = unexplained and not inputs.facts(fact.service, *SYMPTOMS)
+        return max(_weight_of_line(fact, fact.pattern), thresholds.WARNING_WEIGHT * unexplained)
     full = fact.unit is Unit.RATIO and (fact.during or 0) >= thresholds.NEARLY_FULL
     if is_oom_kill(fact) or (fact.signal is Signal.MEMORY and full):
         return 1.0
@@ -176,10 +174,13 @@ def is_failure(pattern: LogPattern) -> bool:
 
 def _mostly_rejected(fact: Evidence) -> bool:
     """Whether a line with a 4xx status is a large part of all that its service logs."""
-    counts, rejects = fact.counts, fact.pattern and _REJECTED.search(fact.pattern.template)
-    return bool(
-        rejects and counts and counts.count >= thresholds.NOTABLE * (counts.total or math.inf)
-    )
+    rejects = fact.pattern and _REJECTED.search(fact.pattern.template)
+    return bool(rejects) and _is_much_of_its_logs(fact)
+
+
+def _is_much_of_its_logs(fact: Evidence) -> bool:
+    counts = fact.counts
+    return bool(counts and counts.count >= thresholds.NOTABLE * (counts.total or math.inf))
 
 
 def fell_to(fact: Evidence, share: float) -> bool:

@@ -15,7 +15,7 @@ from opsagent.analysis.thresholds import BLUR_SECONDS, RELATED_SECONDS, ROLLOUT_
 from opsagent.diagnosis.causes import is_oom_kill, kind_shown_by
 from opsagent.diagnosis.inputs import Inputs
 from opsagent.diagnosis.load import followed_traffic
-from opsagent.diagnosis.severity import is_failure
+from opsagent.diagnosis.severity import fell_to, is_failure
 from opsagent.diagnosis.triggers import ROLLOUTS, dated, undoing
 from opsagent.domain.change import ChangeKind
 from opsagent.domain.evidence import Evidence
@@ -53,18 +53,21 @@ _Updates = Iterator[Evidence]
 def suppress(inputs: Inputs) -> Inputs:
     """The same inputs, with each excuse that fits applied to its evidence."""
     inputs = _updated(inputs, _unfit_recurrences(inputs))
-    excuses: dict[Rule, Callable[[Inputs], _Updates]] = {
-        Rule.TOLERANCE: _by_tolerance,
-        Rule.RECURRING: _parts_of_recurring_load,
-        Rule.FIXED_BY_RELEASE: _fixed_by_release,
-        Rule.WARM_UP: _warm_ups,
-        Rule.CLIENT_HANG_UP: _hang_ups,
-        Rule.HARMLESS_BURST: _harmless_bursts,
-        Rule.LOAD: _harmless_load,
-        Rule.EXTRA_REQUESTS: _extra_requests,
-        Rule.CHRONIC: _chronic,
-    }
-    for rule, find in excuses.items():
+    excuses: list[tuple[Rule, Callable[[Inputs], _Updates]]] = [
+        (Rule.TOLERANCE, _by_tolerance),
+        (Rule.RECURRING, _sums_of_recurring_lines),
+        (Rule.RECURRING, _parts_of_recurring_load),
+        (Rule.FIXED_BY_RELEASE, _fixed_by_release),
+        (Rule.WARM_UP, _warm_ups),
+        (Rule.CLIENT_HANG_UP, _hang_ups),
+        (Rule.HARMLESS_BURST, _harmless_bursts),
+        (Rule.LOAD, _harmless_load),
+        (Rule.EXTRA_REQUESTS, _extra_requests),
+        (Rule.CHRONIC, _chronic),
+        (Rule.MEASURED_BETTER, _logged_durations),
+        (Rule.TRAFFIC_DIP, _traffic_dips),
+    ]
+    for rule, find in excuses:
         if inputs.applies(rule):
             inputs = _updated(inputs, find(inputs))
     return inputs
@@ -140,7 +143,6 @@ def _by_tolerance(inputs: Inputs) -> _Updates:
 
 def _parts_of_recurring_load(inputs: Inputs) -> _Updates:
     """Traces are not compared with earlier days, so they take the metrics' excuse."""
-    yield from _sums_of_recurring_lines(inputs)
     daily = [f for f in inputs.evidence if f.routine and f.signal in _LOAD]
     for fact in _abnormal(inputs, *LOCALISED) if daily else ():
         wholes = inputs.facts(fact.service, Signal.LATENCY)
@@ -188,7 +190,7 @@ def _got_worse(fact: Evidence, time: float) -> bool:
     before, after = (
         max(filter(None, part), default=0) for part in (curve.values[:split], curve.values[split:])
     )
-    return after > thresholds.LOAD_FACTOR * before
+    return after > thresholds.SAME_LEVEL * before
 
 
 def _warm_ups(inputs: Inputs) -> _Updates:
@@ -333,3 +335,19 @@ def _chronic(inputs: Inputs) -> _Updates:
         calm = not any(f.abnormal for name in asked for f in inputs.facts(name, *SYMPTOMS))
         if standing and calm and fact.service not in asked:
             yield _excused(fact, Rule.CHRONIC, "and no service asked about felt it")
+
+
+def _logged_durations(inputs: Inputs) -> _Updates:
+    """A latency metric covers all requests, and is compared with earlier days."""
+    for fact in _abnormal(inputs, Signal.OTHER):
+        latencies = inputs.facts(fact.service, Signal.LATENCY)
+        if fact.subtype is Subtype.LOGGED_DURATION and latencies:
+            yield _excused(fact, Rule.MEASURED_BETTER, "but its latency metric says more")
+
+
+def _traffic_dips(inputs: Inputs) -> _Updates:
+    """Among many services, some always have a little less to do than before."""
+    for fact in _abnormal(inputs, Signal.TRAFFIC):
+        dipped = not fact.rose and not fell_to(fact, thresholds.TRAFFIC_DIP)
+        if dipped and fact.service not in inputs.scope.services:
+            yield _excused(fact, Rule.TRAFFIC_DIP, "which is a small dip")

@@ -14,7 +14,7 @@ AFTER = 5 * MINUTE
 def serve(out, name, **rates):
     """Requests a second by status, as in ok=40 or failed=2."""
     codes = {"ok": "200", "unauthorized": "401", "missing": "404", "failed": "500"}
-    codes["unanswered"] = "0"
+    codes |= {"unanswered": "0", "redirected": "302"}
     for key, rate in rates.items():
         out.counter("http_requests_total", {"job": name, "code": codes[key]}, rate)
 
@@ -46,6 +46,16 @@ def a_few_more_fail(out, step, since):
 @scene
 def all_get_401(out, step, since):
     serve(out, "checkout", ok=step(40, 0), unauthorized=step(0.2, 40))
+
+
+@scene
+def all_are_redirected(out, step, since):
+    serve(out, "checkout", ok=step(40, 0), redirected=step(0.2, 40))
+
+
+@scene
+def most_were_always_redirected(out, step, since):
+    serve(out, "checkout", ok=step(10, 9), redirected=step(30, 32))
 
 
 @scene
@@ -109,6 +119,8 @@ def gate(investigate, server):
         ("good", "healthy"),
         ("a_few_more_fail", "healthy"),
         ("all_get_401", "incident"),
+        ("all_are_redirected", "inconclusive"),
+        ("most_were_always_redirected", "healthy"),
         ("traffic_collapses", "incident"),
         ("all_fail_for_half_a_minute", "incident"),
         ("vanishes", "incident"),

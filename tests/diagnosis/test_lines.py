@@ -117,3 +117,29 @@ def test_a_burst_that_keeps_coming_is_routine(ask, telemetry):
         telemetry.log("api", "ERROR lost lease {n}", 30, **when)
 
     assert verdict_and_first(ask()) == ("healthy",)
+
+
+@pytest.mark.parametrize(("per_minute", "verdict"), [(2, "healthy"), (60, "inconclusive")])
+def test_with_only_logs_to_go_by_a_flood_of_a_new_line_is_a_doubt(
+    ask, telemetry, per_minute, verdict
+):
+    telemetry.log("batch", "INFO wrote row {n}", 30)
+    telemetry.log("batch", "INFO put row {n} aside for later", per_minute, since=0)
+
+    assert ask().report["verdict"] == verdict
+
+
+def test_beside_normal_metrics_it_is_not(ask, telemetry):
+    telemetry.log("api", "INFO put row {n} aside for later", 60, since=0)
+
+    assert ask().report["verdict"] == "healthy"
+
+
+def test_a_latency_metric_overrules_the_durations_of_some_lines(ask, telemetry):
+    telemetry.log("api", "INFO compacted segment {n} duration=40ms", 60, until=0)
+    telemetry.log("api", "INFO compacted segment {n} duration=900ms", 60, since=0)
+
+    report = ask().report
+
+    assert report["verdict"] == "healthy"
+    assert "measured-better" in {fact["excuse"] for fact in report["evidence"]}

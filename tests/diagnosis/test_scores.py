@@ -75,3 +75,12 @@ def test_a_service_with_little_traffic_ranks_below_a_busy_one(ask, telemetry):
     telemetry.metric("cron", "latency_p99_seconds", 0.1, 0.6)
 
     assert ask(about="why is web slow?").cause[0] == "api"
+
+
+def test_a_small_dip_in_another_services_traffic_has_a_named_excuse(ask, telemetry):
+    telemetry.service("api").service("mail", requests_per_second=28)
+
+    report = ask().report
+
+    assert report["verdict"] == "healthy"
+    assert "traffic-dip" in {fact["excuse"] for fact in report["evidence"]}

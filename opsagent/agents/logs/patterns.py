@@ -1,7 +1,6 @@
 """Picks the templates that look new or surging in a sample, and states them as evidence."""
 
 import math
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -13,7 +12,7 @@ from opsagent.analysis.changepoint import Shift, steady
 from opsagent.analysis.logs.events import LogEvent
 from opsagent.analysis.logs.filtering import passes
 from opsagent.analysis.logs.levels import Level, find_marker, is_kind
-from opsagent.analysis.logs.templates import Template, literals, mine
+from opsagent.analysis.logs.templates import FAILURE_STATUS, Template, literals, mine
 from opsagent.analysis.thresholds import DOUBTFUL, FULL_BASELINE, MIN_BASELINE
 from opsagent.diagnosis.causes import kind_in_log
 from opsagent.domain.evidence import Counts, Evidence, LogPattern
@@ -26,7 +25,6 @@ from opsagent.domain.time import Span
 from opsagent.domain.units import Unit, counted, quantity
 
 FROM_A_SAMPLE = " (estimated from a sample)"
-_STATUS = re.compile(r"\b[45]\d\d\b")  # a template keeps no other number
 _QUOTED_CHARACTERS = 120
 
 
@@ -167,7 +165,7 @@ def _speaks_of_failure(template: Template) -> bool:
 
 
 def _is_trouble(template: Template) -> bool:
-    graded = template.level >= Level.WARNING or bool(_STATUS.search(template.text))
+    graded = template.level >= Level.WARNING or bool(FAILURE_STATUS.search(template.text))
     return graded or _speaks_of_failure(template)
 
 

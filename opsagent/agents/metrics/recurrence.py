@@ -6,7 +6,7 @@ from opsagent.agents.metrics.history import History
 from opsagent.agents.metrics.readings import Reading
 from opsagent.analysis.changepoint import Shift
 from opsagent.analysis.recurrence import Recurrence, repeats
-from opsagent.analysis.thresholds import JOB_JITTER_SECONDS, LOAD_FACTOR, MIN_RECURRENCES
+from opsagent.analysis.thresholds import JOB_JITTER_SECONDS, MIN_RECURRENCES, SAME_LEVEL
 from opsagent.domain.series import Series, median
 from opsagent.domain.signals import Signal
 from opsagent.domain.time import HOUR, Span
@@ -73,7 +73,7 @@ def _ends_of_surges(
     span = Span(start - _HOURS * HOUR, start)
     earlier = history.over(span, [series for series, _ in falls]) if falls else {}
     for series, shift in (one for one in falls if one[0].identity in earlier):
-        if 0 < median(earlier[series.identity].values) <= LOAD_FACTOR * shift.during:
+        if 0 < median(earlier[series.identity].values) <= SAME_LEVEL * shift.during:
             yield series, Recurrence(1, "some hours earlier", unchecked=True)
 
 

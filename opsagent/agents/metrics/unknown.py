@@ -18,6 +18,7 @@ from opsagent.domain.series import Series, median
 from opsagent.domain.signals import Signal, Subtype
 from opsagent.domain.time import HOUR, Span
 from opsagent.domain.units import Unit, listed, quantity
+from opsagent.sources.statuses import is_redirect
 
 _MAX_FACTS, _MAX_COMPARED = 8, 60
 _MIN_SAMPLES, _MIN_EVENTS = 3, 20
@@ -46,8 +47,10 @@ def unclear_statuses(
         assert events
         floor = thresholds.ERROR_RATE / 2
         risen = [one for one in find_excesses(events, scope.window, floor) if one.abnormal]
+        if redirects := is_redirect(series.labels):
+            risen = [one for one in risen if one.during - one.before >= thresholds.REDIRECT_RISE]
         yield from (fact(share, shift, scope) for shift in risen[:1])
-        if risen or events.rate(inside) >= floor:
+        if not redirects and (risen or events.rate(inside) >= floor):
             text = (
                 f"{quantity(events.rate(inside), Unit.RATIO)} of the requests of {name} have "
                 f"{status}, and it is not known whether that is a failure. The catalogue's "

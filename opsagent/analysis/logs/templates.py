@@ -17,7 +17,7 @@ from opsagent.analysis.logs.variables import WILDCARD, without_variables
 from opsagent.analysis.logs.words import AFTER_CLEAR_CUE, Word, split_words, telling_words
 from opsagent.domain.text import MASK, one_line
 
-__all__ = ["WILDCARD", "Template", "literals", "mine"]
+__all__ = ["FAILURE_STATUS", "WILDCARD", "Template", "literals", "mine"]
 
 _MAX_TEXT = 200
 # Further into a message than this, there is mostly payload.
@@ -27,7 +27,7 @@ _MAX_LITERALS = 3
 _MIN_LITERAL = 4
 
 _NOT_CONSTANT = re.compile(f"{re.escape(WILDCARD)}|{re.escape(MASK)}|…")
-_STATUS = re.compile(r"\b[45]\d\d\b")  # every other number has become a wildcard
+FAILURE_STATUS = re.compile(r"\b[45]\d\d\b")  # every other number has become a wildcard
 _PIECE = re.compile(r"\w+|\W")
 
 _Message = tuple[Word, ...]
@@ -127,7 +127,7 @@ def literals(template: Template) -> tuple[str, ...]:
         is_useful = len(fragment) >= _MIN_LITERAL and any(map(str.isalnum, fragment))
         if is_useful and not any(fragment in longer for longer in chosen):
             chosen.append(fragment)
-    chosen.sort(key=lambda text: not _STATUS.search(text))
+    chosen.sort(key=lambda text: not FAILURE_STATUS.search(text))
     return tuple(chosen[:_MAX_LITERALS])
 
 

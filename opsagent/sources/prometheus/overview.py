@@ -12,6 +12,7 @@ from opsagent.sources.http.server import PARALLEL_QUERIES
 from opsagent.sources.prometheus.census import Census, Member
 from opsagent.sources.prometheus.measuring import Job, Measurer
 from opsagent.sources.prometheus.probes import unclear_probe
+from opsagent.sources.statuses import is_redirect
 
 Measured = tuple[Job, Series]  # the job is narrowed to the series' own service
 
@@ -56,7 +57,11 @@ def with_unclear_statuses(
         if (probe := unclear_probe(job.census.kit.family, requests))
     ]
     unclear = [one for one in run_jobs(measurer, merged(jobs), span) if one[1].values.any()]
-    doubtful = {(id(job.census), series.service) for job, series in unclear}
+    doubtful = {
+        (id(job.census), series.service)
+        for job, series in unclear
+        if not is_redirect(series.labels)
+    }
     return unclear + [
         (job, series)
         for job, series in measured

@@ -12,7 +12,7 @@ from opsagent.sources.metric_names import Meaning, quantile_in, subtype_in
 from opsagent.sources.prometheus.catalogue import STATUS_LABELS, Family
 from opsagent.sources.prometheus.promql import Dialect, metrics_in
 from opsagent.sources.quoting import quoted
-from opsagent.sources.statuses import REJECTED
+from opsagent.sources.statuses import REJECTED, rejected_in
 
 _NONE_YET = ""
 
@@ -165,9 +165,7 @@ def _with_outcomes(
     understood = quoted(f"(?i){family.succeeded}|{REJECTED}")
 
     def any_rejection(label: str) -> str:
-        # gRPC's 0 is a success. An HTTP proxy's 0 is a request that got no response.
-        is_rpc = "rpc" in f"{label} {family.protocol}".lower()
-        return quoted(f"(?i){REJECTED}" + "|0" * (not is_rpc))
+        return quoted(f"(?i){rejected_in(f'{label} {family.protocol}')}")
 
     unclear = rate_of(",".join(f"{label}!~{understood}" for label in labels))
     rejected = " or ".join(rate_of(f"{label}=~{any_rejection(label)}") for label in labels)

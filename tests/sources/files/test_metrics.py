@@ -57,6 +57,24 @@ def test_a_counter_becomes_a_rate_across_a_reset_and_its_status_an_error_rate(op
     assert list(series["api", "error rate"].values) == [0, 0.25]
 
 
+@pytest.mark.parametrize(
+    ("metric", "code", "rejected"),
+    [
+        ("http_requests_total", "0", True),
+        ("grpc_requests_total", "0", False),
+        ("http_requests_total", "302", False),
+    ],
+)
+def test_a_status_that_is_no_failure_leaves_the_error_rate_at_zero(opened, metric, code, rejected):
+    labels = {"__name__": metric, "job": "api"}
+    good, other = (labels | {"code": "200"}, [0, 60, 120]), (labels | {"code": code}, [0, 0, 60])
+
+    series = opened({"a.json": answer(good, other)}).series
+
+    assert list(series["api", "error rate"].values) == [0, 0]
+    assert (("api", "rejection rate") in series) == rejected
+
+
 def test_without_a_metric_name_the_values_tell_a_counter_from_a_rate(opened):
     summed, rated = ({"app": "api"}, range(0, 1200, 120)), ({"app": "api"}, [2.0] * 10)
     for saved in (summed, rated):

@@ -29,7 +29,13 @@ from opsagent.sources.files.metrics.store import Key, SampleStore
 from opsagent.sources.files.owners import first_of
 from opsagent.sources.identity.spellings import POD_LABELS
 from opsagent.sources.metric_names import Meaning
-from opsagent.sources.statuses import REJECTED, SUCCEEDED, may_hold_an_outcome
+from opsagent.sources.statuses import (
+    REJECTED,
+    SUCCEEDED,
+    is_redirect,
+    may_hold_an_outcome,
+    rejected_in,
+)
 from opsagent.sources.table import Column
 
 _CUMULATIVE = ("_total", "_count", "_sum", "_bucket")
@@ -161,12 +167,14 @@ def _traffic(family: _Family, meaning: Meaning) -> Iterator[Column]:
                 column = family.column(None, family.values(keys))
                 yield column._replace(metric=f"{family.name} with {label}={value}", unusable=True)
         return
-    rejected = [key for one, own in by_status.items() if _is(REJECTED, one) for key in own]
+    rejected = [
+        key for one, own in by_status.items() if _is(rejected_in(family.name), one) for key in own
+    ]
     understood = f"{SUCCEEDED}|{REJECTED}|{_FAILED}"
     unclear = {status: own for status, own in by_status.items() if not _is(understood, status)}
     for status, own in unclear.items():
         yield family.column(UNCLEAR, family.values(own))._replace(labels={"status": status})
-    if failed or not unclear:
+    if failed or all(is_redirect({"status": status}) for status in unclear):
         yield family.column(ERROR_RATE, ratio(np.nan_to_num(family.values(failed)), whole))
     if rejected:
         yield family.column(REJECTION_RATE, ratio(np.nan_to_num(family.values(rejected)), whole))
