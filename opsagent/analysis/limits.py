@@ -29,14 +29,29 @@ def past_a_limit(
     span = Span(float(times[0]), float(times[-1]))
     if series.unit is Unit.RATIO and series.signal in (Signal.ERRORS, Signal.REJECTIONS):
         return _failing(series, inside, span, new, asked)
+    if (series.signal, series.unit) == (Signal.ERRORS, Unit.UNKNOWN):
+        # It may be a share, a percentage or a count, so at most it is a doubt.
+        whole = 1 if series.values.max() <= 1 else 100
+        strength = DOUBTFUL * (level / whole >= _doubtful_share(series, new, asked))
+        return Shift(level, level, strength, span, tentative=True) if strength else None
     if series.signal is Signal.CRASH and series.above:
         strength = _CERTAIN * (level >= series.above)
     elif series.unit is Unit.RATIO and series.signal in (Signal.CONNECTION_POOL, Signal.DISK):
         strength = DOUBTFUL * (level >= thresholds.NEARLY_FULL)
     else:
         timed = (series.signal, series.unit) == (Signal.LATENCY, Unit.SECONDS)
-        strength = DOUBTFUL * (new and timed and level >= thresholds.SLOW_SECONDS)
+        limit = thresholds.SLOW_SECONDS if new else thresholds.VERY_SLOW_SECONDS
+        strength = DOUBTFUL * ((new or asked) and timed and level >= limit)
     return Shift(level, level, strength, span) if strength else None
+
+
+def _doubtful_share(errors: Series, new: bool, asked: bool) -> float:
+    """The steady share of failed requests that withholds `healthy`."""
+    if errors.tolerance:
+        return errors.tolerance
+    if new:
+        return thresholds.ERROR_RATE
+    return thresholds.SOME_FAIL if asked else thresholds.MANY_FAIL
 
 
 def _failing(
@@ -46,13 +61,9 @@ def _failing(
     level = events.rate(inside) if events else float(series.values[inside].mean())
     if series.signal is Signal.REJECTIONS:  # some services answer most requests with a 404
         doubt, incident = thresholds.MOST_FAIL, thresholds.MOST_FAIL if new else math.inf
-    elif series.tolerance:
-        doubt = incident = series.tolerance
-    elif new:
-        doubt, incident = thresholds.ERROR_RATE, thresholds.MANY_FAIL
     else:
-        doubt = thresholds.SOME_FAIL if asked else thresholds.MANY_FAIL
-        incident = thresholds.MOST_FAIL
+        doubt = _doubtful_share(series, new, asked)
+        incident = series.tolerance or (thresholds.MANY_FAIL if new else thresholds.MOST_FAIL)
     strength = _CERTAIN if level >= incident else DOUBTFUL * (level >= doubt)
     counts = events.counted(inside) if events else None
     strength = min(strength, supported_strength(counts.count)) if counts else strength

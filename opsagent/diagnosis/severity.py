@@ -25,6 +25,7 @@ _WEIGHTS = {
 _NOT_UNDERSTOOD = (
     Subtype.UNKNOWN_METRIC,
     Subtype.LOGGED_DURATION,
+    Subtype.LOGS_FELL,
     Subtype.UNKNOWN_STATUS,
     Subtype.UNREAD_REQUESTS,
 )

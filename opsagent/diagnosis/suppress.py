@@ -64,7 +64,7 @@ def suppress(inputs: Inputs) -> Inputs:
         (Rule.LOAD, _harmless_load),
         (Rule.EXTRA_REQUESTS, _extra_requests),
         (Rule.CHRONIC, _chronic),
-        (Rule.MEASURED_BETTER, _logged_durations),
+        (Rule.MEASURED_BETTER, _measured_better),
         (Rule.TRAFFIC_DIP, _traffic_dips),
     ]
     for rule, find in excuses:
@@ -174,9 +174,10 @@ def _is_during(fact: Evidence, load: Evidence) -> bool:
 def _fixed_by_release(inputs: Inputs) -> _Updates:
     """A window that opens with a hotfix holds the last minutes of what that mended."""
     start = inputs.scope.start
+    limit = min(thresholds.HOTFIX_SECONDS, inputs.scope.window.seconds / 2)
     for fact in _abnormal(inputs):
         older = (fact.onset or 0) < start - BLUR_SECONDS
-        soon = fact.ended and fact.ended - start <= thresholds.SUDDEN_TRIGGER_SECONDS
+        soon = fact.ended and fact.ended - start <= limit
         if older and soon and not _got_worse(fact, start):
             times = _rollouts(fact.service, inputs)
             if any(abs(time - start) <= MINUTE for time in times):
@@ -337,12 +338,13 @@ def _chronic(inputs: Inputs) -> _Updates:
             yield _excused(fact, Rule.CHRONIC, "and no service asked about felt it")
 
 
-def _logged_durations(inputs: Inputs) -> _Updates:
-    """A latency metric covers all requests, and is compared with earlier days."""
+def _measured_better(inputs: Inputs) -> _Updates:
+    """A metric covers all requests, and is compared with earlier days. Log lines only hint."""
+    better = {Subtype.LOGGED_DURATION: Signal.LATENCY, Subtype.LOGS_FELL: Signal.TRAFFIC}
     for fact in _abnormal(inputs, Signal.OTHER):
-        latencies = inputs.facts(fact.service, Signal.LATENCY)
-        if fact.subtype is Subtype.LOGGED_DURATION and latencies:
-            yield _excused(fact, Rule.MEASURED_BETTER, "but its latency metric says more")
+        signal = better.get(fact.subtype) if fact.subtype else None
+        if signal and inputs.facts(fact.service, signal):
+            yield _excused(fact, Rule.MEASURED_BETTER, f"but its {signal} metric says more")
 
 
 def _traffic_dips(inputs: Inputs) -> _Updates:

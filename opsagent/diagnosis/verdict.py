@@ -1,5 +1,6 @@
 """The third stage: the verdict, from the harm that is left and from what was covered."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from opsagent.analysis import thresholds
@@ -7,11 +8,11 @@ from opsagent.diagnosis.inputs import Inputs
 from opsagent.diagnosis.severity import Anomaly, by_service, episodes_of, harm_of
 from opsagent.domain.alerts import PlacedAlert
 from opsagent.domain.diagnosis import Coverage, Verdict
-from opsagent.domain.evidence import Curve, Gap
+from opsagent.domain.evidence import Curve, Evidence, Gap
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import CAUSES, VITAL_SIGNS, Signal
 from opsagent.domain.time import MINUTE, Span
-from opsagent.domain.units import duration
+from opsagent.domain.units import Unit, duration
 
 # What a report's coverage lists, and the signals that cover each.
 AREAS = {
@@ -21,7 +22,8 @@ AREAS = {
     "saturation": CAUSES - {Signal.CRASH},
     "logs": {Signal.LOG_ERRORS},
 }
-_HOLE_SHARE, _HOLE_SECONDS, _PROBES = 0.25, 3 * MINUTE, 40
+_COUNT_UNITS = (Unit.COUNT, Unit.PER_SECOND, Unit.PER_MINUTE)
+_HOLE_SECONDS, _PROBES = 3 * MINUTE, 40
 
 
 def worst_harm(anomalies: Sequence[Anomaly], inputs: Inputs) -> float:
@@ -64,19 +66,48 @@ def unseen(inputs: Inputs) -> list[str] | None:
 
 
 def holes(inputs: Inputs) -> Iterator[Gap]:
-    """Where a service asked about was seen all through the baseline, but not in the window."""
-    scope = inputs.scope
-    for service in scope.services:
-        curves = [fact.curve for fact in inputs.facts(service, Signal.TRAFFIC, *VITAL_SIGNS)]
-        drawn = [curve for curve in curves if curve]
-        if not drawn or len(drawn) < len(curves) or scope.baseline_start >= scope.start:
-            continue
-        before = _unseen_share(drawn, Span(scope.baseline_start, scope.start))
-        share = _unseen_share(drawn, scope.window)
-        seconds = share * scope.window.seconds
-        if before < _HOLE_SHARE / 2 and share >= _HOLE_SHARE and seconds >= _HOLE_SECONDS:
+    """Where too little of the window was measured to vouch for a service that was asked about."""
+    for service in inputs.scope.services:
+        everything = inputs.facts(service, Signal.TRAFFIC, *VITAL_SIGNS)
+        if seconds := _lost_seconds(everything, inputs.scope):
             text = f"There is no data on {service} for about {duration(seconds)} of the window."
             yield Gap(text=text, blind=True, services=(service,))
+            continue
+        traffic = inputs.facts(service, Signal.TRAFFIC)
+        idle = bool(traffic) and not any(fact.during or fact.moved for fact in traffic)
+        if idle and not any(_values_in(fact.curve, inputs.scope.window) for fact in traffic):
+            text = f"{service} served no requests in the window, so none could fail or be slow."
+            yield Gap(text=text, blind=True, services=(service,))
+            continue
+        for signal in (Signal.ERRORS, Signal.LATENCY):
+            # A count of failures has no sample while there is none. A share has.
+            own = [f for f in inputs.facts(service, signal) if f.unit not in _COUNT_UNITS]
+            if seconds := _lost_seconds(own, inputs.scope):
+                text = (
+                    f"{service} stopped reporting its {signal} "
+                    f"for about {duration(seconds)} of the window."
+                )
+                yield Gap(text=text, blind=True, services=(service,), signal=signal)
+
+
+def _values_in(curve: Curve | None, window: Span) -> list[float]:
+    """Those above zero, from the first point that lies wholly in the window."""
+    if not curve:
+        return []
+    first = math.ceil((window.start - curve.start) / (curve.end - curve.start) * len(curve.values))
+    return list(filter(None, curve.values[max(0, first) :]))
+
+
+def _lost_seconds(facts: Sequence[Evidence], scope: Scope) -> float:
+    """How much of the window has no sample, if that is much and the baseline had them all."""
+    curves = [fact.curve for fact in facts if fact.curve]
+    if not curves or len(curves) < len(facts) or scope.baseline_start >= scope.start:
+        return 0
+    before = _unseen_share(curves, Span(scope.baseline_start, scope.start))
+    share = _unseen_share(curves, scope.window)
+    seconds = share * scope.window.seconds
+    lost = before < thresholds.HOLE_SHARE / 2 and share >= thresholds.HOLE_SHARE
+    return seconds if lost and seconds >= _HOLE_SECONDS else 0
 
 
 def _unseen_share(curves: Sequence[Curve], span: Span) -> float:
@@ -119,11 +150,13 @@ def firing_alerts(alerts: Sequence[PlacedAlert], scope: Scope) -> list[PlacedAle
 def coverage_of(inputs: Inputs) -> tuple[Coverage, ...]:
     """For the services asked about, or else for all."""
     anywhere = {fact.signal for fact in inputs.evidence}
-    found = []
+    found, lost = [], list(holes(inputs))
+    gaps = [*lost, *inputs.gaps]
     for service in inputs.scope.services or sorted(inputs.services):
         own = {fact.signal for fact in inputs.facts(service)}
+        own -= {gap.signal for gap in lost if service in gap.services}
         unchecked = {
-            area: _why_unchecked(service, area, bool(signals & anywhere), inputs.gaps)
+            area: _why_unchecked(service, area, bool(signals & anywhere), gaps)
             for area, signals in AREAS.items()
             if not signals & own
         }

@@ -28,7 +28,7 @@ class Rule(StrEnum):
     LOAD = "load", "it only followed the traffic, which was served as usual"
     EXTRA_REQUESTS = "extra-requests", "as many requests succeeded as before"
     CHRONIC = "chronic", "it was there all along, in a service that was not asked about"
-    MEASURED_BETTER = "measured-better", "a latency metric says more than durations in log lines"
+    MEASURED_BETTER = "measured-better", "a metric says more than the log lines do"
     TRAFFIC_DIP = "traffic-dip", "traffic fell by less than half, in a service not asked about"
     RETRY_STORM = "retry-storm", "retries caused it"
     # Attribution

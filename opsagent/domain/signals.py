@@ -51,6 +51,7 @@ class Subtype(StrEnum):
     PLACEMENT = "placement"  # a service's pods on the machine in the `node` label
     UNKNOWN_STATUS = "unknown-status"  # requests of which it is not known whether they failed
     UNKNOWN_METRIC = "unknown-metric"  # a figure whose meaning is not known
+    LOGS_FELL = "logs-fell"  # far fewer lines than before, which may be fewer requests
     LOGGED_DURATION = "logged-duration"  # a duration in log lines, which may be a request's
     UNREAD_REQUESTS = "unread-requests"  # unknown too, with a name that speaks of requests
     UNKNOWN_LIMIT = "unknown-limit"  # unknown too, with a name that speaks of a limit

@@ -22,7 +22,7 @@ def number(value: float) -> str:
     """Two significant digits, but never fewer than the whole part."""
     if abs(value) >= 9.95:
         return f"{value:,.0f}" if abs(value) < 1e12 else f"{value:.2g}"
-    return f"{value:.2g}" if abs(value) >= 0.001 else "0"
+    return f"{value:.2g}" if abs(value) >= 0.0001 else "0"
 
 
 def quantity(value: float, unit: Unit) -> str:

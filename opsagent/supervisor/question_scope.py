@@ -5,7 +5,7 @@ from concurrent.futures import wait
 from functools import partial
 
 from opsagent.analysis.service_names import ServiceNames
-from opsagent.analysis.thresholds import RELATED_SECONDS
+from opsagent.analysis.thresholds import HOLE_SHARE, RELATED_SECONDS
 from opsagent.domain import threads
 from opsagent.domain.context import Context
 from opsagent.domain.errors import OpsagentError, UsageError
@@ -104,8 +104,8 @@ def _cut_short(asked: AskedTime | None, scope: Scope) -> Iterator[Gap]:
     """Files that end early in the range asked about say little about that range."""
     if not asked or asked.focus:
         return
-    if asked.window.end - scope.end > max(RELATED_SECONDS, scope.window.seconds):
-        text = f"The files end at {scope.clock(scope.end)}, early in the time asked about."
+    if asked.window.end - scope.end > max(RELATED_SECONDS, HOLE_SHARE * asked.window.seconds):
+        text = f"The files end at {scope.clock(scope.end)}, so they miss the end of the time asked about."
         yield Gap(text=text, blind=True)
 
 

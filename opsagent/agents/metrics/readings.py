@@ -38,6 +38,8 @@ def prepared(own: list[Series], tolerance: Tolerance) -> list[Series]:
         elif series.signal in _COUNTED and series.unit is Unit.RATIO:
             error_rate = tolerance.error_rate if series.signal is Signal.ERRORS else None
             series = replace(_with_requests(series, traffic), tolerance=error_rate)
+        elif (series.signal, series.unit) == (Signal.ERRORS, Unit.UNKNOWN):
+            series = replace(series, tolerance=tolerance.error_rate)  # it may be a share
         elif series.signal is Signal.ERRORS:
             series = _with_leading_zeros(series, max(own, key=lambda one: len(one.times)))
         found += [series] if len(series.times) else []

@@ -43,7 +43,8 @@ _SPEAKS = re.compile(
         # Not where it names a count or a setting, as in errors=0, "error":null or timeout=30.
       | (?:err(?:ors?)?|fail(?:s|ed|ing|ures?)?|exceptions?|fatal|panic(?:ked)?)\b
         (?!(?:=|":\ ?|:\ (?=0\b(?![.\w])(?:$|[,;)]|\ \w+:)))(?:0\b|<?nil|null|none|false|""|\ |$))
-      | timeout\b(?!=|":|:?\ (?:is\ |set\ to\ )?\d)
+      | (?<!with\ )(?<!with\ a\ )timeout\b
+        (?!=|":|:?\ (?:is|set\ to)\ \d|:?\ \d[\w.]*(?:\ m?s|\ seconds)?(?:[.)]?$|[,;]?\ \w+[:=]))
     ))
     | [a-z](?:Error|Exception)\b | REFUSED | TIMEDOUT | \bE(?:CONN[A-Z]+|PIPE|NOSPC|NOTFOUND)\b
       # A status, unless a unit or a plural shows it to be an amount.

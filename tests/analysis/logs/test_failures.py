@@ -17,6 +17,8 @@ FAILURES = (
     "read ECONNRESET",
     "lost connection to the database",
     "timeout 5000ms exceeded",
+    "read timeout: 30s elapsed with no reply",
+    "upstream payments timeout 5000ms, dropping order",
     "status=500 path=/cart",
     "数据库连接失败",
 )
@@ -34,6 +36,8 @@ def test_these_do(line):
         '{"error":null,"msg":"done"}',
         "finished without errors",
         "timeout=30 retries=2",
+        "http timeout: 30s, retries: 3",
+        "calling stock with timeout 5s for order 7",
         '"GET /error HTTP/1.1" 200 19',
         "took 503 ms",
         "imported 500 rows from the feed",
