@@ -105,7 +105,7 @@ def _cut_short(asked: AskedTime | None, scope: Scope) -> Iterator[Gap]:
     if not asked or asked.focus:
         return
     if asked.window.end - scope.end > max(RELATED_SECONDS, HOLE_SHARE * asked.window.seconds):
-        text = f"The files end at {scope.clock(scope.end)}, so they miss the end of the time asked about."
+        text = f"The files end at {scope.clock(scope.end)}, well before the end of the window."
         yield Gap(text=text, blind=True)
 
 
