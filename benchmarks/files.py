@@ -13,9 +13,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
-LINES, MOST_SECONDS, MOST_MEGABYTES = 1_000_000, 10, 300
+LINES, MAX_SECONDS, MAX_MEGABYTES = 1_000_000, 10, 300
 # At ten times the lines, against the first run: CPU time, which other work disturbs least.
-MOST_TIME_GROWTH, MOST_MEMORY_GROWTH = 12, 1.25
+MAX_TIME_GROWTH, MAX_MEMORY_GROWTH = 12, 1.25
 START, SECONDS = 1_770_720_000, 7200
 SERVICES = ["checkout", *(f"service-{letter}" for letter in "abcdefghi")]
 CALM = (
@@ -134,12 +134,12 @@ def main() -> int:
     options, missed = parser.parse_args(), False
     for kind in options.only or KINDS:
         once = measure(kind, LINES)
-        within = once.seconds <= MOST_SECONDS and once.megabytes <= MOST_MEGABYTES
+        within = once.seconds <= MAX_SECONDS and once.megabytes <= MAX_MEGABYTES
         missed |= not shown(kind, LINES, once, within)
         if options.ten_times:
             large = measure(kind, 10 * LINES)
-            linear = large.cpu_seconds <= once.cpu_seconds * MOST_TIME_GROWTH
-            flat = large.megabytes <= once.megabytes * MOST_MEMORY_GROWTH
+            linear = large.cpu_seconds <= once.cpu_seconds * MAX_TIME_GROWTH
+            flat = large.megabytes <= once.megabytes * MAX_MEMORY_GROWTH
             missed |= not shown(kind, 10 * LINES, large, linear and flat)
     return int(missed)
 

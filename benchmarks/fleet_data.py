@@ -25,7 +25,7 @@ SCRAPE_SECONDS = 30
 START = int(datetime(2025, 3, 10, tzinfo=UTC).timestamp())
 FIRST_ASKED = START + 3 * HOUR
 HEALTHY_END = START + 2 * DAY
-MOST_HOURS = (HEALTHY_END - FIRST_ASKED) // HOUR
+MAX_HOURS = (HEALTHY_END - FIRST_ASKED) // HOUR
 
 
 @dataclass(frozen=True)
@@ -173,7 +173,7 @@ class Fleet:
     def healthy_hours(self, count: int) -> list[Ask]:
         """One in each equal part of the two days, at any minute, so that their ends cut jobs."""
         chance = random.Random(self.seed)
-        part = MOST_HOURS * 60 // count
+        part = MAX_HOURS * 60 // count
         return [
             Ask(FIRST_ASKED + (number * part + chance.randint(60, part)) * MINUTE)
             for number in range(count)

@@ -22,7 +22,7 @@ from processes import (
     succeeded,
 )
 
-LEAST_RATIO = 5
+MIN_RATIO = 5
 REQUIREMENT = "holmesgpt==0.45.0"
 QUESTION = DEMO[1]
 # Its to-do list, which has no start-up check.
@@ -147,9 +147,9 @@ def main() -> int:
         )
     print(f"HolmesGPT ran with {switched_off} toolsets switched off, which only makes it quicker.")
     ratio = median_seconds(theirs) / median_seconds(ours)
-    met = ratio >= LEAST_RATIO
+    met = ratio >= MIN_RATIO
     print(
-        f"The demo is {ratio:.1f}× as quick (at least {LEAST_RATIO}×): {'met' if met else 'MISSED'}"
+        f"The demo is {ratio:.1f}× as quick (at least {MIN_RATIO}×): {'met' if met else 'MISSED'}"
     )
     return int(not met)
 

@@ -5,7 +5,7 @@ import time
 from zoneinfo import ZoneInfo
 
 from opsagent import app
-from opsagent.agents.installed import load_roster
+from opsagent.agents.installed import load_plugins
 from opsagent.domain.context import Context
 from opsagent.domain.deadline import Deadline
 from opsagent.llm import transport
@@ -45,11 +45,11 @@ def main() -> None:
         role = next((name for start, name in ROLES.items() if system.startswith(start)), "summary")
         requests[role] = request
         message = {"content": json.dumps(answer(role, request))}
-        return transport.Answer(200, json.dumps({"choices": [{"message": message}]}).encode())
+        return transport.RawResponse(200, json.dumps({"choices": [{"message": message}]}).encode())
 
     transport.post = post
     now, zone = time.time(), ZoneInfo("UTC")
-    settings, roster = Settings(model="none", openai_api_key="none"), load_roster()
+    settings, roster = Settings(model="none", openai_api_key="none"), load_plugins()
     sources = app.demo_sources(now, zone, roster)
     supervisor = app.build_supervisor(settings, sources, Masker(), roster)
     span = supervisor.investigate(Request(QUESTION, now, zone)).scope.with_baseline

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from opsagent.conversation.router.rules import Before, by_rules
+from opsagent.conversation.router.rules import PreviousTurn, by_rules
 from opsagent.domain.answer import Role
 
 QUESTIONS = Path(__file__).parents[1] / "tests/conversation/questions"
@@ -18,7 +18,7 @@ def cases(path: Path) -> list[dict[str, Any]]:
 
 
 def routed(case: dict[str, Any]) -> list[str]:
-    before = Before(
+    before = PreviousTurn(
         role=Role(case["previous"]) if "previous" in case else None,
         asked_back=case.get("asked_back", False),
         unhappy=case.get("unhappy", False),

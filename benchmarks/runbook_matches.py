@@ -7,7 +7,7 @@ from processes import ROOT
 from opsagent.domain.context import Context
 from opsagent.domain.deadline import Deadline
 from opsagent.knowledge.index import Index
-from opsagent.knowledge.library import Library
+from opsagent.knowledge.library import RunbookLibrary
 from opsagent.knowledge.matching import best_sections
 
 
@@ -25,4 +25,6 @@ def score(index: Index) -> None:
 
 
 if __name__ == "__main__":
-    Library((ROOT / "opsagent/demo/runbooks",)).consult(score, Context("score", Deadline(60)))
+    RunbookLibrary((ROOT / "opsagent/demo/runbooks",)).consult(
+        score, Context("score", Deadline(60))
+    )

@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 
 from opsagent.agents.base import Agent, Setup, own_tables
 from opsagent.agents.registry import register
-from opsagent.agents.roster import FileReaders, Roster
+from opsagent.agents.roster import FileReaders, PluginSet
 from opsagent.domain.errors import NoSourceError
 from opsagent.settings import ServerSettings, Settings, context_names
 from opsagent.sources.feeds import Feed
@@ -34,7 +34,7 @@ def build_supervisor(
     settings: Settings,
     sources: Sources,
     mask: Masker,
-    roster: Roster,
+    roster: PluginSet,
     recorder: "Recorder | None" = None,
     replayed: RecordedRun | None = None,
 ) -> "Supervisor":
@@ -49,10 +49,10 @@ def build_supervisor(
     engage = None
     if settings.model:
         from opsagent.llm.client import Client
-        from opsagent.supervisor.counsel import Counsel
+        from opsagent.supervisor.counsel import LlmSteps
 
         skills = skill_folders(settings, roster)
-        engage = partial(Counsel, Client(settings, mask), skills, settings.timeout, mask)
+        engage = partial(LlmSteps, Client(settings, mask), skills, settings.timeout, mask)
     workers = register(roster, sources, settings.tables, mask)
     record = recorder.keep if recorder else None
     return Supervisor(
@@ -60,7 +60,7 @@ def build_supervisor(
     )
 
 
-def skill_folders(settings: Settings, roster: Roster) -> list[Path]:
+def skill_folders(settings: Settings, roster: PluginSet) -> list[Path]:
     return roster.skill_folders() + ([settings.skills.expanduser()] if settings.skills else [])
 
 
@@ -72,7 +72,7 @@ def build_recorder(folder: Path) -> "Recorder":
 
 
 def recorded_sources(
-    paths: Sequence[Path], mask: Masker, roster: Roster
+    paths: Sequence[Path], mask: Masker, roster: PluginSet
 ) -> tuple[Sources, RecordedRun] | None:
     """None where the paths hold no recording, and are for `file_sources`."""
     if not (folder := recording_among(paths)):
@@ -83,7 +83,7 @@ def recorded_sources(
 
 
 def demo_sources(
-    now: float, zone: ZoneInfo, roster: Roster, scenario: str | None = None
+    now: float, zone: ZoneInfo, roster: PluginSet, scenario: str | None = None
 ) -> Sources:
     from opsagent.demo.shop import open_world, world_of_last_night
 
@@ -111,7 +111,7 @@ def file_sources(
 def live_servers(
     settings: Settings,
     mask: Masker,
-    roster: Roster,
+    roster: PluginSet,
     namespaces: Sequence[str] = (),
     labels: Sequence[str] = (),
 ) -> "Live":

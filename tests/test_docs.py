@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from opsagent.agents.installed import load_roster
+from opsagent.agents.installed import load_plugins
 from opsagent.settings import ServerSettings, load_settings
 from scripts.generate_docs import DOCS, GENERATED
 
@@ -37,6 +37,6 @@ def test_the_example_settings_load(home):
     example = (ROOT / ".env.example").read_text("utf-8")
     (home / ".env").write_text(example, "utf-8")
 
-    assert load_settings({}, None, load_roster().schema()).aliases == {"订单服务": "order-service"}
+    assert load_settings({}, None, load_plugins().schema()).aliases == {"订单服务": "order-service"}
     for field in ServerSettings.model_fields:
         assert f"OPSAGENT_LOKI_{field.upper()}=" in example

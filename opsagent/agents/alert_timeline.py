@@ -4,26 +4,26 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from opsagent.domain.alerts import Alert, PlacedAlert
-from opsagent.domain.casefile import Casefile
+from opsagent.domain.casefile import DiagnosedFindings
 from opsagent.domain.report import Moment
 from opsagent.domain.scope import Scope
 from opsagent.domain.text import one_line
 from opsagent.domain.time import DAY, MINUTE
 from opsagent.domain.units import counted, listed
 
-_MOST_ROWS, _MOST_IN_A_REPORT = 5, 500
+_MAX_ROWS, _MAX_IN_A_REPORT = 5, 500
 _TOGETHER = 5 * MINUTE
-_LONGEST_SUMMARY = 100
+_MAX_SUMMARY_LENGTH = 100
 
 _Row = list[PlacedAlert]  # of one name, earliest first
 
 
-def reported_alerts(case: Casefile) -> tuple[Alert, ...]:
+def reported_alerts(case: DiagnosedFindings) -> tuple[Alert, ...]:
     ranked = sorted(case.alerts, key=_rank_in(case))
-    return tuple(one.alert for one in ranked[:_MOST_IN_A_REPORT])
+    return tuple(one.alert for one in ranked[:_MAX_IN_A_REPORT])
 
 
-def _rank_in(case: Casefile) -> Callable[[PlacedAlert], tuple[bool, bool, float]]:
+def _rank_in(case: DiagnosedFindings) -> Callable[[PlacedAlert], tuple[bool, bool, float]]:
     """Those asked about, then those of the services involved, then the nearest to the onset."""
     scope, suspects = case.scope, case.diagnosis.suspects
     near = {*scope.services, *(name for one in suspects for name in (one.service, *one.affects))}
@@ -35,10 +35,10 @@ def _rank_in(case: Casefile) -> Callable[[PlacedAlert], tuple[bool, bool, float]
     )
 
 
-def alert_moments(case: Casefile) -> Iterator[Moment]:
+def alert_moments(case: DiagnosedFindings) -> Iterator[Moment]:
     scope, rank = case.scope, _rank_in(case)
     rows = sorted(_rows(case), key=lambda row: min(map(rank, row)))
-    shown = len(rows) if len(rows) <= _MOST_ROWS + 1 else _MOST_ROWS
+    shown = len(rows) if len(rows) <= _MAX_ROWS + 1 else _MAX_ROWS
     yield from (_moment(row, scope) for row in rows[:shown])
     if rest := [one.alert for row in rows[shown:] for one in row]:
         names = listed(list(dict.fromkeys(one.name for one in rest)), 2)
@@ -47,7 +47,7 @@ def alert_moments(case: Casefile) -> Iterator[Moment]:
         yield Moment(time=first, text=text, alert=rest[0].name)
 
 
-def _rows(case: Casefile) -> list[_Row]:
+def _rows(case: DiagnosedFindings) -> list[_Row]:
     """An alert that fires again for the same services stays in its row."""
     by_name: defaultdict[str, list[_Row]] = defaultdict(list)
     homes: dict[tuple[str, tuple[str, ...]], _Row] = {}
@@ -86,5 +86,5 @@ def _moment(row: _Row, scope: Scope) -> Moment:
         text += f", until {scope.clock(max(ends))}"
     summaries = {one.alert.summary for one in row if one.leads}
     if len(summaries) == 1 and (summary := summaries.pop()):
-        text += f": {one_line(summary, _LONGEST_SUMMARY)}"
+        text += f": {one_line(summary, _MAX_SUMMARY_LENGTH)}"
     return Moment(time=first.started, text=text, alert=first.name)

@@ -27,10 +27,10 @@ def judge(series: Series, scope: Scope) -> Evidence | None:
     if not (shift := find_shift(series, scope.window)):
         return None
     moved = shift.abnormal and shift.during >= series.above
-    return fact(series, shift if moved else steady(series, scope.window), scope)
+    return shift_fact(series, shift if moved else steady(series, scope.window), scope)
 
 
-def fact(series: Series, shift: Shift, scope: Scope) -> Evidence:
+def shift_fact(series: Series, shift: Shift, scope: Scope) -> Evidence:
     """A shift with no span is a series that stayed normal."""
     return Evidence(
         service=series.service,
@@ -93,7 +93,9 @@ def undated_fact(series: Series, shift: Shift, scope: Scope, why: str = "") -> E
     text = f"{series.measure} was near {during} in the window, "
     text += (why or f"against {before} a day earlier") + _in_counts(series, shift, scope)
     changes = {"statement": text, "onset": None, "significance": None}
-    return fact(series, shift, scope).model_copy(update=changes | ({"before": None} if why else {}))
+    return shift_fact(series, shift, scope).model_copy(
+        update=changes | ({"before": None} if why else {})
+    )
 
 
 def movement(series: Series, shift: Shift, scope: Scope) -> str:

@@ -12,27 +12,27 @@ from types import ModuleType
 from pydantic import BaseModel
 
 from opsagent.agents.base import Agent
-from opsagent.agents.patience import PluginError, patiently
-from opsagent.agents.roster import Member, Roster
+from opsagent.agents.patience import PluginError, call_with_timeout
+from opsagent.agents.roster import PluginEntry, PluginSet
 from opsagent.domain.errors import UsageError
 from opsagent.sources.feeds import Record
 
 GROUP = "opsagent.workers"
-_MOST_IMPORT_SECONDS = 10.0
+_MAX_IMPORT_SECONDS = 10.0
 _ID = re.compile(r"[a-z][a-z0-9]*(-[a-z0-9]+)*")
 _TABLE = re.compile(r"[a-z][a-z0-9_]*")
 
 
-def load_roster(files: Sequence[Path] = (), timeout: float | None = None) -> Roster:
+def load_plugins(files: Sequence[Path] = (), timeout: float | None = None) -> PluginSet:
     points = sorted(filter(_is_installed, entry_points(group=GROUP)), key=_precedence)
     if not points:
         raise UsageError("No workers are registered.", "Install opsagent with pip, pipx or uv.")
-    roster = Roster(min(_MOST_IMPORT_SECONDS, timeout if timeout and timeout > 0 else 60))
+    roster = PluginSet(min(_MAX_IMPORT_SECONDS, timeout if timeout and timeout > 0 else 60))
     for point in points:
         origin = f"{point.dist.name} {point.dist.version}" if point.dist else point.module
-        _enrol(roster, Member(point.name, origin), partial(_of_package, point))
+        _enrol(roster, PluginEntry(point.name, origin), partial(_of_package, point))
     for path in dict.fromkeys(files):
-        _enrol(roster, Member(path.name, str(path), asked=True), _of_file(path))
+        _enrol(roster, PluginEntry(path.name, str(path), asked=True), _of_file(path))
     return roster
 
 
@@ -51,14 +51,14 @@ def _precedence(point: EntryPoint) -> tuple[bool, bool, str]:
     return not ours, not point.module.startswith("opsagent."), point.name
 
 
-def _enrol(roster: Roster, member: Member, load: Callable[[], list[object]]) -> None:
+def _enrol(roster: PluginSet, member: PluginEntry, load: Callable[[], list[object]]) -> None:
     try:
-        classes = patiently("import", lambda: list(map(_checked, load())), roster.patience)
+        classes = call_with_timeout("import", lambda: list(map(_checked, load())), roster.patience)
     except (PluginError, UsageError) as error:
         roster.turn_away(member, str(error))
     else:
         for agent in classes:
-            roster.admit(Member(agent.id, member.origin, agent, member.asked))
+            roster.admit(PluginEntry(agent.id, member.origin, agent, member.asked))
 
 
 def _of_package(point: EntryPoint) -> list[object]:

@@ -17,7 +17,7 @@ class PluginError(OpsagentError):
     """A plugin failed, hung or gave nonsense."""
 
 
-def patiently(what: str, work: Callable[[], Result], seconds: float) -> Result:
+def call_with_timeout(what: str, work: Callable[[], Result], seconds: float) -> Result:
     """`what` is a verb. A `UsageError` is the user's to mend, and passes."""
     future, deadline = threads.start(work, "plugin"), Deadline(seconds)
     if not threads.ends_in_time(future, deadline):
@@ -37,6 +37,6 @@ def with_context(
     """For work that asks a source, outside any task."""
     context = Context("plugin", Deadline(seconds), mask=mask)
     try:
-        return patiently(what, partial(work, context), seconds)
+        return call_with_timeout(what, partial(work, context), seconds)
     finally:
         context.deadline.cancel()

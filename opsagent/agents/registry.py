@@ -8,9 +8,9 @@ from pydantic import BaseModel
 
 from opsagent.agents.base import Agent, Host, is_built_in, own_tables
 from opsagent.agents.patience import PluginError
-from opsagent.agents.roster import Roster
-from opsagent.agents.spelling import Respelt
-from opsagent.agents.vetted import Vetted
+from opsagent.agents.roster import PluginSet
+from opsagent.agents.spelling import RenamedFeed
+from opsagent.agents.vetted import GuardedAgent
 from opsagent.agents.worker import Worker
 from opsagent.domain.evidence import Gap
 from opsagent.domain.text import one_line
@@ -26,11 +26,11 @@ class Registry:
 
 
 def register(
-    roster: Roster, sources: Sources, tables: Mapping[str, BaseModel], mask: Callable[[str], str]
+    roster: PluginSet, sources: Sources, tables: Mapping[str, BaseModel], mask: Callable[[str], str]
 ) -> Registry:
     registry = Registry()
     for member, agent_type in roster.working():
-        feeds = [Respelt(feed, sources) for feed in sources.feeds.get(member.id, ())]
+        feeds = [RenamedFeed(feed, sources) for feed in sources.feeds.get(member.id, ())]
         own = own_tables(agent_type, tables)
         host = Host(
             own,
@@ -50,7 +50,7 @@ def register(
         elif is_built_in(agent_type):  # reads only what is masked already
             registry.available[member.id] = started[0]
         else:
-            registry.available[member.id] = Vetted(started[0], sources, mask)
+            registry.available[member.id] = GuardedAgent(started[0], sources, mask)
     off = [member.id for member in roster.members if member.switched_off]
     registry.gaps += [Gap(text=f"{id_} is switched off (disabled_agents).") for id_ in off]
     registry.gaps += roster.gaps(mask)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from opsagent.analysis.thresholds import BLUR_SECONDS
 from opsagent.diagnosis.triggers import trigger_of, undoing
 from opsagent.domain.alerts import Alert
-from opsagent.domain.casefile import Casefile, Summary
+from opsagent.domain.casefile import DiagnosedFindings, Summary
 from opsagent.domain.change import ChangeKind
 from opsagent.domain.diagnosis import Suspect, Verdict
 from opsagent.domain.evidence import Evidence, Statement
@@ -14,7 +14,7 @@ from opsagent.domain.signals import SIGNAL_NAMES, SYMPTOMS, Signal
 from opsagent.domain.units import duration, listed, quantity
 
 
-def write_report(case: Casefile, summary: Summary) -> Report:
+def write_report(case: DiagnosedFindings, summary: Summary) -> Report:
     gaps = sorted(dict.fromkeys([*case.gaps, *summary.gaps]), key=lambda gap: not gap.degrades)
     moments, alerts = list(_timeline(case)), tuple[Alert, ...]()
     if case.alerts:
@@ -46,7 +46,7 @@ def write_report(case: Casefile, summary: Summary) -> Report:
     )
 
 
-def _involved(case: Casefile, culprit: Suspect) -> dict[str, list[Evidence]]:
+def _involved(case: DiagnosedFindings, culprit: Suspect) -> dict[str, list[Evidence]]:
     """The culprit's facts, then the symptoms of those who were hurt at the same time."""
     involved: dict[str, list[Evidence]] = {}
     for fact in case.cited(culprit):  # its callers', where it shows nothing itself
@@ -65,7 +65,7 @@ def _involved(case: Casefile, culprit: Suspect) -> dict[str, list[Evidence]]:
     return involved
 
 
-def _impact(case: Casefile) -> Iterator[Statement]:
+def _impact(case: DiagnosedFindings) -> Iterator[Statement]:
     for service, facts in (_involved(case, case.culprit) if case.culprit else {}).items():
         felt = [
             fact
@@ -92,7 +92,7 @@ def _in_figures(fact: Evidence) -> str:
     return f"{fact.measure} {' → '.join(levels)}{share}"
 
 
-def _timeline(case: Casefile) -> Iterator[Moment]:
+def _timeline(case: DiagnosedFindings) -> Iterator[Moment]:
     if not (culprit := case.culprit):
         return
     yield from _changes(case, culprit)
@@ -114,7 +114,7 @@ def _timeline(case: Casefile) -> Iterator[Moment]:
         yield Moment(time=case.scope.end, text=text, evidence=culprit.evidence[:1])
 
 
-def _changes(case: Casefile, culprit: Suspect) -> Iterator[Moment]:
+def _changes(case: DiagnosedFindings, culprit: Suspect) -> Iterator[Moment]:
     if not (trigger := trigger_of(culprit, case.evidence)):
         return
     service = trigger.fact.service

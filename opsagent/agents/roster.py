@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from pydantic import BaseModel
 
 from opsagent.agents.base import Agent
-from opsagent.agents.patience import PluginError, patiently
+from opsagent.agents.patience import PluginError, call_with_timeout
 from opsagent.domain.errors import UsageError
 from opsagent.domain.evidence import Gap
 from opsagent.domain.plan import REPORT_AGENT
@@ -29,7 +29,7 @@ _RESERVED += ("reception", "knowledge", "query", "investigator", "human")
 
 
 @dataclass(eq=False)
-class Member:
+class PluginEntry:
     id: str
     origin: str  # its package and version, or its file
     agent: type[Agent] | None = None
@@ -38,14 +38,14 @@ class Member:
     switched_off: bool = False
 
 
-class Roster:
+class PluginSet:
     def __init__(self, patience: float) -> None:
         """`patience` is how many seconds a plugin gets for what should take none."""
-        self.members: list[Member] = []
+        self.members: list[PluginEntry] = []
         self.patience = patience
         self._tables: dict[str, type[BaseModel]] = {}
 
-    def admit(self, member: Member) -> None:
+    def admit(self, member: PluginEntry) -> None:
         assert member.agent
         holder = next((one.origin for one, _ in self.working() if one.id == member.id), "")
         if holder or member.id in _RESERVED:
@@ -56,7 +56,7 @@ class Roster:
         self._tables |= member.agent.settings
         return self.members.append(member)
 
-    def turn_away(self, member: Member, fault: str) -> None:
+    def turn_away(self, member: PluginEntry, fault: str) -> None:
         member.fault = fault
         self.members.append(member)
 
@@ -72,7 +72,7 @@ class Roster:
         for member in self.members:
             member.switched_off = member.id in ids
 
-    def working(self) -> Iterator[tuple[Member, type[Agent]]]:
+    def working(self) -> Iterator[tuple[PluginEntry, type[Agent]]]:
         for member in self.members:
             if member.agent and not (member.fault or member.switched_off):
                 yield member, member.agent
@@ -88,11 +88,15 @@ class Roster:
         return [Path(agent.skills) for _, agent in self.working() if agent.skills]
 
     def call(
-        self, member: Member, what: str, work: Callable[[], Result], seconds: float | None = None
+        self,
+        member: PluginEntry,
+        what: str,
+        work: Callable[[], Result],
+        seconds: float | None = None,
     ) -> Result | None:
         """None where it fails, after which the agent stays out of the run."""
         try:
-            return patiently(what, work, seconds or self.patience)
+            return call_with_timeout(what, work, seconds or self.patience)
         except PluginError as error:
             member.fault = str(error)
             return None
@@ -125,7 +129,7 @@ class Roster:
 class FileReaders:
     """Offers each file to the agents, and has each read those that it took."""
 
-    def __init__(self, roster: Roster, seconds: float) -> None:
+    def __init__(self, roster: PluginSet, seconds: float) -> None:
         self._roster, self._seconds = roster, seconds
         self._taken: defaultdict[type[Agent], list[DataFile]] = defaultdict(list)
 

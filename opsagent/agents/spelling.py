@@ -11,7 +11,7 @@ from opsagent.sources.feeds import Feed, Record, Wanted
 from opsagent.sources.protocols import Sources
 
 
-class Respelt(Feed[Record]):
+class RenamedFeed(Feed[Record]):
     """Lets a plugin ask its feed for a service by the run's name."""
 
     def __init__(self, feed: Feed[Record], sources: Sources) -> None:
@@ -35,7 +35,7 @@ class Respelt(Feed[Record]):
 
 
 @dataclass(frozen=True)
-class Speller:
+class NameMapper:
     names: ServiceNames
     places: Mapping[str, Place]
     asked: Collection[str]

@@ -9,13 +9,13 @@ from pydantic import ValidationError
 
 from opsagent.agents.base import Agent
 from opsagent.agents.patience import PluginError
-from opsagent.agents.spelling import Speller
+from opsagent.agents.spelling import NameMapper
 from opsagent.agents.worker import Assignment, Lead, Tool, ToolResult
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.analysis.thresholds import BLUR_SECONDS
 from opsagent.domain.evidence import Call, Evidence, Finding
 from opsagent.domain.scope import Scope
-from opsagent.domain.series import LARGEST_VALUE
+from opsagent.domain.series import MAX_VALUE
 from opsagent.domain.signals import Signal
 from opsagent.domain.text import one_line
 from opsagent.domain.time import DAY
@@ -24,16 +24,16 @@ from opsagent.sources.masked_feeds import with_text
 from opsagent.sources.metric_names import subtype_in
 from opsagent.sources.protocols import Sources
 
-_MOST_FACTS, _MOST_GAPS, _MOST_CURVE_POINTS = 20_000, 50, 1000
-_LONGEST_TEXT = 4000
+_MAX_FACTS, _MAX_GAPS, _MAX_CURVE_POINTS = 20_000, 50, 1000
+_MAX_TEXT_LENGTH = 4000
 # Further from the window than this, a time is in the wrong unit.
 _FARTHEST_SECONDS = 400 * DAY
 
 
-class Vetted:
+class GuardedAgent:
     def __init__(self, agent: Agent, sources: Sources, mask: Callable[[str], str]) -> None:
         self._agent, self._sources = agent, sources
-        self._shown = lru_cache(None)(lambda text: one_line(mask(text), _LONGEST_TEXT))
+        self._shown = lru_cache(None)(lambda text: one_line(mask(text), _MAX_TEXT_LENGTH))
         self.id, self.description = agent.id, one_line(mask(agent.description), 300)
         self.lists_changes = bool(agent.lists_changes)
 
@@ -58,8 +58,8 @@ class Vetted:
     def _sound(self, found: object, scope: Scope) -> Finding:
         if not isinstance(found, Finding):
             raise PluginError(f"Its sweep gave {type(found).__name__}, not a Finding.")
-        if len(found.evidence) > _MOST_FACTS:
-            raise PluginError(f"It gave over {_MOST_FACTS:,} pieces of evidence.")
+        if len(found.evidence) > _MAX_FACTS:
+            raise PluginError(f"It gave over {_MAX_FACTS:,} pieces of evidence.")
         # A note cites ids, which a sweep cannot know; and a copied model was never validated.
         fields = found.model_dump(exclude={"notes", "alerts"}, warnings=False)
         try:
@@ -70,11 +70,11 @@ class Vetted:
             if fault := _fault_in(fact, scope):
                 raise PluginError(f"Its evidence {one_line(fact.statement, 60)!r} {fault}.")
         has_data = found.has_data and bool(found.evidence)
-        return found.model_copy(update={"gaps": found.gaps[:_MOST_GAPS], "has_data": has_data})
+        return found.model_copy(update={"gaps": found.gaps[:_MAX_GAPS], "has_data": has_data})
 
     def _renamed(self, found: Finding, names: ServiceNames, scope: Scope) -> Finding:
         used = {fact.service for fact in found.evidence}.union(*found.calls)
-        speller = Speller(names, self._sources.places(), scope.services, used)
+        speller = NameMapper(names, self._sources.places(), scope.services, used)
         homes = {fact.service: fact.labels for fact in found.evidence if "namespace" in fact.labels}
         renamed = {name: speller.run_name(name, homes.get(name, {})) for name in used}
 
@@ -112,8 +112,8 @@ def _fault_in(fact: Evidence, scope: Scope) -> str | None:
     troubles = fact.abnormal and fact.signal is not Signal.CHANGE
     if troubles and (fact.onset or scope.start) > (fact.ended or scope.end) + BLUR_SECONDS:
         return "is abnormal only outside the window"
-    if fact.strength < 0 or any(abs(figure or 0) > LARGEST_VALUE for figure in figures):
+    if fact.strength < 0 or any(abs(figure or 0) > MAX_VALUE for figure in figures):
         return "has a negative strength, or an impossible figure"
-    if curve and not 0 < len(curve.values) <= _MOST_CURVE_POINTS:
-        return f"needs a curve of 1 to {_MOST_CURVE_POINTS:,} values, or none"
+    if curve and not 0 < len(curve.values) <= _MAX_CURVE_POINTS:
+        return f"needs a curve of 1 to {_MAX_CURVE_POINTS:,} values, or none"
     return None

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Hashable, Mapping
-from statistics import median
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -14,15 +13,15 @@ from opsagent.domain.time import Span
 Part = TypeVar("Part", bound=Hashable)
 
 # Only a first sieve: what passes is then judged like any other series.
-_LEAST_RISE = math.log(1.5)
+_MIN_RISE = math.log(1.5)
 _AGAINST_THE_REST = 3
-_MOST_PARTS = 3
-_LATENCY_FLOOR, _LEAST_REQUESTS = 0.005, 10
-_ERROR_FLOOR, _LEAST_FAILURES = 0.01, 5
-_STIR_SAMPLES, _LEAST_STIR = 3, 1.1
+_MAX_PARTS = 3
+_LATENCY_FLOOR, _MIN_REQUESTS = 0.005, 10
+_ERROR_FLOOR, _MIN_FAILURES = 0.01, 5
+_STIR_SAMPLES, _MIN_STIR = 3, 1.1
 
 
-class Tally(NamedTuple):
+class ReplicaTotals(NamedTuple):
     """Per step: seconds spent or failures, and requests."""
 
     amount: Floats
@@ -30,19 +29,19 @@ class Tally(NamedTuple):
 
 
 def slowing(
-    tallies: Mapping[Part, Tally], inside: NDArray[np.bool_], *, alike: bool
+    tallies: Mapping[Part, ReplicaTotals], inside: NDArray[np.bool_], *, alike: bool
 ) -> dict[Part, float]:
     return _rises(tallies, inside, alike, _LATENCY_FLOOR, 0)
 
 
 def failing_more(
-    tallies: Mapping[Part, Tally], inside: NDArray[np.bool_], *, alike: bool
+    tallies: Mapping[Part, ReplicaTotals], inside: NDArray[np.bool_], *, alike: bool
 ) -> dict[Part, float]:
-    return _rises(tallies, inside, alike, _ERROR_FLOOR, _LEAST_FAILURES)
+    return _rises(tallies, inside, alike, _ERROR_FLOOR, _MIN_FAILURES)
 
 
 def _rises(
-    tallies: Mapping[Part, Tally],
+    tallies: Mapping[Part, ReplicaTotals],
     inside: NDArray[np.bool_],
     alike: bool,
     floor: float,
@@ -61,7 +60,7 @@ def _rises(
     for part, (amount, requests) in tallies.items():
         spent, served = pooled if alike and not before[part][1] else before[part]
         if served and requests[inside].any():
-            enough = inside & (requests >= _LEAST_REQUESTS) & (amount >= least_amount)
+            enough = inside & (requests >= _MIN_REQUESTS) & (amount >= least_amount)
             worst = (amount[enough] / requests[enough]).max(initial=0)
             rises[part] = max(0.0, math.log((worst + floor) / (spent / served + floor)))
     return rises
@@ -70,11 +69,11 @@ def _rises(
 def standing_out(scores: Mapping[Part, float]) -> list[Part]:
     """None where most parts moved: then it is the service that is ill."""
     ranked = sorted(scores, key=lambda part: -scores[part])
-    worst = [p for p in ranked if scores[p] >= max(_LEAST_RISE, scores[ranked[0]] / 2)]
+    worst = [p for p in ranked if scores[p] >= max(_MIN_RISE, scores[ranked[0]] / 2)]
     rest = [scores[part] for part in ranked[len(worst) :]]
-    if not worst or len(worst) > min(_MOST_PARTS, len(rest)):
+    if not worst or len(worst) > min(_MAX_PARTS, len(rest)):
         return []
-    return worst if scores[worst[-1]] >= _AGAINST_THE_REST * median(rest) else []
+    return worst if scores[worst[-1]] >= _AGAINST_THE_REST * float(np.median(rest)) else []
 
 
 def stir(series: Series, window: Span) -> float:
@@ -86,5 +85,5 @@ def stir(series: Series, window: Span) -> float:
         np.convolve(part, np.ones(_STIR_SAMPLES) / _STIR_SAMPLES, "valid")
         for part in (series.values[:first], series.values[first:])
     )
-    bar = max(before.max(), _LEAST_STIR * np.median(before)) or math.inf
+    bar = max(before.max(), _MIN_STIR * np.median(before)) or math.inf
     return max(0.0, float(during.max() / bar) - 1)

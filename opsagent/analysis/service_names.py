@@ -19,7 +19,7 @@ _IDIOMS = re.compile(
 _SPELT_AS_A_SERVICE = re.compile(
     r"(?<![\w-])[a-z][\w-]{0,80}[-_](?:service|svc)(?![\w-])", re.A | re.I
 )
-_LONGEST_NAME_WORDS = 12
+_MAX_NAME_WORDS = 12
 
 
 def _words(text: str) -> list[str]:
@@ -73,7 +73,7 @@ class ServiceNames:
         start = 0
         while start < len(words):
             # The longest phrase wins: "order history" is not "order".
-            for stop in range(min(len(words), start + _LONGEST_NAME_WORDS), start, -1):
+            for stop in range(min(len(words), start + _MAX_NAME_WORDS), start, -1):
                 spelling = "".join(words[start:stop])
                 everyday = _PLURAL.search(spelling) or spelling in NOUNS
                 plain_word = not plurals and everyday and spelling not in self._exact

@@ -12,20 +12,20 @@ from opsagent.domain.series import Floats, Series, median
 from opsagent.domain.time import MINUTE, Span
 
 # A climb is fitted to the low points of this many stretches: a heap's peaks are only garbage.
-_STRETCHES, _LEAST_RISING = 12, 4
-_LEAST_FIT = 0.85  # a single step in the middle fits a straight line at 0.75
-_LARGEST_STEP = 0.45  # of the whole climb
-_LEAST_GROWTH = 0.01
+_STRETCHES, _MIN_RISING = 12, 4
+_MIN_FIT = 0.85  # a single step in the middle fits a straight line at 0.75
+_MAX_STEP = 0.45  # of the whole climb
+_MIN_GROWTH = 0.01
 # A restart or a full collection gives back at least this share.
 _DROP = 0.3
 # Garbage collection comes round sooner than this.
-_SHORTEST_TOOTH = 15 * MINUTE
+_MIN_TOOTH_SECONDS = 15 * MINUTE
 # A calm sample ends a search backwards sooner than a high one extends it.
 _CALM_COUNTS = 3
 
 
 @dataclass(frozen=True, slots=True)
-class Climb:
+class Trend:
     span: Span
     low: float
     high: float
@@ -36,7 +36,7 @@ class Climb:
         return (self.high - self.low) / (self.low + floor_of(series))
 
 
-def climb_in(series: Series) -> Climb | None:
+def climb_in(series: Series) -> Trend | None:
     """Flat, or nothing, and then a steady rise up to the last sample."""
     if not (rough := _fitted(series)) or not rough.dated:
         return rough
@@ -46,24 +46,24 @@ def climb_in(series: Series) -> Climb | None:
     return fine if fine and fine.dated else rough
 
 
-def _fitted(series: Series) -> Climb | None:
+def _fitted(series: Series) -> Trend | None:
     if len(series.times) < FULL_BASELINE:
         return None
     parts = np.array_split(np.arange(len(series.times)), _STRETCHES)
     picked = [part[series.values[part].argsort()[len(part) // 4]] for part in parts]
     times, lows = series.times[picked], series.values[picked]
-    if lows[-1] - lows[0] < _LEAST_GROWTH * (lows[0] + floor_of(series)):
+    if lows[-1] - lows[0] < _MIN_GROWTH * (lows[0] + floor_of(series)):
         return None
-    knots = np.linspace(series.times[0], times[-_LEAST_RISING], 8 * _STRETCHES)
+    knots = np.linspace(series.times[0], times[-_MIN_RISING], 8 * _STRETCHES)
     fit, knot, low, slope = max(_hinge(times, lows, float(knot)) for knot in knots)
     rise = slope * (series.times[-1] - knot)
-    if fit < _LEAST_FIT or slope <= 0 or np.diff(lows).max() > _LARGEST_STEP * rise:
+    if fit < _MIN_FIT or slope <= 0 or np.diff(lows).max() > _MAX_STEP * rise:
         return None
     dated = bool(knot > series.times[parts[1][0]])
     start = knot if dated else float(series.times[0])
     low = low if dated else min(low, float(lows[0]))
     high = min(low + slope * (series.times[-1] - start), series.values.max())
-    return Climb(Span(start, float(series.times[-1])), max(low, 0.0), float(high), slope, dated)
+    return Trend(Span(start, float(series.times[-1])), max(low, 0.0), float(high), slope, dated)
 
 
 def _hinge(times: Floats, lows: Floats, knot: float) -> tuple[float, float, float, float]:
@@ -86,12 +86,12 @@ def teeth(series: Series) -> list[Series]:
     return [series.at(cut) for cut in cuts]
 
 
-def climb_between_restarts(series: Series, window: Span) -> Climb | None:
+def climb_between_restarts(series: Series, window: Span) -> Trend | None:
     """Of a process that is killed at the top and starts over. It begins with the first tooth."""
-    found: list[Climb] = []
+    found: list[Trend] = []
     dated = False
     for tooth in reversed(teeth(series)):
-        long = tooth.times[-1] - tooth.times[0] >= _SHORTEST_TOOTH
+        long = tooth.times[-1] - tooth.times[0] >= _MIN_TOOTH_SECONDS
         if climb := climb_in(tooth) if long else None:
             found.append(climb)
             if dated := climb.dated:
@@ -103,7 +103,7 @@ def climb_between_restarts(series: Series, window: Span) -> Climb | None:
         return None
     first, highest = found[-1], max(found, key=lambda one: one.high)
     span = Span(first.span.start, found[0].span.end)
-    return Climb(span, first.low, highest.high, highest.per_second, dated)
+    return Trend(span, first.low, highest.high, highest.per_second, dated)
 
 
 def start_of_level(series: Series, level: float) -> Shift | None:

@@ -8,7 +8,7 @@ from opsagent.cli.exits import exiting_cleanly
 from opsagent.cli.options import PlainFormat
 from opsagent.cli.printing import print_out
 
-EXAMPLES = """\b
+AGENTS_EXAMPLES = """\b
 Examples:
   opsagent agents
   opsagent agents --demo --plugin my_agent.py
@@ -30,16 +30,16 @@ def agents(
     plugins: options.PluginFlag = None,
 ) -> None:
     with exiting_cleanly() as stderr:
-        from opsagent.cli.desk import desk_for
+        from opsagent.cli.desk import load_runtime
         from opsagent.doctor.agents import listed_agents
         from opsagent.doctor.window import scope_for
         from opsagent.render.agents import agents_text
         from opsagent.render.checkup_json import agents_json
         from opsagent.render.reading import showing_reading
-        from opsagent.runs.choices import Choices
+        from opsagent.runs.choices import RunOptions
         from opsagent.supervisor.when import TimeFlags
 
-        choices = Choices(
+        choices = RunOptions(
             prometheus=prometheus,
             loki=loki,
             context=context,
@@ -49,7 +49,7 @@ def agents(
             timeout=timeout,
             plugins=plugins or (),
         )
-        with desk_for(choices, stderr) as desk:
+        with load_runtime(choices, stderr) as desk:
             opened = desk.open(partial(showing_reading, sys.stderr))
             scope = scope_for(TimeFlags(), opened.now, opened.zone)
             found = list(listed_agents(desk.roster, desk.registry(opened), scope, desk.mask))

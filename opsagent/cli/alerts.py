@@ -17,7 +17,7 @@ from opsagent.domain.errors import OutOfTimeError, SourceError, UsageError
 
 if TYPE_CHECKING:
     from opsagent.domain.alerts import Firing
-    from opsagent.runs.desk import Desk
+    from opsagent.runs.desk import Runtime
 
 EXAMPLES = """\b
 Examples:
@@ -42,11 +42,11 @@ def alerts(
     flags: ReportFlags,
 ) -> None:
     with exiting_cleanly() as stderr:
-        from opsagent.cli.desk import desk_for
+        from opsagent.cli.desk import load_runtime
 
         _check(alert, alertmanager, flags)
         choices = replace(flags.for_one_run(), alertmanager=alertmanager)
-        with desk_for(choices, stderr) as desk:
+        with load_runtime(choices, stderr) as desk:
             found = _firing(desk, stderr)
             if alert is not None:
                 from opsagent.render.reading import showing_reading
@@ -77,7 +77,7 @@ def _check(alert: str | None, alertmanager: str | None, flags: ReportFlags) -> N
         )
 
 
-def _firing(desk: "Desk", stderr: Stderr) -> "Firing":
+def _firing(desk: "Runtime", stderr: Stderr) -> "Firing":
     from opsagent.render.waiting import showing_wait
     from opsagent.runs.firing import firing
 
@@ -90,7 +90,7 @@ def _firing(desk: "Desk", stderr: Stderr) -> "Firing":
         raise typer.Exit(Exit.NOTHING_TO_JUDGE) from None
 
 
-def _show(desk: "Desk", found: "Firing", flags: ReportFlags, stderr: Stderr) -> None:
+def _show(desk: "Runtime", found: "Firing", flags: ReportFlags, stderr: Stderr) -> None:
     from opsagent.cli.output import deliver
     from opsagent.render.alerts import alerts_json, alerts_text
     from opsagent.runs.firing import about_services

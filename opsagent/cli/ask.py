@@ -7,9 +7,9 @@ from typer import Argument
 
 from opsagent.cli.exits import exiting_cleanly
 from opsagent.cli.flags import taking_flags
-from opsagent.cli.talk import Flags, begin, put
+from opsagent.cli.talk import ChatFlags, begin, put
 
-EXAMPLES = """\b
+ASK_EXAMPLES = """\b
 Examples:
   opsagent ask "what is our runbook for pool exhaustion?" --demo
   opsagent ask "what was order-service's p99 yesterday?" --demo --conversation night
@@ -24,7 +24,7 @@ Exit codes: 0 answered, also with "not covered" or a question back, 2 wrong usag
 @taking_flags
 def ask(
     question: Annotated[str, Argument(metavar="QUESTION", help="In English or Chinese.")],
-    flags: Flags,
+    flags: ChatFlags,
 ) -> None:
     with exiting_cleanly() as stderr:
         raise typer.Exit(put(question, begin(flags, stderr), flags, stderr, indent=2))

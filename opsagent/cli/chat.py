@@ -10,14 +10,14 @@ from opsagent.cli.exits import Exit, Stderr, exiting_cleanly
 from opsagent.cli.flags import taking_flags
 from opsagent.cli.options import PlainFormat
 from opsagent.cli.printing import print_out
-from opsagent.cli.prompt import Prompt
-from opsagent.cli.talk import Flags, begin, put
+from opsagent.cli.prompt import LineReader
+from opsagent.cli.talk import ChatFlags, begin, put
 from opsagent.domain.errors import UsageError
 
 if TYPE_CHECKING:
     from opsagent.conversation.conversation import Conversation
 
-EXAMPLES = """\b
+CHAT_EXAMPLES = """\b
 Examples:
   opsagent chat --demo
   opsagent chat --context prod --conversation tonight
@@ -49,18 +49,18 @@ _COMMAND = re.compile(r"/[a-z?]*|exit|quit")  # "/api/orders is slow" is a quest
 
 
 @taking_flags
-def chat(flags: Flags) -> None:
+def chat(flags: ChatFlags) -> None:
     with exiting_cleanly() as stderr:
         talk = begin(flags, stderr, chat=True)
-        raise typer.Exit(_Chat(talk, flags, stderr, Prompt(list(_COMMANDS))).run())
+        raise typer.Exit(_Chat(talk, flags, stderr, LineReader(list(_COMMANDS))).run())
 
 
 @dataclass
 class _Chat:
     talk: "Conversation"
-    flags: Flags
+    flags: ChatFlags
     stderr: Stderr
-    prompt: Prompt
+    prompt: LineReader
     worst: int = Exit.OK
 
     def run(self) -> int:

@@ -7,7 +7,7 @@ from typer.core import TyperCommand
 _ADDRESS_FLAGS = ("--prometheus", "--loki", "--alertmanager")
 
 
-class DiscreetCommand(TyperCommand):
+class NoEchoCommand(TyperCommand):
     allow_extra_args = True
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:

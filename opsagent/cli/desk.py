@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 
 from opsagent.cli.exits import Stderr
-from opsagent.runs.choices import Choices
-from opsagent.runs.desk import Desk
+from opsagent.runs.choices import RunOptions
+from opsagent.runs.desk import Runtime
 
 
 @contextmanager
-def desk_for(choices: Choices, stderr: Stderr) -> Iterator[Desk]:
+def load_runtime(choices: RunOptions, stderr: Stderr) -> Iterator[Runtime]:
     """What a plugin prints inside the block cannot spoil the command's output."""
     with redirect_stdout(sys.stderr):
-        desk = Desk(choices)
+        desk = Runtime(choices)
         stderr.mask = desk.mask
         yield desk

@@ -15,7 +15,7 @@ from opsagent.domain.errors import UsageError
 if TYPE_CHECKING:
     from opsagent.domain.checkup import Checkup
 
-EXAMPLES = """\b
+DOCTOR_EXAMPLES = """\b
 Examples:
   opsagent doctor --prometheus http://localhost:9090 --loki http://localhost:3100
   opsagent doctor --context prod --no-model --format json
@@ -46,15 +46,15 @@ def doctor(
     plugins: options.PluginFlag = None,
 ) -> None:
     with exiting_cleanly() as stderr:
-        from opsagent.cli.desk import desk_for
+        from opsagent.cli.desk import load_runtime
         from opsagent.doctor.checkup import unusable_settings
         from opsagent.render.waiting import showing_wait
         from opsagent.runs.checkup import check_up
-        from opsagent.runs.choices import Choices
+        from opsagent.runs.choices import RunOptions
         from opsagent.sources.masking import Masker
         from opsagent.supervisor.when import TimeFlags, read_zone
 
-        choices = Choices(
+        choices = RunOptions(
             prometheus=prometheus,
             loki=loki,
             alertmanager=alertmanager,
@@ -70,7 +70,7 @@ def doctor(
         stderr.mask = Masker()
         with ExitStack() as stack:
             try:
-                desk = stack.enter_context(desk_for(choices, stderr))
+                desk = stack.enter_context(load_runtime(choices, stderr))
                 zone = read_zone(desk.settings.timezone or None)
             except UsageError as error:
                 checkup = unusable_settings(error, stderr.mask)

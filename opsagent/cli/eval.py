@@ -66,16 +66,18 @@ def evaluate(
     plugins: options.PluginFlag = None,
 ) -> None:
     with exiting_cleanly() as stderr:
-        from opsagent.cli.desk import desk_for
+        from opsagent.cli.desk import load_runtime
         from opsagent.evaluation.finding import find_cases
         from opsagent.evaluation.scoring import score
         from opsagent.render.scoring import showing_scoring
-        from opsagent.runs.choices import Choices
+        from opsagent.runs.choices import RunOptions
 
         _check_numbers(fail_under, jobs)
         output_format = named_format or _format_by_ending(output)
-        choices = Choices(model="" if no_model else model, timeout=timeout, plugins=plugins or ())
-        with desk_for(choices, stderr) as desk:
+        choices = RunOptions(
+            model="" if no_model else model, timeout=timeout, plugins=plugins or ()
+        )
+        with load_runtime(choices, stderr) as desk:
             cases = find_cases(folders, stderr.say)
             _check_output(output, cases)
             with showing_scoring(sys.stderr, len(cases)) as tell:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from opsagent.cli import options
 
 if TYPE_CHECKING:
-    from opsagent.runs.choices import Choices
+    from opsagent.runs.choices import RunOptions
     from opsagent.supervisor.when import TimeFlags
 
 
@@ -31,10 +31,10 @@ class SourceFlags:
     tz: options.TzFlag = None
     now: options.NowFlag = None
 
-    def choices(self, **more: Any) -> "Choices":
-        from opsagent.runs.choices import Choices
+    def choices(self, **more: Any) -> "RunOptions":
+        from opsagent.runs.choices import RunOptions
 
-        chosen = Choices(
+        chosen = RunOptions(
             prometheus=self.prometheus,
             loki=self.loki,
             context=self.context,

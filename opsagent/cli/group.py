@@ -7,7 +7,7 @@ from typer import BadParameter, Typer
 from typer.core import TyperCommand, TyperGroup
 from typer.main import get_group
 
-from opsagent.cli.command import DiscreetCommand
+from opsagent.cli.command import NoEchoCommand
 
 SUMMARIES = {
     "investigate": "Answer a question about an incident: the cause, the evidence, and what to do.",
@@ -32,7 +32,7 @@ def built(name: str) -> Any:
     if hasattr(module, "app"):
         holder.add_typer(module.app, **texts)
     else:
-        holder.command(cls=DiscreetCommand, **texts)(getattr(module, _FUNCTIONS.get(name, name)))
+        holder.command(cls=NoEchoCommand, **texts)(getattr(module, _FUNCTIONS.get(name, name)))
     return get_group(holder).commands[name]
 
 

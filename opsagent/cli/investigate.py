@@ -30,7 +30,7 @@ _UNDATED = 'An alert gives no "startsAt", so it is taken to begin now. For anoth
 
 
 @dataclass(kw_only=True)
-class Flags(ReportFlags):
+class InvestigateFlags(ReportFlags):
     alert: Annotated[
         Path | None,
         option("--alert", "FILE", "An Alertmanager or Grafana webhook body; - is stdin."),
@@ -52,10 +52,10 @@ def investigate(
         ),
     ] = None,
     *,
-    flags: Flags,
+    flags: InvestigateFlags,
 ) -> None:
     with exiting_cleanly() as stderr:
-        from opsagent.cli.desk import desk_for
+        from opsagent.cli.desk import load_runtime
         from opsagent.render.reading import showing_reading
         from opsagent.runs.investigation import prepare
 
@@ -70,7 +70,7 @@ def investigate(
                 "Give one of the two.",
             )
         showing = partial(showing_reading, sys.stderr)
-        with desk_for(flags.for_one_run(), stderr) as desk:
+        with load_runtime(flags.for_one_run(), stderr) as desk:
             if flags.alert is None:
                 ready = prepare(desk, question or "", flags.times(), flags.record, showing)
             else:

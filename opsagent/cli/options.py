@@ -37,7 +37,7 @@ class FailOn(StrEnum):
     NOT_HEALTHY = "not-healthy"
 
 
-class Destination(StrEnum):
+class PublishTo(StrEnum):
     SLACK = "slack"
     JIRA = "jira"
     WEBHOOK = "webhook"
@@ -135,7 +135,7 @@ RouteFlag = Annotated[
     bool, Option("--verbose", "-v", help="Show the route, the skills and all the evidence.")
 ]
 PublishFlag = Annotated[
-    list[Destination] | None,
+    list[PublishTo] | None,
     option("--publish", "WHERE", "Send the report to slack, jira or webhook. Repeatable."),
 ]
 YesFlag = Annotated[bool, Option("--yes", "-y", help="Do not ask.")]

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from opsagent.sources.recording.recorder import Recorder
 
 
-class Watchers:
+class RunListeners:
     """Tells a run's events to the audit log and to the progress display."""
 
     def __init__(self, audit: AuditLog | None) -> None:
@@ -43,9 +43,9 @@ class Watchers:
 
 
 @contextmanager
-def listening(audit: Path | None) -> Iterator[Watchers]:
+def listening(audit: Path | None) -> Iterator[RunListeners]:
     with closing(AuditLog(audit)) if audit else nullcontext() as log:
-        watchers = Watchers(log)
+        watchers = RunListeners(log)
         watchers.show_progress()
         try:
             yield watchers

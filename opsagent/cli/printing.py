@@ -31,10 +31,12 @@ def spare_the_run_from_stderr() -> None:
     if sys.stderr is None:  # as after `2>&-`
         sys.stderr = open(os.devnull, "w")  # noqa: SIM115, PTH123 - kept for the whole run
     elif isinstance(stream := sys.stderr, io.TextIOWrapper) and not stream.isatty():
-        sys.stderr = _Lossy(stream.buffer, stream.encoding, stream.errors, line_buffering=True)
+        sys.stderr = _BestEffortStream(
+            stream.buffer, stream.encoding, stream.errors, line_buffering=True
+        )
 
 
-class _Lossy(io.TextIOWrapper):
+class _BestEffortStream(io.TextIOWrapper):
     def write(self, text: str) -> int:
         with suppress(OSError):
             super().write(text)

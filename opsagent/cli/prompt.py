@@ -9,7 +9,7 @@ from types import ModuleType
 _PROMPT = "opsagent> "
 
 
-class Prompt:
+class LineReader:
     def __init__(self, commands: Sequence[str]) -> None:
         self.interactive = bool(sys.stdin and sys.stdin.isatty())
         self._readline: ModuleType | None = None

@@ -7,7 +7,7 @@ from typer import Option
 from opsagent.cli import options
 from opsagent.cli.exits import exiting_cleanly
 from opsagent.cli.history.investigations import Id
-from opsagent.cli.options import Destination, Format, option
+from opsagent.cli.options import Format, PublishTo, option
 
 EXAMPLES = """\b
 Examples:
@@ -26,7 +26,7 @@ Exit codes: 0 published or declined, 2 wrong usage or no such id, 4 not publishe
 def publish(
     id_: Id,
     wanted: Annotated[
-        list[Destination] | None,
+        list[PublishTo] | None,
         option("--to", "WHERE", "slack, jira or webhook. Repeatable. Needed if several are set."),
     ] = None,
     context: options.ContextFlag = None,
@@ -41,18 +41,18 @@ def publish(
     with exiting_cleanly() as stderr:
         import json
 
-        from opsagent.cli.desk import desk_for
+        from opsagent.cli.desk import load_runtime
         from opsagent.cli.history.opening import saved_report
         from opsagent.cli.output import deliver
         from opsagent.cli.publishing import check_can_publish, publish_asking
-        from opsagent.runs.choices import Choices
+        from opsagent.runs.choices import RunOptions
         from opsagent.runs.history import History
         from opsagent.runs.publishing import destination_of, only_destination, parcel_of
 
-        with desk_for(Choices(context=context), stderr) as desk:
+        with load_runtime(RunOptions(context=context), stderr) as desk:
             entry, written = History(desk).opened(id_)
         if context is None and entry.context not in ("", desk.settings.context):
-            with desk_for(Choices(context=entry.context), stderr) as its_own:
+            with load_runtime(RunOptions(context=entry.context), stderr) as its_own:
                 desk = its_own
         report = saved_report(entry.id, written)
         names = [one.value for one in wanted] if wanted else [only_destination(desk)]

@@ -11,15 +11,15 @@ from opsagent.domain.errors import UsageError
 from opsagent.domain.report import Report
 from opsagent.domain.units import listed
 from opsagent.publish.document import as_plain_text
-from opsagent.publish.errors import PublishError, UnsureError
+from opsagent.publish.errors import DeliveryUnknownError, PublishError
 from opsagent.publish.fitting import ever_shorter
-from opsagent.runs.desk import Desk
+from opsagent.runs.desk import Runtime
 from opsagent.runs.publishing import (
     check_destinations,
     destination_of,
     has_arrived,
     parcel_of,
-    publish,
+    publish_report,
 )
 
 _WHAT = {
@@ -29,7 +29,7 @@ _WHAT = {
 }
 
 
-def check_can_publish(desk: Desk, wanted: Sequence[str], yes: bool) -> None:
+def check_can_publish(desk: Runtime, wanted: Sequence[str], yes: bool) -> None:
     """Before the investigation, so that a missing setting costs no wait."""
     check_destinations(desk, wanted)
     if not (yes or someone_is_there()):
@@ -37,7 +37,7 @@ def check_can_publish(desk: Desk, wanted: Sequence[str], yes: bool) -> None:
 
 
 def publish_asking(
-    desk: Desk,
+    desk: Runtime,
     report: Report,
     wanted: Sequence[str],
     yes: bool,
@@ -53,7 +53,7 @@ def publish_asking(
     failed: dict[str, PublishError] = {}
     for name in names:
         try:
-            stderr.say(publish(desk, report, name, again=again))
+            stderr.say(publish_report(desk, report, name, again=again))
         except PublishError as error:
             stderr.say(f"{error.problem}\n{error.fix}".rstrip())
             failed[name] = error
@@ -65,7 +65,7 @@ def publish_asking(
         )
 
 
-def _agreed(desk: Desk, report: Report, names: list[str], stderr: Stderr) -> bool:
+def _agreed(desk: Runtime, report: Report, names: list[str], stderr: Stderr) -> bool:
     document = next(ever_shorter(parcel_of(report).document))
     width = shutil.get_terminal_size().columns
     lines = (
@@ -78,8 +78,8 @@ def _agreed(desk: Desk, report: Report, names: list[str], stderr: Stderr) -> boo
     return agrees("Publish?")
 
 
-def _retry(desk: Desk, report: Report, failed: dict[str, PublishError]) -> str:
-    unsure = [name for name, error in failed.items() if isinstance(error, UnsureError)]
+def _retry(desk: Runtime, report: Report, failed: dict[str, PublishError]) -> str:
+    unsure = [name for name, error in failed.items() if isinstance(error, DeliveryUnknownError)]
     safe = [name for name in failed if name not in unsure]
     if not report.id:
         flags = " ".join(f"--publish {name}" for name in safe)

@@ -15,9 +15,9 @@ from opsagent.cli.options import FailOn, Format, option
 from opsagent.domain.errors import OutputError, UsageError
 
 if TYPE_CHECKING:
-    from opsagent.cli.output import Watchers
+    from opsagent.cli.output import RunListeners
     from opsagent.domain.report import DryRun, Report
-    from opsagent.runs.choices import Choices
+    from opsagent.runs.choices import RunOptions
     from opsagent.runs.investigation import Investigation
 
 
@@ -55,7 +55,7 @@ class ReportFlags(WindowFlags):
     def output_format(self) -> Format:
         return options.format_for(self.named_format, self.output)
 
-    def for_one_run(self) -> "Choices":
+    def for_one_run(self) -> "RunOptions":
         if self.dry_run and (self.review or self.publish):
             flag = "--review" if self.review else "--publish"
             raise UsageError(
@@ -101,14 +101,14 @@ def carry_out(ready: "Investigation", flags: ReportFlags, stderr: Stderr) -> Exi
 
 
 def _run(
-    ready: "Investigation", flags: ReportFlags, watchers: "Watchers", stderr: Stderr
+    ready: "Investigation", flags: ReportFlags, watchers: "RunListeners", stderr: Stderr
 ) -> "Report | DryRun":
     if not flags.review:
         return ready.plan(watchers) if flags.dry_run else ready.report(watchers)
     from opsagent.cli.review import edit
-    from opsagent.runs.reviewed import Draft, Review
+    from opsagent.runs.reviewed import PlanDraft, Review
 
-    def edit_undisturbed(draft: Draft) -> None:
+    def edit_undisturbed(draft: PlanDraft) -> None:
         watchers.clear_progress()
         edit(draft, stderr)
         watchers.show_progress()

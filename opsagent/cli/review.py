@@ -6,12 +6,12 @@ from opsagent.cli.exits import Stderr
 from opsagent.cli.keyboard import answer_to
 from opsagent.domain.errors import UsageError
 from opsagent.render.terminal import as_text
-from opsagent.runs.reviewed import Draft
+from opsagent.runs.reviewed import PlanDraft
 
 _MENU = "Enter to run · drop TASK · keep TASK · window 22:00 | 21:30-23:00 | 2h · quit"
 
 
-def edit(draft: Draft, stderr: Stderr) -> None:
+def edit(draft: PlanDraft, stderr: Stderr) -> None:
     """Returns to run the plan, or to have it made for another window."""
     asked = draft.request
     _show(draft)
@@ -29,7 +29,7 @@ def edit(draft: Draft, stderr: Stderr) -> None:
             stderr.say(str(error))
 
 
-def _obey(line: str, draft: Draft) -> None:
+def _obey(line: str, draft: PlanDraft) -> None:
     verb, _, rest = " ".join(line.split()).partition(" ")
     if verb.lower() == "window" and rest:
         return draft.move(rest)
@@ -46,5 +46,5 @@ def _obey(line: str, draft: Draft) -> None:
     return _show(draft)
 
 
-def _show(draft: Draft) -> None:
+def _show(draft: PlanDraft) -> None:
     print(f"\n{as_text(draft.shown, False, sys.stderr)}\n{_MENU}", file=sys.stderr)

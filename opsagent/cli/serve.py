@@ -10,7 +10,7 @@ from typer import Option
 
 from opsagent.cli.exits import exiting_cleanly
 from opsagent.cli.flags import SourceFlags, taking_flags
-from opsagent.cli.options import Destination, option
+from opsagent.cli.options import PublishTo, option
 from opsagent.domain.errors import UsageError
 
 EXAMPLES = """\b
@@ -25,7 +25,7 @@ Exit codes: 0 stopped by SIGTERM or Ctrl-C, 2 wrong usage or the address cannot 
 
 
 @dataclass(kw_only=True)
-class Flags(SourceFlags):
+class ServeFlags(SourceFlags):
     host: Annotated[
         str,
         Option("--host", metavar="ADDRESS", help="Beyond loopback, needs OPSAGENT_SERVER_TOKEN."),
@@ -34,13 +34,13 @@ class Flags(SourceFlags):
         int, Option("--port", metavar="PORT", min=0, max=65535, help="0 picks a free one.")
     ] = 8000
     publish: Annotated[
-        list[Destination] | None,
+        list[PublishTo] | None,
         option("--publish", "WHERE", "Send alerts' reports to slack, jira or webhook. Repeatable."),
     ] = None
 
 
 @taking_flags
-def serve(flags: Flags) -> None:
+def serve(flags: ServeFlags) -> None:
     with exiting_cleanly() as stderr, redirect_stdout(sys.stderr):  # a plugin may print
         from opsagent.domain.extras import install_command, is_installed
 
@@ -50,10 +50,10 @@ def serve(flags: Flags) -> None:
                 f"Install it with: {install_command('server')}",
             )
         from opsagent.render.reading import showing_reading
-        from opsagent.runs.standing import StandingDesk
+        from opsagent.runs.standing import ServerRuntime
         from opsagent.server.starting import run
 
-        desk = StandingDesk(flags.choices(save=True, save_simulated=True))
+        desk = ServerRuntime(flags.choices(save=True, save_simulated=True))
         stderr.mask = lambda text: desk.mask(text)  # it has yet to learn the token
         destinations = [one.value for one in flags.publish or ()]
         run(desk, flags.host, flags.port, destinations, partial(showing_reading, sys.stderr))

@@ -14,7 +14,7 @@ from opsagent.cli.printing import print_out
 if TYPE_CHECKING:
     from opsagent.domain.checkup import Listing
 
-EXAMPLES = """\b
+SERVICES_EXAMPLES = """\b
 Examples:
   opsagent services --demo
   opsagent services --namespace shop | grep -v logs
@@ -44,14 +44,14 @@ def services(
     plugins: options.PluginFlag = None,
 ) -> None:
     with exiting_cleanly() as stderr:
-        from opsagent.cli.desk import desk_for
+        from opsagent.cli.desk import load_runtime
         from opsagent.render.reading import showing_reading
         from opsagent.render.waiting import showing_wait
-        from opsagent.runs.choices import Choices
+        from opsagent.runs.choices import RunOptions
         from opsagent.runs.listing import list_services
         from opsagent.supervisor.when import TimeFlags
 
-        choices = Choices(
+        choices = RunOptions(
             prometheus=prometheus,
             loki=loki,
             context=context,
@@ -65,7 +65,7 @@ def services(
             timeout=timeout,
             plugins=plugins or (),
         )
-        with desk_for(choices, stderr) as desk:
+        with load_runtime(choices, stderr) as desk:
             opened = desk.open_some(partial(showing_reading, sys.stderr))
             with showing_wait("Listing", sys.stderr):
                 listing = list_services(desk, opened, TimeFlags(at, since, start, end))

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(kw_only=True)
-class Flags(WindowFlags):
+class ChatFlags(WindowFlags):
     conversation: options.ConversationFlag = None
     no_save: options.NoSaveFlag = False
     output_format: options.PlainFormatFlag = PlainFormat.TERMINAL
@@ -26,18 +26,18 @@ class Flags(WindowFlags):
     verbose: options.RouteFlag = False
 
 
-def begin(flags: Flags, stderr: Stderr, *, chat: bool = False) -> "Conversation":
-    from opsagent.cli.desk import desk_for
+def begin(flags: ChatFlags, stderr: Stderr, *, chat: bool = False) -> "Conversation":
+    from opsagent.cli.desk import load_runtime
     from opsagent.render.reading import showing_reading
     from opsagent.runs.talk import converse
 
     showing = partial(showing_reading, sys.stderr)
-    with desk_for(flags.choices(save=not flags.no_save), stderr) as desk:
+    with load_runtime(flags.choices(save=not flags.no_save), stderr) as desk:
         return converse(desk, flags.conversation, flags.times(), stderr.say, showing, chat=chat)
 
 
 def put(
-    question: str, talk: "Conversation", flags: Flags, stderr: Stderr, indent: int | None = None
+    question: str, talk: "Conversation", flags: ChatFlags, stderr: Stderr, indent: int | None = None
 ) -> Exit:
     """Prints the answer before the audit log is closed, whose failure must not cost it."""
     from opsagent.cli.output import deliver, listening

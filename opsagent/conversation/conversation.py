@@ -10,11 +10,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from opsagent.conversation.focus import Focus
-from opsagent.conversation.memory import Memory, Shelves, read
+from opsagent.conversation.memory import Memory, MemoryStore, read
 from opsagent.conversation.router import route
-from opsagent.conversation.switchboard import Switchboard
-from opsagent.conversation.turn import Leg, Play, Reply, Turn
-from opsagent.conversation.workbench import Workbench
+from opsagent.conversation.switchboard import Dispatcher
+from opsagent.conversation.turn import Play, RoleReply, RouteStep, Turn
+from opsagent.conversation.workbench import ConversationBackend
 from opsagent.domain import threads
 from opsagent.domain.answer import Answer, Outcome, Part, Role
 from opsagent.domain.context import Context
@@ -34,14 +34,14 @@ from opsagent.domain.units import duration
 from opsagent.supervisor.ledger import usage_of
 
 if TYPE_CHECKING:
-    from opsagent.conversation.voice import Voice
+    from opsagent.conversation.voice import RoleModel
 
 ROUTER, _FOCUS = "router", "focus"
-_MOST_QUESTION_CHARACTERS = 4000
+_MAX_QUESTION_CHARACTERS = 4000
 # An investigation plans, sweeps, looks further back and sums up, each within --timeout.
 _TIMEOUTS = {Role.INVESTIGATOR: 6}
 # Makes the voice of a role, on one question's budget of model calls.
-Voices = Callable[[str, Memory, Context], "Voice"]
+Voices = Callable[[str, Memory, Context], "RoleModel"]
 
 
 def _own_play(role: Role) -> Play:
@@ -51,8 +51,8 @@ def _own_play(role: Role) -> Play:
 
 @dataclass
 class Conversation:
-    bench: Workbench
-    shelves: Shelves
+    bench: ConversationBackend
+    shelves: MemoryStore
     engage: Callable[[], Voices] | None = None  # where a model is named
     plays: Mapping[Role, Play] = field(default_factory=dict)  # in place of the roles' own
     # Surrounds each question, and may listen in.
@@ -74,14 +74,14 @@ class Conversation:
         """An interrupted question leaves no trace in any memory, and no work running."""
         if not (question := self.bench.mask(question).strip()):
             raise UsageError("The question is empty.", 'Ask one, such as "is checkout ok?".')
-        if len(question) > _MOST_QUESTION_CHARACTERS:
+        if len(question) > _MAX_QUESTION_CHARACTERS:
             raise UsageError(
-                f"The question has over {_MOST_QUESTION_CHARACTERS:,} characters.",
+                f"The question has over {_MAX_QUESTION_CHARACTERS:,} characters.",
                 "Shorten it. For a log file, give --from.",
             )
         trace_id = secrets.token_hex(16)
         with self.watch(listener) as watched, threads.working_for(question=trace_id):
-            asking = _Asking(self, watched, self.engage() if self.engage else None)
+            asking = _ActiveQuestion(self, watched, self.engage() if self.engage else None)
             try:
                 return asking.answer(question, trace_id)
             finally:
@@ -91,7 +91,7 @@ class Conversation:
 
 
 @dataclass
-class _Asking:
+class _ActiveQuestion:
     conversation: Conversation
     listener: Listener
     voices: Voices | None
@@ -104,8 +104,8 @@ class _Asking:
         bench, started = self.conversation.bench, time.monotonic()
         self._emit(QuestionAsked(trace_id, question))
         focus = self.conversation.focus()
-        legs, note = route(self._turn(ROUTER, Leg(Role.RECEPTION, question), focus, 1))
-        board = Switchboard(self._play_all, bench.settings.hops, focus)
+        legs, note = route(self._turn(ROUTER, RouteStep(Role.RECEPTION, question), focus, 1))
+        board = Dispatcher(self._play_all, bench.settings.hops, focus)
         board.forward(legs)
         board.settle()
         parts = [reply.part for reply in board.replies]
@@ -151,7 +151,7 @@ class _Asking:
         self.events.append(event)
         self.listener(event)
 
-    def _turn(self, owner: str, leg: Leg, focus: Focus, timeouts: int) -> Turn:
+    def _turn(self, owner: str, leg: RouteStep, focus: Focus, timeouts: int) -> Turn:
         bench, memory = self.conversation.bench, self._memory(owner)
         deadline = Deadline(bench.settings.timeout * timeouts)
         self.contexts.append(context := Context(str(owner), deadline, self._emit, bench.mask))
@@ -159,7 +159,7 @@ class _Asking:
         leg = replace(leg, question=bench.mask(leg.question))  # a model may have written it
         return Turn(leg, focus, memory, bench, context, voice)
 
-    def _play_all(self, legs: Sequence[Leg], focus: Focus) -> list[Reply]:
+    def _play_all(self, legs: Sequence[RouteStep], focus: Focus) -> list[RoleReply]:
         turns = [self._turn(leg.role, leg, focus, _TIMEOUTS.get(leg.role, 2)) for leg in legs]
         futures = [threads.start(partial(self._play, turn), turn.leg.role) for turn in turns]
         replies = []
@@ -168,7 +168,7 @@ class _Asking:
             replies.append(future.result() if ended else self._fail(turn, OutOfTimeError("")))
         return replies
 
-    def _play(self, turn: Turn) -> Reply:
+    def _play(self, turn: Turn) -> RoleReply:
         role = turn.leg.role
         self._emit(RoleStarted(role, turn.question))
         try:
@@ -179,12 +179,12 @@ class _Asking:
         self._end(reply.part, role)
         return reply
 
-    def _fail(self, turn: Turn, error: OpsagentError) -> Reply:
+    def _fail(self, turn: Turn, error: OpsagentError) -> RoleReply:
         part = _failed(turn, error)
         failure = Failure.of(error, part.text) if part.outcome is Outcome.FAILED else None
         self._end(part, turn.leg.role, failure)
         turn.context.deadline.cancel()
-        return Reply(part)
+        return RoleReply(part)
 
     def _end(self, part: Part, role: Role, failure: Failure | None = None) -> None:
         """A role that is given up on ends then, whatever its thread comes to later."""

@@ -15,7 +15,7 @@ class Defaults(Model):
     zone: str | None = None
 
 
-class Subject(Model):
+class CurrentSubject(Model):
     """What "it" and "then" mean: the service, time and trouble that were last talked about."""
 
     services: tuple[str, ...] = ()
@@ -27,8 +27,10 @@ class Subject(Model):
 
 class Focus(Model):
     defaults: Defaults = Defaults()
-    subject: Subject = Subject()
-    trouble: Subject = Subject()  # the subject, were it not for questions for a number
+    subject: CurrentSubject = CurrentSubject()
+    trouble: CurrentSubject = (
+        CurrentSubject()
+    )  # the subject, were it not for questions for a number
 
     def describe(self, zone: ZoneInfo) -> str:
         defaults, subject, then = self.defaults, self.subject, None

@@ -9,26 +9,26 @@ from opsagent.domain.model import Model
 
 Kept = TypeVar("Kept", bound=BaseModel)
 
-MOST_EXCHANGES = 12
-_MOST_CHARACTERS = 1200
+MAX_EXCHANGES = 12
+_MAX_CHARACTERS = 1200
 
 
-class Exchange(Model):
+class PastTurn(Model):
     question: str
     answer: str
 
 
 class Memory(Model):
-    exchanges: tuple[Exchange, ...] = ()  # oldest first
+    exchanges: tuple[PastTurn, ...] = ()  # oldest first
     note: str = ""  # the JSON of a model that the role chooses
 
     def noted(self, shape: type[Kept]) -> Kept | None:
         return read(shape, self.note)
 
     def after(self, question: str, answer: str, note: BaseModel | None) -> "Memory":
-        latest = Exchange(question=question[:_MOST_CHARACTERS], answer=answer[:_MOST_CHARACTERS])
+        latest = PastTurn(question=question[:_MAX_CHARACTERS], answer=answer[:_MAX_CHARACTERS])
         return Memory(
-            exchanges=(*self.exchanges, latest)[-MOST_EXCHANGES:],
+            exchanges=(*self.exchanges, latest)[-MAX_EXCHANGES:],
             note=self.note if note is None else note.model_dump_json(),
         )
 
@@ -40,7 +40,7 @@ def read(shape: type[Kept], text: str | None) -> Kept | None:
         return None
 
 
-class Shelves(Protocol):
+class MemoryStore(Protocol):
     """Those of one conversation in one context, by the name of a role, `router` or `focus`."""
 
     def load(self, owner: str) -> str | None: ...
@@ -50,7 +50,7 @@ class Shelves(Protocol):
 
 
 @dataclass
-class PassingShelves:
+class InMemoryStore:
     """For a conversation with no name, which ends with its process."""
 
     texts: dict[str, str] = field(default_factory=dict)

@@ -4,29 +4,29 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from opsagent.conversation.focus import Focus
-from opsagent.conversation.turn import Leg, Reply
+from opsagent.conversation.turn import RoleReply, RouteStep
 from opsagent.domain.answer import Outcome, Role
 from opsagent.domain.evidence import Gap
 from opsagent.domain.text import one_line
 from opsagent.domain.units import counted
 
 # Plays the legs side by side, and gives their replies in the same order.
-PlayAll = Callable[[Sequence[Leg], Focus], list[Reply]]
+PlayAll = Callable[[Sequence[RouteStep], Focus], list[RoleReply]]
 
 
 @dataclass
-class Switchboard:
+class Dispatcher:
     """Serves one question."""
 
     play: PlayAll
     most_hops: int
     focus: Focus
-    replies: list[Reply] = field(default_factory=list)
+    replies: list[RoleReply] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
 
-    def forward(self, legs: Sequence[Leg]) -> None:
+    def forward(self, legs: Sequence[RouteStep]) -> None:
         """What the person asked for goes before what a role hands on."""
-        waiting, handed = list(legs), list[Leg]()
+        waiting, handed = list(legs), list[RouteStep]()
         while waiting or handed:
             stop = next((n for n, leg in enumerate(waiting) if n and leg.waits), len(waiting))
             if waiting:
@@ -37,7 +37,7 @@ class Switchboard:
             for reply in self.play(self._admitted(due), self.focus):
                 self._take(_in_stage(reply, stage))
                 if reply.handoff and reply.part.outcome is not Outcome.NOT_COVERED:
-                    handed.append(Leg(reply.handoff.to, reply.handoff.question))
+                    handed.append(RouteStep(reply.handoff.to, reply.handoff.question))
 
     def settle(self) -> None:
         """Once every role has answered."""
@@ -48,8 +48,8 @@ class Switchboard:
                     if settled.subject and getattr(self.focus, name) == reply.subject:
                         self.focus = self.focus.model_copy(update={name: settled.subject})
 
-    def _admitted(self, legs: Sequence[Leg]) -> list[Leg]:
-        admitted: list[Leg] = []
+    def _admitted(self, legs: Sequence[RouteStep]) -> list[RouteStep]:
+        admitted: list[RouteStep] = []
         for leg in legs:
             run = [*(reply.part.role for reply in self.replies), *(one.role for one in admitted)]
             if leg.role in run:
@@ -60,11 +60,11 @@ class Switchboard:
                 admitted.append(leg)
         return admitted
 
-    def _leave(self, leg: Leg, why: str) -> None:
+    def _leave(self, leg: RouteStep, why: str) -> None:
         text = f'Left "{one_line(leg.question, 80)}" unanswered: {why}. Ask it on its own.'
         self.gaps.append(Gap(text=text))
 
-    def _take(self, reply: Reply) -> None:
+    def _take(self, reply: RoleReply) -> None:
         self.replies.append(reply)
         defaults = reply.defaults if reply.part.role is Role.RECEPTION else None
         trouble = None if reply.part.role is Role.QUERY else reply.subject
@@ -75,5 +75,5 @@ class Switchboard:
         )
 
 
-def _in_stage(reply: Reply, stage: int) -> Reply:
+def _in_stage(reply: RoleReply, stage: int) -> RoleReply:
     return replace(reply, part=reply.part.model_copy(update={"stage": stage}))

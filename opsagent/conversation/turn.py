@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BaseModel, Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 
-from opsagent.conversation.focus import Defaults, Focus, Subject
+from opsagent.conversation.focus import CurrentSubject, Defaults, Focus
 from opsagent.conversation.memory import Memory
-from opsagent.conversation.workbench import Workbench
+from opsagent.conversation.workbench import ConversationBackend
 from opsagent.domain.answer import Part, Role
 from opsagent.domain.context import Context
 
 if TYPE_CHECKING:
-    from opsagent.conversation.voice import Voice
+    from opsagent.conversation.voice import RoleModel
 
 
 class Handoff(BaseModel):
@@ -30,14 +30,14 @@ def _or_none(value: Any, parse: ValidatorFunctionWrapHandler) -> Any:
         return None
 
 
-class Spoken(BaseModel):
+class ModelHandoff(BaseModel):
     """The base of each role's reply from a model. A hand-off that does not parse is none."""
 
     handoff: Annotated[Handoff | None, WrapValidator(_or_none)] = None
 
 
 @dataclass(frozen=True, slots=True)
-class Leg:
+class RouteStep:
     """A role, and its share of the question."""
 
     role: Role
@@ -48,12 +48,12 @@ class Leg:
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    leg: Leg
+    leg: RouteStep
     focus: Focus
     memory: Memory  # this role's own
-    bench: Workbench
+    bench: ConversationBackend
     context: Context  # its gaps are the answer's
-    voice: "Voice | None"  # None with no model
+    voice: "RoleModel | None"  # None with no model
 
     @property
     def question(self) -> str:
@@ -61,14 +61,14 @@ class Turn:
 
 
 @dataclass(frozen=True, slots=True)
-class Reply:
+class RoleReply:
     part: Part
     handoff: Handoff | None = None
     note: BaseModel | None = None  # for its memory; None keeps the last one
-    subject: Subject | None = None
+    subject: CurrentSubject | None = None
     defaults: Defaults | None = None  # heeded only from reception
     # Saves what must not outlast a cancelled question, and gives the reply that then holds.
-    settle: "Callable[[], Reply] | None" = None
+    settle: "Callable[[], RoleReply] | None" = None
 
 
-Play = Callable[[Turn], Reply]
+Play = Callable[[Turn], RoleReply]

@@ -17,7 +17,7 @@ from opsagent.domain.errors import ModelError, OpsagentError
 from opsagent.domain.events import SkillsGiven
 from opsagent.domain.evidence import Gap
 from opsagent.domain.text import one_line
-from opsagent.llm.chat import Json, Question, Reply, ToolCall, estimated_tokens, user
+from opsagent.llm.chat import ChatReply, ChatRequest, Json, ToolCall, estimated_tokens, user
 from opsagent.llm.replies import json_objects
 from opsagent.llm.session import Session
 from opsagent.llm.tools import answer_to, arguments_for, spec_of, tool_named
@@ -35,7 +35,7 @@ class RoleTool:
 
 
 @dataclass(frozen=True)
-class Voice:
+class RoleModel:
     role: str
     memory: Memory
     session: Session
@@ -57,7 +57,7 @@ class Voice:
             self.context.gaps.append(Gap.of_model(self.role, error))
             return None
 
-    def _opening(self, question: str, text: str, tools: Sequence[RoleTool]) -> Question:
+    def _opening(self, question: str, text: str, tools: Sequence[RoleTool]) -> ChatRequest:
         room = self.session.room
         if chosen := self.skills.choose(self.role, question, room // 10):
             self.context.emit(SkillsGiven(self.role, tuple(skill.name for skill in chosen)))
@@ -65,9 +65,11 @@ class Voice:
         latest = (f"Q: {one.question}\nA: {one.answer}" for one in self.memory.exchanges[::-1])
         earlier = fitted((one_line(one, 500) for one in latest), room // 6)[::-1]
         lines = [*["Earlier:"] * bool(earlier), *earlier, f"Question: {one_line(question, 600)}"]
-        return Question(prompt, [user("\n".join([*lines, text]))], tuple(map(spec_of, tools)))
+        return ChatRequest(prompt, [user("\n".join([*lines, text]))], tuple(map(spec_of, tools)))
 
-    def _consult(self, question: Question, shape: type[Shape], tools: Sequence[RoleTool]) -> Shape:
+    def _consult(
+        self, question: ChatRequest, shape: type[Shape], tools: Sequence[RoleTool]
+    ) -> Shape:
         limits, reply = self.session.limits, None
         calls_left = limits.tool_calls if tools else 0
         for _ in range(limits.rounds):
@@ -82,7 +84,7 @@ class Voice:
             calls_left -= len(calls)
         return self.session.answer(question, shape, self.context, given=reply, last=True)
 
-    def _round(self, said: Reply, tools: Sequence[RoleTool], tokens: int) -> list[Json]:
+    def _round(self, said: ChatReply, tools: Sequence[RoleTool], tokens: int) -> list[Json]:
         messages = [said.as_message()]
         each = (tokens - estimated_tokens(messages)) // (len(said.tool_calls) + 1)
         for call in said.tool_calls:

@@ -20,7 +20,7 @@ from opsagent.supervisor.when import AskedTime
 
 
 @dataclass(frozen=True, slots=True)
-class Located:
+class ResolvedScope:
     """Sources that are ready for one question, and what that question is about."""
 
     sources: Sources  # masked
@@ -35,7 +35,7 @@ class Located:
                 raise SourceError(f"{source.name} was slow to list its services.", "Ask again.")
 
 
-class Workbench(Protocol):
+class ConversationBackend(Protocol):
     @property
     def settings(self) -> Settings: ...
 
@@ -48,7 +48,7 @@ class Workbench(Protocol):
     def connected(self) -> list[str]:
         """The names of the sources, runbook folders and model. Asks no server."""
 
-    def locate(self, question: str, defaults: Defaults, context: Context) -> Located:
+    def locate(self, question: str, defaults: Defaults, context: Context) -> ResolvedScope:
         """Lists the services. Raises `UsageError` with no source, or for an unreadable time."""
 
     def investigate(

@@ -11,7 +11,7 @@ from opsagent.sources.alerts.spells import fired_in, unbroken
 from opsagent.sources.table import Column
 
 
-class _Rule(NamedTuple):
+class _AlertRule(NamedTuple):
     name: str
     above: float
     summary: str
@@ -20,14 +20,14 @@ class _Rule(NamedTuple):
 
 
 _RULES = {
-    "latency_p99_seconds": _Rule("HighLatency", 1, "p99 latency is over 1 s"),
-    "error_ratio": _Rule("HighErrorRate", 0.05, "over 5% of requests fail", "critical"),
-    "pool_usage_ratio": _Rule("PoolAlmostFull", 0.9, "over 90% of the connections are in use"),
-    "cpu_usage_ratio": _Rule("HighCpu", 0.9, "CPU use is over 90%"),
-    "memory_usage_ratio": _Rule("HighMemory", 0.9, "memory use is over 90% of the limit"),
-    "disk_usage_ratio": _Rule("DiskAlmostFull", 0.9, "the disk is over 90% full"),
-    "kafka_consumergroup_lag": _Rule("ConsumerLag", 10_000, "over 10,000 messages wait"),
-    "container_restarts": _Rule("Restarting", 0, "a container restarted", "critical", 0),
+    "latency_p99_seconds": _AlertRule("HighLatency", 1, "p99 latency is over 1 s"),
+    "error_ratio": _AlertRule("HighErrorRate", 0.05, "over 5% of requests fail", "critical"),
+    "pool_usage_ratio": _AlertRule("PoolAlmostFull", 0.9, "over 90% of the connections are in use"),
+    "cpu_usage_ratio": _AlertRule("HighCpu", 0.9, "CPU use is over 90%"),
+    "memory_usage_ratio": _AlertRule("HighMemory", 0.9, "memory use is over 90% of the limit"),
+    "disk_usage_ratio": _AlertRule("DiskAlmostFull", 0.9, "the disk is over 90% full"),
+    "kafka_consumergroup_lag": _AlertRule("ConsumerLag", 10_000, "over 10,000 messages wait"),
+    "container_restarts": _AlertRule("Restarting", 0, "a container restarted", "critical", 0),
 }
 
 
@@ -45,7 +45,7 @@ class ShopAlerts:
         ]
 
 
-def _alerts(column: Column, rule: _Rule, span: Span) -> Iterator[Alert]:
+def _alerts(column: Column, rule: _AlertRule, span: Span) -> Iterator[Alert]:
     step = float((column.times[1:] - column.times[:-1]).min())
     high = column.times[column.values > rule.above]
     for times in (high[run] for run in unbroken(high, step)):

@@ -6,14 +6,14 @@ from functools import cache
 import numpy as np
 
 from opsagent.demo.script import Effect, Scenario
-from opsagent.demo.topology import Service, Topology
+from opsagent.demo.topology import SimulatedService, Topology
 from opsagent.domain.series import Floats
 
 _PASSED_ON = 0.97  # a cache or a fallback hides the rest
 # A call that this share of requests makes decides the caller's p99.
 _TAIL_REACH = 0.05
 # Calls begin to time out at this delay, and this share more does with each further second.
-_PATIENCE_SECONDS, _LATE_A_SECOND, _MOST_LATE = 1.0, 0.04, 0.3
+_PATIENCE_SECONDS, _LATE_A_SECOND, _MAX_LATE = 1.0, 0.04, 0.3
 # The front end's workers are held by bad calls, so requests that need none of them suffer too.
 _QUEUEING, _RETRY_SECONDS, _SHED_A_SECOND = 0.7, 12.0, 0.025
 
@@ -41,7 +41,7 @@ class Flow:
     def late(self, name: str) -> Floats:
         """The share of calls to it that the caller gives up on."""
         over = (self.delay(name) - _PATIENCE_SECONDS) * self._scenario.cascades
-        return np.clip(over * _LATE_A_SECOND, 0, _MOST_LATE)
+        return np.clip(over * _LATE_A_SECOND, 0, _MAX_LATE)
 
     def queueing(self, name: str) -> Floats:
         """Seconds that requests wait for a worker of the front end."""
@@ -69,18 +69,18 @@ class Flow:
         sent = (topology.share(one, name) * self.load(one.name) for one in topology.callers[name])
         return self.own(name, lambda effect: effect.load) + self._sum(sent)
 
-    def _inherited_delay(self, caller: Service) -> Floats:
+    def _inherited_delay(self, caller: SimulatedService) -> Floats:
         felt = [
             min(1, reach / _TAIL_REACH) * self.delay(name) for name, reach in self._needs(caller)
         ]
         return np.asarray(_PASSED_ON * np.max([self._nothing, *felt], axis=0))
 
-    def _inherited_failing(self, caller: Service) -> Floats:
+    def _inherited_failing(self, caller: SimulatedService) -> Floats:
         return _PASSED_ON * self._sum(
             reach * (self.failing(name) + self.late(name)) for name, reach in self._needs(caller)
         )
 
-    def _needs(self, caller: Service) -> list[tuple[str, float]]:
+    def _needs(self, caller: SimulatedService) -> list[tuple[str, float]]:
         touched = (name for name in caller.calls if name in self._touched)
         return [(name, self._topology.reach(caller, name)) for name in touched]
 

@@ -2,13 +2,13 @@
 
 import math
 import re
-import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from heapq import merge
 from itertools import islice
 from string import Formatter
+from time import gmtime, strftime
 
 import numpy as np
 
@@ -19,11 +19,11 @@ from opsagent.domain.series import Floats
 from opsagent.domain.time import MINUTE, Span
 from opsagent.sources.scan import LocalLogs, Tally
 
-_MOST_A_MINUTE = 100_000
+_MAX_A_MINUTE = 100_000
 
 
 @dataclass(frozen=True, slots=True)
-class Statement:
+class LogStatement:
     """One logging call, in Spring Boot's layout, or with no logger in PostgreSQL's.
 
     Its message may hold {id}, {wait} and {took}.
@@ -37,7 +37,7 @@ class Statement:
 
     def line(self, moment: float) -> LogLine:
         number = round(moment * 1000) * 2_654_435_761 >> 8 & 0xFFFFF
-        stamp = time.strftime("%Y-%m-%dT%H:%M", time.gmtime(moment))
+        stamp = strftime("%Y-%m-%dT%H:%M", gmtime(moment))
         header = f"{stamp}:{moment % MINUTE:06.3f}Z {self.level:>5} 1 --- [exec-{number % 40}]"
         text = self.message.format(id=number, wait=1500 + number % 9, took=3 + number % 90)
         if not self.logger:
@@ -50,9 +50,9 @@ class Statement:
 
 
 @dataclass(frozen=True)
-class Journal(LocalLogs):
+class SimulatedLogs(LocalLogs):
     name: str
-    statements: Sequence[Statement]
+    statements: Sequence[LogStatement]
     kept: Span
     uniform: Callable[[str, Floats], Floats]
 
@@ -78,10 +78,10 @@ class Journal(LocalLogs):
         passing = {one: list(self._passing(whole, one)) for one in {r.filter for r in requests}}
         return [list(islice(self._merged(passing[r.filter], r.span), r.limit)) for r in requests]
 
-    def _merged(self, passing: list[tuple[Statement, Floats]], span: Span) -> Iterator[LogLine]:
+    def _merged(self, passing: list[tuple[LogStatement, Floats]], span: Span) -> Iterator[LogLine]:
         return merge(*(map(one.line, _inside(times, span).tolist()) for one, times in passing))
 
-    def _passing(self, span: Span, wanted: LineFilter) -> Iterator[tuple[Statement, Floats]]:
+    def _passing(self, span: Span, wanted: LineFilter) -> Iterator[tuple[LogStatement, Floats]]:
         for statement in self.statements:
             if wanted.services and statement.service not in wanted.services:
                 continue
@@ -97,7 +97,7 @@ class Journal(LocalLogs):
             if len(times):
                 yield statement, times
 
-    def _times(self, statement: Statement, span: Span) -> Floats:
+    def _times(self, statement: LogStatement, span: Span) -> Floats:
         name = f"{statement.service}/{statement.message}"
         minutes = np.arange(span.start // MINUTE, math.ceil(span.end / MINUTE), dtype=float)
         rates = statement.per_minute(minutes * MINUTE)
@@ -108,7 +108,7 @@ class Journal(LocalLogs):
         counts = np.maximum(counts, 0).astype(int)
         minute = np.repeat(minutes, counts)
         ordinal = np.arange(len(minute)) - np.repeat(np.cumsum(counts) - counts, counts)
-        seconds = self.uniform(name, minute * _MOST_A_MINUTE + ordinal) * 59.9
+        seconds = self.uniform(name, minute * _MAX_A_MINUTE + ordinal) * 59.9
         return _inside(np.sort(np.round(minute * MINUTE + seconds, 3)), span)
 
 

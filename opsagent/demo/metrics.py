@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opsagent.demo.topology import Role, Service
+from opsagent.demo.topology import ServiceRole, SimulatedService
 from opsagent.demo.world import World
 from opsagent.domain.series import Floats
 from opsagent.domain.time import MINUTE
@@ -24,17 +24,17 @@ _NODE = {"node_cpu_usage_ratio": (0.42, 0.05), "node_memory_usage_ratio": (0.6, 
 _CONSUMER = {"kafka_consumergroup_lag": (40, 0.03)}
 
 
-def columns(world: World, times: Floats) -> Iterator[Column]:
+def metric_columns(world: World, times: Floats) -> Iterator[Column]:
     for service in world.topology.monitored:
         for metric, values in signals(world, service, times).items():
             if (scraped := ~np.isnan(values)).any():
                 yield Column(service.name, metric, times[scraped], values[scraped])
 
 
-def signals(world: World, service: Service, times: Floats) -> dict[str, Floats]:
+def signals(world: World, service: SimulatedService, times: Floats) -> dict[str, Floats]:
     """A NaN is a sample that is missing."""
     meter = _Meter(world, service, times)
-    if service.role is Role.NODE:
+    if service.role is ServiceRole.NODE:
         return meter.gauges(_NODE)
     down = world.flow(times).down(service.name) > 0
     measured = {name: np.where(down, np.nan, values) for name, values in meter.process().items()}
@@ -46,7 +46,7 @@ def signals(world: World, service: Service, times: Floats) -> dict[str, Floats]:
 
 
 class _Meter:
-    def __init__(self, world: World, service: Service, times: Floats) -> None:
+    def __init__(self, world: World, service: SimulatedService, times: Floats) -> None:
         self._world, self._service, self._times = world, service, times
         self._flow = world.flow(times)
 

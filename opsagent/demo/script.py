@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opsagent.demo.topology import Service
+from opsagent.demo.topology import SimulatedService
 from opsagent.domain.series import Floats
 from opsagent.domain.time import DAY, MINUTE
 
@@ -43,7 +43,7 @@ END = 50 * MINUTE  # when somebody mends it
 OUTAGE = during(0, END)
 
 
-class Line(NamedTuple):
+class ScenarioLine(NamedTuple):
     per_minute: float
     level: str
     logger: str
@@ -61,7 +61,7 @@ class Effect:
     load: float = 0  # more requests, as a multiple of the usual ones
     down: bool = False  # it refuses connections and reports nothing
     gauges: Mapping[str, float] = field(default_factory=dict)  # added to these metrics
-    lines: tuple[Line, ...] = ()
+    lines: tuple[ScenarioLine, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +82,7 @@ def restarts(service: str, version: str, times: tuple[float, ...]) -> tuple[Rele
 class Scenario:
     effects: tuple[Effect, ...]
     releases: tuple[Release, ...] = ()
-    additions: tuple[tuple[Service, tuple[str, ...]], ...] = ()  # each with its callers
+    additions: tuple[tuple[SimulatedService, tuple[str, ...]], ...] = ()  # each with its callers
     # Callers time out and log each bad call, and requests pile up in the front end.
     cascades: bool = True
     call_graph: bool = True

@@ -16,7 +16,7 @@ from opsagent.domain.evidence import Call
 from opsagent.domain.time import DAY, MINUTE, Span, round_step
 from opsagent.sources.feeds import Feeds
 from opsagent.sources.protocols import Sources
-from opsagent.sources.table import MOST_POINTS, Column, TableMetrics
+from opsagent.sources.table import MAX_POINTS, Column, TableMetrics
 
 SCRAPE_SECONDS = 15
 _RETENTION_SECONDS = 4 * DAY
@@ -50,9 +50,9 @@ def open_world(world: World, now: float, feeds: Callable[[Simulation], Feeds]) -
     @lru_cache(4)  # the alerting rules read what the overview did
     def columns(span: Span) -> list[Column]:
         span = span.within(kept)
-        step = round_step(max(SCRAPE_SECONDS, span.seconds / MOST_POINTS))
+        step = round_step(max(SCRAPE_SECONDS, span.seconds / MAX_POINTS))
         times = step * np.arange(math.ceil(span.start / step), span.end // step + 1, dtype=float)
-        return list(metrics.columns(world, times)) if len(times) else []
+        return list(metrics.metric_columns(world, times)) if len(times) else []
 
     return Sources(
         metrics=TableMetrics("demo metrics", columns, services),

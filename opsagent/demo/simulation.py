@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opsagent.demo.script import Release
-from opsagent.demo.topology import Role
+from opsagent.demo.topology import ServiceRole
 from opsagent.demo.world import World
 from opsagent.domain.series import Floats
 from opsagent.domain.time import Span
@@ -35,7 +35,7 @@ class Simulation:
     def routes(self) -> dict[str, str]:
         """By service. The first takes the users' requests."""
         services = self._world.topology.monitored
-        return {one.name: one.route for one in services if one.role is Role.APPLICATION}
+        return {one.name: one.route for one in services if one.role is ServiceRole.APPLICATION}
 
     @property
     def callees(self) -> dict[str, tuple[str, ...]]:

@@ -7,14 +7,14 @@ from functools import cached_property
 from random import Random
 
 
-class Role(Enum):
+class ServiceRole(Enum):
     APPLICATION = "application"
     DATABASE = "database"
     NODE = "node"
 
 
 @dataclass(frozen=True, slots=True)
-class Service:
+class SimulatedService:
     name: str
     route: str = ""
     requests_per_second: float = 0
@@ -22,32 +22,32 @@ class Service:
     heap_bytes: float = 0
     calls: tuple[str, ...] = ()
     pool_size: int = 0
-    role: Role = Role.APPLICATION
+    role: ServiceRole = ServiceRole.APPLICATION
     monitored: bool = True
 
 
 @dataclass(frozen=True)
 class Topology:
-    services: tuple[Service, ...]  # the first takes the users' requests
+    services: tuple[SimulatedService, ...]  # the first takes the users' requests
 
     @cached_property
-    def named(self) -> dict[str, Service]:
+    def named(self) -> dict[str, SimulatedService]:
         return {service.name: service for service in self.services}
 
     @cached_property
-    def monitored(self) -> list[Service]:
+    def monitored(self) -> list[SimulatedService]:
         return [service for service in self.services if service.monitored]
 
     @cached_property
-    def callers(self) -> dict[str, list[Service]]:
+    def callers(self) -> dict[str, list[SimulatedService]]:
         return {name: [one for one in self.services if name in one.calls] for name in self.named}
 
-    def share(self, caller: Service, callee: str) -> float:
+    def share(self, caller: SimulatedService, callee: str) -> float:
         """Of the callee's requests, those that this caller sends."""
         everyone = sum(one.requests_per_second for one in self.callers[callee])
         return caller.requests_per_second / everyone
 
-    def reach(self, caller: Service, callee: str) -> float:
+    def reach(self, caller: SimulatedService, callee: str) -> float:
         """Of the caller's requests, those that need the callee."""
         sent = self.named[callee].requests_per_second * self.share(caller, callee)
         return min(1, sent / caller.requests_per_second)
@@ -58,7 +58,7 @@ class Topology:
         callers = {caller.name for name in found for caller in self.callers[name]}
         return found | self.upstream(callers) if callers else found
 
-    def adding(self, new: Service, callers: tuple[str, ...]) -> "Topology":
+    def adding(self, new: SimulatedService, callers: tuple[str, ...]) -> "Topology":
         rewired = (
             replace(one, calls=(*one.calls, new.name)) if one.name in callers else one
             for one in self.services
@@ -68,7 +68,7 @@ class Topology:
 
 SHOP = Topology(
     (
-        Service(
+        SimulatedService(
             "gateway",
             "/api",
             160,
@@ -76,10 +76,12 @@ SHOP = Topology(
             310e6,
             ("catalog-service", "cart-service", "order-service", "user-service"),
         ),
-        Service("catalog-service", "/products", 85, 0.06, 720e6, ("inventory-service",), 30),
-        Service("cart-service", "/cart", 45, 0.035, 260e6, ("catalog-service",)),
-        Service("user-service", "/users", 30, 0.045, 290e6, (), 10),
-        Service(
+        SimulatedService(
+            "catalog-service", "/products", 85, 0.06, 720e6, ("inventory-service",), 30
+        ),
+        SimulatedService("cart-service", "/cart", 45, 0.035, 260e6, ("catalog-service",)),
+        SimulatedService("user-service", "/users", 30, 0.045, 290e6, (), 10),
+        SimulatedService(
             "order-service",
             "/orders",
             40,
@@ -88,9 +90,9 @@ SHOP = Topology(
             ("inventory-service", "payment-service", "notification-service"),
             20,
         ),
-        Service("inventory-service", "/stock", 60, 0.04, 380e6, (), 20),
-        Service("payment-service", "/payments", 12, 0.15, 330e6, (), 10),
-        Service("notification-service", "/messages", 9, 0.08, 210e6),
+        SimulatedService("inventory-service", "/stock", 60, 0.04, 380e6, (), 20),
+        SimulatedService("payment-service", "/payments", 12, 0.15, 330e6, (), 10),
+        SimulatedService("notification-service", "/messages", 9, 0.08, 210e6),
     )
 )
 
@@ -101,7 +103,7 @@ _TRADES = (
 _FORMS = ("api", "store", "engine", "proxy")
 # These call no newcomer, so that a newcomer can call them without closing a circle.
 _COMMON = ("inventory-service", "user-service")
-_MOST_CALLEES, _DEEPEST = 6, 4
+_MAX_CALLEES, _MAX_DEPTH = 6, 4
 
 
 def grown(size: int, seed: int) -> Topology:
@@ -113,10 +115,10 @@ def grown(size: int, seed: int) -> Topology:
         roomy = [
             topology.named[one]
             for one, depth in depths.items()
-            if depth < _DEEPEST and len(topology.named[one].calls) < _MOST_CALLEES
+            if depth < _MAX_DEPTH and len(topology.named[one].calls) < _MAX_CALLEES
         ]
         caller = chance.choice(roomy)
-        new = Service(
+        new = SimulatedService(
             name,
             "/" + name.replace("-", "/"),
             max(1, caller.requests_per_second * chance.uniform(0.15, 0.8)),

@@ -16,7 +16,7 @@ from opsagent.domain.time import DAY, HOUR, MINUTE
 SERVICES = SHOP.services
 FAULT_HOUR, FAULT_MINUTE = 22, 3
 _BUSIEST_HOUR = 19
-_MOST_NOISE = 0.75  # more would make a sample a hundred times the usual, which is a fault
+_MAX_NOISE = 0.75  # more would make a sample a hundred times the usual, which is a fault
 _HARMLESS_RELEASE = Release(-11 * MINUTE, "user-service", "3.8.0", "3.8.1")
 
 
@@ -72,5 +72,5 @@ class World:
         drift = first + (second - first) * between / (5 * MINUTE)
         chance = self.uniform(name, since)
         jitter = np.log(chance / (1 - chance)) / 1.8  # logistic: a bell curve with longer tails
-        size = min(size * self.noisiness, _MOST_NOISE)
+        size = min(size * self.noisiness, _MAX_NOISE)
         return np.asarray(np.exp(size * (jitter + drift)))

@@ -59,7 +59,7 @@ _IN_CLUSTER = re.compile(r"(?:[^.]+-\d+\.)?([^.]+)\.([^.]+)\.svc(?:\..*)?")
 # Elsewhere the first label says nothing: api.example.com is not the service called api.
 _PRIVATE = re.compile(r"([^.]+)\.(?:(?:.+\.)?(?:local|internal|consul|lan)|([^.]{4,}))")
 _HOST = re.compile(r"[a-z][a-z\d_-]*[a-z\d](?:\.[a-z\d][a-z\d-]*)*")
-_LONGEST_HOST = 100
+_MAX_HOST_LENGTH = 100
 _ITSELF = re.compile(r"localhost(?:\..*)?|ip6-\w+")
 # What a sentence has in the place of a name.
 _COMMON_WORDS = re.compile(
@@ -169,7 +169,7 @@ class _Hosts:
 
 def stranger_at(host: str, addressed: bool) -> str | None:
     """The name for a host that is no known service. None where it does not look like a host."""
-    if len(host) > _LONGEST_HOST or not _HOST.fullmatch(host) or _ITSELF.fullmatch(host):
+    if len(host) > _MAX_HOST_LENGTH or not _HOST.fullmatch(host) or _ITSELF.fullmatch(host):
         return None
     if _COMMON_WORDS.fullmatch(host) and not (addressed and host in _USUAL_HOSTS):
         return None

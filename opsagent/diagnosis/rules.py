@@ -55,20 +55,20 @@ def apply_rules(
 # A service that its callers' error lines name
 
 
-class _Complaint(NamedTuple):
+class _FailedCallLine(NamedTuple):
     caller: Candidate
     line: Anomaly
     failure: Kind
 
 
 def _follow_failed_calls(ranking: Ranking, calls: Sequence[FailedCall], triggers: Triggers) -> None:
-    complaints: defaultdict[str, list[_Complaint]] = defaultdict(list)
+    complaints: defaultdict[str, list[_FailedCallLine]] = defaultdict(list)
     for fact, callee, failure in calls:
         caller = ranking.candidates.get(fact.service)
         line = next((one for one in caller.anomalies if one.fact is fact), None) if caller else None
         # A starved caller times out by itself.
         if caller and line and _tells_its_trouble(line, caller) and not caller.has_own_cause:
-            complaints[callee].append(_Complaint(caller, line, failure))
+            complaints[callee].append(_FailedCallLine(caller, line, failure))
     # From the front end down, so that each hands on the blame that it was given.
     for callee in sorted(complaints, key=lambda name: (-len(ranking.graph.below(name)), name)):
         below = ranking.graph.below(callee)
@@ -88,7 +88,7 @@ def _tells_its_trouble(line: Anomaly, caller: Candidate) -> bool:
 
 
 def _may_be_its_own_fault(
-    complaint: _Complaint, callee: str, ranking: Ranking, triggers: Triggers
+    complaint: _FailedCallLine, callee: str, ranking: Ranking, triggers: Triggers
 ) -> bool:
     """A trust store may be stale, and a bad release may call the wrong port."""
     caller, line, failure = complaint
@@ -101,7 +101,7 @@ def _may_be_its_own_fault(
     return earlier or bool(triggers.just_released(caller.service, caller.onset))
 
 
-def _judge_callee(ranking: Ranking, callee: str, complaints: list[_Complaint]) -> None:
+def _judge_callee(ranking: Ranking, callee: str, complaints: list[_FailedCallLine]) -> None:
     callers = list(dict.fromkeys(one.caller for one in complaints))
     names, lines = [one.service for one in callers], [one.line for one in complaints]
     facts, inputs = [line.fact for line in lines], ranking.inputs

@@ -29,27 +29,27 @@ _TELLS_OF_A_CHANGE = re.compile(r"(?i)\bflag|\btoggle|\breload|\bconfig|\bmigrat
 _NOT_FOR_WANT_OF_REPLICAS = (Kind.DNS, Kind.CERTIFICATE, Kind.DISK, Kind.NETWORK)
 
 
-class Dated(NamedTuple):
+class DatedChange(NamedTuple):
     fact: Evidence
     change: Change
     time: float
 
 
-def dated(evidence: Iterable[Evidence]) -> list[Dated]:
+def dated(evidence: Iterable[Evidence]) -> list[DatedChange]:
     return [
-        Dated(fact, fact.change, fact.onset)
+        DatedChange(fact, fact.change, fact.onset)
         for fact in evidence
         if fact.signal is Signal.CHANGE and fact.change and fact.onset and not fact.model_written
     ]
 
 
-def trigger_of(suspect: Suspect | None, evidence: Iterable[Evidence]) -> Dated | None:
+def trigger_of(suspect: Suspect | None, evidence: Iterable[Evidence]) -> DatedChange | None:
     return next(
         (one for one in dated(evidence) if suspect and one.fact.id == suspect.trigger), None
     )
 
 
-def undoing(trigger: Dated, evidence: Iterable[Evidence]) -> Dated | None:
+def undoing(trigger: DatedChange, evidence: Iterable[Evidence]) -> DatedChange | None:
     """The first later change that took the trigger back."""
     later = (
         one
@@ -69,12 +69,12 @@ def releases_show(service: str, evidence: Iterable[Evidence]) -> bool:
     )
 
 
-def too_early(one: Dated, onset: float) -> bool:
+def too_early(one: DatedChange, onset: float) -> bool:
     lead = thresholds.SUDDEN_TRIGGER_SECONDS if one.change.kind in _SUDDEN else TRIGGER_SECONDS
     return onset - one.time > lead + BLUR_SECONDS
 
 
-def ran_well_after(one: Dated, onset: float) -> bool:
+def ran_well_after(one: DatedChange, onset: float) -> bool:
     return one.change.kind not in _SUDDEN and onset - one.time > thresholds.RAN_WELL_SECONDS
 
 
@@ -102,12 +102,12 @@ def _at(time: float, onset: float) -> bool:
     return -BLUR_SECONDS / 2 <= onset - time <= thresholds.ASKED_WITHIN_SECONDS
 
 
-def doubt(one: Dated, onset: float, troubles: Iterable[Evidence]) -> float:
+def doubt(one: DatedChange, onset: float, troubles: Iterable[Evidence]) -> float:
     """How long after the onset the change may seem to be, and yet have come first."""
     return one.fact.blur + min((fact.blur for fact in troubles if fact.onset == onset), default=0)
 
 
-def answers(one: Dated, onset: float, own: Iterable[Dated]) -> bool:
+def answers(one: DatedChange, onset: float, own: Iterable[DatedChange]) -> bool:
     """Whether it is a rollback or a hotfix that may have come after the true onset."""
     if onset - one.time > _SHOWS_WITHIN_SECONDS or one.change.kind in _SUDDEN:
         return False
@@ -115,7 +115,7 @@ def answers(one: Dated, onset: float, own: Iterable[Dated]) -> bool:
     return one.change.remedy or undoes or _is_downgrade(one.change)
 
 
-def cancelled(one: Dated, onset: float, own: Iterable[Dated]) -> bool:
+def cancelled(one: DatedChange, onset: float, own: Iterable[DatedChange]) -> bool:
     """Whether it is half of a change and its undoing, both well before the onset."""
     return any(
         second.time - first.time <= TRIGGER_SECONDS and onset - second.time > _SHOWS_WITHIN_SECONDS
@@ -124,9 +124,9 @@ def cancelled(one: Dated, onset: float, own: Iterable[Dated]) -> bool:
     )
 
 
-def _round_trips(own: Iterable[Dated]) -> Iterator[tuple[Dated, Dated]]:
+def _round_trips(own: Iterable[DatedChange]) -> Iterator[tuple[DatedChange, DatedChange]]:
     """Of one service's changes. Releasing again what was rolled back undoes nothing."""
-    standing: list[Dated] = []
+    standing: list[DatedChange] = []
     for one in sorted(own, key=lambda one: one.time):
         if undone := next((o for o in reversed(standing) if _restores(one.change, o.change)), None):
             standing.remove(undone)
@@ -154,14 +154,14 @@ def _numbers(version: str | None) -> tuple[int, ...]:
 class Triggers:
     def __init__(self, inputs: Inputs) -> None:
         self._inputs, self._graph, evidence = inputs, inputs.graph, inputs.evidence
-        self._changes: defaultdict[str, list[Dated]] = defaultdict(list)
+        self._changes: defaultdict[str, list[DatedChange]] = defaultdict(list)
         for one in dated(evidence):
             self._changes[one.fact.service].append(one)
         self._troubles = [f for f in evidence if f.abnormal and f.signal is not Signal.CHANGE]
         self._troubled = {fact.service for fact in self._troubles}
         self._crashed = {fact.service for fact in self._troubles if fact.signal is Signal.CRASH}
 
-    def of(self, service: str, onset: float, kind: Kind) -> Dated | None:
+    def of(self, service: str, onset: float, kind: Kind) -> DatedChange | None:
         # A change further down must have left some trace there.
         near = self._graph.callees(service) | (self._graph.below(service) & self._troubled)
         candidates = [
@@ -177,7 +177,7 @@ class Triggers:
             if changed or changed_at_onset(service, onset, self._troubles, near):
                 candidates = [one for one in candidates if not ran_well_after(one, onset)]
 
-        def preference(one: Dated) -> tuple[float, ...]:
+        def preference(one: DatedChange) -> tuple[float, ...]:
             return (
                 one.change.kind is ChangeKind.RESTART,
                 one.fact.service != service,
@@ -188,12 +188,12 @@ class Triggers:
 
         return min(candidates, key=preference, default=None)
 
-    def just_released(self, service: str, onset: float) -> Dated | None:
+    def just_released(self, service: str, onset: float) -> DatedChange | None:
         trigger = self.of(service, onset, Kind.ERRORS)
         own = trigger and trigger.fact.service == service
         return trigger if trigger and own and trigger.change.kind is ChangeKind.RELEASE else None
 
-    def _in_time(self, one: Dated, suspect: str, onset: float) -> bool:
+    def _in_time(self, one: DatedChange, suspect: str, onset: float) -> bool:
         if too_early(one, onset):
             return False
         own = (fact for fact in self._troubles if fact.service == suspect)
@@ -202,7 +202,7 @@ class Triggers:
         others = self._changes[one.fact.service]
         return not (answers(one, onset, others) or cancelled(one, onset, others))
 
-    def _could_harm(self, one: Dated, onset: float, kind: Kind) -> bool:
+    def _could_harm(self, one: DatedChange, onset: float, kind: Kind) -> bool:
         match one.change.kind:
             case ChangeKind.SCALING:  # more replicas are an answer to trouble
                 return one.change.shrinks and kind not in _NOT_FOR_WANT_OF_REPLICAS

@@ -8,7 +8,7 @@ from functools import partial
 from opsagent.agents.base import Agent, is_built_in
 from opsagent.agents.patience import PluginError, with_context
 from opsagent.agents.registry import Registry
-from opsagent.agents.roster import Member, Roster
+from opsagent.agents.roster import PluginEntry, PluginSet
 from opsagent.agents.worker import Lead
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.checkup import AgentState, Check, ListedAgent, Status, Subject
@@ -22,7 +22,7 @@ Mask = Callable[[str], str]
 
 
 def listed_agents(
-    roster: Roster, registry: Registry, scope: Scope, mask: Mask
+    roster: PluginSet, registry: Registry, scope: Scope, mask: Mask
 ) -> Iterator[ListedAgent]:
     def shown(text: str) -> str:
         return one_line(mask(text), 500)
@@ -45,7 +45,7 @@ def listed_agents(
         )
 
 
-def _state(member: Member, registry: Registry) -> tuple[AgentState, str]:
+def _state(member: PluginEntry, registry: Registry) -> tuple[AgentState, str]:
     if member.switched_off:
         return AgentState.OFF, "It is named in disabled_agents."
     if member.fault:
@@ -59,9 +59,9 @@ def _tool_names(agent: Agent, scope: Scope, context: Context) -> list[str]:
 
 
 def check_agents(
-    roster: Roster, registry: Registry, scope: Scope, timeout: float, mask: Mask
+    roster: PluginSet, registry: Registry, scope: Scope, timeout: float, mask: Mask
 ) -> list[Check]:
-    def of(member: Member) -> list[Check]:
+    def of(member: PluginEntry) -> list[Check]:
         state, why = _state(member, registry)
         if state is AgentState.BROKEN:
             fix = "Upgrade or remove it, or name it in disabled_agents."

@@ -11,7 +11,7 @@ from opsagent.domain.threads import within
 from opsagent.domain.units import counted, duration
 from opsagent.settings import ServerSettings
 from opsagent.sources.alerts.alertmanager import Alertmanager
-from opsagent.sources.alerts.listing import Narrowing
+from opsagent.sources.alerts.listing import AlertFilter
 
 
 def check_alertmanager(
@@ -20,7 +20,9 @@ def check_alertmanager(
     context = Context("doctor", Deadline(timeout), mask=mask)
     try:
         server = Alertmanager(settings, mask)
-        alerts = within(context.deadline, lambda: server.alerts(time.time(), context, Narrowing()))
+        alerts = within(
+            context.deadline, lambda: server.alerts(time.time(), context, AlertFilter())
+        )
     except OutOfTimeError:
         text = f"{server.name} did not answer within {duration(timeout)}."
         return Check(Subject.ALERTS, Status.FAULT, text, "Check the server, or raise --timeout.")

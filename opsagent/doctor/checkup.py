@@ -5,7 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from opsagent.agents.registry import Registry
-from opsagent.agents.roster import Roster
+from opsagent.agents.roster import PluginSet
 from opsagent.doctor.agents import check_agents
 from opsagent.doctor.alertmanager import check_alertmanager
 from opsagent.doctor.coverage import coverage
@@ -13,7 +13,7 @@ from opsagent.doctor.model import check_model
 from opsagent.doctor.settings import check_settings
 from opsagent.doctor.shown import shown_check
 from opsagent.doctor.sources import found, problems, unseen_namespaces
-from opsagent.doctor.survey import Survey, server_probes, take_survey
+from opsagent.doctor.survey import SourceSurvey, server_probes, take_survey
 from opsagent.domain import threads
 from opsagent.domain.checkup import Check, Checkup, Subject
 from opsagent.domain.errors import UsageError
@@ -28,7 +28,7 @@ def examine(
     settings: Settings,
     mask: Callable[[str], str],
     live: "Live",
-    agents: tuple[Roster, Registry],
+    agents: tuple[PluginSet, Registry],
     scope: Scope,
     namespaces: Sequence[str],
     narrowed: bool,
@@ -55,7 +55,7 @@ def unusable_settings(error: UsageError, mask: Callable[[str], str]) -> Checkup:
     return Checkup((shown_check(Check.of_error(Subject.SETTINGS, error), mask),))
 
 
-def _of_sources(survey: Survey, narrowed: bool) -> Iterator[Check]:
+def _of_sources(survey: SourceSurvey, narrowed: bool) -> Iterator[Check]:
     for probe in survey.probes:
         yield from found(probe)
         yield from problems(probe, survey.scope, narrowed)

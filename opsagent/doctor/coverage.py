@@ -5,7 +5,7 @@ from itertools import islice
 
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.doctor.sources import ADD_A_FAMILY
-from opsagent.doctor.survey import Survey
+from opsagent.doctor.survey import SourceSurvey
 from opsagent.domain.checkup import Check, Status, Subject
 from opsagent.domain.signals import Signal
 from opsagent.domain.units import counted, listed
@@ -22,10 +22,10 @@ _SAME_NAMES = (
 _SAME_TENANTS = (
     "Tenants are kept apart, so give Prometheus and Loki the same tenants, or one tenant each."
 )
-_MOST_PAIRS = 3
+_MAX_PAIRS = 3
 
 
-def coverage(survey: Survey, settings: Settings) -> Iterator[Check]:
+def coverage(survey: SourceSurvey, settings: Settings) -> Iterator[Check]:
     if not survey.services:
         return
     yield _total(survey, settings)
@@ -36,7 +36,7 @@ def coverage(survey: Survey, settings: Settings) -> Iterator[Check]:
         yield from _missing_calls(survey, settings)
 
 
-def _total(survey: Survey, settings: Settings) -> Check:
+def _total(survey: SourceSurvey, settings: Settings) -> Check:
     parts = [counted(len(survey.services), "service")]
     if both := survey.services_in(Subject.METRICS) & survey.services_in(Subject.LOGS):
         parts.append(f"{len(both):,} with both metrics and logs")
@@ -47,7 +47,7 @@ def _total(survey: Survey, settings: Settings) -> Check:
     return Check(Subject.SERVICES, Status.OK, f"{', '.join(parts)}. `opsagent services` lists all.")
 
 
-def _missing_signals(survey: Survey) -> Iterator[Check]:
+def _missing_signals(survey: SourceSurvey) -> Iterator[Check]:
     measured = survey.services_in(Subject.METRICS)
     timed, judged = (
         {service.name for service in survey.services if signal in service.signals}
@@ -75,7 +75,7 @@ def _missing_signals(survey: Survey) -> Iterator[Check]:
     )
 
 
-def _in_one_source(survey: Survey) -> Iterator[Check]:
+def _in_one_source(survey: SourceSurvey) -> Iterator[Check]:
     measured, logging = survey.services_in(Subject.METRICS), survey.services_in(Subject.LOGS)
     if not (measured and logging):
         return
@@ -86,7 +86,7 @@ def _in_one_source(survey: Survey) -> Iterator[Check]:
         return
     alike = (f"{a} and {b}" for a in no_logs for b in no_metrics if a in b or b in a)
     details = [f"Only metrics: {listed(no_logs)}", f"Only logs: {listed(no_metrics)}"]
-    if pairs := list(islice(alike, _MOST_PAIRS)):
+    if pairs := list(islice(alike, _MAX_PAIRS)):
         details.append(f"Alike: {'; '.join(pairs)}")
     names = (*no_logs, *no_metrics)
     text = f"{counted(len(names), 'service')} are in only one of the two sources."
@@ -94,7 +94,7 @@ def _in_one_source(survey: Survey) -> Iterator[Check]:
     yield Check(Subject.SERVICES, Status.WARNING, text, fix, tuple(details), names)
 
 
-def _tenants_differ(survey: Survey) -> bool:
+def _tenants_differ(survey: SourceSurvey) -> bool:
     """A lone tenant is no part of a service's address, so its name does not matter."""
     metrics, logs = (
         {probe.tenant for probe in survey.probes if probe.subject is subject}
@@ -103,7 +103,7 @@ def _tenants_differ(survey: Survey) -> bool:
     return metrics != logs and max(len(metrics), len(logs)) > 1
 
 
-def _missing_calls(survey: Survey, settings: Settings) -> Iterator[Check]:
+def _missing_calls(survey: SourceSurvey, settings: Settings) -> Iterator[Check]:
     if len(survey.services) > 1 and not (survey.calls or settings.calls):
         yield Check(
             Subject.SERVICES,

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 
 from opsagent.doctor.shown import shown_check, shown_service
 from opsagent.doctor.sources import problems, unseen_namespaces
-from opsagent.doctor.survey import Survey
+from opsagent.doctor.survey import SourceSurvey
 from opsagent.domain.checkup import Listing
 from opsagent.domain.errors import UsageError
 
 
 def listing_of(
-    survey: Survey, mask: Callable[[str], str], namespaces: Sequence[str], narrowed: bool
+    survey: SourceSurvey, mask: Callable[[str], str], namespaces: Sequence[str], narrowed: bool
 ) -> Listing:
     # Where a source failed, the namespace may be in that one.
     if not any(probe.error for probe in survey.probes):

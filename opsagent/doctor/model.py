@@ -7,12 +7,12 @@ from opsagent.domain.context import Context
 from opsagent.domain.deadline import Deadline
 from opsagent.domain.errors import ModelError
 from opsagent.domain.units import duration
-from opsagent.llm.chat import Prompt, Question, user
+from opsagent.llm.chat import ChatRequest, Prompt, user
 from opsagent.llm.client import Client
 from opsagent.llm.session import Session
 from opsagent.settings import Settings
 
-_QUESTION = Question(Prompt("doctor", "Reply with the one word: ok", "1"), [user("Ready?")])
+_QUESTION = ChatRequest(Prompt("doctor", "Reply with the one word: ok", "1"), [user("Ready?")])
 
 
 def check_model(settings: Settings, mask: Callable[[str], str]) -> Check:

@@ -20,7 +20,7 @@ _LOG_STEPS = 60
 
 
 @dataclass
-class Answers:
+class ProbeResult:
     listed: set[str] = field(default_factory=set)  # an index may also list what has no data now
     labels: dict[str, list[str]] = field(default_factory=dict)  # by family
     signals: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
@@ -31,12 +31,12 @@ class Answers:
 
 
 @dataclass
-class Probe:
+class SourceProbe:
     sources: Sources  # holding either metrics or logs
     mask: Callable[[str], str]
     tenant: str = ""
     labels_used: Callable[[Span, Context], dict[str, list[str]]] | None = None
-    answers: Answers = field(default_factory=Answers)
+    answers: ProbeResult = field(default_factory=ProbeResult)
     gaps: list[Gap] = field(default_factory=list)
     error: OpsagentError | None = None
     seconds: float = 0.0
@@ -58,16 +58,16 @@ class Probe:
         return bool(self.answers.signals)
 
     def list_services(self, span: Span, seconds: float) -> None:
-        def ask(context: Context) -> Answers:
+        def ask(context: Context) -> ProbeResult:
             listed = self.source.services(span, context)
             labels = self.labels_used(span, context) if self.labels_used and listed else {}
-            return Answers(listed, labels)
+            return ProbeResult(listed, labels)
 
         self._attempt("list its services", ask, seconds)
 
     def measure(self, span: Span, seconds: float) -> None:
-        def ask(context: Context) -> Answers:
-            answers = Answers(self.answers.listed, self.answers.labels)
+        def ask(context: Context) -> ProbeResult:
+            answers = ProbeResult(self.answers.listed, self.answers.labels)
             if self.sources.metrics:
                 _read_metrics(self.sources.metrics, span, context, answers)
             if self.sources.logs and answers.listed:
@@ -77,7 +77,7 @@ class Probe:
         if not self.error:
             self._attempt(f"read its {self.subject}", ask, seconds)
 
-    def _attempt(self, what: str, ask: Callable[[Context], Answers], seconds: float) -> None:
+    def _attempt(self, what: str, ask: Callable[[Context], ProbeResult], seconds: float) -> None:
         """Work that runs out of time may go on for a moment, so it fills in answers of its own."""
         context = Context("doctor", Deadline(seconds), mask=self.mask)
         try:
@@ -93,7 +93,7 @@ class Probe:
         self.seconds += context.deadline.elapsed
 
 
-def _read_metrics(source: MetricSource, span: Span, context: Context, answers: Answers) -> None:
+def _read_metrics(source: MetricSource, span: Span, context: Context, answers: ProbeResult) -> None:
     found = [one for one in source.overview(span, context) if len(one.times)]
     for series in found:
         answers.signals[series.service].add(series.signal)
@@ -102,7 +102,7 @@ def _read_metrics(source: MetricSource, span: Span, context: Context, answers: A
     answers.newest = max((float(series.times[-1]) for series in found), default=None)
 
 
-def _count_logs(source: LogSource, span: Span, context: Context, answers: Answers) -> None:
+def _count_logs(source: LogSource, span: Span, context: Context, answers: ProbeResult) -> None:
     answers.over_budget = source.fit_budget(span, (), context)
     step = round_step(span.seconds / _LOG_STEPS)
     steps = Span(span.start // step * step, (span.end // step + 1) * step)

@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from opsagent.analysis.service_names import ServiceNames
-from opsagent.doctor.probes import Probe
-from opsagent.doctor.survey import SIGNAL_ORDER, Survey
+from opsagent.doctor.probes import SourceProbe
+from opsagent.doctor.survey import SIGNAL_ORDER, SourceSurvey
 from opsagent.domain.checkup import Check, Status, Subject
 from opsagent.domain.evidence import Gap
 from opsagent.domain.scope import Scope
@@ -18,7 +18,7 @@ ADD_A_FAMILY = "add a family under [catalogue] in config.toml (see opsagent's do
 _STALE_SECONDS, _STALE_SHARE = 10 * MINUTE, 0.1
 
 
-def found(probe: Probe) -> Iterator[Check]:
+def found(probe: SourceProbe) -> Iterator[Check]:
     if not probe.has_data:
         return
     answers, names = probe.answers, sorted(probe.answers.signals)
@@ -33,7 +33,7 @@ def found(probe: Probe) -> Iterator[Check]:
     yield Check(probe.subject, Status.OK, text, details=tuple(details), services=tuple(names))
 
 
-def problems(probe: Probe, scope: Scope, narrowed: bool) -> Iterator[Check]:
+def problems(probe: SourceProbe, scope: Scope, narrowed: bool) -> Iterator[Check]:
     """`narrowed` says that --namespace or --label may be why there is nothing."""
     subject, answers = probe.subject, probe.answers
     if probe.error:
@@ -59,7 +59,7 @@ def problems(probe: Probe, scope: Scope, narrowed: bool) -> Iterator[Check]:
     yield from (_gap(probe, gap) for gap in probe.gaps)
 
 
-def unseen_namespaces(survey: Survey, wanted: Sequence[str]) -> Iterator[Check]:
+def unseen_namespaces(survey: SourceSurvey, wanted: Sequence[str]) -> Iterator[Check]:
     if not any(probe.answers.listed for probe in survey.probes):
         return
     seen = ServiceNames(survey.namespaces, {})
@@ -75,7 +75,7 @@ def unseen_namespaces(survey: Survey, wanted: Sequence[str]) -> Iterator[Check]:
         )
 
 
-def _for_tenant(probe: Probe) -> str:
+def _for_tenant(probe: SourceProbe) -> str:
     return f" for tenant {probe.mask(probe.tenant)}" if probe.tenant else ""
 
 
@@ -83,7 +83,7 @@ def _is_stale(newest: float, scope: Scope) -> bool:
     return scope.end - newest > max(_STALE_SECONDS, scope.window.seconds * _STALE_SHARE)
 
 
-def _labels(probe: Probe) -> Iterator[str]:
+def _labels(probe: SourceProbe) -> Iterator[str]:
     families = defaultdict(list)
     for family, labels in probe.answers.labels.items():
         families[", ".join(labels)].append(family)
@@ -92,7 +92,7 @@ def _labels(probe: Probe) -> Iterator[str]:
         yield f"Labels: {shared}{whose}"
 
 
-def _where_data_may_be(probe: Probe, narrowed: bool) -> str:
+def _where_data_may_be(probe: SourceProbe, narrowed: bool) -> str:
     if not probe.is_server:
         return "Give a time that the data covers, or none."
     suspects = ["the tenant's name"] if probe.tenant else []
@@ -103,7 +103,7 @@ def _where_data_may_be(probe: Probe, narrowed: bool) -> str:
     return fix
 
 
-def _gap(probe: Probe, gap: Gap) -> Check:
+def _gap(probe: SourceProbe, gap: Gap) -> Check:
     if gap.partial:
         fix = (
             "Investigations will be degraded. Check the server and its limits, or shorten --since."

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from opsagent.doctor.probes import Probe
+from opsagent.doctor.probes import SourceProbe
 from opsagent.domain.checkup import LOGS, ListedService, Subject
 from opsagent.domain.deadline import Deadline
 from opsagent.domain.evidence import Call
@@ -24,9 +24,9 @@ SIGNAL_ORDER = (*map(str, Signal), LOGS)
 
 
 @dataclass(frozen=True)
-class Survey:
+class SourceSurvey:
     scope: Scope
-    probes: Sequence[Probe]
+    probes: Sequence[SourceProbe]
     services: tuple[ListedService, ...]
     calls: frozenset[Call]
     namespaces: set[str]  # all that were seen, even those that the run leaves out
@@ -36,40 +36,40 @@ class Survey:
         return {service for probe in own for service in probe.answers.signals}
 
 
-def server_probes(live: "Live", mask: Callable[[str], str]) -> list[Probe]:
+def server_probes(live: "Live", mask: Callable[[str], str]) -> list[SourceProbe]:
     """One a tenant, so that each gets a verdict of its own."""
     metrics = [
-        Probe(Sources(metrics=server, atlas=live.directory), mask, tenant, server.labels_used)
+        SourceProbe(Sources(metrics=server, atlas=live.directory), mask, tenant, server.labels_used)
         for tenant, server in live.metrics.items()
     ]
     logs = [
-        Probe(Sources(logs=server, atlas=live.directory), mask, tenant, server.labels_used)
+        SourceProbe(Sources(logs=server, atlas=live.directory), mask, tenant, server.labels_used)
         for tenant, server in live.logs.items()
     ]
     return metrics + logs
 
 
-def local_probes(sources: Sources, mask: Callable[[str], str]) -> list[Probe]:
+def local_probes(sources: Sources, mask: Callable[[str], str]) -> list[SourceProbe]:
     atlas = sources.atlas
     parts = [Sources(metrics=sources.metrics, atlas=atlas), Sources(logs=sources.logs, atlas=atlas)]
-    probes = [Probe(part, mask) for part in parts if part.all]
+    probes = [SourceProbe(part, mask) for part in parts if part.all]
     for probe in probes[:1]:
         probe.gaps += sources.notes
     return probes
 
 
-def take_survey(probes: Sequence[Probe], scope: Scope, timeout: float) -> Survey:
+def take_survey(probes: Sequence[SourceProbe], scope: Scope, timeout: float) -> SourceSurvey:
     deadline, span = Deadline(timeout), scope.window
     # All list their services before any is named. One that hangs leaves the others half the time.
     side_by_side(lambda probe: probe.list_services(span, timeout / 2), probes, len(probes))
     left = deadline.remaining
     side_by_side(lambda probe: probe.measure(span, left), probes, len(probes))
     if not probes or not (atlas := probes[0].sources.atlas):
-        return Survey(scope, probes, _services(probes), frozenset(), set())
-    return Survey(scope, probes, _services(probes), atlas.calls(), atlas.namespaces_seen())
+        return SourceSurvey(scope, probes, _services(probes), frozenset(), set())
+    return SourceSurvey(scope, probes, _services(probes), atlas.calls(), atlas.namespaces_seen())
 
 
-def _services(probes: Sequence[Probe]) -> tuple[ListedService, ...]:
+def _services(probes: Sequence[SourceProbe]) -> tuple[ListedService, ...]:
     signals: defaultdict[str, set[str]] = defaultdict(set)
     places = probes[0].sources.places() if probes else {}
     for probe in probes:

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from opsagent.domain.alerts import PlacedAlert
 from opsagent.domain.diagnosis import Diagnosis, Suspect
 from opsagent.domain.evidence import Evidence, Gap, Note, Statement
-from opsagent.domain.plan import Status, TaskRecord
+from opsagent.domain.plan import TaskRecord, TaskStatus
 from opsagent.domain.report import Action
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import Signal
 
 
 @dataclass(frozen=True, slots=True)
-class Casefile:
+class DiagnosedFindings:
     question: str
     scope: Scope
     diagnosis: Diagnosis
@@ -36,7 +36,7 @@ class Casefile:
 
     @property
     def failed_tasks(self) -> list[TaskRecord]:
-        return [task for task in self.tasks if task.sweeps and task.status is not Status.OK]
+        return [task for task in self.tasks if task.sweeps and task.status is not TaskStatus.OK]
 
     @property
     def all_failed(self) -> bool:

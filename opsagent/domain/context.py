@@ -29,7 +29,9 @@ class Context:
         self.last_source = source
         size: dict[str, int] = {}
         source, query = self.mask(source), self.mask(query)
-        self.emit(begun := QueryBegun(self.task_id, source, query, threads.errand().tool_call))
+        self.emit(
+            begun := QueryBegun(self.task_id, source, query, threads.trace_context().tool_call)
+        )
         started, failure = self.deadline.elapsed, None
         try:
             yield size

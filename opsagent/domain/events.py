@@ -73,7 +73,7 @@ class TaskEnded:
 
 @dataclass(frozen=True, slots=True)
 class Begun:
-    """Something asked. The `Exchange` with the same `step` follows, unless the work is cut off."""
+    """Something asked. The `CallEnded` with the same `step` follows, unless the work is cut off."""
 
     task_id: str
     step: int = field(default_factory=_STEPS.__next__, kw_only=True)
@@ -101,7 +101,7 @@ class ModelAsked(Begun):
 
 
 @dataclass(frozen=True, slots=True)
-class Exchange:
+class CallEnded:
     """Something asked and answered, told once it has ended."""
 
     task_id: str
@@ -114,17 +114,17 @@ class Exchange:
 
 
 @dataclass(frozen=True, slots=True)
-class Queried(Exchange):
+class Queried(CallEnded):
     source: str
 
 
 @dataclass(frozen=True, slots=True)
-class ToolCalled(Exchange):
+class ToolCalled(CallEnded):
     tool: str
 
 
 @dataclass(frozen=True, slots=True)
-class ModelCalled(Exchange):
+class ModelCalled(CallEnded):
     role: str
     model: str
     prompt_version: str
@@ -169,7 +169,7 @@ Event = (
     | TaskStarted
     | TaskEnded
     | Begun
-    | Exchange
+    | CallEnded
     | SkillsGiven
     | SentenceDropped
     | RunEnded

@@ -24,7 +24,7 @@ class Plan(Model):
         return tuple(task for task in self.tasks if task.agent != REPORT_AGENT)
 
 
-class Status(StrEnum):
+class TaskStatus(StrEnum):
     PLANNED = "planned"
     OK = "ok"
     FAILED = "failed"
@@ -33,13 +33,13 @@ class Status(StrEnum):
 
 
 class TaskRecord(Task):
-    status: Status = Status.PLANNED
+    status: TaskStatus = TaskStatus.PLANNED
     error: str | None = None
     seconds: float = 0.0
     offset_seconds: float | None = None  # from the run's start to its own, if it started
 
     @classmethod
     def of(
-        cls, task: Task, status: Status, error: str | None = None, seconds: float = 0.0
+        cls, task: Task, status: TaskStatus, error: str | None = None, seconds: float = 0.0
     ) -> "TaskRecord":
         return cls(**task.model_dump(), status=status, error=error, seconds=round(seconds, 3))

@@ -76,7 +76,7 @@ def statistic_in(text: str) -> str:
     return _SYNONYMS.get(found[1], found[1]) if found else ""
 
 
-class Wanted(Model):
+class FigureRequest(Model):
     quantity: Quantity
     statistic: str = ""  # of latency: "p95", "p99.9" or "mean"; empty for whichever there is
     over: Over = Over.WHOLE

@@ -18,14 +18,14 @@ class Miss(StrEnum):
     NOT_HEALTHY = "not-healthy"
 
 
-class Said(NamedTuple):
+class ScoredSuspect(NamedTuple):
     service: str
     kind: Kind
     confidence: Confidence
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Outcome:
+class CaseResult:
     """One case. All of its text is masked and on one line."""
 
     name: str
@@ -36,7 +36,7 @@ class Outcome:
     fault: str | None = None
     question: str | None = None
     verdict: Verdict | None = None  # none without a report
-    suspects: tuple[Said, ...] = ()
+    suspects: tuple[ScoredSuspect, ...] = ()
     rank: int | None = None  # of the true service, from 1
     kind_right: bool | None = None
     onset_error: float | None = None  # positive where the report's is late
@@ -94,7 +94,7 @@ class Figures:
     completion_tokens: int
 
 
-def figures_of(cases: Sequence[Outcome]) -> Figures:
+def figures_of(cases: Sequence[CaseResult]) -> Figures:
     faults = [case for case in cases if case.faulty]
     quiet = [case for case in cases if not case.faulty]
     return Figures(
@@ -129,7 +129,7 @@ def _spread(values: Iterable[float | None]) -> Spread | None:
 
 @dataclass(frozen=True, slots=True)
 class Scorecard:
-    cases: Sequence[Outcome]
+    cases: Sequence[CaseResult]
     model: str | None
     when: str
     seconds: float
@@ -140,7 +140,7 @@ class Scorecard:
 
     @property
     def folders(self) -> dict[str, Figures]:
-        grouped: dict[str, list[Outcome]] = {}
+        grouped: dict[str, list[CaseResult]] = {}
         for case in self.cases:
             grouped.setdefault(case.folder, []).append(case)
         return {folder: figures_of(cases) for folder, cases in grouped.items()}

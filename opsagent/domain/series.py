@@ -11,7 +11,7 @@ from opsagent.domain.units import Unit
 
 Floats = NDArray[np.float64]
 # Anything beyond this is a stand-in for infinity, and would overflow a sum.
-LARGEST_VALUE = 1e100
+MAX_VALUE = 1e100
 
 
 def median(values: Floats) -> float:

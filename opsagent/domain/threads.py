@@ -16,26 +16,26 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 # On Windows, Ctrl-C does not interrupt a wait.
-LONGEST_WAIT = 0.2
+MAX_WAIT_SECONDS = 0.2
 
 
-class Errand(NamedTuple):
+class TraceContext(NamedTuple):
     """What a thread is working for. The threads that it starts here inherit it."""
 
     question: str | None = None  # its trace id, in a conversation
     tool_call: int | None = None  # its step; 0 outside any call, None where that is not known
 
 
-_ERRAND: ContextVar[Errand | None] = ContextVar("errand", default=None)
+_ERRAND: ContextVar[TraceContext | None] = ContextVar("errand", default=None)
 
 
-def errand() -> Errand:
-    return _ERRAND.get() or Errand()
+def trace_context() -> TraceContext:
+    return _ERRAND.get() or TraceContext()
 
 
 @contextmanager
 def working_for(**changes: Any) -> Iterator[None]:
-    token = _ERRAND.set(errand()._replace(**changes))
+    token = _ERRAND.set(trace_context()._replace(**changes))
     try:
         yield
     finally:
@@ -44,7 +44,7 @@ def working_for(**changes: Any) -> Iterator[None]:
 
 def start(work: Callable[[], Result], name: str) -> Future[Result]:
     future: Future[Result] = Future()
-    inherited = errand()
+    inherited = trace_context()
 
     def run() -> None:
         _ERRAND.set(inherited)
@@ -60,7 +60,7 @@ def start(work: Callable[[], Result], name: str) -> Future[Result]:
 def ends_in_time(future: Future[Result], deadline: Deadline) -> bool:
     """Waits for one or the other."""
     while not future.done() and deadline.remaining:
-        wait([future], min(deadline.remaining, LONGEST_WAIT))
+        wait([future], min(deadline.remaining, MAX_WAIT_SECONDS))
     return future.done()
 
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from opsagent.domain.diagnosis import Verdict
 from opsagent.domain.errors import OpsagentError, UsageError
 from opsagent.domain.report import Report
-from opsagent.evaluation.labels import Question
-from opsagent.runs.choices import Choices
-from opsagent.runs.desk import Desk
+from opsagent.evaluation.labels import CaseQuestion
+from opsagent.runs.choices import RunOptions
+from opsagent.runs.desk import Runtime
 from opsagent.runs.investigation import prepare
 from opsagent.sources.recording.location import CASE
 from opsagent.supervisor.scope import Request
@@ -23,11 +23,11 @@ _SLIPS = (-120, -60, 60, 120)
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class CaseJob:
     folder: Path
-    question: Question
+    question: CaseQuestion
     when: str
-    choices: Choices
+    choices: RunOptions
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +37,7 @@ class Attempt:
     seconds: float | None = None
 
 
-def attempt(job: Job) -> Attempt:
+def attempt(job: CaseJob) -> Attempt:
     started = time.monotonic()
     try:
         report = _investigate(job)
@@ -49,10 +49,10 @@ def attempt(job: Job) -> Attempt:
     return Attempt(report, seconds=time.monotonic() - started)
 
 
-def _investigate(job: Job) -> Report:
+def _investigate(job: CaseJob) -> Report:
     # With a path, the desk opens no server. A folder named "-" must not pass for standard input.
     folder = job.folder.absolute() if str(job.folder) == "-" else job.folder
-    desk = Desk(replace(job.choices, paths=(folder,), tz=job.question.timezone))
+    desk = Runtime(replace(job.choices, paths=(folder,), tz=job.question.timezone))
     ready = prepare(desk, "what is wrong?", TimeFlags())
     report = ready.supervisor.investigate(_request(job, ready.request))
     if report.verdict is Verdict.OUT_OF_SCOPE:
@@ -63,7 +63,7 @@ def _investigate(job: Job) -> Report:
     return report
 
 
-def _request(job: Job, plain: Request) -> Request:
+def _request(job: CaseJob, plain: Request) -> Request:
     asked, recorded = job.question, plain.replayed
     about = asked.service and f"what is wrong with {asked.service}?"
     text = asked.text or about or (recorded.question if recorded else plain.question)

@@ -28,19 +28,19 @@ _FIXES = {
     "ask_at": _A_TIME,
     "timezone": 'Write an IANA name such as "Europe/Berlin".',
 }
-_MOST_BYTES = 10**6
+_MAX_BYTES = 10**6
 _UNIX_SECONDS = re.compile(r"\d{9,10}(\.\d+)?")
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class CaseAnswer:
     service: str | None
     fault: str | None = None
     onset: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Question:
+class CaseQuestion:
     """All of a case that the investigating process is told."""
 
     text: str | None = None
@@ -50,10 +50,10 @@ class Question:
 
 
 class LabelError(UsageError):
-    answer: Answer | None = None  # where at least the service could be read
+    answer: CaseAnswer | None = None  # where at least the service could be read
 
 
-def read_label(folder: Path) -> tuple[Question, Answer]:
+def read_label(folder: Path) -> tuple[CaseQuestion, CaseAnswer]:
     path = folder / CASE
     fields = _fields(path)
 
@@ -72,19 +72,19 @@ def read_label(folder: Path) -> tuple[Question, Answer]:
         _check_spelling(path, fields)
         zone = read("timezone", _zone)
         at, onset = (read(key, lambda value: _instant(value, zone)) for key in ("ask_at", "onset"))
-        question = Question(
+        question = CaseQuestion(
             read("question", _text), read("symptom_service", _text), at, zone.key if zone else None
         )
-        return question, Answer(service, read("fault", _text), onset)
+        return question, CaseAnswer(service, read("fault", _text), onset)
     except LabelError as error:
-        error.answer = Answer(service)
+        error.answer = CaseAnswer(service)
         raise
 
 
 def _fields(path: Path) -> dict[str, object]:
     fix = f'Write one object, such as {{"{_TRUTH}": "checkout"}}.'
     try:
-        if path.stat().st_size > _MOST_BYTES or not path.is_file():
+        if path.stat().st_size > _MAX_BYTES or not path.is_file():
             raise ValueError("it is no file of at most 1 MB")
         fields = json.loads(path.read_bytes(), object_pairs_hook=_each_once)
     except OSError as error:

@@ -5,21 +5,23 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from opsagent.domain.diagnosis import Kind, Suspect
-from opsagent.domain.scorecard import Outcome, Said
+from opsagent.domain.scorecard import CaseResult, ScoredSuspect
 from opsagent.domain.text import one_line
 from opsagent.evaluation.asking import Attempt
 from opsagent.evaluation.finding import Case
-from opsagent.evaluation.labels import Answer
+from opsagent.evaluation.labels import CaseAnswer
 
 
-def mark(case: Case, answer: Answer | None, tried: Attempt, mask: Callable[[str], str]) -> Outcome:
+def mark(
+    case: Case, answer: CaseAnswer | None, tried: Attempt, mask: Callable[[str], str]
+) -> CaseResult:
     """A case whose answer cannot be read counts as a fault that was missed."""
 
     def shown(text: str) -> str:
         return one_line(mask(text))
 
     truth = answer.service if answer else None
-    known = Outcome(
+    known = CaseResult(
         name=shown(case.name),
         folder=shown(case.folder),
         path=shown(str(case.path)),
@@ -41,7 +43,9 @@ def mark(case: Case, answer: Answer | None, tried: Attempt, mask: Callable[[str]
         known,
         question=shown(report.question),
         verdict=report.verdict,
-        suspects=tuple(Said(shown(_name(s, truth)), s.kind, s.confidence) for s in report.suspects),
+        suspects=tuple(
+            ScoredSuspect(shown(_name(s, truth)), s.kind, s.confidence) for s in report.suspects
+        ),
         rank=rank,
         kind_right=cause.kind is kind if cause and kind else None,
         onset_error=cause.onset - answer.onset if cause and cause.onset and answer.onset else None,

@@ -13,31 +13,31 @@ from contextlib import suppress
 from functools import partial
 
 from opsagent.domain import threads
-from opsagent.evaluation.asking import Attempt, Job
+from opsagent.evaluation.asking import Attempt, CaseJob
 
 # Each holds a whole case in memory.
-_MOST_BY_DEFAULT = 8
+_MAX_BY_DEFAULT = 8
 
 
 def usual_width() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MOST_BY_DEFAULT)
+    return min(cores or 1, _MAX_BY_DEFAULT)
 
 
-def attempts(jobs: Mapping[int, Job], width: int) -> Generator[tuple[int, Attempt], None, None]:
+def attempts(jobs: Mapping[int, CaseJob], width: int) -> Generator[tuple[int, Attempt], None, None]:
     """As they end. Closing the generator ends every process."""
     waiting = list(jobs.items())[::-1]
-    workers: list[_Worker] = []
-    idle: list[_Worker] = []
-    busy: dict[Future[Attempt], tuple[int, _Worker]] = {}
+    workers: list[_WorkerProcess] = []
+    idle: list[_WorkerProcess] = []
+    busy: dict[Future[Attempt], tuple[int, _WorkerProcess]] = {}
     try:
         while waiting or busy:
             while waiting and len(busy) < width:
                 if not idle:
-                    workers.append(_Worker())
+                    workers.append(_WorkerProcess())
                 worker, (key, job) = idle.pop() if idle else workers[-1], waiting.pop()
                 busy[threads.start(partial(worker.attempt, job), "case")] = key, worker
-            for future in wait(busy, threads.LONGEST_WAIT, FIRST_COMPLETED).done:
+            for future in wait(busy, threads.MAX_WAIT_SECONDS, FIRST_COMPLETED).done:
                 (key, worker), result = busy.pop(future), future.result()
                 # A task that timed out may still be running there, and would slow the next case.
                 if result.report and not result.report.degraded:
@@ -50,7 +50,7 @@ def attempts(jobs: Mapping[int, Job], width: int) -> Generator[tuple[int, Attemp
             worker.end()
 
 
-class _Worker:
+class _WorkerProcess:
     def __init__(self) -> None:
         self._process = subprocess.Popen(
             # -P: a file in the current folder must not pose as a library.
@@ -61,7 +61,7 @@ class _Worker:
             start_new_session=True,  # Ctrl-C is for the command, which then ends them all
         )
 
-    def attempt(self, job: Job) -> Attempt:
+    def attempt(self, job: CaseJob) -> Attempt:
         requests, replies = self._process.stdin, self._process.stdout
         assert requests
         assert replies

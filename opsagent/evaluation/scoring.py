@@ -4,29 +4,29 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
 
-from opsagent.domain.scorecard import Outcome, Scorecard
-from opsagent.evaluation.asking import Attempt, Job
+from opsagent.domain.scorecard import CaseResult, Scorecard
+from opsagent.evaluation.asking import Attempt, CaseJob
 from opsagent.evaluation.finding import Case
-from opsagent.evaluation.labels import Answer, LabelError, read_label
+from opsagent.evaluation.labels import CaseAnswer, LabelError, read_label
 from opsagent.evaluation.marking import mark
 from opsagent.evaluation.pool import attempts, usual_width
-from opsagent.runs.desk import Desk
+from opsagent.runs.desk import Runtime
 
 
 def score(
     cases: Sequence[Case],
-    desk: Desk,
+    desk: Runtime,
     when: str,
     width: int | None,
-    tell: Callable[[Outcome], None],
+    tell: Callable[[CaseResult], None],
 ) -> Scorecard:
     """The answers stay in this process, and the investigations run in others."""
     started = time.monotonic()
-    jobs: dict[int, Job] = {}
-    answers: dict[int, Answer] = {}
-    outcomes: dict[int, Outcome] = {}
+    jobs: dict[int, CaseJob] = {}
+    answers: dict[int, CaseAnswer] = {}
+    outcomes: dict[int, CaseResult] = {}
 
-    def finish(index: int, answer: Answer | None, tried: Attempt) -> None:
+    def finish(index: int, answer: CaseAnswer | None, tried: Attempt) -> None:
         outcomes[index] = mark(cases[index], answer, tried, desk.mask)
         tell(outcomes[index])
 
@@ -36,7 +36,7 @@ def score(
         except LabelError as error:
             finish(index, error.answer, Attempt(error=str(error)))
         else:
-            jobs[index] = Job(case.path, question, when, desk.choices)
+            jobs[index] = CaseJob(case.path, question, when, desk.choices)
     with closing(attempts(jobs, width or usual_width())) as ended:
         for index, tried in ended:
             finish(index, answers[index], tried)

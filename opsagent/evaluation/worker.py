@@ -8,7 +8,7 @@ import threading
 from queue import SimpleQueue
 from typing import BinaryIO
 
-from opsagent.evaluation.asking import Job, attempt
+from opsagent.evaluation.asking import CaseJob, attempt
 
 
 def serve() -> None:
@@ -18,7 +18,7 @@ def serve() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     sys.stdout = sys.stderr
-    jobs: SimpleQueue[Job] = SimpleQueue()
+    jobs: SimpleQueue[CaseJob] = SimpleQueue()
     threading.Thread(target=_listen, args=(requests, jobs), daemon=True).start()
     while True:
         pickle.dump(attempt(jobs.get()), replies)
@@ -26,7 +26,7 @@ def serve() -> None:
         gc.collect()
 
 
-def _listen(requests: BinaryIO, jobs: SimpleQueue[Job]) -> None:
+def _listen(requests: BinaryIO, jobs: SimpleQueue[CaseJob]) -> None:
     """The pipe closes when the command ends, however it does, and then so does this process."""
     try:
         while True:

@@ -11,7 +11,7 @@ from opsagent.knowledge.owners import is_anothers, is_narrower
 from opsagent.knowledge.words import SERVICE_NAME, Phrase, ideas_in, phrase, topics_of
 
 _QUOTED_WORDS = 4  # so many of a log line's words in a row are a quotation, not chance
-_MOST_PATTERNS, _MOST_WORDS = 3, 24
+_MAX_PATTERNS, _MAX_WORDS = 3, 24
 
 
 def section_for(index: Index, report: Report, known: Collection[str]) -> RunbookSection | None:
@@ -56,8 +56,8 @@ def _names(service: str) -> list[Phrase]:
 
 def _quotations(facts: Sequence[Evidence]) -> Iterator[Phrase]:
     patterns = [fact.pattern for fact in facts if fact.pattern and fact.abnormal]
-    for pattern in patterns[:_MOST_PATTERNS]:
-        words = re.sub(r"<[^<>]*>", " ", pattern.template).split()[:_MOST_WORDS]
+    for pattern in patterns[:_MAX_PATTERNS]:
+        words = re.sub(r"<[^<>]*>", " ", pattern.template).split()[:_MAX_WORDS]
         for at in range(len(words)):
             run = " ".join(words[at : at + _QUOTED_WORDS])
             if len(phrase(run)) >= _QUOTED_WORDS and sum(i.telling for i in ideas_in(run)) > 1:

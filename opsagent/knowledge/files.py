@@ -14,21 +14,21 @@ from opsagent.domain.text import printable
 
 _SUFFIXES = (".md", ".markdown", ".mdx", ".txt", ".text", ".rst")
 _TWO_HAN = re.compile(rb"[\xa1-\xfe]{4}")
-_MOST_BYTES = 1_000_000  # some 300 pages: more is a dump, not a runbook
+_MAX_BYTES = 1_000_000  # some 300 pages: more is a dump, not a runbook
 
 
 @dataclass(frozen=True, slots=True)
-class File:
+class RunbookFile:
     path: str
     name: str  # as it is cited
     stamp: str  # changes whenever the file does
 
 
-def files_in(folders: Sequence[Path], context: Context) -> list[File]:
+def files_in(folders: Sequence[Path], context: Context) -> list[RunbookFile]:
     """Each once, however many links lead to it. A folder may also be a single file."""
     seen: set[tuple[int, int]] = set()
     distinct = len({folder.name for folder in folders}) == len(folders)
-    files: list[File] = []
+    files: list[RunbookFile] = []
     for folder in folders:
         name = folder.name if distinct else str(folder)
         try:
@@ -45,7 +45,9 @@ def files_in(folders: Sequence[Path], context: Context) -> list[File]:
     return files
 
 
-def _walk(root: str, prefix: str, seen: set[tuple[int, int]], context: Context) -> Iterator[File]:
+def _walk(
+    root: str, prefix: str, seen: set[tuple[int, int]], context: Context
+) -> Iterator[RunbookFile]:
     waiting = [(root, prefix)]
     while waiting:
         context.deadline.check()
@@ -79,18 +81,18 @@ def _is_new(status: os.stat_result, seen: set[tuple[int, int]]) -> bool:
     return not (known and status.st_ino)  # some file systems give every file the number 0
 
 
-def _file(path: str, name: str, status: os.stat_result) -> File:
-    return File(path, name, f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}")
+def _file(path: str, name: str, status: os.stat_result) -> RunbookFile:
+    return RunbookFile(path, name, f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}")
 
 
-def read(file: File) -> tuple[str, str]:
+def read(file: RunbookFile) -> tuple[str, str]:
     """Its text, and what is wrong with it, if anything is."""
     try:
         with Path(file.path).open("rb") as stream:
-            data = stream.read(_MOST_BYTES + 1)
+            data = stream.read(_MAX_BYTES + 1)
     except OSError as error:
         return "", f"was skipped: {error.strerror}"
-    if len(data) > _MOST_BYTES:
+    if len(data) > _MAX_BYTES:
         return "", "was skipped: it is over 1 MB"
     text = data.decode(json.detect_encoding(data), errors="replace")
     if "\0" in text and text.count("\0") + text.count("\ufffd") > len(text) / 100:  # not a stray

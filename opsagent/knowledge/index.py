@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from opsagent.domain.context import Context
 from opsagent.domain.knowledge import RunbookSection
-from opsagent.knowledge.files import File, read
+from opsagent.knowledge.files import RunbookFile, read
 from opsagent.knowledge.sections import split
 from opsagent.knowledge.words import Phrase, indexed, with_names_apart
 
@@ -25,14 +25,14 @@ CREATE VIRTUAL TABLE terms USING fts5(heading, above, body, tokenize = 'ascii');
 """
 
 
-class Entry(NamedTuple):
+class IndexedSection(NamedTuple):
     file: str
     line: int
     last_line: int
     heading: str
 
 
-def _key(file: File) -> str:
+def _key(file: RunbookFile) -> str:
     """A hash, as a file's name may be something to mask."""
     return sha256(os.fsencode(f"{file.path}\0{file.name}\0{file.stamp}")).hexdigest()[:24]
 
@@ -51,13 +51,13 @@ class Index:
     def made_with(self, fingerprint: str) -> bool:
         return self.database.execute("SELECT * FROM made").fetchall() == [(fingerprint,)]
 
-    def holds(self, files: Sequence[File]) -> bool:
+    def holds(self, files: Sequence[RunbookFile]) -> bool:
         return self._keys() == set(map(_key, files))
 
     def _keys(self) -> set[str]:
         return {key for (key,) in self.database.execute("SELECT key FROM files")}
 
-    def update(self, files: Sequence[File], context: Context) -> None:
+    def update(self, files: Sequence[RunbookFile], context: Context) -> None:
         """When time runs out, it holds whole files, so that the next run can go on from there."""
         run, held, wanted = self.database.execute, self._keys(), {_key(f): f for f in files}
         run("BEGIN")
@@ -74,7 +74,7 @@ class Index:
         finally:
             self.database.commit()
 
-    def _add(self, key: str, file: File, context: Context) -> None:
+    def _add(self, key: str, file: RunbookFile, context: Context) -> None:
         run, name = self.database.execute, context.mask(file.name)
         text, problem = read(file)
         for one in split(text, name, context.mask):
@@ -104,8 +104,8 @@ class Index:
         rows = self.database.execute("SELECT rowid FROM terms WHERE terms MATCH ?", (query,))
         return {id_ for (id_,) in rows}
 
-    def entry(self, id_: int) -> Entry:
-        return Entry(*self._row("name, line, last_line, heading", id_))
+    def entry(self, id_: int) -> IndexedSection:
+        return IndexedSection(*self._row("name, line, last_line, heading", id_))
 
     def section(self, id_: int) -> RunbookSection:
         file, heading, line, text = self._row("name, heading, line, quote", id_)

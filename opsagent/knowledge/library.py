@@ -17,18 +17,18 @@ from typing import TypeVar
 from opsagent.domain.context import Context
 from opsagent.domain.errors import OutOfTimeError, SourceError
 from opsagent.domain.version import __version__
-from opsagent.knowledge.files import File, files_in
+from opsagent.knowledge.files import RunbookFile, files_in
 from opsagent.knowledge.index import Index
 
 Found = TypeVar("Found")
 
 _FORMAT = 2  # raise it when splitting, stemming or the tables change
-_MOST_KEPT = 16  # indexes, one for each set of folders and context
+_MAX_KEPT = 16  # indexes, one for each set of folders and context
 _DAMAGE = (sqlite3.Error, OSError, ValueError, MemoryError)
 
 
 @dataclass(frozen=True, slots=True)
-class Library:
+class RunbookLibrary:
     folders: tuple[Path, ...]  # absolute
     cache: Path | None = None  # a folder; with none, the index lives in memory
     owner: str = ""  # contexts have secrets of their own, so each has its own index
@@ -61,7 +61,11 @@ class Library:
         return cache / f"runbooks-{_digest(self.folders, self.owner)[:16]}.sqlite"
 
     def _updated(
-        self, index: Index, files: list[File], look: Callable[[Index], Found], context: Context
+        self,
+        index: Index,
+        files: list[RunbookFile],
+        look: Callable[[Index], Found],
+        context: Context,
     ) -> Found:
         with closing(index.database):
             try:
@@ -89,7 +93,7 @@ class Library:
             finally:
                 Path(name).unlink(missing_ok=True)
             by_age = sorted(self.cache.glob("runbooks-*"), key=lambda one: -one.stat().st_mtime)
-            for old in by_age[_MOST_KEPT:]:
+            for old in by_age[_MAX_KEPT:]:
                 old.unlink()
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from pathlib import PurePosixPath
 
-from opsagent.knowledge.words import SERVICE_NAME, Sort, ideas_in, phrase, with_names_apart
+from opsagent.knowledge.words import SERVICE_NAME, TermKind, ideas_in, phrase, with_names_apart
 
 _SYMPTOMS = {"latency", "error rate"}
 
@@ -20,5 +20,7 @@ def is_anothers(file: str, heading: str, own: Collection[str], known: Collection
 
 def is_narrower(heading: str, topics: set[str]) -> bool:
     """Anything can be slow, so "Slow queries" is no runbook for whatever else is."""
-    named = {idea.name for idea in ideas_in(with_names_apart(heading)) if idea.sort is Sort.THING}
+    named = {
+        idea.name for idea in ideas_in(with_names_apart(heading)) if idea.sort is TermKind.THING
+    }
     return bool(topics) and topics <= _SYMPTOMS and not named <= _SYMPTOMS

@@ -18,11 +18,11 @@ _HAN = re.compile(r"[\u3400-\u9fff]")
 _HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 _ENDING = re.compile(r"(?<=...)(?:ing|(?<!e)ed|(?<=[st])ion)$")
 SERVICE_NAME = re.compile(r"(?:[a-z0-9]+-)+(?:service|svc|api|server|worker)(?![a-z0-9])", re.I)
-_LONGEST_ENTRY = 5  # in words or characters
-_MOST_IDEAS = 32
+_MAX_ENTRY_LENGTH = 5  # in words or characters
+_MAX_IDEAS = 32
 
 
-class Sort(Enum):
+class TermKind(Enum):
     IGNORED = auto()
     COMMON = auto()
     ACTION = auto()
@@ -32,15 +32,15 @@ class Sort(Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Idea:
+class SearchTerm:
     name: str
     said: str
-    sort: Sort
+    sort: TermKind
     wordings: tuple[Phrase, ...]
 
     @property
     def telling(self) -> bool:
-        return self.sort is not Sort.COMMON
+        return self.sort is not TermKind.COMMON
 
 
 @lru_cache(maxsize=1 << 16)
@@ -67,22 +67,22 @@ def with_names_apart(title: str) -> str:
     return " ".join(dict.fromkeys([title, _HUMP.sub(" ", title)]))
 
 
-def ideas_in(text: str) -> list[Idea]:
-    found: list[Idea] = []
+def ideas_in(text: str) -> list[SearchTerm]:
+    found: list[SearchTerm] = []
     for name in SERVICE_NAME.findall(text := fold(text)):
         wordings = (phrase(name), phrase(name.rpartition("-")[0]))
-        found.append(Idea(name, name, Sort.SERVICE, wordings))
+        found.append(SearchTerm(name, name, TermKind.SERVICE, wordings))
     for clause in re.split(r"[,;，。；、?!]", SERVICE_NAME.sub(",", text)):
         found += _ideas(_UNITS.findall(clause))
-    return list({idea.name: idea for idea in found}.values())[:_MOST_IDEAS]
+    return list({idea.name: idea for idea in found}.values())[:_MAX_IDEAS]
 
 
-def _ideas(units: list[str]) -> Iterator[Idea]:
+def _ideas(units: list[str]) -> Iterator[SearchTerm]:
     """The longest entry of the vocabulary wins at each place."""
     entries, stems = _vocabulary()[0], [stem(unit) for unit in units]
     at, unknown = 0, ""
     while at < len(units):
-        ends = range(min(len(units), at + _LONGEST_ENTRY), at, -1)
+        ends = range(min(len(units), at + _MAX_ENTRY_LENGTH), at, -1)
         end = next((end for end in ends if tuple(stems[at:end]) in entries), None)
         if end is None and _HAN.match(units[at]):
             unknown += units[at]
@@ -90,21 +90,23 @@ def _ideas(units: list[str]) -> Iterator[Idea]:
             yield from _chinese_words(unknown)
             unknown = ""
             if end is None:
-                yield Idea(stems[at], units[at], Sort.OTHER, (phrase(units[at]),))
-            elif (idea := entries[tuple(stems[at:end])]).sort is not Sort.IGNORED:
+                yield SearchTerm(stems[at], units[at], TermKind.OTHER, (phrase(units[at]),))
+            elif (idea := entries[tuple(stems[at:end])]).sort is not TermKind.IGNORED:
                 yield replace(idea, said=("" if _HAN.match(units[at]) else " ").join(units[at:end]))
         at = end or at + 1
     yield from _chinese_words(unknown)
 
 
-def _chinese_words(run: str) -> Iterator[Idea]:
+def _chinese_words(run: str) -> Iterator[SearchTerm]:
     """Most words have two characters. One that is left over is usually grammar."""
     for at in range(0, len(run) - 1, 2):
         pairs = search_terms(run[at : at + 2 + len(run) % 2])
-        yield Idea(pairs[0], run[at : at + 2 + len(run) % 2], Sort.OTHER, tuple(zip(pairs)))
+        yield SearchTerm(
+            pairs[0], run[at : at + 2 + len(run) % 2], TermKind.OTHER, tuple(zip(pairs))
+        )
 
 
-def topics_of(kind: Kind) -> list[Idea]:
+def topics_of(kind: Kind) -> list[SearchTerm]:
     return [ideas_in(name)[0] for name in _vocabulary()[1].get(kind, ())]
 
 
@@ -115,19 +117,19 @@ def kind_in(text: str) -> Kind | None:
 
 
 @cache
-def _vocabulary() -> tuple[dict[Phrase, Idea], dict[str, list[str]]]:
+def _vocabulary() -> tuple[dict[Phrase, SearchTerm], dict[str, list[str]]]:
     table = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
     groups = {
-        Sort.COMMON: [*table["everyday"].split(","), *table["common"]],
-        Sort.IGNORED: [table["ignored"]],
-        Sort.ACTION: table["actions"],
-        Sort.THING: table["things"],
+        TermKind.COMMON: [*table["everyday"].split(","), *table["common"]],
+        TermKind.IGNORED: [table["ignored"]],
+        TermKind.ACTION: table["actions"],
+        TermKind.THING: table["things"],
     }
-    entries: dict[Phrase, Idea] = {}
+    entries: dict[Phrase, SearchTerm] = {}
     for sort, lines in groups.items():
         for line in lines:
             words = [word.strip() for word in line.split(",")]
-            wordings = () if sort is Sort.IGNORED else tuple(map(phrase, words))
-            idea = Idea(words[0], words[0], sort, wordings)
+            wordings = () if sort is TermKind.IGNORED else tuple(map(phrase, words))
+            idea = SearchTerm(words[0], words[0], sort, wordings)
             entries |= {tuple(map(stem, _UNITS.findall(word))): idea for word in words}
     return entries, table["kinds"]

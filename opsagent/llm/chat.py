@@ -23,7 +23,7 @@ class Prompt:
 
 
 @dataclass(frozen=True, slots=True)
-class Question:
+class ChatRequest:
     prompt: Prompt
     messages: list[Json]  # after the system prompt
     tools: tuple[Json, ...] = ()
@@ -42,7 +42,7 @@ class ToolCall:
 
 
 @dataclass(frozen=True, slots=True)
-class Reply:
+class ChatReply:
     text: str
     tool_calls: tuple[ToolCall, ...] = ()
     reasoning: str = ""

@@ -8,16 +8,16 @@ from opsagent.domain.backoff import asked_wait, backoff
 from opsagent.domain.deadline import Deadline
 from opsagent.domain.errors import ModelDownError, ModelError
 from opsagent.domain.text import one_line
-from opsagent.llm.chat import Json, Question, Reply
-from opsagent.llm.dialect import Dialect
+from opsagent.llm.chat import ChatReply, ChatRequest, Json
+from opsagent.llm.dialect import ModelOptions
 from opsagent.llm.replies import read_reply
 from opsagent.settings import Settings
 
 if TYPE_CHECKING:
-    from opsagent.llm.transport import Answer
+    from opsagent.llm.transport import RawResponse
 
 _OPENAI = "https://api.openai.com/v1"
-_RETRIES, _RETRY_SECONDS, _LONGEST_WAIT = 2, 0.5, 10.0
+_RETRIES, _RETRY_SECONDS, _MAX_WAIT_SECONDS = 2, 0.5, 10.0
 _TOO_LONG = re.compile(r"context.{0,20}(size|length|window)|too (long|many tokens)", re.IGNORECASE)
 _NO_SUCH_MODEL = re.compile(r"model.{0,80}(not (be )?found|not exist|unknown)|invalid model", re.I)
 
@@ -32,16 +32,16 @@ class Client:
         self.limits = settings.llm
         self._url = server_url(settings)
         self._name = f"The model server at {mask(self._url.partition('?')[0])}"
-        self._dialects: dict[str, Dialect] = {}
+        self._dialects: dict[str, ModelOptions] = {}
 
     def model_for(self, role: str) -> str:
         return self._settings.llm.models.get(role) or self._settings.model or ""
 
-    def complete(self, question: Question, deadline: Deadline) -> Reply:
+    def complete(self, question: ChatRequest, deadline: Deadline) -> ChatReply:
         model, retries = self.model_for(question.prompt.role), 0
         messages = [{"role": "system", "content": question.prompt.text}, *question.messages]
         while True:
-            dialect = self._dialects.get(model, Dialect())
+            dialect = self._dialects.get(model, ModelOptions())
             body = dialect.body(question, self._settings.llm)
             answer = self._post(body | {"model": model, "messages": messages}, deadline)
             deadline.check()
@@ -51,13 +51,13 @@ class Client:
             refused = answer.status in (400, 422, 500, 501) and not _TOO_LONG.search(said)
             if refused and (adapted := dialect.adapted(body, said)):
                 self._dialects[model] = adapted
-            elif (wait := _patience(answer, retries)) < min(_LONGEST_WAIT, deadline.remaining):
+            elif (wait := _patience(answer, retries)) < min(_MAX_WAIT_SECONDS, deadline.remaining):
                 retries += 1
                 deadline.sleep(wait)
             else:
                 raise self._failure(answer.status, said, model)
 
-    def _post(self, request: Json, deadline: Deadline) -> "Answer":
+    def _post(self, request: Json, deadline: Deadline) -> "RawResponse":
         key = self._settings.openai_api_key
         if not (key or self._settings.openai_base_url):
             raise ModelDownError(
@@ -69,7 +69,7 @@ class Client:
         headers = {name: v.get_secret_value() for name, v in self._settings.llm.headers.items()}
         return post(self._url, key.get_secret_value() if key else "", headers, request, deadline)
 
-    def _read(self, body: bytes, tools_offered: bool) -> Reply:
+    def _read(self, body: bytes, tools_offered: bool) -> ChatReply:
         try:
             return read_reply(body, tools_offered)
         except ValueError:
@@ -101,7 +101,7 @@ class Client:
         return "an HTML page" if text.lstrip().startswith("<") else one_line(self._mask(text), 200)
 
 
-def _patience(answer: "Answer", retries: int) -> float:
+def _patience(answer: "RawResponse", retries: int) -> float:
     """How long to wait before trying again."""
     if retries >= _RETRIES or not (answer.status == 429 or answer.status >= 500):
         return float("inf")

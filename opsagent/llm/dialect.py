@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from opsagent.llm.chat import Json, Question
+from opsagent.llm.chat import ChatRequest, Json
 from opsagent.settings import LlmSettings
 
 _FORMATS = ("json_schema", "json_object", "text")
@@ -10,14 +10,14 @@ _ABOUT_THE_FORMAT = ("response_format", "json", "schema", "grammar", "structured
 
 
 @dataclass(frozen=True, slots=True)
-class Dialect:
+class ModelOptions:
     format: str = _FORMATS[0]
     token_cap: str = "max_tokens"
     temperature: bool = True
     tools: bool = True
     thinking_off: bool = False
 
-    def body(self, question: Question, settings: LlmSettings) -> Json:
+    def body(self, question: ChatRequest, settings: LlmSettings) -> Json:
         """The fields beside the model and the messages. None is sent unless it is needed."""
         body: Json = {}
         if question.tools and self.tools:
@@ -35,7 +35,7 @@ class Dialect:
             body["enable_thinking"] = False
         return body | settings.body
 
-    def adapted(self, sent: Json, complaint: str) -> "Dialect | None":
+    def adapted(self, sent: Json, complaint: str) -> "ModelOptions | None":
         """One that may get past this refusal; None where nothing is left to change."""
         complaint = complaint.lower()
         if "enable_thinking" in complaint and not self.thinking_off:

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from opsagent.llm.chat import Json, Reply, ToolCall
+from opsagent.llm.chat import ChatReply, Json, ToolCall
 
-_MOST_CHARACTERS = 20_000
-_MOST_OPENINGS = 50
+_MAX_CHARACTERS = 20_000
+_MAX_OPENINGS = 50
 
 
-def read_reply(body: bytes, tools_offered: bool) -> Reply:
+def read_reply(body: bytes, tools_offered: bool) -> ChatReply:
     """Raises ValueError where it is no chat completion."""
     try:
         payload = json.loads(body.decode(errors="replace"))
@@ -29,7 +29,7 @@ def read_reply(body: bytes, tools_offered: bool) -> Reply:
                 if "name" in o and o.keys() & {"arguments", "parameters"}
             ]
             text = "" if calls else text
-        return Reply(
+        return ChatReply(
             text,
             tuple(_tool_call(number, call) for number, call in enumerate(calls)),
             str(message.get("reasoning_content") or ""),
@@ -43,7 +43,7 @@ def read_reply(body: bytes, tools_offered: bool) -> Reply:
 def json_objects(text: str) -> Iterator[Json]:
     """Each outermost object in the text, whatever fences or prose surround it."""
     decoder, after = json.JSONDecoder(strict=False), 0
-    for opening in islice(re.finditer(r"\{", text), _MOST_OPENINGS):
+    for opening in islice(re.finditer(r"\{", text), _MAX_OPENINGS):
         if opening.start() >= after:
             try:
                 found, after = decoder.raw_decode(text, opening.start())
@@ -61,7 +61,7 @@ def _text_of(content: Any) -> str:
 def _without_thinking(text: str) -> str:
     # The opening tag is often part of the prompt's template, and so absent here.
     answer = text.rpartition("</think>")[2].partition("<think>")[0]
-    return _encodable(answer.strip()[:_MOST_CHARACTERS])
+    return _encodable(answer.strip()[:_MAX_CHARACTERS])
 
 
 def _tool_call(number: int, call: Json) -> ToolCall:
@@ -69,7 +69,7 @@ def _tool_call(number: int, call: Json) -> ToolCall:
     if not isinstance(arguments, str):
         arguments = json.dumps(arguments, ensure_ascii=False)
     texts = (call.get("id") or f"call_{number}", str(call.get("name"))[:64], arguments)
-    return ToolCall(*(_encodable(str(text)[:_MOST_CHARACTERS]) for text in texts))
+    return ToolCall(*(_encodable(str(text)[:_MAX_CHARACTERS]) for text in texts))
 
 
 def _encodable(text: str) -> str:

@@ -15,7 +15,7 @@ from opsagent.domain.deadline import Deadline
 from opsagent.domain.errors import ModelDownError, ModelError, OutOfTimeError
 from opsagent.domain.events import Failure, ModelAsked, ModelCalled
 from opsagent.domain.units import duration
-from opsagent.llm.chat import Question, Reply, estimated_tokens, user
+from opsagent.llm.chat import ChatReply, ChatRequest, estimated_tokens, user
 from opsagent.llm.client import Client
 from opsagent.llm.replies import json_objects
 from opsagent.llm.schemas import complaints, schema_of
@@ -41,13 +41,13 @@ class Session:
         """How many tokens a prompt may take."""
         return self.limits.context_tokens - _ANSWER_TOKENS - _REPAIR_TOKENS
 
-    def ask(self, question: Question, context: Context, *, last: bool = False) -> Reply:
+    def ask(self, question: ChatRequest, context: Context, *, last: bool = False) -> ChatReply:
         """Unless it is the `last` of the run, a call leaves enough of the budget for that one."""
         self._admit(question, last)
         role = question.prompt.role
         context.emit(asked := ModelAsked(context.task_id, role, self._client.model_for(role)))
         deadline = Deadline(min(context.deadline.remaining, self.limits.timeout or math.inf))
-        reply, error, failure = Reply(""), None, None
+        reply, error, failure = ChatReply(""), None, None
         try:
             with context.deadline.aborting(deadline.cancel):
                 reply = threads.within(deadline, partial(self._client.complete, question, deadline))
@@ -66,11 +66,11 @@ class Session:
 
     def answer(
         self,
-        question: Question,
+        question: ChatRequest,
         shape: type[Answer],
         context: Context,
         *,
-        given: Reply | None = None,
+        given: ChatReply | None = None,
         last: bool = False,
     ) -> Answer:
         """Validated here whatever the server enforced, with one chance to repair it."""
@@ -88,7 +88,7 @@ class Session:
         except ValueError as error:
             raise ModelError(f"Its answer was unusable, twice ({error}).") from None
 
-    def _admit(self, question: Question, last: bool) -> None:
+    def _admit(self, question: ChatRequest, last: bool) -> None:
         limits, spare = self.limits, int(not last)
         if self._down:
             raise self._down
@@ -113,8 +113,8 @@ class Session:
 
     def _event(
         self,
-        question: Question,
-        reply: Reply,
+        question: ChatRequest,
+        reply: ChatReply,
         failure: Failure | None,
         seconds: float,
         asked: ModelAsked,

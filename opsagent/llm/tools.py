@@ -15,7 +15,7 @@ from opsagent.llm.chat import Json, ToolCall
 from opsagent.llm.schemas import complaints, schema_of
 
 
-class Offered(Protocol):
+class ToolSpec(Protocol):
     @property
     def name(self) -> str: ...
 
@@ -26,10 +26,10 @@ class Offered(Protocol):
     def arguments(self) -> type[BaseModel]: ...
 
 
-AnyTool = TypeVar("AnyTool", bound=Offered)
+AnyTool = TypeVar("AnyTool", bound=ToolSpec)
 
 
-def spec_of(tool: Offered) -> Json:
+def spec_of(tool: ToolSpec) -> Json:
     parameters = schema_of(tool.arguments, strict=False)
     function = {"name": tool.name, "description": tool.description, "parameters": parameters}
     return {"type": "function", "function": function}
@@ -42,7 +42,7 @@ def tool_named(name: str, tools: Sequence[AnyTool]) -> AnyTool:
     return tool
 
 
-def arguments_for(tool: Offered, given: Json) -> BaseModel:
+def arguments_for(tool: ToolSpec, given: Json) -> BaseModel:
     try:
         filled = {name: value for name, value in given.items() if value not in (None, "")}
         return tool.arguments.model_validate_json(json.dumps(filled))

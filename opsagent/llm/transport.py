@@ -11,17 +11,19 @@ import openai
 from opsagent.domain.deadline import Deadline
 from opsagent.llm.chat import Json
 
-_MOST_BODY_BYTES = 2 * 1024 * 1024
+_MAX_BODY_BYTES = 2 * 1024 * 1024
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class RawResponse:
     status: int  # 0 where none came; the body then says why
     body: bytes
     retry_after: str = ""
 
 
-def post(url: str, key: str, headers: dict[str, str], request: Json, deadline: Deadline) -> Answer:
+def post(
+    url: str, key: str, headers: dict[str, str], request: Json, deadline: Deadline
+) -> RawResponse:
     with ExitStack() as cleanup:
 
         def watch(event: str, info: Json) -> None:
@@ -48,7 +50,7 @@ def post(url: str, key: str, headers: dict[str, str], request: Json, deadline: D
         return _exchange(cleanup.enter_context(client), request)
 
 
-def _exchange(client: openai.OpenAI, request: Json) -> Answer:
+def _exchange(client: openai.OpenAI, request: Json) -> RawResponse:
     completions = client.chat.completions.with_streaming_response
     try:
         with completions.create(
@@ -57,15 +59,15 @@ def _exchange(client: openai.OpenAI, request: Json) -> Answer:
             body = bytearray()
             for chunk in response.iter_bytes():
                 body += chunk
-                if len(body) > _MOST_BODY_BYTES:
-                    return Answer(0, b"its answer did not end")
-            return Answer(response.status_code, bytes(body))
+                if len(body) > _MAX_BODY_BYTES:
+                    return RawResponse(0, b"its answer did not end")
+            return RawResponse(response.status_code, bytes(body))
     except openai.APIStatusError as error:
         said = str(error.body or "").encode(errors="replace")
-        return Answer(error.status_code, said, error.response.headers.get("retry-after", ""))
+        return RawResponse(error.status_code, said, error.response.headers.get("retry-after", ""))
     except Exception as error:  # noqa: BLE001 - a broken body raises the HTTP library's own errors
         cause = error.__cause__ or error
-        return Answer(0, (str(cause) or type(cause).__name__).encode(errors="replace"))
+        return RawResponse(0, (str(cause) or type(cause).__name__).encode(errors="replace"))
 
 
 def _shut(sock: socket.socket) -> None:

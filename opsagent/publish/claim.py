@@ -17,7 +17,7 @@ _POLL_SECONDS = 0.1
 
 
 @dataclass
-class Claim:
+class PublishLock:
     database: Database
     receipt: Receipt
     kin: list[Receipt]  # of other reports on the same subject
@@ -38,7 +38,7 @@ class Claim:
 
 
 @contextmanager
-def claimed(database: Database, blank: Receipt, deadline: Deadline) -> Iterator[Claim]:
+def claimed(database: Database, blank: Receipt, deadline: Deadline) -> Iterator[PublishLock]:
     while not (claim := _taken(database, blank, deadline.remaining + _GRACE_SECONDS)):
         # The rest of the time is for sending.
         if deadline.elapsed > deadline.seconds / 2:
@@ -56,7 +56,7 @@ def claimed(database: Database, blank: Receipt, deadline: Deadline) -> Iterator[
             receipts.put(connection, claim.receipt._replace(held_until=0.0))
 
 
-def _taken(database: Database, blank: Receipt, seconds: float) -> Claim | None:
+def _taken(database: Database, blank: Receipt, seconds: float) -> PublishLock | None:
     with database.writing() as connection:
         now, related = time.time(), receipts.related(connection, blank)
         if any(one.held_until > now for one in related):
@@ -64,4 +64,4 @@ def _taken(database: Database, blank: Receipt, seconds: float) -> Claim | None:
         own = next((one for one in related if one.mark == blank.mark), blank)
         held = own._replace(held_until=now + seconds)
         receipts.put(connection, held)
-    return Claim(database, held, [one for one in related if one is not own])
+    return PublishLock(database, held, [one for one in related if one is not own])

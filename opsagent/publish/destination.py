@@ -14,15 +14,15 @@ from opsagent.domain.errors import UsageError
 from opsagent.domain.knowledge import PastIncident
 from opsagent.domain.report import Report
 from opsagent.domain.units import duration
-from opsagent.publish.claim import Claim
+from opsagent.publish.claim import PublishLock
 from opsagent.publish.document import Document, document_of
-from opsagent.publish.errors import PublishError, UnsureError
+from opsagent.publish.errors import DeliveryUnknownError, PublishError
 from opsagent.publish.marks import digest, mark_of
 from opsagent.render import shared
 from opsagent.settings import Settings
 from opsagent.settings.destinations import DestinationSettings, WebhookSettings
-from opsagent.sources.http.endpoint import Server
-from opsagent.sources.http.reply import Reply
+from opsagent.sources.http.endpoint import HttpClient
+from opsagent.sources.http.reply import HttpReply
 from opsagent.sources.http.single import NoAnswerError, post_once
 from opsagent.sources.masking import Masker
 
@@ -36,7 +36,7 @@ Payload = dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
-class Parcel:
+class Publication:
     report: Report
     outcome: PastIncident | None = None  # what the history has of it
     page: str | None = None
@@ -46,7 +46,7 @@ class Parcel:
         return document_of(self.report, self.outcome, self.page)
 
 
-class Arrival(NamedTuple):
+class PublishResult(NamedTuple):
     result: str = ""  # for the receipt
     is_new: bool = True
 
@@ -61,7 +61,7 @@ class Destination(ABC, Generic[Own]):
         """Raises `UsageError` where a setting is missing."""
         table = self.product.lower()
         self.settings = settings.table(table, self.model)
-        self.server = Server(self.product, self.settings, _hiding(self.settings, mask))
+        self.server = HttpClient(self.product, self.settings, _hiding(self.settings, mask))
         self.setting, self.quote = self.server.faults.setting, self.server.faults.quote
         if not self.settings.url:
             raise UsageError(
@@ -77,36 +77,38 @@ class Destination(ABC, Generic[Own]):
     def target(self) -> str:
         return digest(self.product, self.settings.url)
 
-    def mark(self, parcel: Parcel) -> str:
+    def mark(self, parcel: Publication) -> str:
         """A resolution is news, so with one the report is sent anew."""
         return digest(mark_of(parcel.report), shared.resolution(parcel.outcome))
 
     def describe(self, result: str) -> str:
         return self.where
 
-    def why_no_news(self, parcel: Parcel, claim: Claim) -> str | None:
+    def why_no_news(self, parcel: Publication, claim: PublishLock) -> str | None:
         """Why a report that no person chose to send should stay away."""
         return None
 
     @abstractmethod
-    def payload(self, parcel: Parcel) -> Payload: ...
+    def payload(self, parcel: Publication) -> Payload: ...
 
     @abstractmethod
-    def deliver(self, parcel: Parcel, claim: Claim, deadline: Deadline, again: bool) -> Arrival:
+    def deliver(
+        self, parcel: Publication, claim: PublishLock, deadline: Deadline, again: bool
+    ) -> PublishResult:
         """With `again`, whatever may have arrived before."""
 
-    def fix_for(self, reply: Reply) -> str:
+    def fix_for(self, reply: HttpReply) -> str:
         if reply.status in (401, 403):
             return f"Check {self.setting('url')} and {self.setting('token')}."
         return f"Check {self.setting('url')}."
 
-    def words_of(self, reply: Reply) -> str:
+    def words_of(self, reply: HttpReply) -> str:
         return self.quote(reply.words)
 
-    def leaves_doubt(self, reply: Reply) -> bool:
+    def leaves_doubt(self, reply: HttpReply) -> bool:
         return reply.status >= 500
 
-    def refusal(self, reply: Reply) -> PublishError:
+    def refusal(self, reply: HttpReply) -> PublishError:
         if reply.location:
             # The rest of it may repeat the secret part of our address.
             host = re.match(r"(?:\w+:)?//(?:[^/?#]*@)?([^/?#]+)", reply.location)
@@ -129,12 +131,12 @@ class Destination(ABC, Generic[Own]):
         url: str,
         payload: Payload,
         deadline: Deadline,
-        once: Claim | None = None,
+        once: PublishLock | None = None,
         headers: Mapping[str, str] | None = None,
-    ) -> Reply:
+    ) -> HttpReply:
         """Retries while the server is busy, and returns any other answer.
 
-        With `once`, a request that may have been acted on is not repeated: it raises `UnsureError`.
+        With `once`, a request that may have been acted on is not repeated: it raises `DeliveryUnknownError`.
         """
         retries = 0
         while True:
@@ -144,7 +146,7 @@ class Destination(ABC, Generic[Own]):
                 wait = backoff(retries, FIRST_WAIT_SECONDS, error.wait or None)
                 # A request made in the last moment would only end in doubt.
                 is_late = wait + ANSWER_SECONDS / 2 > deadline.remaining
-                if isinstance(error, UnsureError) or is_late or retries >= _RETRIES:
+                if isinstance(error, DeliveryUnknownError) or is_late or retries >= _RETRIES:
                     raise
             time.sleep(wait)
             retries += 1
@@ -155,8 +157,8 @@ class Destination(ABC, Generic[Own]):
         payload: Payload,
         headers: Mapping[str, str],
         deadline: Deadline,
-        once: Claim | None,
-    ) -> Reply:
+        once: PublishLock | None,
+    ) -> HttpReply:
         earlier = once.receipt.sent if once else None
         if once:
             once.note_sent(time.time())
@@ -165,12 +167,12 @@ class Destination(ABC, Generic[Own]):
             reply = post_once(self.server, url, payload, headers, seconds)
         except NoAnswerError as lost:
             if once and lost.was_sent:
-                raise UnsureError(lost.problem) from None
+                raise DeliveryUnknownError(lost.problem) from None
             if once:
                 once.note_sent(earlier)
             raise PublishError(lost.problem, lost.fix, may_pass=True) from None
         if once and self.leaves_doubt(reply):
-            raise UnsureError(self.refusal(reply).problem)
+            raise DeliveryUnknownError(self.refusal(reply).problem)
         if once and reply.status >= 300:
             once.note_sent(earlier)
         if _is_busy(reply):
@@ -178,7 +180,7 @@ class Destination(ABC, Generic[Own]):
         return reply
 
 
-def _is_busy(reply: Reply) -> bool:
+def _is_busy(reply: HttpReply) -> bool:
     return reply.status in (408, 429) or (reply.status >= 500 and reply.status not in (501, 505))
 
 

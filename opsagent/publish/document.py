@@ -14,17 +14,17 @@ BY_MODEL = "written by a model"
 
 
 @dataclass(frozen=True, slots=True)
-class Link:
+class DocumentLink:
     text: str
     url: str
 
 
 @dataclass(frozen=True, slots=True)
-class Line:
+class DocumentLine:
     text: str = ""
     label: str = ""  # in bold, before the text
     note: str = ""  # in brackets after it, however much of the text is cut
-    link: Link | None = None
+    link: DocumentLink | None = None
 
     @property
     def noted(self) -> str:
@@ -34,24 +34,33 @@ class Line:
 @dataclass(frozen=True, slots=True)
 class Document:
     title: str
-    opening: list[Line]  # paragraphs
-    sections: dict[str, list[Line]]  # lists, by heading
-    closing: list[Line]
+    opening: list[DocumentLine]  # paragraphs
+    sections: dict[str, list[DocumentLine]]  # lists, by heading
+    closing: list[DocumentLine]
 
 
 def document_of(report: Report, outcome: PastIncident | None, page: str | None) -> Document:
     clock = report.scope.clock
     sections = {
-        "Resolution": [Line(text, name.capitalize()) for name, text in shared.resolution(outcome)],
+        "Resolution": [
+            DocumentLine(text, name.capitalize()) for name, text in shared.resolution(outcome)
+        ],
         "Cause" if report.verdict is Verdict.INCIDENT else "Suspects": list(_causes(report)),
         "Impact": [_cited(one) for one in report.impact],
         "Key evidence": [_measured(fact) for fact in _key_evidence(report)],
         "Timeline": [_cited(moment, clock(moment.time)) for moment in report.timeline],
         "Actions": [_cited(action, action.urgency.capitalize()) for action in report.actions],
-        "Not seen": [Line(gap.text) for gap in sorted(report.gaps, key=lambda g: not g.degrades)],
+        "Not seen": [
+            DocumentLine(gap.text) for gap in sorted(report.gaps, key=lambda g: not g.degrades)
+        ],
     }
-    closing = [Line(report.question, "Question"), Line(shared.window(report), "Window")]
-    closing.append(Line(" · ".join(filter(None, [report.id, f"trace {report.trace_id}"])), "Run"))
+    closing = [
+        DocumentLine(report.question, "Question"),
+        DocumentLine(shared.window(report), "Window"),
+    ]
+    closing.append(
+        DocumentLine(" · ".join(filter(None, [report.id, f"trace {report.trace_id}"])), "Run")
+    )
     filled = {heading: lines for heading, lines in sections.items() if lines}
     return Document(title_of(report), list(_opening(report, page)), filled, closing)
 
@@ -71,7 +80,7 @@ def title_of(report: Report) -> str:
 
 
 def as_plain_text(document: Document) -> str:
-    def plain(line: Line) -> str:
+    def plain(line: DocumentLine) -> str:
         link = f"[{line.link.text}]" if line.link else ""
         return " ".join(filter(None, [line.label and f"{line.label}:", line.noted, link]))
 
@@ -81,28 +90,28 @@ def as_plain_text(document: Document) -> str:
     return "\n".join([*rows, *map(plain, document.closing)])
 
 
-def _opening(report: Report, page: str | None) -> Iterator[Line]:
+def _opening(report: Report, page: str | None) -> Iterator[DocumentLine]:
     yield _cited(shared.conclusion(report))
     if report.simulated:
-        yield Line(shared.SIMULATED)
+        yield DocumentLine(shared.SIMULATED)
     if report.degraded:
-        yield Line("part of the investigation failed; see what was not seen.", "Degraded")
+        yield DocumentLine("part of the investigation failed; see what was not seen.", "Degraded")
     if page:
-        yield Line(link=Link("Open the full report", page))
+        yield DocumentLine(link=DocumentLink("Open the full report", page))
 
 
-def _causes(report: Report) -> Iterator[Line]:
+def _causes(report: Report) -> Iterator[DocumentLine]:
     for rank, suspect in enumerate([*report.suspects[:1], *shared.rivals(report)]):
         since = f" · from {report.scope.clock(suspect.onset)}" if suspect.onset else ""
         until = f" until {report.scope.clock(suspect.ended)}" if suspect.ended else ""
         text, cited = shared.describe(suspect) + since + until, shared.citation(suspect.evidence)
-        yield Line(text, "Also suspected" if rank else "", cited)
+        yield DocumentLine(text, "Also suspected" if rank else "", cited)
     if path := shared.path(report):
-        yield Line(path, "Path")
+        yield DocumentLine(path, "Path")
     for opinion in shared.second_opinion(report):
         yield _cited(opinion, "Second opinion")
     for suspect in report.elsewhere:
-        yield Line(shared.describe(suspect), "Elsewhere", shared.citation(suspect.evidence))
+        yield DocumentLine(shared.describe(suspect), "Elsewhere", shared.citation(suspect.evidence))
 
 
 def _key_evidence(report: Report) -> list[Evidence]:
@@ -111,12 +120,12 @@ def _key_evidence(report: Report) -> list[Evidence]:
     return [*facts[:1], *sorted(facts[1:], key=lambda fact: not fact.change)]
 
 
-def _measured(fact: Evidence) -> Line:
+def _measured(fact: Evidence) -> DocumentLine:
     note = f"its query was {BY_MODEL}" if fact.model_written else ""
-    link = Link("Grafana", fact.link) if fact.link else None
-    return Line(f"{fact.who}: {fact.statement}", fact.id, note, link)
+    link = DocumentLink("Grafana", fact.link) if fact.link else None
+    return DocumentLine(f"{fact.who}: {fact.statement}", fact.id, note, link)
 
 
-def _cited(statement: Statement, label: str = "") -> Line:
+def _cited(statement: Statement, label: str = "") -> DocumentLine:
     notes = [statement.by and BY_MODEL, shared.citation(statement.evidence)]
-    return Line(statement.text, label, "; ".join(filter(None, notes)))
+    return DocumentLine(statement.text, label, "; ".join(filter(None, notes)))

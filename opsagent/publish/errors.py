@@ -12,5 +12,5 @@ class PublishError(OutputError):
         self.wait = wait  # seconds before which one is unlikely to
 
 
-class UnsureError(PublishError):
+class DeliveryUnknownError(PublishError):
     """The request left, and may or may not have been acted on."""

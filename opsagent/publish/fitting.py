@@ -7,14 +7,14 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from opsagent.domain.text import one_line
-from opsagent.publish.document import Document, Line, Link
+from opsagent.publish.document import Document, DocumentLine, DocumentLink
 
 # With its line, a link must fit one section of a Slack message.
-_LONGEST_URL = 2000
-_LONGEST_NOTE = 60
+_MAX_URL_LENGTH = 2000
+_MAX_NOTE_LENGTH = 60
 
 
-class _Room(NamedTuple):
+class _SizeLimits(NamedTuple):
     lines: int  # of a section
     characters: int  # of a line
     links: int  # in all the sections
@@ -22,14 +22,14 @@ class _Room(NamedTuple):
 
 # The last fits every service, even if each character takes six to escape.
 _ROOMS = [
-    _Room(20, 4000, 20),
-    _Room(12, 1000, 12),
-    _Room(8, 400, 8),
-    _Room(6, 400, 4),
-    _Room(6, 300, 2),
-    _Room(4, 200, 1),
-    _Room(3, 120, 0),
-    _Room(1, 80, 0),
+    _SizeLimits(20, 4000, 20),
+    _SizeLimits(12, 1000, 12),
+    _SizeLimits(8, 400, 8),
+    _SizeLimits(6, 400, 4),
+    _SizeLimits(6, 300, 2),
+    _SizeLimits(4, 200, 1),
+    _SizeLimits(3, 120, 0),
+    _SizeLimits(1, 80, 0),
 ]
 
 
@@ -44,19 +44,21 @@ def length(text: str) -> int:
     return len(text.encode("utf-16-le")) // 2
 
 
-def _within(document: Document, room: _Room) -> Document:
+def _within(document: Document, room: _SizeLimits) -> Document:
     links = count()
 
-    def cut(line: Line, may_link: bool = True) -> Line:
-        text, note = one_line(line.text, room.characters), one_line(line.note, _LONGEST_NOTE)
-        return Line(text, one_line(line.label), note, _safe(line.link) if may_link else None)
+    def cut(line: DocumentLine, may_link: bool = True) -> DocumentLine:
+        text, note = one_line(line.text, room.characters), one_line(line.note, _MAX_NOTE_LENGTH)
+        return DocumentLine(
+            text, one_line(line.label), note, _safe(line.link) if may_link else None
+        )
 
-    def shortened(lines: list[Line]) -> list[Line]:
+    def shortened(lines: list[DocumentLine]) -> list[DocumentLine]:
         kept = [
             cut(one, bool(one.link) and next(links) < room.links) for one in lines[: room.lines]
         ]
         lost = len(lines) - len(kept)
-        return [*kept, Line(f"and {lost:,} more in the full report")] if lost else kept
+        return [*kept, DocumentLine(f"and {lost:,} more in the full report")] if lost else kept
 
     return Document(
         one_line(document.title),
@@ -66,11 +68,13 @@ def _within(document: Document, room: _Room) -> Document:
     )
 
 
-def _safe(link: Link | None) -> Link | None:
+def _safe(link: DocumentLink | None) -> DocumentLink | None:
     if not (link and re.match(r"https?://", link.url, re.IGNORECASE)):
         return None
     # The brackets of an IPv6 host are the only ones that must stay as they are.
     origin = re.match(r"\w+://\[[0-9A-Fa-f:.]+\]|", link.url)
     start = origin.end() if origin else 0
     url = link.url[:start] + quote(link.url[start:], safe="%/:?#&=+,;@", errors="replace")
-    return Link(link.text, url) if len(url.replace("&", "&amp;")) <= _LONGEST_URL else None
+    return (
+        DocumentLink(link.text, url) if len(url.replace("&", "&amp;")) <= _MAX_URL_LENGTH else None
+    )

@@ -4,8 +4,8 @@ import json
 
 from opsagent.domain.deadline import Deadline
 from opsagent.domain.text import one_line
-from opsagent.publish.claim import Claim
-from opsagent.publish.destination import Arrival, Destination, Parcel, Payload
+from opsagent.publish.claim import PublishLock
+from opsagent.publish.destination import Destination, Payload, Publication, PublishResult
 from opsagent.publish.document import title_of
 from opsagent.render import shared
 from opsagent.render.json import as_json
@@ -16,7 +16,7 @@ from opsagent.settings.destinations import WebhookSettings
 class Webhook(Destination[WebhookSettings]):
     product, model = "Webhook", WebhookSettings
 
-    def payload(self, parcel: Parcel) -> Payload:
+    def payload(self, parcel: Publication) -> Payload:
         report, outcome = parcel.report, parcel.outcome
         resolved = outcome if shared.resolution(outcome) else None
         # No key is `text`, which a chat's webhook would post with the mentions in its log lines.
@@ -30,9 +30,11 @@ class Webhook(Destination[WebhookSettings]):
             "report": json.loads(as_json(report)),
         }
 
-    def deliver(self, parcel: Parcel, claim: Claim, deadline: Deadline, again: bool) -> Arrival:
+    def deliver(
+        self, parcel: Publication, claim: PublishLock, deadline: Deadline, again: bool
+    ) -> PublishResult:
         headers = {"Idempotency-Key": self.mark(parcel)}
         reply = self.post(self.settings.endpoint, self.payload(parcel), deadline, headers=headers)
         if reply.status >= 300:
             raise self.refusal(reply)
-        return Arrival()
+        return PublishResult()

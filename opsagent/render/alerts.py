@@ -14,7 +14,7 @@ from opsagent.render.cells import cut_to
 _SCHEMA_VERSION = 1
 _HEADINGS = ("ID", "ALERT", "SERVICE", "SEVERITY", "STATE", "AGE", "SUMMARY")
 # One very long name should not push every other line off the screen.
-_WIDEST_COLUMN, _LEAST_SUMMARY = 40, 10
+_MAX_ALERT_COLUMN_WIDTH, _MIN_SUMMARY = 40, 10
 
 
 def alerts_text(alerts: Sequence[ListedAlert], now: float, screen_width: int | None) -> str:
@@ -23,7 +23,7 @@ def alerts_text(alerts: Sequence[ListedAlert], now: float, screen_width: int | N
     if screen_width and rows:
         rows.insert(0, _HEADINGS)
     columns = list(zip(*rows, strict=True))[:-1]
-    widths = [min(_WIDEST_COLUMN, max(map(cell_len, column))) for column in columns]
+    widths = [min(_MAX_ALERT_COLUMN_WIDTH, max(map(cell_len, column))) for column in columns]
     lines = []
     for *cells, summary in rows:
         line = "".join(map(_cell, cells, widths))
@@ -58,7 +58,7 @@ def _row(one: ListedAlert, now: float) -> tuple[str, ...]:
 
 
 def _fitted(summary: str, room: int) -> str:
-    return cut_to(summary, room) if room >= _LEAST_SUMMARY else ""
+    return cut_to(summary, room) if room >= _MIN_SUMMARY else ""
 
 
 def _age(seconds: float) -> str:

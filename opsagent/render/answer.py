@@ -16,20 +16,20 @@ from opsagent.domain.units import counted
 from opsagent.render.measurement import measurement_view, query_lines
 from opsagent.render.prose import Prose, unfolded
 from opsagent.render.sections import plain_text, section
-from opsagent.render.terminal import WIDEST, console_for, printed, report_view
+from opsagent.render.terminal import MAX_WIDTH, console_for, printed, report_view
 
-_WIDEST_SCREEN, _NARROWEST_COLUMN, _GUTTER = 200, 56, 4
-_MOST_LINES_BESIDE = 24  # a longer column would have to be scrolled
-_MOST_MOVED = 3  # with more of its commands elsewhere, a runbook is hard to follow
+_MAX_SCREEN_WIDTH, _NARROWEST_COLUMN, _GUTTER = 200, 56, 4
+_MAX_LINES_BESIDE = 24  # a longer column would have to be scrolled
+_MAX_MOVED = 3  # with more of its commands elsewhere, a runbook is hard to follow
 
 
 def answer_text(answer: Answer, verbose: bool, stream: TextIO) -> str:
-    console = console_for(stream, _WIDEST_SCREEN)
-    return printed(_Layout(answer, console, verbose).view(), console)
+    console = console_for(stream, _MAX_SCREEN_WIDTH)
+    return printed(_AnswerLayout(answer, console, verbose).view(), console)
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _AnswerLayout:
     answer: Answer
     console: Console
     verbose: bool
@@ -40,7 +40,7 @@ class _Layout:
 
     @property
     def _width(self) -> int:
-        return min(self.console.width, WIDEST)
+        return min(self.console.width, MAX_WIDTH)
 
     def view(self) -> RenderableType:
         blocks: list[RenderableType] = []
@@ -61,7 +61,7 @@ class _Layout:
         if len(parts) == 1 or width < _NARROWEST_COLUMN or any(part.report for part in parts):
             return None
         columns, moved = [self._lines(part, width) for part in parts], list[Text]()
-        if max(map(len, columns)) > _MOST_LINES_BESIDE:
+        if max(map(len, columns)) > _MAX_LINES_BESIDE:
             return None
         # A line that sticks out is one to be pasted, so it goes below the columns, whole.
         for lines in columns:
@@ -72,7 +72,7 @@ class _Layout:
                     mark, bare = f"({len(moved) + 1})", line.plain.lstrip()
                     lines[place] = Text(f"{line.plain.removesuffix(bare)}{mark} below", "dim")
                     moved.append(unfolded(Text.assemble((f"{mark} ", "dim"), bare)))
-        if len(moved) > _MOST_MOVED:
+        if len(moved) > _MAX_MOVED:
             return None
         grid = Table.grid()
         for last in (False,) * (len(parts) - 1) + (True,):

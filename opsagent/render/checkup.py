@@ -19,13 +19,13 @@ _MARKS = {
     Status.FAULT: ("FAULT", "bold red"),
 }
 _TITLE, _MARK = 10, 7
-_NARROWEST, _WIDEST = 50, 120
+_NARROWEST, _MAX_WIDTH = 50, 120
 
 
 def checkup_text(checkup: Checkup, stream: TextIO) -> str:
     """Folded to the screen. In a pipe nothing is folded, so that grep finds whole sentences."""
     console = Console(file=stream)
-    width = max(_NARROWEST, min(console.width, _WIDEST)) if stream.isatty() else None
+    width = max(_NARROWEST, min(console.width, _MAX_WIDTH)) if stream.isatty() else None
     lines: list[Text] = []
     for subject, checks in groupby(checkup.checks, attrgetter("subject")):
         for index, check in enumerate(checks):

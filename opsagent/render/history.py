@@ -11,15 +11,15 @@ from rich.cells import cell_len
 from opsagent.domain.text import one_line
 from opsagent.domain.time import rfc3339
 from opsagent.render.cells import cut_to
-from opsagent.store.conversations import Key
-from opsagent.store.entry import Entry
+from opsagent.store.conversations import ConversationKey
+from opsagent.store.entry import HistoryEntry
 
 SCHEMA_VERSION = 1
-_WIDEST_CELL = 50
+_MAX_CELL_WIDTH = 50
 
 
 def entries_text(
-    entries: Sequence[Entry], zone: ZoneInfo, contexts: bool, screen_width: int | None
+    entries: Sequence[HistoryEntry], zone: ZoneInfo, contexts: bool, screen_width: int | None
 ) -> str:
     """On a screen, each line is cut to fit."""
     rows = [
@@ -39,12 +39,12 @@ def entries_text(
     return "".join(f"{cut_to(line, screen_width) if screen_width else line}\n" for line in lines)
 
 
-def entries_json(entries: Sequence[Entry], total: int, zone: ZoneInfo) -> str:
+def entries_json(entries: Sequence[HistoryEntry], total: int, zone: ZoneInfo) -> str:
     reports = [listed_entry(one, zone) for one in entries]
     return _json({"schema_version": SCHEMA_VERSION, "reports": reports, "total": total})
 
 
-def listed_entry(entry: Entry, zone: ZoneInfo) -> dict[str, Any]:
+def listed_entry(entry: HistoryEntry, zone: ZoneInfo) -> dict[str, Any]:
     return {
         "id": entry.id,
         "context": entry.context or None,
@@ -59,11 +59,11 @@ def listed_entry(entry: Entry, zone: ZoneInfo) -> dict[str, Any]:
     }
 
 
-def shown_json(entry: Entry, written: str, zone: ZoneInfo) -> str:
+def shown_json(entry: HistoryEntry, written: str, zone: ZoneInfo) -> str:
     return _json(json.loads(written) | {"resolution": _resolution(entry, zone)})
 
 
-def archive_json(opened: Sequence[tuple[Entry, str]], zone: ZoneInfo) -> str:
+def archive_json(opened: Sequence[tuple[HistoryEntry, str]], zone: ZoneInfo) -> str:
     """Each report goes in as the text that was stored."""
     items = (
         f'{{"id": {json.dumps(one.id)}, "context": {json.dumps(one.context or None)}, '
@@ -74,7 +74,9 @@ def archive_json(opened: Sequence[tuple[Entry, str]], zone: ZoneInfo) -> str:
     return f'{{"schema_version": {SCHEMA_VERSION}, "reports": [' + ",\n".join(items) + "]}\n"
 
 
-def conversations_text(used: Mapping[Key, float], zone: ZoneInfo, contexts: bool) -> str:
+def conversations_text(
+    used: Mapping[ConversationKey, float], zone: ZoneInfo, contexts: bool
+) -> str:
     rows = [
         {
             "LAST USED": _minute(time, zone),
@@ -87,7 +89,7 @@ def conversations_text(used: Mapping[Key, float], zone: ZoneInfo, contexts: bool
     return _table(rows, widest=None)
 
 
-def conversations_json(used: Mapping[Key, float], zone: ZoneInfo) -> str:
+def conversations_json(used: Mapping[ConversationKey, float], zone: ZoneInfo) -> str:
     listed = [
         key._asdict() | {"context": key.context or None, "used": rfc3339(time, zone)}
         for key, time in used.items()
@@ -95,7 +97,7 @@ def conversations_json(used: Mapping[Key, float], zone: ZoneInfo) -> str:
     return _json({"schema_version": SCHEMA_VERSION, "conversations": listed})
 
 
-def _resolution(entry: Entry, zone: ZoneInfo) -> dict[str, str | None] | None:
+def _resolution(entry: HistoryEntry, zone: ZoneInfo) -> dict[str, str | None] | None:
     if entry.resolved is None:
         return None
     return {"cause": entry.cause, "fix": entry.fix, "time": rfc3339(entry.resolved, zone)}
@@ -109,7 +111,7 @@ def _json(value: Any) -> str:
     return json.dumps(value, indent=2, ensure_ascii=False) + "\n"
 
 
-def _table(rows: Sequence[Mapping[str, str | None]], widest: int | None = _WIDEST_CELL) -> str:
+def _table(rows: Sequence[Mapping[str, str | None]], widest: int | None = _MAX_CELL_WIDTH) -> str:
     if not rows:
         return ""
     cells = [list(rows[0]), *([one_line(text or "-", widest) for text in r.values()] for r in rows)]

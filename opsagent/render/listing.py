@@ -5,7 +5,7 @@ from rich.cells import cell_len
 from opsagent.domain.checkup import Listing
 
 # One very long name should not push every other line off the screen.
-_WIDEST_COLUMN = 40
+_MAX_SERVICE_COLUMN_WIDTH = 40
 
 
 def listing_text(listing: Listing, heading: bool) -> str:
@@ -21,7 +21,9 @@ def listing_text(listing: Listing, heading: bool) -> str:
         rows.insert(0, ("SERVICE", "LABELS", "SIGNALS"))
     padded = (0, 1) if any(service.labels for service in listing.services) else (0,)
     widths = {
-        column: min(_WIDEST_COLUMN, max((cell_len(row[column]) for row in rows), default=0))
+        column: min(
+            _MAX_SERVICE_COLUMN_WIDTH, max((cell_len(row[column]) for row in rows), default=0)
+        )
         for column in padded
     }
     return "".join(

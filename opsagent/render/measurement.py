@@ -13,8 +13,8 @@ from opsagent.domain.time import DAY, rfc3339
 from opsagent.render.prose import unfolded
 from opsagent.render.shared import sparkline
 
-_LONGEST_BAR = 24
-_LONGEST_QUERY = 600  # the rule for a log line's level alone fills a screen
+_MAX_BAR_LENGTH = 24
+_MAX_QUERY_LENGTH = 600  # the rule for a log line's level alone fills a screen
 
 
 def measurement_view(measurement: Measurement, width: int, zone: tzinfo) -> RenderableType:
@@ -34,7 +34,7 @@ def _table(measurement: Measurement, width: int) -> Iterator[Text]:
     top = max(figure.value for figure in figures)
     for rank, (name, figure) in enumerate(zip(_names(figures, width // 2), figures, strict=True)):
         row = f"{rank + 1:>3}  {name}  {figure.amount:>{digits}}  "
-        room = min(_LONGEST_BAR, width - cell_len(row))
+        room = min(_MAX_BAR_LENGTH, width - cell_len(row))
         yield Text.assemble(row, ("▇" * round(room * figure.value / top if top > 0 else 0), "cyan"))
 
 
@@ -59,6 +59,9 @@ def query_lines(measurement: Measurement, zone: tzinfo, verbose: bool) -> Iterat
     title = "Model-written query" if measurement.model_written else "Query"
     for query, at in dict.fromkeys((one.query, one.at) for one in measurement.figures if one.query):
         heading = f"{title}, at {rfc3339(at, zone)}" if at else title
-        if len(query) > _LONGEST_QUERY and not verbose:
-            heading, query = f"{heading} (-v shows all of it)", query[: _LONGEST_QUERY // 4] + "…"
+        if len(query) > _MAX_QUERY_LENGTH and not verbose:
+            heading, query = (
+                f"{heading} (-v shows all of it)",
+                query[: _MAX_QUERY_LENGTH // 4] + "…",
+            )
         yield unfolded(Text(f"  {heading}: {printable(query)}", "dim"))

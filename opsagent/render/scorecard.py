@@ -8,12 +8,12 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from opsagent.domain.scorecard import Figures, Outcome, Scorecard, Share, Spread
+from opsagent.domain.scorecard import CaseResult, Figures, Scorecard, Share, Spread
 from opsagent.domain.text import one_line
 from opsagent.domain.units import counted, duration, listed
 
 _NOTHING = "-"
-_GAP, _LONGEST_HEADING, _LONGEST_NAME = 2, 24, 120
+_GAP, _MAX_HEADING_LENGTH, _MAX_NAME_LENGTH = 2, 24, 120
 # In a pipe no line is folded, so that grep finds whole ones, but the figures still come in blocks.
 _UNFOLDED, _FIGURES_IN_A_PIPE = 10_000, 120
 _TOLD = {"exact": "told the time", "vague": "told a time 1-2 min off", "none": "told no time"}
@@ -100,7 +100,7 @@ def _figures(card: Scorecard, width: int) -> Iterator[Table]:
     blocks: list[list[list[str]]] = []
     for name, figures in groups:
         column = [name, *(cell(figures) for cell in rows.values())]
-        needed = _GAP + min(_LONGEST_HEADING, max(map(cell_len, column)))
+        needed = _GAP + min(_MAX_HEADING_LENGTH, max(map(cell_len, column)))
         if needed > room:
             blocks.append([])
             room = width - max(map(len, rows))
@@ -111,14 +111,14 @@ def _figures(card: Scorecard, width: int) -> Iterator[Table]:
         table.add_column(no_wrap=True)
         for name, *_ in block:
             table.add_column(
-                Text(name), justify="right", overflow="fold", max_width=_LONGEST_HEADING
+                Text(name), justify="right", overflow="fold", max_width=_MAX_HEADING_LENGTH
             )
         for index, label in enumerate(rows, 1):
             table.add_row(Text(label), *(Text(column[index]) for column in block))
         yield table
 
 
-def _misses(misses: list[Outcome], width: int) -> Table:
+def _misses(misses: list[CaseResult], width: int) -> Table:
     count = counted(len(misses), "miss", "misses")
     headings = [Text(heading) for heading in (count, "Truth", "It said", "Verdict")]
     rows = [[Text(case.name), _truth(case), _said(case), _verdict(case)] for case in misses]
@@ -143,21 +143,21 @@ def _widths(rows: list[list[Text]], width: int) -> list[int]:
     return widths
 
 
-def _verdict(case: Outcome) -> Text:
+def _verdict(case: CaseResult) -> Text:
     return Text(case.verdict) if case.verdict else Text("no report", "yellow")
 
 
-def _truth(case: Outcome) -> Text:
+def _truth(case: CaseResult) -> Text:
     if not case.truth:
         return Text("unknown" if case.faulty else "nothing wrong", "dim")
     fault = f" ({one_line(case.fault, 30)})" if case.fault else ""
-    return Text.assemble(one_line(case.truth, _LONGEST_NAME), (fault, "dim"))
+    return Text.assemble(one_line(case.truth, _MAX_NAME_LENGTH), (fault, "dim"))
 
 
-def _said(case: Outcome) -> Text:
+def _said(case: CaseResult) -> Text:
     names = [
         Text.assemble(
-            (one_line(said.service, _LONGEST_NAME), "green" if rank == case.rank else ""),
+            (one_line(said.service, _MAX_NAME_LENGTH), "green" if rank == case.rank else ""),
             (f" ({said.confidence})" if rank == 1 else "", "dim"),
         )
         for rank, said in enumerate(case.suspects[:3], 1)

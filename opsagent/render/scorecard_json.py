@@ -2,7 +2,7 @@
 
 import json
 
-from opsagent.domain.scorecard import Figures, Outcome, Scorecard, Share, Spread
+from opsagent.domain.scorecard import CaseResult, Figures, Scorecard, Share, Spread
 
 _SCHEMA_VERSION = 1
 
@@ -13,26 +13,26 @@ def scorecard_json(card: Scorecard) -> str:
         "model": card.model,
         "when": card.when,
         "seconds": _rounded(card.seconds),
-        "overall": _figures(card.overall),
-        "folders": [{"folder": name, **_figures(own)} for name, own in card.folders.items()],
+        "overall": _figures_json(card.overall),
+        "folders": [{"folder": name, **_figures_json(own)} for name, own in card.folders.items()],
         "cases": [_case(case) for case in card.cases],
     }
     return json.dumps(document, indent=2, allow_nan=False) + "\n"
 
 
-def _figures(figures: Figures) -> dict[str, object]:
+def _figures_json(figures: Figures) -> dict[str, object]:
     return {
-        "right": _share(figures.right),
-        "first": _share(figures.first),
-        "first_three": _share(figures.first_three),
-        "detected": _share(figures.detected),
-        "false_alarms": _share(figures.false_alarms),
-        "called_healthy": _share(figures.called_healthy),
-        "right_when_high": _share(figures.right_when_high),
-        "says_high": _share(figures.says_high),
-        "kind_right": _share(figures.kind_right),
-        "no_report": _share(figures.no_report),
-        "degraded": _share(figures.degraded),
+        "right": _share_json(figures.right),
+        "first": _share_json(figures.first),
+        "first_three": _share_json(figures.first_three),
+        "detected": _share_json(figures.detected),
+        "false_alarms": _share_json(figures.false_alarms),
+        "called_healthy": _share_json(figures.called_healthy),
+        "right_when_high": _share_json(figures.right_when_high),
+        "says_high": _share_json(figures.says_high),
+        "kind_right": _share_json(figures.kind_right),
+        "no_report": _share_json(figures.no_report),
+        "degraded": _share_json(figures.degraded),
         "onset_error_seconds": _spread(figures.onset_error),
         "seconds": _spread(figures.seconds),
         "model_calls": figures.model_calls,
@@ -41,7 +41,7 @@ def _figures(figures: Figures) -> dict[str, object]:
     }
 
 
-def _case(case: Outcome) -> dict[str, object]:
+def _case(case: CaseResult) -> dict[str, object]:
     return {
         "case": case.name,
         "folder": case.folder,
@@ -68,7 +68,7 @@ def _case(case: Outcome) -> dict[str, object]:
     }
 
 
-def _share(share: Share) -> dict[str, int]:
+def _share_json(share: Share) -> dict[str, int]:
     return {"count": share.hits, "of": share.of}
 
 

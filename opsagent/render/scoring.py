@@ -5,19 +5,19 @@ from contextlib import contextmanager
 from itertools import count
 from typing import TextIO
 
-from opsagent.domain.scorecard import Outcome
+from opsagent.domain.scorecard import CaseResult
 from opsagent.domain.units import counted
 
 
 @contextmanager
-def showing_scoring(stream: TextIO, total: int) -> Iterator[Callable[[Outcome], None]]:
+def showing_scoring(stream: TextIO, total: int) -> Iterator[Callable[[CaseResult], None]]:
     if stream.isatty():
         with _bar(stream, total) as advance:
             yield advance
         return
     done = count(1)
 
-    def log(case: Outcome) -> None:
+    def log(case: CaseResult) -> None:
         took = "" if case.seconds is None else f" in {case.seconds:.1f} s"
         line = f"[{next(done)}/{total}] {case.name}: {case.miss or 'right'}{took}"
         print(line, file=stream, flush=True)
@@ -26,7 +26,7 @@ def showing_scoring(stream: TextIO, total: int) -> Iterator[Callable[[Outcome], 
 
 
 @contextmanager
-def _bar(stream: TextIO, total: int) -> Iterator[Callable[[Outcome], None]]:
+def _bar(stream: TextIO, total: int) -> Iterator[Callable[[CaseResult], None]]:
     from rich import progress as bars
     from rich.console import Console
 
@@ -44,7 +44,7 @@ def _bar(stream: TextIO, total: int) -> Iterator[Callable[[Outcome], None]]:
     )
     task, misses = progress.add_task("", total=total), 0
 
-    def advance(case: Outcome) -> None:
+    def advance(case: CaseResult) -> None:
         nonlocal misses
         misses += case.miss is not None
         progress.update(task, advance=1, description=counted(misses, "miss", "misses"))

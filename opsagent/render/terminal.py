@@ -22,7 +22,7 @@ from opsagent.render.dry_run import dry_run_view
 from opsagent.render.links import safe_link
 from opsagent.render.sections import Row, cited, plain_text, section
 
-WIDTH, _NARROWEST, WIDEST = 100, 50, 120
+WIDTH, _NARROWEST, MAX_WIDTH = 100, 50, 120
 _SCREEN_LINES = 39  # and one for the prompt
 _FEW_FACTS = 4  # from here down, blank lines go before more evidence does
 # How many facts, and how many rows of each other list. The lists give way before the evidence.
@@ -49,7 +49,7 @@ def as_text(
     return printed(Group(view, *section("Resolved", past.resolution_rows(outcome))), console)
 
 
-def console_for(stream: TextIO, widest: int = WIDEST) -> Console:
+def console_for(stream: TextIO, widest: int = MAX_WIDTH) -> Console:
     console = Console(file=stream)
     follows_screen = stream.isatty() or "COLUMNS" in os.environ
     console.width = max(_NARROWEST, min(console.width, widest)) if follows_screen else WIDTH
@@ -66,19 +66,19 @@ def printed(view: RenderableType, console: Console) -> str:
 def report_view(report: Report, width: int, verbose: bool) -> RenderableType:
     """Without `verbose`, the longest lists are cut until it fits a screen 100 columns wide."""
     if verbose:
-        return Group(_Layout(report, width, None).view(), *_queries(report))
+        return Group(_ReportLayout(report, width, None).view(), *_queries(report))
     ruler = Console(width=WIDTH, file=io.StringIO())
 
     def fits(size: tuple[int, int]) -> bool:
-        return len(ruler.render_lines(_Layout(report, WIDTH, *size).view())) <= _SCREEN_LINES
+        return len(ruler.render_lines(_ReportLayout(report, WIDTH, *size).view())) <= _SCREEN_LINES
 
     # Each trial takes about 10 ms.
     largest = _SIZES[bisect_left(_SIZES, True, hi=len(_SIZES) - 1, key=fits)]
-    return _Layout(report, width, *largest).view()
+    return _ReportLayout(report, width, *largest).view()
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _ReportLayout:
     report: Report
     width: int
     most_facts: int | None  # None shows everything

@@ -8,9 +8,9 @@ from opsagent import app
 from opsagent.domain.alerts import AlertGroup
 from opsagent.domain.errors import UsageError
 from opsagent.domain.units import listed
-from opsagent.runs.desk import Desk, ShowReading, unseen
+from opsagent.runs.desk import Runtime, ShowReading, unseen
 from opsagent.runs.investigation import Investigation, investigation_of
-from opsagent.sources.alerts.webhook import MOST_BYTES, read_webhook
+from opsagent.sources.alerts.webhook import MAX_BYTES, read_webhook
 from opsagent.supervisor.alerts.timing import leading
 from opsagent.supervisor.when import TimeFlags
 
@@ -18,7 +18,7 @@ _STDIN = Path("-")
 
 
 def prepare_for_alerts(
-    desk: Desk,
+    desk: Runtime,
     group: AlertGroup,
     question: str | None = None,
     times: TimeFlags | None = None,
@@ -36,7 +36,7 @@ def prepare_for_alerts(
     return investigation_of(desk, opened, request, recorder)
 
 
-def read_alerts(desk: Desk, given: Path | bytes) -> AlertGroup:
+def read_alerts(desk: Runtime, given: Path | bytes) -> AlertGroup:
     """A file, standard input for `-`, or the body itself."""
     if isinstance(given, bytes):
         body, origin = given, "the body"
@@ -54,17 +54,17 @@ def read_alerts(desk: Desk, given: Path | bytes) -> AlertGroup:
 
 def _stored(path: Path) -> bytes:
     with path.open("rb") as file:
-        return file.read(MOST_BYTES + 1)
+        return file.read(MAX_BYTES + 1)
 
 
-def _piped(desk: Desk) -> bytes:
+def _piped(desk: Runtime) -> bytes:
     if _STDIN in desk.choices.paths:
         raise UsageError(
             "--alert - and --from - cannot both read standard input.", "Give one of them a file."
         )
     if sys.stdin is None or sys.stdin.isatty():
         raise UsageError("Nothing is piped to --alert -.", "Pipe a body in, or name a file.")
-    return sys.stdin.buffer.read(MOST_BYTES + 1)
+    return sys.stdin.buffer.read(MAX_BYTES + 1)
 
 
 def _question_about(group: AlertGroup) -> str:

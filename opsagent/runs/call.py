@@ -7,8 +7,8 @@ from pathlib import Path
 
 from opsagent.domain.errors import OpsagentError
 from opsagent.domain.report import Report
-from opsagent.runs.choices import Choices
-from opsagent.runs.desk import Desk
+from opsagent.runs.choices import RunOptions
+from opsagent.runs.desk import Runtime
 from opsagent.runs.investigation import prepare
 from opsagent.supervisor.when import TimeFlags
 
@@ -51,7 +51,7 @@ def investigate(
     Raises `UsageError` for wrong arguments, settings or files, and `OutputError` where the
     recording cannot be written.
     """
-    choices = Choices(
+    choices = RunOptions(
         prometheus=prometheus,
         loki=loki,
         context=context,
@@ -69,7 +69,7 @@ def investigate(
         runbooks=_paths(runbooks),
         save=save,
     )
-    desk = Desk(choices)
+    desk = Runtime(choices)
     times = TimeFlags(_text(at), _text(since), _text(start), _text(end))
     folder = Path(record) if record else None
     try:

@@ -6,11 +6,11 @@ from opsagent.doctor.checkup import examine, unusable_settings
 from opsagent.doctor.window import scope_for
 from opsagent.domain.checkup import Checkup
 from opsagent.domain.errors import UsageError
-from opsagent.runs.desk import Desk
+from opsagent.runs.desk import Runtime
 from opsagent.supervisor.when import TimeFlags, read_now
 
 
-def check_up(desk: Desk, times: TimeFlags, zone: ZoneInfo) -> Checkup:
+def check_up(desk: Runtime, times: TimeFlags, zone: ZoneInfo) -> Checkup:
     chosen = desk.choices
     scope = scope_for(times, read_now(chosen.now, zone), zone)
     try:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Choices:
+class RunOptions:
     prometheus: str | None = None
     loki: str | None = None
     alertmanager: str | None = None

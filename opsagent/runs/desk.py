@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 from zoneinfo import ZoneInfo
 
 from opsagent import app
-from opsagent.agents.installed import load_roster
+from opsagent.agents.installed import load_plugins
 from opsagent.agents.registry import Registry, register
 from opsagent.runs.checks import check_narrowing, check_one_place, check_runbooks
-from opsagent.runs.choices import Choices
+from opsagent.runs.choices import RunOptions
 from opsagent.runs.clock import read_clock
 from opsagent.settings import ServerSettings, load_settings
 from opsagent.sources.masked import masked
@@ -31,7 +31,7 @@ def unseen() -> AbstractContextManager[Progress]:
 
 
 @dataclass(frozen=True, slots=True)
-class Opened:
+class OpenSources:
     sources: Sources
     now: float
     zone: ZoneInfo
@@ -39,13 +39,13 @@ class Opened:
     live: "Live | None" = None
 
 
-class Desk:
+class Runtime:
     """Serves one run, as its agents and sources do."""
 
-    def __init__(self, choices: Choices) -> None:
+    def __init__(self, choices: RunOptions) -> None:
         check_one_place(choices.demo, choices.paths, bool(choices.prometheus or choices.loki))
         check_runbooks(choices.runbooks)
-        self.choices, self.roster = choices, load_roster(choices.plugins, choices.timeout)
+        self.choices, self.roster = choices, load_plugins(choices.plugins, choices.timeout)
         self.settings = load_settings(choices.as_settings(), choices.context, self.roster.schema())
         self.roster.switch_off(self.settings.disabled_agents)
         self.mask = app.build_masker(self.settings)
@@ -54,7 +54,7 @@ class Desk:
     def clock(self, replayed: RecordedRun | None) -> tuple[float, ZoneInfo]:
         return read_clock(self.choices.now, self.choices.tz, self.settings.timezone, replayed)
 
-    def request(self, question: str, times: TimeFlags, opened: Opened) -> Request:
+    def request(self, question: str, times: TimeFlags, opened: OpenSources) -> Request:
         chosen = self.choices
         return Request(
             question,
@@ -75,19 +75,19 @@ class Desk:
         labels = (one.service_label for one in (*servers, self.settings.loki))
         return tuple(dict.fromkeys(filter(None, labels)))
 
-    def registry(self, opened: Opened) -> Registry:
+    def registry(self, opened: OpenSources) -> Registry:
         """To look at the agents. A run builds its own."""
         return register(
             self.roster, masked(opened.sources, self.mask), self.settings.tables, self.mask
         )
 
-    def open_some(self, showing: ShowReading = unseen) -> Opened:
+    def open_some(self, showing: ShowReading = unseen) -> OpenSources:
         """Refuses where nothing is configured."""
         if (opened := self.open(showing)).live and not opened.sources.all:
             raise app.no_source(self.settings)
         return opened
 
-    def open(self, showing: ShowReading = unseen) -> Opened:
+    def open(self, showing: ShowReading = unseen) -> OpenSources:
         chosen, settings, mask, roster = self.choices, self.settings, self.mask, self.roster
         recorded, replayed = app.recorded_sources(chosen.paths, mask, roster) or (None, None)
         if chosen.demo or chosen.paths:
@@ -95,15 +95,15 @@ class Desk:
         now, zone = self.clock(replayed)
         if recorded:
             self.simulated = recorded.simulated
-            return Opened(recorded, now, zone, replayed)
+            return OpenSources(recorded, now, zone, replayed)
         if chosen.demo:
-            return Opened(app.demo_sources(now, zone, roster, chosen.scenario), now, zone)
+            return OpenSources(app.demo_sources(now, zone, roster, chosen.scenario), now, zone)
         if chosen.paths:
             with showing() as progress:
                 stated, readers = now if chosen.now else None, roster.readers(settings.timeout)
                 files = app.file_sources(
                     chosen.paths, zone, chosen.services, progress, stated, readers
                 )
-            return Opened(files, now, zone)
+            return OpenSources(files, now, zone)
         live = app.live_servers(settings, mask, roster, chosen.namespaces, chosen.labels)
-        return Opened(live.sources, now, zone, live=live)
+        return OpenSources(live.sources, now, zone, live=live)

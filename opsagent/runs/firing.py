@@ -13,8 +13,8 @@ from opsagent.domain.errors import UsageError
 from opsagent.domain.text import one_line
 from opsagent.domain.threads import within
 from opsagent.domain.time import HOUR, MINUTE, Span
-from opsagent.runs.desk import Desk
-from opsagent.sources.alerts.listing import Narrowing, listed_alert
+from opsagent.runs.desk import Runtime
+from opsagent.sources.alerts.listing import AlertFilter, listed_alert
 from opsagent.sources.alerts.subjects import subjects_of
 from opsagent.sources.label_filter import read_matcher
 from opsagent.sources.masked_labels import masked_alert
@@ -23,11 +23,11 @@ from opsagent.sources.masked_labels import masked_alert
 _DEMO_LISTED_AFTER = 10 * MINUTE
 
 
-def firing(desk: Desk, context: Context | None = None) -> Firing:
+def firing(desk: Runtime, context: Context | None = None) -> Firing:
     """Raises `SourceError` or `OutOfTimeError` where Alertmanager gives no list."""
     chosen, (now, zone) = desk.choices, desk.clock(None)
     context = context or Context("alerts", Deadline(desk.settings.timeout), mask=desk.mask)
-    narrowing = Narrowing(chosen.namespaces, [read_matcher(text) for text in chosen.labels])
+    narrowing = AlertFilter(chosen.namespaces, [read_matcher(text) for text in chosen.labels])
     if chosen.demo:
         now, found = _of_demo(desk, now, zone, narrowing, context)
     else:
@@ -36,7 +36,7 @@ def firing(desk: Desk, context: Context | None = None) -> Firing:
     return Firing(found, now, zone, chosen.demo, bool(chosen.narrowed or chosen.services))
 
 
-def about_services(desk: Desk, alerts: Sequence[ListedAlert]) -> list[ListedAlert]:
+def about_services(desk: Runtime, alerts: Sequence[ListedAlert]) -> list[ListedAlert]:
     """Those that --service names, if it is given."""
     if not (wanted := desk.choices.services):
         return list(alerts)
@@ -46,7 +46,7 @@ def about_services(desk: Desk, alerts: Sequence[ListedAlert]) -> list[ListedAler
     return [one for one in alerts if not meant.isdisjoint(named[one.id])]
 
 
-def picked(desk: Desk, alerts: Sequence[ListedAlert], asked: str) -> AlertGroup:
+def picked(desk: Runtime, alerts: Sequence[ListedAlert], asked: str) -> AlertGroup:
     """One by its id, or all of one name; of these the muted ones only if there is no other."""
     wanted = one_line(desk.mask(asked), 100)
     found = [one for one in alerts if wanted.casefold() in (one.id, one.alert.name.casefold())]
@@ -64,7 +64,7 @@ def picked(desk: Desk, alerts: Sequence[ListedAlert], asked: str) -> AlertGroup:
 
 
 def _of_alertmanager(
-    desk: Desk, now: float, narrowing: Narrowing, asking: Context
+    desk: Runtime, now: float, narrowing: AlertFilter, asking: Context
 ) -> list[ListedAlert]:
     if not (server := app.alertmanager(desk.settings, desk.mask)):
         context = desk.settings.context
@@ -80,7 +80,7 @@ def _of_alertmanager(
 
 
 def _of_demo(
-    desk: Desk, now: float, zone: ZoneInfo, narrowing: Narrowing, context: Context
+    desk: Runtime, now: float, zone: ZoneInfo, narrowing: AlertFilter, context: Context
 ) -> tuple[float, list[ListedAlert]]:
     from opsagent.demo.shop import world_of_last_night
 

@@ -9,21 +9,21 @@ from sqlite3 import Connection
 from opsagent.domain.errors import UsageError
 from opsagent.domain.text import one_line
 from opsagent.domain.time import DAY, HOUR, MINUTE
-from opsagent.runs.desk import Desk
+from opsagent.runs.desk import Runtime
 from opsagent.runs.past import context_of, database
 from opsagent.store import conversations, incidents
-from opsagent.store.conversations import Key
-from opsagent.store.entry import Entry, read_id
+from opsagent.store.conversations import ConversationKey
+from opsagent.store.entry import HistoryEntry, read_id
 
 _UNITS = {"m": MINUTE, "h": HOUR, "d": DAY, "w": 7 * DAY}
-_LONGEST_RESOLUTION = 4000
+_MAX_RESOLUTION_LENGTH = 4000
 
 
 @dataclass(frozen=True, slots=True)
 class History:
     """Ids are unique over all contexts, so one that is named is found in any of them."""
 
-    desk: Desk
+    desk: Runtime
     all_contexts: bool = False
 
     @property
@@ -36,7 +36,7 @@ class History:
         verdict: str | None = None,
         since: str | None = None,
         before: str | None = None,
-    ) -> list[Entry]:
+    ) -> list[HistoryEntry]:
         first = float("-inf") if since is None else self._instant("--since", since)
         last = float("inf") if before is None else self._instant("--before", before)
         names = [service, self.desk.settings.aliases.get(service, service)] if service else []
@@ -49,25 +49,25 @@ class History:
                 and (not names or any(map(one.concerns, names)))
             ]
 
-    def opened(self, id_: str) -> tuple[Entry, str]:
+    def opened(self, id_: str) -> tuple[HistoryEntry, str]:
         """With its report's JSON, as it was written."""
         with database().reading() as connection:
             entry = _named(connection, id_)
             return entry, incidents.written_of(connection, entry.id)
 
-    def all_opened(self) -> list[tuple[Entry, str]]:
+    def all_opened(self) -> list[tuple[HistoryEntry, str]]:
         with database().reading() as connection:
             entries = incidents.entries(connection, self._context)
             return [(one, incidents.written_of(connection, one.id)) for one in entries]
 
-    def resolve(self, id_: str, cause: str | None, fix: str | None) -> Entry:
+    def resolve(self, id_: str, cause: str | None, fix: str | None) -> HistoryEntry:
         """What is not given stays, and what is given as empty is taken back."""
         given = {name: text for name, text in (("cause", cause), ("fix", fix)) if text is not None}
         if not given:
             raise UsageError("There is nothing to record.", "Give --cause, --fix or both.")
-        if long := [name for name, text in given.items() if len(text) > _LONGEST_RESOLUTION]:
+        if long := [name for name, text in given.items() if len(text) > _MAX_RESOLUTION_LENGTH]:
             raise UsageError(
-                f"--{long[0]} has over {_LONGEST_RESOLUTION:,} characters.",
+                f"--{long[0]} has over {_MAX_RESOLUTION_LENGTH:,} characters.",
                 "Shorten it, and link to the full account.",
             )
         masked = {name: self.desk.mask(text).strip() or None for name, text in given.items()}
@@ -80,7 +80,7 @@ class History:
             incidents.resolve(connection, entry)
         return entry
 
-    def delete(self, ids: Sequence[str]) -> list[Key]:
+    def delete(self, ids: Sequence[str]) -> list[ConversationKey]:
         """Returns the conversations that went with them, as those quote their text."""
         with database().writing() as connection:
             incidents.delete(connection, ids)
@@ -88,11 +88,11 @@ class History:
             conversations.forget(connection, quoting)
         return quoting
 
-    def conversations(self) -> dict[Key, float]:
+    def conversations(self) -> dict[ConversationKey, float]:
         with database().reading() as connection:
             return conversations.last_used(connection, self._context)
 
-    def forget(self, keys: Sequence[Key]) -> None:
+    def forget(self, keys: Sequence[ConversationKey]) -> None:
         with database().writing() as connection:
             conversations.forget(connection, keys)
 
@@ -110,7 +110,7 @@ class History:
             ) from None
 
 
-def _named(connection: Connection, text: str) -> Entry:
+def _named(connection: Connection, text: str) -> HistoryEntry:
     if text.strip().upper().startswith("DEMO-"):
         raise UsageError(
             "The demo's reports are not in the history.",

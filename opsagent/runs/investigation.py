@@ -11,7 +11,7 @@ from opsagent.domain.errors import UsageError
 from opsagent.domain.events import Listener
 from opsagent.domain.report import DryRun, Report
 from opsagent.runs import links, manuals, past
-from opsagent.runs.desk import Desk, Opened, ShowReading, unseen
+from opsagent.runs.desk import OpenSources, Runtime, ShowReading, unseen
 from opsagent.runs.traced import traced
 from opsagent.supervisor.scope import Request, find_scope
 from opsagent.supervisor.supervisor import Supervisor
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class Investigation:
-    desk: Desk
+    desk: Runtime
     supervisor: Supervisor
     request: Request
     recorder: "Recorder | None"
@@ -33,7 +33,7 @@ class Investigation:
             return self.supervisor.dry_run(self.request, watched)
 
     def report(self, listener: Listener = lambda event: None) -> Report:
-        return past.filed(self.unfiled(listener), self.desk)
+        return past.save_report(self.unfiled(listener), self.desk)
 
     def unfiled(self, listener: Listener, cancel: Deadline | None = None) -> Report:
         """Once `cancel` is cancelled, it stops its work and raises `OutOfTimeError`."""
@@ -51,7 +51,7 @@ class Investigation:
 
 
 def prepare(
-    desk: Desk,
+    desk: Runtime,
     question: str,
     times: TimeFlags,
     record: Path | None = None,
@@ -65,7 +65,7 @@ def prepare(
 
 
 def investigation_of(
-    desk: Desk, opened: Opened, request: Request, recorder: "Recorder | None" = None
+    desk: Runtime, opened: OpenSources, request: Request, recorder: "Recorder | None" = None
 ) -> Investigation:
     supervisor = app.build_supervisor(
         desk.settings, opened.sources, desk.mask, desk.roster, recorder, opened.replayed

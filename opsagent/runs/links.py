@@ -1,11 +1,11 @@
 """Links each piece of evidence to Grafana's Explore."""
 
 from opsagent.domain.report import Report
-from opsagent.runs.desk import Desk
+from opsagent.runs.desk import Runtime
 from opsagent.settings.grafana import GrafanaSettings
 
 
-def with_links(report: Report, desk: Desk) -> Report:
+def with_links(report: Report, desk: Runtime) -> Report:
     """A plugin's own link stays, if it is a safe one. No server is asked."""
     grafana = desk.settings.table("grafana", GrafanaSettings)
     linking = bool(grafana.url or grafana.public_url) and not report.simulated

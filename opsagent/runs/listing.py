@@ -5,11 +5,11 @@ from opsagent.doctor.listing import listing_of
 from opsagent.doctor.survey import local_probes, server_probes, take_survey
 from opsagent.doctor.window import scope_for
 from opsagent.domain.checkup import Listing
-from opsagent.runs.desk import Desk, Opened
+from opsagent.runs.desk import OpenSources, Runtime
 from opsagent.supervisor.when import TimeFlags
 
 
-def list_services(desk: Desk, opened: Opened, times: TimeFlags) -> Listing:
+def list_services(desk: Runtime, opened: OpenSources, times: TimeFlags) -> Listing:
     mask, timeout, extent = desk.mask, desk.settings.timeout, opened.sources.extent
     if opened.replayed:
         held = opened.replayed.scope

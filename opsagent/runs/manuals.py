@@ -11,31 +11,31 @@ from opsagent.domain.diagnosis import Verdict
 from opsagent.domain.errors import OutOfTimeError
 from opsagent.domain.knowledge import RunbookSection
 from opsagent.domain.report import Report
-from opsagent.runs.desk import Desk
+from opsagent.runs.desk import Runtime
 from opsagent.settings.files import cache_folder, expanded
 
 if TYPE_CHECKING:
-    from opsagent.knowledge.library import Library
+    from opsagent.knowledge.library import RunbookLibrary
 
 _DEMO = Path(__file__).parents[1] / "demo" / "runbooks"
-_MOST_CITING_SECONDS = 10  # for which a finished report may wait on a first indexing
+_MAX_CITING_SECONDS = 10  # for which a finished report may wait on a first indexing
 
 
-def _folders(desk: Desk) -> tuple[Path, ...]:
+def _folders(desk: Runtime) -> tuple[Path, ...]:
     usual = (_DEMO,) if desk.simulated else desk.settings.runbooks
     return tuple(dict.fromkeys(map(expanded, desk.choices.runbooks or usual)))
 
 
-def described(desk: Desk) -> list[str]:
+def described(desk: Runtime) -> list[str]:
     folders = _folders(desk)
     return ["the demo's runbooks" if one == _DEMO else f"the runbooks in {one}" for one in folders]
 
 
-def _library(desk: Desk) -> "Library":
-    from opsagent.knowledge.library import Library
+def _library(desk: Runtime) -> "RunbookLibrary":
+    from opsagent.knowledge.library import RunbookLibrary
 
     settings, folders = desk.settings, _folders(desk)
-    return Library(
+    return RunbookLibrary(
         tuple(dict.fromkeys(Path(realpath(folder)) for folder in folders)),
         None if folders == (_DEMO,) else cache_folder(),
         settings.context or "",
@@ -43,14 +43,14 @@ def _library(desk: Desk) -> "Library":
     )
 
 
-def file_names(desk: Desk, context: Context) -> list[str]:
+def file_names(desk: Runtime, context: Context) -> list[str]:
     if not _folders(desk):
         return []
     context.last_source = "The runbooks' index"
     return _library(desk).consult(lambda index: index.file_names(), context)
 
 
-def search(desk: Desk, words: str, most: int, context: Context) -> list[RunbookSection]:
+def search_runbooks(desk: Runtime, words: str, most: int, context: Context) -> list[RunbookSection]:
     if not _folders(desk):
         return []
     from opsagent.knowledge.matching import best_sections
@@ -59,10 +59,12 @@ def search(desk: Desk, words: str, most: int, context: Context) -> list[RunbookS
     return _library(desk).consult(lambda index: best_sections(index, words, most), context)
 
 
-def with_runbooks(report: Report, desk: Desk, services: Callable[[Context], list[str]]) -> Report:
+def with_runbooks(
+    report: Report, desk: Runtime, services: Callable[[Context], list[str]]
+) -> Report:
     if report.verdict is not Verdict.INCIDENT or not report.suspects or not _folders(desk):
         return report
-    deadline = Deadline(min(desk.settings.timeout, _MOST_CITING_SECONDS))
+    deadline = Deadline(min(desk.settings.timeout, _MAX_CITING_SECONDS))
     context, section = Context("runbooks", deadline, mask=desk.mask), None
     try:
         from opsagent.knowledge.citing import section_for

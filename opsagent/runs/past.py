@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from datetime import datetime
 from typing import TYPE_CHECKING
 
-from opsagent.conversation.memory import PassingShelves, Shelves
+from opsagent.conversation.memory import InMemoryStore, MemoryStore
 from opsagent.domain.context import Context
 from opsagent.domain.diagnosis import Kind, Verdict
 from opsagent.domain.errors import OutputError, UsageError
@@ -13,29 +13,34 @@ from opsagent.domain.evidence import Gap
 from opsagent.domain.knowledge import PastIncident
 from opsagent.domain.report import Report
 from opsagent.render.json import as_json
-from opsagent.runs.desk import Desk
+from opsagent.runs.desk import Runtime
 from opsagent.settings.files import data_folder
 from opsagent.store import incidents, likeness
 from opsagent.store.database import FILE, SIMULATED_FILE, Database, in_memory
-from opsagent.store.entry import Entry, read_id
+from opsagent.store.entry import HistoryEntry, read_id
 
 if TYPE_CHECKING:
     from sqlite3 import Connection
 
-_MOST_SIMILAR = 3
-_LONGEST_NAME = 100
+_MAX_SIMILAR = 3
+_MAX_NAME_LENGTH = 100
 
 
 def database(simulated: bool = False) -> Database:
     return Database(data_folder() / (SIMULATED_FILE if simulated else FILE))
 
 
-def context_of(desk: Desk) -> str:
+def context_of(desk: Runtime) -> str:
     return desk.settings.context or ""
 
 
-def search(
-    desk: Desk, words: str, services: Sequence[str], kind: Kind | None, most: int, context: Context
+def search_incidents(
+    desk: Runtime,
+    words: str,
+    services: Sequence[str],
+    kind: Kind | None,
+    most: int,
+    context: Context,
 ) -> list[PastIncident]:
     from opsagent.store import search as finder
 
@@ -45,14 +50,14 @@ def search(
     return []
 
 
-def find(desk: Desk, id_: str, context: Context) -> PastIncident | None:
+def find(desk: Runtime, id_: str, context: Context) -> PastIncident | None:
     with _noting_failure(context), _reading(desk) as connection:
         entry = incidents.entry_of(connection, read_id(id_) or "")
         return entry.with_logs() if entry and entry.context == context_of(desk) else None
     return None
 
 
-def filed(report: Report, desk: Desk) -> Report:
+def save_report(report: Report, desk: Runtime) -> Report:
     """With similar past incidents, and the id under which it was saved."""
     if report.verdict is Verdict.OUT_OF_SCOPE:
         return report
@@ -69,27 +74,31 @@ def filed(report: Report, desk: Desk) -> Report:
         return report.model_copy(update={"gaps": (*report.gaps, warning)})
 
 
-def shelves(desk: Desk, conversation: str | None, warn: Callable[[str], None]) -> Shelves:
+def memory_store(
+    desk: Runtime, conversation: str | None, warn: Callable[[str], None]
+) -> MemoryStore:
     if conversation is None:
-        return PassingShelves()
-    from opsagent.store.conversations import Key, StoredShelves
+        return InMemoryStore()
+    from opsagent.store.conversations import ConversationKey, DatabaseMemoryStore
 
     name = conversation.strip()
     # Masked, two names could become one.
-    if not (0 < len(name) <= _LONGEST_NAME and name.isprintable() and desk.mask(name) == name):
+    if not (0 < len(name) <= _MAX_NAME_LENGTH and name.isprintable() and desk.mask(name) == name):
         raise UsageError(
-            f"--conversation needs a name of 1 to {_LONGEST_NAME} characters, with no secret or "
+            f"--conversation needs a name of 1 to {_MAX_NAME_LENGTH} characters, with no secret or "
             "e-mail address in it.",
             "Give one such as night-shift.",
         )
-    return StoredShelves(database(), Key(context_of(desk), desk.simulated, name), warn)
+    return DatabaseMemoryStore(
+        database(), ConversationKey(context_of(desk), desk.simulated, name), warn
+    )
 
 
-def compared(report: Report, desk: Desk) -> Report:
+def compared(report: Report, desk: Runtime) -> Report:
     this = _entry(report, desk)
 
-    def citing(past: list[Entry]) -> Report:
-        alike = likeness.similar(this, past, _MOST_SIMILAR)
+    def citing(past: list[HistoryEntry]) -> Report:
+        alike = likeness.similar(this, past, _MAX_SIMILAR)
         return report.model_copy(update={"similar": tuple(one.as_past() for one in alike)})
 
     if report.simulated:
@@ -98,7 +107,7 @@ def compared(report: Report, desk: Desk) -> Report:
         return citing(incidents.entries(connection, this.context))
 
 
-def added(connection: "Connection", report: Report, desk: Desk) -> Report:
+def added(connection: "Connection", report: Report, desk: Runtime) -> Report:
     """Saves it in the caller's transaction, and gives it its id."""
     this = _entry(report, desk)
     day = datetime.fromtimestamp(this.asked, report.scope.zone)
@@ -109,12 +118,12 @@ def added(connection: "Connection", report: Report, desk: Desk) -> Report:
     return saved
 
 
-def _entry(report: Report, desk: Desk) -> Entry:
-    return Entry.of(report, context_of(desk), desk.clock(None)[0])
+def _entry(report: Report, desk: Runtime) -> HistoryEntry:
+    return HistoryEntry.of(report, context_of(desk), desk.clock(None)[0])
 
 
 @contextmanager
-def _reading(desk: Desk) -> Iterator["Connection"]:
+def _reading(desk: Runtime) -> Iterator["Connection"]:
     with in_memory() if desk.simulated else database().reading() as connection:
         for entry in _demo_entries(desk) if desk.simulated else ():
             incidents.add(connection, entry, "{}")
@@ -130,11 +139,11 @@ def _noting_failure(context: Context) -> Iterator[None]:
         context.gaps.append(Gap(text=text, warning=True))
 
 
-def _demo_entries(desk: Desk) -> list[Entry]:
+def _demo_entries(desk: Runtime) -> list[HistoryEntry]:
     from opsagent.demo.past import PAST_INCIDENTS
 
     return [
-        Entry(
+        HistoryEntry(
             **one.model_dump(exclude={"time"}),
             context=context_of(desk),
             asked=one.time,

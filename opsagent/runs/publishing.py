@@ -9,14 +9,14 @@ from opsagent.domain.errors import UsageError
 from opsagent.domain.report import Report
 from opsagent.domain.text import one_line
 from opsagent.publish import destination as limits
-from opsagent.publish.claim import Claim, claimed
-from opsagent.publish.destination import Destination, Parcel
+from opsagent.publish.claim import PublishLock, claimed
+from opsagent.publish.destination import Destination, Publication
 from opsagent.publish.errors import PublishError
 from opsagent.publish.jira.project import Jira
 from opsagent.publish.marks import cause_of, digest, subject_of
 from opsagent.publish.slack import Slack
 from opsagent.publish.webhook import Webhook
-from opsagent.runs.desk import Desk
+from opsagent.runs.desk import Runtime
 from opsagent.runs.past import context_of, database
 from opsagent.store import incidents, receipts
 from opsagent.store.database import StoreError
@@ -30,13 +30,13 @@ class Delivery(NamedTuple):
     is_new: bool
 
 
-def check_destinations(desk: Desk, wanted: Sequence[str]) -> None:
+def check_destinations(desk: Runtime, wanted: Sequence[str]) -> None:
     """Raises `UsageError` for one that lacks a setting. Asks no server."""
     for name in wanted:
         destination_of(desk, name)
 
 
-def only_destination(desk: Desk) -> str:
+def only_destination(desk: Runtime) -> str:
     """The one that has an address."""
     names = [name for name, kind in _KINDS.items() if desk.settings.table(name, kind.model).url]
     if not names:
@@ -50,23 +50,23 @@ def only_destination(desk: Desk) -> str:
     return names[0]
 
 
-def destination_of(desk: Desk, name: str) -> Destination[Any]:
+def destination_of(desk: Runtime, name: str) -> Destination[Any]:
     if name not in _KINDS:
         raise UsageError(f"Cannot publish to {one_line(name, 40)!r}.", f"Try: {', '.join(_KINDS)}.")
     return _KINDS[name](desk.settings, desk.mask)
 
 
-def parcel_of(report: Report, link: str | None = None) -> Parcel:
+def parcel_of(report: Report, link: str | None = None) -> Publication:
     if not report.id:
-        return Parcel(report, None, link)
+        return Publication(report, None, link)
     with database().reading() as connection:
         entry = incidents.entry_of(connection, report.id)
     # A report from another machine may bear the id of one of ours.
     is_same = entry and (entry.question, entry.summary) == (report.question, report.summary)
-    return Parcel(report, entry.as_past() if entry and is_same else None, link)
+    return Publication(report, entry.as_past() if entry and is_same else None, link)
 
 
-def has_arrived(desk: Desk, report: Report, destination: str) -> bool:
+def has_arrived(desk: Runtime, report: Report, destination: str) -> bool:
     """By its receipt. Where that cannot be read, `publish` says why."""
     place = destination_of(desk, destination)
     with suppress(StoreError):
@@ -76,14 +76,14 @@ def has_arrived(desk: Desk, report: Report, destination: str) -> bool:
     return False
 
 
-def publish(desk: Desk, report: Report, destination: str, *, again: bool = False) -> str:
+def publish_report(desk: Runtime, report: Report, destination: str, *, again: bool = False) -> str:
     """Says what was done. Safe to repeat. With `again`, it is sent even if it has been before."""
     place = destination_of(desk, destination)
     with _held(desk, place, report, subject_of(report), None) as (parcel, claim, deadline):
         return _deliver(place, parcel, claim, deadline, again).said
 
 
-def announce(desk: Desk, report: Report, destination: str, link: str | None) -> Delivery:
+def announce(desk: Runtime, report: Report, destination: str, link: str | None) -> Delivery:
     """For a server, where many groups of alerts may lead to one cause. `link` is to the page."""
     place = destination_of(desk, destination)
     with _held(desk, place, report, cause_of(report), link) as (parcel, claim, deadline):
@@ -94,8 +94,8 @@ def announce(desk: Desk, report: Report, destination: str, link: str | None) -> 
 
 @contextmanager
 def _held(
-    desk: Desk, place: Destination[Any], report: Report, subject: str, link: str | None
-) -> Iterator[tuple[Parcel, Claim, Deadline]]:
+    desk: Runtime, place: Destination[Any], report: Report, subject: str, link: str | None
+) -> Iterator[tuple[Publication, PublishLock, Deadline]]:
     deadline = Deadline(limits.TOTAL_SECONDS)
     try:
         parcel = parcel_of(report, link)
@@ -108,7 +108,11 @@ def _held(
 
 
 def _deliver(
-    place: Destination[Any], parcel: Parcel, claim: Claim, deadline: Deadline, again: bool
+    place: Destination[Any],
+    parcel: Publication,
+    claim: PublishLock,
+    deadline: Deadline,
+    again: bool,
 ) -> Delivery:
     result, is_new = claim.receipt.result, False
     if again or result is None:
@@ -118,7 +122,7 @@ def _deliver(
     return Delivery(f"{done} to {place.describe(result)}.", is_new)
 
 
-def _within(desk: Desk, subject: str) -> str:
+def _within(desk: Runtime, subject: str) -> str:
     """The same subject in other sources is another."""
     chosen, settings = desk.choices, desk.settings
     sources = [settings.prometheus.address, settings.loki.address, *map(str, chosen.paths)]

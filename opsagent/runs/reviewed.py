@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from opsagent.domain.errors import UsageError
 from opsagent.domain.events import Listener
-from opsagent.domain.plan import Status, TaskRecord
+from opsagent.domain.plan import TaskRecord, TaskStatus
 from opsagent.domain.report import DryRun, Report
 from opsagent.domain.time import HOUR
 from opsagent.runs.investigation import Investigation, investigation_of
@@ -19,7 +19,7 @@ _ONLY_CLOCKS = re.compile(r"\d\d?(:\d\d)? ?([ap]m)?( ?(to|-|–) ?\d\d?(:\d\d)? 
 
 
 @dataclass
-class Draft:
+class PlanDraft:
     """What the person changes. Each method raises `UsageError` for what it cannot do."""
 
     planned: DryRun
@@ -29,7 +29,7 @@ class Draft:
 
     @property
     def shown(self) -> DryRun:
-        kept = [TaskRecord.of(task, Status.PLANNED) for task in self.selection.plan.tasks]
+        kept = [TaskRecord.of(task, TaskStatus.PLANNED) for task in self.selection.plan.tasks]
         return self.planned.model_copy(update={"tasks": self.selection.with_dropped(kept)})
 
     def drop(self, name: str) -> None:
@@ -59,8 +59,8 @@ class _WindowMovedError(Exception):
 @dataclass
 class Review:
     ready: Investigation
-    edit: Callable[[Draft], None]  # returns once the plan is approved, or the window is moved
-    _draft: Draft | None = None
+    edit: Callable[[PlanDraft], None]  # returns once the plan is approved, or the window is moved
+    _draft: PlanDraft | None = None
     _complaint: UsageError | None = None
 
     def report(self, listener: Listener) -> Report:
@@ -82,7 +82,7 @@ class Review:
         selection = whole.without_agents(
             self._draft.selection.dropped_agents if self._draft else ()
         )
-        self._draft = Draft(planned, selection, self.ready.request, self._complaint)
+        self._draft = PlanDraft(planned, selection, self.ready.request, self._complaint)
         self._complaint = None
         self.edit(self._draft)
         if self._draft.request is not self.ready.request:

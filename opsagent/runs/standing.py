@@ -5,8 +5,8 @@ from copy import copy
 from dataclasses import replace
 
 from opsagent.domain.errors import OpsagentError, UsageError
-from opsagent.runs.choices import Choices
-from opsagent.runs.desk import Desk, Opened, ShowReading, unseen
+from opsagent.runs.choices import RunOptions
+from opsagent.runs.desk import OpenSources, Runtime, ShowReading, unseen
 from opsagent.settings import load_settings
 from opsagent.sources.masking import Masker
 
@@ -15,19 +15,19 @@ class SettingsChangedError(OpsagentError):
     """The settings were right at the start, and are wrong now. No caller is to blame."""
 
 
-class StandingDesk(Desk):
+class ServerRuntime(Runtime):
     """Runs each plugin's file and reads each --from file once, as a pipe allows no more."""
 
-    def __init__(self, choices: Choices) -> None:
+    def __init__(self, choices: RunOptions) -> None:
         super().__init__(choices)
-        self._files: Opened | None = None
+        self._files: OpenSources | None = None
         self._secrets: list[str] = []
 
     def hide(self, secret: str) -> None:
         self._secrets.append(secret)
         self.mask = self._masker()
 
-    def open(self, showing: ShowReading = unseen) -> Opened:
+    def open(self, showing: ShowReading = unseen) -> OpenSources:
         if self._files:
             return replace(self._files, now=self.clock(None)[0])
         opened = super().open(showing)
@@ -35,7 +35,7 @@ class StandingDesk(Desk):
             self._files = opened
         return opened
 
-    def for_a_run(self, services: Sequence[str] = ()) -> Desk:
+    def for_a_run(self, services: Sequence[str] = ()) -> Runtime:
         """With the settings and token files as they are now, and no other run's faults."""
         desk = copy(self)
         desk.choices = chosen = replace(self.choices, services=services)

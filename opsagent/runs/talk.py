@@ -6,14 +6,14 @@ from functools import partial
 from opsagent import app
 from opsagent.conversation.conversation import Conversation, Voices
 from opsagent.runs import past
-from opsagent.runs.desk import Desk, ShowReading, unseen
+from opsagent.runs.desk import Runtime, ShowReading, unseen
 from opsagent.runs.traced import traced
-from opsagent.runs.workbench import DeskWorkbench
+from opsagent.runs.workbench import RuntimeBackend
 from opsagent.supervisor.when import TimeFlags
 
 
 def converse(
-    desk: Desk,
+    desk: Runtime,
     name: str | None,
     times: TimeFlags,
     warn: Callable[[str], None],
@@ -22,13 +22,15 @@ def converse(
     chat: bool = False,
 ) -> Conversation:
     engage = _engagement(desk) if desk.settings.model else None
-    bench = DeskWorkbench(desk, times, showing, chat=chat)
-    return Conversation(bench, past.shelves(desk, name, warn), engage, watch=partial(traced, desk))
+    bench = RuntimeBackend(desk, times, showing, chat=chat)
+    return Conversation(
+        bench, past.memory_store(desk, name, warn), engage, watch=partial(traced, desk)
+    )
 
 
-def _engagement(desk: Desk) -> Callable[[], Voices]:
+def _engagement(desk: Runtime) -> Callable[[], Voices]:
     from opsagent.agents.skills import Skills
-    from opsagent.conversation.voice import Voice
+    from opsagent.conversation.voice import RoleModel
     from opsagent.llm.client import Client
     from opsagent.llm.session import Session
 
@@ -37,6 +39,6 @@ def _engagement(desk: Desk) -> Callable[[], Voices]:
 
     def engage() -> Voices:
         session = Session(client, desk.mask)
-        return lambda role, memory, context: Voice(str(role), memory, session, skills, context)
+        return lambda role, memory, context: RoleModel(str(role), memory, session, skills, context)
 
     return engage

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from opsagent.domain import threads
 from opsagent.domain.events import Event, Failure, Listener, RunFailed
-from opsagent.runs.desk import Desk
+from opsagent.runs.desk import Runtime
 
 if TYPE_CHECKING:
     from opsagent.tracing.sender import Sender
@@ -19,15 +19,15 @@ _ASKING = (
 )
 
 
-def traced(desk: Desk, listener: Listener) -> AbstractContextManager[Listener]:
+def traced(desk: Runtime, listener: Listener) -> AbstractContextManager[Listener]:
     """The trace is sent from another thread, once the block has ended."""
     if not (_is_asked_for() and _sender().is_ready()):
         return nullcontext(listener)
-    return (_within_question if threads.errand().question else _new_trace)(desk, listener)
+    return (_within_question if threads.trace_context().question else _new_trace)(desk, listener)
 
 
 @contextmanager
-def _within_question(desk: Desk, listener: Listener) -> Iterator[Listener]:
+def _within_question(desk: Runtime, listener: Listener) -> Iterator[Listener]:
     """Its events reach that question's trace already."""
     try:
         yield listener
@@ -37,11 +37,11 @@ def _within_question(desk: Desk, listener: Listener) -> Iterator[Listener]:
 
 
 @contextmanager
-def _new_trace(desk: Desk, listener: Listener) -> Iterator[Listener]:
+def _new_trace(desk: Runtime, listener: Listener) -> Iterator[Listener]:
     from opsagent.tracing.links import surrounding_span
-    from opsagent.tracing.tree import Trace, Tree
+    from opsagent.tracing.tree import RunTrace, SpanTree
 
-    sender, tree, failure = _sender(), Tree(), None
+    sender, tree, failure = _sender(), SpanTree(), None
 
     def tell_both(event: Event) -> None:
         tree(event)
@@ -55,7 +55,7 @@ def _new_trace(desk: Desk, listener: Listener) -> Iterator[Listener]:
         raise
     finally:
         if root := tree.close(failure):
-            sender.send(Trace(tree.id, root, surrounding_span(), desk.settings, desk.mask))
+            sender.send(RunTrace(tree.id, root, surrounding_span(), desk.settings, desk.mask))
 
 
 def flush_traces() -> None:

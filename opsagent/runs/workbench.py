@@ -7,23 +7,23 @@ from zoneinfo import ZoneInfo
 
 from opsagent import app
 from opsagent.conversation.focus import Defaults
-from opsagent.conversation.workbench import Located
+from opsagent.conversation.workbench import ResolvedScope
 from opsagent.domain.alerts import Firing
 from opsagent.domain.context import Context
 from opsagent.domain.diagnosis import Kind
 from opsagent.domain.knowledge import PastIncident, RunbookSection
 from opsagent.domain.report import Report
 from opsagent.runs import manuals, past
-from opsagent.runs.desk import Desk, Opened, ShowReading, unseen
+from opsagent.runs.desk import OpenSources, Runtime, ShowReading, unseen
 from opsagent.settings import Settings
 from opsagent.sources.masked import masked
-from opsagent.supervisor.scope import MOST_SCOPING_SECONDS, Request, find_scope
+from opsagent.supervisor.scope import MAX_SCOPING_SECONDS, Request, find_scope
 from opsagent.supervisor.when import AskedTime, TimeFlags, read_zone, without_times
 
 
-class DeskWorkbench:
+class RuntimeBackend:
     def __init__(
-        self, desk: Desk, times: TimeFlags, showing: ShowReading = unseen, *, chat: bool = False
+        self, desk: Runtime, times: TimeFlags, showing: ShowReading = unseen, *, chat: bool = False
     ) -> None:
         """In a `chat`, the flags give the time only of those questions that have none."""
         self._chat = chat
@@ -51,17 +51,17 @@ class DeskWorkbench:
         names += [f"the model {self.settings.model}"] if self.settings.model else []
         return list(dict.fromkeys(map(self.mask, names)))
 
-    def locate(self, question: str, defaults: Defaults, context: Context) -> Located:
+    def locate(self, question: str, defaults: Defaults, context: Context) -> ResolvedScope:
         opened = self._open()
         sources = masked(opened.sources, self.mask)
         request = self._request(question, defaults, opened)
-        share = min(0.5, MOST_SCOPING_SECONDS / context.deadline.seconds)
+        share = min(0.5, MAX_SCOPING_SECONDS / context.deadline.seconds)
         with replace(context, gaps=[]).sooner(share) as hurried:
             scoped = find_scope(request, sources, self.settings.aliases, hurried)
         if scoped.unreadable_time:
             raise scoped.unreadable_time
         context.gaps += scoped.gaps
-        return Located(sources, scoped.scope, scoped.names, opened.now)
+        return ResolvedScope(sources, scoped.scope, scoped.names, opened.now)
 
     def investigate(
         self, question: str, defaults: Defaults, context: Context, when: AskedTime | None = None
@@ -75,7 +75,7 @@ class DeskWorkbench:
         return investigation_of(self._desk, opened, request).unfiled(context.emit, context.deadline)
 
     def filed(self, report: Report) -> Report:
-        return past.filed(report, self._desk)
+        return past.save_report(report, self._desk)
 
     def firing(self, context: Context) -> Firing | None:
         from opsagent.runs.firing import firing
@@ -90,24 +90,24 @@ class DeskWorkbench:
         return manuals.file_names(self._desk, context)
 
     def runbook_sections(self, words: str, most: int, context: Context) -> list[RunbookSection]:
-        return manuals.search(self._desk, words, most, context)
+        return manuals.search_runbooks(self._desk, words, most, context)
 
     def past_incidents(
         self, words: str, services: Sequence[str], kind: Kind | None, most: int, context: Context
     ) -> list[PastIncident]:
-        return past.search(self._desk, words, services, kind, most, context)
+        return past.search_incidents(self._desk, words, services, kind, most, context)
 
     def past_incident(self, id_: str, context: Context) -> PastIncident | None:
         return past.find(self._desk, id_, context)
 
-    def _open(self) -> Opened:
+    def _open(self) -> OpenSources:
         """Servers keep what they learn of one span, so each use gets new ones. Files stay read."""
         if self._local and self._desk.choices.paths and not self._replayed:
             return replace(self._local, now=self._desk.clock(None)[0])
         with self._lock:
             return self._desk.open_some()
 
-    def _request(self, question: str, defaults: Defaults, opened: Opened) -> Request:
+    def _request(self, question: str, defaults: Defaults, opened: OpenSources) -> Request:
         has_its_own = self._chat and (defaults.window or without_times(question) != question)
         request = self._desk.request(question, TimeFlags() if has_its_own else self._times, opened)
         zone = read_zone(defaults.zone) if defaults.zone else request.zone

@@ -11,19 +11,19 @@ from fastapi.concurrency import run_in_threadpool
 from opsagent.domain.answer import Answer
 from opsagent.domain.deadline import Deadline
 from opsagent.domain.report import Report
-from opsagent.runs.standing import StandingDesk
+from opsagent.runs.standing import ServerRuntime
 from opsagent.server import questions
-from opsagent.server.bodies import Bodies, Shape, parsed
-from opsagent.server.callers import Callers
-from opsagent.server.journal import Journal
-from opsagent.server.refusals import RefusalError
+from opsagent.server.bodies import BodyReader, Shape, parsed
+from opsagent.server.callers import RequestPool
+from opsagent.server.journal import ServerLog
+from opsagent.server.refusals import HttpError
 from opsagent.server.shapes import Accepted, AskRequest, InvestigateRequest
-from opsagent.server.watch import Watch
+from opsagent.server.watch import AlertWorker
 from opsagent.sources.alerts.webhook import read_webhook
-from opsagent.store.episodes import MOST_WAITING, Taken
+from opsagent.store.episodes import MAX_WAITING, QueueResult
 
-MOST_QUESTION_BYTES = 64 * 1024
-MOST_WEBHOOK_BYTES = 2 * 1024 * 1024  # some 2,000 alerts
+MAX_QUESTION_BYTES = 64 * 1024
+MAX_WEBHOOK_BYTES = 2 * 1024 * 1024  # some 2,000 alerts
 _WEBHOOK = {
     "type": "object",
     "description": "As Alertmanager or Grafana sends it.",
@@ -33,16 +33,16 @@ _WEBHOOK = {
 
 
 def add_api(
-    app: FastAPI, desk: StandingDesk, journal: Journal, callers: Callers, watch: Watch
+    app: FastAPI, desk: ServerRuntime, journal: ServerLog, callers: RequestPool, watch: AlertWorker
 ) -> None:
-    bodies, intake = Bodies(), asyncio.Lock()
+    bodies, intake = BodyReader(), asyncio.Lock()
 
     async def answer(
         request: Request,
         shape: type[Shape],
-        work: Callable[[StandingDesk, Journal, Shape, Deadline], str],
+        work: Callable[[ServerRuntime, ServerLog, Shape, Deadline], str],
     ) -> Response:
-        async with bodies.read(request, MOST_QUESTION_BYTES, "Ask a shorter question.") as body:
+        async with bodies.read(request, MAX_QUESTION_BYTES, "Ask a shorter question.") as body:
             asked = parsed(body, shape)
         text = await callers.serve(request, partial(work, desk, journal, asked))
         return Response(text, media_type="application/json")
@@ -54,23 +54,23 @@ def add_api(
     )
     async def investigate(request: Request) -> Response:
         """The report, as `opsagent investigate --format json` prints it."""
-        return await answer(request, InvestigateRequest, questions.investigate)
+        return await answer(request, InvestigateRequest, questions.answer_investigation)
 
     @app.post(
         "/api/ops/ask", response_model=Answer, openapi_extra=_taking(AskRequest.model_json_schema())
     )
     async def ask(request: Request) -> Response:
         """The answer, as `opsagent ask --format json` prints it."""
-        return await answer(request, AskRequest, questions.ask)
+        return await answer(request, AskRequest, questions.answer_question)
 
     @app.post("/api/ops/alertmanager", status_code=202, openapi_extra=_taking(_WEBHOOK))
     async def alertmanager(request: Request) -> Accepted:
         """Stores the alerts, and investigates each new episode in the background."""
         fix = "Set max_alerts in the receiver's webhook settings."
         try:
-            async with bodies.read(request, MOST_WEBHOOK_BYTES, fix) as body, intake:
+            async with bodies.read(request, MAX_WEBHOOK_BYTES, fix) as body, intake:
                 return await run_in_threadpool(take, body)
-        except RefusalError as refusal:
+        except HttpError as refusal:
             # Alertmanager retries only a 5xx. After a 429 it waits for its next group_interval,
             # and never sends an alert that has ended by then.
             sender = request.headers.get("user-agent", "")
@@ -81,9 +81,9 @@ def add_api(
     def take(body: bytes) -> Accepted:
         taken = watch.take(read_webhook(body, "the body", desk.mask))
         journal.notifications.labels(taken.value).inc()
-        if taken is Taken.REFUSED:
-            problem = f"{MOST_WAITING} groups of alerts are waiting."
-            raise RefusalError(429, problem, "Send it again soon.")
+        if taken is QueueResult.REFUSED:
+            problem = f"{MAX_WAITING} groups of alerts are waiting."
+            raise HttpError(429, problem, "Send it again soon.")
         return Accepted.model_validate({"status": taken.value})
 
 

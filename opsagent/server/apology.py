@@ -9,16 +9,16 @@ from opsagent.domain.report import Report
 from opsagent.domain.scope import Scope
 from opsagent.domain.text import one_line
 from opsagent.domain.units import listed
-from opsagent.runs.desk import Desk
+from opsagent.runs.desk import Runtime
 
-_MOST_ALERTS = 20
+_MAX_ALERTS = 20
 
 
 def title_of(group: AlertGroup) -> str:
     return one_line(listed(list(dict.fromkeys(alert.name for alert in group.alerts))), 120)
 
 
-def apology(desk: Desk, group: AlertGroup, why: str) -> Report:
+def apology(desk: Runtime, group: AlertGroup, why: str) -> Report:
     now, zone = desk.clock(None)
     start, why = min(now, *(alert.started for alert in group.alerts)), one_line(desk.mask(why), 600)
     return Report(
@@ -30,6 +30,6 @@ def apology(desk: Desk, group: AlertGroup, why: str) -> Report:
         simulated=desk.simulated,
         summary=f"{title_of(group)} could not be investigated. {why}",
         scope=Scope(start=start, end=now, baseline_start=start, timezone=zone.key),
-        alerts=group.alerts[:_MOST_ALERTS],
+        alerts=group.alerts[:_MAX_ALERTS],
         gaps=(Gap(text=why, partial=True),),
     )

@@ -7,16 +7,16 @@ from prometheus_client import generate_latest
 from starlette.exceptions import HTTPException
 
 from opsagent.domain.version import __version__
-from opsagent.runs.standing import StandingDesk
+from opsagent.runs.standing import ServerRuntime
 from opsagent.server.api import add_api
-from opsagent.server.callers import Callers
-from opsagent.server.door import Door
-from opsagent.server.guard import Guard
-from opsagent.server.journal import Journal
+from opsagent.server.callers import RequestPool
+from opsagent.server.door import Middleware
+from opsagent.server.guard import AccessGuard
+from opsagent.server.journal import ServerLog
 from opsagent.server.pages import add_pages
-from opsagent.server.refusals import RefusalError
+from opsagent.server.refusals import HttpError
 from opsagent.server.shapes import Health, Problem
-from opsagent.server.watch import Watch
+from opsagent.server.watch import AlertWorker
 
 _ERRORS: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": Problem, "description": "Refused. A 429 has Retry-After."},
@@ -26,7 +26,11 @@ _METRICS = "text/plain; version=0.0.4; charset=utf-8"
 
 
 def application(
-    desk: StandingDesk, guard: Guard, journal: Journal, callers: Callers, watch: Watch
+    desk: ServerRuntime,
+    guard: AccessGuard,
+    journal: ServerLog,
+    callers: RequestPool,
+    watch: AlertWorker,
 ) -> FastAPI:
     app = FastAPI(
         title="opsagent",
@@ -38,7 +42,7 @@ def application(
         generate_unique_id_function=lambda route: route.name,
         exception_handlers={HTTPException: _no_route},
     )
-    app.add_middleware(Door, guard=guard, journal=journal, mask=desk.mask)
+    app.add_middleware(Middleware, guard=guard, journal=journal, mask=desk.mask)
     add_api(app, desk, journal, callers, watch)
     add_pages(app, desk, watch.database)
     journal.callers.set_function(callers.count)
@@ -62,7 +66,7 @@ def application(
 
 async def _no_route(request: Request, error: HTTPException) -> NoReturn:
     problem = f"This route takes no {request.method}." if error.status_code == 405 else None
-    raise RefusalError(
+    raise HttpError(
         error.status_code,
         problem or "There is no such route.",
         "/openapi.json lists the routes.",

@@ -9,39 +9,39 @@ from fastapi import Request
 from pydantic import BaseModel, ValidationError
 
 from opsagent.domain.text import one_line
-from opsagent.server.refusals import RefusalError
+from opsagent.server.refusals import HttpError
 
 Shape = TypeVar("Shape", bound=BaseModel)
 
-_MOST_HELD_BYTES = 64 * 1024 * 1024
+_MAX_HELD_BYTES = 64 * 1024 * 1024
 _BYTES_OF_A_REQUEST = 64 * 1024  # so that small ones are bounded too
-_MOST_SECONDS = 30
+_MAX_SECONDS = 30
 
 
-class Bodies:
+class BodyReader:
     def __init__(self) -> None:
         self._held = 0
 
     @asynccontextmanager
     async def read(self, request: Request, most: int, fix: str) -> AsyncIterator[bytes]:
-        too_large = RefusalError(413, f"The body has over {most:,} bytes.", fix)
+        too_large = HttpError(413, f"The body has over {most:,} bytes.", fix)
         if int(request.headers.get("content-length", 0)) > most:
             raise too_large
         body = bytearray()
         self._held += _BYTES_OF_A_REQUEST
         try:
             try:
-                async with asyncio.timeout(_MOST_SECONDS):
+                async with asyncio.timeout(_MAX_SECONDS):
                     async for chunk in request.stream():
                         body += chunk
                         self._held += len(chunk)
                         if len(body) > most:
                             raise too_large
-                        if self._held > _MOST_HELD_BYTES:
-                            raise RefusalError(429, "Too much is being sent.", "Send it again.")
+                        if self._held > _MAX_HELD_BYTES:
+                            raise HttpError(429, "Too much is being sent.", "Send it again.")
             except TimeoutError:
-                problem = f"The body did not arrive within {_MOST_SECONDS} s."
-                raise RefusalError(408, problem, "Send it again.") from None
+                problem = f"The body did not arrive within {_MAX_SECONDS} s."
+                raise HttpError(408, problem, "Send it again.") from None
             yield bytes(body)
         finally:
             self._held -= _BYTES_OF_A_REQUEST + len(body)
@@ -61,4 +61,4 @@ def parsed(body: bytes, shape: type[Shape]) -> Shape:
     else:
         problem = f"{f'The field `{field}`' if field else 'The body'} is wrong: {fault['msg']}."
     others = ", ".join(f"`{name}`" for name in shape.model_fields if name != "question")
-    raise RefusalError(422, problem, f"Send a JSON object with `question`, and at most {others}.")
+    raise HttpError(422, problem, f"Send a JSON object with `question`, and at most {others}.")

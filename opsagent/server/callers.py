@@ -10,16 +10,16 @@ from starlette.requests import ClientDisconnect
 from opsagent.domain import threads
 from opsagent.domain.deadline import Deadline
 from opsagent.domain.time import DAY
-from opsagent.server.refusals import RefusalError
+from opsagent.server.refusals import HttpError
 
 Result = TypeVar("Result")
 
 # Each run sends several queries at once, to servers that are having a bad night.
 WORKERS = 4
-MOST_CALLERS = 64
+MAX_CALLERS = 64
 
 
-class Callers:
+class RequestPool:
     def __init__(self) -> None:
         self._turns = asyncio.Semaphore(WORKERS)
         self._closed = asyncio.Event()
@@ -33,9 +33,9 @@ class Callers:
 
     async def serve(self, request: Request, work: Callable[[Deadline], Result]) -> Result:
         """The deadline is cancelled when the caller hangs up, or the server stops."""
-        if self.count() >= MOST_CALLERS:
-            raise RefusalError(
-                429, f"{MOST_CALLERS} questions are being answered or waiting.", "Ask again soon."
+        if self.count() >= MAX_CALLERS:
+            raise HttpError(
+                429, f"{MAX_CALLERS} questions are being answered or waiting.", "Ask again soon."
             )
         cancel = Deadline(DAY)  # each task has its own limit
         run = asyncio.create_task(self._in_turn(work, cancel))
@@ -51,7 +51,7 @@ class Callers:
                 return run.result()
             if gone.done():
                 raise ClientDisconnect
-            raise RefusalError(503, "The server is stopping.", "Ask again soon.")
+            raise HttpError(503, "The server is stopping.", "Ask again soon.")
         finally:
             cancel.cancel()
             for end in ends:

@@ -10,8 +10,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from opsagent.domain.text import one_line
 from opsagent.render.html import CONTENT_SECURITY_POLICY
-from opsagent.server.guard import Guard
-from opsagent.server.journal import Journal, described
+from opsagent.server.guard import AccessGuard
+from opsagent.server.journal import ServerLog, described
 from opsagent.server.refusals import refusal_for
 
 _HEADERS = {
@@ -24,9 +24,9 @@ _HEADERS = {
 _HUNG_UP = 499  # as nginx counts them
 
 
-class Door:
+class Middleware:
     def __init__(
-        self, app: ASGIApp, guard: Guard, journal: Journal, mask: Callable[[str], str]
+        self, app: ASGIApp, guard: AccessGuard, journal: ServerLog, mask: Callable[[str], str]
     ) -> None:
         self._app, self._guard, self._journal, self._mask = app, guard, journal, mask
 

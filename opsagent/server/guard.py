@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 
 from opsagent.server.address import is_loopback
-from opsagent.server.refusals import RefusalError
+from opsagent.server.refusals import HttpError
 
 _HOST = re.compile(r"(?:\[([0-9a-f:]+)\]|([a-z0-9._-]+))(?::[0-9]{1,5})?")
 
 
 @dataclass(frozen=True, slots=True)
-class Guard:
+class AccessGuard:
     host: str  # as --host gave it
     token: str | None = field(repr=False)
 
@@ -28,13 +28,13 @@ class Guard:
         """A web page can reach loopback, also under a name of its own that resolves there."""
         name = (found[1] or found[2]) if (found := _HOST.fullmatch(host)) else ""
         if not (name in ("localhost", self.host.lower()) or is_loopback(name)):
-            raise RefusalError(
+            raise HttpError(
                 403,
                 "The Host header names another machine.",
                 "Ask at localhost, or start the server with OPSAGENT_SERVER_TOKEN.",
             )
         if origin is not None and origin.lower() != f"http://{host}":
-            raise RefusalError(
+            raise HttpError(
                 403,
                 "The Origin header names another site.",
                 "Ask from a program, not from a web page.",
@@ -53,7 +53,7 @@ class Guard:
             fix = "Send it in the Authorization header, after the word Bearer."
             fix += " In a browser, give any name, and the token as the password." * only_reads
             challenge = f'{"Basic" if only_reads else "Bearer"} realm="opsagent"'
-            raise RefusalError(
+            raise HttpError(
                 401, "The token is missing or wrong.", fix, {"WWW-Authenticate": challenge}
             )
 

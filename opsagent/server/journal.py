@@ -22,7 +22,7 @@ from opsagent.domain.report import Report
 from opsagent.domain.text import one_line
 from opsagent.domain.time import rfc3339
 
-_LONGEST_LINE = 1000
+_MAX_LINE_LENGTH = 1000
 
 
 def described(error: BaseException) -> str:
@@ -31,7 +31,7 @@ def described(error: BaseException) -> str:
     return f"A fault in opsagent itself ({type(error).__name__}: {error})."
 
 
-class Journal(logging.Handler):
+class ServerLog(logging.Handler):
     """Libraries log through it too, so that their lines are masked and have no traceback."""
 
     def __init__(self, mask: Callable[[str], str]) -> None:
@@ -61,7 +61,7 @@ class Journal(logging.Handler):
         )
 
     def say(self, text: str, error: BaseException | None = None) -> None:
-        lines = f"{rfc3339(time.time())} {one_line(self._mask(text), _LONGEST_LINE)}\n"
+        lines = f"{rfc3339(time.time())} {one_line(self._mask(text), _MAX_LINE_LENGTH)}\n"
         if error and not isinstance(error, OpsagentError) and os.environ.get("OPSAGENT_DEBUG"):
             lines += self._mask("".join(traceback.format_exception(error)))
         with suppress(OSError, ValueError):  # the work goes on when the log's reader has left

@@ -10,13 +10,13 @@ from opsagent.domain.report import Report
 from opsagent.domain.text import one_line
 from opsagent.render.history import SCHEMA_VERSION, listed_entry
 from opsagent.render.html import as_html, index_html
-from opsagent.runs.desk import Desk
+from opsagent.runs.desk import Runtime
 from opsagent.runs.past import context_of
-from opsagent.server.refusals import RefusalError
+from opsagent.server.refusals import HttpError
 from opsagent.server.shapes import ListedReport, ReportList
 from opsagent.store import episodes, incidents
 from opsagent.store.database import Database
-from opsagent.store.entry import Entry
+from opsagent.store.entry import HistoryEntry
 from opsagent.store.tolerant import read_report
 
 PAGE = 50
@@ -27,22 +27,22 @@ _HTML: dict[str, Any] = {
 }
 
 
-def add_pages(app: FastAPI, desk: Desk, database: Database) -> None:
+def add_pages(app: FastAPI, desk: Runtime, database: Database) -> None:
     context, zone = context_of(desk), desk.clock(None)[1]
 
-    def named(connection: Connection, id_: str) -> Entry:
+    def named(connection: Connection, id_: str) -> HistoryEntry:
         entry = incidents.entry_of(connection, id_.upper())
         if not entry or entry.context != context:
             problem = f"There is no report {one_line(id_, 40)}."
-            raise RefusalError(404, problem, "The index page lists those that there are.")
+            raise HttpError(404, problem, "The index page lists those that there are.")
         return entry
 
-    def opened(id_: str) -> tuple[Entry, str]:
+    def opened(id_: str) -> tuple[HistoryEntry, str]:
         with database.reading() as connection:
             entry = named(connection, id_)
             return entry, incidents.written_of(connection, entry.id)
 
-    def listed(before: str | None) -> tuple[list[Entry], str | None, int]:
+    def listed(before: str | None) -> tuple[list[HistoryEntry], str | None, int]:
         with database.reading() as connection:
             cursor = named(connection, before).id if before else None
             found = incidents.page(connection, context, cursor, PAGE + 1)
@@ -75,5 +75,5 @@ def add_pages(app: FastAPI, desk: Desk, database: Database) -> None:
         entry, written = opened(id)
         if not (readable := read_report(written)):
             problem = f"This opsagent cannot read the report of {entry.id}."
-            raise RefusalError(500, problem, f"{entry.id}.json gives it as it was written.")
+            raise HttpError(500, problem, f"{entry.id}.json gives it as it was written.")
         return HTMLResponse(as_html(readable, entry.as_past()))

@@ -2,32 +2,34 @@
 
 from dataclasses import dataclass
 
-from opsagent.conversation.memory import Shelves
+from opsagent.conversation.memory import MemoryStore
 from opsagent.domain.answer import Outcome
 from opsagent.domain.deadline import Deadline
 from opsagent.render.json import answer_json, as_json
 from opsagent.runs import past
 from opsagent.runs.investigation import prepare
-from opsagent.runs.standing import StandingDesk
+from opsagent.runs.standing import ServerRuntime
 from opsagent.runs.talk import converse
-from opsagent.server.journal import Journal
+from opsagent.server.journal import ServerLog
 from opsagent.server.shapes import AskRequest, InvestigateRequest
 from opsagent.supervisor.when import TimeFlags
 
 
-def investigate(
-    standing: StandingDesk, journal: Journal, asked: InvestigateRequest, cancel: Deadline
+def answer_investigation(
+    standing: ServerRuntime, journal: ServerLog, asked: InvestigateRequest, cancel: Deadline
 ) -> str:
     desk = standing.for_a_run(asked.services)
     ready = prepare(desk, asked.question, TimeFlags(asked.at, asked.since, asked.start, asked.end))
-    report = past.filed(ready.unfiled(lambda event: None, cancel), desk)
+    report = past.save_report(ready.unfiled(lambda event: None, cancel), desk)
     journal.note_report(report, "investigate")
     return as_json(report)
 
 
-def ask(standing: StandingDesk, journal: Journal, asked: AskRequest, cancel: Deadline) -> str:
+def answer_question(
+    standing: ServerRuntime, journal: ServerLog, asked: AskRequest, cancel: Deadline
+) -> str:
     talk = converse(standing.for_a_run(), asked.conversation, TimeFlags(), journal.say)
-    talk.shelves = _WhileWanted(talk.shelves, cancel)
+    talk.shelves = _CancellableStore(talk.shelves, cancel)
     with Deadline.all_within(cancel):
         answer = talk.ask(asked.question)
     for part in answer.parts:
@@ -39,10 +41,10 @@ def ask(standing: StandingDesk, journal: Journal, asked: AskRequest, cancel: Dea
 
 
 @dataclass(frozen=True, slots=True)
-class _WhileWanted:
+class _CancellableStore:
     """A conversation must not remember an answer that its caller never got."""
 
-    shelves: Shelves
+    shelves: MemoryStore
     cancel: Deadline
 
     def load(self, owner: str) -> str | None:

@@ -8,7 +8,7 @@ _AGAIN = {"Retry-After": "10"}
 _FLAG = re.compile(r"--(at|since|start|end|service|conversation)\b")
 
 
-class RefusalError(OpsagentError):
+class HttpError(OpsagentError):
     def __init__(
         self, status: int, problem: str, fix: str, headers: dict[str, str] | None = None
     ) -> None:
@@ -17,14 +17,14 @@ class RefusalError(OpsagentError):
         self.headers = headers or (_AGAIN if status in (429, 503) else {})
 
 
-def refusal_for(error: BaseException) -> RefusalError:
-    if isinstance(error, RefusalError):
+def refusal_for(error: BaseException) -> HttpError:
+    if isinstance(error, HttpError):
         return error
     if isinstance(error, UsageError):
-        return RefusalError(422, _with_fields(error.problem), _with_fields(error.fix))
+        return HttpError(422, _with_fields(error.problem), _with_fields(error.fix))
     if isinstance(error, OpsagentError):
-        return RefusalError(503, error.problem, error.fix)
-    return RefusalError(
+        return HttpError(503, error.problem, error.fix)
+    return HttpError(
         500,
         f"A fault in opsagent itself ({type(error).__name__}).",
         "Please report it, with the trace that the server logs under OPSAGENT_DEBUG=1.",

@@ -18,11 +18,11 @@ from opsagent.publish.errors import PublishError
 from opsagent.runs import past
 from opsagent.runs.alerted import prepare_for_alerts
 from opsagent.runs.publishing import announce
-from opsagent.runs.standing import SettingsChangedError, StandingDesk
+from opsagent.runs.standing import ServerRuntime, SettingsChangedError
 from opsagent.server.apology import apology, title_of
-from opsagent.server.journal import Journal, described
+from opsagent.server.journal import ServerLog, described
 from opsagent.store import chores, episodes, incidents
-from opsagent.store.chores import Chore
+from opsagent.store.chores import AlertJob
 from opsagent.store.database import Database, StoreError
 from opsagent.store.tolerant import read_report
 
@@ -31,21 +31,21 @@ Result = TypeVar("Result")
 # Long enough for a source to restart. After that, "could not look" is the news.
 INVESTIGATION_WAITS = (5, 15, 40, 120)
 PUBLISHING_WAITS = (5, 15, 40, 120, 300, 900, 1800, 3600)
-MOST_CRASHES = 3
+MAX_CRASHES = 3
 _STORE_WAIT = 2
 
 
 @dataclass(frozen=True, slots=True)
-class Responder:
-    desk: StandingDesk
+class AlertInvestigator:
+    desk: ServerRuntime
     database: Database
-    journal: Journal
+    journal: ServerLog
     destinations: Sequence[str]
     public_url: str | None
 
-    def respond(self, chore: Chore, cancel: Deadline) -> None:
+    def respond(self, chore: AlertJob, cancel: Deadline) -> None:
         # The last try is only for the apology.
-        if chore.crashes >= MOST_CRASHES + (not chore.report):
+        if chore.crashes >= MAX_CRASHES + (not chore.report):
             self.journal.say(f"Gave up on {chore.report or 'an alert'}, as each try broke off.")
             self.journal.abandoned.inc()
             self._write(cancel, lambda connection: chores.leave(connection, chore.number, ()))
@@ -55,11 +55,11 @@ class Responder:
             saved = self._write(cancel, partial(self._save, chore, report))
             self.journal.note_report(saved, "alert")
 
-    def _investigate(self, chore: Chore, group: AlertGroup, cancel: Deadline) -> Report | None:
+    def _investigate(self, chore: AlertJob, group: AlertGroup, cancel: Deadline) -> Report | None:
         """None where it is postponed."""
-        if chore.crashes >= MOST_CRASHES:
+        if chore.crashes >= MAX_CRASHES:
             self.journal.abandoned.inc()
-            return apology(self.desk, group, f"The server died {MOST_CRASHES} times while at it.")
+            return apology(self.desk, group, f"The server died {MAX_CRASHES} times while at it.")
         last = chore.tries >= len(INVESTIGATION_WAITS)
         try:
             desk = self.desk.for_a_run()
@@ -82,7 +82,7 @@ class Responder:
             self._postpone(chore, wait, cancel)
             return None
 
-    def _save(self, chore: Chore, report: Report, connection: Connection) -> Report:
+    def _save(self, chore: AlertJob, report: Report, connection: Connection) -> Report:
         """In one transaction with the episode, so that no restart makes a second report."""
         saved = past.added(connection, report, self.desk)
         chores.note_report(connection, chore.number, saved.id or "")
@@ -90,7 +90,7 @@ class Responder:
         chores.put_back(connection, [chore.number])
         return saved
 
-    def _publish(self, chore: Chore, id_: str, cancel: Deadline) -> None:
+    def _publish(self, chore: AlertJob, id_: str, cancel: Deadline) -> None:
         report = self._write(cancel, partial(_stored, id_))
         left = [one for one in chore.destinations.split() if report and one in self.destinations]
         wait: float | None = next(iter(PUBLISHING_WAITS[chore.tries :]), None)
@@ -124,7 +124,7 @@ class Responder:
         self.journal.publications.labels(destination, "sent" if is_new else "skipped").inc()
         return None
 
-    def _postpone(self, chore: Chore, wait: float, cancel: Deadline) -> None:
+    def _postpone(self, chore: AlertJob, wait: float, cancel: Deadline) -> None:
         until = time.time() + wait
         self._write(cancel, lambda connection: chores.postpone(connection, chore.number, until))
 

@@ -17,42 +17,42 @@ from opsagent.domain.deadline import Deadline
 from opsagent.domain.errors import OpsagentError, UsageError
 from opsagent.domain.time import HOUR, Span
 from opsagent.runs import past
-from opsagent.runs.desk import Opened, ShowReading
+from opsagent.runs.desk import OpenSources, ShowReading
 from opsagent.runs.publishing import check_destinations
-from opsagent.runs.standing import StandingDesk
+from opsagent.runs.standing import ServerRuntime
 from opsagent.server.address import listen, url_of
 from opsagent.server.application import application
-from opsagent.server.callers import Callers
-from opsagent.server.guard import Guard
-from opsagent.server.journal import Journal
-from opsagent.server.responder import Responder
-from opsagent.server.watch import Watch
+from opsagent.server.callers import RequestPool
+from opsagent.server.guard import AccessGuard
+from opsagent.server.journal import ServerLog
+from opsagent.server.responder import AlertInvestigator
+from opsagent.server.watch import AlertWorker
 from opsagent.settings.serving import ServeSettings
-from opsagent.supervisor.scope import MOST_SCOPING_SECONDS
+from opsagent.supervisor.scope import MAX_SCOPING_SECONDS
 
 # For an answer or a message that is nearly through. Docker kills after ten.
 _GRACE_SECONDS = 2
-_SHORTEST_SAFE_TOKEN = 16
+_MIN_SAFE_TOKEN_LENGTH = 16
 
 
 def run(
-    desk: StandingDesk, host: str, port: int, publish: Sequence[str], showing: ShowReading
+    desk: ServerRuntime, host: str, port: int, publish: Sequence[str], showing: ShowReading
 ) -> None:
     settings = desk.settings.table("server", ServeSettings)
     if token := settings.read_token():
         desk.hide(token)
     destinations = list(dict.fromkeys(publish or settings.publish))
-    journal, callers = Journal(desk.mask), Callers()
+    journal, callers = ServerLog(desk.mask), RequestPool()
     with closing(listen(host, port, bool(token))) as listener:
-        if token and len(token) < _SHORTEST_SAFE_TOKEN:
+        if token and len(token) < _MIN_SAFE_TOKEN_LENGTH:
             journal.say("Warning: the token is short enough to guess. Try `openssl rand -hex 32`.")
         check_destinations(desk, destinations)
         opened = desk.open_some(showing)
         _check_agents(desk, opened, journal)
         database = past.database(desk.simulated)
-        responder = Responder(desk, database, journal, destinations, settings.public_url)
-        watch = Watch(database, past.context_of(desk), journal, responder.respond)
-        app = application(desk, Guard(host, token), journal, callers, watch)
+        responder = AlertInvestigator(desk, database, journal, destinations, settings.public_url)
+        watch = AlertWorker(database, past.context_of(desk), journal, responder.respond)
+        app = application(desk, AccessGuard(host, token), journal, callers, watch)
 
         def begin() -> None:
             sending = f" Alerts' reports go to {', '.join(destinations)}." * bool(destinations)
@@ -78,13 +78,13 @@ def run(
             timeout_graceful_shutdown=_GRACE_SECONDS + 1,
         )
         try:
-            _Server(config, begin, callers.close).run([listener])
+            _UvicornServer(config, begin, callers.close).run([listener])
         finally:
             watch.stop(_GRACE_SECONDS)
     journal.say("Stopped.")
 
 
-def _check_agents(desk: StandingDesk, opened: Opened, journal: Journal) -> None:
+def _check_agents(desk: ServerRuntime, opened: OpenSources, journal: ServerLog) -> None:
     registry = desk.registry(opened)
     if not registry.available:
         why = [gap.text for gap in (*opened.sources.notes, *registry.gaps)]
@@ -93,10 +93,10 @@ def _check_agents(desk: StandingDesk, opened: Opened, journal: Journal) -> None:
         journal.say(f"Warning: {gap.text}")
 
 
-def _try_sources(desk: StandingDesk, opened: Opened, journal: Journal) -> None:
+def _try_sources(desk: ServerRuntime, opened: OpenSources, journal: ServerLog) -> None:
     """Only warns: alerts must be taken in while a source is down."""
     for source in opened.sources.all:
-        context = Context("start", Deadline(MOST_SCOPING_SECONDS), mask=desk.mask)
+        context = Context("start", Deadline(MAX_SCOPING_SECONDS), mask=desk.mask)
         listing = partial(source.services, Span(opened.now - HOUR, opened.now), context)
         try:
             threads.within(context.deadline, listing)
@@ -104,7 +104,7 @@ def _try_sources(desk: StandingDesk, opened: Opened, journal: Journal) -> None:
             journal.say(f"Warning: {source.name} did not list its services. {error}")
 
 
-class _Server(uvicorn.Server):
+class _UvicornServer(uvicorn.Server):
     def __init__(
         self, config: uvicorn.Config, begin: Callable[[], None], dismiss: Callable[[], None]
     ) -> None:

@@ -11,27 +11,27 @@ from opsagent.domain import threads
 from opsagent.domain.alerts import AlertGroup
 from opsagent.domain.deadline import Deadline
 from opsagent.domain.time import DAY
-from opsagent.server.journal import Journal, described
+from opsagent.server.journal import ServerLog, described
 from opsagent.store import chores, episodes, seats
-from opsagent.store.chores import Chore
+from opsagent.store.chores import AlertJob
 from opsagent.store.database import Database, StoreError
 
 WORKERS = 4  # apart from the callers', so that neither starves the other
 _LOOK_SECONDS = 1.0
 
 
-class Watch:
+class AlertWorker:
     """An episode is the work of the server that accepted it, for as long as that one lives."""
 
     def __init__(
         self,
         database: Database,
         context: str,
-        journal: Journal,
-        work: Callable[[Chore, Deadline], None],
+        journal: ServerLog,
+        work: Callable[[AlertJob, Deadline], None],
     ) -> None:
         self.database, self._context, self._journal, self._work = database, context, journal, work
-        self._running: dict[Future[None], tuple[Chore, Deadline]] = {}
+        self._running: dict[Future[None], tuple[AlertJob, Deadline]] = {}
         self._news, self._stopping = threading.Event(), False
         self._dispatching = threading.Lock()
         with database.writing() as connection:
@@ -41,11 +41,11 @@ class Watch:
     def start(self) -> None:
         threads.start(self._keep, "watch")
 
-    def take(self, group: AlertGroup) -> episodes.Taken:
+    def take(self, group: AlertGroup) -> episodes.QueueResult:
         """It is on disk when this returns."""
         with self.database.writing() as connection:
             taken = episodes.take(connection, self._context, self._seat.number, group, time.time())
-        if taken is episodes.Taken.QUEUED:
+        if taken is episodes.QueueResult.QUEUED:
             self._news.set()
         return taken
 
@@ -104,7 +104,7 @@ class Watch:
                 self._journal.say(f"The work on an alert broke off. {described(error)}", error)
             del self._running[future]
 
-    def _has_room(self, chore: Chore) -> bool:
+    def _has_room(self, chore: AlertJob) -> bool:
         """After a crash each suspect runs alone, so that only the guilty one is given up."""
         busy = [one for one, _ in self._running.values()]
         return not busy or (len(busy) < WORKERS and not any(one.crashes for one in (chore, *busy)))

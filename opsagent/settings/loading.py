@@ -14,7 +14,7 @@ from opsagent.settings.schema import Settings
 from opsagent.settings.tables import OCCASIONAL, Schema
 from opsagent.settings.toml_file import TomlFile
 
-Table = TypeVar("Table", bound=BaseModel)
+_TableModel = TypeVar("_TableModel", bound=BaseModel)
 
 _FLAGS = {
     ("prometheus", "url"): "--prometheus",
@@ -41,7 +41,7 @@ def load_settings(
     for source in schema.servers:
         fetch_secrets(settings, source, given)
 
-    def checked(model: type[Table], values: object, under: Key = ()) -> Table:
+    def checked(model: type[_TableModel], values: object, under: Key = ()) -> _TableModel:
         try:
             return model.model_validate(values)
         except ValidationError as error:

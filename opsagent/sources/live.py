@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from opsagent.settings import ServerSettings, Settings
 from opsagent.sources.feeds import Feeds
-from opsagent.sources.http.server import Server
-from opsagent.sources.identity.directory import Directory
+from opsagent.sources.http.endpoint import HttpClient
+from opsagent.sources.identity.directory import ServiceDirectory
 from opsagent.sources.label_filter import read_matcher
 from opsagent.sources.loki.budget import Budget
 from opsagent.sources.loki.source import Loki
@@ -20,7 +20,7 @@ from opsagent.sources.tenants import TenantLogs, TenantMetrics
 class Live:
     """Each server once for each tenant; under "" where none is set."""
 
-    directory: Directory
+    directory: ServiceDirectory
     metrics: dict[str, Prometheus]
     logs: dict[str, Loki]
     feeds: Feeds = field(default_factory=dict)
@@ -43,7 +43,7 @@ class Live:
 def open_servers(
     settings: Settings, mask: Callable[[str], str], namespaces: Sequence[str], labels: Sequence[str]
 ) -> Live:
-    directory, matchers = Directory(namespaces), [read_matcher(text) for text in labels]
+    directory, matchers = ServiceDirectory(namespaces), [read_matcher(text) for text in labels]
     prometheus, loki = settings.prometheus, settings.loki
     families = load_catalogue(settings.catalogue, str(settings.file)) if prometheus.url else {}
     budget = Budget(loki.scan_budget)
@@ -60,10 +60,10 @@ def open_servers(
 
 def _by_tenant(
     product: str, settings: ServerSettings, mask: Callable[[str], str]
-) -> list[tuple[str, str, Server]]:
+) -> list[tuple[str, str, HttpClient]]:
     """A tenant is part of a service's address only where there are several."""
     if not settings.url:
         return []
-    server, tenants = Server(product, settings, mask), settings.tenants
+    server, tenants = HttpClient(product, settings, mask), settings.tenants
     several = len(tenants) > 1
     return [(one, one * several, server.for_tenant(one)) for one in tenants] or [("", "", server)]

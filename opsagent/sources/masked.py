@@ -8,13 +8,20 @@ from opsagent.domain.evidence import Call
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
 from opsagent.domain.measurement import Figure
 from opsagent.domain.place import Place
-from opsagent.domain.quantities import Wanted
+from opsagent.domain.quantities import FigureRequest
 from opsagent.domain.series import Series
 from opsagent.domain.text import one_line
 from opsagent.domain.time import Span
 from opsagent.sources.masked_feeds import MaskedFeed
 from opsagent.sources.masked_labels import MaskedAlerts, masked_labels
-from opsagent.sources.protocols import Atlas, LogSource, MetricSource, PromqlSource, Source, Sources
+from opsagent.sources.protocols import (
+    LogSource,
+    MetricSource,
+    PromqlSource,
+    ServiceMap,
+    Source,
+    Sources,
+)
 
 Mask = Callable[[str], str]
 
@@ -30,7 +37,7 @@ def masked(sources: Sources, mask: Mask) -> Sources:
         alerts=sources.alerts and MaskedAlerts(sources.alerts, mask),
         feeds={id_: [MaskedFeed(f, mask) for f in own] for id_, own in sources.feeds.items()},
         calls=frozenset(Call(*map(names.shown, call)) for call in sources.calls),
-        atlas=sources.atlas and _MaskedAtlas(sources.atlas, mask, names),
+        atlas=sources.atlas and _MaskedServiceMap(sources.atlas, mask, names),
         notes=tuple(note.model_copy(update={"text": mask(note.text)}) for note in sources.notes),
     )
 
@@ -61,8 +68,8 @@ class _Names:
 
 
 @dataclass(frozen=True)
-class _MaskedAtlas:
-    atlas: Atlas
+class _MaskedServiceMap:
+    atlas: ServiceMap
     mask: Mask
     names: _Names
 
@@ -142,7 +149,7 @@ class _MaskedFigures:
     names: _Names
 
     def figures(
-        self, wanted: Wanted, services: Sequence[str], window: Span, context: Context
+        self, wanted: FigureRequest, services: Sequence[str], window: Span, context: Context
     ) -> list[Figure]:
         from opsagent.sources.sampled_figures import figure_source
 

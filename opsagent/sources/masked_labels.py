@@ -13,7 +13,7 @@ from opsagent.sources.quoting import quoted
 
 Mask = Callable[[str], str]
 
-_MOST_LABELS, _LONGEST_NAME, _LONGEST_TEXT = 64, 100, 300
+_MAX_LABELS, _MAX_NAME_LENGTH, _MAX_TEXT_LENGTH = 64, 100, 300
 
 
 def masked_labels(original: Mapping[str, str], mask: Mask) -> dict[str, str]:
@@ -27,11 +27,13 @@ def masked_labels(original: Mapping[str, str], mask: Mask) -> dict[str, str]:
 
 def masked_alert(alert: Alert, mask: Mask) -> Alert:
     """Masked before it is cut, or half a secret could slip through."""
-    labels = masked_labels(dict(islice(alert.labels.items(), _MOST_LABELS)), mask)
+    labels = masked_labels(dict(islice(alert.labels.items(), _MAX_LABELS)), mask)
     return Alert(
-        name=one_line(mask(alert.name), _LONGEST_NAME) or "unnamed",
-        labels={one_line(k, _LONGEST_NAME): one_line(v, _LONGEST_TEXT) for k, v in labels.items()},
-        summary=one_line(mask(alert.summary), _LONGEST_TEXT),
+        name=one_line(mask(alert.name), _MAX_NAME_LENGTH) or "unnamed",
+        labels={
+            one_line(k, _MAX_NAME_LENGTH): one_line(v, _MAX_TEXT_LENGTH) for k, v in labels.items()
+        },
+        summary=one_line(mask(alert.summary), _MAX_TEXT_LENGTH),
         started=alert.started,
         ended=alert.ended,
         query=alert.query and _masked_query(alert.query, alert.labels, labels, mask),

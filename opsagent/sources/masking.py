@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 
 from opsagent.domain.errors import UsageError
 from opsagent.domain.text import MASK, printable
-from opsagent.sources.secret_finders import JSON_KEY, SHORTEST_SECRET, TextSpan, finders_for
+from opsagent.sources.secret_finders import JSON_KEY, MIN_SECRET_LENGTH, TextSpan, finders_for
 
 # Masking one thing can uncover another. Real text settles in one round.
 _MAX_ROUNDS = 8
@@ -52,7 +52,7 @@ class Masker:
         """`patterns` are the user's own expressions; `secrets` are credentials known to us."""
         known = {printable(secret) for secret in secrets}
         self._own = [_compile(pattern) for pattern in patterns] + [
-            re.compile(re.escape(secret)) for secret in known if len(secret) >= SHORTEST_SECRET
+            re.compile(re.escape(secret)) for secret in known if len(secret) >= MIN_SECRET_LENGTH
         ]
 
     def __call__(self, text: str) -> str:

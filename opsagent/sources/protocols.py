@@ -10,7 +10,7 @@ from opsagent.domain.evidence import Call, Gap
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
 from opsagent.domain.measurement import Figure
 from opsagent.domain.place import Place
-from opsagent.domain.quantities import Wanted
+from opsagent.domain.quantities import FigureRequest
 from opsagent.domain.series import Series
 from opsagent.domain.time import Span
 from opsagent.sources.feeds import Feeds
@@ -58,7 +58,7 @@ class PromqlSource(Protocol):
 
 class FigureSource(Protocol):
     def figures(
-        self, wanted: Wanted, services: Sequence[str], window: Span, context: Context
+        self, wanted: FigureRequest, services: Sequence[str], window: Span, context: Context
     ) -> list[Figure]:
         """One number for the window, of these services or else of all; none where there is no data.
 
@@ -92,7 +92,7 @@ class LogSource(Source, Protocol):
         """The query with which a person can repeat a count."""
 
 
-class Atlas(Protocol):
+class ServiceMap(Protocol):
     """What the sources have learnt of the services so far. It asks no server."""
 
     def places(self) -> Mapping[str, Place]:
@@ -110,7 +110,7 @@ class Sources:
     promql: PromqlSource | None = None
     feeds: Feeds = field(default_factory=dict)
     calls: frozenset[Call] = frozenset()  # known without asking a server
-    atlas: Atlas | None = None
+    atlas: ServiceMap | None = None
     extent: Span | None = None  # for files: the first and the last thing in them
     notes: tuple[Gap, ...] = ()  # what was passed over while opening them
     simulated: bool = False

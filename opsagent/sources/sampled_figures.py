@@ -9,7 +9,7 @@ import numpy as np
 from opsagent.domain.context import Context
 from opsagent.domain.evidence import Curve
 from opsagent.domain.measurement import CHART_CELLS, Figure
-from opsagent.domain.quantities import MEAN, TALLIES, Over, Quantity, Wanted, statistic_in
+from opsagent.domain.quantities import MEAN, TALLIES, FigureRequest, Over, Quantity, statistic_in
 from opsagent.domain.series import Floats, Series, median
 from opsagent.domain.signals import Signal
 from opsagent.domain.time import Span
@@ -30,7 +30,7 @@ class SampledFigures:
     samples: Callable[[Span, Context], list[Series]]
 
     def figures(
-        self, wanted: Wanted, services: Sequence[str], window: Span, context: Context
+        self, wanted: FigureRequest, services: Sequence[str], window: Span, context: Context
     ) -> list[Figure]:
         by_service = defaultdict(list)
         for series in self.samples(window, context):
@@ -39,7 +39,7 @@ class SampledFigures:
         return [one for own in by_service.values() for one in _of_service(wanted, own, window)]
 
 
-def _of_service(wanted: Wanted, own: list[Series], window: Span) -> list[Figure]:
+def _of_service(wanted: FigureRequest, own: list[Series], window: Span) -> list[Figure]:
     ranked = defaultdict(list)
     for series in own:
         if wanted.quantity is Quantity.ERROR_RATE:
@@ -72,7 +72,9 @@ def _as_ratio(series: Series, own: list[Series]) -> Series:
     return replace(series, measure=measure, unit=Unit.RATIO, times=times, values=values)
 
 
-def _figure(wanted: Wanted, series: Series, own: list[Series], window: Span) -> Figure | None:
+def _figure(
+    wanted: FigureRequest, series: Series, own: list[Series], window: Span
+) -> Figure | None:
     values, unit, query = series.values, series.unit, series.query
     measure, samples = wanted.titled(series.measure), counted(len(values), "sample")
     traffic = _traffic(series, own)

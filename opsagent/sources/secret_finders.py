@@ -12,7 +12,7 @@ from opsagent.domain.text import MASK
 TextSpan = tuple[int, int]
 _Finder = Callable[[str], Iterable[TextSpan]]
 
-SHORTEST_SECRET = 4
+MIN_SECRET_LENGTH = 4
 
 # --- Values whose key says that they are secret
 
@@ -148,7 +148,7 @@ def _shape(pattern: str, check: Callable[[str], bool] = bool) -> _Finder:
 
 def _is_random(text: str) -> bool:
     is_word = text.replace("-", "").isalpha() and text[1:].islower()
-    return len(text) >= SHORTEST_SECRET and not is_word
+    return len(text) >= MIN_SECRET_LENGTH and not is_word
 
 
 def _is_login(text: str) -> bool:

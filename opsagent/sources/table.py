@@ -15,7 +15,7 @@ from opsagent.domain.units import Unit, counted, listed
 from opsagent.sources.metric_names import Meaning, meaning_of, subtype_of_unknown, unit_in
 
 # More samples than this add time and no insight.
-MOST_POINTS = 720
+MAX_POINTS = 720
 # A pool that is half empty keeps nobody waiting, and a small one doubles its use by chance.
 _HARMLESS = {(Signal.CONNECTION_POOL, Unit.RATIO): 0.5}
 _HOW_TO_NAME = "Name each, or its file, like latency_ms."
@@ -116,7 +116,7 @@ def unread_metrics_gap(names: set[str]) -> str:
 
 
 def _thinned(times: Floats, values: Floats) -> tuple[Floats, Floats]:
-    size = -(-len(times) // MOST_POINTS)
+    size = -(-len(times) // MAX_POINTS)
     if size == 1:
         return times, values
     starts = np.arange(0, len(times), size)

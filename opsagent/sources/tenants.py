@@ -10,7 +10,7 @@ from opsagent.domain.context import Context
 from opsagent.domain.errors import OutOfTimeError, SourceError
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
 from opsagent.domain.measurement import Figure
-from opsagent.domain.quantities import Wanted
+from opsagent.domain.quantities import FigureRequest
 from opsagent.domain.series import Series
 from opsagent.domain.threads import side_by_side
 from opsagent.domain.time import Span
@@ -99,7 +99,7 @@ class TenantMetrics(_Tenants[_LiveMetrics]):
         return self._series(lambda one, own: one.evaluate(promql, span, own), context)
 
     def figures(
-        self, wanted: Wanted, services: Sequence[str], window: Span, context: Context
+        self, wanted: FigureRequest, services: Sequence[str], window: Span, context: Context
     ) -> list[Figure]:
         answers = self._each(lambda one, own: one.figures(wanted, services, window, own), context)
         return [figure for found in answers.values() for figure in found]

@@ -5,7 +5,7 @@ from sqlite3 import Connection
 from typing import NamedTuple
 
 
-class Chore(NamedTuple):
+class AlertJob(NamedTuple):
     number: int
     alerts: str | None  # until there is a report
     report: str | None
@@ -29,13 +29,13 @@ def adopt(connection: Connection, context: str, vacant: int, seat: int) -> None:
     )
 
 
-def next_due(connection: Connection, context: str, seat: int, now: float) -> Chore | None:
+def next_due(connection: Connection, context: str, seat: int, now: float) -> AlertJob | None:
     row = connection.execute(
-        f"SELECT {', '.join(Chore._fields)} FROM episodes "
+        f"SELECT {', '.join(AlertJob._fields)} FROM episodes "
         "WHERE context = ? AND seat = ? AND due <= ? AND NOT running ORDER BY due LIMIT 1",
         [context, seat, now],
     ).fetchone()
-    return Chore._make(row) if row else None
+    return AlertJob._make(row) if row else None
 
 
 def begin(connection: Connection, number: int) -> None:

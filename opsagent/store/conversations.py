@@ -8,21 +8,23 @@ from typing import NamedTuple
 
 from opsagent.store.database import Database, StoreError
 
-MOST_CONVERSATIONS = 100  # in each context, and as many again of the demo
-MOST_CHARACTERS = 1_000_000  # of one conversation; a large report has a tenth of that
+MAX_CONVERSATIONS = 100  # in each context, and as many again of the demo
+MAX_CHARACTERS = 1_000_000  # of one conversation; a large report has a tenth of that
 _KEY = "context = ? AND demo = ? AND conversation = ?"
 
 
-class Key(NamedTuple):
+class ConversationKey(NamedTuple):
     context: str
     demo: bool
     name: str
 
 
-class StoredShelves:
+class DatabaseMemoryStore:
     """Where the store fails, the conversation goes on from memory, after one warning."""
 
-    def __init__(self, database: Database, key: Key, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, database: Database, key: ConversationKey, warn: Callable[[str], None]
+    ) -> None:
         self._database, self._key, self._warn = database, key, warn
         self._texts: dict[str, str] = {}
         self._read = self._warned = False
@@ -40,8 +42,8 @@ class StoredShelves:
         self._texts |= texts
         if not self._read:  # what could not be read must not be replaced
             return
-        if sum(map(len, self._texts.values())) > MOST_CHARACTERS:
-            self._fail(f"It has over {MOST_CHARACTERS:,} characters. Start another.")
+        if sum(map(len, self._texts.values())) > MAX_CHARACTERS:
+            self._fail(f"It has over {MAX_CHARACTERS:,} characters. Start another.")
             return
         try:
             with self._database.writing() as connection:
@@ -55,7 +57,7 @@ class StoredShelves:
         self._warned = True
 
 
-def _replace(connection: Connection, key: Key, texts: dict[str, str]) -> None:
+def _replace(connection: Connection, key: ConversationKey, texts: dict[str, str]) -> None:
     forget(connection, [key])
     now = time.time()
     connection.executemany(
@@ -64,29 +66,29 @@ def _replace(connection: Connection, key: Key, texts: dict[str, str]) -> None:
         [(*key, owner, now, text) for owner, text in texts.items()],
     )
     others = [one for one in last_used(connection, key.context) if one.demo == key.demo]
-    forget(connection, [one for one in others if one != key][MOST_CONVERSATIONS - 1 :])
+    forget(connection, [one for one in others if one != key][MAX_CONVERSATIONS - 1 :])
 
 
-def last_used(connection: Connection, context: str | None) -> dict[Key, float]:
+def last_used(connection: Connection, context: str | None) -> dict[ConversationKey, float]:
     """The latest first. None is every context."""
     rows = connection.execute(
         "SELECT context, demo, conversation, max(used) FROM shelves "
         "WHERE :context IS NULL OR context = :context GROUP BY 1, 2, 3 ORDER BY 4 DESC",
         {"context": context},
     )
-    return {Key(place, bool(demo), name): used for place, demo, name, used in rows}
+    return {ConversationKey(place, bool(demo), name): used for place, demo, name, used in rows}
 
 
-def mentioning(connection: Connection, ids: Sequence[str]) -> list[Key]:
+def mentioning(connection: Connection, ids: Sequence[str]) -> list[ConversationKey]:
     rows = connection.execute("SELECT context, conversation, text FROM shelves WHERE NOT demo")
     wanted = set(ids)
     found = (
-        Key(context, False, name)
+        ConversationKey(context, False, name)
         for context, name, text in rows
         if not wanted.isdisjoint(re.findall(r"INC-\d{8}-\d+", text))
     )
     return list(dict.fromkeys(found))
 
 
-def forget(connection: Connection, keys: Sequence[Key]) -> None:
+def forget(connection: Connection, keys: Sequence[ConversationKey]) -> None:
     connection.executemany(f"DELETE FROM shelves WHERE {_KEY}", keys)

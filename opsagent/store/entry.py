@@ -9,10 +9,10 @@ from opsagent.domain.report import Report
 
 LOG_SIGN = "log "
 _ID = re.compile(r"(?:INC-?)?(\d{8})-(\d{1,9})", re.IGNORECASE | re.ASCII)
-_MOST_SIGNS = 20
+_MAX_SIGNS = 20
 
 
-class Entry(NamedTuple):
+class HistoryEntry(NamedTuple):
     """Named as the columns are. Verdict and kind are text, which a later release may add to."""
 
     id: str
@@ -32,7 +32,7 @@ class Entry(NamedTuple):
     resolved: float | None = None
 
     @classmethod
-    def of(cls, report: Report, context: str, asked: float) -> "Entry":
+    def of(cls, report: Report, context: str, asked: float) -> "HistoryEntry":
         scope, first = report.scope, next(iter(report.suspects), None)
         facts = [f for f in report.evidence if first and f.id in first.evidence and f.abnormal]
         signs = [LOG_SIGN + f.pattern.template if f.pattern else f.signal.value for f in facts]
@@ -49,7 +49,7 @@ class Entry(NamedTuple):
             question=report.question,
             summary=report.summary,
             services=_lines([*named, *scope.services]),
-            signs=_lines(signs[:_MOST_SIGNS]),
+            signs=_lines(signs[:_MAX_SIGNS]),
         )
 
     def concerns(self, service: str) -> bool:

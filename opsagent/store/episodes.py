@@ -14,16 +14,16 @@ from typing import NamedTuple
 from opsagent.domain.alerts import Alert, AlertGroup
 from opsagent.domain.time import DAY, MINUTE
 
-MOST_WAITING = 100
+MAX_WAITING = 100
 # As in the history, trouble with a shorter pause than this is one incident.
 _PAUSE = 30 * MINUTE
 _FLICKER = MINUTE  # some senders date an alert anew each time that they send it
 # Far beyond any repeat_interval, which Alertmanager's own five days of memory bound.
 _REMEMBERED = 30 * DAY
-_MOST_ALERTS = 2000  # of one episode; more would say nothing new
+_MAX_ALERTS = 2000  # of one episode; more would say nothing new
 
 
-class Taken(StrEnum):
+class QueueResult(StrEnum):
     QUEUED = "queued"
     KNOWN = "known"
     RESOLVED = "resolved"
@@ -31,7 +31,7 @@ class Taken(StrEnum):
     REFUSED = "refused"
 
 
-class _Episode(NamedTuple):
+class _AlertEpisode(NamedTuple):
     number: int
     first: float
     last: float
@@ -52,36 +52,38 @@ class _Episode(NamedTuple):
         return not self.resolved and set(self.members.split()).isdisjoint(map(_member, apart))
 
 
-def take(connection: Connection, context: str, seat: int, group: AlertGroup, now: float) -> Taken:
+def take(
+    connection: Connection, context: str, seat: int, group: AlertGroup, now: float
+) -> QueueResult:
     """A refused notification leaves no trace, so it is new when it is sent again."""
     group = AlertGroup(key=group.key, alerts=tuple(a for a in group.alerts if not a.is_heartbeat))
     if not group.alerts:
-        return Taken.IGNORED
+        return QueueResult.IGNORED
     where, firing = (context, _digest(group.key)), group.firing
     connection.execute("DELETE FROM episodes WHERE due IS NULL AND heard < ?", [now - _REMEMBERED])
     rows = connection.execute(
-        f"SELECT {', '.join(_Episode._fields)} FROM episodes WHERE context = ? AND group_key = ? "
+        f"SELECT {', '.join(_AlertEpisode._fields)} FROM episodes WHERE context = ? AND group_key = ? "
         "ORDER BY number DESC",
         where,
     )
-    known = list(map(_Episode._make, rows))
+    known = list(map(_AlertEpisode._make, rows))
     new = [alert for alert in firing if not any(episode.holds(alert) for episode in known)]
     joined = next((episode for episode in known if episode.goes_on_with(firing, new)), None)
-    if new and not joined and waiting(connection, context) >= MOST_WAITING:
-        return Taken.REFUSED
+    if new and not joined and waiting(connection, context) >= MAX_WAITING:
+        return QueueResult.REFUSED
     for episode in known:
         if episode is joined or any(map(episode.holds, group.alerts)):
             own = [*filter(episode.holds, firing), *(new if episode is joined else ())]
             _update(connection, episode, own, now)
     if joined or not new:
-        return Taken.KNOWN if firing else Taken.RESOLVED
+        return QueueResult.KNOWN if firing else QueueResult.RESOLVED
     starts, written = [alert.started for alert in new], _written(group.key, new)
     connection.execute(
         "INSERT INTO episodes (context, group_key, first, last, members, heard, seat, alerts, due) "
         "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
         [*where, min(starts), max(starts), _members("", new), now, seat, written, now],
     )
-    return Taken.QUEUED
+    return QueueResult.QUEUED
 
 
 def waiting(connection: Connection, context: str) -> int:
@@ -94,7 +96,9 @@ def read_group(written: str) -> AlertGroup:
     return AlertGroup.model_validate(json.loads(written))
 
 
-def _update(connection: Connection, episode: _Episode, firing: list[Alert], now: float) -> None:
+def _update(
+    connection: Connection, episode: _AlertEpisode, firing: list[Alert], now: float
+) -> None:
     starts, written = [episode.first, episode.last, *(a.started for a in firing)], episode.alerts
     if written and firing:
         earlier = read_group(written)
@@ -110,11 +114,11 @@ def _update(connection: Connection, episode: _Episode, firing: list[Alert], now:
 def _written(key: str, alerts: Iterable[Alert]) -> str:
     distinct = sorted({_member(one): one for one in alerts}.values(), key=lambda one: one.started)
     # The model's own JSON would round the times to seconds.
-    return json.dumps(AlertGroup(key=key, alerts=tuple(distinct[:_MOST_ALERTS])).model_dump())
+    return json.dumps(AlertGroup(key=key, alerts=tuple(distinct[:_MAX_ALERTS])).model_dump())
 
 
 def _members(earlier: str, alerts: Iterable[Alert]) -> str:
-    return " ".join(list(dict.fromkeys([*earlier.split(), *map(_member, alerts)]))[:_MOST_ALERTS])
+    return " ".join(list(dict.fromkeys([*earlier.split(), *map(_member, alerts)]))[:_MAX_ALERTS])
 
 
 def _member(alert: Alert) -> str:

@@ -6,9 +6,9 @@ from datetime import date
 from sqlite3 import Connection
 
 from opsagent.analysis.terms import search_terms
-from opsagent.store.entry import LOG_SIGN, Entry, incident_id
+from opsagent.store.entry import LOG_SIGN, HistoryEntry, incident_id
 
-_COLUMNS = ", ".join(Entry._fields)
+_COLUMNS = ", ".join(HistoryEntry._fields)
 _NUMBER = "(SELECT number FROM incidents WHERE id = ?)"
 
 
@@ -20,7 +20,9 @@ def next_id(connection: Connection, day: date, simulated: bool = False) -> str:
     return incident_id(key, last, simulated)
 
 
-def add(connection: Connection, entry: Entry, written: str, quoted: Sequence[str] = ()) -> None:
+def add(
+    connection: Connection, entry: HistoryEntry, written: str, quoted: Sequence[str] = ()
+) -> None:
     """`written` is the report's JSON, and `quoted` the ids of the incidents that it cites."""
     places = ", ".join("?" * len(entry))
     added = connection.execute(f"INSERT INTO incidents ({_COLUMNS}) VALUES ({places})", entry)
@@ -32,29 +34,29 @@ def add(connection: Connection, entry: Entry, written: str, quoted: Sequence[str
     )
 
 
-def entries(connection: Connection, context: str | None) -> list[Entry]:
+def entries(connection: Connection, context: str | None) -> list[HistoryEntry]:
     """The latest first. None is every context."""
     rows = connection.execute(
         f"SELECT {_COLUMNS} FROM incidents WHERE :context IS NULL OR context = :context "
         "ORDER BY asked DESC, number DESC",
         {"context": context},
     )
-    return list(map(Entry._make, rows))
+    return list(map(HistoryEntry._make, rows))
 
 
-def page(connection: Connection, context: str, before: str | None, most: int) -> list[Entry]:
+def page(connection: Connection, context: str, before: str | None, most: int) -> list[HistoryEntry]:
     """The last that were saved, or the last before the one with that id."""
     rows = connection.execute(
         f"SELECT {_COLUMNS} FROM incidents WHERE +context = ? "  # the plus spares a sort
         f"AND (? IS NULL OR number < {_NUMBER}) ORDER BY number DESC LIMIT ?",
         [context, before, before, most],
     )
-    return list(map(Entry._make, rows))
+    return list(map(HistoryEntry._make, rows))
 
 
-def entry_of(connection: Connection, id_: str) -> Entry | None:
+def entry_of(connection: Connection, id_: str) -> HistoryEntry | None:
     row = connection.execute(f"SELECT {_COLUMNS} FROM incidents WHERE id = ?", [id_]).fetchone()
-    return Entry._make(row) if row else None
+    return HistoryEntry._make(row) if row else None
 
 
 def written_of(connection: Connection, id_: str) -> str:
@@ -71,7 +73,7 @@ def holding(connection: Connection, term: str) -> set[str]:
     return {id_ for (id_,) in rows}
 
 
-def resolve(connection: Connection, entry: Entry) -> None:
+def resolve(connection: Connection, entry: HistoryEntry) -> None:
     connection.execute(
         "UPDATE incidents SET cause = ?, fix = ?, resolved = ? WHERE id = ?",
         [entry.cause, entry.fix, entry.resolved, entry.id],
@@ -103,7 +105,7 @@ def _unquote(connection: Connection, id_: str) -> None:
     connection.execute("DELETE FROM quotes WHERE quoted = ?", [id_])
 
 
-def _terms(entry: Entry) -> str:
+def _terms(entry: HistoryEntry) -> str:
     signs = [sign.removeprefix(LOG_SIGN) for sign in entry.signs.split("\n")]
     texts = [entry.question, entry.summary, entry.service, entry.kind, entry.cause, entry.fix]
     return " ".join(search_terms("\n".join(filter(None, [*texts, *signs]))))

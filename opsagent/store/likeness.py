@@ -4,15 +4,15 @@ from collections.abc import Iterable
 
 from opsagent.domain.diagnosis import Kind, Verdict
 from opsagent.domain.time import MINUTE
-from opsagent.store.entry import LOG_SIGN, Entry
+from opsagent.store.entry import LOG_SIGN, HistoryEntry
 
 # Runs see only their own windows, so trouble with a shorter pause than this counts as one.
 _PAUSE = 30 * MINUTE
 # Errors and latency rise in most incidents; it takes a third signal for a likeness to tell.
-_FEWEST_SIGNALS, _LEAST_SHARE = 3, 2 / 3
+_MIN_SIGNALS, _MIN_SHARE = 3, 2 / 3
 
 
-def similar(this: Entry, past: Iterable[Entry], most: int) -> list[Entry]:
+def similar(this: HistoryEntry, past: Iterable[HistoryEntry], most: int) -> list[HistoryEntry]:
     """Resolved ones first, then the most alike. Equals keep their order."""
     if this.verdict == Verdict.HEALTHY or not this.service:
         return []
@@ -28,9 +28,9 @@ def similar(this: Entry, past: Iterable[Entry], most: int) -> list[Entry]:
     return distinct((one for _, one in scored), most)
 
 
-def distinct(ranked: Iterable[Entry], most: int) -> list[Entry]:
+def distinct(ranked: Iterable[HistoryEntry], most: int) -> list[HistoryEntry]:
     """Of several runs about one incident, only the first, unless another has a resolution."""
-    kept: list[Entry] = []
+    kept: list[HistoryEntry] = []
     for one in ranked:
         if len(kept) >= most:
             break
@@ -40,20 +40,20 @@ def distinct(ranked: Iterable[Entry], most: int) -> list[Entry]:
     return kept
 
 
-def _coincide(one: Entry, other: Entry) -> bool:
+def _coincide(one: HistoryEntry, other: HistoryEntry) -> bool:
     return one.began <= other.ended + _PAUSE and other.began <= one.ended + _PAUSE
 
 
-def _signs(entry: Entry) -> set[str]:
+def _signs(entry: HistoryEntry) -> set[str]:
     return set(entry.signs.split("\n")) - {""}
 
 
-def _likeness(this: Entry, signs: set[str], other: Entry) -> float:
+def _likeness(this: HistoryEntry, signs: set[str], other: HistoryEntry) -> float:
     theirs = _signs(other)
     shared = signs & theirs
     share = len(shared) / max(1, len(signs | theirs))
     like_evidence = any(sign.startswith(LOG_SIGN) for sign in shared) or (
-        len(shared) >= _FEWEST_SIGNALS and share >= _LEAST_SHARE
+        len(shared) >= _MIN_SIGNALS and share >= _MIN_SHARE
     )
     same_kind = this.kind == other.kind != Kind.UNKNOWN
     matches = (this.service == other.service) + same_kind + like_evidence

@@ -8,7 +8,7 @@ from sqlite3 import Connection
 from opsagent.analysis.terms import fold, search_terms
 from opsagent.domain.diagnosis import Kind, Verdict
 from opsagent.store import incidents
-from opsagent.store.entry import Entry
+from opsagent.store.entry import HistoryEntry
 from opsagent.store.likeness import distinct
 
 # What a question about the past says whatever it is about.
@@ -24,8 +24,8 @@ _FRAMING = re.compile(
     "|[的了吗呢过有是]",
     re.ASCII,
 )
-_MOST_TERMS = 40
-_LEAST_COVERAGE = 0.5
+_MAX_TERMS = 40
+_MIN_COVERAGE = 0.5
 
 
 def search(
@@ -35,7 +35,7 @@ def search(
     services: Sequence[str],
     kind: Kind | None,
     most: int,
-) -> list[Entry]:
+) -> list[HistoryEntry]:
     """Each has the kind, half of the words, or a service and some of them.
 
     With nothing to match, the latest.
@@ -47,18 +47,18 @@ def search(
         return distinct(past, most)
     hits = Counter(id_ for term in terms for id_ in incidents.holding(connection, term))
 
-    def score(one: Entry) -> float:
+    def score(one: HistoryEntry) -> float:
         coverage = hits[one.id] / max(1, len(terms))
         # Trouble of that service is no answer to a question about some other trouble of it.
         there = any(map(one.concerns, services)) and (coverage > 0 or not terms)
         matches = there + (kind is not None and one.kind == kind)
-        return matches + coverage if matches or coverage >= _LEAST_COVERAGE else 0
+        return matches + coverage if matches or coverage >= _MIN_COVERAGE else 0
 
     ranked = sorted(filter(score, past), key=lambda one: (-score(one), one.resolved is None))
     return distinct(ranked, most)
 
 
-def _was_trouble(entry: Entry) -> bool:
+def _was_trouble(entry: HistoryEntry) -> bool:
     blamed = entry.verdict != Verdict.HEALTHY and entry.service is not None
     return blamed or entry.resolved is not None
 
@@ -69,4 +69,4 @@ def _telling_terms(words: str, services: Sequence[str]) -> list[str]:
     for service in services:
         text = re.sub(rf"(?a)\b{re.escape(fold(service))}\b", " ", text)
     terms = dict.fromkeys(search_terms(_FRAMING.sub(" ", text)))
-    return [term for term in terms if term not in ("service", "服务")][:_MOST_TERMS]
+    return [term for term in terms if term not in ("service", "服务")][:_MAX_TERMS]

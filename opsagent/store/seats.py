@@ -11,7 +11,7 @@ from opsagent.store.database import Database, StoreError
 
 
 @dataclass(frozen=True, slots=True)
-class Seat:
+class WorkerLock:
     number: int
     lock: sqlite3.Connection
 
@@ -19,14 +19,14 @@ class Seat:
         self.lock.close()
 
 
-def first_vacant(database: Database, context: str) -> Seat:
+def first_vacant(database: Database, context: str) -> WorkerLock:
     number = 0
     while not (seat := if_vacant(database, context, number)):
         number += 1
     return seat
 
 
-def if_vacant(database: Database, context: str, number: int) -> Seat | None:
+def if_vacant(database: Database, context: str, number: int) -> WorkerLock | None:
     folder = database.path.parent / "locks"
     path = folder / f"{database.path.stem}-{sha256(context.encode()).hexdigest()[:12]}-{number}"
     try:
@@ -45,4 +45,4 @@ def if_vacant(database: Database, context: str, number: int) -> Seat | None:
             f"Cannot lock {path}: {getattr(error, 'strerror', error)}.",
             "Make its folder writable, or set OPSAGENT_HOME.",
         ) from None
-    return Seat(number, lock)
+    return WorkerLock(number, lock)

@@ -10,7 +10,7 @@ from opsagent.diagnosis.inputs import Inputs
 from opsagent.diagnosis.triggers import ROLLOUTS, dated, trigger_of, undoing
 from opsagent.diagnosis.verdict import holes, unseen
 from opsagent.domain.alerts import Alert, PlacedAlert
-from opsagent.domain.casefile import Casefile
+from opsagent.domain.casefile import DiagnosedFindings
 from opsagent.domain.change import ChangeKind
 from opsagent.domain.diagnosis import Adjustment, Deduction, Diagnosis, Episode, Suspect
 from opsagent.domain.evidence import Call, Evidence, Gap, Note
@@ -19,20 +19,20 @@ from opsagent.domain.scope import Scope
 from opsagent.domain.signals import BACKGROUND, SIGNAL_NAMES, SYMPTOMS, Signal
 from opsagent.domain.tolerances import Tolerances
 from opsagent.domain.units import listed
-from opsagent.supervisor.scheduler import Outcome
+from opsagent.supervisor.scheduler import TaskOutcome
 from opsagent.supervisor.scope import Scoped
 
 _Citing = TypeVar("_Citing", Suspect, Note, Deduction, Episode, Adjustment)
 
-_MOST_OTHER_CHANGES = 20
+_MAX_OTHER_CHANGES = 20
 _BUSIEST_SERVICES = 8
-_MOST_CHANGES_NEARBY, _MOST_CHANGES_ELSEWHERE = 8, 4
+_MAX_CHANGES_NEARBY, _MAX_CHANGES_ELSEWHERE = 8, 4
 _EXPECTED = (Signal.LATENCY, Signal.ERRORS, Signal.TRAFFIC, Signal.CPU, Signal.MEMORY)
 
 
 def inputs_of(
     scoped: Scoped,
-    outcomes: Sequence[Outcome],
+    outcomes: Sequence[TaskOutcome],
     known_calls: Iterable[Call],
     known_gaps: Iterable[Gap],
     places: Mapping[str, Place],
@@ -59,8 +59,8 @@ def inputs_of(
 
 
 def assemble(
-    question: str, inputs: Inputs, outcomes: Sequence[Outcome], also_about: Sequence[str] = ()
-) -> Casefile:
+    question: str, inputs: Inputs, outcomes: Sequence[TaskOutcome], also_about: Sequence[str] = ()
+) -> DiagnosedFindings:
     """`also_about` are the services that a model read into the question. They move no verdict."""
     findings = [outcome.finding for outcome in outcomes if outcome.finding]
     gathered = [fact for finding in findings for fact in finding.evidence]
@@ -92,7 +92,7 @@ def assemble(
         kept[fact.id] = fact.model_copy(update={"abnormal": fact.id in blamed})
     involved = {*scope.services, *(suspect.service for suspect in diagnosis.suspects)}
     short = {long: f"E{number}" for number, long in enumerate(kept, 1)}
-    return Casefile(
+    return DiagnosedFindings(
         question=question,
         scope=scope,
         diagnosis=Diagnosis(
@@ -121,9 +121,9 @@ def _placed_alerts(
     if not (found or scoped.alerts):
         return []
     from opsagent.supervisor.alerts.gathering import gathered
-    from opsagent.supervisor.alerts.placing import Placer
+    from opsagent.supervisor.alerts.placing import AlertMatcher
 
-    placer = Placer(scoped.names, places, scoped.service_labels)
+    placer = AlertMatcher(scoped.names, places, scoped.service_labels)
     return list(gathered(scoped.alerts, found, placer, scoped.scope))
 
 
@@ -154,7 +154,7 @@ def _relevant(
     steady = [f for f in evidence if f.signal is Signal.LOG_ERRORS and f.before and not f.moved]
     yield from sorted(steady, key=lambda fact: -(fact.during or 0))[:3]
     moved = [fact for fact in evidence if fact.moved and fact.signal not in BACKGROUND]
-    yield from sorted(moved, key=lambda fact: -fact.strength)[:_MOST_OTHER_CHANGES]
+    yield from sorted(moved, key=lambda fact: -fact.strength)[:_MAX_OTHER_CHANGES]
     yield from (by_id[id_] for one in diagnosis.episodes for id_ in one.evidence)
 
 
@@ -174,11 +174,11 @@ def _relevant_changes(
         key=lambda one: (list(ChangeKind).index(one.change.kind), abs(one.time - moment)),
     )
     near = {*central, *callees}
-    yield from [one.fact for one in ranked if one.fact.service in near][:_MOST_CHANGES_NEARBY]
+    yield from [one.fact for one in ranked if one.fact.service in near][:_MAX_CHANGES_NEARBY]
     # Far away, only what someone might suspect: an autoscaler is always at work somewhere.
     since = diagnosis.onset - TRIGGER_SECONDS if diagnosis.onset else scope.start
     far = (one for one in ranked if one.fact.service not in near and one.time >= since)
-    yield from [one.fact for one in far if one.change.kind in ROLLOUTS][:_MOST_CHANGES_ELSEWHERE]
+    yield from [one.fact for one in far if one.change.kind in ROLLOUTS][:_MAX_CHANGES_ELSEWHERE]
     yield from (fact for fact in changes if fact.service in central and not fact.change)
 
 

@@ -8,20 +8,20 @@ from pathlib import Path
 from opsagent.agents.digging.loop import ToolLoop
 from opsagent.agents.registry import Registry
 from opsagent.agents.skills import Skills
-from opsagent.domain.casefile import Casefile, Summary
+from opsagent.domain.casefile import DiagnosedFindings, Summary
 from opsagent.domain.context import Context
 from opsagent.domain.deadline import Deadline
 from opsagent.domain.events import Listener
 from opsagent.llm.client import Client
 from opsagent.llm.session import Session
 from opsagent.supervisor.model_planner import plan_with_model
-from opsagent.supervisor.planner import Proposed
+from opsagent.supervisor.planner import ProposedPlan
 from opsagent.supervisor.scope import Scoped
 from opsagent.supervisor.synthesis.with_model import sum_up_with_model
 
 
 @dataclass(frozen=True)
-class Counsel:
+class LlmSteps:
     client: Client
     skill_folders: Sequence[Path]
     timeout: float
@@ -38,14 +38,14 @@ class Counsel:
     def skills(self) -> Skills:
         return Skills(self.skill_folders, self.mask)
 
-    def plan(self, registry: Registry) -> Proposed:
+    def plan(self, registry: Registry) -> ProposedPlan:
         context = self._context("planner")
         return plan_with_model(self.question, self.scoped, registry, self.session, context)
 
     def tool_loop(self) -> ToolLoop:
         return ToolLoop(self.session, self.skills, self.question, self.scoped.names)
 
-    def sum_up(self, case: Casefile, by_rules: Summary) -> Summary:
+    def sum_up(self, case: DiagnosedFindings, by_rules: Summary) -> Summary:
         names, context = self.scoped.names, self._context("summary")
         return sum_up_with_model(case, by_rules, self.session, self.skills, names, context)
 

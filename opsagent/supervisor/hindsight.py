@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from opsagent.analysis.thresholds import TRIGGER_SECONDS
-from opsagent.domain.casefile import Casefile
+from opsagent.domain.casefile import DiagnosedFindings
 from opsagent.domain.evidence import Gap
 from opsagent.domain.plan import Plan
 from opsagent.domain.signals import Signal
-from opsagent.supervisor.scheduler import Outcome, Scheduler
+from opsagent.supervisor.scheduler import Scheduler, TaskOutcome
 
 
 def with_earlier_changes(
-    case: Casefile, outcomes: Sequence[Outcome], plan: Plan, scheduler: Scheduler
-) -> list[Outcome] | None:
+    case: DiagnosedFindings, outcomes: Sequence[TaskOutcome], plan: Plan, scheduler: Scheduler
+) -> list[TaskOutcome] | None:
     """Asks those who list changes once more, from before the onset. None if there is no need."""
     if not (onset := case.diagnosis.onset):
         return None
@@ -33,7 +33,7 @@ def with_earlier_changes(
     ]
 
 
-def _joined(first: Outcome, second: Outcome) -> Outcome:
+def _joined(first: TaskOutcome, second: TaskOutcome) -> TaskOutcome:
     assert first.finding
     since = first.finding.changes_since or 0
     failed = Gap(text=f"Could not look for changes before the onset: {second.record.error}")

@@ -25,10 +25,10 @@ from opsagent.domain.plan import REPORT_AGENT, TaskRecord
 from opsagent.domain.report import Report, Usage
 
 
-class Ledger:
+class RunTracker:
     def __init__(self, question: str, listener: Listener) -> None:
         self._started = time.monotonic()
-        self._trace_id = threads.errand().question or secrets.token_hex(16)
+        self._trace_id = threads.trace_context().question or secrets.token_hex(16)
         self._listener = listener
         self._events: list[Event] = []
         self._offsets: dict[str, float] = {}

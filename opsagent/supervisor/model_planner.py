@@ -14,18 +14,18 @@ from opsagent.domain.events import Planned
 from opsagent.domain.evidence import Gap
 from opsagent.domain.plan import REPORT_AGENT, Plan, Task
 from opsagent.domain.text import one_line
-from opsagent.llm.chat import Question, user
+from opsagent.llm.chat import ChatRequest, user
 from opsagent.llm.session import Session
-from opsagent.supervisor.planner import REPORT_INSTRUCTION, Proposed, rule_plan
+from opsagent.supervisor.planner import REPORT_INSTRUCTION, ProposedPlan, rule_plan
 from opsagent.supervisor.scope import Scoped
 from opsagent.supervisor.validator import validate
 
 ROLE = "planner"
-_MOST_TASKS_READ = 20
-_MOST_SERVICES = 3
+_MAX_TASKS_READ = 20
+_MAX_SERVICES = 3
 
 
-class _Task(BaseModel):
+class _ProposedTask(BaseModel):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     id: str
@@ -35,13 +35,13 @@ class _Task(BaseModel):
 
 
 class _Proposal(BaseModel):
-    services: list[str] = Field(default=[], json_schema_extra={"maxItems": _MOST_SERVICES})
-    tasks: list[_Task] = Field(json_schema_extra={"maxItems": 6})
+    services: list[str] = Field(default=[], json_schema_extra={"maxItems": _MAX_SERVICES})
+    tasks: list[_ProposedTask] = Field(json_schema_extra={"maxItems": 6})
 
 
 def plan_with_model(
     question: str, scoped: Scoped, registry: Registry, session: Session, context: Context
-) -> Proposed:
+) -> ProposedPlan:
     workers = registry.available
     by_rules = rule_plan(workers.values()) if scoped.operational else Plan()
     raw, services, gaps = Plan(), [], []
@@ -60,14 +60,14 @@ def plan_with_model(
         plan = _fallback(by_rules, "the model gave no usable plan")
         gaps.append(Gap.of_model(ROLE, error))
     context.emit(Planned(raw, plan))
-    return Proposed(plan, tuple(dict.fromkeys(services))[:_MOST_SERVICES], tuple(gaps))
+    return ProposedPlan(plan, tuple(dict.fromkeys(services))[:_MAX_SERVICES], tuple(gaps))
 
 
-def _question(question: str, scoped: Scoped, registry: Registry, session: Session) -> Question:
+def _question(question: str, scoped: Scoped, registry: Registry, session: Session) -> ChatRequest:
     known = fitted(dict.fromkeys([*scoped.scope.services, *scoped.names.known]), session.room // 2)
     lines = [opening(question, scoped.scope), f"Known services: {', '.join(known)}", "Agents:"]
     lines += [f"- {worker.id}: {worker.description}" for worker in registry.available.values()]
-    return Question(prompt_for(ROLE, prompt_text(ROLE)), [user("\n".join(lines))])
+    return ChatRequest(prompt_for(ROLE, prompt_text(ROLE)), [user("\n".join(lines))])
 
 
 def _as_plan(proposal: _Proposal, context: Context) -> Plan:
@@ -79,9 +79,9 @@ def _as_plan(proposal: _Proposal, context: Context) -> Plan:
             id=name(task.id),
             agent=name(task.agent),
             instruction=one_line(context.mask(task.instruction), 300),
-            depends_on=tuple(map(name, task.depends_on[:_MOST_TASKS_READ])),
+            depends_on=tuple(map(name, task.depends_on[:_MAX_TASKS_READ])),
         )
-        for task in proposal.tasks[:_MOST_TASKS_READ]
+        for task in proposal.tasks[:_MAX_TASKS_READ]
     ]
     return Plan(tasks=tuple(tasks))
 

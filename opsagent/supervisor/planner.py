@@ -11,7 +11,7 @@ REPORT_INSTRUCTION = "Lay out the diagnosis and its evidence."
 
 
 @dataclass(frozen=True, slots=True)
-class Proposed:
+class ProposedPlan:
     plan: Plan
     services: tuple[str, ...] = ()  # read into the question by a model, where rules found none
     gaps: tuple[Gap, ...] = ()

@@ -20,7 +20,7 @@ from opsagent.supervisor.topic import is_operational
 from opsagent.supervisor.when import AskedTime, TimeFlags, asked_time, without_times
 
 # A long window has coarse steps; this share of it still gives the baseline 12 of them.
-_LEAST_BASELINE_SHARE = 1 / 8
+_MIN_BASELINE_SHARE = 1 / 8
 
 
 def scope_of_question(
@@ -124,7 +124,7 @@ def _in_time(asked: AskedTime | None, request: Request, extent: Span | None) -> 
     if extent and extent.overlaps(window):
         window = window.within(extent)
         earliest = extent.start
-    baseline = max(HOUR, window.seconds * _LEAST_BASELINE_SHARE)
+    baseline = max(HOUR, window.seconds * _MIN_BASELINE_SHARE)
     return Scope(
         start=window.start,
         end=window.end,

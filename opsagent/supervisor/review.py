@@ -3,10 +3,10 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from opsagent.domain.casefile import Casefile, Summary
+from opsagent.domain.casefile import DiagnosedFindings, Summary
 from opsagent.domain.errors import UsageError
 from opsagent.domain.evidence import Gap
-from opsagent.domain.plan import REPORT_AGENT, Plan, Status, Task, TaskRecord
+from opsagent.domain.plan import REPORT_AGENT, Plan, Task, TaskRecord, TaskStatus
 from opsagent.domain.report import Action, Urgency
 from opsagent.domain.text import one_line
 from opsagent.domain.units import listed
@@ -60,7 +60,7 @@ class Selection:
             for agent in self.dropped_agents
         )
 
-    def accounting_for(self, case: Casefile, summary: Summary) -> Summary:
+    def accounting_for(self, case: DiagnosedFindings, summary: Summary) -> Summary:
         """No data is no surprise where those who would have read it were dropped."""
         if case.has_data or case.failed_tasks or not (idle := self.dropped_agents):
             return summary
@@ -71,7 +71,7 @@ class Selection:
     def with_dropped(self, records: Collection[TaskRecord]) -> tuple[TaskRecord, ...]:
         by_id = {record.id: record for record in records}
         return tuple(
-            by_id.get(task.id) or TaskRecord.of(task, Status.SKIPPED, _DROPPED)
+            by_id.get(task.id) or TaskRecord.of(task, TaskStatus.SKIPPED, _DROPPED)
             for task in self.whole.tasks
         )
 

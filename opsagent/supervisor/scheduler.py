@@ -14,7 +14,7 @@ from opsagent.domain.deadline import Deadline
 from opsagent.domain.errors import ModelError, OpsagentError, OutOfTimeError
 from opsagent.domain.events import Listener, TaskEnded, TaskStarted
 from opsagent.domain.evidence import Call, Finding, Gap
-from opsagent.domain.plan import Plan, Status, Task, TaskRecord
+from opsagent.domain.plan import Plan, Task, TaskRecord, TaskStatus
 from opsagent.domain.scope import Scope
 from opsagent.domain.text import one_line
 from opsagent.domain.tolerances import Tolerances
@@ -29,13 +29,13 @@ Dig = Callable[[Worker, Assignment, Finding], Iterable[Finding]]
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class TaskOutcome:
     record: TaskRecord
     finding: Finding | None = None
 
 
 @dataclass(slots=True)
-class _Job:
+class _RunningTask:
     assignment: Assignment
     kept: Finding | None = None  # set the moment the sweep ends, so that digging cannot lose it
 
@@ -52,12 +52,12 @@ class Scheduler:
     tolerances: Tolerances = field(default_factory=Tolerances)
     optional: bool = False  # a second look, whose gaps degrade nothing
 
-    def run(self, plan: Plan, scope: Scope) -> list[Outcome]:
+    def run(self, plan: Plan, scope: Scope) -> list[TaskOutcome]:
         """The plan must be a validated one. Outcomes come in its order."""
         whole_run = Deadline(self.timeout * TIMEOUTS_PER_RUN)
         waiting = list(plan.investigating)
-        running: dict[Future[None], _Job] = {}
-        ended: dict[str, Outcome] = {}
+        running: dict[Future[None], _RunningTask] = {}
+        ended: dict[str, TaskOutcome] = {}
         try:
             while waiting or running:
                 ready = [task for task in waiting if ended.keys() >= set(task.depends_on)]
@@ -65,11 +65,13 @@ class Scheduler:
                     waiting.remove(task)
                     left = math.inf if task.sweeps else whole_run.remaining
                     if seconds := min(self.timeout, left):
-                        job = _Job(self._assign(task, scope, ended, Deadline(seconds)))
+                        job = _RunningTask(self._assign(task, scope, ended, Deadline(seconds)))
                         running[threads.start(partial(self._work, job), task.id)] = job
                     else:
                         reason = "The run's time was up before it could start."
-                        self._end(Outcome(TaskRecord.of(task, Status.SKIPPED, reason)), ended)
+                        self._end(
+                            TaskOutcome(TaskRecord.of(task, TaskStatus.SKIPPED, reason)), ended
+                        )
                 for future in _next_to_end(running):
                     self._end(self._outcome(future, running.pop(future)), ended)
         finally:
@@ -78,14 +80,14 @@ class Scheduler:
         return [ended[task.id] for task in plan.investigating]
 
     def _assign(
-        self, task: Task, scope: Scope, ended: Mapping[str, Outcome], deadline: Deadline
+        self, task: Task, scope: Scope, ended: Mapping[str, TaskOutcome], deadline: Deadline
     ) -> Assignment:
         self.emit(TaskStarted(task))
         upstream = {need: found for need in task.depends_on if (found := ended[need].finding)}
         context = Context(task.id, deadline, self.emit, self.mask, optional=self.optional)
         return Assignment(task, scope, upstream, context, self.calls, self.names, self.tolerances)
 
-    def _work(self, job: _Job) -> None:
+    def _work(self, job: _RunningTask) -> None:
         assignment, task = job.assignment, job.assignment.task
         worker = self.workers[task.agent]
         found = worker.sweep(assignment) if task.sweeps else Finding(has_data=False)
@@ -95,23 +97,23 @@ class Scheduler:
         for fuller in self.dig(worker, assignment, job.kept) if self.dig else ():
             job.kept = fuller
 
-    def _outcome(self, future: Future[None], job: _Job) -> Outcome:
+    def _outcome(self, future: Future[None], job: _RunningTask) -> TaskOutcome:
         task, context = job.assignment.task, job.assignment.context
         record = partial(TaskRecord.of, task, seconds=context.deadline.elapsed)
         error = future.exception() if future.done() else OutOfTimeError("")
         found = job.kept
         context.deadline.cancel()  # frees whatever it still has in flight
         if error is None:
-            return Outcome(record(Status.OK), found)
+            return TaskOutcome(record(TaskStatus.OK), found)
         if not found:
-            status = Status.TIMEOUT if isinstance(error, OutOfTimeError) else Status.FAILED
-            return Outcome(
+            status = TaskStatus.TIMEOUT if isinstance(error, OutOfTimeError) else TaskStatus.FAILED
+            return TaskOutcome(
                 record(status, self._explained(error, context.last_source or "It", context))
             )
         if not isinstance(error, ModelError):
             error = ModelError(self._explained(error, "Its follow-up", context))
         gaps = (*found.gaps, Gap.of_model(task.agent, error))
-        return Outcome(record(Status.OK), found.model_copy(update={"gaps": gaps}))
+        return TaskOutcome(record(TaskStatus.OK), found.model_copy(update={"gaps": gaps}))
 
     def _explained(self, error: BaseException, awaited: str, context: Context) -> str:
         if isinstance(error, OutOfTimeError):
@@ -123,13 +125,13 @@ class Scheduler:
             text = f"{type(error).__name__}: {error}"
         return one_line(self.mask(text), 600)
 
-    def _end(self, outcome: Outcome, ended: dict[str, Outcome]) -> None:
+    def _end(self, outcome: TaskOutcome, ended: dict[str, TaskOutcome]) -> None:
         ended[outcome.record.id] = outcome
         self.emit(TaskEnded(outcome.record))
 
 
-def _next_to_end(running: Mapping[Future[None], _Job]) -> list[Future[None]]:
+def _next_to_end(running: Mapping[Future[None], _RunningTask]) -> list[Future[None]]:
     deadlines = {future: job.assignment.context.deadline for future, job in running.items()}
     soonest = min((deadline.remaining for deadline in deadlines.values()), default=0)
-    wait(running, min(soonest, threads.LONGEST_WAIT), FIRST_COMPLETED)
+    wait(running, min(soonest, threads.MAX_WAIT_SECONDS), FIRST_COMPLETED)
     return [future for future, due in deadlines.items() if future.done() or not due.remaining]

@@ -11,7 +11,7 @@ from opsagent.supervisor.request import Request, Scoped
 __all__ = ["MOST_SCOPING_SECONDS", "Request", "Scoped", "find_scope"]
 
 # Listing names is quick on a working server, and a dead one must not use up the tasks' time.
-MOST_SCOPING_SECONDS = 10.0
+MAX_SCOPING_SECONDS = 10.0
 
 
 def find_scope(

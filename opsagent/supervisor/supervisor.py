@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 from opsagent.agents.registry import Registry
 from opsagent.agents.report import write_report
 from opsagent.analysis.thresholds import RELATED_SECONDS
-from opsagent.domain.casefile import Casefile
+from opsagent.domain.casefile import DiagnosedFindings
 from opsagent.domain.context import Context
 from opsagent.domain.deadline import Deadline
 from opsagent.domain.diagnosis import Verdict
 from opsagent.domain.errors import UsageError
 from opsagent.domain.events import Event, Listener, Planned, TaskEnded, TaskStarted
 from opsagent.domain.evidence import Call, Gap
-from opsagent.domain.plan import Plan, Status, TaskRecord
+from opsagent.domain.plan import Plan, TaskRecord, TaskStatus
 from opsagent.domain.report import DryRun, ModelUse, Report
 from opsagent.domain.time import HOUR, Span
 from opsagent.domain.tolerances import Tolerances
@@ -24,19 +24,19 @@ from opsagent.sources.protocols import Sources
 from opsagent.sources.recording.run import RecordedRun
 from opsagent.supervisor.casefile import assemble, inputs_of
 from opsagent.supervisor.hindsight import with_earlier_changes
-from opsagent.supervisor.ledger import Ledger
+from opsagent.supervisor.ledger import RunTracker
 from opsagent.supervisor.places import nearest_namesakes, placed, plainly
-from opsagent.supervisor.planner import Proposed, rule_plan
+from opsagent.supervisor.planner import ProposedPlan, rule_plan
 from opsagent.supervisor.review import Selection
-from opsagent.supervisor.scheduler import Outcome, Scheduler
-from opsagent.supervisor.scope import MOST_SCOPING_SECONDS, Request, Scoped, find_scope
+from opsagent.supervisor.scheduler import Scheduler, TaskOutcome
+from opsagent.supervisor.scope import MAX_SCOPING_SECONDS, Request, Scoped, find_scope
 from opsagent.supervisor.since_deploy import asks_since_deploy, since_latest_release
 from opsagent.supervisor.synthesis import sum_up
 from opsagent.supervisor.validator import validate
 from opsagent.supervisor.when import AskedTime
 
 if TYPE_CHECKING:
-    from opsagent.supervisor.counsel import Counsel
+    from opsagent.supervisor.counsel import LlmSteps
 
 _OUT_OF_SCOPE = (
     "That does not look like a question about running services; "
@@ -49,9 +49,9 @@ class _Prepared:
     request: Request
     question: str
     scoped: Scoped
-    proposed: Proposed
-    counsel: "Counsel | None"
-    ledger: Ledger
+    proposed: ProposedPlan
+    counsel: "LlmSteps | None"
+    ledger: RunTracker
     selection: Selection
 
     @property
@@ -68,7 +68,7 @@ class Supervisor:
     timeout: float
     mask: Callable[[str], str]
     # Where a model is named: makes its counsel for one question.
-    engage: "Callable[[str, Scoped, Listener], Counsel] | None" = None
+    engage: "Callable[[str, Scoped, Listener], LlmSteps] | None" = None
     declared_calls: Mapping[str, Sequence[str]] = field(default_factory=dict)
     record: Callable[[RecordedRun], None] | None = None
     tolerances: Tolerances = field(default_factory=Tolerances)
@@ -91,7 +91,7 @@ class Supervisor:
     def _prepare(self, request: Request, listener: Listener) -> _Prepared:
         self._need_an_agent()
         question = self.mask(request.question)
-        ledger = Ledger(question, listener)
+        ledger = RunTracker(question, listener)
         if asks_since_deploy(request):
             request = replace(request, when=self._since_deploy(request, ledger))
         scoped = self._scope(request, ledger)
@@ -108,7 +108,7 @@ class Supervisor:
         return DryRun(
             question=run.question,
             scope=plainly(scope.also_about(run.proposed.services), self.sources.places()),
-            tasks=tuple(TaskRecord.of(task, Status.PLANNED) for task in plan.tasks),
+            tasks=tuple(TaskRecord.of(task, TaskStatus.PLANNED) for task in plan.tasks),
             repairs=plan.repairs,
             gaps=run.gaps,
         )
@@ -122,7 +122,7 @@ class Supervisor:
             )
 
     def _scope(self, request: Request, emit: Listener) -> Scoped:
-        deadline = Deadline(min(MOST_SCOPING_SECONDS, self.timeout / 2))
+        deadline = Deadline(min(MAX_SCOPING_SECONDS, self.timeout / 2))
         context = Context("scope", deadline, emit, self.mask)
         scoped = find_scope(request, self.sources, self.aliases, context)
         return replace(scoped, gaps=(*scoped.gaps, *self.registry.gaps, *self.sources.notes))
@@ -139,11 +139,11 @@ class Supervisor:
             return AskedTime(Span(found.window.start, request.now), None)
         return found
 
-    def _plan_by_rules(self, scoped: Scoped, emit: Listener) -> Proposed:
+    def _plan_by_rules(self, scoped: Scoped, emit: Listener) -> ProposedPlan:
         raw = rule_plan(self.registry.available.values()) if scoped.operational else Plan()
         plan = validate(raw, self.registry.available)
         emit(Planned(raw, plan))
-        return Proposed(plan)
+        return ProposedPlan(plan)
 
     def _calls(self, run: _Prepared) -> frozenset[Call]:
         names, places = run.scoped.names, self.sources.places()
@@ -173,7 +173,7 @@ class Supervisor:
         outcomes = scheduler.run(plan, scope)
         started, calls = time.monotonic(), self._calls(run)
 
-        def diagnosed(outcomes: Sequence[Outcome], gaps: Sequence[Gap]) -> Casefile:
+        def diagnosed(outcomes: Sequence[TaskOutcome], gaps: Sequence[Gap]) -> DiagnosedFindings:
             places = self.sources.places()
             inputs = inputs_of(run.scoped, outcomes, calls, gaps, places, tolerances)
             return assemble(run.question, inputs, outcomes, run.proposed.services)
@@ -195,13 +195,15 @@ class Supervisor:
                 conclusion=summary.models_conclusion,
                 second_opinion=summary.second_opinion,
             )
-        closing = TaskRecord.of(plan.tasks[-1], Status.OK, seconds=time.monotonic() - started)
+        closing = TaskRecord.of(plan.tasks[-1], TaskStatus.OK, seconds=time.monotonic() - started)
         tasks = run.selection.with_dropped((*case.tasks, closing))
         return write_report(case, summary).model_copy(
             update={"tasks": tasks, "repairs": plan.repairs, "model": model}
         )
 
-    def _as_recorded(self, run: _Prepared, case: Casefile, calls: frozenset[Call]) -> RecordedRun:
+    def _as_recorded(
+        self, run: _Prepared, case: DiagnosedFindings, calls: frozenset[Call]
+    ) -> RecordedRun:
         request, mask, resolve = run.request, self.mask, run.scoped.names.resolve
         narrowing = request.replayed or request
         return RecordedRun(

@@ -9,26 +9,26 @@ from opsagent.domain.errors import PlanError
 from opsagent.domain.plan import REPORT_AGENT, Plan, Task
 from opsagent.supervisor.planner import REPORT_INSTRUCTION
 
-LEAST_CAP = 4
+MIN_CAP = 4
 
 
 def validate(plan: Plan, agents: Collection[str]) -> Plan:
     """An empty plan stays empty. Any other ends in one report task that depends on the rest."""
     if not plan.tasks:
         return plan
-    draft = _Draft(plan)
+    draft = _PlanRepair(plan)
     draft.admit(agents)
     draft.cut_dangling_dependencies()
     draft.drop_orphans()
     draft.refuse_cycles()
-    draft.cap(max(LEAST_CAP, len(agents)))
+    draft.cap(max(MIN_CAP, len(agents)))
     if not draft.tasks:
         raise PlanError("The plan has no task that an available agent can run.")
     report = draft.closing_report()
     return Plan(tasks=(*draft.tasks.values(), report), repairs=(*plan.repairs, *draft.repairs))
 
 
-class _Draft:
+class _PlanRepair:
     def __init__(self, plan: Plan) -> None:
         self._proposed = plan.tasks
         self._ids = {task.id for task in plan.tasks}

@@ -16,7 +16,7 @@ _REASONS = (
 )
 
 
-class _Collecting(logging.Handler):
+class _LogCapture(logging.Handler):
     def __init__(self, complaints: list[str]) -> None:
         super().__init__(logging.WARNING)
         self._complaints, self._thread = complaints, threading.get_ident()
@@ -30,7 +30,7 @@ class _Collecting(logging.Handler):
 
 @contextmanager
 def collected(complaints: list[str]) -> Iterator[None]:
-    _LIBRARY.addHandler(handler := _Collecting(complaints))
+    _LIBRARY.addHandler(handler := _LogCapture(complaints))
     try:
         yield
     finally:

@@ -9,8 +9,8 @@ from opsagent.tracing.tree import Node
 Json = dict[str, Any]
 
 # Of one attribute. Texts are cut, not the JSON, so that it still parses.
-_MOST_BYTES = 16_000
-_MOST_MESSAGES, _MOST_PARTS, _SHORTEST_CUT = 16, 5, 8
+_MAX_BYTES = 16_000
+_MAX_MESSAGES, _MAX_PARTS, _MIN_CUT_LENGTH = 16, 5, 8
 
 
 def content_of(node: Node) -> dict[str, str]:
@@ -27,19 +27,19 @@ def content_of(node: Node) -> dict[str, str]:
             return content
         case ToolCalled(input=str() as arguments, output=str() as result):
             return {
-                "gen_ai.tool.call.arguments": _cut(arguments, _MOST_BYTES),
-                "gen_ai.tool.call.result": _cut(result, _MOST_BYTES),
+                "gen_ai.tool.call.arguments": _cut(arguments, _MAX_BYTES),
+                "gen_ai.tool.call.result": _cut(result, _MAX_BYTES),
             }
     return {}
 
 
 def _json(turns: list[Json], **more: str) -> str:
     """Of a long exchange, it keeps the prompt, the question and the latest turns."""
-    turns, limit = [*turns[:2], *turns[2:][2 - _MOST_MESSAGES :]], _MOST_BYTES
+    turns, limit = [*turns[:2], *turns[2:][2 - _MAX_MESSAGES :]], _MAX_BYTES
     while True:
         messages = [{"role": one["role"], "parts": _parts(one, limit), **more} for one in turns]
         text = json.dumps(messages, ensure_ascii=False)
-        if len(text.encode()) <= _MOST_BYTES or limit <= _SHORTEST_CUT:
+        if len(text.encode()) <= _MAX_BYTES or limit <= _MIN_CUT_LENGTH:
             return text
         limit = limit * 2 // 3
 
@@ -53,7 +53,7 @@ def _parts(turn: Json, limit: int) -> list[Json]:
     for call in turn.get("tool_calls", ()):
         fields = {"id": call["id"], **call["function"]}
         parts.append({"type": "tool_call", **{key: _cut(v, limit) for key, v in fields.items()}})
-    return parts[:_MOST_PARTS]
+    return parts[:_MAX_PARTS]
 
 
 def _cut(text: str, limit: int) -> str:

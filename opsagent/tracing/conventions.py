@@ -22,11 +22,11 @@ from opsagent.domain.text import one_line
 from opsagent.llm.client import server_url
 from opsagent.settings import Settings
 from opsagent.tracing.content import content_of
-from opsagent.tracing.tree import PLAN, REVIEW, Node, Trace
+from opsagent.tracing.tree import PLAN, REVIEW, Node, RunTrace
 
 Attributes = dict[str, str | int | bool]
 
-_LONGEST_NAME, _LONGEST_TEXT = 120, 2000
+_MAX_NAME_LENGTH, _MAX_TEXT_LENGTH = 120, 2000
 # The conventions name the protocol's flavour here, and leave the real host to `server.address`.
 _PROVIDER: Attributes = {"gen_ai.provider.name": "openai"}
 # What a query looks for in log lines is taken from log lines: in LogQL, and in logs read locally.
@@ -41,17 +41,17 @@ class Described(NamedTuple):
     error: str | None
 
 
-def describe(node: Node, trace: Trace, with_content: bool) -> Described:
+def describe(node: Node, trace: RunTrace, with_content: bool) -> Described:
     """Masks once more, since a model chooses the names of tasks, and anything may be raised."""
 
-    def safe(text: str, limit: int = _LONGEST_TEXT) -> str:
+    def safe(text: str, limit: int = _MAX_TEXT_LENGTH) -> str:
         return one_line(trace.mask(text if with_content else _SOUGHT.sub(r"\1?", text)), limit)
 
     name, attributes = _opening(node, trace.settings)
     attributes |= _closing(node) | ({"error.type": node.failure.kind} if node.failure else {})
     attributes = {key: safe(v) if isinstance(v, str) else v for key, v in attributes.items()}
     return Described(
-        safe(name, _LONGEST_NAME),
+        safe(name, _MAX_NAME_LENGTH),
         isinstance(node.opening, QueryBegun | ModelAsked),
         {**attributes, **(content_of(node) if with_content else {})},
         safe(node.failure.text) if node.failure else None,

@@ -22,14 +22,14 @@ from opentelemetry.trace import (
 
 from opsagent.domain.version import __version__
 from opsagent.tracing.conventions import describe
-from opsagent.tracing.tree import Node, Trace
+from opsagent.tracing.tree import Node, RunTrace
 from opsagent.tracing.variables import Collector, Export
 
 # Keeps the largest spans under the 4 MiB that a gRPC receiver takes by default.
 _SPANS_A_REQUEST = 100
 
 
-class _Ids(IdGenerator):
+class _IdGenerator(IdGenerator):
     trace_id = 0
 
     def generate_trace_id(self) -> int:
@@ -51,7 +51,7 @@ class Pipeline:
     """For one thread at a time, but for `abort`."""
 
     def __init__(self, export: Export) -> None:
-        self._export, self._ids, self._ended = export, _Ids(), _Ended()
+        self._export, self._ids, self._ended = export, _IdGenerator(), _Ended()
         provider = TracerProvider(
             resource=_resource(), id_generator=self._ids, shutdown_on_exit=False
         )
@@ -61,7 +61,7 @@ class Pipeline:
         if collector := export.collector:
             self._otlp = _over_grpc(collector) if collector.grpc else _over_http(collector)
 
-    def spans_of(self, trace: Trace) -> list[ReadableSpan]:
+    def spans_of(self, trace: RunTrace) -> list[ReadableSpan]:
         """Empty where the sampler leaves it out."""
         self._ids.trace_id, self._ended.spans = int(trace.id, 16), []
         links = []
@@ -84,7 +84,7 @@ class Pipeline:
         if self._otlp:
             self._otlp.shutdown()
 
-    def _replay(self, node: Node, trace: Trace, parent: Context, links: Sequence[Link]) -> None:
+    def _replay(self, node: Node, trace: RunTrace, parent: Context, links: Sequence[Link]) -> None:
         name, is_client, attributes, error = describe(node, trace, self._export.with_content)
         kind = SpanKind.CLIENT if is_client else SpanKind.INTERNAL
         span = self._tracer.start_span(name, parent, kind, attributes, links, node.start)

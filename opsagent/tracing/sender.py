@@ -14,7 +14,7 @@ from opsagent.domain.errors import UsageError
 from opsagent.domain.text import one_line
 from opsagent.sources.masking import Masker
 from opsagent.tracing.complaints import collected, reason_in
-from opsagent.tracing.tree import Trace
+from opsagent.tracing.tree import RunTrace
 from opsagent.tracing.variables import Collector, read_export
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _EXIT_SECONDS = 1.5  # for which the end of the process waits on a collector
 _LINGER_SECONDS = 0.5  # lets the report be written before any complaint, and gathers a batch
-_MOST_WAITING = 200  # traces; more than that come in only while a collector hangs
+_MAX_WAITING = 200  # traces; more than that come in only while a collector hangs
 _NOT_SENT = "Traces are not sent"
 
 _log = logging.getLogger("opsagent.tracing")
@@ -53,7 +53,7 @@ class Sender:
     def __init__(self, variables: Mapping[str, str]) -> None:
         self.process, self._variables = os.getpid(), variables
         self._lock = threading.Lock()
-        self._waiting: list[Trace] = []
+        self._waiting: list[RunTrace] = []
         self._thread: threading.Thread | None = None  # while there is work
         self._hurried, self._loaded = threading.Event(), False
         self._pipeline: Pipeline | None = None
@@ -70,9 +70,9 @@ class Sender:
                 self._loaded = True
         return self._pipeline is not None
 
-    def send(self, trace: Trace) -> None:
+    def send(self, trace: RunTrace) -> None:
         with self._lock:
-            self._waiting = [*self._waiting[1 - _MOST_WAITING :], trace]
+            self._waiting = [*self._waiting[1 - _MAX_WAITING :], trace]
             if not self._thread:
                 self._hurried.clear()
                 thread = threading.Thread(target=self._work, name="opsagent-traces", daemon=True)
@@ -103,7 +103,7 @@ class Sender:
             while traces := self._take():
                 self._deliver(traces)
 
-    def _take(self) -> list[Trace]:
+    def _take(self) -> list[RunTrace]:
         with self._lock:
             traces, self._waiting = self._waiting, []
             if not traces:
@@ -127,7 +127,7 @@ class Sender:
         except Exception as error:  # noqa: BLE001 - the SDK raises all sorts for a bad variable
             _log.warning("%s: %s", _NOT_SENT, self._quoted(str(error)))
 
-    def _deliver(self, traces: Sequence[Trace]) -> None:
+    def _deliver(self, traces: Sequence[RunTrace]) -> None:
         pipeline = self._pipeline
         assert pipeline
         try:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from opsagent.domain.events import (
     Begun,
+    CallEnded,
     Event,
-    Exchange,
     Failure,
     ModelAsked,
     Planned,
@@ -24,9 +24,9 @@ from opsagent.domain.events import (
     ToolBegun,
     Waited,
 )
-from opsagent.domain.plan import REPORT_AGENT, Status, TaskRecord
+from opsagent.domain.plan import REPORT_AGENT, TaskRecord, TaskStatus
 from opsagent.settings import Settings
-from opsagent.tracing.links import Link
+from opsagent.tracing.links import SpanLink
 
 # Stretches that no event begins: each lasts from one thing's end to the next one's start.
 ROUTER, PLAN, REVIEW = "router", "plan", "review"
@@ -50,15 +50,15 @@ class Node:
 
 
 @dataclass(frozen=True, slots=True)
-class Trace:
+class RunTrace:
     id: str
     root: Node
-    link: Link | None
+    link: SpanLink | None
     settings: Settings
     mask: Callable[[str], str]
 
 
-class Tree:
+class SpanTree:
     """A listener for one run, or for one question and the run inside it."""
 
     def __init__(self) -> None:
@@ -129,14 +129,16 @@ class Tree:
 
     def _end_task(self, record: TaskRecord, now: int) -> None:
         started = self._tasks.pop(record.id, None)  # one that is skipped never did
-        failure = None if record.status is Status.OK else Failure(record.status, record.error or "")
+        failure = (
+            None if record.status is TaskStatus.OK else Failure(record.status, record.error or "")
+        )
         (started or _inside(self._run, TaskStarted(record), now)).close(now, failure=failure)
         self._tasks_ended = now
 
     def _follow_step(self, event: Event, now: int) -> None:
         if isinstance(event, Begun):
             self._steps[event.step] = _inside(self._parent_of(event), event, now)
-        elif isinstance(event, Exchange) and (node := self._steps.get(event.step)):
+        elif isinstance(event, CallEnded) and (node := self._steps.get(event.step)):
             node.close(now, event, event.failure)
 
     def _parent_of(self, event: Begun) -> Node | None:

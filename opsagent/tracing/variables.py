@@ -11,10 +11,10 @@ from opsagent.domain.errors import UsageError
 from opsagent.tracing.tls import TlsFiles, tls_files
 
 _DEFAULT_ENDPOINTS = {"http/protobuf": "http://localhost:4318", "grpc": "http://localhost:4317"}
-_DEFAULT_SECONDS, _MOST_SECONDS = 10.0, 3600.0
+_DEFAULT_SECONDS, _MAX_SECONDS = 10.0, 3600.0
 # The specification counts a timeout in milliseconds, and Python's SDK in seconds. Nobody means
 # fewer milliseconds than this.
-_FEWEST_MILLISECONDS = 100
+_MIN_MILLISECONDS = 100
 _HEADER = re.compile(r"\s*[\w!#$%&'*+.^`|~-]+\s*=([ -~]*)", re.ASCII)
 _CAPTURING = ("true", "span_only", "span_and_event")
 
@@ -92,7 +92,7 @@ def _seconds(given: Mapping[str, str], warn: Callable[[str], None]) -> float:
     name, value = _otlp(given, "TIMEOUT")
     with suppress(ValueError):
         if (number := float(value or _DEFAULT_SECONDS) or math.inf) > 0:  # 0 is no limit
-            return min(number if number < _FEWEST_MILLISECONDS else number / 1000, _MOST_SECONDS)
+            return min(number if number < _MIN_MILLISECONDS else number / 1000, _MAX_SECONDS)
     warn(f"{name} is ignored: it must be a number of milliseconds.")
     return _DEFAULT_SECONDS
 

@@ -4,12 +4,12 @@ from opsagent.plugin import Change, ChangeKind, Evidence, Scope, Signal, Unit, o
 from opsagent_changes.record import ChangeRecord
 from opsagent_changes.wording import is_remedy
 
-_LONGEST_VERSION, _LONGEST_DESCRIPTION, _SHORT_COMMIT = 60, 100, 10
+_MAX_VERSION_LENGTH, _MAX_DESCRIPTION_LENGTH, _SHORT_COMMIT = 60, 100, 10
 
 
 def change_fact(record: ChangeRecord, scope: Scope) -> Evidence:
     version, previous = (
-        one_line(text, _LONGEST_VERSION) if text else None
+        one_line(text, _MAX_VERSION_LENGTH) if text else None
         for text in (record.version, record.previous)
     )
     change = Change(
@@ -24,7 +24,7 @@ def change_fact(record: ChangeRecord, scope: Scope) -> Evidence:
     if change.kind is ChangeKind.COMMIT:
         statement += ", not known to be deployed"
     if record.description:
-        statement += f": {one_line(record.description, _LONGEST_DESCRIPTION)}"
+        statement += f": {one_line(record.description, _MAX_DESCRIPTION_LENGTH)}"
     fact = _fact(record.service, record, f"{change.name} at {when}", statement)
     return fact.model_copy(update={"onset": record.time, "blur": record.blur, "change": change})
 

@@ -14,7 +14,7 @@ from opsagent_changes.wording import commit_in, is_remedy, kind_in, versions_in
 if TYPE_CHECKING:
     from opsagent.plugin import JsonApi
 
-_PATH, _MOST = "/api/annotations", 1000
+_PATH, _MAX = "/api/annotations", 1000
 _SERVICE_KEYS = ("service", "service_name", "app", "application", "deployment", "component")
 _MARKUP = re.compile(r"</?[A-Za-z][^<>]*>")
 
@@ -34,7 +34,7 @@ class Annotations(Feed[ChangeRecord]):
             "from": math.floor(span.start * 1000),
             "to": math.ceil(span.end * 1000),
             "type": "annotation",
-            "limit": _MOST,
+            "limit": _MAX,
         }
         if self.tags:
             params |= {"tags": list(self.tags), "matchAny": "true"}
@@ -43,8 +43,8 @@ class Annotations(Feed[ChangeRecord]):
             if not isinstance(items, list):
                 raise TypeError("annotations come as a list")
             found = [self._change(item, self.api.url(_PATH, params)) for item in items]
-        if len(items) >= _MOST:
-            text = f"{self.name} gave only its newest {_MOST:,} annotations. Set changes.tags."
+        if len(items) >= _MAX:
+            text = f"{self.name} gave only its newest {_MAX:,} annotations. Set changes.tags."
             context.note_gap(text, partial=True)
         # Grafana also gives a region that began earlier and reaches into the span.
         return [one for one in found if one and span.start <= one.time <= span.end]

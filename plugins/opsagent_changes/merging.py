@@ -12,11 +12,11 @@ _ROLLOUT_SECONDS = 15 * 60
 # Closer than this, two witnesses mean one change even if they call it by different names.
 _AT_ONCE_SECONDS = 5 * 60
 _ROLLOUTS = (ChangeKind.RELEASE, ChangeKind.CONFIGURATION)
-_SHORTEST_COMMIT = 7
+_MIN_COMMIT_LENGTH = 7
 
 
 @dataclass
-class _Seen:
+class _MergedChange:
     change: ChangeRecord
     witnesses: set[str]
     latest: float
@@ -36,14 +36,14 @@ def merged(records: Iterable[ChangeRecord]) -> list[ChangeRecord]:
 
 
 def _of_one_service(records: list[ChangeRecord]) -> Iterator[ChangeRecord]:
-    seen: list[_Seen] = []
+    seen: list[_MergedChange] = []
     for record in sorted(records, key=lambda one: one.time):
         last = next((one for one in reversed(seen) if _alike(one.change, record)), None)
         if last and _continues(last, record):
             last.change, last.latest = _joined(last.change, record), record.time
             last.witnesses.add(record.witness)
         else:
-            seen.append(_Seen(record, {record.witness}, record.time))
+            seen.append(_MergedChange(record, {record.witness}, record.time))
     changes = [one.change for one in seen]
     rollouts = [one for one in changes if one.kind in _ROLLOUTS]
     commits = [one for one in changes if one.kind is ChangeKind.COMMIT]
@@ -62,7 +62,7 @@ def _alike(one: ChangeRecord, other: ChangeRecord) -> bool:
     return one.kind is other.kind or (both_roll and (one.vague or other.vague))
 
 
-def _continues(seen: _Seen, record: ChangeRecord) -> bool:
+def _continues(seen: _MergedChange, record: ChangeRecord) -> bool:
     first, apart = seen.change, record.time - seen.latest
     if record.kind is ChangeKind.COMMIT:
         return True
@@ -103,8 +103,8 @@ def _is_part_of(change: ChangeRecord, rollout: ChangeRecord) -> bool:
 
 
 def _ships(rollout: ChangeRecord, commit: ChangeRecord) -> bool:
-    short = (commit.commit or "")[:_SHORTEST_COMMIT]
-    in_version = len(short) == _SHORTEST_COMMIT and short in (rollout.version or "")
+    short = (commit.commit or "")[:_MIN_COMMIT_LENGTH]
+    in_version = len(short) == _MIN_COMMIT_LENGTH and short in (rollout.version or "")
     same = _same(rollout.version, commit.version) or _same_commit(rollout.commit, commit.commit)
     return same or in_version
 

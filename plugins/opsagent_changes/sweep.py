@@ -28,7 +28,7 @@ Feeds = Sequence[Feed[ChangeRecord]]
 _LEAD_SECONDS = 30 * 60
 
 
-class Found(NamedTuple):
+class FoundChanges(NamedTuple):
     changes: list[ChangeRecord]
     watches: list[ChangeRecord]  # none where a feed failed, which might have shown a release
     ownerless: int
@@ -58,7 +58,7 @@ def sweep(host: Host, assignment: Assignment) -> Finding:
     return Finding(evidence=tuple(facts), has_data=False, changes_since=span.start)
 
 
-def find(host: Host, span: Span, names: ServiceNames, context: Context) -> Found:
+def find(host: Host, span: Span, names: ServiceNames, context: Context) -> FoundChanges:
     answers = _read(host.feeds, Wanted(span), context)
     records = [record for answer in answers for record in answer or ()]
     changes = [record for record in records if record.kind]
@@ -68,7 +68,7 @@ def find(host: Host, span: Span, names: ServiceNames, context: Context) -> Found
         not own and record.kind is not ChangeKind.COMMIT
         for record, own in zip(changes, owned, strict=True)
     )
-    return Found(merged(record for own in owned for record in own), watches, ownerless)
+    return FoundChanges(merged(record for own in owned for record in own), watches, ownerless)
 
 
 def _read(feeds: Feeds, wanted: Wanted, context: Context) -> list[Sequence[ChangeRecord] | None]:

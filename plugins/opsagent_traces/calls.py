@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from opsagent.plugin import Evidence, Signal, Subtype, Unit, quantity
-from opsagent_traces.facts import Facts, Subject
-from opsagent_traces.readings import Reading, Readings
-from opsagent_traces.shifts import Shift, level_rise, share_rise
+from opsagent_traces.facts import Facts, Measured
+from opsagent_traces.readings import Readings, TraceReading
+from opsagent_traces.shifts import TraceShift, level_rise, share_rise
 from opsagent_traces.visits import Visit
 
 # A call is absent where at most this share of requests makes it, and usual from this share.
@@ -15,8 +15,8 @@ _ABSENT, _USUAL = 0.05, 0.5
 # What a count that goes from 0 to 1 scores on the log scale. A share would score far more.
 _ONE_CALL = 7.0
 # Requests of one shape come in streaks, as from one user or one job. A change has to outlast them.
-_LEAST_REQUESTS, _LEAST_SECONDS = 15, 300
-_MOST_FACTS = 3  # one early return removes many calls
+_MIN_REQUESTS, _MIN_SECONDS = 15, 300
+_MAX_FACTS = 3  # one early return removes many calls
 
 
 def changed_calls(service: str, visits: Sequence[Visit], facts: Facts) -> list[Evidence]:
@@ -26,7 +26,7 @@ def changed_calls(service: str, visits: Sequence[Visit], facts: Facts) -> list[E
         if visit.whole and not visit.failed:
             by_operation[visit.operation].append(visit)
     found = [fact for same in by_operation.values() for fact in _changes(service, same, facts)]
-    return sorted(found, key=lambda fact: -fact.strength)[:_MOST_FACTS]
+    return sorted(found, key=lambda fact: -fact.strength)[:_MAX_FACTS]
 
 
 def _changes(service: str, visits: list[Visit], facts: Facts) -> Iterator[Evidence]:
@@ -36,10 +36,10 @@ def _changes(service: str, visits: list[Visit], facts: Facts) -> Iterator[Eviden
     tallies = [Counter(made) for made in targets]
     for target in sorted(set().union(*targets)):
         counts = Readings.of(
-            Reading(visit.trace, tally[target], operation)
+            TraceReading(visit.trace, tally[target], operation)
             for visit, tally in zip(visits, tallies, strict=True)
         )
-        subject = Subject(service, Signal.CALLS, f"calls {target}", Unit.COUNT)
+        subject = Measured(service, Signal.CALLS, f"calls {target}", Unit.COUNT)
         shift = level_rise(counts, facts.scope.window, floor=1.0)
         if shift and _outlasts_streaks(shift) and shift.during >= 2 * max(1.5, shift.before):
             before, during = (quantity(n, Unit.COUNT) for n in (shift.before, shift.during))
@@ -61,14 +61,14 @@ def _targets(visit: Visit) -> list[str]:
     ]
 
 
-def _outlasts_streaks(shift: Shift) -> bool:
+def _outlasts_streaks(shift: TraceShift) -> bool:
     start, stop = shift.stretch
-    lasted = shift.readings.times[stop - 1] - shift.onset >= _LEAST_SECONDS
-    goes_on = not shift.ended and stop - start >= _LEAST_REQUESTS
-    return start >= _LEAST_REQUESTS and bool(lasted or goes_on)
+    lasted = shift.readings.times[stop - 1] - shift.onset >= _MIN_SECONDS
+    goes_on = not shift.ended and stop - start >= _MIN_REQUESTS
+    return start >= _MIN_REQUESTS and bool(lasted or goes_on)
 
 
-def _turn(counts: Readings, facts: Facts, made: bool) -> Shift | None:
+def _turn(counts: Readings, facts: Facts, made: bool) -> TraceShift | None:
     """From absent to usual where `made`, and else the other way."""
     flags = replace(counts, values=((counts.values > 0) == made).astype(float))
     if not (shift := share_rise(flags, facts.scope.window)):
@@ -78,4 +78,4 @@ def _turn(counts: Readings, facts: Facts, made: bool) -> Shift | None:
         return None
     start, stop = shift.stretch
     before, during = float(counts.values[:start].mean()), float(counts.values[start:stop].mean())
-    return Shift(counts, shift.stretch, before, during, min(shift.strength, _ONE_CALL))
+    return TraceShift(counts, shift.stretch, before, during, min(shift.strength, _ONE_CALL))

@@ -28,7 +28,7 @@ class DemoFeed(Feed[Trace]):
 
     def read(self, wanted: Wanted, context: Context) -> Sequence[Trace]:
         ticks = self._ticks(wanted)
-        batch = _Batch(self._shop, ticks)
+        batch = _TraceBuilder(self._shop, ticks)
         found = [
             trace
             for trace in map(batch.trace, range(len(ticks)))
@@ -62,7 +62,7 @@ def _tick_of(trace_id: str) -> int:
         return -1
 
 
-class _Batch:
+class _TraceBuilder:
     def __init__(self, shop: Simulation, ticks: Floats) -> None:
         self._routes, self._callees, self._peers = shop.routes, shop.callees, shop.peers
         self._ticks = ticks.astype(int).tolist()

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from opsagent.plugin import Curve, Evidence, Scope, Signal, Subtype, Unit, quantity
-from opsagent_traces.readings import Reading, Readings, quantile
-from opsagent_traces.shifts import MEDIAN, Comparison, Shift, late_rise, usual_stretch
+from opsagent_traces.readings import Readings, TraceReading, quantile
+from opsagent_traces.shifts import MEDIAN, Comparison, TraceShift, late_rise, usual_stretch
 
 _CURVE_POINTS, _EXAMPLES = 48, 3
 
 
-class Subject(NamedTuple):
+class Measured(NamedTuple):
     service: str
     signal: Signal
     measure: str
@@ -30,7 +30,9 @@ class Facts:
     source: str  # the feeds' names
     namespaces: Mapping[str, str]
 
-    def moved(self, subject: Subject, shift: Shift, where: str = "", verb: str = "") -> Evidence:
+    def moved(
+        self, subject: Measured, shift: TraceShift, where: str = "", verb: str = ""
+    ) -> Evidence:
         if shift.quantile != MEDIAN:
             subject = subject._replace(measure=f"p{shift.quantile * 100:.0f} {subject.measure}")
         before, during = (quantity(level, subject.unit) for level in (shift.before, shift.during))
@@ -41,14 +43,14 @@ class Facts:
         fact = self._fact(subject, shift, f"{text}, {where}" if where else text)
         return fact.model_copy(update=update)
 
-    def doubted(self, subject: Subject, readings: Readings) -> list[Evidence]:
+    def doubted(self, subject: Measured, readings: Readings) -> list[Evidence]:
         """For readings in which no shift was proven."""
         if not (shift := late_rise(readings, self.scope.window)):
             return []
         few = f"in the last {len(readings) - shift.stretch.start} sampled, too few to be sure"
         return [self.moved(subject, shift, few).model_copy(update={"tentative": True})]
 
-    def steady(self, subject: Subject, readings: Readings) -> list[Evidence]:
+    def steady(self, subject: Measured, readings: Readings) -> list[Evidence]:
         """Nothing where the readings are too few to show a change, or to rule one out."""
         if doubts := self.doubted(subject, readings):
             # Every caller shares these two. The doubt is raised where the trouble begins.
@@ -57,7 +59,7 @@ class Facts:
             return []
         if subject.unit is Unit.RATIO:
             shares = (float(part.mean()) for part in np.split(readings.values, [stretch.start]))
-            shift = Shift(readings, stretch, next(shares), next(shares))
+            shift = TraceShift(readings, stretch, next(shares), next(shares))
         elif (compared := Comparison(readings, stretch)) and compared.rise() < math.log(2):
             shift = compared.shift()
         else:
@@ -68,7 +70,7 @@ class Facts:
             text = f"was {during} of {stretch.stop - stretch.start} sampled requests (was {before})"
         return [self._fact(subject, shift, text)]
 
-    def _fact(self, subject: Subject, shift: Shift, text: str) -> Evidence:
+    def _fact(self, subject: Measured, shift: TraceShift, text: str) -> Evidence:
         namespace, examples = self.namespaces.get(subject.service), _examples(shift)
         query = f"{self.source}: service={json.dumps(subject.service, ensure_ascii=False)}"
         if (found_by := examples[0].trace.query) and found_by != self.source:
@@ -90,7 +92,7 @@ class Facts:
             trace_ids=tuple(dict.fromkeys(one.trace.id for one in examples if shift.strength)),
         )
 
-    def _curve(self, shift: Shift, unit: Unit) -> Curve:
+    def _curve(self, shift: TraceShift, unit: Unit) -> Curve:
         start, end, readings = self.scope.baseline_start, self.scope.end, shift.readings
         cuts = np.searchsorted(readings.times, np.linspace(start, end, _CURVE_POINTS + 1)[1:-1])
         levels, ends = readings.values.tolist(), [0, *cuts.tolist(), len(readings)]
@@ -105,7 +107,7 @@ class Facts:
         return Curve(start=start, end=end, values=tuple(values))
 
 
-def _examples(shift: Shift) -> list[Reading]:
+def _examples(shift: TraceShift) -> list[TraceReading]:
     """Typical of the new level, as the slowest trace is often slow for reasons of its own."""
     start, stop = shift.stretch
     values = shift.readings.values[start:stop]

@@ -5,25 +5,25 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from opsagent.plugin import Evidence, Signal, Subtype, Unit, listed
-from opsagent_traces.facts import Facts, Subject
-from opsagent_traces.readings import Reading, Readings
+from opsagent_traces.facts import Facts, Measured
+from opsagent_traces.readings import Readings, TraceReading
 from opsagent_traces.shifts import share_rise, strongest
 from opsagent_traces.visits import Visit
 
 
 def error_rate(service: str, visits: Sequence[Visit], facts: Facts) -> list[Evidence]:
     """Wherever they began."""
-    known = (Reading(v.trace, v.failed, v.operation) for v in visits if v.failed is not None)
+    known = (TraceReading(v.trace, v.failed, v.operation) for v in visits if v.failed is not None)
     readings = Readings.of(known)
-    subject = Subject(service, Signal.ERRORS, "error rate in traces", Unit.RATIO)
+    subject = Measured(service, Signal.ERRORS, "error rate in traces", Unit.RATIO)
     shift = share_rise(readings, facts.scope.window)
     return [facts.moved(subject, shift)] if shift else facts.steady(subject, readings)
 
 
 def first_failures(service: str, visits: Sequence[Visit], facts: Facts) -> list[Evidence]:
     known = [visit for visit in visits if visit.failed is not None]
-    readings = Readings.of(Reading(v.trace, v.began_failing, v.operation) for v in known)
-    subject = Subject(service, Signal.ERRORS, "rate of errors that begin in it", Unit.RATIO)
+    readings = Readings.of(TraceReading(v.trace, v.began_failing, v.operation) for v in known)
+    subject = Measured(service, Signal.ERRORS, "rate of errors that begin in it", Unit.RATIO)
     if not (shift := strongest(readings, partial(share_rise, window=facts.scope.window))):
         return facts.doubted(subject, readings)
     parts = set(shift.readings.parts)
@@ -47,10 +47,10 @@ def unanswered_calls(visits: Sequence[Visit], facts: Facts) -> Iterator[Evidence
     for visit in visits:
         for hop in visit.hops:
             lost = hop.failed and not hop.answered
-            by_callee[hop.callee].append(Reading(visit.trace, lost, visit.service))
+            by_callee[hop.callee].append(TraceReading(visit.trace, lost, visit.service))
     for callee, calls in sorted(by_callee.items()):
         measure = "rate of unanswered calls"
-        subject = Subject(callee, Signal.ERRORS, measure, Unit.RATIO, Subtype.UNANSWERED_CALLS)
+        subject = Measured(callee, Signal.ERRORS, measure, Unit.RATIO, Subtype.UNANSWERED_CALLS)
         readings = Readings.of(calls)
         if shift := strongest(readings, partial(share_rise, window=facts.scope.window)):
             rows = shift.readings.rows[shift.stretch.start : shift.stretch.stop]

@@ -5,22 +5,22 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from opsagent.plugin import Call, Evidence, Signal, Span, listed
-from opsagent_traces.facts import Facts, Subject
-from opsagent_traces.readings import Reading, Readings
-from opsagent_traces.shifts import LEAST_RISE, Shift, rises_by_part
+from opsagent_traces.facts import Facts, Measured
+from opsagent_traces.readings import Readings, TraceReading
+from opsagent_traces.shifts import MIN_RISE, TraceShift, rises_by_part
 from opsagent_traces.timing import slowdown
 from opsagent_traces.visits import Visit
 
 _MEASURE = "network time"
-Edges = dict[Call, list[Reading]]
+Edges = dict[Call, list[TraceReading]]
 
 
-class _Claim(NamedTuple):
+class _NetworkCandidate(NamedTuple):
     """How well one service would account for some slow edges."""
 
     fit: tuple[int, int]
     slow: list[Call]
-    shift: Shift
+    shift: TraceShift
 
 
 def network(visits: Sequence[Visit], facts: Facts) -> Iterator[Evidence]:
@@ -31,7 +31,7 @@ def network(visits: Sequence[Visit], facts: Facts) -> Iterator[Evidence]:
         service = max(claims, key=lambda name: claims[name].fit)
         _, slow, shift = claims.pop(service)
         where = f"on {listed([_name(edge) for edge in slow], 3)}"
-        yield facts.moved(Subject(service, Signal.NETWORK, _MEASURE), shift, where)
+        yield facts.moved(Measured(service, Signal.NETWORK, _MEASURE), shift, where)
         services.remove(service)
         edges = {edge: readings for edge, readings in edges.items() if edge not in slow}
         for name in sorted({name for edge in slow for name in edge} & claims.keys()):
@@ -40,7 +40,7 @@ def network(visits: Sequence[Visit], facts: Facts) -> Iterator[Evidence]:
                 claims[name] = claim
     for service in services:
         inbound = (one for edge in edges if edge.callee == service for one in edges[edge])
-        yield from facts.steady(Subject(service, Signal.NETWORK, _MEASURE), Readings.of(inbound))
+        yield from facts.steady(Measured(service, Signal.NETWORK, _MEASURE), Readings.of(inbound))
 
 
 def _edges(visits: Sequence[Visit]) -> Edges:
@@ -49,7 +49,7 @@ def _edges(visits: Sequence[Visit]) -> Edges:
         for hop in visit.hops:
             if hop.gap is not None and hop.callee != visit.service:
                 edge = Call(visit.service, hop.callee)
-                edges[edge].append(Reading(visit.trace, hop.gap, _name(edge), hop.operation))
+                edges[edge].append(TraceReading(visit.trace, hop.gap, _name(edge), hop.operation))
     return edges
 
 
@@ -57,17 +57,17 @@ def _name(edge: Call) -> str:
     return f"{edge.caller} → {edge.callee}"
 
 
-def _claim(service: str, edges: Edges, window: Span) -> _Claim | None:
+def _claim(service: str, edges: Edges, window: Span) -> _NetworkCandidate | None:
     """Slow edges speak for it, and calm ones in that direction against. In a tie, the callee."""
     own = {_name(edge): edge for edge in edges if service in edge}
     readings = Readings.of(one for edge in own.values() for one in edges[edge])
     if not (shift := slowdown(readings, window)):
         return None
     rises = rises_by_part(readings, shift)
-    slow = [own[name] for name in shift.readings.parts if rises.get(name, 0) >= LEAST_RISE]
+    slow = [own[name] for name in shift.readings.parts if rises.get(name, 0) >= MIN_RISE]
     if not slow:
         return None
     inward = [edge.callee == service for edge in slow]
-    calm = [own[name] for name, rise in rises.items() if rise < LEAST_RISE]
+    calm = [own[name] for name, rise in rises.items() if rise < MIN_RISE]
     against = sum((edge.callee == service) in inward for edge in calm)
-    return _Claim((len(slow) - against, sum(inward)), slow, shift)
+    return _NetworkCandidate((len(slow) - against, sum(inward)), slow, shift)

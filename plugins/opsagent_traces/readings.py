@@ -18,7 +18,7 @@ Positions = NDArray[np.intp]
 _COMMON = 10
 
 
-class Reading(NamedTuple):
+class TraceReading(NamedTuple):
     trace: Trace
     value: float
     part: str  # what a statement would name: an operation or an edge
@@ -29,18 +29,18 @@ class Reading(NamedTuple):
 class Readings:
     """In order of time. Only readings of one stratum are ever compared with each other."""
 
-    rows: list[Reading]
+    rows: list[TraceReading]
     times: Floats
     values: Floats
     strata: Positions
 
     @classmethod
-    def of(cls, readings: Iterable[Reading]) -> "Readings":
+    def of(cls, readings: Iterable[TraceReading]) -> "Readings":
         """A trace counts once in a stratum, as its repeated calls share their luck."""
         readings = list(readings)
         seen = Counter((one.part, one.detail) for one in readings)
         numbers: dict[tuple[str, str], int] = {}
-        repeats: defaultdict[tuple[float, str, int], list[Reading]] = defaultdict(list)
+        repeats: defaultdict[tuple[float, str, int], list[TraceReading]] = defaultdict(list)
         for one in readings:
             stratum = (one.part, one.detail if seen[one.part, one.detail] >= _COMMON else "")
             number = numbers.setdefault(stratum, len(numbers))
@@ -75,7 +75,7 @@ class Readings:
         return int(np.searchsorted(self.times, moment))
 
 
-def _middle(repeats: list[Reading]) -> Reading:
+def _middle(repeats: list[TraceReading]) -> TraceReading:
     if len(repeats) == 1:
         return repeats[0]
     return sorted(repeats, key=lambda one: one.value)[len(repeats) // 2]

@@ -9,9 +9,9 @@ import numpy as np
 from opsagent.plugin import Span
 from opsagent_traces.readings import Flags, Floats, Readings, quantile
 from opsagent_traces.stretch import (
-    LEAST_BEFORE,
-    LEAST_DURING,
-    Stretch,
+    MIN_BEFORE,
+    MIN_DURING,
+    ReadingRange,
     beyond_chance,
     exactly,
     roughly,
@@ -21,22 +21,22 @@ from opsagent_traces.stretch import (
 # As for metrics: levels are log(value + floor), no baseline is steadier than ±10%, four such
 # spreads make a shift, and it has to last.
 SECONDS_FLOOR, _RATIO_FLOOR = 0.005, 0.005
-_LEAST_SPREAD, _ABNORMAL, _SUSTAINED_SECONDS = 0.1, 4.0, 45
-LEAST_RISE = _LEAST_SPREAD * _ABNORMAL
+_MIN_SPREAD, _ABNORMAL, _SUSTAINED_SECONDS = 0.1, 4.0, 45
+MIN_RISE = _MIN_SPREAD * _ABNORMAL
 # Fewer traces than this are anecdotes, and give less strength.
 _ENOUGH_TRACES = 20
 # One slow replica of several moves the tail alone. It takes this many readings to show a tail.
 MEDIAN, _TAIL, _ENOUGH_FOR_TAIL = 0.5, 0.9, 40
-_MOST_BATCHES, _LEAST_BATCH = 12, 10
+_MAX_BATCHES, _MIN_BATCH = 12, 10
 # Enough to withhold "healthy", and too little for an incident.
 _DOUBTFUL = 8.0
 _FEW_READINGS = 50  # among more, three high ones can pass the test against chance
 
 
 @dataclass(frozen=True, slots=True)
-class Shift:
+class TraceShift:
     readings: Readings
-    stretch: Stretch
+    stretch: ReadingRange
     before: float
     during: float
     strength: float = 0.0
@@ -52,15 +52,17 @@ class Shift:
         times, stop = self.readings.times, self.stretch.stop
         return float(times[stop - 1]) if stop < len(times) else None
 
-    def stretch_in(self, other: Readings) -> Stretch:
+    def stretch_in(self, other: Readings) -> ReadingRange:
         after = math.nextafter(self.ended or math.inf, math.inf)
-        return Stretch(other.position(self.onset), other.position(after))
+        return ReadingRange(other.position(self.onset), other.position(after))
 
 
 class Comparison:
     """Each reading against its own stratum before the stretch, so that their mix cannot matter."""
 
-    def __init__(self, readings: Readings, stretch: Stretch, floor: float = SECONDS_FLOOR) -> None:
+    def __init__(
+        self, readings: Readings, stretch: ReadingRange, floor: float = SECONDS_FLOOR
+    ) -> None:
         self.readings, self.stretch, self._floor = readings, stretch, floor
         levels = np.log(readings.values + floor)
         usual = np.full(len(levels), np.nan)
@@ -83,29 +85,29 @@ class Comparison:
         """How far that quantile strays by itself: through sampling, or from time to time."""
         error = float(self.before.std()) * math.sqrt(1 / len(self.before) + 1 / len(self.during))
         error *= 1.25 if at == MEDIAN else 1.7  # a quantile's standard error, against the mean's
-        batches = min(_MOST_BATCHES, len(self.before) // _LEAST_BATCH)
-        if batches < LEAST_BEFORE:
-            return max(_LEAST_SPREAD, error)
+        batches = min(_MAX_BATCHES, len(self.before) // _MIN_BATCH)
+        if batches < MIN_BEFORE:
+            return max(_MIN_SPREAD, error)
         levels = np.array([quantile(part, at) for part in np.array_split(self.before, batches)])
         drift = 1.5 * quantile(np.abs(levels - quantile(levels)))  # as a standard deviation
-        return max(_LEAST_SPREAD, error, drift)
+        return max(_MIN_SPREAD, error, drift)
 
-    def shift(self, strength: float = 0.0, at: float = MEDIAN) -> Shift:
+    def shift(self, strength: float = 0.0, at: float = MEDIAN) -> TraceShift:
         usual = quantile(self._usual) + (0 if at == MEDIAN else quantile(self.before, at))
         before, during = round(math.exp(usual) - self._floor, 9), quantile(self._values, at)
-        return Shift(self.readings, self.stretch, max(0.0, before), during, strength, at)
+        return TraceShift(self.readings, self.stretch, max(0.0, before), during, strength, at)
 
 
-def level_rise(readings: Readings, window: Span, floor: float = SECONDS_FLOOR) -> Shift | None:
+def level_rise(readings: Readings, window: Span, floor: float = SECONDS_FLOOR) -> TraceShift | None:
     first = readings.position(window.start)
-    if not len(readings) or np.ptp(np.log(readings.values + floor)) < LEAST_RISE:
+    if not len(readings) or np.ptp(np.log(readings.values + floor)) < MIN_RISE:
         return None
     if not (rough := roughly(_centred(readings, _ranks), first)):
         return None
     if not (guess := Comparison(readings, rough, floor)):
         return None
     for at in (MEDIAN, _TAIL) if len(guess.during) >= _ENOUGH_FOR_TAIL else (MEDIAN,):
-        if (rise := guess.rise(at)) < LEAST_RISE:
+        if (rise := guess.rise(at)) < MIN_RISE:
             continue
         high = guess.heights > quantile(guess.before, at) + rise / 2
         stretch = exactly(high, rough, first)
@@ -118,7 +120,7 @@ def level_rise(readings: Readings, window: Span, floor: float = SECONDS_FLOOR) -
     return None
 
 
-def share_rise(readings: Readings, window: Span) -> Shift | None:
+def share_rise(readings: Readings, window: Span) -> TraceShift | None:
     """For readings that are 1 where something happened, and else 0."""
     first, high = readings.position(window.start), readings.values > 0
     rough = roughly(_centred(readings, np.asarray), first) if high.any() else None
@@ -127,25 +129,27 @@ def share_rise(readings: Readings, window: Span) -> Shift | None:
         return None
     before, during = high[: stretch.start], high[stretch.start : stretch.stop]
     rise = math.log((during.mean() + _RATIO_FLOOR) / (share(before) + _RATIO_FLOOR))
-    if not (strength := _strength(rise / _LEAST_SPREAD, readings, stretch, high, window)):
+    if not (strength := _strength(rise / _MIN_SPREAD, readings, stretch, high, window)):
         return None
-    return Shift(readings, stretch, float(before.mean()), float(during.mean()), strength)
+    return TraceShift(readings, stretch, float(before.mean()), float(during.mean()), strength)
 
 
-def late_rise(readings: Readings, window: Span) -> Shift | None:
+def late_rise(readings: Readings, window: Span) -> TraceShift | None:
     """The last few readings are all over twice any earlier one: too few to prove, or to ignore."""
     if (count := len(readings)) > _FEW_READINGS:
         return None
-    first = max(readings.position(window.start), _LEAST_BATCH, count - _LEAST_BATCH)
-    for start in range(first, count - LEAST_DURING + 1):
-        found = Comparison(readings, Stretch(start, count))
-        enough = len(found.during) == count - start and len(found.before) >= _LEAST_BATCH
+    first = max(readings.position(window.start), _MIN_BATCH, count - _MIN_BATCH)
+    for start in range(first, count - MIN_DURING + 1):
+        found = Comparison(readings, ReadingRange(start, count))
+        enough = len(found.during) == count - start and len(found.before) >= _MIN_BATCH
         if enough and found.during.min() > found.before.max() + math.log(2):
             return found.shift(_DOUBTFUL)
     return None
 
 
-def strongest(readings: Readings, find: Callable[[Readings], Shift | None]) -> Shift | None:
+def strongest(
+    readings: Readings, find: Callable[[Readings], TraceShift | None]
+) -> TraceShift | None:
     """In all parts together, or in one alone, which the others would drown."""
     parts = readings.parts
     alone = [readings.only({part}) for part in parts] if len(parts) > 1 else []
@@ -153,21 +157,21 @@ def strongest(readings: Readings, find: Callable[[Readings], Shift | None]) -> S
     return max(found, key=lambda shift: shift.strength, default=None)
 
 
-def rises_by_part(readings: Readings, shift: Shift) -> dict[str, float]:
+def rises_by_part(readings: Readings, shift: TraceShift) -> dict[str, float]:
     """During the shift, for the parts that were seen often enough."""
     parts = {part: readings.only({part}) for part in readings.parts}
     compared = {part: Comparison(own, shift.stretch_in(own)) for part, own in parts.items()}
     return {part: one.rise(shift.quantile) for part, one in compared.items() if one}
 
 
-def usual_stretch(readings: Readings, window: Span) -> Stretch | None:
+def usual_stretch(readings: Readings, window: Span) -> ReadingRange | None:
     """The window, or the later half where too little precedes it. None where too few are in it."""
     first, count = readings.position(window.start), len(readings)
-    start = first if first >= LEAST_BEFORE else count // 2
-    return Stretch(start, count) if min(start, count - start) >= LEAST_BEFORE else None
+    start = first if first >= MIN_BEFORE else count // 2
+    return ReadingRange(start, count) if min(start, count - start) >= MIN_BEFORE else None
 
 
-def _strength(size: float, of: Readings, stretch: Stretch, high: Flags, window: Span) -> float:
+def _strength(size: float, of: Readings, stretch: ReadingRange, high: Flags, window: Span) -> float:
     """Zero for what is no shift."""
     start, stop = stretch
     lasted = (of.times[stop - 1] - of.times[start]) / min(_SUSTAINED_SECONDS, window.seconds / 6)

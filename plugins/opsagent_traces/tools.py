@@ -17,18 +17,18 @@ from opsagent.plugin import (
     one_line,
     quantity,
 )
-from opsagent_traces.facts import Subject
+from opsagent_traces.facts import Measured
 from opsagent_traces.overview import facts_about, of_service
-from opsagent_traces.readings import Reading, Readings
+from opsagent_traces.readings import Readings, TraceReading
 from opsagent_traces.sampling import Sampler
 from opsagent_traces.timing import judged
 from opsagent_traces.trace import Trace
 from opsagent_traces.visits import Visit, visits_in
 
-_SEARCHED, _MOST_TRACES, _MOST_VISITS, _MOST_OPERATIONS = 40, 5, 12, 6
+_SEARCHED, _MAX_TRACES, _MAX_VISITS, _MAX_OPERATIONS = 40, 5, 12, 6
 
 
-class Search(OfService):
+class TraceSearchArguments(OfService):
     failed: bool = Field(default=False, description="only requests that failed in this service")
     slower_than: float = Field(default=0, ge=0, le=86_400, description="in seconds")
 
@@ -46,7 +46,12 @@ class TraceTools:
         compare = "Measure one service, operation by operation, on a sample of its own traces."
         return [
             Tool("compare_operations", compare, OfService, self._compare),
-            Tool("find_traces", "A service's slowest or failed requests.", Search, self._find),
+            Tool(
+                "find_traces",
+                "A service's slowest or failed requests.",
+                TraceSearchArguments,
+                self._find,
+            ),
             Tool("break_down_trace", "Where one trace's time went.", OfTrace, self._break_down),
         ]
 
@@ -57,14 +62,16 @@ class TraceTools:
             return ToolResult(remarks=["No trace in the window passes through it."])
         facts, service = facts_about(traces, self._sampler), visits[0].service
         evidence = [fact for fact in of_service(service, visits, facts, False) if fact.abnormal]
-        own = Readings.of(Reading(v.trace, v.own, v.operation) for v in visits if v.own is not None)
-        for operation in own.parts[:_MOST_OPERATIONS]:
-            subject = Subject(service, Signal.OWN_TIME, f"own time in {operation}")
+        own = Readings.of(
+            TraceReading(v.trace, v.own, v.operation) for v in visits if v.own is not None
+        )
+        for operation in own.parts[:_MAX_OPERATIONS]:
+            subject = Measured(service, Signal.OWN_TIME, f"own time in {operation}")
             evidence += judged(subject, own.only({operation}), facts, name_parts=False)
         evidence.sort(key=lambda fact: -fact.strength)
         return ToolResult(evidence, [f"From {counted(len(visits), 'request')}."])
 
-    def _find(self, asked: Search) -> ToolResult:
+    def _find(self, asked: TraceSearchArguments) -> ToolResult:
         """Remarks alone: traces that were picked for being bad show no rate."""
         service, scope = self._lead.service(asked.service), self._lead.scope
         options = {"failed": "true"} if asked.failed else {}
@@ -78,7 +85,7 @@ class TraceTools:
         return ToolResult(
             remarks=[
                 f"{visit.trace.id} at {scope.clock(visit.trace.time)}: {_described(visit)}"
-                for visit in visits[:_MOST_TRACES]
+                for visit in visits[:_MAX_TRACES]
             ]
         )
 
@@ -89,7 +96,7 @@ class TraceTools:
             raise ToolRefusedError("There is no such trace.", "Take an id from find_traces.")
         visits = sorted(visits_in(traces[:1]), key=lambda visit: -visit.seconds)
         heading = f"{counted(len(visits), 'request')}, the longest first:"
-        return ToolResult(remarks=[heading, *map(_described, visits[:_MOST_VISITS])])
+        return ToolResult(remarks=[heading, *map(_described, visits[:_MAX_VISITS])])
 
     def _visits_to(self, service: str, traces: list[Trace]) -> list[Visit]:
         """Spans may spell its name another way than the run does."""

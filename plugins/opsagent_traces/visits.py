@@ -62,7 +62,7 @@ class Visit:
 
 def visits_in(traces: Sequence[Trace]) -> list[Visit]:
     clients = Clients(traces)
-    return [visit for trace in traces for visit in _Tree(trace, clients).visits()]
+    return [visit for trace in traces for visit in _VisitTree(trace, clients).visits()]
 
 
 @lru_cache(maxsize=4096)
@@ -70,7 +70,7 @@ def _without_ids(operation: str) -> str:
     return _ID_IN_PATH.sub("{id}", operation)
 
 
-class _Tree:
+class _VisitTree:
     def __init__(self, trace: Trace, clients: Clients) -> None:
         self._trace, self._spans, self._clients = trace, trace.spans, clients
         self._inner: list[list[int]] = [[] for _ in trace.spans]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from opsagent.domain.errors import UsageError
 from opsagent.sources.alerts.subjects import subject_of
-from opsagent.sources.alerts.webhook import MOST_BYTES, read_webhook
+from opsagent.sources.alerts.webhook import MAX_BYTES, read_webhook
 from opsagent.sources.masking import Masker
 from tests.support.alerts import NEVER, alert, body
 from tests.support.telemetry import ONSET
@@ -106,7 +106,7 @@ def test_text_is_masked_made_printable_and_bounded():
         (b'{"alerts": [\n{]', "line 2, column 2"),
         (b'{"a": "\xff"}', "not UTF-8"),
         (b"[" * 100_000, "nested too deeply"),
-        (b" " * (MOST_BYTES + 1), "over 16 MiB"),
+        (b" " * (MAX_BYTES + 1), "over 16 MiB"),
         ({"text": "hello"}, 'no list of "alerts"'),
         (body(), "is empty"),
         (body(SLOW, "Slow"), "Alert 2 in the body is not a JSON object"),

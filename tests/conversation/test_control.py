@@ -3,9 +3,9 @@ from itertools import pairwise
 
 import pytest
 
-from opsagent.conversation.focus import Defaults, Subject
-from opsagent.conversation.memory import MOST_EXCHANGES, Memory
-from opsagent.conversation.turn import Handoff, Leg, Reply, Spoken
+from opsagent.conversation.focus import CurrentSubject, Defaults
+from opsagent.conversation.memory import MAX_EXCHANGES, Memory
+from opsagent.conversation.turn import Handoff, ModelHandoff, RoleReply, RouteStep
 from opsagent.domain.answer import Part, Role
 from opsagent.domain.errors import SourceError, UsageError
 from opsagent.domain.events import RoleEnded
@@ -18,7 +18,7 @@ RING = [Role.RECEPTION, Role.KNOWLEDGE, Role.QUERY, Role.INVESTIGATOR, Role.HUMA
 def saying(text="ok", to=None, outcome="answered", **reply):
     def play(turn):
         part = Part(role=turn.leg.role, question=turn.question, text=text, outcome=outcome)
-        return Reply(part, to and Handoff(to=to, question=f"for {to}"), **reply)
+        return RoleReply(part, to and Handoff(to=to, question=f"for {to}"), **reply)
 
     return play
 
@@ -26,7 +26,7 @@ def saying(text="ok", to=None, outcome="answered", **reply):
 @pytest.fixture
 def scripted(monkeypatch):
     def begin(legs, timeout=None, **plays):
-        route_to(monkeypatch, *(Leg(Role(x), "q") if isinstance(x, str) else x for x in legs))
+        route_to(monkeypatch, *(RouteStep(Role(x), "q") if isinstance(x, str) else x for x in legs))
         chat = talk(timeout=timeout)
         chat.plays = {Role(name): play for name, play in plays.items()}
         return chat
@@ -62,8 +62,8 @@ def test_not_covered_ends_its_own_line_only(scripted):
 )
 def test_a_hand_off_that_does_not_parse_is_none(model, scripted, handoff):
     def play(turn):
-        said = turn.voice.consult(turn.question, "", Spoken)
-        return Reply(saying()(turn).part, said.handoff)
+        said = turn.voice.consult(turn.question, "", ModelHandoff)
+        return RoleReply(saying()(turn).part, said.handoff)
 
     model.script(
         "investigator", {"handoff": handoff}, {"handoff": {"to": "query", "question": "x"}}
@@ -86,8 +86,8 @@ def test_independent_legs_run_at_the_same_time(scripted):
 
 def test_a_leg_that_waits_gets_the_subject_of_the_one_before(scripted):
     chat = scripted(
-        ["query", Leg(Role.KNOWLEDGE, "q", waits=True)],
-        query=saying(subject=Subject(services=("api",))),
+        ["query", RouteStep(Role.KNOWLEDGE, "q", waits=True)],
+        query=saying(subject=CurrentSubject(services=("api",))),
         knowledge=lambda turn: saying(turn.focus.subject.services[0])(turn),
     )
     assert [(part.text, part.stage) for part in chat.ask("go").parts] == [("ok", 1), ("api", 2)]
@@ -120,18 +120,18 @@ def test_a_role_that_hangs_is_left_behind(scripted):
 
 
 def test_memory_is_bounded(scripted):
-    chat = scripted([Leg(Role.QUERY, "q" * 3000)], query=saying("a" * 50_000))
+    chat = scripted([RouteStep(Role.QUERY, "q" * 3000)], query=saying("a" * 50_000))
     sizes = []
-    for _ in range(3 * MOST_EXCHANGES):
+    for _ in range(3 * MAX_EXCHANGES):
         chat.ask("q" * 3000)
         sizes.append(sum(map(len, chat.shelves.texts.values())))
-    assert sizes[0] < sizes[MOST_EXCHANGES - 1] == sizes[-1] < 100_000
-    assert len(Memory.model_validate_json(chat.shelves.texts["query"]).exchanges) == MOST_EXCHANGES
+    assert sizes[0] < sizes[MAX_EXCHANGES - 1] == sizes[-1] < 100_000
+    assert len(Memory.model_validate_json(chat.shelves.texts["query"]).exchanges) == MAX_EXCHANGES
 
 
 def test_a_cancelled_question_saves_not_even_a_finished_investigation(scripted, monkeypatch):
     filed, ended, interrupting = [], threading.Event(), [KeyboardInterrupt]
-    monkeypatch.setattr(past, "filed", lambda report, desk: filed.append(report) or report)
+    monkeypatch.setattr(past, "save_report", lambda report, desk: filed.append(report) or report)
 
     def slower(turn):
         assert ended.wait(60)
@@ -139,7 +139,7 @@ def test_a_cancelled_question_saves_not_even_a_finished_investigation(scripted, 
             raise interrupting.pop()
         return saying()(turn)
 
-    chat = scripted([Leg(Role.INVESTIGATOR, "is gateway ok?"), "query"], query=slower)
+    chat = scripted([RouteStep(Role.INVESTIGATOR, "is gateway ok?"), "query"], query=slower)
     with pytest.raises(KeyboardInterrupt):
         chat.ask("go", lambda event: isinstance(event, RoleEnded) and ended.set())
     assert (filed, chat.shelves.texts) == ([], {})

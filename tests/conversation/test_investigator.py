@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opsagent.conversation.focus import Focus, Subject
-from opsagent.conversation.memory import PassingShelves
+from opsagent.conversation.focus import CurrentSubject, Focus
+from opsagent.conversation.memory import InMemoryStore
 from opsagent.conversation.roles.investigator.reading import ids_in
-from opsagent.conversation.turn import Reply
+from opsagent.conversation.turn import RoleReply
 from opsagent.domain.answer import Part, Role
 from opsagent.supervisor.when import TimeFlags
 from tests.support.scripted_model import calling, refusing
@@ -32,7 +32,7 @@ def reported(**choices):
     if not _REMEMBERED:
         (first := talk(model="")).ask(LAST_NIGHT)
         _REMEMBERED.update(first.shelves.texts)
-    return replace(talk(**choices), shelves=PassingShelves(dict(_REMEMBERED)))
+    return replace(talk(**choices), shelves=InMemoryStore(dict(_REMEMBERED)))
 
 
 def test_an_investigation_gives_its_report_and_becomes_the_subject():
@@ -41,7 +41,7 @@ def test_an_investigation_gives_its_report_and_becomes_the_subject():
     report = answer.parts[0].report
     assert report.summary in answer.answer
     assert set(report.suspects[0].evidence) <= {one.id for one in answer.citations}
-    assert chat.focus().subject == Subject(
+    assert chat.focus().subject == CurrentSubject(
         services=("order-service",), start=at(10, 18), end=at(11, 6), kind="connection-pool"
     )
 
@@ -149,7 +149,10 @@ def test_the_reply_to_a_question_back_completes_the_question_that_was_unclear():
 
 @pytest.mark.parametrize("question", ["why was it so high then?", "当时为什么那么高？", "why?"])
 def test_it_and_then_mean_the_subject(question):
-    chat, subject = reported(), Subject(services=("gateway",), start=at(10, 21), end=at(10, 23))
+    chat, subject = (
+        reported(),
+        CurrentSubject(services=("gateway",), start=at(10, 21), end=at(10, 23)),
+    )
     chat.shelves.save({"focus": Focus(subject=subject).model_dump_json()})
     scope = chat.ask(question).parts[0].report.scope
     assert (scope.services, scope.start, scope.end) == (("gateway",), at(10, 21), at(10, 23))
@@ -163,7 +166,7 @@ def test_in_a_chat_the_time_flags_yield_to_a_question_with_its_own_time():
 
 def test_an_idle_question_goes_to_reception_and_the_report_is_kept():
     chat = reported()
-    chat.plays = {Role.RECEPTION: lambda t: Reply(Part(role="reception", question=t.question))}
+    chat.plays = {Role.RECEPTION: lambda t: RoleReply(Part(role="reception", question=t.question))}
     answer = chat.ask("write me a poem")
     assert [(p.role, p.question) for p in answer.parts][1] == ("reception", "write me a poem")
     assert "is high" in chat.ask("how sure are you?").answer

@@ -2,12 +2,12 @@
 
 import pytest
 
-from opsagent.cli.desk import desk_for
+from opsagent.cli.desk import load_runtime
 from opsagent.cli.exits import exiting_cleanly
-from opsagent.conversation.focus import Defaults, Subject
-from opsagent.conversation.turn import Reply
+from opsagent.conversation.focus import CurrentSubject, Defaults
+from opsagent.conversation.turn import RoleReply
 from opsagent.domain.answer import Outcome, Part, Role
-from opsagent.runs.choices import Choices
+from opsagent.runs.choices import RunOptions
 from opsagent.runs.talk import converse
 from opsagent.supervisor.when import TimeFlags
 from tests.support.scripted_model import calling, refusing
@@ -18,7 +18,9 @@ ORDERS, PAYMENTS = "order-service", "payment-service"
 def echo(turn):
     text = f"{'more on' if turn.leg.follows_up else 'about'} {turn.question}"
     part = Part(role=turn.leg.role, question=turn.question, text=text)
-    return Reply(part, subject=Subject(services=(ORDERS,), start=0, end=3600, incident="INC-1"))
+    return RoleReply(
+        part, subject=CurrentSubject(services=(ORDERS,), start=0, end=3600, incident="INC-1")
+    )
 
 
 @pytest.fixture
@@ -26,7 +28,7 @@ def start():
     def conversation(**choices):
         with (
             exiting_cleanly() as stderr,
-            desk_for(Choices(demo=True, tz="UTC", **choices), stderr) as desk,
+            load_runtime(RunOptions(demo=True, tz="UTC", **choices), stderr) as desk,
         ):
             talk = converse(desk, None, TimeFlags(), pytest.fail)
         talk.plays = dict.fromkeys((Role.KNOWLEDGE, Role.QUERY, Role.INVESTIGATOR), echo)

@@ -3,12 +3,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks import router as benchmark
-from opsagent.conversation.router.rules import Before, by_rules
+from opsagent.conversation.router.rules import PreviousTurn, by_rules
 from opsagent.domain.answer import Role
 
 
 def legs(question, **before):
-    ruling = by_rules(question, Before(**before))
+    ruling = by_rules(question, PreviousTurn(**before))
     return [(leg.role.value, leg.question, leg.waits) for leg in ruling.legs]
 
 
@@ -48,7 +48,7 @@ def test_parts_for_one_role_are_one_leg():
 
 
 def test_an_ellipsis_follows_up_and_a_whole_question_does_not():
-    before = Before(role=Role.QUERY)
+    before = PreviousTurn(role=Role.QUERY)
     assert by_rules("那支付服务呢？", before).legs[0].follows_up
     assert not by_rules("what is the p99 of cart?", before).legs[0].follows_up
 

@@ -3,7 +3,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from opsagent.agents.installed import load_roster
+from opsagent.agents.installed import load_plugins
 from opsagent.app import build_supervisor
 from opsagent.demo.shop import open_shop
 from opsagent.settings import Settings
@@ -32,7 +32,7 @@ def test_the_pool_runs_out_last_night_in_the_users_zone(investigate, zone, now, 
 @pytest.mark.parametrize("seed", range(2, 7))
 def test_the_analysis_does_not_depend_on_the_seed(seed):
     now, zone = datetime.fromisoformat(DEMO_NOW).timestamp(), ZoneInfo("Europe/Berlin")
-    roster = load_roster()
+    roster = load_plugins()
     sources = open_shop(now, zone, seed, lambda shop: roster.feeds(lambda a: a.demo_feeds(shop)))
     supervisor = build_supervisor(Settings(), sources, Masker(), roster)
 

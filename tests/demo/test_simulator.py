@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from opsagent.demo.logs import journal
-from opsagent.demo.metrics import columns
+from opsagent.demo.metrics import metric_columns
 from opsagent.demo.scenarios.catalogue import SCENARIOS
 from opsagent.demo.shop import open_world
 from opsagent.demo.topology import SHOP, grown
@@ -20,7 +20,7 @@ def world(name):
 
 def levels(name, metric, shift=0):
     times = np.arange(DURING.start, DURING.end, 15) + shift
-    found = columns(world(name), times)
+    found = metric_columns(world(name), times)
     return {one.service: np.median(one.values) for one in found if one.metric == metric}
 
 
@@ -41,9 +41,9 @@ def test_a_larger_system_holds_the_shop_and_has_no_circle(seed):
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_values_are_possible_and_the_same_in_any_window(name):
     times = FAULT + np.arange(-HOUR, HOUR, 15)
-    whole = {one[:2]: one for one in columns(world(name), times)}
+    whole = {one[:2]: one for one in metric_columns(world(name), times)}
 
-    for part in columns(world(name), times[200:300]):
+    for part in metric_columns(world(name), times[200:300]):
         same = whole[part[:2]]
         assert np.array_equal(part.values, same.values[np.isin(same.times, part.times)])
         assert (

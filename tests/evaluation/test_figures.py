@@ -3,24 +3,24 @@ import io
 import pytest
 
 from opsagent.domain.diagnosis import Confidence, Kind, Suspect, Verdict
-from opsagent.domain.scorecard import Outcome, Said, Scorecard, figures_of
-from opsagent.evaluation.asking import Job, attempt
-from opsagent.evaluation.labels import Question
+from opsagent.domain.scorecard import CaseResult, Scorecard, ScoredSuspect, figures_of
+from opsagent.evaluation.asking import CaseJob, attempt
+from opsagent.evaluation.labels import CaseQuestion
 from opsagent.evaluation.marking import is_service
 from opsagent.render.scorecard import scorecard_text
-from opsagent.runs.choices import Choices
+from opsagent.runs.choices import RunOptions
 from tests.support.telemetry import ONSET
 
 
 def outcome(truth, verdict, rank=None, confidence="low", folder="set", **more):
-    return Outcome(
+    return CaseResult(
         name=f"{folder}/case",
         folder=folder,
         path="",
         faulty=bool(truth),
         truth=truth,
         verdict=verdict and Verdict(verdict),
-        suspects=(Said("api", Kind.CPU, Confidence(confidence)),),
+        suspects=(ScoredSuspect("api", Kind.CPU, Confidence(confidence)),),
         rank=rank,
         **more,
     )
@@ -72,8 +72,8 @@ def test_what_it_is_told_of_the_time(add_case):
     folder = add_case("one")
 
     def focus(when):
-        question = Question("what broke at 2026-02-10 11:30?", at=ONSET)
-        return attempt(Job(folder, question, when, Choices())).report.scope.focus
+        question = CaseQuestion("what broke at 2026-02-10 11:30?", at=ONSET)
+        return attempt(CaseJob(folder, question, when, RunOptions())).report.scope.focus
 
     assert focus("exact") == ONSET
     assert abs(focus("vague") - ONSET) in (60, 120)

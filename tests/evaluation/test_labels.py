@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opsagent.evaluation.labels import Answer, LabelError, Question, read_label
+from opsagent.evaluation.labels import CaseAnswer, CaseQuestion, LabelError, read_label
 from tests.support.telemetry import ONSET
 
 
@@ -20,7 +20,7 @@ def read(folder, content):
 def test_the_service_is_enough(tmp_path, encoding):
     content = '{"root_cause_service": "订单", "ticket": 7, "onset": null}'.encode(encoding)
 
-    assert read(tmp_path, content) == (Question(), Answer("订单"))
+    assert read(tmp_path, content) == (CaseQuestion(), CaseAnswer("订单"))
 
 
 @pytest.mark.parametrize(

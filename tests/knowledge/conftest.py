@@ -1,6 +1,6 @@
 import pytest
 
-from opsagent.conversation.turn import Leg
+from opsagent.conversation.turn import RouteStep
 from opsagent.domain.answer import Role
 
 
@@ -21,6 +21,6 @@ def books(tmp_path):
 @pytest.fixture(autouse=True)
 def routed_to_knowledge(monkeypatch):
     def route(turn):
-        return [Leg(Role.KNOWLEDGE, turn.question)], None
+        return [RouteStep(Role.KNOWLEDGE, turn.question)], None
 
     monkeypatch.setattr("opsagent.conversation.conversation.route", route)

@@ -14,7 +14,7 @@ from opsagent.domain.context import Context
 from opsagent.domain.deadline import Deadline
 from opsagent.domain.errors import OutOfTimeError
 from opsagent.knowledge import index
-from opsagent.knowledge.library import Library
+from opsagent.knowledge.library import RunbookLibrary
 from opsagent.knowledge.matching import best_sections
 from tests.support.runbooks import found_in
 
@@ -102,7 +102,7 @@ def test_indexing_that_runs_out_of_time_goes_on_next_time(books, home, reads):
         return text
 
     with pytest.raises(OutOfTimeError):
-        Library((folder,), home).consult(lambda i: None, Context("t", deadline, mask=mask))
+        RunbookLibrary((folder,), home).consult(lambda i: None, Context("t", deadline, mask=mask))
     assert found_in(folder, home, "pool")
     assert reads == ["a.md", "pool.md"]
 
@@ -124,7 +124,7 @@ def test_odd_files_do_no_harm(books):
     (folder / "twin.md").symlink_to(folder / "utf16.md")
     os.mkfifo(folder / "pipe.md")
     context = Context("t", Deadline(60))
-    found = Library((folder,)).consult(lambda i: best_sections(i, "pool", 9), context)
+    found = RunbookLibrary((folder,)).consult(lambda i: best_sections(i, "pool", 9), context)
     assert {one.file: one.text for one in found} == {
         "utf16.md": "Café red",
         "latin.md": "Caf\ufffd red",

@@ -1,11 +1,11 @@
 import pytest
 
-from opsagent.conversation.focus import Focus, Subject
+from opsagent.conversation.focus import CurrentSubject, Focus
 from opsagent.domain.diagnosis import Kind, Verdict
 from opsagent.domain.knowledge import PastIncident
 from opsagent.runs import past
-from opsagent.runs.choices import Choices
-from opsagent.runs.desk import Desk
+from opsagent.runs.choices import RunOptions
+from opsagent.runs.desk import Runtime
 from opsagent.runs.talk import converse
 from opsagent.supervisor.when import TimeFlags
 
@@ -30,9 +30,9 @@ def talk(monkeypatch):
         anything = not (words or services or kind)
         return [i for i in HISTORY if anything or i.kind is kind or i.service in services][:most]
 
-    monkeypatch.setattr(past, "search", search)
+    monkeypatch.setattr(past, "search_incidents", search)
     monkeypatch.setattr(past, "find", lambda _, id_, __: {i.id: i for i in HISTORY}.get(id_))
-    return converse(Desk(Choices(demo=True)), None, TimeFlags(), pytest.fail)
+    return converse(Runtime(RunOptions(demo=True)), None, TimeFlags(), pytest.fail)
 
 
 def cited(answer):
@@ -40,7 +40,7 @@ def cited(answer):
 
 
 def investigated(talk, service=NOW.service):
-    subject = Subject(services=(service,), kind=NOW.kind, incident=NOW.id, start=17, end=19)
+    subject = CurrentSubject(services=(service,), kind=NOW.kind, incident=NOW.id, start=17, end=19)
     talk.shelves.save({"focus": Focus(subject=subject).model_dump_json()})
 
 

@@ -4,10 +4,10 @@ from typer.testing import CliRunner
 from opsagent.cli.main import app
 from opsagent.publish import destination
 from opsagent.publish.jira import project
-from opsagent.runs.choices import Choices
-from opsagent.runs.desk import Desk
+from opsagent.runs.choices import RunOptions
+from opsagent.runs.desk import Runtime
 from opsagent.runs.investigation import prepare
-from opsagent.runs.publishing import announce, publish
+from opsagent.runs.publishing import announce, publish_report
 from opsagent.supervisor.when import TimeFlags
 from tests.support import destinations
 from tests.support.telemetry import DEMO_NOW, DEMO_QUESTION
@@ -47,20 +47,22 @@ def report(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder := tmp_path_factory.mktemp("demo"))
         patch.setenv("OPSAGENT_HOME", str(folder))
-        desk = Desk(Choices(demo=True, now=DEMO_NOW, tz="Europe/Berlin", model=""))
+        desk = Runtime(RunOptions(demo=True, now=DEMO_NOW, tz="Europe/Berlin", model=""))
         return prepare(desk, DEMO_QUESTION, TimeFlags()).report()
 
 
 @pytest.fixture
 def send(report):
     """As a person does."""
-    return lambda name, one=report, **more: publish(Desk(Choices()), one, name, **more)
+    return lambda name, one=report, **more: publish_report(Runtime(RunOptions()), one, name, **more)
 
 
 @pytest.fixture
 def tell(report):
     """As the server does. Gives whether it was sent."""
-    return lambda name, one=report, link=None: announce(Desk(Choices()), one, name, link).is_new
+    return lambda name, one=report, link=None: (
+        announce(Runtime(RunOptions()), one, name, link).is_new
+    )
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from opsagent.domain.evidence import Gap, Statement
 from opsagent.domain.knowledge import PastIncident
 from opsagent.domain.report import Action, ModelUse, Moment
 from opsagent.publish.blocks import message_of
-from opsagent.publish.destination import Parcel
+from opsagent.publish.destination import Publication
 from opsagent.publish.jira.ticket import fields_of
 from opsagent.publish.jira.wiki import escaped
 from opsagent.settings.destinations import JiraSettings
@@ -45,7 +45,9 @@ def filled_with(report, text, times=1, link=GRAFANA):
         "gaps": (Gap.model_construct(text=text),) * times,
         "degraded": True,
     }
-    return Parcel(report.model_copy(update=changes), PastIncident.model_construct(cause=text), PAGE)
+    return Publication(
+        report.model_copy(update=changes), PastIncident.model_construct(cause=text), PAGE
+    )
 
 
 def ticket(parcel, cloud):
@@ -69,14 +71,14 @@ def test_each_format_holds_the_whole_document(report):
         *("Simulated data", "connection-pool · high confidence", report.question),
     ]
 
-    for text in everywhere(Parcel(whole, outcome, PAGE)):
+    for text in everywhere(Publication(whole, outcome, PAGE)):
         assert [one for one in expected if one not in text] == []
         assert "written by a model" not in text
 
 
 def test_a_models_text_is_marked_even_where_it_is_cut(report):
     words = Statement(text="It broke. " * 900, evidence=("E1",), by="summary")
-    parcel = Parcel(report.model_copy(update={"model": ModelUse(name="m", conclusion=words)}))
+    parcel = Publication(report.model_copy(update={"model": ModelUse(name="m", conclusion=words)}))
 
     assert all("… (written by a model; E1)" in text for text in everywhere(parcel))
     assert re.match(r"\[Simulated].*written by a model", message_of(parcel.document)["text"])

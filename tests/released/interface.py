@@ -7,13 +7,13 @@ from typer.main import get_group
 
 import opsagent
 import opsagent.plugin
-from opsagent.agents.installed import load_roster
+from opsagent.agents.installed import load_plugins
 from opsagent.cli.eval import When
 from opsagent.cli.exits import Exit
 from opsagent.cli.group import built
-from opsagent.cli.history.investigations import Saved
+from opsagent.cli.history.investigations import SavedVerdict
 from opsagent.cli.main import app
-from opsagent.cli.options import Destination, FailOn, Format
+from opsagent.cli.options import FailOn, Format, PublishTo
 from opsagent.demo.menu import MENU
 from opsagent.domain.answer import Answer
 from opsagent.domain.report import DryRun, Report
@@ -24,9 +24,9 @@ from tests.support.served import served
 _VALUES = {
     "--format": Format,
     "--fail-on": FailOn,
-    "--publish": Destination,
+    "--publish": PublishTo,
     "--scenario": MENU,
-    "--verdict": Saved,
+    "--verdict": SavedVerdict,
     "--when": When,
 }
 
@@ -39,7 +39,7 @@ def current():
         **dict(_commands(get_group(app), "opsagent")),
         "exit codes": {str(code.value) for code in Exit},
         **{f"values of {flag}": set(map(str, words)) for flag, words in _VALUES.items()},
-        "variables": _known(load_roster().schema()),
+        "variables": _known(load_plugins().schema()),
         "metrics": set(re.findall(r"^# TYPE (opsagent_\w+)", metrics, re.MULTILINE)),
         "python opsagent": set(opsagent.__all__),
         "python opsagent.investigate": set(inspect.signature(opsagent.investigate).parameters),

@@ -7,8 +7,8 @@ import requests
 import yaml
 
 from opsagent.domain.time import rfc3339
-from opsagent.server.responder import MOST_CRASHES
-from opsagent.store.episodes import MOST_WAITING
+from opsagent.server.responder import MAX_CRASHES
+from opsagent.store.episodes import MAX_WAITING
 from tests.support import destinations, servers
 from tests.support.notifying import WEBHOOK, alert, notification
 from tests.support.plugins import plugin_file
@@ -61,7 +61,7 @@ def test_many_groups_with_one_cause_make_one_message_and_one_ticket(files):
 
 
 def test_an_accepted_alert_survives_any_stop_and_is_reported_once(files, brake):
-    for runs, stop in enumerate(["kill", *["terminate"] * (MOST_CRASHES - 1)], 1):
+    for runs, stop in enumerate(["kill", *["terminate"] * (MAX_CRASHES - 1)], 1):
         with served(*files, *brake.flags) as server:
             assert status(server) == ("queued" if runs == 1 else "known")
             server.until(lambda runs=runs: brake.runs == runs)
@@ -87,7 +87,7 @@ def test_an_alert_that_kills_the_server_is_given_up_and_no_other(home, files, br
             return Finding(evidence=[fact()])
     """
     poisoned = *files, "--plugin", plugin_file(home, sweep, "import os")
-    for _ in range(MOST_CRASHES - 1):
+    for _ in range(MAX_CRASHES - 1):
         with served(*poisoned) as server:
             assert server.process.wait(60) == 9
     with served(*poisoned) as server:
@@ -133,7 +133,7 @@ def test_real_alertmanager_gets_through_a_full_queue(tmp_path, files, brake):
     config = yaml.safe_load(re.search(r"```yaml\n(.*?)```", manual, re.DOTALL)[1])
     (tmp_path / "opsagent-token").write_text(TOKEN)
     with served(*files, *brake.flags, OPSAGENT_SERVER_TOKEN=TOKEN) as server:
-        for number in range(MOST_WAITING):
+        for number in range(MAX_WAITING):
             status(server, group=number)
         refused = server.post(WEBHOOK, notification())
         assert (refused.status_code, refused.headers["Retry-After"]) == (429, "10")
@@ -150,4 +150,4 @@ def test_real_alertmanager_gets_through_a_full_queue(tmp_path, files, brake):
             brake.release()
 
             queued = 'opsagent_notifications_total{status="queued"}'
-            server.until(lambda: server.metric(queued) == MOST_WAITING + 1)
+            server.until(lambda: server.metric(queued) == MAX_WAITING + 1)

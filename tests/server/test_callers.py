@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 from opsagent.domain.time import MINUTE
-from opsagent.server.callers import MOST_CALLERS, WORKERS
+from opsagent.server.callers import MAX_CALLERS, WORKERS
 from tests.support.notifying import ASK, INVESTIGATE, WEBHOOK, notification
 from tests.support.plugins import plugin_file
 from tests.support.served import served
@@ -75,10 +75,10 @@ def test_twenty_callers_each_get_their_own_answer(telemetry):
 def test_a_full_house_refuses_more_and_is_freed_by_hanging_up(files, brake):
     with served(*files, *brake.flags) as server:
         with ExitStack() as callers:
-            for number in range(MOST_CALLERS):
+            for number in range(MAX_CALLERS):
                 more = {"route": ASK, "conversation": "left"} if number % 2 else {}
                 callers.enter_context(call(server, **more))
-            server.until(lambda: server.metric("opsagent_callers") == MOST_CALLERS)
+            server.until(lambda: server.metric("opsagent_callers") == MAX_CALLERS)
             server.until(lambda: brake.runs == WORKERS)
             refused = server.post(ASK, {"question": "hello"})
 

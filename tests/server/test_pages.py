@@ -8,8 +8,8 @@ from opsagent.cli.main import app
 from opsagent.domain.report import Report
 from opsagent.render.html import CONTENT_SECURITY_POLICY
 from opsagent.runs import past
-from opsagent.runs.choices import Choices
-from opsagent.runs.desk import Desk
+from opsagent.runs.choices import RunOptions
+from opsagent.runs.desk import Runtime
 from opsagent.server.pages import PAGE
 from tests.support import servers
 from tests.support.notifying import ASK, INVESTIGATE, WEBHOOK, notification
@@ -24,8 +24,11 @@ def history(*words):
 def test_the_context_s_reports_are_served_by_the_page(home, files, failing_api):
     (home / "config.toml").write_text("[contexts.other]")
     foreign = failing_api("--context", "other").report["id"]
-    report, desk = Report.model_validate(failing_api("--no-save").report), Desk(Choices(save=True))
-    ids = [past.filed(report, desk).id for _ in range(PAGE + 2)][::-1]
+    report, desk = (
+        Report.model_validate(failing_api("--no-save").report),
+        Runtime(RunOptions(save=True)),
+    )
+    ids = [past.save_report(report, desk).id for _ in range(PAGE + 2)][::-1]
     history("resolve", ids[0], "--fix", "rolled back")
     with served(*files) as server:
         index, first = server.get("/"), server.get("/api/ops/reports").json()

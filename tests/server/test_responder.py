@@ -5,11 +5,11 @@ import pytest
 from opsagent.domain.deadline import Deadline
 from opsagent.publish.errors import PublishError
 from opsagent.runs import past
-from opsagent.runs.choices import Choices
+from opsagent.runs.choices import RunOptions
 from opsagent.runs.history import History
-from opsagent.runs.standing import StandingDesk
+from opsagent.runs.standing import ServerRuntime
 from opsagent.server import responder
-from opsagent.server.journal import Journal
+from opsagent.server.journal import ServerLog
 from opsagent.store import chores, episodes
 from tests.support.notifying import alert_group
 from tests.support.stand_ins import serving
@@ -19,11 +19,11 @@ class Night:
     """Does the server's chores one by one, with no wait, and stands in for the destinations."""
 
     def __init__(self, monkeypatch, choices, faults=None):
-        self.desk, self.database = StandingDesk(choices), past.database()
+        self.desk, self.database = ServerRuntime(choices), past.database()
         self.sent, self.faults = [], faults or {}
         monkeypatch.setattr(responder, "announce", self.announce)
-        self.responder = responder.Responder(
-            self.desk, self.database, Journal(str), ["slack", "jira"], "https://ops.example"
+        self.responder = responder.AlertInvestigator(
+            self.desk, self.database, ServerLog(str), ["slack", "jira"], "https://ops.example"
         )
         with self.database.writing() as connection:
             episodes.take(connection, "", 0, alert_group(), time.time())
@@ -54,7 +54,7 @@ class Night:
 
 @pytest.fixture
 def night(monkeypatch, files):
-    return lambda **faults: Night(monkeypatch, Choices(paths=[files[1]]), faults)
+    return lambda **faults: Night(monkeypatch, RunOptions(paths=[files[1]]), faults)
 
 
 def test_each_destination_gets_the_link_once(night):
@@ -95,11 +95,11 @@ def test_the_next_try_waits_as_long_as_the_destination_asks(night, asked, waited
 def test_a_death_while_publishing_repeats_nothing_that_was_done(night):
     deadly = night(jira=[SystemExit()] * 99)
     deadly.step()
-    for _ in range(responder.MOST_CRASHES):
+    for _ in range(responder.MAX_CRASHES):
         with pytest.raises(SystemExit):
             deadly.step()
 
-    assert deadly.finish() == ["slack", *["jira"] * responder.MOST_CRASHES]
+    assert deadly.finish() == ["slack", *["jira"] * responder.MAX_CRASHES]
     assert len(deadly.entries) == 1
 
 
@@ -113,7 +113,7 @@ def test_a_deleted_report_is_not_published_and_leaves_no_text(home, night):
 
 def test_sources_that_stay_down_are_waited_for_and_then_reported(monkeypatch):
     with serving(lambda request: request.answer(403, "down")) as url:
-        dark = Night(monkeypatch, Choices(prometheus=url))
+        dark = Night(monkeypatch, RunOptions(prometheus=url))
         for _ in responder.INVESTIGATION_WAITS:
             dark.step()
         assert (dark.entries, dark.sent) == ([], [])

@@ -4,8 +4,8 @@ import pytest
 
 from opsagent.app import build_masker
 from opsagent.domain.errors import UsageError
-from opsagent.runs.choices import Choices
-from opsagent.runs.desk import Desk
+from opsagent.runs.choices import RunOptions
+from opsagent.runs.desk import Runtime
 from opsagent.runs.publishing import destination_of
 from opsagent.settings import load_settings
 from opsagent.settings.destinations import DESTINATIONS, JiraSettings
@@ -81,7 +81,7 @@ def test_a_wrong_setting_is_named_and_not_repeated(home, table, said):
 def test_the_documented_settings_work(home):
     page = (DOCS / "publishing.md").read_text("utf-8")
     (home / "config.toml").write_text(re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])
-    desk = Desk(Choices())
+    desk = Runtime(RunOptions())
 
     assert [destination_of(desk, name).where for name in DESTINATIONS] == [
         "Slack at https://hooks.slack.com",

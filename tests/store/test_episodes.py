@@ -76,7 +76,7 @@ def test_an_episode_is_remembered_for_as_long_as_it_is_repeated():
 
 def test_a_full_queue_refuses_only_what_is_new_and_forgets_that_it_did():
     with in_memory() as connection:
-        for number in range(episodes.MOST_WAITING):
+        for number in range(episodes.MAX_WAITING):
             taken(connection, group=number)
 
         assert (taken(connection), taken(connection, group=7)) == ("refused", "known")

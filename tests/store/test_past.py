@@ -9,8 +9,8 @@ from opsagent.domain.deadline import Deadline
 from opsagent.domain.diagnosis import Kind
 from opsagent.domain.errors import UsageError
 from opsagent.runs import past
-from opsagent.runs.choices import Choices
-from opsagent.runs.desk import Desk
+from opsagent.runs.choices import RunOptions
+from opsagent.runs.desk import Runtime
 from opsagent.store import conversations
 
 FIRST, SECOND, POOL = "INC-20260210-01", "INC-20260211-01", "INC-20250918-01"
@@ -19,7 +19,7 @@ FIRST, SECOND, POOL = "INC-20260210-01", "INC-20260211-01", "INC-20250918-01"
 @pytest.fixture
 def desk(home):
     (home / "config.toml").write_text('[contexts.staging]\ntimezone = "UTC"\n')
-    return lambda **choices: Desk(Choices(**choices))
+    return lambda **choices: Runtime(RunOptions(**choices))
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def context():
     ],
 )
 def test_search(version_1, desk, context, words, services, kind, expected):
-    found = past.search(desk(), words, services, kind, 5, context)
+    found = past.search_incidents(desk(), words, services, kind, 5, context)
 
     assert ([one.id for one in found], context.gaps) == (expected, [])
 
@@ -55,7 +55,7 @@ def test_no_words_are_search_syntax(version_1, desk, context):
     @settings(max_examples=50, suppress_health_check=list(HealthCheck))
     @given(st.text() | st.text('"*^:(){}-+ NEARNOT锁\0'))
     def check(words):
-        past.search(real, words, (), None, 5, context)
+        past.search_incidents(real, words, (), None, 5, context)
         assert context.gaps == []
 
     check()
@@ -68,22 +68,26 @@ def test_the_demo_and_each_context_have_their_own_past(version_1, desk, context)
     assert past.find(desk(context="staging"), FIRST, context) is None
     assert past.find(demo, FIRST, context) is None
     assert past.find(desk(), POOL, context) is None
-    assert past.search(desk(context="staging"), "lock wait", (), None, 5, context) == []
-    assert [one.id for one in past.search(demo, "pool exhaustion", (), None, 5, context)] == [POOL]
-    named = past.search(demo, "order-service before?", ["order-service"], None, 5, context)
+    assert past.search_incidents(desk(context="staging"), "lock wait", (), None, 5, context) == []
+    assert [
+        one.id for one in past.search_incidents(demo, "pool exhaustion", (), None, 5, context)
+    ] == [POOL]
+    named = past.search_incidents(
+        demo, "order-service before?", ["order-service"], None, 5, context
+    )
     assert [one.id for one in named] == [POOL]
 
 
 def test_a_damaged_store_is_not_taken_for_an_empty_one(store, desk, context):
     store.write_bytes(b"notes")
 
-    assert past.search(desk(), "", (), None, 5, context) == []
+    assert past.search_incidents(desk(), "", (), None, 5, context) == []
     assert [("is damaged" in gap.text, gap.degrades) for gap in context.gaps] == [(True, False)]
 
 
 def test_shelves_last_and_are_kept_apart(desk, history):
     def opened(name, **choices):
-        return past.shelves(desk(**choices), name, pytest.fail)
+        return past.memory_store(desk(**choices), name, pytest.fail)
 
     opened("night").save({"query": "q", "focus": "1"})
     opened("night").save({"focus": "2"})
@@ -98,9 +102,9 @@ def test_shelves_last_and_are_kept_apart(desk, history):
 
 
 def test_the_longest_unused_conversation_makes_room(desk, history, monkeypatch):
-    monkeypatch.setattr(conversations, "MOST_CONVERSATIONS", 2)
+    monkeypatch.setattr(conversations, "MAX_CONVERSATIONS", 2)
     for name, demo in (("a", False), ("b", False), ("a", False), ("c", False), ("d", True)):
-        past.shelves(desk(demo=demo), name, pytest.fail).save({"focus": name})
+        past.memory_store(desk(demo=demo), name, pytest.fail).save({"focus": name})
 
     kept = history("conversations", "--format", "json").report["conversations"]
 
@@ -113,9 +117,9 @@ def test_a_conversation_goes_on_after_one_warning(version_1, desk, why):
         version_1.write_bytes(b"notes")
     if why == "read-only":
         version_1.chmod(0o400)
-    text = "x" * (conversations.MOST_CHARACTERS + 1 if why == "characters" else 1)
+    text = "x" * (conversations.MAX_CHARACTERS + 1 if why == "characters" else 1)
     before, warnings = version_1.read_bytes(), []
-    shelves = past.shelves(desk(), "night", warnings.append)
+    shelves = past.memory_store(desk(), "night", warnings.append)
 
     shelves.save({"query": text})
     shelves.save({"focus": "{}"})
@@ -128,7 +132,7 @@ def test_a_conversation_goes_on_after_one_warning(version_1, desk, why):
 @pytest.mark.parametrize("name", [" ", "x" * 101, "ann@example.com", "a\nb"])
 def test_names_that_cannot_be_kept(desk, name):
     with pytest.raises(UsageError, match="--conversation"):
-        past.shelves(desk(), name, pytest.fail)
+        past.memory_store(desk(), name, pytest.fail)
 
 
 def test_asking_about_the_past(version_1, ask_it):

@@ -15,12 +15,12 @@ from opsagent.conversation.memory import Memory, read
 from opsagent.domain.deadline import Deadline
 from opsagent.publish.marks import mark_of
 from opsagent.render.markdown import as_markdown
-from opsagent.runs.choices import Choices
-from opsagent.runs.standing import StandingDesk
-from opsagent.server.journal import Journal
-from opsagent.server.responder import Responder
+from opsagent.runs.choices import RunOptions
+from opsagent.runs.standing import ServerRuntime
+from opsagent.server.journal import ServerLog
+from opsagent.server.responder import AlertInvestigator
 from opsagent.store import chores, episodes, incidents, receipts, schema
-from opsagent.store.conversations import Key, StoredShelves
+from opsagent.store.conversations import ConversationKey, DatabaseMemoryStore
 from opsagent.store.database import Database, StoreError
 from opsagent.store.entry import incident_id, read_id
 from opsagent.store.tolerant import read_report
@@ -44,7 +44,7 @@ def assert_whole(path, history):
     with Database(path).reading() as connection:
         assert connection.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
         assert incidents.holding(connection, "等待") == {"INC-20260210-01"}
-    shelves = StoredShelves(Database(path), Key("", False, "night"), pytest.fail)
+    shelves = DatabaseMemoryStore(Database(path), ConversationKey("", False, "night"), pytest.fail)
     assert read(Focus, shelves.load("focus")).subject.services == ("api",)
     assert read(Memory, shelves.load("knowledge")).exchanges[0].answer == "Yes: INC-20260210-01."
 
@@ -62,7 +62,9 @@ def test_version_1_opens_whole_and_takes_more(version_1, history, trouble):
 def test_version_2_opens_whole(version_2, history):
     written = history("export", "INC-20260210-01").out
     report = read_report(written)
-    shelves = StoredShelves(Database(version_2), Key("", False, "night"), pytest.fail)
+    shelves = DatabaseMemoryStore(
+        Database(version_2), ConversationKey("", False, "night"), pytest.fail
+    )
 
     assert sha256(written.encode()).hexdigest().startswith("230d4028f8b236ac")
     assert len(report.evidence) == len(json.loads(written)["evidence"]) > 0
@@ -81,13 +83,13 @@ def test_version_2_opens_whole(version_2, history):
 def test_the_alert_that_waits_in_version_2_gets_its_report(version_2, history, telemetry):
     export = telemetry.service("api", error_ratio=0.2).flags()[1]
     desk, store = (
-        StandingDesk(Choices(paths=[export], now=str(int(telemetry.end)))),
+        ServerRuntime(RunOptions(paths=[export], now=str(int(telemetry.end)))),
         Database(version_2),
     )
     with store.reading() as connection:
         chore = chores.next_due(connection, "", 0, float("inf"))
 
-    Responder(desk, store, Journal(str), (), None).respond(chore, Deadline(600))
+    AlertInvestigator(desk, store, ServerLog(str), (), None).respond(chore, Deadline(600))
 
     report = history("export", "INC-20260210-02").report
     assert (report["suspects"][0]["service"], report["alerts"][0]["labels"]["pod"]) == (

@@ -1,7 +1,7 @@
 from types import SimpleNamespace
 
 from opsagent.domain.events import TaskEnded, TaskStarted
-from opsagent.domain.plan import REPORT_AGENT, Status, Task, TaskRecord
+from opsagent.domain.plan import REPORT_AGENT, Task, TaskRecord, TaskStatus
 from opsagent.supervisor import ledger
 from tests.render.html.reports import report_of
 
@@ -9,12 +9,12 @@ from tests.render.html.reports import report_of
 def test_a_task_is_dated_from_the_runs_start_without_the_wait_for_a_person(monkeypatch):
     clock, heard = SimpleNamespace(now=100.0), []
     monkeypatch.setattr(ledger, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    book = ledger.Ledger("q", heard.append)
+    book = ledger.RunTracker("q", heard.append)
 
     def run(name, seconds):
         book(TaskStarted(task := Task(id=name, agent="log-agent")))
         clock.now += seconds
-        book(TaskEnded(record := TaskRecord.of(task, Status.OK, seconds=seconds)))
+        book(TaskEnded(record := TaskRecord.of(task, TaskStatus.OK, seconds=seconds)))
         return record
 
     clock.now += 1
@@ -22,8 +22,8 @@ def test_a_task_is_dated_from_the_runs_start_without_the_wait_for_a_person(monke
         clock.now += 60
     first, second = run("first", 2), run("second", 4)
     run("first", 8)  # a second look
-    dropped = TaskRecord.of(Task(id="dropped", agent="log-agent"), Status.SKIPPED)
-    closing = TaskRecord.of(Task(id="closing", agent=REPORT_AGENT), Status.OK, seconds=8)
+    dropped = TaskRecord.of(Task(id="dropped", agent="log-agent"), TaskStatus.SKIPPED)
+    closing = TaskRecord.of(Task(id="closing", agent=REPORT_AGENT), TaskStatus.OK, seconds=8)
 
     report = book.close(report_of().model_copy(update={"tasks": (first, second, dropped, closing)}))
 

@@ -5,7 +5,7 @@ import pytest
 from opsagent.diagnosis.diagnose import diagnose
 from opsagent.diagnosis.graph import CallGraph
 from opsagent.diagnosis.inputs import Inputs
-from opsagent.domain.casefile import Casefile
+from opsagent.domain.casefile import DiagnosedFindings
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.scope import Scope
 from opsagent.supervisor.synthesis import sum_up
@@ -33,7 +33,7 @@ def fact(signal, measure, change="rose", service="api", subtype=None):
 
 def summed_up(*facts):
     diagnosis, _ = diagnose(Inputs(facts, CallGraph([]), SCOPE))
-    return sum_up(Casefile("", SCOPE, diagnosis, facts, (), 1, (), (), (), False, True))
+    return sum_up(DiagnosedFindings("", SCOPE, diagnosis, facts, (), 1, (), (), (), False, True))
 
 
 SLOW = fact("latency", "p99")

@@ -3,13 +3,14 @@
 from opsagent.domain.context import Context
 from opsagent.domain.deadline import Deadline
 from opsagent.settings import ServerSettings
-from opsagent.sources.http.server import Server, TaskSession
+from opsagent.sources.http.endpoint import HttpClient
+from opsagent.sources.http.server import TaskSession
 
 FINE = {"status": "success", "data": ["fine"]}
 
 
 def server_at(url, **settings):
-    return Server("Prometheus", ServerSettings(url=url, **settings), str)
+    return HttpClient("Prometheus", ServerSettings(url=url, **settings), str)
 
 
 def ask(server, path="/api/v1/labels", context=None, **params):

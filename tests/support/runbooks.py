@@ -2,10 +2,12 @@
 
 from opsagent.domain.context import Context
 from opsagent.domain.deadline import Deadline
-from opsagent.knowledge.library import Library
+from opsagent.knowledge.library import RunbookLibrary
 from opsagent.knowledge.matching import best_sections
 
 
 def found_in(folder, cache, words):
     context = Context("test", Deadline(60))
-    return Library((folder,), cache).consult(lambda index: best_sections(index, words, 3), context)
+    return RunbookLibrary((folder,), cache).consult(
+        lambda index: best_sections(index, words, 3), context
+    )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
-from opsagent.agents.installed import load_roster
+from opsagent.agents.installed import load_plugins
 from opsagent.app import build_supervisor
 from opsagent.demo.scenarios.catalogue import SCENARIOS
 from opsagent.demo.shop import open_world, world_of_last_night
@@ -46,7 +46,7 @@ class Setting:
         )
 
     def ask(self, name, question="what went wrong last night at 22:00?", services=()):
-        roster = load_roster()
+        roster = load_plugins()
         sources = open_world(
             self.world(name), NOW, lambda shop: roster.feeds(lambda agent: agent.demo_feeds(shop))
         )

@@ -1,10 +1,10 @@
 """Conversations on the demo shop, with the route chosen by the test."""
 
 from opsagent.conversation import conversation
-from opsagent.conversation.turn import Leg
+from opsagent.conversation.turn import RouteStep
 from opsagent.domain.answer import Role
-from opsagent.runs.choices import Choices
-from opsagent.runs.desk import Desk
+from opsagent.runs.choices import RunOptions
+from opsagent.runs.desk import Runtime
 from opsagent.runs.talk import converse
 from opsagent.supervisor.when import TimeFlags
 
@@ -12,7 +12,7 @@ NOW = "2026-03-11T09:00"
 
 
 def talk(name=None, times=None, chat=False, **choices):
-    desk = Desk(Choices(**{"demo": True, "now": NOW, **choices}))
+    desk = Runtime(RunOptions(**{"demo": True, "now": NOW, **choices}))
     return converse(desk, name, times or TimeFlags(), print, chat=chat)
 
 
@@ -23,6 +23,6 @@ def route_to(monkeypatch, *legs):
 def route_all_to_the_investigator(monkeypatch):
     def route(turn):
         follows_up = turn.question.startswith(("and ", "what about ", "那"))
-        return [Leg(Role.INVESTIGATOR, turn.question, follows_up)], None
+        return [RouteStep(Role.INVESTIGATOR, turn.question, follows_up)], None
 
     monkeypatch.setattr(conversation, "route", route)

@@ -6,12 +6,12 @@ import pytest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 import opsagent
-from opsagent.conversation.turn import Leg, Reply
+from opsagent.conversation.turn import RoleReply, RouteStep
 from opsagent.domain.answer import Part, Role
 from opsagent.domain.events import TaskEnded
 from opsagent.domain.logs import LineFilter, LineKind
-from opsagent.runs.choices import Choices
-from opsagent.runs.desk import Desk
+from opsagent.runs.choices import RunOptions
+from opsagent.runs.desk import Runtime
 from opsagent.runs.investigation import prepare
 from opsagent.sources.loki.logql import lines
 from opsagent.supervisor.when import TimeFlags
@@ -85,13 +85,13 @@ def test_a_question_is_one_trace_with_its_investigation_inside(receiver, ask_it,
 def test_a_task_that_has_the_name_of_a_role_keeps_its_own_queries(receiver, model, monkeypatch):
     model.script("planner", plan(("query", "log-agent"), ("summary", "metric-agent")))
     model.script("summary", refusing(400, "no"))
-    route_to(monkeypatch, Leg(Role.INVESTIGATOR, WHY), Leg(Role.QUERY, "how many?"))
+    route_to(monkeypatch, RouteStep(Role.INVESTIGATOR, WHY), RouteStep(Role.QUERY, "how many?"))
     investigated, conversation = threading.Event(), talk()
 
     def query(turn):
         assert investigated.wait(30)
         with turn.context.querying("mine", "the role's"):
-            return Reply(Part(role=Role.QUERY, question="", text="1"))
+            return RoleReply(Part(role=Role.QUERY, question="", text="1"))
 
     conversation.plays = {Role.QUERY: query}
     conversation.ask(WHY, lambda event: isinstance(event, TaskEnded) and investigated.set())
@@ -112,14 +112,14 @@ def test_an_investigation_that_is_refused_fails_inside_a_question_that_does_not(
 
 
 def test_a_role_that_hangs_times_out_and_its_late_work_is_left_out(receiver, monkeypatch):
-    route_to(monkeypatch, Leg(Role.QUERY, "how many?"))
+    route_to(monkeypatch, RouteStep(Role.QUERY, "how many?"))
     released, conversation, threads = threading.Event(), talk(timeout=0.2), []
 
     def query(turn):
         threads.append(threading.current_thread())
         with turn.context.querying("mine", "stuck"):
             released.wait(30)
-        return Reply(Part(role=Role.QUERY, question="", text="1"))
+        return RoleReply(Part(role=Role.QUERY, question="", text="1"))
 
     conversation.plays = {Role.QUERY: query}
     conversation.ask("how many?")
@@ -149,7 +149,9 @@ def test_an_interrupted_run_ends_its_spans(receiver):
             raise KeyboardInterrupt
 
     with serving(lambda r: r.hang()) as hung, serving(lambda r: r.answer(403, "no")) as refused:
-        ready = prepare(Desk(Choices(prometheus=hung, loki=refused, timeout=2)), WHY, TimeFlags())
+        ready = prepare(
+            Runtime(RunOptions(prometheus=hung, loki=refused, timeout=2)), WHY, TimeFlags()
+        )
         with pytest.raises(KeyboardInterrupt):
             ready.report(interrupt)
 

@@ -17,25 +17,25 @@ from opsagent.domain.events import (
     TaskEnded,
     TaskStarted,
 )
-from opsagent.domain.plan import Plan, Status, Task, TaskRecord
+from opsagent.domain.plan import Plan, Task, TaskRecord, TaskStatus
 from opsagent.domain.report import Report
-from opsagent.llm.chat import Reply, ToolCall
+from opsagent.llm.chat import ChatReply, ToolCall
 from opsagent.llm.tools import answer_to
 from opsagent.supervisor import ledger as ledgers
 from opsagent.tracing.content import content_of
-from opsagent.tracing.tree import REVIEW, Node, Tree
+from opsagent.tracing.tree import REVIEW, Node, SpanTree
 
 TASK = Task(id="t", agent="log-agent")
 
 
 @pytest.fixture
 def tree():
-    return Tree()
+    return SpanTree()
 
 
 @pytest.fixture
 def ledger(tree):
-    ledger = ledgers.Ledger("why?", tree)
+    ledger = ledgers.RunTracker("why?", tree)
     ledger(Planned(Plan(), Plan()))
     return ledger
 
@@ -94,7 +94,7 @@ def test_a_tool_that_breaks_is_an_error_and_still_raises(tree, context):
 
 def test_what_comes_after_an_end_changes_nothing(tree, ledger, context):
     with context.querying("source", "stuck"):
-        ledger(TaskEnded(TaskRecord.of(TASK, Status.TIMEOUT, "late")))
+        ledger(TaskEnded(TaskRecord.of(TASK, TaskStatus.TIMEOUT, "late")))
     query(context, "after its task")
     ledger(ModelAsked(TASK.id, "log-agent", "m"))
     ledger(RunEnded("healthy", False, 1))
@@ -109,14 +109,14 @@ def test_what_comes_after_an_end_changes_nothing(tree, ledger, context):
 
 
 def test_a_skipped_task_has_a_span(tree, ledger):
-    ledger(TaskEnded(TaskRecord.of(TASK, Status.SKIPPED, "no time")))
+    ledger(TaskEnded(TaskRecord.of(TASK, TaskStatus.SKIPPED, "no time")))
 
     assert tree.close(None).children[1].failure.kind == "skipped"
 
 
 def test_the_wait_for_a_person_is_not_the_runs_time(tree, monkeypatch):
     monkeypatch.setattr(ledgers, "time", type("Clock", (), {"monotonic": count(0, 10).__next__}))
-    ledger = ledgers.Ledger("why?", tree)
+    ledger = ledgers.RunTracker("why?", tree)
     with ledger.paused():
         ledgers.time.monotonic()
 
@@ -137,7 +137,9 @@ def test_a_run_that_a_person_ends_has_not_failed(tree, ledger):
 @given(st.text(max_size=9), st.integers(1, 4000), st.integers(0, 20), st.integers(0, 8))
 def test_content_of_any_size_is_bounded_json(text, times, rounds, calls):
     long = text * times
-    said = Reply(long, (ToolCall(long, long[:64], json.dumps({"q": long})),) * calls).as_message()
+    said = ChatReply(
+        long, (ToolCall(long, long[:64], json.dumps({"q": long})),) * calls
+    ).as_message()
     turns = [{"role": "system", "content": long}]
     turns += [said, {"role": "tool", "tool_call_id": long, "content": long}] * rounds
     called = ModelCalled("t", turns, said, None, 0, "role", "m", "v", 1, 1)

@@ -17,17 +17,17 @@ from opsagent.domain.evidence import Evidence, Finding, Note
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import BACKGROUND, Signal
 from opsagent.domain.units import counted, listed
-from opsagent.llm.chat import Json, Question, Reply, estimated_tokens, user
+from opsagent.llm.chat import ChatReply, ChatRequest, Json, estimated_tokens, user
 from opsagent.llm.session import Session
 
-MOST_WORDS = 300
+MAX_WORDS = 300
 _WORD = re.compile(r"[\u3040-\u9fff]{1,2}|[^\s\u3040-\u9fff]+")
-_MOST_CALLS_A_ROUND = 4
+_MAX_CALLS_A_ROUND = 4
 _LAST_CALL = "Call no more tools. Reply with only the JSON object."
 _KINDS: tuple[Literal["saw", "normal", "infers"], ...] = ("saw", "normal", "infers")
 
 
-class Answer(BaseModel):
+class WorkerNotes(BaseModel):
     model_config = ConfigDict(extra="ignore")
 
     saw: list[Sentence] = Field(json_schema_extra={"maxItems": 4})
@@ -68,7 +68,7 @@ class ToolLoop:
                 break
         if not reply:
             question.messages.append(user(_LAST_CALL))
-        answer = self.session.answer(_within(question, room), Answer, context, given=reply)
+        answer = self.session.answer(_within(question, room), WorkerNotes, context, given=reply)
         yield found.model_copy(update={"notes": tuple(_notes(answer, briefing))})
 
     def _opening(
@@ -78,7 +78,7 @@ class ToolLoop:
         own: list[Evidence],
         briefing: Briefing,
         toolbox: Toolbox,
-    ) -> Question:
+    ) -> ChatRequest:
         task, room = assignment.task, self.session.room
         about = " ".join([self.question, *(fact.statement for fact in own if fact.abnormal)])
         text = f"{worker.instructions()}\n\n{prompt_text('worker')}"
@@ -98,7 +98,7 @@ class ToolLoop:
         lines += briefing.digest(_by_interest(borrowed, assignment.scope), tokens // 6)
         notes = [note for found in assignment.upstream.values() for note in found.notes]
         lines += fitted(briefing.quoted(notes), tokens // 6)
-        return Question(prompt, [user("\n".join(lines))], toolbox.specs())
+        return ChatRequest(prompt, [user("\n".join(lines))], toolbox.specs())
 
 
 def _by_interest(facts: list[Evidence], scope: Scope) -> list[Evidence]:
@@ -114,14 +114,14 @@ def _by_interest(facts: list[Evidence], scope: Scope) -> list[Evidence]:
     return list({f.id: f for f in [*changed[:10], *(near or calm), *noisy, *changed[10:]]}.values())
 
 
-def _round(reply: Reply, toolbox: Toolbox) -> Iterator[Json]:
-    reply = replace(reply, text="", tool_calls=reply.tool_calls[:_MOST_CALLS_A_ROUND])
+def _round(reply: ChatReply, toolbox: Toolbox) -> Iterator[Json]:
+    reply = replace(reply, text="", tool_calls=reply.tool_calls[:_MAX_CALLS_A_ROUND])
     yield reply.as_message()
     for call in reply.tool_calls:
         yield {"role": "tool", "tool_call_id": call.id, "content": toolbox.call(call)}
 
 
-def _within(question: Question, tokens: int) -> Question:
+def _within(question: ChatRequest, tokens: int) -> ChatRequest:
     """Forgets the oldest turns until it fits; some servers would cut the prompt silently."""
     first, *turns = question.messages
     while turns and replace(question, messages=[first, *turns]).tokens > tokens:
@@ -138,13 +138,13 @@ def _within(question: Question, tokens: int) -> Question:
     return replace(question, messages=[first, *turns])
 
 
-def _notes(answer: Answer, briefing: Briefing) -> Iterator[Note]:
+def _notes(answer: WorkerNotes, briefing: Briefing) -> Iterator[Note]:
     words = 0
     for kind in _KINDS:
         for sentence in getattr(answer, kind):
             if not (checked := briefing.checked(sentence)):
                 continue
-            if (words := words + len(_WORD.findall(checked.text))) > MOST_WORDS:
-                briefing.drop(checked.text, f"the finding is over {MOST_WORDS} words")
+            if (words := words + len(_WORD.findall(checked.text))) > MAX_WORDS:
+                briefing.drop(checked.text, f"the finding is over {MAX_WORDS} words")
             else:
                 yield Note(**checked.model_dump(), kind=kind)

@@ -13,7 +13,7 @@ from opsagent.llm.chat import Json, ToolCall, estimated_tokens
 from opsagent.llm.replies import json_objects
 from opsagent.llm.tools import answer_to, arguments_for, spec_of, tool_named
 
-_MOST_FACTS_A_CALL = 12
+_MAX_FACTS_A_CALL = 12
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Toolbox:
         return tool.run(arguments)
 
     def _digest(self, tool: str, result: ToolResult) -> str:
-        facts = [self._filed(fact, tool) for fact in result.evidence[:_MOST_FACTS_A_CALL]]
+        facts = [self._filed(fact, tool) for fact in result.evidence[:_MAX_FACTS_A_CALL]]
         lines = self.briefing.digest(facts, self.result_tokens * 2 // 3)
         remarks = fitted(result.remarks, self.result_tokens - estimated_tokens(lines))
         self.briefing.private += [remark.removeprefix("e.g. ") for remark in remarks]

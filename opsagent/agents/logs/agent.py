@@ -2,7 +2,7 @@
 
 from opsagent.agents.base import Agent, Host
 from opsagent.agents.logs.reach import narrow_to_budget
-from opsagent.agents.logs.survey import Survey
+from opsagent.agents.logs.survey import LogSweep
 from opsagent.agents.prompts import prompt_text
 from opsagent.agents.worker import Assignment, Lead, Tool
 from opsagent.domain.evidence import Finding, Gap
@@ -22,7 +22,7 @@ class LogAgent(Agent):
     def sweep(self, assignment: Assignment) -> Finding:
         assert self._source
         skipped = tuple(filter(None, [narrow_to_budget(self._source, assignment)]))
-        if survey := Survey.open(self._source, assignment.scope, assignment.context):
+        if survey := LogSweep.open(self._source, assignment.scope, assignment.context):
             return Finding(evidence=(*survey.evidence(), *survey.silences()), gaps=skipped)
         gap = Gap(text=f"{self._source.name} has no log lines in the window.")
         return Finding(has_data=False, gaps=skipped or (gap,))

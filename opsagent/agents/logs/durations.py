@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from opsagent.agents.facts import fact
+from opsagent.agents.facts import shift_fact
 from opsagent.analysis import thresholds
 from opsagent.analysis.changepoint import Shift
 from opsagent.domain.evidence import Evidence
@@ -52,7 +52,7 @@ def slower_lines(lines: Iterable[LogLine], query: str, scope: Scope) -> Iterator
         if shift := _rise(times, values, scope):
             measure = f"{name} in its log lines"
             series = Series(service, Signal.OTHER, measure, unit_of_values, times, values, query)
-            one = fact(replace(series, subtype=Subtype.LOGGED_DURATION), shift, scope)
+            one = shift_fact(replace(series, subtype=Subtype.LOGGED_DURATION), shift, scope)
             best.setdefault(service, one.model_copy(update={"estimated": True}))
     yield from best.values()
 

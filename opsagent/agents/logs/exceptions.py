@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from opsagent.agents.facts import fact
+from opsagent.agents.facts import shift_fact
 from opsagent.agents.logs.patterns import FROM_A_SAMPLE
 from opsagent.agents.logs.sampling import Sample
 from opsagent.analysis.logs.events import LogEvent
@@ -56,4 +56,4 @@ def exception_facts(
             update: dict[str, object] = {"statement": text, "estimated": estimated}
             if shift.span and errors and all(one.routine for one in errors):
                 update |= {"abnormal": False, "routine": True, "excuse": errors[0].excuse}
-            yield fact(series, shift, scope).model_copy(update=update)
+            yield shift_fact(series, shift, scope).model_copy(update=update)

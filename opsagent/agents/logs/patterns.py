@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from opsagent.agents.facts import fact, is_under_a_minute, movement
+from opsagent.agents.facts import is_under_a_minute, movement, shift_fact
 from opsagent.agents.logs.sampling import Sample
 from opsagent.agents.logs.timeline import Timeline
 from opsagent.analysis import thresholds
@@ -29,7 +29,7 @@ _QUOTED_CHARACTERS = 120
 
 
 @dataclass(frozen=True, slots=True)
-class Candidate:
+class PatternCandidate:
     template: Template
     sample: Sample
     series: Series
@@ -74,13 +74,16 @@ def filter_for(template: Template, sampled: list[LogLine], among: LineFilter) ->
 
 def judged(
     template: Template, sample: Sample, series: Series, line_filter: LineFilter
-) -> list[Candidate]:
+) -> list[PatternCandidate]:
     """Each episode in the source's own count."""
     shifts = _judge(template, series, sample.timeline)
-    return [Candidate(template, sample, replace(series), False, one, line_filter) for one in shifts]
+    return [
+        PatternCandidate(template, sample, replace(series), False, one, line_filter)
+        for one in shifts
+    ]
 
 
-def candidates(sample: Sample, events: list[LogEvent], query: str) -> Iterator[Candidate]:
+def candidates(sample: Sample, events: list[LogEvent], query: str) -> Iterator[PatternCandidate]:
     timeline = sample.timeline
     for template in _without_cut_off(list(mine(events)), sample):
         if not any(timeline.window.start <= e.time <= timeline.window.end for e in template.events):
@@ -89,7 +92,7 @@ def candidates(sample: Sample, events: list[LogEvent], query: str) -> Iterator[C
         service = template.events[0].service
         series = timeline.series(service, Signal.LOG_PATTERN, "log pattern", lines, query)
         for shift in _judge(template, series, timeline)[:1]:
-            candidate = Candidate(template, sample, series, estimated, shift)
+            candidate = PatternCandidate(template, sample, series, estimated, shift)
             if not _may_be_an_accident_of_sampling(candidate):
                 yield candidate
 
@@ -106,7 +109,7 @@ def _without_cut_off(templates: list[Template], sample: Sample) -> list[Template
     ]
 
 
-def _may_be_an_accident_of_sampling(candidate: Candidate) -> bool:
+def _may_be_an_accident_of_sampling(candidate: PatternCandidate) -> bool:
     """A steady line that the baseline's slices missed looks new, but adds nothing to the total."""
     sample, series = candidate.sample, candidate.series
     if not candidate.estimated or candidate.telling or sample.filter.kind is LineKind.ALL:
@@ -181,7 +184,7 @@ def _is_new(series: Series, shift: Shift, timeline: Timeline) -> bool:
 
 
 def pattern_fact(
-    candidate: Candidate, first_seen: float, all_lines: Mapping[int, int], scope: Scope
+    candidate: PatternCandidate, first_seen: float, all_lines: Mapping[int, int], scope: Scope
 ) -> Evidence:
     """`all_lines` are those of its service, by step."""
     template, series = candidate.template, candidate.series
@@ -218,7 +221,7 @@ def pattern_fact(
         first_seen=first_seen,
         peak_per_minute=round(peak, 1),
     )
-    return fact(series, shift, scope).model_copy(
+    return shift_fact(series, shift, scope).model_copy(
         update={
             "statement": f'"{one_line(template.text, _QUOTED_CHARACTERS)}" {what}',
             "onset": None if undated else shift.span.start,
@@ -236,4 +239,4 @@ def steady_pattern_fact(
     total = counted(timeline.lines_in_window(series), "time")
     quoted = one_line(template.text, _QUOTED_CHARACTERS)
     statement = f'"{quoted}" was logged {total} in the window, which does not stand out'
-    return fact(series, shift, scope).model_copy(update={"statement": statement})
+    return shift_fact(series, shift, scope).model_copy(update={"statement": statement})

@@ -2,25 +2,25 @@
 
 from collections import Counter, defaultdict
 
-from opsagent.agents.logs.patterns import Candidate
+from opsagent.agents.logs.patterns import PatternCandidate
 from opsagent.diagnosis.log_edges import stranger_at, targets_in
 from opsagent.domain.context import Context
 from opsagent.domain.scope import Scope
 from opsagent.domain.units import counted
 
 # These bound the number of queries, however many services there are.
-_MOST_PATTERNS = 8
+_MAX_PATTERNS = 8
 _PATTERNS_A_SERVICE = 3
-_MOST_WITNESSES = 6
+_MAX_WITNESSES = 6
 _READ = 500  # characters of a line: the evidence keeps no more
 
 
 def strongest(
-    found: list[Candidate], rising: set[str], scope: Scope, context: Context
-) -> list[Candidate]:
+    found: list[PatternCandidate], rising: set[str], scope: Scope, context: Context
+) -> list[PatternCandidate]:
     """`rising` are the services whose failing lines rose, and not just as they often do."""
 
-    def interest(one: Candidate) -> tuple[bool, bool, float]:
+    def interest(one: PatternCandidate) -> tuple[bool, bool, float]:
         return one.troubling, one.telling or one.series.service in rising, one.shift.strength
 
     ranked = sorted(found, key=interest, reverse=True)
@@ -30,20 +30,20 @@ def strongest(
         if taken[candidate.series.service] <= _PATTERNS_A_SERVICE:
             chosen.append(candidate)
     chosen.sort(key=lambda one: (one.series.service not in scope.services, not one.troubling))
-    del chosen[_MOST_PATTERNS:]
+    del chosen[_MAX_PATTERNS:]
     kept = set(map(id, chosen))
-    chosen += [one for one in _naming_one_host(ranked) if id(one) not in kept][:_MOST_WITNESSES]
+    chosen += [one for one in _naming_one_host(ranked) if id(one) not in kept][:_MAX_WITNESSES]
     if left_out := sum(one.troubling for one in found) - sum(one.troubling for one in chosen):
         context.note_gap(f"Did not count {counted(left_out, 'weaker warning or error pattern')}.")
     return chosen
 
 
-def _naming_one_host(ranked: list[Candidate]) -> list[Candidate]:
+def _naming_one_host(ranked: list[PatternCandidate]) -> list[PatternCandidate]:
     """A line from each service that blames the most blamed host, such as a shared database.
 
     Those are often quieter than the lines that only say that a request failed.
     """
-    by_host: defaultdict[str, dict[str, Candidate]] = defaultdict(dict)
+    by_host: defaultdict[str, dict[str, PatternCandidate]] = defaultdict(dict)
     for candidate in (one for one in ranked if one.troubling):
         event = candidate.example
         targets = targets_in(candidate.template.text, event.cause[:_READ], event.line[:_READ])

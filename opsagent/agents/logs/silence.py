@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from opsagent.agents.facts import fact, is_overdue, stopped_fact
+from opsagent.agents.facts import is_overdue, shift_fact, stopped_fact
 from opsagent.agents.logs.timeline import Timeline
 from opsagent.analysis.changepoint import Shift
 from opsagent.analysis.thresholds import DOUBTFUL, FULL_BASELINE, RELATED_SECONDS, TRAFFIC_COLLAPSE
@@ -20,7 +20,7 @@ from opsagent.sources.protocols import LogSource
 
 _UNBROKEN_SHARE = 0.95
 # With fewer lines missing, the silence may be chance.
-_LEAST_MISSING_LINES = 50
+_MIN_MISSING_LINES = 50
 
 
 def silences(
@@ -37,13 +37,13 @@ def silences(
         series = Series(service, Signal.CRASH, "logs", Unit.COUNT, times, lines[logged], "")
         missing = median(series.values) * (newest - times[-1]) / timeline.step
         query = source.count_query(LineFilter(services=(service,)), timeline.step)
-        if is_overdue(series, newest) and missing >= _LEAST_MISSING_LINES:
+        if is_overdue(series, newest) and missing >= _MIN_MISSING_LINES:
             stopped = replace(series, query=query, subtype=Subtype.LOGS_STOPPED)
             yield stopped_fact(stopped, "logs", max(steps), scope, sure=True)
         elif service in scope.services:
             rates = timeline.series(service, Signal.OTHER, "log lines", lines, query)
             if fall := _collapse(rates):
-                yield fact(replace(rates, subtype=Subtype.LOGS_FELL), fall, scope)
+                yield shift_fact(replace(rates, subtype=Subtype.LOGS_FELL), fall, scope)
 
 
 def _collapse(rates: Series) -> Shift | None:
@@ -52,7 +52,7 @@ def _collapse(rates: Series) -> Shift | None:
     busy = np.flatnonzero(values > TRAFFIC_COLLAPSE * usual)
     start = int(busy[-1]) + 1 if len(busy) else len(values)
     seconds = (len(values) - start) * rates.step
-    if seconds < RELATED_SECONDS or usual * seconds / MINUTE < _LEAST_MISSING_LINES:
+    if seconds < RELATED_SECONDS or usual * seconds / MINUTE < _MIN_MISSING_LINES:
         return None
     span = Span(float(rates.times[start]), float(rates.times[-1]))
     return Shift(usual, median(values[start:]), DOUBTFUL, span, tentative=True)

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from opsagent.agents.extras import attempt
-from opsagent.agents.facts import fact, recurring
+from opsagent.agents.facts import recurring, shift_fact
 from opsagent.agents.logs.durations import slower_lines
 from opsagent.agents.logs.exceptions import exception_facts
 from opsagent.agents.logs.patterns import (
-    Candidate,
+    PatternCandidate,
     candidates,
     filter_for,
     judged,
@@ -48,7 +48,7 @@ _Sampled = list[tuple[Sample, list[LogEvent]]]
 
 
 @dataclass(frozen=True)
-class Survey:
+class LogSweep:
     source: LogSource
     scope: Scope
     context: Context
@@ -58,7 +58,7 @@ class Survey:
     shortlist: tuple[str, ...] | None = None
 
     @classmethod
-    def open(cls, source: LogSource, scope: Scope, context: Context) -> "Survey | None":
+    def open(cls, source: LogSource, scope: Scope, context: Context) -> "LogSweep | None":
         """None where the window has no lines."""
         grid, step = counting_grid(scope.with_baseline)
         filters = [_ALL, _FAILURES]
@@ -110,7 +110,7 @@ class Survey:
         by_service = defaultdict(list)
         for series, shift, _ in totals:
             dated = self.timeline.dated(shift, dates.get(series.service, []))
-            found = recurring(fact(series, dated, self.scope), repeated.get(series))
+            found = recurring(shift_fact(series, dated, self.scope), repeated.get(series))
             by_service[series.service].append(found)
             yield found
         for sample, events in sampled[1:]:  # exceptions are failures, which the first leaves out
@@ -142,7 +142,7 @@ class Survey:
     def _recounts(self) -> Recounts:
         return Recounts(self.source, self.timeline, self.scope, self.context)
 
-    def _with(self, context: Context) -> "Survey":
+    def _with(self, context: Context) -> "LogSweep":
         return replace(self, context=context)
 
     def _query(self, line_filter: LineFilter) -> str:
@@ -195,7 +195,9 @@ class Survey:
                 totals.append(one._replace(shift=replace(shift, tentative=True) if real else plain))
         return totals
 
-    def _mine(self, only: tuple[str, ...], news: list[Rise]) -> tuple[_Sampled, list[Candidate]]:
+    def _mine(
+        self, only: tuple[str, ...], news: list[Rise]
+    ) -> tuple[_Sampled, list[PatternCandidate]]:
         sampled = self._sample(only, news)
         found = [
             candidate
@@ -257,7 +259,7 @@ class Survey:
                 signal=Signal.LOG_PATTERN,
             )
 
-    def _recount(self, found: list[Candidate]) -> list[Candidate]:
+    def _recount(self, found: list[PatternCandidate]) -> list[PatternCandidate]:
         """A sample only suggests. Where a filter can single a pattern out, the source counts it."""
         filters = [filter_for(one.template, one.sample.lines, one.sample.filter) for one in found]
         counts = self._count(self.timeline.span, list(dict.fromkeys(filter(None, filters))))
@@ -272,7 +274,7 @@ class Survey:
         # Ordinary lines are sampled too thinly for an unconfirmed one to mean anything.
         return [one for one in checked if one.troubling or not one.estimated]
 
-    def _pattern_facts(self, patterns: list[Candidate]) -> Iterator[Evidence]:
+    def _pattern_facts(self, patterns: list[PatternCandidate]) -> Iterator[Evidence]:
         # A named failure that comes back is never routine; one that never went away can be.
         rises = [
             Rise(one.series, one.shift, one.filter or self._all_failures_like(one))
@@ -286,7 +288,7 @@ class Survey:
             found = pattern_fact(one, first_seen, everything, self.scope)
             yield recurring(found, repeated.get(one.series))
 
-    def _all_failures_like(self, pattern: Candidate) -> LineFilter:
+    def _all_failures_like(self, pattern: PatternCandidate) -> LineFilter:
         """Stands in for a pattern that no filter singles out."""
         kind = _ERRORS if is_kind(pattern.example.line, LineKind.ERROR) else _FAILURES
         return replace(kind, services=(pattern.series.service,))
@@ -302,7 +304,7 @@ class Survey:
         )
         return dict(zip(filters, counts, strict=True))
 
-    def _first_seen(self, patterns: list[Candidate]) -> list[float]:
+    def _first_seen(self, patterns: list[PatternCandidate]) -> list[float]:
         unsure = [one for one in patterns if one.filter and not one.sample.complete]
         requests = [LineRequest(self.timeline.span, one.filter, 1) for one in unsure if one.filter]
         found = attempt("date log patterns", lambda c: self.source.read(requests, c), self.context)

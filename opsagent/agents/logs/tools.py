@@ -5,7 +5,7 @@ from functools import cached_property
 
 from pydantic import Field
 
-from opsagent.agents.logs.survey import Survey
+from opsagent.agents.logs.survey import LogSweep
 from opsagent.agents.worker import Lead, OfService, Tool, ToolResult
 from opsagent.analysis.logs.events import read_events
 from opsagent.analysis.logs.templates import Template, literals, mine
@@ -19,12 +19,12 @@ from opsagent.domain.time import MINUTE, Span, rfc3339
 from opsagent.domain.units import counted
 from opsagent.sources.protocols import LogSource
 
-MOST_LINES = 100
+MAX_LINES = 100
 _TEMPLATES_A_SEARCH = 3
 _EXAMPLE_CHARACTERS = 200
 
 
-class Search(OfService):
+class LogSearch(OfService):
     keyword: str = Field(default="", max_length=100, description="exact text, case-sensitive")
     start: str = Field(default="", description="HH:MM; default: the window")
     end: str = ""
@@ -46,7 +46,7 @@ class LogTools:
             Tool(
                 "search_logs",
                 "Find and count a service's lines with a keyword.",
-                Search,
+                LogSearch,
                 self._search,
             ),
             Tool(
@@ -63,8 +63,8 @@ class LogTools:
         return self._given
 
     @cached_property
-    def _survey(self) -> Survey:
-        if not (survey := Survey.open(self._source, self._lead.scope, self._lead.context)):
+    def _survey(self) -> LogSweep:
+        if not (survey := LogSweep.open(self._source, self._lead.scope, self._lead.context)):
             raise ToolRefusedError("There are no log lines in the window.")
         return survey
 
@@ -81,7 +81,7 @@ class LogTools:
         facts = [fact for fact in self._facts(asked) if fact.pattern]
         return ToolResult(facts, [_example(fact.pattern.example) for fact in facts if fact.pattern])
 
-    def _search(self, asked: Search) -> ToolResult:
+    def _search(self, asked: LogSearch) -> ToolResult:
         service, scope = self._lead.service(asked.service), self._lead.scope
         span = Span(
             _instant(asked.start, scope) or scope.start, _instant(asked.end, scope) or scope.end
@@ -89,7 +89,7 @@ class LogTools:
         if span.seconds <= 0:
             raise ToolRefusedError("The start must be before the end.")
         wanted = LineFilter(services=(service,), contains=(asked.keyword,))
-        [found] = self._source.read([LineRequest(span, wanted, MOST_LINES)], self._lead.context)
+        [found] = self._source.read([LineRequest(span, wanted, MAX_LINES)], self._lead.context)
         # Matched again after masking, or a search could guess at a secret letter by letter.
         if not (lines := [line for line in found if asked.keyword in line.text]):
             return ToolResult(remarks=["No line has that keyword."])
@@ -102,7 +102,7 @@ class LogTools:
             for template in mine(read_events(everything))
             if any(event.line in found_first for event in template.events)
         ]
-        read = f"Read {counted(len(lines), 'line')}{', the limit' * (len(found) == MOST_LINES)}."
+        read = f"Read {counted(len(lines), 'line')}{', the limit' * (len(found) == MAX_LINES)}."
         return ToolResult(list(self._survey.measure(templates, everything)), [*examples, read])
 
     def _siblings(self, service: str, templates: list[Template]) -> list[LogLine]:
@@ -119,7 +119,7 @@ class LogTools:
             halves |= {" ".join(words[: len(words) // 2]), " ".join(words[len(words) // 2 :])}
         span = self._lead.scope.with_baseline
         requests = [
-            LineRequest(span, LineFilter(services=(service,), contains=(half,)), MOST_LINES)
+            LineRequest(span, LineFilter(services=(service,), contains=(half,)), MAX_LINES)
             for half in sorted(filter(None, halves))
         ]
         return [line for batch in self._source.read(requests, self._lead.context) for line in batch]

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from opsagent.agents.base import Agent, Host
 from opsagent.agents.extras import attempt
-from opsagent.agents.facts import fact, recurring, undated_fact
+from opsagent.agents.facts import recurring, shift_fact, undated_fact
 from opsagent.agents.metrics import unknown
 from opsagent.agents.metrics.alerts import with_fired_alerts
 from opsagent.agents.metrics.closer import sharpened, with_details
 from opsagent.agents.metrics.coverage import coverage_gaps, latest, silence, unread_tails
 from opsagent.agents.metrics.dropped_calls import dropped_calls
 from opsagent.agents.metrics.growth import with_growth
-from opsagent.agents.metrics.history import History, with_old_onsets
+from opsagent.agents.metrics.history import Lookback, with_old_onsets
 from opsagent.agents.metrics.placement import placements
 from opsagent.agents.metrics.readings import Reading, prepared, read, read_since, traffic_of
 from opsagent.agents.metrics.recurrence import recurrences
@@ -55,7 +55,7 @@ class MetricAgent(Agent):
         assert self._source
         scope, context = assignment.scope, assignment.context
         overview = self._source.overview(scope.with_baseline, context)
-        sweep = _Sweep(self._source, assignment, overview)
+        sweep = _MetricSweep(self._source, assignment, overview)
         last_seen = {name: float(latest(own).times[-1]) for name, own in sweep.by_service.items()}
         if (newest := max(last_seen.values(), default=0)) < scope.start:
             gap = Gap(text=f"{self._source.name} has no metrics of any service in the window.")
@@ -89,13 +89,13 @@ class MetricAgent(Agent):
         return MetricTools(self.host, lead).all()
 
 
-class _Sweep:
+class _MetricSweep:
     def __init__(
         self, source: MetricSource, assignment: Assignment, overview: list[Series]
     ) -> None:
         self._source, self._assignment = source, assignment
         self._scope, self._context = assignment.scope, assignment.context
-        self._history = History(source, self._scope, self._context)
+        self._history = Lookback(source, self._scope, self._context)
         known = (series for series in overview if series.subtype is not Subtype.UNKNOWN_STATUS)
         grouped = _by_service(known).items()
         groups = ((name, prepared(own, assignment.tolerances.of(name))) for name, own in grouped)
@@ -174,7 +174,9 @@ class _Sweep:
         for series, shift in readings:
             unmoved = not shift.span and series.signal in _HEALTH
             bad = self._bad_all_along(series, yesterday.get(series.identity)) if unmoved else None
-            facts[series] = bad or recurring(fact(series, shift, self._scope), repeated.get(series))
+            facts[series] = bad or recurring(
+                shift_fact(series, shift, self._scope), repeated.get(series)
+            )
         return facts
 
     def _bad_all_along(self, series: Series, twin: Series | None) -> Evidence | None:

@@ -8,12 +8,12 @@ from opsagent.domain.evidence import Finding
 from opsagent.sources.protocols import AlertSource
 
 # The sweep is done by now, and should not wait long for what can only withhold an all-clear.
-_MOST_SECONDS, _SHARE_OF_TIME_LEFT = 5.0, 0.5
+_MAX_SECONDS, _SHARE_OF_TIME_LEFT = 5.0, 0.5
 
 
 def with_fired_alerts(found: Finding, source: AlertSource, assignment: Assignment) -> Finding:
     scope, context = assignment.scope, replace(assignment.context, gaps=[])
-    share = min(_SHARE_OF_TIME_LEFT, _MOST_SECONDS / max(context.deadline.remaining, 1))
+    share = min(_SHARE_OF_TIME_LEFT, _MAX_SECONDS / max(context.deadline.remaining, 1))
     alerts = []
     try:
         with context.sooner(share) as hurried:

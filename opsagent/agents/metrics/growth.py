@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
-from opsagent.agents.facts import fact
-from opsagent.agents.metrics.history import MOST_SERIES, History
+from opsagent.agents.facts import shift_fact
+from opsagent.agents.metrics.history import MAX_SERIES, Lookback
 from opsagent.analysis.changepoint import Shift
 from opsagent.analysis.thresholds import ABNORMAL, DOUBTFUL
-from opsagent.analysis.trend import Climb, climb_between_restarts, climb_in, teeth
+from opsagent.analysis.trend import Trend, climb_between_restarts, climb_in, teeth
 from opsagent.diagnosis.causes import is_oom_kill
 from opsagent.domain.evidence import Evidence, Growth
 from opsagent.domain.scope import Scope
@@ -20,7 +20,7 @@ from opsagent.domain.units import Unit, duration, quantity
 _FILLING = (Signal.MEMORY, Signal.DISK, Signal.CONNECTION_POOL)
 _CLIMBING = (*_FILLING, Signal.QUEUE_LAG, Signal.LATENCY)
 # Over less time than this, a process may just be warming up.
-_SHORTEST_CLIMB = 45 * MINUTE
+_MIN_CLIMB_SECONDS = 45 * MINUTE
 # Most heaps and disks grow a little. A share of a limit is judged by the time left instead.
 _BRISK = 0.15
 # As is usual for alerts: what is mostly used and full in four hours pages, and in a day warns.
@@ -35,7 +35,7 @@ def running_out(series: Series) -> bool:
 
 
 def with_growth(
-    facts: dict[Series, Evidence], measured: list[Series], history: History
+    facts: dict[Series, Evidence], measured: list[Series], history: Lookback
 ) -> dict[Series, Evidence]:
     scope = history.scope
     deaths = [f for f in facts.values() if f.signal is Signal.CRASH or is_oom_kill(f)]
@@ -65,7 +65,7 @@ def with_growth(
     return kept | grown
 
 
-def _candidates(measured: Iterable[Series], hurt: set[str], scope: Scope) -> dict[Series, Climb]:
+def _candidates(measured: Iterable[Series], hurt: set[str], scope: Scope) -> dict[Series, Trend]:
     """One for each signal of a service, the most pressing first."""
     found = []
     for series in measured:
@@ -74,19 +74,19 @@ def _candidates(measured: Iterable[Series], hurt: set[str], scope: Scope) -> dic
             leaking = series.signal is Signal.MEMORY and series.service in hurt
             # What began later has a baseline that shows it.
             early = climb.span.start < (scope.baseline_start + scope.start) / 2
-            slow = climb.span.seconds >= _SHORTEST_CLIMB and (early or _is_room(series))
+            slow = climb.span.seconds >= _MIN_CLIMB_SECONDS and (early or _is_room(series))
             brisk = climb.share_of(series) >= _BRISK and climb.high >= series.above
             pressing = _time_left(series, climb) <= _WARNS if _is_room(series) else brisk
             if leaking or (slow and pressing):
                 urgency = (leaking, -_time_left(series, climb), climb.share_of(series))
                 found.append((urgency, series, climb))
-    best: dict[object, tuple[Series, Climb]] = {}
+    best: dict[object, tuple[Series, Trend]] = {}
     for _, series, climb in sorted(found, key=lambda one: one[0], reverse=True):
         best.setdefault((series.service, series.signal), (series, climb))
-    return dict(list(best.values())[:MOST_SERIES])
+    return dict(list(best.values())[:MAX_SERIES])
 
 
-def _climb(series: Series, hurt: set[str], scope: Scope) -> Climb | None:
+def _climb(series: Series, hurt: set[str], scope: Scope) -> Trend | None:
     if series.signal is Signal.MEMORY and series.service in hurt:
         amount = series.unit is Unit.BYTES or _is_room(series)
         if amount and (climb := climb_between_restarts(series, scope.window)):
@@ -94,14 +94,14 @@ def _climb(series: Series, hurt: set[str], scope: Scope) -> Climb | None:
     return climb_in(series)
 
 
-def _since_the_last_drop(series: Series) -> Climb | None:
+def _since_the_last_drop(series: Series) -> Trend | None:
     *earlier, last = teeth(series)
     climb = climb_in(last) if earlier else None
     return climb and replace(climb, dated=True)
 
 
 def _drop_daily_ones(
-    climbs: dict[Series, Climb], facts: dict[Series, Evidence], hurt: set[str], history: History
+    climbs: dict[Series, Trend], facts: dict[Series, Evidence], hurt: set[str], history: Lookback
 ) -> None:
     """Every morning's ramp, or a disk that is cleaned each night."""
     scope = history.scope
@@ -122,7 +122,7 @@ def _ends(series: Series) -> tuple[float, float]:
     return median(series.values[:quarter]), median(series.values[-quarter:])
 
 
-def _is_sawtooth(longer: Series, climb: Climb) -> bool:
+def _is_sawtooth(longer: Series, climb: Trend) -> bool:
     """It has been this high before, and came down by itself."""
     earlier = teeth(longer)[:-1] if longer.signal in _FILLING and not climb_in(longer) else []
     return any(tooth.values.max() >= _SAME_HEIGHT * climb.high for tooth in earlier)
@@ -134,14 +134,14 @@ def _is_room(series: Series) -> bool:
     return share and series.signal in _FILLING
 
 
-def _time_left(series: Series, climb: Climb) -> float:
+def _time_left(series: Series, climb: Trend) -> float:
     if not _is_room(series) or not _MOSTLY_USED <= climb.high <= 1:
         return math.inf
     return (1 - climb.high) / climb.per_second
 
 
 def _growth_fact(
-    series: Series, climb: Climb, known: Evidence | None, killed: bool, scope: Scope
+    series: Series, climb: Trend, known: Evidence | None, killed: bool, scope: Scope
 ) -> Evidence | None:
     left = _time_left(series, climb)
     # On the scale of a step from a steady baseline, where half as much again is abnormal.
@@ -160,7 +160,7 @@ def _growth_fact(
         per_hour=float(f"{climb.per_second * HOUR:.3g}"),
         full_at=climb.span.end + left if ahead else None,
     )
-    return fact(series, Shift(climb.low, climb.high, strength, climb.span), scope).model_copy(
+    return shift_fact(series, Shift(climb.low, climb.high, strength, climb.span), scope).model_copy(
         update={
             "statement": f"{text}, and is full in about {duration(left)}" if ahead else text,
             "onset": climb.span.start if climb.dated else None,

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from opsagent.agents.extras import attempt
-from opsagent.agents.facts import COARSE_STEP, fact
+from opsagent.agents.facts import COARSE_STEP, shift_fact
 from opsagent.analysis.changepoint import Shift
 from opsagent.analysis.trend import start_of_level
 from opsagent.domain.context import Context
@@ -17,13 +17,13 @@ from opsagent.sources.protocols import MetricSource
 
 # Before the baseline. The last stays under a week, so that a weekday still names one day.
 _LOOKS = (6 * HOUR, 30 * HOUR, 5 * DAY)
-MOST_SERIES = 8
+MAX_SERIES = 8
 # With no day before: a latency that people notice, and about three times what it was hours ago.
 _SLOW_SECONDS, _MORE_THAN_DAYTIME = 0.5, 11
 
 
 @dataclass(frozen=True)
-class History:
+class Lookback:
     source: MetricSource
     scope: Scope
     context: Context
@@ -51,7 +51,7 @@ class History:
 
 
 def with_old_onsets(
-    facts: dict[Series, Evidence], history: History, has_yesterday: bool
+    facts: dict[Series, Evidence], history: Lookback, has_yesterday: bool
 ) -> dict[Series, Evidence]:
     """Dates what was bad all along, or says how far back it was bad already."""
     scope = history.scope
@@ -60,7 +60,7 @@ def with_old_onsets(
     ]
     undated.sort(key=lambda one: (one.service not in scope.services, -facts[one].strength))
     unproven = [] if has_yesterday else _slowest_if_all_is_calm(facts, scope)
-    wanted, starts, seen_from = (undated or unproven)[:MOST_SERIES], {}, {}
+    wanted, starts, seen_from = (undated or unproven)[:MAX_SERIES], {}, {}
     for series, longer in history.ever_longer(wanted):
         seen_from[series] = float(longer.times[0])
         shift = start_of_level(longer, facts[series].during or 0)
@@ -70,7 +70,7 @@ def with_old_onsets(
     shifts = {series: shift for series, (shift, _) in starts.items()}
     if starts:
         shifts |= _around_the_onset(facts, *next(iter(starts.values())), shifts, history)
-    better = {series: fact(series, shift, scope) for series, shift in shifts.items()}
+    better = {series: shift_fact(series, shift, scope) for series, shift in shifts.items()}
     for series in (series for series in undated if series not in better):
         since = min(seen_from.get(series, scope.end), float(series.times[0]))
         text = f"{facts[series].statement}, with no start found back to {scope.clock(since)}"
@@ -95,7 +95,7 @@ def _around_the_onset(
     first: Shift,
     step: float,
     dated: dict[Series, Shift],
-    history: History,
+    history: Lookback,
 ) -> dict[Series, Shift]:
     """In finer steps, and with the same services' resources, which may hold the cause."""
     assert first.span

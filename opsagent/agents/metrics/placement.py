@@ -14,7 +14,7 @@ from opsagent.sources.protocols import PromqlSource
 from opsagent.sources.quoting import any_of
 
 # A node holds about a hundred pods, which bounds the answer.
-_MOST_NODES = 3
+_MAX_NODES = 3
 # Just before the onset, as a node under pressure evicts its pods.
 _LOOK_BACK_SECONDS = 2 * MINUTE
 
@@ -27,7 +27,7 @@ def placements(
     onsets = [fact.onset for fact in full if fact.onset]
     if not (source and onsets and len(hurt) > 1):
         return
-    nodes = list(dict.fromkeys(fact.service for fact in full if fact.onset))[:_MOST_NODES]
+    nodes = list(dict.fromkeys(fact.service for fact in full if fact.onset))[:_MAX_NODES]
     query = f"kube_pod_info{{{any_of('node', nodes)}}}"
     query = f"max by (cluster, namespace, pod, node) ({query})"
     span = Span(onsets[0] - _LOOK_BACK_SECONDS, onsets[0])

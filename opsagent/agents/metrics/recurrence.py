@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from opsagent.agents.metrics.history import History
+from opsagent.agents.metrics.history import Lookback
 from opsagent.agents.metrics.readings import Reading
 from opsagent.analysis.changepoint import Shift
 from opsagent.analysis.recurrence import Recurrence, repeats
@@ -13,11 +13,11 @@ from opsagent.domain.time import HOUR, Span
 
 _FURTHER_DAYS = (2, 7)  # the second is for what skips weekends
 _HOURS = 4
-_LONGEST_HOURLY_JOB = HOUR / 3
+_MAX_HOURLY_JOB_SECONDS = HOUR / 3
 
 
 def recurrences(
-    readings: Sequence[Reading], yesterday: Mapping[object, Series], history: History
+    readings: Sequence[Reading], yesterday: Mapping[object, Series], history: Lookback
 ) -> dict[Series, Recurrence]:
     """Further back is asked only about what has matched once."""
     scope = history.scope
@@ -60,7 +60,7 @@ def recurrences(
 
 
 def _ends_of_surges(
-    moved: Sequence[Reading], yesterday: Mapping[object, Series], history: History
+    moved: Sequence[Reading], yesterday: Mapping[object, Series], history: Lookback
 ) -> Iterator[tuple[Series, Recurrence]]:
     """With no day before, traffic that fell to its level of some hours ago is only a doubt."""
     falls = [
@@ -79,7 +79,7 @@ def _ends_of_surges(
 
 def _may_be_a_job(shift: Shift) -> bool:
     """A longer change would overlap itself an hour earlier."""
-    return bool(shift.span and shift.span.seconds <= _LONGEST_HOURLY_JOB)
+    return bool(shift.span and shift.span.seconds <= _MAX_HOURLY_JOB_SECONDS)
 
 
 def _hourly(reading: Reading, past: Series) -> int:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from opsagent.agents.facts import fact
+from opsagent.agents.facts import shift_fact
 from opsagent.agents.metrics.readings import traffic_of
 from opsagent.analysis import thresholds
 from opsagent.analysis.changepoint import Shift, find_shift
@@ -49,7 +49,7 @@ def unclear_statuses(
         risen = [one for one in find_excesses(events, scope.window, floor) if one.abnormal]
         if redirects := is_redirect(series.labels):
             risen = [one for one in risen if one.during - one.before >= thresholds.REDIRECT_RISE]
-        yield from (fact(share, shift, scope) for shift in risen[:1])
+        yield from (shift_fact(share, shift, scope) for shift in risen[:1])
         if not redirects and (risen or events.rate(inside) >= floor):
             text = (
                 f"{quantity(events.rate(inside), Unit.RATIO)} of the requests of {name} have "
@@ -90,7 +90,7 @@ def sudden_changes(
             # Most figures of a service follow its load, which is judged by itself.
             own = (one.onset or 0 for one in load if one.service == series.service)
             if all(abs(onset - shift.span.start) > thresholds.RELATED_SECONDS for onset in own):
-                one = fact(series, replace(shift, tentative=True), scope)
+                one = shift_fact(series, replace(shift, tentative=True), scope)
                 text = f"{one.statement}; its meaning is not known"
                 found.append(one.model_copy(update={"statement": text}))
     found.sort(key=lambda one: (one.service not in scope.services, -one.strength))
@@ -155,7 +155,7 @@ def _at_a_limit(
             if before < thresholds.SATURATED * most and full <= now <= most * 1.01:
                 span = Span(float(one.times[(one.values >= full).argmax()]), float(one.times[-1]))
                 shift = Shift(before, now, thresholds.DOUBTFUL, span, tentative=True)
-                found = fact(one, shift, scope)
+                found = shift_fact(one, shift, scope)
                 text = f"{found.statement}, and {limit.measure} is {quantity(most, Unit.BYTES)}"
                 changes = {"signal": Signal.OTHER, "subtype": Subtype.UNKNOWN_METRIC}
                 yield found.model_copy(update={**changes, "statement": text})

@@ -9,7 +9,7 @@ from operator import attrgetter
 from opsagent.analysis.logs.failures import speaks_of_failure
 from opsagent.analysis.logs.levels import Level, Marker, find_marker
 from opsagent.analysis.logs.messages import read_entry
-from opsagent.analysis.logs.traces import Part, Trace, named_exception, part_of_trace
+from opsagent.analysis.logs.traces import StackLineKind, StackTrace, named_exception, part_of_trace
 from opsagent.domain.logs import LogLine
 from opsagent.domain.text import printable
 
@@ -26,7 +26,12 @@ _TRACE_AFTER_A_PREFIX = re.compile(
     r"|(?P<header>(?:[a-z]\w*+\.)++[A-Z][\w$]*(?:Exception|Error)(?::|$)))"
 )
 _DIGITS = str.maketrans("123456789", "0" * 9)
-_OPENINGS = (Part.CRASH, Part.HEADER, Part.CAUSED_BY, Part.TRACEBACK)
+_OPENINGS = (
+    StackLineKind.CRASH,
+    StackLineKind.HEADER,
+    StackLineKind.CAUSED_BY,
+    StackLineKind.TRACEBACK,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +55,7 @@ class LogEvent:
 
 def read_events(lines: Iterable[LogLine]) -> list[LogEvent]:
     """The events in the lines, by time. Lines with equal times are read in the order given."""
-    drafts: list[_Draft] = []
+    drafts: list[_OpenEvent] = []
     streams: defaultdict[tuple[str, str], _Stream] = defaultdict(_Stream)
     for line in sorted(lines, key=attrgetter("time")):
         if draft := streams[line.service, line.stream].read(line):
@@ -63,13 +68,13 @@ def _blanked(text: str) -> str:
 
 
 @dataclass(slots=True)
-class _Draft:
+class _OpenEvent:
     """An event that later lines may still add to."""
 
     source: LogLine
     level: Level
     message: str  # empty where a trace has no line before it
-    trace: Trace
+    trace: StackTrace
     absorbed: bool = False  # it turned out to be a line in the middle of another event
 
     def finish(self) -> LogEvent:
@@ -81,18 +86,22 @@ class _Draft:
             self.source.time, self.source.service, level, message, exception, cause, line
         )
 
-    def takes(self, part: Part, pause: float) -> bool:
+    def takes(self, part: StackLineKind, pause: float) -> bool:
         """Whether a line of a trace, after this pause, belongs to this event."""
         trace = self.trace
-        if part is Part.CRASH:
+        if part is StackLineKind.CRASH:
             return False
         if trace.last is None:
-            if part is Part.INDENTED:
+            if part is StackLineKind.INDENTED:
                 return self.level >= Level.WARNING
             return self.level >= Level.WARNING or part not in _OPENINGS or pause <= _SAME_WRITE
-        if part is Part.HEADER:
+        if part is StackLineKind.HEADER:
             return trace.awaits_exception or trace.exception is None
-        if part is Part.TRACEBACK and trace.exception and trace.last is not Part.CHAIN:
+        if (
+            part is StackLineKind.TRACEBACK
+            and trace.exception
+            and trace.last is not StackLineKind.CHAIN
+        ):
             # Where the frames were filtered out, so was the sentence that chains two tracebacks.
             return not trace.has_frames and pause <= _SAME_WRITE
         return True
@@ -102,15 +111,15 @@ class _Draft:
 class _Stream:
     """Reads the lines of one replica, in order."""
 
-    open: _Draft | None = None
+    open: _OpenEvent | None = None
     last_time: float = 0.0
     # Bare lines since the open event: the rest of its message, if its trace goes on after them.
-    strays: list[_Draft] = field(default_factory=list)
+    strays: list[_OpenEvent] = field(default_factory=list)
     in_orphan_frames: bool = False
     last_text: str = ""
     prefix: str = ""  # what the logger puts before each line of the open trace, digits blanked
 
-    def read(self, line: LogLine) -> _Draft | None:
+    def read(self, line: LogLine) -> _OpenEvent | None:
         """The event that this line starts, if it starts one."""
         text = printable(line.text).lstrip("\n")
         if not text or text.isspace():
@@ -132,7 +141,7 @@ class _Stream:
             return None
         if part in _OPENINGS:
             return self._start_with_trace(line, text, part)
-        if part is Part.INDENTED and not self.in_orphan_frames:
+        if part is StackLineKind.INDENTED and not self.in_orphan_frames:
             return self._start(line, text, marker)
         self.in_orphan_frames = True
         return None
@@ -157,9 +166,9 @@ class _Stream:
         self.prefix = prefix
         return text[len(prefix) :]
 
-    def _start(self, line: LogLine, text: str, marker: Marker) -> _Draft:
+    def _start(self, line: LogLine, text: str, marker: Marker) -> _OpenEvent:
         entry = read_entry(text, marker)
-        draft = _Draft(line, entry.level, entry.message, Trace())
+        draft = _OpenEvent(line, entry.level, entry.message, StackTrace())
         if entry.details:
             draft.trace.add_text(entry.details)
         # A timestamp, an address or JSON opens a record of its own.
@@ -170,21 +179,21 @@ class _Stream:
             self._reopen(draft)
         return draft
 
-    def _start_with_trace(self, line: LogLine, text: str, part: Part) -> _Draft:
-        message = "" if part is Part.TRACEBACK else text.partition("\n")[0].strip()
-        draft = _Draft(line, Level.ERROR, message, Trace())
+    def _start_with_trace(self, line: LogLine, text: str, part: StackLineKind) -> _OpenEvent:
+        message = "" if part is StackLineKind.TRACEBACK else text.partition("\n")[0].strip()
+        draft = _OpenEvent(line, Level.ERROR, message, StackTrace())
         draft.trace.add_text(text)
         self._reopen(draft)
         return draft
 
-    def _extend(self, draft: _Draft, part: Part, text: str) -> None:
+    def _extend(self, draft: _OpenEvent, part: StackLineKind, text: str) -> None:
         draft.trace.add_text(text)
-        if part is not Part.INDENTED:
+        if part is not StackLineKind.INDENTED:
             for stray in self.strays:
                 stray.absorbed = True
             self.strays.clear()
 
-    def _reopen(self, draft: _Draft | None) -> None:
+    def _reopen(self, draft: _OpenEvent | None) -> None:
         self.open = draft
         self.strays.clear()
         self.in_orphan_frames = False

@@ -160,7 +160,7 @@ RULES: Mapping[LineKind, KindRule] = {
 
 
 # Python backtracks where Go does not, so it looks for a milder marker only this far into a line.
-_MOST_BACKTRACKED = 2048
+_MAX_BACKTRACKED = 2048
 
 
 @cache
@@ -182,14 +182,14 @@ def is_kind(text: str, kind: LineKind) -> bool:
         return not _compiled(kind)[1].match(text)
     # Only a quoted level or a status turns on a digit's value. Any other line is judged with its
     # digits blanked, so that an error repeated thousands of times is matched once.
-    if '"' not in text and not text.startswith("[GIN") and len(text) <= _MOST_BACKTRACKED:
+    if '"' not in text and not text.startswith("[GIN") and len(text) <= _MAX_BACKTRACKED:
         return _matches_again(text.translate(_BLANK_DIGITS), kind)
     return _matches(text, kind)
 
 
 def _matches(text: str, kind: LineKind) -> bool:
     pattern, in_trace, milder_word, milder_field = _compiled(kind)
-    head = text[:_MOST_BACKTRACKED]
+    head = text[:_MAX_BACKTRACKED]
     return bool(pattern.match(text)) and not (
         in_trace.match(text)
         or milder_word.match(head)

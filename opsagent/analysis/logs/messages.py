@@ -9,7 +9,7 @@ from opsagent.analysis.logs.levels import FAILED_REQUEST, Level, Marker, find_ma
 from opsagent.domain.text import printable
 
 
-class Entry(NamedTuple):
+class ParsedLine(NamedTuple):
     level: Level
     message: str
     # What may hold a stack trace: the message's further lines, and fields such as `stack_trace`.
@@ -69,12 +69,12 @@ _REST_OF_TARGET = re.compile(r'^("\w++ [^ ?"]{0,80}+)[^ "]*+')
 _SENTENCE = re.compile(r"(?:^| )[A-Za-z][a-z]++ [a-z]++ $")
 
 
-def read_entry(text: str, marker: Marker) -> Entry:
+def read_entry(text: str, marker: Marker) -> ParsedLine:
     """Splits printable text, whose level marker is known, into its message and the rest."""
     first, _, rest = text.partition("\n")
     fields = _fields(first, marker)
     if fields is None:
-        return Entry(marker.level, _plain_message(first, marker), rest)
+        return ParsedLine(marker.level, _plain_message(first, marker), rest)
     if not marker.is_field and isinstance(wrapped := fields.get("log"), str):
         wrapped = printable(wrapped)
         return read_entry(wrapped, find_marker(wrapped))
@@ -94,7 +94,7 @@ def read_entry(text: str, marker: Marker) -> Entry:
         if error not in message:
             message = f"{message}: {error}" if message else error
         details += map(printable, _traces(fields))
-    return Entry(marker.level, message or first.strip(), "\n".join(filter(None, details)))
+    return ParsedLine(marker.level, message or first.strip(), "\n".join(filter(None, details)))
 
 
 def _fields(line: str, marker: Marker) -> Mapping[str, object] | None:

@@ -14,7 +14,7 @@ from functools import cache
 from opsagent.analysis.logs.events import LogEvent
 from opsagent.analysis.logs.levels import Level
 from opsagent.analysis.logs.variables import WILDCARD, without_variables
-from opsagent.analysis.logs.words import AFTER_CLEAR_CUE, Word, split_words, telling_words
+from opsagent.analysis.logs.words import AFTER_CLEAR_CUE, TemplateWord, split_words, telling_words
 from opsagent.domain.text import MASK, one_line
 
 __all__ = ["FAILURE_STATUS", "WILDCARD", "Template", "literals", "mine"]
@@ -30,7 +30,7 @@ _NOT_CONSTANT = re.compile(f"{re.escape(WILDCARD)}|{re.escape(MASK)}|…")
 FAILURE_STATUS = re.compile(r"\b[45]\d\d\b")  # every other number has become a wildcard
 _PIECE = re.compile(r"\w+|\W")
 
-_Message = tuple[Word, ...]
+_Message = tuple[TemplateWord, ...]
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def _clusters(messages: list[_Message]) -> Iterator[list[_Message]]:
         yield from _clusters(part)
 
 
-def _is_variable(word: Word, values: set[str]) -> bool:
+def _is_variable(word: TemplateWord, values: set[str]) -> bool:
     # `node7` was left readable where `node12` was replaced.
     is_numbered = WILDCARD in values and not any(value.isalpha() for value in values)
     return is_numbered or len(values) >= word.variety_needed

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 
-class Part(Enum):
+class StackLineKind(Enum):
     CRASH = auto()  # `panic: …`, `Exception in thread …`
     HEADER = auto()  # `java.io.IOException: …`, `ValueError: …`
     CAUSED_BY = auto()
@@ -44,9 +44,9 @@ _EXCEPTION_NAME = re.compile(r"[A-Z]\w{0,80}(?:Exception|Error)(?:\$\w+)?")
 _GO_PANIC = "panic"
 
 
-def part_of_trace(line: str) -> Part | None:
+def part_of_trace(line: str) -> StackLineKind | None:
     match = _PART.match(line)
-    return Part[match.lastgroup] if match and match.lastgroup else None
+    return StackLineKind[match.lastgroup] if match and match.lastgroup else None
 
 
 def named_exception(message: str) -> tuple[str | None, str]:
@@ -64,38 +64,38 @@ def _short(name: str) -> str:
 
 
 @dataclass(slots=True)
-class Trace:
+class StackTrace:
     """What the lines of one stack trace have told so far."""
 
     exception: str | None = None
     cause: str = ""
-    last: Part | None = None
+    last: StackLineKind | None = None
     has_frames: bool = False
     has_goroutines: bool = False
     # A Python traceback is open: its first unindented line names the exception.
     awaits_exception: bool = False
 
-    def part_of(self, line: str) -> Part | None:
+    def part_of(self, line: str) -> StackLineKind | None:
         """As `part_of_trace`, but knows that `socket.timeout: …` can end a traceback."""
         part = part_of_trace(line)
         if part is None and self.awaits_exception and _CLASS.match(line):
-            return Part.HEADER
+            return StackLineKind.HEADER
         return part
 
-    def add(self, part: Part, line: str) -> None:
-        if part is Part.CRASH and not line.startswith("Exception"):
+    def add(self, part: StackLineKind, line: str) -> None:
+        if part is StackLineKind.CRASH and not line.startswith("Exception"):
             self.exception, self.cause = _GO_PANIC, line.strip()
-        elif part is Part.CRASH:
+        elif part is StackLineKind.CRASH:
             if thread := _THREAD.match(line):  # Python's has no name on this line
                 self._name(line[thread.end() :])
-        elif part is Part.CAUSED_BY:
+        elif part is StackLineKind.CAUSED_BY:
             self._name(line.removeprefix("Caused by: "))
-        elif part is Part.HEADER:
+        elif part is StackLineKind.HEADER:
             self._name(line)
-        self.has_frames |= part is Part.FRAME
-        self.has_goroutines |= part is Part.GOROUTINE
-        if part in (Part.TRACEBACK, Part.HEADER):
-            self.awaits_exception = part is Part.TRACEBACK
+        self.has_frames |= part is StackLineKind.FRAME
+        self.has_goroutines |= part is StackLineKind.GOROUTINE
+        if part in (StackLineKind.TRACEBACK, StackLineKind.HEADER):
+            self.awaits_exception = part is StackLineKind.TRACEBACK
         self.last = part
 
     def add_text(self, text: str) -> None:

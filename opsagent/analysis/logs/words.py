@@ -50,24 +50,26 @@ _TOKEN = re.compile(
     rf"|(?:<\*>|[^\W{_HAN}]++|(?<=[\w>])[-.$](?=[\w<]))++|\S)"
 )
 _CHINESE_TERM = re.compile(_TELLING_CHINESE)
-_LONGEST_CHINESE_NAME = 4
+_MAX_CHINESE_NAME_LENGTH = 4
 _QUOTES = frozenset("\"'`“‘「")
 _ASSIGNMENTS = frozenset("=:：")
 _VALUE_ENDS = frozenset(("", *",;)]}，；\"'"))
 
 
-class Word(NamedTuple):
+class TemplateWord(NamedTuple):
     space: str  # what stands before it
     text: str
     variety_needed: int
 
 
-def split_words(message: str, limit: int) -> tuple[Word, ...]:
+def split_words(message: str, limit: int) -> tuple[TemplateWord, ...]:
     """The first words and punctuation marks of a message whose variables are replaced."""
     tokens = _TOKEN.findall(message)[:limit]
     texts = ["", "", "", *(text for _, text in tokens), "", ""]
     return tuple(
-        Word(space, text, _variety_needed(text, space, texts[at : at + 3], texts[at + 4 : at + 6]))
+        TemplateWord(
+            space, text, _variety_needed(text, space, texts[at : at + 3], texts[at + 4 : at + 6])
+        )
         for at, (space, text) in enumerate(tokens)
     )
 
@@ -89,7 +91,7 @@ def _variety_needed(text: str, space: str, before: list[str], after: list[str]) 
 
 def _is_telling(text: str) -> bool:
     if "\u3400" <= text[0] <= "\u9fff":
-        return len(text) > _LONGEST_CHINESE_NAME or _CHINESE_TERM.fullmatch(text) is not None
+        return len(text) > _MAX_CHINESE_NAME_LENGTH or _CHINESE_TERM.fullmatch(text) is not None
     return text.lower() in _TELLING or _NAME_OF_A_PART.search(text) is not None
 
 

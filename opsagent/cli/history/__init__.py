@@ -2,7 +2,7 @@
 
 import typer
 
-from opsagent.cli.command import DiscreetCommand
+from opsagent.cli.command import NoEchoCommand
 from opsagent.cli.history import conversations, investigations
 
 EXAMPLES = """\b
@@ -16,10 +16,10 @@ Exit codes: 0 done, 2 wrong usage or no such id, 4 the history or the output can
 """
 
 app = typer.Typer(rich_markup_mode=None, no_args_is_help=True)
-app.command("list", cls=DiscreetCommand)(investigations.list_)
-app.command("show", cls=DiscreetCommand)(investigations.show)
-app.command("export", cls=DiscreetCommand)(investigations.export)
-app.command("resolve", cls=DiscreetCommand)(investigations.resolve)
-app.command("delete", cls=DiscreetCommand)(investigations.delete)
-app.command("conversations", cls=DiscreetCommand)(conversations.list_)
-app.command("forget", cls=DiscreetCommand)(conversations.forget)
+app.command("list", cls=NoEchoCommand)(investigations.list_investigations)
+app.command("show", cls=NoEchoCommand)(investigations.show)
+app.command("export", cls=NoEchoCommand)(investigations.export)
+app.command("resolve", cls=NoEchoCommand)(investigations.resolve)
+app.command("delete", cls=NoEchoCommand)(investigations.delete)
+app.command("conversations", cls=NoEchoCommand)(conversations.list_conversations)
+app.command("forget", cls=NoEchoCommand)(conversations.forget)

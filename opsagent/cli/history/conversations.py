@@ -10,7 +10,7 @@ from opsagent.cli.options import Format, PlainFormat
 from opsagent.domain.errors import UsageError
 
 
-def list_(
+def list_conversations(
     context: options.ContextFlag = None,
     all_contexts: AllContexts = False,
     output_format: options.PlainFormatFlag = PlainFormat.TERMINAL,

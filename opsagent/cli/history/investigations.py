@@ -15,7 +15,7 @@ from opsagent.domain.errors import UsageError
 from opsagent.domain.units import counted
 
 
-class Saved(StrEnum):
+class SavedVerdict(StrEnum):
     INCIDENT = "incident"
     HEALTHY = "healthy"
     INCONCLUSIVE = "inconclusive"
@@ -25,12 +25,12 @@ Id = Annotated[str, Argument(metavar="ID", help="Such as INC-20260918-01.")]
 Output = Annotated[Path | None, options.output_option("Write here, not to standard output.")]
 
 
-def list_(
+def list_investigations(
     service: Annotated[
         str | None, option("--service", "NAME", "Only where it was blamed, hurt or asked about.")
     ] = None,
     verdict: Annotated[
-        Saved | None, option("--verdict", "VERDICT", "incident, healthy or inconclusive.")
+        SavedVerdict | None, option("--verdict", "VERDICT", "incident, healthy or inconclusive.")
     ] = None,
     since: Annotated[
         str | None, option("--since", "WHEN", "Only runs since then: 12h, 30d or a date.")

@@ -22,11 +22,11 @@ def opened(
     context: str | None, all_contexts: bool = False, tz: str | None = None
 ) -> Iterator[tuple["History", ZoneInfo, Stderr]]:
     with exiting_cleanly() as stderr:
-        from opsagent.cli.desk import desk_for
-        from opsagent.runs.choices import Choices
+        from opsagent.cli.desk import load_runtime
+        from opsagent.runs.choices import RunOptions
         from opsagent.runs.history import History
 
-        with desk_for(Choices(context=context, tz=tz), stderr) as desk:
+        with load_runtime(RunOptions(context=context, tz=tz), stderr) as desk:
             zone = desk.clock(None)[1]
         yield History(desk, all_contexts), zone, stderr
 

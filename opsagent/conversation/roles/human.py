@@ -1,8 +1,8 @@
 """Says whom to call, with a brief to paste. It uses no model and sends nothing anywhere."""
 
-from opsagent.conversation.focus import Subject
-from opsagent.conversation.memory import MOST_EXCHANGES
-from opsagent.conversation.turn import Reply, Turn
+from opsagent.conversation.focus import CurrentSubject
+from opsagent.conversation.memory import MAX_EXCHANGES
+from opsagent.conversation.turn import RoleReply, Turn
 from opsagent.domain.answer import Part, Role
 from opsagent.domain.scope import Scope
 from opsagent.domain.text import one_line, printable
@@ -15,7 +15,7 @@ _NO_CONTACT = (
 )
 
 
-def play(turn: Turn) -> Reply:
+def play(turn: Turn) -> RoleReply:
     # Unmasked: the user wrote it to be shown, and it may well be an e-mail address.
     contact = printable(turn.bench.settings.escalation or "").strip()
     lines = [
@@ -25,7 +25,7 @@ def play(turn: Turn) -> Reply:
         *_scope(turn),
         *_story(turn),
     ]
-    return Reply(Part(role=Role.HUMAN, question=turn.question, text="\n".join(lines)))
+    return RoleReply(Part(role=Role.HUMAN, question=turn.question, text="\n".join(lines)))
 
 
 def _scope(turn: Turn) -> list[str]:
@@ -42,7 +42,7 @@ def _scope(turn: Turn) -> list[str]:
     return [f"{name}: {one_line(value)}" for name, value in facts.items() if value]
 
 
-def _window(subject: Subject, zone: str) -> str | None:
+def _window(subject: CurrentSubject, zone: str) -> str | None:
     start, end = subject.start, subject.end
     if start is None or end is None:
         return None
@@ -53,7 +53,7 @@ def _story(turn: Turn) -> list[str]:
     exchanges = turn.memory.exchanges
     # An earlier brief would only repeat the rest.
     told = [one for one in exchanges if not one.answer.startswith(("Contact: ", _NO_CONTACT))]
-    lines = ["Asked most recently:" if len(exchanges) == MOST_EXCHANGES else "Asked so far:"]
+    lines = ["Asked most recently:" if len(exchanges) == MAX_EXCHANGES else "Asked so far:"]
     for one in told:
         lines.append(f"- Q: {one_line(one.question, _QUESTION_CHARACTERS)}")
         lines.append(f"  A: {one_line(one.answer, _ANSWER_CHARACTERS)}")

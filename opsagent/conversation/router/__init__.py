@@ -2,8 +2,8 @@
 
 from pydantic import BaseModel
 
-from opsagent.conversation.router.rules import Before, by_rules
-from opsagent.conversation.turn import Leg, Turn
+from opsagent.conversation.router.rules import PreviousTurn, by_rules
+from opsagent.conversation.turn import RouteStep, Turn
 from opsagent.domain.answer import Role
 from opsagent.domain.model import Model
 
@@ -14,7 +14,7 @@ class Mood(Model):
     unhappy: bool = False
 
 
-def route(turn: Turn) -> tuple[list[Leg], BaseModel | None]:
+def route(turn: Turn) -> tuple[list[RouteStep], BaseModel | None]:
     """The legs, at least one, and the note for the router's own memory."""
     ruling = by_rules(turn.question, _before(turn))
     legs = ruling.legs
@@ -25,14 +25,14 @@ def route(turn: Turn) -> tuple[list[Leg], BaseModel | None]:
     return legs, Mood(unhappy=ruling.unhappy)
 
 
-def _before(turn: Turn) -> Before:
+def _before(turn: Turn) -> PreviousTurn:
     """Each answer in its memory is the roles that ran, with "?" after one that asked back."""
     routes = [exchange.answer.split() for exchange in turn.memory.exchanges]
     asking = [name[:-1] for names in routes[-1:] for name in names if name.endswith("?")]
     # A "thanks" in between does not end a line of questions.
     working = [name.rstrip("?") for names in routes for name in names]
     last = asking or [name for name in working if name in _FOLLOWED]
-    return Before(
+    return PreviousTurn(
         role=Role(last[-1]) if last and last[-1] in tuple(Role) else None,
         asked_back=bool(asking),
         unhappy=(turn.memory.noted(Mood) or Mood()).unhappy,

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from opsagent.conversation.router.cues import is_plain_word
-from opsagent.conversation.turn import Leg
+from opsagent.conversation.turn import RouteStep
 from opsagent.domain.answer import Role
 from opsagent.supervisor.when import without_times
 
@@ -42,7 +42,7 @@ def time_words(text: str) -> str | None:
     return text[places[0] : places[-1] + 1]
 
 
-def completed(legs: list[Leg]) -> list[Leg]:
+def completed(legs: list[RouteStep]) -> list[RouteStep]:
     """A leg that waits for an investigation keeps its "it", which then means what was found."""
     # What follows "runbook for" is a kind of trouble more often than a service.
     services = [service_words(leg.question, surely=leg.role not in _MEASURING) for leg in legs]

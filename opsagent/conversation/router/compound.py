@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 
 from opsagent.conversation.router.carrying import completed
-from opsagent.conversation.router.cues import Reading, folded, named, weigh
-from opsagent.conversation.turn import Leg
+from opsagent.conversation.router.cues import RoleScore, folded, named, weigh
+from opsagent.conversation.turn import RouteStep
 from opsagent.domain.answer import Role
 
 _JOINT = re.compile(
@@ -40,7 +40,7 @@ def clauses_of(question: str) -> list[str]:
     return [question[clause.start : clause.end] for clause in _clauses(question)]
 
 
-def _stands_alone(reading: Reading, clause: _Clause, following: _Clause | None) -> bool:
+def _stands_alone(reading: RoleScore, clause: _Clause, following: _Clause | None) -> bool:
     """A bare "checkout p99" does, unless it may be an item of a list or a preamble."""
     if reading.asks or "measure" not in reading.heard:
         return reading.asks
@@ -49,7 +49,7 @@ def _stands_alone(reading: Reading, clause: _Clause, following: _Clause | None) 
     return clause.joint not in ("and", ",", "，")
 
 
-def split(question: str) -> list[Leg]:
+def split(question: str) -> list[RouteStep]:
     """Nothing where no clause asks for anything. Those that do not join a neighbour."""
     clauses = _clauses(question)
     runs: list[tuple[Role, _Clause]] = []
@@ -62,15 +62,15 @@ def split(question: str) -> list[Leg]:
         elif runs:
             runs[-1][1].end = clause.end
     if len(runs) < 2:
-        return [Leg(role, question) for role, _ in runs]
-    legs: list[Leg] = []
+        return [RouteStep(role, question) for role, _ in runs]
+    legs: list[RouteStep] = []
     for role, run in runs:
         text = question[run.start : run.end].strip()
-        legs.append(Leg(role, text, waits=_waits(role, text, run.joint, legs)))
+        legs.append(RouteStep(role, text, waits=_waits(role, text, run.joint, legs)))
     return completed(one_for_each_role(legs))
 
 
-def _waits(role: Role, text: str, joint: str, earlier: list[Leg]) -> bool:
+def _waits(role: Role, text: str, joint: str, earlier: list[RouteStep]) -> bool:
     before, words = {leg.role for leg in earlier}, folded(text)
     if Role.RECEPTION in before:  # it may change a default
         return True
@@ -82,12 +82,12 @@ def _waits(role: Role, text: str, joint: str, earlier: list[Leg]) -> bool:
     return bool(named("pronoun").search(words) or not has_own_topic)
 
 
-def one_for_each_role(legs: list[Leg]) -> list[Leg]:
+def one_for_each_role(legs: list[RouteStep]) -> list[RouteStep]:
     """No role runs twice for one question."""
-    joined: dict[Role, Leg] = {}
+    joined: dict[Role, RouteStep] = {}
     for leg in legs:
         if first := joined.get(leg.role):
             text = f"{first.question} and {leg.question}"
-            leg = Leg(leg.role, text, first.follows_up, first.waits)
+            leg = RouteStep(leg.role, text, first.follows_up, first.waits)
         joined[leg.role] = leg
     return list(joined.values())

@@ -15,7 +15,7 @@ from opsagent.domain.text import one_line
 _SERVICE_NAME = re.compile(r"(?<![\w-])[a-z][\w-]{0,80}[-_](?:service|svc|api)(?![\w-])", re.ASCII)
 _QUOTED = re.compile(r'"[^"]{1,200}"|“[^”]{1,200}”|`[^`]{1,200}`')
 # Most shorter words are one letter away from another real word; only a swap is a slip in them.
-_SHORTEST_MISSPELT = 5
+_MIN_MISSPELT_LENGTH = 5
 _OF_THE_TRADE = ("measure", "thing", "logs", "symptom", "documents")
 
 
@@ -29,7 +29,7 @@ class Cue:
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
+class RoleScore:
     """The role that a text weighs most for. With no cue at all, that is reception."""
 
     role: Role
@@ -73,12 +73,12 @@ def _is_slip(word: str, meant: str) -> bool:
         return False
     at = next((n for n, (a, b) in enumerate(zip(word, meant, strict=False)) if a != b), None)
     if at is None:  # one goes on where the other ends: more likely an ending than a slip
-        return len(meant) > len(word) > _SHORTEST_MISSPELT
+        return len(meant) > len(word) > _MIN_MISSPELT_LENGTH
     got, wanted = word[at:], meant[at:]
     if got[1::-1] + got[2:] == wanted:
         return True
     one_letter = got[1:] in (wanted, wanted[1:]) or got == wanted[1:]
-    return one_letter and len(meant) >= _SHORTEST_MISSPELT
+    return one_letter and len(meant) >= _MIN_MISSPELT_LENGTH
 
 
 def _respelt(match: re.Match[str]) -> str:
@@ -105,18 +105,18 @@ def heard_by(role: Role, text: str) -> set[str]:
     return {cue.name for cue in _cues() if cue.role is role and cue.pattern.search(words)}
 
 
-def weigh(text: str) -> Reading:
+def weigh(text: str) -> RoleScore:
     words = folded(text)
     heard = [cue for cue in _cues() if cue.pattern.search(words)]
     if any(cue.name in _OF_THE_TRADE for cue in heard):  # there may well be a hotel service
         heard = [cue for cue in heard if cue.name != "elsewhere"]
-    best, most = Reading(Role.RECEPTION, frozenset(), False), 0.0
+    best, most = RoleScore(Role.RECEPTION, frozenset(), False), 0.0
     for role in Role:
         own = [cue for cue in heard if cue.role is role]
         topic = max((cue.weight for cue in own if cue.kind == "topic"), default=0)
         asked = sum(c.weight for c in own if c.kind == "request" or (c.kind == "frame" and topic))
         if topic + asked > most:
-            best, most = Reading(role, frozenset(c.name for c in own), bool(asked)), topic + asked
+            best, most = RoleScore(role, frozenset(c.name for c in own), bool(asked)), topic + asked
     return best
 
 

@@ -8,14 +8,14 @@ from pydantic import BaseModel
 from opsagent.conversation.router.carrying import service_words
 from opsagent.conversation.router.compound import one_for_each_role
 from opsagent.conversation.router.cues import is_plain_word
-from opsagent.conversation.turn import Leg
+from opsagent.conversation.turn import RouteStep
 from opsagent.domain.answer import Role
 from opsagent.domain.errors import OutOfTimeError
 from opsagent.domain.evidence import Gap
 from opsagent.supervisor.when import without_times
 
 if TYPE_CHECKING:
-    from opsagent.conversation.voice import Voice
+    from opsagent.conversation.voice import RoleModel
 
 
 class RoutedPart(BaseModel):
@@ -29,7 +29,7 @@ class Routed(BaseModel):
     parts: list[RoutedPart]
 
 
-def by_model(question: str, voice: "Voice", ruled: list[Leg]) -> list[Leg]:
+def by_model(question: str, voice: "RoleModel", ruled: list[RouteStep]) -> list[RouteStep]:
     """`ruled` stands where the call fails, or where the parts are not the user's words."""
     try:
         routed = voice.consult(question, "", Routed)
@@ -40,14 +40,14 @@ def by_model(question: str, voice: "Voice", ruled: list[Leg]) -> list[Leg]:
         return ruled
     legs = one_for_each_role([_leg(part, bool(voice.memory.exchanges)) for part in routed.parts])
     if len(legs) == 1:
-        return [Leg(legs[0].role, question, legs[0].follows_up)]
+        return [RouteStep(legs[0].role, question, legs[0].follows_up)]
     return legs if _keeps_the_words(question, legs) else ruled
 
 
-def _leg(part: RoutedPart, has_history: bool) -> Leg:
+def _leg(part: RoutedPart, has_history: bool) -> RouteStep:
     name = part.role.strip().lower()
     role = Role(name) if name in tuple(Role) else Role.RECEPTION
-    return Leg(role, part.question.strip(), part.follows_up and has_history, part.waits)
+    return RouteStep(role, part.question.strip(), part.follows_up and has_history, part.waits)
 
 
 def _pieces(text: str) -> set[str]:
@@ -60,7 +60,7 @@ def _times(text: str) -> set[str]:
     )
 
 
-def _keeps_the_words(question: str, legs: list[Leg]) -> bool:
+def _keeps_the_words(question: str, legs: list[RouteStep]) -> bool:
     """No name or time is new, and none is lost."""
     own, said = _pieces(question), set[str]().union(*(_pieces(leg.question) for leg in legs))
     for leg in legs:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from opsagent.conversation.roles.investigator.reading import leans_on_a_report
 from opsagent.conversation.router.compound import split
-from opsagent.conversation.router.cues import Reading, folded, named, weigh
-from opsagent.conversation.turn import Leg
+from opsagent.conversation.router.cues import RoleScore, folded, named, weigh
+from opsagent.conversation.turn import RouteStep
 from opsagent.domain.answer import Role
 from opsagent.supervisor.topic import is_operational
 from opsagent.supervisor.when import without_times
@@ -20,7 +20,7 @@ _SHORT_MESSAGE_WORDS = 8
 
 
 @dataclass(frozen=True, slots=True)
-class Before:
+class PreviousTurn:
     """What the router knows of the conversation so far."""
 
     role: Role | None = None  # the one that a follow-up goes to
@@ -30,8 +30,8 @@ class Before:
 
 
 @dataclass(frozen=True, slots=True)
-class Ruling:
-    legs: list[Leg]
+class RuleRoute:
+    legs: list[RouteStep]
     certain: bool = False  # no model could do better
     unhappy: bool = False
 
@@ -48,37 +48,39 @@ def is_fragment(question: str) -> bool:
     return _length(question) <= _FRAGMENT_WORDS
 
 
-def by_rules(question: str, before: Before) -> Ruling:
+def by_rules(question: str, before: PreviousTurn) -> RuleRoute:
     if is_unhappy(question):
         return _after_complaint(question, before)
     if is_vague(question):
         role = Role.INVESTIGATOR if before.has_service else Role.RECEPTION
-        return Ruling([Leg(role, question)])
+        return RuleRoute([RouteStep(role, question)])
     if before.role is Role.INVESTIGATOR and leans_on_a_report(question):
-        return Ruling([Leg(Role.INVESTIGATOR, question)], certain=True)
+        return RuleRoute([RouteStep(Role.INVESTIGATOR, question)], certain=True)
     reading, legs = weigh(question), split(question)
     if len(legs) > 1:
-        return Ruling(legs)
+        return RuleRoute(legs)
     if before.role and _follows_up(question, reading, before):
-        return Ruling([Leg(before.role, question, follows_up=True)], certain=before.asked_back)
+        return RuleRoute(
+            [RouteStep(before.role, question, follows_up=True)], certain=before.asked_back
+        )
     if not legs:
         cued = reading.heard - _COURTESIES
-        legs = [Leg(reading.role if cued else _uncued(question), question)]
-    return Ruling(legs, _is_certain(question, reading) and legs[0].role is reading.role)
+        legs = [RouteStep(reading.role if cued else _uncued(question), question)]
+    return RuleRoute(legs, _is_certain(question, reading) and legs[0].role is reading.role)
 
 
-def _after_complaint(question: str, before: Before) -> Ruling:
+def _after_complaint(question: str, before: PreviousTurn) -> RuleRoute:
     rest = named("unhappy").sub(" ", folded(question))
     roles = [leg.role for leg in split(rest)]
     if not roles and "measure" in weigh(rest).heard:
         roles = [Role.QUERY]
-    legs = [Leg(role, question) for role in roles]
+    legs = [RouteStep(role, question) for role in roles]
     if len(roles) > 1 and [leg.role for leg in split(question)] == roles:
         legs = split(question)
     if before.unhappy and Role.HUMAN not in roles:
-        legs.append(Leg(Role.HUMAN, question))
+        legs.append(RouteStep(Role.HUMAN, question))
     certain = before.unhappy or roles == [Role.HUMAN]
-    return Ruling(legs or [Leg(Role.RECEPTION, question)], certain, unhappy=True)
+    return RuleRoute(legs or [RouteStep(Role.RECEPTION, question)], certain, unhappy=True)
 
 
 def _length(question: str) -> int:
@@ -87,7 +89,7 @@ def _length(question: str) -> int:
     return len(re.findall(r"[a-z0-9][a-z0-9_/-]*|[^\W\x00-\x7f]{1,2}", words))
 
 
-def _follows_up(question: str, reading: Reading, before: Before) -> bool:
+def _follows_up(question: str, reading: RoleScore, before: PreviousTurn) -> bool:
     words = folded(question)
     if named("more").search(words):
         return True
@@ -114,7 +116,7 @@ def _uncued(question: str) -> Role:
     return Role.RECEPTION
 
 
-def _is_certain(question: str, reading: Reading) -> bool:
+def _is_certain(question: str, reading: RoleScore) -> bool:
     if _EVIDENCE.fullmatch(folded(question)):
         return True
     most = _SHORT_MESSAGE_WORDS if reading.asks else _FRAGMENT_WORDS

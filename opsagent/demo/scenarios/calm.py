@@ -2,8 +2,8 @@
 
 from opsagent.demo.script import (
     Effect,
-    Line,
     Scenario,
+    ScenarioLine,
     always,
     bursts,
     daily,
@@ -11,7 +11,7 @@ from opsagent.demo.script import (
     ramp,
     restarts,
 )
-from opsagent.demo.topology import SHOP, Service
+from opsagent.demo.topology import SHOP, SimulatedService
 from opsagent.domain.time import HOUR, MINUTE
 
 NIGHTLY_JOB = Scenario(
@@ -22,8 +22,10 @@ NIGHTLY_JOB = Scenario(
             delay=0.09,
             gauges={"cpu_usage_ratio": 0.45, "pool_usage_ratio": 0.3, "heap_used_bytes": 200e6},
             lines=(
-                Line(10, "INFO", "shop.stock.Recount", "Recounted batch {id} in {wait}ms"),
-                Line(5, "WARN", "org.hibernate.SQL_SLOW", "Slow query took {wait} milliseconds"),
+                ScenarioLine(10, "INFO", "shop.stock.Recount", "Recounted batch {id} in {wait}ms"),
+                ScenarioLine(
+                    5, "WARN", "org.hibernate.SQL_SLOW", "Slow query took {wait} milliseconds"
+                ),
             ),
         ),
     )
@@ -49,8 +51,12 @@ ROLLING_RESTART = Scenario(
             delay=0.12,
             gauges={"cpu_usage_ratio": 0.3},
             lines=(
-                Line(3, "INFO", "o.s.b.w.e.tomcat.GracefulShutdown", "Graceful shutdown complete"),
-                Line(3, "INFO", "shop.Application", "Started Application in 18.{took} seconds"),
+                ScenarioLine(
+                    3, "INFO", "o.s.b.w.e.tomcat.GracefulShutdown", "Graceful shutdown complete"
+                ),
+                ScenarioLine(
+                    3, "INFO", "shop.Application", "Started Application in 18.{took} seconds"
+                ),
             ),
         ),
         Effect(
@@ -65,7 +71,7 @@ ROLLING_RESTART = Scenario(
 # The one request stays in the export's rate window for two minutes.
 IDLE_SERVICE = Scenario(
     (Effect("report-service", during(0, 2 * MINUTE), delay=9),),
-    additions=((Service("report-service", "/reports", 0.006, 0.3, 180e6), ()),),
+    additions=((SimulatedService("report-service", "/reports", 0.006, 0.3, 180e6), ()),),
 )
 
 _REJECTED = "Charge {id} failed\nshop.payment.UnsupportedCardException: Unknown card scheme"
@@ -75,7 +81,7 @@ STEADY_ERRORS = Scenario(
             "payment-service",
             always,
             failing=0.04,
-            lines=(Line(28, "ERROR", "shop.payment.Cards", _REJECTED),),
+            lines=(ScenarioLine(28, "ERROR", "shop.payment.Cards", _REJECTED),),
         ),
     )
 )

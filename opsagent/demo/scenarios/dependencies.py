@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from opsagent.demo.script import END, Effect, Line, Scenario, ramp
-from opsagent.demo.topology import Role, Service
+from opsagent.demo.script import END, Effect, Scenario, ScenarioLine, ramp
+from opsagent.demo.topology import ServiceRole, SimulatedService
 
 # Three calls from the front end by its only path, which no service of the shop itself is.
-_FRAUD = Service("fraud-service", "/checks", 12, 0.07, 450e6)
+_FRAUD = SimulatedService("fraud-service", "/checks", 12, 0.07, 450e6)
 _BEHIND_PAYMENT = ((_FRAUD, ("payment-service",)),)
 _NO_SCORE = (
     "Could not score payment {id}\njava.lang.IllegalStateException: Rule set is not loaded\n"
@@ -15,7 +15,13 @@ _NO_SCORE = (
 
 SLOW = Scenario((Effect(_FRAUD.name, delay=2.2),), additions=_BEHIND_PAYMENT)
 FAILING = Scenario(
-    (Effect(_FRAUD.name, failing=0.45, lines=(Line(40, "ERROR", "shop.fraud.Api", _NO_SCORE),)),),
+    (
+        Effect(
+            _FRAUD.name,
+            failing=0.45,
+            lines=(ScenarioLine(40, "ERROR", "shop.fraud.Api", _NO_SCORE),),
+        ),
+    ),
     additions=_BEHIND_PAYMENT,
 )
 UNMONITORED = Scenario(
@@ -23,7 +29,7 @@ UNMONITORED = Scenario(
     additions=((replace(_FRAUD, monitored=False), ("payment-service",)),),
 )
 
-_DATABASE = Service("shop-db", "", 140, 0.012, role=Role.DATABASE)
+_DATABASE = SimulatedService("shop-db", "", 140, 0.012, role=ServiceRole.DATABASE)
 _CLIENTS = ("user-service", "order-service", "inventory-service", "payment-service")
 _SLOW_QUERY = "duration: {wait}.{took} ms  execute <unnamed>: SELECT * FROM ledger WHERE ref = $1"
 _NO_CONNECTION = "HikariPool-1 - Connection is not available, request timed out after {wait}ms"
@@ -34,7 +40,7 @@ DATABASE = Scenario(
             _DATABASE.name,
             delay=1.9,
             gauges={"cpu_usage_ratio": 0.7},
-            lines=(Line(60, "LOG", "", _SLOW_QUERY),),
+            lines=(ScenarioLine(60, "LOG", "", _SLOW_QUERY),),
         ),
         # Slow queries hold connections, so each client looks as if its own pool were at fault.
         *(
@@ -43,7 +49,9 @@ DATABASE = Scenario(
                 ramp(0, 45, END),
                 failing=0.01,
                 gauges={"pool_usage_ratio": 0.7, "pool_waiting_threads": 6},
-                lines=(Line(15, "ERROR", "o.h.e.jdbc.spi.SqlExceptionHelper", _NO_CONNECTION),),
+                lines=(
+                    ScenarioLine(15, "ERROR", "o.h.e.jdbc.spi.SqlExceptionHelper", _NO_CONNECTION),
+                ),
             )
             for client in _CLIENTS
         ),
@@ -63,7 +71,9 @@ NODE = Scenario(
             for tenant, delay in _TENANTS.items()
         ),
     ),
-    additions=tuple((Service(f"node-{n}", role=Role.NODE), ()) for n in (1, 2, 3, 4)),
+    additions=tuple(
+        (SimulatedService(f"node-{n}", role=ServiceRole.NODE), ()) for n in (1, 2, 3, 4)
+    ),
 )
 
 _CHARGE = 'I/O error on POST request for "https://api.cards.example.com/charges/{id}": '
@@ -79,7 +89,7 @@ _EXPIRED = _CHARGE + (
 
 def _cannot_charge(message: str, failing: float, delay: float) -> Scenario:
     # Cached answers and open connections serve for a little longer.
-    lines = (Line(140, "ERROR", "shop.payment.Cards", message),)
+    lines = (ScenarioLine(140, "ERROR", "shop.payment.Cards", message),)
     return Scenario((Effect("payment-service", ramp(0, 60, END), delay, failing, lines=lines),))
 
 

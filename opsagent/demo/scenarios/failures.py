@@ -7,9 +7,9 @@ from opsagent.demo.scenarios.resources import THROTTLING
 from opsagent.demo.script import (
     END,
     Effect,
-    Line,
     Release,
     Scenario,
+    ScenarioLine,
     bursts,
     during,
     ramp,
@@ -35,8 +35,10 @@ CRASH_LOOP = Scenario(
             delay=0.4,
             gauges={"cpu_usage_ratio": 0.4},
             lines=(
-                Line(2, "INFO", "shop.Application", "Started Application in 21.{took} seconds"),
-                Line(2, "ERROR", "shop.Application", _FATAL),
+                ScenarioLine(
+                    2, "INFO", "shop.Application", "Started Application in 21.{took} seconds"
+                ),
+                ScenarioLine(2, "ERROR", "shop.Application", _FATAL),
             ),
         ),
     ),
@@ -48,7 +50,7 @@ _NULL = (
     '"coupon" is null\n\tat shop.cart.Totals.discount(Totals.java:41)'
 )
 _THROWING = Effect(
-    "cart-service", failing=0.18, lines=(Line(150, "ERROR", "shop.web.Errors", _NULL),)
+    "cart-service", failing=0.18, lines=(ScenarioLine(150, "ERROR", "shop.web.Errors", _NULL),)
 )
 BAD_RELEASE = Scenario(
     (replace(_THROWING, shape=ramp(0, 2 * MINUTE, END)),),  # replica by replica

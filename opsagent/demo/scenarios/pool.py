@@ -1,6 +1,6 @@
 """The default demo."""
 
-from opsagent.demo.script import Effect, Line, Release, Scenario, during
+from opsagent.demo.script import Effect, Release, Scenario, ScenarioLine, during
 from opsagent.domain.time import MINUTE
 
 _TIMEOUT = (
@@ -15,14 +15,16 @@ _STARVED = during(0, 38 * MINUTE)
 
 EXHAUSTED_POOL = Scenario(
     (
-        Effect("gateway", _STARVED, lines=(Line(12, "WARN", "shop.gateway.Proxy", _UPSTREAM),)),
+        Effect(
+            "gateway", _STARVED, lines=(ScenarioLine(12, "WARN", "shop.gateway.Proxy", _UPSTREAM),)
+        ),
         Effect(
             "order-service",
             _STARVED,
             delay=1.59,
             failing=0.077,
             gauges={"pool_usage_ratio": 1, "pool_waiting_threads": 34, "cpu_usage_ratio": -0.0275},
-            lines=(Line(180, "ERROR", "o.h.e.jdbc.spi.SqlExceptionHelper", _TIMEOUT),),
+            lines=(ScenarioLine(180, "ERROR", "o.h.e.jdbc.spi.SqlExceptionHelper", _TIMEOUT),),
         ),
     ),
     releases=(Release(-3 * MINUTE, "order-service", "2.13.4", "2.14.0"),),

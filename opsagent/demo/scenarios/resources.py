@@ -1,6 +1,16 @@
 """A service gets more work than it can do, or runs out of something."""
 
-from opsagent.demo.script import END, Effect, Line, Scenario, bursts, during, ramp, recent, restarts
+from opsagent.demo.script import (
+    END,
+    Effect,
+    Scenario,
+    ScenarioLine,
+    bursts,
+    during,
+    ramp,
+    recent,
+    restarts,
+)
 from opsagent.domain.time import HOUR, MINUTE
 
 SURGE = Scenario(
@@ -20,8 +30,10 @@ _LOCK = "Could not reserve item {id}: Lock wait timeout exceeded; try restarting
 _STORM = ramp(30, 150, END)
 
 
-def _retrying(callee: str) -> tuple[Line, ...]:
-    return (Line(200, "WARN", "shop.web.Retry", f"Retrying call {{id}} to {callee}, attempt 3"),)
+def _retrying(callee: str) -> tuple[ScenarioLine, ...]:
+    return (
+        ScenarioLine(200, "WARN", "shop.web.Retry", f"Retrying call {{id}} to {callee}, attempt 3"),
+    )
 
 
 # The locks clear after four minutes. By then the retries alone keep it down.
@@ -32,7 +44,7 @@ RETRY_STORM = Scenario(
             during(0, 4 * MINUTE),
             delay=0.8,
             failing=0.15,
-            lines=(Line(90, "ERROR", "shop.stock.Reservations", _LOCK),),
+            lines=(ScenarioLine(90, "ERROR", "shop.stock.Reservations", _LOCK),),
         ),
         Effect("inventory-service", _STORM, delay=1.6, failing=0.2, load=2.6),
         Effect("catalog-service", _STORM, load=0.5, lines=_retrying("inventory-service")),
@@ -53,8 +65,10 @@ THROTTLING = Scenario(
 
 # Three replicas reach their limit in turn. The gauges show the fullest.
 _KILLS = (0, 6 * MINUTE, 13 * MINUTE)
-_STARTED = Line(2, "INFO", "shop.Application", "Started Application in 41.{took} seconds")
-_KILLED = Line(2, "WARN", "kubelet", "Container app was terminated: OOMKilled, exit code 137")
+_STARTED = ScenarioLine(2, "INFO", "shop.Application", "Started Application in 41.{took} seconds")
+_KILLED = ScenarioLine(
+    2, "WARN", "kubelet", "Container app was terminated: OOMKilled, exit code 137"
+)
 _LEAKED = {"memory_usage_ratio": 0.49, "heap_used_bytes": 270e6}
 LEAK = Scenario(
     (
@@ -85,7 +99,9 @@ FULL_DISK = Scenario(
     (
         Effect("order-service", ramp(-5 * HOUR, 0, END), gauges={"disk_usage_ratio": 0.45}),
         Effect(
-            "order-service", failing=0.35, lines=(Line(160, "ERROR", "shop.order.Log", _NO_SPACE),)
+            "order-service",
+            failing=0.35,
+            lines=(ScenarioLine(160, "ERROR", "shop.order.Log", _NO_SPACE),),
         ),
     )
 )
@@ -103,7 +119,7 @@ CONSUMER_LAG = Scenario(
         Effect(
             "notification-service",
             gauges={"cpu_usage_ratio": -0.1},
-            lines=(Line(0.6, "WARN", "o.a.k.c.c.i.ConsumerCoordinator", _POLL),),
+            lines=(ScenarioLine(0.6, "WARN", "o.a.k.c.c.i.ConsumerCoordinator", _POLL),),
         ),
     )
 )

@@ -9,7 +9,7 @@ from opsagent.diagnosis.claims.blame import asserted_causes, blamed_services, sh
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.scope import Scope
 
-_MOST_CHARACTERS = 400
+_MAX_CHARACTERS = 400
 # A planted log line must not get a link or a command in front of a tired engineer.
 _COMMAND = re.compile(
     r"://|\$\(|\||&&|(?<!\w)--?[a-z]|\b(curl|wget|sudo|ssh|bash|rm|kubectl|helm|docker|systemctl"
@@ -30,7 +30,7 @@ def fault_in(
     """Why the sentence cannot stand, or None. `advice` may speak of causes that were not seen."""
     if not cited:
         return "it cites no evidence"
-    if len(text) > _MOST_CHARACTERS:
+    if len(text) > _MAX_CHARACTERS:
         return "it is too long"
     return next(_faults(text, cited, scope, names, advice), None)
 
@@ -90,8 +90,8 @@ def _wrong_figures(text: str, known: str, cited: list[Evidence], scope: Scope) -
             yield f"the evidence does not mention {word}"
     bounds = [scope.start, scope.end, scope.baseline_start] if _OF_THE_WINDOW.search(text) else []
     asked = [scope.focus] if scope.focus and _ROUGHLY.search(text) else []
-    moments = figures.moments(cited, [*bounds, *asked], scope.zone)
-    days = figures.moments(cited, [scope.start, scope.end], scope.zone)
+    moments = figures.moments_in(cited, [*bounds, *asked], scope.zone)
+    days = figures.moments_in(cited, [scope.start, scope.end], scope.zone)
     minutes = {60 * moment.hour + moment.minute for moment in moments}
     for written, meanings in figures.clock_times(text):
         if not meanings & minutes:

@@ -91,17 +91,17 @@ _RANGE = re.compile(
     rf"(\d)(?= ?(?:to|and|–|-|→|到|[升降增]?至) ?(?:{_DIGITS})( ?(?:{_UNIT})(?![a-z])))"
 )
 # Ratios of rounded figures are this far off; and no rounding excuses more than the second.
-_LEAST_SLACK, _MOST_SLACK = 0.03, 0.15
+_MIN_SLACK, _MAX_SLACK = 0.03, 0.15
 
 
 @dataclass(frozen=True, slots=True)
-class Figure:
+class QuotedNumber:
     text: str
     value: float  # in the base unit
     measures: str | None  # None for a bare number
     slack: float = 0.0
 
-    def matches(self, fact: "Figure") -> bool:
+    def matches(self, fact: "QuotedNumber") -> bool:
         alike = self.measures == fact.measures
         return alike and abs(self.value - fact.value) <= self.slack + 1e-9 * abs(self.value)
 
@@ -141,7 +141,7 @@ def dates(text: str) -> Iterator[tuple[str, tuple[int, int]]]:
         yield found[0], (int(found[2] or found[4]), int(found[3] or found[5]))
 
 
-def figures(text: str) -> Iterator[Figure]:
+def figures(text: str) -> Iterator[QuotedNumber]:
     text = _IDENTIFIER.sub(" ", _CLOCK.sub(" ", _DATE.sub(" ", text)))
     text = _RANGE.sub(r"\1\2", text)  # "from 0.2 to 1.8 s" has one unit for both
     for found in _FIGURE.finditer(text):
@@ -153,8 +153,8 @@ def figures(text: str) -> Iterator[Figure]:
         whole, _, decimals = digits.partition(".")
         last_digit = 10.0 ** (-len(decimals) or min(len(whole) - len(whole.rstrip("0")), 20))
         value = float(digits)
-        slack = max(_LEAST_SLACK * value, min(last_digit / 2, _MOST_SLACK * value))
-        yield Figure(found[0].strip(), value * factor, measures, slack * factor)
+        slack = max(_MIN_SLACK * value, min(last_digit / 2, _MAX_SLACK * value))
+        yield QuotedNumber(found[0].strip(), value * factor, measures, slack * factor)
 
 
 def _from_chinese(numeral: str) -> str:
@@ -169,7 +169,7 @@ def _from_chinese(numeral: str) -> str:
     return str(total + digit)
 
 
-def borne_out(fact: Evidence) -> Iterator[Figure]:
+def borne_out(fact: Evidence) -> Iterator[QuotedNumber]:
     """What its statement says, and what follows from its levels and times."""
     for said in figures(plain(fact.statement)):
         yield said
@@ -183,26 +183,26 @@ def borne_out(fact: Evidence) -> Iterator[Figure]:
     }.get(fact.unit, (fact.unit, 1))
     levels = [level for level in (fact.before, fact.during) if level is not None]
     for level in [*levels, max(levels, default=0) - min(levels, default=0)]:
-        yield Figure("", level * factor, measures)
+        yield QuotedNumber("", level * factor, measures)
     with suppress(ZeroDivisionError, ValueError):
         low, high = sorted(levels)
         for ratio in (high / low, high / low - 1):
-            yield Figure("", ratio, _FACTOR)
-        yield Figure("", high / low, None)  # "8.6 times"
-        yield Figure("", (high - low) / (fact.before or 0), Unit.RATIO)
+            yield QuotedNumber("", ratio, _FACTOR)
+        yield QuotedNumber("", high / low, None)  # "8.6 times"
+        yield QuotedNumber("", (high - low) / (fact.before or 0), Unit.RATIO)
     if fact.onset and fact.ended:
-        yield Figure("", fact.ended - fact.onset, Unit.SECONDS)
+        yield QuotedNumber("", fact.ended - fact.onset, Unit.SECONDS)
 
 
-def since_changes(cited: list[Evidence]) -> Iterator[Figure]:
+def since_changes(cited: list[Evidence]) -> Iterator[QuotedNumber]:
     """How long after a change each other fact began: exactly, and by the clock's minutes."""
     for changed in (fact.onset for fact in cited if fact.change and fact.onset):
         for began in (fact.onset for fact in cited if fact.onset and not fact.change):
-            yield Figure("", began - changed, Unit.SECONDS)
-            yield Figure("", 60 * (began // 60 - changed // 60), Unit.SECONDS)
+            yield QuotedNumber("", began - changed, Unit.SECONDS)
+            yield QuotedNumber("", 60 * (began // 60 - changed // 60), Unit.SECONDS)
 
 
-def moments(cited: list[Evidence], also: list[float], zone: tzinfo) -> list[datetime]:
+def moments_in(cited: list[Evidence], also: list[float], zone: tzinfo) -> list[datetime]:
     instants: list[float | None] = [*also]
     for fact in cited:
         instants += [fact.onset, fact.ended, fact.pattern.first_seen if fact.pattern else None]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from opsagent.publish.document import Document, Line
+from opsagent.publish.document import Document, DocumentLine
 
 Node = dict[str, Any]
 
@@ -17,7 +17,7 @@ def as_adf(document: Document) -> Node:
     return {"version": 1, "type": "doc", "content": content}
 
 
-def _paragraph(line: Line) -> Node:
+def _paragraph(line: DocumentLine) -> Node:
     nodes = [_text(f"{line.label}: ", {"type": "strong"})] if line.label else []
     # Neither a text node nor a list's item may be empty.
     if text := line.noted + " " * bool(line.noted and line.link):

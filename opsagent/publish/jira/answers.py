@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from opsagent.sources.http.reply import Reply
+from opsagent.sources.http.reply import HttpReply
 
 
 def ticket_key(issue: object) -> str | None:
@@ -12,7 +12,7 @@ def ticket_key(issue: object) -> str | None:
     return key if isinstance(key, str) and re.fullmatch(r"\w{1,80}-\d{1,18}", key) else None
 
 
-def parsed(reply: Reply) -> dict[str, Any]:
+def parsed(reply: HttpReply) -> dict[str, Any]:
     try:
         answer = json.loads(reply.opening)
     except (ValueError, RecursionError):
@@ -20,18 +20,18 @@ def parsed(reply: Reply) -> dict[str, Any]:
     return answer if isinstance(answer, dict) else {}
 
 
-def field_errors(reply: Reply) -> dict[str, Any]:
+def field_errors(reply: HttpReply) -> dict[str, Any]:
     errors = parsed(reply).get("errors")
     return errors if isinstance(errors, dict) else {}
 
 
-def complaints(reply: Reply) -> list[str]:
+def complaints(reply: HttpReply) -> list[str]:
     general = parsed(reply).get("errorMessages")
     by_field = [f"{name}: {text}" for name, text in field_errors(reply).items()]
     return [*map(str, general if isinstance(general, list) else []), *by_field]
 
 
-def refuses_login(reply: Reply) -> bool:
+def refuses_login(reply: HttpReply) -> bool:
     """Jira may go on as if nobody had logged in, so that a search finds nothing, with a 200."""
     reason = reply.headers.get("x-seraph-loginreason", "")
     return reply.status == 401 or bool(re.search("AUTHENTICAT(ED_FAILED|ION_DENIED)", reason))

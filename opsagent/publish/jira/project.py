@@ -8,15 +8,15 @@ from opsagent.domain.deadline import Deadline
 from opsagent.domain.errors import UsageError
 from opsagent.domain.time import HOUR, MINUTE
 from opsagent.domain.units import duration
-from opsagent.publish.claim import Claim
-from opsagent.publish.destination import Arrival, Destination, Parcel, Payload
-from opsagent.publish.errors import PublishError, UnsureError
+from opsagent.publish.claim import PublishLock
+from opsagent.publish.destination import Destination, Payload, Publication, PublishResult
+from opsagent.publish.errors import DeliveryUnknownError, PublishError
 from opsagent.publish.jira import answers
 from opsagent.publish.jira.ticket import fields_of, label_for
 from opsagent.publish.marks import digest, mark_of
 from opsagent.settings import Settings
 from opsagent.settings.destinations import JiraSettings
-from opsagent.sources.http.reply import Reply
+from opsagent.sources.http.reply import HttpReply
 from opsagent.store.receipts import Receipt
 
 # Atlassian puts the lag at seconds for most changes, and at minutes for some.
@@ -48,7 +48,7 @@ class Jira(Destination[JiraSettings]):
     def target(self) -> str:
         return digest(self.product, self.settings.address, self.settings.project)
 
-    def mark(self, parcel: Parcel) -> str:
+    def mark(self, parcel: Publication) -> str:
         return mark_of(parcel.report)
 
     def describe(self, result: str) -> str:
@@ -56,24 +56,26 @@ class Jira(Destination[JiraSettings]):
             return f"Jira as {result}"
         return f"Jira as {result} ({self.settings.address}/browse/{result})"
 
-    def payload(self, parcel: Parcel) -> Payload:
+    def payload(self, parcel: Publication) -> Payload:
         return {"fields": fields_of(parcel, self.settings, self.mark(parcel))}
 
-    def why_no_news(self, parcel: Parcel, claim: Claim) -> str | None:
+    def why_no_news(self, parcel: Publication, claim: PublishLock) -> str | None:
         return None if parcel.report.suspects else "a report with no suspect makes no ticket"
 
-    def deliver(self, parcel: Parcel, claim: Claim, deadline: Deadline, again: bool) -> Arrival:
+    def deliver(
+        self, parcel: Publication, claim: PublishLock, deadline: Deadline, again: bool
+    ) -> PublishResult:
         if not again and (key := self._made_before(claim, deadline)):
-            return Arrival(key, is_new=False)
+            return PublishResult(key, is_new=False)
         try:
-            return Arrival(self._create(self.payload(parcel), claim, deadline))
-        except UnsureError as error:
+            return PublishResult(self._create(self.payload(parcel), claim, deadline))
+        except DeliveryUnknownError as error:
             # With `again`, the search would find the older ticket.
             if not again and (key := self._awaited(claim.receipt.mark, deadline)):
-                return Arrival(key)
+                return PublishResult(key)
             raise _too_soon(f"{error.problem} It may have made the ticket", time.time()) from None
 
-    def _made_before(self, claim: Claim, deadline: Deadline) -> str | None:
+    def _made_before(self, claim: PublishLock, deadline: Deadline) -> str | None:
         own, now = claim.receipt, time.time()
         retried = [one for one in claim.kin if _is_retry_of(own, one, now)]
         if known := next((one.result for one in retried if one.result), None):
@@ -110,7 +112,7 @@ class Jira(Destination[JiraSettings]):
                         return key
         return None
 
-    def _create(self, payload: Payload, claim: Claim, deadline: Deadline) -> str:
+    def _create(self, payload: Payload, claim: PublishLock, deadline: Deadline) -> str:
         reply = self.post(f"{self._api}/issue", payload, deadline, once=claim)
         refuses_labels = reply.status == 400 and "labels" in answers.field_errors(reply)
         # Unless the user's own labels are at fault, the project's screen has no such field.
@@ -120,17 +122,19 @@ class Jira(Destination[JiraSettings]):
         if reply.status >= 300:
             raise self.refusal(reply)
         if not (key := answers.ticket_key(answers.parsed(reply))):
-            raise UnsureError(f"{self.server.name} answered {reply.status}, but named no ticket.")
+            raise DeliveryUnknownError(
+                f"{self.server.name} answered {reply.status}, but named no ticket."
+            )
         return key
 
-    def words_of(self, reply: Reply) -> str:
+    def words_of(self, reply: HttpReply) -> str:
         if reply.status == 200 and answers.refuses_login(reply):
             return "but refused the login"
         return self.quote(
             "; ".join(one.rstrip(".") for one in answers.complaints(reply)) or reply.words, 600
         )
 
-    def fix_for(self, reply: Reply) -> str:
+    def fix_for(self, reply: HttpReply) -> str:
         fields, project = answers.field_errors(reply), self.settings.project
         rights = f"the account may browse {project} and create issues in it"
         if answers.refuses_login(reply):

@@ -5,24 +5,24 @@ from dataclasses import replace
 from typing import Any
 
 from opsagent.domain.text import one_line
-from opsagent.publish.destination import Parcel
-from opsagent.publish.document import Document, Line
+from opsagent.publish.destination import Publication
+from opsagent.publish.document import Document, DocumentLine
 from opsagent.publish.fitting import ever_shorter, length
 from opsagent.publish.jira.adf import as_adf
 from opsagent.publish.jira.wiki import as_wiki
 from opsagent.settings.destinations import JiraSettings
 
-_LONGEST_SUMMARY, _LONGEST_DESCRIPTION = 254, 32_767
+_MAX_SUMMARY_LENGTH, _MAX_DESCRIPTION_LENGTH = 254, 32_767
 
 
 def label_for(mark: str) -> str:
     return f"opsagent-{mark}"
 
 
-def fields_of(parcel: Parcel, settings: JiraSettings, mark: str) -> dict[str, Any]:
+def fields_of(parcel: Publication, settings: JiraSettings, mark: str) -> dict[str, Any]:
     """The mark is in the description too, as a project may not take labels."""
     document = parcel.document
-    document = replace(document, closing=[*document.closing, Line(label_for(mark), "Mark")])
+    document = replace(document, closing=[*document.closing, DocumentLine(label_for(mark), "Mark")])
     given = settings.fields.get("labels", [])
     labels = [*(given if isinstance(given, list) else [given]), "opsagent", label_for(mark)]
     return settings.fields | {
@@ -35,14 +35,14 @@ def fields_of(parcel: Parcel, settings: JiraSettings, mark: str) -> dict[str, An
 
 
 def _summary(text: str) -> str:
-    cuts = (one_line(text, most) for most in range(_LONGEST_SUMMARY, 0, -1))
-    return next(cut for cut in cuts if length(cut) <= _LONGEST_SUMMARY)
+    cuts = (one_line(text, most) for most in range(_MAX_SUMMARY_LENGTH, 0, -1))
+    return next(cut for cut in cuts if length(cut) <= _MAX_SUMMARY_LENGTH)
 
 
 def _description(document: Document, is_cloud: bool) -> object:
     for shorter in ever_shorter(document):
         description = as_adf(shorter) if is_cloud else as_wiki(shorter)
         # With its structure, to be safe however Cloud counts.
-        if length(json.dumps(description, ensure_ascii=False)) <= _LONGEST_DESCRIPTION:
+        if length(json.dumps(description, ensure_ascii=False)) <= _MAX_DESCRIPTION_LENGTH:
             break
     return description

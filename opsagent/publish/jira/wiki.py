@@ -2,7 +2,7 @@
 
 import re
 
-from opsagent.publish.document import Document, Line
+from opsagent.publish.document import Document, DocumentLine
 
 _BRACKETS = str.maketrans({"[": "%5B", "]": "%5D"})
 _ACTIVE = re.compile(
@@ -30,7 +30,7 @@ def as_wiki(document: Document) -> str:
     return "\n\n".join([*blocks, "----", "\n".join(map(_line, document.closing))])
 
 
-def _line(line: Line) -> str:
+def _line(line: DocumentLine) -> str:
     label = line.label and f"*{escaped(line.label)}:*"
     link = f"[{line.link.text}|{line.link.url.translate(_BRACKETS)}]" if line.link else ""
     return " ".join(filter(None, [label, escaped(line.noted), link]))

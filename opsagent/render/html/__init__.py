@@ -13,7 +13,7 @@ from opsagent.domain.units import counted
 from opsagent.domain.version import __version__
 from opsagent.render import shared
 from opsagent.render.html.page import Page
-from opsagent.store.entry import Entry
+from opsagent.store.entry import HistoryEntry
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -34,7 +34,9 @@ def as_html(document: Report | DryRun, outcome: PastIncident | None = None) -> s
     )
 
 
-def index_html(entries: Sequence[Entry], zone: ZoneInfo, waiting: int, older: str | None) -> str:
+def index_html(
+    entries: Sequence[HistoryEntry], zone: ZoneInfo, waiting: int, older: str | None
+) -> str:
     """Each entry links to `reports/ID.html` and `reports/ID.json`, relative to the page.
 
     `waiting` alerts have no report yet, and `older` is the address of the next page.

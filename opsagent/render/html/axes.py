@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 from opsagent.domain.time import DAY, HOUR, MINUTE, Span
 from opsagent.domain.units import Unit
 
-_MOST_VALUE_STEPS, _MOST_TIME_STEPS = 4, 5  # what fits a phone
+_MAX_VALUE_STEPS, _MAX_TIME_STEPS = 4, 5  # what fits a phone
 _SMALLEST = 1e-12  # anything less is drawn as zero
 _TIME_STEPS = (
     *(1, 5, 15, 30),
@@ -34,7 +34,7 @@ def value_ticks(values: list[float], unit: Unit) -> list[tuple[float, str]]:
         low, high = 0.0, 0.01 if unit is Unit.RATIO else 1.0
     scales = _SCALES.get(unit, _THOUSANDS)
     size, name = max((one for one in scales if one[0] <= max(high, -low)), default=scales[0])
-    least = (high - low) / size / _MOST_VALUE_STEPS
+    least = (high - low) / size / _MAX_VALUE_STEPS
     power = 10.0 ** math.floor(math.log10(least))
     factors = (1, 2, 2.5, 5, 10) if power >= 10 else (1, 2, 5, 10)
     step = next(factor * power for factor in factors if factor * power >= least * (1 - 1e-9))
@@ -50,13 +50,13 @@ def value_ticks(values: list[float], unit: Unit) -> list[tuple[float, str]]:
 
 def time_ticks(span: Span, zone: ZoneInfo) -> list[tuple[float, str]]:
     """On round times of the zone's own clock. Midnight is shown as its date."""
-    least = span.seconds / _MOST_TIME_STEPS
+    least = span.seconds / _MAX_TIME_STEPS
     step = next((one for one in _TIME_STEPS if one >= least), DAY * math.ceil(least / DAY))
     first = datetime.fromtimestamp(span.start, zone)
     midnight = first.replace(hour=0, minute=0, second=0, microsecond=0, fold=0)
     if step <= HOUR:  # counted in real time, which goes on evenly through a clock change
         start = span.start + (midnight - first).total_seconds() % step
-        instants = [round(start) + n * step for n in range(_MOST_TIME_STEPS + 1)]
+        instants = [round(start) + n * step for n in range(_MAX_TIME_STEPS + 1)]
     else:
         count = int((span.seconds + DAY) // step) + 2
         instants = [

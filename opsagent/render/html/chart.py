@@ -13,7 +13,7 @@ from opsagent.render.html.axes import time_ticks, value_ticks
 
 HEIGHT = 100
 _NARROWEST, _LETTER = 220, 6.2  # pixels, of the plot and of a label's character
-_LEAST_GUTTER = 56
+_MIN_GUTTER = 56
 
 
 class Tick(NamedTuple):
@@ -48,7 +48,7 @@ class Chart:
 
     @property
     def gutter(self) -> int:
-        return max(_LEAST_GUTTER, round(max(len(one.label) for one in self.values) * _LETTER) + 6)
+        return max(_MIN_GUTTER, round(max(len(one.label) for one in self.values) * _LETTER) + 6)
 
 
 def chart_of(fact: Evidence, scope: Scope, trigger: Evidence | None, goes_on: bool) -> Chart | None:

@@ -21,12 +21,12 @@ _CALM_CHARTS = 6
 _FACTS_A_STOP = 3
 
 
-class Figure(NamedTuple):
+class EvidenceChart(NamedTuple):
     fact: Evidence
     chart: Chart | None
 
 
-class Stop(NamedTuple):
+class PathNode(NamedTuple):
     """A service on the path."""
 
     name: str
@@ -76,7 +76,7 @@ class Page:
         return duration(max(0.0, (self.first.ended or self.report.scope.end) - self.first.onset))
 
     @cached_property
-    def figures(self) -> list[Figure]:
+    def figures(self) -> list[EvidenceChart]:
         """Every abnormal signal, most telling first. Where all is well, a few that say so."""
         report, chain = self.report, shared.chain(self.report)
         felt_first = sorted(report.evidence, key=lambda fact: fact.signal not in SYMPTOMS)
@@ -89,11 +89,11 @@ class Page:
         return list(map(self._figure, facts))
 
     @property
-    def leading_figures(self) -> list[Figure]:
+    def leading_figures(self) -> list[EvidenceChart]:
         return self.figures[:_LEADING_CHARTS]
 
     @property
-    def further_figures(self) -> list[Figure]:
+    def further_figures(self) -> list[EvidenceChart]:
         return self.figures[_LEADING_CHARTS:]
 
     @cached_property
@@ -101,14 +101,16 @@ class Page:
         return {figure.fact.id for figure in self.figures if figure.chart}
 
     @property
-    def path(self) -> list[Stop]:
+    def path(self) -> list[PathNode]:
         """Callers show what they felt, and the suspect what gave it away."""
         stops = []
         for name in self.first.path if self.first else ():
             facts = [fact for fact, _ in self.figures if fact.who == name and fact.abnormal]
             is_suspect = self.first and name == self.first.who
             facts.sort(key=lambda f: (bool(f.pattern), not is_suspect and f.signal not in SYMPTOMS))
-            stops.append(Stop(name, [fact for fact in facts if self.shift(fact)][:_FACTS_A_STOP]))
+            stops.append(
+                PathNode(name, [fact for fact in facts if self.shift(fact)][:_FACTS_A_STOP])
+            )
         return stops
 
     @cached_property
@@ -154,7 +156,7 @@ class Page:
     def spark(fact: Evidence) -> Drawing | None:
         return spark_of(fact)
 
-    def _figure(self, fact: Evidence) -> Figure:
+    def _figure(self, fact: Evidence) -> EvidenceChart:
         behind = [
             one
             for one in (*self.report.suspects, *self.report.elsewhere)
@@ -162,4 +164,4 @@ class Page:
         ]
         trigger = next((self.facts.get(one.trigger) for one in behind if one.trigger), None)
         goes_on = bool(behind) and not behind[0].ended
-        return Figure(fact, chart_of(fact, self.report.scope, trigger, goes_on))
+        return EvidenceChart(fact, chart_of(fact, self.report.scope, trigger, goes_on))

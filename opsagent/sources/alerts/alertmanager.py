@@ -7,7 +7,7 @@ from opsagent.domain.alerts import ListedAlert
 from opsagent.domain.context import Context
 from opsagent.settings import ServerSettings
 from opsagent.sources.alerts.entries import read_entry, state_of, texts_in
-from opsagent.sources.alerts.listing import Narrowing, listed_alert
+from opsagent.sources.alerts.listing import AlertFilter, listed_alert
 from opsagent.sources.http.json_api import JsonApi
 
 
@@ -21,7 +21,7 @@ class Alertmanager:
         self.name = mask(next(iter(self._by_tenant.values())).name)
 
     def alerts(
-        self, now: float, context: Context, narrowing: Narrowing, own_labels: Sequence[str] = ()
+        self, now: float, context: Context, narrowing: AlertFilter, own_labels: Sequence[str] = ()
     ) -> list[ListedAlert]:
         """Silenced and inhibited ones too. Raises `SourceError`."""
         found = []

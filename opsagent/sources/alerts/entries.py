@@ -17,15 +17,15 @@ _FIRST_YEAR, _LAST_YEAR = 1971, 8999
 _OWN_KEYS = {"startsAt": "started", "endsAt": "ended"}
 
 
-class MisshapenError(ValueError):
+class MalformedAlertError(ValueError):
     """Says what is wrong, as the end of a sentence about the alert."""
 
 
 def read_entry(entry: object, mask: Mask, now: float) -> Alert:
     if not isinstance(entry, dict):
-        raise MisshapenError("is not a JSON object")
+        raise MalformedAlertError("is not a JSON object")
     if not (labels := texts_in(entry, "labels")):
-        raise MisshapenError('has no "labels"')
+        raise MalformedAlertError('has no "labels"')
     notes = texts_in(entry, "annotations")
     summary = notes.get("summary") or notes.get("description") or notes.get("message", "")
     ends = _time_in(entry, "endsAt", mask)
@@ -69,7 +69,7 @@ def state_of(entry: Mapping[str, Any]) -> str:
 def texts_in(holder: Mapping[str, Any], key: str) -> dict[str, str]:
     given = holder.get(key) or {}
     if not isinstance(given, dict) or any(isinstance(v, dict | list) for v in given.values()):
-        raise MisshapenError(f'has "{key}" that are not names with a text each')
+        raise MalformedAlertError(f'has "{key}" that are not names with a text each')
     return {
         name: value if isinstance(value, str) else json.dumps(value)
         for name, value in given.items()
@@ -105,7 +105,7 @@ def _time_in(entry: Mapping[str, Any], key: str, mask: Mask) -> float | None:
     if moment and moment.year < _FIRST_YEAR:
         return None
     if not (moment and moment.tzinfo and moment.year <= _LAST_YEAR):
-        raise MisshapenError(
+        raise MalformedAlertError(
             f'has "{key}": {one_line(mask(str(text)), 40)!r}, which is no time with a zone, '
             "such as 2024-12-24T22:05:00Z"
         )

@@ -13,7 +13,7 @@ from opsagent.sources.label_filter import Matcher
 _ID_LENGTH = 8
 
 
-class Narrowing(NamedTuple):
+class AlertFilter(NamedTuple):
     namespaces: Sequence[str] = ()
     matchers: Sequence[Matcher] = ()
 

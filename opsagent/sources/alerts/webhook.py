@@ -12,7 +12,7 @@ from typing import Any
 from opsagent.domain.alerts import AlertGroup
 from opsagent.domain.errors import UsageError
 from opsagent.sources.alerts.entries import (
-    MisshapenError,
+    MalformedAlertError,
     digest,
     in_webhook_form,
     is_dated,
@@ -22,7 +22,7 @@ from opsagent.sources.alerts.entries import (
 )
 from opsagent.sources.alerts.subjects import subject_of
 
-MOST_BYTES = 16 * 2**20
+MAX_BYTES = 16 * 2**20
 _FIX = (
     "Give the JSON that Alertmanager or Grafana posts to a webhook, "
     "or the output of `amtool alert -o json`."
@@ -42,7 +42,7 @@ def read_webhook(
     for number, entry in enumerate(entries, 1):
         try:
             alerts.append(read_entry(entry, mask, now))
-        except MisshapenError as error:
+        except MalformedAlertError as error:
             raise UsageError(f"Alert {number} in {origin} {error}.", _FIX) from None
     heard = [one for one, raw in zip(alerts, entries, strict=True) if state_of(raw) == "firing"]
     dated = all(is_dated(entry, mask, now) for entry in entries)
@@ -50,8 +50,8 @@ def read_webhook(
 
 
 def _parsed(body: bytes, origin: str) -> Any:
-    if len(body) > MOST_BYTES:
-        raise UsageError(f"There is over {MOST_BYTES >> 20} MiB in {origin}.", "Give fewer alerts.")
+    if len(body) > MAX_BYTES:
+        raise UsageError(f"There is over {MAX_BYTES >> 20} MiB in {origin}.", "Give fewer alerts.")
     if not body.strip():
         raise UsageError(f"There is nothing in {origin}.", _FIX)
     try:
@@ -92,7 +92,7 @@ def _of_legacy_grafana(given: dict[str, Any], origin: str) -> list[Any]:
     try:
         shared = texts_in(given, "tags") | {"alertname": given["ruleName"]}
         labels = [texts_in(match, "tags") | shared for match in matches]
-    except MisshapenError as error:
+    except MalformedAlertError as error:
         raise UsageError(f"The alert in {origin} {error}.", _FIX) from None
     status = "resolved" if given.get("state") in ("ok", "paused") else "firing"
     notes = {"summary": given.get("message")}

@@ -29,7 +29,7 @@ from opsagent.sources.files.metrics.store import SampleStore
 from opsagent.sources.files.metrics.wide import read_wide
 from opsagent.sources.files.namesakes import namesakes_in
 from opsagent.sources.files.owners import UNNAMED, Owner, default_owners, service_names
-from opsagent.sources.files.recognise import FORMATS, Format, Found, recognise
+from opsagent.sources.files.recognise import FORMATS, DetectedFile, FileFormat, recognise
 from opsagent.sources.files.rejects import Rejects
 from opsagent.sources.files.skipped import skipped_notes
 from opsagent.sources.protocols import Sources
@@ -57,12 +57,12 @@ def open_files(
 ) -> Sources:
     """A stated `now` dates times that have no year, in place of the files' own dates."""
     skipped: list[Path] = []
-    read = _Reading(zone, now, readers)
+    read = _FileLoader(zone, now, readers)
     files = recognise(paths, skipped, read.offer)
     _follow([found.source for found in files], progress)
-    logs = [found.source for found in files if found.format in (Format.LOGS, Format.ANSWER)]
+    logs = [found.source for found in files if found.format in (FileFormat.LOGS, FileFormat.ANSWER)]
     owners = dict(zip(logs, default_owners(logs, services), strict=True))
-    for found in (one for one in files if one.format is not Format.TAKEN):
+    for found in (one for one in files if one.format is not FileFormat.TAKEN):
         read.add(found, owners.get(found.source, Owner(UNNAMED)))
     feeds = readers.read() if readers else {}
     fed = [feed.extent for own in feeds.values() for feed in own if feed.extent]
@@ -95,7 +95,7 @@ def open_files(
 
 
 @dataclass
-class _Reading:
+class _FileLoader:
     zone: tzinfo
     now: float | None
     readers: Readers | None
@@ -118,7 +118,7 @@ class _Reading:
         latest = source.modified if self.now is None else self.now + _HALF_A_YEAR
         return Dates(self.zone, latest, source.lines)
 
-    def add(self, found: Found, owner: Owner) -> None:
+    def add(self, found: DetectedFile, owner: Owner) -> None:
         source, entries, samples = found.source, self.spool.entries, self.store.samples
         self.store.reading = source.name
         dates = self._dates(source)
@@ -126,23 +126,23 @@ class _Reading:
         self.spool.flush()
         if self.spool.entries > entries:
             self.log_files.append(source.short_name)
-        if self.store.samples > samples or found.format in (Format.LONG, Format.WIDE):
+        if self.store.samples > samples or found.format in (FileFormat.LONG, FileFormat.WIDE):
             self.metric_files.append(source.short_name)
         if years := listed([str(year) for year in sorted(dates.assumed_years)]):
             fix = " If that is wrong, give --now." if self.now is None else ""
             self.notes.append(Gap(text=f"{source.short_name} has no years; assumed {years}.{fix}"))
 
-    def _read(self, found: Found, owner: Owner, dates: Dates) -> list[Gap]:
+    def _read(self, found: DetectedFile, owner: Owner, dates: Dates) -> list[Gap]:
         source, file_format, table = found
-        if table and file_format is Format.CALLS:
+        if table and file_format is FileFormat.CALLS:
             return read_calls(table, self.calls)
         if table:
-            read_table = read_long if file_format is Format.LONG else read_wide
+            read_table = read_long if file_format is FileFormat.LONG else read_wide
             return read_table(table, dates, self.store)
-        if file_format is Format.EMPTY:
+        if file_format is FileFormat.EMPTY:
             return [Gap(text=f"{source.short_name} is empty.")]
         records = Records(source.name, owner, dates, self.spool)
-        if file_format is Format.ANSWER:
+        if file_format is FileFormat.ANSWER:
             return AnswerReader(source, dates, records, self.spool, self.store).read()
         rejects = Rejects(source)
         layouts = Layouts(owner, dates, records)

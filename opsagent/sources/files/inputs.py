@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import BinaryIO, cast
 
 from opsagent.domain.errors import UsageError
-from opsagent.sources.files.limits import MOST_LINE_CHARACTERS, LimitError, check_size
-from opsagent.sources.files.shelf import Shelf, Slot
+from opsagent.sources.files.limits import MAX_LINE_CHARACTERS, LimitError, check_size
+from opsagent.sources.files.shelf import Slot, SpillBuffer
 
 STDIN = Path("-")
 _BLOCK = 1 << 16
@@ -29,7 +29,7 @@ class Input:
         self.modified = time.time()
         self.on_read: Callable[[int], None] = lambda position: None
         self._pipe: BinaryIO | None = None
-        self._piped = Shelf()
+        self._piped = SpillBuffer()
         try:
             self._look()
         except OSError as error:
@@ -78,10 +78,10 @@ class Input:
         rest, passed = "", 0
         for block in self.blocks():
             lines = (rest + block).split("\n")
-            if len(lines[0]) > MOST_LINE_CHARACTERS:  # no other can be: a block is shorter
+            if len(lines[0]) > MAX_LINE_CHARACTERS:  # no other can be: a block is shorter
                 raise LimitError(
                     f"{self.name}, line {passed + 1}: a line of over "
-                    f"{MOST_LINE_CHARACTERS:,} characters.",
+                    f"{MAX_LINE_CHARACTERS:,} characters.",
                     "Export one record a line.",
                 )
             rest = lines.pop()
@@ -99,7 +99,7 @@ class Input:
 class _Replay(io.RawIOBase):
     """Gives what a pipe gave before, then goes on with the pipe."""
 
-    def __init__(self, pipe: BinaryIO, kept: Shelf) -> None:
+    def __init__(self, pipe: BinaryIO, kept: SpillBuffer) -> None:
         self._pipe, self._kept, self._position = pipe, kept, 0
 
     def readable(self) -> bool:

@@ -8,14 +8,14 @@ from typing import Any
 from opsagent.domain.errors import UsageError
 from opsagent.sources.files.inputs import Input
 from opsagent.sources.files.limits import (
-    MOST_LINE_CHARACTERS,
-    MOST_NESTING,
+    MAX_LINE_CHARACTERS,
+    MAX_NESTING,
     LimitError,
     check_nesting,
 )
 from opsagent.sources.files.logcli import preamble_length
 
-_MOST_LARGE_CHARACTERS = 32_000_000
+_MAX_LARGE_CHARACTERS = 32_000_000
 _TOKEN = re.compile(r"[^ \t\n]")
 _decode = json.JSONDecoder(strict=False).raw_decode
 
@@ -61,7 +61,7 @@ class JsonCursor:
             if not self._refill():
                 end = self._at + size
                 break
-        if end - self._at > 2 * MOST_NESTING and not self._large:
+        if end - self._at > 2 * MAX_NESTING and not self._large:
             self._check(self._text[self._at : end], whole=True)
         self._at = end
         return value
@@ -92,7 +92,7 @@ class JsonCursor:
     def _ahead(self) -> int:
         """Doubling keeps a long value from being decoded anew for every block."""
         held = len(self._text) - self._at
-        return min(held, _MOST_LARGE_CHARACTERS - held) if self._large else 0
+        return min(held, _MAX_LARGE_CHARACTERS - held) if self._large else 0
 
     def _refill(self, least: int = 0) -> bool:
         blocks = []
@@ -110,7 +110,7 @@ class JsonCursor:
     def _check(self, text: str, *, whole: bool) -> None:
         if whole:
             check_nesting(text, self._name, self.line)
-        most = _MOST_LARGE_CHARACTERS if self._large else MOST_LINE_CHARACTERS
+        most = _MAX_LARGE_CHARACTERS if self._large else MAX_LINE_CHARACTERS
         if len(text) > most:
             raise LimitError(
                 f"{self._name}, line {self.line}: a JSON value is broken, or has over "

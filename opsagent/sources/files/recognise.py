@@ -30,7 +30,7 @@ FORMATS = (
     "with the columns time,service,metric,value or caller,callee; also spans (CSV, Jaeger or OTLP "
     "JSON) and a list of changes; gzipped or not."
 )
-_LINES_FOR_A_HEADER, _LINES_FOR_A_TIME, _MOST_LINES_LOOKED_AT = 10, 500, 5000
+_LINES_FOR_A_HEADER, _LINES_FOR_A_TIME, _MAX_LINES_LOOKED_AT = 10, 500, 5000
 _ANSWER = re.compile(
     r'(?i)\s*+\{(?:[^\n]|\n\s){0,500}?(?:"resultType"|"errorType"|"data"\s*:\s*\{\s*"stats"'
     r'|"(?:result|streams)"\s*:\s*\[\s*\{\s*"(?:metric|stream|values)")'
@@ -45,7 +45,7 @@ _NAMED_AS_LOG = re.compile(r"(?i)\.(?:log|jsonl|ndjson)(?:[.-]|$)")
 Offer = Callable[[Input], bool]  # whether a plugin takes the file
 
 
-class Format(Enum):
+class FileFormat(Enum):
     LONG = auto()
     WIDE = auto()
     CALLS = auto()
@@ -56,15 +56,15 @@ class Format(Enum):
     OTHER = auto()
 
 
-class Found(NamedTuple):
+class DetectedFile(NamedTuple):
     source: Input
-    format: Format
+    format: FileFormat
     table: Table | None = None
 
 
-def recognise(paths: Sequence[Path], skipped: list[Path], offer: Offer) -> list[Found]:
+def recognise(paths: Sequence[Path], skipped: list[Path], offer: Offer) -> list[DetectedFile]:
     """Each file once, however often it is named. Strangers in a folder are added to `skipped`."""
-    found: dict[Path, Found | None] = {}
+    found: dict[Path, DetectedFile | None] = {}
     as_given: dict[Path, Path] = {}
     for path, in_folder in _files(paths):
         identity = path if path == STDIN else path.resolve()
@@ -92,14 +92,14 @@ def _is_hidden(file: Path) -> bool:
     return file.name.lower().startswith((".", CASE))
 
 
-def _named(path: Path, offer: Offer) -> Found:
+def _named(path: Path, offer: Offer) -> DetectedFile:
     found = _recognised(Input(path), offer, trusted=True)
-    if found.format is Format.OTHER:
+    if found.format is FileFormat.OTHER:
         raise UsageError(f"{found.source.name} is in no known format.", FORMATS)
     return found
 
 
-def _in_folder(path: Path, offer: Offer) -> Found | None:
+def _in_folder(path: Path, offer: Offer) -> DetectedFile | None:
     """A stranger's file is skipped. One that is named as ours must be readable, or data is lost."""
     if not path.is_file():
         return None
@@ -112,35 +112,41 @@ def _in_folder(path: Path, offer: Offer) -> Found | None:
         if named_as_log:
             raise
         return None
-    return None if found.format is Format.OTHER else found
+    return None if found.format is FileFormat.OTHER else found
 
 
-def _recognised(source: Input, offer: Offer, *, trusted: bool) -> Found:
+def _recognised(source: Input, offer: Offer, *, trusted: bool) -> DetectedFile:
     if offer(source):  # first, as its lines may well pass for a log's
-        return Found(source, Format.TAKEN)
+        return DetectedFile(source, FileFormat.TAKEN)
     start = next(source.blocks(), "")
     start = start[preamble_length(start) :]
     if (_ANSWER.match(start) and not _RECORD.match(start)) or _ARRAY_OF_RECORDS.match(start):
-        return Found(source, Format.ANSWER)
-    numbered = enumerate(islice(source.lines(), _MOST_LINES_LOOKED_AT), 1)
+        return DetectedFile(source, FileFormat.ANSWER)
+    numbered = enumerate(islice(source.lines(), _MAX_LINES_LOOKED_AT), 1)
     filled = ((number, line[:100_000]) for number, line in numbered if line.strip(" \t,;"))
     if not (head := list(islice(filled, _LINES_FOR_A_TIME))):
-        return Found(source, Format.OTHER if any(map(str.strip, source.lines())) else Format.EMPTY)
+        return DetectedFile(
+            source, FileFormat.OTHER if any(map(str.strip, source.lines())) else FileFormat.EMPTY
+        )
     for file_format, fits in (
-        (Format.LONG, is_long),
-        (Format.CALLS, holds_calls),
-        (Format.WIDE, is_wide),
+        (FileFormat.LONG, is_long),
+        (FileFormat.CALLS, holds_calls),
+        (FileFormat.WIDE, is_wide),
     ):
         if table := find_table(source, head[:_LINES_FOR_A_HEADER], fits):
-            return Found(source, file_format, table)
+            return DetectedFile(source, file_format, table)
     has_header = head[0][1][0] != "{" and find_table(
         source, head[:1], lambda table: bool({*TIME_KEYS} & {*table.names})
     )
     if has_header or _NAMED_AS_TABLE.search(source.stem):
-        return Found(source, Format.OTHER)  # its rows begin with times, but are no log lines
+        return DetectedFile(
+            source, FileFormat.OTHER
+        )  # its rows begin with times, but are no log lines
     # Notes may quote a log line or two; a log is mostly made of them.
     least = 1 if trusted else max(2, len(head) / 4)
-    return Found(source, Format.LOGS if _timed_lines(source, head) >= least else Format.OTHER)
+    return DetectedFile(
+        source, FileFormat.LOGS if _timed_lines(source, head) >= least else FileFormat.OTHER
+    )
 
 
 def _timed_lines(source: Input, head: list[tuple[int, str]]) -> int:

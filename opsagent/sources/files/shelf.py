@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from opsagent.domain.errors import UsageError
 
-_MOST_BYTES_IN_MEMORY = 16_000_000
+_MAX_BYTES_IN_MEMORY = 16_000_000
 
 
 class Slot(NamedTuple):
@@ -16,10 +16,10 @@ class Slot(NamedTuple):
     size: int
 
 
-class Shelf:
+class SpillBuffer:
     def __init__(self) -> None:
         self.size = 0
-        self._file = tempfile.SpooledTemporaryFile(_MOST_BYTES_IN_MEMORY)  # noqa: SIM115
+        self._file = tempfile.SpooledTemporaryFile(_MAX_BYTES_IN_MEMORY)  # noqa: SIM115
         self._lock = Lock()  # tasks read side by side
         weakref.finalize(self, _discard, self._file)
 

@@ -51,7 +51,7 @@ class _Connection(HTTPConnection):
         deadline, _ = _watched.get()
         connecting = threads.start(super()._new_conn, "connect")
         try:
-            while not wait([connecting], min(deadline.remaining, threads.LONGEST_WAIT)).done:
+            while not wait([connecting], min(deadline.remaining, threads.MAX_WAIT_SECONDS)).done:
                 deadline.check()
             _watch(connecting.result())
         except BaseException:

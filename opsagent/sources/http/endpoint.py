@@ -11,27 +11,30 @@ import requests
 from opsagent.domain.version import __version__
 from opsagent.settings import ServerSettings
 from opsagent.sources.http.abortable import AbortableAdapter
-from opsagent.sources.http.faults import Faults
-from opsagent.sources.http.gate import Gate
+from opsagent.sources.http.faults import ErrorMessages
+from opsagent.sources.http.gate import ConcurrencyLimit
 from opsagent.sources.http.tls import tls_options
 
 
 @dataclass
-class Lessons:
+class ServerQuirks:
     """What earlier requests showed. A lost update costs one request, so there is no lock."""
 
     refused_url_length: float = math.inf
     retries_help: bool = True  # false from a query that failed every attempt to the next answer
 
 
-class Server:
+class HttpClient:
     def __init__(self, product: str, settings: ServerSettings, mask: Callable[[str], str]) -> None:
         self.address = settings.address
         self.name = f"{product} at {self.address}"
-        self.faults = Faults(product, self.name, mask, settings.context)
+        self.faults = ErrorMessages(product, self.name, mask, settings.context)
         self.adapter = AbortableAdapter(pool_maxsize=settings.max_in_flight)
-        self.gate, self.large_answers = Gate(settings.max_in_flight), Gate(1)
-        self.lessons = Lessons()
+        self.gate, self.large_answers = (
+            ConcurrencyLimit(settings.max_in_flight),
+            ConcurrencyLimit(1),
+        )
+        self.lessons = ServerQuirks()
         self.mask = mask
         self._tls, self._proxy = tls_options(product, settings), settings.proxy
         self._headers = {"user-agent": f"opsagent/{__version__}", "accept": "application/json"}
@@ -41,7 +44,7 @@ class Server:
         if settings.authorization:
             self._headers["authorization"] = settings.authorization
 
-    def for_tenant(self, tenant: str) -> "Server":
+    def for_tenant(self, tenant: str) -> "HttpClient":
         """The same server, connections and cap, asked on behalf of one of several tenants."""
         twin = copy.copy(self)
         twin._headers = self._headers | {"x-scope-orgid": tenant}

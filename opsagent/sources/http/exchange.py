@@ -13,20 +13,20 @@ from opsagent.domain.deadline import Deadline
 from opsagent.sources.http.abortable import cut_when_cancelled
 from opsagent.sources.http.bodies import read_body
 from opsagent.sources.http.connection_faults import was_dropped
-from opsagent.sources.http.endpoint import Server
-from opsagent.sources.http.reply import Reply
+from opsagent.sources.http.endpoint import HttpClient
+from opsagent.sources.http.reply import HttpReply
 
 # Well inside the ten seconds of scoping, so that a dead server is named as such.
 CONNECT_SECONDS = 4.0
 FIRST_WAIT_SECONDS = 0.4
-_RETRIES, _RETRIES_WHEN_BUSY, _MOST_REDIRECTS = 2, 3, 4
+_RETRIES, _RETRIES_WHEN_BUSY, _MAX_REDIRECTS = 2, 3, 4
 _POST_REFUSALS = (403, 404, 405, 413, 414, 431, 501)
 
 Params = dict[str, Any]
 
 
-class Exchange(requests.Session):
-    def __init__(self, server: Server, deadline: Deadline) -> None:
+class RequestSender(requests.Session):
+    def __init__(self, server: HttpClient, deadline: Deadline) -> None:
         super().__init__()
         self._server, self._deadline = server, deadline
         self.auth = server.sign  # as `auth`, so that ~/.netrc cannot replace the credentials
@@ -37,14 +37,14 @@ class Exchange(requests.Session):
     def get_redirect_target(self, resp: requests.Response) -> None:
         """`requests` would follow to any host, and take the extra headers along."""
 
-    def ask(self, url: str, params: Params) -> Reply:
+    def ask(self, url: str, params: Params) -> HttpReply:
         """Returns only a 200."""
         reply = self._get_or_post(url, params)
         if reply.status != requests.codes.ok:
             raise self._server.faults.refused(reply)
         return reply
 
-    def _get_or_post(self, url: str, params: Params) -> Reply:
+    def _get_or_post(self, url: str, params: Params) -> HttpReply:
         lessons, length = self._server.lessons, len(url) + len(urlencode(params, doseq=True))
         get_only = "/label/" in url and url.endswith("/values")
         if get_only or length < lessons.refused_url_length:
@@ -57,7 +57,7 @@ class Exchange(requests.Session):
             raise self._server.faults.too_long(reply)
         return reply
 
-    def _retrying(self, method: str, url: str, params: Params) -> Reply:
+    def _retrying(self, method: str, url: str, params: Params) -> HttpReply:
         server, retries = self._server, 0
         while True:
             try:
@@ -72,7 +72,7 @@ class Exchange(requests.Session):
                     return reply
             retries += 1
 
-    def _waited(self, reply: Reply, retries: int) -> bool:
+    def _waited(self, reply: HttpReply, retries: int) -> bool:
         lessons, busy = self._server.lessons, reply.status == requests.codes.too_many_requests
         if retries >= (_RETRIES_WHEN_BUSY if busy else _RETRIES):
             lessons.retries_help = False
@@ -86,7 +86,7 @@ class Exchange(requests.Session):
         self._deadline.sleep(wait)
         return True
 
-    def _attempt(self, method: str, url: str, params: Params) -> Reply:
+    def _attempt(self, method: str, url: str, params: Params) -> HttpReply:
         gate = self._server.gate
         with gate.entered(self._deadline):
             reply = self._following(method, url, params)
@@ -97,9 +97,9 @@ class Exchange(requests.Session):
                 self._server.lessons.retries_help = True
             return reply
 
-    def _following(self, method: str, url: str, params: Params) -> Reply:
+    def _following(self, method: str, url: str, params: Params) -> HttpReply:
         reply = self._send(method, url, params)
-        for _ in range(_MOST_REDIRECTS):
+        for _ in range(_MAX_REDIRECTS):
             if not (target := reply.location and _safe_target(url, reply.location)):
                 break
             # A GET's parameters are in the new address.
@@ -107,7 +107,7 @@ class Exchange(requests.Session):
             url, reply = target, replace(moved, redirected_to=reply.location)
         return reply
 
-    def _send(self, method: str, url: str, params: Params) -> Reply:
+    def _send(self, method: str, url: str, params: Params) -> HttpReply:
         server, deadline = self._server, self._deadline
         # The extra second lets the scheduler, which knows the task, be the one to call time.
         patience = deadline.remaining + 1
@@ -120,7 +120,7 @@ class Exchange(requests.Session):
             body = read_body(raw, server, deadline)
         deadline.check()
         location = raw.headers["location"] if raw.is_redirect else ""
-        return Reply(raw.status_code, body, raw.headers.get("retry-after", ""), location)
+        return HttpReply(raw.status_code, body, raw.headers.get("retry-after", ""), location)
 
 
 def _safe_target(url: str, location: str) -> str | None:

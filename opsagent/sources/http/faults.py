@@ -11,7 +11,7 @@ from opsagent.domain.errors import QueryRefusedError, SourceError
 from opsagent.domain.text import one_line
 from opsagent.domain.units import duration
 from opsagent.sources.http.connection_faults import cause_and_fix
-from opsagent.sources.http.reply import Reply
+from opsagent.sources.http.reply import HttpReply
 
 _GRAFANA_PROXY = "/api/datasources/proxy/"
 _API_PATH = re.compile(r"(?<!/)(?:/loki|(?:/loki)?/api/v[12](?:/[\w/]*)?)$")
@@ -20,7 +20,7 @@ _SHORTER = "A shorter window may fit the server's limits."
 
 
 @dataclass(frozen=True)
-class Faults:
+class ErrorMessages:
     product: str
     name: str
     mask: Callable[[str], str]
@@ -31,7 +31,7 @@ class Faults:
         cause, fix = cause_and_fix(error, self._check, self.quote)
         return SourceError(f"Cannot reach {self.name}{through}: {cause}.", fix)
 
-    def refused(self, reply: Reply) -> SourceError:
+    def refused(self, reply: HttpReply) -> SourceError:
         if reply.location or (reply.redirected_to and reply.status == 404):
             return self._redirected(reply)
         if reply.url_too_long:
@@ -40,13 +40,13 @@ class Faults:
             return QueryRefusedError(self._answered(reply), _SHORTER, self.quote(reply.words, 2000))
         return SourceError(self._answered(reply), self._grafana_fix(reply) or self._fix(reply))
 
-    def too_long(self, reply: Reply) -> QueryRefusedError:
+    def too_long(self, reply: HttpReply) -> QueryRefusedError:
         post = "" if reply.url_too_long else ", and a POST was refused"
         said = f"the query is too long for a URL{post}: {self.quote(reply.words, 2000)}"
         problem = f"{self._answered(reply)} The query is too long for a URL{post}."
         return QueryRefusedError(problem, "Allow POST or longer URLs at its gateway.", said)
 
-    def too_late(self, reply: Reply, wait: float) -> SourceError:
+    def too_late(self, reply: HttpReply, wait: float) -> SourceError:
         problem = f"{self._answered(reply)} It asks for a wait of {duration(wait)}"
         return SourceError(f"{problem}, which is past the deadline.", "Try again after that.")
 
@@ -55,7 +55,7 @@ class Faults:
             f"{self.name} sent {amount} in one answer.", "Ask about a shorter window."
         )
 
-    def not_json(self, reply: Reply) -> SourceError:
+    def not_json(self, reply: HttpReply) -> SourceError:
         if not reply.opening.startswith("{"):
             return self.not_an_answer(reply)
         return SourceError(
@@ -64,7 +64,7 @@ class Faults:
             "Try again, and check any proxy in between.",
         )
 
-    def not_an_answer(self, reply: Reply) -> SourceError:
+    def not_an_answer(self, reply: HttpReply) -> SourceError:
         if reply.redirected_to:
             return self._redirected(reply)
         said = self.quote(reply.words) or "nothing"
@@ -80,7 +80,7 @@ class Faults:
         try:
             yield
         except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
-            raise self.not_an_answer(Reply(200, b"JSON of another shape")) from error
+            raise self.not_an_answer(HttpReply(200, b"JSON of another shape")) from error
 
     def quote(self, text: str, limit: int = 200) -> str:
         # Masked before it is cut, or half a secret could slip through.
@@ -88,11 +88,11 @@ class Faults:
         # Some servers repeat the whole query first, and give the cause last.
         return line if len(line) <= limit else f"{line[: limit // 2]}…{line[-limit // 2 :]}"
 
-    def _answered(self, reply: Reply) -> str:
+    def _answered(self, reply: HttpReply) -> str:
         said = self.quote(reply.words)
         return f"{self.name} answered {reply.status}{f' ({said})' if said else ''}."
 
-    def _redirected(self, reply: Reply) -> SourceError:
+    def _redirected(self, reply: HttpReply) -> SourceError:
         target = self.quote(re.split("[?#;]", reply.location or reply.redirected_to)[0])
         return SourceError(
             f"{self.name} redirects to {target}.",
@@ -100,7 +100,7 @@ class Faults:
             or f"{self._check('url')}; if that is a login page, set {self.setting('token')}.",
         )
 
-    def _fix(self, reply: Reply) -> str:
+    def _fix(self, reply: HttpReply) -> str:
         if "no org id" in reply.words:
             return f"Set {self.setting('tenant')}."
         if reply.status == 400:
@@ -119,7 +119,7 @@ class Faults:
             return f"{self._check('url')}: try it without {own[0]}, which opsagent adds itself."
         return f"{self._check('url')}: the base address, with any prefix."
 
-    def _grafana_fix(self, reply: Reply) -> str:
+    def _grafana_fix(self, reply: HttpReply) -> str:
         if not reply.from_grafana or _GRAFANA_PROXY in self.name:
             return ""
         return (

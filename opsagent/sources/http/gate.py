@@ -9,7 +9,7 @@ from opsagent.domain.deadline import Deadline
 _ANSWERS_TO_WIDEN = 20
 
 
-class Gate:
+class ConcurrencyLimit:
     def __init__(self, width: int) -> None:
         self._widest = self.width = width
         self._inside = self._answers = 0

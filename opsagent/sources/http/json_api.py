@@ -8,13 +8,13 @@ from urllib.parse import urlencode
 from opsagent.domain.context import Context
 from opsagent.settings import ServerSettings
 from opsagent.sources.http.bodies import parse_json
-from opsagent.sources.http.endpoint import Server
-from opsagent.sources.http.exchange import Exchange
+from opsagent.sources.http.endpoint import HttpClient
+from opsagent.sources.http.exchange import RequestSender
 
 
 class JsonApi:
     def __init__(self, product: str, settings: ServerSettings, mask: Callable[[str], str]) -> None:
-        self._server = Server(product, settings, mask)
+        self._server = HttpClient(product, settings, mask)
         self.name, self.address = self._server.name, self._server.address
 
     def url(self, path: str, params: Mapping[str, Any]) -> str:
@@ -25,7 +25,9 @@ class JsonApi:
         """Raises `SourceError` for anything but JSON with status 200."""
         shown = self.url(path, params).removeprefix(self.address)
         with context.querying(self.name, shown) as size:
-            reply = Exchange(self._server, context.deadline).ask(self.address + path, dict(params))
+            reply = RequestSender(self._server, context.deadline).ask(
+                self.address + path, dict(params)
+            )
             size["bytes"] = len(reply.body)
             return parse_json(reply, self._server)
 

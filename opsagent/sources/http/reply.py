@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
-MOST_ERROR_BYTES = 64 * 1024
+MAX_ERROR_BYTES = 64 * 1024
 
 # Loki, Mimir, Thanos and VictoriaMetrics report some limits with a 5xx, as do gateways to them.
 _LIMIT = re.compile(
@@ -25,7 +25,7 @@ _TIMED_OUT = re.compile(
 
 
 @dataclass(frozen=True)
-class Reply:
+class HttpReply:
     status: int
     body: bytes
     retry_after: str = ""
@@ -35,7 +35,7 @@ class Reply:
 
     @cached_property
     def opening(self) -> str:
-        return self.body[:MOST_ERROR_BYTES].decode(errors="replace").strip("\ufeff \t\r\n")
+        return self.body[:MAX_ERROR_BYTES].decode(errors="replace").strip("\ufeff \t\r\n")
 
     @cached_property
     def words(self) -> str:

@@ -6,10 +6,8 @@ import requests
 
 from opsagent.domain.context import Context
 from opsagent.sources.http.bodies import parse_answer
-from opsagent.sources.http.endpoint import Server
-from opsagent.sources.http.exchange import Exchange
-
-__all__ = ["PARALLEL_QUERIES", "Server", "TaskSession"]
+from opsagent.sources.http.endpoint import HttpClient
+from opsagent.sources.http.exchange import RequestSender
 
 # Enough to hide latency, and few enough to spare a server that is having a bad night.
 PARALLEL_QUERIES = 4
@@ -22,10 +20,10 @@ class TaskSession(requests.Session):
     it mounts an adapter that retries past any deadline.
     """
 
-    def __init__(self, server: Server, context: Context) -> None:
+    def __init__(self, server: HttpClient, context: Context) -> None:
         super().__init__()
         self._server, self._context = server, context
-        self._exchange = Exchange(server, context.deadline)
+        self._exchange = RequestSender(server, context.deadline)
 
     def request(self, method: Any, url: Any, *args: Any, **kwargs: Any) -> requests.Response:
         params = kwargs.get("params") or {}
@@ -34,10 +32,10 @@ class TaskSession(requests.Session):
         with self._context.querying(self._server.name, query) as size:
             reply = self._exchange.ask(url, params)
             size["bytes"] = len(reply.body)
-            return _Answer(parse_answer(reply, self._server, self._context))
+            return _ParsedResponse(parse_answer(reply, self._server, self._context))
 
 
-class _Answer(requests.Response):
+class _ParsedResponse(requests.Response):
     """A response whose JSON has been parsed already."""
 
     def __init__(self, payload: dict[str, Any]) -> None:

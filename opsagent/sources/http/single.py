@@ -13,9 +13,9 @@ from opsagent.domain.errors import OutOfTimeError, SourceError
 from opsagent.domain.units import duration
 from opsagent.sources.http.abortable import cut_when_cancelled
 from opsagent.sources.http.bodies import read_body
-from opsagent.sources.http.endpoint import Server
-from opsagent.sources.http.exchange import CONNECT_SECONDS, Exchange
-from opsagent.sources.http.reply import Reply
+from opsagent.sources.http.endpoint import HttpClient
+from opsagent.sources.http.exchange import CONNECT_SECONDS, RequestSender
+from opsagent.sources.http.reply import HttpReply
 
 
 class NoAnswerError(SourceError):
@@ -39,12 +39,12 @@ class _Body:
 
 
 def post_once(
-    server: Server, url: str, payload: object, headers: Mapping[str, str], seconds: float
-) -> Reply:
+    server: HttpClient, url: str, payload: object, headers: Mapping[str, str], seconds: float
+) -> HttpReply:
     """Returns an answer of any status, and raises `NoAnswerError` where there is none."""
     body, deadline = _Body(payload), Deadline(seconds)
 
-    def post() -> Reply:
+    def post() -> HttpReply:
         options: dict[str, Any] = server.request_options() | {
             "data": body,
             "headers": {"content-type": "application/json", **headers},
@@ -55,12 +55,12 @@ def post_once(
         with (
             closing(server.adapter),
             cut_when_cancelled(deadline),
-            Exchange(server, deadline).post(url, **options) as raw,
+            RequestSender(server, deadline).post(url, **options) as raw,
         ):
             said = read_body(raw, server, deadline)
         location = raw.headers["location"] if raw.is_redirect else ""
         wait = raw.headers.get("retry-after", "")
-        return Reply(raw.status_code, said, wait, location, headers=raw.headers)
+        return HttpReply(raw.status_code, said, wait, location, headers=raw.headers)
 
     try:
         return threads.within(deadline, post)

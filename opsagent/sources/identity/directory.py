@@ -13,7 +13,7 @@ from opsagent.sources.identity.workloads import Workloads
 
 
 @dataclass(eq=False)
-class _Service:
+class _KnownService:
     sightings: list[Sighting] = field(default_factory=list)
     key: str = ""
 
@@ -28,7 +28,7 @@ class _Service:
         return Place(name, {address.realm: address.value for address in addresses})
 
 
-class Directory:
+class ServiceDirectory:
     """Names are given when first asked for, so let every source `learn` before that.
 
     A name never changes afterwards; a latecomer joins a service or gets a fuller name.
@@ -38,8 +38,8 @@ class Directory:
         self.namespaces = frozenset(namespaces)  # where given, all other services are left out
         self._lock = threading.RLock()
         self._waiting: set[Sighting] = set()
-        self._service_of: dict[Sighting, _Service] = {}
-        self._namesakes: defaultdict[str, list[_Service]] = defaultdict(list)
+        self._service_of: dict[Sighting, _KnownService] = {}
+        self._namesakes: defaultdict[str, list[_KnownService]] = defaultdict(list)
         self._words: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
         self._workloads = Workloads()
         self._lacking: defaultdict[Sighting, set[Address]] = defaultdict(set)
@@ -142,7 +142,7 @@ class Directory:
             return sighting._replace(name=found[0], addresses=(*sighting.addresses, found[1]))
         return sighting
 
-    def _home_of(self, sighting: Sighting) -> _Service:
+    def _home_of(self, sighting: Sighting) -> _KnownService:
         namesakes = self._namesakes[loosely(sighting.name)]
         fitting = [
             service
@@ -154,7 +154,7 @@ class Directory:
                 close = [s for s in fitting if any(closer(sighting, one) for one in s.sightings)]
                 fitting = close or fitting
         if len(fitting) != 1:  # where it could be either, it is neither
-            namesakes.append(_Service())
+            namesakes.append(_KnownService())
             fitting = namesakes[-1:]
         fitting[0].sightings.append(sighting)
         return fitting[0]
@@ -172,14 +172,14 @@ class Directory:
             for theirs in other.addresses
         )
 
-    def _is_wanted(self, service: _Service) -> bool:
+    def _is_wanted(self, service: _KnownService) -> bool:
         return not self.namespaces or any(
             address.realm == "namespace" and address.value in self.namespaces
             for sighting in service.sightings
             for address in sighting.addresses
         )
 
-    def _give_keys(self, services: list[_Service]) -> None:
+    def _give_keys(self, services: list[_KnownService]) -> None:
         for service in (one for one in services if not one.key):
             place = service.place
             others = [o.place for o in services if o is not service and o.place.name == place.name]

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple, TypeVar
 from opsagent.domain.context import Context
 from opsagent.domain.errors import QueryRefusedError, SourceError
 from opsagent.domain.time import Span
-from opsagent.sources.http.server import Server, TaskSession
+from opsagent.sources.http.endpoint import HttpClient
+from opsagent.sources.http.server import TaskSession
 from opsagent.sources.loki.budget import Budget
 
 _Item = TypeVar("_Item")
 _TOO_LONG = re.compile(r"time range exceeds|maximum resolution|too many bytes|query too large")
 _TOO_MANY_LINES = re.compile(r"max entries limit.*> (\d+)\)")
-_MOST_HALVINGS = 5
+_MAX_HALVINGS = 5
 _LAST_PARTS = (120, 1800)  # seconds
 
 
@@ -23,7 +24,7 @@ class Counted(NamedTuple):
     steps: dict[int, int]  # by the start of the step
 
 
-class Entry(NamedTuple):
+class LokiEntry(NamedTuple):
     nanoseconds: int
     text: str
     labels: dict[str, str]
@@ -39,7 +40,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class LokiApi:
-    server: Server
+    server: HttpClient
     context: Context
     limits: Limits
     budget: Budget
@@ -82,10 +83,10 @@ class LokiApi:
 
         return self._in_halves(ask, span, step)
 
-    def earliest(self, query: str, span: Span, limit: int) -> list[Entry]:
-        found: list[Entry] = []
+    def earliest(self, query: str, span: Span, limit: int) -> list[LokiEntry]:
+        found: list[LokiEntry] = []
 
-        def ask(part: Span) -> list[Entry]:
+        def ask(part: Span) -> list[LokiEntry]:
             start = part.start
             while len(found) < limit and start < part.end:
                 page = self._page(query, Span(start, part.end), limit - len(found))
@@ -99,7 +100,7 @@ class LokiApi:
         self._in_halves(ask, span)
         return found
 
-    def latest(self, query: str, span: Span, limit: int) -> list[Entry]:
+    def latest(self, query: str, span: Span, limit: int) -> list[LokiEntry]:
         """Of the span's last part alone, which no limit on a query's length refuses."""
         for seconds in _LAST_PARTS:
             part = Span(max(span.start, span.end - seconds), span.end)
@@ -108,7 +109,9 @@ class LokiApi:
                     return entries
         return []
 
-    def _page(self, query: str, span: Span, wanted: int, direction: str = "forward") -> list[Entry]:
+    def _page(
+        self, query: str, span: Span, wanted: int, direction: str = "forward"
+    ) -> list[LokiEntry]:
         limit = min(wanted, self.limits.lines)
         try:
             data = self._scan(span, query=query, limit=limit, direction=direction)
@@ -118,7 +121,7 @@ class LokiApi:
             self.limits.lines = int(said[1])
             return self._page(query, span, wanted, direction)
         entries = [
-            Entry(int(entry[0]), str(entry[1]), labels)
+            LokiEntry(int(entry[0]), str(entry[1]), labels)
             for result in data or ()
             for labels in [_strings(result["stream"])]
             for entry in result["values"]
@@ -136,7 +139,7 @@ class LokiApi:
                 return ask(span)
         except QueryRefusedError as error:
             middle = span.start + span.seconds // step // 2 * step
-            if depth == _MOST_HALVINGS or middle == span.start or not _TOO_LONG.search(error.said):
+            if depth == _MAX_HALVINGS or middle == span.start or not _TOO_LONG.search(error.said):
                 raise
         halves = Span(span.start, middle), Span(middle, span.end)
         return [one for half in halves for one in self._in_halves(ask, half, step, depth + 1)]

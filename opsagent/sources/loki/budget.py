@@ -9,7 +9,7 @@ from opsagent.domain.units import Unit, quantity
 # A sweep counts three kinds of line, and then samples and recounts a few services.
 _PASSES = 5
 # Each query lists the services that are kept, or else those that are skipped.
-MOST_LISTED = 60
+MAX_LISTED = 60
 
 
 class Budget:
@@ -46,7 +46,7 @@ class Budget:
                     if sizes[service] <= room:
                         kept.append(service)
                         room -= sizes[service]
-            if len(sizes) - len(kept) > MOST_LISTED:
-                del kept[MOST_LISTED:]
+            if len(sizes) - len(kept) > MAX_LISTED:
+                del kept[MAX_LISTED:]
             self._promised += sum(sizes[service] for service in kept)
             return kept

@@ -14,7 +14,7 @@ from opsagent.sources.loki.streams import Streams, Values
 from opsagent.sources.quoting import quoted
 
 _TOO_MANY_SERIES = re.compile(r"maximum (?:number )?of series \((\d+)\)")
-_MOST_SHARDS = 64
+_MAX_SHARDS = 64
 Query = Callable[[Sequence[str]], str]  # of the stream matchers
 
 
@@ -37,7 +37,7 @@ def count_in_shards(
             # Too many to list, so the selector matched others as well.
             return count_in_shards(api, streams, streams.groups, query, span, step)
         lower = int(said[1]) if int(said[1]) < limit else min(limit, len(groups)) // 2
-        if not lower or len(groups) / lower > _MOST_SHARDS:
+        if not lower or len(groups) / lower > _MAX_SHARDS:
             raise
         api.limits.series = min(api.limits.series, lower)
         return count_in_shards(api, streams, groups, query, span, step)

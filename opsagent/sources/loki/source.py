@@ -9,8 +9,8 @@ from opsagent.domain.context import Context
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
 from opsagent.domain.threads import side_by_side
 from opsagent.domain.time import Span
-from opsagent.sources.http.server import PARALLEL_QUERIES, Server
-from opsagent.sources.identity.directory import Directory
+from opsagent.sources.http.endpoint import PARALLEL_QUERIES, HttpClient
+from opsagent.sources.identity.directory import ServiceDirectory
 from opsagent.sources.label_filter import Matcher, unusable_notes
 from opsagent.sources.loki import logql
 from opsagent.sources.loki.api import Limits, LokiApi
@@ -20,7 +20,7 @@ from opsagent.sources.loki.streams import Streams, Values, find_streams
 from opsagent.sources.loki.volume import bytes_by_service, steady_lines
 
 # Counting every line costs Loki five times what a filtered count does.
-_MOST_BYTES_COUNTED_IN_FULL = 50e6
+_MAX_BYTES_COUNTED_IN_FULL = 50e6
 
 
 class Loki:
@@ -28,8 +28,8 @@ class Loki:
 
     def __init__(
         self,
-        server: Server,
-        directory: Directory,
+        server: HttpClient,
+        directory: ServiceDirectory,
         budget: Budget,
         service_label: str | None = None,
         matchers: Sequence[Matcher] = (),
@@ -63,7 +63,7 @@ class Loki:
         indexed = self._api(context).indexed_bytes(everything, streams.by[0], span)
         sizes = dict.fromkeys(filter(None, map(self._key, sorted(streams.groups))), 0.0)
         sizes |= bytes_by_service(tally, span, indexed, self._budget.has_room_for)
-        self._is_loud = sum(sizes.values()) > _MOST_BYTES_COUNTED_IN_FULL
+        self._is_loud = sum(sizes.values()) > _MAX_BYTES_COUNTED_IN_FULL
         self._skipped = frozenset(sizes) - {*self._budget.reserve(sizes, wanted)}
         return sorted(self._skipped, key=lambda name: (-sizes[name], name))
 

@@ -8,13 +8,13 @@ from opsagent.analysis.logs.levels import Level, find_marker
 from opsagent.domain.errors import SourceError
 from opsagent.domain.time import Span
 from opsagent.domain.units import listed
-from opsagent.sources.identity.directory import Directory
+from opsagent.sources.identity.directory import ServiceDirectory
 from opsagent.sources.identity.sightings import Labelling, Sighting, with_workloads
 from opsagent.sources.identity.spellings import POD_LABELS, workload_of
 from opsagent.sources.label_filter import Matcher, usable
 from opsagent.sources.loki import logql
-from opsagent.sources.loki.api import Entry, LokiApi
-from opsagent.sources.loki.budget import MOST_LISTED
+from opsagent.sources.loki.api import LokiApi, LokiEntry
+from opsagent.sources.loki.budget import MAX_LISTED
 from opsagent.sources.quoting import alternatives, any_of, quoted
 
 # Loki 3 fills service_name from most of the others, in about this order.
@@ -48,7 +48,7 @@ class Streams:
         labels = with_workloads(dict(zip(self.by, values, strict=True)))
         return self.labelling.sighting(labels) or Sighting(values[0], (), "Loki", _RANK)
 
-    def tell(self, directory: Directory) -> None:
+    def tell(self, directory: ServiceDirectory) -> None:
         directory.learn(map(self.sighting, self.groups))
         for group, workloads in self.workloads.items():
             for workload in workloads:
@@ -64,9 +64,9 @@ class Streams:
         for index, label in enumerate(self.by):
             values = {group[index] for group in groups}
             others = set() if len(groups) == 1 else {one[index] for one in self.groups} - values
-            if (others or len(groups) == 1) and 0 < len(values) <= MOST_LISTED:
+            if (others or len(groups) == 1) and 0 < len(values) <= MAX_LISTED:
                 yield any_of(label, values)
-            elif 0 < len(others) <= MOST_LISTED:
+            elif 0 < len(others) <= MAX_LISTED:
                 yield f"{label}!~{quoted(alternatives(sorted(others)))}"
 
 
@@ -95,7 +95,7 @@ def find_streams(
     )
 
 
-def _level_label(sample: list[Entry]) -> str:
+def _level_label(sample: list[LokiEntry]) -> str:
     """OTLP, journald and syslog keep the level out of the line. Only lines show such metadata."""
     for label in _LEVEL_LABELS:
         stated = [find_marker(one.text).level for one in sample if one.labels.get(label)]

@@ -9,16 +9,16 @@ from opsagent.domain.alerts import HEARTBEATS, NO_SEVERITY, Alert
 from opsagent.domain.time import Span, round_step
 from opsagent.sources.alerts.spells import fired_in, unbroken
 from opsagent.sources.alerts.subjects import subjects_of
-from opsagent.sources.identity.directory import Directory
+from opsagent.sources.identity.directory import ServiceDirectory
 from opsagent.sources.identity.sightings import NAMESPACE_LABELS
 from opsagent.sources.prometheus.api import PrometheusApi, Row
-from opsagent.sources.prometheus.promql import Dialect, Shape
+from opsagent.sources.prometheus.promql import Dialect, QueryShape
 from opsagent.sources.quoting import alternatives, any_of, quoted
 
 # The limit for one name keeps a storm from crowding out all other alerts.
-_MOST, _MOST_OF_A_NAME = 200, 50
+_MAX, _MAX_OF_A_NAME = 200, 50
 _POINTS = 480
-_MOST_SPELLS = 3  # of an alert that flaps: its first ones and its last
+_MAX_SPELLS = 3  # of an alert that flaps: its first ones and its last
 _STANDING = -2
 _FIRING = 'alertstate="firing"'
 
@@ -27,7 +27,7 @@ _FIRING = 'alertstate="firing"'
 class AlertFinder:
     api: PrometheusApi
     dialect: Dialect
-    directory: Directory
+    directory: ServiceDirectory
     matchers: Sequence[str]
     own_labels: Sequence[str]
     tenant: str
@@ -37,9 +37,9 @@ class AlertFinder:
         grid = Span(end - math.ceil((end - span.start) / step) * step, end)
         rows = self.api.query_range(self._query(grid, window, step), grid, step, halvings=0)
         names = Counter(row.labels.get("alertname") for row in rows if not _is_standing(row))
-        if names.total() >= _MOST or max(names.values(), default=0) >= _MOST_OF_A_NAME:
+        if names.total() >= _MAX or max(names.values(), default=0) >= _MAX_OF_A_NAME:
             self.api.context.note_gap(
-                f"More alerts may have fired: at most {_MOST} are read, {_MOST_OF_A_NAME} of one "
+                f"More alerts may have fired: at most {_MAX} are read, {_MAX_OF_A_NAME} of one "
                 "name. Narrow the run with --namespace or --label."
             )
         # Each of a pair of servers has its own copy.
@@ -47,7 +47,7 @@ class AlertFinder:
         found = []
         for row in (row for row in once if self._is_wanted(row.labels)):
             spells = [one for one in self._spells(row, step, grid) if fired_in(one, window)]
-            found += spells[: _MOST_SPELLS - 1] + spells[_MOST_SPELLS - 1 :][-1:]
+            found += spells[: _MAX_SPELLS - 1] + spells[_MAX_SPELLS - 1 :][-1:]
         return found
 
     def _query(self, grid: Span, window: Span, step: int) -> str:
@@ -64,7 +64,7 @@ class AlertFinder:
         standing = " and ".join(f"{firing} @ {moment:.0f}" for moment in moments)
         # Fixed in time, or each step could choose other series.
         new, old = (
-            f"topk({_MOST}, topk by (alertname) ({_MOST_OF_A_NAME}, ({counts}) {how} ({standing})))"
+            f"topk({_MAX}, topk by (alertname) ({_MAX_OF_A_NAME}, ({counts}) {how} ({standing})))"
             for how in ("unless", "and")
         )
         seen = f"timestamp({firing}) or -max_over_time({firing}[{step}s])"
@@ -73,7 +73,7 @@ class AlertFinder:
 
     def _selector(self, *more: str) -> str:
         real = f'alertname!~{quoted(alternatives(HEARTBEATS))},severity!="{NO_SEVERITY}"'
-        shape = Shape([], [_FIRING, real, *self.matchers, *more], 0, 0)
+        shape = QueryShape([], [_FIRING, real, *self.matchers, *more], 0, 0)
         return self.dialect.selector("ALERTS{$where}", shape)
 
     def _places(self) -> list[list[str]]:
@@ -98,7 +98,7 @@ class AlertFinder:
     def _spells(self, row: Row, step: int, grid: Span) -> Iterator[Alert]:
         labels = self._labels(row)
         matchers = [_FIRING, *(f"{name}={quoted(value)}" for name, value in labels.items())]
-        query = self.dialect.selector("ALERTS{$where}", Shape([], matchers, 0, 0))
+        query = self.dialect.selector("ALERTS{$where}", QueryShape([], matchers, 0, 0))
         for started, ended in _starts_and_ends(row, step, grid):
             yield Alert(
                 name=labels.get("alertname", ""),

@@ -12,9 +12,10 @@ from prometheus_api_client.prometheus_connect import PrometheusConnect
 
 from opsagent.domain.context import Context
 from opsagent.domain.errors import QueryRefusedError
-from opsagent.domain.series import LARGEST_VALUE, Floats
+from opsagent.domain.series import MAX_VALUE, Floats
 from opsagent.domain.time import Span
-from opsagent.sources.http.server import Server, TaskSession
+from opsagent.sources.http.endpoint import HttpClient
+from opsagent.sources.http.server import TaskSession
 from opsagent.sources.prometheus.promql import underscored
 
 # Limits that a shorter stretch of time may fit: of Prometheus, Mimir, Thanos and VictoriaMetrics.
@@ -22,7 +23,7 @@ _TOO_LARGE = re.compile(
     r"(?i)too many (samples|points)|maximum resolution|time range exceeds|max(imum)?.{0,20}"
     r"(samples|chunks|bytes|points)|exceeded (samples|chunks|bytes) limit|not enough memory"
 )
-_MOST_HALVINGS = 4
+_MAX_HALVINGS = 4
 
 
 class Row(NamedTuple):
@@ -32,7 +33,7 @@ class Row(NamedTuple):
 
 
 class PrometheusApi:
-    def __init__(self, server: Server, context: Context) -> None:
+    def __init__(self, server: HttpClient, context: Context) -> None:
         self._server, self.context = server, context
 
     def _client(self) -> PrometheusConnect:
@@ -49,7 +50,7 @@ class PrometheusApi:
             return set(map(str, self._client().get_label_values("__name__", params) or ()))
 
     def query_range(
-        self, promql: str, span: Span, step: int, halvings: int = _MOST_HALVINGS
+        self, promql: str, span: Span, step: int, halvings: int = _MAX_HALVINGS
     ) -> list[Row]:
         """Leaves out NaN and infinite samples, and the series that have no others."""
         try:
@@ -68,7 +69,7 @@ class PrometheusApi:
             for result in self._client().custom_query_range(promql, start, end, str(step)) or ():
                 flat = map(float, chain.from_iterable(result.get("values", ())))
                 samples = np.fromiter(flat, float).reshape(-1, 2)
-                samples = samples[np.abs(samples[:, 1]) < LARGEST_VALUE]
+                samples = samples[np.abs(samples[:, 1]) < MAX_VALUE]
                 if len(samples):
                     labels = {underscored(k): str(v) for k, v in result["metric"].items()}
                     rows.append(Row(labels, samples[:, 0], samples[:, 1]))

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from opsagent.domain.signals import Signal
 from opsagent.sources.metric_names import Meaning, subtype_in
-from opsagent.sources.prometheus.measuring import Job
+from opsagent.sources.prometheus.measuring import ProbeJob
 from opsagent.sources.prometheus.probes import Probe
 from opsagent.sources.prometheus.promql import Dialect, metrics_in
 
 
-def limit_jobs(resources: Sequence[Job], dialect: Dialect) -> list[Job]:
+def limit_jobs(resources: Sequence[ProbeJob], dialect: Dialect) -> list[ProbeJob]:
     """At most one: for the first of the resources whose limit the server has."""
     for job in resources:
         for rule in job.census.kit.family.limits:

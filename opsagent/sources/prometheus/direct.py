@@ -7,8 +7,8 @@ from typing import ClassVar, NamedTuple
 from opsagent.domain.context import Context
 from opsagent.domain.series import Floats
 from opsagent.domain.time import Span
-from opsagent.sources.http.server import Server
-from opsagent.sources.identity.directory import Directory
+from opsagent.sources.http.endpoint import HttpClient
+from opsagent.sources.identity.directory import ServiceDirectory
 from opsagent.sources.identity.sightings import Labelling, with_workloads
 from opsagent.sources.identity.spellings import POD_LABELS, POD_SUFFIX
 from opsagent.sources.label_filter import Matcher, usable
@@ -30,8 +30,8 @@ class DirectPromql:
     WORKLOAD: ClassVar[str] = "opsagent_workload"
 
     name: str
-    _server: Server
-    _directory: Directory
+    _server: HttpClient
+    _directory: ServiceDirectory
     _labelling: Labelling
     _matchers: Sequence[Matcher]
 

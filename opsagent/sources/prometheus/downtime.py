@@ -15,13 +15,13 @@ from opsagent.domain.time import Span
 from opsagent.domain.units import Unit, counted
 from opsagent.sources.http.server import PARALLEL_QUERIES
 from opsagent.sources.identity.sightings import Labelling, with_workloads
-from opsagent.sources.prometheus.census import Census
+from opsagent.sources.prometheus.census import FamilySeries
 from opsagent.sources.prometheus.grid import grid_for
 from opsagent.sources.prometheus.measuring import Measurer, matcher_for
-from opsagent.sources.prometheus.promql import Shape
+from opsagent.sources.prometheus.promql import QueryShape
 from opsagent.sources.quoting import any_of
 
-_MOST_SERVICES = 12
+_MAX_SERVICES = 12
 _MOSTLY = 0.5
 _SLOW_SCRAPE = 60
 
@@ -29,12 +29,12 @@ _SLOW_SCRAPE = 60
 class Targets(NamedTuple):
     matchers: tuple[str, ...]
     scrape: int
-    census: Census | None = None
+    census: FamilySeries | None = None
 
 
 def failing_targets(
     measurer: Measurer,
-    censuses: Sequence[Census],
+    censuses: Sequence[FamilySeries],
     labelling: Labelling,
     filters: Sequence[str],
     span: Span,
@@ -44,7 +44,7 @@ def failing_targets(
         return {}
     reach, end = math.ceil(span.seconds), span.end // 1
     promql = measurer.dialect.selector(
-        "min_over_time(up{$where}[$range]) == 0", Shape([], [], reach, reach)
+        "min_over_time(up{$where}[$range]) == 0", QueryShape([], [], reach, reach)
     )
     rows = measurer.api.query_range(promql, Span(end, end), reach)
     failed = {(row.labels.get("job", ""), row.labels.get("instance", "")): row for row in rows}
@@ -65,19 +65,19 @@ def failing_targets(
         if (name := measurer.directory.key(sighting)) and name not in targets:
             unheard = tuple(matcher_for(one, [labels[one]]) for one in own if one in labels)
             found[name] = Targets(unheard, _SLOW_SCRAPE)
-    if len(found) > _MOST_SERVICES:
+    if len(found) > _MAX_SERVICES:
         text = (
-            f"Some scrapes also failed for {counted(len(found) - _MOST_SERVICES, 'more service')}."
+            f"Some scrapes also failed for {counted(len(found) - _MAX_SERVICES, 'more service')}."
         )
         measurer.api.context.note_gap(text, blind=True)
-    return dict(list(found.items())[:_MOST_SERVICES])
+    return dict(list(found.items())[:_MAX_SERVICES])
 
 
 def downtimes(measurer: Measurer, failing: Mapping[str, Targets], span: Span) -> list[Series]:
     def measure(service: str) -> list[Series]:
         matchers, scrape, census = failing[service]
         grid = grid_for(census.covered(span) if census else span, scrape)
-        query = measurer.dialect.selector("1 - max(up{$where})", Shape([], matchers, 0, 0))
+        query = measurer.dialect.selector("1 - max(up{$where})", QueryShape([], matchers, 0, 0))
         return [
             Series(
                 service,
@@ -98,8 +98,8 @@ def downtimes(measurer: Measurer, failing: Mapping[str, Targets], span: Span) ->
 
 
 def _own_targets(
-    censuses: Sequence[Census],
-) -> tuple[dict[str, set[tuple[str, str]]], dict[str, tuple[int, Census]]]:
+    censuses: Sequence[FamilySeries],
+) -> tuple[dict[str, set[tuple[str, str]]], dict[str, tuple[int, FamilySeries]]]:
     """A target that reports on several services of a family is an exporter, such as a kubelet."""
     targets: defaultdict[str, set[tuple[str, str]]] = defaultdict(set)
     scrapes = {}

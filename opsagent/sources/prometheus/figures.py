@@ -8,17 +8,17 @@ from functools import partial
 
 from opsagent.domain.evidence import Curve
 from opsagent.domain.measurement import CHART_CELLS, Figure
-from opsagent.domain.quantities import Over, Wanted
+from opsagent.domain.quantities import FigureRequest, Over
 from opsagent.domain.threads import side_by_side
 from opsagent.domain.time import Span
 from opsagent.domain.units import Unit
 from opsagent.sources.http.server import PARALLEL_QUERIES
 from opsagent.sources.prometheus.api import Row
-from opsagent.sources.prometheus.census import Census, Member
+from opsagent.sources.prometheus.census import FamilyMember, FamilySeries
 from opsagent.sources.prometheus.formulas import Formula, formula_of
 from opsagent.sources.prometheus.grid import grid_for
 from opsagent.sources.prometheus.measuring import Measurer, grouped, matcher_for
-from opsagent.sources.prometheus.promql import Shape, for_either
+from opsagent.sources.prometheus.promql import QueryShape, for_either
 from opsagent.sources.sampled_figures import curve_of
 
 _LOOKS = 1440  # for a peak or an average: one a minute over a day
@@ -26,8 +26,8 @@ _LOOKS = 1440  # for a peak or an average: one a minute over a day
 
 def figures_of(
     measurer: Measurer,
-    censuses: Sequence[Census],
-    wanted: Wanted,
+    censuses: Sequence[FamilySeries],
+    wanted: FigureRequest,
     services: Sequence[str],
     window: Span,
 ) -> list[Figure]:
@@ -49,7 +49,7 @@ def figures_of(
                 had = protocols[service]
                 if not had or (protocol is not None and had.isdisjoint({protocol, None})):
                     members[service].append(member)
-        asking = _Asking(measurer, census, formula, wanted, window)
+        asking = _FigureQuery(measurer, census, formula, wanted, window)
         for figure in asking.each(members, charted=True) if services else asking.all(members):
             protocols[figure.service].add(protocol)
             found.append(figure)
@@ -57,46 +57,46 @@ def figures_of(
 
 
 @dataclass(frozen=True)
-class _Asking:
+class _FigureQuery:
     measurer: Measurer
-    census: Census
+    census: FamilySeries
     formula: Formula
-    wanted: Wanted
+    wanted: FigureRequest
     window: Span
 
-    def each(self, members: Mapping[str, list[Member]], charted: bool) -> list[Figure]:
+    def each(self, members: Mapping[str, list[FamilyMember]], charted: bool) -> list[Figure]:
         asked = side_by_side(partial(self._one, charted), list(members.items()), PARALLEL_QUERIES)
         return [figure for figure in asked if figure]
 
-    def all(self, members: Mapping[str, list[Member]]) -> list[Figure]:
+    def all(self, members: Mapping[str, list[FamilyMember]]) -> list[Figure]:
         """One query, but for a service with several sets of labels, whose rows do not add up."""
         found = self.each({name: own for name, own in members.items() if len(own) > 1}, False)
         if not (single := {name: own[0] for name, own in members.items() if len(own) == 1}):
             return found
         by = list(map(grouped, self.census.labels))
         names = {tuple(member.labels.values()): name for name, member in single.items()}
-        shape = Shape(by, self.census.matchers, 0, 0, self.census.copies)
+        shape = QueryShape(by, self.census.matchers, 0, 0, self.census.copies)
         scrape = max(member.scrape for member in single.values())
         for row, figure in self._evaluate(self.formula.template, shape, scrape):
             if service := names.get(tuple(row.labels.get(label, "") for label in by)):
                 found.append(figure.model_copy(update={"service": service}))
         return found
 
-    def _one(self, charted: bool, named: tuple[str, list[Member]]) -> Figure | None:
+    def _one(self, charted: bool, named: tuple[str, list[FamilyMember]]) -> Figure | None:
         (service, members), census = named, self.census
         template, matchers = self.formula.template.replace(" by ($by)", ""), census.matchers
         if len(members) == 1:
             matchers = (*_selecting(members[0]), *matchers)
         else:
             template = for_either(template, list(map(_selecting, members)))
-        shape = Shape([], matchers, 0, 0, census.copies)
+        shape = QueryShape([], matchers, 0, 0, census.copies)
         scrape = max(member.scrape for member in members)
         for _, figure in self._evaluate(template, shape, scrape):
             curve = self._chart(template, shape, scrape) if charted else None
             return figure.model_copy(update={"service": service, "curve": curve})
         return None
 
-    def _evaluate(self, template: str, shape: Shape, scrape: int) -> list[tuple[Row, Figure]]:
+    def _evaluate(self, template: str, shape: QueryShape, scrape: int) -> list[tuple[Row, Figure]]:
         formula, window, render = self.formula, self.window, self.measurer.dialect.render
         grid = replace(grid_for(window, scrape, _LOOKS), span=window)
         if formula.whole and self.wanted.over is Over.WHOLE:
@@ -118,7 +118,7 @@ class _Asking:
         rows = self.measurer.api.query_range(promql, Span(window.end, window.end), 1)
         return [(row, figure(value=float(row.values[-1]))) for row in rows]
 
-    def _chart(self, template: str, shape: Shape, scrape: int) -> Curve | None:
+    def _chart(self, template: str, shape: QueryShape, scrape: int) -> Curve | None:
         window = self.window
         step = max(scrape, int(window.seconds // CHART_CELLS))
         reach = math.ceil(max(step + scrape, 2.5 * scrape))
@@ -130,7 +130,7 @@ class _Asking:
         return None
 
 
-def _selecting(member: Member) -> list[str]:
+def _selecting(member: FamilyMember) -> list[str]:
     return [
         matcher_for(label, [value]) if value else f'{label}=""'
         for label, value in member.labels.items()

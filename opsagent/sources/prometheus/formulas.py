@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass, replace
 
-from opsagent.domain.quantities import MEAN, TALLIES, Over, Quantity, Wanted, statistic_in
+from opsagent.domain.quantities import MEAN, TALLIES, FigureRequest, Over, Quantity, statistic_in
 from opsagent.domain.units import Unit, duration
 from opsagent.sources.prometheus.grid import Grid
-from opsagent.sources.prometheus.probes import Kit, Probe, measure_of
+from opsagent.sources.prometheus.probes import FamilyQueries, Probe, measure_of
 
 _P99 = "histogram_quantile(0.99,"
 _OF_REQUESTS = {
@@ -44,7 +44,7 @@ def _is_rate(template: str) -> bool:
     return "$range" in template or "$native" in template
 
 
-def formula_of(wanted: Wanted, kit: Kit, probe: Probe) -> Formula | None:
+def formula_of(wanted: FigureRequest, kit: FamilyQueries, probe: Probe) -> Formula | None:
     """None where the probe measures something else."""
     meaning, template, measure = probe.meaning, probe.query, probe.meaning.measure
     if wanted.quantile and _P99 in template:
@@ -69,7 +69,7 @@ def formula_of(wanted: Wanted, kit: Kit, probe: Probe) -> Formula | None:
     return replace(formula, whole=whole) if _is_rate(template) else formula
 
 
-def _tally(quantity: Quantity, formula: Formula, kit: Kit) -> Formula | None:
+def _tally(quantity: Quantity, formula: Formula, kit: FamilyQueries) -> Formula | None:
     template, measure = formula.template, formula.measure.replace("rate of ", "increase of ")
     if "$long" in template:
         template, whole = template.replace("$long", "$range"), "the counters' rise in the window"

@@ -8,7 +8,7 @@ from opsagent.domain.signals import Signal, Subtype
 from opsagent.domain.units import Unit
 from opsagent.sources.metric_names import Meaning, meaning_of, subtype_of_unknown
 from opsagent.sources.prometheus.catalogue import Family
-from opsagent.sources.prometheus.probes import Kit, Probe, any_slot, kits_of, rate, total
+from opsagent.sources.prometheus.probes import FamilyQueries, Probe, any_slot, kits_of, rate, total
 from opsagent.sources.prometheus.promql import Dialect
 from opsagent.sources.prometheus.recorded import is_recorded, recorded_kit
 
@@ -78,19 +78,19 @@ def worth_a_look(dialect: Dialect, claimed: Collection[str]) -> list[str]:
 
 def generic_kits(
     names: set[str], with_status: set[str], dialect: Dialect
-) -> tuple[list[Kit], set[str]]:
+) -> tuple[list[FamilyQueries], set[str]]:
     """The most telling signals first; and the names left unread.
 
     `with_status` are the metrics that have an HTTP status in a label.
     """
-    kits: list[Kit] = []
+    kits: list[FamilyQueries] = []
     names = set(names)
     counters = sorted(with_status & names, key=lambda name: (name.endswith("_count"), name))
     for counter in counters:
         if counter in names and (family := _request_family(counter, names)):
             kits += kits_of(counter, family, dialect)
             names -= {counter, *(n for n in names if _PART.sub("", n) in family.duration)}
-    others: list[Kit] = []
+    others: list[FamilyQueries] = []
     unread = set()
     for name in sorted(names):
         if is_recorded(name):
@@ -107,7 +107,7 @@ def generic_kits(
             unread.add(base if distribution else name)
         elif probes := tuple(_probes(name, base if distribution else "", meaning, names)):
             witness = f"{base}_count" if distribution and f"{base}_count" in names else name
-            others.append(Kit(name, _ANY_SERVICE, probes, f"{witness}{{$where}}"))
+            others.append(FamilyQueries(name, _ANY_SERVICE, probes, f"{witness}{{$where}}"))
     others.sort(key=lambda kit: list(Signal).index(kit.probes[0].meaning.signal))
     return kits + others, unread
 

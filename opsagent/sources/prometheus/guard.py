@@ -7,16 +7,16 @@ import promql_parser as promql
 from opsagent.domain.errors import ToolRefusedError
 from opsagent.domain.time import HOUR, Span
 
-_MOST_CHARACTERS = 600
-_MOST_SELECTORS = 4
+_MAX_CHARACTERS = 600
+_MAX_SELECTORS = 4
 # They can cut a secret out of a label, in a shape that masking would not know.
 _REWRITES_LABELS = ("label_replace", "label_join")
 
 
 def vet(text: str, span: Span) -> None:
     """Raises a refusal that says what to change."""
-    if len(text) > _MOST_CHARACTERS:
-        raise ToolRefusedError(f"The query is over {_MOST_CHARACTERS} characters.", "Simplify it.")
+    if len(text) > _MAX_CHARACTERS:
+        raise ToolRefusedError(f"The query is over {_MAX_CHARACTERS} characters.", "Simplify it.")
     try:
         tree = promql.parse(text)
     except ValueError as error:
@@ -27,8 +27,8 @@ def vet(text: str, span: Span) -> None:
     selectors += [node for node in nodes if isinstance(node, promql.VectorSelector)]
     if not selectors or not all(selector.name for selector in selectors):
         raise ToolRefusedError("Each selector needs a metric name.", "Use one from list_metrics.")
-    if len(selectors) > _MOST_SELECTORS:
-        raise ToolRefusedError(f"The query has over {_MOST_SELECTORS} selectors.", "Simplify it.")
+    if len(selectors) > _MAX_SELECTORS:
+        raise ToolRefusedError(f"The query has over {_MAX_SELECTORS} selectors.", "Simplify it.")
     if any(selector.offset or selector.at for selector in selectors):
         raise ToolRefusedError("offset and @ would leave the window.", "Remove them.")
     longest = timedelta(seconds=min(HOUR, max(span.seconds, HOUR / 12)))

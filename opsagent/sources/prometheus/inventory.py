@@ -14,24 +14,24 @@ from opsagent.sources.identity.sightings import SERVICE_LABELS
 from opsagent.sources.metric_names import is_counter
 from opsagent.sources.prometheus.api import PrometheusApi
 from opsagent.sources.prometheus.catalogue import STATUS_LABELS, Family
-from opsagent.sources.prometheus.census import Census, CensusTaker
+from opsagent.sources.prometheus.census import FamilySeries, SeriesDiscovery
 from opsagent.sources.prometheus.generic import generic_kits, unclaimed, worth_a_look
-from opsagent.sources.prometheus.probes import Kit, kits_of
-from opsagent.sources.prometheus.promql import Dialect, Shape, metrics_in, underscored
+from opsagent.sources.prometheus.probes import FamilyQueries, kits_of
+from opsagent.sources.prometheus.promql import Dialect, QueryShape, metrics_in, underscored
 from opsagent.sources.table import unread_metrics_gap
 
-_MOST_GENERIC = 40
+_MAX_GENERIC = 40
 
 
 @dataclass
 class Inventory:
     span: Span
     dialect: Dialect
-    kits: list[Kit]
+    kits: list[FamilyQueries]
     gaps: list[Gap]
     unknown: list[str]  # the metrics that can only be checked for sudden changes
     # Kept one by one, so that what one deadline cuts short, the next need not repeat.
-    _taken: dict[int, Census | None] = field(default_factory=dict)
+    _taken: dict[int, FamilySeries | None] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -43,7 +43,7 @@ class Inventory:
         claimed = [m for kit in kits for probe in kit.probes for m in metrics_in(probe.query)]
         names = unclaimed(dialect, [dialect.stored_as(metric) for metric in claimed])
         generic, unread = generic_kits(names, _with_status(api, span, dialect, names), dialect)
-        kits += generic[:_MOST_GENERIC]
+        kits += generic[:_MAX_GENERIC]
         read = [m for kit in kits for probe in kit.probes for m in metrics_in(probe.query)]
         unknown = worth_a_look(dialect, [dialect.stored_as(metric) for metric in read])
         # Where nothing is known to mark a failure, some other label may.
@@ -55,13 +55,13 @@ class Inventory:
             if is_counter(metric := dialect.stored_as(metrics_in(kit.witness)[0]))
         )
         named = [_named_by(label, kit) for kit in kits] if label else kits
-        left_out = unread | {kit.name for kit in generic[_MOST_GENERIC:]}
+        left_out = unread | {kit.name for kit in generic[_MAX_GENERIC:]}
         gaps = [Gap(text=unread_metrics_gap(left_out), signal=Signal.OTHER)] if left_out else []
         return cls(span, dialect, named, gaps, unknown)
 
     def censuses(
-        self, api: PrometheusApi, taker: CensusTaker, filtered_by: Sequence[str]
-    ) -> list[Census]:
+        self, api: PrometheusApi, taker: SeriesDiscovery, filtered_by: Sequence[str]
+    ) -> list[FamilySeries]:
         def take(index: int, unfiltered: bool = False) -> None:
             try:
                 kit = self.kits[index]
@@ -79,7 +79,9 @@ class Inventory:
 
     def _lacking(self, api: PrometheusApi, labels: Sequence[str], kits: list[int]) -> list[int]:
         """cAdvisor, say, knows nothing of the team that an application's metrics name."""
-        selectors = [self.dialect.render(f'{{{one}!=""}}', Shape([], [], 0, 0)) for one in labels]
+        selectors = [
+            self.dialect.render(f'{{{one}!=""}}', QueryShape([], [], 0, 0)) for one in labels
+        ]
         having = set(map(underscored, api.metric_names(self.span, selectors)))
         witnesses = {index: metrics_in(self.kits[index].witness)[0] for index in kits}
         return [
@@ -87,7 +89,7 @@ class Inventory:
         ]
 
 
-def _named_by(label: str, kit: Kit) -> Kit:
+def _named_by(label: str, kit: FamilyQueries) -> FamilyQueries:
     """The user's label replaces the guesses, but not a family's own, such as Istio's."""
     family = kit.family
     changes: dict[str, Sequence[str]] = {
@@ -100,5 +102,7 @@ def _with_status(api: PrometheusApi, span: Span, dialect: Dialect, names: set[st
     labels = [label for label in STATUS_LABELS if label in dialect.labels]
     if not (names and labels):
         return set()
-    selectors = [dialect.render(f'{{{one}=~"[1-5](..)"}}', Shape([], [], 0, 0)) for one in labels]
+    selectors = [
+        dialect.render(f'{{{one}=~"[1-5](..)"}}', QueryShape([], [], 0, 0)) for one in labels
+    ]
     return set(map(underscored, api.metric_names(span, selectors)))

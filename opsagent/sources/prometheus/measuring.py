@@ -13,35 +13,35 @@ import numpy as np
 from opsagent.domain.series import Series
 from opsagent.domain.time import Span
 from opsagent.domain.units import Unit
-from opsagent.sources.identity.directory import Directory
+from opsagent.sources.identity.directory import ServiceDirectory
 from opsagent.sources.identity.spellings import POD_LABELS, POD_SUFFIX
 from opsagent.sources.prometheus.api import PrometheusApi, Row
-from opsagent.sources.prometheus.census import Census, Member
+from opsagent.sources.prometheus.census import FamilyMember, FamilySeries
 from opsagent.sources.prometheus.grid import Grid, grid_for
 from opsagent.sources.prometheus.probes import Probe
-from opsagent.sources.prometheus.promql import WORKLOAD, Dialect, Shape
+from opsagent.sources.prometheus.promql import WORKLOAD, Dialect, QueryShape
 from opsagent.sources.prometheus.rows import combined, divided
 from opsagent.sources.quoting import alternatives, any_of, quoted
 
 # Past this, a matcher makes the query long and spares the server little.
-_MOST_LISTED = 40
+_MAX_LISTED = 40
 _A_TOTAL = re.compile(r"(\d+ \* )?sum by (?:(?! / [^\d]).)*")
 _Kept = tuple[tuple[str, str], ...]
 _SHOWN_AS = {"db_client_connection_pool_name": "pool", "pool_name": "pool", "db_name": "pool"}
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
-    census: Census
+class ProbeJob:
+    census: FamilySeries
     probe: Probe
-    members: Sequence[Member]
+    members: Sequence[FamilyMember]
     narrowed: tuple[str, ...] = ()  # further matchers
     labels: Mapping[str, str] = field(default_factory=dict)  # what they single out
 
     def grid(self, span: Span) -> Grid:
         return grid_for(self.census.covered(span), max(member.scrape for member in self.members))
 
-    def cohorts(self, span: Span) -> list["Job"]:
+    def cohorts(self, span: Span) -> list["ProbeJob"]:
         """A few slowly scraped services must not coarsen the step of all."""
         usual = grid_for(span, median_low(member.scrape for member in self.members)).step
         lagging = {member.service for member in self.members if member.scrape > usual}
@@ -54,16 +54,16 @@ class Job:
 class Measurer:
     api: PrometheusApi
     dialect: Dialect
-    directory: Directory
+    directory: ServiceDirectory
     _answers: dict[object, Future[list[Row]]] = field(default_factory=dict)
 
     def rows(
-        self, job: Job, query: str, grid: Grid, also_by: Sequence[str]
-    ) -> Iterator[tuple[Member, Row]]:
+        self, job: ProbeJob, query: str, grid: Grid, also_by: Sequence[str]
+    ) -> Iterator[tuple[FamilyMember, Row]]:
         census = job.census
         grouping = [grouped(label) for label in census.labels]
         matchers = [*census.matchers, *_selecting(job.members, census), *job.narrowed]
-        shape = Shape(
+        shape = QueryShape(
             list(dict.fromkeys([*grouping, *also_by])),
             matchers,
             grid.window,
@@ -75,7 +75,7 @@ class Measurer:
             if member := members.get(tuple(row.labels.get(label, "") for label in grouping)):
                 yield member, row
 
-    def series(self, job: Job, span: Span) -> list[tuple[Job, Series]]:
+    def series(self, job: ProbeJob, span: Span) -> list[tuple[ProbeJob, Series]]:
         """Each with the job narrowed to its own service."""
         grid, probe = job.grid(span), job.probe
         totals: Mapping[tuple[str, _Kept], Row] = {}
@@ -102,7 +102,7 @@ class Measurer:
                 found.append((own, series))
         return found
 
-    def _by_service(self, job: Job, query: str, grid: Grid) -> dict[tuple[str, _Kept], Row]:
+    def _by_service(self, job: ProbeJob, query: str, grid: Grid) -> dict[tuple[str, _Kept], Row]:
         """A service may have several sets of labels in one family, as after a rollout."""
         parts = defaultdict(list)
         for member, row in self.rows(job, query, grid, job.probe.keep):
@@ -121,7 +121,7 @@ class Measurer:
                 mine.set_exception(error)
         return answer.result()
 
-    def _series(self, job: Job, grid: Grid, kept: _Kept, row: Row) -> Series:
+    def _series(self, job: ProbeJob, grid: Grid, kept: _Kept, row: Row) -> Series:
         probe, meaning, census = job.probe, job.probe.meaning, job.census
         # The same query, narrowed to this one series, for a person to paste.
         values = {one: sorted({m.labels[one] for m in job.members}) for one in census.labels}
@@ -134,7 +134,7 @@ class Measurer:
             if len(some) == 1 and some[0] and one not in POD_LABELS
         ]
         query = self.dialect.render(
-            probe.query, Shape(by, matchers, grid.window, grid.step, census.copies)
+            probe.query, QueryShape(by, matchers, grid.window, grid.step, census.copies)
         )
         is_rate = "$range" in probe.query or "$native" in probe.query
         return Series(
@@ -157,12 +157,12 @@ def grouped(label: str) -> str:
     return WORKLOAD + label if label in POD_LABELS else label
 
 
-def _selecting(members: Sequence[Member], census: Census) -> Iterator[str]:
+def _selecting(members: Sequence[FamilyMember], census: FamilySeries) -> Iterator[str]:
     """Matchers for at least these members."""
     for label in census.labels:
         values = {member.labels[label] for member in members}
         everyone = {member.labels[label] for member in census.members}
-        if values != everyone and len(values) <= _MOST_LISTED:
+        if values != everyone and len(values) <= _MAX_LISTED:
             yield matcher_for(label, sorted(values))
 
 

@@ -9,20 +9,20 @@ from opsagent.domain.threads import side_by_side
 from opsagent.domain.time import Span
 from opsagent.domain.units import listed
 from opsagent.sources.http.server import PARALLEL_QUERIES
-from opsagent.sources.prometheus.census import Census, Member
-from opsagent.sources.prometheus.measuring import Job, Measurer
+from opsagent.sources.prometheus.census import FamilyMember, FamilySeries
+from opsagent.sources.prometheus.measuring import Measurer, ProbeJob
 from opsagent.sources.prometheus.probes import unclear_probe
 from opsagent.sources.statuses import is_redirect
 
-Measured = tuple[Job, Series]  # the job is narrowed to the series' own service
+Measured = tuple[ProbeJob, Series]  # the job is narrowed to the series' own service
 
 
-def measure_all(measurer: Measurer, censuses: Sequence[Census], span: Span) -> list[Measured]:
+def measure_all(measurer: Measurer, censuses: Sequence[FamilySeries], span: Span) -> list[Measured]:
     """In rounds: a probe waits while an earlier one may yet make it needless."""
     for member in (member for census in censuses for member in census.members):
         member.service = measurer.directory.key(member.sighting) or ""
     waiting = [
-        Job(census, probe, [member for member in census.members if member.service])
+        ProbeJob(census, probe, [member for member in census.members if member.service])
         for census in censuses
         for probe in census.kit.probes
     ]
@@ -71,8 +71,8 @@ def with_unclear_statuses(
     ]
 
 
-def run_jobs(measurer: Measurer, jobs: Sequence[Job], span: Span) -> list[Measured]:
-    def run(job: Job) -> list[Measured]:
+def run_jobs(measurer: Measurer, jobs: Sequence[ProbeJob], span: Span) -> list[Measured]:
+    def run(job: ProbeJob) -> list[Measured]:
         context, measure = measurer.api.context, job.probe.meaning.measure
         try:
             return measurer.series(job, span)
@@ -96,9 +96,9 @@ def run_jobs(measurer: Measurer, jobs: Sequence[Job], span: Span) -> list[Measur
     return [measured for answer in answers for measured in answer]
 
 
-def merged(jobs: Sequence[Job]) -> list[Job]:
+def merged(jobs: Sequence[ProbeJob]) -> list[ProbeJob]:
     """One job for those that differ only in their members."""
-    members: dict[object, tuple[Job, dict[int, Member]]] = {}
+    members: dict[object, tuple[ProbeJob, dict[int, FamilyMember]]] = {}
     for job in jobs:
         _, own = members.setdefault((id(job.census), job.probe, job.narrowed), (job, {}))
         own |= {id(member): member for member in job.members}

@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from opsagent.analysis.changepoint import find_shift
-from opsagent.analysis.outliers import Tally, failing_more, slowing, standing_out
+from opsagent.analysis.outliers import ReplicaTotals, failing_more, slowing, standing_out
 from opsagent.domain.series import Series
 from opsagent.domain.signals import Signal
 from opsagent.domain.threads import side_by_side
@@ -20,31 +20,31 @@ from opsagent.domain.units import Unit
 from opsagent.sources.http.server import PARALLEL_QUERIES
 from opsagent.sources.identity.spellings import POD_LABELS
 from opsagent.sources.metric_names import Meaning
-from opsagent.sources.prometheus.census import Member, replica_in
+from opsagent.sources.prometheus.census import FamilyMember, replica_in
 from opsagent.sources.prometheus.grid import grid_for
-from opsagent.sources.prometheus.measuring import Job, Measurer
+from opsagent.sources.prometheus.measuring import Measurer, ProbeJob
 from opsagent.sources.prometheus.probes import Probe, measure_of
 from opsagent.sources.quoting import any_of
 
 _COARSE_POINTS = 20
-_MOST_PARTS = 4
+_MAX_PARTS = 4
 # Bounds the answer where a label holds raw URLs.
-_MOST_SCREENED = 10_000
+_MAX_SCREENED = 10_000
 _Part = tuple[str, str]  # a label and its value
 
 
 @dataclass(frozen=True, slots=True)
-class _Suspect:
+class _OutlierCandidate:
     score: float
-    job: Job
+    job: ProbeJob
     part: _Part
     signal: Signal
     is_replica: bool
 
 
 def bad_request_parts(
-    measurer: Measurer, traffic_jobs: Sequence[Job], span: Span, window: Span
-) -> list[Job]:
+    measurer: Measurer, traffic_jobs: Sequence[ProbeJob], span: Span, window: Span
+) -> list[ProbeJob]:
     """Jobs that measure each such part's latency or errors, and its traffic."""
     screenings = []
     for job in traffic_jobs:
@@ -57,22 +57,22 @@ def bad_request_parts(
     screen = partial(_screen, measurer, span, window)
     answers = side_by_side(lambda one: list(screen(*one)), screenings, PARALLEL_QUERIES)
     suspects = sorted((one for answer in answers for one in answer), key=lambda one: -one.score)
-    return [job for suspect in suspects[:_MOST_PARTS] for job in _closer_look(suspect)]
+    return [job for suspect in suspects[:_MAX_PARTS] for job in _closer_look(suspect)]
 
 
 def _screen(
-    measurer: Measurer, span: Span, window: Span, job: Job, labels: list[str], is_replica: bool
-) -> Iterator[_Suspect]:
+    measurer: Measurer, span: Span, window: Span, job: ProbeJob, labels: list[str], is_replica: bool
+) -> Iterator[_OutlierCandidate]:
     requests = job.census.kit.requests
     assert requests
     grid = grid_for(span, 2 * max(member.scrape for member in job.members), _COARSE_POINTS)
     times = np.arange(grid.span.start, grid.span.end + 1, grid.step)
-    members: dict[int, Member] = {}
+    members: dict[int, FamilyMember] = {}
     fetched: dict[str, defaultdict[int, dict[_Part, np.ndarray]]] = {}
 
     def fetch(query: str) -> None:
         fetched[query] = defaultdict(dict)
-        for member, row in measurer.rows(job, f"topk({_MOST_SCREENED}, {query} > 0)", grid, labels):
+        for member, row in measurer.rows(job, f"topk({_MAX_SCREENED}, {query} > 0)", grid, labels):
             members[id(member)] = member
             events = np.zeros(len(times))
             events[np.searchsorted(times, row.times).clip(max=len(times) - 1)] = row.values
@@ -88,14 +88,16 @@ def _screen(
     for signal, (top, bottom, scores_of) in pairs.items():
         for key, counts in fetched[bottom].items() if top and bottom else ():
             amounts = fetched[top or ""][key]
-            tallies = {part: Tally(amounts.get(part, nothing), n) for part, n in counts.items()}
+            tallies = {
+                part: ReplicaTotals(amounts.get(part, nothing), n) for part, n in counts.items()
+            }
             scores = scores_of(tallies, inside, alike=is_replica)
             for part in (part for part in standing_out(scores) if part[1]):
                 narrowed = replace(job, members=[members[key]])
-                yield _Suspect(scores[part], narrowed, part, signal, is_replica)
+                yield _OutlierCandidate(scores[part], narrowed, part, signal, is_replica)
 
 
-def _closer_look(suspect: _Suspect) -> Iterator[Job]:
+def _closer_look(suspect: _OutlierCandidate) -> Iterator[ProbeJob]:
     kit, (label, value) = suspect.job.census.kit, suspect.part
     assert kit.requests
     if suspect.signal is Signal.LATENCY:
@@ -118,7 +120,7 @@ def _closer_look(suspect: _Suspect) -> Iterator[Job]:
     yield replace(suspect.job, narrowed=(matcher,), labels=labels)
 
 
-def bad_replicas(measurer: Measurer, job: Job, span: Span, window: Span) -> list[Job]:
+def bad_replicas(measurer: Measurer, job: ProbeJob, span: Span, window: Span) -> list[ProbeJob]:
     """Behind a resource of one service that moved."""
     family, meaning = job.census.kit.family, job.probe.meaning
     labels = [label for label in family.replica_labels if label in measurer.dialect.labels]

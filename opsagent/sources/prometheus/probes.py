@@ -67,7 +67,7 @@ class Requests:
 
 
 @dataclass(frozen=True, slots=True)
-class Kit:
+class FamilyQueries:
     """All that is asked of one family."""
 
     name: str
@@ -95,16 +95,18 @@ def total(expression: str, by: str = "$by") -> str:
     return f"sum by ({by}) ({expression})"
 
 
-def kits_of(name: str, family: Family, dialect: Dialect) -> Iterator[Kit]:
+def kits_of(name: str, family: Family, dialect: Dialect) -> Iterator[FamilyQueries]:
     """None where the server lacks the family; two where it has native histograms as well."""
     probes = list(_signal_probes(family, dialect))
     for witness, requests in _request_forms(family, dialect):
-        yield Kit(name, family, (*request_probes(family, requests), *probes), witness, requests)
+        yield FamilyQueries(
+            name, family, (*request_probes(family, requests), *probes), witness, requests
+        )
         probes = []
     if probes:
         query = probes[0].query
         start = query.index(f"{metrics_in(query)[0]}{{")
-        yield Kit(name, family, tuple(probes), query[start : query.index("}", start) + 1])
+        yield FamilyQueries(name, family, tuple(probes), query[start : query.index("}", start) + 1])
 
 
 def _signal_probes(family: Family, dialect: Dialect) -> Iterator[Probe]:

@@ -47,14 +47,14 @@ def syntax_error(template: str) -> str | None:
     import promql_parser
 
     try:
-        promql_parser.parse(Dialect((), ()).render(template, Shape(["job"], [], 60, 15)))
+        promql_parser.parse(Dialect((), ()).render(template, QueryShape(["job"], [], 60, 15)))
     except ValueError as error:
         return str(error)
     return None
 
 
 @dataclass(frozen=True, slots=True)
-class Shape:
+class QueryShape:
     by: Sequence[str]
     matchers: Sequence[str]
     window: int
@@ -85,7 +85,7 @@ class Dialect:
         bare = metric if metric in self.metrics else _UNIT_SUFFIX.sub("", metric)
         return self._dotted.get(bare)
 
-    def render(self, template: str, shape: Shape) -> str:
+    def render(self, template: str, shape: QueryShape) -> str:
         dotted = any(map(self._dotted_metric, metrics_in(template)))
         twins = ", ".join([*self.twins, *shape.copies])
         once = f"max without ({twins}) " if twins else ""
@@ -115,7 +115,7 @@ class Dialect:
         text = _TOKEN.sub(filled, template.strip() if shape.by else _NEXT_TO_BY.sub("", template))
         return _WORD.sub(lambda match: self._respelt(match, dotted), text)
 
-    def of_metrics(self, aggregate: str, names: Sequence[str], shape: Shape) -> str:
+    def of_metrics(self, aggregate: str, names: Sequence[str], shape: QueryShape) -> str:
         """Several metrics at once, which may differ in name only."""
         stored = [self._dotted.get(name, name) for name in names]
         text = f"{{{','.join([any_of('__name__', stored), *shape.matchers])}}}"
@@ -123,7 +123,7 @@ class Dialect:
         text = f"{aggregate} by ({', '.join(shape.by)}) ({text})"
         return _WORD.sub(lambda match: self._respelt(match, False), text)
 
-    def selector(self, template: str, shape: Shape) -> str:
+    def selector(self, template: str, shape: QueryShape) -> str:
         """A bare one, to which a range or an offset can be added."""
         plain = copy.copy(self)
         plain.twins = []

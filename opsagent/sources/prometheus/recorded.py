@@ -8,13 +8,13 @@ from opsagent.domain.time import DAY, HOUR
 from opsagent.domain.units import Unit
 from opsagent.sources.metric_names import Meaning, meaning_of
 from opsagent.sources.prometheus.catalogue import STATUS_LABELS, Family
-from opsagent.sources.prometheus.probes import Kit, Probe, any_slot, total
+from opsagent.sources.prometheus.probes import FamilyQueries, Probe, any_slot, total
 from opsagent.sources.prometheus.promql import Dialect
 
 _RATE = re.compile(r"i?rate(?:_?(\d+)([smhdw]))?")
 _SECONDS = {"s": 1, "m": 60, "h": HOUR, "d": DAY, "w": 7 * DAY}
 _SLOWEST_RATE = 600  # an hour's average would only blur what a shorter rule shows
-_PLATFORM = re.compile(r"apiserver|scheduler|kubelet|etcd|coredns|cluster_quantile|node_|slo")
+_PLATFORM_RULES = re.compile(r"apiserver|scheduler|kubelet|etcd|coredns|cluster_quantile|node_|slo")
 _ANY_SERVICE = Family()
 
 
@@ -22,13 +22,18 @@ def is_recorded(name: str) -> bool:
     return ":" in name
 
 
-def recorded_kit(name: str, has_status: bool, dialect: Dialect) -> Kit | None:
+def recorded_kit(name: str, has_status: bool, dialect: Dialect) -> FamilyQueries | None:
     *levels, metric, operations = name.split(":")
     rated = _RATE.search(operations)
     blur = int(rated[1]) * _SECONDS[rated[2]] if rated and rated[1] else 0
     words = re.sub(r"_(total|bucket)\b|_per(?=_)", "", metric)
     meaning = meaning_of(f"{words}_{_RATE.sub('', operations)}")
-    if not meaning or blur > _SLOWEST_RATE or _PLATFORM.match(metric) or levels == ["cluster"]:
+    if (
+        not meaning
+        or blur > _SLOWEST_RATE
+        or _PLATFORM_RULES.match(metric)
+        or levels == ["cluster"]
+    ):
         return None
     selector = f"{name}{{$where}}"
     forms = _forms(selector, metric, operations, replace(meaning, measure=name), bool(rated))
@@ -43,7 +48,7 @@ def recorded_kit(name: str, has_status: bool, dialect: Dialect) -> Kit | None:
         Probe(one, query, slots.get(one.signal, any_slot(one.signal)), blur=blur)
         for one, query in forms
     )
-    return Kit(name, _ANY_SERVICE, tuple(probes), selector) if forms else None
+    return FamilyQueries(name, _ANY_SERVICE, tuple(probes), selector) if forms else None
 
 
 def _forms(

@@ -9,25 +9,25 @@ from opsagent.domain.alerts import Alert
 from opsagent.domain.context import Context
 from opsagent.domain.errors import OutOfTimeError, SourceError
 from opsagent.domain.measurement import Figure
-from opsagent.domain.quantities import Wanted
+from opsagent.domain.quantities import FigureRequest
 from opsagent.domain.series import Series
 from opsagent.domain.signals import CAUSES, Signal, Subtype
 from opsagent.domain.time import Span
 from opsagent.domain.units import Unit, counted, listed
-from opsagent.sources.http.server import Server
-from opsagent.sources.identity.directory import Directory
+from opsagent.sources.http.endpoint import HttpClient
+from opsagent.sources.identity.directory import ServiceDirectory
 from opsagent.sources.identity.sightings import SERVICE_LABELS, Labelling, with_workloads
 from opsagent.sources.label_filter import Matcher, unusable_notes, usable
 from opsagent.sources.metric_names import is_counter
 from opsagent.sources.prometheus.api import PrometheusApi
 from opsagent.sources.prometheus.capacity import limit_jobs
 from opsagent.sources.prometheus.catalogue import Family
-from opsagent.sources.prometheus.census import Census, CensusTaker
+from opsagent.sources.prometheus.census import FamilySeries, SeriesDiscovery
 from opsagent.sources.prometheus.direct import DirectPromql
 from opsagent.sources.prometheus.downtime import Targets, downtimes, failing_targets
 from opsagent.sources.prometheus.grid import USUAL_SCRAPE, grid_for
 from opsagent.sources.prometheus.inventory import Inventory
-from opsagent.sources.prometheus.measuring import Job, Measurer
+from opsagent.sources.prometheus.measuring import Measurer, ProbeJob
 from opsagent.sources.prometheus.overview import (
     Measured,
     measure_all,
@@ -40,7 +40,7 @@ from opsagent.sources.prometheus.probes import first_failures_probe
 from opsagent.sources.prometheus.promql import metrics_in
 from opsagent.sources.prometheus.tails import deferred, tail_jobs, with_p99_deferred
 
-_MOST_RESOURCES_SPLIT = 3
+_MAX_RESOURCES_SPLIT = 3
 _SHARE_OF_TIME_LEFT = 0.8
 _MAX_UNKNOWN_METRICS = 400
 
@@ -50,8 +50,8 @@ class Prometheus:
 
     def __init__(
         self,
-        server: Server,
-        directory: Directory,
+        server: HttpClient,
+        directory: ServiceDirectory,
         families: Mapping[str, Family],
         service_label: str | None = None,
         matchers: Sequence[Matcher] = (),
@@ -64,7 +64,7 @@ class Prometheus:
         self._lock = threading.Lock()
         self._failing: dict[str, Targets] = {}
         self._overview: list[Measured] = []
-        self._jobs: defaultdict[object, list[Job]] = defaultdict(list)  # by a series' identity
+        self._jobs: defaultdict[object, list[ProbeJob]] = defaultdict(list)  # by a series' identity
 
     def services(self, span: Span, context: Context) -> set[str]:
         _, censuses = self._survey(span, context)
@@ -126,7 +126,7 @@ class Prometheus:
         jobs = tail_jobs(self._overview, moved, window)
         jobs += bad_request_parts(measurer, merged(traffic), span, window)
         resources = [j for one in moved if one.signal in CAUSES for j in self._jobs[one.identity]]
-        for job in resources[:_MOST_RESOURCES_SPLIT]:
+        for job in resources[:_MAX_RESOURCES_SPLIT]:
             jobs += bad_replicas(measurer, job, span, window)
         jobs += limit_jobs(resources, measurer.dialect)
         return self._remembered(run_jobs(measurer, merged(jobs), span))
@@ -169,7 +169,7 @@ class Prometheus:
         return [one for one in found if one.service in services or not services]
 
     def figures(
-        self, wanted: Wanted, services: Sequence[str], window: Span, context: Context
+        self, wanted: FigureRequest, services: Sequence[str], window: Span, context: Context
     ) -> list[Figure]:
         from opsagent.sources.prometheus.figures import figures_of
 
@@ -223,14 +223,14 @@ class Prometheus:
     def _labelling(self) -> Labelling:
         return Labelling("Prometheus", self._service_labels, tenant=self._tenant)
 
-    def _survey(self, span: Span, context: Context) -> tuple[Inventory, list[Census]]:
+    def _survey(self, span: Span, context: Context) -> tuple[Inventory, list[FamilySeries]]:
         api = PrometheusApi(self._server, context)
         with self._lock:
             if not self._inventory or self._inventory.span != span:
                 self._inventory = Inventory.of(api, span, self._families, self._label)
             inventory, labels = self._inventory, self._inventory.dialect.labels
             matchers = usable(self._matchers, labels)
-            taker = CensusTaker(inventory.dialect, self._directory, matchers, self._tenant)
+            taker = SeriesDiscovery(inventory.dialect, self._directory, matchers, self._tenant)
             censuses = inventory.censuses(
                 api, taker, [one.label for one in self._matchers if one.label in labels]
             )

@@ -9,16 +9,16 @@ from dataclasses import replace
 from opsagent.analysis.outliers import stir
 from opsagent.domain.series import Series
 from opsagent.domain.time import Span
-from opsagent.sources.prometheus.census import Census
-from opsagent.sources.prometheus.measuring import Job
+from opsagent.sources.prometheus.census import FamilySeries
+from opsagent.sources.prometheus.measuring import ProbeJob
 from opsagent.sources.prometheus.overview import Measured
 from opsagent.sources.prometheus.probes import Probe
 
 _MANY_SERVICES = 40
-_MOST_READ = 12
+_MAX_READ = 12
 
 
-def with_p99_deferred(census: Census) -> Census:
+def with_p99_deferred(census: FamilySeries) -> FamilySeries:
     kit, requests = census.kit, census.kit.requests
     if not (requests and requests.mean and len(census.members) > _MANY_SERVICES):
         return census
@@ -27,7 +27,7 @@ def with_p99_deferred(census: Census) -> Census:
     return replace(census, kit=replace(kit, probes=probes, deferred=p99))
 
 
-def deferred(measured: Sequence[Measured]) -> list[tuple[Job, Series, Probe]]:
+def deferred(measured: Sequence[Measured]) -> list[tuple[ProbeJob, Series, Probe]]:
     """Each mean latency whose p99 was left out, with the probe for that."""
     return [
         (job, series, p99)
@@ -36,11 +36,13 @@ def deferred(measured: Sequence[Measured]) -> list[tuple[Job, Series, Probe]]:
     ]
 
 
-def tail_jobs(measured: Sequence[Measured], moved: Sequence[Series], window: Span) -> list[Job]:
+def tail_jobs(
+    measured: Sequence[Measured], moved: Sequence[Series], window: Span
+) -> list[ProbeJob]:
     """For the services that moved or were asked about, then those whose mean stirred at all."""
     means = deferred(measured)
     order = list(dict.fromkeys(series.service for series in moved))
     stirs = {series.service: stir(series, window) for _, series, _ in means}
     stirring = sorted(filter(stirs.__getitem__, stirs), key=lambda name: -stirs[name])
-    wanted = [*[name for name in order if name in stirs][:_MOST_READ], *stirring[:_MOST_READ]]
+    wanted = [*[name for name in order if name in stirs][:_MAX_READ], *stirring[:_MAX_READ]]
     return [replace(job, probe=p99) for job, series, p99 in means if series.service in wanted]

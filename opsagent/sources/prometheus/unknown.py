@@ -18,7 +18,7 @@ from opsagent.sources.prometheus.api import Row
 from opsagent.sources.prometheus.generic import ENDPOINT_LABELS
 from opsagent.sources.prometheus.grid import USUAL_SCRAPE, Grid, grid_for
 from opsagent.sources.prometheus.measuring import Measurer, grouped, matcher_for
-from opsagent.sources.prometheus.promql import WORKLOAD, Shape, underscored
+from opsagent.sources.prometheus.promql import WORKLOAD, QueryShape, underscored
 from opsagent.sources.prometheus.rows import combined
 from opsagent.sources.quoting import any_of
 from opsagent.sources.statuses import may_hold_an_outcome
@@ -42,7 +42,7 @@ def unknown_series(
     naming = [
         one for one in (*labelling.service, *labelling.address_labels) if one in dialect.labels
     ]
-    shape = Shape(["__name__", *map(grouped, naming), *outcomes], matchers, 0, 0)
+    shape = QueryShape(["__name__", *map(grouped, naming), *outcomes], matchers, 0, 0)
 
     def fetch(batch: list[str]) -> list[Row]:
         # A function would drop the name, so the rates are worked out here.
@@ -70,7 +70,9 @@ def unknown_series(
         where = [matcher_for(label, [value]), *(any_of(k, [v]) for k, v in outcome), *matchers]
         template = "sum(rate({}[$range]))" if is_counter(name) else "max({})"
         selector = f"{name}{{$where}}"
-        query = dialect.render(template.format(selector), Shape([], where, grid.window, grid.step))
+        query = dialect.render(
+            template.format(selector), QueryShape([], where, grid.window, grid.step)
+        )
         shown = name + "".join(f" with {key}={value}" for key, value in outcome)
         unit = Unit.PER_SECOND if is_counter(name) else unit_in(name)
         if len(times):
@@ -82,14 +84,14 @@ def unknown_series(
 
 
 def _bare_request_counters(
-    measurer: Measurer, names: Collection[str], shape: Shape, grid: Grid
+    measurer: Measurer, names: Collection[str], shape: QueryShape, grid: Grid
 ) -> set[str]:
     """With one series for each target and endpoint, no status is left unread in them."""
     totals = [name for name in names if subtype_of_unknown(name) is Subtype.UNREAD_REQUESTS]
     if not (totals := totals[:_NAMES_A_QUERY]):
         return set()
     known = [label for label in _NOT_OUTCOMES if label in measurer.dialect.labels]
-    targets = Shape(["__name__", *known], shape.matchers, 0, 0)
+    targets = QueryShape(["__name__", *known], shape.matchers, 0, 0)
     promql = measurer.dialect.of_metrics("count", totals, targets)
     rows = measurer.api.query_range(f"max by (__name__) ({promql})", grid.span, grid.step)
     return {underscored(row.labels.get("__name__", "")) for row in rows if row.values.max() == 1}

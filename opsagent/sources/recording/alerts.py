@@ -8,28 +8,28 @@ from opsagent.domain.context import Context
 from opsagent.domain.time import Span
 from opsagent.sources.protocols import AlertSource
 from opsagent.sources.recording.archive import Archive
-from opsagent.sources.recording.format import Ask
-from opsagent.sources.recording.listener import Fields, Listener
+from opsagent.sources.recording.format import StoredRequest
+from opsagent.sources.recording.listener import CallRecorder, Fields
 from opsagent.sources.recording.run import covered
 from opsagent.sources.recording.translation import alert_of, ends, stored_alert
 
 
-def _ask(span: Span, window: Span) -> Ask:
-    return Ask(source="metrics", what="alerts", span=ends(span), window=ends(window))
+def _alerts_request(span: Span, window: Span) -> StoredRequest:
+    return StoredRequest(source="metrics", what="alerts", span=ends(span), window=ends(window))
 
 
-def _kept(found: list[Alert]) -> Fields:
+def _stored_alerts(found: list[Alert]) -> Fields:
     return {"alerts": list(map(stored_alert, found))}
 
 
 @dataclass(frozen=True)
-class ListenedAlerts:
+class RecordingAlerts:
     source: AlertSource
-    listener: Listener
+    listener: CallRecorder
 
     def fired(self, span: Span, window: Span, context: Context) -> list[Alert]:
         work = partial(self.source.fired, span, window, context)
-        return self.listener.one(_ask(span, window), work, _kept, context)
+        return self.listener.one(_alerts_request(span, window), work, _stored_alerts, context)
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class RecordedAlerts:
     archive: Archive
 
     def fired(self, span: Span, window: Span, context: Context) -> list[Alert]:
-        if exact := self.archive.exact(_ask(span, window), context):
+        if exact := self.archive.exact(_alerts_request(span, window), context):
             return list(map(alert_of, exact.alerts))
         found = []
         for answer in self.archive.answered("alerts")[:1]:

@@ -7,7 +7,7 @@ from opsagent.domain.context import Context
 from opsagent.domain.errors import OpsagentError, OutOfTimeError, SourceError, ToolRefusedError
 from opsagent.domain.evidence import Gap
 from opsagent.domain.time import Span
-from opsagent.sources.recording.format import Answer, Ask, Failure
+from opsagent.sources.recording.format import StoredAnswer, StoredFailure, StoredRequest
 from opsagent.sources.recording.translation import ends, span_of
 
 _ERRORS = {"source": SourceError, "refused": ToolRefusedError, "other": OpsagentError}
@@ -18,22 +18,22 @@ class Archive:
         self,
         name: str,
         side: str,
-        answers: Iterable[Answer],
+        answers: Iterable[StoredAnswer],
         shortfalls: list[Gap],
     ) -> None:
         self.name, self._side, self._shortfalls = name, side, shortfalls
         self._answers = [answer for answer in answers if answer.ask.source == side]
-        self._by_ask: defaultdict[str, list[Answer]] = defaultdict(list)
+        self._by_ask: defaultdict[str, list[StoredAnswer]] = defaultdict(list)
         for answer in self._answers:
             self._by_ask[answer.ask.model_dump_json()].append(answer)
 
-    def find(self, ask: Ask) -> Answer | None:
+    def find(self, ask: StoredRequest) -> StoredAnswer | None:
         """A request that was made twice gets its outcomes in turn, and then the last again."""
         if not (outcomes := self._by_ask.get(ask.model_dump_json())):
             return None
         return outcomes.pop(0) if len(outcomes) > 1 else outcomes[0]
 
-    def exact(self, ask: Ask, context: Context) -> Answer | None:
+    def exact(self, ask: StoredRequest, context: Context) -> StoredAnswer | None:
         """Fails as the source did."""
         context.deadline.check()
         context.last_source = self.name
@@ -43,7 +43,7 @@ class Archive:
                 raise _raised_again(answer.failure, context)
         return answer
 
-    def answered(self, what: str, span: Span | None = None) -> list[Answer]:
+    def answered(self, what: str, span: Span | None = None) -> list[StoredAnswer]:
         """Those that did not fail; with a span, those that share some of it."""
         return [
             answer
@@ -54,7 +54,7 @@ class Archive:
         ]
 
     def services(self, span: Span, context: Context) -> set[str]:
-        ask = Ask(source=self._side, what="services", span=ends(span))
+        ask = StoredRequest(source=self._side, what="services", span=ends(span))
         if answer := self.exact(ask, context):
             return set(answer.names)
         if not (answers := self.answered(ask.what, span)):
@@ -63,7 +63,7 @@ class Archive:
         self.repeat_gaps(answers, context)
         return {name for answer in answers for name in answer.names}
 
-    def repeat_gaps(self, answers: Iterable[Answer], context: Context) -> None:
+    def repeat_gaps(self, answers: Iterable[StoredAnswer], context: Context) -> None:
         for gap in dict.fromkeys(gap for answer in answers for gap in answer.gaps):
             context.note_gap(gap.text, partial=gap.partial, blind=gap.blind)
 
@@ -82,7 +82,7 @@ class Archive:
         return next((f"When it was made: {f.text}" for f in failures if f.kind == "source"), "")
 
 
-def _raised_again(failure: Failure, context: Context) -> OpsagentError:
+def _raised_again(failure: StoredFailure, context: Context) -> OpsagentError:
     if failure.kind != "timeout":
         return _ERRORS[failure.kind](failure.text)
     # The report names whom it waited for and how long: both as they were then.

@@ -9,15 +9,15 @@ from opsagent.analysis.logs.filtering import passes
 from opsagent.domain.logs import LineFilter, LogLine
 from opsagent.domain.series import Floats
 from opsagent.domain.time import Span
-from opsagent.sources.recording.format import Answer
-from opsagent.sources.recording.pool import Pool, includes
+from opsagent.sources.recording.format import StoredAnswer
+from opsagent.sources.recording.pool import RecordedLines, includes
 from opsagent.sources.recording.translation import filter_of, span_of
 
 
 @dataclass(frozen=True)
-class Tally:
+class LineTally:
     lines: Floats  # in each step
-    used: tuple[Answer, ...] = ()
+    used: tuple[StoredAnswer, ...] = ()
     spread_from: int = 0  # a recorded step that had to be split evenly
     estimated: bool = False
     unfounded: bool = False  # an estimate with no such line to go by
@@ -27,21 +27,21 @@ class Tally:
 class Counting:
     """Each filter names one service. `edges` are the bounds of the steps."""
 
-    counts: Sequence[Answer]
-    pool: Pool
+    counts: Sequence[StoredAnswer]
+    pool: RecordedLines
     edges: Floats
 
-    def tally(self, wanted: LineFilter) -> Tally | None:
+    def tally(self, wanted: LineFilter) -> LineTally | None:
         counted = self.rebinned(wanted)
         if counted and not counted.spread_from:
             return counted
         return self._from_lines(wanted) or counted or self._estimated(wanted)
 
-    def rebinned(self, wanted: LineFilter) -> Tally | None:
+    def rebinned(self, wanted: LineFilter) -> LineTally | None:
         """Joins recorded counts end to end. The first and last step may reach past them."""
         same = [one for one in self.counts if _counts_the_same(filter_of(one), wanted)]
         edges, step = self.edges, self.edges[1] - self.edges[0]
-        lines, used, spread_from = np.zeros(len(edges) - 1), list[Answer](), 0
+        lines, used, spread_from = np.zeros(len(edges) - 1), list[StoredAnswer](), 0
         reached = edges[0]
         while reached < edges[-1]:
             ahead = [one for one in same if span_of(one).end > reached]
@@ -58,21 +58,21 @@ class Counting:
             lines += part
             used.append(best)
             reached = span_of(best).end
-        return Tally(lines, tuple(used), spread_from) if reached > edges[-2] else None
+        return LineTally(lines, tuple(used), spread_from) if reached > edges[-2] else None
 
     @property
     def _span(self) -> Span:
         return Span(self.edges[0], self.edges[-1])
 
-    def _from_lines(self, wanted: LineFilter) -> Tally | None:
+    def _from_lines(self, wanted: LineFilter) -> LineTally | None:
         if self.pool.whole_until(wanted, self._span.start) < self._span.end:
             return None
-        return Tally(self._binned(self.pool.lines(wanted, self._span)))
+        return LineTally(self._binned(self.pool.lines(wanted, self._span)))
 
     def _binned(self, lines: list[LogLine]) -> Floats:
         return np.histogram([line.time for line in lines], self.edges)[0].astype(float)
 
-    def _estimated(self, wanted: LineFilter) -> Tally | None:
+    def _estimated(self, wanted: LineFilter) -> LineTally | None:
         """The narrowest count that takes in the wanted lines, times their share of its samples."""
         seen = self.pool.lines(wanted, Span(-np.inf, np.inf))
         wider = []
@@ -111,7 +111,7 @@ def _counts_the_same(recorded: LineFilter, wanted: LineFilter) -> bool:
     )
 
 
-def _running_total(answer: Answer, service: str, times: Floats) -> Floats:
+def _running_total(answer: StoredAnswer, service: str, times: Floats) -> Floats:
     if not (steps := sorted(answer.counts.get(service, ()))):
         return np.zeros(len(times))
     starts, lines = np.array(steps, dtype=float).T

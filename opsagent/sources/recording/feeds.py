@@ -11,8 +11,8 @@ from opsagent.domain.time import Span
 from opsagent.sources.feeds import Feed, ListFeed, Record, Wanted
 from opsagent.sources.recording.archive import Archive
 from opsagent.sources.recording.folder import fault_in
-from opsagent.sources.recording.format import Answer, Ask
-from opsagent.sources.recording.listener import Exchange, Fields, Listener
+from opsagent.sources.recording.format import StoredAnswer, StoredRequest
+from opsagent.sources.recording.listener import CallRecorder, Fields, RecordedCall
 from opsagent.sources.recording.translation import ends, span_of
 
 
@@ -20,8 +20,8 @@ def side_of(agent: str, position: int) -> str:
     return f"{agent}/{position}"
 
 
-def _ask(side: str, wanted: Wanted, mask: Callable[[str], str]) -> Ask:
-    return Ask(
+def _ask(side: str, wanted: Wanted, mask: Callable[[str], str]) -> StoredRequest:
+    return StoredRequest(
         source=side,
         what="records",
         span=ends(wanted.span),
@@ -35,8 +35,8 @@ def _kept(records: Sequence[Record]) -> Fields:
     return {"records": [record.model_dump(mode="json", warnings=False) for record in records]}
 
 
-class ListenedFeed(Listener, Feed[Record]):
-    def __init__(self, feed: Feed[Record], side: str, exchanges: list[Exchange]) -> None:
+class RecordingFeed(CallRecorder, Feed[Record]):
+    def __init__(self, feed: Feed[Record], side: str, exchanges: list[RecordedCall]) -> None:
         super().__init__(feed, exchanges)
         self.side, self.extent, self._feed = side, feed.extent, feed
 
@@ -74,7 +74,7 @@ class RecordedFeed(Feed[Record]):
         }
         return ListFeed(self.name, once.values()).read(wanted, context)
 
-    def _records(self, answers: list[Answer]) -> list[Record]:
+    def _records(self, answers: list[StoredAnswer]) -> list[Record]:
         try:
             return [
                 self._record.model_validate(one) for answer in answers for one in answer.records

@@ -13,14 +13,14 @@ from pydantic import ValidationError
 
 from opsagent.domain.errors import OutputError, UsageError
 from opsagent.domain.text import one_line
-from opsagent.sources.recording.format import FORMAT, VERSION, Answer, Manifest
+from opsagent.sources.recording.format import FORMAT, VERSION, Manifest, StoredAnswer
 from opsagent.sources.recording.location import ANSWERS, MANIFEST
 from opsagent.sources.recording.upgrade import from_version_1
 
-_MOST_BYTES = 10**9
+_MAX_BYTES = 10**9
 
 
-def write_recording(folder: Path, manifest: Manifest, answers: Sequence[Answer]) -> None:
+def write_recording(folder: Path, manifest: Manifest, answers: Sequence[StoredAnswer]) -> None:
     """The manifest appears last and at once, so a folder that has one is whole."""
     rows = "".join(answer.model_dump_json(exclude_defaults=True) + "\n" for answer in answers)
     staged = folder / f".{MANIFEST}.partial"
@@ -47,7 +47,7 @@ def _create(path: Path, content: bytes, undo: ExitStack) -> None:
         os.fsync(file.fileno())
 
 
-def read_recording(folder: Path) -> tuple[Manifest, list[Answer]]:
+def read_recording(folder: Path) -> tuple[Manifest, list[StoredAnswer]]:
     with _reading(folder / MANIFEST):
         manifest = _manifest(folder / MANIFEST)
     with _reading(folder / ANSWERS):
@@ -58,15 +58,15 @@ def read_recording(folder: Path) -> tuple[Manifest, list[Answer]]:
     answers = []
     for number, row in rows.items():
         with _reading(f"line {number} of {folder / ANSWERS}"):
-            answers.append(Answer.model_validate_json(row))
+            answers.append(StoredAnswer.model_validate_json(row))
     return manifest, from_version_1(answers) if manifest.version == 1 else answers
 
 
 def _unpacked(path: Path) -> bytes:
     with gzip.open(path) as file:
         # Measured first, so that a file past the limit is never held in memory.
-        if file.seek(_MOST_BYTES + 1) > _MOST_BYTES:
-            raise ValueError(f"it unpacks to over {_MOST_BYTES // 10**6:,} MB")
+        if file.seek(_MAX_BYTES + 1) > _MAX_BYTES:
+            raise ValueError(f"it unpacks to over {_MAX_BYTES // 10**6:,} MB")
         file.rewind()
         return file.read()
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from opsagent.domain.logs import LineKind
-from opsagent.domain.series import LARGEST_VALUE
+from opsagent.domain.series import MAX_VALUE
 from opsagent.domain.signals import Signal, Subtype
 from opsagent.domain.tolerances import Tolerances
 from opsagent.domain.units import Unit
@@ -30,7 +30,7 @@ def _in_order(ends: tuple[float, float]) -> tuple[float, float]:
 
 Time = Annotated[float, Field(ge=-1e10, le=_YEAR_9000)]
 Ends = Annotated[tuple[Time, Time], AfterValidator(_in_order)]
-_Value = Annotated[float, Field(ge=-(LARGEST_VALUE**2), le=LARGEST_VALUE**2)]
+_Value = Annotated[float, Field(ge=-(MAX_VALUE**2), le=MAX_VALUE**2)]
 Positive = Annotated[int, Field(gt=0, lt=2**53)]
 
 
@@ -132,7 +132,7 @@ class StoredFilter(Stored):
     contains: tuple[str, ...]
 
 
-class Ask(Stored):
+class StoredRequest(Stored):
     """A request. Each kind sets only the fields that it needs."""
 
     source: str  # metrics, logs, or an agent and its feed's position: trace-agent/0
@@ -152,16 +152,16 @@ class Ask(Stored):
     options: tuple[tuple[str, str], ...] = ()
 
 
-class Failure(Stored):
+class StoredFailure(Stored):
     kind: Literal["source", "refused", "timeout", "other"]
     text: str  # of a timeout: whom it was waiting for
     seconds: float = Field(default=0, ge=0, le=1e9)  # the limit that a timeout ran into
 
 
-class Answer(Stored):
-    ask: Ask
+class StoredAnswer(Stored):
+    ask: StoredRequest
     gaps: tuple[StoredGap, ...] = ()
-    failure: Failure | None = None
+    failure: StoredFailure | None = None
     names: tuple[str, ...] = ()
     series: tuple[StoredSeries, ...] = ()
     counts: dict[str, list[tuple[Time, Annotated[int, Field(ge=0, lt=2**53)]]]] = {}

@@ -11,7 +11,7 @@ from opsagent.domain.errors import OpsagentError, OutOfTimeError, SourceError, T
 from opsagent.domain.time import Span
 from opsagent.sources.protocols import Source
 from opsagent.sources.recording import translation
-from opsagent.sources.recording.format import Ask, Failure, StoredGap
+from opsagent.sources.recording.format import StoredFailure, StoredGap, StoredRequest
 from opsagent.sources.recording.translation import ends
 
 Found = TypeVar("Found")
@@ -19,37 +19,41 @@ Fields = dict[str, Any]
 
 
 @dataclass
-class Exchange:
-    ask: Ask
+class RecordedCall:
+    ask: StoredRequest
     # Put off until the run is over, so that recording takes none of a task's time.
     outcome: Callable[[], Fields]
     gaps: tuple[StoredGap, ...] = ()
 
 
-class Listener:
+class CallRecorder:
     side: str
 
-    def __init__(self, source: Source, exchanges: list[Exchange]) -> None:
+    def __init__(self, source: Source, exchanges: list[RecordedCall]) -> None:
         self.name, self._services, self._exchanges = source.name, source.services, exchanges
 
     def services(self, span: Span, context: Context) -> set[str]:
-        ask = Ask(source=self.side, what="services", span=ends(span))
+        ask = StoredRequest(source=self.side, what="services", span=ends(span))
         return self.one(ask, lambda: self._services(span, context), sorted_names, context)
 
     def one(
-        self, ask: Ask, work: Callable[[], Found], keep: Callable[[Found], Fields], context: Context
+        self,
+        ask: StoredRequest,
+        work: Callable[[], Found],
+        keep: Callable[[Found], Fields],
+        context: Context,
     ) -> Found:
         return self.batch([ask], lambda: [work()], keep, context)[0]
 
     def batch(
         self,
-        asks: list[Ask],
+        asks: list[StoredRequest],
         work: Callable[[], list[Found]],
         keep: Callable[[Found], Fields],
         context: Context,
     ) -> list[Found]:
         # A request that is still out when the run ends has timed out.
-        exchanges = [Exchange(ask, lambda: self._timeout(context)) for ask in asks]
+        exchanges = [RecordedCall(ask, lambda: self._timeout(context)) for ask in asks]
         self._exchanges += exchanges
         earlier = len(context.gaps)
         try:
@@ -70,16 +74,18 @@ class Listener:
 
     def _timeout(self, context: Context) -> Fields:
         awaited, seconds = context.mask(context.last_source), context.deadline.seconds
-        return {"failure": Failure(kind="timeout", text=awaited or self.name, seconds=seconds)}
+        return {
+            "failure": StoredFailure(kind="timeout", text=awaited or self.name, seconds=seconds)
+        }
 
 
-def _failure(error: Exception, context: Context) -> Failure:
+def _failure(error: Exception, context: Context) -> StoredFailure:
     if isinstance(error, SourceError):
-        return Failure(kind="source", text=context.mask(str(error)))
+        return StoredFailure(kind="source", text=context.mask(str(error)))
     if isinstance(error, ToolRefusedError):
-        return Failure(kind="refused", text=context.mask(str(error)))
+        return StoredFailure(kind="refused", text=context.mask(str(error)))
     text = str(error) if isinstance(error, OpsagentError) else f"{type(error).__name__}: {error}"
-    return Failure(kind="other", text=context.mask(text))
+    return StoredFailure(kind="other", text=context.mask(text))
 
 
 def sorted_names(names: set[str]) -> Fields:

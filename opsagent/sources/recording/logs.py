@@ -15,13 +15,13 @@ from opsagent.domain.time import Span
 from opsagent.domain.units import duration, listed
 from opsagent.sources.recording import translation
 from opsagent.sources.recording.archive import Archive
-from opsagent.sources.recording.counting import Counting, Tally
-from opsagent.sources.recording.format import Ask
-from opsagent.sources.recording.pool import Pool, includes
+from opsagent.sources.recording.counting import Counting, LineTally
+from opsagent.sources.recording.format import StoredRequest
+from opsagent.sources.recording.pool import RecordedLines, includes
 from opsagent.sources.recording.run import covered
 
 # With more of its slices empty than this, a sample can vouch for nothing.
-_MOST_EMPTY_SHARE = 2 / 3
+_MAX_EMPTY_SHARE = 2 / 3
 
 
 class RecordedLogs:
@@ -34,7 +34,7 @@ class RecordedLogs:
 
     def fit_budget(self, span: Span, wanted: Sequence[str], context: Context) -> list[str]:
         """What was skipped then is missing now, whichever services are wanted."""
-        ask = Ask(source="logs", what="skipped", span=translation.ends(span))
+        ask = StoredRequest(source="logs", what="skipped", span=translation.ends(span))
         if answer := self._archive.exact(ask, context):
             return list(answer.names)
         answers = self._archive.answered("skipped")
@@ -69,7 +69,7 @@ class RecordedLogs:
         if short and not any(batches):
             raise self._archive.lacking("such lines, but it holds only a sample of the logs")
         if short:
-            blind = any(np.mean(blanks[one]) > _MOST_EMPTY_SHARE for one in short)
+            blind = any(np.mean(blanks[one]) > _MAX_EMPTY_SHARE for one in short)
             how = (
                 f"holds {'too few' if blind else 'only a sample'} of the lines that were asked for"
             )
@@ -85,8 +85,8 @@ class RecordedLogs:
         return f"recording of {self.name}: count {kind}lines{where} per {step}s"
 
     @cached_property
-    def _pool(self) -> Pool:
-        return Pool(self._archive.answered("lines"))
+    def _pool(self) -> RecordedLines:
+        return RecordedLines(self._archive.answered("lines"))
 
     @cached_property
     def _everyone(self) -> list[str]:
@@ -118,7 +118,7 @@ class RecordedLogs:
         steps = {service: _whole_lines(tally, span, step) for service, tally in tallies.items()}
         return LineCounts({service: own for service, own in steps.items() if own})
 
-    def _own_up(self, tallies: dict[str, Tally], context: Context) -> None:
+    def _own_up(self, tallies: dict[str, LineTally], context: Context) -> None:
         self._archive.repeat_gaps((one for t in tallies.values() for one in t.used), context)
         if step := max(tally.spread_from for tally in tallies.values()):
             how = f"counts lines in steps of {duration(step)}, and cannot date them more finely"
@@ -154,7 +154,7 @@ class RecordedLogs:
         return False
 
 
-def _whole_lines(tally: Tally, span: Span, step: int) -> dict[int, int]:
+def _whole_lines(tally: LineTally, span: Span, step: int) -> dict[int, int]:
     """Rounds the running total, so that no line is lost or made up."""
     lines = np.diff(np.round(np.cumsum(tally.lines)), prepend=0)
     return {int(span.start + index * step): int(lines[index]) for index in np.flatnonzero(lines)}

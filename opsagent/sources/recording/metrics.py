@@ -7,7 +7,7 @@ from opsagent.domain.series import Series
 from opsagent.domain.time import Span
 from opsagent.domain.units import listed
 from opsagent.sources.recording.archive import Archive
-from opsagent.sources.recording.format import Answer, Ask, StoredSeries
+from opsagent.sources.recording.format import StoredAnswer, StoredRequest, StoredSeries
 from opsagent.sources.recording.run import covered
 from opsagent.sources.recording.translation import (
     ends,
@@ -27,7 +27,7 @@ class RecordedMetrics:
         return self._archive.services(span, context)
 
     def metric_names(self, span: Span, context: Context) -> set[str]:
-        ask = Ask(source="metrics", what="metric-names", span=ends(span))
+        ask = StoredRequest(source="metrics", what="metric-names", span=ends(span))
         if not (answer := self._archive.exact(ask, context)):
             answer = self._widest(
                 self._archive.answered(ask.what, span), span, "metric names", context
@@ -85,7 +85,9 @@ class RecordedMetrics:
         return [one for one in found if one.service in services or not services]
 
     def evaluate(self, promql: str, span: Span, context: Context) -> list[Series]:
-        ask = Ask(source="metrics", what="promql", span=ends(span), promql=context.mask(promql))
+        ask = StoredRequest(
+            source="metrics", what="promql", span=ends(span), promql=context.mask(promql)
+        )
         if answer := self._archive.exact(ask, context):
             return list(map(series_of, answer.series))
         same = [
@@ -93,7 +95,9 @@ class RecordedMetrics:
         ]
         return _cut(self._widest(same, span, "answers to that PromQL query", context).series, span)
 
-    def _widest(self, answers: list[Answer], span: Span, what: str, context: Context) -> Answer:
+    def _widest(
+        self, answers: list[StoredAnswer], span: Span, what: str, context: Context
+    ) -> StoredAnswer:
         if not answers:
             raise self._archive.lacking(f"{what} for that time")
         answer = max(answers, key=lambda one: (span.within(span_of(one)).seconds, one.whole))
@@ -105,7 +109,7 @@ class RecordedMetrics:
         return answer
 
     def _like(
-        self, like: Sequence[Series], answers: list[Answer], span: Span, context: Context
+        self, like: Sequence[Series], answers: list[StoredAnswer], span: Span, context: Context
     ) -> list[Series]:
         """Each series from the answer that has most of the span, in the finest steps."""
         if like and not answers:

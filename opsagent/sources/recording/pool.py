@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from opsagent.analysis.logs.filtering import passes
 from opsagent.domain.logs import LineFilter, LineKind, LogLine
 from opsagent.domain.time import Span
-from opsagent.sources.recording.format import Answer
+from opsagent.sources.recording.format import StoredAnswer
 from opsagent.sources.recording.translation import filter_of, span_of
 
 _NARROW_TO_WIDE = (LineKind.ERROR, LineKind.TROUBLE, LineKind.FAILURE, LineKind.ALL)
@@ -23,22 +23,22 @@ def includes(wide: LineFilter, narrow: LineFilter) -> bool:
 
 
 @dataclass(frozen=True)
-class Batch:
+class LineBatch:
     filter: LineFilter
     span: Span
     lines: list[LogLine]
     whole_until: float  # from its start to here, it has every line that its filter passes
 
     @classmethod
-    def of(cls, answer: Answer) -> "Batch":
+    def of(cls, answer: StoredAnswer) -> "LineBatch":
         span, lines = span_of(answer), [LogLine(*line) for line in answer.lines]
         until = lines[-1].time if len(lines) >= answer.ask.limit else span.end
         return cls(filter_of(answer), span, lines, until if answer.whole else span.start)
 
 
-class Pool:
-    def __init__(self, answers: Iterable[Answer]) -> None:
-        self._batches = sorted(map(Batch.of, answers), key=lambda batch: batch.span.start)
+class RecordedLines:
+    def __init__(self, answers: Iterable[StoredAnswer]) -> None:
+        self._batches = sorted(map(LineBatch.of, answers), key=lambda batch: batch.span.start)
         # Batches overlap, but a line that one batch has twice was logged twice.
         copies = Counter[LogLine]()
         for batch in self._batches:
@@ -60,7 +60,7 @@ class Pool:
         )
         return sorted(found, key=lambda line: line.time)
 
-    def samples_of(self, line_filter: LineFilter) -> list[Batch]:
+    def samples_of(self, line_filter: LineFilter) -> list[LineBatch]:
         """The batches that favour none of this filter's lines over another."""
         return [batch for batch in self._batches if includes(batch.filter, line_filter)]
 

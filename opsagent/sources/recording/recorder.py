@@ -14,11 +14,11 @@ from opsagent.domain.series import Series
 from opsagent.domain.time import Span
 from opsagent.sources.protocols import LogSource, MetricSource, PromqlSource, Sources
 from opsagent.sources.recording import translation
-from opsagent.sources.recording.alerts import ListenedAlerts
-from opsagent.sources.recording.feeds import ListenedFeed, side_of
+from opsagent.sources.recording.alerts import RecordingAlerts
+from opsagent.sources.recording.feeds import RecordingFeed, side_of
 from opsagent.sources.recording.folder import fault_in, write_recording
-from opsagent.sources.recording.format import Answer, Ask
-from opsagent.sources.recording.listener import Exchange, Fields, Listener, sorted_names
+from opsagent.sources.recording.format import StoredAnswer, StoredRequest
+from opsagent.sources.recording.listener import CallRecorder, Fields, RecordedCall, sorted_names
 from opsagent.sources.recording.run import RecordedRun
 from opsagent.sources.recording.translation import ends
 
@@ -26,8 +26,8 @@ from opsagent.sources.recording.translation import ends
 class Recorder:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._exchanges: list[Exchange] = []
-        self._queries: dict[Ask, str] = {}
+        self._exchanges: list[RecordedCall] = []
+        self._queries: dict[StoredRequest, str] = {}
         self._sources = Sources()
         self._run: RecordedRun | None = None
 
@@ -40,11 +40,11 @@ class Recorder:
             metrics=listening,
             logs=logs and _Logs(logs, self._exchanges, self._queries),
             promql=_Promql(promql, listening) if promql and listening else None,
-            alerts=ListenedAlerts(masked.alerts, listening)
+            alerts=RecordingAlerts(masked.alerts, listening)
             if masked.alerts and listening
             else None,
             feeds={
-                id_: [ListenedFeed(f, side_of(id_, n), self._exchanges) for n, f in enumerate(own)]
+                id_: [RecordingFeed(f, side_of(id_, n), self._exchanges) for n, f in enumerate(own)]
                 for id_, own in masked.feeds.items()
             },
         )
@@ -57,13 +57,17 @@ class Recorder:
         if not self._run:
             return
         try:
-            answers = [Answer(ask=e.ask, gaps=e.gaps, **e.outcome()) for e in self._exchanges[:]]
+            answers = [
+                StoredAnswer(ask=e.ask, gaps=e.gaps, **e.outcome()) for e in self._exchanges[:]
+            ]
         except ValidationError as error:
             raise OutputError(
                 f"Cannot write the recording to {self._folder}: {fault_in(error)}.",
                 "A source gave an answer that a recording cannot hold. Please report it.",
             ) from error
-        answers += [Answer(ask=ask, query=query) for ask, query in self._queries.copy().items()]
+        answers += [
+            StoredAnswer(ask=ask, query=query) for ask, query in self._queries.copy().items()
+        ]
         manifest = translation.manifest_of(self._run, self._sources, len(answers))
         write_recording(self._folder, manifest, answers)
 
@@ -76,10 +80,10 @@ def _counts(found: LineCounts) -> Fields:
     return {"counts": {name: list(steps.items()) for name, steps in found.by_service.items()}}
 
 
-class _Metrics(Listener):
+class _Metrics(CallRecorder):
     side = "metrics"
 
-    def __init__(self, source: MetricSource, exchanges: list[Exchange]) -> None:
+    def __init__(self, source: MetricSource, exchanges: list[RecordedCall]) -> None:
         super().__init__(source, exchanges)
         self._source = source
 
@@ -100,7 +104,7 @@ class _Metrics(Listener):
         return self.one(translation.remainder_ask(span, services), work, _series, context)
 
     def metric_names(self, span: Span, context: Context) -> set[str]:
-        ask = Ask(source="metrics", what="metric-names", span=ends(span))
+        ask = StoredRequest(source="metrics", what="metric-names", span=ends(span))
         work = partial(self._source.metric_names, span, context)
         return self.one(ask, work, sorted_names, context)
 
@@ -108,25 +112,27 @@ class _Metrics(Listener):
 @dataclass(frozen=True)
 class _Promql:
     source: PromqlSource
-    listener: Listener
+    listener: CallRecorder
 
     def evaluate(self, promql: str, span: Span, context: Context) -> list[Series]:
-        ask = Ask(source="metrics", what="promql", span=ends(span), promql=context.mask(promql))
+        ask = StoredRequest(
+            source="metrics", what="promql", span=ends(span), promql=context.mask(promql)
+        )
         work = partial(self.source.evaluate, promql, span, context)
         return self.listener.one(ask, work, _series, context)
 
 
-class _Logs(Listener):
+class _Logs(CallRecorder):
     side = "logs"
 
     def __init__(
-        self, source: LogSource, exchanges: list[Exchange], queries: dict[Ask, str]
+        self, source: LogSource, exchanges: list[RecordedCall], queries: dict[StoredRequest, str]
     ) -> None:
         super().__init__(source, exchanges)
         self._source, self._queries = source, queries
 
     def fit_budget(self, span: Span, wanted: Sequence[str], context: Context) -> list[str]:
-        ask = Ask(source="logs", what="skipped", span=ends(span))
+        ask = StoredRequest(source="logs", what="skipped", span=ends(span))
         work = partial(self._source.fit_budget, span, wanted, context)
         return self.one(ask, work, lambda names: {"names": names}, context)
 

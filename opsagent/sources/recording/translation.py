@@ -16,15 +16,15 @@ from opsagent.sources.protocols import Sources
 from opsagent.sources.recording.format import (
     FORMAT,
     VERSION,
-    Answer,
-    Ask,
     Ends,
     Manifest,
     SeriesName,
     StoredAlert,
+    StoredAnswer,
     StoredFilter,
     StoredGap,
     StoredPlace,
+    StoredRequest,
     StoredSeries,
 )
 from opsagent.sources.recording.run import RecordedRun
@@ -38,48 +38,52 @@ def stored_gaps(gaps: Iterable[Gap]) -> tuple[StoredGap, ...]:
     return tuple(StoredGap(text=gap.text, partial=gap.partial, blind=gap.blind) for gap in gaps)
 
 
-def overview_ask(span: Span, like: Sequence[Series] | None) -> Ask:
+def overview_ask(span: Span, like: Sequence[Series] | None) -> StoredRequest:
     names = None if like is None else tuple(map(_name_of, sorted(like, key=lambda s: s.identity)))
-    return Ask(source="metrics", what="overview", span=ends(span), like=names)
+    return StoredRequest(source="metrics", what="overview", span=ends(span), like=names)
 
 
-def outliers_ask(span: Span, window: Span) -> Ask:
-    return Ask(source="metrics", what="outliers", span=ends(span), window=ends(window))
+def outliers_ask(span: Span, window: Span) -> StoredRequest:
+    return StoredRequest(source="metrics", what="outliers", span=ends(span), window=ends(window))
 
 
-def remainder_ask(span: Span, services: Sequence[str]) -> Ask:
-    return Ask(source="metrics", what="remainder", span=ends(span), services=tuple(services))
+def remainder_ask(span: Span, services: Sequence[str]) -> StoredRequest:
+    return StoredRequest(
+        source="metrics", what="remainder", span=ends(span), services=tuple(services)
+    )
 
 
-def count_ask(span: Span, step: int, line_filter: LineFilter) -> Ask:
-    return Ask(source="logs", what="count", span=ends(span), step=step, filter=_stored(line_filter))
+def count_ask(span: Span, step: int, line_filter: LineFilter) -> StoredRequest:
+    return StoredRequest(
+        source="logs", what="count", span=ends(span), step=step, filter=_stored(line_filter)
+    )
 
 
-def lines_ask(request: LineRequest, mask: Callable[[str], str]) -> Ask:
+def lines_ask(request: LineRequest, mask: Callable[[str], str]) -> StoredRequest:
     """A model may search for any text, a secret too."""
     shown = replace(request.filter, contains=tuple(map(mask, request.filter.contains)))
     span, wanted = ends(request.span), _stored(shown)
-    return Ask(source="logs", what="lines", span=span, filter=wanted, limit=request.limit)
+    return StoredRequest(source="logs", what="lines", span=span, filter=wanted, limit=request.limit)
 
 
-def query_ask(line_filter: LineFilter, step: int) -> Ask:
-    return Ask(source="logs", what="count-query", filter=_stored(line_filter), step=step)
+def query_ask(line_filter: LineFilter, step: int) -> StoredRequest:
+    return StoredRequest(source="logs", what="count-query", filter=_stored(line_filter), step=step)
 
 
 def _stored(one: LineFilter) -> StoredFilter:
     return StoredFilter(kind=one.kind, services=tuple(sorted(one.services)), contains=one.contains)
 
 
-def filter_of(answer: Answer) -> LineFilter:
+def filter_of(answer: StoredAnswer) -> LineFilter:
     stored = answer.ask.filter
     return LineFilter(stored.kind, stored.services, stored.contains)
 
 
-def span_of(answer: Answer) -> Span:
+def span_of(answer: StoredAnswer) -> Span:
     return Span(*answer.ask.span)
 
 
-def counts_of(answer: Answer) -> LineCounts:
+def counts_of(answer: StoredAnswer) -> LineCounts:
     tallies = {
         service: {int(start): lines for start, lines in steps if lines}
         for service, steps in answer.counts.items()

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from opsagent.domain.alerts import Alert, PlacedAlert
 from opsagent.domain.scope import Scope
 from opsagent.domain.time import MINUTE, Span
-from opsagent.supervisor.alerts.placing import Placer
+from opsagent.supervisor.alerts.placing import AlertMatcher
 from opsagent.supervisor.alerts.timing import leading
 
 # A query's steps date an alert only roughly.
@@ -14,7 +14,7 @@ _SLACK, _SLACK_SHARE = MINUTE, 1 / 200
 
 
 def gathered(
-    handed: Sequence[Alert], found: Sequence[Alert], placer: Placer, scope: Scope
+    handed: Sequence[Alert], found: Sequence[Alert], placer: AlertMatcher, scope: Scope
 ) -> Iterator[PlacedAlert]:
     slack = max(_SLACK, scope.with_baseline.seconds * _SLACK_SHARE)
     leads, by_name, copied = set(map(id, leading(handed))), defaultdict(list), set[int]()

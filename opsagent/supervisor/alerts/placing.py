@@ -19,7 +19,7 @@ _PLACE_LABELS = {
 }
 
 
-class Placer:
+class AlertMatcher:
     def __init__(
         self, names: ServiceNames, places: Mapping[str, Place], own_labels: Sequence[str]
     ) -> None:

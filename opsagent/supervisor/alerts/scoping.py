@@ -9,7 +9,7 @@ from opsagent.domain.evidence import Gap
 from opsagent.domain.units import listed
 from opsagent.sources.alerts.subjects import subject_of
 from opsagent.sources.protocols import Sources
-from opsagent.supervisor.alerts.placing import Placer
+from opsagent.supervisor.alerts.placing import AlertMatcher
 from opsagent.supervisor.alerts.timing import leading, length, remarks, time_of
 from opsagent.supervisor.question_scope import scope_of_question
 from opsagent.supervisor.request import Request, Scoped
@@ -36,7 +36,7 @@ def scope_of_alerts(
     elif scoped.scope.focus == own_time.focus:
         gaps += remarks(request.alerts, leads, scoped.scope, request.now)
     scope = scoped.scope
-    placer = Placer(scoped.names, sources.places(), request.service_labels)
+    placer = AlertMatcher(scoped.names, sources.places(), request.service_labels)
     services = tuple(dict.fromkeys(name for one in leads for name in placer.services(one)))
     if not (repeats or request.services) and services and {*scope.services} <= {*services}:
         # Trouble that did not reach them is no cause of these alerts, and goes under `elsewhere`.

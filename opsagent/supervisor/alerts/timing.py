@@ -12,7 +12,7 @@ from opsagent.supervisor.when import AskedTime
 # Trouble precedes its alert by the rule's `for` and its rate window, often 15 and 5 minutes.
 _BEFORE, _AFTER = 30 * MINUTE, 30 * MINUTE
 # A window grows to show the end of an alert, or the present, only while its steps stay fine.
-_LONGEST_FOLLOWED, _SETTLING = 2 * HOUR, 5 * MINUTE
+_MAX_FOLLOWED_LENGTH, _SETTLING = 2 * HOUR, 5 * MINUTE
 _ONE_WAVE = HOUR
 _USUAL_DELAY = 2 * MINUTE
 _CLOCK_SLACK = MINUTE
@@ -30,7 +30,7 @@ def leading(alerts: Sequence[Alert]) -> list[Alert]:
 def time_of(leads: Sequence[Alert], now: float) -> AskedTime:
     first, last = min(leads[0].started, now), leads[-1].started
     end, over = last + _AFTER, max(one.ended or now for one in leads)
-    if over - first <= _LONGEST_FOLLOWED:
+    if over - first <= _MAX_FOLLOWED_LENGTH:
         end = max(end, over + _SETTLING)
     return AskedTime(Span(first - _BEFORE, min(end, now)), first - _USUAL_DELAY)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from opsagent.diagnosis.triggers import trigger_of
 from opsagent.diagnosis.verdict import firing_alerts, unread
-from opsagent.domain.casefile import Casefile
+from opsagent.domain.casefile import DiagnosedFindings
 from opsagent.domain.diagnosis import Suspect, Verdict
 from opsagent.domain.report import Action, Urgency
 from opsagent.domain.signals import SYMPTOMS
@@ -14,12 +14,12 @@ from opsagent.supervisor.synthesis.changes import after_trigger, changes_are_kno
 from opsagent.supervisor.synthesis.recovery import unless_recovered
 
 
-def actions(case: Casefile) -> tuple[Action, ...]:
+def actions(case: DiagnosedFindings) -> tuple[Action, ...]:
     found = (*_for_the_question(case), *_for_the_other_incident(case))
     return tuple(sorted(found, key=lambda action: list(Urgency).index(action.urgency)))
 
 
-def _for_the_question(case: Casefile) -> tuple[Action, ...]:
+def _for_the_question(case: DiagnosedFindings) -> tuple[Action, ...]:
     if case.diagnosis.verdict is Verdict.INCONCLUSIVE:
         texts = list(_to_settle_it(case))
     elif case.culprit:
@@ -35,7 +35,7 @@ def _for_the_question(case: Casefile) -> tuple[Action, ...]:
     )
 
 
-def _remedies(case: Casefile, culprit: Suspect) -> list[str]:
+def _remedies(case: DiagnosedFindings, culprit: Suspect) -> list[str]:
     advice = advice_for(case, culprit)
     now, *rest = (advice[when] for when in Urgency)
     if not culprit.trigger:
@@ -45,7 +45,7 @@ def _remedies(case: Casefile, culprit: Suspect) -> list[str]:
     return [now, *rest]
 
 
-def _for_the_other_incident(case: Casefile) -> Iterator[Action]:
+def _for_the_other_incident(case: DiagnosedFindings) -> Iterator[Action]:
     for other in case.diagnosis.elsewhere[:1] if case.culprit else ():
         text = (
             f"For the separate trouble in {other.service}: {advice_for(case, other)[Urgency.NOW]}"
@@ -53,7 +53,7 @@ def _for_the_other_incident(case: Casefile) -> Iterator[Action]:
         yield Action(text=text, urgency=Urgency.NEXT, evidence=other.evidence[:1])
 
 
-def _to_settle_it(case: Casefile) -> Iterator[str]:
+def _to_settle_it(case: DiagnosedFindings) -> Iterator[str]:
     if case.degraded:
         yield "Mend the faults listed under Not seen, then ask again."
     if lead := case.culprit:
@@ -80,7 +80,7 @@ def _to_settle_it(case: Casefile) -> Iterator[str]:
         yield "Add request metrics (--prometheus): they show whether callers were affected."
 
 
-def _if_still_worried(case: Casefile) -> Iterator[Action]:
+def _if_still_worried(case: DiagnosedFindings) -> Iterator[Action]:
     for suspect in case.diagnosis.elsewhere[:1]:
         text = f"Look into the trouble elsewhere: ask again with --service {suspect.service}."
         yield Action(text=text, urgency=Urgency.NOW)

@@ -7,7 +7,7 @@ from functools import cache
 from importlib.resources import files
 
 from opsagent.diagnosis.causes import cause_of, kind_shown_by
-from opsagent.domain.casefile import Casefile
+from opsagent.domain.casefile import DiagnosedFindings
 from opsagent.domain.diagnosis import Suspect
 from opsagent.domain.report import Urgency
 from opsagent.supervisor.synthesis.changes import changes_are_known
@@ -16,7 +16,7 @@ from opsagent.supervisor.synthesis.particulars import particulars
 _CHOICES, _WORD = re.compile(r"\[([^][]*)]"), re.compile(r"\{(\w+)}")
 
 
-def advice_for(case: Casefile, suspect: Suspect) -> dict[str, str]:
+def advice_for(case: DiagnosedFindings, suspect: Suspect) -> dict[str, str]:
     """Under `happened`, and under each urgency."""
     cause, words = cause_of(suspect.kind), particulars(case, suspect)
     texts = dict(zip(("happened", *Urgency), (cause.happened, *cause.actions), strict=True))

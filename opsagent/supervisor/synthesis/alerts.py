@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from opsagent.domain.alerts import PlacedAlert
-from opsagent.domain.casefile import Casefile, Summary
+from opsagent.domain.casefile import DiagnosedFindings, Summary
 from opsagent.domain.diagnosis import Suspect
 from opsagent.domain.report import Action, Urgency
 from opsagent.domain.time import MINUTE, Span
@@ -13,7 +13,7 @@ from opsagent.domain.units import listed
 _ONSET_SLACK, _LINGERING = 5 * MINUTE, 15 * MINUTE
 
 
-def with_alerts_answered(case: Casefile, summary: Summary) -> Summary:
+def with_alerts_answered(case: DiagnosedFindings, summary: Summary) -> Summary:
     """The advice gains a step where the alerts are left open."""
     opening, closing = caveats(case)
     actions = summary.actions
@@ -26,7 +26,7 @@ def with_alerts_answered(case: Casefile, summary: Summary) -> Summary:
     return replace(summary, conclusion=f"{opening}{summary.conclusion}{closing}", actions=actions)
 
 
-def caveats(case: Casefile) -> tuple[str, str]:
+def caveats(case: DiagnosedFindings) -> tuple[str, str]:
     """What goes before and after the conclusion, whoever worded that."""
     leads, culprit = case.leading_alerts, case.culprit
     if not (case.has_data and leads):
@@ -55,11 +55,11 @@ def caveats(case: Casefile) -> tuple[str, str]:
     return "", ""
 
 
-def _troubled(case: Casefile) -> set[str]:
+def _troubled(case: DiagnosedFindings) -> set[str]:
     return {fact.service for fact in case.evidence if fact.abnormal and not fact.model_written}
 
 
-def _in_window(case: Casefile) -> bool:
+def _in_window(case: DiagnosedFindings) -> bool:
     """One whose sender's clock is ahead starts after the window that it chose."""
     scope = case.scope
     reach = Span(scope.start, scope.end + _LINGERING)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from opsagent.diagnosis.triggers import (
     ROLLOUTS,
-    Dated,
+    DatedChange,
     answers,
     cancelled,
     dated,
@@ -15,7 +15,7 @@ from opsagent.diagnosis.triggers import (
     trigger_of,
     undoing,
 )
-from opsagent.domain.casefile import Casefile
+from opsagent.domain.casefile import DiagnosedFindings
 from opsagent.domain.change import ChangeKind
 from opsagent.domain.diagnosis import Suspect
 from opsagent.domain.evidence import Statement
@@ -25,10 +25,10 @@ from opsagent.domain.time import MINUTE
 from opsagent.domain.units import listed
 from opsagent.supervisor.synthesis.recovery import unless_recovered
 
-_MOST_NAMED = 2
+_MAX_NAMED = 2
 
 
-def after_trigger(case: Casefile, suspect: Suspect) -> str:
+def after_trigger(case: DiagnosedFindings, suspect: Suspect) -> str:
     """'3 min after release 2.14.0', or nothing where it has no trigger."""
     if not (trigger := trigger_of(suspect, case.evidence)) or not suspect.onset:
         return ""
@@ -42,7 +42,7 @@ def after_trigger(case: Casefile, suspect: Suspect) -> str:
     return f"{minutes} min after {what}" if minutes > 0 else f"about the time of {what}"
 
 
-def undo(case: Casefile, culprit: Suspect, trigger: Dated) -> Action:
+def undo(case: DiagnosedFindings, culprit: Suspect, trigger: DatedChange) -> Action:
     service, change, clock = trigger.fact.service, trigger.change, case.scope.clock
     if not (undone := undoing(trigger, case.evidence)):
         text = unless_recovered(case, culprit, _how_to_undo(trigger, clock(trigger.time)))
@@ -57,7 +57,7 @@ def undo(case: Casefile, culprit: Suspect, trigger: Dated) -> Action:
     return Action(text=text, urgency=Urgency.NOW, evidence=(trigger.fact.id, undone.fact.id))
 
 
-def _how_to_undo(trigger: Dated, when: str) -> str:
+def _how_to_undo(trigger: DatedChange, when: str) -> str:
     service, change = trigger.fact.service, trigger.change
     match change.kind:
         case ChangeKind.RELEASE:
@@ -75,24 +75,26 @@ def _how_to_undo(trigger: Dated, when: str) -> str:
     return f"Find what {service} picked up when it restarted at {when}, and roll that back."
 
 
-def not_blamed(case: Casefile, culprit: Suspect) -> Iterator[Statement]:
+def not_blamed(case: DiagnosedFindings, culprit: Suspect) -> Iterator[Statement]:
     trigger = trigger_of(culprit, case.evidence)
     if not trigger:
         none = [fact for fact in case.facts(culprit.service, Signal.CHANGE) if not fact.onset]
         for fact in none[:1]:
             yield Statement.citing(f"A release of {culprit.service}: {fact.statement}.", [fact])
     told = [trigger, trigger and undoing(trigger, case.evidence)]
-    by_reason: dict[str, list[Dated]] = {}
+    by_reason: dict[str, list[DatedChange]] = {}
     for one in dated(case.evidence):
         if one not in told and (reason := _why_not(case, culprit, one, trigger)):
             by_reason.setdefault(reason, []).append(one)
     for reason, some in by_reason.items():
-        names = listed([_named(case, one) for one in some], _MOST_NAMED)
+        names = listed([_named(case, one) for one in some], _MAX_NAMED)
         text = f"{names[0].upper()}{names[1:]}: {reason}."
         yield Statement.citing(text, [one.fact for one in some])
 
 
-def _why_not(case: Casefile, culprit: Suspect, one: Dated, trigger: Dated | None) -> str | None:
+def _why_not(
+    case: DiagnosedFindings, culprit: Suspect, one: DatedChange, trigger: DatedChange | None
+) -> str | None:
     """None where it cannot be ruled out, as with a second release just before the trigger."""
     if one.fact.service not in (culprit.service, *case.callees):
         blamed = any(one.fact.id == other.trigger for other in case.diagnosis.suspects)
@@ -118,11 +120,11 @@ def _why_not(case: Casefile, culprit: Suspect, one: Dated, trigger: Dated | None
     return None
 
 
-def _named(case: Casefile, one: Dated) -> str:
+def _named(case: DiagnosedFindings, one: DatedChange) -> str:
     return f"{one.change.name} of {one.fact.service} at {case.scope.clock(one.time)}"
 
 
-def harmless(case: Casefile) -> str:
+def harmless(case: DiagnosedFindings) -> str:
     """For a healthy report: the releases in the window, of services that were seen to be well."""
     judged = {fact.service for fact in case.evidence if fact.signal is not Signal.CHANGE}
     names = [
@@ -131,10 +133,10 @@ def harmless(case: Casefile) -> str:
         if one.change.kind in ROLLOUTS and one.time >= case.scope.start
         if one.fact.service in judged.intersection(case.scope.services or judged)
     ]
-    return f"; no harm shows from {listed(names, _MOST_NAMED)}" if names else ""
+    return f"; no harm shows from {listed(names, _MAX_NAMED)}" if names else ""
 
 
-def changes_are_known(case: Casefile, suspect: Suspect) -> bool:
+def changes_are_known(case: DiagnosedFindings, suspect: Suspect) -> bool:
     """Whether there is no point in sending the user to look for a release."""
     trigger = trigger_of(suspect, case.evidence)
     found = bool(trigger and trigger.change.kind in ROLLOUTS)

@@ -2,7 +2,7 @@
 
 from opsagent.diagnosis.causes import is_oom_kill
 from opsagent.diagnosis.verdict import firing_alerts, unread
-from opsagent.domain.casefile import Casefile
+from opsagent.domain.casefile import DiagnosedFindings
 from opsagent.domain.diagnosis import Confidence, Kind, Suspect, Verdict
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.signals import CAUSES, LOG_SIGNALS, SYMPTOMS, VITAL_SIGNS, Signal
@@ -15,7 +15,7 @@ from opsagent.supervisor.synthesis.deductions import hearsay_clause, seen_from_o
 _OUTCOMES = {Signal.ERRORS: "failed", Signal.REJECTIONS: "were rejected"}
 
 
-def conclusion(case: Casefile) -> str:
+def conclusion(case: DiagnosedFindings) -> str:
     if case.diagnosis.verdict is Verdict.HEALTHY:
         return _healthy(case)
     if case.culprit and case.diagnosis.verdict is Verdict.INCIDENT:
@@ -23,7 +23,7 @@ def conclusion(case: Casefile) -> str:
     return _inconclusive(case)
 
 
-def _happened(case: Casefile, suspect: Suspect) -> str:
+def _happened(case: DiagnosedFindings, suspect: Suspect) -> str:
     text = seen_from_outside(case, suspect) or advice_for(case, suspect)["happened"]
     when = f"at {case.scope.clock(suspect.onset)}" if suspect.onset else "at an unknown time"
     after = after_trigger(case, suspect)
@@ -49,7 +49,7 @@ def _change(fact: Evidence) -> str:
     return f"its {fact.measure} went from {before} to {during}"
 
 
-def _incident(case: Casefile, culprit: Suspect) -> str:
+def _incident(case: DiagnosedFindings, culprit: Suspect) -> str:
     facts = case.cited(culprit)
     by_interest = [Signal.LATENCY, Signal.ERRORS, Signal.LOG_ERRORS]
     if culprit.kind is Kind.CRASH:  # the latency of what is down says little
@@ -75,7 +75,7 @@ def _incident(case: Casefile, culprit: Suspect) -> str:
     return f"{opening}." if culprit.confidence is Confidence.HIGH else f"Most likely, {text}."
 
 
-def _outcome(case: Casefile, facts: list[Evidence]) -> str:
+def _outcome(case: DiagnosedFindings, facts: list[Evidence]) -> str:
     """Where a slow climb led, or will lead."""
     killed = [f.onset for f in facts if f.onset and (is_oom_kill(f) or f.signal is Signal.CRASH)]
     if killed and facts[0].signal is Signal.MEMORY:
@@ -86,12 +86,12 @@ def _outcome(case: Casefile, facts: list[Evidence]) -> str:
     return f"; it will be full at about {case.scope.clock(full_at)}" if full_at else ""
 
 
-def _is_calm(case: Casefile, service: str) -> bool:
+def _is_calm(case: DiagnosedFindings, service: str) -> bool:
     troubled = any(fact.abnormal for fact in case.facts(service, *SYMPTOMS, *LOG_SIGNALS))
     return bool(case.facts(service, *SYMPTOMS)) and not troubled
 
 
-def _healthy(case: Casefile) -> str:
+def _healthy(case: DiagnosedFindings) -> str:
     whom = listed(list(case.scope.services))
     if not case.scope.confined:
         others = case.services_judged - len(case.scope.services)
@@ -113,7 +113,7 @@ def _healthy(case: Casefile) -> str:
     return f"{text}{harmless(case)}."
 
 
-def _inconclusive(case: Casefile) -> str:
+def _inconclusive(case: DiagnosedFindings) -> str:
     failed = listed([task.agent for task in case.failed_tasks])
     if not case.has_data:
         if case.all_failed:

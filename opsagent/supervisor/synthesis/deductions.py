@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from opsagent.domain.casefile import Casefile
+from opsagent.domain.casefile import DiagnosedFindings
 from opsagent.domain.diagnosis import Deduction, Kind, Suspect
 from opsagent.domain.evidence import Statement
 from opsagent.domain.report import Action, Urgency
@@ -48,7 +48,7 @@ _SEEN_FROM_OUTSIDE = {
 }
 
 
-def deduced(case: Casefile) -> Iterator[Statement]:
+def deduced(case: DiagnosedFindings) -> Iterator[Statement]:
     for one in case.diagnosis.deductions:
         text = (_PLACED if _is_placed(case, one) else _WORDS[one.rule]).format(
             service=one.service, others=_others(one)
@@ -58,7 +58,7 @@ def deduced(case: Casefile) -> Iterator[Statement]:
         yield Statement(text=text, evidence=one.evidence)
 
 
-def _is_placed(case: Casefile, deduction: Deduction) -> bool:
+def _is_placed(case: DiagnosedFindings, deduction: Deduction) -> bool:
     """Whether each of its victims was seen to run on the node."""
     cited = (fact for fact in case.evidence if fact.id in deduction.evidence)
     placed = {fact.service for fact in cited if fact.subtype is Subtype.PLACEMENT}
@@ -69,40 +69,40 @@ def _others(deduction: Deduction) -> str:
     return listed(list(deduction.others)) or "its clients"
 
 
-def found(case: Casefile, *rules: Rule) -> list[Deduction]:
+def found(case: DiagnosedFindings, *rules: Rule) -> list[Deduction]:
     return [one for one in case.diagnosis.deductions if one.rule in rules]
 
 
-def victims_left_to_tell(case: Casefile, culprit: Suspect) -> list[str]:
+def victims_left_to_tell(case: DiagnosedFindings, culprit: Suspect) -> list[str]:
     if found(case, Rule.SHARED_NODE):
         return []
     told = {name for one in found(case, *_OF_VICTIMS) for name in one.others}
     return [name for name in culprit.affects if name not in told]
 
 
-def witnesses(case: Casefile, suspect: Suspect) -> list[str]:
+def witnesses(case: DiagnosedFindings, suspect: Suspect) -> list[str]:
     """The callers on whose word alone it is a suspect. None where it shows trouble itself."""
     services = [fact.service for fact in case.cited(suspect)]
     return [] if services[0] == suspect.service else sorted({*services} - {suspect.service})
 
 
-def seen_from_outside(case: Casefile, suspect: Suspect) -> str | None:
+def seen_from_outside(case: DiagnosedFindings, suspect: Suspect) -> str | None:
     text = _SEEN_FROM_OUTSIDE.get(suspect.kind) if witnesses(case, suspect) else None
     return text and text.format(service=suspect.service)
 
 
-def hearsay_clause(case: Casefile, suspect: Suspect) -> str:
+def hearsay_clause(case: DiagnosedFindings, suspect: Suspect) -> str:
     callers = listed(witnesses(case, suspect))
     unmeasured = "" if suspect.measured else " (nothing of it was measured)"
     return f"{unmeasured}, as seen from {callers}" if callers else ""
 
 
-def storm_clause(case: Casefile) -> str:
+def storm_clause(case: DiagnosedFindings) -> str:
     storms = found(case, Rule.RETRY_STORM)
     return f"; a retry storm from {_others(storms[0])} added to it" if storms else ""
 
 
-def with_deduced_advice(case: Casefile, usual: tuple[Action, ...]) -> tuple[Action, ...]:
+def with_deduced_advice(case: DiagnosedFindings, usual: tuple[Action, ...]) -> tuple[Action, ...]:
     if not (culprit := case.culprit):
         return usual
     name, advice = culprit.service, list(usual)

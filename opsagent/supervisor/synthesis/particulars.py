@@ -10,7 +10,7 @@ from opsagent.analysis.thresholds import TRAFFIC_STOPPED
 from opsagent.diagnosis.causes import is_oom_kill
 from opsagent.diagnosis.severity import fell_to, is_failure
 from opsagent.diagnosis.triggers import trigger_of
-from opsagent.domain.casefile import Casefile
+from opsagent.domain.casefile import DiagnosedFindings
 from opsagent.domain.diagnosis import Kind, Suspect
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.rules import Rule
@@ -19,12 +19,12 @@ from opsagent.domain.text import one_line
 from opsagent.domain.units import Unit, listed, quantity
 from opsagent.supervisor.synthesis.deductions import found
 
-_LONGEST_NAME, _LONGEST_MESSAGE, _LONGEST_CLAUSE = 80, 100, 200
+_MAX_NAME_LENGTH, _MAX_MESSAGE_LENGTH, _MAX_CLAUSE_LENGTH = 80, 100, 200
 _LABELS = {"instance": "pod", "mountpoint": "volume", "consumergroup": "group"}
 _Words = Iterator[tuple[str, str]]
 
 
-def particulars(case: Casefile, suspect: Suspect) -> dict[str, str]:
+def particulars(case: DiagnosedFindings, suspect: Suspect) -> dict[str, str]:
     """Where two sources give a word, a measurement is trusted over a log line."""
     facts = case.cited(suspect)
     words = dict(_from_logs(facts[::-1]))
@@ -36,12 +36,12 @@ def particulars(case: Casefile, suspect: Suspect) -> dict[str, str]:
         words["group"] = suspect.service  # a group goes by the name of a service
     words |= dict(_neighbours(case, suspect))
     shown = {
-        word: text if word == "message" else one_line(text, _LONGEST_NAME)
+        word: text if word == "message" else one_line(text, _MAX_NAME_LENGTH)
         for word, text in words.items()
         if text
     }
     onset = case.scope.clock(suspect.onset) if suspect.onset else "the onset"
-    shown |= {word: one_line(text, _LONGEST_CLAUSE) for word, text in _clauses(case, suspect)}
+    shown |= {word: one_line(text, _MAX_CLAUSE_LENGTH) for word, text in _clauses(case, suspect)}
     return shown | {"service": suspect.service, "onset": onset}
 
 
@@ -58,7 +58,7 @@ def _from_logs(facts: list[Evidence]) -> _Words:
             pattern.level in ("info", "debug") and not is_failure(pattern)
         ):
             continue
-        yield "message", f'"{one_line(pattern.cause or pattern.template, _LONGEST_MESSAGE)}"'
+        yield "message", f'"{one_line(pattern.cause or pattern.template, _MAX_MESSAGE_LENGTH)}"'
         if pattern.exception:
             yield "exception", pattern.exception
         text = f"{pattern.cause}\n{pattern.example}"
@@ -67,7 +67,7 @@ def _from_logs(facts: list[Evidence]) -> _Words:
                 yield word, match[1]
 
 
-def _limits(case: Casefile, suspect: Suspect) -> _Words:
+def _limits(case: DiagnosedFindings, suspect: Suspect) -> _Words:
     limits = [fact for fact in case.facts(suspect.service, Signal.OTHER) if not fact.model_written]
     for fact in sorted(limits, key=lambda one: one.during or 0):  # the fullest volume comes last
         same = all(suspect.labels.get(key, value) == value for key, value in fact.labels.items())
@@ -76,7 +76,7 @@ def _limits(case: Casefile, suspect: Suspect) -> _Words:
             yield "volume", fact.labels.get("mountpoint") or suspect.labels.get("mountpoint", "")
 
 
-def _figures(case: Casefile, suspect: Suspect, facts: list[Evidence]) -> _Words:
+def _figures(case: DiagnosedFindings, suspect: Suspect, facts: list[Evidence]) -> _Words:
     for fact in facts:
         if fact.subtype is Subtype.THROTTLING and fact.unit is Unit.RATIO and fact.during:
             yield "throttled", quantity(fact.during, fact.unit)
@@ -92,7 +92,7 @@ def _figures(case: Casefile, suspect: Suspect, facts: list[Evidence]) -> _Words:
         yield "usual", "" if first.before is None else quantity(first.before, first.unit)
 
 
-def _neighbours(case: Casefile, suspect: Suspect) -> _Words:
+def _neighbours(case: DiagnosedFindings, suspect: Suspect) -> _Words:
     if suspect != case.culprit:
         return
     for surge in found(case, Rule.SURGE):
@@ -104,7 +104,7 @@ def _neighbours(case: Casefile, suspect: Suspect) -> _Words:
         yield "pooling", listed(pooling, 2)
 
 
-def _clauses(case: Casefile, suspect: Suspect) -> _Words:
+def _clauses(case: DiagnosedFindings, suspect: Suspect) -> _Words:
     """Whole statements, where they say more than the kind does of where to look."""
     facts = case.cited(suspect)
     for fact in facts:
@@ -117,10 +117,10 @@ def _clauses(case: Casefile, suspect: Suspect) -> _Words:
         yield "unanswered", unanswered.statement
     lines = [fact.pattern for fact in facts if fact.pattern and not is_failure(fact.pattern)]
     if len(lines) == len(facts):
-        yield "lone_warning", f'"{one_line(lines[0].template, _LONGEST_MESSAGE)}"'
+        yield "lone_warning", f'"{one_line(lines[0].template, _MAX_MESSAGE_LENGTH)}"'
 
 
-def sign_of_not_answering(case: Casefile, suspect: Suspect) -> Evidence | None:
+def sign_of_not_answering(case: DiagnosedFindings, suspect: Suspect) -> Evidence | None:
     """None where it logs errors of its own, and so is running."""
     facts = [fact for fact in case.cited(suspect) if fact.service == suspect.service]
     if any(fact.signal in LOG_SIGNALS for fact in facts):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from opsagent.domain.casefile import Casefile
+from opsagent.domain.casefile import DiagnosedFindings
 from opsagent.domain.diagnosis import Kind, Suspect, Verdict
 from opsagent.domain.evidence import Evidence, Statement
 from opsagent.domain.rules import Rule
@@ -16,7 +16,7 @@ from opsagent.supervisor.synthesis.particulars import sign_of_not_answering
 _AGREEING_SECONDS = 3 * MINUTE
 
 
-def inferences(case: Casefile) -> Iterator[Statement]:
+def inferences(case: DiagnosedFindings) -> Iterator[Statement]:
     if not (culprit := case.culprit):
         return
     yield from deduced(case)
@@ -45,7 +45,7 @@ def inferences(case: Casefile) -> Iterator[Statement]:
             yield Statement.citing("Its traffic rose too, so load may have played a part.", [surge])
 
 
-def _logs_against_metrics(case: Casefile, culprit: Suspect) -> Statement | None:
+def _logs_against_metrics(case: DiagnosedFindings, culprit: Suspect) -> Statement | None:
     logs = case.facts(culprit.service, *LOG_SIGNALS)
     metrics = case.facts(culprit.service, *SYMPTOMS, *CAUSES)
     if not (logs and metrics) or witnesses(case, culprit):
@@ -81,7 +81,7 @@ def _logs_against_metrics(case: Casefile, culprit: Suspect) -> Statement | None:
     return Statement.citing("Only metrics show it: its logs have no rise in errors.", logs)
 
 
-def _is_down(case: Casefile, culprit: Suspect) -> bool:
+def _is_down(case: DiagnosedFindings, culprit: Suspect) -> bool:
     crashed = any(fact.signal is Signal.CRASH for fact in case.cited(culprit))
     return crashed or bool(sign_of_not_answering(case, culprit))
 
@@ -92,7 +92,7 @@ def _nearest(facts: list[Evidence], moment: float | None) -> Evidence | None:
     return min(abnormal, key=lambda f: abs((f.onset or 0) - (moment or 0)), default=None)
 
 
-def ruled_out(case: Casefile) -> Iterator[Statement]:
+def ruled_out(case: DiagnosedFindings) -> Iterator[Statement]:
     if case.culprit and case.diagnosis.verdict is Verdict.INCIDENT:
         yield from not_blamed(case, case.culprit)
         yield from _other_causes(case, case.culprit)
@@ -111,7 +111,7 @@ def ruled_out(case: Casefile) -> Iterator[Statement]:
             yield Statement.citing(text, [fact])
 
 
-def _other_causes(case: Casefile, culprit: Suspect) -> Iterator[Statement]:
+def _other_causes(case: DiagnosedFindings, culprit: Suspect) -> Iterator[Statement]:
     traffic = case.facts(culprit.service, Signal.TRAFFIC)
     if traffic and not any(fact.rose or fact.routine for fact in traffic):
         load = _all_normal([*case.facts(culprit.service, Signal.CPU), *traffic])

@@ -1,10 +1,10 @@
 """Advice for trouble that is already over."""
 
-from opsagent.domain.casefile import Casefile
+from opsagent.domain.casefile import DiagnosedFindings
 from opsagent.domain.diagnosis import Suspect
 
 
-def unless_recovered(case: Casefile, suspect: Suspect, remedy: str) -> str:
+def unless_recovered(case: DiagnosedFindings, suspect: Suspect, remedy: str) -> str:
     if not suspect.ended:
         return remedy
     return f"It recovered at {case.scope.clock(suspect.ended)}. If it returns: {remedy}"

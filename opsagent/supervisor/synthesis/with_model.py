@@ -10,7 +10,7 @@ from opsagent.agents.skills import Skills
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.diagnosis.claims import blame
 from opsagent.diagnosis.triggers import trigger_of
-from opsagent.domain.casefile import Casefile, Summary
+from opsagent.domain.casefile import DiagnosedFindings, Summary
 from opsagent.domain.change import ChangeKind
 from opsagent.domain.context import Context
 from opsagent.domain.diagnosis import Kind, Verdict
@@ -18,16 +18,16 @@ from opsagent.domain.errors import ModelError
 from opsagent.domain.evidence import Gap, Statement
 from opsagent.domain.report import Action, Urgency
 from opsagent.domain.units import listed
-from opsagent.llm.chat import Question, estimated_tokens, user
+from opsagent.llm.chat import ChatRequest, estimated_tokens, user
 from opsagent.llm.session import Session
 from opsagent.supervisor.synthesis.alerts import caveats
 from opsagent.supervisor.synthesis.changes import after_trigger, changes_are_known
 
 ROLE = "summary"
-_MOST_FACTS = 20
+_MAX_FACTS = 20
 
 
-class _Answer(BaseModel):
+class _ModelSummary(BaseModel):
     conclusion: Sentence
     agreement: list[Sentence] = Field(default=[], json_schema_extra={"maxItems": 2})
     actions: list[Sentence] = Field(default=[], json_schema_extra={"maxItems": 3})
@@ -35,7 +35,7 @@ class _Answer(BaseModel):
 
 
 def sum_up_with_model(
-    case: Casefile,
+    case: DiagnosedFindings,
     by_rules: Summary,
     session: Session,
     skills: Skills,
@@ -47,7 +47,7 @@ def sum_up_with_model(
     briefing = Briefing(ROLE, case.scope, names, context)
     try:
         question = _question(case, by_rules, briefing, skills, session.room)
-        answer = session.answer(question, _Answer, context, last=True)
+        answer = session.answer(question, _ModelSummary, context, last=True)
     except ModelError as error:
         return replace(by_rules, gaps=(Gap.of_model(ROLE, error),))
     conclusion = briefing.checked(answer.conclusion)
@@ -83,8 +83,8 @@ def sum_up_with_model(
 
 
 def _question(
-    case: Casefile, by_rules: Summary, briefing: Briefing, skills: Skills, room: int
-) -> Question:
+    case: DiagnosedFindings, by_rules: Summary, briefing: Briefing, skills: Skills, room: int
+) -> ChatRequest:
     facts = [fact for fact in case.evidence if not fact.model_written]
     about = [case.question, case.diagnosis.verdict, *(f.statement for f in facts if f.abnormal)]
     prompt = briefing.prompt(prompt_text(ROLE), skills, " ".join(about), room // 8)
@@ -101,28 +101,30 @@ def _question(
     tokens = room - estimated_tokens(prompt.text, lines)
     cited = {id_ for one in (*case.notes, *by_rules.ruled_out[:2]) for id_ in one.evidence}
     facts.sort(key=lambda fact: not (fact.abnormal or fact.id in cited))
-    lines += briefing.digest(facts[: max(_MOST_FACTS, room // 200)], tokens * 2 // 3)
+    lines += briefing.digest(facts[: max(_MAX_FACTS, room // 200)], tokens * 2 // 3)
     if findings := fitted(briefing.quoted([*by_rules.inferences, *case.notes]), tokens // 4):
         lines += ["Findings:", *findings]
-    return Question(prompt, [user("\n".join(lines))])
+    return ChatRequest(prompt, [user("\n".join(lines))])
 
 
-def _blames_another(sentence: Statement, case: Casefile, names: ServiceNames) -> bool:
+def _blames_another(sentence: Statement, case: DiagnosedFindings, names: ServiceNames) -> bool:
     return bool(blame.blamed_services(sentence.text, names) - _at_fault(case))
 
 
-def _at_fault(case: Casefile) -> set[str]:
+def _at_fault(case: DiagnosedFindings) -> set[str]:
     trigger = trigger_of(case.culprit, case.evidence)
     return {one.service for one in (case.culprit, trigger and trigger.fact) if one}
 
 
-def _dissents(conclusion: Statement, case: Casefile, names: ServiceNames) -> bool:
+def _dissents(conclusion: Statement, case: DiagnosedFindings, names: ServiceNames) -> bool:
     is_incident = case.diagnosis.verdict is Verdict.INCIDENT
     denies_it = is_incident and blame.opens_with_health(conclusion.text)
     return denies_it or _blames_another(conclusion, case, names)
 
 
-def _gives_the_diagnosis(conclusion: Statement, case: Casefile, names: ServiceNames) -> bool:
+def _gives_the_diagnosis(
+    conclusion: Statement, case: DiagnosedFindings, names: ServiceNames
+) -> bool:
     """The code's verdict; for an incident, the first suspect and its kind, and no other cause."""
     text, culprit = conclusion.text, case.culprit
     if case.diagnosis.verdict is Verdict.HEALTHY:
@@ -145,7 +147,7 @@ def _gives_the_diagnosis(conclusion: Statement, case: Casefile, names: ServiceNa
     )
 
 
-def _with_trigger(conclusion: Statement, case: Casefile) -> Statement:
+def _with_trigger(conclusion: Statement, case: DiagnosedFindings) -> Statement:
     trigger = trigger_of(case.culprit, case.evidence)
     if not (case.culprit and trigger):
         return conclusion
@@ -159,14 +161,14 @@ def _with_trigger(conclusion: Statement, case: Casefile) -> Statement:
     return conclusion.model_copy(update={"text": text, "evidence": ids})
 
 
-def _with_failures(conclusion: Statement, case: Casefile) -> Statement:
+def _with_failures(conclusion: Statement, case: DiagnosedFindings) -> Statement:
     unsaid = [task.agent for task in case.failed_tasks if task.agent not in conclusion.text]
     text = f"{conclusion.text.rstrip('.。')} ({listed(unsaid)} gave no result)."
     return conclusion.model_copy(update={"text": text}) if unsaid else conclusion
 
 
 def _actions(
-    answer: _Answer, case: Casefile, by_rules: Summary, briefing: Briefing
+    answer: _ModelSummary, case: DiagnosedFindings, by_rules: Summary, briefing: Briefing
 ) -> tuple[Action, ...]:
     """Where the changes are known, whether to roll back is for code to say, and comes first."""
     culprit, is_incident = case.culprit, case.diagnosis.verdict is Verdict.INCIDENT

@@ -2,51 +2,55 @@
 
 from opsagent.supervisor.when import durations
 from opsagent.supervisor.when.durations import NUMERAL, chinese_number, chinese_seconds
-from opsagent.supervisor.when.rules import Match, Rules
+from opsagent.supervisor.when.rules import Match, TokenRules
 from opsagent.supervisor.when.tokens import (
     FUTURE,
     MIDNIGHT,
     RELATIVE,
     VAGUE,
     Clock,
+    Connective,
     Date,
+    DayPart,
     DaysBack,
     Half,
+    Keyword,
     Lasting,
-    Link,
-    Part,
     Trust,
     Value,
     Weekday,
-    Word,
     Zone,
     written_clock,
 )
 from opsagent.supervisor.when.zones import CHINESE_PLACES
 
-RULES = Rules()
+RULES = TokenRules()
 
 _START = rf"(?<![\d.第])(?<!{NUMERAL})"
 _NUMBER = rf"(?:\d\d?|{NUMERAL}{{1,3}})"
 
 # Links
 
-RULES.words("在|于|大约|大概|约|差不多|将近|接近", Link.AT)
-RULES.words("的|这|那", Link.FILLER)
-RULES.words("自从|自", Link.SINCE)
-RULES.words("从", Link.FROM)
-RULES.words("直到|截至|截止到|截止|一直到|持续到", Link.UNTIL)
+RULES.words("在|于|大约|大概|约|差不多|将近|接近", Connective.AT)
+RULES.words("的|这|那", Connective.FILLER)
+RULES.words("自从|自", Connective.SINCE)
+RULES.words("从", Connective.FROM)
+RULES.words("直到|截至|截止到|截止|一直到|持续到", Connective.UNTIL)
 RULES.means(
-    "比(?!如)|相比|相较于?|[和跟与](?=.{2,12}(?:相比|比起来|一样))", Link.THAN, needs="比 较 样"
+    "比(?!如)|相比|相较于?|[和跟与](?=.{2,12}(?:相比|比起来|一样))",
+    Connective.THAN,
+    needs="比 较 样",
 )
-RULES.words("到|至", Link.TO)
-RULES.words("和|与|跟", Link.AND)
-RULES.means("以来|至今|开始|起(?!来)|[以之]后|后(?![端台续])", Link.ONWARDS, needs="来 今 始 起 后")
-RULES.means("[以之]前|前(?![端台后天晚])", Link.BEFOREHAND, needs="前")
-RULES.words("之间|期间", Link.IN_BETWEEN)
-RULES.words("左右|前后|附近|的时候|那会儿|那会", Link.OR_SO)
+RULES.words("到|至", Connective.TO)
+RULES.words("和|与|跟", Connective.AND)
+RULES.means(
+    "以来|至今|开始|起(?!来)|[以之]后|后(?![端台续])", Connective.ONWARDS, needs="来 今 始 起 后"
+)
+RULES.means("[以之]前|前(?![端台后天晚])", Connective.BEFOREHAND, needs="前")
+RULES.words("之间|期间", Connective.IN_BETWEEN)
+RULES.words("左右|前后|附近|的时候|那会儿|那会", Connective.OR_SO)
 # 出现在 is "appears at", not "now".
-RULES.means("(?<![出发体表])现在|目前|当前|此刻|刚才|刚刚", Word.NOW, needs="现在 前 此刻 刚")
+RULES.means("(?<![出发体表])现在|目前|当前|此刻|刚才|刚刚", Keyword.NOW, needs="现在 前 此刻 刚")
 
 # Lengths of time
 
@@ -107,21 +111,21 @@ RULES.words("今天|今日|今儿", DaysBack(0))
 RULES.words("昨天|昨日|昨儿", DaysBack(1))
 RULES.means("(?<![之以目当])前天", DaysBack(2), needs="前天")
 RULES.words("大前天", DaysBack(3))
-RULES.words("今早|今晨", DaysBack(0), Part.MORNING)
-RULES.words("昨早|昨晨", DaysBack(1), Part.MORNING)
-RULES.words("今晚|今夜|今晚上", DaysBack(0), Part.NIGHT)
-RULES.words("昨晚|昨夜|昨晚上|昨夜里", DaysBack(1), Part.NIGHT)
-RULES.means("(?<![之以目当])前晚", DaysBack(2), Part.NIGHT, needs="前晚")
-RULES.words("凌晨", Part.SMALL_HOURS)
-RULES.means("(?:早上|早晨|清晨|上午|一早)(?!好[,!. ]|好$)", Part.MORNING, needs="早 晨 上午")
-RULES.words("中午|午间", Part.MIDDAY)
-RULES.means("(?:下午|午后)(?!好[,!. ]|好$)", Part.AFTERNOON, needs="午")
-RULES.words("傍晚", Part.EVENING)
-RULES.means("(?:晚上|晚间|夜里|夜间|深夜|半夜)(?!好[,!. ]|好$)", Part.NIGHT, needs="晚 夜")
-RULES.means(r"早(?=\d|[五六七八九十])", Part.MORNING, trust=Trust.BESIDE, needs="早")
-RULES.means(r"晚(?=\d|[五六七八九十])", Part.NIGHT, trust=Trust.BESIDE, needs="晚")
-RULES.words("这个时候|这时候|这个时间|同一时间|这个点", Word.SAME_TIME, trust=Trust.BESIDE)
-RULES.words("次日|第二天", Link.FILLER)
+RULES.words("今早|今晨", DaysBack(0), DayPart.MORNING)
+RULES.words("昨早|昨晨", DaysBack(1), DayPart.MORNING)
+RULES.words("今晚|今夜|今晚上", DaysBack(0), DayPart.NIGHT)
+RULES.words("昨晚|昨夜|昨晚上|昨夜里", DaysBack(1), DayPart.NIGHT)
+RULES.means("(?<![之以目当])前晚", DaysBack(2), DayPart.NIGHT, needs="前晚")
+RULES.words("凌晨", DayPart.SMALL_HOURS)
+RULES.means("(?:早上|早晨|清晨|上午|一早)(?!好[,!. ]|好$)", DayPart.MORNING, needs="早 晨 上午")
+RULES.words("中午|午间", DayPart.MIDDAY)
+RULES.means("(?:下午|午后)(?!好[,!. ]|好$)", DayPart.AFTERNOON, needs="午")
+RULES.words("傍晚", DayPart.EVENING)
+RULES.means("(?:晚上|晚间|夜里|夜间|深夜|半夜)(?!好[,!. ]|好$)", DayPart.NIGHT, needs="晚 夜")
+RULES.means(r"早(?=\d|[五六七八九十])", DayPart.MORNING, trust=Trust.BESIDE, needs="早")
+RULES.means(r"晚(?=\d|[五六七八九十])", DayPart.NIGHT, trust=Trust.BESIDE, needs="晚")
+RULES.words("这个时候|这时候|这个时间|同一时间|这个点", Keyword.SAME_TIME, trust=Trust.BESIDE)
+RULES.words("次日|第二天", Connective.FILLER)
 
 _WEEKS_BACK = {"上上": 2, "上": 1, "本": 0, "这": 0, "下": -1, None: None}
 

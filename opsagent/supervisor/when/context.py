@@ -6,19 +6,26 @@ from opsagent.supervisor.when.text import Folded
 from opsagent.supervisor.when.tokens import (
     Ago,
     Clock,
+    Connective,
     Day,
+    DayPart,
     Epoch,
+    Keyword,
     Lasting,
-    Link,
-    Part,
     Token,
     Trust,
-    Word,
     Zone,
 )
 
-_CUES = {Link.AT, Link.ON, Link.SINCE, Link.FROM, Link.BETWEEN, Link.UNTIL}
-_JOINS = {Link.TO, Link.DASH, Link.AND, Link.UNTIL}
+_CUES = {
+    Connective.AT,
+    Connective.ON,
+    Connective.SINCE,
+    Connective.FROM,
+    Connective.BETWEEN,
+    Connective.UNTIL,
+}
+_JOINS = {Connective.TO, Connective.DASH, Connective.AND, Connective.UNTIL}
 
 _RECENT_EPOCH = 1_600_000_000
 
@@ -66,7 +73,7 @@ def believed(run: list[Token], folded: Folded) -> list[bool]:
     return keep
 
 
-def _link(run: list[Token], at: int) -> Link | None:
+def _link(run: list[Token], at: int) -> Connective | None:
     return run[at].link if 0 <= at < len(run) else None
 
 
@@ -80,20 +87,22 @@ def _neighbour(run: list[Token], at: int, step: int) -> int | None:
 
 def _is_cued(run: list[Token], at: int, folded: Folded) -> bool:
     if isinstance(value := run[at].values[0], Epoch):
-        if _link(run, at + 1) in (Link.OR_SO, Link.ONWARDS):
+        if _link(run, at + 1) in (Connective.OR_SO, Connective.ONWARDS):
             return True
         if value.seconds > _RECENT_EPOCH and re.search(_TROUBLE, folded.before(run[at].start)):
             return True
-        if _link(run, at - 1) is Link.ON or re.search(_LEVEL, folded.before(run[at - 1].start)):
+        if _link(run, at - 1) is Connective.ON or re.search(
+            _LEVEL, folded.before(run[at - 1].start)
+        ):
             return False
-    return _link(run, at - 1) in _CUES or _link(run, at + 1) is Link.ONWARDS
+    return _link(run, at - 1) in _CUES or _link(run, at + 1) is Connective.ONWARDS
 
 
 def _leans_on_a_time(run: list[Token], at: int, keep: list[bool]) -> bool:
     value = run[at].values[0]
     for step in (-1, 1):
         other = _neighbour(run, at, step)
-        if other is None or not keep[other] or isinstance(run[other].values[-1], Lasting | Word):
+        if other is None or not keep[other] or isinstance(run[other].values[-1], Lasting | Keyword):
             continue
         if isinstance(value, Epoch):
             # "Order 1735077600 yesterday" is an id; the end of a range of epochs is not.
@@ -112,7 +121,7 @@ def _is_hour(run: list[Token], at: int, folded: Folded) -> bool:
     if _link(run, at + 1) in _JOINS and (last := _neighbour(run, at, 1)) is not None:
         if _is_clock(run[last]) and _is_range(run, at, last, folded):
             return True
-        if run[last].trust is Trust.NUMBER and _link(run, at + 1) is not Link.AND:
+        if run[last].trust is Trust.NUMBER and _link(run, at + 1) is not Connective.AND:
             return False
     if _link(run, at - 1) in _JOINS or _link(run, at - 2) in _JOINS:
         first = _neighbour(run, at, -1)
@@ -133,7 +142,7 @@ def _is_quantity(token: Token, folded: Folded, *, plurals: bool = True) -> bool:
 def _has_day(run: list[Token], first: int, last: int) -> bool:
     before, after = _neighbour(run, first, -1), _neighbour(run, last, 1)
     near = (run[at].values[0] for at in (before, after) if at is not None)
-    return any(isinstance(value, Day | Part | Zone | Ago) for value in near)
+    return any(isinstance(value, Day | DayPart | Zone | Ago) for value in near)
 
 
 def _fits_a_clock(token: Token) -> bool:
@@ -143,11 +152,11 @@ def _fits_a_clock(token: Token) -> bool:
 def _is_range(run: list[Token], first: int, last: int, folded: Folded) -> bool:
     """Whether the number at `first` starts a range of hours."""
     lead, join = _link(run, first - 1), _link(run, first + 1)
-    if not _fits_a_clock(run[first]) or (join is Link.AND and lead is not Link.BETWEEN):
+    if not _fits_a_clock(run[first]) or (join is Connective.AND and lead is not Connective.BETWEEN):
         return False
     if run[last].trust is not Trust.NUMBER:
         # In "pod 2 - 3pm", the dash is punctuation.
-        return first > 0 or join is not Link.DASH or run[first].end == run[first + 1].start
+        return first > 0 or join is not Connective.DASH or run[first].end == run[first + 1].start
     if not _fits_a_clock(run[last]) or _is_quantity(run[last], folded):
         return False
     before = folded.before(run[first - 1 if lead else first].start)
@@ -164,10 +173,10 @@ def _ends_range(run: list[Token], first: int, last: int, folded: Folded) -> bool
         return _is_range(run, first, last, folded)
     if not _fits_a_clock(run[last]) or _is_quantity(run[last], folded):
         return False
-    if _link(run, first + 1) is Link.AND:
-        return any(token.link is Link.BETWEEN for token in run[max(0, first - 3) : first])
+    if _link(run, first + 1) is Connective.AND:
+        return any(token.link is Connective.BETWEEN for token in run[max(0, first - 3) : first])
     has_clock = any(isinstance(value, Clock) for value in run[first].values)
-    return has_clock or _link(run, first + 1) is Link.UNTIL
+    return has_clock or _link(run, first + 1) is Connective.UNTIL
 
 
 def _stands_alone(run: list[Token], at: int, folded: Folded) -> bool:
@@ -175,15 +184,17 @@ def _stands_alone(run: list[Token], at: int, folded: Folded) -> bool:
     with_day = _has_day(run, at, at)
     if _is_quantity(token, folded, plurals=not with_day) or (at > 0 and _is_clock(run[at - 1])):
         return False
-    if _link(run, at + 1) is Link.OR_SO and folded.after(token.end).startswith(("ish", "-ish")):
+    if _link(run, at + 1) is Connective.OR_SO and folded.after(token.end).startswith(
+        ("ish", "-ish")
+    ):
         return True
     following = run[at + 1].values[0] if at + 1 < len(run) else None
     # "14 UTC" and "2 in the morning", but not "node 2 in the morning".
-    opens_text = token.start == 0 and isinstance(following, Part)
+    opens_text = token.start == 0 and isinstance(following, DayPart)
     if (opens_text or isinstance(following, Zone)) and _fits_a_clock(token):
         return True
     lead = _link(run, at - 1)
-    if lead is None or lead is Link.DASH:
+    if lead is None or lead is Connective.DASH:
         # "Last night 10?" and "~10 last night", but not "last night 10 pods died".
         ends = following is not None or not re.match(r" ?\w", folded.after(token.end))
         return at > 0 and with_day and ends and _fits_a_clock(token)
@@ -192,7 +203,9 @@ def _stands_alone(run: list[Token], at: int, folded: Folded) -> bool:
 
 def _follows_a_cue(run: list[Token], at: int, folded: Folded, *, with_day: bool) -> bool:
     token, cue = run[at], run[at - 1]
-    if at > 1 and _link(run, at - 2) is Link.SINCE and cue.link is Link.AT:  # "since about 9"
+    if (
+        at > 1 and _link(run, at - 2) is Connective.SINCE and cue.link is Connective.AT
+    ):  # "since about 9"
         cue = run[at - 2]
     number, word = folded.text[token.start : token.end], folded.text[cue.start : cue.end]
     if not _leads_an_hour(cue.link, word, with_day=with_day, counts=_is_quantity(token, folded)):
@@ -208,9 +221,9 @@ def _follows_a_cue(run: list[Token], at: int, folded: Folded, *, with_day: bool)
     return with_day or _fits_a_clock(token)
 
 
-def _leads_an_hour(lead: Link | None, word: str, *, with_day: bool, counts: bool) -> bool:
+def _leads_an_hour(lead: Connective | None, word: str, *, with_day: bool, counts: bool) -> bool:
     if word in ("at", "@", "since"):
         return True
     if counts or word == "by":  # "yesterday about 10 pods died", "up by 10 yesterday"
         return False
-    return word in ("around", "at like") or (with_day and lead in _CUES - {Link.ON})
+    return word in ("around", "at like") or (with_day and lead in _CUES - {Connective.ON})

@@ -1,15 +1,15 @@
 """Rules for what is written alike in every language: ISO dates, clocks, epochs and zones."""
 
 from opsagent.supervisor.when.durations import english_seconds
-from opsagent.supervisor.when.rules import Match, Rules
+from opsagent.supervisor.when.rules import Match, TokenRules
 from opsagent.supervisor.when.tokens import (
     NO_SUCH_CLOCK,
     Ago,
     Clock,
+    Connective,
     Date,
     Epoch,
     Half,
-    Link,
     Trust,
     Unreadable,
     Value,
@@ -18,7 +18,7 @@ from opsagent.supervisor.when.tokens import (
 )
 from opsagent.supervisor.when.zones import ABBREVIATIONS, ALSO_WORDS, PLACES
 
-RULES = Rules()
+RULES = TokenRules()
 
 DIGIT = "0 1 2 3 4 5 6 7 8 9"
 _DATE = r"\b(?P<year>\d{4})(?P<mark>[-/.])(?P<month>\d\d?)(?P=mark)(?P<day>\d\d?)"
@@ -27,7 +27,7 @@ _OFFSET = r"[+-]\d\d(?::?\d\d)?"
 _UNCLEAR_ORDER = Unreadable("day and month could be either way round, so write it as 2024-12-24")
 
 
-def _date(match: Match) -> Date:
+def _numeric_date(match: Match) -> Date:
     return Date(int(match["year"]), int(match["month"]), int(match["day"]))
 
 
@@ -46,13 +46,13 @@ def _seconds(match: Match) -> float:
 )
 def _iso_time(match: Match) -> list[Value]:
     clock = Clock(int(match["hour"]), int(match["minute"] or 0), _seconds(match))
-    return [_date(match), clock, *([Zone(match["zone"])] if match["zone"] else [])]
+    return [_numeric_date(match), clock, *([Zone(match["zone"])] if match["zone"] else [])]
 
 
 @RULES.reads(rf"(?!\d{{4}}\.){_DATE}\b", needs="- /")
 @RULES.reads(rf"{_DATE}\b", Trust.CUED, needs=".")  # with dots, it may be a version
 def _iso_date(match: Match) -> list[Value]:
-    return [_date(match)]
+    return [_numeric_date(match)]
 
 
 RULES.means(
@@ -176,6 +176,6 @@ def _place(match: Match) -> list[Value]:
     return [Zone(match[1])]
 
 
-RULES.means(r"--?|->|~|\.\.|→", Link.DASH, needs="- ~ .. →")
-RULES.means(r"(?<=[\dz])/(?=\d{4}-)", Link.TO, needs="/")
-RULES.means("@", Link.AT, needs="@")
+RULES.means(r"--?|->|~|\.\.|→", Connective.DASH, needs="- ~ .. →")
+RULES.means(r"(?<=[\dz])/(?=\d{4}-)", Connective.TO, needs="/")
+RULES.means("@", Connective.AT, needs="@")

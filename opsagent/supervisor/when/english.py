@@ -2,44 +2,44 @@
 
 from opsagent.supervisor.when import durations
 from opsagent.supervisor.when.durations import UNIT, english_seconds
-from opsagent.supervisor.when.rules import Match, Rules
+from opsagent.supervisor.when.rules import Match, TokenRules
 from opsagent.supervisor.when.tokens import (
     FUTURE,
     RELATIVE,
     VAGUE,
     Ago,
+    Connective,
+    Keyword,
     Lasting,
-    Link,
     Trust,
     Value,
-    Word,
 )
 
-RULES = Rules()
+RULES = TokenRules()
 
 # Links
 
 RULES.words(
     "at|around|about|approx|approximately|roughly|near|circa|by|as of|at like|close to"
     "|just before|just after|right before|right after|shortly before|shortly after",
-    Link.AT,
+    Connective.AT,
 )
-RULES.words("on|during", Link.ON)
-RULES.words("in|the|of|over|for|early|earlier|late|all|sometime", Link.FILLER)
-RULES.words("since|after|starting|beginning|later than", Link.SINCE)
-RULES.words("from", Link.FROM)
-RULES.words("between|btw|btwn|b/w", Link.BETWEEN)
+RULES.words("on|during", Connective.ON)
+RULES.words("in|the|of|over|for|early|earlier|late|all|sometime", Connective.FILLER)
+RULES.words("since|after|starting|beginning|later than", Connective.SINCE)
+RULES.words("from", Connective.FROM)
+RULES.words("between|btw|btwn|b/w", Connective.BETWEEN)
 RULES.words(
     "until|till|til|up to|up until|before|prior to|earlier than"
     "|and ended|and recovered|and stopped|and resolved",
-    Link.UNTIL,
+    Connective.UNTIL,
 )
-RULES.words("than|compared to|compared with|vs|versus|same as|unlike|relative to", Link.THAN)
-RULES.words("to|through|thru", Link.TO)
-RULES.means(r"\band\b|&", Link.AND, needs="and &")
-RULES.words("onwards|onward", Link.ONWARDS)
-RULES.means(r"(?:-|(?<![a-z])|(?<=[ap]m))ish\b|\bor so\b", Link.OR_SO, needs="ish so")
-RULES.words("now|right now|just now|currently|at the moment|atm|so far", Word.NOW)
+RULES.words("than|compared to|compared with|vs|versus|same as|unlike|relative to", Connective.THAN)
+RULES.words("to|through|thru", Connective.TO)
+RULES.means(r"\band\b|&", Connective.AND, needs="and &")
+RULES.words("onwards|onward", Connective.ONWARDS)
+RULES.means(r"(?:-|(?<![a-z])|(?<=[ap]m))ish\b|\bor so\b", Connective.OR_SO, needs="ish so")
+RULES.words("now|right now|just now|currently|at the moment|atm|so far", Keyword.NOW)
 
 # Lengths of time
 
@@ -61,7 +61,7 @@ def _ago(match: Match) -> list[Value]:
 )
 def _ago_range(match: Match) -> list[Value]:
     unit = english_seconds(match[3])
-    return [Ago(int(match[1]) * unit), Link.TO, Ago(int(match[2]) * unit)]
+    return [Ago(int(match[1]) * unit), Connective.TO, Ago(int(match[2]) * unit)]
 
 
 # "The last 500s" are errors, and "a last minute change" is an idiom.

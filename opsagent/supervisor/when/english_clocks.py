@@ -2,7 +2,7 @@
 
 from opsagent.supervisor.when.digits import DIGIT
 from opsagent.supervisor.when.durations import HOUR_WORDS, english_number
-from opsagent.supervisor.when.rules import Match, Rules
+from opsagent.supervisor.when.rules import Match, TokenRules
 from opsagent.supervisor.when.tokens import (
     MIDNIGHT,
     Clock,
@@ -12,7 +12,7 @@ from opsagent.supervisor.when.tokens import (
     written_clock,
 )
 
-RULES = Rules()
+RULES = TokenRules()
 
 _HOUR = rf"(?P<hour>\d\d?|{HOUR_WORDS})"
 _SPOKEN_MINUTE = r"(?P<minute>ten|fifteen|(?:twenty|thirty|forty|fifty)(?:[ -]five)?)"

@@ -1,42 +1,42 @@
 """Rules for days, their parts and dates in English."""
 
-from opsagent.supervisor.when.rules import Match, Rules
+from opsagent.supervisor.when.rules import Match, TokenRules
 from opsagent.supervisor.when.tokens import (
     FUTURE,
     VAGUE,
     Clock,
+    Connective,
     Date,
+    DayPart,
     DaysBack,
-    Link,
-    Part,
+    Keyword,
     Trust,
     Value,
     Weekday,
-    Word,
     Zone,
 )
 
-RULES = Rules()
+RULES = TokenRules()
 
 RULES.words("today|todays", DaysBack(0))
 RULES.words("yesterday|yesterdays|yday|y'day|yest|yesturday|yesteday|yesterady", DaysBack(1))
 RULES.words("day before yesterday", DaysBack(2))
 RULES.words("tomorrow|tmrw", FUTURE)
-RULES.words("tonight|tonite|this night", DaysBack(0), Part.NIGHT)
+RULES.words("tonight|tonite|this night", DaysBack(0), DayPart.NIGHT)
 RULES.words(
     "last night|last nights|last nite|lastnight|last-night|overnight|over night|all night",
     DaysBack(1),
-    Part.NIGHT,
+    DayPart.NIGHT,
 )
-RULES.words("night before last", DaysBack(2), Part.NIGHT)
-RULES.words("last evening", DaysBack(1), Part.EVENING)
-RULES.words("all day", Part.WHOLE_DAY)
-RULES.words("this time|same time", Word.SAME_TIME, trust=Trust.BESIDE)
-RULES.words("lunch|lunchtime|lunch time", Part.MIDDAY, trust=Trust.CUED)
-RULES.words("early hours|small hours", Part.SMALL_HOURS)
-RULES.means(r"\bthis (?:am\b|a\.m\.)", DaysBack(0), Part.MORNING, needs="this")
-RULES.means(r"(?<=day )am\b(?! i\b)", Part.MORNING, trust=Trust.BESIDE, needs="day")
-RULES.means(r"(?<=day )pm\b", Part.AFTERNOON, trust=Trust.BESIDE, needs="day")
+RULES.words("night before last", DaysBack(2), DayPart.NIGHT)
+RULES.words("last evening", DaysBack(1), DayPart.EVENING)
+RULES.words("all day", DayPart.WHOLE_DAY)
+RULES.words("this time|same time", Keyword.SAME_TIME, trust=Trust.BESIDE)
+RULES.words("lunch|lunchtime|lunch time", DayPart.MIDDAY, trust=Trust.CUED)
+RULES.words("early hours|small hours", DayPart.SMALL_HOURS)
+RULES.means(r"\bthis (?:am\b|a\.m\.)", DaysBack(0), DayPart.MORNING, needs="this")
+RULES.means(r"(?<=day )am\b(?! i\b)", DayPart.MORNING, trust=Trust.BESIDE, needs="day")
+RULES.means(r"(?<=day )pm\b", DayPart.AFTERNOON, trust=Trust.BESIDE, needs="day")
 
 _PARTS = "morning afternoon evening night"
 _PART = rf"(?:mid-?(?!night))?({_PARTS.replace(' ', '|')})\b"
@@ -44,14 +44,14 @@ _PART = rf"(?:mid-?(?!night))?({_PARTS.replace(' ', '|')})\b"
 
 @RULES.reads(rf"\bthis {_PART}", needs=_PARTS)
 def _part_of_today(match: Match) -> list[Value]:
-    return [DaysBack(0), Part[match[1].upper()]]
+    return [DaysBack(0), DayPart[match[1].upper()]]
 
 
 @RULES.reads(rf"\b(?:in the|during the|through the|at|all|every) {_PART}", needs=_PARTS)
 @RULES.reads(rf"(?<=since ){_PART}", needs=_PARTS)
 @RULES.reads(rf"\b{_PART}", Trust.BESIDE, needs=_PARTS)
 def _part(match: Match) -> list[Value]:
-    return [Part[match[1].upper()]]
+    return [DayPart[match[1].upper()]]
 
 
 _WEEKDAYS = ["mon", "tue", "wed", "thu", "fri", "sat", "sun"]
@@ -100,7 +100,7 @@ def _date(match: Match, day: str = "day") -> Date:
     needs=_ANY_MONTH,
 )
 def _month_and_day(match: Match) -> list[Value]:
-    return [_date(match), Link.TO, _date(match, "last")] if match["last"] else [_date(match)]
+    return [_date(match), Connective.TO, _date(match, "last")] if match["last"] else [_date(match)]
 
 
 # As `date` prints it.

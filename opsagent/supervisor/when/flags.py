@@ -10,7 +10,7 @@ from opsagent.domain.errors import UsageError
 from opsagent.domain.time import HOUR, rfc3339
 from opsagent.supervisor.when import durations
 from opsagent.supervisor.when.digits import epoch
-from opsagent.supervisor.when.grammar import Meaning, Point, Shape, parse
+from opsagent.supervisor.when.grammar import PhraseKind, PhraseMeaning, Point, parse
 from opsagent.supervisor.when.phrases import find_phrases
 from opsagent.supervisor.when.refusal import BadTimeError, quote, refusing
 from opsagent.supervisor.when.text import Folded
@@ -60,7 +60,7 @@ def flagged_time(flags: TimeFlags, clock: WallClock) -> AskedTime | None:
             return window_of(_since(flags.since), clock)
     if flags.start is not None:
         with _reading("--start", flags.start):
-            return window_of(Meaning(Shape.SINCE, _point(flags.start)), clock)
+            return window_of(PhraseMeaning(PhraseKind.SINCE, _point(flags.start)), clock)
     return None
 
 
@@ -80,47 +80,51 @@ def _with_end(flags: TimeFlags, end: str, clock: WallClock) -> AskedTime:
             return ending_at(last, HOUR, clock)
     flag, text = ("--start", flags.start or "") if flags.since is None else ("--since", flags.since)
     with _reading(flag, text):
-        first = _since(text) if flag == "--since" else Meaning(Shape.SINCE, _point(text))
+        first = _since(text) if flag == "--since" else PhraseMeaning(PhraseKind.SINCE, _point(text))
     with refusing(f"{flag} {quote(text)} with --end {quote(end)}", _RANGE_FIX):
-        if first.shape is Shape.RECENT:
+        if first.shape is PhraseKind.RECENT:
             return ending_at(last, first.seconds, clock)
-        return window_of(Meaning(Shape.RANGE, first.point, last), clock)
+        return window_of(PhraseMeaning(PhraseKind.RANGE, first.point, last), clock)
 
 
 def _reading(flag: str, text: str) -> AbstractContextManager[None]:
     return refusing(f"{flag} {quote(text)}", _SINCE_FIX if flag == "--since" else _TIME_FIX)
 
 
-def _since(text: str) -> Meaning:
+def _since(text: str) -> PhraseMeaning:
     words = Folded(text).text
     if words.startswith("-"):
         raise BadTimeError("a duration cannot be negative")
     if re.fullmatch(r"[\d.]+", words) and not re.fullmatch(_EPOCH, words):
         raise BadTimeError("the number has no unit")
     if re.fullmatch(durations.ENGLISH, words, re.ASCII):
-        return Meaning(Shape.RECENT, seconds=durations.english_seconds(words))
+        return PhraseMeaning(PhraseKind.RECENT, seconds=durations.english_seconds(words))
     if re.fullmatch(r"\d+h\d+", words):
         raise BadTimeError("the last number has no unit")
     if not words.isascii() and re.fullmatch(durations.CHINESE, words, re.ASCII):
-        return Meaning(Shape.RECENT, seconds=durations.chinese_seconds(words))
+        return PhraseMeaning(PhraseKind.RECENT, seconds=durations.chinese_seconds(words))
     meaning = _meaning(text)
-    return meaning if meaning.shape is Shape.RECENT else Meaning(Shape.SINCE, _only_point(meaning))
+    return (
+        meaning
+        if meaning.shape is PhraseKind.RECENT
+        else PhraseMeaning(PhraseKind.SINCE, _only_point(meaning))
+    )
 
 
 def _point(text: str) -> Point:
     return _only_point(_meaning(text))
 
 
-def _only_point(meaning: Meaning) -> Point:
-    if meaning.shape not in (Shape.AT, Shape.SINCE) or meaning.seconds:
+def _only_point(meaning: PhraseMeaning) -> Point:
+    if meaning.shape not in (PhraseKind.AT, PhraseKind.SINCE) or meaning.seconds:
         raise BadTimeError("it must be one time, not a range")
     return meaning.point
 
 
-def _meaning(text: str) -> Meaning:
+def _meaning(text: str) -> PhraseMeaning:
     words = Folded(text).text
     if re.fullmatch(_EPOCH, words, re.ASCII):
-        return Meaning(Shape.AT, Point(instant=epoch(words)))
+        return PhraseMeaning(PhraseKind.AT, Point(instant=epoch(words)))
     if re.fullmatch(r"[-+]?\d+[smhdw]?|[-+].*", words) and not re.fullmatch(r"\d\d?", words):
         raise BadTimeError("it is not a time")
     # The flag vouches for a time, as "at" does in a question.
@@ -130,7 +134,7 @@ def _meaning(text: str) -> Meaning:
     if len(phrases) != 1 or phrases[0].start > 0 or rest not in ("", ")"):
         raise BadTimeError("it is not a time, or not only a time")
     meaning = parse(phrases[0].values)
-    if meaning.shape is Shape.RANGE:
+    if meaning.shape is PhraseKind.RANGE:
         return meaning
     return meaning._replace(point=_on_24_hour_clock(meaning.point))
 

@@ -19,7 +19,7 @@ _BEFORE = re.compile(
 )
 _ROUGHLY = re.compile(r"around|roughly|左右|前后", re.IGNORECASE)
 _NEARBY = 6 * HOUR  # 01:00 is still the evening that was talked about
-_LONGEST_DAY = DAY + HOUR
+_MAX_DAY_SECONDS = DAY + HOUR
 
 
 def with_its_day(question: str, earlier: Span, now: float, zone: ZoneInfo) -> str:
@@ -32,7 +32,7 @@ def with_its_day(question: str, earlier: Span, now: float, zone: ZoneInfo) -> st
         )
         return _with(question, slice(*found.span()), _range(Span(start, end), zone))
     folded, clock = Folded(question), WallClock(now, zone)
-    if len(phrases := find_phrases(folded)) != 1 or earlier.seconds > _LONGEST_DAY:
+    if len(phrases := find_phrases(folded)) != 1 or earlier.seconds > _MAX_DAY_SECONDS:
         return question
     try:
         meaning = parse(phrases[0].values)

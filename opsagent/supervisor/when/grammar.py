@@ -9,23 +9,23 @@ from opsagent.supervisor.when.refusal import BadTimeError
 from opsagent.supervisor.when.tokens import (
     Ago,
     Clock,
+    Connective,
     Date,
     Day,
+    DayPart,
     DaysBack,
     Epoch,
     Half,
+    Keyword,
     Lasting,
-    Link,
-    Part,
     Unreadable,
     Value,
     Weekday,
-    Word,
     Zone,
 )
 
 SEVERAL_TIMES = "that is more than one time"
-_JOINS = (Link.UNTIL, Link.TO, Link.DASH, Link.AND)
+_JOINS = (Connective.UNTIL, Connective.TO, Connective.DASH, Connective.AND)
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class Point:
 
     instant: Epoch | Ago | None = None
     day: Day | None = None
-    part: Part | None = None
-    clock: Clock | Word | None = None
+    part: DayPart | None = None
+    clock: Clock | Keyword | None = None
     zone: Zone | None = None
 
     @property
@@ -52,7 +52,7 @@ class Point:
 NOW = Point(instant=Ago(0))
 
 
-class Shape(Enum):
+class PhraseKind(Enum):
     AT = auto()
     SINCE = auto()
     UNTIL = auto()
@@ -60,60 +60,60 @@ class Shape(Enum):
     RECENT = auto()
 
 
-class Meaning(NamedTuple):
-    shape: Shape
+class PhraseMeaning(NamedTuple):
+    shape: PhraseKind
     point: Point = NOW
     last: Point = NOW  # where a range ends
     seconds: float = 0  # how long it lasted, where that is said
 
 
-def parse(values: Sequence[Value]) -> Meaning:
+def parse(values: Sequence[Value]) -> PhraseMeaning:
     for value in values:
         if isinstance(value, Unreadable):
             raise BadTimeError(value.reason)
     lengths = {value for value in values if isinstance(value, Lasting)}
     rest: list[Value] = [value for value in values if not isinstance(value, Lasting)]
     seconds = max((length.seconds for length in lengths), default=0)
-    said = {value for value in rest if not isinstance(value, Link | Zone)}
-    if any(length.until_now for length in lengths) or (lengths and said <= {Word.NOW}):
-        if len(lengths) > 1 or not said <= {Word.NOW, DaysBack(0)}:
+    said = {value for value in rest if not isinstance(value, Connective | Zone)}
+    if any(length.until_now for length in lengths) or (lengths and said <= {Keyword.NOW}):
+        if len(lengths) > 1 or not said <= {Keyword.NOW, DaysBack(0)}:
             raise BadTimeError(SEVERAL_TIMES)
-        return Meaning(Shape.RECENT, seconds=seconds)
+        return PhraseMeaning(PhraseKind.RECENT, seconds=seconds)
     if sides := _sides(rest):
         return _range(*sides)
     point = _point(rest)
-    return Meaning(_shape(rest, point), point, seconds=seconds)
+    return PhraseMeaning(_shape(rest, point), point, seconds=seconds)
 
 
-def _shape(values: list[Value], point: Point) -> Shape:
-    if Link.SINCE in values or Link.ONWARDS in values:
-        return Shape.SINCE
-    if Link.UNTIL in values or Link.BEFOREHAND in values:
-        return Shape.UNTIL
+def _shape(values: list[Value], point: Point) -> PhraseKind:
+    if Connective.SINCE in values or Connective.ONWARDS in values:
+        return PhraseKind.SINCE
+    if Connective.UNTIL in values or Connective.BEFOREHAND in values:
+        return PhraseKind.UNTIL
     if point.is_stretch:
-        return Shape.AT  # "errors from yesterday"
-    if Link.BETWEEN in values:
+        return PhraseKind.AT  # "errors from yesterday"
+    if Connective.BETWEEN in values:
         raise BadTimeError("the range has only one end that can be read")
-    return Shape.SINCE if Link.FROM in values else Shape.AT
+    return PhraseKind.SINCE if Connective.FROM in values else PhraseKind.AT
 
 
 def _says_when(values: list[Value]) -> bool:
-    return any(not isinstance(value, Link | Zone) for value in values)
+    return any(not isinstance(value, Connective | Zone) for value in values)
 
 
 def _sides(values: list[Value]) -> tuple[list[Value], list[Value]] | None:
     """The two ends, if this is a range."""
     times = [at for at, value in enumerate(values) if _says_when([value])]
     inner = range(times[0], times[-1]) if times else range(0)
-    between = Link.BETWEEN in values or Link.IN_BETWEEN in values
+    between = Connective.BETWEEN in values or Connective.IN_BETWEEN in values
     for join in _JOINS:
         at = next((at for at in inner if values[at] is join), None)
-        if at is None or (join is Link.AND and not between):
+        if at is None or (join is Connective.AND and not between):
             continue
         left, right = values[:at], values[at + 1 :]
-        if join is not Link.DASH or _point(left).is_stretch == _point(right).is_stretch:
+        if join is not Connective.DASH or _point(left).is_stretch == _point(right).is_stretch:
             return left, right
-        if Word.NOW in right:  # otherwise "yesterday - 3pm", or "yesterday ~3pm"
+        if Keyword.NOW in right:  # otherwise "yesterday - 3pm", or "yesterday ~3pm"
             return left, right
     return None
 
@@ -123,7 +123,7 @@ def _point(values: list[Value]) -> Point:
         raise BadTimeError("it names no time")
     slots: dict[str, Any] = {}
     for value in values:
-        if not isinstance(value, Link) and value is not Word.NOW:
+        if not isinstance(value, Connective) and value is not Keyword.NOW:
             slot = _slot(value)
             slots[slot] = _agreed(slots.get(slot, value), value)
     point = Point(**slots)
@@ -142,9 +142,9 @@ def _point(values: list[Value]) -> Point:
 def _slot(value: Value) -> str:
     if isinstance(value, Epoch | Ago):
         return "instant"
-    if isinstance(value, Clock | Word):
+    if isinstance(value, Clock | Keyword):
         return "clock"
-    if isinstance(value, Part):
+    if isinstance(value, DayPart):
         return "part"
     return "zone" if isinstance(value, Zone) else "day"
 
@@ -154,21 +154,21 @@ def _agreed(one: Value, other: Value) -> Value:
         return one
     if {type(one), type(other)} == {Weekday, Date}:  # "Tue, 24 Dec"
         return one if isinstance(one, Date) else other
-    if one is Part.NIGHT and other in (Part.SMALL_HOURS, Part.MORNING):  # "昨晚凌晨2点"
+    if one is DayPart.NIGHT and other in (DayPart.SMALL_HOURS, DayPart.MORNING):  # "昨晚凌晨2点"
         return one
-    if other is Part.NIGHT and one is Part.MORNING:  # "2 in the morning last night"
+    if other is DayPart.NIGHT and one is DayPart.MORNING:  # "2 in the morning last night"
         return other
     if isinstance(one, Zone) and isinstance(other, Zone) and one.name[0] in "+-":
         return one  # Go prints "+0100 CET"
     raise BadTimeError(SEVERAL_TIMES)
 
 
-def _range(left: list[Value], right: list[Value]) -> Meaning:
+def _range(left: list[Value], right: list[Value]) -> PhraseMeaning:
     first, last = _point(left), _point(right)
     if isinstance(first.instant, Ago) and isinstance(last.instant, Ago):
         if last != NOW and first.instant.seconds < last.instant.seconds:  # "20-30 minutes ago"
             first, last = last, first
-        return Meaning(Shape.RANGE, first, last)
+        return PhraseMeaning(PhraseKind.RANGE, first, last)
     first = replace(first, zone=first.zone or last.zone)
     last = replace(last, zone=last.zone or first.zone)
     if isinstance(first.clock, Clock) and isinstance(last.clock, Clock):
@@ -178,7 +178,7 @@ def _range(left: list[Value], right: list[Value]) -> Meaning:
         day_is_last = last.day is not None and right.index(last.clock) < _index(right, last.day)
         if day_is_last and first.day is None and last.part is None and last.day != DaysBack(0):
             first, last = replace(first, day=last.day), replace(last, day=None)
-    return Meaning(Shape.RANGE, first, last)
+    return PhraseMeaning(PhraseKind.RANGE, first, last)
 
 
 def _index(values: list[Value], value: Value) -> int:

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from opsagent.supervisor.when.context import believed
 from opsagent.supervisor.when.scanner import scan
 from opsagent.supervisor.when.text import Folded
-from opsagent.supervisor.when.tokens import Link, Token, Value
+from opsagent.supervisor.when.tokens import Connective, Token, Value
 
 _GAP = re.compile(r"[ ,():]{0,3}|'s ")
-_TRAILING = {Link.ONWARDS, Link.BEFOREHAND, Link.IN_BETWEEN, Link.OR_SO}
-_NEVER_LEADING = _TRAILING | {Link.AND}
+_TRAILING = {Connective.ONWARDS, Connective.BEFOREHAND, Connective.IN_BETWEEN, Connective.OR_SO}
+_NEVER_LEADING = _TRAILING | {Connective.AND}
 
 
 class Phrase(NamedTuple):
@@ -35,7 +35,8 @@ def _runs(tokens: list[Token], folded: Folded) -> Iterator[list[Token]]:
     run: list[Token] = []
     for token in tokens:
         if run and (
-            token.link is Link.THAN or not _GAP.fullmatch(folded.text, run[-1].end, token.start)
+            token.link is Connective.THAN
+            or not _GAP.fullmatch(folded.text, run[-1].end, token.start)
         ):
             yield run
             run = []

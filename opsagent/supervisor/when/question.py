@@ -10,7 +10,7 @@ from opsagent.supervisor.when.grammar import SEVERAL_TIMES, parse
 from opsagent.supervisor.when.phrases import Phrase, find_phrases
 from opsagent.supervisor.when.refusal import BadTimeError, quote, refusing
 from opsagent.supervisor.when.text import Folded
-from opsagent.supervisor.when.tokens import Lasting, Link, Value, Word, Zone
+from opsagent.supervisor.when.tokens import Connective, Keyword, Lasting, Value, Zone
 from opsagent.supervisor.when.wallclock import WallClock
 from opsagent.supervisor.when.windows import AskedTime, window_of, with_whole_days
 
@@ -18,9 +18,9 @@ _FIX = (
     "Reword it, or give the time with --at, --since or --start/--end, "
     'as in --at "yesterday 22:00" or --since 2h.'
 )
-_MOST_QUOTED = 3
+_MAX_QUOTED = 3
 # "Slow for 2 hours" reaches to now; "hangs for 30s" and "the job ran for 2 hours" do not.
-_SHORTEST_TROUBLE = 5 * MINUTE
+_MIN_TROUBLE_SECONDS = 5 * MINUTE
 _NOT_ONGOING = r"\b(?:was|were|did|ran|runs?|waits?|hangs?|takes?|took|cached?|valid|lasted)\b"
 _WELL = r"\b(?:fine|ok|okay|healthy|normal|good|worked|working)\b|正常|还好|没问题|好好的"
 _WELL_UNTIL = rf"(?<!not )(?<!n't )(?:{_WELL})(?: up)?,? ?$"
@@ -35,14 +35,14 @@ def asked_time(question: str, flags: TimeFlags, now: float, zone: ZoneInfo) -> A
     if flags != TimeFlags():
         return flagged_time(flags, clock)
     folded = Folded(question)
-    phrases = [phrase for phrase in find_phrases(folded) if Link.THAN not in phrase.values]
+    phrases = [phrase for phrase in find_phrases(folded) if Connective.THAN not in phrase.values]
     times = list({phrase.values: phrase for phrase in phrases if _is_time(phrase)}.values())
     lengths = [phrase for phrase in phrases if _is_length(phrase)]
     if not times:
         times = [phrase for phrase in lengths if _is_ongoing(phrase, folded)]
     if not times:
         return None
-    quoted = (quote(question[folded.origin(p.start, p.end)]) for p in times[:_MOST_QUOTED])
+    quoted = (quote(question[folded.origin(p.start, p.end)]) for p in times[:_MAX_QUOTED])
     with refusing(f"the time {' and '.join(quoted)}", _FIX):
         values = _joined(times, folded)
         _check_contrast(times, phrases, folded)
@@ -74,7 +74,9 @@ def _is_length(phrase: Phrase) -> bool:
 
 def _is_time(phrase: Phrase) -> bool:
     return any(
-        not (isinstance(value, Link | Zone) or value is Word.NOW or _is_loose_length(value))
+        not (
+            isinstance(value, Connective | Zone) or value is Keyword.NOW or _is_loose_length(value)
+        )
         for value in phrase.values
     )
 
@@ -82,7 +84,7 @@ def _is_time(phrase: Phrase) -> bool:
 def _is_ongoing(phrase: Phrase, folded: Folded) -> bool:
     seconds = max(value.seconds for value in phrase.values if isinstance(value, Lasting))
     sentence = folded.before(phrase.end)
-    return seconds >= _SHORTEST_TROUBLE and not re.search(_NOT_ONGOING, sentence)
+    return seconds >= _MIN_TROUBLE_SECONDS and not re.search(_NOT_ONGOING, sentence)
 
 
 def _qualifies(value: Value, values: list[Value]) -> bool:
@@ -94,12 +96,12 @@ def _qualifies(value: Value, values: list[Value]) -> bool:
 
 def _joined(times: list[Phrase], folded: Folded) -> list[Value]:
     """One time may be told in pieces: "yesterday checkout was slow at 2pm"."""
-    if len(times) > _MOST_QUOTED:
+    if len(times) > _MAX_QUOTED:
         raise BadTimeError(SEVERAL_TIMES)
     times = sorted(times, key=lambda phrase: phrase.start)
     values = _without_stray_join(times[0].values)
     for previous, phrase in pairwise(times):
-        if phrase.values[0] in (Link.UNTIL, Link.TO):
+        if phrase.values[0] in (Connective.UNTIL, Connective.TO):
             values += phrase.values
         elif re.search(_NEW_CLAUSE, folded.text[previous.end : phrase.start], re.ASCII):
             raise BadTimeError(SEVERAL_TIMES)
@@ -109,14 +111,19 @@ def _joined(times: list[Phrase], folded: Folded) -> list[Value]:
 
 
 def _without_stray_join(values: tuple[Value, ...]) -> list[Value]:
-    return list(values[1:] if values[0] in (Link.TO, Link.DASH) else values)
+    return list(values[1:] if values[0] in (Connective.TO, Connective.DASH) else values)
 
 
 def _check_contrast(times: list[Phrase], phrases: list[Phrase], folded: Folded) -> None:
     """Refuses "fine yesterday, slow now", which does not ask about yesterday."""
     first = times[0]
-    now = next((p for p in phrases if Word.NOW in p.values and p.start >= first.start), None)
-    if now is None or {Link.UNTIL, Link.TO, Link.SINCE, Link.BEFOREHAND} & set(first.values):
+    now = next((p for p in phrases if Keyword.NOW in p.values and p.start >= first.start), None)
+    if now is None or {
+        Connective.UNTIL,
+        Connective.TO,
+        Connective.SINCE,
+        Connective.BEFOREHAND,
+    } & set(first.values):
         return
     told_well = re.search(_WELL_UNTIL, folded.before(first.start)) or re.match(
         rf"(?: ?(?:it |all |everything )?was |还是?|都|一切)?(?:{_WELL})", folded.after(first.end)
@@ -129,10 +136,10 @@ def _in_its_sentence(values: list[Value], phrase: Phrase, folded: Folded) -> lis
     """Both "fine until 14:00" and "since the deploy at 14:00" mean since 14:00."""
     before = folded.before(phrase.start)
     asks_if_well = re.match(r"(?:was|were|is|are)\b(?! (?:all )?(?:fine|ok|working))", before)
-    if values[0] is Link.UNTIL and re.search(_WELL_UNTIL, before) and not asks_if_well:
-        return [Link.SINCE, *values[1:]]
-    if Link.BEFOREHAND in values and re.match(
+    if values[0] is Connective.UNTIL and re.search(_WELL_UNTIL, before) and not asks_if_well:
+        return [Connective.SINCE, *values[1:]]
+    if Connective.BEFOREHAND in values and re.match(
         rf"[都还是一切]*(?:{_WELL})", folded.after(phrase.end)
     ):
-        return [Link.SINCE, *values]
-    return [Link.SINCE, *values] if re.search(_SINCE_EVENT, before) else values
+        return [Connective.SINCE, *values]
+    return [Connective.SINCE, *values] if re.search(_SINCE_EVENT, before) else values

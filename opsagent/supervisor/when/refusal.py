@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from opsagent.domain.errors import UsageError
 
-_LONGEST_QUOTE = 80
+_MAX_QUOTE_LENGTH = 80
 
 
 class BadTimeError(Exception):
@@ -13,8 +13,8 @@ class BadTimeError(Exception):
 
 
 def quote(words: str) -> str:
-    shown = "".join(char if char.isprintable() else " " for char in words[:_LONGEST_QUOTE])
-    return f'"{shown}…"' if len(words) > _LONGEST_QUOTE else f'"{shown}"'
+    shown = "".join(char if char.isprintable() else " " for char in words[:_MAX_QUOTE_LENGTH])
+    return f'"{shown}…"' if len(words) > _MAX_QUOTE_LENGTH else f'"{shown}"'
 
 
 @contextmanager

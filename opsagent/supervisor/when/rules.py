@@ -10,7 +10,7 @@ Match = re.Match[str]
 Reader = Callable[[Match], list[Value]]
 
 
-class Rule(NamedTuple):
+class TokenRule(NamedTuple):
     pattern: str
     read: Reader
     trust: Trust
@@ -19,14 +19,14 @@ class Rule(NamedTuple):
     cased: bool = False
 
 
-class Rules(list[Rule]):
+class TokenRules(list[TokenRule]):
     """The leftmost match wins, then the longest, then the rule that was added first."""
 
     def reads(
         self, pattern: str, trust: Trust = Trust.SURE, *, needs: str = "", cased: bool = False
     ) -> Callable[[Reader], Reader]:
         def add(read: Reader) -> Reader:
-            self.append(Rule(pattern, read, trust, needs.split(), cased))
+            self.append(TokenRule(pattern, read, trust, needs.split(), cased))
             return read
 
         return add
@@ -41,4 +41,4 @@ class Rules(list[Rule]):
         wordings = sorted(words.split("|"), key=len, reverse=True)
         pattern = "|".join(wordings)
         bounded = rf"\b(?:{pattern})\b" if words.isascii() else pattern
-        self.append(Rule(bounded, lambda _: list(values), trust, wordings))
+        self.append(TokenRule(bounded, lambda _: list(values), trust, wordings))

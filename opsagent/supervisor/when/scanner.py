@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from opsagent.supervisor.when import digits, english, english_clocks, english_days
-from opsagent.supervisor.when.rules import Match, Rule
+from opsagent.supervisor.when.rules import Match, TokenRule
 from opsagent.supervisor.when.text import Folded
 from opsagent.supervisor.when.tokens import Token, Trust, Unreadable
 
@@ -30,7 +30,7 @@ def scan(folded: Folded) -> list[Token]:
     return kept
 
 
-def _rules_for(text: str) -> list[Rule]:
+def _rules_for(text: str) -> list[TokenRule]:
     rules = [*digits.RULES, *english.RULES, *english_days.RULES, *english_clocks.RULES]
     if not text.isascii():
         from opsagent.supervisor.when import chinese
@@ -40,7 +40,7 @@ def _rules_for(text: str) -> list[Rule]:
 
 
 def _matches(folded: Folded) -> Iterator[Token]:
-    def search(rule: Rule, position: int) -> Match | None:
+    def search(rule: TokenRule, position: int) -> Match | None:
         text = folded.cased if rule.cased else folded.text
         return re.compile(rule.pattern, re.ASCII).search(text, position)
 
@@ -56,7 +56,7 @@ def _matches(folded: Folded) -> Iterator[Token]:
         ]
 
 
-def _precedence(found: tuple[Rule, Match]) -> tuple[int, int, bool]:
+def _precedence(found: tuple[TokenRule, Match]) -> tuple[int, int, bool]:
     rule, match = found
     return match.start(), -match.end(), rule.trust is not Trust.SURE
 

@@ -5,7 +5,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 
-class Link(Enum):
+class Connective(Enum):
     """A small word that means something only beside a time."""
 
     AT = auto()
@@ -26,12 +26,12 @@ class Link(Enum):
     OR_SO = auto()
 
 
-class Word(Enum):
+class Keyword(Enum):
     NOW = auto()
     SAME_TIME = auto()  # "this time yesterday"
 
 
-class Part(Enum):
+class DayPart(Enum):
     """A part of a day, as hours from that day's start. A night belongs to the day it starts on."""
 
     WHOLE_DAY = (0, 24)
@@ -125,7 +125,7 @@ RELATIVE = Unreadable("it counts from another time")
 MIDNIGHT = Clock(0, half=Half.MIDNIGHT)
 
 Day = DaysBack | Weekday | Date
-Value = Link | Word | Part | Clock | Day | Epoch | Ago | Lasting | Zone | Unreadable
+Value = Connective | Keyword | DayPart | Clock | Day | Epoch | Ago | Lasting | Zone | Unreadable
 
 
 class Trust(Enum):
@@ -144,9 +144,9 @@ class Token(NamedTuple):
     trust: Trust
 
     @property
-    def link(self) -> Link | None:
+    def link(self) -> Connective | None:
         first = self.values[0]
-        return first if isinstance(first, Link) and len(self.values) == 1 else None
+        return first if isinstance(first, Connective) and len(self.values) == 1 else None
 
 
 def written_clock(hour: str, minute: int = 0, second: float = 0, *, unpadded: Half) -> Clock:

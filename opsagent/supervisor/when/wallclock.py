@@ -17,19 +17,19 @@ from opsagent.supervisor.when.tokens import (
     Clock,
     Date,
     Day,
+    DayPart,
     DaysBack,
     Epoch,
     Half,
-    Part,
+    Keyword,
     Weekday,
-    Word,
 )
 from opsagent.supervisor.when.zones import mentioned_zone
 
-LONGEST = 366 * DAY
+MAX_LENGTH = 366 * DAY
 _YEARS = range(1971, 2200)
 _DAWN = 6
-_NIGHTS = (Part.EVENING, Part.NIGHT)
+_NIGHTS = (DayPart.EVENING, DayPart.NIGHT)
 
 
 class WallClock:
@@ -83,7 +83,7 @@ class WallClock:
     def _settled(self, point: Point, zone: tzinfo) -> Point:
         """With the words replaced whose meaning hangs on the time of asking."""
         local = _wall(self.now, zone)
-        if point.clock is Word.SAME_TIME:
+        if point.clock is Keyword.SAME_TIME:
             return replace(point, clock=Clock(local.hour, local.minute, local.second))
         if point.day != DaysBack(0):
             return point
@@ -115,7 +115,7 @@ class WallClock:
 def check_length(seconds: float, *, may_be_zero: bool = False) -> None:
     if seconds < 1 and not may_be_zero:
         raise BadTimeError("a duration must be at least one second")
-    if seconds > LONGEST:
+    if seconds > MAX_LENGTH:
         raise BadTimeError("that is more than a year")
 
 
@@ -143,20 +143,20 @@ def _latest_date(written: Date, limit: date) -> date:
     raise BadTimeError("there is no such date")
 
 
-def _hours(clock: Clock, part: Part | None) -> list[int]:
+def _hours(clock: Clock, part: DayPart | None) -> list[int]:
     """The hours from the day's start that the clock may mean. Above 23, it is the next day."""
     hour = clock.hour
     if hour > 24 or clock.minute > 59 or clock.second >= 61 or (hour == 24 and clock.minute):
         raise BadTimeError(NO_SUCH_CLOCK.reason)
     if clock.half is Half.AM and hour > 12:
         raise BadTimeError(NO_SUCH_CLOCK.reason)
-    if part is None or part is Part.WHOLE_DAY:
+    if part is None or part is DayPart.WHOLE_DAY:
         if clock.half in (Half.EITHER, Half.UNSAID):
             return [hour, hour + 12]
         return [clock.hour_of_day]
     hours = [hour % 12, hour % 12 + 12] if clock.is_open else [clock.hour_of_day]
     start, end = (17, 30) if part in _NIGHTS else part.value
-    if part is Part.NIGHT and clock.is_open:
+    if part is DayPart.NIGHT and clock.is_open:
         start = 18  # "last night at 5" is before dawn
     candidates = [each + shift for each in hours for shift in (-24, 0, 24)]
     # People are loose about where a part ends: "this afternoon at 7", "last night at 7am".
@@ -174,7 +174,7 @@ def _walls(point: Point, day: date, zone: tzinfo) -> list[datetime]:
     """Where the point may start on that day. Adding to these moves the hands of the wall clock."""
     midnight = datetime(day.year, day.month, day.day, tzinfo=zone)
     if not isinstance(clock := point.clock, Clock):
-        return [midnight + timedelta(hours=(point.part or Part.WHOLE_DAY).value[0])]
+        return [midnight + timedelta(hours=(point.part or DayPart.WHOLE_DAY).value[0])]
     return [
         midnight + timedelta(hours=hour, minutes=clock.minute, seconds=clock.second)
         for hour in _hours(clock, point.part)
@@ -195,7 +195,7 @@ def _has_come(wall: datetime, limit: float) -> bool:
 
 def _placed(point: Point, wall: datetime, *, strict: bool = True) -> Span:
     if point.is_stretch:
-        start, end = (point.part or Part.WHOLE_DAY).value
+        start, end = (point.part or DayPart.WHOLE_DAY).value
         return Span(wall.timestamp(), (wall + timedelta(hours=end - start)).timestamp())
     found = _occurrences(wall)
     if found.seconds >= 0:

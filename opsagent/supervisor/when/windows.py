@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from opsagent.domain.time import HOUR, MINUTE, Span
-from opsagent.supervisor.when.grammar import Meaning, Point, Shape
+from opsagent.supervisor.when.grammar import PhraseKind, PhraseMeaning, Point
 from opsagent.supervisor.when.refusal import BadTimeError
 from opsagent.supervisor.when.tokens import FUTURE, MIDNIGHT, Ago, Clock, DaysBack
 from opsagent.supervisor.when.wallclock import WallClock, check_length
@@ -11,7 +11,7 @@ from opsagent.supervisor.when.wallclock import WallClock, check_length
 _BEFORE_MOMENT = 15 * MINUTE
 _AFTER_MOMENT = 30 * MINUTE
 # "18:00 to 09:00" crosses midnight; "15:00 to 14:00" is a slip.
-_LONGEST_OVERNIGHT = 18 * HOUR
+_MAX_OVERNIGHT_SECONDS = 18 * HOUR
 _BACKWARDS = "the end is not after the start"
 
 
@@ -21,17 +21,17 @@ class AskedTime:
     focus: float | None  # the moment named, for "at"-style times only
 
 
-def window_of(meaning: Meaning, clock: WallClock) -> AskedTime:
+def window_of(meaning: PhraseMeaning, clock: WallClock) -> AskedTime:
     point = meaning.point
     match meaning.shape:
-        case Shape.RECENT:
+        case PhraseKind.RECENT:
             check_length(meaning.seconds)
             return _cut(clock.now - meaning.seconds, clock.now, clock)
-        case Shape.RANGE:
-            return _range(point, meaning.last, clock)
-        case Shape.SINCE:
+        case PhraseKind.RANGE:
+            return _range_window(point, meaning.last, clock)
+        case PhraseKind.SINCE:
             return _cut(_past(point, clock).start, clock.now, clock)
-        case Shape.UNTIL if not point.is_stretch:
+        case PhraseKind.UNTIL if not point.is_stretch:
             return ending_at(point, HOUR, clock)
     return _around(point, meaning.seconds, clock)
 
@@ -42,10 +42,10 @@ def ending_at(point: Point, seconds: float, clock: WallClock) -> AskedTime:
     return _cut((end.end if point.is_stretch else end.start) - seconds, end.end, clock)
 
 
-def with_whole_days(meaning: Meaning) -> Meaning:
+def with_whole_days(meaning: PhraseMeaning) -> PhraseMeaning:
     """In a question, "3 days ago" is that day, and not this minute of it."""
     ago = meaning.point.instant
-    if meaning.shape is Shape.AT and isinstance(ago, Ago) and ago.days is not None:
+    if meaning.shape is PhraseKind.AT and isinstance(ago, Ago) and ago.days is not None:
         return meaning._replace(point=Point(day=DaysBack(ago.days), zone=meaning.point.zone))
     return meaning
 
@@ -68,7 +68,7 @@ def _around(point: Point, lasted: float, clock: WallClock) -> AskedTime:
     return replace(_cut(found.start - _BEFORE_MOMENT, end, clock), focus=found.start)
 
 
-def _range(first: Point, last: Point, clock: WallClock) -> AskedTime:
+def _range_window(first: Point, last: Point, clock: WallClock) -> AskedTime:
     if first.part is None and first.clock == MIDNIGHT:
         first = replace(first, clock=Clock(0))  # a range starts at the midnight that opens its day
     first_recurs = first.instant is None and first.day is None
@@ -80,7 +80,7 @@ def _range(first: Point, last: Point, clock: WallClock) -> AskedTime:
         start = _past(first, clock)
         end = clock.first_after(last, start.start)
     overnight = (first_recurs or last_recurs) and _runs_back(first, last)
-    if overnight and end.start - start.start > _LONGEST_OVERNIGHT:
+    if overnight and end.start - start.start > _MAX_OVERNIGHT_SECONDS:
         raise BadTimeError(_BACKWARDS)
     if end.end <= start.start:
         raise BadTimeError(_BACKWARDS)

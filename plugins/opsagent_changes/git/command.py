@@ -9,7 +9,7 @@ from pathlib import Path
 
 from opsagent.plugin import Context, SourceError, one_line
 
-_MOST_BYTES = 16 * 2**20
+_MAX_BYTES = 16 * 2**20
 _SETTINGS = (
     "core.fsmonitor=false",
     f"core.hooksPath={os.devnull}",
@@ -32,8 +32,8 @@ def git(repository: Path, arguments: Sequence[str], context: Context) -> str:
     with context.querying(f"git in {repository}", shown(repository, arguments)) as size:
         output, failure = _run([*command, *arguments], context)
         size["bytes"] = len(output)
-        if len(output) > _MOST_BYTES:
-            problem = f"git gave over {_MOST_BYTES // 2**20} MiB for {repository}."
+        if len(output) > _MAX_BYTES:
+            problem = f"git gave over {_MAX_BYTES // 2**20} MiB for {repository}."
             raise SourceError(problem, "Ask about a shorter window.")
         if failure is not None:
             problem = f"git could not read {repository}: {one_line(failure, 200).rstrip('.')}."
@@ -60,8 +60,8 @@ def _run(command: list[str], context: Context) -> tuple[bytes, str | None]:
         with process:
             try:
                 with context.deadline.aborting(process.kill):
-                    output = process.stdout.read(_MOST_BYTES + 1) if process.stdout else b""
-                    if len(output) <= _MOST_BYTES:
+                    output = process.stdout.read(_MAX_BYTES + 1) if process.stdout else b""
+                    if len(output) <= _MAX_BYTES:
                         process.wait()
             finally:
                 process.kill()

@@ -12,7 +12,7 @@ from opsagent.plugin import ChangeKind, Context, Feed, Span, Wanted
 from opsagent_changes.git.command import git, shown
 from opsagent_changes.record import ChangeRecord
 
-_MOST_COMMITS, _MOST_TAGS, _MOST_TAGS_LISTED, _MOST_FILES = 500, 10, 1000, 50
+_MAX_COMMITS, _MAX_TAGS, _MAX_TAGS_LISTED, _MAX_FILES = 500, 10, 1000, 50
 _FOLDERS_THAT_NAME = 3  # deeper ones are a service's own parts, such as its client of another
 _NAMES_ONLY = ("--name-only", "-z", "--no-renames", "--no-ext-diff", "--no-textconv", "--no-color")
 # No path starts with a slash, so no file's name can pass for a commit.
@@ -44,15 +44,15 @@ class Commits(Feed[ChangeRecord]):
         """A merge stands for all that it brought in, at the time when it reached the branch."""
         arguments = ["log", "--first-parent", "-m", *_NAMES_ONLY, "--format=/%H %ct %s"]
         arguments += [f"--max-age={math.floor(span.start)}", f"--min-age={math.ceil(span.end)}"]
-        arguments += [f"--max-count={_MOST_COMMITS}", "--end-of-options", self.branch, "--"]
+        arguments += [f"--max-count={_MAX_COMMITS}", "--end-of-options", self.branch, "--"]
         commits: list[tuple[re.Match[str], list[str]]] = []
         for entry in git(self.repository, arguments, context).split("\0"):
             if header := _HEADER.fullmatch(entry):
                 commits.append((header, []))
             elif commits and (path := entry.removeprefix("\n")):
                 commits[-1][1].append(path)
-        if len(commits) >= _MOST_COMMITS:
-            context.note_gap(f"Only the newest {_MOST_COMMITS} commits were read from {self.name}.")
+        if len(commits) >= _MAX_COMMITS:
+            context.note_gap(f"Only the newest {_MAX_COMMITS} commits were read from {self.name}.")
         for header, files in commits:
             record = self._record(int(header[2]), header[1], description=header[3])
             yield from self._by_service(record, files)
@@ -60,16 +60,16 @@ class Commits(Feed[ChangeRecord]):
     def _tags(self, span: Span, context: Context) -> Iterator[ChangeRecord]:
         fields = "%(creatordate:unix) %(objectname) %(*objectname) %(refname:strip=2)"
         arguments = ["for-each-ref", "--sort=-v:refname", "--sort=-creatordate"]
-        arguments += [f"--count={_MOST_TAGS_LISTED}", f"--format={fields}", "refs/tags"]
+        arguments += [f"--count={_MAX_TAGS_LISTED}", f"--format={fields}", "refs/tags"]
         tags = []
         for line in git(self.repository, arguments, context).split("\n")[:-1]:
             time, own, tagged, name = line.split(" ", 3)
             if time and (parts := _TAG.fullmatch(name)):
                 tags.append(_Tag(int(time), tagged or own, parts[1] or "", parts[2]))
         recent = [n for n, tag in enumerate(tags) if span.start <= tag.time <= span.end]
-        if len(recent) > _MOST_TAGS:
-            context.note_gap(f"Only the newest {_MOST_TAGS} tags were read from {self.name}.")
-        for n in recent[:_MOST_TAGS]:
+        if len(recent) > _MAX_TAGS:
+            context.note_gap(f"Only the newest {_MAX_TAGS} tags were read from {self.name}.")
+        for n in recent[:_MAX_TAGS]:
             tag = tags[n]
             last = next((one for one in tags[n + 1 :] if one.series == tag.series), None)
             since = [last.commit] if last else ["--root", "--no-commit-id"]
@@ -94,13 +94,13 @@ class Commits(Feed[ChangeRecord]):
         files = [path for path in files if not _PROSE.search(path)]
         for service, patterns in self.paths.items():
             if own := [path for path in files if any(_covers(one, path) for one in patterns)]:
-                update = {"service": service, "files": tuple(own[:_MOST_FILES])}
+                update = {"service": service, "files": tuple(own[:_MAX_FILES])}
                 yield record.model_copy(update=update)
         if files and not self.paths:
             # By path, so that services/cart/payment/ is cart's and not payment's too.
             folders = {"/".join(path.split("/")[:-1][:_FOLDERS_THAT_NAME]) for path in files}
             hints = tuple(f"{one}/{self.repository.resolve().name}" for one in sorted(folders))
-            yield record.model_copy(update={"hints": hints, "files": tuple(files[:_MOST_FILES])})
+            yield record.model_copy(update={"hints": hints, "files": tuple(files[:_MAX_FILES])})
 
 
 def _covers(pattern: str, path: str) -> bool:

@@ -41,11 +41,11 @@ _ALL = "|".join([IMAGES, GENERATION, SETS, NEW_SETS, *_REPLICAS, STARTS, _VERSIO
 _POINTS, _FINEST_STEP, _WIDTH = 480, 30, 4
 # At who is watched. More than one, as a service that has crashed is not there at the end.
 _LOOKS = 4
-_MOST_CLOSER_LOOKS = 8
+_MAX_CLOSER_LOOKS = 8
 _IDENTITY = attrgetter("service", "witness", "version", "previous")
 
 
-class _Question(NamedTuple):
+class _ChangeQuery(NamedTuple):
     about: str
     promql: str
     read: Callable[[readings.Rows, int], Iterable[ChangeRecord]]
@@ -85,7 +85,7 @@ class PrometheusChanges(Feed[ChangeRecord]):
         return [*changes, *([] if None in answers else watches)]
 
     def _ask(
-        self, question: _Question, span: Span, step: int, context: Context
+        self, question: _ChangeQuery, span: Span, step: int, context: Context
     ) -> list[ChangeRecord] | None:
         every = max(1, int(span.seconds // _LOOKS)) if question.coarse else step
         work = partial(self.server.rows, question.promql, span, every)
@@ -95,7 +95,7 @@ class PrometheusChanges(Feed[ChangeRecord]):
         return [one.model_copy(update=more) for one in question.read(rows, step)]
 
     def _sharpened(
-        self, changes: list[ChangeRecord], questions: list[_Question], context: Context
+        self, changes: list[ChangeRecord], questions: list[_ChangeQuery], context: Context
     ) -> list[ChangeRecord]:
         """A long window's steps cannot tell a bad release from the fix that followed it."""
         by_promql = {question.promql: question for question in questions}
@@ -109,34 +109,34 @@ class PrometheusChanges(Feed[ChangeRecord]):
                     return change.model_copy(update={"time": one.time, "blur": one.blur})
             return change
 
-        chosen = blurred[:_MOST_CLOSER_LOOKS]
+        chosen = blurred[:_MAX_CLOSER_LOOKS]
         sharp = dict(zip(chosen, side_by_side(closer, chosen, _WIDTH), strict=True))
         return [sharp.get(one, one) for one in changes]
 
 
-def _questions(queries: Queries, have: set[str]) -> Iterator[_Question]:
+def _questions(queries: Queries, have: set[str]) -> Iterator[_ChangeQuery]:
     versioned = [one for one in have if re.fullmatch(_VERSIONS, one) and "exporter" not in one]
     if versioned:
-        yield _Question("new versions", queries.versions(versioned), readings.versions)
+        yield _ChangeQuery("new versions", queries.versions(versioned), readings.versions)
     if IMAGES in have:
-        yield _Question("new images", queries.images(), readings.images)
+        yield _ChangeQuery("new images", queries.images(), readings.images)
     if SETS in have:
-        yield _Question("rollouts", queries.replica_sets(), readings.replica_sets)
+        yield _ChangeQuery("rollouts", queries.replica_sets(), readings.replica_sets)
     if GENERATION in have:
-        yield _Question("edits", queries.levels(GENERATION, "deployment"), readings.generations)
+        yield _ChangeQuery("edits", queries.levels(GENERATION, "deployment"), readings.generations)
     if NEW_SETS in have:
         promql = queries.new_replica_sets()
-        yield _Question("new replica sets", promql, readings.new_replica_sets, exact=True)
+        yield _ChangeQuery("new replica sets", promql, readings.new_replica_sets, exact=True)
     for metric, owner in _REPLICAS.items():
         if metric in have:
-            yield _Question("scaling", queries.levels(metric, owner), readings.scalings)
+            yield _ChangeQuery("scaling", queries.levels(metric, owner), readings.scalings)
     if STARTS in have:
         # The JMX exporter runs inside the service's own process.
         exporters = [one for one in have if "exporter" in one and not one.startswith("jmx")]
-        yield _Question("restarts", queries.restarts(exporters), readings.restarts, exact=True)
+        yield _ChangeQuery("restarts", queries.restarts(exporters), readings.restarts, exact=True)
     own = [one for one in versioned if not re.fullmatch(HELPERS, one)]
     if promql := queries.watched(own, have):
-        yield _Question("the services whose releases show", promql, _watches, coarse=True)
+        yield _ChangeQuery("the services whose releases show", promql, _watches, coarse=True)
 
 
 def _watches(rows: readings.Rows, step: int) -> Iterator[ChangeRecord]:

@@ -9,10 +9,10 @@ from opsagent_traces.readers.ids import lot
 from opsagent_traces.readers.raw import RawSpan
 from opsagent_traces.trace import MISSING, ROOT, SpanKind, Trace, TraceSpan
 
-MOST_SPANS = 2_000  # of one trace
-MOST_SPANS_A_READ = 100_000
+MAX_SPANS = 2_000  # of one trace
+MAX_SPANS_A_READ = 100_000
 # No request takes a day. Such a duration is an end before the start, read as unsigned.
-_LONGEST = 86_400
+_MAX_LENGTH = 86_400
 _CALLING = (SpanKind.CLIENT, SpanKind.PRODUCER)
 
 
@@ -37,29 +37,29 @@ def assemble(spans: Sequence[RawSpan], query: str) -> Trace:
 def trimmed(spans: Sequence[RawSpan]) -> list[RawSpan]:
     """Without repeats. Of too many, the failed and the longest, among which are the parents."""
     distinct = {(span.id, span.service, span.kind): span for span in spans}.values()
-    if len(distinct) <= MOST_SPANS:
+    if len(distinct) <= MAX_SPANS:
         return list(distinct)
-    failed = nlargest(MOST_SPANS // 2, (span for span in distinct if span.failed), key=length)
+    failed = nlargest(MAX_SPANS // 2, (span for span in distinct if span.failed), key=length)
     chosen = set(failed)
     others = (span for span in distinct if span not in chosen)
-    return failed + nlargest(MOST_SPANS - len(failed), others, key=length)
+    return failed + nlargest(MAX_SPANS - len(failed), others, key=length)
 
 
 def length(span: RawSpan) -> float:
-    return span.seconds if 0 <= span.seconds < _LONGEST else 0.0
+    return span.seconds if 0 <= span.seconds < _MAX_LENGTH else 0.0
 
 
 def bounded(traces: Sequence[Trace], source: str, context: Context) -> list[Trace]:
     """Oldest first, and no more than can be analysed and recorded."""
-    kept, room = [], MOST_SPANS_A_READ
+    kept, room = [], MAX_SPANS_A_READ
     for trace in sorted(traces, key=lambda trace: lot(trace.id[::-1])):  # a fresh draw
         if (room := room - len(trace.spans)) < 0:
             context.note_gap(f"The traces of {source} are large, so fewer were sampled.")
             break
         kept.append(trace)
-    if cut := sum(len(trace.spans) == MOST_SPANS for trace in kept):
+    if cut := sum(len(trace.spans) == MAX_SPANS for trace in kept):
         context.note_gap(
-            f"In {counted(cut, 'trace')} of {source}, only the {MOST_SPANS:,} longest or failed "
+            f"In {counted(cut, 'trace')} of {source}, only the {MAX_SPANS:,} longest or failed "
             "spans were read."
         )
     return sorted(kept, key=attrgetter("time", "id"))
@@ -104,7 +104,7 @@ def _durations(spans: Sequence[RawSpan], parents: Sequence[int]) -> list[float]:
     seconds = list(map(length, spans))
     for position in reversed(range(len(spans))):
         parent = parents[position]
-        if parent >= 0 and not 0 <= spans[parent].seconds < _LONGEST:
+        if parent >= 0 and not 0 <= spans[parent].seconds < _MAX_LENGTH:
             until = spans[position].start + seconds[position] - spans[parent].start
-            seconds[parent] = max(seconds[parent], min(until, _LONGEST))
+            seconds[parent] = max(seconds[parent], min(until, _MAX_LENGTH))
     return seconds

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import TypeVar
 
 from opsagent.plugin import Context, SourceError, attempt, counted, side_by_side
-from opsagent_traces.readers.assembly import MOST_SPANS_A_READ
-from opsagent_traces.readers.raw import Batch
+from opsagent_traces.readers.assembly import MAX_SPANS_A_READ
+from opsagent_traces.readers.raw import SpanBatch
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
@@ -15,10 +15,10 @@ _WIDTH = 8  # the server's max_in_flight may allow fewer
 _SHARE_FOR_ONE = 0.4  # of the time left, so that a request that hangs leaves time for the others
 _SHARE_HELD_BACK = 0.4  # of the time at the start, for the next read and the analysis
 _FAILURES_TO_GIVE_UP = 8  # with no answer between them
-_MOST_RECEIVED = 2 * MOST_SPANS_A_READ
+_MAX_RECEIVED = 2 * MAX_SPANS_A_READ
 
 
-class Errand:
+class FetchSession:
     """A count that is lost between threads changes only a message, so there is no lock."""
 
     def __init__(self, source: str, context: Context) -> None:
@@ -36,7 +36,7 @@ class Errand:
         answers = side_by_side(lambda item: self._one(ask, item), items, _WIDTH)
         return [(item, got) for item, got in zip(items, answers, strict=True) if got is not None]
 
-    def receive(self, batch: Batch) -> None:
+    def receive(self, batch: SpanBatch) -> None:
         self._received += len(batch.spans) + len(batch.problems)
         self._problems += batch.problems
 
@@ -51,7 +51,7 @@ class Errand:
             note(f"{of_all} for traces failed: {self._failures[0]}", partial=True)
         if self._stopped:
             why = f"Fewer traces were sampled from {self._source}, as {self._stopped}."
-            note(why, partial=self._received <= _MOST_RECEIVED)
+            note(why, partial=self._received <= _MAX_RECEIVED)
         if self._problems:
             spans = counted(len(self._problems), "unreadable span")
             note(f"Skipped {spans} from {self._source} ({self._problems[0]}).")
@@ -83,4 +83,4 @@ class Errand:
             return "it kept failing"
         if self.context.deadline.remaining < self._held_back:
             return "time ran short; raise --timeout"
-        return "they are large" if self._received > _MOST_RECEIVED else ""
+        return "they are large" if self._received > _MAX_RECEIVED else ""

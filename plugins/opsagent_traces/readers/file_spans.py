@@ -6,8 +6,8 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from opsagent_traces.readers import jaeger_json, otlp_json, raw
-from opsagent_traces.readers.formats import COLUMNS, Format, format_of
-from opsagent_traces.readers.raw import Batch, RawSpan
+from opsagent_traces.readers.formats import COLUMNS, SpanFormat, format_of
+from opsagent_traces.readers.raw import RawSpan, SpanBatch
 from opsagent_traces.trace import SpanKind
 
 if TYPE_CHECKING:
@@ -19,22 +19,22 @@ _NO_ERROR = frozenset(("", "-", "0", "0.0", "false", "f", "no", "n", "ok", "null
 
 def spans_in(file: "DataFile") -> Iterator[RawSpan]:
     match format_of(file):
-        case Format.JAEGER:
+        case SpanFormat.JAEGER:
             return _from_json(file, file.json_items("data", large=True), _jaeger_item)
-        case Format.OTLP:
+        case SpanFormat.OTLP:
             items = file.json_items(*otlp_json.LISTS, large=True)
             return _from_json(file, items, otlp_json.read_spans)
         case _:
             return _from_table(file)
 
 
-def _jaeger_item(item: Any) -> Batch:
+def _jaeger_item(item: Any) -> SpanBatch:
     found_none = item.get("data", ()) is None
-    return Batch([], []) if found_none else jaeger_json.read_trace(item)
+    return SpanBatch([], []) if found_none else jaeger_json.read_trace(item)
 
 
 def _from_json(
-    file: "DataFile", items: Iterable[Any], read: Callable[[Any], Batch]
+    file: "DataFile", items: Iterable[Any], read: Callable[[Any], SpanBatch]
 ) -> Iterator[RawSpan]:
     for item in items:
         try:

@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import TYPE_CHECKING
 
 from opsagent.plugin import Context, Feed, Span, Wanted, listed
-from opsagent_traces.readers.assembly import MOST_SPANS, assemble, bounded, length, trimmed
+from opsagent_traces.readers.assembly import MAX_SPANS, assemble, bounded, length, trimmed
 from opsagent_traces.readers.file_spans import spans_in
 from opsagent_traces.readers.ids import canonical, lot
 from opsagent_traces.readers.raw import RawSpan
@@ -17,7 +17,7 @@ from opsagent_traces.trace import Trace
 if TYPE_CHECKING:
     from opsagent.plugin import DataFile
 
-MOST_HELD = 200_000  # spans, which take about 90 MB
+MAX_HELD = 200_000  # spans, which take about 90 MB
 _KEPT_WHEN_FULL = 0.75
 _TIME = itemgetter(0)
 
@@ -48,7 +48,7 @@ class FileFeed(Feed[Trace]):
     def read(self, wanted: Wanted, context: Context) -> list[Trace]:
         if self._share < 1:
             context.note_gap(
-                f"There are over {MOST_HELD:,} spans in {self.name}, so an even sample of "
+                f"There are over {MAX_HELD:,} spans in {self.name}, so an even sample of "
                 f"{100 * self._share:.2g}% of the traces was kept."
             )
         first = bisect_left(self._by_time, wanted.span.start, key=_TIME)
@@ -63,7 +63,7 @@ class FileFeed(Feed[Trace]):
         return bounded(traces, self.name, context)
 
     def _hold(self, span: RawSpan, origin: str) -> None:
-        if len(self._services) < MOST_HELD:
+        if len(self._services) < MAX_HELD:
             self._services.add(span.service)
         if (spans := self._spans.get(span.trace)) is None:
             if lot(span.trace) >= self._share:
@@ -72,11 +72,11 @@ class FileFeed(Feed[Trace]):
             self._origins[span.trace] = origin
         spans.append(span)
         self._held += 1
-        if len(spans) > 2 * MOST_SPANS:
+        if len(spans) > 2 * MAX_SPANS:
             self._held -= len(spans)
             spans[:] = trimmed(spans)
             self._held += len(spans)
-        while self._held > MOST_HELD:
+        while self._held > MAX_HELD:
             self._share *= _KEPT_WHEN_FULL
             for trace_id in [one for one in self._spans if lot(one) >= self._share]:
                 self._held -= len(self._spans.pop(trace_id))

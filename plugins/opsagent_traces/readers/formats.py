@@ -18,23 +18,23 @@ _JAEGER_KEYS = ("spans", "spanID", "operationName", "startTime", "duration")
 _JAEGER_EMPTY = r'\s*\{\s*"data"\s*:\s*(?:\[\s*\]|null)\s*(?:,[^{}]*"errors"[^{}]*)?\}\s*$'
 
 
-class Format(Enum):
+class SpanFormat(Enum):
     TABLE = auto()
     JAEGER = auto()
     OTLP = auto()
 
 
-def format_of(file: "DataFile") -> Format | None:
+def format_of(file: "DataFile") -> SpanFormat | None:
     """Log lines carry trace and span ids too, so those alone prove nothing."""
     opening = file.opening
     if not opening.lstrip().startswith(("{", "[")):
         named = "duration" in opening.lower()
-        return Format.TABLE if named and file.has_columns(*COLUMNS) else None
+        return SpanFormat.TABLE if named and file.has_columns(*COLUMNS) else None
     if re.match(_OTLP, opening) or re.match(_TEMPO, opening):
-        return Format.OTLP
+        return SpanFormat.OTLP
     if re.match(_JAEGER, opening) and (
         all(re.search(rf'"{key}"\s*:', opening) for key in _JAEGER_KEYS)
         or re.match(_JAEGER_EMPTY, opening)
     ):
-        return Format.JAEGER
+        return SpanFormat.JAEGER
     return None

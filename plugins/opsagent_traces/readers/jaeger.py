@@ -7,15 +7,15 @@ from typing import Any
 
 from opsagent.plugin import Context, Span, attempt
 from opsagent_traces.readers.assembly import assemble
-from opsagent_traces.readers.errand import Errand
+from opsagent_traces.readers.errand import FetchSession
 from opsagent_traces.readers.ids import lot
 from opsagent_traces.readers.jaeger_json import read_trace
-from opsagent_traces.readers.sampling import MOST_SEARCHES, Found, Hit, Search
+from opsagent_traces.readers.sampling import MAX_SEARCHES, Hit, SearchResult, TraceSearch
 from opsagent_traces.readers.server import ServerFeed, services_in
 from opsagent_traces.trace import ROOT, Trace
 
 _ITS_OWN = {"jaeger", "jaeger-all-in-one", "jaeger-query", "jaeger-collector", "jaeger-ingester"}
-_MOST_TARGETS = MOST_SEARCHES // 3  # which leaves each three slices
+_MAX_TARGETS = MAX_SEARCHES // 3  # which leaves each three slices
 _ROUNDS, _PROBES_A_ROUND, _TRACES_A_PROBE = 4, 4, 3
 _SHARE_FOR_DEPENDENCIES = 0.15  # of the time left
 
@@ -28,7 +28,7 @@ class JaegerFeed(ServerFeed):
             return {name for name in _data(answer) if name.strip()} - _ITS_OWN
 
     def _targets(
-        self, whole: Search, errand: Errand
+        self, whole: TraceSearch, errand: FetchSession
     ) -> tuple[list[tuple[str, ...]], Sequence[str]]:
         names = sorted(self.services(whole.span, errand.context), key=lot)
         if whole.services:
@@ -38,7 +38,7 @@ class JaegerFeed(ServerFeed):
         if whole.options:
             chosen = self._having_matches(names, whole, errand)
         elif whole.services:
-            chosen = names[:_MOST_TARGETS]
+            chosen = names[:_MAX_TARGETS]
         else:
             chosen, names = self._entry_points(names, whole, errand)
         return [(name,) for name in chosen], names
@@ -65,7 +65,7 @@ class JaegerFeed(ServerFeed):
         return sorted(names, key=lambda name: (name in called or not calls[name], -calls[name]))
 
     def _entry_points(
-        self, names: list[str], whole: Search, errand: Errand
+        self, names: list[str], whole: TraceSearch, errand: FetchSession
     ) -> tuple[list[str], list[str]]:
         """Where a few traces of services not yet seen begin; and the services that are not idle."""
         roots: Counter[str] = Counter()
@@ -80,21 +80,25 @@ class JaegerFeed(ServerFeed):
                 roots.update(root if (root := _root(t)) in names else name for t in traces)
                 if not traces:
                     idle.add(name)
-        busiest = [name for name, _ in roots.most_common(_MOST_TARGETS)]
+        busiest = [name for name, _ in roots.most_common(_MAX_TARGETS)]
         return busiest, [name for name in names if name not in idle]
 
-    def _having_matches(self, names: list[str], whole: Search, errand: Errand) -> list[str]:
+    def _having_matches(
+        self, names: list[str], whole: TraceSearch, errand: FetchSession
+    ) -> list[str]:
         """A condition holds for the spans of the service searched, so entry points will not do."""
-        probed = self._probe(names[:MOST_SEARCHES], whole, errand)
+        probed = self._probe(names[:MAX_SEARCHES], whole, errand)
         what = "failures" if "failed" in whole.options else "slow spans"
-        self._note_unsampled(names[MOST_SEARCHES:], errand, what)
+        self._note_unsampled(names[MAX_SEARCHES:], errand, what)
         return [name for name, found in probed.items() if found.hits or found.full]
 
-    def _probe(self, names: list[str], whole: Search, errand: Errand) -> dict[str, Found]:
+    def _probe(
+        self, names: list[str], whole: TraceSearch, errand: FetchSession
+    ) -> dict[str, SearchResult]:
         probes = [whole._replace(services=(name,), limit=_TRACES_A_PROBE) for name in names]
         return {probe.services[0]: found for probe, found in self._search_all(probes, errand)}
 
-    def _search(self, search: Search, errand: Errand, context: Context) -> Found:
+    def _search(self, search: TraceSearch, errand: FetchSession, context: Context) -> SearchResult:
         params: dict[str, object] = {
             "service": search.services[0],
             "start": round(search.span.start * 1e6),
@@ -107,13 +111,15 @@ class JaegerFeed(ServerFeed):
             params["minDuration"] = f"{microseconds}us"
         traces = self._traces(params, errand, context)
         hits = [Hit(t.id, t.time, t.query, t) for t in traces if t.fits(search.options)]
-        return Found(hits, len(traces) >= search.limit)
+        return SearchResult(hits, len(traces) >= search.limit)
 
-    def _look_up(self, trace_id: str, errand: Errand) -> list[Trace]:
+    def _look_up(self, trace_id: str, errand: FetchSession) -> list[Trace]:
         # Unlike /api/traces/ID, this answers an unknown id with an empty list.
         return self._traces({"traceID": trace_id}, errand, errand.context)
 
-    def _traces(self, params: dict[str, object], errand: Errand, context: Context) -> list[Trace]:
+    def _traces(
+        self, params: dict[str, object], errand: FetchSession, context: Context
+    ) -> list[Trace]:
         answer = self._api.get("/api/traces", params, context)
         with self._api.reading():
             batches = [read_trace(trace) for trace in _data(answer)]

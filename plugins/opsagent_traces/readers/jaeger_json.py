@@ -4,23 +4,23 @@ from typing import Any
 
 from opsagent_traces.readers import raw
 from opsagent_traces.readers.ids import canonical
-from opsagent_traces.readers.raw import Batch, RawSpan, Tags
+from opsagent_traces.readers.raw import RawSpan, SpanBatch, Tags
 from opsagent_traces.trace import SpanKind
 
 
-def read_trace(trace: Any) -> Batch:
+def read_trace(trace: Any) -> SpanBatch:
     """Raises one of `MISSHAPEN` where it is no trace at all."""
     processes = {key: _process(one) for key, one in (trace.get("processes") or {}).items()}
-    batch = Batch([], [])
+    batch = SpanBatch([], [])
     for span in trace["spans"] or ():
         try:
-            batch.spans.append(_span(span, canonical(trace.get("traceID")), processes))
+            batch.spans.append(_jaeger_span(span, canonical(trace.get("traceID")), processes))
         except raw.MISSHAPEN as error:
             batch.problems.append(raw.problem_of(error))
     return batch
 
 
-def _span(span: Any, trace_id: str, processes: dict[str, tuple[str, Tags]]) -> RawSpan:
+def _jaeger_span(span: Any, trace_id: str, processes: dict[str, tuple[str, Tags]]) -> RawSpan:
     trace_id = trace_id or raw.required(canonical(span["traceID"]), "traceID")
     own = span.get("process")
     service, resource = _process(own) if own else processes[span["processID"]]

@@ -4,7 +4,7 @@ from typing import Any
 
 from opsagent_traces.readers import raw
 from opsagent_traces.readers.ids import canonical
-from opsagent_traces.readers.raw import Batch, RawSpan, Tags
+from opsagent_traces.readers.raw import RawSpan, SpanBatch, Tags
 
 LISTS = ("resourceSpans", "resource_spans", "batches")
 _WRAPPERS = ("trace", "result")
@@ -21,16 +21,16 @@ _CAMEL_CASE = {
 }
 
 
-def read_spans(value: Any) -> Batch:
+def read_spans(value: Any) -> SpanBatch:
     """Of a document or of one resource. Raises one of `MISSHAPEN` where it is neither."""
-    batch = Batch([], [])
+    batch = SpanBatch([], [])
     for resource in _resources(value):
         tags = _attributes(resource.get("resource") or {})
         service = raw.name_of(tags.get("service.name")) or raw.UNNAMED
         for scope in next(filter(None, map(resource.get, _SCOPES)), ()):
             for span in scope.get("spans") or ():
                 try:
-                    batch.spans.append(_span(span, service, tags))
+                    batch.spans.append(_otlp_span(span, service, tags))
                 except raw.MISSHAPEN as error:
                     batch.problems.append(raw.problem_of(error))
     return batch
@@ -46,7 +46,7 @@ def _resources(value: Any) -> Any:
     return next(filter(None, map(value.get, LISTS)), ())
 
 
-def _span(span: Any, service: str, resource: Tags) -> RawSpan:
+def _otlp_span(span: Any, service: str, resource: Tags) -> RawSpan:
     if "span_id" in span:
         span = {_CAMEL_CASE.get(key, key): value for key, value in span.items()}
     tags, kind = _attributes(span), raw.kind_of(span.get("kind"))

@@ -12,7 +12,7 @@ MISSHAPEN = (AttributeError, IndexError, KeyError, OverflowError, TypeError, Val
 UNNAMED = "unknown_service"  # OpenTelemetry's name for a service that gave none
 
 _EARLIEST, _LATEST = 1e8, 1e10  # Unix seconds; anything else is a clock that was never set
-_LONGEST_NAME = 200  # some operations are whole SQL statements
+_MAX_NAME_LENGTH = 200  # some operations are whole SQL statements
 _KINDS = {kind.value: kind for kind in SpanKind} | {
     "1": SpanKind.INTERNAL,
     "2": SpanKind.SERVER,
@@ -42,7 +42,7 @@ class RawSpan(NamedTuple):
     namespace: str = ""
 
 
-class Batch(NamedTuple):
+class SpanBatch(NamedTuple):
     spans: list[RawSpan]
     problems: list[str]  # one for each span that could not be read
 
@@ -56,7 +56,7 @@ def problem_of(error: Exception) -> str:
 def name_of(value: object) -> str:
     """Shared between spans, as there are few names and many spans."""
     if isinstance(value, str):
-        return intern(value[:_LONGEST_NAME])
+        return intern(value[:_MAX_NAME_LENGTH])
     return str(value).removesuffix(".0") if isinstance(value, (int, float)) else ""
 
 

@@ -8,11 +8,11 @@ from opsagent.plugin import Span
 from opsagent_traces.readers.ids import lot
 from opsagent_traces.trace import Trace
 
-MOST_SEARCHES, MOST_SLICES = 36, 12  # in one round
+MAX_SEARCHES, MAX_SLICES = 36, 12  # in one round
 _FULL_ENOUGH = 0.8  # of the limit; a second round would add little
 
 
-class Search(NamedTuple):
+class TraceSearch(NamedTuple):
     services: tuple[str, ...]  # any of them; empty means all
     span: Span
     limit: int
@@ -26,24 +26,24 @@ class Hit(NamedTuple):
     trace: Trace | None = None  # None where it must still be fetched
 
 
-class Found(NamedTuple):
+class SearchResult(NamedTuple):
     hits: list[Hit]
     full: bool  # the server may have more
 
 
-Ask = Callable[[Sequence[Search]], list[tuple[Search, Found]]]
+Ask = Callable[[Sequence[TraceSearch]], list[tuple[TraceSearch, SearchResult]]]
 
 
 def sample(
-    whole: Search, targets: Sequence[tuple[str, ...]], ask: Ask, most_slices: int = MOST_SLICES
+    whole: TraceSearch, targets: Sequence[tuple[str, ...]], ask: Ask, most_slices: int = MAX_SLICES
 ) -> list[Hit]:
     """As many from each target in each slice of time. Any first few are an even sample too."""
     if not targets:
         return []
-    slices = max(1, min(most_slices, MOST_SEARCHES // len(targets), whole.limit))
+    slices = max(1, min(most_slices, MAX_SEARCHES // len(targets), whole.limit))
     each = math.ceil(whole.limit / (slices * len(targets)))
     searches = [
-        Search(target, part, each, whole.options)
+        TraceSearch(target, part, each, whole.options)
         for part in _sliced(whole.span, slices)
         for target in targets
     ]
@@ -65,7 +65,7 @@ def _sliced(span: Span, count: int) -> list[Span]:
     return [Span(edges[n], edges[n + 1]) for n in range(count)]
 
 
-def _own(search: Search, found: Found) -> list[Hit]:
+def _own(search: TraceSearch, found: SearchResult) -> list[Hit]:
     """Servers add traces that only reach into the slice, which are the slow ones."""
     return [hit for hit in found.hits if search.span.start <= hit.time <= search.span.end]
 

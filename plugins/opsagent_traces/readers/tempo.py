@@ -7,10 +7,10 @@ from typing import Any
 
 from opsagent.plugin import Context, SourceError, Span, attempt
 from opsagent_traces.readers.assembly import assemble
-from opsagent_traces.readers.errand import Errand
+from opsagent_traces.readers.errand import FetchSession
 from opsagent_traces.readers.ids import canonical, is_hex
 from opsagent_traces.readers.otlp_json import read_spans
-from opsagent_traces.readers.sampling import Found, Hit, Search
+from opsagent_traces.readers.sampling import Hit, SearchResult, TraceSearch
 from opsagent_traces.readers.server import ServerFeed
 from opsagent_traces.trace import Trace
 
@@ -29,7 +29,7 @@ class TempoFeed(ServerFeed):
             return {name for name in _listed(answer, "tagValues") if name.strip()}
 
     def _targets(
-        self, whole: Search, errand: Errand
+        self, whole: TraceSearch, errand: FetchSession
     ) -> tuple[list[tuple[str, ...]], Sequence[str]]:
         if whole.services or whole.options:
             return [whole.services], whole.services
@@ -38,7 +38,7 @@ class TempoFeed(ServerFeed):
             names = attempt("list services", lambda own: self.services(whole.span, own), hurried)
         return [()], list(names or ())
 
-    def _search(self, search: Search, errand: Errand, context: Context) -> Found:
+    def _search(self, search: TraceSearch, errand: FetchSession, context: Context) -> SearchResult:
         limit = _IDS_A_TRACE * search.limit
         params = {"q": traceql(search), **_range(search.span), "limit": limit, "spss": 1}
         answer = self._api.get("/api/search", params, context)
@@ -48,16 +48,16 @@ class TempoFeed(ServerFeed):
                 Hit(canonical(one["traceID"]), int(one.get("startTimeUnixNano", 0)) / 10**9, query)
                 for one in _listed(answer, "traces")
             ]
-        return Found([hit for hit in hits if is_hex(hit.id)], len(hits) >= limit)
+        return SearchResult([hit for hit in hits if is_hex(hit.id)], len(hits) >= limit)
 
-    def _fetch(self, hits: Sequence[Hit], errand: Errand) -> list[Trace]:
+    def _fetch(self, hits: Sequence[Hit], errand: FetchSession) -> list[Trace]:
         def fetch(hit: Hit, context: Context) -> list[Trace]:
             around = _range(Span(hit.time - _MARGIN_SECONDS, hit.time + _MARGIN_SECONDS))
             return self._trace(hit.id, around, hit.query, errand, context)
 
         return [trace for _, traces in errand.each(fetch, hits) for trace in traces]
 
-    def _look_up(self, trace_id: str, errand: Errand) -> list[Trace]:
+    def _look_up(self, trace_id: str, errand: FetchSession) -> list[Trace]:
         query = self._api.url(f"/api/traces/{trace_id}", {})
         try:
             return self._trace(trace_id, {}, query, errand, errand.context)
@@ -69,7 +69,12 @@ class TempoFeed(ServerFeed):
         return []
 
     def _trace(
-        self, trace_id: str, params: dict[str, int], query: str, errand: Errand, context: Context
+        self,
+        trace_id: str,
+        params: dict[str, int],
+        query: str,
+        errand: FetchSession,
+        context: Context,
     ) -> list[Trace]:
         answer = self._api.get(f"/api/traces/{trace_id}", params, context)
         with self._api.reading():
@@ -78,7 +83,7 @@ class TempoFeed(ServerFeed):
         return [assemble(batch.spans, query)] if batch.spans else []
 
 
-def traceql(search: Search) -> str:
+def traceql(search: TraceSearch) -> str:
     """Each condition is a span set of its own, so different spans may meet them."""
     names = (f"resource.service.name = {_quoted(name)}" for name in search.services)
     conditions = [" || ".join(names)] if search.services else []

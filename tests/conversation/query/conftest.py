@@ -1,6 +1,6 @@
 import pytest
 
-from opsagent.conversation.turn import Leg
+from opsagent.conversation.turn import RouteStep
 from opsagent.domain.answer import Role
 
 
@@ -9,7 +9,7 @@ def query(ask_it, monkeypatch):
     """What the query role says, whatever the router would make of the question."""
 
     def route(turn):
-        return [Leg(Role.QUERY, turn.question)], None
+        return [RouteStep(Role.QUERY, turn.question)], None
 
     monkeypatch.setattr("opsagent.conversation.conversation.route", route)
 

@@ -7,7 +7,7 @@ from datetime import UTC
 import pytest
 from rich.console import Console
 
-from opsagent.conversation.memory import PassingShelves
+from opsagent.conversation.memory import InMemoryStore
 from opsagent.domain.measurement import Measurement
 from opsagent.render.measurement import measurement_view, query_lines
 from tests.support.telemetry import DEMO_FLAGS, DEMO_QUESTION, ONSET
@@ -16,8 +16,8 @@ from tests.support.telemetry import DEMO_FLAGS, DEMO_QUESTION, ONSET
 @pytest.fixture
 def ask(query, telemetry, monkeypatch):
     """One conversation."""
-    shelves = PassingShelves()
-    monkeypatch.setattr("opsagent.runs.past.shelves", lambda *_: shelves)
+    shelves = InMemoryStore()
+    monkeypatch.setattr("opsagent.runs.past.memory_store", lambda *_: shelves)
     telemetry.service("api", error_ratio=0.2, requests_per_second=500, latency_p99_seconds=2)
     telemetry.service("mail").log("api", "ERROR [red]lock\x1b[2J {n}", 30, since=0)
     flags = (*telemetry.flags()[:2], "--now", int(telemetry.end))

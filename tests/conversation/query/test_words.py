@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opsagent.analysis.service_names import ServiceNames
-from opsagent.conversation.roles.query.words import Words, split_literals
+from opsagent.conversation.roles.query.words import QueryWords, split_literals
 
 NAMES = ServiceNames(["order", "order-history", "memory-cache", "log-service", "payment"], {})
 
@@ -36,7 +36,7 @@ NAMES = ServiceNames(["order", "order-history", "memory-cache", "log-service", "
     ],
 )
 def test_words_are_read(text, quantities, more):
-    words = Words(text).read(NAMES)
+    words = QueryWords(text).read(NAMES)
     expected = {"quantities": quantities, "unread": [], "narrower": ""} | more
     assert {name: getattr(words, name) for name in expected} == expected
 
@@ -60,7 +60,7 @@ PIECES = ["top", "last", "p", "99", "0", " ", '"', "errors", "order", "Ââç", "Êù
 @given(st.lists(st.sampled_from(PIECES) | st.text(max_size=3)).map("".join))
 def test_any_text_gives_a_sound_reading(question):
     text, literals = split_literals(question)
-    words = Words(text).read(NAMES, bool(literals))
+    words = QueryWords(text).read(NAMES, bool(literals))
     assert all(literal in question for literal in literals)
     assert {*words.services} <= {*NAMES.known}
     assert all(one == "mean" or 0 <= float(one[1:]) < 100 for one in words.statistics)

@@ -6,10 +6,10 @@ from functools import cache
 from opsagent.domain.alerts import Alert
 from opsagent.domain.evidence import Curve, Evidence, Gap, Note, Statement
 from opsagent.domain.knowledge import PastIncident
-from opsagent.domain.plan import Status
+from opsagent.domain.plan import TaskStatus
 from opsagent.domain.report import ModelUse, Report
 from opsagent.domain.scope import Scope
-from opsagent.store.entry import Entry
+from opsagent.store.entry import HistoryEntry
 from tests.support.telemetry import ONSET
 
 SCOPE = Scope(
@@ -44,7 +44,7 @@ def with_everything(report):
         f.model_copy(update={"link": f"https://g.test/explore?x={f.id}"}) for f in report.evidence
     ]
     facts[3] = facts[3].model_copy(update={"model_written": True, "labels": {"pod": "order-7"}})
-    failed = {"status": Status.TIMEOUT, "error": "Loki took too long."}
+    failed = {"status": TaskStatus.TIMEOUT, "error": "Loki took too long."}
     alert = Alert(
         name="SlowOrders",
         labels={"severity": "page"},
@@ -71,8 +71,8 @@ def reworded(value, change):
     """With `change` applied to every free text, however deep."""
     if type(value) is str:
         return change(value)
-    if isinstance(value, Entry):
-        return Entry(*(reworded(one, change) for one in value))
+    if isinstance(value, HistoryEntry):
+        return HistoryEntry(*(reworded(one, change) for one in value))
     if isinstance(value, tuple):
         return tuple(reworded(one, change) for one in value)
     if isinstance(value, dict):

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from opsagent.cli.main import app
 from opsagent.domain.report import DryRun
 from opsagent.render.html import CONTENT_SECURITY_POLICY, as_html, index_html
-from opsagent.store.entry import Entry
+from opsagent.store.entry import HistoryEntry
 from tests.render.html import reports
 from tests.render.html.reports import OUTCOME, fact, report_of, reworded, with_everything
 from tests.support.stand_ins import serving
@@ -42,7 +42,7 @@ _COLOURS = """[...new Set([...document.querySelectorAll('body *')]
 
 def pages_of(report, change=str):
     """The report, its plan and an index of it."""
-    entry = Entry.of(report, "production", ONSET)._replace(resolved=ONSET)
+    entry = HistoryEntry.of(report, "production", ONSET)._replace(resolved=ONSET)
     plan = DryRun(**{name: getattr(report, name) for name in DryRun.model_fields})
     return [
         as_html(reworded(report, change), reworded(OUTCOME, change)),
@@ -320,7 +320,7 @@ def test_a_plan_and_a_stored_report(investigate, failing_api, opened):
 
 
 def test_the_index_links_to_each_report_and_says_when_it_has_none(demo, opened):
-    entry = Entry.of(demo(), "", ONSET)._replace(id="INC-20260311-01")
+    entry = HistoryEntry.of(demo(), "", ONSET)._replace(id="INC-20260311-01")
 
     page = opened(index_html([entry], ZONE, 1, "?before=7&n=2"))
     empty = opened(index_html([], ZONE, 0, None))

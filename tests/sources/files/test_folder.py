@@ -57,9 +57,9 @@ def test_files_can_be_named_one_by_one_and_count_once(export, findings):
 
 def test_data_too_large_for_memory_gives_the_same_findings(findings, monkeypatch):
     kept = findings()
-    monkeypatch.setattr(shelf, "_MOST_BYTES_IN_MEMORY", 1000)
+    monkeypatch.setattr(shelf, "_MAX_BYTES_IN_MEMORY", 1000)
     monkeypatch.setattr(spool, "_CHUNK_BYTES", 9000)
-    monkeypatch.setattr(store, "_MOST_WAITING", 500)
+    monkeypatch.setattr(store, "_MAX_WAITING", 500)
 
     assert findings() == kept
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opsagent.sources.identity.directory import Directory
+from opsagent.sources.identity.directory import ServiceDirectory
 from opsagent.sources.identity.sightings import SERVICE_LABELS, Labelling, with_workloads
 from opsagent.sources.identity.spellings import workload_of
 
@@ -12,7 +12,7 @@ def seen(source, **labels):
 
 
 def keys(*sightings):
-    directory = Directory()
+    directory = ServiceDirectory()
     directory.learn(sightings)
     return [directory.key(sighting) for sighting in sightings]
 
@@ -54,7 +54,7 @@ def test_what_could_be_either_namesake_is_neither():
 
 def test_a_name_once_given_stays():
     first, late = (seen("Prometheus", app="api", namespace=name) for name in ("a", "b"))
-    directory = Directory()
+    directory = ServiceDirectory()
 
     assert [directory.key(one) for one in (first, late, first)] == ["api", "b/api", "api"]
 

@@ -128,7 +128,7 @@ def test_a_service_that_stops_logging(strict_loki, ask, tmp_path):
 
 
 def test_loud_logs_are_gauged_and_not_counted_line_by_line(strict_loki, ask, tmp_path, monkeypatch):
-    monkeypatch.setattr("opsagent.sources.loki.source._MOST_BYTES_COUNTED_IN_FULL", 1000)
+    monkeypatch.setattr("opsagent.sources.loki.source._MAX_BYTES_COUNTED_IN_FULL", 1000)
     scene = Telemetry(tmp_path).log("cart", "INFO ok {n}", 10).log("cart", POOL, 20, since=0)
     servers.push(strict_loki, scene.log("pay", "INFO ok {n}", 10, until=0).lines, tenant="loud")
 

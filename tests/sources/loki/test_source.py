@@ -7,8 +7,8 @@ from opsagent.domain.deadline import Deadline
 from opsagent.domain.logs import LineFilter, LineKind, LineRequest, LogLine
 from opsagent.domain.time import DAY, HOUR, Span
 from opsagent.settings import ServerSettings
-from opsagent.sources.http.server import Server
-from opsagent.sources.identity.directory import Directory
+from opsagent.sources.http.endpoint import HttpClient
+from opsagent.sources.identity.directory import ServiceDirectory
 from opsagent.sources.loki.budget import Budget
 from opsagent.sources.loki.source import Loki
 from tests.support import servers
@@ -24,7 +24,9 @@ def own_loki(tmp_path):
 
 
 def source(url):
-    return Loki(Server("Loki", ServerSettings(url=url), str), Directory(), Budget(10**12))
+    return Loki(
+        HttpClient("Loki", ServerSettings(url=url), str), ServiceDirectory(), Budget(10**12)
+    )
 
 
 def context():

@@ -4,7 +4,7 @@ import pytest
 from opsagent.sources.prometheus.catalogue import load_catalogue
 from opsagent.sources.prometheus.generic import generic_kits
 from opsagent.sources.prometheus.probes import kits_of
-from opsagent.sources.prometheus.promql import WORKLOAD, Dialect, Shape, metrics_in
+from opsagent.sources.prometheus.promql import WORKLOAD, Dialect, QueryShape, metrics_in
 from tests.support.stand_ins import serving
 
 UNKNOWN = {
@@ -38,7 +38,7 @@ def test_every_query_parses_and_narrows_each_of_its_selectors(name):
     metrics = [f"{d}{part}" for d in family.duration for part in ("", "_bucket", "_sum", "_count")]
     metrics += [m for rule in family.signals.values() for m in metrics_in(rule.query)]
     dialect = Dialect([*metrics, *family.requests, *family.failures], ["replica", "code"])
-    shape = Shape([f"{WORKLOAD}pod"], ['team="a}$by"'], 60, 30)
+    shape = QueryShape([f"{WORKLOAD}pod"], ['team="a}$by"'], 60, 30)
 
     probes = [probe for kit in kits_of(name, family, dialect) for probe in kit.probes]
 

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from opsagent.agents.logs import sampling, timeline
-from opsagent.agents.logs.survey import Survey
+from opsagent.agents.logs.survey import LogSweep
 from opsagent.domain.errors import OutOfTimeError
 from tests.support.scripted_model import calling, sound_finding
 from tests.support.telemetry import DEMO_FLAGS, DEMO_QUESTION, ONSET
@@ -113,7 +113,7 @@ def test_a_timeout_between_requests_stays_degraded(calm, investigate, folder, mo
         raise OutOfTimeError("")
 
     with monkeypatch.context() as slow:
-        slow.setattr(Survey, "silences", too_slow)
+        slow.setattr(LogSweep, "silences", too_slow)
         first = calm()
 
     again = investigate(QUESTION, "--from", folder)

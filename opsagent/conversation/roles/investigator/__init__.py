@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from opsagent.conversation.roles.investigator.case import Notes
+from opsagent.conversation.roles.investigator.case import InvestigatorMemory
 from opsagent.conversation.roles.investigator.reading import Topic, topic_of
-from opsagent.conversation.turn import Reply, Turn
+from opsagent.conversation.turn import RoleReply, Turn
 from opsagent.domain.answer import Outcome, Part, Role
 
 _NO_REPORT = (
@@ -13,20 +13,22 @@ _NO_REPORT = (
 )
 
 
-def play(turn: Turn) -> Reply:
-    notes = turn.memory.noted(Notes) or Notes()
+def play(turn: Turn) -> RoleReply:
+    notes = turn.memory.noted(InvestigatorMemory) or InvestigatorMemory()
     if not (topic := topic_of(turn, case := notes.case)):
         from opsagent.conversation.roles.investigator.running import investigate
 
         return investigate(turn, notes)
     part = Part(role=Role.INVESTIGATOR, question=turn.question)
     if not case:
-        return Reply(part.model_copy(update={"outcome": Outcome.ASKED_BACK, "text": _NO_REPORT}))
+        return RoleReply(
+            part.model_copy(update={"outcome": Outcome.ASKED_BACK, "text": _NO_REPORT})
+        )
     from opsagent.conversation.roles.investigator.recalling import recalled
 
-    reply = Reply(recalled(topic, part, case.report, case.names(turn)))
+    reply = RoleReply(recalled(topic, part, case.report, case.names(turn)))
     if topic is Topic.OTHER and turn.voice:
         from opsagent.conversation.roles.investigator.with_model import explained
 
         reply = explained(turn, turn.voice, case, reply)
-    return replace(reply, subject=case.subject, note=Notes(case=case))
+    return replace(reply, subject=case.subject, note=InvestigatorMemory(case=case))

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from opsagent.analysis.service_names import ServiceNames
-from opsagent.conversation.focus import Subject
+from opsagent.conversation.focus import CurrentSubject
 from opsagent.conversation.turn import Turn
 from opsagent.domain.answer import Citation
 from opsagent.domain.evidence import Evidence, Statement
@@ -12,15 +12,15 @@ from opsagent.domain.report import Report
 from opsagent.render import shared
 
 
-class Case(Model):
+class LastReport(Model):
     report: Report
     rolling: bool = False  # it was about the present, which has moved on by the next question
 
     @property
-    def subject(self) -> Subject:
+    def subject(self) -> CurrentSubject:
         report, scope = self.report, self.report.scope
         first = report.suspects[0] if report.suspects else None
-        return Subject(
+        return CurrentSubject(
             services=(first.who,) if first else scope.services,
             start=scope.start,
             end=scope.end,
@@ -36,8 +36,8 @@ class Case(Model):
         return ServiceNames({*plain, *report.scope.services}, turn.bench.settings.aliases, plain)
 
 
-class Notes(Model):
-    case: Case | None = None
+class InvestigatorMemory(Model):
+    case: LastReport | None = None
     unclear: str | None = None  # the question that it has just asked back about
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.conversation.focus import Defaults
-from opsagent.conversation.roles.investigator.case import Case, Notes
+from opsagent.conversation.roles.investigator.case import InvestigatorMemory, LastReport
 from opsagent.conversation.roles.investigator.reading import PRESENT, folded
 from opsagent.conversation.turn import Turn
 from opsagent.domain.errors import UsageError
@@ -26,17 +26,17 @@ _HOW_IT_IS = re.compile(r"(?:is|are)\b")
 # Openings that would be read as a part of the time after them.
 _WHAT_ABOUT = re.compile(r"\b(?:what|how) about\b|^那么?(?![天时晚会])", re.IGNORECASE)
 _WORD = re.compile(r"[A-Za-z0-9]+|[^\W\x00-\x7f]")
-_LONGEST_NAME_WORDS = 12
+_MAX_NAME_WORDS = 12
 
 
 @dataclass(frozen=True, slots=True)
-class Inquiry:
+class FullQuestion:
     question: str
     defaults: Defaults
     when: AskedTime | None = None
 
 
-def completed(turn: Turn, notes: Notes) -> Inquiry:
+def completed(turn: Turn, notes: InvestigatorMemory) -> FullQuestion:
     if turn.leg.follows_up and notes.unclear:
         return _following(turn, notes.unclear, None)
     if turn.leg.follows_up and notes.case:
@@ -44,7 +44,7 @@ def completed(turn: Turn, notes: Notes) -> Inquiry:
     return _referring(turn)
 
 
-def _referring(turn: Turn) -> Inquiry:
+def _referring(turn: Turn) -> FullQuestion:
     text, subject, defaults = folded(turn.question), turn.focus.subject, turn.focus.defaults
     it, then = turn.leg.waits or _IT.search(without_times(text)), _THEN.search(text)
     if (it or then) and subject.services:
@@ -53,14 +53,14 @@ def _referring(turn: Turn) -> Inquiry:
     has_a_time = PRESENT.search(text) or without_times(text) != text
     start, end = subject.start, subject.end
     if means_then and not has_a_time and start and end and start < end:
-        return Inquiry(turn.question, defaults, AskedTime(Span(start, end), None))
+        return FullQuestion(turn.question, defaults, AskedTime(Span(start, end), None))
     if means_then and start and end:
         dated = with_its_day(turn.question, Span(start, end), *turn.bench.clock(defaults))
-        return Inquiry(dated, defaults)
-    return Inquiry(turn.question, defaults)
+        return FullQuestion(dated, defaults)
+    return FullQuestion(turn.question, defaults)
 
 
-def _following(turn: Turn, question: str, last: Case | None) -> Inquiry:
+def _following(turn: Turn, question: str, last: LastReport | None) -> FullQuestion:
     added = _WHAT_ABOUT.sub("", turn.question)
     if last:
         added = with_its_day(
@@ -83,10 +83,12 @@ def _following(turn: Turn, question: str, last: Case | None) -> Inquiry:
     elif last:
         defaults = defaults.model_copy(update={"services": last.report.scope.services})
     if time or present:
-        return Inquiry(_with_time(question, time or "now"), defaults)
+        return FullQuestion(_with_time(question, time or "now"), defaults)
     if not last or last.rolling:
-        return Inquiry(question, defaults)
-    return Inquiry(question, defaults, AskedTime(last.report.scope.window, last.report.scope.focus))
+        return FullQuestion(question, defaults)
+    return FullQuestion(
+        question, defaults, AskedTime(last.report.scope.window, last.report.scope.focus)
+    )
 
 
 def _blanked(question: str, rest: str) -> str:
@@ -118,7 +120,7 @@ def _with_services(question: str, services: list[str], names: ServiceNames) -> s
 def _names_in(question: str, names: ServiceNames) -> list[tuple[int, int]]:
     words, spans = list(_WORD.finditer(without_times(question))), [(0, 0)]
     for place, first in enumerate(words):
-        ends = (word.end() for word in words[place : place + _LONGEST_NAME_WORDS][::-1])
+        ends = (word.end() for word in words[place : place + _MAX_NAME_WORDS][::-1])
         if first.start() >= spans[-1][1] and (
             end := next((e for e in ends if names.resolve(question[first.start() : e])), None)
         ):

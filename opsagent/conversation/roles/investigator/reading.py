@@ -4,7 +4,7 @@ import re
 import unicodedata
 from enum import Enum, auto
 
-from opsagent.conversation.roles.investigator.case import Case
+from opsagent.conversation.roles.investigator.case import LastReport
 from opsagent.conversation.turn import Turn
 from opsagent.supervisor.topic import is_operational
 from opsagent.supervisor.when import without_times
@@ -32,7 +32,7 @@ _IDS = _words(r"(?<![\w./-])e(\d{1,4})(?: ?(?:[-–~到至]|to) ?e?(\d{1,4}))?(?
 _SHOWS = _words(
     r"\b(?:show|see|open|explain|what(?: is|'s| about| does)|evidence)\b|看|显示|证据|什么"
 )
-_MOST_IDS = 20
+_MAX_IDS = 20
 # These make no sense without a report.
 _OF_A_REPORT = {
     Topic.RULED_OUT: _words(
@@ -109,8 +109,8 @@ def ids_in(question: str) -> list[str]:
     numbers: list[int] = []
     for first, last in _IDS.findall(folded(question)):
         low, high = sorted((int(first), int(last or first)))
-        numbers += range(low, high + 1)[:_MOST_IDS]
-    return [f"E{number}" for number in dict.fromkeys(numbers)][:_MOST_IDS]
+        numbers += range(low, high + 1)[:_MAX_IDS]
+    return [f"E{number}" for number in dict.fromkeys(numbers)][:_MAX_IDS]
 
 
 def leans_on_a_report(question: str) -> bool:
@@ -120,7 +120,7 @@ def leans_on_a_report(question: str) -> bool:
     return bool(_ANOTHER_CAUSE.match(text) or (advice.search(text) and _is_bare(advice, text)))
 
 
-def topic_of(turn: Turn, case: Case | None) -> Topic | None:
+def topic_of(turn: Turn, case: LastReport | None) -> Topic | None:
     """None where it takes a new investigation."""
     text = folded(turn.question)
     # "Why does checkout log E1001?" names an error, and no evidence.
@@ -152,7 +152,7 @@ def _is_bare(words: re.Pattern[str], text: str) -> bool:
     return not _FILLER.sub("", words.sub(" ", text))
 
 
-def _is_covered(turn: Turn, case: Case, topic: Topic) -> bool:
+def _is_covered(turn: Turn, case: LastReport, topic: Topic) -> bool:
     """ "Search is down, what do I do?" is no question about a report on checkout."""
     text, names, report = folded(turn.question), case.names(turn), case.report
     if _OPENS_ONE.search(text) or names.unknown_in(text):
@@ -161,7 +161,7 @@ def _is_covered(turn: Turn, case: Case, topic: Topic) -> bool:
     return topic is Topic.CHANGES or set(names.named_in(text, plurals=False)) <= troubled
 
 
-def _measure_alone(turn: Turn, case: Case) -> bool:
+def _measure_alone(turn: Turn, case: LastReport) -> bool:
     """ "And memory?" asks about the report, where "and payments?" asks for another."""
     from opsagent.conversation.roles.investigator.finding import signals_in
 

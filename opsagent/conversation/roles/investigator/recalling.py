@@ -17,7 +17,7 @@ from opsagent.domain.text import one_line
 from opsagent.domain.units import listed, quantity
 from opsagent.render import shared
 
-_MOST_FACTS, _CHART_WIDTH = 6, 40
+_MAX_FACTS, _CHART_WIDTH = 6, 40
 _CONFIDENCE = {
     Confidence.HIGH: "its own signals are strong, its start is dated, and no rival comes close",
     Confidence.MEDIUM: "it leads, but its signals, its dating or its lead fall short of clear",
@@ -26,7 +26,7 @@ _CONFIDENCE = {
 
 
 def recalled(topic: Topic, part: Part, report: Report, names: ServiceNames) -> Part:
-    recall = _Recall(report, part.question, names)
+    recall = _ReportAnswers(report, part.question, names)
     lines = list(recall.lines(topic))
     return part.model_copy(
         update={
@@ -43,7 +43,7 @@ def provenance(report: Report) -> str:
 
 
 @dataclass
-class _Recall:
+class _ReportAnswers:
     report: Report
     question: str
     names: ServiceNames
@@ -89,9 +89,9 @@ class _Recall:
     def _reasons(self) -> Iterator[str]:
         report = self.report
         chain = shared.chain(report)
-        trigger = [fact for fact in chain[_MOST_FACTS:] if fact.change]
+        trigger = [fact for fact in chain[_MAX_FACTS:] if fact.change]
         yield report.summary
-        yield from self._facts("Measured:", [*chain[:_MOST_FACTS], *trigger])
+        yield from self._facts("Measured:", [*chain[:_MAX_FACTS], *trigger])
         yield from self._list("Inferred:", shared.reasoning(report))
         yield from self._rivals() if chain else self._gaps()
 
@@ -150,7 +150,7 @@ class _Recall:
         return lines + self._list("Ruled out:", cleared)
 
     def _other(self) -> list[str]:
-        facts = facts_about(self.question, self.report, self.names)[:_MOST_FACTS]
+        facts = facts_about(self.question, self.report, self.names)[:_MAX_FACTS]
         self.covered = bool(facts)
         lines = self._facts("On that, the report has:", facts, "The report does not cover that.")
         return [*lines, f"Its conclusion: {self.report.summary}"]

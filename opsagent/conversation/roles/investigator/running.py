@@ -2,9 +2,14 @@
 
 from dataclasses import replace
 
-from opsagent.conversation.roles.investigator.case import Case, Notes, backed, citing
-from opsagent.conversation.roles.investigator.completing import Inquiry, completed
-from opsagent.conversation.turn import Handoff, Reply, Turn
+from opsagent.conversation.roles.investigator.case import (
+    InvestigatorMemory,
+    LastReport,
+    backed,
+    citing,
+)
+from opsagent.conversation.roles.investigator.completing import FullQuestion, completed
+from opsagent.conversation.turn import Handoff, RoleReply, Turn
 from opsagent.domain.answer import Citation, Outcome, Part, Role
 from opsagent.domain.diagnosis import Verdict
 from opsagent.domain.errors import NoSourceError, UsageError
@@ -14,10 +19,10 @@ from opsagent.domain.time import MINUTE
 from opsagent.render import shared
 from opsagent.supervisor.when import TimeFlags, asked_time
 
-_MOST_HANDED_ON = 500
+_MAX_HANDED_ON = 500
 
 
-def investigate(turn: Turn, notes: Notes) -> Reply:
+def investigate(turn: Turn, notes: InvestigatorMemory) -> RoleReply:
     inquiry = completed(turn, notes)
     now, _ = turn.bench.clock(inquiry.defaults)
     part = Part(role=Role.INVESTIGATOR, question=turn.question)
@@ -29,21 +34,22 @@ def investigate(turn: Turn, notes: Notes) -> Reply:
         raise  # no answer to a question back would help
     except UsageError as error:
         back = {"outcome": Outcome.ASKED_BACK, "text": one_line(turn.context.mask(str(error)))}
-        return Reply(
-            part.model_copy(update=back), note=Notes(case=notes.case, unclear=inquiry.question)
+        return RoleReply(
+            part.model_copy(update=back),
+            note=InvestigatorMemory(case=notes.case, unclear=inquiry.question),
         )
     if report.verdict is Verdict.OUT_OF_SCOPE:
         turn.context.gaps += report.gaps
         part = part.model_copy(update={"outcome": Outcome.HANDED_OFF})
-        question = one_line(turn.question, _MOST_HANDED_ON)
-        return Reply(part, Handoff(to=Role.RECEPTION, question=question))
+        question = one_line(turn.question, _MAX_HANDED_ON)
+        return RoleReply(part, Handoff(to=Role.RECEPTION, question=question))
     rolling = _rolls(inquiry, report, now)
     return replace(
         _reply(report, rolling), settle=lambda: _reply(turn.bench.filed(report), rolling)
     )
 
 
-def _rolls(inquiry: Inquiry, report: Report, now: float) -> bool:
+def _rolls(inquiry: FullQuestion, report: Report, now: float) -> bool:
     """True of "now" and "the last hour"; not of "last night", even while that night lasts."""
     if inquiry.when or report.scope.end < now - MINUTE:
         return False
@@ -57,7 +63,7 @@ def _rolls(inquiry: Inquiry, report: Report, now: float) -> bool:
     return not (first and later) or first.window.start != later.window.start
 
 
-def _reply(report: Report, rolling: bool) -> Reply:
+def _reply(report: Report, rolling: bool) -> RoleReply:
     lines = [report.summary, f"Window: {report.scope.describe()}."]
     lines += [f"{action.urgency.capitalize()}: {backed(action)}" for action in report.actions]
     lines += [f"Not seen: {gap.text}" for gap in report.gaps if gap.degrades]
@@ -77,5 +83,5 @@ def _reply(report: Report, rolling: bool) -> Reply:
         citations=(*citing(shared.chain(report)), *runbooks, *similar),
         report=report,
     )
-    case = Case(report=report, rolling=rolling)
-    return Reply(part, note=Notes(case=case), subject=case.subject)
+    case = LastReport(report=report, rolling=rolling)
+    return RoleReply(part, note=InvestigatorMemory(case=case), subject=case.subject)

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pydantic import BaseModel, Field
 
 from opsagent.agents.briefing import Briefing, Sentence
-from opsagent.conversation.roles.investigator.case import Case, citing
+from opsagent.conversation.roles.investigator.case import LastReport, citing
 from opsagent.conversation.roles.investigator.finding import facts_about
 from opsagent.conversation.roles.investigator.reading import ids_in
 from opsagent.conversation.roles.investigator.recalling import provenance
-from opsagent.conversation.turn import Reply, Spoken, Turn
-from opsagent.conversation.voice import RoleTool, Voice
+from opsagent.conversation.turn import ModelHandoff, RoleReply, Turn
+from opsagent.conversation.voice import RoleModel, RoleTool
 from opsagent.diagnosis.claims import blame
 from opsagent.domain.answer import Outcome, Role
 from opsagent.domain.diagnosis import Verdict
@@ -22,32 +22,32 @@ from opsagent.domain.units import counted
 from opsagent.llm.chat import estimated_tokens
 from opsagent.render import shared
 
-_MOST_SENTENCES, _MOST_FOUND = 4, 8
+_MAX_SENTENCES, _MAX_FOUND = 4, 8
 
 
-class _Said(Spoken):
-    answer: list[Sentence] = Field(json_schema_extra={"maxItems": _MOST_SENTENCES})
+class _ReportReply(ModelHandoff):
+    answer: list[Sentence] = Field(json_schema_extra={"maxItems": _MAX_SENTENCES})
 
 
-class _Words(BaseModel):
+class _EvidenceSearch(BaseModel):
     words: str = Field(description="A service, a signal, or both")
 
 
-class _Ids(BaseModel):
+class _EvidenceIds(BaseModel):
     ids: str = Field(description="Such as: E3, E7")
 
 
-def explained(turn: Turn, voice: Voice, case: Case, by_rules: Reply) -> Reply:
+def explained(turn: Turn, voice: RoleModel, case: LastReport, by_rules: RoleReply) -> RoleReply:
     report = case.report
     examples = [fact.pattern.example for fact in report.evidence if fact.pattern]
     briefing = Briefing(
         Role.INVESTIGATOR.value, report.scope, case.names(turn), turn.context, private=examples
     )
-    reader = _Reader(report, briefing)
+    reader = _ReportTools(report, briefing)
     opening = reader.opening(turn.question, voice.room)
-    if not (said := voice.consult(turn.question, opening, _Said, reader.tools())):
+    if not (said := voice.consult(turn.question, opening, _ReportReply, reader.tools())):
         return by_rules
-    sentences = said.answer[:_MOST_SENTENCES]
+    sentences = said.answer[:_MAX_SENTENCES]
     kept = [one for one in map(briefing.checked, sentences) if one and reader.agrees(one)]
     if dropped := len(sentences) - len(kept):
         turn.context.note_gap(
@@ -57,7 +57,7 @@ def explained(turn: Turn, voice: Voice, case: Case, by_rules: Reply) -> Reply:
         part = by_rules.part
         if said.handoff and part.outcome is Outcome.NOT_COVERED:
             part = part.model_copy(update={"outcome": Outcome.HANDED_OFF, "text": ""})
-        return Reply(part, said.handoff)
+        return RoleReply(part, said.handoff)
     cited = {id_ for one in kept for id_ in one.evidence}
     text = " ".join(f"{one.text} [{shared.citation(one.evidence)}]" for one in kept)
     worded = {
@@ -66,11 +66,11 @@ def explained(turn: Turn, voice: Voice, case: Case, by_rules: Reply) -> Reply:
         "by_model": True,
         "citations": citing(fact for fact in report.evidence if fact.id in cited),
     }
-    return Reply(by_rules.part.model_copy(update=worded), said.handoff)
+    return RoleReply(by_rules.part.model_copy(update=worded), said.handoff)
 
 
 @dataclass(frozen=True)
-class _Reader:
+class _ReportTools:
     """Shows the evidence under the report's own ids, which the person has seen."""
 
     report: Report
@@ -78,9 +78,14 @@ class _Reader:
 
     def tools(self) -> list[RoleTool]:
         return [
-            RoleTool("search_report", "Finds evidence in the report.", _Words, self._search),
             RoleTool(
-                "read_evidence", "Gives evidence, and what follows from it.", _Ids, self._read
+                "search_report", "Finds evidence in the report.", _EvidenceSearch, self._search
+            ),
+            RoleTool(
+                "read_evidence",
+                "Gives evidence, and what follows from it.",
+                _EvidenceIds,
+                self._read,
             ),
         ]
 
@@ -89,7 +94,7 @@ class _Reader:
         lines = [f"Window: {report.scope.describe()}", f"Verdict: {report.verdict}"]
         lines += [f"Suspect: {shared.describe(one)}" for one in report.suspects[:3]]
         lines.append("Evidence:")
-        found = facts_about(question, report, self.briefing.names)[:_MOST_FOUND]
+        found = facts_about(question, report, self.briefing.names)[:_MAX_FOUND]
         for fact in {fact.id: fact for fact in (*found, *shared.chain(report))}.values():
             if estimated_tokens([*lines, _line(fact)]) > tokens:
                 break
@@ -112,10 +117,10 @@ class _Reader:
         self.briefing.shown |= some
         return [_line(fact) for fact in some.values()]
 
-    def _search(self, asked: _Words) -> list[str]:
-        return self._shown(facts_about(asked.words, self.report, self.briefing.names)[:_MOST_FOUND])
+    def _search(self, asked: _EvidenceSearch) -> list[str]:
+        return self._shown(facts_about(asked.words, self.report, self.briefing.names)[:_MAX_FOUND])
 
-    def _read(self, asked: _Ids) -> list[str]:
+    def _read(self, asked: _EvidenceIds) -> list[str]:
         report, ids = self.report, set(ids_in(asked.ids))
         if not (lines := self._shown(fact for fact in report.evidence if fact.id in ids)):
             raise ToolRefusedError("The report has no such evidence.", "Try search_report.")

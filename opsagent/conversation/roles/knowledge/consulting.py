@@ -7,27 +7,27 @@ from pydantic import BaseModel, Field
 from opsagent.agents.briefing import fitted
 from opsagent.conversation.roles.knowledge import quoting
 from opsagent.conversation.roles.knowledge.grounding import ungrounded
-from opsagent.conversation.roles.knowledge.looking import MOST, Found, incidents_about
-from opsagent.conversation.turn import Handoff, Spoken, Turn
-from opsagent.conversation.voice import RoleTool, Voice
+from opsagent.conversation.roles.knowledge.looking import MAX, SearchResults, incidents_about
+from opsagent.conversation.turn import Handoff, ModelHandoff, Turn
+from opsagent.conversation.voice import RoleModel, RoleTool
 from opsagent.domain.answer import Outcome, Part
 from opsagent.domain.knowledge import PastIncident, RunbookSection
 from opsagent.domain.text import one_line
 
-_MOST_CHARACTERS = 1500
+_MAX_CHARACTERS = 1500
 
 
-class _Search(BaseModel):
+class _SearchArguments(BaseModel):
     words: str = Field(min_length=1, max_length=200, description="Two or three key words.")
 
 
-class _Said(Spoken):
+class _KnowledgeReply(ModelHandoff):
     answer: str = ""
     citations: list[str] = Field(default_factory=list)
 
 
 @dataclass
-class _Shown:
+class _ShownResults:
     turn: Turn
     tokens: int  # for one search's results
     sections: dict[str, RunbookSection] = field(default_factory=dict)
@@ -56,23 +56,31 @@ class _Shown:
     def tools(self) -> list[RoleTool]:
         turn = self.turn
 
-        def runbooks(search: _Search) -> list[str]:
-            return self.show(turn.bench.runbook_sections(search.words, MOST, turn.context), [])
+        def runbooks(search: _SearchArguments) -> list[str]:
+            return self.show(turn.bench.runbook_sections(search.words, MAX, turn.context), [])
 
-        def incidents(search: _Search) -> list[str]:
+        def incidents(search: _SearchArguments) -> list[str]:
             return self.show([], incidents_about(search.words, turn))
 
         return [
-            RoleTool("search_runbooks", "Finds sections of the runbooks.", _Search, runbooks),
-            RoleTool("search_incidents", "Finds past incidents and fixes.", _Search, incidents),
+            RoleTool(
+                "search_runbooks", "Finds sections of the runbooks.", _SearchArguments, runbooks
+            ),
+            RoleTool(
+                "search_incidents", "Finds past incidents and fixes.", _SearchArguments, incidents
+            ),
         ]
 
 
-def consulted(turn: Turn, voice: Voice, found: Found, quoted: Part) -> tuple[Part, Handoff | None]:
+def consulted(
+    turn: Turn, voice: RoleModel, found: SearchResults, quoted: Part
+) -> tuple[Part, Handoff | None]:
     """`quoted` stands where the model fails, finds nothing, or adds to the material."""
-    shown = _Shown(turn, voice.room)
+    shown = _ShownResults(turn, voice.room)
     material = "\n".join(shown.show(found.sections, found.incidents))
-    said = voice.consult(turn.question, material or "Nothing was found yet.", _Said, shown.tools())
+    said = voice.consult(
+        turn.question, material or "Nothing was found yet.", _KnowledgeReply, shown.tools()
+    )
     if said is None:
         return quoted, None
     answer = turn.context.mask(said.answer).strip()
@@ -82,7 +90,7 @@ def consulted(turn: Turn, voice: Voice, found: Found, quoted: Part) -> tuple[Par
     if fault := _fault(answer, cited, shown):
         turn.context.note_gap(f"The model's answer was left out: {fault}.")
         return quoted, said.handoff
-    citations = quoting.citations(
+    citations = quoting.citations_of(
         [shown.sections[id_] for id_ in cited if id_ in shown.sections],
         [shown.incidents[id_] for id_ in cited if id_ in shown.incidents],
     )
@@ -91,12 +99,12 @@ def consulted(turn: Turn, voice: Voice, found: Found, quoted: Part) -> tuple[Par
     return quoted.model_copy(update=update), said.handoff
 
 
-def _fault(answer: str, cited: list[str], shown: _Shown) -> str | None:
+def _fault(answer: str, cited: list[str], shown: _ShownResults) -> str | None:
     if not cited:
         return "it cites nothing"
     if unseen := [id_ for id_ in cited if id_ not in shown.texts]:
         return f"it cites {one_line(unseen[0], 40)}, which it was not shown"
-    if len(answer) > _MOST_CHARACTERS:
+    if len(answer) > _MAX_CHARACTERS:
         return "it is too long"
     for id_ in sorted(cited, key=len, reverse=True):
         answer = answer.replace(id_, " ")

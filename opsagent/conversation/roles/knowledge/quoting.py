@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from datetime import datetime
 
-from opsagent.conversation.roles.knowledge.looking import Found
-from opsagent.conversation.roles.knowledge.wish import Wish
+from opsagent.conversation.roles.knowledge.looking import SearchResults
+from opsagent.conversation.roles.knowledge.wish import SearchRequest
 from opsagent.conversation.turn import Turn
 from opsagent.domain.answer import Citation
 from opsagent.domain.knowledge import PastIncident, RunbookSection
@@ -17,7 +17,7 @@ NO_RUNBOOKS = (
 _LISTING = "`opsagent history list` shows what is stored."
 
 
-def text(wish: Wish, found: Found, turn: Turn) -> str:
+def text(wish: SearchRequest, found: SearchResults, turn: Turn) -> str:
     blocks, about = [], one_line(found.words.replace(",", ""), 80)
     if found.sections:
         best, *others = found.sections
@@ -55,7 +55,7 @@ def described(incident: PastIncident, turn: Turn) -> str:
     return "\n".join([*lines, f"  Fix: {incident.fix}" if incident.fix else f"  {record}"])
 
 
-def citations(
+def citations_of(
     sections: Sequence[RunbookSection], incidents: Sequence[PastIncident]
 ) -> tuple[Citation, ...]:
     return (

@@ -9,26 +9,28 @@ from opsagent.conversation.turn import Turn
 from opsagent.domain.errors import OpsagentError
 from opsagent.domain.knowledge import RunbookSection
 from opsagent.knowledge.owners import is_anothers, is_narrower
-from opsagent.knowledge.words import Idea, Sort, ideas_in, phrase
+from opsagent.knowledge.words import SearchTerm, TermKind, ideas_in, phrase
 
-_MOST_LISTING_SECONDS = 2  # runbooks are wanted most when the servers are down
-_MOST_SECTIONS, _MOST_LEFT_OUT = 20, 4
+_MAX_LISTING_SECONDS = 2  # runbooks are wanted most when the servers are down
+_MAX_SECTIONS, _MAX_LEFT_OUT = 20, 4
 
 
 def sections_about(words: str, most: int, turn: Turn) -> list[RunbookSection]:
     """The named service's own, or else those for any service. Never another's."""
     sections, ideas = (
-        turn.bench.runbook_sections(words, _MOST_SECTIONS, turn.context),
+        turn.bench.runbook_sections(words, _MAX_SECTIONS, turn.context),
         ideas_in(words),
     )
     titles = {*phrase(sections[0].place)} if sections else set()
     loose = [idea for idea in ideas if idea.telling and not titles.issuperset(phrase(idea.said))]
-    may_name_one = any(not sections or idea.sort in (Sort.OTHER, Sort.SERVICE) for idea in loose)
+    may_name_one = any(
+        not sections or idea.sort in (TermKind.OTHER, TermKind.SERVICE) for idea in loose
+    )
     if not (may_name_one and _has_topic(ideas) and turn.bench.has_runbooks()):
         return sections[:most]
     names = _services(turn)
     own = [name.rpartition("/")[2] for name in names.named_in(words, plurals=False)]
-    own += [idea.said for idea in ideas if idea.sort is Sort.SERVICE]
+    own += [idea.said for idea in ideas if idea.sort is TermKind.SERVICE]
     if not own:
         return sections[:most]
     known = [name.rpartition("/")[2] for name in names.known]
@@ -39,7 +41,7 @@ def sections_about(words: str, most: int, turn: Turn) -> list[RunbookSection]:
 
     naming = {term for name in own for term in phrase(name)}
     rest = [idea for idea in ideas if not naming.issuperset(phrase(idea.said))]
-    topics = {idea.name for idea in rest if idea.sort is Sort.THING}
+    topics = {idea.name for idea in rest if idea.sort is TermKind.THING}
     return fitting(sections) or fitting(
         [one for one in _search(rest, turn) if not is_narrower(one.heading, topics)]
     )
@@ -48,28 +50,28 @@ def sections_about(words: str, most: int, turn: Turn) -> list[RunbookSection]:
 def nearest(words: str, turn: Turn) -> tuple[str, str] | None:
     """The question less one word, and its section's place. Whether that word matters is unknown."""
     ideas = [idea for idea in ideas_in(words) if idea.telling]
-    for left_out in sorted(ideas, key=lambda idea: idea.sort is not Sort.OTHER)[:_MOST_LEFT_OUT]:
+    for left_out in sorted(ideas, key=lambda idea: idea.sort is not TermKind.OTHER)[:_MAX_LEFT_OUT]:
         rest = [idea for idea in ideas if idea is not left_out]
         if sections := _search(rest, turn):
             return " ".join(idea.said for idea in rest), sections[0].place
     return None
 
 
-def _has_topic(ideas: list[Idea]) -> bool:
-    return any(idea.sort is Sort.THING for idea in ideas)
+def _has_topic(ideas: list[SearchTerm]) -> bool:
+    return any(idea.sort is TermKind.THING for idea in ideas)
 
 
-def _search(ideas: list[Idea], turn: Turn) -> list[RunbookSection]:
+def _search(ideas: list[SearchTerm], turn: Turn) -> list[RunbookSection]:
     if not _has_topic(ideas):  # "restart" alone fits every service's runbook
         return []
     words = ", ".join(idea.said for idea in ideas)
-    return turn.bench.runbook_sections(words, _MOST_SECTIONS, turn.context)
+    return turn.bench.runbook_sections(words, _MAX_SECTIONS, turn.context)
 
 
 def _services(turn: Turn) -> ServiceNames:
     """Empty where no source is set, or none answers in time."""
     aside = replace(turn.context, gaps=[])
-    share = _MOST_LISTING_SECONDS / max(aside.deadline.remaining, 2 * _MOST_LISTING_SECONDS)
+    share = _MAX_LISTING_SECONDS / max(aside.deadline.remaining, 2 * _MAX_LISTING_SECONDS)
     with suppress(OpsagentError), aside.sooner(share) as hurried:
         return turn.bench.locate("", Defaults(), hurried).names
     return ServiceNames((), {})

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from opsagent.analysis.terms import fold
-from opsagent.conversation.focus import Subject
+from opsagent.conversation.focus import CurrentSubject
 from opsagent.conversation.turn import Turn
 from opsagent.domain.diagnosis import Kind
 from opsagent.domain.errors import UsageError
 from opsagent.domain.model import Model
-from opsagent.knowledge.words import Idea, Sort, ideas_in, topics_of
+from opsagent.knowledge.words import SearchTerm, TermKind, ideas_in, topics_of
 
 _ID = re.compile(r"(?<![a-z])inc-\d+(?:-\d+)?")
 _HISTORY = re.compile(
@@ -36,15 +36,17 @@ _SEVERAL = re.compile(r"\b(?:incidents?|outages?|history)\b|哪些|历史")
 _POINTS = re.compile(r"\b(?:this|that|it)\b|这|它")
 
 
-class Note(Model):
+class KnowledgeMemory(Model):
     words: str = ""
     history: bool = False
     incidents: tuple[str, ...] = ()  # that it cited
-    subject: Subject = Subject()  # at the time: if that has changed, this note is old news
+    subject: CurrentSubject = (
+        CurrentSubject()
+    )  # at the time: if that has changed, this note is old news
 
 
 @dataclass(frozen=True, slots=True)
-class Wish:
+class SearchRequest:
     wordings: tuple[str, ...] = ("",)  # the first that finds something counts
     runbooks: bool = False
     history: bool = False
@@ -52,50 +54,54 @@ class Wish:
     about_subject: bool = False  # the question does not itself say what it is about
 
 
-def read_wish(turn: Turn) -> Wish:
+def read_search_request(turn: Turn) -> SearchRequest:
     question, subject = fold(turn.question), turn.focus.subject
-    note = turn.memory.noted(Note) or Note()
-    fresh = note if note.subject == subject else Note()
+    note = turn.memory.noted(KnowledgeMemory) or KnowledgeMemory()
+    fresh = note if note.subject == subject else KnowledgeMemory()
     wants_runbook = bool(_RUNBOOK.search(question))
     if ids := tuple(dict.fromkeys(one.upper() for one in _ID.findall(question))):
-        return Wish(runbooks=wants_runbook, history=bool(_LIKE.search(question)), ids=ids)
+        return SearchRequest(runbooks=wants_runbook, history=bool(_LIKE.search(question)), ids=ids)
     follows = turn.leg.follows_up or bool(_FOLLOWS.match(question))
     history = bool(_HISTORY.search(question) or _FIX.search(question))
     history |= follows and note.history and not wants_runbook and "how" not in question[:8]
     ideas = ideas_in(_HISTORY_WORDS.sub(",", question) if history else question)
     telling = [idea for idea in ideas if idea.telling]
     if not telling and fresh.incidents and _FIX.search(question):
-        return Wish(ids=fresh.incidents)
+        return SearchRequest(ids=fresh.incidents)
     recalled = note.words if follows else fresh.words
     earlier_wordings = (recalled,) if recalled else wordings_of(subject)
     earlier = ideas_in("".join(earlier_wordings[:1]))
     carried = _carried(telling, earlier) if follows or _POINTS.search(question) else []
     if history and telling:
-        return Wish((_said([*carried, *telling]),), wants_runbook, history=True)
+        return SearchRequest((_said([*carried, *telling]),), wants_runbook, history=True)
     if history and _SEVERAL.search(question) and not _LIKE.search(question):
-        return Wish(history=True)
+        return SearchRequest(history=True)
     if history or (not telling and (len(ideas) < 2 or _POINTS.search(question))):
         if not earlier:
             raise UsageError("Which trouble is it about?", 'Name it, as in "pool exhaustion".')
         runbooks, about_subject = wants_runbook or not history, history and not recalled
-        return Wish(earlier_wordings, runbooks, history, about_subject=about_subject)
-    return Wish((*[_said([*carried, *ideas])] * bool(carried), _said(ideas)), runbooks=True)
+        return SearchRequest(earlier_wordings, runbooks, history, about_subject=about_subject)
+    return SearchRequest(
+        (*[_said([*carried, *ideas])] * bool(carried), _said(ideas)), runbooks=True
+    )
 
 
-def _carried(new: list[Idea], earlier: list[Idea]) -> list[Idea]:
+def _carried(new: list[SearchTerm], earlier: list[SearchTerm]) -> list[SearchTerm]:
     """A new service keeps the trouble, a new action the thing, and a new thing the action."""
     sorts = {idea.sort for idea in new}
-    if sorts in ({Sort.SERVICE}, {Sort.ACTION}):
+    if sorts in ({TermKind.SERVICE}, {TermKind.ACTION}):
         return [idea for idea in earlier if idea.telling and idea.sort not in sorts]
-    return [idea for idea in earlier if idea.sort is Sort.ACTION and Sort.ACTION not in sorts]
+    return [
+        idea for idea in earlier if idea.sort is TermKind.ACTION and TermKind.ACTION not in sorts
+    ]
 
 
-def wordings_of(subject: Subject) -> tuple[str, ...]:
+def wordings_of(subject: CurrentSubject) -> tuple[str, ...]:
     """The service's own runbook for that trouble, or else the general one."""
     topic = [idea.said for idea in topics_of(subject.kind or Kind.UNKNOWN)[-1:]]
     service = [name.rpartition("/")[2] for name in subject.services[:1]]
     return tuple(dict.fromkeys(filter(None, [", ".join([*topic, *service]), *topic])))
 
 
-def _said(ideas: Iterable[Idea]) -> str:
+def _said(ideas: Iterable[SearchTerm]) -> str:
     return ", ".join(idea.said for idea in ideas)

@@ -4,14 +4,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from opsagent.conversation.focus import Subject
-from opsagent.conversation.roles.query.measuring import Findings
+from opsagent.conversation.focus import CurrentSubject
+from opsagent.conversation.roles.query.measuring import QueryResults
 from opsagent.conversation.roles.query.placing import located, take_places
-from opsagent.conversation.roles.query.request import Request, dated, followed, locate, request_of
+from opsagent.conversation.roles.query.request import (
+    QueryRequest,
+    dated,
+    followed,
+    locate,
+    request_of,
+)
 from opsagent.conversation.roles.query.telling import citations, told
-from opsagent.conversation.roles.query.words import Words, says, split_literals, with_recent_length
-from opsagent.conversation.turn import Handoff, Reply, Turn
-from opsagent.conversation.workbench import Located
+from opsagent.conversation.roles.query.words import (
+    QueryWords,
+    says,
+    split_literals,
+    with_recent_length,
+)
+from opsagent.conversation.turn import Handoff, RoleReply, Turn
+from opsagent.conversation.workbench import ResolvedScope
 from opsagent.domain.answer import Outcome, Part, Role
 from opsagent.domain.measurement import Measurement
 from opsagent.domain.text import one_line
@@ -19,7 +30,7 @@ from opsagent.domain.units import listed
 from opsagent.supervisor.when import without_times
 
 if TYPE_CHECKING:
-    from opsagent.conversation.roles.query.with_model import Filled
+    from opsagent.conversation.roles.query.with_model import ModelRequest
 
 _WHICH = (
     "Which number do you want? I can measure latency (p50, p99, mean), error rate, requests, "
@@ -28,7 +39,7 @@ _WHICH = (
 )
 
 
-def play(turn: Turn) -> Reply:
+def play(turn: Turn) -> RoleReply:
     text, contains = split_literals(turn.question)
     for mark, role in (("why", Role.INVESTIGATOR), ("definition", Role.KNOWLEDGE)):
         if says(mark, text):
@@ -37,31 +48,33 @@ def play(turn: Turn) -> Reply:
     last = followed(turn, text)
     text = dated(turn, text, last)
     at = locate(turn, text, last)
-    words = Words(without_times(text)).read(at.names, bool(contains))
+    words = QueryWords(without_times(text)).read(at.names, bool(contains))
     take_places(words, text, at, turn.bench.settings.context)
-    return _Answering(turn, at, text, words, contains, last).reply()
+    return _QueryTurn(turn, at, text, words, contains, last).reply()
 
 
-def _handed(turn: Turn, handoff: Handoff) -> Reply:
-    return Reply(Part(role=Role.QUERY, question=turn.question, outcome=Outcome.HANDED_OFF), handoff)
+def _handed(turn: Turn, handoff: Handoff) -> RoleReply:
+    return RoleReply(
+        Part(role=Role.QUERY, question=turn.question, outcome=Outcome.HANDED_OFF), handoff
+    )
 
 
 @dataclass
-class _Answering:
+class _QueryTurn:
     turn: Turn
-    at: Located
+    at: ResolvedScope
     text: str
-    words: Words
+    words: QueryWords
     contains: tuple[str, ...]
-    last: Request | None
+    last: QueryRequest | None
     remarks: list[str] = field(default_factory=list)
     by_model: bool = False
 
     @property
-    def request(self) -> Request:
+    def request(self) -> QueryRequest:
         return request_of(self.turn, self.text, self.words, self.contains, self.at, self.last)
 
-    def reply(self) -> Reply:
+    def reply(self) -> RoleReply:
         words, names = self.words, self.at.names
         if not names.known:
             self.at.check_sources(self.turn.context)
@@ -89,17 +102,17 @@ class _Answering:
             self.remarks.append(f"Left out, as no service or signal that I know: {unread}.")
         if says("comparing", self.text):
             self.remarks.append('This is one window. For the other, ask "what about" and its time.')
-        found = Findings(self.request, self.at, self.turn.context).gather()
+        found = QueryResults(self.request, self.at, self.turn.context).gather()
         return self._tell(found.measurements, found.remarks)
 
     def _may_name_another(self) -> bool:
         """Then the service that was last talked about must not answer for it."""
         return bool(self.words.unread and not (self.words.services or self.words.top))
 
-    def _consult(self) -> Reply | None:
-        from opsagent.conversation.roles.query.with_model import Helper
+    def _consult(self) -> RoleReply | None:
+        from opsagent.conversation.roles.query.with_model import QueryModel
 
-        helper = Helper(self.turn, self.at, self.request.window)
+        helper = QueryModel(self.turn, self.at, self.request.window)
         if not (filled := helper.fill(self.request.services)):
             return None
         if filled.handoff and filled.handoff.to is not Role.QUERY and not self.request.wanted:
@@ -111,7 +124,7 @@ class _Answering:
             return self._tell([], ["The model's query gave no data in that window."])
         return self._adopt(filled)
 
-    def _adopt(self, filled: "Filled") -> Reply | None:
+    def _adopt(self, filled: "ModelRequest") -> RoleReply | None:
         """A model may translate a name, but not put a service in the place of an unknown one."""
         words, names = self.words, self.at.names
         unread = " ".join(words.unread)
@@ -132,7 +145,7 @@ class _Answering:
             self.remarks.append(f"The model read the question as: {what} of {whose}.")
         return None
 
-    def _where_or_when(self) -> Reply | None:
+    def _where_or_when(self) -> RoleReply | None:
         """The number of another place or time would be taken for the one that was asked for."""
         request = self.request
         if request.places and not located(request.services, request.places, self.at):
@@ -147,16 +160,16 @@ class _Answering:
             return self._say(Outcome.ASKED_BACK, text, is_open=True)
         return None
 
-    def _no_such_service(self, name: str) -> Reply:
+    def _no_such_service(self, name: str) -> RoleReply:
         text = f'No service called "{one_line(name, 60)}" has data in that window.'
         text += f" The nearest: {listed(self.at.names.nearest(name))}. Which do you mean?"
         return self._say(Outcome.ASKED_BACK, text, is_open=True)
 
-    def _say(self, outcome: Outcome, text: str, *, is_open: bool = False) -> Reply:
+    def _say(self, outcome: Outcome, text: str, *, is_open: bool = False) -> RoleReply:
         part = Part(role=Role.QUERY, question=self.turn.question, outcome=outcome, text=text)
-        return Reply(part, note=self.request.model_copy(update={"is_open": is_open}))
+        return RoleReply(part, note=self.request.model_copy(update={"is_open": is_open}))
 
-    def _tell(self, measurements: Sequence[Measurement], remarks: list[str]) -> Reply:
+    def _tell(self, measurements: Sequence[Measurement], remarks: list[str]) -> RoleReply:
         request = self.request
         part = Part(
             role=Role.QUERY,
@@ -170,6 +183,6 @@ class _Answering:
         leader = [one.figures[0].service for one in measurements if one.ranked and request.top][:1]
         services, subject = tuple(leader) or request.services, self.turn.focus.subject
         # A number about the service under investigation does not change what "this" is.
-        about = subject if services and set(services) <= set(subject.services) else Subject()
+        about = subject if services and set(services) <= set(subject.services) else CurrentSubject()
         changes = {"services": services, "start": request.start, "end": request.end}
-        return Reply(part, note=request, subject=about.model_copy(update=changes))
+        return RoleReply(part, note=request, subject=about.model_copy(update=changes))

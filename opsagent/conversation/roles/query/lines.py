@@ -4,9 +4,9 @@ import math
 from collections import Counter, defaultdict
 from itertools import pairwise
 
-from opsagent.conversation.roles.query.request import Request
-from opsagent.conversation.roles.query.words import MOST_ROWS
-from opsagent.conversation.workbench import Located
+from opsagent.conversation.roles.query.request import QueryRequest
+from opsagent.conversation.roles.query.words import MAX_ROWS
+from opsagent.conversation.workbench import ResolvedScope
 from opsagent.domain.context import Context
 from opsagent.domain.errors import SourceError
 from opsagent.domain.evidence import Curve
@@ -24,11 +24,13 @@ _KINDS = {
     Quantity.ERROR_LINES: (LineKind.ERROR, "lines whose own level is error or worse, or a 5xx"),
     Quantity.TROUBLE_LINES: (LineKind.TROUBLE, "warnings, errors and lines naming an exception"),
 }
-_FEW_LINES, _MOST_LINES = 500, 5000  # to fetch, for the last ones among them
-_LONGEST_LINE = 300
+_FEW_LINES, _MAX_LINES = 500, 5000  # to fetch, for the last ones among them
+_MAX_LINE_LENGTH = 300
 
 
-def count_lines(quantity: Quantity, request: Request, at: Located, context: Context) -> Measurement:
+def count_lines(
+    quantity: Quantity, request: QueryRequest, at: ResolvedScope, context: Context
+) -> Measurement:
     """With no service named and no ranking, the one figure is the total."""
     logs, window = at.sources.logs, request.window
     assert logs
@@ -71,7 +73,7 @@ def count_lines(quantity: Quantity, request: Request, at: Located, context: Cont
 
 
 def _affordable(
-    logs: LogSource, request: Request, services: tuple[str, ...], context: Context
+    logs: LogSource, request: QueryRequest, services: tuple[str, ...], context: Context
 ) -> tuple[str, ...]:
     skipped = set(logs.fit_budget(request.window, request.services, context))
     if left_out := [one for one in services if one in skipped]:
@@ -117,12 +119,12 @@ def _logged(logs: LogSource, services: tuple[str, ...], window: Span, context: C
 def _last_lines(
     logs: LogSource,
     wanted: LineFilter,
-    request: Request,
+    request: QueryRequest,
     steps: dict[str, Counter[int]],
     context: Context,
 ) -> tuple[ShownLine, ...]:
     """A source gives the earliest lines, so the counts say where the last ones begin."""
-    most, span, later = min(request.shown or 0, MOST_ROWS), request.window, 0
+    most, span, later = min(request.shown or 0, MAX_ROWS), request.window, 0
     while True:
         counts = sum(steps.values(), Counter[int]())
         times = sorted(counts)
@@ -135,10 +137,10 @@ def _last_lines(
         if is_finest or counts[times[-1]] <= _FEW_LINES:
             break
         steps = _counts(logs, wanted, span, context)
-    [lines] = logs.read([LineRequest(Span(span.start, request.end), wanted, _MOST_LINES)], context)
-    if len(lines) == _MOST_LINES:
-        context.note_gap(f"Over {_MOST_LINES:,} lines share one second; later ones were not read.")
+    [lines] = logs.read([LineRequest(Span(span.start, request.end), wanted, _MAX_LINES)], context)
+    if len(lines) == _MAX_LINES:
+        context.note_gap(f"Over {_MAX_LINES:,} lines share one second; later ones were not read.")
     return tuple(
-        ShownLine(time=line.time, service=line.service, text=one_line(line.text, _LONGEST_LINE))
+        ShownLine(time=line.time, service=line.service, text=one_line(line.text, _MAX_LINE_LENGTH))
         for line in lines[-most:]
     )

@@ -4,26 +4,26 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from opsagent.conversation.roles.query.lines import count_lines
-from opsagent.conversation.roles.query.request import Request
-from opsagent.conversation.roles.query.words import MOST_ROWS
-from opsagent.conversation.workbench import Located
+from opsagent.conversation.roles.query.request import QueryRequest
+from opsagent.conversation.roles.query.words import MAX_ROWS
+from opsagent.conversation.workbench import ResolvedScope
 from opsagent.domain.context import Context
 from opsagent.domain.measurement import Figure, Measurement
-from opsagent.domain.quantities import OF_LOGS, Quantity, Wanted
+from opsagent.domain.quantities import OF_LOGS, FigureRequest, Quantity
 from opsagent.domain.units import listed
 
 _ROWS_UNASKED = 10
 
 
 @dataclass
-class Findings:
-    request: Request
-    at: Located
+class QueryResults:
+    request: QueryRequest
+    at: ResolvedScope
     context: Context
     measurements: list[Measurement] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
 
-    def gather(self) -> "Findings":
+    def gather(self) -> "QueryResults":
         request = self.request
         for wanted in request.wanted:
             if not (found := self._measure(wanted)):
@@ -34,7 +34,7 @@ class Findings:
                 self._keep(self._ranked(found) if is_table and len(found.figures) > 1 else found)
         return self
 
-    def _measure(self, wanted: Wanted) -> Measurement | None:
+    def _measure(self, wanted: FigureRequest) -> Measurement | None:
         request, sources = self.request, self.at.sources
         is_of_logs = wanted.quantity in OF_LOGS
         if sources.figures and not is_of_logs:
@@ -69,11 +69,11 @@ class Findings:
         rows = [figure for figure in found.figures if figure.unit is unit]
         rows.sort(key=lambda figure: (sign * figure.value, figure.service))
         most = self.request.top or _ROWS_UNASKED
-        if len(rows) > most and self.request.top in (None, MOST_ROWS):
+        if len(rows) > most and self.request.top in (None, MAX_ROWS):
             self.remarks.append(f"These are {most} of {len(rows)}. Name a service for its own.")
         return found.model_copy(update={"figures": tuple(rows[:most]), "ranked": True})
 
-    def _note_missing(self, wanted: Wanted, figures: tuple[Figure, ...]) -> None:
+    def _note_missing(self, wanted: FigureRequest, figures: tuple[Figure, ...]) -> None:
         request, source = self.request, self.at.sources.figures
         missing = [one for one in request.services if one not in {f.service for f in figures}]
         if not missing and figures:
@@ -84,7 +84,7 @@ class Findings:
         remark += " in that window."
         if wanted.statistic and source:
             other = source.figures(
-                Wanted(quantity=wanted.quantity), missing, request.window, self.context
+                FigureRequest(quantity=wanted.quantity), missing, request.window, self.context
             )
             if measures := sorted({figure.measure for figure in other}):
                 remark += f" The source has {listed(measures)}."

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from opsagent.conversation.roles.query.words import Words, marked, says
-from opsagent.conversation.workbench import Located
+from opsagent.conversation.roles.query.words import QueryWords, marked, says
+from opsagent.conversation.workbench import ResolvedScope
 
-_SHORTEST_STEM = 4  # "prod" is "production"
+_MIN_STEM_LENGTH = 4  # "prod" is "production"
 
 
-def take_places(words: Words, text: str, at: Located, context: str | None) -> None:
+def take_places(words: QueryWords, text: str, at: ResolvedScope, context: str | None) -> None:
     """Moves the words that name a place from those not understood to `words.places`."""
     labels = {
         value.lower() for one in at.sources.places().values() for value in one.labels.values()
@@ -32,7 +32,7 @@ def take_places(words: Words, text: str, at: Located, context: str | None) -> No
     words.places = [place for place in places if not _is(place, context or "")]
 
 
-def located(services: Sequence[str], places: Sequence[str], at: Located) -> list[str]:
+def located(services: Sequence[str], places: Sequence[str], at: ResolvedScope) -> list[str]:
     """These services or their namesakes, as far as they are in the places. None means all."""
     known = at.sources.places()
     names = {known[one].name for one in services if one in known}
@@ -51,5 +51,5 @@ def _holds(word: str, place: str) -> bool:
 def _is(place: str, label: str) -> bool:
     short, long = sorted((place, label.lower()), key=len)
     return short == long or (
-        len(short) >= _SHORTEST_STEM and long.startswith(short) and long.isalpha()
+        len(short) >= _MIN_STEM_LENGTH and long.startswith(short) and long.isalpha()
     )

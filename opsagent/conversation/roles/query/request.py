@@ -4,23 +4,23 @@ import math
 from datetime import UTC, datetime
 
 from opsagent.conversation.roles.query.placing import located
-from opsagent.conversation.roles.query.words import MOST_ROWS, Words, says
+from opsagent.conversation.roles.query.words import MAX_ROWS, QueryWords, says
 from opsagent.conversation.turn import Turn
-from opsagent.conversation.workbench import Located
+from opsagent.conversation.workbench import ResolvedScope
 from opsagent.domain.model import Model
-from opsagent.domain.quantities import MEAN, OF_LOGS, TALLIES, Over, Quantity, Wanted
+from opsagent.domain.quantities import MEAN, OF_LOGS, TALLIES, FigureRequest, Over, Quantity
 from opsagent.domain.time import MINUTE, Span
 from opsagent.supervisor.when.following import with_its_day
 
 _MOMENT_SECONDS = 5 * MINUTE
 _NOW = "the last 5 minutes"
-_MOST_WANTED = 6
+_MAX_WANTED = 6
 
 
-class Request(Model):
+class QueryRequest(Model):
     """Also the role's note, from which a follow-up is completed."""
 
-    wanted: tuple[Wanted, ...] = ()
+    wanted: tuple[FigureRequest, ...] = ()
     services: tuple[str, ...] = ()  # empty means all
     places: tuple[str, ...] = ()
     start: float
@@ -37,9 +37,9 @@ class Request(Model):
         return Span(self.start, self.end)
 
 
-def followed(turn: Turn, words: str) -> Request | None:
-    last = turn.memory.noted(Request)
-    replies = last and last.is_open and not (last.wanted and Words(words).read().quantities)
+def followed(turn: Turn, words: str) -> QueryRequest | None:
+    last = turn.memory.noted(QueryRequest)
+    replies = last and last.is_open and not (last.wanted and QueryWords(words).read().quantities)
     return last if turn.leg.follows_up or says("follow_up", words) or replies else None
 
 
@@ -49,7 +49,7 @@ def _looks_back(turn: Turn, words: str) -> bool:
     return bool(says("it", words) or (is_of_trouble and says("past", words)))
 
 
-def dated(turn: Turn, words: str, last: Request | None) -> str:
+def dated(turn: Turn, words: str, last: QueryRequest | None) -> str:
     subject, clock = turn.focus.subject, turn.bench.clock(turn.focus.defaults)
     if last:
         return with_its_day(words, last.window, *clock)
@@ -58,7 +58,7 @@ def dated(turn: Turn, words: str, last: Request | None) -> str:
     return words
 
 
-def locate(turn: Turn, words: str, last: Request | None) -> Located:
+def locate(turn: Turn, words: str, last: QueryRequest | None) -> ResolvedScope:
     """A time in the question or in a flag wins over each of these."""
     defaults, subject = turn.focus.defaults, turn.focus.subject
     then = _in_words(subject.start, subject.end) if subject.start and subject.end else None
@@ -82,32 +82,32 @@ def _in_words(start: float, end: float) -> str:
 def request_of(
     turn: Turn,
     text: str,
-    words: Words,
+    words: QueryWords,
     contains: tuple[str, ...],
-    at: Located,
-    last: Request | None,
-) -> Request:
+    at: ResolvedScope,
+    last: QueryRequest | None,
+) -> QueryRequest:
     window = _window(at, text)
     keeps = last if last and not words.services and not words.top else None
     same_lines = last if last and words.quantities in ([], [Quantity.LINES]) else None
     wanted = _wanted(words, last, bool(contains))
     services = words.services or _services(turn, words, at, last)
     places = tuple(words.places) or (last.places if last else ())
-    return Request(
+    return QueryRequest(
         wanted=wanted,
         services=tuple((places and located(services, places, at)) or services),
         places=places,
         start=window.start,
         end=window.end,
         is_now=window.seconds == _MOMENT_SECONDS and at.now - window.end < 1,
-        top=min(words.top, MOST_ROWS) if words.top else keeps.top if keeps else None,
+        top=min(words.top, MAX_ROWS) if words.top else keeps.top if keeps else None,
         ascending=keeps.ascending if keeps else words.ascending,
         contains=contains or (last.contains if last and not words.quantities else ()),
         shown=words.shown or (same_lines.shown if same_lines else None),
     )
 
 
-def _window(at: Located, text: str) -> Span:
+def _window(at: ResolvedScope, text: str) -> Span:
     window, moment, extent = at.scope.window, at.scope.focus, at.sources.extent
     if moment is not None and not says("roughly", text) and moment > window.start:
         window = Span(max(window.start, moment - _MOMENT_SECONDS), min(window.end, moment))
@@ -116,7 +116,9 @@ def _window(at: Located, text: str) -> Span:
     return Span(min(math.floor(window.start), end - 1), end)
 
 
-def _services(turn: Turn, words: Words, at: Located, last: Request | None) -> tuple[str, ...]:
+def _services(
+    turn: Turn, words: QueryWords, at: ResolvedScope, last: QueryRequest | None
+) -> tuple[str, ...]:
     if at.scope.confined:
         return at.scope.services
     if words.top:
@@ -126,7 +128,9 @@ def _services(turn: Turn, words: Words, at: Located, last: Request | None) -> tu
     return turn.focus.subject.services or turn.focus.defaults.services
 
 
-def _wanted(words: Words, last: Request | None, has_literal: bool) -> tuple[Wanted, ...]:
+def _wanted(
+    words: QueryWords, last: QueryRequest | None, has_literal: bool
+) -> tuple[FigureRequest, ...]:
     earlier = last.wanted if last else ()
     quantities, statistics, overs = words.quantities, words.statistics, words.overs
     if has_literal and quantities == [Quantity.LINES]:
@@ -136,9 +140,9 @@ def _wanted(words: Words, last: Request | None, has_literal: bool) -> tuple[Want
         statistics = statistics or [one.statistic for one in earlier if one.statistic]
     overs = overs or [one.over for one in earlier if MEAN not in words.statistics] or [Over.WHOLE]
     wanted = (
-        Wanted(quantity=quantity, statistic=statistic, over=over)
+        FigureRequest(quantity=quantity, statistic=statistic, over=over)
         for quantity in quantities
         for statistic in (quantity is Quantity.LATENCY and statistics) or [""]
         for over in ([Over.WHOLE] if quantity in TALLIES | OF_LOGS else overs)
     )
-    return tuple(dict.fromkeys(wanted))[:_MOST_WANTED]
+    return tuple(dict.fromkeys(wanted))[:_MAX_WANTED]

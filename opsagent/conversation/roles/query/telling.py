@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 
-from opsagent.conversation.workbench import Located
+from opsagent.conversation.workbench import ResolvedScope
 from opsagent.domain.answer import Citation
 from opsagent.domain.measurement import Figure, Measurement
 from opsagent.domain.time import Span
@@ -12,7 +12,9 @@ from opsagent.domain.time import Span
 _WHOLE_SHARE = 0.9
 
 
-def told(measurements: Sequence[Measurement], remarks: list[str], window: Span, at: Located) -> str:
+def told(
+    measurements: Sequence[Measurement], remarks: list[str], window: Span, at: ResolvedScope
+) -> str:
     lines = [line for one in measurements for line in _sentences(one, at)]
     simulated = " Simulated data." * at.sources.simulated
     return "\n".join([*lines, *remarks, f"Window: {at.scope.describe(window)}.{simulated}"])
@@ -32,7 +34,7 @@ def citations(measurements: Sequence[Measurement]) -> tuple[Citation, ...]:
     )
 
 
-def _sentences(measurement: Measurement, at: Located) -> Iterator[str]:
+def _sentences(measurement: Measurement, at: ResolvedScope) -> Iterator[str]:
     figures = measurement.figures
     if measurement.ranked:
         alike = len({figure.measure for figure in figures}) == 1

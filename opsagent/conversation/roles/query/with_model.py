@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pydantic import BaseModel, Field
 
 from opsagent.agents.briefing import fitted
-from opsagent.conversation.roles.query.words import MOST_ROWS
-from opsagent.conversation.turn import Spoken, Turn
+from opsagent.conversation.roles.query.words import MAX_ROWS
+from opsagent.conversation.turn import ModelHandoff, Turn
 from opsagent.conversation.voice import RoleTool
-from opsagent.conversation.workbench import Located
+from opsagent.conversation.workbench import ResolvedScope
 from opsagent.domain.errors import QueryRefusedError, ToolRefusedError
 from opsagent.domain.measurement import Figure, Measurement
 from opsagent.domain.quantities import Over, Quantity
@@ -18,15 +18,15 @@ from opsagent.domain.time import Span
 from opsagent.domain.units import Unit, counted
 from opsagent.sources.sampled_figures import curve_of
 
-_MOST_SERIES = 10
+_MAX_SERIES = 10
 
 
-class Filled(Spoken):
+class ModelRequest(ModelHandoff):
     quantities: list[Quantity] = Field(default_factory=list)
     percentile: float | None = Field(default=None, ge=1, le=99.99)
     over: Over = Over.WHOLE
     services: list[str] = Field(default_factory=list)
-    top: int | None = Field(default=None, ge=1, le=MOST_ROWS)
+    top: int | None = Field(default=None, ge=1, le=MAX_ROWS)
     promql: str | None = None
 
 
@@ -34,17 +34,17 @@ class NamePart(BaseModel):
     contains: str = Field(default="", max_length=100)
 
 
-class Trial(BaseModel):
+class PromqlTrial(BaseModel):
     promql: str
 
 
 @dataclass(frozen=True)
-class Helper:
+class QueryModel:
     turn: Turn
-    at: Located
+    at: ResolvedScope
     window: Span
 
-    def fill(self, services: tuple[str, ...]) -> Filled | None:
+    def fill(self, services: tuple[str, ...]) -> ModelRequest | None:
         if not (voice := self.turn.voice):
             return None
         known = fitted(self.at.names.known, voice.room // 2)
@@ -52,9 +52,11 @@ class Helper:
         text += f"\nThe window is {self.window.seconds:.0f}s long."
         tools = [
             RoleTool("find_metric_names", "Metric names with this part.", NamePart, self._names),
-            RoleTool("try_promql", "The series that a query gives.", Trial, self._try),
+            RoleTool("try_promql", "The series that a query gives.", PromqlTrial, self._try),
         ]
-        return voice.consult(self.turn.question, text, Filled, tools * bool(self.at.sources.promql))
+        return voice.consult(
+            self.turn.question, text, ModelRequest, tools * bool(self.at.sources.promql)
+        )
 
     def measure(self, promql: str) -> Measurement | None:
         """None, and a gap, where the query is refused."""
@@ -64,12 +66,12 @@ class Helper:
             self.turn.context.note_gap(f"The model's query was not run: {refusal.problem}")
             return None
         figures = sorted(map(self._figure, found), key=lambda figure: -figure.value)
-        if len(figures) > _MOST_SERIES:
-            self.turn.context.note_gap(f"Showing {_MOST_SERIES} of {len(figures)} series.")
+        if len(figures) > _MAX_SERIES:
+            self.turn.context.note_gap(f"Showing {_MAX_SERIES} of {len(figures)} series.")
         return Measurement(
             start=self.window.start,
             end=self.window.end,
-            figures=tuple(figures[:_MOST_SERIES]),
+            figures=tuple(figures[:_MAX_SERIES]),
             model_written=True,
         )
 
@@ -97,7 +99,7 @@ class Helper:
         names = self.at.sources.metrics.metric_names(self.window, self.turn.context)
         return sorted(name for name in names if asked.contains.lower() in name.lower())
 
-    def _try(self, asked: Trial) -> list[str]:
+    def _try(self, asked: PromqlTrial) -> list[str]:
         found = self._evaluate(asked.promql)
-        shown = (one_line(str(dict(series.labels)), 200) for series in found[:_MOST_SERIES])
+        shown = (one_line(str(dict(series.labels)), 200) for series in found[:_MAX_SERIES])
         return [counted(len(found), "series", "series"), *shown]

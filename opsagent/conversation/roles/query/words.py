@@ -12,7 +12,7 @@ from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.quantities import MEAN, OF_LOGS, Over, Quantity
 from opsagent.supervisor.when import without_times
 
-USUAL_ROWS, MOST_ROWS = 5, 50
+USUAL_ROWS, MAX_ROWS = 5, 50
 _QUOTED = re.compile(
     r"\"(.+?)\"|“(.+?)”|「(.+?)」|`(.+?)`|(?<![A-Za-z\d])['‘](.+?)['’](?![A-Za-z\d])"
 )
@@ -54,16 +54,16 @@ def split_literals(question: str) -> tuple[str, tuple[str, ...]]:
     bare = rf"({containing}) *([A-Za-z\d][\w.:/-]*\w|[^\x00-\x7f]+?(?=的|$))"
     if not literals and (found := re.search(bare, rest, re.ASCII | re.IGNORECASE)):
         return f"{rest[: found.end(1)]} {rest[found.end() :]}", (found[2],)
-    if says("containing", rest) or not OF_LOGS.isdisjoint(Words(rest).read().quantities):
+    if says("containing", rest) or not OF_LOGS.isdisjoint(QueryWords(rest).read().quantities):
         return rest, tuple(literals)
-    counts_errors = Quantity.ERRORS in Words(rest).read().quantities
+    counts_errors = Quantity.ERRORS in QueryWords(rest).read().quantities
     if counts_errors or says("follow_up", rest):
         return rest, tuple(literals)
     return question, ()  # a name in quotes
 
 
 @dataclass
-class Words:
+class QueryWords:
     """Each step takes what it understands out of `text`."""
 
     text: str
@@ -78,7 +78,7 @@ class Words:
     places: list[str] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)
 
-    def read(self, names: ServiceNames | None = None, has_literal: bool = False) -> "Words":
+    def read(self, names: ServiceNames | None = None, has_literal: bool = False) -> "QueryWords":
         self.text = _folded(self.text)
         if names:
             self.text = _NAME.sub(lambda match: self._lookalike(match[0], names), self.text)
@@ -149,7 +149,7 @@ class Words:
 
     def _rank(self, ranking: list[re.Match[str]], whole: str) -> None:
         counts = [int(group[:6]) for one in ranking for group in one.groups() if group]
-        unsaid = MOST_ROWS if says("everyone", whole) else USUAL_ROWS
+        unsaid = MAX_ROWS if says("everyone", whole) else USUAL_ROWS
         self.top = max(1, counts[0]) if counts else unsaid
         self.ascending = Over.LOWEST in self.overs or bool(says("ascending", whole))
         # In a ranking, "highest" gives the order. Only "peak" asks for each service's peak.

@@ -4,14 +4,14 @@ import re
 from dataclasses import replace
 
 from opsagent.analysis.service_names import ServiceNames
-from opsagent.conversation.focus import Subject
+from opsagent.conversation.focus import CurrentSubject
 from opsagent.conversation.roles.reception import defaults, lobby
 from opsagent.conversation.roles.reception.lobby import Pending, said
 from opsagent.conversation.router.carrying import time_words
 from opsagent.conversation.router.compound import clauses_of
 from opsagent.conversation.router.cues import heard_by
 from opsagent.conversation.router.rules import is_fragment, is_unhappy, is_vague
-from opsagent.conversation.turn import Handoff, Reply, Turn
+from opsagent.conversation.turn import Handoff, RoleReply, Turn
 from opsagent.domain.answer import Outcome, Role
 from opsagent.domain.errors import UsageError
 from opsagent.domain.text import one_line
@@ -22,10 +22,10 @@ _ALL = re.compile(
     r"|所有|全部|都|整个|不知道|不确定|不清楚",
     re.IGNORECASE | re.ASCII,
 )
-_MOST_HANDED_CHARACTERS = 500
+_MAX_HANDED_CHARACTERS = 500
 
 
-def play(turn: Turn) -> Reply:
+def play(turn: Turn) -> RoleReply:
     heard = heard_by(Role.RECEPTION, turn.question)
     pending = (turn.leg.follows_up and turn.memory.noted(Pending)) or Pending()
     if "defaults" in heard or pending.setting:
@@ -51,7 +51,7 @@ def play(turn: Turn) -> Reply:
     return _worded(turn, said(turn, text), may_hand_off=True)
 
 
-def _listing(turn: Turn, heard: set[str]) -> Reply | None:
+def _listing(turn: Turn, heard: set[str]) -> RoleReply | None:
     each = [heard_by(Role.RECEPTION, clause) for clause in clauses_of(turn.question)]
     # A clause that is not reception's may narrow the rest to a service or a time.
     asked = heard.union(*each) if all(each) else heard
@@ -69,12 +69,12 @@ def _listing(turn: Turn, heard: set[str]) -> Reply | None:
 
 def _names(turn: Turn) -> ServiceNames:
     try:
-        return lobby.names(turn)
+        return lobby.known_names(turn)
     except UsageError:  # with no source there is still someone to greet
         return ServiceNames((), {})
 
 
-def _worded(turn: Turn, reply: Reply, *, may_hand_off: bool = False) -> Reply:
+def _worded(turn: Turn, reply: RoleReply, *, may_hand_off: bool = False) -> RoleReply:
     if not turn.voice:
         return reply
     from opsagent.conversation.roles.reception.modelled import worded
@@ -82,12 +82,12 @@ def _worded(turn: Turn, reply: Reply, *, may_hand_off: bool = False) -> Reply:
     return worded(turn, turn.voice, reply, may_hand_off)
 
 
-def _handed(turn: Turn, question: str) -> Reply:
-    handoff = Handoff(to=Role.INVESTIGATOR, question=one_line(question, _MOST_HANDED_CHARACTERS))
+def _handed(turn: Turn, question: str) -> RoleReply:
+    handoff = Handoff(to=Role.INVESTIGATOR, question=one_line(question, _MAX_HANDED_CHARACTERS))
     return replace(said(turn, "", Outcome.HANDED_OFF), handoff=handoff)
 
 
-def _clarified(turn: Turn) -> Reply:
+def _clarified(turn: Turn) -> RoleReply:
     if services := turn.focus.subject.services or turn.focus.defaults.services:
         return _handed(turn, f"{', '.join(services)}: {turn.question}")
     known = _names(turn).known
@@ -95,8 +95,8 @@ def _clarified(turn: Turn) -> Reply:
     return _worded(turn, said(turn, text, Outcome.ASKED_BACK, Pending(request=turn.question)))
 
 
-def _completed(turn: Turn, request: str) -> Reply:
-    names = lobby.names(turn)
+def _completed(turn: Turn, request: str) -> RoleReply:
+    names = lobby.known_names(turn)
     when = None if time_words(request) else time_words(turn.question)
     request = f"{request} {when}" if when else request
     if services := names.named_in(turn.question):
@@ -108,7 +108,7 @@ def _completed(turn: Turn, request: str) -> Reply:
     return said(turn, text, Outcome.ASKED_BACK, Pending(request=request))
 
 
-def _about(turn: Turn, services: list[str]) -> Reply:
+def _about(turn: Turn, services: list[str]) -> RoleReply:
     if not is_fragment(turn.question):
         return _handed(turn, turn.question)
     text = (
@@ -116,4 +116,4 @@ def _about(turn: Turn, services: list[str]) -> Reply:
         "whether it is healthy, a number such as its p99, or a runbook?"
     )
     reply = said(turn, text, Outcome.ASKED_BACK)
-    return _worded(turn, replace(reply, subject=Subject(services=tuple(services))))
+    return _worded(turn, replace(reply, subject=CurrentSubject(services=tuple(services))))

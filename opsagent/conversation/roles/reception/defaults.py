@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from opsagent.conversation.focus import Defaults, Subject
+from opsagent.conversation.focus import CurrentSubject, Defaults
 from opsagent.conversation.roles.reception import lobby
 from opsagent.conversation.roles.reception.lobby import Pending, Setting, said
-from opsagent.conversation.roles.reception.orders import Order, orders_in
-from opsagent.conversation.turn import Reply, Turn
+from opsagent.conversation.roles.reception.orders import DefaultChange, orders_in
+from opsagent.conversation.turn import RoleReply, Turn
 from opsagent.domain.answer import Outcome
 from opsagent.domain.errors import UsageError
 from opsagent.domain.text import one_line
@@ -21,7 +21,7 @@ _QUESTIONS: dict[Setting | None, str] = {
 }
 
 
-def keep(turn: Turn, awaited: Setting | None) -> Reply:
+def keep(turn: Turn, awaited: Setting | None) -> RoleReply:
     """One value that does not hold leaves all as they were."""
     if not (orders := orders_in(turn.question, awaited)):
         return said(turn, _shown(turn))
@@ -29,7 +29,7 @@ def keep(turn: Turn, awaited: Setting | None) -> Reply:
     for order in orders:
         try:
             new = _obeyed(order, new, services, turn)
-        except _UnfitError as unfit:
+        except _InvalidDefaultError as unfit:
             text = f"{unfit} Nothing was changed. {_QUESTIONS[order.setting]}".strip()
             pending = Pending(setting=None if order.forgets else order.setting)
             return said(turn, text, Outcome.ASKED_BACK, pending)
@@ -39,15 +39,15 @@ def keep(turn: Turn, awaited: Setting | None) -> Reply:
     return replace(said(turn, text), defaults=new, subject=_subject(turn, new))
 
 
-class _UnfitError(Exception):
+class _InvalidDefaultError(Exception):
     """Why a value cannot be a default."""
 
 
-def _subject(turn: Turn, new: Defaults) -> Subject | None:
+def _subject(turn: Turn, new: Defaults) -> CurrentSubject | None:
     """What was last talked about must not outweigh what has just been chosen."""
     old, subject = turn.focus.defaults, turn.focus.subject
     if new.services != old.services and new.services != subject.services:
-        return Subject(services=new.services)
+        return CurrentSubject(services=new.services)
     return (
         subject.model_copy(update={"start": None, "end": None})
         if new.window != old.window
@@ -55,24 +55,24 @@ def _subject(turn: Turn, new: Defaults) -> Subject | None:
     )
 
 
-def _obeyed(order: Order, old: Defaults, services: list[str], turn: Turn) -> Defaults:
+def _obeyed(order: DefaultChange, old: Defaults, services: list[str], turn: Turn) -> Defaults:
     if order.setting is None:  # "stop using checkout"
-        named = lobby.names(turn).named_in(order.value) if order.value else []
+        named = lobby.known_names(turn).named_in(order.value) if order.value else []
         if not set(named) & set(old.services):
-            raise _UnfitError
+            raise _InvalidDefaultError
         return old.model_copy(update={"services": tuple(s for s in old.services if s not in named)})
     if order.forgets:
         field = "services" if order.setting == "service" else order.setting
         return old.model_copy(update={field: getattr(Defaults(), field)})
     if not order.value:
-        raise _UnfitError
+        raise _InvalidDefaultError
     if order.setting == "zone":
         return old.model_copy(update={"zone": _zone(order.value)})
     if order.setting == "window":
         return old.model_copy(update={"window": _window(order.value, old, turn)})
-    names = lobby.names(turn)
+    names = lobby.known_names(turn)
     if not (found := names.resolve(order.value)):
-        raise _UnfitError(lobby.no_such_service(order.value, names))
+        raise _InvalidDefaultError(lobby.no_such_service(order.value, names))
     services += found
     return old.model_copy(update={"services": tuple(dict.fromkeys(services))})
 
@@ -83,7 +83,7 @@ def _zone(words: str) -> str:
     try:
         return read_zone(place).key
     except UsageError as error:
-        raise _UnfitError(str(error).partition(" Give --tz")[0]) from None
+        raise _InvalidDefaultError(str(error).partition(" Give --tz")[0]) from None
 
 
 def _window(words: str, defaults: Defaults, turn: Turn) -> str:
@@ -96,7 +96,7 @@ def _window(words: str, defaults: Defaults, turn: Turn) -> str:
                 return spelling
         except UsageError:
             continue
-    raise _UnfitError(f'I cannot read "{one_line(words, 60)}" as a window in the past.')
+    raise _InvalidDefaultError(f'I cannot read "{one_line(words, 60)}" as a window in the past.')
 
 
 def _described(defaults: Defaults, turn: Turn) -> dict[str, str]:

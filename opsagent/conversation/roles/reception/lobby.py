@@ -3,7 +3,7 @@
 from typing import Literal
 
 from opsagent.analysis.service_names import ServiceNames
-from opsagent.conversation.turn import Reply, Turn
+from opsagent.conversation.turn import RoleReply, Turn
 from opsagent.domain.alerts import Firing, ListedAlert
 from opsagent.domain.answer import Outcome, Part, Role
 from opsagent.domain.model import Model
@@ -27,7 +27,7 @@ WAYS_ON = (
     "Sorry that did not help. You can name the service and the time, ask for a number or the "
     'logs, ask "what did you rule out?", or say "get me a human" for a contact and a brief.'
 )
-_MOST_SERVICES, _MOST_ALERTS = 60, 20
+_MAX_SERVICES, _MAX_ALERTS = 60, 20
 
 
 class Pending(Model):
@@ -39,12 +39,12 @@ class Pending(Model):
 
 def said(
     turn: Turn, text: str, outcome: Outcome = Outcome.ANSWERED, pending: Pending | None = None
-) -> Reply:
+) -> RoleReply:
     part = Part(role=Role.RECEPTION, question=turn.question, outcome=outcome, text=text)
-    return Reply(part, note=pending or Pending())
+    return RoleReply(part, note=pending or Pending())
 
 
-def names(turn: Turn) -> ServiceNames:
+def known_names(turn: Turn) -> ServiceNames:
     return turn.bench.locate("", turn.focus.defaults, turn.context).names
 
 
@@ -65,16 +65,16 @@ def services(turn: Turn) -> str:
     if not (known := [one_line(name) for name in at.names.known]):
         at.check_sources(turn.context)
         return "No source lists any service. `opsagent doctor` says why."
-    rest = " `opsagent services` lists them all." if len(known) > _MOST_SERVICES else ""
-    return f"I know {counted(len(known), 'service')}: {listed(known, _MOST_SERVICES)}.{rest}"
+    rest = " `opsagent services` lists them all." if len(known) > _MAX_SERVICES else ""
+    return f"I know {counted(len(known), 'service')}: {listed(known, _MAX_SERVICES)}.{rest}"
 
 
 def alerts(found: Firing) -> str:
     if not found.alerts:
         return f"{found.if_empty} {found.remark}".strip()
     lines = [f"Alertmanager lists {counted(len(found.alerts), 'alert')}:"]
-    lines += [_alert(one, found.at) for one in found.alerts[:_MOST_ALERTS]]
-    more = "`opsagent alerts` lists them all. " * (len(found.alerts) > _MOST_ALERTS)
+    lines += [_alert(one, found.at) for one in found.alerts[:_MAX_ALERTS]]
+    more = "`opsagent alerts` lists them all. " * (len(found.alerts) > _MAX_ALERTS)
     how = f"{more}To investigate one: `opsagent alerts NAME`."
     return "\n".join(filter(None, [*lines, how, found.remark]))
 

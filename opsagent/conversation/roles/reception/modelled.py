@@ -6,12 +6,12 @@ from dataclasses import replace
 from pydantic import BaseModel
 
 from opsagent.conversation.roles.reception import lobby
-from opsagent.conversation.turn import Handoff, Reply, Spoken, Turn
-from opsagent.conversation.voice import RoleTool, Voice
+from opsagent.conversation.turn import Handoff, ModelHandoff, RoleReply, Turn
+from opsagent.conversation.voice import RoleModel, RoleTool
 from opsagent.domain.answer import Outcome, Role
 from opsagent.domain.text import one_line, printable
 
-_MOST_CHARACTERS = 900
+_MAX_CHARACTERS = 900
 _FIGURE_OR_NAME = re.compile(r"(?ai)\d+|[a-z][\w-]*[-_](?:service|svc)|https?://")
 # Reception has measured nothing, changed nothing and called nobody.
 _CLAIM = re.compile(
@@ -22,7 +22,7 @@ _CLAIM = re.compile(
 )
 
 
-class Wording(Spoken):
+class Wording(ModelHandoff):
     text: str = ""
 
 
@@ -30,7 +30,7 @@ class NoArguments(BaseModel):
     pass
 
 
-def worded(turn: Turn, voice: Voice, draft: Reply, may_hand_off: bool) -> Reply:
+def worded(turn: Turn, voice: RoleModel, draft: RoleReply, may_hand_off: bool) -> RoleReply:
     seen = [draft.part.text]
 
     def tool(name: str, description: str, listing: str) -> RoleTool:
@@ -57,7 +57,7 @@ def worded(turn: Turn, voice: Voice, draft: Reply, may_hand_off: bool) -> Reply:
 
 
 def _holds(text: str, seen: str, must_ask: bool) -> bool:
-    if not text or len(text) > _MOST_CHARACTERS or _CLAIM.search(text):
+    if not text or len(text) > _MAX_CHARACTERS or _CLAIM.search(text):
         return False
     if must_ask and len(re.findall("[?？]", text)) != 1:
         return False

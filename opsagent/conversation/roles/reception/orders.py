@@ -57,16 +57,16 @@ _FILLER = _words(
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
+class DefaultChange:
     setting: Setting | None  # None: the words do not say
     value: str = ""
     forgets: bool = False
 
 
-def orders_in(message: str, awaited: Setting | None = None) -> list[Order]:
+def orders_in(message: str, awaited: Setting | None = None) -> list[DefaultChange]:
     """A question, or a "do not", orders nothing."""
     text = unicodedata.normalize("NFKC", message).replace("’", "'")
-    orders: list[Order] = []
+    orders: list[DefaultChange] = []
     forgets = idle = False
     for clause in _JOINT.split(_LASTING.sub(" ", text)):
         clause = clause.strip()
@@ -92,42 +92,44 @@ def _named(clause: str) -> list[Setting]:
     return [setting for setting, pattern in _SETTINGS.items() if pattern.search(clause)]
 
 
-def _forgotten(clause: str) -> list[Order]:
+def _forgotten(clause: str) -> list[DefaultChange]:
     settings, value = _named(clause), _bare(_FORGETS.sub(" ", clause))
     if not settings and (_IN_A_ZONE.search(clause) or _ZONE_NAME.search(clause)):
         return (
-            _set(_FORGETS.sub(" ", clause), None) if " to " in clause else [Order("zone", "", True)]
+            _set(_FORGETS.sub(" ", clause), None)
+            if " to " in clause
+            else [DefaultChange("zone", "", True)]
         )
     if re.search(r"\bto\b|[为成到]", clause) and value:  # "reset the zone to UTC"
         return _set(_FORGETS.sub(" ", clause), None)
     if settings:
-        return [Order(setting, forgets=True) for setting in settings]
+        return [DefaultChange(setting, forgets=True) for setting in settings]
     if not value and re.search(
         r"(?i)defaults|settings|scope|\ball\b|everything|默认|所有|全部", clause
     ):
-        return [Order(setting, forgets=True) for setting in _SETTINGS]
-    return [Order(None, value, forgets=True)] if _FORGETS.search(clause) or value else []
+        return [DefaultChange(setting, forgets=True) for setting in _SETTINGS]
+    return [DefaultChange(None, value, forgets=True)] if _FORGETS.search(clause) or value else []
 
 
-def _set(clause: str, awaited: Setting | None) -> list[Order]:
+def _set(clause: str, awaited: Setting | None) -> list[DefaultChange]:
     named, value = _named(clause), _bare(clause)
     if zone := _ZONE_NAME.search(clause):
         rest = _bare(_IN_A_ZONE.sub(" ", clause.replace(zone[0], " ")))
-        return [Order("zone", zone[0]), *(_set(rest, None) if rest else [])]
+        return [DefaultChange("zone", zone[0]), *(_set(rest, None) if rest else [])]
     if "zone" in named or (_IN_A_ZONE.search(clause) and not re.search(r"\d", clause)):
-        return [Order("zone", _bare(_IN_A_ZONE.sub(" ", clause)))]
+        return [DefaultChange("zone", _bare(_IN_A_ZONE.sub(" ", clause)))]
     if "window" in named or awaited == "window":
-        return [Order("window", value)]
+        return [DefaultChange("window", value)]
     clause = re.sub(r"(?i)\b(?:default\w*|switch|it|back) to\b", " ", clause)  # not "until"
     timeless = without_times(clause)
     if when := "".join(a if a != b else " " for a, b in zip(clause, timeless, strict=True)).strip():
         rest = _bare(timeless)
         return [
-            Order("window", " ".join(when.split())),
-            *([Order("service", rest)] if rest else []),
+            DefaultChange("window", " ".join(when.split())),
+            *([DefaultChange("service", rest)] if rest else []),
         ]
     if re.fullmatch(r"\d+ ?[a-z]+|\d+个?(?:分钟|小时|天)", value):
-        return [Order("window", value)]
+        return [DefaultChange("window", value)]
     if named:
-        return [Order("service", re.sub(r"(?i)^(?:services?\b|服务)", "", value).strip())]
-    return [Order(awaited or "service", value)] if value else []
+        return [DefaultChange("service", re.sub(r"(?i)^(?:services?\b|服务)", "", value).strip())]
+    return [DefaultChange(awaited or "service", value)] if value else []

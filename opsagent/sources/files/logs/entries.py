@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, count, groupby, islice, pairwise
 
 from opsagent.analysis.logs.levels import is_kind
-from opsagent.analysis.logs.traces import Part, part_of_trace
+from opsagent.analysis.logs.traces import StackLineKind, part_of_trace
 from opsagent.domain.logs import LineKind
-from opsagent.sources.files.limits import MOST_NESTING, check_nesting
+from opsagent.sources.files.limits import MAX_NESTING, check_nesting
 from opsagent.sources.files.logs.batches import Batches
 from opsagent.sources.files.logs.layouts import Layouts
 from opsagent.sources.files.logs.spool import Entry
@@ -14,8 +14,8 @@ from opsagent.sources.files.rejects import AmbiguousError, Rejects
 
 FIX = "Each entry needs a date and time: use kubectl logs --timestamps, or logcli without -o raw."
 # Past this, the lines that follow make a new entry at the same time.
-_MOST_ENTRY_CHARACTERS = 100_000
-_OPENINGS = (Part.CRASH, Part.TRACEBACK, Part.HEADER)
+_MAX_ENTRY_CHARACTERS = 100_000
+_OPENINGS = (StackLineKind.CRASH, StackLineKind.TRACEBACK, StackLineKind.HEADER)
 _LOOKAHEAD = 200
 
 
@@ -51,7 +51,7 @@ class Entries:
         self.lines_read = number - self._blank - self._rejects.count
 
     def _check_nesting(self, lines: list[str], passed: int) -> None:
-        if max(map(len, lines), default=0) > 2 * MOST_NESTING:  # or no line can close that many
+        if max(map(len, lines), default=0) > 2 * MAX_NESTING:  # or no line can close that many
             for number, line in enumerate(lines, passed + 1):
                 if line[:1] == "{" and (line.find("{", 1) > 0 or "[" in line):
                     check_nesting(line, self._rejects.source.name, number)
@@ -73,7 +73,7 @@ class Entries:
         if entry is None:
             done, self._last = self._without_time(number, line, last, self._among_json)
             return done
-        if was_cut and last and len(last[2]) < _MOST_ENTRY_CHARACTERS:
+        if was_cut and last and len(last[2]) < _MAX_ENTRY_CHARACTERS:
             self._last = last[0], last[1], last[2] + entry[2]
             return None
         self._open(entry, line)
@@ -100,16 +100,16 @@ class Entries:
             return None, last
         time, origin, text = last
         opens = not self._in_trace and (among_json or self._stands_alone(line, part, text))
-        self._in_trace |= part is not None and part is not Part.INDENTED
-        if opens or len(text) > _MOST_ENTRY_CHARACTERS or (prefixed and prefixed[0] != origin):
+        self._in_trace |= part is not None and part is not StackLineKind.INDENTED
+        if opens or len(text) > _MAX_ENTRY_CHARACTERS or (prefixed and prefixed[0] != origin):
             return last, (time, prefixed[0] if prefixed else origin, line)
         return None, (time, origin, f"{text}\n{line}")
 
-    def _stands_alone(self, line: str, part: Part | None, before: str) -> bool:
+    def _stands_alone(self, line: str, part: StackLineKind | None, before: str) -> bool:
         """A crash is printed without a time, and must not vanish into the calm line before it."""
         if self._layouts.is_logcli or not (part in _OPENINGS or is_kind(line, LineKind.ERROR)):
             return False
-        return part is Part.CRASH or not is_kind(before[:1000], LineKind.TROUBLE)
+        return part is StackLineKind.CRASH or not is_kind(before[:1000], LineKind.TROUBLE)
 
 
 def _ties_reversed(entries: Iterable[Entry]) -> Iterator[Entry]:

@@ -26,7 +26,7 @@ _PROGRAM_KEYS = ("container_name", "syslog_identifier")
 _REPLICA_LABELS = (*POD_LABELS, "container", "container_name", "instance", "host", "filename")
 
 
-class _Layout(NamedTuple):
+class _RecordFields(NamedTuple):
     """The keys, as a record spells them."""
 
     time: str | None
@@ -107,7 +107,7 @@ class Records:
 
 
 @lru_cache(maxsize=1024)
-def _layout(keys: tuple[str, ...]) -> _Layout:
+def _layout(keys: tuple[str, ...]) -> _RecordFields:
     spelled = {key.strip().lower(): key for key in keys}
 
     def first(choices: tuple[str, ...]) -> str | None:
@@ -115,7 +115,7 @@ def _layout(keys: tuple[str, ...]) -> _Layout:
 
     if "__realtime_timestamp" in spelled and "message" in spelled:  # journalctl's
         time, program = spelled["__realtime_timestamp"], first(_PROGRAM_KEYS)
-        return _Layout(time, spelled["message"], program, (), first(LEVEL_KEYS))
+        return _RecordFields(time, spelled["message"], program, (), first(LEVEL_KEYS))
     # Beside a message, `line` is a place in the source code.
     wraps = not first(_MESSAGE_KEYS[:2]) and (first(SERVICE_KEYS) or not first(_MESSAGE_KEYS))
     text = first(("line", "log", "textpayload")) if wraps else None
@@ -125,7 +125,7 @@ def _layout(keys: tuple[str, ...]) -> _Layout:
         # An operator logs the pods that it works on; only a named service's are its own.
         found = found if first(SERVICE_KEYS) else ()
     level = first(LEVEL_KEYS[:2]) if text else None
-    return _Layout(first(TIME_KEYS), text, first(SERVICE_KEYS), found, level)
+    return _RecordFields(first(TIME_KEYS), text, first(SERVICE_KEYS), found, level)
 
 
 def _flat(record: Mapping[str, Any], keys: tuple[str, ...]) -> tuple[tuple[str, str], ...]:

@@ -11,7 +11,7 @@ from opsagent.domain.time import Span
 from opsagent.sources.files.limits import check_series
 from opsagent.sources.files.logs.kinds import grades
 from opsagent.sources.files.owners import Owner
-from opsagent.sources.files.shelf import Shelf, Slot
+from opsagent.sources.files.shelf import Slot, SpillBuffer
 
 Entry = tuple[float, int, str]  # the time, the origin's number, the text
 _ROW = np.dtype([("time", "f8"), ("origin", "u4"), ("end", "u4"), ("grade", "u1")])
@@ -25,7 +25,7 @@ class Origin(NamedTuple):
 
 
 class Chunk:
-    def __init__(self, shelf: Shelf, span: Span, rows: Slot, text: Slot) -> None:
+    def __init__(self, shelf: SpillBuffer, span: Span, rows: Slot, text: Slot) -> None:
         self.span = span
         self.rows = np.frombuffer(shelf.get(rows), _ROW)
         self._shelf, self._text = shelf, text
@@ -54,7 +54,7 @@ class Spool:
     def __init__(self) -> None:
         self.origins: dict[Origin, int] = {}
         self.entries = 0
-        self._shelf = Shelf()
+        self._shelf = SpillBuffer()
         self._index: list[tuple[Span, Slot, Slot]] = []
         self._waiting: list[Entry] = []
         self._waiting_bytes = 0

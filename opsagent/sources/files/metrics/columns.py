@@ -8,15 +8,15 @@ import numpy as np
 from opsagent.domain.time import Span
 from opsagent.sources.files.metrics.derive import derive
 from opsagent.sources.files.metrics.meanings import meaning_with
-from opsagent.sources.files.metrics.store import Key, SampleStore
+from opsagent.sources.files.metrics.store import SampleStore, SeriesKey
 from opsagent.sources.files.owners import Owner
-from opsagent.sources.files.shelf import Shelf, Slot
+from opsagent.sources.files.shelf import Slot, SpillBuffer
 from opsagent.sources.table import Column
 
 
 class Columns:
     def __init__(self, store: SampleStore, names: Mapping[Owner, str]) -> None:
-        self._shelf = Shelf()
+        self._shelf = SpillBuffer()
         self._index: list[tuple[Column, Span, Slot]] = []
         nothing = np.empty(0)
         for column in _finished(store, names):
@@ -42,8 +42,8 @@ class Columns:
 
 
 def _finished(store: SampleStore, names: Mapping[Owner, str]) -> Iterator[Column]:
-    plain: defaultdict[tuple[str, str], list[Key]] = defaultdict(list)
-    labelled: defaultdict[str, list[Key]] = defaultdict(list)
+    plain: defaultdict[tuple[str, str], list[SeriesKey]] = defaultdict(list)
+    labelled: defaultdict[str, list[SeriesKey]] = defaultdict(list)
     for key in store.keys:
         service = names[key.owner]
         (plain[service, key.metric] if key.labels is None else labelled[service]).append(key)

@@ -25,7 +25,7 @@ from opsagent.sources.files.metrics.meanings import (
     counts_for,
     meaning_with,
 )
-from opsagent.sources.files.metrics.store import Key, SampleStore
+from opsagent.sources.files.metrics.store import SampleStore, SeriesKey
 from opsagent.sources.files.owners import first_of
 from opsagent.sources.identity.spellings import POD_LABELS
 from opsagent.sources.metric_names import Meaning
@@ -48,10 +48,10 @@ _COUNTED = (Signal.TRAFFIC, Signal.ERRORS, Signal.THROUGHPUT)
 _LATENCIES = (Signal.LATENCY, Signal.CLIENT_LATENCY)
 
 
-class _Family:
+class _SeriesGroup:
     """The series of one metric, on one grid."""
 
-    def __init__(self, service: str, keys: Sequence[Key], store: SampleStore) -> None:
+    def __init__(self, service: str, keys: Sequence[SeriesKey], store: SampleStore) -> None:
         self.service, self.keys, self._store = service, keys, store
         self.name = keys[0].metric
         self.meaning = meaning_with(self.name, next((k.unit for k in keys if k.unit), None))
@@ -64,14 +64,14 @@ class _Family:
     def is_whole(self) -> bool:
         return not any((self._store.load(key)[1] % 1).any() for key in self.keys)
 
-    def by(self, labels: Sequence[str]) -> dict[str, list[Key]]:
+    def by(self, labels: Sequence[str]) -> dict[str, list[SeriesKey]]:
         groups = defaultdict(list)
         for key in self.keys:
             groups[first_of(dict(key.labels or ()), labels)].append(key)
         return groups
 
     def values(
-        self, keys: Sequence[Key], how: np.ufunc = np.add, grid: Floats | None = None
+        self, keys: Sequence[SeriesKey], how: np.ufunc = np.add, grid: Floats | None = None
     ) -> Floats:
         series = map(self._store.load, keys)
         rates = (arithmetic.rate(*one) if self.cumulative else one for one in series)
@@ -83,18 +83,18 @@ class _Family:
         return Column(self.service, self.name, self.grid[known], values[known], meaning, smear)
 
 
-def derive(service: str, keys: Sequence[Key], store: SampleStore) -> Iterator[Column]:
+def derive(service: str, keys: Sequence[SeriesKey], store: SampleStore) -> Iterator[Column]:
     groups = defaultdict(list)
     for key in filter(counts_for, keys):
         groups[key.metric].append(key)
-    families = {name: _Family(service, own, store) for name, own in sorted(groups.items())}
+    families = {name: _SeriesGroup(service, own, store) for name, own in sorted(groups.items())}
     for family in families.values():
         family.cumulative = _is_cumulative(family, families)
     for family in families.values():
         yield from _columns(family, families)
 
 
-def _is_cumulative(family: _Family, families: dict[str, _Family]) -> bool:
+def _is_cumulative(family: _SeriesGroup, families: dict[str, _SeriesGroup]) -> bool:
     name, signal = family.name, family.meaning and family.meaning.signal
     if family.keys[0].titled:
         # rate() drops a metric's name, but so does sum(): only the values can tell.
@@ -108,7 +108,7 @@ def _is_cumulative(family: _Family, families: dict[str, _Family]) -> bool:
     return name.endswith(_CUMULATIVE)
 
 
-def _columns(family: _Family, families: dict[str, _Family]) -> Iterator[Column]:
+def _columns(family: _SeriesGroup, families: dict[str, _SeriesGroup]) -> Iterator[Column]:
     name, meaning = family.name, family.meaning
     base, _, part = name.rpartition("_")
     if name == "up":
@@ -130,7 +130,7 @@ def _columns(family: _Family, families: dict[str, _Family]) -> Iterator[Column]:
         yield _level(family, as_rate(meaning, name) if family.cumulative else meaning)
 
 
-def _quantile(family: _Family, meaning: Meaning) -> Column:
+def _quantile(family: _SeriesGroup, meaning: Meaning) -> Column:
     buckets = {}
     for bound, keys in family.by(["le"]).items():
         try:
@@ -145,7 +145,7 @@ def _quantile(family: _Family, meaning: Meaning) -> Column:
     )
 
 
-def _mean(family: _Family, meaning: Meaning, count: _Family | None) -> Column:
+def _mean(family: _SeriesGroup, meaning: Meaning, count: _SeriesGroup | None) -> Column:
     if not count:
         return _unread(family)
     measure = "mean latency" if meaning.signal is Signal.LATENCY else f"mean of {family.name}"
@@ -153,7 +153,7 @@ def _mean(family: _Family, meaning: Meaning, count: _Family | None) -> Column:
     return family.column(replace(meaning, measure=measure), values)
 
 
-def _traffic(family: _Family, meaning: Meaning) -> Iterator[Column]:
+def _traffic(family: _SeriesGroup, meaning: Meaning) -> Iterator[Column]:
     whole, by_status = family.values(family.keys), family.by(_STATUS_LABELS)
     is_plain = meaning.signal is Signal.TRAFFIC and not family.cumulative
     failed = [key for status, own in by_status.items() if _is(_FAILED, status) for key in own]
@@ -184,7 +184,7 @@ def _is(pattern: str, status: str) -> bool:
     return bool(re.fullmatch(pattern, status, re.IGNORECASE))
 
 
-def _level(family: _Family, meaning: Meaning | None) -> Column:
+def _level(family: _SeriesGroup, meaning: Meaning | None) -> Column:
     """What is counted adds up; of anything else, the worst replica counts."""
     if not meaning:
         return _unread(family)
@@ -197,5 +197,5 @@ def _level(family: _Family, meaning: Meaning | None) -> Column:
     return family.column(meaning, family.values(family.keys, worst))
 
 
-def _unread(family: _Family) -> Column:
+def _unread(family: _SeriesGroup) -> Column:
     return family.column(None, family.values(family.keys))._replace(unusable=True)

@@ -6,13 +6,13 @@ from opsagent.domain.evidence import Gap
 from opsagent.domain.units import Unit, listed
 from opsagent.sources.files.dates import Dates
 from opsagent.sources.files.metrics.numbers import Numbers
-from opsagent.sources.files.metrics.store import Key, SampleStore
+from opsagent.sources.files.metrics.store import SampleStore, SeriesKey
 from opsagent.sources.files.owners import Owner, normal
 from opsagent.sources.files.rejects import Rejects
 from opsagent.sources.files.rows import Table
 
 _COLUMNS = ("time", "service", "metric", "value")
-_FIX = "Each row needs a date and time, a service, a metric and a number such as 0.25."
+_LONG_CSV_FIX = "Each row needs a date and time, a service, a metric and a number such as 0.25."
 
 
 def is_long(table: Table) -> bool:
@@ -27,7 +27,7 @@ def read_long(table: Table, dates: Dates, store: SampleStore) -> list[Gap]:
     instant, key = lru_cache(maxsize=4096)(dates.read), lru_cache(maxsize=65536)(_key)
     rejects, read = Rejects(table.source), 0
     others = [at for at, name in enumerate(names) if name and at not in (*positions, namespace)]
-    firsts: dict[Key, list[str]] = {}
+    firsts: dict[SeriesKey, list[str]] = {}
     varying: set[int] = set()
     for line_number, row in table.rows(rejects, max(*positions, namespace or 0) + 1):
         try:
@@ -42,7 +42,7 @@ def read_long(table: Table, dates: Dates, store: SampleStore) -> list[Gap]:
         except ValueError as error:
             if not table.is_filler(row):
                 rejects.add(line_number, error)
-    notes = rejects.notes(read, _FIX)
+    notes = rejects.notes(read, _LONG_CSV_FIX)
     if varying:
         columns = listed([table.header[at] for at in sorted(varying)])
         text = (
@@ -58,7 +58,7 @@ def _names(table: Table) -> list[str]:
     return names if "time" in names else [n.replace("timestamp", "time") for n in names]
 
 
-def _key(service: str, namespace: str, metric: str, unit: Unit | None) -> Key:
+def _key(service: str, namespace: str, metric: str, unit: Unit | None) -> SeriesKey:
     if not (service.strip() and metric.strip()):
         raise ValueError("the service or the metric is missing")
-    return Key(Owner(normal(service), normal(namespace)), normal(metric), unit)
+    return SeriesKey(Owner(normal(service), normal(namespace)), normal(metric), unit)

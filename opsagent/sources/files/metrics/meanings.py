@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from opsagent.domain.signals import Signal, Subtype
 from opsagent.domain.units import Unit
-from opsagent.sources.files.metrics.store import Key
+from opsagent.sources.files.metrics.store import SeriesKey
 from opsagent.sources.metric_names import Meaning, meaning_of
 
 TRAFFIC = Meaning(Signal.TRAFFIC, "traffic", Unit.PER_SECOND)
@@ -44,7 +44,7 @@ def as_rate(meaning: Meaning, name: str) -> Meaning | None:
     return replace(meaning, measure=f"rate of {name}", unit=unit)
 
 
-def counts_for(key: Key) -> bool:
+def counts_for(key: SeriesKey) -> bool:
     """Health checks are not user traffic, and only the heap of a JVM tells of its pressure."""
     labels = dict(key.labels or ())
     area = labels.get("area") or labels.get("jvm_memory_type") or "heap"

@@ -3,7 +3,7 @@
 import re
 
 from opsagent.sources.files.inputs import Input
-from opsagent.sources.files.metrics.store import Key, series_key
+from opsagent.sources.files.metrics.store import SeriesKey, series_key
 from opsagent.sources.files.owners import Owner, bare_name, normal, plain_name, read_labels
 from opsagent.sources.metric_names import meaning_of
 
@@ -18,7 +18,7 @@ def title_of(source: Input) -> str:
     return normal(_GRAFANA_END.sub("", bare_name(source.stem))) or source.short_name
 
 
-def legend_key(legend: str, title: str) -> Key:
+def legend_key(legend: str, title: str) -> SeriesKey:
     if selector := _SELECTOR.fullmatch(legend):
         named = {"__name__": selector[1]} if selector[1] else {}
         return series_key(read_labels(selector[2]) | named, title)
@@ -26,8 +26,8 @@ def legend_key(legend: str, title: str) -> Key:
         return series_key({"status": legend}, title)
     if not meaning_of(title) and meaning_of(legend):
         # A table of one service, with a metric in each column.
-        return Key(Owner(plain_name(title), guessed=True), legend)
+        return SeriesKey(Owner(plain_name(title), guessed=True), legend)
     if statistic := _STATISTIC.search(legend):
         title, legend = f"{statistic[1].lower()} {title}", _STATISTIC.sub(" ", legend).strip()
     name = "" if _NO_LEGEND.fullmatch(legend) else plain_name(legend)
-    return Key(Owner(name), title, None, (("legend", normal(legend)),), titled=True)
+    return SeriesKey(Owner(name), title, None, (("legend", normal(legend)),), titled=True)

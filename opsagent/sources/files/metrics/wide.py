@@ -8,14 +8,14 @@ from opsagent.domain.evidence import Gap
 from opsagent.domain.units import Unit, listed
 from opsagent.sources.files.dates import Dates
 from opsagent.sources.files.metrics.numbers import Numbers
-from opsagent.sources.files.metrics.store import Key, SampleStore
+from opsagent.sources.files.metrics.store import SampleStore, SeriesKey
 from opsagent.sources.files.metrics.titles import legend_key, title_of
 from opsagent.sources.files.rejects import AmbiguousError, Rejects
 from opsagent.sources.files.rows import Table
 
 _TIME_NAMES = ("time", "timestamp", "datetime", "date")
 _EVENT_NAMES = frozenset(("service", "metric", "message", "line", "level", "trace_id", "span_id"))
-_FIX = "Each row needs a date and time, and numbers such as 0.25 or 12 ms."
+_WIDE_CSV_FIX = "Each row needs a date and time, and numbers such as 0.25 or 12 ms."
 
 
 def is_wide(table: Table) -> bool:
@@ -31,7 +31,7 @@ def read_wide(table: Table, dates: Dates, store: SampleStore) -> list[Gap]:
     numbers = Numbers(table.delimiter, lambda: table.cells(positions))
 
     @cache
-    def key(position: int, unit: Unit | None) -> Key:
+    def key(position: int, unit: Unit | None) -> SeriesKey:
         return legend_key(table.header[position], title)._replace(unit=unit)
 
     rejects, read = Rejects(table.source), 0
@@ -56,7 +56,7 @@ def read_wide(table: Table, dates: Dates, store: SampleStore) -> list[Gap]:
             rejects.add(line_number, problem)
         else:
             read += 1
-    notes = rejects.notes(read, _FIX)
+    notes = rejects.notes(read, _WIDE_CSV_FIX)
     names = enumerate(table.header)
     if words := [
         n for at, n in names if n and at not in positions and n.lower() not in _TIME_NAMES

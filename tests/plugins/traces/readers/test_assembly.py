@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opsagent_traces.readers import raw
-from opsagent_traces.readers.assembly import MOST_SPANS, assemble
+from opsagent_traces.readers.assembly import MAX_SPANS, assemble
 from opsagent_traces.readers.ids import canonical
 from opsagent_traces.readers.jaeger_json import read_trace
 from opsagent_traces.readers.otlp_json import read_spans
@@ -47,10 +47,10 @@ def test_an_impossible_duration_lasts_until_the_last_child_ends(seconds):
 
 
 def test_a_huge_trace_keeps_its_root_and_its_failure():
-    many = [span(f"n{n}", "a", 1, 0.5) for n in range(3 * MOST_SPANS)]
+    many = [span(f"n{n}", "a", 1, 0.5) for n in range(3 * MAX_SPANS)]
     trace = assemble([*many, span("bad", "a", 2, 0.001, failed=True), span("a", "", 0, 9)], "")
 
-    assert len(trace.spans) == MOST_SPANS
+    assert len(trace.spans) == MAX_SPANS
     assert (trace.spans[0].operation, trace.spans[-1].operation) == ("a", "bad")
 
 

@@ -160,7 +160,7 @@ def test_requests_that_come_in_turns_are_all_sampled(feed_of):
 
 
 def test_too_many_spans_leave_a_sample_of_whole_traces(feed_of, monkeypatch):
-    monkeypatch.setattr(files, "MOST_HELD", 600)
+    monkeypatch.setattr(files, "MAX_HELD", 600)
     feed = feed_of(as_csv(sorted(traffic(), key=lambda span: span.operation)))
 
     traces = feed.read(Wanted(HOUR), used := context())
@@ -172,7 +172,7 @@ def test_too_many_spans_leave_a_sample_of_whole_traces(feed_of, monkeypatch):
 
 
 def test_one_read_gives_a_bounded_number_of_spans(feed_of, monkeypatch):
-    monkeypatch.setattr(assembly, "MOST_SPANS_A_READ", 30)
+    monkeypatch.setattr(assembly, "MAX_SPANS_A_READ", 30)
 
     assert len(feed_of(as_csv(traffic())).read(Wanted(HOUR), used := context())) == 10
     assert "fewer were sampled" in gaps(used)
