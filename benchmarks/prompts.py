@@ -7,12 +7,12 @@ from zoneinfo import ZoneInfo
 from opsagent import app
 from opsagent.agents.installed import load_plugins
 from opsagent.domain.context import Context
-from opsagent.domain.deadline import Deadline
 from opsagent.llm import transport
 from opsagent.llm.chat import Json, estimated_tokens
 from opsagent.settings import Settings
 from opsagent.sources.masking import Masker
 from opsagent.supervisor.scope import Request
+from opsagent.util.concurrency import Deadline
 
 QUESTION = "why was order-service slow last night at 22:00?"
 WORKERS = ("log", "metric", "change", "trace")

@@ -5,10 +5,10 @@ import tomllib
 from processes import ROOT
 
 from opsagent.domain.context import Context
-from opsagent.domain.deadline import Deadline
 from opsagent.knowledge.index import Index
 from opsagent.knowledge.library import RunbookLibrary
 from opsagent.knowledge.matching import best_sections
+from opsagent.util.concurrency import Deadline
 
 
 def score(index: Index) -> None:

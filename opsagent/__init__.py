@@ -1,21 +1,21 @@
 """Finds the cause of an incident in metrics, logs, traces and changes. See docs/python.md."""
 
-from opsagent.domain.version import __version__ as __version__
+from opsagent.version import __version__ as __version__
 
 __all__ = ["OpsagentError", "OutputError", "Report", "UsageError", "Verdict", "investigate"]
 
 TYPE_CHECKING = False  # spares the import of typing; checkers take the name as true
 if TYPE_CHECKING:
     from opsagent.domain.diagnosis import Verdict
-    from opsagent.domain.errors import OpsagentError, OutputError, UsageError
     from opsagent.domain.report import Report
+    from opsagent.errors import OpsagentError, OutputError, UsageError
     from opsagent.runs.call import investigate
 else:
     _MODULES = {
-        "OpsagentError": "domain.errors",
-        "OutputError": "domain.errors",
+        "OpsagentError": "errors",
+        "OutputError": "errors",
         "Report": "domain.report",
-        "UsageError": "domain.errors",
+        "UsageError": "errors",
         "Verdict": "domain.diagnosis",
         "investigate": "runs.call",
     }

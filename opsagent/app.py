@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 from opsagent.agents.base import Agent, Setup, own_tables
 from opsagent.agents.registry import register
 from opsagent.agents.roster import FileReaders, PluginSet
-from opsagent.domain.errors import NoSourceError
+from opsagent.errors import NoSourceError
 from opsagent.settings import ServerSettings, Settings, context_names
 from opsagent.sources.feeds import Feed
 from opsagent.sources.masked import masked

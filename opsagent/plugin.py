@@ -14,18 +14,17 @@ from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.change import Change, ChangeKind
 from opsagent.domain.checkup import Check, Status, Subject
 from opsagent.domain.context import Context
-from opsagent.domain.errors import SourceError, ToolRefusedError, UsageError
 from opsagent.domain.evidence import Call, Curve, Evidence, Finding, Gap
 from opsagent.domain.logs import LineCounts, LineFilter, LineKind, LineRequest, LogLine
 from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series
 from opsagent.domain.signals import Signal, Subtype
-from opsagent.domain.text import one_line
-from opsagent.domain.threads import side_by_side
-from opsagent.domain.time import Span
-from opsagent.domain.units import Unit, counted, duration, listed, quantity
+from opsagent.errors import SourceError, ToolRefusedError, UsageError
 from opsagent.settings import ServerSettings
 from opsagent.sources.feeds import Feed, ListFeed, Record, Wanted
+from opsagent.util.concurrency import side_by_side
+from opsagent.util.text import one_line
+from opsagent.util.units import Span, Unit, counted, duration, listed, quantity
 
 __all__ = [
     "Agent", "Assignment", "Call", "Change", "ChangeKind", "Check", "Context", "Curve", "DataFile",

@@ -7,9 +7,8 @@ from opsagent.domain.alerts import Alert, PlacedAlert
 from opsagent.domain.casefile import DiagnosedFindings
 from opsagent.domain.report import Moment
 from opsagent.domain.scope import Scope
-from opsagent.domain.text import one_line
-from opsagent.domain.time import DAY, MINUTE
-from opsagent.domain.units import counted, listed
+from opsagent.util.text import one_line
+from opsagent.util.units import DAY, MINUTE, counted, listed
 
 _MAX_ROWS, _MAX_IN_A_REPORT = 5, 500
 _TOGETHER = 5 * MINUTE

@@ -14,8 +14,8 @@ from opsagent.domain.context import Context
 from opsagent.domain.events import SentenceDropped, SkillsGiven
 from opsagent.domain.evidence import Evidence, Statement
 from opsagent.domain.scope import Scope
-from opsagent.domain.text import one_line
 from opsagent.llm.chat import Prompt, estimated_tokens
+from opsagent.util.text import one_line
 
 _ID = r"(?<![A-Za-z0-9_-])E\d{1,3}(?![A-Za-z0-9_-])"
 _CITATION = re.compile(rf"\s*[\[(（]\s*{_ID}(?:\s*[,，、;–]\s*{_ID})*\s*[\])）]")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from opsagent.domain.context import Context
-from opsagent.domain.errors import OutOfTimeError, SourceError
+from opsagent.errors import OutOfTimeError, SourceError
 
 Result = TypeVar("Result")
 

@@ -13,8 +13,7 @@ from opsagent.domain.rules import Rule
 from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series
 from opsagent.domain.signals import Signal
-from opsagent.domain.time import MINUTE, Span
-from opsagent.domain.units import Unit, counted, quantity
+from opsagent.util.units import MINUTE, Span, Unit, counted, quantity
 
 COARSE_STEP = 2 * MINUTE
 _CURVE_POINTS = 48

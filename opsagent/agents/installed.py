@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from opsagent.agents.base import Agent
 from opsagent.agents.patience import PluginError, call_with_timeout
 from opsagent.agents.roster import PluginEntry, PluginSet
-from opsagent.domain.errors import UsageError
+from opsagent.errors import UsageError
 from opsagent.sources.feeds import Record
 
 GROUP = "opsagent.workers"

@@ -4,11 +4,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from opsagent.domain import threads
 from opsagent.domain.context import Context
-from opsagent.domain.deadline import Deadline
-from opsagent.domain.errors import OpsagentError, SourceError, UsageError
-from opsagent.domain.units import duration
+from opsagent.errors import OpsagentError, SourceError, UsageError
+from opsagent.util.concurrency import Deadline, ends_in_time, start
+from opsagent.util.units import duration
 
 Result = TypeVar("Result")
 
@@ -19,8 +18,8 @@ class PluginError(OpsagentError):
 
 def call_with_timeout(what: str, work: Callable[[], Result], seconds: float) -> Result:
     """`what` is a verb. A `UsageError` is the user's to mend, and passes."""
-    future, deadline = threads.start(work, "plugin"), Deadline(seconds)
-    if not threads.ends_in_time(future, deadline):
+    future, deadline = start(work, "plugin"), Deadline(seconds)
+    if not ends_in_time(future, deadline):
         raise PluginError(f"It did not {what} within {duration(seconds)}.")
     if (error := future.exception()) is None:
         return future.result()

@@ -13,8 +13,8 @@ from opsagent.agents.spelling import RenamedFeed
 from opsagent.agents.vetted import GuardedAgent
 from opsagent.agents.worker import Worker
 from opsagent.domain.evidence import Gap
-from opsagent.domain.text import one_line
 from opsagent.sources.protocols import Sources
+from opsagent.util.text import one_line
 
 
 @dataclass

@@ -11,7 +11,7 @@ from opsagent.domain.diagnosis import Suspect, Verdict
 from opsagent.domain.evidence import Evidence, Statement
 from opsagent.domain.report import Moment, Report
 from opsagent.domain.signals import SIGNAL_NAMES, SYMPTOMS, Signal
-from opsagent.domain.units import duration, listed, quantity
+from opsagent.util.units import duration, listed, quantity
 
 
 def write_report(case: DiagnosedFindings, summary: Summary) -> Report:

@@ -12,12 +12,12 @@ from pydantic import BaseModel
 
 from opsagent.agents.base import Agent
 from opsagent.agents.patience import PluginError, call_with_timeout
-from opsagent.domain.errors import UsageError
 from opsagent.domain.evidence import Gap
 from opsagent.domain.plan import REPORT_AGENT
-from opsagent.domain.text import one_line
+from opsagent.errors import UsageError
 from opsagent.settings.tables import Schema
 from opsagent.sources.feeds import Feed, Feeds, Record
+from opsagent.util.text import one_line
 
 if TYPE_CHECKING:
     from opsagent.sources.files.data_file import DataFile

@@ -9,9 +9,9 @@ import yaml
 from pydantic import BaseModel, Field, ValidationError
 
 from opsagent.domain.evidence import Gap
-from opsagent.domain.text import one_line
 from opsagent.llm.chat import estimated_tokens
 from opsagent.llm.schemas import complaints
+from opsagent.util.text import one_line
 
 _BUILT_IN = Path(__file__).with_name("know_how")
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---[ \t]*\n(.*)", re.DOTALL)

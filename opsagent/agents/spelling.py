@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.context import Context
 from opsagent.domain.place import Place
-from opsagent.domain.time import Span
 from opsagent.sources.feeds import Feed, Record, Wanted
 from opsagent.sources.protocols import Sources
+from opsagent.util.units import Span
 
 
 class RenamedFeed(Feed[Record]):

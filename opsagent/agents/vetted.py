@@ -17,12 +17,12 @@ from opsagent.domain.evidence import Call, Evidence, Finding
 from opsagent.domain.scope import Scope
 from opsagent.domain.series import MAX_VALUE
 from opsagent.domain.signals import Signal
-from opsagent.domain.text import one_line
-from opsagent.domain.time import DAY
 from opsagent.llm.schemas import complaints
 from opsagent.sources.masked_feeds import with_text
 from opsagent.sources.metric_names import subtype_in
 from opsagent.sources.protocols import Sources
+from opsagent.util.text import one_line
+from opsagent.util.units import DAY
 
 _MAX_FACTS, _MAX_GAPS, _MAX_CURVE_POINTS = 20_000, 50, 1000
 _MAX_TEXT_LENGTH = 4000

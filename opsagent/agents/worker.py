@@ -8,11 +8,11 @@ from pydantic import BaseModel
 
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.context import Context
-from opsagent.domain.errors import ToolRefusedError
 from opsagent.domain.evidence import Call, Evidence, Finding
 from opsagent.domain.plan import Task
 from opsagent.domain.scope import Scope
 from opsagent.domain.tolerances import Tolerances
+from opsagent.errors import ToolRefusedError
 
 
 @dataclass(frozen=True, slots=True)

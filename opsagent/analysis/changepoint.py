@@ -13,7 +13,7 @@ from opsagent.analysis.thresholds import ABNORMAL, DOUBTFUL, FULL_BASELINE, MIN_
 from opsagent.domain.evidence import Counts
 from opsagent.domain.series import Floats, Series, median
 from opsagent.domain.signals import CONTEXT, VITAL_SIGNS, Signal
-from opsagent.domain.time import Span
+from opsagent.util.units import Span
 
 # In spreads: a sample this far out may belong to a shift.
 _OUTLYING = 2.5

@@ -16,8 +16,7 @@ from opsagent.analysis.scale import floor_of
 from opsagent.analysis.thresholds import FULL_BASELINE, MIN_BASELINE, MIN_SPREAD
 from opsagent.domain.evidence import Counts
 from opsagent.domain.series import Floats, Series, median
-from opsagent.domain.time import MINUTE, Span
-from opsagent.domain.units import Unit
+from opsagent.util.units import MINUTE, Span, Unit
 
 _SECONDS_IN = {Unit.PER_SECOND: 1, Unit.PER_MINUTE: MINUTE}
 _MIN_RISE = 1.4  # a little under the rise that is abnormal on a steady series

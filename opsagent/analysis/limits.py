@@ -11,8 +11,7 @@ from opsagent.analysis.counts import Events, supported_strength
 from opsagent.analysis.thresholds import DOUBTFUL, FULL_BASELINE
 from opsagent.domain.series import Series, median
 from opsagent.domain.signals import Signal
-from opsagent.domain.time import Span
-from opsagent.domain.units import Unit
+from opsagent.util.units import Span, Unit
 
 _CERTAIN = 3 * DOUBTFUL
 _MIN_MISSING_REQUESTS, _MIN_STOPPED_SECONDS, _MAX_STOPPED_STRENGTH = 20, 60, 20.0

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opsagent.domain.series import Floats, Series
-from opsagent.domain.time import Span
+from opsagent.util.units import Span
 
 Part = TypeVar("Part", bound=Hashable)
 

@@ -6,7 +6,7 @@ times the signal's weight. A *significance* is a log-likelihood ratio: 7 is abou
 a thousand.
 """
 
-from opsagent.domain.time import HOUR, MINUTE
+from opsagent.util.units import HOUR, MINUTE
 
 # What matters by default. The setting `thresholds` overrides both.
 ERROR_RATE = 0.01  # a usual objective is 99% or better

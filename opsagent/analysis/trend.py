@@ -9,7 +9,7 @@ from opsagent.analysis.changepoint import Shift
 from opsagent.analysis.scale import floor_of, scaled, spread
 from opsagent.analysis.thresholds import ABNORMAL, FULL_BASELINE, MIN_BASELINE
 from opsagent.domain.series import Floats, Series, median
-from opsagent.domain.time import MINUTE, Span
+from opsagent.util.units import MINUTE, Span
 
 # A climb is fitted to the low points of this many stretches: a heap's peaks are only garbage.
 _STRETCHES, _MIN_RISING = 12, 4

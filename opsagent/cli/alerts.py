@@ -13,7 +13,7 @@ from opsagent.cli.flags import taking_flags
 from opsagent.cli.options import AlertmanagerFlag, Format
 from opsagent.cli.printing import screen_width
 from opsagent.cli.reporting import ReportFlags, carry_out
-from opsagent.domain.errors import OutOfTimeError, SourceError, UsageError
+from opsagent.errors import OutOfTimeError, SourceError, UsageError
 
 if TYPE_CHECKING:
     from opsagent.domain.alerts import Firing

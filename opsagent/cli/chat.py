@@ -12,7 +12,7 @@ from opsagent.cli.options import PlainFormat
 from opsagent.cli.printing import print_out
 from opsagent.cli.prompt import LineReader
 from opsagent.cli.talk import ChatFlags, begin, put
-from opsagent.domain.errors import UsageError
+from opsagent.errors import UsageError
 
 if TYPE_CHECKING:
     from opsagent.conversation.conversation import Conversation
@@ -76,7 +76,7 @@ class _Chat:
                 self.stderr.say("")
 
     def _greet(self) -> None:
-        from opsagent.domain.text import one_line
+        from opsagent.util.text import one_line
 
         for question in self.talk.questions():
             self.prompt.remember(one_line(question))

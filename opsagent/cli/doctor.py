@@ -10,7 +10,7 @@ from opsagent.cli import options
 from opsagent.cli.exits import Exit, exiting_cleanly
 from opsagent.cli.options import PlainFormat
 from opsagent.cli.printing import print_out
-from opsagent.domain.errors import UsageError
+from opsagent.errors import UsageError
 
 if TYPE_CHECKING:
     from opsagent.domain.checkup import Checkup

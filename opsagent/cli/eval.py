@@ -15,7 +15,7 @@ from opsagent.cli import options
 from opsagent.cli.exits import Exit, Stderr, exiting_cleanly
 from opsagent.cli.options import PlainFormat, option
 from opsagent.cli.printing import print_out
-from opsagent.domain.errors import OutputError, UsageError
+from opsagent.errors import OutputError, UsageError
 
 if TYPE_CHECKING:
     from opsagent.domain.scorecard import Scorecard

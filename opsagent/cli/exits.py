@@ -9,8 +9,8 @@ from enum import IntEnum
 
 import typer
 
-from opsagent.domain.errors import NoWindowError, OpsagentError, OutputError
-from opsagent.domain.text import printable
+from opsagent.errors import NoWindowError, OpsagentError, OutputError
+from opsagent.util.text import printable
 
 
 class Exit(IntEnum):

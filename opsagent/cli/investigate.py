@@ -13,7 +13,7 @@ from opsagent.cli.exits import exiting_cleanly
 from opsagent.cli.flags import taking_flags
 from opsagent.cli.options import option
 from opsagent.cli.reporting import ReportFlags, carry_out
-from opsagent.domain.errors import UsageError
+from opsagent.errors import UsageError
 
 EXAMPLES = """\b
 Examples:

@@ -6,7 +6,7 @@ import shutil
 import sys
 from contextlib import suppress
 
-from opsagent.domain.errors import OutputError
+from opsagent.errors import OutputError
 
 
 def print_out(text: str) -> None:

@@ -7,9 +7,8 @@ from textwrap import fill
 
 from opsagent.cli.exits import Stderr
 from opsagent.cli.keyboard import agrees, someone_is_there
-from opsagent.domain.errors import UsageError
 from opsagent.domain.report import Report
-from opsagent.domain.units import listed
+from opsagent.errors import UsageError
 from opsagent.publish.document import as_plain_text
 from opsagent.publish.errors import DeliveryUnknownError, PublishError
 from opsagent.publish.fitting import ever_shorter
@@ -21,6 +20,7 @@ from opsagent.runs.publishing import (
     parcel_of,
     publish_report,
 )
+from opsagent.util.units import listed
 
 _WHAT = {
     "slack": "as a message",

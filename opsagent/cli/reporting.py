@@ -12,7 +12,7 @@ from opsagent.cli.exits import Exit, Stderr
 from opsagent.cli.flags import WindowFlags
 from opsagent.cli.keyboard import someone_is_there
 from opsagent.cli.options import FailOn, Format, option
-from opsagent.domain.errors import OutputError, UsageError
+from opsagent.errors import OutputError, UsageError
 
 if TYPE_CHECKING:
     from opsagent.cli.output import RunListeners

@@ -4,7 +4,7 @@ import sys
 
 from opsagent.cli.exits import Stderr
 from opsagent.cli.keyboard import answer_to
-from opsagent.domain.errors import UsageError
+from opsagent.errors import UsageError
 from opsagent.render.terminal import as_text
 from opsagent.runs.reviewed import PlanDraft
 

@@ -11,7 +11,7 @@ from typer import Option
 from opsagent.cli.exits import exiting_cleanly
 from opsagent.cli.flags import SourceFlags, taking_flags
 from opsagent.cli.options import PublishTo, option
-from opsagent.domain.errors import UsageError
+from opsagent.errors import UsageError
 
 EXAMPLES = """\b
 Examples:
@@ -42,7 +42,7 @@ class ServeFlags(SourceFlags):
 @taking_flags
 def serve(flags: ServeFlags) -> None:
     with exiting_cleanly() as stderr, redirect_stdout(sys.stderr):  # a plugin may print
-        from opsagent.domain.extras import install_command, is_installed
+        from opsagent.errors import install_command, is_installed
 
         if not is_installed("server"):
             raise UsageError(

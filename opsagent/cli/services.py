@@ -74,9 +74,9 @@ def services(
 
 
 def _show(listing: "Listing", chosen: PlainFormat, stderr: Stderr) -> None:
-    from opsagent.domain.units import counted
     from opsagent.render.checkup_json import listing_json
     from opsagent.render.listing import listing_text
+    from opsagent.util.units import counted
 
     on_screen = chosen is PlainFormat.TERMINAL and sys.stdout.isatty()
     as_json = chosen is PlainFormat.JSON

@@ -15,11 +15,8 @@ from opsagent.conversation.router import route
 from opsagent.conversation.switchboard import Dispatcher
 from opsagent.conversation.turn import Play, RoleReply, RouteStep, Turn
 from opsagent.conversation.workbench import ConversationBackend
-from opsagent.domain import threads
 from opsagent.domain.answer import Answer, Outcome, Part, Role
 from opsagent.domain.context import Context
-from opsagent.domain.deadline import Deadline
-from opsagent.domain.errors import NoSourceError, OpsagentError, OutOfTimeError, UsageError
 from opsagent.domain.events import (
     Event,
     Failure,
@@ -29,9 +26,11 @@ from opsagent.domain.events import (
     RoleStarted,
     SkillsGiven,
 )
-from opsagent.domain.text import one_line
-from opsagent.domain.units import duration
+from opsagent.errors import NoSourceError, OpsagentError, OutOfTimeError, UsageError
 from opsagent.supervisor.ledger import usage_of
+from opsagent.util.concurrency import Deadline, ends_in_time, start, working_for
+from opsagent.util.text import one_line
+from opsagent.util.units import duration
 
 if TYPE_CHECKING:
     from opsagent.conversation.voice import RoleModel
@@ -80,7 +79,7 @@ class Conversation:
                 "Shorten it. For a log file, give --from.",
             )
         trace_id = secrets.token_hex(16)
-        with self.watch(listener) as watched, threads.working_for(question=trace_id):
+        with self.watch(listener) as watched, working_for(question=trace_id):
             asking = _ActiveQuestion(self, watched, self.engage() if self.engage else None)
             try:
                 return asking.answer(question, trace_id)
@@ -161,10 +160,10 @@ class _ActiveQuestion:
 
     def _play_all(self, legs: Sequence[RouteStep], focus: Focus) -> list[RoleReply]:
         turns = [self._turn(leg.role, leg, focus, _TIMEOUTS.get(leg.role, 2)) for leg in legs]
-        futures = [threads.start(partial(self._play, turn), turn.leg.role) for turn in turns]
+        futures = [start(partial(self._play, turn), turn.leg.role) for turn in turns]
         replies = []
         for turn, future in zip(turns, futures, strict=True):
-            ended = threads.ends_in_time(future, turn.context.deadline)
+            ended = ends_in_time(future, turn.context.deadline)
             replies.append(future.result() if ended else self._fail(turn, OutOfTimeError("")))
         return replies
 

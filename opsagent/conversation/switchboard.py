@@ -7,8 +7,8 @@ from opsagent.conversation.focus import Focus
 from opsagent.conversation.turn import RoleReply, RouteStep
 from opsagent.domain.answer import Outcome, Role
 from opsagent.domain.evidence import Gap
-from opsagent.domain.text import one_line
-from opsagent.domain.units import counted
+from opsagent.util.text import one_line
+from opsagent.util.units import counted
 
 # Plays the legs side by side, and gives their replies in the same order.
 PlayAll = Callable[[Sequence[RouteStep], Focus], list[RoleReply]]

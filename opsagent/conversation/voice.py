@@ -13,14 +13,14 @@ from opsagent.agents.skills import Skills
 from opsagent.conversation.memory import Memory
 from opsagent.conversation.prompts import prompt_text
 from opsagent.domain.context import Context
-from opsagent.domain.errors import ModelError, OpsagentError
 from opsagent.domain.events import SkillsGiven
 from opsagent.domain.evidence import Gap
-from opsagent.domain.text import one_line
+from opsagent.errors import ModelError, OpsagentError
 from opsagent.llm.chat import ChatReply, ChatRequest, Json, ToolCall, estimated_tokens, user
 from opsagent.llm.replies import json_objects
 from opsagent.llm.session import Session
 from opsagent.llm.tools import answer_to, arguments_for, spec_of, tool_named
+from opsagent.util.text import one_line
 
 Shape = TypeVar("Shape", bound=BaseModel)
 _CALLS_A_ROUND = 2

@@ -10,10 +10,10 @@ from opsagent.conversation.focus import Defaults
 from opsagent.domain.alerts import Firing
 from opsagent.domain.context import Context
 from opsagent.domain.diagnosis import Kind
-from opsagent.domain.errors import SourceError
 from opsagent.domain.knowledge import PastIncident, RunbookSection
 from opsagent.domain.report import Report
 from opsagent.domain.scope import Scope
+from opsagent.errors import SourceError
 from opsagent.settings import Settings
 from opsagent.sources.protocols import Sources
 from opsagent.supervisor.when import AskedTime

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from opsagent.domain.alerts import Alert
 from opsagent.domain.context import Context
-from opsagent.domain.time import MINUTE, Span
 from opsagent.sources.alerts.spells import fired_in, unbroken
 from opsagent.sources.table import Column
+from opsagent.util.units import MINUTE, Span
 
 
 class _AlertRule(NamedTuple):

@@ -16,8 +16,8 @@ from opsagent.analysis.logs.levels import is_kind
 from opsagent.domain.context import Context
 from opsagent.domain.logs import LineFilter, LineRequest, LogLine
 from opsagent.domain.series import Floats
-from opsagent.domain.time import MINUTE, Span
 from opsagent.sources.scan import LocalLogs, Tally
+from opsagent.util.units import MINUTE, Span
 
 _MAX_A_MINUTE = 100_000
 

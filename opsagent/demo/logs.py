@@ -10,7 +10,7 @@ from opsagent.demo.script import Effect, ScenarioLine
 from opsagent.demo.topology import ServiceRole, SimulatedService
 from opsagent.demo.world import World
 from opsagent.domain.series import Floats
-from opsagent.domain.time import MINUTE, Span
+from opsagent.util.units import MINUTE, Span
 
 _BOUNCE = "Could not deliver receipt {id} to customer{id}@example.com: 550 mailbox unavailable"
 _CACHE_MISS = "Price cache miss for product {id}, reading from the database"

@@ -7,8 +7,8 @@ import numpy as np
 from opsagent.demo.topology import ServiceRole, SimulatedService
 from opsagent.demo.world import World
 from opsagent.domain.series import Floats
-from opsagent.domain.time import MINUTE
 from opsagent.sources.table import Column
+from opsagent.util.units import MINUTE
 
 _GC_CYCLE_SECONDS = 170
 # Usual level and noise. Where a scenario moves one, every application has it, or merely having

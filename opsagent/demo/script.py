@@ -8,7 +8,7 @@ import numpy as np
 
 from opsagent.demo.topology import SimulatedService
 from opsagent.domain.series import Floats
-from opsagent.domain.time import DAY, MINUTE
+from opsagent.util.units import DAY, MINUTE
 
 Shape = Callable[[Floats], Floats]  # how strong an effect is at each moment; 1 is full
 

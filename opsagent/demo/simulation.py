@@ -9,7 +9,7 @@ from opsagent.demo.script import Release
 from opsagent.demo.topology import ServiceRole
 from opsagent.demo.world import World
 from opsagent.domain.series import Floats
-from opsagent.domain.time import Span
+from opsagent.util.units import Span
 
 # A typical request spends this share of the p99 in the service itself.
 _OWN_SHARE = 0.15

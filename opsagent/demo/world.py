@@ -11,7 +11,7 @@ from opsagent.demo.scenarios.pool import EXHAUSTED_POOL
 from opsagent.demo.script import Release, Scenario
 from opsagent.demo.topology import SHOP, Topology, grown
 from opsagent.domain.series import Floats
-from opsagent.domain.time import DAY, HOUR, MINUTE
+from opsagent.util.units import DAY, HOUR, MINUTE
 
 SERVICES = SHOP.services
 FAULT_HOUR, FAULT_MINUTE = 22, 3

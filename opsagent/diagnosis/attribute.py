@@ -24,7 +24,7 @@ from opsagent.diagnosis.severity import (
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.rules import Rule
 from opsagent.domain.signals import CAUSES, LOCALISED, LOG_SIGNALS, SYMPTOMS, Signal
-from opsagent.domain.time import MINUTE
+from opsagent.util.units import MINUTE
 
 _DELAYS = LOCALISED | {Signal.LATENCY}
 # The share of a caller's rise that explains all of it, and a quarter of which explains none. Less

@@ -13,7 +13,7 @@ from opsagent.diagnosis.verdict import harmful_episodes
 from opsagent.domain.diagnosis import Kind
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import LOG_SIGNALS, SYMPTOMS, Signal
-from opsagent.domain.time import Span
+from opsagent.util.units import Span
 
 _FELT = SYMPTOMS | LOG_SIGNALS | {Signal.CRASH, Signal.QUEUE_LAG, Signal.DISK}
 _MAX_EPISODES = 50

@@ -11,8 +11,8 @@ from opsagent.domain.evidence import Evidence, Gap
 from opsagent.domain.rules import Rule
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import Signal
-from opsagent.domain.time import Span
 from opsagent.domain.tolerances import Tolerances
+from opsagent.util.units import Span
 
 
 @dataclass(frozen=True)

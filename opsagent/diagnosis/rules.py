@@ -16,7 +16,7 @@ from opsagent.domain.diagnosis import Adjustment, Confidence, Kind
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.rules import Rule
 from opsagent.domain.signals import SYMPTOMS, Signal, Subtype
-from opsagent.domain.units import Unit
+from opsagent.util.units import Unit
 
 # The callee's metrics that would show such a failure, where that is not just its error rate.
 _SHOWS_FAILURE = {

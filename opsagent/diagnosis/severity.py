@@ -13,8 +13,7 @@ from opsagent.diagnosis.inputs import Inputs
 from opsagent.domain.evidence import Evidence, LogPattern
 from opsagent.domain.rules import Rule
 from opsagent.domain.signals import CAUSES, LOCALISED, LOG_SIGNALS, SYMPTOMS, Signal, Subtype
-from opsagent.domain.time import Span
-from opsagent.domain.units import Unit
+from opsagent.util.units import Span, Unit
 
 _WEIGHTS = {
     **dict.fromkeys(SYMPTOMS | CAUSES | LOCALISED, 1.0),

@@ -21,8 +21,7 @@ from opsagent.domain.change import ChangeKind
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.rules import Rule
 from opsagent.domain.signals import LOCALISED, LOG_SIGNALS, SYMPTOMS, Signal, Subtype
-from opsagent.domain.time import MINUTE
-from opsagent.domain.units import Unit, number, quantity
+from opsagent.util.units import MINUTE, Unit, number, quantity
 
 _LINES = (*LOG_SIGNALS, Signal.EXCEPTIONS)
 _LOAD = (Signal.LATENCY, Signal.CPU, Signal.TRAFFIC)

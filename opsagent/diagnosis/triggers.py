@@ -14,7 +14,7 @@ from opsagent.domain.diagnosis import Kind, Suspect
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.rules import Rule
 from opsagent.domain.signals import Signal
-from opsagent.domain.time import MINUTE
+from opsagent.util.units import MINUTE
 
 ROLLOUTS = (ChangeKind.RELEASE, ChangeKind.CONFIGURATION)
 _SUDDEN = (ChangeKind.SCALING, ChangeKind.RESTART)

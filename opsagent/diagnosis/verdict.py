@@ -11,8 +11,7 @@ from opsagent.domain.diagnosis import Coverage, Verdict
 from opsagent.domain.evidence import Curve, Evidence, Gap
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import CAUSES, VITAL_SIGNS, Signal
-from opsagent.domain.time import MINUTE, Span
-from opsagent.domain.units import Unit, duration
+from opsagent.util.units import MINUTE, Span, Unit, duration
 
 # What a report's coverage lists, and the signals that cover each.
 AREAS = {

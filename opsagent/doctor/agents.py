@@ -13,10 +13,10 @@ from opsagent.agents.worker import Lead
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.checkup import AgentState, Check, ListedAgent, Status, Subject
 from opsagent.domain.context import Context
-from opsagent.domain.errors import OpsagentError
 from opsagent.domain.scope import Scope
-from opsagent.domain.text import one_line
-from opsagent.domain.threads import side_by_side
+from opsagent.errors import OpsagentError
+from opsagent.util.concurrency import side_by_side
+from opsagent.util.text import one_line
 
 Mask = Callable[[str], str]
 

@@ -5,13 +5,12 @@ from collections.abc import Callable
 
 from opsagent.domain.checkup import Check, Status, Subject
 from opsagent.domain.context import Context
-from opsagent.domain.deadline import Deadline
-from opsagent.domain.errors import OpsagentError, OutOfTimeError
-from opsagent.domain.threads import within
-from opsagent.domain.units import counted, duration
+from opsagent.errors import OpsagentError, OutOfTimeError
 from opsagent.settings import ServerSettings
 from opsagent.sources.alerts.alertmanager import Alertmanager
 from opsagent.sources.alerts.listing import AlertFilter
+from opsagent.util.concurrency import Deadline, within
+from opsagent.util.units import counted, duration
 
 
 def check_alertmanager(

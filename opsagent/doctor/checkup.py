@@ -14,11 +14,11 @@ from opsagent.doctor.settings import check_settings
 from opsagent.doctor.shown import shown_check
 from opsagent.doctor.sources import found, problems, unseen_namespaces
 from opsagent.doctor.survey import SourceSurvey, server_probes, take_survey
-from opsagent.domain import threads
 from opsagent.domain.checkup import Check, Checkup, Subject
-from opsagent.domain.errors import UsageError
 from opsagent.domain.scope import Scope
+from opsagent.errors import UsageError
 from opsagent.settings import ServerSettings, Settings
+from opsagent.util.concurrency import start
 
 if TYPE_CHECKING:
     from opsagent.sources.live import Live
@@ -33,11 +33,11 @@ def examine(
     namespaces: Sequence[str],
     narrowed: bool,
 ) -> Checkup:
-    model = threads.start(partial(check_model, settings, mask), "model")
-    plugins = threads.start(partial(check_agents, *agents, scope, settings.timeout, mask), "agents")
+    model = start(partial(check_model, settings, mask), "model")
+    plugins = start(partial(check_agents, *agents, scope, settings.timeout, mask), "agents")
     table = settings.table("alertmanager", ServerSettings)
     asking = partial(check_alertmanager, table, settings.timeout, mask)
-    alerts = [threads.start(asking, "alerts")] if table.url else []
+    alerts = [start(asking, "alerts")] if table.url else []
     checks, survey = list(check_settings(settings, bool(live.feeds))), None
     if probes := server_probes(live, mask):
         survey = take_survey(probes, scope, settings.timeout)

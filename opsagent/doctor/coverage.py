@@ -8,8 +8,8 @@ from opsagent.doctor.sources import ADD_A_FAMILY
 from opsagent.doctor.survey import SourceSurvey
 from opsagent.domain.checkup import Check, Status, Subject
 from opsagent.domain.signals import Signal
-from opsagent.domain.units import counted, listed
 from opsagent.settings import Settings
+from opsagent.util.units import counted, listed
 
 _BUCKETS = (
     "Publish histogram buckets; in Spring Boot, set "

@@ -6,7 +6,7 @@ from opsagent.doctor.shown import shown_check, shown_service
 from opsagent.doctor.sources import problems, unseen_namespaces
 from opsagent.doctor.survey import SourceSurvey
 from opsagent.domain.checkup import Listing
-from opsagent.domain.errors import UsageError
+from opsagent.errors import UsageError
 
 
 def listing_of(

@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 from opsagent.domain.checkup import Check, Status, Subject
 from opsagent.domain.context import Context
-from opsagent.domain.deadline import Deadline
-from opsagent.domain.errors import ModelError
-from opsagent.domain.units import duration
+from opsagent.errors import ModelError
 from opsagent.llm.chat import ChatRequest, Prompt, user
 from opsagent.llm.client import Client
 from opsagent.llm.session import Session
 from opsagent.settings import Settings
+from opsagent.util.concurrency import Deadline
+from opsagent.util.units import duration
 
 _QUESTION = ChatRequest(Prompt("doctor", "Reply with the one word: ok", "1"), [user("Ready?")])
 

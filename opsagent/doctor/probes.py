@@ -6,15 +6,13 @@ from dataclasses import dataclass, field
 
 from opsagent.domain.checkup import LOGS, Subject
 from opsagent.domain.context import Context
-from opsagent.domain.deadline import Deadline
-from opsagent.domain.errors import OpsagentError, OutOfTimeError, SourceError
 from opsagent.domain.evidence import Gap
 from opsagent.domain.logs import LineFilter
 from opsagent.domain.signals import Signal
-from opsagent.domain.threads import within
-from opsagent.domain.time import Span, round_step
-from opsagent.domain.units import duration
+from opsagent.errors import OpsagentError, OutOfTimeError, SourceError
 from opsagent.sources.protocols import LogSource, MetricSource, Source, Sources
+from opsagent.util.concurrency import Deadline, within
+from opsagent.util.units import Span, duration, round_step
 
 _LOG_STEPS = 60
 

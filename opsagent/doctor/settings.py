@@ -4,12 +4,12 @@ import os
 from collections.abc import Iterator
 
 from opsagent.domain.checkup import Check, Status, Subject
-from opsagent.domain.errors import UsageError
-from opsagent.domain.units import listed
+from opsagent.errors import UsageError
 from opsagent.settings import Settings, context_names
 from opsagent.settings.destinations import DESTINATIONS
 from opsagent.settings.files import ENV_FILE
 from opsagent.settings.serving import ServeSettings
+from opsagent.util.units import listed
 
 
 def check_settings(settings: Settings, has_feeds: bool) -> Iterator[Check]:

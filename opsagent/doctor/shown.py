@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from opsagent.domain.checkup import Check, ListedService
-from opsagent.domain.text import one_line
+from opsagent.util.text import one_line
 
 
 def shown_check(check: Check, mask: Callable[[str], str]) -> Check:

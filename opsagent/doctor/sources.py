@@ -10,8 +10,7 @@ from opsagent.domain.checkup import Check, Status, Subject
 from opsagent.domain.evidence import Gap
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import Signal
-from opsagent.domain.time import MINUTE
-from opsagent.domain.units import counted, duration, listed
+from opsagent.util.units import MINUTE, counted, duration, listed
 
 ADD_A_FAMILY = "add a family under [catalogue] in config.toml (see opsagent's docs/catalogue.md)"
 # Silence counts once it has lasted this long, and for this share of the window.

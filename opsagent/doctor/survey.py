@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING
 
 from opsagent.doctor.probes import SourceProbe
 from opsagent.domain.checkup import LOGS, ListedService, Subject
-from opsagent.domain.deadline import Deadline
 from opsagent.domain.evidence import Call
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import Signal
-from opsagent.domain.threads import side_by_side
 from opsagent.sources.protocols import Sources
+from opsagent.util.concurrency import Deadline, side_by_side
 
 if TYPE_CHECKING:
     from opsagent.sources.live import Live

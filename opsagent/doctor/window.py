@@ -3,8 +3,8 @@
 from zoneinfo import ZoneInfo
 
 from opsagent.domain.scope import Scope
-from opsagent.domain.time import HOUR, Span
 from opsagent.supervisor.when import TimeFlags, asked_time
+from opsagent.util.units import HOUR, Span
 
 
 def scope_for(flags: TimeFlags, now: float, zone: ZoneInfo, extent: Span | None = None) -> Scope:

@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 from pydantic import Field
 
 from opsagent.domain.model import Model
-from opsagent.domain.time import Instant
+from opsagent.util.units import Instant
 
 # These fire by design: to show that alerting works, or to hold other alerts back.
 HEARTBEATS = ("DeadMansSwitch", "InfoInhibitor", "Watchdog")

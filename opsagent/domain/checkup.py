@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from opsagent.domain.errors import OpsagentError
 from opsagent.domain.scope import Scope
+from opsagent.errors import OpsagentError
 
 # Listed among a service's signals: every signal of the logs needs only that there are lines.
 LOGS = "logs"

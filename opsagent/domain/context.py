@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from opsagent.domain import threads
-from opsagent.domain.deadline import Deadline
 from opsagent.domain.events import Failure, Listener, Queried, QueryBegun
 from opsagent.domain.evidence import Gap
 from opsagent.domain.signals import Signal
+from opsagent.util.concurrency import Deadline, trace_context
 
 
 @dataclass(slots=True)
@@ -29,9 +28,7 @@ class Context:
         self.last_source = source
         size: dict[str, int] = {}
         source, query = self.mask(source), self.mask(query)
-        self.emit(
-            begun := QueryBegun(self.task_id, source, query, threads.trace_context().tool_call)
-        )
+        self.emit(begun := QueryBegun(self.task_id, source, query, trace_context().tool_call))
         started, failure = self.deadline.elapsed, None
         try:
             yield size

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from opsagent.domain.model import Model
 from opsagent.domain.rules import Rule
-from opsagent.domain.time import Instant
+from opsagent.util.units import Instant
 
 
 class Verdict(StrEnum):

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 
-from opsagent.domain.errors import OutOfTimeError
 from opsagent.domain.plan import Plan, Task, TaskRecord
+from opsagent.errors import OutOfTimeError
 
 _STEPS = count(1)
 

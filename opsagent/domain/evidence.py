@@ -7,11 +7,10 @@ from pydantic import Field
 
 from opsagent.domain.alerts import Alert
 from opsagent.domain.change import Change
-from opsagent.domain.errors import ModelDownError
 from opsagent.domain.model import Model
 from opsagent.domain.signals import Signal, Subtype
-from opsagent.domain.time import Instant
-from opsagent.domain.units import Unit
+from opsagent.errors import ModelDownError
+from opsagent.util.units import Instant, Unit
 
 
 class Curve(Model):

@@ -5,7 +5,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from opsagent.domain.diagnosis import Kind, Verdict
 from opsagent.domain.model import Model
-from opsagent.domain.time import Instant
+from opsagent.util.units import Instant
 
 
 class RunbookSection(Model):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
-from opsagent.domain.time import Span
+from opsagent.util.units import Span
 
 
 class LogLine(NamedTuple):

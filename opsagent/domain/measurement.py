@@ -2,8 +2,7 @@
 
 from opsagent.domain.evidence import Curve
 from opsagent.domain.model import Model
-from opsagent.domain.time import Instant
-from opsagent.domain.units import Unit, quantity
+from opsagent.util.units import Instant, Unit, quantity
 
 CHART_CELLS = 48
 

@@ -5,7 +5,7 @@ from enum import StrEnum
 
 from opsagent.domain.model import Model
 from opsagent.domain.signals import Signal
-from opsagent.domain.units import Unit
+from opsagent.util.units import Unit
 
 
 class Quantity(StrEnum):

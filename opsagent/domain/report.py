@@ -10,7 +10,7 @@ from opsagent.domain.knowledge import PastIncident, RunbookSection
 from opsagent.domain.model import Model
 from opsagent.domain.plan import TaskRecord
 from opsagent.domain.scope import Scope
-from opsagent.domain.time import Instant
+from opsagent.util.units import Instant
 
 
 class Urgency(StrEnum):

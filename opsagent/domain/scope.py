@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 from pydantic import Field
 
 from opsagent.domain.model import Model
-from opsagent.domain.time import DAY, MINUTE, Instant, Span
+from opsagent.util.units import DAY, MINUTE, Instant, Span
 
 
 def is_live(end: float, now: float, last_in_files: float | None) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opsagent.domain.signals import Signal, Subtype
-from opsagent.domain.units import Unit
+from opsagent.util.units import Unit
 
 Floats = NDArray[np.float64]
 # Anything beyond this is a stand-in for infinity, and would overflow a sum.

@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from opsagent.domain.diagnosis import Verdict
-from opsagent.domain.errors import OpsagentError, UsageError
 from opsagent.domain.report import Report
+from opsagent.errors import OpsagentError, UsageError
 from opsagent.evaluation.labels import CaseQuestion
 from opsagent.runs.choices import RunOptions
 from opsagent.runs.desk import Runtime

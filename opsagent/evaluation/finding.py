@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from opsagent.domain.errors import UsageError
-from opsagent.domain.text import one_line
-from opsagent.domain.units import listed
+from opsagent.errors import UsageError
 from opsagent.sources.recording.location import CASE, MANIFEST
+from opsagent.util.text import one_line
+from opsagent.util.units import listed
 
 _FIX = f"A case is a folder with {CASE} beside exported files or a recording."
 

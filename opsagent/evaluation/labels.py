@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import TypeVar
 from zoneinfo import ZoneInfo
 
-from opsagent.domain.errors import UsageError
-from opsagent.domain.text import one_line
+from opsagent.errors import UsageError
 from opsagent.sources.recording.location import CASE
 from opsagent.supervisor.when import read_zone
+from opsagent.util.text import one_line
 
 Value = TypeVar("Value")
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from opsagent.domain.diagnosis import Kind, Suspect
 from opsagent.domain.scorecard import CaseResult, ScoredSuspect
-from opsagent.domain.text import one_line
 from opsagent.evaluation.asking import Attempt
 from opsagent.evaluation.finding import Case
 from opsagent.evaluation.labels import CaseAnswer
+from opsagent.util.text import one_line
 
 
 def mark(

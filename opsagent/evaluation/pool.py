@@ -12,8 +12,8 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from functools import partial
 
-from opsagent.domain import threads
 from opsagent.evaluation.asking import Attempt, CaseJob
+from opsagent.util.concurrency import MAX_WAIT_SECONDS, start
 
 # Each holds a whole case in memory.
 _MAX_BY_DEFAULT = 8
@@ -36,8 +36,8 @@ def attempts(jobs: Mapping[int, CaseJob], width: int) -> Generator[tuple[int, At
                 if not idle:
                     workers.append(_WorkerProcess())
                 worker, (key, job) = idle.pop() if idle else workers[-1], waiting.pop()
-                busy[threads.start(partial(worker.attempt, job), "case")] = key, worker
-            for future in wait(busy, threads.MAX_WAIT_SECONDS, FIRST_COMPLETED).done:
+                busy[start(partial(worker.attempt, job), "case")] = key, worker
+            for future in wait(busy, MAX_WAIT_SECONDS, FIRST_COMPLETED).done:
                 (key, worker), result = busy.pop(future), future.result()
                 # A task that timed out may still be running there, and would slow the next case.
                 if result.report and not result.report.degraded:

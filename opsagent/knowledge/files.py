@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from opsagent.domain.context import Context
-from opsagent.domain.errors import SourceError
-from opsagent.domain.text import printable
+from opsagent.errors import SourceError
+from opsagent.util.text import printable
 
 _SUFFIXES = (".md", ".markdown", ".mdx", ".txt", ".text", ".rst")
 _TWO_HAN = re.compile(rb"[\xa1-\xfe]{4}")

@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from opsagent.domain.context import Context
-from opsagent.domain.errors import OutOfTimeError, SourceError
-from opsagent.domain.version import __version__
+from opsagent.errors import OutOfTimeError, SourceError
 from opsagent.knowledge.files import RunbookFile, files_in
 from opsagent.knowledge.index import Index
+from opsagent.version import __version__
 
 Found = TypeVar("Found")
 

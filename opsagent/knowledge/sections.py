@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
-from opsagent.domain.text import one_line
+from opsagent.util.text import one_line
 
 _FRONT_MATTER = re.compile(r"(---|\+\+\+)[ \t]*\n(?=[\w-]+ *[:=])(.*?\n)\1[ \t]*(?:\n|$)", re.S)
 _FIELD = re.compile(r"^([\w-]+) *[:=](.*(?:\n[ \t-].*)*)", re.M)

@@ -4,14 +4,13 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from opsagent.domain.backoff import asked_wait, backoff
-from opsagent.domain.deadline import Deadline
-from opsagent.domain.errors import ModelDownError, ModelError
-from opsagent.domain.text import one_line
+from opsagent.errors import ModelDownError, ModelError
 from opsagent.llm.chat import ChatReply, ChatRequest, Json
 from opsagent.llm.dialect import ModelOptions
 from opsagent.llm.replies import read_reply
 from opsagent.settings import Settings
+from opsagent.util.concurrency import Deadline, asked_wait, backoff
+from opsagent.util.text import one_line
 
 if TYPE_CHECKING:
     from opsagent.llm.transport import RawResponse

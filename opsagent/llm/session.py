@@ -9,16 +9,15 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from opsagent.domain import threads
 from opsagent.domain.context import Context
-from opsagent.domain.deadline import Deadline
-from opsagent.domain.errors import ModelDownError, ModelError, OutOfTimeError
 from opsagent.domain.events import Failure, ModelAsked, ModelCalled
-from opsagent.domain.units import duration
+from opsagent.errors import ModelDownError, ModelError, OutOfTimeError
 from opsagent.llm.chat import ChatReply, ChatRequest, estimated_tokens, user
 from opsagent.llm.client import Client
 from opsagent.llm.replies import json_objects
 from opsagent.llm.schemas import complaints, schema_of
+from opsagent.util.concurrency import Deadline, within
+from opsagent.util.units import duration
 
 Answer = TypeVar("Answer", bound=BaseModel)
 
@@ -50,7 +49,7 @@ class Session:
         reply, error, failure = ChatReply(""), None, None
         try:
             with context.deadline.aborting(deadline.cancel):
-                reply = threads.within(deadline, partial(self._client.complete, question, deadline))
+                reply = within(deadline, partial(self._client.complete, question, deadline))
         except (OutOfTimeError, ModelError) as cause:
             error = cause if isinstance(cause, ModelError) else self._out_of_time(deadline, context)
             failure = Failure.of(cause, self.mask(str(error)))

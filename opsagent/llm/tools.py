@@ -6,13 +6,13 @@ from typing import Protocol, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from opsagent.domain import threads
 from opsagent.domain.context import Context
-from opsagent.domain.errors import OpsagentError, OutOfTimeError, ToolRefusedError
 from opsagent.domain.events import Failure, ToolBegun, ToolCalled
-from opsagent.domain.text import one_line
+from opsagent.errors import OpsagentError, OutOfTimeError, ToolRefusedError
 from opsagent.llm.chat import Json, ToolCall
 from opsagent.llm.schemas import complaints, schema_of
+from opsagent.util.concurrency import working_for
+from opsagent.util.text import one_line
 
 
 class ToolSpec(Protocol):
@@ -58,7 +58,7 @@ def answer_to(
     context.emit(begun := ToolBegun(task, name, context.mask(call.id)))
     started, answer, failure = context.deadline.elapsed, "", None
     try:
-        with threads.working_for(tool_call=begun.step):
+        with working_for(tool_call=begun.step):
             answer = run() or "Nothing was found."
     except BaseException as error:
         said = one_line(context.mask(str(error)), 300)

@@ -8,8 +8,8 @@ from urllib.parse import parse_qsl, urlsplit
 
 import openai
 
-from opsagent.domain.deadline import Deadline
 from opsagent.llm.chat import Json
+from opsagent.util.concurrency import Deadline
 
 _MAX_BODY_BYTES = 2 * 1024 * 1024
 

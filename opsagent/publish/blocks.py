@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from opsagent.domain.text import one_line
 from opsagent.publish.document import Document, DocumentLine
 from opsagent.publish.fitting import ever_shorter, length
+from opsagent.util.text import one_line
 
 _MAX_HEADER_LENGTH, _MAX_TEXT_LENGTH, _MAX_BLOCKS = 150, 3000, 50
 # Not documented, but from about 13,000 Slack answers msg_blocks_too_long.

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from opsagent.domain.deadline import Deadline
 from opsagent.publish.errors import PublishError
 from opsagent.store import receipts
 from opsagent.store.database import Database, StoreError
 from opsagent.store.receipts import Receipt
+from opsagent.util.concurrency import Deadline
 
 # Beyond the holder's own time limit, after which it is taken to have been killed.
 _GRACE_SECONDS = 15.0

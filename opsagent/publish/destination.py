@@ -8,12 +8,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 from urllib.parse import unquote
 
-from opsagent.domain.backoff import asked_wait, backoff
-from opsagent.domain.deadline import Deadline
-from opsagent.domain.errors import UsageError
 from opsagent.domain.knowledge import PastIncident
 from opsagent.domain.report import Report
-from opsagent.domain.units import duration
+from opsagent.errors import UsageError
 from opsagent.publish.claim import PublishLock
 from opsagent.publish.document import Document, document_of
 from opsagent.publish.errors import DeliveryUnknownError, PublishError
@@ -25,6 +22,8 @@ from opsagent.sources.http.endpoint import HttpClient
 from opsagent.sources.http.reply import HttpReply
 from opsagent.sources.http.single import NoAnswerError, post_once
 from opsagent.sources.masking import Masker
+from opsagent.util.concurrency import Deadline, asked_wait, backoff
+from opsagent.util.units import duration
 
 TOTAL_SECONDS = 60.0
 ANSWER_SECONDS = 20.0

@@ -7,8 +7,8 @@ from opsagent.domain.diagnosis import Verdict
 from opsagent.domain.evidence import Evidence, Statement
 from opsagent.domain.knowledge import PastIncident
 from opsagent.domain.report import Report
-from opsagent.domain.units import listed
 from opsagent.render import shared
+from opsagent.util.units import listed
 
 BY_MODEL = "written by a model"
 

@@ -1,6 +1,6 @@
 """Why a report did not arrive, and whether to try again."""
 
-from opsagent.domain.errors import OutputError
+from opsagent.errors import OutputError
 
 
 class PublishError(OutputError):

@@ -6,8 +6,8 @@ from itertools import count
 from typing import NamedTuple
 from urllib.parse import quote
 
-from opsagent.domain.text import one_line
 from opsagent.publish.document import Document, DocumentLine, DocumentLink
+from opsagent.util.text import one_line
 
 # With its line, a link must fit one section of a Slack message.
 _MAX_URL_LENGTH = 2000

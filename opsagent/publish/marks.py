@@ -8,7 +8,7 @@ import json
 from hashlib import sha256
 
 from opsagent.domain.report import Report
-from opsagent.domain.time import rfc3339
+from opsagent.util.units import rfc3339
 
 
 def digest(*parts: object) -> str:

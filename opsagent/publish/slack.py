@@ -2,14 +2,14 @@
 
 import time
 
-from opsagent.domain.deadline import Deadline
-from opsagent.domain.time import MINUTE
 from opsagent.publish.blocks import message_of
 from opsagent.publish.claim import PublishLock
 from opsagent.publish.destination import Destination, Payload, Publication, PublishResult
 from opsagent.publish.errors import DeliveryUnknownError, PublishError
 from opsagent.settings.destinations import SlackSettings
 from opsagent.sources.http.reply import HttpReply
+from opsagent.util.concurrency import Deadline
+from opsagent.util.units import MINUTE
 
 _IN_SIGHT = 30 * MINUTE  # after which a message has scrolled away, and a new alert gets its own
 _LOOK = "Look in the channel: the message is not sent twice on a guess."

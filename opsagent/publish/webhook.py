@@ -2,8 +2,6 @@
 
 import json
 
-from opsagent.domain.deadline import Deadline
-from opsagent.domain.text import one_line
 from opsagent.publish.claim import PublishLock
 from opsagent.publish.destination import Destination, Payload, Publication, PublishResult
 from opsagent.publish.document import title_of
@@ -11,6 +9,8 @@ from opsagent.render import shared
 from opsagent.render.json import as_json
 from opsagent.render.markdown import as_markdown
 from opsagent.settings.destinations import WebhookSettings
+from opsagent.util.concurrency import Deadline
+from opsagent.util.text import one_line
 
 
 class Webhook(Destination[WebhookSettings]):

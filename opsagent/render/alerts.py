@@ -7,9 +7,9 @@ from zoneinfo import ZoneInfo
 from rich.cells import cell_len
 
 from opsagent.domain.alerts import ListedAlert
-from opsagent.domain.text import one_line
-from opsagent.domain.time import DAY, HOUR, MINUTE, rfc3339
 from opsagent.render.cells import cut_to
+from opsagent.util.text import one_line
+from opsagent.util.units import DAY, HOUR, MINUTE, rfc3339
 
 _SCHEMA_VERSION = 1
 _HEADINGS = ("ID", "ALERT", "SERVICE", "SEVERITY", "STATE", "AGE", "SUMMARY")

@@ -11,12 +11,12 @@ from rich.table import Table
 from rich.text import Text
 
 from opsagent.domain.answer import Answer, Outcome, Part
-from opsagent.domain.text import printable
-from opsagent.domain.units import counted
 from opsagent.render.measurement import measurement_view, query_lines
 from opsagent.render.prose import Prose, unfolded
 from opsagent.render.sections import plain_text, section
 from opsagent.render.terminal import MAX_WIDTH, console_for, printed, report_view
+from opsagent.util.text import printable
+from opsagent.util.units import counted
 
 _MAX_SCREEN_WIDTH, _NARROWEST_COLUMN, _GUTTER = 200, 56, 4
 _MAX_LINES_BESIDE = 24  # a longer column would have to be scrolled

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from opsagent.domain.errors import OutputError, UsageError
 from opsagent.domain.events import Begun, Event, QuestionAsked, RunFailed, RunStarted, Waited
+from opsagent.errors import OutputError, UsageError
 
 _ONLY_FOR_TRACES = ("step", "failure")
 

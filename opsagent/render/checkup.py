@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from opsagent.domain.checkup import Check, Checkup, Status
-from opsagent.domain.units import counted
+from opsagent.util.units import counted
 
 _MARKS = {
     Status.OK: ("ok", "green"),

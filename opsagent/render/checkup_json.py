@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from opsagent.domain.checkup import Checkup, ListedAgent, Listing, Status
 from opsagent.domain.scope import Scope
-from opsagent.domain.time import rfc3339
+from opsagent.util.units import rfc3339
 
 _SCHEMA_VERSION = 1
 

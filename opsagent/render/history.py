@@ -8,11 +8,11 @@ from zoneinfo import ZoneInfo
 
 from rich.cells import cell_len
 
-from opsagent.domain.text import one_line
-from opsagent.domain.time import rfc3339
 from opsagent.render.cells import cut_to
 from opsagent.store.conversations import ConversationKey
 from opsagent.store.entry import HistoryEntry
+from opsagent.util.text import one_line
+from opsagent.util.units import rfc3339
 
 SCHEMA_VERSION = 1
 _MAX_CELL_WIDTH = 50

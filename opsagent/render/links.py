@@ -3,7 +3,7 @@
 import re
 from urllib.parse import quote
 
-from opsagent.domain.text import MASK
+from opsagent.util.text import MASK
 
 # With no @ before the path, it holds no user or password.
 _WEB = re.compile(r"((?ai:https?)://(?:[\w.%-]+|\[[0-9A-Fa-f:.]+\])(?::[0-9]+)?)([/?#]\S*)?")

@@ -7,8 +7,8 @@ from opsagent.domain.diagnosis import Suspect, Verdict
 from opsagent.domain.evidence import Statement
 from opsagent.domain.knowledge import PastIncident
 from opsagent.domain.report import DryRun, Report
-from opsagent.domain.text import one_line, printable
 from opsagent.render import shared
+from opsagent.util.text import one_line, printable
 
 # Inline markup; what would open a block; and what GitHub turns into a link or a mention.
 _ACTIVE = re.compile(

@@ -8,10 +8,10 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from opsagent.domain.measurement import CHART_CELLS, Figure, Measurement
-from opsagent.domain.text import one_line, printable
-from opsagent.domain.time import DAY, rfc3339
 from opsagent.render.prose import unfolded
 from opsagent.render.shared import sparkline
+from opsagent.util.text import one_line, printable
+from opsagent.util.units import DAY, rfc3339
 
 _MAX_BAR_LENGTH = 24
 _MAX_QUERY_LENGTH = 600  # the rule for a log line's level alone fills a screen

@@ -18,7 +18,7 @@ from opsagent.domain.events import (
     TaskEnded,
     TaskStarted,
 )
-from opsagent.domain.units import counted
+from opsagent.util.units import counted
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID

@@ -7,7 +7,7 @@ from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
-from opsagent.domain.text import printable
+from opsagent.util.text import printable
 
 _FENCE = re.compile(r"\s*(```|~~~)")
 _LEAD = re.compile(r"\s*(?:(?:[-*•]|\d{1,2}[.)])\s+)?")

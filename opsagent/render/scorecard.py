@@ -9,8 +9,8 @@ from rich.table import Table
 from rich.text import Text
 
 from opsagent.domain.scorecard import CaseResult, Figures, Scorecard, Share, Spread
-from opsagent.domain.text import one_line
-from opsagent.domain.units import counted, duration, listed
+from opsagent.util.text import one_line
+from opsagent.util.units import counted, duration, listed
 
 _NOTHING = "-"
 _GAP, _MAX_HEADING_LENGTH, _MAX_NAME_LENGTH = 2, 24, 120

@@ -6,7 +6,7 @@ from itertools import count
 from typing import TextIO
 
 from opsagent.domain.scorecard import CaseResult
-from opsagent.domain.units import counted
+from opsagent.util.units import counted
 
 
 @contextmanager

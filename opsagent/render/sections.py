@@ -7,8 +7,8 @@ from rich.table import Table
 from rich.text import Text
 
 from opsagent.domain.evidence import Statement
-from opsagent.domain.text import one_line
 from opsagent.render import shared
+from opsagent.util.text import one_line
 
 _GUTTER = 9
 Row = Sequence[RenderableType]

@@ -8,8 +8,8 @@ from opsagent.domain.knowledge import PastIncident
 from opsagent.domain.report import Report
 from opsagent.domain.rules import Rule, meaning_of_rule
 from opsagent.domain.signals import VITAL_SIGNS, Signal
-from opsagent.domain.units import counted, duration, listed
 from opsagent.render.links import safe_link
+from opsagent.util.units import counted, duration, listed
 
 SIMULATED = "Simulated data: this is the built-in demo shop."
 _BARS = "▁▂▃▄▅▆▇"  # a full block would run into the row above

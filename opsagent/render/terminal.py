@@ -16,11 +16,11 @@ from opsagent.domain.evidence import Evidence, Statement
 from opsagent.domain.knowledge import PastIncident
 from opsagent.domain.report import DryRun, Moment, Report
 from opsagent.domain.signals import Signal
-from opsagent.domain.text import printable
 from opsagent.render import past, shared
 from opsagent.render.dry_run import dry_run_view
 from opsagent.render.links import safe_link
 from opsagent.render.sections import Row, cited, plain_text, section
+from opsagent.util.text import printable
 
 WIDTH, _NARROWEST, MAX_WIDTH = 100, 50, 120
 _SCREEN_LINES = 39  # and one for the prompt

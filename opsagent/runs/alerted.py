@@ -6,13 +6,13 @@ from pathlib import Path
 
 from opsagent import app
 from opsagent.domain.alerts import AlertGroup
-from opsagent.domain.errors import UsageError
-from opsagent.domain.units import listed
+from opsagent.errors import UsageError
 from opsagent.runs.desk import Runtime, ShowReading, unseen
 from opsagent.runs.investigation import Investigation, investigation_of
 from opsagent.sources.alerts.webhook import MAX_BYTES, read_webhook
 from opsagent.supervisor.alerts.timing import leading
 from opsagent.supervisor.when import TimeFlags
+from opsagent.util.units import listed
 
 _STDIN = Path("-")
 

@@ -5,8 +5,8 @@ from datetime import datetime, timedelta
 from os import PathLike
 from pathlib import Path
 
-from opsagent.domain.errors import OpsagentError
 from opsagent.domain.report import Report
+from opsagent.errors import OpsagentError
 from opsagent.runs.choices import RunOptions
 from opsagent.runs.desk import Runtime
 from opsagent.runs.investigation import prepare

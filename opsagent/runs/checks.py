@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opsagent.domain.errors import UsageError
+from opsagent.errors import UsageError
 from opsagent.settings.files import expanded
 
 if TYPE_CHECKING:

@@ -9,10 +9,10 @@ import promql_parser
 
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.scope import Scope
-from opsagent.domain.text import MASK
-from opsagent.domain.time import MINUTE
 from opsagent.settings import ServerSettings, Settings
 from opsagent.settings.grafana import GrafanaSettings
+from opsagent.util.text import MASK
+from opsagent.util.units import MINUTE
 
 # The one form in which Loki's counts are cited. It is tried first, as it can be PromQL too.
 _LOGQL = re.compile(r"sum by \([^)]*\) \(count_over_time\(\{.* \[\d+s\]\)\)", re.DOTALL)

@@ -8,16 +8,15 @@ from opsagent import app
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.alerts import AlertGroup, Firing, ListedAlert
 from opsagent.domain.context import Context
-from opsagent.domain.deadline import Deadline
-from opsagent.domain.errors import UsageError
-from opsagent.domain.text import one_line
-from opsagent.domain.threads import within
-from opsagent.domain.time import HOUR, MINUTE, Span
+from opsagent.errors import UsageError
 from opsagent.runs.desk import Runtime
 from opsagent.sources.alerts.listing import AlertFilter, listed_alert
 from opsagent.sources.alerts.subjects import subjects_of
 from opsagent.sources.label_filter import read_matcher
 from opsagent.sources.masked_labels import masked_alert
+from opsagent.util.concurrency import Deadline, within
+from opsagent.util.text import one_line
+from opsagent.util.units import HOUR, MINUTE, Span
 
 # The demo's trouble was last night, so that is when its alerts are listed.
 _DEMO_LISTED_AFTER = 10 * MINUTE

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from datetime import datetime
 from sqlite3 import Connection
 
-from opsagent.domain.errors import UsageError
-from opsagent.domain.text import one_line
-from opsagent.domain.time import DAY, HOUR, MINUTE
+from opsagent.errors import UsageError
 from opsagent.runs.desk import Runtime
 from opsagent.runs.past import context_of, database
 from opsagent.store import conversations, incidents
 from opsagent.store.conversations import ConversationKey
 from opsagent.store.entry import HistoryEntry, read_id
+from opsagent.util.text import one_line
+from opsagent.util.units import DAY, HOUR, MINUTE
 
 _UNITS = {"m": MINUTE, "h": HOUR, "d": DAY, "w": 7 * DAY}
 _MAX_RESOLUTION_LENGTH = 4000

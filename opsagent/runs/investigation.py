@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING
 
 from opsagent import app
 from opsagent.domain.context import Context
-from opsagent.domain.deadline import Deadline
-from opsagent.domain.errors import UsageError
 from opsagent.domain.events import Listener
 from opsagent.domain.report import DryRun, Report
+from opsagent.errors import UsageError
 from opsagent.runs import links, manuals, past
 from opsagent.runs.desk import OpenSources, Runtime, ShowReading, unseen
 from opsagent.runs.traced import traced
 from opsagent.supervisor.scope import Request, find_scope
 from opsagent.supervisor.supervisor import Supervisor
 from opsagent.supervisor.when import TimeFlags
+from opsagent.util.concurrency import Deadline
 
 if TYPE_CHECKING:
     from opsagent.sources.recording.recorder import Recorder

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opsagent.domain.context import Context
-from opsagent.domain.deadline import Deadline
 from opsagent.domain.diagnosis import Verdict
-from opsagent.domain.errors import OutOfTimeError
 from opsagent.domain.knowledge import RunbookSection
 from opsagent.domain.report import Report
+from opsagent.errors import OutOfTimeError
 from opsagent.runs.desk import Runtime
 from opsagent.settings.files import cache_folder, expanded
+from opsagent.util.concurrency import Deadline
 
 if TYPE_CHECKING:
     from opsagent.knowledge.library import RunbookLibrary

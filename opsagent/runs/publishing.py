@@ -4,10 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-from opsagent.domain.deadline import Deadline
-from opsagent.domain.errors import UsageError
 from opsagent.domain.report import Report
-from opsagent.domain.text import one_line
+from opsagent.errors import UsageError
 from opsagent.publish import destination as limits
 from opsagent.publish.claim import PublishLock, claimed
 from opsagent.publish.destination import Destination, Publication
@@ -21,6 +19,8 @@ from opsagent.runs.past import context_of, database
 from opsagent.store import incidents, receipts
 from opsagent.store.database import StoreError
 from opsagent.store.receipts import Receipt
+from opsagent.util.concurrency import Deadline
+from opsagent.util.text import one_line
 
 _KINDS: dict[str, type[Destination[Any]]] = {"slack": Slack, "jira": Jira, "webhook": Webhook}
 

@@ -4,15 +4,15 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from opsagent.domain.errors import UsageError
 from opsagent.domain.events import Listener
 from opsagent.domain.plan import TaskRecord, TaskStatus
 from opsagent.domain.report import DryRun, Report
-from opsagent.domain.time import HOUR
+from opsagent.errors import UsageError
 from opsagent.runs.investigation import Investigation, investigation_of
 from opsagent.supervisor.review import Selection
 from opsagent.supervisor.scope import Request
 from opsagent.supervisor.when import TimeFlags, asked_time
+from opsagent.util.units import HOUR
 
 _DURATION = re.compile(r"(\d+(\.\d+)? ?(s|m|h|d|w|min|minutes?|hours?|days?) ?)+")
 _ONLY_CLOCKS = re.compile(r"\d\d?(:\d\d)? ?([ap]m)?( ?(to|-|–) ?\d\d?(:\d\d)? ?([ap]m)?)?")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
 
-from opsagent.domain.errors import OpsagentError, UsageError
+from opsagent.errors import OpsagentError, UsageError
 from opsagent.runs.choices import RunOptions
 from opsagent.runs.desk import OpenSources, Runtime, ShowReading, unseen
 from opsagent.settings import load_settings

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
-from opsagent.domain import threads
 from opsagent.domain.events import Event, Failure, Listener, RunFailed
 from opsagent.runs.desk import Runtime
+from opsagent.util.concurrency import trace_context, working_for
 
 if TYPE_CHECKING:
     from opsagent.tracing.sender import Sender
@@ -23,7 +23,7 @@ def traced(desk: Runtime, listener: Listener) -> AbstractContextManager[Listener
     """The trace is sent from another thread, once the block has ended."""
     if not (_is_asked_for() and _sender().is_ready()):
         return nullcontext(listener)
-    return (_within_question if threads.trace_context().question else _new_trace)(desk, listener)
+    return (_within_question if trace_context().question else _new_trace)(desk, listener)
 
 
 @contextmanager
@@ -48,7 +48,7 @@ def _new_trace(desk: Runtime, listener: Listener) -> Iterator[Listener]:
         listener(event)
 
     try:
-        with threads.working_for(tool_call=0):
+        with working_for(tool_call=0):
             yield tell_both
     except BaseException as error:
         failure = Failure.of(error, str(error))

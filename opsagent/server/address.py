@@ -5,8 +5,8 @@ import os
 import socket
 from ipaddress import ip_address
 
-from opsagent.domain.errors import UsageError
-from opsagent.domain.text import one_line
+from opsagent.errors import UsageError
+from opsagent.util.text import one_line
 
 
 def is_loopback(address: str) -> bool:

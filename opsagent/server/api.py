@@ -9,7 +9,6 @@ from fastapi import FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
 from opsagent.domain.answer import Answer
-from opsagent.domain.deadline import Deadline
 from opsagent.domain.report import Report
 from opsagent.runs.standing import ServerRuntime
 from opsagent.server import questions
@@ -21,6 +20,7 @@ from opsagent.server.shapes import Accepted, AskRequest, InvestigateRequest
 from opsagent.server.watch import AlertWorker
 from opsagent.sources.alerts.webhook import read_webhook
 from opsagent.store.episodes import MAX_WAITING, QueueResult
+from opsagent.util.concurrency import Deadline
 
 MAX_QUESTION_BYTES = 64 * 1024
 MAX_WEBHOOK_BYTES = 2 * 1024 * 1024  # some 2,000 alerts

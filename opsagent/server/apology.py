@@ -7,9 +7,9 @@ from opsagent.domain.diagnosis import Verdict
 from opsagent.domain.evidence import Gap
 from opsagent.domain.report import Report
 from opsagent.domain.scope import Scope
-from opsagent.domain.text import one_line
-from opsagent.domain.units import listed
 from opsagent.runs.desk import Runtime
+from opsagent.util.text import one_line
+from opsagent.util.units import listed
 
 _MAX_ALERTS = 20
 

@@ -6,7 +6,6 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import generate_latest
 from starlette.exceptions import HTTPException
 
-from opsagent.domain.version import __version__
 from opsagent.runs.standing import ServerRuntime
 from opsagent.server.api import add_api
 from opsagent.server.callers import RequestPool
@@ -17,6 +16,7 @@ from opsagent.server.pages import add_pages
 from opsagent.server.refusals import HttpError
 from opsagent.server.shapes import Health, Problem
 from opsagent.server.watch import AlertWorker
+from opsagent.version import __version__
 
 _ERRORS: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": Problem, "description": "Refused. A 429 has Retry-After."},

@@ -8,8 +8,8 @@ from typing import TypeVar
 from fastapi import Request
 from pydantic import BaseModel, ValidationError
 
-from opsagent.domain.text import one_line
 from opsagent.server.refusals import HttpError
+from opsagent.util.text import one_line
 
 Shape = TypeVar("Shape", bound=BaseModel)
 

@@ -7,10 +7,9 @@ from typing import Any, TypeVar
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
-from opsagent.domain import threads
-from opsagent.domain.deadline import Deadline
-from opsagent.domain.time import DAY
 from opsagent.server.refusals import HttpError
+from opsagent.util.concurrency import Deadline, start
+from opsagent.util.units import DAY
 
 Result = TypeVar("Result")
 
@@ -59,7 +58,7 @@ class RequestPool:
 
     async def _in_turn(self, work: Callable[[Deadline], Result], cancel: Deadline) -> Result:
         await self._turns.acquire()
-        thread = asyncio.wrap_future(threads.start(lambda: work(cancel), "caller"))
+        thread = asyncio.wrap_future(start(lambda: work(cancel), "caller"))
         thread.add_done_callback(self._ended)  # only then, whenever its caller left
         return await asyncio.shield(thread)
 

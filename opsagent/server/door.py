@@ -8,11 +8,11 @@ from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from opsagent.domain.text import one_line
 from opsagent.render.html import CONTENT_SECURITY_POLICY
 from opsagent.server.guard import AccessGuard
 from opsagent.server.journal import ServerLog, described
 from opsagent.server.refusals import refusal_for
+from opsagent.util.text import one_line
 
 _HEADERS = {
     "Content-Security-Policy": CONTENT_SECURITY_POLICY,

@@ -17,10 +17,10 @@ from prometheus_client import (
     disable_created_metrics,
 )
 
-from opsagent.domain.errors import OpsagentError
 from opsagent.domain.report import Report
-from opsagent.domain.text import one_line
-from opsagent.domain.time import rfc3339
+from opsagent.errors import OpsagentError
+from opsagent.util.text import one_line
+from opsagent.util.units import rfc3339
 
 _MAX_LINE_LENGTH = 1000
 

@@ -7,7 +7,6 @@ from fastapi import FastAPI, Response
 from fastapi.responses import HTMLResponse
 
 from opsagent.domain.report import Report
-from opsagent.domain.text import one_line
 from opsagent.render.history import SCHEMA_VERSION, listed_entry
 from opsagent.render.html import as_html, index_html
 from opsagent.runs.desk import Runtime
@@ -18,6 +17,7 @@ from opsagent.store import episodes, incidents
 from opsagent.store.database import Database
 from opsagent.store.entry import HistoryEntry
 from opsagent.store.tolerant import read_report
+from opsagent.util.text import one_line
 
 PAGE = 50
 # With `response_class`, the schema would call these routes' errors HTML too.

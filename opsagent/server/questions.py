@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from opsagent.conversation.memory import MemoryStore
 from opsagent.domain.answer import Outcome
-from opsagent.domain.deadline import Deadline
 from opsagent.render.json import answer_json, as_json
 from opsagent.runs import past
 from opsagent.runs.investigation import prepare
@@ -13,6 +12,7 @@ from opsagent.runs.talk import converse
 from opsagent.server.journal import ServerLog
 from opsagent.server.shapes import AskRequest, InvestigateRequest
 from opsagent.supervisor.when import TimeFlags
+from opsagent.util.concurrency import Deadline
 
 
 def answer_investigation(

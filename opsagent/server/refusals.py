@@ -2,7 +2,7 @@
 
 import re
 
-from opsagent.domain.errors import OpsagentError, UsageError
+from opsagent.errors import OpsagentError, UsageError
 
 _AGAIN = {"Retry-After": "10"}
 _FLAG = re.compile(r"--(at|since|start|end|service|conversation)\b")

@@ -9,11 +9,8 @@ from sqlite3 import Connection
 from typing import TypeVar
 
 from opsagent.domain.alerts import AlertGroup
-from opsagent.domain.deadline import Deadline
-from opsagent.domain.errors import SourceError, UsageError
 from opsagent.domain.report import Report
-from opsagent.domain.text import one_line
-from opsagent.domain.units import duration, listed
+from opsagent.errors import SourceError, UsageError
 from opsagent.publish.errors import PublishError
 from opsagent.runs import past
 from opsagent.runs.alerted import prepare_for_alerts
@@ -25,6 +22,9 @@ from opsagent.store import chores, episodes, incidents
 from opsagent.store.chores import AlertJob
 from opsagent.store.database import Database, StoreError
 from opsagent.store.tolerant import read_report
+from opsagent.util.concurrency import Deadline
+from opsagent.util.text import one_line
+from opsagent.util.units import duration, listed
 
 Result = TypeVar("Result")
 

@@ -11,11 +11,8 @@ from types import FrameType
 
 import uvicorn
 
-from opsagent.domain import threads
 from opsagent.domain.context import Context
-from opsagent.domain.deadline import Deadline
-from opsagent.domain.errors import OpsagentError, UsageError
-from opsagent.domain.time import HOUR, Span
+from opsagent.errors import OpsagentError, UsageError
 from opsagent.runs import past
 from opsagent.runs.desk import OpenSources, ShowReading
 from opsagent.runs.publishing import check_destinations
@@ -29,6 +26,8 @@ from opsagent.server.responder import AlertInvestigator
 from opsagent.server.watch import AlertWorker
 from opsagent.settings.serving import ServeSettings
 from opsagent.supervisor.scope import MAX_SCOPING_SECONDS
+from opsagent.util.concurrency import Deadline, start, within
+from opsagent.util.units import HOUR, Span
 
 # For an answer or a message that is nearly through. Docker kills after ten.
 _GRACE_SECONDS = 2
@@ -61,7 +60,7 @@ def run(
             )
             watch.start()
             if opened.live:
-                threads.start(partial(_try_sources, desk, opened, journal), "sources")
+                start(partial(_try_sources, desk, opened, journal), "sources")
 
         logging.getLogger().addHandler(journal)
         # The command's rare collections suit one run. Here they would keep old runs' sockets open.
@@ -99,7 +98,7 @@ def _try_sources(desk: ServerRuntime, opened: OpenSources, journal: ServerLog) -
         context = Context("start", Deadline(MAX_SCOPING_SECONDS), mask=desk.mask)
         listing = partial(source.services, Span(opened.now - HOUR, opened.now), context)
         try:
-            threads.within(context.deadline, listing)
+            within(context.deadline, listing)
         except OpsagentError as error:
             journal.say(f"Warning: {source.name} did not list its services. {error}")
 

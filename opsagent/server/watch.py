@@ -7,14 +7,13 @@ from concurrent.futures import Future, wait
 from contextlib import closing, suppress
 from functools import partial
 
-from opsagent.domain import threads
 from opsagent.domain.alerts import AlertGroup
-from opsagent.domain.deadline import Deadline
-from opsagent.domain.time import DAY
 from opsagent.server.journal import ServerLog, described
 from opsagent.store import chores, episodes, seats
 from opsagent.store.chores import AlertJob
 from opsagent.store.database import Database, StoreError
+from opsagent.util.concurrency import Deadline, start
+from opsagent.util.units import DAY
 
 WORKERS = 4  # apart from the callers', so that neither starves the other
 _LOOK_SECONDS = 1.0
@@ -39,7 +38,7 @@ class AlertWorker:
             chores.adopt(connection, context, self._seat.number, self._seat.number)
 
     def start(self) -> None:
-        threads.start(self._keep, "watch")
+        start(self._keep, "watch")
 
     def take(self, group: AlertGroup) -> episodes.QueueResult:
         """It is on disk when this returns."""
@@ -91,7 +90,7 @@ class AlertWorker:
         with self.database.writing() as connection:
             chores.begin(connection, chore.number)
         cancel = Deadline(DAY)  # each task has its own limit
-        future = threads.start(partial(self._work, chore, cancel), "alert")
+        future = start(partial(self._work, chore, cancel), "alert")
         self._running[future] = chore, cancel
         future.add_done_callback(lambda _: self._news.set())
         return True

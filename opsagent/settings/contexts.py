@@ -2,7 +2,7 @@
 
 from difflib import get_close_matches
 
-from opsagent.domain.errors import UsageError
+from opsagent.errors import UsageError
 from opsagent.settings.destinations import DESTINATIONS
 from opsagent.settings.layers import Layer
 from opsagent.settings.toml_file import TomlFile

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from opsagent.domain.errors import UsageError
+from opsagent.errors import UsageError
 from opsagent.settings.files import Variable, expanded, read_text
 from opsagent.settings.layers import ALTERNATIVES, Layer
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from opsagent.domain.errors import UsageError
+from opsagent.errors import UsageError
 
 ENV_FILE = Path(".env")
 UNDECODED = re.compile("[\0\udc80-\udcff]")

@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from opsagent.domain.errors import UsageError
+from opsagent.errors import UsageError
 from opsagent.settings import variables
 from opsagent.settings.contexts import with_context
 from opsagent.settings.credentials import fetch_secrets, secret_names

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from opsagent.domain.errors import UsageError
+from opsagent.errors import UsageError
 from opsagent.settings.credentials import read_token
 from opsagent.settings.values import Address, HeaderSecret
 

@@ -4,7 +4,7 @@ import re
 from difflib import get_close_matches
 from pathlib import Path
 
-from opsagent.domain.errors import UsageError
+from opsagent.errors import UsageError
 from opsagent.settings.files import expanded, read_toml
 from opsagent.settings.layers import Key, Layer, Table
 from opsagent.settings.schema import Keys

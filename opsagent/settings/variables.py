@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 from difflib import get_close_matches
 from typing import get_origin
 
-from opsagent.domain.errors import UsageError
+from opsagent.errors import UsageError
 from opsagent.settings.files import UNDECODED, Variable
 from opsagent.settings.layers import Key, Layer
 from opsagent.settings.schema import Keys

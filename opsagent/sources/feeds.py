@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 from pydantic import BaseModel, ConfigDict
 
 from opsagent.domain.context import Context
-from opsagent.domain.time import Span
+from opsagent.util.units import Span
 
 _TIME = attrgetter("time")
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from opsagent.domain.errors import UsageError
-from opsagent.domain.text import one_line
+from opsagent.errors import UsageError
 from opsagent.sources.quoting import quoted
+from opsagent.util.text import one_line
 
 _MATCHER = re.compile(r"\s*([A-Za-z_][\w.]*)\s*(=~|!~|!=|=)\s*(.*?)\s*", re.ASCII | re.DOTALL)
 

@@ -10,8 +10,6 @@ from opsagent.domain.measurement import Figure
 from opsagent.domain.place import Place
 from opsagent.domain.quantities import FigureRequest
 from opsagent.domain.series import Series
-from opsagent.domain.text import one_line
-from opsagent.domain.time import Span
 from opsagent.sources.masked_feeds import MaskedFeed
 from opsagent.sources.masked_labels import MaskedAlerts, masked_labels
 from opsagent.sources.protocols import (
@@ -22,6 +20,8 @@ from opsagent.sources.protocols import (
     Source,
     Sources,
 )
+from opsagent.util.text import one_line
+from opsagent.util.units import Span
 
 Mask = Callable[[str], str]
 

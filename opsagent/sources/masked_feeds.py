@@ -7,10 +7,10 @@ from functools import lru_cache
 from typing import Any
 
 from opsagent.domain.context import Context
-from opsagent.domain.errors import SourceError
-from opsagent.domain.text import MASK, one_line
-from opsagent.domain.time import Span
+from opsagent.errors import SourceError
 from opsagent.sources.feeds import Feed, Record, Wanted
+from opsagent.util.text import MASK, one_line
+from opsagent.util.units import Span
 
 _PLAIN = frozenset({int, float, bool, type(None)})
 

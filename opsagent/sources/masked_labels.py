@@ -6,10 +6,10 @@ from itertools import islice
 
 from opsagent.domain.alerts import Alert
 from opsagent.domain.context import Context
-from opsagent.domain.text import MASK, one_line
-from opsagent.domain.time import Span
 from opsagent.sources.protocols import AlertSource
 from opsagent.sources.quoting import quoted
+from opsagent.util.text import MASK, one_line
+from opsagent.util.units import Span
 
 Mask = Callable[[str], str]
 

@@ -8,9 +8,9 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 
-from opsagent.domain.errors import UsageError
-from opsagent.domain.text import MASK, printable
+from opsagent.errors import UsageError
 from opsagent.sources.secret_finders import JSON_KEY, MIN_SECRET_LENGTH, TextSpan, finders_for
+from opsagent.util.text import MASK, printable
 
 # Masking one thing can uncover another. Real text settles in one round.
 _MAX_ROUNDS = 8

@@ -11,7 +11,7 @@ import numpy as np
 
 from opsagent.domain.series import Floats
 from opsagent.domain.signals import Signal, Subtype
-from opsagent.domain.units import Unit
+from opsagent.util.units import Unit
 
 _WORD = re.compile(r"[A-Z]+\d*(?![a-z])|[A-Z]?[a-z\d]+")
 _PER = re.compile(r"\bper (\d*) ?(s|sec|second|m|min|minute|h|hour)\b")

@@ -12,8 +12,8 @@ from opsagent.domain.measurement import Figure
 from opsagent.domain.place import Place
 from opsagent.domain.quantities import FigureRequest
 from opsagent.domain.series import Series
-from opsagent.domain.time import Span
 from opsagent.sources.feeds import Feeds
+from opsagent.util.units import Span
 
 
 class Source(Protocol):

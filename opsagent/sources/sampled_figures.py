@@ -12,10 +12,9 @@ from opsagent.domain.measurement import CHART_CELLS, Figure
 from opsagent.domain.quantities import MEAN, TALLIES, FigureRequest, Over, Quantity, statistic_in
 from opsagent.domain.series import Floats, Series, median
 from opsagent.domain.signals import Signal
-from opsagent.domain.time import Span
-from opsagent.domain.units import Unit, counted
 from opsagent.sources.protocols import FigureSource, Sources
 from opsagent.sources.table import TableMetrics
+from opsagent.util.units import Span, Unit, counted
 
 
 def figure_source(sources: Sources) -> FigureSource:

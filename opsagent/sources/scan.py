@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from opsagent.domain.context import Context
 from opsagent.domain.logs import LineCounts, LineFilter, LineKind, LineRequest, LogLine
-from opsagent.domain.time import Span
+from opsagent.util.units import Span
 
 Tally = defaultdict[str, Counter[int]]  # lines by service and step
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 
-from opsagent.domain.text import MASK
+from opsagent.util.text import MASK
 
 TextSpan = tuple[int, int]
 _Finder = Callable[[str], Iterable[TextSpan]]

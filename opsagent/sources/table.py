@@ -10,9 +10,8 @@ import numpy as np
 from opsagent.domain.context import Context
 from opsagent.domain.series import Floats, Series
 from opsagent.domain.signals import Signal
-from opsagent.domain.time import Span
-from opsagent.domain.units import Unit, counted, listed
 from opsagent.sources.metric_names import Meaning, meaning_of, subtype_of_unknown, unit_in
+from opsagent.util.units import Span, Unit, counted, listed
 
 # More samples than this add time and no insight.
 MAX_POINTS = 720

@@ -7,13 +7,11 @@ from typing import Generic, Protocol, TypeVar
 
 from opsagent.domain.alerts import Alert
 from opsagent.domain.context import Context
-from opsagent.domain.errors import OutOfTimeError, SourceError
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
 from opsagent.domain.measurement import Figure
 from opsagent.domain.quantities import FigureRequest
 from opsagent.domain.series import Series
-from opsagent.domain.threads import side_by_side
-from opsagent.domain.time import Span
+from opsagent.errors import OutOfTimeError, SourceError
 from opsagent.sources.http.server import PARALLEL_QUERIES
 from opsagent.sources.protocols import (
     AlertSource,
@@ -23,6 +21,8 @@ from opsagent.sources.protocols import (
     PromqlSource,
     Source,
 )
+from opsagent.util.concurrency import side_by_side
+from opsagent.util.units import Span
 
 
 class _LiveMetrics(MetricSource, PromqlSource, FigureSource, AlertSource, Protocol):

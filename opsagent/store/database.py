@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from opsagent.domain.errors import OutputError
+from opsagent.errors import OutputError
 from opsagent.store import schema
 
 FILE, SIMULATED_FILE = "history.db", "demo.db"

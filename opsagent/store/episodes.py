@@ -12,7 +12,7 @@ from sqlite3 import Connection
 from typing import NamedTuple
 
 from opsagent.domain.alerts import Alert, AlertGroup
-from opsagent.domain.time import DAY, MINUTE
+from opsagent.util.units import DAY, MINUTE
 
 MAX_WAITING = 100
 # As in the history, trouble with a shorter pause than this is one incident.

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from opsagent.domain.diagnosis import Kind, Verdict
-from opsagent.domain.time import MINUTE
 from opsagent.store.entry import LOG_SIGN, HistoryEntry
+from opsagent.util.units import MINUTE
 
 # Runs see only their own windows, so trouble with a shorter pause than this counts as one.
 _PAUSE = 30 * MINUTE

@@ -7,7 +7,7 @@ transaction.
 from sqlite3 import Connection
 from typing import NamedTuple
 
-from opsagent.domain.time import MINUTE
+from opsagent.util.units import MINUTE
 
 # An onset moves by a step or two when the window does.
 _SAME_ONSET = 5 * MINUTE

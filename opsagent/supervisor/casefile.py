@@ -18,9 +18,9 @@ from opsagent.domain.place import Place
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import BACKGROUND, SIGNAL_NAMES, SYMPTOMS, Signal
 from opsagent.domain.tolerances import Tolerances
-from opsagent.domain.units import listed
 from opsagent.supervisor.scheduler import TaskOutcome
 from opsagent.supervisor.scope import Scoped
+from opsagent.util.units import listed
 
 _Citing = TypeVar("_Citing", Suspect, Note, Deduction, Episode, Adjustment)
 

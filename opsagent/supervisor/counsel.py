@@ -10,7 +10,6 @@ from opsagent.agents.registry import Registry
 from opsagent.agents.skills import Skills
 from opsagent.domain.casefile import DiagnosedFindings, Summary
 from opsagent.domain.context import Context
-from opsagent.domain.deadline import Deadline
 from opsagent.domain.events import Listener
 from opsagent.llm.client import Client
 from opsagent.llm.session import Session
@@ -18,6 +17,7 @@ from opsagent.supervisor.model_planner import plan_with_model
 from opsagent.supervisor.planner import ProposedPlan
 from opsagent.supervisor.scope import Scoped
 from opsagent.supervisor.synthesis.with_model import sum_up_with_model
+from opsagent.util.concurrency import Deadline
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from opsagent.domain import threads
 from opsagent.domain.events import (
     Begun,
     Event,
@@ -23,12 +22,13 @@ from opsagent.domain.events import (
 )
 from opsagent.domain.plan import REPORT_AGENT, TaskRecord
 from opsagent.domain.report import Report, Usage
+from opsagent.util.concurrency import trace_context
 
 
 class RunTracker:
     def __init__(self, question: str, listener: Listener) -> None:
         self._started = time.monotonic()
-        self._trace_id = threads.trace_context().question or secrets.token_hex(16)
+        self._trace_id = trace_context().question or secrets.token_hex(16)
         self._listener = listener
         self._events: list[Event] = []
         self._offsets: dict[str, float] = {}

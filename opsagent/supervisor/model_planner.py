@@ -9,16 +9,16 @@ from opsagent.agents.briefing import fitted, opening
 from opsagent.agents.prompts import prompt_for, prompt_text
 from opsagent.agents.registry import Registry
 from opsagent.domain.context import Context
-from opsagent.domain.errors import ModelError, PlanError
 from opsagent.domain.events import Planned
 from opsagent.domain.evidence import Gap
 from opsagent.domain.plan import REPORT_AGENT, Plan, Task
-from opsagent.domain.text import one_line
+from opsagent.errors import ModelError, PlanError
 from opsagent.llm.chat import ChatRequest, user
 from opsagent.llm.session import Session
 from opsagent.supervisor.planner import REPORT_INSTRUCTION, ProposedPlan, rule_plan
 from opsagent.supervisor.scope import Scoped
 from opsagent.supervisor.validator import validate
+from opsagent.util.text import one_line
 
 ROLE = "planner"
 _MAX_TASKS_READ = 20

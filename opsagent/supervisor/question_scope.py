@@ -6,18 +6,17 @@ from functools import partial
 
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.analysis.thresholds import HOLE_SHARE, RELATED_SECONDS
-from opsagent.domain import threads
 from opsagent.domain.context import Context
-from opsagent.domain.errors import OpsagentError, UsageError
 from opsagent.domain.evidence import Gap
 from opsagent.domain.scope import Scope, is_live
-from opsagent.domain.text import one_line
-from opsagent.domain.time import HOUR, Span
-from opsagent.domain.units import listed
+from opsagent.errors import OpsagentError, UsageError
 from opsagent.sources.protocols import Sources
 from opsagent.supervisor.request import Request, Scoped
 from opsagent.supervisor.topic import is_operational
 from opsagent.supervisor.when import AskedTime, TimeFlags, asked_time, without_times
+from opsagent.util.concurrency import start
+from opsagent.util.text import one_line
+from opsagent.util.units import HOUR, Span, listed
 
 # A long window has coarse steps; this share of it still gives the baseline 12 of them.
 _MIN_BASELINE_SHARE = 1 / 8
@@ -143,7 +142,7 @@ def _known_services(
     Their tasks will meet the same fault, and report it.
     """
     asks = [partial(source.services, span, context) for source in sources.all]
-    futures = [threads.start(ask, "services") for ask in asks]
+    futures = [start(ask, "services") for ask in asks]
     try:
         answered, _ = wait(futures, context.deadline.remaining)
     finally:

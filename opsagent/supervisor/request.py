@@ -6,9 +6,9 @@ from zoneinfo import ZoneInfo
 
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.alerts import Alert
-from opsagent.domain.errors import UsageError
 from opsagent.domain.evidence import Gap
 from opsagent.domain.scope import Scope
+from opsagent.errors import UsageError
 from opsagent.sources.recording.run import RecordedRun
 from opsagent.supervisor.when import AskedTime, TimeFlags
 

@@ -4,12 +4,12 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from opsagent.domain.casefile import DiagnosedFindings, Summary
-from opsagent.domain.errors import UsageError
 from opsagent.domain.evidence import Gap
 from opsagent.domain.plan import REPORT_AGENT, Plan, Task, TaskRecord, TaskStatus
 from opsagent.domain.report import Action, Urgency
-from opsagent.domain.text import one_line
-from opsagent.domain.units import listed
+from opsagent.errors import UsageError
+from opsagent.util.text import one_line
+from opsagent.util.units import listed
 
 _DROPPED = "Dropped in review."
 

@@ -8,17 +8,16 @@ from functools import partial
 
 from opsagent.agents.worker import Assignment, Worker, stamped
 from opsagent.analysis.service_names import ServiceNames
-from opsagent.domain import threads
 from opsagent.domain.context import Context
-from opsagent.domain.deadline import Deadline
-from opsagent.domain.errors import ModelError, OpsagentError, OutOfTimeError
 from opsagent.domain.events import Listener, TaskEnded, TaskStarted
 from opsagent.domain.evidence import Call, Finding, Gap
 from opsagent.domain.plan import Plan, Task, TaskRecord, TaskStatus
 from opsagent.domain.scope import Scope
-from opsagent.domain.text import one_line
 from opsagent.domain.tolerances import Tolerances
-from opsagent.domain.units import duration
+from opsagent.errors import ModelError, OpsagentError, OutOfTimeError
+from opsagent.util.concurrency import MAX_WAIT_SECONDS, Deadline, start
+from opsagent.util.text import one_line
+from opsagent.util.units import duration
 
 _POOL_SIZE = 8
 # Follow-up tasks start only within this many timeouts. A sweep always gets its own.
@@ -66,7 +65,7 @@ class Scheduler:
                     left = math.inf if task.sweeps else whole_run.remaining
                     if seconds := min(self.timeout, left):
                         job = _RunningTask(self._assign(task, scope, ended, Deadline(seconds)))
-                        running[threads.start(partial(self._work, job), task.id)] = job
+                        running[start(partial(self._work, job), task.id)] = job
                     else:
                         reason = "The run's time was up before it could start."
                         self._end(
@@ -133,5 +132,5 @@ class Scheduler:
 def _next_to_end(running: Mapping[Future[None], _RunningTask]) -> list[Future[None]]:
     deadlines = {future: job.assignment.context.deadline for future, job in running.items()}
     soonest = min((deadline.remaining for deadline in deadlines.values()), default=0)
-    wait(running, min(soonest, threads.MAX_WAIT_SECONDS), FIRST_COMPLETED)
+    wait(running, min(soonest, MAX_WAIT_SECONDS), FIRST_COMPLETED)
     return [future for future, due in deadlines.items() if future.done() or not due.remaining]

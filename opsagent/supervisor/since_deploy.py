@@ -4,14 +4,13 @@ import re
 from dataclasses import replace
 
 from opsagent.diagnosis.triggers import ROLLOUTS, dated
-from opsagent.domain.errors import NoWindowError, UsageError
 from opsagent.domain.plan import Plan, Task
 from opsagent.domain.scope import Scope
-from opsagent.domain.time import DAY, HOUR, Span
-from opsagent.domain.units import listed
+from opsagent.errors import NoWindowError, UsageError
 from opsagent.supervisor.request import Request
 from opsagent.supervisor.scheduler import Scheduler
 from opsagent.supervisor.when import AskedTime, TimeFlags, asked_time
+from opsagent.util.units import DAY, HOUR, Span, listed
 
 _DEPLOY = r"(?:the |our |my |this |that )?(?:last |latest )?(?:deploy(?:ment)?|release|roll-?out)"
 _IN_A_QUESTION = re.compile(

@@ -11,15 +11,13 @@ from opsagent.agents.report import write_report
 from opsagent.analysis.thresholds import RELATED_SECONDS
 from opsagent.domain.casefile import DiagnosedFindings
 from opsagent.domain.context import Context
-from opsagent.domain.deadline import Deadline
 from opsagent.domain.diagnosis import Verdict
-from opsagent.domain.errors import UsageError
 from opsagent.domain.events import Event, Listener, Planned, TaskEnded, TaskStarted
 from opsagent.domain.evidence import Call, Gap
 from opsagent.domain.plan import Plan, TaskRecord, TaskStatus
 from opsagent.domain.report import DryRun, ModelUse, Report
-from opsagent.domain.time import HOUR, Span
 from opsagent.domain.tolerances import Tolerances
+from opsagent.errors import UsageError
 from opsagent.sources.protocols import Sources
 from opsagent.sources.recording.run import RecordedRun
 from opsagent.supervisor.casefile import assemble, inputs_of
@@ -34,6 +32,8 @@ from opsagent.supervisor.since_deploy import asks_since_deploy, since_latest_rel
 from opsagent.supervisor.synthesis import sum_up
 from opsagent.supervisor.validator import validate
 from opsagent.supervisor.when import AskedTime
+from opsagent.util.concurrency import Deadline
+from opsagent.util.units import HOUR, Span
 
 if TYPE_CHECKING:
     from opsagent.supervisor.counsel import LlmSteps

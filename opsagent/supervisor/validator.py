@@ -5,8 +5,8 @@ from collections.abc import Collection
 from graphlib import CycleError, TopologicalSorter
 from itertools import count
 
-from opsagent.domain.errors import PlanError
 from opsagent.domain.plan import REPORT_AGENT, Plan, Task
+from opsagent.errors import PlanError
 from opsagent.supervisor.planner import REPORT_INSTRUCTION
 
 MIN_CAP = 4

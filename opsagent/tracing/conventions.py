@@ -18,11 +18,11 @@ from opsagent.domain.events import (
     TaskStarted,
     ToolBegun,
 )
-from opsagent.domain.text import one_line
 from opsagent.llm.client import server_url
 from opsagent.settings import Settings
 from opsagent.tracing.content import content_of
 from opsagent.tracing.tree import PLAN, REVIEW, Node, RunTrace
+from opsagent.util.text import one_line
 
 Attributes = dict[str, str | int | bool]
 

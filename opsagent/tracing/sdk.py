@@ -20,10 +20,10 @@ from opentelemetry.trace import (
     set_span_in_context,
 )
 
-from opsagent.domain.version import __version__
 from opsagent.tracing.conventions import describe
 from opsagent.tracing.tree import Node, RunTrace
 from opsagent.tracing.variables import Collector, Export
+from opsagent.version import __version__
 
 # Keeps the largest spans under the 4 MiB that a gRPC receiver takes by default.
 _SPANS_A_REQUEST = 100

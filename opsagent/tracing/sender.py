@@ -9,13 +9,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from opsagent.domain import extras
-from opsagent.domain.errors import UsageError
-from opsagent.domain.text import one_line
+from opsagent.errors import UsageError, install_command, is_installed
 from opsagent.sources.masking import Masker
 from opsagent.tracing.complaints import collected, reason_in
 from opsagent.tracing.tree import RunTrace
 from opsagent.tracing.variables import Collector, read_export
+from opsagent.util.text import one_line
 
 if TYPE_CHECKING:
     from opsagent.tracing.sdk import Pipeline
@@ -112,8 +111,8 @@ class Sender:
 
     def _load(self) -> None:
         try:
-            if not extras.is_installed("otel"):
-                command = extras.install_command("otel")
+            if not is_installed("otel"):
+                command = install_command("otel")
                 raise UsageError("the otel extra is not installed.", f"Run: {command}")
             export = read_export(self._variables, self._complaints.append)
             self._collector = export.collector

@@ -3,7 +3,7 @@
 import ssl
 from typing import NamedTuple
 
-from opsagent.domain.errors import UsageError
+from opsagent.errors import UsageError
 
 Variable = tuple[str, str]  # its name, and its value if it has one
 

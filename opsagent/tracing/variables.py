@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import unquote, urlsplit
 
-from opsagent.domain.errors import UsageError
+from opsagent.errors import UsageError
 from opsagent.tracing.tls import TlsFiles, tls_files
 
 _DEFAULT_ENDPOINTS = {"http/protobuf": "http://localhost:4318", "grpc": "http://localhost:4317"}

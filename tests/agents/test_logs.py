@@ -1,6 +1,6 @@
 import pytest
 
-from opsagent.domain.time import MINUTE
+from opsagent.util.units import MINUTE
 
 JAVA = (
     "ERROR save of {n} failed\norg.x.WrapperException: no\n\tat a.B.c(B.java:1)\n"

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opsagent.domain.errors import UsageError
+from opsagent.errors import UsageError
 from opsagent.sources.alerts.subjects import subject_of
 from opsagent.sources.alerts.webhook import MAX_BYTES, read_webhook
 from opsagent.sources.masking import Masker

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import opsagent
-from opsagent.domain.time import DAY, HOUR, MINUTE, rfc3339
+from opsagent.util.units import DAY, HOUR, MINUTE, rfc3339
 from tests.support.alerts import alert, body
 from tests.support.telemetry import ONSET, seconds_from
 

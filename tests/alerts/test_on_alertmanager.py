@@ -9,8 +9,8 @@ import requests
 from rich.cells import cell_len
 
 from opsagent.domain.alerts import Alert, ListedAlert
-from opsagent.domain.time import HOUR, rfc3339
 from opsagent.render.alerts import alerts_text
+from opsagent.util.units import HOUR, rfc3339
 from tests.support import servers, stand_ins
 from tests.support.alerts import alert
 from tests.support.telemetry import ONSET

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from opsagent.domain.time import DAY, MINUTE, rfc3339
+from opsagent.util.units import DAY, MINUTE, rfc3339
 from tests.support import remote_write, servers, stand_ins
 from tests.support.alerts import alert
 from tests.support.exposition import Exposition

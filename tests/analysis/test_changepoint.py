@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 from opsagent.analysis.changepoint import find_shift
 from opsagent.domain.series import Series
 from opsagent.domain.signals import Signal
-from opsagent.domain.time import Span
-from opsagent.domain.units import Unit
+from opsagent.util.units import Span, Unit
 
 
 def shift(values, opens=60, signal=Signal.LATENCY, unit=Unit.SECONDS, smear=1):

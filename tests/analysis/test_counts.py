@@ -6,8 +6,7 @@ import pytest
 from opsagent.analysis.counts import Events, find_excesses
 from opsagent.domain.series import Series
 from opsagent.domain.signals import Signal
-from opsagent.domain.time import HOUR, Span
-from opsagent.domain.units import Unit
+from opsagent.util.units import HOUR, Span, Unit
 
 STEP, WINDOW = 30, Span(HOUR, 2 * HOUR)
 TIMES = np.arange(0, 2 * HOUR, STEP, dtype=float)

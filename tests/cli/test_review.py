@@ -3,10 +3,10 @@ from datetime import datetime
 
 import pytest
 
-from opsagent.domain.errors import UsageError
 from opsagent.domain.plan import REPORT_AGENT, Plan, Task
-from opsagent.domain.time import HOUR, MINUTE
+from opsagent.errors import UsageError
 from opsagent.supervisor.review import Selection
+from opsagent.util.units import HOUR, MINUTE
 from tests.support import servers
 from tests.support.exposition import requests_served
 from tests.support.terminal import terminal

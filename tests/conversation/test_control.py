@@ -7,8 +7,8 @@ from opsagent.conversation.focus import CurrentSubject, Defaults
 from opsagent.conversation.memory import MAX_EXCHANGES, Memory
 from opsagent.conversation.turn import Handoff, ModelHandoff, RoleReply, RouteStep
 from opsagent.domain.answer import Part, Role
-from opsagent.domain.errors import SourceError, UsageError
 from opsagent.domain.events import RoleEnded
+from opsagent.errors import SourceError, UsageError
 from opsagent.runs import past
 from tests.support.talking import route_to, talk
 

@@ -8,7 +8,7 @@ import pytest
 
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.answer import Outcome
-from opsagent.domain.errors import UsageError
+from opsagent.errors import UsageError
 from opsagent.render.answer import answer_text
 from opsagent.supervisor.when import TimeFlags
 from tests.support.talking import talk

@@ -3,9 +3,9 @@ import pytest
 from opsagent.demo.logs import journal
 from opsagent.demo.world import World
 from opsagent.domain.context import Context
-from opsagent.domain.deadline import Deadline
 from opsagent.domain.logs import LineFilter, LineKind, LineRequest
-from opsagent.domain.time import Span
+from opsagent.util.concurrency import Deadline
+from opsagent.util.units import Span
 from tests.support.scanned_logs import ScannedLogs
 from tests.support.telemetry import ONSET
 

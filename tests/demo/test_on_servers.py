@@ -10,7 +10,7 @@ import requests
 
 from opsagent.demo import logs
 from opsagent.demo.shop import world_of_last_night
-from opsagent.domain.time import HOUR, MINUTE, Span
+from opsagent.util.units import HOUR, MINUTE, Span
 from tests.support import servers, stand_ins
 from tests.support.exposition import micrometer_shop
 from tests.support.telemetry import DEMO_FLAGS, DEMO_NOW, DEMO_QUESTION, seconds_from

@@ -8,7 +8,7 @@ from opsagent.demo.metrics import metric_columns
 from opsagent.demo.scenarios.catalogue import SCENARIOS
 from opsagent.demo.shop import open_world
 from opsagent.demo.topology import SHOP, grown
-from opsagent.domain.time import DAY, HOUR, MINUTE, Span
+from opsagent.util.units import DAY, HOUR, MINUTE, Span
 from tests.support.simulated import FAULT, NOW, Setting
 
 DURING = Span(FAULT + 5 * MINUTE, FAULT + 15 * MINUTE)

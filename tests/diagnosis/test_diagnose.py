@@ -2,7 +2,7 @@
 
 import pytest
 
-from opsagent.domain.time import DAY, HOUR, MINUTE
+from opsagent.util.units import DAY, HOUR, MINUTE
 
 SLOW = {"latency_p99_seconds": 1.5}
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from opsagent.domain.time import MINUTE
+from opsagent.util.units import MINUTE
 from tests.support.alerts import alert, body
 from tests.support.telemetry import ONSET, seconds_from
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from opsagent.domain.time import DAY, MINUTE
+from opsagent.util.units import DAY, MINUTE
 from tests.support.scenes import Scenes
 from tests.support.telemetry import seconds_from
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from opsagent.domain.time import MINUTE
+from opsagent.util.units import MINUTE
 
 PANIC = "panic: runtime error: index out of range\ngoroutine {n} [running]:\nmain.total(0x0)"
 TRACEBACK = (

@@ -2,7 +2,7 @@
 
 import pytest
 
-from opsagent.domain.time import MINUTE
+from opsagent.util.units import MINUTE
 
 
 @pytest.fixture

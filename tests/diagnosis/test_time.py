@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from opsagent.domain.time import DAY, HOUR, MINUTE
+from opsagent.util.units import DAY, HOUR, MINUTE
 from tests.support.telemetry import seconds_from
 
 SLOW = {"latency_p99_seconds": 1.5}

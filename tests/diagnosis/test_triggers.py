@@ -6,7 +6,7 @@ from importlib.resources import files
 
 import pytest
 
-from opsagent.domain.time import MINUTE
+from opsagent.util.units import MINUTE
 from tests.support.telemetry import DEMO_FLAGS, DEMO_QUESTION
 
 DEMO = (DEMO_QUESTION, "--demo", *DEMO_FLAGS)

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from opsagent.domain.time import rfc3339
+from opsagent.util.units import rfc3339
 from tests.support import servers
 from tests.support.scenes import Scenes
 from tests.support.telemetry import ONSET, Telemetry

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from opsagent.cli.main import app
 from opsagent.domain.logs import LogLine
-from opsagent.domain.time import DAY, HOUR
+from opsagent.util.units import DAY, HOUR
 from tests.support import remote_write, servers
 from tests.support.exposition import Exposition
 from tests.support.telemetry import ONSET as NOW

@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from opsagent.domain.time import DAY, HOUR
+from opsagent.util.units import DAY, HOUR
 from tests.support.stand_ins import serving
 from tests.support.telemetry import ONSET as NOW
 

@@ -1,6 +1,6 @@
 import pytest
 
-from opsagent.domain.time import DAY, HOUR
+from opsagent.util.units import DAY, HOUR
 from tests.support.telemetry import ONSET as NOW
 
 

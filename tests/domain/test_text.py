@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opsagent.domain.text import one_line, printable
+from opsagent.util.text import one_line, printable
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 texts = st.text(st.characters() | st.sampled_from("\x1b[]\x07\x9b\x9d\\m0;\r\n\u202e\ud800"))

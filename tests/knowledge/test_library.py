@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 import opsagent
 from opsagent.domain.context import Context
-from opsagent.domain.deadline import Deadline
-from opsagent.domain.errors import OutOfTimeError
+from opsagent.errors import OutOfTimeError
 from opsagent.knowledge import index
 from opsagent.knowledge.library import RunbookLibrary
 from opsagent.knowledge.matching import best_sections
+from opsagent.util.concurrency import Deadline
 from tests.support.runbooks import found_in
 
 DEMO = Path(opsagent.__file__).with_name("demo") / "runbooks"

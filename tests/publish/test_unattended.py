@@ -5,8 +5,8 @@ import time
 import pytest
 
 from opsagent.domain.diagnosis import Kind, Verdict
-from opsagent.domain.time import HOUR
 from opsagent.publish.errors import PublishError
+from opsagent.util.units import HOUR
 from tests.support.destinations import failing
 
 

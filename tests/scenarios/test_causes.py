@@ -2,7 +2,7 @@
 
 import pytest
 
-from opsagent.domain.time import HOUR, MINUTE
+from opsagent.util.units import HOUR, MINUTE
 from tests.support.simulated import FAULT, blamed
 
 

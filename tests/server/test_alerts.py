@@ -6,9 +6,9 @@ from contextlib import closing
 import requests
 import yaml
 
-from opsagent.domain.time import rfc3339
 from opsagent.server.responder import MAX_CRASHES
 from opsagent.store.episodes import MAX_WAITING
+from opsagent.util.units import rfc3339
 from tests.support import destinations, servers
 from tests.support.notifying import WEBHOOK, alert, notification
 from tests.support.plugins import plugin_file

@@ -2,7 +2,6 @@ import time
 
 import pytest
 
-from opsagent.domain.deadline import Deadline
 from opsagent.publish.errors import PublishError
 from opsagent.runs import past
 from opsagent.runs.choices import RunOptions
@@ -11,6 +10,7 @@ from opsagent.runs.standing import ServerRuntime
 from opsagent.server import responder
 from opsagent.server.journal import ServerLog
 from opsagent.store import chores, episodes
+from opsagent.util.concurrency import Deadline
 from tests.support.notifying import alert_group
 from tests.support.stand_ins import serving
 

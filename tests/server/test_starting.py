@@ -4,8 +4,8 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
+from opsagent import errors
 from opsagent.cli.main import app
-from opsagent.domain import extras
 
 
 def refusal(*flags, code=2):
@@ -53,7 +53,7 @@ def test_without_the_extra_it_gives_the_install_command(monkeypatch):
 
     said = refusal("--demo")
 
-    assert extras.install_command("server") in said
+    assert errors.install_command("server") in said
     assert all(word in said for word in ("install", "fastapi", "uvicorn", "prometheus-client"))
     assert "opentelemetry" not in said
 

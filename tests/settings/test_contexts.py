@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from opsagent.domain.errors import UsageError
+from opsagent.errors import UsageError
 from opsagent.settings import context_names, load_settings
 from tests.support.stand_ins import serving
 

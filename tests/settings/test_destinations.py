@@ -3,7 +3,7 @@ import re
 import pytest
 
 from opsagent.app import build_masker
-from opsagent.domain.errors import UsageError
+from opsagent.errors import UsageError
 from opsagent.runs.choices import RunOptions
 from opsagent.runs.desk import Runtime
 from opsagent.runs.publishing import destination_of

@@ -1,6 +1,6 @@
 import pytest
 
-from opsagent.domain.errors import UsageError
+from opsagent.errors import UsageError
 from opsagent.settings import load_settings
 
 CLEAN = {

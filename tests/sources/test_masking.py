@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opsagent.domain.errors import UsageError
-from opsagent.domain.text import MASK
+from opsagent.errors import UsageError
 from opsagent.sources.masking import Masker
+from opsagent.util.text import MASK
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 mask = Masker()

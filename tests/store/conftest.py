@@ -5,8 +5,8 @@ import pytest
 from typer.testing import CliRunner
 
 from opsagent.cli.main import app
-from opsagent.domain.time import DAY
 from opsagent.store.database import FILE
+from opsagent.util.units import DAY
 from tests.conftest import Run
 from tests.support.telemetry import ONSET, Telemetry
 

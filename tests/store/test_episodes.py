@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opsagent.domain.time import DAY, MINUTE
 from opsagent.store import chores, episodes
 from opsagent.store.database import in_memory
+from opsagent.util.units import DAY, MINUTE
 from tests.support.notifying import alert, alert_group
 from tests.support.telemetry import ONSET
 

@@ -5,13 +5,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from opsagent.domain.context import Context
-from opsagent.domain.deadline import Deadline
 from opsagent.domain.diagnosis import Kind
-from opsagent.domain.errors import UsageError
+from opsagent.errors import UsageError
 from opsagent.runs import past
 from opsagent.runs.choices import RunOptions
 from opsagent.runs.desk import Runtime
 from opsagent.store import conversations
+from opsagent.util.concurrency import Deadline
 
 FIRST, SECOND, POOL = "INC-20260210-01", "INC-20260211-01", "INC-20250918-01"
 

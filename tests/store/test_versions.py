@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 from opsagent.conversation.focus import Focus
 from opsagent.conversation.memory import Memory, read
-from opsagent.domain.deadline import Deadline
 from opsagent.publish.marks import mark_of
 from opsagent.render.markdown import as_markdown
 from opsagent.runs.choices import RunOptions
@@ -24,6 +23,7 @@ from opsagent.store.conversations import ConversationKey, DatabaseMemoryStore
 from opsagent.store.database import Database, StoreError
 from opsagent.store.entry import incident_id, read_id
 from opsagent.store.tolerant import read_report
+from opsagent.util.concurrency import Deadline
 from tests.support.notifying import alert, alert_group
 
 DIGESTS = {

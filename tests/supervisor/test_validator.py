@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opsagent.domain.errors import PlanError
 from opsagent.domain.plan import REPORT_AGENT, Plan, Task
+from opsagent.errors import PlanError
 from opsagent.supervisor.validator import validate
 
 AGENTS = ("logs", "metrics")

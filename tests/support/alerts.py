@@ -1,6 +1,6 @@
 """Alerts and webhook bodies, as Alertmanager writes them."""
 
-from opsagent.domain.time import rfc3339
+from opsagent.util.units import rfc3339
 
 NEVER = "0001-01-01T00:00:00Z"
 

@@ -1,10 +1,10 @@
 """Asks a server one thing through the real HTTP stack."""
 
 from opsagent.domain.context import Context
-from opsagent.domain.deadline import Deadline
 from opsagent.settings import ServerSettings
 from opsagent.sources.http.endpoint import HttpClient
 from opsagent.sources.http.server import TaskSession
+from opsagent.util.concurrency import Deadline
 
 FINE = {"status": "success", "data": ["fine"]}
 

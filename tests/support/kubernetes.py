@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from opsagent.domain.time import HOUR
+from opsagent.util.units import HOUR
 
 HTTP, OTEL = "http_server_requests_seconds", "http_server_request_duration_seconds"
 

@@ -2,8 +2,8 @@
 
 import json
 
-from opsagent.domain.time import rfc3339
 from opsagent.sources.alerts.webhook import read_webhook
+from opsagent.util.units import rfc3339
 from tests.support.plugins import plugin_file
 from tests.support.telemetry import ONSET
 

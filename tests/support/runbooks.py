@@ -1,9 +1,9 @@
 """A search of one folder. Here, other processes can import it."""
 
 from opsagent.domain.context import Context
-from opsagent.domain.deadline import Deadline
 from opsagent.knowledge.library import RunbookLibrary
 from opsagent.knowledge.matching import best_sections
+from opsagent.util.concurrency import Deadline
 
 
 def found_in(folder, cache, words):

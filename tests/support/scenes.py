@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from opsagent.domain.time import DAY, HOUR
+from opsagent.util.units import DAY, HOUR
 from tests.support import remote_write, servers
 from tests.support.exposition import Exposition
 from tests.support.telemetry import ONSET

@@ -6,7 +6,7 @@ from datetime import datetime
 from itertools import pairwise
 
 from opsagent.domain.logs import LogLine
-from opsagent.domain.time import DAY, HOUR, MINUTE
+from opsagent.util.units import DAY, HOUR, MINUTE
 
 DEMO_NOW = "2026-03-11T09:00:00+01:00"
 DEMO_FLAGS = ("--now", DEMO_NOW, "--tz", "Europe/Berlin")

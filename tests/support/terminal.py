@@ -11,7 +11,7 @@ import termios
 import time
 from contextlib import contextmanager
 
-from opsagent.domain.text import printable
+from opsagent.util.text import printable
 
 PROMPT = "opsagent> "
 _PATIENCE = 90

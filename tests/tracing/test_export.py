@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opsagent.domain.errors import UsageError
+from opsagent.errors import UsageError
 from opsagent.runs.traced import flush_traces
 from opsagent.tracing.variables import read_export
 from tests.support.otlp import Receiver, receiving, serving_grpc

@@ -6,9 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opsagent.domain import threads
 from opsagent.domain.context import Context
-from opsagent.domain.deadline import Deadline
 from opsagent.domain.events import (
     ModelAsked,
     ModelCalled,
@@ -24,6 +22,8 @@ from opsagent.llm.tools import answer_to
 from opsagent.supervisor import ledger as ledgers
 from opsagent.tracing.content import content_of
 from opsagent.tracing.tree import REVIEW, Node, SpanTree
+from opsagent.util import concurrency
+from opsagent.util.concurrency import Deadline
 
 TASK = Task(id="t", agent="log-agent")
 
@@ -43,7 +43,7 @@ def ledger(tree):
 @pytest.fixture
 def context(ledger):
     ledger(TaskStarted(TASK))
-    with threads.working_for(tool_call=0):
+    with concurrency.working_for(tool_call=0):
         yield Context(TASK.id, Deadline(30), ledger)
 
 
@@ -62,13 +62,13 @@ def test_tool_calls_side_by_side_keep_the_queries_of_their_threads(tree, context
     def call(name):
         def run():
             both.wait()
-            threads.side_by_side(lambda text: query(context, text), [name] * 3, 3)
+            concurrency.side_by_side(lambda text: query(context, text), [name] * 3, 3)
             both.wait()
 
         answer_to(ToolCall("id", name, "{}"), run, context)
         query(context, "after")
 
-    threads.side_by_side(call, ["a", "b"], 2)
+    concurrency.side_by_side(call, ["a", "b"], 2)
 
     steps = tree.close(None).children[1].children
     assert {n.opening.tool: queries_in(n) for n in steps[:2]} == {"a": ["a"] * 3, "b": ["b"] * 3}

@@ -16,9 +16,9 @@ from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.evidence import Evidence, Finding, Note
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import BACKGROUND, Signal
-from opsagent.domain.units import counted, listed
 from opsagent.llm.chat import ChatReply, ChatRequest, Json, estimated_tokens, user
 from opsagent.llm.session import Session
+from opsagent.util.units import counted, listed
 
 MAX_WORDS = 300
 _WORD = re.compile(r"[\u3040-\u9fff]{1,2}|[^\s\u3040-\u9fff]+")

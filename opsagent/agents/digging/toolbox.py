@@ -6,9 +6,9 @@ from pydantic import BaseModel
 
 from opsagent.agents.briefing import Briefing, fitted
 from opsagent.agents.worker import Tool, ToolResult, stamped
-from opsagent.domain.errors import SourceError, ToolRefusedError
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.plan import Task
+from opsagent.errors import SourceError, ToolRefusedError
 from opsagent.llm.chat import Json, ToolCall, estimated_tokens
 from opsagent.llm.replies import json_objects
 from opsagent.llm.tools import answer_to, arguments_for, spec_of, tool_named

@@ -15,8 +15,7 @@ from opsagent.domain.logs import LogLine
 from opsagent.domain.scope import Scope
 from opsagent.domain.series import Floats, Series, median
 from opsagent.domain.signals import Signal, Subtype
-from opsagent.domain.time import Span
-from opsagent.domain.units import Unit
+from opsagent.util.units import Span, Unit
 
 # A number under a name for a duration, with a unit, or with three decimals as proxies write.
 _DURATION = re.compile(

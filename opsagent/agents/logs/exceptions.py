@@ -12,8 +12,7 @@ from opsagent.analysis.thresholds import EXCEPTION_WEIGHT
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import Signal
-from opsagent.domain.time import Span
-from opsagent.domain.units import counted
+from opsagent.util.units import Span, counted
 
 _CLASSES_A_SERVICE = 3
 

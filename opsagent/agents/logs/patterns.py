@@ -20,9 +20,8 @@ from opsagent.domain.logs import LineFilter, LineKind, LogLine
 from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series
 from opsagent.domain.signals import Signal
-from opsagent.domain.text import one_line
-from opsagent.domain.time import Span
-from opsagent.domain.units import Unit, counted, quantity
+from opsagent.util.text import one_line
+from opsagent.util.units import Span, Unit, counted, quantity
 
 FROM_A_SAMPLE = " (estimated from a sample)"
 _QUOTED_CHARACTERS = 120

@@ -3,8 +3,8 @@
 from opsagent.agents.worker import Assignment
 from opsagent.diagnosis.graph import CallGraph
 from opsagent.domain.evidence import Gap
-from opsagent.domain.units import counted, listed
 from opsagent.sources.protocols import LogSource
+from opsagent.util.units import counted, listed
 
 
 def narrow_to_budget(source: LogSource, assignment: Assignment) -> Gap | None:

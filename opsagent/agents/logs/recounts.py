@@ -15,8 +15,8 @@ from opsagent.domain.context import Context
 from opsagent.domain.logs import LineCounts, LineFilter, LineKind
 from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series
-from opsagent.domain.time import HOUR, MINUTE, Span, round_step
 from opsagent.sources.protocols import LogSource
+from opsagent.util.units import HOUR, MINUTE, Span, round_step
 
 _FINER = 10
 _FURTHER_DAYS = (2, 7)

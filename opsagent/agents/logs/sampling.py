@@ -12,7 +12,7 @@ from opsagent.agents.logs.timeline import Timeline, summed
 from opsagent.analysis.logs.events import LogEvent
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
 from opsagent.domain.series import Floats
-from opsagent.domain.time import Span
+from opsagent.util.units import Span
 
 # Well under Loki's default limit of 5,000 lines a request, which servers may lower.
 _LINES = 1000

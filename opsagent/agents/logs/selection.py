@@ -6,7 +6,7 @@ from opsagent.agents.logs.patterns import PatternCandidate
 from opsagent.diagnosis.log_edges import stranger_at, targets_in
 from opsagent.domain.context import Context
 from opsagent.domain.scope import Scope
-from opsagent.domain.units import counted
+from opsagent.util.units import counted
 
 # These bound the number of queries, however many services there are.
 _MAX_PATTERNS = 8

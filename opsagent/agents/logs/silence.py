@@ -14,9 +14,8 @@ from opsagent.domain.logs import LineCounts, LineFilter
 from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series, median
 from opsagent.domain.signals import Signal, Subtype
-from opsagent.domain.time import MINUTE, Span
-from opsagent.domain.units import Unit
 from opsagent.sources.protocols import LogSource
+from opsagent.util.units import MINUTE, Span, Unit
 
 _UNBROKEN_SHARE = 0.95
 # With fewer lines missing, the silence may be chance.

@@ -33,9 +33,8 @@ from opsagent.domain.logs import LineCounts, LineFilter, LineKind, LineRequest, 
 from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series
 from opsagent.domain.signals import Signal
-from opsagent.domain.time import Span
-from opsagent.domain.units import listed
 from opsagent.sources.protocols import LogSource
+from opsagent.util.units import Span, listed
 
 _ALL, _FAILURES, _ERRORS = map(LineFilter, (LineKind.ALL, LineKind.FAILURE, LineKind.ERROR))
 _MEASURES = {_ERRORS: "error lines", _FAILURES: "lines with warnings or failure words"}

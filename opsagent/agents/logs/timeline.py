@@ -12,8 +12,7 @@ from opsagent.analysis.thresholds import FULL_BASELINE
 from opsagent.domain.logs import LineCounts
 from opsagent.domain.series import Floats, Series
 from opsagent.domain.signals import Signal
-from opsagent.domain.time import HOUR, MINUTE, Span, round_step
-from opsagent.domain.units import Unit
+from opsagent.util.units import HOUR, MINUTE, Span, Unit, round_step
 
 _COUNTED_POINTS = 480
 _LONG_SECONDS = 12 * HOUR

@@ -9,15 +9,14 @@ from opsagent.agents.logs.survey import LogSweep
 from opsagent.agents.worker import Lead, OfService, Tool, ToolResult
 from opsagent.analysis.logs.events import read_events
 from opsagent.analysis.logs.templates import Template, literals, mine
-from opsagent.domain.errors import ToolRefusedError
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.logs import LineFilter, LineRequest, LogLine
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import Signal
-from opsagent.domain.text import one_line
-from opsagent.domain.time import MINUTE, Span, rfc3339
-from opsagent.domain.units import counted
+from opsagent.errors import ToolRefusedError
 from opsagent.sources.protocols import LogSource
+from opsagent.util.text import one_line
+from opsagent.util.units import MINUTE, Span, counted, rfc3339
 
 MAX_LINES = 100
 _TEMPLATES_A_SEARCH = 3

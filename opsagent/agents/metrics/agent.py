@@ -26,8 +26,8 @@ from opsagent.domain.evidence import Evidence, Finding, Gap
 from opsagent.domain.series import Series
 from opsagent.domain.signals import SYMPTOMS, Signal, Subtype
 from opsagent.domain.tolerances import Tolerance
-from opsagent.domain.units import Unit, counted, listed
 from opsagent.sources.protocols import MetricSource
+from opsagent.util.units import Unit, counted, listed
 
 _HEALTH = (*SYMPTOMS, Signal.CONNECTION_POOL, Signal.DISK, Signal.CRASH)
 # No excuse fits a symptom that goes on and is this strong and this sure.

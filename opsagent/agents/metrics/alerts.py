@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from opsagent.agents.worker import Assignment
-from opsagent.domain.errors import OpsagentError, OutOfTimeError
 from opsagent.domain.evidence import Finding
+from opsagent.errors import OpsagentError, OutOfTimeError
 from opsagent.sources.protocols import AlertSource
 
 # The sweep is done by now, and should not wait long for what can only withhold an all-clear.

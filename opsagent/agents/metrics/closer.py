@@ -15,10 +15,9 @@ from opsagent.domain.context import Context
 from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series
 from opsagent.domain.signals import BACKGROUND, SYMPTOMS, Signal
-from opsagent.domain.time import Span
 from opsagent.domain.tolerances import Tolerance
-from opsagent.domain.units import listed
 from opsagent.sources.protocols import MetricSource
+from opsagent.util.units import Span, listed
 
 _MAX_FINE_LOOKS = 4
 _Labels = tuple[tuple[str, str], ...]

@@ -10,7 +10,7 @@ from opsagent.domain.evidence import Evidence, Gap
 from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series
 from opsagent.domain.signals import Signal, Subtype
-from opsagent.domain.time import MINUTE
+from opsagent.util.units import MINUTE
 
 _MANY_SERVICES = 16
 

@@ -8,7 +8,7 @@ from opsagent.diagnosis.graph import CallGraph
 from opsagent.diagnosis.severity import fell_to
 from opsagent.domain.evidence import Call, Evidence
 from opsagent.domain.signals import CAUSES, SYMPTOMS, Signal
-from opsagent.domain.units import listed
+from opsagent.util.units import listed
 
 
 def dropped_calls(evidence: Sequence[Evidence], calls: Iterable[Call]) -> Iterator[Evidence]:

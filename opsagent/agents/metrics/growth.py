@@ -14,8 +14,7 @@ from opsagent.domain.evidence import Evidence, Growth
 from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series, median
 from opsagent.domain.signals import Signal, Subtype
-from opsagent.domain.time import DAY, HOUR, MINUTE
-from opsagent.domain.units import Unit, duration, quantity
+from opsagent.util.units import DAY, HOUR, MINUTE, Unit, duration, quantity
 
 _FILLING = (Signal.MEMORY, Signal.DISK, Signal.CONNECTION_POOL)
 _CLIMBING = (*_FILLING, Signal.QUEUE_LAG, Signal.LATENCY)

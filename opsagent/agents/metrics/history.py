@@ -12,8 +12,8 @@ from opsagent.domain.evidence import Evidence
 from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series, median
 from opsagent.domain.signals import CAUSES, SYMPTOMS, Signal
-from opsagent.domain.time import DAY, HOUR, Span
 from opsagent.sources.protocols import MetricSource
+from opsagent.util.units import DAY, HOUR, Span
 
 # Before the baseline. The last stays under a week, so that a weekday still names one day.
 _LOOKS = (6 * HOUR, 30 * HOUR, 5 * DAY)

@@ -8,10 +8,9 @@ from opsagent.diagnosis.rules import saturated_machines
 from opsagent.domain.context import Context
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.signals import SYMPTOMS, Signal, Subtype
-from opsagent.domain.time import MINUTE, Span
-from opsagent.domain.units import Unit, counted
 from opsagent.sources.protocols import PromqlSource
 from opsagent.sources.quoting import any_of
+from opsagent.util.units import MINUTE, Span, Unit, counted
 
 # A node holds about a hundred pods, which bounds the answer.
 _MAX_NODES = 3

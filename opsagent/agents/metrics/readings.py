@@ -14,9 +14,8 @@ from opsagent.analysis.limits import stoppage, weighed_by_requests
 from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series
 from opsagent.domain.signals import Signal
-from opsagent.domain.time import MINUTE, Span
 from opsagent.domain.tolerances import Tolerance
-from opsagent.domain.units import Unit
+from opsagent.util.units import MINUTE, Span, Unit
 
 _COUNTED = (Signal.ERRORS, Signal.REJECTIONS)
 _PER_REQUEST = (*_COUNTED, Signal.LATENCY, Signal.CLIENT_LATENCY, Signal.TRAFFIC)

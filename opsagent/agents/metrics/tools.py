@@ -9,8 +9,8 @@ from opsagent.agents.base import Host
 from opsagent.agents.facts import shift_fact
 from opsagent.agents.worker import Lead, OfService, Tool, ToolResult
 from opsagent.analysis.changepoint import find_shift, steady
-from opsagent.domain.text import one_line
-from opsagent.domain.units import counted
+from opsagent.util.text import one_line
+from opsagent.util.units import counted
 
 MAX_SERIES = 5
 _MAX_JUDGED = 200

@@ -16,9 +16,8 @@ from opsagent.domain.evidence import Evidence, Gap
 from opsagent.domain.scope import Scope
 from opsagent.domain.series import Series, median
 from opsagent.domain.signals import Signal, Subtype
-from opsagent.domain.time import HOUR, Span
-from opsagent.domain.units import Unit, listed, quantity
 from opsagent.sources.statuses import is_redirect
+from opsagent.util.units import HOUR, Span, Unit, listed, quantity
 
 _MAX_FACTS, _MAX_COMPARED = 8, 60
 _MIN_SAMPLES, _MIN_EVENTS = 3, 20

@@ -11,7 +11,7 @@ from opsagent.analysis.logs.levels import Level, Marker, find_marker
 from opsagent.analysis.logs.messages import read_entry
 from opsagent.analysis.logs.traces import StackLineKind, StackTrace, named_exception, part_of_trace
 from opsagent.domain.logs import LogLine
-from opsagent.domain.text import printable
+from opsagent.util.text import printable
 
 # The longest pause, in seconds, between two lines of one event.
 _MAX_PAUSE = 1.0

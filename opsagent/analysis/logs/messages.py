@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from opsagent.analysis.logs.levels import FAILED_REQUEST, Level, Marker, find_marker
-from opsagent.domain.text import printable
+from opsagent.util.text import printable
 
 
 class ParsedLine(NamedTuple):

@@ -15,7 +15,7 @@ from opsagent.analysis.logs.events import LogEvent
 from opsagent.analysis.logs.levels import Level
 from opsagent.analysis.logs.variables import WILDCARD, without_variables
 from opsagent.analysis.logs.words import AFTER_CLEAR_CUE, TemplateWord, split_words, telling_words
-from opsagent.domain.text import MASK, one_line
+from opsagent.util.text import MASK, one_line
 
 __all__ = ["FAILURE_STATUS", "WILDCARD", "Template", "literals", "mine"]
 

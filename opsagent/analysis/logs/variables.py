@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-from opsagent.domain.text import MASK
+from opsagent.util.text import MASK
 
 WILDCARD = "<*>"
 

@@ -7,7 +7,7 @@ from typer import Argument, Option
 from opsagent.cli import options
 from opsagent.cli.history.opening import AllContexts, elsewhere, opened
 from opsagent.cli.options import Format, PlainFormat
-from opsagent.domain.errors import UsageError
+from opsagent.errors import UsageError
 
 
 def list_conversations(

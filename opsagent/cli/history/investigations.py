@@ -11,8 +11,8 @@ from opsagent.cli.history.opening import AllContexts, elsewhere, opened, saved_r
 from opsagent.cli.keyboard import agrees, someone_is_there
 from opsagent.cli.options import Format, PlainFormat, option
 from opsagent.cli.printing import screen_width
-from opsagent.domain.errors import UsageError
-from opsagent.domain.units import counted
+from opsagent.errors import UsageError
+from opsagent.util.units import counted
 
 
 class SavedVerdict(StrEnum):

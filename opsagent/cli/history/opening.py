@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 from typer import Option
 
 from opsagent.cli.exits import Stderr, exiting_cleanly
-from opsagent.domain.errors import OutputError
+from opsagent.errors import OutputError
 
 if TYPE_CHECKING:
     from opsagent.domain.report import Report

@@ -5,7 +5,7 @@ from opsagent.conversation.memory import MAX_EXCHANGES
 from opsagent.conversation.turn import RoleReply, Turn
 from opsagent.domain.answer import Part, Role
 from opsagent.domain.scope import Scope
-from opsagent.domain.text import one_line, printable
+from opsagent.util.text import one_line, printable
 
 # The brief has to fit one chat message.
 _QUESTION_CHARACTERS, _ANSWER_CHARACTERS = 200, 300

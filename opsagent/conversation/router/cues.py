@@ -9,7 +9,7 @@ from importlib.resources import files
 from typing import Any
 
 from opsagent.domain.answer import Role
-from opsagent.domain.text import one_line
+from opsagent.util.text import one_line
 
 # "history-service" is a name, and says nothing about what is asked.
 _SERVICE_NAME = re.compile(r"(?<![\w-])[a-z][\w-]{0,80}[-_](?:service|svc|api)(?![\w-])", re.ASCII)

@@ -10,8 +10,8 @@ from opsagent.conversation.router.compound import one_for_each_role
 from opsagent.conversation.router.cues import is_plain_word
 from opsagent.conversation.turn import RouteStep
 from opsagent.domain.answer import Role
-from opsagent.domain.errors import OutOfTimeError
 from opsagent.domain.evidence import Gap
+from opsagent.errors import OutOfTimeError
 from opsagent.supervisor.when import without_times
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from opsagent.demo.script import (
     restarts,
 )
 from opsagent.demo.topology import SHOP, SimulatedService
-from opsagent.domain.time import HOUR, MINUTE
+from opsagent.util.units import HOUR, MINUTE
 
 NIGHTLY_JOB = Scenario(
     (

@@ -3,7 +3,7 @@
 from opsagent.demo.menu import MENU
 from opsagent.demo.scenarios import calm, dependencies, failures, pool, resources
 from opsagent.demo.script import Scenario
-from opsagent.domain.errors import UsageError
+from opsagent.errors import UsageError
 
 SCENARIOS = {
     "pool": pool.EXHAUSTED_POOL,

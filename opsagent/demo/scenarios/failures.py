@@ -16,7 +16,7 @@ from opsagent.demo.script import (
     recent,
     restarts,
 )
-from opsagent.domain.time import HOUR, MINUTE
+from opsagent.util.units import HOUR, MINUTE
 
 # It lives for a minute after each start, and is then down for two.
 _DEATHS = tuple(float(n * MINUTE) for n in range(0, 48, 3))

@@ -1,7 +1,7 @@
 """The default demo."""
 
 from opsagent.demo.script import Effect, Release, Scenario, ScenarioLine, during
-from opsagent.domain.time import MINUTE
+from opsagent.util.units import MINUTE
 
 _TIMEOUT = (
     "HikariPool-1 - Connection is not available, request timed out after {wait}ms\n"

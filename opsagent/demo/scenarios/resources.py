@@ -11,7 +11,7 @@ from opsagent.demo.script import (
     recent,
     restarts,
 )
-from opsagent.domain.time import HOUR, MINUTE
+from opsagent.util.units import HOUR, MINUTE
 
 SURGE = Scenario(
     (

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime, tzinfo
 
 from opsagent.domain.evidence import Evidence
-from opsagent.domain.units import Unit
+from opsagent.util.units import Unit
 
 _FACTOR = "factor"
 # Spellings, longest first; what they measure; and the factor to its base unit.

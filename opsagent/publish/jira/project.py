@@ -4,10 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from opsagent.domain.deadline import Deadline
-from opsagent.domain.errors import UsageError
-from opsagent.domain.time import HOUR, MINUTE
-from opsagent.domain.units import duration
+from opsagent.errors import UsageError
 from opsagent.publish.claim import PublishLock
 from opsagent.publish.destination import Destination, Payload, Publication, PublishResult
 from opsagent.publish.errors import DeliveryUnknownError, PublishError
@@ -18,6 +15,8 @@ from opsagent.settings import Settings
 from opsagent.settings.destinations import JiraSettings
 from opsagent.sources.http.reply import HttpReply
 from opsagent.store.receipts import Receipt
+from opsagent.util.concurrency import Deadline
+from opsagent.util.units import HOUR, MINUTE, duration
 
 # Atlassian puts the lag at seconds for most changes, and at minutes for some.
 INDEXED_WITHIN = 5 * MINUTE

@@ -8,12 +8,12 @@ from zoneinfo import ZoneInfo
 
 from opsagent.domain.knowledge import PastIncident
 from opsagent.domain.report import DryRun, Report
-from opsagent.domain.text import printable
-from opsagent.domain.units import counted
-from opsagent.domain.version import __version__
 from opsagent.render import shared
 from opsagent.render.html.page import Page
 from opsagent.store.entry import HistoryEntry
+from opsagent.util.text import printable
+from opsagent.util.units import counted
+from opsagent.version import __version__
 
 if TYPE_CHECKING:
     from jinja2 import Environment

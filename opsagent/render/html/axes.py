@@ -4,8 +4,7 @@ import math
 from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
-from opsagent.domain.time import DAY, HOUR, MINUTE, Span
-from opsagent.domain.units import Unit
+from opsagent.util.units import DAY, HOUR, MINUTE, Span, Unit
 
 _MAX_VALUE_STEPS, _MAX_TIME_STEPS = 4, 5  # what fits a phone
 _SMALLEST = 1e-12  # anything less is drawn as zero

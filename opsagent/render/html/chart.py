@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from opsagent.domain.evidence import Curve, Evidence
 from opsagent.domain.scope import Scope
-from opsagent.domain.time import Span
 from opsagent.render.html.axes import time_ticks, value_ticks
+from opsagent.util.units import Span
 
 HEIGHT = 100
 _NARROWEST, _LETTER = 220, 6.2  # pixels, of the plot and of a label's character

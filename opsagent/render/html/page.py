@@ -12,9 +12,9 @@ from opsagent.domain.evidence import Evidence
 from opsagent.domain.plan import TaskRecord
 from opsagent.domain.report import Moment, Report
 from opsagent.domain.signals import SYMPTOMS
-from opsagent.domain.units import duration, quantity
 from opsagent.render import shared
 from opsagent.render.html.chart import Chart, Drawing, chart_of, spark_of
+from opsagent.util.units import duration, quantity
 
 _LEADING_CHARTS = 12  # the rest come after the reasoning
 _CALM_CHARTS = 6

@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 from opsagent.domain.alerts import Alert
-from opsagent.domain.text import one_line
 from opsagent.sources.masked_labels import masked_alert
+from opsagent.util.text import one_line
 
 Mask = Callable[[str], str]
 

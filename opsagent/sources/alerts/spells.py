@@ -6,7 +6,7 @@ import numpy as np
 
 from opsagent.domain.alerts import Alert
 from opsagent.domain.series import Floats
-from opsagent.domain.time import Span
+from opsagent.util.units import Span
 
 
 def unbroken(times: Floats, step: float) -> list[slice]:

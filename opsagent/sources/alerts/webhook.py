@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from opsagent.domain.alerts import AlertGroup
-from opsagent.domain.errors import UsageError
+from opsagent.errors import UsageError
 from opsagent.sources.alerts.entries import (
     MalformedAlertError,
     digest,

@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from opsagent.domain.errors import UsageError
 from opsagent.domain.evidence import Gap
-from opsagent.domain.text import one_line
+from opsagent.errors import UsageError
 from opsagent.sources.files.dates import Dates
 from opsagent.sources.files.inputs import Input
 from opsagent.sources.files.json_cursor import JsonCursor
@@ -14,6 +13,7 @@ from opsagent.sources.files.logs.spool import Spool
 from opsagent.sources.files.metrics.store import SampleStore, series_key
 from opsagent.sources.files.metrics.titles import title_of
 from opsagent.sources.files.rejects import Rejects
+from opsagent.util.text import one_line
 
 _SAVE_A_RANGE = "Save the answer of query_range."
 

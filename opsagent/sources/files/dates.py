@@ -9,9 +9,9 @@ from itertools import repeat
 from operator import contains
 from typing import Any
 
-from opsagent.domain.text import one_line
-from opsagent.domain.time import DAY
 from opsagent.sources.files.rejects import AmbiguousError
+from opsagent.util.text import one_line
+from opsagent.util.units import DAY
 
 # Anything else is more likely a counter, an offset or a typing error than a time.
 _EARLIEST, _LATEST = 1e8, 1e10

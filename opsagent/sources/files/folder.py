@@ -7,10 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from opsagent.domain.errors import UsageError
 from opsagent.domain.evidence import Call, Gap
-from opsagent.domain.time import DAY, Span
-from opsagent.domain.units import listed
+from opsagent.errors import UsageError
 from opsagent.sources.feeds import Feeds
 from opsagent.sources.files.answers import AnswerReader
 from opsagent.sources.files.calls import read_calls
@@ -34,6 +32,7 @@ from opsagent.sources.files.rejects import Rejects
 from opsagent.sources.files.skipped import skipped_notes
 from opsagent.sources.protocols import Sources
 from opsagent.sources.table import TableMetrics
+from opsagent.util.units import DAY, Span, listed
 
 Progress = Callable[[int, int | None], None]
 _HALF_A_YEAR = 182 * DAY

@@ -12,7 +12,7 @@ from itertools import chain
 from pathlib import Path
 from typing import BinaryIO, cast
 
-from opsagent.domain.errors import UsageError
+from opsagent.errors import UsageError
 from opsagent.sources.files.limits import MAX_LINE_CHARACTERS, LimitError, check_size
 from opsagent.sources.files.shelf import Slot, SpillBuffer
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from opsagent.domain.errors import UsageError
+from opsagent.errors import UsageError
 from opsagent.sources.files.inputs import Input
 from opsagent.sources.files.limits import (
     MAX_LINE_CHARACTERS,

@@ -3,7 +3,7 @@
 import re
 from itertools import accumulate
 
-from opsagent.domain.errors import UsageError
+from opsagent.errors import UsageError
 
 MAX_LINE_CHARACTERS = 1_000_000
 MAX_NESTING = 100

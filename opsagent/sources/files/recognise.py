@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from opsagent.domain.errors import UsageError
+from opsagent.errors import UsageError
 from opsagent.sources.files.calls import holds_calls
 from opsagent.sources.files.dates import Dates
 from opsagent.sources.files.inputs import STDIN, Input, unreadable

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from opsagent.domain.errors import UsageError
 from opsagent.domain.evidence import Gap
-from opsagent.domain.units import counted
+from opsagent.errors import UsageError
 from opsagent.sources.files.inputs import Input
+from opsagent.util.units import counted
 
 # More unreadable lines than this could hide an incident, so they degrade the report.
 _HARMLESS_SHARE = 0.05

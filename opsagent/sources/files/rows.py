@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from opsagent.domain.errors import UsageError
+from opsagent.errors import UsageError
 from opsagent.sources.files.inputs import Input
 from opsagent.sources.files.rejects import Rejects
 

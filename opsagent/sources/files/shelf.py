@@ -6,7 +6,7 @@ from contextlib import suppress
 from threading import Lock
 from typing import NamedTuple
 
-from opsagent.domain.errors import UsageError
+from opsagent.errors import UsageError
 
 _MAX_BYTES_IN_MEMORY = 16_000_000
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from opsagent.domain.evidence import Gap
-from opsagent.domain.units import counted, listed
 from opsagent.sources.recording.location import recording_among
+from opsagent.util.units import counted, listed
 
 # Documents, pictures, scripts and settings cannot show how a service fared.
 _NO_TELEMETRY = re.compile(

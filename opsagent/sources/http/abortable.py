@@ -15,8 +15,7 @@ from requests.adapters import HTTPAdapter
 from urllib3 import HTTPConnectionPool, HTTPSConnectionPool, PoolManager
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
-from opsagent.domain import threads
-from opsagent.domain.deadline import Deadline
+from opsagent.util.concurrency import MAX_WAIT_SECONDS, Deadline, start
 
 _watched: ContextVar[tuple[Deadline, ExitStack]] = ContextVar("watched")
 
@@ -49,9 +48,9 @@ class _Connection(HTTPConnection):
     def _new_conn(self) -> socket.socket:
         # Nothing interrupts a name look-up, so it gets a thread that can be left behind.
         deadline, _ = _watched.get()
-        connecting = threads.start(super()._new_conn, "connect")
+        connecting = start(super()._new_conn, "connect")
         try:
-            while not wait([connecting], min(deadline.remaining, threads.MAX_WAIT_SECONDS)).done:
+            while not wait([connecting], min(deadline.remaining, MAX_WAIT_SECONDS)).done:
                 deadline.check()
             _watch(connecting.result())
         except BaseException:

@@ -7,9 +7,9 @@ from typing import Any
 import requests
 
 from opsagent.domain.context import Context
-from opsagent.domain.deadline import Deadline
 from opsagent.sources.http.endpoint import HttpClient
 from opsagent.sources.http.reply import MAX_ERROR_BYTES, HttpReply
+from opsagent.util.concurrency import Deadline
 
 MAX_BODY_BYTES = 40 * 1024 * 1024
 # Past this, a server's answers are read one at a time.

@@ -8,12 +8,12 @@ from typing import Any
 
 import requests
 
-from opsagent.domain.version import __version__
 from opsagent.settings import ServerSettings
 from opsagent.sources.http.abortable import AbortableAdapter
 from opsagent.sources.http.faults import ErrorMessages
 from opsagent.sources.http.gate import ConcurrencyLimit
 from opsagent.sources.http.tls import tls_options
+from opsagent.version import __version__
 
 
 @dataclass

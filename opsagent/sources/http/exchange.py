@@ -8,13 +8,12 @@ import requests
 from requests.adapters import BaseAdapter
 from urllib3.exceptions import HTTPError
 
-from opsagent.domain.backoff import asked_wait, backoff
-from opsagent.domain.deadline import Deadline
 from opsagent.sources.http.abortable import cut_when_cancelled
 from opsagent.sources.http.bodies import read_body
 from opsagent.sources.http.connection_faults import was_dropped
 from opsagent.sources.http.endpoint import HttpClient
 from opsagent.sources.http.reply import HttpReply
+from opsagent.util.concurrency import Deadline, asked_wait, backoff
 
 # Well inside the ten seconds of scoping, so that a dead server is named as such.
 CONNECT_SECONDS = 4.0

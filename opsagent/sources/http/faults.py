@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import requests
 
-from opsagent.domain.errors import QueryRefusedError, SourceError
-from opsagent.domain.text import one_line
-from opsagent.domain.units import duration
+from opsagent.errors import QueryRefusedError, SourceError
 from opsagent.sources.http.connection_faults import cause_and_fix
 from opsagent.sources.http.reply import HttpReply
+from opsagent.util.text import one_line
+from opsagent.util.units import duration
 
 _GRAFANA_PROXY = "/api/datasources/proxy/"
 _API_PATH = re.compile(r"(?<!/)(?:/loki|(?:/loki)?/api/v[12](?:/[\w/]*)?)$")

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from opsagent.domain.deadline import Deadline
+from opsagent.util.concurrency import Deadline
 
 _ANSWERS_TO_WIDEN = 20
 

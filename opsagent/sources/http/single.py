@@ -7,15 +7,14 @@ from typing import Any
 
 from urllib3.exceptions import HTTPError
 
-from opsagent.domain import threads
-from opsagent.domain.deadline import Deadline
-from opsagent.domain.errors import OutOfTimeError, SourceError
-from opsagent.domain.units import duration
+from opsagent.errors import OutOfTimeError, SourceError
 from opsagent.sources.http.abortable import cut_when_cancelled
 from opsagent.sources.http.bodies import read_body
 from opsagent.sources.http.endpoint import HttpClient
 from opsagent.sources.http.exchange import CONNECT_SECONDS, RequestSender
 from opsagent.sources.http.reply import HttpReply
+from opsagent.util.concurrency import Deadline, within
+from opsagent.util.units import duration
 
 
 class NoAnswerError(SourceError):
@@ -63,7 +62,7 @@ def post_once(
         return HttpReply(raw.status_code, said, wait, location, headers=raw.headers)
 
     try:
-        return threads.within(deadline, post)
+        return within(deadline, post)
     except OutOfTimeError:
         failure = SourceError(f"{server.name} did not answer within {duration(seconds)}.")
     except SourceError as too_large:

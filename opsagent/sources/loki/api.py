@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from opsagent.domain.context import Context
-from opsagent.domain.errors import QueryRefusedError, SourceError
-from opsagent.domain.time import Span
+from opsagent.errors import QueryRefusedError, SourceError
 from opsagent.sources.http.endpoint import HttpClient
 from opsagent.sources.http.server import TaskSession
 from opsagent.sources.loki.budget import Budget
+from opsagent.util.units import Span
 
 _Item = TypeVar("_Item")
 _TOO_LONG = re.compile(r"time range exceeds|maximum resolution|too many bytes|query too large")

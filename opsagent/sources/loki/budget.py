@@ -3,8 +3,8 @@
 import threading
 from collections.abc import Mapping, Sequence
 
-from opsagent.domain.errors import SourceError
-from opsagent.domain.units import Unit, quantity
+from opsagent.errors import SourceError
+from opsagent.util.units import Unit, quantity
 
 # A sweep counts three kinds of line, and then samples and recounts a few services.
 _PASSES = 5

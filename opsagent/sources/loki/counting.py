@@ -4,14 +4,14 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from opsagent.domain.errors import QueryRefusedError
-from opsagent.domain.threads import side_by_side
-from opsagent.domain.time import Span
+from opsagent.errors import QueryRefusedError
 from opsagent.sources.http.server import PARALLEL_QUERIES
 from opsagent.sources.loki.api import Counted, LokiApi
 from opsagent.sources.loki.shards import shards
 from opsagent.sources.loki.streams import Streams, Values
 from opsagent.sources.quoting import quoted
+from opsagent.util.concurrency import side_by_side
+from opsagent.util.units import Span
 
 _TOO_MANY_SERIES = re.compile(r"maximum (?:number )?of series \((\d+)\)")
 _MAX_SHARDS = 64

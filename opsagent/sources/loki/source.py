@@ -7,8 +7,6 @@ from functools import partial
 
 from opsagent.domain.context import Context
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
-from opsagent.domain.threads import side_by_side
-from opsagent.domain.time import Span
 from opsagent.sources.http.endpoint import PARALLEL_QUERIES, HttpClient
 from opsagent.sources.identity.directory import ServiceDirectory
 from opsagent.sources.label_filter import Matcher, unusable_notes
@@ -18,6 +16,8 @@ from opsagent.sources.loki.budget import Budget
 from opsagent.sources.loki.counting import count_in_shards
 from opsagent.sources.loki.streams import Streams, Values, find_streams
 from opsagent.sources.loki.volume import bytes_by_service, steady_lines
+from opsagent.util.concurrency import side_by_side
+from opsagent.util.units import Span
 
 # Counting every line costs Loki five times what a filtered count does.
 _MAX_BYTES_COUNTED_IN_FULL = 50e6

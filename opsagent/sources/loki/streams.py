@@ -5,9 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from opsagent.analysis.logs.levels import Level, find_marker
-from opsagent.domain.errors import SourceError
-from opsagent.domain.time import Span
-from opsagent.domain.units import listed
+from opsagent.errors import SourceError
 from opsagent.sources.identity.directory import ServiceDirectory
 from opsagent.sources.identity.sightings import Labelling, Sighting, with_workloads
 from opsagent.sources.identity.spellings import POD_LABELS, workload_of
@@ -16,6 +14,7 @@ from opsagent.sources.loki import logql
 from opsagent.sources.loki.api import LokiApi, LokiEntry
 from opsagent.sources.loki.budget import MAX_LISTED
 from opsagent.sources.quoting import alternatives, any_of, quoted
+from opsagent.util.units import Span, listed
 
 # Loki 3 fills service_name from most of the others, in about this order.
 SERVICE_LABELS = (

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from opsagent.domain.logs import LineCounts
-from opsagent.domain.threads import side_by_side
-from opsagent.domain.time import Span
 from opsagent.sources.http.server import PARALLEL_QUERIES
+from opsagent.util.concurrency import side_by_side
+from opsagent.util.units import Span
 
 _SLICES, _SLICE_SHARE = 6, 1 / 200
 _LATE_SECONDS = 60  # the newest lines may still be on their way

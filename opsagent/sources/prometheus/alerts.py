@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from opsagent.domain.alerts import HEARTBEATS, NO_SEVERITY, Alert
-from opsagent.domain.time import Span, round_step
 from opsagent.sources.alerts.spells import fired_in, unbroken
 from opsagent.sources.alerts.subjects import subjects_of
 from opsagent.sources.identity.directory import ServiceDirectory
@@ -14,6 +13,7 @@ from opsagent.sources.identity.sightings import NAMESPACE_LABELS
 from opsagent.sources.prometheus.api import PrometheusApi, Row
 from opsagent.sources.prometheus.promql import Dialect, QueryShape
 from opsagent.sources.quoting import alternatives, any_of, quoted
+from opsagent.util.units import Span, round_step
 
 # The limit for one name keeps a storm from crowding out all other alerts.
 _MAX, _MAX_OF_A_NAME = 200, 50

@@ -11,12 +11,12 @@ import numpy as np
 from prometheus_api_client.prometheus_connect import PrometheusConnect
 
 from opsagent.domain.context import Context
-from opsagent.domain.errors import QueryRefusedError
 from opsagent.domain.series import MAX_VALUE, Floats
-from opsagent.domain.time import Span
+from opsagent.errors import QueryRefusedError
 from opsagent.sources.http.endpoint import HttpClient
 from opsagent.sources.http.server import TaskSession
 from opsagent.sources.prometheus.promql import underscored
+from opsagent.util.units import Span
 
 # Limits that a shorter stretch of time may fit: of Prometheus, Mimir, Thanos and VictoriaMetrics.
 _TOO_LARGE = re.compile(

@@ -8,13 +8,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, StringConstraints, ValidationError
 
-from opsagent.domain.errors import UsageError
 from opsagent.domain.model import Model
 from opsagent.domain.signals import Signal, Subtype
-from opsagent.domain.units import Unit
+from opsagent.errors import UsageError
 from opsagent.sources.identity.sightings import NAMESPACE_LABELS, SERVICE_LABELS
 from opsagent.sources.prometheus.promql import metrics_in, syntax_error
 from opsagent.sources.statuses import SUCCEEDED
+from opsagent.util.units import Unit
 
 STATUS_LABELS = (
     *("code", "status", "status_code", "statuscode", "http_status", "http_status_code"),

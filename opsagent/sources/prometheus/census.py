@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median_low
 
-from opsagent.domain.time import MINUTE, Span
 from opsagent.sources.identity.directory import ServiceDirectory
 from opsagent.sources.identity.sightings import Labelling, Sighting, with_workloads
 from opsagent.sources.identity.spellings import POD_LABELS
@@ -14,6 +13,7 @@ from opsagent.sources.prometheus.grid import USUAL_SCRAPE, as_scrape_interval
 from opsagent.sources.prometheus.probes import FamilyQueries
 from opsagent.sources.prometheus.promql import Dialect, QueryShape
 from opsagent.sources.prometheus.relays import is_scraped_twice, own_labels
+from opsagent.util.units import MINUTE, Span
 
 _REACH = 10 * MINUTE
 _MAX_LOOKS = 24

@@ -6,13 +6,13 @@ from typing import ClassVar, NamedTuple
 
 from opsagent.domain.context import Context
 from opsagent.domain.series import Floats
-from opsagent.domain.time import Span
 from opsagent.sources.http.endpoint import HttpClient
 from opsagent.sources.identity.directory import ServiceDirectory
 from opsagent.sources.identity.sightings import Labelling, with_workloads
 from opsagent.sources.identity.spellings import POD_LABELS, POD_SUFFIX
 from opsagent.sources.label_filter import Matcher, usable
 from opsagent.sources.prometheus.api import PrometheusApi
+from opsagent.util.units import Span
 
 
 class MetricRow(NamedTuple):

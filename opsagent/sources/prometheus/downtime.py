@@ -10,9 +10,6 @@ from typing import NamedTuple
 
 from opsagent.domain.series import Series
 from opsagent.domain.signals import Signal, Subtype
-from opsagent.domain.threads import side_by_side
-from opsagent.domain.time import Span
-from opsagent.domain.units import Unit, counted
 from opsagent.sources.http.server import PARALLEL_QUERIES
 from opsagent.sources.identity.sightings import Labelling, with_workloads
 from opsagent.sources.prometheus.census import FamilySeries
@@ -20,6 +17,8 @@ from opsagent.sources.prometheus.grid import grid_for
 from opsagent.sources.prometheus.measuring import Measurer, matcher_for
 from opsagent.sources.prometheus.promql import QueryShape
 from opsagent.sources.quoting import any_of
+from opsagent.util.concurrency import side_by_side
+from opsagent.util.units import Span, Unit, counted
 
 _MAX_SERVICES = 12
 _MOSTLY = 0.5

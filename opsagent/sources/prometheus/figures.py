@@ -9,9 +9,6 @@ from functools import partial
 from opsagent.domain.evidence import Curve
 from opsagent.domain.measurement import CHART_CELLS, Figure
 from opsagent.domain.quantities import FigureRequest, Over
-from opsagent.domain.threads import side_by_side
-from opsagent.domain.time import Span
-from opsagent.domain.units import Unit
 from opsagent.sources.http.server import PARALLEL_QUERIES
 from opsagent.sources.prometheus.api import Row
 from opsagent.sources.prometheus.census import FamilyMember, FamilySeries
@@ -20,6 +17,8 @@ from opsagent.sources.prometheus.grid import grid_for
 from opsagent.sources.prometheus.measuring import Measurer, grouped, matcher_for
 from opsagent.sources.prometheus.promql import QueryShape, for_either
 from opsagent.sources.sampled_figures import curve_of
+from opsagent.util.concurrency import side_by_side
+from opsagent.util.units import Span, Unit
 
 _LOOKS = 1440  # for a peak or an average: one a minute over a day
 

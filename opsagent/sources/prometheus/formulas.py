@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass, replace
 
 from opsagent.domain.quantities import MEAN, TALLIES, FigureRequest, Over, Quantity, statistic_in
-from opsagent.domain.units import Unit, duration
 from opsagent.sources.prometheus.grid import Grid
 from opsagent.sources.prometheus.probes import FamilyQueries, Probe, measure_of
+from opsagent.util.units import Unit, duration
 
 _P99 = "histogram_quantile(0.99,"
 _OF_REQUESTS = {

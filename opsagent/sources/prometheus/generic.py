@@ -5,12 +5,12 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from opsagent.domain.signals import Signal, Subtype
-from opsagent.domain.units import Unit
 from opsagent.sources.metric_names import Meaning, meaning_of, subtype_of_unknown
 from opsagent.sources.prometheus.catalogue import Family
 from opsagent.sources.prometheus.probes import FamilyQueries, Probe, any_slot, kits_of, rate, total
 from opsagent.sources.prometheus.promql import Dialect
 from opsagent.sources.prometheus.recorded import is_recorded, recorded_kit
+from opsagent.util.units import Unit
 
 # The monitoring and the control plane are no services.
 _MONITORING = (

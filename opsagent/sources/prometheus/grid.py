@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from opsagent.domain.time import MINUTE, Span, round_step
+from opsagent.util.units import MINUTE, Span, round_step
 
 _POINTS = 240
 _JITTER = 0.95  # a scrape that is a little late must not round the interval up

@@ -4,8 +4,8 @@ from datetime import timedelta
 
 import promql_parser as promql
 
-from opsagent.domain.errors import ToolRefusedError
-from opsagent.domain.time import HOUR, Span
+from opsagent.errors import ToolRefusedError
+from opsagent.util.units import HOUR, Span
 
 _MAX_CHARACTERS = 600
 _MAX_SELECTORS = 4

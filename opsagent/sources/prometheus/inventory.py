@@ -4,11 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from opsagent.domain.errors import QueryRefusedError
 from opsagent.domain.evidence import Gap
 from opsagent.domain.signals import Signal
-from opsagent.domain.threads import side_by_side
-from opsagent.domain.time import Span
+from opsagent.errors import QueryRefusedError
 from opsagent.sources.http.server import PARALLEL_QUERIES
 from opsagent.sources.identity.sightings import SERVICE_LABELS
 from opsagent.sources.metric_names import is_counter
@@ -19,6 +17,8 @@ from opsagent.sources.prometheus.generic import generic_kits, unclaimed, worth_a
 from opsagent.sources.prometheus.probes import FamilyQueries, kits_of
 from opsagent.sources.prometheus.promql import Dialect, QueryShape, metrics_in, underscored
 from opsagent.sources.table import unread_metrics_gap
+from opsagent.util.concurrency import side_by_side
+from opsagent.util.units import Span
 
 _MAX_GENERIC = 40
 

@@ -11,8 +11,6 @@ from statistics import median_low
 import numpy as np
 
 from opsagent.domain.series import Series
-from opsagent.domain.time import Span
-from opsagent.domain.units import Unit
 from opsagent.sources.identity.directory import ServiceDirectory
 from opsagent.sources.identity.spellings import POD_LABELS, POD_SUFFIX
 from opsagent.sources.prometheus.api import PrometheusApi, Row
@@ -22,6 +20,7 @@ from opsagent.sources.prometheus.probes import Probe
 from opsagent.sources.prometheus.promql import WORKLOAD, Dialect, QueryShape
 from opsagent.sources.prometheus.rows import combined, divided
 from opsagent.sources.quoting import alternatives, any_of, quoted
+from opsagent.util.units import Span, Unit
 
 # Past this, a matcher makes the query long and spares the server little.
 _MAX_LISTED = 40

@@ -3,16 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from opsagent.domain.errors import OutOfTimeError, QueryRefusedError, SourceError
 from opsagent.domain.series import Series
-from opsagent.domain.threads import side_by_side
-from opsagent.domain.time import Span
-from opsagent.domain.units import listed
+from opsagent.errors import OutOfTimeError, QueryRefusedError, SourceError
 from opsagent.sources.http.server import PARALLEL_QUERIES
 from opsagent.sources.prometheus.census import FamilyMember, FamilySeries
 from opsagent.sources.prometheus.measuring import Measurer, ProbeJob
 from opsagent.sources.prometheus.probes import unclear_probe
 from opsagent.sources.statuses import is_redirect
+from opsagent.util.concurrency import side_by_side
+from opsagent.util.units import Span, listed
 
 Measured = tuple[ProbeJob, Series]  # the job is narrowed to the series' own service
 

@@ -14,9 +14,6 @@ from opsagent.analysis.changepoint import find_shift
 from opsagent.analysis.outliers import ReplicaTotals, failing_more, slowing, standing_out
 from opsagent.domain.series import Series
 from opsagent.domain.signals import Signal
-from opsagent.domain.threads import side_by_side
-from opsagent.domain.time import Span
-from opsagent.domain.units import Unit
 from opsagent.sources.http.server import PARALLEL_QUERIES
 from opsagent.sources.identity.spellings import POD_LABELS
 from opsagent.sources.metric_names import Meaning
@@ -25,6 +22,8 @@ from opsagent.sources.prometheus.grid import grid_for
 from opsagent.sources.prometheus.measuring import Measurer, ProbeJob
 from opsagent.sources.prometheus.probes import Probe, measure_of
 from opsagent.sources.quoting import any_of
+from opsagent.util.concurrency import side_by_side
+from opsagent.util.units import Span, Unit
 
 _COARSE_POINTS = 20
 _MAX_PARTS = 4

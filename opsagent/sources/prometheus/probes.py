@@ -7,12 +7,12 @@ from functools import partial
 from typing import NamedTuple
 
 from opsagent.domain.signals import Signal, Subtype
-from opsagent.domain.units import Unit
 from opsagent.sources.metric_names import Meaning, quantile_in, subtype_in
 from opsagent.sources.prometheus.catalogue import STATUS_LABELS, Family
 from opsagent.sources.prometheus.promql import Dialect, metrics_in
 from opsagent.sources.quoting import quoted
 from opsagent.sources.statuses import REJECTED, rejected_in
+from opsagent.util.units import Unit
 
 _NONE_YET = ""
 

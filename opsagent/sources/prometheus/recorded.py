@@ -4,12 +4,11 @@ import re
 from dataclasses import replace
 
 from opsagent.domain.signals import Signal
-from opsagent.domain.time import DAY, HOUR
-from opsagent.domain.units import Unit
 from opsagent.sources.metric_names import Meaning, meaning_of
 from opsagent.sources.prometheus.catalogue import STATUS_LABELS, Family
 from opsagent.sources.prometheus.probes import FamilyQueries, Probe, any_slot, total
 from opsagent.sources.prometheus.promql import Dialect
+from opsagent.util.units import DAY, HOUR, Unit
 
 _RATE = re.compile(r"i?rate(?:_?(\d+)([smhdw]))?")
 _SECONDS = {"s": 1, "m": 60, "h": HOUR, "d": DAY, "w": 7 * DAY}

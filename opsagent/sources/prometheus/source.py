@@ -7,13 +7,11 @@ from dataclasses import replace
 
 from opsagent.domain.alerts import Alert
 from opsagent.domain.context import Context
-from opsagent.domain.errors import OutOfTimeError, SourceError
 from opsagent.domain.measurement import Figure
 from opsagent.domain.quantities import FigureRequest
 from opsagent.domain.series import Series
 from opsagent.domain.signals import CAUSES, Signal, Subtype
-from opsagent.domain.time import Span
-from opsagent.domain.units import Unit, counted, listed
+from opsagent.errors import OutOfTimeError, SourceError
 from opsagent.sources.http.endpoint import HttpClient
 from opsagent.sources.identity.directory import ServiceDirectory
 from opsagent.sources.identity.sightings import SERVICE_LABELS, Labelling, with_workloads
@@ -39,6 +37,7 @@ from opsagent.sources.prometheus.parts import bad_replicas, bad_request_parts
 from opsagent.sources.prometheus.probes import first_failures_probe
 from opsagent.sources.prometheus.promql import metrics_in
 from opsagent.sources.prometheus.tails import deferred, tail_jobs, with_p99_deferred
+from opsagent.util.units import Span, Unit, counted, listed
 
 _MAX_RESOURCES_SPLIT = 3
 _SHARE_OF_TIME_LEFT = 0.8

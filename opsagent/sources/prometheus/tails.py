@@ -8,11 +8,11 @@ from dataclasses import replace
 
 from opsagent.analysis.outliers import stir
 from opsagent.domain.series import Series
-from opsagent.domain.time import Span
 from opsagent.sources.prometheus.census import FamilySeries
 from opsagent.sources.prometheus.measuring import ProbeJob
 from opsagent.sources.prometheus.overview import Measured
 from opsagent.sources.prometheus.probes import Probe
+from opsagent.util.units import Span
 
 _MANY_SERVICES = 40
 _MAX_READ = 12

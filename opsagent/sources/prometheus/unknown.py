@@ -7,9 +7,6 @@ import numpy as np
 
 from opsagent.domain.series import Series
 from opsagent.domain.signals import Signal, Subtype
-from opsagent.domain.threads import side_by_side
-from opsagent.domain.time import Span
-from opsagent.domain.units import Unit
 from opsagent.sources.http.server import PARALLEL_QUERIES
 from opsagent.sources.identity.sightings import Labelling
 from opsagent.sources.identity.spellings import POD_LABELS
@@ -22,6 +19,8 @@ from opsagent.sources.prometheus.promql import WORKLOAD, QueryShape, underscored
 from opsagent.sources.prometheus.rows import combined
 from opsagent.sources.quoting import any_of
 from opsagent.sources.statuses import may_hold_an_outcome
+from opsagent.util.concurrency import side_by_side
+from opsagent.util.units import Span, Unit
 
 _POINTS, _NAMES_A_QUERY, _MAX_OUTCOME_LABELS = 90, 50, 12
 _NOT_OUTCOMES = ("job", "instance", "method", *ENDPOINT_LABELS)

@@ -5,13 +5,13 @@ from functools import partial
 
 from opsagent.domain.alerts import Alert
 from opsagent.domain.context import Context
-from opsagent.domain.time import Span
 from opsagent.sources.protocols import AlertSource
 from opsagent.sources.recording.archive import Archive
 from opsagent.sources.recording.format import StoredRequest
 from opsagent.sources.recording.listener import CallRecorder, Fields
 from opsagent.sources.recording.run import covered
 from opsagent.sources.recording.translation import alert_of, ends, stored_alert
+from opsagent.util.units import Span
 
 
 def _alerts_request(span: Span, window: Span) -> StoredRequest:

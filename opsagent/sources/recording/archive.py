@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from opsagent.domain.context import Context
-from opsagent.domain.errors import OpsagentError, OutOfTimeError, SourceError, ToolRefusedError
 from opsagent.domain.evidence import Gap
-from opsagent.domain.time import Span
+from opsagent.errors import OpsagentError, OutOfTimeError, SourceError, ToolRefusedError
 from opsagent.sources.recording.format import StoredAnswer, StoredFailure, StoredRequest
 from opsagent.sources.recording.translation import ends, span_of
+from opsagent.util.units import Span
 
 _ERRORS = {"source": SourceError, "refused": ToolRefusedError, "other": OpsagentError}
 

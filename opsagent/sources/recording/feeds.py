@@ -6,14 +6,14 @@ from functools import partial
 from pydantic import ValidationError
 
 from opsagent.domain.context import Context
-from opsagent.domain.errors import SourceError
-from opsagent.domain.time import Span
+from opsagent.errors import SourceError
 from opsagent.sources.feeds import Feed, ListFeed, Record, Wanted
 from opsagent.sources.recording.archive import Archive
 from opsagent.sources.recording.folder import fault_in
 from opsagent.sources.recording.format import StoredAnswer, StoredRequest
 from opsagent.sources.recording.listener import CallRecorder, Fields, RecordedCall
 from opsagent.sources.recording.translation import ends, span_of
+from opsagent.util.units import Span
 
 
 def side_of(agent: str, position: int) -> str:

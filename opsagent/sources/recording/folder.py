@@ -11,11 +11,11 @@ from zoneinfo import ZoneInfo
 
 from pydantic import ValidationError
 
-from opsagent.domain.errors import OutputError, UsageError
-from opsagent.domain.text import one_line
+from opsagent.errors import OutputError, UsageError
 from opsagent.sources.recording.format import FORMAT, VERSION, Manifest, StoredAnswer
 from opsagent.sources.recording.location import ANSWERS, MANIFEST
 from opsagent.sources.recording.upgrade import from_version_1
+from opsagent.util.text import one_line
 
 _MAX_BYTES = 10**9
 

@@ -14,7 +14,7 @@ from opsagent.domain.logs import LineKind
 from opsagent.domain.series import MAX_VALUE
 from opsagent.domain.signals import Signal, Subtype
 from opsagent.domain.tolerances import Tolerances
-from opsagent.domain.units import Unit
+from opsagent.util.units import Unit
 
 FORMAT = "opsagent-recording"
 VERSION = 2

@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any, TypeVar
 
 from opsagent.domain.context import Context
-from opsagent.domain.errors import OpsagentError, OutOfTimeError, SourceError, ToolRefusedError
-from opsagent.domain.time import Span
+from opsagent.errors import OpsagentError, OutOfTimeError, SourceError, ToolRefusedError
 from opsagent.sources.protocols import Source
 from opsagent.sources.recording import translation
 from opsagent.sources.recording.format import StoredFailure, StoredGap, StoredRequest
 from opsagent.sources.recording.translation import ends
+from opsagent.util.units import Span
 
 Found = TypeVar("Found")
 Fields = dict[str, Any]

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from opsagent.domain.errors import UsageError
+from opsagent.errors import UsageError
 
 MANIFEST = "opsagent-recording.json"
 ANSWERS = "opsagent-answers.jsonl.gz"

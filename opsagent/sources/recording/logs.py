@@ -11,14 +11,13 @@ import numpy as np
 
 from opsagent.domain.context import Context
 from opsagent.domain.logs import LineCounts, LineFilter, LineKind, LineRequest, LogLine
-from opsagent.domain.time import Span
-from opsagent.domain.units import duration, listed
 from opsagent.sources.recording import translation
 from opsagent.sources.recording.archive import Archive
 from opsagent.sources.recording.counting import Counting, LineTally
 from opsagent.sources.recording.format import StoredRequest
 from opsagent.sources.recording.pool import RecordedLines, includes
 from opsagent.sources.recording.run import covered
+from opsagent.util.units import Span, duration, listed
 
 # With more of its slices empty than this, a sample can vouch for nothing.
 _MAX_EMPTY_SHARE = 2 / 3

@@ -4,8 +4,6 @@ from collections.abc import Iterable, Sequence
 
 from opsagent.domain.context import Context
 from opsagent.domain.series import Series
-from opsagent.domain.time import Span
-from opsagent.domain.units import listed
 from opsagent.sources.recording.archive import Archive
 from opsagent.sources.recording.format import StoredAnswer, StoredRequest, StoredSeries
 from opsagent.sources.recording.run import covered
@@ -17,6 +15,7 @@ from opsagent.sources.recording.translation import (
     series_of,
     span_of,
 )
+from opsagent.util.units import Span, listed
 
 
 class RecordedMetrics:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from opsagent.analysis.logs.filtering import passes
 from opsagent.domain.logs import LineFilter, LineKind, LogLine
-from opsagent.domain.time import Span
 from opsagent.sources.recording.format import StoredAnswer
 from opsagent.sources.recording.translation import filter_of, span_of
+from opsagent.util.units import Span
 
 _NARROW_TO_WIDE = (LineKind.ERROR, LineKind.TROUBLE, LineKind.FAILURE, LineKind.ALL)
 

@@ -8,10 +8,9 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from opsagent.domain.context import Context
-from opsagent.domain.errors import OutputError
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
 from opsagent.domain.series import Series
-from opsagent.domain.time import Span
+from opsagent.errors import OutputError
 from opsagent.sources.protocols import LogSource, MetricSource, PromqlSource, Sources
 from opsagent.sources.recording import translation
 from opsagent.sources.recording.alerts import RecordingAlerts
@@ -21,6 +20,7 @@ from opsagent.sources.recording.format import StoredAnswer, StoredRequest
 from opsagent.sources.recording.listener import CallRecorder, Fields, RecordedCall, sorted_names
 from opsagent.sources.recording.run import RecordedRun
 from opsagent.sources.recording.translation import ends
+from opsagent.util.units import Span
 
 
 class Recorder:

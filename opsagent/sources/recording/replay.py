@@ -6,9 +6,6 @@ from pathlib import Path
 
 from opsagent.domain.evidence import Gap
 from opsagent.domain.place import Place
-from opsagent.domain.text import one_line
-from opsagent.domain.time import Span
-from opsagent.domain.units import listed
 from opsagent.sources.feeds import Record
 from opsagent.sources.known_places import KnownPlaces
 from opsagent.sources.masked_labels import masked_alert
@@ -21,6 +18,8 @@ from opsagent.sources.recording.logs import RecordedLogs
 from opsagent.sources.recording.metrics import RecordedMetrics
 from opsagent.sources.recording.run import RecordedRun
 from opsagent.sources.recording.translation import run_of
+from opsagent.util.text import one_line
+from opsagent.util.units import Span, listed
 
 
 def open_recording(

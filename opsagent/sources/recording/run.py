@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from opsagent.domain.alerts import Alert
 from opsagent.domain.evidence import Call, Gap
 from opsagent.domain.scope import Scope
-from opsagent.domain.time import Span
 from opsagent.domain.tolerances import Tolerances
+from opsagent.util.units import Span
 
 
 @dataclass(frozen=True, slots=True)

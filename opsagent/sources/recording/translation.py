@@ -10,8 +10,6 @@ from opsagent.domain.evidence import Call, Gap
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest
 from opsagent.domain.scope import Scope, is_live
 from opsagent.domain.series import Series
-from opsagent.domain.time import Span
-from opsagent.domain.version import __version__
 from opsagent.sources.protocols import Sources
 from opsagent.sources.recording.format import (
     FORMAT,
@@ -28,6 +26,8 @@ from opsagent.sources.recording.format import (
     StoredSeries,
 )
 from opsagent.sources.recording.run import RecordedRun
+from opsagent.util.units import Span
+from opsagent.version import __version__
 
 
 def ends(span: Span) -> Ends:

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from opsagent.domain.alerts import Alert, PlacedAlert
 from opsagent.domain.scope import Scope
-from opsagent.domain.time import MINUTE, Span
 from opsagent.supervisor.alerts.placing import AlertMatcher
 from opsagent.supervisor.alerts.timing import leading
+from opsagent.util.units import MINUTE, Span
 
 # A query's steps date an alert only roughly.
 _SLACK, _SLACK_SHARE = MINUTE, 1 / 200

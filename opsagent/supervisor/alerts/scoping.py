@@ -6,7 +6,6 @@ from dataclasses import replace
 from opsagent.domain.alerts import Alert
 from opsagent.domain.context import Context
 from opsagent.domain.evidence import Gap
-from opsagent.domain.units import listed
 from opsagent.sources.alerts.subjects import subject_of
 from opsagent.sources.protocols import Sources
 from opsagent.supervisor.alerts.placing import AlertMatcher
@@ -14,6 +13,7 @@ from opsagent.supervisor.alerts.timing import leading, length, remarks, time_of
 from opsagent.supervisor.question_scope import scope_of_question
 from opsagent.supervisor.request import Request, Scoped
 from opsagent.supervisor.when import asked_time
+from opsagent.util.units import listed
 
 
 def scope_of_alerts(

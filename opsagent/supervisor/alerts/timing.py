@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 from opsagent.domain.alerts import Alert
 from opsagent.domain.evidence import Gap
 from opsagent.domain.scope import Scope
-from opsagent.domain.time import DAY, HOUR, MINUTE, Span
-from opsagent.domain.units import duration, listed
 from opsagent.supervisor.when import AskedTime
+from opsagent.util.units import DAY, HOUR, MINUTE, Span, duration, listed
 
 # Trouble precedes its alert by the rule's `for` and its rate window, often 15 and 5 minutes.
 _BEFORE, _AFTER = 30 * MINUTE, 30 * MINUTE

@@ -8,10 +8,10 @@ from opsagent.domain.casefile import DiagnosedFindings
 from opsagent.domain.diagnosis import Suspect, Verdict
 from opsagent.domain.report import Action, Urgency
 from opsagent.domain.signals import SYMPTOMS
-from opsagent.domain.units import listed
 from opsagent.supervisor.synthesis.advice import advice_for
 from opsagent.supervisor.synthesis.changes import after_trigger, changes_are_known, undo
 from opsagent.supervisor.synthesis.recovery import unless_recovered
+from opsagent.util.units import listed
 
 
 def actions(case: DiagnosedFindings) -> tuple[Action, ...]:

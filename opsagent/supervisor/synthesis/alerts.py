@@ -6,8 +6,7 @@ from opsagent.domain.alerts import PlacedAlert
 from opsagent.domain.casefile import DiagnosedFindings, Summary
 from opsagent.domain.diagnosis import Suspect
 from opsagent.domain.report import Action, Urgency
-from opsagent.domain.time import MINUTE, Span
-from opsagent.domain.units import listed
+from opsagent.util.units import MINUTE, Span, listed
 
 # A rate window can date an onset late, and keep an alert's condition true after the trouble.
 _ONSET_SLACK, _LINGERING = 5 * MINUTE, 15 * MINUTE

@@ -21,9 +21,8 @@ from opsagent.domain.diagnosis import Suspect
 from opsagent.domain.evidence import Statement
 from opsagent.domain.report import Action, Urgency
 from opsagent.domain.signals import Signal
-from opsagent.domain.time import MINUTE
-from opsagent.domain.units import listed
 from opsagent.supervisor.synthesis.recovery import unless_recovered
+from opsagent.util.units import MINUTE, listed
 
 _MAX_NAMED = 2
 

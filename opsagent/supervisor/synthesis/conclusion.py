@@ -6,11 +6,11 @@ from opsagent.domain.casefile import DiagnosedFindings
 from opsagent.domain.diagnosis import Confidence, Kind, Suspect, Verdict
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.signals import CAUSES, LOG_SIGNALS, SYMPTOMS, VITAL_SIGNS, Signal
-from opsagent.domain.text import one_line
-from opsagent.domain.units import counted, duration, listed, quantity
 from opsagent.supervisor.synthesis.advice import advice_for
 from opsagent.supervisor.synthesis.changes import after_trigger, harmless
 from opsagent.supervisor.synthesis.deductions import hearsay_clause, seen_from_outside, storm_clause
+from opsagent.util.text import one_line
+from opsagent.util.units import counted, duration, listed, quantity
 
 _OUTCOMES = {Signal.ERRORS: "failed", Signal.REJECTIONS: "were rejected"}
 

@@ -8,8 +8,8 @@ from opsagent.domain.evidence import Statement
 from opsagent.domain.report import Action, Urgency
 from opsagent.domain.rules import Rule
 from opsagent.domain.signals import Subtype
-from opsagent.domain.units import listed
 from opsagent.supervisor.synthesis.recovery import unless_recovered
+from opsagent.util.units import listed
 
 _NO_GRAPH = "With no call graph, {service} comes before {others}"
 _WORDS = {

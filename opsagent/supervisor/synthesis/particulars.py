@@ -15,9 +15,9 @@ from opsagent.domain.diagnosis import Kind, Suspect
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.rules import Rule
 from opsagent.domain.signals import LOCALISED, LOG_SIGNALS, Signal, Subtype
-from opsagent.domain.text import one_line
-from opsagent.domain.units import Unit, listed, quantity
 from opsagent.supervisor.synthesis.deductions import found
+from opsagent.util.text import one_line
+from opsagent.util.units import Unit, listed, quantity
 
 _MAX_NAME_LENGTH, _MAX_MESSAGE_LENGTH, _MAX_CLAUSE_LENGTH = 80, 100, 200
 _LABELS = {"instance": "pod", "mountpoint": "volume", "consumergroup": "group"}

@@ -7,11 +7,10 @@ from opsagent.domain.diagnosis import Kind, Suspect, Verdict
 from opsagent.domain.evidence import Evidence, Statement
 from opsagent.domain.rules import Rule
 from opsagent.domain.signals import CAUSES, LOG_SIGNALS, SIGNAL_NAMES, SYMPTOMS, Signal, Subtype
-from opsagent.domain.time import MINUTE
-from opsagent.domain.units import duration, listed, quantity
 from opsagent.supervisor.synthesis.changes import not_blamed
 from opsagent.supervisor.synthesis.deductions import deduced, found, victims_left_to_tell, witnesses
 from opsagent.supervisor.synthesis.particulars import sign_of_not_answering
+from opsagent.util.units import MINUTE, duration, listed, quantity
 
 _AGREEING_SECONDS = 3 * MINUTE
 

@@ -14,14 +14,14 @@ from opsagent.domain.casefile import DiagnosedFindings, Summary
 from opsagent.domain.change import ChangeKind
 from opsagent.domain.context import Context
 from opsagent.domain.diagnosis import Kind, Verdict
-from opsagent.domain.errors import ModelError
 from opsagent.domain.evidence import Gap, Statement
 from opsagent.domain.report import Action, Urgency
-from opsagent.domain.units import listed
+from opsagent.errors import ModelError
 from opsagent.llm.chat import ChatRequest, estimated_tokens, user
 from opsagent.llm.session import Session
 from opsagent.supervisor.synthesis.alerts import caveats
 from opsagent.supervisor.synthesis.changes import after_trigger, changes_are_known
+from opsagent.util.units import listed
 
 ROLE = "summary"
 _MAX_FACTS = 20

@@ -2,8 +2,8 @@
 
 import re
 
-from opsagent.domain.time import DAY, HOUR, MINUTE
 from opsagent.supervisor.when.tokens import Ago
+from opsagent.util.units import DAY, HOUR, MINUTE
 
 WEEK = 7 * DAY
 

@@ -6,8 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from zoneinfo import ZoneInfo
 
-from opsagent.domain.errors import UsageError
-from opsagent.domain.time import HOUR, rfc3339
+from opsagent.errors import UsageError
 from opsagent.supervisor.when import durations
 from opsagent.supervisor.when.digits import epoch
 from opsagent.supervisor.when.grammar import PhraseKind, PhraseMeaning, Point, parse
@@ -17,6 +16,7 @@ from opsagent.supervisor.when.text import Folded
 from opsagent.supervisor.when.tokens import Clock, Half
 from opsagent.supervisor.when.wallclock import WallClock
 from opsagent.supervisor.when.windows import AskedTime, ending_at, window_of
+from opsagent.util.units import HOUR, rfc3339
 
 _TIME_FIX = (
     'Give a past time such as 22:00, "yesterday 22:00", 2024-12-24T22:00:00+01:00 or epoch seconds.'

@@ -4,7 +4,6 @@ import re
 from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
-from opsagent.domain.time import DAY, HOUR, Span, rfc3339
 from opsagent.supervisor.when.grammar import Point, parse
 from opsagent.supervisor.when.phrases import find_phrases
 from opsagent.supervisor.when.refusal import BadTimeError
@@ -12,6 +11,7 @@ from opsagent.supervisor.when.text import Folded
 from opsagent.supervisor.when.tokens import Clock, Epoch
 from opsagent.supervisor.when.wallclock import WallClock
 from opsagent.supervisor.when.windows import window_of
+from opsagent.util.units import DAY, HOUR, Span, rfc3339
 
 _BEFORE = re.compile(
     r"\bthe (?:(day|night|week) before\b(?! \w)|previous (day|night|week)\b)|前一(天|晚|夜|周)",

@@ -4,7 +4,6 @@ import re
 from itertools import pairwise
 from zoneinfo import ZoneInfo
 
-from opsagent.domain.time import MINUTE
 from opsagent.supervisor.when.flags import TimeFlags, flagged_time
 from opsagent.supervisor.when.grammar import SEVERAL_TIMES, parse
 from opsagent.supervisor.when.phrases import Phrase, find_phrases
@@ -13,6 +12,7 @@ from opsagent.supervisor.when.text import Folded
 from opsagent.supervisor.when.tokens import Connective, Keyword, Lasting, Value, Zone
 from opsagent.supervisor.when.wallclock import WallClock
 from opsagent.supervisor.when.windows import AskedTime, window_of, with_whole_days
+from opsagent.util.units import MINUTE
 
 _FIX = (
     "Reword it, or give the time with --at, --since or --start/--end, "

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from opsagent.domain.errors import UsageError
+from opsagent.errors import UsageError
 
 _MAX_QUOTE_LENGTH = 80
 

@@ -7,7 +7,6 @@ twice from its first occurrence to its second; and any other time with no length
 from dataclasses import replace
 from datetime import date, datetime, timedelta, tzinfo
 
-from opsagent.domain.time import DAY, Span
 from opsagent.supervisor.when.grammar import Point
 from opsagent.supervisor.when.refusal import BadTimeError
 from opsagent.supervisor.when.tokens import (
@@ -25,6 +24,7 @@ from opsagent.supervisor.when.tokens import (
     Weekday,
 )
 from opsagent.supervisor.when.zones import mentioned_zone
+from opsagent.util.units import DAY, Span
 
 MAX_LENGTH = 366 * DAY
 _YEARS = range(1971, 2200)

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from opsagent.domain.time import HOUR, MINUTE, Span
 from opsagent.supervisor.when.grammar import PhraseKind, PhraseMeaning, Point
 from opsagent.supervisor.when.refusal import BadTimeError
 from opsagent.supervisor.when.tokens import FUTURE, MIDNIGHT, Ago, Clock, DaysBack
 from opsagent.supervisor.when.wallclock import WallClock, check_length
+from opsagent.util.units import HOUR, MINUTE, Span
 
 _BEFORE_MOMENT = 15 * MINUTE
 _AFTER_MOMENT = 30 * MINUTE

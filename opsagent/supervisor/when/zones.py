@@ -5,7 +5,7 @@ import re
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from zoneinfo import ZoneInfo, available_timezones
 
-from opsagent.domain.errors import UsageError
+from opsagent.errors import UsageError
 from opsagent.supervisor.when.refusal import BadTimeError, quote
 
 _HOURS_EAST = {

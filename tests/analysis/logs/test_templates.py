@@ -6,7 +6,7 @@ from opsagent.analysis.logs.events import LogEvent, read_events
 from opsagent.analysis.logs.levels import Level
 from opsagent.analysis.logs.templates import WILDCARD, literals, mine
 from opsagent.domain.logs import LogLine
-from opsagent.domain.text import MASK
+from opsagent.util.text import MASK
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 

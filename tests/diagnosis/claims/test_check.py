@@ -6,7 +6,7 @@ from opsagent.analysis.service_names import ServiceNames
 from opsagent.diagnosis.claims.check import fault_in
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.scope import Scope
-from opsagent.domain.units import Unit, quantity
+from opsagent.util.units import Unit, quantity
 from tests.support.telemetry import ONSET
 
 SCOPE = Scope(

@@ -7,9 +7,9 @@ from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
-from opsagent.domain.deadline import Deadline
-from opsagent.domain.errors import OutOfTimeError
+from opsagent.errors import OutOfTimeError
 from opsagent.plugin import Context
+from opsagent.util.concurrency import Deadline
 from opsagent_changes.git.command import git
 from tests.support import servers
 from tests.support.kubernetes import app, healthy, target

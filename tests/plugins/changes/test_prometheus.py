@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from opsagent.domain.time import DAY, MINUTE
+from opsagent.util.units import DAY, MINUTE
 from tests.support.kubernetes import alive, app, healthy, kube_state, onset, target
 from tests.support.scenes import PROGRAMS, Scenes
 from tests.support.stand_ins import meddling

@@ -5,8 +5,8 @@ import random
 from dataclasses import dataclass, field
 
 from opsagent.domain.context import Context
-from opsagent.domain.deadline import Deadline
 from opsagent.plugin import Assignment, Host, ListFeed, Scope
+from opsagent.util.concurrency import Deadline
 from opsagent_traces import TraceAgent
 from opsagent_traces.trace import ROOT, SpanKind, Trace, TraceSpan
 from tests.support.telemetry import ONSET

@@ -4,8 +4,8 @@ from unittest.mock import MagicMock
 import pytest
 
 from opsagent.domain.logs import LineFilter, LineRequest
-from opsagent.domain.time import Span
 from opsagent.sources.files.folder import open_files
+from opsagent.util.units import Span
 
 ALWAYS = Span(0, 1e10)
 

@@ -12,8 +12,8 @@ import pytest
 import requests
 
 from opsagent.domain.logs import LineFilter, LogLine
-from opsagent.domain.time import Span
 from opsagent.sources.files.folder import open_files
+from opsagent.util.units import Span
 from tests.support import servers
 
 NOON, ISO = 1770724800, "2026-02-10T12:00:00Z"

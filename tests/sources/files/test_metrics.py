@@ -4,7 +4,7 @@ from zoneinfo import ZoneInfo
 import pytest
 import requests
 
-from opsagent.domain.units import Unit
+from opsagent.util.units import Unit
 from tests.support import servers
 
 NOON = 1770724800

@@ -1,7 +1,7 @@
 import pytest
 
 from opsagent.domain.evidence import Call
-from opsagent.domain.time import DAY
+from opsagent.util.units import DAY
 from tests.support.telemetry import ONSET
 
 HEADER = "time,service,metric,value,namespace\n"

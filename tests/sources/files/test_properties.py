@@ -7,14 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from opsagent.analysis.logs.levels import RULES
-from opsagent.domain.errors import UsageError
 from opsagent.domain.logs import LineFilter, LineKind, LineRequest, LogLine
-from opsagent.domain.time import Span
+from opsagent.errors import UsageError
 from opsagent.sources.files import inputs
 from opsagent.sources.files.dates import Dates
 from opsagent.sources.files.logs import spool
 from opsagent.sources.files.logs.batches import Batches
 from opsagent.sources.files.metrics.numbers import Numbers
+from opsagent.util.units import Span
 from tests.support.scanned_logs import ScannedLogs
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)

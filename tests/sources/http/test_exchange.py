@@ -5,10 +5,10 @@ import tracemalloc
 
 import pytest
 
-from opsagent.domain import threads
 from opsagent.domain.context import Context
-from opsagent.domain.deadline import Deadline
-from opsagent.domain.errors import OutOfTimeError, QueryRefusedError, SourceError
+from opsagent.errors import OutOfTimeError, QueryRefusedError, SourceError
+from opsagent.util import concurrency
+from opsagent.util.concurrency import Deadline
 from tests.support.asking import FINE, ask, in_turn, server_at
 from tests.support.stand_ins import serving
 
@@ -80,7 +80,9 @@ def test_the_cap_is_shared_by_tenants_and_its_wait_can_be_cancelled():
         server = server_at(url, max_in_flight=1)
         context = Context("task", Deadline(600))
         with server.gate.entered(Deadline(30)):
-            waiting = threads.start(lambda: ask(server.for_tenant("a"), context=context), "test")
+            waiting = concurrency.start(
+                lambda: ask(server.for_tenant("a"), context=context), "test"
+            )
             threading.Timer(0.1, context.deadline.cancel).start()
             assert isinstance(waiting.exception(20), OutOfTimeError)
         assert not seen
@@ -176,7 +178,7 @@ def test_a_silent_handshake_is_named_or_cancelled(monkeypatch):
         server = server_at(f"https://127.0.0.1:{silent.getsockname()[1]}")
         monkeypatch.setattr("opsagent.sources.http.exchange.CONNECT_SECONDS", 600)
         context = Context("task", Deadline(600))
-        asking = threads.start(lambda: ask(server, context=context), "test")
+        asking = concurrency.start(lambda: ask(server, context=context), "test")
         with silent.accept()[0] as accepted:
             accepted.recv(1)
             context.deadline.cancel()

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 import pytest
 import trustme
 
-from opsagent.domain.errors import SourceError, UsageError
+from opsagent.errors import SourceError, UsageError
 from tests.support import servers
 from tests.support.asking import ask, in_turn, server_at
 from tests.support.proxy import tunnelling

@@ -5,7 +5,7 @@ import json
 import pytest
 import requests
 
-from opsagent.domain.time import HOUR, MINUTE
+from opsagent.util.units import HOUR, MINUTE
 from tests.support import servers
 from tests.support.stand_ins import serving
 from tests.support.telemetry import ONSET, Telemetry, seconds_from

@@ -3,14 +3,14 @@
 import pytest
 
 from opsagent.domain.context import Context
-from opsagent.domain.deadline import Deadline
 from opsagent.domain.logs import LineFilter, LineKind, LineRequest, LogLine
-from opsagent.domain.time import DAY, HOUR, Span
 from opsagent.settings import ServerSettings
 from opsagent.sources.http.endpoint import HttpClient
 from opsagent.sources.identity.directory import ServiceDirectory
 from opsagent.sources.loki.budget import Budget
 from opsagent.sources.loki.source import Loki
+from opsagent.util.concurrency import Deadline
+from opsagent.util.units import DAY, HOUR, Span
 from tests.support import servers
 from tests.support.log_examples import LINES
 from tests.support.telemetry import ONSET, Telemetry, seconds_from

@@ -1,8 +1,8 @@
 import pytest
 
-from opsagent.domain.errors import ToolRefusedError
-from opsagent.domain.time import Span
+from opsagent.errors import ToolRefusedError
 from opsagent.sources.prometheus.guard import vet
+from opsagent.util.units import Span
 
 SPAN = Span(0, 6300)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from opsagent.domain.time import HOUR, MINUTE
+from opsagent.util.units import HOUR, MINUTE
 from tests.support.kubernetes import app, container, healthy, kube_state, onset, target
 from tests.support.scenes import Scenes
 from tests.support.telemetry import seconds_from

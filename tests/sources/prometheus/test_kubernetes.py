@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import requests
 
-from opsagent.domain.time import MINUTE
+from opsagent.util.units import MINUTE
 from tests.support import servers
 from tests.support.kubernetes import (
     OTEL,

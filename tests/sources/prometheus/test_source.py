@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import requests
 
-from opsagent.domain.time import DAY, HOUR, MINUTE
+from opsagent.util.units import DAY, HOUR, MINUTE
 from tests.support import servers, stand_ins
 from tests.support.exposition import Exposition
 from tests.support.scripted_model import calling, restated, sound_finding

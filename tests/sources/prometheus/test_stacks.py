@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from opsagent.domain.time import DAY, HOUR, MINUTE
+from opsagent.util.units import DAY, HOUR, MINUTE
 from tests.support.scenes import PROGRAMS, Scenes
 from tests.support.telemetry import seconds_from
 

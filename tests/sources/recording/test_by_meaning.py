@@ -3,14 +3,14 @@
 import pytest
 
 from opsagent.domain.context import Context
-from opsagent.domain.deadline import Deadline
-from opsagent.domain.errors import SourceError
 from opsagent.domain.logs import LineFilter, LineKind, LineRequest, LogLine
-from opsagent.domain.time import Span
+from opsagent.errors import SourceError
 from opsagent.sources.recording import translation
 from opsagent.sources.recording.archive import Archive
 from opsagent.sources.recording.format import StoredAnswer
 from opsagent.sources.recording.logs import RecordedLogs
+from opsagent.util.concurrency import Deadline
+from opsagent.util.units import Span
 from tests.support.scanned_logs import ScannedLogs
 
 HOUR = Span(0, 3600)

@@ -4,7 +4,7 @@ import pytest
 
 from opsagent.agents.logs import sampling, timeline
 from opsagent.agents.logs.survey import LogSweep
-from opsagent.domain.errors import OutOfTimeError
+from opsagent.errors import OutOfTimeError
 from tests.support.scripted_model import calling, sound_finding
 from tests.support.telemetry import DEMO_FLAGS, DEMO_QUESTION, ONSET
 

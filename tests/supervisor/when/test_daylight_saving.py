@@ -3,9 +3,9 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from opsagent.domain.errors import UsageError
-from opsagent.domain.time import Span
+from opsagent.errors import UsageError
 from opsagent.supervisor.when import TimeFlags, asked_time, read_now
+from opsagent.util.units import Span
 
 BERLIN, NEW_YORK = ZoneInfo("Europe/Berlin"), ZoneInfo("America/New_York")
 BERLIN_SPRING = (BERLIN, "03-31 12:00+02")

@@ -4,9 +4,9 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from opsagent.domain.errors import UsageError
-from opsagent.domain.time import Span
+from opsagent.errors import UsageError
 from opsagent.supervisor.when import AskedTime, TimeFlags, asked_time, read_now
+from opsagent.util.units import Span
 
 BERLIN = ZoneInfo("Europe/Berlin")
 

@@ -1,7 +1,7 @@
 import pytest
 import tzlocal
 
-from opsagent.domain.errors import UsageError
+from opsagent.errors import UsageError
 from opsagent.supervisor.when import read_zone
 
 

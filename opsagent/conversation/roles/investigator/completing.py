@@ -8,11 +8,10 @@ from opsagent.conversation.focus import Defaults
 from opsagent.conversation.roles.investigator.case import InvestigatorMemory, LastReport
 from opsagent.conversation.roles.investigator.reading import PRESENT, folded
 from opsagent.conversation.turn import Turn
-from opsagent.domain.errors import UsageError
-from opsagent.domain.time import Span
-from opsagent.domain.units import listed
+from opsagent.errors import UsageError
 from opsagent.supervisor.when import AskedTime, without_times
 from opsagent.supervisor.when.following import with_its_day
+from opsagent.util.units import Span, listed
 
 _IT = re.compile(
     r"\b(?:it|its|that|this|they|them|the (?:spike|jump|drop|rise|dip))\b|^\W*(?:why|how come)\W*$"

@@ -13,9 +13,9 @@ from opsagent.domain.diagnosis import Confidence
 from opsagent.domain.evidence import Evidence, Statement
 from opsagent.domain.report import Report
 from opsagent.domain.signals import Signal
-from opsagent.domain.text import one_line
-from opsagent.domain.units import listed, quantity
 from opsagent.render import shared
+from opsagent.util.text import one_line
+from opsagent.util.units import listed, quantity
 
 _MAX_FACTS, _CHART_WIDTH = 6, 40
 _CONFIDENCE = {

@@ -12,12 +12,12 @@ from opsagent.conversation.roles.investigator.completing import FullQuestion, co
 from opsagent.conversation.turn import Handoff, RoleReply, Turn
 from opsagent.domain.answer import Citation, Outcome, Part, Role
 from opsagent.domain.diagnosis import Verdict
-from opsagent.domain.errors import NoSourceError, UsageError
 from opsagent.domain.report import Report
-from opsagent.domain.text import one_line
-from opsagent.domain.time import MINUTE
+from opsagent.errors import NoSourceError, UsageError
 from opsagent.render import shared
 from opsagent.supervisor.when import TimeFlags, asked_time
+from opsagent.util.text import one_line
+from opsagent.util.units import MINUTE
 
 _MAX_HANDED_ON = 500
 

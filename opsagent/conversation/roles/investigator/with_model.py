@@ -15,12 +15,12 @@ from opsagent.conversation.voice import RoleModel, RoleTool
 from opsagent.diagnosis.claims import blame
 from opsagent.domain.answer import Outcome, Role
 from opsagent.domain.diagnosis import Verdict
-from opsagent.domain.errors import ToolRefusedError
 from opsagent.domain.evidence import Evidence, Statement
 from opsagent.domain.report import Report
-from opsagent.domain.units import counted
+from opsagent.errors import ToolRefusedError
 from opsagent.llm.chat import estimated_tokens
 from opsagent.render import shared
+from opsagent.util.units import counted
 
 _MAX_SENTENCES, _MAX_FOUND = 4, 8
 

@@ -12,7 +12,7 @@ from opsagent.conversation.turn import Handoff, ModelHandoff, Turn
 from opsagent.conversation.voice import RoleModel, RoleTool
 from opsagent.domain.answer import Outcome, Part
 from opsagent.domain.knowledge import PastIncident, RunbookSection
-from opsagent.domain.text import one_line
+from opsagent.util.text import one_line
 
 _MAX_CHARACTERS = 1500
 

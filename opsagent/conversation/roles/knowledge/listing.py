@@ -4,8 +4,8 @@ from opsagent.conversation.roles.knowledge.quoting import NO_RUNBOOKS
 from opsagent.conversation.router.cues import folded, named
 from opsagent.conversation.turn import RoleReply, Turn
 from opsagent.domain.answer import Outcome, Part, Role
-from opsagent.domain.text import one_line
-from opsagent.domain.units import counted, listed
+from opsagent.util.text import one_line
+from opsagent.util.units import counted, listed
 
 _MAX_NAMED = 60
 

@@ -8,7 +8,7 @@ from opsagent.conversation.roles.knowledge.wish import SearchRequest
 from opsagent.conversation.turn import Turn
 from opsagent.domain.answer import Citation
 from opsagent.domain.knowledge import PastIncident, RunbookSection
-from opsagent.domain.text import one_line
+from opsagent.util.text import one_line
 
 NO_RUNBOOKS = (
     "No runbooks are connected, so the material does not cover that. To add some, give a folder "

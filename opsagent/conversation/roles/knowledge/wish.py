@@ -8,8 +8,8 @@ from opsagent.analysis.terms import fold
 from opsagent.conversation.focus import CurrentSubject
 from opsagent.conversation.turn import Turn
 from opsagent.domain.diagnosis import Kind
-from opsagent.domain.errors import UsageError
 from opsagent.domain.model import Model
+from opsagent.errors import UsageError
 from opsagent.knowledge.words import SearchTerm, TermKind, ideas_in, topics_of
 
 _ID = re.compile(r"(?<![a-z])inc-\d+(?:-\d+)?")

@@ -25,9 +25,9 @@ from opsagent.conversation.turn import Handoff, RoleReply, Turn
 from opsagent.conversation.workbench import ResolvedScope
 from opsagent.domain.answer import Outcome, Part, Role
 from opsagent.domain.measurement import Measurement
-from opsagent.domain.text import one_line
-from opsagent.domain.units import listed
 from opsagent.supervisor.when import without_times
+from opsagent.util.text import one_line
+from opsagent.util.units import listed
 
 if TYPE_CHECKING:
     from opsagent.conversation.roles.query.with_model import ModelRequest

@@ -8,15 +8,14 @@ from opsagent.conversation.roles.query.request import QueryRequest
 from opsagent.conversation.roles.query.words import MAX_ROWS
 from opsagent.conversation.workbench import ResolvedScope
 from opsagent.domain.context import Context
-from opsagent.domain.errors import SourceError
 from opsagent.domain.evidence import Curve
 from opsagent.domain.logs import LineFilter, LineKind, LineRequest
 from opsagent.domain.measurement import CHART_CELLS, Figure, Measurement, ShownLine
 from opsagent.domain.quantities import Quantity
-from opsagent.domain.text import one_line
-from opsagent.domain.time import Span, round_step
-from opsagent.domain.units import Unit, listed
+from opsagent.errors import SourceError
 from opsagent.sources.protocols import LogSource
+from opsagent.util.text import one_line
+from opsagent.util.units import Span, Unit, listed, round_step
 
 ALL_SERVICES = "all services"
 _KINDS = {

@@ -10,7 +10,7 @@ from opsagent.conversation.workbench import ResolvedScope
 from opsagent.domain.context import Context
 from opsagent.domain.measurement import Figure, Measurement
 from opsagent.domain.quantities import OF_LOGS, FigureRequest, Quantity
-from opsagent.domain.units import listed
+from opsagent.util.units import listed
 
 _ROWS_UNASKED = 10
 

@@ -9,8 +9,8 @@ from opsagent.conversation.turn import Turn
 from opsagent.conversation.workbench import ResolvedScope
 from opsagent.domain.model import Model
 from opsagent.domain.quantities import MEAN, OF_LOGS, TALLIES, FigureRequest, Over, Quantity
-from opsagent.domain.time import MINUTE, Span
 from opsagent.supervisor.when.following import with_its_day
+from opsagent.util.units import MINUTE, Span
 
 _MOMENT_SECONDS = 5 * MINUTE
 _NOW = "the last 5 minutes"

@@ -6,7 +6,7 @@ from datetime import datetime
 from opsagent.conversation.workbench import ResolvedScope
 from opsagent.domain.answer import Citation
 from opsagent.domain.measurement import Figure, Measurement
-from opsagent.domain.time import Span
+from opsagent.util.units import Span
 
 # A chart's first and last cells may be empty without any data being lost.
 _WHOLE_SHARE = 0.9

@@ -9,14 +9,13 @@ from opsagent.conversation.roles.query.words import MAX_ROWS
 from opsagent.conversation.turn import ModelHandoff, Turn
 from opsagent.conversation.voice import RoleTool
 from opsagent.conversation.workbench import ResolvedScope
-from opsagent.domain.errors import QueryRefusedError, ToolRefusedError
 from opsagent.domain.measurement import Figure, Measurement
 from opsagent.domain.quantities import Over, Quantity
 from opsagent.domain.series import Series
-from opsagent.domain.text import one_line
-from opsagent.domain.time import Span
-from opsagent.domain.units import Unit, counted
+from opsagent.errors import QueryRefusedError, ToolRefusedError
 from opsagent.sources.sampled_figures import curve_of
+from opsagent.util.text import one_line
+from opsagent.util.units import Span, Unit, counted
 
 _MAX_SERIES = 10
 

@@ -13,9 +13,9 @@ from opsagent.conversation.router.cues import heard_by
 from opsagent.conversation.router.rules import is_fragment, is_unhappy, is_vague
 from opsagent.conversation.turn import Handoff, RoleReply, Turn
 from opsagent.domain.answer import Outcome, Role
-from opsagent.domain.errors import UsageError
-from opsagent.domain.text import one_line
-from opsagent.domain.units import listed
+from opsagent.errors import UsageError
+from opsagent.util.text import one_line
+from opsagent.util.units import listed
 
 _ALL = re.compile(
     r"\b(?:all|every\w*|any|whole|no idea|not sure|dunno|(?:don['’]?t|do not) know)\b"

@@ -8,10 +8,10 @@ from opsagent.conversation.roles.reception.lobby import Pending, Setting, said
 from opsagent.conversation.roles.reception.orders import DefaultChange, orders_in
 from opsagent.conversation.turn import RoleReply, Turn
 from opsagent.domain.answer import Outcome
-from opsagent.domain.errors import UsageError
-from opsagent.domain.text import one_line
+from opsagent.errors import UsageError
 from opsagent.supervisor.when import TimeFlags, asked_time, read_zone, without_times
 from opsagent.supervisor.when.zones import CHINESE_PLACES, PLACES
+from opsagent.util.text import one_line
 
 _QUESTIONS: dict[Setting | None, str] = {
     "service": "Which service should be the default?",

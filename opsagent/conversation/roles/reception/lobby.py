@@ -7,8 +7,8 @@ from opsagent.conversation.turn import RoleReply, Turn
 from opsagent.domain.alerts import Firing, ListedAlert
 from opsagent.domain.answer import Outcome, Part, Role
 from opsagent.domain.model import Model
-from opsagent.domain.text import one_line
-from opsagent.domain.units import counted, duration, listed
+from opsagent.util.text import one_line
+from opsagent.util.units import counted, duration, listed
 
 Setting = Literal["service", "window", "zone"]
 

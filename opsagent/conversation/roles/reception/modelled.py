@@ -9,7 +9,7 @@ from opsagent.conversation.roles.reception import lobby
 from opsagent.conversation.turn import Handoff, ModelHandoff, RoleReply, Turn
 from opsagent.conversation.voice import RoleModel, RoleTool
 from opsagent.domain.answer import Outcome, Role
-from opsagent.domain.text import one_line, printable
+from opsagent.util.text import one_line, printable
 
 _MAX_CHARACTERS = 900
 _FIGURE_OR_NAME = re.compile(r"(?ai)\d+|[a-z][\w-]*[-_](?:service|svc)|https?://")

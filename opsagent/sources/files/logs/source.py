@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from opsagent.domain.context import Context
 from opsagent.domain.logs import LineFilter, LineRequest, LogLine
-from opsagent.domain.time import Span
 from opsagent.sources.files.logs.kinds import GRADES
 from opsagent.sources.files.logs.spool import Chunk, Spool
 from opsagent.sources.files.owners import Owner
 from opsagent.sources.scan import LocalLogs, Tally
+from opsagent.util.units import Span
 
 
 class SpooledLogs(LocalLogs):

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from opsagent.domain.time import Span
 from opsagent.sources.files.limits import check_series
 from opsagent.sources.files.logs.kinds import grades
 from opsagent.sources.files.owners import Owner
 from opsagent.sources.files.shelf import Slot, SpillBuffer
+from opsagent.util.units import Span
 
 Entry = tuple[float, int, str]  # the time, the origin's number, the text
 _ROW = np.dtype([("time", "f8"), ("origin", "u4"), ("end", "u4"), ("grade", "u1")])

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from opsagent.domain.time import Span
 from opsagent.sources.files.metrics.derive import derive
 from opsagent.sources.files.metrics.meanings import meaning_with
 from opsagent.sources.files.metrics.store import SampleStore, SeriesKey
 from opsagent.sources.files.owners import Owner
 from opsagent.sources.files.shelf import Slot, SpillBuffer
 from opsagent.sources.table import Column
+from opsagent.util.units import Span
 
 
 class Columns:

@@ -10,7 +10,6 @@ import numpy as np
 
 from opsagent.domain.series import Floats
 from opsagent.domain.signals import Signal
-from opsagent.domain.units import Unit
 from opsagent.sources.files.metrics import arithmetic
 from opsagent.sources.files.metrics.arithmetic import combined, ratio
 from opsagent.sources.files.metrics.meanings import (
@@ -37,6 +36,7 @@ from opsagent.sources.statuses import (
     rejected_in,
 )
 from opsagent.sources.table import Column
+from opsagent.util.units import Unit
 
 _CUMULATIVE = ("_total", "_count", "_sum", "_bucket")
 _STATUS_LABELS = (

@@ -3,13 +3,13 @@
 from functools import lru_cache
 
 from opsagent.domain.evidence import Gap
-from opsagent.domain.units import Unit, listed
 from opsagent.sources.files.dates import Dates
 from opsagent.sources.files.metrics.numbers import Numbers
 from opsagent.sources.files.metrics.store import SampleStore, SeriesKey
 from opsagent.sources.files.owners import Owner, normal
 from opsagent.sources.files.rejects import Rejects
 from opsagent.sources.files.rows import Table
+from opsagent.util.units import Unit, listed
 
 _COLUMNS = ("time", "service", "metric", "value")
 _LONG_CSV_FIX = "Each row needs a date and time, a service, a metric and a number such as 0.25."

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from opsagent.domain.signals import Signal, Subtype
-from opsagent.domain.units import Unit
 from opsagent.sources.files.metrics.store import SeriesKey
 from opsagent.sources.metric_names import Meaning, meaning_of
+from opsagent.util.units import Unit
 
 TRAFFIC = Meaning(Signal.TRAFFIC, "traffic", Unit.PER_SECOND)
 ERROR_RATE = Meaning(Signal.ERRORS, "error rate", Unit.RATIO)

@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from unicodedata import normalize
 
-from opsagent.domain.text import one_line
-from opsagent.domain.time import DAY, HOUR, MINUTE
-from opsagent.domain.units import Unit
 from opsagent.sources.files.rejects import AmbiguousError
+from opsagent.util.text import one_line
+from opsagent.util.units import DAY, HOUR, MINUTE, Unit
 
 _NO_SAMPLE = {"", "-", "null", "none", "na", "n/a", "undefined", "no data", "∞", "-∞"}
 _FORMATTED = re.compile(r"([-+]?[.,]?\d(?:[\d.,'’]|\s(?=\d{3}))*+)([eE][-+]?\d++)?\s*+(\D*)")

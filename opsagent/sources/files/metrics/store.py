@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from opsagent.domain.series import MAX_VALUE, Floats
-from opsagent.domain.units import Unit
 from opsagent.sources.files.limits import check_series
 from opsagent.sources.files.owners import Owner, first_of, owner_in, plain_name
 from opsagent.sources.files.shelf import Slot, SpillBuffer
 from opsagent.sources.identity.sightings import NAMESPACE_LABELS
 from opsagent.sources.identity.spellings import POD_LABELS
+from opsagent.util.units import Unit
 
 _MAX_WAITING = 1_000_000
 _NOT_A_NAME = ("le", "quantile", "code", "status", "status_code", "method", "uri", "route", "path")

@@ -5,13 +5,13 @@ from functools import cache
 from itertools import islice
 
 from opsagent.domain.evidence import Gap
-from opsagent.domain.units import Unit, listed
 from opsagent.sources.files.dates import Dates
 from opsagent.sources.files.metrics.numbers import Numbers
 from opsagent.sources.files.metrics.store import SampleStore, SeriesKey
 from opsagent.sources.files.metrics.titles import legend_key, title_of
 from opsagent.sources.files.rejects import AmbiguousError, Rejects
 from opsagent.sources.files.rows import Table
+from opsagent.util.units import Unit, listed
 
 _TIME_NAMES = ("time", "timestamp", "datetime", "date")
 _EVENT_NAMES = frozenset(("service", "metric", "message", "line", "level", "trace_id", "span_id"))

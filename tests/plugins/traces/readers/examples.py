@@ -4,10 +4,10 @@ from base64 import b64encode
 from datetime import UTC
 from hashlib import md5
 
-from opsagent.domain.deadline import Deadline
 from opsagent.plugin import Context, DataFile, ServerSettings, Setup, Span
 from opsagent.sources.files.dates import Dates
 from opsagent.sources.files.inputs import Input
+from opsagent.util.concurrency import Deadline
 from opsagent_traces import readers
 from opsagent_traces.readers.formats import COLUMNS
 from opsagent_traces.readers.raw import RawSpan
