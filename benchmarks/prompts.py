@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 
 from opsagent import app
 from opsagent.agents.installed import load_plugins
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 from opsagent.llm import transport
 from opsagent.llm.chat import Json, estimated_tokens
 from opsagent.settings import Settings

@@ -26,9 +26,8 @@ from opsagent.cli.main import app
 from opsagent.diagnosis.diagnose import diagnose
 from opsagent.diagnosis.graph import CallGraph
 from opsagent.diagnosis.inputs import Inputs
-from opsagent.domain.diagnosis import Confidence, Diagnosis, Verdict
+from opsagent.domain.diagnosis import Confidence, Diagnosis, Rule, Verdict
 from opsagent.domain.logs import LogLine
-from opsagent.domain.rules import Rule
 
 # These ask whole questions about simulated faults.
 SCENARIO_TESTS = ("tests/scenarios", "tests/diagnosis")

@@ -4,7 +4,7 @@ import tomllib
 
 from processes import ROOT
 
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 from opsagent.knowledge.index import Index
 from opsagent.knowledge.library import RunbookLibrary
 from opsagent.knowledge.matching import best_sections

@@ -11,14 +11,12 @@ from opsagent.agents.extras import attempt
 from opsagent.agents.facts import judge
 from opsagent.agents.worker import Assignment, Lead, OfService, Tool, ToolResult
 from opsagent.analysis.service_names import ServiceNames
-from opsagent.domain.change import Change, ChangeKind
-from opsagent.domain.checkup import Check, Status, Subject
-from opsagent.domain.context import Context
-from opsagent.domain.evidence import Call, Curve, Evidence, Finding, Gap
+from opsagent.domain.checks import Check, Status, Subject
+from opsagent.domain.events import Context
+from opsagent.domain.evidence import Call, Change, ChangeKind, Curve, Evidence, Finding, Gap
 from opsagent.domain.logs import LineCounts, LineFilter, LineKind, LineRequest, LogLine
 from opsagent.domain.scope import Scope
-from opsagent.domain.series import Series
-from opsagent.domain.signals import Signal, Subtype
+from opsagent.domain.signals import Series, Signal, Subtype
 from opsagent.errors import SourceError, ToolRefusedError, UsageError
 from opsagent.settings import ServerSettings
 from opsagent.sources.feeds import Feed, ListFeed, Record, Wanted

@@ -3,9 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-from opsagent.domain.alerts import Alert, PlacedAlert
-from opsagent.domain.casefile import DiagnosedFindings
-from opsagent.domain.report import Moment
+from opsagent.domain.evidence import Alert, PlacedAlert
+from opsagent.domain.report import DiagnosedFindings, Moment
 from opsagent.domain.scope import Scope
 from opsagent.util.text import one_line
 from opsagent.util.units import DAY, MINUTE, counted, listed

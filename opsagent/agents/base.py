@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 from pydantic import BaseModel
 
 from opsagent.agents.worker import Assignment, Lead, Tool
-from opsagent.domain.checkup import Check
-from opsagent.domain.context import Context
+from opsagent.domain.checks import Check
+from opsagent.domain.events import Context
 from opsagent.domain.evidence import Finding
-from opsagent.domain.place import Place
-from opsagent.domain.scope import Scope
+from opsagent.domain.scope import Place, Scope
 from opsagent.settings import ServerSettings
 from opsagent.sources.feeds import Feed, Record
 from opsagent.sources.protocols import AlertSource, LogSource, MetricSource, PromqlSource

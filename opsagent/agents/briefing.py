@@ -10,8 +10,7 @@ from opsagent.agents.prompts import prompt_for
 from opsagent.agents.skills import Skills
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.diagnosis.claims.check import fault_in
-from opsagent.domain.context import Context
-from opsagent.domain.events import SentenceDropped, SkillsGiven
+from opsagent.domain.events import Context, SentenceDropped, SkillsGiven
 from opsagent.domain.evidence import Evidence, Statement
 from opsagent.domain.scope import Scope
 from opsagent.llm.chat import Prompt, estimated_tokens

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 from opsagent.errors import OutOfTimeError, SourceError
 
 Result = TypeVar("Result")

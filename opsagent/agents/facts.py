@@ -8,11 +8,10 @@ from opsagent.analysis import thresholds
 from opsagent.analysis.changepoint import Shift, find_shift, steady
 from opsagent.analysis.counts import Events
 from opsagent.analysis.recurrence import Recurrence
+from opsagent.domain.diagnosis import Rule
 from opsagent.domain.evidence import Counts, Curve, Evidence
-from opsagent.domain.rules import Rule
 from opsagent.domain.scope import Scope
-from opsagent.domain.series import Series
-from opsagent.domain.signals import Signal
+from opsagent.domain.signals import Series, Signal
 from opsagent.util.units import MINUTE, Span, Unit, counted, quantity
 
 COARSE_STEP = 2 * MINUTE

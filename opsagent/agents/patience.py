@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 from opsagent.errors import OpsagentError, SourceError, UsageError
 from opsagent.util.concurrency import Deadline, ends_in_time, start
 from opsagent.util.units import duration

@@ -4,12 +4,9 @@ from collections.abc import Iterator
 
 from opsagent.analysis.thresholds import BLUR_SECONDS
 from opsagent.diagnosis.triggers import trigger_of, undoing
-from opsagent.domain.alerts import Alert
-from opsagent.domain.casefile import DiagnosedFindings, Summary
-from opsagent.domain.change import ChangeKind
 from opsagent.domain.diagnosis import Suspect, Verdict
-from opsagent.domain.evidence import Evidence, Statement
-from opsagent.domain.report import Moment, Report
+from opsagent.domain.evidence import Alert, ChangeKind, Evidence, Statement
+from opsagent.domain.report import DiagnosedFindings, Moment, Report, Summary
 from opsagent.domain.signals import SIGNAL_NAMES, SYMPTOMS, Signal
 from opsagent.util.units import duration, listed, quantity
 

@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from opsagent.analysis.service_names import ServiceNames
-from opsagent.domain.context import Context
-from opsagent.domain.place import Place
+from opsagent.domain.events import Context
+from opsagent.domain.scope import Place
 from opsagent.sources.feeds import Feed, Record, Wanted
 from opsagent.sources.protocols import Sources
 from opsagent.util.units import Span

@@ -15,8 +15,7 @@ from opsagent.analysis.service_names import ServiceNames
 from opsagent.analysis.thresholds import BLUR_SECONDS
 from opsagent.domain.evidence import Call, Evidence, Finding
 from opsagent.domain.scope import Scope
-from opsagent.domain.series import MAX_VALUE
-from opsagent.domain.signals import Signal
+from opsagent.domain.signals import MAX_VALUE, Signal
 from opsagent.llm.schemas import complaints
 from opsagent.sources.masked_feeds import with_text
 from opsagent.sources.metric_names import subtype_in

@@ -7,11 +7,11 @@ from typing import Any, Protocol
 from pydantic import BaseModel
 
 from opsagent.analysis.service_names import ServiceNames
-from opsagent.domain.context import Context
+from opsagent.domain.diagnosis import Tolerances
+from opsagent.domain.events import Context
 from opsagent.domain.evidence import Call, Evidence, Finding
 from opsagent.domain.plan import Task
 from opsagent.domain.scope import Scope
-from opsagent.domain.tolerances import Tolerances
 from opsagent.errors import ToolRefusedError
 
 

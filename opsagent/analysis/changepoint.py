@@ -11,8 +11,7 @@ from opsagent.analysis.episodes import Stretch, best_stretch, grouped, lull_samp
 from opsagent.analysis.scale import min_spread_of, scaled, spread
 from opsagent.analysis.thresholds import ABNORMAL, DOUBTFUL, FULL_BASELINE, MIN_BASELINE
 from opsagent.domain.evidence import Counts
-from opsagent.domain.series import Floats, Series, median
-from opsagent.domain.signals import CONTEXT, VITAL_SIGNS, Signal
+from opsagent.domain.signals import CONTEXT, VITAL_SIGNS, Floats, Series, Signal, median
 from opsagent.util.units import Span
 
 # In spreads: a sample this far out may belong to a shift.

@@ -15,7 +15,7 @@ from opsagent.analysis.episodes import Stretch, best_stretch, grouped, lull_samp
 from opsagent.analysis.scale import floor_of
 from opsagent.analysis.thresholds import FULL_BASELINE, MIN_BASELINE, MIN_SPREAD
 from opsagent.domain.evidence import Counts
-from opsagent.domain.series import Floats, Series, median
+from opsagent.domain.signals import Floats, Series, median
 from opsagent.util.units import MINUTE, Span, Unit
 
 _SECONDS_IN = {Unit.PER_SECOND: 1, Unit.PER_MINUTE: MINUTE}

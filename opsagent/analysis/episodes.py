@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opsagent.analysis.thresholds import FLAPPING_SECONDS, LULL_SECONDS
-from opsagent.domain.series import Floats
+from opsagent.domain.signals import Floats
 
 _MIN_FLAPS = 3
 

@@ -9,8 +9,7 @@ from opsagent.analysis import thresholds
 from opsagent.analysis.changepoint import Shift
 from opsagent.analysis.counts import Events, supported_strength
 from opsagent.analysis.thresholds import DOUBTFUL, FULL_BASELINE
-from opsagent.domain.series import Series, median
-from opsagent.domain.signals import Signal
+from opsagent.domain.signals import Series, Signal, median
 from opsagent.util.units import Span, Unit
 
 _CERTAIN = 3 * DOUBTFUL

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from opsagent.domain.series import Floats, Series
+from opsagent.domain.signals import Floats, Series
 from opsagent.util.units import Span
 
 Part = TypeVar("Part", bound=Hashable)

@@ -9,7 +9,7 @@ from opsagent.analysis import thresholds
 from opsagent.analysis.changepoint import Shift
 from opsagent.analysis.counts import Events, bursts_in
 from opsagent.analysis.scale import floor_of
-from opsagent.domain.series import Series
+from opsagent.domain.signals import Series
 
 
 @dataclass(frozen=True, slots=True)

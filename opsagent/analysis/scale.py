@@ -5,8 +5,7 @@ import math
 import numpy as np
 
 from opsagent.analysis import thresholds
-from opsagent.domain.series import Floats, Series, median
-from opsagent.domain.signals import Signal
+from opsagent.domain.signals import Floats, Series, Signal, median
 from opsagent.util.units import Unit
 
 # Values are compared as log(value + floor), so that changes too small to matter cannot score.

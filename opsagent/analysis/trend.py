@@ -8,7 +8,7 @@ import numpy as np
 from opsagent.analysis.changepoint import Shift
 from opsagent.analysis.scale import floor_of, scaled, spread
 from opsagent.analysis.thresholds import ABNORMAL, FULL_BASELINE, MIN_BASELINE
-from opsagent.domain.series import Floats, Series, median
+from opsagent.domain.signals import Floats, Series, median
 from opsagent.util.units import MINUTE, Span
 
 # A climb is fitted to the low points of this many stretches: a heap's peaks are only garbage.

@@ -16,7 +16,7 @@ from opsagent.cli.reporting import ReportFlags, carry_out
 from opsagent.errors import OutOfTimeError, SourceError, UsageError
 
 if TYPE_CHECKING:
-    from opsagent.domain.alerts import Firing
+    from opsagent.domain.evidence import Firing
     from opsagent.runs.desk import Runtime
 
 EXAMPLES = """\b

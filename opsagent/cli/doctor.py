@@ -13,7 +13,7 @@ from opsagent.cli.printing import print_out
 from opsagent.errors import UsageError
 
 if TYPE_CHECKING:
-    from opsagent.domain.checkup import Checkup
+    from opsagent.domain.checks import Checkup
 
 DOCTOR_EXAMPLES = """\b
 Examples:
@@ -92,7 +92,7 @@ def _rendered(checkup: "Checkup", chosen: PlainFormat) -> str:
 
 
 def _exit_code(checkup: "Checkup") -> Exit:
-    from opsagent.domain.checkup import Status, Subject
+    from opsagent.domain.checks import Status, Subject
 
     faults = checkup.having(Status.FAULT)
     if any(fault.subject is Subject.SETTINGS for fault in faults):

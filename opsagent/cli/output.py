@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, TextIO
 from opsagent.cli.options import Format
 from opsagent.cli.printing import print_out
 from opsagent.domain.events import Event, Listener
-from opsagent.domain.knowledge import PastIncident
-from opsagent.domain.report import DryRun, Report
+from opsagent.domain.report import DryRun, PastIncident, Report
 from opsagent.errors import OutputError
 from opsagent.render.audit import AuditLog
 from opsagent.render.progress import showing_progress

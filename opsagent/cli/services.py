@@ -12,7 +12,7 @@ from opsagent.cli.options import PlainFormat
 from opsagent.cli.printing import print_out
 
 if TYPE_CHECKING:
-    from opsagent.domain.checkup import Listing
+    from opsagent.domain.checks import Listing
 
 SERVICES_EXAMPLES = """\b
 Examples:

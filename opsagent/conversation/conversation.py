@@ -16,8 +16,8 @@ from opsagent.conversation.switchboard import Dispatcher
 from opsagent.conversation.turn import Play, RoleReply, RouteStep, Turn
 from opsagent.conversation.workbench import ConversationBackend
 from opsagent.domain.answer import Answer, Outcome, Part, Role
-from opsagent.domain.context import Context
 from opsagent.domain.events import (
+    Context,
     Event,
     Failure,
     Listener,

@@ -10,7 +10,7 @@ from opsagent.conversation.focus import CurrentSubject, Defaults, Focus
 from opsagent.conversation.memory import Memory
 from opsagent.conversation.workbench import ConversationBackend
 from opsagent.domain.answer import Part, Role
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 
 if TYPE_CHECKING:
     from opsagent.conversation.voice import RoleModel

@@ -12,8 +12,7 @@ from opsagent.agents.prompts import prompt_for
 from opsagent.agents.skills import Skills
 from opsagent.conversation.memory import Memory
 from opsagent.conversation.prompts import prompt_text
-from opsagent.domain.context import Context
-from opsagent.domain.events import SkillsGiven
+from opsagent.domain.events import Context, SkillsGiven
 from opsagent.domain.evidence import Gap
 from opsagent.errors import ModelError, OpsagentError
 from opsagent.llm.chat import ChatReply, ChatRequest, Json, ToolCall, estimated_tokens, user

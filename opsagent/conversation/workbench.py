@@ -7,11 +7,10 @@ from zoneinfo import ZoneInfo
 
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.conversation.focus import Defaults
-from opsagent.domain.alerts import Firing
-from opsagent.domain.context import Context
 from opsagent.domain.diagnosis import Kind
-from opsagent.domain.knowledge import PastIncident, RunbookSection
-from opsagent.domain.report import Report
+from opsagent.domain.events import Context
+from opsagent.domain.evidence import Firing
+from opsagent.domain.report import PastIncident, Report, RunbookSection
 from opsagent.domain.scope import Scope
 from opsagent.errors import SourceError
 from opsagent.settings import Settings

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from opsagent.domain.alerts import Alert
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
+from opsagent.domain.evidence import Alert
 from opsagent.sources.alerts.spells import fired_in, unbroken
 from opsagent.sources.table import Column
 from opsagent.util.units import MINUTE, Span

@@ -7,7 +7,7 @@ import numpy as np
 
 from opsagent.demo.script import Effect, Scenario
 from opsagent.demo.topology import SimulatedService, Topology
-from opsagent.domain.series import Floats
+from opsagent.domain.signals import Floats
 
 _PASSED_ON = 0.97  # a cache or a fallback hides the rest
 # A call that this share of requests makes decides the caller's p99.

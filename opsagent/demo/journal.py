@@ -13,9 +13,9 @@ from time import gmtime, strftime
 import numpy as np
 
 from opsagent.analysis.logs.levels import is_kind
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 from opsagent.domain.logs import LineFilter, LineRequest, LogLine
-from opsagent.domain.series import Floats
+from opsagent.domain.signals import Floats
 from opsagent.sources.scan import LocalLogs, Tally
 from opsagent.util.units import MINUTE, Span
 

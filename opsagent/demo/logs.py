@@ -9,7 +9,7 @@ from opsagent.demo.journal import LogStatement, SimulatedLogs
 from opsagent.demo.script import Effect, ScenarioLine
 from opsagent.demo.topology import ServiceRole, SimulatedService
 from opsagent.demo.world import World
-from opsagent.domain.series import Floats
+from opsagent.domain.signals import Floats
 from opsagent.util.units import MINUTE, Span
 
 _BOUNCE = "Could not deliver receipt {id} to customer{id}@example.com: 550 mailbox unavailable"

@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from opsagent.domain.diagnosis import Kind, Verdict
-from opsagent.domain.knowledge import PastIncident
+from opsagent.domain.report import PastIncident
 
 
 def _incident(

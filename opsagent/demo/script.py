@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opsagent.demo.topology import SimulatedService
-from opsagent.domain.series import Floats
+from opsagent.domain.signals import Floats
 from opsagent.util.units import DAY, MINUTE
 
 Shape = Callable[[Floats], Floats]  # how strong an effect is at each moment; 1 is full

@@ -8,7 +8,7 @@ import numpy as np
 from opsagent.demo.script import Release
 from opsagent.demo.topology import ServiceRole
 from opsagent.demo.world import World
-from opsagent.domain.series import Floats
+from opsagent.domain.signals import Floats
 from opsagent.util.units import Span
 
 # A typical request spends this share of the p99 in the service itself.

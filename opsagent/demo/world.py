@@ -10,7 +10,7 @@ from opsagent.demo.flow import Flow
 from opsagent.demo.scenarios.pool import EXHAUSTED_POOL
 from opsagent.demo.script import Release, Scenario
 from opsagent.demo.topology import SHOP, Topology, grown
-from opsagent.domain.series import Floats
+from opsagent.domain.signals import Floats
 from opsagent.util.units import DAY, HOUR, MINUTE
 
 SERVICES = SHOP.services

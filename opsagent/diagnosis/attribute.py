@@ -21,8 +21,8 @@ from opsagent.diagnosis.severity import (
     is_failure,
     total,
 )
+from opsagent.domain.diagnosis import Rule
 from opsagent.domain.evidence import Evidence
-from opsagent.domain.rules import Rule
 from opsagent.domain.signals import CAUSES, LOCALISED, LOG_SIGNALS, SYMPTOMS, Signal
 from opsagent.util.units import MINUTE
 

@@ -20,9 +20,8 @@ from opsagent.diagnosis.severity import Anomaly, anomalies_in
 from opsagent.diagnosis.suppress import suppress
 from opsagent.diagnosis.triggers import Triggers
 from opsagent.diagnosis.verdict import coverage_of, decide, verdict_for, worst_harm
-from opsagent.domain.diagnosis import Deduction, Diagnosis, Episode, Kind, Suspect, Verdict
+from opsagent.domain.diagnosis import Deduction, Diagnosis, Episode, Kind, Rule, Suspect, Verdict
 from opsagent.domain.evidence import Call, Evidence
-from opsagent.domain.rules import Rule
 from opsagent.domain.signals import Signal
 
 

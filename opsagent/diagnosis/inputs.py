@@ -6,12 +6,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from opsagent.diagnosis.graph import CallGraph
-from opsagent.domain.alerts import PlacedAlert
-from opsagent.domain.evidence import Evidence, Gap
-from opsagent.domain.rules import Rule
+from opsagent.domain.diagnosis import Rule, Tolerances
+from opsagent.domain.evidence import Evidence, Gap, PlacedAlert
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import Signal
-from opsagent.domain.tolerances import Tolerances
 from opsagent.util.units import Span
 
 

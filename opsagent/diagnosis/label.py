@@ -12,9 +12,8 @@ from opsagent.diagnosis.log_edges import failure_of_call
 from opsagent.diagnosis.ranking import Candidate, Ranking, ids
 from opsagent.diagnosis.severity import Anomaly, is_failure
 from opsagent.diagnosis.triggers import ROLLOUTS, Triggers
-from opsagent.domain.diagnosis import Confidence, Kind, Suspect
+from opsagent.domain.diagnosis import Confidence, Kind, Rule, Suspect
 from opsagent.domain.evidence import Evidence
-from opsagent.domain.rules import Rule
 from opsagent.domain.signals import LOG_SIGNALS, SYMPTOMS, Signal
 
 MAX_SUSPECTS = 5

@@ -8,9 +8,8 @@ from opsagent.analysis.thresholds import BLUR_SECONDS, NOTABLE, RELATED_SECONDS
 from opsagent.diagnosis.causes import kind_shown_by
 from opsagent.diagnosis.inputs import Inputs
 from opsagent.diagnosis.severity import Anomaly
-from opsagent.domain.diagnosis import Adjustment, Confidence, Deduction, Kind
+from opsagent.domain.diagnosis import Adjustment, Confidence, Deduction, Kind, Rule
 from opsagent.domain.evidence import Evidence
-from opsagent.domain.rules import Rule
 from opsagent.domain.signals import LOG_SIGNALS, SYMPTOMS
 
 # Waiting on another service fills a pool or a queue and times calls out, but does none of these.

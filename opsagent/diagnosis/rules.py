@@ -12,9 +12,8 @@ from opsagent.diagnosis.log_edges import FailedCall
 from opsagent.diagnosis.ranking import Candidate, Ranking, ids
 from opsagent.diagnosis.severity import Anomaly
 from opsagent.diagnosis.triggers import Triggers
-from opsagent.domain.diagnosis import Adjustment, Confidence, Kind
+from opsagent.domain.diagnosis import Adjustment, Confidence, Kind, Rule
 from opsagent.domain.evidence import Evidence
-from opsagent.domain.rules import Rule
 from opsagent.domain.signals import SYMPTOMS, Signal, Subtype
 from opsagent.util.units import Unit
 

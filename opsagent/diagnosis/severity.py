@@ -10,8 +10,8 @@ from opsagent.analysis import thresholds
 from opsagent.analysis.thresholds import BLUR_SECONDS
 from opsagent.diagnosis.causes import is_oom_kill, kind_shown_by
 from opsagent.diagnosis.inputs import Inputs
+from opsagent.domain.diagnosis import Rule
 from opsagent.domain.evidence import Evidence, LogPattern
-from opsagent.domain.rules import Rule
 from opsagent.domain.signals import CAUSES, LOCALISED, LOG_SIGNALS, SYMPTOMS, Signal, Subtype
 from opsagent.util.units import Span, Unit
 

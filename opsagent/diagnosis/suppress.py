@@ -17,9 +17,8 @@ from opsagent.diagnosis.inputs import Inputs
 from opsagent.diagnosis.load import followed_traffic
 from opsagent.diagnosis.severity import fell_to, is_failure
 from opsagent.diagnosis.triggers import ROLLOUTS, dated, undoing
-from opsagent.domain.change import ChangeKind
-from opsagent.domain.evidence import Evidence
-from opsagent.domain.rules import Rule
+from opsagent.domain.diagnosis import Rule
+from opsagent.domain.evidence import ChangeKind, Evidence
 from opsagent.domain.signals import LOCALISED, LOG_SIGNALS, SYMPTOMS, Signal, Subtype
 from opsagent.util.units import MINUTE, Unit, number, quantity
 

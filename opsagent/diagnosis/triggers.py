@@ -9,10 +9,8 @@ from opsagent.analysis import thresholds
 from opsagent.analysis.thresholds import BLUR_SECONDS, TRIGGER_SECONDS
 from opsagent.diagnosis.causes import kind_shown_by
 from opsagent.diagnosis.inputs import Inputs
-from opsagent.domain.change import Change, ChangeKind
-from opsagent.domain.diagnosis import Kind, Suspect
-from opsagent.domain.evidence import Evidence
-from opsagent.domain.rules import Rule
+from opsagent.domain.diagnosis import Kind, Rule, Suspect
+from opsagent.domain.evidence import Change, ChangeKind, Evidence
 from opsagent.domain.signals import Signal
 from opsagent.util.units import MINUTE
 

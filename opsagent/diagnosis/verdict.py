@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 from opsagent.analysis import thresholds
 from opsagent.diagnosis.inputs import Inputs
 from opsagent.diagnosis.severity import Anomaly, by_service, episodes_of, harm_of
-from opsagent.domain.alerts import PlacedAlert
 from opsagent.domain.diagnosis import Coverage, Verdict
-from opsagent.domain.evidence import Curve, Evidence, Gap
+from opsagent.domain.evidence import Curve, Evidence, Gap, PlacedAlert
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import CAUSES, VITAL_SIGNS, Signal
 from opsagent.util.units import MINUTE, Span, Unit, duration

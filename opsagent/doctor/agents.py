@@ -11,8 +11,8 @@ from opsagent.agents.registry import Registry
 from opsagent.agents.roster import PluginEntry, PluginSet
 from opsagent.agents.worker import Lead
 from opsagent.analysis.service_names import ServiceNames
-from opsagent.domain.checkup import AgentState, Check, ListedAgent, Status, Subject
-from opsagent.domain.context import Context
+from opsagent.domain.checks import AgentState, Check, ListedAgent, Status, Subject
+from opsagent.domain.events import Context
 from opsagent.domain.scope import Scope
 from opsagent.errors import OpsagentError
 from opsagent.util.concurrency import side_by_side

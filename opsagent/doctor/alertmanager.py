@@ -3,8 +3,8 @@
 import time
 from collections.abc import Callable
 
-from opsagent.domain.checkup import Check, Status, Subject
-from opsagent.domain.context import Context
+from opsagent.domain.checks import Check, Status, Subject
+from opsagent.domain.events import Context
 from opsagent.errors import OpsagentError, OutOfTimeError
 from opsagent.settings import ServerSettings
 from opsagent.sources.alerts.alertmanager import Alertmanager

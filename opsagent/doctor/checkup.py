@@ -14,7 +14,7 @@ from opsagent.doctor.settings import check_settings
 from opsagent.doctor.shown import shown_check
 from opsagent.doctor.sources import found, problems, unseen_namespaces
 from opsagent.doctor.survey import SourceSurvey, server_probes, take_survey
-from opsagent.domain.checkup import Check, Checkup, Subject
+from opsagent.domain.checks import Check, Checkup, Subject
 from opsagent.domain.scope import Scope
 from opsagent.errors import UsageError
 from opsagent.settings import ServerSettings, Settings

@@ -6,7 +6,7 @@ from itertools import islice
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.doctor.sources import ADD_A_FAMILY
 from opsagent.doctor.survey import SourceSurvey
-from opsagent.domain.checkup import Check, Status, Subject
+from opsagent.domain.checks import Check, Status, Subject
 from opsagent.domain.signals import Signal
 from opsagent.settings import Settings
 from opsagent.util.units import counted, listed

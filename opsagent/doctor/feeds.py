@@ -7,7 +7,7 @@ from functools import partial
 from opsagent.agents.patience import with_context
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.doctor.shown import shown_check
-from opsagent.domain.checkup import Check, ListedService, Listing, Subject
+from opsagent.domain.checks import Check, ListedService, Listing, Subject
 from opsagent.errors import OpsagentError
 from opsagent.sources.masked import masked
 from opsagent.sources.protocols import Sources

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from opsagent.doctor.shown import shown_check, shown_service
 from opsagent.doctor.sources import problems, unseen_namespaces
 from opsagent.doctor.survey import SourceSurvey
-from opsagent.domain.checkup import Listing
+from opsagent.domain.checks import Listing
 from opsagent.errors import UsageError
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from opsagent.domain.checkup import Check, Status, Subject
-from opsagent.domain.context import Context
+from opsagent.domain.checks import Check, Status, Subject
+from opsagent.domain.events import Context
 from opsagent.errors import ModelError
 from opsagent.llm.chat import ChatRequest, Prompt, user
 from opsagent.llm.client import Client

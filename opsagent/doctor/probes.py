@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from opsagent.domain.checkup import LOGS, Subject
-from opsagent.domain.context import Context
+from opsagent.domain.checks import LOGS, Subject
+from opsagent.domain.events import Context
 from opsagent.domain.evidence import Gap
 from opsagent.domain.logs import LineFilter
 from opsagent.domain.signals import Signal

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 
-from opsagent.domain.checkup import Check, Status, Subject
+from opsagent.domain.checks import Check, Status, Subject
 from opsagent.errors import UsageError
 from opsagent.settings import Settings, context_names
 from opsagent.settings.destinations import DESTINATIONS

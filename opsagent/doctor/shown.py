@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from opsagent.domain.checkup import Check, ListedService
+from opsagent.domain.checks import Check, ListedService
 from opsagent.util.text import one_line
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.doctor.probes import SourceProbe
 from opsagent.doctor.survey import SIGNAL_ORDER, SourceSurvey
-from opsagent.domain.checkup import Check, Status, Subject
+from opsagent.domain.checks import Check, Status, Subject
 from opsagent.domain.evidence import Gap
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import Signal

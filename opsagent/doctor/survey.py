@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from opsagent.doctor.probes import SourceProbe
-from opsagent.domain.checkup import LOGS, ListedService, Subject
+from opsagent.domain.checks import LOGS, ListedService, Subject
 from opsagent.domain.evidence import Call
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import Signal

@@ -1,16 +1,140 @@
-"""Measured facts, and what one task found."""
+"""Measured facts, changes and alerts, and what one task found."""
 
 from collections.abc import Iterable
+from datetime import datetime
+from enum import StrEnum
 from typing import Literal, NamedTuple
+from zoneinfo import ZoneInfo
 
 from pydantic import Field
 
-from opsagent.domain.alerts import Alert
-from opsagent.domain.change import Change
 from opsagent.domain.model import Model
 from opsagent.domain.signals import Signal, Subtype
 from opsagent.errors import ModelDownError
 from opsagent.util.units import Instant, Unit
+
+# These fire by design: to show that alerting works, or to hold other alerts back.
+HEARTBEATS = ("DeadMansSwitch", "InfoInhibitor", "Watchdog")
+NO_SEVERITY = "none"
+
+
+class Alert(Model):
+    name: str
+    labels: dict[str, str] = Field(default_factory=dict)
+    summary: str = ""
+    started: Instant
+    ended: Instant | None = None  # None while it fires
+    query: str | None = None  # that found it; None where it was handed in
+
+    @property
+    def is_heartbeat(self) -> bool:
+        return self.name in HEARTBEATS or self.labels.get("severity") == NO_SEVERITY
+
+
+class AlertGroup(Model):
+    """What one notification holds."""
+
+    key: str  # the same in every notification about this group
+    alerts: tuple[Alert, ...]
+    dated: bool = Field(default=True, exclude=True)  # false where a start had to be assumed
+
+    @property
+    def firing(self) -> tuple[Alert, ...]:
+        return tuple(alert for alert in self.alerts if alert.ended is None)
+
+
+class PlacedAlert(NamedTuple):
+    alert: Alert
+    services: tuple[str, ...]  # under the run's names; none where its labels name no known one
+    leads: bool = False  # it is one of those that the investigation is about
+
+
+class ListedAlert(NamedTuple):
+    id: str
+    state: str  # firing, silenced or inhibited
+    subject: str  # the service that its labels seem to name
+    alert: Alert
+
+    @property
+    def is_muted(self) -> bool:
+        return self.state != "firing"
+
+
+class Firing(NamedTuple):
+    alerts: list[ListedAlert]  # newest first, and the muted ones last
+    at: float
+    zone: ZoneInfo
+    simulated: bool
+    narrowed: bool  # by service, namespace or label
+
+    @property
+    def if_empty(self) -> str:
+        return "No alert that fires matches." if self.narrowed else "No alert fires."
+
+    @property
+    def remark(self) -> str:
+        """Says so where the list is not of the present."""
+        moment = datetime.fromtimestamp(self.at, self.zone)
+        told = f"Simulated: the demo shop's alerts as they stood yesterday at {moment:%H:%M}."
+        return told if self.simulated else ""
+
+
+class ChangeKind(StrEnum):
+    """From the likeliest to do harm."""
+
+    RELEASE = "release"
+    CONFIGURATION = "configuration"
+    COMMIT = "commit"
+    SCALING = "scaling"
+    RESTART = "restart"
+
+
+class Change(Model):
+    kind: ChangeKind
+    version: str | None = None  # what it brought: a version, a tag, a number of replicas
+    previous: str | None = None
+    commit: str | None = None
+    remedy: bool = False  # a rollback or a hotfix, by its own account
+
+    @property
+    def name(self) -> str:
+        """'release 2.14.0', or 'a restart'."""
+        label = self.version or self.commit
+        match self.kind:
+            case ChangeKind.SCALING if self.version:
+                since = f" from {self.previous}" if self.previous else ""
+                return f"scaling{since} to {self.version} replica{'s' * (self.version != '1')}"
+            case ChangeKind.SCALING:
+                return "scaling"
+            case ChangeKind.COMMIT if self.version and self.commit:
+                return f"tag {self.version}"
+            case ChangeKind.RESTART:
+                return "a restart"
+        noun = "configuration change" if self.kind is ChangeKind.CONFIGURATION else self.kind.value
+        return f"{noun} {label}" if label else f"a {noun}"
+
+    @property
+    def described(self) -> str:
+        """'release 2.14.0 (was 2.13.4, commit 3f9c2ab)'."""
+        was = self.previous and self.kind is not ChangeKind.SCALING
+        details = [f"was {self.previous}"] if was else []
+        details += [f"commit {self.commit}"] if self.commit and self.version else []
+        return f"{self.name} ({', '.join(details)})" if details else self.name
+
+    @property
+    def shrinks(self) -> bool:
+        """Whether it is known to have taken replicas away."""
+        try:
+            replicas = float(self.version or "")
+            return self.kind is ChangeKind.SCALING and replicas < float(self.previous or 1)
+        except ValueError:
+            return False
+
+    def undoes(self, earlier: "Change") -> bool:
+        back = earlier.previous and earlier.previous in (self.version, self.commit)
+        return bool(back) and (self.kind is ChangeKind.SCALING) == (
+            earlier.kind is ChangeKind.SCALING
+        )
 
 
 class Curve(Model):

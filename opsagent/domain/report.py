@@ -1,16 +1,44 @@
-"""The one document that every output format is a view of."""
+"""The report, which every output format is a view of, and what it is built from."""
 
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal
 
-from opsagent.domain.alerts import Alert
-from opsagent.domain.diagnosis import Coverage, Episode, Suspect, Verdict
-from opsagent.domain.evidence import Evidence, Gap, Note, Statement
-from opsagent.domain.knowledge import PastIncident, RunbookSection
+from pydantic import Field
+from pydantic.json_schema import SkipJsonSchema
+
+from opsagent.domain.diagnosis import Coverage, Diagnosis, Episode, Kind, Suspect, Verdict
+from opsagent.domain.evidence import Alert, Evidence, Gap, Note, PlacedAlert, Statement
 from opsagent.domain.model import Model
-from opsagent.domain.plan import TaskRecord
+from opsagent.domain.plan import TaskRecord, TaskStatus
 from opsagent.domain.scope import Scope
+from opsagent.domain.signals import Signal
 from opsagent.util.units import Instant
+
+
+class RunbookSection(Model):
+    file: str
+    heading: str  # with those above it: "Order service > Pool exhausted"
+    line: int
+    text: str
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}, {self.heading}"
+
+
+class PastIncident(Model):
+    id: str
+    time: Instant  # its onset, or else the start of its window
+    verdict: Verdict
+    service: str | None = None
+    kind: Kind | None = None
+    summary: str
+    # From `history resolve`.
+    cause: str | None = None
+    fix: str | None = None
+    # Its abnormal log templates, where it was looked up for a question. No report holds them.
+    logs: SkipJsonSchema[tuple[str, ...]] = Field(default=(), exclude=True)
 
 
 class Urgency(StrEnum):
@@ -85,4 +113,54 @@ class DryRun(Model):
     scope: Scope
     tasks: tuple[TaskRecord, ...]
     repairs: tuple[str, ...] = ()
+    gaps: tuple[Gap, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class DiagnosedFindings:
+    question: str
+    scope: Scope
+    diagnosis: Diagnosis
+    evidence: tuple[Evidence, ...]  # what bears on the question, under its short ids
+    notes: tuple[Note, ...]
+    services_judged: int
+    callees: tuple[str, ...]  # of the first suspect
+    gaps: tuple[Gap, ...]
+    tasks: tuple[TaskRecord, ...]
+    degraded: bool  # by missing data, not by the model
+    has_data: bool
+    alerts: tuple[PlacedAlert, ...] = ()
+
+    @property
+    def culprit(self) -> Suspect | None:
+        return self.diagnosis.suspects[0] if self.diagnosis.suspects else None
+
+    @property
+    def leading_alerts(self) -> list[PlacedAlert]:
+        return [one for one in self.alerts if one.leads]
+
+    @property
+    def failed_tasks(self) -> list[TaskRecord]:
+        return [task for task in self.tasks if task.sweeps and task.status is not TaskStatus.OK]
+
+    @property
+    def all_failed(self) -> bool:
+        return len(self.failed_tasks) == sum(task.sweeps for task in self.tasks)
+
+    def facts(self, service: str, *signals: Signal) -> list[Evidence]:
+        return [f for f in self.evidence if f.service == service and f.signal in signals]
+
+    def cited(self, suspect: Suspect) -> list[Evidence]:
+        by_id = {fact.id: fact for fact in self.evidence}
+        return [by_id[id_] for id_ in suspect.evidence]
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    conclusion: str
+    inferences: tuple[Statement, ...]
+    ruled_out: tuple[Statement, ...]
+    actions: tuple[Action, ...]
+    models_conclusion: Statement | None = None
+    second_opinion: Statement | None = None
     gaps: tuple[Gap, ...] = ()

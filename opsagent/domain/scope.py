@@ -1,6 +1,7 @@
-"""Where and when to look."""
+"""Which services and which window to look at."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
@@ -78,3 +79,11 @@ class Scope(Model):
 
     def _local(self, instant: float) -> datetime:
         return datetime.fromtimestamp(instant, self.zone)
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """Inside a run a service goes by its plain name, or by `shop/checkout` if it has a namesake."""
+
+    name: str
+    labels: Mapping[str, str] = field(default_factory=dict)  # tenant, cluster, namespace

@@ -4,8 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 
 from opsagent.domain.evidence import Evidence
-from opsagent.domain.knowledge import RunbookSection
-from opsagent.domain.report import Report
+from opsagent.domain.report import Report, RunbookSection
 from opsagent.knowledge.index import Index
 from opsagent.knowledge.owners import is_anothers, is_narrower
 from opsagent.knowledge.words import SERVICE_NAME, Phrase, ideas_in, phrase, topics_of

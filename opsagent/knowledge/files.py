@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 from opsagent.errors import SourceError
 from opsagent.util.text import printable
 

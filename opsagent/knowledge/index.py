@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from hashlib import sha256
 from typing import Literal, NamedTuple
 
-from opsagent.domain.context import Context
-from opsagent.domain.knowledge import RunbookSection
+from opsagent.domain.events import Context
+from opsagent.domain.report import RunbookSection
 from opsagent.knowledge.files import RunbookFile, read
 from opsagent.knowledge.sections import split
 from opsagent.knowledge.words import Phrase, indexed, with_names_apart

@@ -14,7 +14,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import TypeVar
 
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 from opsagent.errors import OutOfTimeError, SourceError
 from opsagent.knowledge.files import RunbookFile, files_in
 from opsagent.knowledge.index import Index

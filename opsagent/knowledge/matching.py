@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from opsagent.domain.knowledge import RunbookSection
+from opsagent.domain.report import RunbookSection
 from opsagent.knowledge.index import Index, IndexedSection
 from opsagent.knowledge.words import SearchTerm, TermKind, ideas_in, phrase
 

@@ -9,8 +9,7 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from opsagent.domain.context import Context
-from opsagent.domain.events import Failure, ModelAsked, ModelCalled
+from opsagent.domain.events import Context, Failure, ModelAsked, ModelCalled
 from opsagent.errors import ModelDownError, ModelError, OutOfTimeError
 from opsagent.llm.chat import ChatReply, ChatRequest, estimated_tokens, user
 from opsagent.llm.client import Client

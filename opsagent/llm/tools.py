@@ -6,8 +6,7 @@ from typing import Protocol, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from opsagent.domain.context import Context
-from opsagent.domain.events import Failure, ToolBegun, ToolCalled
+from opsagent.domain.events import Context, Failure, ToolBegun, ToolCalled
 from opsagent.errors import OpsagentError, OutOfTimeError, ToolRefusedError
 from opsagent.llm.chat import Json, ToolCall
 from opsagent.llm.schemas import complaints, schema_of

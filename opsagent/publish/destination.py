@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 from urllib.parse import unquote
 
-from opsagent.domain.knowledge import PastIncident
-from opsagent.domain.report import Report
+from opsagent.domain.report import PastIncident, Report
 from opsagent.errors import UsageError
 from opsagent.publish.claim import PublishLock
 from opsagent.publish.document import Document, document_of

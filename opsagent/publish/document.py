@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from opsagent.domain.diagnosis import Verdict
 from opsagent.domain.evidence import Evidence, Statement
-from opsagent.domain.knowledge import PastIncident
-from opsagent.domain.report import Report
+from opsagent.domain.report import PastIncident, Report
 from opsagent.render import shared
 from opsagent.util.units import listed
 

@@ -6,7 +6,7 @@ from typing import TextIO
 from rich.console import Console
 from rich.text import Text
 
-from opsagent.domain.checkup import AgentState, ListedAgent
+from opsagent.domain.checks import AgentState, ListedAgent
 
 _STYLES = {AgentState.ON: "green", AgentState.OFF: "yellow", AgentState.BROKEN: "bold red"}
 

@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 
 from rich.cells import cell_len
 
-from opsagent.domain.alerts import ListedAlert
+from opsagent.domain.evidence import ListedAlert
 from opsagent.render.cells import cut_to
 from opsagent.util.text import one_line
 from opsagent.util.units import DAY, HOUR, MINUTE, rfc3339

@@ -9,7 +9,7 @@ from typing import TextIO
 from rich.console import Console
 from rich.text import Text
 
-from opsagent.domain.checkup import Check, Checkup, Status
+from opsagent.domain.checks import Check, Checkup, Status
 from opsagent.util.units import counted
 
 _MARKS = {

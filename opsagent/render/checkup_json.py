@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable
 
-from opsagent.domain.checkup import Checkup, ListedAgent, Listing, Status
+from opsagent.domain.checks import Checkup, ListedAgent, Listing, Status
 from opsagent.domain.scope import Scope
 from opsagent.util.units import rfc3339
 

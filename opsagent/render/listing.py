@@ -2,7 +2,7 @@
 
 from rich.cells import cell_len
 
-from opsagent.domain.checkup import Listing
+from opsagent.domain.checks import Listing
 
 # One very long name should not push every other line off the screen.
 _MAX_SERVICE_COLUMN_WIDTH = 40

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from opsagent.domain.diagnosis import Suspect, Verdict
 from opsagent.domain.evidence import Statement
-from opsagent.domain.knowledge import PastIncident
-from opsagent.domain.report import DryRun, Report
+from opsagent.domain.report import DryRun, PastIncident, Report
 from opsagent.render import shared
 from opsagent.util.text import one_line, printable
 

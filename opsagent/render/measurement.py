@@ -7,7 +7,7 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from opsagent.domain.measurement import CHART_CELLS, Figure, Measurement
+from opsagent.domain.answer import CHART_CELLS, Figure, Measurement
 from opsagent.render.prose import unfolded
 from opsagent.render.shared import sparkline
 from opsagent.util.text import one_line, printable

@@ -1,7 +1,6 @@
 """The rows of a terminal report that come from the history."""
 
-from opsagent.domain.knowledge import PastIncident
-from opsagent.domain.report import Report
+from opsagent.domain.report import PastIncident, Report
 from opsagent.render import shared
 from opsagent.render.sections import Row, plain_text
 

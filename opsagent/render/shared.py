@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 
-from opsagent.domain.diagnosis import Episode, Suspect, Verdict
+from opsagent.domain.diagnosis import Episode, Rule, Suspect, Verdict, meaning_of_rule
 from opsagent.domain.evidence import Curve, Evidence, Statement
-from opsagent.domain.knowledge import PastIncident
-from opsagent.domain.report import Report
-from opsagent.domain.rules import Rule, meaning_of_rule
+from opsagent.domain.report import PastIncident, Report
 from opsagent.domain.signals import VITAL_SIGNS, Signal
 from opsagent.render.links import safe_link
 from opsagent.util.units import counted, duration, listed

@@ -13,8 +13,7 @@ from rich.text import Text
 
 from opsagent.domain.diagnosis import Suspect, Verdict
 from opsagent.domain.evidence import Evidence, Statement
-from opsagent.domain.knowledge import PastIncident
-from opsagent.domain.report import DryRun, Moment, Report
+from opsagent.domain.report import DryRun, Moment, PastIncident, Report
 from opsagent.domain.signals import Signal
 from opsagent.render import past, shared
 from opsagent.render.dry_run import dry_run_view

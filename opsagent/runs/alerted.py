@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from opsagent import app
-from opsagent.domain.alerts import AlertGroup
+from opsagent.domain.evidence import AlertGroup
 from opsagent.errors import UsageError
 from opsagent.runs.desk import Runtime, ShowReading, unseen
 from opsagent.runs.investigation import Investigation, investigation_of

@@ -4,7 +4,7 @@ from zoneinfo import ZoneInfo
 
 from opsagent.doctor.checkup import examine, unusable_settings
 from opsagent.doctor.window import scope_for
-from opsagent.domain.checkup import Checkup
+from opsagent.domain.checks import Checkup
 from opsagent.errors import UsageError
 from opsagent.runs.desk import Runtime
 from opsagent.supervisor.when import TimeFlags, read_now

@@ -6,8 +6,8 @@ from zoneinfo import ZoneInfo
 
 from opsagent import app
 from opsagent.analysis.service_names import ServiceNames
-from opsagent.domain.alerts import AlertGroup, Firing, ListedAlert
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
+from opsagent.domain.evidence import AlertGroup, Firing, ListedAlert
 from opsagent.errors import UsageError
 from opsagent.runs.desk import Runtime
 from opsagent.sources.alerts.listing import AlertFilter, listed_alert

@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opsagent import app
-from opsagent.domain.context import Context
-from opsagent.domain.events import Listener
+from opsagent.domain.events import Context, Listener
 from opsagent.domain.report import DryRun, Report
 from opsagent.errors import UsageError
 from opsagent.runs import links, manuals, past

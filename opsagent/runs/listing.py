@@ -4,7 +4,7 @@ from opsagent.doctor.feeds import with_fed_services
 from opsagent.doctor.listing import listing_of
 from opsagent.doctor.survey import local_probes, server_probes, take_survey
 from opsagent.doctor.window import scope_for
-from opsagent.domain.checkup import Listing
+from opsagent.domain.checks import Listing
 from opsagent.runs.desk import OpenSources, Runtime
 from opsagent.supervisor.when import TimeFlags
 

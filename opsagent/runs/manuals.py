@@ -5,10 +5,9 @@ from os.path import realpath
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opsagent.domain.context import Context
 from opsagent.domain.diagnosis import Verdict
-from opsagent.domain.knowledge import RunbookSection
-from opsagent.domain.report import Report
+from opsagent.domain.events import Context
+from opsagent.domain.report import Report, RunbookSection
 from opsagent.errors import OutOfTimeError
 from opsagent.runs.desk import Runtime
 from opsagent.settings.files import cache_folder, expanded

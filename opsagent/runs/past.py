@@ -6,11 +6,10 @@ from datetime import datetime
 from typing import TYPE_CHECKING
 
 from opsagent.conversation.memory import InMemoryStore, MemoryStore
-from opsagent.domain.context import Context
 from opsagent.domain.diagnosis import Kind, Verdict
+from opsagent.domain.events import Context
 from opsagent.domain.evidence import Gap
-from opsagent.domain.knowledge import PastIncident
-from opsagent.domain.report import Report
+from opsagent.domain.report import PastIncident, Report
 from opsagent.errors import OutputError, UsageError
 from opsagent.render.json import as_json
 from opsagent.runs.desk import Runtime

@@ -8,11 +8,10 @@ from zoneinfo import ZoneInfo
 from opsagent import app
 from opsagent.conversation.focus import Defaults
 from opsagent.conversation.workbench import ResolvedScope
-from opsagent.domain.alerts import Firing
-from opsagent.domain.context import Context
 from opsagent.domain.diagnosis import Kind
-from opsagent.domain.knowledge import PastIncident, RunbookSection
-from opsagent.domain.report import Report
+from opsagent.domain.events import Context
+from opsagent.domain.evidence import Firing
+from opsagent.domain.report import PastIncident, Report, RunbookSection
 from opsagent.runs import manuals, past
 from opsagent.runs.desk import OpenSources, Runtime, ShowReading, unseen
 from opsagent.settings import Settings

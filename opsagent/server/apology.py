@@ -2,9 +2,8 @@
 
 import secrets
 
-from opsagent.domain.alerts import AlertGroup
 from opsagent.domain.diagnosis import Verdict
-from opsagent.domain.evidence import Gap
+from opsagent.domain.evidence import AlertGroup, Gap
 from opsagent.domain.report import Report
 from opsagent.domain.scope import Scope
 from opsagent.runs.desk import Runtime

@@ -8,7 +8,7 @@ from functools import partial
 from sqlite3 import Connection
 from typing import TypeVar
 
-from opsagent.domain.alerts import AlertGroup
+from opsagent.domain.evidence import AlertGroup
 from opsagent.domain.report import Report
 from opsagent.errors import SourceError, UsageError
 from opsagent.publish.errors import PublishError

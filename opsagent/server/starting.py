@@ -11,7 +11,7 @@ from types import FrameType
 
 import uvicorn
 
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 from opsagent.errors import OpsagentError, UsageError
 from opsagent.runs import past
 from opsagent.runs.desk import OpenSources, ShowReading

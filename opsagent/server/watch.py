@@ -7,7 +7,7 @@ from concurrent.futures import Future, wait
 from contextlib import closing, suppress
 from functools import partial
 
-from opsagent.domain.alerts import AlertGroup
+from opsagent.domain.evidence import AlertGroup
 from opsagent.server.journal import ServerLog, described
 from opsagent.store import chores, episodes, seats
 from opsagent.store.chores import AlertJob

@@ -15,7 +15,7 @@ from pydantic import (
     field_validator,
 )
 
-from opsagent.domain.tolerances import Tolerances
+from opsagent.domain.diagnosis import Tolerances
 from opsagent.settings.server import LokiSettings, ServerSettings
 from opsagent.settings.values import HeaderSecret, address, header_secret, url_passwords
 

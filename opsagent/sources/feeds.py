@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 from opsagent.util.units import Span
 
 _TIME = attrgetter("time")

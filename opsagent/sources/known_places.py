@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from opsagent.domain.evidence import Call
-from opsagent.domain.place import Place
+from opsagent.domain.scope import Place
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from opsagent.domain.context import Context
+from opsagent.domain.answer import Figure, FigureRequest
+from opsagent.domain.events import Context
 from opsagent.domain.evidence import Call
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
-from opsagent.domain.measurement import Figure
-from opsagent.domain.place import Place
-from opsagent.domain.quantities import FigureRequest
-from opsagent.domain.series import Series
+from opsagent.domain.scope import Place
+from opsagent.domain.signals import Series
 from opsagent.sources.masked_feeds import MaskedFeed
 from opsagent.sources.masked_labels import MaskedAlerts, masked_labels
 from opsagent.sources.protocols import (

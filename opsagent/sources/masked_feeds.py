@@ -6,7 +6,7 @@ from enum import Enum
 from functools import lru_cache
 from typing import Any
 
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 from opsagent.errors import SourceError
 from opsagent.sources.feeds import Feed, Record, Wanted
 from opsagent.util.text import MASK, one_line

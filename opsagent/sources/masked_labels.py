@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import islice
 
-from opsagent.domain.alerts import Alert
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
+from opsagent.domain.evidence import Alert
 from opsagent.sources.protocols import AlertSource
 from opsagent.sources.quoting import quoted
 from opsagent.util.text import MASK, one_line

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from opsagent.domain.series import Floats
-from opsagent.domain.signals import Signal, Subtype
+from opsagent.domain.signals import Floats, Signal, Subtype
 from opsagent.util.units import Unit
 
 _WORD = re.compile(r"[A-Z]+\d*(?![a-z])|[A-Z]?[a-z\d]+")

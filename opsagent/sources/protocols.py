@@ -4,14 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from opsagent.domain.alerts import Alert
-from opsagent.domain.context import Context
-from opsagent.domain.evidence import Call, Gap
+from opsagent.domain.answer import Figure, FigureRequest
+from opsagent.domain.events import Context
+from opsagent.domain.evidence import Alert, Call, Gap
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
-from opsagent.domain.measurement import Figure
-from opsagent.domain.place import Place
-from opsagent.domain.quantities import FigureRequest
-from opsagent.domain.series import Series
+from opsagent.domain.scope import Place
+from opsagent.domain.signals import Series
 from opsagent.sources.feeds import Feeds
 from opsagent.util.units import Span
 

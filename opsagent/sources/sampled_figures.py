@@ -6,12 +6,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from opsagent.domain.context import Context
+from opsagent.domain.answer import (
+    CHART_CELLS,
+    MEAN,
+    TALLIES,
+    Figure,
+    FigureRequest,
+    Over,
+    Quantity,
+    statistic_in,
+)
+from opsagent.domain.events import Context
 from opsagent.domain.evidence import Curve
-from opsagent.domain.measurement import CHART_CELLS, Figure
-from opsagent.domain.quantities import MEAN, TALLIES, FigureRequest, Over, Quantity, statistic_in
-from opsagent.domain.series import Floats, Series, median
-from opsagent.domain.signals import Signal
+from opsagent.domain.signals import Floats, Series, Signal, median
 from opsagent.sources.protocols import FigureSource, Sources
 from opsagent.sources.table import TableMetrics
 from opsagent.util.units import Span, Unit, counted

@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opsagent.domain.context import Context
-from opsagent.domain.series import Floats, Series
-from opsagent.domain.signals import Signal
+from opsagent.domain.events import Context
+from opsagent.domain.signals import Floats, Series, Signal
 from opsagent.sources.metric_names import Meaning, meaning_of, subtype_of_unknown, unit_in
 from opsagent.util.units import Span, Unit, counted, listed
 

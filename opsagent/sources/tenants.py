@@ -5,12 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
-from opsagent.domain.alerts import Alert
-from opsagent.domain.context import Context
+from opsagent.domain.answer import Figure, FigureRequest
+from opsagent.domain.events import Context
+from opsagent.domain.evidence import Alert
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
-from opsagent.domain.measurement import Figure
-from opsagent.domain.quantities import FigureRequest
-from opsagent.domain.series import Series
+from opsagent.domain.signals import Series
 from opsagent.errors import OutOfTimeError, SourceError
 from opsagent.sources.http.server import PARALLEL_QUERIES
 from opsagent.sources.protocols import (

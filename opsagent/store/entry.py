@@ -4,8 +4,7 @@ import re
 from typing import NamedTuple
 
 from opsagent.domain.diagnosis import Kind, Verdict
-from opsagent.domain.knowledge import PastIncident
-from opsagent.domain.report import Report
+from opsagent.domain.report import PastIncident, Report
 
 LOG_SIGN = "log "
 _ID = re.compile(r"(?:INC-?)?(\d{8})-(\d{1,9})", re.IGNORECASE | re.ASCII)

@@ -11,7 +11,7 @@ from hashlib import sha256
 from sqlite3 import Connection
 from typing import NamedTuple
 
-from opsagent.domain.alerts import Alert, AlertGroup
+from opsagent.domain.evidence import Alert, AlertGroup
 from opsagent.util.units import DAY, MINUTE
 
 MAX_WAITING = 100

@@ -9,15 +9,11 @@ from opsagent.diagnosis.graph import CallGraph
 from opsagent.diagnosis.inputs import Inputs
 from opsagent.diagnosis.triggers import ROLLOUTS, dated, trigger_of, undoing
 from opsagent.diagnosis.verdict import holes, unseen
-from opsagent.domain.alerts import Alert, PlacedAlert
-from opsagent.domain.casefile import DiagnosedFindings
-from opsagent.domain.change import ChangeKind
-from opsagent.domain.diagnosis import Adjustment, Deduction, Diagnosis, Episode, Suspect
-from opsagent.domain.evidence import Call, Evidence, Gap, Note
-from opsagent.domain.place import Place
-from opsagent.domain.scope import Scope
+from opsagent.domain.diagnosis import Adjustment, Deduction, Diagnosis, Episode, Suspect, Tolerances
+from opsagent.domain.evidence import Alert, Call, ChangeKind, Evidence, Gap, Note, PlacedAlert
+from opsagent.domain.report import DiagnosedFindings
+from opsagent.domain.scope import Place, Scope
 from opsagent.domain.signals import BACKGROUND, SIGNAL_NAMES, SYMPTOMS, Signal
-from opsagent.domain.tolerances import Tolerances
 from opsagent.supervisor.scheduler import TaskOutcome
 from opsagent.supervisor.scope import Scoped
 from opsagent.util.units import listed

@@ -8,9 +8,8 @@ from pathlib import Path
 from opsagent.agents.digging.loop import ToolLoop
 from opsagent.agents.registry import Registry
 from opsagent.agents.skills import Skills
-from opsagent.domain.casefile import DiagnosedFindings, Summary
-from opsagent.domain.context import Context
-from opsagent.domain.events import Listener
+from opsagent.domain.events import Context, Listener
+from opsagent.domain.report import DiagnosedFindings, Summary
 from opsagent.llm.client import Client
 from opsagent.llm.session import Session
 from opsagent.supervisor.model_planner import plan_with_model

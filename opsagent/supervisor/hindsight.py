@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from opsagent.analysis.thresholds import TRIGGER_SECONDS
-from opsagent.domain.casefile import DiagnosedFindings
 from opsagent.domain.evidence import Gap
 from opsagent.domain.plan import Plan
+from opsagent.domain.report import DiagnosedFindings
 from opsagent.domain.signals import Signal
 from opsagent.supervisor.scheduler import Scheduler, TaskOutcome
 

@@ -8,8 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from opsagent.agents.briefing import fitted, opening
 from opsagent.agents.prompts import prompt_for, prompt_text
 from opsagent.agents.registry import Registry
-from opsagent.domain.context import Context
-from opsagent.domain.events import Planned
+from opsagent.domain.events import Context, Planned
 from opsagent.domain.evidence import Gap
 from opsagent.domain.plan import REPORT_AGENT, Plan, Task
 from opsagent.errors import ModelError, PlanError

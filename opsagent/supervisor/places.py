@@ -5,9 +5,8 @@ from typing import TypeVar
 
 from opsagent.domain.diagnosis import Suspect
 from opsagent.domain.evidence import Evidence
-from opsagent.domain.place import Place
 from opsagent.domain.report import Report
-from opsagent.domain.scope import Scope
+from opsagent.domain.scope import Place, Scope
 
 _About = TypeVar("_About", Suspect, Evidence)
 

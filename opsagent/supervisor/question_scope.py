@@ -6,7 +6,7 @@ from functools import partial
 
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.analysis.thresholds import HOLE_SHARE, RELATED_SECONDS
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 from opsagent.domain.evidence import Gap
 from opsagent.domain.scope import Scope, is_live
 from opsagent.errors import OpsagentError, UsageError

@@ -5,8 +5,7 @@ from dataclasses import asdict, dataclass, field
 from zoneinfo import ZoneInfo
 
 from opsagent.analysis.service_names import ServiceNames
-from opsagent.domain.alerts import Alert
-from opsagent.domain.evidence import Gap
+from opsagent.domain.evidence import Alert, Gap
 from opsagent.domain.scope import Scope
 from opsagent.errors import UsageError
 from opsagent.sources.recording.run import RecordedRun

@@ -3,10 +3,9 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from opsagent.domain.casefile import DiagnosedFindings, Summary
 from opsagent.domain.evidence import Gap
 from opsagent.domain.plan import REPORT_AGENT, Plan, Task, TaskRecord, TaskStatus
-from opsagent.domain.report import Action, Urgency
+from opsagent.domain.report import Action, DiagnosedFindings, Summary, Urgency
 from opsagent.errors import UsageError
 from opsagent.util.text import one_line
 from opsagent.util.units import listed

@@ -8,12 +8,11 @@ from functools import partial
 
 from opsagent.agents.worker import Assignment, Worker, stamped
 from opsagent.analysis.service_names import ServiceNames
-from opsagent.domain.context import Context
-from opsagent.domain.events import Listener, TaskEnded, TaskStarted
+from opsagent.domain.diagnosis import Tolerances
+from opsagent.domain.events import Context, Listener, TaskEnded, TaskStarted
 from opsagent.domain.evidence import Call, Finding, Gap
 from opsagent.domain.plan import Plan, Task, TaskRecord, TaskStatus
 from opsagent.domain.scope import Scope
-from opsagent.domain.tolerances import Tolerances
 from opsagent.errors import ModelError, OpsagentError, OutOfTimeError
 from opsagent.util.concurrency import MAX_WAIT_SECONDS, Deadline, start
 from opsagent.util.text import one_line

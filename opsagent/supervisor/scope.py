@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 from opsagent.sources.protocols import Sources
 from opsagent.supervisor.question_scope import scope_of_question
 from opsagent.supervisor.request import Request, Scoped

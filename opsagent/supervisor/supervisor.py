@@ -9,14 +9,11 @@ from typing import TYPE_CHECKING
 from opsagent.agents.registry import Registry
 from opsagent.agents.report import write_report
 from opsagent.analysis.thresholds import RELATED_SECONDS
-from opsagent.domain.casefile import DiagnosedFindings
-from opsagent.domain.context import Context
-from opsagent.domain.diagnosis import Verdict
-from opsagent.domain.events import Event, Listener, Planned, TaskEnded, TaskStarted
+from opsagent.domain.diagnosis import Tolerances, Verdict
+from opsagent.domain.events import Context, Event, Listener, Planned, TaskEnded, TaskStarted
 from opsagent.domain.evidence import Call, Gap
 from opsagent.domain.plan import Plan, TaskRecord, TaskStatus
-from opsagent.domain.report import DryRun, ModelUse, Report
-from opsagent.domain.tolerances import Tolerances
+from opsagent.domain.report import DiagnosedFindings, DryRun, ModelUse, Report
 from opsagent.errors import UsageError
 from opsagent.sources.protocols import Sources
 from opsagent.sources.recording.run import RecordedRun

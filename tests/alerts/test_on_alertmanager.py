@@ -8,7 +8,7 @@ import pytest
 import requests
 from rich.cells import cell_len
 
-from opsagent.domain.alerts import Alert, ListedAlert
+from opsagent.domain.evidence import Alert, ListedAlert
 from opsagent.render.alerts import alerts_text
 from opsagent.util.units import HOUR, rfc3339
 from tests.support import servers, stand_ins

@@ -4,8 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opsagent.analysis.changepoint import find_shift
-from opsagent.domain.series import Series
-from opsagent.domain.signals import Signal
+from opsagent.domain.signals import Series, Signal
 from opsagent.util.units import Span, Unit
 
 

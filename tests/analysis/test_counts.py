@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from opsagent.analysis.counts import Events, find_excesses
-from opsagent.domain.series import Series
-from opsagent.domain.signals import Signal
+from opsagent.domain.signals import Series, Signal
 from opsagent.util.units import HOUR, Span, Unit
 
 STEP, WINDOW = 30, Span(HOUR, 2 * HOUR)

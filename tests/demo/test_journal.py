@@ -2,7 +2,7 @@ import pytest
 
 from opsagent.demo.logs import journal
 from opsagent.demo.world import World
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 from opsagent.domain.logs import LineFilter, LineKind, LineRequest
 from opsagent.util.concurrency import Deadline
 from opsagent.util.units import Span

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from opsagent.domain.rules import Rule
+from opsagent.domain.diagnosis import Rule
 from tests.support.telemetry import DEMO_FLAGS, DEMO_QUESTION
 
 FAILING = {"error_ratio": 0.3, "latency_p99_seconds": 2}

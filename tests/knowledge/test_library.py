@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import opsagent
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 from opsagent.errors import OutOfTimeError
 from opsagent.knowledge import index
 from opsagent.knowledge.library import RunbookLibrary

@@ -2,7 +2,7 @@ import pytest
 
 from opsagent.conversation.focus import CurrentSubject, Focus
 from opsagent.domain.diagnosis import Kind, Verdict
-from opsagent.domain.knowledge import PastIncident
+from opsagent.domain.report import PastIncident
 from opsagent.runs import past
 from opsagent.runs.choices import RunOptions
 from opsagent.runs.desk import Runtime

@@ -7,8 +7,7 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from opsagent.domain.evidence import Gap, Statement
-from opsagent.domain.knowledge import PastIncident
-from opsagent.domain.report import Action, ModelUse, Moment
+from opsagent.domain.report import Action, ModelUse, Moment, PastIncident
 from opsagent.publish.blocks import message_of
 from opsagent.publish.destination import Publication
 from opsagent.publish.jira.ticket import fields_of

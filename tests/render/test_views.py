@@ -12,8 +12,7 @@ from rich.cells import cell_len
 from typer.testing import CliRunner
 
 from opsagent.cli.main import app
-from opsagent.domain.alerts import Alert
-from opsagent.domain.evidence import Curve
+from opsagent.domain.evidence import Alert, Curve
 from opsagent.domain.report import Moment
 from opsagent.render.markdown import as_markdown
 from opsagent.render.shared import citation, sparkline

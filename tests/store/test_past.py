@@ -4,8 +4,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from opsagent.domain.context import Context
 from opsagent.domain.diagnosis import Kind
+from opsagent.domain.events import Context
 from opsagent.errors import UsageError
 from opsagent.runs import past
 from opsagent.runs.choices import RunOptions

@@ -5,8 +5,8 @@ import pytest
 from opsagent.diagnosis.diagnose import diagnose
 from opsagent.diagnosis.graph import CallGraph
 from opsagent.diagnosis.inputs import Inputs
-from opsagent.domain.casefile import DiagnosedFindings
 from opsagent.domain.evidence import Evidence
+from opsagent.domain.report import DiagnosedFindings
 from opsagent.domain.scope import Scope
 from opsagent.supervisor.synthesis import sum_up
 

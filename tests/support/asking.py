@@ -1,6 +1,6 @@
 """Asks a server one thing through the real HTTP stack."""
 
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 from opsagent.settings import ServerSettings
 from opsagent.sources.http.endpoint import HttpClient
 from opsagent.sources.http.server import TaskSession

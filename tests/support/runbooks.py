@@ -1,6 +1,6 @@
 """A search of one folder. Here, other processes can import it."""
 
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 from opsagent.knowledge.library import RunbookLibrary
 from opsagent.knowledge.matching import best_sections
 from opsagent.util.concurrency import Deadline

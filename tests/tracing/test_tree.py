@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opsagent.domain.context import Context
 from opsagent.domain.events import (
+    Context,
     ModelAsked,
     ModelCalled,
     Planned,

@@ -13,8 +13,7 @@ from opsagent.analysis.changepoint import Shift
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.logs import LogLine
 from opsagent.domain.scope import Scope
-from opsagent.domain.series import Floats, Series, median
-from opsagent.domain.signals import Signal, Subtype
+from opsagent.domain.signals import Floats, Series, Signal, Subtype, median
 from opsagent.util.units import Span, Unit
 
 # A number under a name for a duration, with a unit, or with three decimals as proxies write.

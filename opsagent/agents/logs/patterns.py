@@ -18,8 +18,7 @@ from opsagent.diagnosis.causes import kind_in_log
 from opsagent.domain.evidence import Counts, Evidence, LogPattern
 from opsagent.domain.logs import LineFilter, LineKind, LogLine
 from opsagent.domain.scope import Scope
-from opsagent.domain.series import Series
-from opsagent.domain.signals import Signal
+from opsagent.domain.signals import Series, Signal
 from opsagent.util.text import one_line
 from opsagent.util.units import Span, Unit, counted, quantity
 

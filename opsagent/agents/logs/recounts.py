@@ -11,10 +11,10 @@ from opsagent.analysis import thresholds
 from opsagent.analysis.changepoint import Shift
 from opsagent.analysis.counts import Events
 from opsagent.analysis.recurrence import Recurrence, other_bursts, repeats
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 from opsagent.domain.logs import LineCounts, LineFilter, LineKind
 from opsagent.domain.scope import Scope
-from opsagent.domain.series import Series
+from opsagent.domain.signals import Series
 from opsagent.sources.protocols import LogSource
 from opsagent.util.units import HOUR, MINUTE, Span, round_step
 

@@ -11,7 +11,7 @@ import numpy as np
 from opsagent.agents.logs.timeline import Timeline, summed
 from opsagent.analysis.logs.events import LogEvent
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
-from opsagent.domain.series import Floats
+from opsagent.domain.signals import Floats
 from opsagent.util.units import Span
 
 # Well under Loki's default limit of 5,000 lines a request, which servers may lower.

@@ -7,7 +7,7 @@ from opsagent.agents.extras import attempt
 from opsagent.agents.logs.timeline import Timeline, summed
 from opsagent.analysis.counts import Events, stands_out
 from opsagent.analysis.thresholds import FULL_BASELINE
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest
 from opsagent.domain.signals import Signal
 from opsagent.sources.protocols import LogSource

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 
 from opsagent.agents.logs.patterns import PatternCandidate
 from opsagent.diagnosis.log_edges import stranger_at, targets_in
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 from opsagent.domain.scope import Scope
 from opsagent.util.units import counted
 

@@ -12,8 +12,7 @@ from opsagent.analysis.thresholds import DOUBTFUL, FULL_BASELINE, RELATED_SECOND
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.logs import LineCounts, LineFilter
 from opsagent.domain.scope import Scope
-from opsagent.domain.series import Series, median
-from opsagent.domain.signals import Signal, Subtype
+from opsagent.domain.signals import Series, Signal, Subtype, median
 from opsagent.sources.protocols import LogSource
 from opsagent.util.units import MINUTE, Span, Unit
 

@@ -27,12 +27,11 @@ from opsagent.analysis.logs.events import LogEvent, read_events
 from opsagent.analysis.logs.levels import is_kind
 from opsagent.analysis.logs.templates import Template, mine
 from opsagent.analysis.recurrence import Recurrence
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.logs import LineCounts, LineFilter, LineKind, LineRequest, LogLine
 from opsagent.domain.scope import Scope
-from opsagent.domain.series import Series
-from opsagent.domain.signals import Signal
+from opsagent.domain.signals import Series, Signal
 from opsagent.sources.protocols import LogSource
 from opsagent.util.units import Span, listed
 

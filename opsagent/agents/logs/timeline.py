@@ -10,8 +10,7 @@ from opsagent.analysis.changepoint import Shift
 from opsagent.analysis.counts import Events, find_excesses
 from opsagent.analysis.thresholds import FULL_BASELINE
 from opsagent.domain.logs import LineCounts
-from opsagent.domain.series import Floats, Series
-from opsagent.domain.signals import Signal
+from opsagent.domain.signals import Floats, Series, Signal
 from opsagent.util.units import HOUR, MINUTE, Span, Unit, round_step
 
 _COUNTED_POINTS = 480

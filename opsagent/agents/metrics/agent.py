@@ -22,10 +22,9 @@ from opsagent.agents.worker import Assignment, Lead, Tool
 from opsagent.analysis import thresholds
 from opsagent.analysis.changepoint import shift_from
 from opsagent.analysis.limits import past_a_limit, weighed_by_requests
+from opsagent.domain.diagnosis import Tolerance
 from opsagent.domain.evidence import Evidence, Finding, Gap
-from opsagent.domain.series import Series
-from opsagent.domain.signals import SYMPTOMS, Signal, Subtype
-from opsagent.domain.tolerances import Tolerance
+from opsagent.domain.signals import SYMPTOMS, Series, Signal, Subtype
 from opsagent.sources.protocols import MetricSource
 from opsagent.util.units import Unit, counted, listed
 

@@ -11,11 +11,10 @@ from opsagent.agents.worker import Assignment
 from opsagent.analysis.changepoint import Shift
 from opsagent.analysis.limits import weighed_by_requests
 from opsagent.analysis.scale import floor_of
-from opsagent.domain.context import Context
+from opsagent.domain.diagnosis import Tolerance
+from opsagent.domain.events import Context
 from opsagent.domain.scope import Scope
-from opsagent.domain.series import Series
-from opsagent.domain.signals import BACKGROUND, SYMPTOMS, Signal
-from opsagent.domain.tolerances import Tolerance
+from opsagent.domain.signals import BACKGROUND, SYMPTOMS, Series, Signal
 from opsagent.sources.protocols import MetricSource
 from opsagent.util.units import Span, listed
 

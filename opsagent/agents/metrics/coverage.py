@@ -8,8 +8,7 @@ from opsagent.agents.metrics.readings import is_request_rate
 from opsagent.analysis.thresholds import FULL_BASELINE
 from opsagent.domain.evidence import Evidence, Gap
 from opsagent.domain.scope import Scope
-from opsagent.domain.series import Series
-from opsagent.domain.signals import Signal, Subtype
+from opsagent.domain.signals import Series, Signal, Subtype
 from opsagent.util.units import MINUTE
 
 _MANY_SERVICES = 16

@@ -12,8 +12,7 @@ from opsagent.analysis.trend import Trend, climb_between_restarts, climb_in, tee
 from opsagent.diagnosis.causes import is_oom_kill
 from opsagent.domain.evidence import Evidence, Growth
 from opsagent.domain.scope import Scope
-from opsagent.domain.series import Series, median
-from opsagent.domain.signals import Signal, Subtype
+from opsagent.domain.signals import Series, Signal, Subtype, median
 from opsagent.util.units import DAY, HOUR, MINUTE, Unit, duration, quantity
 
 _FILLING = (Signal.MEMORY, Signal.DISK, Signal.CONNECTION_POOL)

@@ -7,11 +7,10 @@ from opsagent.agents.extras import attempt
 from opsagent.agents.facts import COARSE_STEP, shift_fact
 from opsagent.analysis.changepoint import Shift
 from opsagent.analysis.trend import start_of_level
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.scope import Scope
-from opsagent.domain.series import Series, median
-from opsagent.domain.signals import CAUSES, SYMPTOMS, Signal
+from opsagent.domain.signals import CAUSES, SYMPTOMS, Series, Signal, median
 from opsagent.sources.protocols import MetricSource
 from opsagent.util.units import DAY, HOUR, Span
 

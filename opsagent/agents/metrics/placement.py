@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from opsagent.agents.extras import attempt
 from opsagent.diagnosis.rules import saturated_machines
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.signals import SYMPTOMS, Signal, Subtype
 from opsagent.sources.protocols import PromqlSource

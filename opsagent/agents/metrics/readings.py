@@ -11,10 +11,9 @@ from opsagent.analysis import thresholds
 from opsagent.analysis.changepoint import Shift, find_shifts, shift_over, steady
 from opsagent.analysis.counts import Events, find_excesses
 from opsagent.analysis.limits import stoppage, weighed_by_requests
+from opsagent.domain.diagnosis import Tolerance
 from opsagent.domain.scope import Scope
-from opsagent.domain.series import Series
-from opsagent.domain.signals import Signal
-from opsagent.domain.tolerances import Tolerance
+from opsagent.domain.signals import Series, Signal
 from opsagent.util.units import MINUTE, Span, Unit
 
 _COUNTED = (Signal.ERRORS, Signal.REJECTIONS)

@@ -7,8 +7,7 @@ from opsagent.agents.metrics.readings import Reading
 from opsagent.analysis.changepoint import Shift
 from opsagent.analysis.recurrence import Recurrence, repeats
 from opsagent.analysis.thresholds import JOB_JITTER_SECONDS, MIN_RECURRENCES, SAME_LEVEL
-from opsagent.domain.series import Series, median
-from opsagent.domain.signals import Signal
+from opsagent.domain.signals import Series, Signal, median
 from opsagent.util.units import HOUR, Span
 
 _FURTHER_DAYS = (2, 7)  # the second is for what skips weekends

@@ -14,8 +14,7 @@ from opsagent.analysis.counts import Events, find_excesses
 from opsagent.analysis.recurrence import repeats
 from opsagent.domain.evidence import Evidence, Gap
 from opsagent.domain.scope import Scope
-from opsagent.domain.series import Series, median
-from opsagent.domain.signals import Signal, Subtype
+from opsagent.domain.signals import Series, Signal, Subtype, median
 from opsagent.sources.statuses import is_redirect
 from opsagent.util.units import HOUR, Span, Unit, listed, quantity
 

@@ -6,8 +6,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 from zoneinfo import ZoneInfo
 
-from opsagent.domain.knowledge import PastIncident
-from opsagent.domain.report import DryRun, Report
+from opsagent.domain.report import DryRun, PastIncident, Report
 from opsagent.render import shared
 from opsagent.render.html.page import Page
 from opsagent.store.entry import HistoryEntry

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
-from opsagent.domain.alerts import ListedAlert
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
+from opsagent.domain.evidence import ListedAlert
 from opsagent.settings import ServerSettings
 from opsagent.sources.alerts.entries import read_entry, state_of, texts_in
 from opsagent.sources.alerts.listing import AlertFilter, listed_alert

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-from opsagent.domain.alerts import Alert
+from opsagent.domain.evidence import Alert
 from opsagent.sources.masked_labels import masked_alert
 from opsagent.util.text import one_line
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from opsagent.domain.alerts import Alert, ListedAlert
+from opsagent.domain.evidence import Alert, ListedAlert
 from opsagent.sources.alerts.entries import digest
 from opsagent.sources.alerts.subjects import subject_of
 from opsagent.sources.identity.sightings import NAMESPACE_LABELS

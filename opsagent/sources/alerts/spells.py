@@ -4,8 +4,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from opsagent.domain.alerts import Alert
-from opsagent.domain.series import Floats
+from opsagent.domain.evidence import Alert
+from opsagent.domain.signals import Floats
 from opsagent.util.units import Span
 
 

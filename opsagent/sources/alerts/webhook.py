@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from opsagent.domain.alerts import AlertGroup
+from opsagent.domain.evidence import AlertGroup
 from opsagent.errors import UsageError
 from opsagent.sources.alerts.entries import (
     MalformedAlertError,

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from opsagent.domain.evidence import Call
-from opsagent.domain.place import Place
+from opsagent.domain.scope import Place
 from opsagent.sources.files.owners import Owner
 from opsagent.sources.known_places import KnownPlaces
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import requests
 
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 from opsagent.sources.http.endpoint import HttpClient
 from opsagent.sources.http.reply import MAX_ERROR_BYTES, HttpReply
 from opsagent.util.concurrency import Deadline

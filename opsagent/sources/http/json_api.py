@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 from urllib.parse import urlencode
 
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 from opsagent.settings import ServerSettings
 from opsagent.sources.http.bodies import parse_json
 from opsagent.sources.http.endpoint import HttpClient

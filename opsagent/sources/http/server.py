@@ -4,7 +4,7 @@ from typing import Any
 
 import requests
 
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 from opsagent.sources.http.bodies import parse_answer
 from opsagent.sources.http.endpoint import HttpClient
 from opsagent.sources.http.exchange import RequestSender

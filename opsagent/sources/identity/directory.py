@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from opsagent.domain.evidence import Call
-from opsagent.domain.place import Place
+from opsagent.domain.scope import Place
 from opsagent.sources.identity.sightings import REALMS, Address, Sighting
 from opsagent.sources.identity.spellings import loosely
 from opsagent.sources.identity.workloads import Workloads

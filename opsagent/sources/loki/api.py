@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 from opsagent.errors import QueryRefusedError, SourceError
 from opsagent.sources.http.endpoint import HttpClient
 from opsagent.sources.http.server import TaskSession

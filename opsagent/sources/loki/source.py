@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
 from opsagent.sources.http.endpoint import PARALLEL_QUERIES, HttpClient
 from opsagent.sources.identity.directory import ServiceDirectory

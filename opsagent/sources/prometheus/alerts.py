@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from opsagent.domain.alerts import HEARTBEATS, NO_SEVERITY, Alert
+from opsagent.domain.evidence import HEARTBEATS, NO_SEVERITY, Alert
 from opsagent.sources.alerts.spells import fired_in, unbroken
 from opsagent.sources.alerts.subjects import subjects_of
 from opsagent.sources.identity.directory import ServiceDirectory

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from prometheus_api_client.prometheus_connect import PrometheusConnect
 
-from opsagent.domain.context import Context
-from opsagent.domain.series import MAX_VALUE, Floats
+from opsagent.domain.events import Context
+from opsagent.domain.signals import MAX_VALUE, Floats
 from opsagent.errors import QueryRefusedError
 from opsagent.sources.http.endpoint import HttpClient
 from opsagent.sources.http.server import TaskSession

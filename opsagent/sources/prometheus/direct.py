@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
-from opsagent.domain.context import Context
-from opsagent.domain.series import Floats
+from opsagent.domain.events import Context
+from opsagent.domain.signals import Floats
 from opsagent.sources.http.endpoint import HttpClient
 from opsagent.sources.identity.directory import ServiceDirectory
 from opsagent.sources.identity.sightings import Labelling, with_workloads

@@ -8,8 +8,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from opsagent.domain.series import Series
-from opsagent.domain.signals import Signal, Subtype
+from opsagent.domain.signals import Series, Signal, Subtype
 from opsagent.sources.http.server import PARALLEL_QUERIES
 from opsagent.sources.identity.sightings import Labelling, with_workloads
 from opsagent.sources.prometheus.census import FamilySeries

@@ -6,9 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from opsagent.domain.answer import CHART_CELLS, Figure, FigureRequest, Over
 from opsagent.domain.evidence import Curve
-from opsagent.domain.measurement import CHART_CELLS, Figure
-from opsagent.domain.quantities import FigureRequest, Over
 from opsagent.sources.http.server import PARALLEL_QUERIES
 from opsagent.sources.prometheus.api import Row
 from opsagent.sources.prometheus.census import FamilyMember, FamilySeries

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 
-from opsagent.domain.quantities import MEAN, TALLIES, FigureRequest, Over, Quantity, statistic_in
+from opsagent.domain.answer import MEAN, TALLIES, FigureRequest, Over, Quantity, statistic_in
 from opsagent.sources.prometheus.grid import Grid
 from opsagent.sources.prometheus.probes import FamilyQueries, Probe, measure_of
 from opsagent.util.units import Unit, duration

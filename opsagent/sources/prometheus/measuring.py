@@ -10,7 +10,7 @@ from statistics import median_low
 
 import numpy as np
 
-from opsagent.domain.series import Series
+from opsagent.domain.signals import Series
 from opsagent.sources.identity.directory import ServiceDirectory
 from opsagent.sources.identity.spellings import POD_LABELS, POD_SUFFIX
 from opsagent.sources.prometheus.api import PrometheusApi, Row

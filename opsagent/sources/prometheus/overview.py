@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from opsagent.domain.series import Series
+from opsagent.domain.signals import Series
 from opsagent.errors import OutOfTimeError, QueryRefusedError, SourceError
 from opsagent.sources.http.server import PARALLEL_QUERIES
 from opsagent.sources.prometheus.census import FamilyMember, FamilySeries

@@ -12,8 +12,7 @@ import numpy as np
 
 from opsagent.analysis.changepoint import find_shift
 from opsagent.analysis.outliers import ReplicaTotals, failing_more, slowing, standing_out
-from opsagent.domain.series import Series
-from opsagent.domain.signals import Signal
+from opsagent.domain.signals import Series, Signal
 from opsagent.sources.http.server import PARALLEL_QUERIES
 from opsagent.sources.identity.spellings import POD_LABELS
 from opsagent.sources.metric_names import Meaning

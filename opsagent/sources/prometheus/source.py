@@ -5,12 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from opsagent.domain.alerts import Alert
-from opsagent.domain.context import Context
-from opsagent.domain.measurement import Figure
-from opsagent.domain.quantities import FigureRequest
-from opsagent.domain.series import Series
-from opsagent.domain.signals import CAUSES, Signal, Subtype
+from opsagent.domain.answer import Figure, FigureRequest
+from opsagent.domain.events import Context
+from opsagent.domain.evidence import Alert
+from opsagent.domain.signals import CAUSES, Series, Signal, Subtype
 from opsagent.errors import OutOfTimeError, SourceError
 from opsagent.sources.http.endpoint import HttpClient
 from opsagent.sources.identity.directory import ServiceDirectory

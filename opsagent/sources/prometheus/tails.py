@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from opsagent.analysis.outliers import stir
-from opsagent.domain.series import Series
+from opsagent.domain.signals import Series
 from opsagent.sources.prometheus.census import FamilySeries
 from opsagent.sources.prometheus.measuring import ProbeJob
 from opsagent.sources.prometheus.overview import Measured

@@ -5,8 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from opsagent.domain.series import Series
-from opsagent.domain.signals import Signal, Subtype
+from opsagent.domain.signals import Series, Signal, Subtype
 from opsagent.sources.http.server import PARALLEL_QUERIES
 from opsagent.sources.identity.sightings import Labelling
 from opsagent.sources.identity.spellings import POD_LABELS

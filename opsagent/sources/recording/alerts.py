@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from functools import partial
 
-from opsagent.domain.alerts import Alert
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
+from opsagent.domain.evidence import Alert
 from opsagent.sources.protocols import AlertSource
 from opsagent.sources.recording.archive import Archive
 from opsagent.sources.recording.format import StoredRequest

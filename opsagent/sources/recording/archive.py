@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 from opsagent.domain.evidence import Gap
 from opsagent.errors import OpsagentError, OutOfTimeError, SourceError, ToolRefusedError
 from opsagent.sources.recording.format import StoredAnswer, StoredFailure, StoredRequest

@@ -7,7 +7,7 @@ import numpy as np
 
 from opsagent.analysis.logs.filtering import passes
 from opsagent.domain.logs import LineFilter, LogLine
-from opsagent.domain.series import Floats
+from opsagent.domain.signals import Floats
 from opsagent.sources.recording.format import StoredAnswer
 from opsagent.sources.recording.pool import RecordedLines, includes
 from opsagent.sources.recording.translation import filter_of, span_of

@@ -5,7 +5,7 @@ from functools import partial
 
 from pydantic import ValidationError
 
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 from opsagent.errors import SourceError
 from opsagent.sources.feeds import Feed, ListFeed, Record, Wanted
 from opsagent.sources.recording.archive import Archive

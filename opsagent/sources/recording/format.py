@@ -10,10 +10,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
+from opsagent.domain.diagnosis import Tolerances
 from opsagent.domain.logs import LineKind
-from opsagent.domain.series import MAX_VALUE
-from opsagent.domain.signals import Signal, Subtype
-from opsagent.domain.tolerances import Tolerances
+from opsagent.domain.signals import MAX_VALUE, Signal, Subtype
 from opsagent.util.units import Unit
 
 FORMAT = "opsagent-recording"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 from opsagent.errors import OpsagentError, OutOfTimeError, SourceError, ToolRefusedError
 from opsagent.sources.protocols import Source
 from opsagent.sources.recording import translation

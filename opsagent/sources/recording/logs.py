@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 from opsagent.domain.logs import LineCounts, LineFilter, LineKind, LineRequest, LogLine
 from opsagent.sources.recording import translation
 from opsagent.sources.recording.archive import Archive

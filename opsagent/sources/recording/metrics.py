@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from opsagent.domain.context import Context
-from opsagent.domain.series import Series
+from opsagent.domain.events import Context
+from opsagent.domain.signals import Series
 from opsagent.sources.recording.archive import Archive
 from opsagent.sources.recording.format import StoredAnswer, StoredRequest, StoredSeries
 from opsagent.sources.recording.run import covered

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
-from opsagent.domain.series import Series
+from opsagent.domain.signals import Series
 from opsagent.errors import OutputError
 from opsagent.sources.protocols import LogSource, MetricSource, PromqlSource, Sources
 from opsagent.sources.recording import translation

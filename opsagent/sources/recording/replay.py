@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from opsagent.domain.evidence import Gap
-from opsagent.domain.place import Place
+from opsagent.domain.scope import Place
 from opsagent.sources.feeds import Record
 from opsagent.sources.known_places import KnownPlaces
 from opsagent.sources.masked_labels import masked_alert

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from opsagent.domain.alerts import Alert
-from opsagent.domain.evidence import Call, Gap
+from opsagent.domain.diagnosis import Tolerances
+from opsagent.domain.evidence import Alert, Call, Gap
 from opsagent.domain.scope import Scope
-from opsagent.domain.tolerances import Tolerances
 from opsagent.util.units import Span
 
 

@@ -5,11 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from opsagent.domain.alerts import Alert
-from opsagent.domain.evidence import Call, Gap
+from opsagent.domain.evidence import Alert, Call, Gap
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest
 from opsagent.domain.scope import Scope, is_live
-from opsagent.domain.series import Series
+from opsagent.domain.signals import Series
 from opsagent.sources.protocols import Sources
 from opsagent.sources.recording.format import (
     FORMAT,

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from opsagent.domain.alerts import Alert, PlacedAlert
+from opsagent.domain.evidence import Alert, PlacedAlert
 from opsagent.domain.scope import Scope
 from opsagent.supervisor.alerts.placing import AlertMatcher
 from opsagent.supervisor.alerts.timing import leading

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 
 from opsagent.analysis.service_names import ServiceNames
-from opsagent.domain.alerts import Alert
-from opsagent.domain.place import Place
+from opsagent.domain.evidence import Alert
+from opsagent.domain.scope import Place
 from opsagent.sources.alerts.subjects import subjects_of
 from opsagent.sources.identity.sightings import NAMESPACE_LABELS, WIDER_LABELS
 

@@ -3,9 +3,8 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from opsagent.domain.alerts import Alert
-from opsagent.domain.context import Context
-from opsagent.domain.evidence import Gap
+from opsagent.domain.events import Context
+from opsagent.domain.evidence import Alert, Gap
 from opsagent.sources.alerts.subjects import subject_of
 from opsagent.sources.protocols import Sources
 from opsagent.supervisor.alerts.placing import AlertMatcher

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from opsagent.domain.alerts import Alert
-from opsagent.domain.evidence import Gap
+from opsagent.domain.evidence import Alert, Gap
 from opsagent.domain.scope import Scope
 from opsagent.supervisor.when import AskedTime
 from opsagent.util.units import DAY, HOUR, MINUTE, Span, duration, listed

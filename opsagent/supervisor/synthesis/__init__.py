@@ -1,6 +1,6 @@
 """Sums a casefile up by rules: the conclusion, the reasoning and what to do."""
 
-from opsagent.domain.casefile import DiagnosedFindings, Summary
+from opsagent.domain.report import DiagnosedFindings, Summary
 from opsagent.supervisor.synthesis.actions import actions
 from opsagent.supervisor.synthesis.conclusion import conclusion
 from opsagent.supervisor.synthesis.deductions import with_deduced_advice

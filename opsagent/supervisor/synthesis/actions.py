@@ -4,9 +4,8 @@ from collections.abc import Iterator
 
 from opsagent.diagnosis.triggers import trigger_of
 from opsagent.diagnosis.verdict import firing_alerts, unread
-from opsagent.domain.casefile import DiagnosedFindings
 from opsagent.domain.diagnosis import Suspect, Verdict
-from opsagent.domain.report import Action, Urgency
+from opsagent.domain.report import Action, DiagnosedFindings, Urgency
 from opsagent.domain.signals import SYMPTOMS
 from opsagent.supervisor.synthesis.advice import advice_for
 from opsagent.supervisor.synthesis.changes import after_trigger, changes_are_known, undo

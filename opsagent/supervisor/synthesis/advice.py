@@ -7,9 +7,8 @@ from functools import cache
 from importlib.resources import files
 
 from opsagent.diagnosis.causes import cause_of, kind_shown_by
-from opsagent.domain.casefile import DiagnosedFindings
 from opsagent.domain.diagnosis import Suspect
-from opsagent.domain.report import Urgency
+from opsagent.domain.report import DiagnosedFindings, Urgency
 from opsagent.supervisor.synthesis.changes import changes_are_known
 from opsagent.supervisor.synthesis.particulars import particulars
 

@@ -2,10 +2,9 @@
 
 from dataclasses import replace
 
-from opsagent.domain.alerts import PlacedAlert
-from opsagent.domain.casefile import DiagnosedFindings, Summary
 from opsagent.domain.diagnosis import Suspect
-from opsagent.domain.report import Action, Urgency
+from opsagent.domain.evidence import PlacedAlert
+from opsagent.domain.report import Action, DiagnosedFindings, Summary, Urgency
 from opsagent.util.units import MINUTE, Span, listed
 
 # A rate window can date an onset late, and keep an alert's condition true after the trouble.

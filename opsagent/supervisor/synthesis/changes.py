@@ -15,11 +15,9 @@ from opsagent.diagnosis.triggers import (
     trigger_of,
     undoing,
 )
-from opsagent.domain.casefile import DiagnosedFindings
-from opsagent.domain.change import ChangeKind
 from opsagent.domain.diagnosis import Suspect
-from opsagent.domain.evidence import Statement
-from opsagent.domain.report import Action, Urgency
+from opsagent.domain.evidence import ChangeKind, Statement
+from opsagent.domain.report import Action, DiagnosedFindings, Urgency
 from opsagent.domain.signals import Signal
 from opsagent.supervisor.synthesis.recovery import unless_recovered
 from opsagent.util.units import MINUTE, listed

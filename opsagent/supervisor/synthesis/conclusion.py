@@ -2,9 +2,9 @@
 
 from opsagent.diagnosis.causes import is_oom_kill
 from opsagent.diagnosis.verdict import firing_alerts, unread
-from opsagent.domain.casefile import DiagnosedFindings
 from opsagent.domain.diagnosis import Confidence, Kind, Suspect, Verdict
 from opsagent.domain.evidence import Evidence
+from opsagent.domain.report import DiagnosedFindings
 from opsagent.domain.signals import CAUSES, LOG_SIGNALS, SYMPTOMS, VITAL_SIGNS, Signal
 from opsagent.supervisor.synthesis.advice import advice_for
 from opsagent.supervisor.synthesis.changes import after_trigger, harmless

@@ -2,11 +2,9 @@
 
 from collections.abc import Iterator
 
-from opsagent.domain.casefile import DiagnosedFindings
-from opsagent.domain.diagnosis import Deduction, Kind, Suspect
+from opsagent.domain.diagnosis import Deduction, Kind, Rule, Suspect
 from opsagent.domain.evidence import Statement
-from opsagent.domain.report import Action, Urgency
-from opsagent.domain.rules import Rule
+from opsagent.domain.report import Action, DiagnosedFindings, Urgency
 from opsagent.domain.signals import Subtype
 from opsagent.supervisor.synthesis.recovery import unless_recovered
 from opsagent.util.units import listed

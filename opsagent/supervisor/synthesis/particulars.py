@@ -10,10 +10,9 @@ from opsagent.analysis.thresholds import TRAFFIC_STOPPED
 from opsagent.diagnosis.causes import is_oom_kill
 from opsagent.diagnosis.severity import fell_to, is_failure
 from opsagent.diagnosis.triggers import trigger_of
-from opsagent.domain.casefile import DiagnosedFindings
-from opsagent.domain.diagnosis import Kind, Suspect
+from opsagent.domain.diagnosis import Kind, Rule, Suspect
 from opsagent.domain.evidence import Evidence
-from opsagent.domain.rules import Rule
+from opsagent.domain.report import DiagnosedFindings
 from opsagent.domain.signals import LOCALISED, LOG_SIGNALS, Signal, Subtype
 from opsagent.supervisor.synthesis.deductions import found
 from opsagent.util.text import one_line

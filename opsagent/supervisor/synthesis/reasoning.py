@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 
-from opsagent.domain.casefile import DiagnosedFindings
-from opsagent.domain.diagnosis import Kind, Suspect, Verdict
+from opsagent.domain.diagnosis import Kind, Rule, Suspect, Verdict
 from opsagent.domain.evidence import Evidence, Statement
-from opsagent.domain.rules import Rule
+from opsagent.domain.report import DiagnosedFindings
 from opsagent.domain.signals import CAUSES, LOG_SIGNALS, SIGNAL_NAMES, SYMPTOMS, Signal, Subtype
 from opsagent.supervisor.synthesis.changes import not_blamed
 from opsagent.supervisor.synthesis.deductions import deduced, found, victims_left_to_tell, witnesses

@@ -1,7 +1,7 @@
 """Advice for trouble that is already over."""
 
-from opsagent.domain.casefile import DiagnosedFindings
 from opsagent.domain.diagnosis import Suspect
+from opsagent.domain.report import DiagnosedFindings
 
 
 def unless_recovered(case: DiagnosedFindings, suspect: Suspect, remedy: str) -> str:

@@ -10,12 +10,10 @@ from opsagent.agents.skills import Skills
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.diagnosis.claims import blame
 from opsagent.diagnosis.triggers import trigger_of
-from opsagent.domain.casefile import DiagnosedFindings, Summary
-from opsagent.domain.change import ChangeKind
-from opsagent.domain.context import Context
 from opsagent.domain.diagnosis import Kind, Verdict
-from opsagent.domain.evidence import Gap, Statement
-from opsagent.domain.report import Action, Urgency
+from opsagent.domain.events import Context
+from opsagent.domain.evidence import ChangeKind, Gap, Statement
+from opsagent.domain.report import Action, DiagnosedFindings, Summary, Urgency
 from opsagent.errors import ModelError
 from opsagent.llm.chat import ChatRequest, estimated_tokens, user
 from opsagent.llm.session import Session

@@ -8,7 +8,7 @@ import pytest
 from rich.console import Console
 
 from opsagent.conversation.memory import InMemoryStore
-from opsagent.domain.measurement import Measurement
+from opsagent.domain.answer import Measurement
 from opsagent.render.measurement import measurement_view, query_lines
 from tests.support.telemetry import DEMO_FLAGS, DEMO_QUESTION, ONSET
 

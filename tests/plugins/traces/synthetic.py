@@ -4,7 +4,7 @@ import json
 import random
 from dataclasses import dataclass, field
 
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 from opsagent.plugin import Assignment, Host, ListFeed, Scope
 from opsagent.util.concurrency import Deadline
 from opsagent_traces import TraceAgent

@@ -3,11 +3,9 @@
 import re
 from functools import cache
 
-from opsagent.domain.alerts import Alert
-from opsagent.domain.evidence import Curve, Evidence, Gap, Note, Statement
-from opsagent.domain.knowledge import PastIncident
+from opsagent.domain.evidence import Alert, Curve, Evidence, Gap, Note, Statement
 from opsagent.domain.plan import TaskStatus
-from opsagent.domain.report import ModelUse, Report
+from opsagent.domain.report import ModelUse, PastIncident, Report
 from opsagent.domain.scope import Scope
 from opsagent.store.entry import HistoryEntry
 from tests.support.telemetry import ONSET

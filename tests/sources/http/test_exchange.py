@@ -5,7 +5,7 @@ import tracemalloc
 
 import pytest
 
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 from opsagent.errors import OutOfTimeError, QueryRefusedError, SourceError
 from opsagent.util import concurrency
 from opsagent.util.concurrency import Deadline

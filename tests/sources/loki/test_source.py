@@ -2,7 +2,7 @@
 
 import pytest
 
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 from opsagent.domain.logs import LineFilter, LineKind, LineRequest, LogLine
 from opsagent.settings import ServerSettings
 from opsagent.sources.http.endpoint import HttpClient

@@ -2,7 +2,7 @@
 
 import pytest
 
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 from opsagent.domain.logs import LineFilter, LineKind, LineRequest, LogLine
 from opsagent.errors import SourceError
 from opsagent.sources.recording import translation

@@ -11,7 +11,7 @@ from opsagent.conversation.roles.knowledge.looking import MAX, SearchResults, in
 from opsagent.conversation.turn import Handoff, ModelHandoff, Turn
 from opsagent.conversation.voice import RoleModel, RoleTool
 from opsagent.domain.answer import Outcome, Part
-from opsagent.domain.knowledge import PastIncident, RunbookSection
+from opsagent.domain.report import PastIncident, RunbookSection
 from opsagent.util.text import one_line
 
 _MAX_CHARACTERS = 1500

@@ -7,7 +7,7 @@ from opsagent.conversation.roles.knowledge.runbooks import nearest, sections_abo
 from opsagent.conversation.roles.knowledge.wish import SearchRequest, wordings_of
 from opsagent.conversation.turn import Turn
 from opsagent.domain.diagnosis import Kind
-from opsagent.domain.knowledge import PastIncident, RunbookSection
+from opsagent.domain.report import PastIncident, RunbookSection
 from opsagent.knowledge.words import SearchTerm, TermKind, ideas_in, indexed, kind_in
 
 MAX, _MAX_OFFERED = 3, 30

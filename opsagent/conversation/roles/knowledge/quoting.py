@@ -7,7 +7,7 @@ from opsagent.conversation.roles.knowledge.looking import SearchResults
 from opsagent.conversation.roles.knowledge.wish import SearchRequest
 from opsagent.conversation.turn import Turn
 from opsagent.domain.answer import Citation
-from opsagent.domain.knowledge import PastIncident, RunbookSection
+from opsagent.domain.report import PastIncident, RunbookSection
 from opsagent.util.text import one_line
 
 NO_RUNBOOKS = (

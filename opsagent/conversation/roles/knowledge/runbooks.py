@@ -6,7 +6,7 @@ from dataclasses import replace
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.conversation.focus import Defaults
 from opsagent.conversation.turn import Turn
-from opsagent.domain.knowledge import RunbookSection
+from opsagent.domain.report import RunbookSection
 from opsagent.errors import OpsagentError
 from opsagent.knowledge.owners import is_anothers, is_narrower
 from opsagent.knowledge.words import SearchTerm, TermKind, ideas_in, phrase

@@ -7,11 +7,10 @@ from itertools import pairwise
 from opsagent.conversation.roles.query.request import QueryRequest
 from opsagent.conversation.roles.query.words import MAX_ROWS
 from opsagent.conversation.workbench import ResolvedScope
-from opsagent.domain.context import Context
+from opsagent.domain.answer import CHART_CELLS, Figure, Measurement, Quantity, ShownLine
+from opsagent.domain.events import Context
 from opsagent.domain.evidence import Curve
 from opsagent.domain.logs import LineFilter, LineKind, LineRequest
-from opsagent.domain.measurement import CHART_CELLS, Figure, Measurement, ShownLine
-from opsagent.domain.quantities import Quantity
 from opsagent.errors import SourceError
 from opsagent.sources.protocols import LogSource
 from opsagent.util.text import one_line

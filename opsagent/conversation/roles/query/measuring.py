@@ -7,9 +7,8 @@ from opsagent.conversation.roles.query.lines import count_lines
 from opsagent.conversation.roles.query.request import QueryRequest
 from opsagent.conversation.roles.query.words import MAX_ROWS
 from opsagent.conversation.workbench import ResolvedScope
-from opsagent.domain.context import Context
-from opsagent.domain.measurement import Figure, Measurement
-from opsagent.domain.quantities import OF_LOGS, FigureRequest, Quantity
+from opsagent.domain.answer import OF_LOGS, Figure, FigureRequest, Measurement, Quantity
+from opsagent.domain.events import Context
 from opsagent.util.units import listed
 
 _ROWS_UNASKED = 10

@@ -7,8 +7,8 @@ from opsagent.conversation.roles.query.placing import located
 from opsagent.conversation.roles.query.words import MAX_ROWS, QueryWords, says
 from opsagent.conversation.turn import Turn
 from opsagent.conversation.workbench import ResolvedScope
+from opsagent.domain.answer import MEAN, OF_LOGS, TALLIES, FigureRequest, Over, Quantity
 from opsagent.domain.model import Model
-from opsagent.domain.quantities import MEAN, OF_LOGS, TALLIES, FigureRequest, Over, Quantity
 from opsagent.supervisor.when.following import with_its_day
 from opsagent.util.units import MINUTE, Span
 

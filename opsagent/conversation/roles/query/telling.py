@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 
 from opsagent.conversation.workbench import ResolvedScope
-from opsagent.domain.answer import Citation
-from opsagent.domain.measurement import Figure, Measurement
+from opsagent.domain.answer import Citation, Figure, Measurement
 from opsagent.util.units import Span
 
 # A chart's first and last cells may be empty without any data being lost.

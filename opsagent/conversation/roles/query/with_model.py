@@ -9,9 +9,8 @@ from opsagent.conversation.roles.query.words import MAX_ROWS
 from opsagent.conversation.turn import ModelHandoff, Turn
 from opsagent.conversation.voice import RoleTool
 from opsagent.conversation.workbench import ResolvedScope
-from opsagent.domain.measurement import Figure, Measurement
-from opsagent.domain.quantities import Over, Quantity
-from opsagent.domain.series import Series
+from opsagent.domain.answer import Figure, Measurement, Over, Quantity
+from opsagent.domain.signals import Series
 from opsagent.errors import QueryRefusedError, ToolRefusedError
 from opsagent.sources.sampled_figures import curve_of
 from opsagent.util.text import one_line

@@ -9,7 +9,7 @@ from importlib.resources import files
 from typing import Any
 
 from opsagent.analysis.service_names import ServiceNames
-from opsagent.domain.quantities import MEAN, OF_LOGS, Over, Quantity
+from opsagent.domain.answer import MEAN, OF_LOGS, Over, Quantity
 from opsagent.supervisor.when import without_times
 
 USUAL_ROWS, MAX_ROWS = 5, 50

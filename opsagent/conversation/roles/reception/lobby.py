@@ -4,8 +4,8 @@ from typing import Literal
 
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.conversation.turn import RoleReply, Turn
-from opsagent.domain.alerts import Firing, ListedAlert
 from opsagent.domain.answer import Outcome, Part, Role
+from opsagent.domain.evidence import Firing, ListedAlert
 from opsagent.domain.model import Model
 from opsagent.util.text import one_line
 from opsagent.util.units import counted, duration, listed

@@ -7,7 +7,7 @@ from operator import attrgetter
 import numpy as np
 from numpy.typing import NDArray
 
-from opsagent.domain.context import Context
+from opsagent.domain.events import Context
 from opsagent.domain.logs import LineFilter, LineRequest, LogLine
 from opsagent.sources.files.logs.kinds import GRADES
 from opsagent.sources.files.logs.spool import Chunk, Spool

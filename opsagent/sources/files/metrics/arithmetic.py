@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from opsagent.domain.series import Floats, median
+from opsagent.domain.signals import Floats, median
 
 Samples = tuple[Floats, Floats]
 # A step shorter than the scrape interval repeats samples, which would give rates of zero.

@@ -8,8 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from opsagent.domain.series import Floats
-from opsagent.domain.signals import Signal
+from opsagent.domain.signals import Floats, Signal
 from opsagent.sources.files.metrics import arithmetic
 from opsagent.sources.files.metrics.arithmetic import combined, ratio
 from opsagent.sources.files.metrics.meanings import (

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opsagent.domain.series import MAX_VALUE, Floats
+from opsagent.domain.signals import MAX_VALUE, Floats
 from opsagent.sources.files.limits import check_series
 from opsagent.sources.files.owners import Owner, first_of, owner_in, plain_name
 from opsagent.sources.files.shelf import Slot, SpillBuffer
