@@ -7,7 +7,7 @@ import numpy as np
 from opsagent.analysis import thresholds
 from opsagent.analysis.changepoint import Shift, find_shift, steady
 from opsagent.analysis.counts import Events
-from opsagent.analysis.recurrence import Recurrence
+from opsagent.analysis.trend import Recurrence
 from opsagent.domain.diagnosis import Rule
 from opsagent.domain.evidence import Counts, Curve, Evidence
 from opsagent.domain.scope import Scope

@@ -1,24 +1,130 @@
-"""Finds whether, when and how far a series moved away from its baseline, episode by episode."""
+"""Finds whether, when and how far a series moved away from its baseline."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from opsagent.analysis import thresholds
-from opsagent.analysis.episodes import Stretch, best_stretch, grouped, lull_samples
-from opsagent.analysis.scale import min_spread_of, scaled, spread
-from opsagent.analysis.thresholds import ABNORMAL, DOUBTFUL, FULL_BASELINE, MIN_BASELINE
+from opsagent.analysis.thresholds import (
+    ABNORMAL,
+    DOUBTFUL,
+    FLAPPING_SECONDS,
+    FULL_BASELINE,
+    LULL_SECONDS,
+    MIN_BASELINE,
+)
 from opsagent.domain.evidence import Counts
 from opsagent.domain.signals import CONTEXT, VITAL_SIGNS, Floats, Series, Signal, median
-from opsagent.util.units import Span
+from opsagent.util.units import Span, Unit
+
+_MIN_FLAPS = 3
+
+# Values are compared as log(value + floor), so that changes too small to matter cannot score.
+_FLOORS = {
+    Unit.SECONDS: 0.005,
+    Unit.RATIO: 0.05,
+    Unit.CORES: 0.02,
+    Unit.BYTES: 32e6,
+    Unit.BYTES_PER_SECOND: 1e4,
+    Unit.PER_SECOND: 0.5,
+    Unit.PER_MINUTE: 1.0,
+    Unit.COUNT: 1.0,
+    Unit.UNKNOWN: 0.05,
+}
+_SIGNAL_FLOORS = {
+    (Signal.ERRORS, Unit.RATIO): thresholds.ERROR_RATE / 2,
+    (Signal.REJECTIONS, Unit.RATIO): thresholds.REJECTION_FLOOR,
+    (Signal.ERRORS, Unit.PER_SECOND): 0.05,
+    (Signal.CRASH, Unit.PER_SECOND): 0.001,
+}
+_FILLING = (Signal.CONNECTION_POOL, Signal.DISK, Signal.CPU, Signal.MEMORY)
+_SCARCE_HEADROOM = 0.3
 
 # In spreads: a sample this far out may belong to a shift.
 _OUTLYING = 2.5
 _MIN_BURSTS = 3
 _MAX_SEARCHES = 40
 _MAX_EARLIER_EPISODES = 2  # with more, swinging is the nature of the series
+
+
+class Stretch(NamedTuple):
+    """Positions in a series; `stop` is the first one outside."""
+
+    start: int
+    stop: int
+
+
+def lull_samples(step: float) -> int:
+    """How many calm samples in a row end an episode."""
+    return math.ceil(LULL_SECONDS / step)
+
+
+def best_stretch(gains: Floats, within: Stretch, min_length: int = 1) -> Stretch | None:
+    """The stretch with the largest sum of gains, if that is positive."""
+    if within.stop - within.start < min_length:
+        return None
+    totals = np.concatenate([[0.0], np.cumsum(gains[slice(*within)])])
+    starts = totals[: len(totals) - min_length]
+    sums = totals[min_length:] - np.minimum.accumulate(starts)
+    if sums[last := int(sums.argmax())] <= 0:
+        return None
+    start = last - int(starts[last::-1].argmin())  # of equal ones, the shortest
+    return Stretch(within.start + start, within.start + last + min_length)
+
+
+def grouped(stretches: list[Stretch], times: Floats) -> list[list[Stretch]]:
+    """One group for each episode. Three or more bursts in close succession are one that flaps."""
+    chains: list[list[Stretch]] = []
+    for stretch in stretches:
+        if chains and times[stretch.start] - times[chains[-1][-1].stop - 1] <= FLAPPING_SECONDS:
+            chains[-1].append(stretch)
+        else:
+            chains.append([stretch])
+    return [
+        group
+        for chain in chains
+        for group in ([chain] if len(chain) >= _MIN_FLAPS else [[one] for one in chain])
+    ]
+
+
+def floor_of(series: Series) -> float:
+    if series.tolerance and series.signal is Signal.ERRORS:
+        return min(series.tolerance, thresholds.ERROR_RATE) / 2
+    return _SIGNAL_FLOORS.get((series.signal, series.unit), _FLOORS[series.unit])
+
+
+def min_spread_of(series: Series) -> float:
+    """A team that minds a smaller slowdown than usual needs it to stand out as much."""
+    if series.tolerance and series.signal is Signal.LATENCY:
+        return thresholds.MIN_SPREAD * min(1, math.log(series.tolerance, thresholds.SLOWDOWN))
+    return thresholds.MIN_SPREAD
+
+
+def scaled(series: Series, floor: float | None = None) -> Floats:
+    floor = floor or floor_of(series)
+    level = np.log(np.maximum(series.values, 0) + floor)
+    if series.unit is Unit.RATIO and series.signal in _FILLING:
+        # From 70% to full is a small rise, but all of the headroom.
+        level -= np.log(np.clip(1 - series.values, 0, _SCARCE_HEADROOM) + floor)
+    return np.asarray(level)
+
+
+def spread(
+    baseline: Floats, least: float = thresholds.MIN_SPREAD, *, with_blips: bool = False
+) -> float:
+    """The standard deviation, but for the wildest sample in twenty.
+
+    The baseline's own blips can excuse another blip, and nothing more.
+    """
+    deviations = np.sort(np.abs(baseline - median(baseline)))
+    kept = deviations[: len(deviations) - math.ceil(len(deviations) / 20)]
+    most = (
+        math.inf if with_blips else max(thresholds.MAX_SPREAD_FROM_OUTLIERS, 4 * median(deviations))
+    )
+    return max(least, min(most, math.sqrt(float(np.mean(kept**2))))) if len(kept) else least
 
 
 @dataclass(frozen=True, slots=True)

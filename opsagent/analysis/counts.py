@@ -10,9 +10,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from opsagent.analysis import thresholds
-from opsagent.analysis.changepoint import Shift, opening_samples
-from opsagent.analysis.episodes import Stretch, best_stretch, grouped, lull_samples
-from opsagent.analysis.scale import floor_of
+from opsagent.analysis.changepoint import (
+    Shift,
+    Stretch,
+    best_stretch,
+    floor_of,
+    grouped,
+    lull_samples,
+    opening_samples,
+)
 from opsagent.analysis.thresholds import FULL_BASELINE, MIN_BASELINE, MIN_SPREAD
 from opsagent.domain.evidence import Counts
 from opsagent.domain.signals import Floats, Series, median

@@ -6,7 +6,25 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from difflib import SequenceMatcher
 
-from opsagent.analysis.service_nouns import NOUNS
+NOUNS = {
+    "订单": ["order"],
+    "支付": ["payment", "pay"],
+    "库存": ["inventory", "stock"],
+    "用户": ["user"],
+    "账户": ["account"],
+    "购物车": ["cart"],
+    "结账": ["checkout"],
+    "结算": ["checkout", "settlement"],
+    "网关": ["gateway", "api-gateway"],
+    "前端": ["frontend"],
+    "搜索": ["search"],
+    "商品": ["product"],
+    "通知": ["notification"],
+    "邮件": ["email", "mail"],
+    "认证": ["auth"],
+    "物流": ["shipping", "logistics"],
+    "推荐": ["recommendation"],
+}
 
 _WORD = re.compile(r"[a-z0-9]+|[^\W\x00-\x7f]")  # each Chinese character is a word
 _SUFFIX = re.compile(r"(?<=.)(services?|svc|服务)$")
@@ -20,6 +38,11 @@ _SPELT_AS_A_SERVICE = re.compile(
     r"(?<![\w-])[a-z][\w-]{0,80}[-_](?:service|svc)(?![\w-])", re.A | re.I
 )
 _MAX_NAME_WORDS = 12
+
+# Han, kana and hangul: scripts in which spaces do not mark where a word ends.
+_CJK = "\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uac00-\ud7af\U00020000-\U0002ffff"
+_RUNS = re.compile(f"([{_CJK}]+)|([^\\W_{_CJK}]+)")
+_ACCENTS = re.compile("[\u0300-\u036f]")
 
 
 def _words(text: str) -> list[str]:
@@ -108,3 +131,25 @@ class ServiceNames:
             return SequenceMatcher(None, wanted, spelling).ratio() + (wanted in spelling)
 
         return sorted(self.known, key=likeness, reverse=True)[:most]
+
+
+def search_terms(text: str) -> list[str]:
+    """Folded words, and CJK as overlapping pairs of characters, in order and with repeats.
+
+    A term is letters and digits only, so between double quotes it is never FTS5 syntax.
+    """
+    terms = []
+    for characters, word in _RUNS.findall(fold(text)):
+        if word or len(characters) == 1:
+            terms.append(word or characters)
+        else:
+            terms += [characters[at : at + 2] for at in range(len(characters) - 1)]
+    return terms
+
+
+def fold(text: str) -> str:
+    """Without case, accents and full-width forms."""
+    if text.isascii():
+        return text.lower()
+    plain = _ACCENTS.sub("", unicodedata.normalize("NFKD", text).casefold())
+    return unicodedata.normalize("NFC", plain)

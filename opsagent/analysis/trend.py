@@ -1,12 +1,17 @@
-"""Slow climbs, which no baseline shows because the baseline climbed too; and old beginnings."""
+"""Finds slow growth, replicas that differ from the rest, and changes that recur."""
 
+import math
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
-from opsagent.analysis.changepoint import Shift
-from opsagent.analysis.scale import floor_of, scaled, spread
+from opsagent.analysis import thresholds
+from opsagent.analysis.changepoint import Shift, floor_of, scaled, spread
+from opsagent.analysis.counts import Events, bursts_in
 from opsagent.analysis.thresholds import ABNORMAL, FULL_BASELINE, MIN_BASELINE
 from opsagent.domain.signals import Floats, Series, median
 from opsagent.util.units import MINUTE, Span
@@ -22,6 +27,14 @@ _DROP = 0.3
 _MIN_TOOTH_SECONDS = 15 * MINUTE
 # A calm sample ends a search backwards sooner than a high one extends it.
 _CALM_COUNTS = 3
+
+# Only a first sieve: what passes is then judged like any other series.
+_MIN_RISE = math.log(1.5)
+_AGAINST_THE_REST = 3
+_MAX_PARTS = 3
+_LATENCY_FLOOR, _MIN_REQUESTS = 0.005, 10
+_ERROR_FLOOR, _MIN_FAILURES = 0.01, 5
+_STIR_SAMPLES, _MIN_STIR = 3, 1.1
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,3 +133,127 @@ def start_of_level(series: Series, level: float) -> Shift | None:
     span = Span(float(series.times[start]), float(series.times[-1]))
     shift = Shift(median(series.values[calm]), level, strength, span)
     return shift if strength >= ABNORMAL else None
+
+
+Part = TypeVar("Part", bound=Hashable)
+
+
+class ReplicaTotals(NamedTuple):
+    """Per step: seconds spent or failures, and requests."""
+
+    amount: Floats
+    requests: Floats
+
+
+def slowing(
+    tallies: Mapping[Part, ReplicaTotals], inside: NDArray[np.bool_], *, alike: bool
+) -> dict[Part, float]:
+    return _rises(tallies, inside, alike, _LATENCY_FLOOR, 0)
+
+
+def failing_more(
+    tallies: Mapping[Part, ReplicaTotals], inside: NDArray[np.bool_], *, alike: bool
+) -> dict[Part, float]:
+    return _rises(tallies, inside, alike, _ERROR_FLOOR, _MIN_FAILURES)
+
+
+def _rises(
+    tallies: Mapping[Part, ReplicaTotals],
+    inside: NDArray[np.bool_],
+    alike: bool,
+    floor: float,
+    least_amount: float,
+) -> dict[Part, float]:
+    """Each part's worst step in the window against its baseline, on a log scale.
+
+    Replicas are `alike`, so a new one is held against the baseline of them all.
+    """
+    before = {
+        part: (float(amount[~inside].sum()), float(requests[~inside].sum()))
+        for part, (amount, requests) in tallies.items()
+    }
+    pooled = [sum(column) for column in zip(*before.values(), strict=True)]
+    rises = {}
+    for part, (amount, requests) in tallies.items():
+        spent, served = pooled if alike and not before[part][1] else before[part]
+        if served and requests[inside].any():
+            enough = inside & (requests >= _MIN_REQUESTS) & (amount >= least_amount)
+            worst = (amount[enough] / requests[enough]).max(initial=0)
+            rises[part] = max(0.0, math.log((worst + floor) / (spent / served + floor)))
+    return rises
+
+
+def standing_out(scores: Mapping[Part, float]) -> list[Part]:
+    """None where most parts moved: then it is the service that is ill."""
+    ranked = sorted(scores, key=lambda part: -scores[part])
+    worst = [p for p in ranked if scores[p] >= max(_MIN_RISE, scores[ranked[0]] / 2)]
+    rest = [scores[part] for part in ranked[len(worst) :]]
+    if not worst or len(worst) > min(_MAX_PARTS, len(rest)):
+        return []
+    return worst if scores[worst[-1]] >= _AGAINST_THE_REST * float(np.median(rest)) else []
+
+
+def stir(series: Series, window: Span) -> float:
+    """How far a mean latency rose over three samples, if by more than it did in the baseline."""
+    first = int(np.searchsorted(series.times, window.start))
+    if min(first, len(series.times) - first) < _STIR_SAMPLES:
+        return 0.0
+    before, during = (
+        np.convolve(part, np.ones(_STIR_SAMPLES) / _STIR_SAMPLES, "valid")
+        for part in (series.values[:first], series.values[first:])
+    )
+    bar = max(before.max(), _MIN_STIR * np.median(before)) or math.inf
+    return max(0.0, float(during.max() / bar) - 1)
+
+
+@dataclass(frozen=True, slots=True)
+class Recurrence:
+    times: int
+    when: str  # completes "as it did", as in "on two earlier days"
+    unchecked: bool = False  # it happened once, and there is no data from further back
+    daily: bool = False
+
+    @classmethod
+    def of(cls, hours: int, days: int, *, unchecked: bool) -> "Recurrence":
+        parts = [
+            *(["once in the hours before" if hours == 1 else "in the hours before"] * bool(hours)),
+            *(["a day earlier" if days == 1 else "on earlier days"] * bool(days)),
+        ]
+        return cls(hours + days, " and ".join(parts), unchecked and bool(days), bool(days))
+
+    @property
+    def is_routine(self) -> bool:
+        return self.times >= thresholds.MIN_RECURRENCES
+
+
+def repeats(shift: Shift, earlier: Series, offset: float, floor: float | None = None) -> bool:
+    """Whether the series, `offset` seconds from now, spent about as long at about this level."""
+    if not shift.span:
+        return False
+    times = earlier.times - offset
+    lasted = np.count_nonzero((times >= shift.span.start) & (times <= shift.span.end))
+    away = np.abs(times - np.clip(times, shift.span.start, shift.span.end))
+    floor = floor or floor_of(earlier)
+    before, during = (math.log(max(level, 0) + floor) for level in (shift.before, shift.during))
+    if not lasted or before == during:
+        return False
+    nearby = earlier.values[away <= thresholds.JOB_JITTER_SECONDS]
+    progress = (np.log(np.maximum(nearby, 0) + floor) - before) / (during - before)
+    longest = np.sort(progress)[-math.ceil(thresholds.SAME_DURATION * lasted) :]
+    return bool(longest.mean() >= thresholds.SAME_RISE)
+
+
+def other_bursts(shift: Shift, history: Events, floor: float) -> int:
+    """How many other, separate bursts there were of about this size or more."""
+    if not (shift.span and shift.counts):
+        return 0
+    size = shift.counts.count * (1 - shift.before / shift.during) / max(1, shift.bursts)
+    found, last = 0, -math.inf
+    for span, excess in bursts_in(history, floor):
+        # Bursts in close succession are one occurrence, as are the first signs of this one.
+        away = max(shift.span.start - span.end, span.start - shift.span.end)
+        apart = min(span.start - last, away) > thresholds.FLAPPING_SECONDS
+        brief = span.seconds <= thresholds.BURST_SECONDS
+        if excess >= thresholds.SAME_BURST * size and brief and apart:
+            found, last = found + 1, span.end
+    return found

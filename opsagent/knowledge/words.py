@@ -8,7 +8,7 @@ from enum import Enum, auto
 from functools import cache, lru_cache
 from pathlib import Path
 
-from opsagent.analysis.terms import fold, search_terms
+from opsagent.analysis.service_names import fold, search_terms
 from opsagent.domain.diagnosis import Kind
 
 Phrase = tuple[str, ...]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import date
 from sqlite3 import Connection
 
-from opsagent.analysis.terms import search_terms
+from opsagent.analysis.service_names import search_terms
 from opsagent.store.entry import LOG_SIGN, HistoryEntry, incident_id
 
 _COLUMNS = ", ".join(HistoryEntry._fields)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from sqlite3 import Connection
 
-from opsagent.analysis.terms import fold, search_terms
+from opsagent.analysis.service_names import fold, search_terms
 from opsagent.domain.diagnosis import Kind, Verdict
 from opsagent.store import incidents
 from opsagent.store.entry import HistoryEntry

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opsagent.analysis.logs.variables import without_variables
+from opsagent.analysis.logs.templates import without_variables
 from opsagent.diagnosis.graph import CallGraph
 from opsagent.diagnosis.log_edges import failed_calls
 from opsagent.domain.evidence import Evidence, LogPattern

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opsagent.analysis.terms import search_terms
+from opsagent.analysis.service_names import search_terms
 from opsagent.knowledge.sections import split
 from opsagent.sources.masking import Masker
 

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from opsagent.analysis.logs.filtering import passes
+from opsagent.analysis.logs.levels import passes
 from opsagent.sources.scan import LocalLogs
 
 

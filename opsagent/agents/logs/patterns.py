@@ -10,8 +10,7 @@ from opsagent.agents.logs.timeline import Timeline
 from opsagent.analysis import thresholds
 from opsagent.analysis.changepoint import Shift, steady
 from opsagent.analysis.logs.events import LogEvent
-from opsagent.analysis.logs.filtering import passes
-from opsagent.analysis.logs.levels import Level, find_marker, is_kind
+from opsagent.analysis.logs.levels import Level, find_marker, is_kind, passes
 from opsagent.analysis.logs.templates import FAILURE_STATUS, Template, literals, mine
 from opsagent.analysis.thresholds import DOUBTFUL, FULL_BASELINE, MIN_BASELINE
 from opsagent.diagnosis.causes import kind_in_log

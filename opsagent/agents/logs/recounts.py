@@ -10,7 +10,7 @@ from opsagent.agents.logs.timeline import Timeline
 from opsagent.analysis import thresholds
 from opsagent.analysis.changepoint import Shift
 from opsagent.analysis.counts import Events
-from opsagent.analysis.recurrence import Recurrence, other_bursts, repeats
+from opsagent.analysis.trend import Recurrence, other_bursts, repeats
 from opsagent.domain.events import Context
 from opsagent.domain.logs import LineCounts, LineFilter, LineKind
 from opsagent.domain.scope import Scope

@@ -26,7 +26,7 @@ from opsagent.analysis.changepoint import Shift
 from opsagent.analysis.logs.events import LogEvent, read_events
 from opsagent.analysis.logs.levels import is_kind
 from opsagent.analysis.logs.templates import Template, mine
-from opsagent.analysis.recurrence import Recurrence
+from opsagent.analysis.trend import Recurrence
 from opsagent.domain.events import Context
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.logs import LineCounts, LineFilter, LineKind, LineRequest, LogLine

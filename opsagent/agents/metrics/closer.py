@@ -8,9 +8,8 @@ from opsagent.agents.facts import COARSE_STEP, around_onset
 from opsagent.agents.metrics.growth import running_out
 from opsagent.agents.metrics.readings import Reading, is_request_rate, prepared, read, shifts_of
 from opsagent.agents.worker import Assignment
-from opsagent.analysis.changepoint import Shift
+from opsagent.analysis.changepoint import Shift, floor_of
 from opsagent.analysis.limits import weighed_by_requests
-from opsagent.analysis.scale import floor_of
 from opsagent.domain.diagnosis import Tolerance
 from opsagent.domain.events import Context
 from opsagent.domain.scope import Scope

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from opsagent.agents.metrics.history import Lookback
 from opsagent.agents.metrics.readings import Reading
 from opsagent.analysis.changepoint import Shift
-from opsagent.analysis.recurrence import Recurrence, repeats
 from opsagent.analysis.thresholds import JOB_JITTER_SECONDS, MIN_RECURRENCES, SAME_LEVEL
+from opsagent.analysis.trend import Recurrence, repeats
 from opsagent.domain.signals import Series, Signal, median
 from opsagent.util.units import HOUR, Span
 

@@ -11,7 +11,7 @@ from opsagent.agents.metrics.readings import traffic_of
 from opsagent.analysis import thresholds
 from opsagent.analysis.changepoint import Shift, find_shift
 from opsagent.analysis.counts import Events, find_excesses
-from opsagent.analysis.recurrence import repeats
+from opsagent.analysis.trend import repeats
 from opsagent.domain.evidence import Evidence, Gap
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import Series, Signal, Subtype, median

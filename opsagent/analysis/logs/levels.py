@@ -1,12 +1,4 @@
-"""The level of a log line, and the rules that pick out errors here and on a server alike.
-
-Both are built from the same expressions, which keep to what RE2 and Python share: no lookaround,
-no `\\s` (they disagree on it), and `$` only where a newline would do as well. Every one is
-anchored and reads the first line of an entry, so that none is slow on a long one.
-They are kept small and free of counted repeats, which Go unrolls: past 500 instructions it
-switches to a matcher that is many times slower. The pattern for trouble takes all 500, as counted
-by Go's `regexp/syntax`.
-"""
+"""The level of a log line, and whether it speaks of failure."""
 
 import re
 from collections.abc import Mapping
@@ -15,8 +7,105 @@ from enum import IntEnum
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from opsagent.analysis.logs import failures
-from opsagent.domain.logs import LineKind
+from opsagent.domain.logs import LineFilter, LineKind, LogLine
+
+_CHINESE = ("失败", "错误", "异常", "超时", "拒绝")
+# "No errors", "failed 0" and a path such as /error tell of none.
+_HARMLESS = re.compile(
+    r"(?i)\b(?:no|0|zero|without(?: any)?) (?:\w+ )?(?:err|fail|exception)\w*|(?<![\w:/])/[\w/.-]+"
+    r"|\b(?:errors?|fail(?:ed|ures?))(?: rate| count)?:? 0(?:\.0+)?%?(?![\w.])"
+)
+_MAX_CHARACTERS = 2000
+
+# A plain line's level stands before any quoted text or JSON. Docker's wrapper aside.
+_HEADER = r'(?:\{"log":")?[^"{\n]*?'
+# `\dm` ends a colour code; `] channel.` is Monolog's.
+_WORD_START = r"(?:^|[ \t\[|<]|\d[m:]|\] \w+\.)"
+_TIMESTAMP = r"(?:[-\d:.,/+TZ ]|\x1b\[[\d;]*m)*"
+_FIELD = r'(?:^|[ ".@])(?i:(?:log_?)?(?:l(?:eve|v)l|severity|@l)_?(?:name|text)?)(?:="?|" ?: ?")'
+_CRASH = "fatal error: |Exception in thread"
+# A 5xx in the common, combined or Envoy access log. The header has no room for a level.
+FAILED_REQUEST = (
+    r"(?:(?:[\w.:-]+\d )?[-a-z\d.:]+ - [^ \n]+ )?\[\d[^ \]\n]*(?: [-+\d:]+)?\] "
+    r'"[^"\n]*" 5\d\d\b'
+)
+_FAILED_IN_GIN = r"\[GIN[^|\n]*\|[^ \n]* 5"  # the status is its second column, perhaps in colour
+_UNSTATED_ERROR = f"{_CRASH}|{FAILED_REQUEST}|{_FAILED_IN_GIN}"
+_FRAME = r"\t|    | +at "
+# The line of a stack trace that names the exception.
+_EXCEPTION = (
+    r"Caused by: |Traceback \(|[\w.$]*"
+    r"(?:E(?:xception|rror)|\.\w*error|e(?:xception|rror)s\.\w+)(?:\$\w+)?(?:[:\r\n]| \[|$)"
+)
+_ERROR_HINTS = (
+    *("ERR", "err", "Err", "FATAL", "atal", "FTL", "CRIT", "crit", "Crit", "PANIC", "anic"),
+    *("EMERG", "emerg", "ALERT", "alert", "SEVERE", "fail", "Exception"),
+    *("E0", "E1", "F0", "F1", 'l":5', 'l":6', 'l": 5', 'l": 6', '" 5', "| 5", "m 5"),
+)
+_TROUBLE_HINTS = (
+    *_ERROR_HINTS,
+    *("WARN", "arn", "WRN", "W0", "W1", 'l":4', 'l": 4', "Caused by", "Traceback", "exceptions."),
+)
+# Python backtracks where Go does not, so it looks for a milder marker only this far into a line.
+_MAX_BACKTRACKED = 2048
+_BLANK_DIGITS = str.maketrans("123456789", "0" * 9)
+_UNSTATED_GROUP, _TRACE_GROUP = 1, 2
+
+# A line of the kind `failure` holds one of these. They are only a sieve, of plain text, because
+# a pattern that is not anchored takes Loki twenty times as long.
+HINTS = (
+    # Levels, as words and as numbers
+    *("ERR", "rror", " err ", " err:", "err=", '"err"', "[err", "=err", "<err", "|err", "\terr"),
+    *("WARN", "warn", "Warn", "WRN", "FATAL", "atal", "FTL", "CRIT", "crit", "Crit", "PANIC"),
+    *("panic", "Panic", "EMERG", "emerg", "ALERT", "alert", "SEVERE", "severe"),
+    *(f'evel":{space}{digit}' for space in ("", " ") for digit in "456"),
+    *(f"{letter}{digit}" for letter in "EFW" for digit in "01"),  # klog's, before the month
+    # Exceptions
+    *("xception", "EXCEPTION", "Caused by", "Traceback"),
+    # Words
+    *("fail", "Fail", "FAIL", "efused", "REFUSED", "enied", "DENIED", "ejected", "imed out"),
+    *("imeout", "TIMEOUT", "TIMEDOUT", "eadline", "DEADLINE", "vailable", "UNAVAILABLE"),
+    *("nreachable", "nable to", "annot", "ould not", "ouldn't", "an't", "eset by", "roken pipe"),
+    *("o route", "o such host", "ut of memory", "o space", "oo many", "xhausted", "eadlock"),
+    *("borted", "crash", "Crash", "illed", "egfault", "orrupt", "nauthorized", "orbidden"),
+    *("ECONN", "EPIPE", "UNREACH", "xpired", "x509", "xceeded", "ost conn", "onnection lost"),
+    *("iving up", "ave up", "nvalid", "eclined", '"success":false', "success=false", "=Internal"),
+    *("ENOSPC", "ENOTFOUND", "isk full", "isk is full"),
+    *_CHINESE,
+    # Statuses
+    *('" 5', "s=50", "e=50", 's":50', 'e":50', 's": 50', 'e": 50', 's":"50', 'e":"50'),
+    *(" 500 ", " 502 ", " 503 ", " 504 "),
+)
+
+_SPEAKS = re.compile(
+    r"""
+    (?i:(?<![a-z])(?:
+        refused | denied | rejected | timed\ out | deadline.?exceeded | unavailable | unreachable
+      | not?\ (?:[a-z]+\ )?available | unable\ to | cannot | could\ ?n.t | can't | reset\ by
+      | broken\ pipe | no\ route | no\ such\ host | out\ of\ memory | no\ space | too\ many
+      | exhausted | deadlock | aborted | crash | killed | segfault | corrupt | unauthorized
+      | forbidden | (?:certificate|cert|license|licence)\ (?:has\ |is\ )?expired | x509: | invalid\b
+      | (?:timeout|limit|quota)\ (?:\w+\ ){0,2}exceeded | lost\ conn | connection\ lost | declined
+      | (?:giving|gave)\ up | success"?[=:]\ ?false | code=(?:internal|unknown|dataloss)
+        # Not where it names a count or a setting, as in errors=0, "error":null or timeout=30.
+      | (?:err(?:ors?)?|fail(?:s|ed|ing|ures?)?|exceptions?|fatal|panic(?:ked)?)\b
+        (?!(?:=|":\ ?|:\ (?=0\b(?![.\w])(?:$|[,;)]|\ \w+:)))(?:0\b|<?nil|null|none|false|""|\ |$))
+      | (?<!with\ )(?<!with\ a\ )timeout\b
+        (?!=|":|:?\ (?:is|set\ to)\ \d|:?\ \d[\w.]*(?:\ m?s|\ seconds)?(?:[.)]?$|[,;]?\ \w+[:=]))
+    ))
+    | [a-z](?:Error|Exception)\b | REFUSED | TIMEDOUT | \bE(?:CONN[A-Z]+|PIPE|NOSPC|NOTFOUND)\b
+      # A status, unless a unit or a plural shows it to be an amount.
+    | (?:^|[\ =:"])(?<!\d:)(?<!id=)5(?:0[0234]|(?<="\ 5)\d\d)
+      (?:$|[",}]|\ (?![a-z]+s\b|[kKM]?B\b|of\b))
+    """
+    f"| {' | '.join(_CHINESE)}",
+    re.VERBOSE | re.ASCII,
+)
+
+
+def speaks_of_failure(message: str) -> bool:
+    """By its words or its status."""
+    return bool(_SPEAKS.search(_HARMLESS.sub("", message[:_MAX_CHARACTERS])))
 
 
 class Level(IntEnum):
@@ -78,27 +167,6 @@ _CALM = _Spelling(
     pino="123",
 )
 
-# A plain line's level stands before any quoted text or JSON. Docker's wrapper aside.
-_HEADER = r'(?:\{"log":")?[^"{\n]*?'
-# `\dm` ends a colour code; `] channel.` is Monolog's.
-_WORD_START = r"(?:^|[ \t\[|<]|\d[m:]|\] \w+\.)"
-_TIMESTAMP = r"(?:[-\d:.,/+TZ ]|\x1b\[[\d;]*m)*"
-_FIELD = r'(?:^|[ ".@])(?i:(?:log_?)?(?:l(?:eve|v)l|severity|@l)_?(?:name|text)?)(?:="?|" ?: ?")'
-_CRASH = "fatal error: |Exception in thread"
-# A 5xx in the common, combined or Envoy access log. The header has no room for a level.
-FAILED_REQUEST = (
-    r"(?:(?:[\w.:-]+\d )?[-a-z\d.:]+ - [^ \n]+ )?\[\d[^ \]\n]*(?: [-+\d:]+)?\] "
-    r'"[^"\n]*" 5\d\d\b'
-)
-_FAILED_IN_GIN = r"\[GIN[^|\n]*\|[^ \n]* 5"  # the status is its second column, perhaps in colour
-_UNSTATED_ERROR = f"{_CRASH}|{FAILED_REQUEST}|{_FAILED_IN_GIN}"
-_FRAME = r"\t|    | +at "
-# The line of a stack trace that names the exception.
-_EXCEPTION = (
-    r"Caused by: |Traceback \(|[\w.$]*"
-    r"(?:E(?:xception|rror)|\.\w*error|e(?:xception|rror)s\.\w+)(?:\$\w+)?(?:[:\r\n]| \[|$)"
-)
-
 
 def _plain(spelling: _Spelling, header: str = _HEADER) -> str:
     """Each form captures the marker, and nothing else."""
@@ -134,16 +202,6 @@ def _overruled_by(spelling: _Spelling) -> tuple[str, str]:
     return f"^(?:{plain}).*(?:{graver})", f"^{no_level}{field}.*(?:{graver})"
 
 
-_ERROR_HINTS = (
-    *("ERR", "err", "Err", "FATAL", "atal", "FTL", "CRIT", "crit", "Crit", "PANIC", "anic"),
-    *("EMERG", "emerg", "ALERT", "alert", "SEVERE", "fail", "Exception"),
-    *("E0", "E1", "F0", "F1", 'l":5', 'l":6', 'l": 5', 'l": 6', '" 5', "| 5", "m 5"),
-)
-_TROUBLE_HINTS = (
-    *_ERROR_HINTS,
-    *("WARN", "arn", "WRN", "W0", "W1", 'l":4', 'l": 4', "Caused by", "Traceback", "exceptions."),
-)
-
 RULES: Mapping[LineKind, KindRule] = {
     LineKind.ERROR: KindRule(
         hints=_ERROR_HINTS,
@@ -155,12 +213,8 @@ RULES: Mapping[LineKind, KindRule] = {
         pattern=f"^(?:{_UNSTATED_ERROR}|{_EXCEPTION}|{_marked(_ERROR.plus(_WARNING))})",
         unless=(f"^(?:{_FRAME})", *_overruled_by(_CALM)),
     ),
-    LineKind.FAILURE: KindRule(hints=failures.HINTS, pattern="", unless=(f"^(?:{_FRAME})",)),
+    LineKind.FAILURE: KindRule(hints=HINTS, pattern="", unless=(f"^(?:{_FRAME})",)),
 }
-
-
-# Python backtracks where Go does not, so it looks for a milder marker only this far into a line.
-_MAX_BACKTRACKED = 2048
 
 
 @cache
@@ -198,7 +252,6 @@ def _matches(text: str, kind: LineKind) -> bool:
 
 
 _matches_again = lru_cache(maxsize=1024)(_matches)
-_BLANK_DIGITS = str.maketrans("123456789", "0" * 9)
 
 
 def _may_hold_a_field(text: str) -> bool:
@@ -208,7 +261,6 @@ def _may_hold_a_field(text: str) -> bool:
 
 _ANY = _ERROR.plus(_WARNING).plus(_CALM)
 _PLAIN_MARKER = re.compile(f"({_UNSTATED_ERROR})|({_FRAME}|{_EXCEPTION})|{_plain(_ANY)}", re.ASCII)
-_UNSTATED_GROUP, _TRACE_GROUP = 1, 2
 _FIELD_MARKER = re.compile(_field(_ANY), re.ASCII)
 _UNMARKED = Marker(Level.UNKNOWN)
 # By a marker's first two characters.
@@ -236,3 +288,12 @@ def _marker(match: re.Match[str], *, is_field: bool) -> Marker:
     group = match.lastindex or 0
     level = _LEVELS.get(match[group][:2].lower(), Level.ERROR)
     return Marker(level, match.start(group), match.end(group), is_field)
+
+
+def passes(line: LogLine, line_filter: LineFilter) -> bool:
+    if line_filter.services and line.service not in line_filter.services:
+        return False
+    for text in line_filter.contains:
+        if text not in line.text:
+            return False
+    return line_filter.kind is LineKind.ALL or is_kind(line.text, line_filter.kind)

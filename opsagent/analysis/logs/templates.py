@@ -1,23 +1,90 @@
-"""Groups events by the statement that logged them.
-
-As in Drain, plain variables are replaced first and messages of one shape are then compared word
-by word. But a group is split from the top down, not grown line by line, so the result does not
-depend on the order of the lines.
-"""
+"""Groups log events by the statement that logged them."""
 
 import re
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
+from typing import NamedTuple
 
 from opsagent.analysis.logs.events import LogEvent
 from opsagent.analysis.logs.levels import Level
-from opsagent.analysis.logs.variables import WILDCARD, without_variables
-from opsagent.analysis.logs.words import AFTER_CLEAR_CUE, TemplateWord, split_words, telling_words
 from opsagent.util.text import MASK, one_line
 
-__all__ = ["FAILURE_STATUS", "WILDCARD", "Template", "literals", "mine"]
+WILDCARD = "<*>"
+_VARIABLE = re.compile(
+    r"""
+    (?<![A-Za-z0-9])
+    (?:
+        [0-9A-Fa-f]{8}(?:-[0-9A-Fa-f]{4}){3}-[0-9A-Fa-f]{12}
+      | (?<=-)(?=[a-z]*+\d)[a-z0-9]{8,10}-[a-z0-9]{5}\b          # the end of a pod's name
+      | (?:[0-9a-f]{0,4}:){2,7}[0-9a-f]{1,4}\b(?<![a-z]{4})      # IPv6, a MAC address
+      | \d\d/[A-Z][a-z]{2}/\d{4}
+      | (?:(?<![^=:(\[])[-+])?\d++(?:[.,]\d++)*+(?:[µμ]s|%|[A-Za-z0-9]*+)
+      | (?P<word>[A-Za-z]++\d[A-Za-z0-9]*+)
+      | [a-f]{8,}+\b
+    )
+    """,
+    re.VERBOSE | re.ASCII,
+)
+# Names with a digit in them: s3, utf8mb4, OAuth2Client, sha256.
+_READABLE = re.compile(
+    r"(?![0-9a-f]{4,}$)(?:[a-z]+\d(?:[a-z]+\d?)?|[A-Z]+\d)"
+    r"|[A-Z]*+[a-z]*+(?:[A-Z][a-z]{2,}+)*+\d(?:[A-Z][a-z]{2,}+)++"
+    r"|(?i:sha|base|u?int|float|utf|aes|x|win|ipv|oauth)(?:[246]|16|32|64|86|128|256|509|512)"
+    r"|p(?:50|75|90|95|99|999)|i18n"
+)
+_WILDCARD_RUN = re.compile(r"<\*>(?:(?:[-:.,/+_ ]|, )?<\*>)++")
+_DATE_WORDS = re.compile(
+    r"\b(?:(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun),? (?:<\*> )?)?"
+    r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec) (?=<\*>)"
+)
+_FAILURE_CODE = re.compile(r"[45](?<![\w.,/-].)\d\d(?![\w%/-]|[.,:]\d| ?(?:ms|bytes)\b)", re.ASCII)
+_BEFORE_STATUS = re.compile(
+    r"""(?:
+        (?i:status|code|\bhttp|response|responded(?:\ with)?|状态码)["']?\ ?[=:：]?\ ?["'\[(]?
+      | HTTP/[\d.]+"?\ | ^"[^"]*"\ | \b(?:GET|POST|PUT|PATCH|DELETE|HEAD)\ \S+\ (?:->\ |-\ )?
+    )$""",
+    re.VERBOSE,
+)
+_AFTER_STATUS = re.compile(
+    r"[ :]{1,2}\(?(?i:bad |unauth|forbidden|not found|conflict|too many|internal|service una"
+    r"|gateway|server error|client error|from )|$"
+)
+_RETURNED = re.compile(r"(?:returned|got|answered|received|with) $")
+
+# How many different words a position must show before it is taken for a variable.
+_FIXED = 0  # never
+AFTER_CLEAR_CUE = 2  # `user alice`, `city=paris`
+_AFTER_WEAK_CUE = 3  # `to paris`
+_WITHOUT_CUE = 4
+_TELLING_CHINESE = (
+    "失败|成功|超时|拒绝|重置|异常|错误|不足|不存在|已存在|不可用|耗尽|中断|关闭|过期|无效|溢出|死锁|为空"
+    "|数据库|缓存|连接|网络|磁盘|内存|权限|余额|库存|密码|服务"
+    "|登录|注册|支付|退款|查询|创建|更新|删除|取消|发送|调用|读取|写入|请求"
+)
+_NAMES_FOLLOW = frozenset(
+    """
+    account author city client customer for item member merchant name owner player product
+    station tenant user username 用户 客户 账号 商品 车站
+    """.split()  # noqa: SIM905
+)
+_NAMES_MAY_FOLLOW = frozenset(("at", "by", "from", "in", "of", "to", "从", "到"))
+_VERBS_FOLLOW = frozenset(("cannot", "not", "failed", "unable", "error", "while"))
+_KEY_OF_A_REASON = re.compile(r"(?i)(?:reason|cause|code|status|state|result|err|error|type)$")
+_NAME_OF_A_PART = re.compile(r"(?:Exception|Error|[Ss]ervice|-svc)$|^[45]\d\d$|^E[A-Z]{4,}$")
+_IDENTIFIER = re.compile(r"[a-z][A-Z]|^[A-Z_]{2,}$|\w\.[A-Za-z]|ed$")
+_HAN = r"\u3400-\u9fff"
+_KNOWN_CHINESE = f"{_TELLING_CHINESE}|用户|客户|账号|商品|车站|订单|从|到"
+_TOKEN = re.compile(
+    rf"( ?)({_KNOWN_CHINESE}|(?:(?!{_KNOWN_CHINESE})[{_HAN}])++"
+    rf"|(?:<\*>|[^\W{_HAN}]++|(?<=[\w>])[-.$](?=[\w<]))++|\S)"
+)
+_CHINESE_TERM = re.compile(_TELLING_CHINESE)
+_MAX_CHINESE_NAME_LENGTH = 4
+_QUOTES = frozenset("\"'`“‘「")
+_ASSIGNMENTS = frozenset("=:：")
+_VALUE_ENDS = frozenset(("", *",;)]}，；\"'"))
 
 _MAX_TEXT = 200
 # Further into a message than this, there is mostly payload.
@@ -25,10 +92,129 @@ _MAX_CHARACTERS_READ = 600
 _MAX_WORDS_READ = 60
 _MAX_LITERALS = 3
 _MIN_LITERAL = 4
-
 _NOT_CONSTANT = re.compile(f"{re.escape(WILDCARD)}|{re.escape(MASK)}|…")
 FAILURE_STATUS = re.compile(r"\b[45]\d\d\b")  # every other number has become a wildcard
 _PIECE = re.compile(r"\w+|\W")
+
+
+def without_variables(message: str) -> str:
+    """The message with wildcards for its variables, but with its 4xx and 5xx statuses."""
+    pieces = []
+    start = 0
+    for code in _FAILURE_CODE.finditer(message):
+        if _is_status(message, code):
+            pieces += [_replace(message[start : code.start()]), code[0]]
+            start = code.end()
+    pieces.append(_replace(message[start:]))
+    return _tidy("".join(pieces))
+
+
+def _is_status(message: str, code: re.Match[str]) -> bool:
+    before = message[max(0, code.start() - 200) : code.start()]
+    if _BEFORE_STATUS.search(before):
+        return True
+    after = _AFTER_STATUS.match(message, code.end())
+    if after is None:
+        return False
+    has_reason = after[0].strip() not in ("", "from")
+    return has_reason or _RETURNED.search(before) is not None
+
+
+def _replace(text: str) -> str:
+    # Most words recur, so they are looked up and not scanned.
+    return " ".join(map(_replace_in_word, text.split(" ")))
+
+
+@lru_cache(maxsize=8192)
+def _replace_in_word(word: str) -> str:
+    return _VARIABLE.sub(_wildcard, word.replace(MASK, WILDCARD))
+
+
+def _wildcard(match: re.Match[str]) -> str:
+    return match[0] if match.lastgroup and _READABLE.fullmatch(match[0]) else WILDCARD
+
+
+@lru_cache(maxsize=2048)
+def _tidy(text: str) -> str:
+    """One wildcard stands for a whole date, address or list of numbers."""
+    return _WILDCARD_RUN.sub(WILDCARD, _DATE_WORDS.sub("", " ".join(text.split())))
+
+
+# What went wrong, and in what. Messages that differ in one of these never merge.
+_TELLING = frozenset(
+    """
+    abort aborted absent bad broken busy canceled cancelled cannot closed conflict corrupt crash
+    deadline deadlock declined denied down duplicate empty eof err error errors exceeded exception
+    exhausted expired fail failed failure false fatal forbidden found full illegal insufficient
+    invalid killed leak limit locked lost malformed mismatch missing nil no none not null offline
+    ok online open oom overflow panic read refused rejected reset retry slow stale start started
+    stop stopped success successful syntax throttled timed timeout true unable unauthorized
+    unavailable unexpected unhealthy unknown unreachable unsupported up write
+    cache cassandra certificate connection cpu database db disk dns elasticsearch heap kafka
+    memcached memory mongo mongodb mysql network pool postgres postgresql queue rabbitmq redis s3
+    socket ssl tls
+    """.split()  # noqa: SIM905
+)
+
+
+class TemplateWord(NamedTuple):
+    space: str  # what stands before it
+    text: str
+    variety_needed: int
+
+
+def split_words(message: str, limit: int) -> tuple[TemplateWord, ...]:
+    """The first words and punctuation marks of a message whose variables are replaced."""
+    tokens = _TOKEN.findall(message)[:limit]
+    texts = ["", "", "", *(text for _, text in tokens), "", ""]
+    return tuple(
+        TemplateWord(
+            space, text, _variety_needed(text, space, texts[at : at + 3], texts[at + 4 : at + 6])
+        )
+        for at, (space, text) in enumerate(tokens)
+    )
+
+
+def telling_words(text: str) -> frozenset[str]:
+    """The words that say what went wrong, such as "refused"."""
+    return _TELLING.intersection(re.findall("[a-z]+", text.lower())).union(
+        _CHINESE_TERM.findall(text)
+    )
+
+
+def _variety_needed(text: str, space: str, before: list[str], after: list[str]) -> int:
+    if not (text[0].isalnum() or text.startswith(WILDCARD)) or _is_telling(text):
+        return _FIXED
+    needed = _cue(space, before, after)
+    # Only a clear cue outweighs looking like code or like a verb.
+    return _FIXED if needed != AFTER_CLEAR_CUE and _IDENTIFIER.search(text) else needed
+
+
+def _is_telling(text: str) -> bool:
+    if "\u3400" <= text[0] <= "\u9fff":
+        return len(text) > _MAX_CHINESE_NAME_LENGTH or _CHINESE_TERM.fullmatch(text) is not None
+    return text.lower() in _TELLING or _NAME_OF_A_PART.search(text) is not None
+
+
+def _cue(space: str, before: list[str], after: list[str]) -> int:
+    is_quoted = before[-1] in _QUOTES and after[0] in (before[-1], *"”’」")
+    earlier, previous = (word.lower() for word in (before[:2] if is_quoted else before[1:]))
+    if previous in _ASSIGNMENTS:
+        if _KEY_OF_A_REASON.search(earlier) or _is_telling(earlier or " "):
+            return _FIXED
+        is_value = previous == "=" or after[0] in _VALUE_ENDS or earlier in _NAMES_FOLLOW
+        return AFTER_CLEAR_CUE if is_value else _WITHOUT_CUE
+    if is_quoted:
+        return AFTER_CLEAR_CUE
+    if previous in _NAMES_FOLLOW:
+        # Chinese runs on without a space whether or not a name follows.
+        return AFTER_CLEAR_CUE if space else _AFTER_WEAK_CUE
+    if previous in _VERBS_FOLLOW or (previous == "to" and earlier in _VERBS_FOLLOW):
+        return _FIXED
+    if (previous, after[0]) == ("from", "to") or (before[0], previous) == ("from", "to"):
+        return AFTER_CLEAR_CUE
+    return _AFTER_WEAK_CUE if previous in _NAMES_MAY_FOLLOW else _WITHOUT_CUE
+
 
 _Message = tuple[TemplateWord, ...]
 

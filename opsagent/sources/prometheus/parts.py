@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from opsagent.analysis.changepoint import find_shift
-from opsagent.analysis.outliers import ReplicaTotals, failing_more, slowing, standing_out
+from opsagent.analysis.trend import ReplicaTotals, failing_more, slowing, standing_out
 from opsagent.domain.signals import Series, Signal
 from opsagent.sources.http.server import PARALLEL_QUERIES
 from opsagent.sources.identity.spellings import POD_LABELS

@@ -6,7 +6,7 @@ A histogram has ten or more series for each one that a mean needs.
 from collections.abc import Sequence
 from dataclasses import replace
 
-from opsagent.analysis.outliers import stir
+from opsagent.analysis.trend import stir
 from opsagent.domain.signals import Series
 from opsagent.sources.prometheus.census import FamilySeries
 from opsagent.sources.prometheus.measuring import ProbeJob

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from opsagent.analysis.logs.filtering import passes
+from opsagent.analysis.logs.levels import passes
 from opsagent.domain.logs import LineFilter, LogLine
 from opsagent.domain.signals import Floats
 from opsagent.sources.recording.format import StoredAnswer

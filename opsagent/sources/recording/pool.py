@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from opsagent.analysis.logs.filtering import passes
+from opsagent.analysis.logs.levels import passes
 from opsagent.domain.logs import LineFilter, LineKind, LogLine
 from opsagent.sources.recording.format import StoredAnswer
 from opsagent.sources.recording.translation import filter_of, span_of

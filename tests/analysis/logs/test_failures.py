@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opsagent.analysis.logs.failures import HINTS, speaks_of_failure
+from opsagent.analysis.logs.levels import HINTS, speaks_of_failure
 
 FAILURES = (
     "dial tcp 10.0.0.7:5432: connect: connection refused",

@@ -2,7 +2,7 @@
 
 import re
 
-from opsagent.analysis.terms import fold
+from opsagent.analysis.service_names import fold
 
 _CODE = re.compile(r"```[^\n`]*\n(.*?)```|`+([^`]+)`+", re.S)
 _LIST_NUMBER = re.compile(r"(?:^\s*|(?<=[.:;] )|(?<=[。：；]))\d{1,2}(?:[.)] |、)", re.M)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from opsagent.analysis.terms import fold
+from opsagent.analysis.service_names import fold
 from opsagent.conversation.focus import CurrentSubject
 from opsagent.conversation.turn import Turn
 from opsagent.domain.diagnosis import Kind

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from itertools import chain, count, groupby, islice, pairwise
 
+from opsagent.analysis.logs.events import StackLineKind, part_of_trace
 from opsagent.analysis.logs.levels import is_kind
-from opsagent.analysis.logs.traces import StackLineKind, part_of_trace
 from opsagent.domain.logs import LineKind
 from opsagent.sources.files.limits import MAX_NESTING, check_nesting
 from opsagent.sources.files.logs.batches import Batches
