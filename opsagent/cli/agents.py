@@ -37,7 +37,7 @@ def agents(
         from opsagent.render.checkup_json import agents_json
         from opsagent.render.reading import showing_reading
         from opsagent.runs.choices import RunOptions
-        from opsagent.supervisor.when import TimeFlags
+        from opsagent.timeparse.parse import TimeFlags
 
         choices = RunOptions(
             prometheus=prometheus,

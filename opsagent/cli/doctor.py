@@ -52,7 +52,8 @@ def doctor(
         from opsagent.runs.checkup import check_up
         from opsagent.runs.choices import RunOptions
         from opsagent.sources.masking import Masker
-        from opsagent.supervisor.when import TimeFlags, read_zone
+        from opsagent.timeparse.parse import TimeFlags
+        from opsagent.timeparse.zones import read_zone
 
         choices = RunOptions(
             prometheus=prometheus,

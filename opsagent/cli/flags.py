@@ -10,7 +10,7 @@ from opsagent.cli import options
 
 if TYPE_CHECKING:
     from opsagent.runs.choices import RunOptions
-    from opsagent.supervisor.when import TimeFlags
+    from opsagent.timeparse.parse import TimeFlags
 
 
 @dataclass(kw_only=True)
@@ -61,7 +61,7 @@ class WindowFlags(SourceFlags):
     end: options.EndFlag = None
 
     def times(self) -> "TimeFlags":
-        from opsagent.supervisor.when import TimeFlags
+        from opsagent.timeparse.parse import TimeFlags
 
         return TimeFlags(self.at, self.since, self.start, self.end)
 

@@ -75,7 +75,7 @@ def investigate(
                 ready = prepare(desk, question or "", flags.times(), flags.record, showing)
             else:
                 from opsagent.runs.alerted import prepare_for_alerts, read_alerts
-                from opsagent.supervisor.when import without_times
+                from opsagent.timeparse.parse import without_times
 
                 group, times = read_alerts(desk, flags.alert), flags.times()
                 timed = flags.at or flags.since or flags.start or flags.end

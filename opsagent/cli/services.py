@@ -49,7 +49,7 @@ def services(
         from opsagent.render.waiting import showing_wait
         from opsagent.runs.choices import RunOptions
         from opsagent.runs.listing import list_services
-        from opsagent.supervisor.when import TimeFlags
+        from opsagent.timeparse.parse import TimeFlags
 
         choices = RunOptions(
             prometheus=prometheus,

@@ -15,7 +15,7 @@ from opsagent.domain.scope import Scope
 from opsagent.errors import SourceError
 from opsagent.settings import Settings
 from opsagent.sources.protocols import Sources
-from opsagent.supervisor.when import AskedTime
+from opsagent.timeparse.grammar import AskedTime
 
 
 @dataclass(frozen=True, slots=True)

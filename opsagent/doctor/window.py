@@ -3,7 +3,7 @@
 from zoneinfo import ZoneInfo
 
 from opsagent.domain.scope import Scope
-from opsagent.supervisor.when import TimeFlags, asked_time
+from opsagent.timeparse.parse import TimeFlags, asked_time
 from opsagent.util.units import HOUR, Span
 
 

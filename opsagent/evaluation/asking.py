@@ -16,7 +16,7 @@ from opsagent.runs.desk import Runtime
 from opsagent.runs.investigation import prepare
 from opsagent.sources.recording.location import CASE
 from opsagent.supervisor.scope import Request
-from opsagent.supervisor.when import TimeFlags, without_times
+from opsagent.timeparse.parse import TimeFlags, without_times
 
 # How far off someone is who reads the time from a graph or an alert.
 _SLIPS = (-120, -60, 60, 120)

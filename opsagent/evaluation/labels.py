@@ -12,7 +12,7 @@ from zoneinfo import ZoneInfo
 
 from opsagent.errors import UsageError
 from opsagent.sources.recording.location import CASE
-from opsagent.supervisor.when import read_zone
+from opsagent.timeparse.zones import read_zone
 from opsagent.util.text import one_line
 
 Value = TypeVar("Value")

@@ -11,7 +11,7 @@ from opsagent.runs.desk import Runtime, ShowReading, unseen
 from opsagent.runs.investigation import Investigation, investigation_of
 from opsagent.sources.alerts.webhook import MAX_BYTES, read_webhook
 from opsagent.supervisor.alerts.timing import leading
-from opsagent.supervisor.when import TimeFlags
+from opsagent.timeparse.parse import TimeFlags
 from opsagent.util.units import listed
 
 _STDIN = Path("-")

@@ -10,7 +10,7 @@ from opsagent.errors import OpsagentError
 from opsagent.runs.choices import RunOptions
 from opsagent.runs.desk import Runtime
 from opsagent.runs.investigation import prepare
-from opsagent.supervisor.when import TimeFlags
+from opsagent.timeparse.parse import TimeFlags
 
 AnyPath = str | PathLike[str]
 

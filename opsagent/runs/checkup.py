@@ -7,7 +7,7 @@ from opsagent.doctor.window import scope_for
 from opsagent.domain.checks import Checkup
 from opsagent.errors import UsageError
 from opsagent.runs.desk import Runtime
-from opsagent.supervisor.when import TimeFlags, read_now
+from opsagent.timeparse.parse import TimeFlags, read_now
 
 
 def check_up(desk: Runtime, times: TimeFlags, zone: ZoneInfo) -> Checkup:

@@ -3,7 +3,8 @@
 from zoneinfo import ZoneInfo
 
 from opsagent.sources.recording.run import RecordedRun
-from opsagent.supervisor.when import read_now, read_zone
+from opsagent.timeparse.parse import read_now
+from opsagent.timeparse.zones import read_zone
 
 
 def read_clock(

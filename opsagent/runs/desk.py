@@ -17,7 +17,7 @@ from opsagent.sources.masked import masked
 from opsagent.sources.protocols import Sources
 from opsagent.sources.recording.run import RecordedRun
 from opsagent.supervisor.scope import Request
-from opsagent.supervisor.when import TimeFlags
+from opsagent.timeparse.parse import TimeFlags
 
 if TYPE_CHECKING:
     from opsagent.sources.live import Live

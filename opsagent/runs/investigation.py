@@ -13,7 +13,7 @@ from opsagent.runs.desk import OpenSources, Runtime, ShowReading, unseen
 from opsagent.runs.traced import traced
 from opsagent.supervisor.scope import Request, find_scope
 from opsagent.supervisor.supervisor import Supervisor
-from opsagent.supervisor.when import TimeFlags
+from opsagent.timeparse.parse import TimeFlags
 from opsagent.util.concurrency import Deadline
 
 if TYPE_CHECKING:

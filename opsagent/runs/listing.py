@@ -6,7 +6,7 @@ from opsagent.doctor.survey import local_probes, server_probes, take_survey
 from opsagent.doctor.window import scope_for
 from opsagent.domain.checks import Listing
 from opsagent.runs.desk import OpenSources, Runtime
-from opsagent.supervisor.when import TimeFlags
+from opsagent.timeparse.parse import TimeFlags
 
 
 def list_services(desk: Runtime, opened: OpenSources, times: TimeFlags) -> Listing:

@@ -11,7 +11,7 @@ from opsagent.errors import UsageError
 from opsagent.runs.investigation import Investigation, investigation_of
 from opsagent.supervisor.review import Selection
 from opsagent.supervisor.scope import Request
-from opsagent.supervisor.when import TimeFlags, asked_time
+from opsagent.timeparse.parse import TimeFlags, asked_time
 from opsagent.util.units import HOUR
 
 _DURATION = re.compile(r"(\d+(\.\d+)? ?(s|m|h|d|w|min|minutes?|hours?|days?) ?)+")

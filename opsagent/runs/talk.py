@@ -9,7 +9,7 @@ from opsagent.runs import past
 from opsagent.runs.desk import Runtime, ShowReading, unseen
 from opsagent.runs.traced import traced
 from opsagent.runs.workbench import RuntimeBackend
-from opsagent.supervisor.when import TimeFlags
+from opsagent.timeparse.parse import TimeFlags
 
 
 def converse(

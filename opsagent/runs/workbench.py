@@ -17,7 +17,9 @@ from opsagent.runs.desk import OpenSources, Runtime, ShowReading, unseen
 from opsagent.settings import Settings
 from opsagent.sources.masked import masked
 from opsagent.supervisor.scope import MAX_SCOPING_SECONDS, Request, find_scope
-from opsagent.supervisor.when import AskedTime, TimeFlags, read_zone, without_times
+from opsagent.timeparse.grammar import AskedTime
+from opsagent.timeparse.parse import TimeFlags, without_times
+from opsagent.timeparse.zones import read_zone
 
 
 class RuntimeBackend:

@@ -11,7 +11,7 @@ from opsagent.runs.standing import ServerRuntime
 from opsagent.runs.talk import converse
 from opsagent.server.journal import ServerLog
 from opsagent.server.shapes import AskRequest, InvestigateRequest
-from opsagent.supervisor.when import TimeFlags
+from opsagent.timeparse.parse import TimeFlags
 from opsagent.util.concurrency import Deadline
 
 

@@ -13,7 +13,8 @@ from opsagent.errors import OpsagentError, UsageError
 from opsagent.sources.protocols import Sources
 from opsagent.supervisor.request import Request, Scoped
 from opsagent.supervisor.topic import is_operational
-from opsagent.supervisor.when import AskedTime, TimeFlags, asked_time, without_times
+from opsagent.timeparse.grammar import AskedTime
+from opsagent.timeparse.parse import TimeFlags, asked_time, without_times
 from opsagent.util.concurrency import start
 from opsagent.util.text import one_line
 from opsagent.util.units import HOUR, Span, listed

@@ -9,7 +9,8 @@ from opsagent.domain.evidence import Alert, Gap
 from opsagent.domain.scope import Scope
 from opsagent.errors import UsageError
 from opsagent.sources.recording.run import RecordedRun
-from opsagent.supervisor.when import AskedTime, TimeFlags
+from opsagent.timeparse.grammar import AskedTime
+from opsagent.timeparse.parse import TimeFlags
 
 
 @dataclass(frozen=True, slots=True)

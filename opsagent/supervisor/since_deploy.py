@@ -9,7 +9,8 @@ from opsagent.domain.scope import Scope
 from opsagent.errors import NoWindowError, UsageError
 from opsagent.supervisor.request import Request
 from opsagent.supervisor.scheduler import Scheduler
-from opsagent.supervisor.when import AskedTime, TimeFlags, asked_time
+from opsagent.timeparse.grammar import AskedTime
+from opsagent.timeparse.parse import TimeFlags, asked_time
 from opsagent.util.units import DAY, HOUR, Span, listed
 
 _DEPLOY = r"(?:the |our |my |this |that )?(?:last |latest )?(?:deploy(?:ment)?|release|roll-?out)"

@@ -28,7 +28,7 @@ from opsagent.supervisor.scope import MAX_SCOPING_SECONDS, Request, Scoped, find
 from opsagent.supervisor.since_deploy import asks_since_deploy, since_latest_release
 from opsagent.supervisor.synthesis import sum_up
 from opsagent.supervisor.validator import validate
-from opsagent.supervisor.when import AskedTime
+from opsagent.timeparse.grammar import AskedTime
 from opsagent.util.concurrency import Deadline
 from opsagent.util.units import HOUR, Span
 

@@ -10,7 +10,7 @@ from opsagent.conversation.memory import InMemoryStore
 from opsagent.conversation.roles.investigator.reading import ids_in
 from opsagent.conversation.turn import RoleReply
 from opsagent.domain.answer import Part, Role
-from opsagent.supervisor.when import TimeFlags
+from opsagent.timeparse.parse import TimeFlags
 from tests.support.scripted_model import calling, refusing
 from tests.support.talking import route_all_to_the_investigator, talk
 

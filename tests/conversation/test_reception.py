@@ -9,7 +9,7 @@ from opsagent.conversation.turn import RoleReply
 from opsagent.domain.answer import Outcome, Part, Role
 from opsagent.runs.choices import RunOptions
 from opsagent.runs.talk import converse
-from opsagent.supervisor.when import TimeFlags
+from opsagent.timeparse.parse import TimeFlags
 from tests.support.scripted_model import calling, refusing
 
 ORDERS, PAYMENTS = "order-service", "payment-service"

@@ -10,7 +10,7 @@ from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.answer import Outcome
 from opsagent.errors import UsageError
 from opsagent.render.answer import answer_text
-from opsagent.supervisor.when import TimeFlags
+from opsagent.timeparse.parse import TimeFlags
 from tests.support.talking import talk
 
 

@@ -7,7 +7,7 @@ from opsagent.runs import past
 from opsagent.runs.choices import RunOptions
 from opsagent.runs.desk import Runtime
 from opsagent.runs.talk import converse
-from opsagent.supervisor.when import TimeFlags
+from opsagent.timeparse.parse import TimeFlags
 
 
 def incident(day, service, kind, fix=None):

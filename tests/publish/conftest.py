@@ -8,7 +8,7 @@ from opsagent.runs.choices import RunOptions
 from opsagent.runs.desk import Runtime
 from opsagent.runs.investigation import prepare
 from opsagent.runs.publishing import announce, publish_report
-from opsagent.supervisor.when import TimeFlags
+from opsagent.timeparse.parse import TimeFlags
 from tests.support import destinations
 from tests.support.telemetry import DEMO_NOW, DEMO_QUESTION
 

@@ -6,7 +6,7 @@ from opsagent.domain.answer import Role
 from opsagent.runs.choices import RunOptions
 from opsagent.runs.desk import Runtime
 from opsagent.runs.talk import converse
-from opsagent.supervisor.when import TimeFlags
+from opsagent.timeparse.parse import TimeFlags
 
 NOW = "2026-03-11T09:00"
 

@@ -14,7 +14,7 @@ from opsagent.runs.choices import RunOptions
 from opsagent.runs.desk import Runtime
 from opsagent.runs.investigation import prepare
 from opsagent.sources.loki.logql import lines
-from opsagent.supervisor.when import TimeFlags
+from opsagent.timeparse.parse import TimeFlags
 from tests.support.otlp import receiving
 from tests.support.plugins import plugin_file
 from tests.support.scripted_model import calling, plan, refusing, sound_finding

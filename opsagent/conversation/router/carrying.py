@@ -6,7 +6,7 @@ from dataclasses import replace
 from opsagent.conversation.router.cues import is_plain_word
 from opsagent.conversation.turn import RouteStep
 from opsagent.domain.answer import Role
-from opsagent.supervisor.when import without_times
+from opsagent.timeparse.parse import without_times
 
 _NAME = r"(?<![\w-])([a-z][\w/-]{1,80})(?![\w-])"
 # Where a service's name stands, the surest first. No server is asked which names exist.

@@ -12,7 +12,7 @@ from opsagent.conversation.turn import RouteStep
 from opsagent.domain.answer import Role
 from opsagent.domain.evidence import Gap
 from opsagent.errors import OutOfTimeError
-from opsagent.supervisor.when import without_times
+from opsagent.timeparse.parse import without_times
 
 if TYPE_CHECKING:
     from opsagent.conversation.voice import RoleModel

@@ -9,7 +9,7 @@ from opsagent.conversation.router.cues import RoleScore, folded, named, weigh
 from opsagent.conversation.turn import RouteStep
 from opsagent.domain.answer import Role
 from opsagent.supervisor.topic import is_operational
-from opsagent.supervisor.when import without_times
+from opsagent.timeparse.parse import without_times
 
 # Besides its time, a fragment has room for a name or two; a reply to a question, for a short list.
 _FRAGMENT_WORDS, _REPLY_WORDS = 2, 6

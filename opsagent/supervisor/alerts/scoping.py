@@ -11,7 +11,7 @@ from opsagent.supervisor.alerts.placing import AlertMatcher
 from opsagent.supervisor.alerts.timing import leading, length, remarks, time_of
 from opsagent.supervisor.question_scope import scope_of_question
 from opsagent.supervisor.request import Request, Scoped
-from opsagent.supervisor.when import asked_time
+from opsagent.timeparse.parse import asked_time
 from opsagent.util.units import listed
 
 

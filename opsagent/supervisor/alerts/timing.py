@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from opsagent.domain.evidence import Alert, Gap
 from opsagent.domain.scope import Scope
-from opsagent.supervisor.when import AskedTime
+from opsagent.timeparse.grammar import AskedTime
 from opsagent.util.units import DAY, HOUR, MINUTE, Span, duration, listed
 
 # Trouble precedes its alert by the rule's `for` and its rate window, often 15 and 5 minutes.

@@ -4,7 +4,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from opsagent.errors import UsageError
-from opsagent.supervisor.when import TimeFlags, asked_time, read_now
+from opsagent.timeparse.parse import TimeFlags, asked_time, read_now
 from opsagent.util.units import Span
 
 BERLIN, NEW_YORK = ZoneInfo("Europe/Berlin"), ZoneInfo("America/New_York")

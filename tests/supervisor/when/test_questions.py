@@ -4,7 +4,8 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from opsagent.errors import UsageError
-from opsagent.supervisor.when import AskedTime, TimeFlags, asked_time, without_times
+from opsagent.timeparse.grammar import AskedTime
+from opsagent.timeparse.parse import TimeFlags, asked_time, without_times
 from opsagent.util.units import Span
 
 BERLIN = ZoneInfo("Europe/Berlin")

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from opsagent.errors import UsageError
-from opsagent.supervisor.when import TimeFlags, asked_time, read_now, without_times
+from opsagent.timeparse.parse import TimeFlags, asked_time, read_now, without_times
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 

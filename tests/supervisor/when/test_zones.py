@@ -2,7 +2,7 @@ import pytest
 import tzlocal
 
 from opsagent.errors import UsageError
-from opsagent.supervisor.when import read_zone
+from opsagent.timeparse.zones import read_zone
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ from opsagent.conversation.roles.investigator.case import InvestigatorMemory, La
 from opsagent.conversation.roles.investigator.reading import PRESENT, folded
 from opsagent.conversation.turn import Turn
 from opsagent.errors import UsageError
-from opsagent.supervisor.when import AskedTime, without_times
-from opsagent.supervisor.when.following import with_its_day
+from opsagent.timeparse.grammar import AskedTime
+from opsagent.timeparse.parse import with_its_day, without_times
 from opsagent.util.units import Span, listed
 
 _IT = re.compile(

@@ -15,7 +15,7 @@ from opsagent.domain.diagnosis import Verdict
 from opsagent.domain.report import Report
 from opsagent.errors import NoSourceError, UsageError
 from opsagent.render import shared
-from opsagent.supervisor.when import TimeFlags, asked_time
+from opsagent.timeparse.parse import TimeFlags, asked_time
 from opsagent.util.text import one_line
 from opsagent.util.units import MINUTE
 

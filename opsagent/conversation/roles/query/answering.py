@@ -24,7 +24,7 @@ from opsagent.conversation.roles.query.words import (
 from opsagent.conversation.turn import Handoff, RoleReply, Turn
 from opsagent.conversation.workbench import ResolvedScope
 from opsagent.domain.answer import Measurement, Outcome, Part, Role
-from opsagent.supervisor.when import without_times
+from opsagent.timeparse.parse import without_times
 from opsagent.util.text import one_line
 from opsagent.util.units import listed
 

@@ -9,7 +9,7 @@ from opsagent.conversation.turn import Turn
 from opsagent.conversation.workbench import ResolvedScope
 from opsagent.domain.answer import MEAN, OF_LOGS, TALLIES, FigureRequest, Over, Quantity
 from opsagent.domain.model import Model
-from opsagent.supervisor.when.following import with_its_day
+from opsagent.timeparse.parse import with_its_day
 from opsagent.util.units import MINUTE, Span
 
 _MOMENT_SECONDS = 5 * MINUTE

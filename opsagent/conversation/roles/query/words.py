@@ -10,7 +10,7 @@ from typing import Any
 
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.answer import MEAN, OF_LOGS, Over, Quantity
-from opsagent.supervisor.when import without_times
+from opsagent.timeparse.parse import without_times
 
 USUAL_ROWS, MAX_ROWS = 5, 50
 _QUOTED = re.compile(

@@ -9,8 +9,8 @@ from opsagent.conversation.roles.reception.orders import DefaultChange, orders_i
 from opsagent.conversation.turn import RoleReply, Turn
 from opsagent.domain.answer import Outcome
 from opsagent.errors import UsageError
-from opsagent.supervisor.when import TimeFlags, asked_time, read_zone, without_times
-from opsagent.supervisor.when.zones import CHINESE_PLACES, PLACES
+from opsagent.timeparse.parse import TimeFlags, asked_time, without_times
+from opsagent.timeparse.zones import CHINESE_PLACES, PLACES, read_zone
 from opsagent.util.text import one_line
 
 _QUESTIONS: dict[Setting | None, str] = {

@@ -5,7 +5,7 @@ import unicodedata
 from dataclasses import dataclass
 
 from opsagent.conversation.roles.reception.lobby import Setting
-from opsagent.supervisor.when import without_times
+from opsagent.timeparse.parse import without_times
 
 
 def _words(english: str, chinese: str) -> re.Pattern[str]:

@@ -1,11 +1,10 @@
 """Rules for Chinese. Folding has removed spaces, and simplified the traditional characters."""
 
-from opsagent.supervisor.when import durations
-from opsagent.supervisor.when.durations import NUMERAL, chinese_number, chinese_seconds
-from opsagent.supervisor.when.rules import Match, TokenRules
-from opsagent.supervisor.when.tokens import (
+from opsagent.timeparse.tokens import (
+    CHINESE,
     FUTURE,
     MIDNIGHT,
+    NUMERAL,
     RELATIVE,
     VAGUE,
     Clock,
@@ -16,13 +15,18 @@ from opsagent.supervisor.when.tokens import (
     Half,
     Keyword,
     Lasting,
+    Match,
+    TokenRules,
     Trust,
     Value,
     Weekday,
     Zone,
+    ago,
+    chinese_number,
+    chinese_seconds,
     written_clock,
 )
-from opsagent.supervisor.when.zones import CHINESE_PLACES
+from opsagent.timeparse.zones import CHINESE_PLACES
 
 RULES = TokenRules()
 
@@ -54,7 +58,7 @@ RULES.means("(?<![出发体表])现在|目前|当前|此刻|刚才|刚刚", Keyw
 
 # Lengths of time
 
-_LENGTH = rf"{_START}(?P<length>{durations.CHINESE})"
+_LENGTH = rf"{_START}(?P<length>{CHINESE})"
 _UNIT = "(?:秒钟?|分钟|小时|钟头|天|日|周|星期|礼拜)"
 _ANY_UNIT = "秒 分 刻 小时 钟头 天 日 周 星期 礼拜"
 _RECENT = "(?:过去|最近|近)的?"
@@ -91,7 +95,7 @@ RULES.means(
 
 @RULES.reads(rf"{_LENGTH}(?:左右)?[以之]?前(?![端台])", needs="前")
 def _ago(match: Match) -> list[Value]:
-    return [durations.ago(chinese_seconds(match["length"]), match["length"])]
+    return [ago(chinese_seconds(match["length"]), match["length"])]
 
 
 @RULES.reads(rf"(?:{_RECENT}|{_NO_EVENT}前|这){_LENGTH}(?:[以之]?[内来])?", needs="过去 近 前 这")

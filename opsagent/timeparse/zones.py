@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from zoneinfo import ZoneInfo, available_timezones
 
 from opsagent.errors import UsageError
-from opsagent.supervisor.when.refusal import BadTimeError, quote
+from opsagent.timeparse.tokens import BadTimeError, quote
 
 _HOURS_EAST = {
     "utc": 0, "gmt": 0, "z": 0, "zulu": 0, "wet": 0, "west": 1, "bst": 1, "cet": 1, "cest": 2,

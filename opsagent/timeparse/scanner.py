@@ -1,21 +1,37 @@
-"""Decides by its neighbours whether a doubtful token is a time."""
+"""Finds the phrases of a text that speak of time."""
 
 import re
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from opsagent.supervisor.when.text import Folded
-from opsagent.supervisor.when.tokens import (
+from opsagent.timeparse import english
+from opsagent.timeparse.english import RULES
+from opsagent.timeparse.tokens import (
     Ago,
     Clock,
     Connective,
     Day,
     DayPart,
     Epoch,
+    Folded,
     Keyword,
     Lasting,
+    Match,
     Token,
+    TokenRule,
     Trust,
+    Unreadable,
+    Value,
     Zone,
 )
+
+# Letters and digits with single marks between: "today-feed", "10.0.0.1:22", "/noon", "2-3pm".
+_COMPOUND = re.compile(
+    r"\w*::[\w:]+|\w+\.[a-z]{2,5}:\d[\d:]*"  # "fe80::10:20", "app.js:12:34"
+    r"|/?\w+(?:(?:[-/]|\.(?![A-Z][a-z])|(?<=\d):)\w+)*",  # but not "at 3pm.Why?"
+    re.ASCII,
+)
+_RUN_TOGETHER = Unreadable("it runs into the name before it, so put a space between them")
 
 _CUES = {
     Connective.AT,
@@ -26,9 +42,7 @@ _CUES = {
     Connective.UNTIL,
 }
 _JOINS = {Connective.TO, Connective.DASH, Connective.AND, Connective.UNTIL}
-
 _RECENT_EPOCH = 1_600_000_000
-
 _UNIT = (
     r" ?(?:%|[+*x×]|/\w|(?:percent|pct|per|[kmgt]i?b?|[rqt]p[sm]|req|ms|s|sec|min|h|hr|hour|minute"
     r"|second|day|cpu|core|times|million|thousand|hundred|out of|(?:second|minute|hour|day)s)\b"
@@ -54,6 +68,65 @@ _CHANGE = (
     r"|climb\w*|increas\w+|decreas\w+|chang\w+|(?:up|down)grad\w+|bump\w*|rais\w+|reduc\w+|var[yi]\w*"
     r"|spik\w+|flap\w*|oscillat\w+|fluctuat\w+|replicas)(?: (?!down\b)[\w-]+){0,2} $"
 )
+
+_GAP = re.compile(r"[ ,():]{0,3}|'s ")
+_TRAILING = {Connective.ONWARDS, Connective.BEFOREHAND, Connective.IN_BETWEEN, Connective.OR_SO}
+_NEVER_LEADING = _TRAILING | {Connective.AND}
+
+
+def scan(folded: Folded) -> list[Token]:
+    tokens = list(_matches(folded))
+    in_names = _positions_in_names(folded.cased, tokens)
+    kept = []
+    for token in tokens:
+        if token.start not in in_names and token.end - 1 not in in_names:
+            kept.append(token)
+        elif token.trust is Trust.SURE and not folded.text[token.start : token.end].isascii():
+            # Chinese has no spaces, so "api-22点" may be api-2 at two.
+            kept.append(token._replace(values=(_RUN_TOGETHER,)))
+    return kept
+
+
+def _rules_for(text: str) -> list[TokenRule]:
+    rules = [*RULES, *english.RULES, *RULES, *RULES]
+    if not text.isascii():
+        from opsagent.timeparse import chinese
+
+        rules = [*chinese.RULES, *rules]
+    return [rule for rule in rules if any(needed in text for needed in rule.needs)]
+
+
+def _matches(folded: Folded) -> Iterator[Token]:
+    def search(rule: TokenRule, position: int) -> Match | None:
+        text = folded.cased if rule.cased else folded.text
+        return re.compile(rule.pattern, re.ASCII).search(text, position)
+
+    ahead = [(rule, match) for rule in _rules_for(folded.text) if (match := search(rule, 0))]
+    while ahead:
+        rule, best = min(ahead, key=_precedence)
+        yield Token(best.start(), best.end(), tuple(rule.read(best)), rule.trust)
+        # A rule searches again only when its match is overtaken, so each reads the text once.
+        ahead = [
+            (rule, match)
+            for rule, old in ahead
+            if (match := old if old.start() >= best.end() else search(rule, best.end()))
+        ]
+
+
+def _precedence(found: tuple[TokenRule, Match]) -> tuple[int, int, bool]:
+    rule, match = found
+    return match.start(), -match.end(), rule.trust is not Trust.SURE
+
+
+def _positions_in_names(text: str, tokens: list[Token]) -> set[int]:
+    """A compound is a name unless tokens account for all of it."""
+    covered = {position for token in tokens for position in range(token.start, token.end)}
+    in_names: set[int] = set()
+    for compound in _COMPOUND.finditer(text):
+        positions = range(*compound.span())
+        if any(at not in covered and text[at] != ":" for at in positions):
+            in_names.update(positions)
+    return in_names
 
 
 def believed(run: list[Token], folded: Folded) -> list[bool]:
@@ -227,3 +300,47 @@ def _leads_an_hour(lead: Connective | None, word: str, *, with_day: bool, counts
     if counts or word == "by":  # "yesterday about 10 pods died", "up by 10 yesterday"
         return False
     return word in ("around", "at like") or (with_day and lead in _CUES - {Connective.ON})
+
+
+class Phrase(NamedTuple):
+    start: int
+    end: int
+    values: tuple[Value, ...]
+
+
+def find_phrases(folded: Folded) -> list[Phrase]:
+    phrases = []
+    for run in _runs(scan(folded), folded):
+        kept = [token for token, keep in zip(run, believed(run, folded), strict=True) if keep]
+        for tokens in map(_trimmed, _runs(kept, folded)):
+            if tokens:
+                values = tuple(value for token in tokens for value in token.values)
+                phrases.append(Phrase(tokens[0].start, tokens[-1].end, values))
+    return phrases
+
+
+def _runs(tokens: list[Token], folded: Folded) -> Iterator[list[Token]]:
+    run: list[Token] = []
+    for token in tokens:
+        if run and (
+            token.link is Connective.THAN
+            or not _GAP.fullmatch(folded.text, run[-1].end, token.start)
+        ):
+            yield run
+            run = []
+        run.append(token)
+    if run:
+        yield run
+
+
+def _trimmed(run: list[Token]) -> list[Token]:
+    """Without the links at either end that belong to the words outside."""
+    times = [at for at, token in enumerate(run) if not token.link]
+    if not times:
+        return []
+    first, last = times[0], times[-1]
+    while first > 0 and run[first - 1].link not in _NEVER_LEADING:
+        first -= 1
+    while last + 1 < len(run) and run[last + 1].link in _TRAILING:
+        last += 1
+    return run[first : last + 1]

@@ -1,0 +1,1 @@
+"""Reads times from flags and from questions in English or Chinese."""
