@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from opsagent.agents.prompts import prompt_for
 from opsagent.agents.skills import Skills
 from opsagent.analysis.service_names import ServiceNames
-from opsagent.diagnosis.claims.check import fault_in
+from opsagent.diagnosis.factcheck import fault_in
 from opsagent.domain.events import Context, SentenceDropped, SkillsGiven
 from opsagent.domain.evidence import Evidence, Statement
 from opsagent.domain.scope import Scope

@@ -9,11 +9,10 @@ from dataclasses import replace
 from opsagent.analysis import thresholds
 from opsagent.diagnosis.attribute import attribute
 from opsagent.diagnosis.episodes import incidents, leading_episode, other_episodes, since_the_page
-from opsagent.diagnosis.graph import CallGraph
+from opsagent.diagnosis.graph import CallGraph, failed_calls
 from opsagent.diagnosis.inputs import Inputs
 from opsagent.diagnosis.label import MAX_SUSPECTS, label
 from opsagent.diagnosis.load import retry_storms, surging_entry_points
-from opsagent.diagnosis.log_edges import failed_calls
 from opsagent.diagnosis.ranking import Candidate, Ranking
 from opsagent.diagnosis.rules import apply_rules
 from opsagent.diagnosis.severity import Anomaly, anomalies_in

@@ -1,10 +1,79 @@
-"""Who calls whom."""
+"""Who calls whom: the known calls, and those that error lines name."""
 
 import heapq
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from opsagent.domain.evidence import Call
+from opsagent.analysis.service_names import ServiceNames
+from opsagent.diagnosis.causes import kind_in_log
+from opsagent.domain.diagnosis import Kind
+from opsagent.domain.evidence import Call, Evidence
+
+# How a call failed, and what that says of the far end. The first to match wins.
+_FAILURES = {
+    Kind.CONNECTION_POOL: r"too many (connections|clients)|remaining connection slots"
+    r"|max(imum)? number of clients",
+    Kind.NETWORK: r"no route to host|(network|host) is unreachable|E(HOST|NET)UNREACH",
+    Kind.CRASH: r"refused|no (healthy|live) upstream|no \w+ available for|\bis down\b",
+    Kind.LATENCY: r"timed? ?out|deadline ?exceeded|ETIMEDOUT|\b504\b(?! ?ms)",
+    Kind.ERRORS: r"(status|code|http|returned|answered|responded|with|got)\W{1,3}5\d\d\b(?! ?ms)"
+    r"|\b5\d\d (from|service|internal|bad)|unavailable|unreachable|connection ?(reset|closed|lost)"
+    r"|ECONNRESET|link failure|(not|n't|unable to|failed to) (connect|reach|call)"
+    r"|(error|failed|failure) (while |when )?(calling|connecting)"
+    r"|\b(call|request|connection) to \S+ failed",
+}
+_RESOLVER_FAILS = re.compile(r"(?i)timed? ?out|refused|temporar|EAI_AGAIN|misbehaving|SERVFAIL")
+_CALM = ("info", "debug")
+_OF_THE_CALLER = (Kind.DNS, Kind.CERTIFICATE)
+_NAME = r"(?P<host>[A-Za-z][\w-]{0,62}+(?:\.[A-Za-z0-9][\w-]{0,62}+){0,8}+)(?![\w@(])"
+_ARTICLE = r"(?:(?:the|host|service|upstream|server|database):? )?[\"'\[]?"
+_ADDRESSED = (
+    re.compile(rf"(?:\b[a-z][a-z\d+]{{1,15}}://(?:[^\s/@]{{1,200}}@)?|:thin:@/*){_NAME}"),
+    re.compile(rf"(?<![\w./@:-]){_NAME}(?:/<?[\w.]{{7,15}}>?)?:\d{{2,5}}(?!\w|[.:]\d)"),
+    re.compile(rf"\bhost=['\"]{_NAME}['\"], port="),
+)
+_SPOKEN_OF = (
+    re.compile(
+        r"(?i:\bcalling|\b(?:call|request|connect|connecting|connection|talking)s? to"
+        r"|\b(?:refused|timeout|timed out) (?:to|by|from)|\bto (?:reach|call)|\bavailable for"
+        r"|(?:\b5\d\d|unavailable|gateway|server error|response|reply) from|\blookup"
+        r"|(?:not|n't|\bto) resolve(?: hostname)?|\bENOTFOUND|UnknownHostException"
+        r"|\bresolution failed for|\bcertificate (?:of|for)|\bhandshake with|\bserver at"
+        r"|\b(?:upstream|target|dependency|callee|peer.service)\"?(?=[=:]))"
+        rf"[=: ] ?{_ARTICLE}{_NAME}"
+    ),
+    re.compile(
+        rf"(?<![\w./@:-]){_NAME} (?:(?:returned|answered|responded with) (?:HTTP |status )?5\d\d\b"
+        r"|is (?:unavailable|unreachable|down)\b)"
+    ),
+)
+# What comes before the address of whoever called, of the service itself, or of a page to read.
+_NO_TARGET = re.compile(
+    r"(?i)(?:\b(?:client|caller|remote|referr?er|origin|source|src|listen(?:ing)?|bind(?:ing)?"
+    r"|see|visit|docs?|documentation|info(?:rmation)?)(?:[ _.-]?(?:addr(?:ess)?|host|on|at|to))?"
+    r"|\b(?:request|connection|call|message|login)s?(?: \w+)? from|\breset by(?: peer)?)\W{0,4}$"
+)
+_SOURCE_FILE = re.compile(r"\.(?:java|kt|scala|go|py|rb|[cm]?[jt]s|cs|php|rs|cc?|cpp|h|exs?)$")
+_IN_CLUSTER = re.compile(r"(?:[^.]+-\d+\.)?([^.]+)\.([^.]+)\.svc(?:\..*)?")
+# Elsewhere the first label says nothing: api.example.com is not the service called api.
+_PRIVATE = re.compile(r"([^.]+)\.(?:(?:.+\.)?(?:local|internal|consul|lan)|([^.]{4,}))")
+_HOST = re.compile(r"[a-z][a-z\d_-]*[a-z\d](?:\.[a-z\d][a-z\d-]*)*")
+_MAX_HOST_LENGTH = 100
+_ITSELF = re.compile(r"localhost(?:\..*)?|ip6-\w+")
+# What a sentence has in the place of a name.
+_COMMON_WORDS = re.compile(
+    r"an?|the|its?|this|that|any|all|my|our|be|to|for|on|at|of|in|with|after|is|was|has|null|none"
+    r"|nil|unknown|undefined|(?:up|down)stream|remote|external|(?:back|front)-?end|third-party"
+    r"|(?:server|service|host|peer|client|database|db|endpoint|api|url|address|port|socket|node"
+    r"|method|function|handler|callback|hook|request|response|connection|dependency|target|cache"
+    r"|broker|proxy|leader|master|primary|replica|cluster|pool|user|line|error|status|code|tcp"
+    r"|udp|https?|grpc|timeout|retry|attempt|resource|system|application|worker|thread)s?"
+    r"|failed|timed|refused|closed|aborted"
+)
+# Compose files do call their containers this.
+_USUAL_HOSTS = ("db", "database", "cache", "broker", "backend", "api", "proxy")
 
 
 class CallGraph:
@@ -64,3 +133,104 @@ class CallGraph:
                     cost = calm + (caller not in harm), length + 1, relief - harm.get(caller, 0.0)
                     heapq.heappush(queue, (*cost, (caller, *route)))
         return routes
+
+
+class FailedCall(NamedTuple):
+    fact: Evidence  # the caller's line
+    callee: str
+    failure: Kind
+
+
+class Target(NamedTuple):
+    host: str
+    kind: Kind
+    addressed: bool  # in a URL or with a port, so that even a plain word is a host
+
+
+def failed_calls(
+    facts: Iterable[Evidence], services: Collection[str], graph: CallGraph
+) -> Iterator[FailedCall]:
+    """At most one for each line, as a failed call has one target."""
+    hosts = _Hosts({*services, *(name for call in graph.calls for name in call)})
+    for fact in facts:
+        if not (line := fact.pattern) or not (line.speaks_of_failure or line.level not in _CALM):
+            continue
+        for host, failure, addressed in targets_in(line.template, line.cause, line.example):
+            callee = hosts.service_at(host, fact.service)
+            if failure is Kind.DNS and _RESOLVER_FAILS.search(f"{line.cause} {line.example}"):
+                break
+            # A stranger's name that does not exist says nothing of the host behind it.
+            stranger = failure is not Kind.DNS or _is_named_as_a_service(host)
+            if not callee and stranger and (name := stranger_at(host, addressed)):
+                callee = None if hosts.has_namesakes(name) else hosts.completed(name)
+            if callee and callee != fact.service:
+                yield FailedCall(fact, callee, failure)
+                break
+
+
+def _is_named_as_a_service(host: str) -> bool:
+    return bool(_IN_CLUSTER.fullmatch(host) or re.fullmatch(r"[\w-]+(?:service|-svc)", host))
+
+
+def targets_in(template: str, cause: str, example: str) -> Iterator[Target]:
+    """The root exception's come first, as they are nearer the cause."""
+    for text in (cause, example):
+        if kind := failure_of_call(cause) or failure_of_call(text):
+            found = [
+                Target(match["host"], kind, form in _ADDRESSED)
+                for form in (*_ADDRESSED, *_SPOKEN_OF)
+                for match in form.finditer(text)
+                if not _NO_TARGET.search(text[max(0, match.start() - 40) : match.start()])
+                if not _SOURCE_FILE.search(match["host"])
+            ]
+            yield from (one for one in found if _is_in_every_line(one.host, template, cause))
+
+
+def failure_of_call(text: str) -> Kind | None:
+    """How a call failed; None where the text does not tell of one."""
+    if (kind := kind_in_log(text, "")) in _OF_THE_CALLER:
+        return kind
+    found = next((k for k, words in _FAILURES.items() if re.search(words, text, re.I)), None)
+    # Waiting for its own pool, or for memory, is no failed call.
+    return None if kind and found in (Kind.LATENCY, Kind.ERRORS) else found
+
+
+def _is_in_every_line(host: str, template: str, cause: str) -> bool:
+    """A crawler fails on another host each time. Templates lose digits, and long ones their end."""
+    shared = f"{template} {cause}"
+    words = [word for word in re.split(r"[._-]", host) if word.isalpha()]
+    return template.endswith("…") or all(word in shared for word in words)
+
+
+class _Hosts:
+    def __init__(self, services: Collection[str]) -> None:
+        plain = {name: name.rpartition("/")[2] for name in services}
+        self._services, self._names = services, ServiceNames(services, {}, plain)
+
+    def service_at(self, host: str, caller: str) -> str | None:
+        """Of namesakes, the one in the host's namespace, or else in the caller's."""
+        inside = _IN_CLUSTER.fullmatch(host) or _PRIVATE.fullmatch(host)
+        name, namespace = inside.groups() if inside else (host, None)
+        spellings = (host, name, re.sub(r"-\d+$", "", name))
+        found = next(filter(None, map(self._names.resolve, spellings)), [])
+        if len(found) > 1:
+            where = namespace or caller.rpartition("/")[0]
+            found = [one for one in found if f"/{where}/" in f"/{one}"]
+        return found[0] if len(found) == 1 else None
+
+    def completed(self, name: str) -> str:
+        """A line may say "the redis server" of the one service that is called redis-cart."""
+        found = [one for one in self._services if one.startswith(f"{name}-")]
+        return found[0] if len(found) == 1 else name
+
+    def has_namesakes(self, name: str) -> bool:
+        return len(self._names.resolve(name)) > 1
+
+
+def stranger_at(host: str, addressed: bool) -> str | None:
+    """The name for a host that is no known service. None where it does not look like a host."""
+    if len(host) > _MAX_HOST_LENGTH or not _HOST.fullmatch(host) or _ITSELF.fullmatch(host):
+        return None
+    if _COMMON_WORDS.fullmatch(host) and not (addressed and host in _USUAL_HOSTS):
+        return None
+    return inside[1] if (inside := _IN_CLUSTER.fullmatch(host)) else host

@@ -7,8 +7,8 @@ from opsagent.analysis import thresholds
 from opsagent.analysis.thresholds import BLUR_SECONDS, NOTABLE, RELATED_SECONDS
 from opsagent.diagnosis.attribute import explains
 from opsagent.diagnosis.causes import is_oom_kill, kind_shown_by
+from opsagent.diagnosis.graph import failure_of_call
 from opsagent.diagnosis.inputs import Inputs
-from opsagent.diagnosis.log_edges import failure_of_call
 from opsagent.diagnosis.ranking import Candidate, Ranking, ids
 from opsagent.diagnosis.severity import Anomaly, is_failure
 from opsagent.diagnosis.triggers import ROLLOUTS, Triggers

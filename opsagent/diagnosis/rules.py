@@ -7,8 +7,7 @@ from typing import NamedTuple
 from opsagent.analysis import thresholds
 from opsagent.analysis.thresholds import BLUR_SECONDS, NOTABLE, RELATED_SECONDS, RUNNER_UP_FACTOR
 from opsagent.diagnosis.attribute import explains, rise_of
-from opsagent.diagnosis.graph import CallGraph
-from opsagent.diagnosis.log_edges import FailedCall
+from opsagent.diagnosis.graph import CallGraph, FailedCall
 from opsagent.diagnosis.ranking import Candidate, Ranking, ids
 from opsagent.diagnosis.severity import Anomaly
 from opsagent.diagnosis.triggers import Triggers

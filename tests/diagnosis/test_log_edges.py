@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opsagent.analysis.logs.templates import without_variables
-from opsagent.diagnosis.graph import CallGraph
-from opsagent.diagnosis.log_edges import failed_calls
+from opsagent.diagnosis.graph import CallGraph, failed_calls
 from opsagent.domain.evidence import Evidence, LogPattern
 
 SERVICES = ["api", "order", "stock-service", "shop/cart", "test/cart"]

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 
 from opsagent.agents.logs.patterns import PatternCandidate
-from opsagent.diagnosis.log_edges import stranger_at, targets_in
+from opsagent.diagnosis.graph import stranger_at, targets_in
 from opsagent.domain.events import Context
 from opsagent.domain.scope import Scope
 from opsagent.util.units import counted

@@ -8,7 +8,7 @@ from opsagent.agents.briefing import Briefing, Sentence, fitted, opening
 from opsagent.agents.prompts import prompt_text
 from opsagent.agents.skills import Skills
 from opsagent.analysis.service_names import ServiceNames
-from opsagent.diagnosis.claims import blame
+from opsagent.diagnosis import factcheck
 from opsagent.diagnosis.triggers import trigger_of
 from opsagent.domain.diagnosis import Kind, Verdict
 from opsagent.domain.events import Context
@@ -106,7 +106,7 @@ def _question(
 
 
 def _blames_another(sentence: Statement, case: DiagnosedFindings, names: ServiceNames) -> bool:
-    return bool(blame.blamed_services(sentence.text, names) - _at_fault(case))
+    return bool(factcheck.blamed_services(sentence.text, names) - _at_fault(case))
 
 
 def _at_fault(case: DiagnosedFindings) -> set[str]:
@@ -116,7 +116,7 @@ def _at_fault(case: DiagnosedFindings) -> set[str]:
 
 def _dissents(conclusion: Statement, case: DiagnosedFindings, names: ServiceNames) -> bool:
     is_incident = case.diagnosis.verdict is Verdict.INCIDENT
-    denies_it = is_incident and blame.opens_with_health(conclusion.text)
+    denies_it = is_incident and factcheck.opens_with_health(conclusion.text)
     return denies_it or _blames_another(conclusion, case, names)
 
 
@@ -126,22 +126,22 @@ def _gives_the_diagnosis(
     """The code's verdict; for an incident, the first suspect and its kind, and no other cause."""
     text, culprit = conclusion.text, case.culprit
     if case.diagnosis.verdict is Verdict.HEALTHY:
-        return blame.says_all_is_well(text)
+        return factcheck.says_all_is_well(text)
     if not culprit or case.diagnosis.verdict is Verdict.INCONCLUSIVE:
-        return blame.is_hedged(text)
+        return factcheck.is_hedged(text)
     named = names.named_in(text, plurals=False)
     own = [fact for fact in case.cited(culprit) if fact.id in conclusion.evidence]
     trigger = trigger_of(culprit, case.evidence)
     cited = [trigger.fact] if trigger and trigger.fact.id in conclusion.evidence else []
     reasons = [culprit.kind, Kind.CHANGE] if cited else [culprit.kind]
-    causes = blame.asserted_causes(text)
+    causes = factcheck.asserted_causes(text)
     return (
         bool(own)
         and named[:1] == [culprit.service]
         and set(named) <= {*_at_fault(case), *culprit.affects, *case.scope.services}
-        and blame.mentions(text, culprit.kind)
-        and not blame.gives_another_reason(text, *reasons)
-        and all(any(blame.shows(f, kind) for f in [*own, *cited]) for kind in causes)
+        and factcheck.mentions(text, culprit.kind)
+        and not factcheck.gives_another_reason(text, *reasons)
+        and all(any(factcheck.shows(f, kind) for f in [*own, *cited]) for kind in causes)
     )
 
 
@@ -174,7 +174,7 @@ def _actions(
     settled = fixed or (culprit and changes_are_known(case, culprit))
     actions = dict(enumerate(by_rules.actions))
     for place, (sentence, urgency) in enumerate(zip(answer.actions, Urgency, strict=False), fixed):
-        if settled and blame.speaks_of_undoing(sentence.text):
+        if settled and factcheck.speaks_of_undoing(sentence.text):
             if not fixed:
                 briefing.drop(sentence.text, "no change is to blame")
         elif checked := briefing.checked(sentence, advice=True):

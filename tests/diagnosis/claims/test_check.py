@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opsagent.analysis.service_names import ServiceNames
-from opsagent.diagnosis.claims.check import fault_in
+from opsagent.diagnosis.factcheck import fault_in
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.scope import Scope
 from opsagent.util.units import Unit, quantity

@@ -12,7 +12,7 @@ from opsagent.conversation.roles.investigator.reading import ids_in
 from opsagent.conversation.roles.investigator.recalling import provenance
 from opsagent.conversation.turn import ModelHandoff, RoleReply, Turn
 from opsagent.conversation.voice import RoleModel, RoleTool
-from opsagent.diagnosis.claims import blame
+from opsagent.diagnosis.factcheck import blamed_services
 from opsagent.domain.answer import Outcome, Role
 from opsagent.domain.diagnosis import Verdict
 from opsagent.domain.evidence import Evidence, Statement
@@ -108,7 +108,7 @@ class _ReportTools:
         triggers = {one.trigger for one in leads}
         at_fault = {one.who for one in (*leads, *report.elsewhere)}
         at_fault |= {fact.who for fact in report.evidence if fact.id in triggers}
-        if others := blame.blamed_services(sentence.text, self.briefing.names) - at_fault:
+        if others := blamed_services(sentence.text, self.briefing.names) - at_fault:
             self.briefing.drop(sentence.text, f"the report does not blame {min(others)}")
         return not others
 

@@ -1,1 +1,0 @@
-"""Checks a sentence from a model against the evidence that it cites."""
