@@ -18,7 +18,7 @@ from opsagent.domain.logs import LineCounts, LineFilter, LineKind, LineRequest, 
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import Series, Signal, Subtype
 from opsagent.errors import SourceError, ToolRefusedError, UsageError
-from opsagent.settings import ServerSettings
+from opsagent.settings.connections import ServerSettings
 from opsagent.sources.feeds import Feed, ListFeed, Record, Wanted
 from opsagent.util.concurrency import side_by_side
 from opsagent.util.text import one_line

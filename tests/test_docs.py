@@ -3,7 +3,8 @@ import re
 import pytest
 
 from opsagent.agents.installed import load_plugins
-from opsagent.settings import ServerSettings, load_settings
+from opsagent.settings.connections import ServerSettings
+from opsagent.settings.loading import load_settings
 from scripts.generate_docs import DOCS, GENERATED
 
 ROOT = DOCS.parent

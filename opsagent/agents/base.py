@@ -13,7 +13,7 @@ from opsagent.domain.checks import Check
 from opsagent.domain.events import Context
 from opsagent.domain.evidence import Finding
 from opsagent.domain.scope import Place, Scope
-from opsagent.settings import ServerSettings
+from opsagent.settings.connections import ServerSettings
 from opsagent.sources.feeds import Feed, Record
 from opsagent.sources.protocols import AlertSource, LogSource, MetricSource, PromqlSource
 

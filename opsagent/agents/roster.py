@@ -15,7 +15,7 @@ from opsagent.agents.patience import PluginError, call_with_timeout
 from opsagent.domain.evidence import Gap
 from opsagent.domain.plan import REPORT_AGENT
 from opsagent.errors import UsageError
-from opsagent.settings.tables import Schema
+from opsagent.settings.schema import Schema
 from opsagent.sources.feeds import Feed, Feeds, Record
 from opsagent.util.text import one_line
 

@@ -56,7 +56,7 @@ def _unless_dash(path: Path | None) -> Path | None:
 
 
 def _contexts() -> list[str]:
-    from opsagent.settings import context_names
+    from opsagent.settings.files import context_names
 
     return context_names()
 

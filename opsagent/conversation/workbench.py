@@ -13,7 +13,7 @@ from opsagent.domain.evidence import Firing
 from opsagent.domain.report import PastIncident, Report, RunbookSection
 from opsagent.domain.scope import Scope
 from opsagent.errors import SourceError
-from opsagent.settings import Settings
+from opsagent.settings.schema import Settings
 from opsagent.sources.protocols import Sources
 from opsagent.timeparse.grammar import AskedTime
 

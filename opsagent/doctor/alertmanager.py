@@ -6,7 +6,7 @@ from collections.abc import Callable
 from opsagent.domain.checks import Check, Status, Subject
 from opsagent.domain.events import Context
 from opsagent.errors import OpsagentError, OutOfTimeError
-from opsagent.settings import ServerSettings
+from opsagent.settings.connections import ServerSettings
 from opsagent.sources.alerts.alertmanager import Alertmanager
 from opsagent.sources.alerts.listing import AlertFilter
 from opsagent.util.concurrency import Deadline, within

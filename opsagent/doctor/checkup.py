@@ -17,7 +17,8 @@ from opsagent.doctor.survey import SourceSurvey, server_probes, take_survey
 from opsagent.domain.checks import Check, Checkup, Subject
 from opsagent.domain.scope import Scope
 from opsagent.errors import UsageError
-from opsagent.settings import ServerSettings, Settings
+from opsagent.settings.connections import ServerSettings
+from opsagent.settings.schema import Settings
 from opsagent.util.concurrency import start
 
 if TYPE_CHECKING:

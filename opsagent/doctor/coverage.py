@@ -8,7 +8,7 @@ from opsagent.doctor.sources import ADD_A_FAMILY
 from opsagent.doctor.survey import SourceSurvey
 from opsagent.domain.checks import Check, Status, Subject
 from opsagent.domain.signals import Signal
-from opsagent.settings import Settings
+from opsagent.settings.schema import Settings
 from opsagent.util.units import counted, listed
 
 _BUCKETS = (

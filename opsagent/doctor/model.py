@@ -8,7 +8,7 @@ from opsagent.errors import ModelError
 from opsagent.llm.chat import ChatRequest, Prompt, user
 from opsagent.llm.client import Client
 from opsagent.llm.session import Session
-from opsagent.settings import Settings
+from opsagent.settings.schema import Settings
 from opsagent.util.concurrency import Deadline
 from opsagent.util.units import duration
 

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 
 from opsagent.domain.checks import Check, Status, Subject
 from opsagent.errors import UsageError
-from opsagent.settings import Settings, context_names
-from opsagent.settings.destinations import DESTINATIONS
-from opsagent.settings.files import ENV_FILE
-from opsagent.settings.serving import ServeSettings
+from opsagent.settings.connections import DESTINATIONS
+from opsagent.settings.files import ENV_FILE, context_names
+from opsagent.settings.schema import ServeSettings, Settings
 from opsagent.util.units import listed
 
 

@@ -8,7 +8,7 @@ from opsagent.errors import ModelDownError, ModelError
 from opsagent.llm.chat import ChatReply, ChatRequest, Json
 from opsagent.llm.dialect import ModelOptions
 from opsagent.llm.replies import read_reply
-from opsagent.settings import Settings
+from opsagent.settings.schema import Settings
 from opsagent.util.concurrency import Deadline, asked_wait, backoff
 from opsagent.util.text import one_line
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from opsagent.llm.chat import ChatRequest, Json
-from opsagent.settings import LlmSettings
+from opsagent.settings.schema import LlmSettings
 
 _FORMATS = ("json_schema", "json_object", "text")
 _ABOUT_THE_FORMAT = ("response_format", "json", "schema", "grammar", "structured")

@@ -15,8 +15,8 @@ from opsagent.publish.document import Document, document_of
 from opsagent.publish.errors import DeliveryUnknownError, PublishError
 from opsagent.publish.marks import digest, mark_of
 from opsagent.render import shared
-from opsagent.settings import Settings
-from opsagent.settings.destinations import DestinationSettings, WebhookSettings
+from opsagent.settings.connections import DestinationSettings, WebhookSettings
+from opsagent.settings.schema import Settings
 from opsagent.sources.http.endpoint import HttpClient
 from opsagent.sources.http.reply import HttpReply
 from opsagent.sources.http.single import NoAnswerError, post_once

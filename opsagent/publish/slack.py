@@ -6,7 +6,7 @@ from opsagent.publish.blocks import message_of
 from opsagent.publish.claim import PublishLock
 from opsagent.publish.destination import Destination, Payload, Publication, PublishResult
 from opsagent.publish.errors import DeliveryUnknownError, PublishError
-from opsagent.settings.destinations import SlackSettings
+from opsagent.settings.connections import SlackSettings
 from opsagent.sources.http.reply import HttpReply
 from opsagent.util.concurrency import Deadline
 from opsagent.util.units import MINUTE

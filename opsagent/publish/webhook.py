@@ -8,7 +8,7 @@ from opsagent.publish.document import title_of
 from opsagent.render import shared
 from opsagent.render.json import as_json
 from opsagent.render.markdown import as_markdown
-from opsagent.settings.destinations import WebhookSettings
+from opsagent.settings.connections import WebhookSettings
 from opsagent.util.concurrency import Deadline
 from opsagent.util.text import one_line
 

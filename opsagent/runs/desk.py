@@ -12,7 +12,8 @@ from opsagent.agents.registry import Registry, register
 from opsagent.runs.checks import check_narrowing, check_one_place, check_runbooks
 from opsagent.runs.choices import RunOptions
 from opsagent.runs.clock import read_clock
-from opsagent.settings import ServerSettings, load_settings
+from opsagent.settings.connections import ServerSettings
+from opsagent.settings.loading import load_settings
 from opsagent.sources.masked import masked
 from opsagent.sources.protocols import Sources
 from opsagent.sources.recording.run import RecordedRun

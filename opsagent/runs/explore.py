@@ -9,8 +9,8 @@ import promql_parser
 
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.scope import Scope
-from opsagent.settings import ServerSettings, Settings
-from opsagent.settings.grafana import GrafanaSettings
+from opsagent.settings.connections import ServerSettings
+from opsagent.settings.schema import GrafanaSettings, Settings
 from opsagent.util.text import MASK
 from opsagent.util.units import MINUTE
 

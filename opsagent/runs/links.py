@@ -2,7 +2,7 @@
 
 from opsagent.domain.report import Report
 from opsagent.runs.desk import Runtime
-from opsagent.settings.grafana import GrafanaSettings
+from opsagent.settings.schema import GrafanaSettings
 
 
 def with_links(report: Report, desk: Runtime) -> Report:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from opsagent.errors import OpsagentError, UsageError
 from opsagent.runs.choices import RunOptions
 from opsagent.runs.desk import OpenSources, Runtime, ShowReading, unseen
-from opsagent.settings import load_settings
+from opsagent.settings.loading import load_settings
 from opsagent.sources.masking import Masker
 
 

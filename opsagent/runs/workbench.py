@@ -14,7 +14,7 @@ from opsagent.domain.evidence import Firing
 from opsagent.domain.report import PastIncident, Report, RunbookSection
 from opsagent.runs import manuals, past
 from opsagent.runs.desk import OpenSources, Runtime, ShowReading, unseen
-from opsagent.settings import Settings
+from opsagent.settings.schema import Settings
 from opsagent.sources.masked import masked
 from opsagent.supervisor.scope import MAX_SCOPING_SECONDS, Request, find_scope
 from opsagent.timeparse.grammar import AskedTime

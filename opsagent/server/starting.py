@@ -24,7 +24,7 @@ from opsagent.server.guard import AccessGuard
 from opsagent.server.journal import ServerLog
 from opsagent.server.responder import AlertInvestigator
 from opsagent.server.watch import AlertWorker
-from opsagent.settings.serving import ServeSettings
+from opsagent.settings.schema import ServeSettings
 from opsagent.supervisor.scope import MAX_SCOPING_SECONDS
 from opsagent.util.concurrency import Deadline, start, within
 from opsagent.util.units import HOUR, Span

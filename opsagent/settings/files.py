@@ -1,4 +1,4 @@
-"""Finds the settings files and reads them, however an editor saved them."""
+"""Finds the settings files and reads them. It is light, as shell completion imports it."""
 
 import io
 import json
@@ -7,9 +7,12 @@ import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opsagent.errors import UsageError
+
+if TYPE_CHECKING:
+    pass
 
 ENV_FILE = Path(".env")
 UNDECODED = re.compile("[\0\udc80-\udcff]")

@@ -2,10 +2,14 @@
 
 import os
 import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     ConfigDict,
     Field,
@@ -16,8 +20,30 @@ from pydantic import (
 )
 
 from opsagent.domain.diagnosis import Tolerances
-from opsagent.settings.server import LokiSettings, ServerSettings
-from opsagent.settings.values import HeaderSecret, address, header_secret, url_passwords
+from opsagent.errors import UsageError
+from opsagent.settings.connections import (
+    DESTINATIONS,
+    Address,
+    HeaderSecret,
+    LokiSettings,
+    ServerSettings,
+    address,
+    header_secret,
+    url_passwords,
+)
+from opsagent.settings.layers import read_token
+
+SOURCES = ("prometheus", "loki")
+_BY_CONTEXT = (
+    *SOURCES,
+    "aliases",
+    "calls",
+    "catalogue",
+    "thresholds",
+    "timezone",
+    "runbooks",
+    "escalation",
+)
 
 Table = TypeVar("Table", bound=BaseModel)
 
@@ -108,3 +134,81 @@ def keys_of(model: type[BaseModel]) -> Keys:
 
 
 KEYS = {key: kind for key, kind in keys_of(Settings).items() if key not in ("file", "tables")}
+
+
+class ServeSettings(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    token: HeaderSecret | None = None
+    token_file: Path | None = None
+    public_url: Address | None = None
+    publish: tuple[Literal["slack", "jira", "webhook"], ...] = ()
+
+    def read_token(self) -> str | None:
+        """Only `serve` calls this, so other commands need no access to the file."""
+        token = self.token.get_secret_value() if self.token else ""
+        if token and self.token_file:
+            raise UsageError("server has both token and token_file.", "Keep one.")
+        if self.token_file:
+            return read_token(str(self.token_file), "server.token_file")
+        return token or None
+
+
+def _uid(text: str) -> str:
+    if not (text.isascii() and text.replace("-", "").replace("_", "").isalnum()):
+        raise ValueError("must be a data source's UID, which ends the address of its settings page")
+    return text
+
+
+_Uid = Annotated[str, AfterValidator(_uid)]
+
+
+class GrafanaSettings(ServerSettings):
+    model_config = ConfigDict(defer_build=True)
+    unused_keys: ClassVar[tuple[str, ...]] = ("service_label",)
+
+    public_url: Address | None = Field(default=None, repr=False)  # where browsers reach it
+    org_id: int | None = Field(default=None, ge=1)
+    prometheus_uid: _Uid | None = None
+    loki_uid: _Uid | None = None
+    tempo_uid: _Uid | None = None
+    jaeger_uid: _Uid | None = None
+
+
+# Not fields of `Settings`, so that a run that sets none of them does not build their validators.
+OCCASIONAL: dict[str, type[BaseModel]] = {
+    "alertmanager": ServerSettings,
+    "grafana": GrafanaSettings,
+    "server": ServeSettings,
+    **DESTINATIONS,
+}
+
+
+@dataclass(frozen=True)
+class Schema:
+    of_plugins: Mapping[str, type[BaseModel]] = field(default_factory=dict)
+    lenient: bool = False  # passes over tables and variables that it does not know
+
+    @staticmethod
+    def reserves(table: str, model: type[BaseModel]) -> bool:
+        if table == "grafana":  # it holds changes too
+            return model is not ServerSettings
+        return table in (*KEYS, *OCCASIONAL, "contexts", "file", "tables", "home", "debug")
+
+    @cached_property
+    def tables(self) -> dict[str, type[BaseModel]]:
+        return {**self.of_plugins, **OCCASIONAL}
+
+    @cached_property
+    def keys(self) -> Keys:
+        return KEYS | {name: keys_of(model) for name, model in self.tables.items()}
+
+    @property
+    def context_keys(self) -> Keys:
+        return {key: self.keys[key] for key in (*_BY_CONTEXT, *self.tables)}
+
+    @property
+    def servers(self) -> tuple[str, ...]:
+        """The tables that hold an address and its credentials."""
+        more = (name for name, model in self.tables.items() if issubclass(model, ServerSettings))
+        return (*SOURCES, *more)

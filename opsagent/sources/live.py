@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from opsagent.settings import ServerSettings, Settings
+from opsagent.settings.connections import ServerSettings
+from opsagent.settings.schema import Settings
 from opsagent.sources.feeds import Feeds
 from opsagent.sources.http.endpoint import HttpClient
 from opsagent.sources.identity.directory import ServiceDirectory

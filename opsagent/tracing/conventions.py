@@ -19,7 +19,7 @@ from opsagent.domain.events import (
     ToolBegun,
 )
 from opsagent.llm.client import server_url
-from opsagent.settings import Settings
+from opsagent.settings.schema import Settings
 from opsagent.tracing.content import content_of
 from opsagent.tracing.tree import PLAN, REVIEW, Node, RunTrace
 from opsagent.util.text import one_line

@@ -25,7 +25,7 @@ from opsagent.domain.events import (
     Waited,
 )
 from opsagent.domain.plan import REPORT_AGENT, TaskRecord, TaskStatus
-from opsagent.settings import Settings
+from opsagent.settings.schema import Settings
 from opsagent.tracing.links import SpanLink
 
 # Stretches that no event begins: each lasts from one thing's end to the next one's start.

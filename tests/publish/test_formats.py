@@ -12,7 +12,7 @@ from opsagent.publish.blocks import message_of
 from opsagent.publish.destination import Publication
 from opsagent.publish.jira.ticket import fields_of
 from opsagent.publish.jira.wiki import escaped
-from opsagent.settings.destinations import JiraSettings
+from opsagent.settings.connections import JiraSettings
 from tests.support.destinations import check_message, parsed_by_slack, text_errors
 
 PAGE, GRAFANA = "https://ops.example.com/r/1", "https://grafana.example.com/explore?a=1&panes="

@@ -17,7 +17,7 @@ from opsagent.cli.options import FailOn, Format, PublishTo
 from opsagent.demo.menu import MENU
 from opsagent.domain.answer import Answer
 from opsagent.domain.report import DryRun, Report
-from opsagent.settings.variables import _known
+from opsagent.settings.loading import _known
 from tests.released.documents import documents
 from tests.support.served import served
 

@@ -20,7 +20,7 @@ from opsagent.render.links import safe_link
 from opsagent.render.markdown import as_markdown
 from opsagent.render.terminal import as_text
 from opsagent.runs.explore import explore_link
-from opsagent.settings import load_settings
+from opsagent.settings.loading import load_settings
 from tests.demo.test_on_servers import NIGHT, WORLD
 from tests.plugins.changes.test_prometheus import rollout
 from tests.plugins.traces.readers.examples import START, as_zipkin, request

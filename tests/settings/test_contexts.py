@@ -4,7 +4,8 @@ import sys
 import pytest
 
 from opsagent.errors import UsageError
-from opsagent.settings import context_names, load_settings
+from opsagent.settings.files import context_names
+from opsagent.settings.loading import load_settings
 from tests.support.stand_ins import serving
 
 CONFIG = """

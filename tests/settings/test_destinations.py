@@ -7,8 +7,8 @@ from opsagent.errors import UsageError
 from opsagent.runs.choices import RunOptions
 from opsagent.runs.desk import Runtime
 from opsagent.runs.publishing import destination_of
-from opsagent.settings import load_settings
-from opsagent.settings.destinations import DESTINATIONS, JiraSettings
+from opsagent.settings.connections import DESTINATIONS, JiraSettings
+from opsagent.settings.loading import load_settings
 from scripts.generate_docs import DOCS
 
 CONFIG = """

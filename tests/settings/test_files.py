@@ -1,7 +1,7 @@
 import pytest
 
 from opsagent.errors import UsageError
-from opsagent.settings import load_settings
+from opsagent.settings.loading import load_settings
 
 CLEAN = {
     "config.toml": '\n[Loki]\n\nURL = "http://a"\nPassword = "pässword"\n',

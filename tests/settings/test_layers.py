@@ -1,7 +1,7 @@
 import pytest
 
 from opsagent.errors import UsageError
-from opsagent.settings import load_settings
+from opsagent.settings.loading import load_settings
 
 
 def test_flag_beats_environment_beats_dotenv_beats_toml(home, monkeypatch):

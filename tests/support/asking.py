@@ -1,7 +1,7 @@
 """Asks a server one thing through the real HTTP stack."""
 
 from opsagent.domain.events import Context
-from opsagent.settings import ServerSettings
+from opsagent.settings.connections import ServerSettings
 from opsagent.sources.http.endpoint import HttpClient
 from opsagent.sources.http.server import TaskSession
 from opsagent.util.concurrency import Deadline

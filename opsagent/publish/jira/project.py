@@ -11,8 +11,8 @@ from opsagent.publish.errors import DeliveryUnknownError, PublishError
 from opsagent.publish.jira import answers
 from opsagent.publish.jira.ticket import fields_of, label_for
 from opsagent.publish.marks import digest, mark_of
-from opsagent.settings import Settings
-from opsagent.settings.destinations import JiraSettings
+from opsagent.settings.connections import JiraSettings
+from opsagent.settings.schema import Settings
 from opsagent.sources.http.reply import HttpReply
 from opsagent.store.receipts import Receipt
 from opsagent.util.concurrency import Deadline

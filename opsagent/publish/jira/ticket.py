@@ -9,7 +9,7 @@ from opsagent.publish.document import Document, DocumentLine
 from opsagent.publish.fitting import ever_shorter, length
 from opsagent.publish.jira.adf import as_adf
 from opsagent.publish.jira.wiki import as_wiki
-from opsagent.settings.destinations import JiraSettings
+from opsagent.settings.connections import JiraSettings
 from opsagent.util.text import one_line
 
 _MAX_SUMMARY_LENGTH, _MAX_DESCRIPTION_LENGTH = 254, 32_767

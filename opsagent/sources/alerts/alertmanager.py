@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from opsagent.domain.events import Context
 from opsagent.domain.evidence import ListedAlert
-from opsagent.settings import ServerSettings
+from opsagent.settings.connections import ServerSettings
 from opsagent.sources.alerts.entries import read_entry, state_of, texts_in
 from opsagent.sources.alerts.listing import AlertFilter, listed_alert
 from opsagent.sources.http.json_api import JsonApi

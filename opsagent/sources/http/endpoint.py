@@ -8,7 +8,7 @@ from typing import Any
 
 import requests
 
-from opsagent.settings import ServerSettings
+from opsagent.settings.connections import ServerSettings
 from opsagent.sources.http.abortable import AbortableAdapter
 from opsagent.sources.http.faults import ErrorMessages
 from opsagent.sources.http.gate import ConcurrencyLimit

@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 from opsagent.domain.events import Context
-from opsagent.settings import ServerSettings
+from opsagent.settings.connections import ServerSettings
 from opsagent.sources.http.bodies import parse_json
 from opsagent.sources.http.endpoint import HttpClient
 from opsagent.sources.http.exchange import RequestSender

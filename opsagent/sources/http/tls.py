@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from opsagent.errors import UsageError
-from opsagent.settings import ServerSettings
+from opsagent.settings.connections import ServerSettings
 from opsagent.settings.files import expanded
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from opsagent.domain.events import Context
 from opsagent.domain.logs import LineFilter, LineKind, LineRequest, LogLine
-from opsagent.settings import ServerSettings
+from opsagent.settings.connections import ServerSettings
 from opsagent.sources.http.endpoint import HttpClient
 from opsagent.sources.identity.directory import ServiceDirectory
 from opsagent.sources.loki.budget import Budget
