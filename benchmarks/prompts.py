@@ -9,8 +9,8 @@ from opsagent.agents.installed import load_plugins
 from opsagent.domain.events import Context
 from opsagent.llm import transport
 from opsagent.llm.chat import Json, estimated_tokens
+from opsagent.masking import Masker
 from opsagent.settings.schema import Settings
-from opsagent.sources.masking import Masker
 from opsagent.supervisor.scope import Request
 from opsagent.util.concurrency import Deadline
 

@@ -11,12 +11,12 @@ from opsagent.agents.base import Agent, Setup, own_tables
 from opsagent.agents.registry import register
 from opsagent.agents.roster import FileReaders, PluginSet
 from opsagent.errors import NoSourceError
+from opsagent.masking import Masker
 from opsagent.settings.connections import ServerSettings
 from opsagent.settings.files import context_names
 from opsagent.settings.schema import Settings
 from opsagent.sources.feeds import Feed
 from opsagent.sources.masked import masked
-from opsagent.sources.masking import Masker
 from opsagent.sources.protocols import Sources
 from opsagent.sources.recording.location import check_vacant, recording_among
 from opsagent.sources.recording.run import RecordedRun

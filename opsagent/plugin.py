@@ -36,14 +36,14 @@ __all__ = [
 
 if TYPE_CHECKING:
     from opsagent.demo.simulation import Simulation
+    from opsagent.http.client import JsonApi
     from opsagent.sources.files.data_file import DataFile
-    from opsagent.sources.http.json_api import JsonApi
     from opsagent.sources.prometheus.direct import DirectPromql, MetricRow
 else:
     _MODULES = {
         "DataFile": "sources.files.data_file",
         "DirectPromql": "sources.prometheus.direct",
-        "JsonApi": "sources.http.json_api",
+        "JsonApi": "http.client",
         "MetricRow": "sources.prometheus.direct",
         "Simulation": "demo.simulation",
     }

@@ -19,8 +19,8 @@ from opsagent.sources.protocols import AlertSource, LogSource, MetricSource, Pro
 
 if TYPE_CHECKING:
     from opsagent.demo.simulation import Simulation
+    from opsagent.http.client import JsonApi
     from opsagent.sources.files.data_file import DataFile
-    from opsagent.sources.http.json_api import JsonApi
     from opsagent.sources.prometheus.direct import DirectPromql
 
 Table = TypeVar("Table", bound=BaseModel)
@@ -63,7 +63,7 @@ class Setup(_Configured):
 
     def json_api(self, product: str, server: ServerSettings) -> "JsonApi":
         """Messages take the product's name, in lower case, for that of its settings table."""
-        from opsagent.sources.http.json_api import JsonApi
+        from opsagent.http.client import JsonApi
 
         return JsonApi(product, server, self.mask)
 

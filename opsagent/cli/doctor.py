@@ -48,10 +48,10 @@ def doctor(
     with exiting_cleanly() as stderr:
         from opsagent.cli.desk import load_runtime
         from opsagent.doctor.checkup import unusable_settings
+        from opsagent.masking import Masker
         from opsagent.render.waiting import showing_wait
         from opsagent.runs.checkup import check_up
         from opsagent.runs.choices import RunOptions
-        from opsagent.sources.masking import Masker
         from opsagent.timeparse.parse import TimeFlags
         from opsagent.timeparse.zones import read_zone
 

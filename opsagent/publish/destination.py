@@ -10,6 +10,9 @@ from urllib.parse import unquote
 
 from opsagent.domain.report import PastIncident, Report
 from opsagent.errors import UsageError
+from opsagent.http.client import HttpClient, NoAnswerError, post_once
+from opsagent.http.errors import HttpReply
+from opsagent.masking import Masker
 from opsagent.publish.claim import PublishLock
 from opsagent.publish.document import Document, document_of
 from opsagent.publish.errors import DeliveryUnknownError, PublishError
@@ -17,10 +20,6 @@ from opsagent.publish.marks import digest, mark_of
 from opsagent.render import shared
 from opsagent.settings.connections import DestinationSettings, WebhookSettings
 from opsagent.settings.schema import Settings
-from opsagent.sources.http.endpoint import HttpClient
-from opsagent.sources.http.reply import HttpReply
-from opsagent.sources.http.single import NoAnswerError, post_once
-from opsagent.sources.masking import Masker
 from opsagent.util.concurrency import Deadline, asked_wait, backoff
 from opsagent.util.units import duration
 

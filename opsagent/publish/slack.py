@@ -2,12 +2,12 @@
 
 import time
 
+from opsagent.http.errors import HttpReply
 from opsagent.publish.blocks import message_of
 from opsagent.publish.claim import PublishLock
 from opsagent.publish.destination import Destination, Payload, Publication, PublishResult
 from opsagent.publish.errors import DeliveryUnknownError, PublishError
 from opsagent.settings.connections import SlackSettings
-from opsagent.sources.http.reply import HttpReply
 from opsagent.util.concurrency import Deadline
 from opsagent.util.units import MINUTE
 

@@ -5,10 +5,10 @@ from copy import copy
 from dataclasses import replace
 
 from opsagent.errors import OpsagentError, UsageError
+from opsagent.masking import Masker
 from opsagent.runs.choices import RunOptions
 from opsagent.runs.desk import OpenSources, Runtime, ShowReading, unseen
 from opsagent.settings.loading import load_settings
-from opsagent.sources.masking import Masker
 
 
 class SettingsChangedError(OpsagentError):

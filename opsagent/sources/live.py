@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from opsagent.http.client import HttpClient
 from opsagent.settings.connections import ServerSettings
 from opsagent.settings.schema import Settings
 from opsagent.sources.feeds import Feeds
-from opsagent.sources.http.endpoint import HttpClient
 from opsagent.sources.identity.directory import ServiceDirectory
 from opsagent.sources.label_filter import read_matcher
 from opsagent.sources.loki.budget import Budget

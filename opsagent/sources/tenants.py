@@ -11,7 +11,7 @@ from opsagent.domain.evidence import Alert
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
 from opsagent.domain.signals import Series
 from opsagent.errors import OutOfTimeError, SourceError
-from opsagent.sources.http.server import PARALLEL_QUERIES
+from opsagent.http.client import PARALLEL_QUERIES
 from opsagent.sources.protocols import (
     AlertSource,
     FigureSource,

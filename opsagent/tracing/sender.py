@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from opsagent.errors import UsageError, install_command, is_installed
-from opsagent.sources.masking import Masker
+from opsagent.masking import Masker
 from opsagent.tracing.complaints import collected, reason_in
 from opsagent.tracing.tree import RunTrace
 from opsagent.tracing.variables import Collector, read_export

@@ -6,8 +6,8 @@ import pytest
 from opsagent.agents.installed import load_plugins
 from opsagent.app import build_supervisor
 from opsagent.demo.shop import open_shop
+from opsagent.masking import Masker
 from opsagent.settings.schema import Settings
-from opsagent.sources.masking import Masker
 from opsagent.supervisor.scope import Request
 from tests.support.telemetry import DEMO_NOW, DEMO_QUESTION
 

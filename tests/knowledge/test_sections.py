@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from opsagent.analysis.service_names import search_terms
 from opsagent.knowledge.sections import split
-from opsagent.sources.masking import Masker
+from opsagent.masking import Masker
 
 
 def outline(text, name="a.md"):

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from opsagent.errors import UsageError
-from opsagent.sources.masking import Masker
+from opsagent.masking import Masker
 from opsagent.util.text import MASK
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=200)

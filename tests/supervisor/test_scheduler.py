@@ -7,7 +7,7 @@ from opsagent.domain.events import TaskEnded, TaskStarted
 from opsagent.domain.evidence import Evidence, Finding
 from opsagent.domain.plan import Plan, Task
 from opsagent.domain.scope import Scope
-from opsagent.sources.masking import Masker
+from opsagent.masking import Masker
 from opsagent.supervisor.scheduler import Scheduler
 
 SCOPE = Scope(start=100, end=200, baseline_start=0, timezone="UTC")

@@ -1,9 +1,8 @@
 """Asks a server one thing through the real HTTP stack."""
 
 from opsagent.domain.events import Context
+from opsagent.http.client import HttpClient, TaskSession
 from opsagent.settings.connections import ServerSettings
-from opsagent.sources.http.endpoint import HttpClient
-from opsagent.sources.http.server import TaskSession
 from opsagent.util.concurrency import Deadline
 
 FINE = {"status": "success", "data": ["fine"]}

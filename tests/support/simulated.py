@@ -9,8 +9,8 @@ from opsagent.agents.installed import load_plugins
 from opsagent.app import build_supervisor
 from opsagent.demo.scenarios.catalogue import SCENARIOS
 from opsagent.demo.shop import open_world, world_of_last_night
+from opsagent.masking import Masker
 from opsagent.settings.schema import Settings
-from opsagent.sources.masking import Masker
 from opsagent.supervisor.scope import Request
 from tests.support.telemetry import DEMO_NOW
 

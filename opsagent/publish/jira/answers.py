@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from opsagent.sources.http.reply import HttpReply
+from opsagent.http.errors import HttpReply
 
 
 def ticket_key(issue: object) -> str | None:

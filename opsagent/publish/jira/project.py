@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from opsagent.errors import UsageError
+from opsagent.http.errors import HttpReply
 from opsagent.publish.claim import PublishLock
 from opsagent.publish.destination import Destination, Payload, Publication, PublishResult
 from opsagent.publish.errors import DeliveryUnknownError, PublishError
@@ -13,7 +14,6 @@ from opsagent.publish.jira.ticket import fields_of, label_for
 from opsagent.publish.marks import digest, mark_of
 from opsagent.settings.connections import JiraSettings
 from opsagent.settings.schema import Settings
-from opsagent.sources.http.reply import HttpReply
 from opsagent.store.receipts import Receipt
 from opsagent.util.concurrency import Deadline
 from opsagent.util.units import HOUR, MINUTE, duration

@@ -5,10 +5,10 @@ from functools import lru_cache
 
 from opsagent.domain.events import Context
 from opsagent.domain.evidence import ListedAlert
+from opsagent.http.client import JsonApi
 from opsagent.settings.connections import ServerSettings
 from opsagent.sources.alerts.entries import read_entry, state_of, texts_in
 from opsagent.sources.alerts.listing import AlertFilter, listed_alert
-from opsagent.sources.http.json_api import JsonApi
 
 
 class Alertmanager:

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from opsagent.domain.events import Context
 from opsagent.errors import QueryRefusedError, SourceError
-from opsagent.sources.http.endpoint import HttpClient
-from opsagent.sources.http.server import TaskSession
+from opsagent.http.client import HttpClient, TaskSession
 from opsagent.sources.loki.budget import Budget
 from opsagent.util.units import Span
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from opsagent.errors import QueryRefusedError
-from opsagent.sources.http.server import PARALLEL_QUERIES
+from opsagent.http.client import PARALLEL_QUERIES
 from opsagent.sources.loki.api import Counted, LokiApi
 from opsagent.sources.loki.shards import shards
 from opsagent.sources.loki.streams import Streams, Values

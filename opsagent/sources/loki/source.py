@@ -7,7 +7,7 @@ from functools import partial
 
 from opsagent.domain.events import Context
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
-from opsagent.sources.http.endpoint import PARALLEL_QUERIES, HttpClient
+from opsagent.http.client import PARALLEL_QUERIES, HttpClient
 from opsagent.sources.identity.directory import ServiceDirectory
 from opsagent.sources.label_filter import Matcher, unusable_notes
 from opsagent.sources.loki import logql

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from opsagent.domain.logs import LineCounts
-from opsagent.sources.http.server import PARALLEL_QUERIES
+from opsagent.http.client import PARALLEL_QUERIES
 from opsagent.util.concurrency import side_by_side
 from opsagent.util.units import Span
 

@@ -13,8 +13,7 @@ from prometheus_api_client.prometheus_connect import PrometheusConnect
 from opsagent.domain.events import Context
 from opsagent.domain.signals import MAX_VALUE, Floats
 from opsagent.errors import QueryRefusedError
-from opsagent.sources.http.endpoint import HttpClient
-from opsagent.sources.http.server import TaskSession
+from opsagent.http.client import HttpClient, TaskSession
 from opsagent.sources.prometheus.promql import underscored
 from opsagent.util.units import Span
 

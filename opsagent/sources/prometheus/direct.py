@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 
 from opsagent.domain.events import Context
 from opsagent.domain.signals import Floats
-from opsagent.sources.http.endpoint import HttpClient
+from opsagent.http.client import HttpClient
 from opsagent.sources.identity.directory import ServiceDirectory
 from opsagent.sources.identity.sightings import Labelling, with_workloads
 from opsagent.sources.identity.spellings import POD_LABELS, POD_SUFFIX

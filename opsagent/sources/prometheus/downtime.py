@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from opsagent.domain.signals import Series, Signal, Subtype
-from opsagent.sources.http.server import PARALLEL_QUERIES
+from opsagent.http.client import PARALLEL_QUERIES
 from opsagent.sources.identity.sightings import Labelling, with_workloads
 from opsagent.sources.prometheus.census import FamilySeries
 from opsagent.sources.prometheus.grid import grid_for

@@ -8,7 +8,7 @@ from functools import partial
 
 from opsagent.domain.answer import CHART_CELLS, Figure, FigureRequest, Over
 from opsagent.domain.evidence import Curve
-from opsagent.sources.http.server import PARALLEL_QUERIES
+from opsagent.http.client import PARALLEL_QUERIES
 from opsagent.sources.prometheus.api import Row
 from opsagent.sources.prometheus.census import FamilyMember, FamilySeries
 from opsagent.sources.prometheus.formulas import Formula, formula_of

@@ -7,7 +7,7 @@ from functools import partial
 from opsagent.domain.evidence import Gap
 from opsagent.domain.signals import Signal
 from opsagent.errors import QueryRefusedError
-from opsagent.sources.http.server import PARALLEL_QUERIES
+from opsagent.http.client import PARALLEL_QUERIES
 from opsagent.sources.identity.sightings import SERVICE_LABELS
 from opsagent.sources.metric_names import is_counter
 from opsagent.sources.prometheus.api import PrometheusApi

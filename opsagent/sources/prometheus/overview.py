@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from opsagent.domain.signals import Series
 from opsagent.errors import OutOfTimeError, QueryRefusedError, SourceError
-from opsagent.sources.http.server import PARALLEL_QUERIES
+from opsagent.http.client import PARALLEL_QUERIES
 from opsagent.sources.prometheus.census import FamilyMember, FamilySeries
 from opsagent.sources.prometheus.measuring import Measurer, ProbeJob
 from opsagent.sources.prometheus.probes import unclear_probe

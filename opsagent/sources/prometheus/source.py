@@ -10,7 +10,7 @@ from opsagent.domain.events import Context
 from opsagent.domain.evidence import Alert
 from opsagent.domain.signals import CAUSES, Series, Signal, Subtype
 from opsagent.errors import OutOfTimeError, SourceError
-from opsagent.sources.http.endpoint import HttpClient
+from opsagent.http.client import HttpClient
 from opsagent.sources.identity.directory import ServiceDirectory
 from opsagent.sources.identity.sightings import SERVICE_LABELS, Labelling, with_workloads
 from opsagent.sources.label_filter import Matcher, unusable_notes, usable

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 import numpy as np
 
 from opsagent.domain.signals import Series, Signal, Subtype
-from opsagent.sources.http.server import PARALLEL_QUERIES
+from opsagent.http.client import PARALLEL_QUERIES
 from opsagent.sources.identity.sightings import Labelling
 from opsagent.sources.identity.spellings import POD_LABELS
 from opsagent.sources.metric_names import is_counter, subtype_of_unknown, unit_in

@@ -176,7 +176,7 @@ def test_an_endless_body_takes_bounded_memory(encoding):
 def test_a_silent_handshake_is_named_or_cancelled(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         server = server_at(f"https://127.0.0.1:{silent.getsockname()[1]}")
-        monkeypatch.setattr("opsagent.sources.http.exchange.CONNECT_SECONDS", 600)
+        monkeypatch.setattr("opsagent.http.client.CONNECT_SECONDS", 600)
         context = Context("task", Deadline(600))
         asking = concurrency.start(lambda: ask(server, context=context), "test")
         with silent.accept()[0] as accepted:
@@ -184,7 +184,7 @@ def test_a_silent_handshake_is_named_or_cancelled(monkeypatch):
             context.deadline.cancel()
             assert isinstance(asking.exception(20), OutOfTimeError)
 
-        monkeypatch.setattr("opsagent.sources.http.exchange.CONNECT_SECONDS", 0.1)
+        monkeypatch.setattr("opsagent.http.client.CONNECT_SECONDS", 0.1)
         with pytest.raises(SourceError, match="TLS handshake timed out"):
             ask(server)
 

@@ -4,8 +4,8 @@ import pytest
 
 from opsagent.domain.events import Context
 from opsagent.domain.logs import LineFilter, LineKind, LineRequest, LogLine
+from opsagent.http.client import HttpClient
 from opsagent.settings.connections import ServerSettings
-from opsagent.sources.http.endpoint import HttpClient
 from opsagent.sources.identity.directory import ServiceDirectory
 from opsagent.sources.loki.budget import Budget
 from opsagent.sources.loki.source import Loki

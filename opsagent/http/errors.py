@@ -1,22 +1,143 @@
-"""Puts a server's failures into words: the address, the cause and the fix."""
+"""Describes a failed request: the address, the cause and the fix."""
 
+import json
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import socket
+import ssl
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from http.client import IncompleteRead
 
 import requests
 
 from opsagent.errors import QueryRefusedError, SourceError
-from opsagent.sources.http.connection_faults import cause_and_fix
-from opsagent.sources.http.reply import HttpReply
 from opsagent.util.text import one_line
 from opsagent.util.units import duration
+
+MAX_ERROR_BYTES = 64 * 1024
+# Loki, Mimir, Thanos and VictoriaMetrics report some limits with a 5xx, as do gateways to them.
+_LIMIT = re.compile(
+    r"maximum (number )?of (series|chunks)|max(imum)? (entries|resolution)|err-mimir-max-"
+    r"|exceeded (\w+ ){1,2}limit|limit \d+ (violated|exceeded)|exceeds the (\w+ )?limit"
+    r"|too many (samples|bytes|chunks|points|series)|query too large|larger than max"
+    r"|hit the (max|aggregated)|matching (unique )?timeseries exceeds"
+    r"|-search\.max(Samples|Unique|Series|Points|Memory|Response)",
+    re.IGNORECASE,
+)
+_MALFORMED = re.compile(r"parse error|pipeline error|many-to-many matching", re.IGNORECASE)
+_TIMED_OUT = re.compile(
+    r"(query|request) timed out|deadline ?exceeded|timeout exceeded|maxQueryDuration", re.IGNORECASE
+)
 
 _GRAFANA_PROXY = "/api/datasources/proxy/"
 _API_PATH = re.compile(r"(?<!/)(?:/loki|(?:/loki)?/api/v[12](?:/[\w/]*)?)$")
 _WITH_A_FLAG = ("Prometheus", "Loki", "Alertmanager")
 _SHORTER = "A shorter window may fit the server's limits."
+
+
+def was_dropped(error: BaseException) -> bool:
+    return isinstance(_root(error), ConnectionResetError | ConnectionAbortedError | BrokenPipeError)
+
+
+def cause_and_fix(
+    error: BaseException, check: Callable[[str], str], quote: Callable[[str], str]
+) -> tuple[str, str]:
+    """`check` says where a setting is changed."""
+    proxied = isinstance(error, requests.exceptions.ProxyError)
+    address = f"{check('proxy')}, or HTTPS_PROXY" if proxied else check("url")
+    if isinstance(error, requests.exceptions.ContentDecodingError):
+        return "its compressed answer is damaged", "Check any proxy in between."
+    if isinstance(error, requests.exceptions.InvalidSchema):
+        return "the proxy is not an HTTP one", f"{check('proxy')}, or HTTPS_PROXY and ALL_PROXY."
+    match root := _root(error):
+        case ConnectionRefusedError():
+            return "the connection was refused", f"{address}, and that the server is running."
+        case socket.gaierror():
+            return "the host name is unknown", f"{address}, and your VPN."
+        case TimeoutError():
+            step = "TLS handshake" if "handshake" in str(root) else "connection"
+            return f"the {step} timed out", f"{address}, and your VPN."
+        case ssl.SSLCertVerificationError():
+            cause = f"its certificate is not trusted ({quote(root.verify_message)})"
+            return cause, f"{check('ca_file')}: it names your CA's certificate."
+        case ssl.SSLError():
+            return _tls_failure(str(root), address, check)
+        case IncompleteRead():
+            return "the connection broke before the answer's end", "Try again, or see its logs."
+    fix = f"{address}, and that the server is running."
+    request = getattr(error, "request", None)
+    if was_dropped(error) and request and request.url.startswith("https:"):
+        # Under TLS 1.3 a reset can overtake the alert that asks for a certificate.
+        fix += f" It may want a client certificate. {check('cert_file')}."
+    return f"the connection broke ({quote(str(root) or repr(root))})", fix
+
+
+def _tls_failure(said: str, address: str, check: Callable[[str], str]) -> tuple[str, str]:
+    if "CERTIFICATE" in said or "UNKNOWN_CA" in said:
+        return "it wants a client certificate that it trusts", f"{check('cert_file')}."
+    if "HANDSHAKE_FAILURE" in said or "EOF" in said:
+        return "it broke off TLS", f"It may want a client certificate. {check('cert_file')}."
+    return "TLS failed", f"{address}: should it be http://?"
+
+
+def _root(error: BaseException) -> BaseException:
+    # urllib3 wraps some errors without raising them, so their cause is only an argument.
+    wrapped = (argument for argument in error.args if isinstance(argument, BaseException))
+    inner = error.__cause__ or error.__context__ or next(wrapped, None)
+    return _root(inner) if inner else error
+
+
+@dataclass(frozen=True)
+class HttpReply:
+    status: int
+    body: bytes
+    retry_after: str = ""
+    location: str = ""
+    redirected_to: str = ""  # where this came from, if not from where we asked
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)  # from `post_once`
+
+    @cached_property
+    def opening(self) -> str:
+        return self.body[:MAX_ERROR_BYTES].decode(errors="replace").strip("\ufeff \t\r\n")
+
+    @cached_property
+    def words(self) -> str:
+        """Not masked."""
+        if self.opening.startswith("<"):
+            return "an HTML page"
+        with suppress(ValueError, AttributeError, RecursionError):
+            fields = json.loads(self.opening)
+            return str(fields.get("error") or fields.get("message") or self.opening)
+        return self.opening
+
+    @property
+    def url_too_long(self) -> bool:
+        return self.status in (414, 431)
+
+    @property
+    def refuses_query(self) -> bool:
+        if self.status in (400, 413, 422) or self.url_too_long:
+            return True
+        return self.status >= 500 and any(p.search(self.words) for p in (_LIMIT, _MALFORMED))
+
+    @property
+    def timed_out(self) -> bool:
+        # 524 is Cloudflare's 504.
+        said_so = self.status >= 499 and bool(_TIMED_OUT.search(self.words))
+        return said_so or self.status in (504, 524)
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether the same request might succeed in a moment."""
+        unwell = self.status >= 500 and self.status not in (501, 505, 511)
+        return self.status == 429 or (unwell and not self.refuses_query and not self.timed_out)
+
+    @property
+    def from_grafana(self) -> bool:
+        marks = ("grafanaBootData", "<title>Grafana", '"messageId"', '{"message":"Not found"')
+        return any(mark in self.opening for mark in marks)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""The HTTP client that every source and destination uses."""

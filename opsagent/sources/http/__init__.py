@@ -1,1 +1,0 @@
-"""HTTP that ends on time, and errors that name the address, the cause and the fix."""
