@@ -15,16 +15,14 @@ from opsagent.masking import Masker
 from opsagent.settings.connections import ServerSettings
 from opsagent.settings.files import context_names
 from opsagent.settings.schema import Settings
-from opsagent.sources.feeds import Feed
 from opsagent.sources.masked import masked
-from opsagent.sources.protocols import Sources
-from opsagent.sources.recording.location import check_vacant, recording_among
-from opsagent.sources.recording.run import RecordedRun
+from opsagent.sources.protocols import Feed, Sources
+from opsagent.sources.recording.location import RecordedRun, check_vacant, recording_among
 
 if TYPE_CHECKING:
-    from opsagent.sources.alerts.alertmanager import Alertmanager
+    from opsagent.sources.alerts import Alertmanager
     from opsagent.sources.live import Live
-    from opsagent.sources.recording.recorder import Recorder
+    from opsagent.sources.recording.record import Recorder
     from opsagent.supervisor.supervisor import Supervisor
 
 
@@ -67,7 +65,7 @@ def skill_folders(settings: Settings, roster: PluginSet) -> list[Path]:
 
 
 def build_recorder(folder: Path) -> "Recorder":
-    from opsagent.sources.recording.recorder import Recorder
+    from opsagent.sources.recording.record import Recorder
 
     check_vacant(folder)
     return Recorder(folder)
@@ -105,7 +103,7 @@ def file_sources(
     stated_now: float | None,
     readers: FileReaders,
 ) -> Sources:
-    from opsagent.sources.files.folder import open_files
+    from opsagent.sources.files.detect import open_files
 
     return open_files(paths, zone, services, progress, stated_now, readers)
 
@@ -130,7 +128,7 @@ def live_servers(
 
 
 def alertmanager(settings: Settings, mask: Masker) -> "Alertmanager | None":
-    from opsagent.sources.alerts.alertmanager import Alertmanager
+    from opsagent.sources.alerts import Alertmanager
 
     table = settings.table("alertmanager", ServerSettings)
     return Alertmanager(table, mask) if table.url else None

@@ -19,7 +19,7 @@ from opsagent.domain.scope import Scope
 from opsagent.domain.signals import Series, Signal, Subtype
 from opsagent.errors import SourceError, ToolRefusedError, UsageError
 from opsagent.settings.connections import ServerSettings
-from opsagent.sources.feeds import Feed, ListFeed, Record, Wanted
+from opsagent.sources.protocols import Feed, ListFeed, Record, Wanted
 from opsagent.util.concurrency import side_by_side
 from opsagent.util.text import one_line
 from opsagent.util.units import Span, Unit, counted, duration, listed, quantity
@@ -38,13 +38,13 @@ if TYPE_CHECKING:
     from opsagent.demo.simulation import Simulation
     from opsagent.http.client import JsonApi
     from opsagent.sources.files.data_file import DataFile
-    from opsagent.sources.prometheus.direct import DirectPromql, MetricRow
+    from opsagent.sources.prometheus.source import DirectPromql, MetricRow
 else:
     _MODULES = {
         "DataFile": "sources.files.data_file",
-        "DirectPromql": "sources.prometheus.direct",
+        "DirectPromql": "sources.prometheus.source",
         "JsonApi": "http.client",
-        "MetricRow": "sources.prometheus.direct",
+        "MetricRow": "sources.prometheus.source",
         "Simulation": "demo.simulation",
     }
 

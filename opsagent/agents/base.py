@@ -14,14 +14,20 @@ from opsagent.domain.events import Context
 from opsagent.domain.evidence import Finding
 from opsagent.domain.scope import Place, Scope
 from opsagent.settings.connections import ServerSettings
-from opsagent.sources.feeds import Feed, Record
-from opsagent.sources.protocols import AlertSource, LogSource, MetricSource, PromqlSource
+from opsagent.sources.protocols import (
+    AlertSource,
+    Feed,
+    LogSource,
+    MetricSource,
+    PromqlSource,
+    Record,
+)
 
 if TYPE_CHECKING:
     from opsagent.demo.simulation import Simulation
     from opsagent.http.client import JsonApi
     from opsagent.sources.files.data_file import DataFile
-    from opsagent.sources.prometheus.direct import DirectPromql
+    from opsagent.sources.prometheus.source import DirectPromql
 
 Table = TypeVar("Table", bound=BaseModel)
 

@@ -15,7 +15,7 @@ from opsagent.agents.base import Agent
 from opsagent.agents.patience import PluginError, call_with_timeout
 from opsagent.agents.roster import PluginEntry, PluginSet
 from opsagent.errors import UsageError
-from opsagent.sources.feeds import Record
+from opsagent.sources.protocols import Record
 
 GROUP = "opsagent.workers"
 _MAX_IMPORT_SECONDS = 10.0

@@ -16,7 +16,7 @@ from opsagent.domain.evidence import Gap
 from opsagent.domain.plan import REPORT_AGENT
 from opsagent.errors import UsageError
 from opsagent.settings.schema import Schema
-from opsagent.sources.feeds import Feed, Feeds, Record
+from opsagent.sources.protocols import Feed, Feeds, Record
 from opsagent.util.text import one_line
 
 if TYPE_CHECKING:

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.events import Context
 from opsagent.domain.scope import Place
-from opsagent.sources.feeds import Feed, Record, Wanted
-from opsagent.sources.protocols import Sources
+from opsagent.sources.protocols import Feed, Record, Sources, Wanted
 from opsagent.util.units import Span
 
 

@@ -17,7 +17,7 @@ from opsagent.domain.evidence import Call, Evidence, Finding
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import MAX_VALUE, Signal
 from opsagent.llm.schemas import complaints
-from opsagent.sources.masked_feeds import with_text
+from opsagent.sources.masked import with_text
 from opsagent.sources.metric_names import subtype_in
 from opsagent.sources.protocols import Sources
 from opsagent.util.text import one_line

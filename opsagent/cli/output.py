@@ -17,7 +17,7 @@ from opsagent.render.audit import AuditLog
 from opsagent.render.progress import showing_progress
 
 if TYPE_CHECKING:
-    from opsagent.sources.recording.recorder import Recorder
+    from opsagent.sources.recording.record import Recorder
 
 
 class RunListeners:

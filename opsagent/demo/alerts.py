@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from opsagent.domain.events import Context
 from opsagent.domain.evidence import Alert
-from opsagent.sources.alerts.spells import fired_in, unbroken
-from opsagent.sources.table import Column
+from opsagent.sources.alerts import fired_in, unbroken
+from opsagent.sources.in_memory import Column
 from opsagent.util.units import MINUTE, Span
 
 

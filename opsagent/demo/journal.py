@@ -16,7 +16,7 @@ from opsagent.analysis.logs.levels import is_kind
 from opsagent.domain.events import Context
 from opsagent.domain.logs import LineFilter, LineRequest, LogLine
 from opsagent.domain.signals import Floats
-from opsagent.sources.scan import LocalLogs, Tally
+from opsagent.sources.in_memory import LocalLogs, Tally
 from opsagent.util.units import MINUTE, Span
 
 _MAX_A_MINUTE = 100_000

@@ -7,7 +7,7 @@ import numpy as np
 from opsagent.demo.topology import ServiceRole, SimulatedService
 from opsagent.demo.world import World
 from opsagent.domain.signals import Floats
-from opsagent.sources.table import Column
+from opsagent.sources.in_memory import Column
 from opsagent.util.units import MINUTE
 
 _GC_CYCLE_SECONDS = 170

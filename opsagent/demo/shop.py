@@ -13,9 +13,8 @@ from opsagent.demo.alerts import ShopAlerts
 from opsagent.demo.simulation import Simulation
 from opsagent.demo.world import FAULT_HOUR, FAULT_MINUTE, World
 from opsagent.domain.evidence import Call
-from opsagent.sources.feeds import Feeds
-from opsagent.sources.protocols import Sources
-from opsagent.sources.table import MAX_POINTS, Column, TableMetrics
+from opsagent.sources.in_memory import MAX_POINTS, Column, TableMetrics
+from opsagent.sources.protocols import Feeds, Sources
 from opsagent.util.units import DAY, MINUTE, Span, round_step
 
 SCRAPE_SECONDS = 15

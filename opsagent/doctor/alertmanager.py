@@ -7,8 +7,7 @@ from opsagent.domain.checks import Check, Status, Subject
 from opsagent.domain.events import Context
 from opsagent.errors import OpsagentError, OutOfTimeError
 from opsagent.settings.connections import ServerSettings
-from opsagent.sources.alerts.alertmanager import Alertmanager
-from opsagent.sources.alerts.listing import AlertFilter
+from opsagent.sources.alerts import AlertFilter, Alertmanager
 from opsagent.util.concurrency import Deadline, within
 from opsagent.util.units import counted, duration
 

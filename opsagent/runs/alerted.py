@@ -9,7 +9,7 @@ from opsagent.domain.evidence import AlertGroup
 from opsagent.errors import UsageError
 from opsagent.runs.desk import Runtime, ShowReading, unseen
 from opsagent.runs.investigation import Investigation, investigation_of
-from opsagent.sources.alerts.webhook import MAX_BYTES, read_webhook
+from opsagent.sources.alerts import MAX_BYTES, read_webhook
 from opsagent.supervisor.alerts.timing import leading
 from opsagent.timeparse.parse import TimeFlags
 from opsagent.util.units import listed

@@ -9,7 +9,7 @@ from opsagent.errors import UsageError
 from opsagent.settings.files import expanded
 
 if TYPE_CHECKING:
-    from opsagent.sources.recording.run import RecordedRun
+    from opsagent.sources.recording.location import RecordedRun
 
 
 def check_one_place(demo: bool, paths: Sequence[Path], servers: bool) -> None:

@@ -2,7 +2,7 @@
 
 from zoneinfo import ZoneInfo
 
-from opsagent.sources.recording.run import RecordedRun
+from opsagent.sources.recording.location import RecordedRun
 from opsagent.timeparse.parse import read_now
 from opsagent.timeparse.zones import read_zone
 

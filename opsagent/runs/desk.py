@@ -16,7 +16,7 @@ from opsagent.settings.connections import ServerSettings
 from opsagent.settings.loading import load_settings
 from opsagent.sources.masked import masked
 from opsagent.sources.protocols import Sources
-from opsagent.sources.recording.run import RecordedRun
+from opsagent.sources.recording.location import RecordedRun
 from opsagent.supervisor.scope import Request
 from opsagent.timeparse.parse import TimeFlags
 

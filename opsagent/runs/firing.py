@@ -10,10 +10,9 @@ from opsagent.domain.events import Context
 from opsagent.domain.evidence import AlertGroup, Firing, ListedAlert
 from opsagent.errors import UsageError
 from opsagent.runs.desk import Runtime
-from opsagent.sources.alerts.listing import AlertFilter, listed_alert
-from opsagent.sources.alerts.subjects import subjects_of
-from opsagent.sources.label_filter import read_matcher
-from opsagent.sources.masked_labels import masked_alert
+from opsagent.sources.alerts import AlertFilter, listed_alert, subjects_of
+from opsagent.sources.masked import masked_alert
+from opsagent.sources.matchers import read_matcher
 from opsagent.util.concurrency import Deadline, within
 from opsagent.util.text import one_line
 from opsagent.util.units import HOUR, MINUTE, Span

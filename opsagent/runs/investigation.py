@@ -17,7 +17,7 @@ from opsagent.timeparse.parse import TimeFlags
 from opsagent.util.concurrency import Deadline
 
 if TYPE_CHECKING:
-    from opsagent.sources.recording.recorder import Recorder
+    from opsagent.sources.recording.record import Recorder
 
 
 @dataclass(frozen=True, slots=True)

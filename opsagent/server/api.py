@@ -18,7 +18,7 @@ from opsagent.server.journal import ServerLog
 from opsagent.server.refusals import HttpError
 from opsagent.server.shapes import Accepted, AskRequest, InvestigateRequest
 from opsagent.server.watch import AlertWorker
-from opsagent.sources.alerts.webhook import read_webhook
+from opsagent.sources.alerts import read_webhook
 from opsagent.store.episodes import MAX_WAITING, QueueResult
 from opsagent.util.concurrency import Deadline
 

@@ -1,28 +1,126 @@
-"""The one boundary at which text from a source is masked. Nothing above it sees the original."""
+"""Wraps the sources so that all text from them is masked."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum
+from functools import lru_cache
+from itertools import islice
+from typing import Any
 
 from opsagent.domain.answer import Figure, FigureRequest
 from opsagent.domain.events import Context
-from opsagent.domain.evidence import Call
+from opsagent.domain.evidence import Alert, Call
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
 from opsagent.domain.scope import Place
 from opsagent.domain.signals import Series
-from opsagent.sources.masked_feeds import MaskedFeed
-from opsagent.sources.masked_labels import MaskedAlerts, masked_labels
+from opsagent.errors import SourceError
+from opsagent.sources.matchers import quoted
 from opsagent.sources.protocols import (
+    AlertSource,
+    Feed,
     LogSource,
     MetricSource,
     PromqlSource,
+    Record,
     ServiceMap,
     Source,
     Sources,
+    Wanted,
 )
-from opsagent.util.text import one_line
+from opsagent.util.text import MASK, one_line
 from opsagent.util.units import Span
 
+_PLAIN = frozenset({int, float, bool, type(None)})
+
+_MAX_LABELS, _MAX_NAME_LENGTH, _MAX_TEXT_LENGTH = 64, 100, 300
+
+
+def with_text(value: Any, shown: Callable[[str], str]) -> Any:
+    """Dumped fields, with `shown` applied to each string in them."""
+    if isinstance(value, str):
+        return value if isinstance(value, Enum) else shown(value)
+    if isinstance(value, dict):
+        return {with_text(key, shown): _under(key, one, shown) for key, one in value.items()}
+    if isinstance(value, tuple | list | set | frozenset):
+        items = [one if type(one) in _PLAIN else with_text(one, shown) for one in value]
+        return tuple(items) if isinstance(value, tuple) else type(value)(items)
+    return value
+
+
+def _under(key: object, value: Any, shown: Callable[[str], str]) -> Any:
+    # A name can be all that marks its value as a secret.
+    if value and type(value) is str and shown(probe := f"{key}=value") != probe:
+        return MASK
+    return with_text(value, shown)
+
+
+class MaskedFeed(Feed[Record]):
+    def __init__(self, feed: Feed[Record], mask: Callable[[str], str]) -> None:
+        self.name, self.extent, self._feed = one_line(mask(feed.name)), feed.extent, feed
+        self._shown = lru_cache(None)(mask)
+        self._original: dict[str, str] = {}
+
+    def services(self, span: Span, context: Context) -> set[str]:
+        names = {self._shown(str(name)): name for name in self._feed.services(span, context)}
+        self._original |= names
+        return set(filter(None, map(one_line, names)))
+
+    def read(self, wanted: Wanted, context: Context) -> Sequence[Record]:
+        services = tuple(self._original.get(name, name) for name in wanted.services)
+        context.last_source = self.name
+        return list(map(self._masked, self._feed.read(replace(wanted, services=services), context)))
+
+    def _masked(self, record: object) -> Record:
+        if not isinstance(record, Record):
+            raise SourceError(f"{self.name} gave {type(record).__name__}, not a Record.")
+        fields = record.model_dump(warnings=False)
+        shown = with_text(fields, self._shown)
+        return record if shown == fields else record.model_validate(shown)
+
+
 Mask = Callable[[str], str]
+
+
+def masked_labels(original: Mapping[str, str], mask: Mask) -> dict[str, str]:
+    labels = {}
+    for key, value in original.items():
+        # A label's name can be all that marks its value as a secret.
+        secret = mask(f"{key}=value") != f"{key}=value"
+        labels[one_line(mask(key))] = MASK if secret else one_line(mask(value))
+    return labels
+
+
+def masked_alert(alert: Alert, mask: Mask) -> Alert:
+    """Masked before it is cut, or half a secret could slip through."""
+    labels = masked_labels(dict(islice(alert.labels.items(), _MAX_LABELS)), mask)
+    return Alert(
+        name=one_line(mask(alert.name), _MAX_NAME_LENGTH) or "unnamed",
+        labels={
+            one_line(k, _MAX_NAME_LENGTH): one_line(v, _MAX_TEXT_LENGTH) for k, v in labels.items()
+        },
+        summary=one_line(mask(alert.summary), _MAX_TEXT_LENGTH),
+        started=alert.started,
+        ended=alert.ended,
+        query=alert.query and _masked_query(alert.query, alert.labels, labels, mask),
+    )
+
+
+def _masked_query(
+    query: str, original: Mapping[str, str], shown: Mapping[str, str], mask: Mask
+) -> str:
+    """A pattern such as ^acme- matches a value only on its own, not inside a query."""
+    for name, value in original.items():
+        query = query.replace(quoted(value), quoted(shown.get(name, MASK)))
+    return mask(query)
+
+
+@dataclass(frozen=True)
+class MaskedAlerts:
+    source: AlertSource
+    mask: Mask
+
+    def fired(self, span: Span, window: Span, context: Context) -> list[Alert]:
+        return [masked_alert(one, self.mask) for one in self.source.fired(span, window, context)]
 
 
 def masked(sources: Sources, mask: Mask) -> Sources:
@@ -150,7 +248,7 @@ class _MaskedFigures:
     def figures(
         self, wanted: FigureRequest, services: Sequence[str], window: Span, context: Context
     ) -> list[Figure]:
-        from opsagent.sources.sampled_figures import figure_source
+        from opsagent.sources.in_memory import figure_source
 
         source = figure_source(self.sources)
         return [

@@ -8,7 +8,7 @@ from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.evidence import Alert, Gap
 from opsagent.domain.scope import Scope
 from opsagent.errors import UsageError
-from opsagent.sources.recording.run import RecordedRun
+from opsagent.sources.recording.location import RecordedRun
 from opsagent.timeparse.grammar import AskedTime
 from opsagent.timeparse.parse import TimeFlags
 

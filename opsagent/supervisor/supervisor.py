@@ -16,7 +16,7 @@ from opsagent.domain.plan import Plan, TaskRecord, TaskStatus
 from opsagent.domain.report import DiagnosedFindings, DryRun, ModelUse, Report
 from opsagent.errors import UsageError
 from opsagent.sources.protocols import Sources
-from opsagent.sources.recording.run import RecordedRun
+from opsagent.sources.recording.location import RecordedRun
 from opsagent.supervisor.casefile import assemble, inputs_of
 from opsagent.supervisor.hindsight import with_earlier_changes
 from opsagent.supervisor.ledger import RunTracker

@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 from opsagent.errors import UsageError
 from opsagent.masking import Masker
-from opsagent.sources.alerts.subjects import subject_of
-from opsagent.sources.alerts.webhook import MAX_BYTES, read_webhook
+from opsagent.sources.alerts import MAX_BYTES, read_webhook, subject_of
 from tests.support.alerts import NEVER, alert, body
 from tests.support.telemetry import ONSET
 

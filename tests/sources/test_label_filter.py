@@ -2,7 +2,7 @@ import promql_parser
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opsagent.sources.label_filter import read_matcher
+from opsagent.sources.matchers import read_matcher
 
 
 @given(st.text("a\"'\\}{,$ 订", max_size=8), st.sampled_from(["=", "!="]))

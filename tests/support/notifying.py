@@ -2,7 +2,7 @@
 
 import json
 
-from opsagent.sources.alerts.webhook import read_webhook
+from opsagent.sources.alerts import read_webhook
 from opsagent.util.units import rfc3339
 from tests.support.plugins import plugin_file
 from tests.support.telemetry import ONSET

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 
 from opsagent.analysis.logs.levels import passes
-from opsagent.sources.scan import LocalLogs
+from opsagent.sources.in_memory import LocalLogs
 
 
 class ScannedLogs(LocalLogs):

@@ -13,7 +13,7 @@ from opsagent.domain.logs import LineFilter, LineKind
 from opsagent.runs.choices import RunOptions
 from opsagent.runs.desk import Runtime
 from opsagent.runs.investigation import prepare
-from opsagent.sources.loki.logql import lines
+from opsagent.sources.loki.api import lines
 from opsagent.timeparse.parse import TimeFlags
 from tests.support.otlp import receiving
 from tests.support.plugins import plugin_file

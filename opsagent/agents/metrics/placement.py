@@ -8,8 +8,8 @@ from opsagent.diagnosis.rules import saturated_machines
 from opsagent.domain.events import Context
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.signals import SYMPTOMS, Signal, Subtype
+from opsagent.sources.matchers import any_of
 from opsagent.sources.protocols import PromqlSource
-from opsagent.sources.quoting import any_of
 from opsagent.util.units import MINUTE, Span, Unit, counted
 
 # A node holds about a hundred pods, which bounds the answer.

@@ -15,7 +15,7 @@ from opsagent.analysis.trend import repeats
 from opsagent.domain.evidence import Evidence, Gap
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import Series, Signal, Subtype, median
-from opsagent.sources.statuses import is_redirect
+from opsagent.sources.matchers import is_redirect
 from opsagent.util.units import HOUR, Span, Unit, listed, quantity
 
 _MAX_FACTS, _MAX_COMPARED = 8, 60

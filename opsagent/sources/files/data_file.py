@@ -6,12 +6,8 @@ from itertools import islice
 from typing import Any
 
 from opsagent.domain.evidence import Gap
-from opsagent.sources.files.dates import Dates
-from opsagent.sources.files.inputs import Input
-from opsagent.sources.files.json_cursor import JsonCursor
-from opsagent.sources.files.metrics.numbers import Numbers
-from opsagent.sources.files.rejects import Rejects
-from opsagent.sources.files.rows import Table, find_table
+from opsagent.sources.files.input import Input, JsonCursor, Rejects, Table, find_table
+from opsagent.sources.files.values import Dates, Numbers
 
 _LINES_FOR_A_HEADER = 10
 

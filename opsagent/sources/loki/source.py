@@ -1,26 +1,229 @@
-"""Answers the log protocol. Loki does the counting; only samples of lines are fetched."""
+"""Loki as a log source. Loki does the counting, and only samples of lines are fetched."""
 
+import math
+import re
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 
+from opsagent.analysis.logs.levels import Level, find_marker
 from opsagent.domain.events import Context
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
+from opsagent.errors import QueryRefusedError, SourceError
 from opsagent.http.client import PARALLEL_QUERIES, HttpClient
-from opsagent.sources.identity.directory import ServiceDirectory
-from opsagent.sources.label_filter import Matcher, unusable_notes
-from opsagent.sources.loki import logql
-from opsagent.sources.loki.api import Limits, LokiApi
-from opsagent.sources.loki.budget import Budget
-from opsagent.sources.loki.counting import count_in_shards
-from opsagent.sources.loki.streams import Streams, Values, find_streams
-from opsagent.sources.loki.volume import bytes_by_service, steady_lines
+from opsagent.sources.identity import (
+    POD_LABELS,
+    Labelling,
+    ServiceDirectory,
+    Sighting,
+    with_workloads,
+    workload_of,
+)
+from opsagent.sources.loki import api
+from opsagent.sources.loki.api import (
+    MAX_LISTED,
+    Budget,
+    Counted,
+    Limits,
+    LokiApi,
+    LokiEntry,
+    selector,
+    shards,
+)
+from opsagent.sources.matchers import Matcher, alternatives, any_of, quoted, unusable_notes, usable
 from opsagent.util.concurrency import side_by_side
-from opsagent.util.units import Span
+from opsagent.util.units import Span, listed
+
+# Loki 3 fills service_name from most of the others, in about this order.
+SERVICE_LABELS = (
+    *("service_name", "service", "app", "application", "app_name", "app_kubernetes_io_name"),
+    *("container", "container_name", "k8s_container_name", "component", "workload", "name", "job"),
+)
+_SOUNDS_LIKE_A_SERVICE = re.compile(r"(?i)\w*(service|svc|app|deployment|program|unit)\w*", re.A)
+_LAST_RESORTS = ("pod", "k8s_pod_name")
+_UNNAMED = "unknown_service"
+_RANK = 1
+_LEVEL_LABELS = ("severity_text", "level", "severity", "log_level")
+_SAMPLED_LINES = 50
+
+_TOO_MANY_SERIES = re.compile(r"maximum (?:number )?of series \((\d+)\)")
+_MAX_SHARDS = 64
+
+_SLICES, _SLICE_SHARE = 6, 1 / 200
+_LATE_SECONDS = 60  # the newest lines may still be on their way
 
 # Counting every line costs Loki five times what a filtered count does.
 _MAX_BYTES_COUNTED_IN_FULL = 50e6
+Values = tuple[str, ...]  # of the labels in `by`
+
+
+@dataclass(frozen=True)
+class Streams:
+    labels: frozenset[str]  # all that the server has
+    labelling: Labelling
+    by: tuple[str, ...]  # the service's label, then those that tell namesakes apart
+    matchers: tuple[str, ...]
+    groups: frozenset[Values]
+    level_label: str  # where lines do not state their level, but a label does
+    workloads: Mapping[Values, set[str]]  # whose pods write each group
+
+    def values_in(self, labels: Mapping[str, str]) -> Values:
+        return tuple(labels.get(label, "") for label in self.by)
+
+    def sighting(self, values: Values) -> Sighting:
+        labels = with_workloads(dict(zip(self.by, values, strict=True)))
+        return self.labelling.sighting(labels) or Sighting(values[0], (), "Loki", _RANK)
+
+    def tell(self, directory: ServiceDirectory) -> None:
+        directory.learn(map(self.sighting, self.groups))
+        for group, workloads in self.workloads.items():
+            for workload in workloads:
+                directory.learn_workload(workload, self.sighting(group))
+
+    def selecting(self, groups: frozenset[Values]) -> list[str]:
+        """Matchers for at least these groups."""
+        narrowing = list(self._narrowing(groups))
+        named = narrowing and narrowing[0].startswith(f"{self.by[0]}=")
+        return [*([] if named else [f'{self.by[0]}=~".+"']), *narrowing, *self.matchers]
+
+    def _narrowing(self, groups: frozenset[Values]) -> Iterator[str]:
+        for index, label in enumerate(self.by):
+            values = {group[index] for group in groups}
+            others = set() if len(groups) == 1 else {one[index] for one in self.groups} - values
+            if (others or len(groups) == 1) and 0 < len(values) <= MAX_LISTED:
+                yield any_of(label, values)
+            elif 0 < len(others) <= MAX_LISTED:
+                yield f"{label}!~{quoted(alternatives(sorted(others)))}"
+
+
+def find_streams(
+    api: LokiApi, span: Span, label: str | None, filters: Sequence[Matcher], tenant: str
+) -> Streams | None:
+    """None where there are no logs."""
+    if not (present := api.labels(span)):
+        return None
+    label, names = _service_label(api, span, present, label)
+    labelling = Labelling("Loki", (label,), tenant=tenant, rank=_RANK)
+    matchers = usable(filters, present)
+    everything = selector([f'{label}=~".+"', *matchers])
+    level = _level_label(api.latest(everything, span, _SAMPLED_LINES))
+    by = (label, *(one for one in labelling.address_labels if one in present and one != label))
+    pod = next((one for one in POD_LABELS if one in present and one != label), "")
+    groups: dict[Values, set[str]] = {(name,): set() for name in names}
+    # Only the list of streams pairs labels up, and Loki 2 applies a selector nowhere else.
+    if matchers or pod or len(by) > 1:
+        groups = {}
+        for stream in api.streams(everything, span):
+            workloads = groups.setdefault(tuple(stream.get(one, "") for one in by), set())
+            workloads.update([workload_of(stream[pod])] if pod in stream else ())
+    return Streams(
+        frozenset(present), labelling, by, tuple(matchers), frozenset(groups), level, groups
+    )
+
+
+def _level_label(sample: list[LokiEntry]) -> str:
+    """OTLP, journald and syslog keep the level out of the line. Only lines show such metadata."""
+    for label in _LEVEL_LABELS:
+        stated = [find_marker(one.text).level for one in sample if one.labels.get(label)]
+        if stated.count(Level.UNKNOWN) > len(stated) / 2:
+            return label
+    return ""
+
+
+def _service_label(
+    api: LokiApi, span: Span, present: set[str], given: str | None
+) -> tuple[str, set[str]]:
+    """The first likely label that tells services apart, and its values."""
+    likely = [label for label in SERVICE_LABELS if label in present]
+    likely += sorted(n for n in present - {*likely} if _SOUNDS_LIKE_A_SERVICE.fullmatch(n))
+    single = None
+    for label in present & {given} if given else likely:
+        values = api.values(label, span)
+        if len(values - {_UNNAMED}) > 1:
+            return label, values
+        single = single or ((label, values) if values - {_UNNAMED} else None)
+    if single:
+        return single
+    if not given and (pods := next((one for one in _LAST_RESORTS if one in present), None)):
+        return pods, api.values(pods, span)
+    lacking = f"no label {given}" if given else "no label that seems to name a service"
+    raise SourceError(
+        f"{api.server.name} has {lacking}; it has {listed(sorted(present))}.",
+        "Set OPSAGENT_LOKI_SERVICE_LABEL to the right one.",
+    )
+
+
+Query = Callable[[Sequence[str]], str]  # of the stream matchers
+
+
+def count_in_shards(
+    api: LokiApi, streams: Streams, groups: frozenset[Values], query: Query, span: Span, step: int
+) -> list[Counted]:
+    matchers, limit = streams.selecting(groups), api.limits.series
+    selectors = [matchers]
+    if len(groups) > limit:
+        patterns = shards(Counter(group[0] for group in groups), limit)
+        selectors = [[*matchers, f"{streams.by[0]}=~{quoted(pattern)}"] for pattern in patterns]
+    try:
+        answers = side_by_side(
+            lambda one: api.counts(query(one), span, step), selectors, PARALLEL_QUERIES
+        )
+    except QueryRefusedError as error:
+        if not (said := _TOO_MANY_SERIES.search(error.said)):
+            raise
+        if len(groups) <= min(limit, int(said[1])) and groups != streams.groups:
+            # Too many to list, so the selector matched others as well.
+            return count_in_shards(api, streams, streams.groups, query, span, step)
+        lower = int(said[1]) if int(said[1]) < limit else min(limit, len(groups)) // 2
+        if not lower or len(groups) / lower > _MAX_SHARDS:
+            raise
+        api.limits.series = min(api.limits.series, lower)
+        return count_in_shards(api, streams, groups, query, span, step)
+    return [row for answer in answers for row in answer]
+
+
+# Lines or bytes by service, for a span and a step.
+Tally = Callable[[Span, int], LineCounts]
+
+
+def bytes_by_service(
+    tally: Tally, span: Span, indexed: int, fits: Callable[[float], bool]
+) -> dict[str, float]:
+    """The index knows of a past storm, but not of the newest lines; a slice at the end does."""
+    moments = [span.end - _LATE_SECONDS - n * span.seconds / _SLICES for n in range(_SLICES)]
+    slices = [_rates(tally, span, moments[0])]
+    if not (indexed and slices[0] and fits(indexed + sum(slices[0].values()) * span.seconds)):
+        slices += side_by_side(lambda t: _rates(tally, span, t), moments[1:], PARALLEL_QUERIES)
+    sizes: defaultdict[str, float] = defaultdict(float)
+    for rates in slices:
+        for service, rate in rates.items():
+            sizes[service] += rate * span.seconds / len(slices)
+    return dict(sizes)
+
+
+def steady_lines(tally: Tally, span: Span, step: int) -> dict[str, dict[int, int]]:
+    """A service that logs at both ends of the span is taken to do so in between."""
+    moments = (span.start + 2 * _slice_of(span), span.end - step - _LATE_SECONDS)
+    first, last = side_by_side(lambda moment: _rates(tally, span, moment), moments, 2)
+    starts = range(int(span.start), int(span.end), step)
+    return {
+        name: dict.fromkeys(starts, math.ceil((first[name] + last[name]) / 2 * step))
+        for name in sorted(first.keys() & last.keys())
+    }
+
+
+def _rates(tally: Tally, span: Span, until: float) -> dict[str, float]:
+    """Per second, in a short slice of the span."""
+    step = _slice_of(span)
+    end = until // step * step
+    counts = tally(Span(end - step, end), step)
+    return {name: sum(steps.values()) / step for name, steps in counts.by_service.items()}
+
+
+def _slice_of(span: Span) -> int:
+    return max(1, round(span.seconds * _SLICE_SHARE))
 
 
 class Loki:
@@ -58,8 +261,8 @@ class Loki:
             return []
         for note in unusable_notes(self.name, self._matchers, streams.labels):
             context.note_gap(note)
-        tally = partial(self._tally, partial(logql.sizes, streams.by), (), context=context)
-        everything = logql.selector(streams.selecting(streams.groups))
+        tally = partial(self._tally, partial(api.sizes, streams.by), (), context=context)
+        everything = api.selector(streams.selecting(streams.groups))
         indexed = self._api(context).indexed_bytes(everything, streams.by[0], span)
         sizes = dict.fromkeys(filter(None, map(self._key, sorted(streams.groups))), 0.0)
         sizes |= bytes_by_service(tally, span, indexed, self._budget.has_room_for)
@@ -75,7 +278,7 @@ class Loki:
 
         def count_one(line_filter: LineFilter) -> LineCounts:
             query = partial(
-                logql.counts, streams.by, line_filter=line_filter, level_label=streams.level_label
+                api.counts, streams.by, line_filter=line_filter, level_label=streams.level_label
             )
             if self._is_loud and line_filter == LineFilter():
                 return self._estimate(query, span, step, context)
@@ -90,7 +293,7 @@ class Loki:
         def read_one(request: LineRequest) -> list[LogLine]:
             if not (groups := self._groups(request.filter.services)):
                 return []
-            query = logql.lines(streams.selecting(groups), request.filter, streams.level_label)
+            query = api.lines(streams.selecting(groups), request.filter, streams.level_label)
             entries = self._api(context).earliest(query, request.span, request.limit)
             return [
                 LogLine(nanoseconds / 1e9, service, text, _stream(labels))
@@ -103,7 +306,7 @@ class Loki:
     def count_query(self, line_filter: LineFilter, step: int) -> str:
         if not (streams := self._streams) or not (groups := self._groups(line_filter.services)):
             return ""
-        return logql.counts(
+        return api.counts(
             streams.by, streams.selecting(groups), line_filter, step, streams.level_label
         )
 

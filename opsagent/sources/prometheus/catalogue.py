@@ -1,19 +1,23 @@
-"""The families of metrics that are known: the built-in ones, and the user's additions."""
+"""The known families of metrics, and the queries for each."""
 
+import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from functools import partial
 from importlib.resources import files
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, StringConstraints, ValidationError
 
 from opsagent.domain.model import Model
 from opsagent.domain.signals import Signal, Subtype
 from opsagent.errors import UsageError
-from opsagent.sources.identity.sightings import NAMESPACE_LABELS, SERVICE_LABELS
-from opsagent.sources.prometheus.promql import metrics_in, syntax_error
-from opsagent.sources.statuses import SUCCEEDED
+from opsagent.sources.identity import NAMESPACE_LABELS, SERVICE_LABELS
+from opsagent.sources.matchers import REJECTED, SUCCEEDED, quoted, rejected_in
+from opsagent.sources.metric_names import Meaning, quantile_in, subtype_in
+from opsagent.sources.prometheus.api import Dialect, metrics_in, syntax_error
 from opsagent.util.units import Unit
 
 STATUS_LABELS = (
@@ -21,6 +25,8 @@ STATUS_LABELS = (
     *("response_code", "http_response_status_code"),
 )
 _REPLICA_LABELS = ("k8s_pod_name", "exported_instance", "pod", "kubernetes_pod_name", "instance")
+
+_NONE_YET = ""
 
 
 def _several(value: object) -> object:
@@ -157,3 +163,278 @@ def _invalid(error: ValidationError, key: str, where: str) -> UsageError:
     known = list((rule if len(first["loc"]) > 1 else Family).model_fields)
     near = get_close_matches(str(first["loc"][-1]), known) or known
     return UsageError(f"{where} has an unknown key, {path}.", f"Try: {', '.join(near)}.")
+
+
+@dataclass(frozen=True, slots=True)
+class Probe:
+    meaning: Meaning
+    query: str
+    # A service gets one probe a slot, so that its requests are not counted twice.
+    slot: str
+    also_fills: str = ""
+    keep: tuple[str, ...] = ()
+    above: float = 0.0
+    blur: int = 0  # seconds that each sample already averages over
+    # The query's two rates, which are divided here so that the server works out each only once.
+    quotient: tuple[str, str] | None = None
+
+
+class _Timing(NamedTuple):
+    seconds: str | None = None
+    timed: str | None = None
+    p99: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Requests:
+    """Templates, each a rate by $by."""
+
+    count: str
+    failures: str | None = None
+    seconds: str | None = None
+    timed: str | None = None  # the requests that `seconds` is the total of
+    p99: str | None = None
+    rejected: str | None = None
+    unclear: str | None = None  # those whose status is missing, or is not understood
+    status_labels: tuple[str, ...] = ()
+    first_failures: str | None = None  # the first sample of a new series, which a rate misses
+
+    @property
+    def error_ratio(self) -> str | None:
+        if self.failures == _NONE_YET:
+            return f"0 * {self.count}"
+        return self.share_of(self.failures)
+
+    def share_of(self, part: str | None) -> str | None:
+        # The `or` gives zero, not nothing, until the first such request creates its series.
+        return part and f"({part} or 0 * {self.count}) / {self.count}"
+
+    @property
+    def mean(self) -> str | None:
+        return self.seconds and f"{self.seconds} / {self.timed}"
+
+
+@dataclass(frozen=True, slots=True)
+class FamilyQueries:
+    """All that is asked of one family."""
+
+    name: str
+    family: Family
+    probes: tuple[Probe, ...]
+    witness: str  # a selector that every service of the family has series for
+    requests: Requests | None = None
+    deferred: Probe | None = None  # too costly to run for all
+
+
+def any_slot(signal: Signal) -> str:
+    """For a probe that is wanted only where no request family gives the signal."""
+    return f"any {signal}"
+
+
+def rate(metric: str, *matchers: str) -> str:
+    return f"rate({_selector(metric, *matchers)}[$range])"
+
+
+def _selector(metric: str, *matchers: str) -> str:
+    return f"{metric}{{{','.join(filter(None, ['$where', *matchers]))}}}"
+
+
+def total(expression: str, by: str = "$by") -> str:
+    return f"sum by ({by}) ({expression})"
+
+
+def kits_of(name: str, family: Family, dialect: Dialect) -> Iterator[FamilyQueries]:
+    """None where the server lacks the family; two where it has native histograms as well."""
+    probes = list(_signal_probes(family, dialect))
+    for witness, requests in _request_forms(family, dialect):
+        yield FamilyQueries(
+            name, family, (*request_probes(family, requests), *probes), witness, requests
+        )
+        probes = []
+    if probes:
+        query = probes[0].query
+        start = query.index(f"{metrics_in(query)[0]}{{")
+        yield FamilyQueries(name, family, tuple(probes), query[start : query.index("}", start) + 1])
+
+
+def _signal_probes(family: Family, dialect: Dialect) -> Iterator[Probe]:
+    for name, rule in family.signals.items():
+        if rule.enabled and all(map(dialect.has, metrics_in(rule.query))):
+            measure = rule.measure or name.replace("-", " ")
+            subtype, quantile = (
+                rule.subtype or subtype_in(measure, rule.signal),
+                quantile_in(measure),
+            )
+            meaning = Meaning(rule.signal, measure, rule.unit, subtype=subtype, quantile=quantile)
+            yield Probe(meaning, rule.query, name, keep=rule.keep, above=rule.above)
+
+
+def _request_forms(family: Family, dialect: Dialect) -> Iterator[tuple[str, Requests]]:
+    counter = next(filter(dialect.has, family.requests), None)
+    if family.requests and not counter:
+        return
+    classic = next((d for d in family.duration if dialect.has(f"{d}_count")), None)
+    classic = classic or next((d for d in family.duration if dialect.has(f"{d}_bucket")), None)
+    native = next(filter(dialect.has, family.duration), None)
+    if count := counter or (classic and f"{classic}_count"):
+        timing = _classic(classic, family, dialect) if classic else _Timing()
+        timing = _native(native, family) if native and not any(timing) else timing
+        failing = next(filter(dialect.has, family.failures), None) if family.failures else count
+        failed = _failed(family, dialect) if failing else []
+        rates = " or ".join(rate(failing or "", matcher) for matcher in failed)
+        # A counter of failures does not exist until the first one.
+        failures = total(rates) if rates else _NONE_YET if family.failures else None
+        requests = Requests(total(rate(count)), failures, *timing)
+        if not family.failures:
+            requests = _with_outcomes(requests, partial(rate, count), family, dialect)
+        if failed and not family.failures and family.is_scraped_from_the_service:
+            requests = replace(requests, first_failures=_first_failures(count, failed))
+        yield f"{count}{{$where}}", requests
+    if native and not counter:
+        outcomes = [_of_native("count", native, matcher) for matcher in _failed(family, dialect)]
+        counted = total(_of_native("count", native, ""))
+        failures = total(" or ".join(outcomes)) if outcomes else None
+        # A summary's quantiles go by the same bare name.
+        witness = f'{native}{{$where,quantile=""}}'
+        requests = Requests(counted, failures, *_native(native, family))
+        yield (
+            witness,
+            _with_outcomes(requests, partial(_of_native, "count", native), family, dialect),
+        )
+
+
+def _with_outcomes(
+    requests: Requests, rate_of: Callable[[str], str], family: Family, dialect: Dialect
+) -> Requests:
+    """Where failures are told by a status, the other statuses must be understood too."""
+    failed = _failed(family, dialect)
+    # A label such as error_type is absent from a success, so it leaves nothing unclear.
+    labels = tuple(dict.fromkeys(_label_of(one) for one in failed if not re.match(r"\w+ ?!", one)))
+    if not labels:
+        return requests
+    understood = quoted(f"(?i){family.succeeded}|{REJECTED}")
+
+    def any_rejection(label: str) -> str:
+        return quoted(f"(?i){rejected_in(f'{label} {family.protocol}')}")
+
+    unclear = rate_of(",".join(f"{label}!~{understood}" for label in labels))
+    rejected = " or ".join(rate_of(f"{label}=~{any_rejection(label)}") for label in labels)
+    return replace(
+        requests,
+        rejected=total(rejected) if not family.succeeded.startswith(".+") else None,
+        unclear=total(f"{unclear} unless ({' or '.join(map(rate_of, failed))})"),
+        status_labels=labels,
+    )
+
+
+def _first_failures(count: str, failed: Sequence[str]) -> str:
+    """A counter for a status appears with the failures so far, on a target that is older."""
+
+    def samples(matcher: str, reach: str) -> str:
+        return f"count_over_time({_selector(count, matcher)}[{reach}])"
+
+    firsts = " or ".join(
+        f"(min_over_time({_selector(count, one)}[$range]) "
+        f"and ({samples(one, '$range')} == {samples(one, '$long')}))"
+        for one in failed
+    )
+    older = f"({samples('', '$long')} > {samples('', '$range')})"
+    return f"{total(f'({firsts}) and on (job, instance) {older}')} / $seconds"
+
+
+def _failed(family: Family, dialect: Dialect) -> list[str]:
+    if family.failed is None:
+        return [f'{label}=~"5.."' for label in STATUS_LABELS if label in dialect.labels]
+    # The first stays even if its label is unseen, as error_type is until the first error.
+    others = (one for one in family.failed[1:] if _label_of(one) in dialect.labels)
+    return [*family.failed[:1], *others]
+
+
+def _label_of(matcher: str) -> str:
+    return matcher.partition("=")[0].partition("!")[0].strip()
+
+
+def _in_seconds(expression: str, duration: str, family: Family) -> str:
+    milliseconds = duration.endswith(("_milliseconds", "_ms")) or (
+        family.unit == "ms" and not duration.endswith("_seconds")
+    )
+    return f"{expression} / 1000" if milliseconds else expression
+
+
+def _classic(duration: str, family: Family, dialect: Dialect) -> _Timing:
+    timing = {}
+    if dialect.has(f"{duration}_bucket"):
+        buckets = total(rate(f"{duration}_bucket", family.timed), "le, $by")
+        timing["p99"] = _in_seconds(f"histogram_quantile(0.99, {buckets})", duration, family)
+    if dialect.has(f"{duration}_sum") and dialect.has(f"{duration}_count"):
+        seconds = total(rate(f"{duration}_sum", family.timed))
+        timing["seconds"] = _in_seconds(seconds, duration, family)
+        timing["timed"] = total(rate(f"{duration}_count", family.timed))
+    return _Timing(**timing)
+
+
+def _native(duration: str, family: Family) -> _Timing:
+    rates = rate(duration, family.timed).replace("$range", "$native")
+    return _Timing(
+        seconds=_in_seconds(total(_of_native("sum", duration, family.timed)), duration, family),
+        timed=total(_of_native("count", duration, family.timed)),
+        p99=_in_seconds(f"histogram_quantile(0.99, {total(rates)})", duration, family),
+    )
+
+
+def _of_native(part: str, duration: str, matcher: str) -> str:
+    return f"histogram_{part}({rate(duration, matcher)})"
+
+
+def measure_of(family: Family, noun: str, statistic: str = "") -> str:
+    return " ".join(filter(None, [statistic, family.protocol, noun, family.seen]))
+
+
+def request_probes(family: Family, requests: Requests) -> Iterator[Probe]:
+    """An outside view stands in for a service's own traffic and latency, but adds to its errors.
+
+    A proxy sees the failures of a service that is in no state to count them.
+    """
+    rejections = requests.share_of(requests.rejected)
+    forms = (
+        (Signal.TRAFFIC, measure_of(family, "traffic"), Unit.PER_SECOND, requests.count),
+        (Signal.ERRORS, measure_of(family, "error rate"), Unit.RATIO, requests.error_ratio),
+        (Signal.REJECTIONS, measure_of(family, "rejection rate"), Unit.RATIO, rejections),
+        (Signal.LATENCY, measure_of(family, "latency", "p99"), Unit.SECONDS, requests.p99),
+        (Signal.LATENCY, measure_of(family, "latency", "mean"), Unit.SECONDS, requests.mean),
+    )
+    quotients = {
+        query: (top, bottom)
+        for query, top, bottom in (
+            (requests.error_ratio, requests.failures, requests.count),
+            (rejections, requests.rejected, requests.count),
+            (requests.mean, requests.seconds, requests.timed),
+        )
+        if top and bottom
+    }
+    for signal, measure, unit, query in forms:
+        stands_in = family.seen and signal is not Signal.ERRORS
+        slot = any_slot(signal) if stands_in else f"{signal} {family.protocol}{family.seen}"
+        if query:
+            meaning = Meaning(
+                signal, measure, unit, quantile=0.99 if query == requests.p99 else None
+            )
+            yield Probe(meaning, query, slot, any_slot(signal), quotient=quotients.get(query))
+
+
+def unclear_probe(family: Family, requests: Requests) -> Probe | None:
+    """The requests of which an error rate cannot say whether they failed."""
+    measure = measure_of(family, "requests")
+    meaning = Meaning(Signal.OTHER, measure, Unit.PER_SECOND, subtype=Subtype.UNKNOWN_STATUS)
+    return (
+        Probe(meaning, requests.unclear, "", keep=requests.status_labels)
+        if requests.unclear
+        else None
+    )
+
+
+def first_failures_probe(family: Family, requests: Requests) -> Probe | None:
+    if not (failures := requests.first_failures):
+        return None
+    meaning = Meaning(Signal.ERRORS, measure_of(family, "rate of first failures"), Unit.PER_SECOND)
+    return Probe(meaning, failures, "")

@@ -1,10 +1,15 @@
-"""Where a recording is, and where one may go. Every run with --from imports this."""
+"""Where a recording is, and the run that it holds. It is light, as every run imports it."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from opsagent.domain.diagnosis import Tolerances
+from opsagent.domain.evidence import Alert, Call, Gap
+from opsagent.domain.scope import Scope
 from opsagent.errors import UsageError
+from opsagent.util.units import Span
 
 MANIFEST = "opsagent-recording.json"
 ANSWERS = "opsagent-answers.jsonl.gz"
@@ -38,3 +43,63 @@ def check_vacant(folder: Path) -> None:
             raise UsageError(f"{folder} is not empty.", fix)
     except OSError:
         return  # missing, or out of reach: that must not cost the report
+
+
+@dataclass(frozen=True, slots=True)
+class RecordedRun:
+    """All of its text is masked."""
+
+    question: str
+    now: float
+    time_flags: Mapping[str, str]
+    scope: Scope
+    namespaces: tuple[str, ...]
+    labels: tuple[str, ...]
+    aliases: Mapping[str, str]
+    calls: frozenset[Call]
+    degraded_by: tuple[str, ...]
+    alerts: tuple[Alert, ...] = ()  # those that were handed in
+    service_labels: tuple[str, ...] = ()
+    tolerances: Tolerances = field(default_factory=Tolerances)
+    # Grows during a replay, so that a model's follow-up cannot keep a gap to itself.
+    shortfalls: list[Gap] = field(default_factory=list)
+
+    @property
+    def narrowed(self) -> bool:
+        return bool(self.namespaces or self.labels)
+
+    def asks_the_same(self, question: str) -> bool:
+        return question.casefold().split() == self.question.casefold().split()
+
+    def scope_in(self, timezone: str) -> Scope:
+        return self.scope.model_copy(update={"timezone": timezone})
+
+    def cut(self, asked: Scope) -> Scope:
+        """Past the recording's ends, missing data would read as silence."""
+        window = asked.window.within(self.scope.with_baseline)
+        if window.seconds <= 0:
+            return asked
+        baseline_start = max(asked.baseline_start, self.scope.baseline_start)
+        return asked.model_copy(
+            update={"start": window.start, "end": window.end, "baseline_start": baseline_start}
+        )
+
+    def gaps_in(self, asked: Scope) -> Iterator[Gap]:
+        held = self.scope.with_baseline
+        covers = f"The recording covers only {asked.describe(held)}"
+        if not covered(asked.window, held):
+            yield Gap(text=f"{covers}. Give a time in that range, or none.", partial=True)
+        elif asked.baseline_start < held.start:
+            yield Gap(text=f"{covers}, so the baseline is shorter than usual.")
+
+    def missing_from(self, reported: Sequence[Gap], mask: Callable[[str], str]) -> list[Gap]:
+        """The gaps that a replay's report must have, and does not yet."""
+        shown = (gap.model_copy(update={"text": mask(gap.text)}) for gap in self.shortfalls)
+        missing = [gap for gap in shown if not any(gap.text in one.text for one in reported)]
+        if not any(gap.partial for gap in reported):
+            missing += [Gap(text=mask(text), partial=True) for text in self.degraded_by]
+        return missing
+
+
+def covered(span: Span, held: Span) -> bool:
+    return held.start <= span.start and span.end <= held.end

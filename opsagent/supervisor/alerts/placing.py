@@ -6,8 +6,8 @@ from functools import cache
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.evidence import Alert
 from opsagent.domain.scope import Place
-from opsagent.sources.alerts.subjects import subjects_of
-from opsagent.sources.identity.sightings import NAMESPACE_LABELS, WIDER_LABELS
+from opsagent.sources.alerts import subjects_of
+from opsagent.sources.identity import NAMESPACE_LABELS, WIDER_LABELS
 
 _PLACE_LABELS = {
     "tenant": ("tenant",),

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from opsagent.domain.events import Context
 from opsagent.domain.evidence import Alert, Gap
-from opsagent.sources.alerts.subjects import subject_of
+from opsagent.sources.alerts import subject_of
 from opsagent.sources.protocols import Sources
 from opsagent.supervisor.alerts.placing import AlertMatcher
 from opsagent.supervisor.alerts.timing import leading, length, remarks, time_of

@@ -4,7 +4,7 @@ from unittest.mock import MagicMock
 import pytest
 
 from opsagent.domain.logs import LineFilter, LineRequest
-from opsagent.sources.files.folder import open_files
+from opsagent.sources.files.detect import open_files
 from opsagent.util.units import Span
 
 ALWAYS = Span(0, 1e10)

@@ -2,9 +2,7 @@ import gzip
 
 import pytest
 
-from opsagent.sources.files import shelf
-from opsagent.sources.files.logs import spool
-from opsagent.sources.files.metrics import store
+from opsagent.sources.files import input, log_spool, metrics
 
 
 @pytest.fixture
@@ -57,9 +55,9 @@ def test_files_can_be_named_one_by_one_and_count_once(export, findings):
 
 def test_data_too_large_for_memory_gives_the_same_findings(findings, monkeypatch):
     kept = findings()
-    monkeypatch.setattr(shelf, "_MAX_BYTES_IN_MEMORY", 1000)
-    monkeypatch.setattr(spool, "_CHUNK_BYTES", 9000)
-    monkeypatch.setattr(store, "_MAX_WAITING", 500)
+    monkeypatch.setattr(input, "_MAX_BYTES_IN_MEMORY", 1000)
+    monkeypatch.setattr(log_spool, "_CHUNK_BYTES", 9000)
+    monkeypatch.setattr(metrics, "_MAX_WAITING", 500)
 
     assert findings() == kept
 

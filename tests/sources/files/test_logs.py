@@ -12,7 +12,7 @@ import pytest
 import requests
 
 from opsagent.domain.logs import LineFilter, LogLine
-from opsagent.sources.files.folder import open_files
+from opsagent.sources.files.detect import open_files
 from opsagent.util.units import Span
 from tests.support import servers
 

@@ -9,11 +9,9 @@ from hypothesis import strategies as st
 from opsagent.analysis.logs.levels import RULES
 from opsagent.domain.logs import LineFilter, LineKind, LineRequest, LogLine
 from opsagent.errors import UsageError
-from opsagent.sources.files import inputs
-from opsagent.sources.files.dates import Dates
-from opsagent.sources.files.logs import spool
-from opsagent.sources.files.logs.batches import Batches
-from opsagent.sources.files.metrics.numbers import Numbers
+from opsagent.sources.files import input, log_spool
+from opsagent.sources.files.log_formats import Batches
+from opsagent.sources.files.values import Dates, Numbers
 from opsagent.util.units import Span
 from tests.support.scanned_logs import ScannedLogs
 
@@ -55,7 +53,7 @@ def test_the_spool_answers_as_a_plain_scan_does(opened, lines, word):
     lines = [LogLine(NOON - 1, "a", "first"), *lines]
     records = [{"time": one.time, "service": one.service, "line": one.text} for one in lines]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(spool, "_CHUNK_BYTES", 300)
+        patch.setattr(log_spool, "_CHUNK_BYTES", 300)
         spooled = opened({"x.jsonl": "\n".join(map(json.dumps, records))}).sources.logs
     scanned = ScannedLogs("x", lines)
     filters = [*map(LineFilter, LineKind), LineFilter(services=("a",), contains=(word,))]
@@ -76,7 +74,7 @@ def test_an_answer_reads_the_same_wherever_its_blocks_end(opened, texts, block):
     ]
     answer = json.dumps({"data": {"resultType": "streams", "took": 1.25e-9, "result": result}})
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(inputs, "_BLOCK", block)
+        patch.setattr(input, "_BLOCK", block)
         found = opened({"x.json": answer}).lines
 
     assert found == [(NOON + n, app, text) for n, text in enumerate(texts) for app in "ab"]

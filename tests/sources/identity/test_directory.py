@@ -2,9 +2,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opsagent.sources.identity.directory import ServiceDirectory
-from opsagent.sources.identity.sightings import SERVICE_LABELS, Labelling, with_workloads
-from opsagent.sources.identity.spellings import workload_of
+from opsagent.sources.identity import (
+    SERVICE_LABELS,
+    Labelling,
+    ServiceDirectory,
+    with_workloads,
+    workload_of,
+)
 
 
 def seen(source, **labels):

@@ -5,8 +5,8 @@ import subprocess
 import pytest
 
 from opsagent.domain.logs import LineFilter, LineKind
-from opsagent.sources.loki import logql
-from opsagent.sources.quoting import any_of
+from opsagent.sources.loki import api
+from opsagent.sources.matchers import any_of
 from tests.support import servers
 
 HOSTILE = ('"} |= "x', "a\\b`c", "(.*|[", "订单 \t\x7f😀")
@@ -29,7 +29,7 @@ def test_every_form_parses(kind, services, contains):
 
     matchers = [any_of("app", services) if services else 'app=~".+"']
 
-    assert parses(logql.lines(matchers, line_filter))
-    assert parses(logql.counts(["app", "namespace"], matchers, line_filter, 60))
-    assert parses(logql.counts(["app"], matchers, line_filter, 60, "severity_text"))
-    assert parses(logql.sizes(["app"], matchers, 60))
+    assert parses(api.lines(matchers, line_filter))
+    assert parses(api.counts(["app", "namespace"], matchers, line_filter, 60))
+    assert parses(api.counts(["app"], matchers, line_filter, 60, "severity_text"))
+    assert parses(api.sizes(["app"], matchers, 60))

@@ -3,7 +3,7 @@ import re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opsagent.sources.loki.shards import shards
+from opsagent.sources.loki.api import shards
 
 
 @given(

@@ -6,8 +6,8 @@ from opsagent.domain.events import Context
 from opsagent.domain.logs import LineFilter, LineKind, LineRequest, LogLine
 from opsagent.http.client import HttpClient
 from opsagent.settings.connections import ServerSettings
-from opsagent.sources.identity.directory import ServiceDirectory
-from opsagent.sources.loki.budget import Budget
+from opsagent.sources.identity import ServiceDirectory
+from opsagent.sources.loki.api import Budget
 from opsagent.sources.loki.source import Loki
 from opsagent.util.concurrency import Deadline
 from opsagent.util.units import DAY, HOUR, Span

@@ -1,10 +1,9 @@
 import promql_parser
 import pytest
 
-from opsagent.sources.prometheus.catalogue import load_catalogue
-from opsagent.sources.prometheus.generic import generic_kits
-from opsagent.sources.prometheus.probes import kits_of
-from opsagent.sources.prometheus.promql import WORKLOAD, Dialect, QueryShape, metrics_in
+from opsagent.sources.prometheus.api import WORKLOAD, Dialect, QueryShape, metrics_in
+from opsagent.sources.prometheus.catalogue import kits_of, load_catalogue
+from opsagent.sources.prometheus.uncatalogued import generic_kits
 from tests.support.stand_ins import serving
 
 UNKNOWN = {

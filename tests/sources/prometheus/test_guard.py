@@ -1,7 +1,7 @@
 import pytest
 
 from opsagent.errors import ToolRefusedError
-from opsagent.sources.prometheus.guard import vet
+from opsagent.sources.prometheus.api import vet
 from opsagent.util.units import Span
 
 SPAN = Span(0, 6300)

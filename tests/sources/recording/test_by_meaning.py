@@ -5,10 +5,10 @@ import pytest
 from opsagent.domain.events import Context
 from opsagent.domain.logs import LineFilter, LineKind, LineRequest, LogLine
 from opsagent.errors import SourceError
-from opsagent.sources.recording import translation
-from opsagent.sources.recording.archive import Archive
+from opsagent.sources.recording import format
 from opsagent.sources.recording.format import StoredAnswer
-from opsagent.sources.recording.logs import RecordedLogs
+from opsagent.sources.recording.replay_logs import RecordedLogs
+from opsagent.sources.recording.storage import Archive
 from opsagent.util.concurrency import Deadline
 from opsagent.util.units import Span
 from tests.support.scanned_logs import ScannedLogs
@@ -39,9 +39,9 @@ def recorded(context):
         for span, step, one in counts:
             [found] = SOURCE.count(span, step, [one], context)
             steps = {name: list(own.items()) for name, own in found.by_service.items()}
-            answers.append(StoredAnswer(ask=translation.count_ask(span, step, one), counts=steps))
+            answers.append(StoredAnswer(ask=format.count_ask(span, step, one), counts=steps))
         for request, lines in zip(reads, SOURCE.read(reads, context), strict=True):
-            answers.append(StoredAnswer(ask=translation.lines_ask(request, str), lines=lines))
+            answers.append(StoredAnswer(ask=format.lines_ask(request, str), lines=lines))
         return RecordedLogs(Archive("logs", "logs", answers, []))
 
     return record

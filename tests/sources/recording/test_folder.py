@@ -142,7 +142,7 @@ def test_a_context_without_sources_is_named(investigate, home):
 
 
 def test_answers_that_unpack_past_the_limit_are_refused(replay, monkeypatch):
-    monkeypatch.setattr("opsagent.sources.recording.folder._MAX_BYTES", 100)
+    monkeypatch.setattr("opsagent.sources.recording.storage._MAX_BYTES", 100)
 
     run = replay()
 

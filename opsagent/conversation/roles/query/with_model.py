@@ -12,7 +12,7 @@ from opsagent.conversation.workbench import ResolvedScope
 from opsagent.domain.answer import Figure, Measurement, Over, Quantity
 from opsagent.domain.signals import Series
 from opsagent.errors import QueryRefusedError, ToolRefusedError
-from opsagent.sources.sampled_figures import curve_of
+from opsagent.sources.in_memory import curve_of
 from opsagent.util.text import one_line
 from opsagent.util.units import Span, Unit, counted
 

@@ -1,1 +1,0 @@
-"""Alerts from webhooks and from Alertmanager."""

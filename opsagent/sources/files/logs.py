@@ -1,0 +1,197 @@
+"""Log files as a log source."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, count, groupby, islice, pairwise
+from operator import attrgetter
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opsagent.analysis.logs.events import StackLineKind, part_of_trace
+from opsagent.analysis.logs.levels import is_kind
+from opsagent.domain.events import Context
+from opsagent.domain.logs import LineFilter, LineKind, LineRequest, LogLine
+from opsagent.sources.files.input import MAX_NESTING, AmbiguousError, Rejects, check_nesting
+from opsagent.sources.files.log_formats import Batches, Layouts
+from opsagent.sources.files.log_spool import GRADES, Chunk, Entry, Spool
+from opsagent.sources.files.services import Owner
+from opsagent.sources.in_memory import LocalLogs, Tally
+from opsagent.util.units import Span
+
+FIX = "Each entry needs a date and time: use kubectl logs --timestamps, or logcli without -o raw."
+# Past this, the lines that follow make a new entry at the same time.
+_MAX_ENTRY_CHARACTERS = 100_000
+_OPENINGS = (StackLineKind.CRASH, StackLineKind.TRACEBACK, StackLineKind.HEADER)
+_LOOKAHEAD = 200
+
+
+class Entries:
+    def __init__(self, layouts: Layouts, batches: Batches, rejects: Rejects) -> None:
+        self.lines_read = 0
+        self._layouts, self._batches, self._rejects = layouts, batches, rejects
+        self._last: Entry | None = None  # still open to further lines
+        self._among_json = self._in_trace = False
+        self._blank = 0
+
+    def read(self, batches: Iterable[list[str]]) -> Iterator[Entry]:
+        entries = self._joined(batches)
+        start = list(islice(entries, _LOOKAHEAD))
+        steps = [later[0] - earlier[0] for earlier, later in pairwise(start)]
+        if steps and max(steps) <= 0 and min(steps) < 0:
+            return _ties_reversed(chain(start, entries))
+        return chain(start, entries)
+
+    def _joined(self, batches: Iterable[list[str]]) -> Iterator[Entry]:
+        number = 0
+        for lines in batches:
+            self._check_nesting(lines, number)
+            entries = self._batches.read(lines)
+            if lines and all(entries) and not self._layouts.unfinished:
+                yield from filter(None, [self._last, *entries[:-1]])
+                self._open(entries[-1], lines[-1])
+            else:
+                yield from filter(None, map(self._take, count(number + 1), lines, entries))
+            number += len(lines)
+        if self._last:
+            yield self._last
+        self.lines_read = number - self._blank - self._rejects.count
+
+    def _check_nesting(self, lines: list[str], passed: int) -> None:
+        if max(map(len, lines), default=0) > 2 * MAX_NESTING:  # or no line can close that many
+            for number, line in enumerate(lines, passed + 1):
+                if line[:1] == "{" and (line.find("{", 1) > 0 or "[" in line):
+                    check_nesting(line, self._rejects.source.name, number)
+
+    def _take(self, number: int, line: str, entry: Entry | None) -> Entry | None:
+        """The entry that this line closes, if any."""
+        layouts, last = self._layouts, self._last
+        if not entry and (not line.strip() or layouts.is_chatter(line)):
+            self._blank += 1
+            return None
+        was_cut, layouts.unfinished = layouts.unfinished, False
+        try:
+            entry = entry or layouts.read(line)
+        except ValueError as error:
+            # In a plain log, a brace may just go on with a message.
+            if self._among_json or not last or line[0] != "{" or isinstance(error, AmbiguousError):
+                self._rejects.add(number, error)
+                return None
+        if entry is None:
+            done, self._last = self._without_time(number, line, last, self._among_json)
+            return done
+        if was_cut and last and len(last[2]) < _MAX_ENTRY_CHARACTERS:
+            self._last = last[0], last[1], last[2] + entry[2]
+            return None
+        self._open(entry, line)
+        return last
+
+    def _open(self, entry: Entry | None, line: str) -> None:
+        self._last, self._among_json, self._in_trace = entry, line[0] == "{", False
+
+    def _without_time(
+        self, number: int, line: str, last: Entry | None, among_json: bool
+    ) -> tuple[Entry | None, Entry | None]:
+        """The entry that this line closes, if any, and the one that is then open."""
+        prefixed, self._layouts.prefixed = self._layouts.prefixed, None
+        line = prefixed[1] if prefixed else line
+        part = part_of_trace(line)
+        if among_json and line.lstrip()[:1] == "{" and not self._in_trace:
+            try:
+                return last, self._layouts.read(line.lstrip())
+            except ValueError as error:
+                self._rejects.add(number, error)
+                return None, last
+        if last is None or "\0" in line or (among_json and not (part or self._in_trace)):
+            self._rejects.add(number, "not valid JSON" if among_json else "no date and time")
+            return None, last
+        time, origin, text = last
+        opens = not self._in_trace and (among_json or self._stands_alone(line, part, text))
+        self._in_trace |= part is not None and part is not StackLineKind.INDENTED
+        if opens or len(text) > _MAX_ENTRY_CHARACTERS or (prefixed and prefixed[0] != origin):
+            return last, (time, prefixed[0] if prefixed else origin, line)
+        return None, (time, origin, f"{text}\n{line}")
+
+    def _stands_alone(self, line: str, part: StackLineKind | None, before: str) -> bool:
+        """A crash is printed without a time, and must not vanish into the calm line before it."""
+        if self._layouts.is_logcli or not (part in _OPENINGS or is_kind(line, LineKind.ERROR)):
+            return False
+        return part is StackLineKind.CRASH or not is_kind(before[:1000], LineKind.TROUBLE)
+
+
+def _ties_reversed(entries: Iterable[Entry]) -> Iterator[Entry]:
+    """logcli prints the newest first, to the second, which turns stack traces upside down."""
+    for _, tied in groupby(entries, key=lambda entry: entry[0]):
+        while batch := list(islice(tied, 2000)):
+            yield from reversed(batch)
+
+
+class SpooledLogs(LocalLogs):
+    def __init__(self, name: str, spool: Spool, names: Mapping[Owner, str]) -> None:
+        self.name, self._spool = name, spool
+        self._spans = [(names[owner], span) for owner, span in spool.spans()]
+        self._services = [names.get(origin.owner, "") for origin in spool.origins]
+        self._streams = [origin.stream for origin in spool.origins]
+
+    def services(self, span: Span, context: Context) -> set[str]:
+        return {service for service, own in self._spans if own.overlaps(span)}
+
+    def _tallies(
+        self, span: Span, step: int, filters: Sequence[LineFilter], context: Context
+    ) -> list[Tally]:
+        tallies: list[Tally] = [defaultdict(Counter) for _ in filters]
+        wanted = [self._origins(line_filter) for line_filter in filters]
+        width = len(self._services)
+        for chunk in self._spool.chunks(span):
+            context.deadline.check()
+            cells = (chunk.rows["time"] // step).astype(np.int64) * width + chunk.rows["origin"]
+            for line_filter, origins, tally in zip(filters, wanted, tallies, strict=True):
+                passed = cells[_passing(chunk, span, line_filter, origins)]
+                found, first, counts = np.unique(passed, return_index=True, return_counts=True)
+                order = np.argsort(first)  # services keep the order in which they appear
+                for cell, count in zip(found[order].tolist(), counts[order].tolist(), strict=True):
+                    tally[self._services[cell % width]][cell // width * step] += count
+        return tallies
+
+    def _earliest(
+        self, whole: Span, requests: Sequence[LineRequest], context: Context
+    ) -> list[list[LogLine]]:
+        batches: list[list[LogLine]] = [[] for _ in requests]
+        wanted = [self._origins(request.filter) for request in requests]
+        for chunk in self._spool.chunks(whole):
+            context.deadline.check()
+            for request, origins, lines in zip(requests, wanted, batches, strict=True):
+                # Nothing later than the last line kept can be among the earliest.
+                end = lines[-1].time if lines and len(lines) == request.limit else request.span.end
+                if not chunk.span.overlaps(span := Span(request.span.start, end)):
+                    continue
+                passed = _passing(chunk, span, request.filter, origins)
+                if len(passed):
+                    order = np.argsort(chunk.rows["time"][passed], kind="stable")
+                    lines += self._lines(chunk, passed[order[: request.limit]])
+                    lines.sort(key=attrgetter("time"))
+                    del lines[request.limit :]
+        return batches
+
+    def _origins(self, line_filter: LineFilter) -> NDArray[np.bool_]:
+        asked = line_filter.services
+        return np.array([not asked or service in asked for service in self._services], bool)
+
+    def _lines(self, chunk: Chunk, indices: NDArray[np.intp]) -> list[LogLine]:
+        rows = chunk.rows[indices].tolist()
+        return [
+            LogLine(time, self._services[origin], text, self._streams[origin])
+            for (time, origin, *_), text in zip(rows, chunk.texts(indices), strict=True)
+        ]
+
+
+def _passing(
+    chunk: Chunk, span: Span, line_filter: LineFilter, origins: NDArray[np.bool_]
+) -> NDArray[np.intp]:
+    rows = chunk.rows
+    inside = np.flatnonzero((rows["time"] >= span.start) & (rows["time"] < span.end))
+    graded = inside[rows["grade"][inside] >= GRADES[line_filter.kind]]
+    indices: NDArray[np.intp] = graded[origins[rows["origin"][graded]]]
+    for text in line_filter.contains:
+        indices = chunk.holding(text, indices)
+    return indices

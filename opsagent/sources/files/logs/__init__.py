@@ -1,1 +1,0 @@
-"""Log files of any layout, parsed once and kept in a compact form."""

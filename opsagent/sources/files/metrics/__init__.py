@@ -1,1 +1,0 @@
-"""Metric files of any layout, turned into rates and gauges."""

@@ -1,0 +1,278 @@
+"""Reads the dates and numbers in a file, however they are written."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime, timedelta, timezone, tzinfo
+from functools import cached_property, lru_cache
+from itertools import repeat
+from operator import contains
+from typing import Any
+from unicodedata import normalize
+
+from opsagent.sources.files.input import AmbiguousError
+from opsagent.util.text import one_line
+from opsagent.util.units import DAY, HOUR, MINUTE, Unit
+
+# Anything else is more likely a counter, an offset or a typing error than a time.
+_EARLIEST, _LATEST = 1e8, 1e10
+MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+ZONE_HOURS = {
+    "Z": 0,
+    "UTC": 0,
+    "GMT": 0,
+    "CET": 1,
+    "CEST": 2,
+    "EET": 2,
+    "EEST": 3,
+    "JST": 9,
+    "EST": -5,
+    "EDT": -4,
+    "MST": -7,
+    "MDT": -6,
+    "PST": -8,
+    "PDT": -7,
+}
+_CLOCK = re.compile(
+    r"(?:[T_:]|,? +(?:at |- )?)(\d\d?):(\d\d)(?::(\d\d)(?:[.,](\d+))?)?\s?([AP]M)?"
+    r" ?([A-Z]{1,5})? ?(?:([-+])(\d\d?):?(\d\d)?)?(?: [A-Z]{3,5})?( \d{4})?$"
+)
+_WEEKDAY = re.compile(r"^(?:MON|TUE|WED|THU|FRI|SAT|SUN)[A-Z]*,? +")
+_DATE_PART = re.compile(r"(\d+)(?:ST|ND|RD|TH)?|([A-Z]+)")
+_YEAR_LAST = re.compile(r"(?<![\d/-])(\d\d?)[/-](\d\d?)[/-](?:\d\d){1,2},?[ T]+\d\d?:\d\d")
+
+_NO_SAMPLE = {"", "-", "null", "none", "na", "n/a", "undefined", "no data", "∞", "-∞"}
+_FORMATTED = re.compile(r"([-+]?[.,]?\d(?:[\d.,'’]|\s(?=\d{3}))*+)([eE][-+]?\d++)?\s*+(\D*)")
+_EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_GROUPED = {
+    ".": re.compile(r"[-+]?(?:\d*|\d{1,3}(?:,\d\d)*(?:,\d{3})+)(?:\.\d*)?"),
+    ",": re.compile(r"[-+]?(?:\d*|\d{1,3}(?:\.\d{3})+)(?:,\d*)?"),
+}
+_SPACERS = re.compile(r"[\s'’]")
+_SIZES = {
+    "B": 1.0,
+    "KB": 1e3,
+    **{f"{prefix}B": 1e3**power for power, prefix in enumerate("kMGTP", 1)},
+    **{f"{prefix}iB": 1024.0**power for power, prefix in enumerate("KMGTP", 1)},
+}
+_DURATIONS = {
+    "ns": 1e-9,
+    "µs": 1e-6,
+    "μs": 1e-6,
+    "us": 1e-6,
+    "ms": 1e-3,
+    "s": 1,
+    "min": MINUTE,
+    "mins": MINUTE,
+    "hour": HOUR,
+    "hours": HOUR,
+    "h": HOUR,
+    "day": DAY,
+    "days": DAY,
+}
+_MULTIPLES = {"": 1.0, "K": 1e3, "k": 1e3, "M": 1e6, "Mil": 1e6, "Bil": 1e9}
+_RATES = {
+    **dict.fromkeys(("req/s", "reqps", "rps", "ops/s", "ops", "c/s", "msg/s", "io/s", "/s"), 1.0),
+    **dict.fromkeys(("req/m", "req/min", "rpm", "ops/m", "ops/min", "c/m"), 1 / MINUTE),
+}
+_UNITS: dict[str, tuple[Unit | None, float]] = {
+    "%": (Unit.RATIO, 0.01),
+    "cores": (Unit.CORES, 1),
+    **{word: (None, factor) for word, factor in _MULTIPLES.items()},
+    **{word: (Unit.SECONDS, factor) for word, factor in _DURATIONS.items()},
+    **{word: (Unit.BYTES, factor) for word, factor in _SIZES.items()},
+    **{f"{word}/s": (Unit.BYTES_PER_SECOND, factor) for word, factor in _SIZES.items()},
+    **{
+        multiple + word: (Unit.PER_SECOND, times * factor)
+        for multiple, times in _MULTIPLES.items()
+        for word, factor in _RATES.items()
+    },
+}
+
+
+class Dates:
+    def __init__(
+        self, zone: tzinfo, written: float, lines: Callable[[], Iterable[str]] = tuple
+    ) -> None:
+        """`written` dates times that have no year. `lines` may show if the day comes first."""
+        self.assumed_years: set[int] = set()
+        self._zone, self._written, self._lines = zone, written, lines
+        self._day = lru_cache(maxsize=256)(self._read_day)
+
+    def read(self, value: object) -> float:
+        """Raises ValueError."""
+        try:
+            if isinstance(value, str) and (":" in value or "T" in value or "-" in value):
+                instant = self._calendar_time(value)
+            else:
+                instant = _unix_time(value)
+        except AmbiguousError:
+            raise
+        except (TypeError, ValueError, OverflowError):
+            instant = math.nan
+        if not _EARLIEST <= instant < _LATEST:
+            raise ValueError(f"{one_line(str(value), 40)!r} is not a date and time")
+        return instant
+
+    def read_all(self, values: Sequence[Any]) -> list[float]:
+        """As `read` for each, but quicker where all are Unix seconds or all are ISO."""
+        try:
+            if set(map(type, values)) <= {float, int}:
+                times = list(map(float, values))
+            else:
+                times = self._iso_times(values)
+            if min(times) >= _EARLIEST and max(times) < _LATEST and math.isfinite(sum(times)):
+                return times
+        except (TypeError, ValueError, OverflowError):
+            pass
+        return list(map(self.read, values))
+
+    def _iso_times(self, values: Sequence[str]) -> list[float]:
+        if not all(map(contains, values, repeat(":"))):  # bare digits can pass for an ISO date
+            raise ValueError("no clock time")
+        combine, zone = datetime.combine, self._zone
+        return [
+            (moment if moment.tzinfo else combine(moment, moment.time(), zone)).timestamp()
+            for moment in map(datetime.fromisoformat, values)
+        ]
+
+    def _calendar_time(self, text: str) -> float:
+        try:
+            moment = datetime.fromisoformat(text)
+        except ValueError:
+            return self._spelled_out(" ".join(text.split()).upper())
+        return datetime.combine(moment, moment.time(), moment.tzinfo or self._zone).timestamp()
+
+    def _spelled_out(self, text: str) -> float:
+        if len(text) > 80 or not (clock := _CLOCK.search(text)):
+            raise ValueError(text)
+        hours, minutes, seconds, fraction, half, name, sign, ahead, odd, year = clock.groups()
+        day = self._day(text[: clock.start()] + (year or ""))
+        hour = int(hours) % 12 + 12 * (half == "PM") if half else int(hours)
+        if sign:
+            zone = _fixed_zone(int(sign + "1") * (int(ahead) * 60 + int(odd or 0)))
+        else:
+            zone = _fixed_zone(ZONE_HOURS[name] * 60) if name in ZONE_HOURS else self._zone
+        micros = int(fraction[:6].ljust(6, "0")) if fraction else 0
+        moment = datetime(*day, hour, int(minutes), int(seconds or 0), micros, tzinfo=zone)
+        if name and not sign and name not in (*ZONE_HOURS, moment.tzname()):
+            raise AmbiguousError(
+                f"{name} may be one of several time zones", "Give the one meant with --tz."
+            )
+        return moment.timestamp()
+
+    def _read_day(self, text: str) -> tuple[int, int, int]:
+        parts = _DATE_PART.findall(_WEEKDAY.sub("", text))
+        digits = [number for number, _ in parts if number]
+        numbers = list(map(int, digits))
+        match [MONTHS.index(word[:3].lower()) + 1 for _, word in parts if word], numbers:
+            case [month], [day]:
+                return self._in_latest_year(month, day)
+            case [], [month_and_day] if len(digits[0]) == 4:  # klog's
+                return self._in_latest_year(*divmod(month_and_day, 100))
+            case ([month], [year, day]) | ([], [year, month, day]) if len(digits[0]) == 4:
+                return year, month, day
+            case [month], [day, year]:
+                return _full(year), month, day
+            case [], [first, second, year]:
+                day_first = "." in text or self._is_day_first(first, second, text)
+                return (_full(year), second, first) if day_first else (_full(year), first, second)
+        raise ValueError(text)
+
+    def _in_latest_year(self, month: int, day: int) -> tuple[int, int, int]:
+        # A day's grace, as the writer's zone may be ahead.
+        latest = datetime.fromtimestamp(self._written + DAY, self._zone)
+        year = latest.year - ((month, day) > (latest.month, latest.day))
+        self.assumed_years.add(year)
+        return year, month, day
+
+    def _is_day_first(self, first: int, second: int, text: str) -> bool:
+        if first == second or min(first, second) > 12:
+            return True
+        if self._day_comes_first is None and max(first, second) <= 12:
+            raise AmbiguousError(
+                f"{text} may have the day or the month first, and no other line settles it",
+                "Write the dates year first, as in 2026-04-03.",
+            )
+        return first > 12 if self._day_comes_first is None else self._day_comes_first
+
+    @cached_property
+    def _day_comes_first(self) -> bool | None:
+        for line in self._lines():
+            if date := _YEAR_LAST.search(line):
+                first, second = int(date[1]), int(date[2])
+                if (first > 12) != (second > 12):
+                    return first > 12
+        return None
+
+
+def _unix_time(value: object) -> float:
+    if isinstance(value, str) and "," in value:  # a spreadsheet's grouping or decimal comma
+        value = value.replace(",", "" if value.count(",") > 1 else ".")
+        if "E" in value.upper():
+            raise ValueError("rounded away by a spreadsheet")
+    instant = float(value)  # type: ignore[arg-type]
+    if not _LATEST * 10 <= instant < 1e19:
+        return instant
+    # Nanoseconds have more digits than a float.
+    exact = int(value) if isinstance(value, int | str) and str(value).isdigit() else instant
+    return exact / (10**3 if instant < 1e14 else 10**6 if instant < 1e17 else 10**9)
+
+
+@lru_cache(maxsize=64)
+def _fixed_zone(minutes: int) -> tzinfo:
+    return timezone(timedelta(minutes=minutes))
+
+
+def _full(year: int) -> int:
+    return year + 2000 if year < 100 else year
+
+
+class Numbers:
+    def __init__(self, delimiter: str, cells: Callable[[], Iterable[str]] = tuple) -> None:
+        """`cells` are searched for one that shows the decimal mark, if another leaves it open."""
+        self._delimiter, self._cells = delimiter, cells
+
+    def read(self, text: str) -> tuple[float, Unit | None]:
+        """In the base unit, where one is written. NaN for no sample. Raises ValueError."""
+        if self._delimiter == "," or text[-4:-3] != ".":
+            try:
+                return float(text), None
+            except ValueError:
+                pass
+        if text.lower() in _NO_SAMPLE:
+            return math.nan, None
+        parts = _FORMATTED.fullmatch(normalize("NFKC", text).replace("−", "-").removeprefix("'"))
+        if parts and (found := _UNITS.get("".join(parts[3].split()))):
+            digits = _SPACERS.sub("", parts[1])
+            if mark := self._mark_in(digits):
+                plain = digits.replace("," if mark == "." else ".", "").replace(",", ".")
+                return float(plain + (parts[2] or "")) * found[1], found[0]
+        raise ValueError(f"{one_line(text, 40)!r} is not a number")
+
+    def _mark_in(self, digits: str) -> str | None:
+        if not _EITHER.fullmatch(digits):
+            return _only_mark(digits)
+        if "." in digits and self._delimiter == ",":
+            return "."
+        # Semicolons are chosen because commas are decimal; other tables have decimal points.
+        usual = "," if self._delimiter == ";" else "."
+        if mark := self._shown_mark or (usual if usual in digits else None):
+            return mark
+        raise AmbiguousError(
+            f"{digits} may have a decimal or a thousands mark, and no other value settles it",
+            "Export the numbers without thousands marks, separated by commas.",
+        )
+
+    @cached_property
+    def _shown_mark(self) -> str | None:
+        for cell in self._cells():
+            if ("." in cell or "," in cell) and (parts := _FORMATTED.fullmatch(cell)):
+                digits = _SPACERS.sub("", parts[1])
+                if not _EITHER.fullmatch(digits) and (mark := _only_mark(digits)):
+                    return mark
+        return None
+
+
+def _only_mark(digits: str) -> str | None:
+    return next((mark for mark, form in _GROUPED.items() if form.fullmatch(digits)), None)

@@ -1,1 +1,0 @@
-"""One identity for a service, however each family of metrics and each log stream spells it."""

@@ -1,0 +1,299 @@
+"""Metric and log sources for data in memory, as files, recordings and the demo have."""
+
+import json
+from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from opsagent.domain.answer import (
+    CHART_CELLS,
+    MEAN,
+    TALLIES,
+    Figure,
+    FigureRequest,
+    Over,
+    Quantity,
+    statistic_in,
+)
+from opsagent.domain.events import Context
+from opsagent.domain.evidence import Curve
+from opsagent.domain.logs import LineCounts, LineFilter, LineKind, LineRequest, LogLine
+from opsagent.domain.signals import Floats, Series, Signal, median
+from opsagent.sources.metric_names import Meaning, meaning_of, subtype_of_unknown, unit_in
+from opsagent.sources.protocols import FigureSource, Sources
+from opsagent.util.units import Span, Unit, counted, listed
+
+# More samples than this add time and no insight.
+MAX_POINTS = 720
+# A pool that is half empty keeps nobody waiting, and a small one doubles its use by chance.
+_HARMLESS = {(Signal.CONNECTION_POOL, Unit.RATIO): 0.5}
+_HOW_TO_NAME = "Name each, or its file, like latency_ms."
+
+
+class Column(NamedTuple):
+    service: str
+    metric: str
+    times: Floats
+    values: Floats
+    meaning: Meaning | None = None  # where more is known than the metric's name says
+    smear: int = 1
+    unusable: bool = False  # its name has a meaning that its values lack, as with a lone _sum
+    labels: Mapping[str, str] = {}
+
+
+@dataclass(frozen=True)
+class TableMetrics:
+    name: str
+    columns: Callable[[Span], Iterable[Column]]  # each cut to the span, and not empty
+    known_services: Callable[[Span], set[str]]
+
+    def services(self, span: Span, context: Context) -> set[str]:
+        return self.known_services(span)
+
+    def metric_names(self, span: Span, context: Context) -> set[str]:
+        return {column.metric for column in self.columns(span)}
+
+    def outliers(
+        self, span: Span, window: Span, moved: Sequence[Series], context: Context
+    ) -> list[Series]:
+        return []  # a table holds each service as a whole
+
+    def overview(
+        self, span: Span, context: Context, like: Sequence[Series] | None = None
+    ) -> list[Series]:
+        series, unread = [], set()
+        with context.querying(self.name, "all metrics") as size:
+            size["series"] = 0
+            for column in self.columns(span):
+                size["series"] += 1
+                meaning = column.meaning or meaning_of(column.metric)
+                if meaning and not column.unusable:
+                    series.append(self._series(column, meaning))
+                else:
+                    unread.add(column.metric)
+        if unread and like is None:
+            context.note_gap(f"{unread_metrics_gap(unread)} {_HOW_TO_NAME}")
+        return series
+
+    def remainder(self, span: Span, services: Sequence[str], context: Context) -> list[Series]:
+        return [
+            self._series(column, _unknown(column.metric))
+            for column in self.columns(span)
+            if column.unusable or not (column.meaning or meaning_of(column.metric))
+            if column.service in services or not services
+        ]
+
+    def samples(self, span: Span, context: Context) -> list[Series]:
+        """Unlike an overview's, none are averaged, so a peak is the real one."""
+        with context.querying(self.name, "all metrics"):
+            return [
+                self._series(column, meaning, thin=False)
+                for column in self.columns(span)
+                if (meaning := column.meaning or meaning_of(column.metric)) and not column.unusable
+            ]
+
+    def _series(self, column: Column, meaning: Meaning, thin: bool = True) -> Series:
+        times, values = column.times, column.values
+        if thin:
+            times, values = _thinned(times, values)
+        quoted = (json.dumps(text, ensure_ascii=False) for text in (column.service, column.metric))
+        return Series(
+            column.service,
+            meaning.signal,
+            meaning.measure,
+            meaning.unit,
+            times,
+            meaning.convert(values),
+            "{}: service={} metric={}".format(self.name, *quoted),
+            smear=column.smear,
+            above=_HARMLESS.get((meaning.signal, meaning.unit), 0.0),
+            subtype=meaning.subtype,
+            quantile=meaning.quantile,
+            labels=column.labels,
+        )
+
+
+def _unknown(metric: str) -> Meaning:
+    return Meaning(Signal.OTHER, metric, unit_in(metric), subtype=subtype_of_unknown(metric))
+
+
+def unread_metrics_gap(names: set[str]) -> str:
+    return (
+        f"{counted(len(names), 'metric')} of unknown meaning can only be checked for sudden "
+        f"changes: {listed(sorted(names))}."
+    )
+
+
+def _thinned(times: Floats, values: Floats) -> tuple[Floats, Floats]:
+    size = -(-len(times) // MAX_POINTS)
+    if size == 1:
+        return times, values
+    starts = np.arange(0, len(times), size)
+    return times[starts], np.add.reduceat(values, starts) / np.diff(starts, append=len(times))
+
+
+Tally = defaultdict[str, Counter[int]]  # lines by service and step
+
+
+class LocalLogs(ABC):
+    """What all logs that no server holds have in common."""
+
+    name: str
+
+    def fit_budget(self, span: Span, wanted: Sequence[str], context: Context) -> list[str]:
+        return []  # reading here burdens no server
+
+    def count(
+        self, span: Span, step: int, filters: Sequence[LineFilter], context: Context
+    ) -> list[LineCounts]:
+        query = "; ".join(self.count_query(line_filter, step) for line_filter in filters)
+        with context.querying(self.name, query) as size:
+            tallies = self._tallies(span, step, filters, context)
+            size["series"] = sum(map(len, tallies))
+        return [LineCounts(dict(tally)) for tally in tallies]
+
+    def read(self, requests: Sequence[LineRequest], context: Context) -> list[list[LogLine]]:
+        if not requests:
+            return []
+        whole = Span(min(r.span.start for r in requests), max(r.span.end for r in requests))
+        query = "; ".join(dict.fromkeys(f"read {_described(r.filter)}" for r in requests))
+        with context.querying(self.name, query) as size:
+            batches = self._earliest(whole, requests, context)
+            size["lines"] = sum(map(len, batches))
+        return batches
+
+    def count_query(self, line_filter: LineFilter, step: int) -> str:
+        return f"{self.name}: count {_described(line_filter)} per {step}s"
+
+    @abstractmethod
+    def _tallies(
+        self, span: Span, step: int, filters: Sequence[LineFilter], context: Context
+    ) -> list[Tally]: ...
+
+    @abstractmethod
+    def _earliest(
+        self, whole: Span, requests: Sequence[LineRequest], context: Context
+    ) -> list[list[LogLine]]: ...
+
+
+def _described(line_filter: LineFilter) -> str:
+    kind = "" if line_filter.kind is LineKind.ALL else f"{line_filter.kind} "
+    terms = [("service", name) for name in line_filter.services]
+    terms += [("contains", text) for text in line_filter.contains]
+    where = "".join(f" {key}={json.dumps(text, ensure_ascii=False)}" for key, text in terms)
+    return f"{kind}lines{where}"
+
+
+def figure_source(sources: Sources) -> FigureSource:
+    metrics = sources.metrics
+    assert metrics
+    samples = metrics.samples if isinstance(metrics, TableMetrics) else metrics.overview
+    return sources.figures or SampledFigures(samples)
+
+
+@dataclass(frozen=True)
+class SampledFigures:
+    samples: Callable[[Span, Context], list[Series]]
+
+    def figures(
+        self, wanted: FigureRequest, services: Sequence[str], window: Span, context: Context
+    ) -> list[Figure]:
+        by_service = defaultdict(list)
+        for series in self.samples(window, context):
+            if len(series.times) and (series.service in services or not services):
+                by_service[series.service].append(series)
+        return [one for own in by_service.values() for one in _of_service(wanted, own, window)]
+
+
+def _of_service(wanted: FigureRequest, own: list[Series], window: Span) -> list[Figure]:
+    ranked = defaultdict(list)
+    for series in own:
+        if wanted.quantity is Quantity.ERROR_RATE:
+            series = _as_ratio(series, own)
+        rank = wanted.fit(series.signal, series.measure, series.unit)
+        if rank is not None and (figure := _figure(wanted, series, own, window)):
+            ranked[rank].append(figure)
+    return ranked[min(ranked)] if ranked else []
+
+
+def _traffic(series: Series, own: list[Series]) -> tuple[Floats, str] | None:
+    """The requests a second at each of the series' times, and the query for both."""
+    rates = [one for one in own if one.signal is Signal.TRAFFIC and one.unit is Unit.PER_SECOND]
+    twin = series.measure.replace("error rate", "traffic").replace("latency", "traffic")
+    if not (rate := next((one for one in rates if twin.endswith(one.measure)), None)):
+        if len(rates) != 1:
+            return None
+        rate = rates[0]
+    return np.interp(series.times, rate.times, rate.values), f"{series.query}; {rate.query}"
+
+
+def _as_ratio(series: Series, own: list[Series]) -> Series:
+    is_rate = series.signal is Signal.ERRORS and series.unit is Unit.PER_SECOND
+    has_ratio = any(one.signal is Signal.ERRORS and one.unit is Unit.RATIO for one in own)
+    if has_ratio or not (is_rate and (traffic := _traffic(series, own)) and traffic[0].any()):
+        return series
+    busy = traffic[0] > 0
+    times, values = series.times[busy], series.values[busy] / traffic[0][busy]
+    measure = f"error rate from {series.measure}"
+    return replace(series, measure=measure, unit=Unit.RATIO, times=times, values=values)
+
+
+def _figure(
+    wanted: FigureRequest, series: Series, own: list[Series], window: Span
+) -> Figure | None:
+    values, unit, query = series.values, series.unit, series.query
+    measure, samples = wanted.titled(series.measure), counted(len(values), "sample")
+    traffic = _traffic(series, own)
+    is_mean = wanted.quantity is Quantity.LATENCY and statistic_in(series.measure) == MEAN
+    if wanted.quantity in TALLIES and unit in (Unit.PER_SECOND, Unit.RATIO):
+        how = "the rate"
+        if unit is Unit.RATIO:
+            if not traffic:
+                return None
+            values, query, how = values * traffic[0], traffic[1], "the error rate times the traffic"
+        if not series.step:
+            return None
+        value = round(float(values.mean()) * min(window.seconds, len(values) * series.step), 0)
+        measure, unit = str(wanted.quantity), Unit.COUNT
+        definition = f"an estimate: {how} in {samples}, added up over the time that they cover"
+        values = values * window.seconds / CHART_CELLS
+    elif wanted.quantity in TALLIES:
+        value, measure = float(values.max()), f"peak {series.measure}"
+        definition = f"the highest of {samples}, and not a total: the source has only this level"
+    elif wanted.over is not Over.WHOLE:
+        value = float(values.max() if wanted.over is Over.PEAK else values.min())
+        definition = f"the {'highest' if wanted.over is Over.PEAK else 'lowest'} of {samples}"
+    elif (is_mean or wanted.quantity is Quantity.ERROR_RATE) and traffic and traffic[0].sum() > 0:
+        value, query = float(np.average(values, weights=traffic[0])), traffic[1]
+        whole = "total time" if is_mean else "failed"
+        definition = f"{whole} over all requests, from {samples} weighted by the traffic"
+    elif wanted.quantity is Quantity.LATENCY and not is_mean:
+        value = median(values)
+        definition = (
+            f"the median of {samples} of {series.measure}; "
+            "the source has no histogram of the whole window"
+        )
+    else:
+        value, definition = float(values.mean()), f"the plain average of {samples}"
+    return Figure(
+        service=series.service,
+        measure=" ".join([measure, *(f"({k} {v})" for k, v in series.labels.items())]),
+        value=value,
+        unit=unit,
+        definition=definition,
+        query=query,
+        curve=curve_of(series.times, values, window, series.step),
+    )
+
+
+def curve_of(times: Floats, values: Floats, window: Span, step: float) -> Curve:
+    """The mean in each cell. No cell is shorter than the step, or it would look like a gap."""
+    count = max(1, min(CHART_CELLS, int(window.seconds // (step or window.seconds or 1))))
+    cells = np.ceil((times - window.start) / (window.seconds or 1) * count - 1e-9) - 1
+    cells = np.clip(cells, 0, count - 1)
+    means = (float(own.mean()) if len(own := values[cells == n]) else None for n in range(count))
+    return Curve(start=window.start, end=window.end, values=tuple(means))

@@ -1,0 +1,95 @@
+"""Label matchers, quoting and status patterns for PromQL and LogQL."""
+
+import json
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from opsagent.errors import UsageError
+from opsagent.util.text import one_line
+
+_REGEX_SPECIAL = re.compile(r"[\\.+*?()|\[\]{}^$]")
+
+_MATCHER = re.compile(r"\s*([A-Za-z_][\w.]*)\s*(=~|!~|!=|=)\s*(.*?)\s*", re.ASCII | re.DOTALL)
+
+# In HTTP, gRPC and spans.
+SUCCEEDED = "[12]..|304|0|ok|success(ful)?|informational|.*_ok|.*unset"
+# No failure, unless it takes the place of the successes, as a loop through a log-in page does.
+_REDIRECTED = re.compile("(?!304)3..|redirection", re.IGNORECASE)
+# The caller's mistake by the protocol, though a release that breaks log-ins answers just the same.
+REJECTED = (
+    "4..|client_error|1|cancell?ed|3|5|6|7|9|11|16|invalid_?argument|not_?found|already_?exists"
+    "|permission_?denied|failed_?precondition|out_?of_?range|unauthenticated"
+)
+_NAMES_AN_OUTCOME = re.compile(
+    r"(?i)(?:^|[_.])(?:status|statuscode|code|result|outcome|success|failed|error|exception"
+    r"|classification|disposition|verdict)(?:$|_(?:code|class|type|name)$)"
+)
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def any_of(label: str, values: Iterable[str]) -> str:
+    """A matcher for exactly these values."""
+    names = sorted(values)
+    if len(names) == 1:
+        return f"{label}={quoted(names[0])}"
+    return f"{label}=~{quoted(alternatives(names))}"
+
+
+def alternatives(values: Iterable[str]) -> str:
+    """A regular expression for exactly these texts."""
+    return "|".join(_REGEX_SPECIAL.sub(r"\\\g<0>", value) for value in values)
+
+
+class Matcher(NamedTuple):
+    label: str
+    operator: str
+    value: str
+
+    def __str__(self) -> str:
+        return f"{self.label}{self.operator}{quoted(self.value)}"
+
+
+def read_matcher(text: str) -> Matcher:
+    fix = "Write it as env=prod, env!=dev, team=~'pay|cart' or team!~'test.*'."
+    if not (match := _MATCHER.fullmatch(text)):
+        raise UsageError(f"--label {one_line(text, 80)!r} is not a label filter.", fix)
+    label, operator, value = match.groups()
+    if len(value) > 1 and value[0] == value[-1] and value[0] in "\"'":
+        value = value[1:-1]
+    if "~" in operator:
+        try:
+            re.compile(value)
+        except (re.error, OverflowError, RecursionError) as error:
+            raise UsageError(f"--label {label} has a wrong pattern: {error}.", fix) from None
+    return Matcher(label.replace(".", "_"), operator, value)
+
+
+def usable(matchers: Sequence[Matcher], labels: Collection[str]) -> list[str]:
+    """A source without the label is read whole, as the filter would leave nothing of it."""
+    return [str(matcher) for matcher in matchers if matcher.label in labels]
+
+
+def unusable_notes(source: str, matchers: Sequence[Matcher], labels: Collection[str]) -> list[str]:
+    return [
+        f"{source} has no label {matcher.label}, so {matcher} did not narrow it."
+        for matcher in matchers
+        if labels and matcher.label not in labels
+    ]
+
+
+def rejected_in(name: str) -> str:
+    """The pattern of rejections for a metric, label or protocol of this name."""
+    # gRPC's 0 is a success. An HTTP proxy's 0 is a request that got no response.
+    return REJECTED if "rpc" in name.lower() else f"{REJECTED}|0"
+
+
+def is_redirect(status_labels: Mapping[str, str]) -> bool:
+    return any(map(_REDIRECTED.fullmatch, status_labels.values()))
+
+
+def may_hold_an_outcome(label: str) -> bool:
+    return bool(_NAMES_AN_OUTCOME.search(label))
