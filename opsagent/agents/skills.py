@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from opsagent.domain.evidence import Gap
 from opsagent.llm.chat import estimated_tokens
-from opsagent.llm.schemas import complaints
+from opsagent.llm.session import complaints
 from opsagent.util.text import one_line
 
 _BUILT_IN = Path(__file__).with_name("know_how")

@@ -16,7 +16,7 @@ from opsagent.analysis.thresholds import BLUR_SECONDS
 from opsagent.domain.evidence import Call, Evidence, Finding
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import MAX_VALUE, Signal
-from opsagent.llm.schemas import complaints
+from opsagent.llm.session import complaints
 from opsagent.sources.masked import with_text
 from opsagent.sources.metric_names import subtype_in
 from opsagent.sources.protocols import Sources

@@ -16,9 +16,8 @@ from opsagent.domain.events import Context, SkillsGiven
 from opsagent.domain.evidence import Gap
 from opsagent.errors import ModelError, OpsagentError
 from opsagent.llm.chat import ChatReply, ChatRequest, Json, ToolCall, estimated_tokens, user
-from opsagent.llm.replies import json_objects
-from opsagent.llm.session import Session
-from opsagent.llm.tools import answer_to, arguments_for, spec_of, tool_named
+from opsagent.llm.client import json_objects
+from opsagent.llm.session import Session, answer_to, arguments_for, spec_of, tool_named
 from opsagent.util.text import one_line
 
 Shape = TypeVar("Shape", bound=BaseModel)

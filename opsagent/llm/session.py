@@ -1,28 +1,68 @@
-"""One run's use of the model: its budget, its typed answers, and its audit trail."""
+"""One run's use of the model: its budget, its typed answers and its tools."""
 
+import json
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, Protocol, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from opsagent.domain.events import Context, Failure, ModelAsked, ModelCalled
-from opsagent.errors import ModelDownError, ModelError, OutOfTimeError
-from opsagent.llm.chat import ChatReply, ChatRequest, estimated_tokens, user
-from opsagent.llm.client import Client
-from opsagent.llm.replies import json_objects
-from opsagent.llm.schemas import complaints, schema_of
-from opsagent.util.concurrency import Deadline, within
+from opsagent.domain.events import Context, Failure, ModelAsked, ModelCalled, ToolBegun, ToolCalled
+from opsagent.errors import (
+    ModelDownError,
+    ModelError,
+    OpsagentError,
+    OutOfTimeError,
+    ToolRefusedError,
+)
+from opsagent.llm.chat import ChatReply, ChatRequest, Json, ToolCall, estimated_tokens, user
+from opsagent.llm.client import Client, json_objects
+from opsagent.util.concurrency import Deadline, within, working_for
+from opsagent.util.text import one_line
 from opsagent.util.units import duration
 
-Answer = TypeVar("Answer", bound=BaseModel)
+_KEPT = ("type", "properties", "items", "required", "anyOf", "enum", "maxItems")
 
 _ANSWER_TOKENS = 700
 # What a repair adds to a prompt: the start of the bad answer, and the complaint.
 _QUOTED_BYTES, _REPAIR_TOKENS = 450, 300
+
+
+def schema_of(model: type[BaseModel], *, strict: bool) -> Json:
+    """`strict` is OpenAI's: every field is required, and no other is allowed."""
+    whole = model.model_json_schema()
+
+    def slim(node: Json) -> Json:
+        if "$ref" in node:
+            return slim(whole["$defs"][node["$ref"].rpartition("/")[2]])
+        kept: dict[str, Any] = {key: node[key] for key in _KEPT if key in node}
+        if "properties" in node:
+            kept["properties"] = {name: slim(field) for name, field in node["properties"].items()}
+            if strict:
+                kept |= {"required": list(node["properties"]), "additionalProperties": False}
+        elif "description" in node:
+            kept["description"] = node["description"]
+        if "items" in node:
+            kept["items"] = slim(node["items"])
+        if "anyOf" in node:
+            kept["anyOf"] = [slim(choice) for choice in node["anyOf"]]
+        return kept
+
+    return slim(whole)
+
+
+def complaints(error: ValidationError) -> str:
+    """In words that a model can act on."""
+    return "; ".join(
+        f"{'.'.join(map(str, one['loc'])) or 'the object'}: {one['msg']}"
+        for one in error.errors()[:3]
+    )
+
+
+Answer = TypeVar("Answer", bound=BaseModel)
 
 
 class Session:
@@ -150,3 +190,66 @@ def _parsed(text: str, shape: type[Answer]) -> Answer:
         except ValidationError as error:
             problems.append(complaints(error))
     raise ValueError(problems[0] if problems else "no JSON object")
+
+
+class ToolSpec(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def description(self) -> str: ...
+
+    @property
+    def arguments(self) -> type[BaseModel]: ...
+
+
+AnyTool = TypeVar("AnyTool", bound=ToolSpec)
+
+
+def spec_of(tool: ToolSpec) -> Json:
+    parameters = schema_of(tool.arguments, strict=False)
+    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def tool_named(name: str, tools: Sequence[AnyTool]) -> AnyTool:
+    if not (tool := next((tool for tool in tools if tool.name == name), None)):
+        names = ", ".join(tool.name for tool in tools)
+        raise ToolRefusedError("There is no such tool.", f"Yours are: {names}.")
+    return tool
+
+
+def arguments_for(tool: ToolSpec, given: Json) -> BaseModel:
+    try:
+        filled = {name: value for name, value in given.items() if value not in (None, "")}
+        return tool.arguments.model_validate_json(json.dumps(filled))
+    except ValidationError as error:
+        raise ToolRefusedError(f"Wrong arguments ({complaints(error)}).") from None
+
+
+def answer_to(
+    call: ToolCall, run: Callable[[], str], context: Context, *refusals: type[OpsagentError]
+) -> str:
+    """What the model is told. A refusal is an answer like any other; running out of time is not."""
+    task, name, arguments = context.task_id, context.mask(call.name), context.mask(call.arguments)
+    context.emit(begun := ToolBegun(task, name, context.mask(call.id)))
+    started, answer, failure = context.deadline.elapsed, "", None
+    try:
+        with working_for(tool_call=begun.step):
+            answer = run() or "Nothing was found."
+    except BaseException as error:
+        said = one_line(context.mask(str(error)), 300)
+        if isinstance(error, refusals) and not isinstance(error, OutOfTimeError):
+            answer = f"Refused: {said}"
+        failure = Failure.of(error, answer or said)
+        if not answer:
+            raise
+    finally:
+        seconds = round(context.deadline.elapsed - started, 3)
+        why = failure.text if failure else None
+        context.emit(
+            ToolCalled(
+                task, arguments, answer, why, seconds, name, step=begun.step, failure=failure
+            )
+        )
+    return answer

@@ -3,7 +3,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opsagent.llm.replies import json_objects, read_reply
+from opsagent.llm.client import json_objects, read_reply
 
 keys = st.sampled_from(["content", "tool_calls", "function", "name", "arguments", "id", "text"])
 values = st.recursive(

@@ -18,7 +18,7 @@ from opsagent.domain.events import (
 from opsagent.domain.plan import Plan, Task, TaskRecord, TaskStatus
 from opsagent.domain.report import Report
 from opsagent.llm.chat import ChatReply, ToolCall
-from opsagent.llm.tools import answer_to
+from opsagent.llm.session import answer_to
 from opsagent.supervisor import ledger as ledgers
 from opsagent.tracing.content import content_of
 from opsagent.tracing.tree import REVIEW, Node, SpanTree

@@ -10,8 +10,8 @@ from opsagent.domain.evidence import Evidence
 from opsagent.domain.plan import Task
 from opsagent.errors import SourceError, ToolRefusedError
 from opsagent.llm.chat import Json, ToolCall, estimated_tokens
-from opsagent.llm.replies import json_objects
-from opsagent.llm.tools import answer_to, arguments_for, spec_of, tool_named
+from opsagent.llm.client import json_objects
+from opsagent.llm.session import answer_to, arguments_for, spec_of, tool_named
 
 _MAX_FACTS_A_CALL = 12
 
