@@ -6,9 +6,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from opsagent.publish.errors import PublishError
-from opsagent.store import receipts
+from opsagent.store import queue
 from opsagent.store.database import Database, StoreError
-from opsagent.store.receipts import Receipt
+from opsagent.store.queue import Receipt
 from opsagent.util.concurrency import Deadline
 
 # Beyond the holder's own time limit, after which it is taken to have been killed.
@@ -26,7 +26,7 @@ class PublishLock:
         """Before a request leaves, so that a crash leaves it in doubt; None once it is refused."""
         receipt = self.receipt._replace(sent=when)
         with self.database.writing() as connection:
-            receipts.put(connection, receipt)
+            queue.put(connection, receipt)
         self.receipt = receipt
 
     def settle(self, result: str) -> None:
@@ -34,7 +34,7 @@ class PublishLock:
 
     def settle_kin(self, kin: Receipt, result: str) -> None:
         with self.database.writing() as connection:
-            receipts.put(connection, kin._replace(result=result))
+            queue.put(connection, kin._replace(result=result))
 
 
 @contextmanager
@@ -53,15 +53,15 @@ def claimed(database: Database, blank: Receipt, deadline: Deadline) -> Iterator[
     finally:
         # If this is lost, the hold runs out and the receipt stays in doubt, which is safe.
         with suppress(StoreError), database.writing() as connection:
-            receipts.put(connection, claim.receipt._replace(held_until=0.0))
+            queue.put(connection, claim.receipt._replace(held_until=0.0))
 
 
 def _taken(database: Database, blank: Receipt, seconds: float) -> PublishLock | None:
     with database.writing() as connection:
-        now, related = time.time(), receipts.related(connection, blank)
+        now, related = time.time(), queue.related(connection, blank)
         if any(one.held_until > now for one in related):
             return None
         own = next((one for one in related if one.mark == blank.mark), blank)
         held = own._replace(held_until=now + seconds)
-        receipts.put(connection, held)
+        queue.put(connection, held)
     return PublishLock(database, held, [one for one in related if one is not own])

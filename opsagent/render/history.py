@@ -10,7 +10,7 @@ from rich.cells import cell_len
 
 from opsagent.render.cells import cut_to
 from opsagent.store.conversations import ConversationKey
-from opsagent.store.entry import HistoryEntry
+from opsagent.store.incidents import HistoryEntry
 from opsagent.util.text import one_line
 from opsagent.util.units import rfc3339
 

@@ -11,7 +11,7 @@ from opsagent.runs.desk import Runtime
 from opsagent.runs.past import context_of, database
 from opsagent.store import conversations, incidents
 from opsagent.store.conversations import ConversationKey
-from opsagent.store.entry import HistoryEntry, read_id
+from opsagent.store.incidents import HistoryEntry, read_id
 from opsagent.util.text import one_line
 from opsagent.util.units import DAY, HOUR, MINUTE
 

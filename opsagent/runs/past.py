@@ -14,9 +14,9 @@ from opsagent.errors import OutputError, UsageError
 from opsagent.render.json import as_json
 from opsagent.runs.desk import Runtime
 from opsagent.settings.files import data_folder
-from opsagent.store import incidents, likeness
+from opsagent.store import incidents
 from opsagent.store.database import FILE, SIMULATED_FILE, Database, in_memory
-from opsagent.store.entry import HistoryEntry, read_id
+from opsagent.store.incidents import HistoryEntry, read_id, similar
 
 if TYPE_CHECKING:
     from sqlite3 import Connection
@@ -41,10 +41,10 @@ def search_incidents(
     most: int,
     context: Context,
 ) -> list[PastIncident]:
-    from opsagent.store import search as finder
+    from opsagent.store.incidents import search
 
     with _noting_failure(context), _reading(desk) as connection:
-        found = finder.search(connection, context_of(desk), words, services, kind, most)
+        found = search(connection, context_of(desk), words, services, kind, most)
         return [one.with_logs() for one in found]
     return []
 
@@ -97,7 +97,7 @@ def compared(report: Report, desk: Runtime) -> Report:
     this = _entry(report, desk)
 
     def citing(past: list[HistoryEntry]) -> Report:
-        alike = likeness.similar(this, past, _MAX_SIMILAR)
+        alike = similar(this, past, _MAX_SIMILAR)
         return report.model_copy(update={"similar": tuple(one.as_past() for one in alike)})
 
     if report.simulated:

@@ -16,9 +16,9 @@ from opsagent.publish.slack import Slack
 from opsagent.publish.webhook import Webhook
 from opsagent.runs.desk import Runtime
 from opsagent.runs.past import context_of, database
-from opsagent.store import incidents, receipts
+from opsagent.store import incidents
 from opsagent.store.database import StoreError
-from opsagent.store.receipts import Receipt
+from opsagent.store.queue import Receipt, related
 from opsagent.util.concurrency import Deadline
 from opsagent.util.text import one_line
 
@@ -72,7 +72,7 @@ def has_arrived(desk: Runtime, report: Report, destination: str) -> bool:
     with suppress(StoreError):
         own = Receipt(place.target, place.mark(parcel_of(report)), subject="")
         with database().reading() as connection:
-            return any(one.result is not None for one in receipts.related(connection, own))
+            return any(one.result is not None for one in related(connection, own))
     return False
 
 

@@ -19,7 +19,7 @@ from opsagent.server.refusals import HttpError
 from opsagent.server.shapes import Accepted, AskRequest, InvestigateRequest
 from opsagent.server.watch import AlertWorker
 from opsagent.sources.alerts import read_webhook
-from opsagent.store.episodes import MAX_WAITING, QueueResult
+from opsagent.store.queue import MAX_WAITING, QueueResult
 from opsagent.util.concurrency import Deadline
 
 MAX_QUESTION_BYTES = 64 * 1024

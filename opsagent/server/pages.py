@@ -13,10 +13,9 @@ from opsagent.runs.desk import Runtime
 from opsagent.runs.past import context_of
 from opsagent.server.refusals import HttpError
 from opsagent.server.shapes import ListedReport, ReportList
-from opsagent.store import episodes, incidents
+from opsagent.store import incidents, queue
 from opsagent.store.database import Database
-from opsagent.store.entry import HistoryEntry
-from opsagent.store.tolerant import read_report
+from opsagent.store.incidents import HistoryEntry, read_report
 from opsagent.util.text import one_line
 
 PAGE = 50
@@ -46,7 +45,7 @@ def add_pages(app: FastAPI, desk: Runtime, database: Database) -> None:
         with database.reading() as connection:
             cursor = named(connection, before).id if before else None
             found = incidents.page(connection, context, cursor, PAGE + 1)
-            waiting = episodes.waiting(connection, context)
+            waiting = queue.waiting(connection, context)
         return found[:PAGE], found[PAGE - 1].id if len(found) > PAGE else None, waiting
 
     @app.get("/", **_HTML)

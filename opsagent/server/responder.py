@@ -18,10 +18,10 @@ from opsagent.runs.publishing import announce
 from opsagent.runs.standing import ServerRuntime, SettingsChangedError
 from opsagent.server.apology import apology, title_of
 from opsagent.server.journal import ServerLog, described
-from opsagent.store import chores, episodes, incidents
-from opsagent.store.chores import AlertJob
+from opsagent.store import incidents
 from opsagent.store.database import Database, StoreError
-from opsagent.store.tolerant import read_report
+from opsagent.store.incidents import read_report
+from opsagent.store.queue import AlertJob, leave, note_report, postpone, put_back, read_group
 from opsagent.util.concurrency import Deadline
 from opsagent.util.text import one_line
 from opsagent.util.units import duration, listed
@@ -48,10 +48,10 @@ class AlertInvestigator:
         if chore.crashes >= MAX_CRASHES + (not chore.report):
             self.journal.say(f"Gave up on {chore.report or 'an alert'}, as each try broke off.")
             self.journal.abandoned.inc()
-            self._write(cancel, lambda connection: chores.leave(connection, chore.number, ()))
+            self._write(cancel, lambda connection: leave(connection, chore.number, ()))
         elif chore.report:
             self._publish(chore, chore.report, cancel)
-        elif report := self._investigate(chore, episodes.read_group(chore.alerts or ""), cancel):
+        elif report := self._investigate(chore, read_group(chore.alerts or ""), cancel):
             saved = self._write(cancel, partial(self._save, chore, report))
             self.journal.note_report(saved, "alert")
 
@@ -85,9 +85,9 @@ class AlertInvestigator:
     def _save(self, chore: AlertJob, report: Report, connection: Connection) -> Report:
         """In one transaction with the episode, so that no restart makes a second report."""
         saved = past.added(connection, report, self.desk)
-        chores.note_report(connection, chore.number, saved.id or "")
-        chores.leave(connection, chore.number, self.destinations)
-        chores.put_back(connection, [chore.number])
+        note_report(connection, chore.number, saved.id or "")
+        leave(connection, chore.number, self.destinations)
+        put_back(connection, [chore.number])
         return saved
 
     def _publish(self, chore: AlertJob, id_: str, cancel: Deadline) -> None:
@@ -99,14 +99,14 @@ class AlertInvestigator:
             asked = self._send(report, destination, is_last=wait is None) if report else None
             if wait is None or asked is None:
                 left.remove(destination)
-                self._write(cancel, lambda connection: chores.leave(connection, chore.number, left))
+                self._write(cancel, lambda connection: leave(connection, chore.number, left))
             else:
                 wait = max(wait, min(asked, PUBLISHING_WAITS[-1]))
         if left and wait:
             self.journal.say(f"{id_}: Will try {listed(left)} again in {duration(wait)}.")
             self._postpone(chore, wait, cancel)
         else:
-            self._write(cancel, lambda connection: chores.leave(connection, chore.number, ()))
+            self._write(cancel, lambda connection: leave(connection, chore.number, ()))
 
     def _send(self, report: Report, destination: str, is_last: bool) -> float | None:
         """The seconds that another try must wait at least, or None where there is to be none."""
@@ -126,7 +126,7 @@ class AlertInvestigator:
 
     def _postpone(self, chore: AlertJob, wait: float, cancel: Deadline) -> None:
         until = time.time() + wait
-        self._write(cancel, lambda connection: chores.postpone(connection, chore.number, until))
+        self._write(cancel, lambda connection: postpone(connection, chore.number, until))
 
     def _write(self, cancel: Deadline, change: Callable[[Connection], Result]) -> Result:
         """Outlasts a store that is locked or full, as what was done must not be done again."""

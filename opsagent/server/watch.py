@@ -9,9 +9,9 @@ from functools import partial
 
 from opsagent.domain.evidence import AlertGroup
 from opsagent.server.journal import ServerLog, described
-from opsagent.store import chores, episodes, seats
-from opsagent.store.chores import AlertJob
+from opsagent.store import queue
 from opsagent.store.database import Database, StoreError
+from opsagent.store.queue import AlertJob, QueueResult, first_vacant, if_vacant, take, waiting
 from opsagent.util.concurrency import Deadline, start
 from opsagent.util.units import DAY
 
@@ -34,17 +34,17 @@ class AlertWorker:
         self._news, self._stopping = threading.Event(), False
         self._dispatching = threading.Lock()
         with database.writing() as connection:
-            self._seat = seats.first_vacant(database, context)
-            chores.adopt(connection, context, self._seat.number, self._seat.number)
+            self._seat = first_vacant(database, context)
+            queue.adopt(connection, context, self._seat.number, self._seat.number)
 
     def start(self) -> None:
         start(self._keep, "watch")
 
-    def take(self, group: AlertGroup) -> episodes.QueueResult:
+    def take(self, group: AlertGroup) -> QueueResult:
         """It is on disk when this returns."""
         with self.database.writing() as connection:
-            taken = episodes.take(connection, self._context, self._seat.number, group, time.time())
-        if taken is episodes.QueueResult.QUEUED:
+            taken = take(connection, self._context, self._seat.number, group, time.time())
+        if taken is QueueResult.QUEUED:
             self._news.set()
         return taken
 
@@ -57,7 +57,7 @@ class AlertWorker:
         wait(self._running, patience)
         if numbers := [chore.number for chore, _ in self._running.values()]:
             with suppress(StoreError), self.database.writing() as connection:
-                chores.put_back(connection, numbers)
+                queue.put_back(connection, numbers)
 
     def _keep(self) -> None:
         trouble = ""
@@ -80,15 +80,15 @@ class AlertWorker:
     def _dispatch(self) -> bool:
         self._clear_ended()
         with self.database.reading() as connection:
-            self._journal.episodes.set(episodes.waiting(connection, self._context))
-            others = chores.seats(connection, self._context) - {self._seat.number}
-            chore = chores.next_due(connection, self._context, self._seat.number, time.time())
+            self._journal.episodes.set(waiting(connection, self._context))
+            others = queue.seats(connection, self._context) - {self._seat.number}
+            chore = queue.next_due(connection, self._context, self._seat.number, time.time())
         for number in others:
             self._adopt(number)
         if not (chore and self._has_room(chore)):
             return False
         with self.database.writing() as connection:
-            chores.begin(connection, chore.number)
+            queue.begin(connection, chore.number)
         cancel = Deadline(DAY)  # each task has its own limit
         future = start(partial(self._work, chore, cancel), "alert")
         self._running[future] = chore, cancel
@@ -99,7 +99,7 @@ class AlertWorker:
         for future in [one for one in self._running if one.done()]:
             if error := future.exception():
                 with self.database.writing() as connection:
-                    chores.note_crash(connection, self._running[future][0].number)
+                    queue.note_crash(connection, self._running[future][0].number)
                 self._journal.say(f"The work on an alert broke off. {described(error)}", error)
             del self._running[future]
 
@@ -111,6 +111,6 @@ class AlertWorker:
     def _adopt(self, number: int) -> None:
         # In a transaction, so that no starting server finds the seat taken by this look at it.
         with self.database.writing() as connection:
-            if vacant := seats.if_vacant(self.database, self._context, number):
+            if vacant := if_vacant(self.database, self._context, number):
                 with closing(vacant):
-                    chores.adopt(connection, self._context, number, self._seat.number)
+                    queue.adopt(connection, self._context, number, self._seat.number)

@@ -1,4 +1,4 @@
-"""Opens the store for one transaction, and refuses a file that a write could harm."""
+"""Opens the store, and migrates its tables."""
 
 import sqlite3
 import stat
@@ -7,19 +7,16 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from sqlite3 import Connection
 
 from opsagent.errors import OutputError
-from opsagent.store import schema
+
+APPLICATION_ID = int.from_bytes(b"OPSA")
 
 FILE, SIMULATED_FILE = "history.db", "demo.db"
 # A write takes milliseconds, so this outlasts a queue of them; a report waits no longer.
 LOCK_SECONDS = 3.0
 _SMALLEST_PAGE = 512
-# Closing a file drops every lock that the process has on it, also another thread's.
-_creating = threading.Lock()
-# Threads take turns here. SQLite's wait has no queue, so one of many could miss every turn.
-_turn = threading.RLock()
-
 _DAMAGED = ("is damaged", "It was left as it is. Restore it, or move it away to start a new one.")
 _READ_ONLY = ("is read-only", "Make it and its folder writable, or set OPSAGENT_HOME.")
 _FAULTS = {
@@ -30,6 +27,99 @@ _FAULTS = {
     sqlite3.SQLITE_BUSY: ("is locked by another program", "Try again when that has finished."),
 }
 
+# A released step is never edited: a change to the tables is one more step.
+STEPS: list[tuple[str, ...]] = [
+    (
+        f"PRAGMA application_id = {APPLICATION_ID}",
+        # The last number that each day gave out. It outlives the incidents, so no id comes twice.
+        "CREATE TABLE days (day TEXT PRIMARY KEY, last INTEGER NOT NULL)",
+        """CREATE TABLE incidents (
+            number INTEGER PRIMARY KEY,
+            id TEXT NOT NULL UNIQUE,
+            context TEXT NOT NULL,
+            asked REAL NOT NULL,
+            began REAL NOT NULL,
+            ended REAL NOT NULL,
+            verdict TEXT NOT NULL,
+            service TEXT,
+            kind TEXT,
+            question TEXT NOT NULL,
+            summary TEXT NOT NULL,
+            services TEXT NOT NULL,
+            signs TEXT NOT NULL,
+            cause TEXT,
+            fix TEXT,
+            resolved REAL
+        )""",
+        "CREATE INDEX incidents_by_context ON incidents (context, asked)",
+        "CREATE TABLE reports (number INTEGER PRIMARY KEY, json TEXT NOT NULL)",
+        """CREATE TABLE quotes (
+            quoted TEXT NOT NULL, number INTEGER NOT NULL, PRIMARY KEY (quoted, number)
+        )""",
+        "CREATE VIRTUAL TABLE words USING fts5 (terms, tokenize = 'porter ascii')",
+        """CREATE TABLE shelves (
+            context TEXT NOT NULL,
+            demo INTEGER NOT NULL,
+            conversation TEXT NOT NULL,
+            owner TEXT NOT NULL,
+            used REAL NOT NULL,
+            text TEXT NOT NULL,
+            PRIMARY KEY (context, demo, conversation, owner)
+        )""",
+    ),
+    (
+        """CREATE TABLE episodes (
+            number INTEGER PRIMARY KEY,
+            context TEXT NOT NULL,
+            group_key TEXT NOT NULL,
+            first REAL NOT NULL,
+            last REAL NOT NULL,
+            members TEXT NOT NULL,
+            resolved INTEGER NOT NULL DEFAULT 0,
+            heard REAL NOT NULL,
+            seat INTEGER NOT NULL,
+            alerts TEXT,
+            report TEXT,
+            destinations TEXT NOT NULL DEFAULT '',
+            due REAL,
+            tries INTEGER NOT NULL DEFAULT 0,
+            running INTEGER NOT NULL DEFAULT 0,
+            crashes INTEGER NOT NULL DEFAULT 0
+        )""",
+        "CREATE INDEX episodes_by_group ON episodes (context, group_key)",
+        "CREATE INDEX episodes_by_due ON episodes (context, due) WHERE due IS NOT NULL",
+        """CREATE TABLE receipts (
+            target TEXT NOT NULL,
+            mark TEXT NOT NULL,
+            subject TEXT NOT NULL,
+            onset REAL,
+            held_until REAL NOT NULL,
+            sent REAL,
+            result TEXT,
+            PRIMARY KEY (target, mark)
+        )""",
+        "CREATE INDEX receipts_by_subject ON receipts (target, subject)",
+    ),
+]
+
+
+def version_of(connection: Connection) -> int:
+    return int(connection.execute("PRAGMA user_version").fetchone()[0])
+
+
+def migrate(connection: Connection) -> None:
+    """In the caller's transaction, so that a step that fails leaves the older version whole."""
+    for version in range(version_of(connection), len(STEPS)):
+        for statement in STEPS[version]:
+            connection.execute(statement)
+        connection.execute(f"PRAGMA user_version = {version + 1}")
+
+
+# Closing a file drops every lock that the process has on it, also another thread's.
+_creating = threading.Lock()
+# Threads take turns here. SQLite's wait has no queue, so one of many could miss every turn.
+_turn = threading.RLock()
+
 
 class StoreError(OutputError):
     """The store cannot be read or written. It is as it was before."""
@@ -38,7 +128,7 @@ class StoreError(OutputError):
 @contextmanager
 def in_memory() -> Iterator[sqlite3.Connection]:
     with closing(sqlite3.connect(":memory:", isolation_level=None)) as connection:
-        schema.migrate(connection)
+        migrate(connection)
         yield connection
 
 
@@ -56,13 +146,13 @@ class Database:
                 return
             with closing(self._connect()) as connection:
                 connection.execute("BEGIN")
-                if self._checked_version(connection) == len(schema.STEPS):
+                if self._checked_version(connection) == len(STEPS):
                     yield connection
                     return
                 with closing(sqlite3.connect(":memory:", isolation_level=None)) as copy:
                     connection.backup(copy)
                     connection.close()
-                    schema.migrate(copy)
+                    migrate(copy)
                     yield copy
 
     @contextmanager
@@ -78,7 +168,7 @@ class Database:
                 connection.execute("BEGIN IMMEDIATE")
                 self._checked_version(connection)
                 self._keep_private()
-                schema.migrate(connection)
+                migrate(connection)
                 yield connection
                 connection.execute("COMMIT")
 
@@ -106,14 +196,13 @@ class Database:
             return sqlite3.connect(address, timeout=LOCK_SECONDS, isolation_level=None, uri=True)
 
     def _checked_version(self, connection: sqlite3.Connection) -> int:
-        version = schema.version_of(connection)
-        ours = connection.execute("PRAGMA application_id").fetchone()[0] == schema.APPLICATION_ID
+        version = version_of(connection)
+        ours = connection.execute("PRAGMA application_id").fetchone()[0] == APPLICATION_ID
         if not ours and (version or connection.execute("SELECT 1 FROM sqlite_master").fetchone()):
             raise self._refusal("is another program's database", "Move it, or set OPSAGENT_HOME.")
-        if version > len(schema.STEPS):
+        if version > len(STEPS):
             raise self._refusal(
-                f"is from a newer opsagent (version {version}; this one reads up to "
-                f"{len(schema.STEPS)})",
+                f"is from a newer opsagent (version {version}; this one reads up to {len(STEPS)})",
                 "It was left as it is. Upgrade opsagent.",
             )
         return version

@@ -7,7 +7,7 @@ import requests
 import yaml
 
 from opsagent.server.responder import MAX_CRASHES
-from opsagent.store.episodes import MAX_WAITING
+from opsagent.store.queue import MAX_WAITING
 from opsagent.util.units import rfc3339
 from tests.support import destinations, servers
 from tests.support.notifying import WEBHOOK, alert, notification

@@ -9,7 +9,7 @@ from opsagent.runs.history import History
 from opsagent.runs.standing import ServerRuntime
 from opsagent.server import responder
 from opsagent.server.journal import ServerLog
-from opsagent.store import chores, episodes
+from opsagent.store import queue
 from opsagent.util.concurrency import Deadline
 from tests.support.notifying import alert_group
 from tests.support.stand_ins import serving
@@ -26,7 +26,7 @@ class Night:
             self.desk, self.database, ServerLog(str), ["slack", "jira"], "https://ops.example"
         )
         with self.database.writing() as connection:
-            episodes.take(connection, "", 0, alert_group(), time.time())
+            queue.take(connection, "", 0, alert_group(), time.time())
 
     def announce(self, desk, report, destination, link):
         self.sent.append((destination, link))
@@ -36,9 +36,9 @@ class Night:
 
     def step(self):
         with self.database.writing() as connection:
-            chores.adopt(connection, "", 0, 0)
-            if chore := chores.next_due(connection, "", 0, float("inf")):
-                chores.begin(connection, chore.number)
+            queue.adopt(connection, "", 0, 0)
+            if chore := queue.next_due(connection, "", 0, float("inf")):
+                queue.begin(connection, chore.number)
         if chore:
             self.responder.respond(chore, Deadline(600))
         return chore
@@ -88,8 +88,8 @@ def test_the_next_try_waits_as_long_as_the_destination_asks(night, asked, waited
     busy.step(), busy.step()
 
     with busy.database.reading() as connection:
-        assert not chores.next_due(connection, "", 0, before + waited - 1)
-        assert chores.next_due(connection, "", 0, time.time() + waited).destinations == "slack"
+        assert not queue.next_due(connection, "", 0, before + waited - 1)
+        assert queue.next_due(connection, "", 0, time.time() + waited).destinations == "slack"
 
 
 def test_a_death_while_publishing_repeats_nothing_that_was_done(night):

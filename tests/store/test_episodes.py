@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opsagent.store import chores, episodes
+from opsagent.store import queue
 from opsagent.store.database import in_memory
 from opsagent.util.units import DAY, MINUTE
 from tests.support.notifying import alert, alert_group
@@ -10,7 +10,7 @@ from tests.support.telemetry import ONSET
 
 
 def taken(connection, *alerts, now=0, **more):
-    return episodes.take(connection, "", 0, alert_group(*alerts, **more), now)
+    return queue.take(connection, "", 0, alert_group(*alerts, **more), now)
 
 
 def written(word):
@@ -45,10 +45,10 @@ def test_what_counts_as_a_new_episode(story, expected):
 def test_a_heartbeat_makes_no_episode_and_is_no_part_of_one():
     heartbeat = alert(started=ONSET - DAY) | {"labels": {"alertname": "Watchdog"}}
     with in_memory() as connection:
-        assert (taken(connection, heartbeat), episodes.waiting(connection, "")) == ("ignored", 0)
+        assert (taken(connection, heartbeat), queue.waiting(connection, "")) == ("ignored", 0)
 
         assert taken(connection, heartbeat, alert()) == "queued"
-        group = episodes.read_group(chores.next_due(connection, "", 0, 0).alerts)
+        group = queue.read_group(queue.next_due(connection, "", 0, 0).alerts)
         assert [one.name for one in group.alerts] == ["HighErrorRate"]
         assert taken(connection, heartbeat, alert(ended=ONSET + 60)) == "resolved"
 
@@ -58,16 +58,16 @@ def test_a_storm_is_one_episode_with_every_alert_in_whatever_order(notifications
     with in_memory() as connection:
         for pods in notifications:
             taken(connection, *(alert(pod, ONSET + pod * MINUTE) for pod in pods))
-        group = episodes.read_group(chores.next_due(connection, "", 0, 0).alerts)
+        group = queue.read_group(queue.next_due(connection, "", 0, 0).alerts)
 
-        assert episodes.waiting(connection, "") == 1
+        assert queue.waiting(connection, "") == 1
     assert len(group.alerts) == len(set().union(*notifications))
 
 
 def test_an_episode_is_remembered_for_as_long_as_it_is_repeated():
     with in_memory() as connection:
         taken(connection)
-        chores.leave(connection, 1, ())
+        queue.leave(connection, 1, ())
 
         said = [taken(connection, now=day * DAY) for day in (20, 40, 80)]
 
@@ -76,9 +76,9 @@ def test_an_episode_is_remembered_for_as_long_as_it_is_repeated():
 
 def test_a_full_queue_refuses_only_what_is_new_and_forgets_that_it_did():
     with in_memory() as connection:
-        for number in range(episodes.MAX_WAITING):
+        for number in range(queue.MAX_WAITING):
             taken(connection, group=number)
 
         assert (taken(connection), taken(connection, group=7)) == ("refused", "known")
-        chores.leave(connection, 1, ())
+        queue.leave(connection, 1, ())
         assert taken(connection) == "queued"

@@ -18,11 +18,10 @@ from opsagent.runs.choices import RunOptions
 from opsagent.runs.standing import ServerRuntime
 from opsagent.server.journal import ServerLog
 from opsagent.server.responder import AlertInvestigator
-from opsagent.store import chores, episodes, incidents, receipts, schema
+from opsagent.store import database, incidents, queue
 from opsagent.store.conversations import ConversationKey, DatabaseMemoryStore
 from opsagent.store.database import Database, StoreError
-from opsagent.store.entry import incident_id, read_id
-from opsagent.store.tolerant import read_report
+from opsagent.store.incidents import incident_id, read_id, read_report
 from opsagent.util.concurrency import Deadline
 from tests.support.notifying import alert, alert_group
 
@@ -55,8 +54,8 @@ def test_version_1_opens_whole_and_takes_more(version_1, history, trouble):
     assert trouble(1).report["id"] == "INC-20260211-03"
     assert_whole(version_1, history)
     with closing(sqlite3.connect(version_1)) as connection:
-        assert schema.version_of(connection) == len(schema.STEPS)
-        assert episodes.take(connection, "", 0, alert_group(), 0) == "queued"
+        assert database.version_of(connection) == len(database.STEPS)
+        assert queue.take(connection, "", 0, alert_group(), 0) == "queued"
 
 
 def test_version_2_opens_whole(version_2, history):
@@ -74,10 +73,10 @@ def test_version_2_opens_whole(version_2, history):
     with Database(version_2).writing() as connection:
         assert connection.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
         # Were a digest to change, an upgrade would repeat tickets and investigations.
-        blank = receipts.Receipt("ec62ebac214751f4ec02", mark_of(report), "")
-        assert [one.result for one in receipts.related(connection, blank)] == ["OPS-1"]
+        blank = queue.Receipt("ec62ebac214751f4ec02", mark_of(report), "")
+        assert [one.result for one in queue.related(connection, blank)] == ["OPS-1"]
         for group in (alert_group(group="done"), alert_group(alert(1), group="waiting")):
-            assert episodes.take(connection, "", 0, group, 0) == "known"
+            assert queue.take(connection, "", 0, group, 0) == "known"
 
 
 def test_the_alert_that_waits_in_version_2_gets_its_report(version_2, history, telemetry):
@@ -87,7 +86,7 @@ def test_the_alert_that_waits_in_version_2_gets_its_report(version_2, history, t
         Database(version_2),
     )
     with store.reading() as connection:
-        chore = chores.next_due(connection, "", 0, float("inf"))
+        chore = queue.next_due(connection, "", 0, float("inf"))
 
     AlertInvestigator(desk, store, ServerLog(str), (), None).respond(chore, Deadline(600))
 
@@ -101,11 +100,13 @@ def test_the_alert_that_waits_in_version_2_gets_its_report(version_2, history, t
 def test_every_version_has_its_file():
     files = Path(__file__).with_name("fixtures").iterdir()
 
-    assert {one.name for one in files} == {f"version-{n + 1}.db" for n in range(len(schema.STEPS))}
+    assert {one.name for one in files} == {
+        f"version-{n + 1}.db" for n in range(len(database.STEPS))
+    }
 
 
 def test_a_new_step_is_taken_by_the_first_write(version_1, history, trouble, monkeypatch):
-    monkeypatch.setattr(schema, "STEPS", [*schema.STEPS, NEW_COLUMN])
+    monkeypatch.setattr(database, "STEPS", [*database.STEPS, NEW_COLUMN])
     before = version_1.read_bytes()
 
     assert_whole(version_1, history)
@@ -115,12 +116,12 @@ def test_a_new_step_is_taken_by_the_first_write(version_1, history, trouble, mon
 
     assert trouble(9).report["id"]
     assert_whole(version_1, history)
-    monkeypatch.setattr(schema, "STEPS", schema.STEPS[:-1])
+    monkeypatch.setattr(database, "STEPS", database.STEPS[:-1])
     assert "newer opsagent" in history("list").err
 
 
 def test_a_step_that_fails_leaves_the_old_version(version_1, monkeypatch):
-    monkeypatch.setattr(schema, "STEPS", [*schema.STEPS, NEW_COLUMN, ("DROP TABLE missing",)])
+    monkeypatch.setattr(database, "STEPS", [*database.STEPS, NEW_COLUMN, ("DROP TABLE missing",)])
     before = version_1.read_bytes()
 
     with pytest.raises(StoreError), Database(version_1).writing():

@@ -32,7 +32,7 @@ def opened(
 
 
 def saved_report(id_: str, written: str) -> "Report":
-    from opsagent.store.tolerant import read_report
+    from opsagent.store.incidents import read_report
 
     if not (report := read_report(written)):
         raise OutputError(

@@ -14,7 +14,7 @@ from opsagent.publish.jira.ticket import fields_of, label_for
 from opsagent.publish.marks import digest, mark_of
 from opsagent.settings.connections import JiraSettings
 from opsagent.settings.schema import Settings
-from opsagent.store.receipts import Receipt
+from opsagent.store.queue import Receipt
 from opsagent.util.concurrency import Deadline
 from opsagent.util.units import HOUR, MINUTE, duration
 

@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 from opsagent.domain.report import DryRun, PastIncident, Report
 from opsagent.render import shared
 from opsagent.render.html.page import Page
-from opsagent.store.entry import HistoryEntry
+from opsagent.store.incidents import HistoryEntry
 from opsagent.util.text import printable
 from opsagent.util.units import counted
 from opsagent.version import __version__

@@ -7,7 +7,7 @@ from opsagent.domain.evidence import Alert, Curve, Evidence, Gap, Note, Statemen
 from opsagent.domain.plan import TaskStatus
 from opsagent.domain.report import ModelUse, PastIncident, Report
 from opsagent.domain.scope import Scope
-from opsagent.store.entry import HistoryEntry
+from opsagent.store.incidents import HistoryEntry
 from tests.support.telemetry import ONSET
 
 SCOPE = Scope(

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from opsagent.cli.main import app
 from opsagent.domain.report import DryRun
 from opsagent.render.html import CONTENT_SECURITY_POLICY, as_html, index_html
-from opsagent.store.entry import HistoryEntry
+from opsagent.store.incidents import HistoryEntry
 from tests.render.html import reports
 from tests.render.html.reports import OUTCOME, fact, report_of, reworded, with_everything
 from tests.support.stand_ins import serving
