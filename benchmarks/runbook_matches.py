@@ -5,9 +5,8 @@ import tomllib
 from processes import ROOT
 
 from opsagent.domain.events import Context
-from opsagent.knowledge.index import Index
-from opsagent.knowledge.library import RunbookLibrary
-from opsagent.knowledge.matching import best_sections
+from opsagent.runbooks.index import Index, RunbookLibrary
+from opsagent.runbooks.search import best_sections
 from opsagent.util.concurrency import Deadline
 
 

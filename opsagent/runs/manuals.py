@@ -14,7 +14,7 @@ from opsagent.settings.files import cache_folder, expanded
 from opsagent.util.concurrency import Deadline
 
 if TYPE_CHECKING:
-    from opsagent.knowledge.library import RunbookLibrary
+    from opsagent.runbooks.index import RunbookLibrary
 
 _DEMO = Path(__file__).parents[1] / "demo" / "runbooks"
 _MAX_CITING_SECONDS = 10  # for which a finished report may wait on a first indexing
@@ -31,7 +31,7 @@ def described(desk: Runtime) -> list[str]:
 
 
 def _library(desk: Runtime) -> "RunbookLibrary":
-    from opsagent.knowledge.library import RunbookLibrary
+    from opsagent.runbooks.index import RunbookLibrary
 
     settings, folders = desk.settings, _folders(desk)
     return RunbookLibrary(
@@ -52,7 +52,7 @@ def file_names(desk: Runtime, context: Context) -> list[str]:
 def search_runbooks(desk: Runtime, words: str, most: int, context: Context) -> list[RunbookSection]:
     if not _folders(desk):
         return []
-    from opsagent.knowledge.matching import best_sections
+    from opsagent.runbooks.search import best_sections
 
     context.last_source = "The runbooks' index"
     return _library(desk).consult(lambda index: best_sections(index, words, most), context)
@@ -66,7 +66,7 @@ def with_runbooks(
     deadline = Deadline(min(desk.settings.timeout, _MAX_CITING_SECONDS))
     context, section = Context("runbooks", deadline, mask=desk.mask), None
     try:
-        from opsagent.knowledge.citing import section_for
+        from opsagent.runbooks.search import section_for
 
         known = services(context)
         section = _library(desk).consult(lambda index: section_for(index, report, known), context)

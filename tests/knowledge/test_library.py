@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 import opsagent
 from opsagent.domain.events import Context
 from opsagent.errors import OutOfTimeError
-from opsagent.knowledge import index
-from opsagent.knowledge.library import RunbookLibrary
-from opsagent.knowledge.matching import best_sections
+from opsagent.runbooks import index
+from opsagent.runbooks.index import RunbookLibrary
+from opsagent.runbooks.search import best_sections
 from opsagent.util.concurrency import Deadline
 from tests.support.runbooks import found_in
 

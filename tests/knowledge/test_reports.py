@@ -57,7 +57,7 @@ def test_a_missing_folder(failing_api, ask_it, monkeypatch):
 
 
 def test_a_fault_never_costs_the_report(investigate, monkeypatch):
-    monkeypatch.setattr("opsagent.knowledge.citing.section_for", lambda *_: 1 / 0)
+    monkeypatch.setattr("opsagent.runbooks.search.section_for", lambda *_: 1 / 0)
     run = investigate(SLOW, "--demo")
     assert run.cause == ("order-service", "connection-pool")
     assert "No runbook is cited" in run.gaps

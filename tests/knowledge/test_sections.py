@@ -2,8 +2,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opsagent.analysis.service_names import search_terms
-from opsagent.knowledge.sections import split
 from opsagent.masking import Masker
+from opsagent.runbooks.documents import split
 
 
 def outline(text, name="a.md"):

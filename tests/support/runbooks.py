@@ -1,8 +1,8 @@
 """A search of one folder. Here, other processes can import it."""
 
 from opsagent.domain.events import Context
-from opsagent.knowledge.library import RunbookLibrary
-from opsagent.knowledge.matching import best_sections
+from opsagent.runbooks.index import RunbookLibrary
+from opsagent.runbooks.search import best_sections
 from opsagent.util.concurrency import Deadline
 
 

@@ -8,7 +8,7 @@ from opsagent.conversation.roles.knowledge.wish import SearchRequest, wordings_o
 from opsagent.conversation.turn import Turn
 from opsagent.domain.diagnosis import Kind
 from opsagent.domain.report import PastIncident, RunbookSection
-from opsagent.knowledge.words import SearchTerm, TermKind, ideas_in, indexed, kind_in
+from opsagent.runbooks.terms import SearchTerm, TermKind, ideas_in, indexed, kind_in
 
 MAX, _MAX_OFFERED = 3, 30
 _SYMPTOMS = (Kind.ERRORS, Kind.LATENCY, Kind.UNKNOWN)

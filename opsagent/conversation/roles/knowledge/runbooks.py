@@ -8,8 +8,8 @@ from opsagent.conversation.focus import Defaults
 from opsagent.conversation.turn import Turn
 from opsagent.domain.report import RunbookSection
 from opsagent.errors import OpsagentError
-from opsagent.knowledge.owners import is_anothers, is_narrower
-from opsagent.knowledge.words import SearchTerm, TermKind, ideas_in, phrase
+from opsagent.runbooks.search import is_anothers, is_narrower
+from opsagent.runbooks.terms import SearchTerm, TermKind, ideas_in, phrase
 
 _MAX_LISTING_SECONDS = 2  # runbooks are wanted most when the servers are down
 _MAX_SECTIONS, _MAX_LEFT_OUT = 20, 4

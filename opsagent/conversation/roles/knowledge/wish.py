@@ -10,7 +10,7 @@ from opsagent.conversation.turn import Turn
 from opsagent.domain.diagnosis import Kind
 from opsagent.domain.model import Model
 from opsagent.errors import UsageError
-from opsagent.knowledge.words import SearchTerm, TermKind, ideas_in, topics_of
+from opsagent.runbooks.terms import SearchTerm, TermKind, ideas_in, topics_of
 
 _ID = re.compile(r"(?<![a-z])inc-\d+(?:-\d+)?")
 _HISTORY = re.compile(

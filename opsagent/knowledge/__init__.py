@@ -1,1 +1,0 @@
-"""The user's runbooks, split by heading and indexed."""

@@ -1,0 +1,1 @@
+"""Indexes and searches a team's runbooks."""
