@@ -33,9 +33,8 @@ def agents(
         from opsagent.cli.desk import load_runtime
         from opsagent.doctor.agents import listed_agents
         from opsagent.doctor.window import scope_for
-        from opsagent.render.agents import agents_text
-        from opsagent.render.checkup_json import agents_json
-        from opsagent.render.reading import showing_reading
+        from opsagent.render.progress import showing_reading
+        from opsagent.render.tables import agents_json, agents_text
         from opsagent.runs.choices import RunOptions
         from opsagent.timeparse.parse import TimeFlags
 

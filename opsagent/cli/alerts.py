@@ -49,7 +49,7 @@ def alerts(
         with load_runtime(choices, stderr) as desk:
             found = _firing(desk, stderr)
             if alert is not None:
-                from opsagent.render.reading import showing_reading
+                from opsagent.render.progress import showing_reading
                 from opsagent.runs.alerted import prepare_for_alerts
                 from opsagent.runs.firing import picked
 
@@ -78,7 +78,7 @@ def _check(alert: str | None, alertmanager: str | None, flags: ReportFlags) -> N
 
 
 def _firing(desk: "Runtime", stderr: Stderr) -> "Firing":
-    from opsagent.render.waiting import showing_wait
+    from opsagent.render.progress import showing_wait
     from opsagent.runs.firing import firing
 
     try:
@@ -92,7 +92,7 @@ def _firing(desk: "Runtime", stderr: Stderr) -> "Firing":
 
 def _show(desk: "Runtime", found: "Firing", flags: ReportFlags, stderr: Stderr) -> None:
     from opsagent.cli.output import deliver
-    from opsagent.render.alerts import alerts_json, alerts_text
+    from opsagent.render.tables import alerts_json, alerts_text
     from opsagent.runs.firing import about_services
 
     listed, as_json = about_services(desk, found.alerts), flags.output_format is Format.JSON

@@ -49,7 +49,7 @@ def doctor(
         from opsagent.cli.desk import load_runtime
         from opsagent.doctor.checkup import unusable_settings
         from opsagent.masking import Masker
-        from opsagent.render.waiting import showing_wait
+        from opsagent.render.progress import showing_wait
         from opsagent.runs.checkup import check_up
         from opsagent.runs.choices import RunOptions
         from opsagent.timeparse.parse import TimeFlags
@@ -84,10 +84,10 @@ def doctor(
 
 def _rendered(checkup: "Checkup", chosen: PlainFormat) -> str:
     if chosen is PlainFormat.JSON:
-        from opsagent.render.checkup_json import checkup_json
+        from opsagent.render.tables import checkup_json
 
         return checkup_json(checkup)
-    from opsagent.render.checkup import checkup_text
+    from opsagent.render.tables import checkup_text
 
     return checkup_text(checkup, sys.stdout)
 

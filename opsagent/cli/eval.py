@@ -69,7 +69,7 @@ def evaluate(
         from opsagent.cli.desk import load_runtime
         from opsagent.evaluation.finding import find_cases
         from opsagent.evaluation.scoring import score
-        from opsagent.render.scoring import showing_scoring
+        from opsagent.render.scorecard import showing_scoring
         from opsagent.runs.choices import RunOptions
 
         _check_numbers(fail_under, jobs)
@@ -134,8 +134,7 @@ def _write(card: "Scorecard", chosen: PlainFormat, path: Path | None) -> None:
 
 
 def _rendered(card: "Scorecard", chosen: PlainFormat, stream: TextIO) -> str:
-    from opsagent.render.scorecard import scorecard_text
-    from opsagent.render.scorecard_json import scorecard_json
+    from opsagent.render.scorecard import scorecard_json, scorecard_text
 
     return scorecard_json(card) if chosen is PlainFormat.JSON else scorecard_text(card, stream)
 

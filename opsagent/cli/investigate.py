@@ -56,7 +56,7 @@ def investigate(
 ) -> None:
     with exiting_cleanly() as stderr:
         from opsagent.cli.desk import load_runtime
-        from opsagent.render.reading import showing_reading
+        from opsagent.render.progress import showing_reading
         from opsagent.runs.investigation import prepare
 
         if question is None and flags.alert is None:

@@ -13,8 +13,7 @@ from opsagent.cli.printing import print_out
 from opsagent.domain.events import Event, Listener
 from opsagent.domain.report import DryRun, PastIncident, Report
 from opsagent.errors import OutputError
-from opsagent.render.audit import AuditLog
-from opsagent.render.progress import showing_progress
+from opsagent.render.progress import AuditLog, showing_progress
 
 if TYPE_CHECKING:
     from opsagent.sources.recording.record import Recorder
@@ -104,7 +103,7 @@ def _rendered(
     stream: TextIO,
 ) -> str:
     if chosen is Format.JSON:
-        from opsagent.render.json import as_json
+        from opsagent.render.shared import as_json
 
         return as_json(document)
     if chosen is Format.MARKDOWN:

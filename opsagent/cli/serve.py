@@ -49,7 +49,7 @@ def serve(flags: ServeFlags) -> None:
                 "`opsagent serve` needs the server extra, which is not installed.",
                 f"Install it with: {install_command('server')}",
             )
-        from opsagent.render.reading import showing_reading
+        from opsagent.render.progress import showing_reading
         from opsagent.runs.standing import ServerRuntime
         from opsagent.server.starting import run
 

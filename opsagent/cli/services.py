@@ -45,8 +45,7 @@ def services(
 ) -> None:
     with exiting_cleanly() as stderr:
         from opsagent.cli.desk import load_runtime
-        from opsagent.render.reading import showing_reading
-        from opsagent.render.waiting import showing_wait
+        from opsagent.render.progress import showing_reading, showing_wait
         from opsagent.runs.choices import RunOptions
         from opsagent.runs.listing import list_services
         from opsagent.timeparse.parse import TimeFlags
@@ -74,8 +73,7 @@ def services(
 
 
 def _show(listing: "Listing", chosen: PlainFormat, stderr: Stderr) -> None:
-    from opsagent.render.checkup_json import listing_json
-    from opsagent.render.listing import listing_text
+    from opsagent.render.tables import listing_json, listing_text
     from opsagent.util.units import counted
 
     on_screen = chosen is PlainFormat.TERMINAL and sys.stdout.isatty()

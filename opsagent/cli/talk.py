@@ -28,7 +28,7 @@ class ChatFlags(WindowFlags):
 
 def begin(flags: ChatFlags, stderr: Stderr, *, chat: bool = False) -> "Conversation":
     from opsagent.cli.desk import load_runtime
-    from opsagent.render.reading import showing_reading
+    from opsagent.render.progress import showing_reading
     from opsagent.runs.talk import converse
 
     showing = partial(showing_reading, sys.stderr)
@@ -41,7 +41,7 @@ def put(
 ) -> Exit:
     """Prints the answer before the audit log is closed, whose failure must not cost it."""
     from opsagent.cli.output import deliver, listening
-    from opsagent.render.json import answer_json
+    from opsagent.render.shared import answer_json
 
     with listening(flags.audit) as watchers:
         with redirect_stdout(sys.stderr):  # a plugin may print

@@ -6,8 +6,8 @@ from opsagent.publish.claim import PublishLock
 from opsagent.publish.destination import Destination, Payload, Publication, PublishResult
 from opsagent.publish.document import title_of
 from opsagent.render import shared
-from opsagent.render.json import as_json
 from opsagent.render.markdown import as_markdown
+from opsagent.render.shared import as_json
 from opsagent.settings.connections import WebhookSettings
 from opsagent.util.concurrency import Deadline
 from opsagent.util.text import one_line

@@ -1,26 +1,122 @@
-"""An answer for a terminal, in one voice. Every string goes in as plain `Text`."""
+"""An answer of `ask` or `chat`, for a terminal."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from datetime import datetime, tzinfo
 from itertools import groupby
 from typing import TextIO
 from zoneinfo import ZoneInfo
 
-from rich.console import Console, Group, RenderableType
+from rich.cells import cell_len, set_cell_size
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.table import Table
 from rich.text import Text
 
-from opsagent.domain.answer import Answer, Outcome, Part
-from opsagent.render.measurement import measurement_view, query_lines
-from opsagent.render.prose import Prose, unfolded
-from opsagent.render.sections import plain_text, section
+from opsagent.domain.answer import CHART_CELLS, Answer, Figure, Measurement, Outcome, Part
+from opsagent.render.layout import plain_text, section
+from opsagent.render.shared import sparkline
 from opsagent.render.terminal import MAX_WIDTH, console_for, printed, report_view
-from opsagent.util.text import printable
-from opsagent.util.units import counted
+from opsagent.util.text import one_line, printable
+from opsagent.util.units import DAY, counted, rfc3339
+
+_FENCE = re.compile(r"\s*(```|~~~)")
+_LEAD = re.compile(r"\s*(?:(?:[-*•]|\d{1,2}[.)])\s+)?")
+_CODE_INDENT = 4
+# What stays on one line: a word, `a command`, or a Chinese character and the marks after it.
+_PIECE = re.compile(r"(?:`[^`]+`|[^\s\u2e80-\uffef])+\s*|\S[，。、；：？！）]*\s*|\s+")
+
+_MAX_BAR_LENGTH = 24
+_MAX_QUERY_LENGTH = 600  # the rule for a log line's level alone fills a screen
 
 _MAX_SCREEN_WIDTH, _NARROWEST_COLUMN, _GUTTER = 200, 56, 4
 _MAX_LINES_BESIDE = 24  # a longer column would have to be scrolled
 _MAX_MOVED = 3  # with more of its commands elsewhere, a runbook is hard to follow
+
+
+def unfolded(line: Text) -> Text:
+    line.no_wrap, line.overflow = True, "ignore"
+    return line
+
+
+@dataclass(frozen=True)
+class Prose:
+    text: str
+    style: str = ""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        fenced = False
+        for line in printable(self.text).expandtabs(_CODE_INDENT).strip("\n").split("\n"):
+            fenced ^= bool(_FENCE.match(line))
+            lead = found[0] if (found := _LEAD.match(line)) else ""
+            if fenced or (lead.isspace() and len(lead) >= _CODE_INDENT) or line.startswith("$ "):
+                yield unfolded(Text(line, self.style))
+                continue
+            room = max(options.max_width - len(lead), options.max_width // 2)
+            for place, piece in enumerate(_folded(line[len(lead) :], room)):
+                opening = " " * len(lead) if place else lead
+                yield unfolded(Text(opening + piece, self.style))
+
+
+def _folded(words: str, room: int) -> list[str]:
+    lines, used = [""], 0
+    for piece in _PIECE.findall(words):
+        if used and used + cell_len(piece.rstrip()) > room:
+            lines.append("")
+            used = 0
+        lines[-1] += piece
+        used += cell_len(piece)
+    return [line.rstrip() for line in lines]
+
+
+def measurement_view(measurement: Measurement, width: int, zone: tzinfo) -> RenderableType:
+    drawn = _table(measurement, width) if measurement.ranked else _charts(measurement, width, zone)
+    return Group(*drawn)
+
+
+def _names(figures: tuple[Figure, ...], most: int) -> list[str]:
+    alike = len({figure.measure for figure in figures}) == 1
+    names = [one_line(f.service if alike else f"{f.service} {f.measure}", most) for f in figures]
+    return [set_cell_size(name, min(most, max(map(cell_len, names)))) for name in names]
+
+
+def _table(measurement: Measurement, width: int) -> Iterator[Text]:
+    figures = measurement.figures
+    digits = max(len(figure.amount) for figure in figures)
+    top = max(figure.value for figure in figures)
+    for rank, (name, figure) in enumerate(zip(_names(figures, width // 2), figures, strict=True)):
+        row = f"{rank + 1:>3}  {name}  {figure.amount:>{digits}}  "
+        room = min(_MAX_BAR_LENGTH, width - cell_len(row))
+        yield Text.assemble(row, ("▇" * round(room * figure.value / top if top > 0 else 0), "cyan"))
+
+
+def _charts(measurement: Measurement, width: int, zone: tzinfo) -> Iterator[Text]:
+    if not (figures := tuple(figure for figure in measurement.figures if figure.curve)):
+        return
+    names = _names(figures, width // 2)
+    indent = cell_len(names[0]) + 4
+    cells = min(CHART_CELLS, width - indent)
+    for name, figure in zip(names, figures, strict=True):
+        yield Text.assemble(f"  {name}  ", (sparkline(figure.curve, cells), "cyan"))
+    seconds = measurement.end - measurement.start
+    layout = "%H:%M" if seconds < DAY else "%a %H:%M" if seconds < 7 * DAY else "%d %b"
+    first, last = (
+        f"{datetime.fromtimestamp(end, zone):{layout}}"
+        for end in (measurement.start, measurement.end)
+    )
+    yield Text(" " * indent + first + last.rjust(cells - len(first)), "dim")
+
+
+def query_lines(measurement: Measurement, zone: tzinfo, verbose: bool) -> Iterator[Text]:
+    title = "Model-written query" if measurement.model_written else "Query"
+    for query, at in dict.fromkeys((one.query, one.at) for one in measurement.figures if one.query):
+        heading = f"{title}, at {rfc3339(at, zone)}" if at else title
+        if len(query) > _MAX_QUERY_LENGTH and not verbose:
+            heading, query = (
+                f"{heading} (-v shows all of it)",
+                query[: _MAX_QUERY_LENGTH // 4] + "…",
+            )
+        yield unfolded(Text(f"  {heading}: {printable(query)}", "dim"))
 
 
 def answer_text(answer: Answer, verbose: bool, stream: TextIO) -> str:

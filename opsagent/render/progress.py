@@ -1,27 +1,46 @@
-"""Each task's progress, on standard error: live on a terminal, a line a task anywhere else."""
+"""Progress on standard error, and the audit log."""
 
+import json
+import os
+import re
+import threading
+import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field, fields
+from datetime import UTC, datetime
+from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
+from pydantic import BaseModel
+
 from opsagent.domain.events import (
+    Begun,
     Event,
     Listener,
     ModelAsked,
     Planned,
     Queried,
+    QuestionAsked,
     RoleEnded,
     RoleStarted,
+    RunFailed,
     RunStarted,
     TaskEnded,
     TaskStarted,
+    Waited,
 )
+from opsagent.errors import OutputError, UsageError
 from opsagent.util.units import counted
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
+
+# A bar that only flashes is noise, and Rich takes time to import.
+_QUIET_SECONDS = 0.4
+
+_ONLY_FOR_TRACES = ("step", "failure")
 
 
 @contextmanager
@@ -95,3 +114,97 @@ class _Rows:
     def _end(self, key: str, state: str) -> None:
         if (row := self.running.pop(key, None)) is not None:
             self.progress.update(row, completed=1, state=state)
+
+
+Advance = Callable[[int, int | None], None]
+
+
+@contextmanager
+def showing_reading(stream: TextIO) -> Iterator[Advance]:
+    """Yields a function that takes the bytes read, and their total where it is known."""
+    due = time.monotonic() + _QUIET_SECONDS
+    on_terminal = stream.isatty()
+    bar: Advance | None = None
+    with ExitStack() as stack:
+
+        def advance(done: int, total: int | None) -> None:
+            nonlocal bar
+            if not bar and on_terminal and time.monotonic() >= due:
+                bar = stack.enter_context(_bar(stream, done, total))
+            if bar:
+                bar(done, total)
+
+        yield advance
+
+
+@contextmanager
+def _bar(stream: TextIO, done: int, total: int | None) -> Iterator[Advance]:
+    from rich.console import Console
+    from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+
+    progress = Progress(
+        "reading",
+        BarColumn(),
+        DownloadColumn(),
+        TimeRemainingColumn(),
+        console=Console(file=stream),
+        transient=True,
+        refresh_per_second=5,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+    task = progress.add_task("", completed=done, total=total)
+    with progress:
+        yield lambda done, total: progress.update(task, completed=done, total=total)
+
+
+def showing_wait(message: str, stream: TextIO) -> AbstractContextManager[object]:
+    if not stream.isatty():
+        return nullcontext()
+    from rich.console import Console
+    from rich.text import Text
+
+    return Console(file=stream).status(Text(message, "dim"), spinner="line")
+
+
+class AuditLog:
+    def __init__(self, path: Path) -> None:
+        self._path, self._trace_id = path, ""
+        self._failure: OSError | None = None
+        self._lock = threading.Lock()
+        try:
+            # Masked, but it still holds log lines.
+            self._file: int | None = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        except OSError as error:
+            problem = f"Cannot write {path}: {error.strerror}."
+            raise UsageError(problem, "Check the path given to --audit.") from error
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, RunStarted | QuestionAsked):
+            self._trace_id = event.trace_id
+        if isinstance(event, Begun | Waited | RunFailed):
+            return  # only for traces and progress: an exchange is logged when it ends
+        names = [field.name for field in fields(event) if field.name not in _ONLY_FOR_TRACES]
+        record = {
+            "time": datetime.fromtimestamp(time.time(), UTC).isoformat(timespec="milliseconds"),
+            "trace_id": self._trace_id,
+            "event": re.sub(r"(?<=.)(?=[A-Z])", "_", type(event).__name__).lower(),
+            **{name: getattr(event, name) for name in names},
+        }
+        line = json.dumps(record, default=BaseModel.model_dump, ensure_ascii=False) + "\n"
+        with self._lock:
+            try:
+                if self._file is not None:
+                    os.write(self._file, line.encode(errors="replace"))
+            except OSError as error:  # a full disk must not cost the report
+                self._failure = error
+
+    def close(self) -> None:
+        with self._lock:
+            if self._file is not None:
+                os.close(self._file)
+            self._file = None
+        if self._failure:
+            raise OutputError(
+                f"The audit log {self._path} is incomplete: {self._failure.strerror}."
+            )

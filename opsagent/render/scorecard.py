@@ -1,6 +1,9 @@
-"""`eval`'s scores for a terminal. Every string goes in as plain `Text`."""
+"""The scores and progress of `eval`, as text and as JSON."""
 
+import json
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import count
 from typing import TextIO
 
 from rich.cells import cell_len
@@ -17,6 +20,8 @@ _GAP, _MAX_HEADING_LENGTH, _MAX_NAME_LENGTH = 2, 24, 120
 # In a pipe no line is folded, so that grep finds whole ones, but the figures still come in blocks.
 _UNFOLDED, _FIGURES_IN_A_PIPE = 10_000, 120
 _TOLD = {"exact": "told the time", "vague": "told a time 1-2 min off", "none": "told no time"}
+
+_SCHEMA_VERSION = 1
 
 
 def _share(share: Share) -> str:
@@ -167,3 +172,122 @@ def _said(case: CaseResult) -> Text:
 
 def _table() -> Table:
     return Table(box=None, pad_edge=False, padding=(0, 0, 0, _GAP), header_style="bold")
+
+
+def scorecard_json(card: Scorecard) -> str:
+    document = {
+        "schema_version": _SCHEMA_VERSION,
+        "model": card.model,
+        "when": card.when,
+        "seconds": _rounded(card.seconds),
+        "overall": _figures_json(card.overall),
+        "folders": [{"folder": name, **_figures_json(own)} for name, own in card.folders.items()],
+        "cases": [_case(case) for case in card.cases],
+    }
+    return json.dumps(document, indent=2, allow_nan=False) + "\n"
+
+
+def _figures_json(figures: Figures) -> dict[str, object]:
+    return {
+        "right": _share_json(figures.right),
+        "first": _share_json(figures.first),
+        "first_three": _share_json(figures.first_three),
+        "detected": _share_json(figures.detected),
+        "false_alarms": _share_json(figures.false_alarms),
+        "called_healthy": _share_json(figures.called_healthy),
+        "right_when_high": _share_json(figures.right_when_high),
+        "says_high": _share_json(figures.says_high),
+        "kind_right": _share_json(figures.kind_right),
+        "no_report": _share_json(figures.no_report),
+        "degraded": _share_json(figures.degraded),
+        "onset_error_seconds": _spread(figures.onset_error),
+        "seconds": _spread(figures.seconds),
+        "model_calls": figures.model_calls,
+        "prompt_tokens": figures.prompt_tokens,
+        "completion_tokens": figures.completion_tokens,
+    }
+
+
+def _case(case: CaseResult) -> dict[str, object]:
+    return {
+        "case": case.name,
+        "folder": case.folder,
+        "path": case.path,
+        "root_cause_service": case.truth,
+        "fault": case.fault,
+        "question": case.question,
+        "verdict": case.verdict,
+        "suspects": [
+            {"service": said.service, "kind": said.kind, "confidence": said.confidence}
+            for said in case.suspects
+        ],
+        "rank": case.rank,
+        "miss": case.miss,
+        "kind_right": case.kind_right,
+        "onset_error_seconds": _rounded(case.onset_error),
+        "degraded": case.degraded,
+        "warnings": case.warnings,
+        "error": case.error,
+        "seconds": _rounded(case.seconds),
+        "model_calls": case.usage.model_calls,
+        "prompt_tokens": case.usage.prompt_tokens,
+        "completion_tokens": case.usage.completion_tokens,
+    }
+
+
+def _share_json(share: Share) -> dict[str, int]:
+    return {"count": share.hits, "of": share.of}
+
+
+def _spread(spread: Spread | None) -> dict[str, object] | None:
+    if not spread:
+        return None
+    return {"median": _rounded(spread.median), "max": _rounded(spread.most), "of": spread.of}
+
+
+def _rounded(seconds: float | None) -> float | None:
+    return None if seconds is None else round(seconds, 2)
+
+
+@contextmanager
+def showing_scoring(stream: TextIO, total: int) -> Iterator[Callable[[CaseResult], None]]:
+    if stream.isatty():
+        with _bar(stream, total) as advance:
+            yield advance
+        return
+    done = count(1)
+
+    def log(case: CaseResult) -> None:
+        took = "" if case.seconds is None else f" in {case.seconds:.1f} s"
+        line = f"[{next(done)}/{total}] {case.name}: {case.miss or 'right'}{took}"
+        print(line, file=stream, flush=True)
+
+    yield log
+
+
+@contextmanager
+def _bar(stream: TextIO, total: int) -> Iterator[Callable[[CaseResult], None]]:
+    from rich import progress as bars
+    from rich.console import Console
+
+    progress = bars.Progress(
+        "scoring",
+        bars.BarColumn(),
+        bars.MofNCompleteColumn(),
+        bars.TimeElapsedColumn(),
+        bars.TextColumn("{task.description}", style="dim", markup=False),
+        console=Console(file=stream),
+        transient=True,
+        refresh_per_second=5,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+    task, misses = progress.add_task("", total=total), 0
+
+    def advance(case: CaseResult) -> None:
+        nonlocal misses
+        misses += case.miss is not None
+        progress.update(task, advance=1, description=counted(misses, "miss", "misses"))
+
+    with progress:
+        yield advance

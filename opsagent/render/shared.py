@@ -1,16 +1,37 @@
-"""What the views of a report have in common."""
+"""What the views of a report have in common, and the report as JSON."""
 
+import re
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
+from urllib.parse import quote
+from zoneinfo import ZoneInfo
 
 from opsagent.domain.diagnosis import Episode, Rule, Suspect, Verdict, meaning_of_rule
 from opsagent.domain.evidence import Curve, Evidence, Statement
-from opsagent.domain.report import PastIncident, Report
+from opsagent.domain.report import DryRun, PastIncident, Report
 from opsagent.domain.signals import VITAL_SIGNS, Signal
-from opsagent.render.links import safe_link
+from opsagent.util.text import MASK
 from opsagent.util.units import counted, duration, listed
+
+if TYPE_CHECKING:
+    from opsagent.domain.answer import Answer
+
+# With no @ before the path, it holds no user or password.
+_WEB = re.compile(r"((?ai:https?)://(?:[\w.%-]+|\[[0-9A-Fa-f:.]+\])(?::[0-9]+)?)([/?#]\S*)?")
+# None of these can end a link in Markdown, HTML, Slack or a terminal.
+_HARMLESS = "%/?#&=:,+@"
 
 SIMULATED = "Simulated data: this is the built-in demo shop."
 _BARS = "▁▂▃▄▅▆▇"  # a full block would run into the row above
+
+
+def safe_link(link: str | None) -> str | None:
+    """A web address in plain ASCII. None for anything else, or one that was masked or cut."""
+    if not (link and link.isprintable() and (found := _WEB.fullmatch(link))):
+        return None
+    if MASK.removesuffix("]") in link or link.endswith("…"):
+        return None
+    return quote(found[1], safe=":/[]%") + quote(found[2] or "", safe=_HARMLESS)
 
 
 def sparkline(curve: Curve | None, width: int) -> str:
@@ -218,3 +239,11 @@ def backing(statement: Statement) -> str:
 
 def model_written(report: Report) -> list[Evidence]:
     return [fact for fact in report.evidence if fact.model_written]
+
+
+def as_json(document: Report | DryRun) -> str:
+    return document.model_dump_json(indent=2, context={"zone": document.scope.zone}) + "\n"
+
+
+def answer_json(answer: "Answer", indent: int | None) -> str:
+    return answer.model_dump_json(indent=indent, context={"zone": ZoneInfo(answer.timezone)}) + "\n"

@@ -1,4 +1,4 @@
-"""The report for a terminal. Every string goes in as plain `Text`, so none is read as markup."""
+"""The report and the dry run, for a terminal."""
 
 import io
 import os
@@ -15,11 +15,13 @@ from opsagent.domain.diagnosis import Suspect, Verdict
 from opsagent.domain.evidence import Evidence, Statement
 from opsagent.domain.report import DryRun, Moment, PastIncident, Report
 from opsagent.domain.signals import Signal
-from opsagent.render import past, shared
-from opsagent.render.dry_run import dry_run_view
-from opsagent.render.links import safe_link
-from opsagent.render.sections import Row, cited, plain_text, section
+from opsagent.render import shared
+from opsagent.render.layout import Row, cited, plain_text, section
+from opsagent.render.shared import safe_link
 from opsagent.util.text import printable
+
+_LINE = 90  # what the headings leave of 100 columns
+_FACTS_FOR_A_ROW = 3
 
 WIDTH, _NARROWEST, MAX_WIDTH = 100, 50, 120
 _SCREEN_LINES = 39  # and one for the prompt
@@ -37,6 +39,67 @@ _WITHOUT_UNICODE = str.maketrans(
 )
 
 
+def similar_rows(report: Report, most_facts: int | None) -> list[Row]:
+    """One line each, and fewer on a full screen. With None, everything."""
+    if most_facts is None:
+        return [(plain_text(one.id, "cyan"), plain_text(_whole(one))) for one in report.similar]
+    rows: list[Row] = []
+    for one in report.similar[: max(1, most_facts // _FACTS_FOR_A_ROW)]:
+        line = plain_text(_brief(one, report))
+        line.truncate(_LINE, overflow="ellipsis")
+        rows.append([line])
+    return rows
+
+
+def resolution_rows(incident: PastIncident | None) -> list[Row]:
+    return [(plain_text(n, "bold"), plain_text(text)) for n, text in shared.resolution(incident)]
+
+
+def _brief(incident: PastIncident, report: Report) -> str:
+    """Leaves the room to the fix, by not repeating what the banner says."""
+    said = [text for first in report.suspects[:1] for text in (first.who, first.kind)]
+    own = [text for text in (incident.service, incident.kind) if text and text not in said]
+    outcome = [f"{name}: {text}" for name, text in shared.resolution(incident)[-1:]]
+    name = f"{incident.id} (simulated)" if report.simulated else incident.id
+    return " · ".join([name, *own, *(outcome or ["no fix recorded"])])
+
+
+def _whole(incident: PastIncident) -> str:
+    parts = (f"{name.capitalize()}: {text}" for name, text in shared.resolution(incident))
+    return " · ".join([incident.summary, *parts])
+
+
+def dry_run_view(run: DryRun) -> RenderableType:
+    scope = run.scope
+    services = ", ".join(scope.services) or "all"
+    services += " (these alone decide the verdict)" if scope.confined else ""
+    tasks = [
+        (
+            plain_text(t.id),
+            plain_text(t.agent, "bold"),
+            plain_text(t.error, "dim")
+            if t.error
+            else plain_text(t.instruction + _after(t.depends_on)),
+        )
+        for t in run.tasks
+    ]
+    return Group(
+        *section("Question", [[plain_text(run.question)]], spaced=False),
+        *section("Services", [[plain_text(services)]], spaced=False),
+        *section("Window", [[plain_text(scope.describe())]], spaced=False),
+        *section(
+            "Baseline", [[plain_text(f"from {scope.clock(scope.baseline_start)}")]], spaced=False
+        ),
+        *section("Plan", tasks or [[plain_text("empty: the question is out of scope")]]),
+        *section("Repairs", [[plain_text(repair)] for repair in run.repairs]),
+        *section("Not seen", [[plain_text(gap.text)] for gap in run.gaps]),
+    )
+
+
+def _after(depends_on: tuple[str, ...]) -> str:
+    return f" After {', '.join(depends_on)}." if depends_on else ""
+
+
 def as_text(
     document: Report | DryRun, verbose: bool, stream: TextIO, outcome: PastIncident | None = None
 ) -> str:
@@ -45,7 +108,7 @@ def as_text(
     if isinstance(document, DryRun):
         return printed(dry_run_view(document), console)
     view = report_view(document, console.width, verbose)
-    return printed(Group(view, *section("Resolved", past.resolution_rows(outcome))), console)
+    return printed(Group(view, *section("Resolved", resolution_rows(outcome))), console)
 
 
 def console_for(stream: TextIO, widest: int = MAX_WIDTH) -> Console:
@@ -131,7 +194,7 @@ class _ReportLayout:
             *section("Runbook", self._runbooks(), spaced=self.most_facts is None),
             *section(
                 "Similar",
-                past.similar_rows(report, self.most_facts),
+                similar_rows(report, self.most_facts),
                 spaced=self.most_facts is None,
             ),
             *section("Not seen", gaps[: min(failures, 2)] + self._cut(gaps[min(failures, 2) :], 1)),

@@ -11,7 +11,7 @@ def with_links(report: Report, desk: Runtime) -> Report:
     linking = bool(grafana.url or grafana.public_url) and not report.simulated
     if not linking and all(fact.link is None for fact in report.evidence):
         return report
-    from opsagent.render.links import safe_link
+    from opsagent.render.shared import safe_link
     from opsagent.runs.explore import explore_link
 
     facts = []

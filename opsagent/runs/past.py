@@ -11,7 +11,7 @@ from opsagent.domain.events import Context
 from opsagent.domain.evidence import Gap
 from opsagent.domain.report import PastIncident, Report
 from opsagent.errors import OutputError, UsageError
-from opsagent.render.json import as_json
+from opsagent.render.shared import as_json
 from opsagent.runs.desk import Runtime
 from opsagent.settings.files import data_folder
 from opsagent.store import incidents

@@ -7,8 +7,8 @@ from fastapi import FastAPI, Response
 from fastapi.responses import HTMLResponse
 
 from opsagent.domain.report import Report
-from opsagent.render.history import SCHEMA_VERSION, listed_entry
 from opsagent.render.html import as_html, index_html
+from opsagent.render.tables import SCHEMA_VERSION, listed_entry
 from opsagent.runs.desk import Runtime
 from opsagent.runs.past import context_of
 from opsagent.server.refusals import HttpError

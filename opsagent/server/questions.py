@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from opsagent.conversation.memory import MemoryStore
 from opsagent.domain.answer import Outcome
-from opsagent.render.json import answer_json, as_json
+from opsagent.render.shared import answer_json, as_json
 from opsagent.runs import past
 from opsagent.runs.investigation import prepare
 from opsagent.runs.standing import ServerRuntime

@@ -9,7 +9,7 @@ import requests
 from rich.cells import cell_len
 
 from opsagent.domain.evidence import Alert, ListedAlert
-from opsagent.render.alerts import alerts_text
+from opsagent.render.tables import alerts_text
 from opsagent.util.units import HOUR, rfc3339
 from tests.support import servers, stand_ins
 from tests.support.alerts import alert

@@ -10,7 +10,7 @@ import trustme
 from opsagent.domain.report import Report
 from opsagent.publish import destination
 from opsagent.publish.errors import PublishError
-from opsagent.render.json import as_json
+from opsagent.render.shared import as_json
 from tests.support import servers
 from tests.support.destinations import SLACK_PATH, Slack, done_but, failing
 from tests.support.stand_ins import Request

@@ -16,8 +16,8 @@ from opsagent.cli.main import app
 from opsagent.demo import logs
 from opsagent.domain.report import Report
 from opsagent.render.html import as_html
-from opsagent.render.links import safe_link
 from opsagent.render.markdown import as_markdown
+from opsagent.render.shared import safe_link
 from opsagent.render.terminal import as_text
 from opsagent.runs.explore import explore_link
 from opsagent.settings.loading import load_settings

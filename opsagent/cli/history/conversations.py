@@ -18,7 +18,7 @@ def list_conversations(
     """List the named conversations, the latest first."""
     with opened(context, all_contexts) as (history, zone, stderr):
         from opsagent.cli.output import deliver
-        from opsagent.render.history import conversations_json, conversations_text
+        from opsagent.render.tables import conversations_json, conversations_text
 
         used = history.conversations()
         if output_format is PlainFormat.JSON:

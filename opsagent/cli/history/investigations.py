@@ -44,7 +44,7 @@ def list_investigations(
     """List saved investigations, the latest first."""
     with opened(context, all_contexts, tz) as (history, zone, stderr):
         from opsagent.cli.output import deliver
-        from opsagent.render.history import entries_json, entries_text
+        from opsagent.render.tables import entries_json, entries_text
 
         found = history.entries(service, verdict, since)
         shown = found[: limit or None]
@@ -70,7 +70,7 @@ def show(
     """Show a saved report, with its resolution."""
     with opened(context) as (history, zone, _):
         from opsagent.cli.output import deliver, write
-        from opsagent.render.history import shown_json
+        from opsagent.render.tables import shown_json
 
         entry, written = history.opened(id_)
         report = saved_report(entry.id, written)
@@ -92,7 +92,7 @@ def export(
     """Print a report's JSON exactly as it was saved."""
     with opened(context, all_contexts) as (history, zone, _):
         from opsagent.cli.output import deliver
-        from opsagent.render.history import archive_json
+        from opsagent.render.tables import archive_json
 
         text = archive_json(history.all_opened(), zone) if id_ is None else history.opened(id_)[1]
         deliver(text, Format.JSON, output)

@@ -9,7 +9,7 @@ from rich.console import Console
 
 from opsagent.conversation.memory import InMemoryStore
 from opsagent.domain.answer import Measurement
-from opsagent.render.measurement import measurement_view, query_lines
+from opsagent.render.answer import measurement_view, query_lines
 from tests.support.telemetry import DEMO_FLAGS, DEMO_QUESTION, ONSET
 
 

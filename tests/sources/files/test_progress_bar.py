@@ -2,7 +2,7 @@ import io
 
 import pytest
 
-from opsagent.render import reading
+from opsagent.render import progress
 
 
 @pytest.mark.parametrize(
@@ -11,12 +11,12 @@ from opsagent.render import reading
 def test_the_bar_shows_only_on_a_terminal_and_after_a_moment(
     monkeypatch, terminal, quiet_seconds, shown
 ):
-    monkeypatch.setattr(reading, "_QUIET_SECONDS", quiet_seconds)
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", quiet_seconds)
     monkeypatch.setenv("TERM", "xterm")
     stream = io.StringIO()
     stream.isatty = lambda: terminal
 
-    with reading.showing_reading(stream) as advance:
+    with progress.showing_reading(stream) as advance:
         advance(1_000_000, 4_000_000)
 
     assert ("1.0/4.0 MB" in stream.getvalue()) is shown

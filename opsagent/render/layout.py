@@ -1,7 +1,8 @@
-"""The parts that terminal views are made of. No string is read as markup."""
+"""Sections and line fitting that all terminal views use. No string is read as markup."""
 
 from collections.abc import Iterator, Sequence
 
+from rich.cells import cell_len, set_cell_size
 from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
@@ -36,3 +37,7 @@ def plain_text(text: str, style: str = "") -> Text:
 def cited(statement: Statement, style: str = "") -> Text:
     backing = f" [{shared.backing(statement)}]" if statement.evidence else ""
     return Text.assemble(plain_text(statement.text, style), (backing, "dim"))
+
+
+def cut_to(line: str, cells: int) -> str:
+    return line if cell_len(line) <= cells else f"{set_cell_size(line, cells - 1)}…"
