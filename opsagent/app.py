@@ -89,7 +89,7 @@ def demo_sources(
 
     world = world_of_last_night(now, zone)
     if scenario is not None:
-        from opsagent.demo.scenarios.catalogue import offered
+        from opsagent.demo.scenarios import offered
 
         world = replace(world, scenario=offered(scenario))
     return open_world(world, now, lambda shop: roster.feeds(lambda agent: agent.demo_feeds(shop)))

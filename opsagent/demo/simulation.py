@@ -1,21 +1,398 @@
-"""The simulated shop as a plugin sees it, so that the plugin's demo data agrees with the rest."""
+"""Simulates a system of services, and how a fault spreads through it."""
 
-from dataclasses import dataclass
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from functools import cache, cached_property
+from random import Random
 from typing import NamedTuple
 
 import numpy as np
 
-from opsagent.demo.script import Release
-from opsagent.demo.topology import ServiceRole
-from opsagent.demo.world import World
 from opsagent.domain.signals import Floats
-from opsagent.util.units import Span
+from opsagent.util.units import DAY, HOUR, MINUTE, Span
+
+_TRADES = (
+    "search", "review", "shipping", "pricing", "coupon", "wishlist", "tax", "media", "loyalty",
+    "address", "returns", "seller", "banner", "invoice", "currency", "giftcard", "support", "geo",
+)  # fmt: skip
+_FORMS = ("api", "store", "engine", "proxy")
+# These call no newcomer, so that a newcomer can call them without closing a circle.
+_COMMON = ("inventory-service", "user-service")
+_MAX_CALLEES, _MAX_DEPTH = 6, 4
+
+END = 50 * MINUTE  # when somebody mends it
+
+_PASSED_ON = 0.97  # a cache or a fallback hides the rest
+# A call that this share of requests makes decides the caller's p99.
+_TAIL_REACH = 0.05
+# Calls begin to time out at this delay, and this share more does with each further second.
+_PATIENCE_SECONDS, _LATE_A_SECOND, _MAX_LATE = 1.0, 0.04, 0.3
+# The front end's workers are held by bad calls, so requests that need none of them suffer too.
+_QUEUEING, _RETRY_SECONDS, _SHED_A_SECOND = 0.7, 12.0, 0.025
+
+_TIMEOUT = (
+    "HikariPool-1 - Connection is not available, request timed out after {wait}ms\n"
+    "java.sql.SQLTransientConnectionException: HikariPool-1 - Connection is not available, "
+    "request timed out after {wait}ms.\n"
+    "\tat com.zaxxer.hikari.pool.HikariPool.getConnection(HikariPool.java:181)\n"
+    "\tat shop.order.OrderRepository.save(OrderRepository.java:58)"
+)
+_UPSTREAM = "Upstream order-service answered 503 for POST /orders/{id} after {wait}ms"
+
+FAULT_HOUR, FAULT_MINUTE = 22, 3
+_BUSIEST_HOUR = 19
+_MAX_NOISE = 0.75  # more would make a sample a hundred times the usual, which is a fault
 
 # A typical request spends this share of the p99 in the service itself.
 _OWN_SHARE = 0.15
 _NETWORK_SECONDS = 0.001
 _USUAL_FAILURES = 0.0008
 _TYPICAL_DELAY = 0.7  # of what the p99 gains
+
+
+class ServiceRole(Enum):
+    APPLICATION = "application"
+    DATABASE = "database"
+    NODE = "node"
+
+
+@dataclass(frozen=True, slots=True)
+class SimulatedService:
+    name: str
+    route: str = ""
+    requests_per_second: float = 0
+    p99_seconds: float = 0
+    heap_bytes: float = 0
+    calls: tuple[str, ...] = ()
+    pool_size: int = 0
+    role: ServiceRole = ServiceRole.APPLICATION
+    monitored: bool = True
+
+
+@dataclass(frozen=True)
+class Topology:
+    services: tuple[SimulatedService, ...]  # the first takes the users' requests
+
+    @cached_property
+    def named(self) -> dict[str, SimulatedService]:
+        return {service.name: service for service in self.services}
+
+    @cached_property
+    def monitored(self) -> list[SimulatedService]:
+        return [service for service in self.services if service.monitored]
+
+    @cached_property
+    def callers(self) -> dict[str, list[SimulatedService]]:
+        return {name: [one for one in self.services if name in one.calls] for name in self.named}
+
+    def share(self, caller: SimulatedService, callee: str) -> float:
+        """Of the callee's requests, those that this caller sends."""
+        everyone = sum(one.requests_per_second for one in self.callers[callee])
+        return caller.requests_per_second / everyone
+
+    def reach(self, caller: SimulatedService, callee: str) -> float:
+        """Of the caller's requests, those that need the callee."""
+        sent = self.named[callee].requests_per_second * self.share(caller, callee)
+        return min(1, sent / caller.requests_per_second)
+
+    def upstream(self, names: Iterable[str]) -> set[str]:
+        """Those services, and all that depend on them."""
+        found = set(names)
+        callers = {caller.name for name in found for caller in self.callers[name]}
+        return found | self.upstream(callers) if callers else found
+
+    def adding(self, new: SimulatedService, callers: tuple[str, ...]) -> "Topology":
+        rewired = (
+            replace(one, calls=(*one.calls, new.name)) if one.name in callers else one
+            for one in self.services
+        )
+        return Topology((*rewired, new))
+
+
+SHOP = Topology(
+    (
+        SimulatedService(
+            "gateway",
+            "/api",
+            160,
+            0.26,
+            310e6,
+            ("catalog-service", "cart-service", "order-service", "user-service"),
+        ),
+        SimulatedService(
+            "catalog-service", "/products", 85, 0.06, 720e6, ("inventory-service",), 30
+        ),
+        SimulatedService("cart-service", "/cart", 45, 0.035, 260e6, ("catalog-service",)),
+        SimulatedService("user-service", "/users", 30, 0.045, 290e6, (), 10),
+        SimulatedService(
+            "order-service",
+            "/orders",
+            40,
+            0.21,
+            540e6,
+            ("inventory-service", "payment-service", "notification-service"),
+            20,
+        ),
+        SimulatedService("inventory-service", "/stock", 60, 0.04, 380e6, (), 20),
+        SimulatedService("payment-service", "/payments", 12, 0.15, 330e6, (), 10),
+        SimulatedService("notification-service", "/messages", 9, 0.08, 210e6),
+    )
+)
+
+
+def grown(size: int, seed: int) -> Topology:
+    """The shop among other services, `size` in all."""
+    chance, topology = Random(seed), SHOP
+    depths = {"gateway": 0, "catalog-service": 1, "cart-service": 1, "order-service": 1}
+    names = [f"{trade}-{form}" for trade in _TRADES for form in _FORMS]
+    for name in chance.sample(names, size - len(SHOP.services)):
+        roomy = [
+            topology.named[one]
+            for one, depth in depths.items()
+            if depth < _MAX_DEPTH and len(topology.named[one].calls) < _MAX_CALLEES
+        ]
+        caller = chance.choice(roomy)
+        new = SimulatedService(
+            name,
+            "/" + name.replace("-", "/"),
+            max(1, caller.requests_per_second * chance.uniform(0.15, 0.8)),
+            max(0.008, caller.p99_seconds * chance.uniform(0.3, 0.8)),
+            chance.uniform(120e6, 900e6),
+            (chance.choice(_COMMON),) if chance.random() < 0.15 else (),
+            chance.choice((0, 0, 10, 20)),
+        )
+        topology, depths[name] = topology.adding(new, (caller.name,)), depths[caller.name] + 1
+    return topology
+
+
+Shape = Callable[[Floats], Floats]  # how strong an effect is at each moment; 1 is full
+
+
+def during(start: float, end: float) -> Shape:
+    return lambda since: ((since >= start) & (since < end)).astype(float)
+
+
+def ramp(start: float, full: float, end: float) -> Shape:
+    return lambda since: np.clip((since - start) / (full - start), 0, 1) * (since < end)
+
+
+def bursts(starts: tuple[float, ...], seconds: float) -> Shape:
+    return lambda since: np.sum([during(one, one + seconds)(since) for one in starts], axis=0)
+
+
+def recent(events: tuple[float, ...]) -> Shape:
+    """How many there were in the last five minutes, which is how an export shows a counter."""
+    return bursts(events, 5 * MINUTE)
+
+
+def daily(shape: Shape, begins: float = 0) -> Shape:
+    """The shape's times count from `begins`, on every day."""
+    return lambda since: shape((since - begins) % DAY)
+
+
+def always(since: Floats) -> Floats:
+    return np.ones_like(since)
+
+
+OUTAGE = during(0, END)
+
+
+class ScenarioLine(NamedTuple):
+    per_minute: float
+    level: str
+    logger: str
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Effect:
+    """What happens in one service, at full strength. What others feel of it follows by itself."""
+
+    service: str
+    shape: Shape = OUTAGE
+    delay: float = 0  # seconds, on its p99
+    failing: float = 0  # a share of its requests
+    load: float = 0  # more requests, as a multiple of the usual ones
+    down: bool = False  # it refuses connections and reports nothing
+    gauges: Mapping[str, float] = field(default_factory=dict)  # added to these metrics
+    lines: tuple[ScenarioLine, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    """A restart is a release of the version that was running."""
+
+    time: float
+    service: str
+    previous: str
+    version: str
+
+
+def restarts(service: str, version: str, times: tuple[float, ...]) -> tuple[Release, ...]:
+    return tuple(Release(time, service, version, version) for time in times)
+
+
+@dataclass(frozen=True, slots=True)
+class Scenario:
+    effects: tuple[Effect, ...]
+    releases: tuple[Release, ...] = ()
+    additions: tuple[tuple[SimulatedService, tuple[str, ...]], ...] = ()  # each with its callers
+    # Callers time out and log each bad call, and requests pile up in the front end.
+    cascades: bool = True
+    call_graph: bool = True
+    traces: bool = True
+
+
+class Flow:
+    """The state of the services at some moments, worked out when it is asked for."""
+
+    def __init__(self, topology: Topology, scenario: Scenario, since: Floats) -> None:
+        self._topology, self._scenario, self._since = topology, scenario, since
+        self._nothing = np.zeros_like(since)
+        self._touched = topology.upstream(effect.service for effect in scenario.effects)
+        self.delay, self.failing = cache(self._delay), cache(self._failing)
+        self.load = cache(self._load)
+
+    def own(self, name: str, amount: Callable[[Effect], float]) -> Floats:
+        effects = (one for one in self._scenario.effects if one.service == name and amount(one))
+        return self._sum(amount(one) * one.shape(self._since) for one in effects)
+
+    def down(self, name: str) -> Floats:
+        return self.own(name, lambda effect: effect.down)
+
+    def own_failing(self, name: str) -> Floats:
+        return self.own(name, lambda effect: effect.failing + effect.down)
+
+    def late(self, name: str) -> Floats:
+        """The share of calls to it that the caller gives up on."""
+        over = (self.delay(name) - _PATIENCE_SECONDS) * self._scenario.cascades
+        return np.clip(over * _LATE_A_SECOND, 0, _MAX_LATE)
+
+    def queueing(self, name: str) -> Floats:
+        """Seconds that requests wait for a worker of the front end."""
+        front = self._topology.services[0]
+        if name != front.name or not self._scenario.cascades:
+            return self._nothing
+        retrying = np.minimum(self._inherited_failing(front) * _RETRY_SECONDS, 2)
+        return self._inherited_delay(front) * _QUEUEING + retrying
+
+    def shed(self, name: str) -> Floats:
+        """The share of requests that find no worker."""
+        return np.maximum(self.queueing(name) - 0.3, 0) * _SHED_A_SECOND
+
+    def _delay(self, name: str) -> Floats:
+        inherited = self._inherited_delay(self._topology.named[name])
+        return self.own(name, lambda effect: effect.delay) + inherited + self.queueing(name)
+
+    def _failing(self, name: str) -> Floats:
+        inherited = self._inherited_failing(self._topology.named[name])
+        return np.minimum(self.own_failing(name) + inherited + self.shed(name), 1)
+
+    def _load(self, name: str) -> Floats:
+        """Requests beyond the usual, as a multiple of those."""
+        topology = self._topology
+        sent = (topology.share(one, name) * self.load(one.name) for one in topology.callers[name])
+        return self.own(name, lambda effect: effect.load) + self._sum(sent)
+
+    def _inherited_delay(self, caller: SimulatedService) -> Floats:
+        felt = [
+            min(1, reach / _TAIL_REACH) * self.delay(name) for name, reach in self._needs(caller)
+        ]
+        return np.asarray(_PASSED_ON * np.max([self._nothing, *felt], axis=0))
+
+    def _inherited_failing(self, caller: SimulatedService) -> Floats:
+        return _PASSED_ON * self._sum(
+            reach * (self.failing(name) + self.late(name)) for name, reach in self._needs(caller)
+        )
+
+    def _needs(self, caller: SimulatedService) -> list[tuple[str, float]]:
+        touched = (name for name in caller.calls if name in self._touched)
+        return [(name, self._topology.reach(caller, name)) for name in touched]
+
+    def _sum(self, parts: Iterable[Floats]) -> Floats:
+        return sum(parts, self._nothing)
+
+
+_STARVED = during(0, 38 * MINUTE)
+
+EXHAUSTED_POOL = Scenario(
+    (
+        Effect(
+            "gateway", _STARVED, lines=(ScenarioLine(12, "WARN", "shop.gateway.Proxy", _UPSTREAM),)
+        ),
+        Effect(
+            "order-service",
+            _STARVED,
+            delay=1.59,
+            failing=0.077,
+            gauges={"pool_usage_ratio": 1, "pool_waiting_threads": 34, "cpu_usage_ratio": -0.0275},
+            lines=(ScenarioLine(180, "ERROR", "o.h.e.jdbc.spi.SqlExceptionHelper", _TIMEOUT),),
+        ),
+    ),
+    releases=(Release(-3 * MINUTE, "order-service", "2.13.4", "2.14.0"),),
+    cascades=False,
+)
+
+SERVICES = SHOP.services
+_HARMLESS_RELEASE = Release(-11 * MINUTE, "user-service", "3.8.0", "3.8.1")
+
+
+@dataclass(frozen=True)
+class World:
+    """A pure function of time, so any window can be asked for, and always gives the same."""
+
+    fault_start: float
+    seed: int = 1
+    scenario: Scenario = EXHAUSTED_POOL
+    size: int = len(SERVICES)  # before the scenario's own additions
+    noisiness: float = 1
+
+    @cached_property
+    def topology(self) -> Topology:
+        topology = grown(self.size, self.seed)
+        for service, callers in self.scenario.additions:
+            topology = topology.adding(service, callers)
+        return topology
+
+    @property
+    def releases(self) -> list[Release]:
+        planned = (_HARMLESS_RELEASE, *self.scenario.releases)
+        return [replace(one, time=self.fault_start + one.time) for one in planned]
+
+    def flow(self, times: Floats) -> Flow:
+        key = times.tobytes()
+        if (flow := self._flows.get(key)) is None:
+            flow = self._flows[key] = Flow(self.topology, self.scenario, times - self.fault_start)
+        return flow
+
+    @cached_property
+    def _flows(self) -> dict[bytes, Flow]:
+        return {}
+
+    def busyness(self, times: Floats) -> Floats:
+        peak = self.fault_start + (_BUSIEST_HOUR - FAULT_HOUR) * HOUR
+        return 0.8 + 0.25 * np.cos(2 * np.pi * (times - peak) / DAY)
+
+    def uniform(self, name: str, ticks: Floats) -> Floats:
+        """In (0, 1), hashed from the seed, the name and each tick with splitmix64."""
+        salt = np.uint64(zlib.crc32(f"{self.seed}/{name}".encode()) << 32)
+        bits = ticks.astype(np.int64).view(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + salt
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+            bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
+        return np.asarray(((bits >> np.uint64(11)).astype(float) + 0.5) / 2**53)
+
+    def noise(self, name: str, times: Floats, size: float) -> Floats:
+        """A factor around 1: jitter from sample to sample, on top of a slow drift."""
+        since = times - self.fault_start
+        knots, between = np.divmod(since, 5 * MINUTE)
+        first, second = (self.uniform(f"{name}/drift", knots + n) - 0.5 for n in (0, 1))
+        drift = first + (second - first) * between / (5 * MINUTE)
+        chance = self.uniform(name, since)
+        jitter = np.log(chance / (1 - chance)) / 1.8  # logistic: a bell curve with longer tails
+        size = min(size * self.noisiness, _MAX_NOISE)
+        return np.asarray(np.exp(size * (jitter + drift)))
 
 
 class Conduct(NamedTuple):

@@ -1,7 +1,7 @@
 import pytest
 
-from opsagent.demo.logs import journal
-from opsagent.demo.world import World
+from opsagent.demo.shop import journal
+from opsagent.demo.simulation import World
 from opsagent.domain.events import Context
 from opsagent.domain.logs import LineFilter, LineKind, LineRequest
 from opsagent.util.concurrency import Deadline

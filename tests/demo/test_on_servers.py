@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 import pytest
 import requests
 
-from opsagent.demo import logs
+from opsagent.demo import shop
 from opsagent.demo.shop import world_of_last_night
 from opsagent.util.units import HOUR, MINUTE, Span
 from tests.support import servers, stand_ins
@@ -35,7 +35,7 @@ def shop_loki(request, tmp_path_factory):
             yield url
         return
     with servers.loki(tmp_path_factory.mktemp("loki")) as real:
-        servers.push(real, [ln for s in (EVENING, NIGHT) for ln in logs.journal(WORLD, s).lines(s)])
+        servers.push(real, [ln for s in (EVENING, NIGHT) for ln in shop.journal(WORLD, s).lines(s)])
         if request.config.getoption("--record-loki"):
             with stand_ins.recording(real, RECORDING) as url:
                 yield url

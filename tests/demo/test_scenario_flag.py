@@ -4,7 +4,7 @@ import pytest
 
 import opsagent
 from opsagent.demo.menu import MENU
-from opsagent.demo.scenarios.catalogue import SCENARIOS
+from opsagent.demo.scenarios import SCENARIOS
 from tests.support.telemetry import DEMO_FLAGS, DEMO_NOW
 
 

@@ -3,11 +3,9 @@
 import numpy as np
 import pytest
 
-from opsagent.demo.logs import journal
-from opsagent.demo.metrics import metric_columns
-from opsagent.demo.scenarios.catalogue import SCENARIOS
-from opsagent.demo.shop import open_world
-from opsagent.demo.topology import SHOP, grown
+from opsagent.demo.scenarios import SCENARIOS
+from opsagent.demo.shop import journal, metric_columns, open_world
+from opsagent.demo.simulation import SHOP, grown
 from opsagent.util.units import DAY, HOUR, MINUTE, Span
 from tests.support.simulated import FAULT, NOW, Setting
 

@@ -13,7 +13,7 @@ from markdown_it import MarkdownIt
 from typer.testing import CliRunner
 
 from opsagent.cli.main import app
-from opsagent.demo import logs
+from opsagent.demo import shop
 from opsagent.domain.report import Report
 from opsagent.render.html import as_html
 from opsagent.render.markdown import as_markdown
@@ -84,7 +84,7 @@ def test_each_link_runs_on_prometheus_over_the_baseline_and_the_window(investiga
 
 def test_each_link_runs_on_loki(investigate, tmp_path):
     with servers.loki(tmp_path) as url:
-        servers.push(url, logs.journal(WORLD, NIGHT).lines(NIGHT))
+        servers.push(url, shop.journal(WORLD, NIGHT).lines(NIGHT))
         facts = investigate(DEMO_QUESTION, "--loki", url, *DEMO_FLAGS).report["evidence"]
 
         assert {"log-pattern", "log-errors", "exceptions"} <= {one["signal"] for one in facts}

@@ -5,8 +5,8 @@ import math
 
 import numpy as np
 
-from opsagent.demo import metrics
-from opsagent.demo.world import SERVICES
+from opsagent.demo import shop
+from opsagent.demo.simulation import SERVICES
 
 BOUNDS = [round(0.004 * 1.3**power, 4) for power in range(30)]
 LOG_SPREAD, Z_99 = 0.6, 2.326
@@ -61,7 +61,7 @@ class Exposition:
 def micrometer_shop(world, span):
     out = Exposition(np.arange(span.start, span.end, 15.0))
     for service in SERVICES:
-        signals = metrics.signals(world, service, out.times)
+        signals = shop.signals(world, service, out.times)
         target = {"application": service.name, "job": "spring", "instance": f"{service.name}:8080"}
         failing = signals["error_ratio"]
         for status, share in (("200", 1 - failing), ("503", failing)):

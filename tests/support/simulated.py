@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 
 from opsagent.agents.installed import load_plugins
 from opsagent.app import build_supervisor
-from opsagent.demo.scenarios.catalogue import SCENARIOS
+from opsagent.demo.scenarios import SCENARIOS
 from opsagent.demo.shop import open_world, world_of_last_night
 from opsagent.masking import Masker
 from opsagent.settings.schema import Settings
