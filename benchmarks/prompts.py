@@ -5,7 +5,7 @@ import time
 from zoneinfo import ZoneInfo
 
 from opsagent import app
-from opsagent.agents.installed import load_plugins
+from opsagent.agents.registry import load_plugins
 from opsagent.domain.events import Context
 from opsagent.llm import transport
 from opsagent.llm.chat import Json, estimated_tokens

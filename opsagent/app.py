@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 from zoneinfo import ZoneInfo
 
 from opsagent.agents.base import Agent, Setup, own_tables
-from opsagent.agents.registry import register
-from opsagent.agents.roster import FileReaders, PluginSet
+from opsagent.agents.registry import FileReaders, PluginSet, register
 from opsagent.errors import NoSourceError
 from opsagent.masking import Masker
 from opsagent.settings.connections import ServerSettings

@@ -6,10 +6,18 @@ Types that only annotate, and are slow to load, are imported when first asked fo
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from opsagent.agents.base import Agent, Host, Setup
-from opsagent.agents.extras import attempt
-from opsagent.agents.facts import judge
-from opsagent.agents.worker import Assignment, Lead, OfService, Tool, ToolResult
+from opsagent.agents.base import (
+    Agent,
+    Assignment,
+    Host,
+    Lead,
+    OfService,
+    Setup,
+    Tool,
+    ToolResult,
+    attempt,
+)
+from opsagent.agents.evidence import judge
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.checks import Check, Status, Subject
 from opsagent.domain.events import Context

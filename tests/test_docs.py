@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from opsagent.agents.installed import load_plugins
+from opsagent.agents.registry import load_plugins
 from opsagent.settings.connections import ServerSettings
 from opsagent.settings.loading import load_settings
 from scripts.generate_docs import DOCS, GENERATED

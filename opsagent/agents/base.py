@@ -1,18 +1,21 @@
-"""What every agent is built on, and what it is given."""
+"""The `Agent` class, and what an agent is given."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
 
 from pydantic import BaseModel
 
-from opsagent.agents.worker import Assignment, Lead, Tool
+from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.checks import Check
+from opsagent.domain.diagnosis import Tolerances
 from opsagent.domain.events import Context
-from opsagent.domain.evidence import Finding
+from opsagent.domain.evidence import Call, Evidence, Finding
+from opsagent.domain.plan import Task
 from opsagent.domain.scope import Place, Scope
+from opsagent.errors import OutOfTimeError, SourceError, ToolRefusedError
 from opsagent.settings.connections import ServerSettings
 from opsagent.sources.protocols import (
     AlertSource,
@@ -28,6 +31,78 @@ if TYPE_CHECKING:
     from opsagent.http.client import JsonApi
     from opsagent.sources.files.data_file import DataFile
     from opsagent.sources.prometheus.source import DirectPromql
+
+_SHARE_OF_TIME_LEFT = 0.7
+
+
+@dataclass(frozen=True, slots=True)
+class Assignment:
+    task: Task
+    scope: Scope
+    upstream: Mapping[str, Finding]  # by task id; a dependency that failed is absent
+    context: Context
+    calls: frozenset[Call] = frozenset()  # as far as they were known when the run began
+    names: ServiceNames = field(default_factory=lambda: ServiceNames((), {}))
+    tolerances: Tolerances = field(default_factory=Tolerances)  # by the run's names
+
+
+class Worker(Protocol):
+    """An available agent, as the plan sees it."""
+
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def description(self) -> str: ...
+
+    @property
+    def lists_changes(self) -> bool: ...
+
+    def sweep(self, assignment: Assignment) -> Finding: ...
+
+    def instructions(self) -> str: ...
+
+    def tools(self, lead: "Lead") -> Sequence["Tool"]: ...
+
+
+class OfService(BaseModel):
+    service: str
+
+
+@dataclass(frozen=True, slots=True)
+class ToolResult:
+    evidence: Sequence[Evidence] = ()  # measured by code
+    remarks: Sequence[str] = ()  # for this worker's model alone
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    description: str
+    arguments: type[BaseModel]
+    run: Callable[[Any], ToolResult]  # may raise ToolRefusedError
+
+
+@dataclass(frozen=True, slots=True)
+class Lead:
+    """What a worker's tools start from."""
+
+    scope: Scope
+    swept: Sequence[Evidence]
+    names: ServiceNames
+    context: Context
+
+    def service(self, asked: str) -> str:
+        if len(found := self.names.resolve(asked)) != 1:
+            nearest = ", ".join(self.names.nearest(asked, 5))
+            raise ToolRefusedError("There is no such service.", f"The nearest are: {nearest}.")
+        return found[0]
+
+
+def stamped(fact: Evidence, task: Task, number: int) -> Evidence:
+    """With an id that no task running beside this one can give."""
+    return fact.model_copy(update={"id": f"{task.id}.{number}", "agent": task.agent})
+
 
 Table = TypeVar("Table", bound=BaseModel)
 
@@ -135,3 +210,20 @@ def is_built_in(agent: type[Agent]) -> bool:
 
 def own_tables(agent: type[Agent], tables: Mapping[str, BaseModel]) -> dict[str, BaseModel]:
     return {name: table for name, table in tables.items() if name in agent.settings}
+
+
+Result = TypeVar("Result")
+
+
+def attempt(what: str, work: Callable[[Context], Result], context: Context) -> Result | None:
+    """None, and a gap that says what could not be done, where it fails or takes too long."""
+    try:
+        with context.sooner(_SHARE_OF_TIME_LEFT) as hurried:
+            return work(hurried)
+    except SourceError as error:
+        why = str(error)
+    except OutOfTimeError:
+        context.deadline.check()
+        why = f"{context.last_source} took too long. Raise --timeout."
+    context.note_gap(f"Could not {what}: {why}", partial=True)
+    return None

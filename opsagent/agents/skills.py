@@ -1,15 +1,17 @@
-"""Named Markdown files of know-how. A role gets only those that are meant for it and that match."""
+"""The prompts and skills that a model is given."""
 
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from hashlib import sha256
+from importlib.resources import files
 from pathlib import Path
 
 import yaml
 from pydantic import BaseModel, Field, ValidationError
 
 from opsagent.domain.evidence import Gap
-from opsagent.llm.chat import estimated_tokens
+from opsagent.llm.chat import Prompt, estimated_tokens
 from opsagent.llm.session import complaints
 from opsagent.util.text import one_line
 
@@ -75,3 +77,13 @@ def _read(path: Path, mask: Callable[[str], str]) -> Skill:
 def _listed(value: list[str] | str) -> list[str]:
     words = value.split(",") if isinstance(value, str) else value
     return [word.strip() for word in words if word.strip()]
+
+
+def prompt_text(name: str) -> str:
+    return files(__package__).joinpath(f"prompts/{name}.md").read_text("utf-8").strip()
+
+
+def prompt_for(role: str, text: str, know_how: Sequence[str] = ()) -> Prompt:
+    """Its version follows the role's own text, whichever skills are added."""
+    whole = "\n\n".join([text, *(f"Know-how: {skill}" for skill in know_how)])
+    return Prompt(role, whole, sha256(text.encode()).hexdigest()[:8])

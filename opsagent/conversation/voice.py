@@ -7,9 +7,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from opsagent.agents.briefing import fitted
-from opsagent.agents.prompts import prompt_for
-from opsagent.agents.skills import Skills
+from opsagent.agents.skills import Skills, prompt_for
+from opsagent.agents.tool_loop import fitted
 from opsagent.conversation.memory import Memory
 from opsagent.conversation.prompts import prompt_text
 from opsagent.domain.events import Context, SkillsGiven

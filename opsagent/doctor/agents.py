@@ -5,11 +5,9 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from opsagent.agents.base import Agent, is_built_in
-from opsagent.agents.patience import PluginError, with_context
-from opsagent.agents.registry import Registry
-from opsagent.agents.roster import PluginEntry, PluginSet
-from opsagent.agents.worker import Lead
+from opsagent.agents.base import Agent, Lead, is_built_in
+from opsagent.agents.plugin_guard import PluginError, with_context
+from opsagent.agents.registry import PluginEntry, PluginSet, Registry
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.checks import AgentState, Check, ListedAgent, Status, Subject
 from opsagent.domain.events import Context

@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from opsagent.agents.registry import Registry
-from opsagent.agents.roster import PluginSet
+from opsagent.agents.registry import PluginSet, Registry
 from opsagent.doctor.agents import check_agents
 from opsagent.doctor.alertmanager import check_alertmanager
 from opsagent.doctor.coverage import coverage

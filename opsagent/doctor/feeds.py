@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from opsagent.agents.patience import with_context
+from opsagent.agents.plugin_guard import with_context
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.doctor.shown import shown_check
 from opsagent.domain.checks import Check, ListedService, Listing, Subject

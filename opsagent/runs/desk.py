@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 from zoneinfo import ZoneInfo
 
 from opsagent import app
-from opsagent.agents.installed import load_plugins
-from opsagent.agents.registry import Registry, register
+from opsagent.agents.registry import Registry, load_plugins, register
 from opsagent.runs.checks import check_narrowing, check_one_place, check_runbooks
 from opsagent.runs.choices import RunOptions
 from opsagent.runs.clock import read_clock

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from opsagent.agents.digging.loop import ToolLoop
 from opsagent.agents.registry import Registry
 from opsagent.agents.skills import Skills
+from opsagent.agents.tool_loop import ToolLoop
 from opsagent.domain.events import Context, Listener
 from opsagent.domain.report import DiagnosedFindings, Summary
 from opsagent.llm.client import Client

@@ -5,9 +5,9 @@ from graphlib import TopologicalSorter
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from opsagent.agents.briefing import fitted, opening
-from opsagent.agents.prompts import prompt_for, prompt_text
 from opsagent.agents.registry import Registry
+from opsagent.agents.skills import prompt_for, prompt_text
+from opsagent.agents.tool_loop import fitted, opening
 from opsagent.domain.events import Context, Planned
 from opsagent.domain.evidence import Gap
 from opsagent.domain.plan import REPORT_AGENT, Plan, Task

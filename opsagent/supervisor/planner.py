@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from opsagent.agents.worker import Worker
+from opsagent.agents.base import Worker
 from opsagent.domain.evidence import Gap
 from opsagent.domain.plan import REPORT_AGENT, Plan, Task
 

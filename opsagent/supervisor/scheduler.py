@@ -6,7 +6,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 from functools import partial
 
-from opsagent.agents.worker import Assignment, Worker, stamped
+from opsagent.agents.base import Assignment, Worker, stamped
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.diagnosis import Tolerances
 from opsagent.domain.events import Context, Listener, TaskEnded, TaskStarted

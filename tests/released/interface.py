@@ -7,7 +7,7 @@ from typer.main import get_group
 
 import opsagent
 import opsagent.plugin
-from opsagent.agents.installed import load_plugins
+from opsagent.agents.registry import load_plugins
 from opsagent.cli.eval import When
 from opsagent.cli.exits import Exit
 from opsagent.cli.group import built

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
-from opsagent.agents.installed import load_plugins
+from opsagent.agents.registry import load_plugins
 from opsagent.app import build_supervisor
 from opsagent.demo.scenarios import SCENARIOS
 from opsagent.demo.shop import open_world, world_of_last_night

@@ -1,28 +1,58 @@
-"""Picks the templates that look new or surging in a sample, and states them as evidence."""
+"""Finds new and surging log templates, exceptions and durations."""
 
 import math
-from collections.abc import Iterator, Mapping
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from opsagent.agents.facts import is_under_a_minute, movement, shift_fact
-from opsagent.agents.logs.sampling import Sample
-from opsagent.agents.logs.timeline import Timeline
+import numpy as np
+
+from opsagent.agents.evidence import is_under_a_minute, movement, shift_fact
+from opsagent.agents.logs.sampling import Sample, Timeline
 from opsagent.analysis import thresholds
 from opsagent.analysis.changepoint import Shift, steady
 from opsagent.analysis.logs.events import LogEvent
 from opsagent.analysis.logs.levels import Level, find_marker, is_kind, passes
 from opsagent.analysis.logs.templates import FAILURE_STATUS, Template, literals, mine
-from opsagent.analysis.thresholds import DOUBTFUL, FULL_BASELINE, MIN_BASELINE
+from opsagent.analysis.thresholds import DOUBTFUL, EXCEPTION_WEIGHT, FULL_BASELINE, MIN_BASELINE
 from opsagent.diagnosis.causes import kind_in_log
+from opsagent.diagnosis.graph import stranger_at, targets_in
+from opsagent.domain.events import Context
 from opsagent.domain.evidence import Counts, Evidence, LogPattern
 from opsagent.domain.logs import LineFilter, LineKind, LogLine
 from opsagent.domain.scope import Scope
-from opsagent.domain.signals import Series, Signal
+from opsagent.domain.signals import Floats, Series, Signal, Subtype, median
 from opsagent.util.text import one_line
 from opsagent.util.units import Span, Unit, counted, quantity
 
 FROM_A_SAMPLE = " (estimated from a sample)"
 _QUOTED_CHARACTERS = 120
+
+# These bound the number of queries, however many services there are.
+_MAX_PATTERNS = 8
+_PATTERNS_A_SERVICE = 3
+_MAX_WITNESSES = 6
+_READ = 500  # characters of a line: the evidence keeps no more
+
+_CLASSES_A_SERVICE = 3
+
+# A number under a name for a duration, with a unit, or with three decimals as proxies write.
+_DURATION = re.compile(
+    r"""
+    (?<![\w.-])(?P<name>(?i:u?rt|[\w.]{0,30}?(?:duration|latency|elapsed|took|_?time|_ms)\w{0,12}))
+        "?[=:\ ]\ ?"?(?P<value>\d{1,7}(?:\.\d{1,9})?)(?P<unit>\ ?(?:ms|µs|us|s)\b)?(?![\w:.-])
+    | (?<![^\ (=\[])(?P<bare>\d{1,7}(?:\.\d{1,9})?)(?P<bare_unit>\ ?(?:ms|µs|us|s)\b)
+    | (?<=\ )(?P<seconds>\d{1,3}\.\d{3})(?![^\ ])
+    """,
+    re.VERBOSE,
+)
+_SECONDS_IN = {"s": 1, "ms": 1e-3, "µs": 1e-6, "us": 1e-6}
+_MAX_CHARACTERS = 600
+_MIN_LINES = 10
+_SLOWDOWN = (
+    2 * thresholds.SLOWDOWN
+)  # a sample mixes endpoints, so the bar is higher than a metric's
 
 
 @dataclass(frozen=True, slots=True)
@@ -237,3 +267,119 @@ def steady_pattern_fact(
     quoted = one_line(template.text, _QUOTED_CHARACTERS)
     statement = f'"{quoted}" was logged {total} in the window, which does not stand out'
     return shift_fact(series, shift, scope).model_copy(update={"statement": statement})
+
+
+def strongest(
+    found: list[PatternCandidate], rising: set[str], scope: Scope, context: Context
+) -> list[PatternCandidate]:
+    """`rising` are the services whose failing lines rose, and not just as they often do."""
+
+    def interest(one: PatternCandidate) -> tuple[bool, bool, float]:
+        return one.troubling, one.telling or one.series.service in rising, one.shift.strength
+
+    ranked = sorted(found, key=interest, reverse=True)
+    chosen, taken = [], Counter[str]()
+    for candidate in ranked:
+        taken[candidate.series.service] += 1
+        if taken[candidate.series.service] <= _PATTERNS_A_SERVICE:
+            chosen.append(candidate)
+    chosen.sort(key=lambda one: (one.series.service not in scope.services, not one.troubling))
+    del chosen[_MAX_PATTERNS:]
+    kept = set(map(id, chosen))
+    chosen += [one for one in _naming_one_host(ranked) if id(one) not in kept][:_MAX_WITNESSES]
+    if left_out := sum(one.troubling for one in found) - sum(one.troubling for one in chosen):
+        context.note_gap(f"Did not count {counted(left_out, 'weaker warning or error pattern')}.")
+    return chosen
+
+
+def _naming_one_host(ranked: list[PatternCandidate]) -> list[PatternCandidate]:
+    """A line from each service that blames the most blamed host, such as a shared database.
+
+    Those are often quieter than the lines that only say that a request failed.
+    """
+    by_host: defaultdict[str, dict[str, PatternCandidate]] = defaultdict(dict)
+    for candidate in (one for one in ranked if one.troubling):
+        event = candidate.example
+        targets = targets_in(candidate.template.text, event.cause[:_READ], event.line[:_READ])
+        hosts = (stranger_at(one.host, one.addressed) for one in targets)
+        if host := next(filter(None, hosts), None):
+            by_host[host].setdefault(candidate.series.service, candidate)
+    return list(max(by_host.values(), key=len, default={}).values())
+
+
+def exception_facts(
+    sample: Sample,
+    events: list[LogEvent],
+    query: str,
+    scope: Scope,
+    errors_of: Mapping[str, Sequence[Evidence]],
+) -> Iterator[Evidence]:
+    """A class takes its exact onset, and its excuse, from its service's error lines."""
+    timeline = sample.timeline
+    by_service: defaultdict[str, defaultdict[str, list[LogEvent]]]
+    by_service = defaultdict(lambda: defaultdict(list))
+    for event in events:
+        if event.exception:
+            by_service[event.service][event.exception].append(event)
+    for service, by_class in by_service.items():
+        for name in sorted(by_class, key=lambda n: -len(by_class[n]))[:_CLASSES_A_SERVICE]:
+            lines, estimated = sample.estimate(by_class[name])
+            if estimated and len(by_class) > 1 and len(by_class[name]) <= len(sample.batches):
+                continue  # each slice may end between an exception and its cause
+            series = timeline.series(service, Signal.EXCEPTIONS, name, lines, query)
+            shifts = timeline.shifts(series, EXCEPTION_WEIGHT)
+            if not (shifts and (total := timeline.lines_in_window(series))):
+                continue
+            errors = errors_of.get(service, ())
+            onsets = [one.onset for one in errors if one.onset]
+            shift = timeline.dated(shifts[0], onsets)
+            if (
+                estimated
+                and shift.span
+                and (earlier := [t for t in onsets if t < shift.span.start])
+            ):
+                shift = replace(shift, span=Span(max(earlier), shift.span.end))  # it missed them
+            text = f"{name} was logged {counted(total, 'time')} in the window"
+            text += FROM_A_SAMPLE if estimated else ""
+            text += f", from {scope.clock(shift.span.start)}" if shift.span else ""
+            update: dict[str, object] = {"statement": text, "estimated": estimated}
+            if shift.span and errors and all(one.routine for one in errors):
+                update |= {"abnormal": False, "routine": True, "excuse": errors[0].excuse}
+            yield shift_fact(series, shift, scope).model_copy(update=update)
+
+
+def slower_lines(lines: Iterable[LogLine], query: str, scope: Scope) -> Iterator[Evidence]:
+    """At most one doubt for each service. A sample of lines is no measured latency."""
+    samples: defaultdict[tuple[str, str, Unit], list[tuple[float, float]]] = defaultdict(list)
+    for line in lines:
+        for position, found in enumerate(_DURATION.finditer(line.text[:_MAX_CHARACTERS])):
+            value = float(found["value"] or found["bare"] or found["seconds"])
+            unit = (found["unit"] or found["bare_unit"] or "").strip()
+            name = found["name"] or ("a duration" if not position else f"duration {position + 1}")
+            key = line.service, name, Unit.SECONDS if unit else Unit.UNKNOWN
+            samples[key].append((line.time, value * _SECONDS_IN.get(unit, 1)))
+    best: dict[str, Evidence] = {}
+    for (service, name, unit_of_values), pairs in samples.items():
+        times, values = np.array(sorted(pairs)).T
+        if shift := _rise(times, values, scope):
+            measure = f"{name} in its log lines"
+            series = Series(service, Signal.OTHER, measure, unit_of_values, times, values, query)
+            one = shift_fact(replace(series, subtype=Subtype.LOGGED_DURATION), shift, scope)
+            best.setdefault(service, one.model_copy(update={"estimated": True}))
+    yield from best.values()
+
+
+def _rise(times: Floats, values: Floats, scope: Scope) -> Shift | None:
+    """The latest lines are nearly all far slower than nearly all of the earliest."""
+    if len(values) < 3 * _MIN_LINES:
+        return None
+    opening = values[: max(_MIN_LINES, len(values) // 4)]
+    bar = max(float(np.quantile(opening, 0.9)), _SLOWDOWN * median(opening))
+    # Slow lines must outnumber the others three to one.
+    totals = np.cumsum(np.where(values > bar, 1, -3)[::-1])
+    start = len(values) - 1 - int(totals.argmax())
+    if bar <= 0 or totals.max() < _MIN_LINES or start < _MIN_LINES or times[-1] < scope.start:
+        return None
+    span = Span(float(times[start]), float(times[-1]))
+    before, during = median(values[:start]), median(values[start:])
+    return Shift(before, during, thresholds.DOUBTFUL, span, tentative=True)

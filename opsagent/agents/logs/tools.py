@@ -5,8 +5,8 @@ from functools import cached_property
 
 from pydantic import Field
 
-from opsagent.agents.logs.survey import LogSweep
-from opsagent.agents.worker import Lead, OfService, Tool, ToolResult
+from opsagent.agents.base import Lead, OfService, Tool, ToolResult
+from opsagent.agents.logs.agent import LogSweep
 from opsagent.analysis.logs.events import read_events
 from opsagent.analysis.logs.templates import Template, literals, mine
 from opsagent.domain.evidence import Evidence

@@ -1,36 +1,57 @@
-"""The sweep: one overview of today, checked against earlier days and against fixed limits."""
+"""The sweep of metric-agent: what changed in each service's metrics."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from opsagent.agents.base import Agent, Host
-from opsagent.agents.extras import attempt
-from opsagent.agents.facts import recurring, shift_fact, undated_fact
-from opsagent.agents.metrics import unknown
-from opsagent.agents.metrics.alerts import with_fired_alerts
-from opsagent.agents.metrics.closer import sharpened, with_details
-from opsagent.agents.metrics.coverage import coverage_gaps, latest, silence, unread_tails
-from opsagent.agents.metrics.dropped_calls import dropped_calls
-from opsagent.agents.metrics.growth import with_growth
-from opsagent.agents.metrics.history import Lookback, with_old_onsets
-from opsagent.agents.metrics.placement import placements
+from opsagent.agents.base import Agent, Assignment, Host, Lead, Tool, attempt
+from opsagent.agents.evidence import recurring, shift_fact, undated_fact
+from opsagent.agents.metrics.coverage import (
+    coverage_gaps,
+    dropped_calls,
+    latest,
+    silence,
+    sudden_changes,
+    unclear_statuses,
+    unread_requests,
+    unread_tails,
+)
+from opsagent.agents.metrics.drilldown import placements, sharpened, with_details
+from opsagent.agents.metrics.lookback import Lookback, recurrences, with_growth, with_old_onsets
 from opsagent.agents.metrics.readings import Reading, prepared, read, read_since, traffic_of
-from opsagent.agents.metrics.recurrence import recurrences
-from opsagent.agents.prompts import prompt_text
-from opsagent.agents.worker import Assignment, Lead, Tool
+from opsagent.agents.skills import prompt_text
 from opsagent.analysis import thresholds
 from opsagent.analysis.changepoint import shift_from
 from opsagent.analysis.limits import past_a_limit, weighed_by_requests
 from opsagent.domain.diagnosis import Tolerance
 from opsagent.domain.evidence import Evidence, Finding, Gap
 from opsagent.domain.signals import SYMPTOMS, Series, Signal, Subtype
-from opsagent.sources.protocols import MetricSource
+from opsagent.errors import OpsagentError, OutOfTimeError
+from opsagent.sources.protocols import AlertSource, MetricSource
 from opsagent.util.units import Unit, counted, listed
+
+# The sweep is done by now, and should not wait long for what can only withhold an all-clear.
+_MAX_SECONDS, _SHARE_OF_TIME_LEFT = 5.0, 0.5
 
 _HEALTH = (*SYMPTOMS, Signal.CONNECTION_POOL, Signal.DISK, Signal.CRASH)
 # No excuse fits a symptom that goes on and is this strong and this sure.
 _CERTAIN_STRENGTH, _CERTAIN_SIGNIFICANCE = 12, 30
+
+
+def with_fired_alerts(found: Finding, source: AlertSource, assignment: Assignment) -> Finding:
+    scope, context = assignment.scope, replace(assignment.context, gaps=[])
+    share = min(_SHARE_OF_TIME_LEFT, _MAX_SECONDS / max(context.deadline.remaining, 1))
+    alerts = []
+    try:
+        with context.sooner(share) as hurried:
+            alerts = source.fired(scope.with_baseline, scope.window, hurried)
+    except OpsagentError as error:
+        why = "it took too long." if isinstance(error, OutOfTimeError) else str(error)
+        context.note_gap(f"Could not read which alerts fired: {why}", blind=True)
+    # What was measured is whole, but an alert that was not read may be firing.
+    unread = {"partial": False, "blind": True}
+    gaps = [gap.model_copy(update=unread) if gap.partial else gap for gap in context.gaps]
+    return found.model_copy(update={"alerts": tuple(alerts), "gaps": (*found.gaps, *gaps)})
 
 
 class MetricAgent(Agent):
@@ -64,7 +85,7 @@ class MetricAgent(Agent):
         evidence += filter(None, (silence(own, newest, scope) for own in sweep.by_service.values()))
         evidence += list(placements(self.host.promql, evidence, context))
         unclear = [series for series in overview if series.subtype is Subtype.UNKNOWN_STATUS]
-        found = [*evidence, *unknown.unclear_statuses(unclear, sweep.by_service, scope)]
+        found = [*evidence, *unclear_statuses(unclear, sweep.by_service, scope)]
         if any(_is_certain(one, assignment) for one in evidence):
             found += unread_tails(overview, evidence, scope)
         else:
@@ -133,8 +154,8 @@ class _MetricSweep:
             )
         if readings:
             yield from self._facts(readings, self._day_earlier(readings)).values()
-        yield from unknown.sudden_changes(strangers, self._measured, evidence, scope)
-        yield from unknown.unread_requests(strangers, evidence)
+        yield from sudden_changes(strangers, self._measured, evidence, scope)
+        yield from unread_requests(strangers, evidence)
 
     def _without_harmless_load(self, readings: list[Reading]) -> list[Reading]:
         """Batch jobs and the monitoring itself burn CPU in bursts. Alone, that is only a doubt."""

@@ -5,9 +5,8 @@ from dataclasses import replace
 import numpy as np
 from pydantic import BaseModel, Field
 
-from opsagent.agents.base import Host
-from opsagent.agents.facts import shift_fact
-from opsagent.agents.worker import Lead, OfService, Tool, ToolResult
+from opsagent.agents.base import Host, Lead, OfService, Tool, ToolResult
+from opsagent.agents.evidence import shift_fact
 from opsagent.analysis.changepoint import find_shift, steady
 from opsagent.util.text import one_line
 from opsagent.util.units import counted

@@ -4,9 +4,8 @@ from dataclasses import replace
 
 from pydantic import BaseModel, Field
 
-from opsagent.agents.briefing import Briefing, Sentence, fitted, opening
-from opsagent.agents.prompts import prompt_text
-from opsagent.agents.skills import Skills
+from opsagent.agents.skills import Skills, prompt_text
+from opsagent.agents.tool_loop import Briefing, Sentence, fitted, opening
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.diagnosis import factcheck
 from opsagent.diagnosis.triggers import trigger_of

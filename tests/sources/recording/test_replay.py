@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
-from opsagent.agents.logs import sampling, timeline
-from opsagent.agents.logs.survey import LogSweep
+from opsagent.agents.logs import sampling
+from opsagent.agents.logs.agent import LogSweep
 from opsagent.errors import OutOfTimeError
 from tests.support.scripted_model import calling, sound_finding
 from tests.support.telemetry import DEMO_FLAGS, DEMO_QUESTION, ONSET
@@ -88,7 +88,7 @@ def test_a_release_that_asks_differently_gets_the_same_verdict(
     failing_api, investigate, folder, monkeypatch
 ):
     failing_api("--record", folder)
-    monkeypatch.setattr(timeline, "_COUNTED_POINTS", 120)
+    monkeypatch.setattr(sampling, "_COUNTED_POINTS", 120)
     monkeypatch.setattr(sampling, "_SLICES", (2, 5))
     monkeypatch.setattr(sampling, "_LINES", 800)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pydantic import BaseModel, Field
 
-from opsagent.agents.briefing import Briefing, Sentence
+from opsagent.agents.tool_loop import Briefing, Sentence
 from opsagent.conversation.roles.investigator.case import LastReport, citing
 from opsagent.conversation.roles.investigator.finding import facts_about
 from opsagent.conversation.roles.investigator.reading import ids_in

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from pydantic import BaseModel, Field
 
-from opsagent.agents.briefing import fitted
+from opsagent.agents.tool_loop import fitted
 from opsagent.conversation.roles.knowledge import quoting
 from opsagent.conversation.roles.knowledge.grounding import ungrounded
 from opsagent.conversation.roles.knowledge.looking import MAX, SearchResults, incidents_about

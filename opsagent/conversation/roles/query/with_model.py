@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from pydantic import BaseModel, Field
 
-from opsagent.agents.briefing import fitted
+from opsagent.agents.tool_loop import fitted
 from opsagent.conversation.roles.query.words import MAX_ROWS
 from opsagent.conversation.turn import ModelHandoff, Turn
 from opsagent.conversation.voice import RoleTool

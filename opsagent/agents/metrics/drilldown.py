@@ -1,23 +1,31 @@
-"""Second looks: at single replicas and endpoints, and in finer steps around an onset."""
+"""Closer looks at replicas, endpoints, onsets and nodes."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from opsagent.agents.extras import attempt
-from opsagent.agents.facts import COARSE_STEP, around_onset
-from opsagent.agents.metrics.growth import running_out
+from opsagent.agents.base import Assignment, attempt
+from opsagent.agents.evidence import COARSE_STEP, around_onset
+from opsagent.agents.metrics.lookback import running_out
 from opsagent.agents.metrics.readings import Reading, is_request_rate, prepared, read, shifts_of
-from opsagent.agents.worker import Assignment
 from opsagent.analysis.changepoint import Shift, floor_of
 from opsagent.analysis.limits import weighed_by_requests
+from opsagent.diagnosis.rules import saturated_machines
 from opsagent.domain.diagnosis import Tolerance
 from opsagent.domain.events import Context
+from opsagent.domain.evidence import Evidence
 from opsagent.domain.scope import Scope
-from opsagent.domain.signals import BACKGROUND, SYMPTOMS, Series, Signal
-from opsagent.sources.protocols import MetricSource
-from opsagent.util.units import Span, listed
+from opsagent.domain.signals import BACKGROUND, SYMPTOMS, Series, Signal, Subtype
+from opsagent.sources.matchers import any_of
+from opsagent.sources.protocols import MetricSource, PromqlSource
+from opsagent.util.units import MINUTE, Span, Unit, counted, listed
 
 _MAX_FINE_LOOKS = 4
+
+# A node holds about a hundred pods, which bounds the answer.
+_MAX_NODES = 3
+# Just before the onset, as a node under pressure evicts its pods.
+_LOOK_BACK_SECONDS = 2 * MINUTE
 _Labels = tuple[tuple[str, str], ...]
 
 
@@ -146,3 +154,35 @@ def _refined(
         return Reading(series, replace(shift, before=coarse.before))
     span = Span(shift.span.start, max(shift.span.start, coarse.span.end))
     return Reading(series, replace(coarse, span=span))
+
+
+def placements(
+    source: PromqlSource | None, evidence: Sequence[Evidence], context: Context
+) -> Iterator[Evidence]:
+    hurt = sorted({fact.service for fact in evidence if fact.abnormal and fact.signal in SYMPTOMS})
+    full = sorted(saturated_machines(evidence), key=lambda fact: -fact.strength)
+    onsets = [fact.onset for fact in full if fact.onset]
+    if not (source and onsets and len(hurt) > 1):
+        return
+    nodes = list(dict.fromkeys(fact.service for fact in full if fact.onset))[:_MAX_NODES]
+    query = f"kube_pod_info{{{any_of('node', nodes)}}}"
+    query = f"max by (cluster, namespace, pod, node) ({query})"
+    span = Span(onsets[0] - _LOOK_BACK_SECONDS, onsets[0])
+    pods = attempt("place pods on nodes", lambda own: source.evaluate(query, span, own), context)
+    counts = Counter((pod.labels.get("node", ""), pod.service) for pod in pods or ())
+    for node in sorted({node for node, _ in counts}):
+        for service in hurt:
+            count = counts[node, service]
+            yield Evidence(
+                service=service,
+                labels={"node": node},
+                signal=Signal.OTHER,
+                subtype=Subtype.PLACEMENT,
+                measure="pods on the node",
+                statement=f"had {counted(count, 'pod')} on {node}",
+                before=count,
+                during=count,
+                unit=Unit.COUNT,
+                abnormal=False,
+                query=query,
+            )

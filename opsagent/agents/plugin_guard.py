@@ -1,32 +1,108 @@
-"""Stands between a plugin and the run: all that it returns is checked, masked and renamed."""
+"""Checks, masks and renames all that a plugin returns."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from opsagent.agents.base import Agent
-from opsagent.agents.patience import PluginError
-from opsagent.agents.spelling import NameMapper
-from opsagent.agents.worker import Assignment, Lead, Tool, ToolResult
+from opsagent.agents.base import Agent, Assignment, Lead, Tool, ToolResult
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.analysis.thresholds import BLUR_SECONDS
+from opsagent.domain.events import Context
 from opsagent.domain.evidence import Call, Evidence, Finding
-from opsagent.domain.scope import Scope
+from opsagent.domain.scope import Place, Scope
 from opsagent.domain.signals import MAX_VALUE, Signal
+from opsagent.errors import OpsagentError, SourceError, UsageError
 from opsagent.llm.session import complaints
 from opsagent.sources.masked import with_text
 from opsagent.sources.metric_names import subtype_in
-from opsagent.sources.protocols import Sources
+from opsagent.sources.protocols import Feed, Record, Sources, Wanted
+from opsagent.util.concurrency import Deadline, ends_in_time, start
 from opsagent.util.text import one_line
-from opsagent.util.units import DAY
+from opsagent.util.units import DAY, Span, duration
 
 _MAX_FACTS, _MAX_GAPS, _MAX_CURVE_POINTS = 20_000, 50, 1000
 _MAX_TEXT_LENGTH = 4000
 # Further from the window than this, a time is in the wrong unit.
 _FARTHEST_SECONDS = 400 * DAY
+
+Result = TypeVar("Result")
+
+
+class PluginError(OpsagentError):
+    """A plugin failed, hung or gave nonsense."""
+
+
+def call_with_timeout(what: str, work: Callable[[], Result], seconds: float) -> Result:
+    """`what` is a verb. A `UsageError` is the user's to mend, and passes."""
+    future, deadline = start(work, "plugin"), Deadline(seconds)
+    if not ends_in_time(future, deadline):
+        raise PluginError(f"It did not {what} within {duration(seconds)}.")
+    if (error := future.exception()) is None:
+        return future.result()
+    if isinstance(error, UsageError | PluginError):
+        raise error
+    if isinstance(error, SourceError):
+        raise PluginError(error.problem, error.fix) from error
+    raise PluginError(f"It failed to {what}: {type(error).__name__}: {error}") from error
+
+
+def with_context(
+    what: str, work: Callable[[Context], Result], seconds: float, mask: Callable[[str], str]
+) -> Result:
+    """For work that asks a source, outside any task."""
+    context = Context("plugin", Deadline(seconds), mask=mask)
+    try:
+        return call_with_timeout(what, partial(work, context), seconds)
+    finally:
+        context.deadline.cancel()
+
+
+class RenamedFeed(Feed[Record]):
+    """Lets a plugin ask its feed for a service by the run's name."""
+
+    def __init__(self, feed: Feed[Record], sources: Sources) -> None:
+        self.name, self.extent, self._feed, self._sources = feed.name, feed.extent, feed, sources
+        self._own: ServiceNames | None = None
+
+    def services(self, span: Span, context: Context) -> set[str]:
+        return self._feed.services(span, context)
+
+    def read(self, wanted: Wanted, context: Context) -> Sequence[Record]:
+        if wanted.services:
+            own = self._own = self._own or ServiceNames(self.services(wanted.span, context), {})
+            places = self._sources.places()
+            names = (
+                found
+                for name in wanted.services
+                for found in own.resolve(places.get(name, Place(name)).name) or [name]
+            )
+            wanted = replace(wanted, services=tuple(dict.fromkeys(names)))
+        return self._feed.read(wanted, context)
+
+
+@dataclass(frozen=True)
+class NameMapper:
+    names: ServiceNames
+    places: Mapping[str, Place]
+    asked: Collection[str]
+    used: Collection[str]  # every name that the plugin gave
+
+    def run_name(self, name: str, labels: Mapping[str, str]) -> str:
+        """The name itself where it is a service of its own, or could be either of two."""
+        found = [one for one in self.names.resolve(name) if one == name or one not in self.used]
+        if name in found:
+            return name
+        if len(found) > 1 and (namespace := labels.get("namespace")):
+            found = [one for one in found if self._namespace(one) == namespace]
+        if len(found) > 1:
+            found = [one for one in found if one in self.asked]
+        return found[0] if len(found) == 1 else name
+
+    def _namespace(self, service: str) -> str | None:
+        return self.places[service].labels.get("namespace") if service in self.places else None
 
 
 class GuardedAgent:

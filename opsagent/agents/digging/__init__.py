@@ -1,1 +1,0 @@
-"""A worker's follow-up with a model: one tool loop, shared by all workers."""
