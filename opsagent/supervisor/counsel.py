@@ -12,10 +12,10 @@ from opsagent.domain.events import Context, Listener
 from opsagent.domain.report import DiagnosedFindings, Summary
 from opsagent.llm.client import Client
 from opsagent.llm.session import Session
+from opsagent.report.llm_summary import sum_up_with_model
 from opsagent.supervisor.model_planner import plan_with_model
 from opsagent.supervisor.planner import ProposedPlan
 from opsagent.supervisor.scope import Scoped
-from opsagent.supervisor.synthesis.with_model import sum_up_with_model
 from opsagent.util.concurrency import Deadline
 
 

@@ -7,7 +7,6 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from opsagent.agents.registry import Registry
-from opsagent.agents.report import write_report
 from opsagent.analysis.thresholds import RELATED_SECONDS
 from opsagent.domain.diagnosis import Tolerances, Verdict
 from opsagent.domain.events import Context, Event, Listener, Planned, TaskEnded, TaskStarted
@@ -15,6 +14,8 @@ from opsagent.domain.evidence import Call, Gap
 from opsagent.domain.plan import Plan, TaskRecord, TaskStatus
 from opsagent.domain.report import DiagnosedFindings, DryRun, ModelUse, Report
 from opsagent.errors import UsageError
+from opsagent.report.builder import write_report
+from opsagent.report.summary import sum_up
 from opsagent.sources.protocols import Sources
 from opsagent.sources.recording.location import RecordedRun
 from opsagent.supervisor.casefile import assemble, inputs_of
@@ -26,7 +27,6 @@ from opsagent.supervisor.review import Selection
 from opsagent.supervisor.scheduler import Scheduler, TaskOutcome
 from opsagent.supervisor.scope import MAX_SCOPING_SECONDS, Request, Scoped, find_scope
 from opsagent.supervisor.since_deploy import asks_since_deploy, since_latest_release
-from opsagent.supervisor.synthesis import sum_up
 from opsagent.supervisor.validator import validate
 from opsagent.timeparse.grammar import AskedTime
 from opsagent.util.concurrency import Deadline

@@ -145,7 +145,7 @@ def test_no_kind_sends_the_user_after_a_release_that_is_known():
         tomllib.loads(files(package).joinpath(name).read_text("utf-8"))
         for package, name in (
             ("opsagent.diagnosis", "causes.toml"),
-            ("opsagent.supervisor.synthesis", "releases_known.toml"),
+            ("opsagent.report.summary", "releases_known.toml"),
         )
     )
 

@@ -6,7 +6,7 @@ import pytest
 
 from opsagent.diagnosis.causes import cause_of
 from opsagent.domain.diagnosis import Kind
-from opsagent.supervisor.synthesis.advice import filled
+from opsagent.report.advice import filled
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from opsagent.diagnosis.inputs import Inputs
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.report import DiagnosedFindings
 from opsagent.domain.scope import Scope
-from opsagent.supervisor.synthesis import sum_up
+from opsagent.report.summary import sum_up
 
 SCOPE = Scope(start=3600, end=7200, baseline_start=0, timezone="UTC")
 

@@ -16,8 +16,7 @@ from opsagent.domain.report import Action, DiagnosedFindings, Summary, Urgency
 from opsagent.errors import ModelError
 from opsagent.llm.chat import ChatRequest, estimated_tokens, user
 from opsagent.llm.session import Session
-from opsagent.supervisor.synthesis.alerts import caveats
-from opsagent.supervisor.synthesis.changes import after_trigger, changes_are_known
+from opsagent.report.inferences import after_trigger, caveats, changes_are_known
 from opsagent.util.units import listed
 
 ROLE = "summary"

@@ -1,25 +1,34 @@
-"""The names and figures in a suspect's evidence that advice can repeat."""
+"""The actions of a report, from `causes.toml`."""
 
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
 from importlib.resources import files
 
 from opsagent.analysis.thresholds import TRAFFIC_STOPPED
-from opsagent.diagnosis.causes import is_oom_kill
+from opsagent.diagnosis.causes import cause_of, is_oom_kill, kind_shown_by
 from opsagent.diagnosis.severity import fell_to, is_failure
 from opsagent.diagnosis.triggers import trigger_of
-from opsagent.domain.diagnosis import Kind, Rule, Suspect
+from opsagent.diagnosis.verdict import firing_alerts, unread
+from opsagent.domain.diagnosis import Kind, Rule, Suspect, Verdict
 from opsagent.domain.evidence import Evidence
-from opsagent.domain.report import DiagnosedFindings
-from opsagent.domain.signals import LOCALISED, LOG_SIGNALS, Signal, Subtype
-from opsagent.supervisor.synthesis.deductions import found
+from opsagent.domain.report import Action, DiagnosedFindings, Urgency
+from opsagent.domain.signals import LOCALISED, LOG_SIGNALS, SYMPTOMS, Signal, Subtype
+from opsagent.report.inferences import (
+    after_trigger,
+    changes_are_known,
+    found,
+    undo,
+    unless_recovered,
+)
 from opsagent.util.text import one_line
 from opsagent.util.units import Unit, listed, quantity
 
 _MAX_NAME_LENGTH, _MAX_MESSAGE_LENGTH, _MAX_CLAUSE_LENGTH = 80, 100, 200
 _LABELS = {"instance": "pod", "mountpoint": "volume", "consumergroup": "group"}
+
+_CHOICES, _WORD = re.compile(r"\[([^][]*)]"), re.compile(r"\{(\w+)}")
 _Words = Iterator[tuple[str, str]]
 
 
@@ -131,3 +140,111 @@ def sign_of_not_answering(case: DiagnosedFindings, suspect: Suspect) -> Evidence
         or (fact.signal is Signal.TRAFFIC and fell_to(fact, TRAFFIC_STOPPED))
     )
     return next(signs, None)
+
+
+def advice_for(case: DiagnosedFindings, suspect: Suspect) -> dict[str, str]:
+    """Under `happened`, and under each urgency."""
+    cause, words = cause_of(suspect.kind), particulars(case, suspect)
+    texts = dict(zip(("happened", *Urgency), (cause.happened, *cause.actions), strict=True))
+    if changes_are_known(case, suspect):
+        texts |= _releases_known().get(suspect.kind, {})
+    facts = case.cited(suspect)
+    deciding = [facts[0], *(fact for fact in facts if kind_shown_by(fact) is suspect.kind)]
+    for variant in cause.variants:
+        known = all(_knows(words, _CHOICES.sub("", text)) for text in variant.texts.values())
+        if known and variant.fits(deciding):
+            texts |= variant.texts
+            break
+    return {key: filled(text, words) for key, text in texts.items()}
+
+
+def filled(template: str, words: Mapping[str, str]) -> str:
+    """The words go in last and all at once, so that brackets and braces in them stay text."""
+
+    def choice(match: re.Match[str]) -> str:
+        return next((one for one in match[1].split("|") if _knows(words, one)), "")
+
+    return _WORD.sub(lambda match: words[match[1]], _CHOICES.sub(choice, template))
+
+
+def _knows(words: Mapping[str, str], text: str) -> bool:
+    return all(word in words for word in _WORD.findall(text))
+
+
+@cache
+def _releases_known() -> dict[str, dict[str, str]]:
+    return tomllib.loads(files(__package__).joinpath("releases_known.toml").read_text("utf-8"))
+
+
+def actions(case: DiagnosedFindings) -> tuple[Action, ...]:
+    found = (*_for_the_question(case), *_for_the_other_incident(case))
+    return tuple(sorted(found, key=lambda action: list(Urgency).index(action.urgency)))
+
+
+def _for_the_question(case: DiagnosedFindings) -> tuple[Action, ...]:
+    if case.diagnosis.verdict is Verdict.INCONCLUSIVE:
+        texts = list(_to_settle_it(case))
+    elif case.culprit:
+        texts = _remedies(case, case.culprit)
+        if trigger := trigger_of(case.culprit, case.evidence):
+            then = zip(texts, (Urgency.NEXT, Urgency.NEXT, Urgency.LATER), strict=False)
+            first = undo(case, case.culprit, trigger)
+            return (first, *(Action(text=text, urgency=when) for text, when in then))
+    else:
+        return tuple(_if_still_worried(case))
+    return tuple(
+        Action(text=text, urgency=when) for text, when in zip(texts, Urgency, strict=False)
+    )
+
+
+def _remedies(case: DiagnosedFindings, culprit: Suspect) -> list[str]:
+    advice = advice_for(case, culprit)
+    now, *rest = (advice[when] for when in Urgency)
+    if not culprit.trigger:
+        now = unless_recovered(case, culprit, now)
+    if not culprit.onset:
+        rest[0] = "Ask again with a longer window, such as --since 14d, to find when it began."
+    return [now, *rest]
+
+
+def _for_the_other_incident(case: DiagnosedFindings) -> Iterator[Action]:
+    for other in case.diagnosis.elsewhere[:1] if case.culprit else ():
+        text = (
+            f"For the separate trouble in {other.service}: {advice_for(case, other)[Urgency.NOW]}"
+        )
+        yield Action(text=text, urgency=Urgency.NEXT, evidence=other.evidence[:1])
+
+
+def _to_settle_it(case: DiagnosedFindings) -> Iterator[str]:
+    if case.degraded:
+        yield "Mend the faults listed under Not seen, then ask again."
+    if lead := case.culprit:
+        yield (
+            f"Ask again with --service {lead.service} and a later or longer window: "
+            "a real fault lasts or spreads."
+        )
+        if after := after_trigger(case, lead):
+            yield f"It began {after}: be ready to undo that."
+        elif not changes_are_known(case, lead):
+            yield f"Check whether {lead.service} was released or reconfigured around that time."
+    elif not case.has_data and not case.all_failed:
+        yield "Check the window and its zone (--at, --tz), the tenant, and the sources' retention."
+    elif unread(case.gaps, case.scope):
+        yield "Check by hand what is listed under Not seen, or make it readable, and ask again."
+    elif firing := firing_alerts(case.alerts, case.scope):
+        # For an alert that was handed in, the advice opens with this already.
+        others = [one.alert.name for one in firing if not one.leads][:1]
+        yield from (f"Run the query of {name}: it watches something else." for name in others)
+    elif not case.degraded:
+        whom = listed(list(case.scope.services)) or "your services"
+        yield f"Give a source with the latency, errors or logs of {whom}, or a longer window."
+    if case.has_data and not any(fact.signal in SYMPTOMS for fact in case.evidence):
+        yield "Add request metrics (--prometheus): they show whether callers were affected."
+
+
+def _if_still_worried(case: DiagnosedFindings) -> Iterator[Action]:
+    for suspect in case.diagnosis.elsewhere[:1]:
+        text = f"Look into the trouble elsewhere: ask again with --service {suspect.service}."
+        yield Action(text=text, urgency=Urgency.NOW)
+    text = "If you did see a problem, check the window and its zone, or widen it."
+    yield Action(text=text, urgency=Urgency.LATER)

@@ -1,0 +1,1 @@
+"""Turns a diagnosis into the report."""

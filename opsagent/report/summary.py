@@ -1,0 +1,305 @@
+"""The conclusion and the reasoning, written by rules."""
+
+from collections.abc import Iterator
+
+from opsagent.diagnosis.causes import is_oom_kill
+from opsagent.diagnosis.verdict import firing_alerts, unread
+from opsagent.domain.diagnosis import Confidence, Kind, Rule, Suspect, Verdict
+from opsagent.domain.evidence import Evidence, Statement
+from opsagent.domain.report import DiagnosedFindings, Summary
+from opsagent.domain.signals import (
+    CAUSES,
+    LOG_SIGNALS,
+    SIGNAL_NAMES,
+    SYMPTOMS,
+    VITAL_SIGNS,
+    Signal,
+    Subtype,
+)
+from opsagent.report.advice import actions, advice_for, sign_of_not_answering
+from opsagent.report.inferences import (
+    after_trigger,
+    deduced,
+    found,
+    harmless,
+    hearsay_clause,
+    not_blamed,
+    seen_from_outside,
+    storm_clause,
+    victims_left_to_tell,
+    with_deduced_advice,
+    witnesses,
+)
+from opsagent.util.text import one_line
+from opsagent.util.units import MINUTE, counted, duration, listed, quantity
+
+_OUTCOMES = {Signal.ERRORS: "failed", Signal.REJECTIONS: "were rejected"}
+
+_AGREEING_SECONDS = 3 * MINUTE
+
+
+def conclusion(case: DiagnosedFindings) -> str:
+    if case.diagnosis.verdict is Verdict.HEALTHY:
+        return _healthy(case)
+    if case.culprit and case.diagnosis.verdict is Verdict.INCIDENT:
+        return _incident(case, case.culprit)
+    return _inconclusive(case)
+
+
+def _happened(case: DiagnosedFindings, suspect: Suspect) -> str:
+    text = seen_from_outside(case, suspect) or advice_for(case, suspect)["happened"]
+    when = f"at {case.scope.clock(suspect.onset)}" if suspect.onset else "at an unknown time"
+    after = after_trigger(case, suspect)
+    return f"{text} {when}, {after}" if after else f"{text} {when}"
+
+
+def _change(fact: Evidence) -> str:
+    if fact.before is None or fact.during is None:
+        return f"its {fact.statement}"
+    before, during = quantity(fact.before, fact.unit), quantity(fact.during, fact.unit)
+    if fact.growth:
+        rate = quantity(fact.growth.per_hour, fact.unit)
+        return f"its {fact.measure} grew by {rate} an hour, from {before} to {during}"
+    if fact.pattern:
+        line = one_line(fact.pattern.cause or fact.pattern.template, 60)
+        often = counted(fact.counts.count, "time") if fact.counts else f"at {during}"
+        return f'it logged "{line}" {often}'
+    if (counts := fact.counts) and fact.signal in _OUTCOMES and counts.total:
+        share = f"{counts.count:,} of {counted(counts.total, 'request')}"
+        return f"{share} {_OUTCOMES[fact.signal]} ({during}, against {before} before)"
+    if counts and fact.signal is Signal.LOG_ERRORS:
+        return f"it logged {counts.count:,} {fact.measure} (against {before} before)"
+    return f"its {fact.measure} went from {before} to {during}"
+
+
+def _incident(case: DiagnosedFindings, culprit: Suspect) -> str:
+    facts = case.cited(culprit)
+    by_interest = [Signal.LATENCY, Signal.ERRORS, Signal.LOG_ERRORS]
+    if culprit.kind is Kind.CRASH:  # the latency of what is down says little
+        by_interest.remove(Signal.LATENCY)
+    telling = [fact for signal in by_interest for fact in facts if fact.signal is signal]
+    telling += [fact for fact in facts if fact.pattern and fact.pattern.exception]
+    telling.sort(key=lambda fact: fact.signal is Signal.LOG_ERRORS)
+    shown = facts[0] if facts[0].signal in SYMPTOMS or facts[0].growth else [*telling, *facts][0]
+    text = _happened(case, culprit) + (hearsay_clause(case, culprit) or f", and {_change(shown)}")
+    text += _outcome(case, facts) if shown.growth else ""
+    if culprit.ended:
+        text += f" until {case.scope.clock(culprit.ended)}"
+        text += f" ({duration(culprit.ended - culprit.onset)} in all)" if culprit.onset else ""
+    asked = [name for name in case.scope.services if name != culprit.service]
+    if victims := [name for name in asked if name in culprit.affects]:
+        text += f", which hurt {listed(victims)}"
+    elif calm := [name for name in asked if _is_calm(case, name)]:
+        text += f"; {listed(calm)} looked normal"
+    text += storm_clause(case)
+    if others := case.diagnosis.elsewhere:
+        text += f"; separately, {_happened(case, others[0])}"
+    opening = text if text.startswith(f"{culprit.service} ") else text[0].upper() + text[1:]
+    return f"{opening}." if culprit.confidence is Confidence.HIGH else f"Most likely, {text}."
+
+
+def _outcome(case: DiagnosedFindings, facts: list[Evidence]) -> str:
+    """Where a slow climb led, or will lead."""
+    killed = [f.onset for f in facts if f.onset and (is_oom_kill(f) or f.signal is Signal.CRASH)]
+    if killed and facts[0].signal is Signal.MEMORY:
+        return f"; it ran out at {case.scope.clock(min(killed))}"
+    if felt := [fact for fact in facts[1:] if fact.signal in SYMPTOMS and fact.onset]:
+        return f"; at {case.scope.clock(felt[0].onset or 0)} {_change(felt[0])}"
+    full_at = facts[0].growth and facts[0].growth.full_at
+    return f"; it will be full at about {case.scope.clock(full_at)}" if full_at else ""
+
+
+def _is_calm(case: DiagnosedFindings, service: str) -> bool:
+    troubled = any(fact.abnormal for fact in case.facts(service, *SYMPTOMS, *LOG_SIGNALS))
+    return bool(case.facts(service, *SYMPTOMS)) and not troubled
+
+
+def _healthy(case: DiagnosedFindings) -> str:
+    whom = listed(list(case.scope.services))
+    if not case.scope.confined:
+        others = case.services_judged - len(case.scope.services)
+        rest = f" or {counted(others, 'other service')}" if others else ""
+        whom = whom + rest if whom else counted(case.services_judged, "service")
+    only_logs = not any(fact.signal in SYMPTOMS for fact in case.evidence)
+    text = f"No sign of an incident in {'the logs of ' * only_logs}{whom}"
+    if case.diagnosis.elsewhere:
+        return f"{text}, but elsewhere {_happened(case, case.diagnosis.elsewhere[0])}."
+    routine = [f for f in case.evidence if f.routine and f.onset and f.signal in VITAL_SIGNS]
+    asked = case.scope.services
+    if routine := [fact for fact in routine if fact.service in asked or not case.scope.confined]:
+        loaded = {fact.service for fact in case.evidence if fact.routine and fact.signal in CAUSES}
+        shown = max(routine, key=lambda f: (f.service in asked, f.service in loaded, f.strength))
+        return f"{text}; in {shown.service}, {shown.statement}."
+    seen = {f.service for f in case.evidence if f.signal in (Signal.ERRORS, Signal.LOG_ERRORS)}
+    if not seen or not seen.issuperset(case.scope.services):
+        return f"{text}, though failed requests could not be seen."
+    return f"{text}{harmless(case)}."
+
+
+def _inconclusive(case: DiagnosedFindings) -> str:
+    failed = listed([task.agent for task in case.failed_tasks])
+    if not case.has_data:
+        if case.all_failed:
+            return "Could not look: no source gave a result."
+        also = f", and {failed} could not look" if failed else ""
+        return f"Nothing to judge from: there is no data in the window{also}."
+    if case.culprit:
+        lead = case.cited(case.culprit)[0]
+        hint = f"in {lead.service}, {lead.statement}"
+        if lead.pattern and lead.pattern.cause and lead.pattern.cause not in hint:
+            hint += f" ({one_line(lead.pattern.cause, 60)})"
+        why = f"{failed} could not look" if failed else "Not enough evidence for an incident"
+        return f"{why}; the best lead is that {hint}."
+    if case.degraded:
+        why = f"{failed} could not look" if failed else "a source answered only in part"
+        return f"Nothing abnormal in what could be seen, but {why}."
+    if blind := unread(case.gaps, case.scope):
+        return f"Cannot tell: {blind[0].text}"
+    if firing := firing_alerts(case.alerts, case.scope):
+        if all(one.leads for one in firing):  # the sentence before this one names them
+            return (
+                f"Nothing abnormal shows in {listed(list(case.scope.services)) or 'any service'}."
+            )
+        names = listed(list(dict.fromkeys(one.alert.name for one in firing)), 2)
+        return f"Nothing measured is abnormal, but {names} still fired at the end of the window."
+    whom = listed(list(case.scope.services)) or "any service"
+    return f"Cannot tell: there is too little data on the latency, errors or logs of {whom}."
+
+
+def inferences(case: DiagnosedFindings) -> Iterator[Statement]:
+    if not (culprit := case.culprit):
+        return
+    yield from deduced(case)
+    if comparison := _logs_against_metrics(case, culprit):
+        yield comparison
+    symptoms = case.facts(culprit.service, *SYMPTOMS)
+    causes = [fact for fact in case.cited(culprit) if fact.signal in CAUSES]
+    noticed = culprit.affects or any(fact.abnormal for fact in symptoms)
+    if causes and symptoms and not (noticed or _is_down(case, culprit)):
+        text = (
+            f"In {culprit.service}, {_were_normal(symptoms)}, so its callers may not have noticed."
+        )
+        yield Statement.citing(text, symptoms)
+    victims = victims_left_to_tell(case, culprit)
+    if felt := [f for name in victims for f in case.facts(name, *SYMPTOMS) if f.abnormal]:
+        one = len(victims) == 1
+        verb = (
+            "calls {} and suffered with it, so it is a victim"
+            if one
+            else ("call {} and suffered with it, so they are victims")
+        )
+        text = f"{listed(victims)} {verb.format(culprit.service)}."
+        yield Statement.citing(text, felt)
+    if culprit.kind is not Kind.TRAFFIC and not found(case, Rule.RETRY_STORM):
+        for surge in (fact for fact in case.facts(culprit.service, Signal.TRAFFIC) if fact.rose):
+            yield Statement.citing("Its traffic rose too, so load may have played a part.", [surge])
+
+
+def _logs_against_metrics(case: DiagnosedFindings, culprit: Suspect) -> Statement | None:
+    logs = case.facts(culprit.service, *LOG_SIGNALS)
+    metrics = case.facts(culprit.service, *SYMPTOMS, *CAUSES)
+    if not (logs and metrics) or witnesses(case, culprit):
+        return None
+    in_logs = _nearest(logs, culprit.onset)
+    # One fault can slow a service before it fails it, and only the failures are logged.
+    in_metrics = _nearest(metrics, in_logs.onset if in_logs else None)
+    if in_logs and in_logs.onset and in_metrics and in_metrics.onset:
+        apart = abs(in_logs.onset - in_metrics.onset)
+        at_logs, at_metrics = (case.scope.clock(t) for t in (in_logs.onset, in_metrics.onset))
+        if apart > _AGREEING_SECONDS:
+            text = (
+                f"Logs and metrics conflict on the time: logs changed at {at_logs} and metrics at "
+                f"{at_metrics}, {duration(apart)} apart, so these may be two problems."
+            )
+        elif at_logs == at_metrics:
+            text = f"Logs and metrics agree in time: both changed at {at_logs}."
+        else:
+            text = f"Logs and metrics agree in time: they changed at {at_logs} and {at_metrics}."
+        return Statement.citing(text, [in_metrics, in_logs])
+    if any(fact.abnormal and (fact.onset or 0) < case.scope.baseline_start for fact in metrics):
+        return None  # it began before the baseline, where the logs cannot show a change
+    if in_logs:
+        text = "Logs and metrics conflict: its logs show trouble, but its metrics do not."
+        return Statement.citing(text, [in_logs, *metrics])
+    if _is_down(case, culprit):
+        return None  # what is not running logs nothing
+    if failing := [fact for fact in metrics if fact.abnormal and fact.signal is Signal.ERRORS]:
+        text = "Logs and metrics conflict: more requests failed, but it logged no more errors."
+        return Statement.citing(text, [*failing, *logs])
+    if not any(fact.abnormal for fact in metrics):
+        return None
+    return Statement.citing("Only metrics show it: its logs have no rise in errors.", logs)
+
+
+def _is_down(case: DiagnosedFindings, culprit: Suspect) -> bool:
+    crashed = any(fact.signal is Signal.CRASH for fact in case.cited(culprit))
+    return crashed or bool(sign_of_not_answering(case, culprit))
+
+
+def _nearest(facts: list[Evidence], moment: float | None) -> Evidence | None:
+    """Of the abnormal facts, the one that began nearest to the moment."""
+    abnormal = [fact for fact in facts if fact.abnormal and fact.onset and not fact.growth]
+    return min(abnormal, key=lambda f: abs((f.onset or 0) - (moment or 0)), default=None)
+
+
+def ruled_out(case: DiagnosedFindings) -> Iterator[Statement]:
+    if case.culprit and case.diagnosis.verdict is Verdict.INCIDENT:
+        yield from not_blamed(case, case.culprit)
+        yield from _other_causes(case, case.culprit)
+    for fact in case.evidence:
+        # In a suspect, old errors may well be the old trouble.
+        cleared = not (
+            fact.moved or any(s.service == fact.service for s in case.diagnosis.suspects)
+        )
+        if (
+            fact.signal is Signal.LOG_ERRORS
+            and min(fact.before or 0, fact.during or 0) >= 0.5
+            and cleared
+        ):
+            rate = quantity(fact.during or 0, fact.unit)
+            text = f"The {fact.measure} of {fact.service} ({rate}): they were there before."
+            yield Statement.citing(text, [fact])
+
+
+def _other_causes(case: DiagnosedFindings, culprit: Suspect) -> Iterator[Statement]:
+    traffic = case.facts(culprit.service, Signal.TRAFFIC)
+    if traffic and not any(fact.rose or fact.routine for fact in traffic):
+        load = _all_normal([*case.facts(culprit.service, Signal.CPU), *traffic])
+        load = [] if culprit.kind is Kind.CRASH else load  # what has stopped did not stay normal
+        why = _were_normal(load) if load else "its traffic did not rise"
+        yield Statement.citing(f"Load: {why}.", load or traffic)
+    resources = (
+        (Signal.MEMORY, Kind.MEMORY, "Memory pressure"),
+        (Signal.CONNECTION_POOL, Kind.CONNECTION_POOL, "The connection pool"),
+    )
+    for signal, kind, name in resources:
+        facts = _all_normal(case.facts(culprit.service, signal))
+        # File handles run out as connections do, but say nothing of a pool.
+        facts = [fact for fact in facts if fact.subtype is not Subtype.OPEN_FILES]
+        if culprit.kind is not kind and facts:
+            yield Statement.citing(f"{name}: {facts[0].statement}.", facts)
+    # One whose traffic stopped may be out of reach, however well it served the few calls that came.
+    cleared = [name for name in case.callees if all(s.who != name for s in case.diagnosis.suspects)]
+    calm = {name: _all_normal(case.facts(name, *SYMPTOMS)) for name in cleared}
+    if names := [name for name, facts in calm.items() if facts]:
+        text = f"What it calls: {listed(names)} stayed normal."
+        yield Statement.citing(text, [fact for facts in calm.values() for fact in facts])
+
+
+def _all_normal(facts: list[Evidence]) -> list[Evidence]:
+    return [] if any(fact.moved for fact in facts) else facts
+
+
+def _were_normal(facts: list[Evidence]) -> str:
+    names = list(dict.fromkeys(SIGNAL_NAMES[fact.signal] for fact in facts))
+    return f"{listed(names)} stayed normal"
+
+
+def sum_up(case: DiagnosedFindings) -> Summary:
+    advice = with_deduced_advice(case, actions(case))
+    summary = Summary(conclusion(case), tuple(inferences(case)), tuple(ruled_out(case)), advice)
+    if not case.alerts:
+        return summary
+    from opsagent.report.inferences import with_alerts_answered
+
+    return with_alerts_answered(case, summary)
