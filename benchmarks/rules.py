@@ -51,7 +51,7 @@ def diagnosed_inputs() -> Iterator[list[Inputs]]:
         seen.append(inputs)
         return diagnose(inputs)
 
-    with patch("opsagent.supervisor.casefile.diagnose", noting):
+    with patch("opsagent.supervisor.findings.diagnose", noting):
         yield seen
 
 

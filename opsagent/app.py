@@ -48,7 +48,7 @@ def build_supervisor(
     engage = None
     if settings.model:
         from opsagent.llm.client import Client
-        from opsagent.supervisor.counsel import LlmSteps
+        from opsagent.supervisor.llm_steps import LlmSteps
 
         skills = skill_folders(settings, roster)
         engage = partial(LlmSteps, Client(settings, mask), skills, settings.timeout, mask)

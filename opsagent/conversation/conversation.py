@@ -27,7 +27,7 @@ from opsagent.domain.events import (
     SkillsGiven,
 )
 from opsagent.errors import NoSourceError, OpsagentError, OutOfTimeError, UsageError
-from opsagent.supervisor.ledger import usage_of
+from opsagent.supervisor.supervisor import usage_of
 from opsagent.util.concurrency import Deadline, ends_in_time, start, working_for
 from opsagent.util.text import one_line
 from opsagent.util.units import duration

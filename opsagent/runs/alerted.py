@@ -10,7 +10,7 @@ from opsagent.errors import UsageError
 from opsagent.runs.desk import Runtime, ShowReading, unseen
 from opsagent.runs.investigation import Investigation, investigation_of
 from opsagent.sources.alerts import MAX_BYTES, read_webhook
-from opsagent.supervisor.alerts.timing import leading
+from opsagent.supervisor.alerts import leading
 from opsagent.timeparse.parse import TimeFlags
 from opsagent.util.units import listed
 

@@ -9,7 +9,7 @@ from opsagent.domain.plan import TaskRecord, TaskStatus
 from opsagent.domain.report import DryRun, Report
 from opsagent.errors import UsageError
 from opsagent.runs.investigation import Investigation, investigation_of
-from opsagent.supervisor.review import Selection
+from opsagent.supervisor.planner import Selection
 from opsagent.supervisor.scope import Request
 from opsagent.timeparse.parse import TimeFlags, asked_time
 from opsagent.util.units import HOUR

@@ -1,7 +1,9 @@
-"""question → scope → plan → validate → schedule → diagnose → sum up → report."""
+"""Runs an investigation: scope, plan, sweep, diagnose, sum up and report."""
 
+import secrets
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -9,36 +11,122 @@ from typing import TYPE_CHECKING
 from opsagent.agents.registry import Registry
 from opsagent.analysis.thresholds import RELATED_SECONDS
 from opsagent.domain.diagnosis import Tolerances, Verdict
-from opsagent.domain.events import Context, Event, Listener, Planned, TaskEnded, TaskStarted
+from opsagent.domain.events import (
+    Begun,
+    Context,
+    Event,
+    Listener,
+    ModelCalled,
+    Planned,
+    Queried,
+    RunEnded,
+    RunStarted,
+    SentenceDropped,
+    SkillsGiven,
+    TaskEnded,
+    TaskStarted,
+    Waited,
+)
 from opsagent.domain.evidence import Call, Gap
-from opsagent.domain.plan import Plan, TaskRecord, TaskStatus
-from opsagent.domain.report import DiagnosedFindings, DryRun, ModelUse, Report
+from opsagent.domain.plan import REPORT_AGENT, Plan, TaskRecord, TaskStatus
+from opsagent.domain.report import DiagnosedFindings, DryRun, ModelUse, Report, Usage
 from opsagent.errors import UsageError
 from opsagent.report.builder import write_report
 from opsagent.report.summary import sum_up
 from opsagent.sources.protocols import Sources
 from opsagent.sources.recording.location import RecordedRun
-from opsagent.supervisor.casefile import assemble, inputs_of
-from opsagent.supervisor.hindsight import with_earlier_changes
-from opsagent.supervisor.ledger import RunTracker
-from opsagent.supervisor.places import nearest_namesakes, placed, plainly
-from opsagent.supervisor.planner import ProposedPlan, rule_plan
-from opsagent.supervisor.review import Selection
+from opsagent.supervisor.changes import (
+    asks_since_deploy,
+    since_latest_release,
+    with_earlier_changes,
+)
+from opsagent.supervisor.findings import assemble, inputs_of, nearest_namesakes, placed, plainly
+from opsagent.supervisor.planner import ProposedPlan, Selection, rule_plan, validate
 from opsagent.supervisor.scheduler import Scheduler, TaskOutcome
 from opsagent.supervisor.scope import MAX_SCOPING_SECONDS, Request, Scoped, find_scope
-from opsagent.supervisor.since_deploy import asks_since_deploy, since_latest_release
-from opsagent.supervisor.validator import validate
 from opsagent.timeparse.grammar import AskedTime
-from opsagent.util.concurrency import Deadline
+from opsagent.util.concurrency import Deadline, trace_context
 from opsagent.util.units import HOUR, Span
 
 if TYPE_CHECKING:
-    from opsagent.supervisor.counsel import LlmSteps
+    from opsagent.supervisor.llm_steps import LlmSteps
 
 _OUT_OF_SCOPE = (
     "That does not look like a question about running services; "
     'name a service or a symptom, as in "why is checkout slow?".'
 )
+
+
+class RunTracker:
+    def __init__(self, question: str, listener: Listener) -> None:
+        self._started = time.monotonic()
+        self._trace_id = trace_context().question or secrets.token_hex(16)
+        self._listener = listener
+        self._events: list[Event] = []
+        self._offsets: dict[str, float] = {}
+        self(RunStarted(self._trace_id, question))
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, TaskStarted):  # one that is run again keeps its first record
+            self._offsets.setdefault(event.task.id, self._usage().seconds)
+        elif isinstance(event, TaskEnded):
+            event = TaskEnded(self._with_offset(event.record))
+        self._events.append(event)
+        self._listener(replace(event, in_run=True) if isinstance(event, Begun) else event)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """While a person is waited for, which is not the run's time."""
+        started, goes_on = time.monotonic(), False
+        try:
+            yield
+            goes_on = True
+        finally:
+            self(Waited(time.monotonic() - started, goes_on))
+
+    def close(self, report: Report) -> Report:
+        events = list(self._events)
+        calls = [event for event in events if isinstance(event, ModelCalled)]
+        usage = self._usage()
+        skills = {name for e in events if isinstance(e, SkillsGiven) for name in e.skills}
+        answered = any(not call.error for call in calls)
+        model = report.model and report.model.model_copy(
+            update={
+                "dropped_sentences": sum(isinstance(event, SentenceDropped) for event in events),
+                "skills": tuple(sorted(skills)) if answered else (),
+            }
+        )
+        self(RunEnded(report.verdict, report.degraded, usage.seconds))
+        tasks = self._in_time(report.tasks)
+        return report.model_copy(
+            update={"trace_id": self._trace_id, "usage": usage, "model": model, "tasks": tasks}
+        )
+
+    def _usage(self) -> Usage:
+        return usage_of(list(self._events), time.monotonic() - self._started)
+
+    def _with_offset(self, record: TaskRecord, otherwise: float | None = None) -> TaskRecord:
+        return record.model_copy(update={"offset_seconds": self._offsets.get(record.id, otherwise)})
+
+    def _in_time(self, records: Sequence[TaskRecord]) -> tuple[TaskRecord, ...]:
+        """The report's task is not scheduled. It begins as the last of the others ends."""
+        ends = [self._offsets[one.id] + one.seconds for one in records if one.id in self._offsets]
+        last = round(max(ends, default=0.0), 3)
+        return tuple(
+            self._with_offset(one, last if one.agent == REPORT_AGENT else None) for one in records
+        )
+
+
+def usage_of(events: list[Event], seconds: float) -> Usage:
+    calls = [event for event in events if isinstance(event, ModelCalled)]
+    waited = sum(event.seconds for event in events if isinstance(event, Waited))
+    return Usage(
+        queries=sum(isinstance(event, Queried) for event in events),
+        model_calls=len(calls),
+        prompt_tokens=sum(call.prompt_tokens for call in calls),
+        completion_tokens=sum(call.completion_tokens for call in calls),
+        seconds=round(seconds - waited, 3),
+    )
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ import pytest
 
 from opsagent.domain.plan import REPORT_AGENT, Plan, Task
 from opsagent.errors import UsageError
-from opsagent.supervisor.review import Selection
+from opsagent.supervisor.planner import Selection
 from opsagent.util.units import HOUR, MINUTE
 from tests.support import servers
 from tests.support.exposition import requests_served

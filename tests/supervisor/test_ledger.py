@@ -2,14 +2,14 @@ from types import SimpleNamespace
 
 from opsagent.domain.events import TaskEnded, TaskStarted
 from opsagent.domain.plan import REPORT_AGENT, Task, TaskRecord, TaskStatus
-from opsagent.supervisor import ledger
+from opsagent.supervisor import supervisor
 from tests.render.html.reports import report_of
 
 
 def test_a_task_is_dated_from_the_runs_start_without_the_wait_for_a_person(monkeypatch):
     clock, heard = SimpleNamespace(now=100.0), []
-    monkeypatch.setattr(ledger, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    book = ledger.RunTracker("q", heard.append)
+    monkeypatch.setattr(supervisor, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    book = supervisor.RunTracker("q", heard.append)
 
     def run(name, seconds):
         book(TaskStarted(task := Task(id=name, agent="log-agent")))

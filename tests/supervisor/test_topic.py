@@ -1,6 +1,6 @@
 import pytest
 
-from opsagent.supervisor.topic import is_operational
+from opsagent.supervisor.scope import is_operational
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from opsagent.domain.plan import REPORT_AGENT, Plan, Task
 from opsagent.errors import PlanError
-from opsagent.supervisor.validator import validate
+from opsagent.supervisor.planner import validate
 
 AGENTS = ("logs", "metrics")
 

@@ -19,7 +19,7 @@ from opsagent.domain.plan import Plan, Task, TaskRecord, TaskStatus
 from opsagent.domain.report import Report
 from opsagent.llm.chat import ChatReply, ToolCall
 from opsagent.llm.session import answer_to
-from opsagent.supervisor import ledger as ledgers
+from opsagent.supervisor import supervisor
 from opsagent.tracing.content import content_of
 from opsagent.tracing.tree import REVIEW, Node, SpanTree
 from opsagent.util import concurrency
@@ -35,7 +35,7 @@ def tree():
 
 @pytest.fixture
 def ledger(tree):
-    ledger = ledgers.RunTracker("why?", tree)
+    ledger = supervisor.RunTracker("why?", tree)
     ledger(Planned(Plan(), Plan()))
     return ledger
 
@@ -115,10 +115,10 @@ def test_a_skipped_task_has_a_span(tree, ledger):
 
 
 def test_the_wait_for_a_person_is_not_the_runs_time(tree, monkeypatch):
-    monkeypatch.setattr(ledgers, "time", type("Clock", (), {"monotonic": count(0, 10).__next__}))
-    ledger = ledgers.RunTracker("why?", tree)
+    monkeypatch.setattr(supervisor, "time", type("Clock", (), {"monotonic": count(0, 10).__next__}))
+    ledger = supervisor.RunTracker("why?", tree)
     with ledger.paused():
-        ledgers.time.monotonic()
+        supervisor.time.monotonic()
 
     report = ledger.close(Report.model_construct(verdict="healthy"))
 

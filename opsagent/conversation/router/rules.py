@@ -8,7 +8,7 @@ from opsagent.conversation.router.compound import split
 from opsagent.conversation.router.cues import RoleScore, folded, named, weigh
 from opsagent.conversation.turn import RouteStep
 from opsagent.domain.answer import Role
-from opsagent.supervisor.topic import is_operational
+from opsagent.supervisor.scope import is_operational
 from opsagent.timeparse.parse import without_times
 
 # Besides its time, a fragment has room for a name or two; a reply to a question, for a short list.

@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 from opsagent.conversation.roles.investigator.case import LastReport
 from opsagent.conversation.turn import Turn
-from opsagent.supervisor.topic import is_operational
+from opsagent.supervisor.scope import is_operational
 from opsagent.timeparse.parse import without_times
 
 

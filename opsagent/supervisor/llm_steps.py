@@ -1,22 +1,29 @@
-"""Lets a model propose the plan. It can add focus; it cannot lose coverage."""
+"""The model's steps in an investigation: planning, digging and summing up."""
 
 import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from graphlib import TopologicalSorter
+from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from opsagent.agents.registry import Registry
-from opsagent.agents.skills import prompt_for, prompt_text
-from opsagent.agents.tool_loop import fitted, opening
-from opsagent.domain.events import Context, Planned
+from opsagent.agents.skills import Skills, prompt_for, prompt_text
+from opsagent.agents.tool_loop import ToolLoop, fitted, opening
+from opsagent.domain.events import Context, Listener, Planned
 from opsagent.domain.evidence import Gap
 from opsagent.domain.plan import REPORT_AGENT, Plan, Task
+from opsagent.domain.report import DiagnosedFindings, Summary
 from opsagent.errors import ModelError, PlanError
 from opsagent.llm.chat import ChatRequest, user
+from opsagent.llm.client import Client
 from opsagent.llm.session import Session
-from opsagent.supervisor.planner import REPORT_INSTRUCTION, ProposedPlan, rule_plan
+from opsagent.report.llm_summary import sum_up_with_model
+from opsagent.supervisor.planner import REPORT_INSTRUCTION, ProposedPlan, rule_plan, validate
 from opsagent.supervisor.scope import Scoped
-from opsagent.supervisor.validator import validate
+from opsagent.util.concurrency import Deadline
 from opsagent.util.text import one_line
 
 ROLE = "planner"
@@ -125,3 +132,36 @@ def _closed(raw: Plan) -> Plan:
         depends_on=ids,
     )
     return Plan(tasks=(*raw.tasks, report))
+
+
+@dataclass(frozen=True)
+class LlmSteps:
+    client: Client
+    skill_folders: Sequence[Path]
+    timeout: float
+    mask: Callable[[str], str]
+    question: str
+    scoped: Scoped
+    emit: Listener
+
+    @cached_property
+    def session(self) -> Session:
+        return Session(self.client, self.mask)
+
+    @cached_property
+    def skills(self) -> Skills:
+        return Skills(self.skill_folders, self.mask)
+
+    def plan(self, registry: Registry) -> ProposedPlan:
+        context = self._context("planner")
+        return plan_with_model(self.question, self.scoped, registry, self.session, context)
+
+    def tool_loop(self) -> ToolLoop:
+        return ToolLoop(self.session, self.skills, self.question, self.scoped.names)
+
+    def sum_up(self, case: DiagnosedFindings, by_rules: Summary) -> Summary:
+        names, context = self.scoped.names, self._context("summary")
+        return sum_up_with_model(case, by_rules, self.session, self.skills, names, context)
+
+    def _context(self, role: str) -> Context:
+        return Context(role, Deadline(self.timeout), self.emit, self.mask)

@@ -1,4 +1,4 @@
-"""Gathers the findings, has them diagnosed, and keeps the evidence that bears on the question."""
+"""Merges the findings, has them diagnosed, and selects and numbers the evidence."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
@@ -11,19 +11,19 @@ from opsagent.diagnosis.triggers import ROLLOUTS, dated, trigger_of, undoing
 from opsagent.diagnosis.verdict import holes, unseen
 from opsagent.domain.diagnosis import Adjustment, Deduction, Diagnosis, Episode, Suspect, Tolerances
 from opsagent.domain.evidence import Alert, Call, ChangeKind, Evidence, Gap, Note, PlacedAlert
-from opsagent.domain.report import DiagnosedFindings
+from opsagent.domain.report import DiagnosedFindings, Report
 from opsagent.domain.scope import Place, Scope
 from opsagent.domain.signals import BACKGROUND, SIGNAL_NAMES, SYMPTOMS, Signal
 from opsagent.supervisor.scheduler import TaskOutcome
 from opsagent.supervisor.scope import Scoped
 from opsagent.util.units import listed
 
-_Citing = TypeVar("_Citing", Suspect, Note, Deduction, Episode, Adjustment)
-
 _MAX_OTHER_CHANGES = 20
 _BUSIEST_SERVICES = 8
 _MAX_CHANGES_NEARBY, _MAX_CHANGES_ELSEWHERE = 8, 4
 _EXPECTED = (Signal.LATENCY, Signal.ERRORS, Signal.TRAFFIC, Signal.CPU, Signal.MEMORY)
+
+_Citing = TypeVar("_Citing", Suspect, Note, Deduction, Episode, Adjustment)
 
 
 def inputs_of(
@@ -116,8 +116,7 @@ def _placed_alerts(
 ) -> list[PlacedAlert]:
     if not (found or scoped.alerts):
         return []
-    from opsagent.supervisor.alerts.gathering import gathered
-    from opsagent.supervisor.alerts.placing import AlertMatcher
+    from opsagent.supervisor.alerts import AlertMatcher, gathered
 
     placer = AlertMatcher(scoped.names, places, scoped.service_labels)
     return list(gathered(scoped.alerts, found, placer, scoped.scope))
@@ -213,3 +212,43 @@ def _renumbered(claims: Sequence[_Citing], short: dict[str, str]) -> tuple[_Citi
         claim.model_copy(update={"evidence": tuple(short[id_] for id_ in claim.evidence)})
         for claim in claims
     )
+
+
+_About = TypeVar("_About", Suspect, Evidence)
+
+
+def placed(report: Report, places: Mapping[str, Place]) -> Report:
+    def located(one: _About) -> _About:
+        if not (place := places.get(one.service)):
+            return one
+        full_name = one.service if one.service != place.name else None
+        labels = {**place.labels, **one.labels}
+        return one.model_copy(
+            update={"service": place.name, "full_name": full_name, "labels": labels}
+        )
+
+    return report.model_copy(
+        update={
+            "scope": plainly(report.scope, places),
+            "suspects": tuple(map(located, report.suspects)),
+            "elsewhere": tuple(map(located, report.elsewhere)),
+            "evidence": tuple(map(located, report.evidence)),
+        }
+    )
+
+
+def plainly(scope: Scope, places: Mapping[str, Place]) -> Scope:
+    names = (places[key].name if key in places else key for key in scope.services)
+    return scope.model_copy(update={"services": tuple(dict.fromkeys(names))})
+
+
+def nearest_namesakes(caller: str, callees: list[str], places: Mapping[str, Place]) -> list[str]:
+    """The checkout in staging calls the cart in staging, where there is one."""
+
+    def in_common(callee: str) -> int:
+        if caller not in places or callee not in places:
+            return 0
+        return len(places[caller].labels.items() & places[callee].labels.items())
+
+    most = max(map(in_common, callees))
+    return [callee for callee in callees if in_common(callee) == most]

@@ -1,14 +1,19 @@
-"""`--since deploy`: a window that starts at the latest release of the services asked about."""
+"""Extra searches for changes: the latest release, and a trigger older than the window."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
+from opsagent.analysis.thresholds import TRIGGER_SECONDS
 from opsagent.diagnosis.triggers import ROLLOUTS, dated
+from opsagent.domain.evidence import Gap
 from opsagent.domain.plan import Plan, Task
+from opsagent.domain.report import DiagnosedFindings
 from opsagent.domain.scope import Scope
+from opsagent.domain.signals import Signal
 from opsagent.errors import NoWindowError, UsageError
-from opsagent.supervisor.request import Request
-from opsagent.supervisor.scheduler import Scheduler
+from opsagent.supervisor.scheduler import Scheduler, TaskOutcome
+from opsagent.supervisor.scope import Request
 from opsagent.timeparse.grammar import AskedTime
 from opsagent.timeparse.parse import TimeFlags, asked_time
 from opsagent.util.units import DAY, HOUR, Span, listed
@@ -21,6 +26,46 @@ _IN_A_QUESTION = re.compile(
 _FIX = "Give --since a duration such as 10m, or see docs/changes.md for where releases are read."
 # A gate nearly always finds its release in the first, which is far cheaper to search.
 _LOOKS_BACK = (HOUR, DAY)
+
+
+def with_earlier_changes(
+    case: DiagnosedFindings, outcomes: Sequence[TaskOutcome], plan: Plan, scheduler: Scheduler
+) -> list[TaskOutcome] | None:
+    """Asks those who list changes once more, from before the onset. None if there is no need."""
+    if not (onset := case.diagnosis.onset):
+        return None
+    short = {
+        one.record.id
+        for one in outcomes
+        if one.finding and (one.finding.changes_since or 0) > onset - TRIGGER_SECONDS
+    }
+    tasks = [task.model_copy(update={"depends_on": ()}) for task in plan.tasks if task.id in short]
+    if not tasks:
+        return None
+    earlier = case.scope.model_copy(update={"baseline_start": onset - TRIGGER_SECONDS})
+    again = replace(scheduler, dig=None, optional=True).run(Plan(tasks=tuple(tasks)), earlier)
+    by_id = {one.record.id: one for one in again}
+    return [
+        _joined(one, by_id[one.record.id]) if one.record.id in by_id else one for one in outcomes
+    ]
+
+
+def _joined(first: TaskOutcome, second: TaskOutcome) -> TaskOutcome:
+    assert first.finding
+    since = first.finding.changes_since or 0
+    failed = Gap(text=f"Could not look for changes before the onset: {second.record.error}")
+    older = [
+        fact.model_copy(update={"id": f"{fact.id}-earlier"})
+        for fact in (second.finding.evidence if second.finding else ())
+        if fact.change and (fact.onset or since) < since
+    ]
+    # "No release since then" says nothing of an earlier onset.
+    newer = [f for f in first.finding.evidence if f.change or f.signal is not Signal.CHANGE]
+    unreleased = [f for f in (second.finding.evidence if second.finding else ()) if not f.onset]
+    older += [fact.model_copy(update={"id": f"{fact.id}-earlier"}) for fact in unreleased]
+    gaps = (*first.finding.gaps, *(second.finding.gaps if second.finding else [failed]))
+    found = first.finding.model_copy(update={"evidence": (*newer, *older), "gaps": gaps})
+    return replace(first, finding=found)
 
 
 def asks_since_deploy(request: Request) -> bool:
