@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from opsagent.conversation.router.rules import PreviousTurn, by_rules
+from opsagent.conversation.router import PreviousTurn, by_rules
 from opsagent.domain.answer import Role
 
 QUESTIONS = Path(__file__).parents[1] / "tests/conversation/questions"

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from datetime import datetime
 from typing import TYPE_CHECKING
 
-from opsagent.conversation.memory import InMemoryStore, MemoryStore
+from opsagent.conversation.state import InMemoryStore, MemoryStore
 from opsagent.domain.diagnosis import Kind, Verdict
 from opsagent.domain.events import Context
 from opsagent.domain.evidence import Gap

@@ -30,7 +30,7 @@ def converse(
 
 def _engagement(desk: Runtime) -> Callable[[], Voices]:
     from opsagent.agents.skills import Skills
-    from opsagent.conversation.voice import RoleModel
+    from opsagent.conversation.state import RoleModel
     from opsagent.llm.client import Client
     from opsagent.llm.session import Session
 

@@ -6,8 +6,7 @@ from dataclasses import replace
 from zoneinfo import ZoneInfo
 
 from opsagent import app
-from opsagent.conversation.focus import Defaults
-from opsagent.conversation.workbench import ResolvedScope
+from opsagent.conversation.state import Defaults, ResolvedScope
 from opsagent.domain.diagnosis import Kind
 from opsagent.domain.events import Context
 from opsagent.domain.evidence import Firing

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from opsagent.conversation.memory import MemoryStore
+from opsagent.conversation.state import MemoryStore
 from opsagent.domain.answer import Outcome
 from opsagent.render.shared import answer_json, as_json
 from opsagent.runs import past

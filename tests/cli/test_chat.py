@@ -5,7 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 from opsagent.cli.main import app
-from opsagent.conversation.roles import investigator
+from opsagent.conversation import investigator
 from tests.support.stand_ins import serving
 from tests.support.talking import NOW
 from tests.support.terminal import PROMPT, terminal

@@ -3,9 +3,16 @@ from itertools import pairwise
 
 import pytest
 
-from opsagent.conversation.focus import CurrentSubject, Defaults
-from opsagent.conversation.memory import MAX_EXCHANGES, Memory
-from opsagent.conversation.turn import Handoff, ModelHandoff, RoleReply, RouteStep
+from opsagent.conversation.state import (
+    MAX_EXCHANGES,
+    CurrentSubject,
+    Defaults,
+    Handoff,
+    Memory,
+    ModelHandoff,
+    RoleReply,
+    RouteStep,
+)
 from opsagent.domain.answer import Part, Role
 from opsagent.domain.events import RoleEnded
 from opsagent.errors import SourceError, UsageError

@@ -5,10 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opsagent.conversation.focus import CurrentSubject, Focus
-from opsagent.conversation.memory import InMemoryStore
-from opsagent.conversation.roles.investigator.reading import ids_in
-from opsagent.conversation.turn import RoleReply
+from opsagent.conversation.report_qa import ids_in
+from opsagent.conversation.state import CurrentSubject, Focus, InMemoryStore, RoleReply
 from opsagent.domain.answer import Part, Role
 from opsagent.timeparse.parse import TimeFlags
 from tests.support.scripted_model import calling, refusing

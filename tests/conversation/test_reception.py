@@ -4,8 +4,7 @@ import pytest
 
 from opsagent.cli.desk import load_runtime
 from opsagent.cli.exits import exiting_cleanly
-from opsagent.conversation.focus import CurrentSubject, Defaults
-from opsagent.conversation.turn import RoleReply
+from opsagent.conversation.state import CurrentSubject, Defaults, RoleReply
 from opsagent.domain.answer import Outcome, Part, Role
 from opsagent.runs.choices import RunOptions
 from opsagent.runs.talk import converse

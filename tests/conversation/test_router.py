@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks import router as benchmark
-from opsagent.conversation.router.rules import PreviousTurn, by_rules
+from opsagent.conversation.router import PreviousTurn, by_rules
 from opsagent.domain.answer import Role
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from opsagent.conversation.turn import RouteStep
+from opsagent.conversation.state import RouteStep
 from opsagent.domain.answer import Role
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from opsagent.conversation.focus import CurrentSubject, Focus
+from opsagent.conversation.state import CurrentSubject, Focus
 from opsagent.domain.diagnosis import Kind, Verdict
 from opsagent.domain.report import PastIncident
 from opsagent.runs import past

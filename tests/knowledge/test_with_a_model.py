@@ -1,6 +1,6 @@
 import pytest
 
-from opsagent.conversation.roles.knowledge.grounding import ungrounded
+from opsagent.conversation.knowledge import ungrounded
 from tests.support.scripted_model import calling, refusing
 
 RESTART = "kubectl -n shop rollout restart deployment/CONSUMER"

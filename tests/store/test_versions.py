@@ -10,8 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opsagent.conversation.focus import Focus
-from opsagent.conversation.memory import Memory, read
+from opsagent.conversation.state import Focus, Memory, read
 from opsagent.publish.marks import mark_of
 from opsagent.render.markdown import as_markdown
 from opsagent.runs.choices import RunOptions

@@ -1,7 +1,7 @@
 """Conversations on the demo shop, with the route chosen by the test."""
 
 from opsagent.conversation import conversation
-from opsagent.conversation.turn import RouteStep
+from opsagent.conversation.state import RouteStep
 from opsagent.domain.answer import Role
 from opsagent.runs.choices import RunOptions
 from opsagent.runs.desk import Runtime

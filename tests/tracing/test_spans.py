@@ -6,7 +6,7 @@ import pytest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 import opsagent
-from opsagent.conversation.turn import RoleReply, RouteStep
+from opsagent.conversation.state import RoleReply, RouteStep
 from opsagent.domain.answer import Part, Role
 from opsagent.domain.events import TaskEnded
 from opsagent.domain.logs import LineFilter, LineKind

@@ -7,7 +7,7 @@ from datetime import UTC
 import pytest
 from rich.console import Console
 
-from opsagent.conversation.memory import InMemoryStore
+from opsagent.conversation.state import InMemoryStore
 from opsagent.domain.answer import Measurement
 from opsagent.render.answer import measurement_view, query_lines
 from tests.support.telemetry import DEMO_FLAGS, DEMO_QUESTION, ONSET

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opsagent.analysis.service_names import ServiceNames
-from opsagent.conversation.roles.query.words import QueryWords, split_literals
+from opsagent.conversation.query_parse import QueryWords, split_literals
 
 NAMES = ServiceNames(["order", "order-history", "memory-cache", "log-service", "payment"], {})
 

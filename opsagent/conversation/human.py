@@ -1,8 +1,6 @@
 """Says whom to call, with a brief to paste. It uses no model and sends nothing anywhere."""
 
-from opsagent.conversation.focus import CurrentSubject
-from opsagent.conversation.memory import MAX_EXCHANGES
-from opsagent.conversation.turn import RoleReply, Turn
+from opsagent.conversation.state import MAX_EXCHANGES, CurrentSubject, RoleReply, Turn
 from opsagent.domain.answer import Part, Role
 from opsagent.domain.scope import Scope
 from opsagent.util.text import one_line, printable

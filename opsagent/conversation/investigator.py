@@ -1,17 +1,34 @@
-"""Makes a whole question of "and the payment service?" or "why was it so high then?"."""
+"""The investigator role: runs an investigation on a question."""
 
 import re
 from dataclasses import dataclass, replace
 
 from opsagent.analysis.service_names import ServiceNames
-from opsagent.conversation.focus import Defaults
-from opsagent.conversation.roles.investigator.case import InvestigatorMemory, LastReport
-from opsagent.conversation.roles.investigator.reading import PRESENT, folded
-from opsagent.conversation.turn import Turn
-from opsagent.errors import UsageError
+from opsagent.conversation.report_qa import (
+    PRESENT,
+    InvestigatorMemory,
+    LastReport,
+    Topic,
+    backed,
+    citing,
+    folded,
+    topic_of,
+)
+from opsagent.conversation.state import Defaults, Handoff, RoleReply, Turn
+from opsagent.domain.answer import Citation, Outcome, Part, Role
+from opsagent.domain.diagnosis import Verdict
+from opsagent.domain.report import Report
+from opsagent.errors import NoSourceError, UsageError
+from opsagent.render import shared
 from opsagent.timeparse.grammar import AskedTime
-from opsagent.timeparse.parse import with_its_day, without_times
-from opsagent.util.units import Span, listed
+from opsagent.timeparse.parse import TimeFlags, asked_time, with_its_day, without_times
+from opsagent.util.text import one_line
+from opsagent.util.units import MINUTE, Span, listed
+
+_NO_REPORT = (
+    "There is no report in this conversation yet. "
+    'Ask me to investigate first, as in "why is checkout slow?".'
+)
 
 _IT = re.compile(
     r"\b(?:it|its|that|this|they|them|the (?:spike|jump|drop|rise|dip))\b|^\W*(?:why|how come)\W*$"
@@ -26,6 +43,27 @@ _HOW_IT_IS = re.compile(r"(?:is|are)\b")
 _WHAT_ABOUT = re.compile(r"\b(?:what|how) about\b|^那么?(?![天时晚会])", re.IGNORECASE)
 _WORD = re.compile(r"[A-Za-z0-9]+|[^\W\x00-\x7f]")
 _MAX_NAME_WORDS = 12
+
+_MAX_HANDED_ON = 500
+
+
+def play(turn: Turn) -> RoleReply:
+    notes = turn.memory.noted(InvestigatorMemory) or InvestigatorMemory()
+    if not (topic := topic_of(turn, case := notes.case)):
+        return investigate(turn, notes)
+    part = Part(role=Role.INVESTIGATOR, question=turn.question)
+    if not case:
+        return RoleReply(
+            part.model_copy(update={"outcome": Outcome.ASKED_BACK, "text": _NO_REPORT})
+        )
+    from opsagent.conversation.report_qa import recalled
+
+    reply = RoleReply(recalled(topic, part, case.report, case.names(turn)))
+    if topic is Topic.OTHER and turn.voice:
+        from opsagent.conversation.report_qa import explained
+
+        reply = explained(turn, turn.voice, case, reply)
+    return replace(reply, subject=case.subject, note=InvestigatorMemory(case=case))
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,3 +163,68 @@ def _names_in(question: str, names: ServiceNames) -> list[tuple[int, int]]:
         ):
             spans.append((first.start(), end))
     return spans[1:]
+
+
+def investigate(turn: Turn, notes: InvestigatorMemory) -> RoleReply:
+    inquiry = completed(turn, notes)
+    now, _ = turn.bench.clock(inquiry.defaults)
+    part = Part(role=Role.INVESTIGATOR, question=turn.question)
+    try:
+        report = turn.bench.investigate(
+            inquiry.question, inquiry.defaults, turn.context, inquiry.when
+        )
+    except NoSourceError:
+        raise  # no answer to a question back would help
+    except UsageError as error:
+        back = {"outcome": Outcome.ASKED_BACK, "text": one_line(turn.context.mask(str(error)))}
+        return RoleReply(
+            part.model_copy(update=back),
+            note=InvestigatorMemory(case=notes.case, unclear=inquiry.question),
+        )
+    if report.verdict is Verdict.OUT_OF_SCOPE:
+        turn.context.gaps += report.gaps
+        part = part.model_copy(update={"outcome": Outcome.HANDED_OFF})
+        question = one_line(turn.question, _MAX_HANDED_ON)
+        return RoleReply(part, Handoff(to=Role.RECEPTION, question=question))
+    rolling = _rolls(inquiry, report, now)
+    return replace(
+        _reply(report, rolling), settle=lambda: _reply(turn.bench.filed(report), rolling)
+    )
+
+
+def _rolls(inquiry: FullQuestion, report: Report, now: float) -> bool:
+    """True of "now" and "the last hour"; not of "last night", even while that night lasts."""
+    if inquiry.when or report.scope.end < now - MINUTE:
+        return False
+    try:
+        first, later = (
+            asked_time(inquiry.question, TimeFlags(), moment, report.scope.zone)
+            for moment in (now, now + 1)
+        )
+    except UsageError:  # the flags gave the time
+        return True
+    return not (first and later) or first.window.start != later.window.start
+
+
+def _reply(report: Report, rolling: bool) -> RoleReply:
+    lines = [report.summary, f"Window: {report.scope.describe()}."]
+    lines += [f"{action.urgency.capitalize()}: {backed(action)}" for action in report.actions]
+    lines += [f"Not seen: {gap.text}" for gap in report.gaps if gap.degrades]
+    lines += [shared.SIMULATED] * report.simulated
+    lines += [f"Saved as {report.id}."] if report.id else []
+    runbooks = (
+        Citation(
+            kind="runbook", text=f"{one.file}: {one.heading}", file=one.file, heading=one.heading
+        )
+        for one in report.runbooks
+    )
+    similar = (Citation(kind="incident", text=one.id, id=one.id) for one in report.similar)
+    part = Part(
+        role=Role.INVESTIGATOR,
+        question=report.question,
+        text="\n".join(lines),
+        citations=(*citing(shared.chain(report)), *runbooks, *similar),
+        report=report,
+    )
+    case = LastReport(report=report, rolling=rolling)
+    return RoleReply(part, note=InvestigatorMemory(case=case), subject=case.subject)

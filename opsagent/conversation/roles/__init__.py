@@ -1,1 +1,0 @@
-"""Each role has its own prompt, tools, skills and memory."""
