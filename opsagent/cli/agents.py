@@ -31,8 +31,8 @@ def agents(
 ) -> None:
     with exiting_cleanly() as stderr:
         from opsagent.cli.desk import load_runtime
-        from opsagent.doctor.agents import listed_agents
-        from opsagent.doctor.window import scope_for
+        from opsagent.doctor.checks import listed_agents
+        from opsagent.doctor.probe import scope_for
         from opsagent.render.progress import showing_reading
         from opsagent.render.tables import agents_json, agents_text
         from opsagent.runs.choices import RunOptions

@@ -47,7 +47,7 @@ def doctor(
 ) -> None:
     with exiting_cleanly() as stderr:
         from opsagent.cli.desk import load_runtime
-        from opsagent.doctor.checkup import unusable_settings
+        from opsagent.doctor.checks import unusable_settings
         from opsagent.masking import Masker
         from opsagent.render.progress import showing_wait
         from opsagent.runs.checkup import check_up

@@ -9,9 +9,8 @@ from opsagent.cli.exits import Stderr
 from opsagent.cli.keyboard import agrees, someone_is_there
 from opsagent.domain.report import Report
 from opsagent.errors import UsageError
-from opsagent.publish.document import as_plain_text
-from opsagent.publish.errors import DeliveryUnknownError, PublishError
-from opsagent.publish.fitting import ever_shorter
+from opsagent.publish.base import DeliveryUnknownError, PublishError
+from opsagent.publish.document import as_plain_text, ever_shorter
 from opsagent.runs.desk import Runtime
 from opsagent.runs.publishing import (
     check_destinations,

@@ -2,8 +2,8 @@
 
 from zoneinfo import ZoneInfo
 
-from opsagent.doctor.checkup import examine, unusable_settings
-from opsagent.doctor.window import scope_for
+from opsagent.doctor.checks import examine, unusable_settings
+from opsagent.doctor.probe import scope_for
 from opsagent.domain.checks import Checkup
 from opsagent.errors import UsageError
 from opsagent.runs.desk import Runtime

@@ -1,9 +1,13 @@
 """`opsagent services`, from opened sources."""
 
-from opsagent.doctor.feeds import with_fed_services
-from opsagent.doctor.listing import listing_of
-from opsagent.doctor.survey import local_probes, server_probes, take_survey
-from opsagent.doctor.window import scope_for
+from opsagent.doctor.probe import (
+    local_probes,
+    scope_for,
+    server_probes,
+    take_survey,
+    with_fed_services,
+)
+from opsagent.doctor.sources import listing_of
 from opsagent.domain.checks import Listing
 from opsagent.runs.desk import OpenSources, Runtime
 from opsagent.timeparse.parse import TimeFlags

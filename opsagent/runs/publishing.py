@@ -6,14 +6,19 @@ from typing import Any, NamedTuple
 
 from opsagent.domain.report import Report
 from opsagent.errors import UsageError
-from opsagent.publish import destination as limits
-from opsagent.publish.claim import PublishLock, claimed
-from opsagent.publish.destination import Destination, Publication
-from opsagent.publish.errors import PublishError
-from opsagent.publish.jira.project import Jira
-from opsagent.publish.marks import cause_of, digest, subject_of
-from opsagent.publish.slack import Slack
-from opsagent.publish.webhook import Webhook
+from opsagent.publish.base import (
+    TOTAL_SECONDS,
+    Destination,
+    Publication,
+    PublishError,
+    PublishLock,
+    cause_of,
+    claimed,
+    digest,
+    subject_of,
+)
+from opsagent.publish.jira import Jira
+from opsagent.publish.slack import Slack, Webhook
 from opsagent.runs.desk import Runtime
 from opsagent.runs.past import context_of, database
 from opsagent.store import incidents
@@ -96,7 +101,7 @@ def announce(desk: Runtime, report: Report, destination: str, link: str | None) 
 def _held(
     desk: Runtime, place: Destination[Any], report: Report, subject: str, link: str | None
 ) -> Iterator[tuple[Publication, PublishLock, Deadline]]:
-    deadline = Deadline(limits.TOTAL_SECONDS)
+    deadline = Deadline(TOTAL_SECONDS)
     try:
         parcel = parcel_of(report, link)
         blank = Receipt(place.target, place.mark(parcel), _within(desk, subject), report.onset)

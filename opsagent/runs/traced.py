@@ -10,7 +10,7 @@ from opsagent.runs.desk import Runtime
 from opsagent.util.concurrency import trace_context, working_for
 
 if TYPE_CHECKING:
-    from opsagent.tracing.sender import Sender
+    from opsagent.tracing.export import Sender
 
 _ASKING = (
     "OTEL_EXPORTER_OTLP_ENDPOINT",
@@ -38,8 +38,7 @@ def _within_question(desk: Runtime, listener: Listener) -> Iterator[Listener]:
 
 @contextmanager
 def _new_trace(desk: Runtime, listener: Listener) -> Iterator[Listener]:
-    from opsagent.tracing.links import surrounding_span
-    from opsagent.tracing.tree import RunTrace, SpanTree
+    from opsagent.tracing.spans import RunTrace, SpanTree, surrounding_span
 
     sender, tree, failure = _sender(), SpanTree(), None
 
@@ -65,7 +64,7 @@ def flush_traces() -> None:
 
 
 def _sender() -> "Sender":
-    from opsagent.tracing.sender import current_sender
+    from opsagent.tracing.export import current_sender
 
     return current_sender()
 

@@ -11,7 +11,7 @@ from typing import TypeVar
 from opsagent.domain.evidence import AlertGroup
 from opsagent.domain.report import Report
 from opsagent.errors import SourceError, UsageError
-from opsagent.publish.errors import PublishError
+from opsagent.publish.base import PublishError
 from opsagent.runs import past
 from opsagent.runs.alerted import prepare_for_alerts
 from opsagent.runs.publishing import announce

@@ -20,9 +20,8 @@ from opentelemetry.trace import (
     set_span_in_context,
 )
 
-from opsagent.tracing.conventions import describe
-from opsagent.tracing.tree import Node, RunTrace
-from opsagent.tracing.variables import Collector, Export
+from opsagent.tracing.config import Collector, Export
+from opsagent.tracing.spans import Node, RunTrace, describe
 from opsagent.version import __version__
 
 # Keeps the largest spans under the 4 MiB that a gRPC receiver takes by default.

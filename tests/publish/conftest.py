@@ -2,8 +2,8 @@ import pytest
 from typer.testing import CliRunner
 
 from opsagent.cli.main import app
-from opsagent.publish import destination
-from opsagent.publish.jira import project
+from opsagent.publish import base
+from opsagent.publish import jira as project
 from opsagent.runs.choices import RunOptions
 from opsagent.runs.desk import Runtime
 from opsagent.runs.investigation import prepare
@@ -15,7 +15,7 @@ from tests.support.telemetry import DEMO_NOW, DEMO_QUESTION
 
 @pytest.fixture(autouse=True)
 def _short_waits(monkeypatch):
-    monkeypatch.setattr(destination, "FIRST_WAIT_SECONDS", 0.001)
+    monkeypatch.setattr(base, "FIRST_WAIT_SECONDS", 0.001)
     monkeypatch.setattr(project, "PAUSES", (0.001, 0.001))
 
 

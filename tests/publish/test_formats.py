@@ -8,10 +8,9 @@ from hypothesis import strategies as st
 
 from opsagent.domain.evidence import Gap, Statement
 from opsagent.domain.report import Action, ModelUse, Moment, PastIncident
-from opsagent.publish.blocks import message_of
-from opsagent.publish.destination import Publication
-from opsagent.publish.jira.ticket import fields_of
-from opsagent.publish.jira.wiki import escaped
+from opsagent.publish.base import Publication
+from opsagent.publish.jira import escaped, fields_of
+from opsagent.publish.slack import message_of
 from opsagent.settings.connections import JiraSettings
 from tests.support.destinations import check_message, parsed_by_slack, text_errors
 

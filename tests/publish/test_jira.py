@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from opsagent.publish.errors import PublishError
-from opsagent.publish.jira import project
+from opsagent.publish import jira as project
+from opsagent.publish.base import PublishError
 from tests.support.destinations import done_but, failing
 
 both = pytest.mark.parametrize("jira", [True, False], indirect=True, ids=["cloud", "data-center"])

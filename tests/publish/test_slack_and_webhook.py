@@ -8,8 +8,8 @@ import pytest
 import trustme
 
 from opsagent.domain.report import Report
-from opsagent.publish import destination
-from opsagent.publish.errors import PublishError
+from opsagent.publish import base
+from opsagent.publish.base import PublishError
 from opsagent.render.shared import as_json
 from tests.support import servers
 from tests.support.destinations import SLACK_PATH, Slack, done_but, failing
@@ -73,7 +73,7 @@ def test_a_message_that_may_have_arrived_is_not_repeated(slack, send, fault):
 
 
 def test_a_dripping_answer_is_cut_off(slack, send, monkeypatch):
-    monkeypatch.setattr(destination, "ANSWER_SECONDS", 0.5)
+    monkeypatch.setattr(base, "ANSWER_SECONDS", 0.5)
     slack.faults.append(lambda request, act: request.drip(b"HTTP/1.1 200 OK\r\nX: "))
 
     assert "did not answer within" in str(failure(send, "slack"))

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from opsagent.domain.diagnosis import Kind, Verdict
-from opsagent.publish.errors import PublishError
+from opsagent.publish.base import PublishError
 from opsagent.util.units import HOUR
 from tests.support.destinations import failing
 

@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from opsagent.publish.errors import PublishError
+from opsagent.publish.base import PublishError
 from opsagent.runs import past
 from opsagent.runs.choices import RunOptions
 from opsagent.runs.history import History

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opsagent.conversation.state import Focus, Memory, read
-from opsagent.publish.marks import mark_of
+from opsagent.publish.base import mark_of
 from opsagent.render.markdown import as_markdown
 from opsagent.runs.choices import RunOptions
 from opsagent.runs.standing import ServerRuntime

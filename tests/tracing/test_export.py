@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from opsagent.errors import UsageError
 from opsagent.runs.traced import flush_traces
-from opsagent.tracing.variables import read_export
+from opsagent.tracing.config import read_export
 from tests.support.otlp import Receiver, receiving, serving_grpc
 from tests.support.servers import free_port
 from tests.support.stand_ins import serving

@@ -20,8 +20,7 @@ from opsagent.domain.report import Report
 from opsagent.llm.chat import ChatReply, ToolCall
 from opsagent.llm.session import answer_to
 from opsagent.supervisor import supervisor
-from opsagent.tracing.content import content_of
-from opsagent.tracing.tree import REVIEW, Node, SpanTree
+from opsagent.tracing.spans import REVIEW, Node, SpanTree, content_of
 from opsagent.util import concurrency
 from opsagent.util.concurrency import Deadline
 

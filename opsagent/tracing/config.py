@@ -1,14 +1,15 @@
-"""The OTEL_* variables that decide where traces go. The SDK reads the others itself."""
+"""The OTEL_* variables and TLS files that decide where traces go."""
 
 import math
 import re
+import ssl
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from opsagent.errors import UsageError
-from opsagent.tracing.tls import TlsFiles, tls_files
 
 _DEFAULT_ENDPOINTS = {"http/protobuf": "http://localhost:4318", "grpc": "http://localhost:4317"}
 _DEFAULT_SECONDS, _MAX_SECONDS = 10.0, 3600.0
@@ -17,6 +18,34 @@ _DEFAULT_SECONDS, _MAX_SECONDS = 10.0, 3600.0
 _MIN_MILLISECONDS = 100
 _HEADER = re.compile(r"\s*[\w!#$%&'*+.^`|~-]+\s*=([ -~]*)", re.ASCII)
 _CAPTURING = ("true", "span_only", "span_and_event")
+
+Variable = tuple[str, str]  # its name, and its value if it has one
+
+
+class TlsFiles(NamedTuple):
+    authority: str
+    key: str
+    certificate: str
+
+
+def tls_files(authority: Variable, key: Variable, certificate: Variable) -> TlsFiles:
+    """With no file of its own, the key is looked for in the certificate's."""
+    files = TlsFiles(authority[1], key[1] or certificate[1], certificate[1])
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        if files.authority:
+            context.load_verify_locations(files.authority)
+    except OSError:
+        raise UsageError(f"{authority[0]} must name a readable PEM file of certificates.") from None
+    try:
+        if files.key:
+            context.load_cert_chain(files.certificate, files.key, password="")
+    except OSError:
+        raise UsageError(
+            f"{certificate[0]} and {key[0]} must name readable PEM files: "
+            "a certificate, and its key with no passphrase."
+        ) from None
+    return files
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,32 +1,132 @@
-"""What the destinations share: their settings, their time limit, and a careful POST."""
+"""What the destinations share: sending, errors, and publishing only once."""
 
+import json
 import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from hashlib import sha256
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 from urllib.parse import unquote
 
 from opsagent.domain.report import PastIncident, Report
-from opsagent.errors import UsageError
+from opsagent.errors import OutputError, UsageError
 from opsagent.http.client import HttpClient, NoAnswerError, post_once
 from opsagent.http.errors import HttpReply
 from opsagent.masking import Masker
-from opsagent.publish.claim import PublishLock
 from opsagent.publish.document import Document, document_of
-from opsagent.publish.errors import DeliveryUnknownError, PublishError
-from opsagent.publish.marks import digest, mark_of
 from opsagent.render import shared
 from opsagent.settings.connections import DestinationSettings, WebhookSettings
 from opsagent.settings.schema import Settings
+from opsagent.store import queue
+from opsagent.store.database import Database, StoreError
+from opsagent.store.queue import Receipt
 from opsagent.util.concurrency import Deadline, asked_wait, backoff
-from opsagent.util.units import duration
+from opsagent.util.units import duration, rfc3339
+
+# Beyond the holder's own time limit, after which it is taken to have been killed.
+_GRACE_SECONDS = 15.0
+_POLL_SECONDS = 0.1
 
 TOTAL_SECONDS = 60.0
 ANSWER_SECONDS = 20.0
 FIRST_WAIT_SECONDS = 1.0
 _RETRIES = 3
+
+
+class PublishError(OutputError):
+    def __init__(
+        self, problem: str, fix: str = "", *, may_pass: bool = False, wait: float = 0.0
+    ) -> None:
+        super().__init__(problem, fix)
+        self.may_pass = may_pass  # a later try is safe, and may work
+        self.wait = wait  # seconds before which one is unlikely to
+
+
+class DeliveryUnknownError(PublishError):
+    """The request left, and may or may not have been acted on."""
+
+
+@dataclass
+class PublishLock:
+    database: Database
+    receipt: Receipt
+    kin: list[Receipt]  # of other reports on the same subject
+
+    def note_sent(self, when: float | None) -> None:
+        """Before a request leaves, so that a crash leaves it in doubt; None once it is refused."""
+        receipt = self.receipt._replace(sent=when)
+        with self.database.writing() as connection:
+            queue.put(connection, receipt)
+        self.receipt = receipt
+
+    def settle(self, result: str) -> None:
+        self.receipt = self.receipt._replace(result=result)
+
+    def settle_kin(self, kin: Receipt, result: str) -> None:
+        with self.database.writing() as connection:
+            queue.put(connection, kin._replace(result=result))
+
+
+@contextmanager
+def claimed(database: Database, blank: Receipt, deadline: Deadline) -> Iterator[PublishLock]:
+    while not (claim := _taken(database, blank, deadline.remaining + _GRACE_SECONDS)):
+        # The rest of the time is for sending.
+        if deadline.elapsed > deadline.seconds / 2:
+            raise PublishError(
+                "Another opsagent is publishing this report, or was stopped while it did.",
+                may_pass=True,
+                wait=deadline.remaining + _GRACE_SECONDS,
+            )
+        time.sleep(_POLL_SECONDS)
+    try:
+        yield claim
+    finally:
+        # If this is lost, the hold runs out and the receipt stays in doubt, which is safe.
+        with suppress(StoreError), database.writing() as connection:
+            queue.put(connection, claim.receipt._replace(held_until=0.0))
+
+
+def _taken(database: Database, blank: Receipt, seconds: float) -> PublishLock | None:
+    with database.writing() as connection:
+        now, related = time.time(), queue.related(connection, blank)
+        if any(one.held_until > now for one in related):
+            return None
+        own = next((one for one in related if one.mark == blank.mark), blank)
+        held = own._replace(held_until=now + seconds)
+        queue.put(connection, held)
+    return PublishLock(database, held, [one for one in related if one is not own])
+
+
+def digest(*parts: object) -> str:
+    return sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def subject_of(report: Report) -> str:
+    """What was asked and what was blamed, whatever the window."""
+    alerts = sorted(digest(one.name, one.labels) for one in report.alerts if not one.query)
+    blamed = [(one.who, one.kind) for one in report.suspects[:1]]
+    asked = (report.question, report.scope.services, alerts)
+    return digest(report.simulated, asked, report.verdict, blamed)
+
+
+def cause_of(report: Report) -> str:
+    """What was blamed, whichever alert asked. It takes an onset to tell it from the next time."""
+    if not (report.suspects and report.onset):
+        return subject_of(report)
+    first = report.suspects[0]
+    return digest(report.simulated, report.verdict, first.who, first.labels, first.kind)
+
+
+def mark_of(report: Report) -> str:
+    """Leaves out what a model chose or wrote, which differs from run to run."""
+    # The figures tell two systems apart of which the same question was asked.
+    measured = sorted((fact.who, fact.statement) for fact in report.evidence if not fact.tool)
+    window = [rfc3339(instant) for instant in (report.scope.start, report.scope.end)]  # as saved
+    return digest(subject_of(report), window, measured or [gap.text for gap in report.gaps])
+
 
 Own = TypeVar("Own", bound=DestinationSettings)
 Payload = dict[str, Any]

@@ -1,28 +1,64 @@
-"""Sends finished traces from a thread of its own, so that no run waits for a collector."""
+"""Sends finished traces to a collector, from a thread of its own."""
 
 import atexit
 import logging
 import os
+import re
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from opsagent.errors import UsageError, install_command, is_installed
 from opsagent.masking import Masker
-from opsagent.tracing.complaints import collected, reason_in
-from opsagent.tracing.tree import RunTrace
-from opsagent.tracing.variables import Collector, read_export
+from opsagent.tracing.config import Collector, read_export
+from opsagent.tracing.spans import RunTrace
 from opsagent.util.text import one_line
 
 if TYPE_CHECKING:
     from opsagent.tracing.sdk import Pipeline
 
+_LIBRARY = logging.getLogger("opentelemetry")
+# Its messages are long, and this is what they come to.
+_REASONS = (
+    re.compile(r"Connection (refused|aborted)|CERTIFICATE_VERIFY_FAILED|WRONG_VERSION_NUMBER"),
+    re.compile(r"(?<=code: )[45]\d\d, reason:[A-Za-z ]{0,40}|(?<=StatusCode\.)[A-Z_]+"),
+    re.compile(r"Failed to resolve|(?<=Transient error )[A-Za-z ]{1,40}(?= encountered)"),
+    re.compile(r"timed out|(?<=due to )timeout"),
+)
+
 _EXIT_SECONDS = 1.5  # for which the end of the process waits on a collector
 _LINGER_SECONDS = 0.5  # lets the report be written before any complaint, and gathers a batch
 _MAX_WAITING = 200  # traces; more than that come in only while a collector hangs
 _NOT_SENT = "Traces are not sent"
+
+
+class _LogCapture(logging.Handler):
+    def __init__(self, complaints: list[str]) -> None:
+        super().__init__(logging.WARNING)
+        self._complaints, self._thread = complaints, threading.get_ident()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if threading.get_ident() == self._thread:
+            self._complaints.append(record.getMessage())
+        elif logging.lastResort and _LIBRARY.handlers == [self] and not logging.root.handlers:
+            logging.lastResort.handle(record)  # a host program's, which this handler would hide
+
+
+@contextmanager
+def collected(complaints: list[str]) -> Iterator[None]:
+    _LIBRARY.addHandler(handler := _LogCapture(complaints))
+    try:
+        yield
+    finally:
+        _LIBRARY.removeHandler(handler)
+
+
+def reason_in(complaints: str) -> str | None:
+    found = (match[0] for reason in _REASONS if (match := reason.search(complaints)))
+    return next((one.replace(", reason:", "").strip() for one in found), None)
+
 
 _log = logging.getLogger("opsagent.tracing")
 _senders: dict[object, "Sender"] = {}

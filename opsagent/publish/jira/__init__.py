@@ -1,1 +1,0 @@
-"""One Jira ticket for one report, on Cloud or Data Center."""
