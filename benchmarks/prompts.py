@@ -4,8 +4,8 @@ import json
 import time
 from zoneinfo import ZoneInfo
 
-from opsagent import app
 from opsagent.agents.registry import load_plugins
+from opsagent.app.runtime import build_supervisor, demo_sources
 from opsagent.domain.events import Context
 from opsagent.llm import transport
 from opsagent.llm.chat import Json, estimated_tokens
@@ -50,8 +50,8 @@ def main() -> None:
     transport.post = post
     now, zone = time.time(), ZoneInfo("UTC")
     settings, roster = Settings(model="none", openai_api_key="none"), load_plugins()
-    sources = app.demo_sources(now, zone, roster)
-    supervisor = app.build_supervisor(settings, sources, Masker(), roster)
+    sources = demo_sources(now, zone, roster)
+    supervisor = build_supervisor(settings, sources, Masker(), roster)
     span = supervisor.investigate(Request(QUESTION, now, zone)).scope.with_baseline
 
     workers = [request for role, request in requests.items() if role.endswith("-agent")]

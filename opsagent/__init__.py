@@ -6,10 +6,10 @@ __all__ = ["OpsagentError", "OutputError", "Report", "UsageError", "Verdict", "i
 
 TYPE_CHECKING = False  # spares the import of typing; checkers take the name as true
 if TYPE_CHECKING:
+    from opsagent.api import investigate
     from opsagent.domain.diagnosis import Verdict
     from opsagent.domain.report import Report
     from opsagent.errors import OpsagentError, OutputError, UsageError
-    from opsagent.runs.call import investigate
 else:
     _MODULES = {
         "OpsagentError": "errors",
@@ -17,7 +17,7 @@ else:
         "Report": "domain.report",
         "UsageError": "errors",
         "Verdict": "domain.diagnosis",
-        "investigate": "runs.call",
+        "investigate": "api",
     }
 
     def __getattr__(name: str) -> object:

@@ -30,12 +30,12 @@ def agents(
     plugins: options.PluginFlag = None,
 ) -> None:
     with exiting_cleanly() as stderr:
+        from opsagent.app.runtime import RunOptions
         from opsagent.cli.desk import load_runtime
         from opsagent.doctor.checks import listed_agents
         from opsagent.doctor.probe import scope_for
         from opsagent.render.progress import showing_reading
         from opsagent.render.tables import agents_json, agents_text
-        from opsagent.runs.choices import RunOptions
         from opsagent.timeparse.parse import TimeFlags
 
         choices = RunOptions(

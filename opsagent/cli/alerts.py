@@ -16,8 +16,8 @@ from opsagent.cli.reporting import ReportFlags, carry_out
 from opsagent.errors import OutOfTimeError, SourceError, UsageError
 
 if TYPE_CHECKING:
+    from opsagent.app.runtime import Runtime
     from opsagent.domain.evidence import Firing
-    from opsagent.runs.desk import Runtime
 
 EXAMPLES = """\b
 Examples:
@@ -49,9 +49,9 @@ def alerts(
         with load_runtime(choices, stderr) as desk:
             found = _firing(desk, stderr)
             if alert is not None:
+                from opsagent.app.inspection import picked
+                from opsagent.app.investigation import prepare_for_alerts
                 from opsagent.render.progress import showing_reading
-                from opsagent.runs.alerted import prepare_for_alerts
-                from opsagent.runs.firing import picked
 
                 group = picked(desk, found.alerts, alert)
                 showing = partial(showing_reading, sys.stderr)
@@ -78,8 +78,8 @@ def _check(alert: str | None, alertmanager: str | None, flags: ReportFlags) -> N
 
 
 def _firing(desk: "Runtime", stderr: Stderr) -> "Firing":
+    from opsagent.app.inspection import firing
     from opsagent.render.progress import showing_wait
-    from opsagent.runs.firing import firing
 
     try:
         with showing_wait("Listing", sys.stderr):
@@ -91,9 +91,9 @@ def _firing(desk: "Runtime", stderr: Stderr) -> "Firing":
 
 
 def _show(desk: "Runtime", found: "Firing", flags: ReportFlags, stderr: Stderr) -> None:
+    from opsagent.app.inspection import about_services
     from opsagent.cli.output import deliver
     from opsagent.render.tables import alerts_json, alerts_text
-    from opsagent.runs.firing import about_services
 
     listed, as_json = about_services(desk, found.alerts), flags.output_format is Format.JSON
     width = None if as_json or flags.output else screen_width()

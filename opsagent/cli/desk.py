@@ -4,9 +4,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 
+from opsagent.app.runtime import RunOptions, Runtime
 from opsagent.cli.exits import Stderr
-from opsagent.runs.choices import RunOptions
-from opsagent.runs.desk import Runtime
 
 
 @contextmanager

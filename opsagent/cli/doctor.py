@@ -46,12 +46,12 @@ def doctor(
     plugins: options.PluginFlag = None,
 ) -> None:
     with exiting_cleanly() as stderr:
+        from opsagent.app.inspection import check_up
+        from opsagent.app.runtime import RunOptions
         from opsagent.cli.desk import load_runtime
         from opsagent.doctor.checks import unusable_settings
         from opsagent.masking import Masker
         from opsagent.render.progress import showing_wait
-        from opsagent.runs.checkup import check_up
-        from opsagent.runs.choices import RunOptions
         from opsagent.timeparse.parse import TimeFlags
         from opsagent.timeparse.zones import read_zone
 

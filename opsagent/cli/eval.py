@@ -66,11 +66,11 @@ def evaluate(
     plugins: options.PluginFlag = None,
 ) -> None:
     with exiting_cleanly() as stderr:
+        from opsagent.app.runtime import RunOptions
         from opsagent.cli.desk import load_runtime
         from opsagent.evaluation.finding import find_cases
         from opsagent.evaluation.scoring import score
         from opsagent.render.scorecard import showing_scoring
-        from opsagent.runs.choices import RunOptions
 
         _check_numbers(fail_under, jobs)
         output_format = named_format or _format_by_ending(output)

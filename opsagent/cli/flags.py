@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from opsagent.cli import options
 
 if TYPE_CHECKING:
-    from opsagent.runs.choices import RunOptions
+    from opsagent.app.runtime import RunOptions
     from opsagent.timeparse.parse import TimeFlags
 
 
@@ -32,7 +32,7 @@ class SourceFlags:
     now: options.NowFlag = None
 
     def choices(self, **more: Any) -> "RunOptions":
-        from opsagent.runs.choices import RunOptions
+        from opsagent.app.runtime import RunOptions
 
         chosen = RunOptions(
             prometheus=self.prometheus,

@@ -55,9 +55,9 @@ def investigate(
     flags: InvestigateFlags,
 ) -> None:
     with exiting_cleanly() as stderr:
+        from opsagent.app.investigation import prepare
         from opsagent.cli.desk import load_runtime
         from opsagent.render.progress import showing_reading
-        from opsagent.runs.investigation import prepare
 
         if question is None and flags.alert is None:
             raise UsageError(
@@ -74,7 +74,7 @@ def investigate(
             if flags.alert is None:
                 ready = prepare(desk, question or "", flags.times(), flags.record, showing)
             else:
-                from opsagent.runs.alerted import prepare_for_alerts, read_alerts
+                from opsagent.app.investigation import prepare_for_alerts, read_alerts
                 from opsagent.timeparse.parse import without_times
 
                 group, times = read_alerts(desk, flags.alert), flags.times()

@@ -41,13 +41,13 @@ def publish(
     with exiting_cleanly() as stderr:
         import json
 
+        from opsagent.app.history import History
+        from opsagent.app.publishing import destination_of, only_destination, parcel_of
+        from opsagent.app.runtime import RunOptions
         from opsagent.cli.desk import load_runtime
         from opsagent.cli.history.opening import saved_report
         from opsagent.cli.output import deliver
         from opsagent.cli.publishing import check_can_publish, publish_asking
-        from opsagent.runs.choices import RunOptions
-        from opsagent.runs.history import History
-        from opsagent.runs.publishing import destination_of, only_destination, parcel_of
 
         with load_runtime(RunOptions(context=context), stderr) as desk:
             entry, written = History(desk).opened(id_)

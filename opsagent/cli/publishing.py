@@ -5,20 +5,20 @@ import shutil
 from collections.abc import Sequence
 from textwrap import fill
 
-from opsagent.cli.exits import Stderr
-from opsagent.cli.keyboard import agrees, someone_is_there
-from opsagent.domain.report import Report
-from opsagent.errors import UsageError
-from opsagent.publish.base import DeliveryUnknownError, PublishError
-from opsagent.publish.document import as_plain_text, ever_shorter
-from opsagent.runs.desk import Runtime
-from opsagent.runs.publishing import (
+from opsagent.app.publishing import (
     check_destinations,
     destination_of,
     has_arrived,
     parcel_of,
     publish_report,
 )
+from opsagent.app.runtime import Runtime
+from opsagent.cli.exits import Stderr
+from opsagent.cli.keyboard import agrees, someone_is_there
+from opsagent.domain.report import Report
+from opsagent.errors import UsageError
+from opsagent.publish.base import DeliveryUnknownError, PublishError
+from opsagent.publish.document import as_plain_text, ever_shorter
 from opsagent.util.units import listed
 
 _WHAT = {

@@ -15,10 +15,10 @@ from opsagent.cli.options import FailOn, Format, option
 from opsagent.errors import OutputError, UsageError
 
 if TYPE_CHECKING:
+    from opsagent.app.investigation import Investigation
+    from opsagent.app.runtime import RunOptions
     from opsagent.cli.output import RunListeners
     from opsagent.domain.report import DryRun, Report
-    from opsagent.runs.choices import RunOptions
-    from opsagent.runs.investigation import Investigation
 
 
 @dataclass(kw_only=True)
@@ -105,8 +105,8 @@ def _run(
 ) -> "Report | DryRun":
     if not flags.review:
         return ready.plan(watchers) if flags.dry_run else ready.report(watchers)
+    from opsagent.app.investigation import PlanDraft, Review
     from opsagent.cli.review import edit
-    from opsagent.runs.reviewed import PlanDraft, Review
 
     def edit_undisturbed(draft: PlanDraft) -> None:
         watchers.clear_progress()

@@ -2,11 +2,11 @@
 
 import sys
 
+from opsagent.app.investigation import PlanDraft
 from opsagent.cli.exits import Stderr
 from opsagent.cli.keyboard import answer_to
 from opsagent.errors import UsageError
 from opsagent.render.terminal import as_text
-from opsagent.runs.reviewed import PlanDraft
 
 _MENU = "Enter to run · drop TASK · keep TASK · window 22:00 | 21:30-23:00 | 2h · quit"
 

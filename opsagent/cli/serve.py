@@ -49,8 +49,8 @@ def serve(flags: ServeFlags) -> None:
                 "`opsagent serve` needs the server extra, which is not installed.",
                 f"Install it with: {install_command('server')}",
             )
+        from opsagent.app.runtime import ServerRuntime
         from opsagent.render.progress import showing_reading
-        from opsagent.runs.standing import ServerRuntime
         from opsagent.server.starting import run
 
         desk = ServerRuntime(flags.choices(save=True, save_simulated=True))

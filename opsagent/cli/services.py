@@ -44,10 +44,10 @@ def services(
     plugins: options.PluginFlag = None,
 ) -> None:
     with exiting_cleanly() as stderr:
+        from opsagent.app.inspection import list_services
+        from opsagent.app.runtime import RunOptions
         from opsagent.cli.desk import load_runtime
         from opsagent.render.progress import showing_reading, showing_wait
-        from opsagent.runs.choices import RunOptions
-        from opsagent.runs.listing import list_services
         from opsagent.timeparse.parse import TimeFlags
 
         choices = RunOptions(

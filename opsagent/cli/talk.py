@@ -27,9 +27,9 @@ class ChatFlags(WindowFlags):
 
 
 def begin(flags: ChatFlags, stderr: Stderr, *, chat: bool = False) -> "Conversation":
+    from opsagent.app.conversation import converse
     from opsagent.cli.desk import load_runtime
     from opsagent.render.progress import showing_reading
-    from opsagent.runs.talk import converse
 
     showing = partial(showing_reading, sys.stderr)
     with load_runtime(flags.choices(save=not flags.no_save), stderr) as desk:

@@ -7,13 +7,12 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+from opsagent.app.investigation import prepare
+from opsagent.app.runtime import RunOptions, Runtime
 from opsagent.domain.diagnosis import Verdict
 from opsagent.domain.report import Report
 from opsagent.errors import OpsagentError, UsageError
 from opsagent.evaluation.labels import CaseQuestion
-from opsagent.runs.choices import RunOptions
-from opsagent.runs.desk import Runtime
-from opsagent.runs.investigation import prepare
 from opsagent.sources.recording.location import CASE
 from opsagent.supervisor.scope import Request
 from opsagent.timeparse.parse import TimeFlags, without_times

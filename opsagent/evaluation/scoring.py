@@ -4,13 +4,13 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
 
+from opsagent.app.runtime import Runtime
 from opsagent.domain.scorecard import CaseResult, Scorecard
 from opsagent.evaluation.asking import Attempt, CaseJob
 from opsagent.evaluation.finding import Case
 from opsagent.evaluation.labels import CaseAnswer, LabelError, read_label
 from opsagent.evaluation.marking import mark
 from opsagent.evaluation.pool import attempts, usual_width
-from opsagent.runs.desk import Runtime
 
 
 def score(

@@ -8,9 +8,9 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
+from opsagent.app.runtime import ServerRuntime
 from opsagent.domain.answer import Answer
 from opsagent.domain.report import Report
-from opsagent.runs.standing import ServerRuntime
 from opsagent.server import questions
 from opsagent.server.bodies import BodyReader, Shape, parsed
 from opsagent.server.callers import RequestPool

@@ -2,11 +2,11 @@
 
 import secrets
 
+from opsagent.app.runtime import Runtime
 from opsagent.domain.diagnosis import Verdict
 from opsagent.domain.evidence import AlertGroup, Gap
 from opsagent.domain.report import Report
 from opsagent.domain.scope import Scope
-from opsagent.runs.desk import Runtime
 from opsagent.util.text import one_line
 from opsagent.util.units import listed
 

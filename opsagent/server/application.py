@@ -6,7 +6,7 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import generate_latest
 from starlette.exceptions import HTTPException
 
-from opsagent.runs.standing import ServerRuntime
+from opsagent.app.runtime import ServerRuntime
 from opsagent.server.api import add_api
 from opsagent.server.callers import RequestPool
 from opsagent.server.door import Middleware

@@ -6,11 +6,11 @@ from typing import Any
 from fastapi import FastAPI, Response
 from fastapi.responses import HTMLResponse
 
+from opsagent.app.history import context_of
+from opsagent.app.runtime import Runtime
 from opsagent.domain.report import Report
 from opsagent.render.html import as_html, index_html
 from opsagent.render.tables import SCHEMA_VERSION, listed_entry
-from opsagent.runs.desk import Runtime
-from opsagent.runs.past import context_of
 from opsagent.server.refusals import HttpError
 from opsagent.server.shapes import ListedReport, ReportList
 from opsagent.store import incidents, queue

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
+from opsagent.app.conversation import converse
+from opsagent.app.history import save_report
+from opsagent.app.investigation import prepare
+from opsagent.app.runtime import ServerRuntime
 from opsagent.conversation.state import MemoryStore
 from opsagent.domain.answer import Outcome
 from opsagent.render.shared import answer_json, as_json
-from opsagent.runs import past
-from opsagent.runs.investigation import prepare
-from opsagent.runs.standing import ServerRuntime
-from opsagent.runs.talk import converse
 from opsagent.server.journal import ServerLog
 from opsagent.server.shapes import AskRequest, InvestigateRequest
 from opsagent.timeparse.parse import TimeFlags
@@ -20,7 +20,7 @@ def answer_investigation(
 ) -> str:
     desk = standing.for_a_run(asked.services)
     ready = prepare(desk, asked.question, TimeFlags(asked.at, asked.since, asked.start, asked.end))
-    report = past.save_report(ready.unfiled(lambda event: None, cancel), desk)
+    report = save_report(ready.unfiled(lambda event: None, cancel), desk)
     journal.note_report(report, "investigate")
     return as_json(report)
 

@@ -8,14 +8,14 @@ from functools import partial
 from sqlite3 import Connection
 from typing import TypeVar
 
+from opsagent.app.history import added, compared
+from opsagent.app.investigation import prepare_for_alerts
+from opsagent.app.publishing import announce
+from opsagent.app.runtime import ServerRuntime, SettingsChangedError
 from opsagent.domain.evidence import AlertGroup
 from opsagent.domain.report import Report
 from opsagent.errors import SourceError, UsageError
 from opsagent.publish.base import PublishError
-from opsagent.runs import past
-from opsagent.runs.alerted import prepare_for_alerts
-from opsagent.runs.publishing import announce
-from opsagent.runs.standing import ServerRuntime, SettingsChangedError
 from opsagent.server.apology import apology, title_of
 from opsagent.server.journal import ServerLog, described
 from opsagent.store import incidents
@@ -69,7 +69,7 @@ class AlertInvestigator:
             if report.degraded and not (report.has_data or last):
                 raise SourceError(next((g.text for g in report.gaps if g.degrades), report.summary))
             with suppress(StoreError):  # that must not cost the findings
-                report = past.compared(report, desk)
+                report = compared(report, desk)
             return report
         except Exception as error:  # noqa: BLE001 - the engineer is to hear of any
             cancel.check()
@@ -84,7 +84,7 @@ class AlertInvestigator:
 
     def _save(self, chore: AlertJob, report: Report, connection: Connection) -> Report:
         """In one transaction with the episode, so that no restart makes a second report."""
-        saved = past.added(connection, report, self.desk)
+        saved = added(connection, report, self.desk)
         note_report(connection, chore.number, saved.id or "")
         leave(connection, chore.number, self.destinations)
         put_back(connection, [chore.number])

@@ -11,12 +11,11 @@ from types import FrameType
 
 import uvicorn
 
+from opsagent.app import history
+from opsagent.app.publishing import check_destinations
+from opsagent.app.runtime import OpenSources, ServerRuntime, ShowReading
 from opsagent.domain.events import Context
 from opsagent.errors import OpsagentError, UsageError
-from opsagent.runs import past
-from opsagent.runs.desk import OpenSources, ShowReading
-from opsagent.runs.publishing import check_destinations
-from opsagent.runs.standing import ServerRuntime
 from opsagent.server.address import listen, url_of
 from opsagent.server.application import application
 from opsagent.server.callers import RequestPool
@@ -48,9 +47,9 @@ def run(
         check_destinations(desk, destinations)
         opened = desk.open_some(showing)
         _check_agents(desk, opened, journal)
-        database = past.database(desk.simulated)
+        database = history.database(desk.simulated)
         responder = AlertInvestigator(desk, database, journal, destinations, settings.public_url)
-        watch = AlertWorker(database, past.context_of(desk), journal, responder.respond)
+        watch = AlertWorker(database, history.context_of(desk), journal, responder.respond)
         app = application(desk, AccessGuard(host, token), journal, callers, watch)
 
         def begin() -> None:

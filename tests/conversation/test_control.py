@@ -3,6 +3,7 @@ from itertools import pairwise
 
 import pytest
 
+from opsagent.app import history
 from opsagent.conversation.state import (
     MAX_EXCHANGES,
     CurrentSubject,
@@ -16,7 +17,6 @@ from opsagent.conversation.state import (
 from opsagent.domain.answer import Part, Role
 from opsagent.domain.events import RoleEnded
 from opsagent.errors import SourceError, UsageError
-from opsagent.runs import past
 from tests.support.talking import route_to, talk
 
 RING = [Role.RECEPTION, Role.KNOWLEDGE, Role.QUERY, Role.INVESTIGATOR, Role.HUMAN]
@@ -138,7 +138,7 @@ def test_memory_is_bounded(scripted):
 
 def test_a_cancelled_question_saves_not_even_a_finished_investigation(scripted, monkeypatch):
     filed, ended, interrupting = [], threading.Event(), [KeyboardInterrupt]
-    monkeypatch.setattr(past, "save_report", lambda report, desk: filed.append(report) or report)
+    monkeypatch.setattr(history, "save_report", lambda report, desk: filed.append(report) or report)
 
     def slower(turn):
         assert ended.wait(60)

@@ -2,12 +2,12 @@
 
 import pytest
 
+from opsagent.app.conversation import converse
+from opsagent.app.runtime import RunOptions
 from opsagent.cli.desk import load_runtime
 from opsagent.cli.exits import exiting_cleanly
 from opsagent.conversation.state import CurrentSubject, Defaults, RoleReply
 from opsagent.domain.answer import Outcome, Part, Role
-from opsagent.runs.choices import RunOptions
-from opsagent.runs.talk import converse
 from opsagent.timeparse.parse import TimeFlags
 from tests.support.scripted_model import calling, refusing
 

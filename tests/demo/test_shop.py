@@ -4,7 +4,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from opsagent.agents.registry import load_plugins
-from opsagent.app import build_supervisor
+from opsagent.app.runtime import build_supervisor
 from opsagent.demo.shop import open_shop
 from opsagent.masking import Masker
 from opsagent.settings.schema import Settings

@@ -1,12 +1,11 @@
 import pytest
 
+from opsagent.app import history
+from opsagent.app.conversation import converse
+from opsagent.app.runtime import RunOptions, Runtime
 from opsagent.conversation.state import CurrentSubject, Focus
 from opsagent.domain.diagnosis import Kind, Verdict
 from opsagent.domain.report import PastIncident
-from opsagent.runs import past
-from opsagent.runs.choices import RunOptions
-from opsagent.runs.desk import Runtime
-from opsagent.runs.talk import converse
 from opsagent.timeparse.parse import TimeFlags
 
 
@@ -30,8 +29,8 @@ def talk(monkeypatch):
         anything = not (words or services or kind)
         return [i for i in HISTORY if anything or i.kind is kind or i.service in services][:most]
 
-    monkeypatch.setattr(past, "search_incidents", search)
-    monkeypatch.setattr(past, "find", lambda _, id_, __: {i.id: i for i in HISTORY}.get(id_))
+    monkeypatch.setattr(history, "search_incidents", search)
+    monkeypatch.setattr(history, "find", lambda _, id_, __: {i.id: i for i in HISTORY}.get(id_))
     return converse(Runtime(RunOptions(demo=True)), None, TimeFlags(), pytest.fail)
 
 

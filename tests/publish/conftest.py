@@ -1,13 +1,12 @@
 import pytest
 from typer.testing import CliRunner
 
+from opsagent.app.investigation import prepare
+from opsagent.app.publishing import announce, publish_report
+from opsagent.app.runtime import RunOptions, Runtime
 from opsagent.cli.main import app
 from opsagent.publish import base
 from opsagent.publish import jira as project
-from opsagent.runs.choices import RunOptions
-from opsagent.runs.desk import Runtime
-from opsagent.runs.investigation import prepare
-from opsagent.runs.publishing import announce, publish_report
 from opsagent.timeparse.parse import TimeFlags
 from tests.support import destinations
 from tests.support.telemetry import DEMO_NOW, DEMO_QUESTION

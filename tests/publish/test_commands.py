@@ -148,7 +148,7 @@ def test_only_the_flag_the_command_and_the_server_reach_publishing():
     outside = {
         name for name in importers if name.split(".")[1] not in ("cli", "server", "__main__")
     }
-    assert outside == {"opsagent.runs.publishing"}
+    assert outside == {"opsagent.app.publishing"}
     assert not importers & {"opsagent.cli.ask", "opsagent.cli.chat", "opsagent.cli.talk"}
 
 

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from typer.testing import CliRunner
 
+from opsagent.app.links import explore_link
 from opsagent.cli.main import app
 from opsagent.demo import shop
 from opsagent.domain.report import Report
@@ -19,7 +20,6 @@ from opsagent.render.html import as_html
 from opsagent.render.markdown import as_markdown
 from opsagent.render.shared import safe_link
 from opsagent.render.terminal import as_text
-from opsagent.runs.explore import explore_link
 from opsagent.settings.loading import load_settings
 from tests.demo.test_on_servers import NIGHT, WORLD
 from tests.plugins.changes.test_prometheus import rollout

@@ -4,12 +4,11 @@ import subprocess
 
 from typer.testing import CliRunner
 
+from opsagent.app import history as past
+from opsagent.app.runtime import RunOptions, Runtime
 from opsagent.cli.main import app
 from opsagent.domain.report import Report
 from opsagent.render.html import CONTENT_SECURITY_POLICY
-from opsagent.runs import past
-from opsagent.runs.choices import RunOptions
-from opsagent.runs.desk import Runtime
 from opsagent.server.pages import PAGE
 from tests.support import servers
 from tests.support.notifying import ASK, INVESTIGATE, WEBHOOK, notification

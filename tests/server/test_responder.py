@@ -2,11 +2,10 @@ import time
 
 import pytest
 
+from opsagent.app import history
+from opsagent.app.history import History
+from opsagent.app.runtime import RunOptions, ServerRuntime
 from opsagent.publish.base import PublishError
-from opsagent.runs import past
-from opsagent.runs.choices import RunOptions
-from opsagent.runs.history import History
-from opsagent.runs.standing import ServerRuntime
 from opsagent.server import responder
 from opsagent.server.journal import ServerLog
 from opsagent.store import queue
@@ -19,7 +18,7 @@ class Night:
     """Does the server's chores one by one, with no wait, and stands in for the destinations."""
 
     def __init__(self, monkeypatch, choices, faults=None):
-        self.desk, self.database = ServerRuntime(choices), past.database()
+        self.desk, self.database = ServerRuntime(choices), history.database()
         self.sent, self.faults = [], faults or {}
         monkeypatch.setattr(responder, "announce", self.announce)
         self.responder = responder.AlertInvestigator(

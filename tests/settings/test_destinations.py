@@ -2,11 +2,9 @@ import re
 
 import pytest
 
-from opsagent.app import build_masker
+from opsagent.app.publishing import destination_of
+from opsagent.app.runtime import RunOptions, Runtime, build_masker
 from opsagent.errors import UsageError
-from opsagent.runs.choices import RunOptions
-from opsagent.runs.desk import Runtime
-from opsagent.runs.publishing import destination_of
 from opsagent.settings.connections import DESTINATIONS, JiraSettings
 from opsagent.settings.loading import load_settings
 from scripts.generate_docs import DOCS

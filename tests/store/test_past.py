@@ -4,12 +4,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from opsagent.app import history as past
+from opsagent.app.runtime import RunOptions, Runtime
 from opsagent.domain.diagnosis import Kind
 from opsagent.domain.events import Context
 from opsagent.errors import UsageError
-from opsagent.runs import past
-from opsagent.runs.choices import RunOptions
-from opsagent.runs.desk import Runtime
 from opsagent.store import conversations
 from opsagent.util.concurrency import Deadline
 

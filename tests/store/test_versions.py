@@ -10,11 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from opsagent.app.runtime import RunOptions, ServerRuntime
 from opsagent.conversation.state import Focus, Memory, read
 from opsagent.publish.base import mark_of
 from opsagent.render.markdown import as_markdown
-from opsagent.runs.choices import RunOptions
-from opsagent.runs.standing import ServerRuntime
 from opsagent.server.journal import ServerLog
 from opsagent.server.responder import AlertInvestigator
 from opsagent.store import database, incidents, queue

@@ -6,7 +6,7 @@ from datetime import datetime
 from zoneinfo import ZoneInfo
 
 from opsagent.agents.registry import load_plugins
-from opsagent.app import build_supervisor
+from opsagent.app.runtime import build_supervisor
 from opsagent.demo.scenarios import SCENARIOS
 from opsagent.demo.shop import open_world, world_of_last_night
 from opsagent.masking import Masker

@@ -1,11 +1,10 @@
 """Conversations on the demo shop, with the route chosen by the test."""
 
+from opsagent.app.conversation import converse
+from opsagent.app.runtime import RunOptions, Runtime
 from opsagent.conversation import conversation
 from opsagent.conversation.state import RouteStep
 from opsagent.domain.answer import Role
-from opsagent.runs.choices import RunOptions
-from opsagent.runs.desk import Runtime
-from opsagent.runs.talk import converse
 from opsagent.timeparse.parse import TimeFlags
 
 NOW = "2026-03-11T09:00"

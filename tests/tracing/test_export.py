@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from opsagent.app.investigation import flush_traces
 from opsagent.errors import UsageError
-from opsagent.runs.traced import flush_traces
 from opsagent.tracing.config import read_export
 from tests.support.otlp import Receiver, receiving, serving_grpc
 from tests.support.servers import free_port

@@ -6,13 +6,12 @@ import pytest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 import opsagent
+from opsagent.app.investigation import prepare
+from opsagent.app.runtime import RunOptions, Runtime
 from opsagent.conversation.state import RoleReply, RouteStep
 from opsagent.domain.answer import Part, Role
 from opsagent.domain.events import TaskEnded
 from opsagent.domain.logs import LineFilter, LineKind
-from opsagent.runs.choices import RunOptions
-from opsagent.runs.desk import Runtime
-from opsagent.runs.investigation import prepare
 from opsagent.sources.loki.api import lines
 from opsagent.timeparse.parse import TimeFlags
 from tests.support.otlp import receiving

@@ -11,8 +11,8 @@ from opsagent.cli.exits import Stderr, exiting_cleanly
 from opsagent.errors import OutputError
 
 if TYPE_CHECKING:
+    from opsagent.app.history import History
     from opsagent.domain.report import Report
-    from opsagent.runs.history import History
 
 AllContexts = Annotated[bool, Option("--all-contexts", help="Not only the current context's.")]
 
@@ -22,9 +22,9 @@ def opened(
     context: str | None, all_contexts: bool = False, tz: str | None = None
 ) -> Iterator[tuple["History", ZoneInfo, Stderr]]:
     with exiting_cleanly() as stderr:
+        from opsagent.app.history import History
+        from opsagent.app.runtime import RunOptions
         from opsagent.cli.desk import load_runtime
-        from opsagent.runs.choices import RunOptions
-        from opsagent.runs.history import History
 
         with load_runtime(RunOptions(context=context, tz=tz), stderr) as desk:
             zone = desk.clock(None)[1]

@@ -17,7 +17,7 @@ from tests.support.telemetry import DEMO_FLAGS, DEMO_QUESTION, ONSET
 def ask(query, telemetry, monkeypatch):
     """One conversation."""
     shelves = InMemoryStore()
-    monkeypatch.setattr("opsagent.runs.past.memory_store", lambda *_: shelves)
+    monkeypatch.setattr("opsagent.app.history.memory_store", lambda *_: shelves)
     telemetry.service("api", error_ratio=0.2, requests_per_second=500, latency_p99_seconds=2)
     telemetry.service("mail").log("api", "ERROR [red]lock\x1b[2J {n}", 30, since=0)
     flags = (*telemetry.flags()[:2], "--now", int(telemetry.end))

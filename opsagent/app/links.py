@@ -1,4 +1,4 @@
-"""The address at which Grafana's Explore shows one piece of evidence."""
+"""Links each piece of evidence to Grafana's Explore."""
 
 import json
 import math
@@ -7,7 +7,9 @@ from urllib.parse import urlencode, urlsplit
 
 import promql_parser
 
+from opsagent.app.runtime import Runtime
 from opsagent.domain.evidence import Evidence
+from opsagent.domain.report import Report
 from opsagent.domain.scope import Scope
 from opsagent.settings.connections import ServerSettings
 from opsagent.settings.schema import GrafanaSettings, Settings
@@ -20,6 +22,24 @@ _TRACE_SERVER = re.compile(r"(Tempo|Jaeger) at (http\S+?)[:,]?\s")
 # In any other pane, Explore drops a query that names only the type of its data source.
 _MIXED = "-- Mixed --"
 _LEAD_SECONDS = 5 * MINUTE  # so that what came before an early change shows too
+
+
+def with_links(report: Report, desk: Runtime) -> Report:
+    """A plugin's own link stays, if it is a safe one. No server is asked."""
+    grafana = desk.settings.table("grafana", GrafanaSettings)
+    linking = bool(grafana.url or grafana.public_url) and not report.simulated
+    if not linking and all(fact.link is None for fact in report.evidence):
+        return report
+    from opsagent.render.shared import safe_link
+
+    facts = []
+    for fact in report.evidence:
+        link = safe_link(fact.link)
+        if linking and not link:
+            link = safe_link(explore_link(fact, report.scope, desk.settings))
+        facts.append(fact.model_copy(update={"link": link}))
+    return report.model_copy(update={"evidence": tuple(facts)})
+
 
 _Query = dict[str, object]
 

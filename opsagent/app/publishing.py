@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
+from opsagent.app.history import context_of, database
+from opsagent.app.runtime import Runtime
 from opsagent.domain.report import Report
 from opsagent.errors import UsageError
 from opsagent.publish.base import (
@@ -19,8 +21,6 @@ from opsagent.publish.base import (
 )
 from opsagent.publish.jira import Jira
 from opsagent.publish.slack import Slack, Webhook
-from opsagent.runs.desk import Runtime
-from opsagent.runs.past import context_of, database
 from opsagent.store import incidents
 from opsagent.store.database import StoreError
 from opsagent.store.queue import Receipt, related

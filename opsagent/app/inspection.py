@@ -1,24 +1,59 @@
-"""What `opsagent alerts` lists, and the alerts that it is asked to investigate."""
+"""The work of `doctor`, `services` and `alerts`."""
 
 from collections.abc import Sequence
 from difflib import get_close_matches
 from zoneinfo import ZoneInfo
 
-from opsagent import app
 from opsagent.analysis.service_names import ServiceNames
+from opsagent.app.runtime import OpenSources, Runtime, alertmanager
+from opsagent.doctor.checks import examine, unusable_settings
+from opsagent.doctor.probe import (
+    local_probes,
+    scope_for,
+    server_probes,
+    take_survey,
+    with_fed_services,
+)
+from opsagent.doctor.sources import listing_of
+from opsagent.domain.checks import Checkup, Listing
 from opsagent.domain.events import Context
 from opsagent.domain.evidence import AlertGroup, Firing, ListedAlert
 from opsagent.errors import UsageError
-from opsagent.runs.desk import Runtime
 from opsagent.sources.alerts import AlertFilter, listed_alert, subjects_of
 from opsagent.sources.masked import masked_alert
 from opsagent.sources.matchers import read_matcher
+from opsagent.timeparse.parse import TimeFlags, read_now
 from opsagent.util.concurrency import Deadline, within
 from opsagent.util.text import one_line
 from opsagent.util.units import HOUR, MINUTE, Span
 
 # The demo's trouble was last night, so that is when its alerts are listed.
 _DEMO_LISTED_AFTER = 10 * MINUTE
+
+
+def check_up(desk: Runtime, times: TimeFlags, zone: ZoneInfo) -> Checkup:
+    chosen = desk.choices
+    scope = scope_for(times, read_now(chosen.now, zone), zone)
+    try:
+        opened = desk.open()
+    except UsageError as error:  # a catalogue or a certificate is read only now
+        return unusable_settings(error, desk.mask)
+    assert opened.live
+    agents = desk.roster, desk.registry(opened)
+    return examine(
+        desk.settings, desk.mask, opened.live, agents, scope, chosen.namespaces, chosen.narrowed
+    )
+
+
+def list_services(desk: Runtime, opened: OpenSources, times: TimeFlags) -> Listing:
+    mask, timeout, extent = desk.mask, desk.settings.timeout, opened.sources.extent
+    if opened.replayed:
+        held = opened.replayed.scope
+        extent = held.window if times == TimeFlags() else held.with_baseline
+    probes = server_probes(opened.live, mask) if opened.live else local_probes(opened.sources, mask)
+    survey = take_survey(probes, scope_for(times, opened.now, opened.zone, extent), timeout)
+    listing = listing_of(survey, mask, desk.choices.namespaces, desk.choices.narrowed)
+    return with_fed_services(listing, opened.sources, mask, timeout)
 
 
 def firing(desk: Runtime, context: Context | None = None) -> Firing:
@@ -64,7 +99,7 @@ def picked(desk: Runtime, alerts: Sequence[ListedAlert], asked: str) -> AlertGro
 def _of_alertmanager(
     desk: Runtime, now: float, narrowing: AlertFilter, asking: Context
 ) -> list[ListedAlert]:
-    if not (server := app.alertmanager(desk.settings, desk.mask)):
+    if not (server := alertmanager(desk.settings, desk.mask)):
         context = desk.settings.context
         raise UsageError(
             "No Alertmanager is configured.",

@@ -1,18 +1,35 @@
-"""The sources, history and runbooks of a conversation."""
+"""Starts or resumes a conversation, and gives it its sources."""
 
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from zoneinfo import ZoneInfo
 
-from opsagent import app
+from opsagent.app.history import (
+    described,
+    file_names,
+    find,
+    memory_store,
+    save_report,
+    search_incidents,
+    search_runbooks,
+)
+from opsagent.app.investigation import traced
+from opsagent.app.runtime import (
+    OpenSources,
+    Runtime,
+    ShowReading,
+    alertmanager,
+    skill_folders,
+    unseen,
+)
+from opsagent.conversation.conversation import Conversation, Voices
 from opsagent.conversation.state import Defaults, ResolvedScope
 from opsagent.domain.diagnosis import Kind
 from opsagent.domain.events import Context
 from opsagent.domain.evidence import Firing
 from opsagent.domain.report import PastIncident, Report, RunbookSection
-from opsagent.runs import manuals, past
-from opsagent.runs.desk import OpenSources, Runtime, ShowReading, unseen
 from opsagent.settings.schema import Settings
 from opsagent.sources.masked import masked
 from opsagent.supervisor.scope import MAX_SCOPING_SECONDS, Request, find_scope
@@ -47,7 +64,7 @@ class RuntimeBackend:
 
     def connected(self) -> list[str]:
         names = [source.name for source in (self._local or self._desk.open()).sources.all]
-        names += manuals.described(self._desk)
+        names += described(self._desk)
         names += [f"the model {self.settings.model}"] if self.settings.model else []
         return list(dict.fromkeys(map(self.mask, names)))
 
@@ -66,7 +83,7 @@ class RuntimeBackend:
     def investigate(
         self, question: str, defaults: Defaults, context: Context, when: AskedTime | None = None
     ) -> Report:
-        from opsagent.runs.investigation import investigation_of
+        from opsagent.app.investigation import investigation_of
 
         opened = self._open()
         request = self._request(question, defaults, opened)
@@ -75,30 +92,30 @@ class RuntimeBackend:
         return investigation_of(self._desk, opened, request).unfiled(context.emit, context.deadline)
 
     def filed(self, report: Report) -> Report:
-        return past.save_report(report, self._desk)
+        return save_report(report, self._desk)
 
     def firing(self, context: Context) -> Firing | None:
-        from opsagent.runs.firing import firing
+        from opsagent.app.inspection import firing
 
-        has_one = self._desk.choices.demo or app.alertmanager(self.settings, self._desk.mask)
+        has_one = self._desk.choices.demo or alertmanager(self.settings, self._desk.mask)
         return firing(self._desk, context) if has_one else None
 
     def has_runbooks(self) -> bool:
-        return bool(manuals.described(self._desk))
+        return bool(described(self._desk))
 
     def runbook_files(self, context: Context) -> list[str]:
-        return manuals.file_names(self._desk, context)
+        return file_names(self._desk, context)
 
     def runbook_sections(self, words: str, most: int, context: Context) -> list[RunbookSection]:
-        return manuals.search_runbooks(self._desk, words, most, context)
+        return search_runbooks(self._desk, words, most, context)
 
     def past_incidents(
         self, words: str, services: Sequence[str], kind: Kind | None, most: int, context: Context
     ) -> list[PastIncident]:
-        return past.search_incidents(self._desk, words, services, kind, most, context)
+        return search_incidents(self._desk, words, services, kind, most, context)
 
     def past_incident(self, id_: str, context: Context) -> PastIncident | None:
-        return past.find(self._desk, id_, context)
+        return find(self._desk, id_, context)
 
     def _open(self) -> OpenSources:
         """Servers keep what they learn of one span, so each use gets new ones. Files stay read."""
@@ -114,3 +131,33 @@ class RuntimeBackend:
         return replace(
             request, zone=zone, usual_services=defaults.services, usual_window=defaults.window
         )
+
+
+def converse(
+    desk: Runtime,
+    name: str | None,
+    times: TimeFlags,
+    warn: Callable[[str], None],
+    showing: ShowReading = unseen,
+    *,
+    chat: bool = False,
+) -> Conversation:
+    engage = _engagement(desk) if desk.settings.model else None
+    bench = RuntimeBackend(desk, times, showing, chat=chat)
+    return Conversation(bench, memory_store(desk, name, warn), engage, watch=partial(traced, desk))
+
+
+def _engagement(desk: Runtime) -> Callable[[], Voices]:
+    from opsagent.agents.skills import Skills
+    from opsagent.conversation.state import RoleModel
+    from opsagent.llm.client import Client
+    from opsagent.llm.session import Session
+
+    client = Client(desk.settings, desk.mask)
+    skills = Skills(skill_folders(desk.settings, desk.roster), desk.mask)
+
+    def engage() -> Voices:
+        session = Session(client, desk.mask)
+        return lambda role, memory, context: RoleModel(str(role), memory, session, skills, context)
+
+    return engage

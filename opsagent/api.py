@@ -5,11 +5,10 @@ from datetime import datetime, timedelta
 from os import PathLike
 from pathlib import Path
 
+from opsagent.app.investigation import prepare
+from opsagent.app.runtime import RunOptions, Runtime
 from opsagent.domain.report import Report
 from opsagent.errors import OpsagentError
-from opsagent.runs.choices import RunOptions
-from opsagent.runs.desk import Runtime
-from opsagent.runs.investigation import prepare
 from opsagent.timeparse.parse import TimeFlags
 
 AnyPath = str | PathLike[str]
@@ -76,7 +75,7 @@ def investigate(
         if alert is None:
             run = prepare(desk, question, times, folder)
         else:
-            from opsagent.runs.alerted import prepare_for_alerts, read_alerts
+            from opsagent.app.investigation import prepare_for_alerts, read_alerts
 
             group = read_alerts(desk, alert if isinstance(alert, bytes) else Path(alert))
             run = prepare_for_alerts(desk, group, question, times, folder)

@@ -1,1 +1,0 @@
-"""What every way in shares: from a person's choices to sources, agents and a run."""
