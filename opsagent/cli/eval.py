@@ -19,7 +19,7 @@ from opsagent.errors import OutputError, UsageError
 
 if TYPE_CHECKING:
     from opsagent.domain.scorecard import Scorecard
-    from opsagent.evaluation.finding import Case
+    from opsagent.evaluation.cases import Case
 
 EXAMPLES = """\b
 Examples:
@@ -68,8 +68,8 @@ def evaluate(
     with exiting_cleanly() as stderr:
         from opsagent.app.runtime import RunOptions
         from opsagent.cli.desk import load_runtime
-        from opsagent.evaluation.finding import find_cases
-        from opsagent.evaluation.scoring import score
+        from opsagent.evaluation.cases import find_cases
+        from opsagent.evaluation.run import score
         from opsagent.render.scorecard import showing_scoring
 
         _check_numbers(fail_under, jobs)

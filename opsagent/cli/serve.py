@@ -51,7 +51,7 @@ def serve(flags: ServeFlags) -> None:
             )
         from opsagent.app.runtime import ServerRuntime
         from opsagent.render.progress import showing_reading
-        from opsagent.server.starting import run
+        from opsagent.server.app import run
 
         desk = ServerRuntime(flags.choices(save=True, save_simulated=True))
         stderr.mask = lambda text: desk.mask(text)  # it has yet to learn the token

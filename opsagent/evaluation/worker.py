@@ -8,7 +8,7 @@ import threading
 from queue import SimpleQueue
 from typing import BinaryIO
 
-from opsagent.evaluation.asking import CaseJob, attempt
+from opsagent.evaluation.run import CaseJob, attempt
 
 
 def serve() -> None:

@@ -5,9 +5,8 @@ import pytest
 from opsagent.app.runtime import RunOptions
 from opsagent.domain.diagnosis import Confidence, Kind, Suspect, Verdict
 from opsagent.domain.scorecard import CaseResult, Scorecard, ScoredSuspect, figures_of
-from opsagent.evaluation.asking import CaseJob, attempt
-from opsagent.evaluation.labels import CaseQuestion
-from opsagent.evaluation.marking import is_service
+from opsagent.evaluation.cases import CaseQuestion
+from opsagent.evaluation.run import CaseJob, attempt, is_service
 from opsagent.render.scorecard import scorecard_text
 from tests.support.telemetry import ONSET
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opsagent.evaluation.labels import CaseAnswer, CaseQuestion, LabelError, read_label
+from opsagent.evaluation.cases import CaseAnswer, CaseQuestion, LabelError, read_label
 from tests.support.telemetry import ONSET
 
 

@@ -6,7 +6,7 @@ from contextlib import closing
 import requests
 import yaml
 
-from opsagent.server.responder import MAX_CRASHES
+from opsagent.server.alert_worker import MAX_CRASHES
 from opsagent.store.queue import MAX_WAITING
 from opsagent.util.units import rfc3339
 from tests.support import destinations, servers

@@ -3,7 +3,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
-from opsagent.server.callers import MAX_CALLERS, WORKERS
+from opsagent.server.routes import MAX_CALLERS, WORKERS
 from opsagent.util.units import MINUTE
 from tests.support.notifying import ASK, INVESTIGATE, WEBHOOK, notification
 from tests.support.plugins import plugin_file

@@ -9,7 +9,7 @@ from opsagent.app.runtime import RunOptions, Runtime
 from opsagent.cli.main import app
 from opsagent.domain.report import Report
 from opsagent.render.html import CONTENT_SECURITY_POLICY
-from opsagent.server.pages import PAGE
+from opsagent.server.routes import PAGE
 from tests.support import servers
 from tests.support.notifying import ASK, INVESTIGATE, WEBHOOK, notification
 from tests.support.served import ROOT, served

@@ -6,8 +6,8 @@ from opsagent.app import history
 from opsagent.app.history import History
 from opsagent.app.runtime import RunOptions, ServerRuntime
 from opsagent.publish.base import PublishError
-from opsagent.server import responder
-from opsagent.server.journal import ServerLog
+from opsagent.server import alert_worker
+from opsagent.server.middleware import ServerLog
 from opsagent.store import queue
 from opsagent.util.concurrency import Deadline
 from tests.support.notifying import alert_group
@@ -20,8 +20,8 @@ class Night:
     def __init__(self, monkeypatch, choices, faults=None):
         self.desk, self.database = ServerRuntime(choices), history.database()
         self.sent, self.faults = [], faults or {}
-        monkeypatch.setattr(responder, "announce", self.announce)
-        self.responder = responder.AlertInvestigator(
+        monkeypatch.setattr(alert_worker, "announce", self.announce)
+        self.responder = alert_worker.AlertInvestigator(
             self.desk, self.database, ServerLog(str), ["slack", "jira"], "https://ops.example"
         )
         with self.database.writing() as connection:
@@ -67,7 +67,7 @@ def test_each_destination_gets_the_link_once(night):
     ("faults", "tries"),
     [
         ([PublishError("Busy.", may_pass=True)] * 2, 3),
-        ([PublishError("Busy.", may_pass=True)] * 99, len(responder.PUBLISHING_WAITS) + 1),
+        ([PublishError("Busy.", may_pass=True)] * 99, len(alert_worker.PUBLISHING_WAITS) + 1),
         ([PublishError("It may have arrived.")], 1),
         ([KeyError("a bug")], 1),
     ],
@@ -94,11 +94,11 @@ def test_the_next_try_waits_as_long_as_the_destination_asks(night, asked, waited
 def test_a_death_while_publishing_repeats_nothing_that_was_done(night):
     deadly = night(jira=[SystemExit()] * 99)
     deadly.step()
-    for _ in range(responder.MAX_CRASHES):
+    for _ in range(alert_worker.MAX_CRASHES):
         with pytest.raises(SystemExit):
             deadly.step()
 
-    assert deadly.finish() == ["slack", *["jira"] * responder.MAX_CRASHES]
+    assert deadly.finish() == ["slack", *["jira"] * alert_worker.MAX_CRASHES]
     assert len(deadly.entries) == 1
 
 
@@ -113,7 +113,7 @@ def test_a_deleted_report_is_not_published_and_leaves_no_text(home, night):
 def test_sources_that_stay_down_are_waited_for_and_then_reported(monkeypatch):
     with serving(lambda request: request.answer(403, "down")) as url:
         dark = Night(monkeypatch, RunOptions(prometheus=url))
-        for _ in responder.INVESTIGATION_WAITS:
+        for _ in alert_worker.INVESTIGATION_WAITS:
             dark.step()
         assert (dark.entries, dark.sent) == ([], [])
 
@@ -125,7 +125,7 @@ def test_sources_that_stay_down_are_waited_for_and_then_reported(monkeypatch):
 def test_broken_settings_delay_an_alert_but_do_not_lose_it(home, night, mended):
     waiting = night()
     (home / "config.toml").write_text("timeout = 'soon'")
-    for _ in range(len(responder.INVESTIGATION_WAITS) + (not mended)):
+    for _ in range(len(alert_worker.INVESTIGATION_WAITS) + (not mended)):
         waiting.step()
     (home / "config.toml").unlink()
 

@@ -14,8 +14,8 @@ from opsagent.app.runtime import RunOptions, ServerRuntime
 from opsagent.conversation.state import Focus, Memory, read
 from opsagent.publish.base import mark_of
 from opsagent.render.markdown import as_markdown
-from opsagent.server.journal import ServerLog
-from opsagent.server.responder import AlertInvestigator
+from opsagent.server.alert_worker import AlertInvestigator
+from opsagent.server.middleware import ServerLog
 from opsagent.store import database, incidents, queue
 from opsagent.store.conversations import ConversationKey, DatabaseMemoryStore
 from opsagent.store.database import Database, StoreError

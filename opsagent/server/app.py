@@ -1,4 +1,4 @@
-"""Checks what can be checked, listens, and stops on a signal."""
+"""Builds the HTTP application, and starts and stops it."""
 
 import asyncio
 import gc
@@ -8,29 +8,85 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
 from types import FrameType
+from typing import Any, NoReturn
 
 import uvicorn
+from fastapi import FastAPI, Request, Response
+from prometheus_client import generate_latest
+from starlette.exceptions import HTTPException
 
 from opsagent.app import history
 from opsagent.app.publishing import check_destinations
 from opsagent.app.runtime import OpenSources, ServerRuntime, ShowReading
 from opsagent.domain.events import Context
 from opsagent.errors import OpsagentError, UsageError
-from opsagent.server.address import listen, url_of
-from opsagent.server.application import application
-from opsagent.server.callers import RequestPool
-from opsagent.server.guard import AccessGuard
-from opsagent.server.journal import ServerLog
-from opsagent.server.responder import AlertInvestigator
-from opsagent.server.watch import AlertWorker
+from opsagent.server.alert_worker import AlertInvestigator, AlertWorker
+from opsagent.server.middleware import AccessGuard, HttpError, Middleware, ServerLog, listen, url_of
+from opsagent.server.routes import Health, Problem, RequestPool, add_api, add_pages
 from opsagent.settings.schema import ServeSettings
 from opsagent.supervisor.scope import MAX_SCOPING_SECONDS
 from opsagent.util.concurrency import Deadline, start, within
 from opsagent.util.units import HOUR, Span
+from opsagent.version import __version__
+
+_ERRORS: dict[int | str, dict[str, Any]] = {
+    "4XX": {"model": Problem, "description": "Refused. A 429 has Retry-After."},
+    "5XX": {"model": Problem, "description": "Failed. A 503 has Retry-After."},
+}
+_METRICS = "text/plain; version=0.0.4; charset=utf-8"
 
 # For an answer or a message that is nearly through. Docker kills after ten.
 _GRACE_SECONDS = 2
 _MIN_SAFE_TOKEN_LENGTH = 16
+
+
+def application(
+    desk: ServerRuntime,
+    guard: AccessGuard,
+    journal: ServerLog,
+    callers: RequestPool,
+    watch: AlertWorker,
+) -> FastAPI:
+    app = FastAPI(
+        title="opsagent",
+        version=__version__,
+        docs_url=None,  # both pages load scripts from elsewhere
+        redoc_url=None,
+        redirect_slashes=False,
+        responses=_ERRORS,
+        generate_unique_id_function=lambda route: route.name,
+        exception_handlers={HTTPException: _no_route},
+    )
+    app.add_middleware(Middleware, guard=guard, journal=journal, mask=desk.mask)
+    add_api(app, desk, journal, callers, watch)
+    add_pages(app, desk, watch.database)
+    journal.callers.set_function(callers.count)
+
+    @app.get("/healthz", openapi_extra={"security": []})
+    async def health() -> Health:
+        """Needs no token, and asks no source."""
+        return Health(status="ok")
+
+    @app.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+    async def metrics() -> Response:
+        """The server's own, for Prometheus."""
+        return Response(generate_latest(journal.registry), media_type=_METRICS)
+
+    schema = app.openapi()
+    if guard.token:
+        schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        schema["security"] = [{"token": []}]
+    return app
+
+
+async def _no_route(request: Request, error: HTTPException) -> NoReturn:
+    problem = f"This route takes no {request.method}." if error.status_code == 405 else None
+    raise HttpError(
+        error.status_code,
+        problem or "There is no such route.",
+        "/openapi.json lists the routes.",
+        dict(error.headers or {}),
+    )
 
 
 def run(
