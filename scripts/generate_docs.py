@@ -10,7 +10,7 @@ from rich.console import Console
 from typer.testing import CliRunner
 
 import opsagent
-from opsagent.cli.group import SUMMARIES, built
+from opsagent.cli.main import SUMMARIES, built
 from opsagent.cli.main import app as command
 from opsagent.domain.answer import Answer
 from opsagent.domain.report import Report

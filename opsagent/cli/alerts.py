@@ -8,11 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument
 
-from opsagent.cli.exits import Exit, Stderr, exiting_cleanly
-from opsagent.cli.flags import taking_flags
-from opsagent.cli.options import AlertmanagerFlag, Format
-from opsagent.cli.printing import screen_width
-from opsagent.cli.reporting import ReportFlags, carry_out
+from opsagent.cli.console import Exit, Stderr, exiting_cleanly, screen_width
+from opsagent.cli.investigate import ReportFlags, carry_out
+from opsagent.cli.options import AlertmanagerFlag, Format, taking_flags
 from opsagent.errors import OutOfTimeError, SourceError, UsageError
 
 if TYPE_CHECKING:
@@ -42,7 +40,7 @@ def alerts(
     flags: ReportFlags,
 ) -> None:
     with exiting_cleanly() as stderr:
-        from opsagent.cli.desk import load_runtime
+        from opsagent.cli.output import load_runtime
 
         _check(alert, alertmanager, flags)
         choices = replace(flags.for_one_run(), alertmanager=alertmanager)

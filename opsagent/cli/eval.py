@@ -12,9 +12,8 @@ import typer
 from typer import Argument
 
 from opsagent.cli import options
-from opsagent.cli.exits import Exit, Stderr, exiting_cleanly
+from opsagent.cli.console import Exit, Stderr, exiting_cleanly, print_out
 from opsagent.cli.options import PlainFormat, option
-from opsagent.cli.printing import print_out
 from opsagent.errors import OutputError, UsageError
 
 if TYPE_CHECKING:
@@ -67,7 +66,7 @@ def evaluate(
 ) -> None:
     with exiting_cleanly() as stderr:
         from opsagent.app.runtime import RunOptions
-        from opsagent.cli.desk import load_runtime
+        from opsagent.cli.output import load_runtime
         from opsagent.evaluation.cases import find_cases
         from opsagent.evaluation.run import score
         from opsagent.render.scorecard import showing_scoring

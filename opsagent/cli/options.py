@@ -1,10 +1,18 @@
-"""The flags that commands share, and their choices. Kept light, as --help imports it."""
+"""The flags that commands share. It is light, as --help imports it."""
 
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from enum import StrEnum
+from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
+
+if TYPE_CHECKING:
+    from opsagent.app.runtime import RunOptions
+    from opsagent.timeparse.parse import TimeFlags
 
 
 class Format(StrEnum):
@@ -148,3 +156,71 @@ OutputFlag = Annotated[
 PlainFormatFlag = Annotated[
     PlainFormat, option("--format", "FORMAT", "terminal (the default) or json.")
 ]
+
+
+@dataclass(kw_only=True)
+class SourceFlags:
+    prometheus: PrometheusFlag = None
+    loki: LokiFlag = None
+    context: ContextFlag = None
+    paths: FromFlag = None
+    demo: DemoFlag = False
+    scenario: ScenarioFlag = None
+    namespaces: NamespaceFlag = None
+    labels: LabelFlag = None
+    runbooks: RunbooksFlag = None
+    plugins: PluginFlag = None
+    model: ModelFlag = None
+    no_model: NoModelFlag = False
+    timeout: TimeoutFlag = None
+    tz: TzFlag = None
+    now: NowFlag = None
+
+    def choices(self, **more: Any) -> "RunOptions":
+        from opsagent.app.runtime import RunOptions
+
+        chosen = RunOptions(
+            prometheus=self.prometheus,
+            loki=self.loki,
+            context=self.context,
+            paths=self.paths or (),
+            demo=self.demo or self.scenario is not None,
+            scenario=self.scenario,
+            namespaces=self.namespaces or (),
+            labels=self.labels or (),
+            runbooks=self.runbooks or (),
+            plugins=self.plugins or (),
+            model="" if self.no_model else self.model,
+            timeout=self.timeout,
+            tz=self.tz,
+            now=self.now,
+        )
+        return replace(chosen, **more)
+
+
+@dataclass(kw_only=True)
+class WindowFlags(SourceFlags):
+    at: AtFlag = None
+    since: SinceFlag = None
+    start: StartFlag = None
+    end: EndFlag = None
+
+    def times(self) -> "TimeFlags":
+        from opsagent.timeparse.parse import TimeFlags
+
+        return TimeFlags(self.at, self.since, self.start, self.end)
+
+
+def taking_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer sees the fields of the dataclass in place of the command's last parameter."""
+    *own, last = inspect.signature(command).parameters.values()
+    parameters = [*own, *inspect.signature(last.annotation).parameters.values()]
+
+    @wraps(command)
+    def run(**given: Any) -> None:
+        mine = {parameter.name: given.pop(parameter.name) for parameter in own}
+        command(**mine, **{last.name: last.annotation(**given)})
+
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run

@@ -3,20 +3,25 @@
 import io
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext, redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
+from opsagent.app.investigation import PlanDraft
+from opsagent.app.runtime import RunOptions, Runtime
+from opsagent.cli.console import Stderr, answer_to, print_out
 from opsagent.cli.options import Format
-from opsagent.cli.printing import print_out
 from opsagent.domain.events import Event, Listener
 from opsagent.domain.report import DryRun, PastIncident, Report
-from opsagent.errors import OutputError
+from opsagent.errors import OutputError, UsageError
 from opsagent.render.progress import AuditLog, showing_progress
+from opsagent.render.terminal import as_text
 
 if TYPE_CHECKING:
     from opsagent.sources.recording.record import Recorder
+
+_MENU = "Enter to run · drop TASK · keep TASK · window 22:00 | 21:30-23:00 | 2h · quit"
 
 
 class RunListeners:
@@ -123,3 +128,51 @@ def _print(text: str, chosen: Format) -> None:
     if chosen is not Format.TERMINAL and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # documents are UTF-8 whatever the locale
     print_out(text)
+
+
+@contextmanager
+def load_runtime(choices: RunOptions, stderr: Stderr) -> Iterator[Runtime]:
+    """What a plugin prints inside the block cannot spoil the command's output."""
+    with redirect_stdout(sys.stderr):
+        desk = Runtime(choices)
+        stderr.mask = desk.mask
+        yield desk
+
+
+def edit(draft: PlanDraft, stderr: Stderr) -> None:
+    """Returns to run the plan, or to have it made for another window."""
+    asked = draft.request
+    _show(draft)
+    if draft.complaint:
+        stderr.say(f"{draft.complaint.problem} The window stays as it was.")
+    while draft.request is asked:
+        line = answer_to("review> ")
+        if line is None or line.lower() in ("q", "quit", "exit", "n", "no"):
+            raise KeyboardInterrupt
+        if line.lower() in ("", "run", "y", "yes"):
+            return
+        try:
+            _obey(line, draft)
+        except UsageError as error:
+            stderr.say(str(error))
+
+
+def _obey(line: str, draft: PlanDraft) -> None:
+    verb, _, rest = " ".join(line.split()).partition(" ")
+    if verb.lower() == "window" and rest:
+        return draft.move(rest)
+    change = {"drop": draft.drop, "keep": draft.keep}.get(verb.lower())
+    if not (change and rest):
+        raise UsageError(_MENU)
+    before = draft.selection
+    try:
+        for name in rest.replace(",", " ").split():
+            change(name)
+    except UsageError:
+        draft.selection = before
+        raise
+    return _show(draft)
+
+
+def _show(draft: PlanDraft) -> None:
+    print(f"\n{as_text(draft.shown, False, sys.stderr)}\n{_MENU}", file=sys.stderr)

@@ -8,9 +8,8 @@ from typing import Annotated
 
 from typer import Option
 
-from opsagent.cli.exits import exiting_cleanly
-from opsagent.cli.flags import SourceFlags, taking_flags
-from opsagent.cli.options import PublishTo, option
+from opsagent.cli.console import exiting_cleanly
+from opsagent.cli.options import PublishTo, SourceFlags, option, taking_flags
 from opsagent.errors import UsageError
 
 EXAMPLES = """\b

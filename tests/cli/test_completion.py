@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from opsagent.cli.group import SUMMARIES
+from opsagent.cli.main import SUMMARIES
 
 ROOT = Path(__file__).parents[2]
 CONTEXTS = "[contexts.prod]\n[contexts.preview]\n[contexts.staging]\n"

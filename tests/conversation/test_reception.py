@@ -4,8 +4,8 @@ import pytest
 
 from opsagent.app.conversation import converse
 from opsagent.app.runtime import RunOptions
-from opsagent.cli.desk import load_runtime
-from opsagent.cli.exits import exiting_cleanly
+from opsagent.cli.console import exiting_cleanly
+from opsagent.cli.output import load_runtime
 from opsagent.conversation.state import CurrentSubject, Defaults, RoleReply
 from opsagent.domain.answer import Outcome, Part, Role
 from opsagent.timeparse.parse import TimeFlags

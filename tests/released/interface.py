@@ -8,11 +8,10 @@ from typer.main import get_group
 import opsagent
 import opsagent.plugin
 from opsagent.agents.registry import load_plugins
+from opsagent.cli.console import Exit
 from opsagent.cli.eval import When
-from opsagent.cli.exits import Exit
-from opsagent.cli.group import built
-from opsagent.cli.history.investigations import SavedVerdict
-from opsagent.cli.main import app
+from opsagent.cli.history import SavedVerdict
+from opsagent.cli.main import app, built
 from opsagent.cli.options import FailOn, Format, PublishTo
 from opsagent.demo.menu import MENU
 from opsagent.domain.answer import Answer

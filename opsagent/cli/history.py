@@ -1,18 +1,102 @@
-"""The `history` commands for saved investigations."""
+"""`opsagent history`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
+from zoneinfo import ZoneInfo
 
+import typer
 from typer import Argument, Option
 
 from opsagent.cli import options
-from opsagent.cli.history.opening import AllContexts, elsewhere, opened, saved_report
-from opsagent.cli.keyboard import agrees, someone_is_there
+from opsagent.cli.console import Stderr, agrees, exiting_cleanly, screen_width, someone_is_there
+from opsagent.cli.main import NoEchoCommand
 from opsagent.cli.options import Format, PlainFormat, option
-from opsagent.cli.printing import screen_width
-from opsagent.errors import UsageError
+from opsagent.errors import OutputError, UsageError
 from opsagent.util.units import counted
+
+if TYPE_CHECKING:
+    from opsagent.app.history import History
+    from opsagent.domain.report import Report
+
+EXAMPLES = """\b
+Examples:
+  opsagent history list --service checkout --since 30d
+  opsagent history resolve INC-20260918-01 --cause "a lock on orders" --fix "rolled back 2.14.0"
+
+\b
+Exit codes: 0 done, 2 wrong usage or no such id, 4 the history or the output cannot be used,
+70 internal fault, 130 interrupted.
+"""
+
+AllContexts = Annotated[bool, Option("--all-contexts", help="Not only the current context's.")]
+
+
+@contextmanager
+def opened(
+    context: str | None, all_contexts: bool = False, tz: str | None = None
+) -> Iterator[tuple["History", ZoneInfo, Stderr]]:
+    with exiting_cleanly() as stderr:
+        from opsagent.app.history import History
+        from opsagent.app.runtime import RunOptions
+        from opsagent.cli.output import load_runtime
+
+        with load_runtime(RunOptions(context=context, tz=tz), stderr) as desk:
+            zone = desk.clock(None)[1]
+        yield History(desk, all_contexts), zone, stderr
+
+
+def saved_report(id_: str, written: str) -> "Report":
+    from opsagent.store.incidents import read_report
+
+    if not (report := read_report(written)):
+        raise OutputError(
+            f"This opsagent cannot read the report of {id_}.",
+            f"`opsagent history export {id_}` gives it as it was written.",
+        )
+    return report
+
+
+def elsewhere(all_contexts: bool) -> str:
+    return "" if all_contexts else " --all-contexts looks in every context."
+
+
+def list_conversations(
+    context: options.ContextFlag = None,
+    all_contexts: AllContexts = False,
+    output_format: options.PlainFormatFlag = PlainFormat.TERMINAL,
+) -> None:
+    """List the named conversations, the latest first."""
+    with opened(context, all_contexts) as (history, zone, stderr):
+        from opsagent.cli.output import deliver
+        from opsagent.render.tables import conversations_json, conversations_text
+
+        used = history.conversations()
+        if output_format is PlainFormat.JSON:
+            deliver(conversations_json(used, zone), Format.JSON)
+        elif used:
+            deliver(conversations_text(used, zone, all_contexts), Format.TERMINAL)
+        else:
+            stderr.say("No conversation found." + elsewhere(all_contexts))
+
+
+def forget(
+    name: Annotated[str, Argument(metavar="NAME", help="As given to --conversation.")],
+    demo: Annotated[bool, Option("--demo", help="The demo's of that name.")] = False,
+    context: options.ContextFlag = None,
+) -> None:
+    """Erase what a named conversation remembers."""
+    with opened(context) as (history, _, stderr):
+        keys = [k for k in history.conversations() if (k.name, k.demo) == (name.strip(), demo)]
+        if not keys:
+            raise UsageError(
+                f"This context has no {'demo ' * demo}conversation {name!r}.",
+                "See `opsagent history conversations`. One of the demo needs --demo.",
+            )
+        history.forget(keys)
+        stderr.say(f"Forgot the conversation {keys[0].name}.")
 
 
 class SavedVerdict(StrEnum):
@@ -140,3 +224,13 @@ def _confirm(deed: str) -> None:
         raise UsageError(f"{deed}? There is no terminal to ask on.", "Add --yes.")
     if not agrees(f"{deed} for good?"):
         raise UsageError("Nothing was deleted.")
+
+
+app = typer.Typer(rich_markup_mode=None, no_args_is_help=True)
+app.command("list", cls=NoEchoCommand)(list_investigations)
+app.command("show", cls=NoEchoCommand)(show)
+app.command("export", cls=NoEchoCommand)(export)
+app.command("resolve", cls=NoEchoCommand)(resolve)
+app.command("delete", cls=NoEchoCommand)(delete)
+app.command("conversations", cls=NoEchoCommand)(list_conversations)
+app.command("forget", cls=NoEchoCommand)(forget)
