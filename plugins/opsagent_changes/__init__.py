@@ -20,8 +20,7 @@ from opsagent.plugin import (
     Setup,
     Tool,
 )
-from opsagent_changes.record import ChangeRecord
-from opsagent_changes.settings import ChangeSettings
+from opsagent_changes.model import ChangeRecord, ChangeSettings
 
 if TYPE_CHECKING:
     from opsagent.plugin import DataFile, Simulation
@@ -48,12 +47,12 @@ class ChangeAgent(Agent):
         return Path(__file__).with_name("prompt.md").read_text("utf-8").strip()
 
     def tools(self, lead: Lead) -> Sequence[Tool]:
-        from opsagent_changes.tools import tools
+        from opsagent_changes.sweep import tools
 
         return tools(self.host, lead)
 
     def check(self, scope: Scope, context: Context) -> Iterable[Check]:
-        from opsagent_changes.checkup import check
+        from opsagent_changes.sweep import check
 
         return [check(feed, scope, context) for feed in self.host.feeds]
 
@@ -63,37 +62,37 @@ class ChangeAgent(Agent):
         own = setup.settings("changes", ChangeSettings)
         feeds: list[Feed[ChangeRecord]] = []
         if setup.prometheus:
-            from opsagent_changes.prometheus.feed import PrometheusChanges
+            from opsagent_changes.prometheus import PrometheusChanges
 
             feeds += map(PrometheusChanges, setup.prometheus)
         # The address alone is for links, and Grafana would refuse a caller with no credentials.
         signed = grafana.authorization or grafana.headers or grafana.cert_file
         if grafana.url and (signed or own.tags):
-            from opsagent_changes.grafana import Annotations
+            from opsagent_changes.feeds import Annotations
 
             feeds.append(
                 Annotations(setup.json_api("Grafana", grafana), own.tags, setup.namespaces)
             )
         if own.repository:
-            from opsagent_changes.git.feed import Commits
+            from opsagent_changes.git import Commits
 
             feeds.append(Commits(own.repository, own.branch, own.paths))
         return feeds
 
     @classmethod
     def reads(cls, file: "DataFile") -> bool:
-        from opsagent_changes.files import lists_changes
+        from opsagent_changes.feeds import lists_changes
 
         return lists_changes(file)
 
     @classmethod
     def file_feeds(cls, files: Sequence["DataFile"]) -> Sequence[Feed[Any]]:
-        from opsagent_changes.files import read_changes
+        from opsagent_changes.feeds import read_changes
 
         return list(map(read_changes, files))
 
     @classmethod
     def demo_feeds(cls, shop: "Simulation") -> Sequence[Feed[Any]]:
-        from opsagent_changes.listed import demo_changes
+        from opsagent_changes.feeds import demo_changes
 
         return [demo_changes(shop)]

@@ -16,8 +16,8 @@ from opsagent.plugin import (
     Setup,
     Tool,
 )
-from opsagent_traces import readers
-from opsagent_traces.trace import Trace
+from opsagent_traces import feeds
+from opsagent_traces.model import Trace
 
 if TYPE_CHECKING:
     from opsagent.plugin import DataFile, Simulation
@@ -31,7 +31,7 @@ class TraceAgent(Agent):
         "Reads traces to find where time went (a service itself, its database or the network), "
         "where errors begin, and which calls changed."
     )
-    settings = readers.SETTINGS
+    settings = feeds.SETTINGS
     record = Trace
 
     def unavailable(self) -> str | None:
@@ -40,8 +40,7 @@ class TraceAgent(Agent):
         return "No traces were given. Set jaeger.url or tempo.url, or give spans to --from."
 
     def sweep(self, assignment: Assignment) -> Finding:
-        from opsagent_traces.overview import overview
-        from opsagent_traces.sampling import Sampler
+        from opsagent_traces.sweep import Sampler, overview
 
         sampler = Sampler(self.host.feeds, assignment.scope, assignment.context)
         return overview(sampler, vital_signs=self.host.metrics is None)
@@ -50,25 +49,24 @@ class TraceAgent(Agent):
         return (_FOLDER / "prompt.md").read_text("utf-8").strip()
 
     def tools(self, lead: Lead) -> Sequence[Tool]:
-        from opsagent_traces.sampling import Sampler
-        from opsagent_traces.tools import TraceTools
+        from opsagent_traces.sweep import Sampler, TraceTools
 
         return TraceTools(Sampler(self.host.feeds, lead.scope, lead.context), lead).all()
 
     def check(self, scope: Scope, context: Context) -> Iterable[Check]:
-        return readers.check(self.host.feeds, scope, context)
+        return feeds.check(self.host.feeds, scope, context)
 
     @classmethod
     def live_feeds(cls, setup: Setup) -> Sequence[Feed[Trace]]:
-        return readers.live_feeds(setup)
+        return feeds.live_feeds(setup)
 
     @classmethod
     def reads(cls, file: "DataFile") -> bool:
-        return readers.reads(file)
+        return feeds.reads(file)
 
     @classmethod
     def file_feeds(cls, files: Sequence["DataFile"]) -> Sequence[Feed[Trace]]:
-        return readers.file_feeds(files)
+        return feeds.file_feeds(files)
 
     @classmethod
     def demo_feeds(cls, shop: "Simulation") -> Sequence[Feed[Trace]]:

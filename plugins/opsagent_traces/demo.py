@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from opsagent.plugin import Context, Feed, Simulation, Span, Wanted
-from opsagent_traces.readings import Floats
-from opsagent_traces.trace import ROOT, SpanKind, Trace, TraceSpan
+from opsagent_traces.model import ROOT, SpanKind, Trace, TraceSpan
+from opsagent_traces.shifts import Floats
 
 _SECONDS_A_TRACE = 15
 _JITTER = 0.12

@@ -1,22 +1,27 @@
-"""Whether, when and how far readings rose, on the scale that metrics are judged on."""
+"""Finds whether, when and how far a quantity rose in a sample of traces."""
 
 import math
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from opsagent.plugin import Span
-from opsagent_traces.readings import Flags, Floats, Readings, quantile
-from opsagent_traces.stretch import (
-    MIN_BEFORE,
-    MIN_DURING,
-    ReadingRange,
-    beyond_chance,
-    exactly,
-    roughly,
-    share,
-)
+from opsagent_traces.model import Trace
+
+# A detail that is seen less often has no usual level of its own.
+_COMMON = 10
+
+MIN_BEFORE, MIN_DURING = 4, 3
+_CUTS = 40
+# As -log(p). Hundreds of quantities are tested in a run, and each at many possible onsets: the
+# second is allowed for by adding the logarithm of the number of readings.
+_SURPRISING = 6.0
+# The log likelihood ratio by which later readings must look normal for a stretch to have ended.
+_RECOVERED = 6.0
 
 # As for metrics: levels are log(value + floor), no baseline is steadier than ±10%, four such
 # spreads make a shift, and it has to last.
@@ -31,6 +36,148 @@ _MAX_BATCHES, _MIN_BATCH = 12, 10
 # Enough to withhold "healthy", and too little for an incident.
 _DOUBTFUL = 8.0
 _FEW_READINGS = 50  # among more, three high ones can pass the test against chance
+
+Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
+Positions = NDArray[np.intp]
+
+
+class TraceReading(NamedTuple):
+    trace: Trace
+    value: float
+    part: str  # what a statement would name: an operation or an edge
+    detail: str = ""  # what else may give it a level of its own
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Readings:
+    """In order of time. Only readings of one stratum are ever compared with each other."""
+
+    rows: list[TraceReading]
+    times: Floats
+    values: Floats
+    strata: Positions
+
+    @classmethod
+    def of(cls, readings: Iterable[TraceReading]) -> "Readings":
+        """A trace counts once in a stratum, as its repeated calls share their luck."""
+        readings = list(readings)
+        seen = Counter((one.part, one.detail) for one in readings)
+        numbers: dict[tuple[str, str], int] = {}
+        repeats: defaultdict[tuple[float, str, int], list[TraceReading]] = defaultdict(list)
+        for one in readings:
+            stratum = (one.part, one.detail if seen[one.part, one.detail] >= _COMMON else "")
+            number = numbers.setdefault(stratum, len(numbers))
+            repeats[one.trace.time, one.trace.id, number].append(one)
+        keys = sorted(repeats)
+        rows = [_middle(repeats[key]) for key in keys]
+        return cls(
+            rows,
+            np.array([key[0] for key in keys], dtype=float),
+            np.array([row.value for row in rows], dtype=float),
+            np.array([key[2] for key in keys], dtype=np.intp),
+        )
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def parts(self) -> list[str]:
+        """The commonest first."""
+        return [part for part, _ in Counter(row.part for row in self.rows).most_common()]
+
+    def only(self, parts: Collection[str]) -> "Readings":
+        kept = [n for n, row in enumerate(self.rows) if row.part in parts]
+        rows = [self.rows[n] for n in kept]
+        return Readings(rows, self.times[kept], self.values[kept], self.strata[kept])
+
+    def by_stratum(self) -> Iterator[Positions]:
+        for number in sorted(set(self.strata.tolist())):
+            yield np.flatnonzero(self.strata == number)
+
+    def position(self, moment: float) -> int:
+        return int(np.searchsorted(self.times, moment))
+
+
+def _middle(repeats: list[TraceReading]) -> TraceReading:
+    if len(repeats) == 1:
+        return repeats[0]
+    return sorted(repeats, key=lambda one: one.value)[len(repeats) // 2]
+
+
+def quantile(values: Floats, share: float = 0.5) -> float:
+    # Many times quicker than numpy's on arrays this small.
+    ordered, place = np.sort(values), share * (len(values) - 1)
+    low, high = ordered[int(place)], ordered[min(int(place) + 1, len(values) - 1)]
+    return float(low + (high - low) * (place % 1))
+
+
+class ReadingRange(NamedTuple):
+    start: int
+    stop: int
+
+
+def roughly(scores: Floats, first: int) -> ReadingRange | None:
+    """Where scores that sum to zero are highest. It reaches the reading at `first` or beyond."""
+    count = len(scores)
+    if count < MIN_BEFORE + MIN_DURING or first >= count:
+        return None
+    cuts = np.linspace(MIN_BEFORE, count, min(_CUTS, count - MIN_BEFORE + 1)).astype(int)
+    totals = np.concatenate([[0.0], np.cumsum(scores)])[cuts]
+    sizes = cuts - cuts[:, None]
+    heights = (totals - totals[:, None]) / np.sqrt(np.maximum(sizes * (count - sizes), 1))
+    heights[(sizes < MIN_DURING) | (cuts <= first)] = 0
+    row, column = divmod(int(heights.argmax()), len(cuts))
+    return ReadingRange(int(cuts[row]), int(cuts[column])) if heights[row, column] > 1e-9 else None
+
+
+def exactly(high: Flags, rough: ReadingRange, first: int) -> ReadingRange | None:
+    """The likeliest ends. It runs on to the last reading unless it clearly ended."""
+    # Twice, as a rough stretch that begins late takes early trouble for the usual.
+    closer = _refined(high, rough, first)
+    return closer and _refined(high, closer, first)
+
+
+def _refined(high: Flags, rough: ReadingRange, first: int) -> ReadingRange | None:
+    usual, raised = share(high[: rough.start]), share(high[rough.start : rough.stop])
+    if raised <= usual:
+        return None
+    gains = np.where(high, math.log(raised / usual), math.log((1 - raised) / (1 - usual)))
+    totals = np.concatenate([[0.0], np.cumsum(gains)])[MIN_BEFORE:]
+    stop = int((totals - np.minimum.accumulate(totals)).argmax())
+    start = int(totals[: stop + 1].argmin())
+    if totals[stop] - totals[-1] < _RECOVERED:
+        stop = len(totals) - 1
+    found = ReadingRange(start + MIN_BEFORE, stop + MIN_BEFORE)
+    return found if stop - start >= MIN_DURING and found.stop > first else None
+
+
+def share(flags: Flags) -> float:
+    """Never quite 0 or 1, which a sample cannot show."""
+    return (np.count_nonzero(flags) + 0.5) / (len(flags) + 1)
+
+
+def beyond_chance(readings: Readings, high: Flags, stretch: ReadingRange) -> bool:
+    """Against what came before, and against that and what came after, in case it was a lull."""
+    bar = math.exp(-_SURPRISING) / len(high)
+    return all(_chance(readings, high, stretch, end) <= bar for end in {stretch.stop, len(high)})
+
+
+def _chance(readings: Readings, high: Flags, stretch: ReadingRange, end: int) -> float:
+    """Fisher's exact test, stratum by stratum, on the readings up to `end`."""
+    log_factorials = np.concatenate([[0.0], np.cumsum(np.log(np.arange(1, len(high) + 1)))])
+    chances, excess = np.ones(1), 0
+    for members in readings.by_stratum():
+        members = members[members < end]
+        inside = members[(members >= stretch.start) & (members < stretch.stop)]
+        highs, outside = int(high[members].sum()), len(members) - len(inside)
+        ways = np.arange(max(0, highs - outside), min(highs, len(inside)) + 1)
+        cells = (ways, len(inside) - ways, highs - ways, outside - highs + ways)
+        logs = -np.sum([log_factorials[cell] for cell in cells], axis=0)
+        weights = np.exp(logs - logs.max())
+        chances = np.convolve(chances, weights / weights.sum())
+        excess += int(high[inside].sum() - ways[0])
+    return float(chances[excess:].sum())
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,16 +1,13 @@
-"""Breaks a trace into visits, one for each request that a service served, and says where time went.
-
-Only one service's clock is trusted at a time: across services, durations are compared.
-"""
+"""Breaks a trace into the requests that each service served, and finds where time went."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
-from opsagent_traces.clients import Clients
-from opsagent_traces.trace import MISSING, SpanKind, Trace, TraceSpan
+from opsagent_traces.model import MISSING, SpanKind, Trace, TraceSpan
 
 _ENTRIES = (SpanKind.SERVER, SpanKind.CONSUMER)
 _OUTBOUND = (SpanKind.CLIENT, SpanKind.PRODUCER)
@@ -19,6 +16,31 @@ _CLIENT_NAME = re.compile(r"(SELECT|INSERT|UPDATE|DELETE|(HTTP )?(GET|POST|PUT|P
 _ID_IN_PATH = re.compile(r"(?<=/)(\d+|(?=[^/]*\d)[0-9a-fA-F-]{16,})(?=[/?]|$)")
 # Some tracers round durations to this.
 _ROUNDING_SECONDS = 0.001
+
+
+class Clients:
+    def __init__(self, traces: Sequence[Trace]) -> None:
+        self._operations: set[tuple[str, str]] = set()
+        self._callees: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
+        for trace in traces:
+            for span in trace.spans:
+                if span.parent < 0 or (above := trace.spans[span.parent]).service == span.service:
+                    continue
+                if not above.kind:
+                    self._operations.add((above.service, above.operation))
+                queued = above.kind is SpanKind.PRODUCER or span.kind is SpanKind.CONSUMER
+                if above.peer and not queued:
+                    self._callees[above.service, above.peer].add(span.service)
+
+    def calls_out(self, span: TraceSpan) -> bool:
+        """For a span with no kind: whether one of its name calls a service in another trace."""
+        return (span.service, span.operation) in self._operations
+
+    def callee_of(self, span: TraceSpan) -> str | None:
+        """The service that answers at its peer's address. None for a gateway to several."""
+        callees = self._callees.get((span.service, span.peer), ())
+        return min(callees) if len(callees) == 1 else None
+
 
 Interval = tuple[float, float]
 

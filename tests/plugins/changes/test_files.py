@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opsagent.plugin import ChangeKind
-from opsagent_changes.merging import merged
-from opsagent_changes.record import ChangeRecord
-from opsagent_changes.wording import kind_in, versions_in
+from opsagent_changes.feeds import kind_in, versions_in
+from opsagent_changes.model import ChangeRecord
+from opsagent_changes.sweep import merged
 
 WHEN = "2026-02-10T11:57:00Z"
 LINE = f'{{"time": "{WHEN}", "service": "API", "version": 1.10, "previous": "1.9"}}'

@@ -10,7 +10,7 @@ import pytest
 from opsagent.errors import OutOfTimeError
 from opsagent.plugin import Context
 from opsagent.util.concurrency import Deadline
-from opsagent_changes.git.command import git
+from opsagent_changes.git import git
 from tests.support import servers
 from tests.support.kubernetes import app, healthy, target
 from tests.support.scenes import Scenes

@@ -8,7 +8,7 @@ from opsagent.domain.events import Context
 from opsagent.plugin import Assignment, Host, ListFeed, Scope
 from opsagent.util.concurrency import Deadline
 from opsagent_traces import TraceAgent
-from opsagent_traces.trace import ROOT, SpanKind, Trace, TraceSpan
+from opsagent_traces.model import ROOT, SpanKind, Trace, TraceSpan
 from tests.support.telemetry import ONSET
 
 SCOPE = Scope(

@@ -3,7 +3,7 @@
 import pytest
 
 from opsagent.plugin import Call
-from opsagent_traces.trace import ROOT, SpanKind, Trace, TraceSpan
+from opsagent_traces.model import ROOT, SpanKind, Trace, TraceSpan
 from tests.plugins.traces.synthetic import ONSET, Conduct, abnormal, sweep, traces, write_otlp
 
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opsagent_traces.trace import MISSING, ROOT, SpanKind, Trace, TraceSpan
+from opsagent_traces.model import MISSING, ROOT, SpanKind, Trace, TraceSpan
 from opsagent_traces.visits import visits_in
 
 CLIENT, SERVER = SpanKind.CLIENT, SpanKind.SERVER

@@ -8,10 +8,10 @@ from opsagent.plugin import Context, DataFile, ServerSettings, Setup, Span
 from opsagent.sources.files.input import Input
 from opsagent.sources.files.values import Dates
 from opsagent.util.concurrency import Deadline
-from opsagent_traces import readers
-from opsagent_traces.readers.formats import COLUMNS
-from opsagent_traces.readers.raw import RawSpan
-from opsagent_traces.trace import SpanKind
+from opsagent_traces import feeds
+from opsagent_traces.feeds import COLUMNS
+from opsagent_traces.formats import RawSpan
+from opsagent_traces.model import SpanKind
 
 START = 1_700_000_000
 HOUR = Span(START, START + 3600)
@@ -32,7 +32,7 @@ def data_file(path, text):
 
 
 def live(table, url, **settings):
-    return readers.live_feeds(Setup(tables={table: ServerSettings(url=url, **settings)}))
+    return feeds.live_feeds(Setup(tables={table: ServerSettings(url=url, **settings)}))
 
 
 def request(time, caller="web", callee="api", seconds=0.5, failed=False):

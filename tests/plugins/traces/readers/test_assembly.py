@@ -2,13 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opsagent_traces.readers import raw
-from opsagent_traces.readers.assembly import MAX_SPANS, assemble
-from opsagent_traces.readers.ids import canonical
-from opsagent_traces.readers.jaeger_json import read_trace
-from opsagent_traces.readers.otlp_json import read_spans
-from opsagent_traces.readers.raw import RawSpan
-from opsagent_traces.trace import MISSING, ROOT, SpanKind, Trace
+from opsagent_traces import formats
+from opsagent_traces.formats import MAX_SPANS, RawSpan, assemble, canonical, read_spans, read_trace
+from opsagent_traces.model import MISSING, ROOT, SpanKind, Trace
 from tests.plugins.traces.readers.examples import START, as_jaeger, as_otlp, request
 
 SERVER, CLIENT = SpanKind.SERVER, SpanKind.CLIENT
@@ -88,15 +84,17 @@ def test_any_spans_make_a_forest_that_can_be_recorded(spans):
     ],
 )
 def test_what_counts_as_a_failure(tags, kind, status, failed):
-    assert raw.has_failed(tags, kind, status) is failed
+    assert formats.has_failed(tags, kind, status) is failed
 
 
 def test_a_peer_is_a_name_before_it_is_an_address():
     address = {"server.address": "db-1"}
 
-    assert raw.peer_of(address, CLIENT) == "db-1"
-    assert raw.peer_of(address, SERVER) == ""
-    assert raw.peer_of(address | {"db.system": "mysql", "db.name": "shop"}, CLIENT) == "mysql/shop"
+    assert formats.peer_of(address, CLIENT) == "db-1"
+    assert formats.peer_of(address, SERVER) == ""
+    assert (
+        formats.peer_of(address | {"db.system": "mysql", "db.name": "shop"}, CLIENT) == "mysql/shop"
+    )
 
 
 def test_every_spelling_of_an_id_is_the_same():

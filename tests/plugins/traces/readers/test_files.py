@@ -4,9 +4,8 @@ from collections import Counter
 import pytest
 
 from opsagent.plugin import Span, UsageError, Wanted
-from opsagent_traces import readers
-from opsagent_traces.readers import assembly, files
-from opsagent_traces.trace import ROOT, SpanKind, TraceSpan
+from opsagent_traces import feeds, files, formats
+from opsagent_traces.model import ROOT, SpanKind, TraceSpan
 from tests.plugins.traces.readers.examples import (
     HOUR,
     START,
@@ -38,8 +37,8 @@ WRITERS = {
 def feed_of(tmp_path):
     def opened(*texts):
         given = [data_file(tmp_path / f"spans{n}", text) for n, text in enumerate(texts)]
-        assert all(map(readers.reads, given))
-        [feed] = readers.file_feeds(given)
+        assert all(map(feeds.reads, given))
+        [feed] = feeds.file_feeds(given)
         feed.notes = [gap.text for file in given for gap in file.notes()]
         return feed
 
@@ -78,7 +77,7 @@ def test_every_format_gives_the_same_trace(feed_of, name):
     ],
 )
 def test_logs_and_metrics_are_not_claimed(tmp_path, text):
-    assert not readers.reads(data_file(tmp_path / "spans.json", text))
+    assert not feeds.reads(data_file(tmp_path / "spans.json", text))
 
 
 @pytest.mark.parametrize(
@@ -172,7 +171,7 @@ def test_too_many_spans_leave_a_sample_of_whole_traces(feed_of, monkeypatch):
 
 
 def test_one_read_gives_a_bounded_number_of_spans(feed_of, monkeypatch):
-    monkeypatch.setattr(assembly, "MAX_SPANS_A_READ", 30)
+    monkeypatch.setattr(formats, "MAX_SPANS_A_READ", 30)
 
     assert len(feed_of(as_csv(traffic())).read(Wanted(HOUR), used := context())) == 10
     assert "fewer were sampled" in gaps(used)

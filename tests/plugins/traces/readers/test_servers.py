@@ -8,8 +8,8 @@ import pytest
 import requests
 
 from opsagent.plugin import Scope, SourceError, Span, Status, Wanted
-from opsagent_traces import readers
-from opsagent_traces.trace import ROOT, SpanKind, TraceSpan
+from opsagent_traces import feeds
+from opsagent_traces.model import ROOT, SpanKind, TraceSpan
 from tests.plugins.traces.readers.examples import (
     HOUR,
     START,
@@ -135,7 +135,7 @@ def test_a_server_that_refuses_every_search_is_an_error_and_is_left_alone(server
 def test_doctor_tells_traces_from_none_and_from_a_wrong_address(server):
     def checked(url, start):
         scope = Scope(start=start, end=start + 3600, baseline_start=start - 60, timezone="UTC")
-        [found] = readers.check(live(server[0], url), scope, context())
+        [found] = feeds.check(live(server[0], url), scope, context())
         return found
 
     good, idle = checked(server[1], START), checked(server[1], START + 9000)
@@ -162,8 +162,8 @@ def test_a_saved_answer_of_jaeger_reads_as_the_server_does(real_jaeger, tmp_path
     [asked] = live("jaeger", real_jaeger.url)[0].read(Wanted(HOUR, ("rare",)), context())
     file = data_file(tmp_path / "saved.json", requests.get(asked.query, timeout=10).text)
 
-    assert readers.reads(file)
-    assert readers.file_feeds([file])[0].read(Wanted(HOUR), context())[0].spans == asked.spans
+    assert feeds.reads(file)
+    assert feeds.file_feeds([file])[0].read(Wanted(HOUR), context())[0].spans == asked.spans
 
 
 def test_hundreds_of_services_take_a_bounded_number_of_requests(tmp_path):

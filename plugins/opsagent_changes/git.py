@@ -1,16 +1,31 @@
-"""Commits and tags, each put down to the services whose files it touched."""
+"""Changes from a git repository's commits and tags."""
 
 import math
+import os
 import re
+import shlex
+import subprocess
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
-from opsagent.plugin import ChangeKind, Context, Feed, Span, Wanted
-from opsagent_changes.git.command import git, shown
-from opsagent_changes.record import ChangeRecord
+from opsagent.plugin import ChangeKind, Context, Feed, SourceError, Span, Wanted, one_line
+from opsagent_changes.model import ChangeRecord
+
+_MAX_BYTES = 16 * 2**20
+_SETTINGS = (
+    "core.fsmonitor=false",
+    f"core.hooksPath={os.devnull}",
+    "log.showSignature=false",
+    "protocol.allow=never",
+    "i18n.logOutputEncoding=UTF-8",
+    "diff.relative=false",
+)
+# A partial clone would fetch what it lacks. An empty list allows no protocol.
+_VARIABLES = {"GIT_NO_LAZY_FETCH": "1", "GIT_ALLOW_PROTOCOL": "", "GIT_TERMINAL_PROMPT": "0"}
 
 _MAX_COMMITS, _MAX_TAGS, _MAX_TAGS_LISTED, _MAX_FILES = 500, 10, 1000, 50
 _FOLDERS_THAT_NAME = 3  # deeper ones are a service's own parts, such as its client of another
@@ -19,6 +34,55 @@ _NAMES_ONLY = ("--name-only", "-z", "--no-renames", "--no-ext-diff", "--no-textc
 _HEADER = re.compile(r"\n?/([0-9a-f]+) (\d+) (.*)", re.DOTALL)
 _TAG = re.compile(r"(?:(.*?)[-/@_])??(v?\d.*)")
 _PROSE = re.compile(r"(?i)\.(md|rst|adoc)$")
+
+
+def shown(repository: Path, arguments: Sequence[str]) -> str:
+    return shlex.join(["git", "-C", str(repository), *arguments])
+
+
+def git(repository: Path, arguments: Sequence[str], context: Context) -> str:
+    command = ["git", "--no-pager", "--no-optional-locks", "-C", str(repository)]
+    command += [word for setting in _SETTINGS for word in ("-c", setting)]
+    with context.querying(f"git in {repository}", shown(repository, arguments)) as size:
+        output, failure = _run([*command, *arguments], context)
+        size["bytes"] = len(output)
+        if len(output) > _MAX_BYTES:
+            problem = f"git gave over {_MAX_BYTES // 2**20} MiB for {repository}."
+            raise SourceError(problem, "Ask about a shorter window.")
+        if failure is not None:
+            problem = f"git could not read {repository}: {one_line(failure, 200).rstrip('.')}."
+            raise SourceError(problem, "Check changes.repository and changes.branch.")
+        return output.decode("utf-8", "replace")
+
+
+def _run(command: list[str], context: Context) -> tuple[bytes, str | None]:
+    """Its output, and what it said where it failed."""
+    # GIT_DIR and its kin would point it at another repository.
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+    with tempfile.TemporaryFile() as errors:
+        try:
+            process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                env=inherited | _VARIABLES,
+            )
+        except (OSError, ValueError) as error:
+            fix = "Install git, or unset changes.repository."
+            raise SourceError(f"Could not start git: {error}.", fix) from None
+        with process:
+            try:
+                with context.deadline.aborting(process.kill):
+                    output = process.stdout.read(_MAX_BYTES + 1) if process.stdout else b""
+                    if len(output) <= _MAX_BYTES:
+                        process.wait()
+            finally:
+                process.kill()
+        context.deadline.check()
+        errors.seek(0)
+        said = errors.readline(1000).decode("utf-8", "replace")
+        return output, said if process.returncode else None
 
 
 class _Tag(NamedTuple):

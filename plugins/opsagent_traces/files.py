@@ -1,25 +1,112 @@
-"""The traces in the files given to --from, in bounded memory."""
+"""The traces in the files given to --from."""
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import pairwise
 from operator import itemgetter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from opsagent.plugin import Context, Feed, Span, Wanted, listed
-from opsagent_traces.readers.assembly import MAX_SPANS, assemble, bounded, length, trimmed
-from opsagent_traces.readers.file_spans import spans_in
-from opsagent_traces.readers.ids import canonical, lot
-from opsagent_traces.readers.raw import RawSpan
-from opsagent_traces.trace import Trace
+from opsagent_traces import formats
+from opsagent_traces.feeds import COLUMNS, SpanFormat, format_of
+from opsagent_traces.formats import (
+    LISTS,
+    MAX_SPANS,
+    RawSpan,
+    SpanBatch,
+    assemble,
+    bounded,
+    canonical,
+    length,
+    lot,
+    read_spans,
+    read_trace,
+    trimmed,
+)
+from opsagent_traces.model import SpanKind, Trace
 
 if TYPE_CHECKING:
     from opsagent.plugin import DataFile
 
+_NO_PARENT = frozenset(("", "-", "-1", "root", "null", "none", "nan", "na", "n/a", "\\n"))
+_NO_ERROR = frozenset(("", "-", "0", "0.0", "false", "f", "no", "n", "ok", "null", "none", "nan"))
+
 MAX_HELD = 200_000  # spans, which take about 90 MB
 _KEPT_WHEN_FULL = 0.75
 _TIME = itemgetter(0)
+
+
+def spans_in(file: "DataFile") -> Iterator[RawSpan]:
+    match format_of(file):
+        case SpanFormat.JAEGER:
+            return _from_json(file, file.json_items("data", large=True), _jaeger_item)
+        case SpanFormat.OTLP:
+            items = file.json_items(*LISTS, large=True)
+            return _from_json(file, items, read_spans)
+        case _:
+            return _from_table(file)
+
+
+def _jaeger_item(item: Any) -> SpanBatch:
+    found_none = item.get("data", ()) is None
+    return SpanBatch([], []) if found_none else read_trace(item)
+
+
+def _from_json(
+    file: "DataFile", items: Iterable[Any], read: Callable[[Any], SpanBatch]
+) -> Iterator[RawSpan]:
+    for item in items:
+        try:
+            spans, problems = read(item)
+        except formats.MISSHAPEN:
+            spans, problems = [], ["this holds no spans"]
+        file.holds(len(spans) + len(problems))
+        for problem in problems:
+            file.skip(problem)
+        yield from spans
+
+
+def _from_table(file: "DataFile") -> Iterator[RawSpan]:
+    for row in file.rows(*COLUMNS):
+        try:
+            yield _row(row, file)
+        except ValueError as error:
+            file.skip(error)
+
+
+def _row(row: dict[str, str], file: "DataFile") -> RawSpan:
+    seconds = file.number(row["duration_seconds"], "duration_seconds")
+    if math.isnan(seconds):
+        raise ValueError("a span has no duration_seconds")
+    parent = row["parent_id"].lower()
+    return RawSpan(
+        formats.required(row["trace_id"], "trace_id"),
+        formats.required(row["span_id"], "span_id").lower(),
+        "" if parent in _NO_PARENT or (len(parent) == 16 and not parent.strip("0")) else parent,
+        formats.name_of(formats.required(row["service"], "service")),
+        formats.name_of(row["operation"]),
+        file.time(row["start"]),
+        seconds,
+        *_outcome(row.get("error"), row.get("status", row.get("status_code")), row.get("kind")),
+        formats.name_of(row["peer"]) if "peer" in row else "",
+        formats.name_of(row["namespace"]) if "namespace" in row else "",
+    )
+
+
+@lru_cache(maxsize=256)
+def _outcome(
+    error: str | None, status: str | None, written_kind: str | None
+) -> tuple[bool | None, SpanKind]:
+    """A status is HTTP's or OpenTelemetry's."""
+    kind = formats.kind_of(written_kind)
+    if error is None and status is None:
+        return None, kind
+    tags: dict[str, object] = {"error": (error or "").lower() not in _NO_ERROR}
+    if status and len(code := status.removesuffix(".0")) == 3 and code.isdigit():
+        tags["http.status_code"] = code
+    return formats.has_failed(tags, kind, status), kind
 
 
 class FileFeed(Feed[Trace]):

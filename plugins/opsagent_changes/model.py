@@ -1,4 +1,9 @@
-"""A change, as every feed gives it and as recordings keep it."""
+"""A change as feeds give it, and the `[changes]` settings."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from opsagent.plugin import ChangeKind, Record
 
@@ -19,3 +24,20 @@ class ChangeRecord(Record):
     remedy: bool = False  # its kind was given as a rollback or a hotfix
     blur: float = 0.0  # it may have come up to this many seconds earlier
     vague: bool = False  # a rollout whose kind is a guess, which any other witness may correct
+
+
+def _as_list(value: object) -> object:
+    """One text stands for a list of one."""
+    return [value] if isinstance(value, str) else value
+
+
+_Texts = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+
+
+class ChangeSettings(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True, coerce_numbers_to_str=True)
+
+    tags: _Texts = ()  # a Grafana annotation with one of these is a change
+    repository: Path | None = None
+    branch: str = "HEAD"
+    paths: dict[str, _Texts] = Field(default_factory=dict)  # by service

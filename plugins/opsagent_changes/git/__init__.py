@@ -1,1 +1,0 @@
-"""A git repository's commits and tags."""

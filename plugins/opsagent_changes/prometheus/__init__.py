@@ -1,1 +1,0 @@
-"""The changes that Prometheus shows with nothing configured."""
