@@ -11,7 +11,7 @@ from opsagent.util.concurrency import Deadline
 
 
 def score(index: Index) -> None:
-    sets = tomllib.loads((ROOT / "tests/knowledge/questions.toml").read_text("utf-8"))
+    sets = tomllib.loads((ROOT / "tests/runbooks/questions.toml").read_text("utf-8"))
     for name, questions in sets.items():
         right: dict[bool, list[bool]] = {True: [], False: []}
         for question, wanted in questions.items():

@@ -233,7 +233,8 @@ class Destination(ABC, Generic[Own]):
     ) -> HttpReply:
         """Retries while the server is busy, and returns any other answer.
 
-        With `once`, a request that may have been acted on is not repeated: it raises `DeliveryUnknownError`.
+        With `once`, a request that may have been acted on is not repeated: it raises
+        `DeliveryUnknownError`.
         """
         retries = 0
         while True:

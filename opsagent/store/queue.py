@@ -64,7 +64,8 @@ def take(
     where, firing = (context, _digest(group.key)), group.firing
     connection.execute("DELETE FROM episodes WHERE due IS NULL AND heard < ?", [now - _REMEMBERED])
     rows = connection.execute(
-        f"SELECT {', '.join(_AlertEpisode._fields)} FROM episodes WHERE context = ? AND group_key = ? "
+        f"SELECT {', '.join(_AlertEpisode._fields)} FROM episodes "
+        "WHERE context = ? AND group_key = ? "
         "ORDER BY number DESC",
         where,
     )

@@ -149,7 +149,7 @@ def test_only_the_flag_the_command_and_the_server_reach_publishing():
         name for name in importers if name.split(".")[1] not in ("cli", "server", "__main__")
     }
     assert outside == {"opsagent.app.publishing"}
-    assert not importers & {"opsagent.cli.chat", "opsagent.cli.chat", "opsagent.cli.chat"}
+    assert "opsagent.cli.chat" not in importers
 
 
 @pytest.mark.parametrize(("keys", "sent"), [("y\r", 1), ("\r", 0), ("\x04", 0)])

@@ -149,8 +149,8 @@ class SpooledLogs(LocalLogs):
                 passed = cells[_passing(chunk, span, line_filter, origins)]
                 found, first, counts = np.unique(passed, return_index=True, return_counts=True)
                 order = np.argsort(first)  # services keep the order in which they appear
-                for cell, count in zip(found[order].tolist(), counts[order].tolist(), strict=True):
-                    tally[self._services[cell % width]][cell // width * step] += count
+                for cell, lines in zip(found[order].tolist(), counts[order].tolist(), strict=True):
+                    tally[self._services[cell % width]][cell // width * step] += lines
         return tallies
 
     def _earliest(
