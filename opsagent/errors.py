@@ -1,18 +1,21 @@
-"""The exceptions that opsagent raises. Each has a problem and a fix, and maps to an exit code."""
+"""The exceptions that opsagent raises, and checks for its optional extras.
+
+Each exception has a problem and a fix. The command line maps its class to an exit code.
+"""
 
 import shlex
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-_MODULES = {
+_MODULES_OF_EXTRA = {
     "server": ("fastapi", "prometheus_client", "uvicorn"),
     "otel": ("opentelemetry.sdk", "opentelemetry.exporter.otlp"),
 }
 
 
 class OpsagentError(Exception):
-    """Something that the user can act on: what went wrong and where, then the fix."""
+    """An error that the user can act on: `problem` says what went wrong, and `fix` what to do."""
 
     def __init__(self, problem: str, fix: str = "") -> None:
         super().__init__(f"{problem} {fix}".strip())
@@ -25,7 +28,7 @@ class UsageError(OpsagentError):
 
 
 class NoSourceError(UsageError):
-    """Nothing is configured to read from."""
+    """No source of metrics or logs is configured."""
 
 
 class SourceError(OpsagentError):
@@ -33,15 +36,15 @@ class SourceError(OpsagentError):
 
 
 class NoWindowError(OpsagentError):
-    """A source failed while it was asked when the window starts, so nothing can be judged."""
+    """The window is unknown, because the source that was asked for its start failed."""
 
 
 class QueryRefusedError(SourceError):
-    """A working server turned down one query; others may still succeed."""
+    """A working server rejected one query. Other queries may still succeed."""
 
     def __init__(self, problem: str, fix: str = "", said: str = "") -> None:
         super().__init__(problem, fix)
-        self.said = said  # the server's own words, masked
+        self.said = said  # the server's error message, masked
 
 
 class OutOfTimeError(OpsagentError):
@@ -49,19 +52,19 @@ class OutOfTimeError(OpsagentError):
 
 
 class PlanError(OpsagentError):
-    """A plan that no repair can make runnable."""
+    """A plan is invalid, and the validator cannot repair it."""
 
 
 class ModelError(OpsagentError):
-    """A model call failed, or its answer was unusable. Rules stand in."""
+    """A model call failed, or its answer was unusable. The caller falls back to rules."""
 
 
 class ModelDownError(ModelError):
-    """The model will not answer anything else in this run either."""
+    """The model is unavailable for the rest of the run."""
 
 
 class ToolRefusedError(OpsagentError):
-    """A model's tool call was turned down, in words that it can act on."""
+    """A model's tool call was rejected. The message tells the model what to change."""
 
 
 class OutputError(OpsagentError):
@@ -69,23 +72,30 @@ class OutputError(OpsagentError):
 
 
 def is_installed(extra: str) -> bool:
+    """Return whether the packages of an optional extra, such as `server`, are installed."""
     try:
-        return all(map(find_spec, _MODULES[extra]))
-    except ModuleNotFoundError:  # the parent of a dotted name
+        return all(map(find_spec, _MODULES_OF_EXTRA[extra]))
+    except ModuleNotFoundError:  # raised when the parent of a dotted name is missing
         return False
 
 
 def install_command(extra: str) -> str:
-    """It names the extra's packages: on an index, the name opsagent may be a stranger's."""
-    from importlib.metadata import distribution
+    """Return the shell command that installs an optional extra in this environment.
 
-    ours = distribution("opsagent")
-    needs = (one.partition(";") for one in ours.requires or ())
+    It lists the extra's packages instead of `opsagent[extra]`, because on a package index the name
+    opsagent may belong to someone else.
+    """
+    from importlib.metadata import distribution  # slow to import, and `--help` does not need it
+
+    installed = distribution("opsagent")
+    requirements = (requirement.partition(";") for requirement in installed.requires or ())
     packages = [
-        name.strip() for name, _, when in needs if extra in when.replace("'", '"').split('"')
+        name.strip()
+        for name, _, marker in requirements
+        if extra in marker.replace("'", '"').split('"')
     ]
     if Path(sys.prefix, "pipx_metadata.json").exists():
         return shlex.join(["pipx", "inject", Path(sys.prefix).name, *packages])
-    if (ours.read_text("INSTALLER") or "").strip() == "uv":
+    if (installed.read_text("INSTALLER") or "").strip() == "uv":
         return shlex.join(["uv", "pip", "install", "--python", sys.executable, *packages])
     return shlex.join([sys.executable, "-m", "pip", "install", *packages])

@@ -1,1 +1,1 @@
-"""Helpers that know nothing of incidents: threads, text and units."""
+"""General helpers for threads, text and units."""

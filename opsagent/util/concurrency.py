@@ -1,4 +1,8 @@
-"""Deadlines, daemon threads and retry delays."""
+"""Deadlines, daemon threads and retry delays.
+
+Work runs on daemon threads because `ThreadPoolExecutor` joins its threads at exit, so one hung task
+would keep the process alive after its timeout.
+"""
 
 import random
 import re
@@ -9,19 +13,27 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import UTC
+from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple, TypeVar
 
 from opsagent.errors import OutOfTimeError
 from opsagent.util.units import duration
 
-_OUTER: "ContextVar[Deadline | None]" = ContextVar("outer deadline", default=None)
+_OUTER_DEADLINE: "ContextVar[Deadline | None]" = ContextVar("outer deadline", default=None)
 
-# On Windows, Ctrl-C does not interrupt a wait.
+# Waits are split into short ones, because on Windows Ctrl-C does not interrupt a wait.
 MAX_WAIT_SECONDS = 0.2
 
 
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
 class Deadline:
-    """Whoever waits for the work calls `cancel` when time is up, or on Ctrl-C."""
+    """A time limit that can also interrupt the work that is blocked under it.
+
+    It has no timer: the thread that waits for the work calls `cancel` on timeout or on Ctrl-C.
+    """
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
@@ -29,7 +41,7 @@ class Deadline:
         self._cancelled = False
         self._aborts: set[Callable[[], None]] = set()
         self._lock = threading.Lock()
-        if outer := _OUTER.get():
+        if outer := _OUTER_DEADLINE.get():
             with outer._lock:
                 outer.check()
                 outer._aborts.add(self.cancel)
@@ -37,12 +49,12 @@ class Deadline:
     @staticmethod
     @contextmanager
     def all_within(outer: "Deadline | None") -> Iterator[None]:
-        """Cancelling `outer` cancels each deadline that this thread makes inside the block."""
-        token = _OUTER.set(outer)
+        """Make `outer` cancel every deadline that this thread creates inside the block."""
+        token = _OUTER_DEADLINE.set(outer)
         try:
             yield
         finally:
-            _OUTER.reset(token)
+            _OUTER_DEADLINE.reset(token)
         if outer:
             outer.check()
 
@@ -55,6 +67,7 @@ class Deadline:
         return 0.0 if self._cancelled else max(0.0, self.seconds - self.elapsed)
 
     def check(self) -> None:
+        """Raise `OutOfTimeError` if the deadline has passed or was cancelled."""
         if not self.remaining:
             raise OutOfTimeError(f"No result within {duration(self.seconds)}.", "Raise --timeout.")
 
@@ -84,39 +97,37 @@ class Deadline:
                 self._aborts.discard(abort)
 
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-
 class TraceContext(NamedTuple):
-    """What a thread is working for. The threads that it starts here inherit it."""
+    """The question and tool call that a thread works for. Threads started here inherit it."""
 
-    question: str | None = None  # its trace id, in a conversation
-    tool_call: int | None = None  # its step; 0 outside any call, None where that is not known
+    question: str | None = None  # the question's trace id, in a conversation
+    tool_call: int | None = None  # the call's step; 0 outside any call, None if unknown
 
 
-_ERRAND: ContextVar[TraceContext | None] = ContextVar("errand", default=None)
+_TRACE_CONTEXT: ContextVar[TraceContext | None] = ContextVar("trace context", default=None)
 
 
 def trace_context() -> TraceContext:
-    return _ERRAND.get() or TraceContext()
+    return _TRACE_CONTEXT.get() or TraceContext()
 
 
 @contextmanager
 def working_for(**changes: Any) -> Iterator[None]:
-    token = _ERRAND.set(trace_context()._replace(**changes))
+    """Set fields of this thread's `TraceContext` for the length of the block."""
+    token = _TRACE_CONTEXT.set(trace_context()._replace(**changes))
     try:
         yield
     finally:
-        _ERRAND.reset(token)
+        _TRACE_CONTEXT.reset(token)
 
 
-def start(work: Callable[[], Result], name: str) -> Future[Result]:
-    future: Future[Result] = Future()
+def start(work: Callable[[], _Result], name: str) -> Future[_Result]:
+    """Run `work` on a new daemon thread, and return its future."""
+    future: Future[_Result] = Future()
     inherited = trace_context()
 
     def run() -> None:
-        _ERRAND.set(inherited)
+        _TRACE_CONTEXT.set(inherited)
         try:
             future.set_result(work())
         except BaseException as error:  # noqa: BLE001 - handed to whoever waits
@@ -126,15 +137,15 @@ def start(work: Callable[[], Result], name: str) -> Future[Result]:
     return future
 
 
-def ends_in_time(future: Future[Result], deadline: Deadline) -> bool:
-    """Waits for one or the other."""
+def ends_in_time(future: Future[_Result], deadline: Deadline) -> bool:
+    """Wait for the future or the deadline, and return whether the future finished."""
     while not future.done() and deadline.remaining:
         wait([future], min(deadline.remaining, MAX_WAIT_SECONDS))
     return future.done()
 
 
-def within(deadline: Deadline, work: Callable[[], Result]) -> Result:
-    """Raises `OutOfTimeError` at the deadline, even if the work cannot be interrupted."""
+def within(deadline: Deadline, work: Callable[[], _Result]) -> _Result:
+    """Run `work`, and raise `OutOfTimeError` at the deadline even if it cannot be interrupted."""
     future = start(work, "call")
     try:
         if not ends_in_time(future, deadline):
@@ -144,10 +155,12 @@ def within(deadline: Deadline, work: Callable[[], Result]) -> Result:
         deadline.cancel()
 
 
-def side_by_side(work: Callable[[Item], Result], items: Sequence[Item], width: int) -> list[Result]:
-    """Like `map`, on `width` threads. After one item fails, no further item starts."""
+def side_by_side(
+    work: Callable[[_Item], _Result], items: Sequence[_Item], width: int
+) -> list[_Result]:
+    """Map `work` over `items` on `width` threads. After one item fails, no further item starts."""
     waiting = list(enumerate(items))[::-1]
-    results: dict[int, Result] = {}
+    results: dict[int, _Result] = {}
     lock = threading.Lock()
 
     def drain() -> None:
@@ -169,11 +182,9 @@ def side_by_side(work: Callable[[Item], Result], items: Sequence[Item], width: i
 
 
 def asked_wait(retry_after: str) -> float | None:
-    """A Retry-After header, which holds seconds or a date, as seconds from now."""
+    """Return the seconds to wait that a Retry-After header gives, as a number or as a date."""
     if re.fullmatch(r"[0-9]{1,12}(\.[0-9]+)?", retry_after.strip()):
         return float(retry_after)
-    from email.utils import parsedate_to_datetime
-
     try:
         moment = parsedate_to_datetime(retry_after)
     except (ValueError, OverflowError):
@@ -182,6 +193,6 @@ def asked_wait(retry_after: str) -> float | None:
 
 
 def backoff(retries: int, first: float, asked: float | None) -> float:
-    """Never less than was asked, and jittered so that parallel callers come back apart."""
+    """Return the delay before a retry: exponential with jitter, and at least `asked` seconds."""
     longest = first * 2.0**retries
     return (longest / 2 if asked is None else asked) + random.uniform(0, longest / 2)

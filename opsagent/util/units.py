@@ -1,4 +1,7 @@
-"""Units, time spans, and numbers written the way that an engineer would say them."""
+"""Units, time spans, and the formatting of numbers, durations and lists for people.
+
+Instants are Unix seconds, so that daylight saving cannot affect arithmetic on them.
+"""
 
 import math
 from dataclasses import dataclass
@@ -26,31 +29,32 @@ class Unit(StrEnum):
     UNKNOWN = "unknown"
 
 
-_SUFFIXES = {Unit.CORES: " cores", Unit.PER_SECOND: "/s", Unit.PER_MINUTE: "/min"}
+_UNIT_SUFFIXES = {Unit.CORES: " cores", Unit.PER_SECOND: "/s", Unit.PER_MINUTE: "/min"}
 
 
 def number(value: float) -> str:
-    """Two significant digits, but never fewer than the whole part."""
+    """Format a number with two significant digits, or more if its whole part has more."""
     if abs(value) >= 9.95:
         return f"{value:,.0f}" if abs(value) < 1e12 else f"{value:.2g}"
     return f"{value:.2g}" if abs(value) >= 0.0001 else "0"
 
 
 def quantity(value: float, unit: Unit) -> str:
+    """Format a value with its unit, as in '250 ms', '1.5%' or '32 MiB'."""
     match unit:
         case Unit.SECONDS:
             return f"{number(value * 1000)} ms" if abs(value) < 0.9995 else f"{number(value)} s"
         case Unit.RATIO:
             return f"{number(value * 100)}%"
         case Unit.BYTES:
-            return _bytes(value)
+            return _format_bytes(value)
         case Unit.BYTES_PER_SECOND:
-            return f"{_bytes(value)}/s"
+            return f"{_format_bytes(value)}/s"
         case _:
-            return number(value) + _SUFFIXES.get(unit, "")
+            return number(value) + _UNIT_SUFFIXES.get(unit, "")
 
 
-def _bytes(value: float) -> str:
+def _format_bytes(value: float) -> str:
     for prefix in ("", "Ki", "Mi", "Gi"):
         if abs(value) < 1024:
             return f"{number(value)} {prefix}B"
@@ -59,6 +63,7 @@ def _bytes(value: float) -> str:
 
 
 def duration(seconds: float) -> str:
+    """Format a number of seconds, as in '45 s' or '1 h 30 min'."""
     if seconds < 120:
         return f"{number(seconds)} s"
     hours, minutes = divmod(round(seconds / 60), 60)
@@ -68,11 +73,12 @@ def duration(seconds: float) -> str:
 
 
 def counted(count: int, noun: str, plural: str = "") -> str:
+    """Format a count with its noun, as in '1 line' or '1,200 lines'."""
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
 def listed(words: list[str], most: int = 4) -> str:
-    """'a, b and c', or 'a, b, c, d and 3 more'."""
+    """Join words as 'a, b and c', or as 'a, b, c, d and 3 more' if there are too many."""
     if len(words) > most + 1:
         words = [*words[:most], f"{len(words) - most} more"]
     return " and ".join([", ".join(words[:-1]), words[-1]]) if len(words) > 1 else "".join(words)
@@ -82,22 +88,26 @@ def rfc3339(instant: float, zone: tzinfo = UTC) -> str:
     return datetime.fromtimestamp(instant, zone).isoformat(timespec="seconds")
 
 
-def _write(instant: float, info: SerializationInfo) -> str:
+def _serialise_instant(instant: float, info: SerializationInfo) -> str:
     return rfc3339(instant, (info.context or {}).get("zone", UTC))
 
 
-def _read(value: object) -> object:
+def _parse_instant(value: object) -> object:
     return datetime.fromisoformat(value).timestamp() if isinstance(value, str) else value
 
 
-# In JSON, RFC 3339 in the zone that the serialisation context names.
+# Unix seconds. JSON has it as RFC 3339, in the zone that the serialisation context gives.
 Instant = Annotated[
-    float, BeforeValidator(_read), PlainSerializer(_write, return_type=str, when_used="json")
+    float,
+    BeforeValidator(_parse_instant),
+    PlainSerializer(_serialise_instant, return_type=str, when_used="json"),
 ]
 
 
 @dataclass(frozen=True, slots=True)
 class Span:
+    """A time range, in Unix seconds."""
+
     start: float
     end: float
 
@@ -109,7 +119,7 @@ class Span:
         return Span(self.start + seconds, self.end + seconds)
 
     def within(self, bounds: "Span") -> "Span":
-        """Ends before it starts where the two do not overlap."""
+        """Return the part inside `bounds`. If there is none, the result ends before it starts."""
         return Span(max(self.start, bounds.start), min(self.end, bounds.end))
 
     def overlaps(self, other: "Span") -> bool:
@@ -117,5 +127,5 @@ class Span:
 
 
 def round_step(at_least: float) -> int:
-    """The next number of seconds that falls on round clock times."""
+    """Round a step in seconds up to one that falls on round clock times, such as 15 or 300."""
     return next((s for s in _ROUND_STEPS if s >= at_least), HOUR * math.ceil(at_least / HOUR))
