@@ -1,1 +1,1 @@
-"""The nouns that every other layer speaks in."""
+"""The data types that all the other layers share. Start with `evidence` and `report`."""

@@ -10,43 +10,45 @@ from opsagent.domain.report import Report, Usage
 from opsagent.domain.signals import Signal
 from opsagent.util.units import Instant, Unit, quantity
 
-CHART_CELLS = 48
+CHART_CELLS = 48  # the number of points in a figure's chart
 
 MEAN = "mean"
 _RATES = (Unit.PER_SECOND,)
 _STATISTIC = re.compile(r"(?<![a-z\d])(p\d{2,3}|mean|avg|average|median)(?![a-z\d])")
-_SYNONYMS = {"avg": MEAN, "average": MEAN, "median": "p50", "p999": "p99.9"}
+_STATISTIC_SYNONYMS = {"avg": MEAN, "average": MEAN, "median": "p50", "p999": "p99.9"}
 
 
 class Figure(Model):
-    """One number, and all that it takes to get it again."""
+    """One measured number, with the definition and the query needed to reproduce it."""
 
     service: str
-    measure: str  # "p99 latency"
+    measure: str  # such as "p99 latency"
     value: float
     unit: Unit
     definition: str
     query: str
-    at: Instant | None = None  # when to evaluate the query, where a server can
+    at: Instant | None = None  # the query's evaluation time, if the source takes one
     curve: Curve | None = None
 
     @property
     def amount(self) -> str:
-        """Three digits, one more than in a report: here the number is the answer."""
+        """The value and unit. It has three significant digits, one more than a report shows."""
         value, unit = self.value, self.unit
         if unit is Unit.SECONDS:
-            return f"{_digits(value * 1000)} ms" if value < 0.9995 else f"{_digits(value)} s"
+            return (
+                f"{_three_digits(value * 1000)} ms"
+                if value < 0.9995
+                else f"{_three_digits(value)} s"
+            )
         if unit is Unit.RATIO:
-            return f"{_digits(value * 100)}%"
+            return f"{_three_digits(value * 100)}%"
         if unit in (Unit.BYTES, Unit.BYTES_PER_SECOND):
             power = min(4, max(0, int(abs(value)).bit_length() - 1) // 10)
-            size = f"{_digits(value / 1024**power)} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+            size = (
+                f"{_three_digits(value / 1024**power)} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+            )
             return size if unit is Unit.BYTES else f"{size}/s"
-        return _digits(value) + quantity(0, unit).removeprefix("0")
-
-
-def _digits(value: float) -> str:
-    return f"{value:,.0f}" if 99.95 <= abs(value) < 1e15 else f"{value:.3g}"
+        return _three_digits(value) + quantity(0, unit).removeprefix("0")
 
 
 class ShownLine(Model):
@@ -56,12 +58,14 @@ class ShownLine(Model):
 
 
 class Measurement(Model):
+    """The figures and log lines that the query role read for one window."""
+
     start: Instant
     end: Instant
     figures: tuple[Figure, ...]
     ranked: bool = False  # the figures are the rows of a top-N table
     lines: tuple[ShownLine, ...] = ()  # oldest first
-    model_written: bool = False  # the query is, never the figures
+    model_written: bool = False  # a model wrote the query; the figures are always measured
 
 
 class Role(StrEnum):
@@ -75,14 +79,14 @@ class Role(StrEnum):
 class Outcome(StrEnum):
     ANSWERED = "answered"
     ASKED_BACK = "asked_back"
-    NOT_COVERED = "not_covered"  # the material or the data has nothing on it
-    HANDED_OFF = "handed_off"  # with no answer of its own
+    NOT_COVERED = "not_covered"  # the runbooks or the data have nothing on it
+    HANDED_OFF = "handed_off"  # passed to another role without an answer
     FAILED = "failed"
 
 
 class Citation(Model):
     kind: Literal["runbook", "incident", "query", "evidence"]
-    text: str  # as a person would write it down
+    text: str  # the citation as it is shown
     file: str | None = None
     heading: str | None = None
     id: str | None = None
@@ -90,20 +94,22 @@ class Citation(Model):
 
 
 class Part(Model):
-    """What one role said."""
+    """One role's contribution to an answer."""
 
     role: Role
     question: str
-    stage: int = 1  # the parts of one stage are independent, and ran at the same time
+    stage: int = 1  # parts with the same stage are independent, and ran in parallel
     outcome: Outcome = Outcome.ANSWERED
-    text: str = ""  # plain, and complete without the fields below
+    text: str = ""  # plain text that is complete without the fields below
     by_model: bool = False
     citations: tuple[Citation, ...] = ()
     measurements: tuple[Measurement, ...] = ()
-    report: Report | None = None  # of an investigation that was run just now
+    report: Report | None = None  # set if this part ran an investigation
 
 
 class Answer(Model):
+    """The reply to one question, with the roles that handled it and the sources that they cite."""
+
     schema_version: Literal[1] = 1
     trace_id: str = ""
     question: str
@@ -141,6 +147,7 @@ class Quantity(StrEnum):
     TROUBLE_LINES = "warning and error lines"
 
 
+# This docstring is sent to the model, as part of a JSON schema.
 class Over(StrEnum):
     """How a window becomes one number."""
 
@@ -150,10 +157,10 @@ class Over(StrEnum):
 
 
 OF_LOGS = frozenset({Quantity.LINES, Quantity.ERROR_LINES, Quantity.TROUBLE_LINES})
-# Counted over a window, where the others have a level.
+# These are totals over a window. The other quantities are levels.
 TALLIES = frozenset({Quantity.REQUESTS, Quantity.ERRORS, Quantity.RESTARTS, Quantity.OOM_KILLS})
-# The signal, a pattern that the measure must match, and the units that will do, best first.
-_FITS: dict[Quantity, tuple[Signal, str, tuple[Unit, ...]]] = {
+# For each quantity: its signal, a pattern for the measure, and the accepted units, best first.
+_SERIES_CRITERIA: dict[Quantity, tuple[Signal, str, tuple[Unit, ...]]] = {
     Quantity.LATENCY: (Signal.LATENCY, "^(?!longest)", (Unit.SECONDS, Unit.UNKNOWN)),
     Quantity.ERROR_RATE: (Signal.ERRORS, "", (Unit.RATIO, Unit.UNKNOWN)),
     Quantity.ERRORS: (Signal.ERRORS, "^(?!network|rollback)", (Unit.RATIO, *_RATES)),
@@ -176,15 +183,11 @@ _FITS: dict[Quantity, tuple[Signal, str, tuple[Unit, ...]]] = {
 }
 
 
-def statistic_in(text: str) -> str:
-    """'p99' or 'mean'; empty where the text names neither."""
-    found = _STATISTIC.search(text.lower())
-    return _SYNONYMS.get(found[1], found[1]) if found else ""
-
-
 class FigureRequest(Model):
+    """A figure that a user asked for, such as the peak p99 latency."""
+
     quantity: Quantity
-    statistic: str = ""  # of latency: "p95", "p99.9" or "mean"; empty for whichever there is
+    statistic: str = ""  # for latency: "p95", "p99.9" or "mean"; empty accepts any
     over: Over = Over.WHOLE
 
     @property
@@ -196,14 +199,15 @@ class FigureRequest(Model):
         return float(self.statistic[1:]) / 100 if self.statistic.startswith("p") else None
 
     def titled(self, measure: str) -> str:
+        """Return the measure with 'peak' or 'lowest' in front, if that was asked for."""
         return measure if self.over is Over.WHOLE else f"{self.over} {measure}"
 
     def fit(self, signal: Signal, measure: str, unit: Unit) -> int | None:
-        """Lower is better; None where that is another thing."""
+        """Rank how well a series matches this request. Lower is better; None means no match."""
         if self.quantity is Quantity.OOM_KILLS:
             return 0 if re.search(r"(?i)(?<![a-z])oom", measure) else None
-        own, pattern, units = _FITS[self.quantity]
-        if signal is not own or not re.search(pattern, measure.lower()):
+        wanted_signal, pattern, units = _SERIES_CRITERIA[self.quantity]
+        if signal is not wanted_signal or not re.search(pattern, measure.lower()):
             return None
         if units and unit not in units:
             return None
@@ -213,3 +217,13 @@ class FigureRequest(Model):
         if self.statistic and statistic_in(measure) != self.statistic:
             return None
         return rank + (statistic_in(measure) != "p99")
+
+
+def statistic_in(text: str) -> str:
+    """Return the statistic that the text names, such as 'p99' or 'mean', or '' if it names none."""
+    match = _STATISTIC.search(text.lower())
+    return _STATISTIC_SYNONYMS.get(match[1], match[1]) if match else ""
+
+
+def _three_digits(value: float) -> str:
+    return f"{value:,.0f}" if 99.95 <= abs(value) < 1e15 else f"{value:.3g}"

@@ -1,4 +1,4 @@
-"""What `doctor`, `services` and `agents` found."""
+"""The results of the `doctor`, `services` and `agents` commands."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from enum import StrEnum
 from opsagent.domain.scope import Scope
 from opsagent.errors import OpsagentError
 
-# Listed among a service's signals: every signal of the logs needs only that there are lines.
+# Stands for all log signals in a service's listing, since each of them only needs log lines.
 LOGS = "logs"
 
 
@@ -23,19 +23,21 @@ class Subject(StrEnum):
 
 class Status(StrEnum):
     OK = "ok"
-    NOTE = "note"  # left out by choice
+    NOTE = "note"  # something optional is not configured
     WARNING = "warning"  # investigations work, but see less than they could
     FAULT = "fault"
 
 
 @dataclass(frozen=True, slots=True)
 class Check:
+    """The result of one check by `doctor`, with a fix if something is wrong."""
+
     subject: Subject
     status: Status
     text: str
     fix: str = ""
     details: tuple[str, ...] = ()
-    services: tuple[str, ...] = ()  # all that it is about; the text names only a few
+    services: tuple[str, ...] = ()  # every service affected; the text names only a few
 
     @classmethod
     def of_error(cls, subject: Subject, error: OpsagentError) -> "Check":
@@ -44,8 +46,10 @@ class Check:
 
 @dataclass(frozen=True, slots=True)
 class Checkup:
+    """The results of all the checks of one `doctor` run."""
+
     checks: tuple[Check, ...]
-    scope: Scope | None = None  # None where no source was asked
+    scope: Scope | None = None  # None if no source was queried
     has_data: bool = False
 
     def having(self, status: Status) -> list[Check]:
@@ -54,7 +58,7 @@ class Checkup:
 
 @dataclass(frozen=True, slots=True)
 class ListedService:
-    name: str  # as --service takes it
+    name: str  # spelled as --service accepts it
     signals: tuple[str, ...]
     labels: Mapping[str, str] = field(default_factory=dict)
 
@@ -79,6 +83,6 @@ class ListedAgent:
     origin: str
     description: str
     state: AgentState
-    reason: str  # why it is not on
+    reason: str  # why it is off or broken
     tools: tuple[str, ...]
-    settings: tuple[str, ...]  # its tables
+    settings: tuple[str, ...]  # the names of its tables in the settings file

@@ -1,4 +1,7 @@
-"""The events of a run, and the context that each task reports them through."""
+"""The events of a run, and the `Context` through which a task emits them.
+
+Listeners may be called from any thread. All text in an event is already masked.
+"""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -12,12 +15,12 @@ from opsagent.domain.signals import Signal
 from opsagent.errors import OutOfTimeError
 from opsagent.util.concurrency import Deadline, trace_context
 
-_STEPS = count(1)
+_STEP_NUMBERS = count(1)
 
 
 @dataclass(frozen=True, slots=True)
 class Failure:
-    kind: str  # one of a few names, fit to group by
+    kind: str  # "timeout" or an exception class name, so failures can be grouped by it
     text: str
 
     @classmethod
@@ -33,7 +36,7 @@ class RunStarted:
 
 @dataclass(frozen=True, slots=True)
 class QuestionAsked:
-    """In a conversation. An investigation for it, of which there is one at most, shares its id."""
+    """A conversation got a question. If that starts an investigation, the two share a trace id."""
 
     trace_id: str
     question: str
@@ -60,7 +63,7 @@ class Planned:
 
 @dataclass(frozen=True, slots=True)
 class Waited:
-    """For a person, who may have ended the run."""
+    """The run waited for a person to review the plan. `goes_on` is false if they ended the run."""
 
     seconds: float
     goes_on: bool
@@ -78,11 +81,11 @@ class TaskEnded:
 
 @dataclass(frozen=True, slots=True)
 class Begun:
-    """Something asked. The `CallEnded` with the same `step` follows, unless the work is cut off."""
+    """A call started. A `CallEnded` with the same `step` follows, unless the work is cut off."""
 
     task_id: str
-    step: int = field(default_factory=_STEPS.__next__, kw_only=True)
-    # Set by an investigation, as a model may give one of its tasks the name of a role.
+    step: int = field(default_factory=_STEP_NUMBERS.__next__, kw_only=True)
+    # True inside an investigation. The id cannot show this: a model may name a task after a role.
     in_run: bool = field(default=False, kw_only=True)
 
 
@@ -90,7 +93,7 @@ class Begun:
 class QueryBegun(Begun):
     source: str
     query: str
-    tool_call: int | None  # as in the `Errand` of its thread
+    tool_call: int | None  # copied from the thread's `TraceContext`
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,7 +110,7 @@ class ModelAsked(Begun):
 
 @dataclass(frozen=True, slots=True)
 class CallEnded:
-    """Something asked and answered, told once it has ended."""
+    """A call to a source, a tool or a model ended, with a result or an error."""
 
     task_id: str
     input: object
@@ -145,6 +148,8 @@ class SkillsGiven:
 
 @dataclass(frozen=True, slots=True)
 class SentenceDropped:
+    """A sentence that a model wrote failed a check, and was left out."""
+
     role: str
     text: str
     reason: str
@@ -159,7 +164,7 @@ class RunEnded:
 
 @dataclass(frozen=True, slots=True)
 class RunFailed:
-    """For the trace of a question, which goes on without its investigation."""
+    """An investigation raised an error. The question that started it, if any, continues."""
 
     failure: Failure
 
@@ -185,17 +190,22 @@ Listener = Callable[[Event], None]
 
 @dataclass(slots=True)
 class Context:
+    """What a task passes to every request: its deadline, listener, masking and gaps."""
+
     task_id: str
     deadline: Deadline
     emit: Listener = lambda event: None
-    mask: Callable[[str], str] = str  # gaps and queries quote sources, so they pass through it
+    mask: Callable[[str], str] = str  # applied to gaps and queries, which quote sources
     gaps: list[Gap] = field(default_factory=list)
-    last_source: str = ""  # whom a timeout was waiting for
-    optional: bool = False  # the report is whole without this work, so its gaps degrade nothing
+    last_source: str = ""  # the source that was queried last, for timeout messages
+    optional: bool = False  # if true, gaps in this work do not degrade the report
 
     @contextmanager
     def querying(self, source: str, query: str) -> Iterator[dict[str, int]]:
-        """The block notes the size of the answer in what it is given; the data is not logged."""
+        """Check the deadline, and emit events for the start and the end of a query.
+
+        The block records the size of the result in the yielded dict. The data is never logged.
+        """
         self.deadline.check()
         self.last_source = source
         size: dict[str, int] = {}
@@ -209,37 +219,29 @@ class Context:
             raise
         finally:
             seconds = round(self.deadline.elapsed - started, 3)
-            said = failure.text if failure else None
+            outcome = (size, failure.text if failure else None, seconds)
             self.emit(
-                Queried(
-                    self.task_id,
-                    query,
-                    size,
-                    said,
-                    seconds,
-                    source,
-                    step=begun.step,
-                    failure=failure,
-                )
+                Queried(self.task_id, query, *outcome, source, step=begun.step, failure=failure)
             )
 
     @contextmanager
     def sooner(self, share: float) -> Iterator["Context"]:
-        """For a step that must leave time for what follows. Its gaps are this context's."""
-        own = replace(self, deadline=Deadline(self.deadline.remaining * share))
-        timer = threading.Timer(own.deadline.seconds, own.deadline.cancel)
+        """Yield a context with only `share` of the remaining time. It shares this one's gaps."""
+        shorter = replace(self, deadline=Deadline(self.deadline.remaining * share))
+        timer = threading.Timer(shorter.deadline.seconds, shorter.deadline.cancel)
         timer.daemon = True
         timer.start()
         try:
-            with self.deadline.aborting(own.deadline.cancel):
-                yield own
+            with self.deadline.aborting(shorter.deadline.cancel):
+                yield shorter
         finally:
             timer.cancel()
-            own.deadline.cancel()
-            self.last_source = own.last_source
+            shorter.deadline.cancel()
+            self.last_source = shorter.last_source
 
     def note_gap(
         self, text: str, *, partial: bool = False, blind: bool = False, signal: Signal | None = None
     ) -> None:
+        """Record something that could not be seen. `Gap` explains the flags."""
         partial = partial and not self.optional
         self.gaps.append(Gap(text=self.mask(text), partial=partial, blind=blind, signal=signal))

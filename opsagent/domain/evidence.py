@@ -1,4 +1,4 @@
-"""Measured facts, changes and alerts, and what one task found."""
+"""What a task finds: facts (`Evidence`), changes, alerts and gaps, gathered in a `Finding`."""
 
 from collections.abc import Iterable
 from datetime import datetime
@@ -13,74 +13,47 @@ from opsagent.domain.signals import Signal, Subtype
 from opsagent.errors import ModelDownError
 from opsagent.util.units import Instant, Unit
 
-# These fire by design: to show that alerting works, or to hold other alerts back.
+# These alerts always fire, to show that alerting works or to inhibit other alerts.
 HEARTBEATS = ("DeadMansSwitch", "InfoInhibitor", "Watchdog")
 NO_SEVERITY = "none"
 
 
-class Alert(Model):
-    name: str
-    labels: dict[str, str] = Field(default_factory=dict)
-    summary: str = ""
-    started: Instant
-    ended: Instant | None = None  # None while it fires
-    query: str | None = None  # that found it; None where it was handed in
+class Curve(Model):
+    """Evenly spaced values for a chart. A value is None where there was no sample."""
 
-    @property
-    def is_heartbeat(self) -> bool:
-        return self.name in HEARTBEATS or self.labels.get("severity") == NO_SEVERITY
+    start: Instant
+    end: Instant
+    values: tuple[float | None, ...]
 
 
-class AlertGroup(Model):
-    """What one notification holds."""
-
-    key: str  # the same in every notification about this group
-    alerts: tuple[Alert, ...]
-    dated: bool = Field(default=True, exclude=True)  # false where a start had to be assumed
-
-    @property
-    def firing(self) -> tuple[Alert, ...]:
-        return tuple(alert for alert in self.alerts if alert.ended is None)
-
-
-class PlacedAlert(NamedTuple):
-    alert: Alert
-    services: tuple[str, ...]  # under the run's names; none where its labels name no known one
-    leads: bool = False  # it is one of those that the investigation is about
+class LogPattern(Model):
+    template: str
+    level: str
+    exception: str | None = None
+    cause: str = ""  # the line that names the exception
+    example: str
+    new: bool  # the baseline has no such line
+    speaks_of_failure: bool = False  # its text describes a failure, whatever its level
+    first_seen: Instant
+    peak_per_minute: float
 
 
-class ListedAlert(NamedTuple):
-    id: str
-    state: str  # firing, silenced or inhibited
-    subject: str  # the service that its labels seem to name
-    alert: Alert
+class Growth(Model):
+    """A slow, steady rise, such as a memory leak."""
 
-    @property
-    def is_muted(self) -> bool:
-        return self.state != "firing"
+    per_hour: float  # in the fact's unit
+    full_at: Instant | None = None  # when it will reach its limit, if one is in sight
 
 
-class Firing(NamedTuple):
-    alerts: list[ListedAlert]  # newest first, and the muted ones last
-    at: float
-    zone: ZoneInfo
-    simulated: bool
-    narrowed: bool  # by service, namespace or label
+class Counts(Model):
+    """The number of events in one episode, or in the whole window if nothing changed."""
 
-    @property
-    def if_empty(self) -> str:
-        return "No alert that fires matches." if self.narrowed else "No alert fires."
-
-    @property
-    def remark(self) -> str:
-        """Says so where the list is not of the present."""
-        moment = datetime.fromtimestamp(self.at, self.zone)
-        told = f"Simulated: the demo shop's alerts as they stood yesterday at {moment:%H:%M}."
-        return told if self.simulated else ""
+    count: int  # requests that failed or were rejected, or log lines
+    total: int | None = None  # all requests, or all of the service's lines, in that time
 
 
 class ChangeKind(StrEnum):
-    """From the likeliest to do harm."""
+    """The kinds of change, ordered from the most to the least likely to do harm."""
 
     RELEASE = "release"
     CONFIGURATION = "configuration"
@@ -90,15 +63,17 @@ class ChangeKind(StrEnum):
 
 
 class Change(Model):
+    """Something that was done to a service, such as a release, a scaling or a restart."""
+
     kind: ChangeKind
-    version: str | None = None  # what it brought: a version, a tag, a number of replicas
+    version: str | None = None  # the new version, tag or number of replicas
     previous: str | None = None
     commit: str | None = None
-    remedy: bool = False  # a rollback or a hotfix, by its own account
+    remedy: bool = False  # its description calls it a rollback or a hotfix
 
     @property
     def name(self) -> str:
-        """'release 2.14.0', or 'a restart'."""
+        """A short name, such as 'release 2.14.0' or 'a restart'."""
         label = self.version or self.commit
         match self.kind:
             case ChangeKind.SCALING if self.version:
@@ -115,7 +90,7 @@ class Change(Model):
 
     @property
     def described(self) -> str:
-        """'release 2.14.0 (was 2.13.4, commit 3f9c2ab)'."""
+        """The name with details, such as 'release 2.14.0 (was 2.13.4, commit 3f9c2ab)'."""
         was = self.previous and self.kind is not ChangeKind.SCALING
         details = [f"was {self.previous}"] if was else []
         details += [f"commit {self.commit}"] if self.commit and self.version else []
@@ -123,7 +98,7 @@ class Change(Model):
 
     @property
     def shrinks(self) -> bool:
-        """Whether it is known to have taken replicas away."""
+        """Whether this change is known to have reduced the number of replicas."""
         try:
             replicas = float(self.version or "")
             return self.kind is ChangeKind.SCALING and replicas < float(self.previous or 1)
@@ -131,78 +106,46 @@ class Change(Model):
             return False
 
     def undoes(self, earlier: "Change") -> bool:
-        back = earlier.previous and earlier.previous in (self.version, self.commit)
-        return bool(back) and (self.kind is ChangeKind.SCALING) == (
-            earlier.kind is ChangeKind.SCALING
-        )
-
-
-class Curve(Model):
-    """Evenly spaced values to draw; None where there was no sample."""
-
-    start: Instant
-    end: Instant
-    values: tuple[float | None, ...]
-
-
-class LogPattern(Model):
-    template: str
-    level: str
-    exception: str | None = None
-    cause: str = ""  # the exception's own line
-    example: str
-    new: bool
-    speaks_of_failure: bool = False  # by its words, whatever its level
-    first_seen: Instant
-    peak_per_minute: float
-
-
-class Growth(Model):
-    """A slow, steady climb."""
-
-    per_hour: float  # in the fact's unit
-    full_at: Instant | None = None  # where a limit is in sight
-
-
-class Counts(Model):
-    """The events of one episode, or of the window where nothing moved."""
-
-    count: int  # requests that failed or were rejected, or log lines
-    total: int | None = None  # all requests, or all of the service's lines, in the same time
+        """Return whether this change restores what `earlier` replaced."""
+        restores = earlier.previous and earlier.previous in (self.version, self.commit)
+        comparable = (self.kind is ChangeKind.SCALING) == (earlier.kind is ChangeKind.SCALING)
+        return bool(restores) and comparable
 
 
 class Evidence(Model):
+    """One fact: a measure of one service, before and during the window, and the query behind it."""
+
     # The scheduler fills in these two, so that parallel tasks cannot collide.
     id: str = ""
     agent: str = ""
 
     service: str
-    full_name: str | None = None  # such as shop/checkout, where the service has a namesake
+    full_name: str | None = None  # such as shop/checkout, if two services share the name
     labels: dict[str, str] = Field(default_factory=dict)
     signal: Signal
     subtype: Subtype | None = None
-    measure: str
-    statement: str
-    before: float | None
-    during: float | None
+    measure: str  # such as "p99 latency"
+    statement: str  # the fact as a sentence
+    before: float | None  # the level in the baseline
+    during: float | None  # the level in the episode, or in the window if nothing changed
     unit: Unit
     abnormal: bool
-    # How many of the baseline's own spreads it moved by, on a log scale.
+    # The size of the change on a log scale, in units of the baseline's spread.
     strength: float = 0.0
-    # How unlikely it is by chance, as a log-likelihood ratio. None where that was not tested.
+    # How unlikely the change is to be chance, as a log-likelihood ratio. None if not tested.
     significance: float | None = None
     counts: Counts | None = None
     onset: Instant | None = None
-    # Seconds by which sampling may have dated trouble too early, or a change too late.
+    # Timing error from sampling, in seconds: trouble may be dated too early, or a change too late.
     blur: float = Field(default=0.0, ge=0)
-    ended: Instant | None = None
-    routine: bool = False  # it moved, but has an excuse
-    recurrences: int = 0  # how many other times the same was seen
-    excuse: str | None = None  # the name of the rule that excuses it, or limits it to a doubt
-    tentative: bool = False  # enough for a doubt, never for an incident
-    typical: bool | None = None  # of a latency: whether its median moved, where that is known
+    ended: Instant | None = None  # None if it has not recovered
+    routine: bool = False  # it changed, but a rule excuses the change
+    recurrences: int = 0  # how many other times the same change was seen
+    excuse: str | None = None  # the rule that excuses it, or that limits it to a doubt
+    tentative: bool = False  # can make the verdict inconclusive, but never an incident
+    typical: bool | None = None  # for a latency: whether the median changed too; None if unknown
     estimated: bool = False  # counted from a sample
-    tool: str | None = None  # the follow-up that measured it; None for a sweep
+    tool: str | None = None  # the follow-up tool that measured it; None if the sweep did
     model_written: bool = False  # a model wrote its query, so it is shown but never ranked
     query: str
     link: str | None = None  # opens the query in Grafana's Explore
@@ -210,14 +153,16 @@ class Evidence(Model):
     pattern: LogPattern | None = None
     change: Change | None = None
     growth: Growth | None = None
-    trace_ids: tuple[str, ...] = ()  # examples
+    trace_ids: tuple[str, ...] = ()  # example traces
 
     @property
     def who(self) -> str:
+        """The service's name, qualified if another service has the same name."""
         return self.full_name or self.service
 
     @property
     def moved(self) -> bool:
+        """Whether the measure changed, even if a rule excuses the change."""
         return self.abnormal or self.routine
 
     @property
@@ -226,11 +171,11 @@ class Evidence(Model):
 
 
 class Statement(Model):
-    """A sentence, and the evidence that it rests on."""
+    """A sentence, and the ids of the facts that support it."""
 
     text: str
     evidence: tuple[str, ...] = ()
-    by: str | None = None  # the role in which a model wrote it; None where code did
+    by: str | None = None  # the role of the model that wrote it; None if code did
 
     @classmethod
     def citing(cls, text: str, facts: Iterable[Evidence]) -> "Statement":
@@ -238,22 +183,22 @@ class Statement(Model):
 
 
 class Note(Statement):
-    """A checked sentence from a worker's model."""
+    """A sentence that an agent's model wrote, and that passed the checks against its facts."""
 
     kind: Literal["saw", "normal", "infers"]
 
 
 class Gap(Model):
-    """Something that could not be seen."""
+    """Something that the investigation could not see, and how that affects the report."""
 
     text: str
     partial: bool = False  # a source answered only in part, which degrades the report
-    blind: bool = False  # what is unseen could have shown trouble, so health cannot be claimed
-    services: tuple[str, ...] = ()  # whom it concerns; empty where that may be any
-    signal: Signal | None = None  # the signal that it keeps from being checked
-    model_failed: bool = False  # degrades the report, but has no bearing on the verdict
+    blind: bool = False  # the missing data could hide trouble, so `healthy` is ruled out
+    services: tuple[str, ...] = ()  # the services affected; empty if it may be any
+    signal: Signal | None = None  # the signal that could not be checked
+    model_failed: bool = False  # degrades the report, but does not affect the verdict
     broken_plugin: bool = False
-    warning: bool = False  # for a person to act on, though the findings are whole
+    warning: bool = False  # needs a person's attention, although the findings are complete
 
     @property
     def degrades(self) -> bool:
@@ -262,7 +207,8 @@ class Gap(Model):
     @classmethod
     def of_model(cls, role: str, error: Exception) -> "Gap":
         whose = "" if isinstance(error, ModelDownError) else f" as {role}"
-        return cls(text=f"The model failed{whose}, so rules stood in. {error}", model_failed=True)
+        text = f"The model failed{whose}, so rules were used instead. {error}"
+        return cls(text=text, model_failed=True)
 
 
 class Call(NamedTuple):
@@ -270,14 +216,79 @@ class Call(NamedTuple):
     callee: str
 
 
+class Alert(Model):
+    name: str
+    labels: dict[str, str] = Field(default_factory=dict)
+    summary: str = ""
+    started: Instant
+    ended: Instant | None = None  # None while it fires
+    query: str | None = None  # the query that found it; None if it was passed in
+
+    @property
+    def is_heartbeat(self) -> bool:
+        return self.name in HEARTBEATS or self.labels.get("severity") == NO_SEVERITY
+
+
+class AlertGroup(Model):
+    """The alerts of one notification."""
+
+    key: str  # the same in every notification about this group
+    alerts: tuple[Alert, ...]
+    dated: bool = Field(default=True, exclude=True)  # false if a start time was assumed
+
+    @property
+    def firing(self) -> tuple[Alert, ...]:
+        return tuple(alert for alert in self.alerts if alert.ended is None)
+
+
+class PlacedAlert(NamedTuple):
+    """An alert, and the services that its labels were matched to."""
+
+    alert: Alert
+    services: tuple[str, ...]  # empty if its labels match no known service
+    leads: bool = False  # the investigation is about this alert
+
+
+class ListedAlert(NamedTuple):
+    id: str
+    state: str  # firing, silenced or inhibited
+    subject: str  # the service that its labels seem to name
+    alert: Alert
+
+    @property
+    def is_muted(self) -> bool:
+        return self.state != "firing"
+
+
+class Firing(NamedTuple):
+    """The alerts that are firing at one moment, as the `alerts` command lists them."""
+
+    alerts: list[ListedAlert]  # newest first, and the muted ones last
+    at: float
+    zone: ZoneInfo
+    simulated: bool
+    narrowed: bool  # filtered by service, namespace or label
+
+    @property
+    def if_empty(self) -> str:
+        return "No firing alert matches." if self.narrowed else "No alert is firing."
+
+    @property
+    def remark(self) -> str:
+        """A note that the alerts are the demo's, or '' if they are real."""
+        moment = datetime.fromtimestamp(self.at, self.zone)
+        note = f"Simulated: the demo shop's alerts as they stood yesterday at {moment:%H:%M}."
+        return note if self.simulated else ""
+
+
 class Finding(Model):
-    """One task's result. Its normal evidence is what it ruled out."""
+    """The result of one task. It includes normal facts, which show what was ruled out."""
 
     evidence: tuple[Evidence, ...] = ()
     notes: tuple[Note, ...] = ()
     calls: tuple[Call, ...] = ()
     gaps: tuple[Gap, ...] = ()
-    has_data: bool = True  # false where the source holds nothing in the window
-    # Where its list of changes begins. For an earlier onset, the sweep is run once more.
+    has_data: bool = True  # false if the source has no data in the window
+    # How far back changes were listed. If an onset is earlier, the sweep runs once more.
     changes_since: Instant | None = None
-    alerts: tuple[Alert, ...] = ()  # that fired in the window; a plugin's are not read
+    alerts: tuple[Alert, ...] = ()  # alerts that fired in the window; ignored from plugins

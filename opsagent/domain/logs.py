@@ -1,4 +1,4 @@
-"""Log lines, and the ways to ask a source for them."""
+"""Log lines, and the requests that ask a source for them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class LineKind(StrEnum):
     ERROR = "error"
     # Errors, warnings, and the lines of a stack trace that name an exception.
     TROUBLE = "trouble"
-    # All of those, and lines that speak of failure at any level or none.
+    # Everything in `TROUBLE`, and lines of any level whose text describes a failure.
     FAILURE = "failure"
 
 
@@ -29,12 +29,12 @@ class LineKind(StrEnum):
 class LineFilter:
     kind: LineKind = LineKind.ALL
     services: tuple[str, ...] = ()  # empty means all
-    contains: tuple[str, ...] = ()  # literal text, each of which a line must hold
+    contains: tuple[str, ...] = ()  # literal strings; a line must contain all of them
 
 
 @dataclass(frozen=True, slots=True)
 class LineRequest:
-    """The earliest `limit` lines from the span's start up to, but without, its end."""
+    """A request for the earliest `limit` lines in `span`. The span's end is exclusive."""
 
     span: Span
     filter: LineFilter
@@ -43,6 +43,6 @@ class LineRequest:
 
 @dataclass(frozen=True, slots=True)
 class LineCounts:
-    """Lines by service and by the start of the step that holds them. Empty steps are left out."""
+    """Line counts by service, and then by the start time of each step. Empty steps are left out."""
 
     by_service: Mapping[str, Mapping[int, int]]

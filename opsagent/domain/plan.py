@@ -1,4 +1,4 @@
-"""A finite list of tasks, and what became of each."""
+"""The plan of an investigation: its tasks, and how each one ended."""
 
 from enum import StrEnum
 
@@ -12,7 +12,7 @@ class Task(Model):
     agent: str
     instruction: str = ""
     depends_on: tuple[str, ...] = ()
-    sweeps: bool = True  # false for an agent's further tasks, which only follow up
+    sweeps: bool = True  # false for an agent's later tasks, which only follow up on its sweep
 
 
 class Plan(Model):
@@ -21,6 +21,7 @@ class Plan(Model):
 
     @property
     def investigating(self) -> tuple[Task, ...]:
+        """The tasks that gather evidence, which are all but the report agent's."""
         return tuple(task for task in self.tasks if task.agent != REPORT_AGENT)
 
 
@@ -36,7 +37,7 @@ class TaskRecord(Task):
     status: TaskStatus = TaskStatus.PLANNED
     error: str | None = None
     seconds: float = 0.0
-    offset_seconds: float | None = None  # from the run's start to its own, if it started
+    offset_seconds: float | None = None  # when it started, from the start of the run
 
     @classmethod
     def of(

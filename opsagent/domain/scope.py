@@ -11,12 +11,9 @@ from opsagent.domain.model import Model
 from opsagent.util.units import DAY, MINUTE, Instant, Span
 
 
-def is_live(end: float, now: float, last_in_files: float | None) -> bool:
-    """Whether a window reaches to the present, which in files is their end."""
-    return end >= min(now, last_in_files or now) - MINUTE
-
-
 class Scope(Model):
+    """The services, window and baseline of one investigation."""
+
     services: tuple[str, ...] = ()
     start: Instant
     end: Instant
@@ -28,7 +25,7 @@ class Scope(Model):
 
     @property
     def moment(self) -> float | None:
-        """The time at which trouble matters most: the one that was named, or else the present."""
+        """The time that matters most: the one that was asked about, or the end of a live window."""
         return self.focus or (self.end if self.live else None)
 
     @property
@@ -48,14 +45,14 @@ class Scope(Model):
         return self.days_earlier(1)
 
     def days_earlier(self, days: int) -> float:
-        """Seconds to add for the same time of an earlier day, even across a clock change."""
+        """Return the offset in seconds to the same local time `days` ago, across clock changes."""
         return (self._local(self.start) - timedelta(days=days)).timestamp() - self.start
 
     def also_about(self, services: Sequence[str]) -> "Scope":
         return self.model_copy(update={"services": (*self.services, *services)})
 
     def clock(self, instant: float) -> str:
-        """The time of day, with the day where the window alone would leave it in doubt."""
+        """Format the time of day, adding the day or the zone if it would be ambiguous without."""
         moment, first, last = (self._local(t) for t in (instant, self.start, self.end))
         if moment.date() == first.date() == last.date():
             text = f"{moment:%H:%M}"
@@ -66,7 +63,7 @@ class Scope(Model):
         return text if first.utcoffset() == last.utcoffset() else f"{text} {moment:%Z}"
 
     def describe(self, span: Span | None = None) -> str:
-        """'Thu 24 Dec 2026, 21:45–22:30 CET (Europe/Berlin)'; the window unless told otherwise."""
+        """Format a span or the window, as in 'Thu 24 Dec 2026, 21:45–22:30 CET (Europe/Berlin)'."""
         span = span or self.window
         first, last = self._local(span.start), self._local(span.end)
         clock = "%H:%M:%S" if span.seconds < 600 else "%H:%M"
@@ -83,7 +80,12 @@ class Scope(Model):
 
 @dataclass(frozen=True, slots=True)
 class Place:
-    """Inside a run a service goes by its plain name, or by `shop/checkout` if it has a namesake."""
+    """A service's plain name and location. If the name is shared, a run uses `shop/checkout`."""
 
     name: str
     labels: Mapping[str, str] = field(default_factory=dict)  # tenant, cluster, namespace
+
+
+def is_live(end: float, now: float, last_in_files: float | None) -> bool:
+    """Return whether a window ends at the present. For files, the present is their last sample."""
+    return end >= min(now, last_in_files or now) - MINUTE

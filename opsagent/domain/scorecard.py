@@ -1,4 +1,4 @@
-"""How the investigations of labelled cases came out, and the figures that follow."""
+"""The results of `eval`: the outcome of each labelled case, and the totals over all cases."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +11,8 @@ from opsagent.domain.report import Usage
 
 
 class Miss(StrEnum):
+    """The ways in which the result of a case can be wrong."""
+
     NO_REPORT = "no-report"
     WRONG_SERVICE = "wrong-service"
     NO_ALARM = "no-alarm"
@@ -26,20 +28,20 @@ class ScoredSuspect(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class CaseResult:
-    """One case. All of its text is masked and on one line."""
+    """The label and the outcome of one case. All of its text is masked and on one line."""
 
     name: str
     folder: str
     path: str
     faulty: bool
-    truth: str | None = None
+    truth: str | None = None  # the service that is labelled as the cause
     fault: str | None = None
     question: str | None = None
-    verdict: Verdict | None = None  # none without a report
+    verdict: Verdict | None = None  # None if there is no report
     suspects: tuple[ScoredSuspect, ...] = ()
-    rank: int | None = None  # of the true service, from 1
+    rank: int | None = None  # the true service's position among the suspects, from 1
     kind_right: bool | None = None
-    onset_error: float | None = None  # positive where the report's is late
+    onset_error: float | None = None  # in seconds; positive if the reported onset is late
     degraded: bool = False
     warnings: tuple[str, ...] = ()
     error: str | None = None
@@ -48,6 +50,7 @@ class CaseResult:
 
     @property
     def sure(self) -> bool:
+        """Whether the first suspect has high confidence."""
         return bool(self.suspects) and self.suspects[0].confidence is Confidence.HIGH
 
     @property
@@ -76,14 +79,16 @@ class Spread(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Figures:
+    """Accuracy, timing and model use over a set of cases."""
+
     right: Share
-    first: Share
+    first: Share  # faults whose true service is the first suspect
     first_three: Share
     detected: Share
     false_alarms: Share
     called_healthy: Share
-    right_when_high: Share
-    says_high: Share
+    right_when_high: Share  # first suspects with high confidence that are right
+    says_high: Share  # faults whose first suspect has high confidence
     kind_right: Share
     no_report: Share
     degraded: Share
@@ -94,16 +99,35 @@ class Figures:
     completion_tokens: int
 
 
+@dataclass(frozen=True, slots=True)
+class Scorecard:
+    cases: Sequence[CaseResult]
+    model: str | None
+    when: str
+    seconds: float
+
+    @property
+    def overall(self) -> Figures:
+        return figures_of(self.cases)
+
+    @property
+    def folders(self) -> dict[str, Figures]:
+        grouped: dict[str, list[CaseResult]] = {}
+        for case in self.cases:
+            grouped.setdefault(case.folder, []).append(case)
+        return {folder: figures_of(cases) for folder, cases in grouped.items()}
+
+
 def figures_of(cases: Sequence[CaseResult]) -> Figures:
     faults = [case for case in cases if case.faulty]
-    quiet = [case for case in cases if not case.faulty]
+    healthy = [case for case in cases if not case.faulty]
     return Figures(
         right=_share(case.miss is None for case in cases),
         first=_share(case.rank == 1 for case in faults),
         first_three=_share(case.rank in (1, 2, 3) for case in faults),
         detected=_share(case.verdict is Verdict.INCIDENT for case in faults),
-        false_alarms=_share(case.verdict is Verdict.INCIDENT for case in quiet),
-        called_healthy=_share(case.verdict is Verdict.HEALTHY for case in quiet),
+        false_alarms=_share(case.verdict is Verdict.INCIDENT for case in healthy),
+        called_healthy=_share(case.verdict is Verdict.HEALTHY for case in healthy),
         right_when_high=_share(case.rank == 1 for case in cases if case.sure),
         says_high=_share(case.sure for case in faults),
         kind_right=_share(case.kind_right for case in cases if case.kind_right is not None),
@@ -125,22 +149,3 @@ def _share(trials: Iterable[bool]) -> Share:
 def _spread(values: Iterable[float | None]) -> Spread | None:
     sizes = [abs(value) for value in values if value is not None]
     return Spread(median(sizes), max(sizes), len(sizes)) if sizes else None
-
-
-@dataclass(frozen=True, slots=True)
-class Scorecard:
-    cases: Sequence[CaseResult]
-    model: str | None
-    when: str
-    seconds: float
-
-    @property
-    def overall(self) -> Figures:
-        return figures_of(self.cases)
-
-    @property
-    def folders(self) -> dict[str, Figures]:
-        grouped: dict[str, list[CaseResult]] = {}
-        for case in self.cases:
-            grouped.setdefault(case.folder, []).append(case)
-        return {folder: figures_of(cases) for folder, cases in grouped.items()}

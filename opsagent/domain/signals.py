@@ -1,4 +1,7 @@
-"""What a measurement is about, and a series of it over time."""
+"""Signals, which say what a measurement is about, and series of measurements over time.
+
+The diagnosis reads a fact's signal, and never the agent or the source that it came from.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -9,19 +12,19 @@ from numpy.typing import NDArray
 
 from opsagent.util.units import Unit
 
-# Anything beyond this is a stand-in for infinity, and would overflow a sum.
+# Larger values stand for infinity, and would overflow a sum.
 MAX_VALUE = 1e100
 
 
 class Signal(StrEnum):
     LATENCY = "latency"
     CLIENT_LATENCY = "client-latency"
-    OWN_TIME = "own-time"  # of a request, the part that is spent in no call to another service
-    PEER_TIME = "peer-time"  # of a call to something that has no spans, such as a database
+    OWN_TIME = "own-time"  # the part of a request's time that is not spent in calls
+    PEER_TIME = "peer-time"  # time in calls to something without spans, such as a database
     NETWORK = "network"
     CALLS = "calls"  # how often a service calls another for one request
     ERRORS = "errors"
-    REJECTIONS = "rejections"  # answers that blame the caller, such as a 401 or a 429
+    REJECTIONS = "rejections"  # responses that blame the caller, such as a 401 or a 429
     TRAFFIC = "traffic"
     THROUGHPUT = "throughput"
     CPU = "cpu"
@@ -57,14 +60,14 @@ class Subtype(StrEnum):
     BLOCKED_WORK = "blocked-work"
     UNANSWERED_CALLS = "unanswered-calls"
     REPEATED_CALLS = "repeated-calls"
-    # The rest are of the signal `other`.
+    # The remaining subtypes belong to the signal `other`.
     PLACEMENT = "placement"  # a service's pods on the machine in the `node` label
-    UNKNOWN_STATUS = "unknown-status"  # requests of which it is not known whether they failed
-    UNKNOWN_METRIC = "unknown-metric"  # a figure whose meaning is not known
-    LOGS_FELL = "logs-fell"  # far fewer lines than before, which may be fewer requests
-    LOGGED_DURATION = "logged-duration"  # a duration in log lines, which may be a request's
-    UNREAD_REQUESTS = "unread-requests"  # unknown too, with a name that speaks of requests
-    UNKNOWN_LIMIT = "unknown-limit"  # unknown too, with a name that speaks of a limit
+    UNKNOWN_STATUS = "unknown-status"  # requests whose status may or may not mean failure
+    UNKNOWN_METRIC = "unknown-metric"  # a metric whose meaning is unknown
+    LOGS_FELL = "logs-fell"  # far fewer lines than before, which may mean fewer requests
+    LOGGED_DURATION = "logged-duration"  # a duration in log lines, possibly of a request
+    UNREAD_REQUESTS = "unread-requests"  # an unknown metric whose name suggests requests
+    UNKNOWN_LIMIT = "unknown-limit"  # an unknown metric whose name suggests a limit
     POOL_SIZE = "pool-size"
     CONNECTION_LIMIT = "connection-limit"
     OPEN_FILE_LIMIT = "open-file-limit"
@@ -73,23 +76,23 @@ class Subtype(StrEnum):
     CPU_LIMIT = "cpu-limit"
 
 
-# What callers feel.
+# Signals that a service's callers notice.
 SYMPTOMS = frozenset({Signal.LATENCY, Signal.ERRORS, Signal.REJECTIONS})
-# What can explain a symptom.
+# Signals that can explain a symptom.
 CAUSES = frozenset(
     {Signal.CPU, Signal.MEMORY, Signal.CONNECTION_POOL, Signal.DISK, Signal.QUEUE_LAG, Signal.CRASH}
 )
-# Time that was measured where it was lost, so that it explains the latency of callers.
+# Signals that show where time was lost, and so can explain the latency of callers.
 LOCALISED = frozenset({Signal.OWN_TIME, Signal.PEER_TIME, Signal.NETWORK})
 LOG_SIGNALS = frozenset({Signal.LOG_ERRORS, Signal.LOG_PATTERN})
-# These rise for harmless reasons all day, and can also fall.
+# Signals that often rise for harmless reasons. A fall in them also counts as a change.
 CONTEXT = frozenset({Signal.TRAFFIC, Signal.THROUGHPUT})
-# Without one of these, nothing shows whether a service is serving.
+# At least one of these is needed to tell whether a service is working.
 VITAL_SIGNS = frozenset({Signal.LATENCY, Signal.ERRORS, Signal.LOG_ERRORS})
-# Shown after everything else that moved.
+# Reports show these after every other signal that changed.
 BACKGROUND = CONTEXT | {Signal.CLIENT_LATENCY}
 
-# As they read in a sentence.
+# Each signal's name as it is written in a sentence.
 SIGNAL_NAMES = {signal: signal.replace("-", " ") for signal in Signal} | {
     Signal.ERRORS: "error rate",
     Signal.REJECTIONS: "rejected requests",
@@ -103,41 +106,44 @@ SIGNAL_NAMES = {signal: signal.replace("-", " ") for signal in Signal} | {
 Floats = NDArray[np.float64]
 
 
-def median(values: Floats) -> float:
-    # Many times quicker than np.median on arrays this small, and it imports nothing.
-    ordered = np.sort(values)
-    return float(ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2
-
-
 @dataclass(frozen=True, slots=True, eq=False)
 class Series:
+    """The samples of one measure of one service, and the query that returned them."""
+
     service: str
     signal: Signal
-    measure: str  # what a person calls it: "p99 latency"
+    measure: str  # its name in reports, such as "p99 latency"
     unit: Unit
     times: Floats  # ascending
     values: Floats  # finite; a missing sample is left out
     query: str
     labels: Mapping[str, str] = field(default_factory=dict)
-    # How many samples in a row one brief event can touch, as with a rate over several steps.
+    # How many samples in a row one brief event affects, as in a rate over several steps.
     smear: int = 1
     above: float = 0.0  # a rise that stays under this level does no harm
     subtype: Subtype | None = None
-    quantile: float | None = None  # of a latency, such as 0.99
-    requests: Floats | None = None  # for a share of requests: all of them a second, at each time
-    tolerance: float | None = None  # the error rate or the slowdown that the settings name
+    quantile: float | None = None  # for a latency, such as 0.99
+    requests: Floats | None = None  # for a share of requests: total requests a second, per sample
+    tolerance: float | None = None  # the error rate or slowdown from the `thresholds` setting
 
     @property
     def step(self) -> float:
+        """The usual number of seconds between samples."""
         return median(np.diff(self.times)) if len(self.times) > 1 else 0.0
 
     def at(self, positions: NDArray[np.bool_] | slice) -> "Series":
-        """With only these samples."""
+        """Return a copy with only the samples at `positions`."""
         requests = None if self.requests is None else self.requests[positions]
         times, values = self.times[positions], self.values[positions]
         return replace(self, times=times, values=values, requests=requests)
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """The same for one series on any day."""
+        """A key that is the same for this series in any window."""
         return (self.service, self.signal, self.measure, *sorted(self.labels.items()))
+
+
+def median(values: Floats) -> float:
+    # On small arrays this is many times faster than np.median, and it triggers no import.
+    ordered = np.sort(values)
+    return float(ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2
