@@ -1,1 +1,1 @@
-"""Pure functions on arrays and strings."""
+"""Pure functions that analyse metric series, log lines and service names."""

@@ -15,7 +15,7 @@ from opsagent.analysis.changepoint import (
     Stretch,
     best_stretch,
     floor_of,
-    grouped,
+    group_episodes,
     lull_samples,
     opening_samples,
 )
@@ -25,20 +25,23 @@ from opsagent.domain.signals import Floats, Series, median
 from opsagent.util.units import MINUTE, Span, Unit
 
 _SECONDS_IN = {Unit.PER_SECOND: 1, Unit.PER_MINUTE: MINUTE}
-_MIN_RISE = 1.4  # a little under the rise that is abnormal on a steady series
+_MIN_RISE = 1.4  # slightly less than the rise that is abnormal on a steady series
 _MAX_SEARCHES = 120
-_MIN_FLAP_SHARE = 0.05  # of the largest burst
-# A block of the baseline is earlier trouble from this many times its usual count, plus a few.
+_MIN_FLAP_SHARE = 0.05  # a burst below this share of the largest one is a blip
+# A baseline block counts as earlier trouble above this many times its usual count, plus a few.
 _TROUBLE_FACTOR, _TROUBLE_EVENTS = 4, 8
-# A gap that should have held this many events is a lull, and not chance.
+# A pause in which this many events were expected is a real lull, and not chance.
 _MISSED_EVENTS = 7
-# However slow the trickle, enough of something that never happened before is an incident.
+# Enough events of a kind that was rare or absent before are an incident, however low their rate.
 _STRENGTH_IF_NEW = 12.0
 
 
 @dataclass(frozen=True, slots=True)
 class Events:
-    """A series as events in each step, out of so many requests or so much time."""
+    """A series as the number of events in each step.
+
+    `exposure` is what the events are counted out of: requests for a ratio, and time for a rate.
+    """
 
     series: Series
     counts: Floats
@@ -46,11 +49,11 @@ class Events:
 
     @classmethod
     def of(cls, series: Series) -> "Events | None":
-        """None for a share whose number of requests is not known."""
+        """Convert a series. Return None unless it is a rate, or a ratio with request counts."""
         if series.unit is Unit.RATIO and series.requests is not None:
-            # A share has no sample where there was no request, so the usual gap may be longer.
-            gaps = np.sort(np.diff(series.times))
-            exposure = series.requests * (gaps[len(gaps) // 4] if len(gaps) else 0)
+            # A ratio has no sample in a step without requests, so the median interval is too long.
+            intervals = np.sort(np.diff(series.times))
+            exposure = series.requests * (intervals[len(intervals) // 4] if len(intervals) else 0)
         elif series.unit in _SECONDS_IN:
             exposure = np.full(len(series.times), series.step / _SECONDS_IN[series.unit])
         else:
@@ -62,7 +65,7 @@ class Events:
         return float(self.counts[where].sum()) / exposure if exposure > 0 else 0.0
 
     def counted(self, where: np.ndarray | slice) -> Counts:
-        count, total = (round(float(one[where].sum())) for one in (self.counts, self.exposure))
+        count, total = (round(float(part[where].sum())) for part in (self.counts, self.exposure))
         return Counts(count=count, total=total if self.series.unit is Unit.RATIO else None)
 
 
@@ -70,13 +73,14 @@ class Events:
 class _Baseline:
     count: float
     exposure: float
-    burstiness: float  # its variance over that of independent events
+    burstiness: float  # the variance, divided by that of independent events
 
     @property
     def rate(self) -> float:
         return self.count / self.exposure if self.exposure > 0 else 0.0
 
     def significance(self, count: float, exposure: float) -> float:
+        """Return the log-likelihood ratio that `count` comes from a rate above the baseline's."""
         if min(self.exposure, exposure) <= 0 or count <= self.rate * exposure:
             return 0.0
         pooled = (count + self.count) / (exposure + self.exposure)
@@ -84,18 +88,13 @@ class _Baseline:
         return sum(n * math.log(n / (pooled * e)) for n, e in parts if n > 0) / self.burstiness
 
 
-def supported_strength(events: float) -> float:
-    """The most strength that so many events beyond the usual can support."""
-    return 8 * math.log1p(max(0.0, events) / thresholds.COUNT_SCALE)
-
-
 def find_excesses(
     events: Events, window: Span, floor: float | None = None, weight: float = 1.0
 ) -> list[Shift]:
-    """Each abnormal episode that reaches into the window, the latest first.
+    """Return each abnormal episode that reaches into the window, latest first.
 
-    Where there is none, the window's totals; and nothing where samples are too few.
-    `weight` is how many ordinary events one of these is worth.
+    If there is none, return the window's totals. With too few samples, return nothing. `weight` is
+    how many ordinary events one of these events is worth.
     """
     series = events.series
     first = int(np.searchsorted(series.times, window.start))
@@ -105,34 +104,27 @@ def find_excesses(
     opening = first if first >= FULL_BASELINE else opening_samples(len(series.times), first)
     shifts = []
     if events.counts[first:].any():
-        baseline = _baseline(events, np.arange(opening))
-        stretches = _stretches(events, baseline, floor, weight, short=first < FULL_BASELINE)
-        for group in _episodes(events, [one for one in stretches if one.stop > first]):
-            if first < FULL_BASELINE:
-                calm = np.ones(group[0].start, bool)
+        baseline = _estimate_baseline(events, np.arange(opening))
+        short = first < FULL_BASELINE
+        stretches = _significant_stretches(events, baseline, floor, weight, short=short)
+        in_window = [stretch for stretch in stretches if stretch.stop > first]
+        for group in _group_by_size(events, in_window):
+            if short:
+                normal = np.ones(group[0].start, bool)
                 for earlier in stretches:
-                    calm[slice(*earlier)] = False
-                baseline = _baseline(events, np.flatnonzero(calm))
-            shifts.append(_shift(events, baseline, group, first, floor, weight))
+                    normal[slice(*earlier)] = False
+                baseline = _estimate_baseline(events, np.flatnonzero(normal))
+            shifts.append(_measure_episode(events, baseline, group, first, floor, weight))
     if abnormal := [shift for shift in reversed(shifts) if shift.abnormal]:
         return abnormal
     inside = slice(first, None)
     return [Shift(events.rate(slice(opening)), events.rate(inside), counts=events.counted(inside))]
 
 
-def _episodes(events: Events, stretches: list[Stretch]) -> list[list[Stretch]]:
-    """By time. A blip shortly before an outage is not its onset."""
-    sizes = {one: float(events.counts[slice(*one)].sum()) for one in stretches}
-    least = _MIN_FLAP_SHARE * max(sizes.values(), default=0)
-    blips = [one for one in stretches if sizes[one] < least]
-    large = [one for one in stretches if sizes[one] >= least]
-    return sorted(grouped(large, events.series.times) + grouped(blips, events.series.times))
-
-
 def stands_out(events: Events, window: Span) -> float:
-    """The significance of the window's busiest few steps, however small their rise, or zero."""
+    """Return the significance of the window's busiest steps, or 0 if they could be chance."""
     first = int(np.searchsorted(events.series.times, window.start))
-    baseline, best = _baseline(events, np.arange(first)), 0.0
+    baseline, best = _estimate_baseline(events, np.arange(first)), 0.0
     for steps in (1, 3, 10, 30):
         if steps <= len(events.counts) - first:
             count = np.convolve(events.counts[first:], np.ones(steps), "valid").max()
@@ -141,20 +133,25 @@ def stands_out(events: Events, window: Span) -> float:
 
 
 def bursts_in(events: Events, floor: float) -> list[tuple[Span, float]]:
-    """Each stretch that stands out from the series as a whole, with its events beyond the usual."""
-    baseline, times = _baseline(events, np.arange(len(events.counts))), events.series.times
+    """Return each burst that stands out from the whole series, with its number of extra events."""
+    baseline, times = _estimate_baseline(events, np.arange(len(events.counts))), events.series.times
     return [
         (
             Span(float(times[start]), float(times[stop - 1])),
             float((events.counts - baseline.rate * events.exposure)[start:stop].sum()),
         )
-        for start, stop in _stretches(events, baseline, floor, 1.0, earliest=0)
+        for start, stop in _significant_stretches(events, baseline, floor, 1.0, earliest=0)
     ]
 
 
-def _baseline(events: Events, positions: np.ndarray) -> _Baseline:
-    """Without the blocks that hold earlier trouble."""
-    # Overlapping rate windows make neighbours alike, so the scatter is taken of whole blocks.
+def supported_strength(events: float) -> float:
+    """Return the highest strength that this number of extra events can justify."""
+    return 8 * math.log1p(max(0.0, events) / thresholds.COUNT_SCALE)
+
+
+def _estimate_baseline(events: Events, positions: np.ndarray) -> _Baseline:
+    """Estimate the rate and burstiness at `positions`, leaving out blocks with earlier trouble."""
+    # Overlapping rate windows correlate neighbouring samples, so variance is measured on blocks.
     series = events.series
     size = min(2 * series.smear - 1, max(1, len(positions) // MIN_BASELINE))
     starts = np.arange(0, len(positions), size)
@@ -167,8 +164,8 @@ def _baseline(events: Events, positions: np.ndarray) -> _Baseline:
     # Trouble may fill most of either half, or all but the first few blocks.
     opening = rates[: max(MIN_BASELINE - 1, len(rates) // 10)]
     usual = min(median(rates[: half + 1]), median(rates[half:]), float(opening.max()))
-    calm = counts <= _TROUBLE_FACTOR * usual * exposure + _TROUBLE_EVENTS
-    counts, exposure = counts[calm], exposure[calm]
+    normal = counts <= _TROUBLE_FACTOR * usual * exposure + _TROUBLE_EVENTS
+    counts, exposure = counts[normal], exposure[normal]
     count, whole = float(counts.sum()), float(exposure.sum())
     if count <= 0 or len(counts) < 2:
         return _Baseline(count, whole, 1.0)
@@ -177,7 +174,7 @@ def _baseline(events: Events, positions: np.ndarray) -> _Baseline:
     return _Baseline(count, whole, max(1.0, burstiness))
 
 
-def _stretches(
+def _significant_stretches(
     events: Events,
     baseline: _Baseline,
     floor: float,
@@ -186,48 +183,60 @@ def _stretches(
     *,
     short: bool = False,
 ) -> list[Stretch]:
-    """Every significant stretch, in the baseline too, by time.
+    """Return every significant stretch in time order, including those in the baseline.
 
-    A `short` baseline proves little, so a stretch is then also tested against all before it.
+    A `short` baseline proves little, so each stretch is then also tested against all earlier steps.
     """
     counts, exposure, series = events.counts, events.exposure, events.series
-    # The rate above which a step speaks for trouble. In time, a slow trickle adds up.
+    # `bar` is the rate above which a step suggests trouble. It is low, as a trickle adds up.
     least = floor / 2 if series.unit is Unit.RATIO else floor / 30
     bar = max(_MIN_RISE * baseline.rate, baseline.rate + least)
     lull = max(series.smear, lull_samples(series.step))
-    gains, found, waiting = counts - bar * exposure, [], [Stretch(earliest, len(counts))]
+    gains, significant, waiting = counts - bar * exposure, [], [Stretch(earliest, len(counts))]
     for _ in range(_MAX_SEARCHES):
         if not waiting:
             break
         within = waiting.pop()
         if not (run := best_stretch(gains, within)):
             continue
-        # Again with a bar that suits this run, so that a stray event is not its onset.
+        # Search again with a bar fitted to this run, so that a stray event is not its onset.
         rate = events.rate(slice(*run))
         finer = max(bar, (rate - bar) / math.log(rate / bar))
         run = best_stretch(counts - finer * exposure, run) or run
         high = run.start + np.flatnonzero(gains[slice(*run)] > 0)
         longest = int(np.diff(high).argmax()) if len(high) > 1 else 0
-        gap = Stretch(int(high[longest]) + 1, int(high[min(longest + 1, len(high) - 1)]))
-        missed = (rate - baseline.rate) * float(exposure[slice(*gap)].sum())
-        if gap.stop - gap.start >= lull and missed >= _MISSED_EVENTS:
-            waiting += [Stretch(within.start, gap.start), Stretch(gap.stop, within.stop)]
+        pause = Stretch(int(high[longest]) + 1, int(high[min(longest + 1, len(high) - 1)]))
+        missed = (rate - baseline.rate) * float(exposure[slice(*pause)].sum())
+        if pause.stop - pause.start >= lull and missed >= _MISSED_EVENTS:
+            waiting += [Stretch(within.start, pause.start), Stretch(pause.stop, within.stop)]
             continue
         totals = float(counts[slice(*run)].sum()), float(exposure[slice(*run)].sum())
-        against = [baseline, _baseline(events, np.arange(run.start))] if short else [baseline]
-        significance = max(one.significance(*totals) for one in against)
+        references = (
+            [baseline, _estimate_baseline(events, np.arange(run.start))] if short else [baseline]
+        )
+        significance = max(reference.significance(*totals) for reference in references)
         if weight * significance >= thresholds.MIN_SIGNIFICANCE:
-            found.append(run)
+            significant.append(run)
             waiting += [Stretch(within.start, run.start), Stretch(run.stop, within.stop)]
     joined: list[Stretch] = []
-    for run in sorted(found):
+    for run in sorted(significant):
         if joined and run.start - joined[-1].stop < lull:
             run = Stretch(joined.pop().start, run.stop)
         joined.append(run)
     return joined
 
 
-def _shift(
+def _group_by_size(events: Events, stretches: list[Stretch]) -> list[list[Stretch]]:
+    """Group stretches by time. Blips are grouped apart, so that none becomes an outage's onset."""
+    sizes = {stretch: float(events.counts[slice(*stretch)].sum()) for stretch in stretches}
+    least = _MIN_FLAP_SHARE * max(sizes.values(), default=0)
+    blips = [stretch for stretch in stretches if sizes[stretch] < least]
+    large = [stretch for stretch in stretches if sizes[stretch] >= least]
+    times = events.series.times
+    return sorted(group_episodes(large, times) + group_episodes(blips, times))
+
+
+def _measure_episode(
     events: Events,
     baseline: _Baseline,
     group: list[Stretch],
@@ -235,24 +244,25 @@ def _shift(
     floor: float,
     weight: float,
 ) -> Shift:
+    """Measure one episode. Its strength is limited by its size, its significance and its count."""
     series, start, stop = events.series, group[0].start, group[-1].stop
-    whole = np.concatenate([np.arange(*one) for one in group])
-    inside = whole[whole >= first]  # what came before dates it, but is no figure of the window
+    whole = np.concatenate([np.arange(*stretch) for stretch in group])
+    inside = whole[whole >= first]  # earlier steps only date the onset
     before, during = baseline.rate, events.rate(inside)
     count, exposure = float(events.counts[inside].sum()), float(events.exposure[inside].sum())
     totals = float(events.counts[whole].sum()), float(events.exposure[whole].sum())
     significance = weight * baseline.significance(*totals)
-    felt = during
+    averaged = during
     if series.unit is Unit.RATIO:
         seconds = max(thresholds.ERROR_RATE_SECONDS, (stop - start) * series.step)
-        felt = before + (during - before) * min(1.0, len(whole) * series.step / seconds)
-    size = math.log((felt + floor) / (before + floor)) / MIN_SPREAD
-    if felt < during:  # requests that fail in one moment are not independent
+        averaged = before + (during - before) * min(1.0, len(whole) * series.step / seconds)
+    size = math.log((averaged + floor) / (before + floor)) / MIN_SPREAD
+    if averaged < during:  # requests that fail in one moment are not independent
         significance = min(significance, 2 * size)
     if series.unit is not Unit.RATIO and during > 10 * before:
         size = max(size, _STRENGTH_IF_NEW)
     strength = min(size, significance, supported_strength(weight * (count - before * exposure)))
-    # It is over once the calm has outlasted its own gaps, and the usual wait for an event.
+    # It has ended once it is quiet for longer than its own pauses, and events are overdue.
     high = start + np.flatnonzero(events.counts[start:stop] > before * events.exposure[start:stop])
     quiet, pause = len(series.times) - stop, int(np.diff(high).max(initial=1))
     overdue = (during - before) * float(events.exposure[stop:].sum()) >= _MISSED_EVENTS / 2

@@ -1,4 +1,4 @@
-"""Matches what people call a service to the names that the sources have."""
+"""Matches what people call a service to its name in the sources, and splits text for search."""
 
 import re
 import unicodedata
@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from difflib import SequenceMatcher
 
-NOUNS = {
+# Everyday Chinese nouns for services with English names. Each counts only if that service exists.
+_CHINESE_NOUNS = {
     "订单": ["order"],
     "支付": ["payment", "pay"],
     "库存": ["inventory", "stock"],
@@ -29,6 +30,7 @@ NOUNS = {
 _WORD = re.compile(r"[a-z0-9]+|[^\W\x00-\x7f]")  # each Chinese character is a word
 _SUFFIX = re.compile(r"(?<=.)(services?|svc|服务)$")
 _PLURAL = re.compile(r"(?<=...)(?<!s)s$")
+# Phrases in which "order" or 用户 ("user") does not mean a service.
 _IDIOMS = re.compile(
     r"\b(in|out of) order\b(?![-_ ]?(service|svc))"
     r"|用户(?=反[馈映]|投诉|说|报告|抱怨)|(?<=哪些|多少)用户",
@@ -41,26 +43,20 @@ _MAX_NAME_WORDS = 12
 
 # Han, kana and hangul: scripts in which spaces do not mark where a word ends.
 _CJK = "\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uac00-\ud7af\U00020000-\U0002ffff"
-_RUNS = re.compile(f"([{_CJK}]+)|([^\\W_{_CJK}]+)")
+_CJK_RUN_OR_WORD = re.compile(f"([{_CJK}]+)|([^\\W_{_CJK}]+)")
 _ACCENTS = re.compile("[\u0300-\u036f]")
 
 
-def _words(text: str) -> list[str]:
-    return _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
-
-
-def _loose(spelling: str) -> str:
-    return _PLURAL.sub("", re.sub(r"(?<=..)ies$", "y", _SUFFIX.sub("", spelling)))
-
-
 class ServiceNames:
+    """Looks up the known services by name, by alias or by a loose spelling."""
+
     def __init__(
         self,
         known: Collection[str],
         aliases: Mapping[str, str],
         plain: Mapping[str, str] | None = None,
     ) -> None:
-        """`plain` gives `checkout` for `shop/checkout`, so that one word finds all namesakes."""
+        """`plain` maps `shop/checkout` to `checkout`, so that one word finds all of that name."""
         self.known, self._aliases, self._plain = sorted({*known}), aliases, plain or {}
         self._exact: defaultdict[str, list[str]] = defaultdict(list)
         self._loose: defaultdict[str, list[str]] = defaultdict(list)
@@ -73,73 +69,81 @@ class ServiceNames:
     def _add(self, name: str, services: list[str]) -> None:
         if spelling := "".join(_words(name)):
             self._exact[spelling] += services
-            self._loose[_loose(spelling)] += services
+            self._loose[_loose_spelling(spelling)] += services
 
     def _lookup(self, words: list[str]) -> list[str]:
         spelling = "".join(words)
-        found = self._exact.get(spelling) or self._loose.get(_loose(spelling))
-        translated = (self._lookup(_words(name)) for name in NOUNS.get(_loose(spelling), ()))
-        return list(dict.fromkeys(found or next(filter(None, translated), [])))
+        services = self._exact.get(spelling) or self._loose.get(_loose_spelling(spelling))
+        english = _CHINESE_NOUNS.get(_loose_spelling(spelling), ())
+        translated = (self._lookup(_words(name)) for name in english)
+        return list(dict.fromkeys(services or next(filter(None, translated), [])))
 
     def resolve(self, name: str) -> list[str]:
-        """Forgives case, separators, a plural and a -service suffix; the closest spelling wins."""
-        exact = [one for one in self.known if name in (one, self._plain.get(one))]
+        """Return the closest matches, ignoring case, separators, plurals and a -service suffix."""
+        exact = [service for service in self.known if name in (service, self._plain.get(service))]
         return exact or self._lookup(_words(name))
 
     def including(self, services: Collection[str]) -> "ServiceNames":
         return ServiceNames({*self.known, *services}, self._aliases, self._plain)
 
     def named_in(self, question: str, *, plurals: bool = True) -> list[str]:
-        """Without `plurals`, "users", "orders" and 订单 are plain words."""
+        """Return the services that a question mentions.
+
+        If `plurals` is false, "users", "orders" and 订单 are ordinary words unless they match
+        exactly.
+        """
         words = _words(_IDIOMS.sub(" ", question))
-        found: list[str] = []
+        mentioned: list[str] = []
         start = 0
         while start < len(words):
             # The longest phrase wins: "order history" is not "order".
             for stop in range(min(len(words), start + _MAX_NAME_WORDS), start, -1):
                 spelling = "".join(words[start:stop])
-                everyday = _PLURAL.search(spelling) or spelling in NOUNS
+                everyday = _PLURAL.search(spelling) or spelling in _CHINESE_NOUNS
                 plain_word = not plurals and everyday and spelling not in self._exact
                 if not plain_word and (services := self._lookup(words[start:stop])):
-                    spelt = [n for n in services if self._plain.get(n, n) in question] or services
-                    found += self._placed(spelt, words[:start] + words[stop:])
+                    spelt = [name for name in services if self._plain.get(name, name) in question]
+                    other_words = words[:start] + words[stop:]
+                    mentioned += self._narrow_by_place(spelt or services, other_words)
                     start = stop - 1
                     break
             start += 1
-        return list(dict.fromkeys(found))
+        return list(dict.fromkeys(mentioned))
 
-    def _placed(self, namesakes: list[str], words: list[str]) -> list[str]:
-        """Of `shop/checkout` and `staging/checkout`, "checkout in staging" is the second."""
-        said = f" {' '.join(words)} "
+    def _narrow_by_place(self, namesakes: list[str], words: list[str]) -> list[str]:
+        """Choose among services of one name: "checkout in staging" is `staging/checkout`."""
+        text = f" {' '.join(words)} "
 
         def is_meant(name: str) -> bool:
             places = name.removesuffix(self._plain.get(name, name)).split("/")
-            return any(f" {' '.join(_words(place))} " in said for place in places if _words(place))
+            return any(f" {' '.join(_words(place))} " in text for place in places if _words(place))
 
         return list(filter(is_meant, namesakes)) or namesakes
 
     def unknown_in(self, question: str) -> list[str]:
-        """What is plainly meant as a service's name, and is none."""
+        """Return the words that end in -service or -svc, but match no known service."""
         names = dict.fromkeys(_SPELT_AS_A_SERVICE.findall(question))
         return [name for name in names if not self.resolve(name)]
 
     def nearest(self, name: str, most: int = 3) -> list[str]:
-        wanted = _loose("".join(_words(name)))
+        """Return the known names that are spelled most like `name`, as suggestions."""
+        wanted = _loose_spelling("".join(_words(name)))
 
         def likeness(service: str) -> float:
-            spelling = _loose("".join(_words(service)))
+            spelling = _loose_spelling("".join(_words(service)))
             return SequenceMatcher(None, wanted, spelling).ratio() + (wanted in spelling)
 
         return sorted(self.known, key=likeness, reverse=True)[:most]
 
 
 def search_terms(text: str) -> list[str]:
-    """Folded words, and CJK as overlapping pairs of characters, in order and with repeats.
+    """Split text into full-text search terms: folded words, and overlapping CJK character pairs.
 
-    A term is letters and digits only, so between double quotes it is never FTS5 syntax.
+    Order and repeats are kept. A term has only letters and digits, so between double quotes it is
+    never FTS5 syntax.
     """
     terms = []
-    for characters, word in _RUNS.findall(fold(text)):
+    for characters, word in _CJK_RUN_OR_WORD.findall(fold(text)):
         if word or len(characters) == 1:
             terms.append(word or characters)
         else:
@@ -148,8 +152,17 @@ def search_terms(text: str) -> list[str]:
 
 
 def fold(text: str) -> str:
-    """Without case, accents and full-width forms."""
+    """Remove case, accents and full-width forms from text."""
     if text.isascii():
         return text.lower()
     plain = _ACCENTS.sub("", unicodedata.normalize("NFKD", text).casefold())
     return unicodedata.normalize("NFC", plain)
+
+
+def _words(text: str) -> list[str]:
+    return _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
+
+
+def _loose_spelling(spelling: str) -> str:
+    """Remove a -service suffix and a plural ending."""
+    return _PLURAL.sub("", re.sub(r"(?<=..)ies$", "y", _SUFFIX.sub("", spelling)))

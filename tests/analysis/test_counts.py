@@ -17,17 +17,20 @@ def episodes(failed, requests):
     series = Series(
         "api", Signal.ERRORS, "error rate", Unit.RATIO, TIMES, shares, "", requests=requests / STEP
     )
-    return [one for one in find_excesses(Events.of(series), WINDOW) if one.abnormal]
+    return [shift for shift in find_excesses(Events.of(series), WINDOW) if shift.abnormal]
 
 
 def noise(seed):
-    chance = np.random.default_rng(seed)
-    requests = chance.poisson(STEP * 10 ** chance.uniform(-1, 2.3), len(TIMES))
-    return chance.binomial(requests, chance.uniform(0.0002, 0.002)), requests
+    rng = np.random.default_rng(seed)
+    requests = rng.poisson(STEP * 10 ** rng.uniform(-1, 2.3), len(TIMES))
+    return rng.binomial(requests, rng.uniform(0.0002, 0.002)), requests
 
 
 def test_chance_alone_never_reaches_the_strength_of_an_incident():
-    assert max((one.strength for s in range(300) for one in episodes(*noise(s))), default=0) < 8
+    assert (
+        max((shift.strength for seed in range(300) for shift in episodes(*noise(seed))), default=0)
+        < 8
+    )
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -35,16 +38,16 @@ def test_one_bad_step_is_found_and_counted(seed):
     failed, requests = noise(seed)
     failed[200] = requests[200] = max(80, requests[200])
 
-    [found] = [one for one in episodes(failed, requests) if one.strength > 7]
+    [episode] = [shift for shift in episodes(failed, requests) if shift.strength > 7]
 
-    assert found.span.start <= TIMES[200] <= found.span.end
-    assert found.counts.count == pytest.approx(failed[200], abs=12)
+    assert episode.span.start <= TIMES[200] <= episode.span.end
+    assert episode.counts.count == pytest.approx(failed[200], abs=12)
 
 
 def test_the_same_share_of_fewer_requests_weighs_less():
     def strength(requests):
         failed = np.where((TIMES > 1.5 * HOUR) & (TIMES < 1.55 * HOUR), requests / 10, 0)
-        return max((one.strength for one in episodes(failed, requests)), default=0)
+        return max((shift.strength for shift in episodes(failed, requests)), default=0)
 
     assert strength(2) == 0 < strength(20) < strength(2000)
 
@@ -60,4 +63,4 @@ def test_two_bursts_far_apart_are_two_episodes():
     failed = np.zeros(len(TIMES))
     failed[[130, 220]] = 100
 
-    assert [one.span.start for one in episodes(failed, 600)] == [TIMES[220], TIMES[130]]
+    assert [shift.span.start for shift in episodes(failed, 600)] == [TIMES[220], TIMES[130]]

@@ -1,1 +1,1 @@
-"""From log lines to levels, events and message templates."""
+"""Turns log lines into levels, events and message templates."""

@@ -1,4 +1,4 @@
-"""Turns log lines into events, each with its message and its stack trace."""
+"""Turns JSON, logfmt or plain lines into events, with their Java, Python, Go or Node traces."""
 
 import json
 import re
@@ -36,7 +36,7 @@ _TIME = r"(?:\d{4}[-/]\d\d[-/]\d\d[T ])?\d\d:\d\d:\d\d(?:[.,]\d++)?(?:Z|[ ]?[-+]
 _LEADING_TIME = re.compile(rf"\[?{_TIME}\]?[ \t]++")
 _KLOG_HEADER = re.compile(r"\d{4} [\d:.]++ ++\d++ \S+?\] ")
 _SPRING_HEADER = re.compile(r"(?: ++\[[^]]*+\])? *+\d*+ --- (?:\[[^]]*+\] ++)*+\S++ ++: ")
-_CONTEXT = rf"""
+_HEADER_CONTEXT = rf"""
     (?:
         (?:\[{_TIME}\]|{_TIME})
         # A thread, a logger or ids; but `[checkout] failed` and `[id: 7] lost` are messages.
@@ -57,11 +57,11 @@ _LOGGER = r"""
       | [\w.-]++(?=\t[^{])                       # zap
     )[ \t]++
 """
-# What stands between the level and the message.
+# Matches everything between the level and the message.
 _HEADER_REST = re.compile(
     rf"""
     (?: :[\w.]++:(?!\d) | \[\d++\] | /[\w-]++\] | \ *+[\]>|:] )? [ \t]*+
-    (?:{_CONTEXT})*+ (?:{_LOGGER})? (?:{_CONTEXT})*+
+    (?:{_HEADER_CONTEXT})*+ (?:{_LOGGER})? (?:{_HEADER_CONTEXT})*+
     """,
     re.VERBOSE,
 )
@@ -70,7 +70,7 @@ _FAILED_REQUEST = re.compile(rf"{FAILED_REQUEST}(?: [A-Z][A-Z,]*+\b)?", re.ASCII
 _REST_OF_TARGET = re.compile(r'^("\w++ [^ ?"]{0,80}+)[^ "]*+')
 _SENTENCE = re.compile(r"(?:^| )[A-Za-z][a-z]++ [a-z]++ $")
 
-_PART = re.compile(
+_STACK_LINE = re.compile(
     r"""
       (?P<CRASH> panic:\ | fatal\ error:\ | Exception\ in\ thread )
     | (?P<CAUSED_BY> Caused\ by:\ )
@@ -91,42 +91,91 @@ _PART = re.compile(
     """,
     re.VERBOSE | re.ASCII,
 )
-_CLASS = re.compile(r"[A-Za-z_][\w.$]*+(?=:| \[|\s*+$)", re.ASCII)
+_CLASS_NAME = re.compile(r"[A-Za-z_][\w.$]*+(?=:| \[|\s*+$)", re.ASCII)
 _THREAD = re.compile(r'Exception in thread "[^"]*+" ')
-_NAME = re.compile(r"(?<![\w.$])[A-Za-z][\w$]*+(?:\.[A-Za-z][\w$]*+)*+", re.ASCII)
+_DOTTED_NAME = re.compile(r"(?<![\w.$])[A-Za-z][\w$]*+(?:\.[A-Za-z][\w$]*+)*+", re.ASCII)
 _EXCEPTION_NAME = re.compile(r"[A-Z]\w{0,80}(?:Exception|Error)(?:\$\w+)?")
 _GO_PANIC = "panic"
 
-# The longest pause, in seconds, between two lines of one event.
-_MAX_PAUSE = 1.0
-# Lines this close were written in one go. A busy service always has some info line just before
-# a crash, so only this much ties a trace to a line that is not itself trouble.
-_SAME_WRITE = 0.05
-_MAX_PREFIX = 400
+_MAX_PAUSE_SECONDS = 1.0  # between two lines of one event
+# Lines this close were written together. A busy service always has an info line just before a
+# crash, so a trace is joined to a line below warning level only within this many seconds.
+_SAME_WRITE_SECONDS = 0.05
+_MAX_PREFIX_LENGTH = 400
 _TRACE_AFTER_A_PREFIX = re.compile(
     r"(?<= )(?:(?P<python>Traceback \(most recent call last\):$)|goroutine \d+ \["
     r"|\s++at [\w.$<>/]++ ?\("
     r"|(?P<header>(?:[a-z]\w*+\.)++[A-Z][\w$]*(?:Exception|Error)(?::|$)))"
 )
-_DIGITS = str.maketrans("123456789", "0" * 9)
+_DIGITS_TO_ZERO = str.maketrans("123456789", "0" * 9)
 
 
-class ParsedLine(NamedTuple):
+class StackLineKind(Enum):
+    CRASH = auto()  # `panic: …`, `Exception in thread …`
+    HEADER = auto()  # `java.io.IOException: …`, `ValueError: …`
+    CAUSED_BY = auto()
+    TRACEBACK = auto()
+    CHAIN = auto()  # Python's sentence between two tracebacks
+    GOROUTINE = auto()
+    FRAME = auto()
+    INDENTED = auto()  # source code in a trace, or any other continuation
+
+
+_TRACE_OPENINGS = (
+    StackLineKind.CRASH,
+    StackLineKind.HEADER,
+    StackLineKind.CAUSED_BY,
+    StackLineKind.TRACEBACK,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class LogEvent:
+    """One thing that a service logged. With a stack trace, it can cover many lines."""
+
+    time: float
+    service: str
     level: Level
     message: str
-    # What may hold a stack trace: the message's further lines, and fields such as `stack_trace`.
+    exception: str | None  # the root cause's short class name
+    cause: str  # that exception's line, or ""
+    line: str  # the first line, as it was logged
+
+    @property
+    def speaks_of_failure(self) -> bool:
+        return speaks_of_failure(f"{self.message} {self.cause}")
+
+    @property
+    def is_trouble(self) -> bool:
+        return self.level >= Level.WARNING or self.speaks_of_failure
+
+
+def read_events(lines: Iterable[LogLine]) -> list[LogEvent]:
+    """Return the events in the lines, in time order. Lines with equal times keep their order."""
+    events: list[_OpenEvent] = []
+    streams: defaultdict[tuple[str, str], _Stream] = defaultdict(_Stream)
+    for line in sorted(lines, key=attrgetter("time")):
+        if event := streams[line.service, line.stream].read(line):
+            events.append(event)
+    return [event.finish() for event in events if not event.absorbed]
+
+
+class _ParsedLine(NamedTuple):
+    level: Level
+    message: str
+    # Text that may hold a stack trace: the message's other lines, and fields like `stack_trace`.
     details: str = ""
 
 
-def read_entry(text: str, marker: Marker) -> ParsedLine:
-    """Splits printable text, whose level marker is known, into its message and the rest."""
+def _parse_entry(text: str, marker: Marker) -> _ParsedLine:
+    """Split a log entry into its level, its message and its details. `text` must be printable."""
     first, _, rest = text.partition("\n")
-    fields = _fields(first, marker)
+    fields = _structured_fields(first, marker)
     if fields is None:
-        return ParsedLine(marker.level, _plain_message(first, marker), rest)
+        return _ParsedLine(marker.level, _plain_message(first, marker), rest)
     if not marker.is_field and isinstance(wrapped := fields.get("log"), str):
         wrapped = printable(wrapped)
-        return read_entry(wrapped, find_marker(wrapped))
+        return _parse_entry(wrapped, find_marker(wrapped))
 
     message, _, more = printable(_first_text(fields, _MESSAGE_KEYS)).strip().partition("\n")
     details = [more, rest]
@@ -142,11 +191,12 @@ def read_entry(text: str, marker: Marker) -> ParsedLine:
         error = printable(_error_text(fields)).strip().partition("\n")[0]
         if error not in message:
             message = f"{message}: {error}" if message else error
-        details += map(printable, _traces(fields))
-    return ParsedLine(marker.level, message or first.strip(), "\n".join(filter(None, details)))
+        details += map(printable, _trace_fields(fields))
+    return _ParsedLine(marker.level, message or first.strip(), "\n".join(filter(None, details)))
 
 
-def _fields(line: str, marker: Marker) -> Mapping[str, object] | None:
+def _structured_fields(line: str, marker: Marker) -> Mapping[str, object] | None:
+    """Return the fields of a JSON or logfmt line, or None if the line is plain text."""
     if line.startswith("{"):
         return _json_object(line)
     if marker.level and not marker.is_field:
@@ -195,8 +245,8 @@ def _error_text(fields: Mapping[str, object]) -> str:
     return ""
 
 
-def _traces(fields: Mapping[str, object]) -> Iterator[str]:
-    """The fullest account comes last, as the last exception named counts as the root cause."""
+def _trace_fields(fields: Mapping[str, object]) -> Iterator[str]:
+    """Yield the fields that may hold a trace, fullest last, as the last exception is the cause."""
     for key in _ERROR_KEYS + _TRACE_KEYS:
         value = fields.get(key)
         if isinstance(value, str):
@@ -210,6 +260,7 @@ def _traces(fields: Mapping[str, object]) -> Iterator[str]:
 
 
 def _plain_message(line: str, marker: Marker) -> str:
+    """Return a plain line without its header, such as the time, level, thread and logger."""
     if marker.level and not marker.end and (access := _FAILED_REQUEST.match(line)):
         # The client, the sizes and the user agent vary, and say nothing of the failure.
         return _REST_OF_TARGET.sub(r"\1", access[0][access[0].index('] "') + 2 :])
@@ -228,39 +279,25 @@ def _plain_message(line: str, marker: Marker) -> str:
     return line[start:].strip() or line.strip()
 
 
-class StackLineKind(Enum):
-    CRASH = auto()  # `panic: …`, `Exception in thread …`
-    HEADER = auto()  # `java.io.IOException: …`, `ValueError: …`
-    CAUSED_BY = auto()
-    TRACEBACK = auto()
-    CHAIN = auto()  # Python's sentence between two tracebacks
-    GOROUTINE = auto()
-    FRAME = auto()
-    INDENTED = auto()  # source code in a trace, or any other continuation
-
-
 def part_of_trace(line: str) -> StackLineKind | None:
-    match = _PART.match(line)
+    """Return which kind of stack trace line this is, or None if it is not part of a trace."""
+    match = _STACK_LINE.match(line)
     return StackLineKind[match.lastgroup] if match and match.lastgroup else None
 
 
-def named_exception(message: str) -> tuple[str | None, str]:
-    """The last exception class in a message, as wrappers come first, and the text from there."""
+def _exception_in(message: str) -> tuple[str | None, str]:
+    """Return the last, innermost exception class in a message, and the text from there on."""
     if "Exception" in message or "Error" in message:
-        for name in reversed(list(_NAME.finditer(message))):
-            short = _short(name[0])
+        for name in reversed(list(_DOTTED_NAME.finditer(message))):
+            short = _short_class_name(name[0])
             if _EXCEPTION_NAME.fullmatch(short):
                 return short, message[name.start() :].removesuffix("] with root cause")
     return None, ""
 
 
-def _short(name: str) -> str:
-    return name.rstrip(".").rpartition(".")[2]
-
-
 @dataclass(slots=True)
-class StackTrace:
-    """What the lines of one stack trace have told so far."""
+class _StackTrace:
+    """The state of a stack trace that is being read line by line."""
 
     exception: str | None = None
     cause: str = ""
@@ -270,86 +307,45 @@ class StackTrace:
     # A Python traceback is open: its first unindented line names the exception.
     awaits_exception: bool = False
 
-    def part_of(self, line: str) -> StackLineKind | None:
-        """As `part_of_trace`, but knows that `socket.timeout: …` can end a traceback."""
-        part = part_of_trace(line)
-        if part is None and self.awaits_exception and _CLASS.match(line):
+    def kind_of(self, line: str) -> StackLineKind | None:
+        """Classify a line, allowing for a name like `socket.timeout` at the end of a traceback."""
+        kind = part_of_trace(line)
+        if kind is None and self.awaits_exception and _CLASS_NAME.match(line):
             return StackLineKind.HEADER
-        return part
+        return kind
 
-    def add(self, part: StackLineKind, line: str) -> None:
-        if part is StackLineKind.CRASH and not line.startswith("Exception"):
+    def add(self, kind: StackLineKind, line: str) -> None:
+        if kind is StackLineKind.CRASH and not line.startswith("Exception"):
             self.exception, self.cause = _GO_PANIC, line.strip()
-        elif part is StackLineKind.CRASH:
-            if thread := _THREAD.match(line):  # Python's has no name on this line
-                self._name(line[thread.end() :])
-        elif part is StackLineKind.CAUSED_BY:
-            self._name(line.removeprefix("Caused by: "))
-        elif part is StackLineKind.HEADER:
-            self._name(line)
-        self.has_frames |= part is StackLineKind.FRAME
-        self.has_goroutines |= part is StackLineKind.GOROUTINE
-        if part in (StackLineKind.TRACEBACK, StackLineKind.HEADER):
-            self.awaits_exception = part is StackLineKind.TRACEBACK
-        self.last = part
+        elif kind is StackLineKind.CRASH:
+            if thread := _THREAD.match(line):  # Python names no exception on this line
+                self._set_exception(line[thread.end() :])
+        elif kind is StackLineKind.CAUSED_BY:
+            self._set_exception(line.removeprefix("Caused by: "))
+        elif kind is StackLineKind.HEADER:
+            self._set_exception(line)
+        self.has_frames |= kind is StackLineKind.FRAME
+        self.has_goroutines |= kind is StackLineKind.GOROUTINE
+        if kind in (StackLineKind.TRACEBACK, StackLineKind.HEADER):
+            self.awaits_exception = kind is StackLineKind.TRACEBACK
+        self.last = kind
 
     def add_text(self, text: str) -> None:
         for line in text.split("\n"):
-            if part := self.part_of(line):
-                self.add(part, line)
+            if kind := self.kind_of(line):
+                self.add(kind, line)
 
     def root_cause(self, message: str) -> tuple[str | None, str]:
-        """The exception's short name and its line, from the trace or else from the message."""
+        """Return the exception's short name and line, from the trace or else from the message."""
         if self.exception:
             return self.exception, self.cause
-        if self.has_goroutines and _GO_PANIC in message:  # one that a server recovered from
+        if self.has_goroutines and _GO_PANIC in message:  # a panic that the server recovered from
             return _GO_PANIC, message
-        return named_exception(message)
+        return _exception_in(message)
 
-    def _name(self, line: str) -> None:
-        if name := _CLASS.match(line):
-            self.exception, self.cause = _short(name[0]), line.strip()
-
-
-_OPENINGS = (
-    StackLineKind.CRASH,
-    StackLineKind.HEADER,
-    StackLineKind.CAUSED_BY,
-    StackLineKind.TRACEBACK,
-)
-
-
-@dataclass(frozen=True, slots=True)
-class LogEvent:
-    time: float
-    service: str
-    level: Level
-    message: str
-    exception: str | None  # the root cause's short class name
-    cause: str  # that exception's line, or ""
-    line: str  # the first line, as it was logged
-
-    @property
-    def speaks_of_failure(self) -> bool:
-        return speaks_of_failure(f"{self.message} {self.cause}")
-
-    @property
-    def is_trouble(self) -> bool:
-        return self.level >= Level.WARNING or self.speaks_of_failure
-
-
-def read_events(lines: Iterable[LogLine]) -> list[LogEvent]:
-    """The events in the lines, by time. Lines with equal times are read in the order given."""
-    drafts: list[_OpenEvent] = []
-    streams: defaultdict[tuple[str, str], _Stream] = defaultdict(_Stream)
-    for line in sorted(lines, key=attrgetter("time")):
-        if draft := streams[line.service, line.stream].read(line):
-            drafts.append(draft)
-    return [draft.finish() for draft in drafts if not draft.absorbed]
-
-
-def _blanked(text: str) -> str:
-    return text.translate(_DIGITS)
+    def _set_exception(self, line: str) -> None:
+        if name := _CLASS_NAME.match(line):
+            self.exception, self.cause = _short_class_name(name[0]), line.strip()
 
 
 @dataclass(slots=True)
@@ -358,8 +354,8 @@ class _OpenEvent:
 
     source: LogLine
     level: Level
-    message: str  # empty where a trace has no line before it
-    trace: StackTrace
+    message: str  # empty if the event starts with a traceback
+    trace: _StackTrace
     absorbed: bool = False  # it turned out to be a line in the middle of another event
 
     def finish(self) -> LogEvent:
@@ -371,24 +367,26 @@ class _OpenEvent:
             self.source.time, self.source.service, level, message, exception, cause, line
         )
 
-    def takes(self, part: StackLineKind, pause: float) -> bool:
-        """Whether a line of a trace, after this pause, belongs to this event."""
+    def accepts(self, kind: StackLineKind, pause: float) -> bool:
+        """Return whether a stack trace line that comes after `pause` belongs to this event."""
         trace = self.trace
-        if part is StackLineKind.CRASH:
+        if kind is StackLineKind.CRASH:
             return False
         if trace.last is None:
-            if part is StackLineKind.INDENTED:
-                return self.level >= Level.WARNING
-            return self.level >= Level.WARNING or part not in _OPENINGS or pause <= _SAME_WRITE
-        if part is StackLineKind.HEADER:
+            if self.level >= Level.WARNING:
+                return True
+            if kind in _TRACE_OPENINGS:
+                return pause <= _SAME_WRITE_SECONDS
+            return kind is not StackLineKind.INDENTED
+        if kind is StackLineKind.HEADER:
             return trace.awaits_exception or trace.exception is None
         if (
-            part is StackLineKind.TRACEBACK
+            kind is StackLineKind.TRACEBACK
             and trace.exception
             and trace.last is not StackLineKind.CHAIN
         ):
             # Where the frames were filtered out, so was the sentence that chains two tracebacks.
-            return not trace.has_frames and pause <= _SAME_WRITE
+            return not trace.has_frames and pause <= _SAME_WRITE_SECONDS
         return True
 
 
@@ -398,87 +396,97 @@ class _Stream:
 
     open: _OpenEvent | None = None
     last_time: float = 0.0
-    # Bare lines since the open event: the rest of its message, if its trace goes on after them.
-    strays: list[_OpenEvent] = field(default_factory=list)
+    # Bare lines since the open event. If its trace continues after them, they were part of it.
+    bare_lines: list[_OpenEvent] = field(default_factory=list)
     in_orphan_frames: bool = False
     last_text: str = ""
-    prefix: str = ""  # what the logger puts before each line of the open trace, digits blanked
+    prefix: str = ""  # the logger's prefix on each line of the open trace, with digits zeroed
 
     def read(self, line: LogLine) -> _OpenEvent | None:
-        """The event that this line starts, if it starts one."""
+        """Read one line, and return the event that it starts, if any."""
         text = printable(line.text).lstrip("\n")
         if not text or text.isspace():
             return None
         pause, self.last_time = line.time - self.last_time, line.time
-        if pause > _MAX_PAUSE:
+        if pause > _MAX_PAUSE_SECONDS:
             self._reopen(None)
 
         text = self._without_prefix(text, pause)
         marker = find_marker(text)
-        part = None
+        kind = None
         if not marker.end or text.startswith("panic: "):
             first = text.partition("\n")[0]
-            part = self.open.trace.part_of(first) if self.open else part_of_trace(first)
-        if part is None:
+            kind = self.open.trace.kind_of(first) if self.open else part_of_trace(first)
+        if kind is None:
             return self._start(line, text, marker)
-        if self.open and self.open.takes(part, pause):
-            self._extend(self.open, part, text)
+        if self.open and self.open.accepts(kind, pause):
+            self._extend(self.open, kind, text)
             return None
-        if part in _OPENINGS:
-            return self._start_with_trace(line, text, part)
-        if part is StackLineKind.INDENTED and not self.in_orphan_frames:
+        if kind in _TRACE_OPENINGS:
+            return self._start_with_trace(line, text, kind)
+        if kind is StackLineKind.INDENTED and not self.in_orphan_frames:
             return self._start(line, text, marker)
         self.in_orphan_frames = True
         return None
 
     def _without_prefix(self, text: str, pause: float) -> str:
-        """Some loggers write their time and level before every line of a stack trace."""
+        """Remove the time and level that some loggers put before every line of a stack trace."""
         previous, self.last_text = self.last_text, text
-        if self.open and self.prefix and _blanked(text[: len(self.prefix)]) == self.prefix:
+        if self.open and self.prefix and _zero_digits(text[: len(self.prefix)]) == self.prefix:
             rest = text[len(self.prefix) :]
-            if self.open.trace.part_of(rest):
+            if self.open.trace.kind_of(rest):
                 return rest
         self.prefix = ""
-        found = _TRACE_AFTER_A_PREFIX.search(text, 1, _MAX_PREFIX) if "\n" not in text else None
-        if not found or "{" in (prefix := _blanked(text[: found.start()])) or "0" not in prefix:
+        match = (
+            _TRACE_AFTER_A_PREFIX.search(text, 1, _MAX_PREFIX_LENGTH) if "\n" not in text else None
+        )
+        if not match or "{" in (prefix := _zero_digits(text[: match.start()])) or "0" not in prefix:
             return text
-        if not found["python"]:  # this must go on from a line with the same prefix
-            same_write = self.open and pause <= _SAME_WRITE and not self.open.trace.last
-            if not (same_write and _blanked(previous[: len(prefix)]) == prefix):
+        if not match["python"]:  # it must continue a line with the same prefix
+            same_write = self.open and pause <= _SAME_WRITE_SECONDS and not self.open.trace.last
+            if not (same_write and _zero_digits(previous[: len(prefix)]) == prefix):
                 return text
-            if found["header"] and named_exception(previous)[0]:
+            if match["header"] and _exception_in(previous)[0]:
                 return text
         self.prefix = prefix
         return text[len(prefix) :]
 
     def _start(self, line: LogLine, text: str, marker: Marker) -> _OpenEvent:
-        entry = read_entry(text, marker)
-        draft = _OpenEvent(line, entry.level, entry.message, StackTrace())
+        entry = _parse_entry(text, marker)
+        event = _OpenEvent(line, entry.level, entry.message, _StackTrace())
         if entry.details:
-            draft.trace.add_text(entry.details)
+            event.trace.add_text(entry.details)
         # A timestamp, an address or JSON opens a record of its own.
         is_bare = not entry.level and not text[0].isdigit() and text[0] not in "{["
         if is_bare and self.open and (self.open.level >= Level.WARNING or self.open.trace.last):
-            self.strays.append(draft)
+            self.bare_lines.append(event)
         else:
-            self._reopen(draft)
-        return draft
+            self._reopen(event)
+        return event
 
-    def _start_with_trace(self, line: LogLine, text: str, part: StackLineKind) -> _OpenEvent:
-        message = "" if part is StackLineKind.TRACEBACK else text.partition("\n")[0].strip()
-        draft = _OpenEvent(line, Level.ERROR, message, StackTrace())
-        draft.trace.add_text(text)
-        self._reopen(draft)
-        return draft
+    def _start_with_trace(self, line: LogLine, text: str, kind: StackLineKind) -> _OpenEvent:
+        message = "" if kind is StackLineKind.TRACEBACK else text.partition("\n")[0].strip()
+        event = _OpenEvent(line, Level.ERROR, message, _StackTrace())
+        event.trace.add_text(text)
+        self._reopen(event)
+        return event
 
-    def _extend(self, draft: _OpenEvent, part: StackLineKind, text: str) -> None:
-        draft.trace.add_text(text)
-        if part is not StackLineKind.INDENTED:
-            for stray in self.strays:
-                stray.absorbed = True
-            self.strays.clear()
+    def _extend(self, event: _OpenEvent, kind: StackLineKind, text: str) -> None:
+        event.trace.add_text(text)
+        if kind is not StackLineKind.INDENTED:
+            for bare_line in self.bare_lines:
+                bare_line.absorbed = True
+            self.bare_lines.clear()
 
-    def _reopen(self, draft: _OpenEvent | None) -> None:
-        self.open = draft
-        self.strays.clear()
+    def _reopen(self, event: _OpenEvent | None) -> None:
+        self.open = event
+        self.bare_lines.clear()
         self.in_orphan_frames = False
+
+
+def _short_class_name(name: str) -> str:
+    return name.rstrip(".").rpartition(".")[2]
+
+
+def _zero_digits(text: str) -> str:
+    return text.translate(_DIGITS_TO_ZERO)

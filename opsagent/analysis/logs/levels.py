@@ -1,4 +1,12 @@
-"""The level of a log line, and whether it speaks of failure."""
+"""Finds the level of a log line, and whether its text describes a failure.
+
+`RULES` selects lines both here and on a log server, so its patterns use only what RE2 and Python
+share: no lookaround, no whitespace class (they disagree on it), and `$` only where a newline would
+do as well. Each is anchored and reads an entry's first line, so none is slow on a long one.
+
+Keep them small and free of counted repeats, which Go unrolls. Above 500 instructions, as counted by
+`regexp/syntax`, Go switches to a far slower matcher. The `TROUBLE` pattern uses all 500.
+"""
 
 import re
 from collections.abc import Mapping
@@ -9,15 +17,15 @@ from typing import NamedTuple
 
 from opsagent.domain.logs import LineFilter, LineKind, LogLine
 
-_CHINESE = ("失败", "错误", "异常", "超时", "拒绝")
-# "No errors", "failed 0" and a path such as /error tell of none.
+_CHINESE_FAILURE_WORDS = ("失败", "错误", "异常", "超时", "拒绝")
+# "No errors", "failed 0" and a path such as /error do not describe a failure.
 _HARMLESS = re.compile(
     r"(?i)\b(?:no|0|zero|without(?: any)?) (?:\w+ )?(?:err|fail|exception)\w*|(?<![\w:/])/[\w/.-]+"
     r"|\b(?:errors?|fail(?:ed|ures?))(?: rate| count)?:? 0(?:\.0+)?%?(?![\w.])"
 )
-_MAX_CHARACTERS = 2000
+_MAX_MESSAGE_LENGTH = 2000
 
-# A plain line's level stands before any quoted text or JSON. Docker's wrapper aside.
+# In a plain line, the level comes before any quoted text or JSON, apart from Docker's wrapper.
 _HEADER = r'(?:\{"log":")?[^"{\n]*?'
 # `\dm` ends a colour code; `] channel.` is Monolog's.
 _WORD_START = r"(?:^|[ \t\[|<]|\d[m:]|\] \w+\.)"
@@ -46,14 +54,14 @@ _TROUBLE_HINTS = (
     *_ERROR_HINTS,
     *("WARN", "arn", "WRN", "W0", "W1", 'l":4', 'l": 4', "Caused by", "Traceback", "exceptions."),
 )
-# Python backtracks where Go does not, so it looks for a milder marker only this far into a line.
-_MAX_BACKTRACKED = 2048
-_BLANK_DIGITS = str.maketrans("123456789", "0" * 9)
+# Python backtracks and Go does not, so the search for a milder level stops this far into a line.
+_MAX_BACKTRACK_LENGTH = 2048
+_DIGITS_TO_ZERO = str.maketrans("123456789", "0" * 9)
 _UNSTATED_GROUP, _TRACE_GROUP = 1, 2
 
-# A line of the kind `failure` holds one of these. They are only a sieve, of plain text, because
+# Every `FAILURE` line contains one of these. They are a coarse filter of plain strings, because
 # a pattern that is not anchored takes Loki twenty times as long.
-HINTS = (
+_FAILURE_HINTS = (
     # Levels, as words and as numbers
     *("ERR", "rror", " err ", " err:", "err=", '"err"', "[err", "=err", "<err", "|err", "\terr"),
     *("WARN", "warn", "Warn", "WRN", "FATAL", "atal", "FTL", "CRIT", "crit", "Crit", "PANIC"),
@@ -71,13 +79,13 @@ HINTS = (
     *("ECONN", "EPIPE", "UNREACH", "xpired", "x509", "xceeded", "ost conn", "onnection lost"),
     *("iving up", "ave up", "nvalid", "eclined", '"success":false', "success=false", "=Internal"),
     *("ENOSPC", "ENOTFOUND", "isk full", "isk is full"),
-    *_CHINESE,
+    *_CHINESE_FAILURE_WORDS,
     # Statuses
     *('" 5', "s=50", "e=50", 's":50', 'e":50', 's": 50', 'e": 50', 's":"50', 'e":"50'),
     *(" 500 ", " 502 ", " 503 ", " 504 "),
 )
 
-_SPEAKS = re.compile(
+_FAILURE_TEXT = re.compile(
     r"""
     (?i:(?<![a-z])(?:
         refused | denied | rejected | timed\ out | deadline.?exceeded | unavailable | unreachable
@@ -98,14 +106,9 @@ _SPEAKS = re.compile(
     | (?:^|[\ =:"])(?<!\d:)(?<!id=)5(?:0[0234]|(?<="\ 5)\d\d)
       (?:$|[",}]|\ (?![a-z]+s\b|[kKM]?B\b|of\b))
     """
-    f"| {' | '.join(_CHINESE)}",
+    f"| {' | '.join(_CHINESE_FAILURE_WORDS)}",
     re.VERBOSE | re.ASCII,
 )
-
-
-def speaks_of_failure(message: str) -> bool:
-    """By its words or its status."""
-    return bool(_SPEAKS.search(_HARMLESS.sub("", message[:_MAX_CHARACTERS])))
 
 
 class Level(IntEnum):
@@ -118,7 +121,7 @@ class Level(IntEnum):
 
 @dataclass(frozen=True)
 class KindRule:
-    """A line is of the kind if it holds any hint, matches `pattern` and none of `unless`."""
+    """Selects the lines that contain a hint, match `pattern`, and match nothing in `unless`."""
 
     hints: tuple[str, ...]
     pattern: str
@@ -126,18 +129,20 @@ class KindRule:
 
 
 class Marker(NamedTuple):
-    """Where a line states its level."""
+    """A line's level, and where in the line it is stated."""
 
     level: Level
     start: int = 0
     end: int = 0
-    is_field: bool = False  # of JSON or logfmt
+    is_field: bool = False  # it is a JSON or logfmt field
 
 
 class _Spelling(NamedTuple):
-    words: str  # in capitals anywhere in the header; in any case in brackets or in a field
+    """The ways in which loggers write one level, as pieces of a regular expression."""
+
+    words: str  # in capitals anywhere in the header, or in any case in brackets or a field
     capitals: str  # in capitals only
-    labels: str  # in small letters before a colon, after at most a timestamp
+    labels: str  # in lower case before a colon, with at most a timestamp in front
     klog: str
     pino: str
 
@@ -159,7 +164,7 @@ _ERROR = _Spelling(
     pino="56",
 )
 _WARNING = _Spelling("WARN(?:ING)?", "WRN", "warn(?:ing)?", klog="W", pino="4")
-_CALM = _Spelling(
+_BELOW_WARNING = _Spelling(
     words="INFO(?:RMATION)?|DEBUG|TRACE|NOTICE|NOTE",
     capitals="INF|DBG|DEBU|TRC|LOG",
     labels="info|debug|dbug|trce",
@@ -168,8 +173,8 @@ _CALM = _Spelling(
 )
 
 
-def _plain(spelling: _Spelling, header: str = _HEADER) -> str:
-    """Each form captures the marker, and nothing else."""
+def _plain_pattern(spelling: _Spelling, header: str = _HEADER) -> str:
+    """Build the pattern for a level in a plain line. Each alternative captures only the marker."""
     return (
         rf"([{spelling.klog}])\d{{4}} \d|{_TIMESTAMP}({spelling.labels})[:\x1b]"
         rf"|{header}(?:{_WORD_START}({spelling.words}|{spelling.capitals})\b"
@@ -177,54 +182,64 @@ def _plain(spelling: _Spelling, header: str = _HEADER) -> str:
     )
 
 
-def _field(spelling: _Spelling) -> str:
+def _field_pattern(spelling: _Spelling) -> str:
     return rf'(?:{_FIELD}((?i:{spelling.words}))|"level": ?([{spelling.pino}])0)\b'
 
 
-def _marked(spelling: _Spelling) -> str:
-    """Without the captures, each of which costs Go two instructions."""
-    return re.sub(r"(?<!\\)\((?!\?)", "(?:", f"{_plain(spelling)}|.*{_field(spelling)}")
+def _level_pattern(spelling: _Spelling) -> str:
+    """Build the pattern for any line, without captures: each costs Go two instructions."""
+    pattern = f"{_plain_pattern(spelling)}|.*{_field_pattern(spelling)}"
+    return re.sub(r"(?<!\\)\((?!\?)", "(?:", pattern)
 
 
 def _overruled_by(spelling: _Spelling) -> tuple[str, str]:
-    """A milder marker that stands before a graver one: "the first wins", without lookaround.
+    """Build patterns for a line in which this milder level comes before a more severe one.
 
-    Both rules end in the same loose sign of a graver marker, so that every error is trouble.
+    They make the first level win without lookaround. Both kinds use the same loose pattern for the
+    more severe level, so that every `ERROR` line is also a `TROUBLE` line.
     """
     header_without_error = r'(?:\{"log":")?(?:[^"{\nR]|R[^"{\nR])*?R?'
-    graver = (
+    severe = (
         r"ERR|FATAL|FTL|CRIT|PANIC|EMERG|ALERT|SEVERE|WA?RN"
         r'|[\[\t<|=":](?i:err|fat|cri|d?pan|eme|ale|sev|war)|l": ?[456]0'
     )
-    plain, field = _plain(spelling, header_without_error), _field(spelling)
-    # Nor may another level stand before the field, as where an error quotes a calm line.
+    plain, field = _plain_pattern(spelling, header_without_error), _field_pattern(spelling)
+    # No other level may come before the field, as happens when an error quotes an info line.
     no_level = r"(?:[^vVR]|R[^R]|[vV][^eElL]|[vV][eE][^lLrR]|[vV][eE][rR][^iI])*?"
-    return f"^(?:{plain}).*(?:{graver})", f"^{no_level}{field}.*(?:{graver})"
+    return f"^(?:{plain}).*(?:{severe})", f"^{no_level}{field}.*(?:{severe})"
 
 
 RULES: Mapping[LineKind, KindRule] = {
     LineKind.ERROR: KindRule(
         hints=_ERROR_HINTS,
-        pattern=f"^(?:{_UNSTATED_ERROR}|{_marked(_ERROR)})",
-        unless=(f"^(?:{_FRAME}|{_EXCEPTION})", *_overruled_by(_CALM.plus(_WARNING))),
+        pattern=f"^(?:{_UNSTATED_ERROR}|{_level_pattern(_ERROR)})",
+        unless=(f"^(?:{_FRAME}|{_EXCEPTION})", *_overruled_by(_BELOW_WARNING.plus(_WARNING))),
     ),
     LineKind.TROUBLE: KindRule(
         hints=_TROUBLE_HINTS,
-        pattern=f"^(?:{_UNSTATED_ERROR}|{_EXCEPTION}|{_marked(_ERROR.plus(_WARNING))})",
-        unless=(f"^(?:{_FRAME})", *_overruled_by(_CALM)),
+        pattern=f"^(?:{_UNSTATED_ERROR}|{_EXCEPTION}|{_level_pattern(_ERROR.plus(_WARNING))})",
+        unless=(f"^(?:{_FRAME})", *_overruled_by(_BELOW_WARNING)),
     ),
-    LineKind.FAILURE: KindRule(hints=HINTS, pattern="", unless=(f"^(?:{_FRAME})",)),
+    LineKind.FAILURE: KindRule(hints=_FAILURE_HINTS, pattern="", unless=(f"^(?:{_FRAME})",)),
 }
 
 
-@cache
-def _compiled(kind: LineKind) -> tuple[re.Pattern[str], ...]:
-    rule = RULES[kind]
-    return tuple(re.compile(source, re.ASCII) for source in (rule.pattern, *rule.unless))
+_ANY_LEVEL = _ERROR.plus(_WARNING).plus(_BELOW_WARNING)
+_PLAIN_MARKER = re.compile(
+    f"({_UNSTATED_ERROR})|({_FRAME}|{_EXCEPTION})|{_plain_pattern(_ANY_LEVEL)}", re.ASCII
+)
+_FIELD_MARKER = re.compile(_field_pattern(_ANY_LEVEL), re.ASCII)
+_UNMARKED = Marker(Level.UNKNOWN)
+# Levels by the first two characters of their marker. Any other marker is an error.
+_LEVELS = {
+    **dict.fromkeys(("de", "db", "tr", "1", "2"), Level.DEBUG),
+    **dict.fromkeys(("in", "no", "lo", "i", "3"), Level.INFO),
+    **dict.fromkeys(("wa", "wr", "w", "4"), Level.WARNING),
+}
 
 
 def is_kind(text: str, kind: LineKind) -> bool:
-    """Whether a server that is sent `RULES[kind]` would return this line."""
+    """Return whether a server that is sent `RULES[kind]` would return this line."""
     if kind is LineKind.ALL:
         return True
     for hint in RULES[kind].hints:
@@ -234,45 +249,15 @@ def is_kind(text: str, kind: LineKind) -> bool:
         return False
     if kind is LineKind.FAILURE:
         return not _compiled(kind)[1].match(text)
-    # Only a quoted level or a status turns on a digit's value. Any other line is judged with its
-    # digits blanked, so that an error repeated thousands of times is matched once.
-    if '"' not in text and not text.startswith("[GIN") and len(text) <= _MAX_BACKTRACKED:
-        return _matches_again(text.translate(_BLANK_DIGITS), kind)
-    return _matches(text, kind)
-
-
-def _matches(text: str, kind: LineKind) -> bool:
-    pattern, in_trace, milder_word, milder_field = _compiled(kind)
-    head = text[:_MAX_BACKTRACKED]
-    return bool(pattern.match(text)) and not (
-        in_trace.match(text)
-        or milder_word.match(head)
-        or (_may_hold_a_field(head) and milder_field.match(head))
-    )
-
-
-_matches_again = lru_cache(maxsize=1024)(_matches)
-
-
-def _may_hold_a_field(text: str) -> bool:
-    lowered = text.lower()
-    return "level" in lowered or "lvl" in lowered or "severity" in lowered or "@l" in lowered
-
-
-_ANY = _ERROR.plus(_WARNING).plus(_CALM)
-_PLAIN_MARKER = re.compile(f"({_UNSTATED_ERROR})|({_FRAME}|{_EXCEPTION})|{_plain(_ANY)}", re.ASCII)
-_FIELD_MARKER = re.compile(_field(_ANY), re.ASCII)
-_UNMARKED = Marker(Level.UNKNOWN)
-# By a marker's first two characters.
-_LEVELS = {
-    **dict.fromkeys(("de", "db", "tr", "1", "2"), Level.DEBUG),
-    **dict.fromkeys(("in", "no", "lo", "i", "3"), Level.INFO),
-    **dict.fromkeys(("wa", "wr", "w", "4"), Level.WARNING),
-}
+    # A digit's value matters only in a quoted level or a status. Other lines are matched with
+    # their digits zeroed, so that an error repeated thousands of times hits the cache.
+    if '"' not in text and not text.startswith("[GIN") and len(text) <= _MAX_BACKTRACK_LENGTH:
+        return _matches_cached(text.translate(_DIGITS_TO_ZERO), kind)
+    return _matches_rule(text, kind)
 
 
 def find_marker(text: str) -> Marker:
-    """The level that the line states first. A crash or a 5xx is an error; a trace has none."""
+    """Find the first level that a line states. A crash or a 5xx is an error; a trace has none."""
     plain = _PLAIN_MARKER.match(text)
     if plain and plain.lastindex == _UNSTATED_GROUP:
         return Marker(Level.ERROR)
@@ -284,16 +269,46 @@ def find_marker(text: str) -> Marker:
     return _marker(plain, is_field=False) if plain else _UNMARKED
 
 
-def _marker(match: re.Match[str], *, is_field: bool) -> Marker:
-    group = match.lastindex or 0
-    level = _LEVELS.get(match[group][:2].lower(), Level.ERROR)
-    return Marker(level, match.start(group), match.end(group), is_field)
+def speaks_of_failure(message: str) -> bool:
+    """Return whether a message describes a failure, by its words or by an HTTP status."""
+    return bool(_FAILURE_TEXT.search(_HARMLESS.sub("", message[:_MAX_MESSAGE_LENGTH])))
 
 
 def passes(line: LogLine, line_filter: LineFilter) -> bool:
+    """Return whether a line matches the filter, as a log server would decide it."""
     if line_filter.services and line.service not in line_filter.services:
         return False
     for text in line_filter.contains:
         if text not in line.text:
             return False
     return line_filter.kind is LineKind.ALL or is_kind(line.text, line_filter.kind)
+
+
+def _may_hold_a_field(text: str) -> bool:
+    lowered = text.lower()
+    return "level" in lowered or "lvl" in lowered or "severity" in lowered or "@l" in lowered
+
+
+def _marker(match: re.Match[str], *, is_field: bool) -> Marker:
+    group = match.lastindex or 0
+    level = _LEVELS.get(match[group][:2].lower(), Level.ERROR)
+    return Marker(level, match.start(group), match.end(group), is_field)
+
+
+@cache
+def _compiled(kind: LineKind) -> tuple[re.Pattern[str], ...]:
+    rule = RULES[kind]
+    return tuple(re.compile(source, re.ASCII) for source in (rule.pattern, *rule.unless))
+
+
+def _matches_rule(text: str, kind: LineKind) -> bool:
+    pattern, in_trace, milder_word, milder_field = _compiled(kind)
+    head = text[:_MAX_BACKTRACK_LENGTH]
+    return bool(pattern.match(text)) and not (
+        in_trace.match(text)
+        or milder_word.match(head)
+        or (_may_hold_a_field(head) and milder_field.match(head))
+    )
+
+
+_matches_cached = lru_cache(maxsize=1024)(_matches_rule)

@@ -1,10 +1,10 @@
-"""Whether a line speaks of failure."""
+"""Whether a line describes a failure."""
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opsagent.analysis.logs.levels import HINTS, speaks_of_failure
+from opsagent.analysis.logs.levels import _FAILURE_HINTS, speaks_of_failure
 
 FAILURES = (
     "dial tcp 10.0.0.7:5432: connect: connection refused",
@@ -25,7 +25,7 @@ FAILURES = (
 
 
 @pytest.mark.parametrize("line", FAILURES)
-def test_these_do(line):
+def test_failures_are_recognised(line):
     assert speaks_of_failure(line)
 
 
@@ -45,10 +45,10 @@ def test_these_do(line):
         "check passed, error rate 0.0%",
     ],
 )
-def test_these_do_not(line):
+def test_harmless_lines_are_not_failures(line):
     assert not speaks_of_failure(line)
 
 
 @given(st.sampled_from(FAILURES), st.text("xyz1", max_size=9))
-def test_the_servers_sieve_lets_each_through(line, prefix):
-    assert any(hint in f"{prefix} {line}" for hint in HINTS)
+def test_every_failure_contains_a_hint_for_the_server(line, prefix):
+    assert any(hint in f"{prefix} {line}" for hint in _FAILURE_HINTS)

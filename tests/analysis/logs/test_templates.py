@@ -98,7 +98,7 @@ def test_one_message_from_different_origins_stays_apart(other):
 def test_the_most_frequent_comes_first_with_its_events_by_time():
     first, second = mine([event("rare"), event("took 2ms", time=9), event("took 1ms", time=3)])
     assert (first.text, first.level, second.text) == ("took <*>", Level.ERROR, "rare")
-    assert [found.time for found in first.events] == [3, 9]
+    assert [member.time for member in first.events] == [3, 9]
 
 
 def test_long_text_is_cut():
@@ -157,16 +157,16 @@ events = st.lists(st.builds(event, messages, st.sampled_from([0.0, 1.0])), max_s
 
 @quick
 @given(events, st.randoms(use_true_random=False))
-def test_mining_keeps_every_event_and_ignores_order(found, random):
-    templates = mine(found)
-    assert sum(len(template.events) for template in templates) == len(found)
-    assert mine(random.sample(found, len(found))) == templates
+def test_mining_keeps_every_event_and_ignores_order(logged, random):
+    templates = mine(logged)
+    assert sum(len(template.events) for template in templates) == len(logged)
+    assert mine(random.sample(logged, len(logged))) == templates
 
 
 @quick
 @given(events)
-def test_literals_stand_in_every_line(found):
-    for template in mine(found):
+def test_literals_occur_in_every_line(logged):
+    for template in mine(logged):
         for literal in literals(template):
             assert len(literal) >= 4
             assert WILDCARD not in literal
