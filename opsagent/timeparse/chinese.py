@@ -1,7 +1,7 @@
-"""Rules for Chinese. Folding has removed spaces, and simplified the traditional characters."""
+"""Token rules for Chinese. They match folded text: no spaces, and simplified characters."""
 
 from opsagent.timeparse.tokens import (
-    CHINESE,
+    CHINESE_DURATION,
     FUTURE,
     MIDNIGHT,
     NUMERAL,
@@ -33,7 +33,7 @@ RULES = TokenRules()
 _START = rf"(?<![\d.第])(?<!{NUMERAL})"
 _NUMBER = rf"(?:\d\d?|{NUMERAL}{{1,3}})"
 
-# Links
+# Connectives
 
 RULES.words("在|于|大约|大概|约|差不多|将近|接近", Connective.AT)
 RULES.words("的|这|那", Connective.FILLER)
@@ -58,7 +58,7 @@ RULES.means("(?<![出发体表])现在|目前|当前|此刻|刚才|刚刚", Keyw
 
 # Lengths of time
 
-_LENGTH = rf"{_START}(?P<length>{CHINESE})"
+_LENGTH = rf"{_START}(?P<length>{CHINESE_DURATION})"
 _UNIT = "(?:秒钟?|分钟|小时|钟头|天|日|周|星期|礼拜)"
 _ANY_UNIT = "秒 分 刻 小时 钟头 天 日 周 星期 礼拜"
 _RECENT = "(?:过去|最近|近)的?"
@@ -153,16 +153,16 @@ def _date(match: Match) -> list[Value]:
     return [Date(year, month, int(chinese_number(match[3])))]
 
 
-# Clocks
+# Times of day
 
 _HOUR = rf"(?P<hour>{_NUMBER})"
-# What follows the hour is no minute in 10点3个节点 ("three nodes") or 10点一直 ("constantly").
+# The number after the hour is not a minute in 10点3个节点 ("3 nodes") or 10点一直 ("constantly").
 _MINUTE = (
     rf"(?P<minute>半|[一三]刻|{_NUMBER}(?=分)|(?:\d\d|{NUMERAL}{{2,3}}|十)"
     rf"(?![\d个次条台%秒倍万]|{NUMERAL}|ms\b|xx))"
 )
 _MINUTES = {"半": 30, "一刻": 15, "三刻": 45, None: 0}
-# After 点 and a number, these make it a decimal point.
+# If one of these follows 点 and a number, the 点 is a decimal point.
 _QUANTITY = r"(?:[秒倍%万亿毫兆核]|个?小时|个百分|分钟|ms\b|[sgmk]b?\b)"
 _NO_DECIMAL = rf"(?!{_NUMBER}{_QUANTITY})"
 _NO_POINTS = "(?![击赞点儿]|建议|原因|问题|疑问|要求|意见|结论)"
@@ -194,13 +194,13 @@ RULES.words("正午", Clock(12, half=Half.PM))
     rf"{_START}{_HOUR}(?=[到至~-]{_NUMBER}点{_NO_POINTS}{_NO_DECIMAL})", Trust.SURE, needs="点"
 )
 def _clock(match: Match) -> list[Value]:
-    found = match.groupdict()
-    hour, minute = found["hour"], found.get("minute")
+    groups = match.groupdict()
+    hour, minute = groups["hour"], groups.get("minute")
     return [
         written_clock(
             hour if hour.isascii() else str(int(chinese_number(hour))),
             _MINUTES[minute] if minute in _MINUTES else int(chinese_number(minute or "0")),
-            chinese_number(found.get("second") or "0"),
+            chinese_number(groups.get("second") or "0"),
             unpadded=Half.EITHER,
         )
     ]

@@ -1,7 +1,7 @@
-"""Rules for times in English, and for those written in digits."""
+"""Token rules for times in English, and for times in digits, which any language may use."""
 
 from opsagent.timeparse.tokens import (
-    ENGLISH,
+    ENGLISH_DURATION,
     ENGLISH_UNCOUNTED,
     FUTURE,
     HOUR_WORDS,
@@ -35,20 +35,19 @@ from opsagent.timeparse.tokens import (
 from opsagent.timeparse.zones import ABBREVIATIONS, ALSO_WORDS, PLACES
 
 RULES = TokenRules()
-# Lengths of time
 
-_LENGTH = rf"\b(?=\w)({ENGLISH})"
+_LENGTH = rf"\b(?=\w)({ENGLISH_DURATION})"
 _ROUGHLY = r"(?:(?:about|around|like|almost|nearly|over|more than|less than) |~)?"
 _SEVERAL = r"(?:(?:a )?(?:few|couple(?: of)?)|several|some|many)"
 _BEFORE_NOW = r"(?:before|prior to|earlier than) (?:right )?now"
-_ANY_LENGTH = rf"({ENGLISH}|{ENGLISH_UNCOUNTED})"
+_ANY_LENGTH = rf"({ENGLISH_DURATION}|{ENGLISH_UNCOUNTED})"
 _LONG_UNIT = r"(?:weekend|week|month|quarter|year)"
 
-DIGIT = "0 1 2 3 4 5 6 7 8 9"
-_DATE = r"\b(?P<year>\d{4})(?P<mark>[-/.])(?P<month>\d\d?)(?P=mark)(?P<day>\d\d?)"
+_ANY_DIGIT = "0 1 2 3 4 5 6 7 8 9"
+_NUMERIC_DATE = r"\b(?P<year>\d{4})(?P<mark>[-/.])(?P<month>\d\d?)(?P=mark)(?P<day>\d\d?)"
 _SECOND = r"(?P<second>\d\d(?:[.,]\d{1,9})?)"
 _OFFSET = r"[+-]\d\d(?::?\d\d)?"
-_UNCLEAR_ORDER = Unreadable("day and month could be either way round, so write it as 2024-12-24")
+_AMBIGUOUS_DATE = Unreadable("day and month could be either way round, so write it as 2024-12-24")
 
 _HOUR = rf"(?P<hour>\d\d?|{HOUR_WORDS})"
 _SPOKEN_MINUTE = r"(?P<minute>ten|fifteen|(?:twenty|thirty|forty|fifty)(?:[ -]five)?)"
@@ -70,7 +69,7 @@ _MONTH = (
 _DAY = r"(?P<day>\d\d?)(?:st|nd|rd|th)?"
 _YEAR = r"(?P<year>(?:19|20)\d\d)"
 
-# Links
+# Connectives
 
 RULES.words(
     "at|around|about|approx|approximately|roughly|near|circa|by|as of|at like|close to"
@@ -93,6 +92,8 @@ RULES.means(r"\band\b|&", Connective.AND, needs="and &")
 RULES.words("onwards|onward", Connective.ONWARDS)
 RULES.means(r"(?:-|(?<![a-z])|(?<=[ap]m))ish\b|\bor so\b", Connective.OR_SO, needs="ish so")
 RULES.words("now|right now|just now|currently|at the moment|atm|so far", Keyword.NOW)
+
+# Lengths of time
 
 
 @RULES.reads(rf"{_ROUGHLY}{_LENGTH}(?: or so)? ?(?:ago|back|{_BEFORE_NOW})\b", needs="ago back now")
@@ -152,7 +153,7 @@ RULES.means(
     needs="week month quarter year",
 )
 RULES.means(rf"\b(?:\w{{1,12}} )?(?:{UNIT}|months?|years?) {_BEFORE_NOW}\b", VAGUE, needs="now")
-# A remainder that has no sure size must not be dropped.
+# Reject "the last hour and a bit", instead of reading it as "the last hour".
 RULES.means(
     rf"\b(?:last|past) (?:{_ANY_LENGTH}|week|\w{{1,9}}) (?:and|&) "
     r"(?:half|1/2|a bit|a third|three quarters)\b(?! (?:of|the)\b)"
@@ -173,6 +174,8 @@ RULES.means(
     needs="next now",
 )
 
+# Dates, times of day, epochs and zones in digits
+
 
 def _numeric_date(match: Match) -> Date:
     return Date(int(match["year"]), int(match["month"]), int(match["day"]))
@@ -183,7 +186,7 @@ def _seconds(match: Match) -> float:
 
 
 @RULES.reads(
-    rf"{_DATE}[t_](?P<hour>\d\d?)(?::(?P<minute>\d\d)(?::{_SECOND})?)?(?P<zone>z|{_OFFSET})?\b",
+    rf"{_NUMERIC_DATE}[t_](?P<hour>\d\d?)(?::(?P<minute>\d\d)(?::{_SECOND})?)?(?P<zone>z|{_OFFSET})?\b",
     needs="- /",
 )
 @RULES.reads(
@@ -196,8 +199,8 @@ def _iso_time(match: Match) -> list[Value]:
     return [_numeric_date(match), clock, *([Zone(match["zone"])] if match["zone"] else [])]
 
 
-@RULES.reads(rf"(?!\d{{4}}\.){_DATE}\b", needs="- /")
-@RULES.reads(rf"{_DATE}\b", Trust.CUED, needs=".")  # with dots, it may be a version
+@RULES.reads(rf"(?!\d{{4}}\.){_NUMERIC_DATE}\b", needs="- /")
+@RULES.reads(rf"{_NUMERIC_DATE}\b", Trust.CUED, needs=".")  # with dots, it may be a version
 def _iso_date(match: Match) -> list[Value]:
     return [_numeric_date(match)]
 
@@ -206,16 +209,16 @@ RULES.means(
     r"\b\d{4}-\d\d?-\d\d?t[\w:.+-]{0,30}\w", Unreadable("it is not a valid ISO time"), needs="-"
 )
 RULES.means(
-    r"\b\d\d?([/.-])\d\d?\1(?:19|20)\d\d\b|\b\d\d?/\d\d?/\d\d\b", _UNCLEAR_ORDER, needs="/ . -"
+    r"\b\d\d?([/.-])\d\d?\1(?:19|20)\d\d\b|\b\d\d?/\d\d?/\d\d\b", _AMBIGUOUS_DATE, needs="/ . -"
 )
-# "3/5 pods", "0/1 ready" and "24/7" are no dates.
+# "3/5 pods", "0/1 ready" and "24/7" are not dates.
 RULES.means(
     r"\b(?!24/7)(?:0?[1-9]|[12]\d|3[01])/(?:0?[1-9]|[12]\d|3[01])\b"
     r"(?! ?(?:of\b|ready|up\b|down|healthy|fail|running|(?!was|is|has)[a-z]+s\b|[个的台]))",
-    _UNCLEAR_ORDER,
+    _AMBIGUOUS_DATE,
     needs="/",
 )
-RULES.means(r"\b\d\d[-.]\d\d\.?(?= (?:at )?\d\d?:\d\d)", _UNCLEAR_ORDER, needs=":")
+RULES.means(r"\b\d\d[-.]\d\d\.?(?= (?:at )?\d\d?:\d\d)", _AMBIGUOUS_DATE, needs=":")
 
 
 @RULES.reads(
@@ -232,7 +235,7 @@ def _clock(match: Match) -> list[Value]:
     return [clock, *([Zone(match["zone"].strip())] if match["zone"] else [])]
 
 
-# Uncued, these are ratios and ports: "50:50", "80:8080".
+# Without a cue such as "at", these are ratios and ports: "50:50", "80:8080".
 RULES.means(r"\b\d{1,3}[:;]\d{1,3}(?::\d{1,3})?\b", NO_SUCH_CLOCK, trust=Trust.CUED, needs=": ;")
 
 
@@ -241,12 +244,12 @@ RULES.means(r"\b\d{1,3}[:;]\d{1,3}(?::\d{1,3})?\b", NO_SUCH_CLOCK, trust=Trust.C
 @RULES.reads(r"(?<=\bat )([01]?\d|2[0-3]) ([0-5][05])\b(?! ?\w)", needs="at")
 @RULES.reads(r"\b([01]\d|2[0-3])([0-5]\d)(?=z\b| ?utc\b| ?gmt\b)", needs="z utc gmt")
 @RULES.reads(r"\b([01]\d|2[0-3])([0-5]\d) ?(?:hrs|hours|h)\b", Trust.CUED, needs="h")
-@RULES.reads(r"\b([01]\d|2[0-3]|\d(?=\.))\.?([0-5]\d)\b", Trust.NUMBER, needs=DIGIT)
+@RULES.reads(r"\b([01]\d|2[0-3]|\d(?=\.))\.?([0-5]\d)\b", Trust.NUMBER, needs=_ANY_DIGIT)
 def _clock_without_colon(match: Match) -> list[Value]:
     return [written_clock(match[1], int(match[2] or 0), unpadded=Half.LIKELY)]
 
 
-@RULES.reads(r"\b\d\d?(?:\b|(?=ish))", Trust.NUMBER, needs=DIGIT)
+@RULES.reads(r"\b\d\d?(?:\b|(?=ish))", Trust.NUMBER, needs=_ANY_DIGIT)
 def _bare_hour(match: Match) -> list[Value]:
     return [written_clock(match[0], unpadded=Half.UNSAID)]
 
@@ -262,11 +265,11 @@ def _bare_hour(match: Match) -> list[Value]:
     needs="1 2",
 )
 def _epoch(match: Match) -> list[Value]:
-    return [epoch(match[1])]
+    return [parse_epoch(match[1])]
 
 
-def epoch(number: str) -> Epoch:
-    """Seconds, or milli-, micro- or nanoseconds, told apart by the number of digits."""
+def parse_epoch(number: str) -> Epoch:
+    """Parse epoch seconds, or milli-, micro- or nanoseconds, going by the number of digits."""
     thousands = (len(number.partition(".")[0]) - 8) // 3
     return Epoch(float(number) / 1000**thousands)
 
@@ -327,6 +330,8 @@ RULES.means(r"--?|->|~|\.\.|→", Connective.DASH, needs="- ~ .. →")
 RULES.means(r"(?<=[\dz])/(?=\d{4}-)", Connective.TO, needs="/")
 RULES.means("@", Connective.AT, needs="@")
 
+# Times of day in words
+
 RULES.means(r"\b(?:12 ?)?(?:noon|midday)\b", Clock(12, half=Half.PM), needs="noon midday")
 RULES.means(r"\b(?:12 ?)?midnight\b", MIDNIGHT, needs="midnight")
 
@@ -336,18 +341,20 @@ RULES.means(r"\b(?:12 ?)?midnight\b", MIDNIGHT, needs="midnight")
     rf"(?::(?P<second>\d\d(?:\.\d{{1,9}})?))?)? ?{_HALF}",
     needs="am pm .m",
 )
-@RULES.reads(r"\b(?P<hour>\d\d?)(?::(?P<minute>\d\d))?(?P<half>[ap])\b", Trust.CUED, needs=DIGIT)
+@RULES.reads(
+    r"\b(?P<hour>\d\d?)(?::(?P<minute>\d\d))?(?P<half>[ap])\b", Trust.CUED, needs=_ANY_DIGIT
+)
 @RULES.reads(rf"\b{_HOUR} ?o'? ?clock(?: {_HALF})?\b", needs="clock")
 @RULES.reads(rf"\b{_HOUR}[ -]{_SPOKEN_MINUTE} ?{_HALF}", needs="ten fif twenty thirty forty")
 @RULES.reads(rf"\b{_HOUR}[ -]{_SPOKEN_MINUTE}\b", Trust.NUMBER, needs="ten fif twenty thirty forty")
 @RULES.reads(rf"\b(?P<hour>{HOUR_WORDS})\b(?! of\b| point\b)", Trust.NUMBER, needs=_ANY_HOUR_WORD)
 def _twelve_hour_clock(match: Match) -> list[Value]:
-    found = match.groupdict()
-    hour, minute = int(english_number(found["hour"])), english_number(found.get("minute") or "0")
-    half = _HALVES[found.get("half")]
+    groups = match.groupdict()
+    hour, minute = int(english_number(groups["hour"])), english_number(groups.get("minute") or "0")
+    half = _HALVES[groups.get("half")]
     if half is Half.UNSAID:
         return [written_clock(str(hour), int(minute), unpadded=half)]
-    return [Clock(hour, int(minute), float(found.get("second") or 0), half)]
+    return [Clock(hour, int(minute), float(groups.get("second") or 0), half)]
 
 
 @RULES.reads(
@@ -367,6 +374,8 @@ def _minutes_from_hour(match: Match) -> list[Value]:
         hour, minutes = (hour - 1) or 12, 60 - minutes
     return [Clock(hour, minutes, 0, Half.EXACT if hour > 12 else half)]
 
+
+# Days, parts of days, and dates in words
 
 RULES.words("today|todays", DaysBack(0))
 RULES.words("yesterday|yesterdays|yday|y'day|yest|yesturday|yesteday|yesterady", DaysBack(1))
@@ -414,7 +423,7 @@ def _weekday(match: Match) -> list[Value]:
     return [Weekday(_WEEKDAYS.index(match[2][:3]), before_today=match[1] in ("last", "past"))]
 
 
-def _date(match: Match, day: str = "day") -> Date:
+def _named_date(match: Match, day: str = "day") -> Date:
     year = int(match["year"]) if match["year"] else None
     return Date(year, _MONTHS.index(match["month"][:3]) + 1, int(match[day]))
 
@@ -424,7 +433,7 @@ def _date(match: Match, day: str = "day") -> Date:
     rf"(?:,? {_YEAR})?\b(?!:\d| ?[ap]m\b| ?%)",
     needs=_ANY_MONTH,
 )
-# In "replica 2 may be slow" and "pod 3 Dec 24", the number is no day.
+# In "replica 2 may be slow" and "pod 3 Dec 24", the first number is not a day.
 @RULES.reads(
     rf"\b{_DAY}(?:(?: ?- ?| to )(?P<last>\d\d?)(?:st|nd|rd|th)?)?(?: of |[ /-]?)"
     r"(?!may (?!at\b|around|between|from|to\b|and\b|until)[a-z])"
@@ -432,17 +441,18 @@ def _date(match: Match, day: str = "day") -> Date:
     needs=_ANY_MONTH,
 )
 def _month_and_day(match: Match) -> list[Value]:
-    return [_date(match), Connective.TO, _date(match, "last")] if match["last"] else [_date(match)]
+    first = _named_date(match)
+    return [first, Connective.TO, _named_date(match, "last")] if match["last"] else [first]
 
 
-# As `date` prints it.
+# The format that the `date` command prints.
 @RULES.reads(
     rf"\b{_MONTH} {_DAY} (\d\d):(\d\d):(\d\d)(?: (?P<zone>[a-z]{{3,4}}|[+-]\d{{2,4}}))? {_YEAR}\b",
     needs=_ANY_MONTH,
 )
 def _unix_date(match: Match) -> list[Value]:
     clock = Clock(int(match[3]), int(match[4]), int(match[5]))
-    return [_date(match), clock, *([Zone(match["zone"])] if match["zone"] else [])]
+    return [_named_date(match), clock, *([Zone(match["zone"])] if match["zone"] else [])]
 
 
 @RULES.reads(

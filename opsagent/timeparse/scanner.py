@@ -1,11 +1,14 @@
-"""Finds the phrases of a text that speak of time."""
+"""Finds the phrases in a text that express a time.
+
+The text is cut into tokens, adjacent tokens form runs, and a doubtful token such as a bare number
+is kept only if its neighbours show that it is a time.
+"""
 
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from opsagent.timeparse import english
-from opsagent.timeparse.english import RULES
+from opsagent.timeparse import chinese, english
 from opsagent.timeparse.tokens import (
     Ago,
     Clock,
@@ -43,38 +46,88 @@ _CUES = {
 }
 _JOINS = {Connective.TO, Connective.DASH, Connective.AND, Connective.UNTIL}
 _RECENT_EPOCH = 1_600_000_000
-_UNIT = (
+_QUANTITY_UNIT = (
     r" ?(?:%|[+*x×]|/\w|(?:percent|pct|per|[kmgt]i?b?|[rqt]p[sm]|req|ms|s|sec|min|h|hr|hour|minute"
     r"|second|day|cpu|core|times|million|thousand|hundred|out of|(?:second|minute|hour|day)s)\b"
     r"|[个次台条倍秒毫核万分%])"
 )
 _PLURAL = r" (?:of\b|(?!was\b|is\b|has\b|does\b|its\b|this\b|as\b)[a-z]+s\b)"
 # Words after which "at 10" is a level, and "from 2 to 10" a change in one.
-_LEVEL = (
+_LEVEL_WORDS = (
     r"\b(?:is|are|was|were|be|been|stuck|sat|sits?|sitting|stay\w*|hover\w*|capp?\w*|peak\w*"
     r"|max\w*|set|pinned|flat|steady|hold\w*|held|runn\w*|runs?|remain\w*|limit\w*|only|still"
     r"|size|count|depth|load|took|takes?|look\w*|line|offset) $"
 )
-_EVENT = r"\b(?:outage|incident|spike|blip|alert|page|deploy|restart|crash|this|that) was $"
+_EVENT_WORDS = r"\b(?:outage|incident|spike|blip|alert|page|deploy|restart|crash|this|that) was $"
 # After these, "at 10" is still an hour, but "at 2000", "at 80" and "around 1.25" are readings.
-_GAUGE = (
+_GAUGE_WORDS = (
     r"\b(?:cpu|mem|memory|heap|disk|latency|p\d+|queue|lag|pool|rate|[rqt]ps|usage|traffic"
     r"|connections|threads|timeout) $"
 )
 # After these, a number that looks like a recent epoch is one, and not an id.
-_TROUBLE = r"\b(?:errors?|slow|down|happened|spiked?|broke|failed|failing|outage|time)[,:]? \(?$"
-_CHANGE = (
+_TROUBLE_WORDS = (
+    r"\b(?:errors?|slow|down|happened|spiked?|broke|failed|failing|outage|time)[,:]? \(?$"
+)
+_CHANGE_WORDS = (
     r"\b(?:went|go(?:es|ing|ne)?|r[io]s(?:e|en|ing)|gr[eo]w\w*|f[ae]ll\w*|scal\w+|jump\w*|drop\w*"
     r"|climb\w*|increas\w+|decreas\w+|chang\w+|(?:up|down)grad\w+|bump\w*|rais\w+|reduc\w+|var[yi]\w*"
     r"|spik\w+|flap\w*|oscillat\w+|fluctuat\w+|replicas)(?: (?!down\b)[\w-]+){0,2} $"
 )
 
-_GAP = re.compile(r"[ ,():]{0,3}|'s ")
+_TOKEN_SEPARATOR = re.compile(r"[ ,():]{0,3}|'s ")
 _TRAILING = {Connective.ONWARDS, Connective.BEFOREHAND, Connective.IN_BETWEEN, Connective.OR_SO}
 _NEVER_LEADING = _TRAILING | {Connective.AND}
 
 
-def scan(folded: Folded) -> list[Token]:
+class Phrase(NamedTuple):
+    start: int
+    end: int
+    values: tuple[Value, ...]
+
+
+def find_phrases(folded: Folded) -> list[Phrase]:
+    phrases = []
+    for run in _runs(_scan(folded), folded):
+        kept = [
+            token for token, keep in zip(run, _tokens_to_keep(run, folded), strict=True) if keep
+        ]
+        for tokens in map(_trimmed, _runs(kept, folded)):
+            if tokens:
+                values = tuple(value for token in tokens for value in token.values)
+                phrases.append(Phrase(tokens[0].start, tokens[-1].end, values))
+    return phrases
+
+
+def _runs(tokens: list[Token], folded: Folded) -> Iterator[list[Token]]:
+    """Group tokens that have only spaces or punctuation between them."""
+    run: list[Token] = []
+    for token in tokens:
+        if run and (
+            token.connective is Connective.THAN
+            or not _TOKEN_SEPARATOR.fullmatch(folded.text, run[-1].end, token.start)
+        ):
+            yield run
+            run = []
+        run.append(token)
+    if run:
+        yield run
+
+
+def _trimmed(run: list[Token]) -> list[Token]:
+    """Drop the connectives at either end that belong to the surrounding sentence."""
+    times = [at for at, token in enumerate(run) if not token.connective]
+    if not times:
+        return []
+    first, last = times[0], times[-1]
+    while first > 0 and run[first - 1].connective not in _NEVER_LEADING:
+        first -= 1
+    while last + 1 < len(run) and run[last + 1].connective in _TRAILING:
+        last += 1
+    return run[first : last + 1]
+
+
+def _scan(folded: Folded) -> list[Token]:
+    """Cut the text into tokens, leaving out those that are part of a name such as `today-feed`."""
     tokens = list(_matches(folded))
     in_names = _positions_in_names(folded.cased, tokens)
     kept = []
@@ -88,11 +141,7 @@ def scan(folded: Folded) -> list[Token]:
 
 
 def _rules_for(text: str) -> list[TokenRule]:
-    rules = [*RULES, *english.RULES, *RULES, *RULES]
-    if not text.isascii():
-        from opsagent.timeparse import chinese
-
-        rules = [*chinese.RULES, *rules]
+    rules = english.RULES if text.isascii() else [*chinese.RULES, *english.RULES]
     return [rule for rule in rules if any(needed in text for needed in rule.needs)]
 
 
@@ -105,7 +154,7 @@ def _matches(folded: Folded) -> Iterator[Token]:
     while ahead:
         rule, best = min(ahead, key=_precedence)
         yield Token(best.start(), best.end(), tuple(rule.read(best)), rule.trust)
-        # A rule searches again only when its match is overtaken, so each reads the text once.
+        # A rule searches again only once its match is passed, so each scans the text once.
         ahead = [
             (rule, match)
             for rule, old in ahead
@@ -113,13 +162,13 @@ def _matches(folded: Folded) -> Iterator[Token]:
         ]
 
 
-def _precedence(found: tuple[TokenRule, Match]) -> tuple[int, int, bool]:
-    rule, match = found
+def _precedence(candidate: tuple[TokenRule, Match]) -> tuple[int, int, bool]:
+    rule, match = candidate
     return match.start(), -match.end(), rule.trust is not Trust.SURE
 
 
 def _positions_in_names(text: str, tokens: list[Token]) -> set[int]:
-    """A compound is a name unless tokens account for all of it."""
+    """Return the positions inside names. A compound is a name unless tokens cover all of it."""
     covered = {position for token in tokens for position in range(token.start, token.end)}
     in_names: set[int] = set()
     for compound in _COMPOUND.finditer(text):
@@ -129,8 +178,8 @@ def _positions_in_names(text: str, tokens: list[Token]) -> set[int]:
     return in_names
 
 
-def believed(run: list[Token], folded: Folded) -> list[bool]:
-    """For each of a run of adjacent tokens, whether it stays."""
+def _tokens_to_keep(run: list[Token], folded: Folded) -> list[bool]:
+    """Decide for each token in a run whether to keep it as part of a time."""
     keep = [
         token.trust is Trust.SURE or (token.trust is Trust.NUMBER and _is_hour(run, at, folded))
         for at, token in enumerate(run)
@@ -138,40 +187,42 @@ def believed(run: list[Token], folded: Folded) -> list[bool]:
     for at, token in enumerate(run):
         if token.trust is Trust.CUED:
             keep[at] = _is_cued(run, at, folded)
-    # Twice, as one doubtful token may lean on the next: "fri night UTC".
+    # Two passes, because one doubtful token may depend on another: "fri night UTC".
     for _ in range(2):
         for at, token in enumerate(run):
             if not keep[at] and token.trust is not Trust.NUMBER:
-                keep[at] = _leans_on_a_time(run, at, keep)
+                keep[at] = _is_beside_a_time(run, at, keep)
     return keep
 
 
-def _link(run: list[Token], at: int) -> Connective | None:
-    return run[at].link if 0 <= at < len(run) else None
+def _connective_at(run: list[Token], at: int) -> Connective | None:
+    return run[at].connective if 0 <= at < len(run) else None
 
 
 def _neighbour(run: list[Token], at: int, step: int) -> int | None:
-    """The nearest token on one side that is no link."""
+    """Return the index of the nearest token on one side that is not a connective."""
     for other in range(at + step, at + 4 * step, step):
-        if 0 <= other < len(run) and not run[other].link:
+        if 0 <= other < len(run) and not run[other].connective:
             return other
     return None
 
 
 def _is_cued(run: list[Token], at: int, folded: Folded) -> bool:
     if isinstance(value := run[at].values[0], Epoch):
-        if _link(run, at + 1) in (Connective.OR_SO, Connective.ONWARDS):
+        if _connective_at(run, at + 1) in (Connective.OR_SO, Connective.ONWARDS):
             return True
-        if value.seconds > _RECENT_EPOCH and re.search(_TROUBLE, folded.before(run[at].start)):
+        if value.seconds > _RECENT_EPOCH and re.search(
+            _TROUBLE_WORDS, folded.before(run[at].start)
+        ):
             return True
-        if _link(run, at - 1) is Connective.ON or re.search(
-            _LEVEL, folded.before(run[at - 1].start)
+        if _connective_at(run, at - 1) is Connective.ON or re.search(
+            _LEVEL_WORDS, folded.before(run[at - 1].start)
         ):
             return False
-    return _link(run, at - 1) in _CUES or _link(run, at + 1) is Connective.ONWARDS
+    return _connective_at(run, at - 1) in _CUES or _connective_at(run, at + 1) is Connective.ONWARDS
 
 
-def _leans_on_a_time(run: list[Token], at: int, keep: list[bool]) -> bool:
+def _is_beside_a_time(run: list[Token], at: int, keep: list[bool]) -> bool:
     value = run[at].values[0]
     for step in (-1, 1):
         other = _neighbour(run, at, step)
@@ -190,17 +241,17 @@ def _leans_on_a_time(run: list[Token], at: int, keep: list[bool]) -> bool:
 
 
 def _is_hour(run: list[Token], at: int, folded: Folded) -> bool:
-    """Whether a bare number is an hour: "at 10" and "2-3pm", but not "at 10 rps"."""
-    if _link(run, at + 1) in _JOINS and (last := _neighbour(run, at, 1)) is not None:
+    """Return whether a bare number is an hour, as in "at 10" and "2-3pm" but not "at 10 rps"."""
+    if _connective_at(run, at + 1) in _JOINS and (last := _neighbour(run, at, 1)) is not None:
         if _is_clock(run[last]) and _is_range(run, at, last, folded):
             return True
-        if run[last].trust is Trust.NUMBER and _link(run, at + 1) is not Connective.AND:
+        if run[last].trust is Trust.NUMBER and _connective_at(run, at + 1) is not Connective.AND:
             return False
-    if _link(run, at - 1) in _JOINS or _link(run, at - 2) in _JOINS:
+    if _connective_at(run, at - 1) in _JOINS or _connective_at(run, at - 2) in _JOINS:
         first = _neighbour(run, at, -1)
         if first is not None and _ends_range(run, first, at, folded):
             return True
-    return _stands_alone(run, at, folded)
+    return _is_single_hour(run, at, folded)
 
 
 def _is_clock(token: Token) -> bool:
@@ -209,7 +260,7 @@ def _is_clock(token: Token) -> bool:
 
 def _is_quantity(token: Token, folded: Folded, *, plurals: bool = True) -> bool:
     after = folded.after(token.end)
-    return bool(re.match(_UNIT, after) or (plurals and re.match(_PLURAL, after)))
+    return bool(re.match(_QUANTITY_UNIT, after) or (plurals and re.match(_PLURAL, after)))
 
 
 def _has_day(run: list[Token], first: int, last: int) -> bool:
@@ -223,8 +274,8 @@ def _fits_a_clock(token: Token) -> bool:
 
 
 def _is_range(run: list[Token], first: int, last: int, folded: Folded) -> bool:
-    """Whether the number at `first` starts a range of hours."""
-    lead, join = _link(run, first - 1), _link(run, first + 1)
+    """Return whether the number at `first` starts a range of hours."""
+    lead, join = _connective_at(run, first - 1), _connective_at(run, first + 1)
     if not _fits_a_clock(run[first]) or (join is Connective.AND and lead is not Connective.BETWEEN):
         return False
     if run[last].trust is not Trust.NUMBER:
@@ -233,7 +284,7 @@ def _is_range(run: list[Token], first: int, last: int, folded: Folded) -> bool:
     if not _fits_a_clock(run[last]) or _is_quantity(run[last], folded):
         return False
     before = folded.before(run[first - 1 if lead else first].start)
-    if re.search(_CHANGE, before) or re.search(_LEVEL, before):
+    if re.search(_CHANGE_WORDS, before) or re.search(_LEVEL_WORDS, before):
         return False
     following = _neighbour(run, last, 1)
     if following is not None and _is_clock(run[following]):
@@ -246,18 +297,21 @@ def _ends_range(run: list[Token], first: int, last: int, folded: Folded) -> bool
         return _is_range(run, first, last, folded)
     if not _fits_a_clock(run[last]) or _is_quantity(run[last], folded):
         return False
-    if _link(run, first + 1) is Connective.AND:
-        return any(token.link is Connective.BETWEEN for token in run[max(0, first - 3) : first])
+    if _connective_at(run, first + 1) is Connective.AND:
+        return any(
+            token.connective is Connective.BETWEEN for token in run[max(0, first - 3) : first]
+        )
     has_clock = any(isinstance(value, Clock) for value in run[first].values)
-    return has_clock or _link(run, first + 1) is Connective.UNTIL
+    return has_clock or _connective_at(run, first + 1) is Connective.UNTIL
 
 
-def _stands_alone(run: list[Token], at: int, folded: Folded) -> bool:
+def _is_single_hour(run: list[Token], at: int, folded: Folded) -> bool:
+    """Return whether a bare number that is not part of a range is an hour."""
     token = run[at]
     with_day = _has_day(run, at, at)
     if _is_quantity(token, folded, plurals=not with_day) or (at > 0 and _is_clock(run[at - 1])):
         return False
-    if _link(run, at + 1) is Connective.OR_SO and folded.after(token.end).startswith(
+    if _connective_at(run, at + 1) is Connective.OR_SO and folded.after(token.end).startswith(
         ("ish", "-ish")
     ):
         return True
@@ -266,7 +320,7 @@ def _stands_alone(run: list[Token], at: int, folded: Folded) -> bool:
     opens_text = token.start == 0 and isinstance(following, DayPart)
     if (opens_text or isinstance(following, Zone)) and _fits_a_clock(token):
         return True
-    lead = _link(run, at - 1)
+    lead = _connective_at(run, at - 1)
     if lead is None or lead is Connective.DASH:
         # "Last night 10?" and "~10 last night", but not "last night 10 pods died".
         ends = following is not None or not re.match(r" ?\w", folded.after(token.end))
@@ -277,19 +331,23 @@ def _stands_alone(run: list[Token], at: int, folded: Folded) -> bool:
 def _follows_a_cue(run: list[Token], at: int, folded: Folded, *, with_day: bool) -> bool:
     token, cue = run[at], run[at - 1]
     if (
-        at > 1 and _link(run, at - 2) is Connective.SINCE and cue.link is Connective.AT
-    ):  # "since about 9"
-        cue = run[at - 2]
+        at > 1
+        and _connective_at(run, at - 2) is Connective.SINCE
+        and cue.connective is Connective.AT
+    ):
+        cue = run[at - 2]  # "since about 9"
     number, word = folded.text[token.start : token.end], folded.text[cue.start : cue.end]
-    if not _leads_an_hour(cue.link, word, with_day=with_day, counts=_is_quantity(token, folded)):
+    if not _leads_an_hour(
+        cue.connective, word, with_day=with_day, counts=_is_quantity(token, folded)
+    ):
         return False
     if re.fullmatch(r"0\d(?:\.?\d\d)?", number):  # no quantity is written "03" or "0312"
         return True
     before = folded.before(cue.start)
-    if number == "0" or (re.search(_LEVEL, before) and not re.search(_EVENT, before)):
+    if number == "0" or (re.search(_LEVEL_WORDS, before) and not re.search(_EVENT_WORDS, before)):
         return False
     plain_hour = _fits_a_clock(token) and (len(number) <= 2 or number.isalpha())
-    if not plain_hour and re.search(_GAUGE, before):
+    if not plain_hour and re.search(_GAUGE_WORDS, before):
         return False
     return with_day or _fits_a_clock(token)
 
@@ -300,47 +358,3 @@ def _leads_an_hour(lead: Connective | None, word: str, *, with_day: bool, counts
     if counts or word == "by":  # "yesterday about 10 pods died", "up by 10 yesterday"
         return False
     return word in ("around", "at like") or (with_day and lead in _CUES - {Connective.ON})
-
-
-class Phrase(NamedTuple):
-    start: int
-    end: int
-    values: tuple[Value, ...]
-
-
-def find_phrases(folded: Folded) -> list[Phrase]:
-    phrases = []
-    for run in _runs(scan(folded), folded):
-        kept = [token for token, keep in zip(run, believed(run, folded), strict=True) if keep]
-        for tokens in map(_trimmed, _runs(kept, folded)):
-            if tokens:
-                values = tuple(value for token in tokens for value in token.values)
-                phrases.append(Phrase(tokens[0].start, tokens[-1].end, values))
-    return phrases
-
-
-def _runs(tokens: list[Token], folded: Folded) -> Iterator[list[Token]]:
-    run: list[Token] = []
-    for token in tokens:
-        if run and (
-            token.link is Connective.THAN
-            or not _GAP.fullmatch(folded.text, run[-1].end, token.start)
-        ):
-            yield run
-            run = []
-        run.append(token)
-    if run:
-        yield run
-
-
-def _trimmed(run: list[Token]) -> list[Token]:
-    """Without the links at either end that belong to the words outside."""
-    times = [at for at, token in enumerate(run) if not token.link]
-    if not times:
-        return []
-    first, last = times[0], times[-1]
-    while first > 0 and run[first - 1].link not in _NEVER_LEADING:
-        first -= 1
-    while last + 1 < len(run) and run[last + 1].link in _TRAILING:
-        last += 1
-    return run[first : last + 1]

@@ -1,4 +1,4 @@
-"""The tokens that a time is written in, and the rules that match them."""
+"""The tokens that a time is written in, the rules that match them, and parsers for numbers."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -11,8 +11,8 @@ from opsagent.errors import UsageError
 from opsagent.util.units import DAY, HOUR, MINUTE
 
 _FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
-# One character for one, so that positions hold.
-_SPELLING = _FULL_WIDTH | str.maketrans(
+# Each character maps to exactly one, so that positions do not move.
+_FOLDED_CHARACTERS = _FULL_WIDTH | str.maketrans(
     "–—−‐‑〜’。∶點時鐘個週號後過現這從來兩間幾剛禮鍾",
     "-----~'.:点时钟个周号后过现这从来两间几刚礼钟",
 )
@@ -20,7 +20,7 @@ _LOWER_CASE = {code: code + 32 for code in range(ord("A"), ord("Z") + 1)}
 
 _MAX_QUOTE_LENGTH = 80
 
-WEEK = 7 * DAY
+_WEEK = 7 * DAY
 _ONES = "one|two|three|four|five|six|seven|eight|nine"
 HOUR_WORDS = f"{_ONES}|ten|eleven|twelve"
 _TEENS = "thirteen|fourteen|fifteen|sixteen|seventeen|eighteen|nineteen"
@@ -31,18 +31,21 @@ _NUMBER_WORDS = {
     "a": 1,
     "an": 1,
 }
-_UNITS = {"s": 1, "m": MINUTE, "h": HOUR, "d": DAY, "w": WEEK}
+_UNIT_SECONDS = {"s": 1, "m": MINUTE, "h": HOUR, "d": DAY, "w": _WEEK}
 UNIT = r"(?:sec(?:ond)?s?|min(?:ute)?s?|h(?:ou)?rs?|days?|w(?:ee)?ks?)"
 _FRACTION = r"(?:[ -](?:and|&)[ -]a[ -](?:half|quarter)| 1/2| ?½)"
-_AMOUNT = (
+_ENGLISH_AMOUNT = (
     rf"(?:\d{{1,30}}(?:\.\d{{1,9}})?{_FRACTION}?[ -]?(?:{UNIT}|[smhdw])"
     rf"|(?:(?:{_TENS})(?:[ -](?:{_ONES}))?|{_TEENS}|{HOUR_WORDS}|an?){_FRACTION}? {UNIT}"
     r"|(?:a )?(?:half|1/2|quarter(?: of)?)(?: an?)?[ -](?:hour|day|minute))(?![a-z])"
 )
-ENGLISH = rf"(?:(?:,? and |,? )?{_AMOUNT}){{1,4}}{_FRACTION}?"
+ENGLISH_DURATION = rf"(?:(?:,? and |,? )?{_ENGLISH_AMOUNT}){{1,4}}{_FRACTION}?"
 # After "the last", one of a unit needs no number: "hour and a half", "hour and 10 minutes".
-ENGLISH_UNCOUNTED = rf"(?:hour|hr|minute|min|day)(?: (?:and )?{_AMOUNT}|{_FRACTION})?"
-_DIGITS = {digit: value for value, digit in enumerate("零一二三四五六七八九")} | {"两": 2, "〇": 0}
+ENGLISH_UNCOUNTED = rf"(?:hour|hr|minute|min|day)(?: (?:and )?{_ENGLISH_AMOUNT}|{_FRACTION})?"
+_CHINESE_DIGITS = {digit: value for value, digit in enumerate("零一二三四五六七八九")} | {
+    "两": 2,
+    "〇": 0,
+}
 NUMERAL = "[零〇一二两三四五六七八九十百]"
 _CHINESE_UNITS = {
     "秒": 1,
@@ -52,21 +55,21 @@ _CHINESE_UNITS = {
     "钟头": HOUR,
     "天": DAY,
     "日": DAY,
-    "周": WEEK,
-    "星期": WEEK,
-    "礼拜": WEEK,
+    "周": _WEEK,
+    "星期": _WEEK,
+    "礼拜": _WEEK,
     "min": MINUTE,
-    **_UNITS,
+    **_UNIT_SECONDS,
 }
 _CHINESE_AMOUNT = (
     rf"(\d{{1,30}}(?:\.\d{{1,9}})?|{NUMERAL}{{1,5}}|半)个?(半)?个?"
     rf"({'|'.join(_CHINESE_UNITS)})(?![a-z])钟?(半)?"
 )
-CHINESE = rf"(?:{_CHINESE_AMOUNT}零?){{1,4}}"
+CHINESE_DURATION = rf"(?:{_CHINESE_AMOUNT}零?){{1,4}}"
 
 
 class Connective(Enum):
-    """A small word that means something only beside a time."""
+    """A small word, such as "at" or "since", that only has meaning next to a time."""
 
     AT = auto()
     ON = auto()
@@ -104,7 +107,7 @@ class DayPart(Enum):
 
 
 class Half(Enum):
-    """What a clock time says about its half of the day."""
+    """What a time of day says about whether it is am or pm."""
 
     AM = auto()
     PM = auto()
@@ -115,8 +118,8 @@ class Half(Enum):
     UNSAID = auto()  # "at 3"
 
 
-# Named tuples are far quicker to define than dataclasses, but equal any tuple of the same values.
-# So a type is a dataclass only where it has the shape of another.
+# Named tuples are much faster to define than dataclasses, but equal any tuple of the same values.
+# A type below is therefore a dataclass only if it could compare equal to another type.
 
 
 class Clock(NamedTuple):
@@ -127,7 +130,7 @@ class Clock(NamedTuple):
 
     @property
     def is_open(self) -> bool:
-        """Whether other words may still put it in either half of the day."""
+        """Whether other words may still make it either am or pm."""
         return self.half in (Half.LIKELY, Half.EITHER, Half.UNSAID)
 
     @property
@@ -143,7 +146,7 @@ class DaysBack(NamedTuple):
 @dataclass(frozen=True)
 class Weekday:
     index: int  # Monday is 0
-    weeks_back: int | None = None  # None: the latest
+    weeks_back: int | None = None  # None means the most recent one
     before_today: bool = False
 
 
@@ -160,7 +163,7 @@ class Epoch:
 
 class Ago(NamedTuple):
     seconds: float
-    days: int | None = None  # set where it was told in whole days, and so may name a day
+    days: int | None = None  # set if it was given in whole days, so it may mean a calendar day
 
 
 @dataclass(frozen=True)
@@ -174,13 +177,15 @@ class Zone(NamedTuple):
 
 
 class Unreadable(NamedTuple):
+    """Words that are meant as a time, but cannot be used as one."""
+
     reason: str
 
 
 VAGUE = Unreadable("it does not say exactly when")
 FUTURE = Unreadable("it is in the future")
 NO_SUCH_CLOCK = Unreadable("that is not a time of day")
-RELATIVE = Unreadable("it counts from another time")
+RELATIVE = Unreadable("it is relative to another time")
 
 MIDNIGHT = Clock(0, half=Half.MIDNIGHT)
 
@@ -189,7 +194,7 @@ Value = Connective | Keyword | DayPart | Clock | Day | Epoch | Ago | Lasting | Z
 
 
 class Trust(Enum):
-    """How much company some words need before they count as a time."""
+    """How much context a token needs before it counts as a time."""
 
     SURE = auto()
     CUED = auto()  # "sat", "1735077600": after a word such as "on", or beside a sure time
@@ -204,37 +209,39 @@ class Token(NamedTuple):
     trust: Trust
 
     @property
-    def link(self) -> Connective | None:
+    def connective(self) -> Connective | None:
         first = self.values[0]
         return first if isinstance(first, Connective) and len(self.values) == 1 else None
 
 
 def written_clock(hour: str, minute: int = 0, second: float = 0, *, unpadded: Half) -> Clock:
-    """A leading zero, or an hour above 12, shows that the writer uses the 24-hour clock."""
+    """Build a `Clock`. A leading zero or an hour above 12 means the 24-hour clock."""
     exact = hour.startswith("0") or int(hour) > 12
     return Clock(int(hour), minute, second, Half.EXACT if exact else unpadded)
 
 
 Match = re.Match[str]
-Reader = Callable[[Match], list[Value]]
+_MatchReader = Callable[[Match], list[Value]]
 
 
 class TokenRule(NamedTuple):
     pattern: str
-    read: Reader
+    read: _MatchReader
     trust: Trust
-    # Compiling is most of the cost of a run, so a rule is skipped unless the text has one of these.
+    # Compiling patterns is the main cost, so a rule is skipped unless the text has one of these.
     needs: list[str]
     cased: bool = False
 
 
 class TokenRules(list[TokenRule]):
-    """The leftmost match wins, then the longest, then the rule that was added first."""
+    """Token rules. The leftmost match wins, then the longest, then a sure one, then the first."""
 
     def reads(
         self, pattern: str, trust: Trust = Trust.SURE, *, needs: str = "", cased: bool = False
-    ) -> Callable[[Reader], Reader]:
-        def add(read: Reader) -> Reader:
+    ) -> Callable[[_MatchReader], _MatchReader]:
+        """Return a decorator that adds a rule. The decorated function turns a match into values."""
+
+        def add(read: _MatchReader) -> _MatchReader:
             self.append(TokenRule(pattern, read, trust, needs.split(), cased))
             return read
 
@@ -243,30 +250,31 @@ class TokenRules(list[TokenRule]):
     def means(
         self, pattern: str, *values: Value, trust: Trust = Trust.SURE, needs: str = ""
     ) -> None:
+        """Add a rule whose pattern always gives the same values."""
         self.reads(pattern, trust, needs=needs)(lambda _: list(values))
 
     def words(self, words: str, *values: Value, trust: Trust = Trust.SURE) -> None:
-        """Fixed wordings, separated by "|"."""
+        """Add a rule for fixed wordings, which are separated by "|"."""
         wordings = sorted(words.split("|"), key=len, reverse=True)
         pattern = "|".join(wordings)
         bounded = rf"\b(?:{pattern})\b" if words.isascii() else pattern
         self.append(TokenRule(bounded, lambda _: list(values), trust, wordings))
 
 
-def is_chinese(char: str) -> bool:
-    return "\u3007" <= char <= "\u9fff"
-
-
 class Folded:
-    """`text` is lower case and half width, with single spaces, and none beside Chinese."""
+    """Text in one spelling, so that patterns need not allow for the others.
+
+    `text` is lower case and half width, with single spaces, and none next to Chinese characters.
+    `cased` is the same with its capitals.
+    """
 
     def __init__(self, original: str) -> None:
         self.original = original
-        spelled = original.translate(_SPELLING)
+        spelled = original.translate(_FOLDED_CHARACTERS)
         pieces: list[str] = []
         self._origins: list[int] = []
         for word in re.finditer(r"\S+", spelled):
-            if pieces and not is_chinese(pieces[-1][-1]) and not is_chinese(word[0][0]):
+            if pieces and not _is_chinese(pieces[-1][-1]) and not _is_chinese(word[0][0]):
                 pieces.append(" ")
                 self._origins.append(word.start() - 1)
             pieces.append(word[0])
@@ -275,10 +283,11 @@ class Folded:
         self.text = self.cased.translate(_LOWER_CASE)
 
     def origin(self, start: int, end: int) -> slice:
+        """Map a range of the folded text back to the original."""
         return slice(self._origins[start], self._origins[end - 1] + 1)
 
     def before(self, position: int) -> str:
-        """The last few words. Bounded, so that work stays linear in the length of the text."""
+        """Return the text just before a position. It is cut short to keep parsing time linear."""
         return self.text[max(0, position - 60) : position]
 
     def after(self, position: int) -> str:
@@ -286,16 +295,18 @@ class Folded:
 
 
 class BadTimeError(Exception):
-    """Why a time cannot be used. Whoever holds the user's words adds them, with `refusing`."""
+    """The reason why a time cannot be used. `as_usage_error` adds the user's words and a fix."""
 
 
 def quote(words: str) -> str:
+    """Quote the user's words for an error message, shortened and without control characters."""
     shown = "".join(char if char.isprintable() else " " for char in words[:_MAX_QUOTE_LENGTH])
     return f'"{shown}…"' if len(words) > _MAX_QUOTE_LENGTH else f'"{shown}"'
 
 
 @contextmanager
-def refusing(what: str, fix: str) -> Iterator[None]:
+def as_usage_error(what: str, fix: str) -> Iterator[None]:
+    """Turn a `BadTimeError` in the block into a `UsageError` about `what`."""
     try:
         yield
     except BadTimeError as reason:
@@ -309,7 +320,7 @@ def english_number(words: str) -> float:
 
 
 def english_seconds(words: str) -> float:
-    """The length of a match of `ENGLISH` or `ENGLISH_UNCOUNTED`, or of a `UNIT` alone."""
+    """Return the seconds in a match of `ENGLISH_DURATION`, `ENGLISH_UNCOUNTED` or a bare `UNIT`."""
     total, count, unit = 0.0, 0.0, 0
     spelled = words.replace("-", " ").replace("1/2", "half").replace("½", " half")
     spelled = re.sub(r"(?:\ba )?half(?: an?\b)?", "0.5", spelled)
@@ -319,10 +330,10 @@ def english_seconds(words: str) -> float:
         if piece[0].isdigit() or piece in _NUMBER_WORDS:
             count, counted = count + english_number(piece), True
         elif piece != "and":
-            unit = _UNITS[piece[0]]
+            unit = _UNIT_SECONDS[piece[0]]
             total += unit * (count if counted else 1)
             count, counted = 0, False
-    return total + count * unit  # what is left over is the half of "an hour and a half"
+    return total + count * unit  # any count left over is the half in "an hour and a half"
 
 
 def chinese_number(numeral: str) -> float:
@@ -330,8 +341,8 @@ def chinese_number(numeral: str) -> float:
         return float(numeral)
     total = pending = 0
     for char in numeral:
-        if char in _DIGITS:
-            pending = 10 * pending + _DIGITS[char]
+        if char in _CHINESE_DIGITS:
+            pending = 10 * pending + _CHINESE_DIGITS[char]
         else:
             total, pending = total + (pending or 1) * (10 if char == "十" else 100), 0
     return total + pending
@@ -346,5 +357,10 @@ def chinese_seconds(words: str) -> float:
 
 
 def ago(seconds: float, words: str) -> Ago:
+    """Build an `Ago`, with its number of days if the words counted whole days or weeks."""
     in_days = seconds % DAY == 0 and re.search(r"day|\d ?[dw]|week|wk|天|日|周|星期|礼拜", words)
     return Ago(seconds, int(seconds // DAY) if in_days else None)
+
+
+def _is_chinese(char: str) -> bool:
+    return "\u3007" <= char <= "\u9fff"

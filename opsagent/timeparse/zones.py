@@ -1,9 +1,13 @@
-"""Time zones, by name, place, abbreviation or offset."""
+"""Looks up time zones by name, place, abbreviation or offset."""
 
 import os
 import re
+import warnings
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
+from difflib import get_close_matches
 from zoneinfo import ZoneInfo, available_timezones
+
+import tzlocal
 
 from opsagent.errors import UsageError
 from opsagent.timeparse.tokens import BadTimeError, quote
@@ -24,13 +28,13 @@ _US_ZONES = {
     "pt": "America/Los_Angeles",
 }
 ABBREVIATIONS = (_HOURS_EAST.keys() | _AMBIGUOUS | _US_ZONES.keys()) - {"utc", "gmt", "z", "zulu"}
-ALSO_WORDS = {"wet", "west", "cat", "eat", "art", "wat", "amt"}
+ALSO_WORDS = {"wet", "west", "cat", "eat", "art", "wat", "amt"}  # these count only in capitals
 
-_OWN = "local"
+_LOCAL = "local"
 PLACES = {
-    "local": _OWN,
-    "my": _OWN,
-    "our": _OWN,
+    "local": _LOCAL,
+    "my": _LOCAL,
+    "our": _LOCAL,
     "eastern": "America/New_York",
     "new york": "America/New_York",
     "central european": "Europe/Berlin",
@@ -55,26 +59,26 @@ CHINESE_PLACES = {
     "北京": "beijing", "中国": "beijing", "上海": "beijing", "国内": "beijing", "香港": "hkt",
     "台北": "Asia/Taipei", "新加坡": "singapore", "东京": "tokyo", "日本": "tokyo", "印度": "india",
     "伦敦": "london", "英国": "london", "柏林": "berlin", "德国": "berlin", "美东": "eastern",
-    "纽约": "eastern", "美西": "pacific", "太平洋": "pacific", "本地": _OWN, "utc": "utc",
-    # These name no one zone, and so are refused.
+    "纽约": "eastern", "美西": "pacific", "太平洋": "pacific", "本地": _LOCAL, "utc": "utc",
+    # These do not name a single zone, so they are rejected.
     "美国": "美国", "欧洲": "欧洲", "服务器": "服务器",
 }  # fmt: skip
 
 
 def read_zone(name: str | None) -> ZoneInfo:
-    """The zone that --tz names, or the machine's."""
-    if name is None or name.strip().lower() == _OWN:
+    """Return the zone that --tz names, or else the machine's."""
+    if name is None or name.strip().lower() == _LOCAL:
         return _machine_zone()
     name = name.strip()
-    offset = _offset(name)
+    offset = _parse_offset(name)
     if offset is None:
-        zone = _named(name)
+        zone = _zone_named(name)
     else:
         hours, rest = divmod(offset, timedelta(hours=1))
         # The Etc zones have whole hours only, and POSIX's sign: east is minus.
-        zone = None if rest else _load(f"Etc/GMT{-hours:+d}" if hours else "UTC")
+        zone = None if rest else _load_zone(f"Etc/GMT{-hours:+d}" if hours else "UTC")
     if zone is None:
-        nearest = _nearest(name, offset)
+        nearest = _suggest_zones(name, offset)
         hint = f"Did you mean {' or '.join(nearest)}? " if nearest else ""
         raise UsageError(
             f"Unknown time zone {quote(name)}.",
@@ -83,12 +87,12 @@ def read_zone(name: str | None) -> ZoneInfo:
     return zone
 
 
-def mentioned_zone(name: str, own: tzinfo, now: float) -> tzinfo:
-    """The zone written beside a time."""
+def mentioned_zone(name: str, user_zone: tzinfo, now: float) -> tzinfo:
+    """Return the zone that is written next to a time, as in "3pm EST" or "9pm Lisbon time"."""
     key = name.lower()
-    offset = _offset(key)
+    offset = _parse_offset(key)
     if offset is None and key in ABBREVIATIONS:
-        offset = _offset_in(own, key, now)
+        offset = _offset_in(user_zone, key, now)
     if offset is None and key in _HOURS_EAST:
         offset = timedelta(hours=_HOURS_EAST[key])
     if offset is not None:
@@ -96,7 +100,7 @@ def mentioned_zone(name: str, own: tzinfo, now: float) -> tzinfo:
     if key in _AMBIGUOUS:
         raise BadTimeError(f"{key.upper()} names several zones, so write an offset such as UTC+8")
     name = PLACES.get(key) or _US_ZONES.get(key) or name
-    zone = own if name == _OWN else _named(name)
+    zone = user_zone if name == _LOCAL else _zone_named(name)
     if zone is None:
         raise BadTimeError(f"{quote(name)} is not a known time zone")
     return zone
@@ -107,42 +111,38 @@ def _machine_zone() -> ZoneInfo:
     # Containers often have a POSIX rule such as CST-8, whose sign the Etc zones share.
     if posix := re.fullmatch(r"[A-Za-z]{3,5}([+-]?\d\d?)(?::00)?", setting):
         setting = f"Etc/GMT{int(posix[1]):+d}"
-    if zone := _load(setting):
+    if zone := _load_zone(setting):
         return zone
-    import warnings
-
-    import tzlocal
-
     try:
         with warnings.catch_warnings(action="ignore"):
             name = tzlocal.get_localzone_name()
             # An /etc/localtime that is a copy has rules but no name.
-            return _load(name or "") or tzlocal.get_localzone()
+            return _load_zone(name or "") or tzlocal.get_localzone()
     except (LookupError, OSError, ValueError):
         return ZoneInfo("UTC")
 
 
-def _load(key: str) -> ZoneInfo | None:
+def _load_zone(key: str) -> ZoneInfo | None:
     try:
         return ZoneInfo(key) if re.fullmatch(r"[\w+/-]{1,64}", key, re.ASCII) else None
     except (LookupError, OSError, ValueError):
         return None
 
 
-def _named(name: str) -> ZoneInfo | None:
-    """By IANA name in any case, or by the city alone."""
+def _zone_named(name: str) -> ZoneInfo | None:
+    """Find a zone by its IANA name in any case, or by its city alone."""
     wanted = name.lower().replace(" ", "_")
     if wanted in ("utc", "z"):
         return ZoneInfo("UTC")
-    if "/" in name and not name.islower() and (zone := _load(name)):
+    if "/" in name and not name.islower() and (zone := _load_zone(name)):
         return zone
     # Listing the zones opens every file, so it comes last.
     known = {key.lower(): key for key in sorted(available_timezones())}
     cities = (key for lower, key in known.items() if lower.endswith(f"/{wanted}"))
-    return _load(known.get(wanted) or next(cities, ""))
+    return _load_zone(known.get(wanted) or next(cities, ""))
 
 
-def _offset(name: str) -> timedelta | None:
+def _parse_offset(name: str) -> timedelta | None:
     match = re.fullmatch(
         r"(?:utc|gmt)? ?([+-]) ?(0?\d|1[0-4])(?::?([0-5]\d))?", name.lower(), re.ASCII
     )
@@ -153,7 +153,7 @@ def _offset(name: str) -> timedelta | None:
 
 
 def _offset_in(zone: tzinfo, abbreviation: str, now: float) -> timedelta | None:
-    """What the abbreviation stands for, if the zone uses it in winter or in summer."""
+    """Return the abbreviation's offset if `zone` uses that abbreviation in winter or summer."""
     year = datetime.fromtimestamp(now, UTC).year
     for month in (1, 7):
         day = datetime(year, month, 15, tzinfo=zone)
@@ -162,9 +162,8 @@ def _offset_in(zone: tzinfo, abbreviation: str, now: float) -> timedelta | None:
     return None
 
 
-def _nearest(name: str, offset: timedelta | None) -> list[str]:
-    from difflib import get_close_matches
-
+def _suggest_zones(name: str, offset: timedelta | None) -> list[str]:
+    """Suggest up to three zones for a name that is not known."""
     wanted = name.lower()[:64]
     regional = {"pst": "pt", "pdt": "pt", "edt": "et", "cdt": "ct", "mdt": "mt"}.get(wanted, wanted)
     if place := PLACES.get(wanted.rpartition("/")[2]) or _US_ZONES.get(regional):
@@ -173,7 +172,7 @@ def _nearest(name: str, offset: timedelta | None) -> list[str]:
     if offset is not None or wanted in ABBREVIATIONS:
         now = datetime.now(UTC)
         common = ["Asia/Kolkata", "Asia/Shanghai", "America/Chicago", *PLACES.values(), *known]
-        zones = filter(None, map(_load, dict.fromkeys(common)))
+        zones = filter(None, map(_load_zone, dict.fromkeys(common)))
         return [
             zone.key
             for zone in zones

@@ -88,7 +88,7 @@ MOMENTS = {
 
 
 @pytest.mark.parametrize(
-    ("question", "moment"), [(each, moment) for moment, told in MOMENTS.items() for each in told]
+    ("question", "moment"), [(text, moment) for moment, texts in MOMENTS.items() for text in texts]
 )
 def test_a_moment_gives_15_minutes_before_to_30_after(question, moment):
     assert ask(question) == AskedTime(Span(at(moment) - 900, at(moment) + 1800), at(moment))
@@ -181,7 +181,7 @@ RANGES = {
 
 
 @pytest.mark.parametrize(
-    ("question", "ends"), [(each, ends) for ends, told in RANGES.items() for each in told]
+    ("question", "ends"), [(text, ends) for ends, texts in RANGES.items() for text in texts]
 )
 def test_ranges(question, ends):
     assert ask(question) == AskedTime(Span(*map(at, ends)), None)

@@ -11,90 +11,15 @@ from opsagent.timeparse.parse import TimeFlags, asked_time, read_now, without_ti
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 
-PIECES = [
-    "at",
-    "since",
-    "from",
-    "to",
-    "between",
-    "and",
-    "until",
-    "-",
-    "~",
-    "ago",
-    "last",
-    "past",
-    "for",
-    "than",
-    "now",
-    "yesterday",
-    "today",
-    "tonight",
-    "night",
-    "morning",
-    "noon",
-    "midnight",
-    "monday",
-    "sat",
-    "Dec",
-    "Feb",
-    "29",
-    "24th",
-    "0",
-    "2",
-    "10",
-    "24",
-    "99",
-    "2200",
-    "02:30",
-    "9:05",
-    "23:59:60",
-    "3pm",
-    "12am",
-    "2h",
-    "0m",
-    "1.5",
-    "half",
-    "an",
-    "hour",
-    "days",
-    "UTC",
-    "UTC+14",
-    "EST",
-    "IST",
-    "+02:00",
-    "Asia/Tokyo",
-    "2024-03-31",
-    "0000-00-00",
-    "9999-12-31",
-    "2024-10-27T02:30",
-    "1735074000",
-    "9999999999999999999",
-    "quarter",
-    "o'clock",
-    "fine",
-    "checkout",
-    "昨晚",
-    "今天",
-    "凌晨",
-    "下午",
-    "十",
-    "两",
-    "半",
-    "点",
-    "分",
-    "到",
-    "前",
-    "以来",
-    "最近",
-    "小时",
-    "周三",
-    "12月",
-    "24日",
-    "北京时间",
-    "２２",
-    "：",
-]
+PIECES = """
+    at since from to between and until - ~ ago last past for than now yesterday today
+    tonight night morning noon midnight monday sat Dec Feb 29 24th 0 2 10 24 99 2200
+    02:30 9:05 23:59:60 3pm 12am 2h 0m 1.5 half an hour days UTC UTC+14 EST IST +02:00
+    Asia/Tokyo 2024-03-31 0000-00-00 9999-12-31 2024-10-27T02:30 1735074000
+    9999999999999999999 quarter o'clock fine checkout
+    昨晚 今天 凌晨 下午 十 两 半 点 分 到 前 以来 最近 小时
+    周三 12月 24日 北京时间 ２２ ：
+""".split()  # noqa: SIM905
 words = st.lists(st.sampled_from(PIECES), min_size=1, max_size=7)
 texts = st.one_of(words.map(" ".join), words.map("".join), st.text(max_size=30))
 zones = st.sampled_from(
@@ -119,11 +44,11 @@ def test_a_question_gives_a_past_window_or_a_usage_error(question, now, zone):
 
 @seeded
 @given(texts, texts, instants, zones)
-def test_flags_give_a_past_window_or_a_usage_error(one, other, now, zone):
-    for flags in ({"at": one}, {"since": one}, {"end": one}, {"start": one, "end": other}):
+def test_flags_give_a_past_window_or_a_usage_error(first, second, now, zone):
+    for flags in ({"at": first}, {"since": first}, {"end": first}, {"start": first, "end": second}):
         check("", TimeFlags(**flags), now, zone)
     with suppress(UsageError):
-        read_now(one, zone)
+        read_now(first, zone)
 
 
 @seeded
