@@ -1,6 +1,6 @@
-"""All that a plugin may import. See docs/plugins.md.
+"""Everything that a plugin may import. See docs/plugins.md.
 
-Types that only annotate, and are slow to load, are imported when first asked for.
+Types that are only needed for annotations, and are slow to load, are imported on first use.
 """
 
 from importlib import import_module

@@ -1,1 +1,1 @@
-"""The workers that read telemetry, and the writer of the report."""
+"""The agents that read telemetry, and the code that loads, guards and prompts them."""

@@ -32,22 +32,27 @@ if TYPE_CHECKING:
     from opsagent.sources.files.data_file import DataFile
     from opsagent.sources.prometheus.source import DirectPromql
 
-_SHARE_OF_TIME_LEFT = 0.7
+_ATTEMPT_TIME_SHARE = 0.7  # of the time left, so that a slow optional step cannot lose the sweep
+
+Table = TypeVar("Table", bound=BaseModel)
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, slots=True)
 class Assignment:
+    """The input of one sweep: its task, its scope, and what earlier tasks found."""
+
     task: Task
     scope: Scope
     upstream: Mapping[str, Finding]  # by task id; a dependency that failed is absent
     context: Context
-    calls: frozenset[Call] = frozenset()  # as far as they were known when the run began
+    calls: frozenset[Call] = frozenset()  # the calls between services known at the start
     names: ServiceNames = field(default_factory=lambda: ServiceNames((), {}))
-    tolerances: Tolerances = field(default_factory=Tolerances)  # by the run's names
+    tolerances: Tolerances = field(default_factory=Tolerances)  # keyed by the run's service names
 
 
 class Worker(Protocol):
-    """An available agent, as the plan sees it."""
+    """An agent that can run, as the planner and the scheduler see it."""
 
     @property
     def id(self) -> str: ...
@@ -66,17 +71,21 @@ class Worker(Protocol):
 
 
 class OfService(BaseModel):
+    """The arguments of a tool that takes only a service name."""
+
     service: str
 
 
 @dataclass(frozen=True, slots=True)
 class ToolResult:
     evidence: Sequence[Evidence] = ()  # measured by code
-    remarks: Sequence[str] = ()  # for this worker's model alone
+    remarks: Sequence[str] = ()  # shown only to this agent's model
 
 
 @dataclass(frozen=True, slots=True)
 class Tool:
+    """A read-only function that an agent offers to its model."""
+
     name: str
     description: str
     arguments: type[BaseModel]
@@ -85,7 +94,7 @@ class Tool:
 
 @dataclass(frozen=True, slots=True)
 class Lead:
-    """What a worker's tools start from."""
+    """The input of an agent's tools: the scope, and the evidence from its sweep."""
 
     scope: Scope
     swept: Sequence[Evidence]
@@ -93,18 +102,16 @@ class Lead:
     context: Context
 
     def service(self, asked: str) -> str:
-        if len(found := self.names.resolve(asked)) != 1:
+        """Return the service that `asked` names, or refuse the call with the nearest names."""
+        if len(matches := self.names.resolve(asked)) != 1:
             nearest = ", ".join(self.names.nearest(asked, 5))
             raise ToolRefusedError("There is no such service.", f"The nearest are: {nearest}.")
-        return found[0]
+        return matches[0]
 
 
 def stamped(fact: Evidence, task: Task, number: int) -> Evidence:
-    """With an id that no task running beside this one can give."""
+    """Return `fact` with its agent and an id that no parallel task can also give."""
     return fact.model_copy(update={"id": f"{task.id}.{number}", "agent": task.agent})
-
-
-Table = TypeVar("Table", bound=BaseModel)
 
 
 @dataclass(frozen=True)
@@ -112,95 +119,103 @@ class _Configured:
     tables: Mapping[str, BaseModel] = field(default_factory=dict, repr=False)
 
     def settings(self, table: str, model: type[Table]) -> Table:
-        """One of the tables that the agent declared."""
-        found = self.tables.get(table)
-        return found if isinstance(found, model) else model()
+        """Return a settings table that the agent declared, or its defaults."""
+        values = self.tables.get(table)
+        return values if isinstance(values, model) else model()
 
 
 @dataclass(frozen=True)
 class Host(_Configured):
-    """The run's sources, whether servers, files, a recording or the demo. All are masked."""
+    """The run's masked sources, whether they are servers, files, a recording or the demo."""
 
     metrics: MetricSource | None = None
     logs: LogSource | None = None
     promql: PromqlSource | None = None
-    feeds: Sequence[Feed[Any]] = ()  # the agent's own
+    feeds: Sequence[Feed[Any]] = ()  # only this agent's feeds
     places: Callable[[], Mapping[str, Place]] = field(default=dict, repr=False)
     alerts: AlertSource | None = None
 
     def namespace_of(self, service: str) -> str | None:
-        """Of a service under the run's name for it; None where no source says."""
+        """Return the namespace of a service, given the run's name for it, or None if unknown."""
         place = self.places().get(service)
         return place.labels.get("namespace") if place else None
 
 
 @dataclass(frozen=True)
 class Setup(_Configured):
-    """What an agent opens its live feeds with."""
+    """The settings and connections that an agent needs to open its live feeds."""
 
-    prometheus: Sequence["DirectPromql"] = ()  # one a tenant; none where it is not configured
+    prometheus: Sequence["DirectPromql"] = ()  # one for each tenant; empty if not configured
     namespaces: Sequence[str] = ()  # from --namespace
     mask: Callable[[str], str] = str
 
     def json_api(self, product: str, server: ServerSettings) -> "JsonApi":
-        """Messages take the product's name, in lower case, for that of its settings table."""
+        """Return a JSON client. Its errors name the settings table `product`, in lower case."""
         from opsagent.http.client import JsonApi
 
         return JsonApi(product, server, self.mask)
 
 
 class Agent(ABC):
-    """Only `id`, `description` and `sweep` are needed. One instance serves one run."""
+    """Base class of all agents.
+
+    A subclass needs only `id`, `description` and `sweep`. One instance serves one run.
+    """
 
     id: ClassVar[str]
     description: ClassVar[str]  # one sentence, which the planner reads
     settings: ClassVar[Mapping[str, type[BaseModel]]] = {}  # by table; each field has a default
-    record: ClassVar[type[Record]] = Record  # what its feeds give
-    lists_changes: ClassVar[bool] = False  # its sweep is then asked for `--since deploy`
+    record: ClassVar[type[Record]] = Record  # the type of record that its feeds return
+    lists_changes: ClassVar[bool] = False  # if true, its sweep also resolves `--since deploy`
     skills: ClassVar[Path | None] = None  # a folder of NAME/SKILL.md
 
     def __init__(self, host: Host) -> None:
         self.host = host
 
     def unavailable(self) -> str | None:
-        """Why it cannot run, and how to change that; None where it can."""
+        """Return why the agent cannot run and how to fix that, or None if it can run."""
         return None
 
     @abstractmethod
     def sweep(self, assignment: Assignment) -> Finding:
-        """A fixed overview, in a few queries."""
+        """Measure a fixed overview of the scope, in a few queries."""
 
     def instructions(self) -> str:
-        """Its prompt. With none, a model never follows up on its sweep."""
+        """Return the prompt for its model. If it is empty, no model follows up on the sweep."""
         return ""
 
     def tools(self, lead: Lead) -> Sequence[Tool]:
-        """Asks no source yet: `opsagent agents` calls it even where the agent is unavailable."""
+        """Return the tools for its model.
+
+        Do not query a source here: `opsagent agents` calls this even if the agent is unavailable.
+        """
         return ()
 
     def check(self, scope: Scope, context: Context) -> Iterable[Check]:
-        """For `opsagent doctor`, where the agent is available.
+        """Return checks for `opsagent doctor`, which calls this only if the agent is available.
 
-        A check that names `services` says that there is data to investigate.
+        A check that names `services` tells the doctor that there is data to investigate.
         """
         return ()
 
     @classmethod
     def live_feeds(cls, setup: Setup) -> Sequence[Feed[Any]]:
-        """Those that are configured. Asks no server yet."""
+        """Return the feeds that the settings configure, without contacting a server."""
         return ()
 
     @classmethod
     def reads(cls, file: "DataFile") -> bool:
-        """Whether a file given to --from is for `file_feeds`, to judge by how it begins."""
+        """Return whether `file_feeds` can read this --from file, judging by its first lines."""
         return False
 
     @classmethod
     def file_feeds(cls, files: Sequence["DataFile"]) -> Sequence[Feed[Any]]:
+        """Return feeds for the files that `reads` accepted."""
         return ()
 
     @classmethod
     def demo_feeds(cls, shop: "Simulation") -> Sequence[Feed[Any]]:
+        """Return feeds of simulated data for the demo shop."""
         return ()
 
 
@@ -209,21 +224,19 @@ def is_built_in(agent: type[Agent]) -> bool:
 
 
 def own_tables(agent: type[Agent], tables: Mapping[str, BaseModel]) -> dict[str, BaseModel]:
+    """Return only the settings tables that `agent` declares."""
     return {name: table for name, table in tables.items() if name in agent.settings}
 
 
-Result = TypeVar("Result")
-
-
 def attempt(what: str, work: Callable[[Context], Result], context: Context) -> Result | None:
-    """None, and a gap that says what could not be done, where it fails or takes too long."""
+    """Run an optional step. If it fails or takes too long, note a gap and return None."""
     try:
-        with context.sooner(_SHARE_OF_TIME_LEFT) as hurried:
-            return work(hurried)
+        with context.sooner(_ATTEMPT_TIME_SHARE) as limited:
+            return work(limited)
     except SourceError as error:
-        why = str(error)
+        reason = str(error)
     except OutOfTimeError:
         context.deadline.check()
-        why = f"{context.last_source} took too long. Raise --timeout."
-    context.note_gap(f"Could not {what}: {why}", partial=True)
+        reason = f"{context.last_source} took too long. Raise --timeout."
+    context.note_gap(f"Could not {what}: {reason}", partial=True)
     return None

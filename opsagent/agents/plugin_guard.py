@@ -1,4 +1,4 @@
-"""Checks, masks and renames all that a plugin returns."""
+"""Calls a plugin's code with a time limit, and checks, masks and renames what it returns."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ from opsagent.domain.evidence import Call, Evidence, Finding
 from opsagent.domain.scope import Place, Scope
 from opsagent.domain.signals import MAX_VALUE, Signal
 from opsagent.errors import OpsagentError, SourceError, UsageError
-from opsagent.llm.session import complaints
+from opsagent.llm.chat import describe_invalid
 from opsagent.sources.masked import with_text
 from opsagent.sources.metric_names import subtype_in
 from opsagent.sources.protocols import Feed, Record, Sources, Wanted
@@ -25,152 +25,164 @@ from opsagent.util.units import DAY, Span, duration
 
 _MAX_FACTS, _MAX_GAPS, _MAX_CURVE_POINTS = 20_000, 50, 1000
 _MAX_TEXT_LENGTH = 4000
-# Further from the window than this, a time is in the wrong unit.
-_FARTHEST_SECONDS = 400 * DAY
+# A time further from the window than this must be in the wrong unit.
+_MAX_SECONDS_FROM_WINDOW = 400 * DAY
 
 Result = TypeVar("Result")
 
 
 class PluginError(OpsagentError):
-    """A plugin failed, hung or gave nonsense."""
+    """A plugin failed, hung or returned something invalid."""
 
 
-def call_with_timeout(what: str, work: Callable[[], Result], seconds: float) -> Result:
-    """`what` is a verb. A `UsageError` is the user's to mend, and passes."""
+def call_with_timeout(action: str, work: Callable[[], Result], seconds: float) -> Result:
+    """Run a plugin's code, and turn any failure or timeout into a `PluginError`.
+
+    `action` is a verb for the message. A `UsageError` passes through, as the user must fix it.
+    """
     future, deadline = start(work, "plugin"), Deadline(seconds)
     if not ends_in_time(future, deadline):
-        raise PluginError(f"It did not {what} within {duration(seconds)}.")
+        raise PluginError(f"It did not {action} within {duration(seconds)}.")
     if (error := future.exception()) is None:
         return future.result()
     if isinstance(error, UsageError | PluginError):
         raise error
     if isinstance(error, SourceError):
         raise PluginError(error.problem, error.fix) from error
-    raise PluginError(f"It failed to {what}: {type(error).__name__}: {error}") from error
+    raise PluginError(f"It failed to {action}: {type(error).__name__}: {error}") from error
 
 
 def with_context(
-    what: str, work: Callable[[Context], Result], seconds: float, mask: Callable[[str], str]
+    action: str, work: Callable[[Context], Result], seconds: float, mask: Callable[[str], str]
 ) -> Result:
-    """For work that asks a source, outside any task."""
+    """Like `call_with_timeout`, for work that queries a source outside any task."""
     context = Context("plugin", Deadline(seconds), mask=mask)
     try:
-        return call_with_timeout(what, partial(work, context), seconds)
+        return call_with_timeout(action, partial(work, context), seconds)
     finally:
         context.deadline.cancel()
 
 
 class RenamedFeed(Feed[Record]):
-    """Lets a plugin ask its feed for a service by the run's name."""
+    """A feed that translates the run's service names into its own before each read."""
 
     def __init__(self, feed: Feed[Record], sources: Sources) -> None:
         self.name, self.extent, self._feed, self._sources = feed.name, feed.extent, feed, sources
-        self._own: ServiceNames | None = None
+        self._feed_names: ServiceNames | None = None
 
     def services(self, span: Span, context: Context) -> set[str]:
         return self._feed.services(span, context)
 
     def read(self, wanted: Wanted, context: Context) -> Sequence[Record]:
         if wanted.services:
-            own = self._own = self._own or ServiceNames(self.services(wanted.span, context), {})
+            known = self._feed_names or ServiceNames(self.services(wanted.span, context), {})
+            self._feed_names = known
             places = self._sources.places()
             names = (
-                found
+                match
                 for name in wanted.services
-                for found in own.resolve(places.get(name, Place(name)).name) or [name]
+                for match in known.resolve(places.get(name, Place(name)).name) or [name]
             )
             wanted = replace(wanted, services=tuple(dict.fromkeys(names)))
         return self._feed.read(wanted, context)
 
 
 @dataclass(frozen=True)
-class NameMapper:
+class _NameMapper:
+    """Maps a plugin's service names to the run's, such as checkout-svc to shop/checkout."""
+
     names: ServiceNames
     places: Mapping[str, Place]
-    asked: Collection[str]
+    asked: Collection[str]  # the services in the question
     used: Collection[str]  # every name that the plugin gave
 
     def run_name(self, name: str, labels: Mapping[str, str]) -> str:
-        """The name itself where it is a service of its own, or could be either of two."""
-        found = [one for one in self.names.resolve(name) if one == name or one not in self.used]
-        if name in found:
+        """Return the run's name for `name`, or `name` if it is a separate service or ambiguous."""
+        matches = [m for m in self.names.resolve(name) if m == name or m not in self.used]
+        if name in matches:
             return name
-        if len(found) > 1 and (namespace := labels.get("namespace")):
-            found = [one for one in found if self._namespace(one) == namespace]
-        if len(found) > 1:
-            found = [one for one in found if one in self.asked]
-        return found[0] if len(found) == 1 else name
+        if len(matches) > 1 and (namespace := labels.get("namespace")):
+            matches = [match for match in matches if self._namespace(match) == namespace]
+        if len(matches) > 1:
+            matches = [match for match in matches if match in self.asked]
+        return matches[0] if len(matches) == 1 else name
 
     def _namespace(self, service: str) -> str | None:
         return self.places[service].labels.get("namespace") if service in self.places else None
 
 
 class GuardedAgent:
+    """Wraps a third-party agent, so that only valid and masked findings reach the run."""
+
     def __init__(self, agent: Agent, sources: Sources, mask: Callable[[str], str]) -> None:
         self._agent, self._sources = agent, sources
-        self._shown = lru_cache(None)(lambda text: one_line(mask(text), _MAX_TEXT_LENGTH))
+        self._clean_text = lru_cache(None)(lambda text: one_line(mask(text), _MAX_TEXT_LENGTH))
         self.id, self.description = agent.id, one_line(mask(agent.description), 300)
         self.lists_changes = bool(agent.lists_changes)
 
     def sweep(self, assignment: Assignment) -> Finding:
-        found = self._sound(self._agent.sweep(assignment), assignment.scope)
-        return self._renamed(found, assignment.names, assignment.scope)
+        finding = self._validated(self._agent.sweep(assignment), assignment.scope)
+        return self._with_run_names(finding, assignment.names, assignment.scope)
 
     def instructions(self) -> str:
         return str(self._agent.instructions() or "")
 
     def tools(self, lead: Lead) -> list[Tool]:
         tools = self._agent.tools(lead)
-        return [replace(tool, run=partial(self._run, tool, lead)) for tool in tools]
+        return [replace(tool, run=partial(self._run_tool, tool, lead)) for tool in tools]
 
-    def _run(self, tool: Tool, lead: Lead, arguments: Any) -> ToolResult:
+    def _run_tool(self, tool: Tool, lead: Lead, arguments: Any) -> ToolResult:
         if not isinstance(result := tool.run(arguments), ToolResult):
-            raise PluginError(f"Its tool {tool.name} gave no ToolResult.")
-        found = self._sound(Finding.model_construct(evidence=tuple(result.evidence)), lead.scope)
-        remarks = [self._shown(str(remark)) for remark in result.remarks]
-        return ToolResult(self._renamed(found, lead.names, lead.scope).evidence, remarks)
+            raise PluginError(f"Its tool {tool.name} did not return a ToolResult.")
+        unchecked = Finding.model_construct(evidence=tuple(result.evidence))
+        finding = self._validated(unchecked, lead.scope)
+        remarks = [self._clean_text(str(remark)) for remark in result.remarks]
+        return ToolResult(self._with_run_names(finding, lead.names, lead.scope).evidence, remarks)
 
-    def _sound(self, found: object, scope: Scope) -> Finding:
-        if not isinstance(found, Finding):
-            raise PluginError(f"Its sweep gave {type(found).__name__}, not a Finding.")
-        if len(found.evidence) > _MAX_FACTS:
+    def _validated(self, finding: object, scope: Scope) -> Finding:
+        if not isinstance(finding, Finding):
+            raise PluginError(f"Its sweep gave {type(finding).__name__}, not a Finding.")
+        if len(finding.evidence) > _MAX_FACTS:
             raise PluginError(f"It gave over {_MAX_FACTS:,} pieces of evidence.")
-        # A note cites ids, which a sweep cannot know; and a copied model was never validated.
-        fields = found.model_dump(exclude={"notes", "alerts"}, warnings=False)
+        # Drop notes, as they cite ids that a sweep cannot know. Validate the rest again, because
+        # `model_copy` and `model_construct` skip validation.
+        fields = finding.model_dump(exclude={"notes", "alerts"}, warnings=False)
         try:
-            found = Finding.model_validate(with_text(fields, self._shown))
+            finding = Finding.model_validate(with_text(fields, self._clean_text))
         except ValidationError as error:
-            raise PluginError(f"Its finding is not valid: {complaints(error)}.") from None
-        for fact in found.evidence:
-            if fault := _fault_in(fact, scope):
-                raise PluginError(f"Its evidence {one_line(fact.statement, 60)!r} {fault}.")
-        has_data = found.has_data and bool(found.evidence)
-        return found.model_copy(update={"gaps": found.gaps[:_MAX_GAPS], "has_data": has_data})
+            raise PluginError(f"Its finding is not valid: {describe_invalid(error)}.") from None
+        for fact in finding.evidence:
+            if problem := _validation_problem(fact, scope):
+                raise PluginError(f"Its evidence {one_line(fact.statement, 60)!r} {problem}.")
+        has_data = finding.has_data and bool(finding.evidence)
+        return finding.model_copy(update={"gaps": finding.gaps[:_MAX_GAPS], "has_data": has_data})
 
-    def _renamed(self, found: Finding, names: ServiceNames, scope: Scope) -> Finding:
-        used = {fact.service for fact in found.evidence}.union(*found.calls)
-        speller = NameMapper(names, self._sources.places(), scope.services, used)
-        homes = {fact.service: fact.labels for fact in found.evidence if "namespace" in fact.labels}
-        renamed = {name: speller.run_name(name, homes.get(name, {})) for name in used}
+    def _with_run_names(self, finding: Finding, names: ServiceNames, scope: Scope) -> Finding:
+        used = {fact.service for fact in finding.evidence}.union(*finding.calls)
+        mapper = _NameMapper(names, self._sources.places(), scope.services, used)
+        labels = {f.service: f.labels for f in finding.evidence if "namespace" in f.labels}
+        renamed = {name: mapper.run_name(name, labels.get(name, {})) for name in used}
 
-        def placed(fact: Evidence) -> Evidence:
-            own = "namespace" in fact.labels
-            name = speller.run_name(fact.service, fact.labels) if own else renamed[fact.service]
+        def rename(fact: Evidence) -> Evidence:
+            has_namespace = "namespace" in fact.labels
+            name = fact.service
+            name = mapper.run_name(name, fact.labels) if has_namespace else renamed[name]
             subtype = fact.subtype or subtype_in(fact.measure, fact.signal)
             return fact.model_copy(update={"service": name, "full_name": None, "subtype": subtype})
 
-        calls = tuple(Call(renamed[caller], renamed[callee]) for caller, callee in found.calls)
+        calls = tuple(Call(renamed[caller], renamed[callee]) for caller, callee in finding.calls)
         gaps = tuple(
             gap.model_copy(
-                update={"services": tuple(speller.run_name(n, {}) for n in gap.services)}
+                update={"services": tuple(mapper.run_name(name, {}) for name in gap.services)}
             )
-            for gap in found.gaps
+            for gap in finding.gaps
         )
-        evidence = tuple(map(placed, found.evidence))
-        return found.model_copy(update={"evidence": evidence, "calls": calls, "gaps": gaps})
+        evidence = tuple(map(rename, finding.evidence))
+        return finding.model_copy(update={"evidence": evidence, "calls": calls, "gaps": gaps})
 
 
-def _fault_in(fact: Evidence, scope: Scope) -> str | None:
+def _validation_problem(fact: Evidence, scope: Scope) -> str | None:
+    """Return what is wrong with a plugin's fact, or None if it is valid."""
     curve, pattern = fact.curve, fact.pattern
     times: Sequence[float | None] = (
         *(fact.onset, fact.ended),
@@ -180,12 +192,14 @@ def _fault_in(fact: Evidence, scope: Scope) -> str | None:
     figures = (fact.before, fact.during, fact.strength, *(curve.values if curve else ()))
     if not (fact.service and fact.statement and fact.query):
         return "needs a service, a statement and a query"
-    if any(abs(time - scope.start) > _FARTHEST_SECONDS for time in times if time is not None):
+    if any(
+        abs(time - scope.start) > _MAX_SECONDS_FROM_WINDOW for time in times if time is not None
+    ):
         return "has a time far from the window; times are Unix seconds"
     if fact.onset and fact.ended and fact.ended < fact.onset:
         return "ends before its onset"
-    troubles = fact.abnormal and fact.signal is not Signal.CHANGE
-    if troubles and (fact.onset or scope.start) > (fact.ended or scope.end) + BLUR_SECONDS:
+    is_trouble = fact.abnormal and fact.signal is not Signal.CHANGE
+    if is_trouble and (fact.onset or scope.start) > (fact.ended or scope.end) + BLUR_SECONDS:
         return "is abnormal only outside the window"
     if fact.strength < 0 or any(abs(figure or 0) > MAX_VALUE for figure in figures):
         return "has a negative strength, or an impossible figure"

@@ -1,18 +1,15 @@
-"""What is asked of a model and what comes back, with no library's types in it."""
+"""Requests to a model and its replies, independent of any client library."""
 
 import json
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic import ValidationError
+
 Json = dict[str, Any]
 
-# Few tokenisers do worse on English prose mixed with figures, and none has to be downloaded.
+# A cautious estimate for English mixed with numbers, which saves downloading a tokeniser.
 _BYTES_PER_TOKEN = 3
-
-
-def estimated_tokens(*parts: object) -> int:
-    text = (p if isinstance(p, str) else json.dumps(p, ensure_ascii=False) for p in parts if p)
-    return sum(len(one.encode(errors="replace")) for one in text) // _BYTES_PER_TOKEN + 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,24 +51,37 @@ class ChatReply:
         if self.tool_calls:
             message["tool_calls"] = [
                 {
-                    "id": c.id,
+                    "id": call.id,
                     "type": "function",
-                    "function": {"name": c.name, "arguments": _valid(c)},
+                    "function": {"name": call.name, "arguments": _valid_arguments(call)},
                 }
-                for c in self.tool_calls
+                for call in self.tool_calls
             ]
             if self.reasoning:  # DeepSeek refuses the next turn without it
                 message["reasoning_content"] = self.reasoning
         return message
 
 
-def _valid(call: ToolCall) -> str:
-    """Servers refuse a history that holds malformed arguments, even their own model's."""
-    try:
-        return call.arguments if isinstance(json.loads(call.arguments), dict) else "{}"
-    except (ValueError, RecursionError):
-        return "{}"
+def estimated_tokens(*parts: object) -> int:
+    texts = (p if isinstance(p, str) else json.dumps(p, ensure_ascii=False) for p in parts if p)
+    return sum(len(text.encode(errors="replace")) for text in texts) // _BYTES_PER_TOKEN + 1
 
 
 def user(text: str) -> Json:
     return {"role": "user", "content": text}
+
+
+def describe_invalid(error: ValidationError) -> str:
+    """Summarise the first validation errors in one line that a model or a user can act on."""
+    return "; ".join(
+        f"{'.'.join(map(str, problem['loc'])) or 'the object'}: {problem['msg']}"
+        for problem in error.errors()[:3]
+    )
+
+
+def _valid_arguments(call: ToolCall) -> str:
+    """Return the call's arguments, or '{}' if malformed: servers refuse those in a history."""
+    try:
+        return call.arguments if isinstance(json.loads(call.arguments), dict) else "{}"
+    except (ValueError, RecursionError):
+        return "{}"

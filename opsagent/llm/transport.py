@@ -1,4 +1,4 @@
-"""One request to a chat-completions endpoint, which another thread can cut."""
+"""Sends one request to a chat-completions endpoint. Another thread can abort it."""
 
 import socket
 from contextlib import ExitStack, suppress
@@ -16,7 +16,7 @@ _MAX_BODY_BYTES = 2 * 1024 * 1024
 
 @dataclass(frozen=True, slots=True)
 class RawResponse:
-    status: int  # 0 where none came; the body then says why
+    status: int  # 0 if no response came; the body then says why
     body: bytes
     retry_after: str = ""
 
@@ -27,10 +27,10 @@ def post(
     with ExitStack() as cleanup:
 
         def watch(event: str, info: Json) -> None:
-            # The library's timeout is per read, so only the socket can stop a server that drips.
+            # The library's timeout is per read, so close the socket to stop a trickling server.
             if event.endswith("connect_tcp.complete"):
-                twin = cleanup.enter_context(info["return_value"].get_extra_info("socket").dup())
-                cleanup.enter_context(deadline.aborting(lambda: _shut(twin)))
+                sock = cleanup.enter_context(info["return_value"].get_extra_info("socket").dup())
+                cleanup.enter_context(deadline.aborting(lambda: _shut_down(sock)))
 
         def trace(outgoing: Any) -> None:
             outgoing.extensions["trace"] = watch
@@ -47,10 +47,10 @@ def post(
                 follow_redirects=False, event_hooks={"request": [trace]}
             ),
         )
-        return _exchange(cleanup.enter_context(client), request)
+        return _send(cleanup.enter_context(client), request)
 
 
-def _exchange(client: openai.OpenAI, request: Json) -> RawResponse:
+def _send(client: openai.OpenAI, request: Json) -> RawResponse:
     completions = client.chat.completions.with_streaming_response
     try:
         with completions.create(
@@ -63,13 +63,13 @@ def _exchange(client: openai.OpenAI, request: Json) -> RawResponse:
                     return RawResponse(0, b"its answer did not end")
             return RawResponse(response.status_code, bytes(body))
     except openai.APIStatusError as error:
-        said = str(error.body or "").encode(errors="replace")
-        return RawResponse(error.status_code, said, error.response.headers.get("retry-after", ""))
+        text = str(error.body or "").encode(errors="replace")
+        return RawResponse(error.status_code, text, error.response.headers.get("retry-after", ""))
     except Exception as error:  # noqa: BLE001 - a broken body raises the HTTP library's own errors
         cause = error.__cause__ or error
         return RawResponse(0, (str(cause) or type(cause).__name__).encode(errors="replace"))
 
 
-def _shut(sock: socket.socket) -> None:
+def _shut_down(sock: socket.socket) -> None:
     with suppress(OSError):
         sock.shutdown(socket.SHUT_RDWR)

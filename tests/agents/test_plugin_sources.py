@@ -70,7 +70,7 @@ def plugin(tmp_path):
     return "--plugin", plugin_file(tmp_path, BODY, TOP)
 
 
-def said(run):
+def statements(run):
     return [fact["statement"] for fact in run.report["evidence"] if fact["agent"] == "my-agent"]
 
 
@@ -91,12 +91,15 @@ def test_its_files_are_read_masked_and_recorded(failing_api, investigate, plugin
 
     run = failing_api(*plugin, "--record", saved)
 
-    assert said(run) == ["woke [masked]", "woke again"]
+    assert statements(run) == ["woke [masked]", "woke again"]
     assert "Skipped 1 unreadable record of 4 in pages.csv (line 4" in run.gaps
     assert b"ann@" not in gzip.decompress((saved / "opsagent-answers.jsonl.gz").read_bytes())
-    assert said(investigate("what broke?", "--from", saved, *plugin)) == said(run)
+    assert statements(investigate("what broke?", "--from", saved, *plugin)) == statements(run)
     shorter = ("--start", int(ONSET - 600), "--end", int(ONSET + 600))
-    assert said(investigate("what broke?", "--from", saved, *plugin, *shorter)) == said(run)[:1]
+    assert (
+        statements(investigate("what broke?", "--from", saved, *plugin, *shorter))
+        == statements(run)[:1]
+    )
     without = investigate("what broke?", "--from", saved)
     assert (without.cause, "holds pages.csv for my-agent" in without.gaps) == (run.cause, True)
 
@@ -109,7 +112,7 @@ def test_without_a_feed_it_stays_out_of_the_plan(failing_api, plugin):
 
 
 def test_it_has_data_in_the_demo(investigate, plugin):
-    assert "paged" in said(investigate(DEMO_QUESTION, "--demo", *DEMO_FLAGS, *plugin))
+    assert "paged" in statements(investigate(DEMO_QUESTION, "--demo", *DEMO_FLAGS, *plugin))
 
 
 def test_its_server_gets_its_own_contexts_token_alone(investigate, plugin, home, monkeypatch):
@@ -128,7 +131,7 @@ def test_its_server_gets_its_own_contexts_token_alone(investigate, plugin, home,
         investigate(*flags, "--context", "prod")
 
     assert tokens == ["Bearer staging-token", None]
-    assert said(run) == ["sent [masked]"]
+    assert statements(run) == ["sent [masked]"]
 
 
 def test_a_failure_of_its_server_is_replayed(investigate, plugin, monkeypatch, tmp_path):

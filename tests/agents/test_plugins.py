@@ -31,7 +31,7 @@ def site(tmp_path, monkeypatch):
     return folder
 
 
-def own(run):
+def plugin_facts(run):
     return [fact for fact in run.report["evidence"] if fact["agent"] == "my-agent"]
 
 
@@ -49,12 +49,12 @@ def test_evidence_from_a_plugin_moves_the_verdict(investigate, telemetry, tmp_pa
     run = investigate("what broke?", *telemetry.flags(), "--plugin", plugin_file(tmp_path, body))
 
     assert (run.report["verdict"], run.cause) == ("incident", ("api-service", "disk"))
-    assert own(run)[0]["statement"] == "disk full, token=[masked]"
+    assert plugin_facts(run)[0]["statement"] == "disk full, token=[masked]"
     assert "chatter" in run.err
 
 
 @pytest.mark.parametrize(
-    ("plugin", "said"),
+    ("plugin", "expected"),
     [
         ({"top": "import no_such_module"}, "failed to import: ModuleNotFoundError"),
         ({"top": "raise SystemExit(3)"}, "failed to import: SystemExit"),
@@ -79,8 +79,8 @@ def test_evidence_from_a_plugin_moves_the_verdict(investigate, telemetry, tmp_pa
         ({"body": "def sweep(self, a): return [1]"}, "gave list, not a Finding"),
         ({"body": "def sweep(self, a): return Finding.model_construct(evidence=[1])"}, "not valid"),
         *(
-            ({"body": f"def sweep(self, a): return Finding(evidence=[fact({fields})])"}, said)
-            for fields, said in [
+            ({"body": f"def sweep(self, a): return Finding(evidence=[fact({fields})])"}, expected)
+            for fields, expected in [
                 ("onset=1.7e12", "Unix seconds"),
                 ("strength=-50, abnormal=True, signal='errors'", "negative strength"),
                 ("onset=a.scope.end + 999, abnormal=True, signal='errors'", "outside the window"),
@@ -90,12 +90,12 @@ def test_evidence_from_a_plugin_moves_the_verdict(investigate, telemetry, tmp_pa
         ),
     ],
 )
-def test_a_bad_plugin_is_named_and_the_run_goes_on(failing_api, tmp_path, plugin, said):
+def test_a_bad_plugin_is_named_and_the_run_goes_on(failing_api, tmp_path, plugin, expected):
     run = failing_api("--plugin", plugin_file(tmp_path, **plugin), "--timeout", 2)
 
     assert (run.code, run.cause, run.report["degraded"]) == (0, ("api", "errors"), True)
-    assert said in run.gaps
-    assert said in run.err
+    assert expected in run.gaps
+    assert expected in run.err
 
 
 def test_with_no_agent_left_each_says_why(failing_api, home):
@@ -125,7 +125,7 @@ def test_an_installed_plugin_runs_and_is_listed(failing_api, site):
     plugin_file(site, name="acme_mood.py")
     package(site, "acme_mood")
 
-    assert own(failing_api())[0]["statement"] == "mood is fine"
+    assert plugin_facts(failing_api())[0]["statement"] == "mood is fine"
     assert agents()["my-agent"]["origin"] == "acme_mood 1.2"
 
 
@@ -195,7 +195,7 @@ def test_doctor_shows_a_plugins_check(tmp_path):
     shown = command("doctor", "--plugin", plugin_file(tmp_path, body), "--format", "json").stdout
 
     warnings = [check for check in json.loads(shown)["checks"] if check["status"] == "warning"]
-    assert [(one["subject"], one["text"]) for one in warnings] == [
+    assert [(check["subject"], check["text"]) for check in warnings] == [
         ("agents", "Low on password=[masked]")
     ]
 
@@ -223,4 +223,4 @@ def test_a_model_gets_its_prompt_tools_and_skills(failing_api, model, tmp_path, 
     first, second = model.asked("my-agent")
     assert (first.tools, "Moods pass." in first.text) == ({"ask_mood"}, True)
     assert "secret=[masked]" in second.results[0]
-    assert [fact["tool"] for fact in own(run)] == [None, "ask_mood"]
+    assert [fact["tool"] for fact in plugin_facts(run)] == [None, "ask_mood"]

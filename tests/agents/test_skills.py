@@ -39,18 +39,18 @@ def test_the_users_skill_replaces_a_built_in_one(failing_api, model, skill):
 
 
 @pytest.mark.parametrize(
-    ("text", "said"),
+    ("text", "expected"),
     [
         ("Just text.", "needs front matter"),
         ("---\nagents: [summary]\n---\nx", "keywords: Field required"),
         ("---\nagents: [summary\n---\nx", "line 1"),
     ],
 )
-def test_a_broken_skill_is_named_and_skipped(failing_api, model, skill, text, said):
+def test_a_broken_skill_is_named_and_skipped(failing_api, model, skill, text, expected):
     skill("bad", text)
 
     run = failing_api()
 
     assert not run.report["degraded"]
     assert "bad/SKILL.md" in run.gaps
-    assert said in run.gaps
+    assert expected in run.gaps

@@ -63,7 +63,7 @@ def test_one_users_share_of_a_steady_error_is_no_new_pattern(investigate, teleme
 
 
 @pytest.mark.parametrize(
-    ("role", "call", "said"),
+    ("role", "call", "expected"),
     [
         (LOGS, calling("search_logs", service='"}|="', keyword="x"), "The nearest are: "),
         (
@@ -101,12 +101,12 @@ def test_one_users_share_of_a_steady_error_is_no_new_pattern(investigate, teleme
     ],
     ids=lambda value: value[:24] if isinstance(value, str) else "",
 )
-def test_a_tool_answers_or_refuses_in_words(failing_api, model, role, call, said):
+def test_a_tool_answers_or_refuses_in_words(failing_api, model, role, call, expected):
     model.script(role, call, sound_finding)
 
     run = failing_api()
 
-    assert said in model.asked(role)[1].results[0]
+    assert expected in model.asked(role)[1].results[0]
     assert not run.report["degraded"]
     assert verdict_and_suspects(run) == verdict_and_suspects(failing_api("--no-model"))
 
@@ -123,7 +123,7 @@ def test_a_repeated_call_is_not_run_again(failing_api, model):
 
 
 @pytest.mark.parametrize(
-    ("setting", "value", "calls", "said"),
+    ("setting", "value", "calls", "expected"),
     [
         ("ROUNDS", 3, 5, "unusable, twice"),
         ("ROUNDS", 0, 2, "unusable, twice"),
@@ -133,7 +133,7 @@ def test_a_repeated_call_is_not_run_again(failing_api, model):
     ],
 )
 def test_a_model_that_loops_for_ever_is_stopped(
-    investigate, telemetry, model, monkeypatch, setting, value, calls, said
+    investigate, telemetry, model, monkeypatch, setting, value, calls, expected
 ):
     monkeypatch.setenv(f"OPSAGENT_LLM_{setting}", str(value))
     flags = telemetry.log("api", "INFO ok", 5).log("api", "ERROR lock", 90, since=0).flags()
@@ -148,7 +148,7 @@ def test_a_model_that_loops_for_ever_is_stopped(
     assert verdict_and_suspects(run) == verdict_and_suspects(
         investigate("what broke?", *flags, "--no-model")
     )
-    assert said in run.gaps
+    assert expected in run.gaps
     assert run.report["model"]["conclusion"], "the summary keeps its share of the budget"
 
 

@@ -166,13 +166,13 @@ def test_a_rate_limit_is_retried(failing_api, model):
 
 
 @pytest.mark.parametrize(
-    ("step", "said", "requests"),
+    ("step", "expected", "requests"),
     [
         (refusing(401, f"Incorrect API key: {KEY}"), "Check OPENAI_API_KEY", 1),
         (refusing(404, "The model does not exist"), "'scripted' in OPSAGENT_MODEL", 1),
         (refusing(400, "Model Not Exist"), "'scripted' in OPSAGENT_MODEL", 1),
         (refusing(429, "quota", **{"Retry-After": 3600}), "rate-limited", 1),
-        (refusing(503, "busy", **{"Retry-After": 0}), "unwell", 3),
+        (refusing(503, "busy", **{"Retry-After": 0}), "or failing", 3),
         (refusing(307, "", Location="/elsewhere"), "answered 307", 4),
         (refusing(400, "request exceeds the available context size"), "_CONTEXT_TOKENS", 4),
         (lambda asked: asked.http.answer(200, "<html>Sign in"), "an HTML page", 1),
@@ -182,7 +182,7 @@ def test_a_rate_limit_is_retried(failing_api, model):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_when_the_model_fails_the_rules_report_comes_out(
-    failing_api, model, monkeypatch, step, said, requests
+    failing_api, model, monkeypatch, step, expected, requests
 ):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     model.always(step)
@@ -190,8 +190,8 @@ def test_when_the_model_fails_the_rules_report_comes_out(
     run, by_rules = failing_api(), failing_api("--no-model").report
 
     assert (run.code, run.report["degraded"], len(model.requests)) == (0, True, requests)
-    assert said in run.gaps
-    assert said in run.err
+    assert expected in run.gaps
+    assert expected in run.err
     assert KEY not in run.out + run.err
     for field in ("verdict", "summary", "suspects", "evidence", "actions"):
         assert run.report[field] == by_rules[field]

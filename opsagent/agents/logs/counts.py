@@ -1,15 +1,16 @@
-"""Counts lines to screen services, to find silence, and to compare with earlier days."""
+"""Uses line counts to shortlist services, to find silence, and to compare with earlier days."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from opsagent.agents.base import Assignment, attempt
 from opsagent.agents.evidence import COARSE_STEP, around_onset, is_overdue, shift_fact, stopped_fact
-from opsagent.agents.logs.sampling import Timeline, summed
+from opsagent.agents.logs.sampling import Timeline, sum_services
 from opsagent.analysis import thresholds
 from opsagent.analysis.changepoint import Shift
 from opsagent.analysis.counts import Events, stands_out
@@ -24,142 +25,133 @@ from opsagent.domain.signals import Series, Signal, Subtype, median
 from opsagent.sources.protocols import LogSource
 from opsagent.util.units import HOUR, MINUTE, Span, Unit, counted, listed, round_step
 
-_FINER = 10
+_FINER_STEP_FACTOR = 10
 _FURTHER_DAYS = (2, 7)
-# Most bursts that recur do so within the first, which spares the source the rest.
-_LOOKS_BACK = (4 * HOUR, thresholds.BURST_HISTORY_SECONDS)
+# Most recurring bursts show within the first span, which saves the longer query.
+_LOOKBACK_SECONDS = (4 * HOUR, thresholds.BURST_HISTORY_SECONDS)
 
-_MANY_LINES = 200_000
+_MANY_LINES = 200_000  # above this, errors are counted only for a shortlist of services
 _CRASH_TEXTS = ("panic: ", "fatal error: ", "OutOfMemory", "Traceback (most")
 _MAX_CRASH_LINES = 200
-_SHARE_OF_TIME_LEFT = 0.3  # the samples come after it, and matter more
+_CRASH_SEARCH_TIME_SHARE = 0.3  # of the time left; the samples come later, and matter more
 
-_UNBROKEN_SHARE = 0.95
-# With fewer lines missing, the silence may be chance.
-_MIN_MISSING_LINES = 50
+_MIN_UNBROKEN_SHARE = 0.95  # of steps that have lines, for a service to count as logging steadily
+_MIN_MISSING_LINES = 50  # with fewer lines missing, a silence may be chance
 
 
 class Rise(NamedTuple):
-    series: Series  # each rise has an object of its own, by which it can be looked up
+    """A count of one service's lines, and its shift. A shift with no span means no rise."""
+
+    series: Series  # a separate object for each rise, so that it can be a key
     shift: Shift
-    filter: LineFilter  # of its service alone
+    filter: LineFilter  # selects only this service's lines
 
 
 @dataclass(frozen=True)
 class Recounts:
+    """Counts the lines of a rise again: in earlier hours and days, or in finer steps."""
+
     source: LogSource
     timeline: Timeline
     scope: Scope
     context: Context
 
     def recurrences(self, rises: Sequence[Rise]) -> dict[Series, Recurrence]:
-        """A burst may have come at any time before. A level must have come at this time of day."""
-        bursts = [one for one in rises if _is_burst(one.shift, self.timeline.step)]
-        return self._of_bursts(bursts) | self._of_levels([r for r in rises if r not in bursts])
+        """Find earlier occurrences: of a burst at any time, of a level at this time of day."""
+        bursts = [rise for rise in rises if _is_burst(rise.shift, self.timeline.step)]
+        levels = [rise for rise in rises if rise not in bursts]
+        return self._burst_recurrences(bursts) | self._level_recurrences(levels)
 
-    def _of_bursts(self, rises: list[Rise]) -> dict[Series, Recurrence]:
+    def _burst_recurrences(self, rises: list[Rise]) -> dict[Series, Recurrence]:
         floor, step = self.timeline.floor, max(MINUTE, self.timeline.step)
-        times = {one.series: _other_bursts(one.shift, one.series, floor) for one in rises}
-        for seconds in _LOOKS_BACK:
-            unsure = [one for one in rises if times[one.series] < thresholds.MIN_RECURRENCES]
+        times = {rise.series: _other_bursts(rise.shift, rise.series, floor) for rise in rises}
+        for seconds in _LOOKBACK_SECONDS:
+            unsure = [rise for rise in rises if times[rise.series] < thresholds.MIN_RECURRENCES]
             start = (self.timeline.span.start - seconds) // step * step
             past = Timeline(
                 Span(start, self.timeline.span.end // step * step), step, self.scope.window
             )
-            for one, series in self._again(unsure, past):
-                found = _other_bursts(one.shift, series, past.floor)
-                times[one.series] = max(times[one.series], found)
+            for rise, series in self._count_on(unsure, past):
+                count = _other_bursts(rise.shift, series, past.floor)
+                times[rise.series] = max(times[rise.series], count)
         return {
-            series: Recurrence(n, "one other time" if n == 1 else f"{n} other times")
-            for series, n in times.items()
-            if n
+            series: Recurrence(count, "one other time" if count == 1 else f"{count} other times")
+            for series, count in times.items()
+            if count
         }
 
-    def _of_levels(self, rises: list[Rise]) -> dict[Series, Recurrence]:
-        days, checked = dict.fromkeys((one.series for one in rises), 0), set()
+    def _level_recurrences(self, rises: list[Rise]) -> dict[Series, Recurrence]:
+        days, checked = dict.fromkeys((rise.series for rise in rises), 0), set()
         for back in (1, *_FURTHER_DAYS):
-            unsure = [one for one in rises if back == 1 or days[one.series] == 1]
+            unsure = [rise for rise in rises if back == 1 or days[rise.series] == 1]
             offset = self.scope.days_earlier(back) // self.timeline.step * self.timeline.step
             earlier = replace(self.timeline, span=self.timeline.span.shifted(offset))
-            for (series, shift, _), twin in self._again(unsure, earlier):
-                # What never went away was not a change on that day either.
+            for (series, shift, _), that_day in self._count_on(unsure, earlier):
+                # A level that was there all along was no change on that day either.
                 usual = replace(shift, before=0) if shift.tentative else shift
-                days[series] += repeats(usual, twin, offset, earlier.floor) * (1 + shift.tentative)
-                checked |= {series} if back > 1 and twin.values.any() else set()
+                weight = 1 + shift.tentative
+                days[series] += repeats(usual, that_day, offset, earlier.floor) * weight
+                checked |= {series} if back > 1 and that_day.values.any() else set()
         return {
-            one.series: Recurrence(days[one.series], "a day earlier")
-            if one.shift.tentative
-            else Recurrence.of(0, days[one.series], unchecked=one.series not in checked)
-            for one in rises
-            if days[one.series]
+            rise.series: Recurrence(days[rise.series], "a day earlier")
+            if rise.shift.tentative
+            else Recurrence.of(0, days[rise.series], unchecked=rise.series not in checked)
+            for rise in rises
+            if days[rise.series]
         }
 
-    def _again(self, rises: list[Rise], timeline: Timeline) -> list[tuple[Rise, Series]]:
-        """The same lines on another timeline. Whole services' counts share one query.
+    def _count_on(self, rises: list[Rise], timeline: Timeline) -> list[tuple[Rise, Series]]:
+        """Count the same lines on another timeline. Counts of whole services share one query.
 
-        A failure degrades nothing, since a rise that cannot be checked just counts.
+        A failure does not degrade the report, since a rise that cannot be checked still counts.
         """
         whole: dict[LineKind, set[str]] = {}
-        for one in (one.filter for one in rises if not one.filter.contains):
-            whole.setdefault(one.kind, set()).update(one.services)
+        for line_filter in (rise.filter for rise in rises if not rise.filter.contains):
+            whole.setdefault(line_filter.kind, set()).update(line_filter.services)
 
-        def asked_as(one: LineFilter) -> LineFilter:
-            return one if one.contains else LineFilter(one.kind, tuple(sorted(whole[one.kind])))
+        def merged(line_filter: LineFilter) -> LineFilter:
+            kind = line_filter.kind
+            return (
+                line_filter
+                if line_filter.contains
+                else LineFilter(kind, tuple(sorted(whole[kind])))
+            )
 
-        if not (filters := list(dict.fromkeys(asked_as(one.filter) for one in rises))):
+        if not (filters := list(dict.fromkeys(merged(rise.filter) for rise in rises))):
             return []
-        found: list[LineCounts] | None = attempt(
+        results: list[LineCounts] | None = attempt(
             "compare with earlier logs",
-            lambda own: self.source.count(timeline.span, timeline.step, filters, own),
+            lambda ctx: self.source.count(timeline.span, timeline.step, filters, ctx),
             replace(self.context, optional=True),
         )
-        counts = dict(zip(filters, found or (), strict=False))
+        counts = dict(zip(filters, results or (), strict=False))
         return [
-            (one, timeline.like(one.series, counts[asked_as(one.filter)]))
-            for one in (rises if found else ())
+            (rise, timeline.like(rise.series, counts[merged(rise.filter)]))
+            for rise in (rises if results else ())
         ]
 
     def finer_onsets(self, rises: Sequence[Rise]) -> dict[str, list[float]]:
-        """Of the errors that rose most, and those that rose with them, where steps are long."""
-        coarse = [one for one in rises if one.series.step > COARSE_STEP]
-        if not (anchor := max(coarse, key=lambda one: one.shift.strength, default=None)):
+        """Date the strongest rise, and those that began with it, in finer steps if needed."""
+        coarse = [rise for rise in rises if rise.series.step > COARSE_STEP]
+        if not (anchor := max(coarse, key=lambda rise: rise.shift.strength, default=None)):
             return {}
-        start, step = _start(anchor), anchor.series.step
-        near = [one for one in coarse if abs(_start(one) - start) <= step]
+        start, step = _onset(anchor), anchor.series.step
+        near = [rise for rise in coarse if abs(_onset(rise) - start) <= step]
         span, window = around_onset(start, step, self.scope)
-        step = round_step(step / _FINER)
+        step = round_step(step / _FINER_STEP_FACTOR)
         fine = Timeline(Span(span.start // step * step, span.end // step * step), step, window)
         return {
-            one.series.service: [shift.span.start for shift in fine.shifts(series) if shift.span]
-            for one, series in self._again(near, fine)
+            rise.series.service: [shift.span.start for shift in fine.shifts(series) if shift.span]
+            for rise, series in self._count_on(near, fine)
         }
-
-
-def _start(rise: Rise) -> float:
-    return rise.shift.span.start if rise.shift.span else 0.0
-
-
-def _is_burst(shift: Shift, step: int) -> bool:
-    """One burst, or a few that each were brief."""
-    longest = max(thresholds.BURST_SECONDS, step) * max(1, shift.bursts)
-    return bool(shift.span and shift.counts) and not shift.tentative and _seconds(shift) <= longest
-
-
-def _seconds(shift: Shift) -> float:
-    return shift.span.seconds if shift.span else 0.0
-
-
-def _other_bursts(shift: Shift, series: Series, floor: float) -> int:
-    events = Events.of(series)
-    return other_bursts(shift, events, floor) if events else 0
 
 
 def services_with_more_failures(
     everything: LineCounts, failures: LineCounts, timeline: Timeline
 ) -> list[str] | None:
-    """Those whose failing lines rose at all, most first. None where all can be afforded."""
+    """Rank the services whose failure lines rose. Return None if all can be counted anyway."""
     before = timeline.times < timeline.compared.start
-    if sum(summed(everything).values()) <= _MANY_LINES or before.sum() < FULL_BASELINE:
+    if sum(sum_services(everything).values()) <= _MANY_LINES or before.sum() < FULL_BASELINE:
         return None
     rises = {}
     for service, steps in failures.by_service.items():
@@ -172,26 +164,26 @@ def services_with_more_failures(
 
 
 def services_that_crash(source: LogSource, timeline: Timeline, context: Context) -> list[str]:
-    """Four panics move no count of a noisy service, and a sample of a fleet would miss them."""
+    """Search for services that logged a crash, which counts and samples could both miss."""
     requests = [
         LineRequest(timeline.compared, LineFilter(contains=(text,)), _MAX_CRASH_LINES)
         for text in _CRASH_TEXTS
     ]
-    with replace(context, optional=True).sooner(_SHARE_OF_TIME_LEFT) as hurried:
-        found = attempt("look for panics", lambda own: source.read(requests, own), hurried) or []
-    counts = (Counter(line.service for line in lines).most_common() for lines in found)
-    return list(dict.fromkeys(service for own in counts for service, _ in own))
+    with replace(context, optional=True).sooner(_CRASH_SEARCH_TIME_SHARE) as limited:
+        batches = attempt("look for panics", partial(source.read, requests), limited) or []
+    counts = (Counter(line.service for line in lines).most_common() for lines in batches)
+    return list(dict.fromkeys(service for ranked in counts for service, _ in ranked))
 
 
 def silences(
     source: LogSource, counts: LineCounts, timeline: Timeline, scope: Scope
 ) -> Iterator[Evidence]:
-    """Those that logged all along without a break, and then not at all while others went on."""
+    """Yield facts for services that logged steadily, and then stopped or logged far less."""
     newest = max(max(steps) for steps in counts.by_service.values())
     for service, steps in counts.by_service.items():
         lines = timeline.binned(steps)
         logged = np.flatnonzero(lines)
-        if len(logged) < max(FULL_BASELINE, _UNBROKEN_SHARE * (logged.max(initial=0) + 1)):
+        if len(logged) < max(FULL_BASELINE, _MIN_UNBROKEN_SHARE * (logged.max(initial=0) + 1)):
             continue
         times = timeline.times[logged]
         series = Series(service, Signal.CRASH, "logs", Unit.COUNT, times, lines[logged], "")
@@ -206,21 +198,10 @@ def silences(
                 yield shift_fact(replace(rates, subtype=Subtype.LOGS_FELL), fall, scope)
 
 
-def _collapse(rates: Series) -> Shift | None:
-    """A fall to a small part of the earliest rate, which lasts until the end of the logs."""
-    values, usual = rates.values, median(rates.values[:FULL_BASELINE])
-    busy = np.flatnonzero(values > TRAFFIC_COLLAPSE * usual)
-    start = int(busy[-1]) + 1 if len(busy) else len(values)
-    seconds = (len(values) - start) * rates.step
-    if seconds < RELATED_SECONDS or usual * seconds / MINUTE < _MIN_MISSING_LINES:
-        return None
-    span = Span(float(rates.times[start]), float(rates.times[-1]))
-    return Shift(usual, median(values[start:]), DOUBTFUL, span, tentative=True)
-
-
 def narrow_to_budget(source: LogSource, assignment: Assignment) -> Gap | None:
+    """Limit the source to its scan budget, and return a gap for any services left out."""
     scope, graph = assignment.scope, CallGraph(assignment.calls)
-    # A cause lies below a service more often than above it.
+    # Callees come first, because a cause is more often in a callee than in a caller.
     near = [
         name
         for side in (graph.callees, graph.callers)
@@ -237,3 +218,35 @@ def narrow_to_budget(source: LogSource, assignment: Assignment) -> Gap | None:
         f"{names}. Name a service, shorten the window, or raise OPSAGENT_LOKI_SCAN_BUDGET."
     )
     return Gap(text=text, partial=bool(unread) or not scope.confined)
+
+
+def _collapse(rates: Series) -> Shift | None:
+    """Find a fall to a small share of the earliest rate that lasts until the logs end."""
+    values, usual = rates.values, median(rates.values[:FULL_BASELINE])
+    busy = np.flatnonzero(values > TRAFFIC_COLLAPSE * usual)
+    start = int(busy[-1]) + 1 if len(busy) else len(values)
+    seconds = (len(values) - start) * rates.step
+    if seconds < RELATED_SECONDS or usual * seconds / MINUTE < _MIN_MISSING_LINES:
+        return None
+    span = Span(float(rates.times[start]), float(rates.times[-1]))
+    return Shift(usual, median(values[start:]), DOUBTFUL, span, tentative=True)
+
+
+def _onset(rise: Rise) -> float:
+    return rise.shift.span.start if rise.shift.span else 0.0
+
+
+def _is_burst(shift: Shift, step: int) -> bool:
+    """Return whether a shift is one brief burst, or a few."""
+    longest = max(thresholds.BURST_SECONDS, step) * max(1, shift.bursts)
+    is_brief = _shift_seconds(shift) <= longest
+    return bool(shift.span and shift.counts) and not shift.tentative and is_brief
+
+
+def _shift_seconds(shift: Shift) -> float:
+    return shift.span.seconds if shift.span else 0.0
+
+
+def _other_bursts(shift: Shift, series: Series, floor: float) -> int:
+    events = Events.of(series)
+    return other_bursts(shift, events, floor) if events else 0

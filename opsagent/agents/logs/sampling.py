@@ -17,26 +17,28 @@ from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
 from opsagent.domain.signals import Floats, Series, Signal
 from opsagent.util.units import HOUR, MINUTE, Span, Unit, round_step
 
-_COUNTED_POINTS = 480
+_COUNTED_POINTS = 480  # steps in one count
 _LONG_SECONDS = 12 * HOUR
-# A line or two in a step is chance, whatever the baseline.
-_FLOOR_LINES = 3
+# One or two lines in a step are chance, whatever the baseline.
+_MIN_LINES_PER_STEP = 3
 _COUNTED_PAST_THE_END = 0.25  # of a step, since the source counts in finer ones
 
 # Well under Loki's default limit of 5,000 lines a request, which servers may lower.
 _LINES = 1000
-# Of the baseline and of the window. Each slice opens every stream, so a costly sample gets few.
+# Slices of (baseline, window). Each slice opens every stream, so a costly sample gets few.
 _SLICES, _FEW_SLICES = (3, 9), (1, 2)
 
 
 def counting_grid(span: Span) -> tuple[Span, int]:
-    # A long span gets a finer look around the onset instead.
+    """Return `span` widened to whole steps, and the step on which to count lines."""
+    # A long span gets fewer points, and its onset is counted again in finer steps.
     points = _COUNTED_POINTS if span.seconds <= _LONG_SECONDS else _COUNTED_POINTS / 2
     step = round_step(max(5, span.seconds / points))
     return Span(span.start // step * step, (span.end // step + 1) * step), step
 
 
-def summed(counts: LineCounts) -> dict[int, int]:
+def sum_services(counts: LineCounts) -> dict[int, int]:
+    """Add up all services' lines for each step."""
     total: dict[int, int] = {}
     for steps in counts.by_service.values():
         for start, lines in steps.items():
@@ -46,6 +48,8 @@ def summed(counts: LineCounts) -> dict[int, int]:
 
 @dataclass(frozen=True, slots=True)
 class Timeline:
+    """The span that the logs really cover, in steps on which counts can be compared."""
+
     span: Span
     step: int
     window: Span
@@ -54,13 +58,14 @@ class Timeline:
     def covering(
         cls, everything: LineCounts, trouble: LineCounts, grid: Span, step: int, window: Span
     ) -> "Timeline":
-        """Where an export or a retention begins, lines appear; that is no surge.
+        """Return the timeline from the first line to the last, so that their start is no surge.
 
-        But where little else than errors is logged, silence does mean that there was none.
+        If the first lines are nearly all errors, the silence before them means that there were no
+        errors, so the whole grid is used.
         """
-        lines = summed(everything)
+        lines = sum_services(everything)
         first_lines = sorted(lines)[:FULL_BASELINE]
-        troubled = summed(trouble)
+        troubled = sum_services(trouble)
         mostly_trouble = sum(troubled.get(t, 0) for t in first_lines) > 0.9 * sum(
             lines[t] for t in first_lines
         )
@@ -76,11 +81,12 @@ class Timeline:
 
     @property
     def floor(self) -> float:
-        return _FLOOR_LINES * MINUTE / self.step
+        """The smallest rate that matters, in lines a minute."""
+        return _MIN_LINES_PER_STEP * MINUTE / self.step
 
     @property
     def compared(self) -> Span:
-        """The window, from the start of the step in which it opens."""
+        """The window, extended back to the start of its first step."""
         return Span(self.window.start // self.step * self.step, self.window.end)
 
     def binned(self, lines_at: Mapping[int, int] | Mapping[float, int]) -> Floats:
@@ -97,12 +103,12 @@ class Timeline:
         return Series(service, signal, measure, Unit.PER_MINUTE, self.times, rates, query)
 
     def like(self, series: Series, counts: LineCounts) -> Series:
-        """The same series on this timeline, from another count of its lines."""
+        """Rebuild `series` on this timeline from another count of its lines."""
         lines = self.binned(counts.by_service.get(series.service, {}))
         return self.series(series.service, series.signal, series.measure, lines, series.query)
 
     def shifts(self, series: Series, weight: float = 1.0) -> list[Shift]:
-        """Its episodes; one with no span if it stayed normal; none if the logs are too short."""
+        """Return the episodes, one shift with no span if normal, or none if too short to tell."""
         if not (events := Events.of(series)) or not len(series.times):
             return []
         # The window may end early in the last step, which then had little time to fill.
@@ -111,7 +117,7 @@ class Timeline:
         return find_excesses(events, self.compared, self.floor, weight)
 
     def dated(self, shift: Shift, first_lines: Iterable[float]) -> Shift:
-        """The first line of a new pattern dates an onset more finely than its step does."""
+        """Move the onset to the earliest of `first_lines` within its step, if there is one."""
         if not (span := shift.span):
             return shift
         onset = min((t for t in first_lines if 0 <= t - span.start < self.step), default=span.start)
@@ -124,20 +130,20 @@ class Timeline:
 
 @dataclass
 class Sample:
-    """A source gives the earliest lines of a span, so a busy span is asked for in slices."""
+    """A sample of lines. A source returns the earliest lines, so a busy span is read in slices."""
 
     filter: LineFilter
     counts: LineCounts
     timeline: Timeline
     batches: list[list[LogLine]] = field(default_factory=list)
-    complete: bool = False  # it holds every line that its filter passes
+    complete: bool = False  # it has every line that its filter matches
     costly: bool = False
 
     @cached_property
     def requests(self) -> list[LineRequest]:
         services = self.filter.services or self.counts.by_service
-        own = LineCounts({name: self.counts.by_service.get(name, {}) for name in services})
-        lines, times = self.timeline.binned(summed(own)), self.timeline.times
+        counts = LineCounts({name: self.counts.by_service.get(name, {}) for name in services})
+        lines, times = self.timeline.binned(sum_services(counts)), self.timeline.times
         if lines.sum() < _LINES:
             return [LineRequest(self.timeline.span, self.filter, _LINES)] if lines.any() else []
         busy = times[lines > 0]
@@ -163,18 +169,18 @@ class Sample:
         return [line for batch in self.batches for line in batch]
 
     def estimate(self, events: Sequence[LogEvent]) -> tuple[Floats, bool]:
-        """How many such events each step had, all of one service; and whether that is a guess."""
+        """Return one service's events in each step, and whether they were scaled up."""
         service, times = events[0].service, self.timeline.times
         lines = self.timeline.binned(Counter(event.time for event in events))
         counted = self.timeline.binned(self.counts.by_service.get(service, {}))
-        guessed = False
-        for request, seen in zip(self.requests, self._seen, strict=True):
+        estimated = False
+        for request, seen in zip(self.requests, self._lines_per_service, strict=True):
             if seen.total() >= request.limit:
                 inside = (times >= request.span.start) & (times < request.span.end)
                 lines[inside] = counted[inside] * lines[inside].sum() / max(1, seen[service])
-                guessed = guessed or bool(counted[inside].any())
-        return lines, guessed
+                estimated = estimated or bool(counted[inside].any())
+        return lines, estimated
 
     @cached_property
-    def _seen(self) -> list[Counter[str]]:
+    def _lines_per_service(self) -> list[Counter[str]]:
         return [Counter(line.service for line in batch) for batch in self.batches]

@@ -1,24 +1,31 @@
-"""The sweep of metric-agent: what changed in each service's metrics."""
+"""The sweep of metric-agent: one overview, checked against earlier days and fixed limits."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from opsagent.agents.base import Agent, Assignment, Host, Lead, Tool, attempt
-from opsagent.agents.evidence import recurring, shift_fact, undated_fact
+from opsagent.agents.evidence import mark_recurring, shift_fact, undated_fact
 from opsagent.agents.metrics.coverage import (
     coverage_gaps,
     dropped_calls,
-    latest,
-    silence,
+    latest_series,
+    stopped_metrics,
     sudden_changes,
+    tail_latency_gaps,
     unclear_statuses,
-    unread_requests,
-    unread_tails,
+    unread_request_gaps,
 )
-from opsagent.agents.metrics.drilldown import placements, sharpened, with_details
+from opsagent.agents.metrics.drilldown import placement_facts, with_details, with_finer_onsets
 from opsagent.agents.metrics.lookback import Lookback, recurrences, with_growth, with_old_onsets
-from opsagent.agents.metrics.readings import Reading, prepared, read, read_since, traffic_of
+from opsagent.agents.metrics.readings import (
+    Reading,
+    prepare_series,
+    read_service,
+    read_since,
+    traffic_of,
+)
 from opsagent.agents.skills import prompt_text
 from opsagent.analysis import thresholds
 from opsagent.analysis.changepoint import shift_from
@@ -30,28 +37,12 @@ from opsagent.errors import OpsagentError, OutOfTimeError
 from opsagent.sources.protocols import AlertSource, MetricSource
 from opsagent.util.units import Unit, counted, listed
 
-# The sweep is done by now, and should not wait long for what can only withhold an all-clear.
-_MAX_SECONDS, _SHARE_OF_TIME_LEFT = 5.0, 0.5
+# Alerts are read last and can only prevent a `healthy` verdict, so they get little time.
+_MAX_ALERT_SECONDS, _ALERT_TIME_SHARE = 5.0, 0.5
 
-_HEALTH = (*SYMPTOMS, Signal.CONNECTION_POOL, Signal.DISK, Signal.CRASH)
-# No excuse fits a symptom that goes on and is this strong and this sure.
+_HEALTH_SIGNALS = (*SYMPTOMS, Signal.CONNECTION_POOL, Signal.DISK, Signal.CRASH)
+# No rule can excuse an ongoing symptom with this strength and significance.
 _CERTAIN_STRENGTH, _CERTAIN_SIGNIFICANCE = 12, 30
-
-
-def with_fired_alerts(found: Finding, source: AlertSource, assignment: Assignment) -> Finding:
-    scope, context = assignment.scope, replace(assignment.context, gaps=[])
-    share = min(_SHARE_OF_TIME_LEFT, _MAX_SECONDS / max(context.deadline.remaining, 1))
-    alerts = []
-    try:
-        with context.sooner(share) as hurried:
-            alerts = source.fired(scope.with_baseline, scope.window, hurried)
-    except OpsagentError as error:
-        why = "it took too long." if isinstance(error, OutOfTimeError) else str(error)
-        context.note_gap(f"Could not read which alerts fired: {why}", blind=True)
-    # What was measured is whole, but an alert that was not read may be firing.
-    unread = {"partial": False, "blind": True}
-    gaps = [gap.model_copy(update=unread) if gap.partial else gap for gap in context.gaps]
-    return found.model_copy(update={"alerts": tuple(alerts), "gaps": (*found.gaps, *gaps)})
 
 
 class MetricAgent(Agent):
@@ -68,36 +59,38 @@ class MetricAgent(Agent):
         return None if self._source else "No metrics were given (--prometheus or --from)."
 
     def sweep(self, assignment: Assignment) -> Finding:
-        found = self._measure(assignment)
-        return with_fired_alerts(found, self.host.alerts, assignment) if self.host.alerts else found
+        finding = self._measure(assignment)
+        alerts = self.host.alerts
+        return _with_fired_alerts(finding, alerts, assignment) if alerts else finding
 
     def _measure(self, assignment: Assignment) -> Finding:
         assert self._source
         scope, context = assignment.scope, assignment.context
         overview = self._source.overview(scope.with_baseline, context)
         sweep = _MetricSweep(self._source, assignment, overview)
-        last_seen = {name: float(latest(own).times[-1]) for name, own in sweep.by_service.items()}
+        groups = sweep.by_service
+        last_seen = {name: float(latest_series(group).times[-1]) for name, group in groups.items()}
         if (newest := max(last_seen.values(), default=0)) < scope.start:
             gap = Gap(text=f"{self._source.name} has no metrics of any service in the window.")
             return Finding(has_data=False, gaps=(gap,))
         evidence = sweep.evidence()
         evidence += list(dropped_calls(evidence, assignment.calls))
-        evidence += filter(None, (silence(own, newest, scope) for own in sweep.by_service.values()))
-        evidence += list(placements(self.host.promql, evidence, context))
+        evidence += filter(None, (stopped_metrics(g, newest, scope) for g in groups.values()))
+        evidence += list(placement_facts(self.host.promql, evidence, context))
         unclear = [series for series in overview if series.subtype is Subtype.UNKNOWN_STATUS]
-        found = [*evidence, *unclear_statuses(unclear, sweep.by_service, scope)]
-        if any(_is_certain(one, assignment) for one in evidence):
-            found += unread_tails(overview, evidence, scope)
+        results = [*evidence, *unclear_statuses(unclear, sweep.by_service, scope)]
+        if any(_rules_out_healthy(fact, assignment) for fact in evidence):
+            results += tail_latency_gaps(overview, evidence, scope)
         else:
-            found += sweep.last_checks(evidence)
-        found += coverage_gaps(self._source.name, sweep.by_service, scope)
+            results += sweep.last_checks(evidence)
+        results += coverage_gaps(self._source.name, sweep.by_service, scope)
         present = {name for name, last in last_seen.items() if last >= scope.start}
-        if unjudged := sorted(present - {one.service for one in evidence}):
-            whom = f"{counted(len(unjudged), 'service')}: {listed(unjudged)}"
-            found.append(Gap(text=f"Too few samples to judge {whom}."))
+        if unjudged := sorted(present - {fact.service for fact in evidence}):
+            services = f"{counted(len(unjudged), 'service')}: {listed(unjudged)}"
+            results.append(Gap(text=f"Too few samples to judge {services}."))
         return Finding(
-            evidence=tuple(one for one in found if isinstance(one, Evidence)),
-            gaps=tuple(one for one in found if isinstance(one, Gap)),
+            evidence=tuple(item for item in results if isinstance(item, Evidence)),
+            gaps=tuple(item for item in results if isinstance(item, Gap)),
         )
 
     def instructions(self) -> str:
@@ -110,55 +103,54 @@ class MetricAgent(Agent):
 
 
 class _MetricSweep:
+    """Turns the overview of all services into facts, with further queries where needed."""
+
     def __init__(
         self, source: MetricSource, assignment: Assignment, overview: list[Series]
     ) -> None:
         self._source, self._assignment = source, assignment
         self._scope, self._context = assignment.scope, assignment.context
-        self._history = Lookback(source, self._scope, self._context)
+        self._lookback = Lookback(source, self._scope, self._context)
         known = (series for series in overview if series.subtype is not Subtype.UNKNOWN_STATUS)
         grouped = _by_service(known).items()
-        groups = ((name, prepared(own, assignment.tolerances.of(name))) for name, own in grouped)
-        self.by_service = {name: own for name, own in groups if own}
-        self._measured = [series for own in self.by_service.values() for series in own]
+        groups = ((name, prepare_series(g, assignment.tolerances.of(name))) for name, g in grouped)
+        self.by_service = {name: group for name, group in groups if group}
+        self._measured = [series for group in self.by_service.values() for series in group]
         self._oldest = min((float(series.times[0]) for series in self._measured), default=0)
 
     def evidence(self) -> list[Evidence]:
         source, scope, context = self._source, self._scope, self._context
         groups = self.by_service.values()
-        readings = [one for own in groups for one in read_since(self._oldest, own, scope)]
+        readings = [r for group in groups for r in read_since(self._oldest, group, scope)]
         readings = with_details(source, readings, self._assignment)
-        readings = self._without_harmless_load(sharpened(source, readings, scope, context))
+        readings = self._downgrade_cpu_bursts(with_finer_onsets(source, readings, scope, context))
         yesterday = self._day_earlier(readings)
-        facts = with_growth(self._facts(readings, yesterday), self._measured, self._history)
-        return list(with_old_onsets(facts, self._history, bool(yesterday)).values())
+        facts = with_growth(self._facts(readings, yesterday), self._measured, self._lookback)
+        return list(with_old_onsets(facts, self._lookback, bool(yesterday)).values())
 
     def last_checks(self, evidence: list[Evidence]) -> Iterator[Evidence | Gap]:
-        """What costs too much to read on every run, but must be read before an all-clear."""
+        """Read what is too costly for every run, but is needed before a `healthy` verdict."""
         scope, services = self._scope, self._scope.services if self._scope.confined else ()
         span, source = scope.with_baseline, self._source
-        found = attempt(
-            "run the last checks", lambda c: source.remainder(span, services, c), self._context
-        )
-        strangers = [series for series in found or () if series.signal is Signal.OTHER]
+        read_remainder = partial(source.remainder, span, services)
+        remainder = attempt("run the last checks", read_remainder, self._context)
+        unknown = [series for series in remainder or () if series.signal is Signal.OTHER]
         readings: list[Reading] = []
-        for name, own in _by_service(s for s in found or () if s.signal in SYMPTOMS).items():
+        symptoms = (series for series in remainder or () if series.signal in SYMPTOMS)
+        for name, group in _by_service(symptoms).items():
             known = self.by_service.get(name, [])
-            beside = [s for s in known if s.signal in (Signal.TRAFFIC, Signal.LATENCY)]
-            moved = {one.signal for one in evidence if one.service == name and one.moved}
-            own = prepared([*own, *beside], self._assignment.tolerances.of(name))
-            readings += (
-                one
-                for one in read(own, scope)
-                if one.shift.span and one.series.signal in SYMPTOMS - moved
-            )
+            related = [s for s in known if s.signal in (Signal.TRAFFIC, Signal.LATENCY)]
+            moved = {fact.signal for fact in evidence if fact.service == name and fact.moved}
+            group = prepare_series([*group, *related], self._assignment.tolerances.of(name))
+            shifted = (reading for reading in read_service(group, scope) if reading.shift.span)
+            readings += (r for r in shifted if r.series.signal in SYMPTOMS - moved)
         if readings:
             yield from self._facts(readings, self._day_earlier(readings)).values()
-        yield from sudden_changes(strangers, self._measured, evidence, scope)
-        yield from unread_requests(strangers, evidence)
+        yield from sudden_changes(unknown, self._measured, evidence, scope)
+        yield from unread_request_gaps(unknown, evidence)
 
-    def _without_harmless_load(self, readings: list[Reading]) -> list[Reading]:
-        """Batch jobs and the monitoring itself burn CPU in bursts. Alone, that is only a doubt."""
+    def _downgrade_cpu_bursts(self, readings: list[Reading]) -> list[Reading]:
+        """Mark CPU bursts as tentative in uninvolved services, such as batch jobs."""
         serving = {series.service for series, _ in readings if series.signal in SYMPTOMS}
         called = (name for call in self._assignment.calls for name in call)
         involved = {*serving, *self._scope.services, *called}
@@ -173,57 +165,58 @@ class _MetricSweep:
         ]
 
     def _day_earlier(self, readings: list[Reading]) -> dict[object, Series]:
-        like = [
+        """Fetch the same span of the day before for the series that need it, by identity."""
+        wanted = [
             series
             for series, shift in readings
-            if shift.span or series.signal in _HEALTH
+            if shift.span or series.signal in _HEALTH_SIGNALS
             if shift.span
             or series.signal is not Signal.REJECTIONS
             or shift.during >= thresholds.MANY_FAIL
         ]
         span, source = self._scope.with_baseline.shifted(self._scope.day_earlier), self._source
-        found = attempt(
-            "compare with the day before", lambda c: source.overview(span, c, like), self._context
-        )
-        return {series.identity: series for series in found or ()}
+        action = "compare with the day before"
+        earlier = attempt(action, lambda ctx: source.overview(span, ctx, wanted), self._context)
+        return {series.identity: series for series in earlier or ()}
 
     def _facts(
         self, readings: list[Reading], yesterday: dict[object, Series]
     ) -> dict[Series, Evidence]:
-        repeated, facts = recurrences(readings, yesterday, self._history), {}
+        repeated, facts = recurrences(readings, yesterday, self._lookback), {}
         for series, shift in readings:
-            unmoved = not shift.span and series.signal in _HEALTH
+            unmoved = not shift.span and series.signal in _HEALTH_SIGNALS
             bad = self._bad_all_along(series, yesterday.get(series.identity)) if unmoved else None
-            facts[series] = bad or recurring(
+            facts[series] = bad or mark_recurring(
                 shift_fact(series, shift, self._scope), repeated.get(series)
             )
         return facts
 
-    def _bad_all_along(self, series: Series, twin: Series | None) -> Evidence | None:
-        """An unchanged level may still be bad, where the baseline was bad too or is missing."""
-        scope, own = self._scope, self.by_service.get(series.service, [series])
-        traffic = traffic_of(own)
-        worse = shift_from(twin, series.at(series.times >= scope.start)) if twin else None
+    def _bad_all_along(self, series: Series, earlier: Series | None) -> Evidence | None:
+        """Return a fact if a steady level is itself bad, as when the baseline was bad too."""
+        scope, group = self._scope, self.by_service.get(series.service, [series])
+        traffic = traffic_of(group)
+        in_window = series.at(series.times >= scope.start)
+        worse = shift_from(earlier, in_window) if earlier else None
         if worse and worse.during >= series.above:
             worse = weighed_by_requests(worse, series, traffic)
             if worse.abnormal:
                 return undated_fact(series, worse, scope)
-        serving = min(float(one.times[0]) for one in own if one.signal in SYMPTOMS or one is series)
+        first_seen = min(float(s.times[0]) for s in group if s.signal in SYMPTOMS or s is series)
         new = (
-            not twin
+            not earlier
             and self._oldest + thresholds.RELATED_SECONDS
-            < serving
+            < first_seen
             > scope.start - series.step * thresholds.MIN_BASELINE
         )
-        asked = series.service in scope.services and not twin
+        asked = series.service in scope.services and not earlier
         if not (high := past_a_limit(series, scope.window, new=new, asked=asked)):
             return None
         yesterday = scope.window.shifted(scope.day_earlier)
-        usual = twin and past_a_limit(replace(twin, tolerance=series.tolerance), yesterday)
+        usual = earlier and past_a_limit(replace(earlier, tolerance=series.tolerance), yesterday)
         if usual and series.signal is Signal.REJECTIONS:
             return None
         if series.service not in scope.services and not new:
-            # Most systems have a corner that always fails. It must not answer every question.
+            # Most systems have a part that always fails. Do not blame it for every question.
             if usual:
                 return None
             high = replace(high, strength=min(high.strength, thresholds.DOUBTFUL), tentative=True)
@@ -231,22 +224,40 @@ class _MetricSweep:
             return None
         if not new:
             return undated_fact(series, high, scope, "too high to be normal")
-        why = f"from its first requests at {scope.clock(serving)}"
-        return undated_fact(series, high, scope, why).model_copy(update={"onset": serving})
+        reason = f"from its first requests at {scope.clock(first_seen)}"
+        return undated_fact(series, high, scope, reason).model_copy(update={"onset": first_seen})
 
 
-def _by_service(series: Iterable[Series]) -> dict[str, list[Series]]:
-    found = defaultdict(list)
-    for one in series:
-        found[one.service].append(one)
-    return found
+def _with_fired_alerts(finding: Finding, source: AlertSource, assignment: Assignment) -> Finding:
+    """Add the alerts that fired. They rule out `healthy`, but name no suspect."""
+    scope, context = assignment.scope, replace(assignment.context, gaps=[])
+    share = min(_ALERT_TIME_SHARE, _MAX_ALERT_SECONDS / max(context.deadline.remaining, 1))
+    alerts = []
+    try:
+        with context.sooner(share) as limited:
+            alerts = source.fired(scope.with_baseline, scope.window, limited)
+    except OpsagentError as error:
+        reason = "it took too long." if isinstance(error, OutOfTimeError) else str(error)
+        context.note_gap(f"Could not read which alerts fired: {reason}", blind=True)
+    # The metrics are complete, so this is not partial. But an unread alert may be firing.
+    unread = {"partial": False, "blind": True}
+    gaps = [gap.model_copy(update=unread) if gap.partial else gap for gap in context.gaps]
+    return finding.model_copy(update={"alerts": tuple(alerts), "gaps": (*finding.gaps, *gaps)})
 
 
-def _is_certain(found: Evidence, assignment: Assignment) -> bool:
-    """Whether this alone rules `healthy` out."""
+def _by_service(all_series: Iterable[Series]) -> dict[str, list[Series]]:
+    groups = defaultdict(list)
+    for series in all_series:
+        groups[series.service].append(series)
+    return groups
+
+
+def _rules_out_healthy(fact: Evidence, assignment: Assignment) -> bool:
+    """Return whether this fact alone rules out `healthy`."""
     scope = assignment.scope
-    decides = found.service in scope.services or not scope.confined
-    felt = found.signal in (Signal.LATENCY, Signal.ERRORS, Signal.CRASH) and not found.ended
-    sure = found.significance is None or found.significance >= _CERTAIN_SIGNIFICANCE
-    firm = found.abnormal and not found.tentative and found.strength >= _CERTAIN_STRENGTH and sure
-    return decides and felt and firm and assignment.tolerances.of(found.service) == Tolerance()
+    decides = fact.service in scope.services or not scope.confined
+    hurts_users = fact.signal in (Signal.LATENCY, Signal.ERRORS, Signal.CRASH) and not fact.ended
+    sure = fact.significance is None or fact.significance >= _CERTAIN_SIGNIFICANCE
+    firm = fact.abnormal and not fact.tentative and fact.strength >= _CERTAIN_STRENGTH and sure
+    has_defaults = assignment.tolerances.of(fact.service) == Tolerance()
+    return decides and hurts_users and firm and has_defaults

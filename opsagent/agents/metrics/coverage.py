@@ -1,4 +1,4 @@
-"""Where metrics are missing or not understood, which must not pass for health."""
+"""Reports metrics that are missing or not understood, so that they are not mistaken for health."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -21,46 +21,46 @@ from opsagent.domain.signals import CAUSES, SYMPTOMS, Series, Signal, Subtype, m
 from opsagent.sources.matchers import is_redirect
 from opsagent.util.units import HOUR, MINUTE, Span, Unit, listed, quantity
 
-_MANY_SERVICES = 16
-
-_MAX_FACTS, _MAX_COMPARED = 8, 60
+_MIN_MEAN_ONLY_SERVICES = 16
+# Limits for metrics whose meaning is not known.
+_MAX_UNKNOWN_FACTS, _MAX_COMPARED_SERIES = 8, 60
 _MIN_SAMPLES, _MIN_EVENTS = 3, 20
 
 
-def latest(own: list[Series]) -> Series:
-    return max(own, key=lambda series: (series.times[-1], len(series.times)))
+def latest_series(group: list[Series]) -> Series:
+    return max(group, key=lambda series: (series.times[-1], len(series.times)))
 
 
-def silence(own: list[Series], newest: float, scope: Scope) -> Evidence | None:
-    """A service that reported without a break, and then not at all while others went on."""
-    # Its container may go on reporting when the process in it no longer does.
-    serving = list(filter(is_request_rate, own))
-    series = latest(serving or own)
+def stopped_metrics(group: list[Series], newest: float, scope: Scope) -> Evidence | None:
+    """Return a fact if a service reported steadily and then stopped while others went on."""
+    # Prefer request metrics: a container can keep reporting after its process has stopped.
+    serving = list(filter(is_request_rate, group))
+    series = latest_series(serving or group)
     count, first, last = len(series.times), float(series.times[0]), float(series.times[-1])
     unbroken = count >= FULL_BASELINE and last - first < count * series.step
-    # What came and went without serving requests was a batch job.
+    # Something that came and went without serving requests was a batch job.
     lasting = serving or first <= scope.baseline_start + FULL_BASELINE * series.step / 2
-    # It is too early to be sure after a minute, but a gate must not pass.
+    # One minute of silence proves little, but must stop a deploy gate on a requested service.
     asked = series.service in scope.services
     if not (unbroken and lasting and is_overdue(series, newest, MINUTE if asked else 3 * MINUTE)):
         return None
-    what = "metrics" if is_overdue(latest(own), newest, MINUTE) else "request metrics"
+    what = "metrics" if is_overdue(latest_series(group), newest, MINUTE) else "request metrics"
     sure = bool(serving and series.values[-FULL_BASELINE:].any()) and is_overdue(series, newest)
     return stopped_fact(
         replace(series, subtype=Subtype.METRICS_STOPPED), what, last, scope, sure=sure
     )
 
 
-def unread_tails(
+def tail_latency_gaps(
     overview: Sequence[Series], evidence: Sequence[Evidence], scope: Scope
 ) -> list[Gap]:
-    """Among many services, a p99 is read only where there is a reason, or before an all-clear."""
-    latencies = [one for one in overview if one.signal is Signal.LATENCY]
-    only_mean = {one.service for one in latencies} - {
-        one.service for one in latencies if one.quantile
+    """Return a gap if only the mean latency, and no p99, was read for many services."""
+    latencies = [series for series in overview if series.signal is Signal.LATENCY]
+    only_mean = {series.service for series in latencies} - {
+        series.service for series in latencies if series.quantile
     }
-    only_mean -= {one.service for one in evidence if one.abnormal} | {*scope.services}
-    if scope.confined or len(only_mean) < _MANY_SERVICES:
+    only_mean -= {fact.service for fact in evidence if fact.abnormal} | {*scope.services}
+    if scope.confined or len(only_mean) < _MIN_MEAN_ONLY_SERVICES:
         return []
     text = (
         f"Only the mean latency of about {len(only_mean)} other services was read, "
@@ -72,7 +72,8 @@ def unread_tails(
 def coverage_gaps(
     source: str, by_service: Mapping[str, list[Series]], scope: Scope
 ) -> Iterator[Gap]:
-    newest = latest([series for own in by_service.values() for series in own])
+    """Yield gaps for a source whose data ends early, and for services with no baseline."""
+    newest = latest_series([series for group in by_service.values() for series in group])
     if is_overdue(newest, scope.end):
         last = scope.clock(float(newest.times[-1]))
         yield Gap(text=f"{source} has no metrics of any service after {last}.", blind=True)
@@ -87,7 +88,7 @@ def coverage_gaps(
 def unclear_statuses(
     unclear: Sequence[Series], by_service: Mapping[str, list[Series]], scope: Scope
 ) -> Iterator[Evidence | Gap]:
-    """For the requests of which it is not known whether they failed."""
+    """Yield facts and gaps for requests whose status is not known to be a success or failure."""
     for series in unclear:
         name, traffic = series.service, traffic_of(by_service.get(series.service, []))
         if not traffic or not (inside := traffic.times >= scope.start).any():
@@ -106,9 +107,9 @@ def unclear_statuses(
         events = Events.of(share)
         assert events
         floor = thresholds.ERROR_RATE / 2
-        risen = [one for one in find_excesses(events, scope.window, floor) if one.abnormal]
+        risen = [shift for shift in find_excesses(events, scope.window, floor) if shift.abnormal]
         if redirects := is_redirect(series.labels):
-            risen = [one for one in risen if one.during - one.before >= thresholds.REDIRECT_RISE]
+            risen = [s for s in risen if s.during - s.before >= thresholds.REDIRECT_RISE]
         yield from (shift_fact(share, shift, scope) for shift in risen[:1])
         if not redirects and (risen or events.rate(inside) >= floor):
             text = (
@@ -119,9 +120,9 @@ def unclear_statuses(
             yield Gap(text=text, blind=True, services=(name,), signal=Signal.ERRORS)
 
 
-def unread_requests(unknown: Sequence[Series], evidence: Sequence[Evidence]) -> Iterator[Gap]:
-    """Where a service's failures could be seen only in metrics that are not read."""
-    measured = {one.service for one in evidence if one.signal is Signal.ERRORS}
+def unread_request_gaps(unknown: Sequence[Series], evidence: Sequence[Evidence]) -> Iterator[Gap]:
+    """Yield a gap for each service whose failures show only in metrics that are not read."""
+    measured = {fact.service for fact in evidence if fact.signal is Signal.ERRORS}
     names = defaultdict(list)
     for series in unknown:
         if series.subtype is Subtype.UNREAD_REQUESTS and series.values.any():
@@ -137,99 +138,39 @@ def unread_requests(unknown: Sequence[Series], evidence: Sequence[Evidence]) -> 
 def sudden_changes(
     unknown: Sequence[Series], known: Sequence[Series], evidence: Sequence[Evidence], scope: Scope
 ) -> list[Evidence]:
-    """The few that left their whole earlier range, or ran into a limit."""
-    limits = [one for one in unknown if one.subtype is Subtype.UNKNOWN_LIMIT]
-    found = list(_at_a_limit([*known, *unknown], limits, scope))
+    """Return facts for the few unknown metrics that left their earlier range or hit a limit."""
+    limits = [series for series in unknown if series.subtype is Subtype.UNKNOWN_LIMIT]
+    facts = list(_limit_facts([*known, *unknown], limits, scope))
     load = [f for f in evidence if f.moved and f.signal in (Signal.TRAFFIC, Signal.CPU) and f.onset]
     by_name = defaultdict(list)
-    for series in (_as_rate(one) for one in unknown if one.subtype is not Subtype.UNKNOWN_LIMIT):
+    for series in (
+        _as_rate(candidate)
+        for candidate in unknown
+        if candidate.subtype is not Subtype.UNKNOWN_LIMIT
+    ):
         by_name[series.measure].append(series)
-    for series, alike in ((one, group) for group in by_name.values() for one in group):
-        shift = _marked_shift(series, scope)
+    for series, alike in ((member, group) for group in by_name.values() for member in group):
+        shift = _large_shift(series, scope)
         if shift and shift.span and not _swings_elsewhere(alike, shift.span.start):
-            # Most figures of a service follow its load, which is judged by itself.
-            own = (one.onset or 0 for one in load if one.service == series.service)
-            if all(abs(onset - shift.span.start) > thresholds.RELATED_SECONDS for onset in own):
-                one = shift_fact(series, replace(shift, tentative=True), scope)
-                text = f"{one.statement}; its meaning is not known"
-                found.append(one.model_copy(update={"statement": text}))
-    found.sort(key=lambda one: (one.service not in scope.services, -one.strength))
-    return found[:_MAX_FACTS]
-
-
-def _as_rate(series: Series) -> Series:
-    """What only ever grows is a counter, whatever its name."""
-    steps = np.diff(series.values)
-    if series.unit is Unit.PER_SECOND or (steps < 0).any() or (steps > 0).sum() < len(steps) / 2:
-        return series
-    rates, measure = steps / np.diff(series.times), f"rate of {series.measure}"
-    return replace(
-        series, times=series.times[1:], values=rates, unit=Unit.PER_SECOND, measure=measure
-    )
-
-
-def _marked_shift(series: Series, scope: Scope) -> Shift | None:
-    if not len(series.values) or series.values.min() == series.values.max():
-        return None
-    # Its unit is unknown, so only its own size can say what is too small to matter.
-    floor = float(np.abs(series.values).max()) / 50
-    if not ((shift := find_shift(series, scope.window, floor)) and shift.abnormal and shift.span):
-        return None
-    before = series.values[series.times < shift.span.start - series.step]
-    if len(before) < thresholds.FULL_BASELINE:
-        return None
-    low, high = np.quantile(before, [0.05, 0.95])
-    factor = thresholds.UNKNOWN_CHANGE_FACTOR
-    outside = shift.during >= factor * high or shift.during <= low / factor
-    seconds = shift.span.seconds + series.step
-    lasts = seconds >= _MIN_SAMPLES * series.step or not shift.ended
-    few = (
-        series.unit is Unit.PER_SECOND and abs(shift.during - shift.before) * seconds < _MIN_EVENTS
-    )
-    hourly = shift.span.seconds < HOUR / 3 and repeats(shift, series, -HOUR, floor)
-    return shift if outside and lasts and not (few or hourly) else None
-
-
-def _swings_elsewhere(alike: list[Series], until: float) -> bool:
-    """Whether other services show that such swings are usual for this metric."""
-    earlier = (one.values[one.times < until - one.step] for one in alike[:_MAX_COMPARED])
-    ranges = (np.quantile(values, [0.05, 0.95]) for values in earlier if len(values))
-    swinging = sum(high > thresholds.UNKNOWN_CHANGE_FACTOR * low for low, high in ranges)
-    return bool(swinging >= max(2, min(len(alike), _MAX_COMPARED) / 10))
-
-
-def _at_a_limit(
-    series: Sequence[Series], limits: Sequence[Series], scope: Scope
-) -> Iterator[Evidence]:
-    """Bytes that rose to the value of a limit of the same service."""
-    by_service = defaultdict(list)
-    for limit in limits:
-        by_service[limit.service].append(limit)
-    for one in series:
-        if one.unit is not Unit.BYTES or one.subtype is Subtype.UNKNOWN_LIMIT:
-            continue
-        before, now = median(one.values[: thresholds.FULL_BASELINE]), median(one.values[-3:])
-        for limit in by_service[one.service]:
-            most = float(limit.values[-1])
-            full = thresholds.NEARLY_FULL * most
-            if before < thresholds.SATURATED * most and full <= now <= most * 1.01:
-                span = Span(float(one.times[(one.values >= full).argmax()]), float(one.times[-1]))
-                shift = Shift(before, now, thresholds.DOUBTFUL, span, tentative=True)
-                found = shift_fact(one, shift, scope)
-                text = f"{found.statement}, and {limit.measure} is {quantity(most, Unit.BYTES)}"
-                changes = {"signal": Signal.OTHER, "subtype": Subtype.UNKNOWN_METRIC}
-                yield found.model_copy(update={**changes, "statement": text})
-                break
+            # Most metrics follow the service's load, which is judged separately.
+            onsets = (fact.onset or 0 for fact in load if fact.service == series.service)
+            if all(abs(onset - shift.span.start) > thresholds.RELATED_SECONDS for onset in onsets):
+                change = shift_fact(series, replace(shift, tentative=True), scope)
+                text = f"{change.statement}; its meaning is not known"
+                facts.append(change.model_copy(update={"statement": text}))
+    facts.sort(key=lambda fact: (fact.service not in scope.services, -fact.strength))
+    return facts[:_MAX_UNKNOWN_FACTS]
 
 
 def dropped_calls(evidence: Sequence[Evidence], calls: Iterable[Call]) -> Iterator[Evidence]:
+    """Yield a fact for each caller that keeps serving while a service that it calls goes idle."""
     graph = CallGraph(calls)
     troubled = {f.service for f in evidence if f.abnormal and f.signal in SYMPTOMS | CAUSES}
     traffic = {fact.service: fact for fact in evidence if fact.signal is Signal.TRAFFIC}
     serving = {name for name, fact in traffic.items() if fact.rose or not fact.abnormal}
     by_caller = defaultdict(list)
     for name, fact in traffic.items():
-        # Where it has several callers, or trouble of its own, the fault is more likely its own.
+        # With several callers, or trouble of its own, the idle service is more likely at fault.
         if (
             fell_to(fact, TRAFFIC_STOPPED)
             and name not in troubled
@@ -251,3 +192,70 @@ def dropped_calls(evidence: Sequence[Evidence], calls: Iterable[Call]) -> Iterat
                     "statement": clearest.statement.replace(clearest.measure, measure, 1) + also,
                 }
             )
+
+
+def _as_rate(series: Series) -> Series:
+    """Convert a series that only grows to a rate: it is a counter, whatever its name."""
+    steps = np.diff(series.values)
+    if series.unit is Unit.PER_SECOND or (steps < 0).any() or (steps > 0).sum() < len(steps) / 2:
+        return series
+    rates, measure = steps / np.diff(series.times), f"rate of {series.measure}"
+    return replace(
+        series, times=series.times[1:], values=rates, unit=Unit.PER_SECOND, measure=measure
+    )
+
+
+def _large_shift(series: Series, scope: Scope) -> Shift | None:
+    """Return a lasting shift far outside the series' earlier range, if there is one."""
+    if not len(series.values) or series.values.min() == series.values.max():
+        return None
+    # The unit is unknown, so the smallest change that matters is relative to the values.
+    floor = float(np.abs(series.values).max()) / 50
+    if not ((shift := find_shift(series, scope.window, floor)) and shift.abnormal and shift.span):
+        return None
+    before = series.values[series.times < shift.span.start - series.step]
+    if len(before) < thresholds.FULL_BASELINE:
+        return None
+    low, high = np.quantile(before, [0.05, 0.95])
+    factor = thresholds.UNKNOWN_CHANGE_FACTOR
+    outside = shift.during >= factor * high or shift.during <= low / factor
+    seconds = shift.span.seconds + series.step
+    lasts = seconds >= _MIN_SAMPLES * series.step or not shift.ended
+    few = (
+        series.unit is Unit.PER_SECOND and abs(shift.during - shift.before) * seconds < _MIN_EVENTS
+    )
+    hourly = shift.span.seconds < HOUR / 3 and repeats(shift, series, -HOUR, floor)
+    return shift if outside and lasts and not (few or hourly) else None
+
+
+def _swings_elsewhere(alike: list[Series], until: float) -> bool:
+    """Return whether other services show that large swings are usual for this metric."""
+    earlier = (s.values[s.times < until - s.step] for s in alike[:_MAX_COMPARED_SERIES])
+    ranges = (np.quantile(values, [0.05, 0.95]) for values in earlier if len(values))
+    swinging = sum(high > thresholds.UNKNOWN_CHANGE_FACTOR * low for low, high in ranges)
+    return bool(swinging >= max(2, min(len(alike), _MAX_COMPARED_SERIES) / 10))
+
+
+def _limit_facts(
+    all_series: Sequence[Series], limits: Sequence[Series], scope: Scope
+) -> Iterator[Evidence]:
+    """Yield a fact for each series of bytes that rose to a limit of the same service."""
+    by_service = defaultdict(list)
+    for limit in limits:
+        by_service[limit.service].append(limit)
+    for series in all_series:
+        if series.unit is not Unit.BYTES or series.subtype is Subtype.UNKNOWN_LIMIT:
+            continue
+        before, now = median(series.values[: thresholds.FULL_BASELINE]), median(series.values[-3:])
+        for limit in by_service[series.service]:
+            ceiling = float(limit.values[-1])
+            full = thresholds.NEARLY_FULL * ceiling
+            if before < thresholds.SATURATED * ceiling and full <= now <= ceiling * 1.01:
+                times = series.times
+                span = Span(float(times[(series.values >= full).argmax()]), float(times[-1]))
+                shift = Shift(before, now, thresholds.DOUBTFUL, span, tentative=True)
+                fact = shift_fact(series, shift, scope)
+                text = f"{fact.statement}, and {limit.measure} is {quantity(ceiling, Unit.BYTES)}"
+                changes = {"signal": Signal.OTHER, "subtype": Subtype.UNKNOWN_METRIC}
+                yield fact.model_copy(update={**changes, "statement": text})
+                break

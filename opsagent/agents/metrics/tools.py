@@ -1,4 +1,4 @@
-"""metric-agent's tools."""
+"""The tools that metric-agent offers to its model."""
 
 from dataclasses import replace
 
@@ -11,16 +11,16 @@ from opsagent.analysis.changepoint import find_shift, steady
 from opsagent.util.text import one_line
 from opsagent.util.units import counted
 
-MAX_SERIES = 5
-_MAX_JUDGED = 200
-MARK = "Model-written query, not ranked"
+_MAX_SHOWN_SERIES = 5
+_MAX_JUDGED_SERIES = 200
+_MODEL_QUERY_LABEL = "Model-written query, not ranked"
 
 
-class MetricListing(BaseModel):
+class _ListingArguments(BaseModel):
     contains: str = Field(default="", max_length=100, description="part of the name")
 
 
-class Query(BaseModel):
+class _PromqlArguments(BaseModel):
     promql: str
 
 
@@ -31,39 +31,39 @@ class MetricTools:
     def all(self) -> list[Tool]:
         tools = [
             Tool("get_service_overview", "All signals of one service.", OfService, self._overview),
-            Tool("list_metrics", "The names of metrics.", MetricListing, self._names),
+            Tool("list_metrics", "The names of metrics.", _ListingArguments, self._list_metrics),
         ]
         if self._promql or not self._source:  # with no source, they are only being listed
-            about = "Run aggregated PromQL over the window and its baseline."
-            tools.append(Tool("query_metric", about, Query, self._query))
+            description = "Run aggregated PromQL over the window and its baseline."
+            tools.append(Tool("query_metric", description, _PromqlArguments, self._query))
         return tools
 
-    def _overview(self, asked: OfService) -> ToolResult:
-        service = self._lead.service(asked.service)  # the sweep measured every service
-        return ToolResult([one for one in self._lead.swept if one.service == service])
+    def _overview(self, arguments: OfService) -> ToolResult:
+        service = self._lead.service(arguments.service)  # the sweep measured every service
+        return ToolResult([fact for fact in self._lead.swept if fact.service == service])
 
-    def _names(self, asked: MetricListing) -> ToolResult:
+    def _list_metrics(self, arguments: _ListingArguments) -> ToolResult:
         assert self._source
         names = self._source.metric_names(self._lead.scope.with_baseline, self._lead.context)
-        matching = sorted(name for name in names if asked.contains.lower() in name.lower())
+        matching = sorted(name for name in names if arguments.contains.lower() in name.lower())
         return ToolResult(remarks=[f"{counted(len(matching), 'name')} match:", *matching])
 
-    def _query(self, asked: Query) -> ToolResult:
+    def _query(self, arguments: _PromqlArguments) -> ToolResult:
         assert self._promql
         scope = self._lead.scope
-        found = self._promql.evaluate(asked.promql, scope.with_baseline, self._lead.context)
+        results = self._promql.evaluate(arguments.promql, scope.with_baseline, self._lead.context)
         facts = []
-        for series in found[:_MAX_JUDGED]:
-            # Its unit is unknown, so only its own size can say what is too small to matter.
+        for series in results[:_MAX_JUDGED_SERIES]:
+            # The unit is unknown, so the smallest change that matters is relative to the values.
             floor = float(np.abs(series.values).max()) / 100 or 1.0
             if not (shift := find_shift(series, scope.window, floor)):
                 continue
             labels = one_line(", ".join(f"{k}={v}" for k, v in series.labels.items()), 120)
-            named = replace(series, measure=f"{MARK}: {{{labels}}}")
-            shown = shift_fact(
+            named = replace(series, measure=f"{_MODEL_QUERY_LABEL}: {{{labels}}}")
+            fact = shift_fact(
                 named, shift if shift.abnormal else steady(series, scope.window, floor), scope
             )
-            facts.append(shown.model_copy(update={"model_written": True, "measure": "value"}))
-        facts.sort(key=lambda one: -one.strength)
-        remark = f"Showing {len(facts[:MAX_SERIES])} of {len(found)} series."
-        return ToolResult(facts[:MAX_SERIES], [remark])
+            facts.append(fact.model_copy(update={"model_written": True, "measure": "value"}))
+        facts.sort(key=lambda fact: -fact.strength)
+        remark = f"Showing {len(facts[:_MAX_SHOWN_SERIES])} of {len(results)} series."
+        return ToolResult(facts[:_MAX_SHOWN_SERIES], [remark])
