@@ -1,1 +1,1 @@
-"""Views of a report."""
+"""Formats reports, answers and lists for a terminal, and as Markdown, HTML and JSON."""

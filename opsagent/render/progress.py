@@ -1,4 +1,4 @@
-"""Progress on standard error, and the audit log."""
+"""Shows progress on standard error, and writes the audit log."""
 
 import json
 import os
@@ -37,16 +37,18 @@ from opsagent.util.units import counted
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
 
-# A bar that only flashes is noise, and Rich takes time to import.
+# Wait this long before showing a bar: one that only flashes is noise, and Rich is slow to import.
 _QUIET_SECONDS = 0.4
+_TRACE_ONLY_FIELDS = ("step", "failure")
 
-_ONLY_FOR_TRACES = ("step", "failure")
+_Advance = Callable[[int, int | None], None]
 
 
 @contextmanager
 def showing_progress(stream: TextIO) -> Iterator[Listener]:
+    """Yield a listener that shows live rows on a terminal, or else one line for each task."""
     if stream.isatty():
-        with _live(stream) as listener:
+        with _live_progress(stream) as listener:
             yield listener
         return
 
@@ -59,7 +61,80 @@ def showing_progress(stream: TextIO) -> Iterator[Listener]:
 
 
 @contextmanager
-def _live(stream: TextIO) -> Iterator[Listener]:
+def showing_reading(stream: TextIO) -> Iterator[_Advance]:
+    """Show a bar while files are read. Yield a function of the bytes read and their total."""
+    due = time.monotonic() + _QUIET_SECONDS
+    on_terminal = stream.isatty()
+    bar: _Advance | None = None
+    with ExitStack() as stack:
+
+        def advance(done: int, total: int | None) -> None:
+            nonlocal bar
+            if not bar and on_terminal and time.monotonic() >= due:
+                bar = stack.enter_context(_reading_bar(stream, done, total))
+            if bar:
+                bar(done, total)
+
+        yield advance
+
+
+def showing_wait(message: str, stream: TextIO) -> AbstractContextManager[object]:
+    """Show a spinner while servers are queried, if `stream` is a terminal."""
+    if not stream.isatty():
+        return nullcontext()
+    from rich.console import Console
+    from rich.text import Text
+
+    return Console(file=stream).status(Text(message, "dim"), spinner="line")
+
+
+class AuditLog:
+    """A listener that appends a run's events to a file, as JSON lines."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._trace_id = path, ""
+        self._failure: OSError | None = None
+        self._lock = threading.Lock()
+        try:
+            # Only the owner may read it: it is masked, but still holds log lines.
+            self._file: int | None = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        except OSError as error:
+            problem = f"Cannot write {path}: {error.strerror}."
+            raise UsageError(problem, "Check the path given to --audit.") from error
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, RunStarted | QuestionAsked):
+            self._trace_id = event.trace_id
+        if isinstance(event, Begun | Waited | RunFailed):
+            return  # these serve traces and progress; a call is logged when it ends
+        names = [field.name for field in fields(event) if field.name not in _TRACE_ONLY_FIELDS]
+        record = {
+            "time": datetime.fromtimestamp(time.time(), UTC).isoformat(timespec="milliseconds"),
+            "trace_id": self._trace_id,
+            "event": re.sub(r"(?<=.)(?=[A-Z])", "_", type(event).__name__).lower(),
+            **{name: getattr(event, name) for name in names},
+        }
+        line = json.dumps(record, default=BaseModel.model_dump, ensure_ascii=False) + "\n"
+        with self._lock:
+            try:
+                if self._file is not None:
+                    os.write(self._file, line.encode(errors="replace"))
+            except OSError as error:  # a full disk must not lose the report
+                self._failure = error
+
+    def close(self) -> None:
+        with self._lock:
+            if self._file is not None:
+                os.close(self._file)
+            self._file = None
+        if self._failure:
+            raise OutputError(
+                f"The audit log {self._path} is incomplete: {self._failure.strerror}."
+            )
+
+
+@contextmanager
+def _live_progress(stream: TextIO) -> Iterator[Listener]:
     from rich.console import Console
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
@@ -74,11 +149,11 @@ def _live(stream: TextIO) -> Iterator[Listener]:
         redirect_stderr=False,
     )
     with progress:
-        yield _Rows(progress).show
+        yield _ProgressRows(progress).show
 
 
 @dataclass
-class _Rows:
+class _ProgressRows:
     progress: "Progress"
     running: "dict[str, TaskID]" = field(default_factory=dict)
     queries: Counter[str] = field(default_factory=Counter)
@@ -105,7 +180,7 @@ class _Rows:
                 self._end(record.id, record.status)
 
     def _start(self, key: str, name: str, state: str = "") -> None:
-        """Of a row that is there already, only the state changes."""
+        """Add a row, or update its state if it exists."""
         if (row := self.running.get(key)) is None:
             self.running[key] = self.progress.add_task(name, total=1, state=state)
         else:
@@ -116,29 +191,8 @@ class _Rows:
             self.progress.update(row, completed=1, state=state)
 
 
-Advance = Callable[[int, int | None], None]
-
-
 @contextmanager
-def showing_reading(stream: TextIO) -> Iterator[Advance]:
-    """Yields a function that takes the bytes read, and their total where it is known."""
-    due = time.monotonic() + _QUIET_SECONDS
-    on_terminal = stream.isatty()
-    bar: Advance | None = None
-    with ExitStack() as stack:
-
-        def advance(done: int, total: int | None) -> None:
-            nonlocal bar
-            if not bar and on_terminal and time.monotonic() >= due:
-                bar = stack.enter_context(_bar(stream, done, total))
-            if bar:
-                bar(done, total)
-
-        yield advance
-
-
-@contextmanager
-def _bar(stream: TextIO, done: int, total: int | None) -> Iterator[Advance]:
+def _reading_bar(stream: TextIO, done: int, total: int | None) -> Iterator[_Advance]:
     from rich.console import Console
     from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
@@ -156,55 +210,3 @@ def _bar(stream: TextIO, done: int, total: int | None) -> Iterator[Advance]:
     task = progress.add_task("", completed=done, total=total)
     with progress:
         yield lambda done, total: progress.update(task, completed=done, total=total)
-
-
-def showing_wait(message: str, stream: TextIO) -> AbstractContextManager[object]:
-    if not stream.isatty():
-        return nullcontext()
-    from rich.console import Console
-    from rich.text import Text
-
-    return Console(file=stream).status(Text(message, "dim"), spinner="line")
-
-
-class AuditLog:
-    def __init__(self, path: Path) -> None:
-        self._path, self._trace_id = path, ""
-        self._failure: OSError | None = None
-        self._lock = threading.Lock()
-        try:
-            # Masked, but it still holds log lines.
-            self._file: int | None = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        except OSError as error:
-            problem = f"Cannot write {path}: {error.strerror}."
-            raise UsageError(problem, "Check the path given to --audit.") from error
-
-    def __call__(self, event: Event) -> None:
-        if isinstance(event, RunStarted | QuestionAsked):
-            self._trace_id = event.trace_id
-        if isinstance(event, Begun | Waited | RunFailed):
-            return  # only for traces and progress: an exchange is logged when it ends
-        names = [field.name for field in fields(event) if field.name not in _ONLY_FOR_TRACES]
-        record = {
-            "time": datetime.fromtimestamp(time.time(), UTC).isoformat(timespec="milliseconds"),
-            "trace_id": self._trace_id,
-            "event": re.sub(r"(?<=.)(?=[A-Z])", "_", type(event).__name__).lower(),
-            **{name: getattr(event, name) for name in names},
-        }
-        line = json.dumps(record, default=BaseModel.model_dump, ensure_ascii=False) + "\n"
-        with self._lock:
-            try:
-                if self._file is not None:
-                    os.write(self._file, line.encode(errors="replace"))
-            except OSError as error:  # a full disk must not cost the report
-                self._failure = error
-
-    def close(self) -> None:
-        with self._lock:
-            if self._file is not None:
-                os.close(self._file)
-            self._file = None
-        if self._failure:
-            raise OutputError(
-                f"The audit log {self._path} is incomplete: {self._failure.strerror}."
-            )

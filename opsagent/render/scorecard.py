@@ -1,4 +1,4 @@
-"""The scores and progress of `eval`, as text and as JSON."""
+"""Formats the scores of `opsagent eval` as text and as JSON, and shows its progress."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -15,18 +15,79 @@ from opsagent.domain.scorecard import CaseResult, Figures, Scorecard, Share, Spr
 from opsagent.util.text import one_line
 from opsagent.util.units import counted, duration, listed
 
-_NOTHING = "-"
-_GAP, _MAX_HEADING_LENGTH, _MAX_NAME_LENGTH = 2, 24, 120
-# In a pipe no line is folded, so that grep finds whole ones, but the figures still come in blocks.
-_UNFOLDED, _FIGURES_IN_A_PIPE = 10_000, 120
-_TOLD = {"exact": "told the time", "vague": "told a time 1-2 min off", "none": "told no time"}
+_NO_VALUE = "-"
+_COLUMN_GAP, _MAX_HEADING_LENGTH, _MAX_NAME_LENGTH = 2, 24, 120
+# In a pipe, lines are not wrapped, so that grep finds them whole. Wide tables are still split.
+_PIPE_WIDTH, _PIPE_TABLE_WIDTH = 10_000, 120
+_TIME_HINTS = {"exact": "told the time", "vague": "told a time 1-2 min off", "none": "told no time"}
 
 _SCHEMA_VERSION = 1
 
 
+def scorecard_text(card: Scorecard, stream: TextIO) -> str:
+    on_screen = stream.isatty()
+    console = Console(file=stream, width=None if on_screen else _PIPE_WIDTH)
+    parts: list[RenderableType] = [_headline(card)]
+    parts += _figure_tables(card, console.width if on_screen else _PIPE_TABLE_WIDTH)
+    misses = [case for case in card.cases if case.miss]
+    parts.append(_miss_table(misses, console.width) if misses else Text("No misses.", "bold green"))
+    with console.capture() as captured:
+        for part in parts:
+            console.print(part)
+            console.line()
+        for problem in problems(card):  # not wrapped, so that a path can be copied
+            console.print(Text(problem, "yellow"), soft_wrap=True)
+    return "".join(f"{line.rstrip()}\n" for line in captured.get().rstrip().split("\n"))
+
+
+def scorecard_json(card: Scorecard) -> str:
+    """Return the scores as JSON. Scripts rely on the keys, so each is spelt out here."""
+    document = {
+        "schema_version": _SCHEMA_VERSION,
+        "model": card.model,
+        "when": card.when,
+        "seconds": _rounded(card.seconds),
+        "overall": _figures_json(card.overall),
+        "folders": [
+            {"folder": name, **_figures_json(figures)} for name, figures in card.folders.items()
+        ],
+        "cases": [_case_json(case) for case in card.cases],
+    }
+    return json.dumps(document, indent=2, allow_nan=False) + "\n"
+
+
+def problems(card: Scorecard) -> Iterator[str]:
+    """Yield the cases' errors and warnings. A warning that many cases share is given once."""
+    warned: dict[str, list[str]] = {}
+    for case in card.cases:
+        if case.error:
+            yield f"Error in {case.name}: {case.error}"
+        for warning in dict.fromkeys(case.warnings):
+            warned.setdefault(warning, []).append(case.name)
+    for warning, names in warned.items():
+        yield f"Warning for {listed(names, 2)}: {warning}"
+
+
+@contextmanager
+def showing_scoring(stream: TextIO, total: int) -> Iterator[Callable[[CaseResult], None]]:
+    """Yield a callback that shows a bar on a terminal, or else one line for each case."""
+    if stream.isatty():
+        with _scoring_bar(stream, total) as advance:
+            yield advance
+        return
+    done = count(1)
+
+    def log(case: CaseResult) -> None:
+        took = "" if case.seconds is None else f" in {case.seconds:.1f} s"
+        line = f"[{next(done)}/{total}] {case.name}: {case.miss or 'right'}{took}"
+        print(line, file=stream, flush=True)
+
+    yield log
+
+
 def _share(share: Share) -> str:
     if not share.of:
-        return _NOTHING
+        return _NO_VALUE
     percent = round(100 * share.hits / share.of)
     if 0 < share.hits < share.of:
         percent = min(99, max(1, percent))
@@ -34,12 +95,12 @@ def _share(share: Share) -> str:
 
 
 def _median(spread: Spread | None) -> str:
-    return duration(spread.median) if spread else _NOTHING
+    return duration(spread.median) if spread else _NO_VALUE
 
 
 def _tokens(figures: Figures) -> str:
     tokens = figures.prompt_tokens + figures.completion_tokens
-    return f"{tokens:,}" if figures.model_calls else _NOTHING
+    return f"{tokens:,}" if figures.model_calls else _NO_VALUE
 
 
 _ROWS: dict[str, Callable[[Figures], str]] = {
@@ -53,59 +114,31 @@ _ROWS: dict[str, Callable[[Figures], str]] = {
     "High on a fault": lambda f: _share(f.says_high),
     "Kind right": lambda f: _share(f.kind_right),
     "Onset error, median": lambda f: _median(f.onset_error),
-    "No report": lambda f: _share(f.no_report) if f.no_report.hits else _NOTHING,
-    "Degraded": lambda f: _share(f.degraded) if f.degraded.hits else _NOTHING,
+    "No report": lambda f: _share(f.no_report) if f.no_report.hits else _NO_VALUE,
+    "Degraded": lambda f: _share(f.degraded) if f.degraded.hits else _NO_VALUE,
     "Time a case, median": lambda f: _median(f.seconds),
     "Tokens": _tokens,
 }
-
-
-def scorecard_text(card: Scorecard, stream: TextIO) -> str:
-    on_screen = stream.isatty()
-    console = Console(file=stream, width=None if on_screen else _UNFOLDED)
-    parts: list[RenderableType] = [_headline(card)]
-    parts += _figures(card, console.width if on_screen else _FIGURES_IN_A_PIPE)
-    misses = [case for case in card.cases if case.miss]
-    parts.append(_misses(misses, console.width) if misses else Text("No misses.", "bold green"))
-    with console.capture() as captured:
-        for part in parts:
-            console.print(part)
-            console.line()
-        for problem in problems(card):  # left to the terminal to fold, so a path can be copied
-            console.print(Text(problem, "yellow"), soft_wrap=True)
-    return "".join(f"{line.rstrip()}\n" for line in captured.get().rstrip().split("\n"))
-
-
-def problems(card: Scorecard) -> Iterator[str]:
-    """A warning that many cases share, such as a model that is down, is given once."""
-    warned: dict[str, list[str]] = {}
-    for case in card.cases:
-        if case.error:
-            yield f"Error in {case.name}: {case.error}"
-        for warning in dict.fromkeys(case.warnings):
-            warned.setdefault(warning, []).append(case.name)
-    for warning, names in warned.items():
-        yield f"Warning for {listed(names, 2)}: {warning}"
 
 
 def _headline(card: Scorecard) -> Text:
     model = f"model {one_line(card.model)}" if card.model else "no model"
     return Text.assemble(
         (counted(len(card.cases), "case"), "bold"),
-        f" in {duration(card.seconds)}, {_TOLD[card.when]}, with {model}",
+        f" in {duration(card.seconds)}, {_TIME_HINTS[card.when]}, with {model}",
     )
 
 
-def _figures(card: Scorecard, width: int) -> Iterator[Table]:
-    """A column for all cases and one a folder, in as many blocks as the width needs."""
+def _figure_tables(card: Scorecard, width: int) -> Iterator[Table]:
+    """Yield a column for all cases and one for each folder, in as many tables as needed."""
     overall, folders = card.overall, card.folders
-    rows = {label: cell for label, cell in _ROWS.items() if cell(overall) != _NOTHING}
+    rows = {label: cell for label, cell in _ROWS.items() if cell(overall) != _NO_VALUE}
     groups = [("All", overall), *(folders.items() if len(folders) > 1 else ())]
     room = 0
     blocks: list[list[list[str]]] = []
     for name, figures in groups:
         column = [name, *(cell(figures) for cell in rows.values())]
-        needed = _GAP + min(_MAX_HEADING_LENGTH, max(map(cell_len, column)))
+        needed = _COLUMN_GAP + min(_MAX_HEADING_LENGTH, max(map(cell_len, column)))
         if needed > room:
             blocks.append([])
             room = width - max(map(len, rows))
@@ -123,24 +156,24 @@ def _figures(card: Scorecard, width: int) -> Iterator[Table]:
         yield table
 
 
-def _misses(misses: list[CaseResult], width: int) -> Table:
+def _miss_table(misses: list[CaseResult], width: int) -> Table:
     count = counted(len(misses), "miss", "misses")
     headings = [Text(heading) for heading in (count, "Truth", "It said", "Verdict")]
-    rows = [[Text(case.name), _truth(case), _said(case), _verdict(case)] for case in misses]
+    rows = [[Text(case.name), _truth(case), _suspects(case), _verdict(case)] for case in misses]
     table = _table()
-    for heading, fitted in zip(headings, _widths([headings, *rows], width), strict=True):
+    for heading, fitted in zip(headings, _column_widths([headings, *rows], width), strict=True):
         table.add_column(heading, overflow="fold", width=fitted)
     for row in rows:
         table.add_row(*row)
     return table
 
 
-def _widths(rows: list[list[Text]], width: int) -> list[int]:
-    """Names stay whole while any column can still fold between words."""
+def _column_widths(rows: list[list[Text]], width: int) -> list[int]:
+    """Fit the columns to `width`, keeping names whole while any column can wrap at a space."""
     columns = [[cell.plain for cell in column] for column in zip(*rows, strict=True)]
     widths = [max(map(cell_len, column)) for column in columns]
     words = [max(map(cell_len, " ".join(column).split()), default=1) for column in columns]
-    room = max(len(widths), width - _GAP * (len(widths) - 1))
+    room = max(len(widths), width - _COLUMN_GAP * (len(widths) - 1))
     while sum(widths) > room:
         spare = [wide - word for wide, word in zip(widths, words, strict=True)]
         order = spare if max(spare) > 0 else widths
@@ -159,32 +192,19 @@ def _truth(case: CaseResult) -> Text:
     return Text.assemble(one_line(case.truth, _MAX_NAME_LENGTH), (fault, "dim"))
 
 
-def _said(case: CaseResult) -> Text:
+def _suspects(case: CaseResult) -> Text:
     names = [
         Text.assemble(
-            (one_line(said.service, _MAX_NAME_LENGTH), "green" if rank == case.rank else ""),
-            (f" ({said.confidence})" if rank == 1 else "", "dim"),
+            (one_line(suspect.service, _MAX_NAME_LENGTH), "green" if rank == case.rank else ""),
+            (f" ({suspect.confidence})" if rank == 1 else "", "dim"),
         )
-        for rank, said in enumerate(case.suspects[:3], 1)
+        for rank, suspect in enumerate(case.suspects[:3], 1)
     ]
-    return Text(", ").join(names) or Text(_NOTHING, "dim")
+    return Text(", ").join(names) or Text(_NO_VALUE, "dim")
 
 
 def _table() -> Table:
-    return Table(box=None, pad_edge=False, padding=(0, 0, 0, _GAP), header_style="bold")
-
-
-def scorecard_json(card: Scorecard) -> str:
-    document = {
-        "schema_version": _SCHEMA_VERSION,
-        "model": card.model,
-        "when": card.when,
-        "seconds": _rounded(card.seconds),
-        "overall": _figures_json(card.overall),
-        "folders": [{"folder": name, **_figures_json(own)} for name, own in card.folders.items()],
-        "cases": [_case(case) for case in card.cases],
-    }
-    return json.dumps(document, indent=2, allow_nan=False) + "\n"
+    return Table(box=None, pad_edge=False, padding=(0, 0, 0, _COLUMN_GAP), header_style="bold")
 
 
 def _figures_json(figures: Figures) -> dict[str, object]:
@@ -200,15 +220,15 @@ def _figures_json(figures: Figures) -> dict[str, object]:
         "kind_right": _share_json(figures.kind_right),
         "no_report": _share_json(figures.no_report),
         "degraded": _share_json(figures.degraded),
-        "onset_error_seconds": _spread(figures.onset_error),
-        "seconds": _spread(figures.seconds),
+        "onset_error_seconds": _spread_json(figures.onset_error),
+        "seconds": _spread_json(figures.seconds),
         "model_calls": figures.model_calls,
         "prompt_tokens": figures.prompt_tokens,
         "completion_tokens": figures.completion_tokens,
     }
 
 
-def _case(case: CaseResult) -> dict[str, object]:
+def _case_json(case: CaseResult) -> dict[str, object]:
     return {
         "case": case.name,
         "folder": case.folder,
@@ -218,8 +238,8 @@ def _case(case: CaseResult) -> dict[str, object]:
         "question": case.question,
         "verdict": case.verdict,
         "suspects": [
-            {"service": said.service, "kind": said.kind, "confidence": said.confidence}
-            for said in case.suspects
+            {"service": suspect.service, "kind": suspect.kind, "confidence": suspect.confidence}
+            for suspect in case.suspects
         ],
         "rank": case.rank,
         "miss": case.miss,
@@ -239,7 +259,7 @@ def _share_json(share: Share) -> dict[str, int]:
     return {"count": share.hits, "of": share.of}
 
 
-def _spread(spread: Spread | None) -> dict[str, object] | None:
+def _spread_json(spread: Spread | None) -> dict[str, object] | None:
     if not spread:
         return None
     return {"median": _rounded(spread.median), "max": _rounded(spread.most), "of": spread.of}
@@ -250,25 +270,8 @@ def _rounded(seconds: float | None) -> float | None:
 
 
 @contextmanager
-def showing_scoring(stream: TextIO, total: int) -> Iterator[Callable[[CaseResult], None]]:
-    if stream.isatty():
-        with _bar(stream, total) as advance:
-            yield advance
-        return
-    done = count(1)
-
-    def log(case: CaseResult) -> None:
-        took = "" if case.seconds is None else f" in {case.seconds:.1f} s"
-        line = f"[{next(done)}/{total}] {case.name}: {case.miss or 'right'}{took}"
-        print(line, file=stream, flush=True)
-
-    yield log
-
-
-@contextmanager
-def _bar(stream: TextIO, total: int) -> Iterator[Callable[[CaseResult], None]]:
+def _scoring_bar(stream: TextIO, total: int) -> Iterator[Callable[[CaseResult], None]]:
     from rich import progress as bars
-    from rich.console import Console
 
     progress = bars.Progress(
         "scoring",

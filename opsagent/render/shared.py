@@ -1,11 +1,11 @@
-"""What the views of a report have in common, and the report as JSON."""
+"""The content that all formats of a report share, and reports and answers as JSON."""
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 from urllib.parse import quote
 from zoneinfo import ZoneInfo
 
+from opsagent.domain.answer import Answer
 from opsagent.domain.diagnosis import Episode, Rule, Suspect, Verdict, meaning_of_rule
 from opsagent.domain.evidence import Curve, Evidence, Statement
 from opsagent.domain.report import DryRun, PastIncident, Report
@@ -13,29 +13,36 @@ from opsagent.domain.signals import VITAL_SIGNS, Signal
 from opsagent.util.text import MASK
 from opsagent.util.units import counted, duration, listed
 
-if TYPE_CHECKING:
-    from opsagent.domain.answer import Answer
-
-# With no @ before the path, it holds no user or password.
-_WEB = re.compile(r"((?ai:https?)://(?:[\w.%-]+|\[[0-9A-Fa-f:.]+\])(?::[0-9]+)?)([/?#]\S*)?")
+# No @ may come before the path, so the URL cannot hold a user or a password.
+_WEB_URL = re.compile(r"((?ai:https?)://(?:[\w.%-]+|\[[0-9A-Fa-f:.]+\])(?::[0-9]+)?)([/?#]\S*)?")
 # None of these can end a link in Markdown, HTML, Slack or a terminal.
-_HARMLESS = "%/?#&=:,+@"
+_SAFE_URL_CHARACTERS = "%/?#&=:,+@"
 
 SIMULATED = "Simulated data: this is the built-in demo shop."
 _BARS = "▁▂▃▄▅▆▇"  # a full block would run into the row above
 
 
+def as_json(document: Report | DryRun) -> str:
+    """Return a report or a dry run as JSON, with times in the zone of its scope."""
+    return document.model_dump_json(indent=2, context={"zone": document.scope.zone}) + "\n"
+
+
+def answer_json(answer: Answer, indent: int | None) -> str:
+    return answer.model_dump_json(indent=indent, context={"zone": ZoneInfo(answer.timezone)}) + "\n"
+
+
 def safe_link(link: str | None) -> str | None:
-    """A web address in plain ASCII. None for anything else, or one that was masked or cut."""
-    if not (link and link.isprintable() and (found := _WEB.fullmatch(link))):
+    """Return an HTTP(S) link in plain ASCII, or None if it is anything else, masked or cut."""
+    # A plugin or a stored report can hold any text as a link.
+    if not (link and link.isprintable() and (match := _WEB_URL.fullmatch(link))):
         return None
     if MASK.removesuffix("]") in link or link.endswith("…"):
         return None
-    return quote(found[1], safe=":/[]%") + quote(found[2] or "", safe=_HARMLESS)
+    return quote(match[1], safe=":/[]%") + quote(match[2] or "", safe=_SAFE_URL_CHARACTERS)
 
 
 def sparkline(curve: Curve | None, width: int) -> str:
-    """Drawn from zero, with headroom, so that a steady series looks steady."""
+    """Draw a curve from zero and with headroom, so that a steady series looks steady."""
     if not curve or not (known := [value for value in curve.values if value is not None]):
         return ""
     count = len(curve.values)
@@ -49,7 +56,7 @@ def sparkline(curve: Curve | None, width: int) -> str:
 
 
 def citation(ids: Sequence[str]) -> str:
-    """'E1, E4–E7'."""
+    """Format fact ids compactly, such as 'E1, E4–E7'."""
     runs: list[list[int]] = []
     for number in sorted({int(id_[1:]) for id_ in ids}):
         if runs and runs[-1][-1] == number - 1:
@@ -73,37 +80,32 @@ def path(report: Report) -> str:
 
 
 def rivals(report: Report) -> list[Suspect]:
-    """The suspects after the first, but for those that it explains."""
-    return [one for one in report.suspects[1:] if one.who not in report.suspects[0].affects]
+    """Return the suspects after the first, except the services that it affects."""
+    return [other for other in report.suspects[1:] if other.who not in report.suspects[0].affects]
 
 
 def chain(report: Report) -> list[Evidence]:
-    """The evidence that the verdict rests on, most telling first."""
+    """Return the facts that the verdict rests on, the most important first."""
     if not report.suspects:
         asked = [fact for fact in report.evidence if fact.service in report.scope.services]
         vital = [fact for fact in report.evidence if fact.signal in VITAL_SIGNS]
         usual = asked or sorted(vital, key=lambda fact: fact.signal is not Signal.LATENCY)
-        return [
-            fact for fact in usual if not (fact.abnormal or fact.model_written or _is_idle(fact))
-        ]
+        return [f for f in usual if not (f.abnormal or f.model_written or _is_no_change_fact(f))]
     by_id = {fact.id: fact for fact in report.evidence}
     leads = [
         report.suspects[0],
         *(rivals(report) if report.verdict is Verdict.INCONCLUSIVE else ()),
     ]
     facts = [by_id[id_] for suspect in leads for id_ in suspect.evidence]
-    # A second log pattern says less than a first look at another signal.
-    firsts = {(f.who, f.signal, f.unit): f.id for f in reversed(facts)}.values()
+    # Put the first fact of each signal before any second one, which adds less.
+    firsts = {(fact.who, fact.signal, fact.unit): fact.id for fact in reversed(facts)}.values()
     facts.sort(key=lambda fact: fact.id not in firsts)
-    # Last, as the timeline has it already.
-    return facts + [by_id[id_] for id_ in dict.fromkeys(one.trigger for one in leads) if id_]
-
-
-def _is_idle(fact: Evidence) -> bool:
-    return fact.signal is Signal.CHANGE and not fact.change
+    # Triggers go last, because the timeline already shows them.
+    return facts + [by_id[id_] for id_ in dict.fromkeys(lead.trigger for lead in leads) if id_]
 
 
 def state(fact: Evidence) -> str:
+    """Return the word for a fact's state, such as 'abnormal' or 'excused'."""
     if fact.change:
         return "trigger" if fact.abnormal else "change"
     return "abnormal" if fact.abnormal else "excused" if fact.routine else "normal"
@@ -118,13 +120,13 @@ def alert_queries(report: Report) -> list[str]:
 
 
 def links(report: Report) -> dict[str, str]:
-    """By the id of the evidence, and only those that are safe to show."""
+    """Return the links that are safe to show, by fact id."""
     return {fact.id: link for fact in report.evidence if (link := safe_link(fact.link))}
 
 
 def minor_changes(report: Report) -> list[Evidence]:
-    """What moved, but too little to make its service a suspect."""
-    named = {s.who for s in report.elsewhere} | {n for s in report.elsewhere for n in s.affects}
+    """Return the facts that moved, but too little to make their service a suspect."""
+    named = {name for suspect in report.elsewhere for name in (suspect.who, *suspect.affects)}
     changed = [
         fact
         for fact in report.evidence
@@ -136,33 +138,35 @@ def minor_changes(report: Report) -> list[Evidence]:
 
 
 def resolution(incident: PastIncident | None) -> list[tuple[str, str]]:
+    """Return the recorded cause and fix as (name, text) pairs."""
     parts = (("cause", incident.cause), ("fix", incident.fix)) if incident else ()
     return [(name, text) for name, text in parts if text]
 
 
 def window(report: Report) -> str:
+    """Describe the window and its baseline."""
     scope = report.scope
     if scope.baseline_start >= scope.start:
         return f"{scope.describe()}, against what precedes each change"
     return f"{scope.describe()}, against a baseline from {scope.clock(scope.baseline_start)}"
 
 
-def coverage(report: Report) -> str:
-    """In one line: what was checked, and for how many of the services."""
+def coverage_summary(report: Report) -> str:
+    """Say in one line what was checked, and for how many of the services."""
     if not (rows := report.coverage):
         return ""
     areas = dict.fromkeys(area for row in rows for area in (*row.checked, *row.unchecked))
     counts = {area: sum(area in row.checked for row in rows) for area in areas}
     checked = [area if n == len(rows) else f"{area} ({n})" for area, n in counts.items() if n]
-    whom = rows[0].service if len(rows) == 1 else counted(len(rows), "service")
-    missing = [area for area, n in counts.items() if not n]
-    text = f"Checked {listed(checked) or 'nothing'} of {whom}"
+    services = rows[0].service if len(rows) == 1 else counted(len(rows), "service")
+    missing = [area for area, count in counts.items() if not count]
+    text = f"Checked {listed(checked) or 'nothing'} of {services}"
     others = " or ".join(filter(None, [", ".join(missing[:-1]), *missing[-1:]]))
     return f"{text}; not {others}" if missing and checked else text
 
 
-def unchecked(report: Report) -> list[str]:
-    """Why anything was not checked, once for each reason."""
+def unchecked_reasons(report: Report) -> list[str]:
+    """Return a sentence for each reason why something was not checked."""
     by_reason: dict[tuple[str, str], list[str]] = {}
     for row in report.coverage:
         for area, reason in row.unchecked.items():
@@ -173,40 +177,32 @@ def unchecked(report: Report) -> list[str]:
     ]
 
 
-def scored(report: Report) -> list[Suspect]:
-    return [one for one in (*report.suspects, *report.elsewhere) if one.score is not None]
+def scored_suspects(report: Report) -> list[Suspect]:
+    return [s for s in (*report.suspects, *report.elsewhere) if s.score is not None]
 
 
 def score_steps(suspect: Suspect) -> list[Statement]:
-    """Its severity, and then each rule's factor."""
+    """Explain a suspect's score: its severity, and then each rule's factor."""
     steps = [Statement(text=f"{suspect.severity or 0:.2f} severity of its evidence")]
     return steps + [
         Statement(
-            text=f"× {one.factor:.2f} {one.rule}: {meaning_of_rule(one.rule)}",
-            evidence=one.evidence,
+            text=f"× {adjustment.factor:.2f} {adjustment.rule}: {meaning_of_rule(adjustment.rule)}",
+            evidence=adjustment.evidence,
         )
-        for one in suspect.adjustments
+        for adjustment in suspect.adjustments
     ]
 
 
 def episodes(report: Report) -> list[Statement]:
-    """None where the suspects say it all."""
-    told = [(one.who, one.onset) for one in (*report.suspects[:1], *report.elsewhere)]
-    if all((one.service, one.onset) in told for one in report.episodes):
+    """Describe each episode, or none if the suspects already cover them all."""
+    shown = [(suspect.who, suspect.onset) for suspect in (*report.suspects[:1], *report.elsewhere)]
+    if all((episode.service, episode.onset) in shown for episode in report.episodes):
         return []
-    return [Statement(text=_episode(one, report), evidence=one.evidence) for one in report.episodes]
+    return [Statement(text=_episode_text(e, report), evidence=e.evidence) for e in report.episodes]
 
 
-def _episode(episode: Episode, report: Report) -> str:
-    clock, onset, ended = report.scope.clock, episode.onset, episode.ended
-    when = f"from {clock(onset)}" if onset else "from an unknown time"
-    when += f" until {clock(ended)}" if ended else ", with no recovery seen"
-    when += f" ({duration(ended - onset)})" if onset and ended else ""
-    slight = "" if episode.verdict is Verdict.INCIDENT else " · slight"
-    return f"{episode.service} · {episode.kind} · {when}{slight}"
-
-
-def effort(report: Report) -> str:
+def usage_summary(report: Report) -> str:
+    """Summarise the run's queries, time and use of the model."""
     usage = report.usage
     text = f"{counted(usage.queries, 'query', 'queries')} in {usage.seconds:.1f} s"
     if not (model := report.model):
@@ -221,10 +217,12 @@ def effort(report: Report) -> str:
 
 
 def conclusion(report: Report) -> Statement:
+    """Return the model's conclusion if there is one, or else the summary."""
     return (report.model and report.model.conclusion) or Statement(text=report.summary)
 
 
 def reasoning(report: Report) -> list[Statement]:
+    """Return the inferences of the rules, then those of the agents' models."""
     return [*report.inferences, *(note for note in report.notes if note.kind == "infers")]
 
 
@@ -233,7 +231,7 @@ def second_opinion(report: Report) -> list[Statement]:
 
 
 def backing(statement: Statement) -> str:
-    """'E1, E2', with a mark where a model wrote the sentence."""
+    """Format a statement's citation, such as 'E1, E2', marked if a model wrote it."""
     return ("model: " if statement.by else "") + citation(statement.evidence)
 
 
@@ -241,9 +239,14 @@ def model_written(report: Report) -> list[Evidence]:
     return [fact for fact in report.evidence if fact.model_written]
 
 
-def as_json(document: Report | DryRun) -> str:
-    return document.model_dump_json(indent=2, context={"zone": document.scope.zone}) + "\n"
+def _is_no_change_fact(fact: Evidence) -> bool:
+    return fact.signal is Signal.CHANGE and not fact.change
 
 
-def answer_json(answer: "Answer", indent: int | None) -> str:
-    return answer.model_dump_json(indent=indent, context={"zone": ZoneInfo(answer.timezone)}) + "\n"
+def _episode_text(episode: Episode, report: Report) -> str:
+    clock, onset, ended = report.scope.clock, episode.onset, episode.ended
+    when = f"from {clock(onset)}" if onset else "from an unknown time"
+    when += f" until {clock(ended)}" if ended else ", with no recovery seen"
+    when += f" ({duration(ended - onset)})" if onset and ended else ""
+    slight = "" if episode.verdict is Verdict.INCIDENT else " · slight"
+    return f"{episode.service} · {episode.kind} · {when}{slight}"

@@ -16,8 +16,8 @@ def part(text, role="knowledge", **fields):
     return Part(role=role, question=f"for {role}", text=text, **fields)
 
 
-def shown(*parts, columns=100, verbose=False, **fields):
-    route = tuple(one.role for one in parts)
+def render(*parts, columns=100, verbose=False, **fields):
+    route = tuple(part.role for part in parts)
     answer = Answer(
         question="q",
         answer="a",
@@ -45,7 +45,8 @@ def shown(*parts, columns=100, verbose=False, **fields):
     ],
 )
 def test_only_small_independent_answers_stand_side_by_side(left, stage, columns, beside):
-    lines = shown(part(left), part("It is 2%.", "query", stage=stage), columns=columns).splitlines()
+    text = render(part(left), part("It is 2%.", "query", stage=stage), columns=columns)
+    lines = text.splitlines()
     (line,) = (line for line in lines if "It is 2%." in line)
     assert ("先重启" in line) == beside
     assert cell_len(line.removesuffix("It is 2%.")) == (72 if beside else 0)
@@ -53,11 +54,11 @@ def test_only_small_independent_answers_stand_side_by_side(left, stage, columns,
 
 @pytest.mark.parametrize("form", ["```sh\n{}\n```", "    {}", "$ {}", "Run `{}` and wait."])
 def test_a_command_is_never_folded(form):
-    assert COMMAND in shown(part("First:\n" + form.format(COMMAND)), columns=60)
+    assert COMMAND in render(part("First:\n" + form.format(COMMAND)), columns=60)
 
 
 def test_a_command_too_long_for_its_column_goes_below_the_columns():
-    text = shown(part(f"Run:\n    {COMMAND}\nWait."), part("It is 2%.", "query"), columns=140)
+    text = render(part(f"Run:\n    {COMMAND}\nWait."), part("It is 2%.", "query"), columns=140)
     assert text.index("(1) below") < text.index("Wait.") < text.index(f"(1) {COMMAND}")
 
 
@@ -66,11 +67,11 @@ def test_a_command_too_long_for_its_column_goes_below_the_columns():
 )
 def test_folding_loses_nothing(pieces):
     text = "A " + "".join(pieces)
-    assert "".join(shown(part(text), columns=50).split()) == "".join(text.split())
+    assert "".join(render(part(text), columns=50).split()) == "".join(text.split())
 
 
 def test_sentences_are_folded_under_their_bullet():
-    lines = shown(part("- " + "连接池耗尽 and more " * 12), columns=50).splitlines()
+    lines = render(part("- " + "连接池耗尽 and more " * 12), columns=50).splitlines()
     assert max(map(cell_len, lines)) <= 50
     assert {line[:2] for line in lines[1:]} == {"  "}
 
@@ -78,14 +79,14 @@ def test_sentences_are_folded_under_their_bullet():
 def test_text_cannot_drive_the_terminal():
     hostile = "[bold]x[/bold] \x1b]0;title\x07\x1b[2J"
     cited = Citation(kind="runbook", text=f"a.md {hostile}")
-    text = shown(part(hostile, citations=(cited,)), gaps=(Gap(text=hostile),))
+    text = render(part(hostile, citations=(cited,)), gaps=(Gap(text=hostile),))
     assert text.count("[bold]x[/bold]") == 3
     assert "\x1b" not in text
 
 
 def test_a_model_s_words_are_marked_and_verbose_adds_the_route():
     parts = part("One.", by_model=True), part("Two.", "query"), part("", "human", stage=2)
-    assert shown(*parts).count("Worded by the model.") == 1
-    assert "route" not in shown(*parts)
-    told = "route: knowledge + query → human · 3 hops · skills: pools"
-    assert told in shown(*parts, verbose=True, skills=("pools",))
+    assert render(*parts).count("Worded by the model.") == 1
+    assert "route" not in render(*parts)
+    route = "route: knowledge + query → human · 3 hops · skills: pools"
+    assert route in render(*parts, verbose=True, skills=("pools",))

@@ -23,21 +23,21 @@ def browser():
 
 @pytest.fixture
 def opened(browser, tmp_path):
-    """Opens a page as a file. It must ask for nothing else, and the browser must not complain."""
-    heard, pages, file = [], [], tmp_path / "page.html"
+    """Opens a page as a file, and checks that it makes no request and logs nothing."""
+    events, pages, file = [], [], tmp_path / "page.html"
 
     def open_(html, **options):
         file.write_text(html, "utf-8")
         pages.append(page := browser.new_page(**options))
-        page.on("request", lambda request: heard.append(request.url))
-        page.on("console", lambda message: heard.append(message.text))
+        page.on("request", lambda request: events.append(request.url))
+        page.on("console", lambda message: events.append(message.text))
         page.goto(file.as_uri())
         return page
 
     yield open_
     for page in pages:
         page.close()
-    assert set(heard) == {file.as_uri()}
+    assert set(events) == {file.as_uri()}
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""Reports that no scenario gives."""
+"""Builds reports that no demo scenario produces."""
 
 import re
 from functools import cache
@@ -36,8 +36,9 @@ def report_of(*facts):
 
 
 def with_everything(report):
-    """An incident's report, with every part that a run can add."""
-    start, said = report.onset, Statement(text="The pool ran dry.", evidence=("E1",), by="summary")
+    """Add to an incident's report every part that a run can add."""
+    start = report.onset
+    claim = Statement(text="The pool ran dry.", evidence=("E1",), by="summary")
     facts = [
         f.model_copy(update={"link": f"https://g.test/explore?x={f.id}"}) for f in report.evidence
     ]
@@ -58,7 +59,9 @@ def with_everything(report):
         "elsewhere": report.suspects[1:],
         "gaps": (Gap(text="Loki answered in part.", partial=True), Gap(text="No traces.")),
         "notes": tuple(Note(text=f"It {k}.", kind=k, by="log-agent") for k in ("saw", "infers")),
-        "model": ModelUse(name="a-model", conclusion=said, second_opinion=said, skills=("pools",)),
+        "model": ModelUse(
+            name="a-model", conclusion=claim, second_opinion=claim, skills=("pools",)
+        ),
         "tasks": (report.tasks[0].model_copy(update=failed), *report.tasks[1:]),
         "repairs": ("Added the missing log-agent.",),
     }
@@ -66,13 +69,13 @@ def with_everything(report):
 
 
 def reworded(value, change):
-    """With `change` applied to every free text, however deep."""
+    """Apply `change` to every free text in `value`, however deeply nested."""
     if type(value) is str:
         return change(value)
     if isinstance(value, HistoryEntry):
-        return HistoryEntry(*(reworded(one, change) for one in value))
+        return HistoryEntry(*(reworded(item, change) for item in value))
     if isinstance(value, tuple):
-        return tuple(reworded(one, change) for one in value)
+        return tuple(reworded(item, change) for item in value)
     if isinstance(value, dict):
         return {change(key): change(text) for key, text in value.items()}
     if not hasattr(value, "model_copy"):

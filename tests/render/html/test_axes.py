@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opsagent.render.html import time_ticks, value_ticks
+from opsagent.render.charts import time_ticks, value_ticks
 from opsagent.util.units import DAY, HOUR, Span, Unit
 
 ZONES = ["UTC", "Europe/Berlin", "Asia/Kathmandu", "Australia/Lord_Howe", "America/Santiago"]

@@ -17,7 +17,7 @@ from tests.support.telemetry import DEMO_FLAGS, DEMO_QUESTION, ONSET
 
 ZONE = ZoneInfo("Europe/Berlin")
 HOSTILE = "\"'></title></style></svg><img src=x onerror=alert(1)><script>alert(1)</script>{{7*7}}"
-UNSEEN = "\x1b[2J\u202e\x00\ud800"
+CONTROL_CHARACTERS = "\x1b[2J\u202e\x00\ud800"
 _SHAPE = "[...document.querySelectorAll('*')].map(e => e.tagName + ' ' + e.getAttributeNames())"
 # Each label of a chart that leaves its frame, or lies on another.
 _STRAY_LABELS = """[...document.querySelectorAll('figure')].flatMap(figure => {
@@ -80,13 +80,13 @@ def test_every_part_of_a_report_is_on_its_page(demo, opened):
 
     page = opened(as_html(report, OUTCOME))
 
-    said = (*report.impact, *report.timeline, *report.inferences, *report.ruled_out)
-    said += (*report.actions, *report.notes, *report.gaps, *report.runbooks)
-    texts = [one.text for one in (*said, report.model.conclusion)]
+    statements = (*report.impact, *report.timeline, *report.inferences, *report.ruled_out)
+    statements += (*report.actions, *report.notes, *report.gaps, *report.runbooks)
+    texts = [statement.text for statement in (*statements, report.model.conclusion)]
     texts += [text for f in report.evidence for text in (f.statement, f.query, *f.trace_ids)]
     texts += [f.pattern.example for f in report.evidence if f.pattern]
-    texts += [text for one in (*report.similar, OUTCOME) for text in (one.cause, one.fix)]
-    texts += [text for one in report.alerts for text in (one.name, one.summary, one.query)]
+    texts += [text for past in (*report.similar, OUTCOME) for text in (past.cause, past.fix)]
+    texts += [text for alert in report.alerts for text in (alert.name, alert.summary, alert.query)]
     texts += [f"{task.seconds:.2f} s" for task in report.tasks]
     texts += [report.id, report.question, report.trace_id, report.tasks[0].error, *report.repairs]
     shown = page.text_content("body")
@@ -164,7 +164,7 @@ def test_no_chart_says_recovered_while_the_suspect_has_not(demo, opened):
 def test_alerts_are_told_apart_in_the_timeline_and_whole_on_a_phone(demo, opened):
     report = demo()
     # As for one that fired before the window, whose moment is not its start.
-    early = tuple(one.model_copy(update={"started": one.started - 9000}) for one in report.alerts)
+    early = tuple(a.model_copy(update={"started": a.started - 9000}) for a in report.alerts)
 
     page = opened(
         as_html(report.model_copy(update={"alerts": early})), viewport={"width": 390, "height": 844}
@@ -199,7 +199,7 @@ def test_hostile_text_stays_text_in_every_field(demo, opened):
     report = report.model_copy(update={"evidence": unlinked})
 
     tame = pages_of(report, lambda text: f"x{text}")
-    hostile = pages_of(report, lambda text: f"{HOSTILE}{UNSEEN}{text}")
+    hostile = pages_of(report, lambda text: f"{HOSTILE}{CONTROL_CHARACTERS}{text}")
 
     for expected, html in zip(tame, hostile, strict=True):
         page = opened(html, bypass_csp=True)
@@ -267,7 +267,7 @@ def test_odd_curves_are_drawn_as_they_are(opened):
 def test_hundreds_of_facts_are_all_there_and_the_first_charts_lead(opened):
     page = opened(as_html(reports.hundreds()))
 
-    counts = [page.locator(one).count() for one in ("#signals figure", "figure", "tr[id]")]
+    counts = [page.locator(css).count() for css in ("#signals figure", "figure", "tr[id]")]
     assert counts == [12, 149, 400]
 
 
