@@ -60,7 +60,7 @@ BODY = """
     @classmethod
     def demo_feeds(cls, shop):
         page = dict(text="paged", query="demo")
-        pages = [Page(time=one.time, service=one.service, **page) for one in shop.releases]
+        pages = [Page(time=r.time, service=r.service, **page) for r in shop.releases]
         return [ListFeed("demo pages", pages)]
 """
 
