@@ -27,21 +27,25 @@ from opsagent.sources.metric_names import Meaning, meaning_of, subtype_of_unknow
 from opsagent.sources.protocols import FigureSource, Sources
 from opsagent.util.units import Span, Unit, counted, listed
 
-# More samples than this add time and no insight.
+# More samples than this slow the analysis without improving it.
 MAX_POINTS = 720
-# A pool that is half empty keeps nobody waiting, and a small one doubles its use by chance.
-_HARMLESS = {(Signal.CONNECTION_POOL, Unit.RATIO): 0.5}
-_HOW_TO_NAME = "Name each, or its file, like latency_ms."
+# Nothing waits on a half-empty pool, and a small pool's use can double by chance.
+_HARMLESS_BELOW = {(Signal.CONNECTION_POOL, Unit.RATIO): 0.5}
+_NAMING_ADVICE = "Name each, or its file, like latency_ms."
+
+Tally = defaultdict[str, Counter[int]]  # lines by service and step
 
 
 class Column(NamedTuple):
+    """The samples of one metric of one service, already as a rate or a gauge."""
+
     service: str
     metric: str
     times: Floats
     values: Floats
-    meaning: Meaning | None = None  # where more is known than the metric's name says
+    meaning: Meaning | None = None  # set if more is known than the metric's name says
     smear: int = 1
-    unusable: bool = False  # its name has a meaning that its values lack, as with a lone _sum
+    unusable: bool = False  # the values are not what the name implies, as with a lone _sum
     labels: Mapping[str, str] = {}
 
 
@@ -60,7 +64,7 @@ class TableMetrics:
     def outliers(
         self, span: Span, window: Span, moved: Sequence[Series], context: Context
     ) -> list[Series]:
-        return []  # a table holds each service as a whole
+        return []  # a table has no replicas or endpoints
 
     def overview(
         self, span: Span, context: Context, like: Sequence[Series] | None = None
@@ -76,30 +80,30 @@ class TableMetrics:
                 else:
                     unread.add(column.metric)
         if unread and like is None:
-            context.note_gap(f"{unread_metrics_gap(unread)} {_HOW_TO_NAME}")
+            context.note_gap(f"{unread_metrics_gap(unread)} {_NAMING_ADVICE}")
         return series
 
     def remainder(self, span: Span, services: Sequence[str], context: Context) -> list[Series]:
         return [
-            self._series(column, _unknown(column.metric))
+            self._series(column, _unknown_meaning(column.metric))
             for column in self.columns(span)
             if column.unusable or not (column.meaning or meaning_of(column.metric))
             if column.service in services or not services
         ]
 
     def samples(self, span: Span, context: Context) -> list[Series]:
-        """Unlike an overview's, none are averaged, so a peak is the real one."""
+        """Return the series at full resolution, unlike `overview`, so that peaks are exact."""
         with context.querying(self.name, "all metrics"):
             return [
-                self._series(column, meaning, thin=False)
+                self._series(column, meaning, downsample=False)
                 for column in self.columns(span)
                 if (meaning := column.meaning or meaning_of(column.metric)) and not column.unusable
             ]
 
-    def _series(self, column: Column, meaning: Meaning, thin: bool = True) -> Series:
+    def _series(self, column: Column, meaning: Meaning, downsample: bool = True) -> Series:
         times, values = column.times, column.values
-        if thin:
-            times, values = _thinned(times, values)
+        if downsample:
+            times, values = _downsample(times, values)
         quoted = (json.dumps(text, ensure_ascii=False) for text in (column.service, column.metric))
         return Series(
             column.service,
@@ -110,14 +114,14 @@ class TableMetrics:
             meaning.convert(values),
             "{}: service={} metric={}".format(self.name, *quoted),
             smear=column.smear,
-            above=_HARMLESS.get((meaning.signal, meaning.unit), 0.0),
+            above=_HARMLESS_BELOW.get((meaning.signal, meaning.unit), 0.0),
             subtype=meaning.subtype,
             quantile=meaning.quantile,
             labels=column.labels,
         )
 
 
-def _unknown(metric: str) -> Meaning:
+def _unknown_meaning(metric: str) -> Meaning:
     return Meaning(Signal.OTHER, metric, unit_in(metric), subtype=subtype_of_unknown(metric))
 
 
@@ -128,7 +132,7 @@ def unread_metrics_gap(names: set[str]) -> str:
     )
 
 
-def _thinned(times: Floats, values: Floats) -> tuple[Floats, Floats]:
+def _downsample(times: Floats, values: Floats) -> tuple[Floats, Floats]:
     size = -(-len(times) // MAX_POINTS)
     if size == 1:
         return times, values
@@ -136,16 +140,13 @@ def _thinned(times: Floats, values: Floats) -> tuple[Floats, Floats]:
     return times[starts], np.add.reduceat(values, starts) / np.diff(starts, append=len(times))
 
 
-Tally = defaultdict[str, Counter[int]]  # lines by service and step
-
-
 class LocalLogs(ABC):
-    """What all logs that no server holds have in common."""
+    """The base of log sources that need no server."""
 
     name: str
 
     def fit_budget(self, span: Span, wanted: Sequence[str], context: Context) -> list[str]:
-        return []  # reading here burdens no server
+        return []  # there is no server to protect
 
     def count(
         self, span: Span, step: int, filters: Sequence[LineFilter], context: Context
@@ -160,14 +161,14 @@ class LocalLogs(ABC):
         if not requests:
             return []
         whole = Span(min(r.span.start for r in requests), max(r.span.end for r in requests))
-        query = "; ".join(dict.fromkeys(f"read {_described(r.filter)}" for r in requests))
+        query = "; ".join(dict.fromkeys(f"read {_describe_filter(r.filter)}" for r in requests))
         with context.querying(self.name, query) as size:
             batches = self._earliest(whole, requests, context)
             size["lines"] = sum(map(len, batches))
         return batches
 
     def count_query(self, line_filter: LineFilter, step: int) -> str:
-        return f"{self.name}: count {_described(line_filter)} per {step}s"
+        return f"{self.name}: count {_describe_filter(line_filter)} per {step}s"
 
     @abstractmethod
     def _tallies(
@@ -180,7 +181,7 @@ class LocalLogs(ABC):
     ) -> list[list[LogLine]]: ...
 
 
-def _described(line_filter: LineFilter) -> str:
+def _describe_filter(line_filter: LineFilter) -> str:
     kind = "" if line_filter.kind is LineKind.ALL else f"{line_filter.kind} "
     terms = [("service", name) for name in line_filter.services]
     terms += [("contains", text) for text in line_filter.contains]
@@ -189,14 +190,15 @@ def _described(line_filter: LineFilter) -> str:
 
 
 def figure_source(sources: Sources) -> FigureSource:
+    """Return the sources' own figure source, or one that works from their samples."""
     metrics = sources.metrics
     assert metrics
     samples = metrics.samples if isinstance(metrics, TableMetrics) else metrics.overview
-    return sources.figures or SampledFigures(samples)
+    return sources.figures or _SampledFigures(samples)
 
 
 @dataclass(frozen=True)
-class SampledFigures:
+class _SampledFigures:
     samples: Callable[[Span, Context], list[Series]]
 
     def figures(
@@ -206,35 +208,44 @@ class SampledFigures:
         for series in self.samples(window, context):
             if len(series.times) and (series.service in services or not services):
                 by_service[series.service].append(series)
-        return [one for own in by_service.values() for one in _of_service(wanted, own, window)]
+        return [
+            figure
+            for related in by_service.values()
+            for figure in _service_figures(wanted, related, window)
+        ]
 
 
-def _of_service(wanted: FigureRequest, own: list[Series], window: Span) -> list[Figure]:
+def _service_figures(request: FigureRequest, related: list[Series], window: Span) -> list[Figure]:
     ranked = defaultdict(list)
-    for series in own:
-        if wanted.quantity is Quantity.ERROR_RATE:
-            series = _as_ratio(series, own)
-        rank = wanted.fit(series.signal, series.measure, series.unit)
-        if rank is not None and (figure := _figure(wanted, series, own, window)):
+    for series in related:
+        if request.quantity is Quantity.ERROR_RATE:
+            series = _as_ratio(series, related)
+        rank = request.fit(series.signal, series.measure, series.unit)
+        if rank is not None and (figure := _figure(request, series, related, window)):
             ranked[rank].append(figure)
     return ranked[min(ranked)] if ranked else []
 
 
-def _traffic(series: Series, own: list[Series]) -> tuple[Floats, str] | None:
-    """The requests a second at each of the series' times, and the query for both."""
-    rates = [one for one in own if one.signal is Signal.TRAFFIC and one.unit is Unit.PER_SECOND]
-    twin = series.measure.replace("error rate", "traffic").replace("latency", "traffic")
-    if not (rate := next((one for one in rates if twin.endswith(one.measure)), None)):
+def _traffic(series: Series, related: list[Series]) -> tuple[Floats, str] | None:
+    """Return the requests per second at each of the series' times, and the query for both."""
+    rates = [
+        other
+        for other in related
+        if other.signal is Signal.TRAFFIC and other.unit is Unit.PER_SECOND
+    ]
+    name = series.measure.replace("error rate", "traffic").replace("latency", "traffic")
+    if not (rate := next((other for other in rates if name.endswith(other.measure)), None)):
         if len(rates) != 1:
             return None
         rate = rates[0]
     return np.interp(series.times, rate.times, rate.values), f"{series.query}; {rate.query}"
 
 
-def _as_ratio(series: Series, own: list[Series]) -> Series:
+def _as_ratio(series: Series, related: list[Series]) -> Series:
+    """Convert errors per second to a share of the traffic, unless the service has one."""
     is_rate = series.signal is Signal.ERRORS and series.unit is Unit.PER_SECOND
-    has_ratio = any(one.signal is Signal.ERRORS and one.unit is Unit.RATIO for one in own)
-    if has_ratio or not (is_rate and (traffic := _traffic(series, own)) and traffic[0].any()):
+    has_ratio = any(other.signal is Signal.ERRORS and other.unit is Unit.RATIO for other in related)
+    if has_ratio or not (is_rate and (traffic := _traffic(series, related)) and traffic[0].any()):
         return series
     busy = traffic[0] > 0
     times, values = series.times[busy], series.values[busy] / traffic[0][busy]
@@ -243,13 +254,13 @@ def _as_ratio(series: Series, own: list[Series]) -> Series:
 
 
 def _figure(
-    wanted: FigureRequest, series: Series, own: list[Series], window: Span
+    request: FigureRequest, series: Series, related: list[Series], window: Span
 ) -> Figure | None:
     values, unit, query = series.values, series.unit, series.query
-    measure, samples = wanted.titled(series.measure), counted(len(values), "sample")
-    traffic = _traffic(series, own)
-    is_mean = wanted.quantity is Quantity.LATENCY and statistic_in(series.measure) == MEAN
-    if wanted.quantity in TALLIES and unit in (Unit.PER_SECOND, Unit.RATIO):
+    measure, samples = request.titled(series.measure), counted(len(values), "sample")
+    traffic = _traffic(series, related)
+    is_mean = request.quantity is Quantity.LATENCY and statistic_in(series.measure) == MEAN
+    if request.quantity in TALLIES and unit in (Unit.PER_SECOND, Unit.RATIO):
         how = "the rate"
         if unit is Unit.RATIO:
             if not traffic:
@@ -258,20 +269,20 @@ def _figure(
         if not series.step:
             return None
         value = round(float(values.mean()) * min(window.seconds, len(values) * series.step), 0)
-        measure, unit = str(wanted.quantity), Unit.COUNT
+        measure, unit = str(request.quantity), Unit.COUNT
         definition = f"an estimate: {how} in {samples}, added up over the time that they cover"
         values = values * window.seconds / CHART_CELLS
-    elif wanted.quantity in TALLIES:
+    elif request.quantity in TALLIES:
         value, measure = float(values.max()), f"peak {series.measure}"
         definition = f"the highest of {samples}, and not a total: the source has only this level"
-    elif wanted.over is not Over.WHOLE:
-        value = float(values.max() if wanted.over is Over.PEAK else values.min())
-        definition = f"the {'highest' if wanted.over is Over.PEAK else 'lowest'} of {samples}"
-    elif (is_mean or wanted.quantity is Quantity.ERROR_RATE) and traffic and traffic[0].sum() > 0:
+    elif request.over is not Over.WHOLE:
+        value = float(values.max() if request.over is Over.PEAK else values.min())
+        definition = f"the {'highest' if request.over is Over.PEAK else 'lowest'} of {samples}"
+    elif (is_mean or request.quantity is Quantity.ERROR_RATE) and traffic and traffic[0].sum() > 0:
         value, query = float(np.average(values, weights=traffic[0])), traffic[1]
         whole = "total time" if is_mean else "failed"
         definition = f"{whole} over all requests, from {samples} weighted by the traffic"
-    elif wanted.quantity is Quantity.LATENCY and not is_mean:
+    elif request.quantity is Quantity.LATENCY and not is_mean:
         value = median(values)
         definition = (
             f"the median of {samples} of {series.measure}; "
@@ -291,9 +302,9 @@ def _figure(
 
 
 def curve_of(times: Floats, values: Floats, window: Span, step: float) -> Curve:
-    """The mean in each cell. No cell is shorter than the step, or it would look like a gap."""
+    """Average the values into chart cells. A cell shorter than the step would look like a hole."""
     count = max(1, min(CHART_CELLS, int(window.seconds // (step or window.seconds or 1))))
     cells = np.ceil((times - window.start) / (window.seconds or 1) * count - 1e-9) - 1
     cells = np.clip(cells, 0, count - 1)
-    means = (float(own.mean()) if len(own := values[cells == n]) else None for n in range(count))
+    means = (float(cell.mean()) if len(cell := values[cells == n]) else None for n in range(count))
     return Curve(start=window.start, end=window.end, values=tuple(means))

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
@@ -36,136 +37,13 @@ from opsagent.util.units import Span
 
 _SHARE_OF_TIME_LEFT = 0.6
 
-
-class _LiveMetrics(MetricSource, PromqlSource, FigureSource, AlertSource, Protocol):
-    pass
-
-
-_One = TypeVar("_One", bound=Source)
-_Answer = TypeVar("_Answer")
-
-
-class _Tenants(Generic[_One]):
-    def __init__(self, by_tenant: Mapping[str, _One]) -> None:
-        self.name = next(iter(by_tenant.values())).name
-        self._by_tenant = by_tenant
-        self._late: dict[tuple[str, str], SourceError] = {}  # not waited for twice in one task
-
-    def services(self, span: Span, context: Context) -> set[str]:
-        return set().union(*self._each(lambda one, own: one.services(span, own), context).values())
-
-    def _note_the_empty(self, span: Span, context: Context) -> None:
-        """A wrong tenant gets an empty success, not an error."""
-        for tenant, names in self._each(lambda one, own: one.services(span, own), context).items():
-            if not names:
-                context.note_gap(f"{self.name} has no data for tenant {tenant}.")
-
-    def _each(
-        self, ask: Callable[[_One, Context], _Answer], context: Context
-    ) -> dict[str, _Answer]:
-        """One tenant's failure costs only its own part."""
-
-        def attempt(tenant: str) -> _Answer | SourceError:
-            if len(tenants) == 1:
-                return ask(self._by_tenant[tenant], context)
-            if late := self._late.get((context.task_id, tenant)):
-                return late
-            try:
-                with context.sooner(_SHARE_OF_TIME_LEFT) as hurried:
-                    return ask(self._by_tenant[tenant], hurried)
-            except SourceError as error:
-                return error
-            except OutOfTimeError:
-                context.deadline.check()
-                late = SourceError(f"{self.name} took too long.", "Raise --timeout.")
-                return self._late.setdefault((context.task_id, tenant), late)
-
-        tenants = list(self._by_tenant)
-        outcomes = dict(zip(tenants, side_by_side(attempt, tenants, PARALLEL_QUERIES), strict=True))
-        failures = {t: error for t, error in outcomes.items() if isinstance(error, SourceError)}
-        if len(failures) == len(tenants):
-            raise failures[tenants[0]]
-        for tenant, error in failures.items():
-            context.note_gap(f"Could not read tenant {tenant}: {error}", partial=True)
-        return {t: answer for t, answer in outcomes.items() if not isinstance(answer, SourceError)}
-
-
-class TenantMetrics(_Tenants[_LiveMetrics]):
-    def overview(
-        self, span: Span, context: Context, like: Sequence[Series] | None = None
-    ) -> list[Series]:
-        if like is None:
-            self._note_the_empty(span, context)
-        return self._series(lambda one, own: one.overview(span, own, like), context)
-
-    def outliers(
-        self, span: Span, window: Span, moved: Sequence[Series], context: Context
-    ) -> list[Series]:
-        return self._series(lambda one, own: one.outliers(span, window, moved, own), context)
-
-    def remainder(self, span: Span, services: Sequence[str], context: Context) -> list[Series]:
-        return self._series(lambda one, own: one.remainder(span, services, own), context)
-
-    def evaluate(self, promql: str, span: Span, context: Context) -> list[Series]:
-        return self._series(lambda one, own: one.evaluate(promql, span, own), context)
-
-    def figures(
-        self, wanted: FigureRequest, services: Sequence[str], window: Span, context: Context
-    ) -> list[Figure]:
-        answers = self._each(lambda one, own: one.figures(wanted, services, window, own), context)
-        return [figure for found in answers.values() for figure in found]
-
-    def fired(self, span: Span, window: Span, context: Context) -> list[Alert]:
-        answers = self._each(lambda one, own: one.fired(span, window, own), context)
-        return [alert for found in answers.values() for alert in found]
-
-    def metric_names(self, span: Span, context: Context) -> set[str]:
-        answers = self._each(lambda one, own: one.metric_names(span, own), context)
-        return set().union(*answers.values())
-
-    def _series(
-        self, ask: Callable[[_LiveMetrics, Context], list[Series]], context: Context
-    ) -> list[Series]:
-        return [series for found in self._each(ask, context).values() for series in found]
-
-
-class TenantLogs(_Tenants[LogSource]):
-    def fit_budget(self, span: Span, wanted: Sequence[str], context: Context) -> list[str]:
-        self._note_the_empty(span, context)
-        answers = self._each(lambda one, own: one.fit_budget(span, wanted, own), context)
-        return [service for skipped in answers.values() for service in skipped]
-
-    def count(
-        self, span: Span, step: int, filters: Sequence[LineFilter], context: Context
-    ) -> list[LineCounts]:
-        answers = self._each(lambda one, own: one.count(span, step, filters, own), context)
-        return [_added(counts) for counts in zip(*answers.values(), strict=True)]
-
-    def read(self, requests: Sequence[LineRequest], context: Context) -> list[list[LogLine]]:
-        answers = self._each(lambda one, own: one.read(requests, own), context)
-        return [
-            sorted((line for lines in batches for line in lines), key=attrgetter("time"))[
-                : request.limit
-            ]
-            for request, *batches in zip(requests, *answers.values(), strict=True)
-        ]
-
-    def count_query(self, line_filter: LineFilter, step: int) -> str:
-        queries = (one.count_query(line_filter, step) for one in self._by_tenant.values())
-        return next(filter(None, queries), "")
-
-
-def _added(several: Sequence[LineCounts]) -> LineCounts:
-    total: defaultdict[str, Counter[int]] = defaultdict(Counter)
-    for counts in several:
-        for service, steps in counts.by_service.items():
-            total[service].update(steps)
-    return LineCounts(dict(total))
+_SourceT = TypeVar("_SourceT", bound=Source)
+_ResultT = TypeVar("_ResultT")
 
 
 @dataclass(frozen=True)
 class Live:
-    """Each server once for each tenant; under "" where none is set."""
+    """The opened servers, by tenant. The key is "" if no tenant is set."""
 
     directory: ServiceDirectory
     metrics: dict[str, Prometheus]
@@ -174,8 +52,8 @@ class Live:
 
     @property
     def sources(self) -> Sources:
-        metrics = self.metrics.get("") or (TenantMetrics(self.metrics) if self.metrics else None)
-        logs = self.logs.get("") or (TenantLogs(self.logs) if self.logs else None)
+        metrics = self.metrics.get("") or (_TenantMetrics(self.metrics) if self.metrics else None)
+        logs = self.logs.get("") or (_TenantLogs(self.logs) if self.logs else None)
         return Sources(
             metrics=metrics,
             promql=metrics,
@@ -190,6 +68,7 @@ class Live:
 def open_servers(
     settings: Settings, mask: Callable[[str], str], namespaces: Sequence[str], labels: Sequence[str]
 ) -> Live:
+    """Open Prometheus and Loki with one directory, so that they agree on service names."""
     directory, matchers = ServiceDirectory(namespaces), [read_matcher(text) for text in labels]
     prometheus, loki = settings.prometheus, settings.loki
     families = load_catalogue(settings.catalogue, str(settings.file)) if prometheus.url else {}
@@ -208,9 +87,139 @@ def open_servers(
 def _by_tenant(
     product: str, settings: ServerSettings, mask: Callable[[str], str]
 ) -> list[tuple[str, str, HttpClient]]:
-    """A tenant is part of a service's address only where there are several."""
+    """Return each tenant, its name in a service's address (empty if alone), and its client."""
     if not settings.url:
         return []
     server, tenants = HttpClient(product, settings, mask), settings.tenants
     several = len(tenants) > 1
-    return [(one, one * several, server.for_tenant(one)) for one in tenants] or [("", "", server)]
+    clients = [(tenant, tenant if several else "", server.for_tenant(tenant)) for tenant in tenants]
+    return clients or [("", "", server)]
+
+
+class _LiveMetrics(MetricSource, PromqlSource, FigureSource, AlertSource, Protocol):
+    pass
+
+
+class _Tenants(Generic[_SourceT]):
+    """Queries each tenant separately, which needs no federation and keeps their data apart."""
+
+    def __init__(self, by_tenant: Mapping[str, _SourceT]) -> None:
+        self.name = next(iter(by_tenant.values())).name
+        self._by_tenant = by_tenant
+        self._timed_out: dict[tuple[str, str], SourceError] = {}  # so a task waits only once
+
+    def services(self, span: Span, context: Context) -> set[str]:
+        return set().union(*self._services_by_tenant(span, context).values())
+
+    def _services_by_tenant(self, span: Span, context: Context) -> dict[str, set[str]]:
+        return self._for_each(lambda source, ctx: source.services(span, ctx), context)
+
+    def _note_empty_tenants(self, span: Span, context: Context) -> None:
+        """Note a gap for each tenant without data. A wrong tenant gets no error, only nothing."""
+        for tenant, names in self._services_by_tenant(span, context).items():
+            if not names:
+                context.note_gap(f"{self.name} has no data for tenant {tenant}.")
+
+    def _for_each(
+        self, query: Callable[[_SourceT, Context], _ResultT], context: Context
+    ) -> dict[str, _ResultT]:
+        """Query every tenant in parallel. A failure becomes a gap, unless they all fail."""
+
+        def attempt(tenant: str) -> _ResultT | SourceError:
+            if len(tenants) == 1:
+                return query(self._by_tenant[tenant], context)
+            if timeout := self._timed_out.get((context.task_id, tenant)):
+                return timeout
+            try:
+                with context.sooner(_SHARE_OF_TIME_LEFT) as shortened:
+                    return query(self._by_tenant[tenant], shortened)
+            except SourceError as error:
+                return error
+            except OutOfTimeError:
+                context.deadline.check()
+                timeout = SourceError(f"{self.name} took too long.", "Raise --timeout.")
+                return self._timed_out.setdefault((context.task_id, tenant), timeout)
+
+        tenants = list(self._by_tenant)
+        outcomes = dict(zip(tenants, side_by_side(attempt, tenants, PARALLEL_QUERIES), strict=True))
+        failures = {t: error for t, error in outcomes.items() if isinstance(error, SourceError)}
+        if len(failures) == len(tenants):
+            raise failures[tenants[0]]
+        for tenant, error in failures.items():
+            context.note_gap(f"Could not read tenant {tenant}: {error}", partial=True)
+        return {t: answer for t, answer in outcomes.items() if not isinstance(answer, SourceError)}
+
+
+class _TenantMetrics(_Tenants[_LiveMetrics]):
+    def overview(
+        self, span: Span, context: Context, like: Sequence[Series] | None = None
+    ) -> list[Series]:
+        if like is None:
+            self._note_empty_tenants(span, context)
+        return self._series(lambda source, ctx: source.overview(span, ctx, like), context)
+
+    def outliers(
+        self, span: Span, window: Span, moved: Sequence[Series], context: Context
+    ) -> list[Series]:
+        return self._series(lambda source, ctx: source.outliers(span, window, moved, ctx), context)
+
+    def remainder(self, span: Span, services: Sequence[str], context: Context) -> list[Series]:
+        return self._series(lambda source, ctx: source.remainder(span, services, ctx), context)
+
+    def evaluate(self, promql: str, span: Span, context: Context) -> list[Series]:
+        return self._series(lambda source, ctx: source.evaluate(promql, span, ctx), context)
+
+    def figures(
+        self, wanted: FigureRequest, services: Sequence[str], window: Span, context: Context
+    ) -> list[Figure]:
+        answers = self._for_each(
+            lambda source, ctx: source.figures(wanted, services, window, ctx), context
+        )
+        return [figure for figures in answers.values() for figure in figures]
+
+    def fired(self, span: Span, window: Span, context: Context) -> list[Alert]:
+        answers = self._for_each(lambda source, ctx: source.fired(span, window, ctx), context)
+        return [alert for alerts in answers.values() for alert in alerts]
+
+    def metric_names(self, span: Span, context: Context) -> set[str]:
+        answers = self._for_each(lambda source, ctx: source.metric_names(span, ctx), context)
+        return set().union(*answers.values())
+
+    def _series(
+        self, query: Callable[[_LiveMetrics, Context], list[Series]], context: Context
+    ) -> list[Series]:
+        return [series for answer in self._for_each(query, context).values() for series in answer]
+
+
+class _TenantLogs(_Tenants[LogSource]):
+    def fit_budget(self, span: Span, wanted: Sequence[str], context: Context) -> list[str]:
+        self._note_empty_tenants(span, context)
+        answers = self._for_each(lambda source, ctx: source.fit_budget(span, wanted, ctx), context)
+        return [service for skipped in answers.values() for service in skipped]
+
+    def count(
+        self, span: Span, step: int, filters: Sequence[LineFilter], context: Context
+    ) -> list[LineCounts]:
+        answers = self._for_each(
+            lambda source, ctx: source.count(span, step, filters, ctx), context
+        )
+        return [_sum_counts(counts) for counts in zip(*answers.values(), strict=True)]
+
+    def read(self, requests: Sequence[LineRequest], context: Context) -> list[list[LogLine]]:
+        answers = self._for_each(lambda source, ctx: source.read(requests, ctx), context)
+        return [
+            sorted(chain(*batches), key=attrgetter("time"))[: request.limit]
+            for request, *batches in zip(requests, *answers.values(), strict=True)
+        ]
+
+    def count_query(self, line_filter: LineFilter, step: int) -> str:
+        queries = (source.count_query(line_filter, step) for source in self._by_tenant.values())
+        return next(filter(None, queries), "")
+
+
+def _sum_counts(several: Sequence[LineCounts]) -> LineCounts:
+    total: defaultdict[str, Counter[int]] = defaultdict(Counter)
+    for counts in several:
+        for service, steps in counts.by_service.items():
+            total[service].update(steps)
+    return LineCounts(dict(total))

@@ -1,4 +1,4 @@
-"""Wraps the sources so that all text from them is masked."""
+"""Masks all text from the sources. No code above this boundary sees the original."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +14,7 @@ from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
 from opsagent.domain.scope import Place
 from opsagent.domain.signals import Series
 from opsagent.errors import SourceError
+from opsagent.sources.in_memory import figure_source
 from opsagent.sources.matchers import quoted
 from opsagent.sources.protocols import (
     AlertSource,
@@ -30,31 +31,76 @@ from opsagent.sources.protocols import (
 from opsagent.util.text import MASK, one_line
 from opsagent.util.units import Span
 
-_PLAIN = frozenset({int, float, bool, type(None)})
+_NON_TEXT = frozenset({int, float, bool, type(None)})
 
 _MAX_LABELS, _MAX_NAME_LENGTH, _MAX_TEXT_LENGTH = 64, 100, 300
 
+Mask = Callable[[str], str]
 
-def with_text(value: Any, shown: Callable[[str], str]) -> Any:
-    """Dumped fields, with `shown` applied to each string in them."""
+
+def masked(sources: Sources, mask: Mask) -> Sources:
+    """Wrap each source so that everything it returns is masked."""
+    names = _ServiceNameMap(mask)
+    return replace(
+        sources,
+        metrics=sources.metrics and _MaskedMetrics(sources.metrics, mask, names),
+        logs=sources.logs and _MaskedLogs(sources.logs, mask, names),
+        promql=sources.promql and _MaskedPromql(sources.promql, mask, names),
+        figures=_MaskedFigures(sources, mask, names) if sources.metrics else None,
+        alerts=sources.alerts and _MaskedAlerts(sources.alerts, mask),
+        feeds={
+            id_: [_MaskedFeed(feed, mask) for feed in feeds] for id_, feeds in sources.feeds.items()
+        },
+        calls=frozenset(Call(*map(names.shown, call)) for call in sources.calls),
+        atlas=sources.atlas and _MaskedServiceMap(sources.atlas, mask, names),
+        notes=tuple(note.model_copy(update={"text": mask(note.text)}) for note in sources.notes),
+    )
+
+
+def masked_alert(alert: Alert, mask: Mask) -> Alert:
+    """Mask an alert, then shorten it. Masking would not recognise half of a secret."""
+    labels = _masked_labels(dict(islice(alert.labels.items(), _MAX_LABELS)), mask)
+    return Alert(
+        name=one_line(mask(alert.name), _MAX_NAME_LENGTH) or "unnamed",
+        labels={
+            one_line(k, _MAX_NAME_LENGTH): one_line(v, _MAX_TEXT_LENGTH) for k, v in labels.items()
+        },
+        summary=one_line(mask(alert.summary), _MAX_TEXT_LENGTH),
+        started=alert.started,
+        ended=alert.ended,
+        query=alert.query and _masked_query(alert.query, alert.labels, labels, mask),
+    )
+
+
+def _masked_labels(original: Mapping[str, str], mask: Mask) -> dict[str, str]:
+    labels = {}
+    for key, value in original.items():
+        # The label's name may be the only sign that its value is a secret.
+        secret = mask(f"{key}=value") != f"{key}=value"
+        labels[one_line(mask(key))] = MASK if secret else one_line(mask(value))
+    return labels
+
+
+def with_text(value: Any, edit: Callable[[str], str]) -> Any:
+    """Return a model's dumped fields with `edit` applied to each string in them."""
     if isinstance(value, str):
-        return value if isinstance(value, Enum) else shown(value)
+        return value if isinstance(value, Enum) else edit(value)
     if isinstance(value, dict):
-        return {with_text(key, shown): _under(key, one, shown) for key, one in value.items()}
+        return {with_text(key, edit): _edit_field(key, item, edit) for key, item in value.items()}
     if isinstance(value, tuple | list | set | frozenset):
-        items = [one if type(one) in _PLAIN else with_text(one, shown) for one in value]
+        items = [item if type(item) in _NON_TEXT else with_text(item, edit) for item in value]
         return tuple(items) if isinstance(value, tuple) else type(value)(items)
     return value
 
 
-def _under(key: object, value: Any, shown: Callable[[str], str]) -> Any:
-    # A name can be all that marks its value as a secret.
-    if value and type(value) is str and shown(probe := f"{key}=value") != probe:
+def _edit_field(key: object, value: Any, edit: Callable[[str], str]) -> Any:
+    # The key may be the only sign that the value is a secret.
+    if value and type(value) is str and edit(probe := f"{key}=value") != probe:
         return MASK
-    return with_text(value, shown)
+    return with_text(value, edit)
 
 
-class MaskedFeed(Feed[Record]):
+class _MaskedFeed(Feed[Record]):
     def __init__(self, feed: Feed[Record], mask: Callable[[str], str]) -> None:
         self.name, self.extent, self._feed = one_line(mask(feed.name)), feed.extent, feed
         self._shown = lru_cache(None)(mask)
@@ -74,73 +120,32 @@ class MaskedFeed(Feed[Record]):
         if not isinstance(record, Record):
             raise SourceError(f"{self.name} gave {type(record).__name__}, not a Record.")
         fields = record.model_dump(warnings=False)
-        shown = with_text(fields, self._shown)
-        return record if shown == fields else record.model_validate(shown)
-
-
-Mask = Callable[[str], str]
-
-
-def masked_labels(original: Mapping[str, str], mask: Mask) -> dict[str, str]:
-    labels = {}
-    for key, value in original.items():
-        # A label's name can be all that marks its value as a secret.
-        secret = mask(f"{key}=value") != f"{key}=value"
-        labels[one_line(mask(key))] = MASK if secret else one_line(mask(value))
-    return labels
-
-
-def masked_alert(alert: Alert, mask: Mask) -> Alert:
-    """Masked before it is cut, or half a secret could slip through."""
-    labels = masked_labels(dict(islice(alert.labels.items(), _MAX_LABELS)), mask)
-    return Alert(
-        name=one_line(mask(alert.name), _MAX_NAME_LENGTH) or "unnamed",
-        labels={
-            one_line(k, _MAX_NAME_LENGTH): one_line(v, _MAX_TEXT_LENGTH) for k, v in labels.items()
-        },
-        summary=one_line(mask(alert.summary), _MAX_TEXT_LENGTH),
-        started=alert.started,
-        ended=alert.ended,
-        query=alert.query and _masked_query(alert.query, alert.labels, labels, mask),
-    )
+        masked_fields = with_text(fields, self._shown)
+        return record if masked_fields == fields else record.model_validate(masked_fields)
 
 
 def _masked_query(
     query: str, original: Mapping[str, str], shown: Mapping[str, str], mask: Mask
 ) -> str:
-    """A pattern such as ^acme- matches a value only on its own, not inside a query."""
+    """Mask an alert's query value by value: a pattern such as ^acme- would miss inside it."""
     for name, value in original.items():
         query = query.replace(quoted(value), quoted(shown.get(name, MASK)))
     return mask(query)
 
 
 @dataclass(frozen=True)
-class MaskedAlerts:
+class _MaskedAlerts:
     source: AlertSource
     mask: Mask
 
     def fired(self, span: Span, window: Span, context: Context) -> list[Alert]:
-        return [masked_alert(one, self.mask) for one in self.source.fired(span, window, context)]
+        return [
+            masked_alert(alert, self.mask) for alert in self.source.fired(span, window, context)
+        ]
 
 
-def masked(sources: Sources, mask: Mask) -> Sources:
-    names = _Names(mask)
-    return replace(
-        sources,
-        metrics=sources.metrics and _MaskedMetrics(sources.metrics, mask, names),
-        logs=sources.logs and _MaskedLogs(sources.logs, mask, names),
-        promql=sources.promql and _MaskedPromql(sources.promql, mask, names),
-        figures=_MaskedFigures(sources, mask, names) if sources.metrics else None,
-        alerts=sources.alerts and MaskedAlerts(sources.alerts, mask),
-        feeds={id_: [MaskedFeed(f, mask) for f in own] for id_, own in sources.feeds.items()},
-        calls=frozenset(Call(*map(names.shown, call)) for call in sources.calls),
-        atlas=sources.atlas and _MaskedServiceMap(sources.atlas, mask, names),
-        notes=tuple(note.model_copy(update={"text": mask(note.text)}) for note in sources.notes),
-    )
-
-
-class _Names:
-    """Keeps masked service names distinct, and finds the way back to them for a query."""
+class _ServiceNameMap:
+    """Keeps masked service names distinct, and maps them back to the originals for queries."""
 
     def __init__(self, mask: Mask) -> None:
         self._mask = mask
@@ -150,10 +155,10 @@ class _Names:
     def shown(self, service: str) -> str:
         if service not in self._shown:
             name = base = one_line(self._mask(service)) or "unnamed"
-            twin = 1
+            number = 1
             while self._original.setdefault(name, service) != service:
-                twin += 1
-                name = f"{base} ({twin})"
+                number += 1
+                name = f"{base} ({number})"
             self._shown[service] = name
         return self._shown[service]
 
@@ -166,28 +171,28 @@ class _Names:
 
 @dataclass(frozen=True)
 class _MaskedServiceMap:
-    atlas: ServiceMap
+    source: ServiceMap
     mask: Mask
-    names: _Names
+    names: _ServiceNameMap
 
     def places(self) -> dict[str, Place]:
         return {
             (shown := self.names.shown(key)): Place(
                 shown if key == place.name else one_line(self.mask(place.name)),
-                masked_labels(place.labels, self.mask),
+                _masked_labels(place.labels, self.mask),
             )
-            for key, place in self.atlas.places().items()
+            for key, place in self.source.places().items()
         }
 
     def calls(self) -> frozenset[Call]:
-        return frozenset(Call(*map(self.names.shown, call)) for call in self.atlas.calls())
+        return frozenset(Call(*map(self.names.shown, call)) for call in self.source.calls())
 
     def namespaces_seen(self) -> set[str]:
-        return {one_line(self.mask(name)) for name in self.atlas.namespaces_seen()}
+        return {one_line(self.mask(name)) for name in self.source.namespaces_seen()}
 
 
-class _Masked:
-    def __init__(self, source: Source, mask: Mask, names: _Names) -> None:
+class _MaskedSource:
+    def __init__(self, source: Source, mask: Mask, names: _ServiceNameMap) -> None:
         self.name = mask(source.name)
         self._services, self._mask, self._names = source.services, mask, names
 
@@ -195,8 +200,8 @@ class _Masked:
         return set(map(self._names.shown, sorted(self._services(span, context))))
 
 
-class _MaskedMetrics(_Masked):
-    def __init__(self, source: MetricSource, mask: Mask, names: _Names) -> None:
+class _MaskedMetrics(_MaskedSource):
+    def __init__(self, source: MetricSource, mask: Mask, names: _ServiceNameMap) -> None:
         super().__init__(source, mask, names)
         self._original: dict[object, Series] = {}
         self._source = source
@@ -215,10 +220,10 @@ class _MaskedMetrics(_Masked):
     def remainder(self, span: Span, services: Sequence[str], context: Context) -> list[Series]:
         return self._masked(self._source.remainder(span, self._names.originals(services), context))
 
-    def _masked(self, found: list[Series]) -> list[Series]:
-        shown = [_masked_series(series, self._mask, self._names) for series in found]
-        for one, original in zip(shown, found, strict=True):
-            self._original.setdefault(one.identity, original)
+    def _masked(self, originals: list[Series]) -> list[Series]:
+        shown = [_masked_series(series, self._mask, self._names) for series in originals]
+        for masked_series, original in zip(shown, originals, strict=True):
+            self._original.setdefault(masked_series.identity, original)
         return shown
 
     def _originals(self, shown: Sequence[Series]) -> list[Series]:
@@ -232,24 +237,22 @@ class _MaskedMetrics(_Masked):
 class _MaskedPromql:
     source: PromqlSource
     mask: Mask
-    names: _Names
+    names: _ServiceNameMap
 
     def evaluate(self, promql: str, span: Span, context: Context) -> list[Series]:
-        found = self.source.evaluate(promql, span, context)
-        return [_masked_series(series, self.mask, self.names) for series in found]
+        originals = self.source.evaluate(promql, span, context)
+        return [_masked_series(series, self.mask, self.names) for series in originals]
 
 
 @dataclass(frozen=True)
 class _MaskedFigures:
     sources: Sources
     mask: Mask
-    names: _Names
+    names: _ServiceNameMap
 
     def figures(
         self, wanted: FigureRequest, services: Sequence[str], window: Span, context: Context
     ) -> list[Figure]:
-        from opsagent.sources.in_memory import figure_source
-
         source = figure_source(self.sources)
         return [
             figure.model_copy(
@@ -264,18 +267,18 @@ class _MaskedFigures:
         ]
 
 
-def _masked_series(series: Series, mask: Mask, names: _Names) -> Series:
+def _masked_series(series: Series, mask: Mask, names: _ServiceNameMap) -> Series:
     return replace(
         series,
         service=names.shown(series.service),
         measure=one_line(mask(series.measure)),
         query=mask(series.query),
-        labels=masked_labels(series.labels, mask),
+        labels=_masked_labels(series.labels, mask),
     )
 
 
-class _MaskedLogs(_Masked):
-    def __init__(self, source: LogSource, mask: Mask, names: _Names) -> None:
+class _MaskedLogs(_MaskedSource):
+    def __init__(self, source: LogSource, mask: Mask, names: _ServiceNameMap) -> None:
         super().__init__(source, mask, names)
         self._source = source
 
@@ -286,10 +289,12 @@ class _MaskedLogs(_Masked):
     def count(
         self, span: Span, step: int, filters: Sequence[LineFilter], context: Context
     ) -> list[LineCounts]:
-        found = self._source.count(span, step, list(map(self._names.restore, filters)), context)
+        originals = self._source.count(span, step, list(map(self._names.restore, filters)), context)
         return [
-            LineCounts({self._names.shown(name): steps for name, steps in one.by_service.items()})
-            for one in found
+            LineCounts(
+                {self._names.shown(name): steps for name, steps in counts.by_service.items()}
+            )
+            for counts in originals
         ]
 
     def read(self, requests: Sequence[LineRequest], context: Context) -> list[list[LogLine]]:

@@ -12,27 +12,28 @@ _REGEX_SPECIAL = re.compile(r"[\\.+*?()|\[\]{}^$]")
 
 _MATCHER = re.compile(r"\s*([A-Za-z_][\w.]*)\s*(=~|!~|!=|=)\s*(.*?)\s*", re.ASCII | re.DOTALL)
 
-# In HTTP, gRPC and spans.
+# Statuses of HTTP, gRPC and spans. PromQL and Python both match these in any letter case.
 SUCCEEDED = "[12]..|304|0|ok|success(ful)?|informational|.*_ok|.*unset"
-# No failure, unless it takes the place of the successes, as a loop through a log-in page does.
+# A redirect is a failure only when it replaces the successes, as in a loop through a login page.
 _REDIRECTED = re.compile("(?!304)3..|redirection", re.IGNORECASE)
-# The caller's mistake by the protocol, though a release that breaks log-ins answers just the same.
+# The protocol blames the caller, but a release that breaks logins gives the same statuses.
 REJECTED = (
     "4..|client_error|1|cancell?ed|3|5|6|7|9|11|16|invalid_?argument|not_?found|already_?exists"
     "|permission_?denied|failed_?precondition|out_?of_?range|unauthenticated"
 )
-_NAMES_AN_OUTCOME = re.compile(
+_OUTCOME_LABEL = re.compile(
     r"(?i)(?:^|[_.])(?:status|statuscode|code|result|outcome|success|failed|error|exception"
     r"|classification|disposition|verdict)(?:$|_(?:code|class|type|name)$)"
 )
 
 
 def quoted(text: str) -> str:
+    """Return a string literal for PromQL or LogQL, which both use Go's syntax."""
     return json.dumps(text, ensure_ascii=False)
 
 
 def any_of(label: str, values: Iterable[str]) -> str:
-    """A matcher for exactly these values."""
+    """Return a matcher for exactly these values."""
     names = sorted(values)
     if len(names) == 1:
         return f"{label}={quoted(names[0])}"
@@ -40,11 +41,13 @@ def any_of(label: str, values: Iterable[str]) -> str:
 
 
 def alternatives(values: Iterable[str]) -> str:
-    """A regular expression for exactly these texts."""
+    """Return a regular expression for exactly these values."""
     return "|".join(_REGEX_SPECIAL.sub(r"\\\g<0>", value) for value in values)
 
 
 class Matcher(NamedTuple):
+    """A filter from `--label`, which is added to every query."""
+
     label: str
     operator: str
     value: str
@@ -69,11 +72,12 @@ def read_matcher(text: str) -> Matcher:
 
 
 def usable(matchers: Sequence[Matcher], labels: Collection[str]) -> list[str]:
-    """A source without the label is read whole, as the filter would leave nothing of it."""
+    """Return the matchers whose label the source has. Any other would filter out everything."""
     return [str(matcher) for matcher in matchers if matcher.label in labels]
 
 
 def unusable_notes(source: str, matchers: Sequence[Matcher], labels: Collection[str]) -> list[str]:
+    """Return a gap's text for each matcher whose label the source lacks."""
     return [
         f"{source} has no label {matcher.label}, so {matcher} did not narrow it."
         for matcher in matchers
@@ -82,7 +86,7 @@ def unusable_notes(source: str, matchers: Sequence[Matcher], labels: Collection[
 
 
 def rejected_in(name: str) -> str:
-    """The pattern of rejections for a metric, label or protocol of this name."""
+    """Return the pattern of rejection statuses for a metric, label or protocol of this name."""
     # gRPC's 0 is a success. An HTTP proxy's 0 is a request that got no response.
     return REJECTED if "rpc" in name.lower() else f"{REJECTED}|0"
 
@@ -92,4 +96,5 @@ def is_redirect(status_labels: Mapping[str, str]) -> bool:
 
 
 def may_hold_an_outcome(label: str) -> bool:
-    return bool(_NAMES_AN_OUTCOME.search(label))
+    """Return whether a label's name suggests that it holds a status or result."""
+    return bool(_OUTCOME_LABEL.search(label))

@@ -13,14 +13,14 @@ from opsagent.domain.signals import Floats, Signal, Subtype
 from opsagent.util.units import Unit
 
 _WORD = re.compile(r"[A-Z]+\d*(?![a-z])|[A-Z]?[a-z\d]+")
-_PER = re.compile(r"\bper (\d*) ?(s|sec|second|m|min|minute|h|hour)\b")
+_PER_PERIOD = re.compile(r"\bper (\d*) ?(s|sec|second|m|min|minute|h|hour)\b")
 _PERIOD_SECONDS = {"s": 1, "m": 60, "h": 3600}
 _QUANTILE = re.compile(r"p\d{2,3}")
-_COUNTED = {Signal.CONNECTION_POOL, Signal.QUEUE_LAG, Signal.CRASH}
-_OF_LIMITS = {"limit", "limits", "capacity", "quota", "max"}
-_OF_SERVING = {"server", "http", "grpc", "rpc", "api"}
-_OF_REQUESTS = {"request", "requests", "call", "calls", "handled", "duration", "latency"}
-_NOT_OF_SERVING = {"client", "size", "bytes", "body", "msg", "message", "messages", "started"}
+_COUNTED_SIGNALS = {Signal.CONNECTION_POOL, Signal.QUEUE_LAG, Signal.CRASH}
+_LIMIT_WORDS = {"limit", "limits", "capacity", "quota", "max"}
+_SERVER_WORDS = {"server", "http", "grpc", "rpc", "api"}
+_REQUEST_WORDS = {"request", "requests", "call", "calls", "handled", "duration", "latency"}
+_NON_SERVER_WORDS = {"client", "size", "bytes", "body", "msg", "message", "messages", "started"}
 _MEASURES = {
     (Signal.TRAFFIC, Unit.PER_SECOND): "traffic",
     (Signal.ERRORS, Unit.RATIO): "error rate",
@@ -34,11 +34,13 @@ _MEASURES = {
 
 @dataclass(frozen=True, slots=True)
 class Meaning:
+    """What a metric measures, and how to convert its values to the unit."""
+
     signal: Signal
     measure: str
     unit: Unit
     factor: float = 1.0
-    good: bool = False  # measures success, so failure is what is left of it
+    good: bool = False  # it measures success, so the failure rate is one minus the value
     subtype: Subtype | None = None
     quantile: float | None = None
 
@@ -52,13 +54,8 @@ class Meaning:
 
 
 @cache
-def _vocabulary() -> dict[str, Any]:
-    return tomllib.loads(files(__package__).joinpath("metric_names.toml").read_text("utf-8"))
-
-
-@cache
 def meaning_of(name: str) -> Meaning | None:
-    """None where the name does not say."""
+    """Return what the words in a metric's name say that it measures, or None."""
     words = _words(name)
     present = set(words)
     if present.intersection(_vocabulary()["ignore"]):
@@ -78,14 +75,14 @@ def meaning_of(name: str) -> Meaning | None:
 
 
 def subtype_in(name: str, signal: Signal) -> Subtype | None:
-    """For a name that comes from outside with no subtype of its own."""
+    """Guess the subtype of a measure that comes from outside without one."""
     patterns = _vocabulary()["subtypes"].get(signal, {})
-    return next((Subtype(key) for key, one in patterns.items() if re.search(one, name, re.I)), None)
+    return next((Subtype(key) for key in patterns if re.search(patterns[key], name, re.I)), None)
 
 
 def quantile_in(name: str) -> float | None:
-    found = re.search(r"(?i)(?<![a-z])p(\d{2,3})(?!\d)", name)
-    return float(f"0.{found[1]}") if found else None
+    match = re.search(r"(?i)(?<![a-z])p(\d{2,3})(?!\d)", name)
+    return float(f"0.{match[1]}") if match else None
 
 
 def is_counter(name: str) -> bool:
@@ -93,18 +90,23 @@ def is_counter(name: str) -> bool:
 
 
 def unit_in(name: str) -> Unit:
-    """Of a metric whose meaning is not known. Its values are shown as they are."""
+    """Return the unit of a metric of unknown meaning, if its values need no conversion."""
     unit, factor = _unit(_words(name), Signal.OTHER)
     return unit if factor == 1 and unit in (Unit.BYTES, Unit.SECONDS) else Unit.UNKNOWN
 
 
 def subtype_of_unknown(name: str) -> Subtype:
-    """What the name of a metric that no rule reads still gives away."""
+    """Classify a metric that no rule matches: a limit, a request counter, or anything else."""
     words = set(_words(name))
-    if words & _OF_LIMITS and not is_counter(name):
+    if words & _LIMIT_WORDS and not is_counter(name):
         return Subtype.UNKNOWN_LIMIT
-    served = words & _OF_SERVING and words & _OF_REQUESTS and not words & _NOT_OF_SERVING
-    return Subtype.UNREAD_REQUESTS if served and is_counter(name) else Subtype.UNKNOWN_METRIC
+    is_requests = words & _SERVER_WORDS and words & _REQUEST_WORDS and not words & _NON_SERVER_WORDS
+    return Subtype.UNREAD_REQUESTS if is_requests and is_counter(name) else Subtype.UNKNOWN_METRIC
+
+
+@cache
+def _vocabulary() -> dict[str, Any]:
+    return tomllib.loads(files(__package__).joinpath("metric_names.toml").read_text("utf-8"))
 
 
 def _words(name: str) -> list[str]:
@@ -112,20 +114,22 @@ def _words(name: str) -> list[str]:
 
 
 def _unit(words: list[str], signal: Signal) -> tuple[Unit, float]:
-    if per := _PER.search(" ".join(words)):
+    if per := _PER_PERIOD.search(" ".join(words)):
         period = (int(per[1] or 1) or 1) * _PERIOD_SECONDS[per[2][0]]
         return Unit.BYTES_PER_SECOND if "bytes" in words else Unit.PER_SECOND, 1 / period
     for word, (unit, factor) in _vocabulary()["units"].items():
         if word in words:
             return Unit(unit), float(factor)
-    return Unit.COUNT if signal in _COUNTED else Unit.UNKNOWN, 1.0
+    return Unit.COUNT if signal in _COUNTED_SIGNALS else Unit.UNKNOWN, 1.0
 
 
 def _measure(name: str, words: list[str], signal: Signal, unit: Unit) -> str:
-    """A plain phrase for a plain name. Any other stays as it is, so that it can be recognised."""
+    """Return a plain phrase for a simple name, and any other name as it is, to be recognised."""
     if len(words) > 3 + (signal is Signal.CLIENT_LATENCY) or "throttled" in words:
         return name
     if signal in (Signal.LATENCY, Signal.CLIENT_LATENCY):
-        statistic = next((w for w in words if _QUANTILE.fullmatch(w) or w in ("avg", "mean")), "")
+        statistic = next(
+            (word for word in words if _QUANTILE.fullmatch(word) or word in ("avg", "mean")), ""
+        )
         return f"{statistic} {signal.replace('-', ' ')}" if statistic else name
     return _MEASURES.get((signal, unit), name)

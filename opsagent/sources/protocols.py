@@ -21,12 +21,15 @@ _TIME = attrgetter("time")
 
 
 class Record(BaseModel):
-    """Recordings keep these for ever, so give each new field a default, and rename none."""
+    """One item from a plugin's feed.
+
+    Recordings store these permanently, so give each new field a default, and rename none.
+    """
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
 
     time: float  # Unix seconds
-    query: str = ""  # how a person can find it again
+    query: str = ""  # a query with which a person can find it again
 
     def involves(self, service: str) -> bool:
         """Whether a request for that service's records includes this one."""
@@ -39,10 +42,12 @@ class Record(BaseModel):
 
 @dataclass(frozen=True, slots=True)
 class Wanted:
+    """A request for a feed's records."""
+
     span: Span
     services: tuple[str, ...] = ()  # empty means all
-    limit: int | None = None  # where there are more, a sample from all over the span
-    options: Mapping[str, str] = field(default_factory=dict)  # the plugin's own
+    limit: int | None = None  # if there are more, return a sample from across the span
+    options: Mapping[str, str] = field(default_factory=dict)  # defined by the plugin
 
 
 R = TypeVar("R", bound=Record)
@@ -50,17 +55,19 @@ R_co = TypeVar("R_co", bound=Record, covariant=True)
 
 
 class Feed(ABC, Generic[R_co]):
-    name: str  # how a message refers to it: "Jaeger at http://jaeger:16686"
-    # Of files that show how services fare: their first and last record. With no other
-    # files, that is the window.
+    """A plugin's own source. It returns records, so it is masked and recorded like any other."""
+
+    name: str  # used in messages: "Jaeger at http://jaeger:16686"
+    # For files that show the health of services: the times of the first and last record.
+    # If there are no other files, this becomes the window.
     extent: Span | None = None
 
     @abstractmethod
     def read(self, wanted: Wanted, context: Context) -> Sequence[R_co]:
-        """Raises `SourceError` where it cannot be read."""
+        """Return the requested records. Raise `SourceError` if the feed cannot be read."""
 
     def services(self, span: Span, context: Context) -> set[str]:
-        """The services that it shows to be running, for a question to name."""
+        """Return the services that the feed shows to be running, so a question can name them."""
         return set()
 
 
@@ -68,7 +75,7 @@ Feeds = Mapping[str, Sequence[Feed[Record]]]  # by the id of their agent
 
 
 class ListFeed(Feed[R]):
-    """Records that are all in memory."""
+    """A feed whose records are all in memory."""
 
     def __init__(self, name: str, records: Iterable[R]) -> None:
         self.name, self.records = name, sorted(records, key=_TIME)
@@ -76,47 +83,48 @@ class ListFeed(Feed[R]):
     def read(self, wanted: Wanted, context: Context) -> Sequence[R]:
         first = bisect_left(self.records, wanted.span.start, key=_TIME)
         last = bisect_right(self.records, wanted.span.end, key=_TIME)
-        found = [
+        records = [
             record
             for record in self.records[first:last]
             if any(map(record.involves, wanted.services)) or not wanted.services
             if record.fits(wanted.options)
         ]
-        if wanted.limit is None or len(found) <= wanted.limit:
-            return found
-        return [found[n * len(found) // wanted.limit] for n in range(wanted.limit)]
+        if wanted.limit is None or len(records) <= wanted.limit:
+            return records
+        return [records[n * len(records) // wanted.limit] for n in range(wanted.limit)]
 
 
 class Source(Protocol):
     @property
     def name(self) -> str:
-        """How a message refers to it: 'Loki at http://loki:3100'."""
+        """The name used in messages, such as 'Loki at http://loki:3100'."""
 
     def services(self, span: Span, context: Context) -> set[str]:
-        """The services that have data in the span."""
+        """Return the services that have data in the span."""
 
 
 class MetricSource(Source, Protocol):
     def overview(
         self, span: Span, context: Context, like: Sequence[Series] | None = None
     ) -> list[Series]:
-        """Every signal of every service; with `like`, at least those series for another span."""
+        """Return every signal of every service, or with `like`, at least those series."""
 
     def outliers(
         self, span: Span, window: Span, moved: Sequence[Series], context: Context
     ) -> list[Series]:
-        """After an overview: the few replicas and endpoints that may have gone bad on their own.
+        """Return the few replicas and endpoints that may have gone bad on their own.
 
-        Their labels name them; a series with none is a service's p99, where the overview had only
-        its mean. `moved` are the overview's series that matter most, in that order. A series of
-        the signal `other` is the limit of the first resource among them, such as a pool's size.
+        Call it after `overview`. `moved` holds the overview's most important series, in order. In
+        the result, labels name the replica or endpoint. A series without labels is the p99 of a
+        service for which the overview had only the mean. A series of the signal `other` is the
+        limit of the first resource in `moved`, such as a pool's size.
         """
 
     def remainder(self, span: Span, services: Sequence[str], context: Context) -> list[Series]:
-        """After `outliers`: what was too costly or too unclear to read, of these services or all.
+        """Return what was too costly or unclear to read so far, for these services or all.
 
-        That is each p99 still left out, failures that a rate misses, and metrics of unknown
-        meaning, which have the signal `other`. It is asked for before a service is called healthy.
+        That is each p99 not yet read, failures that a rate misses, and metrics of unknown meaning
+        (signal `other`). Call it after `outliers`, before calling a service healthy.
         """
 
     def metric_names(self, span: Span, context: Context) -> set[str]: ...
@@ -124,50 +132,51 @@ class MetricSource(Source, Protocol):
 
 class PromqlSource(Protocol):
     def evaluate(self, promql: str, span: Span, context: Context) -> list[Series]:
-        """For a query that nobody vouches for. Raises `ToolRefusedError` where it is unsafe."""
+        """Run an untrusted query. Raise `ToolRefusedError` if it is unsafe."""
 
 
 class FigureSource(Protocol):
     def figures(
         self, wanted: FigureRequest, services: Sequence[str], window: Span, context: Context
     ) -> list[Figure]:
-        """One number for the window, of these services or else of all; none where there is no data.
+        """Return one number over the window for each of these services (or all) that has data.
 
-        The window is in whole seconds, within the span whose services were listed.
+        The window must be in whole seconds, and within the span whose services were listed.
         """
 
 
 class AlertSource(Protocol):
     def fired(self, span: Span, window: Span, context: Context) -> list[Alert]:
-        """After an overview of the span: those that fired in the window, but not all along.
+        """Return the alerts that fired in the window, but not throughout the span.
 
-        One that was firing when the span began has `started` no later than that.
+        Call it after an overview of the span. An alert that was already firing when the span began
+        has a `started` no later than that.
         """
 
 
 class LogSource(Source, Protocol):
-    """Takes requests in batches, so that a server runs them together and a file is read once."""
+    """A source of logs. Requests come in batches, to run in parallel or read a file once."""
 
     def fit_budget(self, span: Span, wanted: Sequence[str], context: Context) -> list[str]:
-        """The services that it will leave out from now on, if reading all would cost too much."""
+        """Choose the services to skip from now on to stay within the budget, and return them."""
 
     def count(
         self, span: Span, step: int, filters: Sequence[LineFilter], context: Context
     ) -> list[LineCounts]:
-        """Lines in each step. The span's ends are multiples of the step."""
+        """Count each filter's lines per step. The span's ends must be multiples of the step."""
 
     def read(self, requests: Sequence[LineRequest], context: Context) -> list[list[LogLine]]:
-        """The lines for each request, oldest first."""
+        """Return the lines for each request, oldest first."""
 
     def count_query(self, line_filter: LineFilter, step: int) -> str:
-        """The query with which a person can repeat a count."""
+        """Return the query with which a person can repeat a count."""
 
 
 class ServiceMap(Protocol):
-    """What the sources have learnt of the services so far. It asks no server."""
+    """What the sources have learnt about the services so far. It sends no queries."""
 
     def places(self) -> Mapping[str, Place]:
-        """By the name that a service goes by in the run."""
+        """Return where each service runs, by the name that it has in this run."""
 
     def calls(self) -> frozenset[Call]: ...
 
@@ -180,12 +189,12 @@ class Sources:
     logs: LogSource | None = None
     promql: PromqlSource | None = None
     feeds: Feeds = field(default_factory=dict)
-    calls: frozenset[Call] = frozenset()  # known without asking a server
+    calls: frozenset[Call] = frozenset()  # known without a query
     atlas: ServiceMap | None = None
-    extent: Span | None = None  # for files: the first and the last thing in them
-    notes: tuple[Gap, ...] = ()  # what was passed over while opening them
+    extent: Span | None = None  # for files: the earliest and latest time in them
+    notes: tuple[Gap, ...] = ()  # what was skipped while opening the sources
     simulated: bool = False
-    figures: FigureSource | None = None  # once masked, all metrics have one
+    figures: FigureSource | None = None  # always set after masking, if there are metrics
     alerts: AlertSource | None = None
 
     def places(self) -> Mapping[str, Place]:
@@ -196,7 +205,7 @@ class Sources:
 
     @property
     def of_plugins(self) -> list[Source]:
-        return [feed for own in self.feeds.values() for feed in own]
+        return [feed for feeds in self.feeds.values() for feed in feeds]
 
     @property
     def all(self) -> list[Source]:
@@ -205,13 +214,15 @@ class Sources:
 
 @dataclass(frozen=True)
 class KnownPlaces:
+    """The service map of sources that need no discovery: files and recordings."""
+
     known: Mapping[str, Place]
 
     def places(self) -> Mapping[str, Place]:
         return self.known
 
     def calls(self) -> frozenset[Call]:
-        return frozenset()  # all are known from the start
+        return frozenset()  # these sources give all their calls in `Sources.calls`
 
     def namespaces_seen(self) -> set[str]:
         return {name for place in self.known.values() if (name := place.labels.get("namespace"))}

@@ -45,9 +45,9 @@ def test_the_two_servers_spell_one_service():
 
 def test_two_spellings_under_one_label_are_two_services():
     names = ("order", "order-service")
-    found = keys(*(seen(source, app=name) for source in ("Prometheus", "Loki") for name in names))
+    named = keys(*(seen(source, app=name) for source in ("Prometheus", "Loki") for name in names))
 
-    assert found == [*names, *names]
+    assert named == [*names, *names]
 
 
 def test_what_could_be_either_namesake_is_neither():
@@ -60,7 +60,7 @@ def test_a_name_once_given_stays():
     first, late = (seen("Prometheus", app="api", namespace=name) for name in ("a", "b"))
     directory = ServiceDirectory()
 
-    assert [directory.key(one) for one in (first, late, first)] == ["api", "b/api", "api"]
+    assert [directory.key(sighting) for sighting in (first, late, first)] == ["api", "b/api", "api"]
 
 
 SIGHTINGS = st.builds(
@@ -74,9 +74,9 @@ SIGHTINGS = st.builds(
 
 @given(st.lists(SIGHTINGS, max_size=8))
 def test_no_service_spans_two_namespaces_whatever_the_order(sightings):
-    found = keys(*sightings)
+    assigned = keys(*sightings)
 
-    assert keys(*sightings[::-1])[::-1] == found
-    for key in found:
-        own = [one for one, its_key in zip(sightings, found, strict=True) if its_key == key]
-        assert len({a.value for one in own for a in one.addresses if a.realm == "namespace"}) <= 1
+    assert keys(*sightings[::-1])[::-1] == assigned
+    for key in assigned:
+        members = [s for s, its_key in zip(sightings, assigned, strict=True) if its_key == key]
+        assert len({a.value for s in members for a in s.addresses if a.realm == "namespace"}) <= 1
