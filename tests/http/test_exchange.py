@@ -9,7 +9,7 @@ from opsagent.domain.events import Context
 from opsagent.errors import OutOfTimeError, QueryRefusedError, SourceError
 from opsagent.util import concurrency
 from opsagent.util.concurrency import Deadline
-from tests.support.asking import FINE, ask, in_turn, server_at
+from tests.http.helpers import FINE, ask, in_turn, server_at
 from tests.support.stand_ins import serving
 
 OK = (200, FINE)
@@ -17,17 +17,17 @@ BUSY = (429, "too many outstanding requests")
 
 
 @pytest.mark.parametrize("fault", [BUSY, (502, "<html>"), (None, "")])
-def test_a_passing_fault_is_retried(fault):
+def test_a_transient_fault_is_retried(fault):
     respond, seen = in_turn(fault, OK)
     with serving(respond) as url:
         assert (ask(server_at(url)), len(seen)) == (["fine"], 2)
 
 
 @pytest.mark.parametrize(
-    ("answer", "attempts", "kind", "said"),
+    ("answer", "attempts", "kind", "message"),
     [
         (BUSY, 4, SourceError, "MAX_IN_FLIGHT"),
-        ((500, "oops"), 3, SourceError, "unwell"),
+        ((500, "oops"), 3, SourceError, "unhealthy"),
         ((504, ""), 1, SourceError, "timed out there"),
         ((503, {"error": "query timed out in expression evaluation"}), 1, SourceError, "there"),
         ((429, "", {"Retry-After": 120}), 1, SourceError, "past the deadline"),
@@ -45,13 +45,13 @@ def test_a_passing_fault_is_retried(fault):
     ],
     ids=lambda value: str(value)[:24],
 )
-def test_a_lasting_fault_is_named(answer, attempts, kind, said):
+def test_a_lasting_fault_is_named(answer, attempts, kind, message):
     respond, seen = in_turn(answer)
-    with serving(respond) as url, pytest.raises(SourceError, match=said) as caught:
+    with serving(respond) as url, pytest.raises(SourceError, match=message) as caught:
         ask(server_at(url))
 
     assert (len(seen), caught.type) == (attempts, kind)
-    assert said in getattr(caught.value, "said", said)
+    assert message in getattr(caught.value, "said", message)
 
 
 def test_retry_after_is_the_least_wait(monkeypatch):
@@ -74,12 +74,12 @@ def test_retries_stop_during_an_outage():
     assert len(seen) == 3 + 1 + 1
 
 
-def test_the_cap_is_shared_by_tenants_and_its_wait_can_be_cancelled():
+def test_the_concurrency_limit_is_shared_by_tenants_and_its_wait_can_be_cancelled():
     respond, seen = in_turn(OK)
     with serving(respond) as url:
         server = server_at(url, max_in_flight=1)
         context = Context("task", Deadline(600))
-        with server.gate.entered(Deadline(30)):
+        with server.concurrency.slot(Deadline(30)):
             waiting = concurrency.start(
                 lambda: ask(server.for_tenant("a"), context=context), "test"
             )
@@ -89,14 +89,14 @@ def test_the_cap_is_shared_by_tenants_and_its_wait_can_be_cancelled():
         assert ask(server) == ["fine"]
 
 
-def test_the_cap_shrinks_after_a_429_and_recovers():
+def test_the_concurrency_limit_shrinks_after_a_429_and_recovers():
     with serving(in_turn(BUSY, OK)[0]) as url:
         server = server_at(url)
         ask(server)
-        assert server.gate.width == 2
+        assert server.concurrency.limit == 2
     for _ in range(100):
-        server.gate.note_answer()
-    assert server.gate.width == 4
+        server.concurrency.note_success()
+    assert server.concurrency.limit == 4
 
 
 @pytest.mark.parametrize("status", [414, 431])
@@ -176,7 +176,7 @@ def test_an_endless_body_takes_bounded_memory(encoding):
 def test_a_silent_handshake_is_named_or_cancelled(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         server = server_at(f"https://127.0.0.1:{silent.getsockname()[1]}")
-        monkeypatch.setattr("opsagent.http.client.CONNECT_SECONDS", 600)
+        monkeypatch.setattr("opsagent.http.client._CONNECT_SECONDS", 600)
         context = Context("task", Deadline(600))
         asking = concurrency.start(lambda: ask(server, context=context), "test")
         with silent.accept()[0] as accepted:
@@ -184,7 +184,7 @@ def test_a_silent_handshake_is_named_or_cancelled(monkeypatch):
             context.deadline.cancel()
             assert isinstance(asking.exception(20), OutOfTimeError)
 
-        monkeypatch.setattr("opsagent.http.client.CONNECT_SECONDS", 0.1)
+        monkeypatch.setattr("opsagent.http.client._CONNECT_SECONDS", 0.1)
         with pytest.raises(SourceError, match="TLS handshake timed out"):
             ask(server)
 

@@ -32,7 +32,7 @@ def test_both_down_names_each_address_cause_and_fix(investigate):
 
 @both_sources
 @pytest.mark.parametrize(
-    ("respond", "said"),
+    ("respond", "message"),
     [
         (lambda r: r.answer(200, "<html>Sign in</html>"), "an HTML page"),
         (lambda r: r.answer(200, '{"status": "succ'), "did not answer as"),
@@ -46,13 +46,13 @@ def test_both_down_names_each_address_cause_and_fix(investigate):
         (lambda r: None, "the connection broke"),
     ],
 )
-def test_a_bad_answer_is_explained(investigate, flag, respond, said):
+def test_a_bad_answer_is_explained(investigate, flag, respond, message):
     with serving(respond) as url:
         run = investigate("why is it slow?", flag, url)
 
     assert (run.code, run.report["tasks"][0]["status"]) == (3, "failed")
     assert url in run.err
-    assert said in run.err
+    assert message in run.err
     assert SECRET not in run.out + run.err
     assert "\x1b" not in run.err
 
@@ -134,9 +134,9 @@ def test_ctrl_c_ends_the_process_while_a_server_hangs(answered):
         )
         assert stuck.wait(30)
         process.send_signal(signal.SIGINT)
-        _, said = process.communicate(timeout=30)
+        _, message = process.communicate(timeout=30)
 
-    assert (process.returncode, said) == (130, "Interrupted.\n")
+    assert (process.returncode, message) == (130, "Interrupted.\n")
 
 
 @pytest.mark.parametrize("path", ["/loki", "/loki/api/v1/push", "/api/v1"])

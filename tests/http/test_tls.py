@@ -7,8 +7,8 @@ import pytest
 import trustme
 
 from opsagent.errors import SourceError, UsageError
+from tests.http.helpers import ask, in_turn, server_at
 from tests.support import servers
-from tests.support.asking import ask, in_turn, server_at
 from tests.support.proxy import tunnelling
 from tests.support.stand_ins import serving
 
@@ -17,7 +17,7 @@ QUERY = "/api/v1/query"
 
 
 @pytest.fixture(scope="module")
-def guarded(tmp_path_factory):
+def tls_settings(tmp_path_factory):
     folder, authority = tmp_path_factory.mktemp("tls"), trustme.CA()
     authority.cert_pem.write_to_path(folder / "ca.pem")
     for name in ("server", "client"):
@@ -50,15 +50,15 @@ def guarded(tmp_path_factory):
         yield settings
 
 
-def test_everything_at_once_and_by_post(guarded):
-    server = server_at(**guarded)
+def test_everything_at_once_and_by_post(tls_settings):
+    server = server_at(**tls_settings)
     assert ask(server, QUERY, query="1+1")["result"][1] == "2"
-    server.lessons.refused_url_length = 0
+    server.quirks.refused_url_length = 0
     assert ask(server, QUERY, query="1+2")["result"][1] == "3"
 
 
-def test_the_command_connects_with_the_files_settings(guarded, home, investigate):
-    lines = [f"{key} = '{value}'" for key, value in guarded.items()]
+def test_the_command_connects_with_the_files_settings(tls_settings, home, investigate):
+    lines = [f"{key} = '{value}'" for key, value in tls_settings.items()]
     (home / "config.toml").write_text("\n".join(["[contexts.prod.prometheus]", *lines]))
 
     run = investigate("why is it slow?", "--context", "prod").report
@@ -67,43 +67,43 @@ def test_the_command_connects_with_the_files_settings(guarded, home, investigate
 
 
 @pytest.mark.parametrize(
-    ("change", "said"),
+    ("change", "message"),
     [
         ({"ca_file": None}, "not trusted.*CA_FILE"),
         ({"cert_file": None, "key_file": None}, "client certificate.*CERT_FILE"),
         ({"password": "wrong"}, "401"),
     ],
 )
-def test_what_is_missing_is_named(guarded, change, said):
-    with pytest.raises(SourceError, match=said):
-        ask(server_at(**guarded | change))
+def test_what_is_missing_is_named(tls_settings, change, message):
+    with pytest.raises(SourceError, match=message):
+        ask(server_at(**tls_settings | change))
 
 
 @pytest.mark.parametrize(
-    ("key", "name", "said"),
+    ("key", "name", "message"),
     [
         ("ca_file", "none.pem", "No such file"),
         ("ca_file", "web.yml", "no PEM certificate"),
         ("key_file", "server.key", "its own private key"),
     ],
 )
-def test_a_wrong_file_is_a_usage_error(guarded, key, name, said):
-    with pytest.raises(UsageError, match=f"{said}.*{key}"):
-        server_at(**guarded | {key: guarded[key].with_name(name)})
+def test_a_wrong_file_is_a_usage_error(tls_settings, key, name, message):
+    with pytest.raises(UsageError, match=f"{message}.*{key}"):
+        server_at(**tls_settings | {key: tls_settings[key].with_name(name)})
 
 
-def test_an_upgrade_to_https_is_followed(guarded):
-    respond, _ = in_turn((301, "", {"Location": f"{guarded['url']}{QUERY}?query=5"}))
+def test_an_upgrade_to_https_is_followed(tls_settings):
+    respond, _ = in_turn((301, "", {"Location": f"{tls_settings['url']}{QUERY}?query=5"}))
     with serving(respond) as url:
-        assert ask(server_at(**guarded | {"url": url}))["result"][1] == "5"
+        assert ask(server_at(**tls_settings | {"url": url}))["result"][1] == "5"
 
 
-def test_through_a_proxy(guarded):
-    target = urlsplit(guarded["url"])
+def test_through_a_proxy(tls_settings):
+    target = urlsplit(tls_settings["url"])
     with tunnelling(target.port, "me:p@ss") as (proxy, tunnels):
-        server = server_at(**guarded, proxy=f"http://me:p%40ss@{proxy}")
+        server = server_at(**tls_settings, proxy=f"http://me:p%40ss@{proxy}")
         assert ask(server, QUERY, query="7")["result"][1] == "7"
         with pytest.raises(SourceError, match=r"through the proxy.*407.*_PROXY"):
-            ask(server_at(**guarded, proxy=f"http://{proxy}"))
+            ask(server_at(**tls_settings, proxy=f"http://{proxy}"))
 
     assert tunnels == [target.netloc]

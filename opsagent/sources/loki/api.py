@@ -11,69 +11,75 @@ from opsagent.analysis.logs.levels import RULES
 from opsagent.domain.events import Context
 from opsagent.domain.logs import LineFilter, LineKind
 from opsagent.errors import QueryRefusedError, SourceError
-from opsagent.http.client import HttpClient, TaskSession
+from opsagent.http.client import HttpClient, query_api
 from opsagent.sources.matchers import alternatives, quoted
 from opsagent.util.units import Span, Unit, quantity
 
-# A sweep counts three kinds of line, and then samples and recounts a few services.
-_PASSES = 5
-# Each query lists the services that are kept, or else those that are skipped.
-MAX_LISTED = 60
+# A sweep scans the logs about this often: three kinds of line, then samples and recounts.
+_SCANS_PER_SWEEP = 5
+# A query lists either the services that it reads or those that it skips, up to this many.
+MAX_LISTED_SERVICES = 60
 
-_TOO_LONG = re.compile(r"time range exceeds|maximum resolution|too many bytes|query too large")
+_RANGE_TOO_LONG = re.compile(
+    r"time range exceeds|maximum resolution|too many bytes|query too large"
+)
 _TOO_MANY_LINES = re.compile(r"max entries limit.*> (\d+)\)")
 _MAX_HALVINGS = 5
-_LAST_PARTS = (120, 1800)  # seconds
+_TAIL_SECONDS = (120, 1800)
 
 # Go prints a class like [^"] by walking all of Unicode, and Loki prints each pattern many times a
-# query. It stops at a letter that has an excluded twin, and the kelvin sign is the twin of K.
+# query. The walk stops at a letter whose other case is excluded, as K is by the kelvin sign.
 _QUICK_NEGATION = r"[^\x{212A}"
+
+_Item = TypeVar("_Item")
 
 
 class Budget:
-    def __init__(self, most_bytes: int) -> None:
-        self._most, self._spent, self._promised = most_bytes, 0, 0.0
+    """Limits the bytes that one run makes Loki scan, so that it cannot worsen an outage."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes, self._spent, self._reserved = max_bytes, 0, 0.0
         self._lock = threading.Lock()
 
     def __str__(self) -> str:
-        return quantity(self._most, Unit.BYTES)
+        return quantity(self._max_bytes, Unit.BYTES)
 
     def spend(self, scanned: int) -> None:
         with self._lock:
             self._spent += scanned
 
     def check(self, source: str) -> None:
-        if self._spent >= self._most:
+        if self._spent >= self._max_bytes:
             raise SourceError(
                 f"{source} has scanned this run's budget of {self}.",
                 "Raise OPSAGENT_LOKI_SCAN_BUDGET, or ask about a shorter window.",
             )
 
     def has_room_for(self, size: float) -> bool:
-        return size <= self._most / _PASSES - self._promised
+        return size <= self._max_bytes / _SCANS_PER_SWEEP - self._reserved
 
     def reserve(self, sizes: Mapping[str, float], wanted: Sequence[str]) -> list[str]:
-        """The services whose logs fit: all, or else of those wanted, or else the quietest."""
+        """Reserve budget for as many services as fit, and return them.
+
+        If not all fit, choose among `wanted`, or if that is empty, start with the quietest.
+        """
         with self._lock:
-            room = self._most / _PASSES - self._promised
-            kept = list(sizes)
+            room = self._max_bytes / _SCANS_PER_SWEEP - self._reserved
+            chosen = list(sizes)
             if sum(sizes.values()) > room:
-                kept = []
+                chosen = []
                 quietest = sorted(sizes, key=lambda name: (sizes[name], name))
                 for service in (name for name in wanted or quietest if name in sizes):
                     if sizes[service] <= room:
-                        kept.append(service)
+                        chosen.append(service)
                         room -= sizes[service]
-            if len(sizes) - len(kept) > MAX_LISTED:
-                del kept[MAX_LISTED:]
-            self._promised += sum(sizes[service] for service in kept)
-            return kept
+            if len(sizes) - len(chosen) > MAX_LISTED_SERVICES:
+                del chosen[MAX_LISTED_SERVICES:]
+            self._reserved += sum(sizes[service] for service in chosen)
+            return chosen
 
 
-_Item = TypeVar("_Item")
-
-
-class Counted(NamedTuple):
+class SeriesCounts(NamedTuple):
     labels: dict[str, str]
     steps: dict[int, int]  # by the start of the step
 
@@ -86,7 +92,7 @@ class LokiEntry(NamedTuple):
 
 @dataclass(slots=True)
 class Limits:
-    """Loki's defaults, until a refusal names the server's own."""
+    """Loki's query limits: the defaults, until an error message reveals the server's own."""
 
     series: int = 500
     lines: int = 5000
@@ -94,6 +100,8 @@ class Limits:
 
 @dataclass(frozen=True)
 class LokiApi:
+    """Loki's read-only API. A query that hits a limit is repeated in smaller parts."""
+
     server: HttpClient
     context: Context
     limits: Limits
@@ -106,14 +114,14 @@ class LokiApi:
         return set(self._names(f"label/{label}/values", span))
 
     def streams(self, selector: str, span: Span) -> list[dict[str, str]]:
-        def ask(part: Span) -> list[dict[str, str]]:
+        def fetch(part: Span) -> list[dict[str, str]]:
             data = self._get("series", part, **{"match[]": selector})
             return [_strings(labels) for labels in data or ()]
 
-        return self._in_halves(ask, span)
+        return self._in_halves(fetch, span)
 
     def indexed_bytes(self, selector: str, label: str, span: Span) -> int:
-        """Zero where the server does not say, as Loki 2 does not."""
+        """Return the size of the logs according to the index, or zero if unknown (Loki 2)."""
         try:
             data = self._get(
                 "index/volume", span, query=selector, aggregateBy="labels", targetLabels=label
@@ -123,40 +131,41 @@ class LokiApi:
         except SourceError:
             return 0
 
-    def counts(self, query: str, span: Span, step: int) -> list[Counted]:
-        def ask(part: Span) -> list[Counted]:
+    def counts(self, query: str, span: Span, step: int) -> list[SeriesCounts]:
+        def fetch(part: Span) -> list[SeriesCounts]:
             # Each point counts the step that ends at it.
             data = self._scan(Span(part.start + step, part.end), query=query, step=step)
             return [
-                Counted(
+                SeriesCounts(
                     _strings(result["metric"]),
                     {round(float(time)) - step: round(float(n)) for time, n in result["values"]},
                 )
                 for result in data or ()
             ]
 
-        return self._in_halves(ask, span, step)
+        return self._in_halves(fetch, span, step)
 
     def earliest(self, query: str, span: Span, limit: int) -> list[LokiEntry]:
-        found: list[LokiEntry] = []
+        """Return the first `limit` entries of the span, in as many pages as it takes."""
+        entries: list[LokiEntry] = []
 
-        def ask(part: Span) -> list[LokiEntry]:
+        def fetch(part: Span) -> list[LokiEntry]:
             start = part.start
-            while len(found) < limit and start < part.end:
-                page = self._page(query, Span(start, part.end), limit - len(found))
-                wanted = min(limit - len(found), self.limits.lines)
-                found.extend(page)
+            while len(entries) < limit and start < part.end:
+                page = self._page(query, Span(start, part.end), limit - len(entries))
+                wanted = min(limit - len(entries), self.limits.lines)
+                entries.extend(page)
                 if len(page) < wanted:
                     break
                 start = (page[-1].nanoseconds // 1000 + 1) / 1e6
             return []
 
-        self._in_halves(ask, span)
-        return found
+        self._in_halves(fetch, span)
+        return entries
 
     def latest(self, query: str, span: Span, limit: int) -> list[LokiEntry]:
-        """Of the span's last part alone, which no limit on a query's length refuses."""
-        for seconds in _LAST_PARTS:
+        """Return the newest entries. Only the span's end is read, to avoid length limits."""
+        for seconds in _TAIL_SECONDS:
             part = Span(max(span.start, span.end - seconds), span.end)
             with self.server.faults.reading():
                 if entries := self._page(query, part, limit, "backward"):
@@ -170,9 +179,9 @@ class LokiApi:
         try:
             data = self._scan(span, query=query, limit=limit, direction=direction)
         except QueryRefusedError as error:
-            if not (said := _TOO_MANY_LINES.search(error.said)) or not 0 < int(said[1]) < limit:
+            if not (match := _TOO_MANY_LINES.search(error.said)) or not 0 < int(match[1]) < limit:
                 raise
-            self.limits.lines = int(said[1])
+            self.limits.lines = int(match[1])
             return self._page(query, span, wanted, direction)
         entries = [
             LokiEntry(int(entry[0]), str(entry[1]), labels)
@@ -186,17 +195,22 @@ class LokiApi:
         return self._in_halves(lambda part: list(map(str, self._get(path, part) or ())), span)
 
     def _in_halves(
-        self, ask: Callable[[Span], list[_Item]], span: Span, step: int = 1, depth: int = 0
+        self, fetch: Callable[[Span], list[_Item]], span: Span, step: int = 1, depth: int = 0
     ) -> list[_Item]:
+        """Call `fetch` for the span, and for each half in turn if Loki finds it too long."""
         try:
             with self.server.faults.reading():
-                return ask(span)
+                return fetch(span)
         except QueryRefusedError as error:
             middle = span.start + span.seconds // step // 2 * step
-            if depth == _MAX_HALVINGS or middle == span.start or not _TOO_LONG.search(error.said):
+            if (
+                depth == _MAX_HALVINGS
+                or middle == span.start
+                or not _RANGE_TOO_LONG.search(error.said)
+            ):
                 raise
         halves = Span(span.start, middle), Span(middle, span.end)
-        return [one for half in halves for one in self._in_halves(ask, half, step, depth + 1)]
+        return [item for half in halves for item in self._in_halves(fetch, half, step, depth + 1)]
 
     def _scan(self, span: Span, **params: object) -> Any:
         self.budget.check(self.server.name)
@@ -207,9 +221,8 @@ class LokiApi:
 
     def _get(self, path: str, span: Span, **params: object) -> Any:
         params |= {"start": _nanoseconds(span.start), "end": _nanoseconds(span.end)}
-        url = f"{self.server.address}/loki/api/v1/{path}"
-        session = TaskSession(self.server, self.context)
-        return session.request("GET", url, params=params).json()["data"]
+        _, payload = query_api(self.server, f"/loki/api/v1/{path}", params, self.context)
+        return payload["data"]
 
 
 def _strings(labels: dict[Any, Any]) -> dict[str, str]:
@@ -225,7 +238,7 @@ def selector(matchers: Sequence[str]) -> str:
 
 
 def lines(matchers: Sequence[str], line_filter: LineFilter, level_label: str = "") -> str:
-    """With `level_label`, each line gets its level in front, where the rules look for it."""
+    """Build a query for log lines. `level_label` is put before each line, for the level rules."""
     stages = [selector(matchers)]
     if level_label and line_filter.kind in (LineKind.ERROR, LineKind.TROUBLE):
         stages.append(f'| {level_label}!~"(?i)info|debug|trace"')
@@ -262,10 +275,10 @@ def sizes(by: Sequence[str], matchers: Sequence[str], step: int) -> str:
 
 
 def shards(series_by_value: Mapping[str, int], limit: int) -> list[str]:
-    """Regular expressions. Each value matches exactly one."""
+    """Split label values into groups within the series limit, and return a regex for each."""
     groups: list[list[str]] = []
     room = 0
-    for pattern, series in _branches(series_by_value, "", limit):
+    for pattern, series in _prefix_patterns(series_by_value, "", limit):
         if series > room:
             groups.append([])
             room = limit
@@ -274,7 +287,9 @@ def shards(series_by_value: Mapping[str, int], limit: int) -> list[str]:
     return ["|".join(group) for group in groups]
 
 
-def _branches(values: Mapping[str, int], prefix: str, limit: int) -> Iterator[tuple[str, int]]:
+def _prefix_patterns(
+    values: Mapping[str, int], prefix: str, limit: int
+) -> Iterator[tuple[str, int]]:
     # Loki refuses a pattern that matches the empty string.
     if prefix and sum(values.values()) <= limit:
         yield f"{alternatives([prefix])}(?s:.*)", sum(values.values())
@@ -282,8 +297,8 @@ def _branches(values: Mapping[str, int], prefix: str, limit: int) -> Iterator[tu
     longer: defaultdict[str, dict[str, int]] = defaultdict(dict)
     for value, series in values.items():
         longer[value[: len(prefix) + 1]][value] = series
-    for start, some in sorted(longer.items()):
+    for start, branch in sorted(longer.items()):
         if start == prefix:
-            yield alternatives([prefix]), some[prefix]
+            yield alternatives([prefix]), branch[prefix]
         else:
-            yield from _branches(some, start, limit)
+            yield from _prefix_patterns(branch, start, limit)

@@ -23,12 +23,12 @@ from opsagent.sources.identity import (
 )
 from opsagent.sources.loki import api
 from opsagent.sources.loki.api import (
-    MAX_LISTED,
+    MAX_LISTED_SERVICES,
     Budget,
-    Counted,
     Limits,
     LokiApi,
     LokiEntry,
+    SeriesCounts,
     selector,
     shards,
 )
@@ -37,14 +37,14 @@ from opsagent.util.concurrency import side_by_side
 from opsagent.util.units import Span, listed
 
 # Loki 3 fills service_name from most of the others, in about this order.
-SERVICE_LABELS = (
+_SERVICE_LABELS = (
     *("service_name", "service", "app", "application", "app_name", "app_kubernetes_io_name"),
     *("container", "container_name", "k8s_container_name", "component", "workload", "name", "job"),
 )
-_SOUNDS_LIKE_A_SERVICE = re.compile(r"(?i)\w*(service|svc|app|deployment|program|unit)\w*", re.A)
-_LAST_RESORTS = ("pod", "k8s_pod_name")
+_SERVICE_LIKE_LABEL = re.compile(r"(?i)\w*(service|svc|app|deployment|program|unit)\w*", re.A)
+_FALLBACK_LABELS = ("pod", "k8s_pod_name")
 _UNNAMED = "unknown_service"
-_RANK = 1
+_NAME_RANK = 1
 _LEVEL_LABELS = ("severity_text", "level", "severity", "log_level")
 _SAMPLED_LINES = 50
 
@@ -52,182 +52,60 @@ _TOO_MANY_SERIES = re.compile(r"maximum (?:number )?of series \((\d+)\)")
 _MAX_SHARDS = 64
 
 _SLICES, _SLICE_SHARE = 6, 1 / 200
-_LATE_SECONDS = 60  # the newest lines may still be on their way
+_LATE_SECONDS = 60  # the newest lines may not have been ingested yet
 
 # Counting every line costs Loki five times what a filtered count does.
 _MAX_BYTES_COUNTED_IN_FULL = 50e6
-Values = tuple[str, ...]  # of the labels in `by`
+_Group = tuple[str, ...]  # the values of the labels in `Streams.by`
+
+_Query = Callable[[Sequence[str]], str]  # builds LogQL from stream matchers
+# Counts lines or bytes by service, given a span and a step.
+_CountFunction = Callable[[Span, int], LineCounts]
 
 
 @dataclass(frozen=True)
 class Streams:
-    labels: frozenset[str]  # all that the server has
+    """How a Loki's streams are labelled, and the groups of them that make up services."""
+
+    labels: frozenset[str]  # every label that the server has
     labelling: Labelling
     by: tuple[str, ...]  # the service's label, then those that tell namesakes apart
     matchers: tuple[str, ...]
-    groups: frozenset[Values]
-    level_label: str  # where lines do not state their level, but a label does
-    workloads: Mapping[Values, set[str]]  # whose pods write each group
+    groups: frozenset[_Group]
+    level_label: str  # set if the level is in a label and not in the lines
+    workloads: Mapping[_Group, set[str]]  # the workloads whose pods write each group
 
-    def values_in(self, labels: Mapping[str, str]) -> Values:
+    def values_in(self, labels: Mapping[str, str]) -> _Group:
         return tuple(labels.get(label, "") for label in self.by)
 
-    def sighting(self, values: Values) -> Sighting:
+    def sighting(self, values: _Group) -> Sighting:
         labels = with_workloads(dict(zip(self.by, values, strict=True)))
-        return self.labelling.sighting(labels) or Sighting(values[0], (), "Loki", _RANK)
+        return self.labelling.sighting(labels) or Sighting(values[0], (), "Loki", _NAME_RANK)
 
-    def tell(self, directory: ServiceDirectory) -> None:
+    def register(self, directory: ServiceDirectory) -> None:
         directory.learn(map(self.sighting, self.groups))
         for group, workloads in self.workloads.items():
             for workload in workloads:
                 directory.learn_workload(workload, self.sighting(group))
 
-    def selecting(self, groups: frozenset[Values]) -> list[str]:
-        """Matchers for at least these groups."""
-        narrowing = list(self._narrowing(groups))
+    def matchers_for(self, groups: frozenset[_Group]) -> list[str]:
+        """Return matchers that select at least these groups."""
+        narrowing = list(self._group_matchers(groups))
         named = narrowing and narrowing[0].startswith(f"{self.by[0]}=")
         return [*([] if named else [f'{self.by[0]}=~".+"']), *narrowing, *self.matchers]
 
-    def _narrowing(self, groups: frozenset[Values]) -> Iterator[str]:
+    def _group_matchers(self, groups: frozenset[_Group]) -> Iterator[str]:
         for index, label in enumerate(self.by):
             values = {group[index] for group in groups}
-            others = set() if len(groups) == 1 else {one[index] for one in self.groups} - values
-            if (others or len(groups) == 1) and 0 < len(values) <= MAX_LISTED:
+            others = set() if len(groups) == 1 else {group[index] for group in self.groups} - values
+            if (others or len(groups) == 1) and 0 < len(values) <= MAX_LISTED_SERVICES:
                 yield any_of(label, values)
-            elif 0 < len(others) <= MAX_LISTED:
+            elif 0 < len(others) <= MAX_LISTED_SERVICES:
                 yield f"{label}!~{quoted(alternatives(sorted(others)))}"
 
 
-def find_streams(
-    api: LokiApi, span: Span, label: str | None, filters: Sequence[Matcher], tenant: str
-) -> Streams | None:
-    """None where there are no logs."""
-    if not (present := api.labels(span)):
-        return None
-    label, names = _service_label(api, span, present, label)
-    labelling = Labelling("Loki", (label,), tenant=tenant, rank=_RANK)
-    matchers = usable(filters, present)
-    everything = selector([f'{label}=~".+"', *matchers])
-    level = _level_label(api.latest(everything, span, _SAMPLED_LINES))
-    by = (label, *(one for one in labelling.address_labels if one in present and one != label))
-    pod = next((one for one in POD_LABELS if one in present and one != label), "")
-    groups: dict[Values, set[str]] = {(name,): set() for name in names}
-    # Only the list of streams pairs labels up, and Loki 2 applies a selector nowhere else.
-    if matchers or pod or len(by) > 1:
-        groups = {}
-        for stream in api.streams(everything, span):
-            workloads = groups.setdefault(tuple(stream.get(one, "") for one in by), set())
-            workloads.update([workload_of(stream[pod])] if pod in stream else ())
-    return Streams(
-        frozenset(present), labelling, by, tuple(matchers), frozenset(groups), level, groups
-    )
-
-
-def _level_label(sample: list[LokiEntry]) -> str:
-    """OTLP, journald and syslog keep the level out of the line. Only lines show such metadata."""
-    for label in _LEVEL_LABELS:
-        stated = [find_marker(one.text).level for one in sample if one.labels.get(label)]
-        if stated.count(Level.UNKNOWN) > len(stated) / 2:
-            return label
-    return ""
-
-
-def _service_label(
-    api: LokiApi, span: Span, present: set[str], given: str | None
-) -> tuple[str, set[str]]:
-    """The first likely label that tells services apart, and its values."""
-    likely = [label for label in SERVICE_LABELS if label in present]
-    likely += sorted(n for n in present - {*likely} if _SOUNDS_LIKE_A_SERVICE.fullmatch(n))
-    single = None
-    for label in present & {given} if given else likely:
-        values = api.values(label, span)
-        if len(values - {_UNNAMED}) > 1:
-            return label, values
-        single = single or ((label, values) if values - {_UNNAMED} else None)
-    if single:
-        return single
-    if not given and (pods := next((one for one in _LAST_RESORTS if one in present), None)):
-        return pods, api.values(pods, span)
-    lacking = f"no label {given}" if given else "no label that seems to name a service"
-    raise SourceError(
-        f"{api.server.name} has {lacking}; it has {listed(sorted(present))}.",
-        "Set OPSAGENT_LOKI_SERVICE_LABEL to the right one.",
-    )
-
-
-Query = Callable[[Sequence[str]], str]  # of the stream matchers
-
-
-def count_in_shards(
-    api: LokiApi, streams: Streams, groups: frozenset[Values], query: Query, span: Span, step: int
-) -> list[Counted]:
-    matchers, limit = streams.selecting(groups), api.limits.series
-    selectors = [matchers]
-    if len(groups) > limit:
-        patterns = shards(Counter(group[0] for group in groups), limit)
-        selectors = [[*matchers, f"{streams.by[0]}=~{quoted(pattern)}"] for pattern in patterns]
-    try:
-        answers = side_by_side(
-            lambda one: api.counts(query(one), span, step), selectors, PARALLEL_QUERIES
-        )
-    except QueryRefusedError as error:
-        if not (said := _TOO_MANY_SERIES.search(error.said)):
-            raise
-        if len(groups) <= min(limit, int(said[1])) and groups != streams.groups:
-            # Too many to list, so the selector matched others as well.
-            return count_in_shards(api, streams, streams.groups, query, span, step)
-        lower = int(said[1]) if int(said[1]) < limit else min(limit, len(groups)) // 2
-        if not lower or len(groups) / lower > _MAX_SHARDS:
-            raise
-        api.limits.series = min(api.limits.series, lower)
-        return count_in_shards(api, streams, groups, query, span, step)
-    return [row for answer in answers for row in answer]
-
-
-# Lines or bytes by service, for a span and a step.
-Tally = Callable[[Span, int], LineCounts]
-
-
-def bytes_by_service(
-    tally: Tally, span: Span, indexed: int, fits: Callable[[float], bool]
-) -> dict[str, float]:
-    """The index knows of a past storm, but not of the newest lines; a slice at the end does."""
-    moments = [span.end - _LATE_SECONDS - n * span.seconds / _SLICES for n in range(_SLICES)]
-    slices = [_rates(tally, span, moments[0])]
-    if not (indexed and slices[0] and fits(indexed + sum(slices[0].values()) * span.seconds)):
-        slices += side_by_side(lambda t: _rates(tally, span, t), moments[1:], PARALLEL_QUERIES)
-    sizes: defaultdict[str, float] = defaultdict(float)
-    for rates in slices:
-        for service, rate in rates.items():
-            sizes[service] += rate * span.seconds / len(slices)
-    return dict(sizes)
-
-
-def steady_lines(tally: Tally, span: Span, step: int) -> dict[str, dict[int, int]]:
-    """A service that logs at both ends of the span is taken to do so in between."""
-    moments = (span.start + 2 * _slice_of(span), span.end - step - _LATE_SECONDS)
-    first, last = side_by_side(lambda moment: _rates(tally, span, moment), moments, 2)
-    starts = range(int(span.start), int(span.end), step)
-    return {
-        name: dict.fromkeys(starts, math.ceil((first[name] + last[name]) / 2 * step))
-        for name in sorted(first.keys() & last.keys())
-    }
-
-
-def _rates(tally: Tally, span: Span, until: float) -> dict[str, float]:
-    """Per second, in a short slice of the span."""
-    step = _slice_of(span)
-    end = until // step * step
-    counts = tally(Span(end - step, end), step)
-    return {name: sum(steps.values()) / step for name, steps in counts.by_service.items()}
-
-
-def _slice_of(span: Span) -> int:
-    return max(1, round(span.seconds * _SLICE_SHARE))
-
-
 class Loki:
-    """Serves one run: it keeps the streams of the span that it was first asked about."""
+    """Loki as the log source of one run. It caches the streams of the first span that it sees."""
 
     def __init__(
         self,
@@ -244,61 +122,61 @@ class Loki:
         self._limits, self._lock = Limits(), threading.Lock()
         self._streams: Streams | None = None
         self._skipped: frozenset[str] = frozenset()
-        self._is_loud = False
-        self._by_service: dict[str, list[Values]] | None = None
-        self._keys: dict[Values, str | None] = {}
+        self._is_high_volume = False
+        self._by_service: dict[str, list[_Group]] | None = None
+        self._keys: dict[_Group, str | None] = {}
 
     def services(self, span: Span, context: Context) -> set[str]:
-        streams = self._find(span, context)
+        streams = self._discover(span, context)
         return {streams.sighting(group).name for group in streams.groups} if streams else set()
 
     def labels_used(self, span: Span, context: Context) -> dict[str, list[str]]:
-        streams = self._find(span, context)
+        streams = self._discover(span, context)
         return {"streams": list(streams.by)} if streams else {}
 
     def fit_budget(self, span: Span, wanted: Sequence[str], context: Context) -> list[str]:
-        if not (streams := self._find(span, context)):
+        if not (streams := self._discover(span, context)):
             return []
         for note in unusable_notes(self.name, self._matchers, streams.labels):
             context.note_gap(note)
         tally = partial(self._tally, partial(api.sizes, streams.by), (), context=context)
-        everything = api.selector(streams.selecting(streams.groups))
+        everything = api.selector(streams.matchers_for(streams.groups))
         indexed = self._api(context).indexed_bytes(everything, streams.by[0], span)
         sizes = dict.fromkeys(filter(None, map(self._key, sorted(streams.groups))), 0.0)
-        sizes |= bytes_by_service(tally, span, indexed, self._budget.has_room_for)
-        self._is_loud = sum(sizes.values()) > _MAX_BYTES_COUNTED_IN_FULL
+        sizes |= _estimate_bytes(tally, span, indexed, self._budget.has_room_for)
+        self._is_high_volume = sum(sizes.values()) > _MAX_BYTES_COUNTED_IN_FULL
         self._skipped = frozenset(sizes) - {*self._budget.reserve(sizes, wanted)}
         return sorted(self._skipped, key=lambda name: (-sizes[name], name))
 
     def count(
         self, span: Span, step: int, filters: Sequence[LineFilter], context: Context
     ) -> list[LineCounts]:
-        if not (streams := self._find(span, context)):
+        if not (streams := self._discover(span, context)):
             return [LineCounts({}) for _ in filters]
 
         def count_one(line_filter: LineFilter) -> LineCounts:
             query = partial(
                 api.counts, streams.by, line_filter=line_filter, level_label=streams.level_label
             )
-            if self._is_loud and line_filter == LineFilter():
+            if self._is_high_volume and line_filter == LineFilter():
                 return self._estimate(query, span, step, context)
             return self._tally(query, line_filter.services, span, step, context)
 
         return side_by_side(count_one, filters, PARALLEL_QUERIES)
 
     def read(self, requests: Sequence[LineRequest], context: Context) -> list[list[LogLine]]:
-        if not requests or not (streams := self._find(requests[0].span, context)):
+        if not requests or not (streams := self._discover(requests[0].span, context)):
             return [[] for _ in requests]
 
         def read_one(request: LineRequest) -> list[LogLine]:
             if not (groups := self._groups(request.filter.services)):
                 return []
-            query = api.lines(streams.selecting(groups), request.filter, streams.level_label)
+            query = api.lines(streams.matchers_for(groups), request.filter, streams.level_label)
             entries = self._api(context).earliest(query, request.span, request.limit)
             return [
-                LogLine(nanoseconds / 1e9, service, text, _stream(labels))
+                LogLine(nanoseconds / 1e9, service, text, _stream_id(labels))
                 for nanoseconds, text, labels in entries
-                if (service := self._wanted(streams.values_in(labels), request.filter.services))
+                if (service := self._service(streams.values_in(labels), request.filter.services))
             ]
 
         return side_by_side(read_one, requests, PARALLEL_QUERIES)
@@ -307,33 +185,32 @@ class Loki:
         if not (streams := self._streams) or not (groups := self._groups(line_filter.services)):
             return ""
         return api.counts(
-            streams.by, streams.selecting(groups), line_filter, step, streams.level_label
+            streams.by, streams.matchers_for(groups), line_filter, step, streams.level_label
         )
 
     def _api(self, context: Context) -> LokiApi:
         return LokiApi(self._server, context, self._limits, self._budget)
 
-    def _find(self, span: Span, context: Context) -> Streams | None:
+    def _discover(self, span: Span, context: Context) -> Streams | None:
         with self._lock:
             if not self._streams:
-                found = find_streams(
-                    self._api(context), span, self._label, self._matchers, self._tenant
-                )
-                if found:
-                    found.tell(self._directory)
-                self._streams = found
+                loki = self._api(context)
+                streams = _find_streams(loki, span, self._label, self._matchers, self._tenant)
+                if streams:
+                    streams.register(self._directory)
+                self._streams = streams
             return self._streams
 
-    def _key(self, group: Values) -> str | None:
+    def _key(self, group: _Group) -> str | None:
         if group not in self._keys and self._streams:
             self._keys[group] = self._directory.key(self._streams.sighting(group))
         return self._keys.get(group)
 
-    def _wanted(self, group: Values, services: Sequence[str]) -> str | None:
+    def _service(self, group: _Group, services: Sequence[str]) -> str | None:
         key = self._key(group)
         return key if key not in self._skipped and (key in services or not services) else None
 
-    def _groups(self, services: Sequence[str]) -> frozenset[Values]:
+    def _groups(self, services: Sequence[str]) -> frozenset[_Group]:
         if self._by_service is None:
             by_service = defaultdict(list)
             for group in self._streams.groups if self._streams else ():
@@ -345,8 +222,8 @@ class Loki:
     def _estimate(
         self, query: Callable[..., str], span: Span, step: int, context: Context
     ) -> LineCounts:
-        estimated = steady_lines(partial(self._tally, query, (), context=context), span, step)
-        others = sorted({key for g in self._groups(()) if (key := self._key(g))} - {*estimated})
+        estimated = _estimate_lines(partial(self._tally, query, (), context=context), span, step)
+        others = sorted(set(filter(None, map(self._key, self._groups(())))) - {*estimated})
         exact = self._tally(query, others, span, step, context).by_service if others else {}
         return LineCounts({**estimated, **exact})
 
@@ -361,13 +238,142 @@ class Loki:
         assert self._streams
         tallies: defaultdict[str, Counter[int]] = defaultdict(Counter)
         groups = self._groups(services)
-        asked = (self._api(context), self._streams, groups, partial(query, step=step), span, step)
-        for labels, steps in count_in_shards(*asked) if groups else ():
-            if steps and (service := self._wanted(self._streams.values_in(labels), services)):
+        args = (self._api(context), self._streams, groups, partial(query, step=step), span, step)
+        for labels, steps in _count_in_shards(*args) if groups else ():
+            if steps and (service := self._service(self._streams.values_in(labels), services)):
                 tallies[service].update(steps)
         return LineCounts(dict(tallies))
 
 
-def _stream(labels: dict[str, str]) -> str:
-    # Loki files a trace's lines under different guessed levels; they are still one stream.
+def _find_streams(
+    api: LokiApi, span: Span, label: str | None, filters: Sequence[Matcher], tenant: str
+) -> Streams | None:
+    """Find the label that names services, and where each runs. Return None if there are no logs."""
+    if not (present := api.labels(span)):
+        return None
+    label, names = _service_label(api, span, present, label)
+    labelling = Labelling("Loki", (label,), tenant=tenant, rank=_NAME_RANK)
+    matchers = usable(filters, present)
+    everything = selector([f'{label}=~".+"', *matchers])
+    level = _level_label(api.latest(everything, span, _SAMPLED_LINES))
+    by = (label, *(key for key in labelling.address_labels if key in present and key != label))
+    pod = next((key for key in POD_LABELS if key in present and key != label), "")
+    groups: dict[_Group, set[str]] = {(name,): set() for name in names}
+    # Only the series endpoint shows which labels go together, or in Loki 2 accepts a selector.
+    if matchers or pod or len(by) > 1:
+        groups = {}
+        for stream in api.streams(everything, span):
+            workloads = groups.setdefault(tuple(stream.get(key, "") for key in by), set())
+            workloads.update([workload_of(stream[pod])] if pod in stream else ())
+    return Streams(
+        frozenset(present), labelling, by, tuple(matchers), frozenset(groups), level, groups
+    )
+
+
+def _level_label(sample: list[LokiEntry]) -> str:
+    """Return the label that holds the level if the lines do not, as with OTLP or journald.
+
+    It may be structured metadata, which only a sample of lines reveals.
+    """
+    for label in _LEVEL_LABELS:
+        stated = [find_marker(entry.text).level for entry in sample if entry.labels.get(label)]
+        if stated.count(Level.UNKNOWN) > len(stated) / 2:
+            return label
+    return ""
+
+
+def _service_label(
+    api: LokiApi, span: Span, present: set[str], configured: str | None
+) -> tuple[str, set[str]]:
+    """Return the first likely label that tells services apart, and its values."""
+    likely = [label for label in _SERVICE_LABELS if label in present]
+    likely += sorted(n for n in present - {*likely} if _SERVICE_LIKE_LABEL.fullmatch(n))
+    single = None
+    for label in present & {configured} if configured else likely:
+        values = api.values(label, span)
+        if len(values - {_UNNAMED}) > 1:
+            return label, values
+        single = single or ((label, values) if values - {_UNNAMED} else None)
+    if single:
+        return single
+    if not configured and (pods := next((key for key in _FALLBACK_LABELS if key in present), None)):
+        return pods, api.values(pods, span)
+    lacking = f"no label {configured}" if configured else "no label that seems to name a service"
+    raise SourceError(
+        f"{api.server.name} has {lacking}; it has {listed(sorted(present))}.",
+        "Set OPSAGENT_LOKI_SERVICE_LABEL to the right one.",
+    )
+
+
+def _count_in_shards(
+    api: LokiApi, streams: Streams, groups: frozenset[_Group], query: _Query, span: Span, step: int
+) -> list[SeriesCounts]:
+    """Run a count in as many parts as Loki's series limit requires."""
+    matchers, limit = streams.matchers_for(groups), api.limits.series
+    selectors = [matchers]
+    if len(groups) > limit:
+        patterns = shards(Counter(group[0] for group in groups), limit)
+        selectors = [[*matchers, f"{streams.by[0]}=~{quoted(pattern)}"] for pattern in patterns]
+    try:
+        answers = side_by_side(
+            lambda shard: api.counts(query(shard), span, step), selectors, PARALLEL_QUERIES
+        )
+    except QueryRefusedError as error:
+        if not (match := _TOO_MANY_SERIES.search(error.said)):
+            raise
+        if len(groups) <= min(limit, int(match[1])) and groups != streams.groups:
+            # There were too many groups to list, so the selector matched others as well.
+            return _count_in_shards(api, streams, streams.groups, query, span, step)
+        lower = int(match[1]) if int(match[1]) < limit else min(limit, len(groups)) // 2
+        if not lower or len(groups) / lower > _MAX_SHARDS:
+            raise
+        api.limits.series = min(api.limits.series, lower)
+        return _count_in_shards(api, streams, groups, query, span, step)
+    return [row for answer in answers for row in answer]
+
+
+def _estimate_bytes(
+    tally: _CountFunction, span: Span, indexed: int, fits: Callable[[float], bool]
+) -> dict[str, float]:
+    """Estimate the bytes that each service logged, from short slices of the span.
+
+    The index knows about past bursts but not the newest lines, so the last slice is always read.
+    The other slices are read only if the total may not fit the budget.
+    """
+    moments = [span.end - _LATE_SECONDS - n * span.seconds / _SLICES for n in range(_SLICES)]
+    slices = [_rates(tally, span, moments[0])]
+    if not (indexed and slices[0] and fits(indexed + sum(slices[0].values()) * span.seconds)):
+        slices += side_by_side(lambda end: _rates(tally, span, end), moments[1:], PARALLEL_QUERIES)
+    sizes: defaultdict[str, float] = defaultdict(float)
+    for rates in slices:
+        for service, rate in rates.items():
+            sizes[service] += rate * span.seconds / len(slices)
+    return dict(sizes)
+
+
+def _estimate_lines(tally: _CountFunction, span: Span, step: int) -> dict[str, dict[int, int]]:
+    """Estimate line counts for services that log at both ends of the span, as a steady rate."""
+    moments = (span.start + 2 * _slice_seconds(span), span.end - step - _LATE_SECONDS)
+    first, last = side_by_side(lambda moment: _rates(tally, span, moment), moments, 2)
+    starts = range(int(span.start), int(span.end), step)
+    return {
+        name: dict.fromkeys(starts, math.ceil((first[name] + last[name]) / 2 * step))
+        for name in sorted(first.keys() & last.keys())
+    }
+
+
+def _rates(tally: _CountFunction, span: Span, until: float) -> dict[str, float]:
+    """Return each service's rate per second, in a short slice that ends at `until`."""
+    step = _slice_seconds(span)
+    end = until // step * step
+    counts = tally(Span(end - step, end), step)
+    return {name: sum(steps.values()) / step for name, steps in counts.by_service.items()}
+
+
+def _slice_seconds(span: Span) -> int:
+    return max(1, round(span.seconds * _SLICE_SHARE))
+
+
+def _stream_id(labels: dict[str, str]) -> str:
+    # Loki guesses different levels for the lines of one stack trace, but they are one stream.
     return str(sorted(item for item in labels.items() if not item[0].endswith("level")))

@@ -17,7 +17,7 @@ from opsagent.errors import UsageError
 from opsagent.sources.identity import NAMESPACE_LABELS, SERVICE_LABELS
 from opsagent.sources.matchers import REJECTED, SUCCEEDED, quoted, rejected_in
 from opsagent.sources.metric_names import Meaning, quantile_in, subtype_in
-from opsagent.sources.prometheus.api import Dialect, metrics_in, syntax_error
+from opsagent.sources.prometheus.promql import Dialect, metrics_in, syntax_error
 from opsagent.util.units import Unit
 
 STATUS_LABELS = (
@@ -26,19 +26,19 @@ STATUS_LABELS = (
 )
 _REPLICA_LABELS = ("k8s_pod_name", "exported_instance", "pod", "kubernetes_pod_name", "instance")
 
-_NONE_YET = ""
+_NO_FAILURES_YET = ""  # the template for a failure counter that does not exist yet
 
 
-def _several(value: object) -> object:
+def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
-def _or_default(value: object) -> object:
-    return SERVICE_LABELS if value == "default" else _several(value)
+def _as_list_or_default(value: object) -> object:
+    return SERVICE_LABELS if value == "default" else _as_list(value)
 
 
 _Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_:][A-Za-z0-9_:]*$")]
-_Names = Annotated[tuple[_Name, ...], BeforeValidator(_several)]
+_Names = Annotated[tuple[_Name, ...], BeforeValidator(_as_list)]
 
 
 class SignalRule(Model):
@@ -62,20 +62,22 @@ class LimitRule(Model):
 
 
 class Family(Model):
+    """The metrics of one kind of instrumentation. docs/catalogue.md explains the fields."""
+
     enabled: bool = True
     service: _Names = SERVICE_LABELS
     namespace: _Names = NAMESPACE_LABELS
     relayed: bool = False
     replica: _Names | None = None
     where: str = ""
-    caller: Annotated[tuple[_Name, ...], BeforeValidator(_or_default)] = ()
+    caller: Annotated[tuple[_Name, ...], BeforeValidator(_as_list_or_default)] = ()
     caller_namespace: _Names = NAMESPACE_LABELS
 
     requests: _Names = ()
     failures: _Names = ()
     duration: _Names = ()
     unit: Literal["s", "ms"] = "s"
-    failed: Annotated[tuple[str, ...], BeforeValidator(_several)] | None = None
+    failed: Annotated[tuple[str, ...], BeforeValidator(_as_list)] | None = None
     succeeded: str = SUCCEEDED
     timed: str = ""
     endpoint: _Names = ()
@@ -87,44 +89,109 @@ class Family(Model):
 
     @property
     def replica_labels(self) -> tuple[str, ...]:
-        """What a proxy calls its instance is its own replica, not the service's."""
+        """The labels that name a replica. In a proxy's metrics they would name the proxy's."""
         default = () if self.seen else _REPLICA_LABELS
         return default if self.replica is None else self.replica
 
     @property
     def is_scraped_from_the_service(self) -> bool:
-        """Unlike what a kubelet or an exporter says about it."""
+        """Whether the service exposes these metrics itself, rather than a kubelet or exporter."""
         return not self.seen and ("job" in self.service or self.replica is None)
 
 
+@dataclass(frozen=True, slots=True)
+class Probe:
+    """A query template that measures one signal."""
+
+    meaning: Meaning
+    query: str
+    # A service gets one probe per slot, so that its requests are not counted twice.
+    slot: str
+    also_fills: str = ""
+    keep: tuple[str, ...] = ()
+    above: float = 0.0
+    blur: int = 0  # seconds that each sample already averages over
+    # The query's two rates. They are divided locally, so that the server computes each only once.
+    quotient: tuple[str, str] | None = None
+
+
+class _Timing(NamedTuple):
+    seconds: str | None = None
+    timed: str | None = None
+    p99: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Requests:
+    """Query templates for a family's requests, each grouped by $by."""
+
+    count: str
+    failures: str | None = None
+    seconds: str | None = None
+    timed: str | None = None  # the requests that `seconds` is the total of
+    p99: str | None = None
+    rejected: str | None = None
+    unclear: str | None = None  # requests whose status is missing or not understood
+    status_labels: tuple[str, ...] = ()
+    first_failures: str | None = None  # the first sample of a new series, which a rate misses
+
+    @property
+    def error_ratio(self) -> str | None:
+        if self.failures == _NO_FAILURES_YET:
+            return f"0 * {self.count}"
+        return self.share_of(self.failures)
+
+    def share_of(self, part: str | None) -> str | None:
+        # The `or` gives zero, not nothing, until the first such request creates its series.
+        return part and f"({part} or 0 * {self.count}) / {self.count}"
+
+    @property
+    def mean(self) -> str | None:
+        return self.seconds and f"{self.seconds} / {self.timed}"
+
+
+@dataclass(frozen=True, slots=True)
+class FamilyQueries:
+    name: str
+    family: Family
+    probes: tuple[Probe, ...]
+    presence: str  # a selector that every service of the family has series for
+    requests: Requests | None = None
+    deferred_p99: Probe | None = None  # too costly to run for every service
+
+
 def load_catalogue(additions: Mapping[str, Any], where: str) -> dict[str, Family]:
-    """The user's new families come first, so they win over the built-in ones."""
+    """Merge the user's families with the built-in ones. New ones come first, so they win."""
     built_in = tomllib.loads(files(__package__).joinpath("catalogue.toml").read_text("utf-8"))
-    tables = _merged({name: {} for name in additions if name not in built_in} | built_in, additions)
+    tables = _deep_merge(
+        {name: {} for name in additions if name not in built_in} | built_in, additions
+    )
     families = {}
     for name, table in tables.items():
-        if isinstance(table, dict) and (model := tables.get(str(table.get("like")))):
-            table = _merged(model, {key: value for key, value in table.items() if key != "like"})
-        if isinstance(own := additions.get(name), dict) and "failed" in own:
-            table = {"succeeded": ".+"} | table  # whoever lists the failures has listed them all
+        if isinstance(table, dict) and (parent := tables.get(str(table.get("like")))):
+            table = _deep_merge(
+                parent, {key: value for key, value in table.items() if key != "like"}
+            )
+        if isinstance(addition := additions.get(name), dict) and "failed" in addition:
+            table = {"succeeded": ".+"} | table  # assume that the user listed every failure
         try:
             family = Family.model_validate(table)
         except ValidationError as error:
-            raise _invalid(error, f"catalogue.{name}", where) from None
+            raise _usage_error(error, f"catalogue.{name}", where) from None
         if name in additions:
-            _check(family, f"catalogue.{name}", where, list(built_in))
+            _check_family(family, f"catalogue.{name}", where, list(built_in))
         if family.enabled:
             families[name] = family
     return families
 
 
-def _merged(base: Any, changes: Any) -> Any:
+def _deep_merge(base: Any, changes: Any) -> Any:
     if not (isinstance(base, Mapping) and isinstance(changes, Mapping)):
         return changes
-    return {**base, **{key: _merged(base.get(key), value) for key, value in changes.items()}}
+    return {**base, **{key: _deep_merge(base.get(key), value) for key, value in changes.items()}}
 
 
-def _check(family: Family, key: str, where: str, built_in: list[str]) -> None:
+def _check_family(family: Family, key: str, where: str, built_in: list[str]) -> None:
     if not (family.requests or family.duration or family.signals):
         near = get_close_matches(key.partition(".")[2], built_in, 1)
         raise UsageError(
@@ -150,8 +217,8 @@ def _check(family: Family, key: str, where: str, built_in: list[str]) -> None:
             )
 
 
-def _invalid(error: ValidationError, key: str, where: str) -> UsageError:
-    first = min(error.errors(), key=lambda one: one["type"] != "extra_forbidden")
+def _usage_error(error: ValidationError, key: str, where: str) -> UsageError:
+    first = min(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
     path = ".".join([key, *map(str, first["loc"])])
     if first["type"] != "extra_forbidden":
         reason = first["msg"].removeprefix("Input ")
@@ -165,69 +232,8 @@ def _invalid(error: ValidationError, key: str, where: str) -> UsageError:
     return UsageError(f"{where} has an unknown key, {path}.", f"Try: {', '.join(near)}.")
 
 
-@dataclass(frozen=True, slots=True)
-class Probe:
-    meaning: Meaning
-    query: str
-    # A service gets one probe a slot, so that its requests are not counted twice.
-    slot: str
-    also_fills: str = ""
-    keep: tuple[str, ...] = ()
-    above: float = 0.0
-    blur: int = 0  # seconds that each sample already averages over
-    # The query's two rates, which are divided here so that the server works out each only once.
-    quotient: tuple[str, str] | None = None
-
-
-class _Timing(NamedTuple):
-    seconds: str | None = None
-    timed: str | None = None
-    p99: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Requests:
-    """Templates, each a rate by $by."""
-
-    count: str
-    failures: str | None = None
-    seconds: str | None = None
-    timed: str | None = None  # the requests that `seconds` is the total of
-    p99: str | None = None
-    rejected: str | None = None
-    unclear: str | None = None  # those whose status is missing, or is not understood
-    status_labels: tuple[str, ...] = ()
-    first_failures: str | None = None  # the first sample of a new series, which a rate misses
-
-    @property
-    def error_ratio(self) -> str | None:
-        if self.failures == _NONE_YET:
-            return f"0 * {self.count}"
-        return self.share_of(self.failures)
-
-    def share_of(self, part: str | None) -> str | None:
-        # The `or` gives zero, not nothing, until the first such request creates its series.
-        return part and f"({part} or 0 * {self.count}) / {self.count}"
-
-    @property
-    def mean(self) -> str | None:
-        return self.seconds and f"{self.seconds} / {self.timed}"
-
-
-@dataclass(frozen=True, slots=True)
-class FamilyQueries:
-    """All that is asked of one family."""
-
-    name: str
-    family: Family
-    probes: tuple[Probe, ...]
-    witness: str  # a selector that every service of the family has series for
-    requests: Requests | None = None
-    deferred: Probe | None = None  # too costly to run for all
-
-
 def any_slot(signal: Signal) -> str:
-    """For a probe that is wanted only where no request family gives the signal."""
+    """Return the slot of a probe that is needed only if no request family gives the signal."""
     return f"any {signal}"
 
 
@@ -243,12 +249,12 @@ def total(expression: str, by: str = "$by") -> str:
     return f"sum by ({by}) ({expression})"
 
 
-def kits_of(name: str, family: Family, dialect: Dialect) -> Iterator[FamilyQueries]:
-    """None where the server lacks the family; two where it has native histograms as well."""
+def family_queries(name: str, family: Family, dialect: Dialect) -> Iterator[FamilyQueries]:
+    """Yield a family's queries: none if the server lacks it, two if it has both histogram kinds."""
     probes = list(_signal_probes(family, dialect))
-    for witness, requests in _request_forms(family, dialect):
+    for presence, requests in _request_forms(family, dialect):
         yield FamilyQueries(
-            name, family, (*request_probes(family, requests), *probes), witness, requests
+            name, family, (*_request_probes(family, requests), *probes), presence, requests
         )
         probes = []
     if probes:
@@ -261,15 +267,14 @@ def _signal_probes(family: Family, dialect: Dialect) -> Iterator[Probe]:
     for name, rule in family.signals.items():
         if rule.enabled and all(map(dialect.has, metrics_in(rule.query))):
             measure = rule.measure or name.replace("-", " ")
-            subtype, quantile = (
-                rule.subtype or subtype_in(measure, rule.signal),
-                quantile_in(measure),
-            )
+            subtype = rule.subtype or subtype_in(measure, rule.signal)
+            quantile = quantile_in(measure)
             meaning = Meaning(rule.signal, measure, rule.unit, subtype=subtype, quantile=quantile)
             yield Probe(meaning, rule.query, name, keep=rule.keep, above=rule.above)
 
 
 def _request_forms(family: Family, dialect: Dialect) -> Iterator[tuple[str, Requests]]:
+    """Yield the presence selector and templates for classic, then for native histograms."""
     counter = next(filter(dialect.has, family.requests), None)
     if family.requests and not counter:
         return
@@ -277,13 +282,13 @@ def _request_forms(family: Family, dialect: Dialect) -> Iterator[tuple[str, Requ
     classic = classic or next((d for d in family.duration if dialect.has(f"{d}_bucket")), None)
     native = next(filter(dialect.has, family.duration), None)
     if count := counter or (classic and f"{classic}_count"):
-        timing = _classic(classic, family, dialect) if classic else _Timing()
-        timing = _native(native, family) if native and not any(timing) else timing
+        timing = _classic_timing(classic, family, dialect) if classic else _Timing()
+        timing = _native_timing(native, family) if native and not any(timing) else timing
         failing = next(filter(dialect.has, family.failures), None) if family.failures else count
-        failed = _failed(family, dialect) if failing else []
+        failed = _failure_matchers(family, dialect) if failing else []
         rates = " or ".join(rate(failing or "", matcher) for matcher in failed)
         # A counter of failures does not exist until the first one.
-        failures = total(rates) if rates else _NONE_YET if family.failures else None
+        failures = total(rates) if rates else _NO_FAILURES_YET if family.failures else None
         requests = Requests(total(rate(count)), failures, *timing)
         if not family.failures:
             requests = _with_outcomes(requests, partial(rate, count), family, dialect)
@@ -291,25 +296,29 @@ def _request_forms(family: Family, dialect: Dialect) -> Iterator[tuple[str, Requ
             requests = replace(requests, first_failures=_first_failures(count, failed))
         yield f"{count}{{$where}}", requests
     if native and not counter:
-        outcomes = [_of_native("count", native, matcher) for matcher in _failed(family, dialect)]
-        counted = total(_of_native("count", native, ""))
+        outcomes = [
+            _native_part("count", native, matcher) for matcher in _failure_matchers(family, dialect)
+        ]
+        counted = total(_native_part("count", native, ""))
         failures = total(" or ".join(outcomes)) if outcomes else None
         # A summary's quantiles go by the same bare name.
-        witness = f'{native}{{$where,quantile=""}}'
-        requests = Requests(counted, failures, *_native(native, family))
+        presence = f'{native}{{$where,quantile=""}}'
+        requests = Requests(counted, failures, *_native_timing(native, family))
         yield (
-            witness,
-            _with_outcomes(requests, partial(_of_native, "count", native), family, dialect),
+            presence,
+            _with_outcomes(requests, partial(_native_part, "count", native), family, dialect),
         )
 
 
 def _with_outcomes(
     requests: Requests, rate_of: Callable[[str], str], family: Family, dialect: Dialect
 ) -> Requests:
-    """Where failures are told by a status, the other statuses must be understood too."""
-    failed = _failed(family, dialect)
+    """Add templates for rejected requests, and for those whose status is not understood."""
+    failed = _failure_matchers(family, dialect)
     # A label such as error_type is absent from a success, so it leaves nothing unclear.
-    labels = tuple(dict.fromkeys(_label_of(one) for one in failed if not re.match(r"\w+ ?!", one)))
+    labels = tuple(
+        dict.fromkeys(_label_of(matcher) for matcher in failed if not re.match(r"\w+ ?!", matcher))
+    )
     if not labels:
         return requests
     understood = quoted(f"(?i){family.succeeded}|{REJECTED}")
@@ -328,25 +337,25 @@ def _with_outcomes(
 
 
 def _first_failures(count: str, failed: Sequence[str]) -> str:
-    """A counter for a status appears with the failures so far, on a target that is older."""
+    """Build a template for the failures in a new counter's first sample, on an older target."""
 
-    def samples(matcher: str, reach: str) -> str:
-        return f"count_over_time({_selector(count, matcher)}[{reach}])"
+    def samples(matcher: str, window: str) -> str:
+        return f"count_over_time({_selector(count, matcher)}[{window}])"
 
     firsts = " or ".join(
-        f"(min_over_time({_selector(count, one)}[$range]) "
-        f"and ({samples(one, '$range')} == {samples(one, '$long')}))"
-        for one in failed
+        f"(min_over_time({_selector(count, matcher)}[$range]) "
+        f"and ({samples(matcher, '$range')} == {samples(matcher, '$long')}))"
+        for matcher in failed
     )
     older = f"({samples('', '$long')} > {samples('', '$range')})"
     return f"{total(f'({firsts}) and on (job, instance) {older}')} / $seconds"
 
 
-def _failed(family: Family, dialect: Dialect) -> list[str]:
+def _failure_matchers(family: Family, dialect: Dialect) -> list[str]:
     if family.failed is None:
         return [f'{label}=~"5.."' for label in STATUS_LABELS if label in dialect.labels]
     # The first stays even if its label is unseen, as error_type is until the first error.
-    others = (one for one in family.failed[1:] if _label_of(one) in dialect.labels)
+    others = (matcher for matcher in family.failed[1:] if _label_of(matcher) in dialect.labels)
     return [*family.failed[:1], *others]
 
 
@@ -361,7 +370,7 @@ def _in_seconds(expression: str, duration: str, family: Family) -> str:
     return f"{expression} / 1000" if milliseconds else expression
 
 
-def _classic(duration: str, family: Family, dialect: Dialect) -> _Timing:
+def _classic_timing(duration: str, family: Family, dialect: Dialect) -> _Timing:
     timing = {}
     if dialect.has(f"{duration}_bucket"):
         buckets = total(rate(f"{duration}_bucket", family.timed), "le, $by")
@@ -373,27 +382,29 @@ def _classic(duration: str, family: Family, dialect: Dialect) -> _Timing:
     return _Timing(**timing)
 
 
-def _native(duration: str, family: Family) -> _Timing:
+def _native_timing(duration: str, family: Family) -> _Timing:
     rates = rate(duration, family.timed).replace("$range", "$native")
     return _Timing(
-        seconds=_in_seconds(total(_of_native("sum", duration, family.timed)), duration, family),
-        timed=total(_of_native("count", duration, family.timed)),
+        seconds=_in_seconds(total(_native_part("sum", duration, family.timed)), duration, family),
+        timed=total(_native_part("count", duration, family.timed)),
         p99=_in_seconds(f"histogram_quantile(0.99, {total(rates)})", duration, family),
     )
 
 
-def _of_native(part: str, duration: str, matcher: str) -> str:
+def _native_part(part: str, duration: str, matcher: str) -> str:
     return f"histogram_{part}({rate(duration, matcher)})"
 
 
 def measure_of(family: Family, noun: str, statistic: str = "") -> str:
+    """Return a measure's name for reports, such as "p99 gRPC latency"."""
     return " ".join(filter(None, [statistic, family.protocol, noun, family.seen]))
 
 
-def request_probes(family: Family, requests: Requests) -> Iterator[Probe]:
-    """An outside view stands in for a service's own traffic and latency, but adds to its errors.
+def _request_probes(family: Family, requests: Requests) -> Iterator[Probe]:
+    """Yield the probes for traffic, errors, rejections and latency.
 
-    A proxy sees the failures of a service that is in no state to count them.
+    A proxy's traffic and latency are used only if the service reports none. Its errors are always
+    used, because it sees the failures of a service that is too broken to count them.
     """
     rejections = requests.share_of(requests.rejected)
     forms = (
@@ -423,14 +434,12 @@ def request_probes(family: Family, requests: Requests) -> Iterator[Probe]:
 
 
 def unclear_probe(family: Family, requests: Requests) -> Probe | None:
-    """The requests of which an error rate cannot say whether they failed."""
+    """Return a probe for the requests whose status shows neither success nor failure."""
+    if not requests.unclear:
+        return None
     measure = measure_of(family, "requests")
     meaning = Meaning(Signal.OTHER, measure, Unit.PER_SECOND, subtype=Subtype.UNKNOWN_STATUS)
-    return (
-        Probe(meaning, requests.unclear, "", keep=requests.status_labels)
-        if requests.unclear
-        else None
-    )
+    return Probe(meaning, requests.unclear, "", keep=requests.status_labels)
 
 
 def first_failures_probe(family: Family, requests: Requests) -> Probe | None:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
@@ -21,36 +22,39 @@ from opsagent.sources.metric_names import (
     unit_in,
 )
 from opsagent.sources.prometheus.api import (
-    USUAL_SCRAPE,
-    WORKLOAD,
-    Dialect,
+    DEFAULT_SCRAPE_SECONDS,
     Grid,
-    QueryShape,
     Row,
-    combined,
+    combine_rows,
     grid_for,
-    metrics_in,
-    underscored,
 )
 from opsagent.sources.prometheus.catalogue import Probe, measure_of
 from opsagent.sources.prometheus.discovery import FamilyMember, FamilySeries, replica_in
 from opsagent.sources.prometheus.overview import Measured, Measurer, ProbeJob, grouped, matcher_for
+from opsagent.sources.prometheus.promql import (
+    WORKLOAD,
+    Dialect,
+    QueryShape,
+    metrics_in,
+    underscored,
+)
 from opsagent.sources.prometheus.uncatalogued import ENDPOINT_LABELS
 from opsagent.util.concurrency import side_by_side
 from opsagent.util.units import Span, Unit
 
 _COARSE_POINTS = 20
-_MAX_PARTS = 4
-# Bounds the answer where a label holds raw URLs.
-_MAX_SCREENED = 10_000
+_MAX_OUTLIERS = 4
+# Limits the size of the answer if a label holds raw URLs.
+_MAX_SCREENED_SERIES = 10_000
 
 _MANY_SERVICES = 40
-_MAX_READ = 12
+_MAX_P99_SERVICES = 12
 
-_POINTS, _NAMES_A_QUERY, _MAX_OUTCOME_LABELS = 90, 50, 12
-_NOT_OUTCOMES = ("job", "instance", "method", *ENDPOINT_LABELS)
-# These describe other things than themselves, and `service` and `job` are the exporter's.
-_ABOUT_PODS = ("kube_", "container_")
+_UNKNOWN_POINTS = 90
+_MAX_NAMES_PER_QUERY, _MAX_OUTCOME_LABELS = 50, 12
+_NON_OUTCOME_LABELS = ("job", "instance", "method", *ENDPOINT_LABELS)
+# These metrics describe pods, and their `service` and `job` labels are the exporter's.
+_POD_METRIC_PREFIXES = ("kube_", "container_")
 _Part = tuple[str, str]  # a label and its value
 
 
@@ -63,28 +67,32 @@ class _OutlierCandidate:
     is_replica: bool
 
 
-def bad_request_parts(
+def request_outlier_jobs(
     measurer: Measurer, traffic_jobs: Sequence[ProbeJob], span: Span, window: Span
 ) -> list[ProbeJob]:
-    """Jobs that measure each such part's latency or errors, and its traffic."""
+    """Find the replicas and endpoints that went bad, which a service's total can hide.
+
+    A few coarse queries screen them all. The jobs returned measure the latency or errors, and the
+    traffic, of those that stand out.
+    """
     screenings = []
     for job in traffic_jobs:
-        family, labels = job.census.kit.family, measurer.dialect.labels
+        family, labels = job.discovery.queries.family, measurer.dialect.labels
         if endpoint := [label for label in family.endpoint if label in labels]:
             screenings.append((job, endpoint, False))
         if replicated := [member for member in job.members if len(member.replicas) > 1]:
             replica = [label for label in family.replica_labels if label in labels]
             screenings.append((replace(job, members=replicated), replica, True))
     screen = partial(_screen, measurer, span, window)
-    answers = side_by_side(lambda one: list(screen(*one)), screenings, PARALLEL_QUERIES)
-    suspects = sorted((one for answer in answers for one in answer), key=lambda one: -one.score)
-    return [job for suspect in suspects[:_MAX_PARTS] for job in _closer_look(suspect)]
+    answers = side_by_side(lambda screening: list(screen(*screening)), screenings, PARALLEL_QUERIES)
+    candidates = sorted(chain(*answers), key=lambda candidate: -candidate.score)
+    return [job for candidate in candidates[:_MAX_OUTLIERS] for job in _candidate_jobs(candidate)]
 
 
 def _screen(
     measurer: Measurer, span: Span, window: Span, job: ProbeJob, labels: list[str], is_replica: bool
 ) -> Iterator[_OutlierCandidate]:
-    requests = job.census.kit.requests
+    requests = job.discovery.queries.requests
     assert requests
     grid = grid_for(span, 2 * max(member.scrape for member in job.members), _COARSE_POINTS)
     times = np.arange(grid.span.start, grid.span.end + 1, grid.step)
@@ -93,7 +101,8 @@ def _screen(
 
     def fetch(query: str) -> None:
         fetched[query] = defaultdict(dict)
-        for member, row in measurer.rows(job, f"topk({_MAX_SCREENED}, {query} > 0)", grid, labels):
+        limited = f"topk({_MAX_SCREENED_SERIES}, {query} > 0)"
+        for member, row in measurer.rows(job, limited, grid, labels):
             members[id(member)] = member
             events = np.zeros(len(times))
             events[np.searchsorted(times, row.times).clip(max=len(times) - 1)] = row.values
@@ -103,14 +112,14 @@ def _screen(
         Signal.LATENCY: (requests.seconds, requests.timed, slowing),
         Signal.ERRORS: (requests.failures, requests.count, failing_more),
     }
-    wanted = {one for top, bottom, _ in pairs.values() if top and bottom for one in (top, bottom)}
+    wanted = {rate for top, bottom, _ in pairs.values() if top and bottom for rate in (top, bottom)}
     side_by_side(fetch, sorted(wanted), PARALLEL_QUERIES)
-    inside, nothing = times > window.start, np.zeros(len(times))
+    inside, zeros = times > window.start, np.zeros(len(times))
     for signal, (top, bottom, scores_of) in pairs.items():
         for key, counts in fetched[bottom].items() if top and bottom else ():
             amounts = fetched[top or ""][key]
             tallies = {
-                part: ReplicaTotals(amounts.get(part, nothing), n) for part, n in counts.items()
+                part: ReplicaTotals(amounts.get(part, zeros), n) for part, n in counts.items()
             }
             scores = scores_of(tallies, inside, alike=is_replica)
             for part in (part for part in standing_out(scores) if part[1]):
@@ -118,32 +127,35 @@ def _screen(
                 yield _OutlierCandidate(scores[part], narrowed, part, signal, is_replica)
 
 
-def _closer_look(suspect: _OutlierCandidate) -> Iterator[ProbeJob]:
-    kit, (label, value) = suspect.job.census.kit, suspect.part
-    assert kit.requests
-    if suspect.signal is Signal.LATENCY:
-        name, unit = measure_of(kit.family, "latency", "mean"), Unit.SECONDS
-        query = kit.requests.mean
+def _candidate_jobs(candidate: _OutlierCandidate) -> Iterator[ProbeJob]:
+    queries, (label, value) = candidate.job.discovery.queries, candidate.part
+    assert queries.requests
+    if candidate.signal is Signal.LATENCY:
+        name, unit = measure_of(queries.family, "latency", "mean"), Unit.SECONDS
+        query = queries.requests.mean
     else:
-        name, unit = measure_of(kit.family, "error rate"), Unit.RATIO
-        query = kit.requests.error_ratio
+        name, unit = measure_of(queries.family, "error rate"), Unit.RATIO
+        query = queries.requests.error_ratio
     assert query
-    matcher, labels = any_of(label, [value]), _shown(label, value, suspect.is_replica)
-    meaning = Meaning(suspect.signal, f"{name} of {value}", unit)
-    if suspect.is_replica:
-        # A new pod has no past of its own, so until it starts, its peers stand in for it.
-        own = query.replace("{$where", f"{{$where,{matcher}")
-        yield replace(suspect.job, probe=Probe(meaning, f"({own}) or ({query})", ""), labels=labels)
+    matcher, labels = any_of(label, [value]), _part_labels(label, value, candidate.is_replica)
+    meaning = Meaning(candidate.signal, f"{name} of {value}", unit)
+    if candidate.is_replica:
+        # A new pod has no baseline, so the service's values are used until it starts.
+        replica_query = query.replace("{$where", f"{{$where,{matcher}")
+        probe = Probe(meaning, f"({replica_query}) or ({query})", "")
+        yield replace(candidate.job, probe=probe, labels=labels)
     else:
-        top = kit.requests.failures if unit is Unit.RATIO else None
-        probe = Probe(meaning, query, "", quotient=(top, kit.requests.count) if top else None)
-        yield replace(suspect.job, probe=probe, narrowed=(matcher,), labels=labels)
-    yield replace(suspect.job, narrowed=(matcher,), labels=labels)
+        top = queries.requests.failures if unit is Unit.RATIO else None
+        probe = Probe(meaning, query, "", quotient=(top, queries.requests.count) if top else None)
+        yield replace(candidate.job, probe=probe, narrowed=(matcher,), labels=labels)
+    yield replace(candidate.job, narrowed=(matcher,), labels=labels)
 
 
-def bad_replicas(measurer: Measurer, job: ProbeJob, span: Span, window: Span) -> list[ProbeJob]:
-    """Behind a resource of one service that moved."""
-    family, meaning = job.census.kit.family, job.probe.meaning
+def resource_outlier_jobs(
+    measurer: Measurer, job: ProbeJob, span: Span, window: Span
+) -> list[ProbeJob]:
+    """Return jobs for the replicas that account for a change in a service's resource."""
+    family, meaning = job.discovery.queries.family, job.probe.meaning
     labels = [label for label in family.replica_labels if label in measurer.dialect.labels]
     if sum(len(member.replicas) for member in job.members) < 2:
         return []
@@ -160,51 +172,51 @@ def bad_replicas(measurer: Measurer, job: ProbeJob, span: Span, window: Span) ->
                 job.probe, meaning=replace(meaning, measure=f"{meaning.measure} of {value}")
             ),
             narrowed=(any_of(label, [value]),),
-            labels=_shown(label, value, is_replica=True),
+            labels=_part_labels(label, value, is_replica=True),
         )
         for label, value in standing_out(scores)
         if value
     ]
 
 
-def _shown(label: str, value: str, is_replica: bool) -> dict[str, str]:
+def _part_labels(label: str, value: str, is_replica: bool) -> dict[str, str]:
     return {("pod" if label in POD_LABELS else "instance") if is_replica else "endpoint": value}
 
 
-def with_p99_deferred(census: FamilySeries) -> FamilySeries:
-    kit, requests = census.kit, census.kit.requests
-    if not (requests and requests.mean and len(census.members) > _MANY_SERVICES):
-        return census
-    p99 = next((probe for probe in kit.probes if probe.query == requests.p99), None)
-    probes = tuple(probe for probe in kit.probes if probe is not p99)
-    return replace(census, kit=replace(kit, probes=probes, deferred=p99))
+def with_p99_deferred(discovery: FamilySeries) -> FamilySeries:
+    """Postpone the p99 in a family with many services: it reads ten times the series of a mean."""
+    queries, requests = discovery.queries, discovery.queries.requests
+    if not (requests and requests.mean and len(discovery.members) > _MANY_SERVICES):
+        return discovery
+    p99 = next((probe for probe in queries.probes if probe.query == requests.p99), None)
+    probes = tuple(probe for probe in queries.probes if probe is not p99)
+    return replace(discovery, queries=replace(queries, probes=probes, deferred_p99=p99))
 
 
-def deferred(measured: Sequence[Measured]) -> list[tuple[ProbeJob, Series, Probe]]:
-    """Each mean latency whose p99 was left out, with the probe for that."""
+def deferred_p99(measured: Sequence[Measured]) -> list[tuple[ProbeJob, Series, Probe]]:
+    """Return each mean latency whose p99 was postponed, with its job and the p99 probe."""
     return [
         (job, series, p99)
         for job, series in measured
-        if (p99 := job.census.kit.deferred) and job.probe.slot == p99.slot
+        if (p99 := job.discovery.queries.deferred_p99) and job.probe.slot == p99.slot
     ]
 
 
-def tail_jobs(
-    measured: Sequence[Measured], moved: Sequence[Series], window: Span
-) -> list[ProbeJob]:
-    """For the services that moved or were asked about, then those whose mean stirred at all."""
-    means = deferred(measured)
+def p99_jobs(measured: Sequence[Measured], moved: Sequence[Series], window: Span) -> list[ProbeJob]:
+    """Return p99 jobs for the services in `moved`, and for those whose mean changed at all."""
+    means = deferred_p99(measured)
     order = list(dict.fromkeys(series.service for series in moved))
-    stirs = {series.service: stir(series, window) for _, series, _ in means}
-    stirring = sorted(filter(stirs.__getitem__, stirs), key=lambda name: -stirs[name])
-    wanted = [*[name for name in order if name in stirs][:_MAX_READ], *stirring[:_MAX_READ]]
+    changes = {series.service: stir(series, window) for _, series, _ in means}
+    changed = sorted(filter(changes.__getitem__, changes), key=lambda name: -changes[name])
+    wanted = [name for name in order if name in changes][:_MAX_P99_SERVICES]
+    wanted += changed[:_MAX_P99_SERVICES]
     return [replace(job, probe=p99) for job, series, p99 in means if series.service in wanted]
 
 
 def limit_jobs(resources: Sequence[ProbeJob], dialect: Dialect) -> list[ProbeJob]:
-    """At most one: for the first of the resources whose limit the server has."""
+    """Return a job for the limit of the first resource that has one, for the advice to quote."""
     for job in resources:
-        for rule in job.census.kit.family.limits:
+        for rule in job.discovery.queries.family.limits:
             if rule.of is job.probe.meaning.signal and all(
                 map(dialect.has, metrics_in(rule.query))
             ):
@@ -221,12 +233,14 @@ def unknown_series(
     matchers: Sequence[str],
     span: Span,
 ) -> list[Series]:
-    """For each service and outcome: a counter's rate, or the highest value of a gauge."""
-    dialect, grid = measurer.dialect, grid_for(span, 2 * USUAL_SCRAPE, _POINTS)
+    """Fetch metrics of unknown meaning coarsely, so that a sudden change in one is noticed.
+
+    Each service and outcome gets one series: a counter's rate, or a gauge's highest value.
+    """
+    dialect, grid = measurer.dialect, grid_for(span, 2 * DEFAULT_SCRAPE_SECONDS, _UNKNOWN_POINTS)
     outcomes = sorted(filter(may_hold_an_outcome, dialect.labels), key=len)[:_MAX_OUTCOME_LABELS]
-    naming = [
-        one for one in (*labelling.service, *labelling.address_labels) if one in dialect.labels
-    ]
+    candidates = (*labelling.service, *labelling.address_labels)
+    naming = [label for label in candidates if label in dialect.labels]
     shape = QueryShape(["__name__", *map(grouped, naming), *outcomes], matchers, 0, 0)
 
     def fetch(batch: list[str]) -> list[Row]:
@@ -239,18 +253,18 @@ def unknown_series(
         for row in rows:
             labels = {key.removeprefix(WORKLOAD): value for key, value in row.labels.items()}
             name = underscored(labels.pop("__name__", ""))
-            if name.startswith(_ABOUT_PODS) and (pods := labels.keys() & set(POD_LABELS)):
+            if name.startswith(_POD_METRIC_PREFIXES) and (pods := labels.keys() & set(POD_LABELS)):
                 kept = {*pods, *labelling.address_labels, *outcomes}
                 labels = {key: value for key, value in labels.items() if key in kept}
             sighting = labelling.sighting(labels)
             if sighting and (service := measurer.directory.key(sighting)):
-                outcome = tuple((one, labels[one]) for one in outcomes if one in labels)
-                own = _as_rate(row) if is_counter(name) else row
+                outcome = tuple((key, labels[key]) for key in outcomes if key in labels)
+                row = _as_rate(row) if is_counter(name) else row
                 label = labelling.naming(labels) or ""
-                parts[service, name, outcome].append(own._replace(labels={label: labels[label]}))
-    found, bare = [], _bare_request_counters(measurer, names, shape, grid)
+                parts[service, name, outcome].append(row._replace(labels={label: labels[label]}))
+    series, bare = [], _bare_request_counters(measurer, names, shape, grid)
     for (service, name, outcome), rows in parts.items():
-        _, times, values = combined(rows, additive=is_counter(name))
+        _, times, values = combine_rows(rows, additive=is_counter(name))
         [(label, value)] = rows[0].labels.items()
         where = [matcher_for(label, [value]), *(any_of(k, [v]) for k, v in outcome), *matchers]
         template = "sum(rate({}[$range]))" if is_counter(name) else "max({})"
@@ -262,20 +276,20 @@ def unknown_series(
         unit = Unit.PER_SECOND if is_counter(name) else unit_in(name)
         if len(times):
             subtype = Subtype.UNKNOWN_METRIC if name in bare else subtype_of_unknown(name)
-            found.append(
+            series.append(
                 Series(service, Signal.OTHER, shown, unit, times, values, query, subtype=subtype)
             )
-    return found
+    return series
 
 
 def _bare_request_counters(
     measurer: Measurer, names: Collection[str], shape: QueryShape, grid: Grid
 ) -> set[str]:
-    """With one series for each target and endpoint, no status is left unread in them."""
+    """Return the request counters that have no label which could hold a status."""
     totals = [name for name in names if subtype_of_unknown(name) is Subtype.UNREAD_REQUESTS]
-    if not (totals := totals[:_NAMES_A_QUERY]):
+    if not (totals := totals[:_MAX_NAMES_PER_QUERY]):
         return set()
-    known = [label for label in _NOT_OUTCOMES if label in measurer.dialect.labels]
+    known = [label for label in _NON_OUTCOME_LABELS if label in measurer.dialect.labels]
     targets = QueryShape(["__name__", *known], shape.matchers, 0, 0)
     promql = measurer.dialect.of_metrics("count", totals, targets)
     rows = measurer.api.query_range(f"max by (__name__) ({promql})", grid.span, grid.step)
@@ -285,10 +299,11 @@ def _bare_request_counters(
 def _batches(names: Iterable[str]) -> Iterator[list[str]]:
     for counters in (True, False):
         alike = sorted(name for name in names if is_counter(name) is counters)
-        yield from (alike[at : at + _NAMES_A_QUERY] for at in range(0, len(alike), _NAMES_A_QUERY))
+        for start in range(0, len(alike), _MAX_NAMES_PER_QUERY):
+            yield alike[start : start + _MAX_NAMES_PER_QUERY]
 
 
 def _as_rate(row: Row) -> Row:
-    """A sum of counters falls where one of them is reset, and that step says nothing."""
+    """Convert a sum of counters to a rate, dropping the steps in which one was reset."""
     rates = np.diff(row.values) / np.diff(row.times)
     return Row(row.labels, row.times[1:][rates >= 0], rates[rates >= 0])

@@ -20,35 +20,40 @@ from opsagent.domain.answer import (
 from opsagent.domain.evidence import Curve
 from opsagent.http.client import PARALLEL_QUERIES
 from opsagent.sources.in_memory import curve_of
-from opsagent.sources.prometheus.api import Grid, QueryShape, Row, for_either, grid_for
+from opsagent.sources.prometheus.api import Grid, Row, grid_for
 from opsagent.sources.prometheus.catalogue import FamilyQueries, Probe, measure_of
 from opsagent.sources.prometheus.discovery import FamilyMember, FamilySeries
 from opsagent.sources.prometheus.overview import Measurer, grouped, matcher_for
+from opsagent.sources.prometheus.promql import QueryShape, match_any
 from opsagent.util.concurrency import side_by_side
 from opsagent.util.units import Span, Unit, duration
 
 _P99 = "histogram_quantile(0.99,"
-_OF_REQUESTS = {
+_DEFINITIONS = {
     Quantity.ERROR_RATE: "failed requests over all requests of the window",
     Quantity.TRAFFIC: "all of the window over its length",
 }
-_ESTIMATE = "the counter's increase over the window, which Prometheus extrapolates to its ends"
+_INCREASE_DEFINITION = (
+    "the counter's increase over the window, which Prometheus extrapolates to its ends"
+)
 
-_LOOKS = 1440  # for a peak or an average: one a minute over a day
+_SAMPLE_POINTS = 1440  # for a peak or an average; one per minute over a day
 
 
 @dataclass(frozen=True, slots=True)
-class Formula:
+class _Formula:
+    """A probe's template, rewritten so that one evaluation gives one number for a window."""
+
     measure: str
     unit: Unit
     template: str
     rank: int
-    # What the template gives with the window as its range; empty where it has to be sampled.
+    # The definition of the result with the window as its range. Empty if it must be sampled.
     whole: str = ""
-    summary: str = "avg"  # of the samples, where nothing else is asked for
+    summary: str = "avg"  # how samples are summarised by default
 
     def over(self, over: Over, grid: Grid) -> tuple[str, str]:
-        """What goes round the rendered template, at {}, and the definition of the result."""
+        """Return a wrapper that summarises the query at `{}`, and a definition of its result."""
         function = {Over.PEAK: "max", Over.LOWEST: "min"}.get(over, self.summary)
         word = {"max": "highest", "min": "lowest", "avg": "average"}.get(function, "median")
         opening = "quantile_over_time(0.5, " if word == "median" else f"{function}_over_time("
@@ -61,28 +66,60 @@ class Formula:
         )
 
 
-def _is_rate(template: str) -> bool:
-    return "$range" in template or "$native" in template
+def figures_of(
+    measurer: Measurer,
+    discoveries: Sequence[FamilySeries],
+    request: FigureRequest,
+    services: Sequence[str],
+    window: Span,
+) -> list[Figure]:
+    """Have Prometheus compute each figure, so that its query gives exactly that number.
+
+    A service's figure comes from the first family that has one, once for each protocol.
+    """
+    choices = [
+        (discovery, formula)
+        for discovery in discoveries
+        for probe in discovery.queries.probes
+        if (formula := _formula_of(request, discovery.queries, probe))
+    ]
+    figures: list[Figure] = []
+    protocols: defaultdict[str, set[str | None]] = defaultdict(set)
+    for discovery, formula in sorted(choices, key=lambda choice: choice[1].rank):
+        family, members = discovery.queries.family, defaultdict(list)
+        protocol = family.protocol if discovery.queries.requests and not family.seen else None
+        for member in discovery.members:
+            service = measurer.directory.key(member.sighting)
+            if service and (service in services or not services):
+                covered = protocols[service]
+                if not covered or (protocol is not None and covered.isdisjoint({protocol, None})):
+                    members[service].append(member)
+        query = _FigureQuery(measurer, discovery, formula, request, window)
+        batch = query.per_service(members, charted=True) if services else query.together(members)
+        for figure in batch:
+            protocols[figure.service].add(protocol)
+            figures.append(figure)
+    return figures
 
 
-def formula_of(wanted: FigureRequest, kit: FamilyQueries, probe: Probe) -> Formula | None:
-    """None where the probe measures something else."""
+def _formula_of(request: FigureRequest, queries: FamilyQueries, probe: Probe) -> _Formula | None:
+    """Return the formula for a request, or None if the probe measures something else."""
     meaning, template, measure = probe.meaning, probe.query, probe.meaning.measure
-    if wanted.quantile and _P99 in template:
-        template = template.replace(_P99, f"histogram_quantile({wanted.quantile:g},")
-        measure = measure.replace("p99", wanted.statistic, 1)
-        wanted = wanted.model_copy(update={"statistic": ""})
-    rank = wanted.fit(meaning.signal, meaning.measure, meaning.unit)
+    if request.quantile and _P99 in template:
+        template = template.replace(_P99, f"histogram_quantile({request.quantile:g},")
+        measure = measure.replace("p99", request.statistic, 1)
+        request = request.model_copy(update={"statistic": ""})
+    rank = request.fit(meaning.signal, meaning.measure, meaning.unit)
     # Whether a share of successes is a percentage shows only in its values.
     if rank is None or meaning.good:
         return None
     if meaning.factor != 1:
         template = f"({template}) * {meaning.factor!r}"
-    formula = Formula(measure, meaning.unit, template, rank)
-    if wanted.quantity in TALLIES:
-        return _tally(wanted.quantity, formula, kit)
-    whole = _OF_REQUESTS.get(wanted.quantity, "")
-    if wanted.quantity is Quantity.LATENCY:
+    formula = _Formula(measure, meaning.unit, template, rank)
+    if request.quantity in TALLIES:
+        return _as_total(request.quantity, formula, queries)
+    whole = _DEFINITIONS.get(request.quantity, "")
+    if request.quantity is Quantity.LATENCY:
         is_mean = statistic_in(measure) == MEAN
         formula = formula if is_mean else replace(formula, summary="median")
         whole = "the quantile of the whole window's histogram, interpolated within a bucket"
@@ -90,16 +127,16 @@ def formula_of(wanted: FigureRequest, kit: FamilyQueries, probe: Probe) -> Formu
     return replace(formula, whole=whole) if _is_rate(template) else formula
 
 
-def _tally(quantity: Quantity, formula: Formula, kit: FamilyQueries) -> Formula | None:
+def _as_total(quantity: Quantity, formula: _Formula, queries: FamilyQueries) -> _Formula | None:
     template, measure = formula.template, formula.measure.replace("rate of ", "increase of ")
     if "$long" in template:
         template, whole = template.replace("$long", "$range"), "the counters' rise in the window"
-        return Formula(str(quantity), Unit.COUNT, template, formula.rank, whole)
+        return _Formula(str(quantity), Unit.COUNT, template, formula.rank, whole)
     if formula.unit is Unit.RATIO:
-        if not (requests := kit.requests) or requests.error_ratio != template:
+        if not (requests := queries.requests) or requests.error_ratio != template:
             return None
         template = " or ".join(filter(None, [requests.failures, f"0 * {requests.count}"]))
-        measure = f"failed {measure_of(kit.family, 'requests')}"
+        measure = f"failed {measure_of(queries.family, 'requests')}"
     elif formula.unit is not Unit.PER_SECOND:
         return replace(formula, measure=f"peak {measure}", summary="max")
     elif not _is_rate(template):
@@ -107,75 +144,46 @@ def _tally(quantity: Quantity, formula: Formula, kit: FamilyQueries) -> Formula 
     elif quantity is Quantity.REQUESTS:
         measure = measure.replace("traffic", "requests")
     template = re.sub(r"\brate\((?=[\w:]+\{)", "increase(", template)
-    return Formula(measure, Unit.COUNT, f"round({template})", formula.rank, _ESTIMATE)
-
-
-def figures_of(
-    measurer: Measurer,
-    censuses: Sequence[FamilySeries],
-    wanted: FigureRequest,
-    services: Sequence[str],
-    window: Span,
-) -> list[Figure]:
-    """Each service's figure comes from the first family that has one, once for each protocol."""
-    choices = [
-        (census, formula)
-        for census in censuses
-        for probe in census.kit.probes
-        if (formula := formula_of(wanted, census.kit, probe))
-    ]
-    found: list[Figure] = []
-    protocols: defaultdict[str, set[str | None]] = defaultdict(set)
-    for census, formula in sorted(choices, key=lambda choice: choice[1].rank):
-        family, members = census.kit.family, defaultdict(list)
-        protocol = family.protocol if census.kit.requests and not family.seen else None
-        for member in census.members:
-            service = measurer.directory.key(member.sighting)
-            if service and (service in services or not services):
-                had = protocols[service]
-                if not had or (protocol is not None and had.isdisjoint({protocol, None})):
-                    members[service].append(member)
-        asking = _FigureQuery(measurer, census, formula, wanted, window)
-        for figure in asking.each(members, charted=True) if services else asking.all(members):
-            protocols[figure.service].add(protocol)
-            found.append(figure)
-    return found
+    return _Formula(measure, Unit.COUNT, f"round({template})", formula.rank, _INCREASE_DEFINITION)
 
 
 @dataclass(frozen=True)
 class _FigureQuery:
     measurer: Measurer
-    census: FamilySeries
-    formula: Formula
-    wanted: FigureRequest
+    discovery: FamilySeries
+    formula: _Formula
+    request: FigureRequest
     window: Span
 
-    def each(self, members: Mapping[str, list[FamilyMember]], charted: bool) -> list[Figure]:
-        asked = side_by_side(partial(self._one, charted), list(members.items()), PARALLEL_QUERIES)
-        return [figure for figure in asked if figure]
+    def per_service(self, members: Mapping[str, list[FamilyMember]], charted: bool) -> list[Figure]:
+        figures = side_by_side(
+            partial(self._figure, charted), list(members.items()), PARALLEL_QUERIES
+        )
+        return [figure for figure in figures if figure]
 
-    def all(self, members: Mapping[str, list[FamilyMember]]) -> list[Figure]:
-        """One query, but for a service with several sets of labels, whose rows do not add up."""
-        found = self.each({name: own for name, own in members.items() if len(own) > 1}, False)
-        if not (single := {name: own[0] for name, own in members.items() if len(own) == 1}):
-            return found
-        by = list(map(grouped, self.census.labels))
+    def together(self, members: Mapping[str, list[FamilyMember]]) -> list[Figure]:
+        """Send one query for all. A service with several sets of labels needs its own."""
+        several = {name: group for name, group in members.items() if len(group) > 1}
+        figures = self.per_service(several, charted=False)
+        if not (single := {name: group[0] for name, group in members.items() if len(group) == 1}):
+            return figures
+        by = list(map(grouped, self.discovery.labels))
         names = {tuple(member.labels.values()): name for name, member in single.items()}
-        shape = QueryShape(by, self.census.matchers, 0, 0, self.census.copies)
+        shape = QueryShape(by, self.discovery.matchers, 0, 0, self.discovery.copies)
         scrape = max(member.scrape for member in single.values())
         for row, figure in self._evaluate(self.formula.template, shape, scrape):
             if service := names.get(tuple(row.labels.get(label, "") for label in by)):
-                found.append(figure.model_copy(update={"service": service}))
-        return found
+                figures.append(figure.model_copy(update={"service": service}))
+        return figures
 
-    def _one(self, charted: bool, named: tuple[str, list[FamilyMember]]) -> Figure | None:
-        (service, members), census = named, self.census
-        template, matchers = self.formula.template.replace(" by ($by)", ""), census.matchers
+    def _figure(self, charted: bool, named: tuple[str, list[FamilyMember]]) -> Figure | None:
+        (service, members), discovery = named, self.discovery
+        template, matchers = self.formula.template.replace(" by ($by)", ""), discovery.matchers
         if len(members) == 1:
-            matchers = (*_selecting(members[0]), *matchers)
+            matchers = (*_member_matchers(members[0]), *matchers)
         else:
-            template = for_either(template, list(map(_selecting, members)))
-        shape = QueryShape([], matchers, 0, 0, census.copies)
+            template = match_any(template, list(map(_member_matchers, members)))
+        shape = QueryShape([], matchers, 0, 0, discovery.copies)
         scrape = max(member.scrape for member in members)
         for _, figure in self._evaluate(template, shape, scrape):
             curve = self._chart(template, shape, scrape) if charted else None
@@ -184,18 +192,18 @@ class _FigureQuery:
 
     def _evaluate(self, template: str, shape: QueryShape, scrape: int) -> list[tuple[Row, Figure]]:
         formula, window, render = self.formula, self.window, self.measurer.dialect.render
-        grid = replace(grid_for(window, scrape, _LOOKS), span=window)
-        if formula.whole and self.wanted.over is Over.WHOLE:
+        grid = replace(grid_for(window, scrape, _SAMPLE_POINTS), span=window)
+        if formula.whole and self.request.over is Over.WHOLE:
             promql = render(template, replace(shape, window=int(window.seconds), step=grid.step))
             definition = formula.whole
         else:
-            around, definition = formula.over(self.wanted.over, grid)
+            wrapper, definition = formula.over(self.request.over, grid)
             sampled = render(template, replace(shape, window=grid.window, step=grid.step))
-            promql = around.format(sampled)
+            promql = wrapper.format(sampled)
         figure = partial(
             Figure,
             service="",
-            measure=self.wanted.titled(formula.measure),
+            measure=self.request.titled(formula.measure),
             unit=formula.unit,
             definition=definition,
             query=promql,
@@ -207,17 +215,21 @@ class _FigureQuery:
     def _chart(self, template: str, shape: QueryShape, scrape: int) -> Curve | None:
         window = self.window
         step = max(scrape, int(window.seconds // CHART_CELLS))
-        reach = math.ceil(max(step + scrape, 2.5 * scrape))
+        lookback = math.ceil(max(step + scrape, 2.5 * scrape))
         span = Span(window.end - max(0, window.seconds // step - 1) * step, window.end)
-        promql = self.measurer.dialect.render(template, replace(shape, window=reach, step=step))
-        share = step / reach if self.formula.whole and self.formula.unit is Unit.COUNT else 1
+        promql = self.measurer.dialect.render(template, replace(shape, window=lookback, step=step))
+        share = step / lookback if self.formula.whole and self.formula.unit is Unit.COUNT else 1
         for row in self.measurer.api.query_range(promql, span, step):
             return curve_of(row.times, row.values * share, window, step)
         return None
 
 
-def _selecting(member: FamilyMember) -> list[str]:
+def _member_matchers(member: FamilyMember) -> list[str]:
     return [
         matcher_for(label, [value]) if value else f'{label}=""'
         for label, value in member.labels.items()
     ]
+
+
+def _is_rate(template: str) -> bool:
+    return "$range" in template or "$native" in template

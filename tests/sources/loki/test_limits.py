@@ -127,7 +127,7 @@ def test_a_service_that_stops_logging(strict_loki, ask, tmp_path):
     assert "logs stopped after 11:59" in run.report["summary"]
 
 
-def test_loud_logs_are_gauged_and_not_counted_line_by_line(strict_loki, ask, tmp_path, monkeypatch):
+def test_large_logs_are_estimated_and_not_counted(strict_loki, ask, tmp_path, monkeypatch):
     monkeypatch.setattr("opsagent.sources.loki.source._MAX_BYTES_COUNTED_IN_FULL", 1000)
     scene = Telemetry(tmp_path).log("cart", "INFO ok {n}", 10).log("cart", POOL, 20, since=0)
     servers.push(strict_loki, scene.log("pay", "INFO ok {n}", 10, until=0).lines, tenant="loud")
@@ -192,7 +192,9 @@ def test_streams_that_lack_a_label_are_not_those_that_have_it(push, ask):
     assert [suspect["labels"] for suspect in ask("some").report["suspects"]] == [{}]
 
 
-def test_a_storm_in_the_middle_of_the_window_is_gauged(strict_loki, ask, tmp_path, home):
+def test_a_storm_in_the_middle_of_the_window_counts_against_the_budget(
+    strict_loki, ask, tmp_path, home
+):
     scene = Telemetry(tmp_path).log("cart", "INFO ok {n}", 5).log("pay", "INFO ok {n}", 5)
     scene.log("pay", POOL + " x" * 400, 150, since=0, until=20 * MINUTE)
     servers.push(strict_loki, scene.lines, tenant="storm")

@@ -11,7 +11,7 @@ from opsagent.sources.loki.api import shards
     st.integers(3, 9),
 )
 def test_each_value_is_in_one_shard_and_no_shard_is_over_the_limit(series, limit):
-    groups = [{v for v in series if re.fullmatch(one, v)} for one in shards(series, limit)]
+    groups = [{v for v in series if re.fullmatch(pattern, v)} for pattern in shards(series, limit)]
 
     assert sorted(value for group in groups for value in group) == sorted(series)
     assert all(sum(series[value] for value in group) <= limit for group in groups)

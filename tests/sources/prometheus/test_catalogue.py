@@ -1,9 +1,9 @@
 import promql_parser
 import pytest
 
-from opsagent.sources.prometheus.api import WORKLOAD, Dialect, QueryShape, metrics_in
-from opsagent.sources.prometheus.catalogue import kits_of, load_catalogue
-from opsagent.sources.prometheus.uncatalogued import generic_kits
+from opsagent.sources.prometheus.catalogue import family_queries, load_catalogue
+from opsagent.sources.prometheus.promql import WORKLOAD, Dialect, QueryShape, metrics_in
+from opsagent.sources.prometheus.uncatalogued import generic_queries
 from tests.support.stand_ins import serving
 
 UNKNOWN = {
@@ -15,9 +15,10 @@ UNKNOWN = {
 
 
 def test_each_unknown_metric_is_queried_as_its_type_demands():
-    kits, unread = generic_kits(UNKNOWN, set(), Dialect(UNKNOWN, ["job"]))
+    query_sets, unread = generic_queries(UNKNOWN, set(), Dialect(UNKNOWN, ["job"]))
 
-    assert {probe.meaning.measure: probe.meaning.unit for kit in kits for probe in kit.probes} == {
+    meanings = [probe.meaning for queries in query_sets for probe in queries.probes]
+    assert {meaning.measure: meaning.unit for meaning in meanings} == {
         "p99 of a_duration_seconds": "seconds",
         "rate of a_duration_seconds": "per_second",
         "mean of b_latency_seconds": "seconds",
@@ -39,7 +40,9 @@ def test_every_query_parses_and_narrows_each_of_its_selectors(name):
     dialect = Dialect([*metrics, *family.requests, *family.failures], ["replica", "code"])
     shape = QueryShape([f"{WORKLOAD}pod"], ['team="a}$by"'], 60, 30)
 
-    probes = [probe for kit in kits_of(name, family, dialect) for probe in kit.probes]
+    probes = [
+        probe for queries in family_queries(name, family, dialect) for probe in queries.probes
+    ]
 
     assert len(probes) >= max(1, len(family.signals))
     for query in (dialect.render(probe.query, shape) for probe in probes):
@@ -54,7 +57,7 @@ def test_every_query_parses_and_narrows_each_of_its_selectors(name):
 
 
 @pytest.mark.parametrize(
-    ("toml", "said"),
+    ("toml", "message"),
     [
         ("[catalogue.micrometr]\nwhere = 'a=\"b\"'", "Did you mean micrometer?"),
         ("[catalogue.mine]\nrequest = 'x_total'", "catalogue.mine.request.\nTry: requests"),
@@ -65,12 +68,12 @@ def test_every_query_parses_and_narrows_each_of_its_selectors(name):
         ("catalogue.mine = 3", "catalogue.mine in"),
     ],
 )
-def test_a_wrong_addition_is_refused_with_its_key(investigate, home, toml, said):
+def test_a_wrong_addition_is_refused_with_its_key(investigate, home, toml, message):
     (home / "config.toml").write_text(toml)
 
     with serving(lambda request: request.answer(500, "")) as url:
         run = investigate("what broke?", "--prometheus", url)
 
     assert run.code == 2
-    assert said in run.err
+    assert message in run.err
     assert "config.toml" in run.err

@@ -1,20 +1,20 @@
 import pytest
 
 from opsagent.errors import ToolRefusedError
-from opsagent.sources.prometheus.api import vet
+from opsagent.sources.prometheus.promql import check_query
 from opsagent.util.units import Span
 
 SPAN = Span(0, 6300)
 
 
 def test_the_longest_range_follows_the_span():
-    vet("sum by (a) (rate(x[30m]))", SPAN)
+    check_query("sum by (a) (rate(x[30m]))", SPAN)
     with pytest.raises(ToolRefusedError, match="too long"):
-        vet("sum by (a) (rate(x[30m]))", Span(0, 600))
+        check_query("sum by (a) (rate(x[30m]))", Span(0, 600))
 
 
 @pytest.mark.parametrize(
-    ("query", "said"),
+    ("query", "message"),
     [
         ("sum(", "not PromQL"),
         ("vector(1)", "needs a metric name"),
@@ -31,6 +31,6 @@ def test_the_longest_range_follows_the_span():
     ],
     ids=lambda value: value[:30],
 )
-def test_a_refusal_says_what_to_change(query, said):
-    with pytest.raises(ToolRefusedError, match=said):
-        vet(query, SPAN)
+def test_a_refusal_says_what_to_change(query, message):
+    with pytest.raises(ToolRefusedError, match=message):
+        check_query(query, SPAN)

@@ -262,7 +262,9 @@ def test_one_suspect_whose_queries_give_its_figures(ask, server, asked, verdict,
     run = ask(*asked.split())
 
     assert (run.report["verdict"], run.cause) == (verdict, (service, kind))
-    assert [one["full_name"] or one["service"] for one in run.report["suspects"]] == [service]
+    assert [suspect["full_name"] or suspect["service"] for suspect in run.report["suspects"]] == [
+        service
+    ]
     for fact in run.report["evidence"]:
         if fact["abnormal"] and fact["onset"] and fact["during"] and not fact["ended"]:
             span = {"start": fact["onset"], "end": run.report["scope"]["end"], "step": 30}

@@ -8,11 +8,11 @@ SCENES = Scenes()
 SERVICES = ("cart", "mail", "search")
 
 
-def cluster(homes):
+def cluster(nodes):
     def write(out, step):
         out.gauge("node_memory_MemTotal_bytes", {"node": "n1"}, 8e9)
         out.gauge("node_memory_MemAvailable_bytes", {"node": "n1"}, step(5e9, 1e8))
-        for name, node in (homes or dict.fromkeys(SERVICES)).items():
+        for name, node in (nodes or dict.fromkeys(SERVICES)).items():
             pod = {"namespace": "shop", "pod": f"{name}-7d9f8b6c4-x2x9b"}
             if name in SERVICES:
                 labels = pod | {"application": name, "status": "200"}
@@ -43,6 +43,6 @@ def test_placement_settles_whether_the_node_hurt_them(
 ):
     run = investigate("what broke?", "--prometheus", server, "--at", SCENES.onset(scene))
 
-    [node] = [one for one in run.report["suspects"] if one["service"] == "n1"]
+    [node] = [suspect for suspect in run.report["suspects"] if suspect["service"] == "n1"]
     assert (node["confidence"], tuple(node["affects"])) == (confidence, victims)
     assert not run.report["degraded"]

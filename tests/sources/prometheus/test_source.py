@@ -92,7 +92,7 @@ def secrets(out, step):
 
 @pytest.fixture(scope="module")
 def prometheus(tmp_path_factory):
-    texts = (exposed(*one) for one in SCENES.values())
+    texts = (exposed(*entry) for entry in SCENES.values())
     folder = tmp_path_factory.mktemp("prometheus")
     with servers.prometheus(folder, texts) as url:
         yield url
@@ -184,32 +184,32 @@ def test_a_path_prefix_is_kept_and_a_warning_marks_the_answer_partial(ask, prome
 
 
 @pytest.mark.parametrize(
-    ("status", "said"), [(422, "would load too many samples"), (503, "query timed out")]
+    ("status", "message"), [(422, "would load too many samples"), (503, "query timed out")]
 )
-def test_one_refused_query_costs_only_its_own_signal(ask, prometheus, status, said):
-    def stingy(request):
+def test_one_refused_query_costs_only_its_own_signal(ask, prometheus, status, message):
+    def refusing(request):
         if "histogram_quantile" in request.path:
-            request.answer(status, {"status": "error", "error": said})
+            request.answer(status, {"status": "error", "error": message})
         else:
             request.answer(200, requests.get(prometheus + request.path, timeout=30).text)
 
-    with stand_ins.serving(stingy) as url:
+    with stand_ins.serving(refusing) as url:
         run = ask("otel", url=url)
 
     assert run.cause == ("checkout", "errors")
     assert run.report["degraded"]
     assert "Could not measure p99 latency" in run.gaps
-    assert said in run.gaps
+    assert message in run.gaps
 
 
 @pytest.mark.parametrize("slow", ["histogram_quantile", "topk"])
 def test_one_query_that_hangs_does_not_cost_the_others(ask, prometheus, slow):
-    def sluggish(request):
+    def hanging(request):
         if slow in request.path:
             return request.hang()
         return request.answer(200, requests.get(prometheus + request.path, timeout=30).text)
 
-    with stand_ins.serving(sluggish) as url:
+    with stand_ins.serving(hanging) as url:
         run = ask("no_buckets" if slow == "topk" else "otel", "--timeout", 5, url=url)
 
     assert (run.report["verdict"], run.report["degraded"]) == ("incident", True)
@@ -227,7 +227,9 @@ def test_a_models_own_promql_is_shown_and_marked_but_never_ranked(ask, model):
     [curve] = [fact for fact in run.facts("api", "other") if fact["tool"]]
     assert (curve["before"], curve["during"], curve["model_written"]) == (1, 900, True)
     assert curve["statement"].startswith("Model-written query, not ranked")
-    assert curve["id"] not in [id_ for one in run.report["suspects"] for id_ in one["evidence"]]
+    assert curve["id"] not in [
+        id_ for suspect in run.report["suspects"] for id_ in suspect["evidence"]
+    ]
     assert "Model-written" not in model.asked("summary")[0].text
 
 

@@ -327,7 +327,7 @@ def test_a_single_bad_part_is_named(ask, scene, kind, part):
     assert all(name in ask(scene, "--format", "terminal").out for name in part.values())
 
 
-def test_among_many_services_the_p99_is_read_where_the_mean_stirs(ask, home):
+def test_among_many_services_the_p99_is_read_where_the_mean_changes(ask, home):
     run = ask("many_services", "--audit", "audit.jsonl")
 
     assert run.cause == ("tail", "latency")
@@ -379,7 +379,7 @@ def test_a_user_adds_a_signal_and_overrides_one(ask, home):
 
 
 @pytest.mark.parametrize("team", ["lasting", "brief"])
-def test_a_day_long_window_takes_one_fine_look(ask, home, team):
+def test_a_day_long_window_gets_one_fine_grained_pass(ask, home, team):
     onset = SCENES.onset("long_window")
     when = ("--since", "24h", "--now", onset + 4 * HOUR, "--label", f"team={team}")
 
