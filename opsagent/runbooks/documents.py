@@ -1,6 +1,5 @@
 """Finds runbook files, and splits each by its headings."""
 
-import json
 import os
 import re
 import stat
@@ -10,10 +9,9 @@ from pathlib import Path, PurePosixPath
 
 from opsagent.domain.events import Context
 from opsagent.errors import SourceError
-from opsagent.util.text import one_line, printable
+from opsagent.util.text import detect_encoding, one_line, printable
 
 _SUFFIXES = (".md", ".markdown", ".mdx", ".txt", ".text", ".rst")
-_TWO_HAN = re.compile(rb"[\xa1-\xfe]{4}")
 _MAX_BYTES = 1_000_000  # some 300 pages: more is a dump, not a runbook
 
 _FRONT_MATTER = re.compile(r"(---|\+\+\+)[ \t]*\n(?=[\w-]+ *[:=])(.*?\n)\1[ \t]*(?:\n|$)", re.S)
@@ -104,19 +102,13 @@ def read(file: RunbookFile) -> tuple[str, str]:
         return "", f"was skipped: {error.strerror}"
     if len(data) > _MAX_BYTES:
         return "", "was skipped: it is over 1 MB"
-    text = data.decode(json.detect_encoding(data), errors="replace")
+    encoding = detect_encoding(data, allow_gb18030=True)
+    text = data.decode(encoding, errors="replace")
     if "\0" in text and text.count("\0") + text.count("\ufffd") > len(text) / 100:  # not a stray
         return "", "was skipped: it is not text"
-    if "\ufffd" in text and (chinese := _as_gbk(data, text)):
-        return printable(chinese), "is not UTF-8, so it was read as GBK"
+    if encoding == "gb18030" and not text.isascii():
+        return printable(text), "is not UTF-8, so it was read as GBK"
     return printable(text), "is not UTF-8, so some characters were lost" * ("\ufffd" in text)
-
-
-def _as_gbk(data: bytes, as_utf8: str) -> str | None:
-    """What Chinese Windows saves. A stray byte or a Western accent is no sign of it."""
-    mostly_lost = 2 * as_utf8.count("\ufffd") > sum(not one.isascii() for one in as_utf8)
-    text = data.decode("gb18030", errors="replace")
-    return text if mostly_lost and "\ufffd" not in text and _TWO_HAN.search(data) else None
 
 
 @dataclass(frozen=True, slots=True)

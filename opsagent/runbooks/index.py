@@ -27,7 +27,7 @@ CREATE INDEX by_file ON sections (file);
 CREATE VIRTUAL TABLE terms USING fts5(heading, above, body, tokenize = 'ascii');
 """
 
-_FORMAT = 2  # raise it when splitting, stemming or the tables change
+_FORMAT = 3  # raise it when decoding, splitting, stemming or the tables change
 _MAX_KEPT = 16  # indexes, one for each set of folders and context
 _DAMAGE = (sqlite3.Error, OSError, ValueError, MemoryError)
 

@@ -1,18 +1,15 @@
 """Finds the settings files and reads them. It is light, as shell completion imports it."""
 
 import io
-import json
 import os
 import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from opsagent.errors import UsageError
-
-if TYPE_CHECKING:
-    pass
+from opsagent.util.text import detect_encoding
 
 ENV_FILE = Path(".env")
 UNDECODED = re.compile("[\0\udc80-\udcff]")
@@ -31,7 +28,7 @@ def read_text(path: Path, *, optional: bool = False) -> str:
     """Bytes that do not decode are kept, for `UNDECODED` to find where they matter."""
     try:
         data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data), errors="surrogateescape")
+        text = data.decode(detect_encoding(data), errors="surrogateescape")
     except OSError as error:
         if optional and isinstance(error, FileNotFoundError | NotADirectoryError):
             return ""

@@ -86,7 +86,8 @@ def test_a_refusal_names_the_contexts_own_setting(home, investigate):
 
 
 def test_names_are_listed_without_pydantic_or_errors(home):
-    code = "import sys, opsagent.settings as s; print(s.context_names(), 'pydantic' in sys.modules)"
+    code = "import sys, opsagent.settings.files as f; "
+    code += "print(f.context_names(), 'pydantic' in sys.modules)"
     listed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert listed.stdout == "['prod', 'staging'] False\n"
 

@@ -22,6 +22,7 @@ from typing import Any, BinaryIO, NamedTuple, cast
 
 from opsagent.domain.evidence import Gap
 from opsagent.errors import UsageError
+from opsagent.util.text import detect_encoding
 from opsagent.util.units import counted
 
 MAX_LINE_CHARACTERS = 1_000_000
@@ -135,6 +136,7 @@ class Input:
         self.on_read: Callable[[int], None] = lambda position: None
         self._pipe: BinaryIO | None = None
         self._piped = SpillBuffer()
+        self._encoding = ""
         try:
             self._look()
         except OSError as error:
@@ -162,7 +164,7 @@ class Input:
                 binary = gzip.GzipFile(fileobj=raw) if packed else raw
                 decoder, unpacked = None, 0
                 while block := binary.read(_BLOCK):
-                    decoder = decoder or _decoder(block)
+                    decoder = decoder or self._decoder(block)
                     unpacked += len(block)
                     check_size(self.name, unpacked, raw.tell())
                     self.on_read(raw.tell())
@@ -195,6 +197,11 @@ class Input:
         if rest:
             yield [rest]
 
+    def _decoder(self, first_block: bytes) -> io.IncrementalNewlineDecoder:
+        self._encoding = self._encoding or detect_encoding(first_block)
+        decoder = codecs.getincrementaldecoder(self._encoding)("replace")
+        return io.IncrementalNewlineDecoder(decoder, translate=True)
+
     def _open(self) -> io.BufferedReader:
         if self._pipe:
             return io.BufferedReader(_Replay(self._pipe, self._piped))
@@ -221,24 +228,6 @@ class _Replay(io.RawIOBase):
         view[: len(data)] = data
         self._position += len(data)
         return len(data)
-
-
-def _decoder(start: bytes) -> io.IncrementalNewlineDecoder:
-    utf16 = start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    encoding = "utf-16" if utf16 else _without_a_mark(start[:32])
-    decoder = codecs.getincrementaldecoder(encoding)("replace")
-    return io.IncrementalNewlineDecoder(decoder, translate=True)
-
-
-def _without_a_mark(start: bytes) -> str:
-    """In UTF-16, every other byte of a date or a heading is zero."""
-    for encoding, zeros, text in (
-        ("utf-16-le", start[1::2], start[::2]),
-        ("utf-16-be", start[::2], start[1::2]),
-    ):
-        if zeros and not any(zeros) and all(text):
-            return encoding
-    return "utf-8-sig"
 
 
 def unreadable(path: Path, error: OSError) -> UsageError:

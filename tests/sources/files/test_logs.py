@@ -63,6 +63,21 @@ def test_the_service_comes_from_the_name(opened, name, service):
     assert opened({name: gzip.compress(f"{ISO} up".encode())}).lines[0][1] == service
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("padding", range(4))
+def test_a_character_may_straddle_the_end_of_the_first_block(opened, encoding, padding):
+    texts = ["x" * padding + "😀" * 17_000, "连接池耗尽"]
+    data = "".join(f"{ISO} {text}\n" for text in texts).encode(encoding)
+
+    assert [line[2] for line in opened({"api.log": data}).lines] == texts
+
+
+def test_damage_and_late_chinese_leave_a_log_utf8(opened):
+    data = bytes(301) + f"\n{ISO} up".encode() * 5000 + b"\xff\n" + f"{ISO} 连接池耗尽".encode()
+
+    assert [line[2] for line in opened({"api.log": data}).lines[-2:]] == ["up\ufffd", "连接池耗尽"]
+
+
 def test_the_service_flag_names_a_lone_file_but_not_one_of_several(opened):
     files = {"out.log": f"{ISO} up"}
 
