@@ -5,6 +5,7 @@ import re
 
 MASK = "[masked]"
 
+_UTF8 = "utf-8-sig"  # reads UTF-8 with or without a byte-order mark
 # Damaged UTF-8 and Western accents that happen to be valid GB18030 score below this.
 _MIN_CONFIDENCE = 0.03
 # UTF-16 shows best in the ASCII of a first timestamp or header.
@@ -36,8 +37,8 @@ def detect_encoding(data: bytes, *, allow_gb18030: bool = False) -> str:
     Allow GB18030 only for a whole file: a first block cannot show that the rest is not UTF-8.
     """
     candidates = {"utf-8", json.detect_encoding(data), *["gb18030"] * allow_gb18030}
-    if len(candidates) == 1:  # the usual case, so it is spared a slow import
-        return "utf-8"
+    if candidates <= {"utf-8", _UTF8}:  # the usual case, so it is spared a slow import
+        return _UTF8
     import chardet
 
     guess = chardet.detect(
@@ -46,7 +47,8 @@ def detect_encoding(data: bytes, *, allow_gb18030: bool = False) -> str:
         no_match_encoding="utf-8",
         compat_names=False,
     )
-    return (guess["confidence"] >= _MIN_CONFIDENCE and guess["encoding"]) or "utf-8"
+    encoding = guess["encoding"] if guess["confidence"] >= _MIN_CONFIDENCE else None
+    return encoding if encoding and encoding != "utf-8" else _UTF8
 
 
 def printable(text: str) -> str:

@@ -66,6 +66,7 @@ def test_one_line_fits(text, limit):
     assert len(line.splitlines()) <= 1
 
 
+UTF8 = "utf-8-sig"
 LINES = ["2026-02-10T12:00:00Z INFO ok", "\x1b[31mERROR\x1b[0m", "A=1", "Größe", "连接池耗尽 😀"]
 DAMAGE = [b"\0", b"\0" * 301, b"\x80", b"\xc3", b"\xe9", b"\xff"]
 documents = st.lists(st.sampled_from(LINES), min_size=1, max_size=20).map("\n".join)
@@ -78,14 +79,14 @@ def test_utf8_is_recognised_however_it_is_damaged_or_cut(text, damage):
     for at, junk in damage:
         data = data[:at] + junk + data[at:]
     for sample in (data, data[:-1], data[:-2]):
-        assert detect_encoding(sample) == detect_encoding(sample, allow_gb18030=True) == "utf-8"
+        assert {detect_encoding(sample), detect_encoding(sample, allow_gb18030=True)} == {UTF8}
 
 
 @quick
 @given(documents, st.sampled_from([1, 2, 3, 4, 301, 70_000]), st.booleans())
 def test_a_log_that_starts_with_nuls_is_utf8(text, nuls, allow_gb18030):
     data = bytes(nuls) + f"{LINES[0]}\n".encode() * 8 + text.encode()
-    assert detect_encoding(data, allow_gb18030=allow_gb18030) == "utf-8"
+    assert detect_encoding(data, allow_gb18030=allow_gb18030) == UTF8
 
 
 @quick
@@ -100,8 +101,9 @@ def test_every_unicode_form_is_read_back(text, form):
 @pytest.mark.parametrize("encoding", ["utf-8", "gb18030"])
 def test_chinese_is_recognised_however_late_it_comes(encoding, english_lines):
     text = "Restart the consumer and wait.\n" * english_lines + "连接池耗尽，请重启服务。"
-    assert detect_encoding(text.encode(encoding), allow_gb18030=True) == encoding
-    assert detect_encoding(text.encode(encoding)) == "utf-8"
+    data = text.encode(encoding)
+    assert data.decode(detect_encoding(data, allow_gb18030=True)) == text
+    assert detect_encoding(data) == UTF8
 
 
 def test_plain_utf8_does_not_import_the_detector():
