@@ -25,68 +25,42 @@ from opsagent.errors import UsageError
 from opsagent.util.text import detect_encoding
 from opsagent.util.units import counted
 
-MAX_LINE_CHARACTERS = 1_000_000
-MAX_NESTING = 100
-MAX_BYTES = 10_000_000_000
-# Real logs shrink some 5 to 50 times. The ratio is not held against a small file.
-MAX_PACKING, ALWAYS_UNPACKED_BYTES = 200, 16_000_000
-MAX_SERIES = 100_000
-_NOT_A_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[^][{}"]++')
-
-_MAX_BYTES_IN_MEMORY = 16_000_000
-
 STDIN = Path("-")
-_BLOCK = 1 << 16
+MAX_NESTING = 100
+MAX_HEADER_LINES = 10  # a CSV header must be among this many first lines
+_MAX_LINE_CHARACTERS = 1_000_000
+_MAX_LARGE_VALUE_CHARACTERS = 32_000_000
+_MAX_FILE_BYTES = 10_000_000_000
+# Real logs compress 5 to 50 times. A small file may have any ratio.
+_MAX_COMPRESSION_RATIO, _RATIO_EXEMPT_BYTES = 200, 16_000_000
+_MAX_SERIES = 100_000
+_MAX_BYTES_IN_MEMORY = 16_000_000
+# More unreadable lines than this could hide an incident, so they degrade the report.
+_MAX_HARMLESS_REJECT_SHARE = 0.05
+_BLOCK_BYTES = 1 << 16
+_DELIMITERS = ",;\t|"
 
-# Its group holds the labels that it leaves off the lines.
-CHATTER = re.compile(
+# People save logcli's standard error along with its output. Group 1 holds the common labels.
+LOGCLI_STDERR = re.compile(
     r"[\d/]{10} [\d:]{8} (?:https?://\S+/loki/api/|Common labels: (\{.*\})$|Ignoring labels)"
     r"|(?:Ingester|Querier|Cache|Summary|Index)\.[\w.]++ \t"  # --stats
 )
-_PREAMBLE = re.compile(rf"(?:(?:{CHATTER.pattern}).*+\n)*+", re.MULTILINE)
-
-_MAX_LARGE_CHARACTERS = 32_000_000
+_LOGCLI_PREAMBLE = re.compile(rf"(?:(?:{LOGCLI_STDERR.pattern}).*+\n)*+", re.MULTILINE)
+_NOT_A_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[^][{}"]++')
 _TOKEN = re.compile(r"[^ \t\n]")
-
-# More unreadable lines than this could hide an incident, so they degrade the report.
-_HARMLESS_SHARE = 0.05
-
-_DELIMITERS = ",;\t|"
+decode_json = json.JSONDecoder(strict=False).raw_decode
 
 
 class LimitError(UsageError):
-    """Never a reason to skip a line and go on."""
+    """The input exceeds a limit. This stops the run; the line is never just skipped."""
 
 
-def check_size(name: str, unpacked: int, packed: int) -> None:
-    if unpacked > MAX_BYTES:
-        raise LimitError(
-            f"{name} holds over {MAX_BYTES // 10**9} GB.", "Cut it to the hours that matter."
-        )
-    if unpacked > max(ALWAYS_UNPACKED_BYTES, MAX_PACKING * packed):
-        raise LimitError(
-            f"{name} unpacks to over {MAX_PACKING} times its size.",
-            "If that is as it should be, unpack it first.",
-        )
+class AmbiguousError(ValueError):
+    """A value with two readings. Skipping it would lose data, and guessing could mislead."""
 
-
-def check_nesting(json_text: str, name: str, line_number: int) -> None:
-    if json_text.count("[") + json_text.count("{") <= MAX_NESTING:
-        return
-    steps = (1 if bracket in "[{" else -1 for bracket in _NOT_A_BRACKET.sub("", json_text))
-    if any(depth > MAX_NESTING for depth in accumulate(steps)):
-        raise LimitError(
-            f"{name}, line {line_number}: JSON nested over {MAX_NESTING} levels deep.",
-            "Remove that record.",
-        )
-
-
-def check_series(count: int, name: str) -> None:
-    if count > MAX_SERIES:
-        raise LimitError(
-            f"{name} brings the files to over {MAX_SERIES:,} series or log streams.",
-            "Export fewer services, or sum away labels such as ids.",
-        )
+    def __init__(self, problem: str, fix: str) -> None:
+        super().__init__(problem)
+        self.fix = fix
 
 
 class Slot(NamedTuple):
@@ -95,11 +69,13 @@ class Slot(NamedTuple):
 
 
 class SpillBuffer:
+    """Stores bytes in memory while they are few, then in a private temporary file."""
+
     def __init__(self) -> None:
         self.size = 0
         self._file = tempfile.SpooledTemporaryFile(_MAX_BYTES_IN_MEMORY)  # noqa: SIM115
-        self._lock = Lock()  # tasks read side by side
-        weakref.finalize(self, _discard, self._file)
+        self._lock = Lock()  # tasks read concurrently
+        weakref.finalize(self, _close_quietly, self._file)
 
     def put(self, data: bytes) -> Slot:
         with self._lock:
@@ -121,12 +97,9 @@ class SpillBuffer:
             return self._file.read(slot.size)
 
 
-def _discard(file: "tempfile.SpooledTemporaryFile[bytes]") -> None:
-    with suppress(OSError):  # a full disk has been reported already
-        file.close()
-
-
 class Input:
+    """A file, a pipe or standard input, as text that can be read more than once."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.name = "standard input" if path == STDIN else str(path)
@@ -138,35 +111,35 @@ class Input:
         self._piped = SpillBuffer()
         self._encoding = ""
         try:
-            self._look()
+            self._inspect()
         except OSError as error:
-            raise unreadable(path, error) from error
-        # Neither standard input nor the shell's <(…) has a name that says anything.
+            raise read_error(path, error) from error
+        # Neither standard input nor the shell's <(…) has a meaningful name.
         nameless = path == STDIN or str(path).startswith(("/dev/stdin", "/dev/fd/", "/proc/"))
         self.stem = "" if nameless else path.name
 
-    def _look(self) -> None:
+    def _inspect(self) -> None:
         if self.path == STDIN:
             if sys.stdin is None or sys.stdin.isatty():
                 raise UsageError("Nothing is piped to --from -.", "Pipe logs in, or name a file.")
             self._pipe = sys.stdin.buffer
         elif stat.S_ISREG((status := self.path.stat()).st_mode):
             self.size, self.modified = status.st_size, status.st_mtime
-            check_size(self.name, self.size, self.size)
+            _check_size(self.name, self.size, self.size)
         else:
             self._pipe = self.path.open("rb")
 
     def blocks(self) -> Iterator[str]:
-        """The text in pieces, with every kind of line end as a newline."""
+        """Yield the unpacked text in blocks, with every kind of line ending as a newline."""
         try:
             with self._open() as raw:
                 packed = raw.peek(2)[:2] == b"\x1f\x8b"
                 binary = gzip.GzipFile(fileobj=raw) if packed else raw
                 decoder, unpacked = None, 0
-                while block := binary.read(_BLOCK):
+                while block := binary.read(_BLOCK_BYTES):
                     decoder = decoder or self._decoder(block)
                     unpacked += len(block)
-                    check_size(self.name, unpacked, raw.tell())
+                    _check_size(self.name, unpacked, raw.tell())
                     self.on_read(raw.tell())
                     yield decoder.decode(block)
                 if decoder:
@@ -175,24 +148,24 @@ class Input:
             problem = f"{self.name} is cut off or damaged: {error}."
             raise UsageError(problem, "Export it again.") from error
         except OSError as error:
-            raise unreadable(self.path, error) from error
+            raise read_error(self.path, error) from error
 
     def lines(self) -> Iterator[str]:
-        """Without their ends."""
+        """Yield the lines without their line endings."""
         return chain.from_iterable(self.line_batches())
 
     def line_batches(self) -> Iterator[list[str]]:
-        rest, passed = "", 0
+        rest, lines_read = "", 0
         for block in self.blocks():
             lines = (rest + block).split("\n")
-            if len(lines[0]) > MAX_LINE_CHARACTERS:  # no other can be: a block is shorter
+            if len(lines[0]) > _MAX_LINE_CHARACTERS:  # only the first can span blocks
                 raise LimitError(
-                    f"{self.name}, line {passed + 1}: a line of over "
-                    f"{MAX_LINE_CHARACTERS:,} characters.",
+                    f"{self.name}, line {lines_read + 1}: a line of over "
+                    f"{_MAX_LINE_CHARACTERS:,} characters.",
                     "Export one record a line.",
                 )
             rest = lines.pop()
-            passed += len(lines)
+            lines_read += len(lines)
             yield lines
         if rest:
             yield [rest]
@@ -204,15 +177,15 @@ class Input:
 
     def _open(self) -> io.BufferedReader:
         if self._pipe:
-            return io.BufferedReader(_Replay(self._pipe, self._piped))
+            return io.BufferedReader(_RewindablePipe(self._pipe, self._piped))
         return self.path.open("rb")
 
 
-class _Replay(io.RawIOBase):
-    """Gives what a pipe gave before, then goes on with the pipe."""
+class _RewindablePipe(io.RawIOBase):
+    """Replays what was already read from a pipe, then continues with the pipe."""
 
-    def __init__(self, pipe: BinaryIO, kept: SpillBuffer) -> None:
-        self._pipe, self._kept, self._position = pipe, kept, 0
+    def __init__(self, pipe: BinaryIO, buffer: SpillBuffer) -> None:
+        self._pipe, self._buffer, self._position = pipe, buffer, 0
 
     def readable(self) -> bool:
         return True
@@ -220,31 +193,21 @@ class _Replay(io.RawIOBase):
     def tell(self) -> int:
         return self._position
 
-    def readinto(self, buffer: object) -> int:
-        view = cast(memoryview, buffer)
-        if self._position == self._kept.size:
-            self._kept.put(self._pipe.read(_BLOCK))
-        data = self._kept.get(Slot(self._position, len(view)))
+    def readinto(self, target: object) -> int:
+        view = cast(memoryview, target)
+        if self._position == self._buffer.size:
+            self._buffer.put(self._pipe.read(_BLOCK_BYTES))
+        data = self._buffer.get(Slot(self._position, len(view)))
         view[: len(data)] = data
         self._position += len(data)
         return len(data)
 
 
-def unreadable(path: Path, error: OSError) -> UsageError:
-    return UsageError(f"Cannot read {path}: {error.strerror}.", "Check the path given to --from.")
-
-
-def preamble_length(text: str) -> int:
-    """What comes before the JSON of a metric query."""
-    return found.end() if (found := _PREAMBLE.match(text)) else 0
-
-
-_decode = json.JSONDecoder(strict=False).raw_decode
-
-
 class JsonCursor:
+    """Walks through a JSON document of any size, holding one value at a time."""
+
     def __init__(self, source: Input, *, large: bool = False) -> None:
-        """`large` allows longer values, and leaves their depth to the decoder, which is quicker."""
+        """With `large`, allow longer values and skip the slow check of their depth."""
         self._large = large
         self._name, self._blocks = source.name, source.blocks()
         self._text = next(self._blocks, "")
@@ -258,7 +221,7 @@ class JsonCursor:
         return self._line
 
     def peek(self) -> str:
-        """The next character that counts; empty at the end."""
+        """Return the next character that is not whitespace, or "" at the end."""
         while not (token := _TOKEN.search(self._text, self._at)):
             self._at = len(self._text)
             if not self._refill():
@@ -270,13 +233,13 @@ class JsonCursor:
         self.peek()
         while True:
             try:
-                value, end = _decode(self._text, self._at)
+                value, end = decode_json(self._text, self._at)
             except (ValueError, RecursionError) as error:
-                self._check(self._text[self._at :], whole=isinstance(error, RecursionError))
-                if not self._refill(self._ahead()):
-                    raise self._broken() from None
+                self._check_limits(self._text[self._at :], whole=isinstance(error, RecursionError))
+                if not self._refill(self._read_ahead_size()):
+                    raise self._syntax_error() from None
                 continue
-            # A number at the end of a block may go on in the next.
+            # A number at the end of a block may continue in the next.
             if end + 2 < len(self._text) or not isinstance(value, int | float):
                 break
             size = end - self._at
@@ -284,43 +247,43 @@ class JsonCursor:
                 end = self._at + size
                 break
         if end - self._at > 2 * MAX_NESTING and not self._large:
-            self._check(self._text[self._at : end], whole=True)
+            self._check_limits(self._text[self._at : end], whole=True)
         self._at = end
         return value
 
     def items(self, brackets: str = "[]") -> Iterator[None]:
-        """Stops before each item, which the caller must then read."""
-        self._take(brackets[0])
+        """Yield before each item of an array. The caller must then read the item."""
+        self._expect(brackets[0])
         if self.peek() == brackets[1]:
             self._at += 1
             return
         yield
-        while self._take("," + brackets[1]) == ",":
+        while self._expect("," + brackets[1]) == ",":
             yield
 
     def keys(self) -> Iterator[str]:
-        """Stops before each value, which the caller must then read."""
+        """Yield each key of an object. The caller must then read its value."""
         for _ in self.items("{}"):
             key = str(self.value())
-            self._take(":")
+            self._expect(":")
             yield key
 
-    def _take(self, choices: str) -> str:
+    def _expect(self, choices: str) -> str:
         if not (token := self.peek()) or token not in choices:
-            raise self._broken()
+            raise self._syntax_error()
         self._at += 1
         return token
 
-    def _ahead(self) -> int:
-        """Doubling keeps a long value from being decoded anew for every block."""
-        held = len(self._text) - self._at
-        return min(held, _MAX_LARGE_CHARACTERS - held) if self._large else 0
+    def _read_ahead_size(self) -> int:
+        """Double the buffer, so that a long value is not decoded again for every block."""
+        buffered = len(self._text) - self._at
+        return min(buffered, _MAX_LARGE_VALUE_CHARACTERS - buffered) if self._large else 0
 
-    def _refill(self, least: int = 0) -> bool:
+    def _refill(self, min_characters: int = 0) -> bool:
         blocks = []
         for block in self._blocks:
             blocks.append(block)
-            if (least := least - len(block)) <= 0:
+            if (min_characters := min_characters - len(block)) <= 0:
                 break
         if not blocks:
             return False
@@ -329,32 +292,26 @@ class JsonCursor:
         self._text, self._at, self._counted_to = self._text[self._at :] + block, 0, 0
         return True
 
-    def _check(self, text: str, *, whole: bool) -> None:
+    def _check_limits(self, text: str, *, whole: bool) -> None:
         if whole:
             check_nesting(text, self._name, self.line)
-        most = _MAX_LARGE_CHARACTERS if self._large else MAX_LINE_CHARACTERS
-        if len(text) > most:
+        limit = _MAX_LARGE_VALUE_CHARACTERS if self._large else _MAX_LINE_CHARACTERS
+        if len(text) > limit:
             raise LimitError(
                 f"{self._name}, line {self.line}: a JSON value is broken, or has over "
-                f"{most:,} characters.",
+                f"{limit:,} characters.",
                 "Remove it, or save the answer again.",
             )
 
-    def _broken(self) -> UsageError:
+    def _syntax_error(self) -> UsageError:
         problem = f"{self._name}, line {self.line}: the JSON is cut off or not valid."
         return UsageError(problem, "Save it again.")
 
 
-class AmbiguousError(ValueError):
-    """A value with two readings. Skipping it would lose data, and guessing could mislead."""
-
-    def __init__(self, problem: str, fix: str) -> None:
-        super().__init__(problem)
-        self.fix = fix
-
-
 @dataclass
 class Rejects:
+    """Counts the unreadable lines of one file."""
+
     source: Input
     noun: str = "line"
     count: int = 0
@@ -367,18 +324,20 @@ class Rejects:
         self.first = self.first or f"line {line_number}: {reason}"
 
     def notes(self, read: int, fix: str) -> list[Gap]:
-        """Mostly bad lines mean that the file is not what it seems."""
+        """Return a gap for the skipped lines. Raise UsageError if most lines were unreadable."""
         if not self.count:
             return []
-        what = f"{counted(self.count, f'unreadable {self.noun}')} of {self.count + read:,}"
+        summary = f"{counted(self.count, f'unreadable {self.noun}')} of {self.count + read:,}"
         if self.count > read:
-            raise UsageError(f"{self.source.name} has {what} ({self.first}).", fix)
-        text = f"Skipped {what} in {self.source.short_name} ({self.first})."
-        return [Gap(text=text, partial=self.count > max(1, _HARMLESS_SHARE * read))]
+            raise UsageError(f"{self.source.name} has {summary} ({self.first}).", fix)
+        text = f"Skipped {summary} in {self.source.short_name} ({self.first})."
+        return [Gap(text=text, partial=self.count > max(1, _MAX_HARMLESS_REJECT_SHARE * read))]
 
 
 @dataclass(frozen=True)
 class Table:
+    """A CSV file and its header."""
+
     source: Input
     header_line: int
     delimiter: str
@@ -388,15 +347,15 @@ class Table:
     def names(self) -> list[str]:
         return [name.lower() for name in self.header]
 
-    def rows(self, rejects: Rejects, least: int = 0) -> Iterator[tuple[int, list[str]]]:
-        """With their line numbers. A row has at least `least` cells, or as many as the header."""
+    def rows(self, rejects: Rejects, min_cells: int = 0) -> Iterator[tuple[int, list[str]]]:
+        """Yield numbered rows that have `min_cells` cells, by default as many as the header."""
         lines = islice(self.source.lines(), self.header_line, None)
         reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True)
         width = len(self.header)
-        least = least or width
+        min_cells = min_cells or width
         try:
             for row in reader:
-                if len(row) == width or (len(row) >= least and not any(row[width:])):
+                if len(row) == width or (len(row) >= min_cells and not any(row[width:])):
                     yield self.header_line + reader.line_num, row
                 elif any(cell.strip() for cell in row):
                     rejects.add(
@@ -413,17 +372,17 @@ class Table:
             yield from (row[position].strip() for position in positions)
 
     def is_filler(self, row: list[str]) -> bool:
-        """An empty row, or the header again where exports were joined."""
+        """Return whether the row is empty, or repeats the header as joined exports do."""
         cells = [cell.strip().lstrip("\ufeff") for cell in row]
         return not any(cells) or cells[: len(self.header)] == self.header
 
 
 def find_table(
-    source: Input, head: Iterable[tuple[int, str]], fits: Callable[[Table], bool]
+    source: Input, head: Iterable[tuple[int, str]], is_header: Callable[[Table], bool]
 ) -> Table | None:
-    """Whatever stands above the header, such as a title or `sep=;`, is passed over."""
+    """Find the header among the first lines, skipping a title or a `sep=;` above it."""
     for line_number, line in head:
-        for delimiter in (one for one in _DELIMITERS if one in line):
+        for delimiter in (mark for mark in _DELIMITERS if mark in line):
             try:
                 cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             except csv.Error:
@@ -431,6 +390,51 @@ def find_table(
             header = [cell.strip() for cell in cells]
             while header and not header[-1]:
                 header.pop()
-            if fits(table := Table(source, line_number, delimiter, header)):
+            if is_header(table := Table(source, line_number, delimiter, header)):
                 return table
     return None
+
+
+def _check_size(name: str, unpacked: int, packed: int) -> None:
+    if unpacked > _MAX_FILE_BYTES:
+        raise LimitError(
+            f"{name} holds over {_MAX_FILE_BYTES // 10**9} GB.", "Cut it to the hours that matter."
+        )
+    if unpacked > max(_RATIO_EXEMPT_BYTES, _MAX_COMPRESSION_RATIO * packed):
+        raise LimitError(
+            f"{name} unpacks to over {_MAX_COMPRESSION_RATIO} times its size.",
+            "If that is expected, unpack it first.",
+        )
+
+
+def check_nesting(json_text: str, name: str, line_number: int) -> None:
+    if json_text.count("[") + json_text.count("{") <= MAX_NESTING:
+        return
+    steps = (1 if bracket in "[{" else -1 for bracket in _NOT_A_BRACKET.sub("", json_text))
+    if any(depth > MAX_NESTING for depth in accumulate(steps)):
+        raise LimitError(
+            f"{name}, line {line_number}: JSON nested over {MAX_NESTING} levels deep.",
+            "Remove that record.",
+        )
+
+
+def check_series(count: int, name: str) -> None:
+    if count > _MAX_SERIES:
+        raise LimitError(
+            f"{name} brings the files to over {_MAX_SERIES:,} series or log streams.",
+            "Export fewer services, or sum away labels such as ids.",
+        )
+
+
+def read_error(path: Path, error: OSError) -> UsageError:
+    return UsageError(f"Cannot read {path}: {error.strerror}.", "Check the path given to --from.")
+
+
+def preamble_length(text: str) -> int:
+    """Return the length of logcli's messages before the JSON of a metric query."""
+    return match.end() if (match := _LOGCLI_PREAMBLE.match(text)) else 0
+
+
+def _close_quietly(file: "tempfile.SpooledTemporaryFile[bytes]") -> None:
+    with suppress(OSError):  # a full disk has been reported already
+        file.close()

@@ -13,33 +13,132 @@ from opsagent.sources.files.input import Slot, SpillBuffer, check_series
 from opsagent.sources.files.services import Owner
 from opsagent.util.units import Span
 
-# Each kind takes in the next, so a line is of each kind up to its own grade.
+# Each kind includes the next, so a line matches every kind up to its own grade.
 GRADES = {LineKind.ALL: 0, LineKind.FAILURE: 1, LineKind.TROUBLE: 2, LineKind.ERROR: 3}
-_WIDTH, _PIECE = 8, 1 << 15
+_HINT_BYTES, _PAIRS_PER_PASS = 8, 1 << 15
 
 _ROW = np.dtype([("time", "f8"), ("origin", "u4"), ("end", "u4"), ("grade", "u1")])
 _CHUNK_BYTES = 2_000_000
-_BYTES_BESIDE_TEXT = 100
+_ENTRY_OVERHEAD_BYTES = 100
+
+Entry = tuple[float, int, str]  # the time, the origin's number, the text
 
 
-def grades(texts: Sequence[str], joined: bytes, ends: NDArray[np.intp]) -> NDArray[np.uint8]:
-    """The level rules decide, but only lines that hold one of their hints are put to them."""
-    found = np.zeros(len(texts), np.uint8)
+class Origin(NamedTuple):
+    owner: Owner
+    stream: str  # tells replicas apart
+
+
+class Chunk:
+    """About 2 MB of entries. Their text is loaded only when it is needed."""
+
+    def __init__(self, buffer: SpillBuffer, span: Span, rows: Slot, text: Slot) -> None:
+        self.span = span
+        self.rows = np.frombuffer(buffer.get(rows), _ROW)
+        self._buffer, self._text = buffer, text
+
+    @cached_property
+    def _joined(self) -> bytes:
+        return self._buffer.get(self._text)
+
+    def _bounds(self, indices: NDArray[np.intp]) -> Iterator[tuple[int, int]]:
+        ends = self.rows["end"]
+        starts = np.where(indices > 0, ends[indices - 1] + 1, 0)
+        return zip(starts.tolist(), ends[indices].tolist(), strict=True)
+
+    def containing(self, text: str, indices: NDArray[np.intp]) -> NDArray[np.intp]:
+        needle = text.encode(errors="surrogatepass")
+        if not len(indices) or needle not in self._joined:
+            return indices[:0]
+        find = self._joined.find
+        return indices[[find(needle, start, end) >= 0 for start, end in self._bounds(indices)]]
+
+    def texts(self, indices: NDArray[np.intp]) -> list[str]:
+        return [self._joined[a:b].decode(errors="surrogatepass") for a, b in self._bounds(indices)]
+
+
+class Spool:
+    """Stores the log entries of all files in chunks."""
+
+    def __init__(self) -> None:
+        self.origins: dict[Origin, int] = {}
+        self.entries = 0
+        self._buffer = SpillBuffer()
+        self._index: list[tuple[Span, Slot, Slot]] = []
+        self._pending: list[Entry] = []
+        self._pending_bytes = 0
+        self._first, self._last = np.empty(0), np.empty(0)  # by origin
+
+    def number_of(self, origin: Origin, file_name: str) -> int:
+        check_series(len(self.origins), file_name)
+        return self.origins.setdefault(origin, len(self.origins))
+
+    def add(self, time: float, origin: int, text: str) -> None:
+        self.extend([(time, origin, text)])
+
+    def extend(self, entries: Iterable[Entry]) -> None:
+        size = self._pending_bytes
+        for entry in entries:
+            self._pending.append(entry)
+            size += len(entry[2]) + _ENTRY_OVERHEAD_BYTES
+            if size > _CHUNK_BYTES:
+                self.flush()
+                size = 0
+        self._pending_bytes = size
+
+    def flush(self) -> None:
+        if not self._pending:
+            return
+        texts = [entry[2] for entry in self._pending]
+        joined = "\n".join(texts).encode(errors="surrogatepass")
+        sized = texts if joined.isascii() else [t.encode(errors="surrogatepass") for t in texts]
+        ends = np.cumsum(np.fromiter(map(len, sized), np.intp) + 1) - 1
+        times = np.array([entry[0] for entry in self._pending])
+        origins = np.array([entry[1] for entry in self._pending])
+        rows = np.empty(len(texts), _ROW)
+        rows["time"], rows["origin"], rows["end"] = times, origins, ends
+        rows["grade"] = _grade_lines(texts, joined, ends)
+        span = Span(float(times.min()), float(times.max()))
+        self._index.append((span, self._buffer.put(rows.tobytes()), self._buffer.put(joined)))
+        new = np.full(len(self.origins) - len(self._first), np.inf)
+        self._first, self._last = np.append(self._first, new), np.append(self._last, -new)
+        np.minimum.at(self._first, origins, times)
+        np.maximum.at(self._last, origins, times)
+        self.entries += len(texts)
+        self._pending, self._pending_bytes = [], 0
+
+    def spans(self) -> Iterator[tuple[Owner, Span]]:
+        for origin, first, last in zip(self.origins, self._first, self._last, strict=False):
+            if first <= last:
+                yield origin.owner, Span(float(first), float(last))
+
+    def chunks(self, span: Span) -> Iterator[Chunk]:
+        for extent, rows, text in self._index:
+            if extent.overlaps(span):
+                yield Chunk(self._buffer, extent, rows, text)
+
+
+def _grade_lines(texts: Sequence[str], joined: bytes, ends: NDArray[np.intp]) -> NDArray[np.uint8]:
+    """Grade each line. For speed, only lines that contain a hint go through the level rules."""
+    grades = np.zeros(len(texts), np.uint8)
     for index in np.unique(np.searchsorted(ends, _hint_positions(joined))).tolist():
         if is_kind(texts[index], LineKind.TROUBLE):
-            found[index] = 2 + is_kind(texts[index], LineKind.ERROR)
+            grades[index] = 2 + is_kind(texts[index], LineKind.ERROR)
         else:
-            found[index] = is_kind(texts[index], LineKind.FAILURE)
-    return found
+            grades[index] = is_kind(texts[index], LineKind.FAILURE)
+    return grades
 
 
 def _hint_positions(joined: bytes) -> NDArray[np.intp]:
-    """One pass for all hints: by their first two bytes, then by their first eight."""
+    """Find all hints in one pass, by their first two bytes and then by their first eight."""
     openings, by_length = _hints()
-    padded = joined + bytes(_WIDTH)
+    padded = joined + bytes(_HINT_BYTES)
     pairs = np.ndarray(len(joined), "<u2", padded, strides=(1,))
     # In pieces, as numpy widens each index to eight bytes.
-    pieces = [openings.take(pairs[at : at + _PIECE]) for at in range(0, len(pairs) + 1, _PIECE)]
+    pieces = [
+        openings.take(pairs[at : at + _PAIRS_PER_PASS])
+        for at in range(0, len(pairs) + 1, _PAIRS_PER_PASS)
+    ]
     positions = np.flatnonzero(np.concatenate(pieces))
     words = np.ndarray(len(joined), "<u8", padded, strides=(1,))[positions]
     hit = np.zeros(len(positions), bool)
@@ -55,100 +154,7 @@ def _hints() -> tuple[NDArray[np.bool_], dict[int, set[int]]]:
     openings = np.zeros(1 << 16, bool)
     by_length: dict[int, set[int]] = {}
     for hint in (*RULES[LineKind.TROUBLE].hints, *RULES[LineKind.FAILURE].hints):
-        start = hint.encode()[:_WIDTH]
+        start = hint.encode()[:_HINT_BYTES]
         openings[int.from_bytes(start[:2], "little")] = True
         by_length.setdefault(len(start), set()).add(int.from_bytes(start, "little"))
     return openings, by_length
-
-
-Entry = tuple[float, int, str]  # the time, the origin's number, the text
-
-
-class Origin(NamedTuple):
-    owner: Owner
-    stream: str  # tells replicas apart
-
-
-class Chunk:
-    def __init__(self, shelf: SpillBuffer, span: Span, rows: Slot, text: Slot) -> None:
-        self.span = span
-        self.rows = np.frombuffer(shelf.get(rows), _ROW)
-        self._shelf, self._text = shelf, text
-
-    @cached_property
-    def _joined(self) -> bytes:
-        return self._shelf.get(self._text)
-
-    def _bounds(self, indices: NDArray[np.intp]) -> Iterator[tuple[int, int]]:
-        ends = self.rows["end"]
-        starts = np.where(indices > 0, ends[indices - 1] + 1, 0)
-        return zip(starts.tolist(), ends[indices].tolist(), strict=True)
-
-    def holding(self, text: str, indices: NDArray[np.intp]) -> NDArray[np.intp]:
-        needle = text.encode(errors="surrogatepass")
-        if not len(indices) or needle not in self._joined:
-            return indices[:0]
-        find = self._joined.find
-        return indices[[find(needle, start, end) >= 0 for start, end in self._bounds(indices)]]
-
-    def texts(self, indices: NDArray[np.intp]) -> list[str]:
-        return [self._joined[a:b].decode(errors="surrogatepass") for a, b in self._bounds(indices)]
-
-
-class Spool:
-    def __init__(self) -> None:
-        self.origins: dict[Origin, int] = {}
-        self.entries = 0
-        self._shelf = SpillBuffer()
-        self._index: list[tuple[Span, Slot, Slot]] = []
-        self._waiting: list[Entry] = []
-        self._waiting_bytes = 0
-        self._first, self._last = np.empty(0), np.empty(0)  # by origin
-
-    def number_of(self, origin: Origin, file_name: str) -> int:
-        check_series(len(self.origins), file_name)
-        return self.origins.setdefault(origin, len(self.origins))
-
-    def add(self, time: float, origin: int, text: str) -> None:
-        self.extend([(time, origin, text)])
-
-    def extend(self, entries: Iterable[Entry]) -> None:
-        size = self._waiting_bytes
-        for entry in entries:
-            self._waiting.append(entry)
-            size += len(entry[2]) + _BYTES_BESIDE_TEXT
-            if size > _CHUNK_BYTES:
-                self.flush()
-                size = 0
-        self._waiting_bytes = size
-
-    def flush(self) -> None:
-        if not self._waiting:
-            return
-        texts = [entry[2] for entry in self._waiting]
-        joined = "\n".join(texts).encode(errors="surrogatepass")
-        sized = texts if joined.isascii() else [t.encode(errors="surrogatepass") for t in texts]
-        ends = np.cumsum(np.fromiter(map(len, sized), np.intp) + 1) - 1
-        times = np.array([entry[0] for entry in self._waiting])
-        origins = np.array([entry[1] for entry in self._waiting])
-        rows = np.empty(len(texts), _ROW)
-        rows["time"], rows["origin"], rows["end"] = times, origins, ends
-        rows["grade"] = grades(texts, joined, ends)
-        span = Span(float(times.min()), float(times.max()))
-        self._index.append((span, self._shelf.put(rows.tobytes()), self._shelf.put(joined)))
-        new = np.full(len(self.origins) - len(self._first), np.inf)
-        self._first, self._last = np.append(self._first, new), np.append(self._last, -new)
-        np.minimum.at(self._first, origins, times)
-        np.maximum.at(self._last, origins, times)
-        self.entries += len(texts)
-        self._waiting, self._waiting_bytes = [], 0
-
-    def spans(self) -> Iterator[tuple[Owner, Span]]:
-        for origin, first, last in zip(self.origins, self._first, self._last, strict=False):
-            if first <= last:
-                yield origin.owner, Span(float(first), float(last))
-
-    def chunks(self, span: Span) -> Iterator[Chunk]:
-        for own, rows, text in self._index:
-            if own.overlaps(span):
-                yield Chunk(self._shelf, own, rows, text)

@@ -20,12 +20,14 @@ _SERVICE_LABELS = (
 )
 _LABEL = re.compile(r'([\w.]++) ?= ?"((?:[^"\\]++|\\.)*+)"')
 # Kubernetes makes suffixes without vowels, so that they spell no words.
-_SUFFIX = "[bcdfghjklmnpqrstvwxz2-9]"
-_OF_DEPLOYMENT = rf"-(?:(?=[a-z]*\d)[a-z\d]{{6,10}}|{_SUFFIX}{{8,10}})-[a-z\d]{{5}}"
-_POD_END = re.compile(rf"(?<=.)(?:{_OF_DEPLOYMENT}|-{_SUFFIX}{{5}}|-\d+)$")
+_RANDOM_CHARACTER = "[bcdfghjklmnpqrstvwxz2-9]"
+_REPLICA_SET = rf"-(?:(?=[a-z]*\d)[a-z\d]{{6,10}}|{_RANDOM_CHARACTER}{{8,10}})-[a-z\d]{{5}}"
+_POD_SUFFIX = re.compile(rf"(?<=.)(?:{_REPLICA_SET}|-{_RANDOM_CHARACTER}{{5}}|-\d+)$")
 # A file need not be named after a pod, so `-pgsql` and `-2` stay.
-_SURE_POD_END = re.compile(rf"(?<=.)(?:{_OF_DEPLOYMENT}|-(?=[a-z]*\d)(?=\d*[a-z]){_SUFFIX}{{5}})$")
-_FILE_END = re.compile(
+_CERTAIN_POD_SUFFIX = re.compile(
+    rf"(?<=.)(?:{_REPLICA_SET}|-(?=[a-z]*\d)(?=\d*[a-z]){_RANDOM_CHARACTER}{{5}})$"
+)
+_FILE_SUFFIX = re.compile(
     r"(?<=.)(?:\.(?:gz|logs?|txt|out|err|jsonl?|ndjson|logfmt|csv|tsv|old|\d+)"
     r"|[-_.]20\d\d-?\d\d-?\d\d(?:[-_T]\d[\d-]*)?|[-_.](?:stdout|stderr|previous))$",
     re.IGNORECASE,
@@ -34,21 +36,23 @@ _KUBELET_LINK = re.compile(r"([^_]+)_([^_]+)_.+-[\da-f]{64}")
 _KUBELET_FOLDER = re.compile(r"([^_]+)_([^_]+)_[\da-f-]{32,36}")
 _DOCKER_FILE = re.compile(r"([\da-f]{12})[\da-f]{52}-json")
 
-_COLUMNS = ("caller", "callee")
+_CALL_COLUMNS = ("caller", "callee")
 
 
 class Owner(NamedTuple):
+    """The service that a series or a log stream belongs to."""
+
     name: str
     namespace: str = ""
-    guessed: bool = False  # from a file's name, which --service may overrule
+    guessed: bool = False  # from a file's name, which --service may override
 
 
-def normal(name: str) -> str:
+def normalize_name(name: str) -> str:
     return unicodedata.normalize("NFC", name.strip())
 
 
 def read_labels(text: str) -> dict[str, str]:
-    """From `{a="b", c="d"}`."""
+    """Parse labels written as `{a="b", c="d"}`."""
     return {name.lower(): value for name, value in _LABEL.findall(text)}
 
 
@@ -56,71 +60,74 @@ def first_of(labels: Mapping[str, str], names: Sequence[str]) -> str:
     return next((labels[name] for name in names if labels.get(name)), "")
 
 
-def workload(pod: str) -> str:
-    return _POD_END.sub("", pod)
+def workload_of(pod: str) -> str:
+    return _POD_SUFFIX.sub("", pod)
 
 
-def plain_name(name: str) -> str:
-    """Without the part that only tells replicas apart."""
-    return normal(_SURE_POD_END.sub("", name))
+def without_pod_suffix(name: str) -> str:
+    """Remove the random suffix that Kubernetes adds to a pod's name."""
+    return normalize_name(_CERTAIN_POD_SUFFIX.sub("", name))
 
 
-def owner_in(labels: Mapping[str, str]) -> Owner | None:
-    namespace = normal(first_of(labels, NAMESPACE_LABELS))
+def owner_from_labels(labels: Mapping[str, str]) -> Owner | None:
+    namespace = normalize_name(first_of(labels, NAMESPACE_LABELS))
     names = [labels.get(label, "") for label in _SERVICE_LABELS]
-    # A job often stands for a whole scraper, so a pod's name says more.
-    names.append(workload(first_of(labels, POD_LABELS)))
+    # One job often scrapes many services, so the pod's name goes before it.
+    names.append(workload_of(first_of(labels, POD_LABELS)))
     if name := next((n for n in names if n.strip() and not n.startswith("unknown_service")), ""):
-        return Owner(normal(name), namespace)
+        return Owner(normalize_name(name), namespace)
     prefix, _, job = first_of(labels, ("exported_job", "job")).rpartition("/")
-    return Owner(normal(job), namespace or normal(prefix)) if job.strip() else None
+    return Owner(normalize_name(job), namespace or normalize_name(prefix)) if job.strip() else None
 
 
-def bare_name(file_name: str) -> str:
-    """Without extensions, and what rotation adds."""
-    while (shorter := _FILE_END.sub("", file_name)) != file_name:
+def file_stem(file_name: str) -> str:
+    """Remove a file's extensions, and the suffixes that log rotation adds."""
+    while (shorter := _FILE_SUFFIX.sub("", file_name)) != file_name:
         file_name = shorter
     return file_name
 
 
-def owner_of_file(path: Path) -> Owner:
-    name = bare_name(path.name)
+def _owner_from_path(path: Path) -> Owner:
+    name = file_stem(path.name)
     if link := _KUBELET_LINK.fullmatch(name):
-        return Owner(workload(link[1]), link[2], guessed=True)
+        return Owner(workload_of(link[1]), link[2], guessed=True)
     if name.isdigit() and (folder := _KUBELET_FOLDER.fullmatch(path.absolute().parent.parent.name)):
-        return Owner(workload(folder[2]), folder[1], guessed=True)
+        return Owner(workload_of(folder[2]), folder[1], guessed=True)
     docker = _DOCKER_FILE.fullmatch(name)
-    return Owner(docker[1] if docker else plain_name(name), guessed=True)
+    return Owner(docker[1] if docker else without_pod_suffix(name), guessed=True)
 
 
 def default_owners(logs: Sequence[Input], services: Sequence[str]) -> list[Owner]:
-    """For each input, the owner of the lines that name none."""
+    """Return, for each input, the owner of the lines that name no service."""
     nameless = [source for source in logs if not source.stem]
-    named = {owner_of_file(source.path).name for source in logs if source.stem}
-    spare = [name for name in map(normal, services) if name not in named]
-    if len(spare) != len(nameless):
-        only = normal(services[0]) if len(services) == 1 else ""
+    named = {_owner_from_path(source.path).name for source in logs if source.stem}
+    unused = [name for name in map(normalize_name, services) if name not in named]
+    if len(unused) != len(nameless):
+        only = normalize_name(services[0]) if len(services) == 1 else ""
         numbers = [f"-{n + 1}" for n in range(len(nameless))] if nameless[1:] else [""]
-        spare = [only or UNNAMED + number for number in numbers]
-    given = dict(zip(nameless, spare, strict=False))
-    return [Owner(given[one]) if one in given else owner_of_file(one.path) for one in logs]
+        unused = [only or UNNAMED + number for number in numbers]
+    assigned = dict(zip(nameless, unused, strict=False))
+    return [
+        Owner(assigned[source]) if source in assigned else _owner_from_path(source.path)
+        for source in logs
+    ]
 
 
 def service_names(
-    logging: Collection[Owner], measured: Collection[Owner], services: Sequence[str]
+    log_owners: Collection[Owner], metric_owners: Collection[Owner], services: Sequence[str]
 ) -> tuple[dict[Owner, str], list[Gap]]:
-    """What the report calls each owner. Only a name that two namespaces share gets a prefix."""
-    nameless = normal(services[0]) if len(services) == 1 else UNNAMED
-    names = {owner: owner.name or nameless for owner in (*logging, *measured)}
+    """Return each owner's name in the report. A name in two namespaces gets a prefix."""
+    nameless = normalize_name(services[0]) if len(services) == 1 else UNNAMED
+    names = {owner: owner.name or nameless for owner in (*log_owners, *metric_owners)}
     notes = []
     guesses = {owner.name for owner in names if owner.guessed}
     if len(services) == len(guesses) == 1:
-        asked, [guess] = normal(services[0]), guesses
+        asked, [guess] = normalize_name(services[0]), guesses
         certain = any(owner.name == guess and not owner.guessed for owner in names)
-        taken = {guess.lower(), *(owner.name.lower() for owner in logging)}
+        taken = {guess.lower(), *(owner.name.lower() for owner in log_owners)}
         if not certain and asked.lower() not in taken:
             names |= {owner: asked for owner in names if owner.guessed}
-            notes.append(Gap(text=f"Took the files named {guess} to be those of {asked}."))
+            notes.append(Gap(text=f"Assumed that the files named {guess} belong to {asked}."))
     if any(name.startswith(UNNAMED) for name in names.values()):
         notes.append(Gap(text=f"Data that names no service is under {UNNAMED}; give --service."))
     namespaces = defaultdict(set)
@@ -133,45 +140,45 @@ def service_names(
     return names, notes
 
 
-class Namesakes(KnownPlaces):
-    """An atlas, so that a report has the plain name, and the namespace among the labels."""
+class _NamesakeMap(KnownPlaces):
+    """A service map for services that share a name across namespaces."""
 
-    def among_them(self, calls: Iterable[Call]) -> frozenset[Call]:
-        """A plain name means each namesake, but two sets of namesakes pair up by namespace."""
+    def resolve_calls(self, calls: Iterable[Call]) -> frozenset[Call]:
+        """Expand each name to its namesakes. If both ends have some, pair them by namespace."""
         return frozenset(
             Call(caller, callee)
             for call in calls
-            for caller, own in self._called(call.caller)
-            for callee, other in self._called(call.callee)
-            if own == other or not (own and other)
+            for caller, caller_labels in self._named(call.caller)
+            for callee, callee_labels in self._named(call.callee)
+            if caller_labels == callee_labels or not (caller_labels and callee_labels)
         )
 
-    def _called(self, name: str) -> list[tuple[str, Mapping[str, str]]]:
-        found = [(key, place.labels) for key, place in self.known.items() if place.name == name]
-        return found or [(name, {})]
+    def _named(self, name: str) -> list[tuple[str, Mapping[str, str]]]:
+        matches = [(key, place.labels) for key, place in self.known.items() if place.name == name]
+        return matches or [(name, {})]
 
 
-def namesakes_in(names: Mapping[Owner, str]) -> Namesakes | None:
+def namesake_map(names: Mapping[Owner, str]) -> _NamesakeMap | None:
     places = {name: Place(name) for name in names.values()}
     prefixed = {
         name: Place(name.removeprefix(f"{owner.namespace}/"), {"namespace": owner.namespace})
         for owner, name in names.items()
         if owner.namespace and name != owner.name and name.startswith(f"{owner.namespace}/")
     }
-    return Namesakes(places | prefixed) if prefixed else None
+    return _NamesakeMap(places | prefixed) if prefixed else None
 
 
-def holds_calls(table: Table) -> bool:
-    return set(_COLUMNS) <= set(table.names)
+def is_call_table(table: Table) -> bool:
+    return set(_CALL_COLUMNS) <= set(table.names)
 
 
 def read_calls(table: Table, calls: set[Call]) -> list[Gap]:
     rejects, read = Rejects(table.source), 0
-    positions = [table.names.index(column) for column in _COLUMNS]
+    positions = [table.names.index(column) for column in _CALL_COLUMNS]
     for line_number, row in table.rows(rejects, max(positions) + 1):
         if table.is_filler(row):
             continue
-        caller, callee = (normal(row[position]) for position in positions)
+        caller, callee = (normalize_name(row[position]) for position in positions)
         if caller and callee:
             read += 1
             calls.add(Call(caller, callee))

@@ -15,7 +15,7 @@ from opsagent.util.text import one_line
 from opsagent.util.units import DAY, HOUR, MINUTE, Unit
 
 # Anything else is more likely a counter, an offset or a typing error than a time.
-_EARLIEST, _LATEST = 1e8, 1e10
+_MIN_TIME, _MAX_TIME = 1e8, 1e10
 MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 ZONE_HOURS = {
     "Z": 0,
@@ -43,7 +43,7 @@ _YEAR_LAST = re.compile(r"(?<![\d/-])(\d\d?)[/-](\d\d?)[/-](?:\d\d){1,2},?[ T]+\
 
 _NO_SAMPLE = {"", "-", "null", "none", "na", "n/a", "undefined", "no data", "∞", "-∞"}
 _FORMATTED = re.compile(r"([-+]?[.,]?\d(?:[\d.,'’]|\s(?=\d{3}))*+)([eE][-+]?\d++)?\s*+(\D*)")
-_EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_AMBIGUOUS_MARK = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _GROUPED = {
     ".": re.compile(r"[-+]?(?:\d*|\d{1,3}(?:,\d\d)*(?:,\d{3})+)(?:\.\d*)?"),
     ",": re.compile(r"[-+]?(?:\d*|\d{1,3}(?:\.\d{3})+)(?:,\d*)?"),
@@ -91,16 +91,18 @@ _UNITS: dict[str, tuple[Unit | None, float]] = {
 
 
 class Dates:
+    """Parses the times in one file."""
+
     def __init__(
-        self, zone: tzinfo, written: float, lines: Callable[[], Iterable[str]] = tuple
+        self, zone: tzinfo, modified: float, lines: Callable[[], Iterable[str]] = tuple
     ) -> None:
-        """`written` dates times that have no year. `lines` may show if the day comes first."""
+        """`modified` gives the year where a time has none. `lines` may show the day/month order."""
         self.assumed_years: set[int] = set()
-        self._zone, self._written, self._lines = zone, written, lines
+        self._zone, self._modified, self._lines = zone, modified, lines
         self._day = lru_cache(maxsize=256)(self._read_day)
 
     def read(self, value: object) -> float:
-        """Raises ValueError."""
+        """Return the value in Unix seconds, or raise ValueError."""
         try:
             if isinstance(value, str) and (":" in value or "T" in value or "-" in value):
                 instant = self._calendar_time(value)
@@ -110,18 +112,18 @@ class Dates:
             raise
         except (TypeError, ValueError, OverflowError):
             instant = math.nan
-        if not _EARLIEST <= instant < _LATEST:
+        if not _MIN_TIME <= instant < _MAX_TIME:
             raise ValueError(f"{one_line(str(value), 40)!r} is not a date and time")
         return instant
 
     def read_all(self, values: Sequence[Any]) -> list[float]:
-        """As `read` for each, but quicker where all are Unix seconds or all are ISO."""
+        """Parse many values, faster than `read` if all are Unix seconds or all are ISO 8601."""
         try:
             if set(map(type, values)) <= {float, int}:
                 times = list(map(float, values))
             else:
                 times = self._iso_times(values)
-            if min(times) >= _EARLIEST and max(times) < _LATEST and math.isfinite(sum(times)):
+            if min(times) >= _MIN_TIME and max(times) < _MAX_TIME and math.isfinite(sum(times)):
                 return times
         except (TypeError, ValueError, OverflowError):
             pass
@@ -140,24 +142,24 @@ class Dates:
         try:
             moment = datetime.fromisoformat(text)
         except ValueError:
-            return self._spelled_out(" ".join(text.split()).upper())
+            return self._written_time(" ".join(text.split()).upper())
         return datetime.combine(moment, moment.time(), moment.tzinfo or self._zone).timestamp()
 
-    def _spelled_out(self, text: str) -> float:
+    def _written_time(self, text: str) -> float:
         if len(text) > 80 or not (clock := _CLOCK.search(text)):
             raise ValueError(text)
-        hours, minutes, seconds, fraction, half, name, sign, ahead, odd, year = clock.groups()
+        hours, minutes, seconds, fraction, ampm, abbr, sign, tz_hour, tz_min, year = clock.groups()
         day = self._day(text[: clock.start()] + (year or ""))
-        hour = int(hours) % 12 + 12 * (half == "PM") if half else int(hours)
+        hour = int(hours) % 12 + 12 * (ampm == "PM") if ampm else int(hours)
         if sign:
-            zone = _fixed_zone(int(sign + "1") * (int(ahead) * 60 + int(odd or 0)))
+            zone = _fixed_zone(int(sign + "1") * (int(tz_hour) * 60 + int(tz_min or 0)))
         else:
-            zone = _fixed_zone(ZONE_HOURS[name] * 60) if name in ZONE_HOURS else self._zone
+            zone = _fixed_zone(ZONE_HOURS[abbr] * 60) if abbr in ZONE_HOURS else self._zone
         micros = int(fraction[:6].ljust(6, "0")) if fraction else 0
         moment = datetime(*day, hour, int(minutes), int(seconds or 0), micros, tzinfo=zone)
-        if name and not sign and name not in (*ZONE_HOURS, moment.tzname()):
+        if abbr and not sign and abbr not in (*ZONE_HOURS, moment.tzname()):
             raise AmbiguousError(
-                f"{name} may be one of several time zones", "Give the one meant with --tz."
+                f"{abbr} may be one of several time zones", "Give the one meant with --tz."
             )
         return moment.timestamp()
 
@@ -168,20 +170,20 @@ class Dates:
         match [MONTHS.index(word[:3].lower()) + 1 for _, word in parts if word], numbers:
             case [month], [day]:
                 return self._in_latest_year(month, day)
-            case [], [month_and_day] if len(digits[0]) == 4:  # klog's
+            case [], [month_and_day] if len(digits[0]) == 4:  # klog's MMDD
                 return self._in_latest_year(*divmod(month_and_day, 100))
             case ([month], [year, day]) | ([], [year, month, day]) if len(digits[0]) == 4:
                 return year, month, day
             case [month], [day, year]:
-                return _full(year), month, day
+                return _year(year), month, day
             case [], [first, second, year]:
                 day_first = "." in text or self._is_day_first(first, second, text)
-                return (_full(year), second, first) if day_first else (_full(year), first, second)
+                return (_year(year), second, first) if day_first else (_year(year), first, second)
         raise ValueError(text)
 
     def _in_latest_year(self, month: int, day: int) -> tuple[int, int, int]:
-        # A day's grace, as the writer's zone may be ahead.
-        latest = datetime.fromtimestamp(self._written + DAY, self._zone)
+        # Allow one more day, as the writer's time zone may be ahead.
+        latest = datetime.fromtimestamp(self._modified + DAY, self._zone)
         year = latest.year - ((month, day) > (latest.month, latest.day))
         self.assumed_years.add(year)
         return year, month, day
@@ -212,7 +214,7 @@ def _unix_time(value: object) -> float:
         if "E" in value.upper():
             raise ValueError("rounded away by a spreadsheet")
     instant = float(value)  # type: ignore[arg-type]
-    if not _LATEST * 10 <= instant < 1e19:
+    if not _MAX_TIME * 10 <= instant < 1e19:
         return instant
     # Nanoseconds have more digits than a float.
     exact = int(value) if isinstance(value, int | str) and str(value).isdigit() else instant
@@ -224,17 +226,19 @@ def _fixed_zone(minutes: int) -> tzinfo:
     return timezone(timedelta(minutes=minutes))
 
 
-def _full(year: int) -> int:
+def _year(year: int) -> int:
     return year + 2000 if year < 100 else year
 
 
 class Numbers:
+    """Parses a table's numbers: with either decimal mark, grouped, or with Grafana's units."""
+
     def __init__(self, delimiter: str, cells: Callable[[], Iterable[str]] = tuple) -> None:
-        """`cells` are searched for one that shows the decimal mark, if another leaves it open."""
+        """`cells` are searched for the decimal mark when a value such as 1,234 is ambiguous."""
         self._delimiter, self._cells = delimiter, cells
 
     def read(self, text: str) -> tuple[float, Unit | None]:
-        """In the base unit, where one is written. NaN for no sample. Raises ValueError."""
+        """Return the value in its base unit (NaN if empty) and the unit, or raise ValueError."""
         if self._delimiter == "," or text[-4:-3] != ".":
             try:
                 return float(text), None
@@ -243,21 +247,21 @@ class Numbers:
         if text.lower() in _NO_SAMPLE:
             return math.nan, None
         parts = _FORMATTED.fullmatch(normalize("NFKC", text).replace("−", "-").removeprefix("'"))
-        if parts and (found := _UNITS.get("".join(parts[3].split()))):
+        if parts and (scale := _UNITS.get("".join(parts[3].split()))):
             digits = _SPACERS.sub("", parts[1])
-            if mark := self._mark_in(digits):
+            if mark := self._decimal_mark(digits):
                 plain = digits.replace("," if mark == "." else ".", "").replace(",", ".")
-                return float(plain + (parts[2] or "")) * found[1], found[0]
+                return float(plain + (parts[2] or "")) * scale[1], scale[0]
         raise ValueError(f"{one_line(text, 40)!r} is not a number")
 
-    def _mark_in(self, digits: str) -> str | None:
-        if not _EITHER.fullmatch(digits):
-            return _only_mark(digits)
+    def _decimal_mark(self, digits: str) -> str | None:
+        if not _AMBIGUOUS_MARK.fullmatch(digits):
+            return _unambiguous_mark(digits)
         if "." in digits and self._delimiter == ",":
             return "."
         # Semicolons are chosen because commas are decimal; other tables have decimal points.
         usual = "," if self._delimiter == ";" else "."
-        if mark := self._shown_mark or (usual if usual in digits else None):
+        if mark := self._column_mark or (usual if usual in digits else None):
             return mark
         raise AmbiguousError(
             f"{digits} may have a decimal or a thousands mark, and no other value settles it",
@@ -265,14 +269,14 @@ class Numbers:
         )
 
     @cached_property
-    def _shown_mark(self) -> str | None:
+    def _column_mark(self) -> str | None:
         for cell in self._cells():
             if ("." in cell or "," in cell) and (parts := _FORMATTED.fullmatch(cell)):
                 digits = _SPACERS.sub("", parts[1])
-                if not _EITHER.fullmatch(digits) and (mark := _only_mark(digits)):
+                if not _AMBIGUOUS_MARK.fullmatch(digits) and (mark := _unambiguous_mark(digits)):
                     return mark
         return None
 
 
-def _only_mark(digits: str) -> str | None:
+def _unambiguous_mark(digits: str) -> str | None:
     return next((mark for mark, form in _GROUPED.items() if form.fullmatch(digits)), None)

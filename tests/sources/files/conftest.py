@@ -22,8 +22,8 @@ class Opened:
 
     @property
     def series(self):
-        found = self.sources.metrics.overview(ALWAYS, MagicMock())
-        return {(one.service, one.measure): one for one in found}
+        overview = self.sources.metrics.overview(ALWAYS, MagicMock())
+        return {(series.service, series.measure): series for series in overview}
 
 
 @pytest.fixture(scope="session")

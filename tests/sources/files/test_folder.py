@@ -57,7 +57,7 @@ def test_data_too_large_for_memory_gives_the_same_findings(findings, monkeypatch
     kept = findings()
     monkeypatch.setattr(input, "_MAX_BYTES_IN_MEMORY", 1000)
     monkeypatch.setattr(log_spool, "_CHUNK_BYTES", 9000)
-    monkeypatch.setattr(metrics, "_MAX_WAITING", 500)
+    monkeypatch.setattr(metrics, "_MAX_PENDING_SAMPLES", 500)
 
     assert findings() == kept
 
@@ -104,7 +104,7 @@ def test_a_file_with_many_bad_lines_cannot_show_health(investigate, telemetry):
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "said"),
+    ("name", "content", "message"),
     [
         ("a.csv", b"x,y\n1,2\n", "is in no known format"),
         ("a.csv", b"time,service,metric,value\nnoon,a,cpu,1\n", "line 2: 'noon' is not a"),
@@ -134,7 +134,7 @@ def test_a_file_with_many_bad_lines_cannot_show_health(investigate, telemetry):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_an_unreadable_file_is_a_usage_error(investigate, home, name, content, said):
+def test_an_unreadable_file_is_a_usage_error(investigate, home, name, content, message):
     if content:
         (home / name).write_bytes(content)
 
@@ -142,7 +142,7 @@ def test_an_unreadable_file_is_a_usage_error(investigate, home, name, content, s
 
     assert (run.code, run.out) == (2, "")
     assert name in run.err
-    assert said in run.err
+    assert message in run.err
 
 
 def test_a_recording_or_a_subfolder_in_a_folder_is_named_as_such(investigate, export):

@@ -101,10 +101,10 @@ def test_standard_input_and_pipes_take_the_services_in_order(monkeypatch):
 
 
 def test_a_trace_joins_its_entry_and_a_crash_stands_alone(opened):
-    found = opened({"api.log": f"banner\n{ISO} {TRACE}\n{ISO} INFO up\npanic: nil\n\tmain.go:1\n"})
+    result = opened({"api.log": f"banner\n{ISO} {TRACE}\n{ISO} INFO up\npanic: nil\n\tmain.go:1\n"})
 
-    assert [line[2] for line in found.lines] == [TRACE, "INFO up", "panic: nil\n\tmain.go:1"]
-    assert "1 unreadable line of 7 in api.log (line 1: no date and time)" in found.notes
+    assert [line[2] for line in result.lines] == [TRACE, "INFO up", "panic: nil\n\tmain.go:1"]
+    assert "1 unreadable line of 7 in api.log (line 1: no date and time)" in result.notes
 
 
 def test_a_time_without_a_year_is_the_latest_before_the_file_was_written(tmp_path):
@@ -121,9 +121,9 @@ def test_a_time_without_a_year_is_the_latest_before_the_file_was_written(tmp_pat
 
 
 def test_a_later_line_settles_the_order_of_day_and_month(opened):
-    found = opened({"api.log": "10/02/2026 12:00:00 up\n13/02/2026 12:00:00 up\n"})
+    result = opened({"api.log": "10/02/2026 12:00:00 up\n13/02/2026 12:00:00 up\n"})
 
-    assert found.lines[0][0] == NOON
+    assert result.lines[0][0] == NOON
 
 
 def test_only_a_name_in_two_namespaces_gets_a_prefix(opened):
@@ -166,8 +166,8 @@ def test_what_real_loki_and_logcli_give_is_what_was_pushed(opened, loki):
     assert [opened({"saved": output}).lines for output in outputs] == [pushed] * 4
 
     with_stats = subprocess.check_output([*command, "--stats"], stderr=subprocess.STDOUT)
-    found = opened({"saved": with_stats})
-    assert (found.lines, found.notes) == (pushed, "")
+    result = opened({"saved": with_stats})
+    assert (result.lines, result.notes) == (pushed, "")
 
     command[command.index(query)] = f"sum by (app) (count_over_time({query}[5m]))"
     counts = subprocess.check_output(command, stderr=subprocess.STDOUT)
@@ -199,6 +199,6 @@ JOURNAL = {"__REALTIME_TIMESTAMP": str(int(NOON) * 10**6), "SYSLOG_IDENTIFIER": 
 )
 @pytest.mark.parametrize("written", ["{}\n", "[{}]"], ids=["lines", "array"])
 def test_a_level_beside_a_wrapped_line_counts(opened, record, text, written):
-    found = opened({"x.json": written.format(json.dumps(record))})
+    result = opened({"x.json": written.format(json.dumps(record))})
 
-    assert found.lines == [(NOON, "api", text)]
+    assert result.lines == [(NOON, "api", text)]

@@ -34,9 +34,9 @@ def answer(*series, **extra):
 def test_grafana_csv(opened, title, legend, cell, measure, unit, value):
     text = f'sep=;\r\n"Time";{legend}\r\n2026-02-10 13:00:00;{cell}\r\n2026-02-10 13:01:00;\r\n'
 
-    found = opened({f"{title}-data-2026-02-10 13_30_00.csv": text}, zone=ZoneInfo("Europe/Berlin"))
+    result = opened({f"{title}-data-2026-02-10 13_30_00.csv": text}, zone=ZoneInfo("Europe/Berlin"))
 
-    series = found.series["api", measure]
+    series = result.series["api", measure]
     assert (series.unit, list(series.times)) == (unit, [NOON])
     assert series.values == pytest.approx([value])
 
@@ -85,10 +85,10 @@ def test_without_a_metric_name_the_values_tell_a_counter_from_a_rate(opened):
 def test_a_leak_is_no_counter_and_a_warning_makes_the_answer_partial(opened):
     leak = answer(({"app": "api"}, range(10)), warnings=["a store is down"])
 
-    found = opened({"memory_bytes.json": leak})
+    result = opened({"memory_bytes.json": leak})
 
-    assert list(found.series["api", "memory"].values) == list(range(10))
-    assert [(note.partial, "store is down" in note.text) for note in found.sources.notes] == [
+    assert list(result.series["api", "memory"].values) == list(range(10))
+    assert [(note.partial, "store is down" in note.text) for note in result.sources.notes] == [
         (True, True)
     ]
 

@@ -41,7 +41,7 @@ def test_calls_by_plain_names_reach_the_namesakes(opened):
     owners = [(name, space) for name in ("api", "db") for space in "ab"] + [("web", "a")]
     rows = "".join(f"{ONSET},{name},cpu_usage_cores,1,{space}\n" for name, space in owners)
 
-    found = opened({"m.csv": HEADER + rows, "c.csv": "caller,callee\nweb,api\napi,db\nb/db,x\n"})
+    result = opened({"m.csv": HEADER + rows, "c.csv": "caller,callee\nweb,api\napi,db\nb/db,x\n"})
 
     pairs = ["web a/api", "web b/api", "a/api a/db", "b/api b/db", "b/db x"]
-    assert found.sources.calls == {Call(*pair.split()) for pair in pairs}
+    assert result.sources.calls == {Call(*pair.split()) for pair in pairs}

@@ -10,7 +10,7 @@ from opsagent.analysis.logs.levels import RULES
 from opsagent.domain.logs import LineFilter, LineKind, LineRequest, LogLine
 from opsagent.errors import UsageError
 from opsagent.sources.files import input, log_spool
-from opsagent.sources.files.log_formats import Batches
+from opsagent.sources.files.log_formats import LogBatchParser
 from opsagent.sources.files.values import Dates, Numbers
 from opsagent.util.units import Span
 from tests.support.scanned_logs import ScannedLogs
@@ -51,14 +51,14 @@ log_lines = st.builds(
 @given(st.lists(log_lines, min_size=1, max_size=12), words)
 def test_the_spool_answers_as_a_plain_scan_does(opened, lines, word):
     lines = [LogLine(NOON - 1, "a", "first"), *lines]
-    records = [{"time": one.time, "service": one.service, "line": one.text} for one in lines]
+    records = [{"time": line.time, "service": line.service, "line": line.text} for line in lines]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(log_spool, "_CHUNK_BYTES", 300)
         spooled = opened({"x.jsonl": "\n".join(map(json.dumps, records))}).sources.logs
     scanned = ScannedLogs("x", lines)
     filters = [*map(LineFilter, LineKind), LineFilter(services=("a",), contains=(word,))]
     span, context = Span(NOON, NOON + 8), MagicMock()
-    requests = [LineRequest(span, one, 3) for one in filters]
+    requests = [LineRequest(span, line_filter, 3) for line_filter in filters]
 
     assert spooled.count(span, 2, filters, context) == scanned.count(span, 2, filters, context)
     assert spooled.read(requests, context) == scanned.read(requests, context)
@@ -74,7 +74,7 @@ def test_an_answer_reads_the_same_wherever_its_blocks_end(opened, texts, block):
     ]
     answer = json.dumps({"data": {"resultType": "streams", "took": 1.25e-9, "result": result}})
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(input, "_BLOCK", block)
+        patch.setattr(input, "_BLOCK_BYTES", block)
         found = opened({"x.json": answer}).lines
 
     assert found == [(NOON + n, app, text) for n, text in enumerate(texts) for app in "ab"]
@@ -110,11 +110,11 @@ FORMS = (
 @given(st.sampled_from(FORMS), st.lists(st.tuples(stamps, tails), min_size=1, max_size=3))
 def test_a_batch_reads_as_its_lines_do_one_by_one(opened, form, parts):
     lines = [form.removeprefix("\tat ") % ("2026-02-10T11:00:00Z", "up")] * 3
-    lines += [form % one for one in parts]
+    lines += [form % part for part in parts]
     files = {"api.log": "\n".join(lines) + "\n"}
     together = opened(files)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Batches, "read", lambda self, lines: [None] * len(lines))
+        patch.setattr(LogBatchParser, "read", lambda self, lines: [None] * len(lines))
         singly = opened(files)
 
     assert (together.lines, together.notes) == (singly.lines, singly.notes)
