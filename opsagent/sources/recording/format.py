@@ -1,4 +1,9 @@
-"""The stored form of a recording, and its conversion to and from the program's types."""
+"""The stored form of a recording, and its conversion to and from the program's types.
+
+Users keep recordings indefinitely. To rename or remove a field, a signal, a unit or a kind of
+line, raise `VERSION` and convert the older form on reading, as `from_version_1` does. The same
+goes for changing a default, because an answer leaves out the fields that have their default.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -21,7 +26,7 @@ from opsagent.version import __version__
 
 FORMAT = "opsagent-recording"
 VERSION = 2
-_YEAR_9000 = 2.2e11
+_MAX_TIME = 2.2e11  # about the year 9000
 
 
 def _in_order(ends: tuple[float, float]) -> tuple[float, float]:
@@ -30,10 +35,10 @@ def _in_order(ends: tuple[float, float]) -> tuple[float, float]:
     return ends
 
 
-Time = Annotated[float, Field(ge=-1e10, le=_YEAR_9000)]
-Ends = Annotated[tuple[Time, Time], AfterValidator(_in_order)]
+_Time = Annotated[float, Field(ge=-1e10, le=_MAX_TIME)]
+_Ends = Annotated[tuple[_Time, _Time], AfterValidator(_in_order)]
 _Value = Annotated[float, Field(ge=-(MAX_VALUE**2), le=MAX_VALUE**2)]
-Positive = Annotated[int, Field(gt=0, lt=2**53)]
+_Positive = Annotated[int, Field(gt=0, lt=2**53)]
 
 
 class Stored(BaseModel):
@@ -55,8 +60,8 @@ class StoredAlert(Stored):
     name: str
     labels: dict[str, str] = {}
     summary: str = ""
-    started: Time
-    ended: Time | None = None
+    started: _Time
+    ended: _Time | None = None
     query: str | None = None
 
 
@@ -65,12 +70,12 @@ class Manifest(Stored):
     version: int
     written_by: str
     question: str
-    now: Time
+    now: _Time
     timezone: str
     time_flags: dict[str, str]
-    window: Ends
-    baseline_start: Time
-    focus: Time | None
+    window: _Ends
+    baseline_start: _Time
+    focus: _Time | None
     services: tuple[str, ...]
     confined: bool
     namespaces: tuple[str, ...]
@@ -82,12 +87,12 @@ class Manifest(Stored):
     logs: str | None
     promql: bool
     simulated: bool
-    extent: Ends | None
+    extent: _Ends | None
     notes: tuple[StoredGap, ...]
     degraded_by: tuple[str, ...]
     answers: int
-    feeds: dict[str, tuple[str, ...]] = {}  # their names, by agent
-    alerts: tuple[StoredAlert, ...] = ()  # those that were handed in
+    feeds: dict[str, tuple[str, ...]] = {}  # feed names, by agent
+    alerts: tuple[StoredAlert, ...] = ()  # the alerts that the run was started with
     service_labels: tuple[str, ...] = ()
     thresholds: Tolerances = Tolerances()
 
@@ -112,9 +117,9 @@ class SeriesName(Stored):
 class StoredSeries(SeriesName):
     unit: Unit
     query: str
-    smear: Positive
+    smear: _Positive
     above: float
-    times: list[Time] = Field(min_length=1)
+    times: list[_Time] = Field(min_length=1)
     values: list[_Value]
     subtype: Subtype | None = None
     quantile: Annotated[float, Field(ge=0, le=1)] | None = None
@@ -135,20 +140,20 @@ class StoredFilter(Stored):
 
 
 class StoredRequest(Stored):
-    """A request. Each kind sets only the fields that it needs."""
+    """A request to a source. Each kind sets only the fields that it needs."""
 
     source: str  # metrics, logs, or an agent and its feed's position: trace-agent/0
     what: Literal[
         "services", "overview", "outliers", "remainder", "metric-names", "promql", "alerts",
         "skipped", "count", "lines", "count-query", "records",
     ]  # fmt: skip
-    span: tuple[Time, Time] = (0, 0)
-    window: tuple[Time, Time] = (0, 0)
+    span: tuple[_Time, _Time] = (0, 0)
+    window: tuple[_Time, _Time] = (0, 0)
     like: tuple[SeriesName, ...] | None = None
     promql: str = ""
     filter: StoredFilter = StoredFilter(kind=LineKind.ALL, services=(), contains=())
-    step: Positive = 1
-    limit: Positive = 1
+    step: _Positive = 1
+    limit: _Positive = 1
     services: tuple[str, ...] = ()
     sample: int | None = None
     options: tuple[tuple[str, str], ...] = ()
@@ -156,7 +161,7 @@ class StoredRequest(Stored):
 
 class StoredFailure(Stored):
     kind: Literal["source", "refused", "timeout", "other"]
-    text: str  # of a timeout: whom it was waiting for
+    text: str  # for a timeout, the name of the source that was awaited
     seconds: float = Field(default=0, ge=0, le=1e9)  # the limit that a timeout ran into
 
 
@@ -166,18 +171,18 @@ class StoredAnswer(Stored):
     failure: StoredFailure | None = None
     names: tuple[str, ...] = ()
     series: tuple[StoredSeries, ...] = ()
-    counts: dict[str, list[tuple[Time, Annotated[int, Field(ge=0, lt=2**53)]]]] = {}
-    lines: tuple[tuple[Time, str, str, str], ...] = ()
+    counts: dict[str, list[tuple[_Time, Annotated[int, Field(ge=0, lt=2**53)]]]] = {}
+    lines: tuple[tuple[_Time, str, str, str], ...] = ()
     query: str = ""
     records: tuple[dict[str, Any], ...] = ()
     alerts: tuple[StoredAlert, ...] = ()
 
     @property
-    def whole(self) -> bool:
+    def is_complete(self) -> bool:
         return not (self.failure or any(gap.partial for gap in self.gaps))
 
 
-def ends(span: Span) -> Ends:
+def ends(span: Span) -> _Ends:
     return span.start, span.end
 
 
@@ -185,40 +190,45 @@ def stored_gaps(gaps: Iterable[Gap]) -> tuple[StoredGap, ...]:
     return tuple(StoredGap(text=gap.text, partial=gap.partial, blind=gap.blind) for gap in gaps)
 
 
-def overview_ask(span: Span, like: Sequence[Series] | None) -> StoredRequest:
+def overview_request(span: Span, like: Sequence[Series] | None) -> StoredRequest:
     names = None if like is None else tuple(map(_name_of, sorted(like, key=lambda s: s.identity)))
     return StoredRequest(source="metrics", what="overview", span=ends(span), like=names)
 
 
-def outliers_ask(span: Span, window: Span) -> StoredRequest:
+def outliers_request(span: Span, window: Span) -> StoredRequest:
     return StoredRequest(source="metrics", what="outliers", span=ends(span), window=ends(window))
 
 
-def remainder_ask(span: Span, services: Sequence[str]) -> StoredRequest:
+def remainder_request(span: Span, services: Sequence[str]) -> StoredRequest:
     return StoredRequest(
         source="metrics", what="remainder", span=ends(span), services=tuple(services)
     )
 
 
-def count_ask(span: Span, step: int, line_filter: LineFilter) -> StoredRequest:
+def count_request(span: Span, step: int, line_filter: LineFilter) -> StoredRequest:
     return StoredRequest(
-        source="logs", what="count", span=ends(span), step=step, filter=_stored(line_filter)
+        source="logs", what="count", span=ends(span), step=step, filter=_stored_filter(line_filter)
     )
 
 
-def lines_ask(request: LineRequest, mask: Callable[[str], str]) -> StoredRequest:
-    """A model may search for any text, a secret too."""
-    shown = replace(request.filter, contains=tuple(map(mask, request.filter.contains)))
-    span, wanted = ends(request.span), _stored(shown)
+def lines_request(request: LineRequest, mask: Callable[[str], str]) -> StoredRequest:
+    """Return the stored request with its search text masked, as a model may search for a secret."""
+    masked = replace(request.filter, contains=tuple(map(mask, request.filter.contains)))
+    span, wanted = ends(request.span), _stored_filter(masked)
     return StoredRequest(source="logs", what="lines", span=span, filter=wanted, limit=request.limit)
 
 
-def query_ask(line_filter: LineFilter, step: int) -> StoredRequest:
-    return StoredRequest(source="logs", what="count-query", filter=_stored(line_filter), step=step)
+def count_query_request(line_filter: LineFilter, step: int) -> StoredRequest:
+    stored = _stored_filter(line_filter)
+    return StoredRequest(source="logs", what="count-query", filter=stored, step=step)
 
 
-def _stored(one: LineFilter) -> StoredFilter:
-    return StoredFilter(kind=one.kind, services=tuple(sorted(one.services)), contains=one.contains)
+def _stored_filter(line_filter: LineFilter) -> StoredFilter:
+    return StoredFilter(
+        kind=line_filter.kind,
+        services=tuple(sorted(line_filter.services)),
+        contains=line_filter.contains,
+    )
 
 
 def filter_of(answer: StoredAnswer) -> LineFilter:
@@ -238,51 +248,54 @@ def counts_of(answer: StoredAnswer) -> LineCounts:
     return LineCounts({service: steps for service, steps in tallies.items() if steps})
 
 
-def _name_of(one: Series) -> SeriesName:
+def _name_of(series: Series) -> SeriesName:
     return SeriesName(
-        service=one.service, signal=one.signal, measure=one.measure, labels=dict(one.labels)
+        service=series.service,
+        signal=series.signal,
+        measure=series.measure,
+        labels=dict(series.labels),
     )
 
 
-def stored_series(one: Series) -> StoredSeries:
+def stored_series(series: Series) -> StoredSeries:
     return StoredSeries(
-        **dict(_name_of(one)),
-        unit=one.unit,
-        query=one.query,
-        smear=one.smear,
-        above=one.above,
-        times=one.times.tolist(),
-        values=one.values.tolist(),
-        subtype=one.subtype,
-        quantile=one.quantile,
-        requests=None if one.requests is None else one.requests.tolist(),
+        **dict(_name_of(series)),
+        unit=series.unit,
+        query=series.query,
+        smear=series.smear,
+        above=series.above,
+        times=series.times.tolist(),
+        values=series.values.tolist(),
+        subtype=series.subtype,
+        quantile=series.quantile,
+        requests=None if series.requests is None else series.requests.tolist(),
     )
 
 
-def series_of(one: StoredSeries) -> Series:
+def series_of(stored: StoredSeries) -> Series:
     return Series(
-        service=one.service,
-        signal=one.signal,
-        measure=one.measure,
-        unit=one.unit,
-        times=np.array(one.times, dtype=float),
-        values=np.array(one.values, dtype=float),
-        query=one.query,
-        labels=one.labels,
-        smear=one.smear,
-        above=one.above,
-        subtype=one.subtype,
-        quantile=one.quantile,
-        requests=np.array(one.requests, dtype=float) if one.requests else None,
+        service=stored.service,
+        signal=stored.signal,
+        measure=stored.measure,
+        unit=stored.unit,
+        times=np.array(stored.times, dtype=float),
+        values=np.array(stored.values, dtype=float),
+        query=stored.query,
+        labels=stored.labels,
+        smear=stored.smear,
+        above=stored.above,
+        subtype=stored.subtype,
+        quantile=stored.quantile,
+        requests=np.array(stored.requests, dtype=float) if stored.requests else None,
     )
 
 
-def stored_alert(one: Alert) -> StoredAlert:
-    return StoredAlert(**dict(one))
+def stored_alert(alert: Alert) -> StoredAlert:
+    return StoredAlert(**dict(alert))
 
 
-def alert_of(one: StoredAlert) -> Alert:
-    return Alert(**dict(one))
+def alert_of(stored: StoredAlert) -> Alert:
+    return Alert(**dict(stored))
 
 
 def manifest_of(run: RecordedRun, sources: Sources, answers: int) -> Manifest:
@@ -319,7 +332,7 @@ def manifest_of(run: RecordedRun, sources: Sources, answers: int) -> Manifest:
         alerts=tuple(map(stored_alert, run.alerts)),
         service_labels=run.service_labels,
         thresholds=run.tolerances,
-        feeds={id_: tuple(feed.name for feed in own) for id_, own in sources.feeds.items()},
+        feeds={id_: tuple(feed.name for feed in feeds) for id_, feeds in sources.feeds.items()},
     )
 
 
@@ -350,12 +363,13 @@ def run_of(manifest: Manifest) -> RecordedRun:
 
 
 def from_version_1(answers: list[StoredAnswer]) -> list[StoredAnswer]:
-    """Its series have only their names, and its sweep read the lines of the kind `trouble`."""
-    typed = [one.model_copy(update={"series": tuple(map(_typed, one.series))}) for one in answers]
-    return typed + [_as_failures(one) for one in typed if one.ask.filter.kind is LineKind.TROUBLE]
+    """Convert version 1, whose series lack a subtype and whose sweep read `trouble` lines."""
+    typed = [a.model_copy(update={"series": tuple(map(_with_subtype, a.series))}) for a in answers]
+    trouble = [answer for answer in typed if answer.ask.filter.kind is LineKind.TROUBLE]
+    return typed + [_as_failures(answer) for answer in trouble]
 
 
-def _typed(series: StoredSeries) -> StoredSeries:
+def _with_subtype(series: StoredSeries) -> StoredSeries:
     subtype, quantile = subtype_in(series.measure, series.signal), quantile_in(series.measure)
     return series.model_copy(update={"subtype": subtype, "quantile": quantile})
 

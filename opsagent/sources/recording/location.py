@@ -1,4 +1,4 @@
-"""Where a recording is, and the run that it holds. It is light, as every run imports it."""
+"""Finds recordings, and describes the recorded run. Every run imports this, so keep it light."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,6 +17,7 @@ CASE = "case.json"  # the known answer, for `opsagent eval`; no investigation ma
 
 
 def recording_among(paths: Sequence[Path]) -> Path | None:
+    """Return the recording's folder, if the paths name one. It must be the only input."""
     folder = next(filter(None, map(_folder_of, paths)), None)
     if folder and any(
         os.path.realpath(_folder_of(p) or p) != os.path.realpath(folder) for p in paths
@@ -42,12 +43,12 @@ def check_vacant(folder: Path) -> None:
         if any(folder.iterdir()):
             raise UsageError(f"{folder} is not empty.", fix)
     except OSError:
-        return  # missing, or out of reach: that must not cost the report
+        return  # a missing or unreachable folder must not prevent the report
 
 
 @dataclass(frozen=True, slots=True)
 class RecordedRun:
-    """All of its text is masked."""
+    """Everything that decided a report besides the sources' answers. Its text is masked."""
 
     question: str
     now: float
@@ -58,10 +59,10 @@ class RecordedRun:
     aliases: Mapping[str, str]
     calls: frozenset[Call]
     degraded_by: tuple[str, ...]
-    alerts: tuple[Alert, ...] = ()  # those that were handed in
+    alerts: tuple[Alert, ...] = ()  # the alerts that the run was started with
     service_labels: tuple[str, ...] = ()
     tolerances: Tolerances = field(default_factory=Tolerances)
-    # Grows during a replay, so that a model's follow-up cannot keep a gap to itself.
+    # Collected during a replay, so that gaps in a model's follow-up also reach the report.
     shortfalls: list[Gap] = field(default_factory=list)
 
     @property
@@ -75,7 +76,7 @@ class RecordedRun:
         return self.scope.model_copy(update={"timezone": timezone})
 
     def cut(self, asked: Scope) -> Scope:
-        """Past the recording's ends, missing data would read as silence."""
+        """Clip a scope to the recording, because missing data would look like a silent service."""
         window = asked.window.within(self.scope.with_baseline)
         if window.seconds <= 0:
             return asked
@@ -85,21 +86,21 @@ class RecordedRun:
         )
 
     def gaps_in(self, asked: Scope) -> Iterator[Gap]:
-        held = self.scope.with_baseline
-        covers = f"The recording covers only {asked.describe(held)}"
-        if not covered(asked.window, held):
+        recorded = self.scope.with_baseline
+        covers = f"The recording covers only {asked.describe(recorded)}"
+        if not is_within(asked.window, recorded):
             yield Gap(text=f"{covers}. Give a time in that range, or none.", partial=True)
-        elif asked.baseline_start < held.start:
+        elif asked.baseline_start < recorded.start:
             yield Gap(text=f"{covers}, so the baseline is shorter than usual.")
 
     def missing_from(self, reported: Sequence[Gap], mask: Callable[[str], str]) -> list[Gap]:
-        """The gaps that a replay's report must have, and does not yet."""
-        shown = (gap.model_copy(update={"text": mask(gap.text)}) for gap in self.shortfalls)
-        missing = [gap for gap in shown if not any(gap.text in one.text for one in reported)]
+        """Return the gaps that a replay's report needs and does not have yet."""
+        masked = (gap.model_copy(update={"text": mask(gap.text)}) for gap in self.shortfalls)
+        missing = [gap for gap in masked if not any(gap.text in other.text for other in reported)]
         if not any(gap.partial for gap in reported):
             missing += [Gap(text=mask(text), partial=True) for text in self.degraded_by]
         return missing
 
 
-def covered(span: Span, held: Span) -> bool:
-    return held.start <= span.start and span.end <= held.end
+def is_within(span: Span, outer: Span) -> bool:
+    return outer.start <= span.start and span.end <= outer.end

@@ -1,4 +1,4 @@
-"""`--record`: keeps each request to a source with its outcome."""
+"""Records each request to a source with its outcome (`--record`), and replays alerts and feeds."""
 
 from collections.abc import Callable, Sequence
 from copy import copy
@@ -44,104 +44,139 @@ from opsagent.sources.recording.format import (
     stored_alert,
     stored_gaps,
 )
-from opsagent.sources.recording.location import RecordedRun, covered
-from opsagent.sources.recording.storage import Archive, fault_in, write_recording
+from opsagent.sources.recording.location import RecordedRun, is_within
+from opsagent.sources.recording.storage import Archive, describe_fault, write_recording
 from opsagent.util.units import Span
 
-Found = TypeVar("Found")
-Fields = dict[str, Any]
+_Result = TypeVar("_Result")
+_Fields = dict[str, Any]
+
+
+class Recorder:
+    """Collects the requests of one run, and writes them as a recording."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._calls: list[_RecordedCall] = []
+        self._queries: dict[StoredRequest, str] = {}
+        self._sources = Sources()
+        self._run: RecordedRun | None = None
+
+    def listening_to(self, masked: Sources) -> Sources:
+        """Wrap sources that are already masked, so that their requests are recorded."""
+        self._sources = masked
+        metrics, logs, promql = masked.metrics, masked.logs, masked.promql
+        recorder = _RecordingMetrics(metrics, self._calls) if metrics else None
+        return replace(
+            masked,
+            metrics=recorder,
+            logs=logs and _RecordingLogs(logs, self._calls, self._queries),
+            promql=_RecordingPromql(promql, recorder) if promql and recorder else None,
+            alerts=_RecordingAlerts(masked.alerts, recorder)
+            if masked.alerts and recorder
+            else None,
+            feeds={
+                id_: [
+                    _RecordingFeed(f, feed_source_id(id_, n), self._calls)
+                    for n, f in enumerate(feeds)
+                ]
+                for id_, feeds in masked.feeds.items()
+            },
+        )
+
+    def keep(self, run: RecordedRun) -> None:
+        self._run = run
+
+    def save(self) -> None:
+        """Write the recording, unless the question was rejected before the run began."""
+        if not self._run:
+            return
+        try:
+            answers = [
+                StoredAnswer(ask=call.request, gaps=call.gaps, **call.outcome())
+                for call in self._calls[:]
+            ]
+        except ValidationError as error:
+            raise OutputError(
+                f"Cannot write the recording to {self._folder}: {describe_fault(error)}.",
+                "A source gave an answer that a recording cannot hold. Please report it.",
+            ) from error
+        queries = self._queries.copy()
+        answers += [StoredAnswer(ask=request, query=query) for request, query in queries.items()]
+        manifest = format.manifest_of(self._run, self._sources, len(answers))
+        write_recording(self._folder, manifest, answers)
 
 
 @dataclass
-class RecordedCall:
-    ask: StoredRequest
-    # Put off until the run is over, so that recording takes none of a task's time.
-    outcome: Callable[[], Fields]
+class _RecordedCall:
+    request: StoredRequest
+    # Evaluated after the run, so that recording takes none of a task's time.
+    outcome: Callable[[], _Fields]
     gaps: tuple[StoredGap, ...] = ()
 
 
-class CallRecorder:
-    side: str
+class _CallRecorder:
+    """Wraps a source, and notes how each request ends: in an answer, a failure or a timeout."""
 
-    def __init__(self, source: Source, exchanges: list[RecordedCall]) -> None:
-        self.name, self._services, self._exchanges = source.name, source.services, exchanges
+    source_id: str
+
+    def __init__(self, source: Source, calls: list[_RecordedCall]) -> None:
+        self.name, self._services, self._calls = source.name, source.services, calls
 
     def services(self, span: Span, context: Context) -> set[str]:
-        ask = StoredRequest(source=self.side, what="services", span=ends(span))
-        return self.one(ask, lambda: self._services(span, context), sorted_names, context)
+        request = StoredRequest(source=self.source_id, what="services", span=ends(span))
+        return self.record(request, lambda: self._services(span, context), _stored_names, context)
 
-    def one(
+    def record(
         self,
-        ask: StoredRequest,
-        work: Callable[[], Found],
-        keep: Callable[[Found], Fields],
+        request: StoredRequest,
+        fetch: Callable[[], _Result],
+        serialize: Callable[[_Result], _Fields],
         context: Context,
-    ) -> Found:
-        return self.batch([ask], lambda: [work()], keep, context)[0]
+    ) -> _Result:
+        return self.record_batch([request], lambda: [fetch()], serialize, context)[0]
 
-    def batch(
+    def record_batch(
         self,
-        asks: list[StoredRequest],
-        work: Callable[[], list[Found]],
-        keep: Callable[[Found], Fields],
+        requests: list[StoredRequest],
+        fetch: Callable[[], list[_Result]],
+        serialize: Callable[[_Result], _Fields],
         context: Context,
-    ) -> list[Found]:
-        # A request that is still out when the run ends has timed out.
-        exchanges = [RecordedCall(ask, lambda: self._timeout(context)) for ask in asks]
-        self._exchanges += exchanges
+    ) -> list[_Result]:
+        # A request that is still running when the run ends has timed out.
+        calls = [_RecordedCall(request, lambda: self._timeout(context)) for request in requests]
+        self._calls += calls
         earlier = len(context.gaps)
         try:
-            found = work()
-            context.deadline.check()  # nobody heard an answer that came too late
+            results = fetch()
+            context.deadline.check()  # the run did not use an answer that came too late
         except Exception as error:
             if context.deadline.remaining and not isinstance(error, OutOfTimeError):
-                failure = _failure(error, context)
-                for exchange in exchanges:
-                    exchange.outcome = lambda: {"failure": failure}
+                failure = _stored_failure(error, context)
+                for call in calls:
+                    call.outcome = lambda: {"failure": failure}
             raise
         finally:
-            for exchange in exchanges:
-                exchange.gaps = stored_gaps(context.gaps[earlier:])
-        for exchange, one in zip(exchanges, found, strict=True):
-            exchange.outcome = partial(keep, copy(one))
-        return found
+            for call in calls:
+                call.gaps = stored_gaps(context.gaps[earlier:])
+        for call, result in zip(calls, results, strict=True):
+            call.outcome = partial(serialize, copy(result))
+        return results
 
-    def _timeout(self, context: Context) -> Fields:
+    def _timeout(self, context: Context) -> _Fields:
         awaited, seconds = context.mask(context.last_source), context.deadline.seconds
-        return {
-            "failure": StoredFailure(kind="timeout", text=awaited or self.name, seconds=seconds)
-        }
-
-
-def _failure(error: Exception, context: Context) -> StoredFailure:
-    if isinstance(error, SourceError):
-        return StoredFailure(kind="source", text=context.mask(str(error)))
-    if isinstance(error, ToolRefusedError):
-        return StoredFailure(kind="refused", text=context.mask(str(error)))
-    text = str(error) if isinstance(error, OpsagentError) else f"{type(error).__name__}: {error}"
-    return StoredFailure(kind="other", text=context.mask(text))
-
-
-def sorted_names(names: set[str]) -> Fields:
-    return {"names": sorted(names)}
-
-
-def _alerts_request(span: Span, window: Span) -> StoredRequest:
-    return StoredRequest(source="metrics", what="alerts", span=ends(span), window=ends(window))
-
-
-def _stored_alerts(found: list[Alert]) -> Fields:
-    return {"alerts": list(map(stored_alert, found))}
+        failure = StoredFailure(kind="timeout", text=awaited or self.name, seconds=seconds)
+        return {"failure": failure}
 
 
 @dataclass(frozen=True)
-class RecordingAlerts:
+class _RecordingAlerts:
     source: AlertSource
-    listener: CallRecorder
+    recorder: _CallRecorder
 
     def fired(self, span: Span, window: Span, context: Context) -> list[Alert]:
-        work = partial(self.source.fired, span, window, context)
-        return self.listener.one(_alerts_request(span, window), work, _stored_alerts, context)
+        fetch = partial(self.source.fired, span, window, context)
+        return self.recorder.record(_alerts_request(span, window), fetch, _stored_alerts, context)
 
 
 @dataclass(frozen=True)
@@ -149,28 +184,163 @@ class RecordedAlerts:
     archive: Archive
 
     def fired(self, span: Span, window: Span, context: Context) -> list[Alert]:
-        if exact := self.archive.exact(_alerts_request(span, window), context):
+        if exact := self.archive.replay(_alerts_request(span, window), context):
             return list(map(alert_of, exact.alerts))
-        found = []
-        for answer in self.archive.answered("alerts")[:1]:
-            if answer.alerts and not covered(window, Span(*answer.ask.window)):
-                how = "has only the alerts that fired in its own window"
-                self.archive.fall_short(how, context, partial=False)
-            found += list(map(alert_of, answer.alerts))
+        alerts = []
+        for answer in self.archive.successful("alerts")[:1]:
+            if answer.alerts and not is_within(window, Span(*answer.ask.window)):
+                shortfall = "has only the alerts that fired in its own window"
+                self.archive.note_shortfall(shortfall, context, partial=False)
+            alerts += list(map(alert_of, answer.alerts))
         return [
-            one if (one.ended or 0) <= window.end else one.model_copy(update={"ended": None})
-            for one in found
-            if window.overlaps(Span(one.started, one.ended or window.end))
+            alert if (alert.ended or 0) <= window.end else alert.model_copy(update={"ended": None})
+            for alert in alerts
+            if window.overlaps(Span(alert.started, alert.ended or window.end))
         ]
 
 
-def side_of(agent: str, position: int) -> str:
+class _RecordingFeed(_CallRecorder, Feed[Record]):
+    def __init__(self, feed: Feed[Record], source_id: str, calls: list[_RecordedCall]) -> None:
+        super().__init__(feed, calls)
+        self.source_id, self.extent, self._feed = source_id, feed.extent, feed
+
+    def read(self, wanted: Wanted, context: Context) -> Sequence[Record]:
+        fetch = partial(self._feed.read, wanted, context)
+        request = _feed_request(self.source_id, wanted, context.mask)
+        return self.record(request, fetch, _stored_records, context)
+
+
+class RecordedFeed(Feed[Record]):
+    """Answers for a plugin's feed in a replay."""
+
+    def __init__(self, archive: Archive, source_id: str, record: type[Record]) -> None:
+        self.name, self._archive = archive.name, archive
+        self._source_id, self._record = source_id, record
+
+    def services(self, span: Span, context: Context) -> set[str]:
+        return self._archive.services(span, context)
+
+    def read(self, wanted: Wanted, context: Context) -> Sequence[Record]:
+        request = _feed_request(self._source_id, wanted, context.mask)
+        if answer := self._archive.replay(request, context):
+            return self._records([answer])
+        # The answer to a narrower request is a skewed sample for any other request.
+        answers = [
+            answer
+            for answer in self._archive.successful(request.what, wanted.span)
+            if answer.ask.options in ((), request.options)
+            and answer.ask.services in ((), request.services)
+        ]
+        if not answers:
+            raise self._archive.missing_error("such records for that time")
+        self._archive.replay_gaps(answers, context)
+        recorded = list(map(span_of, answers))
+        cut_short = max(span.end for span in recorded) < wanted.span.end
+        if cut_short or min(span.start for span in recorded) > wanted.span.start:
+            shortfall = "covers only part of that time"
+            self._archive.note_shortfall(shortfall, context, partial=cut_short)
+        unique = {
+            record.model_dump_json(exclude={"query"}): record for record in self._records(answers)
+        }
+        return ListFeed(self.name, unique.values()).read(wanted, context)
+
+    def _records(self, answers: list[StoredAnswer]) -> list[Record]:
+        try:
+            stored = (fields for answer in answers for fields in answer.records)
+            return [self._record.model_validate(fields) for fields in stored]
+        except ValidationError as error:
+            raise SourceError(
+                f"The recording of {self.name} cannot be read: {describe_fault(error)}.",
+                "Replay it with the version of the plugin that made it.",
+            ) from error
+
+
+class _RecordingMetrics(_CallRecorder):
+    source_id = "metrics"
+
+    def __init__(self, source: MetricSource, calls: list[_RecordedCall]) -> None:
+        super().__init__(source, calls)
+        self._source = source
+
+    def overview(
+        self, span: Span, context: Context, like: Sequence[Series] | None = None
+    ) -> list[Series]:
+        request = format.overview_request(span, like)
+        fetch = partial(self._source.overview, span, context, like)
+        return self.record(request, fetch, _stored_series, context)
+
+    def outliers(
+        self, span: Span, window: Span, moved: Sequence[Series], context: Context
+    ) -> list[Series]:
+        fetch = partial(self._source.outliers, span, window, moved, context)
+        return self.record(format.outliers_request(span, window), fetch, _stored_series, context)
+
+    def remainder(self, span: Span, services: Sequence[str], context: Context) -> list[Series]:
+        fetch = partial(self._source.remainder, span, services, context)
+        return self.record(format.remainder_request(span, services), fetch, _stored_series, context)
+
+    def metric_names(self, span: Span, context: Context) -> set[str]:
+        request = StoredRequest(source="metrics", what="metric-names", span=ends(span))
+        fetch = partial(self._source.metric_names, span, context)
+        return self.record(request, fetch, _stored_names, context)
+
+
+@dataclass(frozen=True)
+class _RecordingPromql:
+    source: PromqlSource
+    recorder: _CallRecorder
+
+    def evaluate(self, promql: str, span: Span, context: Context) -> list[Series]:
+        request = StoredRequest(
+            source="metrics", what="promql", span=ends(span), promql=context.mask(promql)
+        )
+        fetch = partial(self.source.evaluate, promql, span, context)
+        return self.recorder.record(request, fetch, _stored_series, context)
+
+
+class _RecordingLogs(_CallRecorder):
+    source_id = "logs"
+
+    def __init__(
+        self, source: LogSource, calls: list[_RecordedCall], queries: dict[StoredRequest, str]
+    ) -> None:
+        super().__init__(source, calls)
+        self._source, self._queries = source, queries
+
+    def fit_budget(self, span: Span, wanted: Sequence[str], context: Context) -> list[str]:
+        request = StoredRequest(source="logs", what="skipped", span=ends(span))
+        fetch = partial(self._source.fit_budget, span, wanted, context)
+        return self.record(request, fetch, lambda names: {"names": names}, context)
+
+    def count(
+        self, span: Span, step: int, filters: Sequence[LineFilter], context: Context
+    ) -> list[LineCounts]:
+        stored = [format.count_request(span, step, line_filter) for line_filter in filters]
+        fetch = partial(self._source.count, span, step, filters, context)
+        return self.record_batch(stored, fetch, _stored_counts, context)
+
+    def read(self, requests: Sequence[LineRequest], context: Context) -> list[list[LogLine]]:
+        stored = [format.lines_request(request, context.mask) for request in requests]
+        fetch = partial(self._source.read, requests, context)
+        return self.record_batch(stored, fetch, lambda lines: {"lines": lines}, context)
+
+    def count_query(self, line_filter: LineFilter, step: int) -> str:
+        query = self._source.count_query(line_filter, step)
+        self._queries[format.count_query_request(line_filter, step)] = query
+        return query
+
+
+def feed_source_id(agent: str, position: int) -> str:
     return f"{agent}/{position}"
 
 
-def _ask(side: str, wanted: Wanted, mask: Callable[[str], str]) -> StoredRequest:
+def _alerts_request(span: Span, window: Span) -> StoredRequest:
+    return StoredRequest(source="metrics", what="alerts", span=ends(span), window=ends(window))
+
+
+def _feed_request(source_id: str, wanted: Wanted, mask: Callable[[str], str]) -> StoredRequest:
     return StoredRequest(
-        source=side,
+        source=source_id,
         what="records",
         span=ends(wanted.span),
         services=tuple(sorted(map(mask, wanted.services))),
@@ -179,187 +349,30 @@ def _ask(side: str, wanted: Wanted, mask: Callable[[str], str]) -> StoredRequest
     )
 
 
-def _kept(records: Sequence[Record]) -> Fields:
+def _stored_failure(error: Exception, context: Context) -> StoredFailure:
+    if isinstance(error, SourceError):
+        return StoredFailure(kind="source", text=context.mask(str(error)))
+    if isinstance(error, ToolRefusedError):
+        return StoredFailure(kind="refused", text=context.mask(str(error)))
+    text = str(error) if isinstance(error, OpsagentError) else f"{type(error).__name__}: {error}"
+    return StoredFailure(kind="other", text=context.mask(text))
+
+
+def _stored_names(names: set[str]) -> _Fields:
+    return {"names": sorted(names)}
+
+
+def _stored_alerts(alerts: list[Alert]) -> _Fields:
+    return {"alerts": list(map(stored_alert, alerts))}
+
+
+def _stored_records(records: Sequence[Record]) -> _Fields:
     return {"records": [record.model_dump(mode="json", warnings=False) for record in records]}
 
 
-class RecordingFeed(CallRecorder, Feed[Record]):
-    def __init__(self, feed: Feed[Record], side: str, exchanges: list[RecordedCall]) -> None:
-        super().__init__(feed, exchanges)
-        self.side, self.extent, self._feed = side, feed.extent, feed
-
-    def read(self, wanted: Wanted, context: Context) -> Sequence[Record]:
-        work = partial(self._feed.read, wanted, context)
-        return self.one(_ask(self.side, wanted, context.mask), work, _kept, context)
+def _stored_series(results: list[Series]) -> _Fields:
+    return {"series": [format.stored_series(series) for series in results]}
 
 
-class RecordedFeed(Feed[Record]):
-    def __init__(self, archive: Archive, side: str, record: type[Record]) -> None:
-        self.name, self._archive, self._side, self._record = archive.name, archive, side, record
-
-    def services(self, span: Span, context: Context) -> set[str]:
-        return self._archive.services(span, context)
-
-    def read(self, wanted: Wanted, context: Context) -> Sequence[Record]:
-        ask = _ask(self._side, wanted, context.mask)
-        if answer := self._archive.exact(ask, context):
-            return self._records([answer])
-        # What a narrower request got is a skewed sample, but for that same request.
-        answers = [
-            one
-            for one in self._archive.answered(ask.what, wanted.span)
-            if one.ask.options in ((), ask.options) and one.ask.services in ((), ask.services)
-        ]
-        if not answers:
-            raise self._archive.lacking("such records for that time")
-        self._archive.repeat_gaps(answers, context)
-        held = list(map(span_of, answers))
-        cut_short = max(span.end for span in held) < wanted.span.end
-        if cut_short or min(span.start for span in held) > wanted.span.start:
-            self._archive.fall_short("covers only part of that time", context, partial=cut_short)
-        once = {
-            record.model_dump_json(exclude={"query"}): record for record in self._records(answers)
-        }
-        return ListFeed(self.name, once.values()).read(wanted, context)
-
-    def _records(self, answers: list[StoredAnswer]) -> list[Record]:
-        try:
-            return [
-                self._record.model_validate(one) for answer in answers for one in answer.records
-            ]
-        except ValidationError as error:
-            raise SourceError(
-                f"The recording of {self.name} cannot be read: {fault_in(error)}.",
-                "Replay it with the version of the plugin that made it.",
-            ) from error
-
-
-class Recorder:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._exchanges: list[RecordedCall] = []
-        self._queries: dict[StoredRequest, str] = {}
-        self._sources = Sources()
-        self._run: RecordedRun | None = None
-
-    def listening_to(self, masked: Sources) -> Sources:
-        self._sources = masked
-        metrics, logs, promql = masked.metrics, masked.logs, masked.promql
-        listening = _Metrics(metrics, self._exchanges) if metrics else None
-        return replace(
-            masked,
-            metrics=listening,
-            logs=logs and _Logs(logs, self._exchanges, self._queries),
-            promql=_Promql(promql, listening) if promql and listening else None,
-            alerts=RecordingAlerts(masked.alerts, listening)
-            if masked.alerts and listening
-            else None,
-            feeds={
-                id_: [RecordingFeed(f, side_of(id_, n), self._exchanges) for n, f in enumerate(own)]
-                for id_, own in masked.feeds.items()
-            },
-        )
-
-    def keep(self, run: RecordedRun) -> None:
-        self._run = run
-
-    def save(self) -> None:
-        """Writes nothing where the question was turned away."""
-        if not self._run:
-            return
-        try:
-            answers = [
-                StoredAnswer(ask=e.ask, gaps=e.gaps, **e.outcome()) for e in self._exchanges[:]
-            ]
-        except ValidationError as error:
-            raise OutputError(
-                f"Cannot write the recording to {self._folder}: {fault_in(error)}.",
-                "A source gave an answer that a recording cannot hold. Please report it.",
-            ) from error
-        answers += [
-            StoredAnswer(ask=ask, query=query) for ask, query in self._queries.copy().items()
-        ]
-        manifest = format.manifest_of(self._run, self._sources, len(answers))
-        write_recording(self._folder, manifest, answers)
-
-
-def _series(found: list[Series]) -> Fields:
-    return {"series": [format.stored_series(one) for one in found]}
-
-
-def _counts(found: LineCounts) -> Fields:
-    return {"counts": {name: list(steps.items()) for name, steps in found.by_service.items()}}
-
-
-class _Metrics(CallRecorder):
-    side = "metrics"
-
-    def __init__(self, source: MetricSource, exchanges: list[RecordedCall]) -> None:
-        super().__init__(source, exchanges)
-        self._source = source
-
-    def overview(
-        self, span: Span, context: Context, like: Sequence[Series] | None = None
-    ) -> list[Series]:
-        ask = format.overview_ask(span, like)
-        return self.one(ask, lambda: self._source.overview(span, context, like), _series, context)
-
-    def outliers(
-        self, span: Span, window: Span, moved: Sequence[Series], context: Context
-    ) -> list[Series]:
-        work = partial(self._source.outliers, span, window, moved, context)
-        return self.one(format.outliers_ask(span, window), work, _series, context)
-
-    def remainder(self, span: Span, services: Sequence[str], context: Context) -> list[Series]:
-        work = partial(self._source.remainder, span, services, context)
-        return self.one(format.remainder_ask(span, services), work, _series, context)
-
-    def metric_names(self, span: Span, context: Context) -> set[str]:
-        ask = StoredRequest(source="metrics", what="metric-names", span=ends(span))
-        work = partial(self._source.metric_names, span, context)
-        return self.one(ask, work, sorted_names, context)
-
-
-@dataclass(frozen=True)
-class _Promql:
-    source: PromqlSource
-    listener: CallRecorder
-
-    def evaluate(self, promql: str, span: Span, context: Context) -> list[Series]:
-        ask = StoredRequest(
-            source="metrics", what="promql", span=ends(span), promql=context.mask(promql)
-        )
-        work = partial(self.source.evaluate, promql, span, context)
-        return self.listener.one(ask, work, _series, context)
-
-
-class _Logs(CallRecorder):
-    side = "logs"
-
-    def __init__(
-        self, source: LogSource, exchanges: list[RecordedCall], queries: dict[StoredRequest, str]
-    ) -> None:
-        super().__init__(source, exchanges)
-        self._source, self._queries = source, queries
-
-    def fit_budget(self, span: Span, wanted: Sequence[str], context: Context) -> list[str]:
-        ask = StoredRequest(source="logs", what="skipped", span=ends(span))
-        work = partial(self._source.fit_budget, span, wanted, context)
-        return self.one(ask, work, lambda names: {"names": names}, context)
-
-    def count(
-        self, span: Span, step: int, filters: Sequence[LineFilter], context: Context
-    ) -> list[LineCounts]:
-        asks = [format.count_ask(span, step, one) for one in filters]
-        work = partial(self._source.count, span, step, filters, context)
-        return self.batch(asks, work, _counts, context)
-
-    def read(self, requests: Sequence[LineRequest], context: Context) -> list[list[LogLine]]:
-        asks = [format.lines_ask(request, context.mask) for request in requests]
-        work = partial(self._source.read, requests, context)
-        return self.batch(asks, work, lambda lines: {"lines": lines}, context)
-
-    def count_query(self, line_filter: LineFilter, step: int) -> str:
-        query = self._source.count_query(line_filter, step)
-        self._queries[format.query_ask(line_filter, step)] = query
-        return query
+def _stored_counts(counts: LineCounts) -> _Fields:
+    return {"counts": {name: list(steps.items()) for name, steps in counts.by_service.items()}}

@@ -37,43 +37,41 @@ from opsagent.sources.recording.location import ANSWERS, MANIFEST
 from opsagent.util.text import one_line
 from opsagent.util.units import Span
 
-_ERRORS = {"source": SourceError, "refused": ToolRefusedError, "other": OpsagentError}
+_ERROR_TYPES = {"source": SourceError, "refused": ToolRefusedError, "other": OpsagentError}
 
-_MAX_BYTES = 10**9
+_MAX_UNPACKED_BYTES = 10**9
 
 
 class Archive:
-    def __init__(
-        self,
-        name: str,
-        side: str,
-        answers: Iterable[StoredAnswer],
-        shortfalls: list[Gap],
-    ) -> None:
-        self.name, self._side, self._shortfalls = name, side, shortfalls
-        self._answers = [answer for answer in answers if answer.ask.source == side]
-        self._by_ask: defaultdict[str, list[StoredAnswer]] = defaultdict(list)
-        for answer in self._answers:
-            self._by_ask[answer.ask.model_dump_json()].append(answer)
+    """One source's recorded answers. It replays them, and reports what is missing."""
 
-    def find(self, ask: StoredRequest) -> StoredAnswer | None:
-        """A request that was made twice gets its outcomes in turn, and then the last again."""
-        if not (outcomes := self._by_ask.get(ask.model_dump_json())):
+    def __init__(
+        self, name: str, source_id: str, answers: Iterable[StoredAnswer], shortfalls: list[Gap]
+    ) -> None:
+        self.name, self._source_id, self._shortfalls = name, source_id, shortfalls
+        self._answers = [answer for answer in answers if answer.ask.source == source_id]
+        self._by_request: defaultdict[str, list[StoredAnswer]] = defaultdict(list)
+        for answer in self._answers:
+            self._by_request[answer.ask.model_dump_json()].append(answer)
+
+    def find(self, request: StoredRequest) -> StoredAnswer | None:
+        """Return the recorded answer. A repeated request gets each in turn, then the last."""
+        if not (outcomes := self._by_request.get(request.model_dump_json())):
             return None
         return outcomes.pop(0) if len(outcomes) > 1 else outcomes[0]
 
-    def exact(self, ask: StoredRequest, context: Context) -> StoredAnswer | None:
-        """Fails as the source did."""
+    def replay(self, request: StoredRequest, context: Context) -> StoredAnswer | None:
+        """Return the answer to exactly this request, repeating its gaps and any failure."""
         context.deadline.check()
         context.last_source = self.name
-        if answer := self.find(ask):
-            self.repeat_gaps([answer], context)
+        if answer := self.find(request):
+            self.replay_gaps([answer], context)
             if answer.failure:
-                raise _raised_again(answer.failure, context)
+                raise _replayed_error(answer.failure, context)
         return answer
 
-    def answered(self, what: str, span: Span | None = None) -> list[StoredAnswer]:
-        """Those that did not fail; with a span, those that share some of it."""
+    def successful(self, what: str, span: Span | None = None) -> list[StoredAnswer]:
+        """Return the answers of this kind that did not fail, and that overlap `span` if given."""
         return [
             answer
             for answer in self._answers
@@ -83,44 +81,36 @@ class Archive:
         ]
 
     def services(self, span: Span, context: Context) -> set[str]:
-        ask = StoredRequest(source=self._side, what="services", span=ends(span))
-        if answer := self.exact(ask, context):
+        request = StoredRequest(source=self._source_id, what="services", span=ends(span))
+        if answer := self.replay(request, context):
             return set(answer.names)
-        if not (answers := self.answered(ask.what, span)):
+        if not (answers := self.successful(request.what, span)):
             text = f"The recording of {self.name} lists no services for that time."
-            raise SourceError(text, self._what_failed())
-        self.repeat_gaps(answers, context)
+            raise SourceError(text, self._original_failure())
+        self.replay_gaps(answers, context)
         return {name for answer in answers for name in answer.names}
 
-    def repeat_gaps(self, answers: Iterable[StoredAnswer], context: Context) -> None:
+    def replay_gaps(self, answers: Iterable[StoredAnswer], context: Context) -> None:
         for gap in dict.fromkeys(gap for answer in answers for gap in answer.gaps):
             context.note_gap(gap.text, partial=gap.partial, blind=gap.blind)
 
-    def fall_short(self, how: str, context: Context, *, partial: bool) -> None:
-        text = f"The recording of {self.name} {how}."
+    def note_shortfall(self, shortfall: str, context: Context, *, partial: bool) -> None:
+        text = f"The recording of {self.name} {shortfall}."
         context.note_gap(text, partial=partial)
         self._shortfalls.append(Gap(text=text, partial=partial and not context.optional))
 
-    def lacking(self, what: str) -> SourceError:
+    def missing_error(self, what: str) -> SourceError:
         text = f"The recording of {self.name} has no {what}."
         self._shortfalls.append(Gap(text=text))
-        return SourceError(text, self._what_failed())
+        return SourceError(text, self._original_failure())
 
-    def _what_failed(self) -> str:
+    def _original_failure(self) -> str:
         failures = (answer.failure for answer in self._answers if answer.failure)
         return next((f"When it was made: {f.text}" for f in failures if f.kind == "source"), "")
 
 
-def _raised_again(failure: StoredFailure, context: Context) -> OpsagentError:
-    if failure.kind != "timeout":
-        return _ERRORS[failure.kind](failure.text)
-    # The report names whom it waited for and how long: both as they were then.
-    context.last_source, context.deadline.seconds = failure.text, failure.seconds
-    return OutOfTimeError(f"{failure.text} did not answer in time.")
-
-
 def write_recording(folder: Path, manifest: Manifest, answers: Sequence[StoredAnswer]) -> None:
-    """The manifest appears last and at once, so a folder that has one is whole."""
+    """Write both files. The manifest appears last and atomically, so it marks completion."""
     rows = "".join(answer.model_dump_json(exclude_defaults=True) + "\n" for answer in answers)
     staged = folder / f".{MANIFEST}.partial"
     try:
@@ -138,6 +128,29 @@ def write_recording(folder: Path, manifest: Manifest, answers: Sequence[StoredAn
         ) from error
 
 
+def read_recording(folder: Path) -> tuple[Manifest, list[StoredAnswer]]:
+    with _reporting_damage(folder / MANIFEST):
+        manifest = _read_manifest(folder / MANIFEST)
+    with _reporting_damage(folder / ANSWERS):
+        lines = _read_gzip(folder / ANSWERS).splitlines()
+        rows = {number: line for number, line in enumerate(lines, 1) if line.strip()}
+        if len(rows) != manifest.answers:
+            raise ValueError(f"it holds {len(rows)} answers, not {manifest.answers}")
+    answers = []
+    for number, row in rows.items():
+        with _reporting_damage(f"line {number} of {folder / ANSWERS}"):
+            answers.append(StoredAnswer.model_validate_json(row))
+    return manifest, from_version_1(answers) if manifest.version == 1 else answers
+
+
+def _replayed_error(failure: StoredFailure, context: Context) -> OpsagentError:
+    if failure.kind != "timeout":
+        return _ERROR_TYPES[failure.kind](failure.text)
+    # Restore the awaited source and the time limit, because the report names both.
+    context.last_source, context.deadline.seconds = failure.text, failure.seconds
+    return OutOfTimeError(f"{failure.text} did not answer in time.")
+
+
 def _create(path: Path, content: bytes, undo: ExitStack) -> None:
     with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         undo.callback(path.unlink, missing_ok=True)
@@ -146,31 +159,16 @@ def _create(path: Path, content: bytes, undo: ExitStack) -> None:
         os.fsync(file.fileno())
 
 
-def read_recording(folder: Path) -> tuple[Manifest, list[StoredAnswer]]:
-    with _reading(folder / MANIFEST):
-        manifest = _manifest(folder / MANIFEST)
-    with _reading(folder / ANSWERS):
-        lines = _unpacked(folder / ANSWERS).splitlines()
-        rows = {number: line for number, line in enumerate(lines, 1) if line.strip()}
-        if len(rows) != manifest.answers:
-            raise ValueError(f"it holds {len(rows)} answers, not {manifest.answers}")
-    answers = []
-    for number, row in rows.items():
-        with _reading(f"line {number} of {folder / ANSWERS}"):
-            answers.append(StoredAnswer.model_validate_json(row))
-    return manifest, from_version_1(answers) if manifest.version == 1 else answers
-
-
-def _unpacked(path: Path) -> bytes:
+def _read_gzip(path: Path) -> bytes:
     with gzip.open(path) as file:
         # Measured first, so that a file past the limit is never held in memory.
-        if file.seek(_MAX_BYTES + 1) > _MAX_BYTES:
-            raise ValueError(f"it unpacks to over {_MAX_BYTES // 10**6:,} MB")
+        if file.seek(_MAX_UNPACKED_BYTES + 1) > _MAX_UNPACKED_BYTES:
+            raise ValueError(f"it unpacks to over {_MAX_UNPACKED_BYTES // 10**6:,} MB")
         file.rewind()
         return file.read()
 
 
-def _manifest(path: Path) -> Manifest:
+def _read_manifest(path: Path) -> Manifest:
     document = json.loads(path.read_bytes())
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError(f'its "format" is not "{FORMAT}"')
@@ -190,13 +188,13 @@ def _manifest(path: Path) -> Manifest:
 
 
 @contextmanager
-def _reading(where: Path | str) -> Iterator[None]:
+def _reporting_damage(where: Path | str) -> Iterator[None]:
     try:
         yield
     except (ValueError, EOFError, RecursionError, zlib.error, gzip.BadGzipFile) as error:
         raise UsageError(
-            f"The recording is damaged at {where}: {fault_in(error)}.",
-            "Copy it again from the original, or record it anew.",
+            f"The recording is damaged at {where}: {describe_fault(error)}.",
+            "Copy it again from the original, or record it again.",
         ) from error
     except OSError as error:
         raise UsageError(
@@ -205,7 +203,7 @@ def _reading(where: Path | str) -> Iterator[None]:
         ) from error
 
 
-def fault_in(error: Exception) -> str:
+def describe_fault(error: Exception) -> str:
     if not isinstance(error, ValidationError):
         return one_line(str(error), 200)
     first = error.errors()[0]

@@ -21,7 +21,7 @@ def stored_text(folder):
 
 @pytest.fixture
 def findings():
-    """A run's exit code and report, without what tells of the run itself."""
+    """Return a run's exit code and report, without the fields that differ between runs."""
 
     def of(run):
         report = run.report

@@ -36,12 +36,14 @@ def context():
 def recorded(context):
     def record(counts=(), reads=()):
         answers = []
-        for span, step, one in counts:
-            [found] = SOURCE.count(span, step, [one], context)
-            steps = {name: list(own.items()) for name, own in found.by_service.items()}
-            answers.append(StoredAnswer(ask=format.count_ask(span, step, one), counts=steps))
+        for span, step, line_filter in counts:
+            [result] = SOURCE.count(span, step, [line_filter], context)
+            steps = {name: list(by_step.items()) for name, by_step in result.by_service.items()}
+            answers.append(
+                StoredAnswer(ask=format.count_request(span, step, line_filter), counts=steps)
+            )
         for request, lines in zip(reads, SOURCE.read(reads, context), strict=True):
-            answers.append(StoredAnswer(ask=format.lines_ask(request, str), lines=lines))
+            answers.append(StoredAnswer(ask=format.lines_request(request, str), lines=lines))
         return RecordedLogs(Archive("logs", "logs", answers, []))
 
     return record
@@ -60,11 +62,11 @@ def recorded(context):
     ],
 )
 def test_counts_are_rebinned_narrowed_and_joined(recorded, context, counts, asked):
-    span, step, one = asked
+    span, step, line_filter = asked
 
-    found = recorded(counts).count(span, step, [one], context)
+    result = recorded(counts).count(span, step, [line_filter], context)
 
-    assert found == SOURCE.count(span, step, [one], context)
+    assert result == SOURCE.count(span, step, [line_filter], context)
     assert context.gaps == []
 
 
@@ -79,19 +81,19 @@ def test_whole_lines_answer_any_narrower_request(recorded, context):
 
 
 def test_finer_steps_keep_the_total_and_say_so(recorded, context):
-    [found] = recorded([(HOUR, 15, ERRORS)]).count(HOUR, 10, [errors_of("api")], context)
+    [result] = recorded([(HOUR, 15, ERRORS)]).count(HOUR, 10, [errors_of("api")], context)
 
-    assert sum(found.by_service["api"].values()) == 900
+    assert sum(result.by_service["api"].values()) == 900
     assert "cannot date them more finely" in context.gaps[0].text
 
 
 def test_a_pattern_is_estimated_from_a_sample_and_its_absence_is_not_believed(recorded, context):
     logs = recorded([(HOUR, 60, ERRORS)], [LineRequest(HOUR, ERRORS, 50)])
 
-    [found] = logs.count(HOUR, 60, [LineFilter(services=("api",), contains=("lock",))], context)
+    [result] = logs.count(HOUR, 60, [LineFilter(services=("api",), contains=("lock",))], context)
     logs.count(HOUR, 60, [errors_of("api", containing=("wait 35",))], context)
 
-    assert found.by_service == {"api": dict.fromkeys(range(1800, 3600, 60), 30)}
+    assert result.by_service == {"api": dict.fromkeys(range(1800, 3600, 60), 30)}
     assert [("estimated" in gap.text, gap.partial) for gap in context.gaps] == [
         (True, False),
         (True, True),
@@ -102,9 +104,9 @@ def test_another_wording_of_a_pattern_takes_its_count_where_no_line_was_read(rec
     later, locks = Span(3000, 3600), errors_of("api", containing=("lock wait",))
     logs = recorded([(later, 60, locks)], [LineRequest(Span(0, 3000), ERRORS, 50)])
 
-    found = logs.count(later, 60, [LineFilter(services=("api",), contains=("lock",))], context)
+    result = logs.count(later, 60, [LineFilter(services=("api",), contains=("lock",))], context)
 
-    assert found == SOURCE.count(later, 60, [locks], context)
+    assert result == SOURCE.count(later, 60, [locks], context)
     assert [gap.partial for gap in context.gaps] == [False]
 
 
@@ -117,10 +119,10 @@ def test_counts_prove_that_no_line_is_missing(recorded, context):
         logs.read([LineRequest(HOUR, errors_of("api"), 10)], context)
 
 
-@pytest.mark.parametrize(("span", "one"), [(Span(0, 7200), ERRORS), (HOUR, ALL)])
-def test_what_was_not_counted_is_not_zero(recorded, context, span, one):
+@pytest.mark.parametrize(("span", "line_filter"), [(Span(0, 7200), ERRORS), (HOUR, ALL)])
+def test_what_was_not_counted_is_not_zero(recorded, context, span, line_filter):
     with pytest.raises(SourceError, match="has no count"):
-        recorded([(HOUR, 60, ERRORS)]).count(span, 60, [one], context)
+        recorded([(HOUR, 60, ERRORS)]).count(span, 60, [line_filter], context)
 
 
 def test_one_services_count_does_not_stand_for_all(recorded, context):

@@ -45,7 +45,7 @@ def replaced(old, new):
 
 
 @pytest.mark.parametrize(
-    ("name", "damage", "said"),
+    ("name", "damage", "message"),
     [
         (MANIFEST, changed(version=3, window=None), "Upgrade opsagent"),
         (MANIFEST, changed(version="one"), '"version" is not a whole number'),
@@ -60,14 +60,14 @@ def replaced(old, new):
         (ANSWERS, replaced(b'"values":[', b'"values":[1,'), "one value each"),
     ],
 )
-def test_a_newer_or_damaged_recording_is_refused(replay, folder, name, damage, said):
+def test_a_newer_or_damaged_recording_is_refused(replay, folder, name, damage, message):
     path = folder / name
     path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
 
     run = replay()
 
     assert (run.code, run.out) == (2, "")
-    assert said in run.err
+    assert message in run.err
     assert name in run.err
 
 
@@ -142,7 +142,7 @@ def test_a_context_without_sources_is_named(investigate, home):
 
 
 def test_answers_that_unpack_past_the_limit_are_refused(replay, monkeypatch):
-    monkeypatch.setattr("opsagent.sources.recording.storage._MAX_BYTES", 100)
+    monkeypatch.setattr("opsagent.sources.recording.storage._MAX_UNPACKED_BYTES", 100)
 
     run = replay()
 
