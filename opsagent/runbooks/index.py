@@ -13,8 +13,8 @@ from typing import Literal, NamedTuple, TypeVar
 from opsagent.domain.events import Context
 from opsagent.domain.report import RunbookSection
 from opsagent.errors import OutOfTimeError, SourceError
-from opsagent.runbooks.documents import RunbookFile, files_in, read, split
-from opsagent.runbooks.terms import Phrase, indexed, with_names_apart
+from opsagent.runbooks.documents import RunbookFile, find_runbooks, read_runbook, split_sections
+from opsagent.runbooks.terms import Phrase, indexed, split_camel_case
 from opsagent.version import __version__
 
 _SCHEMA = """
@@ -27,11 +27,12 @@ CREATE INDEX by_file ON sections (file);
 CREATE VIRTUAL TABLE terms USING fts5(heading, above, body, tokenize = 'ascii');
 """
 
-_FORMAT = 3  # raise it when decoding, splitting, stemming or the tables change
-_MAX_KEPT = 16  # indexes, one for each set of folders and context
-_DAMAGE = (sqlite3.Error, OSError, ValueError, MemoryError)
+_INDEX_VERSION = 3  # raise it when decoding, splitting, stemming or the tables change
+_MAX_CACHED_INDEXES = 16  # there is one for each set of folders and context
+_DAMAGED_INDEX_ERRORS = (sqlite3.Error, OSError, ValueError, MemoryError)
 
 Column = Literal["heading", "above", "body"]
+_Result = TypeVar("_Result")
 
 
 class IndexedSection(NamedTuple):
@@ -41,12 +42,9 @@ class IndexedSection(NamedTuple):
     heading: str
 
 
-def _key(file: RunbookFile) -> str:
-    """A hash, as a file's name may be something to mask."""
-    return sha256(os.fsencode(f"{file.path}\0{file.name}\0{file.stamp}")).hexdigest()[:24]
-
-
 class Index:
+    """The SQLite FTS5 index of the runbooks' masked text."""
+
     def __init__(self, database: sqlite3.Connection) -> None:
         self.database = database
 
@@ -57,27 +55,27 @@ class Index:
         database.execute("INSERT INTO made VALUES (?)", (fingerprint,))
         return cls(database)
 
-    def made_with(self, fingerprint: str) -> bool:
+    def has_fingerprint(self, fingerprint: str) -> bool:
         return self.database.execute("SELECT * FROM made").fetchall() == [(fingerprint,)]
 
-    def holds(self, files: Sequence[RunbookFile]) -> bool:
-        return self._keys() == set(map(_key, files))
+    def is_current(self, files: Sequence[RunbookFile]) -> bool:
+        return self._keys() == set(map(_file_key, files))
 
     def _keys(self) -> set[str]:
         return {key for (key,) in self.database.execute("SELECT key FROM files")}
 
     def update(self, files: Sequence[RunbookFile], context: Context) -> None:
-        """When time runs out, it holds whole files, so that the next run can go on from there."""
-        run, held, wanted = self.database.execute, self._keys(), {_key(f): f for f in files}
+        """Index the changed files. On a timeout, finished files stay, and the next run resumes."""
+        run, present, wanted = self.database.execute, self._keys(), {_file_key(f): f for f in files}
         run("BEGIN")
         try:
-            for key in held - wanted.keys():
+            for key in present - wanted.keys():
                 run(
                     "DELETE FROM terms WHERE rowid IN (SELECT id FROM sections WHERE file=?)", [key]
                 )
                 run("DELETE FROM sections WHERE file = ?", [key])
                 run("DELETE FROM files WHERE key = ?", [key])
-            for key in (key for key in wanted if key not in held):
+            for key in (key for key in wanted if key not in present):
                 context.deadline.check()
                 self._add(key, wanted[key], context)
         finally:
@@ -85,29 +83,30 @@ class Index:
 
     def _add(self, key: str, file: RunbookFile, context: Context) -> None:
         run, name = self.database.execute, context.mask(file.name)
-        text, problem = read(file)
-        for one in split(text, name, context.mask):
-            row = (key, one.line, one.last_line, " > ".join(one.headings), one.quote)
+        text, problem = read_runbook(file)
+        for section in split_sections(text, name, context.mask):
+            heading = " > ".join(section.headings)
+            row = (key, section.line, section.last_line, heading, section.quote)
             id_ = run("INSERT INTO sections VALUES (NULL, ?, ?, ?, ?, ?)", row).lastrowid
-            titles = (one.headings[-1], " ".join([one.labels, *one.headings[:-1]]))
-            terms = (id_, *map(indexed, [*map(with_names_apart, titles), one.body]))
+            titles = (section.headings[-1], " ".join([section.labels, *section.headings[:-1]]))
+            terms = (id_, *map(indexed, [*map(split_camel_case, titles), section.body]))
             run("INSERT INTO terms (rowid, heading, above, body) VALUES (?, ?, ?, ?)", terms)
         run("INSERT INTO files VALUES (?, ?, ?)", (key, name, problem))
 
     def problems(self) -> list[str]:
-        found = "SELECT name || ' ' || problem FROM files WHERE problem != '' ORDER BY name"
-        return [problem for (problem,) in self.database.execute(found)]
+        query = "SELECT name || ' ' || problem FROM files WHERE problem != '' ORDER BY name"
+        return [problem for (problem,) in self.database.execute(query)]
 
     def file_names(self) -> list[str]:
-        found = "SELECT name FROM files WHERE key IN (SELECT file FROM sections) ORDER BY name"
-        return [name for (name,) in self.database.execute(found)]
+        query = "SELECT name FROM files WHERE key IN (SELECT file FROM sections) ORDER BY name"
+        return [name for (name,) in self.database.execute(query)]
 
     def size(self) -> int:
         return int(self.database.execute("SELECT count(*) FROM sections").fetchone()[0])
 
-    def having(self, wordings: Iterable[Phrase], *columns: Column) -> set[int]:
-        """The sections with any of these. Terms hold no quotes, so they cannot be syntax."""
-        if not (any_of := " OR ".join(f'"{" ".join(one)}"' for one in wordings if one)):
+    def matching(self, wordings: Iterable[Phrase], *columns: Column) -> set[int]:
+        """Return the sections with any of these phrases. Terms are words, never FTS5 syntax."""
+        if not (any_of := " OR ".join(f'"{" ".join(wording)}"' for wording in wordings if wording)):
             return set()
         query = f"{{{' '.join(columns)}}} : ({any_of})"
         rows = self.database.execute("SELECT rowid FROM terms WHERE terms MATCH ?", (query,))
@@ -128,60 +127,63 @@ class Index:
         return row
 
 
-Found = TypeVar("Found")
-
-
 @dataclass(frozen=True, slots=True)
 class RunbookLibrary:
-    folders: tuple[Path, ...]  # absolute
-    cache: Path | None = None  # a folder; with none, the index lives in memory
-    owner: str = ""  # contexts have secrets of their own, so each has its own index
-    masks: tuple[str, ...] = ()  # all that decides what is masked
+    """Keeps the index of some folders up to date, and caches it between runs.
 
-    def consult(self, look: Callable[[Index], Found], context: Context) -> Found:
-        files = files_in(self.folders, context)
+    The cache file is replaced, never written in place, so processes need no lock.
+    """
+
+    folders: tuple[Path, ...]  # absolute
+    cache: Path | None = None  # a folder; without one, the index stays in memory
+    owner: str = ""  # contexts have secrets of their own, so each has its own index
+    masks: tuple[str, ...] = ()  # everything that decides what is masked
+
+    def consult(self, search: Callable[[Index], _Result], context: Context) -> _Result:
+        """Bring the index up to date, and return the result of `search` on it."""
+        files = find_runbooks(self.folders, context)
         if not files:
             places = ", ".join(map(str, self.folders))
             context.note_gap(f"There is no runbook (.md, .txt or .rst) in {places}.")
-        fingerprint = _digest(_FORMAT, __version__, self.folders, self.masks)
-        with suppress(*_DAMAGE):
-            if self.cache and self._file(self.cache).is_file():
-                address = f"{self._file(self.cache).absolute().as_uri()}?mode=ro&immutable=1"
+        fingerprint = _digest(_INDEX_VERSION, __version__, self.folders, self.masks)
+        with suppress(*_DAMAGED_INDEX_ERRORS):
+            if self.cache and self._cache_file(self.cache).is_file():
+                address = f"{self._cache_file(self.cache).absolute().as_uri()}?mode=ro&immutable=1"
                 with closing(sqlite3.connect(address, uri=True)) as database:
-                    if (kept := Index(database)).made_with(fingerprint):
-                        if kept.holds(files):
-                            return _looked(kept, look, context)
+                    if (cached := Index(database)).has_fingerprint(fingerprint):
+                        if cached.is_current(files):
+                            return _search_and_note_problems(cached, search, context)
                         copy = Index(sqlite3.connect(":memory:", isolation_level=None))
                         database.backup(copy.database)
-                        return self._updated(copy, files, look, context)
+                        return self._update_and_search(copy, files, search, context)
         try:
-            return self._updated(Index.empty(fingerprint), files, look, context)
+            return self._update_and_search(Index.empty(fingerprint), files, search, context)
         except sqlite3.Error as error:
             raise SourceError(
                 f"Cannot index the runbooks: {error}.", "Python's SQLite must have FTS5."
             ) from None
 
-    def _file(self, cache: Path) -> Path:
+    def _cache_file(self, cache: Path) -> Path:
         return cache / f"runbooks-{_digest(self.folders, self.owner)[:16]}.sqlite"
 
-    def _updated(
+    def _update_and_search(
         self,
         index: Index,
         files: list[RunbookFile],
-        look: Callable[[Index], Found],
+        search: Callable[[Index], _Result],
         context: Context,
-    ) -> Found:
+    ) -> _Result:
         with closing(index.database):
             try:
                 index.update(files, context)
             except OutOfTimeError:
-                self._keep(index)
+                self._save(index)
                 raise
-            self._keep(index)
-            return _looked(index, look, context)
+            self._save(index)
+            return _search_and_note_problems(index, search, context)
 
-    def _keep(self, index: Index) -> None:
-        """Where that fails, the next run only takes longer."""
+    def _save(self, index: Index) -> None:
+        """Write the index to the cache. A failure only makes the next run slower."""
         if not self.cache:
             return
         with suppress(OSError, sqlite3.Error):
@@ -193,20 +195,27 @@ class RunbookLibrary:
                 with closing(sqlite3.connect(name)) as copy:
                     copy.execute("PRAGMA journal_mode = OFF")
                     index.database.backup(copy)
-                Path(name).replace(self._file(self.cache))
+                Path(name).replace(self._cache_file(self.cache))
             finally:
                 Path(name).unlink(missing_ok=True)
-            by_age = sorted(self.cache.glob("runbooks-*"), key=lambda one: -one.stat().st_mtime)
-            for old in by_age[_MAX_KEPT:]:
+            by_age = sorted(self.cache.glob("runbooks-*"), key=lambda path: -path.stat().st_mtime)
+            for old in by_age[_MAX_CACHED_INDEXES:]:
                 old.unlink()
 
 
-def _looked(index: Index, look: Callable[[Index], Found], context: Context) -> Found:
-    found = look(index)
+def _search_and_note_problems(
+    index: Index, search: Callable[[Index], _Result], context: Context
+) -> _Result:
+    result = search(index)
     if problems := index.problems():
-        more = f" {len(problems) - 3} more have such faults." * (len(problems) > 3)
-        context.note_gap(" ".join(f"The runbook {one}." for one in problems[:3]) + more)
-    return found
+        more = f" {len(problems) - 3} more have such problems." * (len(problems) > 3)
+        context.note_gap(" ".join(f"The runbook {problem}." for problem in problems[:3]) + more)
+    return result
+
+
+def _file_key(file: RunbookFile) -> str:
+    """Identify one version of a file. It is a hash, as the name may contain a secret."""
+    return sha256(os.fsencode(f"{file.path}\0{file.name}\0{file.stamp}")).hexdigest()[:24]
 
 
 def _digest(*parts: object) -> str:

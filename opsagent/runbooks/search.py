@@ -16,105 +16,102 @@ from opsagent.runbooks.terms import (
     TermKind,
     ideas_in,
     phrase,
+    split_camel_case,
     topics_of,
-    with_names_apart,
 )
 
 # Over two thirds: "restart the kafka broker" is not answered by "restart the kafka consumer".
-_COVERAGE = 0.7
-_LIGHT = 0.2  # what a common word weighs beside a telling one
-_RARE = 3  # sections; a word in so few is a name, such as that of a command or an error
-_NEAR_BEST = 0.75  # a section that scores less of the best one's score is not worth showing
-_MAX_RANKED = 200
+_MIN_COVERAGE = 0.7
+_COMMON_WORD_WEIGHT = 0.2  # relative to a distinctive word
+_MAX_RARE_SECTIONS = 3  # a word in so few is a name, such as a command's or an error's
+_MIN_SHARE_OF_BEST = 0.75  # weaker sections are not worth showing
+_MAX_RANKED_SECTIONS = 200
 
 _SYMPTOMS = {"latency", "error rate"}
 
-_QUOTED_WORDS = 4  # so many of a log line's words in a row are a quotation, not chance
-_MAX_PATTERNS, _MAX_WORDS = 3, 24
+_MIN_QUOTED_WORDS = 4  # this many words of a log line in a row are no coincidence
+_MAX_PATTERNS, _MAX_PATTERN_WORDS = 3, 24
 
 
 @dataclass(frozen=True, slots=True)
 class _TermMatch:
-    """Where one idea of the question occurs."""
+    """The sections in which one term of the question occurs."""
 
-    idea: SearchTerm
+    term: SearchTerm
     weight: float
     heading: set[int]
     titled: set[int]  # in its heading, one above it, the file's name or its front matter
     anywhere: set[int]
     verbatim: set[int]
 
-    def credit(self, id_: int) -> float:
+    def score(self, id_: int) -> float:
         place = 1 if id_ in self.heading else 0.8 if id_ in self.titled else 0.4
         return self.weight * (place + 0.1 * (id_ in self.verbatim)) * (id_ in self.anywhere)
 
 
-def best_sections(index: Index, question: str, most: int) -> list[RunbookSection]:
-    ideas, size = ideas_in(question), index.size()
-    # With enough else to go by, a runbook for all services will do for the one that is named.
-    general = any(idea.sort is TermKind.THING for idea in ideas)
-    seen = [_look_up(index, idea, size, general) for idea in ideas]
-    telling = [one for one in seen if one.idea.telling]
-    candidates = set[int]().union(*(one.anywhere for one in telling or seen))
-    scores = {id_: sum(one.credit(id_) for one in seen) for id_ in candidates if _good(id_, seen)}
-    ranked = sorted(scores, key=lambda id_: (-scores[id_], id_))[:_MAX_RANKED]
+def best_sections(index: Index, question: str, limit: int) -> list[RunbookSection]:
+    """Return up to `limit` sections that answer the question, the best first."""
+    terms, size = ideas_in(question), index.size()
+    # If the question names a topic, a runbook for all services will do for the named one.
+    general = any(term.sort is TermKind.THING for term in terms)
+    matches = [_look_up(index, term, size, general) for term in terms]
+    distinctive = [match for match in matches if match.term.telling]
+    candidates = set[int]().union(*(match.anywhere for match in distinctive or matches))
+    relevant = (id_ for id_ in candidates if _is_relevant(id_, matches))
+    scores = {id_: sum(match.score(id_) for match in matches) for id_ in relevant}
+    ranked = sorted(scores, key=lambda id_: (-scores[id_], id_))[:_MAX_RANKED_SECTIONS]
     entries = {id_: index.entry(id_) for id_ in ranked}
-    names = {idea.name for idea in ideas}
+    names = {term.name for term in terms}
     for id_, entry in entries.items():
         scores[id_] *= 1 + 0.2 * _share_asked(entry.heading, names)
     chosen: list[int] = []
     for id_ in sorted(ranked, key=lambda id_: (-scores[id_], entries[id_])):
-        if len(chosen) == most or (chosen and scores[id_] < _NEAR_BEST * scores[chosen[0]]):
+        if len(chosen) == limit or (
+            chosen and scores[id_] < _MIN_SHARE_OF_BEST * scores[chosen[0]]
+        ):
             break
         if not any(_overlap(entries[id_], entries[other]) for other in chosen):
             chosen.append(id_)
     return [index.section(id_) for id_ in chosen]
 
 
-def _look_up(index: Index, idea: SearchTerm, size: int, general: bool) -> _TermMatch:
-    heading = index.having(idea.wordings, "heading")
-    titled = heading | index.having(idea.wordings, "above")
-    # In running text, "order" is a word and only "order-service" is a service.
-    anywhere = titled | index.having(
-        idea.wordings[: 1 if idea.sort is TermKind.SERVICE else None], "body"
-    )
-    # From 1 for a word in every section to 2 for one in none, whatever their number.
-    rarity = 2 - math.log(1 + len(anywhere)) / math.log(2 + size)
-    light = not idea.telling or (general and idea.sort is TermKind.SERVICE)
-    verbatim = index.having([phrase(idea.said)], "heading", "above", "body")
-    return _TermMatch(idea, rarity * (_LIGHT if light else 1), heading, titled, anywhere, verbatim)
+def section_for(index: Index, report: Report, known: Collection[str]) -> RunbookSection | None:
+    """Return the section that names the first suspect's cause, or else one that quotes its logs."""
+    suspect = report.suspects[0]
+    facts = [fact for fact in report.evidence if fact.id in suspect.evidence]
+    topic = _cause_phrases(report, facts)
+    heading, above = index.matching(topic, "heading"), index.matching(topic, "above")
+    quoting = index.matching(_quotations(facts), "heading", "body")
+    for_suspect = index.matching(_service_phrases(suspect.service), "heading", "above")
+    services = {fact.service for fact in report.evidence} - {suspect.service}
+    others = index.matching(map(phrase, services), "heading", "above") - for_suspect
+    topics = {term.name for term in topics_of(suspect.kind)}
+    entries = {
+        id_: entry
+        for id_ in (heading | above | quoting) - others
+        for entry in [index.entry(id_)]
+        if id_ in for_suspect or not is_anothers(entry.file, entry.heading, (), known)
+        if id_ in for_suspect or id_ in quoting or not is_narrower(entry.heading, topics)
+    }
+    quoting_files = {entries[id_].file for id_ in quoting & entries.keys()}
+    mentioning = index.matching([phrase(suspect.service)], "body")
+
+    def fit(id_: int) -> tuple[bool, ...]:
+        on_topic, quotes = id_ in heading or id_ in above, entries[id_].file in quoting_files
+        in_heading = id_ in heading
+        return on_topic, id_ in for_suspect, quotes, in_heading, in_heading and id_ in mentioning
+
+    best = max(sorted(entries, key=entries.__getitem__), key=fit, default=None)
+    return None if best is None else index.section(best)
 
 
-def _good(id_: int, seen: list[_TermMatch]) -> bool:
-    """It has most of what was asked, and is about that: a passing mention is not enough."""
-    found = [one for one in seen if id_ in one.anywhere]
-    if sum(one.weight for one in found) < _COVERAGE * sum(one.weight for one in seen):
-        return False
-    telling = [one for one in found if one.idea.telling]
-    if not telling:
-        return len(seen) > 1 and all(id_ in one.heading for one in seen)
-    if any(id_ in one.titled for one in telling):
-        return True
-    if any(one.idea.telling for one in seen if id_ not in one.anywhere):
-        return False
-    named = any(one.idea.sort is TermKind.OTHER and len(one.anywhere) <= _RARE for one in telling)
-    return named or len(telling) > 2
+def is_anothers(file: str, heading: str, services: Collection[str], known: Collection[str]) -> bool:
+    """Return whether the section is about a service other than `services`.
 
-
-def _share_asked(heading: str, names: set[str]) -> float:
-    """Of two headings with the question's words, the one with fewer others is the closer."""
-    own = {idea.name for idea in ideas_in(heading)}
-    return len(own & names) / (len(own) or 1)
-
-
-def _overlap(one: IndexedSection, other: IndexedSection) -> bool:
-    return one.file == other.file and one.line <= other.last_line and other.line <= one.last_line
-
-
-def is_anothers(file: str, heading: str, own: Collection[str], known: Collection[str]) -> bool:
-    """A plain name may be a word too, so it must be all of a heading, file name or folder name."""
+    A plain name may also be a word, so it must be a whole heading, file name or folder name.
+    """
     place = f"{file} {heading}"
-    if any(f" {' '.join(phrase(name))} " in f" {' '.join(phrase(place))} " for name in own):
+    if any(f" {' '.join(phrase(name))} " in f" {' '.join(phrase(place))} " for name in services):
         return False
     path = PurePosixPath(file)
     titles = set(map(phrase, [*path.parent.parts, path.stem, *heading.split(" > ")]))
@@ -122,49 +119,65 @@ def is_anothers(file: str, heading: str, own: Collection[str], known: Collection
 
 
 def is_narrower(heading: str, topics: set[str]) -> bool:
-    """Anything can be slow, so "Slow queries" is no runbook for whatever else is."""
-    named = {
-        idea.name for idea in ideas_in(with_names_apart(heading)) if idea.sort is TermKind.THING
-    }
+    """Return whether the heading is more specific than a symptom, as "Slow queries" is."""
+    terms = ideas_in(split_camel_case(heading))
+    named = {term.name for term in terms if term.sort is TermKind.THING}
     return bool(topics) and topics <= _SYMPTOMS and not named <= _SYMPTOMS
 
 
-def section_for(index: Index, report: Report, known: Collection[str]) -> RunbookSection | None:
-    """One whose headings name the first suspect's kind of cause, or else that quotes its logs."""
-    suspect = report.suspects[0]
-    facts = [fact for fact in report.evidence if fact.id in suspect.evidence]
-    topic = _topic(report, facts)
-    heading, above = index.having(topic, "heading"), index.having(topic, "above")
-    quoting = index.having(_quotations(facts), "heading", "body")
-    own = index.having(_names(suspect.service), "heading", "above")
-    services = {fact.service for fact in report.evidence} - {suspect.service}
-    others = index.having(map(phrase, services), "heading", "above") - own
-    topics = {one.name for one in topics_of(suspect.kind)}
-    entries = {
-        id_: entry
-        for id_ in (heading | above | quoting) - others
-        for entry in [index.entry(id_)]
-        if id_ in own or not is_anothers(entry.file, entry.heading, (), known)
-        if id_ in own or id_ in quoting or not is_narrower(entry.heading, topics)
-    }
-    quoting_files = {entries[id_].file for id_ in quoting & entries.keys()}
-    mentioning = index.having([phrase(suspect.service)], "body")
-
-    def fit(id_: int) -> tuple[bool, ...]:
-        on_topic, quotes = id_ in heading or id_ in above, entries[id_].file in quoting_files
-        return on_topic, id_ in own, quotes, id_ in heading, id_ in heading and id_ in mentioning
-
-    best = max(sorted(entries, key=entries.__getitem__), key=fit, default=None)
-    return None if best is None else index.section(best)
+def _look_up(index: Index, term: SearchTerm, size: int, general: bool) -> _TermMatch:
+    heading = index.matching(term.wordings, "heading")
+    titled = heading | index.matching(term.wordings, "above")
+    # In running text, "order" is a word and only "order-service" is a service.
+    in_body = term.wordings[:1] if term.sort is TermKind.SERVICE else term.wordings
+    anywhere = titled | index.matching(in_body, "body")
+    # From 1 for a word in every section to 2 for one in none, whatever their number.
+    rarity = 2 - math.log(1 + len(anywhere)) / math.log(2 + size)
+    is_common = not term.telling or (general and term.sort is TermKind.SERVICE)
+    verbatim = index.matching([phrase(term.said)], "heading", "above", "body")
+    weight = rarity * (_COMMON_WORD_WEIGHT if is_common else 1)
+    return _TermMatch(term, weight, heading, titled, anywhere, verbatim)
 
 
-def _topic(report: Report, facts: Sequence[Evidence]) -> tuple[Phrase, ...]:
+def _is_relevant(id_: int, matches: list[_TermMatch]) -> bool:
+    """Return whether the section has most of the terms, and not just in a passing mention."""
+    present = [match for match in matches if id_ in match.anywhere]
+    total = sum(match.weight for match in matches)
+    if sum(match.weight for match in present) < _MIN_COVERAGE * total:
+        return False
+    distinctive = [match for match in present if match.term.telling]
+    if not distinctive:
+        return len(matches) > 1 and all(id_ in match.heading for match in matches)
+    if any(id_ in match.titled for match in distinctive):
+        return True
+    if any(match.term.telling for match in matches if id_ not in match.anywhere):
+        return False
+    named = any(
+        match.term.sort is TermKind.OTHER and len(match.anywhere) <= _MAX_RARE_SECTIONS
+        for match in distinctive
+    )
+    return named or len(distinctive) > 2
+
+
+def _share_asked(heading: str, names: set[str]) -> float:
+    """Return the share of the heading's terms that are in the question."""
+    in_heading = {term.name for term in ideas_in(heading)}
+    return len(in_heading & names) / (len(in_heading) or 1)
+
+
+def _overlap(first: IndexedSection, second: IndexedSection) -> bool:
+    same_file = first.file == second.file
+    return same_file and first.line <= second.last_line and second.line <= first.last_line
+
+
+def _cause_phrases(report: Report, facts: Sequence[Evidence]) -> tuple[Phrase, ...]:
     topics = topics_of(report.suspects[0].kind)
-    named = {idea.name for fact in facts[:1] for idea in ideas_in(fact.statement)}
-    return next((one.wordings for one in topics if one.name in named or one is topics[-1]), ())
+    named = {term.name for fact in facts[:1] for term in ideas_in(fact.statement)}
+    fitting = (topic for topic in topics if topic.name in named or topic is topics[-1])
+    return next((topic.wordings for topic in fitting), ())
 
 
-def _names(service: str) -> list[Phrase]:
+def _service_phrases(service: str) -> list[Phrase]:
     short = ideas_in(service)[0].wordings if SERVICE_NAME.fullmatch(service) else ()
     return [phrase(service), *short]
 
@@ -172,8 +185,8 @@ def _names(service: str) -> list[Phrase]:
 def _quotations(facts: Sequence[Evidence]) -> Iterator[Phrase]:
     patterns = [fact.pattern for fact in facts if fact.pattern and fact.abnormal]
     for pattern in patterns[:_MAX_PATTERNS]:
-        words = re.sub(r"<[^<>]*>", " ", pattern.template).split()[:_MAX_WORDS]
+        words = re.sub(r"<[^<>]*>", " ", pattern.template).split()[:_MAX_PATTERN_WORDS]
         for at in range(len(words)):
-            run = " ".join(words[at : at + _QUOTED_WORDS])
-            if len(phrase(run)) >= _QUOTED_WORDS and sum(i.telling for i in ideas_in(run)) > 1:
+            run = " ".join(words[at : at + _MIN_QUOTED_WORDS])
+            if len(phrase(run)) >= _MIN_QUOTED_WORDS and sum(i.telling for i in ideas_in(run)) > 1:
                 yield phrase(run)

@@ -6,7 +6,7 @@ from opsagent.domain.answer import Role
 
 @pytest.fixture
 def books(tmp_path):
-    """Writes runbooks, and gives their folder."""
+    """Write runbooks, and return their folder."""
 
     def write(files, folder="books"):
         (tmp_path / folder).mkdir(exist_ok=True)

@@ -25,14 +25,14 @@ POOL = {"pool.md": "# Pool exhausted\nCall CUST-12."}
 
 @pytest.fixture
 def reads(monkeypatch):
-    names, read = [], index.read
-    monkeypatch.setattr(index, "read", lambda file: names.append(file.name) or read(file))
+    names, read = [], index.read_runbook
+    monkeypatch.setattr(index, "read_runbook", lambda file: names.append(file.name) or read(file))
     return names
 
 
 @pytest.mark.parametrize(("question", "wanted"), QUESTIONS["tuning"].items())
 def test_good_matches(question, wanted):
-    heading = "".join(one.heading for one in found_in(DEMO, None, question)[:1])
+    heading = "".join(section.heading for section in found_in(DEMO, None, question)[:1])
     assert wanted in heading if wanted else not heading
 
 
@@ -50,7 +50,7 @@ def test_only_what_changed_is_read_again(books, home, reads):
     assert not reads
     books({"dns.md": "# DNS\nNewer.", "a/cpu.txt": "Add replicas."})
     (folder / "disk.md").unlink()
-    assert [one.text for one in found_in(folder, home, "dns")] == ["Newer."]
+    assert [section.text for section in found_in(folder, home, "dns")] == ["Newer."]
     assert found_in(folder, home, "cpu")[0].file == "a/cpu.txt"
     assert not found_in(folder, home, "disk full")
     assert sorted(reads) == ["a/cpu.txt", "dns.md"]
@@ -125,7 +125,7 @@ def test_odd_files_do_no_harm(books):
     os.mkfifo(folder / "pipe.md")
     context = Context("t", Deadline(60))
     found = RunbookLibrary((folder,)).consult(lambda i: best_sections(i, "pool", 9), context)
-    assert {one.file: one.text for one in found} == {
+    assert {section.file: section.text for section in found} == {
         "utf16.md": "Café red",
         "latin.md": "Caf\ufffd red",
     }

@@ -8,7 +8,7 @@ SLOW = "why was order-service slow last night at 22:00?"
 
 
 def files(run):
-    return [one["file"] for one in run.report["citations"]]
+    return [citation["file"] for citation in run.report["citations"]]
 
 
 def test_the_demo_cites_its_runbook_in_every_format(investigate, home):
@@ -36,7 +36,7 @@ def test_the_demo_cites_its_runbook_in_every_format(investigate, home):
 def test_kind_service_and_logs_choose_the_section(books, texts, cited):
     folder = books({f"{n}.md": text for n, text in enumerate(texts)})
     report = opsagent.investigate(SLOW, demo=True, runbooks=folder)
-    assert [one.file for one in report.runbooks] == cited
+    assert [citation.file for citation in report.runbooks] == cited
 
 
 def test_a_healthy_report_cites_none(investigate):

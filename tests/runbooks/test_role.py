@@ -1,6 +1,6 @@
 import pytest
 
-from opsagent.app import history
+from opsagent.app import conversation as wiring
 from opsagent.app.conversation import converse
 from opsagent.app.runtime import RunOptions, Runtime
 from opsagent.conversation.state import CurrentSubject, Focus
@@ -24,27 +24,27 @@ HISTORY = [
 
 
 @pytest.fixture
-def talk(monkeypatch):
-    def search(desk, words, services, kind, most, context):
+def conversation(monkeypatch):
+    def search(runtime, words, services, kind, limit, context):
         anything = not (words or services or kind)
-        return [i for i in HISTORY if anything or i.kind is kind or i.service in services][:most]
+        return [i for i in HISTORY if anything or i.kind is kind or i.service in services][:limit]
 
-    monkeypatch.setattr(history, "search_incidents", search)
-    monkeypatch.setattr(history, "find", lambda _, id_, __: {i.id: i for i in HISTORY}.get(id_))
+    monkeypatch.setattr(wiring, "search_incidents", search)
+    monkeypatch.setattr(wiring, "find", lambda _, id_, __: {i.id: i for i in HISTORY}.get(id_))
     return converse(Runtime(RunOptions(demo=True)), None, TimeFlags(), pytest.fail)
 
 
 def cited(answer):
-    return [one.id or one.heading.rpartition(" > ")[2] for one in answer.citations]
+    return [citation.id or citation.heading.rpartition(" > ")[2] for citation in answer.citations]
 
 
-def investigated(talk, service=NOW.service):
+def investigated(conversation, service=NOW.service):
     subject = CurrentSubject(services=(service,), kind=NOW.kind, incident=NOW.id, start=17, end=19)
-    talk.shelves.save({"focus": Focus(subject=subject).model_dump_json()})
+    conversation.shelves.save({"focus": Focus(subject=subject).model_dump_json()})
 
 
-def test_a_quote_keeps_its_lines(talk):
-    answer = talk.ask("how do I restart the consumer?").answer
+def test_a_quote_keeps_its_lines(conversation):
+    answer = conversation.ask("how do I restart the consumer?").answer
     assert answer.startswith("From consumer.md:14, Kafka consumers > Restart the consumer:\n")
     assert "\nkubectl -n shop rollout restart deployment/CONSUMER\n" in answer
 
@@ -71,43 +71,43 @@ def test_a_quote_keeps_its_lines(talk):
         (["runbook for high CPU?"], [CPU.id]),
     ],
 )
-def test_what_is_cited(talk, questions, wanted):
-    assert [cited(talk.ask(one)) for one in questions][-1] == wanted
+def test_what_is_cited(conversation, questions, wanted):
+    assert [cited(conversation.ask(question)) for question in questions][-1] == wanted
 
 
 @pytest.mark.parametrize(
     "question", ["has this happened before?", "这个问题以前发生过吗？", "past pool incidents"]
 )
-def test_an_incident_is_not_its_own_precedent(talk, question):
-    talk.ask("runbook for DNS?")
-    investigated(talk)
-    assert cited(talk.ask(question)) == [EARLIER.id]
-    assert "Fix: Added an index." in talk.ask("what fixed it?").answer
+def test_an_incident_is_not_its_own_precedent(conversation, question):
+    conversation.ask("runbook for DNS?")
+    investigated(conversation)
+    assert cited(conversation.ask(question)) == [EARLIER.id]
+    assert "Fix: Added an index." in conversation.ask("what fixed it?").answer
 
 
 @pytest.mark.parametrize("service", ["order-service", "shop/checkout"])
-def test_the_runbook_for_what_was_just_investigated(talk, service):
-    investigated(talk, service)
-    assert cited(talk.ask("what does the runbook say?")) == ["Connection pool exhausted"]
+def test_the_runbook_for_what_was_just_investigated(conversation, service):
+    investigated(conversation, service)
+    assert cited(conversation.ask("what does the runbook say?")) == ["Connection pool exhausted"]
 
 
 @pytest.mark.parametrize(
     "question",
     ["how do I restart redis?", "what fixed INC-20200101-01?", "was the disk full in the past?"],
 )
-def test_it_never_guesses(talk, question):
-    (part,) = talk.ask(question).parts
+def test_it_never_guesses(conversation, question):
+    (part,) = conversation.ask(question).parts
     assert (part.outcome, part.citations) == ("not_covered", ())
     assert "not cover" in part.text
 
 
 @pytest.mark.parametrize("question", ["what does the runbook say?", "has this happened before?"])
-def test_with_nothing_to_go_by_it_asks(talk, question):
-    assert talk.ask(question).parts[0].outcome == "asked_back"
+def test_with_nothing_to_go_by_it_asks(conversation, question):
+    assert conversation.ask(question).parts[0].outcome == "asked_back"
 
 
-def test_an_unrecorded_fix_is_not_made_up(talk):
-    assert f"history resolve {DNS.id}" in talk.ask(f"what fixed {DNS.id}?").answer
+def test_an_unrecorded_fix_is_not_made_up(conversation):
+    assert f"history resolve {DNS.id}" in conversation.ask(f"what fixed {DNS.id}?").answer
 
 
 def test_with_no_runbooks_it_says_how_to_add_some(ask_it):
@@ -129,5 +129,7 @@ def test_the_runbooks_that_can_be_read_are_listed(ask_it, tmp_path, question):
     assert ask_it(question).report["answer"].startswith("No runbooks are connected")
 
 
-def test_asking_for_the_runbooks_on_a_topic_is_a_search(talk):
-    assert talk.ask("which runbooks do we have for pool exhaustion?").answer.startswith("From ")
+def test_asking_for_the_runbooks_on_a_topic_is_a_search(conversation):
+    assert conversation.ask("which runbooks do we have for pool exhaustion?").answer.startswith(
+        "From "
+    )

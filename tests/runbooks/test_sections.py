@@ -3,11 +3,11 @@ from hypothesis import strategies as st
 
 from opsagent.analysis.service_names import search_terms
 from opsagent.masking import Masker
-from opsagent.runbooks.documents import split
+from opsagent.runbooks.documents import split_sections
 
 
 def outline(text, name="a.md"):
-    return [(one.line, " > ".join(one.headings)) for one in split(text, name)]
+    return [(section.line, " > ".join(section.headings)) for section in split_sections(text, name)]
 
 
 def test_terms_are_folded_words_and_pairs_of_chinese_characters():
@@ -45,33 +45,35 @@ def test_code_has_no_headings():
 def test_front_matter_gives_a_title_and_labels_and_is_not_quoted():
     text = "---\ntitle: 'Pool'\ntags:\n  - hikari\n---\n## Signs\nx\n## Fix\ny"
     assert outline(text) == [(6, "Pool"), (6, "Pool > Signs"), (8, "Pool > Fix")]
-    first = split(text, "a.md")[0]
+    first = split_sections(text, "a.md")[0]
     assert "hikari" in first.labels
     assert first.quote == "## Signs\nx\n## Fix\ny"
 
 
 def test_plain_text_is_named_by_its_file_and_keeps_its_comments():
-    (section,) = split("Run:\n# as root\n  reboot", "ops/frozen-host.txt")
+    (section,) = split_sections("Run:\n# as root\n  reboot", "ops/frozen-host.txt")
     assert (section.headings, section.quote) == (("frozen-host",), "Run:\n# as root\n  reboot")
 
 
 def test_a_long_section_is_cut_between_paragraphs_and_says_where_it_goes_on():
     lines = ["# A", *(line for n in range(60) for line in (f"step {n} " + "x" * 90, ""))]
-    first, second, *_ = sections = split("\n".join(lines), "a.md")
+    first, second, *_ = sections = split_sections("\n".join(lines), "a.md")
     assert first.quote.endswith(f"[It goes on at line {second.line}.]")
     assert second.quote.startswith(lines[second.line - 1])
-    assert "\n".join(one.body for one in sections) == "\n".join(lines)
+    assert "\n".join(section.body for section in sections) == "\n".join(lines)
 
 
 def test_a_masked_key_does_not_shift_later_lines():
     key = "-----BEGIN PRIVATE KEY-----\nMIIEvQIBADANBgkqhkiG9w0BAQEFAASC\n-----END PRIVATE KEY-----"
-    first, second = split(f"# A\n{key}\n# B\nx", "a.md", Masker())[1:]
+    first, second = split_sections(f"# A\n{key}\n# B\nx", "a.md", Masker())[1:]
     assert "MIIE" not in first.quote
     assert second.line == 5
 
 
 @given(st.lists(st.sampled_from(["# a", "## b", "===", "---", "```", "", "c: d", "- e", "#", " "])))
 def test_no_line_of_text_is_lost(lines):
-    bodies = "\n".join(one.body for one in split("\n".join(["x", *lines, "end"]), "a.md"))
+    bodies = "\n".join(
+        section.body for section in split_sections("\n".join(["x", *lines, "end"]), "a.md")
+    )
     assert bodies.count("- e") == lines.count("- e")
     assert bodies.endswith("end")

@@ -21,7 +21,7 @@ def answer(books, ask_it, telemetry):
 
 
 def headings(report):
-    return [one["heading"].rpartition(" > ")[2] for one in report["citations"]]
+    return [citation["heading"].rpartition(" > ")[2] for citation in report["citations"]]
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_a_report_never_cites_another_services(books, investigate, telemetry, se
         telemetry.service(name, latency_p99_seconds=3 if name == service else None)
     report = investigate("what broke?", *telemetry.flags(), "--runbooks", books(BOOKS)).report
     assert report["suspects"][0]["service"] == service
-    assert [one["file"] for one in report["runbooks"]] == cited
+    assert [citation["file"] for citation in report["runbooks"]] == cited
 
 
 def test_the_runbook_for_an_incident_is_the_one_for_its_logs(books, investigate, ask_it, telemetry):
