@@ -1,4 +1,4 @@
-"""The settings that say how to reach a server or a destination."""
+"""Settings for servers and destinations. No error repeats a value, as it may be a secret."""
 
 import re
 from base64 import b64encode
@@ -20,14 +20,14 @@ from pydantic import (
 
 _TENANT_HEADER = "x-scope-orgid"
 
-_CLOUD_HOSTS = (".atlassian.net", ".jira.com", "api.atlassian.com")
-# Long, or no plain word. Masking the `/api/orders` of an address would hide it in every log too.
+_JIRA_CLOUD_HOSTS = (".atlassian.net", ".jira.com", "api.atlassian.com")
+# Long, or not a plain word. Masking the `/api/orders` of a URL would hide it in every log too.
 _TOKEN_LIKE = r"(?=.*[0-9A-Z]).{8,}|.{20,}"
 
 
-def address(url: str, query: bool = False) -> str:
+def validate_address(url: str, query: bool = False) -> str:
     url = url.strip()
-    # Or the user's name would be taken for the host, and be sent the rest of the password.
+    # Otherwise the user name is parsed as the host, which is then sent the rest of the password.
     if re.match(r"\w+://[^/@:]*:[^/@]*[/?#].*@", url):
         raise ValueError("must have any / ? or # in its password written as %2F, %3F or %23")
     try:
@@ -49,44 +49,46 @@ def address(url: str, query: bool = False) -> str:
     return url.rstrip("/")
 
 
-def header_value(text: str) -> str:
+def _validate_header_value(text: str) -> str:
     text = text.strip()
     if not (text.isascii() and text.isprintable()):
         raise ValueError("must be one line of ASCII")
     return text
 
 
-def header_secret(secret: SecretStr) -> SecretStr:
-    return SecretStr(header_value(secret.get_secret_value()))
+def validate_header_secret(secret: SecretStr) -> SecretStr:
+    return SecretStr(_validate_header_value(secret.get_secret_value()))
 
 
-def _header_name(name: str) -> str:
+def _validate_header_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+", name):
         raise ValueError("must be a header's name, with no space or colon")
     return name
 
 
 def url_passwords(url: str) -> list[str]:
-    """As written and as sent."""
-    found = re.match(r"(?:\w+://)?[^:/]*:(.+)@", url)
-    return [found[1], unquote(found[1])] if found else []
+    """Return the URL's password as written and percent-decoded, for masking."""
+    match = re.match(r"(?:\w+://)?[^:/]*:(.+)@", url)
+    return [match[1], unquote(match[1])] if match else []
 
 
-Address = Annotated[str, AfterValidator(address)]
-HeaderName = Annotated[str, AfterValidator(_header_name)]
-HeaderSecret = Annotated[SecretStr, AfterValidator(header_secret)]
+Address = Annotated[str, AfterValidator(validate_address)]
+HeaderName = Annotated[str, AfterValidator(_validate_header_name)]
+HeaderSecret = Annotated[SecretStr, AfterValidator(validate_header_secret)]
 
 
 _Label = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 
 
-def _some_tenant(text: str) -> str:
+def _validate_tenant(text: str) -> str:
     if text and not text.strip("| "):
         raise ValueError("must name a tenant, or several as in a|b")
     return text
 
 
 class ServerSettings(BaseModel):
+    """The address and credentials of one server."""
+
     model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True)
 
     url: Address | None = Field(default=None, repr=False)
@@ -97,7 +99,10 @@ class ServerSettings(BaseModel):
     username: str | None = None
     password: SecretStr | None = None
     password_env: str | None = None
-    tenant: Annotated[str, AfterValidator(header_value), AfterValidator(_some_tenant)] | None = None
+    tenant: (
+        Annotated[str, AfterValidator(_validate_header_value), AfterValidator(_validate_tenant)]
+        | None
+    ) = None
     headers: dict[HeaderName, HeaderSecret] = Field(default_factory=dict)
     ca_file: Path | None = None
     cert_file: Path | None = None
@@ -109,7 +114,7 @@ class ServerSettings(BaseModel):
 
     @property
     def context(self) -> str | None:
-        """The context that this came from, so that a message can name the right setting."""
+        """The context that set this server, so that a message can name the right setting."""
         return self._context
 
     def note_context(self, name: str) -> None:
@@ -118,7 +123,7 @@ class ServerSettings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _tenant_from_header(cls, given: Any) -> Any:
-        """As a header it would be masked, and `a|b` would go out whole, on which Loki hangs."""
+        """Move the tenant header to `tenant`, so it is not masked and `a|b` cannot hang Loki."""
         if not (isinstance(given, dict) and isinstance(headers := given.get("headers"), dict)):
             return given
         others = {name: value for name, value in headers.items() if name.lower() != _TENANT_HEADER}
@@ -165,9 +170,9 @@ class ServerSettings(BaseModel):
         given = (self.token, self.password, *self.headers.values())
         known = [secret.get_secret_value() for secret in given if secret]
         # A server may echo a credential without its scheme.
-        signed = [self.authorization or "", *known]
+        credentials = [self.authorization or "", *known]
         known += [
-            s.partition(" ")[2] for s in signed if s.lower().startswith(("bearer ", "basic "))
+            s.partition(" ")[2] for s in credentials if s.lower().startswith(("bearer ", "basic "))
         ]
         return [*known, *url_passwords(self.url or ""), *url_passwords(self.proxy or "")]
 
@@ -176,13 +181,13 @@ class LokiSettings(ServerSettings):
     scan_budget: ByteSize = Field(default=ByteSize(20 * 10**9), gt=0)
 
 
-def _whole_address(url: str) -> str:
-    """With its query and its last slash, as the receiver may need both."""
-    address(url, query=True)
+def _validate_webhook_url(url: str) -> str:
+    """Validate the URL, but keep its query and trailing slash, which the receiver may need."""
+    validate_address(url, query=True)
     return url.strip()
 
 
-def _project_key(key: str) -> str:
+def _validate_project_key(key: str) -> str:
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", key.strip()):
         raise ValueError("must be a project's key, such as the OPS of OPS-123")
     return key.strip().upper()
@@ -195,18 +200,20 @@ class DestinationSettings(ServerSettings):
 
     @property
     def lacking(self) -> list[str]:
-        """The keys to set before anything can be sent."""
+        """The keys that must still be set before anything can be sent."""
         return [] if self.url else ["url"]
 
 
 class WebhookSettings(DestinationSettings):
-    """All that follows the host is taken for a secret."""
+    """A webhook. Everything in its URL after the host is treated as a secret."""
 
-    url: Annotated[str, AfterValidator(_whole_address)] | None = Field(default=None, repr=False)
+    url: Annotated[str, AfterValidator(_validate_webhook_url)] | None = Field(
+        default=None, repr=False
+    )
 
     @property
     def endpoint(self) -> str:
-        """To send to, never to show."""
+        """The URL to send to. Never show it."""
         return super().address
 
     @property
@@ -222,9 +229,10 @@ class WebhookSettings(DestinationSettings):
     def secrets(self) -> list[str]:
         if not self.tail:
             return super().secrets
-        tokens = [one for one in re.split("[/?&=]", self.tail) if re.fullmatch(_TOKEN_LIKE, one)]
-        own = [self.endpoint.partition("://")[2], *tokens]
-        return [*super().secrets, *own, *map(unquote, own)]
+        parts = re.split("[/?&=]", self.tail)
+        tokens = [part for part in parts if re.fullmatch(_TOKEN_LIKE, part)]
+        in_url = [self.endpoint.partition("://")[2], *tokens]
+        return [*super().secrets, *in_url, *map(unquote, in_url)]
 
 
 class SlackSettings(WebhookSettings):
@@ -239,7 +247,7 @@ class SlackSettings(WebhookSettings):
 
 
 class JiraSettings(DestinationSettings):
-    project: Annotated[str, AfterValidator(_project_key)] | None = None
+    project: Annotated[str, AfterValidator(_validate_project_key)] | None = None
     issue_type: str = Field(default="Task", min_length=1)
     deployment: Literal["cloud", "data-center"] | None = None
     fields: dict[str, Any] = Field(default_factory=dict)
@@ -247,14 +255,14 @@ class JiraSettings(DestinationSettings):
     @property
     def lacking(self) -> list[str]:
         has_login = self.token or (self.login and self.login[1]) or self.headers or self.cert_file
-        own = {"project": self.project, "token": has_login}
-        return [*super().lacking, *(key for key, is_set in own.items() if not is_set)]
+        required = {"project": self.project, "token": has_login}
+        return [*super().lacking, *(key for key, is_set in required.items() if not is_set)]
 
     @property
     def is_cloud(self) -> bool:
         if self.deployment:
             return self.deployment == "cloud"
-        return (urlsplit(self.url or "").hostname or "").endswith(_CLOUD_HOSTS)
+        return (urlsplit(self.url or "").hostname or "").endswith(_JIRA_CLOUD_HOSTS)
 
     @property
     def authorization(self) -> str | None:

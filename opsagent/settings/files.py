@@ -1,4 +1,4 @@
-"""Finds the settings files and reads them. It is light, as shell completion imports it."""
+"""Finds and reads the settings files. Shell completion imports this, so keep it light."""
 
 import io
 import os
@@ -16,7 +16,7 @@ UNDECODED = re.compile("[\0\udc80-\udcff]")
 
 
 class Variable(NamedTuple):
-    value: str | None  # None where the line is no assignment
+    value: str | None  # None if the line assigns nothing
     place: str
 
 
@@ -25,7 +25,7 @@ def expanded(path: str | Path) -> Path:
 
 
 def read_text(path: Path, *, optional: bool = False) -> str:
-    """Bytes that do not decode are kept, for `UNDECODED` to find where they matter."""
+    """Read a file in any Unicode encoding. Invalid bytes stay for `UNDECODED` to find."""
     try:
         data = path.read_bytes()
         text = data.decode(detect_encoding(data), errors="surrogateescape")
@@ -41,7 +41,7 @@ def read_text(path: Path, *, optional: bool = False) -> str:
 
 
 def read_dotenv() -> dict[str, Variable]:
-    """By upper-case name. As in a shell, the last assignment holds."""
+    """Return the variables in .env by upper-case name. As in a shell, the last assignment wins."""
     if not os.path.isfile(ENV_FILE):  # noqa: PTH113 - never raises, unlike Path's
         return {}
     from dotenv.main import resolve_variables
@@ -91,7 +91,7 @@ def toml_path(dotenv: Mapping[str, Variable]) -> Path:
 
 
 def read_toml(path: Path) -> tuple[dict[str, Any], str]:
-    """The table, and the text that it came from."""
+    """Return the parsed file and its text. A missing file is empty."""
     text = read_text(path, optional=True)
     if bad := UNDECODED.search(text):
         line = text.count("\n", 0, bad.start()) + 1
@@ -101,12 +101,12 @@ def read_toml(path: Path) -> tuple[dict[str, Any], str]:
     except (ValueError, RecursionError) as error:
         raise UsageError(
             f"{path} is not valid TOML: {error}.",
-            "Mend that place. Text needs straight quotes; a Windows path needs single ones.",
+            "Fix that line. Put text in straight quotes, and a Windows path in single quotes.",
         ) from None
 
 
 def context_names() -> list[str]:
-    """For shell completion, so a broken file gives no names and no error."""
+    """Return the contexts' names for shell completion, or none if the file is broken."""
     try:
         table, _ = read_toml(toml_path(read_dotenv()))
     except UsageError:

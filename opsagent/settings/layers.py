@@ -1,4 +1,4 @@
-"""What one place says about the settings, and the secrets that it points at."""
+"""Merges layers of settings, and fetches the secrets that they refer to."""
 
 import os
 import re
@@ -9,8 +9,8 @@ from typing import Any
 from opsagent.errors import UsageError
 from opsagent.settings.files import Variable, expanded, read_text
 
-# Ways to give one secret. A stronger layer's way replaces a weaker layer's.
-ALTERNATIVES = (("token", "token_file", "token_env"), ("password", "password_env"))
+# Alternative keys for one secret. Any of them in a stronger layer replaces all in a weaker one.
+_SECRET_KEYS = (("token", "token_file", "token_env"), ("password", "password_env"))
 
 Table = dict[str, Any]
 Key = tuple[str, ...]
@@ -18,6 +18,8 @@ Key = tuple[str, ...]
 
 @dataclass(frozen=True)
 class Layer:
+    """The settings from one place, such as .env, and where each key was set."""
+
     values: Table = field(default_factory=dict, repr=False)
     places: dict[Key, str] = field(default_factory=dict)
 
@@ -26,32 +28,32 @@ class Layer:
         return table if isinstance(table, dict) else {}
 
 
-def merged(layers: Iterable[Layer], servers: Iterable[str]) -> Layer:
-    """The weakest comes first."""
+def merge_layers(layers: Iterable[Layer], servers: Iterable[str]) -> Layer:
+    """Merge layers, given from the weakest to the strongest."""
     result = Layer()
     for layer in layers:
         for name in servers:
-            for ways in ALTERNATIVES:
-                if layer.source(name).keys() & ways:
-                    for way in ways:
-                        result.source(name).pop(way, None)
-        _update(result.values, layer.values)
+            for keys in _SECRET_KEYS:
+                if layer.source(name).keys() & keys:
+                    for key in keys:
+                        result.source(name).pop(key, None)
+        _deep_update(result.values, layer.values)
         result.places.update(layer.places)
     return result
 
 
-def _update(table: Table, stronger: Table) -> None:
+def _deep_update(table: Table, stronger: Table) -> None:
     for key, value in stronger.items():
         if isinstance(value, dict):
             if not isinstance(table.get(key), dict):
                 table[key] = {}
-            _update(table[key], value)
+            _deep_update(table[key], value)
         else:
             table[key] = value
 
 
 def secret_names(layers: Iterable[Layer], servers: Sequence[str]) -> set[str]:
-    """The variables that are said to hold a secret."""
+    """Return the variables that `token_env` and `password_env` settings name."""
     return {
         str(value).upper()
         for layer in layers
@@ -62,19 +64,20 @@ def secret_names(layers: Iterable[Layer], servers: Sequence[str]) -> set[str]:
 
 
 def fetch_secrets(settings: Layer, source: str, variables: Mapping[str, Variable]) -> None:
+    """Fill in a server's token and password from the file or variable that holds them."""
     table = settings.source(source)
     if not table.get("url"):
         return
-    for ways in ALTERNATIVES:
-        secret, given = ways[0], [way for way in ways if table.get(way)]
+    for keys in _SECRET_KEYS:
+        secret, given = keys[0], [key for key in keys if table.get(key)]
         if not given or given == [secret]:
             continue
-        way = given[-1]
-        place = settings.places.get((source, way), "the settings")
+        key = given[-1]
+        place = settings.places.get((source, key), "the settings")
         if len(given) > 1:
             raise UsageError(f"{source} has both {' and '.join(given)} ({place}).", "Keep one.")
-        setting, pointer = f"{source}.{way} ({place})", str(table[way])
-        if way.endswith("_file"):
+        setting, pointer = f"{source}.{key} ({place})", str(table[key])
+        if key.endswith("_file"):
             table[secret] = read_token(pointer, setting)
         else:
             table[secret] = _from_variable(pointer, setting, variables)

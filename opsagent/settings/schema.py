@@ -27,22 +27,16 @@ from opsagent.settings.connections import (
     HeaderSecret,
     LokiSettings,
     ServerSettings,
-    address,
-    header_secret,
     url_passwords,
+    validate_address,
+    validate_header_secret,
 )
 from opsagent.settings.layers import read_token
 
-SOURCES = ("prometheus", "loki")
-_BY_CONTEXT = (
-    *SOURCES,
-    "aliases",
-    "calls",
-    "catalogue",
-    "thresholds",
-    "timezone",
-    "runbooks",
-    "escalation",
+_SOURCES = ("prometheus", "loki")
+_CONTEXT_KEYS = (
+    *(*_SOURCES, "aliases", "calls", "catalogue"),
+    *("thresholds", "timezone", "runbooks", "escalation"),
 )
 
 Table = TypeVar("Table", bound=BaseModel)
@@ -95,37 +89,37 @@ class Settings(BaseModel):
     @classmethod
     def _model_address(cls, url: str | None, info: ValidationInfo) -> str | None:
         # Azure's has an api-version.
-        return address(url, query=True) if url and info.data.get("model") else url
+        return validate_address(url, query=True) if url and info.data.get("model") else url
 
     @field_validator("openai_api_key")
     @classmethod
     def _model_key(cls, key: SecretStr | None, info: ValidationInfo) -> SecretStr | None:
-        return header_secret(key) if key and info.data.get("model") else key
+        return validate_header_secret(key) if key and info.data.get("model") else key
 
     def table(self, name: str, model: type[Table]) -> Table:
-        found = self.tables.get(name)
-        return found if isinstance(found, model) else model()
+        table = self.tables.get(name)
+        return table if isinstance(table, model) else model()
 
     @property
     def secrets(self) -> list[str]:
-        signing = (v for k, v in self.llm.headers.items() if re.search("(?i)auth|key|token", k))
-        own = [secret.get_secret_value() for secret in (self.openai_api_key, *signing) if secret]
+        auth = (v for k, v in self.llm.headers.items() if re.search("(?i)auth|key|token", k))
+        secrets = [key.get_secret_value() for key in (self.openai_api_key, *auth) if key]
         for name, value in os.environ.items():
             if name.lower() in ("http_proxy", "https_proxy", "all_proxy"):
-                own += url_passwords(value)
+                secrets += url_passwords(value)
         for table in self.tables.values():
-            own += table.secrets if isinstance(table, ServerSettings) else []
-            own += [one.get_secret_value() for _, one in table if isinstance(one, SecretStr)]
-        return [*own, *self.prometheus.secrets, *self.loki.secrets]
+            secrets += table.secrets if isinstance(table, ServerSettings) else []
+            secrets += [item.get_secret_value() for _, item in table if isinstance(item, SecretStr)]
+        return [*secrets, *self.prometheus.secrets, *self.loki.secrets]
 
 
 # Each key that a user may write: its type, or the keys of its table.
 Keys = dict[str, Any]
 
 
-def keys_of(model: type[BaseModel]) -> Keys:
+def _keys_of(model: type[BaseModel]) -> Keys:
     return {
-        name: keys_of(type(field.default))
+        name: _keys_of(type(field.default))
         if isinstance(field.default, BaseModel)
         else field.annotation
         for name, field in model.model_fields.items()
@@ -133,10 +127,12 @@ def keys_of(model: type[BaseModel]) -> Keys:
     }
 
 
-KEYS = {key: kind for key, kind in keys_of(Settings).items() if key not in ("file", "tables")}
+_KEYS = {key: kind for key, kind in _keys_of(Settings).items() if key not in ("file", "tables")}
 
 
 class ServeSettings(BaseModel):
+    """The `[server]` table, for `opsagent serve`."""
+
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     token: HeaderSecret | None = None
@@ -145,7 +141,7 @@ class ServeSettings(BaseModel):
     publish: tuple[Literal["slack", "jira", "webhook"], ...] = ()
 
     def read_token(self) -> str | None:
-        """Only `serve` calls this, so other commands need no access to the file."""
+        """Return the token. Only `serve` calls this, so other commands need not read the file."""
         token = self.token.get_secret_value() if self.token else ""
         if token and self.token_file:
             raise UsageError("server has both token and token_file.", "Keep one.")
@@ -154,13 +150,13 @@ class ServeSettings(BaseModel):
         return token or None
 
 
-def _uid(text: str) -> str:
+def _validate_uid(text: str) -> str:
     if not (text.isascii() and text.replace("-", "").replace("_", "").isalnum()):
         raise ValueError("must be a data source's UID, which ends the address of its settings page")
     return text
 
 
-_Uid = Annotated[str, AfterValidator(_uid)]
+_Uid = Annotated[str, AfterValidator(_validate_uid)]
 
 
 class GrafanaSettings(ServerSettings):
@@ -176,7 +172,7 @@ class GrafanaSettings(ServerSettings):
 
 
 # Not fields of `Settings`, so that a run that sets none of them does not build their validators.
-OCCASIONAL: dict[str, type[BaseModel]] = {
+LAZY_TABLES: dict[str, type[BaseModel]] = {
     "alertmanager": ServerSettings,
     "grafana": GrafanaSettings,
     "server": ServeSettings,
@@ -186,29 +182,32 @@ OCCASIONAL: dict[str, type[BaseModel]] = {
 
 @dataclass(frozen=True)
 class Schema:
+    """All the keys that a run accepts: the built-in ones, and the plugins' tables."""
+
     of_plugins: Mapping[str, type[BaseModel]] = field(default_factory=dict)
-    lenient: bool = False  # passes over tables and variables that it does not know
+    lenient: bool = False  # ignore unknown tables and variables
 
     @staticmethod
     def reserves(table: str, model: type[BaseModel]) -> bool:
-        if table == "grafana":  # it holds changes too
+        """Return whether a plugin is barred from declaring this table."""
+        if table == "grafana":  # the change plugin shares this table
             return model is not ServerSettings
-        return table in (*KEYS, *OCCASIONAL, "contexts", "file", "tables", "home", "debug")
+        return table in (*_KEYS, *LAZY_TABLES, "contexts", "file", "tables", "home", "debug")
 
     @cached_property
     def tables(self) -> dict[str, type[BaseModel]]:
-        return {**self.of_plugins, **OCCASIONAL}
+        return {**self.of_plugins, **LAZY_TABLES}
 
     @cached_property
     def keys(self) -> Keys:
-        return KEYS | {name: keys_of(model) for name, model in self.tables.items()}
+        return _KEYS | {name: _keys_of(model) for name, model in self.tables.items()}
 
     @property
     def context_keys(self) -> Keys:
-        return {key: self.keys[key] for key in (*_BY_CONTEXT, *self.tables)}
+        return {key: self.keys[key] for key in (*_CONTEXT_KEYS, *self.tables)}
 
     @property
     def servers(self) -> tuple[str, ...]:
         """The tables that hold an address and its credentials."""
         more = (name for name, model in self.tables.items() if issubclass(model, ServerSettings))
-        return (*SOURCES, *more)
+        return (*_SOURCES, *more)

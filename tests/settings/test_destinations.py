@@ -24,8 +24,8 @@ url = "https://own.atlassian.net"
 
 
 def jira_of(context):
-    one = load_settings({}, context).table("jira", JiraSettings)
-    return one.url, one.authorization, one.project
+    jira = load_settings({}, context).table("jira", JiraSettings)
+    return jira.url, jira.authorization, jira.project
 
 
 def test_credentials_stay_with_their_own_address(home, monkeypatch):
@@ -61,17 +61,17 @@ def test_the_secret_parts_of_an_address_are_masked_and_its_plain_words_are_not(m
 
 
 @pytest.mark.parametrize(
-    ("table", "said"),
+    ("table", "message"),
     [
         ('[slack]\nurl = "hooks.example.com/s3cret"', "slack.url is wrong"),
         ('[slack]\ntoken = "s3cret"', "unknown key, 'token'"),
         ("[jira]\nproject = 'A\" OR s3cret'", "a project's key"),
     ],
 )
-def test_a_wrong_setting_is_named_and_not_repeated(home, table, said):
+def test_a_wrong_setting_is_named_and_not_repeated(home, table, message):
     (home / "config.toml").write_text(table)
 
-    with pytest.raises(UsageError, match=said) as caught:
+    with pytest.raises(UsageError, match=message) as caught:
         load_settings({})
     assert "s3cret" not in str(caught.value)
 
@@ -79,9 +79,9 @@ def test_a_wrong_setting_is_named_and_not_repeated(home, table, said):
 def test_the_documented_settings_work(home):
     page = (DOCS / "publishing.md").read_text("utf-8")
     (home / "config.toml").write_text(re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])
-    desk = Runtime(RunOptions())
+    runtime = Runtime(RunOptions())
 
-    assert [destination_of(desk, name).where for name in DESTINATIONS] == [
+    assert [destination_of(runtime, name).where for name in DESTINATIONS] == [
         "Slack at https://hooks.slack.com",
         "Jira at https://example.atlassian.net, project OPS",
         "Webhook at https://example.com",

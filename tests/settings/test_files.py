@@ -21,7 +21,7 @@ def test_any_editors_file_reads_the_same(home, name, encoding, ending):
 
 
 @pytest.mark.parametrize(
-    ("name", "text", "said"),
+    ("name", "text", "message"),
     [
         (".env", "A=1\n\n\nOPSAGENT_LOKI_TOKN=hush", "line 4 .*mean OPSAGENT_LOKI_TOKEN"),
         (".env", "OPSAGNET_LOKI_TOKEN=hush", "line 1 .*mean OPSAGENT_LOKI_TOKEN"),
@@ -43,10 +43,10 @@ def test_any_editors_file_reads_the_same(home, name, encoding, ending):
         ("config.toml", '[loki]\nurl="http://a"\ntoken="hush"\ntoken_file="a"', "has both"),
     ],
 )
-def test_a_mistake_names_its_line_and_not_its_value(home, name, text, said):
+def test_a_mistake_names_its_line_and_not_its_value(home, name, text, message):
     (home / name).write_text(text, "latin-1")
 
-    with pytest.raises(UsageError, match=said) as caught:
+    with pytest.raises(UsageError, match=message) as caught:
         load_settings({})
 
     assert "hush" not in str(caught.value).replace(str(home), "")

@@ -37,7 +37,7 @@ def test_a_password_is_taken_as_written(monkeypatch, password):
 
 
 @pytest.mark.parametrize(
-    ("toml", "said"),
+    ("toml", "message"),
     [
         ("timeout = ", "is not valid TOML"),
         ("timeout = -1", "timeout is wrong: should be greater than 0"),
@@ -47,13 +47,13 @@ def test_a_password_is_taken_as_written(monkeypatch, password):
         ('[loki]\nservice_label = "a}"', "OPSAGENT_LOKI_SERVICE_LABEL"),
     ],
 )
-def test_a_wrong_setting_names_its_place(home, toml, said):
+def test_a_wrong_setting_names_its_place(home, toml, message):
     (home / "config.toml").write_text(toml)
 
     with pytest.raises(UsageError) as caught:
         load_settings({})
 
-    assert said in str(caught.value)
+    assert message in str(caught.value)
     assert "config.toml" in str(caught.value)
     assert "lines" not in str(caught.value).replace(str(home), "")
 
