@@ -1,4 +1,4 @@
-"""Asks every source what it holds, for `doctor` and `services`."""
+"""Asks every source what it holds, for `doctor` and `services`, and masks the result."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -33,7 +33,7 @@ SIGNAL_ORDER = (*map(str, Signal), LOGS)
 
 @dataclass
 class ProbeResult:
-    listed: set[str] = field(default_factory=set)  # an index may also list what has no data now
+    listed: set[str] = field(default_factory=set)  # may include services with no data now
     labels: dict[str, list[str]] = field(default_factory=dict)  # by family
     signals: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     with_percentiles: set[str] = field(default_factory=set)
@@ -44,11 +44,13 @@ class ProbeResult:
 
 @dataclass
 class SourceProbe:
-    sources: Sources  # holding either metrics or logs
+    """One source, or one tenant of it, and what it answered."""
+
+    sources: Sources  # holds either metrics or logs
     mask: Callable[[str], str]
     tenant: str = ""
     labels_used: Callable[[Span, Context], dict[str, list[str]]] | None = None
-    answers: ProbeResult = field(default_factory=ProbeResult)
+    result: ProbeResult = field(default_factory=ProbeResult)
     gaps: list[Gap] = field(default_factory=list)
     error: OpsagentError | None = None
     seconds: float = 0.0
@@ -67,7 +69,7 @@ class SourceProbe:
 
     @property
     def has_data(self) -> bool:
-        return bool(self.answers.signals)
+        return bool(self.result.signals)
 
     def list_services(self, span: Span, seconds: float) -> None:
         def ask(context: Context) -> ProbeResult:
@@ -79,51 +81,30 @@ class SourceProbe:
 
     def measure(self, span: Span, seconds: float) -> None:
         def ask(context: Context) -> ProbeResult:
-            answers = ProbeResult(self.answers.listed, self.answers.labels)
+            result = ProbeResult(self.result.listed, self.result.labels)
             if self.sources.metrics:
-                _read_metrics(self.sources.metrics, span, context, answers)
-            if self.sources.logs and answers.listed:
-                _count_logs(self.sources.logs, span, context, answers)
-            return answers
+                _read_metrics(self.sources.metrics, span, context, result)
+            if self.sources.logs and result.listed:
+                _count_logs(self.sources.logs, span, context, result)
+            return result
 
         if not self.error:
             self._attempt(f"read its {self.subject}", ask, seconds)
 
     def _attempt(self, what: str, ask: Callable[[Context], ProbeResult], seconds: float) -> None:
-        """Work that runs out of time may go on for a moment, so it fills in answers of its own."""
+        """Run `ask` with a timeout. It returns a new result, as it may outlive the timeout."""
         context = Context("doctor", Deadline(seconds), mask=self.mask)
         try:
-            self.answers = within(context.deadline, lambda: ask(context))
+            self.result = within(context.deadline, lambda: ask(context))
         except OutOfTimeError:
             self.error = SourceError(
                 f"{self.source.name} took over {duration(seconds)} to {what}.",
-                "Check that it is well, shorten the window with --since, or raise --timeout.",
+                "Check its health, shorten the window with --since, or raise --timeout.",
             )
         except SourceError as error:
             self.error = error
         self.gaps = list(dict.fromkeys([*self.gaps, *context.gaps]))
         self.seconds += context.deadline.elapsed
-
-
-def _read_metrics(source: MetricSource, span: Span, context: Context, answers: ProbeResult) -> None:
-    found = [one for one in source.overview(span, context) if len(one.times)]
-    for series in found:
-        answers.signals[series.service].add(series.signal)
-        if series.signal is Signal.LATENCY and series.quantile:
-            answers.with_percentiles.add(series.service)
-    answers.newest = max((float(series.times[-1]) for series in found), default=None)
-
-
-def _count_logs(source: LogSource, span: Span, context: Context, answers: ProbeResult) -> None:
-    answers.over_budget = source.fit_budget(span, (), context)
-    step = round_step(span.seconds / _LOG_STEPS)
-    steps = Span(span.start // step * step, (span.end // step + 1) * step)
-    [counts] = source.count(steps, step, [LineFilter()], context)
-    for service in (*counts.by_service, *answers.over_budget):
-        answers.signals[service].add(LOGS)
-    answers.lines = sum(sum(own.values()) for own in counts.by_service.values())
-    if not answers.over_budget:  # or else the newest line may be among those left out
-        answers.newest = max((max(own) + step for own in counts.by_service.values()), default=None)
 
 
 @dataclass(frozen=True)
@@ -132,15 +113,24 @@ class SourceSurvey:
     probes: Sequence[SourceProbe]
     services: tuple[ListedService, ...]
     calls: frozenset[Call]
-    namespaces: set[str]  # all that were seen, even those that the run leaves out
+    namespaces: set[str]  # all that were seen, including those filtered out
 
     def services_in(self, subject: Subject) -> set[str]:
-        own = (probe for probe in self.probes if probe.subject is subject)
-        return {service for probe in own for service in probe.answers.signals}
+        probes = (probe for probe in self.probes if probe.subject is subject)
+        return {service for probe in probes for service in probe.result.signals}
+
+
+def scope_for(flags: TimeFlags, now: float, zone: ZoneInfo, extent: Span | None = None) -> Scope:
+    """Return the window that an investigation would use, with no baseline."""
+    asked = asked_time("", flags, now, zone)
+    window = asked.window if asked else extent or Span(now - HOUR, now)
+    if extent and not extent.overlaps(window):
+        return _scope_of(window, zone)
+    return _scope_of(window.within(extent or window), zone)
 
 
 def server_probes(live: "Live", mask: Callable[[str], str]) -> list[SourceProbe]:
-    """One a tenant, so that each gets a verdict of its own."""
+    """Return one probe for each tenant of each server, so that each is judged separately."""
     metrics = [
         SourceProbe(Sources(metrics=server, atlas=live.directory), mask, tenant, server.labels_used)
         for tenant, server in live.metrics.items()
@@ -153,8 +143,11 @@ def server_probes(live: "Live", mask: Callable[[str], str]) -> list[SourceProbe]
 
 
 def local_probes(sources: Sources, mask: Callable[[str], str]) -> list[SourceProbe]:
-    atlas = sources.atlas
-    parts = [Sources(metrics=sources.metrics, atlas=atlas), Sources(logs=sources.logs, atlas=atlas)]
+    service_map = sources.atlas
+    parts = [
+        Sources(metrics=sources.metrics, atlas=service_map),
+        Sources(logs=sources.logs, atlas=service_map),
+    ]
     probes = [SourceProbe(part, mask) for part in parts if part.all]
     for probe in probes[:1]:
         probe.gaps += sources.notes
@@ -162,36 +155,46 @@ def local_probes(sources: Sources, mask: Callable[[str], str]) -> list[SourcePro
 
 
 def take_survey(probes: Sequence[SourceProbe], scope: Scope, timeout: float) -> SourceSurvey:
+    """Probe all sources side by side, within one timeout."""
     deadline, span = Deadline(timeout), scope.window
-    # All list their services before any is named. One that hangs leaves the others half the time.
+    # Names depend on all the lists, so list first. A source that hangs uses only half the time.
     side_by_side(lambda probe: probe.list_services(span, timeout / 2), probes, len(probes))
-    left = deadline.remaining
-    side_by_side(lambda probe: probe.measure(span, left), probes, len(probes))
-    if not probes or not (atlas := probes[0].sources.atlas):
-        return SourceSurvey(scope, probes, _services(probes), frozenset(), set())
-    return SourceSurvey(scope, probes, _services(probes), atlas.calls(), atlas.namespaces_seen())
-
-
-def _services(probes: Sequence[SourceProbe]) -> tuple[ListedService, ...]:
-    signals: defaultdict[str, set[str]] = defaultdict(set)
-    places = probes[0].sources.places() if probes else {}
-    for probe in probes:
-        # A server's index is vague about time, but what a file lists is really there.
-        listed = set() if probe.is_server else probe.answers.listed
-        # A recorded list may date from before its namesakes were told apart.
-        for service in {*probe.answers.signals, *(listed & places.keys() if places else listed)}:
-            signals[service] |= probe.answers.signals.get(service, set())
-    return tuple(
-        ListedService(
-            name,
-            tuple(signal for signal in SIGNAL_ORDER if signal in signals[name]),
-            places[name].labels if name in places else {},
-        )
-        for name in sorted(signals)
+    remaining = deadline.remaining
+    side_by_side(lambda probe: probe.measure(span, remaining), probes, len(probes))
+    if not probes or not (service_map := probes[0].sources.atlas):
+        return SourceSurvey(scope, probes, _listed_services(probes), frozenset(), set())
+    return SourceSurvey(
+        scope, probes, _listed_services(probes), service_map.calls(), service_map.namespaces_seen()
     )
 
 
-def shown_check(check: Check, mask: Callable[[str], str]) -> Check:
+def with_fed_services(
+    listing: Listing, sources: Sources, mask: Callable[[str], str], timeout: float
+) -> Listing:
+    """Add the services that plugins' feeds know, with the agent's id as one of their signals."""
+    services, problems = {service.name: service for service in listing.services}, []
+    bare_names = {key: place.name for key, place in sources.places().items()}
+    known = ServiceNames(services, {}, bare_names)
+    for agent, feeds in masked(sources, mask).feeds.items():
+        for feed in feeds:
+            ask = partial(feed.services, listing.scope.window)
+            try:
+                names = with_context(f"list the services of {feed.name}", ask, timeout, mask)
+            except OpsagentError as error:
+                problems.append(mask_check(Check.of_error(Subject.AGENTS, error), mask))
+                continue
+            for name in (match for fed in names for match in known.resolve(fed) or [fed]):
+                old = services.get(name, ListedService(name, ()))
+                services[name] = replace(old, signals=tuple(dict.fromkeys([*old.signals, agent])))
+    return replace(
+        listing,
+        services=tuple(services[name] for name in sorted(services)),
+        problems=(*listing.problems, *problems),
+        degraded=listing.degraded or bool(problems),
+    )
+
+
+def mask_check(check: Check, mask: Callable[[str], str]) -> Check:
     # A pattern such as ^acme- matches a name only on its own, not inside a sentence.
     hidden = {name: masked for name in check.services if (masked := mask(name)) != name}
 
@@ -209,45 +212,52 @@ def shown_check(check: Check, mask: Callable[[str], str]) -> Check:
     )
 
 
-def shown_service(service: ListedService, mask: Callable[[str], str]) -> ListedService:
+def mask_service(service: ListedService, mask: Callable[[str], str]) -> ListedService:
     labels = {realm: one_line(mask(value)) for realm, value in service.labels.items()}
     return replace(service, name=one_line(mask(service.name)) or "unnamed", labels=labels)
 
 
-def with_fed_services(
-    listing: Listing, sources: Sources, mask: Callable[[str], str], timeout: float
-) -> Listing:
-    """The agent's id stands among their signals."""
-    services, problems = {one.name: one for one in listing.services}, []
-    plain = {key: place.name for key, place in sources.places().items()}
-    known = ServiceNames(services, {}, plain)
-    for agent, feeds in masked(sources, mask).feeds.items():
-        for feed in feeds:
-            ask = partial(feed.services, listing.scope.window)
-            try:
-                names = with_context(f"list the services of {feed.name}", ask, timeout, mask)
-            except OpsagentError as error:
-                problems.append(shown_check(Check.of_error(Subject.AGENTS, error), mask))
-                continue
-            for name in (found for one in names for found in known.resolve(one) or [one]):
-                old = services.get(name, ListedService(name, ()))
-                services[name] = replace(old, signals=tuple(dict.fromkeys([*old.signals, agent])))
-    return replace(
-        listing,
-        services=tuple(services[name] for name in sorted(services)),
-        problems=(*listing.problems, *problems),
-        degraded=listing.degraded or bool(problems),
+def _read_metrics(source: MetricSource, span: Span, context: Context, result: ProbeResult) -> None:
+    all_series = [series for series in source.overview(span, context) if len(series.times)]
+    for series in all_series:
+        result.signals[series.service].add(series.signal)
+        if series.signal is Signal.LATENCY and series.quantile:
+            result.with_percentiles.add(series.service)
+    result.newest = max((float(series.times[-1]) for series in all_series), default=None)
+
+
+def _count_logs(source: LogSource, span: Span, context: Context, result: ProbeResult) -> None:
+    result.over_budget = source.fit_budget(span, (), context)
+    step = round_step(span.seconds / _LOG_STEPS)
+    steps = Span(span.start // step * step, (span.end // step + 1) * step)
+    [counts] = source.count(steps, step, [LineFilter()], context)
+    for service in (*counts.by_service, *result.over_budget):
+        result.signals[service].add(LOGS)
+    result.lines = sum(sum(by_step.values()) for by_step in counts.by_service.values())
+    if not result.over_budget:  # otherwise the newest line may be in a skipped service
+        result.newest = max(
+            (max(by_step) + step for by_step in counts.by_service.values()), default=None
+        )
+
+
+def _listed_services(probes: Sequence[SourceProbe]) -> tuple[ListedService, ...]:
+    signals: defaultdict[str, set[str]] = defaultdict(set)
+    places = probes[0].sources.places() if probes else {}
+    for probe in probes:
+        # A server's index may list services from outside the window. A file's list is exact.
+        listed = set() if probe.is_server else probe.result.listed
+        # A recorded list may hold a bare name from before its namespace was added to it.
+        for service in {*probe.result.signals, *(listed & places.keys() if places else listed)}:
+            signals[service] |= probe.result.signals.get(service, set())
+    return tuple(
+        ListedService(
+            name,
+            tuple(signal for signal in SIGNAL_ORDER if signal in signals[name]),
+            places[name].labels if name in places else {},
+        )
+        for name in sorted(signals)
     )
 
 
-def scope_for(flags: TimeFlags, now: float, zone: ZoneInfo, extent: Span | None = None) -> Scope:
-    """An investigation's window. Nothing is compared, so there is no baseline."""
-    asked = asked_time("", flags, now, zone)
-    window = asked.window if asked else extent or Span(now - HOUR, now)
-    if extent and not extent.overlaps(window):
-        return _scope(window, zone)
-    return _scope(window.within(extent or window), zone)
-
-
-def _scope(span: Span, zone: ZoneInfo) -> Scope:
+def _scope_of(span: Span, zone: ZoneInfo) -> Scope:
     return Scope(start=span.start, end=span.end, timezone=zone.key, baseline_start=span.start)

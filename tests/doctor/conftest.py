@@ -1,4 +1,4 @@
-"""One small stack with a lack of each kind, and a large one a day later, on real servers."""
+"""Real servers that hold a small stack with each kind of gap, and a large stack a day later."""
 
 import json
 from dataclasses import dataclass
