@@ -1,1 +1,1 @@
-"""`ask` and `chat`: a router, four roles with separate contexts, and a plain supervisor."""
+"""`ask` and `chat`: a router, and roles that each have their own memory and tools."""

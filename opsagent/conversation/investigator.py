@@ -1,20 +1,24 @@
-"""The investigator role: runs an investigation on a question."""
+"""The investigator role: runs an investigation, or answers a question about the last one."""
 
 import re
 from dataclasses import dataclass, replace
 
 from opsagent.analysis.service_names import ServiceNames
-from opsagent.conversation.report_qa import (
+from opsagent.conversation.last_report import (
     PRESENT,
     InvestigatorMemory,
     LastReport,
     Topic,
-    backed,
-    citing,
-    folded,
+    normalise_question,
     topic_of,
 )
-from opsagent.conversation.state import Defaults, Handoff, RoleReply, Turn
+from opsagent.conversation.report_qa import (
+    answer_by_rules,
+    answer_with_model,
+    cite_facts,
+    with_citation,
+)
+from opsagent.conversation.state import MAX_HANDOFF_LENGTH, Defaults, Handoff, RoleReply, Turn
 from opsagent.domain.answer import Citation, Outcome, Part, Role
 from opsagent.domain.diagnosis import Verdict
 from opsagent.domain.report import Report
@@ -38,77 +42,147 @@ _IT = re.compile(
 _THEN = re.compile(
     r"(?<!^)\bthen\b|\b(?:that|the same|the) time\b|当时|那时|那会|那段时间|同一时间", re.A
 )
-_HOW_IT_IS = re.compile(r"(?:is|are)\b")
-# Openings that would be read as a part of the time after them.
+_ASKS_STATUS = re.compile(r"(?:is|are)\b")
+# Openings that the time parser would read as part of the time that follows.
 _WHAT_ABOUT = re.compile(r"\b(?:what|how) about\b|^那么?(?![天时晚会])", re.IGNORECASE)
 _WORD = re.compile(r"[A-Za-z0-9]+|[^\W\x00-\x7f]")
 _MAX_NAME_WORDS = 12
 
-_MAX_HANDED_ON = 500
-
-
-def play(turn: Turn) -> RoleReply:
-    notes = turn.memory.noted(InvestigatorMemory) or InvestigatorMemory()
-    if not (topic := topic_of(turn, case := notes.case)):
-        return investigate(turn, notes)
-    part = Part(role=Role.INVESTIGATOR, question=turn.question)
-    if not case:
-        return RoleReply(
-            part.model_copy(update={"outcome": Outcome.ASKED_BACK, "text": _NO_REPORT})
-        )
-    from opsagent.conversation.report_qa import recalled
-
-    reply = RoleReply(recalled(topic, part, case.report, case.names(turn)))
-    if topic is Topic.OTHER and turn.voice:
-        from opsagent.conversation.report_qa import explained
-
-        reply = explained(turn, turn.voice, case, reply)
-    return replace(reply, subject=case.subject, note=InvestigatorMemory(case=case))
-
 
 @dataclass(frozen=True, slots=True)
 class FullQuestion:
+    """A question completed with the service and time that earlier turns imply."""
+
     question: str
     defaults: Defaults
     when: AskedTime | None = None
 
 
-def completed(turn: Turn, notes: InvestigatorMemory) -> FullQuestion:
-    if turn.leg.follows_up and notes.unclear:
-        return _following(turn, notes.unclear, None)
-    if turn.leg.follows_up and notes.case:
-        return _following(turn, notes.case.report.question, notes.case)
-    return _referring(turn)
+def play(turn: Turn) -> RoleReply:
+    memory = turn.memory.read_note(InvestigatorMemory) or InvestigatorMemory()
+    if not (topic := topic_of(turn, last := memory.case)):
+        return _investigate(turn, memory)
+    part = Part(role=Role.INVESTIGATOR, question=turn.question)
+    if not last:
+        update = {"outcome": Outcome.ASKED_BACK, "text": _NO_REPORT}
+        return RoleReply(part.model_copy(update=update))
+    reply = RoleReply(answer_by_rules(topic, part, last.report, last.names(turn)))
+    if topic is Topic.OTHER and turn.role_model:
+        reply = answer_with_model(turn, turn.role_model, last, reply)
+    return replace(reply, subject=last.subject, note=InvestigatorMemory(case=last))
 
 
-def _referring(turn: Turn) -> FullQuestion:
-    text, subject, defaults = folded(turn.question), turn.focus.subject, turn.focus.defaults
-    it, then = turn.leg.waits or _IT.search(without_times(text)), _THEN.search(text)
+def _investigate(turn: Turn, memory: InvestigatorMemory) -> RoleReply:
+    full = _complete_question(turn, memory)
+    now, _ = turn.backend.clock(full.defaults)
+    part = Part(role=Role.INVESTIGATOR, question=turn.question)
+    try:
+        report = turn.backend.investigate(full.question, full.defaults, turn.context, full.when)
+    except NoSourceError:
+        raise  # asking the user to reword would not help
+    except UsageError as error:
+        update = {"outcome": Outcome.ASKED_BACK, "text": one_line(turn.context.mask(str(error)))}
+        return RoleReply(
+            part.model_copy(update=update),
+            note=InvestigatorMemory(case=memory.case, unclear=full.question),
+        )
+    if report.verdict is Verdict.OUT_OF_SCOPE:
+        turn.context.gaps += report.gaps
+        part = part.model_copy(update={"outcome": Outcome.HANDED_OFF})
+        question = one_line(turn.question, MAX_HANDOFF_LENGTH)
+        return RoleReply(part, Handoff(to=Role.RECEPTION, question=question))
+    rolling = _is_rolling(full, report, now)
+    return replace(
+        _report_reply(report, rolling),
+        settle=lambda: _report_reply(turn.backend.filed(report), rolling),
+    )
+
+
+def _is_rolling(full: FullQuestion, report: Report, now: float) -> bool:
+    """Tell whether the window moves with the clock: "the last hour" does, "last night" not."""
+    if full.when or report.scope.end < now - MINUTE:
+        return False
+    try:
+        first, later = (
+            asked_time(full.question, TimeFlags(), moment, report.scope.zone)
+            for moment in (now, now + 1)
+        )
+    except UsageError:  # the flags gave the time
+        return True
+    return not (first and later) or first.window.start != later.window.start
+
+
+def _report_reply(report: Report, rolling: bool) -> RoleReply:
+    lines = [report.summary, f"Window: {report.scope.describe()}."]
+    lines += [
+        f"{action.urgency.capitalize()}: {with_citation(action)}" for action in report.actions
+    ]
+    lines += [f"Not seen: {gap.text}" for gap in report.gaps if gap.degrades]
+    lines += [shared.SIMULATED] * report.simulated
+    lines += [f"Saved as {report.id}."] if report.id else []
+    runbooks = (
+        Citation(
+            kind="runbook",
+            text=f"{section.file}: {section.heading}",
+            file=section.file,
+            heading=section.heading,
+        )
+        for section in report.runbooks
+    )
+    similar = (Citation(kind="incident", text=past.id, id=past.id) for past in report.similar)
+    part = Part(
+        role=Role.INVESTIGATOR,
+        question=report.question,
+        text="\n".join(lines),
+        citations=(*cite_facts(shared.chain(report)), *runbooks, *similar),
+        report=report,
+    )
+    last = LastReport(report=report, rolling=rolling)
+    return RoleReply(part, note=InvestigatorMemory(case=last), subject=last.subject)
+
+
+def _complete_question(turn: Turn, memory: InvestigatorMemory) -> FullQuestion:
+    if turn.step.follows_up and memory.unclear:
+        return _apply_follow_up(turn, memory.unclear, None)
+    if turn.step.follows_up and memory.case:
+        return _apply_follow_up(turn, memory.case.report.question, memory.case)
+    return _resolve_references(turn)
+
+
+def _resolve_references(turn: Turn) -> FullQuestion:
+    """Fill in what "it" and "then" refer to, as in "why was it so high then?"."""
+    text, subject, defaults = (
+        normalise_question(turn.question),
+        turn.focus.subject,
+        turn.focus.defaults,
+    )
+    it, then = turn.step.waits or _IT.search(without_times(text)), _THEN.search(text)
     if (it or then) and subject.services:
         defaults = defaults.model_copy(update={"services": subject.services})
-    means_then = then or (it and not _HOW_IT_IS.match(text))
+    means_then = then or (it and not _ASKS_STATUS.match(text))
     has_a_time = PRESENT.search(text) or without_times(text) != text
     start, end = subject.start, subject.end
     if means_then and not has_a_time and start and end and start < end:
         return FullQuestion(turn.question, defaults, AskedTime(Span(start, end), None))
     if means_then and start and end:
-        dated = with_its_day(turn.question, Span(start, end), *turn.bench.clock(defaults))
+        dated = with_its_day(turn.question, Span(start, end), *turn.backend.clock(defaults))
         return FullQuestion(dated, defaults)
     return FullQuestion(turn.question, defaults)
 
 
-def _following(turn: Turn, question: str, last: LastReport | None) -> FullQuestion:
+def _apply_follow_up(turn: Turn, question: str, last: LastReport | None) -> FullQuestion:
+    """Apply a follow-up such as "and the payment service?" to the earlier question."""
     added = _WHAT_ABOUT.sub("", turn.question)
     if last:
         added = with_its_day(
-            added, last.report.scope.window, *turn.bench.clock(turn.focus.defaults)
+            added, last.report.scope.window, *turn.backend.clock(turn.focus.defaults)
         )
     defaults, words = turn.focus.defaults, without_times(added)
-    # Its gaps would be those of half a question.
-    known = turn.bench.locate(added, defaults, replace(turn.context, gaps=[])).names
+    # Discard this lookup's gaps, as it sees only part of the question.
+    known = turn.backend.locate(added, defaults, replace(turn.context, gaps=[])).names
     names = known.including(last.names(turn).known if last else ())
-    services, time = names.named_in(words), _blanked(added, words)
-    present = PRESENT.search(folded(turn.question))
+    services, time = names.named_in(words), _removed_text(added, words)
+    present = PRESENT.search(normalise_question(turn.question))
     if (unknown := names.unknown_in(words)) or not (services or time or present):
         nearest = listed(names.nearest(unknown[0] if unknown else words))
         raise UsageError(
@@ -128,25 +202,25 @@ def _following(turn: Turn, question: str, last: LastReport | None) -> FullQuesti
     )
 
 
-def _blanked(question: str, rest: str) -> str:
-    """What `without_times` took out."""
-    taken = (one if one != other else " " for one, other in zip(question, rest, strict=True))
+def _removed_text(question: str, rest: str) -> str:
+    """Return the words that `without_times` removed from the question."""
+    taken = (char if char != other else " " for char, other in zip(question, rest, strict=True))
     return " ".join("".join(taken).split())
 
 
 def _with_time(question: str, time: str) -> str:
     rest = without_times(question)
-    place = next((n for n, one in enumerate(question) if one != rest[n]), None)
-    if place is None:
+    index = next((n for n, char in enumerate(question) if char != rest[n]), None)
+    if index is None:
         rest = _THEN.sub("", rest)
-        place = len(rest.rstrip("?？.。!！ "))
-    whole = " ".join(f"{rest[:place]} {time} {_THEN.sub('', rest[place:])}".split())
+        index = len(rest.rstrip("?？.。!！ "))
+    whole = " ".join(f"{rest[:index]} {time} {_THEN.sub('', rest[index:])}".split())
     return re.sub(r" (?=[?？.。!！]+$)", "", whole)
 
 
 def _with_services(question: str, services: list[str], names: ServiceNames) -> str:
-    """The new names stand where the first old one did."""
-    new, spans = listed(services, len(services)), _names_in(question, names)
+    """Put the new service names where the first old one was, and remove the other old ones."""
+    new, spans = listed(services, len(services)), _name_spans(question, names)
     if not spans:
         return f"{new}: {question}"
     for start, end in reversed(spans[1:]):
@@ -154,77 +228,12 @@ def _with_services(question: str, services: list[str], names: ServiceNames) -> s
     return question[: spans[0][0]] + new + question[spans[0][1] :]
 
 
-def _names_in(question: str, names: ServiceNames) -> list[tuple[int, int]]:
+def _name_spans(question: str, names: ServiceNames) -> list[tuple[int, int]]:
     words, spans = list(_WORD.finditer(without_times(question))), [(0, 0)]
-    for place, first in enumerate(words):
-        ends = (word.end() for word in words[place : place + _MAX_NAME_WORDS][::-1])
+    for index, first in enumerate(words):
+        ends = (word.end() for word in words[index : index + _MAX_NAME_WORDS][::-1])
         if first.start() >= spans[-1][1] and (
             end := next((e for e in ends if names.resolve(question[first.start() : e])), None)
         ):
             spans.append((first.start(), end))
     return spans[1:]
-
-
-def investigate(turn: Turn, notes: InvestigatorMemory) -> RoleReply:
-    inquiry = completed(turn, notes)
-    now, _ = turn.bench.clock(inquiry.defaults)
-    part = Part(role=Role.INVESTIGATOR, question=turn.question)
-    try:
-        report = turn.bench.investigate(
-            inquiry.question, inquiry.defaults, turn.context, inquiry.when
-        )
-    except NoSourceError:
-        raise  # no answer to a question back would help
-    except UsageError as error:
-        back = {"outcome": Outcome.ASKED_BACK, "text": one_line(turn.context.mask(str(error)))}
-        return RoleReply(
-            part.model_copy(update=back),
-            note=InvestigatorMemory(case=notes.case, unclear=inquiry.question),
-        )
-    if report.verdict is Verdict.OUT_OF_SCOPE:
-        turn.context.gaps += report.gaps
-        part = part.model_copy(update={"outcome": Outcome.HANDED_OFF})
-        question = one_line(turn.question, _MAX_HANDED_ON)
-        return RoleReply(part, Handoff(to=Role.RECEPTION, question=question))
-    rolling = _rolls(inquiry, report, now)
-    return replace(
-        _reply(report, rolling), settle=lambda: _reply(turn.bench.filed(report), rolling)
-    )
-
-
-def _rolls(inquiry: FullQuestion, report: Report, now: float) -> bool:
-    """True of "now" and "the last hour"; not of "last night", even while that night lasts."""
-    if inquiry.when or report.scope.end < now - MINUTE:
-        return False
-    try:
-        first, later = (
-            asked_time(inquiry.question, TimeFlags(), moment, report.scope.zone)
-            for moment in (now, now + 1)
-        )
-    except UsageError:  # the flags gave the time
-        return True
-    return not (first and later) or first.window.start != later.window.start
-
-
-def _reply(report: Report, rolling: bool) -> RoleReply:
-    lines = [report.summary, f"Window: {report.scope.describe()}."]
-    lines += [f"{action.urgency.capitalize()}: {backed(action)}" for action in report.actions]
-    lines += [f"Not seen: {gap.text}" for gap in report.gaps if gap.degrades]
-    lines += [shared.SIMULATED] * report.simulated
-    lines += [f"Saved as {report.id}."] if report.id else []
-    runbooks = (
-        Citation(
-            kind="runbook", text=f"{one.file}: {one.heading}", file=one.file, heading=one.heading
-        )
-        for one in report.runbooks
-    )
-    similar = (Citation(kind="incident", text=one.id, id=one.id) for one in report.similar)
-    part = Part(
-        role=Role.INVESTIGATOR,
-        question=report.question,
-        text="\n".join(lines),
-        citations=(*citing(shared.chain(report)), *runbooks, *similar),
-        report=report,
-    )
-    case = LastReport(report=report, rolling=rolling)
-    return RoleReply(part, note=InvestigatorMemory(case=case), subject=case.subject)

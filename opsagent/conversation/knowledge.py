@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from opsagent.agents.tool_loop import fitted
 from opsagent.analysis.service_names import fold
 from opsagent.conversation.knowledge_search import (
-    MAX,
+    MAX_RESULTS,
     KnowledgeMemory,
     SearchRequest,
     SearchResults,
@@ -19,7 +19,7 @@ from opsagent.conversation.knowledge_search import (
     read_search_request,
     subject_of,
 )
-from opsagent.conversation.router import folded, named
+from opsagent.conversation.router import named_pattern, normalise
 from opsagent.conversation.state import (
     CurrentSubject,
     Handoff,
@@ -34,18 +34,18 @@ from opsagent.domain.report import PastIncident, RunbookSection
 from opsagent.util.text import one_line
 from opsagent.util.units import counted, listed
 
-NO_RUNBOOKS = (
+_NO_RUNBOOKS = (
     "No runbooks are connected, so the material does not cover that. To add some, give a folder "
     "of Markdown or text with --runbooks DIR, or set OPSAGENT_RUNBOOKS."
 )
-_LISTING = "`opsagent history list` shows what is stored."
+_HISTORY_HINT = "`opsagent history list` shows what is stored."
 
-_MAX_NAMED = 60
+_MAX_LISTED_RUNBOOKS = 60
 
 _CODE = re.compile(r"```[^\n`]*\n(.*?)```|`+([^`]+)`+", re.S)
 _LIST_NUMBER = re.compile(r"(?:^\s*|(?<=[.:;] )|(?<=[。：；]))\d{1,2}(?:[.)] |、)", re.M)
 _FIGURE = re.compile(r"(\d+(?:[.,]\d+)*)[ -]?(%|[a-z]+|分钟|小时|秒|天)?")
-_UNITS = {
+_UNIT_WORDS = {
     "%": "% percent",
     "ms": "ms millisecond milliseconds",
     "s": "s sec secs second seconds 秒",
@@ -55,8 +55,8 @@ _UNITS = {
     "mb": "mb mi mib",
     "gb": "g gb gi gib",
 }
-_UNIT = {word: unit for unit, words in _UNITS.items() for word in words.split()}
-# Outside backticks: a well-known tool or statement, or any word before a flag, to the clause's end.
+_UNIT_BY_WORD = {word: unit for unit, words in _UNIT_WORDS.items() for word in words.split()}
+# A command outside backticks: a known tool, or any word before a flag, up to the clause's end.
 _BARE_COMMAND = re.compile(
     r"(?:(?<![\w-])(?:kubectl|helm|docker|systemctl|sudo|rm|pkill|curl|wget|ssh|psql|redis-cli|aws"
     r"|gcloud|terraform|git|chmod|DROP|DELETE|TRUNCATE|ALTER|UPDATE|SELECT|FLUSH\w+)\b"
@@ -65,39 +65,87 @@ _BARE_COMMAND = re.compile(
 )
 _ADDRESS = re.compile(r"(?:\w+://|(?<![\w/])[.~]?/(?=[a-z]))[!-~]*[\w/]", re.A)
 
-_MAX_CHARACTERS = 1500
+_MAX_ANSWER_LENGTH = 1500
 
 
-def text(wish: SearchRequest, found: SearchResults, turn: Turn) -> str:
-    blocks, about = [], one_line(found.words.replace(",", ""), 80)
-    if found.sections:
-        best, *others = found.sections
+def play(turn: Turn) -> RoleReply:
+    if _asks_for_runbook_list(turn.question):
+        return _list_runbooks(turn)
+    if (focus := turn.focus).trouble.kind:
+        turn = replace(turn, focus=focus.model_copy(update={"subject": focus.trouble}))
+    request = read_search_request(turn)
+    results = look_up(request, turn)
+    part = Part(
+        role=Role.KNOWLEDGE,
+        question=turn.question,
+        outcome=Outcome.ANSWERED if results.sections or results.incidents else Outcome.NOT_COVERED,
+        text=turn.context.mask(_quoted_answer(request, results, turn)),
+        citations=_citations(results.sections[:1], results.incidents),
+    )
+    handoff = None
+    if turn.role_model and not (request.ids and not results.incidents):
+        part, handoff = _ask_model(turn, turn.role_model, results, part)
+    subject = _new_subject(results, turn.focus.subject) if request.ids else None
+    note = KnowledgeMemory(
+        words="" if request.ids or request.about_subject else results.words,  # the subject has them
+        history=(request.history or bool(request.ids)) and not request.runbooks,
+        incidents=tuple(cited.id for cited in part.citations if cited.id),
+        subject=subject or turn.focus.subject,
+    )
+    return RoleReply(part, handoff, note, subject)
+
+
+def _asks_for_runbook_list(question: str) -> bool:
+    return bool(named_pattern("all_runbooks").search(normalise(question)))
+
+
+def _list_runbooks(turn: Turn) -> RoleReply:
+    if names := [one_line(name) for name in turn.backend.runbook_files(turn.context)]:
+        text = f"I have {counted(len(names), 'runbook')}: {listed(names, _MAX_LISTED_RUNBOOKS)}."
+    else:
+        text = "I found no runbook." if turn.backend.has_runbooks() else _NO_RUNBOOKS
+    outcome = Outcome.ANSWERED if names else Outcome.NOT_COVERED
+    return RoleReply(Part(role=Role.KNOWLEDGE, question=turn.question, outcome=outcome, text=text))
+
+
+def _new_subject(results: SearchResults, current: CurrentSubject) -> CurrentSubject | None:
+    """Return the incident that was asked for by id, which "it" then refers to."""
+    if len(results.incidents) != 1 or (incident := results.incidents[0]).id == current.incident:
+        return None
+    return subject_of(incident)
+
+
+def _quoted_answer(request: SearchRequest, results: SearchResults, turn: Turn) -> str:
+    """Write the answer without a model, by quoting the runbooks and incidents."""
+    blocks, about = [], one_line(results.words.replace(",", ""), 80)
+    if results.sections:
+        best, *others = results.sections
         blocks += [f"From {best.place}:", best.text]
-        blocks += ["\n".join(f"See also {one.place}." for one in others)]
-    elif wish.runbooks:
+        blocks += ["\n".join(f"See also {section.place}." for section in others)]
+    elif request.runbooks:
         uncovered = f'The runbooks do not cover that: no section is about "{about}".'
-        blocks.append(uncovered if turn.bench.has_runbooks() else NO_RUNBOOKS)
-        if found.nearest:
-            blocks.append('For "{}" alone, there is {}.'.format(*found.nearest))
-    held = {one.id for one in found.incidents}
-    if found.unread:
+        blocks.append(uncovered if turn.backend.has_runbooks() else _NO_RUNBOOKS)
+        if results.nearest:
+            blocks.append('For "{}" alone, there is {}.'.format(*results.nearest))
+    found_ids = {incident.id for incident in results.incidents}
+    if results.history_failed:
         blocks.append("The history could not be read.")
-    elif missing := [id_ for id_ in wish.ids if id_ not in held]:
+    elif missing := [id_ for id_ in request.ids if id_ not in found_ids]:
         blocks.append(
-            f"The history does not cover that: it has no {', '.join(missing)}. {_LISTING}"
+            f"The history does not cover that: it has no {', '.join(missing)}. {_HISTORY_HINT}"
         )
-    elif wish.history and not held - {*wish.ids}:
-        other = "other " * bool(turn.focus.subject.incident or wish.ids)
+    elif request.history and not found_ids - {*request.ids}:
+        other = "other " * bool(turn.focus.subject.incident or request.ids)
         like = f' like "{about}"' * bool(about)
         blocks.append(f"The history does not cover that: it has no {other}incident{like}.")
-    elif held and not wish.ids:
+    elif found_ids and not request.ids:
         blocks.append(f'Past incidents like "{about}":' if about else "The latest incidents:")
-    blocks += [described(one, turn) for one in found.incidents]
+    blocks += [_describe_incident(incident, turn) for incident in results.incidents]
     return "\n\n".join(filter(None, blocks))
 
 
-def described(incident: PastIncident, turn: Turn) -> str:
-    when = datetime.fromtimestamp(incident.time, turn.bench.clock(turn.focus.defaults)[1])
+def _describe_incident(incident: PastIncident, turn: Turn) -> str:
+    when = datetime.fromtimestamp(incident.time, turn.backend.clock(turn.focus.defaults)[1])
     lines = [f"{incident.id}, {when:%Y-%m-%d %H:%M %Z}: {one_line(incident.summary, 400)}"]
     lines += [f"  Logs: {one_line(template, 200)}" for template in incident.logs[:1]]
     if incident.cause:
@@ -106,94 +154,13 @@ def described(incident: PastIncident, turn: Turn) -> str:
     return "\n".join([*lines, f"  Fix: {incident.fix}" if incident.fix else f"  {record}"])
 
 
-def citations_of(
+def _citations(
     sections: Sequence[RunbookSection], incidents: Sequence[PastIncident]
 ) -> tuple[Citation, ...]:
     return (
         *(Citation(kind="runbook", text=s.place, file=s.file, heading=s.heading) for s in sections),
-        *(Citation(kind="incident", text=one.id, id=one.id) for one in incidents),
+        *(Citation(kind="incident", text=past.id, id=past.id) for past in incidents),
     )
-
-
-def is_asked_for(question: str) -> bool:
-    return bool(named("all_runbooks").search(folded(question)))
-
-
-def of_runbooks(turn: Turn) -> RoleReply:
-    if names := [one_line(name) for name in turn.bench.runbook_files(turn.context)]:
-        text = f"I have {counted(len(names), 'runbook')}: {listed(names, _MAX_NAMED)}."
-    else:
-        text = "I found no runbook." if turn.bench.has_runbooks() else NO_RUNBOOKS
-    outcome = Outcome.ANSWERED if names else Outcome.NOT_COVERED
-    return RoleReply(Part(role=Role.KNOWLEDGE, question=turn.question, outcome=outcome, text=text))
-
-
-def play(turn: Turn) -> RoleReply:
-    if is_asked_for(turn.question):
-        return of_runbooks(turn)
-    if (focus := turn.focus).trouble.kind:
-        turn = replace(turn, focus=focus.model_copy(update={"subject": focus.trouble}))
-    wish = read_search_request(turn)
-    found = look_up(wish, turn)
-    part = Part(
-        role=Role.KNOWLEDGE,
-        question=turn.question,
-        outcome=Outcome.ANSWERED if found.sections or found.incidents else Outcome.NOT_COVERED,
-        text=turn.context.mask(text(wish, found, turn)),
-        citations=citations_of(found.sections[:1], found.incidents),
-    )
-    handoff = None
-    if turn.voice and not (wish.ids and not found.incidents):
-        part, handoff = consulted(turn, turn.voice, found, part)
-    subject = _subject(found, turn.focus.subject) if wish.ids else None
-    note = KnowledgeMemory(
-        words="" if wish.ids or wish.about_subject else found.words,  # else the subject says it
-        history=(wish.history or bool(wish.ids)) and not wish.runbooks,
-        incidents=tuple(one.id for one in part.citations if one.id),
-        subject=subject or turn.focus.subject,
-    )
-    return RoleReply(part, handoff, note, subject)
-
-
-def _subject(found: SearchResults, current: CurrentSubject) -> CurrentSubject | None:
-    """An incident that is asked for by its id is what "it" means next."""
-    if len(found.incidents) != 1 or (incident := found.incidents[0]).id == current.incident:
-        return None
-    return subject_of(incident)
-
-
-def ungrounded(answer: str, source: str) -> str | None:
-    flat, commands = _flat(source), _code(source)
-    prose = _CODE.sub(", ", answer)
-    for command in [*_code(answer), *map(_flat, _BARE_COMMAND.findall(prose))]:
-        # Without its end, such as a --dry-run or a WHERE, it is another command.
-        cut = " " in command and any(one.startswith(f"{command} ") for one in commands)
-        if command not in commands and (cut or not _within(command, flat)):
-            return "a command"
-    if not all(_within(address, flat) for address in _ADDRESS.findall(prose)):
-        return "an address"
-    known = _figures(source)
-    known |= {(number, None) for number, _ in known}
-    return None if _figures(prose) <= known else "a figure"
-
-
-def _flat(text: str) -> str:
-    return " ".join(text.replace("\\\n", " ").split())
-
-
-def _within(part: str, whole: str) -> bool:
-    return bool(re.search(rf"(?<![\w/-]){re.escape(part)}(?![\w/-])", whole, re.A))
-
-
-def _code(text: str) -> list[str]:
-    found = _CODE.findall(text.replace("\\\n", " "))
-    lines = (line for block, span in found for line in (block.split("\n") if block else [span]))
-    return [flat for line in lines if (flat := _flat(line).removeprefix("$ ").rstrip(";"))]
-
-
-def _figures(text: str) -> set[tuple[str, str | None]]:
-    found = _FIGURE.findall(fold(_LIST_NUMBER.sub(" ", text)))
-    return {(number.replace(",", ""), _UNIT.get(unit)) for number, unit in found}
 
 
 class _SearchArguments(BaseModel):
@@ -207,6 +174,8 @@ class _KnowledgeReply(ModelHandoff):
 
 @dataclass
 class _ShownResults:
+    """The material that the model has been shown, and the tools that find more."""
+
     turn: Turn
     tokens: int  # for one search's results
     sections: dict[str, RunbookSection] = field(default_factory=dict)
@@ -214,11 +183,11 @@ class _ShownResults:
     texts: dict[str, str] = field(default_factory=dict)
 
     def show(self, sections: list[RunbookSection], incidents: list[PastIncident]) -> list[str]:
-        """What does not fit is not shown, and so cannot be cited."""
+        """Return the lines to show. What does not fit is left out, and cannot be cited."""
         lines: list[str] = []
-        for one in incidents:
-            self.incidents[one.id] = one
-            lines += self._fit(one.id, described(one, self.turn), lines)
+        for incident in incidents:
+            self.incidents[incident.id] = incident
+            lines += self._fit(incident.id, _describe_incident(incident, self.turn), lines)
         for section in sections:
             known = (id_ for id_, other in self.sections.items() if other == section)
             self.sections[id_ := next(known, f"S{len(self.sections) + 1}")] = section
@@ -236,7 +205,9 @@ class _ShownResults:
         turn = self.turn
 
         def runbooks(search: _SearchArguments) -> list[str]:
-            return self.show(turn.bench.runbook_sections(search.words, MAX, turn.context), [])
+            return self.show(
+                turn.backend.runbook_sections(search.words, MAX_RESULTS, turn.context), []
+            )
 
         def incidents(search: _SearchArguments) -> list[str]:
             return self.show([], incidents_about(search.words, turn))
@@ -251,42 +222,77 @@ class _ShownResults:
         ]
 
 
-def consulted(
-    turn: Turn, voice: RoleModel, found: SearchResults, quoted: Part
+def _ask_model(
+    turn: Turn, role_model: RoleModel, results: SearchResults, quoted: Part
 ) -> tuple[Part, Handoff | None]:
-    """`quoted` stands where the model fails, finds nothing, or adds to the material."""
-    shown = _ShownResults(turn, voice.room)
-    material = "\n".join(shown.show(found.sections, found.incidents))
-    said = voice.consult(
+    """Let the model answer. Keep `quoted` if it fails, finds nothing or invents something."""
+    shown = _ShownResults(turn, role_model.room)
+    material = "\n".join(shown.show(results.sections, results.incidents))
+    reply = role_model.consult(
         turn.question, material or "Nothing was found yet.", _KnowledgeReply, shown.tools()
     )
-    if said is None:
+    if reply is None:
         return quoted, None
-    answer = turn.context.mask(said.answer).strip()
-    cited = list(dict.fromkeys(id_.strip(" []").upper() for id_ in said.citations))
+    answer = turn.context.mask(reply.answer).strip()
+    cited = list(dict.fromkeys(id_.strip(" []").upper() for id_ in reply.citations))
     if not answer or not (cited or quoted.citations):
-        return quoted, said.handoff
-    if fault := _fault(answer, cited, shown):
-        turn.context.note_gap(f"The model's answer was left out: {fault}.")
-        return quoted, said.handoff
-    citations = citations_of(
+        return quoted, reply.handoff
+    if reason := _rejection_reason(answer, cited, shown):
+        turn.context.note_gap(f"The model's answer was left out: {reason}.")
+        return quoted, reply.handoff
+    citations = _citations(
         [shown.sections[id_] for id_ in cited if id_ in shown.sections],
         [shown.incidents[id_] for id_ in cited if id_ in shown.incidents],
     )
-    text = "\n".join([answer, "", *(f"From {one.text}." for one in citations)])
+    text = "\n".join([answer, "", *(f"From {citation.text}." for citation in citations)])
     update = {"text": text, "citations": citations, "by_model": True, "outcome": Outcome.ANSWERED}
-    return quoted.model_copy(update=update), said.handoff
+    return quoted.model_copy(update=update), reply.handoff
 
 
-def _fault(answer: str, cited: list[str], shown: _ShownResults) -> str | None:
+def _rejection_reason(answer: str, cited: list[str], shown: _ShownResults) -> str | None:
     if not cited:
         return "it cites nothing"
-    if unseen := [id_ for id_ in cited if id_ not in shown.texts]:
-        return f"it cites {one_line(unseen[0], 40)}, which it was not shown"
-    if len(answer) > _MAX_CHARACTERS:
+    if unknown := [id_ for id_ in cited if id_ not in shown.texts]:
+        return f"it cites {one_line(unknown[0], 40)}, which it was not shown"
+    if len(answer) > _MAX_ANSWER_LENGTH:
         return "it is too long"
     for id_ in sorted(cited, key=len, reverse=True):
         answer = answer.replace(id_, " ")
-    # The made-up part is not repeated, as someone in a hurry might run it.
+    # Do not quote the invented part, as someone in a hurry might run it.
     what = ungrounded(answer, "\n".join(shown.texts[id_] for id_ in cited))
     return what and f"it has {what} that is not in what it cites"
+
+
+def ungrounded(answer: str, source: str) -> str | None:
+    """Name what the answer has and its source lacks: a command, an address or a figure."""
+    flat, commands = _flatten(source), _code_lines(source)
+    prose = _CODE.sub(", ", answer)
+    for command in [*_code_lines(answer), *map(_flatten, _BARE_COMMAND.findall(prose))]:
+        # A command that has lost its end, such as --dry-run or WHERE, is a different command.
+        cut = " " in command and any(full.startswith(f"{command} ") for full in commands)
+        if command not in commands and (cut or not _contains_token(command, flat)):
+            return "a command"
+    if not all(_contains_token(address, flat) for address in _ADDRESS.findall(prose)):
+        return "an address"
+    known = _figures(source)
+    known |= {(number, None) for number, _ in known}
+    return None if _figures(prose) <= known else "a figure"
+
+
+def _flatten(text: str) -> str:
+    return " ".join(text.replace("\\\n", " ").split())
+
+
+def _contains_token(part: str, whole: str) -> bool:
+    return bool(re.search(rf"(?<![\w/-]){re.escape(part)}(?![\w/-])", whole, re.A))
+
+
+def _code_lines(text: str) -> list[str]:
+    matches = _CODE.findall(text.replace("\\\n", " "))
+    lines = (line for block, span in matches for line in (block.split("\n") if block else [span]))
+    return [flat for line in lines if (flat := _flatten(line).removeprefix("$ ").rstrip(";"))]
+
+
+def _figures(text: str) -> set[tuple[str, str | None]]:
+    matches = _FIGURE.findall(fold(_LIST_NUMBER.sub(" ", text)))
+    return {(number.replace(",", ""), _UNIT_BY_WORD.get(unit)) for number, unit in matches}

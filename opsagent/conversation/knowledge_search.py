@@ -22,8 +22,8 @@ from opsagent.runbooks.terms import (
     topics_of,
 )
 
-_ID = re.compile(r"(?<![a-z])inc-\d+(?:-\d+)?")
-_HISTORY = re.compile(
+_INCIDENT_ID = re.compile(r"(?<![a-z])inc-\d+(?:-\d+)?")
+_ASKS_HISTORY = re.compile(
     r"\b(?:happen\w*|occur\w*|seen?|had|has|have|did)\b.{0,80}?\b(?:before|earlier)\s*(?:[?.,]|and|$)"
     r"|\b(?:last time|in the past|previously|history|post-?mortems?|ever (?:had|seen|happen\w*))\b"
     r"|\b(?:past|previous|similar|earlier|recent|last|latest|prior|list) (?:[\w-]+ ){0,2}"
@@ -36,257 +36,277 @@ _HISTORY_WORDS = re.compile(
     r"|prior|list|occur\w*|like|same|outages?|caused?|root)\b"
     r"|以前|之前|上一?次|历史|曾经|类似|最近|同样|记录|原因|修好|(?:发生|出现|遇到|见|有|出)过(?![期高载多])"
 )
-_RUNBOOK = re.compile(r"\b(?:run ?books?|playbooks?|procedures?|sop)\b|手册|预案|文档")
-_FIX = re.compile(
+_ASKS_RUNBOOK = re.compile(r"\b(?:run ?books?|playbooks?|procedures?|sop)\b|手册|预案|文档")
+_ASKS_FIX = re.compile(
     r"\b(?:what|who|it|that) (?:was )?(?:fixed|resolved)\b|\bthe fix\b|怎么(?:解决|修\w*)的"
 )
-_FOLLOWS = re.compile(r"\s*(?:and|what about|how about)\b|\s*那|.{0,12}呢\W*$")
-_LIKE = re.compile(r"\b(?:like|similar|before|this|that)\b|类似|以前|这")
-_SEVERAL = re.compile(r"\b(?:incidents?|outages?|history)\b|哪些|历史")
-_POINTS = re.compile(r"\b(?:this|that|it)\b|这|它")
+_FOLLOW_UP = re.compile(r"\s*(?:and|what about|how about)\b|\s*那|.{0,12}呢\W*$")
+_ASKS_SIMILAR = re.compile(r"\b(?:like|similar|before|this|that)\b|类似|以前|这")
+_ASKS_SEVERAL = re.compile(r"\b(?:incidents?|outages?|history)\b|哪些|历史")
+_PRONOUN = re.compile(r"\b(?:this|that|it)\b|这|它")
 
-_MAX_LISTING_SECONDS = 2  # runbooks are wanted most when the servers are down
-_MAX_SECTIONS, _MAX_LEFT_OUT = 20, 4
+_MAX_LISTING_SECONDS = 2  # runbooks are needed most when the servers are down
+_MAX_SECTIONS, _MAX_SHORTER_SEARCHES = 20, 4
 
-MAX, _MAX_OFFERED = 3, 30
+MAX_RESULTS, _MAX_CANDIDATES = 3, 30
 _SYMPTOMS = (Kind.ERRORS, Kind.LATENCY, Kind.UNKNOWN)
 
 
 class KnowledgeMemory(Model):
     words: str = ""
     history: bool = False
-    incidents: tuple[str, ...] = ()  # that it cited
-    subject: CurrentSubject = (
-        CurrentSubject()
-    )  # at the time: if that has changed, this note is old news
+    incidents: tuple[str, ...] = ()  # the ids that the last answer cited
+    subject: CurrentSubject = CurrentSubject()  # the note is stale once the subject differs
 
 
 @dataclass(frozen=True, slots=True)
 class SearchRequest:
-    wordings: tuple[str, ...] = ("",)  # the first that finds something counts
+    wordings: tuple[str, ...] = ("",)  # tried in order until one finds something
     runbooks: bool = False
     history: bool = False
-    ids: tuple[str, ...] = ()  # with these, the two above ask for what is like that incident
-    about_subject: bool = False  # the question does not itself say what it is about
+    ids: tuple[str, ...] = ()  # if set, the two flags above ask for matches to that incident
+    about_subject: bool = False  # the question refers to the current subject
+
+
+@dataclass(slots=True)
+class SearchResults:
+    words: str = ""  # the search words that were used
+    sections: list[RunbookSection] = field(default_factory=list)
+    incidents: list[PastIncident] = field(default_factory=list)
+    history_failed: bool = False  # the history was needed, but could not be read
+    nearest: tuple[str, str] | None = None  # if no section matched: a shorter search and its match
 
 
 def read_search_request(turn: Turn) -> SearchRequest:
+    """Work out what to search for, filling in from earlier turns what the question omits."""
     question, subject = fold(turn.question), turn.focus.subject
-    note = turn.memory.noted(KnowledgeMemory) or KnowledgeMemory()
+    note = turn.memory.read_note(KnowledgeMemory) or KnowledgeMemory()
     fresh = note if note.subject == subject else KnowledgeMemory()
-    wants_runbook = bool(_RUNBOOK.search(question))
-    if ids := tuple(dict.fromkeys(one.upper() for one in _ID.findall(question))):
-        return SearchRequest(runbooks=wants_runbook, history=bool(_LIKE.search(question)), ids=ids)
-    follows = turn.leg.follows_up or bool(_FOLLOWS.match(question))
-    history = bool(_HISTORY.search(question) or _FIX.search(question))
+    wants_runbook = bool(_ASKS_RUNBOOK.search(question))
+    if ids := tuple(dict.fromkeys(id_.upper() for id_ in _INCIDENT_ID.findall(question))):
+        return SearchRequest(
+            runbooks=wants_runbook, history=bool(_ASKS_SIMILAR.search(question)), ids=ids
+        )
+    follows = turn.step.follows_up or bool(_FOLLOW_UP.match(question))
+    history = bool(_ASKS_HISTORY.search(question) or _ASKS_FIX.search(question))
     history |= follows and note.history and not wants_runbook and "how" not in question[:8]
-    ideas = ideas_in(_HISTORY_WORDS.sub(",", question) if history else question)
-    telling = [idea for idea in ideas if idea.telling]
-    if not telling and fresh.incidents and _FIX.search(question):
+    terms = ideas_in(_HISTORY_WORDS.sub(",", question) if history else question)
+    specific = [term for term in terms if term.telling]
+    if not specific and fresh.incidents and _ASKS_FIX.search(question):
         return SearchRequest(ids=fresh.incidents)
     recalled = note.words if follows else fresh.words
-    earlier_wordings = (recalled,) if recalled else wordings_of(subject)
+    earlier_wordings = (recalled,) if recalled else _wordings_for(subject)
     earlier = ideas_in("".join(earlier_wordings[:1]))
-    carried = _carried(telling, earlier) if follows or _POINTS.search(question) else []
-    if history and telling:
-        return SearchRequest((_said([*carried, *telling]),), wants_runbook, history=True)
-    if history and _SEVERAL.search(question) and not _LIKE.search(question):
+    carried = _carried_terms(specific, earlier) if follows or _PRONOUN.search(question) else []
+    if history and specific:
+        return SearchRequest((_join_terms([*carried, *specific]),), wants_runbook, history=True)
+    if history and _ASKS_SEVERAL.search(question) and not _ASKS_SIMILAR.search(question):
         return SearchRequest(history=True)
-    if history or (not telling and (len(ideas) < 2 or _POINTS.search(question))):
+    if history or (not specific and (len(terms) < 2 or _PRONOUN.search(question))):
         if not earlier:
             raise UsageError("Which trouble is it about?", 'Name it, as in "pool exhaustion".')
         runbooks, about_subject = wants_runbook or not history, history and not recalled
         return SearchRequest(earlier_wordings, runbooks, history, about_subject=about_subject)
     return SearchRequest(
-        (*[_said([*carried, *ideas])] * bool(carried), _said(ideas)), runbooks=True
+        (*[_join_terms([*carried, *terms])] * bool(carried), _join_terms(terms)), runbooks=True
     )
 
 
-def _carried(new: list[SearchTerm], earlier: list[SearchTerm]) -> list[SearchTerm]:
-    """A new service keeps the trouble, a new action the thing, and a new thing the action."""
-    sorts = {idea.sort for idea in new}
-    if sorts in ({TermKind.SERVICE}, {TermKind.ACTION}):
-        return [idea for idea in earlier if idea.telling and idea.sort not in sorts]
-    return [
-        idea for idea in earlier if idea.sort is TermKind.ACTION and TermKind.ACTION not in sorts
-    ]
-
-
-def wordings_of(subject: CurrentSubject) -> tuple[str, ...]:
-    """The service's own runbook for that trouble, or else the general one."""
-    topic = [idea.said for idea in topics_of(subject.kind or Kind.UNKNOWN)[-1:]]
-    service = [name.rpartition("/")[2] for name in subject.services[:1]]
-    return tuple(dict.fromkeys(filter(None, [", ".join([*topic, *service]), *topic])))
-
-
-def _said(ideas: Iterable[SearchTerm]) -> str:
-    return ", ".join(idea.said for idea in ideas)
-
-
-def sections_about(words: str, most: int, turn: Turn) -> list[RunbookSection]:
-    """The named service's own, or else those for any service. Never another's."""
-    sections, ideas = (
-        turn.bench.runbook_sections(words, _MAX_SECTIONS, turn.context),
-        ideas_in(words),
+def look_up(request: SearchRequest, turn: Turn) -> SearchResults:
+    results = _search_by_id(request, turn) if request.ids else _search_by_words(request, turn)
+    results.history_failed = bool(request.ids or request.history) and any(
+        gap.warning for gap in turn.context.gaps
     )
-    titles = {*phrase(sections[0].place)} if sections else set()
-    loose = [idea for idea in ideas if idea.telling and not titles.issuperset(phrase(idea.said))]
-    may_name_one = any(
-        not sections or idea.sort in (TermKind.OTHER, TermKind.SERVICE) for idea in loose
-    )
-    if not (may_name_one and _has_topic(ideas) and turn.bench.has_runbooks()):
-        return sections[:most]
-    names = _services(turn)
-    own = [name.rpartition("/")[2] for name in names.named_in(words, plurals=False)]
-    own += [idea.said for idea in ideas if idea.sort is TermKind.SERVICE]
-    if not own:
-        return sections[:most]
-    known = [name.rpartition("/")[2] for name in names.known]
-    own += [phrase(name)[0] for name in own if name.endswith(("-service", "-svc"))]
-
-    def fitting(found: list[RunbookSection]) -> list[RunbookSection]:
-        return [one for one in found if not is_anothers(one.file, one.heading, own, known)][:most]
-
-    naming = {term for name in own for term in phrase(name)}
-    rest = [idea for idea in ideas if not naming.issuperset(phrase(idea.said))]
-    topics = {idea.name for idea in rest if idea.sort is TermKind.THING}
-    return fitting(sections) or fitting(
-        [one for one in _search(rest, turn) if not is_narrower(one.heading, topics)]
-    )
-
-
-def nearest(words: str, turn: Turn) -> tuple[str, str] | None:
-    """The question less one word, and its section's place. Whether that word matters is unknown."""
-    ideas = [idea for idea in ideas_in(words) if idea.telling]
-    for left_out in sorted(ideas, key=lambda idea: idea.sort is not TermKind.OTHER)[:_MAX_LEFT_OUT]:
-        rest = [idea for idea in ideas if idea is not left_out]
-        if sections := _search(rest, turn):
-            return " ".join(idea.said for idea in rest), sections[0].place
-    return None
-
-
-def _has_topic(ideas: list[SearchTerm]) -> bool:
-    return any(idea.sort is TermKind.THING for idea in ideas)
-
-
-def _search(ideas: list[SearchTerm], turn: Turn) -> list[RunbookSection]:
-    if not _has_topic(ideas):  # "restart" alone fits every service's runbook
-        return []
-    words = ", ".join(idea.said for idea in ideas)
-    return turn.bench.runbook_sections(words, _MAX_SECTIONS, turn.context)
-
-
-def _services(turn: Turn) -> ServiceNames:
-    """Empty where no source is set, or none answers in time."""
-    aside = replace(turn.context, gaps=[])
-    share = _MAX_LISTING_SECONDS / max(aside.deadline.remaining, 2 * _MAX_LISTING_SECONDS)
-    with suppress(OpsagentError), aside.sooner(share) as hurried:
-        return turn.bench.locate("", Defaults(), hurried).names
-    return ServiceNames((), {})
-
-
-@dataclass(slots=True)
-class SearchResults:
-    words: str = ""  # what they were found by
-    sections: list[RunbookSection] = field(default_factory=list)
-    incidents: list[PastIncident] = field(default_factory=list)
-    unread: bool = False  # the history was asked about, and could not be read
-    nearest: tuple[str, str] | None = None  # with no section: fewer words, and where they lead
-
-
-def look_up(wish: SearchRequest, turn: Turn) -> SearchResults:
-    found = _by_id(wish, turn) if wish.ids else _by_words(wish, turn)
-    found.unread = bool(wish.ids or wish.history) and any(gap.warning for gap in turn.context.gaps)
-    return found
-
-
-def _by_words(wish: SearchRequest, turn: Turn) -> SearchResults:
-    found, subject = _in_runbooks(wish.wordings, wish, turn), turn.focus.subject
-    if wish.runbooks and wish.wordings == wordings_of(subject):
-        found.sections = _for_its_logs(subject, turn) or found.sections
-    if wish.about_subject:
-        found.incidents = _precedents(turn, subject.services, subject.kind, subject.incident)
-    elif wish.history:
-        found.incidents = incidents_about(found.words, turn)
-    elif not found.sections and any(idea.telling for idea in ideas_in(found.words)):
-        # With no runbook, what mended it last time is the next best thing.
-        found.incidents = [one for one in incidents_about(found.words, turn) if one.fix]
-    return found
-
-
-def _in_runbooks(wordings: tuple[str, ...], wish: SearchRequest, turn: Turn) -> SearchResults:
-    for words in wordings if wish.runbooks else ():
-        if sections := sections_about(words, MAX, turn):
-            return SearchResults(words, sections)
-    words = "".join(wordings[-1:])
-    return SearchResults(words, nearest=nearest(words, turn) if wish.runbooks else None)
-
-
-def _for_its_logs(subject: CurrentSubject, turn: Turn) -> list[RunbookSection]:
-    """Where only a symptom is known, the incident's logs tell more than its kind."""
-    if not subject.incident or subject.kind not in _SYMPTOMS:
-        return []
-    incident = turn.bench.past_incident(subject.incident, turn.context)
-    logs = incident.logs[:1] if incident else ()
-    found = (sections_about(", ".join([log, *subject.services[:1]]), MAX, turn) for log in logs)
-    return next(found, [])
+    return results
 
 
 def incidents_about(words: str, turn: Turn) -> list[PastIncident]:
-    """The history offers whatever shares something. Only what has all that was asked is kept."""
-    ideas, kind = [idea for idea in ideas_in(words) if idea.telling], kind_in(words)
-    services = tuple(idea.said for idea in ideas if idea.sort is TermKind.SERVICE)
-    rest = " ".join(idea.said for idea in ideas if idea.sort is not TermKind.SERVICE)
-    offered = turn.bench.past_incidents(rest, services, kind, _MAX_OFFERED, turn.context)
-    # A lone name may have been found in the question that was asked then.
-    trusted = len(ideas) == 1 and ideas[0].sort is TermKind.OTHER
-    others = (one for one in offered if not _just_investigated(one, turn))
-    return [one for one in others if trusted or _has(one, ideas, kind)][:MAX]
-
-
-def _just_investigated(incident: PastIncident, turn: Turn) -> bool:
-    """Under its own id, or under that of an earlier look at the same service and time."""
-    subject = turn.focus.subject
-    if subject.start is None or subject.end is None:  # it was only looked up
-        return False
-    then = subject.start <= incident.time <= subject.end and incident.service in subject.services
-    return incident.id == subject.incident or (then and incident.kind is subject.kind)
-
-
-def _has(incident: PastIncident, ideas: list[SearchTerm], kind: Kind | None) -> bool:
-    told = (incident.service, incident.summary, incident.cause, incident.fix, *incident.logs)
-    text = f" {indexed(' '.join(filter(None, told)))} "
-    # "Pool exhaustion" is said by the kind, whatever the summary's words.
-    implied = (TermKind.THING, TermKind.ACTION) if kind and kind is incident.kind else ()
-    return all(
-        idea.sort in implied or any(f" {' '.join(one)} " in text for one in idea.wordings)
-        for idea in ideas
-    )
-
-
-def _precedents(
-    turn: Turn, services: tuple[str, ...], kind: Kind | None, itself: str | None
-) -> list[PastIncident]:
-    """Of the same cause anywhere, or with the same symptom in the same service."""
-    offered = turn.bench.past_incidents("", services, kind, _MAX_OFFERED, turn.context)
-    others = (one for one in offered if one.id != itself and not _just_investigated(one, turn))
-    alike = (one for one in others if kind in (None, one.kind))
-    anywhere = not services or kind not in _SYMPTOMS
-    return [one for one in alike if anywhere or one.service in services][:MAX]
-
-
-def _by_id(wish: SearchRequest, turn: Turn) -> SearchResults:
-    asked = (turn.bench.past_incident(id_, turn.context) for id_ in wish.ids[: 2 * MAX])
-    if not (incidents := [one for one in asked if one]):
-        return SearchResults()
-    first = subject_of(incidents[0])
-    found = _in_runbooks(wordings_of(first), wish, turn)
-    found.incidents = incidents
-    if wish.history and (first.services or first.kind):
-        found.incidents += _precedents(turn, first.services, first.kind, first.incident)
-    return found
+    """Return the past incidents that match all of `words`. The history's search is looser."""
+    terms, kind = [term for term in ideas_in(words) if term.telling], kind_in(words)
+    services = tuple(term.said for term in terms if term.sort is TermKind.SERVICE)
+    rest = " ".join(term.said for term in terms if term.sort is not TermKind.SERVICE)
+    candidates = turn.backend.past_incidents(rest, services, kind, _MAX_CANDIDATES, turn.context)
+    # A single name may have matched the past question, which `_mentions_all` does not see.
+    trusted = len(terms) == 1 and terms[0].sort is TermKind.OTHER
+    others = (past for past in candidates if not _just_investigated(past, turn))
+    return [past for past in others if trusted or _mentions_all(past, terms, kind)][:MAX_RESULTS]
 
 
 def subject_of(incident: PastIncident) -> CurrentSubject:
     services = (incident.service,) if incident.service else ()
     return CurrentSubject(services=services, kind=incident.kind, incident=incident.id)
+
+
+def _carried_terms(new: list[SearchTerm], earlier: list[SearchTerm]) -> list[SearchTerm]:
+    """Return the earlier terms to keep: the trouble for a new service, the thing for an action."""
+    sorts = {term.sort for term in new}
+    if sorts in ({TermKind.SERVICE}, {TermKind.ACTION}):
+        return [term for term in earlier if term.telling and term.sort not in sorts]
+    return [
+        term for term in earlier if term.sort is TermKind.ACTION and TermKind.ACTION not in sorts
+    ]
+
+
+def _wordings_for(subject: CurrentSubject) -> tuple[str, ...]:
+    """Return searches for the subject's trouble: with its service first, and then without."""
+    topic = [term.said for term in topics_of(subject.kind or Kind.UNKNOWN)[-1:]]
+    service = [name.rpartition("/")[2] for name in subject.services[:1]]
+    return tuple(dict.fromkeys(filter(None, [", ".join([*topic, *service]), *topic])))
+
+
+def _join_terms(terms: Iterable[SearchTerm]) -> str:
+    return ", ".join(term.said for term in terms)
+
+
+def _search_by_words(request: SearchRequest, turn: Turn) -> SearchResults:
+    results, subject = _search_runbooks(request.wordings, request, turn), turn.focus.subject
+    if request.runbooks and request.wordings == _wordings_for(subject):
+        results.sections = _sections_for_logs(subject, turn) or results.sections
+    if request.about_subject:
+        results.incidents = _precedents(turn, subject.services, subject.kind, subject.incident)
+    elif request.history:
+        results.incidents = incidents_about(results.words, turn)
+    elif not results.sections and any(term.telling for term in ideas_in(results.words)):
+        # With no runbook, what fixed it last time is the next best thing.
+        results.incidents = [past for past in incidents_about(results.words, turn) if past.fix]
+    return results
+
+
+def _search_by_id(request: SearchRequest, turn: Turn) -> SearchResults:
+    asked = (
+        turn.backend.past_incident(id_, turn.context) for id_ in request.ids[: 2 * MAX_RESULTS]
+    )
+    if not (incidents := [incident for incident in asked if incident]):
+        return SearchResults()
+    first = subject_of(incidents[0])
+    results = _search_runbooks(_wordings_for(first), request, turn)
+    results.incidents = incidents
+    if request.history and (first.services or first.kind):
+        results.incidents += _precedents(turn, first.services, first.kind, first.incident)
+    return results
+
+
+def _search_runbooks(
+    wordings: tuple[str, ...], request: SearchRequest, turn: Turn
+) -> SearchResults:
+    for words in wordings if request.runbooks else ():
+        if sections := _sections_about(words, MAX_RESULTS, turn):
+            return SearchResults(words, sections)
+    words = "".join(wordings[-1:])
+    return SearchResults(words, nearest=_nearest_search(words, turn) if request.runbooks else None)
+
+
+def _sections_for_logs(subject: CurrentSubject, turn: Turn) -> list[RunbookSection]:
+    """Search by the incident's log line, which says more than its kind if that is a symptom."""
+    if not subject.incident or subject.kind not in _SYMPTOMS:
+        return []
+    incident = turn.backend.past_incident(subject.incident, turn.context)
+    logs = incident.logs[:1] if incident else ()
+    searches = (
+        _sections_about(", ".join([log, *subject.services[:1]]), MAX_RESULTS, turn) for log in logs
+    )
+    return next(searches, [])
+
+
+def _sections_about(words: str, limit: int, turn: Turn) -> list[RunbookSection]:
+    """Return the named service's sections, or else general ones, but never another service's."""
+    sections = turn.backend.runbook_sections(words, _MAX_SECTIONS, turn.context)
+    terms = ideas_in(words)
+    titles = {*phrase(sections[0].place)} if sections else set()
+    loose = [term for term in terms if term.telling and not titles.issuperset(phrase(term.said))]
+    may_name_one = any(
+        not sections or term.sort in (TermKind.OTHER, TermKind.SERVICE) for term in loose
+    )
+    if not (may_name_one and _has_topic(terms) and turn.backend.has_runbooks()):
+        return sections[:limit]
+    names = _service_names(turn)
+    named = [name.rpartition("/")[2] for name in names.named_in(words, plurals=False)]
+    named += [term.said for term in terms if term.sort is TermKind.SERVICE]
+    if not named:
+        return sections[:limit]
+    known = [name.rpartition("/")[2] for name in names.known]
+    named += [phrase(name)[0] for name in named if name.endswith(("-service", "-svc"))]
+
+    def fitting(candidates: list[RunbookSection]) -> list[RunbookSection]:
+        return [
+            section
+            for section in candidates
+            if not is_anothers(section.file, section.heading, named, known)
+        ][:limit]
+
+    naming = {word for name in named for word in phrase(name)}
+    rest = [term for term in terms if not naming.issuperset(phrase(term.said))]
+    topics = {term.name for term in rest if term.sort is TermKind.THING}
+    return fitting(sections) or fitting(
+        [
+            section
+            for section in _sections_for_terms(rest, turn)
+            if not is_narrower(section.heading, topics)
+        ]
+    )
+
+
+def _nearest_search(words: str, turn: Turn) -> tuple[str, str] | None:
+    """Return a search with one word fewer that has a match, and where that match is."""
+    terms = [term for term in ideas_in(words) if term.telling]
+    for left_out in sorted(terms, key=lambda term: term.sort is not TermKind.OTHER)[
+        :_MAX_SHORTER_SEARCHES
+    ]:
+        rest = [term for term in terms if term is not left_out]
+        if sections := _sections_for_terms(rest, turn):
+            return " ".join(term.said for term in rest), sections[0].place
+    return None
+
+
+def _has_topic(terms: list[SearchTerm]) -> bool:
+    return any(term.sort is TermKind.THING for term in terms)
+
+
+def _sections_for_terms(terms: list[SearchTerm], turn: Turn) -> list[RunbookSection]:
+    if not _has_topic(terms):  # "restart" alone fits every service's runbook
+        return []
+    return turn.backend.runbook_sections(_join_terms(terms), _MAX_SECTIONS, turn.context)
+
+
+def _service_names(turn: Turn) -> ServiceNames:
+    """Return the known services, or none if no source is set or none answers in time."""
+    context = replace(turn.context, gaps=[])
+    share = _MAX_LISTING_SECONDS / max(context.deadline.remaining, 2 * _MAX_LISTING_SECONDS)
+    with suppress(OpsagentError), context.sooner(share) as hurried:
+        return turn.backend.locate("", Defaults(), hurried).names
+    return ServiceNames((), {})
+
+
+def _just_investigated(incident: PastIncident, turn: Turn) -> bool:
+    """Tell whether this is the current incident, under its own id or that of an earlier run."""
+    subject = turn.focus.subject
+    if subject.start is None or subject.end is None:  # looked up by id, not investigated
+        return False
+    same_time = (
+        subject.start <= incident.time <= subject.end and incident.service in subject.services
+    )
+    return incident.id == subject.incident or (same_time and incident.kind is subject.kind)
+
+
+def _mentions_all(incident: PastIncident, terms: list[SearchTerm], kind: Kind | None) -> bool:
+    texts = (incident.service, incident.summary, incident.cause, incident.fix, *incident.logs)
+    text = f" {indexed(' '.join(filter(None, texts)))} "
+    # A matching kind implies words such as "pool exhaustion", whatever the summary says.
+    implied = (TermKind.THING, TermKind.ACTION) if kind and kind is incident.kind else ()
+    return all(
+        term.sort in implied or any(f" {' '.join(wording)} " in text for wording in term.wordings)
+        for term in terms
+    )
+
+
+def _precedents(
+    turn: Turn, services: tuple[str, ...], kind: Kind | None, own_id: str | None
+) -> list[PastIncident]:
+    """Return incidents with the same cause anywhere, or the same symptom in the same service."""
+    candidates = turn.backend.past_incidents("", services, kind, _MAX_CANDIDATES, turn.context)
+    others = (
+        past for past in candidates if past.id != own_id and not _just_investigated(past, turn)
+    )
+    alike = (past for past in others if kind in (None, past.kind))
+    anywhere = not services or kind not in _SYMPTOMS
+    return [past for past in alike if anywhere or past.service in services][:MAX_RESULTS]

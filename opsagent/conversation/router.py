@@ -1,4 +1,4 @@
-"""Picks the role for a question, or one for each part of a compound question."""
+"""Picks the role for each part of a question, by the cues in cues.toml or with a model."""
 
 import re
 import tomllib
@@ -6,12 +6,12 @@ import unicodedata
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.resources import files
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import BaseModel
 
-from opsagent.conversation.report_qa import leans_on_a_report
-from opsagent.conversation.state import RouteStep, Turn
+from opsagent.conversation.last_report import refers_to_report
+from opsagent.conversation.state import RoleModel, RouteStep, Turn
 from opsagent.domain.answer import Role
 from opsagent.domain.evidence import Gap
 from opsagent.domain.model import Model
@@ -20,19 +20,16 @@ from opsagent.supervisor.scope import is_operational
 from opsagent.timeparse.parse import without_times
 from opsagent.util.text import one_line
 
-if TYPE_CHECKING:
-    from opsagent.conversation.state import RoleModel
-
 # "history-service" is a name, and says nothing about what is asked.
 _SERVICE_NAME = re.compile(r"(?<![\w-])[a-z][\w-]{0,80}[-_](?:service|svc|api)(?![\w-])", re.ASCII)
 _QUOTED = re.compile(r'"[^"]{1,200}"|“[^”]{1,200}”|`[^`]{1,200}`')
-# Most shorter words are one letter away from another real word; only a swap is a slip in them.
+# Shorter words are often one letter from another word, so only swapped letters count as a typo.
 _MIN_MISSPELT_LENGTH = 5
-_OF_THE_TRADE = ("measure", "thing", "logs", "symptom", "documents")
+_OPERATIONAL_CUES = ("measure", "thing", "logs", "symptom", "documents")
 
 _NAME = r"(?<![\w-])([a-z][\w/-]{1,80})(?![\w-])"
-# Where a service's name stands, the surest first. No server is asked which names exist.
-_PLACES = [
+# Where a service name may appear, most certain first. No server is asked which names exist.
+_NAME_POSITIONS = [
     re.compile(pattern, re.IGNORECASE | re.ASCII)
     for pattern in (
         r"(?<![\w-])([a-z][\w-]{0,80}[-_](?:service|svc|api))(?![\w-])",
@@ -47,9 +44,9 @@ _IT = re.compile(r"\bit\b(?!['’])|它", re.IGNORECASE | re.ASCII)
 _ITS = re.compile(r"\bits\b", re.IGNORECASE | re.ASCII)
 _EVERY = re.compile(r"\b(?:services|which|everything|all|top)\b|哪个|哪些|所有|各", re.IGNORECASE)
 _PRESENT = re.compile(r"\b(?:now|current\w*)\b|现在|当前|目前", re.IGNORECASE)
-_MEASURING = (Role.QUERY, Role.INVESTIGATOR)
+_MEASURING_ROLES = (Role.QUERY, Role.INVESTIGATOR)
 
-_JOINT = re.compile(
+_CLAUSE_BREAK = re.compile(
     r"""( "[^"]{1,200}" | “[^”]{1,200}” | `[^`]{1,200}` )
     | (?: [,;，；。？！\n] | [.?!](?=\s|$) | \s[+&]\s
         | \b(?:and|then|also|plus|but|as\ well\ as)\b
@@ -58,243 +55,14 @@ _JOINT = re.compile(
     re.VERBOSE | re.IGNORECASE | re.ASCII,
 )
 
-# Besides its time, a fragment has room for a name or two; a reply to a question, for a short list.
-_FRAGMENT_WORDS, _REPLY_WORDS = 2, 6
+# Not counting a time, a fragment holds a name or two, and a reply to a question a short list.
+_MAX_FRAGMENT_WORDS, _MAX_REPLY_WORDS = 2, 6
 _COURTESIES = frozenset({"greeting", "thanks"})
-_BEYOND_DOUBT = _COURTESIES | {"person", "abilities"}
-_EVIDENCE = re.compile(r"(?:show(?: me)? ?|看一?下?|显示)?e\d{1,3}[ ?.。]*")
-_SHORT_MESSAGE_WORDS = 8
+_CERTAIN_CUES = _COURTESIES | {"person", "abilities"}
+_SHOW_EVIDENCE = re.compile(r"(?:show(?: me)? ?|看一?下?|显示)?e\d{1,3}[ ?.。]*")
+_MAX_SHORT_MESSAGE_WORDS = 8
 
-_FOLLOWED = (Role.KNOWLEDGE, Role.QUERY, Role.INVESTIGATOR)
-
-
-@dataclass(frozen=True, slots=True)
-class Cue:
-    role: Role
-    name: str
-    kind: str  # topic, request or frame
-    weight: float
-    pattern: re.Pattern[str]
-
-
-@dataclass(frozen=True, slots=True)
-class RoleScore:
-    """The role that a text weighs most for. With no cue at all, that is reception."""
-
-    role: Role
-    heard: frozenset[str]  # the names of that role's cues
-    asks: bool  # it holds a request, and not only a topic
-
-
-@cache
-def _tables() -> dict[str, Any]:
-    return tomllib.loads(files(__package__).joinpath("cues.toml").read_text("utf-8"))
-
-
-def _either(text: str) -> str:
-    joined = "|".join(re.split(r" \| |\n", text.strip()))
-    return re.sub(
-        r"\{([a-z_]+)\}", lambda name: _either(_tables()["lists"][name[1]]), f"(?:{joined})"
-    )
-
-
-def _compiled(table: dict[str, Any]) -> re.Pattern[str]:
-    return re.compile(rf"(?<![a-z0-9_]){_either(table['en'])}(?![a-z0-9_])|{_either(table['zh'])}")
-
-
-@cache
-def named(name: str) -> re.Pattern[str]:
-    return _compiled(_tables()["named"][name])
-
-
-@cache
-def _cues() -> list[Cue]:
-    return [
-        Cue(Role(table["role"]), table["name"], kind, table[kind], _compiled(table))
-        for table in _tables()["cue"]
-        for kind in ("topic", "request", "frame")
-        if kind in table
-    ]
-
-
-def _is_slip(word: str, meant: str) -> bool:
-    if abs(len(word) - len(meant)) > 1 or word[0] != meant[0]:
-        return False
-    at = next((n for n, (a, b) in enumerate(zip(word, meant, strict=False)) if a != b), None)
-    if at is None:  # one goes on where the other ends: more likely an ending than a slip
-        return len(meant) > len(word) > _MIN_MISSPELT_LENGTH
-    got, wanted = word[at:], meant[at:]
-    if got[1::-1] + got[2:] == wanted:
-        return True
-    one_letter = got[1:] in (wanted, wanted[1:]) or got == wanted[1:]
-    return one_letter and len(meant) >= _MIN_MISSPELT_LENGTH
-
-
-def _respelt(match: re.Match[str]) -> str:
-    word, tables = match[0], _tables()
-    spelt: list[str] = tables["spelt"].split()
-    if word in tables["short"] or word in spelt or word in tables["real"].split():
-        return str(tables["short"].get(word, word))
-    return next((meant for meant in spelt if _is_slip(word, meant)), word)
-
-
-def folded(text: str) -> str:
-    """The one spelling that the patterns are written for."""
-    text = unicodedata.normalize("NFKC", one_line(text)).lower()
-    text = _SERVICE_NAME.sub("xservice", re.sub("['’]", "", text))
-    if re.search(r"\w", unquoted := _QUOTED.sub("", text)) and unquoted != text:
-        text = _QUOTED.sub("x", text)  # a quoted log line is not the asker's own words
-    text = " ".join(re.sub(r"[a-z][a-z0-9]*", _respelt, text).split())
-    return re.sub(r" (?=[^\x00-\x7f])|(?<=[^\x00-\x7f]) ", "", text).strip(" ,")
-
-
-def heard_by(role: Role, text: str) -> set[str]:
-    """The names of the role's cues that the text holds, whichever role it weighs most for."""
-    words = folded(text)
-    return {cue.name for cue in _cues() if cue.role is role and cue.pattern.search(words)}
-
-
-def weigh(text: str) -> RoleScore:
-    words = folded(text)
-    heard = [cue for cue in _cues() if cue.pattern.search(words)]
-    if any(cue.name in _OF_THE_TRADE for cue in heard):  # there may well be a hotel service
-        heard = [cue for cue in heard if cue.name != "elsewhere"]
-    best, most = RoleScore(Role.RECEPTION, frozenset(), False), 0.0
-    for role in Role:
-        own = [cue for cue in heard if cue.role is role]
-        topic = max((cue.weight for cue in own if cue.kind == "topic"), default=0)
-        asked = sum(c.weight for c in own if c.kind == "request" or (c.kind == "frame" and topic))
-        if topic + asked > most:
-            best, most = RoleScore(role, frozenset(c.name for c in own), bool(asked)), topic + asked
-    return best
-
-
-def is_plain_word(word: str) -> bool:
-    """One of the trade or of the language, and so not taken for a service's name."""
-    words = folded(word)
-    return not words or bool(named("plain").fullmatch(words) or weigh(word).heard)
-
-
-def service_words(text: str, *, surely: bool = False) -> str | None:
-    words = without_times(text)
-    found = (m[1] for place in _PLACES[: 3 if surely else None] for m in place.finditer(words))
-    return next((name for name in found if not is_plain_word(name)), None)
-
-
-def time_words(text: str) -> str | None:
-    rest = without_times(text)
-    places = [n for n, (was, left) in enumerate(zip(text, rest, strict=True)) if was != left]
-    if not places or rest[places[0] : places[-1]].strip():
-        return None  # none, or one in pieces
-    return text[places[0] : places[-1] + 1]
-
-
-def completed(legs: list[RouteStep]) -> list[RouteStep]:
-    """A leg that waits for an investigation keeps its "it", which then means what was found."""
-    # What follows "runbook for" is a kind of trouble more often than a service.
-    services = [service_words(leg.question, surely=leg.role not in _MEASURING) for leg in legs]
-    service = next(filter(None, services), None)
-    when = next(filter(None, (time_words(x.question) for x in legs if x.role in _MEASURING)), None)
-    done = []
-    for leg, own in zip(legs, services, strict=True):
-        text = leg.question
-        if service and not (own or leg.waits) and leg.role in (*_MEASURING, Role.KNOWLEDGE):
-            text = _about(text, service, leg.role)
-        if when and leg.role in _MEASURING and not _has_time(text):
-            text = _with(text, when)
-        done.append(replace(leg, question=text))
-    return done
-
-
-def _has_time(text: str) -> bool:
-    return without_times(text) != text or bool(_PRESENT.search(text))
-
-
-def _about(text: str, service: str, role: Role) -> str:
-    named = _ITS.sub(lambda _: f"{service}'s", _IT.sub(lambda _: service, text, 1), 1)
-    if named != text or role is Role.KNOWLEDGE or _EVERY.search(text):
-        return named
-    return _with(text, f"for {service}") if text.isascii() else f"{service} {text}"
-
-
-def _with(text: str, words: str) -> str:
-    bare = text.rstrip("?？.。!！ ")
-    return f"{bare} {words}{text[len(bare) :]}"
-
-
-@dataclass(slots=True)
-class _Clause:
-    start: int
-    end: int
-    joint: str  # what parts it from the clause before
-
-
-def _clauses(question: str) -> list[_Clause]:
-    clauses, start, joint = [], 0, ""
-    for match in (match for match in _JOINT.finditer(question) if not match[1]):
-        if question[start : match.start()].strip():
-            end = match.start() + (match[0][0] in "?？")
-            clauses.append(_Clause(start, end, joint))
-            joint = ""
-        start, joint = match.end(), joint + match[0].strip().lower()
-    return clauses + [_Clause(start, len(question), joint)] * bool(question[start:].strip())
-
-
-def clauses_of(question: str) -> list[str]:
-    return [question[clause.start : clause.end] for clause in _clauses(question)]
-
-
-def _stands_alone(reading: RoleScore, clause: _Clause, following: _Clause | None) -> bool:
-    """A bare "checkout p99" does, unless it may be an item of a list or a preamble."""
-    if reading.asks or "measure" not in reading.heard:
-        return reading.asks
-    if clause.start == 0:
-        return bool(following and following.joint not in (",", "，", "."))
-    return clause.joint not in ("and", ",", "，")
-
-
-def split(question: str) -> list[RouteStep]:
-    """Nothing where no clause asks for anything. Those that do not join a neighbour."""
-    clauses = _clauses(question)
-    runs: list[tuple[Role, _Clause]] = []
-    for clause, following in zip(clauses, [*clauses[1:], None], strict=False):
-        reading = weigh(question[clause.start : clause.end])
-        if _stands_alone(reading, clause, following) and (not runs or runs[-1][0] != reading.role):
-            runs.append(
-                (reading.role, _Clause(clause.start if runs else 0, clause.end, clause.joint))
-            )
-        elif runs:
-            runs[-1][1].end = clause.end
-    if len(runs) < 2:
-        return [RouteStep(role, question) for role, _ in runs]
-    legs: list[RouteStep] = []
-    for role, run in runs:
-        text = question[run.start : run.end].strip()
-        legs.append(RouteStep(role, text, waits=_waits(role, text, run.joint, legs)))
-    return completed(one_for_each_role(legs))
-
-
-def _waits(role: Role, text: str, joint: str, earlier: list[RouteStep]) -> bool:
-    before, words = {leg.role for leg in earlier}, folded(text)
-    if Role.RECEPTION in before:  # it may change a default
-        return True
-    if before and named("culprit").search(f"{joint} {words}"):
-        return True
-    if role is not Role.KNOWLEDGE or Role.INVESTIGATOR not in before:
-        return False
-    has_own_topic = re.search(r"\b(?:for|on|about) \w|的(?:手册|文档|预案)", words)
-    return bool(named("pronoun").search(words) or not has_own_topic)
-
-
-def one_for_each_role(legs: list[RouteStep]) -> list[RouteStep]:
-    """No role runs twice for one question."""
-    joined: dict[Role, RouteStep] = {}
-    for leg in legs:
-        if first := joined.get(leg.role):
-            text = f"{first.question} and {leg.question}"
-            leg = RouteStep(leg.role, text, first.follows_up, first.waits)
-        joined[leg.role] = leg
-    return list(joined.values())
+_FOLLOW_UP_ROLES = (Role.KNOWLEDGE, Role.QUERY, Role.INVESTIGATOR)
 
 
 @dataclass(frozen=True, slots=True)
@@ -304,128 +72,382 @@ class PreviousTurn:
     role: Role | None = None  # the one that a follow-up goes to
     asked_back: bool = False
     unhappy: bool = False  # the last message was a complaint about an answer
-    has_service: bool = False  # a default one, or one that was talked about
+    has_service: bool = False  # a default service, or one that was talked about
 
 
 @dataclass(frozen=True, slots=True)
 class RuleRoute:
     legs: list[RouteStep]
-    certain: bool = False  # no model could do better
+    certain: bool = False  # if true, the model is not asked
     unhappy: bool = False
 
 
-def is_vague(question: str) -> bool:
-    return bool(named("vague").search(folded(without_times(question))))
+class _RouterMemory(Model):
+    unhappy: bool = False
 
 
-def is_unhappy(question: str) -> bool:
-    return bool(named("unhappy").search(folded(question)))
+@dataclass(frozen=True, slots=True)
+class _Cue:
+    role: Role
+    name: str
+    kind: str  # topic, request or frame
+    weight: float
+    pattern: re.Pattern[str]
 
 
-def is_fragment(question: str) -> bool:
-    return _length(question) <= _FRAGMENT_WORDS
+@dataclass(frozen=True, slots=True)
+class _RoleScore:
+    """The role that a text scores highest for. With no cue at all, that is reception."""
+
+    role: Role
+    cues: frozenset[str]  # the names of that role's cues that matched
+    asks: bool  # the text makes a request, and does not only name a topic
 
 
-def by_rules(question: str, before: PreviousTurn) -> RuleRoute:
+@dataclass(slots=True)
+class _Clause:
+    start: int
+    end: int
+    joint: str  # the word or punctuation before it
+
+
+def route(turn: Turn) -> tuple[list[RouteStep], BaseModel | None]:
+    """Return at least one step, and the note for the router's memory."""
+    rule_route = by_rules(turn.question, _previous_turn(turn))
+    steps = rule_route.legs
+    if turn.role_model and not rule_route.certain:
+        steps = _by_model(turn.question, turn.role_model, steps)
+    return steps, _RouterMemory(unhappy=rule_route.unhappy)
+
+
+def _previous_turn(turn: Turn) -> PreviousTurn:
+    """Read the router's memory, where an answer lists the roles, with "?" if one asked back."""
+    routes = [exchange.answer.split() for exchange in turn.memory.exchanges]
+    asking = [name[:-1] for names in routes[-1:] for name in names if name.endswith("?")]
+    # A "thanks" in between does not end a line of questions.
+    working = [name.rstrip("?") for names in routes for name in names]
+    last = asking or [name for name in working if name in _FOLLOW_UP_ROLES]
+    return PreviousTurn(
+        role=Role(last[-1]) if last and last[-1] in tuple(Role) else None,
+        asked_back=bool(asking),
+        unhappy=(turn.memory.read_note(_RouterMemory) or _RouterMemory()).unhappy,
+        has_service=bool(turn.focus.defaults.services or turn.focus.subject.services),
+    )
+
+
+def by_rules(question: str, previous: PreviousTurn) -> RuleRoute:
+    """Route a question by its words alone."""
     if is_unhappy(question):
-        return _after_complaint(question, before)
+        return _after_complaint(question, previous)
     if is_vague(question):
-        role = Role.INVESTIGATOR if before.has_service else Role.RECEPTION
+        role = Role.INVESTIGATOR if previous.has_service else Role.RECEPTION
         return RuleRoute([RouteStep(role, question)])
-    if before.role is Role.INVESTIGATOR and leans_on_a_report(question):
+    if previous.role is Role.INVESTIGATOR and refers_to_report(question):
         return RuleRoute([RouteStep(Role.INVESTIGATOR, question)], certain=True)
-    reading, legs = weigh(question), split(question)
-    if len(legs) > 1:
-        return RuleRoute(legs)
-    if before.role and _follows_up(question, reading, before):
+    score, steps = _score_roles(question), _split_question(question)
+    if len(steps) > 1:
+        return RuleRoute(steps)
+    if previous.role and _follows_up(question, score, previous):
         return RuleRoute(
-            [RouteStep(before.role, question, follows_up=True)], certain=before.asked_back
+            [RouteStep(previous.role, question, follows_up=True)], certain=previous.asked_back
         )
-    if not legs:
-        cued = reading.heard - _COURTESIES
-        legs = [RouteStep(reading.role if cued else _uncued(question), question)]
-    return RuleRoute(legs, _is_certain(question, reading) and legs[0].role is reading.role)
+    if not steps:
+        cued = score.cues - _COURTESIES
+        steps = [RouteStep(score.role if cued else _role_without_cues(question), question)]
+    return RuleRoute(steps, _is_certain(question, score) and steps[0].role is score.role)
 
 
-def _after_complaint(question: str, before: PreviousTurn) -> RuleRoute:
-    rest = named("unhappy").sub(" ", folded(question))
-    roles = [leg.role for leg in split(rest)]
-    if not roles and "measure" in weigh(rest).heard:
+def _after_complaint(question: str, previous: PreviousTurn) -> RuleRoute:
+    rest = named_pattern("unhappy").sub(" ", normalise(question))
+    roles = [step.role for step in _split_question(rest)]
+    if not roles and "measure" in _score_roles(rest).cues:
         roles = [Role.QUERY]
-    legs = [RouteStep(role, question) for role in roles]
-    if len(roles) > 1 and [leg.role for leg in split(question)] == roles:
-        legs = split(question)
-    if before.unhappy and Role.HUMAN not in roles:
-        legs.append(RouteStep(Role.HUMAN, question))
-    certain = before.unhappy or roles == [Role.HUMAN]
-    return RuleRoute(legs or [RouteStep(Role.RECEPTION, question)], certain, unhappy=True)
+    steps = [RouteStep(role, question) for role in roles]
+    if len(roles) > 1 and [step.role for step in _split_question(question)] == roles:
+        steps = _split_question(question)
+    if previous.unhappy and Role.HUMAN not in roles:
+        steps.append(RouteStep(Role.HUMAN, question))
+    certain = previous.unhappy or roles == [Role.HUMAN]
+    return RuleRoute(steps or [RouteStep(Role.RECEPTION, question)], certain, unhappy=True)
 
 
-def _length(question: str) -> int:
-    """In words, without times and fillers. Two Chinese characters make about one."""
-    words = named("filler").sub(" ", folded(without_times(question)))
-    return len(re.findall(r"[a-z0-9][a-z0-9_/-]*|[^\W\x00-\x7f]{1,2}", words))
-
-
-def _follows_up(question: str, reading: RoleScore, before: PreviousTurn) -> bool:
-    words = folded(question)
-    if named("more").search(words):
+def _follows_up(question: str, score: _RoleScore, previous: PreviousTurn) -> bool:
+    words = normalise(question)
+    if named_pattern("more").search(words):
         return True
-    elliptical = bool(named("elliptical").search(words))
-    if reading.asks:
-        return elliptical and reading.role is before.role
-    if before.asked_back and not reading.heard & _COURTESIES:
+    elliptical = bool(named_pattern("elliptical").search(words))
+    if score.asks:
+        return elliptical and score.role is previous.role
+    if previous.asked_back and not score.cues & _COURTESIES:
         # "checkout is slow" answers reception's question too, but is complete without it.
-        whole = before.role is Role.RECEPTION and reading.role is not Role.RECEPTION
-        whole = whole and reading.heard != {"glance"}
-        return not whole and _length(question) <= _REPLY_WORDS
+        whole = previous.role is Role.RECEPTION and score.role is not Role.RECEPTION
+        whole = whole and score.cues != {"glance"}
+        return not whole and _word_count(question) <= _MAX_REPLY_WORDS
     if elliptical:
-        names_a_number = "measure" in reading.heard and before.role is not Role.QUERY
-        only_polite = bool(reading.heard & _COURTESIES) and not re.search("[?呢]", words)
-        return not (names_a_number or only_polite) and _length(question) <= _REPLY_WORDS
-    return not reading.heard and is_fragment(question)
+        names_a_number = "measure" in score.cues and previous.role is not Role.QUERY
+        only_polite = bool(score.cues & _COURTESIES) and not re.search("[?呢]", words)
+        return not (names_a_number or only_polite) and _word_count(question) <= _MAX_REPLY_WORDS
+    return not score.cues and is_fragment(question)
 
 
-def _uncued(question: str) -> Role:
-    """A sentence about operations is worth a look. A bare name is not yet a question."""
-    words = named("courtesy").sub(" ", folded(question))
+def _role_without_cues(question: str) -> Role:
+    """Send a sentence about operations to the investigator, and anything else to reception."""
+    words = named_pattern("courtesy").sub(" ", normalise(question))
     if not is_fragment(words) and is_operational(words, "xservice" in words):
         return Role.INVESTIGATOR
     return Role.RECEPTION
 
 
-def _is_certain(question: str, reading: RoleScore) -> bool:
-    if _EVIDENCE.fullmatch(folded(question)):
+def _is_certain(question: str, score: _RoleScore) -> bool:
+    if _SHOW_EVIDENCE.fullmatch(normalise(question)):
         return True
-    most = _SHORT_MESSAGE_WORDS if reading.asks else _FRAGMENT_WORDS
-    return bool(reading.heard) and reading.heard <= _BEYOND_DOUBT and _length(question) <= most
+    limit = _MAX_SHORT_MESSAGE_WORDS if score.asks else _MAX_FRAGMENT_WORDS
+    return bool(score.cues) and score.cues <= _CERTAIN_CUES and _word_count(question) <= limit
 
 
-class Mood(Model):
-    unhappy: bool = False
+def is_vague(question: str) -> bool:
+    return bool(named_pattern("vague").search(normalise(without_times(question))))
 
 
-def route(turn: Turn) -> tuple[list[RouteStep], BaseModel | None]:
-    """The legs, at least one, and the note for the router's own memory."""
-    ruling = by_rules(turn.question, _before(turn))
-    legs = ruling.legs
-    if turn.voice and not ruling.certain:
-        legs = by_model(turn.question, turn.voice, legs)
-    return legs, Mood(unhappy=ruling.unhappy)
+def is_unhappy(question: str) -> bool:
+    return bool(named_pattern("unhappy").search(normalise(question)))
 
 
-def _before(turn: Turn) -> PreviousTurn:
-    """Each answer in its memory is the roles that ran, with "?" after one that asked back."""
-    routes = [exchange.answer.split() for exchange in turn.memory.exchanges]
-    asking = [name[:-1] for names in routes[-1:] for name in names if name.endswith("?")]
-    # A "thanks" in between does not end a line of questions.
-    working = [name.rstrip("?") for names in routes for name in names]
-    last = asking or [name for name in working if name in _FOLLOWED]
-    return PreviousTurn(
-        role=Role(last[-1]) if last and last[-1] in tuple(Role) else None,
-        asked_back=bool(asking),
-        unhappy=(turn.memory.noted(Mood) or Mood()).unhappy,
-        has_service=bool(turn.focus.defaults.services or turn.focus.subject.services),
+def is_fragment(question: str) -> bool:
+    return _word_count(question) <= _MAX_FRAGMENT_WORDS
+
+
+def _word_count(question: str) -> int:
+    """Count words, leaving out times and filler. Two Chinese characters count as one word."""
+    words = named_pattern("filler").sub(" ", normalise(without_times(question)))
+    return len(re.findall(r"[a-z0-9][a-z0-9_/-]*|[^\W\x00-\x7f]{1,2}", words))
+
+
+def _split_question(question: str) -> list[RouteStep]:
+    """Split a question into one step per role. A clause that asks nothing joins a neighbour."""
+    clauses = _clauses(question)
+    runs: list[tuple[Role, _Clause]] = []
+    for clause, following in zip(clauses, [*clauses[1:], None], strict=False):
+        score = _score_roles(question[clause.start : clause.end])
+        if _stands_alone(score, clause, following) and (not runs or runs[-1][0] != score.role):
+            runs.append(
+                (score.role, _Clause(clause.start if runs else 0, clause.end, clause.joint))
+            )
+        elif runs:
+            runs[-1][1].end = clause.end
+    if len(runs) < 2:
+        return [RouteStep(role, question) for role, _ in runs]
+    steps: list[RouteStep] = []
+    for role, run in runs:
+        text = question[run.start : run.end].strip()
+        steps.append(RouteStep(role, text, waits=_waits(role, text, run.joint, steps)))
+    return _share_service_and_time(_merge_by_role(steps))
+
+
+def clauses_of(question: str) -> list[str]:
+    return [question[clause.start : clause.end] for clause in _clauses(question)]
+
+
+def _clauses(question: str) -> list[_Clause]:
+    clauses, start, joint = [], 0, ""
+    for match in (match for match in _CLAUSE_BREAK.finditer(question) if not match[1]):
+        if question[start : match.start()].strip():
+            end = match.start() + (match[0][0] in "?？")
+            clauses.append(_Clause(start, end, joint))
+            joint = ""
+        start, joint = match.end(), joint + match[0].strip().lower()
+    return clauses + [_Clause(start, len(question), joint)] * bool(question[start:].strip())
+
+
+def _stands_alone(score: _RoleScore, clause: _Clause, following: _Clause | None) -> bool:
+    """Tell whether a clause is a request. "checkout p99" is, unless in a list or a preamble."""
+    if score.asks or "measure" not in score.cues:
+        return score.asks
+    if clause.start == 0:
+        return bool(following and following.joint not in (",", "，", "."))
+    return clause.joint not in ("and", ",", "，")
+
+
+def _waits(role: Role, text: str, joint: str, earlier: list[RouteStep]) -> bool:
+    before, words = {step.role for step in earlier}, normalise(text)
+    if Role.RECEPTION in before:  # it may change a default
+        return True
+    if before and named_pattern("culprit").search(f"{joint} {words}"):
+        return True
+    if role is not Role.KNOWLEDGE or Role.INVESTIGATOR not in before:
+        return False
+    has_own_topic = re.search(r"\b(?:for|on|about) \w|的(?:手册|文档|预案)", words)
+    return bool(named_pattern("pronoun").search(words) or not has_own_topic)
+
+
+def _merge_by_role(steps: list[RouteStep]) -> list[RouteStep]:
+    """Join the steps of each role, so that no role runs twice for one question."""
+    joined: dict[Role, RouteStep] = {}
+    for step in steps:
+        if first := joined.get(step.role):
+            text = f"{first.question} and {step.question}"
+            step = RouteStep(step.role, text, first.follows_up, first.waits)
+        joined[step.role] = step
+    return list(joined.values())
+
+
+def _share_service_and_time(steps: list[RouteStep]) -> list[RouteStep]:
+    """Copy the service and time into steps that lack them. A step that waits keeps its "it"."""
+    # What follows "runbook for" is a kind of trouble more often than a service.
+    services = [
+        _service_name(step.question, surely=step.role not in _MEASURING_ROLES) for step in steps
+    ]
+    service = next(filter(None, services), None)
+    when = next(
+        filter(
+            None, (time_words(step.question) for step in steps if step.role in _MEASURING_ROLES)
+        ),
+        None,
+    )
+    done = []
+    for step, named in zip(steps, services, strict=True):
+        text = step.question
+        if (
+            service
+            and not (named or step.waits)
+            and step.role in (*_MEASURING_ROLES, Role.KNOWLEDGE)
+        ):
+            text = _with_service(text, service, step.role)
+        if when and step.role in _MEASURING_ROLES and not _has_time(text):
+            text = _append_words(text, when)
+        done.append(replace(step, question=text))
+    return done
+
+
+def _has_time(text: str) -> bool:
+    return without_times(text) != text or bool(_PRESENT.search(text))
+
+
+def _with_service(text: str, service: str, role: Role) -> str:
+    replaced = _ITS.sub(lambda _: f"{service}'s", _IT.sub(lambda _: service, text, 1), 1)
+    if replaced != text or role is Role.KNOWLEDGE or _EVERY.search(text):
+        return replaced
+    return _append_words(text, f"for {service}") if text.isascii() else f"{service} {text}"
+
+
+def _append_words(text: str, words: str) -> str:
+    bare = text.rstrip("?？.。!！ ")
+    return f"{bare} {words}{text[len(bare) :]}"
+
+
+def _service_name(text: str, *, surely: bool = False) -> str | None:
+    words = without_times(text)
+    candidates = (
+        m[1]
+        for pattern in _NAME_POSITIONS[: 3 if surely else None]
+        for m in pattern.finditer(words)
+    )
+    return next((name for name in candidates if not _is_plain_word(name)), None)
+
+
+def time_words(text: str) -> str | None:
+    """Return the words that give the time, if they stand together."""
+    rest = without_times(text)
+    indexes = [n for n, (was, left) in enumerate(zip(text, rest, strict=True)) if was != left]
+    if not indexes or rest[indexes[0] : indexes[-1]].strip():
+        return None  # no time, or one that is split by other words
+    return text[indexes[0] : indexes[-1] + 1]
+
+
+def _is_plain_word(word: str) -> bool:
+    """Tell whether this is an everyday or operations word, and so not a service name."""
+    words = normalise(word)
+    return not words or bool(named_pattern("plain").fullmatch(words) or _score_roles(word).cues)
+
+
+def _score_roles(text: str) -> _RoleScore:
+    words = normalise(text)
+    matched = [cue for cue in _cues() if cue.pattern.search(words)]
+    if any(cue.name in _OPERATIONAL_CUES for cue in matched):  # "hotel latency" is not off topic
+        matched = [cue for cue in matched if cue.name != "elsewhere"]
+    best, best_score = _RoleScore(Role.RECEPTION, frozenset(), False), 0.0
+    for role in Role:
+        cues = [cue for cue in matched if cue.role is role]
+        topic = max((cue.weight for cue in cues if cue.kind == "topic"), default=0)
+        asked = sum(c.weight for c in cues if c.kind == "request" or (c.kind == "frame" and topic))
+        if topic + asked > best_score:
+            best, best_score = (
+                _RoleScore(role, frozenset(c.name for c in cues), bool(asked)),
+                topic + asked,
+            )
+    return best
+
+
+def matched_cues(role: Role, text: str) -> set[str]:
+    """Return the names of the role's cues in the text, whichever role scores highest."""
+    words = normalise(text)
+    return {cue.name for cue in _cues() if cue.role is role and cue.pattern.search(words)}
+
+
+@cache
+def named_pattern(name: str) -> re.Pattern[str]:
+    """Return a pattern from the `named` tables of cues.toml."""
+    return _compile_table(_cue_tables()["named"][name])
+
+
+def normalise(text: str) -> str:
+    """Normalise case, spacing and typos to the form that the patterns are written for."""
+    text = unicodedata.normalize("NFKC", one_line(text)).lower()
+    text = _SERVICE_NAME.sub("xservice", re.sub("['’]", "", text))
+    if re.search(r"\w", unquoted := _QUOTED.sub("", text)) and unquoted != text:
+        text = _QUOTED.sub("x", text)  # a quoted log line is not the asker's own words
+    text = " ".join(re.sub(r"[a-z][a-z0-9]*", _correct_typo, text).split())
+    return re.sub(r" (?=[^\x00-\x7f])|(?<=[^\x00-\x7f]) ", "", text).strip(" ,")
+
+
+def _correct_typo(match: re.Match[str]) -> str:
+    word, tables = match[0], _cue_tables()
+    spelt: list[str] = tables["spelt"].split()
+    if word in tables["short"] or word in spelt or word in tables["real"].split():
+        return str(tables["short"].get(word, word))
+    return next((meant for meant in spelt if _is_typo(word, meant)), word)
+
+
+def _is_typo(word: str, meant: str) -> bool:
+    if abs(len(word) - len(meant)) > 1 or word[0] != meant[0]:
+        return False
+    index = next((n for n, (a, b) in enumerate(zip(word, meant, strict=False)) if a != b), None)
+    if index is None:  # one is a prefix of the other, which is more often an ending than a typo
+        return len(meant) > len(word) > _MIN_MISSPELT_LENGTH
+    got, wanted = word[index:], meant[index:]
+    if got[1::-1] + got[2:] == wanted:
+        return True
+    one_letter = got[1:] in (wanted, wanted[1:]) or got == wanted[1:]
+    return one_letter and len(meant) >= _MIN_MISSPELT_LENGTH
+
+
+@cache
+def _cue_tables() -> dict[str, Any]:
+    return tomllib.loads(files(__package__).joinpath("cues.toml").read_text("utf-8"))
+
+
+@cache
+def _cues() -> list[_Cue]:
+    return [
+        _Cue(Role(table["role"]), table["name"], kind, table[kind], _compile_table(table))
+        for table in _cue_tables()["cue"]
+        for kind in ("topic", "request", "frame")
+        if kind in table
+    ]
+
+
+def _compile_table(table: dict[str, Any]) -> re.Pattern[str]:
+    return re.compile(
+        rf"(?<![a-z0-9_]){_alternatives(table['en'])}(?![a-z0-9_])|{_alternatives(table['zh'])}"
+    )
+
+
+def _alternatives(text: str) -> str:
+    joined = "|".join(re.split(r" \| |\n", text.strip()))
+    return re.sub(
+        r"\{([a-z_]+)\}",
+        lambda name: _alternatives(_cue_tables()["lists"][name[1]]),
+        f"(?:{joined})",
     )
 
 
@@ -436,48 +458,59 @@ class RoutedPart(BaseModel):
     waits: bool = False
 
 
-class Routed(BaseModel):
+class _ModelRoute(BaseModel):
     parts: list[RoutedPart]
 
 
-def by_model(question: str, voice: "RoleModel", ruled: list[RouteStep]) -> list[RouteStep]:
-    """`ruled` stands where the call fails, or where the parts are not the user's words."""
+def _by_model(question: str, role_model: RoleModel, rule_steps: list[RouteStep]) -> list[RouteStep]:
+    """Route with the model. Keep the rules' steps if it fails or changes the user's words."""
     try:
-        routed = voice.consult(question, "", Routed)
+        routed = role_model.consult(question, "", _ModelRoute)
     except OutOfTimeError:
-        voice.context.gaps.append(Gap(text="The model gave no route in time; the rules chose it."))
-        return ruled
+        role_model.context.gaps.append(
+            Gap(text="The model gave no route in time; the rules chose it.")
+        )
+        return rule_steps
     if not routed or not routed.parts:
-        return ruled
-    legs = one_for_each_role([_leg(part, bool(voice.memory.exchanges)) for part in routed.parts])
-    if len(legs) == 1:
-        return [RouteStep(legs[0].role, question, legs[0].follows_up)]
-    return legs if _keeps_the_words(question, legs) else ruled
+        return rule_steps
+    steps = _merge_by_role(
+        [_step_of(part, bool(role_model.memory.exchanges)) for part in routed.parts]
+    )
+    if len(steps) == 1:
+        return [RouteStep(steps[0].role, question, steps[0].follows_up)]
+    return steps if _keeps_the_words(question, steps) else rule_steps
 
 
-def _leg(part: RoutedPart, has_history: bool) -> RouteStep:
+def _step_of(part: RoutedPart, has_history: bool) -> RouteStep:
     name = part.role.strip().lower()
     role = Role(name) if name in tuple(Role) else Role.RECEPTION
     return RouteStep(role, part.question.strip(), part.follows_up and has_history, part.waits)
 
 
-def _pieces(text: str) -> set[str]:
-    return set(re.findall(r"[a-z0-9][a-z0-9_-]*|[^\W\x00-\x7f]", text.casefold()))
-
-
-def _times(text: str) -> set[str]:
-    return _pieces(
-        "".join(a if a != b else " " for a, b in zip(text, without_times(text), strict=True))
+def _keeps_the_words(question: str, steps: list[RouteStep]) -> bool:
+    """Check that the steps neither add nor lose a service name or a time."""
+    original, routed = (
+        _tokens(question),
+        set[str]().union(*(_tokens(step.question) for step in steps)),
+    )
+    for step in steps:
+        # Reception changes defaults on what it takes for the user's own words.
+        altered = (
+            step.role is Role.RECEPTION and step.question.casefold() not in question.casefold()
+        )
+        if altered or not step.question or not _time_tokens(step.question) <= original:
+            return False
+    needed = _time_tokens(question) | _tokens(_service_name(question) or "")
+    return needed <= routed and all(
+        word == "s" or _is_plain_word(word) for word in routed - original
     )
 
 
-def _keeps_the_words(question: str, legs: list[RouteStep]) -> bool:
-    """No name or time is new, and none is lost."""
-    own, said = _pieces(question), set[str]().union(*(_pieces(leg.question) for leg in legs))
-    for leg in legs:
-        # Reception changes defaults on what it takes for the user's own words.
-        altered = leg.role is Role.RECEPTION and leg.question.casefold() not in question.casefold()
-        if altered or not leg.question or not _times(leg.question) <= own:
-            return False
-    needed = _times(question) | _pieces(service_words(question) or "")
-    return needed <= said and all(word == "s" or is_plain_word(word) for word in said - own)
+def _tokens(text: str) -> set[str]:
+    return set(re.findall(r"[a-z0-9][a-z0-9_-]*|[^\W\x00-\x7f]", text.casefold()))
+
+
+def _time_tokens(text: str) -> set[str]:
+    return _tokens(
+        "".join(a if a != b else " " for a, b in zip(text, without_times(text), strict=True))
+    )

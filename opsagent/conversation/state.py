@@ -1,4 +1,7 @@
-"""What a role is given: the turn, its memory, its model session and the backend."""
+"""What a role is given and returns: the turn, its memory, its model session and the backend.
+
+`Focus`, `Memory` and the roles' notes are stored as JSON, so their field names must not change.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -29,16 +32,18 @@ from opsagent.timeparse.grammar import AskedTime
 from opsagent.util.text import one_line
 
 MAX_EXCHANGES = 12
-_MAX_CHARACTERS = 1200
+MAX_HANDOFF_LENGTH = 500
+_MAX_REMEMBERED_LENGTH = 1200
+_MAX_CALLS_PER_ROUND = 2
 
-_CALLS_A_ROUND = 2
+_ModelT = TypeVar("_ModelT", bound=BaseModel)
 
 
 class Defaults(Model):
-    """What a question means where it does not say. Only reception changes them, when told to."""
+    """Values for what a question leaves out. Only reception changes them, on request."""
 
     services: tuple[str, ...] = ()
-    window: str | None = None  # in a question's words, read anew each time: "last 2 hours"
+    window: str | None = None  # such as "last 2 hours"; parsed again for each question
     zone: str | None = None
 
 
@@ -53,11 +58,11 @@ class CurrentSubject(Model):
 
 
 class Focus(Model):
+    """The defaults and the current subject. This is the only state that the roles share."""
+
     defaults: Defaults = Defaults()
     subject: CurrentSubject = CurrentSubject()
-    trouble: CurrentSubject = (
-        CurrentSubject()
-    )  # the subject, were it not for questions for a number
+    trouble: CurrentSubject = CurrentSubject()  # like `subject`, but queries do not change it
 
     def describe(self, zone: ZoneInfo) -> str:
         defaults, subject, then = self.defaults, self.subject, None
@@ -74,30 +79,32 @@ class Focus(Model):
         return "\n".join(f"{name:<8} {value or 'not set'}" for name, value in rows.items())
 
 
-Kept = TypeVar("Kept", bound=BaseModel)
-
-
 class PastTurn(Model):
     question: str
     answer: str
 
 
 class Memory(Model):
-    exchanges: tuple[PastTurn, ...] = ()  # oldest first
-    note: str = ""  # the JSON of a model that the role chooses
+    """What one role remembers of a conversation. No role sees another role's memory."""
 
-    def noted(self, shape: type[Kept]) -> Kept | None:
+    exchanges: tuple[PastTurn, ...] = ()  # oldest first
+    note: str = ""  # the role's own state, as the JSON of a pydantic model
+
+    def read_note(self, shape: type[_ModelT]) -> _ModelT | None:
         return read(shape, self.note)
 
-    def after(self, question: str, answer: str, note: BaseModel | None) -> "Memory":
-        latest = PastTurn(question=question[:_MAX_CHARACTERS], answer=answer[:_MAX_CHARACTERS])
+    def with_turn(self, question: str, answer: str, note: BaseModel | None) -> "Memory":
+        latest = PastTurn(
+            question=question[:_MAX_REMEMBERED_LENGTH], answer=answer[:_MAX_REMEMBERED_LENGTH]
+        )
         return Memory(
             exchanges=(*self.exchanges, latest)[-MAX_EXCHANGES:],
             note=self.note if note is None else note.model_dump_json(),
         )
 
 
-def read(shape: type[Kept], text: str | None) -> Kept | None:
+def read(shape: type[_ModelT], text: str | None) -> _ModelT | None:
+    """Parse stored JSON as `shape`. Return None if it is missing or invalid."""
     try:
         return shape.model_validate_json(text) if text else None
     except ValidationError:
@@ -105,17 +112,17 @@ def read(shape: type[Kept], text: str | None) -> Kept | None:
 
 
 class MemoryStore(Protocol):
-    """Those of one conversation in one context, by the name of a role, `router` or `focus`."""
+    """The stored memories of one conversation, keyed by a role's name, `router` or `focus`."""
 
     def load(self, owner: str) -> str | None: ...
 
     def save(self, texts: dict[str, str]) -> None:
-        """All or none."""
+        """Save all of the texts, or none of them."""
 
 
 @dataclass
 class InMemoryStore:
-    """For a conversation with no name, which ends with its process."""
+    """The store for an unnamed conversation, which ends with its process."""
 
     texts: dict[str, str] = field(default_factory=dict)
 
@@ -136,13 +143,15 @@ class ResolvedScope:
     now: float
 
     def check_sources(self, context: Context) -> None:
-        """A server that is down lists no services either. Asked again, it says what is wrong."""
+        """Ask the sources again after an empty service list, so one that is down raises."""
         for source in self.sources.all:
             if source.services(self.scope.with_baseline, context):
                 raise SourceError(f"{source.name} was slow to list its services.", "Ask again.")
 
 
 class ConversationBackend(Protocol):
+    """Everything outside the conversation: settings, sources, runbooks and the history."""
+
     @property
     def settings(self) -> Settings: ...
 
@@ -150,46 +159,39 @@ class ConversationBackend(Protocol):
     def mask(self) -> Callable[[str], str]: ...
 
     def clock(self, defaults: Defaults) -> tuple[float, ZoneInfo]:
-        """The present and the zone. Raises `UsageError` for a zone that does not exist."""
+        """Return the current time and zone. Raises `UsageError` for an unknown zone."""
 
     def connected(self) -> list[str]:
-        """The names of the sources, runbook folders and model. Asks no server."""
+        """Return the names of the sources, runbook folders and model. Asks no server."""
 
     def locate(self, question: str, defaults: Defaults, context: Context) -> ResolvedScope:
-        """Lists the services. Raises `UsageError` with no source, or for an unreadable time."""
+        """Find the services and window. Raises `UsageError` for no source or a bad time."""
 
     def investigate(
         self, question: str, defaults: Defaults, context: Context, when: AskedTime | None = None
     ) -> Report:
-        """As `opsagent investigate` does, but unsaved. `when` overrides any time in its words."""
+        """Run an investigation without saving it. `when` overrides a time in the question."""
 
     def filed(self, report: Report) -> Report:
-        """Saves it in the history, and adds similar past incidents."""
+        """Save the report in the history, and add similar past incidents to it."""
 
     def firing(self, context: Context) -> Firing | None:
-        """What fires in Alertmanager, if one is configured."""
+        """Return the alerts that are firing, or None if no Alertmanager is configured."""
 
     def has_runbooks(self) -> bool:
-        """Whether any folder is named."""
+        """Tell whether any runbook folder is configured."""
 
     def runbook_files(self, context: Context) -> list[str]: ...
 
-    def runbook_sections(self, words: str, most: int, context: Context) -> list[RunbookSection]:
-        """Good matches only, best first."""
+    def runbook_sections(self, words: str, limit: int, context: Context) -> list[RunbookSection]:
+        """Return the sections that match well, best first."""
 
     def past_incidents(
-        self, words: str, services: Sequence[str], kind: Kind | None, most: int, context: Context
+        self, words: str, services: Sequence[str], kind: Kind | None, limit: int, context: Context
     ) -> list[PastIncident]:
-        """Of this context: good matches only, best first. With nothing to match, the latest."""
+        """Return this context's best matches, or its latest incidents if nothing is asked for."""
 
     def past_incident(self, id_: str, context: Context) -> PastIncident | None: ...
-
-
-def prompt_text(name: str) -> str:
-    return files(__package__).joinpath(f"prompts/{name}.md").read_text("utf-8").strip()
-
-
-Shape = TypeVar("Shape", bound=BaseModel)
 
 
 @dataclass(frozen=True, slots=True)
@@ -197,11 +199,13 @@ class RoleTool:
     name: str
     description: str
     arguments: type[BaseModel]
-    run: Callable[[Any], Sequence[str]]  # lines for the model; an `OpsagentError` is a refusal
+    run: Callable[[Any], Sequence[str]]  # returns lines; raises `OpsagentError` to refuse
 
 
 @dataclass(frozen=True)
 class RoleModel:
+    """One role's access to the model, with only that role's prompt, skills and history."""
+
     role: str
     memory: Memory
     session: Session
@@ -210,32 +214,32 @@ class RoleModel:
 
     @property
     def room(self) -> int:
-        """The tokens that the text of `consult` may take."""
+        """The number of tokens that the `text` passed to `consult` may take."""
         return self.session.room // 3
 
     def consult(
-        self, question: str, text: str, shape: type[Shape], tools: Sequence[RoleTool] = ()
-    ) -> Shape | None:
-        """`text` is what code has found for it. None, and a gap, where the model fails."""
+        self, question: str, text: str, shape: type[_ModelT], tools: Sequence[RoleTool] = ()
+    ) -> _ModelT | None:
+        """Ask the model, with `text` as material. If it fails, note a gap and return None."""
         try:
-            return self._consult(self._opening(question, text, tools), shape, tools)
+            return self._consult(self._first_request(question, text, tools), shape, tools)
         except ModelError as error:
             self.context.gaps.append(Gap.of_model(self.role, error))
             return None
 
-    def _opening(self, question: str, text: str, tools: Sequence[RoleTool]) -> ChatRequest:
+    def _first_request(self, question: str, text: str, tools: Sequence[RoleTool]) -> ChatRequest:
         room = self.session.room
         if chosen := self.skills.choose(self.role, question, room // 10):
             self.context.emit(SkillsGiven(self.role, tuple(skill.name for skill in chosen)))
-        prompt = prompt_for(self.role, prompt_text(self.role), [skill.text for skill in chosen])
-        latest = (f"Q: {one.question}\nA: {one.answer}" for one in self.memory.exchanges[::-1])
-        earlier = fitted((one_line(one, 500) for one in latest), room // 6)[::-1]
+        prompt = prompt_for(self.role, _prompt_text(self.role), [skill.text for skill in chosen])
+        latest = (f"Q: {past.question}\nA: {past.answer}" for past in self.memory.exchanges[::-1])
+        earlier = fitted((one_line(text, 500) for text in latest), room // 6)[::-1]
         lines = [*["Earlier:"] * bool(earlier), *earlier, f"Question: {one_line(question, 600)}"]
         return ChatRequest(prompt, [user("\n".join([*lines, text]))], tuple(map(spec_of, tools)))
 
     def _consult(
-        self, question: ChatRequest, shape: type[Shape], tools: Sequence[RoleTool]
-    ) -> Shape:
+        self, question: ChatRequest, shape: type[_ModelT], tools: Sequence[RoleTool]
+    ) -> _ModelT:
         limits, reply = self.session.limits, None
         calls_left = limits.tool_calls if tools else 0
         for _ in range(limits.rounds):
@@ -244,35 +248,41 @@ class RoleModel:
                 break
             if not (reply := self.session.ask(question, self.context)).tool_calls:
                 break
-            calls = reply.tool_calls[: min(calls_left, _CALLS_A_ROUND)]
-            said, reply = replace(reply, text="", tool_calls=calls), None
-            question.messages.extend(self._round(said, tools, spare))
+            calls = reply.tool_calls[: min(calls_left, _MAX_CALLS_PER_ROUND)]
+            calling, reply = replace(reply, text="", tool_calls=calls), None
+            question.messages.extend(self._run_tools(calling, tools, spare))
             calls_left -= len(calls)
         return self.session.answer(question, shape, self.context, given=reply, last=True)
 
-    def _round(self, said: ChatReply, tools: Sequence[RoleTool], tokens: int) -> list[Json]:
-        messages = [said.as_message()]
-        each = (tokens - estimated_tokens(messages)) // (len(said.tool_calls) + 1)
-        for call in said.tool_calls:
-            result = answer_to(call, partial(_run, call, tools, each), self.context, OpsagentError)
+    def _run_tools(self, reply: ChatReply, tools: Sequence[RoleTool], tokens: int) -> list[Json]:
+        messages = [reply.as_message()]
+        tokens_each = (tokens - estimated_tokens(messages)) // (len(reply.tool_calls) + 1)
+        for call in reply.tool_calls:
+            result = answer_to(
+                call, partial(_run_tool, call, tools, tokens_each), self.context, OpsagentError
+            )
             messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
         return messages
 
 
-def _run(call: ToolCall, tools: Sequence[RoleTool], tokens: int) -> str:
+def _run_tool(call: ToolCall, tools: Sequence[RoleTool], tokens: int) -> str:
     tool = tool_named(call.name, tools)
     lines = tool.run(arguments_for(tool, next(json_objects(call.arguments), {})))
     return "\n".join(fitted(lines, tokens))
 
 
+def _prompt_text(name: str) -> str:
+    return files(__package__).joinpath(f"prompts/{name}.md").read_text("utf-8").strip()
+
+
 class Handoff(BaseModel):
-    """The next role gets this question, and nothing else of what was said."""
+    """A question for another role, which sees nothing else of what was said."""
 
     to: Role
-    question: str = Field(min_length=1, max_length=500)
+    question: str = Field(min_length=1, max_length=MAX_HANDOFF_LENGTH)
 
 
-def _or_none(value: Any, parse: ValidatorFunctionWrapHandler) -> Any:
+def _none_if_invalid(value: Any, parse: ValidatorFunctionWrapHandler) -> Any:
     try:
         return parse(value)
     except ValidationError:
@@ -280,44 +290,44 @@ def _or_none(value: Any, parse: ValidatorFunctionWrapHandler) -> Any:
 
 
 class ModelHandoff(BaseModel):
-    """The base of each role's reply from a model. A hand-off that does not parse is none."""
+    """The base class of a model's reply to a role. An invalid hand-off is ignored."""
 
-    handoff: Annotated[Handoff | None, WrapValidator(_or_none)] = None
+    handoff: Annotated[Handoff | None, WrapValidator(_none_if_invalid)] = None
 
 
 @dataclass(frozen=True, slots=True)
 class RouteStep:
-    """A role, and its share of the question."""
+    """A role, and the part of the question that it should answer."""
 
     role: Role
     question: str
     follows_up: bool = False  # "and the payment service?": it completes this role's last question
-    waits: bool = False  # it is about what the leg before it finds, so it runs after that one
+    waits: bool = False  # it needs the result of the step before it, so it runs afterwards
 
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    leg: RouteStep
+    step: RouteStep
     focus: Focus
     memory: Memory  # this role's own
-    bench: ConversationBackend
-    context: Context  # its gaps are the answer's
-    voice: "RoleModel | None"  # None with no model
+    backend: ConversationBackend
+    context: Context  # its gaps appear in the answer
+    role_model: RoleModel | None  # None if no model is configured
 
     @property
     def question(self) -> str:
-        return self.leg.question
+        return self.step.question
 
 
 @dataclass(frozen=True, slots=True)
 class RoleReply:
     part: Part
     handoff: Handoff | None = None
-    note: BaseModel | None = None  # for its memory; None keeps the last one
+    note: BaseModel | None = None  # stored in the role's memory; None keeps the last note
     subject: CurrentSubject | None = None
-    defaults: Defaults | None = None  # heeded only from reception
-    # Saves what must not outlast a cancelled question, and gives the reply that then holds.
+    defaults: Defaults | None = None  # ignored unless the role is reception
+    # Runs after all roles, so a cancelled question saves nothing. Returns the final reply.
     settle: "Callable[[], RoleReply] | None" = None
 
 
-Play = Callable[[Turn], RoleReply]
+RoleHandler = Callable[[Turn], RoleReply]

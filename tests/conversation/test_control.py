@@ -3,7 +3,7 @@ from itertools import pairwise
 
 import pytest
 
-from opsagent.app import history
+from opsagent.app import conversation
 from opsagent.conversation.state import (
     MAX_EXCHANGES,
     CurrentSubject,
@@ -22,9 +22,9 @@ from tests.support.talking import route_to, talk
 RING = [Role.RECEPTION, Role.KNOWLEDGE, Role.QUERY, Role.INVESTIGATOR, Role.HUMAN]
 
 
-def saying(text="ok", to=None, outcome="answered", **reply):
+def replying(text="ok", to=None, outcome="answered", **reply):
     def play(turn):
-        part = Part(role=turn.leg.role, question=turn.question, text=text, outcome=outcome)
+        part = Part(role=turn.step.role, question=turn.question, text=text, outcome=outcome)
         return RoleReply(part, to and Handoff(to=to, question=f"for {to}"), **reply)
 
     return play
@@ -32,10 +32,12 @@ def saying(text="ok", to=None, outcome="answered", **reply):
 
 @pytest.fixture
 def scripted(monkeypatch):
-    def begin(legs, timeout=None, **plays):
-        route_to(monkeypatch, *(RouteStep(Role(x), "q") if isinstance(x, str) else x for x in legs))
+    def begin(steps, timeout=None, **roles):
+        route_to(
+            monkeypatch, *(RouteStep(Role(x), "q") if isinstance(x, str) else x for x in steps)
+        )
         chat = talk(timeout=timeout)
-        chat.plays = {Role(name): play for name, play in plays.items()}
+        chat.overrides = {Role(name): play for name, play in roles.items()}
         return chat
 
     return begin
@@ -45,21 +47,21 @@ def scripted(monkeypatch):
 def test_roles_that_hand_on_for_ever_stop_at_the_limit(scripted, monkeypatch, setting, hops):
     if setting:
         monkeypatch.setenv("OPSAGENT_HOPS", setting)
-    ring = {role: saying(to=following) for role, following in pairwise([*RING, RING[0]])}
+    ring = {role: replying(to=following) for role, following in pairwise([*RING, RING[0]])}
     answer = scripted(["reception"], **ring).ask("go")
     assert (list(answer.route), answer.hops) == (RING[:hops], hops)
     assert f"at most {hops} hop" in answer.gaps[0].text
 
 
-@pytest.mark.parametrize("legs", [["query"], ["query", "query"], ["query", "knowledge"]])
-def test_no_role_runs_twice(scripted, legs):
-    chat = scripted(legs, query=saying(to="knowledge"), knowledge=saying(to="query"))
+@pytest.mark.parametrize("steps", [["query"], ["query", "query"], ["query", "knowledge"]])
+def test_no_role_runs_twice(scripted, steps):
+    chat = scripted(steps, query=replying(to="knowledge"), knowledge=replying(to="query"))
     assert chat.ask("go").route == ("query", "knowledge")
 
 
 def test_not_covered_ends_its_own_line_only(scripted):
-    stuck, going = saying(to="investigator", outcome="not_covered"), saying(to="human")
-    chat = scripted(["knowledge", "query"], knowledge=stuck, query=going, human=saying())
+    stuck, going = replying(to="investigator", outcome="not_covered"), replying(to="human")
+    chat = scripted(["knowledge", "query"], knowledge=stuck, query=going, human=replying())
     assert chat.ask("go").route == ("knowledge", "query", "human")
 
 
@@ -69,40 +71,40 @@ def test_not_covered_ends_its_own_line_only(scripted):
 )
 def test_a_hand_off_that_does_not_parse_is_none(model, scripted, handoff):
     def play(turn):
-        said = turn.voice.consult(turn.question, "", ModelHandoff)
-        return RoleReply(saying()(turn).part, said.handoff)
+        reply = turn.role_model.consult(turn.question, "", ModelHandoff)
+        return RoleReply(replying()(turn).part, reply.handoff)
 
     model.script(
         "investigator", {"handoff": handoff}, {"handoff": {"to": "query", "question": "x"}}
     )
-    chat = scripted(["investigator"], investigator=play, query=saying())
+    chat = scripted(["investigator"], investigator=play, query=replying())
     assert chat.ask("go").route == ("investigator",)
     assert [part.question for part in chat.ask("go").parts] == ["q", "x"]
 
 
-def test_independent_legs_run_at_the_same_time(scripted):
+def test_independent_steps_run_at_the_same_time(scripted):
     both_here = threading.Barrier(2, timeout=30)
 
     def meeting(turn):
         both_here.wait()
-        return saying()(turn)
+        return replying()(turn)
 
     answer = scripted(["knowledge", "query"], knowledge=meeting, query=meeting).ask("go")
     assert [(part.role, part.stage) for part in answer.parts] == [("knowledge", 1), ("query", 1)]
 
 
-def test_a_leg_that_waits_gets_the_subject_of_the_one_before(scripted):
+def test_a_step_that_waits_gets_the_subject_of_the_one_before(scripted):
     chat = scripted(
         ["query", RouteStep(Role.KNOWLEDGE, "q", waits=True)],
-        query=saying(subject=CurrentSubject(services=("api",))),
-        knowledge=lambda turn: saying(turn.focus.subject.services[0])(turn),
+        query=replying(subject=CurrentSubject(services=("api",))),
+        knowledge=lambda turn: replying(turn.focus.subject.services[0])(turn),
     )
     assert [(part.text, part.stage) for part in chat.ask("go").parts] == [("ok", 1), ("api", 2)]
 
 
 @pytest.mark.parametrize(("role", "services"), [("reception", ("api",)), ("query", ())])
 def test_only_reception_changes_the_defaults(scripted, role, services):
-    chat = scripted([role], **{role: saying(defaults=Defaults(services=("api",)))})
+    chat = scripted([role], **{role: replying(defaults=Defaults(services=("api",)))})
     chat.ask("go")
     assert chat.focus().defaults.services == services
 
@@ -114,7 +116,7 @@ def test_one_role_s_error_does_not_cost_the_other_s_answer(scripted, error, outc
     def failing(turn):
         raise error("No.")
 
-    answer = scripted(["query", "knowledge"], query=failing, knowledge=saying()).ask("go")
+    answer = scripted(["query", "knowledge"], query=failing, knowledge=replying()).ask("go")
     assert [part.outcome for part in answer.parts] == [outcome, "answered"]
 
 
@@ -127,7 +129,7 @@ def test_a_role_that_hangs_is_left_behind(scripted):
 
 
 def test_memory_is_bounded(scripted):
-    chat = scripted([RouteStep(Role.QUERY, "q" * 3000)], query=saying("a" * 50_000))
+    chat = scripted([RouteStep(Role.QUERY, "q" * 3000)], query=replying("a" * 50_000))
     sizes = []
     for _ in range(3 * MAX_EXCHANGES):
         chat.ask("q" * 3000)
@@ -137,18 +139,20 @@ def test_memory_is_bounded(scripted):
 
 
 def test_a_cancelled_question_saves_not_even_a_finished_investigation(scripted, monkeypatch):
-    filed, ended, interrupting = [], threading.Event(), [KeyboardInterrupt]
-    monkeypatch.setattr(history, "save_report", lambda report, desk: filed.append(report) or report)
+    saved, ended, interrupting = [], threading.Event(), [KeyboardInterrupt]
+    monkeypatch.setattr(
+        conversation, "save_report", lambda report, runtime: saved.append(report) or report
+    )
 
     def slower(turn):
         assert ended.wait(60)
         if interrupting:
             raise interrupting.pop()
-        return saying()(turn)
+        return replying()(turn)
 
     chat = scripted([RouteStep(Role.INVESTIGATOR, "is gateway ok?"), "query"], query=slower)
     with pytest.raises(KeyboardInterrupt):
         chat.ask("go", lambda event: isinstance(event, RoleEnded) and ended.set())
-    assert (filed, chat.shelves.texts) == ([], {})
+    assert (saved, chat.shelves.texts) == ([], {})
     chat.ask("go")
-    assert len(filed) == 1
+    assert len(saved) == 1

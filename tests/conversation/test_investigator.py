@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opsagent.conversation.report_qa import ids_in
+from opsagent.conversation.last_report import ids_in
 from opsagent.conversation.state import CurrentSubject, Focus, InMemoryStore, RoleReply
 from opsagent.domain.answer import Part, Role
 from opsagent.timeparse.parse import TimeFlags
@@ -38,7 +38,7 @@ def test_an_investigation_gives_its_report_and_becomes_the_subject():
     answer = chat.ask(LAST_NIGHT)
     report = answer.parts[0].report
     assert report.summary in answer.answer
-    assert set(report.suspects[0].evidence) <= {one.id for one in answer.citations}
+    assert set(report.suspects[0].evidence) <= {citation.id for citation in answer.citations}
     assert chat.focus().subject == CurrentSubject(
         services=("order-service",), start=at(10, 18), end=at(11, 6), kind="connection-pool"
     )
@@ -73,7 +73,7 @@ def test_evidence_is_shown_in_full_and_a_missing_id_is_named():
     facts = chat.ask(LAST_NIGHT).parts[0].report.evidence
     logged = next(fact for fact in facts if fact.pattern)
     answer = chat.ask(f"show {logged.id}, E4-E5 and E99")
-    assert [one.id for one in answer.citations] == [logged.id, "E4", "E5"]
+    assert [citation.id for citation in answer.citations] == [logged.id, "E4", "E5"]
     for shown in (logged.statement, logged.query, logged.pattern.example[:40], "▇", "0/min before"):
         assert shown in answer.answer
     assert f"There is no E99: the report has E1–E{len(facts)}." in answer.answer
@@ -164,7 +164,9 @@ def test_in_a_chat_the_time_flags_yield_to_a_question_with_its_own_time():
 
 def test_an_idle_question_goes_to_reception_and_the_report_is_kept():
     chat = reported()
-    chat.plays = {Role.RECEPTION: lambda t: RoleReply(Part(role="reception", question=t.question))}
+    chat.overrides = {
+        Role.RECEPTION: lambda t: RoleReply(Part(role="reception", question=t.question))
+    }
     answer = chat.ask("write me a poem")
     assert [(p.role, p.question) for p in answer.parts][1] == ("reception", "write me a poem")
     assert "is high" in chat.ask("how sure are you?").answer

@@ -1,4 +1,4 @@
-"""What the model's server was sent. Each command is a new start, with only the store in common."""
+"""Checks the requests that the model receives. Commands share nothing but the store."""
 
 import json
 from datetime import datetime
@@ -84,8 +84,8 @@ def test_no_tool_is_shared(say, model, ask_it, tmp_path):
     for request in model.requests:
         tools.setdefault(request.role, set()).update(request.tools)
     assert {role for role in tools if tools[role]} >= {*QUESTIONS, "log-agent", "metric-agent"}
-    for one, other in combinations(tools.values(), 2):
-        assert one.isdisjoint(other)
+    for first, second in combinations(tools.values(), 2):
+        assert first.isdisjoint(second)
 
 
 @pytest.mark.parametrize("role", ["reception", "knowledge", "query"])

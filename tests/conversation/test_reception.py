@@ -15,8 +15,8 @@ ORDERS, PAYMENTS = "order-service", "payment-service"
 
 
 def echo(turn):
-    text = f"{'more on' if turn.leg.follows_up else 'about'} {turn.question}"
-    part = Part(role=turn.leg.role, question=turn.question, text=text)
+    text = f"{'more on' if turn.step.follows_up else 'about'} {turn.question}"
+    part = Part(role=turn.step.role, question=turn.question, text=text)
     return RoleReply(
         part, subject=CurrentSubject(services=(ORDERS,), start=0, end=3600, incident="INC-1")
     )
@@ -27,10 +27,10 @@ def start():
     def conversation(**choices):
         with (
             exiting_cleanly() as stderr,
-            load_runtime(RunOptions(demo=True, tz="UTC", **choices), stderr) as desk,
+            load_runtime(RunOptions(demo=True, tz="UTC", **choices), stderr) as runtime,
         ):
-            talk = converse(desk, None, TimeFlags(), pytest.fail)
-        talk.plays = dict.fromkeys((Role.KNOWLEDGE, Role.QUERY, Role.INVESTIGATOR), echo)
+            talk = converse(runtime, None, TimeFlags(), pytest.fail)
+        talk.overrides = dict.fromkeys((Role.KNOWLEDGE, Role.QUERY, Role.INVESTIGATOR), echo)
         return talk
 
     return conversation
@@ -118,7 +118,7 @@ def test_only_two_complaints_running_reach_a_person(start):
     talk = start()
     said = ["that's not helpful", "p99 of order?", "useless", "that doesn't help either"]
     answers = [talk.ask(message) for message in said]
-    assert [one.route[0] for one in answers] == ["reception", "query", "reception", "human"]
+    assert [answer.route[0] for answer in answers] == ["reception", "query", "reception", "human"]
     for fact in ("OPSAGENT_ESCALATION", "A: about p99 of order?", ORDERS, "INC-1", "00:00–01:00"):
         assert fact in answers[-1].answer
 

@@ -16,7 +16,9 @@ def query(ask_it, monkeypatch):
     def ask(question, *flags):
         answer = ask_it(question, *flags).report
         part = answer["parts"][0]
-        figures = [figure for one in part["measurements"] for figure in one["figures"]]
+        figures = [
+            figure for measurement in part["measurements"] for figure in measurement["figures"]
+        ]
         return part | {"figures": figures, "answer": answer}
 
     return ask

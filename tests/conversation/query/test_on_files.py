@@ -16,8 +16,8 @@ from tests.support.telemetry import DEMO_FLAGS, DEMO_QUESTION, ONSET
 @pytest.fixture
 def ask(query, telemetry, monkeypatch):
     """One conversation."""
-    shelves = InMemoryStore()
-    monkeypatch.setattr("opsagent.app.history.memory_store", lambda *_: shelves)
+    memory_store = InMemoryStore()
+    monkeypatch.setattr("opsagent.app.conversation.memory_store", lambda *_: memory_store)
     telemetry.service("api", error_ratio=0.2, requests_per_second=500, latency_p99_seconds=2)
     telemetry.service("mail").log("api", "ERROR [red]lock\x1b[2J {n}", 30, since=0)
     flags = (*telemetry.flags()[:2], "--now", int(telemetry.end))
@@ -29,7 +29,7 @@ def column(telemetry, metric):
 
 
 def gist(part):
-    return [(one["service"], one["measure"]) for one in part["figures"]]
+    return [(figure["service"], figure["measure"]) for figure in part["figures"]]
 
 
 def test_samples_become_the_number_that_the_definition_names(ask, telemetry):

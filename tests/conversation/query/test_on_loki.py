@@ -65,7 +65,7 @@ def test_the_last_lines_are_the_last(ask, service, numbers):
 def test_a_ranking_spans_tenants(ask, monkeypatch):
     monkeypatch.setenv("OPSAGENT_LOKI_TENANT", "a|b")
     figures = ask("top 3 services by error lines")["figures"]
-    counts = [(one["service"], one["value"]) for one in figures]
+    counts = [(figure["service"], figure["value"]) for figure in figures]
     assert counts == [("jobs", 7000), ("api", 360), ("web", 120)]
 
 

@@ -109,16 +109,16 @@ def test_a_number_is_its_querys_and_the_true_one(ask, server, question, expected
 def test_a_ranking_takes_in_every_family(ask, server):
     figures = ask("top 4 services by traffic")["figures"]
 
-    assert [one["service"] for one in figures[:3]] == ["ledger", "checkout", "pods"]
-    assert [one["value"] for one in figures] == pytest.approx([20, 10, 7, 5])
-    assert all(one["value"] in directly(server, one) for one in figures)
+    assert [figure["service"] for figure in figures[:3]] == ["ledger", "checkout", "pods"]
+    assert [figure["value"] for figure in figures] == pytest.approx([20, 10, 7, 5])
+    assert all(figure["value"] in directly(server, figure) for figure in figures)
 
 
 @pytest.mark.parametrize("flags", [("--label", "env=prod"), ("--namespace", "shop")])
 def test_flags_narrow_a_ranking(ask, flags):
     assert ask("which service is slowest?")["figures"][0]["service"] == "canary"
     narrowed = ask("which service is slowest?", *flags)["figures"]
-    assert [one["service"] for one in narrowed] == ["checkout", "cart"]
+    assert [figure["service"] for figure in narrowed] == ["checkout", "cart"]
 
 
 def test_a_number_costs_two_queries_beyond_listing_the_services(ask):
@@ -179,7 +179,7 @@ def test_a_place_in_the_question_chooses_among_namesakes(namesakes):
 
     def rates(question):
         measurements = chat.ask(question).parts[0].measurements
-        return [round(figure.value) for one in measurements for figure in one.figures]
+        return [round(figure.value) for item in measurements for figure in item.figures]
 
     assert rates("traffic of pay in staging") == [2]
     assert rates("and cart?") == []

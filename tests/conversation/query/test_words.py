@@ -63,4 +63,6 @@ def test_any_text_gives_a_sound_reading(question):
     words = QueryWords(text).read(NAMES, bool(literals))
     assert all(literal in question for literal in literals)
     assert {*words.services} <= {*NAMES.known}
-    assert all(one == "mean" or 0 <= float(one[1:]) < 100 for one in words.statistics)
+    assert all(
+        statistic == "mean" or 0 <= float(statistic[1:]) < 100 for statistic in words.statistics
+    )
