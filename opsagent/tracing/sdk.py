@@ -20,12 +20,12 @@ from opentelemetry.trace import (
     set_span_in_context,
 )
 
-from opsagent.tracing.config import Collector, Export
-from opsagent.tracing.spans import Node, RunTrace, describe
+from opsagent.tracing.config import Collector, ExportConfig
+from opsagent.tracing.spans import RunTrace, SpanNode, describe_span
 from opsagent.version import __version__
 
 # Keeps the largest spans under the 4 MiB that a gRPC receiver takes by default.
-_SPANS_A_REQUEST = 100
+_MAX_SPANS_PER_REQUEST = 100
 
 
 class _IdGenerator(IdGenerator):
@@ -38,7 +38,7 @@ class _IdGenerator(IdGenerator):
         return secrets.randbits(64) or 1
 
 
-class _Ended(SpanProcessor):
+class _EndedSpans(SpanProcessor):
     def __init__(self) -> None:
         self.spans: list[ReadableSpan] = []
 
@@ -47,10 +47,10 @@ class _Ended(SpanProcessor):
 
 
 class Pipeline:
-    """For one thread at a time, but for `abort`."""
+    """Converts traces to SDK spans and exports them. Only `abort` is thread-safe."""
 
-    def __init__(self, export: Export) -> None:
-        self._export, self._ids, self._ended = export, _IdGenerator(), _Ended()
+    def __init__(self, export: ExportConfig) -> None:
+        self._export, self._ids, self._ended = export, _IdGenerator(), _EndedSpans()
         provider = TracerProvider(
             resource=_resource(), id_generator=self._ids, shutdown_on_exit=False
         )
@@ -58,10 +58,10 @@ class Pipeline:
         self._tracer = provider.get_tracer("opsagent", __version__)
         self._otlp: SpanExporter | None = None
         if collector := export.collector:
-            self._otlp = _over_grpc(collector) if collector.grpc else _over_http(collector)
+            self._otlp = _grpc_exporter(collector) if collector.grpc else _http_exporter(collector)
 
     def spans_of(self, trace: RunTrace) -> list[ReadableSpan]:
-        """Empty where the sampler leaves it out."""
+        """Return the trace's spans, or none if the sampler drops it."""
         self._ids.trace_id, self._ended.spans = int(trace.id, 16), []
         links = []
         if link := trace.link:
@@ -71,20 +71,23 @@ class Pipeline:
         return self._ended.spans
 
     def export(self, spans: Sequence[ReadableSpan]) -> bool:
-        """Stops at the first request that fails."""
+        """Send the spans, and return whether all were accepted. Stops at the first failure."""
         if self._export.console:
             ConsoleSpanExporter(out=sys.stderr).export(spans)
         return not self._otlp or all(
-            self._otlp.export(spans[first : first + _SPANS_A_REQUEST]) is SpanExportResult.SUCCESS
-            for first in range(0, len(spans), _SPANS_A_REQUEST)
+            self._otlp.export(spans[first : first + _MAX_SPANS_PER_REQUEST])
+            is SpanExportResult.SUCCESS
+            for first in range(0, len(spans), _MAX_SPANS_PER_REQUEST)
         )
 
     def abort(self) -> None:
         if self._otlp:
             self._otlp.shutdown()
 
-    def _replay(self, node: Node, trace: RunTrace, parent: Context, links: Sequence[Link]) -> None:
-        name, is_client, attributes, error = describe(node, trace, self._export.with_content)
+    def _replay(
+        self, node: SpanNode, trace: RunTrace, parent: Context, links: Sequence[Link]
+    ) -> None:
+        name, is_client, attributes, error = describe_span(node, trace, self._export.with_content)
         kind = SpanKind.CLIENT if is_client else SpanKind.INTERNAL
         span = self._tracer.start_span(name, parent, kind, attributes, links, node.start)
         if error is not None:
@@ -95,13 +98,13 @@ class Pipeline:
 
 
 def _resource() -> Resource:
-    """What is given to `create` would beat the variables."""
-    ours = Resource({"service.name": "opsagent", "service.version": __version__})
-    return Resource.create(ours.merge(OTELResourceDetector().detect()).attributes)
+    """Describe the service. The variables are merged in, or our defaults would override them."""
+    defaults = Resource({"service.name": "opsagent", "service.version": __version__})
+    return Resource.create(defaults.merge(OTELResourceDetector().detect()).attributes)
 
 
-def _over_grpc(collector: Collector) -> SpanExporter:
-    """Left to itself, the SDK ignores a client's certificate unless an authority is named too."""
+def _grpc_exporter(collector: Collector) -> SpanExporter:
+    """Build credentials here: the SDK ignores a client certificate unless a CA is also set."""
     from grpc import ssl_channel_credentials  # type: ignore[import-untyped]
     from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
 
@@ -110,13 +113,13 @@ def _over_grpc(collector: Collector) -> SpanExporter:
     return OTLPSpanExporter(collector.endpoint, credentials=credentials, timeout=collector.seconds)
 
 
-def _over_http(collector: Collector) -> SpanExporter:
+def _http_exporter(collector: Collector) -> SpanExporter:
     import requests
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 
     session = None
     if authority := collector.tls.authority:
-        # The SDK sets it on the session, where REQUESTS_CA_BUNDLE would beat it.
+        # The SDK sets it on the session, where REQUESTS_CA_BUNDLE would override it.
         session = requests.Session()
         session.request = partial(session.request, verify=authority)  # type: ignore[method-assign]
     return OTLPSpanExporter(collector.endpoint, timeout=collector.seconds, session=session)

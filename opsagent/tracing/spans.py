@@ -1,4 +1,4 @@
-"""Turns a run's events into spans."""
+"""Turns a run's events into spans, named by OpenTelemetry's GenAI conventions 1.41."""
 
 import json
 import os
@@ -41,18 +41,24 @@ from opsagent.util.text import one_line
 
 _TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{2})(?:-.*)?")
 
-# Stretches that no event begins: each lasts from one thing's end to the next one's start.
-ROUTER, PLAN, REVIEW = "router", "plan", "review"
+# Spans with no start event. Each lasts from the end of one step to the start of the next.
+_ROUTER, _PLAN, REVIEW = "router", "plan", "review"
 _CUT_SHORT = Failure("cancelled", "The work that it was part of ended first.")
 
-# Of one attribute. Texts are cut, not the JSON, so that it still parses.
-_MAX_BYTES = 16_000
-_MAX_MESSAGES, _MAX_PARTS, _MIN_CUT_LENGTH = 16, 5, 8
+# The texts inside an attribute are cut, and not its JSON, so that it still parses.
+_MAX_ATTRIBUTE_BYTES = 16_000
+_MAX_MESSAGES, _MAX_PARTS, _MIN_CUT_BYTES = 16, 5, 8
 
 _MAX_NAME_LENGTH, _MAX_TEXT_LENGTH = 120, 2000
-# What a query looks for in log lines is taken from log lines: in LogQL, and in logs read locally.
+# A query's search text comes from log lines, so it is hidden unless content is captured.
 _QUOTED = r'"(?:[^"\\]|\\.)*+"?'
-_SOUGHT = re.compile(rf"(\|= |contains=){_QUOTED}(?: or {_QUOTED})*")
+_SEARCH_TEXT = re.compile(rf"(\|= |contains=){_QUOTED}(?: or {_QUOTED})*")
+
+_Json = dict[str, Any]
+
+_Attributes = dict[str, str | int | bool]
+# By the conventions this names the API's flavour. The real host goes in `server.address`.
+_PROVIDER: _Attributes = {"gen_ai.provider.name": "openai"}
 
 
 class SpanLink(NamedTuple):
@@ -62,29 +68,19 @@ class SpanLink(NamedTuple):
     is_remote: bool
 
 
-def surrounding_span() -> SpanLink | None:
-    """A host program's current span, or else that of TRACEPARENT."""
-    # Another thread may be halfway through importing it.
-    current = getattr(sys.modules.get("opentelemetry.trace"), "get_current_span", None)
-    if current and (span := current().get_span_context()).is_valid:
-        return SpanLink(span.trace_id, span.span_id, span.trace_flags, span.is_remote)
-    if match := _TRACEPARENT.fullmatch(os.environ.get("TRACEPARENT", "").strip()):
-        trace_id, span_id, flags = (int(digits, 16) for digits in match.groups())
-        if trace_id and span_id:
-            return SpanLink(trace_id, span_id, flags, is_remote=True)
-    return None
-
-
 @dataclass(slots=True)
-class Node:
+class SpanNode:
+    """One span in the tree, with the events that opened and closed it."""
+
     opening: Event | str
     start: int  # Unix nanoseconds
     end: int | None = None
     closing: Event | None = None
     failure: Failure | None = None
-    children: "list[Node]" = field(default_factory=list)
+    children: "list[SpanNode]" = field(default_factory=list)
 
     def close(self, now: int, closing: Event | None = None, failure: Failure | None = None) -> None:
+        """End this span, and every span that is still open inside it."""
         if self.end is None:
             self.end, self.closing, self.failure = now, closing, failure
             for child in self.children:
@@ -94,28 +90,28 @@ class Node:
 @dataclass(frozen=True, slots=True)
 class RunTrace:
     id: str
-    root: Node
+    root: SpanNode
     link: SpanLink | None
     settings: Settings
     mask: Callable[[str], str]
 
 
 class SpanTree:
-    """A listener for one run, or for one question and the run inside it."""
+    """A listener that arranges the events of one run or question, from any thread, as spans."""
 
     def __init__(self) -> None:
         self.id = ""
-        # One reading of the wall clock, so that a step in it cannot put a child outside its parent.
+        # Read the wall clock once, so that a clock jump cannot put a child outside its parent.
         self._epoch = time.time_ns() - time.perf_counter_ns()
         self._lock = threading.Lock()
-        self._root: Node | None = None
-        self._run: Node | None = None
-        self._plan: Node | None = None
-        self._report: Node | None = None
+        self._root: SpanNode | None = None
+        self._run: SpanNode | None = None
+        self._plan: SpanNode | None = None
+        self._report: SpanNode | None = None
         self._tasks_ended = 0
-        self._roles: dict[str, Node] = {}
-        self._tasks: dict[str, Node] = {}
-        self._steps: dict[int, Node] = {}
+        self._roles: dict[str, SpanNode] = {}
+        self._tasks: dict[str, SpanNode] = {}
+        self._steps: dict[int, SpanNode] = {}
 
     def __call__(self, event: Event) -> None:
         with self._lock:
@@ -125,8 +121,8 @@ class SpanTree:
                 self._follow_run(event, now)
                 self._follow_step(event, now)
 
-    def close(self, failure: Failure | None) -> Node | None:
-        """The root, unless nothing was begun. No later event changes it."""
+    def close(self, failure: Failure | None) -> SpanNode | None:
+        """End the trace and return its root, or None if nothing began. Later events are ignored."""
         with self._lock:
             if self._root:
                 self._root.close(self._now(), failure=failure)
@@ -138,165 +134,128 @@ class SpanTree:
     def _follow_question(self, event: Event, now: int) -> None:
         match event:
             case QuestionAsked(trace_id):
-                self.id, self._root = trace_id, Node(event, now)
-                self._roles[ROUTER] = _inside(self._root, ROUTER, now)
+                self.id, self._root = trace_id, SpanNode(event, now)
+                self._roles[_ROUTER] = _add_child(self._root, _ROUTER, now)
             case RoleStarted(role):
-                self._roles[ROUTER].close(now)
-                self._roles[role] = _inside(self._root, event, now)
+                self._roles[_ROUTER].close(now)
+                self._roles[role] = _add_child(self._root, event, now)
             case RoleEnded(role) if role in self._roles:
                 self._roles[role].close(now, event, event.failure)
 
     def _follow_run(self, event: Event, now: int) -> None:
         match event:
             case RunStarted(trace_id):
-                self._run = _inside(self._roles.get("investigator") or self._root, event, now)
+                self._run = _add_child(self._roles.get("investigator") or self._root, event, now)
                 self.id, self._root = trace_id, self._root or self._run
-                self._plan = _inside(self._run, PLAN, now)
+                self._plan = _add_child(self._run, _PLAN, now)
             case Planned() if self._plan:
                 self._plan.close(now)
-            case Waited(seconds, goes_on) if self._run:
-                _inside(self._run, REVIEW, now - round(seconds * 1e9)).close(now)
-                if not goes_on:  # a person's choice is no failure
+            case Waited(seconds, approved) if self._run:
+                _add_child(self._run, REVIEW, now - round(seconds * 1e9)).close(now)
+                if not approved:  # rejecting the plan is not a failure
                     self._run.close(now)
             case TaskStarted(task):
-                self._tasks[task.id] = _inside(self._run, event, now)
+                self._tasks[task.id] = _add_child(self._run, event, now)
             case TaskEnded(record):
                 self._end_task(record, now)
             case RunEnded() if self._run:
-                if report := self._summing_up():
+                if report := self._report_span():
                     report.close(now)
                 self._run.close(now, event)
             case RunFailed(failure) if self._run:
                 self._run.close(now, failure=failure)
 
     def _end_task(self, record: TaskRecord, now: int) -> None:
-        started = self._tasks.pop(record.id, None)  # one that is skipped never did
+        started = self._tasks.pop(record.id, None)  # a skipped task never started
         failure = (
             None if record.status is TaskStatus.OK else Failure(record.status, record.error or "")
         )
-        (started or _inside(self._run, TaskStarted(record), now)).close(now, failure=failure)
+        (started or _add_child(self._run, TaskStarted(record), now)).close(now, failure=failure)
         self._tasks_ended = now
 
     def _follow_step(self, event: Event, now: int) -> None:
         if isinstance(event, Begun):
-            self._steps[event.step] = _inside(self._parent_of(event), event, now)
+            self._steps[event.step] = _add_child(self._parent_of(event), event, now)
         elif isinstance(event, CallEnded) and (node := self._steps.get(event.step)):
             node.close(now, event, event.failure)
 
-    def _parent_of(self, event: Begun) -> Node | None:
+    def _parent_of(self, event: Begun) -> SpanNode | None:
         if not event.in_run:
             owner = self._roles.get(event.task_id)
         elif isinstance(event, ModelAsked) and event.role == "summary":
-            owner = self._summing_up()
+            owner = self._report_span()
         else:
             owner = self._tasks.get(event.task_id) or self._plan
         if not (owner and isinstance(event, QueryBegun)):
             return owner
         if event.tool_call is not None:
             return self._steps.get(event.tool_call, owner)
-        # A thread that a plugin starts for itself inherits nothing. A lone call must be its own.
+        # A plugin's own thread has no trace context. If just one tool call is open, use that.
         calls = [n for n in owner.children if isinstance(n.opening, ToolBegun) and n.end is None]
         return calls[0] if len(calls) == 1 else owner
 
-    def _summing_up(self) -> Node | None:
-        """The report's task is not scheduled. It begins as the last of the others ends."""
+    def _report_span(self) -> SpanNode | None:
+        """Return the report's span. It is not a scheduled task, so it starts as the last ends."""
         if self._tasks_ended and not self._report:
-            self._report = _inside(self._run, REPORT_AGENT, self._tasks_ended)
+            self._report = _add_child(self._run, REPORT_AGENT, self._tasks_ended)
         return self._report
 
 
-def _inside(parent: Node | None, opening: Event | str, start: int) -> Node:
-    """What begins after its parent's end is part of no trace."""
-    node = Node(opening, max(start, parent.start) if parent else start)
+def _add_child(parent: SpanNode | None, opening: Event | str, start: int) -> SpanNode:
+    """Start a span under `parent`. If the parent has ended, the span is left out of the trace."""
+    node = SpanNode(opening, max(start, parent.start) if parent else start)
     if parent and parent.end is None:
         parent.children.append(node)
     return node
 
 
-Json = dict[str, Any]
+def surrounding_span() -> SpanLink | None:
+    """Return a host program's current span, or else the one in TRACEPARENT.
+
+    The run links to it. As its child, the run would take that trace's id, which two reports from
+    one CI job would then share.
+    """
+    # Another thread may be halfway through importing it.
+    current = getattr(sys.modules.get("opentelemetry.trace"), "get_current_span", None)
+    if current and (span := current().get_span_context()).is_valid:
+        return SpanLink(span.trace_id, span.span_id, span.trace_flags, span.is_remote)
+    if match := _TRACEPARENT.fullmatch(os.environ.get("TRACEPARENT", "").strip()):
+        trace_id, span_id, flags = (int(digits, 16) for digits in match.groups())
+        if trace_id and span_id:
+            return SpanLink(trace_id, span_id, flags, is_remote=True)
+    return None
 
 
-def content_of(node: Node) -> dict[str, str]:
-    if isinstance(node.opening, QuestionAsked | RunStarted):
-        return {
-            "gen_ai.input.messages": _json([{"role": "user", "content": node.opening.question}])
-        }
-    match node.closing:
-        case ModelCalled(input=list() as turns, output=said):
-            content = {"gen_ai.input.messages": _json(turns)}
-            if isinstance(said, dict):
-                why = "tool_call" if said.get("tool_calls") else "stop"
-                content["gen_ai.output.messages"] = _json([said], finish_reason=why)
-            return content
-        case ToolCalled(input=str() as arguments, output=str() as result):
-            return {
-                "gen_ai.tool.call.arguments": _cut(arguments, _MAX_BYTES),
-                "gen_ai.tool.call.result": _cut(result, _MAX_BYTES),
-            }
-    return {}
-
-
-def _json(turns: list[Json], **more: str) -> str:
-    """Of a long exchange, it keeps the prompt, the question and the latest turns."""
-    turns, limit = [*turns[:2], *turns[2:][2 - _MAX_MESSAGES :]], _MAX_BYTES
-    while True:
-        messages = [{"role": one["role"], "parts": _parts(one, limit), **more} for one in turns]
-        text = json.dumps(messages, ensure_ascii=False)
-        if len(text.encode()) <= _MAX_BYTES or limit <= _MIN_CUT_LENGTH:
-            return text
-        limit = limit * 2 // 3
-
-
-def _parts(turn: Json, limit: int) -> list[Json]:
-    text = _cut(turn["content"] or "", limit)
-    if turn["role"] == "tool":
-        answered = _cut(turn["tool_call_id"], limit)
-        return [{"type": "tool_call_response", "id": answered, "response": text}]
-    parts: list[Json] = [{"type": "text", "content": text}] if text else []
-    for call in turn.get("tool_calls", ()):
-        fields = {"id": call["id"], **call["function"]}
-        parts.append({"type": "tool_call", **{key: _cut(v, limit) for key, v in fields.items()}})
-    return parts[:_MAX_PARTS]
-
-
-def _cut(text: str, limit: int) -> str:
-    data = text.encode(errors="replace")
-    return data.decode() if len(data) <= limit else data[: limit - 3].decode(errors="ignore") + "…"
-
-
-Attributes = dict[str, str | int | bool]
-# The conventions name the protocol's flavour here, and leave the real host to `server.address`.
-_PROVIDER: Attributes = {"gen_ai.provider.name": "openai"}
-
-
-class Described(NamedTuple):
+class SpanDescription(NamedTuple):
     name: str
     is_client: bool
-    attributes: Attributes
+    attributes: _Attributes
     error: str | None
 
 
-def describe(node: Node, trace: RunTrace, with_content: bool) -> Described:
-    """Masks once more, since a model chooses the names of tasks, and anything may be raised."""
+def describe_span(node: SpanNode, trace: RunTrace, with_content: bool) -> SpanDescription:
+    """Return a span's name and attributes, masked again since they may hold any text."""
 
     def safe(text: str, limit: int = _MAX_TEXT_LENGTH) -> str:
-        return one_line(trace.mask(text if with_content else _SOUGHT.sub(r"\1?", text)), limit)
+        return one_line(trace.mask(text if with_content else _SEARCH_TEXT.sub(r"\1?", text)), limit)
 
-    name, attributes = _opening(node, trace.settings)
-    attributes |= _closing(node) | ({"error.type": node.failure.kind} if node.failure else {})
+    name, attributes = _name_and_attributes(node, trace.settings)
+    attributes |= _closing_attributes(node) | (
+        {"error.type": node.failure.kind} if node.failure else {}
+    )
     attributes = {key: safe(v) if isinstance(v, str) else v for key, v in attributes.items()}
-    return Described(
+    return SpanDescription(
         safe(name, _MAX_NAME_LENGTH),
         isinstance(node.opening, QueryBegun | ModelAsked),
-        {**attributes, **(content_of(node) if with_content else {})},
+        {**attributes, **(content_attributes(node) if with_content else {})},
         safe(node.failure.text) if node.failure else None,
     )
 
 
-def _opening(node: Node, settings: Settings) -> tuple[str, Attributes]:
-    def agent(name: str, own: Attributes | None = None) -> tuple[str, Attributes]:
+def _name_and_attributes(node: SpanNode, settings: Settings) -> tuple[str, _Attributes]:
+    def agent(name: str, extra: _Attributes | None = None) -> tuple[str, _Attributes]:
         provider = _PROVIDER if settings.model else {}
-        return _operation("invoke_agent", "gen_ai.agent.name", name, provider | (own or {}))
+        return _operation("invoke_agent", "gen_ai.agent.name", name, provider | (extra or {}))
 
     match node.opening:
         case QuestionAsked():
@@ -308,21 +267,25 @@ def _opening(node: Node, settings: Settings) -> tuple[str, Attributes]:
         case TaskStarted(task):
             return agent(task.agent, {"opsagent.task.id": task.id})
         case ModelAsked(role=role, model=model):
-            own = _PROVIDER | _server(server_url(settings)) | {"gen_ai.agent.name": role}
-            return _operation("chat", "gen_ai.request.model", model, own)
+            extra = (
+                _PROVIDER | _server_attributes(server_url(settings)) | {"gen_ai.agent.name": role}
+            )
+            return _operation("chat", "gen_ai.request.model", model, extra)
         case ToolBegun(tool=tool, call_id=call_id):
-            own = {"gen_ai.tool.call.id": call_id, "gen_ai.tool.type": "function"}
-            return _operation("execute_tool", "gen_ai.tool.name", tool, own)
+            extra = {"gen_ai.tool.call.id": call_id, "gen_ai.tool.type": "function"}
+            return _operation("execute_tool", "gen_ai.tool.name", tool, extra)
         case QueryBegun(source=source, query=query):
             product, _, address = source.partition(" at ")
-            own = {"opsagent.source": source, "opsagent.query": query} | _server(address)
+            extra = {"opsagent.source": source, "opsagent.query": query} | _server_attributes(
+                address
+            )
             # A path in the name would make each file a kind of span.
-            return f"query {product}" if address else "query", own
+            return f"query {product}" if address else "query", extra
     name = str(node.opening)
-    return (name, {}) if name in (PLAN, REVIEW) else agent(name)
+    return (name, {}) if name in (_PLAN, REVIEW) else agent(name)
 
 
-def _closing(node: Node) -> Attributes:
+def _closing_attributes(node: SpanNode) -> _Attributes:
     match node.closing:
         case RunEnded(verdict, degraded):
             return {"opsagent.verdict": verdict, "opsagent.degraded": degraded}
@@ -330,22 +293,81 @@ def _closing(node: Node) -> Attributes:
             return {"opsagent.outcome": outcome}
         case Queried(output=dict() as size):
             return {f"opsagent.result.{unit}": count for unit, count in size.items()}
-        case ModelCalled(prompt_tokens=read, completion_tokens=written):
-            usage = {"gen_ai.usage.input_tokens": read, "gen_ai.usage.output_tokens": written}
-            return {
-                key: count for key, count in usage.items() if count
-            }  # 0: the server did not say
+        case ModelCalled(prompt_tokens=tokens_in, completion_tokens=tokens_out):
+            usage = {
+                "gen_ai.usage.input_tokens": tokens_in,
+                "gen_ai.usage.output_tokens": tokens_out,
+            }
+            # A count of 0 means that the server did not report it.
+            return {key: count for key, count in usage.items() if count}
     return {}
 
 
-def _operation(operation: str, key: str, subject: str, own: Attributes) -> tuple[str, Attributes]:
-    return f"{operation} {subject}", {"gen_ai.operation.name": operation, key: subject, **own}
+def _operation(
+    operation: str, key: str, subject: str, extra: _Attributes
+) -> tuple[str, _Attributes]:
+    return f"{operation} {subject}", {"gen_ai.operation.name": operation, key: subject, **extra}
 
 
-def _server(url: str) -> Attributes:
+def _server_attributes(url: str) -> _Attributes:
     with suppress(ValueError):
         parts = urlsplit(url.partition(" ")[0])
         if parts.hostname:
             port = parts.port or (443 if parts.scheme == "https" else 80)
             return {"server.address": parts.hostname, "server.port": port}
     return {}
+
+
+def content_attributes(node: SpanNode) -> dict[str, str]:
+    """Return the span's question, prompts, replies or tool results. Exported only by opt-in."""
+    if isinstance(node.opening, QuestionAsked | RunStarted):
+        return {
+            "gen_ai.input.messages": _messages_json(
+                [{"role": "user", "content": node.opening.question}]
+            )
+        }
+    match node.closing:
+        case ModelCalled(input=list() as turns, output=reply):
+            content = {"gen_ai.input.messages": _messages_json(turns)}
+            if isinstance(reply, dict):
+                reason = "tool_call" if reply.get("tool_calls") else "stop"
+                content["gen_ai.output.messages"] = _messages_json([reply], finish_reason=reason)
+            return content
+        case ToolCalled(input=str() as arguments, output=str() as result):
+            return {
+                "gen_ai.tool.call.arguments": _cut_to_bytes(arguments, _MAX_ATTRIBUTE_BYTES),
+                "gen_ai.tool.call.result": _cut_to_bytes(result, _MAX_ATTRIBUTE_BYTES),
+            }
+    return {}
+
+
+def _messages_json(turns: list[_Json], **more: str) -> str:
+    """Encode chat messages. Of a long exchange, keep the prompt, question and latest turns."""
+    turns, limit = [*turns[:2], *turns[2:][2 - _MAX_MESSAGES :]], _MAX_ATTRIBUTE_BYTES
+    while True:
+        messages = [
+            {"role": turn["role"], "parts": _message_parts(turn, limit), **more} for turn in turns
+        ]
+        text = json.dumps(messages, ensure_ascii=False)
+        if len(text.encode()) <= _MAX_ATTRIBUTE_BYTES or limit <= _MIN_CUT_BYTES:
+            return text
+        limit = limit * 2 // 3
+
+
+def _message_parts(turn: _Json, limit: int) -> list[_Json]:
+    text = _cut_to_bytes(turn["content"] or "", limit)
+    if turn["role"] == "tool":
+        answered = _cut_to_bytes(turn["tool_call_id"], limit)
+        return [{"type": "tool_call_response", "id": answered, "response": text}]
+    parts: list[_Json] = [{"type": "text", "content": text}] if text else []
+    for call in turn.get("tool_calls", ()):
+        fields = {"id": call["id"], **call["function"]}
+        parts.append(
+            {"type": "tool_call", **{key: _cut_to_bytes(v, limit) for key, v in fields.items()}}
+        )
+    return parts[:_MAX_PARTS]
+
+
+def _cut_to_bytes(text: str, limit: int) -> str:
+    data = text.encode(errors="replace")
+    return data.decode() if len(data) <= limit else data[: limit - 3].decode(errors="ignore") + "…"

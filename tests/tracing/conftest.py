@@ -15,7 +15,7 @@ def receiver(home, monkeypatch):
 
 @pytest.fixture
 def small(telemetry):
-    """The words of a command that investigates a small incident."""
+    """The arguments of a command that investigates a small incident."""
     telemetry.service("api", error_ratio=0.2)
     return ["investigate", "what broke?", *map(str, telemetry.flags()), "--format", "json"]
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from opsagent.app.investigation import flush_traces
 from opsagent.errors import UsageError
-from opsagent.tracing.config import read_export
+from opsagent.tracing.config import read_export_config
 from tests.support.otlp import Receiver, receiving, serving_grpc
 from tests.support.servers import free_port
 from tests.support.stand_ins import serving
@@ -90,13 +90,13 @@ def test_a_host_program_keeps_its_provider_and_its_warnings(receiver, process, s
 import logging, sys, threading, opsagent
 from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
-from opsagent.tracing.complaints import collected
+from opsagent.tracing.export import capture_warnings
 trace.set_tracer_provider(own := TracerProvider())
 with trace.get_tracer("host").start_as_current_span("deploy") as span:
     print(opsagent.investigate("what broke?", paths=sys.argv[1]).trace_id)
     print(f"{span.get_span_context().trace_id:032x}")
 assert trace.get_tracer_provider() is own
-with collected([]):
+with capture_warnings([]):
     (other := threading.Thread(target=logging.getLogger("opentelemetry.x").warning, args=["mine"])).start()
     other.join()
 """  # noqa: E501
@@ -238,7 +238,7 @@ def test_a_bad_value_is_told_once(receiver, monkeypatch, caplog, name, value, wo
 
 @pytest.mark.parametrize(("value", "seconds"), [("2500", 2.5), ("5", 5), ("", 10), ("0", 3600)])
 def test_a_timeout_is_milliseconds_unless_that_is_absurd(value, seconds):
-    assert read_export({f"{OTLP}TIMEOUT": value}, pytest.fail).collector.seconds == seconds
+    assert read_export_config({f"{OTLP}TIMEOUT": value}, pytest.fail).collector.seconds == seconds
 
 
 @given(
@@ -249,6 +249,6 @@ def test_a_timeout_is_milliseconds_unless_that_is_absurd(value, seconds):
 )
 def test_any_variables_give_a_collector_or_a_usage_error(variables):
     with suppress(UsageError):
-        collector = read_export(variables, lambda warning: None).collector
+        collector = read_export_config(variables, lambda warning: None).collector
         assert collector.address
         assert 0 < collector.seconds <= 3600

@@ -1,4 +1,4 @@
-"""On otel-tui: the OpenTelemetry Collector's own OTLP receiver, behind a screen that is read."""
+"""Exports to otel-tui, which uses the Collector's own OTLP receiver, and reads its screen."""
 
 import fcntl
 import json

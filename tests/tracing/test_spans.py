@@ -92,7 +92,7 @@ def test_a_task_that_has_the_name_of_a_role_keeps_its_own_queries(receiver, mode
         with turn.context.querying("mine", "the role's"):
             return RoleReply(Part(role=Role.QUERY, question="", text="1"))
 
-    conversation.plays = {Role.QUERY: query}
+    conversation.overrides = {Role.QUERY: query}
     conversation.ask(WHY, lambda event: isinstance(event, TaskEnded) and investigated.set())
 
     root = receiver.trace()
@@ -120,7 +120,7 @@ def test_a_role_that_hangs_times_out_and_its_late_work_is_left_out(receiver, mon
             released.wait(30)
         return RoleReply(Part(role=Role.QUERY, question="", text="1"))
 
-    conversation.plays = {Role.QUERY: query}
+    conversation.overrides = {Role.QUERY: query}
     conversation.ask("how many?")
     released.set()
     threads[0].join()
@@ -136,8 +136,10 @@ def test_failed_and_timed_out_tasks_are_errors_with_the_query_to_blame(receiver,
     metrics, logs = root.one("invoke_agent metric-agent"), root.one("invoke_agent log-agent")
     assert (metrics.error, logs.error) == ("timeout", "failed")
     assert "did not finish within" in metrics.raw.status.message
-    assert {(one.name, one.error) for one in metrics.children} == {("query Prometheus", "timeout")}
-    assert {(one.name, one.error) for one in logs.children} == {("query Loki", "SourceError")}
+    assert {(span.name, span.error) for span in metrics.children} == {
+        ("query Prometheus", "timeout")
+    }
+    assert {(span.name, span.error) for span in logs.children} == {("query Loki", "SourceError")}
     assert logs.children[0].attributes["server.port"] == int(refused.rpartition(":")[2])
     assert root.attributes["opsagent.degraded"] is True
 
@@ -236,5 +238,5 @@ def test_content_goes_out_only_by_opt_in(receiver, failing_api, model, monkeypat
     assert json.loads(tool["gen_ai.tool.call.arguments"]) == {"service": "api"}
     assert json.loads(first["gen_ai.output.messages"])[0]["parts"][0]["name"] == "get_error_stats"
     messages = json.loads(last["gen_ai.input.messages"])
-    assert [one["role"] for one in messages] == ["system", "user", "assistant", "tool"]
+    assert [message["role"] for message in messages] == ["system", "user", "assistant", "tool"]
     assert messages[-1]["parts"][0]["response"] == tool["gen_ai.tool.call.result"]

@@ -20,7 +20,7 @@ from opsagent.domain.report import Report
 from opsagent.llm.chat import ChatReply, ToolCall
 from opsagent.llm.session import answer_to
 from opsagent.supervisor import supervisor
-from opsagent.tracing.spans import REVIEW, Node, SpanTree, content_of
+from opsagent.tracing.spans import REVIEW, SpanNode, SpanTree, content_attributes
 from opsagent.util import concurrency
 from opsagent.util.concurrency import Deadline
 
@@ -33,17 +33,17 @@ def tree():
 
 
 @pytest.fixture
-def ledger(tree):
-    ledger = supervisor.RunTracker("why?", tree)
-    ledger(Planned(Plan(), Plan()))
-    return ledger
+def tracker(tree):
+    tracker = supervisor.RunTracker("why?", tree)
+    tracker(Planned(Plan(), Plan()))
+    return tracker
 
 
 @pytest.fixture
-def context(ledger):
-    ledger(TaskStarted(TASK))
+def context(tracker):
+    tracker(TaskStarted(TASK))
     with concurrency.working_for(tool_call=0):
-        yield Context(TASK.id, Deadline(30), ledger)
+        yield Context(TASK.id, Deadline(30), tracker)
 
 
 def query(context, text):
@@ -91,14 +91,14 @@ def test_a_tool_that_breaks_is_an_error_and_still_raises(tree, context):
     assert tree.close(None).children[1].children[0].failure.kind == "ZeroDivisionError"
 
 
-def test_what_comes_after_an_end_changes_nothing(tree, ledger, context):
+def test_what_comes_after_an_end_changes_nothing(tree, tracker, context):
     with context.querying("source", "stuck"):
-        ledger(TaskEnded(TaskRecord.of(TASK, TaskStatus.TIMEOUT, "late")))
+        tracker(TaskEnded(TaskRecord.of(TASK, TaskStatus.TIMEOUT, "late")))
     query(context, "after its task")
-    ledger(ModelAsked(TASK.id, "log-agent", "m"))
-    ledger(RunEnded("healthy", False, 1))
+    tracker(ModelAsked(TASK.id, "log-agent", "m"))
+    tracker(RunEnded("healthy", False, 1))
     before = repr(root := tree.close(None))
-    ledger(TaskStarted(TASK))
+    tracker(TaskStarted(TASK))
     query(context, "after the run")
 
     plan, task, report = root.children
@@ -107,26 +107,26 @@ def test_what_comes_after_an_end_changes_nothing(tree, ledger, context):
     assert (task.children[0].end, task.children[0].failure.kind) == (task.end, "timeout")
 
 
-def test_a_skipped_task_has_a_span(tree, ledger):
-    ledger(TaskEnded(TaskRecord.of(TASK, TaskStatus.SKIPPED, "no time")))
+def test_a_skipped_task_has_a_span(tree, tracker):
+    tracker(TaskEnded(TaskRecord.of(TASK, TaskStatus.SKIPPED, "no time")))
 
     assert tree.close(None).children[1].failure.kind == "skipped"
 
 
 def test_the_wait_for_a_person_is_not_the_runs_time(tree, monkeypatch):
     monkeypatch.setattr(supervisor, "time", type("Clock", (), {"monotonic": count(0, 10).__next__}))
-    ledger = supervisor.RunTracker("why?", tree)
-    with ledger.paused():
+    tracker = supervisor.RunTracker("why?", tree)
+    with tracker.paused():
         supervisor.time.monotonic()
 
-    report = ledger.close(Report.model_construct(verdict="healthy"))
+    report = tracker.close(Report.model_construct(verdict="healthy"))
 
     assert report.usage.seconds == 40 - 20
     assert tree.close(None).children[1].opening == REVIEW
 
 
-def test_a_run_that_a_person_ends_has_not_failed(tree, ledger):
-    with pytest.raises(KeyboardInterrupt), ledger.paused():
+def test_a_run_that_a_person_ends_has_not_failed(tree, tracker):
+    with pytest.raises(KeyboardInterrupt), tracker.paused():
         raise KeyboardInterrupt
 
     assert tree.close("a failure").failure is None
@@ -143,6 +143,6 @@ def test_content_of_any_size_is_bounded_json(text, times, rounds, calls):
     turns += [said, {"role": "tool", "tool_call_id": long, "content": long}] * rounds
     called = ModelCalled("t", turns, said, None, 0, "role", "m", "v", 1, 1)
 
-    for value in content_of(Node("", 0, closing=called)).values():
+    for value in content_attributes(SpanNode("", 0, closing=called)).values():
         assert len(value.encode()) <= 16_000
         assert json.loads(value)[0]["role"] in ("system", "assistant")
