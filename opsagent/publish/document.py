@@ -1,4 +1,4 @@
-"""The incident document in no markup, shortened to fit a destination."""
+"""The incident document, free of markup, and how it is shortened. Its text is untrusted."""
 
 import re
 from collections.abc import Iterator
@@ -14,11 +14,30 @@ from opsagent.render import shared
 from opsagent.util.text import one_line
 from opsagent.util.units import listed
 
-BY_MODEL = "written by a model"
+_BY_MODEL = "written by a model"
 
-# With its line, a link must fit one section of a Slack message.
+# A link and its line must fit in one section of a Slack message.
 _MAX_URL_LENGTH = 2000
 _MAX_NOTE_LENGTH = 60
+
+
+class _SizeLimits(NamedTuple):
+    lines: int  # per section
+    characters: int  # per line
+    links: int  # in all sections together
+
+
+# The last one fits every destination, even if each character takes six to escape.
+_SIZE_LIMITS = [
+    _SizeLimits(20, 4000, 20),
+    _SizeLimits(12, 1000, 12),
+    _SizeLimits(8, 400, 8),
+    _SizeLimits(6, 400, 4),
+    _SizeLimits(6, 300, 2),
+    _SizeLimits(4, 200, 1),
+    _SizeLimits(3, 120, 0),
+    _SizeLimits(1, 80, 0),
+]
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,11 +50,11 @@ class DocumentLink:
 class DocumentLine:
     text: str = ""
     label: str = ""  # in bold, before the text
-    note: str = ""  # in brackets after it, however much of the text is cut
+    note: str = ""  # in brackets after the text, and kept when the text is cut
     link: DocumentLink | None = None
 
     @property
-    def noted(self) -> str:
+    def text_with_note(self) -> str:
         return f"{self.text} ({self.note})" if self.note else self.text
 
 
@@ -47,17 +66,19 @@ class Document:
     closing: list[DocumentLine]
 
 
-def document_of(report: Report, outcome: PastIncident | None, page: str | None) -> Document:
+def build_document(report: Report, outcome: PastIncident | None, page: str | None) -> Document:
     clock = report.scope.clock
     sections = {
         "Resolution": [
             DocumentLine(text, name.capitalize()) for name, text in shared.resolution(outcome)
         ],
-        "Cause" if report.verdict is Verdict.INCIDENT else "Suspects": list(_causes(report)),
-        "Impact": [_cited(one) for one in report.impact],
-        "Key evidence": [_measured(fact) for fact in _key_evidence(report)],
-        "Timeline": [_cited(moment, clock(moment.time)) for moment in report.timeline],
-        "Actions": [_cited(action, action.urgency.capitalize()) for action in report.actions],
+        "Cause" if report.verdict is Verdict.INCIDENT else "Suspects": list(_cause_lines(report)),
+        "Impact": [_statement_line(statement) for statement in report.impact],
+        "Key evidence": [_fact_line(fact) for fact in _key_evidence(report)],
+        "Timeline": [_statement_line(moment, clock(moment.time)) for moment in report.timeline],
+        "Actions": [
+            _statement_line(action, action.urgency.capitalize()) for action in report.actions
+        ],
         "Not seen": [
             DocumentLine(gap.text) for gap in sorted(report.gaps, key=lambda g: not g.degrades)
         ],
@@ -65,20 +86,18 @@ def document_of(report: Report, outcome: PastIncident | None, page: str | None) 
     closing = [
         DocumentLine(report.question, "Question"),
         DocumentLine(shared.window(report), "Window"),
+        DocumentLine(" · ".join(filter(None, [report.id, f"trace {report.trace_id}"])), "Run"),
     ]
-    closing.append(
-        DocumentLine(" · ".join(filter(None, [report.id, f"trace {report.trace_id}"])), "Run")
-    )
     filled = {heading: lines for heading, lines in sections.items() if lines}
-    return Document(title_of(report), list(_opening(report, page)), filled, closing)
+    return Document(title_of(report), list(_opening_lines(report, page)), filled, closing)
 
 
 def title_of(report: Report) -> str:
     title = report.verdict.replace("_", " ").capitalize()
-    handed_in = list(dict.fromkeys(one.name for one in report.alerts if not one.query))
-    if handed_in and report.has_data and not (report.suspects or report.degraded):
-        # Beside a page, "Healthy" would read as an all-clear.
-        title = f"No cause found: {listed(handed_in, 2)}"
+    alert_names = list(dict.fromkeys(alert.name for alert in report.alerts if not alert.query))
+    if alert_names and report.has_data and not (report.suspects or report.degraded):
+        # To someone who was just paged, "Healthy" would read as an all-clear.
+        title = f"No cause found: {listed(alert_names, 2)}"
         title += f" on {', '.join(report.scope.services)}" * bool(report.scope.services)
     elif report.suspects and report.verdict is Verdict.INCIDENT:
         title += f": {report.suspects[0].who}, {report.suspects[0].kind}"
@@ -90,7 +109,7 @@ def title_of(report: Report) -> str:
 def as_plain_text(document: Document) -> str:
     def plain(line: DocumentLine) -> str:
         link = f"[{line.link.text}]" if line.link else ""
-        return " ".join(filter(None, [line.label and f"{line.label}:", line.noted, link]))
+        return " ".join(filter(None, [line.label and f"{line.label}:", line.text_with_note, link]))
 
     rows = [document.title, *map(plain, document.opening)]
     for heading, lines in document.sections.items():
@@ -98,8 +117,19 @@ def as_plain_text(document: Document) -> str:
     return "\n".join([*rows, *map(plain, document.closing)])
 
 
-def _opening(report: Report, page: str | None) -> Iterator[DocumentLine]:
-    yield _cited(shared.conclusion(report))
+def ever_shorter(document: Document, max_lines: int = 20) -> Iterator[Document]:
+    """Yield shorter and shorter versions, with printable lines and links safe in any markup."""
+    for limits in _SIZE_LIMITS:
+        yield _shorten(document, limits._replace(lines=min(limits.lines, max_lines)))
+
+
+def utf16_length(text: str) -> int:
+    """Return the length as Java and JavaScript count it: an emoji is two."""
+    return len(text.encode("utf-16-le")) // 2
+
+
+def _opening_lines(report: Report, page: str | None) -> Iterator[DocumentLine]:
+    yield _statement_line(shared.conclusion(report))
     if report.simulated:
         yield DocumentLine(shared.SIMULATED)
     if report.degraded:
@@ -108,7 +138,7 @@ def _opening(report: Report, page: str | None) -> Iterator[DocumentLine]:
         yield DocumentLine(link=DocumentLink("Open the full report", page))
 
 
-def _causes(report: Report) -> Iterator[DocumentLine]:
+def _cause_lines(report: Report) -> Iterator[DocumentLine]:
     for rank, suspect in enumerate([*report.suspects[:1], *shared.rivals(report)]):
         since = f" · from {report.scope.clock(suspect.onset)}" if suspect.onset else ""
         until = f" until {report.scope.clock(suspect.ended)}" if suspect.ended else ""
@@ -117,89 +147,61 @@ def _causes(report: Report) -> Iterator[DocumentLine]:
     if path := shared.path(report):
         yield DocumentLine(path, "Path")
     for opinion in shared.second_opinion(report):
-        yield _cited(opinion, "Second opinion")
+        yield _statement_line(opinion, "Second opinion")
     for suspect in report.elsewhere:
         yield DocumentLine(shared.describe(suspect), "Elsewhere", shared.citation(suspect.evidence))
 
 
 def _key_evidence(report: Report) -> list[Evidence]:
-    """The trigger comes last in the chain, where it would be the first to be cut."""
+    """Return the chain of evidence, with changes moved up so that the trigger is not cut."""
     facts = shared.chain(report)
     return [*facts[:1], *sorted(facts[1:], key=lambda fact: not fact.change)]
 
 
-def _measured(fact: Evidence) -> DocumentLine:
-    note = f"its query was {BY_MODEL}" if fact.model_written else ""
+def _fact_line(fact: Evidence) -> DocumentLine:
+    note = f"its query was {_BY_MODEL}" if fact.model_written else ""
     link = DocumentLink("Grafana", fact.link) if fact.link else None
     return DocumentLine(f"{fact.who}: {fact.statement}", fact.id, note, link)
 
 
-def _cited(statement: Statement, label: str = "") -> DocumentLine:
-    notes = [statement.by and BY_MODEL, shared.citation(statement.evidence)]
+def _statement_line(statement: Statement, label: str = "") -> DocumentLine:
+    notes = [statement.by and _BY_MODEL, shared.citation(statement.evidence)]
     return DocumentLine(statement.text, label, "; ".join(filter(None, notes)))
 
 
-class _SizeLimits(NamedTuple):
-    lines: int  # of a section
-    characters: int  # of a line
-    links: int  # in all the sections
-
-
-# The last fits every service, even if each character takes six to escape.
-_ROOMS = [
-    _SizeLimits(20, 4000, 20),
-    _SizeLimits(12, 1000, 12),
-    _SizeLimits(8, 400, 8),
-    _SizeLimits(6, 400, 4),
-    _SizeLimits(6, 300, 2),
-    _SizeLimits(4, 200, 1),
-    _SizeLimits(3, 120, 0),
-    _SizeLimits(1, 80, 0),
-]
-
-
-def ever_shorter(document: Document, most_lines: int = 20) -> Iterator[Document]:
-    """Each line of these is one line of printable text, and each link is safe in any markup."""
-    for room in _ROOMS:
-        yield _within(document, room._replace(lines=min(room.lines, most_lines)))
-
-
-def length(text: str) -> int:
-    """As Java and JavaScript count: an emoji is two."""
-    return len(text.encode("utf-16-le")) // 2
-
-
-def _within(document: Document, room: _SizeLimits) -> Document:
+def _shorten(document: Document, limits: _SizeLimits) -> Document:
+    """Cut the document to `limits`. Every section stays, and says how many lines it lost."""
     links = count()
 
     def cut(line: DocumentLine, may_link: bool = True) -> DocumentLine:
-        text, note = one_line(line.text, room.characters), one_line(line.note, _MAX_NOTE_LENGTH)
-        return DocumentLine(
-            text, one_line(line.label), note, _safe(line.link) if may_link else None
-        )
+        text, note = one_line(line.text, limits.characters), one_line(line.note, _MAX_NOTE_LENGTH)
+        link = _safe_link(line.link) if may_link else None
+        return DocumentLine(text, one_line(line.label), note, link)
 
     def shortened(lines: list[DocumentLine]) -> list[DocumentLine]:
         kept = [
-            cut(one, bool(one.link) and next(links) < room.links) for one in lines[: room.lines]
+            cut(line, bool(line.link) and next(links) < limits.links)
+            for line in lines[: limits.lines]
         ]
-        lost = len(lines) - len(kept)
-        return [*kept, DocumentLine(f"and {lost:,} more in the full report")] if lost else kept
+        omitted = len(lines) - len(kept)
+        return (
+            [*kept, DocumentLine(f"and {omitted:,} more in the full report")] if omitted else kept
+        )
 
     return Document(
         one_line(document.title),
-        [line for line in map(cut, document.opening) if line.noted or line.link],
+        [line for line in map(cut, document.opening) if line.text_with_note or line.link],
         {heading: shortened(lines) for heading, lines in document.sections.items()},
         list(map(cut, document.closing)),
     )
 
 
-def _safe(link: DocumentLink | None) -> DocumentLink | None:
+def _safe_link(link: DocumentLink | None) -> DocumentLink | None:
     if not (link and re.match(r"https?://", link.url, re.IGNORECASE)):
         return None
     # The brackets of an IPv6 host are the only ones that must stay as they are.
     origin = re.match(r"\w+://\[[0-9A-Fa-f:.]+\]|", link.url)
     start = origin.end() if origin else 0
     url = link.url[:start] + quote(link.url[start:], safe="%/:?#&=+,;@", errors="replace")
-    return (
-        DocumentLink(link.text, url) if len(url.replace("&", "&amp;")) <= _MAX_URL_LENGTH else None
-    )
+    fits = len(url.replace("&", "&amp;")) <= _MAX_URL_LENGTH
+    return DocumentLink(link.text, url) if fits else None

@@ -15,7 +15,7 @@ from tests.support.telemetry import DEMO_NOW, DEMO_QUESTION
 @pytest.fixture(autouse=True)
 def _short_waits(monkeypatch):
     monkeypatch.setattr(base, "FIRST_WAIT_SECONDS", 0.001)
-    monkeypatch.setattr(project, "PAUSES", (0.001, 0.001))
+    monkeypatch.setattr(project, "SEARCH_PAUSES", (0.001, 0.001))
 
 
 def _configured(running, monkeypatch):
@@ -42,25 +42,27 @@ def jira(home, monkeypatch, request):
 
 @pytest.fixture(scope="session")
 def report(tmp_path_factory):
-    """The demo's, which has no id."""
+    """The demo's report, which has no id."""
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder := tmp_path_factory.mktemp("demo"))
         patch.setenv("OPSAGENT_HOME", str(folder))
-        desk = Runtime(RunOptions(demo=True, now=DEMO_NOW, tz="Europe/Berlin", model=""))
-        return prepare(desk, DEMO_QUESTION, TimeFlags()).report()
+        runtime = Runtime(RunOptions(demo=True, now=DEMO_NOW, tz="Europe/Berlin", model=""))
+        return prepare(runtime, DEMO_QUESTION, TimeFlags()).report()
 
 
 @pytest.fixture
 def send(report):
-    """As a person does."""
-    return lambda name, one=report, **more: publish_report(Runtime(RunOptions()), one, name, **more)
+    """Publish as a person does."""
+    return lambda name, report=report, **more: publish_report(
+        Runtime(RunOptions()), report, name, **more
+    )
 
 
 @pytest.fixture
-def tell(report):
-    """As the server does. Gives whether it was sent."""
-    return lambda name, one=report, link=None: (
-        announce(Runtime(RunOptions()), one, name, link).is_new
+def auto_publish(report):
+    """Publish as the server does, and return whether it was sent."""
+    return lambda name, report=report, link=None: (
+        announce(Runtime(RunOptions()), report, name, link).is_new
     )
 
 

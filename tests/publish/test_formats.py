@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from opsagent.domain.evidence import Gap, Statement
 from opsagent.domain.report import Action, ModelUse, Moment, PastIncident
 from opsagent.publish.base import Publication
-from opsagent.publish.jira import escaped, fields_of
-from opsagent.publish.slack import message_of
+from opsagent.publish.jira import escape_wiki, ticket_fields
+from opsagent.publish.slack import slack_message
 from opsagent.settings.connections import JiraSettings
 from tests.support.destinations import check_message, parsed_by_slack, text_errors
 
@@ -26,7 +26,7 @@ on_reports = settings(max_examples=25, suppress_health_check=[HealthCheck.functi
 
 
 def filled_with(report, text, times=1, link=GRAFANA):
-    """Every text that comes from outside is this one."""
+    """Return the report with every untrusted text replaced by `text`."""
     facts = {"statement": text, "service": text, "link": link}
     lead = report.suspects[0].model_copy(
         update={"service": text, "labels": {text: text}, "path": (text,), "affects": ()}
@@ -48,15 +48,15 @@ def filled_with(report, text, times=1, link=GRAFANA):
     )
 
 
-def ticket(parcel, cloud):
+def ticket(publication, cloud):
     own = JiraSettings(project="OPS", deployment="cloud" if cloud else "data-center")
-    return fields_of(parcel, own, "abc")
+    return ticket_fields(publication, own, "abc")
 
 
-def everywhere(parcel):
-    message = json.dumps(message_of(parcel.document), ensure_ascii=False)
-    cloud = json.dumps(ticket(parcel, True), ensure_ascii=False)
-    return [message, cloud, html.unescape(ticket(parcel, False)["description"])]
+def everywhere(publication):
+    message = json.dumps(slack_message(publication.document), ensure_ascii=False)
+    cloud = json.dumps(ticket(publication, True), ensure_ascii=False)
+    return [message, cloud, html.unescape(ticket(publication, False)["description"])]
 
 
 def test_each_format_holds_the_whole_document(report):
@@ -70,24 +70,28 @@ def test_each_format_holds_the_whole_document(report):
     ]
 
     for text in everywhere(Publication(whole, outcome, PAGE)):
-        assert [one for one in expected if one not in text] == []
+        assert [part for part in expected if part not in text] == []
         assert "written by a model" not in text
 
 
 def test_a_models_text_is_marked_even_where_it_is_cut(report):
     words = Statement(text="It broke. " * 900, evidence=("E1",), by="summary")
-    parcel = Publication(report.model_copy(update={"model": ModelUse(name="m", conclusion=words)}))
+    publication = Publication(
+        report.model_copy(update={"model": ModelUse(name="m", conclusion=words)})
+    )
 
-    assert all("… (written by a model; E1)" in text for text in everywhere(parcel))
-    assert re.match(r"\[Simulated].*written by a model", message_of(parcel.document)["text"])
-    assert ticket(parcel, True)["summary"].startswith("[Simulated] Incident: order-service")
+    assert all("… (written by a model; E1)" in text for text in everywhere(publication))
+    assert re.match(
+        r"\[Simulated].*written by a model", slack_message(publication.document)["text"]
+    )
+    assert ticket(publication, True)["summary"].startswith("[Simulated] Incident: order-service")
 
 
 @on_reports
 @given(text=texts)
 @example(text=" ".join(HOSTILE))
 def test_no_text_can_mention_or_link_in_slack(report, text):
-    message = message_of(filled_with(report, text).document)
+    message = slack_message(filled_with(report, text).document)
 
     check_message(message)
     assert set(parsed_by_slack(message)) <= {PAGE, GRAFANA}
@@ -98,8 +102,8 @@ def test_no_text_can_mention_or_link_in_slack(report, text):
 @given(text=texts)
 @example(text=" ".join(HOSTILE))
 def test_no_text_is_markup_in_jira(report, text):
-    parcel = filled_with(report, text)
-    cloud, own = ticket(parcel, True), ticket(parcel, False)
+    publication = filled_with(report, text)
+    cloud, own = ticket(publication, True), ticket(publication, False)
     rest = own["description"].replace(f"[Grafana|{GRAFANA}]", "")
 
     assert text_errors(cloud, True) == text_errors(own, False) == {}
@@ -111,20 +115,24 @@ def test_no_text_is_markup_in_jira(report, text):
 
 @given(texts)
 def test_wiki_text_reads_as_it_was_written(text):
-    assert re.sub(r"&#(\d+);", lambda found: chr(int(found[1])), escaped(text)) == text
+    assert re.sub(r"&#(\d+);", lambda found: chr(int(found[1])), escape_wiki(text)) == text
 
 
 @pytest.mark.parametrize("character", ["x", "&", "😀", '"', "["])
 @pytest.mark.parametrize("link", [GRAFANA + "%22" * 600, GRAFANA + "x" * 5000])
 def test_a_huge_report_fits_and_keeps_every_section(report, character, link):
-    parcel = filled_with(report, character * 5000, times=60, link=link)
+    publication = filled_with(report, character * 5000, times=60, link=link)
 
-    check_message(message_of(parcel.document))
+    check_message(slack_message(publication.document))
     assert (
-        text_errors(ticket(parcel, True), True) == text_errors(ticket(parcel, False), False) == {}
+        text_errors(ticket(publication, True), True)
+        == text_errors(ticket(publication, False), False)
+        == {}
     )
-    for text in everywhere(parcel):
-        assert all(one in text for one in (*parcel.document.sections, PAGE, "more in the full"))
+    for text in everywhere(publication):
+        assert all(
+            part in text for part in (*publication.document.sections, PAGE, "more in the full")
+        )
 
 
 @pytest.mark.parametrize("link", ["javascript:alert(1)", GRAFANA + "x|y> <!here> ][~admin]"])

@@ -19,7 +19,7 @@ def failure(send, *more):
 
 
 def later(report, seconds, **changes):
-    """What the same command finds when its window has moved."""
+    """Return the report that the same command gives once its window has moved."""
     scope = report.scope.model_copy(update={"end": report.scope.end + seconds})
     return report.model_copy(update={"scope": scope, **changes})
 
@@ -52,7 +52,7 @@ def test_no_second_ticket_while_the_search_lags(jira, send, report, moved):
     assert failure(send).may_pass
     error = failure(send, later(report, moved))
     assert error.may_pass
-    assert 0 < error.wait <= project.INDEXED_WITHIN
+    assert 0 < error.wait <= project.MAX_SEARCH_LAG_SECONDS
 
     jira.lag = 0
     assert send("jira", later(report, moved)).startswith("Already published to Jira as OPS-1")
@@ -64,7 +64,7 @@ def test_a_ticket_that_was_never_made_is_made_after_the_wait(jira, send, monkeyp
     assert failure(send).may_pass
     assert jira.tickets == []
 
-    monkeypatch.setattr(project, "INDEXED_WITHIN", 0)
+    monkeypatch.setattr(project, "MAX_SEARCH_LAG_SECONDS", 0)
     assert send("jira").startswith("Published")
 
 
@@ -88,7 +88,7 @@ def test_two_processes_make_one_ticket(jira, saved):
 
     jira.faults, jira.lag = [slowly], 100
 
-    said = sorted(one.communicate()[1] for one in [started(saved), started(saved)])
+    said = sorted(process.communicate()[1] for process in [started(saved), started(saved)])
 
     assert [text.partition(" to Jira as OPS-1 ")[0] for text in said] == [
         "Already published",

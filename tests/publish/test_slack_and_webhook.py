@@ -66,14 +66,14 @@ def test_a_message_that_may_have_arrived_is_not_repeated(slack, send, fault):
 
     errors = [failure(send, "slack"), failure(send, "slack")]
 
-    assert all("may have arrived" in str(one) and not one.may_pass for one in errors)
+    assert all("may have arrived" in str(error) and not error.may_pass for error in errors)
     assert len(slack.messages) == 1
     send("slack", again=True)
     assert len(slack.messages) == 2
 
 
 def test_a_dripping_answer_is_cut_off(slack, send, monkeypatch):
-    monkeypatch.setattr(base, "ANSWER_SECONDS", 0.5)
+    monkeypatch.setattr(base, "MAX_REQUEST_SECONDS", 0.5)
     slack.faults.append(lambda request, act: request.drip(b"HTTP/1.1 200 OK\r\nX: "))
 
     assert "did not answer within" in str(failure(send, "slack"))
@@ -106,17 +106,17 @@ def test_a_refusal_is_explained_and_leaves_no_doubt(slack, send, fault, said):
 
 
 def test_the_webhook_gets_the_report_and_one_key_for_every_try(
-    webhook, send, tell, report, monkeypatch
+    webhook, send, auto_publish, report, monkeypatch
 ):
     monkeypatch.setenv("OPSAGENT_WEBHOOK_TOKEN", "bearer-token")
     monkeypatch.setenv("OPSAGENT_WEBHOOK_HEADERS", '{"X-Team": "shop"}')
     webhook.faults += [done_but(), failing(502)]
 
-    tell("webhook", link="https://ops.example.com/r/1")
+    auto_publish("webhook", link="https://ops.example.com/r/1")
     send("webhook")
 
-    body, headers = webhook.received[-1], [one.headers for one in webhook.requests]
-    assert [one["Idempotency-Key"] for one in headers] == [body["idempotency_key"]] * 3
+    body, headers = webhook.received[-1], [request.headers for request in webhook.requests]
+    assert [sent["Idempotency-Key"] for sent in headers] == [body["idempotency_key"]] * 3
     assert (headers[0]["Authorization"], headers[0]["X-Team"]) == ("Bearer bearer-token", "shop")
     assert as_json(Report.model_validate(body["report"])) == as_json(report)
     assert (body["schema_version"], body["link"]) == (1, "https://ops.example.com/r/1")
