@@ -6,11 +6,13 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from hashlib import sha256
+from sqlite3 import Connection
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 from urllib.parse import unquote
 
+from opsagent.domain.evidence import Evidence, Gap
 from opsagent.domain.report import PastIncident, Report
 from opsagent.errors import OutputError, UsageError
 from opsagent.http.client import HttpClient, NoAnswerError, post_once
@@ -20,7 +22,7 @@ from opsagent.publish.document import Document, build_document
 from opsagent.render import shared
 from opsagent.settings.connections import DestinationSettings, WebhookSettings
 from opsagent.settings.schema import Settings
-from opsagent.store import queue
+from opsagent.store import incidents, queue
 from opsagent.store.database import Database, StoreError
 from opsagent.store.queue import Receipt
 from opsagent.util.concurrency import Deadline, asked_wait, backoff
@@ -34,6 +36,8 @@ TOTAL_SECONDS = 60.0
 MAX_REQUEST_SECONDS = 20.0
 FIRST_WAIT_SECONDS = 1.0
 _MAX_RETRIES = 3
+
+_URL = re.compile(r"https?://[^\s,;()]*\w")
 
 _SettingsT = TypeVar("_SettingsT", bound=DestinationSettings)
 Payload = dict[str, Any]
@@ -77,6 +81,23 @@ class PublishLock:
     database: Database
     receipt: Receipt
     related: list[Receipt]  # of other reports on the same subject
+    old_marks: list[str] = field(default_factory=list)  # that older releases gave this report
+    old_receipt: Receipt | None = None  # stored under one of those
+
+    def inherit(self, old_marks: list[str]) -> None:
+        """Take over what an older release's receipt says about this report."""
+        with self.database.reading() as connection:
+            receipts = [
+                receipt
+                for mark in old_marks
+                for receipt in queue.related(connection, self.receipt._replace(mark=mark))
+                if receipt.mark == mark
+            ]
+        receipts.sort(key=lambda receipt: (receipt.result is None, -(receipt.sent or 0.0)))
+        self.old_marks, self.old_receipt = old_marks, next(iter(receipts), None)
+        if (old := self.old_receipt) and self.receipt.result is None:
+            sent = self.receipt.sent or old.sent
+            self.receipt = self.receipt._replace(sent=sent, result=old.result)
 
     def note_sent(self, when: float | None) -> None:
         """Store the time before a request is sent, in case of a crash. None clears it."""
@@ -122,8 +143,12 @@ class Destination(ABC, Generic[_SettingsT]):
         return digest(self.product, self.settings.url)
 
     def mark(self, publication: Publication) -> str:
-        """Return the receipt's key. A new resolution changes it, so the report is sent again."""
-        return digest(mark_of(publication.report), shared.resolution(publication.outcome))
+        """Return the key of the publication's receipt."""
+        return self.qualify_mark(findings_mark(publication.report), publication)
+
+    def qualify_mark(self, mark: str, publication: Publication) -> str:
+        """Add the resolution to a report's mark, so that a new resolution is sent too."""
+        return digest(mark, shared.resolution(publication.outcome))
 
     def describe(self, result: str) -> str:
         return self.where
@@ -135,8 +160,20 @@ class Destination(ABC, Generic[_SettingsT]):
     @abstractmethod
     def payload(self, publication: Publication) -> Payload: ...
 
-    @abstractmethod
     def deliver(
+        self, publication: Publication, lock: PublishLock, deadline: Deadline, again: bool
+    ) -> PublishResult:
+        """Send the report, unless an older release has already done so and `again` is false."""
+        with lock.database.reading() as connection:
+            reports = [publication.report, *_saved_runs(connection, publication.report)]
+        old_marks = (self.qualify_mark(mark_of(report), publication) for report in reports)
+        lock.inherit(list(dict.fromkeys(old_marks)))
+        if lock.receipt.result is not None and not again:
+            return PublishResult(lock.receipt.result, is_new=False)
+        return self.send(publication, lock, deadline, again)
+
+    @abstractmethod
+    def send(
         self, publication: Publication, lock: PublishLock, deadline: Deadline, again: bool
     ) -> PublishResult:
         """Send the report. With `again`, send it even if it may have arrived before."""
@@ -258,10 +295,8 @@ def digest(*parts: object) -> str:
 
 def subject_of(report: Report) -> str:
     """Return a digest of what was asked and what was blamed, whatever the window."""
-    alerts = sorted(digest(alert.name, alert.labels) for alert in report.alerts if not alert.query)
-    blamed = [(suspect.who, suspect.kind) for suspect in report.suspects[:1]]
-    asked = (report.question, report.scope.services, alerts)
-    return digest(report.simulated, asked, report.verdict, blamed)
+    asked = (report.question, report.scope.services, _alert_digests(report))
+    return digest(report.simulated, asked, report.verdict, _blamed(report))
 
 
 def cause_of(report: Report) -> str:
@@ -272,12 +307,63 @@ def cause_of(report: Report) -> str:
     return digest(report.simulated, report.verdict, first.who, first.labels, first.kind)
 
 
+def findings_mark(report: Report) -> str:
+    """Return the digest by which a repeat of this report is recognised.
+
+    It covers what was asked, blamed and measured, but none of opsagent's own sentences, which a
+    release may reword, and nothing that a model chose. Receipts and Jira tickets store it, so a
+    change to it makes published reports look new.
+    """
+    alerts, blamed = _alert_digests(report), _blamed(report)
+    # For an alert, opsagent writes the question itself.
+    asked = (alerts or report.question, report.scope.services)
+    # The figures tell apart two systems that were asked the same question.
+    measured = sorted(_fact_digest(fact) for fact in report.evidence if not fact.tool)
+    findings = measured or sorted(map(_gap_digest, report.gaps))
+    return digest(report.simulated, asked, report.verdict, blamed, _window(report), findings)
+
+
 def mark_of(report: Report) -> str:
-    """Leaves out what a model chose or wrote, which differs from run to run."""
-    # The figures tell two systems apart of which the same question was asked.
+    """Return the mark that older releases stored, which depends on the report's wording."""
     measured = sorted((fact.who, fact.statement) for fact in report.evidence if not fact.tool)
-    window = [rfc3339(instant) for instant in (report.scope.start, report.scope.end)]  # as saved
-    return digest(subject_of(report), window, measured or [gap.text for gap in report.gaps])
+    gaps = [gap.text for gap in report.gaps]
+    return digest(subject_of(report), _window(report), measured or gaps)
+
+
+def _saved_runs(connection: Connection, report: Report) -> list[Report]:
+    """Return the reports in the history that have the same findings, however they are worded."""
+    began, mark = report.onset or report.scope.start, findings_mark(report)
+    saved = (
+        incidents.read_report(incidents.written_of(connection, entry.id))
+        for entry in incidents.entries(connection, None)
+        if abs(entry.began - began) <= 1  # a saved report's times are rounded
+    )
+    return [other for other in saved if other and findings_mark(other) == mark]
+
+
+def _alert_digests(report: Report) -> list[str]:
+    return sorted(digest(alert.name, alert.labels) for alert in report.alerts if not alert.query)
+
+
+def _blamed(report: Report) -> list[tuple[str, str]]:
+    return [(suspect.who, suspect.kind) for suspect in report.suspects[:1]]
+
+
+def _window(report: Report) -> list[str]:
+    return [rfc3339(instant) for instant in (report.scope.start, report.scope.end)]  # as saved
+
+
+def _fact_digest(fact: Evidence) -> str:
+    # Rounded, since a server may add up the same samples in another order.
+    figures = [None if value is None else f"{value:.3g}" for value in (fact.before, fact.during)]
+    template = fact.pattern and fact.pattern.template
+    change = fact.change and (fact.change.kind, fact.change.version, fact.change.commit)
+    return digest(fact.who, fact.signal, figures, template, change)
+
+
+def _gap_digest(gap: Gap) -> str:
+    # With nothing measured, only the addresses in a gap tell two systems apart.
+    return digest(gap.services, gap.signal, gap.partial, sorted(set(_URL.findall(gap.text))))
 
 
 def _is_busy(reply: HttpReply) -> bool:

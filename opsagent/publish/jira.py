@@ -22,7 +22,6 @@ from opsagent.publish.base import (
     PublishLock,
     PublishResult,
     digest,
-    mark_of,
 )
 from opsagent.publish.document import Document, DocumentLine, ever_shorter, utf16_length
 from opsagent.settings.connections import JiraSettings
@@ -77,8 +76,8 @@ class Jira(Destination[JiraSettings]):
     def target(self) -> str:
         return digest(self.product, self.settings.address, self.settings.project)
 
-    def mark(self, publication: Publication) -> str:
-        return mark_of(publication.report)
+    def qualify_mark(self, mark: str, publication: Publication) -> str:
+        return mark  # a resolution gets no ticket of its own
 
     def describe(self, result: str) -> str:
         if self.settings.address.startswith("https://api.atlassian.com/"):  # serves no web pages
@@ -91,7 +90,7 @@ class Jira(Destination[JiraSettings]):
     def why_no_news(self, publication: Publication, lock: PublishLock) -> str | None:
         return None if publication.report.suspects else "a report with no suspect makes no ticket"
 
-    def deliver(
+    def send(
         self, publication: Publication, lock: PublishLock, deadline: Deadline, again: bool
     ) -> PublishResult:
         if not again and (key := self._existing_ticket(lock, deadline)):
@@ -111,8 +110,9 @@ class Jira(Destination[JiraSettings]):
         attempts = [other for other in lock.related if _is_retry_of(current, other, now)]
         if known := next((other.result for other in attempts if other.result), None):
             return known
-        if key := self._search(current.mark, deadline):
-            return key
+        for mark in (current.mark, *lock.old_marks):
+            if key := self._search(mark, deadline):
+                return key
         for other in attempts:
             if key := self._search(other.mark, deadline):
                 lock.settle_related(other, key)

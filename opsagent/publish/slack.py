@@ -62,7 +62,7 @@ class Slack(Destination[SlackSettings]):
             return "the channel has just had a message about this cause"
         return None
 
-    def deliver(
+    def send(
         self, publication: Publication, lock: PublishLock, deadline: Deadline, again: bool
     ) -> PublishResult:
         if lock.receipt.sent and not again:
@@ -116,13 +116,14 @@ class Webhook(Destination[WebhookSettings]):
             "report": json.loads(as_json(report)),
         }
 
-    def deliver(
+    def send(
         self, publication: Publication, lock: PublishLock, deadline: Deadline, again: bool
     ) -> PublishResult:
-        headers = {"Idempotency-Key": self.mark(publication)}
-        reply = self.post(
-            self.settings.endpoint, self.payload(publication), deadline, headers=headers
-        )
+        # The receiver knows an older release's attempt by the key that it was sent with.
+        key = (lock.old_receipt or lock.receipt).mark
+        payload = self.payload(publication) | {"idempotency_key": key}
+        headers = {"Idempotency-Key": key}
+        reply = self.post(self.settings.endpoint, payload, deadline, headers=headers)
         if reply.status >= 300:
             raise self.error_for(reply)
         return PublishResult()

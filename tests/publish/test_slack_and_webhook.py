@@ -39,7 +39,7 @@ def test_a_report_is_known_by_its_findings(slack, send, report):
     send("slack", report.model_copy(update={"trace_id": "0" * 32, "id": "INC-20260311-01"}))
     assert len(slack.messages) == 1
 
-    other_figures = report.evidence[0].model_copy(update={"statement": "pool use 1 → 2"})
+    other_figures = report.evidence[0].model_copy(update={"before": 1, "during": 2})
     send("slack", report.model_copy(update={"evidence": (other_figures, *report.evidence[1:])}))
     send("slack", report.model_copy(update={"question": "and now?"}))
     assert len(slack.messages) == 3
