@@ -1,6 +1,6 @@
-"""change-agent: what was released, reconfigured, scaled or restarted. See docs/changes.md.
+"""change-agent finds what was released, reconfigured, scaled or restarted. See docs/changes.md.
 
-Every run imports this file, so the rest is imported when it is used.
+Every run imports this file, so the other modules are imported only when they are used.
 """
 
 from collections.abc import Iterable, Sequence
@@ -47,43 +47,43 @@ class ChangeAgent(Agent):
         return Path(__file__).with_name("prompt.md").read_text("utf-8").strip()
 
     def tools(self, lead: Lead) -> Sequence[Tool]:
-        from opsagent_changes.sweep import tools
+        from opsagent_changes.sweep import change_tools
 
-        return tools(self.host, lead)
+        return change_tools(self.host, lead)
 
     def check(self, scope: Scope, context: Context) -> Iterable[Check]:
-        from opsagent_changes.sweep import check
+        from opsagent_changes.sweep import check_feed
 
-        return [check(feed, scope, context) for feed in self.host.feeds]
+        return [check_feed(feed, scope, context) for feed in self.host.feeds]
 
     @classmethod
     def live_feeds(cls, setup: Setup) -> Sequence[Feed[Any]]:
         grafana = setup.settings("grafana", ServerSettings)
-        own = setup.settings("changes", ChangeSettings)
+        settings = setup.settings("changes", ChangeSettings)
         feeds: list[Feed[ChangeRecord]] = []
         if setup.prometheus:
             from opsagent_changes.prometheus import PrometheusChanges
 
             feeds += map(PrometheusChanges, setup.prometheus)
-        # The address alone is for links, and Grafana would refuse a caller with no credentials.
-        signed = grafana.authorization or grafana.headers or grafana.cert_file
-        if grafana.url and (signed or own.tags):
-            from opsagent_changes.feeds import Annotations
+        # A URL alone is only for links: Grafana would refuse a caller with no credentials.
+        has_credentials = grafana.authorization or grafana.headers or grafana.cert_file
+        if grafana.url and (has_credentials or settings.tags):
+            from opsagent_changes.feeds import GrafanaChanges
 
             feeds.append(
-                Annotations(setup.json_api("Grafana", grafana), own.tags, setup.namespaces)
+                GrafanaChanges(setup.json_api("Grafana", grafana), settings.tags, setup.namespaces)
             )
-        if own.repository:
-            from opsagent_changes.git import Commits
+        if settings.repository:
+            from opsagent_changes.git import GitChanges
 
-            feeds.append(Commits(own.repository, own.branch, own.paths))
+            feeds.append(GitChanges(settings.repository, settings.branch, settings.paths))
         return feeds
 
     @classmethod
     def reads(cls, file: "DataFile") -> bool:
-        from opsagent_changes.feeds import lists_changes
+        from opsagent_changes.feeds import is_change_file
 
-        return lists_changes(file)
+        return is_change_file(file)
 
     @classmethod
     def file_feeds(cls, files: Sequence["DataFile"]) -> Sequence[Feed[Any]]:

@@ -1,4 +1,4 @@
-"""Changes from files and from Grafana annotations."""
+"""Reads changes from files, Grafana annotations and the demo, and parses their free text."""
 
 import html
 import json
@@ -16,9 +16,10 @@ from opsagent_changes.model import ChangeRecord
 if TYPE_CHECKING:
     from opsagent.plugin import DataFile, JsonApi, Simulation
 
-_DEMO = "the demo's releases"
+_DEMO_FEED_NAME = "the demo's releases"
 
-_KINDS = {
+# Patterns for free text.
+_KIND_WORDS = {
     ChangeKind.RELEASE: r"(?:re)?deploy\w*|release[ds]?|roll(?:ed|ing)?[ _-]?(?:out|back)"
     r"|upgraded?|revert(?:ed)?|hotfix|canary|version|image|发布|部署|回滚",
     ChangeKind.CONFIGURATION: r"(?:re)?config\w*|settings?|(?:feature[ _-]?)?flags?|配置",
@@ -32,30 +33,46 @@ _REMEDY = re.compile(
 _VERSION = r"(?<![\w.])(?:v\d+(?:\.\d+)*|\d+(?:\.\d+)+)(?:[-+]\w+(?:\.\w+)*)*(?![\w%])"
 _COUNT = r"(?<![\w.:-])\d+(?![\w:%]|\.\d)"
 _COMMIT = re.compile(r"(?<![\w-])(?=\d*[a-f])(?=[a-f]*\d)[0-9a-f]{7,40}(?![\w-])")
-_FORMERLY = re.compile(r"(?i)\b(from|was|previous(ly)?|replac(es|ing))\W+(version\W+)?$")
-_ARROW = re.compile(r"\s*(->|=>|→|to\b)")
-_A_MEASURE = re.compile(r"\s*(m?s|sec\w*|min\w*|h|hours?|[KMG]i?B)\b")
+_BEFORE_OLD_VERSION = re.compile(r"(?i)\b(from|was|previous(ly)?|replac(es|ing))\W+(version\W+)?$")
+_AFTER_OLD_VERSION = re.compile(r"\s*(->|=>|→|to\b)")
+_UNIT_SUFFIX = re.compile(r"\s*(m?s|sec\w*|min\w*|h|hours?|[KMG]i?B)\b")
 
-_TIMES = ("time", "timestamp", "date")
-_OF_A_CHANGE = {"version", "previous", "commit"}
-_KNOWN = {*_TIMES, *_OF_A_CHANGE, "service", "kind", "description", "namespace", "author", "user"}
-_OF_TELEMETRY = {"line", "log", "msg", "level", "severity", "metric", "value", "span_id", "spanid"}
-_NAMED_SO = re.compile(r"(?i)(^|[-_./\\ ])(changes|deploys|deployments|releases)(?![a-z])")
-_LINES_FOR_A_HEADER = 10
-_OPENS_AN_OBJECT = re.compile(r"(?m)^[\[ \t]*+\{")
-_WHOLE_OBJECT = re.compile(r"(?m)^[ \t]*+\{.*\}[ \t\r]*+$")
+# Files of changes.
+_TIME_FIELDS = ("time", "timestamp", "date")
+_CHANGE_FIELDS = {"version", "previous", "commit"}
+_OTHER_FIELDS = {"service", "kind", "description", "namespace", "author", "user"}
+_KNOWN_FIELDS = {*_TIME_FIELDS, *_CHANGE_FIELDS, *_OTHER_FIELDS}
+_TELEMETRY_FIELDS = {
+    "line",
+    "log",
+    "msg",
+    "level",
+    "severity",
+    "metric",
+    "value",
+    "span_id",
+    "spanid",
+}
+_CHANGE_FILE_NAME = re.compile(r"(?i)(^|[-_./\\ ])(changes|deploys|deployments|releases)(?![a-z])")
+_MAX_HEADER_LINES = 10
+_OBJECT_START = re.compile(r"(?m)^[\[ \t]*+\{")
+_ONE_LINE_OBJECT = re.compile(r"(?m)^[ \t]*+\{.*\}[ \t\r]*+$")
 # A version such as 1.10 is text, even where it is not quoted.
 _JSON = json.JSONDecoder(parse_float=str, strict=False)
 
-_PATH, _MAX = "/api/annotations", 1000
-_SERVICE_KEYS = ("service", "service_name", "app", "application", "deployment", "component")
+# Grafana.
+_ANNOTATIONS_PATH = "/api/annotations"
+_MAX_ANNOTATIONS = 1000
+_SERVICE_TAG_KEYS = ("service", "service_name", "app", "application", "deployment", "component")
 _MARKUP = re.compile(r"</?[A-Za-z][^<>]*>")
 
 
 class ListedChanges(ListFeed[ChangeRecord]):
+    """A list of changes that is taken to be complete, so it covers every service."""
+
     def read(self, wanted: Wanted, context: Context) -> Sequence[ChangeRecord]:
-        sees_all = ChangeRecord(time=wanted.span.end, query=self.name)
-        return [*super().read(wanted, context), sees_all]
+        coverage = ChangeRecord(time=wanted.span.end, query=self.name)
+        return [*super().read(wanted, context), coverage]
 
 
 def demo_changes(shop: "Simulation") -> ListedChanges:
@@ -66,65 +83,32 @@ def demo_changes(shop: "Simulation") -> ListedChanges:
             service=release.service,
             version=release.version,
             previous=release.previous,
-            query=_DEMO,
+            query=_DEMO_FEED_NAME,
         )
         for release in shop.releases
     )
-    return ListedChanges(_DEMO, records)
+    return ListedChanges(_DEMO_FEED_NAME, records)
 
 
-def kind_in(text: str) -> ChangeKind | None:
-    """That of the first word that names one."""
-    found = [
-        (match.start(), kind)
-        for kind, words in _KINDS.items()
-        if (match := re.search(rf"(?<![a-z])(?:{words})(?![a-z])", text.lower()))
-    ]
-    return min(found)[1] if found else None
-
-
-def is_remedy(*texts: str | None) -> bool:
-    return any(_REMEDY.search(text or "") for text in texts)
-
-
-def versions_in(text: str, kind: ChangeKind) -> tuple[str | None, str | None]:
-    """The new one and the old one; of scaling, the numbers of replicas."""
-    new = old = None
-    for match in re.finditer(_COUNT if kind is ChangeKind.SCALING else _VERSION, text):
-        if _A_MEASURE.match(text, match.end()):
-            continue
-        if _FORMERLY.search(text[: match.start()][-40:]) or _ARROW.match(text, match.end()):
-            old = old or match[0]
-        else:
-            new = new or match[0]
-    # In "deployed 1.2 to production", nothing follows the "to".
-    if old and not new and not re.search(r"(?i)\bfrom\b", text):
-        return old, None
-    return new, old
-
-
-def commit_in(text: str) -> str | None:
-    return match[0] if (match := _COMMIT.search(text)) else None
-
-
-def lists_changes(file: "DataFile") -> bool:
-    """Logs and metrics have a time and a service too, and often a version."""
+def is_change_file(file: "DataFile") -> bool:
+    """Tell a list of changes from logs and metrics, which also have a time and a service."""
     fields = _json_fields(file.opening) or _csv_fields(file.opening)
-    if "service" not in fields or fields.isdisjoint(_TIMES) or fields & _OF_TELEMETRY:
+    if "service" not in fields or fields.isdisjoint(_TIME_FIELDS) or fields & _TELEMETRY_FIELDS:
         return False
-    named_so = bool(_NAMED_SO.search(file.name))
-    if fields <= _KNOWN:
-        return named_so or bool(fields & _OF_A_CHANGE)
+    name_matches = bool(_CHANGE_FILE_NAME.search(file.name))
+    if fields <= _KNOWN_FIELDS:
+        return name_matches or bool(fields & _CHANGE_FIELDS)
     if "message" in fields:
-        return named_so and bool(fields & {"previous", "commit"})
-    return named_so and bool(fields & {*_OF_A_CHANGE, "kind"})
+        return name_matches and bool(fields & {"previous", "commit"})
+    return name_matches and bool(fields & {*_CHANGE_FIELDS, "kind"})
 
 
 def read_changes(file: "DataFile") -> ListedChanges:
     records = []
-    for item in _items(file):
+    for item in _file_items(file):
         try:
-            records.append(_record(file, _JSON.decode(item) if isinstance(item, str) else item))
+            entry = _JSON.decode(item) if isinstance(item, str) else item
+            records.append(_parse_change(file, entry))
         except json.JSONDecodeError:
             file.skip("it is not valid JSON")
         except (ValueError, RecursionError) as error:
@@ -133,32 +117,32 @@ def read_changes(file: "DataFile") -> ListedChanges:
 
 
 def _json_fields(opening: str) -> set[str]:
-    """Of the first object that can be read, which may stand below a comment or a broken line."""
-    for start in islice(_OPENS_AN_OBJECT.finditer(opening), _LINES_FOR_A_HEADER):
+    """Return the keys of the first readable object, skipping comments and broken lines."""
+    for start in islice(_OBJECT_START.finditer(opening), _MAX_HEADER_LINES):
         with suppress(ValueError, RecursionError):
             return {key.strip().lower() for key in _JSON.raw_decode(opening, start.end() - 1)[0]}
     return set()
 
 
 def _csv_fields(opening: str) -> set[str]:
-    for line in opening.split("\n", _LINES_FOR_A_HEADER)[:_LINES_FOR_A_HEADER]:
+    for line in opening.split("\n", _MAX_HEADER_LINES)[:_MAX_HEADER_LINES]:
         cells = {cell.strip().strip('"').strip().lower() for cell in re.split(r"[,;\t|]", line)}
-        if "service" in cells and not cells.isdisjoint(_TIMES):
+        if "service" in cells and not cells.isdisjoint(_TIME_FIELDS):
             return cells - {""}
     return set()
 
 
-def _items(file: "DataFile") -> Iterator[Any]:
-    """Line by line where that is possible, so that a broken line costs only itself."""
+def _file_items(file: "DataFile") -> Iterator[Any]:
+    """Return the file's entries, line by line if possible so that a broken line spoils no other."""
     if not _json_fields(file.opening):
         fields = _csv_fields(file.opening)
-        return file.rows(next(name for name in _TIMES if name in fields), "service")
-    if file.opening.lstrip().startswith("[") or not _WHOLE_OBJECT.search(file.opening):
+        return file.rows(next(name for name in _TIME_FIELDS if name in fields), "service")
+    if file.opening.lstrip().startswith("[") or not _ONE_LINE_OBJECT.search(file.opening):
         return file.json_items()
     return (line for line in file.lines() if not line.lstrip().startswith(("#", "//", "```")))
 
 
-def _record(file: "DataFile", item: object) -> ChangeRecord:
+def _parse_change(file: "DataFile", item: object) -> ChangeRecord:
     if not isinstance(item, dict):
         raise ValueError("it is not a JSON object")
     fields = {
@@ -166,13 +150,13 @@ def _record(file: "DataFile", item: object) -> ChangeRecord:
     }
     if not fields.get("service"):
         raise ValueError("it names no service")
-    kind = kind_in(written) if (written := fields.get("kind")) else ChangeKind.RELEASE
+    kind = kind_in(kind_text) if (kind_text := fields.get("kind")) else ChangeKind.RELEASE
     if not kind:
         raise ValueError(
-            f"the kind {one_line(written or '', 40)!r} is none of {', '.join(ChangeKind)}"
+            f"the kind {one_line(kind_text or '', 40)!r} is none of {', '.join(ChangeKind)}"
         )
     return ChangeRecord(
-        time=file.time(next((fields[name] for name in _TIMES if name in fields), "")),
+        time=file.time(next((fields[name] for name in _TIME_FIELDS if name in fields), "")),
         kind=kind,
         service=fields["service"],
         namespace=fields.get("namespace", ""),
@@ -180,16 +164,18 @@ def _record(file: "DataFile", item: object) -> ChangeRecord:
         previous=fields.get("previous") or None,
         commit=fields.get("commit") or None,
         description=fields.get("description") or fields.get("message", ""),
-        remedy=is_remedy(written),
+        remedy=is_remedy(kind_text),
         witness=file.name,
         query=f"{file.name}, line {file.line}",
     )
 
 
 @dataclass
-class Annotations(Feed[ChangeRecord]):
+class GrafanaChanges(Feed[ChangeRecord]):
+    """Changes that people and pipelines recorded as Grafana annotations."""
+
     api: "JsonApi"
-    tags: Sequence[str]  # with none, an annotation must say in words that it is a change
+    tags: Sequence[str]  # if empty, an annotation's own words must show that it is a change
     namespaces: Sequence[str] = ()
 
     def __post_init__(self) -> None:
@@ -201,51 +187,88 @@ class Annotations(Feed[ChangeRecord]):
             "from": math.floor(span.start * 1000),
             "to": math.ceil(span.end * 1000),
             "type": "annotation",
-            "limit": _MAX,
+            "limit": _MAX_ANNOTATIONS,
         }
         if self.tags:
             params |= {"tags": list(self.tags), "matchAny": "true"}
-        items = self.api.get(_PATH, params, context)
+        items = self.api.get(_ANNOTATIONS_PATH, params, context)
         with self.api.reading():
             if not isinstance(items, list):
                 raise TypeError("annotations come as a list")
-            found = [self._change(item, self.api.url(_PATH, params)) for item in items]
-        if len(items) >= _MAX:
-            text = f"{self.name} gave only its newest {_MAX:,} annotations. Set changes.tags."
-            context.note_gap(text, partial=True)
-        # Grafana also gives a region that began earlier and reaches into the span.
-        return [one for one in found if one and span.start <= one.time <= span.end]
+            url = self.api.url(_ANNOTATIONS_PATH, params)
+            changes = [self._parse_annotation(item, url) for item in items]
+        if len(items) >= _MAX_ANNOTATIONS:
+            text = f"{self.name} gave only its newest {_MAX_ANNOTATIONS:,} annotations."
+            context.note_gap(f"{text} Set changes.tags.", partial=True)
+        # Grafana also returns region annotations that began before the span and overlap it.
+        return [change for change in changes if change and span.start <= change.time <= span.end]
 
-    def _change(self, item: Mapping[str, Any], query: str) -> ChangeRecord | None:
+    def _parse_annotation(self, item: Mapping[str, Any], query: str) -> ChangeRecord | None:
         time = float(item["time"]) / 1000
         if item.get("alertId") or item.get("newState"):
             return None
         text = html.unescape(_MARKUP.sub(" ", str(item.get("text") or "")))
         tags = [str(tag).strip() for tag in item.get("tags") or ()]
         pairs = [re.split(r"\s*[:=]\s*", tag, maxsplit=1) for tag in tags]
-        keyed = {pair[0].lower(): pair[1] for pair in pairs if len(pair) == 2}
-        plain = [pair[0] for pair in pairs if len(pair) == 1]
-        said = [keyed.get("kind", ""), keyed.get("type", ""), keyed.get("event", "")]
+        tag_values = {pair[0].lower(): pair[1] for pair in pairs if len(pair) == 2}
+        bare_tags = [pair[0] for pair in pairs if len(pair) == 1]
+        kind_words = [tag_values.get(key, "") for key in ("kind", "type", "event")]
         # A tag of several words, such as config-server, is more likely a service's name.
-        said += [tag for tag in plain if tag.isalpha()]
-        kind = next(filter(None, map(kind_in, [*said, text, *self.tags])), None)
-        if self.namespaces and keyed.get("namespace") not in (None, *self.namespaces):
+        kind_words += [tag for tag in bare_tags if tag.isalpha()]
+        kind = next(filter(None, map(kind_in, [*kind_words, text, *self.tags])), None)
+        if self.namespaces and tag_values.get("namespace") not in (None, *self.namespaces):
             return None
-        if not (kind or self.tags or "version" in keyed):
+        if not (kind or self.tags or "version" in tag_values):
             return None
         kind = kind or ChangeKind.RELEASE
-        version, previous = versions_in(" ".join([text, *plain]), kind)
+        version, previous = versions_in(" ".join([text, *bare_tags]), kind)
         return ChangeRecord(
             time=time,
             kind=kind,
-            service=next((keyed[key] for key in _SERVICE_KEYS if keyed.get(key)), ""),
-            namespace=keyed.get("namespace", ""),
-            hints=tuple(plain),
-            version=keyed.get("version") or version,
-            previous=keyed.get("previous") or previous,
-            commit=keyed.get("commit") or commit_in(text),
+            service=next((tag_values[key] for key in _SERVICE_TAG_KEYS if tag_values.get(key)), ""),
+            namespace=tag_values.get("namespace", ""),
+            hints=tuple(bare_tags),
+            version=tag_values.get("version") or version,
+            previous=tag_values.get("previous") or previous,
+            commit=tag_values.get("commit") or _commit_in(text),
             description=text.strip(),
-            remedy=is_remedy(*said),
+            remedy=is_remedy(*kind_words),
             witness="Grafana",
             query=query,
         )
+
+
+def kind_in(text: str) -> ChangeKind | None:
+    """Return the kind of change that `text` mentions first."""
+    mentions = [
+        (match.start(), kind)
+        for kind, words in _KIND_WORDS.items()
+        if (match := re.search(rf"(?<![a-z])(?:{words})(?![a-z])", text.lower()))
+    ]
+    return min(mentions)[1] if mentions else None
+
+
+def is_remedy(*texts: str | None) -> bool:
+    """Return whether any of the texts mentions a rollback, a revert or a hotfix."""
+    return any(_REMEDY.search(text or "") for text in texts)
+
+
+def versions_in(text: str, kind: ChangeKind) -> tuple[str | None, str | None]:
+    """Return the new and the old version in `text`. For scaling, these are replica counts."""
+    new = old = None
+    for match in re.finditer(_COUNT if kind is ChangeKind.SCALING else _VERSION, text):
+        if _UNIT_SUFFIX.match(text, match.end()):
+            continue
+        before = text[: match.start()][-40:]
+        if _BEFORE_OLD_VERSION.search(before) or _AFTER_OLD_VERSION.match(text, match.end()):
+            old = old or match[0]
+        else:
+            new = new or match[0]
+    # In "deployed 1.2 to production", no version follows the "to", so 1.2 is the new one.
+    if old and not new and not re.search(r"(?i)\bfrom\b", text):
+        return old, None
+    return new, old
+
+
+def _commit_in(text: str) -> str | None:
+    return match[0] if (match := _COMMIT.search(text)) else None

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from opsagent.plugin import ChangeKind
 from opsagent_changes.feeds import kind_in, versions_in
 from opsagent_changes.model import ChangeRecord
-from opsagent_changes.sweep import merged
+from opsagent_changes.sweep import merge_changes
 
 WHEN = "2026-02-10T11:57:00Z"
 LINE = f'{{"time": "{WHEN}", "service": "API", "version": 1.10, "previous": "1.9"}}'
@@ -99,11 +99,11 @@ def test_a_version_is_always_a_part_of_the_text(text, kind):
 
 
 @given(st.lists(st.integers(0, 120), min_size=3, max_size=3), st.randoms())
-def test_witnesses_of_a_release_and_its_rollback_make_two_changes(delays, chance):
+def test_witnesses_of_a_release_and_its_rollback_make_two_changes(delays, rng):
     records = [
-        ChangeRecord(time=start + delay, kind="release", service="api", witness=str(n), **told)
+        ChangeRecord(time=start + delay, kind="release", service="api", witness=str(n), **fields)
         for start, old, new in ((0, "1", "2"), (400, "2", "1"))
-        for n, (delay, told) in enumerate(
+        for n, (delay, fields) in enumerate(
             zip(
                 delays,
                 [{"vague": True}, {"version": f"v{new}"}, {"version": new, "previous": old}],
@@ -111,8 +111,9 @@ def test_witnesses_of_a_release_and_its_rollback_make_two_changes(delays, chance
             )
         )
     ]
-    chance.shuffle(records)
+    rng.shuffle(records)
 
-    found = [(one.time, one.version.lstrip("v"), one.previous) for one in merged(records)]
+    merged = merge_changes(records)
+    found = [(change.time, change.version.lstrip("v"), change.previous) for change in merged]
 
     assert found == [(min(delays), "2", "1"), (400 + min(delays), "1", "2")]

@@ -6,11 +6,13 @@ import threading
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
+from typer.testing import CliRunner
 
+from opsagent.cli.main import app as command
 from opsagent.errors import OutOfTimeError
 from opsagent.plugin import Context
 from opsagent.util.concurrency import Deadline
-from opsagent_changes.git import git
+from opsagent_changes.git import run_git
 from tests.support import servers
 from tests.support.kubernetes import app, healthy, target
 from tests.support.scenes import Scenes
@@ -78,7 +80,7 @@ class Repository:
         return subprocess.check_output(command, env=env, text=True).strip()
 
     def commit(self, minutes, subject, *paths):
-        for path in (self.folder / one for one in paths):
+        for path in (self.folder / name for name in paths):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(subject)
         self.git("add", ".")
@@ -91,7 +93,7 @@ def repository(tmp_path):
     return Repository(tmp_path / "shop")
 
 
-def told(run):
+def changes(run):
     return [f"{f['service']}: {f['statement']}" for f in run.report["evidence"] if f["change"]]
 
 
@@ -134,7 +136,7 @@ def test_annotations_that_are_changes_are_put_down_to_their_service(ask, grafana
 
     run = ask()
 
-    assert [text.partition(" at ")[0] for text in told(run)] == [
+    assert [text.partition(" at ")[0] for text in changes(run)] == [
         "checkout: release v1.5.0 (was v1.4.0)",
         "web: release 7",
     ]
@@ -158,7 +160,7 @@ def test_tags_choose_the_annotations_and_need_no_credentials(ask, grafana, monke
     monkeypatch.setenv("OPSAGENT_CHANGES_TAGS", '["shipped", "ci"]')
     grafana.note(-3, "", "shipped", "checkout")
 
-    assert told(ask()) == ["checkout: a release at 11:57"]
+    assert changes(ask()) == ["checkout: a release at 11:57"]
     asked = parse_qs(urlsplit(grafana.asked.path).query)
     assert (asked["tags"], asked["matchAny"]) == (["shipped", "ci"], ["true"])
     assert int(asked["from"][0]) < ONSET * 1000 < int(asked["to"][0])
@@ -187,7 +189,7 @@ def test_paths_map_commits_and_a_merge_counts_when_it_lands(ask, repository):
 
     run = ask(repository.settings + "paths = { checkout = ['pay/'] }")
 
-    assert told(run) == [
+    assert changes(run) == [
         f"checkout: commit {merge} at 11:54, not known to be deployed: Merge topic"
     ]
     assert run.cause == ("checkout", "errors")
@@ -198,9 +200,9 @@ def test_a_tag_its_commit_and_its_deploy_are_one_change(ask, repository, grafana
     commit = repository.commit(-20, "Cache carts", "services/checkout/cart/a.py")
     repository.git("tag", "-a", "v1.5.0", "-m", "v1.5.0", minutes=-10)
 
-    assert told(ask(repository.settings))[0].startswith("checkout: tag v1.5.0 (was v1.4.0")
+    assert changes(ask(repository.settings))[0].startswith("checkout: tag v1.5.0 (was v1.4.0")
     grafana.note(-3, "", "deploy", "checkout", "version:1.5.0")
-    assert told(ask(repository.settings)) == [
+    assert changes(ask(repository.settings)) == [
         f"checkout: release 1.5.0 (was v1.4.0, commit {commit}) at 11:57: Cache carts"
     ]
 
@@ -213,7 +215,7 @@ def test_a_repositorys_settings_start_no_program(ask, repository, tmp_path):
     for key in ("core.pager", "core.fsmonitor", "diff.external", "gpg.program"):
         repository.git("config", key, program)
 
-    assert len(told(ask(repository.settings))) == 1
+    assert len(changes(ask(repository.settings))) == 1
     assert (
         "git could not read"
         in ask(repository.settings + f"branch = '--output={tmp_path}/ran'").gaps
@@ -230,7 +232,7 @@ def test_git_is_killed_at_the_deadline(tmp_path, monkeypatch):
     threading.Thread(target=lambda: (pids.append(started.read_text()), deadline.cancel())).start()
 
     with pytest.raises(OutOfTimeError):
-        git(tmp_path, ["log"], Context("task", deadline))
+        run_git(tmp_path, ["log"], Context("task", deadline))
 
     with pytest.raises(ProcessLookupError):
         os.kill(int(pids[0]), 0)
@@ -250,10 +252,6 @@ def test_a_model_can_look_further_back_and_into_a_commit(ask, repository, model)
 
 
 def test_doctor_checks_each_feed(server, grafana, home):
-    from typer.testing import CliRunner
-
-    from opsagent.cli.main import app as command
-
     grafana.note(-3, "Deployed checkout")
     (home / "config.toml").write_text("[changes]\nrepository = 'nowhere'")
 

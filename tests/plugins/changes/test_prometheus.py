@@ -21,8 +21,8 @@ def failing(out, step):
 
 
 def pod(out, n, revision, version, sidecar="1.20.0", name="checkout", built=True, **more):
-    own = target(name, n, revision=revision, **more)
-    where = {key: own[key] for key in ("namespace", "pod")} | more
+    labels = target(name, n, revision=revision, **more)
+    where = {key: labels[key] for key in ("namespace", "pod")} | more
     for container, image in (
         (name, f"reg:5000/{name}:v{version}"),
         ("istio-proxy", f"p:{sidecar}"),
@@ -30,9 +30,9 @@ def pod(out, n, revision, version, sidecar="1.20.0", name="checkout", built=True
         out.gauge(
             "kube_pod_container_info", kube_state(**where, container=container, image=image), 1
         )
-    out.gauge("process_start_time_seconds", own, 1e9 + n)
+    out.gauge("process_start_time_seconds", labels, 1e9 + n)
     if built:
-        out.gauge("shop_build_info", own | {"version": version, "revision": f"c{version}"}, 1)
+        out.gauge("shop_build_info", labels | {"version": version, "revision": f"c{version}"}, 1)
 
 
 def replica_set(out, revision, replicas):
@@ -41,7 +41,7 @@ def replica_set(out, revision, replicas):
 
 
 def roll(out, start, old, new):
-    """Four pods, a minute apart."""
+    """Replace four pods, a minute apart."""
     for n in range(4):
         with alive(out, end=start + (n + 1) * MINUTE):
             pod(out, n, OLD, **old)
@@ -72,10 +72,12 @@ def new_sidecar(out, step):
 @SCENES.add()
 def rolled_back(out, step):
     at = failing(out, step)
-    own = {"job": "shop/checkout", "instance": "a"}
+    labels = {"job": "shop/checkout", "instance": "a"}
     bad = (out.times >= at - 2 * MINUTE) & (out.times < at + 15 * MINUTE)
-    for version, there in (("1.4.0", ~bad), ("1.5.0", bad)):
-        out.gauge("target_info", own | {"service_version": version}, np.where(there, 1, np.nan))
+    for version, present in (("1.4.0", ~bad), ("1.5.0", bad)):
+        out.gauge(
+            "target_info", labels | {"service_version": version}, np.where(present, 1, np.nan)
+        )
 
 
 @SCENES.add()
@@ -110,16 +112,16 @@ def look_alikes(out, step):
         pod(out, 1, OLD, "1.4.0")
         pod(out, 0, OLD, "2.0.0", name="web")  # first scraped only now
     gap = np.where(abs(out.times - at + 6 * MINUTE) < 6 * MINUTE, np.nan, 1)
-    for version, there in (("3.0.0", gap), ("3.1.0", 1)):  # a standing canary
-        out.gauge("shop_build_info", target("cart", 3) | {"version": version}, there)
+    for version, present in (("3.0.0", gap), ("3.1.0", 1)):  # a standing canary
+        out.gauge("shop_build_info", target("cart", 3) | {"version": version}, present)
     wobbling = 1e9 + (out.times // 300) % 2
     out.gauge("process_start_time_seconds", target("cart", 3), wobbling)
     exporter = target("checkout", 2, instance="10.9.9.9:9121")
     out.gauge("process_start_time_seconds", exporter, np.where(out.times >= at, at, 1e9))
-    for version, run, there in (("1", "29510000", before), ("2", "29510060", after)):
-        out.gauge("redis_exporter_build_info", exporter | {"version": version}, there)
+    for version, run, present in (("1", "29510000", before), ("2", "29510060", after)):
+        out.gauge("redis_exporter_build_info", exporter | {"version": version}, present)
         job = {"namespace": "shop", "pod": f"checkout-{run}-x2x9b", "container": "checkout"}
-        out.gauge("kube_pod_container_info", kube_state(**job, image=f"job:{version}"), there)
+        out.gauge("kube_pod_container_info", kube_state(**job, image=f"job:{version}"), present)
 
 
 @SCENES.add()
@@ -136,9 +138,9 @@ def released_in_staging(out, step):
 
 def released(out, step, delay):
     late = out.times >= failing(out, step) + delay
-    for version, there in (("1.4.0", ~late), ("1.5.0", late)):
-        own = target("checkout", 7) | {"version": version}
-        out.gauge("shop_build_info", own, np.where(there, 1, np.nan))
+    for version, present in (("1.4.0", ~late), ("1.5.0", late)):
+        labels = target("checkout", 7) | {"version": version}
+        out.gauge("shop_build_info", labels, np.where(present, 1, np.nan))
 
 
 SCENES.add("harms_at_once", scrape=15)(lambda out, step: released(out, step, 0))
@@ -169,7 +171,7 @@ def changes(run):
 
 
 @pytest.mark.parametrize(
-    ("scene", "found", "minutes_before"),
+    ("scene", "expected", "minutes_before"),
     [
         ("rollout", [("release", "1.4.0", "1.5.0")], 5),
         ("new_sidecar", [("configuration", None, None)], 5),
@@ -179,11 +181,11 @@ def changes(run):
         ("restarted", [("restart", None, None)], 200 / 60),
     ],
 )
-def test_each_change_is_found_once_at_its_start(ask, scene, found, minutes_before):
+def test_each_change_is_found_once_at_its_start(ask, scene, expected, minutes_before):
     run = ask(scene)
 
     assert not run.report["degraded"], run.gaps
-    assert changes(run) == [("checkout", *one) for one in found]
+    assert changes(run) == [("checkout", *change) for change in expected]
     first = next(fact for fact in run.report["evidence"] if fact["change"])
     assert first["id"] == run.report["suspects"][0]["trigger"]
     assert seconds_from(first["onset"], SCENES.onset(scene) - minutes_before * MINUTE) <= 30
