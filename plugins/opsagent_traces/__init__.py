@@ -1,4 +1,7 @@
-"""trace-agent. The analysis is imported only when it runs."""
+"""trace-agent finds where time went and where errors begin, from a sample of traces.
+
+Every run imports this file, so the analysis is imported only when it is used.
+"""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -22,8 +25,6 @@ from opsagent_traces.model import Trace
 if TYPE_CHECKING:
     from opsagent.plugin import DataFile, Simulation
 
-_FOLDER = Path(__file__).parent
-
 
 class TraceAgent(Agent):
     id = "trace-agent"
@@ -40,13 +41,13 @@ class TraceAgent(Agent):
         return "No traces were given. Set jaeger.url or tempo.url, or give spans to --from."
 
     def sweep(self, assignment: Assignment) -> Finding:
-        from opsagent_traces.sweep import Sampler, overview
+        from opsagent_traces.sweep import Sampler, sweep
 
         sampler = Sampler(self.host.feeds, assignment.scope, assignment.context)
-        return overview(sampler, vital_signs=self.host.metrics is None)
+        return sweep(sampler, vital_signs=self.host.metrics is None)
 
     def instructions(self) -> str:
-        return (_FOLDER / "prompt.md").read_text("utf-8").strip()
+        return Path(__file__).with_name("prompt.md").read_text("utf-8").strip()
 
     def tools(self, lead: Lead) -> Sequence[Tool]:
         from opsagent_traces.sweep import Sampler, TraceTools
@@ -54,7 +55,7 @@ class TraceAgent(Agent):
         return TraceTools(Sampler(self.host.feeds, lead.scope, lead.context), lead).all()
 
     def check(self, scope: Scope, context: Context) -> Iterable[Check]:
-        return feeds.check(self.host.feeds, scope, context)
+        return feeds.check_feeds(self.host.feeds, scope, context)
 
     @classmethod
     def live_feeds(cls, setup: Setup) -> Sequence[Feed[Trace]]:
@@ -62,7 +63,7 @@ class TraceAgent(Agent):
 
     @classmethod
     def reads(cls, file: "DataFile") -> bool:
-        return feeds.reads(file)
+        return feeds.is_span_file(file)
 
     @classmethod
     def file_feeds(cls, files: Sequence["DataFile"]) -> Sequence[Feed[Trace]]:

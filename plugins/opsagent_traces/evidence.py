@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
@@ -30,30 +30,32 @@ from opsagent_traces.shifts import (
     Readings,
     TraceReading,
     TraceShift,
+    default_range,
     late_rise,
     level_rise,
     quantile,
     rises_by_part,
     share_rise,
-    strongest,
-    usual_stretch,
+    strongest_shift,
 )
 from opsagent_traces.visits import Visit
 
-_CURVE_POINTS, _EXAMPLES = 48, 3
+_CURVE_POINTS, _MAX_EXAMPLES = 48, 3
 
-# A call is absent where at most this share of requests makes it, and usual from this share.
-_ABSENT, _USUAL = 0.05, 0.5
-# What a count that goes from 0 to 1 scores on the log scale. A share would score far more.
-_ONE_CALL = 7.0
-# Requests of one shape come in streaks, as from one user or one job. A change has to outlast them.
-_MIN_REQUESTS, _MIN_SECONDS = 15, 300
-_MAX_FACTS = 3  # one early return removes many calls
+# A call counts as absent, or as usual, by the share of requests that make it.
+_MAX_ABSENT_SHARE, _MIN_USUAL_SHARE = 0.05, 0.5
+# The strength of a count that goes from 0 to 1. Judged as a share, it would score far more.
+_MAX_CALL_STRENGTH = 7.0
+# Similar requests come in streaks, such as from one user or job. A change has to outlast them.
+_MIN_CHANGE_REQUESTS, _MIN_CHANGE_SECONDS = 15, 300
+_MAX_CALL_FACTS = 3  # for one service, because a single early return removes many calls
 
-_MEASURE = "network time"
+_NETWORK_MEASURE = "network time"
+
+_Edges = dict[Call, list[TraceReading]]
 
 
-class Measured(NamedTuple):
+class TraceMeasure(NamedTuple):
     service: str
     signal: Signal
     measure: str
@@ -62,14 +64,17 @@ class Measured(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Facts:
+class FactBuilder:
+    """Turns shifts and readings into `Evidence`."""
+
     scope: Scope
     source: str  # the feeds' names
     namespaces: Mapping[str, str]
 
-    def moved(
-        self, subject: Measured, shift: TraceShift, where: str = "", verb: str = ""
+    def abnormal(
+        self, subject: TraceMeasure, shift: TraceShift, where: str = "", verb: str = ""
     ) -> Evidence:
+        """State a shift. `verb` replaces "rose from ... to ...", and `where` is appended."""
         if shift.quantile != MEDIAN:
             subject = subject._replace(measure=f"p{shift.quantile * 100:.0f} {subject.measure}")
         before, during = (quantity(level, subject.unit) for level in (shift.before, shift.during))
@@ -80,35 +85,35 @@ class Facts:
         fact = self._fact(subject, shift, f"{text}, {where}" if where else text)
         return fact.model_copy(update=update)
 
-    def doubted(self, subject: Measured, readings: Readings) -> list[Evidence]:
-        """For readings in which no shift was proven."""
+    def tentative(self, subject: TraceMeasure, readings: Readings) -> list[Evidence]:
+        """State a late rise that has too few readings to be proven, if there is one."""
         if not (shift := late_rise(readings, self.scope.window)):
             return []
-        few = f"in the last {len(readings) - shift.stretch.start} sampled, too few to be sure"
-        return [self.moved(subject, shift, few).model_copy(update={"tentative": True})]
+        caveat = f"in the last {len(readings) - shift.period.start} sampled, too few to be sure"
+        return [self.abnormal(subject, shift, caveat).model_copy(update={"tentative": True})]
 
-    def steady(self, subject: Measured, readings: Readings) -> list[Evidence]:
-        """Nothing where the readings are too few to show a change, or to rule one out."""
-        if doubts := self.doubted(subject, readings):
-            # Every caller shares these two. The doubt is raised where the trouble begins.
-            return [] if subject.signal in (Signal.LATENCY, Signal.ERRORS) else doubts
-        if not (stretch := usual_stretch(readings, self.scope.window)):
+    def steady(self, subject: TraceMeasure, readings: Readings) -> list[Evidence]:
+        """Describe readings with no proven shift. Return nothing if they are too few to judge."""
+        if tentative := self.tentative(subject, readings):
+            # Latency and errors spread to every caller, so report only where they begin.
+            return [] if subject.signal in (Signal.LATENCY, Signal.ERRORS) else tentative
+        if not (period := default_range(readings, self.scope.window)):
             return []
         if subject.unit is Unit.RATIO:
-            shares = (float(part.mean()) for part in np.split(readings.values, [stretch.start]))
-            shift = TraceShift(readings, stretch, next(shares), next(shares))
-        elif (compared := Comparison(readings, stretch)) and compared.rise() < math.log(2):
+            shares = (float(part.mean()) for part in np.split(readings.values, [period.start]))
+            shift = TraceShift(readings, period, next(shares), next(shares))
+        elif (compared := Comparison(readings, period)) and compared.rise() < math.log(2):
             shift = compared.shift()
         else:
             return []
         before, during = (quantity(level, subject.unit) for level in (shift.before, shift.during))
         text = f"stayed at {during}" if before == during else f"stayed near {during} (was {before})"
         if subject.unit is Unit.RATIO and shift.during > shift.before:
-            text = f"was {during} of {stretch.stop - stretch.start} sampled requests (was {before})"
+            text = f"was {during} of {period.stop - period.start} sampled requests (was {before})"
         return [self._fact(subject, shift, text)]
 
-    def _fact(self, subject: Measured, shift: TraceShift, text: str) -> Evidence:
-        namespace, examples = self.namespaces.get(subject.service), _examples(shift)
+    def _fact(self, subject: TraceMeasure, shift: TraceShift, text: str) -> Evidence:
+        namespace, examples = self.namespaces.get(subject.service), _typical_readings(shift)
         query = f"{self.source}: service={json.dumps(subject.service, ensure_ascii=False)}"
         if (found_by := examples[0].trace.query) and found_by != self.source:
             query += f", such as {found_by}"
@@ -126,7 +131,7 @@ class Facts:
             strength=round(shift.strength, 1),
             query=query,
             curve=self._curve(shift, subject.unit),
-            trace_ids=tuple(dict.fromkeys(one.trace.id for one in examples if shift.strength)),
+            trace_ids=tuple(dict.fromkeys(row.trace.id for row in examples if shift.strength)),
         )
 
     def _curve(self, shift: TraceShift, unit: Unit) -> Curve:
@@ -144,15 +149,15 @@ class Facts:
         return Curve(start=start, end=end, values=tuple(values))
 
 
-def _examples(shift: TraceShift) -> list[TraceReading]:
-    """Typical of the new level, as the slowest trace is often slow for reasons of its own."""
-    start, stop = shift.stretch
+def _typical_readings(shift: TraceShift) -> list[TraceReading]:
+    """Pick readings typical of the new level. The slowest trace is often slow for other reasons."""
+    start, stop = shift.period
     values = shift.readings.values[start:stop]
     if shift.during <= shift.before:
         typical = quantile(values)
     else:
         typical = quantile(values[values >= min(shift.during, values.max())], 0)
-    nearest = np.argsort(np.abs(values - typical), kind="stable")[:_EXAMPLES]
+    nearest = np.argsort(np.abs(values - typical), kind="stable")[:_MAX_EXAMPLES]
     return [shift.readings.rows[start + n] for n in nearest]
 
 
@@ -160,129 +165,79 @@ def _rounded(value: float) -> float:
     return float(f"{value:.4g}")
 
 
-def changed_calls(service: str, visits: Sequence[Visit], facts: Facts) -> list[Evidence]:
-    by_operation = defaultdict(list)
-    for visit in visits:
-        # A request that failed stops short, which its error already tells.
-        if visit.whole and not visit.failed:
-            by_operation[visit.operation].append(visit)
-    found = [fact for same in by_operation.values() for fact in _changes(service, same, facts)]
-    return sorted(found, key=lambda fact: -fact.strength)[:_MAX_FACTS]
+def visit_readings(visits: Sequence[Visit], value: Callable[[Visit], float | None]) -> Readings:
+    """Take one reading from each visit for which `value` is known."""
+    return Readings.of(
+        TraceReading(visit.trace, known, visit.operation)
+        for visit in visits
+        if (known := value(visit)) is not None
+    )
 
 
-def _changes(service: str, visits: list[Visit], facts: Facts) -> Iterator[Evidence]:
-    operation, targets = visits[0].operation, [_targets(visit) for visit in visits]
-    if all(made == targets[0] for made in targets):
-        return
-    tallies = [Counter(made) for made in targets]
-    for target in sorted(set().union(*targets)):
-        counts = Readings.of(
-            TraceReading(visit.trace, tally[target], operation)
-            for visit, tally in zip(visits, tallies, strict=True)
-        )
-        subject = Measured(service, Signal.CALLS, f"calls {target}", Unit.COUNT)
-        shift = level_rise(counts, facts.scope.window, floor=1.0)
-        if shift and _outlasts_streaks(shift) and shift.during >= 2 * max(1.5, shift.before):
-            before, during = (quantity(n, Unit.COUNT) for n in (shift.before, shift.during))
-            verb = f"multiplied from {before} to {during} a request"
-            repeated = subject._replace(subtype=Subtype.REPEATED_CALLS)
-            yield facts.moved(repeated, shift, f"in {operation}", verb)
-        elif shift := _turn(counts, facts, made=True):
-            where = f"in {operation}, at {quantity(shift.during, Unit.COUNT)} a request"
-            yield facts.moved(subject, shift, where, "appeared")
-        elif shift := _turn(counts, facts, made=False):
-            where = f"in {operation}, from {quantity(shift.before, Unit.COUNT)} a request"
-            yield facts.moved(subject, shift, where, "vanished")
+def own_time(service: str, visits: Sequence[Visit], facts: FactBuilder) -> list[Evidence]:
+    """Judge the time that the service spent on its requests while not waiting for a call."""
+    subject = TraceMeasure(service, Signal.OWN_TIME, "own time")
+    return judge_durations(subject, visit_readings(visits, lambda visit: visit.own_seconds), facts)
 
 
-def _targets(visit: Visit) -> list[str]:
-    return [f"to {hop.callee}" for hop in visit.hops] + [
-        f"to {call.peer} ({call.operation})" if call.peer else f"named {call.operation}"
-        for call in visit.peer_calls
-    ]
+def latency(service: str, visits: Sequence[Visit], facts: FactBuilder) -> list[Evidence]:
+    subject = TraceMeasure(service, Signal.LATENCY, "latency in traces")
+    return judge_durations(subject, visit_readings(visits, lambda visit: visit.seconds), facts)
 
 
-def _outlasts_streaks(shift: TraceShift) -> bool:
-    start, stop = shift.stretch
-    lasted = shift.readings.times[stop - 1] - shift.onset >= _MIN_SECONDS
-    goes_on = not shift.ended and stop - start >= _MIN_REQUESTS
-    return start >= _MIN_REQUESTS and bool(lasted or goes_on)
-
-
-def _turn(counts: Readings, facts: Facts, made: bool) -> TraceShift | None:
-    """From absent to usual where `made`, and else the other way."""
-    flags = replace(counts, values=((counts.values > 0) == made).astype(float))
-    if not (shift := share_rise(flags, facts.scope.window)):
-        return None
-    rare, common = (shift.before, shift.during) if made else (1 - shift.during, 1 - shift.before)
-    if rare > _ABSENT or common < _USUAL or not _outlasts_streaks(shift):
-        return None
-    start, stop = shift.stretch
-    before, during = float(counts.values[:start].mean()), float(counts.values[start:stop].mean())
-    return TraceShift(counts, shift.stretch, before, during, min(shift.strength, _ONE_CALL))
-
-
-def own_time(service: str, visits: Sequence[Visit], facts: Facts) -> list[Evidence]:
-    readings = (TraceReading(v.trace, v.own, v.operation) for v in visits if v.own is not None)
-    return judged(Measured(service, Signal.OWN_TIME, "own time"), Readings.of(readings), facts)
-
-
-def latency(service: str, visits: Sequence[Visit], facts: Facts) -> list[Evidence]:
-    readings = Readings.of(TraceReading(v.trace, v.seconds, v.operation) for v in visits)
-    return judged(Measured(service, Signal.LATENCY, "latency in traces"), readings, facts)
-
-
-def peer_time(service: str, visits: Sequence[Visit], facts: Facts) -> Iterator[Evidence]:
-    """For each call, so that more calls do not pass for slower ones."""
+def peer_time(service: str, visits: Sequence[Visit], facts: FactBuilder) -> Iterator[Evidence]:
+    """Report slow calls to untraced peers. Time is per call, so more calls do not look slower."""
     by_peer = defaultdict(list)
     for visit in visits:
         for call in visit.peer_calls:
             by_peer[call.peer].append(TraceReading(visit.trace, call.seconds, call.operation))
     for peer, readings in sorted(by_peer.items()):
         measure = f"time in a call to {peer or 'an untraced peer'}"
-        found = judged(Measured(service, Signal.PEER_TIME, measure), Readings.of(readings), facts)
-        yield from (fact for fact in found if fact.abnormal)
+        subject = TraceMeasure(service, Signal.PEER_TIME, measure)
+        judged = judge_durations(subject, Readings.of(readings), facts)
+        yield from (fact for fact in judged if fact.abnormal)
 
 
-def judged(
-    subject: Measured, readings: Readings, facts: Facts, name_parts: bool = True
+def judge_durations(
+    subject: TraceMeasure, readings: Readings, facts: FactBuilder, name_parts: bool = True
 ) -> list[Evidence]:
-    if shift := slowdown(readings, facts.scope.window):
+    """State the slowdown in the readings, or else that they stayed steady."""
+    if shift := _find_slowdown(readings, facts.scope.window):
         where = f"in {listed(shift.readings.parts, 2)}" if name_parts else ""
-        return [facts.moved(subject, shift, where)]
+        return [facts.abnormal(subject, shift, where)]
     return facts.steady(subject, readings)
 
 
-def slowdown(readings: Readings, window: Span) -> TraceShift | None:
-    """Its readings are those of the parts that slowed down, where these show it by themselves."""
+def _find_slowdown(readings: Readings, window: Span) -> TraceShift | None:
+    """Find a slowdown, and narrow its readings to the slow parts if these alone still show it."""
     find = partial(level_rise, window=window)
-    if not (shift := strongest(readings, find)):
+    if not (shift := strongest_shift(readings, find)):
         return None
     rises = rises_by_part(readings, shift)
     # A part that rose far less than the rest did so for another reason, or by chance.
-    bar = max(MIN_RISE, max(rises.get(part, 0) for part in shift.readings.parts) / 3)
-    slow = {part for part, rise in rises.items() if rise >= bar}
+    threshold = max(MIN_RISE, max(rises.get(part, 0) for part in shift.readings.parts) / 3)
+    slow = {part for part, rise in rises.items() if rise >= threshold}
     if slow == set(shift.readings.parts):
         return shift
     together = find(readings.only(slow))
     return together if together and together.strength >= shift.strength / 2 else shift
 
 
-def error_rate(service: str, visits: Sequence[Visit], facts: Facts) -> list[Evidence]:
-    """Wherever they began."""
-    known = (TraceReading(v.trace, v.failed, v.operation) for v in visits if v.failed is not None)
-    readings = Readings.of(known)
-    subject = Measured(service, Signal.ERRORS, "error rate in traces", Unit.RATIO)
+def error_rate(service: str, visits: Sequence[Visit], facts: FactBuilder) -> list[Evidence]:
+    """Judge the share of the service's requests that failed, wherever the failure began."""
+    readings = visit_readings(visits, lambda visit: visit.failed)
+    subject = TraceMeasure(service, Signal.ERRORS, "error rate in traces", Unit.RATIO)
     shift = share_rise(readings, facts.scope.window)
-    return [facts.moved(subject, shift)] if shift else facts.steady(subject, readings)
+    return [facts.abnormal(subject, shift)] if shift else facts.steady(subject, readings)
 
 
-def first_failures(service: str, visits: Sequence[Visit], facts: Facts) -> list[Evidence]:
+def originating_errors(service: str, visits: Sequence[Visit], facts: FactBuilder) -> list[Evidence]:
+    """Report a rise in requests that failed although no service that they called did."""
     known = [visit for visit in visits if visit.failed is not None]
-    readings = Readings.of(TraceReading(v.trace, v.began_failing, v.operation) for v in known)
-    subject = Measured(service, Signal.ERRORS, "rate of errors that begin in it", Unit.RATIO)
-    if not (shift := strongest(readings, partial(share_rise, window=facts.scope.window))):
-        return facts.doubted(subject, readings)
+    readings = visit_readings(known, lambda visit: visit.began_failing)
+    subject = TraceMeasure(service, Signal.ERRORS, "rate of errors that begin in it", Unit.RATIO)
+    if not (shift := strongest_shift(readings, partial(share_rise, window=facts.scope.window))):
+        return facts.tentative(subject, readings)
     parts = set(shift.readings.parts)
     failed = [
         visit
@@ -295,26 +250,7 @@ def first_failures(service: str, visits: Sequence[Visit], facts: Facts) -> list[
     for call, count in calls.most_common(1):
         if count > len(failed) / 2:
             where += f", mostly on a failed call {call}"
-    return [facts.moved(subject, shift, where)]
-
-
-def unanswered_calls(visits: Sequence[Visit], facts: Facts) -> Iterator[Evidence]:
-    """A service that is down has no spans, so only its callers' spans show it."""
-    by_callee = defaultdict(list)
-    for visit in visits:
-        for hop in visit.hops:
-            lost = hop.failed and not hop.answered
-            by_callee[hop.callee].append(TraceReading(visit.trace, lost, visit.service))
-    for callee, calls in sorted(by_callee.items()):
-        measure = "rate of unanswered calls"
-        subject = Measured(callee, Signal.ERRORS, measure, Unit.RATIO, Subtype.UNANSWERED_CALLS)
-        readings = Readings.of(calls)
-        if shift := strongest(readings, partial(share_rise, window=facts.scope.window)):
-            rows = shift.readings.rows[shift.stretch.start : shift.stretch.stop]
-            callers = listed(sorted({row.part for row in rows if row.value}), 2)
-            yield facts.moved(subject, shift, f"from {callers}; they failed and it left no span")
-        else:
-            yield from facts.doubted(subject, readings)
+    return [facts.abnormal(subject, shift, where)]
 
 
 def _failed_calls(visit: Visit) -> list[str]:
@@ -325,62 +261,146 @@ def _failed_calls(visit: Visit) -> list[str]:
     return sorted(calls)
 
 
-Edges = dict[Call, list[TraceReading]]
+def unanswered_calls(visits: Sequence[Visit], facts: FactBuilder) -> Iterator[Evidence]:
+    """Report failed calls that left no span in the callee, as happens when it is down."""
+    by_callee = defaultdict(list)
+    for visit in visits:
+        for hop in visit.hops:
+            lost = hop.failed and not hop.answered
+            by_callee[hop.callee].append(TraceReading(visit.trace, lost, visit.service))
+    for callee, calls in sorted(by_callee.items()):
+        measure = "rate of unanswered calls"
+        subject = TraceMeasure(callee, Signal.ERRORS, measure, Unit.RATIO, Subtype.UNANSWERED_CALLS)
+        readings = Readings.of(calls)
+        if shift := strongest_shift(readings, partial(share_rise, window=facts.scope.window)):
+            rows = shift.readings.rows[shift.period.start : shift.period.stop]
+            callers = listed(sorted({row.part for row in rows if row.value}), 2)
+            yield facts.abnormal(subject, shift, f"from {callers}; they failed and it left no span")
+        else:
+            yield from facts.tentative(subject, readings)
+
+
+def changed_calls(service: str, visits: Sequence[Visit], facts: FactBuilder) -> list[Evidence]:
+    """Report the calls that appeared, vanished or multiplied in the service's requests."""
+    by_operation = defaultdict(list)
+    for visit in visits:
+        # A failed request makes fewer calls, and is already reported as an error.
+        if visit.complete and not visit.failed:
+            by_operation[visit.operation].append(visit)
+    groups = by_operation.values()
+    changes = [fact for group in groups for fact in _call_changes(service, group, facts)]
+    return sorted(changes, key=lambda fact: -fact.strength)[:_MAX_CALL_FACTS]
+
+
+def _call_changes(service: str, visits: list[Visit], facts: FactBuilder) -> Iterator[Evidence]:
+    operation, targets = visits[0].operation, [_call_targets(visit) for visit in visits]
+    if all(called == targets[0] for called in targets):
+        return
+    tallies = [Counter(called) for called in targets]
+    for target in sorted(set().union(*targets)):
+        counts = Readings.of(
+            TraceReading(visit.trace, tally[target], operation)
+            for visit, tally in zip(visits, tallies, strict=True)
+        )
+        subject = TraceMeasure(service, Signal.CALLS, f"calls {target}", Unit.COUNT)
+        shift = level_rise(counts, facts.scope.window, floor=1.0)
+        if shift and _outlasts_streaks(shift) and shift.during >= 2 * max(1.5, shift.before):
+            before, during = (quantity(n, Unit.COUNT) for n in (shift.before, shift.during))
+            verb = f"multiplied from {before} to {during} a request"
+            repeated = subject._replace(subtype=Subtype.REPEATED_CALLS)
+            yield facts.abnormal(repeated, shift, f"in {operation}", verb)
+        elif shift := _presence_shift(counts, facts, appeared=True):
+            where = f"in {operation}, at {quantity(shift.during, Unit.COUNT)} a request"
+            yield facts.abnormal(subject, shift, where, "appeared")
+        elif shift := _presence_shift(counts, facts, appeared=False):
+            where = f"in {operation}, from {quantity(shift.before, Unit.COUNT)} a request"
+            yield facts.abnormal(subject, shift, where, "vanished")
+
+
+def _call_targets(visit: Visit) -> list[str]:
+    return [f"to {hop.callee}" for hop in visit.hops] + [
+        f"to {call.peer} ({call.operation})" if call.peer else f"named {call.operation}"
+        for call in visit.peer_calls
+    ]
+
+
+def _outlasts_streaks(shift: TraceShift) -> bool:
+    start, stop = shift.period
+    lasted = shift.readings.times[stop - 1] - shift.onset >= _MIN_CHANGE_SECONDS
+    goes_on = not shift.ended and stop - start >= _MIN_CHANGE_REQUESTS
+    return start >= _MIN_CHANGE_REQUESTS and bool(lasted or goes_on)
+
+
+def _presence_shift(counts: Readings, facts: FactBuilder, appeared: bool) -> TraceShift | None:
+    """Find a call going from absent to usual if `appeared`, or else from usual to absent."""
+    flags = replace(counts, values=((counts.values > 0) == appeared).astype(float))
+    if not (shift := share_rise(flags, facts.scope.window)):
+        return None
+    low, high = (shift.before, shift.during) if appeared else (1 - shift.during, 1 - shift.before)
+    if low > _MAX_ABSENT_SHARE or high < _MIN_USUAL_SHARE or not _outlasts_streaks(shift):
+        return None
+    start, stop = shift.period
+    before, during = float(counts.values[:start].mean()), float(counts.values[start:stop].mean())
+    return TraceShift(counts, shift.period, before, during, min(shift.strength, _MAX_CALL_STRENGTH))
 
 
 class _NetworkCandidate(NamedTuple):
-    """How well one service would account for some slow edges."""
+    """How well a network problem at one service would explain the slow edges."""
 
-    fit: tuple[int, int]
+    fit: tuple[int, int]  # slow edges less steady ones in the same direction; slow inbound edges
     slow: list[Call]
     shift: TraceShift
 
 
-def network(visits: Sequence[Visit], facts: Facts) -> Iterator[Evidence]:
-    edges, window = _edges(visits), facts.scope.window
+def network_time(visits: Sequence[Visit], facts: FactBuilder) -> Iterator[Evidence]:
+    """Judge the network time of calls, and blame slow edges on the service that they share."""
+    edges, window = _edge_readings(visits), facts.scope.window
     services = sorted({service for edge in edges for service in edge})
-    claims = {name: claim for name in services if (claim := _claim(name, edges, window))}
-    while claims:
-        service = max(claims, key=lambda name: claims[name].fit)
-        _, slow, shift = claims.pop(service)
-        where = f"on {listed([_name(edge) for edge in slow], 3)}"
-        yield facts.moved(Measured(service, Signal.NETWORK, _MEASURE), shift, where)
+    scored = ((name, _network_candidate(name, edges, window)) for name in services)
+    candidates = {name: candidate for name, candidate in scored if candidate}
+    while candidates:
+        service = max(candidates, key=lambda name: candidates[name].fit)
+        _, slow, shift = candidates.pop(service)
+        where = f"on {listed([_edge_name(edge) for edge in slow], 3)}"
+        yield facts.abnormal(TraceMeasure(service, Signal.NETWORK, _NETWORK_MEASURE), shift, where)
         services.remove(service)
         edges = {edge: readings for edge, readings in edges.items() if edge not in slow}
-        for name in sorted({name for edge in slow for name in edge} & claims.keys()):
-            del claims[name]
-            if claim := _claim(name, edges, window):
-                claims[name] = claim
+        for name in sorted({name for edge in slow for name in edge} & candidates.keys()):
+            del candidates[name]
+            if candidate := _network_candidate(name, edges, window):
+                candidates[name] = candidate
     for service in services:
-        inbound = (one for edge in edges if edge.callee == service for one in edges[edge])
-        yield from facts.steady(Measured(service, Signal.NETWORK, _MEASURE), Readings.of(inbound))
+        inbound = (reading for edge in edges if edge.callee == service for reading in edges[edge])
+        subject = TraceMeasure(service, Signal.NETWORK, _NETWORK_MEASURE)
+        yield from facts.steady(subject, Readings.of(inbound))
 
 
-def _edges(visits: Sequence[Visit]) -> Edges:
+def _edge_readings(visits: Sequence[Visit]) -> _Edges:
     edges = defaultdict(list)
     for visit in visits:
         for hop in visit.hops:
-            if hop.gap is not None and hop.callee != visit.service:
+            if hop.network_seconds is not None and hop.callee != visit.service:
                 edge = Call(visit.service, hop.callee)
-                edges[edge].append(TraceReading(visit.trace, hop.gap, _name(edge), hop.operation))
+                name, seconds = _edge_name(edge), hop.network_seconds
+                edges[edge].append(TraceReading(visit.trace, seconds, name, hop.operation))
     return edges
 
 
-def _name(edge: Call) -> str:
+def _edge_name(edge: Call) -> str:
     return f"{edge.caller} → {edge.callee}"
 
 
-def _claim(service: str, edges: Edges, window: Span) -> _NetworkCandidate | None:
-    """Slow edges speak for it, and calm ones in that direction against. In a tie, the callee."""
-    own = {_name(edge): edge for edge in edges if service in edge}
-    readings = Readings.of(one for edge in own.values() for one in edges[edge])
-    if not (shift := slowdown(readings, window)):
+def _network_candidate(service: str, edges: _Edges, window: Span) -> _NetworkCandidate | None:
+    """Score `service` as the cause of its slow edges. In a tie, the callee wins."""
+    by_name = {_edge_name(edge): edge for edge in edges if service in edge}
+    readings = Readings.of(reading for edge in by_name.values() for reading in edges[edge])
+    if not (shift := _find_slowdown(readings, window)):
         return None
     rises = rises_by_part(readings, shift)
-    slow = [own[name] for name in shift.readings.parts if rises.get(name, 0) >= MIN_RISE]
+    slow = [by_name[name] for name in shift.readings.parts if rises.get(name, 0) >= MIN_RISE]
     if not slow:
         return None
-    inward = [edge.callee == service for edge in slow]
-    calm = [own[name] for name, rise in rises.items() if rise < MIN_RISE]
-    against = sum((edge.callee == service) in inward for edge in calm)
-    return _NetworkCandidate((len(slow) - against, sum(inward)), slow, shift)
+    inbound = [edge.callee == service for edge in slow]
+    steady = [by_name[name] for name, rise in rises.items() if rise < MIN_RISE]
+    against = sum((edge.callee == service) in inbound for edge in steady)
+    return _NetworkCandidate((len(slow) - against, sum(inbound)), slow, shift)

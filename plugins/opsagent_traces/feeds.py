@@ -1,4 +1,4 @@
-"""Where traces come from. A reader is imported only when it is used."""
+"""Creates the feeds for Jaeger, Tempo and files. Each reader is imported only when it is used."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -14,11 +14,11 @@ if TYPE_CHECKING:
     from opsagent.plugin import DataFile
 
 COLUMNS = ("trace_id", "span_id", "parent_id", "service", "operation", "start", "duration_seconds")
-_FIRST_KEY = r'\s*(?:\[\s*)?\{\s*"'
+_OPEN = r'\s*(?:\[\s*)?\{\s*"'  # the start of a JSON document, up to its first key
 # Tempo's second API wraps its answer in "trace", and Jaeger's third in "result".
-_OTLP = _FIRST_KEY + r'(?:(?:trace|result)"\s*:\s*\{\s*")?resource_?[sS]pans"\s*:'
-_TEMPO = _FIRST_KEY + r'batches"\s*:\s*\[\s*\{\s*"(?:resource|(?:scope|instrumentation\w+)Spans)"'
-_JAEGER = _FIRST_KEY + r'(?:data|total|limit|offset|errors|traceID|spans|processes|warnings)"\s*:'
+_OTLP_START = _OPEN + r'(?:(?:trace|result)"\s*:\s*\{\s*")?resource_?[sS]pans"\s*:'
+_TEMPO_START = _OPEN + r'batches"\s*:\s*\[\s*\{\s*"(?:resource|(?:scope|instrumentation\w+)Spans)"'
+_JAEGER_START = _OPEN + r'(?:data|total|limit|offset|errors|traceID|spans|processes|warnings)"\s*:'
 _JAEGER_KEYS = ("spans", "spanID", "operationName", "startTime", "duration")
 _JAEGER_EMPTY = r'\s*\{\s*"data"\s*:\s*(?:\[\s*\]|null)\s*(?:,[^{}]*"errors"[^{}]*)?\}\s*$'
 
@@ -32,14 +32,14 @@ class SpanFormat(Enum):
 
 
 def format_of(file: "DataFile") -> SpanFormat | None:
-    """Log lines carry trace and span ids too, so those alone prove nothing."""
+    """Detect the format from the file's start. Ids are not enough, as log lines have them too."""
     opening = file.opening
     if not opening.lstrip().startswith(("{", "[")):
-        named = "duration" in opening.lower()
-        return SpanFormat.TABLE if named and file.has_columns(*COLUMNS) else None
-    if re.match(_OTLP, opening) or re.match(_TEMPO, opening):
+        has_duration = "duration" in opening.lower()
+        return SpanFormat.TABLE if has_duration and file.has_columns(*COLUMNS) else None
+    if re.match(_OTLP_START, opening) or re.match(_TEMPO_START, opening):
         return SpanFormat.OTLP
-    if re.match(_JAEGER, opening) and (
+    if re.match(_JAEGER_START, opening) and (
         all(re.search(rf'"{key}"\s*:', opening) for key in _JAEGER_KEYS)
         or re.match(_JAEGER_EMPTY, opening)
     ):
@@ -48,14 +48,15 @@ def format_of(file: "DataFile") -> SpanFormat | None:
 
 
 def live_feeds(setup: Setup) -> list[Feed[Trace]]:
-    """One for each tenant, which needs no federation and lets one fail alone."""
+    """Return a feed for each server and tenant, so no federation is needed and each fails alone."""
     feeds: list[Feed[Trace]] = []
     if (jaeger := setup.settings("jaeger", ServerSettings)).url:
         from opsagent_traces.servers import JaegerFeed
 
         for tenant in jaeger.tenants or ("",):
-            own = {"x-tenant": SecretStr(tenant)} if tenant else {}  # Jaeger's name for it
-            server = jaeger.model_copy(update={"tenant": tenant, "headers": own | jaeger.headers})
+            header = {"x-tenant": SecretStr(tenant)} if tenant else {}
+            update = {"tenant": tenant, "headers": header | jaeger.headers}
+            server = jaeger.model_copy(update=update)
             feeds.append(JaegerFeed(setup.json_api("Jaeger", server), tenant))
     if (tempo := setup.settings("tempo", ServerSettings)).url:
         from opsagent_traces.servers import TempoFeed
@@ -66,12 +67,12 @@ def live_feeds(setup: Setup) -> list[Feed[Trace]]:
     return feeds
 
 
-def reads(file: "DataFile") -> bool:
+def is_span_file(file: "DataFile") -> bool:
     return format_of(file) is not None
 
 
 def file_feeds(files: Sequence["DataFile"]) -> list[Feed[Trace]]:
-    """One feed for all, since a trace's spans may lie in several files."""
+    """Return one feed for all the files, since a trace's spans may lie in several."""
     if not files:
         return []
     from opsagent_traces.files import FileFeed
@@ -79,7 +80,7 @@ def file_feeds(files: Sequence["DataFile"]) -> list[Feed[Trace]]:
     return [FileFeed(files)]
 
 
-def check(feeds: Sequence[Feed[Trace]], scope: Scope, context: Context) -> Iterable[Check]:
+def check_feeds(feeds: Sequence[Feed[Trace]], scope: Scope, context: Context) -> Iterable[Check]:
     from opsagent_traces.servers import check_feed
 
-    return [found for feed in feeds for found in check_feed(feed, scope, context)]
+    return [check for feed in feeds for check in check_feed(feed, scope, context)]

@@ -10,15 +10,23 @@ from typing import Any, NamedTuple
 from zlib import crc32
 
 from opsagent.plugin import Context, counted, one_line
-from opsagent_traces.model import MISSING, ROOT, SpanKind, Trace, TraceSpan
+from opsagent_traces.model import (
+    ENTRY_KINDS,
+    MISSING,
+    OUTBOUND_KINDS,
+    ROOT,
+    SpanKind,
+    Trace,
+    TraceSpan,
+)
 
 _HEX = re.compile(r"[0-9a-fA-F]{1,32}")
 _BASE64 = re.compile(r"[\w+/-]{11}=?|[\w+/-]{22}(?:==)?", re.ASCII)
 
-# What taking apart JSON of another shape raises.
-MISSHAPEN = (AttributeError, IndexError, KeyError, OverflowError, TypeError, ValueError)
-UNNAMED = "unknown_service"  # OpenTelemetry's name for a service that gave none
-_EARLIEST, _LATEST = 1e8, 1e10  # Unix seconds; anything else is a clock that was never set
+# The errors that reading JSON of an unexpected shape can raise.
+MALFORMED_ERRORS = (AttributeError, IndexError, KeyError, OverflowError, TypeError, ValueError)
+_UNNAMED_SERVICE = "unknown_service"  # OpenTelemetry's name for a service that gave none
+_MIN_TIMESTAMP, _MAX_TIMESTAMP = 1e8, 1e10  # outside these, the clock was never set
 _MAX_NAME_LENGTH = 200  # some operations are whole SQL statements
 _KINDS = {kind.value: kind for kind in SpanKind} | {
     "1": SpanKind.INTERNAL,
@@ -27,17 +35,17 @@ _KINDS = {kind.value: kind for kind in SpanKind} | {
     "4": SpanKind.PRODUCER,
     "5": SpanKind.CONSUMER,
 }
-_HOSTS = ("server.address", "net.peer.name", "peer.hostname")
-_SYSTEMS = ("db.system.name", "db.system", "db.type", "messaging.system")
-_DATABASES = ("db.namespace", "db.name", "db.instance")
-_HTTP_STATUS = ("http.response.status_code", "http.status_code")
+_HOST_TAGS = ("server.address", "net.peer.name", "peer.hostname")
+_SYSTEM_TAGS = ("db.system.name", "db.system", "db.type", "messaging.system")
+_DATABASE_TAGS = ("db.namespace", "db.name", "db.instance")
+_HTTP_STATUS_TAGS = ("http.response.status_code", "http.status_code")
 
-LISTS = ("resourceSpans", "resource_spans", "batches")
-_WRAPPERS = ("trace", "result")
-_SCOPES = (
+OTLP_LIST_KEYS = ("resourceSpans", "resource_spans", "batches")
+_OTLP_WRAPPER_KEYS = ("trace", "result")
+_OTLP_SCOPE_KEYS = (
     "scopeSpans", "scope_spans", "instrumentationLibrarySpans", "instrumentation_library_spans"
 )  # fmt: skip
-_OTHER_SIGNALS = ("resourceLogs", "resourceMetrics")  # a collector may write all to one file
+_OTLP_OTHER_KEYS = ("resourceLogs", "resourceMetrics")  # a collector may write all to one file
 _CAMEL_CASE = {
     "trace_id": "traceId",
     "span_id": "spanId",
@@ -46,38 +54,17 @@ _CAMEL_CASE = {
     "end_time_unix_nano": "endTimeUnixNano",
 }
 
-MAX_SPANS = 2_000  # of one trace
-MAX_SPANS_A_READ = 100_000
+MAX_SPANS_PER_TRACE = 2_000
+MAX_SPANS_PER_READ = 100_000
 # No request takes a day. Such a duration is an end before the start, read as unsigned.
-_MAX_LENGTH = 86_400
-_CALLING = (SpanKind.CLIENT, SpanKind.PRODUCER)
+_MAX_SPAN_SECONDS = 86_400
 
-
-def canonical(written: object) -> str:
-    """16 or 32 hex digits, as Jaeger prints them. Empty for none, which is also spelled 0."""
-    text = str(written) if isinstance(written, (str, int)) else ""
-    if not _HEX.fullmatch(text):
-        if not _BASE64.fullmatch(text):
-            return text
-        text = b64decode(text + "==", altchars=b"-_").hex()
-    digits = text.lstrip("0").lower()
-    return digits and digits.zfill(16 if len(digits) <= 16 else 32)
-
-
-def is_hex(text: str) -> bool:
-    return bool(_HEX.fullmatch(text))
-
-
-def lot(text: str) -> float:
-    """From 0 to 1, as if drawn at random, but the same in every run."""
-    # The multiplication scatters ids that count up, which a checksum alone leaves in a pattern.
-    return crc32(text.encode(errors="replace")) * 0x9E3779B1 % 2**32 / 2**32
-
-
-Tags = Mapping[str, Any]
+_Tags = Mapping[str, Any]
 
 
 class RawSpan(NamedTuple):
+    """A span as it was read from any format, before it is linked to its parent."""
+
     trace: str
     id: str
     parent: str  # empty for none
@@ -96,177 +83,106 @@ class SpanBatch(NamedTuple):
     problems: list[str]  # one for each span that could not be read
 
 
-def problem_of(error: Exception) -> str:
-    if isinstance(error, KeyError):
-        return f"a span has no {one_line(str(error.args[0]), 40)}"
-    return one_line(str(error), 100) if isinstance(error, ValueError) else "this is not a span"
-
-
-def name_of(value: object) -> str:
-    """Shared between spans, as there are few names and many spans."""
-    if isinstance(value, str):
-        return intern(value[:_MAX_NAME_LENGTH])
-    return str(value).removesuffix(".0") if isinstance(value, (int, float)) else ""
-
-
-def required(found: str, what: str) -> str:
-    if not found:
-        raise ValueError(f"a span has no {what}")
-    return found
-
-
-def instant(seconds: float) -> float:
-    if not _EARLIEST <= seconds < _LATEST:
-        raise ValueError("a span's start is not a date and time")
-    return seconds
-
-
-def kind_of(value: object) -> SpanKind:
-    """From a name in any case, or OTLP's name or number."""
-    name = name_of(value).strip().lower().removeprefix("span_kind_")
-    return _KINDS.get(name, SpanKind.UNKNOWN)
-
-
-def is_error(status: object) -> bool:
-    """Of an OpenTelemetry status code, by name or number."""
-    return name_of(status).upper() in ("2", "ERROR", "STATUS_CODE_ERROR")
-
-
-def has_failed(tags: Tags, kind: SpanKind, status: object = None) -> bool:
-    code = _first(tags, _HTTP_STATUS)
-    if code.startswith("4") and kind is SpanKind.SERVER:  # the caller's mistake
-        return False
-    # Zipkin's error tag holds a message, which may be empty.
-    flagged = "error" in tags and name_of(tags["error"]).lower() not in ("false", "0")
-    return flagged or code.startswith("5") or is_error(status or tags.get("otel.status_code"))
-
-
-def peer_of(tags: Tags, kind: SpanKind) -> str:
-    """A name where there is one, as addresses change from pod to pod."""
-    if kind in (SpanKind.SERVER, SpanKind.CONSUMER) or not tags:
-        return ""
-    if named := _first(tags, ("peer.service", "service.peer.name")):
-        return named
-    system, database = _first(tags, _SYSTEMS), _first(tags, _DATABASES)
-    if system or database:
-        return name_of("/".join(filter(None, (system, database))))
-    return _first(tags, _HOSTS) if kind in (SpanKind.CLIENT, SpanKind.PRODUCER) else ""
-
-
-def namespace_of(*tag_sets: Tags) -> str:
-    for tags in tag_sets:
-        if "k8s.namespace.name" in tags:
-            return name_of(tags["k8s.namespace.name"])
-    return ""
-
-
-def _first(tags: Tags, keys: tuple[str, ...]) -> str:
-    for key in keys:
-        if value := tags.get(key):
-            return name_of(value)
-    return ""
-
-
-def read_trace(trace: Any) -> SpanBatch:
-    """Raises one of `MISSHAPEN` where it is no trace at all."""
-    processes = {key: _process(one) for key, one in (trace.get("processes") or {}).items()}
+def read_jaeger(trace: Any) -> SpanBatch:
+    """Read one trace in Jaeger's JSON. Raise one of `MALFORMED_ERRORS` if it is not a trace."""
+    processes = {key: _jaeger_process(raw) for key, raw in (trace.get("processes") or {}).items()}
     batch = SpanBatch([], [])
     for span in trace["spans"] or ():
         try:
-            batch.spans.append(_jaeger_span(span, canonical(trace.get("traceID")), processes))
-        except MISSHAPEN as error:
-            batch.problems.append(problem_of(error))
+            batch.spans.append(_jaeger_span(span, canonical_id(trace.get("traceID")), processes))
+        except MALFORMED_ERRORS as error:
+            batch.problems.append(_describe_problem(error))
     return batch
 
 
-def _jaeger_span(span: Any, trace_id: str, processes: dict[str, tuple[str, Tags]]) -> RawSpan:
-    trace_id = trace_id or required(canonical(span["traceID"]), "traceID")
-    own = span.get("process")
-    service, resource = _process(own) if own else processes[span["processID"]]
-    tags = _tags(span)
+def _jaeger_span(span: Any, trace_id: str, processes: dict[str, tuple[str, _Tags]]) -> RawSpan:
+    trace_id = trace_id or required(canonical_id(span["traceID"]), "traceID")
+    process = span.get("process")
+    service, resource = _jaeger_process(process) if process else processes[span["processID"]]
+    tags = _jaeger_tags(span)
     kind = kind_of(tags.get("span.kind"))
     failed, peer = has_failed(tags, kind), peer_of(tags, kind)
-    parent, awaited = _parent(span, trace_id)
-    if not awaited and kind not in (SpanKind.CLIENT, SpanKind.PRODUCER):
+    parent, awaited = _jaeger_parent(span, trace_id)
+    if not awaited and kind not in OUTBOUND_KINDS:
         kind = SpanKind.CONSUMER  # as OpenTelemetry marks work that its parent does not wait for
     return RawSpan(
         trace_id,
-        required(canonical(span["spanID"]), "spanID"),
+        required(canonical_id(span["spanID"]), "spanID"),
         parent,
         service,
         name_of(span.get("operationName")),
-        instant(float(span["startTime"]) / 1e6),
+        _checked_start(float(span["startTime"]) / 1e6),
         float(span["duration"]) / 1e6,
         failed,
         kind,
         peer,
-        namespace_of(resource, tags),
+        _namespace_of(resource, tags),
     )
 
 
-def _parent(span: Any, trace_id: str) -> tuple[str, bool]:
-    """And whether it waits for the span. A reference to another trace is only a link."""
+def _jaeger_parent(span: Any, trace_id: str) -> tuple[str, bool]:
+    """Return the parent's id, and whether it waits for the span. Ignore links to other traces."""
     followed = ""
     for reference in span.get("references") or ():
         named = reference.get("traceID", trace_id)
-        if named == trace_id or canonical(named) == trace_id:
+        if named == trace_id or canonical_id(named) == trace_id:
             if reference.get("refType") != "FOLLOWS_FROM":
-                return canonical(reference["spanID"]), True
-            followed = followed or canonical(reference["spanID"])
-    parent = canonical(span.get("parentSpanID"))
+                return canonical_id(reference["spanID"]), True
+            followed = followed or canonical_id(reference["spanID"])
+    parent = canonical_id(span.get("parentSpanID"))
     return parent or followed, bool(parent or not followed)
 
 
-def _process(process: Any) -> tuple[str, Tags]:
-    return name_of(process.get("serviceName")) or UNNAMED, _tags(process)
+def _jaeger_process(process: Any) -> tuple[str, _Tags]:
+    return name_of(process.get("serviceName")) or _UNNAMED_SERVICE, _jaeger_tags(process)
 
 
-def _tags(owner: Any) -> Tags:
+def _jaeger_tags(owner: Any) -> _Tags:
     return {tag["key"]: tag.get("value") for tag in owner.get("tags") or ()}
 
 
-def read_spans(value: Any) -> SpanBatch:
-    """Of a document or of one resource. Raises one of `MISSHAPEN` where it is neither."""
+def read_otlp(value: Any) -> SpanBatch:
+    """Read an OTLP document or resource. Raise one of `MALFORMED_ERRORS` if it is neither."""
     batch = SpanBatch([], [])
-    for resource in _resources(value):
-        tags = _attributes(resource.get("resource") or {})
-        service = name_of(tags.get("service.name")) or UNNAMED
-        for scope in next(filter(None, map(resource.get, _SCOPES)), ()):
+    for resource in _otlp_resources(value):
+        tags = _otlp_attributes(resource.get("resource") or {})
+        service = name_of(tags.get("service.name")) or _UNNAMED_SERVICE
+        for scope in next(filter(None, map(resource.get, _OTLP_SCOPE_KEYS)), ()):
             for span in scope.get("spans") or ():
                 try:
                     batch.spans.append(_otlp_span(span, service, tags))
-                except MISSHAPEN as error:
-                    batch.problems.append(problem_of(error))
+                except MALFORMED_ERRORS as error:
+                    batch.problems.append(_describe_problem(error))
     return batch
 
 
-def _resources(value: Any) -> Any:
-    value = next((value[key] for key in _WRAPPERS if key in value), value)
+def _otlp_resources(value: Any) -> Any:
+    value = next((value[key] for key in _OTLP_WRAPPER_KEYS if key in value), value)
     keys = value.keys()
-    if "resource" in keys or not keys.isdisjoint(_SCOPES):
+    if "resource" in keys or not keys.isdisjoint(_OTLP_SCOPE_KEYS):
         return [value]
-    if keys and keys.isdisjoint(LISTS + _OTHER_SIGNALS):
+    if keys and keys.isdisjoint(OTLP_LIST_KEYS + _OTLP_OTHER_KEYS):
         raise TypeError
-    return next(filter(None, map(value.get, LISTS)), ())
+    return next(filter(None, map(value.get, OTLP_LIST_KEYS)), ())
 
 
-def _otlp_span(span: Any, service: str, resource: Tags) -> RawSpan:
+def _otlp_span(span: Any, service: str, resource: _Tags) -> RawSpan:
     if "span_id" in span:
         span = {_CAMEL_CASE.get(key, key): value for key, value in span.items()}
-    tags, kind = _attributes(span), kind_of(span.get("kind"))
+    tags, kind = _otlp_attributes(span), kind_of(span.get("kind"))
     start = _nanoseconds(span["startTimeUnixNano"])
     return RawSpan(
-        required(canonical(span["traceId"]), "traceId"),
-        required(canonical(span["spanId"]), "spanId"),
-        canonical(span.get("parentSpanId")),
+        required(canonical_id(span["traceId"]), "traceId"),
+        required(canonical_id(span["spanId"]), "spanId"),
+        canonical_id(span.get("parentSpanId")),
         service,
         name_of(span.get("name")),
-        instant(start / 10**9),
+        _checked_start(start / 10**9),
         (_nanoseconds(span.get("endTimeUnixNano") or 0) - start) / 10**9,
         has_failed(tags, kind, (span.get("status") or {}).get("code")),
         kind,
         peer_of(tags, kind),
-        namespace_of(resource, tags),
+        _namespace_of(resource, tags),
     )
 
 
@@ -277,8 +193,8 @@ def _nanoseconds(value: Any) -> int:
         return int(float(value))
 
 
-def _attributes(owner: Any) -> Tags:
-    """A value is an object with one field, which is named for its type."""
+def _otlp_attributes(owner: Any) -> _Tags:
+    """Flatten the attributes. Each value is an object with one field, named for its type."""
     return {
         attribute.get("key"): value
         for attribute in owner.get("attributes") or ()
@@ -287,9 +203,10 @@ def _attributes(owner: Any) -> Tags:
 
 
 def assemble(spans: Sequence[RawSpan], query: str) -> Trace:
-    kept = sorted(trimmed(spans), key=attrgetter("start"))
-    parents = _parents(kept)
-    _break_circles(parents)
+    """Link one trace's spans into a `Trace`, repairing duplicates, cycles and bad durations."""
+    kept = sorted(trim_spans(spans), key=attrgetter("start"))
+    parents = _parent_positions(kept)
+    _break_cycles(parents)
     time = kept[0].start
     built = tuple(
         TraceSpan(
@@ -304,45 +221,51 @@ def assemble(spans: Sequence[RawSpan], query: str) -> Trace:
     )
 
 
-def trimmed(spans: Sequence[RawSpan]) -> list[RawSpan]:
-    """Without repeats. Of too many, the failed and the longest, among which are the parents."""
+def trim_spans(spans: Sequence[RawSpan]) -> list[RawSpan]:
+    """Drop duplicates. Of too many spans, keep the failed and the longest, and so the parents."""
     distinct = {(span.id, span.service, span.kind): span for span in spans}.values()
-    if len(distinct) <= MAX_SPANS:
+    if len(distinct) <= MAX_SPANS_PER_TRACE:
         return list(distinct)
-    failed = nlargest(MAX_SPANS // 2, (span for span in distinct if span.failed), key=length)
+    failed = nlargest(
+        MAX_SPANS_PER_TRACE // 2, (span for span in distinct if span.failed), key=valid_seconds
+    )
     chosen = set(failed)
     others = (span for span in distinct if span not in chosen)
-    return failed + nlargest(MAX_SPANS - len(failed), others, key=length)
+    return failed + nlargest(MAX_SPANS_PER_TRACE - len(failed), others, key=valid_seconds)
 
 
-def length(span: RawSpan) -> float:
-    return span.seconds if 0 <= span.seconds < _MAX_LENGTH else 0.0
+def valid_seconds(span: RawSpan) -> float:
+    """Return the span's duration, or 0 if that is impossible."""
+    return span.seconds if 0 <= span.seconds < _MAX_SPAN_SECONDS else 0.0
 
 
-def bounded(traces: Sequence[Trace], source: str, context: Context) -> list[Trace]:
-    """Oldest first, and no more than can be analysed and recorded."""
-    kept, room = [], MAX_SPANS_A_READ
-    for trace in sorted(traces, key=lambda trace: lot(trace.id[::-1])):  # a fresh draw
+def limit_traces(traces: Sequence[Trace], source: str, context: Context) -> list[Trace]:
+    """Keep no more spans than can be analysed and recorded, and return the traces oldest first."""
+    kept, room = [], MAX_SPANS_PER_READ
+    # Reversing the id makes this order independent of the one that chose the sample.
+    for trace in sorted(traces, key=lambda trace: stable_random(trace.id[::-1])):
         if (room := room - len(trace.spans)) < 0:
             context.note_gap(f"The traces of {source} are large, so fewer were sampled.")
             break
         kept.append(trace)
-    if cut := sum(len(trace.spans) == MAX_SPANS for trace in kept):
+    if cut := sum(len(trace.spans) == MAX_SPANS_PER_TRACE for trace in kept):
         context.note_gap(
-            f"In {counted(cut, 'trace')} of {source}, only the {MAX_SPANS:,} longest or failed "
-            "spans were read."
+            f"In {counted(cut, 'trace')} of {source}, only the {MAX_SPANS_PER_TRACE:,} longest "
+            "or failed spans were read."
         )
     return sorted(kept, key=attrgetter("time", "id"))
 
 
-def _parents(spans: Sequence[RawSpan]) -> list[int]:
-    """In Zipkin's model, both sides of a call have the same id and the same parent."""
+def _parent_positions(spans: Sequence[RawSpan]) -> list[int]:
+    """Find each span's parent. In Zipkin's model, both sides of a call share an id and a parent."""
     holders: dict[str, list[int]] = {}
     for position, span in enumerate(spans):
         holders.setdefault(span.id, []).append(position)
     for sharing in holders.values():
         if len(sharing) > 1:  # the caller first
-            sharing.sort(key=lambda n: (spans[n].kind not in _CALLING, -length(spans[n])))
+            sharing.sort(
+                key=lambda n: (spans[n].kind not in OUTBOUND_KINDS, -valid_seconds(spans[n]))
+            )
     parents = []
     for position, span in enumerate(spans):
         if (caller := holders[span.id][0]) != position:
@@ -357,7 +280,7 @@ def _parents(spans: Sequence[RawSpan]) -> list[int]:
     return parents
 
 
-def _break_circles(parents: list[int]) -> None:
+def _break_cycles(parents: list[int]) -> None:
     reached_from = [-1] * len(parents)
     for first in range(len(parents)):
         path, at = [], first
@@ -370,11 +293,104 @@ def _break_circles(parents: list[int]) -> None:
 
 
 def _durations(spans: Sequence[RawSpan], parents: Sequence[int]) -> list[float]:
-    """A span with an impossible duration lasts until its last child ends."""
-    seconds = list(map(length, spans))
+    """Return the spans' durations. An impossible one lasts until the span's last child ends."""
+    seconds = list(map(valid_seconds, spans))
     for position in reversed(range(len(spans))):
         parent = parents[position]
-        if parent >= 0 and not 0 <= spans[parent].seconds < _MAX_LENGTH:
+        if parent >= 0 and not 0 <= spans[parent].seconds < _MAX_SPAN_SECONDS:
             until = spans[position].start + seconds[position] - spans[parent].start
-            seconds[parent] = max(seconds[parent], min(until, _MAX_LENGTH))
+            seconds[parent] = max(seconds[parent], min(until, _MAX_SPAN_SECONDS))
     return seconds
+
+
+def canonical_id(value: object) -> str:
+    """Spell an id as Jaeger does, in 16 or 32 hex digits. Return "" for a missing or zero id."""
+    text = str(value) if isinstance(value, (str, int)) else ""
+    if not _HEX.fullmatch(text):
+        if not _BASE64.fullmatch(text):
+            return text
+        text = b64decode(text + "==", altchars=b"-_").hex()
+    digits = text.lstrip("0").lower()
+    return digits and digits.zfill(16 if len(digits) <= 16 else 32)
+
+
+def is_hex(text: str) -> bool:
+    return bool(_HEX.fullmatch(text))
+
+
+def stable_random(text: str) -> float:
+    """Hash `text` to a number from 0 to 1 that looks random but is the same in every run."""
+    # The multiplication scatters ids that count up, which a checksum alone leaves in a pattern.
+    return crc32(text.encode(errors="replace")) * 0x9E3779B1 % 2**32 / 2**32
+
+
+def _describe_problem(error: Exception) -> str:
+    if isinstance(error, KeyError):
+        return f"a span has no {one_line(str(error.args[0]), 40)}"
+    return one_line(str(error), 100) if isinstance(error, ValueError) else "this is not a span"
+
+
+def name_of(value: object) -> str:
+    """Return `value` as a short string, interned because many spans share few names."""
+    if isinstance(value, str):
+        return intern(value[:_MAX_NAME_LENGTH])
+    return str(value).removesuffix(".0") if isinstance(value, (int, float)) else ""
+
+
+def required(value: str, field: str) -> str:
+    if not value:
+        raise ValueError(f"a span has no {field}")
+    return value
+
+
+def _checked_start(seconds: float) -> float:
+    if not _MIN_TIMESTAMP <= seconds < _MAX_TIMESTAMP:
+        raise ValueError("a span's start is not a date and time")
+    return seconds
+
+
+def kind_of(value: object) -> SpanKind:
+    """Parse a span kind from its name in any case, or from OTLP's name or number."""
+    name = name_of(value).strip().lower().removeprefix("span_kind_")
+    return _KINDS.get(name, SpanKind.UNKNOWN)
+
+
+def _is_error_status(status: object) -> bool:
+    """Return whether an OpenTelemetry status code, by name or number, means an error."""
+    return name_of(status).upper() in ("2", "ERROR", "STATUS_CODE_ERROR")
+
+
+def has_failed(tags: _Tags, kind: SpanKind, status: object = None) -> bool:
+    code = _first_tag(tags, _HTTP_STATUS_TAGS)
+    if code.startswith("4") and kind is SpanKind.SERVER:  # the caller's mistake
+        return False
+    # Zipkin's error tag holds a message, which may be empty.
+    flagged = "error" in tags and name_of(tags["error"]).lower() not in ("false", "0")
+    status = status or tags.get("otel.status_code")
+    return flagged or code.startswith("5") or _is_error_status(status)
+
+
+def peer_of(tags: _Tags, kind: SpanKind) -> str:
+    """Return what the span calls. A name is preferred, as addresses change from pod to pod."""
+    if kind in ENTRY_KINDS or not tags:
+        return ""
+    if named := _first_tag(tags, ("peer.service", "service.peer.name")):
+        return named
+    system, database = _first_tag(tags, _SYSTEM_TAGS), _first_tag(tags, _DATABASE_TAGS)
+    if system or database:
+        return name_of("/".join(filter(None, (system, database))))
+    return _first_tag(tags, _HOST_TAGS) if kind in OUTBOUND_KINDS else ""
+
+
+def _namespace_of(*tag_sets: _Tags) -> str:
+    for tags in tag_sets:
+        if "k8s.namespace.name" in tags:
+            return name_of(tags["k8s.namespace.name"])
+    return ""
+
+
+def _first_tag(tags: _Tags, keys: tuple[str, ...]) -> str:
+    for key in keys:
+        if value := tags.get(key):
+            return name_of(value)
+    return ""

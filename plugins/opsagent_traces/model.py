@@ -1,4 +1,4 @@
-"""A trace, as every reader gives it and as recordings keep it."""
+"""The trace record that every feed returns and recordings store."""
 
 from collections.abc import Mapping
 from enum import StrEnum
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from opsagent.plugin import Record
 
-ROOT, MISSING = -1, -2  # in place of a parent's position
+ROOT, MISSING = -1, -2  # special values of `TraceSpan.parent`
 
 
 class SpanKind(StrEnum):
@@ -18,29 +18,33 @@ class SpanKind(StrEnum):
     INTERNAL = "internal"
 
 
+ENTRY_KINDS = (SpanKind.SERVER, SpanKind.CONSUMER)
+OUTBOUND_KINDS = (SpanKind.CLIENT, SpanKind.PRODUCER)
+
+
 class TraceSpan(NamedTuple):
     service: str
     operation: str
-    parent: int  # its position in the trace; ROOT, or MISSING where the parent was not kept
+    parent: int  # the parent's index in `Trace.spans`, or ROOT, or MISSING if it was not kept
     offset: float  # seconds after the trace's time, by the service's own clock
     seconds: float
     failed: bool | None = None  # None where the format does not say
     kind: SpanKind = SpanKind.UNKNOWN
-    peer: str = ""  # of a client span: the database or service that it names
+    peer: str = ""  # the database or service that a client span calls
 
 
 class Trace(Record):
-    """Its time is that of its earliest span. Following parents never leads in a circle."""
+    """A trace, dated by its earliest span. The spans' parent links never form a cycle."""
 
     id: str
     spans: tuple[TraceSpan, ...]
-    namespaces: dict[str, str] = {}  # by service, where its spans say
+    namespaces: dict[str, str] = {}  # by service, if its spans name one
 
     def involves(self, service: str) -> bool:
         return any(span.service == service for span in self.spans)
 
     def fits(self, options: Mapping[str, str]) -> bool:
-        """The options are `id`, `failed` (any value) and `slower_than` (seconds)."""
+        """Return whether it meets the options `id`, `failed` (any value) and `slower_than` (s)."""
         return (
             options.get("id", self.id) == self.id
             and ("failed" not in options or any(span.failed for span in self.spans))

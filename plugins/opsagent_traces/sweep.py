@@ -1,9 +1,10 @@
-"""The sweep and the tools of trace-agent."""
+"""Samples traces, runs trace-agent's sweep on them, and defines its tools for the model."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 
 from pydantic import BaseModel, Field
 
@@ -32,33 +33,37 @@ from opsagent.plugin import (
     quantity,
 )
 from opsagent_traces.evidence import (
-    Facts,
-    Measured,
+    FactBuilder,
+    TraceMeasure,
     changed_calls,
     error_rate,
-    first_failures,
-    judged,
+    judge_durations,
     latency,
-    network,
+    network_time,
+    originating_errors,
     own_time,
     peer_time,
     unanswered_calls,
+    visit_readings,
 )
 from opsagent_traces.model import Trace
-from opsagent_traces.shifts import Readings, TraceReading
 from opsagent_traces.visits import Visit, visits_in
 
-_IN_BASELINE, _IN_WINDOW, _AROUND_FOCUS = 100, 250, 150
+_MAX_BASELINE_TRACES, _MAX_WINDOW_TRACES, _MAX_FOCUS_TRACES = 100, 250, 150
 _FOCUS_SECONDS = 300
 
-# A service fell silent where, at its earlier share of the traces, this many would have shown it.
-_MISSED_TRACES, _SILENT_SECONDS = 10, 300
+# A service fell silent if, going by its earlier share, it is missing from this many later traces.
+_MIN_MISSED_TRACES, _MIN_SILENT_SECONDS = 10, 300
 
-_SEARCHED, _MAX_TRACES, _MAX_VISITS, _MAX_OPERATIONS = 40, 5, 12, 6
+# Limits of the tools.
+_MAX_SEARCHED_TRACES, _MAX_LISTED_TRACES = 40, 5
+_MAX_LISTED_VISITS, _MAX_OPERATIONS = 12, 6
 
 
 @dataclass(frozen=True, slots=True)
 class Sampler:
+    """Reads a bounded number of traces, chosen by time alone so that rates stay unbiased."""
+
     feeds: Sequence[Feed[Trace]]
     scope: Scope
     context: Context
@@ -68,26 +73,26 @@ class Sampler:
         return " and ".join(feed.name for feed in self.feeds)
 
     def sample(self, services: tuple[str, ...] = ()) -> list[Trace]:
-        """Empty where the window has none."""
+        """Sample the window, the baseline and the focus. Return nothing if the window is empty."""
         scope = self.scope
-        if not (traces := self.read(Wanted(scope.window, services, _IN_WINDOW))):
+        if not (traces := self.read(Wanted(scope.window, services, _MAX_WINDOW_TRACES))):
             return []
-        more = {}
+        extra_reads = {}
         if scope.baseline_start < scope.start:
             baseline = Span(scope.baseline_start, scope.start)
-            more["before the window"] = Wanted(baseline, services, _IN_BASELINE)
+            extra_reads["before the window"] = Wanted(baseline, services, _MAX_BASELINE_TRACES)
         # A sample that is far from full already holds all that there is.
-        if scope.focus and len(traces) > _IN_WINDOW / 2:
+        if scope.focus and len(traces) > _MAX_WINDOW_TRACES / 2:
             near = Span(scope.focus - _FOCUS_SECONDS, scope.focus + _FOCUS_SECONDS)
             if 0 < (near := near.within(scope.window)).seconds < scope.window.seconds:
-                more["near the time asked about"] = Wanted(near, services, _AROUND_FOCUS)
-        for when, wanted in more.items():
+                extra_reads["near the time asked about"] = Wanted(near, services, _MAX_FOCUS_TRACES)
+        for when, wanted in extra_reads.items():
             read = partial(self.read, wanted)
             traces += attempt(f"read the traces {when}", read, self.context) or []
-        return _distinct(traces)
+        return _deduplicate(traces)
 
     def read(self, wanted: Wanted, context: Context | None = None) -> list[Trace]:
-        """Fails only where every feed does."""
+        """Read from every feed. Raise only if all of them fail."""
         context, errors = context or self.context, []
         traces: list[Trace] = []
         for feed in self.feeds:
@@ -99,31 +104,34 @@ class Sampler:
             raise errors[0]
         for failure in errors:
             context.note_gap(f"Could not read some of the traces: {failure}", partial=True)
-        return _distinct(traces)
+        return _deduplicate(traces)
 
 
-def _distinct(traces: list[Trace]) -> list[Trace]:
-    """Of two copies, the one with more spans."""
-    fullest = {trace.id: trace for trace in sorted(traces, key=lambda one: len(one.spans))}
-    return sorted((one for one in fullest.values() if one.spans), key=lambda one: one.time)
+def _deduplicate(traces: list[Trace]) -> list[Trace]:
+    """Keep the copy of each trace that has the most spans, and sort by time."""
+    fullest = {trace.id: trace for trace in sorted(traces, key=lambda trace: len(trace.spans))}
+    return sorted((trace for trace in fullest.values() if trace.spans), key=attrgetter("time"))
 
 
-def overview(sampler: Sampler, vital_signs: bool) -> Finding:
-    """With `vital_signs`, also what metrics would tell better: latency and error rates."""
+def sweep(sampler: Sampler, vital_signs: bool) -> Finding:
+    """Judge every service in a sample. `vital_signs` adds latency and error rates.
+
+    Metrics measure those two better, so they are wanted only when there are no metrics.
+    """
     if not (traces := sampler.sample()):
         gap = Gap(text=f"There are no traces in the window in {sampler.source}.")
         return Finding(gaps=(gap,), has_data=False)
-    facts, visits = facts_about(traces, sampler), visits_in(traces)
+    facts, visits = _fact_builder(traces, sampler), visits_in(traces)
     by_service = defaultdict(list)
     for visit in visits:
         by_service[visit.service].append(visit)
-    evidence = [*network(visits, facts), *unanswered_calls(visits, facts)]
-    for service, own in sorted(by_service.items()):
+    evidence = [*network_time(visits, facts), *unanswered_calls(visits, facts)]
+    for service, served in sorted(by_service.items()):
         sampler.context.deadline.check()
-        evidence += of_service(service, own, facts, vital_signs)
+        evidence += _service_facts(service, served, facts, vital_signs)
     evidence.sort(key=lambda fact: (-fact.strength, fact.service))
-    gaps = list(_gaps(traces, sampler.scope, bool(evidence)))
-    if silent := [name for name, own in sorted(by_service.items()) if _fell_silent(own, traces)]:
+    gaps = list(_sample_gaps(traces, sampler.scope, bool(evidence)))
+    if silent := [name for name in sorted(by_service) if _fell_silent(by_service[name], traces)]:
         evidence = [fact for fact in evidence if fact.abnormal or fact.service not in silent]
         clock = sampler.scope.clock
         since = [f"{name} after {clock(by_service[name][-1].trace.time)}" for name in silent]
@@ -131,22 +139,22 @@ def overview(sampler: Sampler, vital_signs: bool) -> Finding:
     return Finding(evidence=tuple(evidence), calls=_calls(visits), gaps=tuple(gaps))
 
 
-def facts_about(traces: Sequence[Trace], sampler: Sampler) -> Facts:
-    """A service that runs in several namespaces is given none."""
+def _fact_builder(traces: Sequence[Trace], sampler: Sampler) -> FactBuilder:
+    """Make a builder that labels each service with its namespace, if it has only one."""
     seen = defaultdict(set)
     for trace in traces:
         for service, namespace in trace.namespaces.items():
             seen[service].add(namespace)
     namespaces = {service: min(names) for service, names in seen.items() if len(names) == 1}
-    return Facts(sampler.scope, sampler.source, namespaces)
+    return FactBuilder(sampler.scope, sampler.source, namespaces)
 
 
-def of_service(
-    service: str, visits: Sequence[Visit], facts: Facts, vital_signs: bool
+def _service_facts(
+    service: str, visits: Sequence[Visit], facts: FactBuilder, vital_signs: bool
 ) -> Iterator[Evidence]:
     yield from own_time(service, visits, facts)
     yield from peer_time(service, visits, facts)
-    yield from (failing := first_failures(service, visits, facts))
+    yield from (failing := originating_errors(service, visits, facts))
     yield from changed_calls(service, visits, facts)
     if vital_signs:
         yield from latency(service, visits, facts)
@@ -155,11 +163,11 @@ def of_service(
 
 
 def _fell_silent(visits: Sequence[Visit], traces: Sequence[Trace]) -> bool:
-    """Its earlier requests then do not show that it is well."""
+    """Return whether a service's spans stopped. Its earlier ones then do not prove it healthy."""
     last = visits[-1].trace.time
     later = sum(trace.time > last for trace in traces)
     share = len({visit.trace.id for visit in visits}) / (len(traces) - later)
-    return later * share >= _MISSED_TRACES and traces[-1].time - last >= _SILENT_SECONDS
+    return later * share >= _MIN_MISSED_TRACES and traces[-1].time - last >= _MIN_SILENT_SECONDS
 
 
 def _calls(visits: Sequence[Visit]) -> tuple[Call, ...]:
@@ -168,28 +176,28 @@ def _calls(visits: Sequence[Visit]) -> tuple[Call, ...]:
     return tuple(Call(*edge) for edge in sorted(edges) if edge[1] not in ("", edge[0]))
 
 
-def _gaps(traces: Sequence[Trace], scope: Scope, judged: bool) -> Iterator[Gap]:
+def _sample_gaps(traces: Sequence[Trace], scope: Scope, has_evidence: bool) -> Iterator[Gap]:
     first, last = traces[0].time, traces[-1].time
-    if not judged:
+    if not has_evidence:
         yield Gap(text=f"Too few traces to compare: {counted(len(traces), 'trace')}.")
     elif last - max(first, scope.start) < scope.window.seconds / 2:
         covered = f"{scope.clock(first)} to {scope.clock(last)}"
         yield Gap(text=f"The traces cover only {covered}, so they show no change outside that.")
 
 
-class TraceSearchArguments(OfService):
+class _FindTracesArguments(OfService):
     failed: bool = Field(default=False, description="only requests that failed in this service")
     slower_than: float = Field(default=0, ge=0, le=86_400, description="in seconds")
 
 
-class OfTrace(BaseModel):
+class _BreakDownArguments(BaseModel):
     trace_id: str = Field(pattern=r"^[\w-]{1,64}$")
 
 
 class TraceTools:
     def __init__(self, sampler: Sampler, lead: Lead) -> None:
         self._sampler, self._lead = sampler, lead
-        self._found: dict[str, Trace] = {}
+        self._traces_by_id: dict[str, Trace] = {}
 
     def all(self) -> list[Tool]:
         compare = "Measure one service, operation by operation, on a sample of its own traces."
@@ -198,76 +206,82 @@ class TraceTools:
             Tool(
                 "find_traces",
                 "A service's slowest or failed requests.",
-                TraceSearchArguments,
+                _FindTracesArguments,
                 self._find,
             ),
-            Tool("break_down_trace", "Where one trace's time went.", OfTrace, self._break_down),
+            Tool(
+                "break_down_trace",
+                "Where one trace's time went.",
+                _BreakDownArguments,
+                self._break_down,
+            ),
         ]
 
-    def _compare(self, asked: OfService) -> ToolResult:
-        service = self._lead.service(asked.service)
+    def _compare(self, arguments: OfService) -> ToolResult:
+        service = self._lead.service(arguments.service)
         traces = self._sampler.sample((service,))
         if not (visits := self._visits_to(service, traces)):
             return ToolResult(remarks=["No trace in the window passes through it."])
-        facts, service = facts_about(traces, self._sampler), visits[0].service
-        evidence = [fact for fact in of_service(service, visits, facts, False) if fact.abnormal]
-        own = Readings.of(
-            TraceReading(v.trace, v.own, v.operation) for v in visits if v.own is not None
-        )
-        for operation in own.parts[:_MAX_OPERATIONS]:
-            subject = Measured(service, Signal.OWN_TIME, f"own time in {operation}")
-            evidence += judged(subject, own.only({operation}), facts, name_parts=False)
+        facts, service = _fact_builder(traces, self._sampler), visits[0].service
+        evidence = [fact for fact in _service_facts(service, visits, facts, False) if fact.abnormal]
+        times = visit_readings(visits, lambda visit: visit.own_seconds)
+        for operation in times.parts[:_MAX_OPERATIONS]:
+            subject = TraceMeasure(service, Signal.OWN_TIME, f"own time in {operation}")
+            evidence += judge_durations(subject, times.only({operation}), facts, name_parts=False)
         evidence.sort(key=lambda fact: -fact.strength)
         return ToolResult(evidence, [f"From {counted(len(visits), 'request')}."])
 
-    def _find(self, asked: TraceSearchArguments) -> ToolResult:
-        """Remarks alone: traces that were picked for being bad show no rate."""
-        service, scope = self._lead.service(asked.service), self._lead.scope
-        options = {"failed": "true"} if asked.failed else {}
-        if asked.slower_than:
-            options["slower_than"] = str(asked.slower_than)
-        traces = self._sampler.read(Wanted(scope.window, (service,), _SEARCHED, options))
-        self._found |= {trace.id: trace for trace in traces}
-        visits = [one for one in self._visits_to(service, traces) if one.failed or not asked.failed]
-        visits = [one for one in visits if one.seconds >= asked.slower_than]
+    def _find(self, arguments: _FindTracesArguments) -> ToolResult:
+        """List traces as remarks, not evidence: traces picked for being bad show no rate."""
+        service, scope = self._lead.service(arguments.service), self._lead.scope
+        options = {"failed": "true"} if arguments.failed else {}
+        if arguments.slower_than:
+            options["slower_than"] = str(arguments.slower_than)
+        traces = self._sampler.read(Wanted(scope.window, (service,), _MAX_SEARCHED_TRACES, options))
+        self._traces_by_id |= {trace.id: trace for trace in traces}
+        visits = self._visits_to(service, traces)
+        visits = [visit for visit in visits if visit.failed or not arguments.failed]
+        visits = [visit for visit in visits if visit.seconds >= arguments.slower_than]
         visits.sort(key=lambda visit: -visit.seconds)
         return ToolResult(
             remarks=[
-                f"{visit.trace.id} at {scope.clock(visit.trace.time)}: {_described(visit)}"
-                for visit in visits[:_MAX_TRACES]
+                f"{visit.trace.id} at {scope.clock(visit.trace.time)}: {_describe_visit(visit)}"
+                for visit in visits[:_MAX_LISTED_TRACES]
             ]
         )
 
-    def _break_down(self, asked: OfTrace) -> ToolResult:
-        wanted = Wanted(self._lead.scope.with_baseline, limit=1, options={"id": asked.trace_id})
-        known = self._found.get(asked.trace_id)
+    def _break_down(self, arguments: _BreakDownArguments) -> ToolResult:
+        wanted = Wanted(self._lead.scope.with_baseline, limit=1, options={"id": arguments.trace_id})
+        known = self._traces_by_id.get(arguments.trace_id)
         if not (traces := [known] if known else self._sampler.read(wanted)):
             raise ToolRefusedError("There is no such trace.", "Take an id from find_traces.")
         visits = sorted(visits_in(traces[:1]), key=lambda visit: -visit.seconds)
         heading = f"{counted(len(visits), 'request')}, the longest first:"
-        return ToolResult(remarks=[heading, *map(_described, visits[:_MAX_VISITS])])
+        return ToolResult(remarks=[heading, *map(_describe_visit, visits[:_MAX_LISTED_VISITS])])
 
     def _visits_to(self, service: str, traces: list[Trace]) -> list[Visit]:
-        """Spans may spell its name another way than the run does."""
+        """Return the service's visits. The spans may spell its name differently from the run."""
         names = sorted({span.service for trace in traces for span in trace.spans})
         if service not in names:
-            service = next((one for one in names if service in self._lead.names.resolve(one)), "")
+            resolve = self._lead.names.resolve
+            service = next((name for name in names if service in resolve(name)), "")
         return [visit for visit in visits_in(traces) if visit.service == service]
 
 
-def _described(visit: Visit) -> str:
-    parts = [f"{visit.service} {one_line(visit.operation, 80)} took {_time(visit.seconds)}"]
-    if visit.own is not None:
-        parts.append(f"own time {_time(visit.own)}")
-    if gaps := [(hop.gap, hop.callee) for hop in visit.hops if hop.gap]:
-        parts.append(f"network to {max(gaps)[1]} {_time(max(gaps)[0])}")
-    for peer, count in Counter(c.peer or c.operation for c in visit.peer_calls).most_common(2):
-        seconds = sum(c.seconds for c in visit.peer_calls if (c.peer or c.operation) == peer)
-        parts.append(f"{counted(count, 'call')} to {one_line(peer, 60)} {_time(seconds)}")
+def _describe_visit(visit: Visit) -> str:
+    parts = [f"{visit.service} {one_line(visit.operation, 80)} took {_duration(visit.seconds)}"]
+    if visit.own_seconds is not None:
+        parts.append(f"own time {_duration(visit.own_seconds)}")
+    if hops := [(hop.network_seconds, hop.callee) for hop in visit.hops if hop.network_seconds]:
+        parts.append(f"network to {max(hops)[1]} {_duration(max(hops)[0])}")
+    calls = [(call.peer or call.operation, call.seconds) for call in visit.peer_calls]
+    for peer, count in Counter(name for name, _ in calls).most_common(2):
+        seconds = sum(took for name, took in calls if name == peer)
+        parts.append(f"{counted(count, 'call')} to {one_line(peer, 60)} {_duration(seconds)}")
     if visit.failed:
         parts.append("the failure began here" if visit.began_failing else "failed with its callee")
     return ", ".join(parts)
 
 
-def _time(seconds: float) -> str:
+def _duration(seconds: float) -> str:
     return quantity(seconds, Unit.SECONDS)

@@ -19,8 +19,8 @@ OTLP_KINDS = {SpanKind.SERVER: 2, SpanKind.CLIENT: 3}
 
 
 @dataclass
-class Conduct:
-    """Each field is by service."""
+class Behaviour:
+    """How the system behaves for one request. Each field is by service."""
 
     own: dict = field(default_factory=dict)
     network: dict = field(default_factory=dict)  # added to every call to it or from it
@@ -32,55 +32,59 @@ class Conduct:
 
 
 def traces(faulty=None, *, usual=None, since=0, until=9e9, every=6, cover=(-4500, 1800), **style):
-    """`faulty` and `usual` are a Conduct, or draw one from a Random. Times are from the onset."""
+    """Generate traces that behave as `faulty` from `since` to `until`, and else as `usual`.
+
+    Each is a `Behaviour`, or a function that draws one from a `Random`. Times are from the onset.
+    """
     system = _System(**style)
-    found = []
+    sample = []
     for second in range(*cover, every):
-        conduct = (faulty if since <= second < until else None) or usual or Conduct()
-        system.conduct = conduct(system.chance) if callable(conduct) else conduct
+        behaviour = (faulty if since <= second < until else None) or usual or Behaviour()
+        system.behaviour = behaviour(system.rng) if callable(behaviour) else behaviour
         system.spans = []
         system.serve("web", ROOT, 0.0)
-        found.append(Trace(time=ONSET + second, id=f"{second + 10**6:032x}", spans=system.spans))
-    return found
+        sample.append(Trace(time=ONSET + second, id=f"{second + 10**6:032x}", spans=system.spans))
+    return sample
 
 
 class _System:
     def __init__(self, seed=1, noise=0.2, stalls=0.0, skew=None):
-        self.chance, self.noise, self.stalls = random.Random(seed), noise, stalls
+        self.rng, self.noise, self.stalls = random.Random(seed), noise, stalls
         self.skew = skew or {}
 
     def about(self, seconds):
-        stall = 0.05 * self.chance.paretovariate(1.2) if self.chance.random() < self.stalls else 0
-        return seconds * self.chance.lognormvariate(0, self.noise) + stall
+        stall = 0.05 * self.rng.paretovariate(1.2) if self.rng.random() < self.stalls else 0
+        return seconds * self.rng.lognormvariate(0, self.noise) + stall
 
     def serve(self, service, parent, start):
-        conduct, spans, skew = self.conduct, self.spans, self.skew.get(service, 0)
-        me, now = len(spans), start + self.about(conduct.own.get(service, 0.01))
-        failed = self.chance.random() < conduct.failing.get(service, 0)
+        behaviour, spans, skew = self.behaviour, self.spans, self.skew.get(service, 0)
+        me, now = len(spans), start + self.about(behaviour.own.get(service, 0.01))
+        failed = self.rng.random() < behaviour.failing.get(service, 0)
         spans.append(None)
-        for _ in range(conduct.queries.get(service, service == "stock")):
-            took = self.about(conduct.query_seconds.get(service, 0.002))
+        for _ in range(behaviour.queries.get(service, service == "stock")):
+            took = self.about(behaviour.query_seconds.get(service, 0.002))
             query = (me, now + skew, took, False, SpanKind.CLIENT, "postgres")
             spans.append(TraceSpan(service, "SELECT items", *query))
             now += took
         end = now
-        for callee in (CALLEES | conduct.callees).get(service, ()):  # side by side
-            gap = self.about(0.002 + sum(conduct.network.get(one, 0) for one in (service, callee)))
+        for callee in (CALLEES | behaviour.callees).get(service, ()):  # side by side
+            delay = sum(behaviour.network.get(side, 0) for side in (service, callee))
+            gap = self.about(0.002 + delay)
             client = len(spans)
             spans.append(None)
             served = self.serve(callee, client, now + gap / 2)
             call = (me, now + skew, served.seconds + gap, served.failed, SpanKind.CLIENT)
             spans[client] = TraceSpan(service, "GET", *call)
             end, failed = max(end, now + served.seconds + gap), failed or served.failed
-        name = conduct.operation.get(service, f"GET /{service}")
+        name = behaviour.operation.get(service, f"GET /{service}")
         spans[me] = TraceSpan(
             service, name, parent, start + skew, end - start, failed, SpanKind.SERVER
         )
         return spans[me]
 
 
-def sweep(found, scope=SCOPE, metrics=True, feeds=None):
-    host = Host(metrics=object() if metrics else None, feeds=feeds or [ListFeed("a list", found)])
+def sweep(sample, scope=SCOPE, metrics=True, feeds=None):
+    host = Host(metrics=object() if metrics else None, feeds=feeds or [ListFeed("a list", sample)])
     return TraceAgent(host).sweep(Assignment(None, scope, {}, Context("traces", Deadline(60))))
 
 
@@ -88,10 +92,10 @@ def abnormal(finding):
     return {(fact.service, fact.signal): fact for fact in finding.evidence if fact.abnormal}
 
 
-def write_otlp(found, folder):
-    """Gives the flags that read them."""
+def write_otlp(sample, folder):
+    """Write the traces as OTLP lines, and return the flags that read them."""
     folder.mkdir(exist_ok=True)
-    lines = (json.dumps({"resourceSpans": list(_resources(trace))}) for trace in found)
+    lines = (json.dumps({"resourceSpans": list(_resources(trace))}) for trace in sample)
     (folder / "traces.jsonl").write_text("\n".join(lines) + "\n", "utf-8")
     return "--from", folder, "--at", int(ONSET)
 

@@ -1,8 +1,8 @@
-"""Through the whole command."""
+"""trace-agent, tested through the whole command."""
 
 import pytest
 
-from tests.plugins.traces.synthetic import Conduct, traces, write_otlp
+from tests.plugins.traces.synthetic import Behaviour, traces, write_otlp
 from tests.support.scripted_model import calling, restated, sound_finding
 from tests.support.telemetry import DEMO_FLAGS, DEMO_QUESTION
 
@@ -19,12 +19,12 @@ def ask(investigate, tmp_path):
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        (Conduct(own={"api": 0.3}), ("api", "latency")),
-        (Conduct(network={"api": 0.3}), ("api", "network")),
-        (Conduct(network={"price": 0.3}), ("price", "network")),
-        (Conduct(query_seconds={"stock": 0.3}), ("stock", "latency")),
-        (Conduct(queries={"stock": 100}), ("stock", "latency")),
-        (Conduct(failing={"price": 0.4}), ("price", "errors")),
+        (Behaviour(own={"api": 0.3}), ("api", "latency")),
+        (Behaviour(network={"api": 0.3}), ("api", "network")),
+        (Behaviour(network={"price": 0.3}), ("price", "network")),
+        (Behaviour(query_seconds={"stock": 0.3}), ("stock", "latency")),
+        (Behaviour(queries={"stock": 100}), ("stock", "latency")),
+        (Behaviour(failing={"price": 0.4}), ("price", "errors")),
     ],
 )
 def test_traces_alone_find_the_cause(ask, fault, cause):
@@ -56,7 +56,7 @@ def test_a_model_finds_a_trace_and_opens_it(ask, model):
     model.script("trace-agent", search, open_the_first, sound_finding)
     model.script("summary", lambda asked: {"conclusion": restated(asked)})
 
-    ask(Conduct(failing={"price": 0.4}))
+    ask(Behaviour(failing={"price": 0.4}))
 
     found, opened = model.asked("trace-agent")[-1].results
     assert found.count("failed with its callee") == 5
@@ -70,7 +70,7 @@ def test_a_model_can_ask_for_slow_requests_alone(ask, model):
     model.script("trace-agent", *searches, sound_finding)
     model.script("summary", lambda asked: {"conclusion": restated(asked)})
 
-    ask(lambda chance: Conduct(own={"api": 5} if chance.random() < 0.3 else {}))
+    ask(lambda rng: Behaviour(own={"api": 5} if rng.random() < 0.3 else {}))
 
     slow, none = model.asked("trace-agent")[-1].results
     assert (slow.count("api GET /api took"), none.count("took")) == (5, 0)
@@ -81,8 +81,8 @@ def test_a_model_compares_operations_and_cannot_invent_a_trace(ask, model):
     model.script("trace-agent", *steps, sound_finding)
     model.script("summary", lambda asked: {"conclusion": restated(asked)})
 
-    run = ask(Conduct(own={"api": 0.3}))
+    run = ask(Behaviour(own={"api": 0.3}))
 
-    [dug] = [fact for fact in run.facts("api", "own-time") if "GET /api" in fact["measure"]]
-    assert (dug["tool"], dug["abnormal"]) == ("compare_operations", True)
+    [compared] = [fact for fact in run.facts("api", "own-time") if "GET /api" in fact["measure"]]
+    assert (compared["tool"], compared["abnormal"]) == ("compare_operations", True)
     assert "There is no such trace" in model.asked("trace-agent")[-1].results[1]

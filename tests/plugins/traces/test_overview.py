@@ -3,9 +3,9 @@
 import pytest
 
 from opsagent.plugin import Call, Feed, ListFeed, SourceError
-from tests.plugins.traces.synthetic import ONSET, SCOPE, Conduct, abnormal, sweep, traces
+from tests.plugins.traces.synthetic import ONSET, SCOPE, Behaviour, abnormal, sweep, traces
 
-SLOW_API = Conduct(own={"api": 0.3})
+SLOW_API = Behaviour(own={"api": 0.3})
 
 
 def only(finding, service, signal):
@@ -14,16 +14,16 @@ def only(finding, service, signal):
 
 
 def test_own_time_is_put_down_to_one_service_despite_skew():
-    found = traces(SLOW_API, noise=0, skew={"api": 2.0, "stock": -3.0})
+    sample = traces(SLOW_API, noise=0, skew={"api": 2.0, "stock": -3.0})
 
-    finding = sweep(found)
+    finding = sweep(sample)
 
     fact = only(finding, "api", "own-time")
     assert fact.statement == "own time rose from 10 ms to 300 ms at 12:00, in GET /api"
     assert (fact.onset, fact.ended) == (ONSET, None)
     assert fact.strength == pytest.approx(30.1)  # log(305 / 15) in spreads of 10%
     assert len(fact.trace_ids) == 3
-    assert {*fact.trace_ids} <= {trace.id for trace in found if trace.time >= ONSET}
+    assert {*fact.trace_ids} <= {trace.id for trace in sample if trace.time >= ONSET}
     assert {Call("web", "api"), Call("stock", "postgres")} <= {*finding.calls}
     normal = [(f.service, f.signal) for f in finding.evidence if not f.abnormal]
     assert len(normal) == len(set(normal)) == 8
@@ -33,9 +33,9 @@ def test_own_time_is_put_down_to_one_service_despite_skew():
 @pytest.mark.parametrize(("since", "until"), [(-800, 9e9), (1500, 9e9), (300, 900)])
 @pytest.mark.parametrize("first", [-4500, -900], ids=["baseline", "no baseline"])
 def test_the_onset_may_be_anywhere(since, until, first):
-    found = traces(SLOW_API, since=since, until=until, cover=(first, 1800))
+    sample = traces(SLOW_API, since=since, until=until, cover=(first, 1800))
 
-    fact = only(sweep(found), "api", "own-time")
+    fact = only(sweep(sample), "api", "own-time")
 
     assert fact.onset == pytest.approx(ONSET + since, abs=20)
     assert fact.ended == (pytest.approx(ONSET + until, abs=20) if until < 9e9 else None)
@@ -56,9 +56,9 @@ def test_nothing_is_said_where_there_is_nothing_to_compare():
 
 
 def mixed(reports, report_seconds=0.4):
-    def draw(chance):
-        report = Conduct(own={"api": report_seconds}, operation={"api": "GET /report"})
-        return report if chance.random() < reports else Conduct()
+    def draw(rng):
+        report = Behaviour(own={"api": report_seconds}, operation={"api": "GET /report"})
+        return report if rng.random() < reports else Behaviour()
 
     return draw
 
@@ -76,9 +76,9 @@ def test_one_rare_operation_that_slows_down_is_named():
 
 
 def test_one_slow_replica_shows_in_the_tail():
-    found = traces(lambda chance: SLOW_API if chance.random() < 0.3 else Conduct())
+    sample = traces(lambda rng: SLOW_API if rng.random() < 0.3 else Behaviour())
 
-    assert only(sweep(found), "api", "own-time").measure == "p90 own time"
+    assert only(sweep(sample), "api", "own-time").measure == "p90 own time"
 
 
 @pytest.mark.parametrize(
@@ -90,41 +90,41 @@ def test_one_slow_replica_shows_in_the_tail():
     ],
 )
 def test_a_delay_is_put_down_to_the_service_that_the_slow_edges_share(service, edges):
-    fact = only(sweep(traces(Conduct(network={service: 0.2}))), service, "network")
+    fact = only(sweep(traces(Behaviour(network={service: 0.2}))), service, "network")
 
     assert {*fact.statement.split(", on ")[1].replace(" and ", ", ").split(", ")} == edges
 
 
 def test_a_slow_database_is_named_and_is_not_own_time():
-    fact = only(sweep(traces(Conduct(query_seconds={"stock": 0.5}))), "stock", "peer-time")
+    fact = only(sweep(traces(Behaviour(query_seconds={"stock": 0.5}))), "stock", "peer-time")
 
     assert fact.statement.startswith("time in a call to postgres rose from 2 ms to ")
 
 
 def test_errors_are_reported_where_they_begin():
-    found = traces(Conduct(failing={"stock": 0.3}))
+    sample = traces(Behaviour(failing={"stock": 0.3}))
 
-    fact = only(sweep(found), "stock", "errors")
+    fact = only(sweep(sample), "stock", "errors")
 
     assert fact.during == pytest.approx(0.3, abs=0.07)
-    assert all(t.spans[0].failed for t in found if t.id in fact.trace_ids)
+    assert all(t.spans[0].failed for t in sample if t.id in fact.trace_ids)
 
 
 @pytest.mark.parametrize(
     ("fault", "service", "statement"),
     [
         (
-            Conduct(queries={"stock": 30}),
+            Behaviour(queries={"stock": 30}),
             "stock",
             "postgres (SELECT items) multiplied from 1 to 30",
         ),
         (
-            Conduct(callees={"api": ["stock"] + ["price"] * 8}),
+            Behaviour(callees={"api": ["stock"] + ["price"] * 8}),
             "api",
             "price multiplied from 1 to 8",
         ),
-        (Conduct(callees={"api": ["stock"]}), "api", "price vanished"),
-        (Conduct(callees={"auth": ["ldap"]}), "auth", "ldap appeared"),
+        (Behaviour(callees={"api": ["stock"]}), "api", "price vanished"),
+        (Behaviour(callees={"auth": ["ldap"]}), "auth", "ldap appeared"),
     ],
 )
 def test_calls_that_changed(fault, service, statement):
@@ -135,10 +135,10 @@ def test_calls_that_changed(fault, service, statement):
 
 
 def test_a_rare_call_that_a_sample_lacks_has_not_vanished():
-    def sometimes(chance):
-        return Conduct(callees={"auth": ["ldap"]} if chance.random() < 0.03 else {})
+    def sometimes(rng):
+        return Behaviour(callees={"auth": ["ldap"]} if rng.random() < 0.03 else {})
 
-    assert not abnormal(sweep(traces(Conduct(), usual=sometimes)))
+    assert not abnormal(sweep(traces(Behaviour(), usual=sometimes)))
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -148,9 +148,9 @@ def test_a_rare_call_that_a_sample_lacks_has_not_vanished():
     ids=["noisy", "heavy-tailed", "few"],
 )
 def test_no_false_alarm(style, seed):
-    def usual(chance):
-        queries = {"stock": chance.randrange(6)}
-        return Conduct(failing={"price": 0.02}, own={"auth": 0.1}, queries=queries)
+    def usual(rng):
+        queries = {"stock": rng.randrange(6)}
+        return Behaviour(failing={"price": 0.02}, own={"auth": 0.1}, queries=queries)
 
     assert not abnormal(sweep(traces(usual=usual, seed=seed, every=12, **style), metrics=False))
 
@@ -172,6 +172,6 @@ def test_a_sweep_makes_three_bounded_reads_and_survives_a_feed_that_fails():
     finding = sweep((), feeds=[Down(), Watched("a list", traces(SLOW_API))])
 
     only(finding, "api", "own-time")
-    assert [(one.limit, one.options) for one in asked] == [(250, {}), (100, {}), (150, {})]
+    assert [(wanted.limit, wanted.options) for wanted in asked] == [(250, {}), (100, {}), (150, {})]
     with pytest.raises(SourceError):
         sweep((), SCOPE, feeds=[Down()])

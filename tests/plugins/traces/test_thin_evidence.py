@@ -4,12 +4,12 @@ import pytest
 
 from opsagent.plugin import Call
 from opsagent_traces.model import ROOT, SpanKind, Trace, TraceSpan
-from tests.plugins.traces.synthetic import ONSET, Conduct, abnormal, sweep, traces, write_otlp
+from tests.plugins.traces.synthetic import ONSET, Behaviour, abnormal, sweep, traces, write_otlp
 
 
 def web_calling_stock(failed, answers, peer="stock.shop.svc"):
-    """As the arguments say from the onset, and well before it."""
-    found = []
+    """Return traces that are healthy until the onset, and then behave as the arguments say."""
+    sample = []
     for second in range(-1200, 900, 10):
         bad = failed and second >= 0
         spans = [
@@ -18,14 +18,14 @@ def web_calling_stock(failed, answers, peer="stock.shop.svc"):
         ]
         if answers or second < 0:
             spans.append(TraceSpan("stock", "GET /stock", 1, 0.006, 0.018, False, SpanKind.SERVER))
-        found.append(Trace(time=ONSET + second, id=f"{second + 10**6:032x}", spans=spans))
-    return found
+        sample.append(Trace(time=ONSET + second, id=f"{second + 10**6:032x}", spans=spans))
+    return sample
 
 
 def test_a_service_that_is_down_is_blamed_and_not_its_caller(investigate, tmp_path):
-    found = web_calling_stock(failed=True, answers=False)
+    sample = web_calling_stock(failed=True, answers=False)
 
-    run = investigate("why does web fail?", *write_otlp(found, tmp_path / "spans"))
+    run = investigate("why does web fail?", *write_otlp(sample, tmp_path / "spans"))
 
     assert (run.report["verdict"], run.cause) == ("incident", ("stock", "errors"))
     [fact] = run.facts("stock", "errors")
@@ -52,11 +52,11 @@ def test_a_call_that_fails_for_the_caller_alone_is_named(answers, peer, call):
     assert ("stock", "errors") not in moved
 
 
-@pytest.mark.parametrize("fault", [Conduct(own={"stock": 0.5}), Conduct(failing={"stock": 1})])
+@pytest.mark.parametrize("fault", [Behaviour(own={"stock": 0.5}), Behaviour(failing={"stock": 1})])
 def test_three_bad_requests_of_a_quiet_system_are_a_doubt(investigate, tmp_path, fault):
-    found = traces(fault, cover=(-1800, 270), every=90)
+    sample = traces(fault, cover=(-1800, 270), every=90)
 
-    run = investigate("what is wrong?", *write_otlp(found, tmp_path / "spans"))
+    run = investigate("what is wrong?", *write_otlp(sample, tmp_path / "spans"))
 
     assert (run.report["verdict"], run.cause[0]) == ("inconclusive", "stock")
     [doubt] = [fact for fact in run.report["evidence"] if fact["abnormal"]]
@@ -65,19 +65,19 @@ def test_three_bad_requests_of_a_quiet_system_are_a_doubt(investigate, tmp_path,
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_quiet_and_noisy_system_raises_no_doubt(seed):
-    usual = Conduct(failing={"price": 0.05})
-    found = traces(usual=usual, cover=(-1800, 270), every=90, seed=seed, noise=1.0, stalls=0.1)
+    usual = Behaviour(failing={"price": 0.05})
+    sample = traces(usual=usual, cover=(-1800, 270), every=90, seed=seed, noise=1.0, stalls=0.1)
 
-    assert not abnormal(sweep(found, metrics=False))
+    assert not abnormal(sweep(sample, metrics=False))
 
 
 def test_n_plus_one_shows_in_a_sparse_sample_once_it_has_lasted():
-    found = traces(Conduct(queries={"stock": 25}), cover=(-4500, 600), every=60)
+    sample = traces(Behaviour(queries={"stock": 25}), cover=(-4500, 600), every=60)
 
-    assert "multiplied from 1 to 25" in abnormal(sweep(found))["stock", "calls"].statement
+    assert "multiplied from 1 to 25" in abnormal(sweep(sample))["stock", "calls"].statement
 
 
 def test_a_brief_streak_of_other_calls_is_no_change():
-    found = traces(Conduct(queries={"stock": 25}), cover=(-900, 60), every=6)
+    sample = traces(Behaviour(queries={"stock": 25}), cover=(-900, 60), every=6)
 
-    assert not abnormal(sweep(found))
+    assert not abnormal(sweep(sample))

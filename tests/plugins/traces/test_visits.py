@@ -15,7 +15,7 @@ def span(service, parent, offset, seconds, kind=SpanKind.UNKNOWN, name="work"):
 
 
 def visits(*spans):
-    return {one.service: one for one in visits_in([Trace(time=0, id="1", spans=spans)])}
+    return {visit.service: visit for visit in visits_in([Trace(time=0, id="1", spans=spans)])}
 
 
 @pytest.mark.parametrize("skew", [0, -40, 40])
@@ -29,16 +29,16 @@ def test_parallel_calls_count_once_whatever_the_callees_clocks_say(skew, kind):
         span("b", 2, 2 - skew, 5),
     )["web"]
 
-    assert web.own == 3
-    assert {hop.callee: hop.gap for hop in web.hops} == {"a": 2, "b": 1}
+    assert web.own_seconds == 3
+    assert {hop.callee: hop.network_seconds for hop in web.hops} == {"a": 2, "b": 1}
 
 
 @pytest.mark.parametrize("skew", [0, -40, 40])
 def test_without_client_spans_there_is_own_time_but_no_gap(skew):
     web = visits(span("web", ROOT, 0, 10), span("a", 0, 1 + skew, 3), span("a", 0, 5 + skew, 3))
 
-    assert web["web"].own == 4
-    assert [hop.gap for hop in web["web"].hops] == [None, None]
+    assert web["web"].own_seconds == 4
+    assert [hop.network_seconds for hop in web["web"].hops] == [None, None]
 
 
 def test_a_consumer_is_not_waited_for():
@@ -49,21 +49,21 @@ def test_a_consumer_is_not_waited_for():
         span("audit", 0, 3, 5, SpanKind.CONSUMER),
     )["web"]
 
-    assert (web.own, [hop.gap for hop in web.hops]) == (9, [None, None])
+    assert (web.own_seconds, [hop.network_seconds for hop in web.hops]) == (9, [None, None])
 
 
 def test_a_callee_that_outlasts_its_caller_gives_no_gap():
     timed_out = visits(span("web", ROOT, 0, 10), span("web", 0, 1, 8, CLIENT), span("a", 1, 1, 30))
     unclear = visits(span("web", ROOT, 0, 10), span("a", 0, 1, 30))
 
-    assert (timed_out["web"].own, timed_out["web"].hops[0].gap) == (2, None)
-    assert unclear["web"].own is None
+    assert (timed_out["web"].own_seconds, timed_out["web"].hops[0].network_seconds) == (2, None)
+    assert unclear["web"].own_seconds is None
 
 
 def test_a_lost_client_span_does_not_become_own_time():
     found = visits(span("web", MISSING, 0, 10), span("a", MISSING, 1, 8))
 
-    assert (found["web"].own, found["a"].own) == (None, 8)
+    assert (found["web"].own_seconds, found["a"].own_seconds) == (None, 8)
 
 
 def test_a_query_is_known_by_its_name_where_spans_have_no_kind():
@@ -73,7 +73,7 @@ def test_a_query_is_known_by_its_name_where_spans_have_no_kind():
         span("api", 0, 7, 2, name="render"),
     )["api"]
 
-    assert (api.operation, api.own) == ("GET /orders/{id}/items", 4)
+    assert (api.operation, api.own_seconds) == ("GET /orders/{id}/items", 4)
     assert [call.operation for call in api.peer_calls] == ["SELECT orders"]
 
 
@@ -88,5 +88,5 @@ def test_own_time_lies_within_the_request_in_any_tree(data):
     ]
 
     for visit in visits_in([Trace(time=0, id="1", spans=spans)]):
-        assert visit.own is None or 0 <= visit.own <= visit.seconds
-        assert all(hop.gap is None or hop.gap >= 0 for hop in visit.hops)
+        assert visit.own_seconds is None or 0 <= visit.own_seconds <= visit.seconds
+        assert all(hop.network_seconds is None or hop.network_seconds >= 0 for hop in visit.hops)

@@ -22,8 +22,8 @@ def context(seconds=60):
     return Context("test", Deadline(seconds))
 
 
-def gaps(used):
-    return "\n".join(gap.text for gap in used.gaps)
+def gaps(read_context):
+    return "\n".join(gap.text for gap in read_context.gaps)
 
 
 def data_file(path, text):
@@ -36,7 +36,7 @@ def live(table, url, **settings):
 
 
 def request(time, caller="web", callee="api", seconds=0.5, failed=False):
-    """The callee's failure does not reach the caller."""
+    """Return the spans of one request. The callee's failure does not reach the caller."""
     trace = md5(f"{time}{caller}{callee}".encode()).hexdigest()
     a, b, c = (f"{n}{trace[:15]}" for n in "abc")
     return [
@@ -73,7 +73,7 @@ def _tags(span):
 
 
 def as_jaeger(spans):
-    return {"data": [_jaeger_trace(*one) for one in by_trace(spans).items()], "errors": None}
+    return {"data": [_jaeger_trace(*item) for item in by_trace(spans).items()], "errors": None}
 
 
 def _jaeger_trace(trace, spans):

@@ -63,5 +63,7 @@ class FakeTempo:
             {"traceID": trace.lstrip("0"), "startTimeUnixNano": str(int(spans[0].start * 10**9))}
             for trace, spans in reversed(store.items())
             if spans[0].start <= end and spans[0].start + spans[0].seconds >= start
-            if all(not one or any(fits(span) for fits in one for span in spans) for one in sets)
+            if all(
+                not terms or any(fits(span) for fits in terms for span in spans) for terms in sets
+            )
         ]

@@ -3,7 +3,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opsagent_traces import formats
-from opsagent_traces.formats import MAX_SPANS, RawSpan, assemble, canonical, read_spans, read_trace
+from opsagent_traces.formats import (
+    MAX_SPANS_PER_TRACE,
+    RawSpan,
+    assemble,
+    canonical_id,
+    read_jaeger,
+    read_otlp,
+)
 from opsagent_traces.model import MISSING, ROOT, SpanKind, Trace
 from tests.plugins.traces.readers.examples import START, as_jaeger, as_otlp, request
 
@@ -15,7 +22,7 @@ def span(name, parent, at=0, seconds=1.0, service="web", kind=SpanKind.UNKNOWN, 
 
 
 def parents(*spans):
-    return [one.parent for one in assemble(spans, "").spans]
+    return [built.parent for built in assemble(spans, "").spans]
 
 
 def test_a_lost_parent_is_not_a_root_and_a_repeat_counts_once():
@@ -39,14 +46,14 @@ def test_a_shared_id_makes_the_server_the_clients_child_despite_skew():
 def test_an_impossible_duration_lasts_until_the_last_child_ends(seconds):
     trace = assemble([span("a", "", 0, seconds), span("b", "a", 1, 2)], "")
 
-    assert [one.seconds for one in trace.spans] == [3, 2]
+    assert [built.seconds for built in trace.spans] == [3, 2]
 
 
 def test_a_huge_trace_keeps_its_root_and_its_failure():
-    many = [span(f"n{n}", "a", 1, 0.5) for n in range(3 * MAX_SPANS)]
+    many = [span(f"n{n}", "a", 1, 0.5) for n in range(3 * MAX_SPANS_PER_TRACE)]
     trace = assemble([*many, span("bad", "a", 2, 0.001, failed=True), span("a", "", 0, 9)], "")
 
-    assert len(trace.spans) == MAX_SPANS
+    assert len(trace.spans) == MAX_SPANS_PER_TRACE
     assert (trace.spans[0].operation, trace.spans[-1].operation) == ("a", "bad")
 
 
@@ -65,7 +72,7 @@ def test_any_spans_make_a_forest_that_can_be_recorded(spans):
         for _ in trace.spans:
             at = trace.spans[at].parent if at >= 0 else at
         assert at in (ROOT, MISSING)
-    assert min(one.seconds for one in trace.spans) >= 0
+    assert min(built.seconds for built in trace.spans) >= 0
     assert Trace.model_validate_json(trace.model_dump_json()) == trace
 
 
@@ -98,8 +105,8 @@ def test_a_peer_is_a_name_before_it_is_an_address():
 
 
 def test_every_spelling_of_an_id_is_the_same():
-    assert {canonical(one) for one in ("FF", "0" * 30 + "ff", "AAAAAAAAAP8=")} == {"0" * 14 + "ff"}
-    assert canonical("0" * 16) == canonical("AAAAAAAAAAA=") == canonical(None) == ""
+    assert set(map(canonical_id, ("FF", "0" * 30 + "ff", "AAAAAAAAAP8="))) == {"0" * 14 + "ff"}
+    assert canonical_id("0" * 16) == canonical_id("AAAAAAAAAAA=") == canonical_id(None) == ""
 
 
 def test_what_only_follows_is_not_awaited_and_a_link_is_no_parent():
@@ -108,9 +115,9 @@ def test_what_only_follows_is_not_awaited_and_a_link_is_no_parent():
     trace["spans"][0]["references"] = [{"refType": "FOLLOWS_FROM", "traceID": "1", "spanID": "2"}]
     trace["processes"]["p-api"]["tags"] = [{"key": "k8s.namespace.name", "value": "shop"}]
 
-    read = assemble(read_trace(trace).spans, "")
+    read = assemble(read_jaeger(trace).spans, "")
 
-    assert [(one.parent, one.kind) for one in read.spans] == [
+    assert [(built.parent, built.kind) for built in read.spans] == [
         (ROOT, SERVER), (0, CLIENT), (1, SpanKind.CONSUMER)
     ]  # fmt: skip
     assert read.namespaces == {"api": "shop"}
@@ -126,9 +133,9 @@ _JSON = st.recursive(
 @given(st.data(), _JSON)
 def test_a_damaged_field_costs_at_most_its_span(data, junk):
     [jaeger], otlp = as_jaeger(request(START))["data"], as_otlp(request(START))
-    for one in (jaeger["spans"][1], otlp["resourceSpans"][0]["scopeSpans"][0]["spans"][1]):
-        one[data.draw(st.sampled_from(sorted(one)))] = junk
+    for fields in (jaeger["spans"][1], otlp["resourceSpans"][0]["scopeSpans"][0]["spans"][1]):
+        fields[data.draw(st.sampled_from(sorted(fields)))] = junk
 
-    for spans, problems in (read_trace(jaeger), read_spans(otlp)):
+    for spans, problems in (read_jaeger(jaeger), read_otlp(otlp)):
         assert (len(spans), len(problems)) in ((3, 0), (2, 1))
         assert assemble(spans, "").spans

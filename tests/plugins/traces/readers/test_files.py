@@ -37,7 +37,7 @@ WRITERS = {
 def feed_of(tmp_path):
     def opened(*texts):
         given = [data_file(tmp_path / f"spans{n}", text) for n, text in enumerate(texts)]
-        assert all(map(feeds.reads, given))
+        assert all(map(feeds.is_span_file, given))
         [feed] = feeds.file_feeds(given)
         feed.notes = [gap.text for file in given for gap in file.notes()]
         return feed
@@ -77,7 +77,7 @@ def test_every_format_gives_the_same_trace(feed_of, name):
     ],
 )
 def test_logs_and_metrics_are_not_claimed(tmp_path, text):
-    assert not feeds.reads(data_file(tmp_path / "spans.json", text))
+    assert not feeds.is_span_file(data_file(tmp_path / "spans.json", text))
 
 
 @pytest.mark.parametrize(
@@ -159,19 +159,19 @@ def test_requests_that_come_in_turns_are_all_sampled(feed_of):
 
 
 def test_too_many_spans_leave_a_sample_of_whole_traces(feed_of, monkeypatch):
-    monkeypatch.setattr(files, "MAX_HELD", 600)
+    monkeypatch.setattr(files, "_MAX_HELD_SPANS", 600)
     feed = feed_of(as_csv(sorted(traffic(), key=lambda span: span.operation)))
 
-    traces = feed.read(Wanted(HOUR), used := context())
+    traces = feed.read(Wanted(HOUR), read_context := context())
 
     assert 100 < len(traces) <= 200
     assert {len(trace.spans) for trace in traces} == {3}
     assert {(trace.time - START) // 600 for trace in traces} == set(range(6))
-    assert "an even sample of" in gaps(used)
+    assert "an even sample of" in gaps(read_context)
 
 
 def test_one_read_gives_a_bounded_number_of_spans(feed_of, monkeypatch):
-    monkeypatch.setattr(formats, "MAX_SPANS_A_READ", 30)
+    monkeypatch.setattr(formats, "MAX_SPANS_PER_READ", 30)
 
-    assert len(feed_of(as_csv(traffic())).read(Wanted(HOUR), used := context())) == 10
-    assert "fewer were sampled" in gaps(used)
+    assert len(feed_of(as_csv(traffic())).read(Wanted(HOUR), read_context := context())) == 10
+    assert "fewer were sampled" in gaps(read_context)

@@ -72,7 +72,7 @@ def test_a_trace_arrives_whole_and_can_be_found_again(read):
         TraceSpan("rare", "work", 1, 0.25, 0.0625, False, SpanKind.SERVER),
     )
     assert trace.id.lstrip("0") in requests.get(trace.query, timeout=10).text
-    assert [one.spans for one in read(id=trace.id.upper())] == [trace.spans]
+    assert [again.spans for again in read(id=trace.id.upper())] == [trace.spans]
     assert read(id="abc123") == read(id="../services") == read("nobody") == []
 
 
@@ -87,9 +87,9 @@ def test_a_services_name_stays_text(read):
     assert [trace.id for trace in traces] == [ODD[0].trace]
 
 
-def relay(upstream, spoil):
+def relay(upstream, intercept):
     def respond(request):
-        if not spoil(request):
+        if not intercept(request):
             answer = requests.get(upstream + request.path, timeout=60)
             request.answer(answer.status_code, answer.text)
 
@@ -100,7 +100,7 @@ def relay(upstream, spoil):
 def test_one_failing_search_costs_only_its_slice(server, fault):
     searches = count()
 
-    def spoil(request):
+    def intercept(request):
         if "limit=" not in request.path or next(searches) != 8:
             return False
         if fault == "hangs":
@@ -109,24 +109,24 @@ def test_one_failing_search_costs_only_its_slice(server, fault):
             request.answer(400 if fault == "refuses" else 200, {"odd": 1})
         return True
 
-    with relay(server[1], spoil) as url:
+    with relay(server[1], intercept) as url:
         [feed] = live(server[0], url)
-        used = context(10 if fault == "hangs" else 60)
-        traces = feed.read(Wanted(HOUR, ("web",), 24), used)
+        read_context = context(10 if fault == "hangs" else 60)
+        traces = feed.read(Wanted(HOUR, ("web",), 24), read_context)
 
     assert len(traces) >= 20
-    assert [(gap.partial, gap.text[:5]) for gap in used.gaps] == [(True, "1 of ")]
+    assert [(gap.partial, gap.text[:5]) for gap in read_context.gaps] == [(True, "1 of ")]
 
 
 def test_a_server_that_refuses_every_search_is_an_error_and_is_left_alone(server):
     refused = []
 
-    def spoil(request):
+    def intercept(request):
         if "limit=" in request.path:
             refused.append(request.answer(403, "forbidden"))
         return "limit=" in request.path
 
-    with relay(server[1], spoil) as url, pytest.raises(SourceError, match=r"403.*_TOKEN"):
+    with relay(server[1], intercept) as url, pytest.raises(SourceError, match=r"403.*_TOKEN"):
         live(server[0], url)[0].read(Wanted(HOUR, ("web", "api", "rare"), 100), context())
 
     assert len(refused) <= 16
@@ -135,7 +135,7 @@ def test_a_server_that_refuses_every_search_is_an_error_and_is_left_alone(server
 def test_doctor_tells_traces_from_none_and_from_a_wrong_address(server):
     def checked(url, start):
         scope = Scope(start=start, end=start + 3600, baseline_start=start - 60, timezone="UTC")
-        [found] = feeds.check(live(server[0], url), scope, context())
+        [found] = feeds.check_feeds(live(server[0], url), scope, context())
         return found
 
     good, idle = checked(server[1], START), checked(server[1], START + 9000)
@@ -162,7 +162,7 @@ def test_a_saved_answer_of_jaeger_reads_as_the_server_does(real_jaeger, tmp_path
     [asked] = live("jaeger", real_jaeger.url)[0].read(Wanted(HOUR, ("rare",)), context())
     file = data_file(tmp_path / "saved.json", requests.get(asked.query, timeout=10).text)
 
-    assert feeds.reads(file)
+    assert feeds.is_span_file(file)
     assert feeds.file_feeds([file])[0].read(Wanted(HOUR), context())[0].spans == asked.spans
 
 
@@ -170,22 +170,23 @@ def test_hundreds_of_services_take_a_bounded_number_of_requests(tmp_path):
     busy = [span for n in range(400) for span in request(START + 9 * n, "gate", f"s{n % 20}")]
     jobs = [span for n in range(150) for span in request(START + 20 * n, f"job{n}", f"db{n}")]
     asked = []
-    with jaeger(tmp_path) as real, relay(real.url, lambda one: asked.append(one.path)) as url:
+    with jaeger(tmp_path) as real, relay(real.url, lambda http: asked.append(http.path)) as url:
         real.push(as_zipkin(busy + jobs))
-        traces = live("jaeger", url)[0].read(Wanted(HOUR, limit=200), used := context())
+        traces = live("jaeger", url)[0].read(Wanted(HOUR, limit=200), read_context := context())
 
     assert len(asked) <= 122
     assert sum(trace.involves("gate") for trace in traces) > 120
-    assert "was not searched for traces of" in gaps(used)
+    assert "was not searched for traces of" in gaps(read_context)
 
 
 def test_each_tenant_is_asked_on_its_own():
     tempo = FakeTempo({"a": request(START + 1), "b": request(START + 2, callee="other")})
     with serving(tempo.respond) as url:
         feeds = live("tempo", url, tenant="a|b")
-        found = [feed.read(Wanted(HOUR, limit=5), context()) for feed in feeds]
+        by_tenant = [feed.read(Wanted(HOUR, limit=5), context()) for feed in feeds]
 
-    assert [[trace.spans[2].service for trace in one] for one in found] == [["api"], ["other"]]
+    callees = [[trace.spans[2].service for trace in traces] for traces in by_tenant]
+    assert callees == [["api"], ["other"]]
     assert feeds[1].name.endswith("(tenant b)")
 
 
