@@ -8,26 +8,26 @@ import threading
 from queue import SimpleQueue
 from typing import BinaryIO
 
-from opsagent.evaluation.run import CaseJob, attempt
+from opsagent.evaluation.run import CaseJob, attempt_case
 
 
 def serve() -> None:
-    gc.set_threshold(100_000)  # as the command does, so that times are alike
+    gc.set_threshold(100_000)  # as the command does, so that timings are comparable
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    # What a plugin prints or reads must not touch either.
+    # Keep a plugin that prints or reads from touching the two pipes.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     sys.stdout = sys.stderr
     jobs: SimpleQueue[CaseJob] = SimpleQueue()
-    threading.Thread(target=_listen, args=(requests, jobs), daemon=True).start()
+    threading.Thread(target=_read_jobs, args=(requests, jobs), daemon=True).start()
     while True:
-        pickle.dump(attempt(jobs.get()), replies)
+        pickle.dump(attempt_case(jobs.get()), replies)
         replies.flush()
         gc.collect()
 
 
-def _listen(requests: BinaryIO, jobs: SimpleQueue[CaseJob]) -> None:
-    """The pipe closes when the command ends, however it does, and then so does this process."""
+def _read_jobs(requests: BinaryIO, jobs: SimpleQueue[CaseJob]) -> None:
+    """Queue the jobs. Exit when the pipe closes, which happens however the command ends."""
     try:
         while True:
             jobs.put(pickle.load(requests))

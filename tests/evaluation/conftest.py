@@ -16,7 +16,7 @@ def cases(tmp_path):
 
 @pytest.fixture
 def add_case(cases):
-    """Exports in which api fails, unless they are `calm`."""
+    """Return a function that writes a case in which api fails, unless it is `calm`."""
 
     def add(name, truth="api", calm=False, **label):
         (folder := cases / name).mkdir(parents=True)

@@ -169,7 +169,7 @@ def test_the_gate_counts_cases_that_are_right(evaluate, add_case, cases):
 
 
 @pytest.mark.parametrize(
-    ("words", "said"),
+    ("words", "message"),
     [
         (["."], "There is no case.json"),
         (["absent"], "Cannot read absent"),
@@ -180,11 +180,11 @@ def test_the_gate_counts_cases_that_are_right(evaluate, add_case, cases):
         ([".", "--plugin", "absent.py"], "absent.py"),
     ],
 )
-def test_wrong_usage(evaluate, words, said):
+def test_wrong_usage(evaluate, words, message):
     run = evaluate(*words)
 
     assert (run.code, run.out) == (2, "")
-    assert said in run.err
+    assert message in run.err
     assert "hunter2" not in run.err
 
 

@@ -6,7 +6,7 @@ from opsagent.app.runtime import RunOptions
 from opsagent.domain.diagnosis import Confidence, Kind, Suspect, Verdict
 from opsagent.domain.scorecard import CaseResult, Scorecard, ScoredSuspect, figures_of
 from opsagent.evaluation.cases import CaseQuestion
-from opsagent.evaluation.run import CaseJob, attempt, is_service
+from opsagent.evaluation.run import CaseJob, attempt_case, is_service
 from opsagent.render.scorecard import scorecard_text
 from tests.support.telemetry import ONSET
 
@@ -72,7 +72,7 @@ def test_what_it_is_told_of_the_time(add_case):
 
     def focus(when):
         question = CaseQuestion("what broke at 2026-02-10 11:30?", at=ONSET)
-        return attempt(CaseJob(folder, question, when, RunOptions())).report.scope.focus
+        return attempt_case(CaseJob(folder, question, when, RunOptions())).report.scope.focus
 
     assert focus("exact") == ONSET
     assert abs(focus("vague") - ONSET) in (60, 120)

@@ -38,7 +38,7 @@ def test_times(tmp_path, label):
 
 
 @pytest.mark.parametrize(
-    ("content", "said"),
+    ("content", "message"),
     [
         (b'{"fault": "cpu"}', '"root_cause_service" is missing'),
         (b'{"root_cause_service": "a",\n}', "line 2"),
@@ -48,20 +48,20 @@ def test_times(tmp_path, label):
         pytest.param(b"[" * 100_000, "not valid JSON", id="deep"),
         ({"root_cause_service": ""}, "empty"),
         ({"root_cause_service": "null"}, "without quotes"),
-        ({"root_cause_service": ["a", "b"]}, "no text"),
+        ({"root_cause_service": ["a", "b"]}, "not text"),
         ({"askAt": "2026-02-10T12:00:00Z"}, 'Did you mean "ask_at"'),
         ({"ask_at": "yesterday"}, '"ask_at" is "yesterday"'),
         ({"ask_at": "2026-02-10T12:00:00"}, "no offset"),
         ({"ask_at": "2026-02-10", "timezone": "UTC"}, "no time of day"),
         ({"onset": "2026-10-25T02:30", "timezone": "Europe/Berlin"}, "clocks changed"),
-        ({"timezone": "Mars"}, "no known zone"),
+        ({"timezone": "Mars"}, "not a known time zone"),
     ],
 )
-def test_errors_name_the_file_and_the_cause(tmp_path, content, said):
+def test_errors_name_the_file_and_the_cause(tmp_path, content, message):
     with pytest.raises(LabelError, match=r"case\.json") as raised:
         read(tmp_path, content)
 
-    assert said in str(raised.value)
+    assert message in str(raised.value)
 
 
 VALUES = st.one_of(
