@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 LINES, MAX_SECONDS, MAX_MEGABYTES = 1_000_000, 10, 300
-# At ten times the lines, against the first run: CPU time, which other work disturbs least.
+# Allowed growth at ten times the lines. Time is CPU time, which other work disturbs least.
 MAX_TIME_GROWTH, MAX_MEMORY_GROWTH = 12, 1.25
 START, SECONDS = 1_770_720_000, 7200
 SERVICES = ["checkout", *(f"service-{letter}" for letter in "abcdefghi")]
-CALM = (
+ROUTINE_LINES = (
     "GET /api/orders/{} completed with status 200 in 12 ms for customer in region eu-west",
     "cache lookup for key session:{} took 2 ms and found an entry that is still fresh",
     "published event order.updated with id {} to topic orders, partition 4",
@@ -26,17 +26,17 @@ CALM = (
 
 
 def events(lines: int) -> Iterator[tuple[float, str, str, str]]:
-    """Steady warnings in all services, and errors in checkout for the last quarter."""
-    chance = random.Random(1)
+    """Yield steady warnings in all services, and errors in checkout for the last quarter."""
+    rng = random.Random(1)
     for index in range(lines):
-        service, luck = SERVICES[index % len(SERVICES)], chance.random()
-        if service == "checkout" and index > 0.75 * lines and luck < 0.6:
+        service, draw = SERVICES[index % len(SERVICES)], rng.random()
+        if service == "checkout" and index > 0.75 * lines and draw < 0.6:
             level, text = "ERROR", "connection to payments refused for order {}"
-        elif luck < 0.03:
+        elif draw < 0.03:
             level, text = "WARN", "slow query took {} ms"
         else:
-            level, text = "INFO", CALM[index % len(CALM)]
-        yield START + index * SECONDS / lines, service, level, text.format(int(luck * 1e8))
+            level, text = "INFO", ROUTINE_LINES[index % len(ROUTINE_LINES)]
+        yield START + index * SECONDS / lines, service, level, text.format(int(draw * 1e8))
 
 
 def iso(instant: float) -> str:
@@ -78,11 +78,11 @@ def loki_answer(lines: int) -> Iterator[str]:
 
 def metrics(lines: int) -> Iterator[str]:
     yield "time,service,metric,value\n"
-    chance = random.Random(1)
+    rng = random.Random(1)
     for index in range(lines):
         step, series = divmod(index, 100)
-        hurt = series % 10 == 0 and index > 0.75 * lines
-        value = chance.gauss(2 if hurt else 0.2, 0.01)
+        faulty = series % 10 == 0 and index > 0.75 * lines
+        value = rng.gauss(2 if faulty else 0.2, 0.01)
         name = f"latency_p9{series // 10}_seconds"
         yield f"{START + step},{SERVICES[series % 10]},{name},{value:.4f}\n"
 
@@ -93,13 +93,13 @@ KINDS: dict[str, Callable[[int], Iterator[str]]] = {
 }
 
 
-class Run(NamedTuple):
+class FileRun(NamedTuple):
     seconds: float
     cpu_seconds: float
     megabytes: float
 
 
-def measure(kind: str, lines: int) -> Run:
+def measure(kind: str, lines: int) -> FileRun:
     with tempfile.TemporaryDirectory() as home:
         data, report = Path(home, "checkout.txt"), Path(home, "report.json")
         with data.open("w") as file:
@@ -111,14 +111,15 @@ def measure(kind: str, lines: int) -> Run:
         process = subprocess.Popen(command, stderr=subprocess.DEVNULL, cwd=home, env=env)
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - started
-        found = {} if status else json.loads(report.read_text())
-    if not found or found["degraded"] or [s["service"] for s in found["suspects"]] != ["checkout"]:
+        result = {} if status else json.loads(report.read_text())
+    blamed = [suspect["service"] for suspect in result.get("suspects", ())]
+    if blamed != ["checkout"] or result["degraded"]:
         sys.exit(f"{kind}: the run failed, or missed the incident")
     megabytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
-    return Run(seconds, usage.ru_utime + usage.ru_stime, megabytes)
+    return FileRun(seconds, usage.ru_utime + usage.ru_stime, megabytes)
 
 
-def shown(kind: str, lines: int, run: Run, passed: bool) -> bool:
+def print_run(kind: str, lines: int, run: FileRun, passed: bool) -> bool:
     print(
         f"{kind:12}{lines:11,} lines {run.seconds:5.1f} s (CPU {run.cpu_seconds:.1f})  "
         f"peak {run.megabytes:.0f} MB  {'ok' if passed else 'OVER BUDGET'}",
@@ -135,12 +136,12 @@ def main() -> int:
     for kind in options.only or KINDS:
         once = measure(kind, LINES)
         within = once.seconds <= MAX_SECONDS and once.megabytes <= MAX_MEGABYTES
-        missed |= not shown(kind, LINES, once, within)
+        missed |= not print_run(kind, LINES, once, within)
         if options.ten_times:
             large = measure(kind, 10 * LINES)
             linear = large.cpu_seconds <= once.cpu_seconds * MAX_TIME_GROWTH
             flat = large.megabytes <= once.megabytes * MAX_MEMORY_GROWTH
-            missed |= not shown(kind, 10 * LINES, large, linear and flat)
+            missed |= not print_run(kind, 10 * LINES, large, linear and flat)
     return int(missed)
 
 

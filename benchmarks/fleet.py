@@ -20,8 +20,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import requests
-from fleet_data import END, MOST_HOURS, START, Ask, Fleet
-from processes import Run, compile_opsagent, measure, run_opsagent
+from fleet_data import END, MAX_HOURS, START, Fleet, FleetQuestion
+from processes import ProcessRun, compile_opsagent, measure, run_opsagent
 from stack import remote_write
 from support import servers
 
@@ -30,12 +30,12 @@ SEEDS = (1, 2, 3)
 HOURS_PER_FALSE_ALARM = 60
 HEALTHY_PERCENT = 90
 FOUND_PERCENT = 90
-# Outcomes, beside the report's own verdicts.
+# Outcomes, in addition to the report's own verdicts.
 FOUND = "found"
 UNSURE = "inconclusive, right suspect"
 MISSED = "missed"
 FAILED = "no report"
-_PATIENCE_SECONDS = 300
+_TIMEOUT_SECONDS = 300
 
 
 class Urls(NamedTuple):
@@ -43,17 +43,17 @@ class Urls(NamedTuple):
     loki: str
 
 
-class Answer(NamedTuple):
-    ask: Ask
+class FleetAnswer(NamedTuple):
+    question: FleetQuestion
     verdict: str
     suspect: str | None
     summary: str
 
     @property
     def outcome(self) -> str:
-        if self.ask.service is None or self.verdict == FAILED:
+        if self.question.service is None or self.verdict == FAILED:
             return self.verdict
-        if self.suspect != self.ask.service:
+        if self.suspect != self.question.service:
             return MISSED
         return {"incident": FOUND, "inconclusive": UNSURE}.get(self.verdict, MISSED)
 
@@ -65,13 +65,13 @@ def parse_options() -> argparse.Namespace:
     add("--hours", type=int, default=20, help="healthy hours a seed (default: %(default)s)")
     add("--command", help="the opsagent executable (default: this checkout's)")
     add("--jobs", type=int, default=1, help="questions asked at a time (default: %(default)s)")
-    add("--serve", action="store_true", help="load one seed, print its URLs and asks, and wait")
+    add("--serve", action="store_true", help="load one seed, print its URLs and questions, wait")
     options = parser.parse_args()
     if options.serve and len(options.seed or ()) > 1:
         parser.error("--serve takes one seed")
     options.seed = list(dict.fromkeys(options.seed or SEEDS))
-    if not 1 <= options.hours <= MOST_HOURS:
-        parser.error(f"--hours must be from 1 to {MOST_HOURS}")
+    if not 1 <= options.hours <= MAX_HOURS:
+        parser.error(f"--hours must be from 1 to {MAX_HOURS}")
     if options.jobs < 1 or min(options.seed) < 0:
         parser.error("--jobs must be positive, and --seed not negative")
     if options.command:
@@ -109,7 +109,7 @@ def load_metrics(url: str, fleet: Fleet) -> int:
         samples += len(series) * len(service.times)
         for body in remote_write.bodies(service.times, series):
             requests.post(
-                f"{url}/api/v1/write", body, headers=remote_write.HEADERS, timeout=_PATIENCE_SECONDS
+                f"{url}/api/v1/write", body, headers=remote_write.HEADERS, timeout=_TIMEOUT_SECONDS
             ).raise_for_status()
     return samples
 
@@ -122,7 +122,7 @@ def load_logs(url: str, fleet: Fleet) -> int:
         servers.push(url, lines)
     # A Loki that dropped lines would make the fleet look calmer than it is.
     query = {"query": f'sum(count_over_time({{app=~".+"}}[{END - START}s]))', "time": str(END)}
-    answer = requests.get(f"{url}/loki/api/v1/query", query, timeout=_PATIENCE_SECONDS)
+    answer = requests.get(f"{url}/loki/api/v1/query", query, timeout=_TIMEOUT_SECONDS)
     answer.raise_for_status()
     held = sum(int(result["value"][1]) for result in answer.json()["data"]["result"])
     if held != sent:
@@ -134,7 +134,7 @@ def stamp(instant: int) -> str:
     return datetime.fromtimestamp(instant, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
-def run(command: str | None, arguments: Sequence[str]) -> Run:
+def run(command: str | None, arguments: Sequence[str]) -> ProcessRun:
     if command is None:
         return run_opsagent(arguments)
     # run_opsagent sets PYTHONPATH, which would make another installation import this checkout.
@@ -143,10 +143,10 @@ def run(command: str | None, arguments: Sequence[str]) -> Run:
         return measure([command, *arguments], home, env | {"OPSAGENT_HOME": home})
 
 
-def investigate(command: str | None, urls: Urls, ask: Ask) -> Answer:
+def investigate(command: str | None, urls: Urls, question: FleetQuestion) -> FleetAnswer:
     arguments = [
         *("investigate", QUESTION, "--prometheus", urls.prometheus, "--loki", urls.loki),
-        *("--since", "1h", "--now", stamp(ask.now), "--tz", "UTC"),
+        *("--since", "1h", "--now", stamp(question.now), "--tz", "UTC"),
         *("--no-model", "--no-save", "--format", "json"),
     ]
     done = run(command, arguments)
@@ -154,68 +154,68 @@ def investigate(command: str | None, urls: Urls, ask: Ask) -> Answer:
         report = json.loads(done.output)
     except json.JSONDecodeError:
         reason = done.errors.strip()[-300:]
-        return Answer(ask, FAILED, None, f"exit code {done.exit_code}: {reason}")
+        return FleetAnswer(question, FAILED, None, f"exit code {done.exit_code}: {reason}")
     suspect = report["suspects"][0]["service"] if report["suspects"] else None
     summary = report["summary"] + (" (degraded)" if report["degraded"] else "")
-    return Answer(ask, report["verdict"], suspect, summary)
+    return FleetAnswer(question, report["verdict"], suspect, summary)
 
 
-def asks_of(fleet: Fleet, hours: int) -> list[Ask]:
+def questions_for(fleet: Fleet, hours: int) -> list[FleetQuestion]:
     return [*fleet.healthy_hours(hours), *fleet.faulty_hours]
 
 
 def serve(fleet: Fleet, hours: int) -> None:
     with loaded(fleet) as urls, suppress(KeyboardInterrupt):
         print(f"Prometheus: {urls.prometheus}\nLoki: {urls.loki}")
-        for ask in asks_of(fleet, hours):
-            print(json.dumps(ask._asdict() | {"now": stamp(ask.now)}))
+        for question in questions_for(fleet, hours):
+            print(json.dumps(question._asdict() | {"now": stamp(question.now)}))
         signal.pause()
 
 
-def try_out(fleet: Fleet, options: argparse.Namespace) -> Iterator[Answer]:
+def run_fleet(fleet: Fleet, options: argparse.Namespace) -> Iterator[FleetAnswer]:
     with loaded(fleet) as urls, ThreadPoolExecutor(options.jobs) as pool:
-        asks = asks_of(fleet, options.hours)
-        for answer in pool.map(partial(investigate, options.command, urls), asks):
+        questions = questions_for(fleet, options.hours)
+        for answer in pool.map(partial(investigate, options.command, urls), questions):
             if answer.outcome not in ("healthy", FOUND):
                 print_miss(fleet.seed, answer)
             yield answer
 
 
-def print_miss(seed: int, answer: Answer) -> None:
-    ask = answer.ask
-    truth = f"{ask.service}, {ask.fault}" if ask.service else "healthy hour"
+def print_miss(seed: int, answer: FleetAnswer) -> None:
+    question = answer.question
+    truth = f"{question.service}, {question.fault}" if question.service else "healthy hour"
     suspect = f", first suspect {answer.suspect}" if answer.suspect else ""
-    print(f"seed {seed}, {stamp(ask.now)}, {truth}: {answer.verdict}{suspect}")
+    print(f"seed {seed}, {stamp(question.now)}, {truth}: {answer.verdict}{suspect}")
     print(f"    {answer.summary}")
 
 
-def print_counts(answers: Sequence[Answer]) -> bool:
-    """Returns whether a target was missed."""
-    calm = Counter(answer.outcome for answer in answers if answer.ask.service is None)
-    faulty = [answer for answer in answers if answer.ask.service]
+def print_counts(answers: Sequence[FleetAnswer]) -> bool:
+    """Print the outcomes and the targets. Return whether a target was missed."""
+    healthy = Counter(answer.outcome for answer in answers if answer.question.service is None)
+    faulty = [answer for answer in answers if answer.question.service]
     faults = Counter(answer.outcome for answer in faulty)
-    print(f"\n{calm.total()} healthy hours")
+    print(f"\n{healthy.total()} healthy hours")
     for outcome in ("healthy", "inconclusive", "incident"):
-        print(f"  {calm[outcome]:3} {outcome}")
+        print(f"  {healthy[outcome]:3} {outcome}")
     print(f"{faults.total()} planted faults")
     for outcome in (FOUND, UNSURE, MISSED):
         print(f"  {faults[outcome]:3} {outcome}")
     print("Found, by fault")
-    found = Counter(answer.ask.fault for answer in faulty if answer.outcome == FOUND)
-    for fault, planted in sorted(Counter(str(answer.ask.fault) for answer in faulty).items()):
+    found = Counter(answer.question.fault for answer in faulty if answer.outcome == FOUND)
+    for fault, planted in sorted(Counter(str(answer.question.fault) for answer in faulty).items()):
         print(f"  {found[fault]:3} of {planted}  {fault}")
-    most = math.ceil(calm.total() / HOURS_PER_FALSE_ALARM)
-    least = math.ceil(calm.total() * HEALTHY_PERCENT / 100)
-    enough = math.ceil(faults.total() * FOUND_PERCENT / 100)
-    failed = calm[FAILED] + faults[FAILED]
+    max_alarms = math.ceil(healthy.total() / HOURS_PER_FALSE_ALARM)
+    min_healthy = math.ceil(healthy.total() * HEALTHY_PERCENT / 100)
+    min_found = math.ceil(faults.total() * FOUND_PERCENT / 100)
+    failed = healthy[FAILED] + faults[FAILED]
     targets = {
-        f"healthy hours called incident: {calm['incident']}, at most {most}": (
-            calm["incident"] <= most
+        f"healthy hours called incident: {healthy['incident']}, at most {max_alarms}": (
+            healthy["incident"] <= max_alarms
         ),
-        f"healthy hours called healthy: {calm['healthy']}, at least {least}": (
-            calm["healthy"] >= least
+        f"healthy hours called healthy: {healthy['healthy']}, at least {min_healthy}": (
+            healthy["healthy"] >= min_healthy
         ),
-        f"planted faults found: {faults[FOUND]}, at least {enough}": faults[FOUND] >= enough,
+        f"planted faults found: {faults[FOUND]}, at least {min_found}": faults[FOUND] >= min_found,
         f"runs without a report: {failed}, at most 0": not failed,
     }
     print("Targets")
@@ -234,7 +234,7 @@ def main() -> int:
         return 0
     if not options.command:
         compile_opsagent()
-    trials = (try_out(Fleet(seed), options) for seed in options.seed)
+    trials = (run_fleet(Fleet(seed), options) for seed in options.seed)
     return int(print_counts(list(itertools.chain.from_iterable(trials))))
 
 

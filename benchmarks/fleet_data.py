@@ -1,4 +1,4 @@
-"""A hundred noisy services: two healthy days, then one fault every two hours. A seed decides all.
+"""A hundred noisy services: two healthy days, then a fault every two hours, all from one seed.
 
 The figures describe ordinary services. Do not tune them to opsagent's thresholds.
 """
@@ -14,9 +14,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from stack.metrics import Series
-from stack.world import HOUR, Floats, Size, World
+from stack.world import HOUR, Floats, Size, StackWorld
 
-Counts = NDArray[np.int64]
+Ints = NDArray[np.int64]
 
 MINUTE = 60
 DAY = 24 * HOUR
@@ -29,8 +29,8 @@ MAX_HOURS = (HEALTHY_END - FIRST_ASKED) // HOUR
 
 
 @dataclass(frozen=True)
-class Fault:
-    """Each shows in the metrics or in the logs, so that neither source covers for the other."""
+class PlantedFault:
+    """A fault that shows in only the metrics or only the logs, so that each source is tested."""
 
     name: str
     seconds: int
@@ -54,36 +54,36 @@ _PANIC = (
     "\t/src/handler.go:87 +0x1d"
 )
 _FAULTS = (
-    Fault("5% fail for 10 min", 10 * MINUTE, failing=0.05),
-    Fault("all fail for 30 s", 30, failing=1),
-    Fault("4x latency for 15 min", 15 * MINUTE, latency=4),
-    Fault("5% take 5 s for 15 min", 15 * MINUTE, stalled=0.05),
-    Fault("80% get 401 for 10 min", 10 * MINUTE, unauthorized=0.8),
-    Fault("a tenth of the traffic for 20 min", 20 * MINUTE, traffic=0.1),
-    Fault(
+    PlantedFault("5% fail for 10 min", 10 * MINUTE, failing=0.05),
+    PlantedFault("all fail for 30 s", 30, failing=1),
+    PlantedFault("4x latency for 15 min", 15 * MINUTE, latency=4),
+    PlantedFault("5% take 5 s for 15 min", 15 * MINUTE, stalled=0.05),
+    PlantedFault("80% get 401 for 10 min", 10 * MINUTE, unauthorized=0.8),
+    PlantedFault("a tenth of the traffic for 20 min", 20 * MINUTE, traffic=0.1),
+    PlantedFault(
         "new error line, 60/min for 10 min",
         10 * MINUTE,
         text="could not save record {id}: column tax_region does not exist",
         level="error",
         repeats=600,
     ),
-    Fault(
+    PlantedFault(
         "connection refused with no level, 30/min for 10 min",
         10 * MINUTE,
         text="dial tcp 10.9.0.14:5432: connect: connection refused",
         repeats=300,
     ),
-    Fault("4 panics in 10 min", 10 * MINUTE, text=_PANIC, repeats=4),
+    PlantedFault("4 panics in 10 min", 10 * MINUTE, text=_PANIC, repeats=4),
 )
 # It never ends. `seconds` is the least time for which it has lasted when the question is asked.
-_VANISHES = Fault("vanishes", 10 * MINUTE)
-_NO_FAULT = Fault("none", 0)
+_VANISHES = PlantedFault("vanishes", 10 * MINUTE)
+_NO_FAULT = PlantedFault("none", 0)
 # A calm hour lies before each hour with a fault, as its baseline.
 _FAULT_SPACING = 2 * HOUR
 END = HEALTHY_END + (len(_FAULTS) + 1) * _FAULT_SPACING
 _TIMES = np.arange(START, END + 1, SCRAPE_SECONDS, dtype=float)
 # In requests a second, at night too: even the shortest fault then hits about 150 requests.
-_ENOUGH_TRAFFIC = 5
+_MIN_VICTIM_RATE = 5
 _STALL_SECONDS = 5
 
 _CODES = ("500", "503", "400", "401", "404", "200")
@@ -126,13 +126,13 @@ _BURSTS = (
 )
 
 
-class Line(NamedTuple):
+class FleetLine(NamedTuple):
     time: float
     service: str
     text: str
 
 
-class Ask(NamedTuple):
+class FleetQuestion(NamedTuple):
     """A question about the hour before `now`. A healthy hour has no service and no fault."""
 
     now: int
@@ -140,7 +140,7 @@ class Ask(NamedTuple):
     fault: str | None = None
 
 
-class Job(NamedTuple):
+class HourlyJob(NamedTuple):
     starts: Floats
     seconds: Floats
     traffic: float
@@ -151,51 +151,51 @@ class Job(NamedTuple):
 class Fleet:
     def __init__(self, seed: int) -> None:
         self.seed = seed
-        named = World(Size(SERVICES, series=0, log_lines=0, window_hours=0), seed).services
+        named = StackWorld(Size(SERVICES, series=0, log_lines=0, window_hours=0), seed).services
         self.services = [
-            Service(each.name, [pod.instance for pod in each.pods], (seed, number))
-            for number, each in enumerate(named)
+            FleetService(service.name, [pod.instance for pod in service.pods], (seed, number))
+            for number, service in enumerate(named)
         ]
-        chance = random.Random(seed)
+        rng = random.Random(seed)
         # A service that came back would be a second change, in the next fault's baseline.
-        faults = [*chance.sample(_FAULTS, len(_FAULTS)), _VANISHES]
-        busy = [each for each in self.services if each.rate * (1 - each.swing) >= _ENOUGH_TRAFFIC]
-        victims = chance.sample(busy, len(faults))
-        self.faulty_hours: list[Ask] = []
+        faults = [*rng.sample(_FAULTS, len(_FAULTS)), _VANISHES]
+        busy = [each for each in self.services if each.rate * (1 - each.swing) >= _MIN_VICTIM_RATE]
+        victims = rng.sample(busy, len(faults))
+        self.faulty_hours: list[FleetQuestion] = []
         for number, (fault, service) in enumerate(zip(faults, victims, strict=True), 1):
             now = HEALTHY_END + number * _FAULT_SPACING
-            start = chance.randint(now - 50 * MINUTE, now - max(fault.seconds, 5 * MINUTE))
+            start = rng.randint(now - 50 * MINUTE, now - max(fault.seconds, 5 * MINUTE))
             service.fault = replace(fault, start=start)
             if fault is _VANISHES:
                 service.end = start
-            self.faulty_hours.append(Ask(now, service.name, fault.name))
+            self.faulty_hours.append(FleetQuestion(now, service.name, fault.name))
 
-    def healthy_hours(self, count: int) -> list[Ask]:
-        """One in each equal part of the two days, at any minute, so that their ends cut jobs."""
-        chance = random.Random(self.seed)
+    def healthy_hours(self, count: int) -> list[FleetQuestion]:
+        """Pick an hour in each equal part of the two days, at any minute so that some cut a job."""
+        rng = random.Random(self.seed)
         part = MAX_HOURS * 60 // count
         return [
-            Ask(FIRST_ASKED + (number * part + chance.randint(60, part)) * MINUTE)
+            FleetQuestion(FIRST_ASKED + (number * part + rng.randint(60, part)) * MINUTE)
             for number in range(count)
         ]
 
 
-class Service:
+class FleetService:
     def __init__(self, name: str, addresses: list[str], seed: tuple[int, int]) -> None:
         self.name = name
         self.fault = _NO_FAULT
         self.end = END
-        self._chance = chance = np.random.default_rng(seed)
+        self._rng = rng = np.random.default_rng(seed)
         self.rate = self._log_uniform(0.1, 200)
-        self.swing = chance.uniform(0.2, 0.6)
-        self._peak = chance.normal(14, 2) * HOUR
+        self.swing = rng.uniform(0.2, 0.6)
+        self._peak = rng.normal(14, 2) * HOUR
         self._instances = addresses[: 1 if self.rate < 1 else 2 if self.rate < 50 else 3]
-        self._layout = chance.choice(("logfmt", "json", "plain"))
+        self._layout = rng.choice(("logfmt", "json", "plain"))
         self._job = self._hourly_job()
 
     @property
     def times(self) -> Floats:
-        """When it is scraped. One that vanishes has one more sample, which marks it stale."""
+        """The scrape times. A service that vanishes has one more sample, which marks it stale."""
         return _TIMES[: np.searchsorted(_TIMES, self.end, side="right") + 1]
 
     def series(self) -> Iterator[Series]:
@@ -203,10 +203,10 @@ class Service:
         for labels, values in self._all_series():
             yield labels, values if self.end == END else np.append(values[: kept - 1], _STALE)
 
-    def lines(self) -> Iterator[Line]:
+    def lines(self) -> Iterator[FleetLine]:
         for times, level, text in self._all_lines():
             times = times[(times > START) & (times < self.end)]
-            numbers = self._chance.integers(0, 2**32, len(times))
+            numbers = self._rng.integers(0, 2**32, len(times))
             for time, number in zip(times.tolist(), numbers.tolist(), strict=True):
                 message = text.format(
                     id=f"{number:08x}",
@@ -215,21 +215,22 @@ class Service:
                     octet=number % 31,
                 )
                 for index, part in enumerate(message.split("\n")):
-                    yield Line(time + index * 1e-5, self.name, self._laid_out(time, level, part))
+                    line = self._format_line(time, level, part)
+                    yield FleetLine(time + index * 1e-5, self.name, line)
 
-    def _hourly_job(self) -> Job:
-        chance = self._chance
-        hours = np.arange(START, END, HOUR) if chance.random() < 0.25 else np.array([])
-        return Job(
-            starts=hours + chance.integers(60) * MINUTE + chance.uniform(0, 20, len(hours)),
-            seconds=chance.uniform(2, 5) * MINUTE * chance.lognormal(0, 0.2, len(hours)),
-            traffic=chance.uniform(1.5, 3),
-            latency=chance.uniform(1.3, 2.5),
-            cores=chance.uniform(0.2, 0.8),
+    def _hourly_job(self) -> HourlyJob:
+        rng = self._rng
+        hours = np.arange(START, END, HOUR) if rng.random() < 0.25 else np.array([])
+        return HourlyJob(
+            starts=hours + rng.integers(60) * MINUTE + rng.uniform(0, 20, len(hours)),
+            seconds=rng.uniform(2, 5) * MINUTE * rng.lognormal(0, 0.2, len(hours)),
+            traffic=rng.uniform(1.5, 3),
+            latency=rng.uniform(1.3, 2.5),
+            cores=rng.uniform(0.2, 0.8),
         )
 
     def _all_series(self) -> Iterator[Series]:
-        chance, job, fault = self._chance, self._job, self.fault
+        rng, job, fault = self._rng, self._job, self.fault
         working = _covered(job.starts, job.seconds)
         faulty = _covered(np.array([fault.start]), np.array([fault.seconds]))
         load = self._daily_load(_TIMES) * self._drift(0.08, 20 * MINUTE) * self._drift(0.05, MINUTE)
@@ -238,15 +239,15 @@ class Service:
         shares = self._code_shares(faulty)
         median = self._log_uniform(0.015, 0.15) * self._drift(0.08, 10 * MINUTE)
         median *= (1 + (job.latency - 1) * working) * (1 + (fault.latency - 1) * faulty)
-        shape = chance.uniform(2.5, 4)
+        shape = rng.uniform(2.5, 4)
         # Cache misses and the like: a few requests take several times as long.
-        slow_share, slow_median = chance.uniform(0.003, 0.02), median * chance.uniform(4, 8)
-        idle_cores, cpu_per_request = chance.uniform(0.005, 0.05), self._log_uniform(0.001, 0.01)
+        slow_share, slow_median = rng.uniform(0.003, 0.02), median * rng.uniform(4, 8)
+        idle_cores, cpu_per_request = rng.uniform(0.005, 0.05), self._log_uniform(0.001, 0.01)
         memory = self._log_uniform(60, 1500) * 2**20
         for instance in self._instances:
-            requests = chance.poisson(expected)
-            stalled = chance.binomial(requests, fault.stalled * faulty)
-            slow = chance.binomial(requests - stalled, slow_share)
+            requests = rng.poisson(expected)
+            stalled = rng.binomial(requests, fault.stalled * faulty)
+            slow = rng.binomial(requests - stalled, slow_share)
             parts = (
                 self._durations(requests - stalled - slow, median, shape),
                 self._durations(slow, slow_median, shape),
@@ -259,7 +260,7 @@ class Service:
                 ("http_request_duration_seconds_sum", {}, sum(seconds for _, seconds in parts)),
                 ("process_cpu_seconds_total", {}, (cpu * self._drift(0.1, MINUTE)).round(2)),
             ]
-            for code, counts in zip(_CODES, chance.multinomial(requests, shares).T, strict=True):
+            for code, counts in zip(_CODES, rng.multinomial(requests, shares).T, strict=True):
                 counters.append(("http_requests_total", {"code": code}, counts))
             for bound, counts in zip(_BUCKETS, buckets.T, strict=True):
                 counters.append(("http_request_duration_seconds_bucket", {"le": bound}, counts))
@@ -271,14 +272,14 @@ class Service:
             yield {"__name__": "up", **target}, np.ones(len(_TIMES))
 
     def _code_shares(self, faulty: Floats) -> Floats:
-        """A row for each scrape, and a column for each of _CODES."""
-        chance = self._chance
+        """Return the status codes' shares: a row for each scrape, a column for each of _CODES."""
+        rng = self._rng
         failed = self._log_uniform(0.0002, 0.002) * self._drift(0.2, 15 * MINUTE)
-        refused = chance.uniform(0.01, 0.05) * self._drift(0.15, 15 * MINUTE)
+        refused = rng.uniform(0.01, 0.05) * self._drift(0.15, 15 * MINUTE)
         shares = np.column_stack(
             [
-                np.outer(failed, chance.dirichlet([3, 1])),
-                np.outer(refused, chance.dirichlet([2, 2, 4])),
+                np.outer(failed, rng.dirichlet([3, 1])),
+                np.outer(refused, rng.dirichlet([2, 2, 4])),
                 1 - failed - refused,
             ]
         )
@@ -287,20 +288,20 @@ class Service:
             shares[:, _CODES.index(code)] += share * faulty
         return shares
 
-    def _durations(self, requests: Counts, median: Floats, shape: float) -> tuple[Counts, Floats]:
-        """Each scrape's bucket counts and total seconds. Log-logistic: the tail is a power law."""
+    def _durations(self, requests: Ints, median: Floats, shape: float) -> tuple[Ints, Floats]:
+        """Return each scrape's bucket counts and total seconds, for log-logistic durations."""
         longer = 1 / (1 + (_EDGES / median[:, None]) ** shape)
         longer[:, -1] = 0
-        counts = self._chance.multinomial(requests, -np.diff(longer))
+        counts = self._rng.multinomial(requests, -np.diff(longer))
         # Drawing each request would take minutes, so a bucket's mean is drawn around its median.
         middle = (longer[:, :-1] + longer[:, 1:]) / 2
         typical = median[:, None] * (1 / middle - 1) ** (1 / shape)
-        means = typical * self._chance.lognormal(0, 0.2 / np.sqrt(np.maximum(counts, 1)))
+        means = typical * self._rng.lognormal(0, 0.2 / np.sqrt(np.maximum(counts, 1)))
         return counts, (counts * means.clip(_EDGES[:-1], _EDGES[1:])).sum(axis=1)
 
     def _all_lines(self) -> Iterator[tuple[Floats, str, str]]:
-        """Times, level and text. Requests are not logged one by one: that would be billions."""
-        chance, job, fault = self._chance, self._job, self.fault
+        """Yield times, level and text. Logging each request would take billions of lines."""
+        rng, job, fault = self._rng, self._job, self.fault
         for level, texts, per_hour in (
             ("info", _INFO, self._log_uniform(10, 60)),
             ("warn", _WARNINGS, self._log_uniform(2, 60)),
@@ -308,33 +309,33 @@ class Service:
         ):
             # Uneven shares leave some texts so rare that an hour's baseline lacks them.
             for index, share in zip(
-                chance.permutation(len(texts))[:3], chance.dirichlet([1, 1, 1]), strict=True
+                rng.permutation(len(texts))[:3], rng.dirichlet([1, 1, 1]), strict=True
             ):
                 yield self._steady(per_hour * share), level, texts[index]
-        if chance.random() < 0.4:
-            yield self._bursts(), "error", _BURSTS[chance.integers(len(_BURSTS))]
+        if rng.random() < 0.4:
+            yield self._bursts(), "error", _BURSTS[rng.integers(len(_BURSTS))]
         yield job.starts, "info", "hourly reconciliation started, run {id}"
         for done in (0.2, 0.4, 0.6, 0.8):
             yield job.starts + done * job.seconds, "info", "reconciled {n} records"
         yield job.starts + job.seconds, "info", "hourly reconciliation finished"
-        yield fault.start + chance.uniform(0, fault.seconds, fault.repeats), fault.level, fault.text
+        yield fault.start + rng.uniform(0, fault.seconds, fault.repeats), fault.level, fault.text
 
     def _steady(self, per_hour: float) -> Floats:
         expected = per_hour * self._daily_load(_TIMES) * SCRAPE_SECONDS / HOUR
-        ends = np.repeat(_TIMES, self._chance.poisson(expected))
-        return ends - self._chance.uniform(0, SCRAPE_SECONDS, len(ends))
+        ends = np.repeat(_TIMES, self._rng.poisson(expected))
+        return ends - self._rng.uniform(0, SCRAPE_SECONDS, len(ends))
 
     def _bursts(self) -> Floats:
-        chance = self._chance
+        rng = self._rng
         gap, size = self._log_uniform(15 * MINUTE, 2 * HOUR), self._log_uniform(5, 50)
         # Twice as many as fit on average, so that they last to the end.
         count = 2 * math.ceil((END - START) / gap)
-        starts = START + chance.gamma(2, gap / 2, count).cumsum()
-        sizes = np.ceil(size * chance.lognormal(0, 0.6, count)).astype(int)
-        seconds = np.repeat(chance.uniform(5, 90, count), sizes)
-        return np.repeat(starts, sizes) + chance.uniform(0, seconds)
+        starts = START + rng.gamma(2, gap / 2, count).cumsum()
+        sizes = np.ceil(size * rng.lognormal(0, 0.6, count)).astype(int)
+        seconds = np.repeat(rng.uniform(5, 90, count), sizes)
+        return np.repeat(starts, sizes) + rng.uniform(0, seconds)
 
-    def _laid_out(self, time: float, level: str, message: str) -> str:
+    def _format_line(self, time: float, level: str, message: str) -> str:
         if not level:
             return message
         stamp = datetime.fromtimestamp(time, UTC).isoformat(timespec="milliseconds")
@@ -348,16 +349,16 @@ class Service:
         return 1 + self.swing * np.cos(2 * np.pi * (times - self._peak) / DAY)
 
     def _drift(self, spread: float, seconds: float) -> Floats:
-        """A factor near 1 for each scrape, which stays alike for about `seconds`."""
+        """Return a factor near 1 for each scrape, which stays similar for about `seconds`."""
         weights = np.exp(-np.arange(0, 5 * seconds, SCRAPE_SECONDS) / seconds)
-        noise = self._chance.normal(size=len(_TIMES) + len(weights) - 1)
+        noise = self._rng.normal(size=len(_TIMES) + len(weights) - 1)
         return np.exp(spread * np.convolve(noise, weights / np.linalg.norm(weights), "valid"))
 
     def _log_uniform(self, low: float, high: float) -> float:
-        return math.exp(self._chance.uniform(math.log(low), math.log(high)))
+        return math.exp(self._rng.uniform(math.log(low), math.log(high)))
 
 
 def _covered(starts: Floats, seconds: Floats) -> Floats:
-    """The share of the time before each scrape that lies in one of these periods."""
+    """Return the share of each scrape interval that lies in one of these periods."""
     elapsed = np.clip(_TIMES[:, None] - starts, 0, seconds).sum(axis=1)
     return np.diff(elapsed, prepend=0) / SCRAPE_SECONDS

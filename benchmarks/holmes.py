@@ -1,4 +1,4 @@
-"""HolmesGPT's floor, one question to a model that replies at once, beside the whole demo."""
+"""Compares the whole demo with HolmesGPT's best case: one question to an instant model."""
 
 import argparse
 import json
@@ -13,7 +13,7 @@ from instant_model import InstantModel
 from processes import (
     DEMO,
     ROOT,
-    Run,
+    ProcessRun,
     compile_opsagent,
     measure,
     median_seconds,
@@ -25,7 +25,7 @@ from processes import (
 MIN_RATIO = 5
 REQUIREMENT = "holmesgpt==0.45.0"
 QUESTION = DEMO[1]
-# Its to-do list, which has no start-up check.
+# HolmesGPT's to-do list, which has no start-up check.
 KEPT_TOOLSET = "core_investigation"
 LIST_TOOLSETS = """
 from holmes.plugins.toolsets import load_builtin_toolsets
@@ -35,7 +35,7 @@ PRINT_VERSION = "from importlib.metadata import version; print(version('holmesgp
 
 
 class Holmes:
-    """Confined to a scratch home and the stand-in."""
+    """Runs HolmesGPT, confined to a temporary home and the stand-in model."""
 
     def __init__(self, executable: Path, home: Path, model: InstantModel) -> None:
         self._executable, self._home, self._model = executable, home, model
@@ -64,14 +64,14 @@ class Holmes:
         return self._python(PRINT_VERSION)
 
     def switch_off_toolsets(self) -> int:
-        """Their start-up checks look for clusters, clouds and Docker. Listing runs no check."""
+        """Disable the toolsets, whose start-up checks look for clusters, clouds and Docker."""
         names = set(self._python(LIST_TOOLSETS).split()) - {KEPT_TOOLSET}
         config = self._home / ".holmes" / "config.yaml"
         config.parent.mkdir(exist_ok=True)
         config.write_text(json.dumps({"toolsets": {name: {"enabled": False} for name in names}}))
         return len(names)
 
-    def ask(self) -> Run:
+    def ask(self) -> ProcessRun:
         model = self._model
         model.prompts.clear()
         # Only the interactive mode checks for a newer version.
@@ -88,7 +88,7 @@ class Holmes:
         python = self._executable.with_name("python")
         return self._run(str(python), "-c", code).output.splitlines()[-1]
 
-    def _run(self, *command: str) -> Run:
+    def _run(self, *command: str) -> ProcessRun:
         run = measure(command, self._home, self._env)
         if self._model.strays:
             sys.exit(f"HolmesGPT asked for more than the model: {self._model.strays}")
@@ -104,7 +104,7 @@ def installed() -> Path:
     return executable
 
 
-def demo() -> Run:
+def demo() -> ProcessRun:
     run = succeeded(run_opsagent(DEMO), "The demo")
     if "connection" not in run.output.lower():
         sys.exit(f"The demo did not find its exhausted connection pool:\n{run.output}")

@@ -12,7 +12,7 @@ from support import stand_ins
 @dataclass
 class InstantModel:
     address: str = ""
-    # Random, so that it can have come from nowhere else.
+    # Random, so that finding it in the output proves that the stand-in was asked.
     answer: str = field(default_factory=lambda: f"answer-{secrets.token_hex(6)}")
     prompts: list[str] = field(default_factory=list)
     # Anything else that it was asked, as a server or as a proxy. None of it is passed on.
@@ -23,14 +23,14 @@ class InstantModel:
             self.strays.append(f"{request.command} {request.path}")
             request.answer(403, "only a stand-in")
             return
-        asked = json.loads(request.rfile.read(int(request.headers["Content-Length"])))
-        self.prompts.append(json.dumps(asked["messages"]))
+        body = json.loads(request.rfile.read(int(request.headers["Content-Length"])))
+        self.prompts.append(json.dumps(body["messages"]))
         message = {"role": "assistant", "content": self.answer}
         completion = {
             "id": "stand-in",
             "object": "chat.completion",
             "created": 0,
-            "model": asked["model"],
+            "model": body["model"],
             "choices": [{"index": 0, "message": message, "finish_reason": "stop"}],
             "usage": {"prompt_tokens": 1, "completion_tokens": 1, "total_tokens": 2},
         }
@@ -39,7 +39,7 @@ class InstantModel:
 
 @contextmanager
 def serving() -> Iterator[InstantModel]:
-    # As a proxy it is asked to CONNECT, which the tests' handler would refuse unseen.
+    # As a proxy it is asked to CONNECT, which the tests' handler would refuse without a record.
     stand_ins.Request.do_CONNECT = stand_ins.Request.do_GET
     model = InstantModel()
     with stand_ins.serving(model.respond) as model.address:

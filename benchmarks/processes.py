@@ -16,7 +16,7 @@ OPSAGENT = str(Path(sysconfig.get_path("scripts"), "opsagent"))
 DEMO = ["investigate", "why was order-service slow last night at 22:00?", "--demo"]
 
 
-class Run(NamedTuple):
+class ProcessRun(NamedTuple):
     seconds: float
     megabytes: float
     exit_code: int
@@ -24,7 +24,7 @@ class Run(NamedTuple):
     errors: str
 
 
-def measure(command: Sequence[str], folder: str | Path, env: Mapping[str, str]) -> Run:
+def measure(command: Sequence[str], folder: str | Path, env: Mapping[str, str]) -> ProcessRun:
     with tempfile.NamedTemporaryFile("r") as result:
         stopwatch = [sys.executable, "-IS", ROOT / "benchmarks" / "stopwatch.py", result.name]
         done = subprocess.run(
@@ -38,11 +38,11 @@ def measure(command: Sequence[str], folder: str | Path, env: Mapping[str, str]) 
         if done.returncode:
             sys.exit(f"Could not start {command[0]}:\n{done.stderr}")
         seconds, megabytes, exit_code = result.read().split()
-    return Run(float(seconds), float(megabytes), int(exit_code), done.stdout, done.stderr)
+    return ProcessRun(float(seconds), float(megabytes), int(exit_code), done.stdout, done.stderr)
 
 
-def run_opsagent(arguments: Sequence[str]) -> Run:
-    """This checkout's code, with none of the user's settings and nothing kept from a run before."""
+def run_opsagent(arguments: Sequence[str]) -> ProcessRun:
+    """Run this checkout's code, with none of the user's settings and an empty home."""
     env = {k: v for k, v in os.environ.items() if not k.startswith(("OPSAGENT_", "OPENAI_"))}
     with tempfile.TemporaryDirectory() as home:
         env |= {"OPSAGENT_HOME": home, "PYTHONPATH": str(ROOT)}
@@ -55,15 +55,15 @@ def compile_opsagent() -> None:
         compileall.compile_dir(ROOT / folder, quiet=1)
 
 
-def succeeded(run: Run, name: str) -> Run:
+def succeeded(run: ProcessRun, name: str) -> ProcessRun:
     if run.exit_code:
         sys.exit(f"{name} failed with exit code {run.exit_code}:\n{run.output}{run.errors}")
     return run
 
 
-def median_seconds(runs: Sequence[Run]) -> float:
+def median_seconds(runs: Sequence[ProcessRun]) -> float:
     return statistics.median(run.seconds for run in runs)
 
 
-def peak_megabytes(runs: Sequence[Run]) -> float:
+def peak_megabytes(runs: Sequence[ProcessRun]) -> float:
     return max(run.megabytes for run in runs)

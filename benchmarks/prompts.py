@@ -1,4 +1,4 @@
-"""The size of each role's request on the demo, beside that of one agent given everything."""
+"""Compares the size of each role's request on the demo with that of one agent given everything."""
 
 import json
 import time
@@ -20,17 +20,17 @@ ROLES = {"You plan": "planner"} | {f"You are the {name}": f"{name}-agent" for na
 
 
 def answer(role: str, request: Json) -> Json:
-    """A model that needs no follow-up. Each worker restates its first five facts."""
+    """Answer as a model that calls no tools. Each worker restates its first five facts."""
     if role == "planner":
         agents = [f"{name}-agent" for name in WORKERS]
         task = "Find what changed in order-service and in what it calls around 22:00."
         return {"tasks": [{"id": name, "agent": name, "instruction": task} for name in agents]}
     lines = request["messages"][1]["content"].partition("Evidence:\n")[2].splitlines()
     facts = [line.split(" ", 3) for line in lines if line.startswith("E")][:5]
-    said = [
+    statements = [
         {"text": f"In {service}, {text}.", "evidence": [id_]} for id_, service, _, text in facts
     ]
-    return {"saw": said, "conclusion": said[0]}
+    return {"saw": statements, "conclusion": statements[0]}
 
 
 def size(request: object) -> int:
@@ -49,19 +49,23 @@ def main() -> None:
 
     transport.post = post
     now, zone = time.time(), ZoneInfo("UTC")
-    settings, roster = Settings(model="none", openai_api_key="none"), load_plugins()
-    sources = demo_sources(now, zone, roster)
-    supervisor = build_supervisor(settings, sources, Masker(), roster)
+    settings, plugins = Settings(model="none", openai_api_key="none"), load_plugins()
+    sources = demo_sources(now, zone, plugins)
+    supervisor = build_supervisor(settings, sources, Masker(), plugins)
     span = supervisor.investigate(Request(QUESTION, now, zone)).scope.with_baseline
 
     workers = [request for role, request in requests.items() if role.endswith("-agent")]
     # Each paragraph and line once, however many roles have it.
     lines = (
-        line for r in requests.values() for m in r["messages"] for line in m["content"].splitlines()
+        line
+        for request in requests.values()
+        for message in request["messages"]
+        for line in message["content"].splitlines()
     )
-    one_agent = ["\n".join(dict.fromkeys(lines)), [tool for r in workers for tool in r["tools"]]]
-    series = sources.metrics.overview(span, Context("benchmark", Deadline(60)))
-    samples = [[one.service, one.measure, one.values.round(3).tolist()] for one in series]
+    tools = [tool for request in workers for tool in request["tools"]]
+    one_agent = ["\n".join(dict.fromkeys(lines)), tools]
+    overview = sources.metrics.overview(span, Context("benchmark", Deadline(60)))
+    samples = [[row.service, row.measure, row.values.round(3).tolist()] for row in overview]
     raw = [samples, [line.text for line in sources.logs.lines(span)]]
     rows = requests | {
         "all requests": list(requests.values()),

@@ -1,4 +1,4 @@
-"""The share of each file of questions that the rule router gets right, and its mistakes."""
+"""Prints the share of each file of questions that the rule router gets right, and its mistakes."""
 
 import json
 import sys
@@ -12,7 +12,7 @@ QUESTIONS = Path(__file__).parents[1] / "tests/conversation/questions"
 
 
 def cases(path: Path) -> list[dict[str, Any]]:
-    """One JSON object a line. A line with no question says where the file came from."""
+    """Read one JSON object a line. A line with no question says where the file came from."""
     lines = [json.loads(line) for line in path.read_text("utf-8").splitlines() if line.strip()]
     return [line for line in lines if "question" in line]
 
@@ -24,7 +24,7 @@ def routed(case: dict[str, Any]) -> list[str]:
         unhappy=case.get("unhappy", False),
         has_service=case.get("has_service", False),
     )
-    return [leg.role.value for leg in by_rules(case["question"], before).legs]
+    return [step.role.value for step in by_rules(case["question"], before).legs]
 
 
 def mistakes(path: Path) -> list[str]:

@@ -36,7 +36,7 @@ _METRICS, _LINES = "prometheus.om.gz", "loki.jsonl.gz"
 
 
 @dataclass(frozen=True)
-class Case:
+class RuleCase:
     group: str
     name: str
     inputs: Inputs
@@ -45,66 +45,68 @@ class Case:
 
 @contextmanager
 def diagnosed_inputs() -> Iterator[list[Inputs]]:
+    """Collect the inputs of every diagnosis that is made inside the block."""
     seen: list[Inputs] = []
 
-    def noting(inputs: Inputs) -> object:
+    def record_and_diagnose(inputs: Inputs) -> object:
         seen.append(inputs)
         return diagnose(inputs)
 
-    with patch("opsagent.supervisor.findings.diagnose", noting):
+    with patch("opsagent.supervisor.findings.diagnose", record_and_diagnose):
         yield seen
 
 
 def inputs_of(arguments: Sequence[str]) -> list[Inputs]:
-    """None where the command refuses the case."""
+    """Run the command and return its last diagnosis's inputs, or [] if it refuses the case."""
     with tempfile.TemporaryDirectory() as home, diagnosed_inputs() as seen:
         CliRunner().invoke(app, [*arguments, "--no-model"], env={"OPSAGENT_HOME": home})
     return seen[-1:]
 
 
-def labelled_cases(folder: Path, label: dict[str, Any]) -> Iterator[Case]:
-    """A case in the form that `opsagent eval` reads: with its call graph, and without."""
+def labelled_cases(folder: Path, label: dict[str, Any]) -> Iterator[RuleCase]:
+    """Yield a case in the form that `opsagent eval` reads, with and without its call graph."""
     truth = {label["root_cause_service"], *label.get("also_true", ())} - {None}
 
-    def points(found: Diagnosis) -> int:
+    def points(diagnosis: Diagnosis) -> int:
         verdicts = [Verdict.HEALTHY, Verdict.INCONCLUSIVE, Verdict.INCIDENT]
         if not truth:
-            return -verdicts.index(found.verdict)
-        names, first = [one.service for one in found.suspects], found.suspects[:1]
+            return -verdicts.index(diagnosis.verdict)
+        names, first = [suspect.service for suspect in diagnosis.suspects], diagnosis.suspects[:1]
         right = not truth.isdisjoint(names[:1])
         kind = right and first[0].kind in label.get("kinds", [label.get("fault")])
-        overconfident = not right and any(one.confidence is Confidence.HIGH for one in first)
+        overconfident = not right and any(top.confidence is Confidence.HIGH for top in first)
         listed = not truth.isdisjoint(names[:3])
-        return verdicts.index(found.verdict) + right + listed + kind - overconfident
+        return verdicts.index(diagnosis.verdict) + right + listed + kind - overconfident
 
     arguments = ["investigate", f"what is wrong with {label.get('symptom_service') or 'it'}?"]
     for key, flag in (("ask_at", "--at"), ("now", "--now")):
         arguments += [flag, label[key]] if label.get(key) else []
     for inputs in inputs_of([*arguments, "--from", str(folder)]):
-        yield Case("labelled", str(folder), inputs, points)
+        yield RuleCase("labelled", str(folder), inputs, points)
         if inputs.graph.calls and truth:
             alone = replace(inputs, graph=CallGraph([]))
-            yield Case("labelled", f"{folder} with no call graph", alone, points)
+            yield RuleCase("labelled", f"{folder} with no call graph", alone, points)
 
 
-def field_cases(folder: Path, spec: dict[str, Any]) -> Iterator[Case]:
-    """Commands with the verdicts, first suspects and kinds to `expect`, and data for servers."""
+def field_cases(folder: Path, spec: dict[str, Any]) -> Iterator[RuleCase]:
+    """Yield a case for each `investigate` command in `spec`, scored against its `expect`."""
     with ExitStack() as stack:
         flags = _served(folder, stack)
         stack.enter_context(chdir(folder))
-        for ask in (one for one in spec["asks"] if one["args"][0] == "investigate"):
+        for ask in (entry for entry in spec["asks"] if entry["args"][0] == "investigate"):
 
-            def points(found: Diagnosis, expect: dict[str, Any] = ask["expect"]) -> int:
-                verdict, first, kind, *_ = headline(found)
+            def points(diagnosis: Diagnosis, expect: dict[str, Any] = ask["expect"]) -> int:
+                verdict, first, kind, *_ = headline(diagnosis)
                 got = {"verdict": verdict, "first": first, "kind": kind}
                 unsafe = verdict is Verdict.HEALTHY and verdict not in expect.get("verdict", ())
                 return sum(value in expect.get(key, ()) for key, value in got.items()) - unsafe
 
             for inputs in inputs_of([*ask["args"], *flags]):
-                yield Case("field", f"{folder} {ask.get('name', '')}", inputs, points)
+                yield RuleCase("field", f"{folder} {ask.get('name', '')}", inputs, points)
 
 
 def _served(folder: Path, stack: ExitStack) -> list[str]:
+    """Start servers that hold the folder's metrics and logs, and return the flags for them."""
     flags = []
     if (folder / _METRICS).exists():
         work = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -117,25 +119,25 @@ def _served(folder: Path, stack: ExitStack) -> list[str]:
         with gzip.open(folder / _LINES, "rt") as rows:
             for row in map(json.loads, rows):
                 streams[tuple(row["labels"].items())].append(row)
-        for ((label, name), *others), own in streams.items():
-            lines = [LogLine(int(row["ns"]) / 1e9, name, row["line"]) for row in own]
+        for ((label, name), *others), stream in streams.items():
+            lines = [LogLine(int(row["ns"]) / 1e9, name, row["line"]) for row in stream]
             servers.push(url, lines, label, **dict(others))
     return flags
 
 
-def headline(found: Diagnosis) -> tuple[object, ...]:
-    if not found.suspects:
-        return found.verdict, None, None
-    first = found.suspects[0]
+def headline(diagnosis: Diagnosis) -> tuple[object, ...]:
+    if not diagnosis.suspects:
+        return diagnosis.verdict, None, None
+    first = diagnosis.suspects[0]
     sure = first.confidence is Confidence.HIGH
-    return found.verdict, first.service, first.kind, sure, bool(first.trigger)
+    return diagnosis.verdict, first.service, first.kind, sure, bool(first.trigger)
 
 
 class ScenarioCollector:
-    """A pytest plugin. The headline with which a test passes is taken for the right one."""
+    """A pytest plugin that takes the headline of each passing test as the right answer."""
 
     def __init__(self) -> None:
-        self.cases: list[Case] = []
+        self.cases: list[RuleCase] = []
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Iterator[None]:
@@ -144,13 +146,13 @@ class ScenarioCollector:
         for inputs in seen:
             right = headline(diagnose(inputs)[0])
 
-            def points(found: Diagnosis, right: object = right) -> int:
-                return headline(found) == right
+            def points(diagnosis: Diagnosis, right: object = right) -> int:
+                return headline(diagnosis) == right
 
-            self.cases.append(Case("scenario", item.nodeid, inputs, points))
+            self.cases.append(RuleCase("scenario", item.nodeid, inputs, points))
 
 
-def scenario_cases() -> list[Case]:
+def scenario_cases() -> list[RuleCase]:
     collector = ScenarioCollector()
     with chdir(ROOT), redirect_stdout(sys.stderr):
         if pytest.main(["-q", "--tb=line", *SCENARIO_TESTS], plugins=[collector]):
@@ -158,15 +160,15 @@ def scenario_cases() -> list[Case]:
     return collector.cases
 
 
-def cases_under(folders: Sequence[Path]) -> Iterator[Case]:
+def cases_under(folders: Sequence[Path]) -> Iterator[RuleCase]:
     for path in sorted(path for folder in folders for path in folder.rglob("case.json")):
         spec = json.loads(path.read_text("utf-8"))
         read = field_cases if "asks" in spec else labelled_cases
         yield from read(path.parent.resolve(), spec)
 
 
-def print_table(cases: Sequence[Case], verbose: bool) -> list[Rule]:
-    """Returns the rules that win no case."""
+def print_table(cases: Sequence[RuleCase], verbose: bool) -> list[Rule]:
+    """Print each rule's wins and losses. Return the rules that win no case."""
     usual = [case.points(diagnose(case.inputs)[0]) for case in cases]
     totals = Counter(case.group for case in cases)
     print(f"{'cases won and lost':26}", *(f"{f'{g} ({totals[g]})':>16}" for g in GROUPS))
@@ -189,7 +191,7 @@ def main() -> int:
     parser.add_argument("folders", nargs="*", type=Path, help="labelled or field cases")
     parser.add_argument("-v", "--verbose", action="store_true", help="name the cases")
     options = parser.parse_args()
-    if missing := [str(one) for one in options.folders if not any(one.rglob("case.json"))]:
+    if missing := [str(folder) for folder in options.folders if not any(folder.rglob("case.json"))]:
         parser.error(f"no case.json under {', '.join(missing)}")
     for name in [name for name in os.environ if name.startswith(("OPSAGENT_", "OPENAI_"))]:
         del os.environ[name]

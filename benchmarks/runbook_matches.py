@@ -1,4 +1,4 @@
-"""How often runbook search finds the right section, and keeps silent where there is none."""
+"""Prints how often runbook search finds the right section, or rightly finds none."""
 
 import tomllib
 
@@ -15,11 +15,11 @@ def score(index: Index) -> None:
     for name, questions in sets.items():
         right: dict[bool, list[bool]] = {True: [], False: []}
         for question, wanted in questions.items():
-            found = "".join(one.heading for one in best_sections(index, question, 1))
+            found = "".join(section.heading for section in best_sections(index, question, 1))
             right[bool(wanted)].append(ok := wanted in found if wanted else not found)
             if not ok:
                 print(f"  {question} -> {found or 'not covered'}")
-        covered, uncovered = (f"{sum(right[one])} of {len(right[one])}" for one in (True, False))
+        covered, uncovered = (f"{sum(right[key])} of {len(right[key])}" for key in (True, False))
         print(f"{name}: right section {covered}; rightly not covered {uncovered}")
 
 

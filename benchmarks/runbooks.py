@@ -1,4 +1,4 @@
-"""Whole `opsagent ask` processes on 2,000 runbooks: the first, once indexed, and after an edit."""
+"""Times `opsagent ask` on 2,000 runbooks: on the first run, once indexed, and after an edit."""
 
 import os
 import random
@@ -10,21 +10,21 @@ from pathlib import Path
 
 from processes import OPSAGENT, ROOT, compile_opsagent, measure, succeeded
 
-DOCUMENTS, RUNS, BUDGET = 2000, 7, 1.0
+DOCUMENTS, RUNS, MAX_SECONDS = 2000, 7, 1.0
 QUESTIONS = ["what is our runbook for pool exhaustion?", "连接池耗尽怎么处理？"]
 
 
 def write(folder: Path) -> None:
-    """The demo's paragraphs, shuffled, so that each word of a question is in many sections."""
-    texts = [one.read_text("utf-8") for one in sorted(ROOT.glob("opsagent/demo/runbooks/*.md"))]
-    paragraphs = [one for text in texts for one in text.split("\n\n")]
-    titles = [one.lstrip("# ") for one in paragraphs if one.startswith("#")]
-    bodies = [one for one in paragraphs if not one.startswith(("#", "---"))]
-    draw = random.Random(1)
+    """Write runbooks of the demo's shuffled paragraphs, so that each word is in many sections."""
+    texts = [path.read_text("utf-8") for path in sorted(ROOT.glob("opsagent/demo/runbooks/*.md"))]
+    paragraphs = [block for text in texts for block in text.split("\n\n")]
+    titles = [block.lstrip("# ") for block in paragraphs if block.startswith("#")]
+    bodies = [block for block in paragraphs if not block.startswith(("#", "---"))]
+    rng = random.Random(1)
     for number in range(DOCUMENTS):
         blocks = [f"# Team {number}"]
-        for title in draw.sample(titles, 5):
-            blocks += [f"## {title}", *draw.sample(bodies, 5), f"Ticket t{draw.getrandbits(32)}."]
+        for title in rng.sample(titles, 5):
+            blocks += [f"## {title}", *rng.sample(bodies, 5), f"Ticket t{rng.getrandbits(32)}."]
         path = folder / f"team-{number % 50}" / f"{number}.md"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("\n\n".join(blocks), "utf-8")
@@ -48,14 +48,14 @@ def main() -> int:
     compile_opsagent()
     with tempfile.TemporaryDirectory() as home:
         write(folder := Path(home, "runbooks"))
-        megabytes = sum(one.stat().st_size for one in folder.rglob("*.md")) / 1e6
+        megabytes = sum(path.stat().st_size for path in folder.rglob("*.md")) / 1e6
         print(f"{DOCUMENTS} documents, {megabytes:.1f} MB; load {os.getloadavg()[0]:.1f}")
         ask("first", home, QUESTIONS[0], folder, 1)
         indexed = [ask("indexed", home, question, folder, RUNS) for question in QUESTIONS]
         (folder / "team-0" / "0.md").write_text("# Rewritten\n\nNothing to do.\n")
         ask("after an edit", home, QUESTIONS[0], folder, 1)
         ask("the demo's runbooks", home, QUESTIONS[0], ROOT / "opsagent/demo/runbooks", RUNS)
-    return int(max(indexed) > BUDGET)
+    return int(max(indexed) > MAX_SECONDS)
 
 
 if __name__ == "__main__":

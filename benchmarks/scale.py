@@ -11,7 +11,7 @@ from dataclasses import replace
 import targets
 from processes import OPSAGENT, ROOT, compile_opsagent
 from stack.loading import loaded
-from stack.world import Size, World
+from stack.world import Size, StackWorld
 from trial import Trial, arguments, investigate
 
 BASE = "50-services"
@@ -39,11 +39,11 @@ def parse_options() -> argparse.Namespace:
     return options
 
 
-def world_of(row: str, options: argparse.Namespace) -> World:
-    return World(replace(ROWS[row], scrape_seconds=options.scrape), options.seed)
+def world_of(row: str, options: argparse.Namespace) -> StackWorld:
+    return StackWorld(replace(ROWS[row], scrape_seconds=options.scrape), options.seed)
 
 
-def serve(world: World) -> None:
+def serve(world: StackWorld) -> None:
     with loaded(world) as stack, suppress(KeyboardInterrupt):
         print(f"Prometheus: {stack.prometheus}\nLoki: {stack.loki}")
         print(shlex.join(["env", f"PYTHONPATH={ROOT}", OPSAGENT, *arguments(stack)]))
@@ -51,13 +51,13 @@ def serve(world: World) -> None:
         signal.pause()
 
 
-def try_out(world: World, runs: int, replay: bool = False) -> Trial:
+def run_trial(world: StackWorld, runs: int, replay: bool = False) -> Trial:
     with loaded(world) as stack:
         return investigate(stack, runs, replay)
 
 
-def print_table(checks: Iterable[targets.Check]) -> bool:
-    """Returns whether a target was missed."""
+def print_table(checks: Iterable[targets.TargetCheck]) -> bool:
+    """Print the checks. Return whether a target was missed."""
     missed = False
     for check in checks:
         outcome = {True: "met", False: "MISSED", None: ""}[check.met]
@@ -78,11 +78,11 @@ def main() -> int:
         return 0
     rows = options.row or list(ROWS)
     # The other rows' targets are relative to the base's queries, so it is always recorded.
-    base = try_out(world_of(BASE, options), options.runs if BASE in rows else 0, replay=True)
+    base = run_trial(world_of(BASE, options), options.runs if BASE in rows else 0, replay=True)
     missed = print_table(targets.of_base(base) if BASE in rows else ())
     for row, checks in COMPARED_WITH_BASE.items():
         if row in rows:
-            missed |= print_table(checks(try_out(world_of(row, options), options.runs), base))
+            missed |= print_table(checks(run_trial(world_of(row, options), options.runs), base))
     return int(missed)
 
 

@@ -12,7 +12,7 @@ from processes import (
 )
 
 RUNS = 15
-# Name, arguments, most seconds, most megabytes.
+# Name, arguments, maximum seconds, maximum megabytes.
 BUDGETS = [
     ("demo", DEMO, 1.5, 150),
     ("--help", ["--help"], 0.3, 150),
@@ -23,15 +23,15 @@ BUDGETS = [
 def main() -> int:
     compile_opsagent()
     missed = False
-    for name, arguments, most_seconds, most_megabytes in BUDGETS:
+    for name, arguments, max_seconds, max_megabytes in BUDGETS:
         runs = [succeeded(run_opsagent(arguments), name) for _ in range(RUNS)]
         seconds, megabytes = median_seconds(runs), peak_megabytes(runs)
         slowest = max(run.seconds for run in runs)
-        within = seconds <= most_seconds and megabytes <= most_megabytes
+        within = seconds <= max_seconds and megabytes <= max_megabytes
         missed |= not within
         print(
             f"{name:19} median {seconds:.2f} s (slowest {slowest:.2f}, "
-            f"budget {most_seconds})  peak {megabytes:.0f} MB (budget {most_megabytes})  "
+            f"budget {max_seconds})  peak {megabytes:.0f} MB (budget {max_megabytes})  "
             + ("ok" if within else "OVER BUDGET")
         )
     return int(missed)

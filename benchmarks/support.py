@@ -1,4 +1,4 @@
-"""The tests' servers, for scripts that do not have the checkout on their path."""
+"""Imports the tests' servers for scripts that do not have the checkout on their path."""
 
 import sys
 

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from statistics import median
 from typing import NamedTuple
 
-from processes import Run, median_seconds, peak_megabytes
-from relay import AT_A_TIME
-from stack.world import World
-from traffic import most_points
+from processes import ProcessRun, median_seconds, peak_megabytes
+from relay import MAX_PARALLEL
+from stack.world import StackWorld
+from traffic import max_points
 from trial import Trial
 
 
-class Check(NamedTuple):
+class TargetCheck(NamedTuple):
     name: str
     measured: str
     target: str = ""
@@ -20,7 +20,7 @@ class Check(NamedTuple):
     met: bool | None = None
 
 
-def of_base(trial: Trial) -> Iterator[Check]:
+def of_base(trial: Trial) -> Iterator[TargetCheck]:
     seconds = median_seconds(trial.runs)
     together = median(replay.seconds for replay in trial.side_by_side)
     singly = median(replay.seconds for replay in trial.one_at_a_time)
@@ -29,54 +29,55 @@ def of_base(trial: Trial) -> Iterator[Check]:
     yield _finds_the_fault(trial)
     yield _at_most("median time", seconds, 5, "{:.2f} s")
     yield _at_most("peak memory", peak_megabytes(trial.runs), 200, "{:.0f} MB")
-    yield Check(f"replay, {AT_A_TIME} at a time per server", f"{together:.2f} s")
-    yield Check("replay, one at a time", f"{singly:.2f} s")
+    yield TargetCheck(f"replay, {MAX_PARALLEL} at a time per server", f"{together:.2f} s")
+    yield TargetCheck("replay, one at a time", f"{singly:.2f} s")
     yield _at_most("queries that failed on replay", failures, 0)
     allowed = 1 + 1.3 * min(together, singly)
     yield _at_most("time, against 1 s + 1.3 × quicker replay", seconds, allowed, "{:.2f} s")
     share = lines / stored
-    yield Check("lines fetched", f"{lines:,} ({share:.2%})", "under 2%", share < 0.02)
-    yield Check("queries", str(trial.traffic.queries))
+    yield TargetCheck("lines fetched", f"{lines:,} ({share:.2%})", "under 2%", share < 0.02)
+    yield TargetCheck("queries", str(trial.traffic.queries))
 
 
-def of_many_services(trial: Trial, base: Trial) -> Iterator[Check]:
+def of_many_services(trial: Trial, base: Trial) -> Iterator[TargetCheck]:
     yield _finds_the_fault(trial)
     yield _at_most("queries", trial.traffic.queries, 2 * base.traffic.queries)
     yield _at_most("peak memory", peak_megabytes(trial.runs), 400, "{:.0f} MB")
-    yield Check("median time", f"{median_seconds(trial.runs):.2f} s")
-    yield Check("lines fetched", f"{trial.traffic.lines:,}")
+    yield TargetCheck("median time", f"{median_seconds(trial.runs):.2f} s")
+    yield TargetCheck("lines fetched", f"{trial.traffic.lines:,}")
 
 
-def of_long_window(trial: Trial, base: Trial) -> Iterator[Check]:
-    """A fine look holds the onset, is no longer than the base's data, and has a single step."""
+def of_long_window(trial: Trial, base: Trial) -> Iterator[TargetCheck]:
+    """Check a long window: coarse queries, and one short fine look that holds the onset."""
     yield _finds_the_fault(trial)
     onset, longest = trial.world.onset, base.world.end - base.world.baseline_start
     for server in ("Prometheus", "Loki"):
-        allowed = most_points(r for r in base.traffic.ranges if r.server == server)
+        allowed = max_points(r for r in base.traffic.ranges if r.server == server)
         ranges = [r for r in trial.traffic.ranges if r.server == server]
         fine = [r for r in ranges if r.start <= onset <= r.end and r.end - r.start <= longest]
         coarse = [r for r in ranges if r not in fine]
-        yield _at_most(f"{server}: points per series", most_points(coarse), allowed)
+        yield _at_most(f"{server}: points per series", max_points(coarse), allowed)
         yield _at_most(f"{server}: fine looks", len({r.step for r in fine}), 1)
-        yield _at_most(f"{server}: points in the fine look", most_points(fine), allowed)
-    yield Check("median time", f"{median_seconds(trial.runs):.2f} s")
-    yield Check("peak memory", f"{peak_megabytes(trial.runs):.0f} MB")
-    yield Check("queries", str(trial.traffic.queries))
+        yield _at_most(f"{server}: points in the fine look", max_points(fine), allowed)
+    yield TargetCheck("median time", f"{median_seconds(trial.runs):.2f} s")
+    yield TargetCheck("peak memory", f"{peak_megabytes(trial.runs):.0f} MB")
+    yield TargetCheck("queries", str(trial.traffic.queries))
 
 
-def _at_most(name: str, measured: float, most: float, style: str = "{}") -> Check:
-    return Check(name, style.format(measured), f"at most {style.format(most)}", measured <= most)
+def _at_most(name: str, measured: float, limit: float, style: str = "{}") -> TargetCheck:
+    target = f"at most {style.format(limit)}"
+    return TargetCheck(name, style.format(measured), target, measured <= limit)
 
 
-def _finds_the_fault(trial: Trial) -> Check:
+def _finds_the_fault(trial: Trial) -> TargetCheck:
     runs = [trial.recorded, *trial.runs]
     mistakes = [mistake for run in runs if (mistake := _mistake(run, trial.world))]
     measured = f"{len(runs) - len(mistakes)} of {len(runs)} runs"
     target = f"all; one had {mistakes[0]}" if mistakes else "all"
-    return Check("finds the planted fault", measured, target, not mistakes)
+    return TargetCheck("finds the planted fault", measured, target, not mistakes)
 
 
-def _mistake(run: Run, world: World) -> str | None:
+def _mistake(run: ProcessRun, world: StackWorld) -> str | None:
     if run.exit_code:
         return f"exit code {run.exit_code}: {run.errors.strip()[-200:]!r}"
     report, faulty = json.loads(run.output), world.faulty.name
@@ -87,8 +88,9 @@ def _mistake(run: Run, world: World) -> str | None:
     blamed = [(suspect["service"], suspect["kind"]) for suspect in report["suspects"][:1]]
     if blamed != [(faulty, "connection-pool")]:
         return f"the suspect {blamed}"
-    # The metrics alone give the cause away, which would hide a Loki that went unread.
-    witnesses = {e["agent"] for e in report["evidence"] if e["service"] == faulty and e["abnormal"]}
-    if silent := {"metric-agent", "log-agent"} - witnesses:
+    # The metrics alone reveal the cause, so check that the logs were read too.
+    abnormal = [fact for fact in report["evidence"] if fact["abnormal"]]
+    agents = {fact["agent"] for fact in abnormal if fact["service"] == faulty}
+    if silent := {"metric-agent", "log-agent"} - agents:
         return f"no evidence from {', '.join(sorted(silent))}"
     return None

@@ -1,4 +1,4 @@
-"""What recorded answers held: log lines, and points per series."""
+"""Counts the log lines, and the points per series, in recorded answers."""
 
 import gzip
 import json
@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
-from relay import Exchange
+from relay import RelayedExchange
 
 
 class RangeQuery(NamedTuple):
@@ -27,7 +27,7 @@ class Traffic(NamedTuple):
     ranges: list[RangeQuery]
 
 
-def summarise(exchanges: Sequence[Exchange]) -> Traffic:
+def summarise(exchanges: Sequence[RelayedExchange]) -> Traffic:
     lines, ranges = 0, []
     for exchange, data in _results(exchanges):
         rows = [row.get("values", ()) for row in data["result"]]
@@ -38,15 +38,17 @@ def summarise(exchanges: Sequence[Exchange]) -> Traffic:
     return Traffic(len(exchanges), lines, ranges)
 
 
-def most_points(ranges: Iterable[RangeQuery]) -> int:
-    """Per series. A query that is sent in several pieces of time counts as one."""
+def max_points(ranges: Iterable[RangeQuery]) -> int:
+    """Return the most points in one series. A query that is split by time counts as one."""
     times: dict[str, set[float]] = defaultdict(set)
     for piece in ranges:
         times[piece.query] |= piece.times
     return max(map(len, times.values()), default=0)
 
 
-def _results(exchanges: Iterable[Exchange]) -> Iterator[tuple[Exchange, dict[str, Any]]]:
+def _results(
+    exchanges: Iterable[RelayedExchange],
+) -> Iterator[tuple[RelayedExchange, dict[str, Any]]]:
     for exchange in exchanges:
         status, headers, body = exchange.answer
         if status == 200:
@@ -57,7 +59,7 @@ def _results(exchanges: Iterable[Exchange]) -> Iterator[tuple[Exchange, dict[str
                 yield exchange, data
 
 
-def _range_query(exchange: Exchange, longest: list[tuple[float, str]]) -> RangeQuery:
+def _range_query(exchange: RelayedExchange, longest: list[tuple[float, str]]) -> RangeQuery:
     request = exchange.request
     url = urlsplit(request.target)
     params = dict(parse_qsl(url.query) + parse_qsl(request.body.decode()))
@@ -72,7 +74,7 @@ def _range_query(exchange: Exchange, longest: list[tuple[float, str]]) -> RangeQ
 
 
 def _seconds(instant: str) -> float:
-    """From RFC 3339, seconds or nanoseconds."""
+    """Parse RFC 3339, Unix seconds or Unix nanoseconds."""
     if "T" in instant:
         return datetime.fromisoformat(instant).timestamp()
     return float(instant) / (1e9 if float(instant) > 1e12 else 1)

@@ -1,12 +1,12 @@
-"""Investigates a loaded stack several times, and keeps all that the targets are judged by."""
+"""Investigates a loaded stack several times, and keeps the measurements for the targets."""
 
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 import relay
-from processes import Run, run_opsagent
-from stack.loading import Stack
-from stack.world import World
+from processes import ProcessRun, run_opsagent
+from stack.loading import LoadedStack
+from stack.world import StackWorld
 from traffic import Traffic, summarise
 
 QUESTION = "why are requests slow?"
@@ -14,15 +14,15 @@ QUESTION = "why are requests slow?"
 
 @dataclass
 class Trial:
-    world: World
-    recorded: Run
+    world: StackWorld
+    recorded: ProcessRun
     traffic: Traffic
-    runs: list[Run] = field(default_factory=list)
-    side_by_side: list[relay.Replay] = field(default_factory=list)
-    one_at_a_time: list[relay.Replay] = field(default_factory=list)
+    runs: list[ProcessRun] = field(default_factory=list)
+    side_by_side: list[relay.ReplayResult] = field(default_factory=list)
+    one_at_a_time: list[relay.ReplayResult] = field(default_factory=list)
 
 
-def arguments(stack: Stack) -> list[str]:
+def arguments(stack: LoadedStack) -> list[str]:
     world = stack.world
     start, end = (datetime.fromtimestamp(t, UTC).isoformat() for t in (world.start, world.end))
     return [
@@ -31,17 +31,17 @@ def arguments(stack: Stack) -> list[str]:
     ]
 
 
-def investigate(stack: Stack, runs: int, replay: bool) -> Trial:
-    """The recorded run is not timed, so it is the warm-up too."""
-    recorded: dict[int, relay.Exchange] = {}
+def investigate(stack: LoadedStack, runs: int, replay: bool) -> Trial:
+    """Record one untimed run, which is also the warm-up, then time `runs` more."""
+    recorded: dict[int, relay.RelayedExchange] = {}
     with (
         relay.recording(stack.prometheus, recorded) as prometheus,
         relay.recording(stack.loki, recorded) as loki,
     ):
-        first = run_opsagent(arguments(Stack(stack.world, prometheus, loki)))
+        first = run_opsagent(arguments(LoadedStack(stack.world, prometheus, loki)))
     exchanges = list(recorded.values())
     trial = Trial(stack.world, first, summarise(exchanges))
-    # Runs and replays take turns, so that a slow spell of the machine falls on both.
+    # Runs and replays take turns, so that a busy machine slows both alike.
     for _ in range(runs):
         trial.runs.append(run_opsagent(arguments(stack)))
         if replay:

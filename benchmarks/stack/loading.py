@@ -12,8 +12,8 @@ import requests
 from support import servers
 
 from stack import logs, remote_write
-from stack.metrics import Metrics
-from stack.world import World
+from stack.metrics import StackMetrics
+from stack.world import StackWorld
 
 _PROMETHEUS_FLAGS = (
     "--web.enable-remote-write-receiver",
@@ -21,17 +21,17 @@ _PROMETHEUS_FLAGS = (
     "--storage.tsdb.min-block-duration=7d",
 )
 _LINES_PER_PUSH = 5000
-_PATIENCE_SECONDS = 300
+_TIMEOUT_SECONDS = 300
 
 
-class Stack(NamedTuple):
-    world: World
+class LoadedStack(NamedTuple):
+    world: StackWorld
     prometheus: str
     loki: str
 
 
 @contextmanager
-def loaded(world: World) -> Iterator[Stack]:
+def loaded(world: StackWorld) -> Iterator[LoadedStack]:
     if missing := [name for name in ("prometheus", "promtool", "loki") if not servers.find(name)]:
         sys.exit(f"Not on PATH or in .tools/bin: {', '.join(missing)}. See docs/development.md.")
     with (
@@ -45,11 +45,11 @@ def loaded(world: World) -> Iterator[Stack]:
         _load_metrics(prometheus, world)
         _load_logs(loki, world)
         print(f"  planted: pool exhaustion in {world.faulty.name} (seed {world.seed})")
-        yield Stack(world, prometheus, loki)
+        yield LoadedStack(world, prometheus, loki)
 
 
-def _load_metrics(url: str, world: World) -> None:
-    started, metrics = time.monotonic(), Metrics(world)
+def _load_metrics(url: str, world: StackWorld) -> None:
+    started, metrics = time.monotonic(), StackMetrics(world)
     for body in remote_write.bodies(metrics.times, metrics):
         _call("POST", f"{url}/api/v1/write", data=body, headers=remote_write.HEADERS)
     series = _total(f"{url}/api/v1/query", 'count({__name__=~".+"})', world)
@@ -62,7 +62,7 @@ def _load_metrics(url: str, world: World) -> None:
     )
 
 
-def _load_logs(url: str, world: World) -> None:
+def _load_logs(url: str, world: StackWorld) -> None:
     started = time.monotonic()
     for labels, lines in logs.streams(world):
         values = [(str(round(instant * 1e6) * 1000), text) for instant, text in lines]
@@ -79,13 +79,13 @@ def _load_logs(url: str, world: World) -> None:
     )
 
 
-def _total(url: str, query: str, world: World) -> int:
+def _total(url: str, query: str, world: StackWorld) -> int:
     answer = _call("GET", url, params={"query": query, "time": world.end}).json()
     return sum(int(result["value"][1]) for result in answer["data"]["result"])
 
 
 def _call(method: str, url: str, **options: Any) -> requests.Response:
-    answer = requests.request(method, url, timeout=_PATIENCE_SECONDS, **options)
+    answer = requests.request(method, url, timeout=_TIMEOUT_SECONDS, **options)
     if not answer.ok:
         sys.exit(f"{url} answered {answer.status_code}: {answer.text[:500]}")
     return answer

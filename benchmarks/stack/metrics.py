@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stack.world import HOUR, Floats, Pod, Service, World
+from stack.world import HOUR, Floats, StackPod, StackService, StackWorld
 
 Labels = dict[str, str]
 Series = tuple[Labels, Floats]
@@ -22,17 +22,17 @@ _FAULT_ERROR_SHARE = 0.06
 _MIB = 2**20
 
 
-class Metrics:
-    def __init__(self, world: World) -> None:
+class StackMetrics:
+    def __init__(self, world: StackWorld) -> None:
         self._world = world
         self._step = world.size.scrape_seconds
         self.times = np.arange(world.baseline_start, world.end + 1, self._step, dtype=float)
-        self._chance = np.random.default_rng(world.seed)
+        self._rng = np.random.default_rng(world.seed)
         self._severity = world.severity(self.times)
         self._daily_load = 1 + 0.2 * np.sin(2 * np.pi * (self.times / (24 * HOUR) - 0.375))
 
     def __iter__(self) -> Iterator[Series]:
-        """Request histograms fill what the other families leave of the wanted number of series."""
+        """Yield every series. Request histograms make up the rest of the wanted number."""
         services = self._world.services
         pods = [(service, pod) for service in services for pod in service.pods]
         others = itertools.chain(*map(self._calls, services), *itertools.starmap(self._pod, pods))
@@ -47,22 +47,22 @@ class Metrics:
             for route in itertools.islice(_routes(service), each + (number < extra)):
                 yield from self._histogram(service, pod, *route)
 
-    def _calls(self, service: Service) -> Iterator[Series]:
+    def _calls(self, service: StackService) -> Iterator[Series]:
         rate = service.requests_per_second * self._daily_load / max(len(service.callers), 1)
         for caller in service.callers:
             edge = {"client": caller.name, "server": service.name}
             yield _named("traces_service_graph_request_total", edge), self._events(rate)
 
-    def _pod(self, service: Service, pod: Pod) -> Iterator[Series]:
+    def _pod(self, service: StackService, pod: StackPod) -> Iterator[Series]:
         target = _target(service, pod)
         yield _named("up", _scrape_labels(service, pod)), self._constant(1)
         yield from self._pool(service, target | {"pool": "HikariPool-1"})
         yield from self._jvm(target)
         yield from self._container(service, pod)
 
-    def _pool(self, service: Service, labels: Labels) -> Iterator[Series]:
+    def _pool(self, service: StackService, labels: Labels) -> Iterator[Series]:
         fault = self._fault_in(service)
-        wanted = self._chance.poisson(4 * self._daily_load + 60 * fault).astype(float)
+        wanted = self._rng.poisson(4 * self._daily_load + 60 * fault).astype(float)
         active = np.minimum(wanted, _POOL_SIZE)
         for name, values in {
             "active": active,
@@ -75,8 +75,8 @@ class Metrics:
 
     def _jvm(self, target: Labels) -> Iterator[Series]:
         for area, space, used in (
-            ("heap", "G1 Eden Space", self._chance.uniform(20, 200, len(self.times))),
-            ("heap", "G1 Old Gen", self._around(self._chance.uniform(250, 450), 0.02)),
+            ("heap", "G1 Eden Space", self._rng.uniform(20, 200, len(self.times))),
+            ("heap", "G1 Old Gen", self._around(self._rng.uniform(250, 450), 0.02)),
             ("nonheap", "Metaspace", self._constant(110)),
         ):
             labels = target | {"area": area, "id": space}
@@ -90,7 +90,7 @@ class Metrics:
         yield _named("jvm_threads_live_threads", target), np.round(self._around(60, 0.03))
         yield _named("process_cpu_usage", target), self._around(0.2, 0.1) * self._daily_load
 
-    def _container(self, service: Service, pod: Pod) -> Iterator[Series]:
+    def _container(self, service: StackService, pod: StackPod) -> Iterator[Series]:
         container = {"namespace": service.namespace, "pod": pod.name, "container": service.name}
         cadvisor = container | {"job": "kubelet", "instance": "10.200.0.1:10250"}
         cores = self._around(0.4, 0.1) * self._daily_load
@@ -111,7 +111,7 @@ class Metrics:
             yield _named(f"kube_pod_container_{name}", state | labels), self._constant(value)
 
     def _histogram(
-        self, service: Service, pod: Pod, uri: str, status: str, share: float
+        self, service: StackService, pod: StackPod, uri: str, status: str, share: float
     ) -> Iterator[Series]:
         failing = self._fault_in(service) * _FAULT_ERROR_SHARE
         shares = share + failing if status == "500" else share * (1 - failing)
@@ -122,9 +122,7 @@ class Metrics:
             rate, median = self._constant(0.1), self._constant(0.002)
         # Durations are log-logistic, with a 99th percentile of 4.6 times the median.
         below = 1 / (1 + (median / _BOUNDS[:, None]) ** 3)
-        counts = self._chance.poisson(
-            np.diff(below, axis=0, prepend=0, append=1) * rate * self._step
-        )
+        counts = self._rng.poisson(np.diff(below, axis=0, prepend=0, append=1) * rate * self._step)
         totals = counts.cumsum(axis=0).cumsum(axis=1).astype(float)
         durations = _TYPICAL_IN_BUCKET[:, None]
         labels = _target(service, pod) | {"method": "GET", "uri": uri, "status": status}
@@ -135,21 +133,21 @@ class Metrics:
         yield _named(f"{name}_sum", labels), (counts * durations).sum(axis=0).cumsum()
         yield _named(f"{name}_max", labels), ((counts > 0) * durations).max(axis=0)
 
-    def _fault_in(self, service: Service) -> Floats:
+    def _fault_in(self, service: StackService) -> Floats:
         return self._severity * (service is self._world.faulty)
 
     def _events(self, per_second: Floats) -> Floats:
-        return self._chance.poisson(per_second * self._step).cumsum().astype(float)
+        return self._rng.poisson(per_second * self._step).cumsum().astype(float)
 
     def _around(self, level: float, spread: float) -> Floats:
-        return level * self._chance.lognormal(0, spread, len(self.times))
+        return level * self._rng.lognormal(0, spread, len(self.times))
 
     def _constant(self, value: float) -> Floats:
         return np.full(len(self.times), float(value))
 
 
-def _routes(service: Service) -> Iterator[tuple[str, str, float]]:
-    """URI, status and share of the traffic. Every pod has at least the first three."""
+def _routes(service: StackService) -> Iterator[tuple[str, str, float]]:
+    """Yield each route's URI, status and share of the traffic. Every pod has the first three."""
     base = f"/api/{service.subject}"
     yield base, "200", 0.5
     yield base, "500", 0.002
@@ -160,16 +158,16 @@ def _routes(service: Service) -> Iterator[tuple[str, str, float]]:
         yield f"/api/v{version}/{service.subject}", "200", 0.2 / version
 
 
-def _pod_rate(service: Service) -> float:
+def _pod_rate(service: StackService) -> float:
     return service.requests_per_second / len(service.pods)
 
 
-def _scrape_labels(service: Service, pod: Pod) -> Labels:
+def _scrape_labels(service: StackService, pod: StackPod) -> Labels:
     place = {"namespace": service.namespace, "pod": pod.name, "instance": pod.instance}
     return place | {"job": "kubernetes-pods"}
 
 
-def _target(service: Service, pod: Pod) -> Labels:
+def _target(service: StackService, pod: StackPod) -> Labels:
     return _scrape_labels(service, pod) | {"application": service.name}
 
 

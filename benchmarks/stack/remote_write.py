@@ -45,5 +45,5 @@ def _varint(number: int) -> bytes:
 
 
 def _snappy_literal(data: bytearray) -> bytes:
-    """A valid block that compresses nothing."""
+    """Wrap `data` in a valid snappy block without compressing it."""
     return _varint(len(data)) + b"\xfc" + (len(data) - 1).to_bytes(4, "little") + data

@@ -37,20 +37,20 @@ class Size:
 
 
 @dataclass(frozen=True)
-class Pod:
+class StackPod:
     name: str
     instance: str
 
 
 @dataclass
-class Service:
+class StackService:
     name: str
     namespace: str
-    pods: list[Pod]
+    pods: list[StackPod]
     requests_per_second: float
     median_seconds: float
     log_layout: str
-    callers: list["Service"] = field(default_factory=list, repr=False)
+    callers: list["StackService"] = field(default_factory=list, repr=False)
     # The share of the fault's delay that reaches this service.
     exposure: float = 0.0
 
@@ -59,57 +59,56 @@ class Service:
         return self.name.partition("-")[0]
 
 
-class World:
+class StackWorld:
     def __init__(self, size: Size, seed: int) -> None:
         self.size, self.seed = size, seed
         self.end = END
         self.start = END - size.window_hours * HOUR
         self.baseline_start = self.start - HOUR
-        chance = random.Random(seed)
+        rng = random.Random(seed)
         self.services = [
-            _service(name, number, chance)
-            for number, name in enumerate(_names(size.services, chance))
+            _service(name, number, rng) for number, name in enumerate(_names(size.services, rng))
         ]
         for number, service in enumerate(self.services[1:], 1):
-            callers = min(number, chance.randint(1, 2))
-            service.callers = chance.sample(self.services[:number], callers)
-        self.faulty = chance.choice(self.services[1:])
+            callers = min(number, rng.randint(1, 2))
+            service.callers = rng.sample(self.services[:number], callers)
+        self.faulty = rng.choice(self.services[1:])
         _expose(self.faulty, 1.0)
-        self.onset = self.start + round((self.end - self.start) * chance.uniform(0.4, 0.6))
+        self.onset = self.start + round((self.end - self.start) * rng.uniform(0.4, 0.6))
 
     def severity(self, times: Floats) -> Floats:
-        """From 0 to 1: the fault builds up in a minute, and clears in one."""
+        """Return the fault's severity, from 0 to 1. It builds up in a minute, and clears in one."""
         nearest_edge = np.minimum(times - self.onset, self.onset + FAULT_SECONDS - times)
         return np.clip(nearest_edge / 60, 0, 1)
 
 
-def _names(count: int, chance: random.Random) -> list[str]:
+def _names(count: int, rng: random.Random) -> list[str]:
     pairs = itertools.product(_ROLES.split(), _SUBJECTS.split())
     plain = [f"{subject}-{role}" for role, subject in pairs]
     numbered = (f"{name}-v{version}" for version in itertools.count(2) for name in plain)
-    return chance.sample(list(itertools.islice(itertools.chain(plain, numbered), count)), count)
+    return rng.sample(list(itertools.islice(itertools.chain(plain, numbered), count)), count)
 
 
-def _service(name: str, number: int, chance: random.Random) -> Service:
+def _service(name: str, number: int, rng: random.Random) -> StackService:
     def letters(count: int) -> str:
-        return "".join(chance.choices(_POD_LETTERS, k=count))
+        return "".join(rng.choices(_POD_LETTERS, k=count))
 
     replica_set = f"{name}-{letters(10)}"
     pods = [
-        Pod(f"{replica_set}-{letters(5)}", f"10.{number // 250}.{number % 250}.{10 + n}:8080")
-        for n in range(chance.randint(2, 4))
+        StackPod(f"{replica_set}-{letters(5)}", f"10.{number // 250}.{number % 250}.{10 + n}:8080")
+        for n in range(rng.randint(2, 4))
     ]
-    return Service(
+    return StackService(
         name,
-        namespace=chance.choice(_NAMESPACES),
+        namespace=rng.choice(_NAMESPACES),
         pods=pods,
-        requests_per_second=chance.uniform(15, 120),
-        median_seconds=chance.uniform(0.015, 0.09),
-        log_layout=chance.choice(("logback", "json", "logfmt")),
+        requests_per_second=rng.uniform(15, 120),
+        median_seconds=rng.uniform(0.015, 0.09),
+        log_layout=rng.choice(("logback", "json", "logfmt")),
     )
 
 
-def _expose(service: Service, share: float) -> None:
+def _expose(service: StackService, share: float) -> None:
     if share > max(service.exposure, 0.05):
         service.exposure = share
         for caller in service.callers:
