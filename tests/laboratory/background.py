@@ -1,4 +1,4 @@
-"""What goes on beside the shop: customers, and the shipping of its logs."""
+"""Background threads for the shop: customer traffic and log shipping."""
 
 import random
 import threading
@@ -28,7 +28,7 @@ def _repeating(action, pause):
 
 
 def load(port):
-    """Customers arrive at random, and none waits for another."""
+    """Send requests at random times, none of which waits for another."""
     chance = random.Random()
 
     def visit():
@@ -44,7 +44,7 @@ def load(port):
 
 
 def shipping(files, loki, tenant):
-    """Tails each service's file. As with Promtail's defaults, each line of a trace is an entry."""
+    """Tail each service's log into Loki. As by Promtail's default, each line is one entry."""
     sent = dict.fromkeys(files, 0)
 
     def ship():

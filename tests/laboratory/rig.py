@@ -45,7 +45,7 @@ class Laboratory:
         draft.replace(self.folder / "settings.json")
 
     def start(self):
-        """With the usual settings, whichever services are not running."""
+        """Restore the usual settings, and start the services that are not running."""
         self._settings = {}
         self.configure()
         for name in reversed(SERVICES):
@@ -83,7 +83,7 @@ class Laboratory:
 
 @contextmanager
 def laboratory(folder, *, loki=None, tenant=None, prometheus_config=None):
-    """Yields once all is running, under load.
+    """Start the shop and its Prometheus, and yield once they are running under load.
 
     `prometheus_config` adds sections such as `rule_files` and `alerting`, and further
     `scrape_configs`. Paths in it are relative to `folder`.

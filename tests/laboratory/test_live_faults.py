@@ -32,7 +32,7 @@ CALM_SECONDS, FAULT_SECONDS = 60, 40
 
 
 def ask(lab, title, flags, settings=""):
-    """Each report stays in the laboratory's folder, for whoever looks into a failure."""
+    """Run an investigation. Its report stays in the laboratory's folder, for debugging."""
     home = lab.folder / title.replace(" ", "-")
     home.mkdir()
     (home / "config.toml").write_text(settings)
@@ -47,7 +47,7 @@ def ask(lab, title, flags, settings=""):
 
 
 def await_scrapes(lab):
-    """Prometheus is ready some seconds before it first scrapes."""
+    """Wait until every service is scraped, which is some seconds after Prometheus is ready."""
     for _ in range(240):
         found = requests.get(f"{lab.prometheus}/api/v1/query?query=up==1", timeout=30).json()
         if len(found["data"]["result"]) == len(SERVICES):

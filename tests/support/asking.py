@@ -1,4 +1,4 @@
-"""Asks a server one thing through the real HTTP stack."""
+"""Sends one request to a server through the real HTTP stack."""
 
 from opsagent.domain.events import Context
 from opsagent.http.client import HttpClient, TaskSession
@@ -18,7 +18,7 @@ def ask(server, path="/api/v1/labels", context=None, **params):
 
 
 def in_turn(*answers):
-    """A responder that repeats its last answer, and the list of the requests that it saw."""
+    """Return a responder that gives the answers in order, repeating the last, and its requests."""
     seen = []
 
     def respond(request):

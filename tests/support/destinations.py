@@ -1,4 +1,4 @@
-"""Loopback stand-ins for Slack, Jira and a webhook. They refuse what their docs rule out."""
+"""Loopback stand-ins for Slack, Jira and a webhook, which refuse what the real APIs forbid."""
 
 import html
 import json
@@ -27,12 +27,12 @@ def units(text):
 
 
 def failing(status, body="", **headers):
-    """A fault: answers so, and does nothing."""
+    """Return a fault that gives this answer without doing the work."""
     return lambda request, act: request.answer(status, body, **headers)
 
 
 def done_but(status=None):
-    """A fault: does the work, then answers with this status, or hangs up."""
+    """Return a fault that does the work, then answers with this status or hangs up."""
 
     def fault(request, act):
         act()
@@ -43,7 +43,7 @@ def done_but(status=None):
 
 
 class StandIn:
-    """Each of `faults` takes the place of one request that would change something."""
+    """A fake destination. Each of `faults` handles one request that would change something."""
 
     def __init__(self):
         self.url, self.requests, self.faults = "", [], []
@@ -113,7 +113,7 @@ def check_message(message):
 
 
 def parsed_by_slack(message):
-    """Every mention and link that Slack could make of it, even if it parsed all the text."""
+    """Return every mention and link that Slack could find, even if it parsed all the text."""
     texts = [message["text"], *(one["text"] for one in text_objects(message))]
     found = re.findall(r"<([^>|\n]*)[^>\n]*>|([@#]\w+|\w+://\S+|www\.\S+)", "\n".join(texts))
     return [html.unescape(marked or bare) for marked, bare in found]
@@ -142,7 +142,7 @@ class Jira(StandIn):
         if self.cloud and re.fullmatch("/rest/api/[23]/search", request.path):
             return 410, {"errorMessages": ["The requested API has been removed."]}
         if request.path == api + ("/search/jql" if self.cloud else "/search"):
-            if self.cloud and not known:  # it searches as nobody
+            if self.cloud and not known:  # Jira Cloud then searches anonymously
                 return 200, {"issues": []}, {"X-Seraph-LoginReason": "AUTHENTICATED_FAILED"}
             require(known, 401, "<html>Unauthorized</html>")
             return 200, {"issues": self._search(body)}
@@ -237,7 +237,7 @@ def _running(stand_in):
 
 
 def slack():
-    """`with slack() as one`: set `one.environment`, then read `one.messages` or `one.texts`."""
+    """Run a fake Slack. Set its `environment`, then read its `messages` or `texts`."""
     return _running(Slack())
 
 

@@ -19,21 +19,21 @@ class Exposition:
         self.series, self.histograms = [], []
 
     def gauge(self, name, labels, values):
-        """A NaN is a sample that was never scraped."""
+        """Add a gauge. A NaN is a sample that was never scraped."""
         values = np.broadcast_to(values, self.times.shape)
         scraped = ~np.isnan(values)
         if scraped.any():
             self.series.append((name, labels, self.times[scraped], values[scraped]))
 
     def counter(self, name, labels, per_second):
-        """Like a labelled counter, it does not exist before its first event."""
+        """Add a counter that, like a labelled one, does not exist before its first event."""
         # A scrape sees what happened before it.
         rates = np.broadcast_to(per_second, self.times.shape)
         total = np.cumsum(np.concatenate([rates[:1], rates[:-1]])) * self.step
         self.gauge(name, labels, np.where(total > 0, total, np.nan))
 
     def requests(self, name, labels, per_second, p99, buckets=True, unit=1):
-        """Log-normal durations with the given 99th percentile; `unit` is 1000 for milliseconds."""
+        """Add log-normal durations with this 99th percentile. `unit` is 1000 for milliseconds."""
         centre = np.broadcast_to(np.log(p99) - Z_99 * LOG_SPREAD, self.times.shape)
         self.counter(f"{name}_count", labels, per_second)
         self.counter(f"{name}_sum", labels, unit * per_second * np.exp(centre + LOG_SPREAD**2 / 2))

@@ -33,7 +33,7 @@ class Jaeger:
     pushed: int = 0
 
     def push(self, spans):
-        """Returns once they are stored."""
+        """Send the spans, and wait until they are stored."""
         for start in range(0, len(spans), 5000):
             batch = spans[start : start + 5000]
             answer = requests.post(f"{self.zipkin}/api/v2/spans", json=batch, timeout=60)
@@ -54,7 +54,7 @@ class Jaeger:
 
 
 def _free_addresses(flags, kind):
-    """Held together, so that no two are the same."""
+    """Find a free address for each flag. All are held at once, so no two are the same."""
     with ExitStack() as held:
         probes = {flag: held.enter_context(socket.socket(type=kind)) for flag in flags}
         for probe in probes.values():

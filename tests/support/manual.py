@@ -1,4 +1,4 @@
-"""The examples in the docs, to run as they are written."""
+"""Extracts the examples from the docs, so that tests can run them as written."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Notifications as Alertmanager posts them, and a plugin that holds investigations up."""
+"""Notifications as Alertmanager posts them, and a plugin that blocks investigations."""
 
 import json
 

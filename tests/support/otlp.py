@@ -78,7 +78,7 @@ class Receiver:
         return b"".join(request.SerializeToString() for request in self.requests)
 
     def traces(self):
-        """Their roots. Every other span must have its parent here, and lie within it."""
+        """Return the root spans, after checking that every other span lies within its parent."""
         flush_traces()
         spans = [
             Span(raw, _plain(batch.resource.attributes))

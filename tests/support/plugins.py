@@ -24,14 +24,14 @@ def fact(**fields):
 
 
 def plugin_file(folder, body="", top="", id_="my-agent", name="mine.py"):
-    """`body` goes at the end of the class, so its methods replace the usual ones."""
+    """Write a plugin. `body` goes at the end of its class, so it can override the methods."""
     text = _FRAME.format(top=dedent(top), id=id_, body=indent(dedent(body), "    "))
     (path := folder / name).write_text(text, "utf-8")
     return path
 
 
 def package(folder, module, target="Mine"):
-    """Makes the module in `folder` look installed to anyone who searches that folder."""
+    """Make the module look installed to a process that has `folder` on its path."""
     (info := folder / f"{module}-1.2.dist-info").mkdir()
     (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {module}\nVersion: 1.2\n")
     (info / "entry_points.txt").write_text(f"[opsagent.workers]\n{module} = {module}:{target}\n")

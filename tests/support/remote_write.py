@@ -28,7 +28,7 @@ def write(url, exposition):
 
 
 def await_indexing(url, last):
-    """VictoriaMetrics shows what it was sent only after a flush."""
+    """Wait until the samples can be queried. VictoriaMetrics shows them only after a flush."""
     name, _, times, _ = last.series[-1]
     for _ in range(100):
         requests.get(f"{url}/internal/force_flush", timeout=60)

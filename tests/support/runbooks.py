@@ -1,4 +1,4 @@
-"""A search of one folder. Here, other processes can import it."""
+"""Searches one folder of runbooks. It is a module so that other processes can import it."""
 
 from opsagent.domain.events import Context
 from opsagent.runbooks.index import RunbookLibrary

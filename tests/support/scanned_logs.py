@@ -1,4 +1,4 @@
-"""The log protocol answered in the plainest way, for other sources to be compared with."""
+"""The simplest possible log source, as a reference to compare other sources with."""
 
 from collections import Counter, defaultdict
 

@@ -1,4 +1,4 @@
-"""Small stacks, each with days of its own in one real server."""
+"""Small test scenes that share one real server, each on its own days."""
 
 from contextlib import contextmanager
 
@@ -13,7 +13,7 @@ PROGRAMS = ("prometheus", "prometheus3", "victoria-metrics")
 
 
 class Scenes:
-    """A scene is a function of an exposition and `step(usual, faulty)`."""
+    """A set of scenes. Each is a function of an exposition and `step(usual, faulty)`."""
 
     def __init__(self):
         self._scenes = {}

@@ -51,7 +51,7 @@ class Asked:
 
 
 def message(content=None, **fields):
-    """A step that answers with this message. Other steps are JSON content, or functions."""
+    """Return a step that answers with this message. Other steps are JSON content or functions."""
     usage = {"prompt_tokens": 100, "completion_tokens": 10}
     body = {"choices": [{"message": {"content": content, **fields}}], "usage": usage}
     return lambda asked: asked.http.answer(200, body)
@@ -67,7 +67,7 @@ def refusing(status, text, **headers):
 
 
 def plan(*tasks, services=()):
-    """Each task is an id, an agent, and the ids that it depends on."""
+    """Return a planner's answer. Each task is an id, an agent, and the ids that it depends on."""
     entries = [
         {"id": id_, "agent": agent, "instruction": f"Look into {id_}.", "depends_on": needs}
         for id_, agent, *needs in tasks
@@ -81,7 +81,7 @@ def sound_plan(asked):
 
 
 def restated(asked, about=""):
-    """The first such fact, in its own words."""
+    """Return a model's statement that repeats and cites the first fact that matches `about`."""
     id_, service, statement = re.search(
         rf"^(E\d+) (\S+) \w+: ({about}.*)", asked.text, re.M
     ).groups()
@@ -106,7 +106,7 @@ class ScriptedModel:
         self._lock = threading.Lock()
 
     def script(self, role, *steps):
-        """The role gets exactly these steps: one more or one fewer fails the test."""
+        """Set the role's steps. One request more or fewer than these fails the test."""
         self._scripts[role] = list(steps)
 
     def always(self, step):

@@ -40,7 +40,7 @@ class Served(str):
         return eventually(look, explain=self.log)
 
     def reports(self, least=0):
-        """The latest first, once there are that many and no alert waits for one."""
+        """Return the reports, newest first, once there are `least` and no alert is waiting."""
 
         def settled():
             page = self.get("/api/ops/reports").json()
@@ -56,9 +56,9 @@ class Served(str):
 
 @contextmanager
 def served(*flags, port=0, stdin=subprocess.DEVNULL, **variables):
-    """Yields its URL, which also has `process` and `log()`. It ends by SIGKILL.
+    """Start the server and yield its URL, which also has `process` and `log()`.
 
-    It has the test's environment and folder, and the `variables`.
+    The server gets the test's environment and folder, plus `variables`. It is stopped by SIGKILL.
     """
     paths = os.pathsep.join(map(str, (ROOT, ROOT / "plugins")))
     environment = os.environ | {"PYTHONPATH": paths} | {k: str(v) for k, v in variables.items()}

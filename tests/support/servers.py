@@ -36,7 +36,7 @@ def free_port():
 
 @cache
 def _tether():
-    """Where Linux can, it ends a server whose starting thread is gone, as when pytest is killed."""
+    """Return a command prefix that ends a server when pytest is killed, where Linux allows it."""
     words = ["setpriv", "--pdeathsig", "KILL"]
     works = find("setpriv") and not subprocess.run([*words, "true"], capture_output=True).returncode
     return words if works else []
@@ -44,7 +44,7 @@ def _tether():
 
 @contextmanager
 def alertmanager(folder, config, port=None):
-    """`config` is the content of alertmanager.yml. It joins no cluster."""
+    """Run Alertmanager outside any cluster, with `config` as its alertmanager.yml."""
     address = f"127.0.0.1:{port or free_port()}"
     (folder / "alertmanager.yml").write_text(json.dumps(config))
     command = [
@@ -80,7 +80,7 @@ def running(command, ready_url, folder):
 
 @contextmanager
 def prometheus(folder, expositions, *flags):
-    """Back-filled from OpenMetrics texts."""
+    """Run Prometheus, back-filled from OpenMetrics texts."""
     binary, promtool = required("prometheus"), required("promtool")
     data, text = folder / "data", folder / "samples.txt"
     for exposition in expositions:
@@ -98,7 +98,7 @@ def prometheus(folder, expositions, *flags):
 
 @contextmanager
 def receiver(folder, program, *flags):
-    """An empty Prometheus or VictoriaMetrics that takes remote writes, oldest first."""
+    """Run an empty Prometheus or VictoriaMetrics that takes remote writes, oldest first."""
     if program == "prometheus3" and not find(program):
         pytest.skip("no prometheus3 on PATH")
     address = f"127.0.0.1:{free_port()}"
@@ -119,7 +119,7 @@ def receiver(folder, program, *flags):
 
 @contextmanager
 def loki(folder, *, tenants=False, **limits):
-    """One process that takes back-dated lines. Its query limits are the defaults, unless given."""
+    """Run a Loki that takes back-dated lines, with the default query limits unless given."""
     if not (binary := find("loki")):
         pytest.skip("no loki on PATH; recorded answers stand in for it")
     port, never = free_port(), "87600h"

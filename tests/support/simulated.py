@@ -35,7 +35,7 @@ class Setting:
         return f"size{self.size}-noise{self.noisiness}-round{self.round}"
 
     def world(self, name):
-        """`name` is a scenario's, perhaps followed by /no-traces or /no-graph."""
+        """Return the world of the scenario `name`, which may end in /no-traces or /no-graph."""
         scenario, _, variant = name.partition("/")
         return replace(
             LAST_NIGHT,
@@ -57,7 +57,7 @@ class Setting:
 
 
 def blamed(report, *services, kinds=None, onset=FAULT, within=120):
-    """The first suspect, which must be one of the services. It has one of the kinds, if given."""
+    """Assert that the first suspect is one of `services` and of `kinds`, and return it."""
     assert report.verdict == "incident", report.summary
     first = report.suspects[0]
     assert first.service in services, report.summary

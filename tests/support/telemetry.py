@@ -27,7 +27,7 @@ def seconds_from(text, expected):
 
 
 class Telemetry:
-    """From 75 minutes before `onset` to 30 after."""
+    """Metrics and logs from 75 minutes before `onset` to 30 minutes after it."""
 
     def __init__(self, folder, onset=ONSET):
         self.folder, self.onset = folder, onset
@@ -38,7 +38,7 @@ class Telemetry:
     def metric(
         self, service, name, usual, faulty=None, *, since=0, until=DAY, days_ago=0, end=None
     ):
-        """`since` and `until` are seconds from the onset."""
+        """Add a metric that is `faulty` from `since` to `until`, in seconds from the onset."""
         for time in range(int(self.start), int(end or self.end) + 1, 30):
             hit = faulty is not None and since <= time - self.onset < until
             value = (faulty if hit else usual) * self._chance.gauss(1, 0.03)
@@ -52,7 +52,7 @@ class Telemetry:
         return self
 
     def log(self, service, text, per_minute, *, since=-DAY, until=DAY, days_ago=0):
-        """`text` may be several lines, each its own entry. {n} varies from event to event."""
+        """Add log events. Each line of `text` is its own entry, and {n} varies between events."""
         first, last = max(self.start, self.onset + since), min(self.end, self.onset + until)
         for index in range(round((last - first) / MINUTE * per_minute)):
             time = first + 0.25 + index * MINUTE / per_minute - days_ago * DAY

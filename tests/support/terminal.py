@@ -31,7 +31,7 @@ class Terminal:
         os.write(self._fd, keys.encode())
 
     def until(self, text):
-        """What was shown up to it, without the escapes."""
+        """Wait for `text`, and return what was shown up to it, without escape sequences."""
         give_up = time.monotonic() + _PATIENCE
         while text.encode() not in self._unread:
             assert time.monotonic() < give_up, f"no {text!r} in {self._unread!r}"
@@ -46,7 +46,7 @@ class Terminal:
         return self.until(PROMPT)
 
     def interrupt_the_prompt(self):
-        """Python misses a signal that comes while it is still echoing a key, so this repeats it."""
+        """Press Ctrl-C until it works: Python misses a signal while it is still echoing a key."""
         for _ in range(_PATIENCE):
             self.type("\x03")
             while PROMPT.encode() not in self._unread and select.select([self._fd], [], [], 2)[0]:

@@ -13,12 +13,12 @@ ITEMS = range(1, 21)
 
 
 def setting(name, default):
-    """Read at each use, so that it can be changed while the shop runs."""
+    """Read a setting from its file each time, so that it can change while the shop runs."""
     return json.loads(Path("settings.json").read_text()).get(name, default)
 
 
 def work(seconds):
-    """Stands for time on a network or a disk, beside which a busy scheduler's delays are small."""
+    """Simulate network or disk time, long enough to dwarf a busy scheduler's delays."""
     time.sleep(seconds * random.uniform(0.9, 1.1))
 
 
@@ -42,7 +42,7 @@ def orders(client):
         row = connection.execute("select cents from prices where item = ?", [item]).fetchone()
         cents = row[0] if row else 0
         if item % 2 and setting("sale", False):
-            return cents // 2  # the leak: this way out keeps the connection
+            return cents // 2  # the leak: this path never releases the connection
         pool.release(connection)
         return cents
 

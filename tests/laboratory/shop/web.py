@@ -1,4 +1,4 @@
-"""A measured HTTP server and client."""
+"""An HTTP server and client that export Prometheus metrics."""
 
 import json
 import logging
