@@ -1,74 +1,43 @@
-"""The kinds of cause: which evidence points at each, and what to say about it."""
+"""Finds the kind of cause that a fact points at, from the entries of domain/causes.toml."""
 
 import re
-import tomllib
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cache, lru_cache
-from importlib.resources import files
-from typing import Any
+from functools import lru_cache
 
 from opsagent.domain.diagnosis import Kind
 from opsagent.domain.evidence import Evidence
-from opsagent.domain.signals import CAUSES, Signal, Subtype
+from opsagent.domain.signals import Signal, Subtype
+
+_KIND_BY_SIGNAL = {Signal(name): kind for kind in Kind for name in kind.cause.signals}
+_KIND_BY_SUBTYPE = {Subtype(name): kind for kind in Kind for name in kind.cause.subtypes}
+# A panic often quotes the error that caused it, so `crash` is tried last.
+_LOGGED_KINDS = sorted((kind for kind in Kind if kind.cause.logs), key=lambda k: k is Kind.CRASH)
 
 
-@dataclass(frozen=True, slots=True)
-class Variant:
-    texts: dict[str, str]
-    signal: str = ""
-    subtype: str = ""
-    growing: bool = False
-    logged: str = ""
-
-    @classmethod
-    def of(cls, table: dict[str, Any]) -> "Variant":
-        texts: dict[str, str] = {
-            key: table.pop(key) for key in ("happened", "now", "next", "later") if key in table
-        }
-        return cls(texts, **table)
-
-    def fits(self, facts: Sequence[Evidence]) -> bool:
-        if not (self.signal or self.subtype or self.growing or self.logged):
-            return True
-        lines = [f"{fact.pattern.template} {fact.pattern.cause}" for fact in facts if fact.pattern]
-        return any(
-            fact.signal == self.signal
-            or fact.subtype == self.subtype
-            or (self.growing and fact.growth)
-            for fact in facts
-        ) or any(self.logged and re.search(self.logged, line, re.IGNORECASE) for line in lines)
+def kind_shown_by(fact: Evidence) -> Kind | None:
+    """Return the cause that a fact points at, or None if it shows only a symptom."""
+    if line := fact.pattern:
+        # An info line that mentions a pool or a certificate is usually just describing it.
+        harmless = line.level in ("info", "debug") and not line.speaks_of_failure
+        kind = None if harmless else kind_in_log(line.template, line.cause)
+    else:
+        kind = _kind_of_measurement(fact)
+    return kind if kind and not kind.cause.symptom else None
 
 
-@dataclass(frozen=True, slots=True)
-class Cause:
-    happened: str
-    actions: list[str]
-    logs: str = ""
-    unless: str = ""
-    variants: list[Variant] = field(default_factory=list)
-
-
-@cache
-def _causes() -> dict[Kind, Cause]:
-    tables = tomllib.loads(files(__package__).joinpath("causes.toml").read_text("utf-8"))
-    for table in tables.values():
-        table["variants"] = list(map(Variant.of, table.get("variants", ())))
-    return {Kind(name): Cause(**table) for name, table in tables.items()}
-
-
-def cause_of(kind: Kind) -> Cause:
-    return _causes().get(kind) or _causes()[Kind.UNKNOWN]
+def symptom_shown_by(fact: Evidence) -> Kind:
+    """Return the kind to report for a fact when no cause was found."""
+    kind = _kind_of_measurement(fact)
+    return kind if kind and kind.cause.symptom else Kind.ERRORS
 
 
 @lru_cache(maxsize=1024)
 def kind_in_log(template: str, exception_line: str) -> Kind | None:
-    """The root exception is nearer the cause than the message that wraps it."""
+    """Return the kind that a log line names. Its root exception outranks the wrapping message."""
     whole = f"{template} {exception_line}"
     for text in (exception_line, template):
-        for kind, cause in _causes().items():
-            named = cause.logs and re.search(cause.logs, text, re.IGNORECASE)
-            if named and not (cause.unless and re.search(cause.unless, whole, re.IGNORECASE)):
+        for kind in _LOGGED_KINDS:
+            logs, unless = kind.cause.logs, kind.cause.unless
+            if re.search(logs, text, re.I) and not (unless and re.search(unless, whole, re.I)):
                 return kind
     return None
 
@@ -77,12 +46,6 @@ def is_oom_kill(fact: Evidence) -> bool:
     return fact.subtype is Subtype.OOM_KILLS
 
 
-def kind_shown_by(fact: Evidence) -> Kind | None:
-    """None for a symptom, which any cause could produce."""
-    if fact.pattern:
-        # An info line that mentions a pool or a certificate is usually just describing it.
-        calm = fact.pattern.level in ("info", "debug") and not fact.pattern.speaks_of_failure
-        return None if calm else kind_in_log(fact.pattern.template, fact.pattern.cause)
-    if is_oom_kill(fact):
-        return Kind.MEMORY
-    return Kind(fact.signal.value) if fact.signal in CAUSES | {Signal.NETWORK} else None
+def _kind_of_measurement(fact: Evidence) -> Kind | None:
+    by_subtype = _KIND_BY_SUBTYPE.get(fact.subtype) if fact.subtype else None
+    return by_subtype or _KIND_BY_SIGNAL.get(fact.signal)

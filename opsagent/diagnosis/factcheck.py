@@ -14,28 +14,6 @@ from opsagent.domain.evidence import Evidence
 from opsagent.domain.scope import Scope
 from opsagent.util.units import Unit
 
-_CAUSE_WORDS = {
-    Kind.TRAFFIC: r"\b(over)?load(ed)?\b|\btraffic|\bdemand\b|volume of req|ddos|流量|负载|请求量",
-    Kind.CPU: r"cpu|throttl",
-    Kind.MEMORY: r"memory|\bheap\b|\bgc\b|garbage|\boom\b|内存",
-    Kind.DISK: r"\bdisk|\bspace\b|磁盘",
-    Kind.CONNECTION_POOL: r"pool|\bconnections\b|连接",
-    Kind.DNS: r"\bdns\b|域名",
-    Kind.CERTIFICATE: r"certificate|\btls\b|证书",
-    Kind.NETWORK: r"\bnetwork|网络",
-    Kind.CRASH: r"\bcrash|\bpanic|崩溃|宕机",
-    Kind.QUEUE_LAG: r"\bbacklog|\blag\b|积压",
-    Kind.CHANGE: r"\bdeploy|\brollout|\brelease\b|发布|部署",
-}
-_SYMPTOM_WORDS = {
-    Kind.ERRORS: r"error|\bfail|exception|错|失败|异常",
-    Kind.LATENCY: r"latency|\bslow|\bp\d\d|慢|延迟",
-    Kind.UNKNOWN: r"traffic|request|流量|请求",
-}
-# Too common to be an accusation, but enough to show that a sentence speaks of the trigger.
-_CHANGE_WORDS = (
-    r"deploy|roll|releas|version|upgrad|config|commit|\bscal|restart|发布|部署|版本|配置"
-)
 _UNDOING = re.compile(
     r"\broll(s|ed|ing)?\b.{0,60}\bback\b|rollback|\brevert|\bdowngrad|\bundo|\bredeploy|回滚|回退"
 )
@@ -173,7 +151,8 @@ def _assertions(text: str) -> Iterator[str]:
 
 def asserted_causes(text: str) -> Iterator[Kind]:
     for clause in filter(_AMISS.search, _assertions(text)):
-        yield from (kind for kind, words in _CAUSE_WORDS.items() if re.search(words, clause))
+        causes = (kind for kind in Kind if not kind.cause.symptom)
+        yield from (kind for kind in causes if _matches(kind.cause.words, clause))
 
 
 def blamed_services(text: str, names: ServiceNames) -> set[str]:
@@ -182,8 +161,11 @@ def blamed_services(text: str, names: ServiceNames) -> set[str]:
 
 
 def mentions(text: str, kind: Kind) -> bool:
-    words = _CAUSE_WORDS | _SYMPTOM_WORDS | {Kind.CHANGE: _CHANGE_WORDS}
-    return bool(re.search(words[kind], text.lower()))
+    return _matches(kind.cause.loose_words or kind.cause.words, text)
+
+
+def _matches(regex: str, text: str) -> bool:
+    return bool(re.search(regex, text, re.IGNORECASE))
 
 
 def speaks_of_undoing(text: str) -> bool:
@@ -214,7 +196,7 @@ def shows(fact: Evidence, kind: Kind) -> bool:
     if fact.change:  # abnormal only as a trigger; its description is anyone's words
         return fact.abnormal and kind is Kind.CHANGE
     if kind is Kind.CHANGE:
-        return fact.moved and bool(re.search(_CAUSE_WORDS[kind], fact.statement.lower()))
+        return fact.moved and _matches(kind.cause.words, fact.statement)
     return fact.moved and (kind_shown_by(fact) is kind or mentions(fact.statement, kind))
 
 

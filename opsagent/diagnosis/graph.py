@@ -11,22 +11,14 @@ from opsagent.diagnosis.causes import kind_in_log
 from opsagent.domain.diagnosis import Kind
 from opsagent.domain.evidence import Call, Evidence
 
-# How a call failed, and what that says of the far end. The first to match wins.
-_FAILURES = {
-    Kind.CONNECTION_POOL: r"too many (connections|clients)|remaining connection slots"
-    r"|max(imum)? number of clients",
-    Kind.NETWORK: r"no route to host|(network|host) is unreachable|E(HOST|NET)UNREACH",
-    Kind.CRASH: r"refused|no (healthy|live) upstream|no \w+ available for|\bis down\b",
-    Kind.LATENCY: r"timed? ?out|deadline ?exceeded|ETIMEDOUT|\b504\b(?! ?ms)",
-    Kind.ERRORS: r"(status|code|http|returned|answered|responded|with|got)\W{1,3}5\d\d\b(?! ?ms)"
-    r"|\b5\d\d (from|service|internal|bad)|unavailable|unreachable|connection ?(reset|closed|lost)"
-    r"|ECONNRESET|link failure|(not|n't|unable to|failed to) (connect|reach|call)"
-    r"|(error|failed|failure) (while |when )?(calling|connecting)"
-    r"|\b(call|request|connection) to \S+ failed",
+# The regexes for a failed call, in the order they are tried. `errors` is the catch-all.
+_CALL_FAILURES = {
+    kind: kind.cause.callee.logs
+    for kind in sorted(Kind, key=lambda kind: kind is Kind.ERRORS)
+    if isinstance(kind.cause.callee.logs, str)
 }
 _RESOLVER_FAILS = re.compile(r"(?i)timed? ?out|refused|temporar|EAI_AGAIN|misbehaving|SERVFAIL")
 _CALM = ("info", "debug")
-_OF_THE_CALLER = (Kind.DNS, Kind.CERTIFICATE)
 _NAME = r"(?P<host>[A-Za-z][\w-]{0,62}+(?:\.[A-Za-z0-9][\w-]{0,62}+){0,8}+)(?![\w@(])"
 _ARTICLE = r"(?:(?:the|host|service|upstream|server|database):? )?[\"'\[]?"
 _ADDRESSED = (
@@ -188,11 +180,12 @@ def targets_in(template: str, cause: str, example: str) -> Iterator[Target]:
 
 def failure_of_call(text: str) -> Kind | None:
     """How a call failed; None where the text does not tell of one."""
-    if (kind := kind_in_log(text, "")) in _OF_THE_CALLER:
-        return kind
-    found = next((k for k, words in _FAILURES.items() if re.search(words, text, re.I)), None)
-    # Waiting for its own pool, or for memory, is no failed call.
-    return None if kind and found in (Kind.LATENCY, Kind.ERRORS) else found
+    logged = kind_in_log(text, "")
+    if logged and logged.cause.callee.logs is True:
+        return logged
+    failure = next((k for k, regex in _CALL_FAILURES.items() if re.search(regex, text, re.I)), None)
+    # A timeout on its own pool, or for lack of memory, is not a failed call.
+    return None if logged and failure and failure.cause.symptom else failure
 
 
 def _is_in_every_line(host: str, template: str, cause: str) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from opsagent.analysis import thresholds
 from opsagent.analysis.thresholds import BLUR_SECONDS, NOTABLE, RELATED_SECONDS
 from opsagent.diagnosis.attribute import explains
-from opsagent.diagnosis.causes import is_oom_kill, kind_shown_by
+from opsagent.diagnosis.causes import is_oom_kill, kind_shown_by, symptom_shown_by
 from opsagent.diagnosis.graph import failure_of_call
 from opsagent.diagnosis.inputs import Inputs
 from opsagent.diagnosis.ranking import Candidate, Ranking, ids
@@ -17,15 +17,7 @@ from opsagent.domain.evidence import Evidence
 from opsagent.domain.signals import LOG_SIGNALS, SYMPTOMS, Signal
 
 MAX_SUSPECTS = 5
-_MERE_SYMPTOMS = (Kind.ERRORS, Kind.LATENCY, Kind.UNKNOWN)
-_OF_OVERLOAD = (Kind.CPU, Kind.LATENCY)
-# These have causes of their own too often for a mild rise in traffic to explain them.
-_OF_A_FLOOD = (Kind.CONNECTION_POOL, Kind.QUEUE_LAG, Kind.ERRORS)
 _STRAIN = (Signal.CPU, Signal.LATENCY, Signal.OWN_TIME)
-_KIND_WITHOUT_A_CAUSE = {
-    **dict.fromkeys((Signal.LATENCY, Signal.OWN_TIME, Signal.PEER_TIME), Kind.LATENCY),
-    **dict.fromkeys((Signal.TRAFFIC, Signal.CALLS, Signal.OTHER), Kind.UNKNOWN),
-}
 # These may stay up after the harm is over: a heap keeps its size, and a backlog is worked off.
 _LINGERING = (Signal.MEMORY, Signal.CPU)
 
@@ -55,7 +47,7 @@ def label(
             Suspect(
                 service=one.service,
                 labels={} if one.is_seen_only_by_callers else _agreed_labels(facts),
-                kind=Kind.CHANGE if released and kind in _MERE_SYMPTOMS else one.kind or kind,
+                kind=Kind.CHANGE if released and kind.cause.symptom else one.kind or kind,
                 trigger=trigger.fact.id if trigger else None,
                 confidence=_confidence(one, rival, inputs) if established else Confidence.LOW,
                 onset=onset,
@@ -90,7 +82,9 @@ def _kind_of(one: Candidate, own: list[Evidence], inputs: Inputs) -> tuple[Kind,
     ]
     doubled = any((fact.during or 0) >= 2 * (fact.before or 0) for fact in surges)
     strained = kind is Kind.ERRORS and any(fact.signal in _STRAIN for fact in own)
-    if (surges and (kind in _OF_OVERLOAD or strained)) or (doubled and kind in _OF_A_FLOOD):
+    # Some kinds too often have other causes for a mild rise in traffic to explain them.
+    enough = doubled if kind.cause.surge == "doubled" else kind.cause.surge == "any"
+    if surges and (enough or strained):
         return Kind.TRAFFIC, [*surges, *deciding]
     # A process that ran out of memory did not just crash.
     memory = [fact for fact in own if kind_shown_by(fact) is Kind.MEMORY]
@@ -119,7 +113,7 @@ def _strongest_cause(one: Candidate, inputs: Inputs) -> tuple[Kind, list[Evidenc
     failing = any(f.abnormal for name in one.affects for f in inputs.facts(name, Signal.ERRORS))
     if fact.signal is Signal.CALLS and not fact.rose and failing:
         return Kind.ERRORS, [fact]
-    return _KIND_WITHOUT_A_CAUSE.get(fact.signal, Kind.ERRORS), [fact]
+    return symptom_shown_by(fact), [fact]
 
 
 def _end_of(one: Candidate) -> float | None:

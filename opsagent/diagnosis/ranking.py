@@ -12,9 +12,6 @@ from opsagent.domain.diagnosis import Adjustment, Confidence, Deduction, Kind, R
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.signals import LOG_SIGNALS, SYMPTOMS
 
-# Waiting on another service fills a pool or a queue and times calls out, but does none of these.
-_OWN_CAUSES = (Kind.CPU, Kind.MEMORY, Kind.DISK, Kind.CRASH)
-
 
 @dataclass(eq=False)
 class Candidate:
@@ -66,7 +63,7 @@ class Candidate:
 
     @property
     def has_own_cause(self) -> bool:
-        return not self.kinds.isdisjoint(_OWN_CAUSES)
+        return any(kind.cause.internal for kind in self.kinds)
 
     @property
     def symptoms(self) -> list[Anomaly]:

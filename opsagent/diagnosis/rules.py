@@ -16,12 +16,6 @@ from opsagent.domain.evidence import Evidence
 from opsagent.domain.signals import SYMPTOMS, Signal, Subtype
 from opsagent.util.units import Unit
 
-# The callee's metrics that would show such a failure, where that is not just its error rate.
-_SHOWS_FAILURE = {
-    Kind.LATENCY: (Signal.LATENCY,),
-    Kind.CRASH: (Signal.ERRORS, Signal.LATENCY, Signal.TRAFFIC),
-    Kind.CERTIFICATE: (),
-}
 _SHOWS_SYMPTOM = {
     Signal.LATENCY: (Signal.LATENCY, Signal.OWN_TIME),
     Signal.ERRORS: (Signal.ERRORS,),
@@ -115,7 +109,8 @@ def _judge_callee(ranking: Ranking, callee: str, complaints: list[_FailedCallLin
             ranking.blame(origin.service, callers, rule, facts)
             ranking.note(rule, callee, names, [*facts, own.anomalies[0].fact])
         return
-    looks_well = inputs.facts(callee, *shown) if (shown := _signals_showing(failure)) else []
+    signals = [Signal(name) for name in failure.cause.callee.signals]
+    looks_well = inputs.facts(callee, *signals) if signals else []
     if (looks_well and len(callers) == 1) or not inputs.applies(Rule.NAMED_BY_CALLERS):
         return
     # Where it serves what reaches it, the way to it is in doubt, and so are its callers.
@@ -125,10 +120,6 @@ def _judge_callee(ranking: Ranking, callee: str, complaints: list[_FailedCallLin
     if looks_well or len(callers) == 1:
         origin.limit(Confidence.MEDIUM)
     ranking.note(Rule.NAMED_BY_CALLERS, callee, names, facts)
-
-
-def _signals_showing(failure: Kind) -> tuple[Signal, ...]:
-    return _SHOWS_FAILURE.get(failure, (Signal.ERRORS,))
 
 
 # One cause for several services
@@ -164,7 +155,7 @@ def _blame_shared_callee(ranking: Ranking) -> bool:
 def _lies_within(one: Candidate) -> bool:
     """Waiting for a callee fills a pool or a queue. It explains no other cause."""
     own_time = any(anomaly.signal is Signal.OWN_TIME for anomaly in one.anomalies)
-    return own_time or not one.kinds <= {Kind.CONNECTION_POOL, Kind.QUEUE_LAG}
+    return own_time or not all(kind.cause.backpressure for kind in one.kinds)
 
 
 def _hurt_callers(ranking: Ranking, callee: str, victims: list[Candidate]) -> list[Candidate]:

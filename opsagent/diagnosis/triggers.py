@@ -24,7 +24,6 @@ _SHOWS_WITHIN_SECONDS = 2 * MINUTE
 _PLAIN_VERSION = re.compile(r"v?(\d{1,5}(?:\.\d{1,9})*)")
 _FAILING = (Signal.ERRORS, Signal.LATENCY, Signal.CRASH)
 _TELLS_OF_A_CHANGE = re.compile(r"(?i)\bflag|\btoggle|\breload|\bconfig|\bmigrat|\bfail ?over")
-_NOT_FOR_WANT_OF_REPLICAS = (Kind.DNS, Kind.CERTIFICATE, Kind.DISK, Kind.NETWORK)
 
 
 class DatedChange(NamedTuple):
@@ -203,9 +202,9 @@ class Triggers:
     def _could_harm(self, one: DatedChange, onset: float, kind: Kind) -> bool:
         match one.change.kind:
             case ChangeKind.SCALING:  # more replicas are an answer to trouble
-                return one.change.shrinks and kind not in _NOT_FOR_WANT_OF_REPLICAS
+                return one.change.shrinks and not kind.cause.ignores_scaling
             case ChangeKind.RESTART:  # it may be the crash itself, or someone's cure
-                crashed = kind in (Kind.CRASH, Kind.MEMORY) or one.fact.service in self._crashed
+                crashed = kind.cause.causes_restarts or one.fact.service in self._crashed
                 return one.time <= onset and not crashed
             case ChangeKind.COMMIT:  # it must have had time to be deployed
                 return one.time <= onset

@@ -1,9 +1,11 @@
 """The verdict, the suspects, and the names of the rules behind them."""
 
 from enum import StrEnum
+from typing import ClassVar
 
 from pydantic import Field
 
+from opsagent.domain.causes import CAUSE_ENTRIES, Cause
 from opsagent.domain.model import Model
 from opsagent.util.units import Instant
 
@@ -74,20 +76,29 @@ class Verdict(StrEnum):
 
 
 class Kind(StrEnum):
-    CONNECTION_POOL = "connection-pool"
-    CPU = "cpu"
-    MEMORY = "memory"
-    DISK = "disk"
-    NETWORK = "network"
-    CRASH = "crash"
-    CHANGE = "change"
-    TRAFFIC = "traffic"
-    QUEUE_LAG = "queue-lag"
-    DNS = "dns"
-    CERTIFICATE = "certificate"
-    ERRORS = "errors"
-    LATENCY = "latency"
-    UNKNOWN = "unknown"
+    # There is one member for each entry of causes.toml: "queue-lag" becomes QUEUE_LAG.
+    vars().update({name.upper().replace("-", "_"): name for name in CAUSE_ENTRIES})
+
+    # These lines only declare, for mypy, the members that code names. A new kind needs none.
+    CONNECTION_POOL: ClassVar["Kind"]
+    CPU: ClassVar["Kind"]
+    MEMORY: ClassVar["Kind"]
+    DISK: ClassVar["Kind"]
+    NETWORK: ClassVar["Kind"]
+    CRASH: ClassVar["Kind"]
+    CHANGE: ClassVar["Kind"]
+    TRAFFIC: ClassVar["Kind"]
+    QUEUE_LAG: ClassVar["Kind"]
+    DNS: ClassVar["Kind"]
+    CERTIFICATE: ClassVar["Kind"]
+    ERRORS: ClassVar["Kind"]
+    LATENCY: ClassVar["Kind"]
+    UNKNOWN: ClassVar["Kind"]
+
+    @property
+    def cause(self) -> Cause:
+        """The kind's entry in causes.toml."""
+        return CAUSE_ENTRIES[self]
 
 
 class Confidence(StrEnum):

@@ -1,16 +1,14 @@
 """The actions of a report, from `causes.toml`."""
 
 import re
-import tomllib
 from collections.abc import Iterator, Mapping
-from functools import cache
-from importlib.resources import files
 
 from opsagent.analysis.thresholds import TRAFFIC_STOPPED
-from opsagent.diagnosis.causes import cause_of, is_oom_kill, kind_shown_by
+from opsagent.diagnosis.causes import is_oom_kill, kind_shown_by
 from opsagent.diagnosis.severity import fell_to, is_failure
 from opsagent.diagnosis.triggers import trigger_of
 from opsagent.diagnosis.verdict import firing_alerts, unread
+from opsagent.domain.causes import Variant
 from opsagent.domain.diagnosis import Kind, Rule, Suspect, Verdict
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.report import Action, DiagnosedFindings, Urgency
@@ -27,15 +25,16 @@ from opsagent.util.units import Unit, listed, quantity
 
 _MAX_NAME_LENGTH, _MAX_MESSAGE_LENGTH, _MAX_CLAUSE_LENGTH = 80, 100, 200
 _LABELS = {"instance": "pod", "mountpoint": "volume", "consumergroup": "group"}
+_LOG_PLACEHOLDERS = dict(item for kind in Kind for item in kind.cause.placeholders.items())
 
 _CHOICES, _WORD = re.compile(r"\[([^][]*)]"), re.compile(r"\{(\w+)}")
 _Words = Iterator[tuple[str, str]]
 
 
-def particulars(case: DiagnosedFindings, suspect: Suspect) -> dict[str, str]:
+def _placeholders(case: DiagnosedFindings, suspect: Suspect) -> dict[str, str]:
     """Where two sources give a word, a measurement is trusted over a log line."""
     facts = case.cited(suspect)
-    words = dict(_from_logs(facts[::-1]))
+    words = dict(_from_logs(facts[::-1], suspect.kind))
     words |= {_LABELS.get(label, label): value for label, value in suspect.labels.items()}
     words |= dict(_limits(case, suspect)) | dict(_figures(case, suspect, facts))
     if trigger := trigger_of(suspect, case.evidence):
@@ -53,12 +52,8 @@ def particulars(case: DiagnosedFindings, suspect: Suspect) -> dict[str, str]:
     return shown | {"service": suspect.service, "onset": onset}
 
 
-@cache
-def _finders() -> dict[str, list[str]]:
-    return tomllib.loads(files(__package__).joinpath("particulars.toml").read_text("utf-8"))
-
-
-def _from_logs(facts: list[Evidence]) -> _Words:
+def _from_logs(facts: list[Evidence], kind: Kind) -> _Words:
+    finders = {**_LOG_PLACEHOLDERS, **kind.cause.placeholders}
     for fact in facts:
         if fact.signal is Signal.EXCEPTIONS:
             yield "exception", fact.measure
@@ -70,7 +65,7 @@ def _from_logs(facts: list[Evidence]) -> _Words:
         if pattern.exception:
             yield "exception", pattern.exception
         text = f"{pattern.cause}\n{pattern.example}"
-        for word, regexes in _finders().items():
+        for word, regexes in finders.items():
             if match := next(filter(None, (re.search(one, text, re.I) for one in regexes)), None):
                 yield word, match[1]
 
@@ -144,18 +139,30 @@ def sign_of_not_answering(case: DiagnosedFindings, suspect: Suspect) -> Evidence
 
 def advice_for(case: DiagnosedFindings, suspect: Suspect) -> dict[str, str]:
     """Under `happened`, and under each urgency."""
-    cause, words = cause_of(suspect.kind), particulars(case, suspect)
-    texts = dict(zip(("happened", *Urgency), (cause.happened, *cause.actions), strict=True))
+    cause, words = suspect.kind.cause, _placeholders(case, suspect)
+    texts = dict(cause.texts)
     if changes_are_known(case, suspect):
-        texts |= _releases_known().get(suspect.kind, {})
+        texts |= cause.releases_known
     facts = case.cited(suspect)
     deciding = [facts[0], *(fact for fact in facts if kind_shown_by(fact) is suspect.kind)]
     for variant in cause.variants:
         known = all(_knows(words, _CHOICES.sub("", text)) for text in variant.texts.values())
-        if known and variant.fits(deciding):
+        if known and _meets_a_condition(variant, deciding):
             texts |= variant.texts
             break
     return {key: filled(text, words) for key, text in texts.items()}
+
+
+def _meets_a_condition(variant: Variant, facts: list[Evidence]) -> bool:
+    if not (variant.signal or variant.subtype or variant.growing or variant.logged):
+        return True
+    lines = [f"{fact.pattern.template} {fact.pattern.cause}" for fact in facts if fact.pattern]
+    return any(
+        fact.signal == variant.signal
+        or fact.subtype == variant.subtype
+        or (variant.growing and fact.growth)
+        for fact in facts
+    ) or any(variant.logged and re.search(variant.logged, line, re.I) for line in lines)
 
 
 def filled(template: str, words: Mapping[str, str]) -> str:
@@ -169,11 +176,6 @@ def filled(template: str, words: Mapping[str, str]) -> str:
 
 def _knows(words: Mapping[str, str], text: str) -> bool:
     return all(word in words for word in _WORD.findall(text))
-
-
-@cache
-def _releases_known() -> dict[str, dict[str, str]]:
-    return tomllib.loads(files(__package__).joinpath("releases_known.toml").read_text("utf-8"))
 
 
 def actions(case: DiagnosedFindings) -> tuple[Action, ...]:

@@ -16,7 +16,7 @@ from opsagent.diagnosis.triggers import (
     trigger_of,
     undoing,
 )
-from opsagent.domain.diagnosis import Deduction, Kind, Rule, Suspect
+from opsagent.domain.diagnosis import Deduction, Rule, Suspect
 from opsagent.domain.evidence import ChangeKind, PlacedAlert, Statement
 from opsagent.domain.report import Action, DiagnosedFindings, Summary, Urgency
 from opsagent.domain.signals import Signal, Subtype
@@ -36,12 +36,6 @@ _OF_VICTIMS = (
     Rule.NAMED_AND_TROUBLED,
 )
 _PLACED = "{others} all had pods on {service}, which was saturated just as they broke."
-_SEEN_FROM_OUTSIDE = {
-    Kind.CRASH: "{service} stopped taking connections",
-    Kind.CERTIFICATE: "the TLS certificate of {service} was rejected",
-    Kind.DNS: "the name of {service} stopped resolving",
-    Kind.NETWORK: "{service} could not be reached",
-}
 
 
 def unless_recovered(case: DiagnosedFindings, suspect: Suspect, remedy: str) -> str:
@@ -306,9 +300,9 @@ def witnesses(case: DiagnosedFindings, suspect: Suspect) -> list[str]:
     return [] if services[0] == suspect.service else sorted({*services} - {suspect.service})
 
 
-def seen_from_outside(case: DiagnosedFindings, suspect: Suspect) -> str | None:
-    text = _SEEN_FROM_OUTSIDE.get(suspect.kind) if witnesses(case, suspect) else None
-    return text and text.format(service=suspect.service)
+def seen_from_outside(case: DiagnosedFindings, suspect: Suspect) -> str:
+    text = suspect.kind.cause.callee.happened if witnesses(case, suspect) else ""
+    return text.format(service=suspect.service)
 
 
 def hearsay_clause(case: DiagnosedFindings, suspect: Suspect) -> str:
@@ -327,9 +321,7 @@ def with_deduced_advice(case: DiagnosedFindings, usual: tuple[Action, ...]) -> t
         return usual
     name, advice = culprit.service, list(usual)
     if (callers := listed(witnesses(case, culprit))) and not culprit.trigger:
-        check = f"Check that {name} is up and can be reached from {callers}."
-        if culprit.kind is Kind.CERTIFICATE:
-            check = f"Check the dates and chain of the certificate that {name} serves; renew it."
+        check = culprit.kind.cause.callee.now.format(service=name, callers=callers)
         texts = [
             unless_recovered(case, culprit, check),
             f"Read the logs and recent changes of {name}, or ask whoever runs it.",

@@ -268,12 +268,9 @@ def _other_causes(case: DiagnosedFindings, culprit: Suspect) -> Iterator[Stateme
         load = [] if culprit.kind is Kind.CRASH else load  # what has stopped did not stay normal
         why = _were_normal(load) if load else "its traffic did not rise"
         yield Statement.citing(f"Load: {why}.", load or traffic)
-    resources = (
-        (Signal.MEMORY, Kind.MEMORY, "Memory pressure"),
-        (Signal.CONNECTION_POOL, Kind.CONNECTION_POOL, "The connection pool"),
-    )
-    for signal, kind, name in resources:
-        facts = _all_normal(case.facts(culprit.service, signal))
+    resources = {kind.cause.ruled_out: kind for kind in Kind if kind.cause.ruled_out}
+    for name, kind in sorted(resources.items()):
+        facts = _all_normal(case.facts(culprit.service, *map(Signal, kind.cause.signals)))
         # File handles run out as connections do, but say nothing of a pool.
         facts = [fact for fact in facts if fact.subtype is not Subtype.OPEN_FILES]
         if culprit.kind is not kind and facts:

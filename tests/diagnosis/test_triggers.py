@@ -1,11 +1,10 @@
 """Which change is blamed, and what is said of it, from files through the whole command."""
 
 import re
-import tomllib
-from importlib.resources import files
 
 import pytest
 
+from opsagent.domain.diagnosis import Kind
 from opsagent.util.units import MINUTE
 from tests.support.telemetry import DEMO_FLAGS, DEMO_QUESTION
 
@@ -141,17 +140,10 @@ def test_a_long_window_does_not_widen_what_is_blamed(investigate, telemetry):
 
 
 def test_no_kind_sends_the_user_after_a_release_that_is_known():
-    usual, instead = (
-        tomllib.loads(files(package).joinpath(name).read_text("utf-8"))
-        for package, name in (
-            ("opsagent.diagnosis", "causes.toml"),
-            ("opsagent.report.summary", "releases_known.toml"),
-        )
-    )
+    for kind in Kind:
+        texts = {**kind.cause.texts, **kind.cause.releases_known}
 
-    for kind, cause in usual.items():
-        for when, text in zip(("now", "next"), cause["actions"], strict=False):
-            assert "releas" not in instead.get(kind, {}).get(when, text), kind
+        assert "releas" not in texts["now"] + texts["next"], kind
 
 
 def test_a_restart_that_is_the_crash_is_no_trigger(ask, telemetry):

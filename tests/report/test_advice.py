@@ -4,7 +4,6 @@ import re
 
 import pytest
 
-from opsagent.diagnosis.causes import cause_of
 from opsagent.domain.diagnosis import Kind
 from opsagent.report.advice import filled
 
@@ -20,7 +19,7 @@ def told(investigate, telemetry):
 
 @pytest.mark.parametrize("kind", Kind)
 def test_every_kind_has_a_general_wording(kind):
-    for template in (cause_of(kind).happened, *cause_of(kind).actions):
+    for template in kind.cause.texts.values():
         text = filled(template, {"service": "api", "onset": "12:00"})
 
         assert not re.search(r"[][{}|]|  | [.,:]( |$)", text), text
