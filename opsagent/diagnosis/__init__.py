@@ -1,1 +1,1 @@
-"""From evidence to a verdict and suspects. `diagnose` runs the stages in order."""
+"""Turns evidence into a verdict and ranked suspects. Start reading at diagnose.py."""

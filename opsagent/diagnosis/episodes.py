@@ -1,4 +1,4 @@
-"""Tells incidents apart: in time, and where they have nothing to do with each other."""
+"""Separates incidents that happened at different times or in unrelated services."""
 
 from collections.abc import Sequence
 
@@ -15,89 +15,96 @@ from opsagent.domain.scope import Scope
 from opsagent.domain.signals import LOG_SIGNALS, SYMPTOMS, Signal
 from opsagent.util.units import Span
 
-_FELT = SYMPTOMS | LOG_SIGNALS | {Signal.CRASH, Signal.QUEUE_LAG, Signal.DISK}
+_IMPACT_SIGNALS = SYMPTOMS | LOG_SIGNALS | {Signal.CRASH, Signal.QUEUE_LAG, Signal.DISK}
 _MAX_EPISODES = 50
 
 
-def since_the_page(anomalies: Sequence[Anomaly], inputs: Inputs) -> list[Anomaly]:
-    """What had recovered before a live alert began is no answer to it."""
+def since_alert_began(anomalies: Sequence[Anomaly], inputs: Inputs) -> list[Anomaly]:
+    """Drop the anomalies that had ended before a firing alert began: they cannot explain it."""
     scope = inputs.scope
-    live = [one.alert.started for one in inputs.alerts if one.leads and not one.alert.ended]
+    live = [alert.started for alert, _, leads in inputs.alerts if leads and not alert.ended]
     if not live or not scope.start <= min(live) <= scope.end + RELATED_SECONDS:
         return list(anomalies)
-    # A rate keeps an alert's condition true for some minutes after the trouble.
-    return [one for one in anomalies if one.span.end >= min(live) - RELATED_SECONDS - BLUR_SECONDS]
+    # An alert on a rate keeps firing for some minutes after the trouble ends.
+    earliest = min(live) - RELATED_SECONDS - BLUR_SECONDS
+    return [anomaly for anomaly in anomalies if anomaly.span.end >= earliest]
 
 
 def leading_episode(anomalies: Sequence[Anomaly], inputs: Inputs) -> list[Anomaly]:
-    """The anomalies of the incident that goes on at the time asked about; all, if none does."""
+    """Return the anomalies of the incident at the time asked about, or all if there is none."""
     if not (moment := inputs.scope.moment):
         return list(anomalies)
-    # First what is going on then, and else what was a few minutes before or after.
+    # Try the moment itself first, then a few minutes either side.
     for reach in (0, thresholds.ASKED_WITHIN_SECONDS):
-        then = [one for one in anomalies if one.overlaps(Span(moment - reach, moment + reach))]
-        spans = [_span_of(own) for harm, own in harmful_episodes(then, inputs) if harm >= INCIDENT]
+        around = Span(moment - reach, moment + reach)
+        current = [anomaly for anomaly in anomalies if anomaly.overlaps(around)]
+        episodes = harmful_episodes(current, inputs)
+        spans = [_span_of(episode) for harm, episode in episodes if harm >= INCIDENT]
         if spans:
-            return [one for one in anomalies if any(map(one.overlaps, spans))]
+            return [anomaly for anomaly in anomalies if any(map(anomaly.overlaps, spans))]
     return list(anomalies)
 
 
 def other_episodes(
-    anomalies: Sequence[Anomaly], told: Sequence[Anomaly], inputs: Inputs
+    anomalies: Sequence[Anomaly], reported: Sequence[Anomaly], inputs: Inputs
 ) -> list[list[Anomaly]]:
-    """The rest of the trouble in the window, apart from what coincides with `told`."""
-    left = [one for one in anomalies if not any(_belongs(one, other.span) for other in told)]
-    found: list[list[Anomaly]] = []
-    while len(found) < _MAX_EPISODES:
-        harm, worst = max(harmful_episodes(left, inputs), key=lambda one: one[0], default=(0, []))
+    """Group the anomalies that do not coincide with `reported` into episodes, worst first."""
+    remaining = [a for a in anomalies if not any(_belongs(a, other.span) for other in reported)]
+    episodes: list[list[Anomaly]] = []
+    while len(episodes) < _MAX_EPISODES:
+        harmful = harmful_episodes(remaining, inputs)
+        harm, worst = max(harmful, key=lambda pair: pair[0], default=(0, []))
         if harm < thresholds.DOUBT:
             break
-        found.append([one for one in left if one in worst or _belongs(one, _span_of(worst))])
-        left = [one for one in left if one not in found[-1]]
-    return found
+        episodes.append([a for a in remaining if a in worst or _belongs(a, _span_of(worst))])
+        remaining = [anomaly for anomaly in remaining if anomaly not in episodes[-1]]
+    return episodes
 
 
 def _belongs(anomaly: Anomaly, span: Span) -> bool:
-    """A long anomaly overlaps everything, but is part of what it began with."""
+    """Return whether an anomaly is part of `span`. A long one belongs only where it began."""
     return anomaly.overlaps(span) and anomaly.span.start >= span.start - RELATED_SECONDS
 
 
 def _span_of(episode: Sequence[Anomaly]) -> Span:
-    heaviest = max(one.severity for one in episode)
-    main = [one.span for one in episode if one.severity >= heaviest / 2]
+    heaviest = max(anomaly.severity for anomaly in episode)
+    main = [anomaly.span for anomaly in episode if anomaly.severity >= heaviest / 2]
     return Span(min(span.start for span in main), max(span.end for span in main))
 
 
-def incidents(candidates: list[Candidate], graph: CallGraph, scope: Scope) -> list[list[Candidate]]:
-    """Each is led by its best candidate. The first is the one that bears on the question."""
+def group_into_incidents(
+    candidates: list[Candidate], graph: CallGraph, scope: Scope
+) -> list[list[Candidate]]:
+    """Group candidates into incidents, best candidate first. The one asked about comes first."""
     groups: list[list[Candidate]] = []
-    for one in candidates:
-        near = [group for group in groups if not _are_apart(group[0], one, graph, scope)]
-        hurt = [group for group in groups if one.service in group[0].affects]
-        felt = any(anomaly.signal in _FELT for anomaly in one.weighing(0.5))
-        strong = one.harm >= INCIDENT and one.score >= INCIDENT / 2
+    for candidate in candidates:
+        near = [group for group in groups if not _are_separate(group[0], candidate, graph, scope)]
+        hurt = [group for group in groups if candidate.service in group[0].affects]
+        felt = any(anomaly.signal in _IMPACT_SIGNALS for anomaly in candidate.strongest(0.5))
+        strong = candidate.harm >= INCIDENT and candidate.score >= INCIDENT / 2
         if not groups or (strong and felt and not near and not hurt):
-            groups.append([one])
+            groups.append([candidate])
         else:
-            (hurt or near or groups)[0].append(one)
+            (hurt or near or groups)[0].append(candidate)
 
     def bears_on_the_question(group: list[Candidate]) -> bool:
-        hurt = {*group[0].affects, *(one.service for one in group if one.harm >= INCIDENT)}
+        hurt = {*group[0].affects, *(member.service for member in group if member.harm >= INCIDENT)}
         return not hurt.isdisjoint(scope.services)
 
     return sorted(groups, key=lambda group: not bears_on_the_question(group)) or [[]]
 
 
-def _are_apart(lead: Candidate, other: Candidate, graph: CallGraph, scope: Scope) -> bool:
+def _are_separate(lead: Candidate, other: Candidate, graph: CallGraph, scope: Scope) -> bool:
+    """Return whether two candidates belong to separate incidents."""
     seconds = abs(lead.onset - other.onset) if lead.is_dated and other.is_dated else 0
     pairs = [(a, b) for a in lead.anomalies for b in other.anomalies]
     if lead.service not in graph or other.service not in graph:
-        # Only time can part them. What built up slowly may have been felt only much later.
+        # Only time can separate them, and a slow climb may have been felt much later.
         sudden = not any(a.fact.growth or b.fact.growth for a, b in pairs)
         spread = any(abs(a.span.start - b.span.start) <= BLUR_SECONDS for a, b in pairs)
         return sudden and seconds > 2 * RELATED_SECONDS and not spread
-    mine, theirs = graph.below(lead.service), graph.below(other.service)
-    if other.service in mine or lead.service in theirs:
+    below_lead, below_other = graph.below(lead.service), graph.below(other.service)
+    if other.service in below_lead or lead.service in below_other:
         return not any(a.coincides(b) for a, b in pairs)
     kinds, other_kinds = _main_kinds(lead), _main_kinds(other)
     if kinds and other_kinds and not kinds & other_kinds and seconds > BLUR_SECONDS:
@@ -108,11 +115,11 @@ def _are_apart(lead: Candidate, other: Candidate, graph: CallGraph, scope: Scope
     if hurt.isdisjoint(scope.services):
         asked = [name for name in scope.services if lead.service in graph.below(name)]
     if {*lead.affects} & {*other.affects} or any(other.service in graph.below(n) for n in asked):
-        return False  # rivals for the blame of one victim
+        return False  # both could explain the same victim
     # Two that fail alike in the same minute may share something that the graph does not show.
-    alike = lead.anomalies[0].signal is other.anomalies[0].signal or bool(mine & theirs)
+    alike = lead.anomalies[0].signal is other.anomalies[0].signal or bool(below_lead & below_other)
     return seconds > BLUR_SECONDS or not alike
 
 
-def _main_kinds(one: Candidate) -> set[Kind]:
-    return {kind for anomaly in one.weighing(0.5) if (kind := kind_shown_by(anomaly.fact))}
+def _main_kinds(candidate: Candidate) -> set[Kind]:
+    return {kind for anomaly in candidate.strongest(0.5) if (kind := kind_shown_by(anomaly.fact))}

@@ -1,4 +1,4 @@
-"""Who calls whom: the known calls, and those that error lines name."""
+"""The call graph, and the failed calls that error lines name. Log text is untrusted input."""
 
 import heapq
 import re
@@ -18,7 +18,7 @@ _CALL_FAILURES = {
     if isinstance(kind.cause.callee.logs, str)
 }
 _RESOLVER_FAILS = re.compile(r"(?i)timed? ?out|refused|temporar|EAI_AGAIN|misbehaving|SERVFAIL")
-_CALM = ("info", "debug")
+_QUIET_LEVELS = ("info", "debug")
 _NAME = r"(?P<host>[A-Za-z][\w-]{0,62}+(?:\.[A-Za-z0-9][\w-]{0,62}+){0,8}+)(?![\w@(])"
 _ARTICLE = r"(?:(?:the|host|service|upstream|server|database):? )?[\"'\[]?"
 _ADDRESSED = (
@@ -26,7 +26,7 @@ _ADDRESSED = (
     re.compile(rf"(?<![\w./@:-]){_NAME}(?:/<?[\w.]{{7,15}}>?)?:\d{{2,5}}(?!\w|[.:]\d)"),
     re.compile(rf"\bhost=['\"]{_NAME}['\"], port="),
 )
-_SPOKEN_OF = (
+_NAMED_IN_PROSE = (
     re.compile(
         r"(?i:\bcalling|\b(?:call|request|connect|connecting|connection|talking)s? to"
         r"|\b(?:refused|timeout|timed out) (?:to|by|from)|\bto (?:reach|call)|\bavailable for"
@@ -41,7 +41,7 @@ _SPOKEN_OF = (
         r"|is (?:unavailable|unreachable|down)\b)"
     ),
 )
-# What comes before the address of whoever called, of the service itself, or of a page to read.
+# Words that precede the address of a client, of the service itself, or of a help page.
 _NO_TARGET = re.compile(
     r"(?i)(?:\b(?:client|caller|remote|referr?er|origin|source|src|listen(?:ing)?|bind(?:ing)?"
     r"|see|visit|docs?|documentation|info(?:rmation)?)(?:[ _.-]?(?:addr(?:ess)?|host|on|at|to))?"
@@ -49,12 +49,12 @@ _NO_TARGET = re.compile(
 )
 _SOURCE_FILE = re.compile(r"\.(?:java|kt|scala|go|py|rb|[cm]?[jt]s|cs|php|rs|cc?|cpp|h|exs?)$")
 _IN_CLUSTER = re.compile(r"(?:[^.]+-\d+\.)?([^.]+)\.([^.]+)\.svc(?:\..*)?")
-# Elsewhere the first label says nothing: api.example.com is not the service called api.
-_PRIVATE = re.compile(r"([^.]+)\.(?:(?:.+\.)?(?:local|internal|consul|lan)|([^.]{4,}))")
+# Only in private domains does the first label name a service: api.example.com is not `api`.
+_PRIVATE_DOMAIN = re.compile(r"([^.]+)\.(?:(?:.+\.)?(?:local|internal|consul|lan)|([^.]{4,}))")
 _HOST = re.compile(r"[a-z][a-z\d_-]*[a-z\d](?:\.[a-z\d][a-z\d-]*)*")
 _MAX_HOST_LENGTH = 100
-_ITSELF = re.compile(r"localhost(?:\..*)?|ip6-\w+")
-# What a sentence has in the place of a name.
+_LOCALHOST = re.compile(r"localhost(?:\..*)?|ip6-\w+")
+# Ordinary words that may stand where a host name would.
 _COMMON_WORDS = re.compile(
     r"an?|the|its?|this|that|any|all|my|our|be|to|for|on|at|of|in|with|after|is|was|has|null|none"
     r"|nil|unknown|undefined|(?:up|down)stream|remote|external|(?:back|front)-?end|third-party"
@@ -64,7 +64,7 @@ _COMMON_WORDS = re.compile(
     r"|udp|https?|grpc|timeout|retry|attempt|resource|system|application|worker|thread)s?"
     r"|failed|timed|refused|closed|aborted"
 )
-# Compose files do call their containers this.
+# These common words are also usual container names in Compose files.
 _USUAL_HOSTS = ("db", "database", "cache", "broker", "backend", "api", "proxy")
 
 
@@ -89,7 +89,7 @@ class CallGraph:
         return self._callees.get(service, set())
 
     def below(self, service: str) -> frozenset[str]:
-        """All that the service calls, directly or not."""
+        """Return every service that this one calls, directly or indirectly."""
         if service not in self._below:
             reached: set[str] = set()
             frontier = {service}
@@ -102,9 +102,10 @@ class CallGraph:
     def path_to(
         self, origin: str, harm: Mapping[str, float], asked: Sequence[str]
     ) -> tuple[str, ...]:
-        """The calls from where the trouble was felt to where it began.
+        """Return the chain of calls from where the trouble was felt down to `origin`.
 
-        `harm` has those that suffered with the origin. Empty where none of them calls it.
+        `harm` holds the services that were hurt with the origin. The path is empty if none calls
+        it.
         """
         routes = self._routes(origin, harm)
         starts = [name for name in routes if name in harm and name != origin]
@@ -114,7 +115,7 @@ class CallGraph:
         return routes[start] if start else ()
 
     def _routes(self, origin: str, harm: Mapping[str, float]) -> dict[str, tuple[str, ...]]:
-        """From each caller, through the fewest services that did not suffer, then the shortest."""
+        """Return each caller's route to `origin`: fewest unharmed services, then shortest."""
         routes: dict[str, tuple[str, ...]] = {}
         queue: list[tuple[int, int, float, tuple[str, ...]]] = [(0, 1, 0.0, (origin,))]
         while queue:
@@ -142,19 +143,21 @@ class Target(NamedTuple):
 def failed_calls(
     facts: Iterable[Evidence], services: Collection[str], graph: CallGraph
 ) -> Iterator[FailedCall]:
-    """At most one for each line, as a failed call has one target."""
+    """Yield the failed call that each error line names, at most one for a line."""
     hosts = _Hosts({*services, *(name for call in graph.calls for name in call)})
     for fact in facts:
-        if not (line := fact.pattern) or not (line.speaks_of_failure or line.level not in _CALM):
+        if not (line := fact.pattern) or not (
+            line.speaks_of_failure or line.level not in _QUIET_LEVELS
+        ):
             continue
         for host, failure, addressed in targets_in(line.template, line.cause, line.example):
             callee = hosts.service_at(host, fact.service)
             if failure is Kind.DNS and _RESOLVER_FAILS.search(f"{line.cause} {line.example}"):
                 break
-            # A stranger's name that does not exist says nothing of the host behind it.
-            stranger = failure is not Kind.DNS or _is_named_as_a_service(host)
-            if not callee and stranger and (name := stranger_at(host, addressed)):
-                callee = None if hosts.has_namesakes(name) else hosts.completed(name)
+            # An unknown name that does not resolve is no evidence against the host behind it.
+            may_be_new = failure is not Kind.DNS or _is_named_as_a_service(host)
+            if not callee and may_be_new and (name := stranger_at(host, addressed)):
+                callee = None if hosts.has_namesakes(name) else hosts.expand_prefix(name)
             if callee and callee != fact.service:
                 yield FailedCall(fact, callee, failure)
                 break
@@ -165,21 +168,23 @@ def _is_named_as_a_service(host: str) -> bool:
 
 
 def targets_in(template: str, cause: str, example: str) -> Iterator[Target]:
-    """The root exception's come first, as they are nearer the cause."""
+    """Yield the hosts that a line says it failed to call, those in the root exception first."""
     for text in (cause, example):
         if kind := failure_of_call(cause) or failure_of_call(text):
-            found = [
+            targets = [
                 Target(match["host"], kind, form in _ADDRESSED)
-                for form in (*_ADDRESSED, *_SPOKEN_OF)
+                for form in (*_ADDRESSED, *_NAMED_IN_PROSE)
                 for match in form.finditer(text)
                 if not _NO_TARGET.search(text[max(0, match.start() - 40) : match.start()])
                 if not _SOURCE_FILE.search(match["host"])
             ]
-            yield from (one for one in found if _is_in_every_line(one.host, template, cause))
+            yield from (
+                target for target in targets if _is_in_every_line(target.host, template, cause)
+            )
 
 
 def failure_of_call(text: str) -> Kind | None:
-    """How a call failed; None where the text does not tell of one."""
+    """Return how a call failed, or None if the text does not describe a failed call."""
     logged = kind_in_log(text, "")
     if logged and logged.cause.callee.logs is True:
         return logged
@@ -189,40 +194,45 @@ def failure_of_call(text: str) -> Kind | None:
 
 
 def _is_in_every_line(host: str, template: str, cause: str) -> bool:
-    """A crawler fails on another host each time. Templates lose digits, and long ones their end."""
+    """Return whether all lines of a template name this host. A crawler's would not.
+
+    Templates lose their digits, and long ones lose their end, so neither is compared.
+    """
     shared = f"{template} {cause}"
     words = [word for word in re.split(r"[._-]", host) if word.isalpha()]
     return template.endswith("…") or all(word in shared for word in words)
 
 
 class _Hosts:
+    """Maps host names to known services."""
+
     def __init__(self, services: Collection[str]) -> None:
         plain = {name: name.rpartition("/")[2] for name in services}
         self._services, self._names = services, ServiceNames(services, {}, plain)
 
     def service_at(self, host: str, caller: str) -> str | None:
-        """Of namesakes, the one in the host's namespace, or else in the caller's."""
-        inside = _IN_CLUSTER.fullmatch(host) or _PRIVATE.fullmatch(host)
+        """Return the service at a host. Among namesakes, use the host's or caller's namespace."""
+        inside = _IN_CLUSTER.fullmatch(host) or _PRIVATE_DOMAIN.fullmatch(host)
         name, namespace = inside.groups() if inside else (host, None)
         spellings = (host, name, re.sub(r"-\d+$", "", name))
-        found = next(filter(None, map(self._names.resolve, spellings)), [])
-        if len(found) > 1:
+        matches = next(filter(None, map(self._names.resolve, spellings)), [])
+        if len(matches) > 1:
             where = namespace or caller.rpartition("/")[0]
-            found = [one for one in found if f"/{where}/" in f"/{one}"]
-        return found[0] if len(found) == 1 else None
+            matches = [match for match in matches if f"/{where}/" in f"/{match}"]
+        return matches[0] if len(matches) == 1 else None
 
-    def completed(self, name: str) -> str:
-        """A line may say "the redis server" of the one service that is called redis-cart."""
-        found = [one for one in self._services if one.startswith(f"{name}-")]
-        return found[0] if len(found) == 1 else name
+    def expand_prefix(self, name: str) -> str:
+        """Expand a name such as "redis" to "redis-cart", if only one service starts that way."""
+        matches = [service for service in self._services if service.startswith(f"{name}-")]
+        return matches[0] if len(matches) == 1 else name
 
     def has_namesakes(self, name: str) -> bool:
         return len(self._names.resolve(name)) > 1
 
 
 def stranger_at(host: str, addressed: bool) -> str | None:
-    """The name for a host that is no known service. None where it does not look like a host."""
-    if len(host) > _MAX_HOST_LENGTH or not _HOST.fullmatch(host) or _ITSELF.fullmatch(host):
+    """Return a service name for an unknown host, or None if it does not look like a host."""
+    if len(host) > _MAX_HOST_LENGTH or not _HOST.fullmatch(host) or _LOCALHOST.fullmatch(host):
         return None
     if _COMMON_WORDS.fullmatch(host) and not (addressed and host in _USUAL_HOSTS):
         return None

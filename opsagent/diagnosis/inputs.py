@@ -1,4 +1,4 @@
-"""All that a diagnosis reads."""
+"""The evidence, call graph, scope and settings that a diagnosis reads."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -27,27 +27,27 @@ class Inputs:
         return rule not in self.disabled
 
     def facts(self, service: str, *signals: Signal) -> list[Evidence]:
-        """A service's measurements, of these signals or else of all. A change is none."""
-        own = self._by_service.get(service, ())
-        return [fact for fact in own if fact.signal in signals or not signals]
+        """Return a service's facts with these signals, or with any. Changes are left out."""
+        facts = self._by_service.get(service, ())
+        return [fact for fact in facts if fact.signal in signals or not signals]
 
     def span(self, fact: Evidence) -> Span:
-        """When it lasted. An unknown onset or end is that of the window."""
+        """Return when a fact lasted. The window's ends stand in for an unknown onset or end."""
         return Span(fact.onset or self.scope.start, fact.ended or self.scope.end)
 
     def traffic(self, service: str) -> float:
-        """Its usual requests a second, or zero where that is not known."""
+        """Return the service's baseline requests a second, or zero if that is not known."""
         return max((fact.before or 0 for fact in self.facts(service, Signal.TRAFFIC)), default=0)
 
     @property
     def services(self) -> list[str]:
-        """Those of which anything was measured."""
+        """The services for which anything was measured."""
         return list(self._by_service)
 
     @cached_property
     def _by_service(self) -> dict[str, list[Evidence]]:
-        found = defaultdict(list)
+        grouped = defaultdict(list)
         for fact in self.evidence:
             if fact.signal is not Signal.CHANGE:
-                found[fact.service].append(fact)
-        return dict(found)
+                grouped[fact.service].append(fact)
+        return dict(grouped)

@@ -1,4 +1,4 @@
-"""Tells a surge, where traffic brings the trouble, from a retry storm, where trouble brings it."""
+"""Tells a surge, where traffic causes the trouble, from a retry storm, which is its effect."""
 
 import re
 from collections.abc import Iterator
@@ -16,60 +16,62 @@ class RetryStorm(NamedTuple):
     traffic: Evidence  # of the service that is retried
     retriers: list[str]
     shown_by: list[Evidence]
-    effects: list[Evidence]  # what the retries did, and so must not pass for the cause
+    effects: list[Evidence]  # caused by the retries, so they must not be taken for the cause
 
 
 def retry_storms(inputs: Inputs) -> Iterator[RetryStorm]:
-    for traffic in filter(None, (_traffic(service, inputs) for service in inputs.services)):
+    """Yield the services whose traffic multiplied because callers retried failed requests."""
+    for traffic in filter(None, (_traffic_fact(service, inputs) for service in inputs.services)):
         multiplied = traffic.rose and traffic.before and _growth(traffic) >= LOAD_FACTOR
-        if multiplied and traffic.onset and (storm := _storm(traffic, inputs)):
+        if multiplied and traffic.onset and (storm := _retry_storm_at(traffic, inputs)):
             yield storm
 
 
 def surging_entry_points(service: str, inputs: Inputs) -> list[Evidence]:
-    """The risen traffic of the entry points above a service."""
+    """Return the traffic facts that rose at the entry points upstream of a service."""
     graph = inputs.graph
     above = (n for n in inputs.services if not graph.callers(n) and service in graph.below(n))
-    return [fact for name in above if (fact := _traffic(name, inputs)) and fact.rose]
+    return [fact for name in above if (fact := _traffic_fact(name, inputs)) and fact.rose]
 
 
 def followed_traffic(fact: Evidence, traffic: Evidence) -> bool:
+    """Return whether a fact rose by no more than the traffic's growth accounts for."""
     return fact.rose and _growth(fact) <= LOAD_FACTOR * _growth(traffic)
 
 
-def _traffic(service: str, inputs: Inputs) -> Evidence | None:
+def _traffic_fact(service: str, inputs: Inputs) -> Evidence | None:
     return max(inputs.facts(service, Signal.TRAFFIC), key=lambda fact: fact.rose, default=None)
 
 
-def _storm(traffic: Evidence, inputs: Inputs) -> RetryStorm | None:
+def _retry_storm_at(traffic: Evidence, inputs: Inputs) -> RetryStorm | None:
     service, began = traffic.service, _onset(traffic)
     if not (first := min(_failures(service, began, inputs), key=_onset, default=None)):
         return None
-    # With no known callers they are its clients, unless some service says that it is retrying.
+    # With no known callers, use the services that log retries. If none does, clients are retrying.
     callers = sorted(inputs.graph.callers(service)) or [
         name for name in inputs.services if name != service and _retries(name, began, inputs)
     ]
-    measured = [fact for name in callers if (fact := _traffic(name, inputs))]
-    # It is passed on from above where a caller's own traffic grew about as much.
+    measured = [fact for name in callers if (fact := _traffic_fact(name, inputs))]
+    # If a caller's traffic grew about as much, the load was only passed on.
     amplified = bool(callers) and len(measured) == len(callers)
-    amplified &= all(_growth(traffic) >= LOAD_FACTOR * _growth(one) for one in measured)
+    amplified &= all(_growth(traffic) >= LOAD_FACTOR * _growth(other) for other in measured)
     lines = [line for name in callers for line in _retries(name, began, inputs)]
     # A busy caller's traffic would not show a surge of one of its rarer requests.
     added = (traffic.during or 0) - (traffic.before or 0)
-    visible = any(added >= (LOAD_FACTOR - 1) * (one.before or 0) for one in measured)
+    visible = any(added >= (LOAD_FACTOR - 1) * (other.before or 0) for other in measured)
     entries = surging_entry_points(service, inputs)
-    came_in = any(_onset(one) <= _onset(first) + BLUR_SECONDS for one in entries)
+    came_in = any(_onset(other) <= _onset(first) + BLUR_SECONDS for other in entries)
     if came_in or not (began - _onset(first) > BLUR_SECONDS or (amplified and (visible or lines))):
         return None
     hurt = [name for name in callers if _failures(name, began, inputs)]
     retriers = list(dict.fromkeys(line.service for line in lines)) or hurt or callers
-    theirs = [one for one in measured if one.service in retriers]
+    retriers_traffic = [other for other in measured if other.service in retriers]
     effects = [traffic, *_filled_by(traffic, _onset(first), inputs)]
-    return RetryStorm(traffic, retriers, [traffic, first, *theirs, *lines[:1]], effects)
+    return RetryStorm(traffic, retriers, [traffic, first, *retriers_traffic, *lines[:1]], effects)
 
 
 def _failures(service: str, moment: float, inputs: Inputs) -> list[Evidence]:
-    """What there was to retry by then."""
+    """Return the service's failures that callers could have been retrying at that moment."""
     return [
         fact
         for fact in inputs.facts(service, *SYMPTOMS, Signal.CRASH)
@@ -88,7 +90,7 @@ def _retries(service: str, moment: float, inputs: Inputs) -> list[Evidence]:
 
 
 def _filled_by(traffic: Evidence, trouble_began: float, inputs: Inputs) -> list[Evidence]:
-    """What filled up after the trouble began, and CPU that merely followed the traffic."""
+    """Return what filled up after the trouble began, and CPU that only followed the traffic."""
     return [
         fact
         for fact in inputs.facts(traffic.service, Signal.CPU, Signal.CONNECTION_POOL)

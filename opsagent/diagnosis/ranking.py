@@ -15,39 +15,44 @@ from opsagent.domain.signals import LOG_SIGNALS, SYMPTOMS
 
 @dataclass(eq=False)
 class Candidate:
+    """A service that may be the origin, with its anomalies and its score."""
+
     service: str
-    anomalies: list[Anomaly]  # one episode, heaviest first; its callers', if it shows nothing
+    anomalies: list[Anomaly]  # one episode, most severe first; its callers' if it has none
     severity: float  # before any rule
-    harm: float  # to it, or to the services that it stands for
+    harm: float  # to the service, or to the victims that it is blamed for
     score: float
     adjustments: list[Adjustment] = field(default_factory=list)
     affects: tuple[str, ...] = ()
-    # What a rule knows that its own anomalies do not show.
+    # Rules set these when they know more than the anomalies show.
     max_confidence: Confidence = Confidence.HIGH
     kind: Kind | None = None
     cited: tuple[Evidence, ...] = ()
 
     def rescore(self, score: float, rule: Rule, facts: Iterable[Evidence]) -> None:
+        """Set the score, and record the rule and the factor that changed it."""
         if not self.score:
-            self.severity = self.score = score  # it has only what it takes over
+            self.severity = self.score = score  # it has no score but the one that it inherits
         elif (factor := round(score / self.score, 3)) != 1:
-            self.adjustments.append(Adjustment(rule=rule.value, factor=factor, evidence=ids(facts)))
+            adjustment = Adjustment(rule=rule.value, factor=factor, evidence=fact_ids(facts))
+            self.adjustments.append(adjustment)
             self.score = score
 
-    def limit(self, confidence: Confidence) -> None:
+    def cap_confidence(self, confidence: Confidence) -> None:
         self.max_confidence = min(self.max_confidence, confidence, key=list(Confidence).index)
 
-    def weighing(self, share: float) -> list[Anomaly]:
-        """Its anomalies from this share of the heaviest."""
-        return [one for one in self.anomalies if one.severity >= share * self.anomalies[0].severity]
+    def strongest(self, share: float) -> list[Anomaly]:
+        """Return the anomalies with at least this share of the highest severity."""
+        least = share * self.anomalies[0].severity
+        return [anomaly for anomaly in self.anomalies if anomaly.severity >= least]
 
     @property
     def is_dated(self) -> bool:
-        return all(one.fact.onset for one in self.weighing(0.5))
+        return all(anomaly.fact.onset for anomaly in self.strongest(0.5))
 
     @property
     def onset(self) -> float:
-        return min(one.span.start for one in self.weighing(0.5))
+        return min(anomaly.span.start for anomaly in self.strongest(0.5))
 
     @property
     def is_seen_only_by_callers(self) -> bool:
@@ -55,11 +60,11 @@ class Candidate:
 
     @property
     def causes(self) -> list[Anomaly]:
-        return [one for one in self.weighing(NOTABLE) if kind_shown_by(one.fact)]
+        return [anomaly for anomaly in self.strongest(NOTABLE) if kind_shown_by(anomaly.fact)]
 
     @property
     def kinds(self) -> set[Kind]:
-        return {kind for one in self.weighing(NOTABLE) if (kind := kind_shown_by(one.fact))}
+        return {kind for anomaly in self.causes if (kind := kind_shown_by(anomaly.fact))}
 
     @property
     def has_own_cause(self) -> bool:
@@ -67,10 +72,10 @@ class Candidate:
 
     @property
     def symptoms(self) -> list[Anomaly]:
-        """Heaviest first. Error lines stand in where no metric shows it."""
-        notable = self.weighing(NOTABLE)
-        measured = [one for one in notable if one.signal in SYMPTOMS]
-        return measured or [one for one in notable if one.signal in LOG_SIGNALS]
+        """The notable symptoms, most severe first. Error lines are used if no metric shows any."""
+        notable = self.strongest(NOTABLE)
+        measured = [anomaly for anomaly in notable if anomaly.signal in SYMPTOMS]
+        return measured or [anomaly for anomaly in notable if anomaly.signal in LOG_SIGNALS]
 
     def began_with(self, other: "Candidate", within: float = BLUR_SECONDS) -> bool:
         return self.is_dated and other.is_dated and abs(self.onset - other.onset) <= within
@@ -80,35 +85,37 @@ class Candidate:
 
 
 class Ranking:
+    """The candidates of one episode, and the reasoning that the rules recorded."""
+
     def __init__(self, candidates: Iterable[Candidate], inputs: Inputs) -> None:
         self.inputs, self.graph = inputs, inputs.graph
-        self.candidates = {one.service: one for one in candidates}
+        self.candidates = {candidate.service: candidate for candidate in candidates}
         self.deductions: list[Deduction] = []
 
     def ranked(self) -> list[Candidate]:
-        return sorted(self.candidates.values(), key=lambda one: (-one.score, one.service))
+        return sorted(self.candidates.values(), key=lambda c: (-c.score, c.service))
 
     def origin_of(self, service: str) -> Candidate | None:
-        """The best candidate that explains this service's trouble."""
-        return next((one for one in self.ranked() if service in one.affects), None)
+        """Return the best candidate that explains this service's trouble."""
+        return next((origin for origin in self.ranked() if service in origin.affects), None)
 
     def unexplained(self) -> list[Candidate]:
-        """The best candidate, and the notable ones that broke about then for no known reason."""
+        """Return the best candidate, and notable ones that broke near then and are not victims."""
         if not (ranked := self.ranked()):
             return []
-        victims = {name for one in ranked for name in one.affects}
+        victims = {name for candidate in ranked for name in candidate.affects}
         return ranked[:1] + [
-            one
-            for one in ranked[1:]
-            if one.service not in victims and one.score >= NOTABLE * ranked[0].score
-            if one.began_with(ranked[0], RELATED_SECONDS)
+            candidate
+            for candidate in ranked[1:]
+            if candidate.service not in victims and candidate.score >= NOTABLE * ranked[0].score
+            if candidate.began_with(ranked[0], RELATED_SECONDS)
         ]
 
-    def broke_together(self, but: Iterable[str] = ()) -> list[Candidate]:
-        """Those with symptoms that began with the worst one's, and that nothing explains."""
-        hurt = [one for one in self.unexplained() if one.symptoms and one.service not in but]
-        hurt = [one for one in hurt if not one.is_seen_only_by_callers]
-        return [one for one in hurt if one.began_with(hurt[0])]
+    def broke_together(self, excluding: Iterable[str] = ()) -> list[Candidate]:
+        """Return the unexplained candidates whose symptoms began with those of the worst one."""
+        hurt = [victim for victim in self.unexplained() if victim.service not in excluding]
+        hurt = [victim for victim in hurt if victim.symptoms and not victim.is_seen_only_by_callers]
+        return [victim for victim in hurt if victim.began_with(hurt[0])]
 
     def blame(
         self,
@@ -117,34 +124,39 @@ class Ranking:
         rule: Rule,
         facts: Sequence[Evidence],
         seen_as: Sequence[Anomaly] = (),
-        left: float = thresholds.VICTIM_FACTOR,
+        victim_share: float = thresholds.VICTIM_FACTOR,
     ) -> Candidate:
-        """Ranks `service` above its victims, with the best of their scores and no more.
+        """Rank `service` above its victims, giving it the highest score among them.
 
-        `seen_as` are their anomalies, for a service that shows none of its own.
+        `seen_as` holds the victims' anomalies, for a service that shows none itself. A victim keeps
+        at most `victim_share` of the new score.
         """
         origin = self.candidates.setdefault(service, Candidate(service, [], 0.0, 0.0, 0.0))
         if not origin.score:
-            origin.adjustments.append(Adjustment(rule=rule.value, factor=1, evidence=ids(facts)))
-        origin.rescore(max(one.score for one in (origin, *victims)), rule, facts)
-        origin.harm = max(one.harm for one in (origin, *victims))
-        origin.anomalies = sorted(seen_as, key=lambda one: -one.severity) or origin.anomalies
-        names = {name for one in (origin, *victims) for name in (one.service, *one.affects)}
+            inherited = Adjustment(rule=rule.value, factor=1, evidence=fact_ids(facts))
+            origin.adjustments.append(inherited)
+        origin.rescore(max(candidate.score for candidate in (origin, *victims)), rule, facts)
+        origin.harm = max(candidate.harm for candidate in (origin, *victims))
+        if seen_as:
+            origin.anomalies = sorted(seen_as, key=lambda anomaly: -anomaly.severity)
+        names = {
+            name for member in (origin, *victims) for name in (member.service, *member.affects)
+        }
         origin.affects = tuple(sorted(names - {service}))
-        for one in (self.candidates[name] for name in origin.affects if name in self.candidates):
-            if one in victims or not one.has_own_cause:
-                one.rescore(min(one.score, left * origin.score), rule, facts)
+        for candidate in filter(None, map(self.candidates.get, origin.affects)):
+            if candidate in victims or not candidate.has_own_cause:
+                candidate.rescore(min(candidate.score, victim_share * origin.score), rule, facts)
         return origin
 
     def note(
         self, rule: Rule, service: str, others: Iterable[str], facts: Iterable[Evidence]
     ) -> None:
-        """Records a step of reasoning, which the report shows as an inference."""
+        """Record a step of reasoning, which the report shows as an inference."""
         names = tuple(sorted({*others}))
         self.deductions.append(
-            Deduction(rule=rule, service=service, others=names, evidence=ids(facts))
+            Deduction(rule=rule, service=service, others=names, evidence=fact_ids(facts))
         )
 
 
-def ids(facts: Iterable[Evidence]) -> tuple[str, ...]:
+def fact_ids(facts: Iterable[Evidence]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(fact.id for fact in facts))

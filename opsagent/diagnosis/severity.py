@@ -1,4 +1,4 @@
-"""The first stage: one number for each abnormal fact, and the harm that they add up to."""
+"""Gives each abnormal fact a severity, and adds them up to the harm done to a service."""
 
 import math
 import re
@@ -28,27 +28,27 @@ _NOT_UNDERSTOOD = (
     Subtype.UNKNOWN_STATUS,
     Subtype.UNREAD_REQUESTS,
 )
-# Views of one thing, which must not add up.
+# These signals measure the same thing, so they must not add up.
 _COUNTED_AS = dict.fromkeys(LOG_SIGNALS, Signal.LOG_ERRORS) | {
     Signal.OWN_TIME: Signal.LATENCY,
     Signal.PEER_TIME: Signal.LATENCY,
 }
-_NOT_FELT_BY_ITSELF = (CAUSES - {Signal.CRASH}) | LOCALISED | {Signal.CALLS}
-_REJECTED = re.compile(r"\b4\d\d\b")  # a template keeps no other number
+_HARMLESS_ALONE = (CAUSES - {Signal.CRASH}) | LOCALISED | {Signal.CALLS}
+_REJECTED = re.compile(r"\b4\d\d\b")  # a status code is the only number that templates keep
 _MIN_BLUR_SECONDS = 30
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Anomaly:
-    """An abnormal fact that counts."""
+    """An abnormal fact that counts towards the verdict, with its weights."""
 
     fact: Evidence
     span: Span
-    size: float  # from its strength, which holds how much data supports it
+    size: float  # from the fact's strength, which reflects how much data supports it
     factors: dict[Rule, float]
     harm: float  # to its service
     severity: float  # as a sign that the fault lies there: the size times all factors
-    doubt: bool
+    doubt: bool  # it can make the verdict `inconclusive` at most
 
     @property
     def service(self) -> str:
@@ -68,7 +68,8 @@ class Anomaly:
 
 
 def anomalies_in(inputs: Inputs) -> list[Anomaly]:
-    found = []
+    """Weigh each abnormal fact, leaving out those that are only context."""
+    anomalies = []
     for fact in inputs.evidence:
         if not fact.abnormal or not (weight := _weight(fact, inputs)):
             continue
@@ -88,19 +89,22 @@ def anomalies_in(inputs: Inputs) -> list[Anomaly]:
         size = _size(fact.strength if doubt else max(fact.strength, _strength_of_share(fact)))
         if doubt and harm > thresholds.MAX_DOUBT:
             factors[Rule.DOUBT_ONLY], harm = thresholds.MAX_DOUBT / harm, thresholds.MAX_DOUBT
-        found.append(
+        anomalies.append(
             Anomaly(fact, span, size, factors, harm, size * math.prod(factors.values()), doubt)
         )
-    return found
+    return anomalies
 
 
 def _size(strength: float) -> float:
-    """With the logarithm, two signals that agree outweigh one that is merely extreme."""
+    """Put a strength on a log scale, so that two signals that agree outweigh one extreme one."""
     return math.log1p(strength / 10)
 
 
 def _strength_of_share(fact: Evidence) -> float:
-    """Seven failed requests are little harm, but where none failed before they show the place."""
+    """Return a strength from an error rate's relative rise.
+
+    Seven failed requests do little harm, but they show where the fault is if none failed before.
+    """
     if (fact.signal, fact.unit) != (Signal.ERRORS, Unit.RATIO) or not fact.counts:
         return 0.0
     before, during = (thresholds.ERROR_RATE / 2 + (x or 0) for x in (fact.before, fact.during))
@@ -110,17 +114,17 @@ def _strength_of_share(fact: Evidence) -> float:
 
 def _traffic_factor(fact: Evidence, inputs: Inputs) -> float:
     asked = max(map(inputs.traffic, inputs.scope.services), default=0)
-    own = inputs.traffic(fact.service)
-    if not (own and asked) or fact.service in inputs.scope.services:
+    traffic = inputs.traffic(fact.service)
+    if not (traffic and asked) or fact.service in inputs.scope.services:
         return 1.0
-    share = own / asked / thresholds.LITTLE_TRAFFIC
+    share = traffic / asked / thresholds.LITTLE_TRAFFIC
     return min(1.0, max(0.5, math.sqrt(share))) if fact.signal in (*SYMPTOMS, Signal.CALLS) else 1.0
 
 
 def _weight(fact: Evidence, inputs: Inputs) -> float:
-    """Zero for context, such as throughput and latency seen as a client."""
+    """Return a fact's weight from 0 to 1. Context, such as throughput or client latency, gets 0."""
     if fact.pattern:
-        # Where only logs are seen, a change in much of what a service says is not nothing.
+        # With no metrics, a new line that makes up much of a service's logs counts as a warning.
         unexplained = fact.pattern.new and _is_much_of_its_logs(fact)
         unexplained = unexplained and not inputs.facts(fact.service, *SYMPTOMS)
         return max(_weight_of_line(fact, fact.pattern), thresholds.WARNING_WEIGHT * unexplained)
@@ -139,7 +143,7 @@ def _weight_of_line(fact: Evidence, pattern: LogPattern) -> float:
         weight = 1.0 if pattern.new else thresholds.KNOWN_ERROR_WEIGHT
         mild = pattern.level not in ("error", "unknown")
         return weight * (thresholds.MILD_FAILURE_WEIGHT if mild else 1)
-    if pattern.level == "unknown":  # its level may be an error's, in a spelling that is not known
+    if pattern.level == "unknown":  # it may be an error level in an unknown spelling
         repeated = fact.counts and fact.counts.count >= thresholds.MIN_UNLEVELLED_LINES
         return float(bool(pattern.new and repeated))
     if pattern.level == "warning" or _REJECTED.search(pattern.template):
@@ -148,6 +152,7 @@ def _weight_of_line(fact: Evidence, pattern: LogPattern) -> float:
 
 
 def _is_doubt(fact: Evidence, inputs: Inputs) -> bool:
+    """Return whether a fact can make the verdict `inconclusive` at most."""
     if fact.tentative or fact.subtype in _NOT_UNDERSTOOD:
         return True
     if fact.pattern:
@@ -162,10 +167,10 @@ def _is_doubt(fact: Evidence, inputs: Inputs) -> bool:
         if (fact.during or 0) < matters:
             return True
     # Background work starts and stops all day, so this tells little about another service.
-    aside = inputs.scope.services and fact.service not in inputs.scope.services
+    not_asked = inputs.scope.services and fact.service not in inputs.scope.services
     if fact.signal is Signal.TRAFFIC:
-        return bool(aside) or not fell_to(fact, thresholds.TRAFFIC_COLLAPSE)
-    return bool(aside) and fact.before is None and fact.signal in SYMPTOMS
+        return bool(not_asked) or not fell_to(fact, thresholds.TRAFFIC_COLLAPSE)
+    return bool(not_asked) and fact.before is None and fact.signal in SYMPTOMS
 
 
 def is_failure(pattern: LogPattern) -> bool:
@@ -173,7 +178,7 @@ def is_failure(pattern: LogPattern) -> bool:
 
 
 def _mostly_rejected(fact: Evidence) -> bool:
-    """Whether a line with a 4xx status is a large part of all that its service logs."""
+    """Return whether a line with a 4xx status is a large part of all that its service logs."""
     rejects = fact.pattern and _REJECTED.search(fact.pattern.template)
     return bool(rejects) and _is_much_of_its_logs(fact)
 
@@ -184,30 +189,31 @@ def _is_much_of_its_logs(fact: Evidence) -> bool:
 
 
 def fell_to(fact: Evidence, share: float) -> bool:
+    """Return whether an abnormal fact fell to this share of its baseline, or lower."""
     return fact.abnormal and (fact.during or 0) <= share * (fact.before or 0)
 
 
 def blur_of(fact: Evidence) -> float:
-    """Two series that change together may show it a step apart, or a little more."""
+    """Return the uncertainty of a fact's onset: simultaneous changes may show a step apart."""
     if not (curve := fact.curve):
         return BLUR_SECONDS
     return max(_MIN_BLUR_SECONDS, 1.5 * (curve.end - curve.start) / len(curve.values))
 
 
 def by_service(anomalies: Iterable[Anomaly]) -> dict[str, list[Anomaly]]:
-    found = defaultdict(list)
+    grouped = defaultdict(list)
     for anomaly in anomalies:
-        found[anomaly.service].append(anomaly)
-    return dict(found)
+        grouped[anomaly.service].append(anomaly)
+    return dict(grouped)
 
 
-def episodes_of(own: Sequence[Anomaly]) -> list[list[Anomaly]]:
-    """For each of one service's anomalies, those that coincide with it."""
-    return [[one for one in own if one.coincides(anchor)] for anchor in own]
+def episodes_of(anomalies: Sequence[Anomaly]) -> list[list[Anomaly]]:
+    """For each of one service's anomalies, return those that coincide with it."""
+    return [[anomaly for anomaly in anomalies if anomaly.coincides(anchor)] for anchor in anomalies]
 
 
-def total(episode: Iterable[Anomaly], worth: Callable[[Anomaly], float]) -> float:
-    """Each signal counts once, and so do the logs as a whole, and latency with its parts."""
+def episode_total(episode: Iterable[Anomaly], worth: Callable[[Anomaly], float]) -> float:
+    """Add up an episode. Each signal counts once, as do all logs, and latency with its parts."""
     best: defaultdict[Signal, float] = defaultdict(float)
     for anomaly in episode:
         signal = _COUNTED_AS.get(anomaly.signal, anomaly.signal)
@@ -216,19 +222,21 @@ def total(episode: Iterable[Anomaly], worth: Callable[[Anomaly], float]) -> floa
 
 
 def impact_factor(episode: Sequence[Anomaly], inputs: Inputs) -> float:
-    """Less than 1 for a lone cause, such as CPU, beside normal latency and errors."""
-    signals = {_COUNTED_AS.get(one.signal, one.signal) for one in episode}
-    lone = len(signals) == 1 and all(one.signal in _NOT_FELT_BY_ITSELF for one in episode)
-    # Three slow traces are too few to show in a latency, which then clears nothing.
-    lone = lone and not any(one.fact.tentative and one.signal in LOCALISED for one in episode)
+    """Return a factor below 1 for a lone cause, such as CPU, if latency and errors are normal."""
+    signals = {_COUNTED_AS.get(anomaly.signal, anomaly.signal) for anomaly in episode}
+    lone = len(signals) == 1 and all(anomaly.signal in _HARMLESS_ALONE for anomaly in episode)
+    # A few slow traces would not show in the latency, so a normal latency does not clear them.
+    lone = lone and not any(
+        anomaly.fact.tentative and anomaly.signal in LOCALISED for anomaly in episode
+    )
     if not (
         lone and inputs.applies(Rule.NO_IMPACT) and inputs.facts(episode[0].service, *SYMPTOMS)
     ):
         return 1.0
     # Throttling, or a share of a limit, says more than cores do.
-    if any(_is_at_its_limit(one.fact) for one in episode):
+    if any(_is_at_its_limit(anomaly.fact) for anomaly in episode):
         return 1.0
-    burst = all(one.fact.ended and one.fact.unit is Unit.CORES for one in episode)
+    burst = all(anomaly.fact.ended and anomaly.fact.unit is Unit.CORES for anomaly in episode)
     return thresholds.CPU_BURST_FACTOR if burst else thresholds.NO_IMPACT_FACTOR
 
 
@@ -237,22 +245,22 @@ def _is_at_its_limit(fact: Evidence) -> bool:
 
 
 def chance_factor(fact: Evidence, inputs: Inputs) -> float:
-    """Among many series some always stand out, so the bar rises with the number of services."""
+    """Return a factor below 1 for what could be chance. The bar rises with the service count."""
     if fact.significance is None or not inputs.applies(Rule.CHANCE):
         return 1.0
-    # What is over could have stood out anywhere in the window. What goes on had one chance.
+    # An ended anomaly could have occurred anywhere in the window, so its bar is higher.
     growth = thresholds.CHANCE_BAR_GROWTH if fact.ended else thresholds.ONGOING_BAR_GROWTH
     bar = thresholds.CHANCE_BAR + growth * math.log(len(inputs.services))
     return min(1.0, fact.significance / bar)
 
 
 def harm_of(episode: Sequence[Anomaly], inputs: Inputs) -> float:
-    """How badly one service was hurt, wherever the cause lies and whenever it was asked about."""
+    """Return how badly one service was hurt, regardless of the cause and the time asked about."""
     asked = episode[0].service in inputs.scope.services
 
-    def supported(one: Anomaly) -> float:
-        return one.harm * (1 if asked else chance_factor(one.fact, inputs))
+    def supported(anomaly: Anomaly) -> float:
+        return anomaly.harm * (1 if asked else chance_factor(anomaly.fact, inputs))
 
     # Doubts must not add up to an incident.
-    firm = total((one for one in episode if not one.doubt), supported)
+    firm = episode_total((anomaly for anomaly in episode if not anomaly.doubt), supported)
     return max(firm, *map(supported, episode)) * impact_factor(episode, inputs)

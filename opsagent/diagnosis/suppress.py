@@ -1,4 +1,4 @@
-"""The second stage: excuses a fact by name, where the excuse fits.
+"""Excuses abnormal facts that have a harmless explanation, such as a warm-up or a nightly job.
 
 An excused fact is `routine` and no longer `abnormal`. One that is only limited to a doubt is
 `tentative`. Either way its `excuse` names the rule, and its statement gives the reason.
@@ -22,11 +22,11 @@ from opsagent.domain.evidence import ChangeKind, Evidence
 from opsagent.domain.signals import LOCALISED, LOG_SIGNALS, SYMPTOMS, Signal, Subtype
 from opsagent.util.units import MINUTE, Unit, number, quantity
 
-_LINES = (*LOG_SIGNALS, Signal.EXCEPTIONS)
-_LOAD = (Signal.LATENCY, Signal.CPU, Signal.TRAFFIC)
-_DROPPED = (Signal.ERRORS, *_LINES)  # a replica that stops drops the requests that it holds
-_WAITING = (Signal.LATENCY, Signal.PEER_TIME, Signal.CLIENT_LATENCY)
-_WARMING = (*_WAITING, Signal.OWN_TIME, Signal.CPU)
+_LINE_SIGNALS = (*LOG_SIGNALS, Signal.EXCEPTIONS)
+_LOAD_SIGNALS = (Signal.LATENCY, Signal.CPU, Signal.TRAFFIC)
+_DROP_SIGNALS = (Signal.ERRORS, *_LINE_SIGNALS)  # a stopping replica drops its requests
+_WAIT_SIGNALS = (Signal.LATENCY, Signal.PEER_TIME, Signal.CLIENT_LATENCY)
+_WARM_UP_SIGNALS = (*_WAIT_SIGNALS, Signal.OWN_TIME, Signal.CPU)
 _STARTS_OR_STOPS = re.compile(
     r"(?i)\bstarted \S+ in\b|\b(server|application|service) (is )?(start(ed|ing)|ready)\b"
     r"|\blistening (on|at)\b|\bstart(ing|ed) (up|on port|server)\b|\bSIGTERM\b|graceful(ly)? shut"
@@ -42,15 +42,15 @@ _OUTGOING = re.compile(
     r"(?i)\b(?:rpc|call(?:ing)?|upstream|dial|query|database|db|sql|postgres|mysql|redis|mongo\w*"
     r"|kafka|broker|publish)\b|\b(?:Get|Post|Put) \"http"
 )
-_MOST_OF_THE_RISE = 0.7
-_SAME_SUCCESSES = 0.9
+_MIN_SHARE_OF_RISE = 0.7
+_MIN_SUCCESS_SHARE = 0.9
 
 _Updates = Iterator[Evidence]
 
 
 def suppress(inputs: Inputs) -> Inputs:
-    """The same inputs, with each excuse that fits applied to its evidence."""
-    inputs = _updated(inputs, _unfit_recurrences(inputs))
+    """Return the inputs with every excuse that fits applied to the evidence."""
+    inputs = _updated(inputs, _withdraw_recurring(inputs))
     excuses: list[tuple[Rule, Callable[[Inputs], _Updates]]] = [
         (Rule.TOLERANCE, _by_tolerance),
         (Rule.RECURRING, _sums_of_recurring_lines),
@@ -89,18 +89,18 @@ def _excused(fact: Evidence, rule: Rule, reason: str, *, doubt: bool = False) ->
 
 
 def _rollouts(service: str, inputs: Inputs) -> list[float]:
-    changes = (one for one in dated(inputs.evidence) if one.change.kind in ROLLOUTS)
-    return [one.time for one in changes if one.fact.service == service]
+    changes = (event for event in dated(inputs.evidence) if event.change.kind in ROLLOUTS)
+    return [event.time for event in changes if event.fact.service == service]
 
 
-def _unfit_recurrences(inputs: Inputs) -> _Updates:
-    """That it happened before excuses neither a release nor a failure."""
+def _withdraw_recurring(inputs: Inputs) -> _Updates:
+    """Withdraw the excuse `recurring` from facts that follow a release or come with a failure."""
     for fact in (fact for fact in inputs.evidence if fact.excuse == Rule.RECURRING):
         span, lead = inputs.span(fact), thresholds.SUDDEN_TRIGGER_SECONDS
         released = fact.onset and any(
             -BLUR_SECONDS <= fact.onset - time <= lead for time in _rollouts(fact.service, inputs)
         )
-        # A moment of errors does not make an hour of the usual load unusual.
+        # A brief burst of errors does not withdraw the excuse from an hour of recurring load.
         failing = any(
             inputs.span(other).within(span).seconds >= span.seconds / 4
             for other in inputs.facts(fact.service)
@@ -112,7 +112,7 @@ def _unfit_recurrences(inputs: Inputs) -> _Updates:
 
 
 def _is_outright_failure(fact: Evidence) -> bool:
-    """Failing every night is still failing. A pool that is merely busier is not."""
+    """Return whether a fact is a failure even if it recurs. A pool that is only busier is not."""
     if not (fact.moved and fact.onset):
         return False
     if fact.signal is Signal.CONNECTION_POOL:
@@ -123,14 +123,16 @@ def _is_outright_failure(fact: Evidence) -> bool:
 
 
 def _by_tolerance(inputs: Inputs) -> _Updates:
-    """Where a team has said what matters, less is excused, and that much is an incident."""
+    """Excuse what is under a team's threshold, and make what reaches it an incident."""
     enough = 10 * math.expm1(thresholds.INCIDENT) + 0.1
     for fact in _abnormal(inputs, Signal.ERRORS, Signal.LATENCY, *LOCALISED):
-        own, before, during = inputs.tolerances.of(fact.service), fact.before, fact.during or 0
-        if (fact.signal, fact.unit) == (Signal.ERRORS, Unit.RATIO) and own.error_rate:
-            matters, bar = during >= own.error_rate, quantity(own.error_rate, Unit.RATIO)
-        elif fact.unit is Unit.SECONDS and own.slowdown and before:
-            matters, bar = during >= own.slowdown * before, f"{number(own.slowdown)} times as slow"
+        tolerance = inputs.tolerances.of(fact.service)
+        rate, slowdown = tolerance.error_rate, tolerance.slowdown
+        before, during = fact.before, fact.during or 0
+        if (fact.signal, fact.unit) == (Signal.ERRORS, Unit.RATIO) and rate:
+            matters, bar = during >= rate, quantity(rate, Unit.RATIO)
+        elif fact.unit is Unit.SECONDS and slowdown and before:
+            matters, bar = during >= slowdown * before, f"{number(slowdown)} times as slow"
         else:
             continue
         if not matters:
@@ -140,25 +142,25 @@ def _by_tolerance(inputs: Inputs) -> _Updates:
 
 
 def _parts_of_recurring_load(inputs: Inputs) -> _Updates:
-    """Traces are not compared with earlier days, so they take the metrics' excuse."""
-    daily = [f for f in inputs.evidence if f.routine and f.signal in _LOAD]
+    """Give trace facts the metrics' excuse, since traces are not compared with earlier days."""
+    daily = [f for f in inputs.evidence if f.routine and f.signal in _LOAD_SIGNALS]
     for fact in _abnormal(inputs, *LOCALISED) if daily else ():
         wholes = inputs.facts(fact.service, Signal.LATENCY)
         near = {fact.service, *inputs.graph.below(fact.service)}
         during = (load for load in daily if load.service in near and _is_during(fact, load))
-        if wholes and not any(one.abnormal for one in wholes) and any(during):
+        if wholes and not any(fact.abnormal for fact in wholes) and any(during):
             yield _excused(fact, Rule.RECURRING, "under a load that comes regularly")
 
 
 def _sums_of_recurring_lines(inputs: Inputs) -> _Updates:
-    """Two bursts that each keep coming are no new episode for being close together."""
+    """Excuse a rise in error lines that consists mostly of recurring lines."""
     for whole in (fact for fact in _abnormal(inputs, Signal.LOG_ERRORS) if fact.counts):
         lines = sum(
             part.counts.count
             for part in inputs.facts(whole.service, Signal.LOG_PATTERN)
             if part.routine and part.counts and inputs.span(part).overlaps(inputs.span(whole))
         )
-        if whole.counts and lines >= _MOST_OF_THE_RISE * whole.counts.count:
+        if whole.counts and lines >= _MIN_SHARE_OF_RISE * whole.counts.count:
             yield _excused(whole, Rule.RECURRING, "mostly in lines that keep coming")
 
 
@@ -170,7 +172,7 @@ def _is_during(fact: Evidence, load: Evidence) -> bool:
 
 
 def _fixed_by_release(inputs: Inputs) -> _Updates:
-    """A window that opens with a hotfix holds the last minutes of what that mended."""
+    """Excuse the last minutes of a fault that a release fixed at the start of the window."""
     start = inputs.scope.start
     limit = min(thresholds.HOTFIX_SECONDS, inputs.scope.window.seconds / 2)
     for fact in _abnormal(inputs):
@@ -193,15 +195,16 @@ def _got_worse(fact: Evidence, time: float) -> bool:
 
 
 def _warm_ups(inputs: Inputs) -> _Updates:
-    """New replicas are slow and busy until they are warm, and their callers wait for them."""
+    """Excuse the brief slowness of new replicas, and of the callers that wait for them."""
     restarts = _restarts(inputs)
     for fact in _abnormal(inputs):
-        grave = fact.signal in SYMPTOMS | {Signal.CRASH} or is_oom_kill(fact)
-        grave = grave or bool(fact.pattern and kind_shown_by(fact))
-        if grave and not _is_warm_up(fact, restarts.get(fact.service, []), inputs):
+        serious = fact.signal in SYMPTOMS | {Signal.CRASH} or is_oom_kill(fact)
+        serious = serious or bool(fact.pattern and kind_shown_by(fact))
+        if serious and not _is_warm_up(fact, restarts.get(fact.service, []), inputs):
             restarts.pop(fact.service, None)
     for fact in _abnormal(inputs) if restarts else ():
-        callees = inputs.graph.below(fact.service) if fact.signal in (*_WAITING, *_DROPPED) else ()
+        inherited = fact.signal in (*_WAIT_SIGNALS, *_DROP_SIGNALS)
+        callees = inputs.graph.below(fact.service) if inherited else ()
         for service in (fact.service, *sorted(callees)):
             if _is_warm_up(fact, restarts.get(service, []), inputs):
                 yield _excused(fact, Rule.WARM_UP, f"while {service} was being restarted")
@@ -214,25 +217,27 @@ def _restarts(inputs: Inputs) -> dict[str, list[float]]:
         if fact.pattern and fact.onset and _STARTS_OR_STOPS.search(fact.pattern.template):
             times[fact.service].append(fact.onset)
     changes = dated(inputs.evidence)
-    for one in (one for one in changes if one.change.kind in (ChangeKind.RESTART, *ROLLOUTS)):
-        times[one.fact.service].append(one.time)
+    for event in changes:
+        if event.change.kind in (ChangeKind.RESTART, *ROLLOUTS):
+            times[event.fact.service].append(event.time)
     # Trouble that ended because someone rolled back was no warm-up.
-    undone = {one.fact.service for one in changes if undoing(one, inputs.evidence)}
-    return {service: own for service, own in times.items() if service not in undone}
+    undone = {event.fact.service for event in changes if undoing(event, inputs.evidence)}
+    return {service: restarts for service, restarts in times.items() if service not in undone}
 
 
 def _is_warm_up(fact: Evidence, restarts: list[float], inputs: Inputs) -> bool:
     if not (fact.onset and fact.ended) or (fact.pattern and kind_shown_by(fact)):
         return False
-    own = inputs.tolerances.of(fact.service)
-    if (fact.signal in _DROPPED and own.error_rate) or (fact.signal in _WAITING and own.slowdown):
-        return False  # the team has said what matters
-    if fact.signal in _DROPPED:
+    tolerance = inputs.tolerances.of(fact.service)
+    drops, waits = fact.signal in _DROP_SIGNALS, fact.signal in _WAIT_SIGNALS
+    if (drops and tolerance.error_rate) or (waits and tolerance.slowdown):
+        return False  # the team's own threshold decides instead
+    if drops:
         calm_line = fact.pattern and not is_failure(fact.pattern)
         mild = bool(calm_line) or (not _names_an_exception(fact) and _hardly_fails(fact, inputs))
     else:
         slight = (fact.during or 0) <= thresholds.MAX_WARM_UP_SLOWDOWN * (fact.before or 0)
-        mild = fact.signal in _WARMING and slight
+        mild = fact.signal in _WARM_UP_SIGNALS and slight
     earliest = max(fact.ended - ROLLOUT_SECONDS, fact.onset - thresholds.RAN_WELL_SECONDS)
     return mild and any(earliest <= time <= fact.onset + BLUR_SECONDS for time in restarts)
 
@@ -243,10 +248,10 @@ def _names_an_exception(fact: Evidence) -> bool:
 
 def _hardly_fails(fact: Evidence, inputs: Inputs) -> bool:
     rates = inputs.facts(fact.service, Signal.ERRORS)
-    return any(one.unit is Unit.RATIO for one in rates) and all(
-        one.unit is Unit.RATIO and (one.during or 0) <= thresholds.ERROR_RATE
-        for one in rates
-        if one.abnormal
+    return any(rate.unit is Unit.RATIO for rate in rates) and all(
+        rate.unit is Unit.RATIO and (rate.during or 0) <= thresholds.ERROR_RATE
+        for rate in rates
+        if rate.abnormal
     )
 
 
@@ -255,21 +260,24 @@ def _is_hang_up(fact: Evidence) -> bool:
 
 
 def _hang_ups(inputs: Inputs) -> _Updates:
-    """With no metrics, or in great numbers, they may be clients that gave up waiting."""
+    """Excuse lines about clients that disconnected.
+
+    If there are many, or there are no metrics, the clients may have given up waiting: a doubt.
+    """
     for service in {fact.service for fact in _abnormal(inputs) if _is_hang_up(fact)}:
         served = inputs.facts(service, *SYMPTOMS)
         if any(fact.abnormal for fact in served):
             continue
-        lines = [fact for fact in inputs.facts(service, *_LINES) if fact.abnormal]
+        lines = [fact for fact in inputs.facts(service, *_LINE_SIGNALS) if fact.abnormal]
         hang_ups = list(filter(_is_hang_up, lines))
         rate = sum(map(_rise, hang_ups))
         traffic = max((f.during or 0 for f in inputs.facts(service, Signal.TRAFFIC)), default=0)
-        # Its own calls are cancelled and broken in the same words.
+        # Failures of its own outgoing calls are logged in the same words.
         outgoing = any(f.pattern and _OUTGOING.search(f.pattern.template) for f in hang_ups)
         few = (
             bool(served) and not outgoing and rate <= thresholds.REJECTION_FLOOR * traffic * MINUTE
         )
-        totals = [f for f in lines if not f.pattern and rate >= _MOST_OF_THE_RISE * _rise(f)]
+        totals = [f for f in lines if not f.pattern and rate >= _MIN_SHARE_OF_RISE * _rise(f)]
         for fact in (*hang_ups, *totals):
             yield _excused(fact, Rule.CLIENT_HANG_UP, "as clients hung up", doubt=not few)
 
@@ -279,36 +287,38 @@ def _rise(fact: Evidence) -> float:
 
 
 def _harmless_bursts(inputs: Inputs) -> _Updates:
-    """In a fleet some service always has one. In a service that was asked about, it counts."""
-    for fact in _abnormal(inputs, *_LINES):
-        span, own = inputs.span(fact), inputs.facts(fact.service)
+    """Excuse a short burst of error lines in a service that was not asked about."""
+    for fact in _abnormal(inputs, *_LINE_SIGNALS):
+        span, facts = inputs.span(fact), inputs.facts(fact.service)
         longest = thresholds.BURST_SECONDS if fact.recurrences else thresholds.PASSING_SECONDS
         if not fact.ended or span.seconds > longest:
             continue
-        counted = any(f.signal is Signal.ERRORS and f.counts and f.counts.total for f in own)
-        during = (f for f in own if f.abnormal and inputs.span(f).overlaps(span))
-        grave = any(
+        counted = any(f.signal is Signal.ERRORS and f.counts and f.counts.total for f in facts)
+        during = (f for f in facts if f.abnormal and inputs.span(f).overlaps(span))
+        serious = any(
             f.signal in SYMPTOMS or kind_shown_by(f) or _names_an_exception(f) for f in during
         )
-        if counted and not grave and fact.service not in inputs.scope.services:
+        if counted and not serious and fact.service not in inputs.scope.services:
             reason = "and no more requests failed"
             many = not fact.counts or fact.counts.count >= thresholds.MIN_BURST_LINES
             yield _excused(fact, Rule.HARMLESS_BURST, reason, doubt=many and not fact.recurrences)
 
 
 def _harmless_load(inputs: Inputs) -> _Updates:
+    """Excuse CPU and pool use that only followed traffic which was served normally."""
     for traffic in (fact for fact in _abnormal(inputs, Signal.TRAFFIC) if fact.rose):
         symptoms = inputs.facts(traffic.service, *SYMPTOMS)
         if not symptoms or any(fact.abnormal for fact in symptoms):
             continue
         for fact in inputs.facts(traffic.service, Signal.CPU, Signal.CONNECTION_POOL):
             together = abs((fact.onset or 0) - (traffic.onset or 0)) <= RELATED_SECONDS
-            if together and traffic.before and _has_room(fact) and followed_traffic(fact, traffic):
+            followed = together and traffic.before and followed_traffic(fact, traffic)
+            if followed and _has_headroom(fact):
                 yield _excused(fact, Rule.LOAD, "in step with traffic that was served as usual")
 
 
-def _has_room(fact: Evidence) -> bool:
-    """Cores have no known limit. Any throttling, or any waiter for a pool, is a want of room."""
+def _has_headroom(fact: Evidence) -> bool:
+    """Return whether a resource has headroom. Cores do; throttling or pool waiters mean none."""
     if fact.unit is Unit.CORES:
         return True
     share = fact.unit is Unit.RATIO and fact.subtype is not Subtype.THROTTLING
@@ -316,18 +326,18 @@ def _has_room(fact: Evidence) -> bool:
 
 
 def _extra_requests(inputs: Inputs) -> _Updates:
-    """A scanner adds requests that are rejected, and takes nothing from the users."""
+    """Limit rejections to a doubt if as many requests succeed as before, as under a scanner."""
     for fact in _abnormal(inputs, Signal.REJECTIONS):
         for traffic in inputs.facts(fact.service, Signal.TRAFFIC):
             before = (traffic.before or 0) * (1 - (fact.before or 0))
             during = (traffic.during or 0) * (1 - (fact.during or 0))
-            if traffic.rose and before and during >= _SAME_SUCCESSES * before:
+            if traffic.rose and before and during >= _MIN_SUCCESS_SHARE * before:
                 reason = "but as many requests succeeded as before"
                 yield _excused(fact, Rule.EXTRA_REQUESTS, reason, doubt=True)
 
 
 def _chronic(inputs: Inputs) -> _Updates:
-    """Most systems have a corner that always fails. It must not answer every question."""
+    """Excuse a long-standing fault elsewhere, so that it is not the answer to every question."""
     asked = inputs.scope.services
     for fact in _abnormal(inputs) if asked else ():
         standing = fact.tentative and not fact.onset and fact.subtype is not Subtype.UNKNOWN_STATUS
@@ -337,7 +347,7 @@ def _chronic(inputs: Inputs) -> _Updates:
 
 
 def _measured_better(inputs: Inputs) -> _Updates:
-    """A metric covers all requests, and is compared with earlier days. Log lines only hint."""
+    """Excuse durations and volumes read from logs where a metric measures the same thing."""
     better = {Subtype.LOGGED_DURATION: Signal.LATENCY, Subtype.LOGS_FELL: Signal.TRAFFIC}
     for fact in _abnormal(inputs, Signal.OTHER):
         signal = better.get(fact.subtype) if fact.subtype else None
@@ -346,7 +356,7 @@ def _measured_better(inputs: Inputs) -> _Updates:
 
 
 def _traffic_dips(inputs: Inputs) -> _Updates:
-    """Among many services, some always have a little less to do than before."""
+    """Excuse a small drop in traffic in a service that was not asked about."""
     for fact in _abnormal(inputs, Signal.TRAFFIC):
         dipped = not fact.rose and not fell_to(fact, thresholds.TRAFFIC_DIP)
         if dipped and fact.service not in inputs.scope.services:

@@ -1,4 +1,4 @@
-"""Which change, if any, set a suspect's trouble off. Reads changes, never the agent behind them."""
+"""Finds the change, such as a release, that triggered a suspect's trouble."""
 
 import re
 from collections import defaultdict
@@ -15,15 +15,14 @@ from opsagent.domain.signals import Signal
 from opsagent.util.units import MINUTE
 
 ROLLOUTS = (ChangeKind.RELEASE, ChangeKind.CONFIGURATION)
-_SUDDEN = (ChangeKind.SCALING, ChangeKind.RESTART)
-_NO_RIVALS = (ChangeKind.COMMIT, ChangeKind.RESTART)
-# However coarse the data, what seems to come this late may be someone's answer to the trouble.
+_WEAK_CHANGES = (ChangeKind.COMMIT, ChangeKind.RESTART)
+# However coarse the data, a change this long after the onset may be a response to the trouble.
 _REACTION_SECONDS = MINUTE
-# A rate over scrapes a minute apart shows trouble up to two of them late.
+# A rate over scrapes a minute apart can show trouble up to two minutes late.
 _SHOWS_WITHIN_SECONDS = 2 * MINUTE
 _PLAIN_VERSION = re.compile(r"v?(\d{1,5}(?:\.\d{1,9})*)")
-_FAILING = (Signal.ERRORS, Signal.LATENCY, Signal.CRASH)
-_TELLS_OF_A_CHANGE = re.compile(r"(?i)\bflag|\btoggle|\breload|\bconfig|\bmigrat|\bfail ?over")
+_FAILURE_SIGNALS = (Signal.ERRORS, Signal.LATENCY, Signal.CRASH)
+_MENTIONS_CHANGE = re.compile(r"(?i)\bflag|\btoggle|\breload|\bconfig|\bmigrat|\bfail ?over")
 
 
 class DatedChange(NamedTuple):
@@ -31,8 +30,13 @@ class DatedChange(NamedTuple):
     change: Change
     time: float
 
+    @property
+    def is_sudden(self) -> bool:
+        return self.change.kind in (ChangeKind.SCALING, ChangeKind.RESTART)
+
 
 def dated(evidence: Iterable[Evidence]) -> list[DatedChange]:
+    """Return the changes that have a time, except those from a query that a model wrote."""
     return [
         DatedChange(fact, fact.change, fact.onset)
         for fact in evidence
@@ -41,24 +45,23 @@ def dated(evidence: Iterable[Evidence]) -> list[DatedChange]:
 
 
 def trigger_of(suspect: Suspect | None, evidence: Iterable[Evidence]) -> DatedChange | None:
-    return next(
-        (one for one in dated(evidence) if suspect and one.fact.id == suspect.trigger), None
-    )
+    id_ = suspect.trigger if suspect else None
+    return next((event for event in dated(evidence) if event.fact.id == id_), None)
 
 
 def undoing(trigger: DatedChange, evidence: Iterable[Evidence]) -> DatedChange | None:
-    """The first later change that took the trigger back."""
+    """Return the first later change that undid the trigger."""
     later = (
-        one
-        for one in dated(evidence)
-        if one.fact.service == trigger.fact.service and one.time > trigger.time
+        event
+        for event in dated(evidence)
+        if event.fact.service == trigger.fact.service and event.time > trigger.time
     )
-    undone = (one for one in later if one.change.undoes(trigger.change))
-    return min(undone, key=lambda one: one.time, default=None)
+    undone = (event for event in later if event.change.undoes(trigger.change))
+    return min(undone, key=lambda event: event.time, default=None)
 
 
-def releases_show(service: str, evidence: Iterable[Evidence]) -> bool:
-    """A change fact with no change and no time says that releases were looked for in vain."""
+def releases_were_checked(service: str, evidence: Iterable[Evidence]) -> bool:
+    """Return whether the service's releases are known. An undated fact means there were none."""
     return any(
         fact.change.kind is ChangeKind.RELEASE if fact.change else not fact.onset
         for fact in evidence
@@ -66,146 +69,152 @@ def releases_show(service: str, evidence: Iterable[Evidence]) -> bool:
     )
 
 
-def too_early(one: DatedChange, onset: float) -> bool:
-    lead = thresholds.SUDDEN_TRIGGER_SECONDS if one.change.kind in _SUDDEN else TRIGGER_SECONDS
-    return onset - one.time > lead + BLUR_SECONDS
+def too_early(event: DatedChange, onset: float) -> bool:
+    lead = thresholds.SUDDEN_TRIGGER_SECONDS if event.is_sudden else TRIGGER_SECONDS
+    return onset - event.time > lead + BLUR_SECONDS
 
 
-def ran_well_after(one: DatedChange, onset: float) -> bool:
-    return one.change.kind not in _SUDDEN and onset - one.time > thresholds.RAN_WELL_SECONDS
+def ran_well_after(event: DatedChange, onset: float) -> bool:
+    return not event.is_sudden and onset - event.time > thresholds.RAN_WELL_SECONDS
 
 
-def changed_at_onset(
+def _events_at_onset(
     service: str, onset: float, evidence: Iterable[Evidence], callees: Iterable[str]
 ) -> list[Evidence]:
-    """What else was new just then: more traffic, a callee's trouble, or a line that tells of it."""
+    """Return other events at the onset: more traffic, a failing callee, or a logged change."""
     return [
         fact
         for fact in evidence
-        if fact.abnormal and fact.onset and _at(fact.onset, onset)
-        if (fact.service in callees and fact.signal in _FAILING)
+        if fact.abnormal and fact.onset and _is_at_onset(fact.onset, onset)
+        if (fact.service in callees and fact.signal in _FAILURE_SIGNALS)
         or (fact.service == service and _is_outside_event(fact, onset))
     ]
 
 
 def _is_outside_event(fact: Evidence, onset: float) -> bool:
     if line := fact.pattern:
-        told = line.new and not line.speaks_of_failure and _TELLS_OF_A_CHANGE.search(line.template)
-        return bool(told) or kind_shown_by(fact) is Kind.CERTIFICATE  # it expires by the clock
+        notice = line.new and not line.speaks_of_failure and _MENTIONS_CHANGE.search(line.template)
+        return bool(notice) or kind_shown_by(fact) is Kind.CERTIFICATE  # it expires by the clock
     return fact.signal is Signal.TRAFFIC and fact.rose and (fact.onset or 0) <= onset
 
 
-def _at(time: float, onset: float) -> bool:
+def _is_at_onset(time: float, onset: float) -> bool:
     return -BLUR_SECONDS / 2 <= onset - time <= thresholds.ASKED_WITHIN_SECONDS
 
 
-def doubt(one: DatedChange, onset: float, troubles: Iterable[Evidence]) -> float:
-    """How long after the onset the change may seem to be, and yet have come first."""
-    return one.fact.blur + min((fact.blur for fact in troubles if fact.onset == onset), default=0)
+def timing_uncertainty(event: DatedChange, onset: float, troubles: Iterable[Evidence]) -> float:
+    """Return how long after the onset a change may be dated and still have come first."""
+    return event.fact.blur + min((fact.blur for fact in troubles if fact.onset == onset), default=0)
 
 
-def answers(one: DatedChange, onset: float, own: Iterable[DatedChange]) -> bool:
-    """Whether it is a rollback or a hotfix that may have come after the true onset."""
-    if onset - one.time > _SHOWS_WITHIN_SECONDS or one.change.kind in _SUDDEN:
+def is_response(event: DatedChange, onset: float, changes: Iterable[DatedChange]) -> bool:
+    """Return whether a change is a rollback or hotfix that may have followed the true onset."""
+    if onset - event.time > _SHOWS_WITHIN_SECONDS or event.is_sudden:
         return False
-    undoes = any(one.fact is second.fact for _, second in _round_trips(own))
-    return one.change.remedy or undoes or _is_downgrade(one.change)
+    undoes = any(event.fact is second.fact for _, second in _round_trips(changes))
+    return event.change.remedy or undoes or _is_downgrade(event.change)
 
 
-def cancelled(one: DatedChange, onset: float, own: Iterable[DatedChange]) -> bool:
-    """Whether it is half of a change and its undoing, both well before the onset."""
+def was_cancelled_out(event: DatedChange, onset: float, changes: Iterable[DatedChange]) -> bool:
+    """Return whether a change is one of a pair that cancelled out well before the onset."""
     return any(
         second.time - first.time <= TRIGGER_SECONDS and onset - second.time > _SHOWS_WITHIN_SECONDS
-        for first, second in _round_trips(own)
-        if one.fact is first.fact or one.fact is second.fact
+        for first, second in _round_trips(changes)
+        if event.fact is first.fact or event.fact is second.fact
     )
 
 
-def _round_trips(own: Iterable[DatedChange]) -> Iterator[tuple[DatedChange, DatedChange]]:
-    """Of one service's changes. Releasing again what was rolled back undoes nothing."""
-    standing: list[DatedChange] = []
-    for one in sorted(own, key=lambda one: one.time):
-        if undone := next((o for o in reversed(standing) if _restores(one.change, o.change)), None):
-            standing.remove(undone)
-            yield undone, one
+def _round_trips(changes: Iterable[DatedChange]) -> Iterator[tuple[DatedChange, DatedChange]]:
+    """Pair one service's changes with those that undid them. A re-release undoes nothing."""
+    in_effect: list[DatedChange] = []
+    for event in sorted(changes, key=lambda event: event.time):
+        restored = (old for old in reversed(in_effect) if _restores(event.change, old.change))
+        if undone := next(restored, None):
+            in_effect.remove(undone)
+            yield undone, event
         else:
-            standing.append(one)
+            in_effect.append(event)
 
 
 def _restores(later: Change, earlier: Change) -> bool:
     if later.kind is ChangeKind.SCALING:  # scaling down again may take what the load needs
-        return earlier.shrinks and _numbers(later.version) >= _numbers(earlier.previous) > ()
+        now, before = _version_numbers(later.version), _version_numbers(earlier.previous)
+        return earlier.shrinks and now >= before > ()
     return later.undoes(earlier)
 
 
 def _is_downgrade(change: Change) -> bool:
-    return () < _numbers(change.version) < _numbers(change.previous)
+    return () < _version_numbers(change.version) < _version_numbers(change.previous)
 
 
-def _numbers(version: str | None) -> tuple[int, ...]:
-    """Of a plain version such as v1.10.2. A hash, which may be all digits, has no order."""
-    found = _PLAIN_VERSION.fullmatch(version or "")
-    return tuple(map(int, found[1].split("."))) if found else ()
+def _version_numbers(version: str | None) -> tuple[int, ...]:
+    """Return the parts of a version such as v1.10.2, or () for a hash, which has no order."""
+    match = _PLAIN_VERSION.fullmatch(version or "")
+    return tuple(map(int, match[1].split("."))) if match else ()
 
 
 class Triggers:
+    """Looks up the change that is most likely to have triggered a service's trouble."""
+
     def __init__(self, inputs: Inputs) -> None:
         self._inputs, self._graph, evidence = inputs, inputs.graph, inputs.evidence
         self._changes: defaultdict[str, list[DatedChange]] = defaultdict(list)
-        for one in dated(evidence):
-            self._changes[one.fact.service].append(one)
+        for event in dated(evidence):
+            self._changes[event.fact.service].append(event)
         self._troubles = [f for f in evidence if f.abnormal and f.signal is not Signal.CHANGE]
         self._troubled = {fact.service for fact in self._troubles}
         self._crashed = {fact.service for fact in self._troubles if fact.signal is Signal.CRASH}
 
     def of(self, service: str, onset: float, kind: Kind) -> DatedChange | None:
-        # A change further down must have left some trace there.
+        """Return the likeliest trigger among the changes to a service and its callees."""
+        # A change in an indirect callee counts only if that callee shows trouble.
         near = self._graph.callees(service) | (self._graph.below(service) & self._troubled)
         candidates = [
-            one
+            event
             for name in (service, *sorted(near))
-            for one in self._changes.get(name, ())
-            if self._in_time(one, service, onset) and self._could_harm(one, onset, kind)
+            for event in self._changes.get(name, ())
+            if self._in_time(event, service, onset) and self._could_harm(event, onset, kind)
         ]
         if self._inputs.applies(Rule.RAN_WELL_AFTER_RELEASE):
             # A commit may not be running yet, and a restart is how a release takes effect.
-            telling = (one for one in candidates if one.change.kind not in _NO_RIVALS)
-            changed = [one for one in telling if _at(one.time, onset)]
-            if changed or changed_at_onset(service, onset, self._troubles, near):
-                candidates = [one for one in candidates if not ran_well_after(one, onset)]
+            rivals = (event for event in candidates if event.change.kind not in _WEAK_CHANGES)
+            changed = [event for event in rivals if _is_at_onset(event.time, onset)]
+            if changed or _events_at_onset(service, onset, self._troubles, near):
+                candidates = [event for event in candidates if not ran_well_after(event, onset)]
 
-        def preference(one: DatedChange) -> tuple[float, ...]:
+        def preference(event: DatedChange) -> tuple[float, ...]:
             return (
-                one.change.kind is ChangeKind.RESTART,
-                one.fact.service != service,
-                list(ChangeKind).index(one.change.kind),
-                one.time > onset,
-                abs(onset - one.time),
+                event.change.kind is ChangeKind.RESTART,
+                event.fact.service != service,
+                list(ChangeKind).index(event.change.kind),
+                event.time > onset,
+                abs(onset - event.time),
             )
 
         return min(candidates, key=preference, default=None)
 
     def just_released(self, service: str, onset: float) -> DatedChange | None:
         trigger = self.of(service, onset, Kind.ERRORS)
-        own = trigger and trigger.fact.service == service
-        return trigger if trigger and own and trigger.change.kind is ChangeKind.RELEASE else None
+        is_own = trigger and trigger.fact.service == service
+        return trigger if trigger and is_own and trigger.change.kind is ChangeKind.RELEASE else None
 
-    def _in_time(self, one: DatedChange, suspect: str, onset: float) -> bool:
-        if too_early(one, onset):
+    def _in_time(self, event: DatedChange, suspect: str, onset: float) -> bool:
+        if too_early(event, onset):
             return False
-        own = (fact for fact in self._troubles if fact.service == suspect)
-        if one.time > onset and one.time - onset >= min(doubt(one, onset, own), _REACTION_SECONDS):
+        troubles = (fact for fact in self._troubles if fact.service == suspect)
+        allowed = min(timing_uncertainty(event, onset, troubles), _REACTION_SECONDS)
+        if event.time > onset and event.time - onset >= allowed:
             return False
-        others = self._changes[one.fact.service]
-        return not (answers(one, onset, others) or cancelled(one, onset, others))
+        others = self._changes[event.fact.service]
+        return not (is_response(event, onset, others) or was_cancelled_out(event, onset, others))
 
-    def _could_harm(self, one: DatedChange, onset: float, kind: Kind) -> bool:
-        match one.change.kind:
-            case ChangeKind.SCALING:  # more replicas are an answer to trouble
-                return one.change.shrinks and not kind.cause.ignores_scaling
-            case ChangeKind.RESTART:  # it may be the crash itself, or someone's cure
-                crashed = kind.cause.causes_restarts or one.fact.service in self._crashed
-                return one.time <= onset and not crashed
+    def _could_harm(self, event: DatedChange, onset: float, kind: Kind) -> bool:
+        match event.change.kind:
+            case ChangeKind.SCALING:  # adding replicas is a response to trouble
+                return event.change.shrinks and not kind.cause.ignores_scaling
+            case ChangeKind.RESTART:  # it may be the crash itself, or an attempt to fix it
+                crashed = kind.cause.causes_restarts or event.fact.service in self._crashed
+                return event.time <= onset and not crashed
             case ChangeKind.COMMIT:  # it must have had time to be deployed
-                return one.time <= onset
+                return event.time <= onset
         return True

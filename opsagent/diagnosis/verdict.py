@@ -1,4 +1,4 @@
-"""The third stage: the verdict, from the harm that is left and from what was covered."""
+"""Decides the verdict, from the harm that was found and from how much could be checked."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from opsagent.domain.signals import CAUSES, VITAL_SIGNS, Signal
 from opsagent.util.units import MINUTE, Span, Unit, duration
 
 # What a report's coverage lists, and the signals that cover each.
-AREAS = {
+_AREAS = {
     "errors": {Signal.ERRORS},
     "latency": {Signal.LATENCY},
     "traffic": {Signal.TRAFFIC},
@@ -21,20 +21,20 @@ AREAS = {
     "logs": {Signal.LOG_ERRORS},
 }
 _COUNT_UNITS = (Unit.COUNT, Unit.PER_SECOND, Unit.PER_MINUTE)
-_HOLE_SECONDS, _PROBES = 3 * MINUTE, 40
+_MIN_HOLE_SECONDS, _PROBES = 3 * MINUTE, 40
 
 
-def worst_harm(anomalies: Sequence[Anomaly], inputs: Inputs) -> float:
-    """Of the services that decide the verdict."""
-    return max((harm for harm, _ in harmful_episodes(anomalies, inputs)), default=0.0)
-
-
-def harmful_episodes(
-    anomalies: Sequence[Anomaly], inputs: Inputs
-) -> Iterator[tuple[float, list[Anomaly]]]:
-    for service, own in by_service(anomalies).items():
-        if service in inputs.scope.services or not inputs.scope.confined:
-            yield from ((harm_of(episode, inputs), episode) for episode in episodes_of(own))
+def decide_verdict(harm: float, inputs: Inputs) -> Verdict:
+    """Return the verdict. `healthy` also needs enough data, no firing alert and no blind gap."""
+    if (verdict := verdict_for(harm)) is not Verdict.HEALTHY:
+        return verdict
+    withheld = (
+        unseen(inputs) is not None
+        or firing_alerts(inputs.alerts, inputs.scope)
+        or blind_gaps([*inputs.gaps, *holes(inputs)], inputs.scope)
+        or any(gap.partial for gap in inputs.gaps)
+    )
+    return Verdict.INCONCLUSIVE if withheld else Verdict.HEALTHY
 
 
 def verdict_for(harm: float) -> Verdict:
@@ -43,31 +43,34 @@ def verdict_for(harm: float) -> Verdict:
     return Verdict.INCONCLUSIVE if harm >= thresholds.DOUBT else Verdict.HEALTHY
 
 
-def decide(harm: float, inputs: Inputs) -> Verdict:
-    """`healthy` is earned: seen, nothing left over, and nothing unread."""
-    if (verdict := verdict_for(harm)) is not Verdict.HEALTHY:
-        return verdict
-    withheld = (
-        unseen(inputs) is not None
-        or firing_alerts(inputs.alerts, inputs.scope)
-        or unread([*inputs.gaps, *holes(inputs)], inputs.scope)
-        or any(gap.partial for gap in inputs.gaps)
-    )
-    return Verdict.INCONCLUSIVE if withheld else Verdict.HEALTHY
+def worst_harm(anomalies: Sequence[Anomaly], inputs: Inputs) -> float:
+    """Return the highest harm among the services that decide the verdict."""
+    return max((harm for harm, _ in harmful_episodes(anomalies, inputs)), default=0.0)
+
+
+def harmful_episodes(
+    anomalies: Sequence[Anomaly], inputs: Inputs
+) -> Iterator[tuple[float, list[Anomaly]]]:
+    """Yield each episode, with its harm, in the services that decide the verdict."""
+    for service, its_anomalies in by_service(anomalies).items():
+        if service in inputs.scope.services or not inputs.scope.confined:
+            yield from (
+                (harm_of(episode, inputs), episode) for episode in episodes_of(its_anomalies)
+            )
 
 
 def unseen(inputs: Inputs) -> list[str] | None:
-    """The services asked about that have no vital sign; [] if none at all has one; else None."""
+    """Return the services asked about with no vital signs, [] if no service has any, or None."""
     seen = {service for service in inputs.services if inputs.facts(service, *VITAL_SIGNS)}
     missing = [service for service in inputs.scope.services if service not in seen]
     return missing if missing or not seen else None
 
 
 def holes(inputs: Inputs) -> Iterator[Gap]:
-    """Where too little of the window was measured to vouch for a service that was asked about."""
+    """Yield a gap for each service asked about that has too little data in the window."""
     for service in inputs.scope.services:
-        everything = inputs.facts(service, Signal.TRAFFIC, *VITAL_SIGNS)
-        if seconds := _lost_seconds(everything, inputs.scope):
+        facts = inputs.facts(service, Signal.TRAFFIC, *VITAL_SIGNS)
+        if seconds := _lost_seconds(facts, inputs.scope):
             text = f"There is no data on {service} for about {duration(seconds)} of the window."
             yield Gap(text=text, blind=True, services=(service,))
             continue
@@ -78,9 +81,11 @@ def holes(inputs: Inputs) -> Iterator[Gap]:
             yield Gap(text=text, blind=True, services=(service,))
             continue
         for signal in (Signal.ERRORS, Signal.LATENCY):
-            # A count of failures has no sample while there is none. A share has.
-            own = [f for f in inputs.facts(service, signal) if f.unit not in _COUNT_UNITS]
-            if seconds := _lost_seconds(own, inputs.scope):
+            # Counts may have no samples while nothing fails, so they cannot show a hole.
+            facts_of_signal = [
+                f for f in inputs.facts(service, signal) if f.unit not in _COUNT_UNITS
+            ]
+            if seconds := _lost_seconds(facts_of_signal, inputs.scope):
                 text = (
                     f"{service} stopped reporting its {signal} "
                     f"for about {duration(seconds)} of the window."
@@ -89,7 +94,7 @@ def holes(inputs: Inputs) -> Iterator[Gap]:
 
 
 def _values_in(curve: Curve | None, window: Span) -> list[float]:
-    """Those above zero, from the first point that lies wholly in the window."""
+    """Return the non-zero values, from the first point that lies wholly in the window."""
     if not curve:
         return []
     first = math.ceil((window.start - curve.start) / (curve.end - curve.start) * len(curve.values))
@@ -97,18 +102,18 @@ def _values_in(curve: Curve | None, window: Span) -> list[float]:
 
 
 def _lost_seconds(facts: Sequence[Evidence], scope: Scope) -> float:
-    """How much of the window has no sample, if that is much and the baseline had them all."""
+    """Return the seconds of the window with no sample, or 0 if few or the baseline is as sparse."""
     curves = [fact.curve for fact in facts if fact.curve]
     if not curves or len(curves) < len(facts) or scope.baseline_start >= scope.start:
         return 0
-    before = _unseen_share(curves, Span(scope.baseline_start, scope.start))
-    share = _unseen_share(curves, scope.window)
+    before = _missing_share(curves, Span(scope.baseline_start, scope.start))
+    share = _missing_share(curves, scope.window)
     seconds = share * scope.window.seconds
     lost = before < thresholds.HOLE_SHARE / 2 and share >= thresholds.HOLE_SHARE
-    return seconds if lost and seconds >= _HOLE_SECONDS else 0
+    return seconds if lost and seconds >= _MIN_HOLE_SECONDS else 0
 
 
-def _unseen_share(curves: Sequence[Curve], span: Span) -> float:
+def _missing_share(curves: Sequence[Curve], span: Span) -> float:
     def seen(curve: Curve, time: float) -> bool:
         index = int((time - curve.start) / (curve.end - curve.start) * len(curve.values))
         return 0 <= index < len(curve.values) and curve.values[index] is not None
@@ -117,8 +122,8 @@ def _unseen_share(curves: Sequence[Curve], span: Span) -> float:
     return sum(not any(seen(curve, time) for curve in curves) for time in times) / _PROBES
 
 
-def unread(gaps: Sequence[Gap], scope: Scope) -> list[Gap]:
-    """The gaps that could hide trouble in the services that decide the verdict."""
+def blind_gaps(gaps: Sequence[Gap], scope: Scope) -> list[Gap]:
+    """Return the gaps that could hide trouble in the services that decide the verdict."""
     return [
         gap
         for gap in gaps
@@ -128,44 +133,44 @@ def unread(gaps: Sequence[Gap], scope: Scope) -> list[Gap]:
 
 
 def firing_alerts(alerts: Sequence[PlacedAlert], scope: Scope) -> list[PlacedAlert]:
-    """Those that still fire at the end of the window, on a service that the question is about."""
+    """Return the alerts that bear on the question and still fire at the end of the window."""
 
-    def concerns(one: PlacedAlert) -> bool:
-        if not {*one.services}.isdisjoint(scope.services):
+    def concerns(placed: PlacedAlert) -> bool:
+        if not {*placed.services}.isdisjoint(scope.services):
             return True
         # Most systems have alerts that always fire somewhere.
-        standing = bool(one.alert.query) and one.alert.started <= scope.baseline_start
-        return not (scope.confined or standing) and (one.leads or bool(one.services))
+        standing = bool(placed.alert.query) and placed.alert.started <= scope.baseline_start
+        return not (scope.confined or standing) and (placed.leads or bool(placed.services))
 
     return [
-        one
-        for one in alerts
-        if (one.alert.ended or scope.end) >= scope.end and not one.alert.is_heartbeat
-        if one.alert.started <= scope.end + thresholds.RELATED_SECONDS and concerns(one)
+        placed
+        for placed in alerts
+        if (placed.alert.ended or scope.end) >= scope.end and not placed.alert.is_heartbeat
+        if placed.alert.started <= scope.end + thresholds.RELATED_SECONDS and concerns(placed)
     ]
 
 
 def coverage_of(inputs: Inputs) -> tuple[Coverage, ...]:
-    """For the services asked about, or else for all."""
+    """Return what was and was not checked for each service asked about, or else for all."""
     anywhere = {fact.signal for fact in inputs.evidence}
-    found, lost = [], list(holes(inputs))
+    coverage, lost = [], list(holes(inputs))
     gaps = [*lost, *inputs.gaps]
     for service in inputs.scope.services or sorted(inputs.services):
-        own = {fact.signal for fact in inputs.facts(service)}
-        own -= {gap.signal for gap in lost if service in gap.services}
+        measured = {fact.signal for fact in inputs.facts(service)}
+        measured -= {gap.signal for gap in lost if service in gap.services}
         unchecked = {
             area: _why_unchecked(service, area, bool(signals & anywhere), gaps)
-            for area, signals in AREAS.items()
-            if not signals & own
+            for area, signals in _AREAS.items()
+            if not signals & measured
         }
-        checked = tuple(area for area in AREAS if area not in unchecked)
-        found.append(Coverage(service=service, checked=checked, unchecked=unchecked))
-    return tuple(found)
+        checked = tuple(area for area in _AREAS if area not in unchecked)
+        coverage.append(Coverage(service=service, checked=checked, unchecked=unchecked))
+    return tuple(coverage)
 
 
 def _why_unchecked(service: str, area: str, others_have_it: bool, gaps: Sequence[Gap]) -> str:
     for gap in gaps:
-        if gap.signal in AREAS[area] and (service in gap.services or not gap.services):
+        if gap.signal in _AREAS[area] and (service in gap.services or not gap.services):
             return gap.text
     what = "log lines" if area == "logs" else "such metric"
     if any(gap.partial for gap in gaps):

@@ -1,4 +1,4 @@
-"""The verdict, the suspects, and the names of the rules behind them."""
+"""The verdict, the suspects, the rules behind them, and a team's own thresholds."""
 
 from enum import StrEnum
 from typing import ClassVar
@@ -11,6 +11,7 @@ from opsagent.util.units import Instant
 
 
 class Rule(StrEnum):
+    # Each member is a rule's name in reports, and the explanation that is shown beside it.
     meaning: str
 
     def __new__(cls, name: str, meaning: str = "") -> "Rule":
@@ -35,7 +36,7 @@ class Rule(StrEnum):
     LOAD = "load", "it only followed the traffic, which was served as usual"
     EXTRA_REQUESTS = "extra-requests", "as many requests succeeded as before"
     CHRONIC = "chronic", "it was there all along, in a service that was not asked about"
-    MEASURED_BETTER = "measured-better", "a metric says more than the log lines do"
+    MEASURED_BETTER = "measured-better", "a metric measures this better than log lines do"
     TRAFFIC_DIP = "traffic-dip", "traffic fell by less than half, in a service not asked about"
     RETRY_STORM = "retry-storm", "retries caused it"
     # Attribution
@@ -64,7 +65,7 @@ class Rule(StrEnum):
 
 
 def meaning_of_rule(name: str) -> str:
-    """A stored report may name a rule that no longer exists."""
+    """Return a rule's explanation, or "" if a stored report names one that no longer exists."""
     return next((rule.meaning for rule in Rule if rule == name), "")
 
 
@@ -124,11 +125,11 @@ class Suspect(Model):
     confidence: Confidence
     onset: Instant | None = None
     ended: Instant | None = None
-    evidence: tuple[str, ...]  # what decides the kind comes first
+    evidence: tuple[str, ...]  # the facts that decide the kind come first
     affects: tuple[str, ...] = ()  # callers whose symptoms it explains
     path: tuple[str, ...] = ()  # the calls from where it was felt down to this service
     measured: bool = True  # false where it has no telemetry, and its callers' evidence is cited
-    # The score ranks it, and is the severity times all factors. Older stored reports have neither.
+    # The score is the severity times all factors, and sets the rank. Older reports have neither.
     severity: float | None = None
     score: float | None = None
     adjustments: tuple[Adjustment, ...] = ()
@@ -152,7 +153,7 @@ class Episode(Model):
 
     service: str
     kind: Kind
-    verdict: Verdict  # what it would be by itself
+    verdict: Verdict  # the verdict if this were the only episode
     onset: Instant | None = None
     ended: Instant | None = None
     affects: tuple[str, ...] = ()
@@ -191,8 +192,9 @@ class Tolerances(Tolerance):
     services: dict[str, Tolerance] = Field(default_factory=dict)
 
     def of(self, service: str) -> Tolerance:
-        """A service's own values, or else those for all."""
-        own = self.services.get(service, self)
+        """Return the service's thresholds, falling back on the general ones."""
+        specific = self.services.get(service, self)
         return Tolerance(
-            error_rate=own.error_rate or self.error_rate, slowdown=own.slowdown or self.slowdown
+            error_rate=specific.error_rate or self.error_rate,
+            slowdown=specific.slowdown or self.slowdown,
         )

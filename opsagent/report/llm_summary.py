@@ -1,4 +1,4 @@
-"""Lets a model word the summary. Each part that fails its check leaves the rule-made one."""
+"""Has a model word the summary. Any part that fails the fact check keeps the rules' text."""
 
 from dataclasses import replace
 
@@ -16,7 +16,7 @@ from opsagent.domain.report import Action, DiagnosedFindings, Summary, Urgency
 from opsagent.errors import ModelError
 from opsagent.llm.chat import ChatRequest, estimated_tokens, user
 from opsagent.llm.session import Session
-from opsagent.report.inferences import after_trigger, caveats, changes_are_known
+from opsagent.report.inferences import after_trigger, alert_caveats, changes_are_known
 from opsagent.util.units import listed
 
 ROLE = "summary"
@@ -38,11 +38,12 @@ def sum_up_with_model(
     names: ServiceNames,
     context: Context,
 ) -> Summary:
+    """Return `by_rules` with those of the model's sentences that pass the fact check."""
     names = names.including([fact.service for fact in case.evidence if not fact.model_written])
-    names = names.including([one.service for one in case.diagnosis.suspects])
+    names = names.including([suspect.service for suspect in case.diagnosis.suspects])
     briefing = Briefing(ROLE, case.scope, names, context)
     try:
-        question = _question(case, by_rules, briefing, skills, session.room)
+        question = _chat_request(case, by_rules, briefing, skills, session.room)
         answer = session.answer(question, _ModelSummary, context, last=True)
     except ModelError as error:
         return replace(by_rules, gaps=(Gap.of_model(ROLE, error),))
@@ -63,7 +64,7 @@ def sum_up_with_model(
     for extra in opinions[1:]:
         briefing.drop(extra.text, "there is a second opinion already")
     # Advice that follows from another diagnosis would mislead, and a healthy system needs none.
-    before, after = caveats(case)
+    before, after = alert_caveats(case)
     advises = conclusion and case.diagnosis.verdict is not Verdict.HEALTHY and not before
     actions = _actions(answer, case, by_rules, briefing) if advises else by_rules.actions
     if conclusion:
@@ -78,7 +79,7 @@ def sum_up_with_model(
     )
 
 
-def _question(
+def _chat_request(
     case: DiagnosedFindings, by_rules: Summary, briefing: Briefing, skills: Skills, room: int
 ) -> ChatRequest:
     facts = [fact for fact in case.evidence if not fact.model_written]
@@ -86,16 +87,20 @@ def _question(
     prompt = briefing.prompt(prompt_text(ROLE), skills, " ".join(about), room // 8)
     lines = [opening(case.question, case.scope), f"Verdict: {case.diagnosis.verdict}"]
     lines += [
-        f"Suspect {rank}: {one.service}, {one.kind}, {one.confidence} confidence"
-        for rank, one in enumerate(case.diagnosis.suspects[:3], 1)
+        f"Suspect {rank}: {suspect.service}, {suspect.kind}, {suspect.confidence} confidence"
+        for rank, suspect in enumerate(case.diagnosis.suspects[:3], 1)
     ]
     if case.culprit and (after := after_trigger(case, case.culprit)):
         lines.append(f"Trigger: it began {after}")
-    lines += [f"Elsewhere: {one.service}, {one.kind}" for one in case.diagnosis.elsewhere[:2]]
+    lines += [
+        f"Elsewhere: {suspect.service}, {suspect.kind}" for suspect in case.diagnosis.elsewhere[:2]
+    ]
     lines += [f"Failed branch: {task.agent} ({task.status})" for task in case.failed_tasks]
     lines.append("Evidence:")
     tokens = room - estimated_tokens(prompt.text, lines)
-    cited = {id_ for one in (*case.notes, *by_rules.ruled_out[:2]) for id_ in one.evidence}
+    cited = {
+        id_ for statement in (*case.notes, *by_rules.ruled_out[:2]) for id_ in statement.evidence
+    }
     facts.sort(key=lambda fact: not (fact.abnormal or fact.id in cited))
     lines += briefing.digest(facts[: max(_MAX_FACTS, room // 200)], tokens * 2 // 3)
     if findings := fitted(briefing.quoted([*by_rules.inferences, *case.notes]), tokens // 4):
@@ -109,7 +114,7 @@ def _blames_another(sentence: Statement, case: DiagnosedFindings, names: Service
 
 def _at_fault(case: DiagnosedFindings) -> set[str]:
     trigger = trigger_of(case.culprit, case.evidence)
-    return {one.service for one in (case.culprit, trigger and trigger.fact) if one}
+    return {blamed.service for blamed in (case.culprit, trigger and trigger.fact) if blamed}
 
 
 def _dissents(conclusion: Statement, case: DiagnosedFindings, names: ServiceNames) -> bool:
@@ -121,25 +126,25 @@ def _dissents(conclusion: Statement, case: DiagnosedFindings, names: ServiceName
 def _gives_the_diagnosis(
     conclusion: Statement, case: DiagnosedFindings, names: ServiceNames
 ) -> bool:
-    """The code's verdict; for an incident, the first suspect and its kind, and no other cause."""
+    """Return whether a conclusion states the verdict, the first suspect, its kind and no other."""
     text, culprit = conclusion.text, case.culprit
     if case.diagnosis.verdict is Verdict.HEALTHY:
         return factcheck.says_all_is_well(text)
     if not culprit or case.diagnosis.verdict is Verdict.INCONCLUSIVE:
         return factcheck.is_hedged(text)
     named = names.named_in(text, plurals=False)
-    own = [fact for fact in case.cited(culprit) if fact.id in conclusion.evidence]
+    supporting = [fact for fact in case.cited(culprit) if fact.id in conclusion.evidence]
     trigger = trigger_of(culprit, case.evidence)
     cited = [trigger.fact] if trigger and trigger.fact.id in conclusion.evidence else []
     reasons = [culprit.kind, Kind.CHANGE] if cited else [culprit.kind]
     causes = factcheck.asserted_causes(text)
     return (
-        bool(own)
+        bool(supporting)
         and named[:1] == [culprit.service]
         and set(named) <= {*_at_fault(case), *culprit.affects, *case.scope.services}
         and factcheck.mentions(text, culprit.kind)
         and not factcheck.gives_another_reason(text, *reasons)
-        and all(any(factcheck.shows(f, kind) for f in [*own, *cited]) for kind in causes)
+        and all(any(factcheck.shows(f, kind) for f in [*supporting, *cited]) for kind in causes)
     )
 
 
@@ -148,9 +153,9 @@ def _with_trigger(conclusion: Statement, case: DiagnosedFindings) -> Statement:
     if not (case.culprit and trigger):
         return conclusion
     label = trigger.change.version or trigger.change.commit or ""
-    # A commit must keep its caveat, which no check could find in the model's own words.
-    told = label in conclusion.text and trigger.change.kind is not ChangeKind.COMMIT
-    if told and trigger.fact.id in conclusion.evidence:
+    # A commit always gets "if that was deployed", as no check could find that in the model's text.
+    named = label in conclusion.text and trigger.change.kind is not ChangeKind.COMMIT
+    if named and trigger.fact.id in conclusion.evidence:
         return conclusion
     text = f"{conclusion.text.rstrip('.。')} ({after_trigger(case, case.culprit)})."
     ids = tuple(dict.fromkeys([*conclusion.evidence, trigger.fact.id]))
@@ -158,15 +163,15 @@ def _with_trigger(conclusion: Statement, case: DiagnosedFindings) -> Statement:
 
 
 def _with_failures(conclusion: Statement, case: DiagnosedFindings) -> Statement:
-    unsaid = [task.agent for task in case.failed_tasks if task.agent not in conclusion.text]
-    text = f"{conclusion.text.rstrip('.。')} ({listed(unsaid)} gave no result)."
-    return conclusion.model_copy(update={"text": text}) if unsaid else conclusion
+    unmentioned = [task.agent for task in case.failed_tasks if task.agent not in conclusion.text]
+    text = f"{conclusion.text.rstrip('.。')} ({listed(unmentioned)} gave no result)."
+    return conclusion.model_copy(update={"text": text}) if unmentioned else conclusion
 
 
 def _actions(
     answer: _ModelSummary, case: DiagnosedFindings, by_rules: Summary, briefing: Briefing
 ) -> tuple[Action, ...]:
-    """Where the changes are known, whether to roll back is for code to say, and comes first."""
+    """Merge in the model's actions. If changes are known, only the rules may advise a rollback."""
     culprit, is_incident = case.culprit, case.diagnosis.verdict is Verdict.INCIDENT
     fixed = int(bool(is_incident and culprit and culprit.trigger))
     settled = fixed or (culprit and changes_are_known(case, culprit))

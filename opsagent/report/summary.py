@@ -1,9 +1,9 @@
-"""The conclusion and the reasoning, written by rules."""
+"""Writes the summary without a model: the conclusion, the inferences and what was ruled out."""
 
 from collections.abc import Iterator
 
 from opsagent.diagnosis.causes import is_oom_kill
-from opsagent.diagnosis.verdict import firing_alerts, unread
+from opsagent.diagnosis.verdict import blind_gaps, firing_alerts
 from opsagent.domain.diagnosis import Confidence, Kind, Rule, Suspect, Verdict
 from opsagent.domain.evidence import Evidence, Statement
 from opsagent.domain.report import DiagnosedFindings, Summary
@@ -18,27 +18,36 @@ from opsagent.domain.signals import (
 )
 from opsagent.report.advice import actions, advice_for, sign_of_not_answering
 from opsagent.report.inferences import (
+    accusing_callers,
     after_trigger,
-    deduced,
-    found,
-    harmless,
-    hearsay_clause,
-    not_blamed,
-    seen_from_outside,
+    as_seen_by_callers,
+    callers_clause,
+    changes_ruled_out,
+    deductions_by,
+    describe_deductions,
+    harmless_releases_clause,
     storm_clause,
-    victims_left_to_tell,
+    unnamed_victims,
+    with_alert_caveats,
     with_deduced_advice,
-    witnesses,
 )
 from opsagent.util.text import one_line
 from opsagent.util.units import MINUTE, counted, duration, listed, quantity
 
 _OUTCOMES = {Signal.ERRORS: "failed", Signal.REJECTIONS: "were rejected"}
 
-_AGREEING_SECONDS = 3 * MINUTE
+_MAX_AGREEING_SECONDS = 3 * MINUTE
 
 
-def conclusion(case: DiagnosedFindings) -> str:
+def sum_up(case: DiagnosedFindings) -> Summary:
+    """Return the summary and the actions, written by rules."""
+    advice = with_deduced_advice(case, actions(case))
+    summary = Summary(_conclusion(case), tuple(_inferences(case)), tuple(_ruled_out(case)), advice)
+    return with_alert_caveats(case, summary) if case.alerts else summary
+
+
+def _conclusion(case: DiagnosedFindings) -> str:
+    """Return the sentence that opens the report."""
     if case.diagnosis.verdict is Verdict.HEALTHY:
         return _healthy(case)
     if case.culprit and case.diagnosis.verdict is Verdict.INCIDENT:
@@ -47,13 +56,13 @@ def conclusion(case: DiagnosedFindings) -> str:
 
 
 def _happened(case: DiagnosedFindings, suspect: Suspect) -> str:
-    text = seen_from_outside(case, suspect) or advice_for(case, suspect)["happened"]
+    text = as_seen_by_callers(case, suspect) or advice_for(case, suspect)["happened"]
     when = f"at {case.scope.clock(suspect.onset)}" if suspect.onset else "at an unknown time"
     after = after_trigger(case, suspect)
     return f"{text} {when}, {after}" if after else f"{text} {when}"
 
 
-def _change(fact: Evidence) -> str:
+def _describe_fact(fact: Evidence) -> str:
     if fact.before is None or fact.during is None:
         return f"its {fact.statement}"
     before, during = quantity(fact.before, fact.unit), quantity(fact.during, fact.unit)
@@ -75,13 +84,17 @@ def _change(fact: Evidence) -> str:
 def _incident(case: DiagnosedFindings, culprit: Suspect) -> str:
     facts = case.cited(culprit)
     by_interest = [Signal.LATENCY, Signal.ERRORS, Signal.LOG_ERRORS]
-    if culprit.kind is Kind.CRASH:  # the latency of what is down says little
+    if culprit.kind is Kind.CRASH:  # latency means little for a service that is down
         by_interest.remove(Signal.LATENCY)
-    telling = [fact for signal in by_interest for fact in facts if fact.signal is signal]
-    telling += [fact for fact in facts if fact.pattern and fact.pattern.exception]
-    telling.sort(key=lambda fact: fact.signal is Signal.LOG_ERRORS)
-    shown = facts[0] if facts[0].signal in SYMPTOMS or facts[0].growth else [*telling, *facts][0]
-    text = _happened(case, culprit) + (hearsay_clause(case, culprit) or f", and {_change(shown)}")
+    informative = [fact for signal in by_interest for fact in facts if fact.signal is signal]
+    informative += [fact for fact in facts if fact.pattern and fact.pattern.exception]
+    informative.sort(key=lambda fact: fact.signal is Signal.LOG_ERRORS)
+    shown = (
+        facts[0] if facts[0].signal in SYMPTOMS or facts[0].growth else [*informative, *facts][0]
+    )
+    text = _happened(case, culprit) + (
+        callers_clause(case, culprit) or f", and {_describe_fact(shown)}"
+    )
     text += _outcome(case, facts) if shown.growth else ""
     if culprit.ended:
         text += f" until {case.scope.clock(culprit.ended)}"
@@ -99,12 +112,12 @@ def _incident(case: DiagnosedFindings, culprit: Suspect) -> str:
 
 
 def _outcome(case: DiagnosedFindings, facts: list[Evidence]) -> str:
-    """Where a slow climb led, or will lead."""
+    """Return a clause on what a slow climb led to, or will lead to."""
     killed = [f.onset for f in facts if f.onset and (is_oom_kill(f) or f.signal is Signal.CRASH)]
     if killed and facts[0].signal is Signal.MEMORY:
         return f"; it ran out at {case.scope.clock(min(killed))}"
-    if felt := [fact for fact in facts[1:] if fact.signal in SYMPTOMS and fact.onset]:
-        return f"; at {case.scope.clock(felt[0].onset or 0)} {_change(felt[0])}"
+    if symptoms := [fact for fact in facts[1:] if fact.signal in SYMPTOMS and fact.onset]:
+        return f"; at {case.scope.clock(symptoms[0].onset or 0)} {_describe_fact(symptoms[0])}"
     full_at = facts[0].growth and facts[0].growth.full_at
     return f"; it will be full at about {case.scope.clock(full_at)}" if full_at else ""
 
@@ -133,7 +146,7 @@ def _healthy(case: DiagnosedFindings) -> str:
     seen = {f.service for f in case.evidence if f.signal in (Signal.ERRORS, Signal.LOG_ERRORS)}
     if not seen or not seen.issuperset(case.scope.services):
         return f"{text}, though failed requests could not be seen."
-    return f"{text}{harmless(case)}."
+    return f"{text}{harmless_releases_clause(case)}."
 
 
 def _inconclusive(case: DiagnosedFindings) -> str:
@@ -153,23 +166,24 @@ def _inconclusive(case: DiagnosedFindings) -> str:
     if case.degraded:
         why = f"{failed} could not look" if failed else "a source answered only in part"
         return f"Nothing abnormal in what could be seen, but {why}."
-    if blind := unread(case.gaps, case.scope):
+    if blind := blind_gaps(case.gaps, case.scope):
         return f"Cannot tell: {blind[0].text}"
     if firing := firing_alerts(case.alerts, case.scope):
-        if all(one.leads for one in firing):  # the sentence before this one names them
+        if all(placed.leads for placed in firing):  # the sentence before this one names them
             return (
                 f"Nothing abnormal shows in {listed(list(case.scope.services)) or 'any service'}."
             )
-        names = listed(list(dict.fromkeys(one.alert.name for one in firing)), 2)
+        names = listed(list(dict.fromkeys(placed.alert.name for placed in firing)), 2)
         return f"Nothing measured is abnormal, but {names} still fired at the end of the window."
     whom = listed(list(case.scope.services)) or "any service"
     return f"Cannot tell: there is too little data on the latency, errors or logs of {whom}."
 
 
-def inferences(case: DiagnosedFindings) -> Iterator[Statement]:
+def _inferences(case: DiagnosedFindings) -> Iterator[Statement]:
+    """Yield what follows from the evidence about the first suspect."""
     if not (culprit := case.culprit):
         return
-    yield from deduced(case)
+    yield from describe_deductions(case)
     if comparison := _logs_against_metrics(case, culprit):
         yield comparison
     symptoms = case.facts(culprit.service, *SYMPTOMS)
@@ -180,17 +194,12 @@ def inferences(case: DiagnosedFindings) -> Iterator[Statement]:
             f"In {culprit.service}, {_were_normal(symptoms)}, so its callers may not have noticed."
         )
         yield Statement.citing(text, symptoms)
-    victims = victims_left_to_tell(case, culprit)
-    if felt := [f for name in victims for f in case.facts(name, *SYMPTOMS) if f.abnormal]:
-        one = len(victims) == 1
-        verb = (
-            "calls {} and suffered with it, so it is a victim"
-            if one
-            else ("call {} and suffered with it, so they are victims")
-        )
-        text = f"{listed(victims)} {verb.format(culprit.service)}."
-        yield Statement.citing(text, felt)
-    if culprit.kind is not Kind.TRAFFIC and not found(case, Rule.RETRY_STORM):
+    victims = unnamed_victims(case, culprit)
+    if effects := [f for name in victims for f in case.facts(name, *SYMPTOMS) if f.abnormal]:
+        call, end = ("call", "they are victims") if victims[1:] else ("calls", "it is a victim")
+        text = f"{listed(victims)} {call} {culprit.service} and suffered with it, so {end}."
+        yield Statement.citing(text, effects)
+    if culprit.kind is not Kind.TRAFFIC and not deductions_by(case, Rule.RETRY_STORM):
         for surge in (fact for fact in case.facts(culprit.service, Signal.TRAFFIC) if fact.rose):
             yield Statement.citing("Its traffic rose too, so load may have played a part.", [surge])
 
@@ -198,7 +207,7 @@ def inferences(case: DiagnosedFindings) -> Iterator[Statement]:
 def _logs_against_metrics(case: DiagnosedFindings, culprit: Suspect) -> Statement | None:
     logs = case.facts(culprit.service, *LOG_SIGNALS)
     metrics = case.facts(culprit.service, *SYMPTOMS, *CAUSES)
-    if not (logs and metrics) or witnesses(case, culprit):
+    if not (logs and metrics) or accusing_callers(case, culprit):
         return None
     in_logs = _nearest(logs, culprit.onset)
     # One fault can slow a service before it fails it, and only the failures are logged.
@@ -206,7 +215,7 @@ def _logs_against_metrics(case: DiagnosedFindings, culprit: Suspect) -> Statemen
     if in_logs and in_logs.onset and in_metrics and in_metrics.onset:
         apart = abs(in_logs.onset - in_metrics.onset)
         at_logs, at_metrics = (case.scope.clock(t) for t in (in_logs.onset, in_metrics.onset))
-        if apart > _AGREEING_SECONDS:
+        if apart > _MAX_AGREEING_SECONDS:
             text = (
                 f"Logs and metrics conflict on the time: logs changed at {at_logs} and metrics at "
                 f"{at_metrics}, {duration(apart)} apart, so these may be two problems."
@@ -222,7 +231,7 @@ def _logs_against_metrics(case: DiagnosedFindings, culprit: Suspect) -> Statemen
         text = "Logs and metrics conflict: its logs show trouble, but its metrics do not."
         return Statement.citing(text, [in_logs, *metrics])
     if _is_down(case, culprit):
-        return None  # what is not running logs nothing
+        return None  # a service that is down logs nothing
     if failing := [fact for fact in metrics if fact.abnormal and fact.signal is Signal.ERRORS]:
         text = "Logs and metrics conflict: more requests failed, but it logged no more errors."
         return Statement.citing(text, [*failing, *logs])
@@ -237,17 +246,18 @@ def _is_down(case: DiagnosedFindings, culprit: Suspect) -> bool:
 
 
 def _nearest(facts: list[Evidence], moment: float | None) -> Evidence | None:
-    """Of the abnormal facts, the one that began nearest to the moment."""
+    """Return the abnormal fact that began nearest to the moment."""
     abnormal = [fact for fact in facts if fact.abnormal and fact.onset and not fact.growth]
     return min(abnormal, key=lambda f: abs((f.onset or 0) - (moment or 0)), default=None)
 
 
-def ruled_out(case: DiagnosedFindings) -> Iterator[Statement]:
+def _ruled_out(case: DiagnosedFindings) -> Iterator[Statement]:
+    """Yield the changes, causes and old errors that the evidence clears."""
     if case.culprit and case.diagnosis.verdict is Verdict.INCIDENT:
-        yield from not_blamed(case, case.culprit)
+        yield from changes_ruled_out(case, case.culprit)
         yield from _other_causes(case, case.culprit)
     for fact in case.evidence:
-        # In a suspect, old errors may well be the old trouble.
+        # A suspect's old errors may be the same trouble, so they are not ruled out.
         cleared = not (
             fact.moved or any(s.service == fact.service for s in case.diagnosis.suspects)
         )
@@ -265,17 +275,17 @@ def _other_causes(case: DiagnosedFindings, culprit: Suspect) -> Iterator[Stateme
     traffic = case.facts(culprit.service, Signal.TRAFFIC)
     if traffic and not any(fact.rose or fact.routine for fact in traffic):
         load = _all_normal([*case.facts(culprit.service, Signal.CPU), *traffic])
-        load = [] if culprit.kind is Kind.CRASH else load  # what has stopped did not stay normal
+        load = [] if culprit.kind is Kind.CRASH else load  # a crashed service is not normal
         why = _were_normal(load) if load else "its traffic did not rise"
         yield Statement.citing(f"Load: {why}.", load or traffic)
     resources = {kind.cause.ruled_out: kind for kind in Kind if kind.cause.ruled_out}
     for name, kind in sorted(resources.items()):
         facts = _all_normal(case.facts(culprit.service, *map(Signal, kind.cause.signals)))
-        # File handles run out as connections do, but say nothing of a pool.
+        # Open files share the pool's signal, but say nothing about a pool.
         facts = [fact for fact in facts if fact.subtype is not Subtype.OPEN_FILES]
         if culprit.kind is not kind and facts:
             yield Statement.citing(f"{name}: {facts[0].statement}.", facts)
-    # One whose traffic stopped may be out of reach, however well it served the few calls that came.
+    # A suspected callee is not cleared: it may be unreachable, yet serve its few calls well.
     cleared = [name for name in case.callees if all(s.who != name for s in case.diagnosis.suspects)]
     calm = {name: _all_normal(case.facts(name, *SYMPTOMS)) for name in cleared}
     if names := [name for name, facts in calm.items() if facts]:
@@ -290,13 +300,3 @@ def _all_normal(facts: list[Evidence]) -> list[Evidence]:
 def _were_normal(facts: list[Evidence]) -> str:
     names = list(dict.fromkeys(SIGNAL_NAMES[fact.signal] for fact in facts))
     return f"{listed(names)} stayed normal"
-
-
-def sum_up(case: DiagnosedFindings) -> Summary:
-    advice = with_deduced_advice(case, actions(case))
-    summary = Summary(conclusion(case), tuple(inferences(case)), tuple(ruled_out(case)), advice)
-    if not case.alerts:
-        return summary
-    from opsagent.report.inferences import with_alerts_answered
-
-    return with_alerts_answered(case, summary)

@@ -1,4 +1,4 @@
-"""Faults that are not in plain sight, from files through the whole command."""
+"""Faults whose origin must be inferred, from files through the whole command."""
 
 import pytest
 
@@ -19,10 +19,10 @@ def names(run):
 
 
 def inference(run, words):
-    """The services whose evidence the inference with these words cites."""
+    """Return the services whose evidence the inference with these words cites."""
     owners = {fact["id"]: fact["service"] for fact in run.report["evidence"]}
-    found = [one for one in run.report["inferences"] if words in one["text"]]
-    return {owners[id_] for one in found for id_ in one["evidence"]}
+    steps = [step for step in run.report["inferences"] if words in step["text"]]
+    return {owners[id_] for step in steps for id_ in step["evidence"]}
 
 
 def advice(run):

@@ -78,7 +78,7 @@ def test_a_live_page_is_not_answered_with_what_had_recovered(investigate, teleme
     report = investigate("why the page?", *flags, "--alert", page).report
 
     assert (report["verdict"], report["suspects"]) == ("inconclusive", [])
-    assert [one["service"] for one in report["episodes"]] == ["api"]
+    assert [episode["service"] for episode in report["episodes"]] == ["api"]
 
 
 @pytest.mark.parametrize("minutes", [-4, 0, 3, 4, 10])

@@ -176,7 +176,7 @@ def test_since_deploy_with_no_release_in_the_last_day_is_an_error(investigate, t
 
 
 class TestAfterARelease:
-    """It came at the onset, and the gate runs 20 minutes later."""
+    """The release came at the onset, and the gate runs 20 minutes later."""
 
     @pytest.fixture
     def verdict(self, investigate, telemetry):

@@ -20,7 +20,7 @@ def chatter(telemetry):
 
 
 def verdict_and_first(run):
-    return run.report["verdict"], *(one["service"] for one in run.report["suspects"][:1])
+    return run.report["verdict"], *(suspect["service"] for suspect in run.report["suspects"][:1])
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def blamed(line, cause="", template=None, service="order"):
         query="",
         pattern=pattern,
     )
-    return [(one.callee, one.failure) for one in failed_calls([fact], SERVICES, CallGraph([]))]
+    return [(call.callee, call.failure) for call in failed_calls([fact], SERVICES, CallGraph([]))]
 
 
 @pytest.mark.parametrize(

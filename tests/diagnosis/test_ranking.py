@@ -1,4 +1,4 @@
-"""Rules of thumb on small scenes, through the whole command."""
+"""The ranking rules on small incidents, through the whole command."""
 
 import pytest
 
@@ -105,7 +105,7 @@ def test_a_callee_that_completes_nothing_while_bytes_flow_is_a_guess(telemetry, 
         )
         telemetry.metric(name, "requests_per_second", 0).metric(name, "error_ratio", 0)
 
-    assert [one["service"] for one in ask().report["suspects"]] == ["web", "users"]
+    assert [suspect["service"] for suspect in ask().report["suspects"]] == ["web", "users"]
 
 
 def test_two_that_might_each_be_the_answer_stay_rivals(telemetry, ask):
@@ -114,7 +114,7 @@ def test_two_that_might_each_be_the_answer_stay_rivals(telemetry, ask):
 
     report = ask().report
 
-    assert {one["service"] for one in report["suspects"]} == {"search", "mail"}
+    assert {suspect["service"] for suspect in report["suspects"]} == {"search", "mail"}
     assert report["suspects"][0]["confidence"] != "high"
 
 

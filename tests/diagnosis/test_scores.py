@@ -19,14 +19,14 @@ def test_a_score_is_the_severity_times_each_rules_factor(investigate, scenario):
 
     assert any(suspect["adjustments"] for suspect in report["suspects"])
     for suspect in report["suspects"]:
-        factors = [one["factor"] for one in suspect["adjustments"]]
+        factors = [adjustment["factor"] for adjustment in suspect["adjustments"]]
         assert suspect["score"] == pytest.approx(
             suspect["severity"] * math.prod(factors), rel=0.02, abs=0.003
         )
-        for one in suspect["adjustments"]:
-            assert one["rule"] in list(Rule)
-            assert one["evidence"]
-            assert set(one["evidence"]) <= ids
+        for adjustment in suspect["adjustments"]:
+            assert adjustment["rule"] in list(Rule)
+            assert adjustment["evidence"]
+            assert set(adjustment["evidence"]) <= ids
 
 
 @pytest.mark.parametrize("view", [("--format", "terminal", "-v"), ("--format", "html")])

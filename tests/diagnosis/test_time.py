@@ -1,4 +1,4 @@
-"""Trouble that is old, slow, over, twofold or routine; from files through the whole command."""
+"""Faults that began early, grew slowly, ended, overlap or recur, through the whole command."""
 
 import numpy as np
 import pytest
@@ -169,8 +169,8 @@ class TestTwoIncidents:
     def test_are_kept_apart_and_each_is_sure(self, ask, scene):
         report = ask().report
 
-        assert [one["service"] for one in report["suspects"]] == ["db", "web"]
-        assert [one["service"] for one in report["elsewhere"]] == ["batch"]
+        assert [suspect["service"] for suspect in report["suspects"]] == ["db", "web"]
+        assert [suspect["service"] for suspect in report["elsewhere"]] == ["batch"]
         assert {report[key][0]["confidence"] for key in ("suspects", "elsewhere")} == {"high"}
         assert report["summary"].endswith("; separately, batch began to fail at 12:00.")
 
@@ -178,7 +178,7 @@ class TestTwoIncidents:
         run = ask(about="what is wrong with batch?")
 
         assert run.cause == ("batch", "errors")
-        assert [one["service"] for one in run.report["elsewhere"]] == ["db"]
+        assert [suspect["service"] for suspect in run.report["elsewhere"]] == ["db"]
 
     @pytest.mark.parametrize(("minutes", "apart"), [(3, False), (15, True)])
     def test_with_no_call_graph_only_time_parts_them(self, ask, telemetry, minutes, apart):

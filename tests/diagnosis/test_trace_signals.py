@@ -69,9 +69,9 @@ def test_a_delay_that_shows_in_no_latency_has_to_be_large(during, verdict):
 
 
 def test_latency_and_own_time_do_not_add_up_to_an_incident():
-    found = diagnosed(fact("api", "latency", 0.1, 0.18), fact("api", "own-time", 0.1, 0.18))
+    diagnosis = diagnosed(fact("api", "latency", 0.1, 0.18), fact("api", "own-time", 0.1, 0.18))
 
-    assert found.verdict == "inconclusive"
+    assert diagnosis.verdict == "inconclusive"
 
 
 def test_calm_own_time_does_not_hide_an_incident_that_nothing_else_explains():
@@ -81,9 +81,9 @@ def test_calm_own_time_does_not_hide_an_incident_that_nothing_else_explains():
 
 
 def test_a_starved_service_is_short_of_cpu_though_its_calls_are_late():
-    found = diagnosed(fact("api", "network", 0.003, 0.1), fact("api", "cpu", 0.2, 1, "cores"))
+    diagnosis = diagnosed(fact("api", "network", 0.003, 0.1), fact("api", "cpu", 0.2, 1, "cores"))
 
-    assert found.suspects[0].kind == "cpu"
+    assert diagnosis.suspects[0].kind == "cpu"
 
 
 def test_one_more_call_that_hurts_nobody_is_healthy():

@@ -33,7 +33,7 @@ def trigger(run):
 
 
 def texts(run, part):
-    return [one["text"] for one in run.report[part]]
+    return [item["text"] for item in run.report[part]]
 
 
 def test_the_demo_keeps_its_kind_and_gains_a_trigger(investigate):
@@ -77,7 +77,12 @@ def test_a_change_just_before_is_undone_first(ask, telemetry, changes, blamed, k
 
     assert (run.cause, trigger(run)) == (("api", kind), blamed)
     assert first in texts(run, "actions")[0]
-    assert [one["urgency"] for one in run.report["actions"]] == ["now", "next", "next", "later"]
+    assert [action["urgency"] for action in run.report["actions"]] == [
+        "now",
+        "next",
+        "next",
+        "later",
+    ]
     assert run.report["timeline"][changes[0][0] > 0]["evidence"] == [
         run.report["suspects"][0]["trigger"]
     ]
@@ -207,7 +212,7 @@ OUT = "order-service ran out of connections at 22:03"
 
 
 @pytest.mark.parametrize(
-    ("said", "cited", "stands"),
+    ("sentence", "cited", "stands"),
     [
         (f"{OUT}, 3 minutes after release v2.14.0 replaced 2.13.4.", RELEASE, True),
         (f"{OUT} because of the deploy of 2.14.0 at 22:00.", RELEASE, True),
@@ -216,10 +221,10 @@ OUT = "order-service ran out of connections at 22:03"
         (f"{OUT}, after release 3.8.1.", "release 3.8.1", False),
     ],
 )
-def test_a_model_may_tell_of_the_trigger_only_truly(investigate, model, said, cited, stands):
-    model.script("summary", lambda asked: {"conclusion": asked.sentence(said, POOL, cited)})
+def test_a_model_may_tell_of_the_trigger_only_truly(investigate, model, sentence, cited, stands):
+    model.script("summary", lambda asked: {"conclusion": asked.sentence(sentence, POOL, cited)})
 
-    assert (investigate(*DEMO).report["summary"] == said) is stands
+    assert (investigate(*DEMO).report["summary"] == sentence) is stands
 
 
 @pytest.mark.parametrize("advice", ["Restart order-service.", "Do not roll back order-service."])

@@ -1,4 +1,4 @@
-"""Calm figures that prove nothing must not pass for health."""
+"""Normal-looking data that proves nothing must not give the verdict `healthy`."""
 
 import pytest
 

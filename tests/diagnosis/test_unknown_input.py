@@ -1,4 +1,4 @@
-"""A fault in a form that nothing here knows is never called healthy. Seeds invent the forms."""
+"""A fault in a randomly generated, unknown format is never called healthy."""
 
 import json
 import random
@@ -87,22 +87,22 @@ def test_the_same_forms_with_no_fault_are_healthy(ask, telemetry, seed):
 
 
 def invented_series(seed, faulty=True):
-    """Beside a known latency that stays calm, so that the service is seen."""
+    """Return unknown metrics beside a normal latency, so that the service counts as seen."""
     chance = random.Random(seed)
     job = {"job": "billing", "instance": "billing:80"}
-    own = f"{word(chance)}_{word(chance)}"
+    prefix = f"{word(chance)}_{word(chance)}"
     good, bad = spelling(chance), spelling(chance)
 
     def write(out, step):
         failing = step(0, 20) if faulty else np.zeros(len(out.times))
         out.requests("http_request_duration_seconds", job, 40, 0.1, buckets=False)
         if seed % 4 == 3:
-            out.gauge(own, job, 3 + 10 * failing)
+            out.gauge(prefix, job, 3 + 10 * failing)
             return
         name, label = [
             ("grpc_server_handled_total", "grpc_code"),  # a known metric, with invented values
-            (f"{own}_total", chance.choice(["status", "result", f"{word(chance)}_code"])),
-            (f"{own}_server_requests_total", word(chance)),  # an invented label too
+            (f"{prefix}_total", chance.choice(["status", "result", f"{word(chance)}_code"])),
+            (f"{prefix}_server_requests_total", word(chance)),  # an invented label too
         ][seed % 4]
         out.counter(name, job | {label: "OK" if label == "grpc_code" else good}, 40 - failing)
         out.counter(name, job | {label: bad}, failing)

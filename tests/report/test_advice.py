@@ -5,11 +5,11 @@ import re
 import pytest
 
 from opsagent.domain.diagnosis import Kind
-from opsagent.report.advice import filled
+from opsagent.report.advice import _fill_template
 
 
 @pytest.fixture
-def told(investigate, telemetry):
+def report_text(investigate, telemetry):
     def ask():
         report = investigate("what broke?", *telemetry.flags()).report
         return "\n".join([report["summary"], *(action["text"] for action in report["actions"])])
@@ -20,7 +20,7 @@ def told(investigate, telemetry):
 @pytest.mark.parametrize("kind", Kind)
 def test_every_kind_has_a_general_wording(kind):
     for template in kind.cause.texts.values():
-        text = filled(template, {"service": "api", "onset": "12:00"})
+        text = _fill_template(template, {"service": "api", "onset": "12:00"})
 
         assert not re.search(r"[][{}|]|  | [.,:]( |$)", text), text
 
@@ -56,18 +56,18 @@ def test_every_kind_has_a_general_wording(kind):
         ("failed\njava.lang.IllegalStateException: no cart", "its first IllegalStateException"),
     ],
 )
-def test_it_repeats_what_the_logs_name(told, telemetry, line, expected):
+def test_it_repeats_what_the_logs_name(report_text, telemetry, line, expected):
     telemetry.service("api", error_ratio=0.2).log("api", "INFO ok", 5)
     telemetry.log("api", f"ERROR {line}", 30, since=0)
 
-    assert re.search(expected, told())
+    assert re.search(expected, report_text())
 
 
-def test_log_text_stays_text_and_masked(told, telemetry):
+def test_log_text_stays_text_and_masked(report_text, telemetry):
     telemetry.service("api", error_ratio=0.2).log("api", "INFO ok", 5)
     telemetry.log("api", "ERROR bad {service} [a|b] password=hunter2secret", 30, since=0)
 
-    text = told()
+    text = report_text()
 
     assert "bad {service} [a|b]" in text
     assert "hunter2secret" not in text
@@ -77,32 +77,32 @@ def test_log_text_stays_text_and_masked(told, telemetry):
     ("metric", "expected"),
     [("cpu_throttled_ratio", "held back in 6.% of its periods"), ("cpu_ratio", "became CPU-bound")],
 )
-def test_throttling_is_told_from_load(told, telemetry, metric, expected):
+def test_throttling_is_told_from_load(report_text, telemetry, metric, expected):
     telemetry.service("api", latency_p99_seconds=1).metric("api", metric, 0.02, 0.65)
 
-    assert re.search(expected, told())
+    assert re.search(expected, report_text())
 
 
-def test_a_wrong_password_is_no_full_pool(told, telemetry):
+def test_a_wrong_password_is_no_full_pool(report_text, telemetry):
     """So many lines that they are sampled, and some lose their exception to a slice's end."""
     cause = 'org.postgresql.util.PSQLException: FATAL: password authentication failed for "app"'
     telemetry.service("api", error_ratio=0.3).log("api", "INFO ok", 9)
     telemetry.log("api", f"ERROR Unable to acquire JDBC Connection\n{cause}", 100, since=0)
 
-    assert re.search("(?s)^api began to fail.*password authentication failed", told())
+    assert re.search("(?s)^api began to fail.*password authentication failed", report_text())
 
 
-def test_a_warning_alone_is_not_called_a_failure(told, telemetry):
+def test_a_warning_alone_is_not_called_a_failure(report_text, telemetry):
     telemetry.metric("api", "cpu_usage_cores", 0.3).log("api", "INFO ok", 9)
     telemetry.log("api", "WARN falling back to the old index", 600, since=0)
 
-    assert "began to fail" not in told()
+    assert "began to fail" not in report_text()
 
 
-def test_a_service_that_fell_idle_is_checked_for_being_down(told, telemetry):
+def test_a_service_that_fell_idle_is_checked_for_being_down(report_text, telemetry):
     telemetry.service("api", requests_per_second=0, error_ratio=1).log("api", "INFO ok", 9, until=0)
 
-    assert re.search("(?s)^api stopped answering.*are running", told())
+    assert re.search("(?s)^api stopped answering.*are running", report_text())
 
 
 @pytest.mark.parametrize("errors", [0.5, None])

@@ -31,7 +31,7 @@ def fact(signal, measure, change="rose", service="api", subtype=None):
     )
 
 
-def summed_up(*facts):
+def summary_of(*facts):
     diagnosis, _ = diagnose(Inputs(facts, CallGraph([]), SCOPE))
     return sum_up(DiagnosedFindings("", SCOPE, diagnosis, facts, (), 1, (), (), (), False, True))
 
@@ -52,7 +52,7 @@ UNANSWERED = fact("errors", "rate of unanswered calls", subtype="unanswered-call
     ],
 )
 def test_it_goes_where_the_traces_point(facts, expected):
-    advice = " ".join(action.text for action in summed_up(*facts).actions)
+    advice = " ".join(action.text for action in summary_of(*facts).actions)
 
     assert expected in advice
     assert "its database, its node" not in advice
@@ -62,4 +62,4 @@ def test_it_goes_where_the_traces_point(facts, expected):
 def test_the_network_headline_opens_with_a_capital_whatever_the_service_is_called():
     facts = [fact(signal, signal, service="call") for signal in ("network", "latency")]
 
-    assert summed_up(*facts).conclusion.startswith("Calls to or from call ")
+    assert summary_of(*facts).conclusion.startswith("Calls to or from call ")

@@ -12,7 +12,7 @@ QUICK = [Setting(8, 2.5), Setting(20, 1), Setting(60, 2.5)]
 def pytest_generate_tests(metafunc):
     if "setting" in metafunc.fixturenames:
         rounds = range(metafunc.config.getoption("--seeds") or 0)
-        settings = [Setting(*one) for one in product(SIZES, NOISE_LEVELS, rounds)]
+        settings = [Setting(*values) for values in product(SIZES, NOISE_LEVELS, rounds)]
         metafunc.parametrize("setting", settings or QUICK, ids=str)
 
 

@@ -26,7 +26,9 @@ def test_two_unrelated_incidents_are_both_reported(setting):
     report = setting.ask("two-incidents")
 
     assert report.verdict == "incident"
-    assert {(one.service, one.kind) for one in (report.suspects[0], *report.elsewhere)} == {
+    assert {
+        (suspect.service, suspect.kind) for suspect in (report.suspects[0], *report.elsewhere)
+    } == {
         ("payment-service", "certificate"),
         ("catalog-service", "cpu"),
     }
@@ -36,4 +38,4 @@ def test_a_healthy_service_stays_healthy_while_another_fails(setting):
     report = setting.ask("certificate", "is it ok last night at 22:00?", ("user-service",))
 
     assert (report.verdict, report.suspects) == ("healthy", ()), report.summary
-    assert [one.service for one in report.elsewhere][:1] == ["payment-service"]
+    assert [suspect.service for suspect in report.elsewhere][:1] == ["payment-service"]

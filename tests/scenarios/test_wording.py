@@ -22,5 +22,5 @@ def test_a_callee_whose_traffic_stopped_is_not_both_suspected_and_cleared(invest
 
     report = investigate("what broke?", *telemetry.flags()).report
 
-    assert [one["service"] for one in report["suspects"]] == ["orders", "stock"]
-    assert "What it calls: mail stayed normal." in [one["text"] for one in report["ruled_out"]]
+    assert [suspect["service"] for suspect in report["suspects"]] == ["orders", "stock"]
+    assert "What it calls: mail stayed normal." in [item["text"] for item in report["ruled_out"]]
