@@ -1,1 +1,1 @@
-"""What is kept between runs, in SQLite: investigations and conversations."""
+"""The SQLite store: past investigations, conversations, the alert queue and receipts."""

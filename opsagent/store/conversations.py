@@ -1,4 +1,4 @@
-"""What named conversations remember, by context, conversation and owner."""
+"""Stores the memory of named conversations, by context, conversation and owner."""
 
 import re
 import time
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from opsagent.store.database import Database, StoreError
 
-MAX_CONVERSATIONS = 100  # in each context, and as many again of the demo
+MAX_CONVERSATIONS = 100  # in each context; the demo's are counted separately
 MAX_CHARACTERS = 1_000_000  # of one conversation; a large report has a tenth of that
 _KEY = "context = ? AND demo = ? AND conversation = ?"
 
@@ -20,7 +20,7 @@ class ConversationKey(NamedTuple):
 
 
 class DatabaseMemoryStore:
-    """Where the store fails, the conversation goes on from memory, after one warning."""
+    """One conversation's saved memory. If the store fails, it warns once and goes on unsaved."""
 
     def __init__(
         self, database: Database, key: ConversationKey, warn: Callable[[str], None]
@@ -40,7 +40,7 @@ class DatabaseMemoryStore:
 
     def save(self, texts: dict[str, str]) -> None:
         self._texts |= texts
-        if not self._read:  # what could not be read must not be replaced
+        if not self._read:  # never overwrite a conversation that could not be read
             return
         if sum(map(len, self._texts.values())) > MAX_CHARACTERS:
             self._fail(f"It has over {MAX_CHARACTERS:,} characters. Start another.")
@@ -65,12 +65,12 @@ def _replace(connection: Connection, key: ConversationKey, texts: dict[str, str]
         "VALUES (?, ?, ?, ?, ?, ?)",
         [(*key, owner, now, text) for owner, text in texts.items()],
     )
-    others = [one for one in last_used(connection, key.context) if one.demo == key.demo]
-    forget(connection, [one for one in others if one != key][MAX_CONVERSATIONS - 1 :])
+    others = [other for other in last_used(connection, key.context) if other.demo == key.demo]
+    forget(connection, [other for other in others if other != key][MAX_CONVERSATIONS - 1 :])
 
 
 def last_used(connection: Connection, context: str | None) -> dict[ConversationKey, float]:
-    """The latest first. None is every context."""
+    """Return when each conversation was last used, latest first. None means every context."""
     rows = connection.execute(
         "SELECT context, demo, conversation, max(used) FROM shelves "
         "WHERE :context IS NULL OR context = :context GROUP BY 1, 2, 3 ORDER BY 4 DESC",
@@ -80,14 +80,15 @@ def last_used(connection: Connection, context: str | None) -> dict[ConversationK
 
 
 def mentioning(connection: Connection, ids: Sequence[str]) -> list[ConversationKey]:
+    """Return the conversations that mention any of these incident ids."""
     rows = connection.execute("SELECT context, conversation, text FROM shelves WHERE NOT demo")
     wanted = set(ids)
-    found = (
+    keys = (
         ConversationKey(context, False, name)
         for context, name, text in rows
         if not wanted.isdisjoint(re.findall(r"INC-\d{8}-\d+", text))
     )
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(keys))
 
 
 def forget(connection: Connection, keys: Sequence[ConversationKey]) -> None:

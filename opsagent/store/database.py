@@ -1,4 +1,4 @@
-"""Opens the store, and migrates its tables."""
+"""Opens the store for one transaction, migrates it, and refuses a file that a write could harm."""
 
 import sqlite3
 import stat
@@ -14,12 +14,12 @@ from opsagent.errors import OutputError
 APPLICATION_ID = int.from_bytes(b"OPSA")
 
 FILE, SIMULATED_FILE = "history.db", "demo.db"
-# A write takes milliseconds, so this outlasts a queue of them; a report waits no longer.
+# A write takes milliseconds, so this is enough for many of them and still delays a report little.
 LOCK_SECONDS = 3.0
-_SMALLEST_PAGE = 512
+_MIN_PAGE_BYTES = 512
 _DAMAGED = ("is damaged", "It was left as it is. Restore it, or move it away to start a new one.")
 _READ_ONLY = ("is read-only", "Make it and its folder writable, or set OPSAGENT_HOME.")
-_FAULTS = {
+_SQLITE_PROBLEMS = {
     sqlite3.SQLITE_CORRUPT: _DAMAGED,
     sqlite3.SQLITE_NOTADB: _DAMAGED,
     sqlite3.SQLITE_READONLY: _READ_ONLY,
@@ -27,11 +27,16 @@ _FAULTS = {
     sqlite3.SQLITE_BUSY: ("is locked by another program", "Try again when that has finished."),
 }
 
-# A released step is never edited: a change to the tables is one more step.
-STEPS: list[tuple[str, ...]] = [
+# Closing a file drops all of the process's locks on it, including those of other threads.
+_file_lock = threading.Lock()
+# Threads queue on this lock, because SQLite's busy wait is unfair and could starve one.
+_access_lock = threading.RLock()
+
+# A store's version is the number of these that it has had. Never edit a released one; add another.
+MIGRATIONS: list[tuple[str, ...]] = [
     (
         f"PRAGMA application_id = {APPLICATION_ID}",
-        # The last number that each day gave out. It outlives the incidents, so no id comes twice.
+        # The last id number of each day. It outlives deleted incidents, so no id is reused.
         "CREATE TABLE days (day TEXT PRIMARY KEY, last INTEGER NOT NULL)",
         """CREATE TABLE incidents (
             number INTEGER PRIMARY KEY,
@@ -108,21 +113,15 @@ def version_of(connection: Connection) -> int:
 
 
 def migrate(connection: Connection) -> None:
-    """In the caller's transaction, so that a step that fails leaves the older version whole."""
-    for version in range(version_of(connection), len(STEPS)):
-        for statement in STEPS[version]:
+    """Apply the missing migrations in the caller's transaction, so a failure changes nothing."""
+    for version in range(version_of(connection), len(MIGRATIONS)):
+        for statement in MIGRATIONS[version]:
             connection.execute(statement)
         connection.execute(f"PRAGMA user_version = {version + 1}")
 
 
-# Closing a file drops every lock that the process has on it, also another thread's.
-_creating = threading.Lock()
-# Threads take turns here. SQLite's wait has no queue, so one of many could miss every turn.
-_turn = threading.RLock()
-
-
 class StoreError(OutputError):
-    """The store cannot be read or written. It is as it was before."""
+    """The store cannot be read or written. Nothing in it was changed."""
 
 
 @contextmanager
@@ -138,15 +137,15 @@ class Database:
 
     @contextmanager
     def reading(self) -> Iterator[sqlite3.Connection]:
-        """Creates and migrates nothing: an older store is read through a copy in memory."""
-        with _turn, self._explaining():
+        """Open the store to read. The file is never changed: an old one is migrated in memory."""
+        with _access_lock, self._translating_errors():
             if not self.path.exists():
                 with in_memory() as empty:
                     yield empty
                 return
             with closing(self._connect()) as connection:
                 connection.execute("BEGIN")
-                if self._checked_version(connection) == len(STEPS):
+                if self._checked_version(connection) == len(MIGRATIONS):
                     yield connection
                     return
                 with closing(sqlite3.connect(":memory:", isolation_level=None)) as copy:
@@ -157,12 +156,14 @@ class Database:
 
     @contextmanager
     def writing(self) -> Iterator[sqlite3.Connection]:
-        """All of the block, or none of it."""
-        with _turn, self._explaining():
+        """Open the store for one write transaction, creating and migrating it if needed."""
+        with _access_lock, self._translating_errors():
             self._create()
-            # Root may write anywhere, but whoever took the permission away meant it.
-            if not all(one.stat().st_mode & stat.S_IWUSR for one in (self.path, self.path.parent)):
-                raise self._refusal(*_READ_ONLY)
+            # Respect a read-only mode even as root, who could write anyway.
+            if not all(
+                path.stat().st_mode & stat.S_IWUSR for path in (self.path, self.path.parent)
+            ):
+                raise self._error(*_READ_ONLY)
             with closing(self._connect()) as connection:
                 connection.execute("PRAGMA secure_delete = ON")
                 connection.execute("BEGIN IMMEDIATE")
@@ -174,53 +175,55 @@ class Database:
 
     def _create(self) -> None:
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with _creating, suppress(FileExistsError):
+        with _file_lock, suppress(FileExistsError):
             if self.path.parent.stat().st_mode & stat.S_IWUSR:
                 self.path.resolve().touch(mode=0o600, exist_ok=False)
             elif not self.path.exists():
-                raise self._refusal(*_READ_ONLY)
+                raise self._error(*_READ_ONLY)
 
     def _keep_private(self) -> None:
-        """Before the first write, as SQLite gives its journal the mode of the file."""
+        """Make the file private before the first write, as SQLite's journal copies its mode."""
         if self.path.stat().st_mode & 0o077:
             with suppress(PermissionError):  # some file systems have no modes
                 self.path.chmod(0o600)
 
     def _connect(self) -> sqlite3.Connection:
         # SQLite would take a file of one byte for an empty database.
-        if 0 < self.path.stat().st_size < _SMALLEST_PAGE:
-            raise self._refusal(*_DAMAGED)
+        if 0 < self.path.stat().st_size < _MIN_PAGE_BYTES:
+            raise self._error(*_DAMAGED)
         # Even a reader asks to write, to roll back what a killed writer left.
         address = f"{self.path.absolute().as_uri()}?mode=rw"
-        with _creating:
+        with _file_lock:
             return sqlite3.connect(address, timeout=LOCK_SECONDS, isolation_level=None, uri=True)
 
     def _checked_version(self, connection: sqlite3.Connection) -> int:
         version = version_of(connection)
         ours = connection.execute("PRAGMA application_id").fetchone()[0] == APPLICATION_ID
         if not ours and (version or connection.execute("SELECT 1 FROM sqlite_master").fetchone()):
-            raise self._refusal("is another program's database", "Move it, or set OPSAGENT_HOME.")
-        if version > len(STEPS):
-            raise self._refusal(
-                f"is from a newer opsagent (version {version}; this one reads up to {len(STEPS)})",
+            raise self._error("is another program's database", "Move it, or set OPSAGENT_HOME.")
+        if version > len(MIGRATIONS):
+            raise self._error(
+                f"is from a newer opsagent (version {version}; "
+                f"this one reads up to {len(MIGRATIONS)})",
                 "It was left as it is. Upgrade opsagent.",
             )
         return version
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
+        """Turn errors from SQLite and the file system into a `StoreError` with a fix."""
         try:
             yield
         except sqlite3.Error as error:
             primary = getattr(error, "sqlite_errorcode", 0) & 0xFF
             other = (f"cannot be used ({error})", "Check the file, and the space on its disk.")
-            raise self._refusal(*_FAULTS.get(primary, other)) from None
+            raise self._error(*_SQLITE_PROBLEMS.get(primary, other)) from None
         except OSError as error:
             fix = "Check its folder, or set OPSAGENT_HOME."
-            raise self._refusal(f"cannot be opened ({error.strerror})", fix) from None
+            raise self._error(f"cannot be opened ({error.strerror})", fix) from None
         except (ValueError, TypeError, AttributeError):
             # SQLite has no checksums, so a damaged row may hold anything.
-            raise self._refusal(*_DAMAGED) from None
+            raise self._error(*_DAMAGED) from None
 
-    def _refusal(self, state: str, fix: str) -> StoreError:
+    def _error(self, state: str, fix: str) -> StoreError:
         return StoreError(f"The history {self.path} {state}.", fix)

@@ -1,4 +1,4 @@
-"""Saves, lists and searches past investigations."""
+"""Saves, lists, compares and searches past investigations, within the caller's transaction."""
 
 import json
 import re
@@ -15,19 +15,19 @@ from opsagent.domain.diagnosis import Kind, Verdict
 from opsagent.domain.report import PastIncident, Report
 from opsagent.util.units import MINUTE
 
-LOG_SIGN = "log "
+_LOG_SIGN = "log "
 _ID = re.compile(r"(?:INC-?)?(\d{8})-(\d{1,9})", re.IGNORECASE | re.ASCII)
 _MAX_SIGNS = 20
 
-_NUMBER = "(SELECT number FROM incidents WHERE id = ?)"
+_NUMBER_FOR_ID = "(SELECT number FROM incidents WHERE id = ?)"
 
 # Runs see only their own windows, so trouble with a shorter pause than this counts as one.
-_PAUSE = 30 * MINUTE
-# Errors and latency rise in most incidents; it takes a third signal for a likeness to tell.
-_MIN_SIGNALS, _MIN_SHARE = 3, 2 / 3
+_MAX_PAUSE = 30 * MINUTE
+# Errors and latency rise in most incidents, so similar ones must share a third signal.
+_MIN_SIGNALS, _MIN_SIGN_OVERLAP = 3, 2 / 3
 
-# What a question about the past says whatever it is about.
-_FRAMING = re.compile(
+# Filler words that any question about past incidents may contain.
+_FILLER_WORDS = re.compile(
     r"\b(?:a|about|again|ago|all|an|and|any|anything|are|at|be|been|before|by|can|cause[ds]?|d"
     r"|did|do|does|earlier|ever|fix(?:e[ds])?|for|from|ha[dsv]e?|happen(?:ed|s)?|history|how|i|in"
     r"|incidents?|is|issues?|it|last|latest|like|list|many|me|of|often|on|or|our|outages?|past"
@@ -40,14 +40,14 @@ _FRAMING = re.compile(
     re.ASCII,
 )
 _MAX_TERMS = 40
-_MIN_COVERAGE = 0.5
+_MIN_TERM_COVERAGE = 0.5
 
-# Where a value is new, the word that this release has for "something else".
-_STAND_INS = {"kind": "unknown", "unit": "unknown", "signal": "other", "verdict": "inconclusive"}
+# What replaces an enum value that this release does not know, by field.
+_FALLBACKS = {"kind": "unknown", "unit": "unknown", "signal": "other", "verdict": "inconclusive"}
 
 
 class HistoryEntry(NamedTuple):
-    """Named as the columns are. Verdict and kind are text, which a later release may add to."""
+    """One row of the `incidents` table. Verdict and kind are text, as a release may add values."""
 
     id: str
     context: str  # empty for none
@@ -69,7 +69,7 @@ class HistoryEntry(NamedTuple):
     def of(cls, report: Report, context: str, asked: float) -> "HistoryEntry":
         scope, first = report.scope, next(iter(report.suspects), None)
         facts = [f for f in report.evidence if first and f.id in first.evidence and f.abnormal]
-        signs = [LOG_SIGN + f.pattern.template if f.pattern else f.signal.value for f in facts]
+        signs = [_LOG_SIGN + f.pattern.template if f.pattern else f.signal.value for f in facts]
         named = [first.who, first.service, *first.affects] if first else []
         return cls(
             id=report.id or "",
@@ -90,15 +90,18 @@ class HistoryEntry(NamedTuple):
         return service.casefold() in self.services.casefold().split("\n")
 
     def with_logs(self) -> PastIncident:
+        """Return `as_past()` with the first suspect's log templates added."""
         signs = self.signs.split("\n")
-        logs = tuple(one.removeprefix(LOG_SIGN) for one in signs if one.startswith(LOG_SIGN))
+        logs = tuple(sign.removeprefix(_LOG_SIGN) for sign in signs if sign.startswith(_LOG_SIGN))
         return self.as_past().model_copy(update={"logs": logs})
 
     def as_past(self) -> PastIncident:
         return PastIncident(
             id=self.id,
             time=self.began,
-            verdict=next((one for one in Verdict if one == self.verdict), Verdict.INCONCLUSIVE),
+            verdict=next(
+                (verdict for verdict in Verdict if verdict == self.verdict), Verdict.INCONCLUSIVE
+            ),
             service=self.service,
             kind=next((k for k in Kind if k == self.kind), Kind.UNKNOWN) if self.kind else None,
             summary=self.summary,
@@ -107,22 +110,22 @@ class HistoryEntry(NamedTuple):
         )
 
 
+_COLUMNS = ", ".join(HistoryEntry._fields)
+
+
 def _lines(texts: list[str]) -> str:
     return "\n".join(dict.fromkeys(" ".join(text.split()) for text in texts))
 
 
 def incident_id(day: str, number: int, simulated: bool = False) -> str:
-    """A simulated report's id is never that of a real one, which a command could act on."""
+    """Format an id. Demo ids have their own prefix, so no command takes one for a real id."""
     return f"{'DEMO' if simulated else 'INC'}-{day}-{number:02}"
 
 
 def read_id(text: str) -> str | None:
-    """In any case, and with or without the prefix and the leading zero."""
-    found = _ID.fullmatch(text.strip())
-    return incident_id(found[1], int(found[2])) if found else None
-
-
-_COLUMNS = ", ".join(HistoryEntry._fields)
+    """Parse an id in any case, with or without its prefix and leading zero. None if it is no id."""
+    match = _ID.fullmatch(text.strip())
+    return incident_id(match[1], int(match[2])) if match else None
 
 
 def next_id(connection: Connection, day: date, simulated: bool = False) -> str:
@@ -134,13 +137,13 @@ def next_id(connection: Connection, day: date, simulated: bool = False) -> str:
 
 
 def add(
-    connection: Connection, entry: HistoryEntry, written: str, quoted: Sequence[str] = ()
+    connection: Connection, entry: HistoryEntry, report_json: str, quoted: Sequence[str] = ()
 ) -> None:
-    """`written` is the report's JSON, and `quoted` the ids of the incidents that it cites."""
+    """Save an investigation. `quoted` holds the ids of the incidents that its report cites."""
     places = ", ".join("?" * len(entry))
     added = connection.execute(f"INSERT INTO incidents ({_COLUMNS}) VALUES ({places})", entry)
     number = added.lastrowid
-    connection.execute("INSERT INTO reports (number, json) VALUES (?, ?)", [number, written])
+    connection.execute("INSERT INTO reports (number, json) VALUES (?, ?)", [number, report_json])
     connection.execute("INSERT INTO words (rowid, terms) VALUES (?, ?)", [number, _terms(entry)])
     connection.executemany(
         "INSERT INTO quotes (quoted, number) VALUES (?, ?)", [(id_, number) for id_ in quoted]
@@ -148,7 +151,7 @@ def add(
 
 
 def entries(connection: Connection, context: str | None) -> list[HistoryEntry]:
-    """The latest first. None is every context."""
+    """Return a context's entries, latest first. None means every context."""
     rows = connection.execute(
         f"SELECT {_COLUMNS} FROM incidents WHERE :context IS NULL OR context = :context "
         "ORDER BY asked DESC, number DESC",
@@ -157,12 +160,14 @@ def entries(connection: Connection, context: str | None) -> list[HistoryEntry]:
     return list(map(HistoryEntry._make, rows))
 
 
-def page(connection: Connection, context: str, before: str | None, most: int) -> list[HistoryEntry]:
-    """The last that were saved, or the last before the one with that id."""
+def page(
+    connection: Connection, context: str, before: str | None, limit: int
+) -> list[HistoryEntry]:
+    """Return the latest entries, or the latest that were saved before the id `before`."""
     rows = connection.execute(
-        f"SELECT {_COLUMNS} FROM incidents WHERE +context = ? "  # the plus spares a sort
-        f"AND (? IS NULL OR number < {_NUMBER}) ORDER BY number DESC LIMIT ?",
-        [context, before, before, most],
+        f"SELECT {_COLUMNS} FROM incidents WHERE +context = ? "  # the plus avoids a sort
+        f"AND (? IS NULL OR number < {_NUMBER_FOR_ID}) ORDER BY number DESC LIMIT ?",
+        [context, before, before, limit],
     )
     return list(map(HistoryEntry._make, rows))
 
@@ -173,12 +178,13 @@ def entry_of(connection: Connection, id_: str) -> HistoryEntry | None:
 
 
 def written_of(connection: Connection, id_: str) -> str:
-    (text,) = connection.execute(f"SELECT json FROM reports WHERE number = {_NUMBER}", [id_])
+    """Return a report's JSON as it was saved."""
+    (text,) = connection.execute(f"SELECT json FROM reports WHERE number = {_NUMBER_FOR_ID}", [id_])
     return str(text[0])
 
 
-def holding(connection: Connection, term: str) -> set[str]:
-    """The ids of those whose text has this term of `search_terms`."""
+def _ids_with_term(connection: Connection, term: str) -> set[str]:
+    """Return the ids of the entries that contain this term from `search_terms`."""
     rows = connection.execute(
         "SELECT id FROM incidents WHERE number IN (SELECT rowid FROM words WHERE words MATCH ?)",
         [f'"{term}"'],
@@ -187,88 +193,89 @@ def holding(connection: Connection, term: str) -> set[str]:
 
 
 def resolve(connection: Connection, entry: HistoryEntry) -> None:
+    """Save an entry's cause and fix, and index them for search."""
     connection.execute(
         "UPDATE incidents SET cause = ?, fix = ?, resolved = ? WHERE id = ?",
         [entry.cause, entry.fix, entry.resolved, entry.id],
     )
     connection.execute(
-        f"UPDATE words SET terms = ? WHERE rowid = {_NUMBER}", [_terms(entry), entry.id]
+        f"UPDATE words SET terms = ? WHERE rowid = {_NUMBER_FOR_ID}", [_terms(entry), entry.id]
     )
 
 
 def delete(connection: Connection, ids: Sequence[str]) -> None:
     for id_ in ids:
         for table, key in (("reports", "number"), ("quotes", "number"), ("words", "rowid")):
-            connection.execute(f"DELETE FROM {table} WHERE {key} = {_NUMBER}", [id_])
+            connection.execute(f"DELETE FROM {table} WHERE {key} = {_NUMBER_FOR_ID}", [id_])
         connection.execute("DELETE FROM incidents WHERE id = ?", [id_])
     for id_ in ids:
-        _unquote(connection, id_)
+        _remove_citations(connection, id_)
     # Until its segments are merged, the index only marks a word as deleted.
     connection.execute("INSERT INTO words (words) VALUES ('optimize')")
 
 
-def _unquote(connection: Connection, id_: str) -> None:
-    """The one edit that a stored report ever gets: it would keep the deleted text alive."""
+def _remove_citations(connection: Connection, id_: str) -> None:
+    """Remove a deleted incident from the reports that cite it, so that none of its text remains."""
     quoting = "SELECT number, json FROM reports JOIN quotes USING (number) WHERE quoted = ?"
-    for number, written in connection.execute(quoting, [id_]).fetchall():
-        report = json.loads(written)
-        report["similar"] = [one for one in report["similar"] if one["id"] != id_]
+    for number, report_json in connection.execute(quoting, [id_]).fetchall():
+        report = json.loads(report_json)
+        report["similar"] = [cited for cited in report["similar"] if cited["id"] != id_]
         text = json.dumps(report, indent=2, ensure_ascii=False) + "\n"
         connection.execute("UPDATE reports SET json = ? WHERE number = ?", [text, number])
     connection.execute("DELETE FROM quotes WHERE quoted = ?", [id_])
 
 
 def _terms(entry: HistoryEntry) -> str:
-    signs = [sign.removeprefix(LOG_SIGN) for sign in entry.signs.split("\n")]
+    signs = [sign.removeprefix(_LOG_SIGN) for sign in entry.signs.split("\n")]
     texts = [entry.question, entry.summary, entry.service, entry.kind, entry.cause, entry.fix]
     return " ".join(search_terms("\n".join(filter(None, [*texts, *signs]))))
 
 
-def similar(this: HistoryEntry, past: Iterable[HistoryEntry], most: int) -> list[HistoryEntry]:
-    """Resolved ones first, then the most alike. Equals keep their order."""
-    if this.verdict == Verdict.HEALTHY or not this.service:
+def similar(current: HistoryEntry, past: Iterable[HistoryEntry], limit: int) -> list[HistoryEntry]:
+    """Return past incidents like this one: resolved ones first, then the most alike."""
+    if current.verdict == Verdict.HEALTHY or not current.service:
         return []
-    signs = _signs(this)
+    signs = _signs(current)
     scored = [
-        (score, one)
-        for one in past
-        if one.verdict != Verdict.HEALTHY
-        and not _coincide(this, one)
-        and (score := _likeness(this, signs, one))
+        (score, entry)
+        for entry in past
+        if entry.verdict != Verdict.HEALTHY
+        and not _coincide(current, entry)
+        and (score := _similarity(current, signs, entry))
     ]
     scored.sort(key=lambda pair: (pair[1].resolved is None, -pair[0]))
-    return distinct((one for _, one in scored), most)
+    return _distinct((entry for _, entry in scored), limit)
 
 
-def distinct(ranked: Iterable[HistoryEntry], most: int) -> list[HistoryEntry]:
-    """Of several runs about one incident, only the first, unless another has a resolution."""
+def _distinct(ranked: Iterable[HistoryEntry], limit: int) -> list[HistoryEntry]:
+    """Keep only the first of several runs about one incident, and any that has a resolution."""
     kept: list[HistoryEntry] = []
-    for one in ranked:
-        if len(kept) >= most:
+    for entry in ranked:
+        if len(kept) >= limit:
             break
-        repeats = any(one.service == other.service and _coincide(one, other) for other in kept)
-        if one.resolved is not None or not repeats:
-            kept.append(one)
+        repeats = any(entry.service == other.service and _coincide(entry, other) for other in kept)
+        if entry.resolved is not None or not repeats:
+            kept.append(entry)
     return kept
 
 
-def _coincide(one: HistoryEntry, other: HistoryEntry) -> bool:
-    return one.began <= other.ended + _PAUSE and other.began <= one.ended + _PAUSE
+def _coincide(first: HistoryEntry, second: HistoryEntry) -> bool:
+    return first.began <= second.ended + _MAX_PAUSE and second.began <= first.ended + _MAX_PAUSE
 
 
 def _signs(entry: HistoryEntry) -> set[str]:
     return set(entry.signs.split("\n")) - {""}
 
 
-def _likeness(this: HistoryEntry, signs: set[str], other: HistoryEntry) -> float:
-    theirs = _signs(other)
-    shared = signs & theirs
-    share = len(shared) / max(1, len(signs | theirs))
-    like_evidence = any(sign.startswith(LOG_SIGN) for sign in shared) or (
-        len(shared) >= _MIN_SIGNALS and share >= _MIN_SHARE
+def _similarity(current: HistoryEntry, signs: set[str], other: HistoryEntry) -> float:
+    other_signs = _signs(other)
+    shared = signs & other_signs
+    share = len(shared) / max(1, len(signs | other_signs))
+    like_evidence = any(sign.startswith(_LOG_SIGN) for sign in shared) or (
+        len(shared) >= _MIN_SIGNALS and share >= _MIN_SIGN_OVERLAP
     )
-    same_kind = this.kind == other.kind != Kind.UNKNOWN
-    matches = (this.service == other.service) + same_kind + like_evidence
+    same_kind = current.kind == other.kind != Kind.UNKNOWN
+    matches = (current.service == other.service) + same_kind + like_evidence
     return matches + share if matches else 0
 
 
@@ -278,28 +285,28 @@ def search(
     words: str,
     services: Sequence[str],
     kind: Kind | None,
-    most: int,
+    limit: int,
 ) -> list[HistoryEntry]:
-    """Each has the kind, half of the words, or a service and some of them.
+    """Return the entries that match the kind, half of the words, or a service and some words.
 
-    With nothing to match, the latest.
+    With nothing to match, return the latest.
     """
-    past = [one for one in entries(connection, context) if _was_trouble(one)]
-    terms = _telling_terms(words, services)
+    past = [entry for entry in entries(connection, context) if _was_trouble(entry)]
+    terms = _query_terms(words, services)
     kind = None if kind is Kind.UNKNOWN else kind
     if not (terms or services or kind):
-        return distinct(past, most)
-    hits = Counter(id_ for term in terms for id_ in holding(connection, term))
+        return _distinct(past, limit)
+    hits = Counter(id_ for term in terms for id_ in _ids_with_term(connection, term))
 
-    def score(one: HistoryEntry) -> float:
-        coverage = hits[one.id] / max(1, len(terms))
-        # Trouble of that service is no answer to a question about some other trouble of it.
-        there = any(map(one.concerns, services)) and (coverage > 0 or not terms)
-        matches = there + (kind is not None and one.kind == kind)
-        return matches + coverage if matches or coverage >= _MIN_COVERAGE else 0
+    def score(entry: HistoryEntry) -> float:
+        coverage = hits[entry.id] / max(1, len(terms))
+        # If the question has search terms, the service alone is not a match.
+        in_service = any(map(entry.concerns, services)) and (coverage > 0 or not terms)
+        matches = in_service + (kind is not None and entry.kind == kind)
+        return matches + coverage if matches or coverage >= _MIN_TERM_COVERAGE else 0
 
-    ranked = sorted(filter(score, past), key=lambda one: (-score(one), one.resolved is None))
-    return distinct(ranked, most)
+    ranked = sorted(filter(score, past), key=lambda entry: (-score(entry), entry.resolved is None))
+    return _distinct(ranked, limit)
 
 
 def _was_trouble(entry: HistoryEntry) -> bool:
@@ -307,24 +314,27 @@ def _was_trouble(entry: HistoryEntry) -> bool:
     return blamed or entry.resolved is not None
 
 
-def _telling_terms(words: str, services: Sequence[str]) -> list[str]:
-    """Without the services' names, of which "service" alone would match every other one."""
+def _query_terms(words: str, services: Sequence[str]) -> list[str]:
+    """Return a question's search terms, without filler words and service names."""
     text = fold(words)
     for service in services:
         text = re.sub(rf"(?a)\b{re.escape(fold(service))}\b", " ", text)
-    terms = dict.fromkeys(search_terms(_FRAMING.sub(" ", text)))
+    terms = dict.fromkeys(search_terms(_FILLER_WORDS.sub(" ", text)))
     return [term for term in terms if term not in ("service", "服务")][:_MAX_TERMS]
 
 
-def read_report(written: str) -> Report | None:
-    """None where not even its question, verdict, summary and scope can be read."""
+def read_report(report_json: str) -> Report | None:
+    """Read a report from any release, leaving out what this release does not know.
+
+    Return None if even its question, verdict, summary and scope cannot be read.
+    """
     try:
-        data = json.loads(written)
+        data = json.loads(report_json)
     except ValueError:
         return None
     while True:
         try:
-            return _without_loose_ends(Report.model_validate(data))
+            return _without_dangling_ids(Report.model_validate(data))
         except ValidationError as error:
             faults = error.errors()
         unknown = [fault for fault in faults if fault["type"] == "extra_forbidden"]
@@ -336,27 +346,27 @@ def read_report(written: str) -> Report | None:
             _repair(data, place, fault["type"] == "enum")
 
 
-def _repair(data: Any, place: tuple[int | str, ...], new_word: bool) -> None:
+def _repair(data: Any, place: tuple[int | str, ...], unknown_value: bool) -> None:
     *path, last = place
     for step in path:
         data = data[step]
-    stand_in = _STAND_INS.get(str(last)) if new_word else None
-    if stand_in and data[last] != stand_in:
-        data[last] = stand_in
+    fallback = _FALLBACKS.get(str(last)) if unknown_value else None
+    if fallback and data[last] != fallback:
+        data[last] = fallback
     else:
         del data[last]
 
 
-def _without_loose_ends(report: Report) -> Report:
-    """The views look up the evidence of a suspect, some of which may have been left out."""
+def _without_dangling_ids(report: Report) -> Report:
+    """Drop the suspects' references to evidence that could not be read."""
     known = {fact.id for fact in report.evidence}
     suspects = tuple(
-        one.model_copy(
+        suspect.model_copy(
             update={
-                "evidence": tuple(id_ for id_ in one.evidence if id_ in known),
-                "trigger": one.trigger if one.trigger in known else None,
+                "evidence": tuple(id_ for id_ in suspect.evidence if id_ in known),
+                "trigger": suspect.trigger if suspect.trigger in known else None,
             }
         )
-        for one in report.suspects
+        for suspect in report.suspects
     )
     return report.model_copy(update={"suspects": suspects})

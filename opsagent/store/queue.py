@@ -1,4 +1,9 @@
-"""The server's queue of alert groups, their jobs, and the receipts of what was published."""
+"""The server's queue of alert groups, its workers' locks, and receipts for what was published.
+
+Notifications are sorted into episodes, and each episode is investigated once. After that only
+digests of its alerts are kept, so deleting the report leaves no text behind. Functions that take a
+connection work within the caller's transaction.
+"""
 
 import json
 import sqlite3
@@ -15,14 +20,14 @@ from opsagent.util.units import DAY, MINUTE
 
 MAX_WAITING = 100
 # As in the history, trouble with a shorter pause than this is one incident.
-_PAUSE = 30 * MINUTE
-_FLICKER = MINUTE  # some senders date an alert anew each time that they send it
-# Far beyond any repeat_interval, which Alertmanager's own five days of memory bound.
-_REMEMBERED = 30 * DAY
+_MAX_PAUSE = 30 * MINUTE
+_START_JITTER = MINUTE  # some senders give an alert a new start time whenever they resend it
+# Far longer than any repeat_interval, which Alertmanager's five-day retention limits.
+_RETENTION = 30 * DAY
 _MAX_ALERTS = 2000  # of one episode; more would say nothing new
 
 # An onset moves by a step or two when the window does.
-_SAME_ONSET = 5 * MINUTE
+_MAX_ONSET_SHIFT = 5 * MINUTE
 
 
 class QueueResult(StrEnum):
@@ -34,6 +39,8 @@ class QueueResult(StrEnum):
 
 
 class _AlertEpisode(NamedTuple):
+    """An alert group's episode, identified by when its first and last alerts started."""
+
     number: int
     first: float
     last: float
@@ -44,25 +51,27 @@ class _AlertEpisode(NamedTuple):
     def holds(self, alert: Alert) -> bool:
         return self.first <= alert.started <= self.last
 
-    def goes_on_with(self, firing: Sequence[Alert], new: Sequence[Alert]) -> bool:
-        if not any(self.first - _PAUSE <= one.started <= self.last + _PAUSE for one in new):
+    def continues_with(self, firing: Sequence[Alert], new: Sequence[Alert]) -> bool:
+        earliest, latest = self.first - _MAX_PAUSE, self.last + _MAX_PAUSE
+        if not any(earliest <= alert.started <= latest for alert in new):
             return False
         if any(map(self.holds, firing)):
             return True
         # An alert that starts again had ended, though `send_resolved: false` hides that.
-        apart = (a for a in new if not self.first - _FLICKER < a.started < self.last + _FLICKER)
+        earliest, latest = self.first - _START_JITTER, self.last + _START_JITTER
+        apart = (alert for alert in new if not earliest < alert.started < latest)
         return not self.resolved and set(self.members.split()).isdisjoint(map(_member, apart))
 
 
 def take(
-    connection: Connection, context: str, seat: int, group: AlertGroup, now: float
+    connection: Connection, context: str, worker: int, group: AlertGroup, now: float
 ) -> QueueResult:
-    """A refused notification leaves no trace, so it is new when it is sent again."""
+    """Queue a notification or add it to its episode. A refused one is not recorded at all."""
     group = AlertGroup(key=group.key, alerts=tuple(a for a in group.alerts if not a.is_heartbeat))
     if not group.alerts:
         return QueueResult.IGNORED
     where, firing = (context, _digest(group.key)), group.firing
-    connection.execute("DELETE FROM episodes WHERE due IS NULL AND heard < ?", [now - _REMEMBERED])
+    connection.execute("DELETE FROM episodes WHERE due IS NULL AND heard < ?", [now - _RETENTION])
     rows = connection.execute(
         f"SELECT {', '.join(_AlertEpisode._fields)} FROM episodes "
         "WHERE context = ? AND group_key = ? "
@@ -71,51 +80,52 @@ def take(
     )
     known = list(map(_AlertEpisode._make, rows))
     new = [alert for alert in firing if not any(episode.holds(alert) for episode in known)]
-    joined = next((episode for episode in known if episode.goes_on_with(firing, new)), None)
+    joined = next((episode for episode in known if episode.continues_with(firing, new)), None)
     if new and not joined and waiting(connection, context) >= MAX_WAITING:
         return QueueResult.REFUSED
     for episode in known:
         if episode is joined or any(map(episode.holds, group.alerts)):
-            own = [*filter(episode.holds, firing), *(new if episode is joined else ())]
-            _update(connection, episode, own, now)
+            its_alerts = [*filter(episode.holds, firing), *(new if episode is joined else ())]
+            _update(connection, episode, its_alerts, now)
     if joined or not new:
         return QueueResult.KNOWN if firing else QueueResult.RESOLVED
-    starts, written = [alert.started for alert in new], _written(group.key, new)
+    starts, group_json = [alert.started for alert in new], _group_json(group.key, new)
     connection.execute(
         "INSERT INTO episodes (context, group_key, first, last, members, heard, seat, alerts, due) "
         "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
-        [*where, min(starts), max(starts), _members("", new), now, seat, written, now],
+        [*where, min(starts), max(starts), _members("", new), now, worker, group_json, now],
     )
     return QueueResult.QUEUED
 
 
 def waiting(connection: Connection, context: str) -> int:
-    """How many episodes have no report yet."""
+    """Return how many episodes have no report yet."""
     query = "SELECT count(*) FROM episodes WHERE context = ? AND due IS NOT NULL AND report IS NULL"
     return int(connection.execute(query, [context]).fetchone()[0])
 
 
-def read_group(written: str) -> AlertGroup:
-    return AlertGroup.model_validate(json.loads(written))
+def read_group(group_json: str) -> AlertGroup:
+    return AlertGroup.model_validate(json.loads(group_json))
 
 
 def _update(
     connection: Connection, episode: _AlertEpisode, firing: list[Alert], now: float
 ) -> None:
-    starts, written = [episode.first, episode.last, *(a.started for a in firing)], episode.alerts
-    if written and firing:
-        earlier = read_group(written)
-        written = _written(earlier.key, [*earlier.alerts, *firing])
+    starts, group_json = [episode.first, episode.last, *(a.started for a in firing)], episode.alerts
+    if group_json and firing:
+        earlier = read_group(group_json)
+        group_json = _group_json(earlier.key, [*earlier.alerts, *firing])
     members = _members(episode.members, firing)
     connection.execute(
         "UPDATE episodes SET first = ?, last = ?, members = ?, resolved = ?, heard = ?, alerts = ? "
         "WHERE number = ?",
-        [min(starts), max(starts), members, not firing, now, written, episode.number],
+        [min(starts), max(starts), members, not firing, now, group_json, episode.number],
     )
 
 
-def _written(key: str, alerts: Iterable[Alert]) -> str:
-    distinct = sorted({_member(one): one for one in alerts}.values(), key=lambda one: one.started)
+def _group_json(key: str, alerts: Iterable[Alert]) -> str:
+    by_member = {_member(alert): alert for alert in alerts}
+    distinct = sorted(by_member.values(), key=lambda alert: alert.started)
     # The model's own JSON would round the times to seconds.
     return json.dumps(AlertGroup(key=key, alerts=tuple(distinct[:_MAX_ALERTS])).model_dump())
 
@@ -132,35 +142,40 @@ def _digest(text: str) -> str:
     return sha256(text.encode(errors="replace")).hexdigest()[:20]
 
 
+# Jobs
+
+
 class AlertJob(NamedTuple):
+    """What is left to do for an episode: first its report, then each of its destinations."""
+
     number: int
     alerts: str | None  # until there is a report
     report: str | None
     destinations: str  # those that have yet to get it, with spaces between
-    tries: int  # that ended in a failure which may pass
+    tries: int  # that ended in a temporary failure
     crashes: int  # tries that the server did not survive
 
 
 def seats(connection: Connection, context: str) -> set[int]:
-    """Of the servers that have work left."""
+    """Return the lock numbers of the workers that have jobs left."""
     query = "SELECT DISTINCT seat FROM episodes WHERE context = ? AND due IS NOT NULL"
-    return {seat for (seat,) in connection.execute(query, [context])}
+    return {worker for (worker,) in connection.execute(query, [context])}
 
 
-def adopt(connection: Connection, context: str, vacant: int, seat: int) -> None:
-    """Whatever was running there was cut off by its server's death."""
+def adopt(connection: Connection, context: str, dead_worker: int, worker: int) -> None:
+    """Take over a dead worker's jobs, counting a crash for each one that was running."""
     connection.execute(
         "UPDATE episodes SET seat = ?, crashes = crashes + running, running = 0 "
         "WHERE context = ? AND seat = ? AND due IS NOT NULL",
-        [seat, context, vacant],
+        [worker, context, dead_worker],
     )
 
 
-def next_due(connection: Connection, context: str, seat: int, now: float) -> AlertJob | None:
+def next_due(connection: Connection, context: str, worker: int, now: float) -> AlertJob | None:
     row = connection.execute(
         f"SELECT {', '.join(AlertJob._fields)} FROM episodes "
         "WHERE context = ? AND seat = ? AND due <= ? AND NOT running ORDER BY due LIMIT 1",
-        [context, seat, now],
+        [context, worker, now],
     ).fetchone()
     return AlertJob._make(row) if row else None
 
@@ -196,7 +211,7 @@ def note_report(connection: Connection, number: int, id_: str) -> None:
 
 
 def leave(connection: Connection, number: int, destinations: Sequence[str]) -> None:
-    """With none left, the episode is finished."""
+    """Record the destinations that still need the report. With none, the job is finished."""
     connection.execute(
         "UPDATE episodes SET destinations = ? WHERE number = ?", [" ".join(destinations), number]
     )
@@ -206,8 +221,16 @@ def leave(connection: Connection, number: int, destinations: Sequence[str]) -> N
         )
 
 
+# Worker locks
+
+
 @dataclass(frozen=True, slots=True)
 class WorkerLock:
+    """A numbered lock file that a server holds while it runs, so others can tell it is alive.
+
+    It is an SQLite lock, as those work on every platform and are released when the process ends.
+    """
+
     number: int
     lock: sqlite3.Connection
 
@@ -216,13 +239,15 @@ class WorkerLock:
 
 
 def first_vacant(database: Database, context: str) -> WorkerLock:
+    """Acquire the free lock with the lowest number."""
     number = 0
-    while not (seat := if_vacant(database, context, number)):
+    while not (lock := if_vacant(database, context, number)):
         number += 1
-    return seat
+    return lock
 
 
 def if_vacant(database: Database, context: str, number: int) -> WorkerLock | None:
+    """Acquire the lock with this number, or return None if a running server holds it."""
     folder = database.path.parent / "locks"
     path = folder / f"{database.path.stem}-{sha256(context.encode()).hexdigest()[:12]}-{number}"
     try:
@@ -244,31 +269,37 @@ def if_vacant(database: Database, context: str, number: int) -> WorkerLock | Non
     return WorkerLock(number, lock)
 
 
+# Receipts
+
+
 class Receipt(NamedTuple):
-    """Named as the columns are."""
+    """One row of the `receipts` table: what was published where, without the report's text.
+
+    A receipt outlives its investigation, as the ticket does.
+    """
 
     target: str  # a digest of the address
-    mark: str  # of the findings
-    subject: str  # of what was blamed and, except in a server, asked; whatever the window
+    mark: str  # a digest of the findings
+    subject: str  # a digest of the blame and, except in a server, the question; not the window
     onset: float | None = None
-    held_until: float = 0.0  # by whoever is sending it
-    sent: float | None = None  # when the last request left that may have arrived
-    result: str | None = None  # once it is known to have: a ticket's key, or else empty
+    held_until: float = 0.0  # a sender has claimed it until then
+    sent: float | None = None  # when the last request that may have arrived was sent
+    result: str | None = None  # set once delivery is confirmed: a ticket's key, or empty
 
     def began_with(self, other: "Receipt") -> bool:
         if self.onset is None or other.onset is None:
             return False
-        return abs(self.onset - other.onset) <= _SAME_ONSET
+        return abs(self.onset - other.onset) <= _MAX_ONSET_SHIFT
 
 
-_COLUMNS = ", ".join(Receipt._fields)
+_RECEIPT_COLUMNS = ", ".join(Receipt._fields)
 
 
 def related(connection: Connection, receipt: Receipt) -> list[Receipt]:
-    """Those of the same target with its mark or its subject."""
+    """Return the receipts for the same target that have the same mark or subject."""
     rows = connection.execute(
-        f"SELECT {_COLUMNS} FROM receipts WHERE target = :target AND mark = :mark UNION "
-        f"SELECT {_COLUMNS} FROM receipts WHERE target = :target AND subject = :subject",
+        f"SELECT {_RECEIPT_COLUMNS} FROM receipts WHERE target = :target AND mark = :mark UNION "
+        f"SELECT {_RECEIPT_COLUMNS} FROM receipts WHERE target = :target AND subject = :subject",
         receipt._asdict(),
     )
     return list(map(Receipt._make, rows))
@@ -276,4 +307,6 @@ def related(connection: Connection, receipt: Receipt) -> list[Receipt]:
 
 def put(connection: Connection, receipt: Receipt) -> None:
     places = ", ".join("?" * len(receipt))
-    connection.execute(f"INSERT OR REPLACE INTO receipts ({_COLUMNS}) VALUES ({places})", receipt)
+    connection.execute(
+        f"INSERT OR REPLACE INTO receipts ({_RECEIPT_COLUMNS}) VALUES ({places})", receipt
+    )

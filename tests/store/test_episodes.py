@@ -9,11 +9,11 @@ from tests.support.notifying import alert, alert_group
 from tests.support.telemetry import ONSET
 
 
-def taken(connection, *alerts, now=0, **more):
+def notify(connection, *alerts, now=0, **more):
     return queue.take(connection, "", 0, alert_group(*alerts, **more), now)
 
 
-def written(word):
+def parse_alert(word):
     """`b5` is the pod b, firing since minute 5; `B5` is that alert resolved."""
     started = ONSET + float(word[1:]) * MINUTE
     return alert(word[0].lower(), started, started + 1 if word[0].isupper() else None)
@@ -37,27 +37,29 @@ def written(word):
 )
 def test_what_counts_as_a_new_episode(story, expected):
     with in_memory() as connection:
-        said = [taken(connection, *map(written, one.split())) for one in story.split(", ")]
+        results = [
+            notify(connection, *map(parse_alert, step.split())) for step in story.split(", ")
+        ]
 
-    assert said == expected.split()
+    assert results == expected.split()
 
 
 def test_a_heartbeat_makes_no_episode_and_is_no_part_of_one():
     heartbeat = alert(started=ONSET - DAY) | {"labels": {"alertname": "Watchdog"}}
     with in_memory() as connection:
-        assert (taken(connection, heartbeat), queue.waiting(connection, "")) == ("ignored", 0)
+        assert (notify(connection, heartbeat), queue.waiting(connection, "")) == ("ignored", 0)
 
-        assert taken(connection, heartbeat, alert()) == "queued"
+        assert notify(connection, heartbeat, alert()) == "queued"
         group = queue.read_group(queue.next_due(connection, "", 0, 0).alerts)
-        assert [one.name for one in group.alerts] == ["HighErrorRate"]
-        assert taken(connection, heartbeat, alert(ended=ONSET + 60)) == "resolved"
+        assert [saved.name for saved in group.alerts] == ["HighErrorRate"]
+        assert notify(connection, heartbeat, alert(ended=ONSET + 60)) == "resolved"
 
 
 @given(st.lists(st.sets(st.integers(0, 20), min_size=1), min_size=1, max_size=8))
 def test_a_storm_is_one_episode_with_every_alert_in_whatever_order(notifications):
     with in_memory() as connection:
         for pods in notifications:
-            taken(connection, *(alert(pod, ONSET + pod * MINUTE) for pod in pods))
+            notify(connection, *(alert(pod, ONSET + pod * MINUTE) for pod in pods))
         group = queue.read_group(queue.next_due(connection, "", 0, 0).alerts)
 
         assert queue.waiting(connection, "") == 1
@@ -66,19 +68,19 @@ def test_a_storm_is_one_episode_with_every_alert_in_whatever_order(notifications
 
 def test_an_episode_is_remembered_for_as_long_as_it_is_repeated():
     with in_memory() as connection:
-        taken(connection)
+        notify(connection)
         queue.leave(connection, 1, ())
 
-        said = [taken(connection, now=day * DAY) for day in (20, 40, 80)]
+        results = [notify(connection, now=day * DAY) for day in (20, 40, 80)]
 
-    assert said == ["known", "known", "queued"]
+    assert results == ["known", "known", "queued"]
 
 
 def test_a_full_queue_refuses_only_what_is_new_and_forgets_that_it_did():
     with in_memory() as connection:
         for number in range(queue.MAX_WAITING):
-            taken(connection, group=number)
+            notify(connection, group=number)
 
-        assert (taken(connection), taken(connection, group=7)) == ("refused", "known")
+        assert (notify(connection), notify(connection, group=7)) == ("refused", "known")
         queue.leave(connection, 1, ())
-        assert taken(connection) == "queued"
+        assert notify(connection) == "queued"

@@ -12,7 +12,7 @@ CONTEXT = '[contexts.staging]\ntimezone = "UTC"\n'
 
 
 def ids(items):
-    return [one["id"] for one in items]
+    return [item["id"] for item in items]
 
 
 def listed(history, *flags):
@@ -183,7 +183,7 @@ def test_on_a_terminal_delete_asks(version_1, history, answer, left):
 
 
 @pytest.mark.parametrize(
-    ("words", "said"),
+    ("words", "message"),
     [
         (("show", "' OR 1=1 --"), "is not an id"),
         (("export", "INC-20260210-09"), "has no INC-20260210-09"),
@@ -196,12 +196,12 @@ def test_on_a_terminal_delete_asks(version_1, history, answer, left):
         (("forget", "night", "--demo"), "no demo conversation"),
     ],
 )
-def test_mistakes_are_explained_and_change_nothing(version_1, history, words, said):
+def test_mistakes_are_explained_and_change_nothing(version_1, history, words, message):
     before = version_1.read_bytes()
 
     run = history(*words)
 
-    assert (run.code, said in run.err) == (2, True)
+    assert (run.code, message in run.err) == (2, True)
     assert version_1.read_bytes() == before
 
 

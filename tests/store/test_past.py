@@ -1,4 +1,4 @@
-"""The history and the shelves, as a conversation uses them."""
+"""The history and the memory store, as a conversation uses them."""
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -16,9 +16,9 @@ FIRST, SECOND, POOL = "INC-20260210-01", "INC-20260211-01", "INC-20250918-01"
 
 
 @pytest.fixture
-def desk(home):
+def runtime(home):
     (home / "config.toml").write_text('[contexts.staging]\ntimezone = "UTC"\n')
-    return lambda **choices: Runtime(RunOptions(**choices))
+    return lambda **options: Runtime(RunOptions(**options))
 
 
 @pytest.fixture
@@ -42,14 +42,14 @@ def context():
         ('migration" OR NEAR(*', (), None, [FIRST]),
     ],
 )
-def test_search(version_1, desk, context, words, services, kind, expected):
-    found = past.search_incidents(desk(), words, services, kind, 5, context)
+def test_search(version_1, runtime, context, words, services, kind, expected):
+    incidents = past.search_incidents(runtime(), words, services, kind, 5, context)
 
-    assert ([one.id for one in found], context.gaps) == (expected, [])
+    assert ([incident.id for incident in incidents], context.gaps) == (expected, [])
 
 
-def test_no_words_are_search_syntax(version_1, desk, context):
-    real = desk()
+def test_no_words_are_search_syntax(version_1, runtime, context):
+    real = runtime()
 
     @settings(max_examples=50, suppress_health_check=list(HealthCheck))
     @given(st.text() | st.text('"*^:(){}-+ NEARNOT锁\0'))
@@ -60,33 +60,36 @@ def test_no_words_are_search_syntax(version_1, desk, context):
     check()
 
 
-def test_the_demo_and_each_context_have_their_own_past(version_1, desk, context):
-    demo = desk(demo=True)
+def test_the_demo_and_each_context_have_their_own_past(version_1, runtime, context):
+    demo = runtime(demo=True)
 
-    assert past.find(desk(), FIRST.lower(), context).fix == "Stopped the migration."
-    assert past.find(desk(context="staging"), FIRST, context) is None
+    assert past.find(runtime(), FIRST.lower(), context).fix == "Stopped the migration."
+    assert past.find(runtime(context="staging"), FIRST, context) is None
     assert past.find(demo, FIRST, context) is None
-    assert past.find(desk(), POOL, context) is None
-    assert past.search_incidents(desk(context="staging"), "lock wait", (), None, 5, context) == []
+    assert past.find(runtime(), POOL, context) is None
+    assert (
+        past.search_incidents(runtime(context="staging"), "lock wait", (), None, 5, context) == []
+    )
     assert [
-        one.id for one in past.search_incidents(demo, "pool exhaustion", (), None, 5, context)
+        incident.id
+        for incident in past.search_incidents(demo, "pool exhaustion", (), None, 5, context)
     ] == [POOL]
     named = past.search_incidents(
         demo, "order-service before?", ["order-service"], None, 5, context
     )
-    assert [one.id for one in named] == [POOL]
+    assert [incident.id for incident in named] == [POOL]
 
 
-def test_a_damaged_store_is_not_taken_for_an_empty_one(store, desk, context):
+def test_a_damaged_store_is_not_taken_for_an_empty_one(store, runtime, context):
     store.write_bytes(b"notes")
 
-    assert past.search_incidents(desk(), "", (), None, 5, context) == []
+    assert past.search_incidents(runtime(), "", (), None, 5, context) == []
     assert [("is damaged" in gap.text, gap.degrades) for gap in context.gaps] == [(True, False)]
 
 
-def test_shelves_last_and_are_kept_apart(desk, history):
-    def opened(name, **choices):
-        return past.memory_store(desk(**choices), name, pytest.fail)
+def test_memories_last_and_are_kept_apart(runtime, history):
+    def opened(name, **options):
+        return past.memory_store(runtime(**options), name, pytest.fail)
 
     opened("night").save({"query": "q", "focus": "1"})
     opened("night").save({"focus": "2"})
@@ -100,38 +103,38 @@ def test_shelves_last_and_are_kept_apart(desk, history):
     assert opened("night", demo=True).load("query") == "simulated"
 
 
-def test_the_longest_unused_conversation_makes_room(desk, history, monkeypatch):
+def test_the_longest_unused_conversation_makes_room(runtime, history, monkeypatch):
     monkeypatch.setattr(conversations, "MAX_CONVERSATIONS", 2)
     for name, demo in (("a", False), ("b", False), ("a", False), ("c", False), ("d", True)):
-        past.memory_store(desk(demo=demo), name, pytest.fail).save({"focus": name})
+        past.memory_store(runtime(demo=demo), name, pytest.fail).save({"focus": name})
 
     kept = history("conversations", "--format", "json").report["conversations"]
 
-    assert [one["name"] for one in kept] == ["d", "c", "a"]
+    assert [conversation["name"] for conversation in kept] == ["d", "c", "a"]
 
 
 @pytest.mark.parametrize("why", ["read-only", "damaged", "characters"])
-def test_a_conversation_goes_on_after_one_warning(version_1, desk, why):
+def test_a_conversation_goes_on_after_one_warning(version_1, runtime, why):
     if why == "damaged":
         version_1.write_bytes(b"notes")
     if why == "read-only":
         version_1.chmod(0o400)
     text = "x" * (conversations.MAX_CHARACTERS + 1 if why == "characters" else 1)
     before, warnings = version_1.read_bytes(), []
-    shelves = past.memory_store(desk(), "night", warnings.append)
+    memory = past.memory_store(runtime(), "night", warnings.append)
 
-    shelves.save({"query": text})
-    shelves.save({"focus": "{}"})
+    memory.save({"query": text})
+    memory.save({"focus": "{}"})
 
-    assert shelves.load("query") == text
+    assert memory.load("query") == text
     assert [why in warning for warning in warnings] == [True]
     assert version_1.read_bytes() == before
 
 
 @pytest.mark.parametrize("name", [" ", "x" * 101, "ann@example.com", "a\nb"])
-def test_names_that_cannot_be_kept(desk, name):
+def test_names_that_cannot_be_kept(runtime, name):
     with pytest.raises(UsageError, match="--conversation"):
-        past.memory_store(desk(), name, pytest.fail)
+        past.memory_store(runtime(), name, pytest.fail)
 
 
 def test_asking_about_the_past(version_1, ask_it):
@@ -166,7 +169,7 @@ def test_a_number_in_between_does_not_change_what_this_is(trouble, ask_it, telem
     runs = [ask_it(question, *flags).report for question in questions]
 
     assert [run["route"] for run in runs] == [["investigator"], ["query"], ["knowledge"]]
-    assert [one["id"] for one in runs[-1]["citations"]] == [earlier]
+    assert [citation["id"] for citation in runs[-1]["citations"]] == [earlier]
 
 
 def test_an_incident_is_found_by_the_words_of_its_logs(trouble, ask_it):
@@ -175,7 +178,7 @@ def test_an_incident_is_found_by_the_words_of_its_logs(trouble, ask_it):
 
     run = ask_it("have we had a lock wait timeout before?").report
 
-    assert [one["id"] for one in run["citations"]] == [locked]
+    assert [citation["id"] for citation in run["citations"]] == [locked]
     assert "Logs: Lock wait timeout exceeded" in run["answer"]
 
 

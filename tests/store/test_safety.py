@@ -15,11 +15,11 @@ from datetime import date
 from pathlib import Path
 from opsagent.store import incidents
 from opsagent.store.database import Database
-from opsagent.store.entry import Entry
+from opsagent.store.incidents import HistoryEntry
 
 def add(connection, text):
     id_ = incidents.next_id(connection, date(2026, 9, 18))
-    entry = Entry(id_, "", 0, 0, 0, "incident", "api", "cpu", text[:99], "", "api", "")
+    entry = HistoryEntry(id_, "", 0, 0, 0, "incident", "api", "cpu", text[:99], "", "api", "")
     incidents.add(connection, entry, text)
     return id_
 
@@ -55,14 +55,14 @@ def sql(path, statement):
 def test_eight_processes_get_distinct_ids_past_99_and_lose_nothing(tmp_path):
     path = tmp_path / "new" / "history.db"
     writers = [writer(RACING, path, number) for number in range(8)]
-    for one in writers:
-        one.stdout.readline()
-    for one in writers:
-        one.stdin.close()
+    for process in writers:
+        process.stdout.readline()
+    for process in writers:
+        process.stdin.close()
 
-    given = dict(line.split() for one in writers for line in one.stdout)
+    given = dict(line.split() for process in writers for line in process.stdout)
 
-    assert [one.wait() for one in writers] == [0] * 8
+    assert [process.wait() for process in writers] == [0] * 8
     assert set(given) == {f"INC-20260918-{number:02}" for number in range(1, 105)}
     with Database(path).reading() as connection:
         assert {id_: incidents.written_of(connection, id_) for id_ in given} == given
@@ -96,7 +96,7 @@ def another_programs(path):
     sql(path, "CREATE TABLE bookmarks (url)")
 
 
-HARMS = {
+DAMAGE = {
     "text": (lambda path: path.write_bytes(b"notes\n" * 999), "is damaged"),
     "one byte": (lambda path: path.write_bytes(b"x"), "is damaged"),
     "cut short": (lambda path: os.truncate(path, 20_000), "is damaged"),
@@ -112,23 +112,23 @@ HARMS = {
 }
 
 
-def assert_only_a_warning(run, said):
+def assert_only_a_warning(run, message):
     assert (run.code, run.cause[0], run.report["degraded"]) == (0, "api", False)
     assert run.report["id"] is None
-    assert said in run.err
-    assert said in run.gaps
+    assert message in run.err
+    assert message in run.gaps
 
 
-@pytest.mark.parametrize("harm", HARMS)
+@pytest.mark.parametrize("harm", DAMAGE)
 def test_an_unusable_store_is_a_warning_and_is_left_alone(version_1, trouble, history, harm):
-    spoil, said = HARMS[harm]
+    spoil, message = DAMAGE[harm]
     spoil(version_1)
     before = version_1.read_bytes()
 
-    assert_only_a_warning(trouble(9, "--fail-on", "degraded"), said)
+    assert_only_a_warning(trouble(9, "--fail-on", "degraded"), message)
     if harm != "bad row":  # which `resolve` does not look at
         refused = history("resolve", "INC-20260210-01", "--fix", "x")
-        assert (refused.code, said in refused.err) == (4, True)
+        assert (refused.code, message in refused.err) == (4, True)
     assert version_1.read_bytes() == before
 
 

@@ -1,4 +1,4 @@
-"""The files in fixtures/ are never made anew: every release must open them."""
+"""The files in fixtures/ are never regenerated: every release must open them."""
 
 import json
 import sqlite3
@@ -40,10 +40,10 @@ def assert_whole(path, history):
     assert "Stopped the migration." in history("show", "INC-20260210-01").out
     with Database(path).reading() as connection:
         assert connection.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
-        assert incidents.holding(connection, "等待") == {"INC-20260210-01"}
-    shelves = DatabaseMemoryStore(Database(path), ConversationKey("", False, "night"), pytest.fail)
-    assert read(Focus, shelves.load("focus")).subject.services == ("api",)
-    assert read(Memory, shelves.load("knowledge")).exchanges[0].answer == "Yes: INC-20260210-01."
+        assert incidents._ids_with_term(connection, "等待") == {"INC-20260210-01"}
+    memory = DatabaseMemoryStore(Database(path), ConversationKey("", False, "night"), pytest.fail)
+    assert read(Focus, memory.load("focus")).subject.services == ("api",)
+    assert read(Memory, memory.load("knowledge")).exchanges[0].answer == "Yes: INC-20260210-01."
 
 
 def test_version_1_opens_whole_and_takes_more(version_1, history, trouble):
@@ -52,41 +52,41 @@ def test_version_1_opens_whole_and_takes_more(version_1, history, trouble):
     assert trouble(1).report["id"] == "INC-20260211-03"
     assert_whole(version_1, history)
     with closing(sqlite3.connect(version_1)) as connection:
-        assert database.version_of(connection) == len(database.STEPS)
+        assert database.version_of(connection) == len(database.MIGRATIONS)
         assert queue.take(connection, "", 0, alert_group(), 0) == "queued"
 
 
 def test_version_2_opens_whole(version_2, history):
     written = history("export", "INC-20260210-01").out
     report = read_report(written)
-    shelves = DatabaseMemoryStore(
+    memory = DatabaseMemoryStore(
         Database(version_2), ConversationKey("", False, "night"), pytest.fail
     )
 
     assert sha256(written.encode()).hexdigest().startswith("230d4028f8b236ac")
     assert len(report.evidence) == len(json.loads(written)["evidence"]) > 0
     assert "api · errors" in history("show", report.id).out
-    assert read(Focus, shelves.load("focus")).defaults.services == ("api",)
-    assert "5.87%" in read(Memory, shelves.load("query")).exchanges[0].answer
+    assert read(Focus, memory.load("focus")).defaults.services == ("api",)
+    assert "5.87%" in read(Memory, memory.load("query")).exchanges[0].answer
     with Database(version_2).writing() as connection:
         assert connection.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
         # Were a digest to change, an upgrade would repeat tickets and investigations.
         blank = queue.Receipt("ec62ebac214751f4ec02", mark_of(report), "")
-        assert [one.result for one in queue.related(connection, blank)] == ["OPS-1"]
+        assert [receipt.result for receipt in queue.related(connection, blank)] == ["OPS-1"]
         for group in (alert_group(group="done"), alert_group(alert(1), group="waiting")):
             assert queue.take(connection, "", 0, group, 0) == "known"
 
 
 def test_the_alert_that_waits_in_version_2_gets_its_report(version_2, history, telemetry):
     export = telemetry.service("api", error_ratio=0.2).flags()[1]
-    desk, store = (
+    runtime, store = (
         ServerRuntime(RunOptions(paths=[export], now=str(int(telemetry.end)))),
         Database(version_2),
     )
     with store.reading() as connection:
-        chore = queue.next_due(connection, "", 0, float("inf"))
+        job = queue.next_due(connection, "", 0, float("inf"))
 
-    AlertInvestigator(desk, store, ServerLog(str), (), None).respond(chore, Deadline(600))
+    AlertInvestigator(runtime, store, ServerLog(str), (), None).respond(job, Deadline(600))
 
     report = history("export", "INC-20260210-02").report
     assert (report["suspects"][0]["service"], report["alerts"][0]["labels"]["pod"]) == (
@@ -98,13 +98,13 @@ def test_the_alert_that_waits_in_version_2_gets_its_report(version_2, history, t
 def test_every_version_has_its_file():
     files = Path(__file__).with_name("fixtures").iterdir()
 
-    assert {one.name for one in files} == {
-        f"version-{n + 1}.db" for n in range(len(database.STEPS))
+    assert {file.name for file in files} == {
+        f"version-{n + 1}.db" for n in range(len(database.MIGRATIONS))
     }
 
 
 def test_a_new_step_is_taken_by_the_first_write(version_1, history, trouble, monkeypatch):
-    monkeypatch.setattr(database, "STEPS", [*database.STEPS, NEW_COLUMN])
+    monkeypatch.setattr(database, "MIGRATIONS", [*database.MIGRATIONS, NEW_COLUMN])
     before = version_1.read_bytes()
 
     assert_whole(version_1, history)
@@ -114,12 +114,14 @@ def test_a_new_step_is_taken_by_the_first_write(version_1, history, trouble, mon
 
     assert trouble(9).report["id"]
     assert_whole(version_1, history)
-    monkeypatch.setattr(database, "STEPS", database.STEPS[:-1])
+    monkeypatch.setattr(database, "MIGRATIONS", database.MIGRATIONS[:-1])
     assert "newer opsagent" in history("list").err
 
 
 def test_a_step_that_fails_leaves_the_old_version(version_1, monkeypatch):
-    monkeypatch.setattr(database, "STEPS", [*database.STEPS, NEW_COLUMN, ("DROP TABLE missing",)])
+    monkeypatch.setattr(
+        database, "MIGRATIONS", [*database.MIGRATIONS, NEW_COLUMN, ("DROP TABLE missing",)]
+    )
     before = version_1.read_bytes()
 
     with pytest.raises(StoreError), Database(version_1).writing():
