@@ -1,1 +1,1 @@
-"""A simulated shop. It makes telemetry and nothing else."""
+"""A simulated shop. It only produces telemetry, and knows nothing of the diagnosis."""

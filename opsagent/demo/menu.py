@@ -1,4 +1,4 @@
-"""The scenarios that --scenario offers. Kept light, as shell completion imports it."""
+"""The scenarios that --scenario offers. Shell completion imports this, so it must load fast."""
 
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ MENU = {
     "bad-release": ScenarioInfo("A new version throws exceptions."),
     "certificate": ScenarioInfo("A partner's certificate expires.", _FAILING),
     "shared-database": ScenarioInfo("A busy database holds up four services.", _SLOW),
-    "recovered": ScenarioInfo("A service fails for twelve minutes, and mends."),
+    "recovered": ScenarioInfo("A service fails for twelve minutes, then recovers."),
     "two-incidents": ScenarioInfo("Two unrelated faults overlap."),
     "nightly-job": ScenarioInfo(
         "A batch job loads a service, as it does every night.",

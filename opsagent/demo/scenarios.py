@@ -1,4 +1,4 @@
-"""The faults that the demo can simulate."""
+"""The faults that the demo can simulate. Each says what happens, never what to diagnose."""
 
 from dataclasses import replace
 
@@ -45,7 +45,7 @@ _DAYTIME = daily(ramp(0, 20 * MINUTE, 11 * HOUR), begins=9 * HOUR - 3 * MINUTE)
 MORNING_RAMP = Scenario(
     (
         Effect("gateway", _DAYTIME, load=1.6),
-        *(Effect(one.name, _DAYTIME, delay=0.4 * one.p99_seconds) for one in SHOP.services),
+        *(Effect(app.name, _DAYTIME, delay=0.4 * app.p99_seconds) for app in SHOP.services),
     )
 )
 # Each new replica is slow until its code is compiled, and each old one drops a few requests.
@@ -93,7 +93,7 @@ STEADY_ERRORS = Scenario(
 )
 SPIKE = Scenario((Effect("catalog-service", during(0, 15), delay=1.4, failing=0.01),))
 
-# Three calls from the front end by its only path, which no service of the shop itself is.
+# An added service, as none in the shop is three calls from the front end by its only path.
 _FRAUD = SimulatedService("fraud-service", "/checks", 12, 0.07, 450e6)
 _BEHIND_PAYMENT = ((_FRAUD, ("payment-service",)),)
 _NO_SCORE = (
@@ -206,7 +206,7 @@ LEAK = Scenario(
             "cart-service",
             ramp(-4 * MINUTE, 0, _KILLS[-1]),
             delay=0.3,
-            gauges={"cpu_usage_ratio": 0.2},  # the collector's
+            gauges={"cpu_usage_ratio": 0.2},  # garbage collection
         ),
         Effect(
             "cart-service",
@@ -359,11 +359,12 @@ SCENARIOS = {
 
 
 def offered(name: str) -> Scenario:
+    """Return the scenario with this name, or raise a `UsageError` that lists the choices."""
     if name in MENU:
         return SCENARIOS[name]
     width = max(map(len, MENU))
     choices = "".join(
-        f'\n  {one:{width}}  {offer.story}\n  {"":{width}}  Ask "{offer.question}"'
-        for one, offer in MENU.items()
+        f'\n  {choice:{width}}  {info.story}\n  {"":{width}}  Ask "{info.question}"'
+        for choice, info in MENU.items()
     )
     raise UsageError(f"The demo has no scenario {name!r}.", f"Choose one of these:{choices}")

@@ -1,4 +1,4 @@
-"""The simulated shop's metrics, logs and alerts, offered as sources."""
+"""The simulated shop's metrics, logs and alerts, behind the same protocols as real sources."""
 
 import math
 import re
@@ -37,27 +37,27 @@ from opsagent.sources.in_memory import MAX_POINTS, Column, LocalLogs, TableMetri
 from opsagent.sources.protocols import Feeds, Sources
 from opsagent.util.units import DAY, MINUTE, Span, round_step
 
-_MAX_A_MINUTE = 100_000
+_MAX_LINES_A_MINUTE = 100_000
 
 _BOUNCE = "Could not deliver receipt {id} to customer{id}@example.com: 550 mailbox unavailable"
 _CACHE_MISS = "Price cache miss for product {id}, reading from the database"
-_ROUTINE = {
+_ROUTINE_LINES = {
     "notification-service": ScenarioLine(4, "ERROR", "shop.mail.Sender", _BOUNCE),
     "catalog-service": ScenarioLine(2, "WARN", "shop.catalog.Prices", _CACHE_MISS),
 }
-_GRUMBLE = ScenarioLine(
+_CLIENT_CLOSED = ScenarioLine(
     1.5, "WARN", "shop.web.Errors", "Client closed request {id} before the response"
 )
 _CHECKPOINT = ScenarioLine(0.2, "LOG", "", "checkpoint complete: wrote {id} buffers")
 _NO_WORKER = ScenarioLine(
     240, "ERROR", "shop.gateway.Workers", "Request {id} rejected: all workers busy"
 )
-_MAX_COMPLAINTS_A_MINUTE = 150  # the logger drops the rest
+_MAX_ERRORS_A_MINUTE = 150  # the logger drops the rest
 _QUARTERS = np.arange(0, MINUTE, MINUTE / 4)
 
 _GC_CYCLE_SECONDS = 170
-# Usual level and noise. Where a scenario moves one, every application has it, or merely having
-# it would mark the culprit.
+# Each metric's usual level and noise. If a scenario moves one, every application exports it, so
+# that merely having the metric does not give the culprit away.
 _PLATFORM = {
     "cpu_throttled_ratio": (0.01, 0.4),
     "memory_usage_ratio": (0.5, 0.004),
@@ -70,13 +70,76 @@ _CONSUMER = {"kafka_consumergroup_lag": (40, 0.03)}
 
 SCRAPE_SECONDS = 15
 _RETENTION_SECONDS = 4 * DAY
+_Strength = Callable[[Floats], Floats]
+
+
+class _AlertRule(NamedTuple):
+    name: str
+    above: float
+    summary: str
+    severity: str = "warning"
+    wait: float = 2 * MINUTE  # Prometheus's `for`
+
+
+_ALERT_RULES = {
+    "latency_p99_seconds": _AlertRule("HighLatency", 1, "p99 latency is over 1 s"),
+    "error_ratio": _AlertRule("HighErrorRate", 0.05, "over 5% of requests fail", "critical"),
+    "pool_usage_ratio": _AlertRule("PoolAlmostFull", 0.9, "over 90% of the connections are in use"),
+    "cpu_usage_ratio": _AlertRule("HighCpu", 0.9, "CPU use is over 90%"),
+    "memory_usage_ratio": _AlertRule("HighMemory", 0.9, "memory use is over 90% of the limit"),
+    "disk_usage_ratio": _AlertRule("DiskAlmostFull", 0.9, "the disk is over 90% full"),
+    "kafka_consumergroup_lag": _AlertRule("ConsumerLag", 10_000, "over 10,000 messages wait"),
+    "container_restarts": _AlertRule("Restarting", 0, "a container restarted", "critical", 0),
+}
+
+
+def open_shop(
+    now: float,
+    zone: ZoneInfo,
+    seed: int = 1,
+    feeds: Callable[[Simulation], Feeds] = lambda shop: {},
+) -> Sources:
+    return open_world(world_of_last_night(now, zone, seed), now, feeds)
+
+
+def open_world(world: World, now: float, feeds: Callable[[Simulation], Feeds]) -> Sources:
+    """Return the sources that serve a simulated world up to `now`."""
+    names = {service.name for service in world.topology.monitored}
+    calls = (Call(app.name, callee) for app in world.topology.monitored for callee in app.calls)
+    known = frozenset(call for call in calls if call.callee in names)
+    kept = Span((now - _RETENTION_SECONDS) // MINUTE * MINUTE, now)
+
+    def services(span: Span) -> set[str]:
+        return set(names) if span.overlaps(kept) else set()
+
+    @lru_cache(4)  # the alerting rules read what the overview did
+    def columns(span: Span) -> list[Column]:
+        span = span.within(kept)
+        step = round_step(max(SCRAPE_SECONDS, span.seconds / MAX_POINTS))
+        times = step * np.arange(math.ceil(span.start / step), span.end // step + 1, dtype=float)
+        return list(metric_columns(world, times)) if len(times) else []
+
+    return Sources(
+        metrics=TableMetrics("demo metrics", columns, services),
+        logs=journal(world, kept),
+        feeds=feeds(Simulation(world, kept)),
+        calls=known if world.scenario.call_graph else frozenset(),
+        alerts=ShopAlerts(columns),
+        simulated=True,
+    )
+
+
+def world_of_last_night(now: float, zone: ZoneInfo, seed: int = 1) -> World:
+    yesterday = datetime.fromtimestamp(now, zone).date() - timedelta(days=1)
+    start = datetime.combine(yesterday, time(FAULT_HOUR, FAULT_MINUTE), zone)
+    return World(start.timestamp(), seed)
 
 
 @dataclass(frozen=True, slots=True)
 class LogStatement:
-    """One logging call, in Spring Boot's layout, or with no logger in PostgreSQL's.
+    """One logging call, in Spring Boot's layout, or in PostgreSQL's if it has no logger.
 
-    Its message may hold {id}, {wait} and {took}.
+    Its message may contain {id}, {wait} and {took}.
     """
 
     service: str
@@ -95,29 +158,32 @@ class LogStatement:
             return LogLine(moment, self.service, f"{header} {self.level}:  {text}")
         return LogLine(moment, self.service, f"{header} {self.logger} : {text}")
 
-    def always_says(self, text: str) -> bool:
+    def always_contains(self, text: str) -> bool:
         return any(text in literal for literal, *_ in Formatter().parse(self.message))
 
 
 @dataclass(frozen=True)
 class SimulatedLogs(LocalLogs):
+    """The shop's log source. A line's text is generated only when it is read."""
+
     name: str
     statements: Sequence[LogStatement]
     kept: Span
     uniform: Callable[[str, Floats], Floats]
 
     def services(self, span: Span, context: Context) -> set[str]:
-        return {one.service for one in self.statements} if span.overlaps(self.kept) else set()
+        names = {statement.service for statement in self.statements}
+        return names if span.overlaps(self.kept) else set()
 
     def lines(self, span: Span) -> Iterator[LogLine]:
-        return self._merged(list(self._passing(span, LineFilter())), span)
+        return self._merged(list(self._matching(span, LineFilter())), span)
 
     def _tallies(
         self, span: Span, step: int, filters: Sequence[LineFilter], context: Context
     ) -> list[Tally]:
         tallies: list[Tally] = [defaultdict(Counter) for _ in filters]
         for line_filter, tally in zip(filters, tallies, strict=True):
-            for statement, times in self._passing(span, line_filter):
+            for statement, times in self._matching(span, line_filter):
                 context.deadline.check()
                 tally[statement.service].update((times // step * step).astype(int).tolist())
         return tallies
@@ -125,25 +191,28 @@ class SimulatedLogs(LocalLogs):
     def _earliest(
         self, whole: Span, requests: Sequence[LineRequest], context: Context
     ) -> list[list[LogLine]]:
-        passing = {one: list(self._passing(whole, one)) for one in {r.filter for r in requests}}
+        filters = {request.filter for request in requests}
+        passing = {wanted: list(self._matching(whole, wanted)) for wanted in filters}
         return [list(islice(self._merged(passing[r.filter], r.span), r.limit)) for r in requests]
 
     def _merged(self, passing: list[tuple[LogStatement, Floats]], span: Span) -> Iterator[LogLine]:
-        return merge(*(map(one.line, _inside(times, span).tolist()) for one, times in passing))
+        lines = (map(statement.line, _inside(times, span).tolist()) for statement, times in passing)
+        return merge(*lines)
 
-    def _passing(self, span: Span, wanted: LineFilter) -> Iterator[tuple[LogStatement, Floats]]:
+    def _matching(self, span: Span, wanted: LineFilter) -> Iterator[tuple[LogStatement, Floats]]:
         for statement in self.statements:
             if wanted.services and statement.service not in wanted.services:
                 continue
             # Only digits differ between the lines of one statement, and they set no level.
             example = statement.line(self.kept.start).text
-            could_hold = all(_wording(text) in _wording(example) for text in wanted.contains)
+            wording = _without_numbers(example)
+            could_hold = all(_without_numbers(text) in wording for text in wanted.contains)
             if not (could_hold and is_kind(example, wanted.kind)):
                 continue
             times = self._times(statement, span.within(self.kept))
-            for text in (one for one in wanted.contains if not statement.always_says(one)):
+            for text in (part for part in wanted.contains if not statement.always_contains(part)):
                 if any(map(str.isdigit, text)):
-                    times = times[[text in statement.line(one).text for one in times.tolist()]]
+                    times = times[[text in statement.line(t).text for t in times.tolist()]]
             if len(times):
                 yield statement, times
 
@@ -158,11 +227,11 @@ class SimulatedLogs(LocalLogs):
         counts = np.maximum(counts, 0).astype(int)
         minute = np.repeat(minutes, counts)
         ordinal = np.arange(len(minute)) - np.repeat(np.cumsum(counts) - counts, counts)
-        seconds = self.uniform(name, minute * _MAX_A_MINUTE + ordinal) * 59.9
+        seconds = self.uniform(name, minute * _MAX_LINES_A_MINUTE + ordinal) * 59.9
         return _inside(np.sort(np.round(minute * MINUTE + seconds, 3)), span)
 
 
-def _wording(text: str) -> str:
+def _without_numbers(text: str) -> str:
     return re.sub("[0-9]+", "0", text)
 
 
@@ -171,10 +240,8 @@ def _inside(times: Floats, span: Span) -> Floats:
     return times[first:stop]
 
 
-Strength = Callable[[Floats], Floats]
-
-
 def journal(world: World, kept: Span) -> SimulatedLogs:
+    """Return the shop's logs: routine lines, the scenario's lines, and errors about callees."""
     return SimulatedLogs("demo logs", list(_statements(world)), kept, world.uniform)
 
 
@@ -189,12 +256,12 @@ def _statements(world: World) -> Iterator[LogStatement]:
         return
     for name in sorted(topology.upstream(effect.service for effect in scenario.effects)):
         for caller in topology.callers[name]:
-            yield from _complaints(world, caller, topology.named[name])
+            yield from _failed_call_lines(world, caller, topology.named[name])
     front = topology.services[0].name
     yield _statement(front, _NO_WORKER, lambda t: np.minimum(world.flow(t).shed(front) * 30, 1))
 
 
-def _statement(service: str, line: ScenarioLine, strength: Strength) -> LogStatement:
+def _statement(service: str, line: ScenarioLine, strength: _Strength) -> LogStatement:
     def per_minute(minutes: Floats) -> Floats:
         moments = np.add.outer(minutes, _QUARTERS)
         mean = strength(moments.ravel()).reshape(moments.shape).mean(axis=1)
@@ -220,10 +287,10 @@ def _routine(world: World, service: SimulatedService) -> Iterator[LogStatement]:
         served = f"GET {service.route}/{{id}} 200 in {{took}}ms"
         sampled = min(6, service.requests_per_second * MINUTE)
         yield usual(ScenarioLine(sampled, "INFO", "shop.AccessLog", served))
-    if name in _ROUTINE:
-        yield usual(_ROUTINE[name])
+    if name in _ROUTINE_LINES:
+        yield usual(_ROUTINE_LINES[name])
     elif name.endswith("-proxy"):
-        yield usual(_GRUMBLE)
+        yield usual(_CLIENT_CLOSED)
 
 
 def _scripted(world: World, effect: Effect) -> Iterator[LogStatement]:
@@ -231,7 +298,7 @@ def _scripted(world: World, effect: Effect) -> Iterator[LogStatement]:
         yield _statement(effect.service, line, lambda t: effect.shape(t - world.fault_start))
 
 
-def _complaints(
+def _failed_call_lines(
     world: World, caller: SimulatedService, callee: SimulatedService
 ) -> Iterator[LogStatement]:
     name = callee.name
@@ -241,7 +308,7 @@ def _complaints(
         def lines(times: Floats) -> Floats:
             flow = world.flow(times)
             written = calls * share(flow) * (1 - flow.down(caller.name))
-            return np.minimum(written, _MAX_COMPLAINTS_A_MINUTE)
+            return np.minimum(written, _MAX_ERRORS_A_MINUTE)
 
         return _statement(caller.name, ScenarioLine(1, "ERROR", "shop.web.Errors", message), lines)
 
@@ -250,11 +317,11 @@ def _complaints(
             f"Query on jdbc:postgresql://{name}:5432/shop failed for request {{id}}\n"
             "org.postgresql.util.PSQLException: An I/O error occurred while sending to the "
             "backend.\nCaused by: java.net.SocketTimeoutException: Read timed out",
-            lambda flow: flow.late(name) + flow.failing(name),
+            lambda flow: flow.timed_out(name) + flow.failing(name),
         )
         return
     request = f'GET request for "http://{name}:8080{callee.route}/{{id}}"'
-    yield complaint(f"I/O error on {request}: Read timed out", lambda flow: flow.late(name))
+    yield complaint(f"I/O error on {request}: Read timed out", lambda flow: flow.timed_out(name))
     yield complaint(f"I/O error on {request}: Connection refused", lambda flow: flow.down(name))
     yield complaint(
         f"500 Internal Server Error on {request}", lambda flow: flow.failing(name) - flow.down(name)
@@ -269,13 +336,13 @@ def metric_columns(world: World, times: Floats) -> Iterator[Column]:
 
 
 def signals(world: World, service: SimulatedService, times: Floats) -> dict[str, Floats]:
-    """A NaN is a sample that is missing."""
+    """Return a service's metrics by name. NaN marks a missing sample."""
     meter = _Meter(world, service, times)
     if service.role is ServiceRole.NODE:
         return meter.gauges(_NODE)
     down = world.flow(times).down(service.name) > 0
     measured = {name: np.where(down, np.nan, values) for name, values in meter.process().items()}
-    moved = {(one.service, name) for one in world.scenario.effects for name in one.gauges}
+    moved = {(effect.service, name) for effect in world.scenario.effects for name in effect.gauges}
     anywhere = {name for _, name in moved}
     others = {name: usual for name, usual in _PLATFORM.items() if name in anywhere}
     others |= {name: usual for name, usual in _CONSUMER.items() if (service.name, name) in moved}
@@ -283,6 +350,8 @@ def signals(world: World, service: SimulatedService, times: Floats) -> dict[str,
 
 
 class _Meter:
+    """Generates one service's metrics at the given times."""
+
     def __init__(self, world: World, service: SimulatedService, times: Floats) -> None:
         self._world, self._service, self._times = world, service, times
         self._flow = world.flow(times)
@@ -291,7 +360,7 @@ class _Meter:
         return {name: self._gauge(name, level, name, size) for name, (level, size) in usual.items()}
 
     def process(self) -> dict[str, Floats]:
-        """What the process says of itself."""
+        """Return the metrics that the process itself exports."""
         service, name, flow = self._service, self._service.name, self._flow
         load = self._world.busyness(self._times) * (1 + flow.load(name)) * self._noise("load", 0.04)
         errors = 0.0008 * self._noise("errors", 0.5)
@@ -306,7 +375,7 @@ class _Meter:
             "cpu_usage_ratio": self._gauge("cpu_usage_ratio", cpu, "cpu", 0.06),
         }
         if service.requests_per_second * MINUTE < 1:
-            measured |= self._seldom(measured["latency_p99_seconds"])
+            measured |= self._idle_metrics(measured["latency_p99_seconds"])
         if service.heap_bytes:
             since = self._times - self._world.fault_start
             sawtooth = (since + len(name) * 40) / _GC_CYCLE_SECONDS % 1
@@ -320,8 +389,8 @@ class _Meter:
             measured["pool_waiting_threads"] = np.round(waiting)
         return measured
 
-    def _seldom(self, latency: Floats) -> dict[str, Floats]:
-        """One request in some minutes, and no latency in the others."""
+    def _idle_metrics(self, latency: Floats) -> dict[str, Floats]:
+        """Return the metrics of a nearly idle service, with no latency between its requests."""
         service = self._service
         chance = self._world.uniform(f"{service.name}/asked", self._times // MINUTE)
         asked = (chance < service.requests_per_second * MINUTE) | (
@@ -340,42 +409,24 @@ class _Meter:
         return np.minimum(values, 1) if metric.endswith("_ratio") else values
 
     def _added(self, metric: str) -> Floats:
-        return self._flow.own(self._service.name, lambda effect: effect.gauges.get(metric, 0))
+        return self._flow.direct(self._service.name, lambda effect: effect.gauges.get(metric, 0))
 
     def _noise(self, what: str, size: float) -> Floats:
         return self._world.noise(f"{self._service.name}/{what}", self._times, size)
 
 
-class _AlertRule(NamedTuple):
-    name: str
-    above: float
-    summary: str
-    severity: str = "warning"
-    wait: float = 2 * MINUTE  # Prometheus's `for`
-
-
-_RULES = {
-    "latency_p99_seconds": _AlertRule("HighLatency", 1, "p99 latency is over 1 s"),
-    "error_ratio": _AlertRule("HighErrorRate", 0.05, "over 5% of requests fail", "critical"),
-    "pool_usage_ratio": _AlertRule("PoolAlmostFull", 0.9, "over 90% of the connections are in use"),
-    "cpu_usage_ratio": _AlertRule("HighCpu", 0.9, "CPU use is over 90%"),
-    "memory_usage_ratio": _AlertRule("HighMemory", 0.9, "memory use is over 90% of the limit"),
-    "disk_usage_ratio": _AlertRule("DiskAlmostFull", 0.9, "the disk is over 90% full"),
-    "kafka_consumergroup_lag": _AlertRule("ConsumerLag", 10_000, "over 10,000 messages wait"),
-    "container_restarts": _AlertRule("Restarting", 0, "a container restarted", "critical", 0),
-}
-
-
 @dataclass(frozen=True)
 class ShopAlerts:
+    """Alerts from fixed thresholds on the shop's metrics. They know nothing of the scenario."""
+
     columns: Callable[[Span], Iterable[Column]]
 
     def fired(self, span: Span, window: Span, context: Context) -> list[Alert]:
         return [
             alert
             for column in self.columns(span)
-            if column.metric in _RULES and len(column.times) > 1
-            for alert in _alerts(column, _RULES[column.metric], span)
+            if column.metric in _ALERT_RULES and len(column.times) > 1
+            for alert in _alerts(column, _ALERT_RULES[column.metric], span)
             if fired_in(alert, window)
         ]
 
@@ -399,45 +450,3 @@ def _alerts(column: Column, rule: _AlertRule, span: Span) -> Iterator[Alert]:
                 query=f'demo metrics: service="{column.service}" metric="{column.metric}" '
                 f"> {rule.above:g} for {rule.wait:g}s",
             )
-
-
-def world_of_last_night(now: float, zone: ZoneInfo, seed: int = 1) -> World:
-    yesterday = datetime.fromtimestamp(now, zone).date() - timedelta(days=1)
-    return World(
-        datetime.combine(yesterday, time(FAULT_HOUR, FAULT_MINUTE), zone).timestamp(), seed
-    )
-
-
-def open_shop(
-    now: float,
-    zone: ZoneInfo,
-    seed: int = 1,
-    feeds: Callable[[Simulation], Feeds] = lambda shop: {},
-) -> Sources:
-    return open_world(world_of_last_night(now, zone, seed), now, feeds)
-
-
-def open_world(world: World, now: float, feeds: Callable[[Simulation], Feeds]) -> Sources:
-    names = {service.name for service in world.topology.monitored}
-    calls = (Call(one.name, callee) for one in world.topology.monitored for callee in one.calls)
-    known = frozenset(call for call in calls if call.callee in names)
-    kept = Span((now - _RETENTION_SECONDS) // MINUTE * MINUTE, now)
-
-    def services(span: Span) -> set[str]:
-        return set(names) if span.overlaps(kept) else set()
-
-    @lru_cache(4)  # the alerting rules read what the overview did
-    def columns(span: Span) -> list[Column]:
-        span = span.within(kept)
-        step = round_step(max(SCRAPE_SECONDS, span.seconds / MAX_POINTS))
-        times = step * np.arange(math.ceil(span.start / step), span.end // step + 1, dtype=float)
-        return list(metric_columns(world, times)) if len(times) else []
-
-    return Sources(
-        metrics=TableMetrics("demo metrics", columns, services),
-        logs=journal(world, kept),
-        feeds=feeds(Simulation(world, kept)),
-        calls=known if world.scenario.call_graph else frozenset(),
-        alerts=ShopAlerts(columns),
-        simulated=True,
-    )

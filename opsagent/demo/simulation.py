@@ -1,4 +1,8 @@
-"""Simulates a system of services, and how a fault spreads through it."""
+"""Simulates a system of services, and how a fault spreads through it.
+
+Delay and failures spread up the call graph, and load spreads down. A scenario's times are seconds
+from the world's `fault_start`.
+"""
 
 import zlib
 from collections.abc import Callable, Iterable, Mapping
@@ -13,33 +17,33 @@ import numpy as np
 from opsagent.domain.signals import Floats
 from opsagent.util.units import DAY, HOUR, MINUTE, Span
 
-_TRADES = (
+_NAME_PREFIXES = (
     "search", "review", "shipping", "pricing", "coupon", "wishlist", "tax", "media", "loyalty",
     "address", "returns", "seller", "banner", "invoice", "currency", "giftcard", "support", "geo",
 )  # fmt: skip
-_FORMS = ("api", "store", "engine", "proxy")
-# These call no newcomer, so that a newcomer can call them without closing a circle.
-_COMMON = ("inventory-service", "user-service")
+_NAME_SUFFIXES = ("api", "store", "engine", "proxy")
+# These call no added service, so added services can call them without making a cycle.
+_SHARED_CALLEES = ("inventory-service", "user-service")
 _MAX_CALLEES, _MAX_DEPTH = 6, 4
 
-END = 50 * MINUTE  # when somebody mends it
+END = 50 * MINUTE  # when the fault is fixed
 
 _PASSED_ON = 0.97  # a cache or a fallback hides the rest
 # A call that this share of requests makes decides the caller's p99.
 _TAIL_REACH = 0.05
-# Calls begin to time out at this delay, and this share more does with each further second.
-_PATIENCE_SECONDS, _LATE_A_SECOND, _MAX_LATE = 1.0, 0.04, 0.3
+# Calls begin to time out at this delay, and the share that does grows with each further second.
+_TIMEOUT_SECONDS, _TIMEOUTS_A_SECOND, _MAX_TIMEOUT_SHARE = 1.0, 0.04, 0.3
 # The front end's workers are held by bad calls, so requests that need none of them suffer too.
 _QUEUEING, _RETRY_SECONDS, _SHED_A_SECOND = 0.7, 12.0, 0.025
 
-_TIMEOUT = (
+_POOL_TIMEOUT_LINE = (
     "HikariPool-1 - Connection is not available, request timed out after {wait}ms\n"
     "java.sql.SQLTransientConnectionException: HikariPool-1 - Connection is not available, "
     "request timed out after {wait}ms.\n"
     "\tat com.zaxxer.hikari.pool.HikariPool.getConnection(HikariPool.java:181)\n"
     "\tat shop.order.OrderRepository.save(OrderRepository.java:58)"
 )
-_UPSTREAM = "Upstream order-service answered 503 for POST /orders/{id} after {wait}ms"
+_UPSTREAM_LINE = "Upstream order-service answered 503 for POST /orders/{id} after {wait}ms"
 
 FAULT_HOUR, FAULT_MINUTE = 22, 3
 _BUSIEST_HOUR = 19
@@ -85,28 +89,28 @@ class Topology:
 
     @cached_property
     def callers(self) -> dict[str, list[SimulatedService]]:
-        return {name: [one for one in self.services if name in one.calls] for name in self.named}
+        return {name: [s for s in self.services if name in s.calls] for name in self.named}
 
     def share(self, caller: SimulatedService, callee: str) -> float:
-        """Of the callee's requests, those that this caller sends."""
-        everyone = sum(one.requests_per_second for one in self.callers[callee])
-        return caller.requests_per_second / everyone
+        """Return the share of the callee's requests that this caller sends."""
+        total = sum(other.requests_per_second for other in self.callers[callee])
+        return caller.requests_per_second / total
 
     def reach(self, caller: SimulatedService, callee: str) -> float:
-        """Of the caller's requests, those that need the callee."""
+        """Return the share of the caller's requests that need the callee."""
         sent = self.named[callee].requests_per_second * self.share(caller, callee)
         return min(1, sent / caller.requests_per_second)
 
     def upstream(self, names: Iterable[str]) -> set[str]:
-        """Those services, and all that depend on them."""
-        found = set(names)
-        callers = {caller.name for name in found for caller in self.callers[name]}
-        return found | self.upstream(callers) if callers else found
+        """Return these services and all that depend on them."""
+        services = set(names)
+        callers = {caller.name for name in services for caller in self.callers[name]}
+        return services | self.upstream(callers) if callers else services
 
     def adding(self, new: SimulatedService, callers: tuple[str, ...]) -> "Topology":
         rewired = (
-            replace(one, calls=(*one.calls, new.name)) if one.name in callers else one
-            for one in self.services
+            replace(old, calls=(*old.calls, new.name)) if old.name in callers else old
+            for old in self.services
         )
         return Topology((*rewired, new))
 
@@ -142,26 +146,26 @@ SHOP = Topology(
 )
 
 
-def grown(size: int, seed: int) -> Topology:
-    """The shop among other services, `size` in all."""
-    chance, topology = Random(seed), SHOP
+def grow_shop(size: int, seed: int) -> Topology:
+    """Return the shop with random services added, `size` in all."""
+    random, topology = Random(seed), SHOP
     depths = {"gateway": 0, "catalog-service": 1, "cart-service": 1, "order-service": 1}
-    names = [f"{trade}-{form}" for trade in _TRADES for form in _FORMS]
-    for name in chance.sample(names, size - len(SHOP.services)):
-        roomy = [
-            topology.named[one]
-            for one, depth in depths.items()
-            if depth < _MAX_DEPTH and len(topology.named[one].calls) < _MAX_CALLEES
+    names = [f"{trade}-{form}" for trade in _NAME_PREFIXES for form in _NAME_SUFFIXES]
+    for name in random.sample(names, size - len(SHOP.services)):
+        with_room = [
+            topology.named[candidate]
+            for candidate, depth in depths.items()
+            if depth < _MAX_DEPTH and len(topology.named[candidate].calls) < _MAX_CALLEES
         ]
-        caller = chance.choice(roomy)
+        caller = random.choice(with_room)
         new = SimulatedService(
             name,
             "/" + name.replace("-", "/"),
-            max(1, caller.requests_per_second * chance.uniform(0.15, 0.8)),
-            max(0.008, caller.p99_seconds * chance.uniform(0.3, 0.8)),
-            chance.uniform(120e6, 900e6),
-            (chance.choice(_COMMON),) if chance.random() < 0.15 else (),
-            chance.choice((0, 0, 10, 20)),
+            max(1, caller.requests_per_second * random.uniform(0.15, 0.8)),
+            max(0.008, caller.p99_seconds * random.uniform(0.3, 0.8)),
+            random.uniform(120e6, 900e6),
+            (random.choice(_SHARED_CALLEES),) if random.random() < 0.15 else (),
+            random.choice((0, 0, 10, 20)),
         )
         topology, depths[name] = topology.adding(new, (caller.name,)), depths[caller.name] + 1
     return topology
@@ -179,16 +183,16 @@ def ramp(start: float, full: float, end: float) -> Shape:
 
 
 def bursts(starts: tuple[float, ...], seconds: float) -> Shape:
-    return lambda since: np.sum([during(one, one + seconds)(since) for one in starts], axis=0)
+    return lambda since: np.sum([during(start, start + seconds)(since) for start in starts], axis=0)
 
 
 def recent(events: tuple[float, ...]) -> Shape:
-    """How many there were in the last five minutes, which is how an export shows a counter."""
+    """Count the events of the last five minutes, which is how an export shows a counter."""
     return bursts(events, 5 * MINUTE)
 
 
 def daily(shape: Shape, begins: float = 0) -> Shape:
-    """The shape's times count from `begins`, on every day."""
+    """Repeat a shape every day, with its times counted from `begins`."""
     return lambda since: shape((since - begins) % DAY)
 
 
@@ -208,7 +212,7 @@ class ScenarioLine(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Effect:
-    """What happens in one service, at full strength. What others feel of it follows by itself."""
+    """What happens in one service at full strength. `Flow` works out the effect on others."""
 
     service: str
     shape: Shape = OUTAGE
@@ -222,7 +226,7 @@ class Effect:
 
 @dataclass(frozen=True, slots=True)
 class Release:
-    """A restart is a release of the version that was running."""
+    """A deploy. A restart is a release of the version that was already running."""
 
     time: float
     service: str
@@ -246,7 +250,7 @@ class Scenario:
 
 
 class Flow:
-    """The state of the services at some moments, worked out when it is asked for."""
+    """The services' delay, failures and load at the given times, computed on demand."""
 
     def __init__(self, topology: Topology, scenario: Scenario, since: Floats) -> None:
         self._topology, self._scenario, self._since = topology, scenario, since
@@ -255,23 +259,24 @@ class Flow:
         self.delay, self.failing = cache(self._delay), cache(self._failing)
         self.load = cache(self._load)
 
-    def own(self, name: str, amount: Callable[[Effect], float]) -> Floats:
-        effects = (one for one in self._scenario.effects if one.service == name and amount(one))
-        return self._sum(amount(one) * one.shape(self._since) for one in effects)
+    def direct(self, name: str, amount: Callable[[Effect], float]) -> Floats:
+        """Add up an amount over the effects that the scenario puts directly on this service."""
+        effects = (effect for effect in self._scenario.effects if effect.service == name)
+        return self._sum(amount(e) * e.shape(self._since) for e in effects if amount(e))
 
     def down(self, name: str) -> Floats:
-        return self.own(name, lambda effect: effect.down)
+        return self.direct(name, lambda effect: effect.down)
 
-    def own_failing(self, name: str) -> Floats:
-        return self.own(name, lambda effect: effect.failing + effect.down)
+    def direct_failing(self, name: str) -> Floats:
+        return self.direct(name, lambda effect: effect.failing + effect.down)
 
-    def late(self, name: str) -> Floats:
-        """The share of calls to it that the caller gives up on."""
-        over = (self.delay(name) - _PATIENCE_SECONDS) * self._scenario.cascades
-        return np.clip(over * _LATE_A_SECOND, 0, _MAX_LATE)
+    def timed_out(self, name: str) -> Floats:
+        """Return the share of calls to the service that time out."""
+        over = (self.delay(name) - _TIMEOUT_SECONDS) * self._scenario.cascades
+        return np.clip(over * _TIMEOUTS_A_SECOND, 0, _MAX_TIMEOUT_SHARE)
 
     def queueing(self, name: str) -> Floats:
-        """Seconds that requests wait for a worker of the front end."""
+        """Return the seconds that requests wait for a worker of the front end."""
         front = self._topology.services[0]
         if name != front.name or not self._scenario.cascades:
             return self._nothing
@@ -279,32 +284,33 @@ class Flow:
         return self._inherited_delay(front) * _QUEUEING + retrying
 
     def shed(self, name: str) -> Floats:
-        """The share of requests that find no worker."""
+        """Return the share of requests that are rejected because no worker is free."""
         return np.maximum(self.queueing(name) - 0.3, 0) * _SHED_A_SECOND
 
     def _delay(self, name: str) -> Floats:
         inherited = self._inherited_delay(self._topology.named[name])
-        return self.own(name, lambda effect: effect.delay) + inherited + self.queueing(name)
+        return self.direct(name, lambda effect: effect.delay) + inherited + self.queueing(name)
 
     def _failing(self, name: str) -> Floats:
         inherited = self._inherited_failing(self._topology.named[name])
-        return np.minimum(self.own_failing(name) + inherited + self.shed(name), 1)
+        return np.minimum(self.direct_failing(name) + inherited + self.shed(name), 1)
 
     def _load(self, name: str) -> Floats:
-        """Requests beyond the usual, as a multiple of those."""
-        topology = self._topology
-        sent = (topology.share(one, name) * self.load(one.name) for one in topology.callers[name])
-        return self.own(name, lambda effect: effect.load) + self._sum(sent)
+        """Return the extra requests, as a multiple of the usual number."""
+        share, callers = self._topology.share, self._topology.callers[name]
+        sent = (share(caller, name) * self.load(caller.name) for caller in callers)
+        return self.direct(name, lambda effect: effect.load) + self._sum(sent)
 
     def _inherited_delay(self, caller: SimulatedService) -> Floats:
-        felt = [
+        delays = [
             min(1, reach / _TAIL_REACH) * self.delay(name) for name, reach in self._needs(caller)
         ]
-        return np.asarray(_PASSED_ON * np.max([self._nothing, *felt], axis=0))
+        return np.asarray(_PASSED_ON * np.max([self._nothing, *delays], axis=0))
 
     def _inherited_failing(self, caller: SimulatedService) -> Floats:
         return _PASSED_ON * self._sum(
-            reach * (self.failing(name) + self.late(name)) for name, reach in self._needs(caller)
+            reach * (self.failing(name) + self.timed_out(name))
+            for name, reach in self._needs(caller)
         )
 
     def _needs(self, caller: SimulatedService) -> list[tuple[str, float]]:
@@ -320,7 +326,9 @@ _STARVED = during(0, 38 * MINUTE)
 EXHAUSTED_POOL = Scenario(
     (
         Effect(
-            "gateway", _STARVED, lines=(ScenarioLine(12, "WARN", "shop.gateway.Proxy", _UPSTREAM),)
+            "gateway",
+            _STARVED,
+            lines=(ScenarioLine(12, "WARN", "shop.gateway.Proxy", _UPSTREAM_LINE),),
         ),
         Effect(
             "order-service",
@@ -328,7 +336,9 @@ EXHAUSTED_POOL = Scenario(
             delay=1.59,
             failing=0.077,
             gauges={"pool_usage_ratio": 1, "pool_waiting_threads": 34, "cpu_usage_ratio": -0.0275},
-            lines=(ScenarioLine(180, "ERROR", "o.h.e.jdbc.spi.SqlExceptionHelper", _TIMEOUT),),
+            lines=(
+                ScenarioLine(180, "ERROR", "o.h.e.jdbc.spi.SqlExceptionHelper", _POOL_TIMEOUT_LINE),
+            ),
         ),
     ),
     releases=(Release(-3 * MINUTE, "order-service", "2.13.4", "2.14.0"),),
@@ -341,7 +351,7 @@ _HARMLESS_RELEASE = Release(-11 * MINUTE, "user-service", "3.8.0", "3.8.1")
 
 @dataclass(frozen=True)
 class World:
-    """A pure function of time, so any window can be asked for, and always gives the same."""
+    """A system and its scenario. It is a pure function of time, so results are repeatable."""
 
     fault_start: float
     seed: int = 1
@@ -351,7 +361,7 @@ class World:
 
     @cached_property
     def topology(self) -> Topology:
-        topology = grown(self.size, self.seed)
+        topology = grow_shop(self.size, self.seed)
         for service, callers in self.scenario.additions:
             topology = topology.adding(service, callers)
         return topology
@@ -359,7 +369,7 @@ class World:
     @property
     def releases(self) -> list[Release]:
         planned = (_HARMLESS_RELEASE, *self.scenario.releases)
-        return [replace(one, time=self.fault_start + one.time) for one in planned]
+        return [replace(release, time=self.fault_start + release.time) for release in planned]
 
     def flow(self, times: Floats) -> Flow:
         key = times.tobytes()
@@ -376,7 +386,7 @@ class World:
         return 0.8 + 0.25 * np.cos(2 * np.pi * (times - peak) / DAY)
 
     def uniform(self, name: str, ticks: Floats) -> Floats:
-        """In (0, 1), hashed from the seed, the name and each tick with splitmix64."""
+        """Return values in (0, 1), hashed from the seed, the name and each tick with splitmix64."""
         salt = np.uint64(zlib.crc32(f"{self.seed}/{name}".encode()) << 32)
         bits = ticks.astype(np.int64).view(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + salt
         for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
@@ -384,7 +394,7 @@ class World:
         return np.asarray(((bits >> np.uint64(11)).astype(float) + 0.5) / 2**53)
 
     def noise(self, name: str, times: Floats, size: float) -> Floats:
-        """A factor around 1: jitter from sample to sample, on top of a slow drift."""
+        """Return factors around 1: jitter from sample to sample, on top of a slow drift."""
         since = times - self.fault_start
         knots, between = np.divmod(since, 5 * MINUTE)
         first, second = (self.uniform(f"{name}/drift", knots + n) - 0.5 for n in (0, 1))
@@ -396,7 +406,7 @@ class World:
 
 
 class Conduct(NamedTuple):
-    """How a service treats a typical request at each of some moments."""
+    """How a service handles a typical request at each of the given times."""
 
     own_seconds: Floats
     network_seconds: Floats  # there and back, on a call to it
@@ -405,14 +415,16 @@ class Conduct(NamedTuple):
 
 @dataclass(frozen=True)
 class Simulation:
+    """The simulated shop as plugins see it, so that their demo data agrees with the rest."""
+
     _world: World
     kept: Span  # there is no data outside it
 
     @property
     def routes(self) -> dict[str, str]:
-        """By service. The first takes the users' requests."""
+        """Each application's route, by service. The first service takes the users' requests."""
         services = self._world.topology.monitored
-        return {one.name: one.route for one in services if one.role is ServiceRole.APPLICATION}
+        return {app.name: app.route for app in services if app.role is ServiceRole.APPLICATION}
 
     @property
     def callees(self) -> dict[str, tuple[str, ...]]:
@@ -429,15 +441,15 @@ class Simulation:
 
     @property
     def releases(self) -> list[Release]:
-        """A restart is a release of the version that was running."""
+        """The releases. A restart is a release of the version that was already running."""
         return self._world.releases
 
     def conduct(self, service: str, times: Floats) -> Conduct:
-        """Also of a peer."""
+        """Return how a service, or one of the `peers`, handles a request at these times."""
         flow = self._world.flow(times)
         usual = self._world.topology.named[service].p99_seconds * _OWN_SHARE
-        delay = flow.own(service, lambda effect: effect.delay) + flow.queueing(service)
-        failing = _USUAL_FAILURES + flow.own_failing(service) + flow.shed(service)
+        delay = flow.direct(service, lambda effect: effect.delay) + flow.queueing(service)
+        failing = _USUAL_FAILURES + flow.direct_failing(service) + flow.shed(service)
         return Conduct(
             own_seconds=usual + delay * _TYPICAL_DELAY,
             network_seconds=np.full(len(times), _NETWORK_SECONDS),
@@ -445,11 +457,11 @@ class Simulation:
         )
 
     def down(self, service: str, times: Floats) -> Floats:
-        """1 while it refuses connections and reports nothing, else 0."""
+        """Return 1 while the service refuses connections and reports nothing, else 0."""
         return self._world.flow(times).down(service)
 
     def uniform(self, name: str, ticks: Floats) -> Floats:
-        """Chance in (0, 1) that is always the same for one name and whole-numbered tick."""
+        """Return random values in (0, 1) that are fixed for each name and whole-numbered tick."""
         return self._world.uniform(name, ticks)
 
     def _called(self, known: bool) -> dict[str, tuple[str, ...]]:

@@ -5,7 +5,7 @@ import pytest
 
 from opsagent.demo.scenarios import SCENARIOS
 from opsagent.demo.shop import journal, metric_columns, open_world
-from opsagent.demo.simulation import SHOP, grown
+from opsagent.demo.simulation import SHOP, grow_shop
 from opsagent.util.units import DAY, HOUR, MINUTE, Span
 from tests.support.simulated import FAULT, NOW, Setting
 
@@ -18,8 +18,10 @@ def world(name):
 
 def levels(name, metric, shift=0):
     times = np.arange(DURING.start, DURING.end, 15) + shift
-    found = metric_columns(world(name), times)
-    return {one.service: np.median(one.values) for one in found if one.metric == metric}
+    columns = metric_columns(world(name), times)
+    return {
+        column.service: np.median(column.values) for column in columns if column.metric == metric
+    }
 
 
 def lines(name):
@@ -28,18 +30,20 @@ def lines(name):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_larger_system_holds_the_shop_and_has_no_circle(seed):
-    topology = grown(60, seed)
+    topology = grow_shop(60, seed)
 
     assert len(topology.named) == 60
-    assert all(set(one.calls) <= set(topology.named[one.name].calls) for one in SHOP.services)
+    assert all(
+        set(service.calls) <= set(topology.named[service.name].calls) for service in SHOP.services
+    )
     assert all("gateway" in topology.upstream([name]) for name in topology.named)
-    assert topology == grown(60, seed) != grown(60, seed + 1)
+    assert topology == grow_shop(60, seed) != grow_shop(60, seed + 1)
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_values_are_possible_and_the_same_in_any_window(name):
     times = FAULT + np.arange(-HOUR, HOUR, 15)
-    whole = {one[:2]: one for one in metric_columns(world(name), times)}
+    whole = {column[:2]: column for column in metric_columns(world(name), times)}
 
     for part in metric_columns(world(name), times[200:300]):
         same = whole[part[:2]]
@@ -62,7 +66,7 @@ def test_only_its_callers_lines_name_a_service_with_no_telemetry():
     calls = open_world(world(name), NOW, lambda shop: {}).calls
 
     assert "fraud-service" not in {*levels(name, "error_ratio"), *(call.callee for call in calls)}
-    assert {one.service for one in lines(name) if "fraud" in one.text} == {"payment-service"}
+    assert {line.service for line in lines(name) if "fraud" in line.text} == {"payment-service"}
 
 
 @pytest.mark.parametrize(("name", "from_users"), [("traffic-surge", True), ("retry-storm", False)])
