@@ -24,7 +24,7 @@ def routed(case: dict[str, Any]) -> list[str]:
         unhappy=case.get("unhappy", False),
         has_service=case.get("has_service", False),
     )
-    return [step.role.value for step in by_rules(case["question"], before).legs]
+    return [step.role.value for step in by_rules(case["question"], before).steps]
 
 
 def mistakes(path: Path) -> list[str]:

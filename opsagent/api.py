@@ -1,15 +1,15 @@
-"""`opsagent.investigate`."""
+"""The Python API: `opsagent.investigate`."""
 
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 from os import PathLike
 from pathlib import Path
 
-from opsagent.app.investigation import prepare
-from opsagent.app.runtime import RunOptions, Runtime
+from opsagent.app import investigation
+from opsagent.app.options import RunOptions
+from opsagent.app.runtime import Runtime
 from opsagent.domain.report import Report
-from opsagent.errors import OpsagentError
-from opsagent.timeparse.parse import TimeFlags
+from opsagent.errors import OpsagentError, OutputError
 
 AnyPath = str | PathLike[str]
 
@@ -41,7 +41,7 @@ def investigate(
     runbooks: AnyPath | Iterable[AnyPath] = (),
     save: bool = False,
 ) -> Report:
-    """Does what `opsagent investigate` does, prints nothing, and returns the report.
+    """Investigate as `opsagent investigate` does, and return the report. Nothing is printed.
 
     Each keyword is the flag of that name; `paths` is --from, and `alert` also takes the body
     itself, as bytes. Settings are read as the command reads them. A source that fails gives a
@@ -50,41 +50,40 @@ def investigate(
     Raises `UsageError` for wrong arguments, settings or files, and `OutputError` where the
     recording cannot be written.
     """
-    choices = RunOptions(
+    options = RunOptions(
         prometheus=prometheus,
         loki=loki,
         context=context,
         paths=_paths(paths),
-        demo=demo or scenario is not None,
+        demo=demo,
         scenario=scenario,
         services=_names(services),
         namespaces=_names(namespaces),
         labels=_names(labels),
+        at=_text(at),
+        since=_text(since),
+        start=_text(start),
+        end=_text(end),
         tz=tz,
         now=_text(now),
-        model="" if no_model else model,
+        model=model,
+        no_model=no_model,
         timeout=timeout,
         plugins=_paths(plugins),
         runbooks=_paths(runbooks),
         save=save,
     )
-    desk = Runtime(choices)
-    times = TimeFlags(_text(at), _text(since), _text(start), _text(end))
-    folder = Path(record) if record else None
+    runtime = Runtime(options)
     try:
-        if alert is None:
-            run = prepare(desk, question, times, folder)
-        else:
-            from opsagent.app.investigation import prepare_for_alerts, read_alerts
-
-            group = read_alerts(desk, alert if isinstance(alert, bytes) else Path(alert))
-            run = prepare_for_alerts(desk, group, question, times, folder)
-        report = run.report()
-        if run.recorder:
-            run.recorder.save()
+        body = alert if alert is None or isinstance(alert, bytes) else Path(alert)
+        alerts = None if body is None else investigation.read_alerts(runtime, body)
+        folder = Path(record) if record else None
+        return investigation.investigate(runtime, question, alerts, record=folder)
     except OpsagentError as error:
-        raise type(error)(desk.mask(error.problem), desk.mask(error.fix)) from None
-    return report
+        kind = (
+            OutputError if isinstance(error, investigation.UnsavedRecordingError) else type(error)
+        )
+        raise kind(runtime.mask(error.problem), runtime.mask(error.fix)) from None
 
 
 def _names(given: str | Iterable[str]) -> tuple[str, ...]:

@@ -42,9 +42,9 @@ class NoWindowError(OpsagentError):
 class QueryRefusedError(SourceError):
     """A working server rejected one query. Other queries may still succeed."""
 
-    def __init__(self, problem: str, fix: str = "", said: str = "") -> None:
+    def __init__(self, problem: str, fix: str = "", server_message: str = "") -> None:
         super().__init__(problem, fix)
-        self.said = said  # the server's error message, masked
+        self.server_message = server_message  # the server's error message, masked
 
 
 class OutOfTimeError(OpsagentError):

@@ -10,7 +10,7 @@ from rich.console import Console
 from typer.testing import CliRunner
 
 import opsagent
-from opsagent.cli.main import SUMMARIES, built
+from opsagent.cli.main import SUMMARIES, build_command
 from opsagent.cli.main import app as command
 from opsagent.domain.answer import Answer
 from opsagent.domain.report import Report
@@ -35,7 +35,10 @@ def flags() -> str:
     page = "# Flags\n\n<!-- Written by `make docs`. -->\n"
     pages = [[]]
     for name in SUMMARIES:
-        pages += [[name], *([name, inner] for inner in getattr(built(name), "commands", ()))]
+        pages += [
+            [name],
+            *([name, inner] for inner in getattr(build_command(name), "commands", ())),
+        ]
     for words in pages:
         arguments = [*words, "--help"]
         shown = CliRunner().invoke(command, arguments, prog_name="opsagent", terminal_width=100)

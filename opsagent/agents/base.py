@@ -109,7 +109,7 @@ class Lead:
         return matches[0]
 
 
-def stamped(fact: Evidence, task: Task, number: int) -> Evidence:
+def with_task_id(fact: Evidence, task: Task, number: int) -> Evidence:
     """Return `fact` with its agent and an id that no parallel task can also give."""
     return fact.model_copy(update={"id": f"{task.id}.{number}", "agent": task.agent})
 
@@ -223,7 +223,7 @@ def is_built_in(agent: type[Agent]) -> bool:
     return agent.__module__.startswith("opsagent.")
 
 
-def own_tables(agent: type[Agent], tables: Mapping[str, BaseModel]) -> dict[str, BaseModel]:
+def declared_tables(agent: type[Agent], tables: Mapping[str, BaseModel]) -> dict[str, BaseModel]:
     """Return only the settings tables that `agent` declares."""
     return {name: table for name, table in tables.items() if name in agent.settings}
 

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from opsagent.analysis import thresholds
-from opsagent.analysis.changepoint import Shift, find_shift, steady
-from opsagent.analysis.counts import Events
+from opsagent.analysis.changepoint import Shift, find_shift, steady_levels
+from opsagent.analysis.counts import EventCounts
 from opsagent.analysis.trend import Recurrence
 from opsagent.domain.diagnosis import Rule
 from opsagent.domain.evidence import Counts, Curve, Evidence
@@ -25,7 +25,7 @@ def judge(series: Series, scope: Scope) -> Evidence | None:
     if not (shift := find_shift(series, scope.window)):
         return None
     moved = shift.abnormal and shift.during >= series.above
-    return shift_fact(series, shift if moved else steady(series, scope.window), scope)
+    return shift_fact(series, shift if moved else steady_levels(series, scope.window), scope)
 
 
 def shift_fact(series: Series, shift: Shift, scope: Scope) -> Evidence:
@@ -63,7 +63,7 @@ def mark_recurring(fact: Evidence, recurrence: Recurrence | None) -> Evidence:
     text = f"{fact.statement}, as it did {recurrence.when}"
     update: dict[str, object] = {"statement": text, "recurrences": recurrence.times}
     slowdown = (fact.during or 0) / (fact.before or 1) if fact.unit is Unit.SECONDS else 1
-    if recurrence.is_routine and not recurrence.daily and slowdown >= thresholds.GRAVE_FACTOR:
+    if recurrence.is_routine and not recurrence.daily and slowdown >= thresholds.SEVERE_RISE_FACTOR:
         # Repeated outages can fall on the hour by chance, so this is not excused in full.
         update |= {"tentative": True, "excuse": Rule.RECURRING.value}
     elif recurrence.is_routine:
@@ -98,7 +98,7 @@ def stopped_fact(series: Series, what: str, last: float, scope: Scope, *, sure: 
         unit=Unit.UNKNOWN,
         abnormal=True,
         tentative=not sure,
-        strength=thresholds.VANISHED if sure else thresholds.DOUBTFUL,
+        strength=thresholds.VANISHED_STRENGTH if sure else thresholds.DOUBTFUL,
         onset=last + series.step,
         query=series.query,
     )
@@ -151,7 +151,7 @@ def _describe_counts(series: Series, shift: Shift, scope: Scope) -> str:
     if series.unit is not Unit.RATIO:
         return f": {counts.count:,} in all" if counts.count else ""
     text = f": {_describe_requests(counts)}{_REQUEST_OUTCOMES.get(series.signal, '')}"
-    if shift.ended and (events := Events.of(series)):
+    if shift.ended and (events := EventCounts.of(series)):
         whole = events.counted(series.times >= scope.start)
         brief = (whole.total or 0) >= 2 * (counts.total or 0)
         text += f" ({whole.count:,} of {whole.total:,} in the whole window)" if brief else ""

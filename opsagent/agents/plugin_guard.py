@@ -16,10 +16,10 @@ from opsagent.domain.scope import Place, Scope
 from opsagent.domain.signals import MAX_VALUE, Signal
 from opsagent.errors import OpsagentError, SourceError, UsageError
 from opsagent.llm.chat import describe_invalid
-from opsagent.sources.masked import with_text
+from opsagent.sources.masked import map_strings
 from opsagent.sources.metric_names import subtype_in
 from opsagent.sources.protocols import Feed, Record, Sources, Wanted
-from opsagent.util.concurrency import Deadline, ends_in_time, start
+from opsagent.util.concurrency import Deadline, start_thread, wait_until_done
 from opsagent.util.text import one_line
 from opsagent.util.units import DAY, Span, duration
 
@@ -40,8 +40,8 @@ def call_with_timeout(action: str, work: Callable[[], Result], seconds: float) -
 
     `action` is a verb for the message. A `UsageError` passes through, as the user must fix it.
     """
-    future, deadline = start(work, "plugin"), Deadline(seconds)
-    if not ends_in_time(future, deadline):
+    future, deadline = start_thread(work, "plugin"), Deadline(seconds)
+    if not wait_until_done(future, deadline):
         raise PluginError(f"It did not {action} within {duration(seconds)}.")
     if (error := future.exception()) is None:
         return future.result()
@@ -52,7 +52,7 @@ def call_with_timeout(action: str, work: Callable[[], Result], seconds: float) -
     raise PluginError(f"It failed to {action}: {type(error).__name__}: {error}") from error
 
 
-def with_context(
+def call_with_context(
     action: str, work: Callable[[Context], Result], seconds: float, mask: Callable[[str], str]
 ) -> Result:
     """Like `call_with_timeout`, for work that queries a source outside any task."""
@@ -148,7 +148,7 @@ class GuardedAgent:
         # `model_copy` and `model_construct` skip validation.
         fields = finding.model_dump(exclude={"notes", "alerts"}, warnings=False)
         try:
-            finding = Finding.model_validate(with_text(fields, self._clean_text))
+            finding = Finding.model_validate(map_strings(fields, self._clean_text))
         except ValidationError as error:
             raise PluginError(f"Its finding is not valid: {describe_invalid(error)}.") from None
         for fact in finding.evidence:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import BaseModel
 
-from opsagent.agents.base import Agent, Host, Worker, is_built_in, own_tables
+from opsagent.agents.base import Agent, Host, Worker, declared_tables, is_built_in
 from opsagent.agents.plugin_guard import GuardedAgent, PluginError, RenamedFeed, call_with_timeout
 from opsagent.domain.evidence import Gap
 from opsagent.domain.plan import REPORT_AGENT
@@ -57,8 +57,8 @@ class PluginSet:
 
     def __init__(self, timeout: float) -> None:
         """`timeout` is the seconds allowed for a plugin call that should return at once."""
-        self.members: list[PluginEntry] = []
-        self.patience = timeout
+        self.entries: list[PluginEntry] = []
+        self.timeout = timeout
         self._tables: dict[str, type[BaseModel]] = {}
 
     def add(self, entry: PluginEntry) -> None:
@@ -71,14 +71,14 @@ class PluginSet:
             if self._tables.get(table, model) is not model or Schema.reserves(table, model):
                 return self.reject(entry, f"The settings table {table} is taken.")
         self._tables |= entry.agent.settings
-        return self.members.append(entry)
+        return self.entries.append(entry)
 
     def reject(self, entry: PluginEntry, fault: str) -> None:
         entry.fault = fault
-        self.members.append(entry)
+        self.entries.append(entry)
 
     def switch_off(self, ids: Collection[str]) -> None:
-        known = [entry.id for entry in self.members]
+        known = [entry.id for entry in self.entries]
         for id_ in ids:
             # An unknown id is an error only if it looks like a typo: it may be installed elsewhere.
             if id_ not in known and (near := get_close_matches(id_, known, 1, 0.85)):
@@ -86,18 +86,18 @@ class PluginSet:
                     f"disabled_agents names no agent {one_line(id_, 60)!r}.",
                     f"Did you mean {near[0]}?",
                 )
-        for entry in self.members:
+        for entry in self.entries:
             entry.switched_off = entry.id in ids
 
     def working(self) -> Iterator[tuple[PluginEntry, type[Agent]]]:
         """Yield the agents that are neither broken nor disabled."""
-        for entry in self.members:
+        for entry in self.entries:
             if entry.agent and not (entry.fault or entry.switched_off):
                 yield entry, entry.agent
 
     def schema(self) -> Schema:
         """Return the settings schema. It is lenient if a broken plugin's tables are unknown."""
-        return Schema(self._tables, lenient=any(entry.fault for entry in self.members))
+        return Schema(self._tables, lenient=any(entry.fault for entry in self.entries))
 
     def record_types(self) -> dict[str, type[Record]]:
         return {entry.id: agent.record for entry, agent in self.working()}
@@ -114,7 +114,7 @@ class PluginSet:
     ) -> Result | None:
         """Run a plugin's code. If that fails, mark the plugin as broken and return None."""
         try:
-            return call_with_timeout(action, work, seconds or self.patience)
+            return call_with_timeout(action, work, seconds or self.timeout)
         except PluginError as error:
             entry.fault = str(error)
             return None
@@ -143,7 +143,7 @@ class PluginSet:
 
     def gaps(self, mask: Callable[[str], str]) -> Iterator[Gap]:
         """Yield a gap for each broken plugin. Only one that was asked for degrades the run."""
-        for entry in (entry for entry in self.members if entry.fault and not entry.switched_off):
+        for entry in (entry for entry in self.entries if entry.fault and not entry.switched_off):
             text = f"The plugin {entry.id} ({entry.origin}) was left out. {entry.fault}"
             yield Gap(text=one_line(mask(text), 500), partial=entry.asked, broken_plugin=True)
 
@@ -194,7 +194,7 @@ def load_plugins(files: Sequence[Path] = (), timeout: float | None = None) -> Pl
     return plugins
 
 
-def register(
+def start_agents(
     plugins: PluginSet,
     sources: Sources,
     tables: Mapping[str, BaseModel],
@@ -204,7 +204,7 @@ def register(
     registry = Registry()
     for entry, agent_type in plugins.working():
         feeds = [RenamedFeed(feed, sources) for feed in sources.feeds.get(entry.id, ())]
-        agent_tables = own_tables(agent_type, tables)
+        agent_tables = declared_tables(agent_type, tables)
         metrics, logs, promql = sources.metrics, sources.logs, sources.promql
         host = Host(agent_tables, metrics, logs, promql, feeds, sources.places, sources.alerts)
         if not (started := plugins.call(entry, "start", partial(_start_agent, agent_type, host))):
@@ -217,7 +217,7 @@ def register(
             registry.available[entry.id] = started[0]
         else:
             registry.available[entry.id] = GuardedAgent(started[0], sources, mask)
-    disabled = [entry.id for entry in plugins.members if entry.switched_off]
+    disabled = [entry.id for entry in plugins.entries if entry.switched_off]
     registry.gaps += [Gap(text=f"{id_} is switched off (disabled_agents).") for id_ in disabled]
     registry.gaps += plugins.gaps(mask)
     return registry
@@ -243,7 +243,7 @@ def _import_plugin(
 ) -> None:
     try:
         classes = call_with_timeout(
-            "import", lambda: list(map(_validate_agent, load())), plugins.patience
+            "import", lambda: list(map(_validate_agent, load())), plugins.timeout
         )
     except (PluginError, UsageError) as error:
         plugins.reject(entry, str(error))

@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from opsagent.domain.evidence import Gap
 from opsagent.llm.chat import Prompt, describe_invalid, estimated_tokens
-from opsagent.util.text import one_line
+from opsagent.util.text import detect_encoding, one_line
 
 _BUILT_IN_SKILLS = Path(__file__).with_name("builtin_skills")
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---[ \t]*\n(.*)", re.DOTALL)
@@ -71,18 +71,18 @@ class Skills:
         return chosen
 
 
-def prompt_text(name: str) -> str:
+def load_prompt(name: str) -> str:
     return files(__package__).joinpath(f"prompts/{name}.md").read_text("utf-8").strip()
 
 
-def prompt_for(role: str, text: str, skills: Sequence[str] = ()) -> Prompt:
+def build_prompt(role: str, text: str, skills: Sequence[str] = ()) -> Prompt:
     """Join a role's prompt and its skills. The version is a hash of the prompt alone."""
     whole = "\n\n".join([text, *(f"Know-how: {skill}" for skill in skills)])
     return Prompt(role, whole, sha256(text.encode()).hexdigest()[:8])
 
 
 def _read_skill(path: Path, mask: Callable[[str], str]) -> Skill:
-    if not (parts := _FRONT_MATTER.fullmatch(path.read_text("utf-8-sig"))):
+    if not (parts := _FRONT_MATTER.fullmatch(path.read_text(detect_encoding(path.read_bytes())))):
         raise ValueError("it needs front matter between two --- lines, with agents and keywords")
     # The base loader keeps every value a string: a keyword may well be "no" or "503".
     header = _SkillHeader.model_validate(yaml.load(parts[1], yaml.BaseLoader))

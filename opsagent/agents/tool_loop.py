@@ -7,19 +7,33 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from opsagent.agents.base import Assignment, Lead, Tool, ToolResult, Worker, stamped
-from opsagent.agents.skills import Skills, prompt_for, prompt_text
+from opsagent.agents.base import Assignment, Lead, Tool, ToolResult, Worker, with_task_id
+from opsagent.agents.skills import Skills, build_prompt, load_prompt
 from opsagent.analysis.service_names import ServiceNames
-from opsagent.diagnosis.factcheck import fault_in
+from opsagent.diagnosis.factcheck import find_problem
 from opsagent.domain.events import Context, SentenceDropped, SkillsGiven
 from opsagent.domain.evidence import Evidence, Finding, Note, Statement
 from opsagent.domain.plan import Task
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import BACKGROUND, Signal
 from opsagent.errors import SourceError, ToolRefusedError
-from opsagent.llm.chat import ChatReply, ChatRequest, Json, Prompt, ToolCall, estimated_tokens, user
+from opsagent.llm.chat import (
+    ChatReply,
+    ChatRequest,
+    Json,
+    Prompt,
+    ToolCall,
+    estimated_tokens,
+    user_message,
+)
 from opsagent.llm.client import json_objects
-from opsagent.llm.session import Session, answer_to, arguments_for, spec_of, tool_named
+from opsagent.llm.session import (
+    Session,
+    find_tool,
+    run_tool_call,
+    tool_definition,
+    validate_arguments,
+)
 from opsagent.util.text import one_line
 from opsagent.util.units import counted, listed
 
@@ -42,12 +56,12 @@ class Sentence(BaseModel):
     evidence: list[str] = []
 
 
-def opening(question: str, scope: Scope) -> str:
+def question_header(question: str, scope: Scope) -> str:
     """Return the first lines of a request to the model: the question and the window."""
     return f"Question: {one_line(question, _MAX_QUESTION_LENGTH)}\nWindow: {scope.describe()}"
 
 
-def fitted(lines: Iterable[str], tokens: int) -> list[str]:
+def lines_that_fit(lines: Iterable[str], tokens: int) -> list[str]:
     """Return the first lines that together fit in `tokens`."""
     kept = []
     for line in lines:
@@ -73,7 +87,7 @@ class Briefing:
         chosen = skills.choose(self.role, topic, tokens)
         if chosen:
             self.context.emit(SkillsGiven(self.role, tuple(skill.name for skill in chosen)))
-        return prompt_for(self.role, text, [skill.text for skill in chosen])
+        return build_prompt(self.role, text, [skill.text for skill in chosen])
 
     def digest(self, facts: Iterable[Evidence], tokens: int) -> list[str]:
         """Return a line for each fact that fits, and mark it as shown. No raw line is included."""
@@ -112,7 +126,7 @@ class Briefing:
         elif any(line in text and not _in_evidence(line, cited) for line in self.private):
             fault = "it repeats a raw log line"
         else:
-            fault = fault_in(text, cited, self.scope, self.names, advice=advice)
+            fault = find_problem(text, cited, self.scope, self.names, advice=advice)
         if fault:
             self.drop(raw, fault)
             return None
@@ -135,19 +149,19 @@ class _ToolRunner:
     _done: set[tuple[str, str]] = field(default_factory=set)
 
     def specs(self) -> tuple[Json, ...]:
-        return tuple(map(spec_of, self.tools))
+        return tuple(map(tool_definition, self.tools))
 
     def call(self, call: ToolCall) -> str:
         def run() -> str:
             return self._format_result(call.name, self._run(call))
 
-        return answer_to(call, run, self.briefing.context, ToolRefusedError, SourceError)
+        return run_tool_call(call, run, self.briefing.context, ToolRefusedError, SourceError)
 
     def _run(self, call: ToolCall) -> ToolResult:
         self.calls_left -= 1
         if self.calls_left < 0:
             raise ToolRefusedError("No tool calls are left.", "Give your answer.")
-        tool = tool_named(call.name, self.tools)
+        tool = find_tool(call.name, self.tools)
         arguments = _parse_arguments(call, tool)
         if (key := (tool.name, arguments.model_dump_json())) in self._done:
             raise ToolRefusedError("You already made this call.", "Use its result.")
@@ -157,7 +171,7 @@ class _ToolRunner:
     def _format_result(self, tool: str, result: ToolResult) -> str:
         facts = [self._register(fact, tool) for fact in result.evidence[:_MAX_FACTS_PER_CALL]]
         lines = self.briefing.digest(facts, self.result_tokens * 2 // 3)
-        remarks = fitted(result.remarks, self.result_tokens - estimated_tokens(lines))
+        remarks = lines_that_fit(result.remarks, self.result_tokens - estimated_tokens(lines))
         self.briefing.private += [remark.removeprefix("e.g. ") for remark in remarks]
         return "\n".join([*lines, *remarks])
 
@@ -166,7 +180,7 @@ class _ToolRunner:
         for earlier in self.known:
             if _fact_key(earlier) == _fact_key(fact):
                 return earlier
-        added = stamped(fact.model_copy(update={"tool": tool}), self.task, len(self.known) + 1)
+        added = with_task_id(fact.model_copy(update={"tool": tool}), self.task, len(self.known) + 1)
         self.known.append(added)
         return added
 
@@ -192,7 +206,7 @@ class ToolLoop:
 
     def __call__(self, worker: Worker, assignment: Assignment, swept: Finding) -> Iterator[Finding]:
         """Yield the finding after each round, so that a timeout keeps what was measured."""
-        task, scope, room = assignment.task, assignment.scope, self.session.room
+        task, scope, room = assignment.task, assignment.scope, self.session.max_prompt_tokens
         upstream = [fact for earlier in assignment.upstream.values() for fact in earlier.evidence]
         facts = [*swept.evidence, *(fact for fact in upstream if fact.agent == task.agent)]
         if not (facts and worker.instructions()):
@@ -217,7 +231,7 @@ class ToolLoop:
             if runner.calls_left <= 0:
                 break
         if not reply:
-            request.messages.append(user(_FINAL_INSTRUCTION))
+            request.messages.append(user_message(_FINAL_INSTRUCTION))
         answer = self.session.answer(_trim_to_fit(request, room), WorkerNotes, context, given=reply)
         yield finding.model_copy(update={"notes": tuple(_checked_notes(answer, briefing))})
 
@@ -229,12 +243,14 @@ class ToolLoop:
         briefing: Briefing,
         runner: _ToolRunner,
     ) -> ChatRequest:
-        task, room = assignment.task, self.session.room
+        task, room = assignment.task, self.session.max_prompt_tokens
         topic = " ".join([self.question, *(fact.statement for fact in facts if fact.abnormal)])
-        text = f"{worker.instructions()}\n\n{prompt_text('worker')}"
+        text = f"{worker.instructions()}\n\n{load_prompt('worker')}"
         prompt = briefing.prompt(text, self.skills, topic, room // 8)
-        services = listed(fitted(briefing.names.known, room // 12), most=len(briefing.names.known))
-        lines = [opening(self.question, assignment.scope), f"Your task: {task.instruction}"]
+        services = listed(
+            lines_that_fit(briefing.names.known, room // 12), most=len(briefing.names.known)
+        )
+        lines = [question_header(self.question, assignment.scope), f"Your task: {task.instruction}"]
         lines += [f"Services include: {services}", "Evidence:"]
         # Use half of the free space, and leave the rest for tool results.
         tokens = (room - estimated_tokens(prompt.text, runner.specs(), lines)) // 2
@@ -247,14 +263,14 @@ class ToolLoop:
             lines.append(f"({counted(hidden, 'more fact')} not shown)")
         lines += briefing.digest(_by_relevance(borrowed, assignment.scope), tokens // 6)
         notes = [note for finding in assignment.upstream.values() for note in finding.notes]
-        lines += fitted(briefing.quoted(notes), tokens // 6)
-        return ChatRequest(prompt, [user("\n".join(lines))], runner.specs())
+        lines += lines_that_fit(briefing.quoted(notes), tokens // 6)
+        return ChatRequest(prompt, [user_message("\n".join(lines))], runner.specs())
 
 
 def _parse_arguments(call: ToolCall, tool: Tool) -> BaseModel:
     if (arguments := next(json_objects(call.arguments), None)) is None:
         raise ToolRefusedError("The arguments are not a JSON object.", "Send them again.")
-    return arguments_for(tool, arguments)
+    return validate_arguments(tool, arguments)
 
 
 def _fact_key(fact: Evidence) -> tuple[object, ...]:

@@ -12,7 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from opsagent.analysis import thresholds
-from opsagent.analysis.thresholds import ABNORMAL, DOUBTFUL, FULL_BASELINE, MIN_BASELINE
+from opsagent.analysis.thresholds import (
+    ABNORMAL,
+    DOUBTFUL,
+    FULL_BASELINE_SAMPLES,
+    MIN_BASELINE_SAMPLES,
+)
 from opsagent.domain.evidence import Counts
 from opsagent.domain.signals import CONTEXT, VITAL_SIGNS, Floats, Series, Signal, median
 from opsagent.util.units import Span, Unit
@@ -71,7 +76,7 @@ class Shift:
     trough: float | None = None  # the final level, if the series ended far below its baseline
     counts: Counts | None = None
     significance: float | None = None  # for counts only; for a level, it follows from the strength
-    baseline_samples: int = FULL_BASELINE
+    baseline_samples: int = FULL_BASELINE_SAMPLES
 
     @property
     def abnormal(self) -> bool:
@@ -84,7 +89,7 @@ def find_shifts(series: Series, window: Span, floor: float | None = None) -> lis
     If there is none, return one shift, which is usually normal. Too few samples give an empty list.
     """
     first = int(np.searchsorted(series.times, window.start))
-    if first == len(series.times) or len(series.times) <= MIN_BASELINE:
+    if first == len(series.times) or len(series.times) <= MIN_BASELINE_SAMPLES:
         return []
     levels = scaled(series, floor)
     directions = (1, -1) if series.signal in CONTEXT or series.signal is Signal.OTHER else (1,)
@@ -94,7 +99,9 @@ def find_shifts(series: Series, window: Span, floor: float | None = None) -> lis
     if abnormal := [shift for shift in shifts if shift.abnormal]:
         return sorted(abnormal, key=lambda shift: -shift.span.end if shift.span else 0)
     strongest = max(shifts, key=lambda shift: shift.strength, default=None)
-    return [_find_bursts(series, levels, first) or strongest or steady(series, window, floor)]
+    return [
+        _find_bursts(series, levels, first) or strongest or steady_levels(series, window, floor)
+    ]
 
 
 def find_shift(series: Series, window: Span, floor: float | None = None) -> Shift | None:
@@ -103,10 +110,10 @@ def find_shift(series: Series, window: Span, floor: float | None = None) -> Shif
     return max(shifts, key=lambda shift: (not shift.ended, shift.strength), default=None)
 
 
-def steady(series: Series, window: Span, floor: float | None = None) -> Shift:
+def steady_levels(series: Series, window: Span, floor: float | None = None) -> Shift:
     """Return the median before and inside the window, for a series that has no episode."""
     first = int(np.searchsorted(series.times, window.start))
-    split = first if first >= MIN_BASELINE else max(first, len(series.values) // 2, 1)
+    split = first if first >= MIN_BASELINE_SAMPLES else max(first, len(series.values) // 2, 1)
     levels, values = scaled(series, floor), series.values[split:]
     if not len(values):
         return Shift(median(series.values), median(series.values))
@@ -119,12 +126,12 @@ def steady(series: Series, window: Span, floor: float | None = None) -> Shift:
     )
 
 
-def shift_over(series: Series, window: Span, like: Shift) -> Shift | None:
+def shift_during(series: Series, window: Span, like: Shift) -> Shift | None:
     """Measure how far a series moved during `like`, an episode of a related series."""
     assert like.span
     first, start = map(int, np.searchsorted(series.times, [window.start, like.span.start]))
     stop = int(np.searchsorted(series.times, like.span.end, side="right"))
-    if start < MIN_BASELINE or stop == start:
+    if start < MIN_BASELINE_SAMPLES or stop == start:
         return None
     levels = scaled(series)
     earlier = _high_stretches(series, _heights(series, levels, first), first, window)
@@ -134,9 +141,9 @@ def shift_over(series: Series, window: Span, like: Shift) -> Shift | None:
     return _weaken_if_habitual(shift, like.habit)
 
 
-def shift_from(reference: Series, series: Series) -> Shift | None:
+def shift_against(reference: Series, series: Series) -> Shift | None:
     """Measure how far a whole series is above `reference`, the same series at another time."""
-    if len(reference.times) < FULL_BASELINE:
+    if len(reference.times) < FULL_BASELINE_SAMPLES:
         return None
     usual = scaled(replace(reference, tolerance=series.tolerance))
     rise = median(scaled(series)) - median(usual)
@@ -224,7 +231,7 @@ def spread(
 
 def opening_samples(count: int, first: int) -> int:
     """Return how many of the earliest samples to take as normal while the onset is unknown."""
-    return max(first // 2, min(FULL_BASELINE, max(MIN_BASELINE, first, count // 4)))
+    return max(first // 2, min(FULL_BASELINE_SAMPLES, max(MIN_BASELINE_SAMPLES, first, count // 4)))
 
 
 def _heights(series: Series, levels: Floats, first: int) -> Floats:
@@ -248,8 +255,8 @@ def _find_rises(series: Series, levels: Floats, first: int, window: Span) -> Ite
     stretches = _high_stretches(series, heights, first, window)
     # Bursts with hardly any baseline before them may be normal, so they are not grouped.
     in_window = [stretch for stretch in stretches if first < stretch.stop]
-    early = [[stretch] for stretch in in_window if stretch.start < FULL_BASELINE]
-    later = [stretch for stretch in in_window if stretch.start >= FULL_BASELINE]
+    early = [[stretch] for stretch in in_window if stretch.start < FULL_BASELINE_SAMPLES]
+    later = [stretch for stretch in in_window if stretch.start >= FULL_BASELINE_SAMPLES]
     for group in early + group_episodes(later, series.times):
         whole = Stretch(group[0].start, group[-1].stop)
         ended = float(series.times[whole.stop]) if len(levels) - whole.stop >= needed else None
@@ -257,7 +264,9 @@ def _find_rises(series: Series, levels: Floats, first: int, window: Span) -> Ite
         blip = bool(ended) and len(inside) < 2 * needed
         baseline = _baseline_positions(series, levels, first, whole.start, stretches)
         shift = _measure(series, levels, baseline, first, whole, blip, inside)
-        earlier = heights[: min(whole.start, first) if first >= FULL_BASELINE else whole.start]
+        earlier = heights[
+            : min(whole.start, first) if first >= FULL_BASELINE_SAMPLES else whole.start
+        ]
         habit = bool(ended and earlier.max() >= thresholds.HABIT_HEIGHT * median(heights[inside]))
         high = np.flatnonzero(heights[slice(*whole)] > _OUTLIER_HEIGHT)
         if len(levels) - whole.stop <= np.diff(high).max(initial=1):
@@ -274,7 +283,7 @@ def _high_stretches(series: Series, heights: Floats, first: int, window: Span) -
     lull = max(needed + 1, lull_samples(series.step))
     # Gains are capped, so that one extreme sample cannot pull in its normal neighbours.
     gains = np.clip(heights - _OUTLIER_HEIGHT, -_OUTLIER_HEIGHT, _OUTLIER_HEIGHT)
-    earliest = MIN_BASELINE if first < FULL_BASELINE else FULL_BASELINE // 2
+    earliest = MIN_BASELINE_SAMPLES if first < FULL_BASELINE_SAMPLES else FULL_BASELINE_SAMPLES // 2
     stretches, waiting = [], [Stretch(earliest, len(heights))]
     for _ in range(_MAX_SEARCHES):
         if not waiting:
@@ -297,7 +306,7 @@ def _baseline_positions(
     series: Series, levels: Floats, first: int, start: int, episodes: list[Stretch]
 ) -> np.ndarray:
     """Return the indexes of the samples to compare with: the baseline without earlier episodes."""
-    before = np.arange(min(start, first) if first >= FULL_BASELINE else start)
+    before = np.arange(min(start, first) if first >= FULL_BASELINE_SAMPLES else start)
     usual = median(levels[before])
     earlier = [
         episode
@@ -306,7 +315,11 @@ def _baseline_positions(
         if median(levels[slice(*episode)]) - usual
         >= ABNORMAL * thresholds.MAX_SPREAD_FROM_OUTLIERS / 2
     ]
-    if not earlier or len(earlier) > _MAX_EARLIER_EPISODES or len(before) < 2 * FULL_BASELINE:
+    if (
+        not earlier
+        or len(earlier) > _MAX_EARLIER_EPISODES
+        or len(before) < 2 * FULL_BASELINE_SAMPLES
+    ):
         return before
     return np.setdiff1d(before, np.concatenate([np.arange(*episode) for episode in earlier]))
 
@@ -314,14 +327,14 @@ def _baseline_positions(
 def _weaken_if_habitual(shift: Shift, habit: bool) -> Shift:
     """Weaken a shift that has recovered, and that also occurred in the baseline."""
     weaker = shift.strength * thresholds.HABIT_FACTOR
-    if not shift.blip and shift.during >= thresholds.GRAVE_FACTOR * shift.before > 0:
+    if not shift.blip and shift.during >= thresholds.SEVERE_RISE_FACTOR * shift.before > 0:
         weaker = max(weaker, min(shift.strength, DOUBTFUL))
     return replace(shift, strength=weaker, habit=True) if habit else shift
 
 
 def _find_bursts(series: Series, levels: Floats, first: int) -> Shift | None:
     """Find spikes far above the baseline that either repeat or began in the last sample."""
-    if first < FULL_BASELINE or series.signal not in VITAL_SIGNS:
+    if first < FULL_BASELINE_SAMPLES or series.signal not in VITAL_SIGNS:
         return None
     usual, width = median(levels[:first]), spread(levels[:first])
     bar = max(levels[:first].max() + math.log(2), usual + 2 * ABNORMAL * width)

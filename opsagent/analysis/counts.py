@@ -19,7 +19,7 @@ from opsagent.analysis.changepoint import (
     lull_samples,
     opening_samples,
 )
-from opsagent.analysis.thresholds import FULL_BASELINE, MIN_BASELINE, MIN_SPREAD
+from opsagent.analysis.thresholds import FULL_BASELINE_SAMPLES, MIN_BASELINE_SAMPLES, MIN_SPREAD
 from opsagent.domain.evidence import Counts
 from opsagent.domain.signals import Floats, Series, median
 from opsagent.util.units import MINUTE, Span, Unit
@@ -37,7 +37,7 @@ _STRENGTH_IF_NEW = 12.0
 
 
 @dataclass(frozen=True, slots=True)
-class Events:
+class EventCounts:
     """A series as the number of events in each step.
 
     `exposure` is what the events are counted out of: requests for a ratio, and time for a rate.
@@ -48,7 +48,7 @@ class Events:
     exposure: Floats
 
     @classmethod
-    def of(cls, series: Series) -> "Events | None":
+    def of(cls, series: Series) -> "EventCounts | None":
         """Convert a series. Return None unless it is a rate, or a ratio with request counts."""
         if series.unit is Unit.RATIO and series.requests is not None:
             # A ratio has no sample in a step without requests, so the median interval is too long.
@@ -89,7 +89,7 @@ class _Baseline:
 
 
 def find_excesses(
-    events: Events, window: Span, floor: float | None = None, weight: float = 1.0
+    events: EventCounts, window: Span, floor: float | None = None, weight: float = 1.0
 ) -> list[Shift]:
     """Return each abnormal episode that reaches into the window, latest first.
 
@@ -98,14 +98,14 @@ def find_excesses(
     """
     series = events.series
     first = int(np.searchsorted(series.times, window.start))
-    if first == len(series.times) or len(series.times) <= MIN_BASELINE:
+    if first == len(series.times) or len(series.times) <= MIN_BASELINE_SAMPLES:
         return []
     floor = floor or floor_of(series)
-    opening = first if first >= FULL_BASELINE else opening_samples(len(series.times), first)
+    opening = first if first >= FULL_BASELINE_SAMPLES else opening_samples(len(series.times), first)
     shifts = []
     if events.counts[first:].any():
         baseline = _estimate_baseline(events, np.arange(opening))
-        short = first < FULL_BASELINE
+        short = first < FULL_BASELINE_SAMPLES
         stretches = _significant_stretches(events, baseline, floor, weight, short=short)
         in_window = [stretch for stretch in stretches if stretch.stop > first]
         for group in _group_by_size(events, in_window):
@@ -121,7 +121,7 @@ def find_excesses(
     return [Shift(events.rate(slice(opening)), events.rate(inside), counts=events.counted(inside))]
 
 
-def stands_out(events: Events, window: Span) -> float:
+def peak_significance(events: EventCounts, window: Span) -> float:
     """Return the significance of the window's busiest steps, or 0 if they could be chance."""
     first = int(np.searchsorted(events.series.times, window.start))
     baseline, best = _estimate_baseline(events, np.arange(first)), 0.0
@@ -132,7 +132,7 @@ def stands_out(events: Events, window: Span) -> float:
     return best if best >= thresholds.MIN_SIGNIFICANCE else 0.0
 
 
-def bursts_in(events: Events, floor: float) -> list[tuple[Span, float]]:
+def bursts_in(events: EventCounts, floor: float) -> list[tuple[Span, float]]:
     """Return each burst that stands out from the whole series, with its number of extra events."""
     baseline, times = _estimate_baseline(events, np.arange(len(events.counts))), events.series.times
     return [
@@ -149,11 +149,11 @@ def supported_strength(events: float) -> float:
     return 8 * math.log1p(max(0.0, events) / thresholds.COUNT_SCALE)
 
 
-def _estimate_baseline(events: Events, positions: np.ndarray) -> _Baseline:
+def _estimate_baseline(events: EventCounts, positions: np.ndarray) -> _Baseline:
     """Estimate the rate and burstiness at `positions`, leaving out blocks with earlier trouble."""
     # Overlapping rate windows correlate neighbouring samples, so variance is measured on blocks.
     series = events.series
-    size = min(2 * series.smear - 1, max(1, len(positions) // MIN_BASELINE))
+    size = min(2 * series.smear - 1, max(1, len(positions) // MIN_BASELINE_SAMPLES))
     starts = np.arange(0, len(positions), size)
     counts = np.add.reduceat(events.counts[positions], starts)
     exposure = np.add.reduceat(events.exposure[positions], starts)
@@ -162,7 +162,7 @@ def _estimate_baseline(events: Events, positions: np.ndarray) -> _Baseline:
         return _Baseline(0.0, 0.0, 1.0)
     rates, half = counts / exposure, len(counts) // 2
     # Trouble may fill most of either half, or all but the first few blocks.
-    opening = rates[: max(MIN_BASELINE - 1, len(rates) // 10)]
+    opening = rates[: max(MIN_BASELINE_SAMPLES - 1, len(rates) // 10)]
     usual = min(median(rates[: half + 1]), median(rates[half:]), float(opening.max()))
     normal = counts <= _TROUBLE_FACTOR * usual * exposure + _TROUBLE_EVENTS
     counts, exposure = counts[normal], exposure[normal]
@@ -175,11 +175,11 @@ def _estimate_baseline(events: Events, positions: np.ndarray) -> _Baseline:
 
 
 def _significant_stretches(
-    events: Events,
+    events: EventCounts,
     baseline: _Baseline,
     floor: float,
     weight: float,
-    earliest: int = MIN_BASELINE,
+    earliest: int = MIN_BASELINE_SAMPLES,
     *,
     short: bool = False,
 ) -> list[Stretch]:
@@ -226,7 +226,7 @@ def _significant_stretches(
     return joined
 
 
-def _group_by_size(events: Events, stretches: list[Stretch]) -> list[list[Stretch]]:
+def _group_by_size(events: EventCounts, stretches: list[Stretch]) -> list[list[Stretch]]:
     """Group stretches by time. Blips are grouped apart, so that none becomes an outage's onset."""
     sizes = {stretch: float(events.counts[slice(*stretch)].sum()) for stretch in stretches}
     least = _MIN_FLAP_SHARE * max(sizes.values(), default=0)
@@ -237,7 +237,7 @@ def _group_by_size(events: Events, stretches: list[Stretch]) -> list[list[Stretc
 
 
 def _measure_episode(
-    events: Events,
+    events: EventCounts,
     baseline: _Baseline,
     group: list[Stretch],
     first: int,

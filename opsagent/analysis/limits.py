@@ -7,8 +7,8 @@ import numpy as np
 
 from opsagent.analysis import thresholds
 from opsagent.analysis.changepoint import Shift
-from opsagent.analysis.counts import Events, supported_strength
-from opsagent.analysis.thresholds import DOUBTFUL, FULL_BASELINE
+from opsagent.analysis.counts import EventCounts, supported_strength
+from opsagent.analysis.thresholds import DOUBTFUL, FULL_BASELINE_SAMPLES
 from opsagent.domain.signals import Series, Signal, median
 from opsagent.util.units import Span, Unit
 
@@ -16,7 +16,7 @@ _INCIDENT_STRENGTH = 3 * DOUBTFUL
 _MIN_MISSING_REQUESTS, _MIN_STOPPED_SECONDS, _MAX_STOPPED_STRENGTH = 20, 60, 20.0
 
 
-def past_a_limit(
+def find_limit_breach(
     series: Series, window: Span, *, new: bool = False, asked: bool = False
 ) -> Shift | None:
     """Return a shift if the level in the window is bad whatever the baseline.
@@ -46,7 +46,7 @@ def past_a_limit(
     return Shift(level, level, strength, span) if strength else None
 
 
-def weighed_by_requests(
+def weigh_by_requests(
     shift: Shift, series: Series, traffic: Series | None, *, alone: bool = True
 ) -> Shift:
     """Weaken a shift that is based on few requests.
@@ -73,15 +73,18 @@ def weighed_by_requests(
     return replace(shift, strength=shift.strength * share)
 
 
-def stoppage(traffic: Series, window: Span) -> Shift | None:
+def find_traffic_stop(traffic: Series, window: Span) -> Shift | None:
     """Find where requests stopped. On a quiet service, the fall is too small for a change point."""
     times, values = traffic.times, traffic.values
-    if len(values) <= FULL_BASELINE or (usual := median(values[:FULL_BASELINE])) <= 0:
+    if (
+        len(values) <= FULL_BASELINE_SAMPLES
+        or (usual := median(values[:FULL_BASELINE_SAMPLES])) <= 0
+    ):
         return None
     idle = values <= thresholds.TRAFFIC_STOPPED * usual
     start = stop = int(idle.argmax())
     # Traffic that also paused before the window is only bursty.
-    if not idle.any() or start < FULL_BASELINE or times[start] < window.start:
+    if not idle.any() or start < FULL_BASELINE_SAMPLES or times[start] < window.start:
         return None
     while stop < len(idle) and idle[stop]:
         stop += 1
@@ -102,7 +105,7 @@ def stoppage(traffic: Series, window: Span) -> Shift | None:
 def _error_rate_breach(
     series: Series, inside: np.ndarray, span: Span, new: bool, asked: bool
 ) -> Shift | None:
-    events = Events.of(series)
+    events = EventCounts.of(series)
     level = events.rate(inside) if events else float(series.values[inside].mean())
     if series.signal is Signal.REJECTIONS:  # some services answer most requests with a 404
         doubt_rate, incident_rate = thresholds.MOST_FAIL, thresholds.MOST_FAIL if new else math.inf

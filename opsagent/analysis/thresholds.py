@@ -17,16 +17,16 @@ ABNORMAL = 4.0  # A change is abnormal from this strength; healthy services vary
 DOUBTFUL = 7.0  # A fact with this strength rules out `healthy`, but is not an incident.
 MIN_SPREAD = 0.1  # A baseline is assumed to vary by at least 10%, so small wobbles raise no alarm.
 MAX_SPREAD_FROM_OUTLIERS = 0.35  # A few wild baseline samples must not hide all later trouble.
-FULL_BASELINE = 12  # With fewer samples, a change is compared with everything before it.
-MIN_BASELINE = 4  # Fewer samples than this cannot show how much a series varies.
+FULL_BASELINE_SAMPLES = 12  # With fewer samples, a change is compared with everything before it.
+MIN_BASELINE_SAMPLES = 4  # Fewer samples than this cannot show how much a series varies.
 SUSTAINED_SECONDS = 45  # Without counts, a shorter change may be a single slow request.
 MIN_REQUESTS = 100  # A percentile of fewer requests is unreliable, so its change counts for less.
 MIN_SLOW_REQUESTS = 8  # A slow percentile counts for less if fewer requests than this were slow.
 HABIT_HEIGHT = 0.8  # A spike is habitual if the baseline has one at least this share of its height.
 HABIT_FACTOR = 1 / 3  # A habitual spike that has recovered keeps this share of its strength.
-GRAVE_FACTOR = 10  # A rise this large that lasts minutes is a doubt, even if it recurs.
+SEVERE_RISE_FACTOR = 10  # A rise this large that lasts minutes is a doubt, even if it recurs.
 UNKNOWN_CHANGE_FACTOR = 2  # A metric of unknown meaning must leave its range by this factor.
-VANISHED = 14.0  # A service gets this strength if only its own telemetry stops.
+VANISHED_STRENGTH = 14.0  # A service gets this strength if only its own telemetry stops.
 
 # --- Counts of failed requests and of log lines ---
 MIN_SIGNIFICANCE = 6.0  # The bar is high because hundreds of stretches are tested per series.
@@ -63,7 +63,7 @@ ASKED_WITHIN_SECONDS = 3 * MINUTE  # The times that people give are off by about
 # --- The verdict, from the summed severity of one service's episode ---
 INCIDENT = 0.6  # On a steady service, this is about 2.5 times the latency, or 1% errors.
 DOUBT = 0.35  # This is about 1.5 times the latency, which is too much to call healthy.
-HOLE_SHARE = 0.25  # If this share of the window has no data, trouble could be hidden in it.
+MISSING_DATA_SHARE = 0.25  # If this share of the window has no data, trouble could be hidden in it.
 MAX_DOUBT = 0.5  # A doubt's severity is capped here, so that it never becomes an incident.
 # Among many services, some look bad by chance. One that nobody asked about needs a significance of
 # CHANCE_BAR + CHANCE_BAR_GROWTH * log(number of services).
@@ -92,7 +92,7 @@ SAME_BURST = 0.25  # An earlier burst needs only this share of the lines, as bur
 JOB_JITTER_SECONDS = 10 * MINUTE  # A scheduled job may start this much earlier or later.
 # A longer change is not a burst, and is excused only if it recurs at the same time of day.
 BURST_SECONDS = 20 * MINUTE
-PASSING_SECONDS = 5 * MINUTE  # Briefer error lines are excused if no request fails.
+HARMLESS_BURST_SECONDS = 5 * MINUTE  # Briefer error lines are excused if no request fails.
 MIN_BURST_LINES = 20  # A harmless burst of fewer lines is not even a doubt.
 BURST_HISTORY_SECONDS = 24 * HOUR  # A day of history shows bursts that are hours apart.
 ROLLOUT_SECONDS = 15 * MINUTE  # A warm-up that takes longer is trouble, whatever started it.
@@ -111,11 +111,11 @@ INDIRECT_FACTOR = 0.25  # When a service loses its traffic, the fault is usually
 ENDED_EARLIER_FACTOR = 0.5  # The episode was over before the time that was asked about.
 FAR_ONSET_FACTOR = 0.6  # The episode began long before or after that time.
 RUNNER_UP_FACTOR = 0.75  # The other suspects keep this share when a rule only weakly favours one.
-NOTABLE = 0.25  # Anything under this share of the worst anomaly or top score is ignored.
+NOTABLE_SHARE = 0.25  # Anything under this share of the worst anomaly or top score is ignored.
 MIN_SCORE = 0.06  # A suspect with a lower score is not worth the reader's time.
 
 # --- Confidence ---
-SURE = 1.0  # `high` needs about five times the latency, or two bad signals.
+HIGH_CONFIDENCE_SEVERITY = 1.0  # `high` needs about five times the latency, or two bad signals.
 CLEAR_LEAD = 1.5  # `high` also needs this many times the runner-up's score.
 LEAD = 1.2  # `medium` needs this many times the runner-up's score. Closer scores are a tie.
 

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from opsagent.analysis import thresholds
 from opsagent.analysis.changepoint import Shift, floor_of, scaled, spread
-from opsagent.analysis.counts import Events, bursts_in
-from opsagent.analysis.thresholds import ABNORMAL, FULL_BASELINE, MIN_BASELINE
+from opsagent.analysis.counts import EventCounts, bursts_in
+from opsagent.analysis.thresholds import ABNORMAL, FULL_BASELINE_SAMPLES, MIN_BASELINE_SAMPLES
 from opsagent.domain.signals import Floats, Series, median
 from opsagent.util.units import MINUTE, Span
 
@@ -55,7 +55,7 @@ class Trend:
         return (self.high - self.low) / (self.low + floor_of(series))
 
 
-def climb_in(series: Series) -> Trend | None:
+def find_trend(series: Series) -> Trend | None:
     """Find a steady rise that lasts until the final sample, and may follow a flat stretch."""
     if not (rough := _fit_trend(series)) or not rough.dated:
         return rough
@@ -65,7 +65,7 @@ def climb_in(series: Series) -> Trend | None:
     return fine if fine and fine.dated else rough
 
 
-def teeth(series: Series) -> list[Series]:
+def split_at_drops(series: Series) -> list[Series]:
     """Split a series at its sudden drops, such as restarts cause in memory use."""
     values = series.values
     # Averaging into long steps can spread one drop over two of them.
@@ -76,13 +76,13 @@ def teeth(series: Series) -> list[Series]:
     return [series.at(cut) for cut in cuts]
 
 
-def climb_between_restarts(series: Series, window: Span) -> Trend | None:
+def find_trend_across_restarts(series: Series, window: Span) -> Trend | None:
     """Find a rise that restarts keep resetting. The trend starts with the first of the rises."""
     trends: list[Trend] = []
     dated = False
-    for segment in reversed(teeth(series)):
+    for segment in reversed(split_at_drops(series)):
         long = segment.times[-1] - segment.times[0] >= _MIN_SEGMENT_SECONDS
-        if trend := climb_in(segment) if long else None:
+        if trend := find_trend(segment) if long else None:
             trends.append(trend)
             if dated := trend.dated:
                 break
@@ -96,16 +96,16 @@ def climb_between_restarts(series: Series, window: Span) -> Trend | None:
     return Trend(span, first.low, highest.high, highest.per_second, dated)
 
 
-def start_of_level(series: Series, level: float) -> Shift | None:
+def find_level_onset(series: Series, level: float) -> Shift | None:
     """Find when the series rose to `level`, where it ends. Return None if it was always there."""
     levels = scaled(series)
     target = float(scaled(replace(series, values=np.array([level])))[0])
-    lowest = float(np.sort(levels)[min(MIN_BASELINE, len(levels)) - 1])
+    lowest = float(np.sort(levels)[min(MIN_BASELINE_SAMPLES, len(levels)) - 1])
     gains = np.where(levels > (target + lowest) / 2, 1, -_NORMAL_SAMPLE_WEIGHT)
     start = len(levels) - 1 - int(np.cumsum(gains[::-1]).argmax())
-    if start < MIN_BASELINE or gains[start] < 0:
+    if start < MIN_BASELINE_SAMPLES or gains[start] < 0:
         return None
-    calm = slice(max(0, start - 5 * FULL_BASELINE), start)
+    calm = slice(max(0, start - 5 * FULL_BASELINE_SAMPLES), start)
     strength = (target - median(levels[calm])) / spread(levels[calm])
     span = Span(float(series.times[start]), float(series.times[-1]))
     shift = Shift(median(series.values[calm]), level, strength, span)
@@ -113,7 +113,7 @@ def start_of_level(series: Series, level: float) -> Shift | None:
 
 
 def _fit_trend(series: Series) -> Trend | None:
-    if len(series.times) < FULL_BASELINE:
+    if len(series.times) < FULL_BASELINE_SAMPLES:
         return None
     parts = np.array_split(np.arange(len(series.times)), _STRETCHES)
     picked = [part[series.values[part].argsort()[len(part) // 4]] for part in parts]
@@ -148,21 +148,21 @@ class ReplicaTotals(NamedTuple):
     requests: Floats
 
 
-def slowing(
+def latency_rises(
     totals: Mapping[_Part, ReplicaTotals], inside: NDArray[np.bool_], *, alike: bool
 ) -> dict[_Part, float]:
     """Return how far each part's mean latency rose, on a log scale."""
     return _part_rises(totals, inside, alike, _LATENCY_FLOOR, 0)
 
 
-def failing_more(
+def error_rate_rises(
     totals: Mapping[_Part, ReplicaTotals], inside: NDArray[np.bool_], *, alike: bool
 ) -> dict[_Part, float]:
     """Return how far each part's error rate rose, on a log scale."""
     return _part_rises(totals, inside, alike, _ERROR_FLOOR, _MIN_FAILURES)
 
 
-def standing_out(scores: Mapping[_Part, float]) -> list[_Part]:
+def pick_outliers(scores: Mapping[_Part, float]) -> list[_Part]:
     """Return the few parts that rose far more than the rest, or none if most of them rose."""
     ranked = sorted(scores, key=lambda part: -scores[part])
     bar = max(_MIN_OUTLIER_RISE, scores[ranked[0]] / 2) if ranked else 0
@@ -173,7 +173,7 @@ def standing_out(scores: Mapping[_Part, float]) -> list[_Part]:
     return worst if scores[worst[-1]] >= _MIN_OUTLIER_FACTOR * float(np.median(rest)) else []
 
 
-def stir(series: Series, window: Span) -> float:
+def latency_bump(series: Series, window: Span) -> float:
     """Return how far the 3-sample average of a latency exceeds its baseline peak, as a share."""
     first = int(np.searchsorted(series.times, window.start))
     if min(first, len(series.times) - first) < _BUMP_SAMPLES:
@@ -232,7 +232,9 @@ class Recurrence:
         return self.times >= thresholds.MIN_RECURRENCES
 
 
-def repeats(shift: Shift, earlier: Series, offset: float, floor: float | None = None) -> bool:
+def happened_before(
+    shift: Shift, earlier: Series, offset: float, floor: float | None = None
+) -> bool:
     """Return whether `earlier`, `offset` seconds away, was about as high for about as long."""
     if not shift.span:
         return False
@@ -249,7 +251,7 @@ def repeats(shift: Shift, earlier: Series, offset: float, floor: float | None = 
     return bool(longest.mean() >= thresholds.SAME_RISE)
 
 
-def other_bursts(shift: Shift, history: Events, floor: float) -> int:
+def count_other_bursts(shift: Shift, history: EventCounts, floor: float) -> int:
     """Count the other, separate bursts in `history` that are of comparable size or larger."""
     if not (shift.span and shift.counts):
         return 0

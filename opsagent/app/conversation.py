@@ -1,80 +1,131 @@
-"""Starts or resumes a conversation, and gives it its sources."""
+"""Starts or resumes a conversation, and connects it to the sources, runbooks and history."""
 
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from zoneinfo import ZoneInfo
 
-from opsagent.app.history import (
-    described,
-    file_names,
-    find,
-    memory_store,
-    save_report,
-    search_incidents,
-    search_runbooks,
-)
-from opsagent.app.investigation import traced
-from opsagent.app.runtime import (
-    OpenSources,
-    Runtime,
-    ShowReading,
-    alertmanager,
-    skill_folders,
-    unseen,
-)
-from opsagent.conversation.conversation import Conversation, Voices
-from opsagent.conversation.state import Defaults, ResolvedScope
+from opsagent.app import history, runbooks
+from opsagent.app.investigation import run_request
+from opsagent.app.runtime import OpenSources, Runtime, skill_folders
+from opsagent.app.tracing import traced
+from opsagent.conversation.conversation import Conversation, RoleModelFactory
+from opsagent.conversation.state import Defaults, InMemoryStore, MemoryStore, ResolvedScope
+from opsagent.domain.answer import Answer
 from opsagent.domain.diagnosis import Kind
 from opsagent.domain.events import Context
-from opsagent.domain.evidence import Firing
+from opsagent.domain.evidence import FiringAlerts
 from opsagent.domain.report import PastIncident, Report, RunbookSection
+from opsagent.errors import UsageError
 from opsagent.settings.schema import Settings
-from opsagent.sources.masked import masked
+from opsagent.sources.masked import mask_sources
+from opsagent.store.conversations import ConversationKey, DatabaseMemoryStore
 from opsagent.supervisor.scope import MAX_SCOPING_SECONDS, Request, find_scope
 from opsagent.timeparse.grammar import AskedTime
 from opsagent.timeparse.parse import TimeFlags, without_times
 from opsagent.timeparse.zones import read_zone
+from opsagent.util.concurrency import Deadline
+
+_MAX_NAME_LENGTH = 100
+
+Warn = Callable[[str], None]
+
+
+def start_conversation(
+    runtime: Runtime,
+    name: str | None,
+    warn: Warn,
+    *,
+    chat: bool = False,
+    cancel: Deadline | None = None,
+) -> Conversation:
+    """Start a conversation, or resume the one that has this name.
+
+    In a `chat`, the time flags apply only to questions that name no time.
+    """
+    role_models = _role_models(runtime) if runtime.settings.model else None
+    backend = RuntimeBackend(runtime, chat=chat)
+    store = memory_store(runtime, name, warn)
+    store = _CancellableStore(store, cancel) if cancel else store
+    return Conversation(backend, store, role_models, watch=partial(traced, runtime))
+
+
+def ask(runtime: Runtime, question: str, name: str | None, warn: Warn, cancel: Deadline) -> Answer:
+    """Answer one question for a caller who may hang up, which cancels `cancel`."""
+    conversation = start_conversation(runtime, name, warn, cancel=cancel)
+    with Deadline.all_within(cancel):
+        return conversation.ask(question)
+
+
+def memory_store(runtime: Runtime, name: str | None, warn: Warn) -> MemoryStore:
+    """Return where a conversation is remembered: in the store if it has a name."""
+    if name is None:
+        return InMemoryStore()
+    name = name.strip()
+    # Two names could become the same one once they are masked.
+    is_plain = name.isprintable() and runtime.mask(name) == name
+    if not (0 < len(name) <= _MAX_NAME_LENGTH and is_plain):
+        raise UsageError(
+            f"--conversation needs a name of 1 to {_MAX_NAME_LENGTH} characters, with no secret or "
+            "e-mail address in it.",
+            "Give one such as night-shift.",
+        )
+    key = ConversationKey(runtime.context_name, runtime.simulated, name)
+    return DatabaseMemoryStore(history.database(), key, warn)
+
+
+@dataclass(frozen=True, slots=True)
+class _CancellableStore:
+    """Saves nothing after a cancel, so that an answer that nobody got is not remembered."""
+
+    store: MemoryStore
+    cancel: Deadline
+
+    def load(self, owner: str) -> str | None:
+        return self.store.load(owner)
+
+    def save(self, texts: dict[str, str]) -> None:
+        self.cancel.check()
+        self.store.save(texts)
 
 
 class RuntimeBackend:
-    def __init__(
-        self, desk: Runtime, times: TimeFlags, showing: ShowReading = unseen, *, chat: bool = False
-    ) -> None:
-        """In a `chat`, the flags give the time only of those questions that have none."""
-        self._chat = chat
-        self._desk, self._times, self._lock = desk, times, threading.Lock()
+    """The `ConversationBackend` that reads the runtime's sources, runbooks and history."""
+
+    def __init__(self, runtime: Runtime, *, chat: bool = False) -> None:
+        self._runtime, self._chat, self._lock = runtime, chat, threading.Lock()
         # A question for the runbooks should not wait for the servers' clients to load.
-        local = desk.choices.paths or desk.choices.demo
-        self._local = desk.open(showing) if local else None
+        is_local = runtime.options.paths or runtime.options.demo
+        self._local = runtime.open_sources() if is_local else None
         self._replayed = self._local.replayed if self._local else None
 
     @property
     def settings(self) -> Settings:
-        return self._desk.settings
+        return self._runtime.settings
 
     @property
     def mask(self) -> Callable[[str], str]:
-        return self._desk.mask
+        return self._runtime.mask
 
     def clock(self, defaults: Defaults) -> tuple[float, ZoneInfo]:
-        now, zone = self._desk.clock(self._replayed)
+        now, zone = self._runtime.clock(self._replayed)
         return now, read_zone(defaults.zone) if defaults.zone else zone
 
     def connected(self) -> list[str]:
-        names = [source.name for source in (self._local or self._desk.open()).sources.all]
-        names += described(self._desk)
+        opened = self._local or self._runtime.open_sources()
+        names = [source.name for source in opened.sources.all]
+        names += runbooks.describe_runbooks(self._runtime)
         names += [f"the model {self.settings.model}"] if self.settings.model else []
         return list(dict.fromkeys(map(self.mask, names)))
 
     def locate(self, question: str, defaults: Defaults, context: Context) -> ResolvedScope:
         opened = self._open()
-        sources = masked(opened.sources, self.mask)
+        sources = mask_sources(opened.sources, self.mask)
         request = self._request(question, defaults, opened)
         share = min(0.5, MAX_SCOPING_SECONDS / context.deadline.seconds)
-        with replace(context, gaps=[]).sooner(share) as hurried:
-            scoped = find_scope(request, sources, self.settings.aliases, hurried)
+        with replace(context, gaps=[]).sooner(share) as brief:
+            scoped = find_scope(request, sources, self.settings.aliases, brief)
         if scoped.unreadable_time:
             raise scoped.unreadable_time
         context.gaps += scoped.gaps
@@ -83,81 +134,72 @@ class RuntimeBackend:
     def investigate(
         self, question: str, defaults: Defaults, context: Context, when: AskedTime | None = None
     ) -> Report:
-        from opsagent.app.investigation import investigation_of
-
         opened = self._open()
         request = self._request(question, defaults, opened)
         if self._chat or request.time == TimeFlags():
             request = replace(request, when=when)
-        return investigation_of(self._desk, opened, request).unfiled(context.emit, context.deadline)
+        return run_request(
+            self._runtime, opened, request, listener=context.emit, cancel=context.deadline
+        )
 
-    def filed(self, report: Report) -> Report:
-        return save_report(report, self._desk)
+    def save_report(self, report: Report) -> Report:
+        return history.save_report(report, self._runtime)
 
-    def firing(self, context: Context) -> Firing | None:
-        from opsagent.app.inspection import firing
+    def firing(self, context: Context) -> FiringAlerts | None:
+        from opsagent.app.inspection import firing_alerts
 
-        has_one = self._desk.choices.demo or alertmanager(self.settings, self._desk.mask)
-        return firing(self._desk, context) if has_one else None
+        has_alerts = self._runtime.options.demo or self._runtime.alertmanager()
+        return firing_alerts(self._runtime, context) if has_alerts else None
 
     def has_runbooks(self) -> bool:
-        return bool(described(self._desk))
+        return bool(runbooks.describe_runbooks(self._runtime))
 
     def runbook_files(self, context: Context) -> list[str]:
-        return file_names(self._desk, context)
+        return runbooks.runbook_files(self._runtime, context)
 
-    def runbook_sections(self, words: str, most: int, context: Context) -> list[RunbookSection]:
-        return search_runbooks(self._desk, words, most, context)
+    def runbook_sections(self, words: str, limit: int, context: Context) -> list[RunbookSection]:
+        return runbooks.search_runbooks(self._runtime, words, limit, context)
 
     def past_incidents(
-        self, words: str, services: Sequence[str], kind: Kind | None, most: int, context: Context
+        self, words: str, services: Sequence[str], kind: Kind | None, limit: int, context: Context
     ) -> list[PastIncident]:
-        return search_incidents(self._desk, words, services, kind, most, context)
+        return history.search_incidents(self._runtime, words, services, kind, limit, context)
 
     def past_incident(self, id_: str, context: Context) -> PastIncident | None:
-        return find(self._desk, id_, context)
+        return history.find_incident(self._runtime, id_, context)
 
     def _open(self) -> OpenSources:
-        """Servers keep what they learn of one span, so each use gets new ones. Files stay read."""
-        if self._local and self._desk.choices.paths and not self._replayed:
-            return replace(self._local, now=self._desk.clock(None)[0])
+        """Reuse files, but open servers anew, as their clients cache one window's results."""
+        if self._local and self._runtime.options.paths and not self._replayed:
+            return replace(self._local, now=self._runtime.clock()[0])
         with self._lock:
-            return self._desk.open_some()
+            return self._runtime.require_sources()
 
     def _request(self, question: str, defaults: Defaults, opened: OpenSources) -> Request:
-        has_its_own = self._chat and (defaults.window or without_times(question) != question)
-        request = self._desk.request(question, TimeFlags() if has_its_own else self._times, opened)
+        names_a_time = self._chat and (defaults.window or without_times(question) != question)
+        request = self._runtime.request(question, opened)
         zone = read_zone(defaults.zone) if defaults.zone else request.zone
         return replace(
-            request, zone=zone, usual_services=defaults.services, usual_window=defaults.window
+            request,
+            time=TimeFlags() if names_a_time else request.time,
+            zone=zone,
+            default_services=defaults.services,
+            default_window=defaults.window,
         )
 
 
-def converse(
-    desk: Runtime,
-    name: str | None,
-    times: TimeFlags,
-    warn: Callable[[str], None],
-    showing: ShowReading = unseen,
-    *,
-    chat: bool = False,
-) -> Conversation:
-    engage = _engagement(desk) if desk.settings.model else None
-    bench = RuntimeBackend(desk, times, showing, chat=chat)
-    return Conversation(bench, memory_store(desk, name, warn), engage, watch=partial(traced, desk))
-
-
-def _engagement(desk: Runtime) -> Callable[[], Voices]:
+def _role_models(runtime: Runtime) -> Callable[[], RoleModelFactory]:
+    """Return a function that gives the roles a new model session, with its budget, each time."""
     from opsagent.agents.skills import Skills
     from opsagent.conversation.state import RoleModel
     from opsagent.llm.client import Client
     from opsagent.llm.session import Session
 
-    client = Client(desk.settings, desk.mask)
-    skills = Skills(skill_folders(desk.settings, desk.roster), desk.mask)
+    client = Client(runtime.settings, runtime.mask)
+    skills = Skills(skill_folders(runtime.settings, runtime.plugins), runtime.mask)
 
-    def engage() -> Voices:
-        session = Session(client, desk.mask)
+    def new_session() -> RoleModelFactory:
+        session = Session(client, runtime.mask)
         return lambda role, memory, context: RoleModel(str(role), memory, session, skills, context)
 
-    return engage
+    return new_session

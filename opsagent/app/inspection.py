@@ -1,129 +1,135 @@
-"""The work of `doctor`, `services` and `alerts`."""
+"""The work of `doctor`, `services`, `agents` and `alerts`."""
 
 from collections.abc import Sequence
 from difflib import get_close_matches
 from zoneinfo import ZoneInfo
 
 from opsagent.analysis.service_names import ServiceNames
-from opsagent.app.runtime import OpenSources, Runtime, alertmanager
-from opsagent.doctor.checks import examine, unusable_settings
+from opsagent.app.runtime import OpenSources, Runtime
+from opsagent.doctor.checks import listed_agents, run_checkup
 from opsagent.doctor.probe import (
     local_probes,
     scope_for,
     server_probes,
-    take_survey,
-    with_fed_services,
+    survey_sources,
+    with_feed_services,
 )
 from opsagent.doctor.sources import listing_of
-from opsagent.domain.checks import Checkup, Listing
+from opsagent.domain.checks import Checkup, ListedAgent, ServiceListing
 from opsagent.domain.events import Context
-from opsagent.domain.evidence import AlertGroup, Firing, ListedAlert
+from opsagent.domain.evidence import AlertGroup, FiringAlerts, ListedAlert
+from opsagent.domain.scope import Scope
 from opsagent.errors import UsageError
 from opsagent.sources.alerts import AlertFilter, listed_alert, subjects_of
-from opsagent.sources.masked import masked_alert
+from opsagent.sources.masked import mask_alert
 from opsagent.sources.matchers import read_matcher
-from opsagent.timeparse.parse import TimeFlags, read_now
-from opsagent.util.concurrency import Deadline, within
+from opsagent.timeparse.parse import TimeFlags
+from opsagent.util.concurrency import Deadline, run_with_deadline
 from opsagent.util.text import one_line
 from opsagent.util.units import HOUR, MINUTE, Span
 
-# The demo's trouble was last night, so that is when its alerts are listed.
+# The demo's fault was last night, so its alerts are listed as they stood this long after it began.
 _DEMO_LISTED_AFTER = 10 * MINUTE
 
 
-def check_up(desk: Runtime, times: TimeFlags, zone: ZoneInfo) -> Checkup:
-    chosen = desk.choices
-    scope = scope_for(times, read_now(chosen.now, zone), zone)
-    try:
-        opened = desk.open()
-    except UsageError as error:  # a catalogue or a certificate is read only now
-        return unusable_settings(error, desk.mask)
-    assert opened.live
-    agents = desk.roster, desk.registry(opened)
-    return examine(
-        desk.settings, desk.mask, opened.live, agents, scope, chosen.namespaces, chosen.narrowed
+def check_setup(runtime: Runtime, opened: OpenSources) -> Checkup:
+    """Check the settings, each source, the agents and the model."""
+    options, agents = runtime.options, (runtime.plugins, runtime.registry(opened))
+    scope, sources = _window(runtime, opened), opened.live or opened.sources
+    return run_checkup(
+        runtime.settings, runtime.mask, sources, agents, scope, options.namespaces, options.narrowed
     )
 
 
-def list_services(desk: Runtime, opened: OpenSources, times: TimeFlags) -> Listing:
-    mask, timeout, extent = desk.mask, desk.settings.timeout, opened.sources.extent
-    if opened.replayed:
-        held = opened.replayed.scope
-        extent = held.window if times == TimeFlags() else held.with_baseline
+def list_services(runtime: Runtime, opened: OpenSources) -> ServiceListing:
+    mask, timeout, options = runtime.mask, runtime.settings.timeout, runtime.options
     probes = server_probes(opened.live, mask) if opened.live else local_probes(opened.sources, mask)
-    survey = take_survey(probes, scope_for(times, opened.now, opened.zone, extent), timeout)
-    listing = listing_of(survey, mask, desk.choices.namespaces, desk.choices.narrowed)
-    return with_fed_services(listing, opened.sources, mask, timeout)
+    survey = survey_sources(probes, _window(runtime, opened), timeout)
+    listing = listing_of(survey, mask, options.namespaces, options.narrowed)
+    return with_feed_services(listing, opened.sources, mask, timeout)
 
 
-def firing(desk: Runtime, context: Context | None = None) -> Firing:
-    """Raises `SourceError` or `OutOfTimeError` where Alertmanager gives no list."""
-    chosen, (now, zone) = desk.choices, desk.clock(None)
-    context = context or Context("alerts", Deadline(desk.settings.timeout), mask=desk.mask)
-    narrowing = AlertFilter(chosen.namespaces, [read_matcher(text) for text in chosen.labels])
-    if chosen.demo:
-        now, found = _of_demo(desk, now, zone, narrowing, context)
+def list_agents(runtime: Runtime) -> list[ListedAgent]:
+    opened = runtime.open_sources()
+    scope = scope_for(TimeFlags(), opened.now, opened.zone)
+    return list(listed_agents(runtime.plugins, runtime.registry(opened), scope, runtime.mask))
+
+
+def _window(runtime: Runtime, opened: OpenSources) -> Scope:
+    times, extent = runtime.time_flags, opened.sources.extent
+    if opened.replayed:
+        recorded = opened.replayed.scope
+        extent = recorded.window if times == TimeFlags() else recorded.with_baseline
+    return scope_for(times, opened.now, opened.zone, extent)
+
+
+def firing_alerts(runtime: Runtime, context: Context | None = None) -> FiringAlerts:
+    """List the alerts that fire. Raises `SourceError` or `OutOfTimeError` if there is no list."""
+    options, (now, zone) = runtime.options, runtime.clock()
+    context = context or Context("alerts", Deadline(runtime.settings.timeout), mask=runtime.mask)
+    wanted = AlertFilter(options.namespaces, [read_matcher(text) for text in options.labels])
+    if options.demo:
+        now, alerts = _demo_alerts(runtime, now, zone, wanted, context)
     else:
-        found = _of_alertmanager(desk, now, narrowing, context)
-    found.sort(key=lambda one: (one.is_muted, -one.alert.started, one.alert.name, one.id))
-    return Firing(found, now, zone, chosen.demo, bool(chosen.narrowed or chosen.services))
+        alerts = _alertmanager_alerts(runtime, now, wanted, context)
+    alerts.sort(key=lambda row: (row.is_muted, -row.alert.started, row.alert.name, row.id))
+    return FiringAlerts(alerts, now, zone, options.demo, bool(options.narrowed or options.services))
 
 
-def about_services(desk: Runtime, alerts: Sequence[ListedAlert]) -> list[ListedAlert]:
-    """Those that --service names, if it is given."""
-    if not (wanted := desk.choices.services):
+def alerts_on_services(runtime: Runtime, alerts: Sequence[ListedAlert]) -> list[ListedAlert]:
+    """Return the alerts on the services that --service names, or all if it is not given."""
+    if not (wanted := runtime.options.services):
         return list(alerts)
-    named = {one.id: subjects_of(one.alert.labels, desk.service_labels) for one in alerts}
-    names = ServiceNames({name for own in named.values() for name in own}, desk.settings.aliases)
-    meant = {found for name in wanted for found in names.resolve(desk.mask(name))}
-    return [one for one in alerts if not meant.isdisjoint(named[one.id])]
+    subjects = {row.id: subjects_of(row.alert.labels, runtime.service_labels) for row in alerts}
+    names = ServiceNames(set().union(*subjects.values()), runtime.settings.aliases)
+    services = {service for name in wanted for service in names.resolve(runtime.mask(name))}
+    return [row for row in alerts if not services.isdisjoint(subjects[row.id])]
 
 
-def picked(desk: Runtime, alerts: Sequence[ListedAlert], asked: str) -> AlertGroup:
-    """One by its id, or all of one name; of these the muted ones only if there is no other."""
-    wanted = one_line(desk.mask(asked), 100)
-    found = [one for one in alerts if wanted.casefold() in (one.id, one.alert.name.casefold())]
-    if not found:
-        near = get_close_matches(wanted, sorted({one.alert.name for one in alerts}))
+def pick_alerts(runtime: Runtime, alerts: Sequence[ListedAlert], name_or_id: str) -> AlertGroup:
+    """Pick the alert with this id, or all with this name. Muted ones count only if all are."""
+    wanted = one_line(runtime.mask(name_or_id), 100)
+    matching = [row for row in alerts if wanted.casefold() in (row.id, row.alert.name.casefold())]
+    if not matching:
+        nearest = ", ".join(get_close_matches(wanted, sorted({row.alert.name for row in alerts})))
         raise UsageError(
             f"No alert with the name or id {wanted!r} fires.",
-            f"The nearest: {', '.join(near)}."
-            if near
-            else "`opsagent alerts` lists those that do.",
+            f"The nearest: {nearest}." if nearest else "`opsagent alerts` lists those that do.",
         )
-    found = about_services(desk, found) or found
-    heard = [one for one in found if not one.is_muted] or found
-    return AlertGroup(key=wanted, alerts=tuple(one.alert for one in heard))
+    matching = alerts_on_services(runtime, matching) or matching
+    unmuted = [row for row in matching if not row.is_muted]
+    return AlertGroup(key=wanted, alerts=tuple(row.alert for row in unmuted or matching))
 
 
-def _of_alertmanager(
-    desk: Runtime, now: float, narrowing: AlertFilter, asking: Context
+def _alertmanager_alerts(
+    runtime: Runtime, now: float, wanted: AlertFilter, context: Context
 ) -> list[ListedAlert]:
-    if not (server := alertmanager(desk.settings, desk.mask)):
-        context = desk.settings.context
+    if not (server := runtime.alertmanager()):
+        name = runtime.context_name
         raise UsageError(
             "No Alertmanager is configured.",
-            f"Put url under [contexts.{context}.alertmanager] in {desk.settings.file}."
-            if context
+            f"Put url under [contexts.{name}.alertmanager] in {runtime.settings.file}."
+            if name
             else "Give --alertmanager URL, set OPSAGENT_ALERTMANAGER_URL, or try --demo.",
         )
-    return within(
-        asking.deadline, lambda: server.alerts(now, asking, narrowing, desk.service_labels)
+    return run_with_deadline(
+        context.deadline, lambda: server.alerts(now, context, wanted, runtime.service_labels)
     )
 
 
-def _of_demo(
-    desk: Runtime, now: float, zone: ZoneInfo, narrowing: AlertFilter, context: Context
+def _demo_alerts(
+    runtime: Runtime, now: float, zone: ZoneInfo, wanted: AlertFilter, context: Context
 ) -> tuple[float, list[ListedAlert]]:
+    """Return the time at which the demo's alerts are listed, and those that fired then."""
     from opsagent.demo.shop import world_of_last_night
 
     at = world_of_last_night(now, zone).fault_start + _DEMO_LISTED_AFTER
-    source, night = desk.open().sources.alerts, Span(at - HOUR, min(at + HOUR, now))
+    source, night = runtime.open_sources().sources.alerts, Span(at - HOUR, min(at + HOUR, now))
     assert source
     return at, [
         listed_alert(
-            masked_alert(one.model_copy(update={"query": None}), desk.mask), one.labels, ()
+            mask_alert(alert.model_copy(update={"query": None}), runtime.mask), alert.labels, ()
         )
-        for one in source.fired(night, night, context)
-        if one.started <= at < (one.ended or now) and narrowing.admits(one.labels)
+        for alert in source.fired(night, night, context)
+        if alert.started <= at < (alert.ended or now) and wanted.admits(alert.labels)
     ]

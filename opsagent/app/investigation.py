@@ -1,292 +1,200 @@
-"""Prepares and runs one investigation."""
+"""Runs one investigation. The command line, the server and the Python API all call this."""
 
-import os
-import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opsagent.app import links
-from opsagent.app.history import save_report, with_runbooks
-from opsagent.app.runtime import (
-    OpenSources,
-    Runtime,
-    ShowReading,
-    build_recorder,
-    build_supervisor,
-    unseen,
-)
-from opsagent.domain.events import Context, Event, Failure, Listener, RunFailed
-from opsagent.domain.evidence import AlertGroup
-from opsagent.domain.plan import TaskRecord, TaskStatus
-from opsagent.domain.report import DryRun, Report
-from opsagent.errors import UsageError
-from opsagent.sources.alerts import MAX_BYTES, read_webhook
-from opsagent.supervisor.alerts import leading
-from opsagent.supervisor.planner import Selection
+from opsagent.app import history
+from opsagent.app.review import PlanDraft, run_with_review
+from opsagent.app.runbooks import runbook_for
+from opsagent.app.runtime import OpenSources, Runtime
+from opsagent.app.tracing import traced
+from opsagent.domain.events import Context, Listener
+from opsagent.domain.evidence import AlertGroup, Evidence, Gap
+from opsagent.domain.report import DiagnosedFindings, DryRun, PastIncident, Report, RunbookSection
+from opsagent.domain.scope import Scope
+from opsagent.errors import OutputError, UsageError
+from opsagent.render.shared import safe_link
+from opsagent.settings.schema import GrafanaSettings
+from opsagent.sources.protocols import Sources
+from opsagent.sources.recording.location import check_folder_is_empty
 from opsagent.supervisor.scope import Request, find_scope
-from opsagent.supervisor.supervisor import Supervisor
-from opsagent.timeparse.parse import TimeFlags, asked_time
-from opsagent.util.concurrency import Deadline, trace_context, working_for
-from opsagent.util.units import HOUR, listed
+from opsagent.supervisor.supervisor import Review
+from opsagent.util.concurrency import Deadline
+from opsagent.util.units import listed
 
 if TYPE_CHECKING:
     from opsagent.sources.recording.record import Recorder
-    from opsagent.tracing.export import Sender
-
-_ASKING = (
-    "OTEL_EXPORTER_OTLP_ENDPOINT",
-    "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT",
-    "OTEL_TRACES_EXPORTER",
-)
 
 _STDIN = Path("-")
 
-_DURATION = re.compile(r"(\d+(\.\d+)? ?(s|m|h|d|w|min|minutes?|hours?|days?) ?)+")
-_ONLY_CLOCKS = re.compile(r"\d\d?(:\d\d)? ?([ap]m)?( ?(to|-|–) ?\d\d?(:\d\d)? ?([ap]m)?)?")
+
+class UnsavedRecordingError(OutputError):
+    """The recording could not be written. It carries the report, which must not be lost too."""
+
+    def __init__(self, cause: OutputError, report: Report) -> None:
+        super().__init__(cause.problem, cause.fix)
+        self.report = report
 
 
-def traced(desk: Runtime, listener: Listener) -> AbstractContextManager[Listener]:
-    """The trace is sent from another thread, once the block has ended."""
-    if not (_is_asked_for() and _sender().is_ready()):
-        return nullcontext(listener)
-    return (_within_question if trace_context().question else _new_trace)(desk, listener)
-
-
-@contextmanager
-def _within_question(desk: Runtime, listener: Listener) -> Iterator[Listener]:
-    """Its events reach that question's trace already."""
-    try:
-        yield listener
-    except Exception as error:
-        listener(RunFailed(Failure.of(error, desk.mask(str(error)))))
-        raise
-
-
-@contextmanager
-def _new_trace(desk: Runtime, listener: Listener) -> Iterator[Listener]:
-    from opsagent.tracing.spans import RunTrace, SpanTree, surrounding_span
-
-    sender, tree, failure = _sender(), SpanTree(), None
-
-    def tell_both(event: Event) -> None:
-        tree(event)
-        listener(event)
-
-    try:
-        with working_for(tool_call=0):
-            yield tell_both
-    except BaseException as error:
-        failure = Failure.of(error, str(error))
-        raise
-    finally:
-        if root := tree.close(failure):
-            sender.send(RunTrace(tree.id, root, surrounding_span(), desk.settings, desk.mask))
-
-
-def flush_traces() -> None:
-    """Waits briefly for those that are unsent. Only an end that skips `atexit` needs it."""
-    if _is_asked_for():
-        _sender().flush()
-
-
-def _sender() -> "Sender":
-    from opsagent.tracing.export import current_sender
-
-    return current_sender()
-
-
-def _is_asked_for() -> bool:
-    disabled = os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
-    none = os.environ.get("OTEL_TRACES_EXPORTER", "").strip().lower() == "none"
-    return not (disabled or none) and any(os.environ.get(name, "").strip() for name in _ASKING)
-
-
-@dataclass(frozen=True, slots=True)
-class Investigation:
-    desk: Runtime
-    supervisor: Supervisor
-    request: Request
-    recorder: "Recorder | None"
-
-    def plan(self, listener: Listener) -> DryRun:
-        with traced(self.desk, listener) as watched:
-            return self.supervisor.dry_run(self.request, watched)
-
-    def report(self, listener: Listener = lambda event: None) -> Report:
-        return save_report(self.unfiled(listener), self.desk)
-
-    def unfiled(self, listener: Listener, cancel: Deadline | None = None) -> Report:
-        """Once `cancel` is cancelled, it stops its work and raises `OutOfTimeError`."""
-        with traced(self.desk, listener) as watched:
-            report = replace(self.supervisor, cancel=cancel).investigate(self.request, watched)
-        report = links.with_links(report, self.desk)
-        return with_runbooks(report, self.desk, self._services)
-
-    def _services(self, context: Context) -> list[str]:
-        sources = self.supervisor.sources
-        if places := sources.places():
-            return [place.name for place in places.values()]
-        with replace(context, gaps=[]).sooner(0.2) as hurried:
-            return find_scope(self.request, sources, {}, hurried).names.known
-
-
-def prepare(
-    desk: Runtime,
-    question: str,
-    times: TimeFlags,
+def investigate(
+    runtime: Runtime,
+    question: str = "",
+    alerts: AlertGroup | None = None,
+    *,
+    listener: Listener = lambda event: None,
     record: Path | None = None,
-    showing: ShowReading = unseen,
-) -> Investigation:
-    if not question.strip():
-        raise UsageError("The question is empty.", 'Ask one, such as "why is checkout slow?".')
-    recorder = build_recorder(record) if record else None
-    opened = desk.open_some(showing)
-    return investigation_of(desk, opened, desk.request(question, times, opened), recorder)
+    edit_plan: Callable[[PlanDraft], None] | None = None,
+    cancel: Deadline | None = None,
+    caller_saves: bool = False,
+) -> Report:
+    """Investigate a question or a group of alerts, and return the report.
 
-
-def investigation_of(
-    desk: Runtime, opened: OpenSources, request: Request, recorder: "Recorder | None" = None
-) -> Investigation:
-    supervisor = build_supervisor(
-        desk.settings, opened.sources, desk.mask, desk.roster, recorder, opened.replayed
-    )
-    return Investigation(desk, supervisor, request, recorder)
-
-
-def prepare_for_alerts(
-    desk: Runtime,
-    group: AlertGroup,
-    question: str | None = None,
-    times: TimeFlags | None = None,
-    record: Path | None = None,
-    showing: ShowReading = unseen,
-) -> Investigation:
-    """A question, times and --service beat what the alerts say."""
-    if not group.alerts:
-        raise UsageError("There is no alert to investigate.", "Give one, or ask a question.")
-    recorder = build_recorder(record) if record else None
-    opened = desk.open_some(showing)
-    asked = (question or "").strip()
-    request = desk.request(asked or _question_about(group), times or TimeFlags(), opened)
-    request = replace(request, alerts=group.alerts, own_words=bool(asked))
-    return investigation_of(desk, opened, request, recorder)
-
-
-def read_alerts(desk: Runtime, given: Path | bytes) -> AlertGroup:
-    """A file, standard input for `-`, or the body itself."""
-    if isinstance(given, bytes):
-        body, origin = given, "the body"
+    `edit_plan` lets a person change the plan before it runs. When `cancel` is cancelled, the
+    work stops and `OutOfTimeError` is raised. The report is saved if the options say so,
+    unless the caller does that itself.
+    """
+    _check_asked(question, alerts)
+    recorder = _recorder(record) if record else None
+    opened = runtime.require_sources()
+    request = _request(runtime, opened, question, alerts)
+    run = partial(run_request, runtime, listener=listener, cancel=cancel, recorder=recorder)
+    if edit_plan:
+        report = run_with_review(runtime, opened, request, run, edit_plan)
     else:
-        origin = "standard input" if given == _STDIN else str(given)
+        report = run(opened, request)
+    if not caller_saves:
+        report = history.save_report(report, runtime)
+    try:
+        if recorder:
+            recorder.save()
+    except OutputError as error:
+        raise UnsavedRecordingError(error, report) from error
+    return report
+
+
+def plan_only(
+    runtime: Runtime, question: str, alerts: AlertGroup | None, listener: Listener
+) -> DryRun:
+    """Return the scope and the plan of an investigation, and run none of its tasks."""
+    _check_asked(question, alerts)
+    opened = runtime.require_sources()
+    request, supervisor = _request(runtime, opened, question, alerts), runtime.supervisor(opened)
+    with traced(runtime, listener) as traced_listener:
+        return supervisor.dry_run(request, traced_listener)
+
+
+def run_request(
+    runtime: Runtime,
+    opened: OpenSources,
+    request: Request,
+    review: Review | None = None,
+    *,
+    listener: Listener,
+    cancel: Deadline | None = None,
+    recorder: "Recorder | None" = None,
+) -> Report:
+    """Run the supervisor on sources that are already open. The report is not saved."""
+    supervisor = runtime.supervisor(opened, recorder)
+    references = _TeamReferences(runtime, supervisor.sources, request)
+    with traced(runtime, listener) as traced_listener:
+        return supervisor.investigate(
+            request, traced_listener, references=references, review=review, cancel=cancel
+        )
+
+
+@dataclass(frozen=True)
+class _TeamReferences:
+    """Finds what a report refers to in the team's Grafana, runbooks and history."""
+
+    runtime: Runtime
+    sources: Sources
+    request: Request
+
+    def link(self, fact: Evidence, scope: Scope) -> str | None:
+        """Return a plugin's own link if it is safe, or else one to Grafana. No server is asked."""
+        settings = self.runtime.settings
+        link, grafana = safe_link(fact.link), settings.table("grafana", GrafanaSettings)
+        if link or self.sources.simulated or not (grafana.url or grafana.public_url):
+            return link
+        from opsagent.app.links import explore_link  # loads the PromQL parser
+
+        return safe_link(explore_link(fact, scope, settings))
+
+    def runbooks(self, findings: DiagnosedFindings, gaps: list[Gap]) -> list[RunbookSection]:
+        return runbook_for(findings, self.runtime, self._known_services, gaps)
+
+    def similar(self, findings: DiagnosedFindings, gaps: list[Gap]) -> list[PastIncident]:
+        return history.similar_incidents(findings, self.runtime, gaps)
+
+    def _known_services(self, context: Context) -> list[str]:
+        if places := self.sources.places():
+            return [place.name for place in places.values()]
+        with replace(context, gaps=[]).sooner(0.2) as brief:
+            return find_scope(self.request, self.sources, {}, brief).names.known
+
+
+def _check_asked(question: str, alerts: AlertGroup | None) -> None:
+    if alerts is None and not question.strip():
+        raise UsageError("The question is empty.", 'Ask one, such as "why is checkout slow?".')
+    if alerts is not None and not alerts.alerts:
+        raise UsageError("There is no alert to investigate.", "Give one, or ask a question.")
+
+
+def _recorder(folder: Path) -> "Recorder":
+    from opsagent.sources.recording.record import Recorder
+
+    check_folder_is_empty(folder)
+    return Recorder(folder)
+
+
+def _request(
+    runtime: Runtime, opened: OpenSources, question: str, group: AlertGroup | None
+) -> Request:
+    if group is None:
+        return runtime.request(question, opened)
+    from opsagent.supervisor.alerts import leading_alerts
+
+    names = list(dict.fromkeys(alert.name for alert in leading_alerts(group.alerts)))
+    generated = f"Why did the alert{'s' * (len(names) > 1)} {listed(names, 2)} fire?"
+    request = runtime.request(question.strip() or generated, opened)
+    return replace(request, alerts=group.alerts, question_is_generated=not question.strip())
+
+
+def read_alerts(runtime: Runtime, body: Path | bytes) -> AlertGroup:
+    """Read a webhook's body from bytes, from a file, or from standard input for `-`."""
+    from opsagent.sources.alerts import MAX_WEBHOOK_BYTES, read_webhook
+
+    origin = "the body"
+    if isinstance(body, Path):
+        path, origin = body, "standard input" if body == _STDIN else str(body)
         try:
-            body = _piped(desk) if given == _STDIN else _stored(given)
+            body = (
+                _read_stdin(runtime, MAX_WEBHOOK_BYTES)
+                if path == _STDIN
+                else _read(path, MAX_WEBHOOK_BYTES)
+            )
         except OSError as error:
             fix = "Give --alert a file that holds a webhook's body, or - for standard input."
-            if str(given).isalnum():
-                fix += f" For an alert that fires: opsagent alerts {given}"
+            if str(path).isalnum():
+                fix += f" For an alert that fires: opsagent alerts {path}"
             raise UsageError(f"Cannot read {origin}: {error.strerror}.", fix) from None
-    return read_webhook(body, origin, desk.mask, desk.clock(None)[0])
+    return read_webhook(body, origin, runtime.mask, runtime.clock()[0])
 
 
-def _stored(path: Path) -> bytes:
+def _read(path: Path, limit: int) -> bytes:
     with path.open("rb") as file:
-        return file.read(MAX_BYTES + 1)
+        return file.read(limit + 1)
 
 
-def _piped(desk: Runtime) -> bytes:
-    if _STDIN in desk.choices.paths:
+def _read_stdin(runtime: Runtime, limit: int) -> bytes:
+    if _STDIN in runtime.options.paths:
         raise UsageError(
             "--alert - and --from - cannot both read standard input.", "Give one of them a file."
         )
     if sys.stdin is None or sys.stdin.isatty():
         raise UsageError("Nothing is piped to --alert -.", "Pipe a body in, or name a file.")
-    return sys.stdin.buffer.read(MAX_BYTES + 1)
-
-
-def _question_about(group: AlertGroup) -> str:
-    names = list(dict.fromkeys(alert.name for alert in leading(group.alerts)))
-    return f"Why did the alert{'s' * (len(names) > 1)} {listed(names, 2)} fire?"
-
-
-@dataclass
-class PlanDraft:
-    """What the person changes. Each method raises `UsageError` for what it cannot do."""
-
-    planned: DryRun
-    selection: Selection
-    request: Request
-    complaint: UsageError | None = None  # about the window that was last asked for
-
-    @property
-    def shown(self) -> DryRun:
-        kept = [TaskRecord.of(task, TaskStatus.PLANNED) for task in self.selection.plan.tasks]
-        return self.planned.model_copy(update={"tasks": self.selection.with_dropped(kept)})
-
-    def drop(self, name: str) -> None:
-        self.selection = self.selection.dropping(name)
-
-    def keep(self, name: str) -> None:
-        self.selection = self.selection.keeping(name)
-
-    def move(self, when: str) -> None:
-        """Takes what --at or --since does."""
-        times = TimeFlags(since=when) if _DURATION.fullmatch(when) else TimeFlags(at=when)
-        now = self.request.now
-        if _ONLY_CLOCKS.fullmatch(when):  # they are meant on the day that is shown
-            now = min(now, self.planned.scope.end + 12 * HOUR)
-        try:
-            asked = asked_time("", times, now, self.request.zone)
-        except UsageError as error:
-            fix = "Give a past time, a range or a length: 22:00, 21:30 to 23:00, or 2h."
-            raise UsageError(re.sub(r"--\w+", "the window", error.problem, count=1), fix) from None
-        self.request = replace(self.request, time=times, when=asked)
-
-
-class _WindowMovedError(Exception):
-    """Ends a run before its tasks: another window has other services, and may get another plan."""
-
-
-@dataclass
-class Review:
-    ready: Investigation
-    edit: Callable[[PlanDraft], None]  # returns once the plan is approved, or the window is moved
-    _draft: PlanDraft | None = None
-    _complaint: UsageError | None = None
-
-    def report(self, listener: Listener) -> Report:
-        last_shown = self.ready.request
-        while True:
-            supervisor = replace(self.ready.supervisor, review=self._approved)
-            try:
-                return replace(self.ready, supervisor=supervisor).report(listener)
-            except _WindowMovedError:
-                assert self._draft
-                last_shown = self.ready.request
-                self.ready = _asking(self.ready, self._draft.request)
-            except UsageError as error:  # such as a --service that has no data in the new window
-                if self.ready.request is last_shown:
-                    raise
-                self.ready, self._complaint = _asking(self.ready, last_shown), error
-
-    def _approved(self, planned: DryRun, whole: Selection) -> Selection:
-        selection = whole.without_agents(
-            self._draft.selection.dropped_agents if self._draft else ()
-        )
-        self._draft = PlanDraft(planned, selection, self.ready.request, self._complaint)
-        self._complaint = None
-        self.edit(self._draft)
-        if self._draft.request is not self.ready.request:
-            raise _WindowMovedError
-        return self._draft.selection
-
-
-def _asking(ready: Investigation, request: Request) -> Investigation:
-    """Servers keep what they learn of one span, so they are opened anew. Files stay read."""
-    desk = ready.desk
-    if desk.choices.paths or desk.choices.demo:
-        return replace(ready, request=request)
-    return investigation_of(desk, desk.open_some(), request, ready.recorder)
+    return sys.stdin.buffer.read(limit + 1)

@@ -7,16 +7,14 @@ from urllib.parse import urlencode, urlsplit
 
 import promql_parser
 
-from opsagent.app.runtime import Runtime
 from opsagent.domain.evidence import Evidence
-from opsagent.domain.report import Report
 from opsagent.domain.scope import Scope
 from opsagent.settings.connections import ServerSettings
 from opsagent.settings.schema import GrafanaSettings, Settings
 from opsagent.util.text import MASK
 from opsagent.util.units import MINUTE
 
-# The one form in which Loki's counts are cited. It is tried first, as it can be PromQL too.
+# Loki's counts are always cited in this form. It is tried first, as it can parse as PromQL too.
 _LOGQL = re.compile(r"sum by \([^)]*\) \(count_over_time\(\{.* \[\d+s\]\)\)", re.DOTALL)
 _TRACE_SERVER = re.compile(r"(Tempo|Jaeger) at (http\S+?)[:,]?\s")
 # In any other pane, Explore drops a query that names only the type of its data source.
@@ -24,31 +22,14 @@ _MIXED = "-- Mixed --"
 _LEAD_SECONDS = 5 * MINUTE  # so that what came before an early change shows too
 
 
-def with_links(report: Report, desk: Runtime) -> Report:
-    """A plugin's own link stays, if it is a safe one. No server is asked."""
-    grafana = desk.settings.table("grafana", GrafanaSettings)
-    linking = bool(grafana.url or grafana.public_url) and not report.simulated
-    if not linking and all(fact.link is None for fact in report.evidence):
-        return report
-    from opsagent.render.shared import safe_link
-
-    facts = []
-    for fact in report.evidence:
-        link = safe_link(fact.link)
-        if linking and not link:
-            link = safe_link(explore_link(fact, report.scope, desk.settings))
-        facts.append(fact.model_copy(update={"link": link}))
-    return report.model_copy(update={"evidence": tuple(facts)})
-
-
 _Query = dict[str, object]
 
 
 def explore_link(fact: Evidence, scope: Scope, settings: Settings) -> str | None:
-    """None where no data source could run its query."""
-    if not (asked := _asked(fact)):
+    """Return the Explore link of a fact, or None if no data source could run its query."""
+    if not (source_query := _source_query(fact)):
         return None
-    kind, query = asked
+    kind, query = source_query
     grafana = settings.table("grafana", GrafanaSettings)
     uid = getattr(grafana, f"{kind}_uid") or _proxied_uid(kind, grafana, settings)
     source = {"type": kind, "uid": uid} if uid else {"type": kind}
@@ -68,15 +49,18 @@ def explore_link(fact: Evidence, scope: Scope, settings: Settings) -> str | None
     return f"{_without_login(grafana.public_url or grafana.url or '')}/explore?{params}"
 
 
-def _asked(fact: Evidence) -> tuple[str, _Query] | None:
-    """The type of data source, and what to ask it. A recording keeps the query, so that decides."""
+def _source_query(fact: Evidence) -> tuple[str, _Query] | None:
+    """Return the type of data source and its query, judging by the query's text alone.
+
+    The text is all that a recording keeps.
+    """
     text = fact.query
     if _TRACE_SERVER.match(text):
-        # It names every server that was read, and then the search that found the example.
-        name, _ = max(_TRACE_SERVER.findall(text), key=lambda one: f"such as {one[1]}/" in text)
+        # The text names every server that was read, and then the search that found the example.
+        name, _ = max(_TRACE_SERVER.findall(text), key=lambda pair: f"such as {pair[1]}/" in text)
         kind = name.lower()
-        own: _Query = {"queryType": "traceql"} if kind == "tempo" else {}
-        return (kind, {**own, "query": fact.trace_ids[0]}) if fact.trace_ids else None
+        extra: _Query = {"queryType": "traceql"} if kind == "tempo" else {}
+        return (kind, {**extra, "query": fact.trace_ids[0]}) if fact.trace_ids else None
     if MASK.removesuffix("]") in text:  # it would match nothing
         return None
     if _LOGQL.fullmatch(text) and fact.agent != "metric-agent":
@@ -96,11 +80,11 @@ def _is_promql(text: str) -> bool:
 
 
 def _proxied_uid(kind: str, grafana: GrafanaSettings, settings: Settings) -> str | None:
-    """A source that is read through this Grafana has the UID in its address."""
+    """Return the UID in the address of a source that is read through this Grafana."""
     server = settings.tables.get(kind) or getattr(settings, kind, None)
     address = server.address if isinstance(server, ServerSettings) else ""
-    homes = "|".join(re.escape(_without_login(u)) for u in (grafana.url, grafana.public_url) if u)
-    found = re.match(rf"(?:{homes})/api/datasources/proxy/uid/([\w-]+)", address)
+    roots = "|".join(re.escape(_without_login(u)) for u in (grafana.url, grafana.public_url) if u)
+    found = re.match(rf"(?:{roots})/api/datasources/proxy/uid/([\w-]+)", address)
     return found[1] if found else None
 
 

@@ -4,50 +4,56 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-from opsagent.app.history import context_of, database
+from opsagent.app.history import database
 from opsagent.app.runtime import Runtime
 from opsagent.domain.report import Report
 from opsagent.errors import UsageError
 from opsagent.publish.base import (
-    TOTAL_SECONDS,
+    MAX_PUBLISH_SECONDS,
     Destination,
     Publication,
     PublishError,
     PublishLock,
     cause_of,
-    claimed,
     digest,
+    publish_lock,
     subject_of,
 )
 from opsagent.publish.jira import Jira
 from opsagent.publish.slack import Slack, Webhook
 from opsagent.store import incidents
 from opsagent.store.database import StoreError
-from opsagent.store.queue import Receipt, related
+from opsagent.store.queue import Receipt, related_receipts
 from opsagent.util.concurrency import Deadline
 from opsagent.util.text import one_line
 
-_KINDS: dict[str, type[Destination[Any]]] = {"slack": Slack, "jira": Jira, "webhook": Webhook}
+_DESTINATIONS: dict[str, type[Destination[Any]]] = {
+    "slack": Slack,
+    "jira": Jira,
+    "webhook": Webhook,
+}
 
 
 class Delivery(NamedTuple):
-    said: str
+    message: str
     is_new: bool
 
 
-def check_destinations(desk: Runtime, wanted: Sequence[str]) -> None:
-    """Raises `UsageError` for one that lacks a setting. Asks no server."""
+def check_destinations(runtime: Runtime, wanted: Sequence[str]) -> None:
+    """Raise `UsageError` if a destination lacks a setting. No server is asked."""
     for name in wanted:
-        destination_of(desk, name)
+        destination_of(runtime, name)
 
 
-def only_destination(desk: Runtime) -> str:
-    """The one that has an address."""
-    names = [name for name, kind in _KINDS.items() if desk.settings.table(name, kind.model).url]
+def only_destination(runtime: Runtime) -> str:
+    """Return the name of the one destination that has an address."""
+    names = [
+        name for name, kind in _DESTINATIONS.items() if runtime.settings.table(name, kind.model).url
+    ]
     if not names:
         raise UsageError(
             "No destination is set.",
-            f"Set url under [slack], [jira] or [webhook] in {desk.settings.file}.",
+            f"Set url under [slack], [jira] or [webhook] in {runtime.settings.file}.",
         )
     if len(names) > 1:
         choices = " or ".join(f"--to {name}" for name in names)
@@ -55,80 +61,100 @@ def only_destination(desk: Runtime) -> str:
     return names[0]
 
 
-def destination_of(desk: Runtime, name: str) -> Destination[Any]:
-    if name not in _KINDS:
-        raise UsageError(f"Cannot publish to {one_line(name, 40)!r}.", f"Try: {', '.join(_KINDS)}.")
-    return _KINDS[name](desk.settings, desk.mask)
+def destination_of(runtime: Runtime, name: str) -> Destination[Any]:
+    if name not in _DESTINATIONS:
+        raise UsageError(
+            f"Cannot publish to {one_line(name, 40)!r}.", f"Try: {', '.join(_DESTINATIONS)}."
+        )
+    return _DESTINATIONS[name](runtime.settings, runtime.mask)
 
 
-def parcel_of(report: Report, link: str | None = None) -> Publication:
+def publication_of(report: Report, link: str | None = None) -> Publication:
     if not report.id:
         return Publication(report, None, link)
     with database().reading() as connection:
         entry = incidents.entry_of(connection, report.id)
-    # A report from another machine may bear the id of one of ours.
+    # A report from another machine may bear the same id as one in this history.
     is_same = entry and (entry.question, entry.summary) == (report.question, report.summary)
     return Publication(report, entry.as_past() if entry and is_same else None, link)
 
 
-def has_arrived(desk: Runtime, report: Report, destination: str) -> bool:
-    """By its receipt. Where that cannot be read, `publish` says why."""
-    place = destination_of(desk, destination)
+def is_published(runtime: Runtime, report: Report, name: str) -> bool:
+    """Whether a receipt says so. If the store cannot be read, `publish_report` will say why."""
+    destination = destination_of(runtime, name)
     with suppress(StoreError):
-        own = Receipt(place.target, place.mark(parcel_of(report)), subject="")
+        receipt = Receipt(destination.target, destination.mark(publication_of(report)), subject="")
         with database().reading() as connection:
-            return any(one.result is not None for one in related(connection, own))
+            return any(
+                stored.result is not None for stored in related_receipts(connection, receipt)
+            )
     return False
 
 
-def publish_report(desk: Runtime, report: Report, destination: str, *, again: bool = False) -> str:
-    """Says what was done. Safe to repeat. With `again`, it is sent even if it has been before."""
-    place = destination_of(desk, destination)
-    with _held(desk, place, report, subject_of(report), None) as (parcel, claim, deadline):
-        return _deliver(place, parcel, claim, deadline, again).said
+def publish_report(runtime: Runtime, report: Report, name: str, *, again: bool = False) -> str:
+    """Publish a report once, or `again`, and return a sentence that says what was done."""
+    destination = destination_of(runtime, name)
+    with _locked(runtime, destination, report, subject_of(report), None) as (
+        publication,
+        lock,
+        deadline,
+    ):
+        return _deliver(destination, publication, lock, deadline, again).message
 
 
-def announce(desk: Runtime, report: Report, destination: str, link: str | None) -> Delivery:
-    """For a server, where many groups of alerts may lead to one cause. `link` is to the page."""
-    place = destination_of(desk, destination)
-    with _held(desk, place, report, cause_of(report), link) as (parcel, claim, deadline):
-        if claim.receipt.result is None and (why := place.why_no_news(parcel, claim)):
-            return Delivery(f"Not sent to {place.product}, as {why}.", is_new=False)
-        return _deliver(place, parcel, claim, deadline, again=False)
+def publish_if_new(runtime: Runtime, report: Report, name: str, link: str | None) -> Delivery:
+    """Publish unless the cause is already known there, as many alerts may lead to one cause.
+
+    `link` leads to the report's page on the server.
+    """
+    destination = destination_of(runtime, name)
+    with _locked(runtime, destination, report, cause_of(report), link) as (
+        publication,
+        lock,
+        deadline,
+    ):
+        if lock.receipt.result is None and (why := destination.reason_to_skip(publication, lock)):
+            return Delivery(f"Not sent to {destination.product}, as {why}.", is_new=False)
+        return _deliver(destination, publication, lock, deadline, again=False)
 
 
 @contextmanager
-def _held(
-    desk: Runtime, place: Destination[Any], report: Report, subject: str, link: str | None
+def _locked(
+    runtime: Runtime, destination: Destination[Any], report: Report, subject: str, link: str | None
 ) -> Iterator[tuple[Publication, PublishLock, Deadline]]:
-    deadline = Deadline(TOTAL_SECONDS)
+    deadline = Deadline(MAX_PUBLISH_SECONDS)
     try:
-        parcel = parcel_of(report, link)
-        blank = Receipt(place.target, place.mark(parcel), _within(desk, subject), report.onset)
-        with claimed(database(), blank, deadline) as claim:
-            yield parcel, claim, deadline
+        publication = publication_of(report, link)
+        blank = Receipt(
+            destination.target,
+            destination.mark(publication),
+            _subject_in_sources(runtime, subject),
+            report.onset,
+        )
+        with publish_lock(database(), blank, deadline) as lock:
+            yield publication, lock, deadline
     except StoreError as error:
-        problem = f"{error.problem} Without its receipts, nothing is sent to {place.product}."
-        raise PublishError(problem, error.fix, may_pass=True) from None
+        problem = f"{error.problem} Without its receipts, nothing is sent to {destination.product}."
+        raise PublishError(problem, error.fix, retryable=True) from None
 
 
 def _deliver(
-    place: Destination[Any],
-    parcel: Publication,
-    claim: PublishLock,
+    destination: Destination[Any],
+    publication: Publication,
+    lock: PublishLock,
     deadline: Deadline,
     again: bool,
 ) -> Delivery:
-    result, is_new = claim.receipt.result, False
+    result, is_new = lock.receipt.result, False
     if again or result is None:
-        result, is_new = place.deliver(parcel, claim, deadline, again)
-        claim.settle(result)
+        result, is_new = destination.deliver(publication, lock, deadline, again)
+        lock.settle(result)
     done = "Published" if is_new else "Already published"
-    return Delivery(f"{done} to {place.describe(result)}.", is_new)
+    return Delivery(f"{done} to {destination.describe(result)}.", is_new)
 
 
-def _within(desk: Runtime, subject: str) -> str:
-    """The same subject in other sources is another."""
-    chosen, settings = desk.choices, desk.settings
-    sources = [settings.prometheus.address, settings.loki.address, *map(str, chosen.paths)]
-    return digest(subject, context_of(desk), sources, chosen.namespaces, chosen.labels)
+def _subject_in_sources(runtime: Runtime, subject: str) -> str:
+    """Add the sources to a subject, as the same trouble in other sources is another incident."""
+    options, settings = runtime.options, runtime.settings
+    sources = [settings.prometheus.address, settings.loki.address, *map(str, options.paths)]
+    return digest(subject, runtime.context_name, sources, options.namespaces, options.labels)

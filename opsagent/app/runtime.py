@@ -1,4 +1,7 @@
-"""Turns options and settings into sources, workers and a supervisor."""
+"""Turns options and settings into sources, agents and a supervisor.
+
+Each kind of source is imported only when it is opened, as most bring a heavy library.
+"""
 
 import os
 from collections.abc import Callable, Sequence
@@ -10,137 +13,292 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from zoneinfo import ZoneInfo
 
-from opsagent.agents.base import Agent, Setup, own_tables
-from opsagent.agents.registry import FileReaders, PluginSet, Registry, load_plugins, register
+from opsagent.agents.base import Agent, Setup, declared_tables
+from opsagent.agents.registry import PluginSet, Registry, load_plugins, start_agents
+from opsagent.app.options import RunOptions
 from opsagent.errors import NoSourceError, OpsagentError, UsageError
 from opsagent.masking import Masker
 from opsagent.settings.connections import ServerSettings
-from opsagent.settings.files import context_names, expanded
+from opsagent.settings.files import context_names, expand_home
 from opsagent.settings.loading import load_settings
 from opsagent.settings.schema import Settings
-from opsagent.sources.masked import masked
+from opsagent.sources.masked import mask_sources
 from opsagent.sources.protocols import Feed, Sources
-from opsagent.sources.recording.location import RecordedRun, check_vacant, recording_among
+from opsagent.sources.recording.location import RecordedRun, find_recording
 from opsagent.supervisor.scope import Request
+from opsagent.supervisor.supervisor import Supervisor
 from opsagent.timeparse.parse import TimeFlags, read_now
 from opsagent.timeparse.zones import read_zone
 
 if TYPE_CHECKING:
     from opsagent.sources.alerts import Alertmanager
-    from opsagent.sources.live import Live
+    from opsagent.sources.live import LiveServers
     from opsagent.sources.recording.record import Recorder
-    from opsagent.supervisor.supervisor import Supervisor
+
+# Is told the bytes that have been read, and their total where that is known.
+Progress = Callable[[int, int | None], None]
+ShowReading = Callable[[], AbstractContextManager[Progress]]
 
 
-def build_masker(settings: Settings) -> Masker:
-    return Masker(settings.mask, settings.secrets)
+def no_progress() -> AbstractContextManager[Progress]:
+    return nullcontext(lambda done, total: None)
+
+
+@dataclass(frozen=True, slots=True)
+class OpenSources:
+    """The sources of one run, with the present and the time zone that go with them."""
+
+    sources: Sources
+    now: float
+    zone: ZoneInfo
+    replayed: RecordedRun | None = None
+    live: "LiveServers | None" = None
+
+
+class Runtime:
+    """Settings, plugins and masking for one command."""
+
+    def __init__(self, options: RunOptions, show_reading: ShowReading = no_progress) -> None:
+        _check_options(options)
+        self.options, self._show_reading = options, show_reading
+        self.plugins = load_plugins(options.plugins, options.timeout)
+        self._load_settings()
+        self.simulated = options.demo  # opening a recording of the demo sets it too
+
+    def _load_settings(self) -> None:
+        options = self.options
+        self.settings = load_settings(options.as_settings(), options.context, self.plugins.schema())
+        self.plugins.switch_off(self.settings.disabled_agents)
+        self.mask = Masker(self.settings.mask, self.settings.secrets)
+
+    @property
+    def context_name(self) -> str:
+        """The name of the settings' context, or "" if none is used."""
+        return self.settings.context or ""
+
+    @property
+    def time_flags(self) -> TimeFlags:
+        return TimeFlags(self.options.at, self.options.since, self.options.start, self.options.end)
+
+    @property
+    def service_labels(self) -> tuple[str, ...]:
+        """The labels that name a service, according to the settings. Alerts are read by them."""
+        settings = self.settings
+        servers = settings.table("alertmanager", ServerSettings), settings.prometheus, settings.loki
+        return tuple(dict.fromkeys(filter(None, (server.service_label for server in servers))))
+
+    def clock(self, replayed: RecordedRun | None = None) -> tuple[float, ZoneInfo]:
+        """Return the present and the time zone. A recording's own yield only to flags."""
+        now, tz = self.options.now, self.options.tz
+        recorded_zone = replayed.scope.zone if replayed and not tz else None
+        zone = recorded_zone or read_zone(self.settings.timezone or None)
+        return replayed.now if replayed and now is None else read_now(now, zone), zone
+
+    def request(self, question: str, opened: OpenSources) -> Request:
+        return Request(
+            question,
+            opened.now,
+            opened.zone,
+            tuple(self.options.services),
+            self.time_flags,
+            tuple(self.options.namespaces),
+            tuple(self.options.labels),
+            opened.replayed,
+            service_labels=self.service_labels,
+        )
+
+    def supervisor(self, opened: OpenSources, recorder: "Recorder | None" = None) -> Supervisor:
+        return build_supervisor(
+            self.settings, opened.sources, self.mask, self.plugins, recorder, opened.replayed
+        )
+
+    def registry(self, opened: OpenSources) -> Registry:
+        """Build the agents, to list or check them. A supervisor builds its own."""
+        sources = mask_sources(opened.sources, self.mask)
+        return start_agents(self.plugins, sources, self.settings.tables, self.mask)
+
+    def alertmanager(self) -> "Alertmanager | None":
+        from opsagent.sources.alerts import Alertmanager
+
+        table = self.settings.table("alertmanager", ServerSettings)
+        return Alertmanager(table, self.mask) if table.url else None
+
+    def require_sources(self) -> OpenSources:
+        """Open the sources, and raise `NoSourceError` if none is configured."""
+        opened = self.open_sources()
+        if opened.live and not opened.sources.all:
+            raise _no_source_error(self.settings)
+        return opened
+
+    def open_sources(self) -> OpenSources:
+        """Open a recording, the demo, files or the servers, as the options say."""
+        options = self.options
+        if folder := find_recording(options.paths):
+            return self._open_recording(folder)
+        if options.demo or options.paths:
+            self._check_narrowing()
+        now, zone = self.clock()
+        if options.demo:
+            return OpenSources(demo_sources(now, zone, self.plugins, options.scenario), now, zone)
+        if options.paths:
+            return OpenSources(self._open_files(now, zone), now, zone)
+        live = self._open_servers()
+        return OpenSources(live.sources, now, zone, live=live)
+
+    def _open_recording(self, folder: Path) -> OpenSources:
+        from opsagent.sources.recording.replay import open_recording
+
+        sources, replayed = open_recording(folder, self.mask, self.plugins.record_types())
+        self._check_narrowing(replayed)
+        self.simulated = sources.simulated
+        return OpenSources(sources, *self.clock(replayed), replayed)
+
+    def _open_files(self, now: float, zone: ZoneInfo) -> Sources:
+        from opsagent.sources.files.detect import open_files
+
+        options, readers = self.options, self.plugins.readers(self.settings.timeout)
+        stated_now = now if options.now else None
+        with self._show_reading() as progress:
+            return open_files(options.paths, zone, options.services, progress, stated_now, readers)
+
+    def _open_servers(self) -> "LiveServers":
+        from opsagent.sources.live import open_servers
+
+        namespaces = self.options.namespaces
+        live = open_servers(self.settings, self.mask, namespaces, self.options.labels)
+        prometheus = [server.direct for server in live.metrics.values()]
+
+        def feeds_of(agent: type[Agent]) -> Sequence[Feed[Any]]:
+            tables = declared_tables(agent, self.settings.tables)
+            return agent.live_feeds(Setup(tables, prometheus, namespaces, self.mask))
+
+        return replace(live, feeds=self.plugins.feeds(feeds_of))
+
+    def _check_narrowing(self, replayed: RecordedRun | None = None) -> None:
+        """Refuse --namespace and --label with no server, unless a recording was made with them."""
+        recorded = (replayed.namespaces, replayed.labels) if replayed else ((), ())
+        given = self.options.namespaces, self.options.labels
+        for values, recorded_values in zip(given, recorded, strict=True):
+            if values and set(map(self.mask, values)) != set(recorded_values):
+                raise UsageError(
+                    "--namespace and --label narrow the queries to a server, and there is none.",
+                    "Leave them out with --from or --demo.",
+                )
+
+
+class SettingsChangedError(OpsagentError):
+    """The settings were valid when the server started, and are not now. No caller is at fault."""
+
+
+class ServerRuntime(Runtime):
+    """A runtime for many runs. It loads plugins and --from files once, as a pipe allows no more."""
+
+    def __init__(self, options: RunOptions, show_reading: ShowReading = no_progress) -> None:
+        self._secrets: list[str] = []
+        self._files: OpenSources | None = None
+        super().__init__(options, show_reading)
+
+    def add_secret(self, secret: str) -> None:
+        """Mask this text too from now on."""
+        self._secrets.append(secret)
+        self.mask = Masker(self.settings.mask, [*self.settings.secrets, *self._secrets])
+
+    def open_sources(self) -> OpenSources:
+        if self._files:
+            return replace(self._files, now=self.clock()[0])
+        opened = super().open_sources()
+        if self.options.paths and not opened.replayed:  # a replay, like a server, serves one run
+            self._files = opened
+        return opened
+
+    def for_request(self, **options: Any) -> Runtime:
+        """Return a runtime with fresh settings and tokens, and no plugin faults of other runs."""
+        runtime = copy(self)
+        runtime.options = replace(self.options, **options)
+        runtime.plugins = copy(self.plugins)
+        runtime.plugins.entries = list(map(copy, self.plugins.entries))
+        try:
+            runtime._load_settings()
+            settings = runtime.settings
+            runtime.mask = Masker(settings.mask, [*settings.secrets, *self._secrets])
+        except UsageError as error:
+            raise SettingsChangedError(error.problem, error.fix) from None
+        if settings.context != self.settings.context:
+            raise SettingsChangedError(
+                "The settings now choose another context.", "Restart the server."
+            )
+        return runtime
 
 
 def build_supervisor(
     settings: Settings,
     sources: Sources,
     mask: Masker,
-    roster: PluginSet,
+    plugins: PluginSet,
     recorder: "Recorder | None" = None,
     replayed: RecordedRun | None = None,
-) -> "Supervisor":
-    from opsagent.supervisor.supervisor import Supervisor
-
-    sources = masked(sources, mask)
+) -> Supervisor:
+    sources = mask_sources(sources, mask)
     if recorder:
-        sources = recorder.listening_to(sources)
+        sources = recorder.wrap(sources)
     aliases, calls, tolerances = settings.aliases, settings.calls, settings.thresholds
-    if replayed:  # this machine's settings must not move a recorded verdict
+    if replayed:  # this machine's settings must not change a recorded verdict
         aliases, calls, tolerances = {**aliases, **replayed.aliases}, {}, replayed.tolerances
-    engage = None
+    llm_steps = None
     if settings.model:
         from opsagent.llm.client import Client
         from opsagent.supervisor.llm_steps import LlmSteps
 
-        skills = skill_folders(settings, roster)
-        engage = partial(LlmSteps, Client(settings, mask), skills, settings.timeout, mask)
-    workers = register(roster, sources, settings.tables, mask)
-    record = recorder.keep if recorder else None
+        skills = skill_folders(settings, plugins)
+        llm_steps = partial(LlmSteps, Client(settings, mask), skills, settings.timeout, mask)
     return Supervisor(
-        sources, workers, aliases, settings.timeout, mask, engage, calls, record, tolerances
+        sources=sources,
+        registry=start_agents(plugins, sources, settings.tables, mask),
+        aliases=aliases,
+        timeout=settings.timeout,
+        mask=mask,
+        llm_steps=llm_steps,
+        declared_calls=calls,
+        tolerances=tolerances,
+        record=recorder.set_run if recorder else None,
     )
 
 
-def skill_folders(settings: Settings, roster: PluginSet) -> list[Path]:
-    return roster.skill_folders() + ([settings.skills.expanduser()] if settings.skills else [])
-
-
-def build_recorder(folder: Path) -> "Recorder":
-    from opsagent.sources.recording.record import Recorder
-
-    check_vacant(folder)
-    return Recorder(folder)
-
-
-def recorded_sources(
-    paths: Sequence[Path], mask: Masker, roster: PluginSet
-) -> tuple[Sources, RecordedRun] | None:
-    """None where the paths hold no recording, and are for `file_sources`."""
-    if not (folder := recording_among(paths)):
-        return None
-    from opsagent.sources.recording.replay import open_recording
-
-    return open_recording(folder, mask, roster.record_types())
+def skill_folders(settings: Settings, plugins: PluginSet) -> list[Path]:
+    return plugins.skill_folders() + ([settings.skills.expanduser()] if settings.skills else [])
 
 
 def demo_sources(
-    now: float, zone: ZoneInfo, roster: PluginSet, scenario: str | None = None
+    now: float, zone: ZoneInfo, plugins: PluginSet, scenario: str | None = None
 ) -> Sources:
+    from opsagent.demo.scenarios import scenario_named
     from opsagent.demo.shop import open_world, world_of_last_night
 
     world = world_of_last_night(now, zone)
     if scenario is not None:
-        from opsagent.demo.scenarios import offered
-
-        world = replace(world, scenario=offered(scenario))
-    return open_world(world, now, lambda shop: roster.feeds(lambda agent: agent.demo_feeds(shop)))
+        world = replace(world, scenario=scenario_named(scenario))
+    return open_world(world, now, lambda shop: plugins.feeds(lambda agent: agent.demo_feeds(shop)))
 
 
-def file_sources(
-    paths: Sequence[Path],
-    zone: ZoneInfo,
-    services: Sequence[str],
-    progress: Callable[[int, int | None], None],
-    stated_now: float | None,
-    readers: FileReaders,
-) -> Sources:
-    from opsagent.sources.files.detect import open_files
-
-    return open_files(paths, zone, services, progress, stated_now, readers)
-
-
-def live_servers(
-    settings: Settings,
-    mask: Masker,
-    roster: PluginSet,
-    namespaces: Sequence[str] = (),
-    labels: Sequence[str] = (),
-) -> "Live":
-    from opsagent.sources.live import open_servers
-
-    live = open_servers(settings, mask, namespaces, labels)
-    prometheus = [server.direct for server in live.metrics.values()]
-
-    def feeds_of(agent: type[Agent]) -> Sequence[Feed[Any]]:
-        tables = own_tables(agent, settings.tables)
-        return agent.live_feeds(Setup(tables, prometheus, namespaces, mask))
-
-    return replace(live, feeds=roster.feeds(feeds_of))
+def _check_options(options: RunOptions) -> None:
+    # A path has lost the address's second slash, and without it a password would not be masked.
+    if any(str(path).lower().startswith(("http:/", "https:/")) for path in options.paths):
+        raise UsageError(
+            "--from takes files, not an address.", "For a server, give --prometheus or --loki."
+        )
+    if options.demo + bool(options.paths) + bool(options.prometheus or options.loki) > 1:
+        raise UsageError(
+            "--demo, --from, and --prometheus or --loki are different places to read from.",
+            "Give one of the three.",
+        )
+    for folder in options.runbooks:
+        if not os.path.exists(expand_home(folder)):  # noqa: PTH110 - never raises, unlike Path's
+            raise UsageError(
+                f"There is no folder {folder}.", "Give --runbooks a folder of Markdown or text."
+            )
 
 
-def alertmanager(settings: Settings, mask: Masker) -> "Alertmanager | None":
-    from opsagent.sources.alerts import Alertmanager
-
-    table = settings.table("alertmanager", ServerSettings)
-    return Alertmanager(table, mask) if table.url else None
-
-
-def no_source(settings: Settings) -> NoSourceError:
+def _no_source_error(settings: Settings) -> NoSourceError:
     if settings.context:
         return NoSourceError(
             f"There is no source to read in the context {settings.context!r}.",
@@ -156,209 +314,3 @@ def no_source(settings: Settings) -> NoSourceError:
         "Give --prometheus URL or --loki URL (or set OPSAGENT_PROMETHEUS_URL or "
         "OPSAGENT_LOKI_URL), --from PATH for exported files, or --demo to try it out.",
     )
-
-
-def check_one_place(demo: bool, paths: Sequence[Path], servers: bool) -> None:
-    # A path has lost the address's second slash, without which a password is not masked.
-    if any(str(path).lower().startswith(("http:/", "https:/")) for path in paths):
-        raise UsageError(
-            "--from takes files, not an address.", "For a server, give --prometheus or --loki."
-        )
-    if demo + bool(paths) + servers > 1:
-        raise UsageError(
-            "--demo, --from, and --prometheus or --loki are different places to read from.",
-            "Give one of the three.",
-        )
-
-
-def check_narrowing(
-    namespaces: Sequence[str], labels: Sequence[str], replayed: "RecordedRun | None" = None
-) -> None:
-    """Without a server, they may only repeat what a recording was made with."""
-    made_with = (replayed.namespaces, replayed.labels) if replayed else ((), ())
-    for given, recorded in zip((namespaces, labels), made_with, strict=True):
-        if given and set(given) != set(recorded):
-            raise UsageError(
-                "--namespace and --label narrow the queries to a server, and there is none.",
-                "Leave them out with --from or --demo.",
-            )
-
-
-def check_runbooks(folders: Sequence[Path]) -> None:
-    for folder in folders:
-        if not os.path.exists(expanded(folder)):  # noqa: PTH110 - never raises, unlike Path's
-            raise UsageError(
-                f"There is no folder {folder}.", "Give --runbooks a folder of Markdown or text."
-            )
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class RunOptions:
-    prometheus: str | None = None
-    loki: str | None = None
-    alertmanager: str | None = None
-    context: str | None = None
-    paths: Sequence[Path] = ()
-    demo: bool = False
-    scenario: str | None = None  # of the demo
-    services: Sequence[str] = ()
-    namespaces: Sequence[str] = ()
-    labels: Sequence[str] = ()
-    tz: str | None = None
-    now: str | None = None
-    model: str | None = None  # empty for none, even if one is set
-    timeout: float | None = None
-    plugins: Sequence[Path] = ()
-    runbooks: Sequence[Path] = ()
-    save: bool = False  # to the history
-    save_simulated: bool = False  # too, in a store of their own
-
-    @property
-    def narrowed(self) -> bool:
-        return bool(self.namespaces or self.labels)
-
-    def as_settings(self) -> dict[str, object]:
-        """Those that were given, in the shape of the settings file."""
-        urls = {"prometheus": self.prometheus, "loki": self.loki, "alertmanager": self.alertmanager}
-        servers = {name: {"url": url} for name, url in urls.items() if url is not None}
-        others = {"timeout": self.timeout, "timezone": self.tz, "model": self.model}
-        return {**servers, **{name: value for name, value in others.items() if value is not None}}
-
-
-def read_clock(
-    now: str | None, tz: str | None, configured_zone: str | None, replayed: RecordedRun | None
-) -> tuple[float, ZoneInfo]:
-    """A recording brings its own zone and clock, which only flags override."""
-    zone = replayed.scope.zone if replayed and not tz else read_zone(configured_zone or None)
-    return replayed.now if replayed and now is None else read_now(now, zone), zone
-
-
-Progress = Callable[[int, int | None], None]
-ShowReading = Callable[[], AbstractContextManager[Progress]]
-
-
-def unseen() -> AbstractContextManager[Progress]:
-    return nullcontext(lambda done, total: None)
-
-
-@dataclass(frozen=True, slots=True)
-class OpenSources:
-    sources: Sources
-    now: float
-    zone: ZoneInfo
-    replayed: RecordedRun | None = None
-    live: "Live | None" = None
-
-
-class Runtime:
-    """Serves one run, as its agents and sources do."""
-
-    def __init__(self, choices: RunOptions) -> None:
-        check_one_place(choices.demo, choices.paths, bool(choices.prometheus or choices.loki))
-        check_runbooks(choices.runbooks)
-        self.choices, self.roster = choices, load_plugins(choices.plugins, choices.timeout)
-        self.settings = load_settings(choices.as_settings(), choices.context, self.roster.schema())
-        self.roster.switch_off(self.settings.disabled_agents)
-        self.mask = build_masker(self.settings)
-        self.simulated = choices.demo  # once it is opened, a recording of the demo is too
-
-    def clock(self, replayed: RecordedRun | None) -> tuple[float, ZoneInfo]:
-        return read_clock(self.choices.now, self.choices.tz, self.settings.timezone, replayed)
-
-    def request(self, question: str, times: TimeFlags, opened: OpenSources) -> Request:
-        chosen = self.choices
-        return Request(
-            question,
-            opened.now,
-            opened.zone,
-            tuple(chosen.services),
-            times,
-            tuple(chosen.namespaces),
-            tuple(chosen.labels),
-            opened.replayed,
-            service_labels=self.service_labels,
-        )
-
-    @property
-    def service_labels(self) -> tuple[str, ...]:
-        """Those that the settings name, which an alert's labels are read by too."""
-        servers = self.settings.table("alertmanager", ServerSettings), self.settings.prometheus
-        labels = (one.service_label for one in (*servers, self.settings.loki))
-        return tuple(dict.fromkeys(filter(None, labels)))
-
-    def registry(self, opened: OpenSources) -> Registry:
-        """To look at the agents. A run builds its own."""
-        return register(
-            self.roster, masked(opened.sources, self.mask), self.settings.tables, self.mask
-        )
-
-    def open_some(self, showing: ShowReading = unseen) -> OpenSources:
-        """Refuses where nothing is configured."""
-        if (opened := self.open(showing)).live and not opened.sources.all:
-            raise no_source(self.settings)
-        return opened
-
-    def open(self, showing: ShowReading = unseen) -> OpenSources:
-        chosen, settings, mask, roster = self.choices, self.settings, self.mask, self.roster
-        recorded, replayed = recorded_sources(chosen.paths, mask, roster) or (None, None)
-        if chosen.demo or chosen.paths:
-            check_narrowing([*map(mask, chosen.namespaces)], [*map(mask, chosen.labels)], replayed)
-        now, zone = self.clock(replayed)
-        if recorded:
-            self.simulated = recorded.simulated
-            return OpenSources(recorded, now, zone, replayed)
-        if chosen.demo:
-            return OpenSources(demo_sources(now, zone, roster, chosen.scenario), now, zone)
-        if chosen.paths:
-            with showing() as progress:
-                stated, readers = now if chosen.now else None, roster.readers(settings.timeout)
-                files = file_sources(chosen.paths, zone, chosen.services, progress, stated, readers)
-            return OpenSources(files, now, zone)
-        live = live_servers(settings, mask, roster, chosen.namespaces, chosen.labels)
-        return OpenSources(live.sources, now, zone, live=live)
-
-
-class SettingsChangedError(OpsagentError):
-    """The settings were right at the start, and are wrong now. No caller is to blame."""
-
-
-class ServerRuntime(Runtime):
-    """Runs each plugin's file and reads each --from file once, as a pipe allows no more."""
-
-    def __init__(self, choices: RunOptions) -> None:
-        super().__init__(choices)
-        self._files: OpenSources | None = None
-        self._secrets: list[str] = []
-
-    def hide(self, secret: str) -> None:
-        self._secrets.append(secret)
-        self.mask = self._masker()
-
-    def open(self, showing: ShowReading = unseen) -> OpenSources:
-        if self._files:
-            return replace(self._files, now=self.clock(None)[0])
-        opened = super().open(showing)
-        if self.choices.paths and not opened.replayed:  # a replay, like a server, serves one run
-            self._files = opened
-        return opened
-
-    def for_a_run(self, services: Sequence[str] = ()) -> Runtime:
-        """With the settings and token files as they are now, and no other run's faults."""
-        desk = copy(self)
-        desk.choices = chosen = replace(self.choices, services=services)
-        desk.roster = roster = copy(self.roster)
-        roster.members = list(map(copy, roster.members))
-        try:
-            desk.settings = load_settings(chosen.as_settings(), chosen.context, roster.schema())
-            roster.switch_off(desk.settings.disabled_agents)
-            desk.mask = desk._masker()
-        except UsageError as error:
-            raise SettingsChangedError(error.problem, error.fix) from None
-        if desk.settings.context != self.settings.context:
-            raise SettingsChangedError(
-                "The settings now choose another context.", "Restart the server."
-            )
-        return desk
-
-    def _masker(self) -> Masker:
-        return Masker(self.settings.mask, [*self.settings.secrets, *self._secrets])

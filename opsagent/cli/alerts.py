@@ -2,20 +2,20 @@
 
 import sys
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument
 
+from opsagent.app.options import RunOptions
 from opsagent.cli.console import Exit, Stderr, exiting_cleanly, screen_width
-from opsagent.cli.investigate import ReportFlags, carry_out
-from opsagent.cli.options import AlertmanagerFlag, Format, taking_flags
+from opsagent.cli.investigate import ReportFlags, run_and_report
+from opsagent.cli.options import Format, with_flags
 from opsagent.errors import OutOfTimeError, SourceError, UsageError
 
 if TYPE_CHECKING:
     from opsagent.app.runtime import Runtime
-    from opsagent.domain.evidence import Firing
+    from opsagent.domain.evidence import FiringAlerts
 
 EXAMPLES = """\b
 Examples:
@@ -26,45 +26,43 @@ Examples:
 \b
 Exit codes: those of investigate; 3 also where Alertmanager gave no list.
 """
-_ONLY_FOR_REPORTS = ("at", "since", "start", "end", "fail_on", "publish", "review", "dry_run")
+# The list of alerts has no use for these.
+_WINDOW_FLAGS = ("at", "since", "start", "end")
+_REPORT_FLAGS = ("fail_on", "publish", "review", "dry_run")
 
 
-@taking_flags
+@with_flags("sources", "window", "services", "alertmanager")
 def alerts(
     alert: Annotated[
         str | None,
         Argument(metavar="ALERT", help="The name or id of one to investigate.", show_default=False),
     ] = None,
-    alertmanager: AlertmanagerFlag = None,
     *,
+    options: RunOptions,
     flags: ReportFlags,
 ) -> None:
     with exiting_cleanly() as stderr:
+        from opsagent.app.inspection import pick_alerts
         from opsagent.cli.output import load_runtime
 
-        _check(alert, alertmanager, flags)
-        choices = replace(flags.for_one_run(), alertmanager=alertmanager)
-        with load_runtime(choices, stderr) as desk:
-            found = _firing(desk, stderr)
-            if alert is not None:
-                from opsagent.app.inspection import picked
-                from opsagent.app.investigation import prepare_for_alerts
-                from opsagent.render.progress import showing_reading
-
-                group = picked(desk, found.alerts, alert)
-                showing = partial(showing_reading, sys.stderr)
-                ready = prepare_for_alerts(desk, group, None, flags.times(), None, showing)
+        _check(alert, options, flags)
+        flags.check()
+        with load_runtime(replace(options, save=not flags.no_save), stderr) as runtime:
+            firing = _firing(runtime, stderr)
         if alert is not None:
-            raise typer.Exit(carry_out(ready, flags, stderr))
-        _show(desk, found, flags, stderr)
+            group = pick_alerts(runtime, firing.alerts, alert)
+            raise typer.Exit(run_and_report(runtime, "", group, flags, stderr))
+        _show(runtime, firing, flags, stderr)
 
 
-def _check(alert: str | None, alertmanager: str | None, flags: ReportFlags) -> None:
+def _check(alert: str | None, options: RunOptions, flags: ReportFlags) -> None:
     if alert and "://" in alert:
         raise UsageError("An address needs --alertmanager before it.")
-    if alertmanager and (flags.demo or flags.scenario):
+    if options.alertmanager and options.demo:
         raise UsageError("--demo has alerts of its own.", "Leave out --demo or --alertmanager.")
-    given = [f"--{name.replace('_', '-')}" for name in _ONLY_FOR_REPORTS if getattr(flags, name)]
+    names = [name for name in _WINDOW_FLAGS if getattr(options, name)]
+    names += [name for name in _REPORT_FLAGS if getattr(flags, name)]
+    given = [f"--{name.replace('_', '-')}" for name in names]
     if flags.output_format not in (Format.TERMINAL, Format.JSON):
         by_ending = f"--output as {flags.output_format}"
         given.append(f"--format {flags.named_format}" if flags.named_format else by_ending)
@@ -75,31 +73,31 @@ def _check(alert: str | None, alertmanager: str | None, flags: ReportFlags) -> N
         )
 
 
-def _firing(desk: "Runtime", stderr: Stderr) -> "Firing":
-    from opsagent.app.inspection import firing
+def _firing(runtime: "Runtime", stderr: Stderr) -> "FiringAlerts":
+    from opsagent.app.inspection import firing_alerts
     from opsagent.render.progress import showing_wait
 
     try:
         with showing_wait("Listing", sys.stderr):
-            return firing(desk)
+            return firing_alerts(runtime)
     except (SourceError, OutOfTimeError) as error:
         whose = "Alertmanager did not answer. " if isinstance(error, OutOfTimeError) else ""
         stderr.say(f"Error: {whose}{error.problem}\n{error.fix}".rstrip())
         raise typer.Exit(Exit.NOTHING_TO_JUDGE) from None
 
 
-def _show(desk: "Runtime", found: "Firing", flags: ReportFlags, stderr: Stderr) -> None:
-    from opsagent.app.inspection import about_services
-    from opsagent.cli.output import deliver
+def _show(runtime: "Runtime", firing: "FiringAlerts", flags: ReportFlags, stderr: Stderr) -> None:
+    from opsagent.app.inspection import alerts_on_services
+    from opsagent.cli.output import write_text
     from opsagent.render.tables import alerts_json, alerts_text
 
-    listed, as_json = about_services(desk, found.alerts), flags.output_format is Format.JSON
+    listed, as_json = alerts_on_services(runtime, firing.alerts), flags.output_format is Format.JSON
     width = None if as_json or flags.output else screen_width()
-    text = alerts_json(listed, found.zone) if as_json else alerts_text(listed, found.at, width)
-    deliver(text, flags.output_format, flags.output)
-    if found.remark:
-        stderr.say(found.remark)
+    text = alerts_json(listed, firing.zone) if as_json else alerts_text(listed, firing.at, width)
+    write_text(text, flags.output_format, flags.output)
+    if firing.simulation_note:
+        stderr.say(firing.simulation_note)
     if not listed:
-        stderr.say(found.if_empty)
+        stderr.say(firing.empty_message)
     elif width:
         stderr.say(f"To investigate one, add its name or id, such as {listed[0].id}.")

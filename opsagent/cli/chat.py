@@ -1,22 +1,30 @@
-"""`opsagent ask` and `opsagent chat`."""
+"""`opsagent ask` and `opsagent chat`. The work is imported only once the flags have been read."""
 
 import io
 import re
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from typer import Argument
+from typer import Argument, Option
 
-from opsagent.cli import options
+from opsagent.app.options import RunOptions
 from opsagent.cli.console import Exit, Stderr, exiting_cleanly, print_out
-from opsagent.cli.options import Format, PlainFormat, WindowFlags, taking_flags
+from opsagent.cli.options import (
+    AuditFlag,
+    ConversationFlag,
+    Format,
+    NoSaveFlag,
+    PlainFormat,
+    PlainFormatFlag,
+    with_flags,
+)
 from opsagent.errors import UsageError
+from opsagent.util.text import one_line
 
 if TYPE_CHECKING:
     from opsagent.conversation.conversation import Conversation
@@ -67,37 +75,60 @@ _COMMAND = re.compile(r"/[a-z?]*|exit|quit")  # "/api/orders is slow" is a quest
 
 
 @dataclass(kw_only=True)
-class ChatFlags(WindowFlags):
-    conversation: options.ConversationFlag = None
-    no_save: options.NoSaveFlag = False
-    output_format: options.PlainFormatFlag = PlainFormat.TERMINAL
-    audit: options.AuditFlag = None
-    verbose: options.RouteFlag = False
+class ChatFlags:
+    conversation: ConversationFlag = None
+    no_save: NoSaveFlag = False
+    output_format: PlainFormatFlag = PlainFormat.TERMINAL
+    audit: AuditFlag = None
+    verbose: Annotated[
+        bool, Option("--verbose", "-v", help="Show the route, the skills and all the evidence.")
+    ] = False
 
 
-def begin(flags: ChatFlags, stderr: Stderr, *, chat: bool = False) -> "Conversation":
-    from opsagent.app.conversation import converse
+@with_flags("sources", "window")
+def ask(
+    question: Annotated[str, Argument(metavar="QUESTION", help="In English or Chinese.")],
+    options: RunOptions,
+    flags: ChatFlags,
+) -> None:
+    with exiting_cleanly() as stderr:
+        raise typer.Exit(_answer(question, _start(options, flags, stderr), flags, stderr, indent=2))
+
+
+@with_flags("sources", "window")
+def chat(options: RunOptions, flags: ChatFlags) -> None:
+    with exiting_cleanly() as stderr:
+        conversation = _start(options, flags, stderr, chat=True)
+        raise typer.Exit(_Chat(conversation, flags, stderr, LineReader(list(_COMMANDS))).run())
+
+
+def _start(
+    options: RunOptions, flags: ChatFlags, stderr: Stderr, *, chat: bool = False
+) -> "Conversation":
+    from opsagent.app.conversation import start_conversation
     from opsagent.cli.output import load_runtime
-    from opsagent.render.progress import showing_reading
 
-    showing = partial(showing_reading, sys.stderr)
-    with load_runtime(flags.choices(save=not flags.no_save), stderr) as desk:
-        return converse(desk, flags.conversation, flags.times(), stderr.say, showing, chat=chat)
+    with load_runtime(replace(options, save=not flags.no_save), stderr) as runtime:
+        return start_conversation(runtime, flags.conversation, stderr.say, chat=chat)
 
 
-def put(
-    question: str, talk: "Conversation", flags: ChatFlags, stderr: Stderr, indent: int | None = None
+def _answer(
+    question: str,
+    conversation: "Conversation",
+    flags: ChatFlags,
+    stderr: Stderr,
+    indent: int | None = None,
 ) -> Exit:
-    """Prints the answer before the audit log is closed, whose failure must not cost it."""
-    from opsagent.cli.output import deliver, listening
+    """Answer one question. It is printed before the audit log is closed, as closing may fail."""
+    from opsagent.cli.output import listening, write_text
     from opsagent.render.shared import answer_json
 
-    with listening(flags.audit) as watchers:
+    with listening(flags.audit) as listeners:
         with redirect_stdout(sys.stderr):  # a plugin may print
-            answer = talk.ask(question, watchers)
-        watchers.clear_progress()
+            answer = conversation.ask(question, listeners)
+        listeners.hide_progress()
         if flags.output_format is PlainFormat.JSON:
-            deliver(answer_json(answer, indent), Format.JSON)
+            write_text(answer_json(answer, indent), Format.JSON)
             of_reports = [gap for part in answer.parts if part.report for gap in part.report.gaps]
             urgent = (gap for gap in (*answer.gaps, *of_reports) if gap.degrades or gap.warning)
             for text in dict.fromkeys(gap.text for gap in urgent):
@@ -112,21 +143,14 @@ def put(
 def _exit_code(answer: "Answer") -> Exit:
     from opsagent.domain.answer import Outcome
 
-    spoke = (part for part in answer.parts if part.outcome is not Outcome.HANDED_OFF)
-    in_vain = [p.outcome is Outcome.FAILED or (p.report and not p.report.has_data) for p in spoke]
-    return Exit.NOTHING_TO_JUDGE if in_vain and all(in_vain) else Exit.OK
-
-
-@taking_flags
-def ask(
-    question: Annotated[str, Argument(metavar="QUESTION", help="In English or Chinese.")],
-    flags: ChatFlags,
-) -> None:
-    with exiting_cleanly() as stderr:
-        raise typer.Exit(put(question, begin(flags, stderr), flags, stderr, indent=2))
+    answered = (part for part in answer.parts if part.outcome is not Outcome.HANDED_OFF)
+    failed = [p.outcome is Outcome.FAILED or (p.report and not p.report.has_data) for p in answered]
+    return Exit.NOTHING_TO_JUDGE if failed and all(failed) else Exit.OK
 
 
 class LineReader:
+    """Reads a chat's lines: with editing and history on a terminal, and plainly from a pipe."""
+
     def __init__(self, commands: Sequence[str]) -> None:
         self.interactive = bool(sys.stdin and sys.stdin.isatty())
         self._readline: ModuleType | None = None
@@ -135,13 +159,13 @@ class LineReader:
         # Python edits a line only where standard output is the terminal too.
         if self.interactive and sys.stdout.isatty():
             with suppress(ImportError):  # Windows has none, and its console edits lines itself
-                self._edit(commands)
+                self._enable_editing(commands)
 
-    def _edit(self, commands: Sequence[str]) -> None:
+    def _enable_editing(self, commands: Sequence[str]) -> None:
         import readline
 
         def complete(typed: str, nth: int) -> str | None:
-            return [*(one for one in commands if one.startswith(typed)), None][nth]
+            return [*(name for name in commands if name.startswith(typed)), None][nth]
 
         self._readline = readline
         readline.set_auto_history(False)
@@ -161,7 +185,7 @@ class LineReader:
             self._readline.clear_history()
 
     def read(self) -> str | None:
-        """None at the end of the input."""
+        """Return the next line, or None at the end of the input."""
         if self.interactive and sys.stdout.isatty():
             try:
                 return input(_PROMPT)
@@ -173,92 +197,89 @@ class LineReader:
         return (sys.stdin and sys.stdin.readline()) or None
 
 
-@taking_flags
-def chat(flags: ChatFlags) -> None:
-    with exiting_cleanly() as stderr:
-        talk = begin(flags, stderr, chat=True)
-        raise typer.Exit(_Chat(talk, flags, stderr, LineReader(list(_COMMANDS))).run())
-
-
 @dataclass
 class _Chat:
-    talk: "Conversation"
+    """The loop of `opsagent chat`."""
+
+    conversation: "Conversation"
     flags: ChatFlags
     stderr: Stderr
-    prompt: LineReader
-    worst: int = Exit.OK
+    reader: LineReader
+    worst: int = Exit.OK  # the highest exit code of any line
 
     def run(self) -> int:
-        if self.prompt.interactive:
+        if self.reader.interactive:
             self._greet()
         while True:
             try:
-                if not self._next():
-                    return Exit.OK if self.prompt.interactive else self.worst
+                if not self._step():
+                    return Exit.OK if self.reader.interactive else self.worst
             except KeyboardInterrupt:
-                if not self.prompt.interactive:
+                if not self.reader.interactive:
                     raise  # or nothing could stop a long file of questions
                 self.stderr.say("")
 
     def _greet(self) -> None:
-        from opsagent.util.text import one_line
+        for question in self.conversation.questions():
+            self.reader.remember(one_line(question))
+        connected = (
+            ", ".join(self.conversation.backend.connected()) or "nothing; see `opsagent doctor`"
+        )
+        self.stderr.say(
+            f"Connected: {connected}.\nAsk a question. Type /help for help, or Ctrl-D to leave.\n"
+        )
 
-        for question in self.talk.questions():
-            self.prompt.remember(one_line(question))
-        connected = ", ".join(self.talk.bench.connected()) or "nothing; see `opsagent doctor`"
-        self.stderr.say(f"Connected: {connected}.\nAsk a question. /help helps, Ctrl-D leaves.\n")
-
-    def _next(self) -> bool:
-        """Whether there may be more."""
-        if (line := self.prompt.read()) is None:
+    def _step(self) -> bool:
+        """Read and handle one line. Return False when the chat is over."""
+        if (line := self.reader.read()) is None:
             return False
-        if not (line := self.talk.bench.mask(line).strip()):
+        if not (line := self.conversation.backend.mask(line).strip()):
             return True
-        self.prompt.remember(line)
+        self.reader.remember(line)
         if line.lower() in ("/quit", "/exit", "quit", "exit"):
             return False
         try:
             with exiting_cleanly() as stderr:
                 stderr.mask = self.stderr.mask
-                self._take(line)
+                self._handle(line)
         except typer.Exit as failure:
             if failure.exit_code == Exit.NOT_WRITTEN or (
-                failure.exit_code == Exit.INTERRUPTED and not self.prompt.interactive
+                failure.exit_code == Exit.INTERRUPTED and not self.reader.interactive
             ):
                 raise
             self.worst = max(self.worst, failure.exit_code)
         self._say("")
         return True
 
-    def _take(self, line: str) -> None:
+    def _handle(self, line: str) -> None:
         if _COMMAND.fullmatch(line.lower()):
-            self._say(self._obey(line.lower()))
+            self._say(self._run_command(line.lower()))
             return
-        if not self.prompt.interactive and self.flags.output_format is PlainFormat.TERMINAL:
+        if not self.reader.interactive and self.flags.output_format is PlainFormat.TERMINAL:
             self._say(f"> {line}")
-        self.worst = max(self.worst, put(line, self.talk, self.flags, self.stderr))
+        self.worst = max(self.worst, _answer(line, self.conversation, self.flags, self.stderr))
 
-    def _obey(self, command: str) -> str:
+    def _run_command(self, command: str) -> str:
         match command:
             case "/help" | "/?" | "/":
                 listed = (f"  {name:<9} {does}" for name, does in _COMMANDS.items())
                 return _HELP.format(commands="\n".join(listed))
             case "/scope":
-                focus = self.talk.focus()
-                return self.talk.bench.mask(
-                    focus.describe(self.talk.bench.clock(focus.defaults)[1])
+                focus = self.conversation.focus()
+                return self.conversation.backend.mask(
+                    focus.describe(self.conversation.backend.clock(focus.defaults)[1])
                 )
             case "/verbose":
                 self.flags.verbose = not self.flags.verbose
                 return f"Verbose is {'on' if self.flags.verbose else 'off'}."
             case "/reset":
-                self.talk.forget()
-                self.prompt.forget()
+                self.conversation.forget()
+                self.reader.forget()
                 return "This conversation is forgotten."
         raise UsageError(f"There is no command {command}.", f"There are: {', '.join(_COMMANDS)}.")
 
     def _say(self, text: str) -> None:
-        """With JSON, standard output holds nothing but answers."""
+        """Print a remark. With JSON it goes to stderr, so that stdout holds only answers."""
         if self.flags.output_format is PlainFormat.TERMINAL:
             print_out(f"{text}\n")
         elif text:

@@ -15,10 +15,11 @@ import typer
 from opsagent.errors import NoWindowError, OpsagentError, OutputError
 from opsagent.util.text import printable
 
-_OWN_TERMINAL = Path("CONIN$" if sys.platform == "win32" else "/dev/tty")
+_CONTROLLING_TERMINAL = Path("CONIN$" if sys.platform == "win32" else "/dev/tty")
 
 
 def print_out(text: str) -> None:
+    """Write to standard output. A closed pipe is no error, but a full disk is."""
     try:
         sys.stdout.write(text)
         sys.stdout.flush()
@@ -32,11 +33,12 @@ def print_out(text: str) -> None:
 
 
 def screen_width() -> int | None:
+    """Return the terminal's width, or None if standard output is not a terminal."""
     return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
 
 
-def spare_the_run_from_stderr() -> None:
-    """A progress line that nobody reads must not cost the report, or change the exit code."""
+def ignore_stderr_failures() -> None:
+    """Keep a failure to write progress from losing the report or changing the exit code."""
     if sys.stderr is None:  # as after `2>&-`
         sys.stderr = open(os.devnull, "w")  # noqa: SIM115, PTH123 - kept for the whole run
     elif isinstance(stream := sys.stderr, io.TextIOWrapper) and not stream.isatty():
@@ -59,7 +61,7 @@ class _BestEffortStream(io.TextIOWrapper):
 class Exit(IntEnum):
     OK = 0
     FAIL_ON = 1
-    FAULT = 1  # `doctor` always fails on one
+    FAULT = 1  # `doctor` found a fault
     USAGE = 2
     NOTHING_TO_JUDGE = 3
     NOT_WRITTEN = 4
@@ -68,16 +70,20 @@ class Exit(IntEnum):
 
 
 class Stderr:
-    """Messages quote what users and servers wrote, so they are masked like everything else."""
+    """Writes messages to standard error, masked, as they quote what users and servers wrote."""
 
     mask: Callable[[str], str] = staticmethod(printable)
 
     def say(self, message: str) -> None:
         print(self.mask(message), file=sys.stderr, flush=True)
 
+    def say_error(self, error: OpsagentError) -> None:
+        self.say(f"Error: {error.problem}\n{error.fix}".rstrip())
+
 
 @contextmanager
 def exiting_cleanly() -> Iterator[Stderr]:
+    """Turn any error in the block into a message and an exit code, with no traceback."""
     stderr = Stderr()
     try:
         yield stderr
@@ -87,7 +93,7 @@ def exiting_cleanly() -> Iterator[Stderr]:
         stderr.say("Interrupted.")
         raise typer.Exit(Exit.INTERRUPTED) from None
     except OpsagentError as error:
-        stderr.say(f"Error: {error.problem}\n{error.fix}".rstrip())
+        stderr.say_error(error)
         codes = {OutputError: Exit.NOT_WRITTEN, NoWindowError: Exit.NOTHING_TO_JUDGE}
         code = next((codes[kind] for kind in codes if isinstance(error, kind)), Exit.USAGE)
         raise typer.Exit(code) from None
@@ -101,33 +107,33 @@ def exiting_cleanly() -> Iterator[Stderr]:
         raise typer.Exit(Exit.INTERNAL) from None
 
 
-def someone_is_there() -> bool:
-    """Also where standard input is a pipe that carries an alert or a log."""
+def can_prompt() -> bool:
+    """Whether a person can be asked, even if standard input is a pipe with an alert or a log."""
     if not sys.stderr.isatty():
         return False
-    if _typed_input():
+    if _stdin_is_terminal():
         return True
-    with suppress(OSError), _OWN_TERMINAL.open():
+    with suppress(OSError), _CONTROLLING_TERMINAL.open():
         return True
     return False
 
 
-def answer_to(prompt: str) -> str | None:
-    """None at the end of the input."""
-    print(prompt, end="", file=sys.stderr, flush=True)
-    if _typed_input():
+def prompt(text: str) -> str | None:
+    """Show a prompt and return the line that is typed, or None at the end of the input."""
+    print(text, end="", file=sys.stderr, flush=True)
+    if _stdin_is_terminal():
         line = sys.stdin.buffer.readline()
     else:
-        with _OWN_TERMINAL.open("rb", buffering=0) as terminal:
+        with _CONTROLLING_TERMINAL.open("rb", buffering=0) as terminal:
             line = terminal.readline()
     if not line:
         print(file=sys.stderr)
     return line.decode(errors="replace").strip() if line else None
 
 
-def agrees(question: str) -> bool:
-    return (answer_to(f"{question} [y/N] ") or "").lower() in ("y", "yes")
+def confirm(question: str) -> bool:
+    return (prompt(f"{question} [y/N] ") or "").lower() in ("y", "yes")
 
 
-def _typed_input() -> bool:
+def _stdin_is_terminal() -> bool:
     return bool(sys.stdin and not sys.stdin.closed and sys.stdin.isatty())

@@ -1,19 +1,23 @@
-"""`opsagent doctor`, `opsagent services` and `opsagent agents`."""
+"""`opsagent doctor`, `opsagent services` and `opsagent agents`.
+
+The work is imported only once the flags have been read.
+"""
 
 import sys
 from contextlib import ExitStack
-from functools import partial
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import typer
 
-from opsagent.cli import options
+from opsagent.app.options import RunOptions
 from opsagent.cli.console import Exit, Stderr, exiting_cleanly, print_out
-from opsagent.cli.options import PlainFormat
+from opsagent.cli.options import PlainFormat, PlainFormatFlag, with_flags
 from opsagent.errors import UsageError
+from opsagent.util.units import counted
 
 if TYPE_CHECKING:
-    from opsagent.domain.checks import Checkup, Listing
+    from opsagent.domain.checks import Checkup
 
 DOCTOR_EXAMPLES = """\b
 Examples:
@@ -46,176 +50,72 @@ Exit codes: 0 listed, 2 wrong usage or settings, 4 output not written,
 """
 
 
-def doctor(
-    prometheus: options.PrometheusFlag = None,
-    loki: options.LokiFlag = None,
-    alertmanager: options.AlertmanagerFlag = None,
-    context: options.ContextFlag = None,
-    namespaces: options.NamespaceFlag = None,
-    labels: options.LabelFlag = None,
-    at: options.AtFlag = None,
-    since: options.SinceFlag = None,
-    start: options.StartFlag = None,
-    end: options.EndFlag = None,
-    tz: options.TzFlag = None,
-    now: options.NowFlag = None,
-    model: options.ModelFlag = None,
-    no_model: options.NoModelFlag = False,
-    output_format: options.PlainFormatFlag = PlainFormat.TERMINAL,
-    timeout: options.TimeoutFlag = None,
-    plugins: options.PluginFlag = None,
-) -> None:
+@with_flags("sources", "window", "alertmanager")
+def doctor(options: RunOptions, output_format: PlainFormatFlag = PlainFormat.TERMINAL) -> None:
     with exiting_cleanly() as stderr:
-        from opsagent.app.inspection import check_up
-        from opsagent.app.runtime import RunOptions
-        from opsagent.cli.output import load_runtime
-        from opsagent.doctor.checks import unusable_settings
-        from opsagent.masking import Masker
-        from opsagent.render.progress import showing_wait
-        from opsagent.timeparse.parse import TimeFlags
-        from opsagent.timeparse.zones import read_zone
+        from opsagent.domain.checks import Status, Subject
+        from opsagent.render.tables import checkup_json, checkup_text
 
-        choices = RunOptions(
-            prometheus=prometheus,
-            loki=loki,
-            alertmanager=alertmanager,
-            context=context,
-            namespaces=namespaces or (),
-            labels=labels or (),
-            tz=tz,
-            now=now,
-            model="" if no_model else model,
-            timeout=timeout,
-            plugins=plugins or (),
-        )
-        stderr.mask = Masker()
-        with ExitStack() as stack:
-            try:
-                desk = stack.enter_context(load_runtime(choices, stderr))
-                zone = read_zone(desk.settings.timezone or None)
-            except UsageError as error:
-                checkup = unusable_settings(error, stderr.mask)
-            else:
-                with showing_wait("Checking", sys.stderr):
-                    checkup = check_up(desk, TimeFlags(at, since, start, end), zone)
-        print_out(_rendered(checkup, output_format))
-        raise typer.Exit(_exit_code(checkup))
+        checkup, as_json = _check(options, stderr), output_format is PlainFormat.JSON
+        print_out(checkup_json(checkup) if as_json else checkup_text(checkup, sys.stdout))
+        faults = checkup.having(Status.FAULT)
+        if any(fault.subject is Subject.SETTINGS for fault in faults):
+            raise typer.Exit(Exit.USAGE)
+        if not checkup.has_data:
+            raise typer.Exit(Exit.NOTHING_TO_JUDGE)
+        raise typer.Exit(Exit.FAULT if faults else Exit.OK)
 
 
-def _rendered(checkup: "Checkup", chosen: PlainFormat) -> str:
-    if chosen is PlainFormat.JSON:
-        from opsagent.render.tables import checkup_json
+def _check(options: RunOptions, stderr: Stderr) -> "Checkup":
+    """Run the checks. Settings that cannot be used are a finding here, not an error."""
+    from opsagent.app.inspection import check_setup
+    from opsagent.cli.output import load_runtime
+    from opsagent.doctor.checks import unusable_settings
+    from opsagent.masking import Masker
+    from opsagent.render.progress import showing_wait
 
-        return checkup_json(checkup)
-    from opsagent.render.tables import checkup_text
-
-    return checkup_text(checkup, sys.stdout)
-
-
-def _exit_code(checkup: "Checkup") -> Exit:
-    from opsagent.domain.checks import Status, Subject
-
-    faults = checkup.having(Status.FAULT)
-    if any(fault.subject is Subject.SETTINGS for fault in faults):
-        return Exit.USAGE
-    if not checkup.has_data:
-        return Exit.NOTHING_TO_JUDGE
-    return Exit.FAULT if faults else Exit.OK
+    stderr.mask = Masker()
+    with ExitStack() as stack:
+        try:
+            runtime = stack.enter_context(load_runtime(options, stderr))
+            opened = runtime.open_sources()  # catalogues and certificates are read only now
+        except UsageError as error:
+            return unusable_settings(error, stderr.mask)
+        with showing_wait("Checking", sys.stderr):
+            return check_setup(runtime, opened)
 
 
-def services(
-    prometheus: options.PrometheusFlag = None,
-    loki: options.LokiFlag = None,
-    context: options.ContextFlag = None,
-    paths: options.FromFlag = None,
-    demo: options.DemoFlag = False,
-    namespaces: options.NamespaceFlag = None,
-    labels: options.LabelFlag = None,
-    at: options.AtFlag = None,
-    since: options.SinceFlag = None,
-    start: options.StartFlag = None,
-    end: options.EndFlag = None,
-    tz: options.TzFlag = None,
-    now: options.NowFlag = None,
-    output_format: options.PlainFormatFlag = PlainFormat.TERMINAL,
-    timeout: options.TimeoutFlag = None,
-    plugins: options.PluginFlag = None,
-) -> None:
+@with_flags("sources", "window")
+def services(options: RunOptions, output_format: PlainFormatFlag = PlainFormat.TERMINAL) -> None:
     with exiting_cleanly() as stderr:
         from opsagent.app.inspection import list_services
-        from opsagent.app.runtime import RunOptions
         from opsagent.cli.output import load_runtime
-        from opsagent.render.progress import showing_reading, showing_wait
-        from opsagent.timeparse.parse import TimeFlags
+        from opsagent.render.progress import showing_wait
+        from opsagent.render.tables import listing_json, listing_text
 
-        choices = RunOptions(
-            prometheus=prometheus,
-            loki=loki,
-            context=context,
-            paths=paths or (),
-            demo=demo,
-            namespaces=namespaces or (),
-            labels=labels or (),
-            tz=tz,
-            now=now,
-            model="",
-            timeout=timeout,
-            plugins=plugins or (),
-        )
-        with load_runtime(choices, stderr) as desk:
-            opened = desk.open_some(partial(showing_reading, sys.stderr))
+        with load_runtime(replace(options, no_model=True), stderr) as runtime:
+            opened = runtime.require_sources()
             with showing_wait("Listing", sys.stderr):
-                listing = list_services(desk, opened, TimeFlags(at, since, start, end))
-        _show(listing, output_format, stderr)
+                listing = list_services(runtime, opened)
+        as_json = output_format is PlainFormat.JSON
+        on_screen = not as_json and sys.stdout.isatty()
+        print_out(listing_json(listing) if as_json else listing_text(listing, heading=on_screen))
+        if on_screen or not listing.services:
+            total = counted(len(listing.services), "service")
+            stderr.say(f"{total}. Looked at {listing.scope.describe()}.")
+        for problem in listing.problems:
+            stderr.say(f"{problem.text} {problem.fix}".rstrip())
         raise typer.Exit(Exit.OK if listing.services else Exit.NOTHING_TO_JUDGE)
 
 
-def _show(listing: "Listing", chosen: PlainFormat, stderr: Stderr) -> None:
-    from opsagent.render.tables import listing_json, listing_text
-    from opsagent.util.units import counted
-
-    on_screen = chosen is PlainFormat.TERMINAL and sys.stdout.isatty()
-    as_json = chosen is PlainFormat.JSON
-    print_out(listing_json(listing) if as_json else listing_text(listing, heading=on_screen))
-    if on_screen or not listing.services:
-        total = counted(len(listing.services), "service")
-        stderr.say(f"{total}. Looked at {listing.scope.describe()}.")
-    for problem in listing.problems:
-        stderr.say(f"{problem.text} {problem.fix}".rstrip())
-
-
-def agents(
-    prometheus: options.PrometheusFlag = None,
-    loki: options.LokiFlag = None,
-    context: options.ContextFlag = None,
-    paths: options.FromFlag = None,
-    demo: options.DemoFlag = False,
-    output_format: options.PlainFormatFlag = PlainFormat.TERMINAL,
-    timeout: options.TimeoutFlag = None,
-    plugins: options.PluginFlag = None,
-) -> None:
+@with_flags("sources")
+def agents(options: RunOptions, output_format: PlainFormatFlag = PlainFormat.TERMINAL) -> None:
     with exiting_cleanly() as stderr:
-        from opsagent.app.runtime import RunOptions
+        from opsagent.app.inspection import list_agents
         from opsagent.cli.output import load_runtime
-        from opsagent.doctor.checks import listed_agents
-        from opsagent.doctor.probe import scope_for
-        from opsagent.render.progress import showing_reading
         from opsagent.render.tables import agents_json, agents_text
-        from opsagent.timeparse.parse import TimeFlags
 
-        choices = RunOptions(
-            prometheus=prometheus,
-            loki=loki,
-            context=context,
-            paths=paths or (),
-            demo=demo,
-            model="",
-            timeout=timeout,
-            plugins=plugins or (),
-        )
-        with load_runtime(choices, stderr) as desk:
-            opened = desk.open(partial(showing_reading, sys.stderr))
-            scope = scope_for(TimeFlags(), opened.now, opened.zone)
-            found = list(listed_agents(desk.roster, desk.registry(opened), scope, desk.mask))
+        with load_runtime(replace(options, no_model=True), stderr) as runtime:
+            listed = list_agents(runtime)
         as_json = output_format is PlainFormat.JSON
-        print_out(agents_json(found) if as_json else agents_text(found, sys.stdout))
+        print_out(agents_json(listed) if as_json else agents_text(listed, sys.stdout))

@@ -1,6 +1,5 @@
 """`opsagent eval`. The work is imported only once the flags have been read."""
 
-import io
 import os
 import sys
 from collections.abc import Sequence
@@ -11,10 +10,10 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 import typer
 from typer import Argument
 
-from opsagent.cli import options
-from opsagent.cli.console import Exit, Stderr, exiting_cleanly, print_out
-from opsagent.cli.options import PlainFormat, option
-from opsagent.errors import OutputError, UsageError
+from opsagent.app.options import RunOptions
+from opsagent.cli.console import Exit, Stderr, exiting_cleanly
+from opsagent.cli.options import Format, PlainFormat, format_for, option, output_option, with_flags
+from opsagent.errors import UsageError
 
 if TYPE_CHECKING:
     from opsagent.domain.scorecard import Scorecard
@@ -38,21 +37,20 @@ class When(StrEnum):
     NONE = "none"
 
 
+@with_flags("model", "no_model", "timeout", "plugins")
 def evaluate(
     folders: Annotated[
         list[Path], Argument(metavar="DIR", help="A case, or any folder above cases.")
     ],
     when: Annotated[
         When,
-        option("--when", "HOW", "The time it is told: exact (the default), vague or none."),
+        option("--when", "HOW", "Which time to give: exact (the default), vague or none."),
     ] = When.EXACT,
-    model: options.ModelFlag = None,
-    no_model: options.NoModelFlag = False,
     named_format: Annotated[
         PlainFormat | None, option("--format", "FORMAT", "terminal (the default) or json.")
     ] = None,
     output: Annotated[
-        Path | None, options.output_option("Write the scores here. .json sets the format.")
+        Path | None, output_option("Write the scores here. .json sets the format.")
     ] = None,
     fail_under: Annotated[
         float | None,
@@ -61,35 +59,37 @@ def evaluate(
     jobs: Annotated[
         int | None, option("--jobs", "N", "Cases at a time; by default one a core, up to 8.")
     ] = None,
-    timeout: options.TimeoutFlag = None,
-    plugins: options.PluginFlag = None,
+    *,
+    options: RunOptions,
 ) -> None:
     with exiting_cleanly() as stderr:
-        from opsagent.app.runtime import RunOptions
-        from opsagent.cli.output import load_runtime
+        from opsagent.cli.output import load_runtime, write_rendered
         from opsagent.evaluation.cases import find_cases
-        from opsagent.evaluation.run import score
-        from opsagent.render.scorecard import showing_scoring
+        from opsagent.evaluation.run import score_cases
+        from opsagent.render.scorecard import (
+            problems,
+            scorecard_json,
+            scorecard_text,
+            showing_scoring,
+        )
 
         _check_numbers(fail_under, jobs)
-        output_format = named_format or _format_by_ending(output)
-        choices = RunOptions(
-            model="" if no_model else model, timeout=timeout, plugins=plugins or ()
-        )
-        with load_runtime(choices, stderr) as desk:
+        as_json = (named_format or format_for(None, output)) == "json"
+        with load_runtime(options, stderr) as runtime:
             cases = find_cases(folders, stderr.say)
             _check_output(output, cases)
-            with showing_scoring(sys.stderr, len(cases)) as tell:
-                card = score(cases, desk, when.value, jobs, tell)
-        if output or output_format is PlainFormat.JSON or not sys.stdout.isatty():
-            _warn(card, stderr)
-        _write(card, output_format, output)
+            with showing_scoring(sys.stderr, len(cases)) as on_scored:
+                card = score_cases(cases, runtime, when.value, jobs, on_scored)
+        # What went wrong must reach a person even if the scores go to a file or a program.
+        if output or as_json or not sys.stdout.isatty():
+            for problem in problems(card):
+                stderr.say(problem)
+
+        def render(stream: TextIO) -> str:
+            return scorecard_json(card) if as_json else scorecard_text(card, stream)
+
+        write_rendered(render, Format.JSON if as_json else Format.TERMINAL, output, "scores")
         raise typer.Exit(_exit_code(card, fail_under, stderr))
-
-
-def _format_by_ending(output: Path | None) -> PlainFormat:
-    is_json = options.format_for(None, output) is options.Format.JSON
-    return PlainFormat.JSON if is_json else PlainFormat.TERMINAL
 
 
 def _check_numbers(fail_under: float | None, jobs: int | None) -> None:
@@ -108,34 +108,6 @@ def _check_output(output: Path | None, cases: Sequence["Case"]) -> None:
             f"{output} is in a case's folder, where the next run would read it.",
             "Give --output a file elsewhere.",
         )
-
-
-def _warn(card: "Scorecard", stderr: Stderr) -> None:
-    """What went wrong must reach a person even when the scores go to a program."""
-    from opsagent.render.scorecard import problems
-
-    for problem in problems(card):
-        stderr.say(problem)
-
-
-def _write(card: "Scorecard", chosen: PlainFormat, path: Path | None) -> None:
-    if path is None:
-        print_out(_rendered(card, chosen, sys.stdout))
-        return
-    try:
-        path.write_text(_rendered(card, chosen, io.StringIO()), "utf-8")
-    except OSError as error:
-        _write(card, chosen, None)
-        raise OutputError(
-            f"Cannot write {path}: {error.strerror}.",
-            "The scores went to standard output instead; check the path given to --output.",
-        ) from error
-
-
-def _rendered(card: "Scorecard", chosen: PlainFormat, stream: TextIO) -> str:
-    from opsagent.render.scorecard import scorecard_json, scorecard_text
-
-    return scorecard_json(card) if chosen is PlainFormat.JSON else scorecard_text(card, stream)
 
 
 def _exit_code(card: "Scorecard", fail_under: float | None, stderr: Stderr) -> Exit:

@@ -1,4 +1,4 @@
-"""`opsagent history`."""
+"""`opsagent history`. The work is imported only once the flags have been read."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,10 +10,21 @@ from zoneinfo import ZoneInfo
 import typer
 from typer import Argument, Option
 
-from opsagent.cli import options
-from opsagent.cli.console import Stderr, agrees, exiting_cleanly, screen_width, someone_is_there
+from opsagent.app.options import RunOptions
+from opsagent.cli.console import Stderr, can_prompt, confirm, exiting_cleanly, screen_width
 from opsagent.cli.main import NoEchoCommand
-from opsagent.cli.options import Format, PlainFormat, option
+from opsagent.cli.options import (
+    Format,
+    FormatFlag,
+    OutputFlag,
+    PlainFormat,
+    PlainFormatFlag,
+    YesFlag,
+    format_for,
+    option,
+    output_option,
+    with_flags,
+)
 from opsagent.errors import OutputError, UsageError
 from opsagent.util.units import counted
 
@@ -31,24 +42,24 @@ Exit codes: 0 done, 2 wrong usage or no such id, 4 the history or the output can
 70 internal fault, 130 interrupted.
 """
 
-AllContexts = Annotated[bool, Option("--all-contexts", help="Not only the current context's.")]
+AllContexts = Annotated[bool, Option("--all-contexts", help="Include every context.")]
 
 
 @contextmanager
-def opened(
-    context: str | None, all_contexts: bool = False, tz: str | None = None
+def _open_history(
+    options: RunOptions, all_contexts: bool = False
 ) -> Iterator[tuple["History", ZoneInfo, Stderr]]:
     with exiting_cleanly() as stderr:
         from opsagent.app.history import History
-        from opsagent.app.runtime import RunOptions
         from opsagent.cli.output import load_runtime
 
-        with load_runtime(RunOptions(context=context, tz=tz), stderr) as desk:
-            zone = desk.clock(None)[1]
-        yield History(desk, all_contexts), zone, stderr
+        with load_runtime(options, stderr) as runtime:
+            zone = runtime.clock()[1]
+        yield History(runtime, all_contexts), zone, stderr
 
 
 def saved_report(id_: str, written: str) -> "Report":
+    """Parse a report from the history, or raise an error that says how to get its JSON."""
     from opsagent.store.incidents import read_report
 
     if not (report := read_report(written)):
@@ -59,41 +70,47 @@ def saved_report(id_: str, written: str) -> "Report":
     return report
 
 
-def elsewhere(all_contexts: bool) -> str:
+def _all_contexts_hint(all_contexts: bool) -> str:
     return "" if all_contexts else " --all-contexts looks in every context."
 
 
+@with_flags("context")
 def list_conversations(
-    context: options.ContextFlag = None,
     all_contexts: AllContexts = False,
-    output_format: options.PlainFormatFlag = PlainFormat.TERMINAL,
+    output_format: PlainFormatFlag = PlainFormat.TERMINAL,
+    *,
+    options: RunOptions,
 ) -> None:
     """List the named conversations, the latest first."""
-    with opened(context, all_contexts) as (history, zone, stderr):
-        from opsagent.cli.output import deliver
+    with _open_history(options, all_contexts) as (history, zone, stderr):
+        from opsagent.cli.output import write_text
         from opsagent.render.tables import conversations_json, conversations_text
 
         used = history.conversations()
         if output_format is PlainFormat.JSON:
-            deliver(conversations_json(used, zone), Format.JSON)
+            write_text(conversations_json(used, zone), Format.JSON)
         elif used:
-            deliver(conversations_text(used, zone, all_contexts), Format.TERMINAL)
+            write_text(conversations_text(used, zone, all_contexts), Format.TERMINAL)
         else:
-            stderr.say("No conversation found." + elsewhere(all_contexts))
+            stderr.say("No conversation found." + _all_contexts_hint(all_contexts))
 
 
+@with_flags("context")
 def forget(
     name: Annotated[str, Argument(metavar="NAME", help="As given to --conversation.")],
-    demo: Annotated[bool, Option("--demo", help="The demo's of that name.")] = False,
-    context: options.ContextFlag = None,
+    demo: Annotated[
+        bool, Option("--demo", help="Forget the demo's conversation of that name.")
+    ] = False,
+    *,
+    options: RunOptions,
 ) -> None:
     """Erase what a named conversation remembers."""
-    with opened(context) as (history, _, stderr):
+    with _open_history(options) as (history, _, stderr):
         keys = [k for k in history.conversations() if (k.name, k.demo) == (name.strip(), demo)]
         if not keys:
             raise UsageError(
                 f"This context has no {'demo ' * demo}conversation {name!r}.",
-                "See `opsagent history conversations`. One of the demo needs --demo.",
+                "See `opsagent history conversations`. For the demo's, add --demo.",
             )
         history.forget(keys)
         stderr.say(f"Forgot the conversation {keys[0].name}.")
@@ -106,12 +123,13 @@ class SavedVerdict(StrEnum):
 
 
 Id = Annotated[str, Argument(metavar="ID", help="Such as INC-20260918-01.")]
-Output = Annotated[Path | None, options.output_option("Write here, not to standard output.")]
+Output = Annotated[Path | None, output_option("Write here, not to standard output.")]
 
 
+@with_flags("context", "tz")
 def list_investigations(
     service: Annotated[
-        str | None, option("--service", "NAME", "Only where it was blamed, hurt or asked about.")
+        str | None, option("--service", "NAME", "Only runs that blamed, named or saw harm in it.")
     ] = None,
     verdict: Annotated[
         SavedVerdict | None, option("--verdict", "VERDICT", "incident, healthy or inconclusive.")
@@ -120,109 +138,119 @@ def list_investigations(
         str | None, option("--since", "WHEN", "Only runs since then: 12h, 30d or a date.")
     ] = None,
     limit: Annotated[int, Option("--limit", metavar="N", min=0, help="0 lists all.")] = 20,
-    context: options.ContextFlag = None,
     all_contexts: AllContexts = False,
-    tz: options.TzFlag = None,
-    output_format: options.PlainFormatFlag = PlainFormat.TERMINAL,
+    output_format: PlainFormatFlag = PlainFormat.TERMINAL,
+    *,
+    options: RunOptions,
 ) -> None:
     """List saved investigations, the latest first."""
-    with opened(context, all_contexts, tz) as (history, zone, stderr):
-        from opsagent.cli.output import deliver
+    with _open_history(options, all_contexts) as (history, zone, stderr):
+        from opsagent.cli.output import write_text
         from opsagent.render.tables import entries_json, entries_text
 
-        found = history.entries(service, verdict, since)
-        shown = found[: limit or None]
+        entries = history.entries(service, verdict, since)
+        shown = entries[: limit or None]
         if output_format is PlainFormat.JSON:
-            deliver(entries_json(shown, len(found), zone), Format.JSON)
+            write_text(entries_json(shown, len(entries), zone), Format.JSON)
         else:
-            deliver(entries_text(shown, zone, all_contexts, screen_width()), Format.TERMINAL)
-        if len(shown) < len(found):
-            stderr.say(f"{len(shown)} of {len(found):,}; --limit 0 lists all.")
-        elif not found and output_format is PlainFormat.TERMINAL:
-            stderr.say("No investigation found." + elsewhere(all_contexts))
+            write_text(entries_text(shown, zone, all_contexts, screen_width()), Format.TERMINAL)
+        if len(shown) < len(entries):
+            stderr.say(f"{len(shown)} of {len(entries):,}; --limit 0 lists all.")
+        elif not entries and output_format is PlainFormat.TERMINAL:
+            stderr.say("No investigation found." + _all_contexts_hint(all_contexts))
 
 
+@with_flags("context")
 def show(
     id_: Id,
-    named_format: options.FormatFlag = None,
-    output: options.OutputFlag = None,
-    context: options.ContextFlag = None,
+    named_format: FormatFlag = None,
+    output: OutputFlag = None,
     verbose: Annotated[
         bool, Option("--verbose", "-v", help="Show all the evidence and its queries.")
     ] = False,
+    *,
+    options: RunOptions,
 ) -> None:
     """Show a saved report, with its resolution."""
-    with opened(context) as (history, zone, _):
-        from opsagent.cli.output import deliver, write
-        from opsagent.render.tables import shown_json
+    with _open_history(options) as (history, zone, _):
+        from opsagent.cli.output import write_report, write_text
+        from opsagent.render.tables import stored_report_json
 
-        entry, written = history.opened(id_)
+        entry, written = history.get(id_)
         report = saved_report(entry.id, written)
-        output_format = options.format_for(named_format, output)
+        output_format = format_for(named_format, output)
         if output_format is Format.JSON:
-            deliver(shown_json(entry, written, zone), Format.JSON, output)
+            write_text(stored_report_json(entry, written, zone), Format.JSON, output)
         else:
-            write(report, output_format, output, verbose, entry.as_past())
+            write_report(report, output_format, output, verbose, entry.as_past())
 
 
+@with_flags("context")
 def export(
     id_: Annotated[
-        str | None, Argument(metavar="[ID]", help="Without one: all, with their resolutions.")
+        str | None, Argument(metavar="[ID]", help="Leave it out to export all reports.")
     ] = None,
     output: Output = None,
-    context: options.ContextFlag = None,
     all_contexts: AllContexts = False,
+    *,
+    options: RunOptions,
 ) -> None:
     """Print a report's JSON exactly as it was saved."""
-    with opened(context, all_contexts) as (history, zone, _):
-        from opsagent.cli.output import deliver
+    with _open_history(options, all_contexts) as (history, zone, _):
+        from opsagent.cli.output import write_text
         from opsagent.render.tables import archive_json
 
-        text = archive_json(history.all_opened(), zone) if id_ is None else history.opened(id_)[1]
-        deliver(text, Format.JSON, output)
+        text = archive_json(history.get_all(), zone) if id_ is None else history.get(id_)[1]
+        write_text(text, Format.JSON, output)
 
 
+@with_flags("context")
 def resolve(
     id_: Id,
     cause: Annotated[str | None, option("--cause", "TEXT", "What it really was.")] = None,
     fix: Annotated[str | None, option("--fix", "TEXT", "What fixed it.")] = None,
-    context: options.ContextFlag = None,
+    *,
+    options: RunOptions,
 ) -> None:
     """Record the cause and the fix, for later reports to cite."""
-    with opened(context) as (history, _, stderr):
+    with _open_history(options) as (history, _, stderr):
         entry = history.resolve(id_, cause, fix)
         stderr.say(f"{entry.id} is {'no longer ' * (entry.resolved is None)}resolved.")
 
 
+@with_flags("context")
 def delete(
     ids: Annotated[list[str] | None, Argument(metavar="[ID]...", show_default=False)] = None,
     before: Annotated[
         str | None, option("--before", "WHEN", "All runs before then: 90d or a date.")
     ] = None,
-    everything: Annotated[bool, Option("--all", help="All of the context's.")] = False,
-    context: options.ContextFlag = None,
+    everything: Annotated[
+        bool, Option("--all", help="Delete all investigations of the context.")
+    ] = False,
     all_contexts: AllContexts = False,
-    yes: options.YesFlag = False,
+    yes: YesFlag = False,
+    *,
+    options: RunOptions,
 ) -> None:
     """Erase investigations, and the conversations that cite them."""
-    with opened(context, all_contexts) as (history, _, stderr):
+    with _open_history(options, all_contexts) as (history, _, stderr):
         if bool(ids) + (before is not None) + everything != 1:
             raise UsageError("It is not clear what to delete.", "Give ids, or --before, or --all.")
-        found = [history.opened(one)[0] for one in ids] if ids else history.entries(before=before)
-        doomed = list(dict.fromkeys(one.id for one in found))
-        what = doomed[0] if len(doomed) == 1 else counted(len(doomed), "investigation")
-        if doomed and not (yes or (ids and len(doomed) == 1)):
-            _confirm(f"Delete {what}")
-        forgotten = history.delete(doomed) if doomed else []
+        entries = [history.get(id_)[0] for id_ in ids] if ids else history.entries(before=before)
+        to_delete = list(dict.fromkeys(entry.id for entry in entries))
+        what = to_delete[0] if len(to_delete) == 1 else counted(len(to_delete), "investigation")
+        if to_delete and not (yes or (ids and len(to_delete) == 1)):
+            _confirm_deletion(f"Delete {what}")
+        forgotten = history.delete(to_delete) if to_delete else []
         stderr.say(f"Deleted {what}.")
         for key in forgotten:
             stderr.say(f"Forgot the conversation {key.name}, which cited what was deleted.")
 
 
-def _confirm(deed: str) -> None:
-    if not someone_is_there():
-        raise UsageError(f"{deed}? There is no terminal to ask on.", "Add --yes.")
-    if not agrees(f"{deed} for good?"):
+def _confirm_deletion(action: str) -> None:
+    if not can_prompt():
+        raise UsageError(f"{action}? There is no terminal to ask on.", "Add --yes.")
+    if not confirm(f"{action} for good?"):
         raise UsageError("Nothing was deleted.")
 
 

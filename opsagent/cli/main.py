@@ -13,18 +13,35 @@ from typer.core import TyperCommand, TyperGroup
 from typer.main import get_group
 
 from opsagent import __version__
-from opsagent.cli.console import spare_the_run_from_stderr
+from opsagent.cli.console import ignore_stderr_failures
+
+SUMMARIES = {
+    "investigate": "Answer a question about an incident: the cause, the evidence, and what to do.",
+    "ask": "Ask anything on call: runbooks, live numbers, past incidents, or why something broke.",
+    "chat": "Ask one question after another, with follow-ups.",
+    "alerts": "List the alerts that fire in Alertmanager, or investigate one.",
+    "serve": "Serve the HTTP API, the Alertmanager webhook and the stored reports.",
+    "publish": "Send a saved report to Slack, Jira or a webhook.",
+    "doctor": "Check the settings, each source and the model, and say how to fix what is missing.",
+    "services": "List the services that have data, and the signals of each.",
+    "agents": "List each agent, where it came from, its tools, and why it is off. Asks no server.",
+    "eval": "Score opsagent on past incidents whose cause you know.",
+    "history": "List, show, export, resolve and delete past investigations.",
+}
+# A command's module and function have its name, unless these say otherwise.
+_SHARED_MODULES = {
+    **dict.fromkeys(("ask", "chat"), "chat"),
+    **dict.fromkeys(("doctor", "services", "agents"), "doctor"),
+}
+_FUNCTIONS = {"eval": "evaluate"}
 
 _ADDRESS_FLAGS = ("--prometheus", "--loki", "--alertmanager")
-
-_FUNCTIONS = {"eval": "evaluate"}  # the others are named as their command and module
-_MODULES = {"ask": "chat", "chat": "chat"} | dict.fromkeys(
-    ("doctor", "services", "agents"), "doctor"
-)
-_OPENERS = frozenset({"why", "what", "is", "how", "which", "was"})
+_QUESTION_WORDS = frozenset({"why", "what", "is", "how", "which", "was"})
 
 
 class NoEchoCommand(TyperCommand):
+    """A command whose error does not repeat stray arguments, as one may hold a password."""
+
     allow_extra_args = True
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -42,25 +59,12 @@ class NoEchoCommand(TyperCommand):
         return stray
 
 
-SUMMARIES = {
-    "investigate": "Answer a question about an incident: the cause, the evidence, and what to do.",
-    "ask": "Ask anything on call: runbooks, live numbers, past incidents, or why something broke.",
-    "chat": "Ask one question after another, with follow-ups.",
-    "alerts": "List the alerts that fire in Alertmanager, or investigate one.",
-    "serve": "Serve the HTTP API, the Alertmanager webhook and the stored reports.",
-    "publish": "Send a saved report to Slack, Jira or a webhook.",
-    "doctor": "Check the settings, each source and the model, and say how to fix what is missing.",
-    "services": "List the services that have data, and the signals of each.",
-    "agents": "List each agent, where it came from, its tools, and why it is off. Asks no server.",
-    "eval": "Score opsagent on past incidents whose cause you know.",
-    "history": "List, show, export, resolve and delete past investigations.",
-}
-
-
-def built(name: str) -> Any:
-    module = import_module(f"opsagent.cli.{_MODULES.get(name, name)}")
+def build_command(name: str) -> Any:
+    """Import a command's module, and build the command."""
+    module = import_module(f"opsagent.cli.{_SHARED_MODULES.get(name, name)}")
     holder = typer.Typer(rich_markup_mode=None)
-    examples = getattr(module, f"{name.upper()}_EXAMPLES" if name in _MODULES else "EXAMPLES")
+    prefix = f"{name.upper()}_" if name in _SHARED_MODULES else ""
+    examples = getattr(module, f"{prefix}EXAMPLES")
     texts: dict[str, Any] = {"name": name, "help": SUMMARIES[name], "epilog": examples}
     if hasattr(module, "app"):
         holder.add_typer(module.app, **texts)
@@ -70,6 +74,8 @@ def built(name: str) -> Any:
 
 
 class Commands(TyperGroup):
+    """The table of commands. Only the one that is run is imported, to keep start-up short."""
+
     def __init__(self, **given: Any) -> None:
         super().__init__(**given)
         for name, summary in SUMMARIES.items():  # enough for the help, and to complete a name
@@ -77,7 +83,7 @@ class Commands(TyperGroup):
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         if (word := args[0]) in SUMMARIES:
-            self.add_command(built(word))
+            self.add_command(build_command(word))
         elif _is_question(word) and not ctx.resilient_parsing:
             ctx.fail('A question needs a command before it, as in: opsagent ask "why is it slow?"')
         return super().resolve_command(ctx, args)
@@ -86,15 +92,15 @@ class Commands(TyperGroup):
         try:
             return super().invoke(ctx)
         except BadParameter as error:
-            error.message = error.message.removeprefix("Value error, ")  # pydantic's, by Typer
+            error.message = error.message.removeprefix("Value error, ")  # pydantic adds it
             raise
 
 
 def _is_question(word: str) -> bool:
-    return word.lower() in _OPENERS or " " in word or not word.isascii()
+    return word.lower() in _QUESTION_WORDS or " " in word or not word.isascii()
 
 
-# Plain help: Rich's takes longer to import than all the rest of --help.
+# The help is plain, as Rich takes longer to import than all the rest of --help.
 app = typer.Typer(
     cls=Commands,
     rich_markup_mode=None,
@@ -123,18 +129,18 @@ def opsagent(
 
 
 def run() -> None:
-    # Both shorten start-up: imports make no garbage, and no array here is worth a BLAS thread.
+    # These shorten start-up. Imports make no garbage, and no array here is worth a BLAS thread.
     gc.set_threshold(100_000)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # spares a search for them
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # a failed export of traces is told in one line
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # skips a search for them
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # a failed trace export is reported in one line
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")  # a terminal may lack Chinese or sparklines
-    spare_the_run_from_stderr()
+    ignore_stderr_failures()
     if "_OPSAGENT_COMPLETE" in os.environ:
-        os.environ["COLUMNS"] = "1000"  # Typer folds a help text, and fish offers each of its lines
+        os.environ["COLUMNS"] = "1000"  # or Typer wraps help texts, and fish offers each line
     try:
         app(prog_name="opsagent")
     finally:
-        gc.freeze()  # spares a last collection of what the system is about to reclaim
+        gc.freeze()  # skips a last garbage collection just before the process ends

@@ -1,4 +1,7 @@
-"""Where a run's output goes: its progress, its audit log, and the report in the chosen format."""
+"""What commands share once they run: the runtime, progress, `--review`, and writing output.
+
+This module is heavy, so commands import it only after their flags have been read.
+"""
 
 import io
 import sys
@@ -6,173 +9,156 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext, redirect_stdout
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TextIO
+from typing import TextIO
 
-from opsagent.app.investigation import PlanDraft
-from opsagent.app.runtime import RunOptions, Runtime
-from opsagent.cli.console import Stderr, answer_to, print_out
+from opsagent.app.options import RunOptions
+from opsagent.app.review import PlanDraft
+from opsagent.app.runtime import Runtime
+from opsagent.cli.console import Stderr, print_out, prompt
 from opsagent.cli.options import Format
 from opsagent.domain.events import Event, Listener
 from opsagent.domain.report import DryRun, PastIncident, Report
 from opsagent.errors import OutputError, UsageError
-from opsagent.render.progress import AuditLog, showing_progress
-from opsagent.render.terminal import as_text
+from opsagent.render.progress import AuditLog, showing_progress, showing_reading
+from opsagent.render.shared import as_json
 
-if TYPE_CHECKING:
-    from opsagent.sources.recording.record import Recorder
+_REVIEW_MENU = "Enter to run · drop TASK · keep TASK · window 22:00 | 21:30-23:00 | 2h · quit"
 
-_MENU = "Enter to run · drop TASK · keep TASK · window 22:00 | 21:30-23:00 | 2h · quit"
+
+@contextmanager
+def load_runtime(options: RunOptions, stderr: Stderr) -> Iterator[Runtime]:
+    """Load the plugins and settings. What a plugin prints inside the block goes to stderr."""
+    with redirect_stdout(sys.stderr):
+        runtime = Runtime(options, partial(showing_reading, sys.stderr))
+        stderr.mask = runtime.mask
+        yield runtime
 
 
 class RunListeners:
-    """Tells a run's events to the audit log and to the progress display."""
+    """Passes a run's events to the audit log and the progress display."""
 
     def __init__(self, audit: AuditLog | None) -> None:
         self._audit, self._display = audit, ExitStack()
         self._progress: Listener | None = None
+        self._may_show = True
 
     def __call__(self, event: Event) -> None:
+        # The display opens at the first event. Before it, files are read with their own bar.
+        if self._may_show:
+            self.show_progress()
         for listener in (self._audit, self._progress):
             if listener:
                 listener(event)
 
     def show_progress(self) -> None:
+        self._may_show = False
         self._progress = self._display.enter_context(showing_progress(sys.stderr))
 
-    def clear_progress(self) -> None:
-        """Before a report or a question, which the display would overwrite."""
-        self._progress = None
+    def hide_progress(self) -> None:
+        """Close the display, which would overwrite a report or a prompt."""
+        self._may_show, self._progress = False, None
         self._display.close()
 
 
 @contextmanager
 def listening(audit: Path | None) -> Iterator[RunListeners]:
     with closing(AuditLog(audit)) if audit else nullcontext() as log:
-        watchers = RunListeners(log)
-        watchers.show_progress()
+        listeners = RunListeners(log)
         try:
-            yield watchers
+            yield listeners
         finally:
-            watchers.clear_progress()
+            listeners.hide_progress()
 
 
-@contextmanager
-def saving(recorder: "Recorder | None") -> Iterator[None]:
-    """Saves before the block writes the report. Neither one's failure costs the other."""
-    try:
-        if recorder:
-            recorder.save()
-    except OutputError as unsaved:
-        try:
-            yield
-        except OutputError as unwritten:
-            raise OutputError(f"{unsaved}\n{unwritten.problem}", unwritten.fix) from unwritten
-        raise
-    yield
-
-
-def write(
+def write_report(
     document: Report | DryRun,
-    chosen: Format,
+    output_format: Format,
     path: Path | None,
     verbose: bool,
-    outcome: PastIncident | None = None,
+    resolution: PastIncident | None = None,
 ) -> None:
-    """`outcome` is what the history has of a stored report."""
-    _send(partial(_rendered, document, chosen, verbose, outcome), chosen, path)
+    """Render and write a report. `resolution` is what the history knows about a saved one."""
+
+    def render(stream: TextIO) -> str:  # each view loads a library of its own
+        if output_format is Format.JSON:
+            return as_json(document)
+        if output_format is Format.MARKDOWN:
+            from opsagent.render.markdown import as_markdown
+
+            return as_markdown(document, resolution)
+        if output_format is Format.HTML:
+            from opsagent.render.html import as_html
+
+            return as_html(document, resolution)
+        from opsagent.render.terminal import as_text
+
+        return as_text(document, verbose, stream, resolution)
+
+    write_rendered(render, output_format, path)
 
 
-def deliver(text: str, chosen: Format, path: Path | None = None) -> None:
-    _send(lambda stream: text, chosen, path)
+def write_text(text: str, output_format: Format, path: Path | None = None) -> None:
+    write_rendered(lambda stream: text, output_format, path)
 
 
-def _send(render: Callable[[TextIO], str], chosen: Format, path: Path | None) -> None:
+def write_rendered(
+    render: Callable[[TextIO], str], output_format: Format, path: Path | None, what: str = "report"
+) -> None:
+    """Write to `path`, or to standard output if there is none or it cannot be written."""
     if path is None:
-        _print(render(sys.stdout), chosen)
+        text = render(sys.stdout)
+        if output_format is not Format.TERMINAL and isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")  # documents are UTF-8 whatever the locale
+        print_out(text)
         return
     try:
         path.write_text(render(io.StringIO()), "utf-8")
     except OSError as error:
-        _send(render, chosen, None)
+        write_rendered(render, output_format, None)
         raise OutputError(
             f"Cannot write {path}: {error.strerror}.",
-            "The report went to standard output instead; check the path given to --output.",
+            f"The {what} went to standard output instead; check the path given to --output.",
         ) from error
 
 
-def _rendered(
-    document: Report | DryRun,
-    chosen: Format,
-    verbose: bool,
-    outcome: PastIncident | None,
-    stream: TextIO,
-) -> str:
-    if chosen is Format.JSON:
-        from opsagent.render.shared import as_json
-
-        return as_json(document)
-    if chosen is Format.MARKDOWN:
-        from opsagent.render.markdown import as_markdown
-
-        return as_markdown(document, outcome)
-    if chosen is Format.HTML:
-        from opsagent.render.html import as_html
-
-        return as_html(document, outcome)
-    from opsagent.render.terminal import as_text
-
-    return as_text(document, verbose, stream, outcome)
-
-
-def _print(text: str, chosen: Format) -> None:
-    if chosen is not Format.TERMINAL and isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")  # documents are UTF-8 whatever the locale
-    print_out(text)
-
-
-@contextmanager
-def load_runtime(choices: RunOptions, stderr: Stderr) -> Iterator[Runtime]:
-    """What a plugin prints inside the block cannot spoil the command's output."""
-    with redirect_stdout(sys.stderr):
-        desk = Runtime(choices)
-        stderr.mask = desk.mask
-        yield desk
-
-
-def edit(draft: PlanDraft, stderr: Stderr) -> None:
-    """Returns to run the plan, or to have it made for another window."""
-    asked = draft.request
-    _show(draft)
-    if draft.complaint:
-        stderr.say(f"{draft.complaint.problem} The window stays as it was.")
-    while draft.request is asked:
-        line = answer_to("review> ")
+def edit_plan(draft: PlanDraft, listeners: RunListeners, stderr: Stderr) -> None:
+    """Run the dialogue of --review, until the plan is approved or the window is moved."""
+    request = draft.request
+    listeners.hide_progress()
+    _show_plan(draft)
+    if draft.window_error:
+        stderr.say(f"{draft.window_error.problem} The window stays as it was.")
+    while draft.request is request:
+        line = prompt("review> ")
         if line is None or line.lower() in ("q", "quit", "exit", "n", "no"):
             raise KeyboardInterrupt
         if line.lower() in ("", "run", "y", "yes"):
-            return
+            break
         try:
-            _obey(line, draft)
+            _apply_edit(line, draft)
         except UsageError as error:
             stderr.say(str(error))
+    listeners.show_progress()
 
 
-def _obey(line: str, draft: PlanDraft) -> None:
+def _apply_edit(line: str, draft: PlanDraft) -> None:
     verb, _, rest = " ".join(line.split()).partition(" ")
     if verb.lower() == "window" and rest:
-        return draft.move(rest)
+        return draft.move_window(rest)
     change = {"drop": draft.drop, "keep": draft.keep}.get(verb.lower())
     if not (change and rest):
-        raise UsageError(_MENU)
-    before = draft.selection
+        raise UsageError(_REVIEW_MENU)
+    before = draft.proposed
     try:
         for name in rest.replace(",", " ").split():
             change(name)
     except UsageError:
-        draft.selection = before
+        draft.proposed = before
         raise
-    return _show(draft)
+    return _show_plan(draft)
 
 
-def _show(draft: PlanDraft) -> None:
-    print(f"\n{as_text(draft.shown, False, sys.stderr)}\n{_MENU}", file=sys.stderr)
+def _show_plan(draft: PlanDraft) -> None:
+    from opsagent.render.terminal import as_text
+
+    print(f"\n{as_text(draft.shown, False, sys.stderr)}\n{_REVIEW_MENU}", file=sys.stderr)

@@ -2,15 +2,16 @@
 
 import sys
 from contextlib import redirect_stdout
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from typing import Annotated
 
 from typer import Option
 
+from opsagent.app.options import RunOptions
 from opsagent.cli.console import exiting_cleanly
-from opsagent.cli.options import PublishTo, SourceFlags, option, taking_flags
-from opsagent.errors import UsageError
+from opsagent.cli.options import PublishTo, option, with_flags
+from opsagent.errors import UsageError, install_command, is_installed
 
 EXAMPLES = """\b
 Examples:
@@ -23,26 +24,26 @@ Exit codes: 0 stopped by SIGTERM or Ctrl-C, 2 wrong usage or the address cannot 
 """
 
 
-@dataclass(kw_only=True)
-class ServeFlags(SourceFlags):
+@with_flags("sources")
+def serve(
+    options: RunOptions,
     host: Annotated[
         str,
-        Option("--host", metavar="ADDRESS", help="Beyond loopback, needs OPSAGENT_SERVER_TOKEN."),
-    ] = "127.0.0.1"
+        Option(
+            "--host",
+            metavar="ADDRESS",
+            help="Listen here. Anything but loopback needs OPSAGENT_SERVER_TOKEN.",
+        ),
+    ] = "127.0.0.1",
     port: Annotated[
-        int, Option("--port", metavar="PORT", min=0, max=65535, help="0 picks a free one.")
-    ] = 8000
+        int, Option("--port", metavar="PORT", min=0, max=65535, help="0 picks a free port.")
+    ] = 8000,
     publish: Annotated[
         list[PublishTo] | None,
         option("--publish", "WHERE", "Send alerts' reports to slack, jira or webhook. Repeatable."),
-    ] = None
-
-
-@taking_flags
-def serve(flags: ServeFlags) -> None:
+    ] = None,
+) -> None:
     with exiting_cleanly() as stderr, redirect_stdout(sys.stderr):  # a plugin may print
-        from opsagent.errors import install_command, is_installed
-
         if not is_installed("server"):
             raise UsageError(
                 "`opsagent serve` needs the server extra, which is not installed.",
@@ -52,7 +53,7 @@ def serve(flags: ServeFlags) -> None:
         from opsagent.render.progress import showing_reading
         from opsagent.server.app import run
 
-        desk = ServerRuntime(flags.choices(save=True, save_simulated=True))
-        stderr.mask = lambda text: desk.mask(text)  # it has yet to learn the token
-        destinations = [one.value for one in flags.publish or ()]
-        run(desk, flags.host, flags.port, destinations, partial(showing_reading, sys.stderr))
+        options = replace(options, save=True, save_simulated=True)
+        runtime = ServerRuntime(options, partial(showing_reading, sys.stderr))
+        stderr.mask = lambda text: runtime.mask(text)  # the mask is replaced when the token is read
+        run(runtime, host, port, [name.value for name in publish or ()])

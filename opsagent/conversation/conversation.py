@@ -19,7 +19,7 @@ from opsagent.conversation.state import (
     RoleReply,
     RouteStep,
     Turn,
-    read,
+    parse_stored,
 )
 from opsagent.domain.answer import Answer, Outcome, Part, Role
 from opsagent.domain.events import (
@@ -34,8 +34,8 @@ from opsagent.domain.events import (
 )
 from opsagent.domain.evidence import Gap
 from opsagent.errors import NoSourceError, OpsagentError, OutOfTimeError, UsageError
-from opsagent.supervisor.supervisor import usage_of
-from opsagent.util.concurrency import Deadline, ends_in_time, start, working_for
+from opsagent.supervisor.tracker import usage_of
+from opsagent.util.concurrency import Deadline, start_thread, use_trace_context, wait_until_done
 from opsagent.util.text import one_line
 from opsagent.util.units import counted, duration
 
@@ -48,16 +48,16 @@ _TIMEOUT_FACTORS = {Role.INVESTIGATOR: 6}
 _RunSteps = Callable[[Sequence[RouteStep], Focus], list[RoleReply]]
 
 # Makes a role's model session. All roles share one question's budget of model calls.
-Voices = Callable[[str, Memory, Context], RoleModel]
+RoleModelFactory = Callable[[str, Memory, Context], RoleModel]
 
 
 @dataclass
 class Conversation:
     """Answers a series of questions, and remembers them in a memory store."""
 
-    bench: ConversationBackend
-    shelves: MemoryStore
-    engage: Callable[[], Voices] | None = None  # None if no model is configured
+    backend: ConversationBackend
+    memory_store: MemoryStore
+    start_models: Callable[[], RoleModelFactory] | None = None  # None if no model is configured
     overrides: Mapping[Role, RoleHandler] = field(
         default_factory=dict
     )  # replace the built-in roles
@@ -65,20 +65,20 @@ class Conversation:
     watch: Callable[[Listener], AbstractContextManager[Listener]] = nullcontext
 
     def focus(self) -> Focus:
-        return read(Focus, self.shelves.load(_FOCUS)) or Focus()
+        return parse_stored(Focus, self.memory_store.load(_FOCUS)) or Focus()
 
     def questions(self) -> list[str]:
         """Return the most recent questions, oldest first."""
-        memory = read(Memory, self.shelves.load(Role.HUMAN.value)) or Memory()
+        memory = parse_stored(Memory, self.memory_store.load(Role.HUMAN.value)) or Memory()
         return [exchange.question for exchange in memory.exchanges]
 
     def forget(self) -> None:
         memories = {str(owner): Memory().model_dump_json() for owner in (*Role, _ROUTER)}
-        self.shelves.save(memories | {_FOCUS: Focus().model_dump_json()})
+        self.memory_store.save(memories | {_FOCUS: Focus().model_dump_json()})
 
     def ask(self, question: str, listener: Listener = lambda event: None) -> Answer:
         """Answer a question. If it is interrupted, nothing is remembered and all work stops."""
-        if not (question := self.bench.mask(question).strip()):
+        if not (question := self.backend.mask(question).strip()):
             raise UsageError("The question is empty.", 'Ask one, such as "is checkout ok?".')
         if len(question) > _MAX_QUESTION_LENGTH:
             raise UsageError(
@@ -86,8 +86,10 @@ class Conversation:
                 "Shorten it. For a log file, give --from.",
             )
         trace_id = secrets.token_hex(16)
-        with self.watch(listener) as watched, working_for(question=trace_id):
-            active = _ActiveQuestion(self, watched, self.engage() if self.engage else None)
+        with self.watch(listener) as watched, use_trace_context(question=trace_id):
+            active = _ActiveQuestion(
+                self, watched, self.start_models() if self.start_models else None
+            )
             try:
                 return active.answer(question, trace_id)
             finally:
@@ -100,14 +102,14 @@ class Conversation:
 class _ActiveQuestion:
     conversation: Conversation
     listener: Listener
-    role_models: Voices | None
+    role_models: RoleModelFactory | None
     contexts: list[Context] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     no_source_errors: list[NoSourceError] = field(default_factory=list)  # at most one per role
     endings: dict[Role, RoleEnded] = field(default_factory=dict)
 
     def answer(self, question: str, trace_id: str) -> Answer:
-        backend, started = self.conversation.bench, time.monotonic()
+        backend, started = self.conversation.backend, time.monotonic()
         self._emit(QuestionAsked(trace_id, question))
         focus = self.conversation.focus()
         steps, note = route(self._turn(_ROUTER, RouteStep(Role.RECEPTION, question), focus, 1))
@@ -133,7 +135,7 @@ class _ActiveQuestion:
                 part.question, part.text, reply.note
             )
         texts = {str(owner): memory.model_dump_json() for owner, memory in memories.items()}
-        self.conversation.shelves.save(texts | {_FOCUS: dispatcher.focus.model_dump_json()})
+        self.conversation.memory_store.save(texts | {_FOCUS: dispatcher.focus.model_dump_json()})
         gaps = [*(gap for context in self.contexts for gap in context.gaps), *dispatcher.gaps]
         skills = {
             name for event in self.events if isinstance(event, SkillsGiven) for name in event.skills
@@ -157,14 +159,14 @@ class _ActiveQuestion:
         )
 
     def _memory(self, owner: str) -> Memory:
-        return read(Memory, self.conversation.shelves.load(str(owner))) or Memory()
+        return parse_stored(Memory, self.conversation.memory_store.load(str(owner))) or Memory()
 
     def _emit(self, event: Event) -> None:
         self.events.append(event)
         self.listener(event)
 
     def _turn(self, owner: str, step: RouteStep, focus: Focus, timeouts: int) -> Turn:
-        backend, memory = self.conversation.bench, self._memory(owner)
+        backend, memory = self.conversation.backend, self._memory(owner)
         deadline = Deadline(backend.settings.timeout * timeouts)
         self.contexts.append(context := Context(str(owner), deadline, self._emit, backend.mask))
         role_model = (
@@ -179,10 +181,10 @@ class _ActiveQuestion:
         turns = [
             self._turn(step.role, step, focus, _TIMEOUT_FACTORS.get(step.role, 2)) for step in steps
         ]
-        futures = [start(partial(self._run_role, turn), turn.step.role) for turn in turns]
+        futures = [start_thread(partial(self._run_role, turn), turn.step.role) for turn in turns]
         replies = []
         for turn, future in zip(turns, futures, strict=True):
-            ended = ends_in_time(future, turn.context.deadline)
+            ended = wait_until_done(future, turn.context.deadline)
             replies.append(future.result() if ended else self._fail(turn, OutOfTimeError("")))
         return replies
 
@@ -280,7 +282,7 @@ def _in_stage(reply: RoleReply, stage: int) -> RoleReply:
 
 
 def _built_in_role(role: Role) -> RoleHandler:
-    play: RoleHandler = import_module(f"opsagent.conversation.{role}").play
+    play: RoleHandler = import_module(f"opsagent.conversation.{role}").respond
     return play
 
 

@@ -13,7 +13,7 @@ _NO_CONTACT = (
 )
 
 
-def play(turn: Turn) -> RoleReply:
+def respond(turn: Turn) -> RoleReply:
     # Unmasked: the user wrote it to be shown, and it may well be an e-mail address.
     contact = printable(turn.backend.settings.escalation or "").strip()
     lines = [

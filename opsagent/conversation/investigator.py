@@ -25,7 +25,7 @@ from opsagent.domain.report import Report
 from opsagent.errors import NoSourceError, UsageError
 from opsagent.render import shared
 from opsagent.timeparse.grammar import AskedTime
-from opsagent.timeparse.parse import TimeFlags, asked_time, with_its_day, without_times
+from opsagent.timeparse.parse import TimeFlags, asked_time, resolve_follow_up_time, without_times
 from opsagent.util.text import one_line
 from opsagent.util.units import MINUTE, Span, listed
 
@@ -58,7 +58,7 @@ class FullQuestion:
     when: AskedTime | None = None
 
 
-def play(turn: Turn) -> RoleReply:
+def respond(turn: Turn) -> RoleReply:
     memory = turn.memory.read_note(InvestigatorMemory) or InvestigatorMemory()
     if not (topic := topic_of(turn, last := memory.case)):
         return _investigate(turn, memory)
@@ -94,7 +94,7 @@ def _investigate(turn: Turn, memory: InvestigatorMemory) -> RoleReply:
     rolling = _is_rolling(full, report, now)
     return replace(
         _report_reply(report, rolling),
-        settle=lambda: _report_reply(turn.backend.filed(report), rolling),
+        settle=lambda: _report_reply(turn.backend.save_report(report), rolling),
     )
 
 
@@ -134,7 +134,7 @@ def _report_reply(report: Report, rolling: bool) -> RoleReply:
         role=Role.INVESTIGATOR,
         question=report.question,
         text="\n".join(lines),
-        citations=(*cite_facts(shared.chain(report)), *runbooks, *similar),
+        citations=(*cite_facts(shared.key_evidence(report)), *runbooks, *similar),
         report=report,
     )
     last = LastReport(report=report, rolling=rolling)
@@ -165,7 +165,9 @@ def _resolve_references(turn: Turn) -> FullQuestion:
     if means_then and not has_a_time and start and end and start < end:
         return FullQuestion(turn.question, defaults, AskedTime(Span(start, end), None))
     if means_then and start and end:
-        dated = with_its_day(turn.question, Span(start, end), *turn.backend.clock(defaults))
+        dated = resolve_follow_up_time(
+            turn.question, Span(start, end), *turn.backend.clock(defaults)
+        )
         return FullQuestion(dated, defaults)
     return FullQuestion(turn.question, defaults)
 
@@ -174,7 +176,7 @@ def _apply_follow_up(turn: Turn, question: str, last: LastReport | None) -> Full
     """Apply a follow-up such as "and the payment service?" to the earlier question."""
     added = _WHAT_ABOUT.sub("", turn.question)
     if last:
-        added = with_its_day(
+        added = resolve_follow_up_time(
             added, last.report.scope.window, *turn.backend.clock(turn.focus.defaults)
         )
     defaults, words = turn.focus.defaults, without_times(added)

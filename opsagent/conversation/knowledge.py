@@ -7,7 +7,7 @@ from datetime import datetime
 
 from pydantic import BaseModel, Field
 
-from opsagent.agents.tool_loop import fitted
+from opsagent.agents.tool_loop import lines_that_fit
 from opsagent.analysis.service_names import fold
 from opsagent.conversation.knowledge_search import (
     MAX_RESULTS,
@@ -68,7 +68,7 @@ _ADDRESS = re.compile(r"(?:\w+://|(?<![\w/])[.~]?/(?=[a-z]))[!-~]*[\w/]", re.A)
 _MAX_ANSWER_LENGTH = 1500
 
 
-def play(turn: Turn) -> RoleReply:
+def respond(turn: Turn) -> RoleReply:
     if _asks_for_runbook_list(turn.question):
         return _list_runbooks(turn)
     if (focus := turn.focus).trouble.kind:
@@ -196,7 +196,7 @@ class _ShownResults:
 
     def _fit(self, id_: str, text: str, before: list[str]) -> list[str]:
         whole = self.turn.context.mask(text).split("\n")
-        if len(kept := fitted([*before, *whole], self.tokens)[len(before) :]) < 2:
+        if len(kept := lines_that_fit([*before, *whole], self.tokens)[len(before) :]) < 2:
             return []
         self.texts[id_] = "\n".join(whole).removeprefix(id_)
         return kept + ["[cut short]"] * (len(kept) < len(whole))
@@ -226,7 +226,7 @@ def _ask_model(
     turn: Turn, role_model: RoleModel, results: SearchResults, quoted: Part
 ) -> tuple[Part, Handoff | None]:
     """Let the model answer. Keep `quoted` if it fails, finds nothing or invents something."""
-    shown = _ShownResults(turn, role_model.room)
+    shown = _ShownResults(turn, role_model.max_prompt_tokens)
     material = "\n".join(shown.show(results.sections, results.incidents))
     reply = role_model.consult(
         turn.question, material or "Nothing was found yet.", _KnowledgeReply, shown.tools()
@@ -259,11 +259,11 @@ def _rejection_reason(answer: str, cited: list[str], shown: _ShownResults) -> st
     for id_ in sorted(cited, key=len, reverse=True):
         answer = answer.replace(id_, " ")
     # Do not quote the invented part, as someone in a hurry might run it.
-    what = ungrounded(answer, "\n".join(shown.texts[id_] for id_ in cited))
+    what = unsupported_content(answer, "\n".join(shown.texts[id_] for id_ in cited))
     return what and f"it has {what} that is not in what it cites"
 
 
-def ungrounded(answer: str, source: str) -> str | None:
+def unsupported_content(answer: str, source: str) -> str | None:
     """Name what the answer has and its source lacks: a command, an address or a figure."""
     flat, commands = _flatten(source), _code_lines(source)
     prose = _CODE.sub(", ", answer)

@@ -11,14 +11,14 @@ from opsagent.domain.diagnosis import Kind
 from opsagent.domain.model import Model
 from opsagent.domain.report import PastIncident, RunbookSection
 from opsagent.errors import OpsagentError, UsageError
-from opsagent.runbooks.search import is_anothers, is_narrower
+from opsagent.runbooks.search import is_for_other_service, is_narrower_than_symptom
 from opsagent.runbooks.terms import (
     SearchTerm,
     TermKind,
-    ideas_in,
-    indexed,
+    index_text,
     kind_in,
     phrase,
+    terms_in,
     topics_of,
 )
 
@@ -49,7 +49,7 @@ _MAX_LISTING_SECONDS = 2  # runbooks are needed most when the servers are down
 _MAX_SECTIONS, _MAX_SHORTER_SEARCHES = 20, 4
 
 MAX_RESULTS, _MAX_CANDIDATES = 3, 30
-_SYMPTOMS = (Kind.ERRORS, Kind.LATENCY, Kind.UNKNOWN)
+_SYMPTOMS = tuple(kind for kind in Kind if kind.cause.symptom)
 
 
 class KnowledgeMemory(Model):
@@ -90,13 +90,13 @@ def read_search_request(turn: Turn) -> SearchRequest:
     follows = turn.step.follows_up or bool(_FOLLOW_UP.match(question))
     history = bool(_ASKS_HISTORY.search(question) or _ASKS_FIX.search(question))
     history |= follows and note.history and not wants_runbook and "how" not in question[:8]
-    terms = ideas_in(_HISTORY_WORDS.sub(",", question) if history else question)
-    specific = [term for term in terms if term.telling]
+    terms = terms_in(_HISTORY_WORDS.sub(",", question) if history else question)
+    specific = [term for term in terms if term.is_distinctive]
     if not specific and fresh.incidents and _ASKS_FIX.search(question):
         return SearchRequest(ids=fresh.incidents)
     recalled = note.words if follows else fresh.words
     earlier_wordings = (recalled,) if recalled else _wordings_for(subject)
-    earlier = ideas_in("".join(earlier_wordings[:1]))
+    earlier = terms_in("".join(earlier_wordings[:1]))
     carried = _carried_terms(specific, earlier) if follows or _PRONOUN.search(question) else []
     if history and specific:
         return SearchRequest((_join_terms([*carried, *specific]),), wants_runbook, history=True)
@@ -122,12 +122,12 @@ def look_up(request: SearchRequest, turn: Turn) -> SearchResults:
 
 def incidents_about(words: str, turn: Turn) -> list[PastIncident]:
     """Return the past incidents that match all of `words`. The history's search is looser."""
-    terms, kind = [term for term in ideas_in(words) if term.telling], kind_in(words)
-    services = tuple(term.said for term in terms if term.sort is TermKind.SERVICE)
-    rest = " ".join(term.said for term in terms if term.sort is not TermKind.SERVICE)
+    terms, kind = [term for term in terms_in(words) if term.is_distinctive], kind_in(words)
+    services = tuple(term.text for term in terms if term.kind is TermKind.SERVICE)
+    rest = " ".join(term.text for term in terms if term.kind is not TermKind.SERVICE)
     candidates = turn.backend.past_incidents(rest, services, kind, _MAX_CANDIDATES, turn.context)
     # A single name may have matched the past question, which `_mentions_all` does not see.
-    trusted = len(terms) == 1 and terms[0].sort is TermKind.OTHER
+    trusted = len(terms) == 1 and terms[0].kind is TermKind.OTHER
     others = (past for past in candidates if not _just_investigated(past, turn))
     return [past for past in others if trusted or _mentions_all(past, terms, kind)][:MAX_RESULTS]
 
@@ -139,23 +139,23 @@ def subject_of(incident: PastIncident) -> CurrentSubject:
 
 def _carried_terms(new: list[SearchTerm], earlier: list[SearchTerm]) -> list[SearchTerm]:
     """Return the earlier terms to keep: the trouble for a new service, the thing for an action."""
-    sorts = {term.sort for term in new}
+    sorts = {term.kind for term in new}
     if sorts in ({TermKind.SERVICE}, {TermKind.ACTION}):
-        return [term for term in earlier if term.telling and term.sort not in sorts]
+        return [term for term in earlier if term.is_distinctive and term.kind not in sorts]
     return [
-        term for term in earlier if term.sort is TermKind.ACTION and TermKind.ACTION not in sorts
+        term for term in earlier if term.kind is TermKind.ACTION and TermKind.ACTION not in sorts
     ]
 
 
 def _wordings_for(subject: CurrentSubject) -> tuple[str, ...]:
     """Return searches for the subject's trouble: with its service first, and then without."""
-    topic = [term.said for term in topics_of(subject.kind or Kind.UNKNOWN)[-1:]]
+    topic = [term.text for term in topics_of(subject.kind or Kind.UNKNOWN)[-1:]]
     service = [name.rpartition("/")[2] for name in subject.services[:1]]
     return tuple(dict.fromkeys(filter(None, [", ".join([*topic, *service]), *topic])))
 
 
 def _join_terms(terms: Iterable[SearchTerm]) -> str:
-    return ", ".join(term.said for term in terms)
+    return ", ".join(term.text for term in terms)
 
 
 def _search_by_words(request: SearchRequest, turn: Turn) -> SearchResults:
@@ -166,7 +166,7 @@ def _search_by_words(request: SearchRequest, turn: Turn) -> SearchResults:
         results.incidents = _precedents(turn, subject.services, subject.kind, subject.incident)
     elif request.history:
         results.incidents = incidents_about(results.words, turn)
-    elif not results.sections and any(term.telling for term in ideas_in(results.words)):
+    elif not results.sections and any(term.is_distinctive for term in terms_in(results.words)):
         # With no runbook, what fixed it last time is the next best thing.
         results.incidents = [past for past in incidents_about(results.words, turn) if past.fix]
     return results
@@ -211,17 +211,19 @@ def _sections_for_logs(subject: CurrentSubject, turn: Turn) -> list[RunbookSecti
 def _sections_about(words: str, limit: int, turn: Turn) -> list[RunbookSection]:
     """Return the named service's sections, or else general ones, but never another service's."""
     sections = turn.backend.runbook_sections(words, _MAX_SECTIONS, turn.context)
-    terms = ideas_in(words)
+    terms = terms_in(words)
     titles = {*phrase(sections[0].place)} if sections else set()
-    loose = [term for term in terms if term.telling and not titles.issuperset(phrase(term.said))]
+    loose = [
+        term for term in terms if term.is_distinctive and not titles.issuperset(phrase(term.text))
+    ]
     may_name_one = any(
-        not sections or term.sort in (TermKind.OTHER, TermKind.SERVICE) for term in loose
+        not sections or term.kind in (TermKind.OTHER, TermKind.SERVICE) for term in loose
     )
     if not (may_name_one and _has_topic(terms) and turn.backend.has_runbooks()):
         return sections[:limit]
     names = _service_names(turn)
     named = [name.rpartition("/")[2] for name in names.named_in(words, plurals=False)]
-    named += [term.said for term in terms if term.sort is TermKind.SERVICE]
+    named += [term.text for term in terms if term.kind is TermKind.SERVICE]
     if not named:
         return sections[:limit]
     known = [name.rpartition("/")[2] for name in names.known]
@@ -231,35 +233,35 @@ def _sections_about(words: str, limit: int, turn: Turn) -> list[RunbookSection]:
         return [
             section
             for section in candidates
-            if not is_anothers(section.file, section.heading, named, known)
+            if not is_for_other_service(section.file, section.heading, named, known)
         ][:limit]
 
     naming = {word for name in named for word in phrase(name)}
-    rest = [term for term in terms if not naming.issuperset(phrase(term.said))]
-    topics = {term.name for term in rest if term.sort is TermKind.THING}
+    rest = [term for term in terms if not naming.issuperset(phrase(term.text))]
+    topics = {term.name for term in rest if term.kind is TermKind.THING}
     return fitting(sections) or fitting(
         [
             section
             for section in _sections_for_terms(rest, turn)
-            if not is_narrower(section.heading, topics)
+            if not is_narrower_than_symptom(section.heading, topics)
         ]
     )
 
 
 def _nearest_search(words: str, turn: Turn) -> tuple[str, str] | None:
     """Return a search with one word fewer that has a match, and where that match is."""
-    terms = [term for term in ideas_in(words) if term.telling]
-    for left_out in sorted(terms, key=lambda term: term.sort is not TermKind.OTHER)[
+    terms = [term for term in terms_in(words) if term.is_distinctive]
+    for left_out in sorted(terms, key=lambda term: term.kind is not TermKind.OTHER)[
         :_MAX_SHORTER_SEARCHES
     ]:
         rest = [term for term in terms if term is not left_out]
         if sections := _sections_for_terms(rest, turn):
-            return " ".join(term.said for term in rest), sections[0].place
+            return " ".join(term.text for term in rest), sections[0].place
     return None
 
 
 def _has_topic(terms: list[SearchTerm]) -> bool:
-    return any(term.sort is TermKind.THING for term in terms)
+    return any(term.kind is TermKind.THING for term in terms)
 
 
 def _sections_for_terms(terms: list[SearchTerm], turn: Turn) -> list[RunbookSection]:
@@ -290,11 +292,11 @@ def _just_investigated(incident: PastIncident, turn: Turn) -> bool:
 
 def _mentions_all(incident: PastIncident, terms: list[SearchTerm], kind: Kind | None) -> bool:
     texts = (incident.service, incident.summary, incident.cause, incident.fix, *incident.logs)
-    text = f" {indexed(' '.join(filter(None, texts)))} "
+    text = f" {index_text(' '.join(filter(None, texts)))} "
     # A matching kind implies words such as "pool exhaustion", whatever the summary says.
     implied = (TermKind.THING, TermKind.ACTION) if kind and kind is incident.kind else ()
     return all(
-        term.sort in implied or any(f" {' '.join(wording)} " in text for wording in term.wordings)
+        term.kind in implied or any(f" {' '.join(wording)} " in text for wording in term.wordings)
         for term in terms
     )
 

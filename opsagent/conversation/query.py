@@ -7,7 +7,7 @@ from datetime import datetime
 
 from pydantic import BaseModel, Field
 
-from opsagent.agents.tool_loop import fitted
+from opsagent.agents.tool_loop import lines_that_fit
 from opsagent.conversation.query_logs import count_lines
 from opsagent.conversation.query_parse import (
     MAX_ROWS,
@@ -34,13 +34,13 @@ from opsagent.conversation.state import (
     Turn,
 )
 from opsagent.domain.answer import (
-    OF_LOGS,
+    LOG_QUANTITIES,
+    Aggregation,
     Citation,
     Figure,
     FigureRequest,
     Measurement,
     Outcome,
-    Over,
     Part,
     Quantity,
     Role,
@@ -67,7 +67,7 @@ _WHICH_NUMBER = (
 )
 
 
-def play(turn: Turn) -> RoleReply:
+def respond(turn: Turn) -> RoleReply:
     text, contains = split_literals(turn.question)
     for pattern, role in (("why", Role.INVESTIGATOR), ("definition", Role.KNOWLEDGE)):
         if find_mark(pattern, text):
@@ -92,7 +92,7 @@ class ModelRequest(ModelHandoff):
 
     quantities: list[Quantity] = Field(default_factory=list)
     percentile: float | None = Field(default=None, ge=1, le=99.99)
-    over: Over = Over.WHOLE
+    over: Aggregation = Aggregation.WHOLE
     services: list[str] = Field(default_factory=list)
     top: int | None = Field(default=None, ge=1, le=MAX_ROWS)
     promql: str | None = None
@@ -255,7 +255,7 @@ class _QueryResults:
             if not (measured := self._measure(wanted)):
                 continue
             self._note_missing(wanted, measured.figures)
-            is_table = request.top or not (request.services or wanted.quantity in OF_LOGS)
+            is_table = request.top or not (request.services or wanted.quantity in LOG_QUANTITIES)
             if measured.figures:
                 self._add(
                     self._ranked(measured) if is_table and len(measured.figures) > 1 else measured
@@ -264,7 +264,7 @@ class _QueryResults:
 
     def _measure(self, wanted: FigureRequest) -> Measurement | None:
         request, sources = self.request, self.resolved.sources
-        is_of_logs = wanted.quantity in OF_LOGS
+        is_of_logs = wanted.quantity in LOG_QUANTITIES
         if sources.figures and not is_of_logs:
             figures = sources.figures.figures(
                 wanted, request.services, request.window, self.context
@@ -310,9 +310,11 @@ class _QueryResults:
         missing = [name for name in request.services if name not in {f.service for f in figures}]
         if not missing and figures:
             return
-        what = "log lines" if wanted.quantity in OF_LOGS else f"data on {wanted.name}"
+        what = "log lines" if wanted.quantity in LOG_QUANTITIES else f"data on {wanted.name}"
         services = listed(missing) if missing else "any service"
-        remark = f"There {'are' if wanted.quantity in OF_LOGS else 'is'} no {what} for {services}"
+        remark = (
+            f"There {'are' if wanted.quantity in LOG_QUANTITIES else 'is'} no {what} for {services}"
+        )
         remark += " in that window."
         if wanted.statistic and source:
             other = source.figures(
@@ -334,7 +336,7 @@ class _QueryModel:
     def read_request(self, services: tuple[str, ...]) -> ModelRequest | None:
         if not (role_model := self.turn.role_model):
             return None
-        known = fitted(self.resolved.names.known, role_model.room // 2)
+        known = lines_that_fit(self.resolved.names.known, role_model.max_prompt_tokens // 2)
         text = f"Services: {', '.join(known)}\nIf none is named: {', '.join(services) or 'all'}"
         text += f"\nThe window is {self.window.seconds:.0f}s long."
         tools = [

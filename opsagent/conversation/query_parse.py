@@ -13,9 +13,16 @@ from typing import Any
 
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.conversation.state import ResolvedScope, Turn
-from opsagent.domain.answer import MEAN, OF_LOGS, TALLIES, FigureRequest, Over, Quantity
+from opsagent.domain.answer import (
+    COUNTED_QUANTITIES,
+    LOG_QUANTITIES,
+    MEAN,
+    Aggregation,
+    FigureRequest,
+    Quantity,
+)
 from opsagent.domain.model import Model
-from opsagent.timeparse.parse import with_its_day, without_times
+from opsagent.timeparse.parse import resolve_follow_up_time, without_times
 from opsagent.util.units import MINUTE, Span
 
 _DEFAULT_ROWS, MAX_ROWS = 5, 50
@@ -60,7 +67,7 @@ class QueryWords:
     services: list[str] = field(default_factory=list)
     quantities: list[Quantity] = field(default_factory=list)
     statistics: list[str] = field(default_factory=list)
-    overs: list[Over] = field(default_factory=list)
+    overs: list[Aggregation] = field(default_factory=list)
     top: int | None = None
     ascending: bool = False
     shown: int | None = None  # how many log lines to show
@@ -111,12 +118,12 @@ class QueryWords:
             self.quantities = [Quantity.LATENCY, *others]
 
     def _take_overs(self) -> None:
-        self.overs = [over for over in (Over.PEAK, Over.LOWEST) if self._take(over)]
+        self.overs = [over for over in (Aggregation.PEAK, Aggregation.LOWEST) if self._take(over)]
         # "The average p99" is a p99, where "p99 and average latency" is two things.
         of_percentile = re.search(r"(?:average|avg|平均)的? (?= |$)(?! *latency)", self.text + " ")
         if average := self._take("average"):
             if Quantity.LATENCY not in self.quantities or (self.overs and self.quantities[1:]):
-                self.overs.append(Over.WHOLE)
+                self.overs.append(Aggregation.WHOLE)
                 return
             before = average[0].string[: average[0].start()]
             is_listed = re.search(r"(?:[/,、和与]|and|or|vs) *(?:the )?$", before)
@@ -140,9 +147,9 @@ class QueryWords:
         counts = [int(group[:6]) for match in ranking for group in match.groups() if group]
         default = MAX_ROWS if find_mark("everyone", whole) else _DEFAULT_ROWS
         self.top = max(1, counts[0]) if counts else default
-        self.ascending = Over.LOWEST in self.overs or bool(find_mark("ascending", whole))
+        self.ascending = Aggregation.LOWEST in self.overs or bool(find_mark("ascending", whole))
         # In a ranking, "highest" gives the order. Only "peak" asks for each service's peak.
-        self.overs = [Over.PEAK] if re.search(r"\bpeak\b|峰值", whole) else []
+        self.overs = [Aggregation.PEAK] if re.search(r"\bpeak\b|峰值", whole) else []
 
     def _resolve_quantities(
         self, whole: str, showing: list[re.Match[str]], has_literal: bool
@@ -151,18 +158,18 @@ class QueryWords:
         counting, quantities = find_mark("counting", whole), self.quantities
         is_plain = not (counting or self.top or self.overs)
         lists_errors = is_plain and quantities == [Quantity.ERRORS] and find_mark("listing", whole)
-        if showing or has_literal or lists_errors or not OF_LOGS.isdisjoint(quantities):
+        if showing or has_literal or lists_errors or not LOG_QUANTITIES.isdisjoint(quantities):
             kinds = [
                 Quantity.ERROR_LINES if item is Quantity.ERRORS else item for item in quantities
             ]
             kinds += [Quantity.LINES] * has_literal
-            of_logs = sorted(OF_LOGS.intersection(kinds), key=list(Quantity).index)
+            of_logs = sorted(LOG_QUANTITIES.intersection(kinds), key=list(Quantity).index)
             of_logs = [item for item in of_logs if item is not Quantity.LINES] or of_logs
-            quantities = [item for item in kinds if item not in OF_LOGS] + of_logs
+            quantities = [item for item in kinds if item not in LOG_QUANTITIES] + of_logs
             if of_logs and not (counting or self.top) and (showing or find_mark("listing", whole)):
                 counts = [int(group[:6]) for match in showing for group in match.groups() if group]
                 self.shown = max(1, counts[0]) if counts else _DEFAULT_ROWS
-        if {Over.PEAK, Over.LOWEST} & {*self.overs} or not (counting or self.top):
+        if {Aggregation.PEAK, Aggregation.LOWEST} & {*self.overs} or not (counting or self.top):
             quantities = [_AS_A_RATE.get(item, item) for item in quantities]
         self.quantities = list(dict.fromkeys(quantities))
 
@@ -216,13 +223,13 @@ def with_implied_day(turn: Turn, words: str, last: QueryRequest | None) -> str:
     """Give a bare time such as "23:00" the day that was last talked about."""
     subject, clock = turn.focus.subject, turn.backend.clock(turn.focus.defaults)
     if last:
-        return with_its_day(words, last.window, *clock)
+        return resolve_follow_up_time(words, last.window, *clock)
     if (
         subject.start
         and subject.end
         and (find_mark("then", words) or _means_subject_window(turn, words))
     ):
-        return with_its_day(words, Span(subject.start, subject.end), *clock)
+        return resolve_follow_up_time(words, Span(subject.start, subject.end), *clock)
     return words
 
 
@@ -250,7 +257,9 @@ def split_literals(question: str) -> tuple[str, tuple[str, ...]]:
     bare = rf"({containing}) *([A-Za-z\d][\w.:/-]*\w|[^\x00-\x7f]+?(?=的|$))"
     if not literals and (match := re.search(bare, rest, re.ASCII | re.IGNORECASE)):
         return f"{rest[: match.end(1)]} {rest[match.end() :]}", (match[2],)
-    if find_mark("containing", rest) or not OF_LOGS.isdisjoint(QueryWords(rest).read().quantities):
+    if find_mark("containing", rest) or not LOG_QUANTITIES.isdisjoint(
+        QueryWords(rest).read().quantities
+    ):
         return rest, tuple(literals)
     counts_errors = Quantity.ERRORS in QueryWords(rest).read().quantities
     if counts_errors or find_mark("follow_up", rest):
@@ -385,15 +394,23 @@ def _wanted_figures(
     earlier = last.wanted if last else ()
     quantities, statistics, overs = words.quantities, words.statistics, words.overs
     if has_literal and quantities == [Quantity.LINES]:
-        quantities = [item.quantity for item in earlier if item.quantity in OF_LOGS] or quantities
+        quantities = [
+            item.quantity for item in earlier if item.quantity in LOG_QUANTITIES
+        ] or quantities
     if not quantities:
         quantities = [item.quantity for item in earlier]
         statistics = statistics or [item.statistic for item in earlier if item.statistic]
-    overs = overs or [item.over for item in earlier if MEAN not in words.statistics] or [Over.WHOLE]
+    overs = (
+        overs
+        or [item.over for item in earlier if MEAN not in words.statistics]
+        or [Aggregation.WHOLE]
+    )
     wanted = (
         FigureRequest(quantity=quantity, statistic=statistic, over=over)
         for quantity in quantities
         for statistic in (quantity is Quantity.LATENCY and statistics) or [""]
-        for over in ([Over.WHOLE] if quantity in TALLIES | OF_LOGS else overs)
+        for over in (
+            [Aggregation.WHOLE] if quantity in COUNTED_QUANTITIES | LOG_QUANTITIES else overs
+        )
     )
     return tuple(dict.fromkeys(wanted))[:_MAX_FIGURES]

@@ -27,7 +27,7 @@ from opsagent.conversation.state import (
     Turn,
 )
 from opsagent.domain.answer import Outcome, Part, Role
-from opsagent.domain.evidence import Firing, ListedAlert
+from opsagent.domain.evidence import FiringAlerts, ListedAlert
 from opsagent.domain.model import Model
 from opsagent.errors import UsageError
 from opsagent.timeparse.parse import TimeFlags, asked_time, without_times
@@ -149,7 +149,7 @@ class _InvalidDefaultError(Exception):
     """A value cannot be used as a default. The message says why."""
 
 
-def play(turn: Turn) -> RoleReply:
+def respond(turn: Turn) -> RoleReply:
     cues = matched_cues(Role.RECEPTION, turn.question)
     pending = (turn.step.follows_up and turn.memory.read_note(Pending)) or Pending()
     if "defaults" in cues or pending.setting:
@@ -269,14 +269,14 @@ def _list_services(turn: Turn) -> str:
     return f"I know {counted(len(known), 'service')}: {listed(known, _MAX_SERVICES)}.{rest}"
 
 
-def _list_alerts(firing: Firing) -> str:
+def _list_alerts(firing: FiringAlerts) -> str:
     if not firing.alerts:
-        return f"{firing.if_empty} {firing.remark}".strip()
+        return f"{firing.empty_message} {firing.simulation_note}".strip()
     lines = [f"Alertmanager lists {counted(len(firing.alerts), 'alert')}:"]
     lines += [_alert_line(alert, firing.at) for alert in firing.alerts[:_MAX_ALERTS]]
     more = "`opsagent alerts` lists them all. " * (len(firing.alerts) > _MAX_ALERTS)
     how = f"{more}To investigate one: `opsagent alerts NAME`."
-    return "\n".join(filter(None, [*lines, how, firing.remark]))
+    return "\n".join(filter(None, [*lines, how, firing.simulation_note]))
 
 
 def _alert_line(entry: ListedAlert, now: float) -> str:

@@ -59,7 +59,7 @@ def answer_with_model(
         Role.INVESTIGATOR.value, report.scope, last.names(turn), turn.context, private=examples
     )
     tools = _ReportTools(report, briefing)
-    opening = tools.opening(turn.question, role_model.room)
+    opening = tools.opening(turn.question, role_model.max_prompt_tokens)
     if not (reply := role_model.consult(turn.question, opening, _ReportReply, tools.tools())):
         return by_rules
     sentences = reply.answer[:_MAX_SENTENCES]
@@ -96,7 +96,9 @@ def cite_facts(facts: Iterable[Evidence]) -> tuple[Citation, ...]:
 
 
 def with_citation(statement: Statement) -> str:
-    return statement.text + (f" [{shared.backing(statement)}]" if statement.evidence else "")
+    return statement.text + (
+        f" [{shared.statement_citation(statement)}]" if statement.evidence else ""
+    )
 
 
 @dataclass
@@ -141,15 +143,16 @@ class _ReportAnswers:
         )
 
     def _rivals(self) -> list[str]:
-        rivals = shared.rivals(self.report)
+        rivals = shared.other_suspects(self.report)
         statements = [
-            Statement(text=shared.describe(rival), evidence=rival.evidence) for rival in rivals
+            Statement(text=shared.describe_suspect(rival), evidence=rival.evidence)
+            for rival in rivals
         ]
         return self._list("Still possible:", statements)
 
     def _reasons(self) -> Iterator[str]:
         report = self.report
-        chain = shared.chain(report)
+        chain = shared.key_evidence(report)
         trigger = [fact for fact in chain[_MAX_FACTS:] if fact.change]
         yield report.summary
         yield from self._facts("Measured:", [*chain[:_MAX_FACTS], *trigger])
@@ -285,10 +288,10 @@ class _ReportTools:
     def opening(self, question: str, tokens: int) -> str:
         report = self.report
         lines = [f"Window: {report.scope.describe()}", f"Verdict: {report.verdict}"]
-        lines += [f"Suspect: {shared.describe(suspect)}" for suspect in report.suspects[:3]]
+        lines += [f"Suspect: {shared.describe_suspect(suspect)}" for suspect in report.suspects[:3]]
         lines.append("Evidence:")
         relevant = _facts_about(question, report, self.briefing.names)[:_MAX_SEARCH_RESULTS]
-        for fact in {fact.id: fact for fact in (*relevant, *shared.chain(report))}.values():
+        for fact in {fact.id: fact for fact in (*relevant, *shared.key_evidence(report))}.values():
             if estimated_tokens([*lines, _fact_line(fact)]) > tokens:
                 break
             lines += self._shown([fact])

@@ -77,7 +77,7 @@ class PreviousTurn:
 
 @dataclass(frozen=True, slots=True)
 class RuleRoute:
-    legs: list[RouteStep]
+    steps: list[RouteStep]
     certain: bool = False  # if true, the model is not asked
     unhappy: bool = False
 
@@ -114,7 +114,7 @@ class _Clause:
 def route(turn: Turn) -> tuple[list[RouteStep], BaseModel | None]:
     """Return at least one step, and the note for the router's memory."""
     rule_route = by_rules(turn.question, _previous_turn(turn))
-    steps = rule_route.legs
+    steps = rule_route.steps
     if turn.role_model and not rule_route.certain:
         steps = _by_model(turn.question, turn.role_model, steps)
     return steps, _RouterMemory(unhappy=rule_route.unhappy)

@@ -12,20 +12,26 @@ from zoneinfo import ZoneInfo
 
 from pydantic import BaseModel, Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 
-from opsagent.agents.skills import Skills, prompt_for
-from opsagent.agents.tool_loop import fitted
+from opsagent.agents.skills import Skills, build_prompt
+from opsagent.agents.tool_loop import lines_that_fit
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.answer import Part, Role
 from opsagent.domain.diagnosis import Kind
 from opsagent.domain.events import Context, SkillsGiven
-from opsagent.domain.evidence import Firing, Gap
+from opsagent.domain.evidence import FiringAlerts, Gap
 from opsagent.domain.model import Model
 from opsagent.domain.report import PastIncident, Report, RunbookSection
 from opsagent.domain.scope import Scope
 from opsagent.errors import ModelError, OpsagentError, SourceError
-from opsagent.llm.chat import ChatReply, ChatRequest, Json, ToolCall, estimated_tokens, user
+from opsagent.llm.chat import ChatReply, ChatRequest, Json, ToolCall, estimated_tokens, user_message
 from opsagent.llm.client import json_objects
-from opsagent.llm.session import Session, answer_to, arguments_for, spec_of, tool_named
+from opsagent.llm.session import (
+    Session,
+    find_tool,
+    run_tool_call,
+    tool_definition,
+    validate_arguments,
+)
 from opsagent.settings.schema import Settings
 from opsagent.sources.protocols import Sources
 from opsagent.timeparse.grammar import AskedTime
@@ -91,7 +97,7 @@ class Memory(Model):
     note: str = ""  # the role's own state, as the JSON of a pydantic model
 
     def read_note(self, shape: type[_ModelT]) -> _ModelT | None:
-        return read(shape, self.note)
+        return parse_stored(shape, self.note)
 
     def with_turn(self, question: str, answer: str, note: BaseModel | None) -> "Memory":
         latest = PastTurn(
@@ -103,7 +109,7 @@ class Memory(Model):
         )
 
 
-def read(shape: type[_ModelT], text: str | None) -> _ModelT | None:
+def parse_stored(shape: type[_ModelT], text: str | None) -> _ModelT | None:
     """Parse stored JSON as `shape`. Return None if it is missing or invalid."""
     try:
         return shape.model_validate_json(text) if text else None
@@ -172,10 +178,10 @@ class ConversationBackend(Protocol):
     ) -> Report:
         """Run an investigation without saving it. `when` overrides a time in the question."""
 
-    def filed(self, report: Report) -> Report:
+    def save_report(self, report: Report) -> Report:
         """Save the report in the history, and add similar past incidents to it."""
 
-    def firing(self, context: Context) -> Firing | None:
+    def firing(self, context: Context) -> FiringAlerts | None:
         """Return the alerts that are firing, or None if no Alertmanager is configured."""
 
     def has_runbooks(self) -> bool:
@@ -213,9 +219,9 @@ class RoleModel:
     context: Context
 
     @property
-    def room(self) -> int:
+    def max_prompt_tokens(self) -> int:
         """The number of tokens that the `text` passed to `consult` may take."""
-        return self.session.room // 3
+        return self.session.max_prompt_tokens // 3
 
     def consult(
         self, question: str, text: str, shape: type[_ModelT], tools: Sequence[RoleTool] = ()
@@ -228,14 +234,16 @@ class RoleModel:
             return None
 
     def _first_request(self, question: str, text: str, tools: Sequence[RoleTool]) -> ChatRequest:
-        room = self.session.room
+        room = self.session.max_prompt_tokens
         if chosen := self.skills.choose(self.role, question, room // 10):
             self.context.emit(SkillsGiven(self.role, tuple(skill.name for skill in chosen)))
-        prompt = prompt_for(self.role, _prompt_text(self.role), [skill.text for skill in chosen])
+        prompt = build_prompt(self.role, _prompt_text(self.role), [skill.text for skill in chosen])
         latest = (f"Q: {past.question}\nA: {past.answer}" for past in self.memory.exchanges[::-1])
-        earlier = fitted((one_line(text, 500) for text in latest), room // 6)[::-1]
+        earlier = lines_that_fit((one_line(text, 500) for text in latest), room // 6)[::-1]
         lines = [*["Earlier:"] * bool(earlier), *earlier, f"Question: {one_line(question, 600)}"]
-        return ChatRequest(prompt, [user("\n".join([*lines, text]))], tuple(map(spec_of, tools)))
+        return ChatRequest(
+            prompt, [user_message("\n".join([*lines, text]))], tuple(map(tool_definition, tools))
+        )
 
     def _consult(
         self, question: ChatRequest, shape: type[_ModelT], tools: Sequence[RoleTool]
@@ -243,8 +251,8 @@ class RoleModel:
         limits, reply = self.session.limits, None
         calls_left = limits.tool_calls if tools else 0
         for _ in range(limits.rounds):
-            spare = self.session.room - question.tokens
-            if calls_left <= 0 or spare < self.session.room // 10:
+            spare = self.session.max_prompt_tokens - question.tokens
+            if calls_left <= 0 or spare < self.session.max_prompt_tokens // 10:
                 break
             if not (reply := self.session.ask(question, self.context)).tool_calls:
                 break
@@ -258,7 +266,7 @@ class RoleModel:
         messages = [reply.as_message()]
         tokens_each = (tokens - estimated_tokens(messages)) // (len(reply.tool_calls) + 1)
         for call in reply.tool_calls:
-            result = answer_to(
+            result = run_tool_call(
                 call, partial(_run_tool, call, tools, tokens_each), self.context, OpsagentError
             )
             messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
@@ -266,9 +274,9 @@ class RoleModel:
 
 
 def _run_tool(call: ToolCall, tools: Sequence[RoleTool], tokens: int) -> str:
-    tool = tool_named(call.name, tools)
-    lines = tool.run(arguments_for(tool, next(json_objects(call.arguments), {})))
-    return "\n".join(fitted(lines, tokens))
+    tool = find_tool(call.name, tools)
+    lines = tool.run(validate_arguments(tool, next(json_objects(call.arguments), {})))
+    return "\n".join(lines_that_fit(lines, tokens))
 
 
 def _prompt_text(name: str) -> str:

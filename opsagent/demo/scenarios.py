@@ -358,7 +358,7 @@ SCENARIOS = {
 }
 
 
-def offered(name: str) -> Scenario:
+def scenario_named(name: str) -> Scenario:
     """Return the scenario with this name, or raise a `UsageError` that lists the choices."""
     if name in MENU:
         return SCENARIOS[name]

@@ -32,7 +32,7 @@ from opsagent.domain.events import Context
 from opsagent.domain.evidence import Alert, Call
 from opsagent.domain.logs import LineFilter, LineRequest, LogLine
 from opsagent.domain.signals import Floats
-from opsagent.sources.alerts import fired_in, unbroken
+from opsagent.sources.alerts import contiguous_runs, fired_in
 from opsagent.sources.in_memory import MAX_POINTS, Column, LocalLogs, TableMetrics, Tally
 from opsagent.sources.protocols import Feeds, Sources
 from opsagent.util.units import DAY, MINUTE, Span, round_step
@@ -121,7 +121,7 @@ def open_world(world: World, now: float, feeds: Callable[[Simulation], Feeds]) -
 
     return Sources(
         metrics=TableMetrics("demo metrics", columns, services),
-        logs=journal(world, kept),
+        logs=simulated_logs(world, kept),
         feeds=feeds(Simulation(world, kept)),
         calls=known if world.scenario.call_graph else frozenset(),
         alerts=ShopAlerts(columns),
@@ -240,7 +240,7 @@ def _inside(times: Floats, span: Span) -> Floats:
     return times[first:stop]
 
 
-def journal(world: World, kept: Span) -> SimulatedLogs:
+def simulated_logs(world: World, kept: Span) -> SimulatedLogs:
     """Return the shop's logs: routine lines, the scenario's lines, and errors about callees."""
     return SimulatedLogs("demo logs", list(_statements(world)), kept, world.uniform)
 
@@ -330,12 +330,12 @@ def _failed_call_lines(
 
 def metric_columns(world: World, times: Floats) -> Iterator[Column]:
     for service in world.topology.monitored:
-        for metric, values in signals(world, service, times).items():
+        for metric, values in service_metrics(world, service, times).items():
             if (scraped := ~np.isnan(values)).any():
                 yield Column(service.name, metric, times[scraped], values[scraped])
 
 
-def signals(world: World, service: SimulatedService, times: Floats) -> dict[str, Floats]:
+def service_metrics(world: World, service: SimulatedService, times: Floats) -> dict[str, Floats]:
     """Return a service's metrics by name. NaN marks a missing sample."""
     meter = _Meter(world, service, times)
     if service.role is ServiceRole.NODE:
@@ -434,7 +434,7 @@ class ShopAlerts:
 def _alerts(column: Column, rule: _AlertRule, span: Span) -> Iterator[Alert]:
     step = float((column.times[1:] - column.times[:-1]).min())
     high = column.times[column.values > rule.above]
-    for times in (high[run] for run in unbroken(high, step)):
+    for times in (high[run] for run in contiguous_runs(high, step)):
         first, last = float(times[0]), float(times[-1])
         if last - first >= rule.wait:
             yield Alert(

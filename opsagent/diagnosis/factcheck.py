@@ -130,7 +130,7 @@ _VERSION = re.compile(r"(?<![a-z0-9_.])v?(\d+(?:\.\d+){2,})")
 _QUOTED = re.compile(r'["“「]([^"“”「」]{12,})["”」]')
 
 
-def fault_in(
+def find_problem(
     text: str, cited: list[Evidence], scope: Scope, names: ServiceNames, *, advice: bool = False
 ) -> str | None:
     """Return why a sentence fails the check, or None. Advice may name causes that were not seen."""

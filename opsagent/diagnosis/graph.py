@@ -156,7 +156,7 @@ def failed_calls(
                 break
             # An unknown name that does not resolve is no evidence against the host behind it.
             may_be_new = failure is not Kind.DNS or _is_named_as_a_service(host)
-            if not callee and may_be_new and (name := stranger_at(host, addressed)):
+            if not callee and may_be_new and (name := name_for_unknown_host(host, addressed)):
                 callee = None if hosts.has_namesakes(name) else hosts.expand_prefix(name)
             if callee and callee != fact.service:
                 yield FailedCall(fact, callee, failure)
@@ -230,7 +230,7 @@ class _Hosts:
         return len(self._names.resolve(name)) > 1
 
 
-def stranger_at(host: str, addressed: bool) -> str | None:
+def name_for_unknown_host(host: str, addressed: bool) -> str | None:
     """Return a service name for an unknown host, or None if it does not look like a host."""
     if len(host) > _MAX_HOST_LENGTH or not _HOST.fullmatch(host) or _LOCALHOST.fullmatch(host):
         return None

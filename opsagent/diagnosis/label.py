@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from opsagent.analysis import thresholds
-from opsagent.analysis.thresholds import BLUR_SECONDS, NOTABLE, RELATED_SECONDS
+from opsagent.analysis.thresholds import BLUR_SECONDS, NOTABLE_SHARE, RELATED_SECONDS
 from opsagent.diagnosis.attribute import explains
 from opsagent.diagnosis.causes import is_oom_kill, kind_shown_by, symptom_shown_by
 from opsagent.diagnosis.graph import failure_of_call
@@ -104,7 +104,9 @@ def _strongest_cause(candidate: Candidate, inputs: Inputs) -> tuple[Kind, list[E
     by_kind: defaultdict[Kind, list[Anomaly]] = defaultdict(list)
     for anomaly in candidate.anomalies:
         at_onset = abs(anomaly.span.start - candidate.onset) <= BLUR_SECONDS
-        counts = (anomaly.fact.pattern and at_onset) or anomaly in candidate.strongest(NOTABLE)
+        counts = (anomaly.fact.pattern and at_onset) or anomaly in candidate.strongest(
+            NOTABLE_SHARE
+        )
         if counts and (kind := kind_shown_by(anomaly.fact)):
             by_kind[kind].append(anomaly)
     if any(is_oom_kill(anomaly.fact) for anomaly in by_kind.get(Kind.MEMORY, ())):
@@ -152,7 +154,7 @@ def _confidence(candidate: Candidate, rival: float, inputs: Inputs) -> Confidenc
     strong = candidate.harm >= thresholds.INCIDENT and candidate.score >= thresholds.DOUBT
     # With no onset, nothing shows that its callees were calm while it changed.
     clear = candidate.score >= thresholds.CLEAR_LEAD * rival and candidate.is_dated
-    severe = candidate.harm >= thresholds.SURE
+    severe = candidate.harm >= thresholds.HIGH_CONFIDENCE_SEVERITY
     if strong and clear and severe and not _may_lie_elsewhere(candidate, inputs):
         confidence = Confidence.HIGH
     else:

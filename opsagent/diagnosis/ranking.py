@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from opsagent.analysis import thresholds
-from opsagent.analysis.thresholds import BLUR_SECONDS, NOTABLE, RELATED_SECONDS
+from opsagent.analysis.thresholds import BLUR_SECONDS, NOTABLE_SHARE, RELATED_SECONDS
 from opsagent.diagnosis.causes import kind_shown_by
 from opsagent.diagnosis.inputs import Inputs
 from opsagent.diagnosis.severity import Anomaly
@@ -60,7 +60,7 @@ class Candidate:
 
     @property
     def causes(self) -> list[Anomaly]:
-        return [anomaly for anomaly in self.strongest(NOTABLE) if kind_shown_by(anomaly.fact)]
+        return [anomaly for anomaly in self.strongest(NOTABLE_SHARE) if kind_shown_by(anomaly.fact)]
 
     @property
     def kinds(self) -> set[Kind]:
@@ -73,7 +73,7 @@ class Candidate:
     @property
     def symptoms(self) -> list[Anomaly]:
         """The notable symptoms, most severe first. Error lines are used if no metric shows any."""
-        notable = self.strongest(NOTABLE)
+        notable = self.strongest(NOTABLE_SHARE)
         measured = [anomaly for anomaly in notable if anomaly.signal in SYMPTOMS]
         return measured or [anomaly for anomaly in notable if anomaly.signal in LOG_SIGNALS]
 
@@ -107,7 +107,8 @@ class Ranking:
         return ranked[:1] + [
             candidate
             for candidate in ranked[1:]
-            if candidate.service not in victims and candidate.score >= NOTABLE * ranked[0].score
+            if candidate.service not in victims
+            and candidate.score >= NOTABLE_SHARE * ranked[0].score
             if candidate.began_with(ranked[0], RELATED_SECONDS)
         ]
 

@@ -5,7 +5,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from opsagent.analysis import thresholds
-from opsagent.analysis.thresholds import BLUR_SECONDS, NOTABLE, RELATED_SECONDS, RUNNER_UP_FACTOR
+from opsagent.analysis.thresholds import (
+    BLUR_SECONDS,
+    NOTABLE_SHARE,
+    RELATED_SECONDS,
+    RUNNER_UP_FACTOR,
+)
 from opsagent.diagnosis.attribute import explains, rise_of
 from opsagent.diagnosis.graph import CallGraph, FailedCall
 from opsagent.diagnosis.ranking import Candidate, Ranking, fact_ids
@@ -78,8 +83,8 @@ def _follow_failed_calls(ranking: Ranking, calls: Sequence[FailedCall], triggers
 def _is_main_complaint(line: Anomaly, caller: Candidate) -> bool:
     """Return whether a line is a main part of the caller's trouble, and not a rare side issue."""
     rates = [anomaly.fact.during or 0 for anomaly in caller.anomalies if anomaly.fact.pattern]
-    loud = (line.fact.during or 0) >= NOTABLE * max(rates)
-    weighty = line.severity >= NOTABLE**2 * caller.anomalies[0].severity
+    loud = (line.fact.during or 0) >= NOTABLE_SHARE * max(rates)
+    weighty = line.severity >= NOTABLE_SHARE**2 * caller.anomalies[0].severity
     return loud and weighty and abs(line.span.start - caller.onset) <= RELATED_SECONDS
 
 
@@ -107,7 +112,7 @@ def _judge_callee(ranking: Ranking, callee: str, complaints: list[_FailedCallLin
     troubled = suspected and any(a.coincides(line) for a in suspected.anomalies for line in lines)
     if suspected and troubled and failure is not Kind.CERTIFICATE:
         # The callee must show a symptom or a cause, and harm comparable to its callers'.
-        sizeable = suspected.harm >= NOTABLE**2 * max(candidate.harm for candidate in callers)
+        sizeable = suspected.harm >= NOTABLE_SHARE**2 * max(candidate.harm for candidate in callers)
         origin, rule = ranking.origin_of(callee) or suspected, Rule.NAMED_AND_TROUBLED
         fits = (suspected.symptoms or suspected.causes) and sizeable and origin.service not in names
         if fits and inputs.applies(rule):
@@ -332,7 +337,8 @@ def _was_busy_waiting(candidate: Candidate, group: list[Candidate]) -> bool:
     )
     # If it had waited for the other, its own rise would include much of the other's.
     return candidate.causes[0].severity < symptom.severity and any(
-        explains(anomaly, symptom) and rise_of(symptom.fact) >= NOTABLE * rise_of(anomaly.fact)
+        explains(anomaly, symptom)
+        and rise_of(symptom.fact) >= NOTABLE_SHARE * rise_of(anomaly.fact)
         for anomaly in steeper
     )
 

@@ -185,7 +185,7 @@ def _mostly_rejected(fact: Evidence) -> bool:
 
 def _is_much_of_its_logs(fact: Evidence) -> bool:
     counts = fact.counts
-    return bool(counts and counts.count >= thresholds.NOTABLE * (counts.total or math.inf))
+    return bool(counts and counts.count >= thresholds.NOTABLE_SHARE * (counts.total or math.inf))
 
 
 def fell_to(fact: Evidence, share: float) -> bool:

@@ -16,7 +16,7 @@ from opsagent.diagnosis.causes import is_oom_kill, kind_shown_by
 from opsagent.diagnosis.inputs import Inputs
 from opsagent.diagnosis.load import followed_traffic
 from opsagent.diagnosis.severity import fell_to, is_failure
-from opsagent.diagnosis.triggers import ROLLOUTS, dated, undoing
+from opsagent.diagnosis.triggers import ROLLOUTS, dated_changes, rollback_of
 from opsagent.domain.diagnosis import Rule
 from opsagent.domain.evidence import ChangeKind, Evidence
 from opsagent.domain.signals import LOCALISED, LOG_SIGNALS, SYMPTOMS, Signal, Subtype
@@ -89,7 +89,7 @@ def _excused(fact: Evidence, rule: Rule, reason: str, *, doubt: bool = False) ->
 
 
 def _rollouts(service: str, inputs: Inputs) -> list[float]:
-    changes = (event for event in dated(inputs.evidence) if event.change.kind in ROLLOUTS)
+    changes = (event for event in dated_changes(inputs.evidence) if event.change.kind in ROLLOUTS)
     return [event.time for event in changes if event.fact.service == service]
 
 
@@ -216,12 +216,12 @@ def _restarts(inputs: Inputs) -> dict[str, list[float]]:
     for fact in inputs.evidence:
         if fact.pattern and fact.onset and _STARTS_OR_STOPS.search(fact.pattern.template):
             times[fact.service].append(fact.onset)
-    changes = dated(inputs.evidence)
+    changes = dated_changes(inputs.evidence)
     for event in changes:
         if event.change.kind in (ChangeKind.RESTART, *ROLLOUTS):
             times[event.fact.service].append(event.time)
     # Trouble that ended because someone rolled back was no warm-up.
-    undone = {event.fact.service for event in changes if undoing(event, inputs.evidence)}
+    undone = {event.fact.service for event in changes if rollback_of(event, inputs.evidence)}
     return {service: restarts for service, restarts in times.items() if service not in undone}
 
 
@@ -290,7 +290,9 @@ def _harmless_bursts(inputs: Inputs) -> _Updates:
     """Excuse a short burst of error lines in a service that was not asked about."""
     for fact in _abnormal(inputs, *_LINE_SIGNALS):
         span, facts = inputs.span(fact), inputs.facts(fact.service)
-        longest = thresholds.BURST_SECONDS if fact.recurrences else thresholds.PASSING_SECONDS
+        longest = (
+            thresholds.BURST_SECONDS if fact.recurrences else thresholds.HARMLESS_BURST_SECONDS
+        )
         if not fact.ended or span.seconds > longest:
             continue
         counted = any(f.signal is Signal.ERRORS and f.counts and f.counts.total for f in facts)

@@ -35,7 +35,7 @@ class DatedChange(NamedTuple):
         return self.change.kind in (ChangeKind.SCALING, ChangeKind.RESTART)
 
 
-def dated(evidence: Iterable[Evidence]) -> list[DatedChange]:
+def dated_changes(evidence: Iterable[Evidence]) -> list[DatedChange]:
     """Return the changes that have a time, except those from a query that a model wrote."""
     return [
         DatedChange(fact, fact.change, fact.onset)
@@ -46,14 +46,14 @@ def dated(evidence: Iterable[Evidence]) -> list[DatedChange]:
 
 def trigger_of(suspect: Suspect | None, evidence: Iterable[Evidence]) -> DatedChange | None:
     id_ = suspect.trigger if suspect else None
-    return next((event for event in dated(evidence) if event.fact.id == id_), None)
+    return next((event for event in dated_changes(evidence) if event.fact.id == id_), None)
 
 
-def undoing(trigger: DatedChange, evidence: Iterable[Evidence]) -> DatedChange | None:
+def rollback_of(trigger: DatedChange, evidence: Iterable[Evidence]) -> DatedChange | None:
     """Return the first later change that undid the trigger."""
     later = (
         event
-        for event in dated(evidence)
+        for event in dated_changes(evidence)
         if event.fact.service == trigger.fact.service and event.time > trigger.time
     )
     undone = (event for event in later if event.change.undoes(trigger.change))
@@ -159,7 +159,7 @@ class Triggers:
     def __init__(self, inputs: Inputs) -> None:
         self._inputs, self._graph, evidence = inputs, inputs.graph, inputs.evidence
         self._changes: defaultdict[str, list[DatedChange]] = defaultdict(list)
-        for event in dated(evidence):
+        for event in dated_changes(evidence):
             self._changes[event.fact.service].append(event)
         self._troubles = [f for f in evidence if f.abnormal and f.signal is not Signal.CHANGE]
         self._troubled = {fact.service for fact in self._troubles}

@@ -29,9 +29,9 @@ def decide_verdict(harm: float, inputs: Inputs) -> Verdict:
     if (verdict := verdict_for(harm)) is not Verdict.HEALTHY:
         return verdict
     withheld = (
-        unseen(inputs) is not None
+        services_without_data(inputs) is not None
         or firing_alerts(inputs.alerts, inputs.scope)
-        or blind_gaps([*inputs.gaps, *holes(inputs)], inputs.scope)
+        or blind_gaps([*inputs.gaps, *data_gaps(inputs)], inputs.scope)
         or any(gap.partial for gap in inputs.gaps)
     )
     return Verdict.INCONCLUSIVE if withheld else Verdict.HEALTHY
@@ -59,14 +59,14 @@ def harmful_episodes(
             )
 
 
-def unseen(inputs: Inputs) -> list[str] | None:
+def services_without_data(inputs: Inputs) -> list[str] | None:
     """Return the services asked about with no vital signs, [] if no service has any, or None."""
     seen = {service for service in inputs.services if inputs.facts(service, *VITAL_SIGNS)}
     missing = [service for service in inputs.scope.services if service not in seen]
     return missing if missing or not seen else None
 
 
-def holes(inputs: Inputs) -> Iterator[Gap]:
+def data_gaps(inputs: Inputs) -> Iterator[Gap]:
     """Yield a gap for each service asked about that has too little data in the window."""
     for service in inputs.scope.services:
         facts = inputs.facts(service, Signal.TRAFFIC, *VITAL_SIGNS)
@@ -109,7 +109,7 @@ def _lost_seconds(facts: Sequence[Evidence], scope: Scope) -> float:
     before = _missing_share(curves, Span(scope.baseline_start, scope.start))
     share = _missing_share(curves, scope.window)
     seconds = share * scope.window.seconds
-    lost = before < thresholds.HOLE_SHARE / 2 and share >= thresholds.HOLE_SHARE
+    lost = before < thresholds.MISSING_DATA_SHARE / 2 and share >= thresholds.MISSING_DATA_SHARE
     return seconds if lost and seconds >= _MIN_HOLE_SECONDS else 0
 
 
@@ -153,7 +153,7 @@ def firing_alerts(alerts: Sequence[PlacedAlert], scope: Scope) -> list[PlacedAle
 def coverage_of(inputs: Inputs) -> tuple[Coverage, ...]:
     """Return what was and was not checked for each service asked about, or else for all."""
     anywhere = {fact.signal for fact in inputs.evidence}
-    coverage, lost = [], list(holes(inputs))
+    coverage, lost = [], list(data_gaps(inputs))
     gaps = [*lost, *inputs.gaps]
     for service in inputs.scope.services or sorted(inputs.services):
         measured = {fact.signal for fact in inputs.facts(service)}

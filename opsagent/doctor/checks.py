@@ -6,55 +6,68 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 from opsagent.agents.base import Agent, Lead, is_built_in
-from opsagent.agents.plugin_guard import PluginError, with_context
+from opsagent.agents.plugin_guard import PluginError, call_with_context
 from opsagent.agents.registry import PluginEntry, PluginSet, Registry
 from opsagent.analysis.service_names import ServiceNames
-from opsagent.doctor.probe import SourceSurvey, mask_check, server_probes, take_survey
+from opsagent.doctor.probe import (
+    SourceSurvey,
+    local_probes,
+    mask_check,
+    server_probes,
+    survey_sources,
+)
 from opsagent.doctor.sources import check_contents, check_coverage, check_namespaces, check_problems
 from opsagent.domain.checks import AgentState, Check, Checkup, ListedAgent, Status, Subject
 from opsagent.domain.events import Context
 from opsagent.domain.scope import Scope
 from opsagent.errors import ModelError, OpsagentError, OutOfTimeError, UsageError
-from opsagent.llm.chat import ChatRequest, Prompt, user
+from opsagent.llm.chat import ChatRequest, Prompt, user_message
 from opsagent.llm.client import Client
 from opsagent.llm.session import Session
 from opsagent.settings.connections import DESTINATIONS, ServerSettings
 from opsagent.settings.files import ENV_FILE, context_names
 from opsagent.settings.schema import ServeSettings, Settings
 from opsagent.sources.alerts import AlertFilter, Alertmanager
-from opsagent.util.concurrency import Deadline, side_by_side, start, within
+from opsagent.sources.live import LiveServers
+from opsagent.sources.protocols import Sources
+from opsagent.util.concurrency import Deadline, run_with_deadline, side_by_side, start_thread
 from opsagent.util.text import one_line
 from opsagent.util.units import counted, duration, listed
 
-if TYPE_CHECKING:
-    from opsagent.sources.live import Live
-
-_MODEL_TEST = ChatRequest(Prompt("doctor", "Reply with the one word: ok", "1"), [user("Ready?")])
+_MODEL_TEST = ChatRequest(
+    Prompt("doctor", "Reply with the one word: ok", "1"), [user_message("Ready?")]
+)
 
 Mask = Callable[[str], str]
 
 
-def examine(
+def run_checkup(
     settings: Settings,
     mask: Mask,
-    live: "Live",
+    sources: Sources | LiveServers,
     agents: tuple[PluginSet, Registry],
     scope: Scope,
     namespaces: Sequence[str],
     narrowed: bool,
 ) -> Checkup:
     """Run all the checks side by side, and return them masked and sorted by subject."""
-    model = start(partial(_check_model, settings, mask), "model")
-    plugin_checks = start(partial(_check_plugins, *agents, scope, settings.timeout, mask), "agents")
+    model = start_thread(partial(_check_model, settings, mask), "model")
+    plugin_checks = start_thread(
+        partial(_check_plugins, *agents, scope, settings.timeout, mask), "agents"
+    )
     table = settings.table("alertmanager", ServerSettings)
     ask_alertmanager = partial(_check_alertmanager, table, settings.timeout, mask)
-    alerts = [start(ask_alertmanager, "alerts")] if table.url else []
-    checks, survey = list(_check_settings(settings, bool(live.feeds))), None
-    if probes := server_probes(live, mask):
-        survey = take_survey(probes, scope, settings.timeout)
+    alerts = [start_thread(ask_alertmanager, "alerts")] if table.url else []
+    checks, survey = [_files_in_use(settings), *_check_server_settings(settings)], None
+    if isinstance(sources, Sources):  # files, a recording or the demo
+        probes = local_probes(sources, mask)
+    else:
+        probes = server_probes(sources, mask)
+        checks += _check_addresses(settings, bool(sources.feeds))
+    if probes:
+        survey = survey_sources(probes, scope, settings.timeout)
         checks += _check_sources(survey, narrowed)
         checks += [*check_coverage(survey, settings), *check_namespaces(survey, namespaces)]
     checks += plugin_checks.result()
@@ -64,7 +77,7 @@ def examine(
     has_data = bool(survey and survey.services) or any(
         check.services for check in plugin_checks.result()
     )
-    return Checkup(shown, scope if survey or live.feeds else None, has_data)
+    return Checkup(shown, scope if survey or sources.feeds else None, has_data)
 
 
 def unusable_settings(error: UsageError, mask: Mask) -> Checkup:
@@ -80,13 +93,13 @@ def listed_agents(
     def shown(text: str) -> str:
         return one_line(mask(text), 500)
 
-    for entry in plugins.members:
+    for entry in plugins.entries:
         state, reason = _agent_state(entry, registry)
         tools: list[str] = []
         if not entry.fault and (agent := registry.agents.get(entry.id)):
             with suppress(OpsagentError):  # its sweep may still work
                 names = partial(_tool_names, agent, scope)
-                tools = with_context("list its tools", names, plugins.patience, mask)
+                tools = call_with_context("list its tools", names, plugins.timeout, mask)
         yield ListedAgent(
             id=shown(entry.id),
             origin=shown(entry.origin),
@@ -98,9 +111,7 @@ def listed_agents(
         )
 
 
-def _check_settings(settings: Settings, has_feeds: bool) -> Iterator[Check]:
-    yield _files_in_use(settings)
-    yield from _check_server_settings(settings)
+def _check_addresses(settings: Settings, has_feeds: bool) -> Iterator[Check]:
     if not (settings.prometheus.url or settings.loki.url or has_feeds):
         fix = (
             "Give --prometheus URL or --loki URL, set OPSAGENT_PROMETHEUS_URL or "
@@ -135,7 +146,7 @@ def _check_server_settings(settings: Settings) -> Iterator[Check]:
     except UsageError as error:
         yield Check(Subject.SETTINGS, Status.WARNING, f"{prefix} {error.problem}", error.fix)
     for name in dict.fromkeys(table.publish):
-        if lacking := settings.table(name, DESTINATIONS[name]).lacking:
+        if lacking := settings.table(name, DESTINATIONS[name]).missing_keys:
             text = f"{prefix} server.publish names {name}, which is not fully set up."
             fix = f"Put {listed(lacking)} under [{name}]."
             yield Check(Subject.SETTINGS, Status.WARNING, text, fix)
@@ -160,7 +171,7 @@ def _check_alertmanager(settings: ServerSettings, timeout: float, mask: Mask) ->
     context = Context("doctor", Deadline(timeout), mask=mask)
     try:
         server = Alertmanager(settings, mask)
-        alerts = within(
+        alerts = run_with_deadline(
             context.deadline, lambda: server.alerts(time.time(), context, AlertFilter())
         )
     except OutOfTimeError:
@@ -216,13 +227,13 @@ def _check_plugins(
             return [Check(Subject.AGENTS, Status.NOTE, f"{entry.id} is off. {reason}")]
         run_checks = partial(_run_plugin_checks, registry.agents[entry.id], scope)
         try:
-            return with_context("finish its checks", run_checks, timeout, mask)
+            return call_with_context("finish its checks", run_checks, timeout, mask)
         except OpsagentError as error:
             return [Check(Subject.AGENTS, Status.FAULT, f"{entry.id}: {error.problem}", error.fix)]
 
     # The built-in agents are covered by the checks of Prometheus and Loki.
     external = [
-        entry for entry in plugins.members if not (entry.agent and is_built_in(entry.agent))
+        entry for entry in plugins.entries if not (entry.agent and is_built_in(entry.agent))
     ]
     return [
         check for checks in side_by_side(check_plugin, external, len(external)) for check in checks

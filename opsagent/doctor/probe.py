@@ -7,24 +7,24 @@ from functools import partial
 from typing import TYPE_CHECKING
 from zoneinfo import ZoneInfo
 
-from opsagent.agents.plugin_guard import with_context
+from opsagent.agents.plugin_guard import call_with_context
 from opsagent.analysis.service_names import ServiceNames
-from opsagent.domain.checks import LOGS, Check, ListedService, Listing, Subject
+from opsagent.domain.checks import LOGS, Check, ListedService, ServiceListing, Subject
 from opsagent.domain.events import Context
 from opsagent.domain.evidence import Call, Gap
 from opsagent.domain.logs import LineFilter
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import Signal
 from opsagent.errors import OpsagentError, OutOfTimeError, SourceError
-from opsagent.sources.masked import masked
+from opsagent.sources.masked import mask_sources
 from opsagent.sources.protocols import LogSource, MetricSource, Source, Sources
 from opsagent.timeparse.parse import TimeFlags, asked_time
-from opsagent.util.concurrency import Deadline, side_by_side, within
+from opsagent.util.concurrency import Deadline, run_with_deadline, side_by_side
 from opsagent.util.text import one_line
 from opsagent.util.units import HOUR, Span, duration, round_step
 
 if TYPE_CHECKING:
-    from opsagent.sources.live import Live
+    from opsagent.sources.live import LiveServers
 
 _LOG_STEPS = 60
 
@@ -95,7 +95,7 @@ class SourceProbe:
         """Run `ask` with a timeout. It returns a new result, as it may outlive the timeout."""
         context = Context("doctor", Deadline(seconds), mask=self.mask)
         try:
-            self.result = within(context.deadline, lambda: ask(context))
+            self.result = run_with_deadline(context.deadline, lambda: ask(context))
         except OutOfTimeError:
             self.error = SourceError(
                 f"{self.source.name} took over {duration(seconds)} to {what}.",
@@ -129,57 +129,56 @@ def scope_for(flags: TimeFlags, now: float, zone: ZoneInfo, extent: Span | None 
     return _scope_of(window.within(extent or window), zone)
 
 
-def server_probes(live: "Live", mask: Callable[[str], str]) -> list[SourceProbe]:
+def server_probes(live: "LiveServers", mask: Callable[[str], str]) -> list[SourceProbe]:
     """Return one probe for each tenant of each server, so that each is judged separately."""
     metrics = [
-        SourceProbe(Sources(metrics=server, atlas=live.directory), mask, tenant, server.labels_used)
+        SourceProbe(
+            Sources(metrics=server, service_map=live.directory), mask, tenant, server.labels_used
+        )
         for tenant, server in live.metrics.items()
     ]
     logs = [
-        SourceProbe(Sources(logs=server, atlas=live.directory), mask, tenant, server.labels_used)
+        SourceProbe(
+            Sources(logs=server, service_map=live.directory), mask, tenant, server.labels_used
+        )
         for tenant, server in live.logs.items()
     ]
     return metrics + logs
 
 
 def local_probes(sources: Sources, mask: Callable[[str], str]) -> list[SourceProbe]:
-    service_map = sources.atlas
-    parts = [
-        Sources(metrics=sources.metrics, atlas=service_map),
-        Sources(logs=sources.logs, atlas=service_map),
-    ]
+    shared = Sources(service_map=sources.service_map, calls=sources.calls)
+    parts = [replace(shared, metrics=sources.metrics), replace(shared, logs=sources.logs)]
     probes = [SourceProbe(part, mask) for part in parts if part.all]
     for probe in probes[:1]:
         probe.gaps += sources.notes
     return probes
 
 
-def take_survey(probes: Sequence[SourceProbe], scope: Scope, timeout: float) -> SourceSurvey:
+def survey_sources(probes: Sequence[SourceProbe], scope: Scope, timeout: float) -> SourceSurvey:
     """Probe all sources side by side, within one timeout."""
     deadline, span = Deadline(timeout), scope.window
     # Names depend on all the lists, so list first. A source that hangs uses only half the time.
     side_by_side(lambda probe: probe.list_services(span, timeout / 2), probes, len(probes))
     remaining = deadline.remaining
     side_by_side(lambda probe: probe.measure(span, remaining), probes, len(probes))
-    if not probes or not (service_map := probes[0].sources.atlas):
-        return SourceSurvey(scope, probes, _listed_services(probes), frozenset(), set())
-    return SourceSurvey(
-        scope, probes, _listed_services(probes), service_map.calls(), service_map.namespaces_seen()
-    )
+    sources = probes[0].sources if probes else Sources()  # all share the same calls and names
+    namespaces = sources.service_map.namespaces_seen() if sources.service_map else set()
+    return SourceSurvey(scope, probes, _listed_services(probes), sources.known_calls(), namespaces)
 
 
-def with_fed_services(
-    listing: Listing, sources: Sources, mask: Callable[[str], str], timeout: float
-) -> Listing:
+def with_feed_services(
+    listing: ServiceListing, sources: Sources, mask: Callable[[str], str], timeout: float
+) -> ServiceListing:
     """Add the services that plugins' feeds know, with the agent's id as one of their signals."""
     services, problems = {service.name: service for service in listing.services}, []
     bare_names = {key: place.name for key, place in sources.places().items()}
     known = ServiceNames(services, {}, bare_names)
-    for agent, feeds in masked(sources, mask).feeds.items():
+    for agent, feeds in mask_sources(sources, mask).feeds.items():
         for feed in feeds:
             ask = partial(feed.services, listing.scope.window)
             try:
-                names = with_context(f"list the services of {feed.name}", ask, timeout, mask)
+                names = call_with_context(f"list the services of {feed.name}", ask, timeout, mask)
             except OpsagentError as error:
                 problems.append(mask_check(Check.of_error(Subject.AGENTS, error), mask))
                 continue

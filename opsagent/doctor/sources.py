@@ -6,7 +6,7 @@ from itertools import islice
 
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.doctor.probe import SIGNAL_ORDER, SourceProbe, SourceSurvey, mask_check, mask_service
-from opsagent.domain.checks import Check, Listing, Status, Subject
+from opsagent.domain.checks import Check, ServiceListing, Status, Subject
 from opsagent.domain.evidence import Gap
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import Signal
@@ -34,7 +34,7 @@ _MAX_SIMILAR_PAIRS = 3
 
 def listing_of(
     survey: SourceSurvey, mask: Callable[[str], str], namespaces: Sequence[str], narrowed: bool
-) -> Listing:
+) -> ServiceListing:
     """Return the result of `opsagent services`. Raises `UsageError` for an unknown namespace."""
     # If a source failed, the namespace may be in that source.
     if not any(probe.error for probe in survey.probes):
@@ -43,7 +43,7 @@ def listing_of(
     checks = (
         check for probe in survey.probes for check in check_problems(probe, survey.scope, narrowed)
     )
-    return Listing(
+    return ServiceListing(
         survey.scope,
         tuple(mask_service(service, mask) for service in survey.services),
         tuple(mask_check(check, mask) for check in dict.fromkeys(checks)),

@@ -148,7 +148,7 @@ class Quantity(StrEnum):
 
 
 # This docstring is sent to the model, as part of a JSON schema.
-class Over(StrEnum):
+class Aggregation(StrEnum):
     """How a window becomes one number."""
 
     WHOLE = "whole"
@@ -156,9 +156,11 @@ class Over(StrEnum):
     LOWEST = "lowest"
 
 
-OF_LOGS = frozenset({Quantity.LINES, Quantity.ERROR_LINES, Quantity.TROUBLE_LINES})
+LOG_QUANTITIES = frozenset({Quantity.LINES, Quantity.ERROR_LINES, Quantity.TROUBLE_LINES})
 # These are totals over a window. The other quantities are levels.
-TALLIES = frozenset({Quantity.REQUESTS, Quantity.ERRORS, Quantity.RESTARTS, Quantity.OOM_KILLS})
+COUNTED_QUANTITIES = frozenset(
+    {Quantity.REQUESTS, Quantity.ERRORS, Quantity.RESTARTS, Quantity.OOM_KILLS}
+)
 # For each quantity: its signal, a pattern for the measure, and the accepted units, best first.
 _SERIES_CRITERIA: dict[Quantity, tuple[Signal, str, tuple[Unit, ...]]] = {
     Quantity.LATENCY: (Signal.LATENCY, "^(?!longest)", (Unit.SECONDS, Unit.UNKNOWN)),
@@ -188,7 +190,7 @@ class FigureRequest(Model):
 
     quantity: Quantity
     statistic: str = ""  # for latency: "p95", "p99.9" or "mean"; empty accepts any
-    over: Over = Over.WHOLE
+    over: Aggregation = Aggregation.WHOLE
 
     @property
     def name(self) -> str:
@@ -200,7 +202,7 @@ class FigureRequest(Model):
 
     def titled(self, measure: str) -> str:
         """Return the measure with 'peak' or 'lowest' in front, if that was asked for."""
-        return measure if self.over is Over.WHOLE else f"{self.over} {measure}"
+        return measure if self.over is Aggregation.WHOLE else f"{self.over} {measure}"
 
     def fit(self, signal: Signal, measure: str, unit: Unit) -> int | None:
         """Rank how well a series matches this request. Lower is better; None means no match."""

@@ -64,7 +64,7 @@ class ListedService:
 
 
 @dataclass(frozen=True, slots=True)
-class Listing:
+class ServiceListing:
     scope: Scope
     services: tuple[ListedService, ...]
     problems: tuple[Check, ...]

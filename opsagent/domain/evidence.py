@@ -260,7 +260,7 @@ class ListedAlert(NamedTuple):
         return self.state != "firing"
 
 
-class Firing(NamedTuple):
+class FiringAlerts(NamedTuple):
     """The alerts that are firing at one moment, as the `alerts` command lists them."""
 
     alerts: list[ListedAlert]  # newest first, and the muted ones last
@@ -270,11 +270,11 @@ class Firing(NamedTuple):
     narrowed: bool  # filtered by service, namespace or label
 
     @property
-    def if_empty(self) -> str:
+    def empty_message(self) -> str:
         return "No firing alert matches." if self.narrowed else "No alert is firing."
 
     @property
-    def remark(self) -> str:
+    def simulation_note(self) -> str:
         """A note that the alerts are the demo's, or '' if they are real."""
         moment = datetime.fromtimestamp(self.at, self.zone)
         note = f"Simulated: the demo shop's alerts as they stood yesterday at {moment:%H:%M}."

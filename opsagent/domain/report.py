@@ -18,7 +18,7 @@ from opsagent.util.units import Instant
 
 class RunbookSection(Model):
     file: str
-    heading: str  # with those above it: "Order service > Pool exhausted"
+    heading: str  # with the headings above it: "Order service > Pool exhausted"
     line: int
     text: str
 
@@ -34,10 +34,10 @@ class PastIncident(Model):
     service: str | None = None
     kind: Kind | None = None
     summary: str
-    # From `history resolve`.
+    # These two are recorded with `history resolve`.
     cause: str | None = None
     fix: str | None = None
-    # Its abnormal log templates, where it was looked up for a question. No report holds them.
+    # Its abnormal log templates, if it was looked up for a question. They are never in a report.
     logs: SkipJsonSchema[tuple[str, ...]] = Field(default=(), exclude=True)
 
 
@@ -53,7 +53,7 @@ class Action(Statement):
 
 class Moment(Statement):
     time: Instant
-    alert: str | None = None  # its name, where the moment is an alert's
+    alert: str | None = None  # the alert's name, if the moment is about one
 
 
 class Usage(Model):
@@ -66,20 +66,20 @@ class Usage(Model):
 
 class ModelUse(Model):
     name: str
-    conclusion: Statement | None = None  # where the summary is the model's
+    conclusion: Statement | None = None  # set if the model wrote the summary
     second_opinion: Statement | None = None
-    dropped_sentences: int = 0  # they failed the check against the evidence
+    dropped_sentences: int = 0  # the number that failed the check against the evidence
     skills: tuple[str, ...] = ()
 
 
 class Report(Model):
     schema_version: Literal[1] = 1
-    id: str | None = None  # in the history, where it was saved
+    id: str | None = None  # its id in the history, if it was saved
     trace_id: str = ""
     question: str
     verdict: Verdict
     degraded: bool = False
-    has_data: bool = True  # false where there was nothing to judge from
+    has_data: bool = True  # false if there was nothing to judge from
     simulated: bool = False
     summary: str
     scope: Scope
@@ -90,7 +90,7 @@ class Report(Model):
     coverage: tuple[Coverage, ...] = ()
     impact: tuple[Statement, ...] = ()
     timeline: tuple[Moment, ...] = ()
-    alerts: tuple[Alert, ...] = ()  # those that were handed in, and those that fired in the window
+    alerts: tuple[Alert, ...] = ()  # those that were given, and those that fired in the window
     evidence: tuple[Evidence, ...] = ()
     inferences: tuple[Statement, ...] = ()  # reasoned from the evidence, not measured
     notes: tuple[Note, ...] = ()
@@ -118,26 +118,41 @@ class DryRun(Model):
 
 @dataclass(frozen=True, slots=True)
 class DiagnosedFindings:
+    """All that is known once the diagnosis is made. The summary and the report come from it."""
+
     question: str
     scope: Scope
     diagnosis: Diagnosis
-    evidence: tuple[Evidence, ...]  # what bears on the question, under its short ids
+    evidence: tuple[Evidence, ...]  # the facts that bear on the question, numbered E1, E2, …
     notes: tuple[Note, ...]
     services_judged: int
-    callees: tuple[str, ...]  # of the first suspect
+    callees: tuple[str, ...]  # the services that the first suspect calls
     gaps: tuple[Gap, ...]
     tasks: tuple[TaskRecord, ...]
-    degraded: bool  # by missing data, not by the model
+    degraded: bool  # whether data is missing; a model's failure does not count here
     has_data: bool
     alerts: tuple[PlacedAlert, ...] = ()
 
     @property
+    def verdict(self) -> Verdict:
+        return self.diagnosis.verdict
+
+    @property
+    def onset(self) -> float | None:
+        return self.diagnosis.onset
+
+    @property
+    def suspects(self) -> tuple[Suspect, ...]:
+        return self.diagnosis.suspects
+
+    @property
     def culprit(self) -> Suspect | None:
-        return self.diagnosis.suspects[0] if self.diagnosis.suspects else None
+        """The first suspect, if there is one."""
+        return self.suspects[0] if self.suspects else None
 
     @property
     def leading_alerts(self) -> list[PlacedAlert]:
-        return [one for one in self.alerts if one.leads]
+        return [alert for alert in self.alerts if alert.leads]
 
     @property
     def failed_tasks(self) -> list[TaskRecord]:
@@ -157,6 +172,8 @@ class DiagnosedFindings:
 
 @dataclass(frozen=True, slots=True)
 class Summary:
+    """The sentences that are written about a diagnosis, by rules or by a model."""
+
     conclusion: str
     inferences: tuple[Statement, ...]
     ruled_out: tuple[Statement, ...]

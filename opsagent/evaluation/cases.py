@@ -13,12 +13,12 @@ from typing import TypeVar
 from zoneinfo import ZoneInfo
 
 from opsagent.errors import UsageError
-from opsagent.sources.recording.location import CASE, MANIFEST
+from opsagent.sources.recording.location import CASE_FILE, MANIFEST_FILE
 from opsagent.timeparse.zones import read_zone
 from opsagent.util.text import one_line
 from opsagent.util.units import listed
 
-_CASE_FOLDER_FIX = f"A case is a folder with {CASE} beside exported files or a recording."
+_CASE_FOLDER_FIX = f"A case is a folder with {CASE_FILE} beside exported files or a recording."
 
 _TRUTH_KEY = "root_cause_service"
 _TIME_FIX = 'Write a time such as "2026-03-10T22:03:00+01:00", or Unix seconds.'
@@ -73,7 +73,7 @@ def find_cases(roots: Sequence[Path], warn: Callable[[str], None]) -> list[Case]
     paths = [path for root in roots for path in _case_folders(_readable_folder(root), seen, warn)]
     if not paths:
         given = one_line(listed([str(root) for root in roots]))
-        raise UsageError(f"There is no {CASE} in or under {given}.", _CASE_FOLDER_FIX)
+        raise UsageError(f"There is no {CASE_FILE} in or under {given}.", _CASE_FOLDER_FIX)
     # Links are not resolved: a folder of links to cases is a set of its own.
     absolute_paths = [Path(os.path.abspath(path)) for path in paths]  # noqa: PTH100
     top = Path(os.path.commonpath([absolute.parent for absolute in absolute_paths]))
@@ -86,7 +86,7 @@ def find_cases(roots: Sequence[Path], warn: Callable[[str], None]) -> list[Case]
 
 def read_label(folder: Path) -> tuple[CaseQuestion, CaseAnswer]:
     """Read the question and the known answer from the folder's case.json."""
-    path = folder / CASE
+    path = folder / CASE_FILE
     fields = _load_fields(path)
 
     def read(key: str, parse: Callable[[object], _Value]) -> _Value | None:
@@ -120,7 +120,7 @@ def _readable_folder(root: Path) -> Path:
     # Never echo a URL: `Path` has dropped its second slash, so its password would not be masked.
     if str(root).lower().startswith(("http:/", "https:/")):
         raise UsageError("eval takes folders, not an address.", _CASE_FOLDER_FIX)
-    folder = root.parent if root.name == CASE and os.path.lexists(root) else root
+    folder = root.parent if root.name == CASE_FILE and os.path.lexists(root) else root
     try:
         os.scandir(folder).close()
     except OSError as error:
@@ -137,10 +137,10 @@ def _case_folders(root: Path, seen: set[Path], warn: Callable[[str], None]) -> I
             continue
         seen.add(real)
         folders[:] = sorted(folder for folder in folders if not folder.startswith("."))
-        if CASE in files:
+        if CASE_FILE in files:
             yield Path(name)
-        elif MANIFEST in files:
-            warn(f"Skipped {one_line(name)}: a recording with no {CASE}.")
+        elif MANIFEST_FILE in files:
+            warn(f"Skipped {one_line(name)}: a recording with no {CASE_FILE}.")
     # An unreadable folder may be a case, and leaving it out would inflate the scores.
     yield from (Path(error.filename) for error in unreadable)
 

@@ -20,17 +20,17 @@ from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
-from opsagent.app.investigation import prepare
-from opsagent.app.runtime import RunOptions, Runtime
+from opsagent.app.options import RunOptions
+from opsagent.app.runtime import Runtime
 from opsagent.domain.diagnosis import Kind, Suspect, Verdict
 from opsagent.domain.report import Report
 from opsagent.domain.scorecard import CaseResult, Scorecard, ScoredSuspect
 from opsagent.errors import OpsagentError, UsageError
 from opsagent.evaluation.cases import Case, CaseAnswer, CaseQuestion, LabelError, read_label
-from opsagent.sources.recording.location import CASE
+from opsagent.sources.recording.location import CASE_FILE
 from opsagent.supervisor.scope import Request
 from opsagent.timeparse.parse import TimeFlags, without_times
-from opsagent.util.concurrency import MAX_WAIT_SECONDS, start
+from opsagent.util.concurrency import MAX_WAIT_SECONDS, start_thread
 from opsagent.util.text import one_line
 
 # How far off a person may be who reads the time from a graph or an alert.
@@ -57,7 +57,7 @@ class CaseAttempt:
     seconds: float | None = None
 
 
-def score(
+def score_cases(
     cases: Sequence[Case],
     runtime: Runtime,
     when: str,
@@ -80,7 +80,7 @@ def score(
         except LabelError as error:
             finish(index, error.answer, CaseAttempt(error=str(error)))
         else:
-            jobs[index] = CaseJob(case.path, question, when, runtime.choices)
+            jobs[index] = CaseJob(case.path, question, when, runtime.options)
     with closing(_run_in_pool(jobs, max_workers or _default_workers())) as ended:
         for index, attempt in ended:
             finish(index, answers[index], attempt)
@@ -108,7 +108,7 @@ def _run_in_pool(
                 if not idle:
                     workers.append(_WorkerProcess())
                 worker, (key, job) = idle.pop() if idle else workers[-1], waiting.pop()
-                busy[start(partial(worker.attempt, job), "case")] = key, worker
+                busy[start_thread(partial(worker.attempt, job), "case")] = key, worker
             for future in wait(busy, MAX_WAIT_SECONDS, FIRST_COMPLETED).done:
                 (key, worker), result = busy.pop(future), future.result()
                 # A task that timed out may still be running in it, and would slow the next case.
@@ -174,11 +174,12 @@ def _investigate(job: CaseJob) -> Report:
     # With a path, the runtime opens no server. A folder named "-" must not mean standard input.
     folder = job.folder.absolute() if str(job.folder) == "-" else job.folder
     runtime = Runtime(replace(job.options, paths=(folder,), tz=job.question.timezone))
-    prepared = prepare(runtime, "what is wrong?", TimeFlags())
-    report = prepared.supervisor.investigate(_build_request(job, prepared.request))
+    opened = runtime.require_sources()
+    request = _build_request(job, runtime.request("what is wrong?", opened))
+    report = runtime.supervisor(opened).investigate(request)
     if report.verdict is Verdict.OUT_OF_SCOPE:
         raise UsageError(
-            f'{job.folder / CASE}: "question" is not about operations.',
+            f'{job.folder / CASE_FILE}: "question" is not about operations.',
             'Write one such as "why is checkout slow?".',
         )
     return report

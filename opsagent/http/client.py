@@ -18,7 +18,7 @@ from opsagent.errors import OutOfTimeError, SourceError
 from opsagent.http.errors import MAX_ERROR_BYTES, ErrorMessages, HttpReply, was_dropped
 from opsagent.http.transport import AbortableAdapter, ConcurrencyLimit, abort_on_cancel, tls_options
 from opsagent.settings.connections import ServerSettings
-from opsagent.util.concurrency import Deadline, asked_wait, backoff, within
+from opsagent.util.concurrency import Deadline, backoff, parse_retry_after, run_with_deadline
 from opsagent.util.units import duration
 from opsagent.version import __version__
 
@@ -56,7 +56,7 @@ class HttpClient:
     def __init__(self, product: str, settings: ServerSettings, mask: Callable[[str], str]) -> None:
         self.address = settings.address
         self.name = f"{product} at {self.address}"
-        self.faults = ErrorMessages(product, self.name, mask, settings.context)
+        self.errors = ErrorMessages(product, self.name, mask, settings.context)
         self.adapter = AbortableAdapter(pool_maxsize=settings.max_in_flight)
         self.concurrency = ConcurrencyLimit(settings.max_in_flight)
         self.large_answers = ConcurrencyLimit(1)
@@ -108,7 +108,7 @@ class JsonApi:
 
     def reading(self) -> AbstractContextManager[None]:
         """Wrap code that reads an answer, so that JSON of another shape raises `SourceError`."""
-        return self._server.faults.reading()
+        return self._server.errors.reading()
 
 
 def query_api(
@@ -182,13 +182,13 @@ def post_once(
             return _read_reply(response, server, deadline)
 
     try:
-        return within(deadline, post)
+        return run_with_deadline(deadline, post)
     except OutOfTimeError:
         failure = SourceError(f"{server.name} did not answer within {duration(seconds)}.")
     except SourceError as error:
         failure = SourceError(error.problem)
     except (OSError, ValueError, HTTPError) as error:
-        failure = server.faults.unreachable(error)
+        failure = server.errors.unreachable(error)
     # Raised without its cause, because `requests` puts the whole URL into its errors.
     raise NoAnswerError(failure.problem, failure.fix, was_sent=body.was_read)
 
@@ -225,7 +225,7 @@ class _RequestSender(requests.Session):
         """Return the reply if its status is 200, and raise `SourceError` otherwise."""
         reply = self._get_or_post(url, params)
         if reply.status != requests.codes.ok:
-            raise self._server.faults.refused(reply)
+            raise self._server.errors.refused(reply)
         return reply
 
     def _get_or_post(self, url: str, params: _Params) -> HttpReply:
@@ -238,7 +238,7 @@ class _RequestSender(requests.Session):
             quirks.refused_url_length = min(quirks.refused_url_length, length)
         reply = self._send_with_retries("POST", url, params)
         if reply.status in _POST_REFUSALS:
-            raise self._server.faults.url_too_long(reply)
+            raise self._server.errors.url_too_long(reply)
         return reply
 
     def _send_with_retries(self, method: str, url: str, params: _Params) -> HttpReply:
@@ -250,7 +250,7 @@ class _RequestSender(requests.Session):
                 self._deadline.check()
                 # A server may close an idle connection just as we reuse it.
                 if retries or not was_dropped(error):
-                    raise server.faults.unreachable(error) from error
+                    raise server.errors.unreachable(error) from error
             else:
                 if not (reply.is_retryable and self._wait_to_retry(reply, retries)):
                     return reply
@@ -262,9 +262,9 @@ class _RequestSender(requests.Session):
         if retries >= (_MAX_RETRIES_WHEN_BUSY if busy else _MAX_RETRIES):
             quirks.retries_help = False
             return False
-        requested, remaining = asked_wait(reply.retry_after), self._deadline.remaining
+        requested, remaining = parse_retry_after(reply.retry_after), self._deadline.remaining
         if requested and requested >= remaining:
-            raise self._server.faults.wait_past_deadline(reply, requested)
+            raise self._server.errors.wait_past_deadline(reply, requested)
         wait = backoff(retries, _FIRST_WAIT_SECONDS, requested)
         if wait >= remaining or not (retries or quirks.retries_help):
             return False
@@ -339,7 +339,7 @@ def _read_reply(response: requests.Response, server: HttpClient, deadline: Deadl
                 break
             if len(body) > _MAX_BODY_BYTES:
                 body.clear()  # the traceback would keep it alive
-                raise server.faults.answer_too_large(f"over {_MAX_BODY_BYTES >> 20} MiB")
+                raise server.errors.answer_too_large(f"over {_MAX_BODY_BYTES >> 20} MiB")
             if len(body) > _LARGE_BODY_BYTES and not is_large:
                 stack.enter_context(server.large_answers.slot(deadline))
                 is_large = True
@@ -355,20 +355,20 @@ def _read_reply(response: requests.Response, server: HttpClient, deadline: Deadl
 def _parse_json(reply: HttpReply, server: HttpClient) -> Any:
     estimate = sum(reply.body.count(mark) * size for mark, size in _PARSED_BYTES_PER_MARK.items())
     if estimate > _MAX_PARSED_BYTES:
-        raise server.faults.answer_too_large("more values than fit in memory")
+        raise server.errors.answer_too_large("more values than fit in memory")
     try:
         return json.loads(reply.body.decode("utf-8-sig", errors="replace"))
     except (ValueError, RecursionError):
-        raise server.faults.not_json(reply) from None
+        raise server.errors.not_json(reply) from None
 
 
 def _parse_envelope(reply: HttpReply, server: HttpClient, context: Context) -> dict[str, Any]:
     """Parse the JSON envelope that Prometheus and Loki use, and note its warnings as gaps."""
     payload = _parse_json(reply, server)
     if not isinstance(payload, dict) or payload.get("status") != "success":
-        raise server.faults.unexpected_answer(reply)
+        raise server.errors.unexpected_answer(reply)
     for reason in _partial_reasons(payload)[:_MAX_WARNINGS]:
-        text = f"{server.name} gave a partial answer: {server.faults.quote(reason)}"
+        text = f"{server.name} gave a partial answer: {server.errors.quote(reason)}"
         context.note_gap(text, partial=True)
     # Some servers leave out "data" when the result is empty.
     return {"data": None} | payload

@@ -53,18 +53,18 @@ class HttpReply:
         return {} if self.response is None else self.response.headers
 
     @cached_property
-    def opening(self) -> str:
+    def body_start(self) -> str:
         return self.body[:MAX_ERROR_BYTES].decode(errors="replace").strip("\ufeff \t\r\n")
 
     @cached_property
-    def words(self) -> str:
+    def message(self) -> str:
         """The server's error message, not yet masked."""
-        if self.opening.startswith("<"):
+        if self.body_start.startswith("<"):
             return "an HTML page"
         with suppress(ValueError, AttributeError, RecursionError):
-            fields = json.loads(self.opening)
-            return str(fields.get("error") or fields.get("message") or self.opening)
-        return self.opening
+            fields = json.loads(self.body_start)
+            return str(fields.get("error") or fields.get("message") or self.body_start)
+        return self.body_start
 
     @property
     def url_too_long(self) -> bool:
@@ -76,12 +76,12 @@ class HttpReply:
         if self.status in (400, 413, 422) or self.url_too_long:
             return True
         patterns = (_LIMIT_EXCEEDED, _MALFORMED_QUERY)
-        return self.status >= 500 and any(pattern.search(self.words) for pattern in patterns)
+        return self.status >= 500 and any(pattern.search(self.message) for pattern in patterns)
 
     @property
     def timed_out(self) -> bool:
         # 524 is Cloudflare's 504.
-        says_timeout = self.status >= 499 and bool(_TIMED_OUT.search(self.words))
+        says_timeout = self.status >= 499 and bool(_TIMED_OUT.search(self.message))
         return says_timeout or self.status in (504, 524)
 
     @property
@@ -93,7 +93,7 @@ class HttpReply:
     @property
     def from_grafana(self) -> bool:
         marks = ("grafanaBootData", "<title>Grafana", '"messageId"', '{"message":"Not found"')
-        return any(mark in self.opening for mark in marks)
+        return any(mark in self.body_start for mark in marks)
 
 
 @dataclass(frozen=True)
@@ -114,9 +114,9 @@ class ErrorMessages:
             return self._redirected(reply)
         if reply.url_too_long:
             return self.url_too_long(reply)
-        if reply.refuses_query and not re.search("no org id|HTTPS (server|port)", reply.opening):
+        if reply.refuses_query and not re.search("no org id|HTTPS (server|port)", reply.body_start):
             return QueryRefusedError(
-                self._problem(reply), _LIMIT_FIX, self.quote(reply.words, 2000)
+                self._problem(reply), _LIMIT_FIX, self.quote(reply.message, 2000)
             )
         return SourceError(
             self._problem(reply), self._grafana_fix(reply) or self._status_fix(reply)
@@ -124,7 +124,7 @@ class ErrorMessages:
 
     def url_too_long(self, reply: HttpReply) -> QueryRefusedError:
         post = "" if reply.url_too_long else ", and a POST was refused"
-        reason = f"the query is too long for a URL{post}: {self.quote(reply.words, 2000)}"
+        reason = f"the query is too long for a URL{post}: {self.quote(reply.message, 2000)}"
         problem = f"{self._problem(reply)} The query is too long for a URL{post}."
         return QueryRefusedError(problem, "Allow POST or longer URLs at its gateway.", reason)
 
@@ -138,7 +138,7 @@ class ErrorMessages:
         )
 
     def not_json(self, reply: HttpReply) -> SourceError:
-        if not reply.opening.startswith("{"):
+        if not reply.body_start.startswith("{"):
             return self.unexpected_answer(reply)
         return SourceError(
             f"{self.name} did not answer as {self.product}'s API does; its JSON is cut off or "
@@ -149,7 +149,7 @@ class ErrorMessages:
     def unexpected_answer(self, reply: HttpReply) -> SourceError:
         if reply.redirected_to:
             return self._redirected(reply)
-        message = self.quote(reply.words) or "nothing"
+        message = self.quote(reply.message) or "nothing"
         return SourceError(
             f"{self.name} did not answer as {self.product}'s API does; it sent: {message}.",
             self._grafana_fix(reply)
@@ -172,7 +172,7 @@ class ErrorMessages:
         return line if len(line) <= limit else f"{line[: limit // 2]}…{line[-limit // 2 :]}"
 
     def _problem(self, reply: HttpReply) -> str:
-        message = self.quote(reply.words)
+        message = self.quote(reply.message)
         return f"{self.name} answered {reply.status}{f' ({message})' if message else ''}."
 
     def _redirected(self, reply: HttpReply) -> SourceError:
@@ -184,7 +184,7 @@ class ErrorMessages:
         )
 
     def _status_fix(self, reply: HttpReply) -> str:
-        if "no org id" in reply.words:
+        if "no org id" in reply.message:
             return f"Set {self.setting('tenant')}."
         if reply.status == 400:
             return f"{self._check('url')}: should it be https://?"

@@ -19,8 +19,8 @@ from urllib3.connection import HTTPConnection, HTTPSConnection
 
 from opsagent.errors import UsageError
 from opsagent.settings.connections import ServerSettings
-from opsagent.settings.files import expanded
-from opsagent.util.concurrency import MAX_WAIT_SECONDS, Deadline, start
+from opsagent.settings.files import expand_home
+from opsagent.util.concurrency import MAX_WAIT_SECONDS, Deadline, start_thread
 
 _SUCCESSES_TO_RAISE_LIMIT = 20
 
@@ -56,7 +56,7 @@ class _Connection(HTTPConnection):
     def _new_conn(self) -> socket.socket:
         # A DNS lookup cannot be interrupted, so it runs in a thread that can be abandoned.
         deadline, _ = _current_request.get()
-        connecting = start(super()._new_conn, "connect")
+        connecting = start_thread(super()._new_conn, "connect")
         try:
             while not wait([connecting], min(deadline.remaining, MAX_WAIT_SECONDS)).done:
                 deadline.check()
@@ -149,12 +149,12 @@ def tls_options(product: str, settings: ServerSettings) -> dict[str, Any]:
     options: dict[str, Any] = {}
     ssl_context, section = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), product.lower()
     if settings.ca_file:
-        options["verify"] = ca_file = str(expanded(settings.ca_file))
+        options["verify"] = ca_file = str(expand_home(settings.ca_file))
         with _explain_load_errors(ca_file, f"{section}.ca_file", "it holds no PEM certificate"):
             ssl_context.load_verify_locations(ca_file)
     if settings.cert_file:
-        certificate = str(expanded(settings.cert_file))
-        key = str(expanded(settings.key_file or certificate))
+        certificate = str(expand_home(settings.cert_file))
+        key = str(expand_home(settings.key_file or certificate))
         options["cert"] = certificate, key
         files = " and ".join(dict.fromkeys(options["cert"]))
         requirement = "a PEM certificate and its own private key are needed"

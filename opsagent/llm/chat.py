@@ -67,7 +67,7 @@ def estimated_tokens(*parts: object) -> int:
     return sum(len(text.encode(errors="replace")) for text in texts) // _BYTES_PER_TOKEN + 1
 
 
-def user(text: str) -> Json:
+def user_message(text: str) -> Json:
     return {"role": "user", "content": text}
 
 

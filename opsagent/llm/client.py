@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from opsagent.errors import ModelDownError, ModelError
 from opsagent.llm.chat import ChatReply, ChatRequest, Json, ToolCall
 from opsagent.settings.schema import LlmSettings, Settings
-from opsagent.util.concurrency import Deadline, asked_wait, backoff
+from opsagent.util.concurrency import Deadline, backoff, parse_retry_after
 from opsagent.util.text import one_line
 
 if TYPE_CHECKING:
@@ -224,4 +224,4 @@ def _retry_delay(response: "RawResponse", retries: int) -> float:
     """Return the seconds to wait before a retry, or infinity if there should be none."""
     if retries >= _MAX_RETRIES or not (response.status == 429 or response.status >= 500):
         return float("inf")
-    return backoff(retries, _RETRY_SECONDS, asked_wait(response.retry_after))
+    return backoff(retries, _RETRY_SECONDS, parse_retry_after(response.retry_after))

@@ -25,10 +25,10 @@ from opsagent.llm.chat import (
     ToolCall,
     describe_invalid,
     estimated_tokens,
-    user,
+    user_message,
 )
 from opsagent.llm.client import Client, json_objects
-from opsagent.util.concurrency import Deadline, within, working_for
+from opsagent.util.concurrency import Deadline, run_with_deadline, use_trace_context
 from opsagent.util.text import one_line
 from opsagent.util.units import duration
 
@@ -52,7 +52,7 @@ class Session:
         self._lock = threading.Lock()
 
     @property
-    def room(self) -> int:
+    def max_prompt_tokens(self) -> int:
         """The most tokens that a prompt may use."""
         return self.limits.context_tokens - _ANSWER_TOKENS - _REPAIR_TOKENS
 
@@ -65,7 +65,9 @@ class Session:
         reply, error, failure = ChatReply(""), None, None
         try:
             with context.deadline.aborting(deadline.cancel):
-                reply = within(deadline, partial(self._client.complete, request, deadline))
+                reply = run_with_deadline(
+                    deadline, partial(self._client.complete, request, deadline)
+                )
         except (OutOfTimeError, ModelError) as cause:
             error = cause if isinstance(cause, ModelError) else self._timed_out(deadline, context)
             failure = Failure.of(cause, self.mask(str(error)))
@@ -95,7 +97,7 @@ class Session:
             return _parse_answer(reply.text, shape)
         except ValueError as error:
             quoted = reply.text.encode()[:_MAX_QUOTED_BYTES].decode(errors="ignore") or "(nothing)"
-            retry = user(f"That is unusable ({error}). Reply with only the JSON object.")
+            retry = user_message(f"That is unusable ({error}). Reply with only the JSON object.")
             messages = [*request.messages, {"role": "assistant", "content": quoted}, retry]
         reply = self.ask(replace(request, messages=messages), context, last=last)
         try:
@@ -107,7 +109,7 @@ class Session:
         limits, spare = self.limits, int(not last)
         if self._down:
             raise self._down
-        if request.tokens > self.room + _REPAIR_TOKENS:
+        if request.tokens > self.max_prompt_tokens + _REPAIR_TOKENS:
             raise ModelError("The prompt does not fit.", "Raise OPSAGENT_LLM_CONTEXT_TOKENS.")
         with self._lock:
             if self._calls + 1 + spare > limits.calls:
@@ -175,21 +177,21 @@ class ToolSpec(Protocol):
 _Tool = TypeVar("_Tool", bound=ToolSpec)
 
 
-def spec_of(tool: ToolSpec) -> Json:
+def tool_definition(tool: ToolSpec) -> Json:
     """Describe a tool in the format of OpenAI's API."""
     parameters = _json_schema(tool.arguments, strict=False)
     function = {"name": tool.name, "description": tool.description, "parameters": parameters}
     return {"type": "function", "function": function}
 
 
-def tool_named(name: str, tools: Sequence[_Tool]) -> _Tool:
+def find_tool(name: str, tools: Sequence[_Tool]) -> _Tool:
     if not (tool := next((tool for tool in tools if tool.name == name), None)):
         names = ", ".join(tool.name for tool in tools)
         raise ToolRefusedError("There is no such tool.", f"Yours are: {names}.")
     return tool
 
 
-def arguments_for(tool: ToolSpec, given: Json) -> BaseModel:
+def validate_arguments(tool: ToolSpec, given: Json) -> BaseModel:
     """Validate a call's arguments, treating null and empty ones as not given."""
     try:
         filled = {name: value for name, value in given.items() if value not in (None, "")}
@@ -198,7 +200,7 @@ def arguments_for(tool: ToolSpec, given: Json) -> BaseModel:
         raise ToolRefusedError(f"Wrong arguments ({describe_invalid(error)}).") from None
 
 
-def answer_to(
+def run_tool_call(
     call: ToolCall, run: Callable[[], str], context: Context, *refusals: type[OpsagentError]
 ) -> str:
     """Run a tool call and return the text for the model.
@@ -209,7 +211,7 @@ def answer_to(
     context.emit(begun := ToolBegun(task, name, context.mask(call.id)))
     started, answer, failure = context.deadline.elapsed, "", None
     try:
-        with working_for(tool_call=begun.step):
+        with use_trace_context(tool_call=begun.step):
             answer = run() or "Nothing was found."
     except BaseException as error:
         message = one_line(context.mask(str(error)), 300)

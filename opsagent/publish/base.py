@@ -25,14 +25,14 @@ from opsagent.settings.schema import Settings
 from opsagent.store import incidents, queue
 from opsagent.store.database import Database, StoreError
 from opsagent.store.queue import Receipt
-from opsagent.util.concurrency import Deadline, asked_wait, backoff
+from opsagent.util.concurrency import Deadline, backoff, parse_retry_after
 from opsagent.util.units import duration, rfc3339
 
 # A lock expires this long after its holder's deadline, in case the holder was killed.
 _LOCK_GRACE_SECONDS = 15.0
 _LOCK_POLL_SECONDS = 0.1
 
-TOTAL_SECONDS = 60.0
+MAX_PUBLISH_SECONDS = 60.0
 MAX_REQUEST_SECONDS = 20.0
 FIRST_WAIT_SECONDS = 1.0
 _MAX_RETRIES = 3
@@ -47,10 +47,10 @@ class PublishError(OutputError):
     """A report was not delivered. Says whether and when to try again."""
 
     def __init__(
-        self, problem: str, fix: str = "", *, may_pass: bool = False, wait: float = 0.0
+        self, problem: str, fix: str = "", *, retryable: bool = False, wait: float = 0.0
     ) -> None:
         super().__init__(problem, fix)
-        self.may_pass = may_pass  # a later retry is safe, and may succeed
+        self.retryable = retryable  # a later retry is safe, and may succeed
         self.wait = wait  # seconds to wait before that retry
 
 
@@ -90,7 +90,7 @@ class PublishLock:
             receipts = [
                 receipt
                 for mark in old_marks
-                for receipt in queue.related(connection, self.receipt._replace(mark=mark))
+                for receipt in queue.related_receipts(connection, self.receipt._replace(mark=mark))
                 if receipt.mark == mark
             ]
         receipts.sort(key=lambda receipt: (receipt.result is None, -(receipt.sent or 0.0)))
@@ -103,7 +103,7 @@ class PublishLock:
         """Store the time before a request is sent, in case of a crash. None clears it."""
         receipt = self.receipt._replace(sent=when)
         with self.database.writing() as connection:
-            queue.put(connection, receipt)
+            queue.save_receipt(connection, receipt)
         self.receipt = receipt
 
     def settle(self, result: str) -> None:
@@ -112,7 +112,7 @@ class PublishLock:
 
     def settle_related(self, receipt: Receipt, result: str) -> None:
         with self.database.writing() as connection:
-            queue.put(connection, receipt._replace(result=result))
+            queue.save_receipt(connection, receipt._replace(result=result))
 
 
 class Destination(ABC, Generic[_SettingsT]):
@@ -126,7 +126,7 @@ class Destination(ABC, Generic[_SettingsT]):
         table = self.product.lower()
         self.settings = settings.table(table, self.model)
         self.server = HttpClient(self.product, self.settings, _with_url_masked(self.settings, mask))
-        self.setting, self.quote = self.server.faults.setting, self.server.faults.quote
+        self.setting, self.quote = self.server.errors.setting, self.server.errors.quote
         if not self.settings.url:
             raise UsageError(
                 f"No address is set for {table}.",
@@ -153,7 +153,7 @@ class Destination(ABC, Generic[_SettingsT]):
     def describe(self, result: str) -> str:
         return self.where
 
-    def why_no_news(self, publication: Publication, lock: PublishLock) -> str | None:
+    def reason_to_skip(self, publication: Publication, lock: PublishLock) -> str | None:
         """Return why the server should not send this report, or None if it should."""
         return None
 
@@ -166,7 +166,7 @@ class Destination(ABC, Generic[_SettingsT]):
         """Send the report, unless an older release has already done so and `again` is false."""
         with lock.database.reading() as connection:
             reports = [publication.report, *_saved_runs(connection, publication.report)]
-        old_marks = (self.qualify_mark(mark_of(report), publication) for report in reports)
+        old_marks = (self.qualify_mark(legacy_mark(report), publication) for report in reports)
         lock.inherit(list(dict.fromkeys(old_marks)))
         if lock.receipt.result is not None and not again:
             return PublishResult(lock.receipt.result, is_new=False)
@@ -184,7 +184,7 @@ class Destination(ABC, Generic[_SettingsT]):
         return f"Check {self.setting('url')}."
 
     def error_text(self, reply: HttpReply) -> str:
-        return self.quote(reply.words)
+        return self.quote(reply.message)
 
     def is_delivery_unknown(self, reply: HttpReply) -> bool:
         return reply.status >= 500
@@ -198,14 +198,14 @@ class Destination(ABC, Generic[_SettingsT]):
                 ", and no redirect is followed.",
                 f"Set {self.setting('url')} to the final address, or check for a login page.",
             )
-        detail, wait = self.error_text(reply), asked_wait(reply.retry_after) or 0.0
+        detail, wait = self.error_text(reply), parse_retry_after(reply.retry_after) or 0.0
         problem = f"{self.server.name} answered {reply.status}{f' ({detail})' if detail else ''}."
         if reply.status == 407:
             return PublishError(problem, f"Check {self.setting('proxy')}, or HTTP_PROXY.")
         if not _is_busy(reply):
             return PublishError(problem, self.fix_for(reply))
         wait_note = f" It asks for a wait of {duration(wait)}." if wait else ""
-        return PublishError(problem + wait_note, may_pass=True, wait=wait)
+        return PublishError(problem + wait_note, retryable=True, wait=wait)
 
     def post(
         self,
@@ -248,7 +248,7 @@ class Destination(ABC, Generic[_SettingsT]):
                 raise DeliveryUnknownError(error.problem) from None
             if lock:
                 lock.note_sent(earlier)
-            raise PublishError(error.problem, error.fix, may_pass=True) from None
+            raise PublishError(error.problem, error.fix, retryable=True) from None
         if lock and self.is_delivery_unknown(reply):
             raise DeliveryUnknownError(self.error_for(reply).problem)
         if lock and reply.status >= 300:
@@ -259,14 +259,14 @@ class Destination(ABC, Generic[_SettingsT]):
 
 
 @contextmanager
-def claimed(database: Database, blank: Receipt, deadline: Deadline) -> Iterator[PublishLock]:
+def publish_lock(database: Database, blank: Receipt, deadline: Deadline) -> Iterator[PublishLock]:
     """Wait for the lock on a report, hold it, and store its receipt on release."""
     while not (lock := _try_lock(database, blank, deadline.remaining + _LOCK_GRACE_SECONDS)):
         # Keep half of the time for sending.
         if deadline.elapsed > deadline.seconds / 2:
             raise PublishError(
                 "Another opsagent is publishing this report, or was stopped while publishing it.",
-                may_pass=True,
+                retryable=True,
                 wait=deadline.remaining + _LOCK_GRACE_SECONDS,
             )
         time.sleep(_LOCK_POLL_SECONDS)
@@ -275,17 +275,17 @@ def claimed(database: Database, blank: Receipt, deadline: Deadline) -> Iterator[
     finally:
         # If this write fails, the lock expires and the delivery stays unknown, which is safe.
         with suppress(StoreError), database.writing() as connection:
-            queue.put(connection, lock.receipt._replace(held_until=0.0))
+            queue.save_receipt(connection, lock.receipt._replace(held_until=0.0))
 
 
 def _try_lock(database: Database, blank: Receipt, seconds: float) -> PublishLock | None:
     with database.writing() as connection:
-        now, related = time.time(), queue.related(connection, blank)
+        now, related = time.time(), queue.related_receipts(connection, blank)
         if any(receipt.held_until > now for receipt in related):
             return None
         current = next((receipt for receipt in related if receipt.mark == blank.mark), blank)
         held = current._replace(held_until=now + seconds)
-        queue.put(connection, held)
+        queue.save_receipt(connection, held)
     return PublishLock(database, held, [receipt for receipt in related if receipt is not current])
 
 
@@ -323,7 +323,7 @@ def findings_mark(report: Report) -> str:
     return digest(report.simulated, asked, report.verdict, blamed, _window(report), findings)
 
 
-def mark_of(report: Report) -> str:
+def legacy_mark(report: Report) -> str:
     """Return the mark that older releases stored, which depends on the report's wording."""
     measured = sorted((fact.who, fact.statement) for fact in report.evidence if not fact.tool)
     gaps = [gap.text for gap in report.gaps]
@@ -334,7 +334,7 @@ def _saved_runs(connection: Connection, report: Report) -> list[Report]:
     """Return the reports in the history that have the same findings, however they are worded."""
     began, mark = report.onset or report.scope.start, findings_mark(report)
     saved = (
-        incidents.read_report(incidents.written_of(connection, entry.id))
+        incidents.read_report(incidents.report_json_of(connection, entry.id))
         for entry in incidents.entries(connection, None)
         if abs(entry.began - began) <= 1  # a saved report's times are rounded
     )

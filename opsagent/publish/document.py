@@ -117,7 +117,7 @@ def as_plain_text(document: Document) -> str:
     return "\n".join([*rows, *map(plain, document.closing)])
 
 
-def ever_shorter(document: Document, max_lines: int = 20) -> Iterator[Document]:
+def shorter_versions(document: Document, max_lines: int = 20) -> Iterator[Document]:
     """Yield shorter and shorter versions, with printable lines and links safe in any markup."""
     for limits in _SIZE_LIMITS:
         yield _shorten(document, limits._replace(lines=min(limits.lines, max_lines)))
@@ -139,22 +139,27 @@ def _opening_lines(report: Report, page: str | None) -> Iterator[DocumentLine]:
 
 
 def _cause_lines(report: Report) -> Iterator[DocumentLine]:
-    for rank, suspect in enumerate([*report.suspects[:1], *shared.rivals(report)]):
+    for rank, suspect in enumerate([*report.suspects[:1], *shared.other_suspects(report)]):
         since = f" · from {report.scope.clock(suspect.onset)}" if suspect.onset else ""
         until = f" until {report.scope.clock(suspect.ended)}" if suspect.ended else ""
-        text, cited = shared.describe(suspect) + since + until, shared.citation(suspect.evidence)
+        text, cited = (
+            shared.describe_suspect(suspect) + since + until,
+            shared.citation(suspect.evidence),
+        )
         yield DocumentLine(text, "Also suspected" if rank else "", cited)
     if path := shared.path(report):
         yield DocumentLine(path, "Path")
     for opinion in shared.second_opinion(report):
         yield _statement_line(opinion, "Second opinion")
     for suspect in report.elsewhere:
-        yield DocumentLine(shared.describe(suspect), "Elsewhere", shared.citation(suspect.evidence))
+        yield DocumentLine(
+            shared.describe_suspect(suspect), "Elsewhere", shared.citation(suspect.evidence)
+        )
 
 
 def _key_evidence(report: Report) -> list[Evidence]:
     """Return the chain of evidence, with changes moved up so that the trigger is not cut."""
-    facts = shared.chain(report)
+    facts = shared.key_evidence(report)
     return [*facts[:1], *sorted(facts[1:], key=lambda fact: not fact.change)]
 
 

@@ -23,7 +23,7 @@ from opsagent.publish.base import (
     PublishResult,
     digest,
 )
-from opsagent.publish.document import Document, DocumentLine, ever_shorter, utf16_length
+from opsagent.publish.document import Document, DocumentLine, shorter_versions, utf16_length
 from opsagent.settings.connections import JiraSettings
 from opsagent.settings.schema import Settings
 from opsagent.store.queue import Receipt
@@ -60,11 +60,11 @@ class Jira(Destination[JiraSettings]):
 
     def __init__(self, settings: Settings, mask: Callable[[str], str]) -> None:
         super().__init__(settings, mask)
-        if "project" in self.settings.lacking:
+        if "project" in self.settings.missing_keys:
             raise UsageError(
                 "No Jira project is set.", f"Set {self.setting('project')} to its key, such as OPS."
             )
-        if "token" in self.settings.lacking:
+        if "token" in self.settings.missing_keys:
             raise UsageError("No credentials are set for Jira.", f"Set {self._credentials}.")
         self._api = f"{self.settings.address}/rest/api/{3 if self.settings.is_cloud else 2}"
 
@@ -87,7 +87,7 @@ class Jira(Destination[JiraSettings]):
     def payload(self, publication: Publication) -> Payload:
         return {"fields": ticket_fields(publication, self.settings, self.mark(publication))}
 
-    def why_no_news(self, publication: Publication, lock: PublishLock) -> str | None:
+    def reason_to_skip(self, publication: Publication, lock: PublishLock) -> str | None:
         return None if publication.report.suspects else "a report with no suspect makes no ticket"
 
     def send(
@@ -163,7 +163,7 @@ class Jira(Destination[JiraSettings]):
         if reply.status == 200 and _login_failed(reply):
             return "but refused the login"
         messages = "; ".join(message.rstrip(".") for message in _error_messages(reply))
-        return self.quote(messages or reply.words, 600)
+        return self.quote(messages or reply.message, 600)
 
     def fix_for(self, reply: HttpReply) -> str:
         fields, project = _field_errors(reply), self.settings.project
@@ -210,7 +210,7 @@ def _search_lag_error(doubt: str, sent: float) -> PublishError:
     return PublishError(
         f"{doubt}, which its search does not show yet.",
         f"A retry looks for it, and makes none for the next {duration(wait)}.",
-        may_pass=True,
+        retryable=True,
         wait=wait,
     )
 
@@ -246,7 +246,7 @@ def _summary(text: str) -> str:
 
 
 def _description(document: Document, is_cloud: bool) -> object:
-    for shorter in ever_shorter(document):
+    for shorter in shorter_versions(document):
         description = _as_adf(shorter) if is_cloud else _as_wiki(shorter)
         # Count the JSON structure too, in case Jira Cloud does.
         if utf16_length(json.dumps(description, ensure_ascii=False)) <= _MAX_DESCRIPTION_LENGTH:
@@ -301,7 +301,7 @@ def escape_wiki(text: str) -> str:
 
 def _json_body(reply: HttpReply) -> dict[str, Any]:
     try:
-        answer = json.loads(reply.opening)
+        answer = json.loads(reply.body_start)
     except (ValueError, RecursionError):
         return {}
     return answer if isinstance(answer, dict) else {}

@@ -16,7 +16,13 @@ from opsagent.publish.base import (
     PublishLock,
     PublishResult,
 )
-from opsagent.publish.document import Document, DocumentLine, ever_shorter, title_of, utf16_length
+from opsagent.publish.document import (
+    Document,
+    DocumentLine,
+    shorter_versions,
+    title_of,
+    utf16_length,
+)
 from opsagent.render import shared
 from opsagent.render.markdown import as_markdown
 from opsagent.render.shared import as_json
@@ -34,7 +40,7 @@ _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 _STYLE_MARKS = re.compile(r"`|(?<![^\W_])[*_~]|[*_~](?![^\W_])")
 _LOOK_ALIKES = {"*": "∗", "_": "＿", "~": "∼", "`": "ˋ"}
 # A zero-width space after these keeps Slack from making a mention or a link.
-_MENTION_OR_LINK = re.compile(r"[@#](?=\w)|:(?=//)|\bwww(?=\.)", re.IGNORECASE)
+_MENTION_OR_LINK = re.compile(r"[@#](?=\w)|:(?=//)|www(?=\.)", re.IGNORECASE)
 
 # After this long a message has scrolled away, so a new alert gets a message of its own.
 _REPEAT_AFTER_SECONDS = 30 * MINUTE
@@ -54,7 +60,7 @@ class Slack(Destination[SlackSettings]):
     def payload(self, publication: Publication) -> Payload:
         return slack_message(publication.document)
 
-    def why_no_news(self, publication: Publication, lock: PublishLock) -> str | None:
+    def reason_to_skip(self, publication: Publication, lock: PublishLock) -> str | None:
         since = time.time() - _REPEAT_AFTER_SECONDS
         delivered = (other for other in lock.related if other.result is not None)
         recent = (other for other in delivered if (other.sent or 0) > since)
@@ -77,7 +83,7 @@ class Slack(Destination[SlackSettings]):
             ) from None
         if reply.status >= 300:
             raise self.error_for(reply)
-        if reply.opening != "ok":
+        if reply.body_start != "ok":
             lock.note_sent(None)
             raise PublishError(
                 f"{self.where} did not answer as an incoming webhook does; it sent: "
@@ -91,7 +97,7 @@ class Slack(Destination[SlackSettings]):
         return reply.status >= 500 and reply.status not in (500, 503)
 
     def fix_for(self, reply: HttpReply) -> str:
-        return _FIX_BY_ERROR.get(reply.opening) or (
+        return _FIX_BY_ERROR.get(reply.body_start) or (
             f"Check {self.setting('url')}: the whole address of an incoming webhook that has not "
             "been revoked."
         )
@@ -131,7 +137,7 @@ class Webhook(Destination[WebhookSettings]):
 
 def slack_message(document: Document) -> dict[str, Any]:
     """Return the longest version of the document that fits in a Slack message."""
-    for shorter in ever_shorter(document, _MAX_SECTION_LINES):
+    for shorter in shorter_versions(document, _MAX_SECTION_LINES):
         blocks = _blocks(shorter)
         texts = [
             part["text"] for block in blocks for part in block.get("elements") or [block["text"]]

@@ -115,7 +115,7 @@ class _ReportPage:
     @cached_property
     def figures(self) -> list[_EvidenceChart]:
         """A chart for each abnormal fact, key facts first. A healthy report shows normal ones."""
-        report, key_facts = self.report, shared.chain(self.report)
+        report, key_facts = self.report, shared.key_evidence(self.report)
         symptoms_first = sorted(report.evidence, key=lambda fact: fact.signal not in SYMPTOMS)
         ordered = {fact.id: fact for fact in (*key_facts, *symptoms_first)}.values()
         facts = [fact for fact in ordered if fact.abnormal and not fact.change]

@@ -37,7 +37,7 @@ def plain_text(text: str, style: str = "") -> Text:
 
 def cited(statement: Statement, style: str = "") -> Text:
     """Return a statement followed by the ids of its evidence."""
-    citation = f" [{shared.backing(statement)}]" if statement.evidence else ""
+    citation = f" [{shared.statement_citation(statement)}]" if statement.evidence else ""
     return Text.assemble(plain_text(statement.text, style), (citation, "dim"))
 
 

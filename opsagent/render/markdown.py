@@ -119,7 +119,7 @@ def _resolution(incident: PastIncident | None) -> list[str]:
 def _suspects(report: Report, suspects: tuple[Suspect, ...]) -> str:
     rows = [
         (
-            _escape(shared.describe(suspect)),
+            _escape(shared.describe_suspect(suspect)),
             *(report.scope.clock(time) if time else "" for time in (suspect.onset, suspect.ended)),
             shared.citation(suspect.evidence),
         )
@@ -153,7 +153,7 @@ def _escape(text: str) -> str:
 
 
 def _cited(statement: Statement) -> str:
-    backing = f" ({shared.backing(statement)})" if statement.evidence else ""
+    backing = f" ({shared.statement_citation(statement)})" if statement.evidence else ""
     return _escape(statement.text) + backing
 
 

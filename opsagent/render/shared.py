@@ -68,7 +68,7 @@ def citation(ids: Sequence[str]) -> str:
     )
 
 
-def describe(suspect: Suspect) -> str:
+def describe_suspect(suspect: Suspect) -> str:
     labels = ", ".join(f"{key} {value}" for key, value in suspect.labels.items())
     name = f"{suspect.service} ({labels})" if labels else suspect.service
     text = f"{name} · {suspect.kind} · {suspect.confidence} confidence"
@@ -79,12 +79,12 @@ def path(report: Report) -> str:
     return " → ".join(report.suspects[0].path) if report.suspects else ""
 
 
-def rivals(report: Report) -> list[Suspect]:
+def other_suspects(report: Report) -> list[Suspect]:
     """Return the suspects after the first, except the services that it affects."""
     return [other for other in report.suspects[1:] if other.who not in report.suspects[0].affects]
 
 
-def chain(report: Report) -> list[Evidence]:
+def key_evidence(report: Report) -> list[Evidence]:
     """Return the facts that the verdict rests on, the most important first."""
     if not report.suspects:
         asked = [fact for fact in report.evidence if fact.service in report.scope.services]
@@ -94,7 +94,7 @@ def chain(report: Report) -> list[Evidence]:
     by_id = {fact.id: fact for fact in report.evidence}
     leads = [
         report.suspects[0],
-        *(rivals(report) if report.verdict is Verdict.INCONCLUSIVE else ()),
+        *(other_suspects(report) if report.verdict is Verdict.INCONCLUSIVE else ()),
     ]
     facts = [by_id[id_] for suspect in leads for id_ in suspect.evidence]
     # Put the first fact of each signal before any second one, which adds less.
@@ -230,7 +230,7 @@ def second_opinion(report: Report) -> list[Statement]:
     return [opinion] if report.model and (opinion := report.model.second_opinion) else []
 
 
-def backing(statement: Statement) -> str:
+def statement_citation(statement: Statement) -> str:
     """Format a statement's citation, such as 'E1, E2', marked if a model wrote it."""
     return ("model: " if statement.by else "") + citation(statement.evidence)
 

@@ -16,7 +16,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from opsagent.domain.checks import AgentState, Check, Checkup, ListedAgent, Listing, Status
+from opsagent.domain.checks import AgentState, Check, Checkup, ListedAgent, ServiceListing, Status
 from opsagent.domain.evidence import ListedAlert
 from opsagent.domain.scope import Scope
 from opsagent.render.layout import cut_to
@@ -172,7 +172,7 @@ def listed_entry(entry: HistoryEntry, zone: ZoneInfo) -> dict[str, Any]:
     }
 
 
-def shown_json(entry: HistoryEntry, report_json: str, zone: ZoneInfo) -> str:
+def stored_report_json(entry: HistoryEntry, report_json: str, zone: ZoneInfo) -> str:
     """Return a stored report as JSON, with its resolution added."""
     return _json(json.loads(report_json) | {"resolution": _resolution_json(entry, zone)})
 
@@ -221,7 +221,7 @@ def _format_minute(instant: float, zone: ZoneInfo) -> str:
     return f"{datetime.fromtimestamp(instant, zone):%Y-%m-%d %H:%M}"
 
 
-def listing_text(listing: Listing, heading: bool) -> str:
+def listing_text(listing: ServiceListing, heading: bool) -> str:
     """Return one line for each service, never wrapped."""
     rows = [
         (
@@ -242,7 +242,7 @@ def listing_text(listing: Listing, heading: bool) -> str:
     )
 
 
-def listing_json(listing: Listing) -> str:
+def listing_json(listing: ServiceListing) -> str:
     services = [
         {"name": service.name, "labels": dict(service.labels), "signals": service.signals}
         for service in listing.services

@@ -124,7 +124,9 @@ class _ReportLayout:
             ),
             *section("Follow-up", self._follow_ups()),
             *section("2nd view", [[cited(line)] for line in shared.second_opinion(report)]),
-            *section("Or else", self._cut([self._suspect(s) for s in shared.rivals(report)], 2)),
+            *section(
+                "Or else", self._cut([self._suspect(s) for s in shared.other_suspects(report)], 2)
+            ),
             *section("Elsewhere", self._cut([self._suspect(s) for s in report.elsewhere])),
             *section(
                 "Ruled out",
@@ -166,7 +168,7 @@ class _ReportLayout:
         if report.degraded:
             banner.append(" ").append(" DEGRADED ", _BADGES[Verdict.INCONCLUSIVE])
         if report.suspects:
-            banner.append(" ").append(plain_text(shared.describe(report.suspects[0])))
+            banner.append(" ").append(plain_text(shared.describe_suspect(report.suspects[0])))
         return banner
 
     def _cut(self, rows: list[Row] | Sequence[Row], fewer: int = 0) -> list[Row]:
@@ -179,7 +181,11 @@ class _ReportLayout:
 
     def _suspect(self, suspect: Suspect) -> Row:
         since = f" · from {self.report.scope.clock(suspect.onset)}" if suspect.onset else ""
-        return [cited(Statement(text=shared.describe(suspect) + since, evidence=suspect.evidence))]
+        return [
+            cited(
+                Statement(text=shared.describe_suspect(suspect) + since, evidence=suspect.evidence)
+            )
+        ]
 
     def _timeline(self) -> list[Row]:
         """Return the timeline. Changes, the main alert and the last moment are never cut."""
@@ -199,7 +205,7 @@ class _ReportLayout:
 
     def _traces(self) -> list[Row]:
         limit = None if self.max_facts is None else 1
-        facts = self.report.evidence if self.max_facts is None else shared.chain(self.report)
+        facts = self.report.evidence if self.max_facts is None else shared.key_evidence(self.report)
         return [
             (plain_text(fact.id, "dim"), plain_text(" ".join(fact.trace_ids[:limit])))
             for fact in shared.example_traces(facts)[:limit]
@@ -208,7 +214,9 @@ class _ReportLayout:
     def _evidence(self) -> list[Row]:
         report = self.report
         facts = (
-            report.evidence if self.max_facts is None else shared.chain(report)[: self.max_facts]
+            report.evidence
+            if self.max_facts is None
+            else shared.key_evidence(report)[: self.max_facts]
         )
         # The banner or the question already names the service that most rows are about.
         named = [suspect.who for suspect in report.suspects[:1]] or report.scope.services

@@ -6,14 +6,14 @@ from dataclasses import replace
 from opsagent.diagnosis.triggers import (
     ROLLOUTS,
     DatedChange,
-    dated,
+    dated_changes,
     is_response,
     ran_well_after,
     releases_were_checked,
+    rollback_of,
     timing_uncertainty,
     too_early,
     trigger_of,
-    undoing,
     was_cancelled_out,
 )
 from opsagent.domain.diagnosis import Deduction, Rule, Suspect
@@ -84,7 +84,7 @@ def after_trigger(case: DiagnosedFindings, suspect: Suspect) -> str:
 def undo_action(case: DiagnosedFindings, culprit: Suspect, trigger: DatedChange) -> Action:
     """Return the action that undoes the trigger, or that follows up if it was undone already."""
     service, change, clock = trigger.fact.service, trigger.change, case.scope.clock
-    if not (undone := undoing(trigger, case.evidence)):
+    if not (undone := rollback_of(trigger, case.evidence)):
         text = unless_recovered(case, culprit, _how_to_undo(trigger, clock(trigger.time)))
         return Action(text=text, urgency=Urgency.NOW, evidence=(trigger.fact.id,))
     text = f"{service} was rolled back to {change.previous} at {clock(undone.time)}"
@@ -122,9 +122,9 @@ def changes_ruled_out(case: DiagnosedFindings, culprit: Suspect) -> Iterator[Sta
         no_release = [fact for fact in case.facts(culprit.service, Signal.CHANGE) if not fact.onset]
         for fact in no_release[:1]:
             yield Statement.citing(f"A release of {culprit.service}: {fact.statement}.", [fact])
-    reported = [trigger, trigger and undoing(trigger, case.evidence)]
+    reported = [trigger, trigger and rollback_of(trigger, case.evidence)]
     by_reason: dict[str, list[DatedChange]] = {}
-    for event in dated(case.evidence):
+    for event in dated_changes(case.evidence):
         if event not in reported and (reason := _why_ruled_out(case, culprit, event, trigger)):
             by_reason.setdefault(reason, []).append(event)
     for reason, changes in by_reason.items():
@@ -143,7 +143,9 @@ def _why_ruled_out(
     if not culprit.onset:
         return None
     onset = culprit.onset
-    others = [other for other in dated(case.evidence) if other.fact.service == event.fact.service]
+    others = [
+        other for other in dated_changes(case.evidence) if other.fact.service == event.fact.service
+    ]
     if too_early(event, onset):
         return "too long before it began"
     uncertainty = timing_uncertainty(event, onset, case.cited(culprit))
@@ -171,7 +173,7 @@ def harmless_releases_clause(case: DiagnosedFindings) -> str:
     judged = {fact.service for fact in case.evidence if fact.signal is not Signal.CHANGE}
     names = [
         _describe_change(case, event)
-        for event in dated(case.evidence)
+        for event in dated_changes(case.evidence)
         if event.change.kind in ROLLOUTS and event.time >= case.scope.start
         if event.fact.service in judged.intersection(case.scope.services or judged)
     ]

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from pydantic import BaseModel, Field
 
-from opsagent.agents.skills import Skills, prompt_text
-from opsagent.agents.tool_loop import Briefing, Sentence, fitted, opening
+from opsagent.agents.skills import Skills, load_prompt
+from opsagent.agents.tool_loop import Briefing, Sentence, lines_that_fit, question_header
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.diagnosis import factcheck
 from opsagent.diagnosis.triggers import trigger_of
@@ -14,7 +14,7 @@ from opsagent.domain.events import Context
 from opsagent.domain.evidence import ChangeKind, Gap, Statement
 from opsagent.domain.report import Action, DiagnosedFindings, Summary, Urgency
 from opsagent.errors import ModelError
-from opsagent.llm.chat import ChatRequest, estimated_tokens, user
+from opsagent.llm.chat import ChatRequest, estimated_tokens, user_message
 from opsagent.llm.session import Session
 from opsagent.report.inferences import after_trigger, alert_caveats, changes_are_known
 from opsagent.util.units import listed
@@ -30,7 +30,7 @@ class _ModelSummary(BaseModel):
     second_opinion: Sentence | None = None
 
 
-def sum_up_with_model(
+def summarise_with_model(
     case: DiagnosedFindings,
     by_rules: Summary,
     session: Session,
@@ -43,7 +43,7 @@ def sum_up_with_model(
     names = names.including([suspect.service for suspect in case.diagnosis.suspects])
     briefing = Briefing(ROLE, case.scope, names, context)
     try:
-        question = _chat_request(case, by_rules, briefing, skills, session.room)
+        question = _chat_request(case, by_rules, briefing, skills, session.max_prompt_tokens)
         answer = session.answer(question, _ModelSummary, context, last=True)
     except ModelError as error:
         return replace(by_rules, gaps=(Gap.of_model(ROLE, error),))
@@ -84,8 +84,8 @@ def _chat_request(
 ) -> ChatRequest:
     facts = [fact for fact in case.evidence if not fact.model_written]
     about = [case.question, case.diagnosis.verdict, *(f.statement for f in facts if f.abnormal)]
-    prompt = briefing.prompt(prompt_text(ROLE), skills, " ".join(about), room // 8)
-    lines = [opening(case.question, case.scope), f"Verdict: {case.diagnosis.verdict}"]
+    prompt = briefing.prompt(load_prompt(ROLE), skills, " ".join(about), room // 8)
+    lines = [question_header(case.question, case.scope), f"Verdict: {case.diagnosis.verdict}"]
     lines += [
         f"Suspect {rank}: {suspect.service}, {suspect.kind}, {suspect.confidence} confidence"
         for rank, suspect in enumerate(case.diagnosis.suspects[:3], 1)
@@ -103,9 +103,11 @@ def _chat_request(
     }
     facts.sort(key=lambda fact: not (fact.abnormal or fact.id in cited))
     lines += briefing.digest(facts[: max(_MAX_FACTS, room // 200)], tokens * 2 // 3)
-    if findings := fitted(briefing.quoted([*by_rules.inferences, *case.notes]), tokens // 4):
+    if findings := lines_that_fit(
+        briefing.quoted([*by_rules.inferences, *case.notes]), tokens // 4
+    ):
         lines += ["Findings:", *findings]
-    return ChatRequest(prompt, [user("\n".join(lines))])
+    return ChatRequest(prompt, [user_message("\n".join(lines))])
 
 
 def _blames_another(sentence: Statement, case: DiagnosedFindings, names: ServiceNames) -> bool:

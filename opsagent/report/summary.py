@@ -39,7 +39,7 @@ _OUTCOMES = {Signal.ERRORS: "failed", Signal.REJECTIONS: "were rejected"}
 _MAX_AGREEING_SECONDS = 3 * MINUTE
 
 
-def sum_up(case: DiagnosedFindings) -> Summary:
+def summarise(case: DiagnosedFindings) -> Summary:
     """Return the summary and the actions, written by rules."""
     advice = with_deduced_advice(case, actions(case))
     summary = Summary(_conclusion(case), tuple(_inferences(case)), tuple(_ruled_out(case)), advice)

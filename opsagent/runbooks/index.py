@@ -14,7 +14,7 @@ from opsagent.domain.events import Context
 from opsagent.domain.report import RunbookSection
 from opsagent.errors import OutOfTimeError, SourceError
 from opsagent.runbooks.documents import RunbookFile, find_runbooks, read_runbook, split_sections
-from opsagent.runbooks.terms import Phrase, indexed, split_camel_case
+from opsagent.runbooks.terms import Phrase, index_text, split_camel_case
 from opsagent.version import __version__
 
 _SCHEMA = """
@@ -89,7 +89,7 @@ class Index:
             row = (key, section.line, section.last_line, heading, section.quote)
             id_ = run("INSERT INTO sections VALUES (NULL, ?, ?, ?, ?, ?)", row).lastrowid
             titles = (section.headings[-1], " ".join([section.labels, *section.headings[:-1]]))
-            terms = (id_, *map(indexed, [*map(split_camel_case, titles), section.body]))
+            terms = (id_, *map(index_text, [*map(split_camel_case, titles), section.body]))
             run("INSERT INTO terms (rowid, heading, above, body) VALUES (?, ?, ?, ?)", terms)
         run("INSERT INTO files VALUES (?, ?, ?)", (key, name, problem))
 

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from opsagent.domain.evidence import Evidence
-from opsagent.domain.report import Report, RunbookSection
+from opsagent.domain.report import DiagnosedFindings, RunbookSection
 from opsagent.runbooks.index import Index, IndexedSection
 from opsagent.runbooks.terms import (
     SERVICE_NAME,
     Phrase,
     SearchTerm,
     TermKind,
-    ideas_in,
     phrase,
     split_camel_case,
+    terms_in,
     topics_of,
 )
 
@@ -51,11 +51,11 @@ class _TermMatch:
 
 def best_sections(index: Index, question: str, limit: int) -> list[RunbookSection]:
     """Return up to `limit` sections that answer the question, the best first."""
-    terms, size = ideas_in(question), index.size()
+    terms, size = terms_in(question), index.size()
     # If the question names a topic, a runbook for all services will do for the named one.
-    general = any(term.sort is TermKind.THING for term in terms)
+    general = any(term.kind is TermKind.THING for term in terms)
     matches = [_look_up(index, term, size, general) for term in terms]
-    distinctive = [match for match in matches if match.term.telling]
+    distinctive = [match for match in matches if match.term.is_distinctive]
     candidates = set[int]().union(*(match.anywhere for match in distinctive or matches))
     relevant = (id_ for id_ in candidates if _is_relevant(id_, matches))
     scores = {id_: sum(match.score(id_) for match in matches) for id_ in relevant}
@@ -75,23 +75,27 @@ def best_sections(index: Index, question: str, limit: int) -> list[RunbookSectio
     return [index.section(id_) for id_ in chosen]
 
 
-def section_for(index: Index, report: Report, known: Collection[str]) -> RunbookSection | None:
+def section_for(
+    index: Index, findings: DiagnosedFindings, known: Collection[str]
+) -> RunbookSection | None:
     """Return the section that names the first suspect's cause, or else one that quotes its logs."""
-    suspect = report.suspects[0]
-    facts = [fact for fact in report.evidence if fact.id in suspect.evidence]
-    topic = _cause_phrases(report, facts)
+    suspect = findings.suspects[0]
+    facts = [fact for fact in findings.evidence if fact.id in suspect.evidence]
+    topic = _cause_phrases(findings, facts)
     heading, above = index.matching(topic, "heading"), index.matching(topic, "above")
     quoting = index.matching(_quotations(facts), "heading", "body")
     for_suspect = index.matching(_service_phrases(suspect.service), "heading", "above")
-    services = {fact.service for fact in report.evidence} - {suspect.service}
+    services = {fact.service for fact in findings.evidence} - {suspect.service}
     others = index.matching(map(phrase, services), "heading", "above") - for_suspect
     topics = {term.name for term in topics_of(suspect.kind)}
     entries = {
         id_: entry
         for id_ in (heading | above | quoting) - others
         for entry in [index.entry(id_)]
-        if id_ in for_suspect or not is_anothers(entry.file, entry.heading, (), known)
-        if id_ in for_suspect or id_ in quoting or not is_narrower(entry.heading, topics)
+        if id_ in for_suspect or not is_for_other_service(entry.file, entry.heading, (), known)
+        if id_ in for_suspect
+        or id_ in quoting
+        or not is_narrower_than_symptom(entry.heading, topics)
     }
     quoting_files = {entries[id_].file for id_ in quoting & entries.keys()}
     mentioning = index.matching([phrase(suspect.service)], "body")
@@ -105,7 +109,9 @@ def section_for(index: Index, report: Report, known: Collection[str]) -> Runbook
     return None if best is None else index.section(best)
 
 
-def is_anothers(file: str, heading: str, services: Collection[str], known: Collection[str]) -> bool:
+def is_for_other_service(
+    file: str, heading: str, services: Collection[str], known: Collection[str]
+) -> bool:
     """Return whether the section is about a service other than `services`.
 
     A plain name may also be a word, so it must be a whole heading, file name or folder name.
@@ -118,10 +124,10 @@ def is_anothers(file: str, heading: str, services: Collection[str], known: Colle
     return bool(SERVICE_NAME.search(place)) or not titles.isdisjoint(map(phrase, known))
 
 
-def is_narrower(heading: str, topics: set[str]) -> bool:
+def is_narrower_than_symptom(heading: str, topics: set[str]) -> bool:
     """Return whether the heading is more specific than a symptom, as "Slow queries" is."""
-    terms = ideas_in(split_camel_case(heading))
-    named = {term.name for term in terms if term.sort is TermKind.THING}
+    terms = terms_in(split_camel_case(heading))
+    named = {term.name for term in terms if term.kind is TermKind.THING}
     return bool(topics) and topics <= _SYMPTOMS and not named <= _SYMPTOMS
 
 
@@ -129,12 +135,12 @@ def _look_up(index: Index, term: SearchTerm, size: int, general: bool) -> _TermM
     heading = index.matching(term.wordings, "heading")
     titled = heading | index.matching(term.wordings, "above")
     # In running text, "order" is a word and only "order-service" is a service.
-    in_body = term.wordings[:1] if term.sort is TermKind.SERVICE else term.wordings
+    in_body = term.wordings[:1] if term.kind is TermKind.SERVICE else term.wordings
     anywhere = titled | index.matching(in_body, "body")
     # From 1 for a word in every section to 2 for one in none, whatever their number.
     rarity = 2 - math.log(1 + len(anywhere)) / math.log(2 + size)
-    is_common = not term.telling or (general and term.sort is TermKind.SERVICE)
-    verbatim = index.matching([phrase(term.said)], "heading", "above", "body")
+    is_common = not term.is_distinctive or (general and term.kind is TermKind.SERVICE)
+    verbatim = index.matching([phrase(term.text)], "heading", "above", "body")
     weight = rarity * (_COMMON_WORD_WEIGHT if is_common else 1)
     return _TermMatch(term, weight, heading, titled, anywhere, verbatim)
 
@@ -145,15 +151,15 @@ def _is_relevant(id_: int, matches: list[_TermMatch]) -> bool:
     total = sum(match.weight for match in matches)
     if sum(match.weight for match in present) < _MIN_COVERAGE * total:
         return False
-    distinctive = [match for match in present if match.term.telling]
+    distinctive = [match for match in present if match.term.is_distinctive]
     if not distinctive:
         return len(matches) > 1 and all(id_ in match.heading for match in matches)
     if any(id_ in match.titled for match in distinctive):
         return True
-    if any(match.term.telling for match in matches if id_ not in match.anywhere):
+    if any(match.term.is_distinctive for match in matches if id_ not in match.anywhere):
         return False
     named = any(
-        match.term.sort is TermKind.OTHER and len(match.anywhere) <= _MAX_RARE_SECTIONS
+        match.term.kind is TermKind.OTHER and len(match.anywhere) <= _MAX_RARE_SECTIONS
         for match in distinctive
     )
     return named or len(distinctive) > 2
@@ -161,7 +167,7 @@ def _is_relevant(id_: int, matches: list[_TermMatch]) -> bool:
 
 def _share_asked(heading: str, names: set[str]) -> float:
     """Return the share of the heading's terms that are in the question."""
-    in_heading = {term.name for term in ideas_in(heading)}
+    in_heading = {term.name for term in terms_in(heading)}
     return len(in_heading & names) / (len(in_heading) or 1)
 
 
@@ -170,15 +176,15 @@ def _overlap(first: IndexedSection, second: IndexedSection) -> bool:
     return same_file and first.line <= second.last_line and second.line <= first.last_line
 
 
-def _cause_phrases(report: Report, facts: Sequence[Evidence]) -> tuple[Phrase, ...]:
-    topics = topics_of(report.suspects[0].kind)
-    named = {term.name for fact in facts[:1] for term in ideas_in(fact.statement)}
+def _cause_phrases(findings: DiagnosedFindings, facts: Sequence[Evidence]) -> tuple[Phrase, ...]:
+    topics = topics_of(findings.suspects[0].kind)
+    named = {term.name for fact in facts[:1] for term in terms_in(fact.statement)}
     fitting = (topic for topic in topics if topic.name in named or topic is topics[-1])
     return next((topic.wordings for topic in fitting), ())
 
 
 def _service_phrases(service: str) -> list[Phrase]:
-    short = ideas_in(service)[0].wordings if SERVICE_NAME.fullmatch(service) else ()
+    short = terms_in(service)[0].wordings if SERVICE_NAME.fullmatch(service) else ()
     return [phrase(service), *short]
 
 
@@ -188,5 +194,8 @@ def _quotations(facts: Sequence[Evidence]) -> Iterator[Phrase]:
         words = re.sub(r"<[^<>]*>", " ", pattern.template).split()[:_MAX_PATTERN_WORDS]
         for at in range(len(words)):
             run = " ".join(words[at : at + _MIN_QUOTED_WORDS])
-            if len(phrase(run)) >= _MIN_QUOTED_WORDS and sum(i.telling for i in ideas_in(run)) > 1:
+            if (
+                len(phrase(run)) >= _MIN_QUOTED_WORDS
+                and sum(i.is_distinctive for i in terms_in(run)) > 1
+            ):
                 yield phrase(run)

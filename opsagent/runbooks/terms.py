@@ -34,20 +34,20 @@ class TermKind(Enum):
 @dataclass(frozen=True, slots=True)
 class SearchTerm:
     name: str
-    said: str
-    sort: TermKind
+    text: str
+    kind: TermKind
     wordings: tuple[Phrase, ...]
 
     @property
-    def telling(self) -> bool:
-        return self.sort is not TermKind.COMMON
+    def is_distinctive(self) -> bool:
+        return self.kind is not TermKind.COMMON
 
 
 def phrase(text: str) -> Phrase:
     return tuple(map(_stem, search_terms(text)))
 
 
-def indexed(text: str) -> str:
+def index_text(text: str) -> str:
     """Return the text as it is indexed, with each Chinese character also as a word by itself."""
     return " ".join([*phrase(text), *dict.fromkeys(_HAN.findall(text))])
 
@@ -57,7 +57,7 @@ def split_camel_case(title: str) -> str:
     return " ".join(dict.fromkeys([title, _CAMEL_CASE_BOUNDARY.sub(" ", title)]))
 
 
-def ideas_in(text: str) -> list[SearchTerm]:
+def terms_in(text: str) -> list[SearchTerm]:
     terms: list[SearchTerm] = []
     for name in SERVICE_NAME.findall(text := fold(text)):
         wordings = (phrase(name), phrase(name.rpartition("-")[0]))
@@ -68,13 +68,13 @@ def ideas_in(text: str) -> list[SearchTerm]:
 
 
 def topics_of(kind: Kind) -> list[SearchTerm]:
-    return [ideas_in(name)[0] for name in _vocabulary()[1].get(kind, ())]
+    return [terms_in(name)[0] for name in kind.cause.runbook_topics]
 
 
 def kind_in(text: str) -> Kind | None:
     """Return the kind of cause that the text names, preferring a cause to a symptom."""
-    names = {term.name for term in ideas_in(text)}
-    return next((kind for kind in Kind if names & {*_vocabulary()[1].get(kind, ())}), None)
+    names = {term.name for term in terms_in(text)}
+    return next((kind for kind in Kind if names & {*kind.cause.runbook_topics}), None)
 
 
 @lru_cache(maxsize=1 << 16)
@@ -89,7 +89,7 @@ def _stem(word: str) -> str:
 
 def _terms_of(units: list[str]) -> Iterator[SearchTerm]:
     """Yield the terms, taking the longest vocabulary entry at each position."""
-    entries, stems = _vocabulary()[0], [_stem(unit) for unit in units]
+    entries, stems = _vocabulary(), [_stem(unit) for unit in units]
     at, unknown = 0, ""
     while at < len(units):
         ends = range(min(len(units), at + _MAX_ENTRY_UNITS), at, -1)
@@ -101,8 +101,8 @@ def _terms_of(units: list[str]) -> Iterator[SearchTerm]:
             unknown = ""
             if end is None:
                 yield SearchTerm(stems[at], units[at], TermKind.OTHER, (phrase(units[at]),))
-            elif (term := entries[tuple(stems[at:end])]).sort is not TermKind.IGNORED:
-                yield replace(term, said=("" if _HAN.match(units[at]) else " ").join(units[at:end]))
+            elif (term := entries[tuple(stems[at:end])]).kind is not TermKind.IGNORED:
+                yield replace(term, text=("" if _HAN.match(units[at]) else " ").join(units[at:end]))
         at = end or at + 1
     yield from _chinese_words(unknown)
 
@@ -117,7 +117,7 @@ def _chinese_words(run: str) -> Iterator[SearchTerm]:
 
 
 @cache
-def _vocabulary() -> tuple[dict[Phrase, SearchTerm], dict[str, list[str]]]:
+def _vocabulary() -> dict[Phrase, SearchTerm]:
     table = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
     groups = {
         TermKind.COMMON: [*table["everyday"].split(","), *table["common"]],
@@ -132,4 +132,4 @@ def _vocabulary() -> tuple[dict[Phrase, SearchTerm], dict[str, list[str]]]:
             wordings = () if kind is TermKind.IGNORED else tuple(map(phrase, words))
             term = SearchTerm(words[0], words[0], kind, wordings)
             entries |= {tuple(map(_stem, _UNITS.findall(word))): term for word in words}
-    return entries, table["kinds"]
+    return entries

@@ -11,9 +11,9 @@ from functools import partial
 from sqlite3 import Connection
 from typing import TypeVar
 
-from opsagent.app.history import added, compared
-from opsagent.app.investigation import prepare_for_alerts
-from opsagent.app.publishing import announce
+from opsagent.app.history import insert_report
+from opsagent.app.investigation import investigate
+from opsagent.app.publishing import publish_if_new
 from opsagent.app.runtime import Runtime, ServerRuntime, SettingsChangedError
 from opsagent.domain.diagnosis import Verdict
 from opsagent.domain.evidence import AlertGroup, Gap
@@ -21,274 +21,285 @@ from opsagent.domain.report import Report
 from opsagent.domain.scope import Scope
 from opsagent.errors import SourceError, UsageError
 from opsagent.publish.base import PublishError
-from opsagent.server.middleware import ServerLog, described
+from opsagent.server.middleware import ServerLog, describe_error
 from opsagent.store import incidents, queue
 from opsagent.store.database import Database, StoreError
 from opsagent.store.incidents import read_report
 from opsagent.store.queue import (
     AlertJob,
     QueueResult,
-    first_vacant,
-    if_vacant,
-    leave,
-    note_report,
+    acquire_free_lock,
+    count_waiting,
+    enqueue,
     postpone,
-    put_back,
     read_group,
-    take,
-    waiting,
+    record_report,
+    release_jobs,
+    set_destinations,
+    try_lock,
 )
-from opsagent.util.concurrency import Deadline, start
+from opsagent.util.concurrency import Deadline, start_thread
 from opsagent.util.text import one_line
 from opsagent.util.units import DAY, duration, listed
 
-WORKERS = 4  # apart from the callers', so that neither starves the other
-_LOOK_SECONDS = 1.0
+WORKERS = 4  # apart from the threads for requests, so that neither starves the other
+_POLL_SECONDS = 1.0
 
-_MAX_ALERTS = 20
+_MAX_ALERTS = 20  # in the report of a failure
 
-# Long enough for a source to restart. After that, "could not look" is the news.
+# The seconds between tries, which let a source restart. After the last, the failure is reported.
 INVESTIGATION_WAITS = (5, 15, 40, 120)
 PUBLISHING_WAITS = (5, 15, 40, 120, 300, 900, 1800, 3600)
 MAX_CRASHES = 3
-_STORE_WAIT = 2
+_STORE_WAIT_SECONDS = 2
 
 
 class AlertWorker:
-    """An episode is the work of the server that accepted it, for as long as that one lives."""
+    """Queues alerts and starts their jobs. A job stays with its server while that server lives."""
 
     def __init__(
         self,
         database: Database,
         context: str,
-        journal: ServerLog,
+        log: ServerLog,
         work: Callable[[AlertJob, Deadline], None],
     ) -> None:
-        self.database, self._context, self._journal, self._work = database, context, journal, work
+        self.database, self._context, self._log, self._work = database, context, log, work
         self._running: dict[Future[None], tuple[AlertJob, Deadline]] = {}
-        self._news, self._stopping = threading.Event(), False
+        self._wake, self._stopping = threading.Event(), False
         self._dispatching = threading.Lock()
         with database.writing() as connection:
-            self._seat = first_vacant(database, context)
-            queue.adopt(connection, context, self._seat.number, self._seat.number)
+            self._lock = acquire_free_lock(database, context)
+            queue.adopt_jobs(connection, context, self._lock.number, self._lock.number)
 
     def start(self) -> None:
-        start(self._keep, "watch")
+        start_thread(self._dispatch_forever, "alert-worker")
 
     def take(self, group: AlertGroup) -> QueueResult:
-        """It is on disk when this returns."""
+        """Queue a group of alerts. It is on disk when this returns."""
         with self.database.writing() as connection:
-            taken = take(connection, self._context, self._seat.number, group, time.time())
+            taken = enqueue(connection, self._context, self._lock.number, group, time.time())
         if taken is QueueResult.QUEUED:
-            self._news.set()
+            self._wake.set()
         return taken
 
-    def stop(self, patience: float) -> None:
-        """What is cut short waits for the next start, and does not count as a crash."""
+    def stop(self, grace_seconds: float) -> None:
+        """Cancel running jobs, and requeue them for the next start. That counts as no crash."""
         with self._dispatching:
             self._stopping = True
         for _, cancel in self._running.values():
             cancel.cancel()
-        wait(self._running, patience)
-        if numbers := [chore.number for chore, _ in self._running.values()]:
+        wait(self._running, grace_seconds)
+        if numbers := [job.number for job, _ in self._running.values()]:
             with suppress(StoreError), self.database.writing() as connection:
-                queue.put_back(connection, numbers)
+                queue.release_jobs(connection, numbers)
 
-    def _keep(self) -> None:
-        trouble = ""
+    def _dispatch_forever(self) -> None:
+        last_error = ""
         while True:
-            self._news.clear()
+            self._wake.clear()
             try:
                 with self._dispatching:
                     if self._stopping:
                         return
                     started = self._dispatch()
             except Exception as error:  # noqa: BLE001 - no alert is investigated without this loop
-                if trouble != (trouble := described(error)):
-                    self._journal.say(f"Alerts have to wait. {trouble}", error)
+                if last_error != (last_error := describe_error(error)):
+                    self._log.say(f"Alerts have to wait. {last_error}", error)
                 started = False
             else:
-                trouble = ""
+                last_error = ""
             if not started:
-                self._news.wait(_LOOK_SECONDS)
+                self._wake.wait(_POLL_SECONDS)
 
     def _dispatch(self) -> bool:
         self._clear_ended()
         with self.database.reading() as connection:
-            self._journal.episodes.set(waiting(connection, self._context))
-            others = queue.seats(connection, self._context) - {self._seat.number}
-            chore = queue.next_due(connection, self._context, self._seat.number, time.time())
+            self._log.episodes.set(count_waiting(connection, self._context))
+            others = queue.busy_workers(connection, self._context) - {self._lock.number}
+            job = queue.next_due(connection, self._context, self._lock.number, time.time())
         for number in others:
             self._adopt(number)
-        if not (chore and self._has_room(chore)):
+        if not (job and self._has_room(job)):
             return False
         with self.database.writing() as connection:
-            queue.begin(connection, chore.number)
+            queue.start_job(connection, job.number)
         cancel = Deadline(DAY)  # each task has its own limit
-        future = start(partial(self._work, chore, cancel), "alert")
-        self._running[future] = chore, cancel
-        future.add_done_callback(lambda _: self._news.set())
+        future = start_thread(partial(self._work, job, cancel), "alert")
+        self._running[future] = job, cancel
+        future.add_done_callback(lambda _: self._wake.set())
         return True
 
     def _clear_ended(self) -> None:
-        for future in [one for one in self._running if one.done()]:
+        for future in [future for future in self._running if future.done()]:
             if error := future.exception():
                 with self.database.writing() as connection:
-                    queue.note_crash(connection, self._running[future][0].number)
-                self._journal.say(f"The work on an alert broke off. {described(error)}", error)
+                    queue.record_crash(connection, self._running[future][0].number)
+                self._log.say(f"The worker crashed on an alert. {describe_error(error)}", error)
             del self._running[future]
 
-    def _has_room(self, chore: AlertJob) -> bool:
-        """After a crash each suspect runs alone, so that only the guilty one is given up."""
-        busy = [one for one, _ in self._running.values()]
-        return not busy or (len(busy) < WORKERS and not any(one.crashes for one in (chore, *busy)))
+    def _has_room(self, job: AlertJob) -> bool:
+        """Whether a job may start. One that has crashed runs alone, so that no other is blamed."""
+        busy = [other for other, _ in self._running.values()]
+        return not busy or (len(busy) < WORKERS and not any(j.crashes for j in (job, *busy)))
 
     def _adopt(self, number: int) -> None:
-        # In a transaction, so that no starting server finds the seat taken by this look at it.
+        """Take over the jobs of the server with this lock, if it has died."""
+        # The transaction keeps a starting server from finding the lock held by this check.
         with self.database.writing() as connection:
-            if vacant := if_vacant(self.database, self._context, number):
+            if vacant := try_lock(self.database, self._context, number):
                 with closing(vacant):
-                    queue.adopt(connection, self._context, number, self._seat.number)
+                    queue.adopt_jobs(connection, self._context, number, self._lock.number)
 
 
-def title_of(group: AlertGroup) -> str:
+def _title_of(group: AlertGroup) -> str:
     return one_line(listed(list(dict.fromkeys(alert.name for alert in group.alerts))), 120)
 
 
-def apology(desk: Runtime, group: AlertGroup, why: str) -> Report:
-    now, zone = desk.clock(None)
-    start, why = min(now, *(alert.started for alert in group.alerts)), one_line(desk.mask(why), 600)
+def _failure_report(runtime: Runtime, group: AlertGroup, why: str) -> Report:
+    """Return a report on alerts that could not be investigated, so that they do not vanish."""
+    now, zone = runtime.clock()
+    start, why = (
+        min(now, *(alert.started for alert in group.alerts)),
+        one_line(runtime.mask(why), 600),
+    )
     return Report(
         trace_id=secrets.token_hex(16),
-        question=f"Why did {title_of(group)} fire?",
+        question=f"Why did {_title_of(group)} fire?",
         verdict=Verdict.INCONCLUSIVE,
         degraded=True,
         has_data=False,
-        simulated=desk.simulated,
-        summary=f"{title_of(group)} could not be investigated. {why}",
+        simulated=runtime.simulated,
+        summary=f"{_title_of(group)} could not be investigated. {why}",
         scope=Scope(start=start, end=now, baseline_start=start, timezone=zone.key),
         alerts=group.alerts[:_MAX_ALERTS],
         gaps=(Gap(text=why, partial=True),),
     )
 
 
-Result = TypeVar("Result")
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True, slots=True)
 class AlertInvestigator:
-    desk: ServerRuntime
+    """Does the next step of a job: investigate and save, or publish."""
+
+    runtime: ServerRuntime
     database: Database
-    journal: ServerLog
+    log: ServerLog
     destinations: Sequence[str]
     public_url: str | None
 
-    def respond(self, chore: AlertJob, cancel: Deadline) -> None:
-        # The last try is only for the apology.
-        if chore.crashes >= MAX_CRASHES + (not chore.report):
-            self.journal.say(f"Gave up on {chore.report or 'an alert'}, as each try broke off.")
-            self.journal.abandoned.inc()
-            self._write(cancel, lambda connection: leave(connection, chore.number, ()))
-        elif chore.report:
-            self._publish(chore, chore.report, cancel)
-        elif report := self._investigate(chore, read_group(chore.alerts or ""), cancel):
-            saved = self._write(cancel, partial(self._save, chore, report))
-            self.journal.note_report(saved, "alert")
+    def handle(self, job: AlertJob, cancel: Deadline) -> None:
+        # A job with no report gets one more try, in which only its failure is reported.
+        if job.crashes >= MAX_CRASHES + (not job.report):
+            self.log.say(
+                f"Dropped {job.report or 'an alert group'}: the worker crashed on every attempt."
+            )
+            self.log.abandoned.inc()
+            self._write(cancel, lambda connection: set_destinations(connection, job.number, ()))
+        elif job.report:
+            self._publish(job, job.report, cancel)
+        elif report := self._investigate(job, read_group(job.alerts or ""), cancel):
+            saved = self._write(cancel, partial(self._save, job, report))
+            self.log.note_report(saved, "alert")
 
-    def _investigate(self, chore: AlertJob, group: AlertGroup, cancel: Deadline) -> Report | None:
-        """None where it is postponed."""
-        if chore.crashes >= MAX_CRASHES:
-            self.journal.abandoned.inc()
-            return apology(self.desk, group, f"The server died {MAX_CRASHES} times while at it.")
-        last = chore.tries >= len(INVESTIGATION_WAITS)
+    def _investigate(self, job: AlertJob, group: AlertGroup, cancel: Deadline) -> Report | None:
+        """Return the report, or None if the job was postponed."""
+        if job.crashes >= MAX_CRASHES:
+            self.log.abandoned.inc()
+            return _failure_report(
+                self.runtime, group, f"The server died {MAX_CRASHES} times while investigating it."
+            )
+        last = job.tries >= len(INVESTIGATION_WAITS)
         try:
-            desk = self.desk.for_a_run()
-            report = prepare_for_alerts(desk, group).unfiled(lambda event: None, cancel)
+            runtime = self.runtime.for_request()
+            report = investigate(runtime, alerts=group, cancel=cancel, caller_saves=True)
             if not report.tasks:
                 raise UsageError(report.summary)
             if report.degraded and not (report.has_data or last):
                 raise SourceError(next((g.text for g in report.gaps if g.degrades), report.summary))
-            with suppress(StoreError):  # that must not cost the findings
-                report = compared(report, desk)
             return report
-        except Exception as error:  # noqa: BLE001 - the engineer is to hear of any
+        except Exception as error:  # noqa: BLE001 - every failure must be reported
             cancel.check()
             if last:
-                self.journal.abandoned.inc()
-                return apology(self.desk, group, described(error))
-            wait = INVESTIGATION_WAITS[chore.tries]
-            again = f"Will try {title_of(group)} again in {duration(wait)}."
-            self.journal.say(f"{again} {described(error)}", error)
-            self._postpone(chore, wait, cancel)
+                self.log.abandoned.inc()
+                return _failure_report(self.runtime, group, describe_error(error))
+            wait = INVESTIGATION_WAITS[job.tries]
+            again = f"Will try {_title_of(group)} again in {duration(wait)}."
+            self.log.say(f"{again} {describe_error(error)}", error)
+            self._postpone(job, wait, cancel)
             return None
 
-    def _save(self, chore: AlertJob, report: Report, connection: Connection) -> Report:
-        """In one transaction with the episode, so that no restart makes a second report."""
-        saved = added(connection, report, self.desk)
-        note_report(connection, chore.number, saved.id or "")
-        leave(connection, chore.number, self.destinations)
-        put_back(connection, [chore.number])
+    def _save(self, job: AlertJob, report: Report, connection: Connection) -> Report:
+        """Save the report and update the job in one transaction, so a restart makes no second."""
+        saved = insert_report(connection, report, self.runtime)
+        record_report(connection, job.number, saved.id or "")
+        set_destinations(connection, job.number, self.destinations)
+        release_jobs(connection, [job.number])
         return saved
 
-    def _publish(self, chore: AlertJob, id_: str, cancel: Deadline) -> None:
+    def _publish(self, job: AlertJob, id_: str, cancel: Deadline) -> None:
         report = self._write(cancel, partial(_stored, id_))
-        left = [one for one in chore.destinations.split() if report and one in self.destinations]
-        wait: float | None = next(iter(PUBLISHING_WAITS[chore.tries :]), None)
+        left = [name for name in job.destinations.split() if report and name in self.destinations]
+        wait: float | None = next(iter(PUBLISHING_WAITS[job.tries :]), None)
         for destination in left[:]:
             cancel.check()
             asked = self._send(report, destination, is_last=wait is None) if report else None
             if wait is None or asked is None:
                 left.remove(destination)
-                self._write(cancel, lambda connection: leave(connection, chore.number, left))
+                self._write(
+                    cancel, lambda connection: set_destinations(connection, job.number, left)
+                )
             else:
                 wait = max(wait, min(asked, PUBLISHING_WAITS[-1]))
         if left and wait:
-            self.journal.say(f"{id_}: Will try {listed(left)} again in {duration(wait)}.")
-            self._postpone(chore, wait, cancel)
+            self.log.say(f"{id_}: Will try {listed(left)} again in {duration(wait)}.")
+            self._postpone(job, wait, cancel)
         else:
-            self._write(cancel, lambda connection: leave(connection, chore.number, ()))
+            self._write(cancel, lambda connection: set_destinations(connection, job.number, ()))
 
     def _send(self, report: Report, destination: str, is_last: bool) -> float | None:
-        """The seconds that another try must wait at least, or None where there is to be none."""
+        """Publish once. Return the least seconds to wait before a retry, or None for no retry."""
         link = self.public_url and f"{self.public_url}/reports/{report.id}.html"
         try:
-            said, is_new = announce(self.desk.for_a_run(), report, destination, link)
+            message, is_new = publish_if_new(self.runtime.for_request(), report, destination, link)
         except Exception as error:  # noqa: BLE001 - the other destinations still get theirs
             wait = None if is_last else _wait_after(error)
             status, end = ("failed", "; gave up") if wait is None else ("postponed", "")
-            why = one_line(described(error))
-            self.journal.say(f"{report.id} did not reach {destination}{end}. {why}", error)
-            self.journal.publications.labels(destination, status).inc()
+            why = one_line(describe_error(error))
+            self.log.say(f"{report.id} did not reach {destination}{end}. {why}", error)
+            self.log.publications.labels(destination, status).inc()
             return wait
-        self.journal.say(f"{report.id}: {said}")
-        self.journal.publications.labels(destination, "sent" if is_new else "skipped").inc()
+        self.log.say(f"{report.id}: {message}")
+        self.log.publications.labels(destination, "sent" if is_new else "skipped").inc()
         return None
 
-    def _postpone(self, chore: AlertJob, wait: float, cancel: Deadline) -> None:
+    def _postpone(self, job: AlertJob, wait: float, cancel: Deadline) -> None:
         until = time.time() + wait
-        self._write(cancel, lambda connection: postpone(connection, chore.number, until))
+        self._write(cancel, lambda connection: postpone(connection, job.number, until))
 
-    def _write(self, cancel: Deadline, change: Callable[[Connection], Result]) -> Result:
-        """Outlasts a store that is locked or full, as what was done must not be done again."""
-        said = False
+    def _write(self, cancel: Deadline, change: Callable[[Connection], _Result]) -> _Result:
+        """Write to the store, retrying while it is locked or full, so that no work is repeated."""
+        warned = False
         while True:
             try:
                 with self.database.writing() as connection:
                     return change(connection)
             except StoreError as error:
-                if not said:
-                    self.journal.say(f"The work on an alert has to wait. {error}")
-                said = True
-            cancel.sleep(_STORE_WAIT)
+                if not warned:
+                    self.log.say(f"The work on an alert has to wait. {error}")
+                warned = True
+            cancel.sleep(_STORE_WAIT_SECONDS)
 
 
 def _wait_after(error: Exception) -> float | None:
-    if isinstance(error, PublishError) and error.may_pass:
+    if isinstance(error, PublishError) and error.retryable:
         return error.wait
     return 0.0 if isinstance(error, SettingsChangedError) else None
 
 
 def _stored(id_: str, connection: Connection) -> Report | None:
-    """None once it has been deleted."""
+    """Return the saved report, or None if it has been deleted."""
     kept = incidents.entry_of(connection, id_)
-    return read_report(incidents.written_of(connection, id_)) if kept else None
+    return read_report(incidents.report_json_of(connection, id_)) if kept else None

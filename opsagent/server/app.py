@@ -1,4 +1,4 @@
-"""Builds the HTTP application, and starts and stops it."""
+"""Builds the HTTP build_application, and starts and stops it."""
 
 import asyncio
 import gc
@@ -17,7 +17,7 @@ from starlette.exceptions import HTTPException
 
 from opsagent.app import history
 from opsagent.app.publishing import check_destinations
-from opsagent.app.runtime import OpenSources, ServerRuntime, ShowReading
+from opsagent.app.runtime import OpenSources, ServerRuntime
 from opsagent.domain.events import Context
 from opsagent.errors import OpsagentError, UsageError
 from opsagent.server.alert_worker import AlertInvestigator, AlertWorker
@@ -25,7 +25,7 @@ from opsagent.server.middleware import AccessGuard, HttpError, Middleware, Serve
 from opsagent.server.routes import Health, Problem, RequestPool, add_api, add_pages
 from opsagent.settings.schema import ServeSettings
 from opsagent.supervisor.scope import MAX_SCOPING_SECONDS
-from opsagent.util.concurrency import Deadline, start, within
+from opsagent.util.concurrency import Deadline, run_with_deadline, start_thread
 from opsagent.util.units import HOUR, Span
 from opsagent.version import __version__
 
@@ -35,17 +35,17 @@ _ERRORS: dict[int | str, dict[str, Any]] = {
 }
 _METRICS = "text/plain; version=0.0.4; charset=utf-8"
 
-# For an answer or a message that is nearly through. Docker kills after ten.
+# On stopping, work that is nearly done gets this long. Docker kills a process after ten seconds.
 _GRACE_SECONDS = 2
 _MIN_SAFE_TOKEN_LENGTH = 16
 
 
-def application(
-    desk: ServerRuntime,
+def build_application(
+    runtime: ServerRuntime,
     guard: AccessGuard,
-    journal: ServerLog,
-    callers: RequestPool,
-    watch: AlertWorker,
+    log: ServerLog,
+    pool: RequestPool,
+    alert_worker: AlertWorker,
 ) -> FastAPI:
     app = FastAPI(
         title="opsagent",
@@ -57,20 +57,20 @@ def application(
         generate_unique_id_function=lambda route: route.name,
         exception_handlers={HTTPException: _no_route},
     )
-    app.add_middleware(Middleware, guard=guard, journal=journal, mask=desk.mask)
-    add_api(app, desk, journal, callers, watch)
-    add_pages(app, desk, watch.database)
-    journal.callers.set_function(callers.count)
+    app.add_middleware(Middleware, guard=guard, log=log, mask=runtime.mask)
+    add_api(app, runtime, log, pool, alert_worker)
+    add_pages(app, runtime, alert_worker.database)
+    log.callers.set_function(pool.count)
 
     @app.get("/healthz", openapi_extra={"security": []})
     async def health() -> Health:
-        """Needs no token, and asks no source."""
+        """Says that the server is up. It needs no token, and asks no source."""
         return Health(status="ok")
 
     @app.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
     async def metrics() -> Response:
-        """The server's own, for Prometheus."""
-        return Response(generate_latest(journal.registry), media_type=_METRICS)
+        """The server's own metrics, for Prometheus."""
+        return Response(generate_latest(log.registry), media_type=_METRICS)
 
     schema = app.openapi()
     if guard.token:
@@ -89,36 +89,35 @@ async def _no_route(request: Request, error: HTTPException) -> NoReturn:
     )
 
 
-def run(
-    desk: ServerRuntime, host: str, port: int, publish: Sequence[str], showing: ShowReading
-) -> None:
-    settings = desk.settings.table("server", ServeSettings)
+def run(runtime: ServerRuntime, host: str, port: int, publish: Sequence[str]) -> None:
+    """Check the settings, and serve until a signal stops the server."""
+    settings = runtime.settings.table("server", ServeSettings)
     if token := settings.read_token():
-        desk.hide(token)
+        runtime.add_secret(token)
     destinations = list(dict.fromkeys(publish or settings.publish))
-    journal, callers = ServerLog(desk.mask), RequestPool()
+    log, pool = ServerLog(runtime.mask), RequestPool()
     with closing(listen(host, port, bool(token))) as listener:
         if token and len(token) < _MIN_SAFE_TOKEN_LENGTH:
-            journal.say("Warning: the token is short enough to guess. Try `openssl rand -hex 32`.")
-        check_destinations(desk, destinations)
-        opened = desk.open_some(showing)
-        _check_agents(desk, opened, journal)
-        database = history.database(desk.simulated)
-        responder = AlertInvestigator(desk, database, journal, destinations, settings.public_url)
-        watch = AlertWorker(database, history.context_of(desk), journal, responder.respond)
-        app = application(desk, AccessGuard(host, token), journal, callers, watch)
+            log.say("Warning: the token is short enough to guess. Try `openssl rand -hex 32`.")
+        check_destinations(runtime, destinations)
+        opened = runtime.require_sources()
+        _check_agents(runtime, opened, log)
+        database = history.database(runtime.simulated)
+        investigator = AlertInvestigator(runtime, database, log, destinations, settings.public_url)
+        alert_worker = AlertWorker(database, runtime.context_name, log, investigator.handle)
+        app = build_application(runtime, AccessGuard(host, token), log, pool, alert_worker)
 
-        def begin() -> None:
+        def on_started() -> None:
             sending = f" Alerts' reports go to {', '.join(destinations)}." * bool(destinations)
-            journal.say(
+            log.say(
                 f"Listening on {url_of(listener)} ({'with' if token else 'no'} token).{sending}"
             )
-            watch.start()
+            alert_worker.start()
             if opened.live:
-                start(partial(_try_sources, desk, opened, journal), "sources")
+                start_thread(partial(_try_sources, runtime, opened, log), "sources")
 
-        logging.getLogger().addHandler(journal)
-        # The command's rare collections suit one run. Here they would keep old runs' sockets open.
+        logging.getLogger().addHandler(log)
+        # The command line rarely collects garbage. Here that would keep old runs' sockets open.
         gc.freeze()
         gc.set_threshold(2000)
         config = uvicorn.Config(
@@ -132,47 +131,50 @@ def run(
             timeout_graceful_shutdown=_GRACE_SECONDS + 1,
         )
         try:
-            _UvicornServer(config, begin, callers.close).run([listener])
+            _UvicornServer(config, on_started, pool.close).run([listener])
         finally:
-            watch.stop(_GRACE_SECONDS)
-    journal.say("Stopped.")
+            alert_worker.stop(_GRACE_SECONDS)
+    log.say("Stopped.")
 
 
-def _check_agents(desk: ServerRuntime, opened: OpenSources, journal: ServerLog) -> None:
-    registry = desk.registry(opened)
+def _check_agents(runtime: ServerRuntime, opened: OpenSources, log: ServerLog) -> None:
+    registry = runtime.registry(opened)
     if not registry.available:
         why = [gap.text for gap in (*opened.sources.notes, *registry.gaps)]
         raise UsageError(" ".join(["No agent can run.", *why]), "See `opsagent agents`.")
-    for gap in (*opened.sources.notes, *(one for one in registry.gaps if one.broken_plugin)):
-        journal.say(f"Warning: {gap.text}")
+    for gap in (*opened.sources.notes, *(gap for gap in registry.gaps if gap.broken_plugin)):
+        log.say(f"Warning: {gap.text}")
 
 
-def _try_sources(desk: ServerRuntime, opened: OpenSources, journal: ServerLog) -> None:
-    """Only warns: alerts must be taken in while a source is down."""
+def _try_sources(runtime: ServerRuntime, opened: OpenSources, log: ServerLog) -> None:
+    """Warn about each source that does not answer. Alerts must still be accepted meanwhile."""
     for source in opened.sources.all:
-        context = Context("start", Deadline(MAX_SCOPING_SECONDS), mask=desk.mask)
+        context = Context("start", Deadline(MAX_SCOPING_SECONDS), mask=runtime.mask)
         listing = partial(source.services, Span(opened.now - HOUR, opened.now), context)
         try:
-            within(context.deadline, listing)
+            run_with_deadline(context.deadline, listing)
         except OpsagentError as error:
-            journal.say(f"Warning: {source.name} did not list its services. {error}")
+            log.say(f"Warning: {source.name} did not list its services. {error}")
 
 
 class _UvicornServer(uvicorn.Server):
     def __init__(
-        self, config: uvicorn.Config, begin: Callable[[], None], dismiss: Callable[[], None]
+        self,
+        config: uvicorn.Config,
+        on_started: Callable[[], None],
+        on_grace_over: Callable[[], None],
     ) -> None:
         super().__init__(config)
-        self._begin, self._dismiss = begin, dismiss
+        self._on_started, self._on_grace_over = on_started, on_grace_over
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        self._begin()
+        self._on_started()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._dismiss)
+        asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._on_grace_over)
         await super().shutdown(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """uvicorn's own would raise the signal again, before the alerts are put back."""
+        """Ask the server to stop. uvicorn would raise the signal again before jobs are requeued."""
         self.should_exit = True

@@ -36,7 +36,7 @@ from opsagent.render.html import CONTENT_SECURITY_POLICY
 from opsagent.util.text import one_line
 from opsagent.util.units import rfc3339
 
-_AGAIN = {"Retry-After": "10"}
+_RETRY_AFTER = {"Retry-After": "10"}
 _FLAG = re.compile(r"--(at|since|start|end|service|conversation)\b")
 
 _HOST = re.compile(r"(?:\[([0-9a-f:]+)\]|([a-z0-9._-]+))(?::[0-9]{1,5})?")
@@ -50,7 +50,7 @@ _HEADERS = {
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-store",
 }
-_HUNG_UP = 499  # as nginx counts them
+_HUNG_UP = 499  # nginx's status for a client that hung up
 
 
 def is_loopback(address: str) -> bool:
@@ -61,6 +61,7 @@ def is_loopback(address: str) -> bool:
 
 
 def listen(host: str, port: int, has_token: bool) -> socket.socket:
+    """Open the listening socket. An address that others can reach needs a token."""
     try:
         found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
     except (OSError, ValueError):
@@ -69,7 +70,7 @@ def listen(host: str, port: int, has_token: bool) -> socket.socket:
             "Give one such as 127.0.0.1 or 0.0.0.0, and the port with --port.",
         ) from None
     # Of a name's addresses, IPv4 comes first: more clients try it.
-    family, *_, address = min(found, key=lambda one: one[0] != socket.AF_INET)
+    family, *_, address = min(found, key=lambda info: info[0] != socket.AF_INET)
     if not (has_token or is_loopback(str(address[0]))):
         raise UsageError(
             f"Other machines could reach {host}, and no token is set.",
@@ -97,10 +98,11 @@ class HttpError(OpsagentError):
     ) -> None:
         super().__init__(problem, fix)
         self.status = status
-        self.headers = headers or (_AGAIN if status in (429, 503) else {})
+        self.headers = headers or (_RETRY_AFTER if status in (429, 503) else {})
 
 
-def refusal_for(error: BaseException) -> HttpError:
+def _http_error(error: BaseException) -> HttpError:
+    """Turn any error into a status, a problem and a fix."""
     if isinstance(error, HttpError):
         return error
     if isinstance(error, UsageError):
@@ -115,12 +117,14 @@ def refusal_for(error: BaseException) -> HttpError:
 
 
 def _with_fields(text: str) -> str:
-    """A caller has fields where the command has flags."""
+    """Replace the flags in a message by the request's fields of the same meaning."""
     return _FLAG.sub(lambda flag: "`services`" if flag[1] == "service" else f"`{flag[1]}`", text)
 
 
 @dataclass(frozen=True, slots=True)
 class AccessGuard:
+    """Requires the token if there is one, and otherwise a request from this machine."""
+
     host: str  # as --host gave it
     token: str | None = field(repr=False)
 
@@ -131,7 +135,7 @@ class AccessGuard:
             self._check_token(self.token, headers.get("authorization", ""), method == "GET")
 
     def _check_local(self, host: str, origin: str | None) -> None:
-        """A web page can reach loopback, also under a name of its own that resolves there."""
+        """Refuse requests from web pages, which can reach loopback, even under another name."""
         name = (found[1] or found[2]) if (found := _HOST.fullmatch(host)) else ""
         if not (name in ("localhost", self.host.lower()) or is_loopback(name)):
             raise HttpError(
@@ -146,19 +150,19 @@ class AccessGuard:
                 "Ask from a program, not from a web page.",
             )
 
-    def _check_token(self, token: str, authorization: str, only_reads: bool) -> None:
+    def _check_token(self, token: str, authorization: str, is_read: bool) -> None:
         scheme, _, given = authorization.partition(" ")
         offered = b""
         if scheme.lower() == "bearer":
             offered = given.strip().encode()
-        # A browser adds a remembered password to any site's request, so that opens only pages.
-        elif scheme.lower() == "basic" and only_reads:
+        # A browser also sends a remembered password for other sites, so that allows only reads.
+        elif scheme.lower() == "basic" and is_read:
             offered = _password(given)
-        # Digests, so that the time does not tell the token's length either.
+        # Digests are compared, so that timing does not reveal the token's length either.
         if not hmac.compare_digest(sha256(offered).digest(), sha256(token.encode()).digest()):
             fix = "Send it in the Authorization header, after the word Bearer."
-            fix += " In a browser, give any name, and the token as the password." * only_reads
-            challenge = f'{"Basic" if only_reads else "Bearer"} realm="opsagent"'
+            fix += " In a browser, give any name, and the token as the password." * is_read
+            challenge = f'{"Basic" if is_read else "Bearer"} realm="opsagent"'
             raise HttpError(
                 401, "The token is missing or wrong.", fix, {"WWW-Authenticate": challenge}
             )
@@ -171,14 +175,14 @@ def _password(credentials: str) -> bytes:
         return b""
 
 
-def described(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     if isinstance(error, OpsagentError):
         return str(error)
     return f"A fault in opsagent itself ({type(error).__name__}: {error})."
 
 
 class ServerLog(logging.Handler):
-    """Libraries log through it too, so that their lines are masked and have no traceback."""
+    """The server's log lines and metrics. Libraries log here too, so their lines are masked."""
 
     def __init__(self, mask: Callable[[str], str]) -> None:
         super().__init__(logging.WARNING)
@@ -220,7 +224,7 @@ class ServerLog(logging.Handler):
     def note_report(self, report: Report, trigger: str) -> None:
         self._reports.labels(trigger, report.verdict.value).inc()
         self._seconds.observe(report.usage.seconds)
-        found = [report.verdict.value, *(f"{one.who} {one.kind}" for one in report.suspects[:1])]
+        found = [report.verdict.value, *(f"{s.who} {s.kind}" for s in report.suspects[:1])]
         found += ["degraded"] * report.degraded
         troubles = [gap.text for gap in report.gaps if gap.degrades or gap.warning]
         self.say(
@@ -230,10 +234,12 @@ class ServerLog(logging.Handler):
 
 
 class Middleware:
+    """Checks access, adds security headers, turns errors into JSON, and counts requests."""
+
     def __init__(
-        self, app: ASGIApp, guard: AccessGuard, journal: ServerLog, mask: Callable[[str], str]
+        self, app: ASGIApp, guard: AccessGuard, log: ServerLog, mask: Callable[[str], str]
     ) -> None:
-        self._app, self._guard, self._journal, self._mask = app, guard, journal, mask
+        self._app, self._guard, self._log, self._mask = app, guard, log, mask
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] == "HEAD":  # as some health checks ask; uvicorn leaves out the body
@@ -241,7 +247,7 @@ class Middleware:
         request, status = Request(scope), _HUNG_UP
         asked = one_line(f"{request.method} {scope['path']}", 100)
 
-        async def marking(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
@@ -250,15 +256,17 @@ class Middleware:
 
         try:
             self._guard.check(request.method, scope["path"], request.headers)
-            await self._app(scope, receive, marking)
+            await self._app(scope, receive, send_with_headers)
         except ClientDisconnect:
-            self._journal.say(f"{asked}: the caller hung up.")
+            self._log.say(f"{asked}: the caller hung up.")
         except Exception as error:  # noqa: BLE001 - the last resort
-            refusal = refusal_for(error)
+            http_error = _http_error(error)
             # A browser's first request has no password, and it asks for an icon too.
-            if request.method != "GET" or refusal.status >= 500:
-                self._journal.say(f"{asked}: {refusal.status}. {described(error)}", error)
-            body = {"problem": self._mask(refusal.problem), "fix": self._mask(refusal.fix)}
-            await JSONResponse(body, refusal.status, refusal.headers)(scope, receive, marking)
+            if request.method != "GET" or http_error.status >= 500:
+                self._log.say(f"{asked}: {http_error.status}. {describe_error(error)}", error)
+            body = {"problem": self._mask(http_error.problem), "fix": self._mask(http_error.fix)}
+            await JSONResponse(body, http_error.status, http_error.headers)(
+                scope, receive, send_with_headers
+            )
         route = getattr(scope.get("route"), "path", "other")
-        self._journal.requests.labels(route, status).inc()
+        self._log.requests.labels(route, status).inc()

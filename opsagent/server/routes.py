@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from functools import partial
 from sqlite3 import Connection
 from typing import Annotated, Any, Literal, TypeVar
@@ -14,11 +13,8 @@ from fastapi.responses import HTMLResponse
 from pydantic import BaseModel, Field, ValidationError
 from starlette.requests import ClientDisconnect
 
-from opsagent.app.conversation import converse
-from opsagent.app.history import context_of, save_report
-from opsagent.app.investigation import prepare
+from opsagent.app import conversation, investigation
 from opsagent.app.runtime import Runtime, ServerRuntime
-from opsagent.conversation.state import MemoryStore
 from opsagent.domain.answer import Answer, Outcome
 from opsagent.domain.model import Model
 from opsagent.domain.report import Report
@@ -32,16 +28,15 @@ from opsagent.store import incidents, queue
 from opsagent.store.database import Database
 from opsagent.store.incidents import HistoryEntry, read_report
 from opsagent.store.queue import MAX_WAITING, QueueResult
-from opsagent.timeparse.parse import TimeFlags
-from opsagent.util.concurrency import Deadline, start
+from opsagent.util.concurrency import Deadline, start_thread
 from opsagent.util.text import one_line
 from opsagent.util.units import DAY
 
 _MAX_HELD_BYTES = 64 * 1024 * 1024
-_BYTES_OF_A_REQUEST = 64 * 1024  # so that small ones are bounded too
-_MAX_SECONDS = 30
+_BYTES_OF_A_REQUEST = 64 * 1024  # counted for each request, so that small ones are bounded too
+_MAX_BODY_SECONDS = 30
 
-# Each run sends several queries at once, to servers that are having a bad night.
+# Each run sends several queries at once, to servers that are under strain in an incident.
 WORKERS = 4
 MAX_CALLERS = 64
 
@@ -54,7 +49,7 @@ _WEBHOOK = {
     "properties": {"groupKey": {"type": "string"}, "alerts": {"type": "array", "items": {}}},
 }
 
-PAGE = 50
+PAGE_SIZE = 50
 # With `response_class`, the schema would call these routes' errors HTML too.
 _HTML: dict[str, Any] = {
     "response_class": Response,
@@ -122,82 +117,65 @@ class ReportList(Model):
     waiting: int = Field(description="Episodes of alerts that have no report yet.")
 
 
-def answer_investigation(
-    standing: ServerRuntime, journal: ServerLog, asked: InvestigateRequest, cancel: Deadline
+def _investigate(
+    runtime: ServerRuntime, log: ServerLog, asked: InvestigateRequest, cancel: Deadline
 ) -> str:
-    desk = standing.for_a_run(asked.services)
-    ready = prepare(desk, asked.question, TimeFlags(asked.at, asked.since, asked.start, asked.end))
-    report = save_report(ready.unfiled(lambda event: None, cancel), desk)
-    journal.note_report(report, "investigate")
+    for_request = runtime.for_request(**asked.model_dump(exclude={"question"}))
+    report = investigation.investigate(for_request, asked.question, cancel=cancel)
+    log.note_report(report, "investigate")
     return as_json(report)
 
 
-def answer_question(
-    standing: ServerRuntime, journal: ServerLog, asked: AskRequest, cancel: Deadline
-) -> str:
-    talk = converse(standing.for_a_run(), asked.conversation, TimeFlags(), journal.say)
-    talk.shelves = _CancellableStore(talk.shelves, cancel)
-    with Deadline.all_within(cancel):
-        answer = talk.ask(asked.question)
+def _ask(runtime: ServerRuntime, log: ServerLog, asked: AskRequest, cancel: Deadline) -> str:
+    answer = conversation.ask(
+        runtime.for_request(), asked.question, asked.conversation, log.say, cancel
+    )
     for part in answer.parts:
         if part.report:
-            journal.note_report(part.report, "ask")
+            log.note_report(part.report, "ask")
         elif part.outcome is Outcome.FAILED:
-            journal.say(f"The {part.role} role failed. {part.text}")
+            log.say(f"The {part.role} role failed. {part.text}")
     return answer_json(answer, indent=2)
 
 
-@dataclass(frozen=True, slots=True)
-class _CancellableStore:
-    """A conversation must not remember an answer that its caller never got."""
-
-    shelves: MemoryStore
-    cancel: Deadline
-
-    def load(self, owner: str) -> str | None:
-        return self.shelves.load(owner)
-
-    def save(self, texts: dict[str, str]) -> None:
-        self.cancel.check()
-        self.shelves.save(texts)
-
-
-Shape = TypeVar("Shape", bound=BaseModel)
+_Body = TypeVar("_Body", bound=BaseModel)
 
 
 class BodyReader:
+    """Reads request bodies, with limits on the size and time of each and on their total size."""
+
     def __init__(self) -> None:
         self._held = 0
 
     @asynccontextmanager
-    async def read(self, request: Request, most: int, fix: str) -> AsyncIterator[bytes]:
-        too_large = HttpError(413, f"The body has over {most:,} bytes.", fix)
-        if int(request.headers.get("content-length", 0)) > most:
+    async def read(self, request: Request, limit: int, fix: str) -> AsyncIterator[bytes]:
+        too_large = HttpError(413, f"The body has over {limit:,} bytes.", fix)
+        if int(request.headers.get("content-length", 0)) > limit:
             raise too_large
         body = bytearray()
         self._held += _BYTES_OF_A_REQUEST
         try:
             try:
-                async with asyncio.timeout(_MAX_SECONDS):
+                async with asyncio.timeout(_MAX_BODY_SECONDS):
                     async for chunk in request.stream():
                         body += chunk
                         self._held += len(chunk)
-                        if len(body) > most:
+                        if len(body) > limit:
                             raise too_large
                         if self._held > _MAX_HELD_BYTES:
                             raise HttpError(429, "Too much is being sent.", "Send it again.")
             except TimeoutError:
-                problem = f"The body did not arrive within {_MAX_SECONDS} s."
+                problem = f"The body did not arrive within {_MAX_BODY_SECONDS} s."
                 raise HttpError(408, problem, "Send it again.") from None
             yield bytes(body)
         finally:
             self._held -= _BYTES_OF_A_REQUEST + len(body)
 
 
-def parsed(body: bytes, shape: type[Shape]) -> Shape:
-    """The message never repeats a value."""
+def _parse_body(body: bytes, model: type[_Body]) -> _Body:
+    """Validate a JSON body. The error never repeats a value, which might be a secret."""
     try:
-        return shape.model_validate_json(body)
+        return model.model_validate_json(body)
     except ValidationError as error:
         fault = error.errors()[0]
     field = one_line(".".join(map(str, fault["loc"])), 60)
@@ -207,16 +185,18 @@ def parsed(body: bytes, shape: type[Shape]) -> Shape:
         problem = f"The body has no `{field}`."
     else:
         problem = f"{f'The field `{field}`' if field else 'The body'} is wrong: {fault['msg']}."
-    others = ", ".join(f"`{name}`" for name in shape.model_fields if name != "question")
+    others = ", ".join(f"`{name}`" for name in model.model_fields if name != "question")
     raise HttpError(422, problem, f"Send a JSON object with `question`, and at most {others}.")
 
 
-Result = TypeVar("Result")
+_Result = TypeVar("_Result")
 
 
 class RequestPool:
+    """Runs requests on a few threads, while the others wait in line."""
+
     def __init__(self) -> None:
-        self._turns = asyncio.Semaphore(WORKERS)
+        self._slots = asyncio.Semaphore(WORKERS)
         self._closed = asyncio.Event()
         self._runs: set[asyncio.Task[Any]] = set()
 
@@ -226,14 +206,14 @@ class RequestPool:
     def close(self) -> None:
         self._closed.set()
 
-    async def serve(self, request: Request, work: Callable[[Deadline], Result]) -> Result:
-        """The deadline is cancelled when the caller hangs up, or the server stops."""
+    async def serve(self, request: Request, work: Callable[[Deadline], _Result]) -> _Result:
+        """Run `work`, and cancel its deadline if the caller hangs up or the server stops."""
         if self.count() >= MAX_CALLERS:
             raise HttpError(
                 429, f"{MAX_CALLERS} questions are being answered or waiting.", "Ask again soon."
             )
         cancel = Deadline(DAY)  # each task has its own limit
-        run = asyncio.create_task(self._in_turn(work, cancel))
+        run = asyncio.create_task(self._run_in_slot(work, cancel))
         self._runs.add(run)
         run.add_done_callback(self._runs.discard)
         # The body has been read, so the one message that can still come is the hang-up.
@@ -252,49 +232,57 @@ class RequestPool:
             for end in ends:
                 end.cancel()
 
-    async def _in_turn(self, work: Callable[[Deadline], Result], cancel: Deadline) -> Result:
-        await self._turns.acquire()
-        thread = asyncio.wrap_future(start(lambda: work(cancel), "caller"))
-        thread.add_done_callback(self._ended)  # only then, whenever its caller left
+    async def _run_in_slot(self, work: Callable[[Deadline], _Result], cancel: Deadline) -> _Result:
+        await self._slots.acquire()
+        thread = asyncio.wrap_future(start_thread(lambda: work(cancel), "caller"))
+        thread.add_done_callback(
+            self._ended
+        )  # the slot is freed only then, even if the caller left
         return await asyncio.shield(thread)
 
     def _ended(self, thread: asyncio.Future[Any]) -> None:
-        self._turns.release()
-        thread.exception()  # or asyncio would log one that no caller is left to hear
+        self._slots.release()
+        thread.exception()  # retrieve it, or asyncio logs it when the caller has left
 
 
 def add_api(
-    app: FastAPI, desk: ServerRuntime, journal: ServerLog, callers: RequestPool, watch: AlertWorker
+    app: FastAPI,
+    runtime: ServerRuntime,
+    log: ServerLog,
+    pool: RequestPool,
+    alert_worker: AlertWorker,
 ) -> None:
     bodies, intake = BodyReader(), asyncio.Lock()
 
     async def answer(
         request: Request,
-        shape: type[Shape],
-        work: Callable[[ServerRuntime, ServerLog, Shape, Deadline], str],
+        model: type[_Body],
+        work: Callable[[ServerRuntime, ServerLog, _Body, Deadline], str],
     ) -> Response:
         async with bodies.read(request, MAX_QUESTION_BYTES, "Ask a shorter question.") as body:
-            asked = parsed(body, shape)
-        text = await callers.serve(request, partial(work, desk, journal, asked))
+            asked = _parse_body(body, model)
+        text = await pool.serve(request, partial(work, runtime, log, asked))
         return Response(text, media_type="application/json")
 
     @app.post(
         "/api/ops/investigate",
         response_model=Report,
-        openapi_extra=_taking(InvestigateRequest.model_json_schema()),
+        openapi_extra=_request_body(InvestigateRequest.model_json_schema()),
     )
     async def investigate(request: Request) -> Response:
         """The report, as `opsagent investigate --format json` prints it."""
-        return await answer(request, InvestigateRequest, answer_investigation)
+        return await answer(request, InvestigateRequest, _investigate)
 
     @app.post(
-        "/api/ops/ask", response_model=Answer, openapi_extra=_taking(AskRequest.model_json_schema())
+        "/api/ops/ask",
+        response_model=Answer,
+        openapi_extra=_request_body(AskRequest.model_json_schema()),
     )
     async def ask(request: Request) -> Response:
         """The answer, as `opsagent ask --format json` prints it."""
-        return await answer(request, AskRequest, answer_question)
+        return await answer(request, AskRequest, _ask)
 
-    @app.post("/api/ops/alertmanager", status_code=202, openapi_extra=_taking(_WEBHOOK))
+    @app.post("/api/ops/alertmanager", status_code=202, openapi_extra=_request_body(_WEBHOOK))
     async def alertmanager(request: Request) -> Accepted:
         """Stores the alerts, and investigates each new episode in the background."""
         fix = "Set max_alerts in the receiver's webhook settings."
@@ -310,40 +298,44 @@ def add_api(
             raise
 
     def take(body: bytes) -> Accepted:
-        taken = watch.take(read_webhook(body, "the body", desk.mask))
-        journal.notifications.labels(taken.value).inc()
-        if taken is QueueResult.REFUSED:
+        result = alert_worker.take(read_webhook(body, "the body", runtime.mask))
+        log.notifications.labels(result.value).inc()
+        if result is QueueResult.REFUSED:
             problem = f"{MAX_WAITING} groups of alerts are waiting."
             raise HttpError(429, problem, "Send it again soon.")
-        return Accepted.model_validate({"status": taken.value})
+        return Accepted.model_validate({"status": result.value})
 
 
-def _taking(schema: dict[str, Any]) -> dict[str, Any]:
-    """The routes read their own bodies, as FastAPI would read one of any size."""
+def _request_body(schema: dict[str, Any]) -> dict[str, Any]:
+    """Describe a body for OpenAPI. Routes read it themselves, as FastAPI sets no size limit."""
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
-def add_pages(app: FastAPI, desk: Runtime, database: Database) -> None:
-    context, zone = context_of(desk), desk.clock(None)[1]
+def add_pages(app: FastAPI, runtime: Runtime, database: Database) -> None:
+    context, zone = runtime.context_name, runtime.clock()[1]
 
-    def named(connection: Connection, id_: str) -> HistoryEntry:
+    def entry_by_id(connection: Connection, id_: str) -> HistoryEntry:
         entry = incidents.entry_of(connection, id_.upper())
         if not entry or entry.context != context:
             problem = f"There is no report {one_line(id_, 40)}."
             raise HttpError(404, problem, "The index page lists those that there are.")
         return entry
 
-    def opened(id_: str) -> tuple[HistoryEntry, str]:
+    def saved(id_: str) -> tuple[HistoryEntry, str]:
         with database.reading() as connection:
-            entry = named(connection, id_)
-            return entry, incidents.written_of(connection, entry.id)
+            entry = entry_by_id(connection, id_)
+            return entry, incidents.report_json_of(connection, entry.id)
 
     def listed(before: str | None) -> tuple[list[HistoryEntry], str | None, int]:
         with database.reading() as connection:
-            cursor = named(connection, before).id if before else None
-            found = incidents.page(connection, context, cursor, PAGE + 1)
-            waiting = queue.waiting(connection, context)
-        return found[:PAGE], found[PAGE - 1].id if len(found) > PAGE else None, waiting
+            cursor = entry_by_id(connection, before).id if before else None
+            entries = incidents.page(connection, context, cursor, PAGE_SIZE + 1)
+            waiting = queue.count_waiting(connection, context)
+        return (
+            entries[:PAGE_SIZE],
+            entries[PAGE_SIZE - 1].id if len(entries) > PAGE_SIZE else None,
+            waiting,
+        )
 
     @app.get("/", **_HTML)
     def index(before: str | None = None) -> Response:
@@ -355,7 +347,7 @@ def add_pages(app: FastAPI, desk: Runtime, database: Database) -> None:
     def reports(before: str | None = None) -> ReportList:
         """The index as JSON."""
         entries, older, waiting = listed(before)
-        shown = tuple(ListedReport(**listed_entry(one, zone)) for one in entries)
+        shown = tuple(ListedReport(**listed_entry(entry, zone)) for entry in entries)
         return ReportList(
             schema_version=SCHEMA_VERSION, reports=shown, older=older, waiting=waiting
         )
@@ -363,12 +355,12 @@ def add_pages(app: FastAPI, desk: Runtime, database: Database) -> None:
     @app.get("/reports/{id}.json", response_model=Report)
     def report(id: str) -> Response:
         """A report exactly as it was saved."""
-        return Response(opened(id)[1], media_type="application/json")
+        return Response(saved(id)[1], media_type="application/json")
 
     @app.get("/reports/{id}.html", **_HTML)
     def report_page(id: str) -> Response:
         """A report with its resolution, as one self-contained page."""
-        entry, written = opened(id)
+        entry, written = saved(id)
         if not (readable := read_report(written)):
             problem = f"This opsagent cannot read the report of {entry.id}."
             raise HttpError(500, problem, f"{entry.id}.json gives it as it was written.")

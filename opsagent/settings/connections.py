@@ -199,7 +199,7 @@ class DestinationSettings(ServerSettings):
     unused_keys: ClassVar[tuple[str, ...]] = ("tenant", "max_in_flight", "service_label")
 
     @property
-    def lacking(self) -> list[str]:
+    def missing_keys(self) -> list[str]:
         """The keys that must still be set before anything can be sent."""
         return [] if self.url else ["url"]
 
@@ -253,10 +253,10 @@ class JiraSettings(DestinationSettings):
     fields: dict[str, Any] = Field(default_factory=dict)
 
     @property
-    def lacking(self) -> list[str]:
+    def missing_keys(self) -> list[str]:
         has_login = self.token or (self.login and self.login[1]) or self.headers or self.cert_file
         required = {"project": self.project, "token": has_login}
-        return [*super().lacking, *(key for key, is_set in required.items() if not is_set)]
+        return [*super().missing_keys, *(key for key, is_set in required.items() if not is_set)]
 
     @property
     def is_cloud(self) -> bool:

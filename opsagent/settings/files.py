@@ -20,7 +20,7 @@ class Variable(NamedTuple):
     place: str
 
 
-def expanded(path: str | Path) -> Path:
+def expand_home(path: str | Path) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 - never raises, unlike Path's
 
 
@@ -63,7 +63,7 @@ def read_dotenv() -> dict[str, Variable]:
 def _home(dotenv: Mapping[str, Variable]) -> Path | None:
     stated = dotenv.get("OPSAGENT_HOME")
     home = os.environ.get("OPSAGENT_HOME") or (stated and stated.value)
-    return expanded(home) if home else None
+    return expand_home(home) if home else None
 
 
 def data_folder() -> Path:

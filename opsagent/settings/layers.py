@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from opsagent.errors import UsageError
-from opsagent.settings.files import Variable, expanded, read_text
+from opsagent.settings.files import Variable, expand_home, read_text
 
 # Alternative keys for one secret. Any of them in a stronger layer replaces all in a weaker one.
 _SECRET_KEYS = (("token", "token_file", "token_env"), ("password", "password_env"))
@@ -84,7 +84,7 @@ def fetch_secrets(settings: Layer, source: str, variables: Mapping[str, Variable
 
 
 def read_token(name: str, setting: str) -> str:
-    path = expanded(name)
+    path = expand_home(name)
     try:
         token = read_text(path).strip()
     except UsageError as error:

@@ -12,7 +12,14 @@ from pydantic import BaseModel, ValidationError
 
 from opsagent.errors import UsageError
 from opsagent.settings.connections import DESTINATIONS
-from opsagent.settings.files import UNDECODED, Variable, expanded, read_dotenv, read_toml, toml_path
+from opsagent.settings.files import (
+    UNDECODED,
+    Variable,
+    expand_home,
+    read_dotenv,
+    read_toml,
+    toml_path,
+)
 from opsagent.settings.layers import Key, Layer, Table, fetch_secrets, merge_layers, secret_names
 from opsagent.settings.schema import LAZY_TABLES, Keys, Schema, Settings
 
@@ -69,7 +76,7 @@ class _TomlFile:
                 layer.places.update({(key, *rest): at for rest, at in inner.places.items()})
                 value = inner.values
             elif known[key] in (Path, Path | None) and isinstance(value, str):
-                value = self.path.parent / expanded(value) if value else None
+                value = self.path.parent / expand_home(value) if value else None
             elif known[key] == tuple[Path, ...]:
                 value = self._paths(value)
             layer.values[key], layer.places[key,] = value, place
@@ -79,7 +86,7 @@ class _TomlFile:
         """Resolve one path, or a list of them, against the file's folder."""
         paths = [path for path in (value if isinstance(value, list) else [value]) if path != ""]
         folder = self.path.parent
-        return [folder / expanded(path) if isinstance(path, str) else path for path in paths]
+        return [folder / expand_home(path) if isinstance(path, str) else path for path in paths]
 
     def _table(self, value: object, key: Key) -> Table:
         if not isinstance(value, dict):
@@ -148,7 +155,7 @@ def _walk_keys(keys: Keys, under: Key = ()) -> Iterator[tuple[Key, bool]]:
             yield from _walk_keys(kind, (*under, name))
 
 
-def _known(schema: Schema) -> set[str]:
+def known_variables(schema: Schema) -> set[str]:
     others = {"OPSAGENT_HOME", "OPSAGENT_DEBUG"}
     return others | {_variable_for(key) for key, _ in _walk_keys(schema.keys)}
 
@@ -180,7 +187,7 @@ def _variable_layer(variables: Mapping[str, Variable], schema: Schema) -> Layer:
 def _check_dotenv(
     variables: Mapping[str, Variable], secret_names: Collection[str], schema: Schema
 ) -> None:
-    known = _known(schema)
+    known = known_variables(schema)
     for name, (value, place) in variables.items():
         if name in known or name in secret_names:
             if value is None and name.startswith(_PREFIX):
@@ -197,7 +204,7 @@ def _check_environment(
     variables: Mapping[str, Variable], secret_names: Collection[str], schema: Schema
 ) -> None:
     """Reject only near misses of our variables, as other programs use the environment too."""
-    known = _known(schema)
+    known = known_variables(schema)
     for name, (value, place) in variables.items():
         valid = name in known or name in secret_names or _KUBERNETES_VARIABLE.search(name)
         if value and name.startswith(_PREFIX) and not (valid or schema.lenient):
@@ -232,7 +239,7 @@ def _parse_json(name: str, text: str, place: str, schema: Schema) -> object:
         return json.loads(text)
     except (ValueError, RecursionError):
         fix = "A list or a table is written as JSON there."
-        if f"{name}_URL" in _known(schema) and not text.lstrip().startswith("{"):
+        if f"{name}_URL" in known_variables(schema) and not text.lstrip().startswith("{"):
             fix = f"Did you mean {name}_URL?"
         raise UsageError(f"Cannot read {name} in {place}.", fix) from None
 

@@ -25,7 +25,7 @@ from opsagent.sources.identity import (
     name_in,
     workload_of,
 )
-from opsagent.sources.masked import Mask, masked_alert
+from opsagent.sources.masked import Mask, mask_alert
 from opsagent.sources.matchers import Matcher
 from opsagent.util.text import one_line
 from opsagent.util.units import Span
@@ -56,7 +56,7 @@ _GENERATED_POD = re.compile(r"(.+)-[0-9a-z]{5,10}-[0-9a-z]{5}")
 
 _ID_LENGTH = 8
 
-MAX_BYTES = 16 * 2**20
+MAX_WEBHOOK_BYTES = 16 * 2**20
 _WEBHOOK_FIX = (
     "Give the JSON that Alertmanager or Grafana posts to a webhook, "
     "or the output of `amtool alert -o json`."
@@ -152,7 +152,7 @@ def subject_of(labels: Mapping[str, str], service_labels: Sequence[str] = ()) ->
     return next(iter(subjects_of(labels, service_labels)), "")
 
 
-def unbroken(times: Floats, step: float) -> list[slice]:
+def contiguous_runs(times: Floats, step: float) -> list[slice]:
     """Split the times into runs in which no step is missing."""
     breaks = [0, *(np.flatnonzero(np.diff(times) > 1.5 * step) + 1).tolist(), len(times)]
     return [slice(*ends) for ends in pairwise(breaks) if len(times)]
@@ -176,7 +176,7 @@ def _read_alert(entry: object, mask: Mask, now: float) -> Alert:
     ended = max(started, ends or now) if resolved else None
     name = labels.get("alertname", "")
     alert = Alert(name=name, labels=labels, summary=summary, started=started, ended=ended)
-    return masked_alert(alert, mask)
+    return mask_alert(alert, mask)
 
 
 def _is_dated(entry: Mapping[str, Any], mask: Mask, now: float) -> bool:
@@ -276,8 +276,10 @@ def _matches(matcher: Matcher, value: str) -> bool:
 
 
 def _parse_body(body: bytes, origin: str) -> Any:
-    if len(body) > MAX_BYTES:
-        raise UsageError(f"There is over {MAX_BYTES >> 20} MiB in {origin}.", "Give fewer alerts.")
+    if len(body) > MAX_WEBHOOK_BYTES:
+        raise UsageError(
+            f"There is over {MAX_WEBHOOK_BYTES >> 20} MiB in {origin}.", "Give fewer alerts."
+        )
     if not body.strip():
         raise UsageError(f"There is nothing in {origin}.", _WEBHOOK_FIX)
     try:

@@ -40,7 +40,7 @@ NAMESPACE_LABELS = (
     *("exported_namespace", "k8s_namespace_name", "namespace", "kubernetes_namespace"),
     *("namespace_name", "kubernetes_namespace_name", "service_namespace"),
 )
-WIDER_LABELS = {
+CLUSTER_AND_ENV_LABELS = {
     "cluster": ("cluster", "k8s_cluster_name"),
     "environment": ("deployment_environment_name", "deployment_environment", "environment", "env"),
 }
@@ -115,7 +115,10 @@ class Labelling:
 
     @property
     def address_labels(self) -> list[str]:
-        return [*self.namespace, *(label for labels in WIDER_LABELS.values() for label in labels)]
+        return [
+            *self.namespace,
+            *(label for labels in CLUSTER_AND_ENV_LABELS.values() for label in labels),
+        ]
 
     def naming(self, labels: Mapping[str, str]) -> str | None:
         """Return the label that names the service. A bare IP address is the last resort."""
@@ -129,7 +132,7 @@ class Labelling:
             return None
         name, inner_namespace = name_in(label, labels[label])
         addresses = [Address("tenant", self.tenant, self.source)] if self.tenant else []
-        for realm, candidates in WIDER_LABELS.items():
+        for realm, candidates in CLUSTER_AND_ENV_LABELS.items():
             if wider_label := next((key for key in candidates if labels.get(key)), None):
                 addresses.append(
                     Address(realm, labels[wider_label], f"{self.source} {wider_label}")

@@ -11,11 +11,11 @@ import numpy as np
 
 from opsagent.domain.answer import (
     CHART_CELLS,
+    COUNTED_QUANTITIES,
     MEAN,
-    TALLIES,
+    Aggregation,
     Figure,
     FigureRequest,
-    Over,
     Quantity,
     statistic_in,
 )
@@ -260,7 +260,7 @@ def _figure(
     measure, samples = request.titled(series.measure), counted(len(values), "sample")
     traffic = _traffic(series, related)
     is_mean = request.quantity is Quantity.LATENCY and statistic_in(series.measure) == MEAN
-    if request.quantity in TALLIES and unit in (Unit.PER_SECOND, Unit.RATIO):
+    if request.quantity in COUNTED_QUANTITIES and unit in (Unit.PER_SECOND, Unit.RATIO):
         how = "the rate"
         if unit is Unit.RATIO:
             if not traffic:
@@ -272,12 +272,14 @@ def _figure(
         measure, unit = str(request.quantity), Unit.COUNT
         definition = f"an estimate: {how} in {samples}, added up over the time that they cover"
         values = values * window.seconds / CHART_CELLS
-    elif request.quantity in TALLIES:
+    elif request.quantity in COUNTED_QUANTITIES:
         value, measure = float(values.max()), f"peak {series.measure}"
         definition = f"the highest of {samples}, and not a total: the source has only this level"
-    elif request.over is not Over.WHOLE:
-        value = float(values.max() if request.over is Over.PEAK else values.min())
-        definition = f"the {'highest' if request.over is Over.PEAK else 'lowest'} of {samples}"
+    elif request.over is not Aggregation.WHOLE:
+        value = float(values.max() if request.over is Aggregation.PEAK else values.min())
+        definition = (
+            f"the {'highest' if request.over is Aggregation.PEAK else 'lowest'} of {samples}"
+        )
     elif (is_mean or request.quantity is Quantity.ERROR_RATE) and traffic and traffic[0].sum() > 0:
         value, query = float(np.average(values, weights=traffic[0])), traffic[1]
         whole = "total time" if is_mean else "failed"

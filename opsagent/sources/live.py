@@ -42,7 +42,7 @@ _ResultT = TypeVar("_ResultT")
 
 
 @dataclass(frozen=True)
-class Live:
+class LiveServers:
     """The opened servers, by tenant. The key is "" if no tenant is set."""
 
     directory: ServiceDirectory
@@ -61,13 +61,13 @@ class Live:
             alerts=metrics,
             logs=logs,
             feeds=self.feeds,
-            atlas=self.directory,
+            service_map=self.directory,
         )
 
 
 def open_servers(
     settings: Settings, mask: Callable[[str], str], namespaces: Sequence[str], labels: Sequence[str]
-) -> Live:
+) -> LiveServers:
     """Open Prometheus and Loki with one directory, so that they agree on service names."""
     directory, matchers = ServiceDirectory(namespaces), [read_matcher(text) for text in labels]
     prometheus, loki = settings.prometheus, settings.loki
@@ -81,7 +81,7 @@ def open_servers(
         tenant: Loki(server, directory, budget, loki.service_label, matchers, shown)
         for tenant, shown, server in _by_tenant("Loki", loki, mask)
     }
-    return Live(directory, metrics, logs)
+    return LiveServers(directory, metrics, logs)
 
 
 def _by_tenant(

@@ -38,7 +38,7 @@ _MAX_LABELS, _MAX_NAME_LENGTH, _MAX_TEXT_LENGTH = 64, 100, 300
 Mask = Callable[[str], str]
 
 
-def masked(sources: Sources, mask: Mask) -> Sources:
+def mask_sources(sources: Sources, mask: Mask) -> Sources:
     """Wrap each source so that everything it returns is masked."""
     names = _ServiceNameMap(mask)
     return replace(
@@ -52,12 +52,12 @@ def masked(sources: Sources, mask: Mask) -> Sources:
             id_: [_MaskedFeed(feed, mask) for feed in feeds] for id_, feeds in sources.feeds.items()
         },
         calls=frozenset(Call(*map(names.shown, call)) for call in sources.calls),
-        atlas=sources.atlas and _MaskedServiceMap(sources.atlas, mask, names),
+        service_map=sources.service_map and _MaskedServiceMap(sources.service_map, mask, names),
         notes=tuple(note.model_copy(update={"text": mask(note.text)}) for note in sources.notes),
     )
 
 
-def masked_alert(alert: Alert, mask: Mask) -> Alert:
+def mask_alert(alert: Alert, mask: Mask) -> Alert:
     """Mask an alert, then shorten it. Masking would not recognise half of a secret."""
     labels = _masked_labels(dict(islice(alert.labels.items(), _MAX_LABELS)), mask)
     return Alert(
@@ -81,14 +81,14 @@ def _masked_labels(original: Mapping[str, str], mask: Mask) -> dict[str, str]:
     return labels
 
 
-def with_text(value: Any, edit: Callable[[str], str]) -> Any:
+def map_strings(value: Any, edit: Callable[[str], str]) -> Any:
     """Return a model's dumped fields with `edit` applied to each string in them."""
     if isinstance(value, str):
         return value if isinstance(value, Enum) else edit(value)
     if isinstance(value, dict):
-        return {with_text(key, edit): _edit_field(key, item, edit) for key, item in value.items()}
+        return {map_strings(key, edit): _edit_field(key, item, edit) for key, item in value.items()}
     if isinstance(value, tuple | list | set | frozenset):
-        items = [item if type(item) in _NON_TEXT else with_text(item, edit) for item in value]
+        items = [item if type(item) in _NON_TEXT else map_strings(item, edit) for item in value]
         return tuple(items) if isinstance(value, tuple) else type(value)(items)
     return value
 
@@ -97,7 +97,7 @@ def _edit_field(key: object, value: Any, edit: Callable[[str], str]) -> Any:
     # The key may be the only sign that the value is a secret.
     if value and type(value) is str and edit(probe := f"{key}=value") != probe:
         return MASK
-    return with_text(value, edit)
+    return map_strings(value, edit)
 
 
 class _MaskedFeed(Feed[Record]):
@@ -120,7 +120,7 @@ class _MaskedFeed(Feed[Record]):
         if not isinstance(record, Record):
             raise SourceError(f"{self.name} gave {type(record).__name__}, not a Record.")
         fields = record.model_dump(warnings=False)
-        masked_fields = with_text(fields, self._shown)
+        masked_fields = map_strings(fields, self._shown)
         return record if masked_fields == fields else record.model_validate(masked_fields)
 
 
@@ -139,9 +139,7 @@ class _MaskedAlerts:
     mask: Mask
 
     def fired(self, span: Span, window: Span, context: Context) -> list[Alert]:
-        return [
-            masked_alert(alert, self.mask) for alert in self.source.fired(span, window, context)
-        ]
+        return [mask_alert(alert, self.mask) for alert in self.source.fired(span, window, context)]
 
 
 class _ServiceNameMap:

@@ -85,7 +85,7 @@ def unusable_notes(source: str, matchers: Sequence[Matcher], labels: Collection[
     ]
 
 
-def rejected_in(name: str) -> str:
+def rejection_pattern(name: str) -> str:
     """Return the pattern of rejection statuses for a metric, label or protocol of this name."""
     # gRPC's 0 is a success. An HTTP proxy's 0 is a request that got no response.
     return REJECTED if "rpc" in name.lower() else f"{REJECTED}|0"
@@ -95,6 +95,6 @@ def is_redirect(status_labels: Mapping[str, str]) -> bool:
     return any(map(_REDIRECTED.fullmatch, status_labels.values()))
 
 
-def may_hold_an_outcome(label: str) -> bool:
+def is_outcome_label(label: str) -> bool:
     """Return whether a label's name suggests that it holds a status or result."""
     return bool(_OUTCOME_LABEL.search(label))

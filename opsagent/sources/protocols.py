@@ -190,7 +190,7 @@ class Sources:
     promql: PromqlSource | None = None
     feeds: Feeds = field(default_factory=dict)
     calls: frozenset[Call] = frozenset()  # known without a query
-    atlas: ServiceMap | None = None
+    service_map: ServiceMap | None = None
     extent: Span | None = None  # for files: the earliest and latest time in them
     notes: tuple[Gap, ...] = ()  # what was skipped while opening the sources
     simulated: bool = False
@@ -198,18 +198,18 @@ class Sources:
     alerts: AlertSource | None = None
 
     def places(self) -> Mapping[str, Place]:
-        return self.atlas.places() if self.atlas else {}
+        return self.service_map.places() if self.service_map else {}
 
     def known_calls(self) -> frozenset[Call]:
-        return self.calls | self.atlas.calls() if self.atlas else self.calls
+        return self.calls | self.service_map.calls() if self.service_map else self.calls
 
     @property
-    def of_plugins(self) -> list[Source]:
+    def plugin_feeds(self) -> list[Source]:
         return [feed for feeds in self.feeds.values() for feed in feeds]
 
     @property
     def all(self) -> list[Source]:
-        return [source for source in (self.metrics, self.logs, *self.of_plugins) if source]
+        return [source for source in (self.metrics, self.logs, *self.plugin_feeds) if source]
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from opsagent.errors import OutputError
 
 APPLICATION_ID = int.from_bytes(b"OPSA")
 
-FILE, SIMULATED_FILE = "history.db", "demo.db"
+HISTORY_FILE, DEMO_FILE = "history.db", "demo.db"
 # A write takes milliseconds, so this is enough for many of them and still delays a report little.
 LOCK_SECONDS = 3.0
 _MIN_PAGE_BYTES = 512
@@ -62,7 +62,7 @@ MIGRATIONS: list[tuple[str, ...]] = [
             quoted TEXT NOT NULL, number INTEGER NOT NULL, PRIMARY KEY (quoted, number)
         )""",
         "CREATE VIRTUAL TABLE words USING fts5 (terms, tokenize = 'porter ascii')",
-        """CREATE TABLE shelves (
+        """CREATE TABLE memory_store (
             context TEXT NOT NULL,
             demo INTEGER NOT NULL,
             conversation TEXT NOT NULL,

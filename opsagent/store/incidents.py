@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from opsagent.analysis.service_names import fold, search_terms
 from opsagent.domain.diagnosis import Kind, Verdict
-from opsagent.domain.report import PastIncident, Report
+from opsagent.domain.report import DiagnosedFindings, PastIncident, Report
 from opsagent.util.units import MINUTE
 
 _LOG_SIGN = "log "
@@ -66,13 +66,15 @@ class HistoryEntry(NamedTuple):
     resolved: float | None = None
 
     @classmethod
-    def of(cls, report: Report, context: str, asked: float) -> "HistoryEntry":
+    def of(cls, report: Report | DiagnosedFindings, context: str, asked: float) -> "HistoryEntry":
+        """Make the entry of a report, or of findings that are to be compared with the history."""
+        id_, summary = (report.id, report.summary) if isinstance(report, Report) else (None, "")
         scope, first = report.scope, next(iter(report.suspects), None)
         facts = [f for f in report.evidence if first and f.id in first.evidence and f.abnormal]
         signs = [_LOG_SIGN + f.pattern.template if f.pattern else f.signal.value for f in facts]
         named = [first.who, first.service, *first.affects] if first else []
         return cls(
-            id=report.id or "",
+            id=id_ or "",
             context=context,
             asked=asked,
             began=report.onset or scope.start,
@@ -81,7 +83,7 @@ class HistoryEntry(NamedTuple):
             service=first.who if first else None,
             kind=first.kind.value if first else None,
             question=report.question,
-            summary=report.summary,
+            summary=summary,
             services=_lines([*named, *scope.services]),
             signs=_lines(signs[:_MAX_SIGNS]),
         )
@@ -122,7 +124,7 @@ def incident_id(day: str, number: int, simulated: bool = False) -> str:
     return f"{'DEMO' if simulated else 'INC'}-{day}-{number:02}"
 
 
-def read_id(text: str) -> str | None:
+def parse_id(text: str) -> str | None:
     """Parse an id in any case, with or without its prefix and leading zero. None if it is no id."""
     match = _ID.fullmatch(text.strip())
     return incident_id(match[1], int(match[2])) if match else None
@@ -177,7 +179,7 @@ def entry_of(connection: Connection, id_: str) -> HistoryEntry | None:
     return HistoryEntry._make(row) if row else None
 
 
-def written_of(connection: Connection, id_: str) -> str:
+def report_json_of(connection: Connection, id_: str) -> str:
     """Return a report's JSON as it was saved."""
     (text,) = connection.execute(f"SELECT json FROM reports WHERE number = {_NUMBER_FOR_ID}", [id_])
     return str(text[0])

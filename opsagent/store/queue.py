@@ -63,7 +63,7 @@ class _AlertEpisode(NamedTuple):
         return not self.resolved and set(self.members.split()).isdisjoint(map(_member, apart))
 
 
-def take(
+def enqueue(
     connection: Connection, context: str, worker: int, group: AlertGroup, now: float
 ) -> QueueResult:
     """Queue a notification or add it to its episode. A refused one is not recorded at all."""
@@ -81,7 +81,7 @@ def take(
     known = list(map(_AlertEpisode._make, rows))
     new = [alert for alert in firing if not any(episode.holds(alert) for episode in known)]
     joined = next((episode for episode in known if episode.continues_with(firing, new)), None)
-    if new and not joined and waiting(connection, context) >= MAX_WAITING:
+    if new and not joined and count_waiting(connection, context) >= MAX_WAITING:
         return QueueResult.REFUSED
     for episode in known:
         if episode is joined or any(map(episode.holds, group.alerts)):
@@ -98,7 +98,7 @@ def take(
     return QueueResult.QUEUED
 
 
-def waiting(connection: Connection, context: str) -> int:
+def count_waiting(connection: Connection, context: str) -> int:
     """Return how many episodes have no report yet."""
     query = "SELECT count(*) FROM episodes WHERE context = ? AND due IS NOT NULL AND report IS NULL"
     return int(connection.execute(query, [context]).fetchone()[0])
@@ -156,13 +156,13 @@ class AlertJob(NamedTuple):
     crashes: int  # tries that the server did not survive
 
 
-def seats(connection: Connection, context: str) -> set[int]:
+def busy_workers(connection: Connection, context: str) -> set[int]:
     """Return the lock numbers of the workers that have jobs left."""
     query = "SELECT DISTINCT seat FROM episodes WHERE context = ? AND due IS NOT NULL"
     return {worker for (worker,) in connection.execute(query, [context])}
 
 
-def adopt(connection: Connection, context: str, dead_worker: int, worker: int) -> None:
+def adopt_jobs(connection: Connection, context: str, dead_worker: int, worker: int) -> None:
     """Take over a dead worker's jobs, counting a crash for each one that was running."""
     connection.execute(
         "UPDATE episodes SET seat = ?, crashes = crashes + running, running = 0 "
@@ -180,17 +180,17 @@ def next_due(connection: Connection, context: str, worker: int, now: float) -> A
     return AlertJob._make(row) if row else None
 
 
-def begin(connection: Connection, number: int) -> None:
+def start_job(connection: Connection, number: int) -> None:
     connection.execute("UPDATE episodes SET running = 1 WHERE number = ?", [number])
 
 
-def put_back(connection: Connection, numbers: Collection[int]) -> None:
+def release_jobs(connection: Connection, numbers: Collection[int]) -> None:
     connection.executemany(
         "UPDATE episodes SET running = 0 WHERE number = ?", [(number,) for number in numbers]
     )
 
 
-def note_crash(connection: Connection, number: int) -> None:
+def record_crash(connection: Connection, number: int) -> None:
     connection.execute(
         "UPDATE episodes SET running = 0, crashes = crashes + 1 WHERE number = ?", [number]
     )
@@ -203,14 +203,14 @@ def postpone(connection: Connection, number: int, until: float) -> None:
     )
 
 
-def note_report(connection: Connection, number: int, id_: str) -> None:
+def record_report(connection: Connection, number: int, id_: str) -> None:
     connection.execute(
         "UPDATE episodes SET alerts = NULL, report = ?, tries = 0, crashes = 0 WHERE number = ?",
         [id_, number],
     )
 
 
-def leave(connection: Connection, number: int, destinations: Sequence[str]) -> None:
+def set_destinations(connection: Connection, number: int, destinations: Sequence[str]) -> None:
     """Record the destinations that still need the report. With none, the job is finished."""
     connection.execute(
         "UPDATE episodes SET destinations = ? WHERE number = ?", [" ".join(destinations), number]
@@ -238,15 +238,15 @@ class WorkerLock:
         self.lock.close()
 
 
-def first_vacant(database: Database, context: str) -> WorkerLock:
+def acquire_free_lock(database: Database, context: str) -> WorkerLock:
     """Acquire the free lock with the lowest number."""
     number = 0
-    while not (lock := if_vacant(database, context, number)):
+    while not (lock := try_lock(database, context, number)):
         number += 1
     return lock
 
 
-def if_vacant(database: Database, context: str, number: int) -> WorkerLock | None:
+def try_lock(database: Database, context: str, number: int) -> WorkerLock | None:
     """Acquire the lock with this number, or return None if a running server holds it."""
     folder = database.path.parent / "locks"
     path = folder / f"{database.path.stem}-{sha256(context.encode()).hexdigest()[:12]}-{number}"
@@ -295,7 +295,7 @@ class Receipt(NamedTuple):
 _RECEIPT_COLUMNS = ", ".join(Receipt._fields)
 
 
-def related(connection: Connection, receipt: Receipt) -> list[Receipt]:
+def related_receipts(connection: Connection, receipt: Receipt) -> list[Receipt]:
     """Return the receipts for the same target that have the same mark or subject."""
     rows = connection.execute(
         f"SELECT {_RECEIPT_COLUMNS} FROM receipts WHERE target = :target AND mark = :mark UNION "
@@ -305,7 +305,7 @@ def related(connection: Connection, receipt: Receipt) -> list[Receipt]:
     return list(map(Receipt._make, rows))
 
 
-def put(connection: Connection, receipt: Receipt) -> None:
+def save_receipt(connection: Connection, receipt: Receipt) -> None:
     places = ", ".join("?" * len(receipt))
     connection.execute(
         f"INSERT OR REPLACE INTO receipts ({_RECEIPT_COLUMNS}) VALUES ({places})", receipt

@@ -10,23 +10,23 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict, Field
 
 from opsagent.agents.registry import Registry
-from opsagent.agents.skills import Skills, prompt_for, prompt_text
-from opsagent.agents.tool_loop import ToolLoop, fitted, opening
+from opsagent.agents.skills import Skills, build_prompt, load_prompt
+from opsagent.agents.tool_loop import ToolLoop, lines_that_fit, question_header
 from opsagent.domain.events import Context, Listener, Planned
 from opsagent.domain.evidence import Gap
 from opsagent.domain.plan import REPORT_AGENT, Plan, Task
 from opsagent.domain.report import DiagnosedFindings, Summary
 from opsagent.errors import ModelError, PlanError
-from opsagent.llm.chat import ChatRequest, user
+from opsagent.llm.chat import ChatRequest, user_message
 from opsagent.llm.client import Client
 from opsagent.llm.session import Session
-from opsagent.report.llm_summary import sum_up_with_model
+from opsagent.report.llm_summary import summarise_with_model
 from opsagent.supervisor.planner import REPORT_INSTRUCTION, ProposedPlan, rule_plan, validate
 from opsagent.supervisor.scope import Scoped
 from opsagent.util.concurrency import Deadline
 from opsagent.util.text import one_line
 
-ROLE = "planner"
+_PLANNER = "planner"
 _MAX_TASKS_READ = 20
 _MAX_SERVICES = 3
 
@@ -45,35 +45,76 @@ class _Proposal(BaseModel):
     tasks: list[_ProposedTask] = Field(json_schema_extra={"maxItems": 6})
 
 
-def plan_with_model(
-    question: str, scoped: Scoped, registry: Registry, session: Session, context: Context
+@dataclass(frozen=True)
+class LlmSteps:
+    """What a model does in one run. It proposes, and code checks each proposal."""
+
+    client: Client
+    skill_folders: Sequence[Path]
+    timeout: float
+    mask: Callable[[str], str]
+    scoped: Scoped
+    emit: Listener
+
+    @cached_property
+    def session(self) -> Session:
+        return Session(self.client, self.mask)
+
+    @cached_property
+    def skills(self) -> Skills:
+        return Skills(self.skill_folders, self.mask)
+
+    def plan(self, registry: Registry) -> ProposedPlan:
+        context = self._context("planner")
+        return _plan_with_model(self.scoped, registry, self.session, context)
+
+    def tool_loop(self) -> ToolLoop:
+        return ToolLoop(self.session, self.skills, self.scoped.question, self.scoped.names)
+
+    def sum_up(self, findings: DiagnosedFindings, by_rules: Summary) -> Summary:
+        names, context = self.scoped.names, self._context("summary")
+        return summarise_with_model(findings, by_rules, self.session, self.skills, names, context)
+
+    def _context(self, role: str) -> Context:
+        return Context(role, Deadline(self.timeout), self.emit, self.mask)
+
+
+def _plan_with_model(
+    scoped: Scoped, registry: Registry, session: Session, context: Context
 ) -> ProposedPlan:
+    """Ask the model for a plan. It can add tasks, but every agent still sweeps."""
     workers = registry.available
     by_rules = rule_plan(workers.values()) if scoped.operational else Plan()
     raw, services, gaps = Plan(), [], []
     try:
-        proposal = session.answer(
-            _question(question, scoped, registry, session), _Proposal, context
-        )
+        proposal = session.answer(_planning_request(scoped, registry, session), _Proposal, context)
         raw = _as_plan(proposal, context)
         if not scoped.scope.services:
-            services = [name for said in proposal.services for name in scoped.names.resolve(said)]
+            services = [name for given in proposal.services for name in scoped.names.resolve(given)]
         if raw.tasks or not scoped.operational:
-            plan = _covering(raw, registry)
+            plan = _with_every_sweep(raw, registry)
         else:
             plan = _fallback(by_rules, "the model's plan was empty")
     except (ModelError, PlanError) as error:
         plan = _fallback(by_rules, "the model gave no usable plan")
-        gaps.append(Gap.of_model(ROLE, error))
+        gaps.append(Gap.of_model(_PLANNER, error))
     context.emit(Planned(raw, plan))
     return ProposedPlan(plan, tuple(dict.fromkeys(services))[:_MAX_SERVICES], tuple(gaps))
 
 
-def _question(question: str, scoped: Scoped, registry: Registry, session: Session) -> ChatRequest:
-    known = fitted(dict.fromkeys([*scoped.scope.services, *scoped.names.known]), session.room // 2)
-    lines = [opening(question, scoped.scope), f"Known services: {', '.join(known)}", "Agents:"]
+def _planning_request(scoped: Scoped, registry: Registry, session: Session) -> ChatRequest:
+    known = lines_that_fit(
+        dict.fromkeys([*scoped.scope.services, *scoped.names.known]), session.max_prompt_tokens // 2
+    )
+    lines = [
+        question_header(scoped.question, scoped.scope),
+        f"Known services: {', '.join(known)}",
+        "Agents:",
+    ]
     lines += [f"- {worker.id}: {worker.description}" for worker in registry.available.values()]
-    return ChatRequest(prompt_for(ROLE, prompt_text(ROLE)), [user("\n".join(lines))])
+    return ChatRequest(
+        build_prompt(_PLANNER, load_prompt(_PLANNER)), [user_message("\n".join(lines))]
+    )
 
 
 def _as_plan(proposal: _Proposal, context: Context) -> Plan:
@@ -96,10 +137,10 @@ def _fallback(by_rules: Plan, why: str) -> Plan:
     return by_rules.model_copy(update={"repairs": (f"Planned by rules: {why}.",)})
 
 
-def _covering(raw: Plan, registry: Registry) -> Plan:
-    """Validated, with exactly one sweep by each available worker."""
+def _with_every_sweep(raw: Plan, registry: Registry) -> Plan:
+    """Validate the plan, and give each available worker exactly one sweep."""
     workers = registry.available
-    if not (plan := validate(_closed(raw), workers)).tasks:
+    if not (plan := validate(_with_report_task(raw), workers)).tasks:
         return plan
     tasks, repairs = list(plan.investigating), list(plan.repairs)
     for missing in (id_ for id_ in workers if all(task.agent != id_ for task in plan.tasks)):
@@ -120,8 +161,8 @@ def _covering(raw: Plan, registry: Registry) -> Plan:
     return plan.model_copy(update={"tasks": (*by_id.values(), plan.tasks[-1])})
 
 
-def _closed(raw: Plan) -> Plan:
-    """The model is told to leave the report out, so adding it is no repair."""
+def _with_report_task(raw: Plan) -> Plan:
+    """Add the report task. The model is told to leave it out, so this is not noted as a repair."""
     if not raw.tasks or any(task.agent == REPORT_AGENT for task in raw.tasks):
         return raw
     ids = tuple(dict.fromkeys(task.id for task in raw.tasks))
@@ -132,36 +173,3 @@ def _closed(raw: Plan) -> Plan:
         depends_on=ids,
     )
     return Plan(tasks=(*raw.tasks, report))
-
-
-@dataclass(frozen=True)
-class LlmSteps:
-    client: Client
-    skill_folders: Sequence[Path]
-    timeout: float
-    mask: Callable[[str], str]
-    question: str
-    scoped: Scoped
-    emit: Listener
-
-    @cached_property
-    def session(self) -> Session:
-        return Session(self.client, self.mask)
-
-    @cached_property
-    def skills(self) -> Skills:
-        return Skills(self.skill_folders, self.mask)
-
-    def plan(self, registry: Registry) -> ProposedPlan:
-        context = self._context("planner")
-        return plan_with_model(self.question, self.scoped, registry, self.session, context)
-
-    def tool_loop(self) -> ToolLoop:
-        return ToolLoop(self.session, self.skills, self.question, self.scoped.names)
-
-    def sum_up(self, case: DiagnosedFindings, by_rules: Summary) -> Summary:
-        names, context = self.scoped.names, self._context("summary")
-        return sum_up_with_model(case, by_rules, self.session, self.skills, names, context)
-
-    def _context(self, role: str) -> Context:
-        return Context(role, Deadline(self.timeout), self.emit, self.mask)

@@ -1,4 +1,4 @@
-"""Runs a plan's investigating tasks side by side, and always ends on time."""
+"""Runs the tasks of a plan in parallel, each within its time limit."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -6,7 +6,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 from functools import partial
 
-from opsagent.agents.base import Assignment, Worker, stamped
+from opsagent.agents.base import Assignment, Worker, with_task_id
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.diagnosis import Tolerances
 from opsagent.domain.events import Context, Listener, TaskEnded, TaskStarted
@@ -14,20 +14,22 @@ from opsagent.domain.evidence import Call, Finding, Gap
 from opsagent.domain.plan import Plan, Task, TaskRecord, TaskStatus
 from opsagent.domain.scope import Scope
 from opsagent.errors import ModelError, OpsagentError, OutOfTimeError
-from opsagent.util.concurrency import MAX_WAIT_SECONDS, Deadline, start
+from opsagent.util.concurrency import MAX_WAIT_SECONDS, Deadline, start_thread
 from opsagent.util.text import one_line
 from opsagent.util.units import duration
 
 _POOL_SIZE = 8
-# Follow-up tasks start only within this many timeouts. A sweep always gets its own.
+# A follow-up task must start within this many timeouts. A sweep always gets a whole one.
 TIMEOUTS_PER_RUN = 2
 
-# Yields ever fuller findings, starting from the sweep's.
+# A model's follow-up. It starts from the sweep's finding, and yields ever fuller ones.
 Dig = Callable[[Worker, Assignment, Finding], Iterable[Finding]]
 
 
 @dataclass(frozen=True, slots=True)
 class TaskOutcome:
+    """How a task ended, and what it found unless it failed."""
+
     record: TaskRecord
     finding: Finding | None = None
 
@@ -35,11 +37,13 @@ class TaskOutcome:
 @dataclass(slots=True)
 class _RunningTask:
     assignment: Assignment
-    kept: Finding | None = None  # set the moment the sweep ends, so that digging cannot lose it
+    finding: Finding | None = None  # set as soon as the sweep ends, so that digging cannot lose it
 
 
 @dataclass(frozen=True)
 class Scheduler:
+    """Starts each task when those that it depends on have ended. A task fails on its own."""
+
     workers: Mapping[str, Worker]
     timeout: float
     emit: Listener
@@ -51,7 +55,7 @@ class Scheduler:
     optional: bool = False  # a second look, whose gaps degrade nothing
 
     def run(self, plan: Plan, scope: Scope) -> list[TaskOutcome]:
-        """The plan must be a validated one. Outcomes come in its order."""
+        """Run a validated plan, and return the outcomes in its order."""
         whole_run = Deadline(self.timeout * TIMEOUTS_PER_RUN)
         waiting = list(plan.investigating)
         running: dict[Future[None], _RunningTask] = {}
@@ -64,7 +68,7 @@ class Scheduler:
                     left = math.inf if task.sweeps else whole_run.remaining
                     if seconds := min(self.timeout, left):
                         job = _RunningTask(self._assign(task, scope, ended, Deadline(seconds)))
-                        running[start(partial(self._work, job), task.id)] = job
+                        running[start_thread(partial(self._work, job), task.id)] = job
                     else:
                         reason = "The run's time was up before it could start."
                         self._end(
@@ -81,39 +85,39 @@ class Scheduler:
         self, task: Task, scope: Scope, ended: Mapping[str, TaskOutcome], deadline: Deadline
     ) -> Assignment:
         self.emit(TaskStarted(task))
-        upstream = {need: found for need in task.depends_on if (found := ended[need].finding)}
+        upstream = {need: finding for need in task.depends_on if (finding := ended[need].finding)}
         context = Context(task.id, deadline, self.emit, self.mask, optional=self.optional)
         return Assignment(task, scope, upstream, context, self.calls, self.names, self.tolerances)
 
     def _work(self, job: _RunningTask) -> None:
         assignment, task = job.assignment, job.assignment.task
         worker = self.workers[task.agent]
-        found = worker.sweep(assignment) if task.sweeps else Finding(has_data=False)
-        evidence = tuple(stamped(fact, task, n) for n, fact in enumerate(found.evidence, 1))
-        gaps = tuple(dict.fromkeys([*found.gaps, *assignment.context.gaps]))
-        job.kept = found.model_copy(update={"evidence": evidence, "gaps": gaps})
-        for fuller in self.dig(worker, assignment, job.kept) if self.dig else ():
-            job.kept = fuller
+        finding = worker.sweep(assignment) if task.sweeps else Finding(has_data=False)
+        evidence = tuple(with_task_id(fact, task, n) for n, fact in enumerate(finding.evidence, 1))
+        gaps = tuple(dict.fromkeys([*finding.gaps, *assignment.context.gaps]))
+        job.finding = finding.model_copy(update={"evidence": evidence, "gaps": gaps})
+        for fuller in self.dig(worker, assignment, job.finding) if self.dig else ():
+            job.finding = fuller
 
     def _outcome(self, future: Future[None], job: _RunningTask) -> TaskOutcome:
         task, context = job.assignment.task, job.assignment.context
         record = partial(TaskRecord.of, task, seconds=context.deadline.elapsed)
         error = future.exception() if future.done() else OutOfTimeError("")
-        found = job.kept
-        context.deadline.cancel()  # frees whatever it still has in flight
+        finding = job.finding
+        context.deadline.cancel()  # aborts the requests that it still has in flight
         if error is None:
-            return TaskOutcome(record(TaskStatus.OK), found)
-        if not found:
+            return TaskOutcome(record(TaskStatus.OK), finding)
+        if not finding:
             status = TaskStatus.TIMEOUT if isinstance(error, OutOfTimeError) else TaskStatus.FAILED
             return TaskOutcome(
-                record(status, self._explained(error, context.last_source or "It", context))
+                record(status, self._error_text(error, context.last_source or "It", context))
             )
         if not isinstance(error, ModelError):
-            error = ModelError(self._explained(error, "Its follow-up", context))
-        gaps = (*found.gaps, Gap.of_model(task.agent, error))
-        return TaskOutcome(record(TaskStatus.OK), found.model_copy(update={"gaps": gaps}))
+            error = ModelError(self._error_text(error, "Its follow-up", context))
+        gaps = (*finding.gaps, Gap.of_model(task.agent, error))
+        return TaskOutcome(record(TaskStatus.OK), finding.model_copy(update={"gaps": gaps}))
 
-    def _explained(self, error: BaseException, awaited: str, context: Context) -> str:
+    def _error_text(self, error: BaseException, awaited: str, context: Context) -> str:
         if isinstance(error, OutOfTimeError):
             text = f"{awaited} did not finish within {duration(context.deadline.seconds)}. "
             text += "Raise --timeout, or ask about a shorter window."
@@ -129,6 +133,7 @@ class Scheduler:
 
 
 def _next_to_end(running: Mapping[Future[None], _RunningTask]) -> list[Future[None]]:
+    """Wait until a task ends or runs out of time, and return all that have."""
     deadlines = {future: job.assignment.context.deadline for future, job in running.items()}
     soonest = min((deadline.remaining for deadline in deadlines.values()), default=0)
     wait(running, min(soonest, MAX_WAIT_SECONDS), FIRST_COMPLETED)

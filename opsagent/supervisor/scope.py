@@ -8,7 +8,7 @@ from functools import partial
 from zoneinfo import ZoneInfo
 
 from opsagent.analysis.service_names import ServiceNames
-from opsagent.analysis.thresholds import HOLE_SHARE, RELATED_SECONDS
+from opsagent.analysis.thresholds import MISSING_DATA_SHARE, RELATED_SECONDS
 from opsagent.domain.events import Context
 from opsagent.domain.evidence import Alert, Gap
 from opsagent.domain.scope import Scope, is_live
@@ -17,56 +17,9 @@ from opsagent.sources.protocols import Sources
 from opsagent.sources.recording.location import RecordedRun
 from opsagent.timeparse.grammar import AskedTime
 from opsagent.timeparse.parse import TimeFlags, asked_time, without_times
-from opsagent.util.concurrency import start
+from opsagent.util.concurrency import start_thread
 from opsagent.util.text import one_line
 from opsagent.util.units import HOUR, Span, listed
-
-_SOMETHING_ELSE = re.compile(
-    r"\b(?:poem|haiku|joke|song|story|essay|recipe|cook\w*|bake|pizza|weather|movie|football"
-    r"|capital of|translate|homework|horoscope)s?\b|诗|笑话|天气|菜谱|电影|翻译|首都",
-    re.IGNORECASE | re.ASCII,
-)
-
-# A long window has coarse steps; this share of it still gives the baseline 12 of them.
-_MIN_BASELINE_SHARE = 1 / 8
-
-# Listing names is quick on a working server, and a dead one must not use up the tasks' time.
-MAX_SCOPING_SECONDS = 10.0
-
-
-@dataclass(frozen=True, slots=True)
-class Request:
-    question: str
-    now: float
-    zone: ZoneInfo
-    services: tuple[str, ...] = ()
-    time: TimeFlags = field(default_factory=TimeFlags)
-    namespaces: tuple[str, ...] = ()
-    labels: tuple[str, ...] = ()
-    replayed: RecordedRun | None = None
-    # A conversation's, for a question that names none.
-    usual_services: tuple[str, ...] = ()
-    usual_window: str | None = None
-    when: AskedTime | None = None  # settled by an earlier question, whatever this one's words say
-    alerts: tuple[Alert, ...] = ()  # handed in, and masked
-    own_words: bool = True  # false where the question was made from the alerts
-    service_labels: tuple[str, ...] = ()  # that the settings name
-
-    def time_flags(self, mask: Callable[[str], str]) -> dict[str, str]:
-        return {flag: mask(text) for flag, text in asdict(self.time).items() if text is not None}
-
-
-@dataclass(frozen=True, slots=True)
-class Scoped:
-    scope: Scope
-    operational: bool
-    gaps: tuple[Gap, ...]
-    names: ServiceNames
-    unreadable_time: UsageError | None  # matters only if the question is taken up after all
-    found_nothing: bool = False  # every source answered, and none knows a service
-    alerts: tuple[Alert, ...] = ()
-    service_labels: tuple[str, ...] = ()
-
 
 _OPERATIONS = re.compile(
     r"""\b(?:
@@ -96,55 +49,113 @@ _OPERATIONS = re.compile(
     | 发布|部署|上线|日志|指标|排查|根因|抖动|飙|出了什么|发生了?什么|怎么了|怎么回事""",
     re.VERBOSE | re.IGNORECASE | re.ASCII,
 )
+_OTHER_TOPICS = re.compile(
+    r"\b(?:poem|haiku|joke|song|story|essay|recipe|cook\w*|bake|pizza|weather|movie|football"
+    r"|capital of|translate|homework|horoscope)s?\b|诗|笑话|天气|菜谱|电影|翻译|首都",
+    re.IGNORECASE | re.ASCII,
+)
+
+# A long window has coarse steps. A baseline of this share of it still has 12 steps.
+_MIN_BASELINE_SHARE = 1 / 8
+
+# A working server lists its services quickly, and a dead one must not use up the tasks' time.
+MAX_SCOPING_SECONDS = 10.0
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """What the supervisor is asked. Its text is not masked yet, apart from the alerts."""
+
+    question: str
+    now: float
+    zone: ZoneInfo
+    services: tuple[str, ...] = ()
+    time: TimeFlags = field(default_factory=TimeFlags)
+    namespaces: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()
+    replayed: RecordedRun | None = None
+    # A conversation's defaults, for a question that names no service or no time.
+    default_services: tuple[str, ...] = ()
+    default_window: str | None = None
+    when: AskedTime | None = None  # a time that is already settled, whatever the question says
+    alerts: tuple[Alert, ...] = ()
+    question_is_generated: bool = False  # it was made from the alerts' names
+    service_labels: tuple[str, ...] = ()  # the labels that name a service, from the settings
+
+    def time_flags(self, mask: Callable[[str], str]) -> dict[str, str]:
+        return {flag: mask(text) for flag, text in asdict(self.time).items() if text is not None}
+
+
+@dataclass(frozen=True, slots=True)
+class Scoped:
+    """A request, with the scope and the service names that were found for it."""
+
+    request: Request
+    question: str  # masked
+    scope: Scope
+    operational: bool  # whether the question is about running services
+    gaps: tuple[Gap, ...]
+    names: ServiceNames
+    unreadable_time: UsageError | None  # raised only if a model takes the question up after all
+    found_nothing: bool = False  # every source answered, and none knows a service
+
+
+def find_scope(
+    request: Request, sources: Sources, aliases: Mapping[str, str], context: Context
+) -> Scoped:
+    """Find the services and the window of a request, from its alerts or else its question."""
+    question = context.mask(request.question)
+    if replayed := request.replayed:
+        recorded_alerts = replayed.alerts if replayed.asks_the_same(question) else ()
+        alerts, labels = request.alerts or recorded_alerts, replayed.service_labels
+        request = replace(request, alerts=alerts, service_labels=labels)
+    if not request.alerts:
+        return scope_of_question(request, question, sources, aliases, context)
+    from opsagent.supervisor.alerts import scope_of_alerts  # loads the HTTP client
+
+    return scope_of_alerts(request, question, sources, aliases, context)
 
 
 def is_operational(question: str, names_a_service: bool) -> bool:
-    sounds_like_it = bool(_OPERATIONS.search(question.replace("’", "'")))
-    if _SOMETHING_ELSE.search(question):
-        return sounds_like_it and names_a_service  # there may well be a weather service
-    return sounds_like_it or names_a_service
+    """Whether a question is about running services, and not about poems or the weather."""
+    has_operations_word = bool(_OPERATIONS.search(question.replace("’", "'")))
+    if _OTHER_TOPICS.search(question):
+        return has_operations_word and names_a_service  # there may well be a weather service
+    return has_operations_word or names_a_service
 
 
 def scope_of_question(
     request: Request,
+    question: str,
     sources: Sources,
     aliases: Mapping[str, str],
     context: Context,
-    fresh: bool = False,
+    use_recorded_services: bool = True,
 ) -> Scoped:
-    """A `fresh` one takes no services from a recording."""
+    """Find the scope from the flags and from `question`, which is the request's, masked."""
     replayed = request.replayed
-    scope, gaps, unreadable = _when(request, sources.extent, context)
-    known, fed, failures = _known_services(sources, scope.with_baseline, context)
-    # The sources keep what they were told just now, so a partial answer stays one.
+    scope, gaps, unreadable = _find_window(request, question, sources.extent, context)
+    names, failures = _service_names(request, sources, aliases, scope.with_baseline, context)
+    # The sources cache their lists, so no task would report again that one was partial.
     gaps += [gap for gap in context.gaps if gap.partial]
-    if sources.atlas:
-        if not (failures or replayed):
-            _check_namespaces(request.namespaces, sources.atlas.namespaces_seen(), bool(known))
-        # Only now are a server's names settled. Files hold services outside the window too.
-        known = known if sources.extent and not replayed else set(sources.places())
-    plain = {key: place.name for key, place in sources.places().items()}
-    names = ServiceNames(known, aliases, plain)
-    if only_fed := {name for name in fed if not names.resolve(name)}:
-        known, names = known | only_fed, names.including(only_fed)
-    question = context.mask(request.question)
     words = without_times(question)
-    same_question = bool(replayed and not fresh and replayed.asks_the_same(question))
+    same_question = bool(replayed and use_recorded_services and replayed.asks_the_same(question))
     confined = bool(request.services or (replayed and same_question and replayed.scope.confined))
-    certain = bool(known) and not failures
+    knows_all = bool(names.known) and not failures
     if request.services:
         wanted = [one_line(context.mask(name)) for name in request.services]
         # A service that a narrowed recording lacks may well have had data.
-        services = _flagged(wanted, names, certain and not (replayed and replayed.narrowed))
+        strict = knows_all and not (replayed and replayed.narrowed)
+        services = _resolve_service_flags(wanted, names, strict)
     else:
         services = names.named_in(words)
         if not (services or names.unknown_in(words)):
-            services = [found for one in request.usual_services for found in names.resolve(one)]
+            services = [name for given in request.default_services for name in names.resolve(given)]
         gaps += [
             Gap(text=f"No service is called {name}. The nearest: {listed(names.nearest(name))}.")
-            for name in (names.unknown_in(words) if certain and not confined else [])
+            for name in (names.unknown_in(words) if knows_all and not confined else [])
         ]
-    # Where a source did not list its services, any word might be one.
+    # If a source did not list its services, any word might name one.
     may_name_one = bool(services or failures)
     operational = confined or same_question or is_operational(request.question, may_name_one)
     if operational and unreadable:
@@ -152,55 +163,58 @@ def scope_of_question(
     if sources.extent and not sources.extent.overlaps(scope.window):
         covered = scope.describe(sources.extent)
         gaps.append(Gap(text=f"The files cover {covered}. Give a time in that range, or none."))
-    if replayed and not (request.services or fresh):
+    if replayed and use_recorded_services and not request.services:
         names_others = names.unknown_in(words) or not set(services) <= {*replayed.scope.services}
         if same_question or not names_others:
             services, confined = list(replayed.scope.services), replayed.scope.confined
-    chosen = {"services": tuple(services), "confined": confined}
-    scope, nothing = scope.model_copy(update=chosen), not (known or failures)
-    return Scoped(scope, operational, tuple(gaps), names, unreadable, nothing)
+    scope = scope.model_copy(update={"services": tuple(services), "confined": confined})
+    nothing = not (names.known or failures)
+    return Scoped(request, question, scope, operational, tuple(gaps), names, unreadable, nothing)
 
 
-def _when(
-    request: Request, extent: Span | None, context: Context
+def _find_window(
+    request: Request, question: str, extent: Span | None, context: Context
 ) -> tuple[Scope, list[Gap], UsageError | None]:
+    """Return a scope with no services yet, its gaps, and any error in the question's time."""
     asked, unreadable = request.when, None
     try:
-        if not asked and not _repeats_recorded_time(request, context):
+        if not asked and not _repeats_recorded_time(request, question, context):
             asked = asked_time(request.question, request.time, request.now, request.zone)
-        if not asked and request.usual_window:
-            asked = asked_time(request.usual_window, TimeFlags(), request.now, request.zone)
+        if not asked and request.default_window:
+            asked = asked_time(request.default_window, TimeFlags(), request.now, request.zone)
     except UsageError as error:
         if request.time != TimeFlags() or is_operational(request.question, bool(request.services)):
             raise
         unreadable = error  # "what is the weather tomorrow?" is out of scope, not a bad time
-    scope = _in_time(asked, request, extent)
+    scope = _scope_for(asked, request, extent)
     if not (replayed := request.replayed):
-        return scope, list(_cut_short(asked, scope)), unreadable
+        return scope, list(_files_end_early(asked, scope)), unreadable
     if not asked:
         return replayed.scope_in(request.zone.key), [], unreadable
     return replayed.cut(scope), list(replayed.gaps_in(scope)), unreadable
 
 
-def _cut_short(asked: AskedTime | None, scope: Scope) -> Iterator[Gap]:
-    """Files that end early in the range asked about say little about that range."""
+def _files_end_early(asked: AskedTime | None, scope: Scope) -> Iterator[Gap]:
+    """Yield a gap if the files miss much of the end of the range that was asked about."""
     if not asked or asked.focus:
         return
-    if asked.window.end - scope.end > max(RELATED_SECONDS, HOLE_SHARE * asked.window.seconds):
+    if asked.window.end - scope.end > max(
+        RELATED_SECONDS, MISSING_DATA_SHARE * asked.window.seconds
+    ):
         text = f"The files end at {scope.clock(scope.end)}, well before the end of the window."
         yield Gap(text=text, blind=True)
 
 
-def _repeats_recorded_time(request: Request, context: Context) -> bool:
-    """Then "last night" is the night that was recorded, whatever today's date and zone."""
+def _repeats_recorded_time(request: Request, question: str, context: Context) -> bool:
+    """Whether a replay asks about the recorded time. "Last night" is then the recorded night."""
     if not (replayed := request.replayed):
         return False
     if flags := request.time_flags(context.mask):
         return flags == replayed.time_flags
-    return replayed.asks_the_same(context.mask(request.question))
+    return replayed.asks_the_same(question)
 
 
-def _in_time(asked: AskedTime | None, request: Request, extent: Span | None) -> Scope:
+def _scope_for(asked: AskedTime | None, request: Request, extent: Span | None) -> Scope:
     window = asked.window if asked else extent or Span(request.now - HOUR, request.now)
     earliest = -float("inf")
     if extent and extent.overlaps(window):
@@ -217,27 +231,47 @@ def _in_time(asked: AskedTime | None, request: Request, extent: Span | None) -> 
     )
 
 
-def _known_services(
+def _service_names(
+    request: Request, sources: Sources, aliases: Mapping[str, str], span: Span, context: Context
+) -> tuple[ServiceNames, int]:
+    """Return the names of all services, and the number of sources that did not list theirs."""
+    known, from_plugins, failures = _list_services(sources, span, context)
+    if sources.service_map:
+        if not (failures or request.replayed):
+            _check_namespaces(
+                request.namespaces, sources.service_map.namespaces_seen(), bool(known)
+            )
+        # A server's names are settled only now. Files also hold services outside the window.
+        known = known if sources.extent and not request.replayed else set(sources.places())
+    plain = {key: place.name for key, place in sources.places().items()}
+    names = ServiceNames(known, aliases, plain)
+    only_in_plugins = {name for name in from_plugins if not names.resolve(name)}
+    return names.including(only_in_plugins) if only_in_plugins else names, failures
+
+
+def _list_services(
     sources: Sources, span: Span, context: Context
 ) -> tuple[set[str], set[str], int]:
-    """Those of metrics and logs, those of plugins, and how many sources did not say.
+    """Return the services of metrics and logs, those of plugins, and how many sources failed.
 
-    Their tasks will meet the same fault, and report it.
+    A failure is not reported here, as the source's task will meet it too.
     """
     asks = [partial(source.services, span, context) for source in sources.all]
-    futures = [start(ask, "services") for ask in asks]
+    futures = [start_thread(ask, "services") for ask in asks]
     try:
         answered, _ = wait(futures, context.deadline.remaining)
     finally:
         context.deadline.cancel()
-    own = futures[: len(futures) - len(sources.of_plugins)]
-    known, fed = set[str](), set[str]()
+    built_in = futures[: len(futures) - len(sources.plugin_feeds)]
+    known, from_plugins = set[str](), set[str]()
     failures = len(futures) + any(gap.partial for gap in context.gaps)
     for future in answered:
-        if not isinstance(future.exception(), OpsagentError if future in own else BaseException):
-            (known if future in own else fed).update(future.result())
+        if not isinstance(
+            future.exception(), OpsagentError if future in built_in else BaseException
+        ):
+            (known if future in built_in else from_plugins).update(future.result())
             failures -= 1
-    return known, fed, failures
+    return known, from_plugins, failures
 
 
 def _check_namespaces(wanted: tuple[str, ...], seen: set[str], has_data: bool) -> None:
@@ -251,30 +285,14 @@ def _check_namespaces(wanted: tuple[str, ...], seen: set[str], has_data: bool) -
         )
 
 
-def _flagged(wanted: list[str], names: ServiceNames, certain: bool) -> list[str]:
+def _resolve_service_flags(wanted: list[str], names: ServiceNames, strict: bool) -> list[str]:
+    """Resolve each --service. If `strict`, a name that no source knows is an error."""
     services = []
     for name in wanted:
-        if not (found := names.resolve(name)) and certain:
+        if not (resolved := names.resolve(name)) and strict:
             raise UsageError(
                 f"No service {name!r} has data in that window.",
                 f"The nearest names for --service: {', '.join(names.nearest(name))}.",
             )
-        services += found or [name]
+        services += resolved or [name]
     return list(dict.fromkeys(services))
-
-
-def find_scope(
-    request: Request, sources: Sources, aliases: Mapping[str, str], context: Context
-) -> Scoped:
-    replayed = request.replayed
-    alerts, labels = request.alerts, (replayed or request).service_labels
-    if replayed and not alerts and replayed.asks_the_same(context.mask(request.question)):
-        alerts = replayed.alerts
-    if alerts:
-        from opsagent.supervisor.alerts import scope_of_alerts
-
-        request = replace(request, alerts=alerts, service_labels=labels)
-        scoped = scope_of_alerts(request, sources, aliases, context)
-    else:
-        scoped = scope_of_question(request, sources, aliases, context)
-    return replace(scoped, alerts=alerts, service_labels=labels)

@@ -131,7 +131,7 @@ def without_times(question: str) -> str:
     return "".join(characters)
 
 
-def with_its_day(question: str, earlier: Span, now: float, zone: ZoneInfo) -> str:
+def resolve_follow_up_time(question: str, earlier: Span, now: float, zone: ZoneInfo) -> str:
     """Rewrite a follow-up's time, such as "what about 23:00?" or "the night before", with dates.
 
     `earlier` is the previous question's window. Any other question is returned unchanged.

@@ -112,7 +112,7 @@ def trace_context() -> TraceContext:
 
 
 @contextmanager
-def working_for(**changes: Any) -> Iterator[None]:
+def use_trace_context(**changes: Any) -> Iterator[None]:
     """Set fields of this thread's `TraceContext` for the length of the block."""
     token = _TRACE_CONTEXT.set(trace_context()._replace(**changes))
     try:
@@ -121,7 +121,7 @@ def working_for(**changes: Any) -> Iterator[None]:
         _TRACE_CONTEXT.reset(token)
 
 
-def start(work: Callable[[], _Result], name: str) -> Future[_Result]:
+def start_thread(work: Callable[[], _Result], name: str) -> Future[_Result]:
     """Run `work` on a new daemon thread, and return its future."""
     future: Future[_Result] = Future()
     inherited = trace_context()
@@ -137,18 +137,18 @@ def start(work: Callable[[], _Result], name: str) -> Future[_Result]:
     return future
 
 
-def ends_in_time(future: Future[_Result], deadline: Deadline) -> bool:
+def wait_until_done(future: Future[_Result], deadline: Deadline) -> bool:
     """Wait for the future or the deadline, and return whether the future finished."""
     while not future.done() and deadline.remaining:
         wait([future], min(deadline.remaining, MAX_WAIT_SECONDS))
     return future.done()
 
 
-def within(deadline: Deadline, work: Callable[[], _Result]) -> _Result:
+def run_with_deadline(deadline: Deadline, work: Callable[[], _Result]) -> _Result:
     """Run `work`, and raise `OutOfTimeError` at the deadline even if it cannot be interrupted."""
-    future = start(work, "call")
+    future = start_thread(work, "call")
     try:
-        if not ends_in_time(future, deadline):
+        if not wait_until_done(future, deadline):
             deadline.check()
         return future.result()
     finally:
@@ -176,12 +176,12 @@ def side_by_side(
                     waiting.clear()
                 raise
 
-    for future in [start(drain, "query") for _ in range(min(width, len(items)))]:
+    for future in [start_thread(drain, "query") for _ in range(min(width, len(items)))]:
         future.result()
     return [results[index] for index in range(len(items))]
 
 
-def asked_wait(retry_after: str) -> float | None:
+def parse_retry_after(retry_after: str) -> float | None:
     """Return the seconds to wait that a Retry-After header gives, as a number or as a date."""
     if re.fullmatch(r"[0-9]{1,12}(\.[0-9]+)?", retry_after.strip()):
         return float(retry_after)

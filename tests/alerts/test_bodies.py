@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from opsagent.errors import UsageError
 from opsagent.masking import Masker
-from opsagent.sources.alerts import MAX_BYTES, read_webhook, subject_of
+from opsagent.sources.alerts import MAX_WEBHOOK_BYTES, read_webhook, subject_of
 from tests.support.alerts import NEVER, alert, body
 from tests.support.telemetry import ONSET
 
@@ -105,13 +105,13 @@ def test_text_is_masked_made_printable_and_bounded():
         (b'{"alerts": [\n{]', "line 2, column 2"),
         (b'{"a": "\xff"}', "not UTF-8"),
         (b"[" * 100_000, "nested too deeply"),
-        (b" " * (MAX_BYTES + 1), "over 16 MiB"),
+        (b" " * (MAX_WEBHOOK_BYTES + 1), "over 16 MiB"),
         ({"text": "hello"}, 'no list of "alerts"'),
         (body(), "is empty"),
         (body(SLOW, "Slow"), "Alert 2 in the body is not a JSON object"),
         (body({"startsAt": NEVER}), 'has no "labels"'),
         (body(SLOW | {"labels": ["a"]}), '"labels" that are not'),
-        (body(SLOW | {"startsAt": "2026-02-10T12:00:00"}), "no time with a zone"),
+        (body(SLOW | {"startsAt": "2026-02-10T12:00:00"}), "not a time with a zone"),
         (body(SLOW | {"endsAt": 1770724800}), "\"endsAt\": '1770724800'"),
         (body({"labels": SLOW["labels"], "started": "noon"}), "\"started\": 'noon'"),
         (body({"labels": SLOW["labels"], "started": NEVER, "ended": "1"}), "\"ended\": '1'"),

@@ -113,7 +113,7 @@ def test_a_conversation_gives_the_list(ask_it, url, monkeypatch, question):
         "- Failing on mail (firing, began 11 min ago)",
         "- Backlog on mail (silenced, began 8 min ago)",
     ]
-    assert narrowed["answer"] == "No alert that fires matches."
+    assert narrowed["answer"] == "No firing alert matches."
 
 
 def test_with_no_alertmanager_a_conversation_investigates_instead(ask_it, files):

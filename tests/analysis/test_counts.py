@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from opsagent.analysis.counts import Events, find_excesses
+from opsagent.analysis.counts import EventCounts, find_excesses
 from opsagent.domain.signals import Series, Signal
 from opsagent.util.units import HOUR, Span, Unit
 
@@ -17,7 +17,7 @@ def episodes(failed, requests):
     series = Series(
         "api", Signal.ERRORS, "error rate", Unit.RATIO, TIMES, shares, "", requests=requests / STEP
     )
-    return [shift for shift in find_excesses(Events.of(series), WINDOW) if shift.abnormal]
+    return [shift for shift in find_excesses(EventCounts.of(series), WINDOW) if shift.abnormal]
 
 
 def noise(seed):

@@ -84,7 +84,7 @@ def test_each_link_runs_on_prometheus_over_the_baseline_and_the_window(investiga
 
 def test_each_link_runs_on_loki(investigate, tmp_path):
     with servers.loki(tmp_path) as url:
-        servers.push(url, shop.journal(WORLD, NIGHT).lines(NIGHT))
+        servers.push(url, shop.simulated_logs(WORLD, NIGHT).lines(NIGHT))
         facts = investigate(DEMO_QUESTION, "--loki", url, *DEMO_FLAGS).report["evidence"]
 
         assert {"log-pattern", "log-errors", "exceptions"} <= {one["signal"] for one in facts}

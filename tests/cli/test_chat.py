@@ -105,7 +105,7 @@ def test_a_bad_line_does_not_end_the_chat(line):
 
 
 def test_nor_does_a_fault_in_a_role(monkeypatch):
-    monkeypatch.setattr(investigator, "play", lambda turn: 1 / 0)
+    monkeypatch.setattr(investigator, "respond", lambda turn: 1 / 0)
     result = piped("show E1\n/scope\n")
     assert "ZeroDivisionError" in result.stderr
     assert "Zone     UTC" in result.stdout

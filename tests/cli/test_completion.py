@@ -51,7 +51,9 @@ def test_completes_contexts_without_loading_the_product(home, shell):
     assert [name for name in names if name in answer.stdout] == ["prod", "preview"]
     imported = {line.rpartition("|")[2].strip() for line in answer.stderr.splitlines()}
     assert "typer" in imported
-    assert imported.isdisjoint({"numpy", "requests", "opsagent.app", "opsagent.settings.schema"})
+    assert imported.isdisjoint(
+        {"numpy", "requests", "opsagent.app.runtime", "opsagent.settings.schema"}
+    )
 
 
 def test_a_broken_settings_file_offers_nothing(home):

@@ -5,7 +5,7 @@ import pytest
 
 from opsagent.domain.plan import REPORT_AGENT, Plan, Task
 from opsagent.errors import UsageError
-from opsagent.supervisor.planner import Selection
+from opsagent.supervisor.planner import ProposedPlan
 from opsagent.util.units import HOUR, MINUTE
 from tests.support import servers
 from tests.support.exposition import requests_served
@@ -116,7 +116,7 @@ def test_it_needs_a_terminal(investigate):
 
 
 def test_follow_ups_go_with_their_sweep_and_others_stop_waiting():
-    whole = Selection(
+    whole = ProposedPlan(
         Plan(
             tasks=(
                 Task(id="a", agent="log-agent"),
@@ -132,7 +132,7 @@ def test_follow_ups_go_with_their_sweep_and_others_stop_waiting():
 
     assert graph(whole.dropping("a")) == {"c": (), "d": ("c",)}
     assert graph(whole.dropping("b")) == {"a": (), "c": ("a",), "d": ("a", "c")}
-    assert whole.dropping("b").gaps == ()
+    assert whole.dropping("b").dropped_gaps == ()
     assert graph(whole.dropping("log").keeping("b")) == graph(whole)
     with pytest.raises(UsageError):
         whole.dropping("a").dropping("c")

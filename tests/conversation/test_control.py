@@ -3,7 +3,7 @@ from itertools import pairwise
 
 import pytest
 
-from opsagent.app import conversation
+from opsagent.app import history
 from opsagent.conversation.state import (
     MAX_EXCHANGES,
     CurrentSubject,
@@ -23,11 +23,11 @@ RING = [Role.RECEPTION, Role.KNOWLEDGE, Role.QUERY, Role.INVESTIGATOR, Role.HUMA
 
 
 def replying(text="ok", to=None, outcome="answered", **reply):
-    def play(turn):
+    def respond(turn):
         part = Part(role=turn.step.role, question=turn.question, text=text, outcome=outcome)
         return RoleReply(part, to and Handoff(to=to, question=f"for {to}"), **reply)
 
-    return play
+    return respond
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def scripted(monkeypatch):
             monkeypatch, *(RouteStep(Role(x), "q") if isinstance(x, str) else x for x in steps)
         )
         chat = talk(timeout=timeout)
-        chat.overrides = {Role(name): play for name, play in roles.items()}
+        chat.overrides = {Role(name): respond for name, respond in roles.items()}
         return chat
 
     return begin
@@ -70,14 +70,14 @@ def test_not_covered_ends_its_own_line_only(scripted):
     ["query", 7, {}, {"to": "root", "question": "x"}, {"to": "query"}, [{"to": "query"}]],
 )
 def test_a_hand_off_that_does_not_parse_is_none(model, scripted, handoff):
-    def play(turn):
+    def respond(turn):
         reply = turn.role_model.consult(turn.question, "", ModelHandoff)
         return RoleReply(replying()(turn).part, reply.handoff)
 
     model.script(
         "investigator", {"handoff": handoff}, {"handoff": {"to": "query", "question": "x"}}
     )
-    chat = scripted(["investigator"], investigator=play, query=replying())
+    chat = scripted(["investigator"], investigator=respond, query=replying())
     assert chat.ask("go").route == ("investigator",)
     assert [part.question for part in chat.ask("go").parts] == ["q", "x"]
 
@@ -133,15 +133,17 @@ def test_memory_is_bounded(scripted):
     sizes = []
     for _ in range(3 * MAX_EXCHANGES):
         chat.ask("q" * 3000)
-        sizes.append(sum(map(len, chat.shelves.texts.values())))
+        sizes.append(sum(map(len, chat.memory_store.texts.values())))
     assert sizes[0] < sizes[MAX_EXCHANGES - 1] == sizes[-1] < 100_000
-    assert len(Memory.model_validate_json(chat.shelves.texts["query"]).exchanges) == MAX_EXCHANGES
+    assert (
+        len(Memory.model_validate_json(chat.memory_store.texts["query"]).exchanges) == MAX_EXCHANGES
+    )
 
 
 def test_a_cancelled_question_saves_not_even_a_finished_investigation(scripted, monkeypatch):
     saved, ended, interrupting = [], threading.Event(), [KeyboardInterrupt]
     monkeypatch.setattr(
-        conversation, "save_report", lambda report, runtime: saved.append(report) or report
+        history, "save_report", lambda report, runtime: saved.append(report) or report
     )
 
     def slower(turn):
@@ -153,6 +155,6 @@ def test_a_cancelled_question_saves_not_even_a_finished_investigation(scripted, 
     chat = scripted([RouteStep(Role.INVESTIGATOR, "is gateway ok?"), "query"], query=slower)
     with pytest.raises(KeyboardInterrupt):
         chat.ask("go", lambda event: isinstance(event, RoleEnded) and ended.set())
-    assert (saved, chat.shelves.texts) == ([], {})
+    assert (saved, chat.memory_store.texts) == ([], {})
     chat.ask("go")
     assert len(saved) == 1

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from opsagent.conversation.last_report import ids_in
 from opsagent.conversation.state import CurrentSubject, Focus, InMemoryStore, RoleReply
 from opsagent.domain.answer import Part, Role
-from opsagent.timeparse.parse import TimeFlags
 from tests.support.scripted_model import calling, refusing
 from tests.support.talking import route_all_to_the_investigator, talk
 
@@ -29,8 +28,8 @@ def reported(**choices):
     """A conversation in which last night has been investigated."""
     if not _REMEMBERED:
         (first := talk(model="")).ask(LAST_NIGHT)
-        _REMEMBERED.update(first.shelves.texts)
-    return replace(talk(**choices), shelves=InMemoryStore(dict(_REMEMBERED)))
+        _REMEMBERED.update(first.memory_store.texts)
+    return replace(talk(**choices), memory_store=InMemoryStore(dict(_REMEMBERED)))
 
 
 def test_an_investigation_gives_its_report_and_becomes_the_subject():
@@ -129,7 +128,7 @@ def test_a_follow_up_replaces_only_the_time(question, time):
 
 def test_a_follow_up_on_the_present_moves_with_it():
     (first := talk()).ask("is gateway ok in the last hour?")
-    later = replace(talk(now="2026-03-11T12:00"), shelves=first.shelves)
+    later = replace(talk(now="2026-03-11T12:00"), memory_store=first.memory_store)
     assert later.ask("and payment?").parts[0].report.scope.start == at(11, 11)
 
 
@@ -151,13 +150,13 @@ def test_it_and_then_mean_the_subject(question):
         reported(),
         CurrentSubject(services=("gateway",), start=at(10, 21), end=at(10, 23)),
     )
-    chat.shelves.save({"focus": Focus(subject=subject).model_dump_json()})
+    chat.memory_store.save({"focus": Focus(subject=subject).model_dump_json()})
     scope = chat.ask(question).parts[0].report.scope
     assert (scope.services, scope.start, scope.end) == (("gateway",), at(10, 21), at(10, 23))
 
 
 def test_in_a_chat_the_time_flags_yield_to_a_question_with_its_own_time():
-    chat = talk(times=TimeFlags(since="2h"), chat=True)
+    chat = talk(since="2h", chat=True)
     assert chat.ask("is gateway ok?").parts[0].report.scope.start == at(11, 7)
     assert chat.ask("what about last night?").parts[0].report.scope.start == at(10, 18)
 

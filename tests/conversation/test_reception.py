@@ -2,13 +2,12 @@
 
 import pytest
 
-from opsagent.app.conversation import converse
-from opsagent.app.runtime import RunOptions
+from opsagent.app.conversation import start_conversation
+from opsagent.app.options import RunOptions
 from opsagent.cli.console import exiting_cleanly
 from opsagent.cli.output import load_runtime
 from opsagent.conversation.state import CurrentSubject, Defaults, RoleReply
 from opsagent.domain.answer import Outcome, Part, Role
-from opsagent.timeparse.parse import TimeFlags
 from tests.support.scripted_model import calling, refusing
 
 ORDERS, PAYMENTS = "order-service", "payment-service"
@@ -29,7 +28,7 @@ def start():
             exiting_cleanly() as stderr,
             load_runtime(RunOptions(demo=True, tz="UTC", **choices), stderr) as runtime,
         ):
-            talk = converse(runtime, None, TimeFlags(), pytest.fail)
+            talk = start_conversation(runtime, None, pytest.fail)
         talk.overrides = dict.fromkeys((Role.KNOWLEDGE, Role.QUERY, Role.INVESTIGATOR), echo)
         return talk
 
@@ -40,7 +39,7 @@ def test_it_says_what_there_is_and_declines_the_rest(start):
     talk = start()
     assert talk.ask("hi").answer.startswith("Hello")
     assert PAYMENTS in talk.ask("有哪些服务？").answer
-    assert talk.bench.connected()[0] in talk.ask("what is connected?").answer
+    assert talk.backend.connected()[0] in talk.ask("what is connected?").answer
     assert talk.ask(f"write a poem about {ORDERS}").answer.startswith("That is not something")
 
 

@@ -9,7 +9,7 @@ from opsagent.domain.answer import Role
 
 def steps(question, **before):
     route = by_rules(question, PreviousTurn(**before))
-    return [(step.role.value, step.question, step.waits) for step in route.legs]
+    return [(step.role.value, step.question, step.waits) for step in route.steps]
 
 
 @pytest.mark.parametrize("path", sorted(benchmark.QUESTIONS.glob("*.jsonl")), ids=lambda p: p.stem)
@@ -49,8 +49,8 @@ def test_parts_for_one_role_are_one_step():
 
 def test_an_ellipsis_follows_up_and_a_whole_question_does_not():
     before = PreviousTurn(role=Role.QUERY)
-    assert by_rules("那支付服务呢？", before).legs[0].follows_up
-    assert not by_rules("what is the p99 of cart?", before).legs[0].follows_up
+    assert by_rules("那支付服务呢？", before).steps[0].follows_up
+    assert not by_rules("what is the p99 of cart?", before).steps[0].follows_up
 
 
 def test_a_complaint_is_vague_only_with_no_service_to_go_by():

@@ -10,7 +10,6 @@ from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.answer import Outcome
 from opsagent.errors import UsageError
 from opsagent.render.answer import answer_text
-from opsagent.timeparse.parse import TimeFlags
 from tests.support.talking import talk
 
 
@@ -48,8 +47,8 @@ def test_a_follow_up_reads_its_time_from_the_last_window(first, second, expected
 
 def test_the_flags_of_ask_override_the_window_that_was_talked_about():
     (chat := talk(tz="UTC")).ask("p99 of order 3 days ago")
-    flagged = talk(times=TimeFlags(since="2h"), tz="UTC")
-    flagged.shelves = chat.shelves
+    flagged = talk(since="2h", tz="UTC")
+    flagged.memory_store = chat.memory_store
     assert window(flagged.ask("why was it slow then?").parts[-1]) == "11 07:00 - 11 09:00"
 
 

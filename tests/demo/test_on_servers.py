@@ -35,7 +35,9 @@ def shop_loki(request, tmp_path_factory):
             yield url
         return
     with servers.loki(tmp_path_factory.mktemp("loki")) as real:
-        servers.push(real, [ln for s in (EVENING, NIGHT) for ln in shop.journal(WORLD, s).lines(s)])
+        servers.push(
+            real, [ln for s in (EVENING, NIGHT) for ln in shop.simulated_logs(WORLD, s).lines(s)]
+        )
         if request.config.getoption("--record-loki"):
             with stand_ins.recording(real, RECORDING) as url:
                 yield url

@@ -32,9 +32,9 @@ def test_the_pool_runs_out_last_night_in_the_users_zone(investigate, zone, now, 
 @pytest.mark.parametrize("seed", range(2, 7))
 def test_the_analysis_does_not_depend_on_the_seed(seed):
     now, zone = datetime.fromisoformat(DEMO_NOW).timestamp(), ZoneInfo("Europe/Berlin")
-    roster = load_plugins()
-    sources = open_shop(now, zone, seed, lambda shop: roster.feeds(lambda a: a.demo_feeds(shop)))
-    supervisor = build_supervisor(Settings(), sources, Masker(), roster)
+    plugins = load_plugins()
+    sources = open_shop(now, zone, seed, lambda shop: plugins.feeds(lambda a: a.demo_feeds(shop)))
+    supervisor = build_supervisor(Settings(), sources, Masker(), plugins)
 
     def ask(question):
         return supervisor.investigate(Request(question, now, zone))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from opsagent.demo.scenarios import SCENARIOS
-from opsagent.demo.shop import journal, metric_columns, open_world
+from opsagent.demo.shop import metric_columns, open_world, simulated_logs
 from opsagent.demo.simulation import SHOP, grow_shop
 from opsagent.util.units import DAY, HOUR, MINUTE, Span
 from tests.support.simulated import FAULT, NOW, Setting
@@ -25,7 +25,7 @@ def levels(name, metric, shift=0):
 
 
 def lines(name):
-    return list(journal(world(name), DURING).lines(DURING))
+    return list(simulated_logs(world(name), DURING).lines(DURING))
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opsagent.analysis.service_names import ServiceNames
-from opsagent.diagnosis.factcheck import fault_in
+from opsagent.diagnosis.factcheck import find_problem
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.scope import Scope
 from opsagent.util.units import Unit, quantity
@@ -59,7 +59,7 @@ ALL = [LATENCY, POOL, LOG, TRAFFIC, HEAP]
     ],
 )
 def test_what_the_evidence_bears_out(text):
-    assert fault_in(text, ALL, SCOPE, NAMES) is None
+    assert find_problem(text, ALL, SCOPE, NAMES) is None
 
 
 @pytest.mark.parametrize(
@@ -96,29 +96,29 @@ def test_what_the_evidence_bears_out(text):
     ],
 )
 def test_what_it_does_not(text, fault):
-    assert fault in fault_in(text, ALL, SCOPE, NAMES)
+    assert fault in find_problem(text, ALL, SCOPE, NAMES)
 
 
 def test_only_cited_evidence_counts():
-    assert fault_in("It was slow.", [], SCOPE, NAMES) == "it cites no evidence"
-    assert "1.8 s is not in" in fault_in("It took 1.8 s.", [POOL], SCOPE, NAMES)
+    assert find_problem("It was slow.", [], SCOPE, NAMES) == "it cites no evidence"
+    assert "1.8 s is not in" in find_problem("It took 1.8 s.", [POOL], SCOPE, NAMES)
 
 
 def test_advice_may_name_an_unseen_cause_but_no_unseen_figure():
-    assert fault_in("Roll back the last deploy.", [POOL], SCOPE, NAMES, advice=True) is None
-    assert fault_in("Raise the pool to 50.", [POOL], SCOPE, NAMES, advice=True)
+    assert find_problem("Roll back the last deploy.", [POOL], SCOPE, NAMES, advice=True) is None
+    assert find_problem("Raise the pool to 50.", [POOL], SCOPE, NAMES, advice=True)
 
 
 @given(st.floats(0.01, 1e6), st.sampled_from(Unit))
 def test_a_level_passes_as_it_is_printed_and_fails_at_three_times_that(level, unit):
     cited = [fact("latency", "it was high", None, level, unit)]
 
-    assert fault_in(f"It was {quantity(level, unit)}.", cited, SCOPE, NAMES) is None
-    assert fault_in(f"It was {quantity(3 * level, unit)}.", cited, SCOPE, NAMES)
+    assert find_problem(f"It was {quantity(level, unit)}.", cited, SCOPE, NAMES) is None
+    assert find_problem(f"It was {quantity(3 * level, unit)}.", cited, SCOPE, NAMES)
 
 
 @given(
     st.lists(st.sampled_from([*"0129.,:%点分每 -x", "ms", "十倍", "9" * 350, "pm"])).map("".join)
 )
 def test_any_jumble_of_figures_gets_an_answer(text):
-    assert fault_in(f"{text} and 77777 more", ALL, SCOPE, NAMES)
+    assert find_problem(f"{text} and 77777 more", ALL, SCOPE, NAMES)

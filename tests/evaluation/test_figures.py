@@ -2,7 +2,7 @@ import io
 
 import pytest
 
-from opsagent.app.runtime import RunOptions
+from opsagent.app.options import RunOptions
 from opsagent.domain.diagnosis import Confidence, Kind, Suspect, Verdict
 from opsagent.domain.scorecard import CaseResult, Scorecard, ScoredSuspect, figures_of
 from opsagent.evaluation.cases import CaseQuestion

@@ -18,7 +18,7 @@ def ask(server, path="/api/v1/labels", context=None, **params):
 
 
 def in_turn(*answers):
-    """Return a responder that repeats its last answer, and the list of requests that it saw."""
+    """Return a investigator that repeats its last answer, and the list of requests that it saw."""
     seen = []
 
     def respond(request):

@@ -80,7 +80,7 @@ def test_the_concurrency_limit_is_shared_by_tenants_and_its_wait_can_be_cancelle
         server = server_at(url, max_in_flight=1)
         context = Context("task", Deadline(600))
         with server.concurrency.slot(Deadline(30)):
-            waiting = concurrency.start(
+            waiting = concurrency.start_thread(
                 lambda: ask(server.for_tenant("a"), context=context), "test"
             )
             threading.Timer(0.1, context.deadline.cancel).start()
@@ -178,7 +178,7 @@ def test_a_silent_handshake_is_named_or_cancelled(monkeypatch):
         server = server_at(f"https://127.0.0.1:{silent.getsockname()[1]}")
         monkeypatch.setattr("opsagent.http.client._CONNECT_SECONDS", 600)
         context = Context("task", Deadline(600))
-        asking = concurrency.start(lambda: ask(server, context=context), "test")
+        asking = concurrency.start_thread(lambda: ask(server, context=context), "test")
         with silent.accept()[0] as accepted:
             accepted.recv(1)
             context.deadline.cancel()

@@ -1,13 +1,13 @@
 import pytest
 from typer.testing import CliRunner
 
-from opsagent.app.investigation import prepare
-from opsagent.app.publishing import announce, publish_report
-from opsagent.app.runtime import RunOptions, Runtime
+from opsagent.app.investigation import investigate as run_investigation
+from opsagent.app.options import RunOptions
+from opsagent.app.publishing import publish_if_new, publish_report
+from opsagent.app.runtime import Runtime
 from opsagent.cli.main import app
 from opsagent.publish import base
 from opsagent.publish import jira as project
-from opsagent.timeparse.parse import TimeFlags
 from tests.support import destinations
 from tests.support.telemetry import DEMO_NOW, DEMO_QUESTION
 
@@ -47,7 +47,7 @@ def report(tmp_path_factory):
         patch.chdir(folder := tmp_path_factory.mktemp("demo"))
         patch.setenv("OPSAGENT_HOME", str(folder))
         runtime = Runtime(RunOptions(demo=True, now=DEMO_NOW, tz="Europe/Berlin", model=""))
-        return prepare(runtime, DEMO_QUESTION, TimeFlags()).report()
+        return run_investigation(runtime, DEMO_QUESTION)
 
 
 @pytest.fixture
@@ -62,7 +62,7 @@ def send(report):
 def auto_publish(report):
     """Publish as the server does, and return whether it was sent."""
     return lambda name, report=report, link=None: (
-        announce(Runtime(RunOptions()), report, name, link).is_new
+        publish_if_new(Runtime(RunOptions()), report, name, link).is_new
     )
 
 

@@ -49,9 +49,9 @@ def test_a_lost_answer_is_made_up_for_by_a_search(jira, send, fault):
 def test_no_second_ticket_while_the_search_lags(jira, send, report, moved):
     jira.faults, jira.lag = [done_but()], 100
 
-    assert failure(send).may_pass
+    assert failure(send).retryable
     error = failure(send, later(report, moved))
-    assert error.may_pass
+    assert error.retryable
     assert 0 < error.wait <= project.MAX_SEARCH_LAG_SECONDS
 
     jira.lag = 0
@@ -61,7 +61,7 @@ def test_no_second_ticket_while_the_search_lags(jira, send, report, moved):
 
 def test_a_ticket_that_was_never_made_is_made_after_the_wait(jira, send, monkeypatch):
     jira.faults.append(failing(502))
-    assert failure(send).may_pass
+    assert failure(send).retryable
     assert jira.tickets == []
 
     monkeypatch.setattr(project, "MAX_SEARCH_LAG_SECONDS", 0)
@@ -139,7 +139,7 @@ def test_a_wrong_setting_is_named(jira, send, monkeypatch, name):
 
     error = failure(send)
 
-    assert (f"OPSAGENT_JIRA_{name}" in error.fix, error.may_pass) == (True, False)
+    assert (f"OPSAGENT_JIRA_{name}" in error.fix, error.retryable) == (True, False)
 
 
 def test_a_missing_permission_is_named_and_a_429_is_retried(jira, send):

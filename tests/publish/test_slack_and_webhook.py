@@ -50,10 +50,10 @@ def test_a_busy_slack_is_waited_for_within_bounds(slack, send, monkeypatch):
     monkeypatch.setattr(time, "sleep", waits.append)
     slack.faults += [failing(429, "rate_limited", **{"Retry-After": 3600})]
     error = failure(send, "slack")
-    assert (error.may_pass, error.wait, waits) == (True, 3600, [])
+    assert (error.retryable, error.wait, waits) == (True, 3600, [])
 
     slack.faults += [failing(503)] * 4
-    assert failure(send, "slack").may_pass
+    assert failure(send, "slack").retryable
 
     slack.faults += [failing(429, "rate_limited", **{"Retry-After": 7})]
     send("slack")
@@ -66,7 +66,7 @@ def test_a_message_that_may_have_arrived_is_not_repeated(slack, send, fault):
 
     errors = [failure(send, "slack"), failure(send, "slack")]
 
-    assert all("may have arrived" in str(error) and not error.may_pass for error in errors)
+    assert all("may have arrived" in str(error) and not error.retryable for error in errors)
     assert len(slack.messages) == 1
     send("slack", again=True)
     assert len(slack.messages) == 2
@@ -83,7 +83,7 @@ def test_a_message_that_never_left_can_be_retried(send, monkeypatch):
     monkeypatch.setenv("OPSAGENT_SLACK_URL", f"http://127.0.0.1:{servers.free_port()}{SLACK_PATH}")
 
     for error in (failure(send, "slack"), failure(send, "slack")):
-        assert error.may_pass
+        assert error.retryable
         assert "refused. Check OPSAGENT_SLACK_URL" in str(error)
 
 
@@ -101,7 +101,7 @@ def test_a_refusal_is_explained_and_leaves_no_doubt(slack, send, fault, said):
 
     error = failure(send, "slack")
 
-    assert (said in str(error), error.may_pass) == (True, False)
+    assert (said in str(error), error.retryable) == (True, False)
     assert send("slack").startswith("Published")
 
 

@@ -32,7 +32,7 @@ def saved_report(failing_api):
 def send_as_old_release(send, monkeypatch):
     def run(name, report):
         with monkeypatch.context() as patch:
-            patch.setattr(base, "findings_mark", base.mark_of)
+            patch.setattr(base, "findings_mark", base.legacy_mark)
             send(name, report)
 
     return run

@@ -11,12 +11,12 @@ from opsagent.agents.registry import load_plugins
 from opsagent.cli.console import Exit
 from opsagent.cli.eval import When
 from opsagent.cli.history import SavedVerdict
-from opsagent.cli.main import app, built
+from opsagent.cli.main import app, build_command
 from opsagent.cli.options import FailOn, Format, PublishTo
 from opsagent.demo.menu import MENU
 from opsagent.domain.answer import Answer
 from opsagent.domain.report import DryRun, Report
-from opsagent.settings.loading import _known
+from opsagent.settings.loading import known_variables
 from tests.released.documents import documents
 from tests.support.served import served
 
@@ -38,7 +38,7 @@ def current():
         **dict(_commands(get_group(app), "opsagent")),
         "exit codes": {str(code.value) for code in Exit},
         **{f"values of {flag}": set(map(str, words)) for flag, words in _VALUES.items()},
-        "variables": _known(load_plugins().schema()),
+        "variables": known_variables(load_plugins().schema()),
         "metrics": set(re.findall(r"^# TYPE (opsagent_\w+)", metrics, re.MULTILINE)),
         "python opsagent": set(opsagent.__all__),
         "python opsagent.investigate": set(inspect.signature(opsagent.investigate).parameters),
@@ -55,7 +55,7 @@ def current():
 def _commands(command, name):
     yield name, {flag for one in command.params for flag in one.opts if flag.startswith("-")}
     for word, inner in getattr(command, "commands", {}).items():
-        yield from _commands(built(word) if name == "opsagent" else inner, f"{name} {word}")
+        yield from _commands(build_command(word) if name == "opsagent" else inner, f"{name} {word}")
 
 
 def _routes(openapi):

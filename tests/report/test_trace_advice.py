@@ -8,7 +8,7 @@ from opsagent.diagnosis.inputs import Inputs
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.report import DiagnosedFindings
 from opsagent.domain.scope import Scope
-from opsagent.report.summary import sum_up
+from opsagent.report.summary import summarise
 
 SCOPE = Scope(start=3600, end=7200, baseline_start=0, timezone="UTC")
 
@@ -33,7 +33,7 @@ def fact(signal, measure, change="rose", service="api", subtype=None):
 
 def summary_of(*facts):
     diagnosis, _ = diagnose(Inputs(facts, CallGraph([]), SCOPE))
-    return sum_up(DiagnosedFindings("", SCOPE, diagnosis, facts, (), 1, (), (), (), False, True))
+    return summarise(DiagnosedFindings("", SCOPE, diagnosis, facts, (), 1, (), (), (), False, True))
 
 
 SLOW = fact("latency", "p99")

@@ -1,12 +1,12 @@
 import pytest
 
-from opsagent.app import conversation as wiring
-from opsagent.app.conversation import converse
-from opsagent.app.runtime import RunOptions, Runtime
+from opsagent.app import history
+from opsagent.app.conversation import start_conversation
+from opsagent.app.options import RunOptions
+from opsagent.app.runtime import Runtime
 from opsagent.conversation.state import CurrentSubject, Focus
 from opsagent.domain.diagnosis import Kind, Verdict
 from opsagent.domain.report import PastIncident
-from opsagent.timeparse.parse import TimeFlags
 
 
 def incident(day, service, kind, fix=None):
@@ -29,9 +29,11 @@ def conversation(monkeypatch):
         anything = not (words or services or kind)
         return [i for i in HISTORY if anything or i.kind is kind or i.service in services][:limit]
 
-    monkeypatch.setattr(wiring, "search_incidents", search)
-    monkeypatch.setattr(wiring, "find", lambda _, id_, __: {i.id: i for i in HISTORY}.get(id_))
-    return converse(Runtime(RunOptions(demo=True)), None, TimeFlags(), pytest.fail)
+    monkeypatch.setattr(history, "search_incidents", search)
+    monkeypatch.setattr(
+        history, "find_incident", lambda _, id_, __: {i.id: i for i in HISTORY}.get(id_)
+    )
+    return start_conversation(Runtime(RunOptions(demo=True)), None, pytest.fail)
 
 
 def cited(answer):
@@ -40,7 +42,7 @@ def cited(answer):
 
 def investigated(conversation, service=NOW.service):
     subject = CurrentSubject(services=(service,), kind=NOW.kind, incident=NOW.id, start=17, end=19)
-    conversation.shelves.save({"focus": Focus(subject=subject).model_dump_json()})
+    conversation.memory_store.save({"focus": Focus(subject=subject).model_dump_json()})
 
 
 def test_a_quote_keeps_its_lines(conversation):

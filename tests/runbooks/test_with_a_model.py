@@ -1,6 +1,6 @@
 import pytest
 
-from opsagent.conversation.knowledge import ungrounded
+from opsagent.conversation.knowledge import unsupported_content
 from tests.support.scripted_model import calling, refusing
 
 RESTART = "kubectl -n shop rollout restart deployment/CONSUMER"
@@ -72,4 +72,4 @@ def test_a_guess_is_still_not_covered(model, ask_it):
     ],
 )
 def test_grounding(answer, fault):
-    assert ungrounded(answer, SOURCE) == fault
+    assert unsupported_content(answer, SOURCE) == fault

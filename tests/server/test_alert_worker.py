@@ -4,7 +4,8 @@ import pytest
 
 from opsagent.app import history
 from opsagent.app.history import History
-from opsagent.app.runtime import RunOptions, ServerRuntime
+from opsagent.app.options import RunOptions
+from opsagent.app.runtime import ServerRuntime
 from opsagent.publish.base import PublishError
 from opsagent.server import alert_worker
 from opsagent.server.middleware import ServerLog
@@ -18,16 +19,16 @@ class Night:
     """Does the server's chores one by one, with no wait, and stands in for the destinations."""
 
     def __init__(self, monkeypatch, choices, faults=None):
-        self.desk, self.database = ServerRuntime(choices), history.database()
+        self.runtime, self.database = ServerRuntime(choices), history.database()
         self.sent, self.faults = [], faults or {}
-        monkeypatch.setattr(alert_worker, "announce", self.announce)
-        self.responder = alert_worker.AlertInvestigator(
-            self.desk, self.database, ServerLog(str), ["slack", "jira"], "https://ops.example"
+        monkeypatch.setattr(alert_worker, "publish_if_new", self.publish_if_new)
+        self.investigator = alert_worker.AlertInvestigator(
+            self.runtime, self.database, ServerLog(str), ["slack", "jira"], "https://ops.example"
         )
         with self.database.writing() as connection:
-            queue.take(connection, "", 0, alert_group(), time.time())
+            queue.enqueue(connection, "", 0, alert_group(), time.time())
 
-    def announce(self, desk, report, destination, link):
+    def publish_if_new(self, runtime, report, destination, link):
         self.sent.append((destination, link))
         if faults := self.faults.get(destination):
             raise faults.pop()
@@ -35,12 +36,12 @@ class Night:
 
     def step(self):
         with self.database.writing() as connection:
-            queue.adopt(connection, "", 0, 0)
-            if chore := queue.next_due(connection, "", 0, float("inf")):
-                queue.begin(connection, chore.number)
-        if chore:
-            self.responder.respond(chore, Deadline(600))
-        return chore
+            queue.adopt_jobs(connection, "", 0, 0)
+            if job := queue.next_due(connection, "", 0, float("inf")):
+                queue.start_job(connection, job.number)
+        if job:
+            self.investigator.handle(job, Deadline(600))
+        return job
 
     def finish(self):
         assert not all(self.step() for _ in range(30))
@@ -48,7 +49,7 @@ class Night:
 
     @property
     def entries(self):
-        return History(self.desk).entries()
+        return History(self.runtime).entries()
 
 
 @pytest.fixture
@@ -66,8 +67,8 @@ def test_each_destination_gets_the_link_once(night):
 @pytest.mark.parametrize(
     ("faults", "tries"),
     [
-        ([PublishError("Busy.", may_pass=True)] * 2, 3),
-        ([PublishError("Busy.", may_pass=True)] * 99, len(alert_worker.PUBLISHING_WAITS) + 1),
+        ([PublishError("Busy.", retryable=True)] * 2, 3),
+        ([PublishError("Busy.", retryable=True)] * 99, len(alert_worker.PUBLISHING_WAITS) + 1),
         ([PublishError("It may have arrived.")], 1),
         ([KeyError("a bug")], 1),
     ],
@@ -82,7 +83,7 @@ def test_only_a_failure_that_may_pass_is_tried_again(night, capsys, faults, trie
 
 @pytest.mark.parametrize(("asked", "waited"), [(0, 5), (600, 600), (10**9, 3600)])
 def test_the_next_try_waits_as_long_as_the_destination_asks(night, asked, waited):
-    busy = night(slack=[PublishError("Busy.", may_pass=True, wait=asked)])
+    busy = night(slack=[PublishError("Busy.", retryable=True, wait=asked)])
     before = time.time()
     busy.step(), busy.step()
 
@@ -104,7 +105,7 @@ def test_a_death_while_publishing_repeats_nothing_that_was_done(night):
 
 def test_a_deleted_report_is_not_published_and_leaves_no_text(home, night):
     (calm := night()).step()
-    History(calm.desk).delete([calm.entries[0].id])
+    History(calm.runtime).delete([calm.entries[0].id])
 
     assert calm.finish() == []
     assert b"HighErrorRate" not in (home / "history.db").read_bytes()

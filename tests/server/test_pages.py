@@ -4,12 +4,13 @@ import subprocess
 
 from typer.testing import CliRunner
 
-from opsagent.app import history as past
-from opsagent.app.runtime import RunOptions, Runtime
+from opsagent.app.history import save_report
+from opsagent.app.options import RunOptions
+from opsagent.app.runtime import Runtime
 from opsagent.cli.main import app
 from opsagent.domain.report import Report
 from opsagent.render.html import CONTENT_SECURITY_POLICY
-from opsagent.server.routes import PAGE
+from opsagent.server.routes import PAGE_SIZE
 from tests.support import servers
 from tests.support.notifying import ASK, INVESTIGATE, WEBHOOK, notification
 from tests.support.served import ROOT, served
@@ -23,11 +24,11 @@ def history(*words):
 def test_the_context_s_reports_are_served_by_the_page(home, files, failing_api):
     (home / "config.toml").write_text("[contexts.other]")
     foreign = failing_api("--context", "other").report["id"]
-    report, desk = (
+    report, runtime = (
         Report.model_validate(failing_api("--no-save").report),
         Runtime(RunOptions(save=True)),
     )
-    ids = [past.save_report(report, desk).id for _ in range(PAGE + 2)][::-1]
+    ids = [save_report(report, runtime).id for _ in range(PAGE_SIZE + 2)][::-1]
     history("resolve", ids[0], "--fix", "rolled back")
     with served(*files) as server:
         index, first = server.get("/"), server.get("/api/ops/reports").json()
@@ -41,7 +42,7 @@ def test_the_context_s_reports_are_served_by_the_page(home, files, failing_api):
     listed = json.loads(history("list", "--limit", "0", "--format", "json"))["reports"]
     assert (first["reports"] + second["reports"], second["older"]) == (listed, None)
     linked = [re.findall(r'href="reports/([^"]+)\.html"', one.text) for one in (index, older)]
-    assert [list(dict.fromkeys(one)) for one in linked] == [ids[:PAGE], ids[PAGE:]]
+    assert [list(dict.fromkeys(one)) for one in linked] == [ids[:PAGE_SIZE], ids[PAGE_SIZE:]]
     assert ids[0] in page.text
     for one in (index, page):
         assert one.headers["Content-Type"] == "text/html; charset=utf-8"

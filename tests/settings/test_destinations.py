@@ -2,8 +2,9 @@ import re
 
 import pytest
 
+from opsagent.app.options import RunOptions
 from opsagent.app.publishing import destination_of
-from opsagent.app.runtime import RunOptions, Runtime, build_masker
+from opsagent.app.runtime import Runtime
 from opsagent.errors import UsageError
 from opsagent.settings.connections import DESTINATIONS, JiraSettings
 from opsagent.settings.loading import load_settings
@@ -55,7 +56,7 @@ def test_the_secret_parts_of_an_address_are_masked_and_its_plain_words_are_not(m
     monkeypatch.setenv(
         "OPSAGENT_WEBHOOK_URL", "https://h.example.com/api/orders/T0k3nT0k3n?s=a%2Fb1cdefg"
     )
-    mask = build_masker(load_settings({}))
+    mask = Runtime(RunOptions()).mask
 
     assert mask("GET /api/orders T0k3nT0k3n a/b1cdefg") == "GET /api/orders [masked] [masked]"
 

@@ -5,7 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 from opsagent.cli.main import app
-from opsagent.store.database import FILE
+from opsagent.store.database import HISTORY_FILE
 from opsagent.util.units import DAY
 from tests.conftest import Run
 from tests.support.telemetry import ONSET, Telemetry
@@ -15,7 +15,7 @@ RELEASED = Path(__file__).with_name("fixtures")
 
 @pytest.fixture
 def store(home):
-    return home / FILE
+    return home / HISTORY_FILE
 
 
 @pytest.fixture

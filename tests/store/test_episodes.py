@@ -10,7 +10,7 @@ from tests.support.telemetry import ONSET
 
 
 def notify(connection, *alerts, now=0, **more):
-    return queue.take(connection, "", 0, alert_group(*alerts, **more), now)
+    return queue.enqueue(connection, "", 0, alert_group(*alerts, **more), now)
 
 
 def parse_alert(word):
@@ -47,7 +47,10 @@ def test_what_counts_as_a_new_episode(story, expected):
 def test_a_heartbeat_makes_no_episode_and_is_no_part_of_one():
     heartbeat = alert(started=ONSET - DAY) | {"labels": {"alertname": "Watchdog"}}
     with in_memory() as connection:
-        assert (notify(connection, heartbeat), queue.waiting(connection, "")) == ("ignored", 0)
+        assert (notify(connection, heartbeat), queue.count_waiting(connection, "")) == (
+            "ignored",
+            0,
+        )
 
         assert notify(connection, heartbeat, alert()) == "queued"
         group = queue.read_group(queue.next_due(connection, "", 0, 0).alerts)
@@ -62,14 +65,14 @@ def test_a_storm_is_one_episode_with_every_alert_in_whatever_order(notifications
             notify(connection, *(alert(pod, ONSET + pod * MINUTE) for pod in pods))
         group = queue.read_group(queue.next_due(connection, "", 0, 0).alerts)
 
-        assert queue.waiting(connection, "") == 1
+        assert queue.count_waiting(connection, "") == 1
     assert len(group.alerts) == len(set().union(*notifications))
 
 
 def test_an_episode_is_remembered_for_as_long_as_it_is_repeated():
     with in_memory() as connection:
         notify(connection)
-        queue.leave(connection, 1, ())
+        queue.set_destinations(connection, 1, ())
 
         results = [notify(connection, now=day * DAY) for day in (20, 40, 80)]
 
@@ -82,5 +85,5 @@ def test_a_full_queue_refuses_only_what_is_new_and_forgets_that_it_did():
             notify(connection, group=number)
 
         assert (notify(connection), notify(connection, group=7)) == ("refused", "known")
-        queue.leave(connection, 1, ())
+        queue.set_destinations(connection, 1, ())
         assert notify(connection) == "queued"

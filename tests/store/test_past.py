@@ -5,7 +5,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from opsagent.app import history as past
-from opsagent.app.runtime import RunOptions, Runtime
+from opsagent.app.conversation import memory_store
+from opsagent.app.options import RunOptions
+from opsagent.app.runtime import Runtime
 from opsagent.domain.diagnosis import Kind
 from opsagent.domain.events import Context
 from opsagent.errors import UsageError
@@ -63,10 +65,10 @@ def test_no_words_are_search_syntax(version_1, runtime, context):
 def test_the_demo_and_each_context_have_their_own_past(version_1, runtime, context):
     demo = runtime(demo=True)
 
-    assert past.find(runtime(), FIRST.lower(), context).fix == "Stopped the migration."
-    assert past.find(runtime(context="staging"), FIRST, context) is None
-    assert past.find(demo, FIRST, context) is None
-    assert past.find(runtime(), POOL, context) is None
+    assert past.find_incident(runtime(), FIRST.lower(), context).fix == "Stopped the migration."
+    assert past.find_incident(runtime(context="staging"), FIRST, context) is None
+    assert past.find_incident(demo, FIRST, context) is None
+    assert past.find_incident(runtime(), POOL, context) is None
     assert (
         past.search_incidents(runtime(context="staging"), "lock wait", (), None, 5, context) == []
     )
@@ -89,7 +91,7 @@ def test_a_damaged_store_is_not_taken_for_an_empty_one(store, runtime, context):
 
 def test_memories_last_and_are_kept_apart(runtime, history):
     def opened(name, **options):
-        return past.memory_store(runtime(**options), name, pytest.fail)
+        return memory_store(runtime(**options), name, pytest.fail)
 
     opened("night").save({"query": "q", "focus": "1"})
     opened("night").save({"focus": "2"})
@@ -106,7 +108,7 @@ def test_memories_last_and_are_kept_apart(runtime, history):
 def test_the_longest_unused_conversation_makes_room(runtime, history, monkeypatch):
     monkeypatch.setattr(conversations, "MAX_CONVERSATIONS", 2)
     for name, demo in (("a", False), ("b", False), ("a", False), ("c", False), ("d", True)):
-        past.memory_store(runtime(demo=demo), name, pytest.fail).save({"focus": name})
+        memory_store(runtime(demo=demo), name, pytest.fail).save({"focus": name})
 
     kept = history("conversations", "--format", "json").report["conversations"]
 
@@ -121,7 +123,7 @@ def test_a_conversation_goes_on_after_one_warning(version_1, runtime, why):
         version_1.chmod(0o400)
     text = "x" * (conversations.MAX_CHARACTERS + 1 if why == "characters" else 1)
     before, warnings = version_1.read_bytes(), []
-    memory = past.memory_store(runtime(), "night", warnings.append)
+    memory = memory_store(runtime(), "night", warnings.append)
 
     memory.save({"query": text})
     memory.save({"focus": "{}"})
@@ -134,7 +136,7 @@ def test_a_conversation_goes_on_after_one_warning(version_1, runtime, why):
 @pytest.mark.parametrize("name", [" ", "x" * 101, "ann@example.com", "a\nb"])
 def test_names_that_cannot_be_kept(runtime, name):
     with pytest.raises(UsageError, match="--conversation"):
-        past.memory_store(runtime(), name, pytest.fail)
+        memory_store(runtime(), name, pytest.fail)
 
 
 def test_asking_about_the_past(version_1, ask_it):

@@ -65,7 +65,7 @@ def test_eight_processes_get_distinct_ids_past_99_and_lose_nothing(tmp_path):
     assert [process.wait() for process in writers] == [0] * 8
     assert set(given) == {f"INC-20260918-{number:02}" for number in range(1, 105)}
     with Database(path).reading() as connection:
-        assert {id_: incidents.written_of(connection, id_) for id_ in given} == given
+        assert {id_: incidents.report_json_of(connection, id_) for id_ in given} == given
 
 
 def test_a_kill_in_mid_write_leaves_it_whole_and_private(version_1, history):

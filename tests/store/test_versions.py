@@ -10,16 +10,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opsagent.app.runtime import RunOptions, ServerRuntime
-from opsagent.conversation.state import Focus, Memory, read
-from opsagent.publish.base import mark_of
+from opsagent.app.options import RunOptions
+from opsagent.app.runtime import ServerRuntime
+from opsagent.conversation.state import Focus, Memory, parse_stored
+from opsagent.publish.base import legacy_mark
 from opsagent.render.markdown import as_markdown
 from opsagent.server.alert_worker import AlertInvestigator
 from opsagent.server.middleware import ServerLog
 from opsagent.store import database, incidents, queue
 from opsagent.store.conversations import ConversationKey, DatabaseMemoryStore
 from opsagent.store.database import Database, StoreError
-from opsagent.store.incidents import incident_id, read_id, read_report
+from opsagent.store.incidents import incident_id, parse_id, read_report
 from opsagent.util.concurrency import Deadline
 from tests.support.notifying import alert, alert_group
 
@@ -42,8 +43,11 @@ def assert_whole(path, history):
         assert connection.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
         assert incidents._ids_with_term(connection, "等待") == {"INC-20260210-01"}
     memory = DatabaseMemoryStore(Database(path), ConversationKey("", False, "night"), pytest.fail)
-    assert read(Focus, memory.load("focus")).subject.services == ("api",)
-    assert read(Memory, memory.load("knowledge")).exchanges[0].answer == "Yes: INC-20260210-01."
+    assert parse_stored(Focus, memory.load("focus")).subject.services == ("api",)
+    assert (
+        parse_stored(Memory, memory.load("knowledge")).exchanges[0].answer
+        == "Yes: INC-20260210-01."
+    )
 
 
 def test_version_1_opens_whole_and_takes_more(version_1, history, trouble):
@@ -53,7 +57,7 @@ def test_version_1_opens_whole_and_takes_more(version_1, history, trouble):
     assert_whole(version_1, history)
     with closing(sqlite3.connect(version_1)) as connection:
         assert database.version_of(connection) == len(database.MIGRATIONS)
-        assert queue.take(connection, "", 0, alert_group(), 0) == "queued"
+        assert queue.enqueue(connection, "", 0, alert_group(), 0) == "queued"
 
 
 def test_version_2_opens_whole(version_2, history):
@@ -66,15 +70,17 @@ def test_version_2_opens_whole(version_2, history):
     assert sha256(written.encode()).hexdigest().startswith("230d4028f8b236ac")
     assert len(report.evidence) == len(json.loads(written)["evidence"]) > 0
     assert "api · errors" in history("show", report.id).out
-    assert read(Focus, memory.load("focus")).defaults.services == ("api",)
-    assert "5.87%" in read(Memory, memory.load("query")).exchanges[0].answer
+    assert parse_stored(Focus, memory.load("focus")).defaults.services == ("api",)
+    assert "5.87%" in parse_stored(Memory, memory.load("query")).exchanges[0].answer
     with Database(version_2).writing() as connection:
         assert connection.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
         # Were a digest to change, an upgrade would repeat tickets and investigations.
-        blank = queue.Receipt("ec62ebac214751f4ec02", mark_of(report), "")
-        assert [receipt.result for receipt in queue.related(connection, blank)] == ["OPS-1"]
+        blank = queue.Receipt("ec62ebac214751f4ec02", legacy_mark(report), "")
+        assert [receipt.result for receipt in queue.related_receipts(connection, blank)] == [
+            "OPS-1"
+        ]
         for group in (alert_group(group="done"), alert_group(alert(1), group="waiting")):
-            assert queue.take(connection, "", 0, group, 0) == "known"
+            assert queue.enqueue(connection, "", 0, group, 0) == "known"
 
 
 def test_the_alert_that_waits_in_version_2_gets_its_report(version_2, history, telemetry):
@@ -86,7 +92,7 @@ def test_the_alert_that_waits_in_version_2_gets_its_report(version_2, history, t
     with store.reading() as connection:
         job = queue.next_due(connection, "", 0, float("inf"))
 
-    AlertInvestigator(runtime, store, ServerLog(str), (), None).respond(job, Deadline(600))
+    AlertInvestigator(runtime, store, ServerLog(str), (), None).handle(job, Deadline(600))
 
     report = history("export", "INC-20260210-02").report
     assert (report["suspects"][0]["service"], report["alerts"][0]["labels"]["pod"]) == (
@@ -162,4 +168,4 @@ def test_what_is_no_report_is_none(written):
 def test_ids_are_read_in_any_case(day, number, retyped):
     id_ = incident_id(day.isoformat().replace("-", ""), number)
 
-    assert read_id(retyped(id_)) == id_
+    assert parse_id(retyped(id_)) == id_

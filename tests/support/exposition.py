@@ -61,7 +61,7 @@ class Exposition:
 def micrometer_shop(world, span):
     out = Exposition(np.arange(span.start, span.end, 15.0))
     for service in SERVICES:
-        signals = shop.signals(world, service, out.times)
+        signals = shop.service_metrics(world, service, out.times)
         target = {"application": service.name, "job": "spring", "instance": f"{service.name}:8080"}
         failing = signals["error_ratio"]
         for status, share in (("200", 1 - failing), ("503", failing)):

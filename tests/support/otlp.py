@@ -9,7 +9,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as messages
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as service
 from opentelemetry.proto.trace.v1.trace_pb2 import Status
 
-from opsagent.app.investigation import flush_traces
+from opsagent.app.tracing import flush_traces
 from tests.support.stand_ins import serving
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from opsagent.analysis.logs.levels import passes
+from opsagent.analysis.logs.levels import matches_filter
 from opsagent.sources.in_memory import LocalLogs
 
 
@@ -15,7 +15,7 @@ class ScannedLogs(LocalLogs):
 
     def _passing(self, span, line_filter):
         inside = (line for line in self._lines if span.start <= line.time < span.end)
-        return [line for line in inside if passes(line, line_filter)]
+        return [line for line in inside if matches_filter(line, line_filter)]
 
     def _tallies(self, span, step, filters, context):
         tallies = [defaultdict(Counter) for _ in filters]

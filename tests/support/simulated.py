@@ -46,11 +46,11 @@ class Setting:
         )
 
     def ask(self, name, question="what went wrong last night at 22:00?", services=()):
-        roster = load_plugins()
+        plugins = load_plugins()
         sources = open_world(
-            self.world(name), NOW, lambda shop: roster.feeds(lambda agent: agent.demo_feeds(shop))
+            self.world(name), NOW, lambda shop: plugins.feeds(lambda agent: agent.demo_feeds(shop))
         )
-        supervisor = build_supervisor(Settings(), sources, Masker(), roster)
+        supervisor = build_supervisor(Settings(), sources, Masker(), plugins)
         report = supervisor.investigate(Request(question, NOW, ZONE, services))
         assert not report.degraded, report.gaps
         return report

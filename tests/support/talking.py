@@ -1,18 +1,18 @@
 """Conversations on the demo shop, with the route chosen by the test."""
 
-from opsagent.app.conversation import converse
-from opsagent.app.runtime import RunOptions, Runtime
+from opsagent.app.conversation import start_conversation
+from opsagent.app.options import RunOptions
+from opsagent.app.runtime import Runtime
 from opsagent.conversation import conversation
 from opsagent.conversation.state import RouteStep
 from opsagent.domain.answer import Role
-from opsagent.timeparse.parse import TimeFlags
 
 NOW = "2026-03-11T09:00"
 
 
-def talk(name=None, times=None, chat=False, **choices):
-    desk = Runtime(RunOptions(**{"demo": True, "now": NOW, **choices}))
-    return converse(desk, name, times or TimeFlags(), print, chat=chat)
+def talk(name=None, chat=False, **choices):
+    runtime = Runtime(RunOptions(**{"demo": True, "now": NOW, **choices}))
+    return start_conversation(runtime, name, print, chat=chat)
 
 
 def route_to(monkeypatch, *legs):

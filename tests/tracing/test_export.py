@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opsagent.app.investigation import flush_traces
+from opsagent.app.tracing import flush_traces
 from opsagent.errors import UsageError
 from opsagent.tracing.config import read_export_config
 from tests.support.otlp import Receiver, receiving, serving_grpc

@@ -6,14 +6,14 @@ import pytest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 import opsagent
-from opsagent.app.investigation import prepare
-from opsagent.app.runtime import RunOptions, Runtime
+from opsagent.app import investigation
+from opsagent.app.options import RunOptions
+from opsagent.app.runtime import Runtime
 from opsagent.conversation.state import RoleReply, RouteStep
 from opsagent.domain.answer import Part, Role
 from opsagent.domain.events import TaskEnded
 from opsagent.domain.logs import LineFilter, LineKind
 from opsagent.sources.loki.api import lines
-from opsagent.timeparse.parse import TimeFlags
 from tests.support.otlp import receiving
 from tests.support.plugins import plugin_file
 from tests.support.scripted_model import calling, plan, refusing, sound_finding
@@ -150,11 +150,9 @@ def test_an_interrupted_run_ends_its_spans(receiver):
             raise KeyboardInterrupt
 
     with serving(lambda r: r.hang()) as hung, serving(lambda r: r.answer(403, "no")) as refused:
-        ready = prepare(
-            Runtime(RunOptions(prometheus=hung, loki=refused, timeout=2)), WHY, TimeFlags()
-        )
+        runtime = Runtime(RunOptions(prometheus=hung, loki=refused, timeout=2))
         with pytest.raises(KeyboardInterrupt):
-            ready.report(interrupt)
+            investigation.investigate(runtime, WHY, listener=interrupt)
 
     root = receiver.trace()
     assert root.error == root.one("invoke_agent metric-agent").error == "KeyboardInterrupt"

@@ -16,10 +16,9 @@ from opsagent.domain.events import (
     TaskStarted,
 )
 from opsagent.domain.plan import Plan, Task, TaskRecord, TaskStatus
-from opsagent.domain.report import Report
 from opsagent.llm.chat import ChatReply, ToolCall
-from opsagent.llm.session import answer_to
-from opsagent.supervisor import supervisor
+from opsagent.llm.session import run_tool_call
+from opsagent.supervisor.tracker import RunTracker
 from opsagent.tracing.spans import REVIEW, SpanNode, SpanTree, content_attributes
 from opsagent.util import concurrency
 from opsagent.util.concurrency import Deadline
@@ -34,7 +33,7 @@ def tree():
 
 @pytest.fixture
 def tracker(tree):
-    tracker = supervisor.RunTracker("why?", tree)
+    tracker = RunTracker("why?", tree)
     tracker(Planned(Plan(), Plan()))
     return tracker
 
@@ -42,7 +41,7 @@ def tracker(tree):
 @pytest.fixture
 def context(tracker):
     tracker(TaskStarted(TASK))
-    with concurrency.working_for(tool_call=0):
+    with concurrency.use_trace_context(tool_call=0):
         yield Context(TASK.id, Deadline(30), tracker)
 
 
@@ -64,7 +63,7 @@ def test_tool_calls_side_by_side_keep_the_queries_of_their_threads(tree, context
             concurrency.side_by_side(lambda text: query(context, text), [name] * 3, 3)
             both.wait()
 
-        answer_to(ToolCall("id", name, "{}"), run, context)
+        run_tool_call(ToolCall("id", name, "{}"), run, context)
         query(context, "after")
 
     concurrency.side_by_side(call, ["a", "b"], 2)
@@ -79,14 +78,14 @@ def test_a_thread_of_a_plugins_own_is_inside_its_tool_call(tree, context):
         (thread := threading.Thread(target=query, args=(context, "inside"))).start()
         thread.join()
 
-    answer_to(ToolCall("id", "a", "{}"), run, context)
+    run_tool_call(ToolCall("id", "a", "{}"), run, context)
 
     assert queries_in(tree.close(None).children[1].children[0]) == ["inside"]
 
 
 def test_a_tool_that_breaks_is_an_error_and_still_raises(tree, context):
     with pytest.raises(ZeroDivisionError):
-        answer_to(ToolCall("id", "a", "{}"), lambda: 1 / 0, context)
+        run_tool_call(ToolCall("id", "a", "{}"), lambda: 1 / 0, context)
 
     assert tree.close(None).children[1].children[0].failure.kind == "ZeroDivisionError"
 
@@ -114,14 +113,15 @@ def test_a_skipped_task_has_a_span(tree, tracker):
 
 
 def test_the_wait_for_a_person_is_not_the_runs_time(tree, monkeypatch):
-    monkeypatch.setattr(supervisor, "time", type("Clock", (), {"monotonic": count(0, 10).__next__}))
-    tracker = supervisor.RunTracker("why?", tree)
+    clock = type("Clock", (), {"monotonic": count(0, 10).__next__})
+    monkeypatch.setattr("opsagent.supervisor.tracker.time", clock)
+    tracker = RunTracker("why?", tree)
     with tracker.paused():
-        supervisor.time.monotonic()
+        clock.monotonic()
 
-    report = tracker.close(Report.model_construct(verdict="healthy"))
+    usage = tracker.end("healthy", degraded=False)
 
-    assert report.usage.seconds == 40 - 20
+    assert usage.seconds == 40 - 20
     assert tree.close(None).children[1].opening == REVIEW
 
 

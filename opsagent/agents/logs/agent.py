@@ -31,11 +31,11 @@ from opsagent.agents.logs.patterns import (
     steady_pattern_fact,
 )
 from opsagent.agents.logs.sampling import Sample, Timeline, counting_grid, sum_services
-from opsagent.agents.skills import prompt_text
+from opsagent.agents.skills import load_prompt
 from opsagent.analysis.changepoint import Shift
 from opsagent.analysis.logs.events import LogEvent, read_events
 from opsagent.analysis.logs.levels import is_kind
-from opsagent.analysis.logs.templates import Template, mine
+from opsagent.analysis.logs.templates import Template, mine_templates
 from opsagent.analysis.trend import Recurrence
 from opsagent.domain.events import Context
 from opsagent.domain.evidence import Evidence, Finding, Gap
@@ -75,7 +75,7 @@ class LogAgent(Agent):
         return Finding(has_data=False, gaps=skipped or (gap,))
 
     def instructions(self) -> str:
-        return prompt_text(self.id)
+        return load_prompt(self.id)
 
     def tools(self, lead: Lead) -> list[Tool]:
         from opsagent.agents.logs.tools import LogTools
@@ -364,7 +364,9 @@ def _failures_in(lines: Iterable[LogLine]) -> list[LogEvent]:
 
 def _without_templates_of(known: set[str], events: list[LogEvent]) -> list[LogEvent]:
     """Return the events whose template matches none of the `known` lines."""
-    unknown = (t for t in mine(events) if known.isdisjoint(event.line for event in t.events))
+    unknown = (
+        t for t in mine_templates(events) if known.isdisjoint(event.line for event in t.events)
+    )
     return [event for template in unknown for event in template.events]
 
 

@@ -13,9 +13,14 @@ from opsagent.agents.evidence import COARSE_STEP, around_onset, is_overdue, shif
 from opsagent.agents.logs.sampling import Timeline, sum_services
 from opsagent.analysis import thresholds
 from opsagent.analysis.changepoint import Shift
-from opsagent.analysis.counts import Events, stands_out
-from opsagent.analysis.thresholds import DOUBTFUL, FULL_BASELINE, RELATED_SECONDS, TRAFFIC_COLLAPSE
-from opsagent.analysis.trend import Recurrence, other_bursts, repeats
+from opsagent.analysis.counts import EventCounts, peak_significance
+from opsagent.analysis.thresholds import (
+    DOUBTFUL,
+    FULL_BASELINE_SAMPLES,
+    RELATED_SECONDS,
+    TRAFFIC_COLLAPSE,
+)
+from opsagent.analysis.trend import Recurrence, count_other_bursts, happened_before
 from opsagent.diagnosis.graph import CallGraph
 from opsagent.domain.events import Context
 from opsagent.domain.evidence import Evidence, Gap
@@ -90,7 +95,7 @@ class Recounts:
                 # A level that was there all along was no change on that day either.
                 usual = replace(shift, before=0) if shift.tentative else shift
                 weight = 1 + shift.tentative
-                days[series] += repeats(usual, that_day, offset, earlier.floor) * weight
+                days[series] += happened_before(usual, that_day, offset, earlier.floor) * weight
                 checked |= {series} if back > 1 and that_day.values.any() else set()
         return {
             rise.series: Recurrence(days[rise.series], "a day earlier")
@@ -151,12 +156,17 @@ def services_with_more_failures(
 ) -> list[str] | None:
     """Rank the services whose failure lines rose. Return None if all can be counted anyway."""
     before = timeline.times < timeline.compared.start
-    if sum(sum_services(everything).values()) <= _MANY_LINES or before.sum() < FULL_BASELINE:
+    if (
+        sum(sum_services(everything).values()) <= _MANY_LINES
+        or before.sum() < FULL_BASELINE_SAMPLES
+    ):
         return None
     rises = {}
     for service, steps in failures.by_service.items():
         series = timeline.series(service, Signal.LOG_ERRORS, "", timeline.binned(steps), "")
-        if (events := Events.of(series)) and (rise := stands_out(events, timeline.compared)):
+        if (events := EventCounts.of(series)) and (
+            rise := peak_significance(events, timeline.compared)
+        ):
             rises[service] = rise
         elif 2 * sum(steps.values()) > sum(everything.by_service.get(service, {}).values()):
             rises[service] = 0.0  # a word such as errors=0 in most lines would hide a rise
@@ -183,7 +193,9 @@ def silences(
     for service, steps in counts.by_service.items():
         lines = timeline.binned(steps)
         logged = np.flatnonzero(lines)
-        if len(logged) < max(FULL_BASELINE, _MIN_UNBROKEN_SHARE * (logged.max(initial=0) + 1)):
+        if len(logged) < max(
+            FULL_BASELINE_SAMPLES, _MIN_UNBROKEN_SHARE * (logged.max(initial=0) + 1)
+        ):
             continue
         times = timeline.times[logged]
         series = Series(service, Signal.CRASH, "logs", Unit.COUNT, times, lines[logged], "")
@@ -222,7 +234,7 @@ def narrow_to_budget(source: LogSource, assignment: Assignment) -> Gap | None:
 
 def _collapse(rates: Series) -> Shift | None:
     """Find a fall to a small share of the earliest rate that lasts until the logs end."""
-    values, usual = rates.values, median(rates.values[:FULL_BASELINE])
+    values, usual = rates.values, median(rates.values[:FULL_BASELINE_SAMPLES])
     busy = np.flatnonzero(values > TRAFFIC_COLLAPSE * usual)
     start = int(busy[-1]) + 1 if len(busy) else len(values)
     seconds = (len(values) - start) * rates.step
@@ -248,5 +260,5 @@ def _shift_seconds(shift: Shift) -> float:
 
 
 def _other_bursts(shift: Shift, series: Series, floor: float) -> int:
-    events = Events.of(series)
-    return other_bursts(shift, events, floor) if events else 0
+    events = EventCounts.of(series)
+    return count_other_bursts(shift, events, floor) if events else 0

@@ -11,13 +11,23 @@ import numpy as np
 from opsagent.agents.evidence import describe_shift, is_under_a_minute, shift_fact
 from opsagent.agents.logs.sampling import Sample, Timeline
 from opsagent.analysis import thresholds
-from opsagent.analysis.changepoint import Shift, steady
+from opsagent.analysis.changepoint import Shift, steady_levels
 from opsagent.analysis.logs.events import LogEvent
-from opsagent.analysis.logs.levels import Level, find_marker, is_kind, passes
-from opsagent.analysis.logs.templates import FAILURE_STATUS, Template, literals, mine
-from opsagent.analysis.thresholds import DOUBTFUL, EXCEPTION_WEIGHT, FULL_BASELINE, MIN_BASELINE
+from opsagent.analysis.logs.levels import Level, find_marker, is_kind, matches_filter
+from opsagent.analysis.logs.templates import (
+    FAILURE_STATUS,
+    Template,
+    constant_fragments,
+    mine_templates,
+)
+from opsagent.analysis.thresholds import (
+    DOUBTFUL,
+    EXCEPTION_WEIGHT,
+    FULL_BASELINE_SAMPLES,
+    MIN_BASELINE_SAMPLES,
+)
 from opsagent.diagnosis.causes import kind_in_log
-from opsagent.diagnosis.graph import stranger_at, targets_in
+from opsagent.diagnosis.graph import name_for_unknown_host, targets_in
 from opsagent.domain.events import Context
 from opsagent.domain.evidence import Counts, Evidence, LogPattern
 from opsagent.domain.logs import LineFilter, LineKind, LogLine
@@ -84,7 +94,7 @@ def sampled_candidates(
 ) -> Iterator[PatternCandidate]:
     """Yield the templates that look new or surging, going by the sample alone."""
     timeline = sample.timeline
-    for template in _without_cut_off(list(mine(events)), sample):
+    for template in _without_cut_off(list(mine_templates(events)), sample):
         if not any(
             timeline.window.start <= event.time <= timeline.window.end for event in template.events
         ):
@@ -141,7 +151,7 @@ def select_candidates(
 def filter_for(template: Template, sampled: list[LogLine], among: LineFilter) -> LineFilter | None:
     """Return a filter that matches this template's sampled lines and hardly any others."""
     events, service = template.events, template.events[0].service
-    if not (fragments := literals(template)):
+    if not (fragments := constant_fragments(template)):
         return None
     # Matching the level as this service spells it gives a far shorter query than the general rule.
     marker = find_marker(events[0].line)
@@ -153,8 +163,10 @@ def filter_for(template: Template, sampled: list[LogLine], among: LineFilter) ->
     kinds = (LineKind.ERROR, LineKind.FAILURE, LineKind.ALL)
     choices += [LineFilter(kind, (service,), fragments) for kind in kinds]
     for choice in choices:
-        matches_all = all(passes(LogLine(e.time, service, e.line), choice) for e in events)
-        if matches_all and sum(passes(line, choice) for line in sampled) <= 1.05 * len(events):
+        matches_all = all(matches_filter(LogLine(e.time, service, e.line), choice) for e in events)
+        if matches_all and sum(matches_filter(line, choice) for line in sampled) <= 1.05 * len(
+            events
+        ):
             return choice
     return None
 
@@ -209,7 +221,7 @@ def pattern_fact(
 def steady_pattern_fact(
     template: Template, series: Series, timeline: Timeline, scope: Scope
 ) -> Evidence:
-    shift = steady(series, timeline.compared, timeline.floor)
+    shift = steady_levels(series, timeline.compared, timeline.floor)
     total = counted(timeline.lines_in_window(series), "time")
     quoted = one_line(template.text, _MAX_QUOTE_LENGTH)
     statement = f'"{quoted}" was logged {total} in the window, which does not stand out'
@@ -298,7 +310,7 @@ def _may_be_sampling_error(candidate: PatternCandidate) -> bool:
         return False
     lines = sample.timeline.binned(sample.counts.by_service.get(series.service, {}))
     before = lines[series.times < sample.timeline.compared.start]
-    if len(before) < FULL_BASELINE:
+    if len(before) < FULL_BASELINE_SAMPLES:
         return False
     grown = lines.sum() - before.mean() * len(lines)
     chance = 3 * math.sqrt(lines.sum() * len(lines) / len(before))
@@ -363,7 +375,9 @@ def _names_cause(template: Template) -> bool:
 def _is_new(series: Series, shift: Shift, timeline: Timeline) -> bool:
     """Return whether the baseline has no such line. In short logs, it ends at the onset."""
     assert shift.span
-    earliest = max(timeline.compared.start, timeline.span.start + MIN_BASELINE * timeline.step)
+    earliest = max(
+        timeline.compared.start, timeline.span.start + MIN_BASELINE_SAMPLES * timeline.step
+    )
     return not series.values[series.times < min(earliest, shift.span.start - timeline.step)].any()
 
 
@@ -377,7 +391,7 @@ def _naming_one_host(ranked: list[PatternCandidate]) -> list[PatternCandidate]:
         event = candidate.example
         cause, line = event.cause[:_MAX_EXAMPLE_LENGTH], event.line[:_MAX_EXAMPLE_LENGTH]
         targets = targets_in(candidate.template.text, cause, line)
-        hosts = (stranger_at(target.host, target.addressed) for target in targets)
+        hosts = (name_for_unknown_host(target.host, target.addressed) for target in targets)
         if host := next(filter(None, hosts), None):
             by_host[host].setdefault(candidate.series.service, candidate)
     return list(max(by_host.values(), key=len, default={}).values())

@@ -10,21 +10,21 @@ from itertools import pairwise
 import numpy as np
 
 from opsagent.analysis.changepoint import Shift
-from opsagent.analysis.counts import Events, find_excesses
+from opsagent.analysis.counts import EventCounts, find_excesses
 from opsagent.analysis.logs.events import LogEvent
-from opsagent.analysis.thresholds import FULL_BASELINE
+from opsagent.analysis.thresholds import FULL_BASELINE_SAMPLES
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
 from opsagent.domain.signals import Floats, Series, Signal
 from opsagent.util.units import HOUR, MINUTE, Span, Unit, round_step
 
-_COUNTED_POINTS = 480  # steps in one count
+_MAX_COUNTED_STEPS = 480  # steps in one count
 _LONG_SECONDS = 12 * HOUR
 # One or two lines in a step are chance, whatever the baseline.
 _MIN_LINES_PER_STEP = 3
 _COUNTED_PAST_THE_END = 0.25  # of a step, since the source counts in finer ones
 
 # Well under Loki's default limit of 5,000 lines a request, which servers may lower.
-_LINES = 1000
+_MAX_SAMPLE_LINES = 1000
 # Slices of (baseline, window). Each slice opens every stream, so a costly sample gets few.
 _SLICES, _FEW_SLICES = (3, 9), (1, 2)
 
@@ -32,7 +32,7 @@ _SLICES, _FEW_SLICES = (3, 9), (1, 2)
 def counting_grid(span: Span) -> tuple[Span, int]:
     """Return `span` widened to whole steps, and the step on which to count lines."""
     # A long span gets fewer points, and its onset is counted again in finer steps.
-    points = _COUNTED_POINTS if span.seconds <= _LONG_SECONDS else _COUNTED_POINTS / 2
+    points = _MAX_COUNTED_STEPS if span.seconds <= _LONG_SECONDS else _MAX_COUNTED_STEPS / 2
     step = round_step(max(5, span.seconds / points))
     return Span(span.start // step * step, (span.end // step + 1) * step), step
 
@@ -64,13 +64,13 @@ class Timeline:
         errors, so the whole grid is used.
         """
         lines = sum_services(everything)
-        first_lines = sorted(lines)[:FULL_BASELINE]
+        first_lines = sorted(lines)[:FULL_BASELINE_SAMPLES]
         troubled = sum_services(trouble)
         mostly_trouble = sum(troubled.get(t, 0) for t in first_lines) > 0.9 * sum(
             lines[t] for t in first_lines
         )
         start, end = (grid.start, grid.end) if mostly_trouble else (min(lines), max(lines) + step)
-        wanted = min(MINUTE, (end - start) / FULL_BASELINE)
+        wanted = min(MINUTE, (end - start) / FULL_BASELINE_SAMPLES)
         step *= max(1, int(wanted // step))
         return cls(Span(start // step * step, math.ceil(end / step) * step), step, window)
 
@@ -109,7 +109,7 @@ class Timeline:
 
     def shifts(self, series: Series, weight: float = 1.0) -> list[Shift]:
         """Return the episodes, one shift with no span if normal, or none if too short to tell."""
-        if not (events := Events.of(series)) or not len(series.times):
+        if not (events := EventCounts.of(series)) or not len(series.times):
             return []
         # The window may end early in the last step, which then had little time to fill.
         share = (self.window.end - series.times[-1]) / self.step + _COUNTED_PAST_THE_END
@@ -144,8 +144,12 @@ class Sample:
         services = self.filter.services or self.counts.by_service
         counts = LineCounts({name: self.counts.by_service.get(name, {}) for name in services})
         lines, times = self.timeline.binned(sum_services(counts)), self.timeline.times
-        if lines.sum() < _LINES:
-            return [LineRequest(self.timeline.span, self.filter, _LINES)] if lines.any() else []
+        if lines.sum() < _MAX_SAMPLE_LINES:
+            return (
+                [LineRequest(self.timeline.span, self.filter, _MAX_SAMPLE_LINES)]
+                if lines.any()
+                else []
+            )
         busy = times[lines > 0]
         opens = self.timeline.compared.start
         pieces = _FEW_SLICES if self.costly else _SLICES
@@ -157,7 +161,8 @@ class Sample:
         ]
         edges = [self.timeline.span.start, *cuts[1:], self.timeline.span.end]
         return [
-            LineRequest(Span(*ends), self.filter, _LINES // len(cuts)) for ends in pairwise(edges)
+            LineRequest(Span(*ends), self.filter, _MAX_SAMPLE_LINES // len(cuts))
+            for ends in pairwise(edges)
         ]
 
     @property

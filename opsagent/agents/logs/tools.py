@@ -8,7 +8,7 @@ from pydantic import Field
 from opsagent.agents.base import Lead, OfService, Tool, ToolResult
 from opsagent.agents.logs.agent import LogSweep
 from opsagent.analysis.logs.events import read_events
-from opsagent.analysis.logs.templates import Template, literals, mine
+from opsagent.analysis.logs.templates import Template, constant_fragments, mine_templates
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.logs import LineFilter, LineRequest, LogLine
 from opsagent.domain.scope import Scope
@@ -80,13 +80,13 @@ class LogTools:
         # Match again after masking, or a search could guess a secret letter by letter.
         if not (lines := [line for line in matches if arguments.keyword in line.text]):
             return ToolResult(remarks=["No line has that keyword."])
-        narrow = mine(read_events(lines))[:_MAX_SEARCH_TEMPLATES]
+        narrow = mine_templates(read_events(lines))[:_MAX_SEARCH_TEMPLATES]
         examples = [_example(template.events[0].line) for template in narrow]
         everything = list(dict.fromkeys([*lines, *self._similar_lines(service, narrow)]))
         first_lines = {template.events[0].line for template in narrow}
         templates = [
             template
-            for template in mine(read_events(everything))
+            for template in mine_templates(read_events(everything))
             if any(event.line in first_lines for event in template.events)
         ]
         limit_note = ", the limit" if len(matches) == _MAX_SEARCH_LINES else ""
@@ -101,7 +101,7 @@ class LogTools:
         """
         halves = set()
         for longest in (
-            fragments[0] for template in templates if (fragments := literals(template))
+            fragments[0] for template in templates if (fragments := constant_fragments(template))
         ):
             words = longest.split(" ")
             halves |= {" ".join(words[: len(words) // 2]), " ".join(words[len(words) // 2 :])}

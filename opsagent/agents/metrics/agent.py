@@ -26,10 +26,10 @@ from opsagent.agents.metrics.readings import (
     read_since,
     traffic_of,
 )
-from opsagent.agents.skills import prompt_text
+from opsagent.agents.skills import load_prompt
 from opsagent.analysis import thresholds
-from opsagent.analysis.changepoint import shift_from
-from opsagent.analysis.limits import past_a_limit, weighed_by_requests
+from opsagent.analysis.changepoint import shift_against
+from opsagent.analysis.limits import find_limit_breach, weigh_by_requests
 from opsagent.domain.diagnosis import Tolerance
 from opsagent.domain.evidence import Evidence, Finding, Gap
 from opsagent.domain.signals import SYMPTOMS, Series, Signal, Subtype
@@ -94,7 +94,7 @@ class MetricAgent(Agent):
         )
 
     def instructions(self) -> str:
-        return prompt_text(self.id)
+        return load_prompt(self.id)
 
     def tools(self, lead: Lead) -> list[Tool]:
         from opsagent.agents.metrics.tools import MetricTools
@@ -196,9 +196,9 @@ class _MetricSweep:
         scope, group = self._scope, self.by_service.get(series.service, [series])
         traffic = traffic_of(group)
         in_window = series.at(series.times >= scope.start)
-        worse = shift_from(earlier, in_window) if earlier else None
+        worse = shift_against(earlier, in_window) if earlier else None
         if worse and worse.during >= series.above:
-            worse = weighed_by_requests(worse, series, traffic)
+            worse = weigh_by_requests(worse, series, traffic)
             if worse.abnormal:
                 return undated_fact(series, worse, scope)
         first_seen = min(float(s.times[0]) for s in group if s.signal in SYMPTOMS or s is series)
@@ -206,13 +206,15 @@ class _MetricSweep:
             not earlier
             and self._oldest + thresholds.RELATED_SECONDS
             < first_seen
-            > scope.start - series.step * thresholds.MIN_BASELINE
+            > scope.start - series.step * thresholds.MIN_BASELINE_SAMPLES
         )
         asked = series.service in scope.services and not earlier
-        if not (high := past_a_limit(series, scope.window, new=new, asked=asked)):
+        if not (high := find_limit_breach(series, scope.window, new=new, asked=asked)):
             return None
         yesterday = scope.window.shifted(scope.day_earlier)
-        usual = earlier and past_a_limit(replace(earlier, tolerance=series.tolerance), yesterday)
+        usual = earlier and find_limit_breach(
+            replace(earlier, tolerance=series.tolerance), yesterday
+        )
         if usual and series.signal is Signal.REJECTIONS:
             return None
         if series.service not in scope.services and not new:
@@ -220,7 +222,7 @@ class _MetricSweep:
             if usual:
                 return None
             high = replace(high, strength=min(high.strength, thresholds.DOUBTFUL), tentative=True)
-        if not (high := weighed_by_requests(high, series, traffic)).abnormal:
+        if not (high := weigh_by_requests(high, series, traffic)).abnormal:
             return None
         if not new:
             return undated_fact(series, high, scope, "too high to be normal")

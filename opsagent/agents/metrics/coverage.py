@@ -10,9 +10,9 @@ from opsagent.agents.evidence import is_overdue, shift_fact, stopped_fact
 from opsagent.agents.metrics.readings import is_request_rate, traffic_of
 from opsagent.analysis import thresholds
 from opsagent.analysis.changepoint import Shift, find_shift
-from opsagent.analysis.counts import Events, find_excesses
-from opsagent.analysis.thresholds import FULL_BASELINE, TRAFFIC_STOPPED
-from opsagent.analysis.trend import repeats
+from opsagent.analysis.counts import EventCounts, find_excesses
+from opsagent.analysis.thresholds import FULL_BASELINE_SAMPLES, TRAFFIC_STOPPED
+from opsagent.analysis.trend import happened_before
 from opsagent.diagnosis.graph import CallGraph
 from opsagent.diagnosis.severity import fell_to
 from opsagent.domain.evidence import Call, Evidence, Gap
@@ -37,15 +37,17 @@ def stopped_metrics(group: list[Series], newest: float, scope: Scope) -> Evidenc
     serving = list(filter(is_request_rate, group))
     series = latest_series(serving or group)
     count, first, last = len(series.times), float(series.times[0]), float(series.times[-1])
-    unbroken = count >= FULL_BASELINE and last - first < count * series.step
+    unbroken = count >= FULL_BASELINE_SAMPLES and last - first < count * series.step
     # Something that came and went without serving requests was a batch job.
-    lasting = serving or first <= scope.baseline_start + FULL_BASELINE * series.step / 2
+    lasting = serving or first <= scope.baseline_start + FULL_BASELINE_SAMPLES * series.step / 2
     # One minute of silence proves little, but must stop a deploy gate on a requested service.
     asked = series.service in scope.services
     if not (unbroken and lasting and is_overdue(series, newest, MINUTE if asked else 3 * MINUTE)):
         return None
     what = "metrics" if is_overdue(latest_series(group), newest, MINUTE) else "request metrics"
-    sure = bool(serving and series.values[-FULL_BASELINE:].any()) and is_overdue(series, newest)
+    sure = bool(serving and series.values[-FULL_BASELINE_SAMPLES:].any()) and is_overdue(
+        series, newest
+    )
     return stopped_fact(
         replace(series, subtype=Subtype.METRICS_STOPPED), what, last, scope, sure=sure
     )
@@ -104,7 +106,7 @@ def unclear_statuses(
         share = replace(
             share, measure=f"share of requests with {status}", unit=Unit.RATIO, labels={}
         )
-        events = Events.of(share)
+        events = EventCounts.of(share)
         assert events
         floor = thresholds.ERROR_RATE / 2
         risen = [shift for shift in find_excesses(events, scope.window, floor) if shift.abnormal]
@@ -214,7 +216,7 @@ def _large_shift(series: Series, scope: Scope) -> Shift | None:
     if not ((shift := find_shift(series, scope.window, floor)) and shift.abnormal and shift.span):
         return None
     before = series.values[series.times < shift.span.start - series.step]
-    if len(before) < thresholds.FULL_BASELINE:
+    if len(before) < thresholds.FULL_BASELINE_SAMPLES:
         return None
     low, high = np.quantile(before, [0.05, 0.95])
     factor = thresholds.UNKNOWN_CHANGE_FACTOR
@@ -224,7 +226,7 @@ def _large_shift(series: Series, scope: Scope) -> Shift | None:
     few = (
         series.unit is Unit.PER_SECOND and abs(shift.during - shift.before) * seconds < _MIN_EVENTS
     )
-    hourly = shift.span.seconds < HOUR / 3 and repeats(shift, series, -HOUR, floor)
+    hourly = shift.span.seconds < HOUR / 3 and happened_before(shift, series, -HOUR, floor)
     return shift if outside and lasts and not (few or hourly) else None
 
 
@@ -246,7 +248,10 @@ def _limit_facts(
     for series in all_series:
         if series.unit is not Unit.BYTES or series.subtype is Subtype.UNKNOWN_LIMIT:
             continue
-        before, now = median(series.values[: thresholds.FULL_BASELINE]), median(series.values[-3:])
+        before, now = (
+            median(series.values[: thresholds.FULL_BASELINE_SAMPLES]),
+            median(series.values[-3:]),
+        )
         for limit in by_service[series.service]:
             ceiling = float(limit.values[-1])
             full = thresholds.NEARLY_FULL * ceiling

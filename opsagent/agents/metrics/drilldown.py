@@ -16,7 +16,7 @@ from opsagent.agents.metrics.readings import (
     shifts_of,
 )
 from opsagent.analysis.changepoint import Shift, floor_of
-from opsagent.analysis.limits import weighed_by_requests
+from opsagent.analysis.limits import weigh_by_requests
 from opsagent.diagnosis.rules import saturated_machines
 from opsagent.domain.diagnosis import Tolerance
 from opsagent.domain.events import Context
@@ -188,7 +188,7 @@ def _refined(
     if not (fine and shift and shift.span):
         return reading
     if not coarse.span:
-        peak = weighed_by_requests(shift, fine, traffic)
+        peak = weigh_by_requests(shift, fine, traffic)
         return Reading(replace(series, query=fine.query), peak) if peak.abnormal else reading
     if (
         shift.counts and shift.ended and coarse.span.end <= window.end

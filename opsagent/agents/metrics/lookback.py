@@ -18,11 +18,11 @@ from opsagent.analysis.thresholds import (
 from opsagent.analysis.trend import (
     Recurrence,
     Trend,
-    climb_between_restarts,
-    climb_in,
-    repeats,
-    start_of_level,
-    teeth,
+    find_level_onset,
+    find_trend,
+    find_trend_across_restarts,
+    happened_before,
+    split_at_drops,
 )
 from opsagent.diagnosis.causes import is_oom_kill
 from opsagent.domain.events import Context
@@ -33,7 +33,7 @@ from opsagent.sources.protocols import MetricSource
 from opsagent.util.units import DAY, HOUR, MINUTE, Span, Unit, duration, quantity
 
 # Seconds to look back from the baseline. Under a week, so that a weekday still names one day.
-_LOOKS = (6 * HOUR, 30 * HOUR, 5 * DAY)
+_LOOKBACK_SECONDS = (6 * HOUR, 30 * HOUR, 5 * DAY)
 _MAX_LOOKBACK_SERIES = 8
 # With no day before, a latency must be noticeable and about three times its level of hours ago.
 _SLOW_SECONDS, _MIN_SLOW_STRENGTH = 0.5, 11
@@ -71,7 +71,7 @@ class Lookback:
 
     def extend(self, wanted: list[Series]) -> Iterator[tuple[Series, Series]]:
         """Yield each series with ever more history, until the caller removes it from `wanted`."""
-        for seconds in _LOOKS if self.scope.baseline_start < self.scope.start else ():
+        for seconds in _LOOKBACK_SECONDS if self.scope.baseline_start < self.scope.start else ():
             if not wanted:
                 return
             span = Span(self.scope.baseline_start - seconds, self.scope.end)
@@ -96,7 +96,7 @@ def with_old_onsets(
     wanted, starts, seen_from = (undated or unproven)[:_MAX_LOOKBACK_SERIES], {}, {}
     for series, longer in lookback.extend(wanted):
         seen_from[series] = float(longer.times[0])
-        shift = start_of_level(longer, facts[series].during or 0)
+        shift = find_level_onset(longer, facts[series].during or 0)
         if shift and (series in undated or shift.strength >= _MIN_SLOW_STRENGTH):
             starts[series] = shift, longer.step
             wanted.remove(series)
@@ -121,7 +121,9 @@ def with_growth(
     # Without a restart metric, a restart shows as errors and a sudden drop in memory.
     failing = {f.service for f in facts.values() if f.abnormal and f.signal is Signal.ERRORS}
     memories = (s for s in measured if s.service in failing and s.signal is Signal.MEMORY)
-    restarted = killed | {s.service for s in memories if teeth(s)[-1].times[0] > scope.start}
+    restarted = killed | {
+        s.service for s in memories if split_at_drops(s)[-1].times[0] > scope.start
+    }
     trends = _growth_candidates(measured, restarted, scope)
     _drop_daily_trends(trends, facts, restarted, lookback)
     wanted = [series for series, trend in trends.items() if not trend.dated]
@@ -145,7 +147,7 @@ def with_growth(
 
 def is_running_out(series: Series) -> bool:
     """Return whether a capacity, such as a disk, will be full within a day at its current rate."""
-    trend = climb_in(series) if _is_capacity(series) else None
+    trend = find_trend(series) if _is_capacity(series) else None
     return bool(trend and _time_left(series, trend) <= _WARNING_SECONDS)
 
 
@@ -161,7 +163,7 @@ def recurrences(
     moved = [r for r in readings if r.shift.span and r.series.signal not in never_excused]
     hours = {series: _hourly_repeats(Reading(series, shift), series) for series, shift in moved}
     days = {
-        series: int(bool(day_before and repeats(shift, day_before, scope.days_earlier(1))))
+        series: int(bool(day_before and happened_before(shift, day_before, scope.days_earlier(1))))
         for series, shift in moved
         for day_before in [yesterday.get(series.identity)]
     }
@@ -185,7 +187,7 @@ def recurrences(
             earlier = lookback.fetch(span, [reading.series for reading in unsure])
             for series, shift in (r for r in unsure if r.series.identity in earlier):
                 checked.add(series)
-                days[series] += repeats(shift, earlier[series.identity], offset)
+                days[series] += happened_before(shift, earlier[series.identity], offset)
     return dict(_ends_of_surges(moved, yesterday, lookback)) | {
         series: Recurrence.of(hours[series], days[series], unchecked=series not in checked)
         for series, _ in moved
@@ -224,7 +226,7 @@ def _refine_old_onset(
     for series in (*dated, *unmoved):
         level = dated[series].during if series in dated else median(series.values)
         fine = fetched.get(series.identity)
-        if fine and level >= series.above and (shift := start_of_level(fine, level)):
+        if fine and level >= series.above and (shift := find_level_onset(fine, level)):
             shifts[series] = replace(dated.get(series, shift), span=shift.span)
     return shifts
 
@@ -256,14 +258,14 @@ def _growth_candidates(
 def _find_trend(series: Series, restarted: set[str], scope: Scope) -> Trend | None:
     if series.signal is Signal.MEMORY and series.service in restarted:
         amount = series.unit is Unit.BYTES or _is_capacity(series)
-        if amount and (trend := climb_between_restarts(series, scope.window)):
+        if amount and (trend := find_trend_across_restarts(series, scope.window)):
             return trend
-    return climb_in(series)
+    return find_trend(series)
 
 
 def _trend_since_last_drop(series: Series) -> Trend | None:
-    *earlier, last = teeth(series)
-    trend = climb_in(last) if earlier else None
+    *earlier, last = split_at_drops(series)
+    trend = find_trend(last) if earlier else None
     return trend and replace(trend, dated=True)
 
 
@@ -294,8 +296,8 @@ def _end_levels(series: Series) -> tuple[float, float]:
 
 def _is_sawtooth(longer: Series, trend: Trend) -> bool:
     """Return whether the series has been this high before and came down by itself."""
-    can_cycle = longer.signal in _CAPACITY_SIGNALS and not climb_in(longer)
-    earlier = teeth(longer)[:-1] if can_cycle else []
+    can_cycle = longer.signal in _CAPACITY_SIGNALS and not find_trend(longer)
+    earlier = split_at_drops(longer)[:-1] if can_cycle else []
     return any(tooth.values.max() >= _SAME_HEIGHT * trend.high for tooth in earlier)
 
 
@@ -367,4 +369,4 @@ def _hourly_repeats(reading: Reading, past: Series) -> int:
     shift = reading.shift
     if not _may_be_a_job(shift):
         return 0
-    return sum(repeats(shift, past, -back * HOUR) for back in range(1, _HOURS_BACK + 1))
+    return sum(happened_before(shift, past, -back * HOUR) for back in range(1, _HOURS_BACK + 1))

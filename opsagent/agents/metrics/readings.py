@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from opsagent.analysis import thresholds
-from opsagent.analysis.changepoint import Shift, find_shifts, shift_over, steady
-from opsagent.analysis.counts import Events, find_excesses
-from opsagent.analysis.limits import stoppage, weighed_by_requests
+from opsagent.analysis.changepoint import Shift, find_shifts, shift_during, steady_levels
+from opsagent.analysis.counts import EventCounts, find_excesses
+from opsagent.analysis.limits import find_traffic_stop, weigh_by_requests
 from opsagent.domain.diagnosis import Tolerance
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import Series, Signal
@@ -59,7 +59,11 @@ def read_service(all_series: list[Series], scope: Scope) -> list[Reading]:
     for signal, by_unit in groups.items():
         requests = traffic if signal in _PER_REQUEST_SIGNALS else None
         moved = [r for group in by_unit.values() for r in _per_episode(group, requests, scope)]
-        if signal is Signal.TRAFFIC and traffic and (stopped := stoppage(traffic, scope.window)):
+        if (
+            signal is Signal.TRAFFIC
+            and traffic
+            and (stopped := find_traffic_stop(traffic, scope.window))
+        ):
             clearer = [reading for reading in moved if reading.shift.strength > stopped.strength]
             moved = clearer or [Reading(traffic, stopped)]
         first_group = next(iter(by_unit.values()))
@@ -87,12 +91,12 @@ def read_since(oldest: float, all_series: list[Series], scope: Scope) -> list[Re
 
 def shifts_of(series: Series, window: Span) -> list[Shift]:
     """Find a series' shifts, from its event counts if it has any, or else from its values."""
-    if series.signal in _COUNTED_SIGNALS and (events := Events.of(series)):
+    if series.signal in _COUNTED_SIGNALS and (events := EventCounts.of(series)):
         shifts = find_excesses(events, window)
     else:
         shifts = find_shifts(series, window)
     harmful = [shift for shift in shifts if shift.during >= series.above]
-    return harmful or [steady(series, window) for _ in shifts[:1]]
+    return harmful or [steady_levels(series, window) for _ in shifts[:1]]
 
 
 def is_request_rate(series: Series) -> bool:
@@ -119,7 +123,7 @@ def _with_leading_zeros(failures: Series, longest: Series) -> Series:
         return failures
     step = failures.step or longest.step
     earlier = np.arange(failures.times[0] - step, longest.times[0], -step)[::-1] if step else ()
-    if not thresholds.MIN_BASELINE < len(earlier) <= 2 * len(longest.times):
+    if not thresholds.MIN_BASELINE_SAMPLES < len(earlier) <= 2 * len(longest.times):
         return failures
     times = np.concatenate([earlier, failures.times])
     return replace(failures, times=times, values=np.pad(failures.values, (len(earlier), 0)))
@@ -129,7 +133,7 @@ def _normal_reading(reading: Reading, scope: Scope) -> Reading:
     series, shift = reading
     if shift.counts and not shift.span:
         return reading
-    usual = steady(series, scope.window)
+    usual = steady_levels(series, scope.window)
     # Without counts, report even a single sample in which many requests failed.
     failed = series.signal is Signal.ERRORS and series.unit is Unit.RATIO and not shift.counts
     if failed and usual.peak and usual.peak >= thresholds.MANY_FAIL:
@@ -150,7 +154,7 @@ def _display_priority(reading: Reading) -> tuple[bool, int]:
 def _per_episode(group: list[Reading], traffic: Series | None, scope: Scope) -> list[Reading]:
     """Return the strongest reading of each episode, the latest first."""
     views = list({series.identity: series for series, _ in group}.values())
-    weighed = partial(weighed_by_requests, traffic=traffic, alone=len(views) == 1)
+    weighed = partial(weigh_by_requests, traffic=traffic, alone=len(views) == 1)
     remaining = [Reading(series, weighed(shift, series)) for series, shift in group if shift.span]
     episodes: list[Reading] = []
     while remaining:
@@ -163,7 +167,7 @@ def _per_episode(group: list[Reading], traffic: Series | None, scope: Scope) -> 
             votes = [
                 Reading(view, weighed(vote, view))
                 for view in views
-                if (vote := shift_over(view, scope.window, shift))
+                if (vote := shift_during(view, scope.window, shift))
             ]
             strongest = _combine_percentiles(strongest, votes)
         if strongest.shift.abnormal:

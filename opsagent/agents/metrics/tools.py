@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from opsagent.agents.base import Host, Lead, OfService, Tool, ToolResult
 from opsagent.agents.evidence import shift_fact
-from opsagent.analysis.changepoint import find_shift, steady
+from opsagent.analysis.changepoint import find_shift, steady_levels
 from opsagent.util.text import one_line
 from opsagent.util.units import counted
 
@@ -61,7 +61,9 @@ class MetricTools:
             labels = one_line(", ".join(f"{k}={v}" for k, v in series.labels.items()), 120)
             named = replace(series, measure=f"{_MODEL_QUERY_LABEL}: {{{labels}}}")
             fact = shift_fact(
-                named, shift if shift.abnormal else steady(series, scope.window, floor), scope
+                named,
+                shift if shift.abnormal else steady_levels(series, scope.window, floor),
+                scope,
             )
             facts.append(fact.model_copy(update={"model_written": True, "measure": "value"}))
         facts.sort(key=lambda fact: -fact.strength)

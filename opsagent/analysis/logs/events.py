@@ -279,7 +279,7 @@ def _plain_message(line: str, marker: Marker) -> str:
     return line[start:].strip() or line.strip()
 
 
-def part_of_trace(line: str) -> StackLineKind | None:
+def stack_line_kind(line: str) -> StackLineKind | None:
     """Return which kind of stack trace line this is, or None if it is not part of a trace."""
     match = _STACK_LINE.match(line)
     return StackLineKind[match.lastgroup] if match and match.lastgroup else None
@@ -309,7 +309,7 @@ class _StackTrace:
 
     def kind_of(self, line: str) -> StackLineKind | None:
         """Classify a line, allowing for a name like `socket.timeout` at the end of a traceback."""
-        kind = part_of_trace(line)
+        kind = stack_line_kind(line)
         if kind is None and self.awaits_exception and _CLASS_NAME.match(line):
             return StackLineKind.HEADER
         return kind
@@ -416,7 +416,7 @@ class _Stream:
         kind = None
         if not marker.end or text.startswith("panic: "):
             first = text.partition("\n")[0]
-            kind = self.open.trace.kind_of(first) if self.open else part_of_trace(first)
+            kind = self.open.trace.kind_of(first) if self.open else stack_line_kind(first)
         if kind is None:
             return self._start(line, text, marker)
         if self.open and self.open.accepts(kind, pause):

@@ -274,7 +274,7 @@ def speaks_of_failure(message: str) -> bool:
     return bool(_FAILURE_TEXT.search(_HARMLESS.sub("", message[:_MAX_MESSAGE_LENGTH])))
 
 
-def passes(line: LogLine, line_filter: LineFilter) -> bool:
+def matches_filter(line: LogLine, line_filter: LineFilter) -> bool:
     """Return whether a line matches the filter, as a log server would decide it."""
     if line_filter.services and line.service not in line_filter.services:
         return False

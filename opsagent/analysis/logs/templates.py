@@ -137,7 +137,7 @@ class Template:
     events: tuple[LogEvent, ...]  # of one service, by time
 
 
-def mine(events: Iterable[LogEvent]) -> list[Template]:
+def mine_templates(events: Iterable[LogEvent]) -> list[Template]:
     """Return the templates of the events, most frequent first. Each event is in exactly one.
 
     Events with different exceptions stay apart, so two templates can have the same text.
@@ -163,7 +163,7 @@ def mine(events: Iterable[LogEvent]) -> list[Template]:
     return sorted(templates, key=lambda t: (-len(t.events), t.text, _event_order(t.events[0])))
 
 
-def literals(template: Template) -> tuple[str, ...]:
+def constant_fragments(template: Template) -> tuple[str, ...]:
     """Return the longest constant fragments that every event's line contains, a status first."""
     lines = {event.line for event in template.events}
     fragments = {

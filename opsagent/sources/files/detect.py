@@ -54,7 +54,7 @@ from opsagent.sources.files.services import (
 from opsagent.sources.files.values import Dates
 from opsagent.sources.in_memory import TableMetrics
 from opsagent.sources.protocols import Feeds, Sources
-from opsagent.sources.recording.location import CASE, recording_among
+from opsagent.sources.recording.location import CASE_FILE, find_recording
 from opsagent.util.units import DAY, Span, counted, listed
 
 _KNOWN_FORMATS = (
@@ -156,7 +156,7 @@ def open_files(
         else None,
         feeds=feeds,
         calls=namesakes.resolve_calls(loader.calls) if namesakes else frozenset(loader.calls),
-        atlas=namesakes,
+        service_map=namesakes,
         extent=Span(min(s.start for s in spans), max(s.end for s in spans)) if spans else None,
         notes=(*loader.notes, *naming_notes),
     )
@@ -246,7 +246,7 @@ def _expand_folders(paths: Sequence[Path]) -> Iterator[tuple[Path, bool]]:
 
 def _is_hidden(file: Path) -> bool:
     """Hide dotfiles, and the known answer of an evaluation case with any backup of it."""
-    return file.name.lower().startswith((".", CASE))
+    return file.name.lower().startswith((".", CASE_FILE))
 
 
 def _detect_named(path: Path, offer: Offer) -> DetectedFile:
@@ -320,7 +320,7 @@ def _count_timed_lines(source: Input, head: list[tuple[int, str]]) -> int:
 
 def _skipped_notes(skipped: Sequence[Path]) -> Iterator[Gap]:
     folders = [path for path in skipped if os.path.isdir(path)]  # noqa: PTH112 - never raises
-    if recordings := [str(path) for path in folders if recording_among([path])]:
+    if recordings := [str(path) for path in folders if find_recording([path])]:
         summary = f"{counted(len(recordings), 'recording')}: {listed(recordings)}"
         yield Gap(text=f"Skipped {summary}. Give a recording to --from alone.")
     if others := [path for path in folders if str(path) not in recordings]:

@@ -8,7 +8,7 @@ from operator import attrgetter
 import numpy as np
 from numpy.typing import NDArray
 
-from opsagent.analysis.logs.events import StackLineKind, part_of_trace
+from opsagent.analysis.logs.events import StackLineKind, stack_line_kind
 from opsagent.analysis.logs.levels import is_kind
 from opsagent.domain.events import Context
 from opsagent.domain.logs import LineFilter, LineKind, LineRequest, LogLine
@@ -99,7 +99,7 @@ class LogEntryReader:
         """Return the entry that this line completes, if any, and the entry that is now open."""
         prefixed, self._parser.prefixed = self._parser.prefixed, None
         line = prefixed[1] if prefixed else line
-        part = part_of_trace(line)
+        part = stack_line_kind(line)
         if among_json and line.lstrip()[:1] == "{" and not self._in_trace:
             try:
                 return last, self._parser.read(line.lstrip())

@@ -18,9 +18,9 @@ from opsagent.sources.in_memory import Column
 from opsagent.sources.matchers import (
     REJECTED,
     SUCCEEDED,
+    is_outcome_label,
     is_redirect,
-    may_hold_an_outcome,
-    rejected_in,
+    rejection_pattern,
 )
 from opsagent.sources.metric_names import Meaning, meaning_of
 from opsagent.util.units import Span, Unit
@@ -310,12 +310,12 @@ def _traffic_columns(family: _SeriesGroup, meaning: Meaning) -> Iterator[Column]
     yield family.column(meaning if is_plain else _TRAFFIC, total)
     if "" in by_status:  # some other label may hold the outcome
         labels = {label for key in family.keys for label, _ in key.labels or ()}
-        for label in filter(may_hold_an_outcome, sorted(labels)):
+        for label in filter(is_outcome_label, sorted(labels)):
             for value, keys in family.group_by([label]).items():
                 column = family.column(None, family.values(keys))
                 yield column._replace(metric=f"{family.name} with {label}={value}", unusable=True)
         return
-    rejected = _with_status(by_status, rejected_in(family.name))
+    rejected = _with_status(by_status, rejection_pattern(family.name))
     understood = f"{SUCCEEDED}|{REJECTED}|{_FAILED}"
     unclear = [status for status in by_status if not re.fullmatch(understood, status, re.I)]
     for status in unclear:

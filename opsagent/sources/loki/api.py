@@ -126,7 +126,7 @@ class LokiApi:
             data = self._get(
                 "index/volume", span, query=selector, aggregateBy="labels", targetLabels=label
             )
-            with self.server.faults.reading():
+            with self.server.errors.reading():
                 return sum(int(row["value"][1]) for row in data["result"] or ())
         except SourceError:
             return 0
@@ -167,7 +167,7 @@ class LokiApi:
         """Return the newest entries. Only the span's end is read, to avoid length limits."""
         for seconds in _TAIL_SECONDS:
             part = Span(max(span.start, span.end - seconds), span.end)
-            with self.server.faults.reading():
+            with self.server.errors.reading():
                 if entries := self._page(query, part, limit, "backward"):
                     return entries
         return []
@@ -179,7 +179,10 @@ class LokiApi:
         try:
             data = self._scan(span, query=query, limit=limit, direction=direction)
         except QueryRefusedError as error:
-            if not (match := _TOO_MANY_LINES.search(error.said)) or not 0 < int(match[1]) < limit:
+            if (
+                not (match := _TOO_MANY_LINES.search(error.server_message))
+                or not 0 < int(match[1]) < limit
+            ):
                 raise
             self.limits.lines = int(match[1])
             return self._page(query, span, wanted, direction)
@@ -199,14 +202,14 @@ class LokiApi:
     ) -> list[_Item]:
         """Call `fetch` for the span, and for each half in turn if Loki finds it too long."""
         try:
-            with self.server.faults.reading():
+            with self.server.errors.reading():
                 return fetch(span)
         except QueryRefusedError as error:
             middle = span.start + span.seconds // step // 2 * step
             if (
                 depth == _MAX_HALVINGS
                 or middle == span.start
-                or not _RANGE_TOO_LONG.search(error.said)
+                or not _RANGE_TOO_LONG.search(error.server_message)
             ):
                 raise
         halves = Span(span.start, middle), Span(middle, span.end)

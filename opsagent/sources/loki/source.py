@@ -319,7 +319,7 @@ def _count_in_shards(
             lambda shard: api.counts(query(shard), span, step), selectors, PARALLEL_QUERIES
         )
     except QueryRefusedError as error:
-        if not (match := _TOO_MANY_SERIES.search(error.said)):
+        if not (match := _TOO_MANY_SERIES.search(error.server_message)):
             raise
         if len(groups) <= min(limit, int(match[1])) and groups != streams.groups:
             # There were too many groups to list, so the selector matched others as well.

@@ -70,12 +70,12 @@ class PrometheusApi:
         return client
 
     def label_names(self, span: Span) -> set[str]:
-        with self._server.faults.reading():
+        with self._server.errors.reading():
             return set(map(str, self._client().get_label_names(_time_params(span)) or ()))
 
     def metric_names(self, span: Span, selectors: Sequence[str] = ()) -> set[str]:
         params = _time_params(span) | ({"match[]": list(selectors)} if selectors else {})
-        with self._server.faults.reading():
+        with self._server.errors.reading():
             return set(map(str, self._client().get_label_values("__name__", params) or ()))
 
     def query_range(
@@ -85,7 +85,7 @@ class PrometheusApi:
         try:
             return self._query_range(promql, span, step)
         except QueryRefusedError as error:
-            if not (halvings and span.seconds >= step and _TOO_LARGE.search(error.said)):
+            if not (halvings and span.seconds >= step and _TOO_LARGE.search(error.server_message)):
                 raise
         middle = span.start + span.seconds // step // 2 * step
         halves = Span(span.start, middle), Span(middle + step, span.end)
@@ -94,7 +94,7 @@ class PrometheusApi:
     def _query_range(self, promql: str, span: Span, step: int) -> list[Row]:
         start, end = (datetime.fromtimestamp(t, UTC) for t in (span.start, span.end))
         rows = []
-        with self._server.faults.reading():
+        with self._server.errors.reading():
             for result in self._client().custom_query_range(promql, start, end, str(step)) or ():
                 flat = map(float, chain.from_iterable(result.get("values", ())))
                 samples = np.fromiter(flat, float).reshape(-1, 2)

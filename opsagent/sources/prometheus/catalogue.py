@@ -15,7 +15,7 @@ from opsagent.domain.model import Model
 from opsagent.domain.signals import Signal, Subtype
 from opsagent.errors import UsageError
 from opsagent.sources.identity import NAMESPACE_LABELS, SERVICE_LABELS
-from opsagent.sources.matchers import REJECTED, SUCCEEDED, quoted, rejected_in
+from opsagent.sources.matchers import REJECTED, SUCCEEDED, quoted, rejection_pattern
 from opsagent.sources.metric_names import Meaning, quantile_in, subtype_in
 from opsagent.sources.prometheus.promql import Dialect, metrics_in, syntax_error
 from opsagent.util.units import Unit
@@ -324,7 +324,7 @@ def _with_outcomes(
     understood = quoted(f"(?i){family.succeeded}|{REJECTED}")
 
     def any_rejection(label: str) -> str:
-        return quoted(f"(?i){rejected_in(f'{label} {family.protocol}')}")
+        return quoted(f"(?i){rejection_pattern(f'{label} {family.protocol}')}")
 
     unclear = rate_of(",".join(f"{label}!~{understood}" for label in labels))
     rejected = " or ".join(rate_of(f"{label}=~{any_rejection(label)}") for label in labels)

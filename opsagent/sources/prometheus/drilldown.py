@@ -9,11 +9,17 @@ from itertools import chain
 import numpy as np
 
 from opsagent.analysis.changepoint import find_shift
-from opsagent.analysis.trend import ReplicaTotals, failing_more, slowing, standing_out, stir
+from opsagent.analysis.trend import (
+    ReplicaTotals,
+    error_rate_rises,
+    latency_bump,
+    latency_rises,
+    pick_outliers,
+)
 from opsagent.domain.signals import Series, Signal, Subtype
 from opsagent.http.client import PARALLEL_QUERIES
 from opsagent.sources.identity import POD_LABELS, Labelling
-from opsagent.sources.matchers import any_of, may_hold_an_outcome
+from opsagent.sources.matchers import any_of, is_outcome_label
 from opsagent.sources.metric_names import (
     Meaning,
     is_counter,
@@ -109,8 +115,8 @@ def _screen(
             fetched[query][id(member)][replica_in(row.labels, labels)] = events * grid.step
 
     pairs = {
-        Signal.LATENCY: (requests.seconds, requests.timed, slowing),
-        Signal.ERRORS: (requests.failures, requests.count, failing_more),
+        Signal.LATENCY: (requests.seconds, requests.timed, latency_rises),
+        Signal.ERRORS: (requests.failures, requests.count, error_rate_rises),
     }
     wanted = {rate for top, bottom, _ in pairs.values() if top and bottom for rate in (top, bottom)}
     side_by_side(fetch, sorted(wanted), PARALLEL_QUERIES)
@@ -122,7 +128,7 @@ def _screen(
                 part: ReplicaTotals(amounts.get(part, zeros), n) for part, n in counts.items()
             }
             scores = scores_of(tallies, inside, alike=is_replica)
-            for part in (part for part in standing_out(scores) if part[1]):
+            for part in (part for part in pick_outliers(scores) if part[1]):
                 narrowed = replace(job, members=[members[key]])
                 yield _OutlierCandidate(scores[part], narrowed, part, signal, is_replica)
 
@@ -174,7 +180,7 @@ def resource_outlier_jobs(
             narrowed=(any_of(label, [value]),),
             labels=_part_labels(label, value, is_replica=True),
         )
-        for label, value in standing_out(scores)
+        for label, value in pick_outliers(scores)
         if value
     ]
 
@@ -206,7 +212,7 @@ def p99_jobs(measured: Sequence[Measured], moved: Sequence[Series], window: Span
     """Return p99 jobs for the services in `moved`, and for those whose mean changed at all."""
     means = deferred_p99(measured)
     order = list(dict.fromkeys(series.service for series in moved))
-    changes = {series.service: stir(series, window) for _, series, _ in means}
+    changes = {series.service: latency_bump(series, window) for _, series, _ in means}
     changed = sorted(filter(changes.__getitem__, changes), key=lambda name: -changes[name])
     wanted = [name for name in order if name in changes][:_MAX_P99_SERVICES]
     wanted += changed[:_MAX_P99_SERVICES]
@@ -238,7 +244,7 @@ def unknown_series(
     Each service and outcome gets one series: a counter's rate, or a gauge's highest value.
     """
     dialect, grid = measurer.dialect, grid_for(span, 2 * DEFAULT_SCRAPE_SECONDS, _UNKNOWN_POINTS)
-    outcomes = sorted(filter(may_hold_an_outcome, dialect.labels), key=len)[:_MAX_OUTCOME_LABELS]
+    outcomes = sorted(filter(is_outcome_label, dialect.labels), key=len)[:_MAX_OUTCOME_LABELS]
     candidates = (*labelling.service, *labelling.address_labels)
     naming = [label for label in candidates if label in dialect.labels]
     shape = QueryShape(["__name__", *map(grouped, naming), *outcomes], matchers, 0, 0)

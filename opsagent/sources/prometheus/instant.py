@@ -9,11 +9,11 @@ from functools import partial
 
 from opsagent.domain.answer import (
     CHART_CELLS,
+    COUNTED_QUANTITIES,
     MEAN,
-    TALLIES,
+    Aggregation,
     Figure,
     FigureRequest,
-    Over,
     Quantity,
     statistic_in,
 )
@@ -52,9 +52,9 @@ class _Formula:
     whole: str = ""
     summary: str = "avg"  # how samples are summarised by default
 
-    def over(self, over: Over, grid: Grid) -> tuple[str, str]:
+    def over(self, over: Aggregation, grid: Grid) -> tuple[str, str]:
         """Return a wrapper that summarises the query at `{}`, and a definition of its result."""
-        function = {Over.PEAK: "max", Over.LOWEST: "min"}.get(over, self.summary)
+        function = {Aggregation.PEAK: "max", Aggregation.LOWEST: "min"}.get(over, self.summary)
         word = {"max": "highest", "min": "lowest", "avg": "average"}.get(function, "median")
         opening = "quantile_over_time(0.5, " if word == "median" else f"{function}_over_time("
         each = f", each over {duration(grid.window)}" if _is_rate(self.template) else ""
@@ -116,7 +116,7 @@ def _formula_of(request: FigureRequest, queries: FamilyQueries, probe: Probe) ->
     if meaning.factor != 1:
         template = f"({template}) * {meaning.factor!r}"
     formula = _Formula(measure, meaning.unit, template, rank)
-    if request.quantity in TALLIES:
+    if request.quantity in COUNTED_QUANTITIES:
         return _as_total(request.quantity, formula, queries)
     whole = _DEFINITIONS.get(request.quantity, "")
     if request.quantity is Quantity.LATENCY:
@@ -193,7 +193,7 @@ class _FigureQuery:
     def _evaluate(self, template: str, shape: QueryShape, scrape: int) -> list[tuple[Row, Figure]]:
         formula, window, render = self.formula, self.window, self.measurer.dialect.render
         grid = replace(grid_for(window, scrape, _SAMPLE_POINTS), span=window)
-        if formula.whole and self.request.over is Over.WHOLE:
+        if formula.whole and self.request.over is Aggregation.WHOLE:
             promql = render(template, replace(shape, window=int(window.seconds), step=grid.step))
             definition = formula.whole
         else:

@@ -14,7 +14,7 @@ from opsagent.domain.evidence import HEARTBEATS, NO_SEVERITY, Alert
 from opsagent.domain.signals import CAUSES, Floats, Series, Signal, Subtype
 from opsagent.errors import OutOfTimeError, SourceError
 from opsagent.http.client import HttpClient
-from opsagent.sources.alerts import fired_in, subjects_of, unbroken
+from opsagent.sources.alerts import contiguous_runs, fired_in, subjects_of
 from opsagent.sources.identity import (
     NAMESPACE_LABELS,
     POD_LABELS,
@@ -434,7 +434,7 @@ def _starts_and_ends(row: Row, step: int, grid: Span) -> Iterator[tuple[float, f
     if _fired_throughout(row):
         yield grid.start, None
         return
-    for run in unbroken(row.times, step):
+    for run in contiguous_runs(row.times, step):
         times, stamps = row.times[run], row.values[run]
         started = float(stamps[0] if stamps[0] > 0 else times[0])
         still_firing = times[-1] > grid.end - step and stamps[-1] > 0

@@ -320,7 +320,7 @@ def manifest_of(run: RecordedRun, sources: Sources, answers: int) -> Manifest:
         labels=run.labels,
         aliases=dict(run.aliases),
         calls=tuple(sorted(run.calls)),
-        places=places if sources.atlas else None,
+        places=places if sources.service_map else None,
         metrics=sources.metrics.name if sources.metrics else None,
         logs=sources.logs.name if sources.logs else None,
         promql=sources.promql is not None,

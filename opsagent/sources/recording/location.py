@@ -11,12 +11,12 @@ from opsagent.domain.scope import Scope
 from opsagent.errors import UsageError
 from opsagent.util.units import Span
 
-MANIFEST = "opsagent-recording.json"
-ANSWERS = "opsagent-answers.jsonl.gz"
-CASE = "case.json"  # the known answer, for `opsagent eval`; no investigation may read it
+MANIFEST_FILE = "opsagent-recording.json"
+ANSWERS_FILE = "opsagent-answers.jsonl.gz"
+CASE_FILE = "case.json"  # the known answer, for `opsagent eval`; no investigation may read it
 
 
-def recording_among(paths: Sequence[Path]) -> Path | None:
+def find_recording(paths: Sequence[Path]) -> Path | None:
     """Return the recording's folder, if the paths name one. It must be the only input."""
     folder = next(filter(None, map(_folder_of, paths)), None)
     if folder and any(
@@ -30,12 +30,16 @@ def recording_among(paths: Sequence[Path]) -> Path | None:
 
 
 def _folder_of(path: Path) -> Path | None:
-    if path.name in (MANIFEST, ANSWERS):
+    if path.name in (MANIFEST_FILE, ANSWERS_FILE):
         return path.parent
-    return path if any(os.path.lexists(path / name) for name in (MANIFEST, ANSWERS)) else None
+    return (
+        path
+        if any(os.path.lexists(path / name) for name in (MANIFEST_FILE, ANSWERS_FILE))
+        else None
+    )
 
 
-def check_vacant(folder: Path) -> None:
+def check_folder_is_empty(folder: Path) -> None:
     fix = "Give --record a new or empty folder; nothing is ever overwritten."
     try:
         if folder.exists() and not folder.is_dir():

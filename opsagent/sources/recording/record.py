@@ -62,7 +62,7 @@ class Recorder:
         self._sources = Sources()
         self._run: RecordedRun | None = None
 
-    def listening_to(self, masked: Sources) -> Sources:
+    def wrap(self, masked: Sources) -> Sources:
         """Wrap sources that are already masked, so that their requests are recorded."""
         self._sources = masked
         metrics, logs, promql = masked.metrics, masked.logs, masked.promql
@@ -84,7 +84,7 @@ class Recorder:
             },
         )
 
-    def keep(self, run: RecordedRun) -> None:
+    def set_run(self, run: RecordedRun) -> None:
         self._run = run
 
     def save(self) -> None:

@@ -8,7 +8,7 @@ from opsagent.domain.events import Context
 from opsagent.domain.evidence import Gap
 from opsagent.domain.scope import Place
 from opsagent.domain.signals import Series
-from opsagent.sources.masked import masked_alert
+from opsagent.sources.masked import mask_alert
 from opsagent.sources.protocols import KnownPlaces, Record, Sources
 from opsagent.sources.recording.format import (
     StoredAnswer,
@@ -63,7 +63,7 @@ def open_recording(
         promql=metrics if manifest.promql else None,
         alerts=alerts,
         calls=run.calls,
-        atlas=service_map,
+        service_map=service_map,
         extent=Span(*manifest.extent) if manifest.extent else None,
         notes=tuple(notes),
         feeds=feeds,
@@ -193,6 +193,6 @@ def _masked_again(run: RecordedRun, mask: Callable[[str], str]) -> RecordedRun:
     return replace(
         run,
         question=mask(run.question),
-        alerts=tuple(masked_alert(alert, mask) for alert in run.alerts),
+        alerts=tuple(mask_alert(alert, mask) for alert in run.alerts),
         scope=run.scope.model_copy(update={"services": services}),
     )

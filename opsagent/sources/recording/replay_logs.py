@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from opsagent.analysis.logs.levels import passes
+from opsagent.analysis.logs.levels import matches_filter
 from opsagent.domain.events import Context
 from opsagent.domain.logs import LineCounts, LineFilter, LineKind, LineRequest, LogLine
 from opsagent.domain.signals import Floats
@@ -61,7 +61,7 @@ class _RecordedLines:
             line
             for service in line_filter.services or self._by_service
             for line in self._by_service.get(service, ())
-            if span.start <= line.time < span.end and passes(line, line_filter)
+            if span.start <= line.time < span.end and matches_filter(line, line_filter)
         )
         return sorted(matching, key=lambda line: line.time)
 
@@ -144,7 +144,11 @@ class _CountEstimator:
             narrowed = replace(counted, services=wanted.services)
             certain = _includes(narrowed, wanted)
             # Two wordings of one pattern pass the same lines, on the day before too.
-            likely = wanted.contains and sampled and all(passes(line, narrowed) for line in sampled)
+            likely = (
+                wanted.contains
+                and sampled
+                and all(matches_filter(line, narrowed) for line in sampled)
+            )
             if (certain or likely) and (tally := self.rebinned(narrowed)):
                 if certain and not tally.lines.any():
                     return tally
@@ -160,7 +164,9 @@ class _CountEstimator:
         sampled, matched = np.zeros(len(starts)), np.zeros(len(starts))
         everywhere: list[bool] = []
         for batch in self.recorded.samples_of(base):
-            hits = [passes(line, wanted) for line in batch.lines if passes(line, base)]
+            hits = [
+                matches_filter(line, wanted) for line in batch.lines if matches_filter(line, base)
+            ]
             everywhere += hits
             inside = (self.edges[1:] > batch.span.start) & (starts < batch.span.end)
             sampled[inside] += len(hits)

@@ -33,7 +33,7 @@ from opsagent.sources.recording.format import (
     from_version_1,
     span_of,
 )
-from opsagent.sources.recording.location import ANSWERS, MANIFEST
+from opsagent.sources.recording.location import ANSWERS_FILE, MANIFEST_FILE
 from opsagent.util.text import one_line
 from opsagent.util.units import Span
 
@@ -112,14 +112,14 @@ class Archive:
 def write_recording(folder: Path, manifest: Manifest, answers: Sequence[StoredAnswer]) -> None:
     """Write both files. The manifest appears last and atomically, so it marks completion."""
     rows = "".join(answer.model_dump_json(exclude_defaults=True) + "\n" for answer in answers)
-    staged = folder / f".{MANIFEST}.partial"
+    staged = folder / f".{MANIFEST_FILE}.partial"
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with ExitStack() as undo:
             # Of two runs that were given one folder, the second stops here.
-            _create(folder / ANSWERS, gzip.compress(rows.encode(), 3, mtime=0), undo)
+            _create(folder / ANSWERS_FILE, gzip.compress(rows.encode(), 3, mtime=0), undo)
             _create(staged, f"{manifest.model_dump_json(indent=2)}\n".encode(), undo)
-            staged.rename(folder / MANIFEST)
+            staged.rename(folder / MANIFEST_FILE)
             undo.pop_all()
     except OSError as error:
         raise OutputError(
@@ -129,16 +129,16 @@ def write_recording(folder: Path, manifest: Manifest, answers: Sequence[StoredAn
 
 
 def read_recording(folder: Path) -> tuple[Manifest, list[StoredAnswer]]:
-    with _reporting_damage(folder / MANIFEST):
-        manifest = _read_manifest(folder / MANIFEST)
-    with _reporting_damage(folder / ANSWERS):
-        lines = _read_gzip(folder / ANSWERS).splitlines()
+    with _reporting_damage(folder / MANIFEST_FILE):
+        manifest = _read_manifest(folder / MANIFEST_FILE)
+    with _reporting_damage(folder / ANSWERS_FILE):
+        lines = _read_gzip(folder / ANSWERS_FILE).splitlines()
         rows = {number: line for number, line in enumerate(lines, 1) if line.strip()}
         if len(rows) != manifest.answers:
             raise ValueError(f"it holds {len(rows)} answers, not {manifest.answers}")
     answers = []
     for number, row in rows.items():
-        with _reporting_damage(f"line {number} of {folder / ANSWERS}"):
+        with _reporting_damage(f"line {number} of {folder / ANSWERS_FILE}"):
             answers.append(StoredAnswer.model_validate_json(row))
     return manifest, from_version_1(answers) if manifest.version == 1 else answers
 
@@ -199,7 +199,7 @@ def _reporting_damage(where: Path | str) -> Iterator[None]:
     except OSError as error:
         raise UsageError(
             f"Cannot read {where}: {error.strerror}.",
-            f"A recording needs both {MANIFEST} and {ANSWERS}, readable by you.",
+            f"A recording needs both {MANIFEST_FILE} and {ANSWERS_FILE}, readable by you.",
         ) from error
 
 

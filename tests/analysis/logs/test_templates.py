@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from opsagent.analysis.logs.events import LogEvent, read_events
 from opsagent.analysis.logs.levels import Level
-from opsagent.analysis.logs.templates import WILDCARD, literals, mine
+from opsagent.analysis.logs.templates import WILDCARD, constant_fragments, mine_templates
 from opsagent.domain.logs import LogLine
 from opsagent.util.text import MASK
 
@@ -16,7 +16,7 @@ def event(message, time=0.0, service="shop", level=Level.ERROR, exception=None, 
 
 
 def texts(*messages):
-    return sorted(template.text for template in mine(map(event, messages)))
+    return sorted(template.text for template in mine_templates(map(event, messages)))
 
 
 @pytest.mark.parametrize(
@@ -92,11 +92,13 @@ def test_different_errors_stay_apart(messages):
     [{"service": "bank"}, {"level": Level.WARNING}, {"exception": "X"}, {"cause": "X: refused"}],
 )
 def test_one_message_from_different_origins_stays_apart(other):
-    assert len(mine([event("save failed"), event("save failed", **other)])) == 2
+    assert len(mine_templates([event("save failed"), event("save failed", **other)])) == 2
 
 
 def test_the_most_frequent_comes_first_with_its_events_by_time():
-    first, second = mine([event("rare"), event("took 2ms", time=9), event("took 1ms", time=3)])
+    first, second = mine_templates(
+        [event("rare"), event("took 2ms", time=9), event("took 1ms", time=3)]
+    )
     assert (first.text, first.level, second.text) == ("took <*>", Level.ERROR, "rare")
     assert [member.time for member in first.events] == [3, 9]
 
@@ -126,8 +128,8 @@ def test_long_text_is_cut():
     ],
 )
 def test_literals(lines, expected):
-    (template,) = mine(read_events(LogLine(0, "shop", line) for line in lines))
-    assert literals(template) == expected
+    (template,) = mine_templates(read_events(LogLine(0, "shop", line) for line in lines))
+    assert constant_fragments(template) == expected
 
 
 @pytest.mark.parametrize("target", ["/orders/1/items/2/prices/3/history", "/x?" + "a=b&" * 200])
@@ -144,10 +146,12 @@ def test_failed_requests_are_told_apart_by_status_and_not_by_client(layout, targ
         for status in (502, 503)
         for agent in ("curl/8.5", "Mozilla/5.0 (X11; Linux)")
     ]
-    for template, status in zip(mine(read_events(lines)), ('" 502', '" 503'), strict=True):
+    for template, status in zip(
+        mine_templates(read_events(lines)), ('" 502', '" 503'), strict=True
+    ):
         assert template.level is Level.ERROR
         assert status in template.text
-        assert status in literals(template)[0]
+        assert status in constant_fragments(template)[0]
 
 
 WORDS = ["user", "alice", "bob", "cy", "di", "refused", "=", "17", "503", "status", MASK, "超时"]
@@ -158,16 +162,16 @@ events = st.lists(st.builds(event, messages, st.sampled_from([0.0, 1.0])), max_s
 @quick
 @given(events, st.randoms(use_true_random=False))
 def test_mining_keeps_every_event_and_ignores_order(logged, random):
-    templates = mine(logged)
+    templates = mine_templates(logged)
     assert sum(len(template.events) for template in templates) == len(logged)
-    assert mine(random.sample(logged, len(logged))) == templates
+    assert mine_templates(random.sample(logged, len(logged))) == templates
 
 
 @quick
 @given(events)
 def test_literals_occur_in_every_line(logged):
-    for template in mine(logged):
-        for literal in literals(template):
+    for template in mine_templates(logged):
+        for literal in constant_fragments(template):
             assert len(literal) >= 4
             assert WILDCARD not in literal
             assert MASK not in literal

@@ -98,7 +98,7 @@ def test_a_recording_that_never_looked_back_is_not_degraded(
     ask, investigate, tmp_path, monkeypatch
 ):
     with monkeypatch.context() as patch:
-        patch.setattr("opsagent.agents.metrics.lookback._LOOKS", ())
+        patch.setattr("opsagent.agents.metrics.lookback._LOOKBACK_SECONDS", ())
         run = ask("old", "--service", "checkout", "--record", tmp_path / "kept")
     again = investigate("what broke?", "--from", tmp_path / "kept").report
 

@@ -2,7 +2,7 @@ import gzip
 
 import pytest
 
-from opsagent.sources.recording.location import ANSWERS, MANIFEST
+from opsagent.sources.recording.location import ANSWERS_FILE, MANIFEST_FILE
 
 
 @pytest.fixture
@@ -13,8 +13,8 @@ def folder(tmp_path):
 @pytest.fixture
 def stored_text(folder):
     def read():
-        answers = gzip.decompress((folder / ANSWERS).read_bytes()).decode()
-        return (folder / MANIFEST).read_text("utf-8") + answers
+        answers = gzip.decompress((folder / ANSWERS_FILE).read_bytes()).decode()
+        return (folder / MANIFEST_FILE).read_text("utf-8") + answers
 
     return read
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from opsagent.sources.recording.location import ANSWERS, MANIFEST
+from opsagent.sources.recording.location import ANSWERS_FILE, MANIFEST_FILE
 
 # Written by the first release. Never record it again: add another beside it.
 VERSION_1 = Path(__file__).parents[2] / "recordings" / "version-1"
@@ -47,17 +47,17 @@ def replaced(old, new):
 @pytest.mark.parametrize(
     ("name", "damage", "message"),
     [
-        (MANIFEST, changed(version=3, window=None), "Upgrade opsagent"),
-        (MANIFEST, changed(version="one"), '"version" is not a whole number'),
-        (MANIFEST, changed(timezone="../Mars"), "time zone '../Mars' is unknown"),
-        (MANIFEST, changed(window=[2, 1]), "window: Value error, it ends before it starts"),
-        (MANIFEST, lambda content: content[:80], "is damaged at"),
-        (MANIFEST, lambda content: b"[]", '"format" is not'),
-        (MANIFEST, None, "needs both"),
-        (ANSWERS, None, "needs both"),
-        (ANSWERS, lambda content: content[:-40], "is damaged at"),
-        (ANSWERS, lambda content: b"", "it holds 0 answers"),
-        (ANSWERS, replaced(b'"values":[', b'"values":[1,'), "one value each"),
+        (MANIFEST_FILE, changed(version=3, window=None), "Upgrade opsagent"),
+        (MANIFEST_FILE, changed(version="one"), '"version" is not a whole number'),
+        (MANIFEST_FILE, changed(timezone="../Mars"), "time zone '../Mars' is unknown"),
+        (MANIFEST_FILE, changed(window=[2, 1]), "window: Value error, it ends before it starts"),
+        (MANIFEST_FILE, lambda content: content[:80], "is damaged at"),
+        (MANIFEST_FILE, lambda content: b"[]", '"format" is not'),
+        (MANIFEST_FILE, None, "needs both"),
+        (ANSWERS_FILE, None, "needs both"),
+        (ANSWERS_FILE, lambda content: content[:-40], "is damaged at"),
+        (ANSWERS_FILE, lambda content: b"", "it holds 0 answers"),
+        (ANSWERS_FILE, replaced(b'"values":[', b'"values":[1,'), "one value each"),
     ],
 )
 def test_a_newer_or_damaged_recording_is_refused(replay, folder, name, damage, message):
@@ -73,13 +73,13 @@ def test_a_newer_or_damaged_recording_is_refused(replay, folder, name, damage, m
 
 def test_escapes_in_a_recording_reach_no_terminal(replay, folder):
     for old in (b"checkout", b"ERROR HikariPool"):
-        escaped = replaced(old, rb"\u001b[31m" + old)((folder / ANSWERS).read_bytes())
-        (folder / ANSWERS).write_bytes(escaped)
-    text = (folder / MANIFEST).read_text().replace("checkout", r"\u001b[31mcheckout")
-    (folder / MANIFEST).write_text(text)
+        escaped = replaced(old, rb"\u001b[31m" + old)((folder / ANSWERS_FILE).read_bytes())
+        (folder / ANSWERS_FILE).write_bytes(escaped)
+    text = (folder / MANIFEST_FILE).read_text().replace("checkout", r"\u001b[31mcheckout")
+    (folder / MANIFEST_FILE).write_text(text)
     loud = ["a\x1b[2Jb"]
     hostile = changed(degraded_by=loud, services=loud, notes=[{"text": loud[0]}], logs=loud[0])
-    (folder / MANIFEST).write_bytes(hostile((folder / MANIFEST).read_bytes()))
+    (folder / MANIFEST_FILE).write_bytes(hostile((folder / MANIFEST_FILE).read_bytes()))
 
     run = replay()
 
@@ -100,7 +100,7 @@ def test_only_the_user_can_read_it(failing_api, folder):
     failing_api("--record", folder)
 
     modes = {path.name: path.stat().st_mode & 0o777 for path in (folder, *folder.iterdir())}
-    assert modes == {folder.name: 0o700, MANIFEST: 0o600, ANSWERS: 0o600}
+    assert modes == {folder.name: 0o700, MANIFEST_FILE: 0o600, ANSWERS_FILE: 0o600}
 
 
 @pytest.mark.parametrize("target", ["", "notes.txt"])

@@ -88,9 +88,9 @@ def test_a_release_that_asks_differently_gets_the_same_verdict(
     failing_api, investigate, folder, monkeypatch
 ):
     failing_api("--record", folder)
-    monkeypatch.setattr(sampling, "_COUNTED_POINTS", 120)
+    monkeypatch.setattr(sampling, "_MAX_COUNTED_STEPS", 120)
     monkeypatch.setattr(sampling, "_SLICES", (2, 5))
-    monkeypatch.setattr(sampling, "_LINES", 800)
+    monkeypatch.setattr(sampling, "_MAX_SAMPLE_LINES", 800)
 
     again = investigate(QUESTION, "--from", folder)
 
