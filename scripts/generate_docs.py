@@ -32,7 +32,8 @@ def picture() -> str:
 
 
 def flags() -> str:
-    page = "# Flags\n\n<!-- Written by `make docs`. -->\n"
+    page = "# Flags\n\n<!-- Written by `make docs`. -->\n\n"
+    page += "This page shows the output of `opsagent COMMAND --help` for every command.\n"
     pages = [[]]
     for name in SUMMARIES:
         pages += [
@@ -52,7 +53,7 @@ def schema(document: type[Report | Answer]) -> str:
 
 GENERATED = {
     "report.svg": picture,
-    "flags.md": flags,
+    "reference/flags.md": flags,
     "report.schema.json": partial(schema, Report),
     "answer.schema.json": partial(schema, Answer),
 }

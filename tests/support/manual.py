@@ -9,8 +9,12 @@ from pathlib import Path
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-def examples(page, language):
+def examples(page, language, *headings):
+    """The page's code blocks in that language, or only those under the given `##` headings."""
     text = (DOCS / page).read_text("utf-8")
+    if headings:
+        sections = dict(part.split("\n", 1) for part in text.split("\n## "))
+        text = "\n".join(sections[heading] for heading in headings)
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
