@@ -26,9 +26,11 @@ laboratory: $(DEV_READY)
 	@scripts/install-test-tools
 	@$(BIN)/python -m tests.laboratory
 
-bench: $(READY)
+bench: $(DEV_READY)
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/prompts.py
+	$(BIN)/python benchmarks/runbooks.py
+	$(BIN)/python benchmarks/overheads.py
 
 # Needs loki on PATH. Each runs even if the one before missed a target.
 bench-scale: $(DEV_READY)

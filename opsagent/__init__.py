@@ -1,4 +1,4 @@
-"""Finds the cause of an incident in metrics, logs, traces and changes. See docs/python.md."""
+"""Finds the cause of an incident. For this API, see docs/reference/python.md."""
 
 from opsagent.version import __version__ as __version__
 

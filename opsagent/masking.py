@@ -1,5 +1,10 @@
 """Hides credentials and personal data in text as it enters the program.
 
+Text enters from sources (`sources/masked.py`), plugins (`agents/plugin_guard.py`), a model
+(`llm/session.py`), runbooks, skills, recordings and the user. Errors and gaps quote such text,
+so they are masked where they are collected: in `Context`, in the report's builder, and where a
+command or the server shows an error. Other code need not mask.
+
 Each finder yields the spans to hide, and `_mask_spans` replaces them. A JSON line is masked value
 by value, which keeps it valid whatever the finders match.
 """
@@ -10,7 +15,9 @@ import re
 import string
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from enum import Enum
 from functools import cache
+from typing import Any
 
 from opsagent.errors import UsageError
 from opsagent.util.text import MASK, printable
@@ -95,6 +102,28 @@ _MASK_PATTERN = re.compile(re.escape(MASK))
 
 _TextSpan = tuple[int, int]
 _Finder = Callable[[str], Iterable[_TextSpan]]
+
+
+_NON_TEXT = frozenset({int, float, bool, type(None)})
+
+
+def map_strings(value: Any, edit: Callable[[str], str]) -> Any:
+    """Apply `edit` to each string in nested data, such as a record's fields or parsed JSON."""
+    if isinstance(value, str):
+        return value if isinstance(value, Enum) else edit(value)
+    if isinstance(value, dict):
+        return {map_strings(key, edit): _edit_field(key, item, edit) for key, item in value.items()}
+    if isinstance(value, tuple | list | set | frozenset):
+        items = [item if type(item) in _NON_TEXT else map_strings(item, edit) for item in value]
+        return tuple(items) if isinstance(value, tuple) else type(value)(items)
+    return value
+
+
+def _edit_field(key: object, value: Any, edit: Callable[[str], str]) -> Any:
+    # The key may be the only sign that the value is a secret.
+    if value and type(value) is str and edit(probe := f"{key}=value") != probe:
+        return MASK
+    return map_strings(value, edit)
 
 
 class Masker:

@@ -16,7 +16,7 @@ from opsagent.domain.scope import Place, Scope
 from opsagent.domain.signals import MAX_VALUE, Signal
 from opsagent.errors import OpsagentError, SourceError, UsageError
 from opsagent.llm.chat import describe_invalid
-from opsagent.sources.masked import map_strings
+from opsagent.masking import map_strings
 from opsagent.sources.metric_names import subtype_in
 from opsagent.sources.protocols import Feed, Record, Sources, Wanted
 from opsagent.util.concurrency import Deadline, start_thread, wait_until_done

@@ -116,7 +116,7 @@ class Briefing:
 
     def checked(self, sentence: Sentence, *, advice: bool = False) -> Statement | None:
         """Return the sentence as a statement if its evidence supports it, or else drop it."""
-        raw = one_line(self.context.mask(sentence.text))
+        raw = one_line(sentence.text)
         aliases = re.findall(_FACT_ID, " ".join([*sentence.evidence, raw]))
         # Remove ids from the text, because the report numbers its evidence differently.
         text = re.sub(_FACT_ID, "the evidence", _CITATION.sub("", raw)).replace("`", "")

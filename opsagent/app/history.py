@@ -71,8 +71,7 @@ def similar_incidents(
             return most_similar(incidents.entries(connection, runtime.context_name))
     except OutputError as error:
         if not _saves_reports(runtime):  # saving meets the same fault, and reports it
-            text = runtime.mask(f"Not compared with past incidents. {error}")
-            gaps.append(Gap(text=text, warning=True))
+            gaps.append(Gap(text=f"Not compared with past incidents. {error}", warning=True))
         return []
 
 
@@ -118,7 +117,7 @@ def _noting_failure(context: Context) -> Iterator[None]:
     try:
         yield
     except OutputError as error:
-        text = context.mask(f"Past incidents were not searched. {error}")
+        text = f"Past incidents were not searched. {context.error_text(error)}"
         context.gaps.append(Gap(text=text, warning=True))
 
 

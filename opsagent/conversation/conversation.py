@@ -174,7 +174,6 @@ class _ActiveQuestion:
             if self.role_models and owner != Role.HUMAN
             else None
         )
-        step = replace(step, question=backend.mask(step.question))  # a model may have written it
         return Turn(step, focus, memory, backend, context, role_model)
 
     def _run_steps(self, steps: Sequence[RouteStep], focus: Focus) -> list[RoleReply]:
@@ -288,7 +287,7 @@ def _built_in_role(role: Role) -> RoleHandler:
 
 def _error_part(turn: Turn, error: OpsagentError) -> Part:
     context = turn.context
-    text = one_line(context.mask(str(error)), 600)
+    text = one_line(context.error_text(error), 600)
     if isinstance(error, OutOfTimeError):
         source = context.last_source or "It"
         text = f"{source} gave no answer within {duration(context.deadline.seconds)}. "

@@ -81,7 +81,7 @@ def _investigate(turn: Turn, memory: InvestigatorMemory) -> RoleReply:
     except NoSourceError:
         raise  # asking the user to reword would not help
     except UsageError as error:
-        update = {"outcome": Outcome.ASKED_BACK, "text": one_line(turn.context.mask(str(error)))}
+        update = {"outcome": Outcome.ASKED_BACK, "text": one_line(turn.context.error_text(error))}
         return RoleReply(
             part.model_copy(update=update),
             note=InvestigatorMemory(case=memory.case, unclear=full.question),

@@ -233,7 +233,7 @@ def _ask_model(
     )
     if reply is None:
         return quoted, None
-    answer = turn.context.mask(reply.answer).strip()
+    answer = reply.answer.strip()
     cited = list(dict.fromkeys(id_.strip(" []").upper() for id_ in reply.citations))
     if not answer or not (cited or quoted.citations):
         return quoted, reply.handoff

@@ -32,7 +32,7 @@ from opsagent.domain.model import Model
 from opsagent.errors import UsageError
 from opsagent.timeparse.parse import TimeFlags, asked_time, without_times
 from opsagent.timeparse.zones import CHINESE_PLACES, PLACES, read_zone
-from opsagent.util.text import one_line, printable
+from opsagent.util.text import one_line
 from opsagent.util.units import counted, duration, listed
 
 _ABILITIES = """I can:
@@ -491,7 +491,7 @@ def _reword(turn: Turn, draft: RoleReply, *, may_hand_off: bool = False) -> Role
     if may_hand_off and reply.handoff and reply.handoff.to in working:
         handoff = Handoff(to=reply.handoff.to, question=one_line(turn.question, MAX_HANDOFF_LENGTH))
         return replace(_reply(turn, "", Outcome.HANDED_OFF), handoff=handoff)
-    text = turn.context.mask(printable(reply.text)).strip()
+    text = reply.text.strip()
     if not _is_acceptable(text, "\n".join(seen), draft.part.outcome is Outcome.ASKED_BACK):
         return draft
     return replace(draft, part=draft.part.model_copy(update={"text": text, "by_model": True}))

@@ -14,7 +14,9 @@ from opsagent.errors import UsageError
 from opsagent.settings.schema import Settings
 from opsagent.util.units import MINUTE, counted, duration, listed
 
-_ADD_A_FAMILY = "add a family under [catalogue] in config.toml (see opsagent's docs/catalogue.md)"
+_ADD_A_FAMILY = (
+    "add a family under [catalogue] in config.toml (see opsagent's docs/reference/sources.md)"
+)
 # A source is stale after this long without data, if that is also this share of the window.
 _STALE_SECONDS, _STALE_SHARE = 10 * MINUTE, 0.1
 

@@ -215,7 +215,7 @@ class Context:
         try:
             yield size
         except BaseException as error:
-            failure = Failure.of(error, self.mask(str(error)))
+            failure = Failure.of(error, self.error_text(error))
             raise
         finally:
             seconds = round(self.deadline.elapsed - started, 3)
@@ -238,6 +238,10 @@ class Context:
             timer.cancel()
             shorter.deadline.cancel()
             self.last_source = shorter.last_source
+
+    def error_text(self, error: BaseException) -> str:
+        """Return an error's message, masked, as it may quote a server or a user."""
+        return self.mask(str(error))
 
     def note_gap(
         self, text: str, *, partial: bool = False, blind: bool = False, signal: Signal | None = None

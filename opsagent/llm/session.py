@@ -28,11 +28,13 @@ from opsagent.llm.chat import (
     user_message,
 )
 from opsagent.llm.client import Client, json_objects
+from opsagent.masking import map_strings
 from opsagent.util.concurrency import Deadline, run_with_deadline, use_trace_context
 from opsagent.util.text import one_line
 from opsagent.util.units import duration
 
 _SCHEMA_KEYS = ("type", "properties", "items", "required", "anyOf", "enum", "maxItems")
+_QUERY_FIELDS = ("promql",)
 _ANSWER_TOKENS = 700
 # A retry adds the start of the invalid reply, and what is wrong with it, to the prompt.
 _MAX_QUOTED_BYTES, _REPAIR_TOKENS = 450, 300
@@ -70,7 +72,7 @@ class Session:
                 )
         except (OutOfTimeError, ModelError) as cause:
             error = cause if isinstance(cause, ModelError) else self._timed_out(deadline, context)
-            failure = Failure.of(cause, self.mask(str(error)))
+            failure = Failure.of(cause, context.error_text(error))
         if isinstance(error, ModelDownError):
             self._down = error  # later calls fail at once instead of waiting
         with self._lock:
@@ -90,18 +92,18 @@ class Session:
         given: ChatReply | None = None,
         last: bool = False,
     ) -> _Model:
-        """Return the reply as a validated `shape`. An invalid reply gets one retry."""
+        """Return the reply as a validated `shape`, masked. An invalid reply gets one retry."""
         request = replace(request, tools=(), schema=_json_schema(shape, strict=True))
         reply = given or self.ask(request, context, last=last)
         try:
-            return _parse_answer(reply.text, shape)
+            return _parse_answer(reply.text, shape, self.mask)
         except ValueError as error:
             quoted = reply.text.encode()[:_MAX_QUOTED_BYTES].decode(errors="ignore") or "(nothing)"
             retry = user_message(f"That is unusable ({error}). Reply with only the JSON object.")
             messages = [*request.messages, {"role": "assistant", "content": quoted}, retry]
         reply = self.ask(replace(request, messages=messages), context, last=last)
         try:
-            return _parse_answer(reply.text, shape)
+            return _parse_answer(reply.text, shape, self.mask)
         except ValueError as error:
             raise ModelError(f"Its answer was unusable, twice ({error}).") from None
 
@@ -144,21 +146,14 @@ class Session:
             role=prompt.role,
             model=asked.model,
             prompt_version=prompt.version,
-            input=self._masked(turns),
-            output=None if failure else self._masked(reply.as_message()),
+            input=map_strings(turns, self.mask),
+            output=None if failure else map_strings(reply.as_message(), self.mask),
             error=failure.text if failure else None,
             failure=failure,
             seconds=round(seconds, 3),
             prompt_tokens=reply.prompt_tokens,
             completion_tokens=reply.completion_tokens,
         )
-
-    def _masked(self, value: object) -> object:
-        if isinstance(value, dict):
-            return {key: self._masked(inner) for key, inner in value.items()}
-        if isinstance(value, list):
-            return [self._masked(inner) for inner in value]
-        return self.mask(value) if isinstance(value, str) else value
 
 
 class ToolSpec(Protocol):
@@ -207,14 +202,15 @@ def run_tool_call(
 
     An error of a type in `refusals` is returned as text. Any other, or a timeout, is raised.
     """
-    task, name, arguments = context.task_id, context.mask(call.name), context.mask(call.arguments)
-    context.emit(begun := ToolBegun(task, name, context.mask(call.id)))
+    task = context.task_id
+    name, arguments, call_id = map(context.mask, (call.name, call.arguments, call.id))
+    context.emit(begun := ToolBegun(task, name, call_id))
     started, answer, failure = context.deadline.elapsed, "", None
     try:
         with use_trace_context(tool_call=begun.step):
             answer = run() or "Nothing was found."
     except BaseException as error:
-        message = one_line(context.mask(str(error)), 300)
+        message = one_line(context.error_text(error), 300)
         if isinstance(error, refusals) and not isinstance(error, OutOfTimeError):
             answer = f"Refused: {message}"
         failure = Failure.of(error, answer or message)
@@ -257,11 +253,16 @@ def _json_schema(model: type[BaseModel], *, strict: bool) -> Json:
     return slim(whole)
 
 
-def _parse_answer(text: str, shape: type[_Model]) -> _Model:
+def _parse_answer(text: str, shape: type[_Model], mask: Callable[[str], str]) -> _Model:
     problems = []
     for value in json_objects(text):
         try:
-            return shape.model_validate(value)
+            masked = map_strings(value, mask)
+            # A query is run as it was written, and is masked only where it is shown.
+            queries = {name: value[name] for name in _QUERY_FIELDS if name in value}
+            return shape.model_validate(masked | queries)
         except ValidationError as error:
             problems.append(describe_invalid(error))
+        except RecursionError:
+            problems.append("it is nested too deeply")
     raise ValueError(problems[0] if problems else "no JSON object")

@@ -1,6 +1,6 @@
 """Builds the `Report`, once, from the diagnosis, the summary and the details of the run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol, TypeVar
 
@@ -55,6 +55,7 @@ def build_report(
     summary: Summary,
     run: RunDetails,
     places: Mapping[str, Place],
+    mask: Callable[[str], str],
     references: References | None = None,
 ) -> Report:
     """Lay out the report. Nothing is measured or decided here."""
@@ -91,7 +92,7 @@ def build_report(
         actions=summary.actions,
         runbooks=tuple(runbooks),
         similar=tuple(similar),
-        gaps=tuple(gaps),
+        gaps=tuple(gap.model_copy(update={"text": mask(gap.text)}) for gap in gaps),
         tasks=run.tasks,
         repairs=run.repairs,
         model=run.model,

@@ -2,10 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from enum import Enum
 from functools import lru_cache
 from itertools import islice
-from typing import Any
 
 from opsagent.domain.answer import Figure, FigureRequest
 from opsagent.domain.events import Context
@@ -14,6 +12,7 @@ from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
 from opsagent.domain.scope import Place
 from opsagent.domain.signals import Series
 from opsagent.errors import SourceError
+from opsagent.masking import map_strings
 from opsagent.sources.in_memory import figure_source
 from opsagent.sources.matchers import quoted
 from opsagent.sources.protocols import (
@@ -30,8 +29,6 @@ from opsagent.sources.protocols import (
 )
 from opsagent.util.text import MASK, one_line
 from opsagent.util.units import Span
-
-_NON_TEXT = frozenset({int, float, bool, type(None)})
 
 _MAX_LABELS, _MAX_NAME_LENGTH, _MAX_TEXT_LENGTH = 64, 100, 300
 
@@ -79,25 +76,6 @@ def _masked_labels(original: Mapping[str, str], mask: Mask) -> dict[str, str]:
         secret = mask(f"{key}=value") != f"{key}=value"
         labels[one_line(mask(key))] = MASK if secret else one_line(mask(value))
     return labels
-
-
-def map_strings(value: Any, edit: Callable[[str], str]) -> Any:
-    """Return a model's dumped fields with `edit` applied to each string in them."""
-    if isinstance(value, str):
-        return value if isinstance(value, Enum) else edit(value)
-    if isinstance(value, dict):
-        return {map_strings(key, edit): _edit_field(key, item, edit) for key, item in value.items()}
-    if isinstance(value, tuple | list | set | frozenset):
-        items = [item if type(item) in _NON_TEXT else map_strings(item, edit) for item in value]
-        return tuple(items) if isinstance(value, tuple) else type(value)(items)
-    return value
-
-
-def _edit_field(key: object, value: Any, edit: Callable[[str], str]) -> Any:
-    # The key may be the only sign that the value is a secret.
-    if value and type(value) is str and edit(probe := f"{key}=value") != probe:
-        return MASK
-    return map_strings(value, edit)
 
 
 class _MaskedFeed(Feed[Record]):

@@ -26,7 +26,8 @@ _SINCE_DEPLOY = re.compile(
     r"|(?:发布|上线|部署)(?:以来|之后|以后|后)"
 )
 _NO_RELEASE_FIX = (
-    "Give --since a duration such as 10m, or see docs/changes.md for where releases are read."
+    "Give --since a duration such as 10m, "
+    "or see docs/reference/changes.md for where releases are read."
 )
 # A gate nearly always finds its release in the last hour, which is far cheaper to search.
 _LOOKBACK_SECONDS = (HOUR, DAY)

@@ -88,7 +88,7 @@ def _plan_with_model(
     raw, services, gaps = Plan(), [], []
     try:
         proposal = session.answer(_planning_request(scoped, registry, session), _Proposal, context)
-        raw = _as_plan(proposal, context)
+        raw = _as_plan(proposal)
         if not scoped.scope.services:
             services = [name for given in proposal.services for name in scoped.names.resolve(given)]
         if raw.tasks or not scoped.operational:
@@ -117,15 +117,15 @@ def _planning_request(scoped: Scoped, registry: Registry, session: Session) -> C
     )
 
 
-def _as_plan(proposal: _Proposal, context: Context) -> Plan:
+def _as_plan(proposal: _Proposal) -> Plan:
     def name(text: str) -> str:
-        return re.sub(r"[^\w-]+", "-", context.mask(text).strip())[:40]
+        return re.sub(r"[^\w-]+", "-", text.strip())[:40]
 
     tasks = [
         Task(
             id=name(task.id),
             agent=name(task.agent),
-            instruction=one_line(context.mask(task.instruction), 300),
+            instruction=one_line(task.instruction, 300),
             depends_on=tuple(map(name, task.depends_on[:_MAX_TASKS_READ])),
         )
         for task in proposal.tasks[:_MAX_TASKS_READ]

@@ -88,7 +88,8 @@ class Supervisor:
             self._record(scoped, findings)
             summary = self._sum_up(findings, proposed, llm)
             details = self._finish(findings, summary, proposed, llm, tracker, swept_at)
-        return build_report(findings, summary, details, self.sources.places(), references)
+        places = self.sources.places()
+        return build_report(findings, summary, details, places, self.mask, references)
 
     def dry_run(self, request: Request, listener: Listener = lambda event: None) -> DryRun:
         """Stop after the plan, and return it."""

@@ -1,5 +1,6 @@
-"""change-agent finds what was released, reconfigured, scaled or restarted. See docs/changes.md.
+"""change-agent finds what was released, reconfigured, scaled or restarted.
 
+See docs/reference/changes.md.
 Every run imports this file, so the other modules are imported only when they are used.
 """
 

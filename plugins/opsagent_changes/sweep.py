@@ -134,7 +134,10 @@ def check_feed(feed: Feed[ChangeRecord], scope: Scope, context: Context) -> Chec
     if not records:
         text = f"{feed.name} shows no changes since {since}, and may not record releases."
         return Check(
-            Subject.AGENTS, Status.NOTE, text, "opsagent's docs/changes.md says what is read."
+            Subject.AGENTS,
+            Status.NOTE,
+            text,
+            "opsagent's docs/reference/changes.md says what is read.",
         )
     changes = counted(len(merge_changes(record for record in records if record.kind)), "change")
     return Check(Subject.AGENTS, Status.OK, f"{feed.name} shows {changes} since {since}.")

@@ -40,6 +40,6 @@ def test_a_scenario_and_files_do_not_go_together(investigate, home):
 
 
 def test_every_choice_exists_and_is_documented():
-    page = (Path(__file__).parents[2] / "docs" / "demo.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "investigating.md").read_text()
 
     assert [name for name in MENU if name not in SCENARIOS or f"| `{name}` |" not in page] == []

@@ -1,4 +1,4 @@
-"""A fault, Prometheus, Alertmanager, `opsagent serve` and Slack, set up as docs/on-call.md says."""
+"""A fault, Prometheus, Alertmanager, `opsagent serve` and Slack, set up as docs/alerts.md says."""
 
 import json
 import time
@@ -28,7 +28,7 @@ def test_a_fault_is_named_in_slack_before_anyone_asks(home, tmp_path):
     for folder in (shop, pager, home):
         folder.mkdir(exist_ok=True)
         (folder / "opsagent-token").write_text(TOKEN + "\n")
-    [settings], [routes] = examples("on-call.md", "toml"), examples("on-call.md", "yaml")
+    [settings], [routes] = examples("alerts.md", "toml"), examples("alerts.md", "yaml")
     (home / "config.toml").write_text(settings)
     routes = yaml.safe_load(routes.replace("opsagent:8000", f"127.0.0.1:{port}"))
     (shop / "rules.yml").write_text(json.dumps({"groups": [{"name": "shop", "rules": [RULE]}]}))

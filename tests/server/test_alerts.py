@@ -129,7 +129,7 @@ def test_an_alert_that_cannot_be_stored_is_not_accepted(home, files):
 
 
 def test_real_alertmanager_gets_through_a_full_queue(tmp_path, files, brake):
-    manual = (ROOT / "docs" / "on-call.md").read_text("utf-8")
+    manual = (ROOT / "docs" / "alerts.md").read_text("utf-8")
     config = yaml.safe_load(re.search(r"```yaml\n(.*?)```", manual, re.DOTALL)[1])
     (tmp_path / "opsagent-token").write_text(TOKEN)
     with served(*files, *brake.flags, OPSAGENT_SERVER_TOKEN=TOKEN) as server:

@@ -85,7 +85,7 @@ def fits(value, schema, named):
 
 
 def test_the_schema_and_the_manual_describe_the_real_responses(files):
-    manual = (ROOT / "docs" / "server.md").read_text("utf-8")
+    manual = (ROOT / "docs" / "reference" / "server.md").read_text("utf-8")
     with served(*files) as server:
         schema = server.get("/openapi.json").json()
         report = server.post(INVESTIGATE, {"question": "what broke?"})

@@ -78,7 +78,7 @@ def test_a_wrong_setting_is_named_and_not_repeated(home, table, message):
 
 
 def test_the_documented_settings_work(home):
-    page = (DOCS / "publishing.md").read_text("utf-8")
+    page = (DOCS / "reference" / "publishing.md").read_text("utf-8")
     (home / "config.toml").write_text(re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])
     runtime = Runtime(RunOptions())
 

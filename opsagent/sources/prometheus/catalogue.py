@@ -62,7 +62,7 @@ class LimitRule(Model):
 
 
 class Family(Model):
-    """The metrics of one kind of instrumentation. docs/catalogue.md explains the fields."""
+    """The metrics of one kind of instrumentation. docs/reference/sources.md explains the fields."""
 
     enabled: bool = True
     service: _Names = SERVICE_LABELS
@@ -224,7 +224,7 @@ def _usage_error(error: ValidationError, key: str, where: str) -> UsageError:
         reason = first["msg"].removeprefix("Input ")
         return UsageError(
             f"{path} in {where} is wrong: {reason}.",
-            "See docs/catalogue.md in opsagent's repository.",
+            "See docs/reference/sources.md in opsagent's repository.",
         )
     rule = LimitRule if first["loc"][0] == "limits" else SignalRule
     known = list((rule if len(first["loc"]) > 1 else Family).model_fields)

@@ -350,12 +350,13 @@ def _feed_request(source_id: str, wanted: Wanted, mask: Callable[[str], str]) ->
 
 
 def _stored_failure(error: Exception, context: Context) -> StoredFailure:
+    text = context.error_text(error)
     if isinstance(error, SourceError):
-        return StoredFailure(kind="source", text=context.mask(str(error)))
+        return StoredFailure(kind="source", text=text)
     if isinstance(error, ToolRefusedError):
-        return StoredFailure(kind="refused", text=context.mask(str(error)))
-    text = str(error) if isinstance(error, OpsagentError) else f"{type(error).__name__}: {error}"
-    return StoredFailure(kind="other", text=context.mask(text))
+        return StoredFailure(kind="refused", text=text)
+    prefix = "" if isinstance(error, OpsagentError) else f"{type(error).__name__}: "
+    return StoredFailure(kind="other", text=prefix + text)
 
 
 def _stored_names(names: set[str]) -> _Fields:
