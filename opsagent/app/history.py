@@ -38,6 +38,8 @@ def save_report(report: Report, runtime: Runtime) -> Report:
         return report
     try:
         with database(report.simulated).writing() as connection:
+            if not report.similar:  # the comparison may have failed on a damaged row
+                incidents.entries(connection, runtime.context_name)  # which raises here too
             return insert_report(connection, report, runtime)
     except OutputError as error:
         warning = Gap(text=runtime.mask(f"Not saved. {error}"), warning=True)

@@ -16,7 +16,6 @@ from opsagent.domain.events import Context
 from opsagent.domain.evidence import Alert, AlertGroup, ListedAlert
 from opsagent.domain.signals import Floats
 from opsagent.errors import UsageError
-from opsagent.http.client import JsonApi
 from opsagent.settings.connections import ServerSettings
 from opsagent.sources.identity import (
     NAMESPACE_LABELS,
@@ -101,6 +100,8 @@ class AlertFilter(NamedTuple):
 
 class Alertmanager:
     def __init__(self, settings: ServerSettings, mask: Mask) -> None:
+        from opsagent.http.client import JsonApi  # loads requests
+
         self._mask = lru_cache(None)(mask)
         self._by_tenant = {
             tenant: JsonApi("Alertmanager", settings.model_copy(update={"tenant": tenant}), mask)

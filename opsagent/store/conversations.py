@@ -30,7 +30,7 @@ class DatabaseMemoryStore:
         self._read = self._warned = False
         try:
             with database.reading() as connection:
-                rows = connection.execute(f"SELECT owner, text FROM memory_store WHERE {_KEY}", key)
+                rows = connection.execute(f"SELECT owner, text FROM shelves WHERE {_KEY}", key)
                 self._texts, self._read = dict(rows), True
         except StoreError as error:
             self._fail(str(error))
@@ -61,7 +61,7 @@ def _replace(connection: Connection, key: ConversationKey, texts: dict[str, str]
     forget(connection, [key])
     now = time.time()
     connection.executemany(
-        "INSERT INTO memory_store (context, demo, conversation, owner, used, text) "
+        "INSERT INTO shelves (context, demo, conversation, owner, used, text) "
         "VALUES (?, ?, ?, ?, ?, ?)",
         [(*key, owner, now, text) for owner, text in texts.items()],
     )
@@ -72,7 +72,7 @@ def _replace(connection: Connection, key: ConversationKey, texts: dict[str, str]
 def last_used(connection: Connection, context: str | None) -> dict[ConversationKey, float]:
     """Return when each conversation was last used, latest first. None means every context."""
     rows = connection.execute(
-        "SELECT context, demo, conversation, max(used) FROM memory_store "
+        "SELECT context, demo, conversation, max(used) FROM shelves "
         "WHERE :context IS NULL OR context = :context GROUP BY 1, 2, 3 ORDER BY 4 DESC",
         {"context": context},
     )
@@ -81,7 +81,7 @@ def last_used(connection: Connection, context: str | None) -> dict[ConversationK
 
 def mentioning(connection: Connection, ids: Sequence[str]) -> list[ConversationKey]:
     """Return the conversations that mention any of these incident ids."""
-    rows = connection.execute("SELECT context, conversation, text FROM memory_store WHERE NOT demo")
+    rows = connection.execute("SELECT context, conversation, text FROM shelves WHERE NOT demo")
     wanted = set(ids)
     keys = (
         ConversationKey(context, False, name)
@@ -92,4 +92,4 @@ def mentioning(connection: Connection, ids: Sequence[str]) -> list[ConversationK
 
 
 def forget(connection: Connection, keys: Sequence[ConversationKey]) -> None:
-    connection.executemany(f"DELETE FROM memory_store WHERE {_KEY}", keys)
+    connection.executemany(f"DELETE FROM shelves WHERE {_KEY}", keys)

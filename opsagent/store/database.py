@@ -62,7 +62,7 @@ MIGRATIONS: list[tuple[str, ...]] = [
             quoted TEXT NOT NULL, number INTEGER NOT NULL, PRIMARY KEY (quoted, number)
         )""",
         "CREATE VIRTUAL TABLE words USING fts5 (terms, tokenize = 'porter ascii')",
-        """CREATE TABLE memory_store (
+        """CREATE TABLE shelves (
             context TEXT NOT NULL,
             demo INTEGER NOT NULL,
             conversation TEXT NOT NULL,

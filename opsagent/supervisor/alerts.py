@@ -169,7 +169,7 @@ def merge_alerts(
         if (identity := (alert.name, alert.started, *sorted(alert.labels.items()))) in seen:
             continue
         seen.add(identity)
-        copies = [alert for alert in by_name[alert.name] if _is_same_alert(alert, alert, slack)]
+        copies = [other for other in by_name[alert.name] if _is_same_alert(alert, other, slack)]
         copied.update(map(id, copies))
         yield PlacedAlert(_with_end(alert, copies), matcher.services(alert), id(alert) in leads)
     yield from (

@@ -121,7 +121,7 @@ def _placed_alerts(
 ) -> list[PlacedAlert]:
     if not (found or scoped.request.alerts):
         return []
-    from opsagent.supervisor.alerts import AlertMatcher, merge_alerts  # loads the HTTP client
+    from opsagent.supervisor.alerts import AlertMatcher, merge_alerts  # few runs have alerts
 
     matcher = AlertMatcher(scoped.names, places, scoped.request.service_labels)
     return list(merge_alerts(scoped.request.alerts, found, matcher, scoped.scope))

@@ -111,7 +111,7 @@ def find_scope(
         request = replace(request, alerts=alerts, service_labels=labels)
     if not request.alerts:
         return scope_of_question(request, question, sources, aliases, context)
-    from opsagent.supervisor.alerts import scope_of_alerts  # loads the HTTP client
+    from opsagent.supervisor.alerts import scope_of_alerts  # it imports this module
 
     return scope_of_alerts(request, question, sources, aliases, context)
 

@@ -87,7 +87,7 @@ class Supervisor:
             findings = self._diagnose(scoped, proposed, llm, scheduler, outcomes)
             self._record(scoped, findings)
             summary = self._sum_up(findings, proposed, llm)
-            details = self._finish(findings, summary, proposed, llm, tracker, swept_at)
+        details = self._finish(findings, summary, proposed, llm, tracker, swept_at)
         places = self.sources.places()
         return build_report(findings, summary, details, places, self.mask, references)
 

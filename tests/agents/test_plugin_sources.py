@@ -150,7 +150,7 @@ def test_a_failure_of_its_server_is_replayed(investigate, plugin, monkeypatch, t
     [
         ('[pager]\nulr = "http://a"', "line 2 has an unknown key, 'ulr'"),
         ("[pager]\nmax_in_flight = 0", "pager.max_in_flight is wrong"),
-        ("[pagre]\n", "Try: pager. If it is a plugin's"),
+        ("[pagre]\n", "Try: pager. If a plugin defines it"),
     ],
 )
 def test_its_settings_are_checked(failing_api, plugin, home, toml, complaint):

@@ -177,7 +177,7 @@ def test_a_report_that_cannot_be_written_is_not_lost(investigate):
 
 
 def test_a_fault_of_our_own_exits_with_70_and_no_traceback():
-    script = "from opsagent import app; app.demo_sources = None; import opsagent.__main__"
+    script = "import opsagent.app.runtime as r; r.demo_sources = None; import opsagent.__main__"
     command = [sys.executable, "-c", script, "investigate", "why slow?", "--demo"]
 
     done = subprocess.run(command, capture_output=True, text=True)
