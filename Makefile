@@ -2,16 +2,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 DEV_READY := .venv/.dev-installed
+# The tests of one file share their servers, so a file stays on one core.
+PARALLEL := -n auto --dist loadfile
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test lint smoke laboratory bench bench-scale bench-verdict docs record-loki pins
+.PHONY: demo test test-quick lint smoke laboratory bench bench-scale bench-verdict docs record-loki pins
 
 demo: $(READY)
 	@$(BIN)/opsagent investigate "why was order-service slow last night at 22:00?" --demo
 
 test: $(DEV_READY)
 	@scripts/install-test-tools
-	$(BIN)/pytest
+	$(BIN)/pytest $(PARALLEL)
+
+test-quick: $(DEV_READY)
+	$(BIN)/pytest $(PARALLEL) --quick -q -rfE
 
 lint: $(DEV_READY)
 	$(BIN)/ruff check .

@@ -1,5 +1,7 @@
 import json
 import os
+import sys
+import threading
 from dataclasses import dataclass
 
 import pytest
@@ -22,6 +24,7 @@ PROGRAMS = (
 
 
 def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="Skip servers, subprocesses, slow tests.")
     parser.addoption("--record-loki", action="store_true", help="Record real Loki's answers anew.")
     parser.addoption("--promise", action="store_true", help="Add new names to the interface.")
     parser.addoption("--gguf", help="Also test with this model file, on a real llama-server.")
@@ -33,7 +36,31 @@ def pytest_configure(config):
         raise pytest.UsageError("--record-loki needs a real loki on PATH")
 
 
-def pytest_terminal_summary(terminalreporter):
+@pytest.fixture(scope="session", autouse=True)
+def _without_servers_if_quick(request):
+    """Skips a test at the moment that it would listen on a port or start a program."""
+    active = request.config.getoption("--quick")
+
+    def skip(event, _):
+        starts = event in ("socket.bind", "subprocess.Popen")
+        if starts and active and threading.current_thread() is threading.main_thread():
+            pytest.skip("--quick starts no server or subprocess")
+
+    if active:
+        sys.addaudithook(skip)
+    yield
+    active = False  # a hook cannot be removed
+
+
+def pytest_runtest_setup(item):
+    if item.config.getoption("--quick") and item.get_closest_marker("slow"):
+        pytest.skip("--quick leaves out slow tests")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if config.getoption("--quick"):
+        terminalreporter.write_sep("-", "only the quick tests ran: `make test` runs all")
+        return
     if missing := [name for name in PROGRAMS if not servers.find(name)]:
         text = f"NOT TESTED: everything that needs {', '.join(missing)}"
         terminalreporter.write_sep("!", text, red=True, bold=True)

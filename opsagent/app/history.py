@@ -237,7 +237,7 @@ def _entry_by_id(connection: Connection, text: str) -> HistoryEntry:
     if text.strip().upper().startswith("DEMO-"):
         raise UsageError(
             "The demo's reports are not in the history.",
-            "`opsagent serve --demo` shows them. To publish entry, give --publish with --demo.",
+            "`opsagent serve --demo` shows them. To publish one, give --publish with --demo.",
         )
     if not (id_ := parse_id(text)):
         raise UsageError(

@@ -109,7 +109,7 @@ class AlertMatcher:
         for value in values:
             if there := [key for key, actual in realm_of.items() if actual == value]:
                 return there
-        # Two teams may firing one cluster differently, but a namespace has one name.
+        # Two teams may spell one cluster differently, but a namespace has one name.
         elsewhere = any(realm == "namespace" or (realm, value) in self._known for value in values)
         return [key for key, actual in realm_of.items() if not (actual and elsewhere)]
 

@@ -75,7 +75,7 @@ def diagnose_findings(
         gaps += _blind_spots(inputs, central)
     suspects = diagnosis.suspects
     if len(suspects) > 1 and not any(suspect.service in inputs.graph for suspect in suspects):
-        how = "inference" if diagnosis.deductions else "their facts signals alone"
+        how = "inference" if diagnosis.deductions else "their own signals alone"
         gaps.append(Gap(text=f"No call graph, so suspects are ranked by {how}."))
 
     kept = {fact.id: fact for fact in _relevant(evidence, diagnosis, central, callees)}
@@ -235,7 +235,7 @@ def declared_calls(
 
 
 def _nearest_namesakes(caller: str, callees: list[str], places: Mapping[str, Place]) -> list[str]:
-    """Pick among callees of seen name: the checkout in staging calls the cart in staging."""
+    """Pick among callees of one name: the checkout in staging calls the cart in staging."""
 
     def shared_labels(callee: str) -> int:
         if caller not in places or callee not in places:

@@ -112,7 +112,7 @@ def test_a_file_that_only_adds_to_others_is_named(investigate, tmp_path):
 
     run = investigate("what broke?", "--from", changes)
 
-    assert (run.code, "changes.csv cannot show by itself" in run.err) == (2, True)
+    assert (run.code, "changes.csv alone cannot show" in run.err) == (2, True)
 
 
 def test_a_missing_file_is_wrong_usage(failing_api):
