@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.simulated import blamed
 
+pytestmark = pytest.mark.slow
+
 PATH = ("gateway", "order-service", "payment-service", "fraud-service")
 DEEP = [("slow-dependency", "latency"), ("failing-dependency", "errors")]
 

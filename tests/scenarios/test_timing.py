@@ -5,6 +5,8 @@ import pytest
 from opsagent.util.units import HOUR, MINUTE
 from tests.support.simulated import FAULT, blamed
 
+pytestmark = pytest.mark.slow
+
 
 def test_it_looks_back_for_what_began_hours_before_the_window(setting):
     report = setting.ask("began-earlier")
