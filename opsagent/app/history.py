@@ -38,8 +38,9 @@ def save_report(report: Report, runtime: Runtime) -> Report:
         return report
     try:
         with database(report.simulated).writing() as connection:
-            if not report.similar:  # the comparison may have failed on a damaged row
-                incidents.entries(connection, runtime.context_name)  # which raises here too
+            # If the comparison failed on a damaged row, it raises here too, before any write.
+            if not report.similar:
+                _most_similar(report, incidents.entries(connection, runtime.context_name), runtime)
             return insert_report(connection, report, runtime)
     except OutputError as error:
         warning = Gap(text=runtime.mask(f"Not saved. {error}"), warning=True)
@@ -61,16 +62,12 @@ def similar_incidents(
     findings: DiagnosedFindings, runtime: Runtime, gaps: list[Gap]
 ) -> list[PastIncident]:
     """Return the past incidents that are most like this one. A failure is added to `gaps`."""
-
-    def most_similar(past: list[HistoryEntry]) -> list[PastIncident]:
-        entries = incidents.similar(_entry(findings, runtime), past, _MAX_SIMILAR)
-        return [entry.as_past() for entry in entries]
-
     if runtime.simulated:
-        return most_similar(_demo_entries(runtime))
+        return _most_similar(findings, _demo_entries(runtime), runtime)
     try:
         with database().reading() as connection:  # it explains the errors of a damaged row too
-            return most_similar(incidents.entries(connection, runtime.context_name))
+            past = incidents.entries(connection, runtime.context_name)
+            return _most_similar(findings, past, runtime)
     except OutputError as error:
         if not _saves_reports(runtime):  # saving meets the same fault, and reports it
             gaps.append(Gap(text=f"Not compared with past incidents. {error}", warning=True))
@@ -96,6 +93,13 @@ def find_incident(runtime: Runtime, id_: str, context: Context) -> PastIncident 
         entry = incidents.entry_of(connection, parse_id(id_) or "")
         return entry.with_logs() if entry and entry.context == runtime.context_name else None
     return None
+
+
+def _most_similar(
+    report: Report | DiagnosedFindings, past: list[HistoryEntry], runtime: Runtime
+) -> list[PastIncident]:
+    entries = incidents.similar(_entry(report, runtime), past, _MAX_SIMILAR)
+    return [entry.as_past() for entry in entries]
 
 
 def _saves_reports(runtime: Runtime) -> bool:

@@ -11,6 +11,8 @@ from opsagent.settings.schema import Settings
 from opsagent.supervisor.scope import Request
 from tests.support.telemetry import DEMO_NOW, DEMO_QUESTION
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("zone", "now", "onset"),

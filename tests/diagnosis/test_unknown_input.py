@@ -11,6 +11,9 @@ from tests.support import servers
 from tests.support.scenes import Scenes
 from tests.support.telemetry import ONSET, Telemetry
 
+pytestmark = pytest.mark.slow
+
+
 SEEDS = range(12)
 SCENES = Scenes()
 FAILURES = (

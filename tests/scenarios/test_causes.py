@@ -5,6 +5,8 @@ import pytest
 from opsagent.util.units import HOUR, MINUTE
 from tests.support.simulated import FAULT, blamed
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("name", "service", "kind"),

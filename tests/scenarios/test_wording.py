@@ -1,5 +1,9 @@
 """What the report says of a scenario, beyond who is to blame."""
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 
 def test_a_shared_database_is_not_told_to_scale_out(setting):
     advice = " ".join(action.text for action in setting.ask("shared-database").actions)

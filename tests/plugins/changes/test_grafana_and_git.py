@@ -229,7 +229,12 @@ def test_git_is_killed_at_the_deadline(tmp_path, monkeypatch):
     (tmp_path / "git").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     deadline, pids = Deadline(600), []
-    threading.Thread(target=lambda: (pids.append(started.read_text()), deadline.cancel())).start()
+
+    def cancel_once_started():
+        pids.append(started.read_text())
+        deadline.cancel()
+
+    threading.Thread(target=cancel_once_started, daemon=True).start()
 
     with pytest.raises(OutOfTimeError):
         run_git(tmp_path, ["log"], Context("task", deadline))

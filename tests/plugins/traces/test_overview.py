@@ -5,6 +5,9 @@ import pytest
 from opsagent.plugin import Call, Feed, ListFeed, SourceError
 from tests.plugins.traces.synthetic import ONSET, SCOPE, Behaviour, abnormal, sweep, traces
 
+pytestmark = pytest.mark.slow
+
+
 SLOW_API = Behaviour(own={"api": 0.3})
 
 

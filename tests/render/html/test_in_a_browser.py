@@ -15,6 +15,9 @@ from tests.render.html.reports import OUTCOME, fact, report_of, reworded, with_e
 from tests.support.stand_ins import serving
 from tests.support.telemetry import DEMO_FLAGS, DEMO_QUESTION, ONSET
 
+pytestmark = pytest.mark.slow
+
+
 ZONE = ZoneInfo("Europe/Berlin")
 HOSTILE = "\"'></title></style></svg><img src=x onerror=alert(1)><script>alert(1)</script>{{7*7}}"
 CONTROL_CHARACTERS = "\x1b[2J\u202e\x00\ud800"
