@@ -58,7 +58,9 @@ def test_a_surging_pattern_is_told_from_a_steady_one(ask, chatty):
 
     [fact] = ask().facts("api", "log-pattern")
 
-    assert fact["statement"] == '"lock timeout" rose from 2/min to 100/min at 12:00: 3,000 times'
+    assert (fact["pattern"]["template"], fact["counts"]["count"]) == ("lock timeout", 3000)
+    assert (round(fact["before"]), round(fact["during"])) == (2, 100)
+    assert fact["onset"].startswith("2026-02-10T12:00")
     assert not fact["pattern"]["new"]
 
 
@@ -84,7 +86,8 @@ def test_steady_errors_are_ruled_out(ask, chatty):
 
     report = ask().report
 
-    assert report["summary"] == "No sign of an incident in the logs of 1 service."
+    assert report["verdict"] == "healthy"
+    assert [(row["service"], row["checked"]) for row in report["coverage"]] == [("api", ["logs"])]
     assert "were there before" in report["ruled_out"][0]["text"]
 
 

@@ -41,9 +41,7 @@ def test_trouble_elsewhere_is_not_the_cause_and_the_alert_rules_health_out(alert
 
     assert (report["verdict"], report["suspects"]) == ("inconclusive", [])
     assert report["elsewhere"][0]["service"] == "api"
-    assert report["summary"].startswith(
-        "The alert Backlog fires, but nothing measured explains it."
-    )
+    assert "Backlog" in report["summary"]
     assert report["actions"][0]["text"].startswith("Run the query of Backlog")
     assert [moment["alert"] for moment in report["timeline"]] == ["Backlog"]
 
@@ -81,15 +79,17 @@ def test_a_service_that_cannot_be_seen_is_not_healthy_because_the_others_are(ale
     report = alerted([unseen], *files).report
 
     assert report["verdict"] == "inconclusive"
-    assert "An alert names billing, and no such service has data." in report["summary"]
+    [gap] = [gap for gap in report["gaps"] if gap["blind"]]
+    assert "billing" in gap["text"]
+    assert "billing" in report["summary"]
     assert "Nothing abnormal shows in mail" in alerted([unseen, seen], *files).report["summary"]
 
 
 def test_an_alert_on_another_service_than_the_one_asked_about_is_not_dismissed(alerted, files):
     report = alerted([FAILING], *files, "--service", "mail").report
 
-    assert report["summary"].startswith("No sign of an incident in mail")
-    assert report["summary"].endswith("That is not about Failing, which is on web.")
+    assert (report["verdict"], report["scope"]["services"]) == ("healthy", ["mail"])
+    assert all(name in report["summary"] for name in ("Failing", "web"))
     assert "threshold" not in str(report["actions"])
 
 

@@ -104,7 +104,9 @@ def test_a_service_with_no_vital_signs_is_not_called_healthy(ask, telemetry):
     run = ask("--service", "db")
 
     assert run.report["verdict"] == "inconclusive"
-    assert "No latency, error rate or logs of db" in run.gaps
+    assert [(row["service"], row["checked"]) for row in run.report["coverage"]] == [
+        ("db", ["saturation"])
+    ]
 
 
 def test_a_service_that_falls_silent_explains_its_callers_errors(ask, telemetry):

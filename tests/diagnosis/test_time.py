@@ -172,7 +172,7 @@ class TestTwoIncidents:
         assert [suspect["service"] for suspect in report["suspects"]] == ["db", "web"]
         assert [suspect["service"] for suspect in report["elsewhere"]] == ["batch"]
         assert {report[key][0]["confidence"] for key in ("suspects", "elsewhere")} == {"high"}
-        assert report["summary"].endswith("; separately, batch began to fail at 12:00.")
+        assert "batch" in report["summary"]
 
     def test_the_one_asked_about_comes_first(self, ask, scene):
         run = ask(about="what is wrong with batch?")

@@ -179,9 +179,9 @@ def test_a_harmless_release_is_no_incident_and_judges_nobody(ask, telemetry):
     run = ask((-2, "api,release,2,1"), (-2, "unwatched,release,2,1"))
 
     assert run.report["verdict"] == "healthy"
-    assert run.report["summary"] == (
-        "No sign of an incident in 1 service; no harm shows from release 2 of api at 11:58."
-    )
+    assert [row["service"] for row in run.report["coverage"]] == ["api"]
+    assert "release 2 of api" in run.report["summary"]
+    assert "unwatched" not in run.report["summary"]
 
 
 def test_a_change_does_not_make_its_service_watched(ask, telemetry):

@@ -22,7 +22,8 @@ def test_own_time_is_put_down_to_one_service_despite_skew():
     finding = sweep(sample)
 
     fact = only(finding, "api", "own-time")
-    assert fact.statement == "own time rose from 10 ms to 300 ms at 12:00, in GET /api"
+    assert (round(fact.before, 3), round(fact.during, 3)) == (0.01, 0.3)
+    assert "GET /api" in fact.statement
     assert (fact.onset, fact.ended) == (ONSET, None)
     assert fact.strength == pytest.approx(30.1)  # log(305 / 15) in spreads of 10%
     assert len(fact.trace_ids) == 3
@@ -101,7 +102,7 @@ def test_a_delay_is_put_down_to_the_service_that_the_slow_edges_share(service, e
 def test_a_slow_database_is_named_and_is_not_own_time():
     fact = only(sweep(traces(Behaviour(query_seconds={"stock": 0.5}))), "stock", "peer-time")
 
-    assert fact.statement.startswith("time in a call to postgres rose from 2 ms to ")
+    assert ("postgres" in fact.measure, round(fact.before, 3), fact.rose) == (True, 0.002, True)
 
 
 def test_errors_are_reported_where_they_begin():

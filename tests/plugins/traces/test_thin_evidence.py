@@ -29,7 +29,7 @@ def test_a_service_that_is_down_is_blamed_and_not_its_caller(investigate, tmp_pa
 
     assert (run.report["verdict"], run.cause) == ("incident", ("stock", "errors"))
     [fact] = run.facts("stock", "errors")
-    assert fact["statement"].startswith("rate of unanswered calls rose from 0% to 100%")
+    assert (fact["subtype"], fact["before"], fact["during"]) == ("unanswered-calls", 0, 1)
     assert fact["query"] == 'traces.jsonl: service="stock"'
 
 

@@ -153,7 +153,8 @@ def test_a_service_with_no_requests_gives_nan_and_is_not_called_healthy(ask):
     run = ask("idle")
 
     assert run.report["verdict"] == "inconclusive"
-    assert "No latency, error rate or logs of any service" in run.gaps
+    assert all({"errors", "latency"} <= {*row["unchecked"]} for row in run.report["coverage"])
+    assert run.report["coverage"]
 
 
 def test_a_service_whose_scrapes_have_failed_for_two_minutes_has_crashed(investigate, prometheus):

@@ -347,7 +347,8 @@ def test_a_pair_of_prometheus_servers_counts_once(ask):
 def test_calm_http_does_not_hide_failing_grpc(ask):
     [errors] = ask("two_protocols").facts("cart", "errors")
 
-    assert errors["statement"].startswith("gRPC error rate rose from 0% to 25%")
+    assert (errors["measure"], errors["before"]) == ("gRPC error rate", 0)
+    assert errors["during"] == pytest.approx(0.25, abs=0.005)
 
 
 def test_a_stack_that_keeps_only_recording_rules(ask):
