@@ -16,7 +16,7 @@ import string
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from opsagent.errors import UsageError
@@ -107,14 +107,20 @@ _Finder = Callable[[str], Iterable[_TextSpan]]
 _NON_TEXT = frozenset({int, float, bool, type(None)})
 
 
-def map_strings(value: Any, edit: Callable[[str], str]) -> Any:
-    """Apply `edit` to each string in nested data, such as a record's fields or parsed JSON."""
+def map_strings(value: Any, edit: Callable[[str], str], *, with_keys: bool = True) -> Any:
+    """Apply `edit` to each string in nested data, such as a record's fields or parsed JSON.
+
+    Pass `with_keys=False` where the keys are the field names of a schema, and not data.
+    """
     if isinstance(value, str):
         return value if isinstance(value, Enum) else edit(value)
+    inner = partial(map_strings, edit=edit, with_keys=with_keys)
+    if isinstance(value, dict) and with_keys:
+        return {inner(key): _edit_field(key, item, edit) for key, item in value.items()}
     if isinstance(value, dict):
-        return {map_strings(key, edit): _edit_field(key, item, edit) for key, item in value.items()}
+        return {key: inner(item) for key, item in value.items()}
     if isinstance(value, tuple | list | set | frozenset):
-        items = [item if type(item) in _NON_TEXT else map_strings(item, edit) for item in value]
+        items = [item if type(item) in _NON_TEXT else inner(item) for item in value]
         return tuple(items) if isinstance(value, tuple) else type(value)(items)
     return value
 

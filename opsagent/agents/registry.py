@@ -47,7 +47,7 @@ class PluginEntry:
     id: str
     origin: str  # its package and version, or its file
     agent: type[Agent] | None = None
-    asked: bool = False  # named by --plugin, or it accepted a --from file
+    explicit: bool = False  # named by --plugin, or it accepted a --from file
     fault: str = ""
     switched_off: bool = False
 
@@ -145,7 +145,7 @@ class PluginSet:
         """Yield a gap for each broken plugin. Only one that was asked for degrades the run."""
         for entry in (entry for entry in self.entries if entry.fault and not entry.switched_off):
             text = f"The plugin {entry.id} ({entry.origin}) was left out. {entry.fault}"
-            yield Gap(text=one_line(mask(text), 500), partial=entry.asked, broken_plugin=True)
+            yield Gap(text=one_line(mask(text), 500), partial=entry.explicit, broken_plugin=True)
 
 
 class FileReaders:
@@ -159,7 +159,7 @@ class FileReaders:
         for entry, agent in self._plugins.working():
             if self._plugins.call(entry, "recognise a file", partial(agent.reads, file)) is True:
                 self._taken[agent].append(file)
-                entry.asked = True
+                entry.explicit = True
                 return True
         return False
 
@@ -190,7 +190,9 @@ def load_plugins(files: Sequence[Path] = (), timeout: float | None = None) -> Pl
         origin = f"{point.dist.name} {point.dist.version}" if point.dist else point.module
         _import_plugin(plugins, PluginEntry(point.name, origin), partial(_load_entry_point, point))
     for path in dict.fromkeys(files):
-        _import_plugin(plugins, PluginEntry(path.name, str(path), asked=True), _file_loader(path))
+        _import_plugin(
+            plugins, PluginEntry(path.name, str(path), explicit=True), _file_loader(path)
+        )
     return plugins
 
 
@@ -249,7 +251,7 @@ def _import_plugin(
         plugins.reject(entry, str(error))
     else:
         for agent in classes:
-            plugins.add(PluginEntry(agent.id, entry.origin, agent, entry.asked))
+            plugins.add(PluginEntry(agent.id, entry.origin, agent, entry.explicit))
 
 
 def _load_entry_point(point: EntryPoint) -> list[object]:

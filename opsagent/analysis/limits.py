@@ -108,10 +108,15 @@ def _error_rate_breach(
     events = EventCounts.of(series)
     level = events.rate(inside) if events else float(series.values[inside].mean())
     if series.signal is Signal.REJECTIONS:  # some services answer most requests with a 404
-        doubt_rate, incident_rate = thresholds.MOST_FAIL, thresholds.MOST_FAIL if new else math.inf
+        doubt_rate, incident_rate = (
+            thresholds.INCIDENT_ERROR_RATE,
+            thresholds.INCIDENT_ERROR_RATE if new else math.inf,
+        )
     else:
         doubt_rate = _doubtful_error_rate(series, new, asked)
-        incident_rate = series.tolerance or (thresholds.MANY_FAIL if new else thresholds.MOST_FAIL)
+        incident_rate = series.tolerance or (
+            thresholds.HIGH_ERROR_RATE if new else thresholds.INCIDENT_ERROR_RATE
+        )
     strength = _INCIDENT_STRENGTH if level >= incident_rate else DOUBTFUL * (level >= doubt_rate)
     counts = events.counted(inside) if events else None
     strength = min(strength, supported_strength(counts.count)) if counts else strength
@@ -124,4 +129,4 @@ def _doubtful_error_rate(errors: Series, new: bool, asked: bool) -> float:
         return errors.tolerance
     if new:
         return thresholds.ERROR_RATE
-    return thresholds.SOME_FAIL if asked else thresholds.MANY_FAIL
+    return thresholds.DOUBT_ERROR_RATE if asked else thresholds.HIGH_ERROR_RATE

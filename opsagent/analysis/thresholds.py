@@ -41,9 +41,9 @@ REDIRECT_RISE = 0.25  # The share of 3xx must rise this much, as log-ins redirec
 MIN_UNLEVELLED_LINES = 20  # A new line of unknown level counts only once it repeats this often.
 
 # --- Levels that are bad whatever the baseline ---
-SOME_FAIL = 0.05  # This error rate rules out `healthy` for a service that was asked about.
-MANY_FAIL = 0.1  # This error rate rules out `healthy`. Without a baseline, it is an incident.
-MOST_FAIL = 0.5  # This error rate is an incident even if it has always been so high.
+DOUBT_ERROR_RATE = 0.05  # This error rate rules out `healthy` for a service that was asked about.
+HIGH_ERROR_RATE = 0.1  # This error rate rules out `healthy`. Without a baseline, it is an incident.
+INCIDENT_ERROR_RATE = 0.5  # This error rate is an incident even if it has always been so high.
 NEARLY_FULL = 0.95  # A pool, a disk or a memory limit this full has no room for the next burst.
 FLOOD_LINES = 100  # A failure that is logged this often a minute is more than background noise.
 SLOW_SECONDS = 1.0  # Users notice this latency, so without a baseline it rules out `healthy`.

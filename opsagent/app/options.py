@@ -1,6 +1,6 @@
 """The options of a run, each with the flag that sets it. `--help` imports this, so it is light.
 
-To give every command a new flag, add a field to `RunOptions`.
+To give a new flag to every command that reads sources, add a field to `RunOptions`.
 """
 
 from collections.abc import Sequence

@@ -53,7 +53,7 @@ class PlanDraft:
 
 
 class _WindowMovedError(Exception):
-    """Ends a run before its tasks start. Another window has other services, so is planned anew."""
+    """Stops a run before its tasks start, so that it can be planned again for another window."""
 
     def __init__(self, request: Request) -> None:
         self.request = request

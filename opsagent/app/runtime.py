@@ -46,7 +46,7 @@ def no_progress() -> AbstractContextManager[Progress]:
 
 @dataclass(frozen=True, slots=True)
 class OpenSources:
-    """The sources of one run, with the present and the time zone that go with them."""
+    """The sources of one run, with the current time and the time zone to use for them."""
 
     sources: Sources
     now: float
@@ -88,7 +88,7 @@ class Runtime:
         return tuple(dict.fromkeys(filter(None, (server.service_label for server in servers))))
 
     def clock(self, replayed: RecordedRun | None = None) -> tuple[float, ZoneInfo]:
-        """Return the present and the time zone. A recording's own yield only to flags."""
+        """Return the current time and the time zone. A replay uses the recorded ones by default."""
         now, tz = self.options.now, self.options.tz
         recorded_zone = replayed.scope.zone if replayed and not tz else None
         zone = recorded_zone or read_zone(self.settings.timezone or None)
@@ -191,7 +191,7 @@ class SettingsChangedError(OpsagentError):
 
 
 class ServerRuntime(Runtime):
-    """A runtime for many runs. It loads plugins and --from files once, as a pipe allows no more."""
+    """A runtime for many runs. Plugins and --from files load once, since a pipe is read once."""
 
     def __init__(self, options: RunOptions, show_reading: ShowReading = no_progress) -> None:
         self._secrets: list[str] = []
@@ -207,7 +207,7 @@ class ServerRuntime(Runtime):
         if self._files:
             return replace(self._files, now=self.clock()[0])
         opened = super().open_sources()
-        if self.options.paths and not opened.replayed:  # a replay, like a server, serves one run
+        if self.options.paths and not opened.replayed:  # a recording is opened anew for each run
             self._files = opened
         return opened
 
@@ -281,7 +281,7 @@ def demo_sources(
 
 
 def _check_options(options: RunOptions) -> None:
-    # A path has lost the address's second slash, and without it a password would not be masked.
+    # `Path` drops one slash of a URL, which hides its password from masking. So do not quote it.
     if any(str(path).lower().startswith(("http:/", "https:/")) for path in options.paths):
         raise UsageError(
             "--from takes files, not an address.", "For a server, give --prometheus or --loki."

@@ -4,7 +4,7 @@ import io
 import re
 import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout, suppress
+from contextlib import closing, redirect_stdout, suppress
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import TYPE_CHECKING, Annotated
@@ -120,10 +120,10 @@ def _answer(
     indent: int | None = None,
 ) -> Exit:
     """Answer one question. It is printed before the audit log is closed, as closing may fail."""
-    from opsagent.cli.output import listening, write_text
+    from opsagent.cli.output import RunListeners, write_text
     from opsagent.render.shared import answer_json
 
-    with listening(flags.audit) as listeners:
+    with closing(RunListeners(flags.audit)) as listeners:
         with redirect_stdout(sys.stderr):  # a plugin may print
             answer = conversation.ask(question, listeners)
         listeners.hide_progress()

@@ -7,6 +7,7 @@ import sys
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING
+from zoneinfo import ZoneInfo
 
 import typer
 
@@ -73,14 +74,18 @@ def _check(options: RunOptions, stderr: Stderr) -> "Checkup":
     from opsagent.doctor.checks import unusable_settings
     from opsagent.masking import Masker
     from opsagent.render.progress import showing_wait
+    from opsagent.timeparse.parse import read_now
 
     stderr.mask = Masker()
+    read_now(options.now, ZoneInfo("UTC"))  # a wrong flag is an error, and no fault of the settings
     with ExitStack() as stack:
         try:
             runtime = stack.enter_context(load_runtime(options, stderr))
-            opened = runtime.open_sources()  # catalogues and certificates are read only now
+            # A server's catalogue and certificates are read only when it is opened.
+            opened = None if options.demo or options.paths else runtime.open_sources()
         except UsageError as error:
             return unusable_settings(error, stderr.mask)
+        opened = opened or runtime.open_sources()
         with showing_wait("Checking", sys.stderr):
             return check_setup(runtime, opened)
 

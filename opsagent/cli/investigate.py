@@ -1,7 +1,7 @@
 """`opsagent investigate`. The work is imported only once the flags have been read."""
 
 import sys
-from contextlib import redirect_stdout
+from contextlib import closing, redirect_stdout
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -140,7 +140,7 @@ def run_and_report(
 ) -> Exit:
     """Investigate, write and publish the report, and return the exit code."""
     from opsagent.app import investigation
-    from opsagent.cli.output import edit_plan, listening, write_report
+    from opsagent.cli.output import RunListeners, edit_plan, write_report
 
     if flags.publish:
         from opsagent.cli.publish import check_can_publish
@@ -151,7 +151,7 @@ def run_and_report(
     )
     report, failures = None, list[OutputError]()
     try:
-        with listening(flags.audit) as listeners:
+        with closing(RunListeners(flags.audit)) as listeners:
             if flags.dry_run:
                 with redirect_stdout(sys.stderr):  # a plugin may print
                     dry_run = investigation.plan_only(runtime, question, alerts, listeners)

@@ -6,7 +6,7 @@ This module is heavy, so commands import it only after their flags have been rea
 import io
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import TextIO
@@ -37,13 +37,17 @@ def load_runtime(options: RunOptions, stderr: Stderr) -> Iterator[Runtime]:
 class RunListeners:
     """Passes a run's events to the audit log and the progress display."""
 
-    def __init__(self, audit: AuditLog | None) -> None:
-        self._audit, self._display = audit, ExitStack()
+    def __init__(self, audit: Path | None) -> None:
+        self._audit_path, self._display = audit, ExitStack()
+        self._audit: AuditLog | None = None
         self._progress: Listener | None = None
         self._may_show = True
 
     def __call__(self, event: Event) -> None:
-        # The display opens at the first event. Before it, files are read with their own bar.
+        # Both open at the first event. Before it, files are read with a bar of their own, and
+        # a new audit log could land in the folder of --from or --record.
+        if self._audit_path and not self._audit:
+            self._audit = AuditLog(self._audit_path)
         if self._may_show:
             self.show_progress()
         for listener in (self._audit, self._progress):
@@ -59,15 +63,10 @@ class RunListeners:
         self._may_show, self._progress = False, None
         self._display.close()
 
-
-@contextmanager
-def listening(audit: Path | None) -> Iterator[RunListeners]:
-    with closing(AuditLog(audit)) if audit else nullcontext() as log:
-        listeners = RunListeners(log)
-        try:
-            yield listeners
-        finally:
-            listeners.hide_progress()
+    def close(self) -> None:
+        self.hide_progress()
+        if self._audit:
+            self._audit.close()
 
 
 def write_report(

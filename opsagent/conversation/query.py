@@ -157,7 +157,7 @@ class _QueryTurn:
         return self._answer(results.measurements, results.remarks)
 
     def _may_name_another(self) -> bool:
-        """Tell whether an unknown word may be a service, which the last one must not replace."""
+        """Tell whether an unknown word may name a service. If so, do not assume the last one."""
         return bool(self.words.unread and not (self.words.services or self.words.top))
 
     def _ask_model(self) -> RoleReply | None:

@@ -304,7 +304,7 @@ def _failed_call_lines(
     name = callee.name
     calls = caller.requests_per_second * world.topology.reach(caller, name) * MINUTE
 
-    def complaint(message: str, share: Callable[[Flow], Floats]) -> LogStatement:
+    def failed_call(message: str, share: Callable[[Flow], Floats]) -> LogStatement:
         def lines(times: Floats) -> Floats:
             flow = world.flow(times)
             written = calls * share(flow) * (1 - flow.down(caller.name))
@@ -313,7 +313,7 @@ def _failed_call_lines(
         return _statement(caller.name, ScenarioLine(1, "ERROR", "shop.web.Errors", message), lines)
 
     if callee.role is ServiceRole.DATABASE:
-        yield complaint(
+        yield failed_call(
             f"Query on jdbc:postgresql://{name}:5432/shop failed for request {{id}}\n"
             "org.postgresql.util.PSQLException: An I/O error occurred while sending to the "
             "backend.\nCaused by: java.net.SocketTimeoutException: Read timed out",
@@ -321,9 +321,9 @@ def _failed_call_lines(
         )
         return
     request = f'GET request for "http://{name}:8080{callee.route}/{{id}}"'
-    yield complaint(f"I/O error on {request}: Read timed out", lambda flow: flow.timed_out(name))
-    yield complaint(f"I/O error on {request}: Connection refused", lambda flow: flow.down(name))
-    yield complaint(
+    yield failed_call(f"I/O error on {request}: Read timed out", lambda flow: flow.timed_out(name))
+    yield failed_call(f"I/O error on {request}: Connection refused", lambda flow: flow.down(name))
+    yield failed_call(
         f"500 Internal Server Error on {request}", lambda flow: flow.failing(name) - flow.down(name)
     )
 

@@ -91,7 +91,8 @@ class _Attribution:
         named = [candidate for candidate in related if candidate.score >= thresholds.MIN_SCORE]
         named = [] if verdict is Verdict.HEALTHY else named
         named = named or related[: harm >= thresholds.DOUBT]
-        others = [other for other in ranked if other not in related and _stands_alone(other)]
+        explained = {name for origin in related for name in (origin.service, *origin.affects)}
+        others = [c for c in ranked if c.service not in explained and _stands_alone(c)]
         first, *separate = group_into_incidents(named, ranking.graph, scope)
         separate += group_into_incidents(others, ranking.graph, scope)
         count = None if scope.confined else 1

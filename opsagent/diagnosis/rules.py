@@ -60,19 +60,19 @@ def apply_rules(
 
 def _follow_failed_calls(ranking: Ranking, calls: Sequence[FailedCall], triggers: Triggers) -> None:
     """Move blame from callers to the callees that their error lines name."""
-    complaints: defaultdict[str, list[_FailedCallLine]] = defaultdict(list)
+    call_lines: defaultdict[str, list[_FailedCallLine]] = defaultdict(list)
     for fact, callee, failure in calls:
         caller = ranking.candidates.get(fact.service)
         anomalies = caller.anomalies if caller else []
         line = next((anomaly for anomaly in anomalies if anomaly.fact is fact), None)
         # A caller that is short of CPU, memory or disk times out by itself.
         if caller and line and _is_main_complaint(line, caller) and not caller.has_own_cause:
-            complaints[callee].append(_FailedCallLine(caller, line, failure))
+            call_lines[callee].append(_FailedCallLine(caller, line, failure))
     # Go from the front end down, so that blame is passed along a chain of calls.
-    for callee in sorted(complaints, key=lambda name: (-len(ranking.graph.below(name)), name)):
+    for callee in sorted(call_lines, key=lambda name: (-len(ranking.graph.below(name)), name)):
         below = ranking.graph.below(callee)
-        upstream = [call for call in complaints[callee] if call.caller.service not in below]
-        if len({complaint.caller.service for complaint in upstream}) == 1:
+        upstream = [call for call in call_lines[callee] if call.caller.service not in below]
+        if len({call.caller.service for call in upstream}) == 1:
             upstream = [
                 c for c in upstream if not _may_be_its_own_fault(c, callee, ranking, triggers)
             ]
@@ -89,10 +89,10 @@ def _is_main_complaint(line: Anomaly, caller: Candidate) -> bool:
 
 
 def _may_be_its_own_fault(
-    complaint: _FailedCallLine, callee: str, ranking: Ranking, triggers: Triggers
+    call: _FailedCallLine, callee: str, ranking: Ranking, triggers: Triggers
 ) -> bool:
     """Return whether the caller may be at fault, as with a stale trust store or a bad release."""
-    caller, line, failure = complaint
+    caller, line, failure = call
     if failure is Kind.CERTIFICATE:
         return True
     if callee in ranking.candidates:
@@ -102,12 +102,12 @@ def _may_be_its_own_fault(
     return earlier or bool(triggers.just_released(caller.service, caller.onset))
 
 
-def _judge_callee(ranking: Ranking, callee: str, complaints: list[_FailedCallLine]) -> None:
-    callers = list(dict.fromkeys(complaint.caller for complaint in complaints))
+def _judge_callee(ranking: Ranking, callee: str, call_lines: list[_FailedCallLine]) -> None:
+    callers = list(dict.fromkeys(call.caller for call in call_lines))
     names = [caller.service for caller in callers]
-    lines = [complaint.line for complaint in complaints]
+    lines = [call.line for call in call_lines]
     facts, inputs = [line.fact for line in lines], ranking.inputs
-    failure = max(complaints, key=lambda complaint: complaint.line.severity).failure
+    failure = max(call_lines, key=lambda call: call.line.severity).failure
     suspected = ranking.candidates.get(callee)
     troubled = suspected and any(a.coincides(line) for a in suspected.anomalies for line in lines)
     if suspected and troubled and failure is not Kind.CERTIFICATE:

@@ -146,8 +146,8 @@ class Session:
             role=prompt.role,
             model=asked.model,
             prompt_version=prompt.version,
-            input=map_strings(turns, self.mask),
-            output=None if failure else map_strings(reply.as_message(), self.mask),
+            input=map_strings(turns, self.mask, with_keys=False),
+            output=None if failure else map_strings(reply.as_message(), self.mask, with_keys=False),
             error=failure.text if failure else None,
             failure=failure,
             seconds=round(seconds, 3),
@@ -257,7 +257,7 @@ def _parse_answer(text: str, shape: type[_Model], mask: Callable[[str], str]) ->
     problems = []
     for value in json_objects(text):
         try:
-            masked = map_strings(value, mask)
+            masked = map_strings(value, mask, with_keys=False)
             # A query is run as it was written, and is masked only where it is shown.
             queries = {name: value[name] for name in _QUERY_FIELDS if name in value}
             return shape.model_validate(masked | queries)

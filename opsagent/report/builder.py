@@ -41,7 +41,7 @@ class RunDetails:
 
 
 class References(Protocol):
-    """Finds what a report refers to outside the run. A look-up that fails adds to `gaps`."""
+    """Finds a report's links, runbooks and similar incidents. A failed look-up adds a gap."""
 
     def link(self, fact: Evidence, scope: Scope) -> str | None: ...
 
@@ -123,7 +123,7 @@ def with_plain_names(scope: Scope, places: Mapping[str, Place]) -> Scope:
 
 
 def _with_places(findings: DiagnosedFindings, places: Mapping[str, Place]) -> DiagnosedFindings:
-    """Give each suspect and fact its plain name, with what tells namesakes apart in `labels`."""
+    """Give each suspect and fact its plain name, and put its namespace or cluster in `labels`."""
 
     def located(item: _OfService) -> _OfService:
         if not (place := places.get(item.service)):

@@ -1,4 +1,4 @@
-"""The model's steps in an investigation: planning, digging and summing up."""
+"""The model's steps in an investigation: it plans, runs extra queries and sums up."""
 
 import re
 from collections.abc import Callable, Sequence

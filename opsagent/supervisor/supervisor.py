@@ -82,7 +82,7 @@ class Supervisor:
                 with tracker.paused():
                     proposed = review(self._dry_run(scoped, proposed, llm), proposed)
             scheduler = self._scheduler(scoped, llm, tracker)
-            outcomes = scheduler.run(proposed.plan, scoped.scope)  # the sweeps, then any digging
+            outcomes = scheduler.run(proposed.plan, scoped.scope)  # sweeps, then a model's tasks
             swept_at = time.monotonic()
             findings = self._diagnose(scoped, proposed, llm, scheduler, outcomes)
             self._record(scoped, findings)
@@ -157,7 +157,7 @@ class Supervisor:
         scheduler: Scheduler,
         outcomes: Sequence[TaskOutcome],
     ) -> DiagnosedFindings:
-        """Diagnose what the tasks found, and again if that calls for more."""
+        """Diagnose what the tasks found. Fetch any evidence that is missing, and diagnose again."""
         gaps, calls = _planning_gaps(scoped, proposed, llm), self._calls(scoped)
 
         def diagnosed() -> DiagnosedFindings:
@@ -166,7 +166,7 @@ class Supervisor:
             return diagnose_findings(scoped.question, inputs, outcomes, proposed.services)
 
         findings = diagnosed()
-        # Trouble that is older than the baseline has its trigger where no task has looked.
+        # If the trouble began before the baseline, no task has looked for changes at that time.
         if extended := with_earlier_changes(findings, outcomes, proposed.plan, scheduler):
             outcomes = extended
             findings = diagnosed()
@@ -178,7 +178,7 @@ class Supervisor:
         return findings
 
     def _record(self, scoped: Scoped, findings: DiagnosedFindings) -> None:
-        """For --record, hand over all that decided the report besides the sources' answers."""
+        """For --record, save the question, scope and settings that a replay needs."""
         if not self.record:
             return
         request, mask = scoped.request, self.mask

@@ -256,7 +256,7 @@ def _label_list(labels: Sequence[str]) -> str:
 
 
 def _change_queries(builder: _PromqlBuilder, metrics: set[str]) -> Iterator[_ChangeQuery]:
-    """Yield the queries that the metrics metrics can answer."""
+    """Yield the queries that these metrics can answer."""
     exporters = {name for name in metrics if "exporter" in name}
     versioned = [name for name in metrics - exporters if re.fullmatch(_VERSION_METRICS, name)]
     if versioned:

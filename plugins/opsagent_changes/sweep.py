@@ -140,7 +140,7 @@ def check_feed(feed: Feed[ChangeRecord], scope: Scope, context: Context) -> Chec
             "opsagent's docs/reference/changes.md says what is read.",
         )
     changes = counted(len(merge_changes(record for record in records if record.kind)), "change")
-    return Check(Subject.AGENTS, Status.OK, f"{feed.name} shows {changes} since {since}.")
+    return Check(Subject.AGENTS, Status.OK, f"Found {changes} in {feed.name} since {since}.")
 
 
 def _swept_span(scope: Scope) -> Span:

@@ -547,11 +547,11 @@ def check_feed(feed: Feed[Trace], scope: Scope, context: Context) -> Iterator[Ch
         )
     elif not traces:
         yield _warning(
-            f"{feed.name} knows {known}, but has no traces in the window.",
+            f"Found {known} in {feed.name}, but no traces in the window.",
             "Try another time, and check how long it keeps traces and what share is sampled.",
         )
     else:
-        text = f"{feed.name} knows {known}, and has traces in the window."
+        text = f"Found {known} in {feed.name}, with traces in the window."
         yield Check(Subject.AGENTS, Status.OK, text, services=tuple(sorted(services)))
     broken = sum(any(span.parent == MISSING for span in trace.spans) for trace in traces)
     if 2 * broken > len(traces):

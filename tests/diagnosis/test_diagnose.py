@@ -91,6 +91,14 @@ class TestServiceFlag:
         assert (run.report["verdict"], run.cause[0]) == ("incident", "db")
         assert [suspect["service"] for suspect in run.report["elsewhere"]] == ["batch"]
 
+    def test_a_caller_that_it_hurts_is_no_separate_incident(self, ask, telemetry):
+        telemetry.service("edge", error_ratio=0.9, **SLOW).call("edge", "db")
+
+        report = ask("--service", "db").report
+
+        assert "edge" in report["suspects"][0]["affects"]
+        assert [suspect["service"] for suspect in report["elsewhere"]] == ["batch"]
+
     def test_a_name_in_the_question_is_only_a_hint(self, ask):
         report = ask(about="is mail slow?").report
 

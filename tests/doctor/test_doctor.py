@@ -238,3 +238,13 @@ def test_a_variable_that_lacks_url_is_put_right(doctor, dead, monkeypatch):
     monkeypatch.setenv("OPSAGENT_PROMETHEUS", dead)
 
     assert doctor().checks("fault")[0]["fix"] == "Did you mean OPSAGENT_PROMETHEUS_URL?"
+
+
+@pytest.mark.parametrize(
+    "flags", [("--now", "soon"), ("--from", "missing"), ("--demo", "--scenario", "nothing")]
+)
+def test_a_wrong_flag_is_an_error_and_not_a_finding(opsagent, flags):
+    run = opsagent("doctor", *flags)
+
+    assert (run.code, run.out) == (2, "")
+    assert flags[-1] in run.err

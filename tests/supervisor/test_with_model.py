@@ -209,6 +209,25 @@ def test_the_audit_log_has_every_step_under_one_trace_id(investigate, model, hom
     assert (home / "audit.jsonl").stat().st_mode & 0o077 == 0
 
 
+def test_the_audit_log_may_lie_in_the_folder_that_is_read_or_recorded(failing_api, telemetry, home):
+    (home / "saved").mkdir()
+
+    recorded = failing_api("--record", "saved", "--audit", "saved/audit.jsonl")
+    read = failing_api("--audit", telemetry.folder / "audit.jsonl")
+
+    assert (recorded.code, read.code) == (0, 0)
+    assert "audit" not in read.gaps
+
+
+def test_a_mask_that_looks_like_a_field_name_leaves_the_plan_whole(investigate, model, home):
+    (home / "config.toml").write_text("mask = ['id=\\w+']")
+
+    report = investigate(*DEMO).report
+
+    assert not report["degraded"]
+    assert not any("***" in task["id"] for task in report["tasks"])
+
+
 def test_an_audit_log_that_cannot_be_written(failing_api):
     assert failing_api("--audit", "no/such/file").code == 2
 

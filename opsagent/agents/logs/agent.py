@@ -316,7 +316,7 @@ class LogSweep:
         return [pattern for pattern in checked if pattern.is_trouble or not pattern.estimated]
 
     def _pattern_facts(self, patterns: list[PatternCandidate]) -> Iterator[Evidence]:
-        # A failure that names a cause can be routine only if it was there all along.
+        # A line that names a cause is routine only if it also occurs throughout the baseline.
         rises = [
             Rise(pattern.series, pattern.shift, pattern.filter or self._all_failures_like(pattern))
             for pattern in patterns

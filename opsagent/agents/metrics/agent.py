@@ -172,7 +172,7 @@ class _MetricSweep:
             if shift.span or series.signal in _HEALTH_SIGNALS
             if shift.span
             or series.signal is not Signal.REJECTIONS
-            or shift.during >= thresholds.MANY_FAIL
+            or shift.during >= thresholds.HIGH_ERROR_RATE
         ]
         span, source = self._scope.with_baseline.shifted(self._scope.day_earlier), self._source
         action = "compare with the day before"

@@ -52,7 +52,7 @@ def with_details(
     limits = [series for series in outliers or () if series.signal is Signal.OTHER]
     for series in (series for series in outliers or () if series not in limits):
         by_part[series.service, tuple(sorted(series.labels.items()))].append(series)
-    # Judge a service's p99 together with its mean and its traffic, so that it cannot hide them.
+    # A normal p99 must not hide a change in the mean or the traffic, so judge all three.
     for (service, part), group in by_part.items():
         if not part and any(series.signal is Signal.LATENCY for series in group):
             known = {s.identity: s for s, _ in readings if s.service == service}.values()

@@ -136,7 +136,7 @@ def _normal_reading(reading: Reading, scope: Scope) -> Reading:
     usual = steady_levels(series, scope.window)
     # Without counts, report even a single sample in which many requests failed.
     failed = series.signal is Signal.ERRORS and series.unit is Unit.RATIO and not shift.counts
-    if failed and usual.peak and usual.peak >= thresholds.MANY_FAIL:
+    if failed and usual.peak and usual.peak >= thresholds.HIGH_ERROR_RATE:
         inside = series.times >= scope.start
         if series.values[~inside].max(initial=0) < thresholds.SAME_BURST * usual.peak:
             time = float(series.times[inside][series.values[inside].argmax()])

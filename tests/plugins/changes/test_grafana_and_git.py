@@ -264,5 +264,5 @@ def test_doctor_checks_each_feed(server, grafana, home):
         CliRunner().invoke(command, ["doctor", "--prometheus", server, "--now", str(ONSET)]).stdout
     )
 
-    assert "shows 1 change since" in " ".join(out.split())
+    assert "Found 1 change in" in " ".join(out.split())
     assert "git could not read" in out
