@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Any
 
 from opsagent.domain.evidence import Gap
+from opsagent.sources.files.dates import Dates
 from opsagent.sources.files.input import (
     MAX_HEADER_LINES,
     Input,
@@ -14,7 +15,7 @@ from opsagent.sources.files.input import (
     Table,
     find_table,
 )
-from opsagent.sources.files.values import Dates, Numbers
+from opsagent.sources.files.numbers import Numbers
 
 
 class DataFile:

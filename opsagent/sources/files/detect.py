@@ -14,6 +14,7 @@ from typing import NamedTuple, Protocol
 from opsagent.domain.evidence import Call, Gap
 from opsagent.errors import UsageError
 from opsagent.sources.files.data_file import DataFile
+from opsagent.sources.files.dates import Dates
 from opsagent.sources.files.input import (
     MAX_HEADER_LINES,
     STDIN,
@@ -26,6 +27,7 @@ from opsagent.sources.files.input import (
     preamble_length,
     read_error,
 )
+from opsagent.sources.files.json_documents import AnswerReader
 from opsagent.sources.files.log_formats import (
     TIME_KEYS,
     LogBatchParser,
@@ -34,8 +36,7 @@ from opsagent.sources.files.log_formats import (
 )
 from opsagent.sources.files.log_spool import Spool
 from opsagent.sources.files.logs import LOG_FORMAT_FIX, LogEntryReader, SpooledLogs
-from opsagent.sources.files.metric_formats import (
-    AnswerReader,
+from opsagent.sources.files.metric_tables import (
     is_long,
     is_wide,
     read_long,
@@ -51,7 +52,6 @@ from opsagent.sources.files.services import (
     read_calls,
     service_names,
 )
-from opsagent.sources.files.values import Dates
 from opsagent.sources.in_memory import TableMetrics
 from opsagent.sources.protocols import Feeds, Sources
 from opsagent.sources.recording.location import CASE_FILE, find_recording

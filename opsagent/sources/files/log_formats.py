@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from opsagent.analysis.logs.levels import Level, find_marker
+from opsagent.sources.files.dates import MONTHS, ZONE_HOURS, Dates
 from opsagent.sources.files.input import LOGCLI_STDERR, decode_json
 from opsagent.sources.files.log_spool import Entry, Origin, Spool
 from opsagent.sources.files.services import (
@@ -17,7 +18,6 @@ from opsagent.sources.files.services import (
     read_labels,
     workload_of,
 )
-from opsagent.sources.files.values import MONTHS, ZONE_HOURS, Dates
 from opsagent.sources.identity import NAMESPACE_LABELS, POD_LABELS
 
 _LEVEL_KEYS = ("level", "severity", "priority")

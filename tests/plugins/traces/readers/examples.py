@@ -5,8 +5,8 @@ from datetime import UTC
 from hashlib import md5
 
 from opsagent.plugin import Context, DataFile, ServerSettings, Setup, Span
+from opsagent.sources.files.dates import Dates
 from opsagent.sources.files.input import Input
-from opsagent.sources.files.values import Dates
 from opsagent.util.concurrency import Deadline
 from opsagent_traces import feeds
 from opsagent_traces.feeds import COLUMNS

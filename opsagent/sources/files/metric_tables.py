@@ -1,18 +1,15 @@
-"""Reads metrics from CSV, and saved answers of Prometheus and Loki."""
+"""Reads metrics from CSV: one sample in each row, or one series in each column."""
 
 import math
 import re
-from collections.abc import Iterable, Iterator
 from functools import cache, lru_cache
 from itertools import islice
-from typing import Any
 
 from opsagent.domain.evidence import Gap
-from opsagent.errors import UsageError
-from opsagent.sources.files.input import AmbiguousError, Input, JsonCursor, Rejects, Table
-from opsagent.sources.files.log_formats import LogRecordParser
-from opsagent.sources.files.log_spool import Spool
+from opsagent.sources.files.dates import Dates
+from opsagent.sources.files.input import AmbiguousError, Input, Rejects, Table
 from opsagent.sources.files.metrics import SampleStore, SeriesKey, series_key
+from opsagent.sources.files.numbers import Numbers
 from opsagent.sources.files.services import (
     Owner,
     file_stem,
@@ -20,9 +17,7 @@ from opsagent.sources.files.services import (
     read_labels,
     without_pod_suffix,
 )
-from opsagent.sources.files.values import Dates, Numbers
 from opsagent.sources.metric_names import meaning_of
-from opsagent.util.text import one_line
 from opsagent.util.units import Unit, listed
 
 _GRAFANA_SUFFIX = re.compile(r"-data(?:-as-[a-z]+)?(?:-\d.*)?$", re.IGNORECASE)
@@ -31,119 +26,12 @@ _STATISTIC = re.compile(r"(?i)(?:^|[ :(-]* \(?)(p\d{2,3}|avg|mean)\)?(?:$| [ :-]
 _STATUS = re.compile(r"[1-5](?:\d\d|xx)")
 _NO_LEGEND = re.compile(r"(?i)value(?: #?\w+)?|[a-z]-series|.*\w\(.*\).*")
 
-_RANGE_QUERY_FIX = "Save the answer of query_range."
-
 _LONG_COLUMNS = ("time", "service", "metric", "value")
 _LONG_CSV_FIX = "Each row needs a date and time, a service, a metric and a number such as 0.25."
 
 _TIME_COLUMNS = ("time", "timestamp", "datetime", "date")
 _EVENT_COLUMNS = frozenset(("service", "metric", "message", "line", "level", "trace_id", "span_id"))
 _WIDE_CSV_FIX = "Each row needs a date and time, and numbers such as 0.25 or 12 ms."
-
-
-class AnswerReader:
-    """Reads saved answers of Prometheus and Loki, and JSON arrays of series or log records."""
-
-    def __init__(
-        self,
-        source: Input,
-        dates: Dates,
-        records: LogRecordParser,
-        spool: Spool,
-        store: SampleStore,
-    ) -> None:
-        self._source, self._dates, self._records = source, dates, records
-        self._spool, self._store = spool, store
-        self._cursor = JsonCursor(source)
-        self._rejects, self._count = Rejects(source, "value"), 0
-        self._notes: list[Gap] = []
-
-    def read(self) -> list[Gap]:
-        while self._cursor.peek():  # answers may have been appended to one another
-            self._read_value(depth=0)
-        if not (self._count or self._rejects.count):
-            self._notes.append(Gap(text=f"The answer in {self._source.short_name} is empty."))
-        return self._notes + self._rejects.notes(self._count, _RANGE_QUERY_FIX)
-
-    def _read_value(self, depth: int) -> None:
-        if self._cursor.peek() == "[" and depth < 4:
-            for _ in self._cursor.items():
-                self._read_value(depth + 1)
-        elif self._cursor.peek() == "{":
-            self._read_object(depth)
-        elif (value := self._cursor.value()) is not None:
-            self._rejects.add(self._cursor.line, f"{one_line(str(value), 40)!r} is not a series")
-
-    def _read_object(self, depth: int) -> None:
-        fields: dict[str, Any] = {}
-        is_wrapper = False
-        for written in self._cursor.keys():  # noqa: SIM118
-            key, opening = written.lower(), self._cursor.peek()
-            if depth < 3 and key + opening in ("data{", "result[", "streams["):
-                is_wrapper = True
-                self._read_value(depth + 1)
-            elif key + opening == "values[" and fields.keys() & {"metric", "stream"}:
-                is_wrapper = True
-                self._read_series(fields, (self._cursor.value() for _ in self._cursor.items()))
-            else:
-                fields[key] = self._cursor.value()
-        if is_wrapper or "resulttype" in fields or (fields.get("status") == "error" and not depth):
-            self._check_status(fields)
-        elif isinstance(fields.get("values"), list):
-            self._read_series(fields, fields["values"])
-        elif "metric" in fields:
-            self._refuse_series(fields)
-        else:
-            self._read_record(fields)
-
-    def _check_status(self, fields: dict[str, Any]) -> None:
-        if fields.get("status") == "error":
-            message = one_line(str(fields.get("error")), 200)
-            raise UsageError(f"{self._source.name} holds an error: {message}.", "Query again.")
-        if warnings := fields.get("warnings"):
-            message = one_line(str(warnings[0] if isinstance(warnings, list) else warnings), 200)
-            text = f"The answer in {self._source.short_name} may be partial: {message}"
-            self._notes.append(Gap(text=text, partial=True))
-
-    def _refuse_series(self, fields: dict[str, Any]) -> None:
-        where = f"{self._source.name}, line {self._cursor.line}"
-        if "histograms" in fields:
-            raise UsageError(
-                f"{where}: native histograms cannot be read.", "Save their histogram_quantile()."
-            )
-        raise UsageError(f"{where}: a single instant cannot show a change.", _RANGE_QUERY_FIX)
-
-    def _read_record(self, fields: dict[str, Any]) -> None:
-        try:
-            self._spool.add(*self._records.read(fields))
-            self._count += 1
-        except ValueError as error:
-            self._rejects.add(self._cursor.line, error)
-
-    def _read_series(self, fields: dict[str, Any], values: Iterable[Any]) -> None:
-        raw = fields.get("stream", fields.get("metric"))
-        labels = {k.lower(): str(v) for k, v in raw.items() if v} if isinstance(raw, dict) else {}
-        if "stream" in fields:
-            origin = self._records.origin_of(labels)
-            self._spool.extend(
-                (time, origin, str(text)) for time, text in self._points(values, str)
-            )
-        else:
-            key = series_key(labels, _panel_title(self._source))
-            for time, value in self._points(values, float):
-                self._store.add(key, time, value)
-
-    def _points(self, values: Iterable[Any], kind: type) -> Iterator[tuple[float, Any]]:
-        for point in values:
-            try:
-                if not (isinstance(point, list) and len(point) > 1):
-                    raise ValueError("not a time and a value")
-                pair = self._dates.read(point[0]), kind(point[1])
-            except (ValueError, TypeError, OverflowError) as error:
-                self._rejects.add(self._cursor.line, one_line(str(error), 80))
-            else:
-                self._count += 1
-                yield pair
 
 
 def is_long(table: Table) -> bool:
@@ -209,7 +97,7 @@ def is_wide(table: Table) -> bool:
 
 def read_wide(table: Table, dates: Dates, store: SampleStore) -> list[Gap]:
     time, positions = _time_position(table) or 0, _series_positions(table)
-    title = _panel_title(table.source)
+    title = panel_title(table.source)
     numbers = Numbers(table.delimiter, lambda: table.cells(positions))
 
     @cache
@@ -263,7 +151,7 @@ def _series_positions(table: Table) -> list[int]:
     return [position for position, numeric in balance.items() if numeric >= 0]
 
 
-def _panel_title(source: Input) -> str:
+def panel_title(source: Input) -> str:
     return normalize_name(_GRAFANA_SUFFIX.sub("", file_stem(source.stem))) or source.short_name
 
 
