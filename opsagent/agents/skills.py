@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from importlib.resources import files
+from json import detect_encoding
 from pathlib import Path
 
 import yaml
@@ -12,7 +13,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from opsagent.domain.evidence import Gap
 from opsagent.llm.chat import Prompt, describe_invalid, estimated_tokens
-from opsagent.util.text import detect_encoding, one_line
+from opsagent.util.text import one_line
 
 _BUILT_IN_SKILLS = Path(__file__).with_name("builtin_skills")
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---[ \t]*\n(.*)", re.DOTALL)

@@ -9,9 +9,10 @@ from pathlib import Path, PurePosixPath
 
 from opsagent.domain.events import Context
 from opsagent.errors import SourceError
-from opsagent.util.text import detect_encoding, one_line, printable
+from opsagent.util.text import one_line, printable
 
 _SUFFIXES = (".md", ".markdown", ".mdx", ".txt", ".text", ".rst")
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "gb18030"]
 _MAX_RUNBOOK_BYTES = 1_000_000  # about 300 pages; anything larger is a dump
 
 _FRONT_MATTER = re.compile(r"(---|\+\+\+)[ \t]*\n(?=[\w-]+ *[:=])(.*?\n)\1[ \t]*(?:\n|$)", re.S)
@@ -81,7 +82,9 @@ def read_runbook(file: RunbookFile) -> tuple[str, str]:
         return "", f"was skipped: {error.strerror}"
     if len(data) > _MAX_RUNBOOK_BYTES:
         return "", "was skipped: it is over 1 MB"
-    encoding = detect_encoding(data, allow_gb18030=True)
+    from charset_normalizer import from_bytes
+
+    encoding = getattr(from_bytes(data, cp_isolation=_ENCODINGS).best(), "encoding", "utf_8")
     text = data.decode(encoding, errors="replace")
     if "\0" in text and text.count("\0") + text.count("\ufffd") > len(text) / 100:  # allow strays
         return "", "was skipped: it is not text"

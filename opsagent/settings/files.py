@@ -5,11 +5,11 @@ import os
 import re
 import tomllib
 from collections.abc import Mapping
+from json import detect_encoding
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from opsagent.errors import UsageError
-from opsagent.util.text import detect_encoding
 
 ENV_FILE = Path(".env")
 UNDECODED = re.compile("[\0\udc80-\udcff]")

@@ -1,17 +1,8 @@
-"""Finds the encoding of a file, and makes untrusted text safe to show."""
+"""Makes untrusted text safe to show."""
 
-import json
 import re
 
 MASK = "[masked]"
-
-_UTF8 = "utf-8-sig"  # reads UTF-8 with or without a byte-order mark
-# Damaged UTF-8 and Western accents that happen to be valid GB18030 score below this.
-_MIN_CONFIDENCE = 0.03
-# UTF-16 shows best in the ASCII of a first timestamp or header.
-_UNICODE_SAMPLE_BYTES = 256
-# English text would dilute the score of the Chinese in a file. Whole 16s keep UTF-16 aligned.
-_ASCII_RUN = re.compile(rb"(?<=[\t-~])(?:[\t-~]{16})+")
 
 _LINE_BREAK = re.compile("\r\n?|[\u2028\u2029]")
 _UNPRINTABLE = re.compile(
@@ -27,28 +18,6 @@ _UNPRINTABLE = re.compile(
     """,
     re.VERBOSE,
 )
-
-
-def detect_encoding(data: bytes, *, allow_gb18030: bool = False) -> str:
-    """Return the codec for a file's bytes, or for its first block. The default is UTF-8.
-
-    `json` proposes a Unicode form from the first four bytes, and chardet picks among the
-    candidates. Given every form, chardet would take short UTF-8 with a stray NUL for UTF-16.
-    Allow GB18030 only for a whole file: a first block cannot show that the rest is not UTF-8.
-    """
-    candidates = {"utf-8", json.detect_encoding(data), *["gb18030"] * allow_gb18030}
-    if candidates <= {"utf-8", _UTF8}:  # the usual case, so it is spared a slow import
-        return _UTF8
-    import chardet
-
-    guess = chardet.detect(
-        _ASCII_RUN.sub(b"", data) if allow_gb18030 else data[:_UNICODE_SAMPLE_BYTES],
-        include_encodings=candidates,
-        no_match_encoding="utf-8",
-        compat_names=False,
-    )
-    encoding = guess["encoding"] if guess["confidence"] >= _MIN_CONFIDENCE else None
-    return encoding if encoding and encoding != "utf-8" else _UTF8
 
 
 def printable(text: str) -> str:

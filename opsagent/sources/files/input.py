@@ -22,7 +22,6 @@ from typing import Any, BinaryIO, NamedTuple, cast
 
 from opsagent.domain.evidence import Gap
 from opsagent.errors import UsageError
-from opsagent.util.text import detect_encoding
 from opsagent.util.units import counted
 
 STDIN = Path("-")
@@ -47,6 +46,7 @@ LOGCLI_STDERR = re.compile(
 )
 _LOGCLI_PREAMBLE = re.compile(rf"(?:(?:{LOGCLI_STDERR.pattern}).*+\n)*+", re.MULTILINE)
 _NOT_A_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[^][{}"]++')
+_HOLE = re.compile(rb"\A\0{4,}")
 _TOKEN = re.compile(r"[^ \t\n]")
 decode_json = json.JSONDecoder(strict=False).raw_decode
 
@@ -109,7 +109,6 @@ class Input:
         self.on_read: Callable[[int], None] = lambda position: None
         self._pipe: BinaryIO | None = None
         self._piped = SpillBuffer()
-        self._encoding = ""
         try:
             self._inspect()
         except OSError as error:
@@ -137,7 +136,7 @@ class Input:
                 binary = gzip.GzipFile(fileobj=raw) if packed else raw
                 decoder, unpacked = None, 0
                 while block := binary.read(_BLOCK_BYTES):
-                    decoder = decoder or self._decoder(block)
+                    decoder = decoder or _decoder_for(block)
                     unpacked += len(block)
                     _check_size(self.name, unpacked, raw.tell())
                     self.on_read(raw.tell())
@@ -169,11 +168,6 @@ class Input:
             yield lines
         if rest:
             yield [rest]
-
-    def _decoder(self, first_block: bytes) -> io.IncrementalNewlineDecoder:
-        self._encoding = self._encoding or detect_encoding(first_block)
-        decoder = codecs.getincrementaldecoder(self._encoding)("replace")
-        return io.IncrementalNewlineDecoder(decoder, translate=True)
 
     def _open(self) -> io.BufferedReader:
         if self._pipe:
@@ -393,6 +387,13 @@ def find_table(
             if is_header(table := Table(source, line_number, delimiter, header)):
                 return table
     return None
+
+
+def _decoder_for(first_block: bytes) -> io.IncrementalNewlineDecoder:
+    # A log that was truncated while it was open starts with a hole, which is not its text.
+    encoding = json.detect_encoding(_HOLE.sub(b"", first_block))
+    decoder = codecs.getincrementaldecoder(encoding)("replace")
+    return io.IncrementalNewlineDecoder(decoder, translate=True)
 
 
 def _check_size(name: str, unpacked: int, packed: int) -> None:
