@@ -50,6 +50,9 @@ _Updates = Iterator[Evidence]
 
 def suppress(inputs: Inputs) -> Inputs:
     """Return the inputs with every excuse that fits applied to the evidence."""
+    inputs = replace(
+        inputs, evidence=[f for f in inputs.evidence if not _repeats_metric(f, inputs)]
+    )
     inputs = _updated(inputs, _withdraw_recurring(inputs))
     excuses: list[tuple[Rule, Callable[[Inputs], _Updates]]] = [
         (Rule.TOLERANCE, _by_tolerance),
@@ -69,6 +72,16 @@ def suppress(inputs: Inputs) -> Inputs:
         if inputs.applies(rule):
             inputs = _updated(inputs, find(inputs))
     return inputs
+
+
+def _repeats_metric(fact: Evidence, inputs: Inputs) -> bool:
+    """Return whether a fact from an access log adds nothing to the service's own metrics."""
+    if fact.subtype is not Subtype.ACCESS_LOG:
+        return False
+    metrics = [f for f in inputs.facts(fact.service, fact.signal) if f.subtype is not fact.subtype]
+    # Logs are often sampled or dropped, so their traffic never overrules a metric's.
+    says_more = fact.abnormal and fact.signal is not Signal.TRAFFIC
+    return any(metric.moved for metric in metrics) if says_more else bool(metrics)
 
 
 def _updated(inputs: Inputs, updates: _Updates) -> Inputs:

@@ -1,6 +1,7 @@
 """Log lines, and the requests that ask a source for them."""
 
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
@@ -46,3 +47,11 @@ class LineCounts:
     """Line counts by service, and then by the start time of each step. Empty steps are left out."""
 
     by_service: Mapping[str, Mapping[int, int]]
+
+    @classmethod
+    def total(cls, several: Iterable["LineCounts"]) -> "LineCounts":
+        total: defaultdict[str, Counter[int]] = defaultdict(Counter)
+        for counts in several:
+            for service, steps in counts.by_service.items():
+                total[service].update(steps)
+        return cls(dict(total))

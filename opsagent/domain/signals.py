@@ -60,6 +60,7 @@ class Subtype(StrEnum):
     BLOCKED_WORK = "blocked-work"
     UNANSWERED_CALLS = "unanswered-calls"
     REPEATED_CALLS = "repeated-calls"
+    ACCESS_LOG = "access-log"  # counted in log lines, and not by the service's own metrics
     # The remaining subtypes belong to the signal `other`.
     PLACEMENT = "placement"  # a service's pods on the machine in the `node` label
     UNKNOWN_STATUS = "unknown-status"  # requests whose status may or may not mean failure

@@ -24,7 +24,12 @@ from opsagent.util.text import one_line
 from opsagent.util.units import Unit, listed, quantity
 
 _MAX_NAME_LENGTH, _MAX_MESSAGE_LENGTH, _MAX_CLAUSE_LENGTH = 80, 100, 200
-_PLACEHOLDER_FOR_LABEL = {"instance": "pod", "mountpoint": "volume", "consumergroup": "group"}
+_PLACEHOLDER_FOR_LABEL = {
+    "instance": "pod",
+    "mountpoint": "volume",
+    "consumergroup": "group",
+    "route": "endpoint",
+}
 _LOG_PLACEHOLDERS = dict(item for kind in Kind for item in kind.cause.placeholders.items())
 
 _CHOICES, _PLACEHOLDER = re.compile(r"\[([^][]*)]"), re.compile(r"\{(\w+)}")

@@ -206,7 +206,8 @@ def _inferences(case: DiagnosedFindings) -> Iterator[Statement]:
 
 def _logs_against_metrics(case: DiagnosedFindings, culprit: Suspect) -> Statement | None:
     logs = case.facts(culprit.service, *LOG_SIGNALS)
-    metrics = case.facts(culprit.service, *SYMPTOMS, *CAUSES)
+    measured = case.facts(culprit.service, *SYMPTOMS, *CAUSES)
+    metrics = [fact for fact in measured if fact.subtype is not Subtype.ACCESS_LOG]
     if not (logs and metrics) or accusing_callers(case, culprit):
         return None
     in_logs = _nearest(logs, culprit.onset)

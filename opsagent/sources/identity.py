@@ -48,9 +48,50 @@ CLUSTER_AND_ENV_LABELS = {
 _REALMS = ("tenant", "environment", "cluster", "namespace")
 _KUBERNETES = "Kubernetes"
 
+# A job of this name gathers the logs of many services.
+COLLECTOR_JOB = re.compile(
+    r"(?i)(?:.*/)?(?:(?:var|sys|host|app|all|docker|system)?[-_]?logs?|system(?:d-journal)?|docker"
+    r"|journald?|promtail|alloy|vector|fluent(?:d|-?bit)|containers|files?|apps|services|default"
+    r"|loki\.source\..*|unknown_service)"
+)
+_FILE_SUFFIX = re.compile(
+    r"(?<=.)(?:\.(?:gz|logs?|txt|out|err|jsonl?|ndjson|logfmt|csv|tsv|old|\d+)"
+    r"|[-_.]20\d\d-?\d\d-?\d\d(?:[-_T ]\d[\d_:-]*)?|[-_.](?:stdout|stderr|previous))$",
+    re.IGNORECASE,
+)
+# These say what kind of log a file or folder holds, and not whose.
+_KIND_OF_LOG = re.compile(
+    r"(?i)(?:^|[-_.])(?:access|errors?|app|application|main|server|out|output|stdout|stderr|info"
+    r"|debug|current|production|logs?|var|opt|srv|tmp|\d+)$"
+)
+_UNIT = re.compile(r"(?!user@)([^@]+)(?:@.*)?\.service")
+
 
 def workload_of(pod: str) -> str:
     return match[1] if (match := _POD.fullmatch(pod)) else pod
+
+
+def file_stem(file_name: str) -> str:
+    """Remove a file's extensions, and the suffixes that log rotation adds."""
+    while (shorter := _FILE_SUFFIX.sub("", file_name)) != file_name:
+        file_name = shorter
+    return file_name
+
+
+def service_in_path(path: str) -> str:
+    """Return the service that writes a log file, such as nginx for /var/log/nginx/error.log."""
+    *folders, name = re.split(r"[/\\]", path)
+    if (
+        len(folders) > 2 and folders[-3] == "pods"
+    ):  # the kubelet's NAMESPACE_POD_UID/CONTAINER/0.log
+        return workload_of([*folders[-2].split("_"), ""][1])
+    parts = (_KIND_OF_LOG.sub("", part) for part in (file_stem(name), *reversed(folders)))
+    return next(filter(None, parts), "")
+
+
+def service_of_unit(unit: str) -> str:
+    """Return the name of a systemd service, or "" for another kind of unit."""
+    return match[1] if (match := _UNIT.fullmatch(unit)) else ""
 
 
 def with_workloads(labels: Mapping[str, str]) -> dict[str, str]:

@@ -167,6 +167,11 @@ class LocalLogs(ABC):
             size["lines"] = sum(map(len, batches))
         return batches
 
+    def requests(
+        self, span: Span, step: int, services: Sequence[str], context: Context
+    ) -> list[Series]:
+        return []
+
     def count_query(self, line_filter: LineFilter, step: int) -> str:
         return f"{self.name}: count {_describe_filter(line_filter)} per {step}s"
 

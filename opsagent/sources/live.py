@@ -1,6 +1,5 @@
 """Opens the configured servers, and each of their tenants, as sources."""
 
-from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
@@ -203,7 +202,7 @@ class _TenantLogs(_Tenants[LogSource]):
         answers = self._for_each(
             lambda source, ctx: source.count(span, step, filters, ctx), context
         )
-        return [_sum_counts(counts) for counts in zip(*answers.values(), strict=True)]
+        return [LineCounts.total(counts) for counts in zip(*answers.values(), strict=True)]
 
     def read(self, requests: Sequence[LineRequest], context: Context) -> list[list[LogLine]]:
         answers = self._for_each(lambda source, ctx: source.read(requests, ctx), context)
@@ -212,14 +211,14 @@ class _TenantLogs(_Tenants[LogSource]):
             for request, *batches in zip(requests, *answers.values(), strict=True)
         ]
 
+    def requests(
+        self, span: Span, step: int, services: Sequence[str], context: Context
+    ) -> list[Series]:
+        answers = self._for_each(
+            lambda source, ctx: source.requests(span, step, services, ctx), context
+        )
+        return [series for answer in answers.values() for series in answer]
+
     def count_query(self, line_filter: LineFilter, step: int) -> str:
         queries = (source.count_query(line_filter, step) for source in self._by_tenant.values())
         return next(filter(None, queries), "")
-
-
-def _sum_counts(several: Sequence[LineCounts]) -> LineCounts:
-    total: defaultdict[str, Counter[int]] = defaultdict(Counter)
-    for counts in several:
-        for service, steps in counts.by_service.items():
-            total[service].update(steps)
-    return LineCounts(dict(total))

@@ -283,5 +283,11 @@ class _MaskedLogs(_MaskedSource):
             for lines in self._source.read(restored, context)
         ]
 
+    def requests(
+        self, span: Span, step: int, services: Sequence[str], context: Context
+    ) -> list[Series]:
+        originals = self._source.requests(span, step, self._names.originals(services), context)
+        return [_masked_series(series, self._mask, self._names) for series in originals]
+
     def count_query(self, line_filter: LineFilter, step: int) -> str:
         return self._mask(self._source.count_query(self._names.restore(line_filter), step))

@@ -168,6 +168,14 @@ class LogSource(Source, Protocol):
     def read(self, requests: Sequence[LineRequest], context: Context) -> list[list[LogLine]]:
         """Return the lines for each request, oldest first."""
 
+    def requests(
+        self, span: Span, step: int, services: Sequence[str], context: Context
+    ) -> list[Series]:
+        """Return the traffic, error rate and latency in the access logs of these services, or all.
+
+        The span's ends must be multiples of the step. A sample's time is the start of its step.
+        """
+
     def count_query(self, line_filter: LineFilter, step: int) -> str:
         """Return the query with which a person can repeat a count."""
 

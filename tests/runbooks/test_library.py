@@ -114,7 +114,7 @@ def test_odd_files_do_no_harm(books):
             "utf16.md": text.encode("utf-16"),
             "latin.md": text.encode("latin-1"),
             ".git/hidden.md": text,
-            "binary.md": b"# Pool exhausted\n\0\1\2",
+            "binary.md": b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(range(256)),
             "huge.txt": text * 40_000,
             "empty.md": "",
         }

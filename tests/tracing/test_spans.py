@@ -13,7 +13,7 @@ from opsagent.conversation.state import RoleReply, RouteStep
 from opsagent.domain.answer import Part, Role
 from opsagent.domain.events import TaskEnded
 from opsagent.domain.logs import LineFilter, LineKind
-from opsagent.sources.loki.api import lines
+from opsagent.sources.loki.logql import lines
 from tests.support.otlp import receiving
 from tests.support.plugins import plugin_file
 from tests.support.scripted_model import calling, plan, refusing, sound_finding

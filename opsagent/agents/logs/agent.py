@@ -6,7 +6,7 @@ count the templates that stood out.
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from opsagent.agents.base import Agent, Assignment, Host, Lead, Tool, attempt
@@ -30,6 +30,7 @@ from opsagent.agents.logs.patterns import (
     select_candidates,
     steady_pattern_fact,
 )
+from opsagent.agents.logs.requests import request_facts, with_route
 from opsagent.agents.logs.sampling import Sample, Timeline, counting_grid, sum_services
 from opsagent.agents.skills import load_prompt
 from opsagent.analysis.changepoint import Shift
@@ -41,7 +42,7 @@ from opsagent.domain.events import Context
 from opsagent.domain.evidence import Evidence, Finding, Gap
 from opsagent.domain.logs import LineCounts, LineFilter, LineKind, LineRequest, LogLine
 from opsagent.domain.scope import Scope
-from opsagent.domain.signals import Series, Signal
+from opsagent.domain.signals import Series, Signal, Subtype
 from opsagent.sources.protocols import LogSource
 from opsagent.util.units import Span, listed
 
@@ -70,7 +71,15 @@ class LogAgent(Agent):
         assert self._source
         skipped = tuple(filter(None, [narrow_to_budget(self._source, assignment)]))
         if sweep := LogSweep.open(self._source, assignment.scope, assignment.context):
-            return Finding(evidence=(*sweep.evidence(), *sweep.silences()), gaps=skipped)
+            lines = [*sweep.evidence(), *sweep.silences()]
+            requests = sweep.request_facts(assignment, has_metrics=bool(self.host.metrics))
+            timed = {fact.service for fact in requests if fact.signal is Signal.LATENCY}
+            lines = [
+                f
+                for f in lines
+                if not (f.subtype is Subtype.LOGGED_DURATION and f.service in timed)
+            ]
+            return Finding(evidence=(*lines, *requests), gaps=skipped)
         gap = Gap(text=f"{self._source.name} has no log lines in the window.")
         return Finding(has_data=False, gaps=skipped or (gap,))
 
@@ -94,6 +103,7 @@ class LogSweep:
     counts: Mapping[LineFilter, LineCounts]
     # With very many lines, errors are counted only for these services. None means all.
     shortlist: tuple[str, ...] | None = None
+    sampled_lines: list[LogLine] = field(default_factory=list)  # filled by `evidence`
 
     @classmethod
     def open(cls, source: LogSource, scope: Scope, context: Context) -> "LogSweep | None":
@@ -139,6 +149,7 @@ class LogSweep:
             "look for log patterns", lambda ctx: self._using(ctx)._mine(only, unusual), self.context
         )
         sampled, patterns = mined or ([], [])
+        self.sampled_lines.extend(line for sample, _ in sampled for line in sample.lines)
         pattern_facts = list(self._pattern_facts(patterns))
         yield from pattern_facts
         totals = self._totals(errors, failures, unusual, sampled)
@@ -160,6 +171,20 @@ class LogSweep:
 
     def silences(self) -> Iterator[Evidence]:
         return silences(self.source, self.counts[_ALL], self.timeline, self.scope)
+
+    def request_facts(self, assignment: Assignment, *, has_metrics: bool) -> list[Evidence]:
+        """Return facts on the requests in access logs."""
+        # Parsing very many lines is worth it only where there are no metrics.
+        services = self.shortlist if has_metrics else None
+        if services == ():
+            return []
+
+        def judge(context: Context) -> list[Evidence]:
+            limited, lines = replace(assignment, context=context), self.counts[_ALL]
+            return request_facts(self.source, limited, services or (), self.timeline, lines)
+
+        facts = attempt("count the requests in access logs", judge, self.context)
+        return [with_route(fact, self.sampled_lines) for fact in facts or ()]
 
     def measure(self, templates: list[Template], lines: list[LogLine]) -> Iterator[Evidence]:
         """Count the templates over the whole baseline and window, and yield a fact for each.

@@ -67,7 +67,7 @@ class MetricAgent(Agent):
         assert self._source
         scope, context = assignment.scope, assignment.context
         overview = self._source.overview(scope.with_baseline, context)
-        sweep = _MetricSweep(self._source, assignment, overview)
+        sweep = MetricSweep(self._source, assignment, overview)
         groups = sweep.by_service
         last_seen = {name: float(latest_series(group).times[-1]) for name, group in groups.items()}
         if (newest := max(last_seen.values(), default=0)) < scope.start:
@@ -102,7 +102,7 @@ class MetricAgent(Agent):
         return MetricTools(self.host, lead).all()
 
 
-class _MetricSweep:
+class MetricSweep:
     """Turns the overview of all services into facts, with further queries where needed."""
 
     def __init__(

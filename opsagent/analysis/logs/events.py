@@ -9,6 +9,8 @@ from enum import Enum, auto
 from operator import attrgetter
 from typing import NamedTuple
 
+from opsagent.analysis.logs.access import route_of, status_before_request
+from opsagent.analysis.logs.layouts import split_level_prefix
 from opsagent.analysis.logs.levels import (
     FAILED_REQUEST,
     Level,
@@ -21,7 +23,7 @@ from opsagent.util.text import printable
 
 _MESSAGE_KEYS = (
     *("msg", "message", "Message", "MESSAGE", "@message", "@m", "@mt"),
-    *("event", "body", "Body"),
+    *("event", "body", "Body", "short_message"),
 )
 _ERROR_KEYS = ("error", "err", "error.message", "exception.message")
 _TRACE_KEYS = (
@@ -44,7 +46,7 @@ _HEADER_CONTEXT = rf"""
       | \[?(?i:trace|span|request|correlation)[_.-]?(?i:id)[=:]\ ?[\w-]*+\]?
       | \d++\#\d++:(?:\ \*\d++)?                 # nginx's process and connection
       | <\d++\.\d++\.\d++>                       # Erlang's process
-      | [\w./-]++(?<=\.go|\.py|\.rs|\.js):\d++:? # the caller
+      | [\w./-]++(?:(?<=\.go|\.py|\.rs|\.js)|(?<=\.java)):\d++:?  # the caller
       | (?:-{{1,2}}|[|:>])
     )[ \t]++
 """
@@ -169,6 +171,8 @@ class _ParsedLine(NamedTuple):
 
 def _parse_entry(text: str, marker: Marker) -> _ParsedLine:
     """Split a log entry into its level, its message and its details. `text` must be printable."""
+    if unprefixed := split_level_prefix(text):
+        text, marker = unprefixed
     first, _, rest = text.partition("\n")
     fields = _structured_fields(first, marker)
     if fields is None:
@@ -177,7 +181,12 @@ def _parse_entry(text: str, marker: Marker) -> _ParsedLine:
         wrapped = printable(wrapped)
         return _parse_entry(wrapped, find_marker(wrapped))
 
-    message, _, more = printable(_first_text(fields, _MESSAGE_KEYS)).strip().partition("\n")
+    fields = _with_nested_message(fields)
+    whole = printable(_first_text(fields, _MESSAGE_KEYS)).strip()
+    if whole.startswith('{"') or (_LEADING_TIME.match(whole) and _FAILURE_KEYS.isdisjoint(fields)):
+        inner = find_marker(whole)  # the message is a log line itself
+        return _parse_entry(whole, inner)._replace(level=inner.level or marker.level)
+    message, _, more = (whole or route_of(first)).partition("\n")
     details = [more, rest]
     # Otherwise a failed request would share its template with the successful ones.
     statuses = (str(fields[key]) for key in _STATUS_KEYS if key in fields)
@@ -209,6 +218,17 @@ def _structured_fields(line: str, marker: Marker) -> Mapping[str, object] | None
         if marker.is_field or _LOGFMT_PAIR.match(line):
             return pairs
     return None
+
+
+def _with_nested_message(fields: Mapping[str, object]) -> Mapping[str, object]:
+    """If the message is in an inner object, as in an export's envelope, add that one's fields."""
+    objects = [fields]
+    for candidate in objects:
+        if _first_text(candidate, _MESSAGE_KEYS):
+            return fields if candidate is fields else {**fields, **candidate}
+        inner = (value for key, value in candidate.items() if key not in _FAILURE_KEYS)
+        objects += [value for value in inner if isinstance(value, dict)]
+    return fields
 
 
 def _json_object(text: str) -> Mapping[str, object] | None:
@@ -264,6 +284,8 @@ def _plain_message(line: str, marker: Marker) -> str:
     if marker.level and not marker.end and (access := _FAILED_REQUEST.match(line)):
         # The client, the sizes and the user agent vary, and say nothing of the failure.
         return _REST_OF_TARGET.sub(r"\1", access[0][access[0].index('] "') + 2 :])
+    if not marker.level and (status := status_before_request(line)):
+        return f"status={status} {route_of(line)}"
     start = 0
     if line.startswith("panic: ", marker.start):  # the word is the message, and not just a level
         start = marker.start
@@ -440,7 +462,9 @@ class _Stream:
         match = (
             _TRACE_AFTER_A_PREFIX.search(text, 1, _MAX_PREFIX_LENGTH) if "\n" not in text else None
         )
-        if not match or "{" in (prefix := _zero_digits(text[: match.start()])) or "0" not in prefix:
+        if not match or "{" in (prefix := _zero_digits(text[: match.start()])):
+            return text
+        if "0" not in prefix and not find_marker(prefix).end:  # it has no time and no level
             return text
         if not match["python"]:  # it must continue a line with the same prefix
             same_write = self.open and pause <= _SAME_WRITE_SECONDS and not self.open.trace.last

@@ -31,7 +31,7 @@ _HEADER = r'(?:\{"log":")?[^"{\n]*?'
 _WORD_START = r"(?:^|[ \t\[|<]|\d[m:]|\] \w+\.)"
 _TIMESTAMP = r"(?:[-\d:.,/+TZ ]|\x1b\[[\d;]*m)*"
 _FIELD = r'(?:^|[ ".@])(?i:(?:log_?)?(?:l(?:eve|v)l|severity|@l)_?(?:name|text)?)(?:="?|" ?: ?")'
-_CRASH = "fatal error: |Exception in thread"
+_CRASH = "fatal error: |Exception in th"
 # A 5xx in the common, combined or Envoy access log. The header has no room for a level.
 FAILED_REQUEST = (
     r"(?:(?:[\w.:-]+\d )?[-a-z\d.:]+ - [^ \n]+ )?\[\d[^ \]\n]*(?: [-+\d:]+)?\] "
@@ -42,12 +42,12 @@ _UNSTATED_ERROR = f"{_CRASH}|{FAILED_REQUEST}|{_FAILED_IN_GIN}"
 _FRAME = r"\t|    | +at "
 # The line of a stack trace that names the exception.
 _EXCEPTION = (
-    r"Caused by: |Traceback \(|[\w.$]*"
+    r"Caused by: |Traceback|[\w.$]*"
     r"(?:E(?:xception|rror)|\.\w*error|e(?:xception|rror)s\.\w+)(?:\$\w+)?(?:[:\r\n]| \[|$)"
 )
 _ERROR_HINTS = (
     *("ERR", "err", "Err", "FATAL", "atal", "FTL", "CRIT", "crit", "Crit", "PANIC", "anic"),
-    *("EMERG", "emerg", "ALERT", "alert", "SEVERE", "fail", "Exception"),
+    *("EMERG", "emerg", "Emerg", "ALERT", "alert", "Alert", "SEVERE", "evere", "fail", "Exception"),
     *("E0", "E1", "F0", "F1", 'l":5', 'l":6', 'l": 5', 'l": 6', '" 5', "| 5", "m 5"),
 )
 _TROUBLE_HINTS = (
@@ -65,7 +65,7 @@ _FAILURE_HINTS = (
     # Levels, as words and as numbers
     *("ERR", "rror", " err ", " err:", "err=", '"err"', "[err", "=err", "<err", "|err", "\terr"),
     *("WARN", "warn", "Warn", "WRN", "FATAL", "atal", "FTL", "CRIT", "crit", "Crit", "PANIC"),
-    *("panic", "Panic", "EMERG", "emerg", "ALERT", "alert", "SEVERE", "severe"),
+    *("panic", "Panic", "EMERG", "emerg", "Emerg", "ALERT", "alert", "Alert", "SEVERE", "evere"),
     *(f'evel":{space}{digit}' for space in ("", " ") for digit in "456"),
     *(f"{letter}{digit}" for letter in "EFW" for digit in "01"),  # klog's, before the month
     # Exceptions
@@ -157,7 +157,7 @@ class _Spelling(NamedTuple):
 
 
 _ERROR = _Spelling(
-    words="ERR(?:OR)?|FATAL|CRIT(?:ICAL)?|D?PANIC|EMERG|ALERT|SEVERE",
+    words="ERR(?:OR)?|FATAL|CRIT(?:ICAL)?|D?PANIC|EMERG\\w*|ALERT|SEVERE",
     capitals="ERRO|FTL",
     labels="error|fail|crit|fatal|panic",
     klog="EF",

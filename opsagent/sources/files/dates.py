@@ -16,26 +16,51 @@ from opsagent.util.units import DAY
 # Anything else is more likely a counter, an offset or a typing error than a time.
 _MIN_TIME, _MAX_TIME = 1e8, 1e10
 MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-ZONE_HOURS = {
-    "Z": 0,
-    "UTC": 0,
-    "GMT": 0,
-    "CET": 1,
-    "CEST": 2,
-    "EET": 2,
-    "EEST": 3,
-    "JST": 9,
-    "EST": -5,
-    "EDT": -4,
-    "MST": -7,
-    "MDT": -6,
-    "PST": -8,
-    "PDT": -7,
+# Hours east of UTC. An abbreviation with several is read only if --tz has one of them.
+ZONE_HOURS: dict[str, tuple[float, ...]] = {
+    name: hours
+    for names, hours in {
+        "Z UTC GMT WET": (0,),
+        "CET MET WEST WAT": (1,),
+        "CEST MEST EET SAST CAT": (2,),
+        "EEST MSK EAT IDT TRT": (3,),
+        "IRST": (3.5,),
+        "PKT": (5,),
+        "NPT": (5.75,),
+        "WIB ICT": (7,),
+        "HKT SGT AWST WITA MYT PHT": (8,),
+        "JST KST WIT": (9,),
+        "ACST": (9.5,),
+        "AEST": (10,),
+        "ACDT": (10.5,),
+        "AEDT": (11,),
+        "NZST": (12,),
+        "NZDT": (13,),
+        "NDT": (-2.5,),
+        "ADT BRT ART CLST": (-3,),
+        "NST": (-3.5,),
+        "EDT CLT": (-4,),
+        "EST CDT COT PET": (-5,),
+        "MDT": (-6,),
+        "MST PDT": (-7,),
+        "PST AKDT": (-8,),
+        "AKST": (-9,),
+        "HST": (-10,),
+        "AST": (-4, 3),
+        "BST": (1, 6),
+        "CST": (-6, -5, 8),
+        "GST": (4, -2),
+        "IST": (1, 2, 5.5),
+        "SST": (-11, 8),
+    }.items()
+    for name in names.split()
 }
 _CLOCK = re.compile(
-    r"(?:[T_:]|,? +(?:at |- )?)(\d\d?):(\d\d)(?::(\d\d)(?:[.,](\d+))?)?\s?([AP]M)?"
+    r"(?:[T_:@-]|,? +(?:at |- |@ )?)(\d\d?):(\d\d?)(?::(\d\d?)(?:([.,:])(\d+))?)?\s?([AP]M)?"
     r" ?([A-Z]{1,5})? ?(?:([-+])(\d\d?):?(\d\d)?)?(?: [A-Z]{3,5})?( \d{4})?$"
 )
+_SECONDS = re.compile(r"(?<=\d:\d\d:)[0-5]\d(?:[.,]\d++|(?![:\d]))")
+_COMPACT = re.compile(r"(\d\d)(\d\d)(\d\d) (\d\d)(\d\d)(\d\d)")
 _WEEKDAY = re.compile(r"^(?:MON|TUE|WED|THU|FRI|SAT|SUN)[A-Z]*,? +")
 _DATE_PART = re.compile(r"(\d+)(?:ST|ND|RD|TH)?|([A-Z]+)")
 _YEAR_LAST = re.compile(r"(?<![\d/-])(\d\d?)[/-](\d\d?)[/-](?:\d\d){1,2},?[ T]+\d\d?:\d\d")
@@ -51,11 +76,17 @@ class Dates:
         self.assumed_years: set[int] = set()
         self._zone, self._modified, self._lines = zone, modified, lines
         self._day = lru_cache(maxsize=256)(self._read_day)
+        self._minute = lru_cache(maxsize=256)(self._written_time)
+        # Loggers write 26/03/17 with the year first or last, but spreadsheets only last.
+        self.year_may_come_first = False
+        self.year_comes_first: bool | None = None
 
     def read(self, value: object) -> float:
         """Return the value in Unix seconds, or raise ValueError."""
         try:
-            if isinstance(value, str) and (":" in value or "T" in value or "-" in value):
+            if isinstance(value, str) and (
+                ":" in value or "T" in value or "-" in value or _COMPACT.fullmatch(value)
+            ):
                 instant = self._calendar_time(value)
             else:
                 instant = _unix_time(value)
@@ -90,29 +121,33 @@ class Dates:
         ]
 
     def _calendar_time(self, text: str) -> float:
+        if compact := _COMPACT.fullmatch(text):
+            text = compact.expand(r"20\1-\2-\3 \4:\5:\6")
         try:
             moment = datetime.fromisoformat(text)
         except ValueError:
-            return self._written_time(" ".join(text.split()).upper())
+            if not (seconds := _SECONDS.search(text)):
+                return self._written_time(text)
+            minute = self._minute(f"{text[: seconds.start()]}00{text[seconds.end() :]}")
+            return minute + float(seconds[0].replace(",", "."))
         return datetime.combine(moment, moment.time(), moment.tzinfo or self._zone).timestamp()
 
     def _written_time(self, text: str) -> float:
+        text = " ".join(text.split()).upper()
         if len(text) > 80 or not (clock := _CLOCK.search(text)):
             raise ValueError(text)
-        hours, minutes, seconds, fraction, ampm, abbr, sign, tz_hour, tz_min, year = clock.groups()
+        hours, minutes, seconds, mark, fraction, ampm, name, sign, *offset, year = clock.groups()
         day = self._day(text[: clock.start()] + (year or ""))
         hour = int(hours) % 12 + 12 * (ampm == "PM") if ampm else int(hours)
+        # After a colon come milliseconds, which need not be padded.
+        digits = (fraction or "").rjust(3 if mark == ":" else 0, "0")
+        moment = datetime(*day, hour, int(minutes), int(seconds or 0), tzinfo=self._zone)
         if sign:
-            zone = _fixed_zone(int(sign + "1") * (int(tz_hour) * 60 + int(tz_min or 0)))
-        else:
-            zone = _fixed_zone(ZONE_HOURS[abbr] * 60) if abbr in ZONE_HOURS else self._zone
-        micros = int(fraction[:6].ljust(6, "0")) if fraction else 0
-        moment = datetime(*day, hour, int(minutes), int(seconds or 0), micros, tzinfo=zone)
-        if abbr and not sign and abbr not in (*ZONE_HOURS, moment.tzname()):
-            raise AmbiguousError(
-                f"{abbr} may be one of several time zones", "Give the one meant with --tz."
-            )
-        return moment.timestamp()
+            east = int(sign + "1") * (int(offset[0]) + int(offset[1] or 0) / 60)
+            moment = moment.replace(tzinfo=_fixed_zone(east))
+        elif name:
+            moment = _in_named_zone(moment, name)
+        return moment.timestamp() + float(f"0.{digits}")
 
     def _read_day(self, text: str) -> tuple[int, int, int]:
         parts = _DATE_PART.findall(_WEEKDAY.sub("", text))
@@ -123,9 +158,15 @@ class Dates:
                 return self._in_latest_year(month, day)
             case [], [month_and_day] if len(digits[0]) == 4:  # klog's MMDD
                 return self._in_latest_year(*divmod(month_and_day, 100))
+            case [], [date] if len(digits[0]) == 8:
+                return date // 10_000, date // 100 % 100, date % 100
+            case [], [month, day] if "-" in text:
+                return self._in_latest_year(month, day)
             case ([month], [year, day]) | ([], [year, month, day]) if len(digits[0]) == 4:
                 return year, month, day
             case [month], [day, year]:
+                return _year(year), month, day
+            case [], [year, month, day] if self._is_year_first(year, month, day, text):
                 return _year(year), month, day
             case [], [first, second, year]:
                 day_first = "." in text or self._is_day_first(first, second, text)
@@ -138,6 +179,15 @@ class Dates:
         year = latest.year - ((month, day) > (latest.month, latest.day))
         self.assumed_years.add(year)
         return year, month, day
+
+    def _is_year_first(self, first: int, middle: int, last: int, text: str) -> bool:
+        """Decide once for a file, by which end of a date such as 26/03/17 is the later year."""
+        if self.year_comes_first is None:
+            this_year = datetime.fromtimestamp(self._modified + DAY, self._zone).year % 100
+            possible = self.year_may_come_first and "." not in text and middle <= 12 and last <= 31
+            is_later = last <= first <= this_year or first <= this_year < last
+            self.year_comes_first = possible and is_later
+        return self.year_comes_first
 
     def _is_day_first(self, first: int, second: int, text: str) -> bool:
         if first == second or min(first, second) > 12:
@@ -173,8 +223,22 @@ def _unix_time(value: object) -> float:
 
 
 @lru_cache(maxsize=64)
-def _fixed_zone(minutes: int) -> tzinfo:
-    return timezone(timedelta(minutes=minutes))
+def _fixed_zone(hours: float) -> tzinfo:
+    return timezone(timedelta(hours=hours))
+
+
+def _in_named_zone(moment: datetime, name: str) -> datetime:
+    """Apply a zone's abbreviation. `moment` is in the run's zone, which may settle its meaning."""
+    for local in (moment, moment.replace(fold=1)):
+        if local.tzname() == name:
+            return local
+    hours = ZONE_HOURS.get(name, ())
+    if len(hours) == 1:
+        return moment.replace(tzinfo=_fixed_zone(hours[0]))
+    if moment.utcoffset() in [timedelta(hours=east) for east in hours]:
+        return moment
+    problem = "may be one of several time zones" if hours else "is not a known time zone"
+    raise AmbiguousError(f"{name} {problem}", "Give the one meant with --tz.")
 
 
 def _year(year: int) -> int:

@@ -27,12 +27,15 @@ from opsagent.sources.files.input import (
     preamble_length,
     read_error,
 )
-from opsagent.sources.files.json_documents import AnswerReader
-from opsagent.sources.files.log_formats import (
-    TIME_KEYS,
-    LogBatchParser,
-    LogLineParser,
+from opsagent.sources.files.json_documents import AnswerReader, holds_log_records, read_log_records
+from opsagent.sources.files.line_layout import learn_line_layout
+from opsagent.sources.files.log_lines import LogBatchParser, LogLineParser
+from opsagent.sources.files.log_records import (
     LogRecordParser,
+    has_time,
+    is_log_table,
+    read_log_table,
+    w3c_table,
 )
 from opsagent.sources.files.log_spool import Spool
 from opsagent.sources.files.logs import LOG_FORMAT_FIX, LogEntryReader, SpooledLogs
@@ -58,10 +61,10 @@ from opsagent.sources.recording.location import CASE_FILE, find_recording
 from opsagent.util.units import DAY, Span, counted, listed
 
 _KNOWN_FORMATS = (
-    "--from reads logs with a date and time on each entry (for kubectl logs, add --timestamps; "
-    "for logcli, leave out -o raw), saved Prometheus and Loki answers, Grafana's CSV, and CSV "
-    "with the columns time,service,metric,value or caller,callee; also spans (CSV, Jaeger or OTLP "
-    "JSON) and a list of changes; gzipped or not."
+    "--from reads logs with a date and time on each entry, as text, JSON or CSV. For kubectl logs, "
+    "add --timestamps; for logcli, leave out -o raw. It also reads saved Prometheus and Loki "
+    "answers, Grafana's CSV, CSV with the columns time,service,metric,value or caller,callee, "
+    "spans and a list of changes."
 )
 _MAX_SAMPLE_LINES, _MAX_SCANNED_LINES = 500, 5000
 _QUERY_ANSWER = re.compile(
@@ -69,8 +72,8 @@ _QUERY_ANSWER = re.compile(
     r'|"(?:result|streams)"\s*:\s*\[\s*\{\s*"(?:metric|stream|values)")'
     r'|\s*+\[?\s*+\{\s*+"(?:metric|stream)"\s*:\s*\{'
 )
-_LOG_RECORD = re.compile(rf'(?i)\s*+\{{[^{{\n]*?"(?:{"|".join(TIME_KEYS)})" ?:')
-_ARRAY_OF_RECORDS = re.compile(rf'(?is)\s*+\[\s*+\{{.{{0,2000}}?"(?:{"|".join(TIME_KEYS)})"\s*:')
+_LOG_RECORD = re.compile(r'(?i)\s*+\{[^{\n]*?"@?(?:t|ts|time|timestamp|date)" ?:')
+_TIMED_ARRAY = re.compile(r'(?is)\s*+\[\s*+\{.{0,2000}?"@?(?:t|ts|time|timestamp|date)"\s*:')
 _NAMED_AS_TABLE = re.compile(r"(?i)\.[ct]sv(?:\.gz)?$")
 _NAMED_AS_LOG = re.compile(r"(?i)\.(?:log|jsonl|ndjson)(?:[.-]|$)")
 
@@ -93,9 +96,14 @@ class FileFormat(Enum):
     CALLS = auto()
     ANSWER = auto()
     LOGS = auto()
+    LOG_TABLE = auto()
+    LOG_RECORDS = auto()  # in one JSON document
     TAKEN = auto()  # by a plugin
     EMPTY = auto()
     OTHER = auto()
+
+
+_LOG_FORMATS = (FileFormat.LOGS, FileFormat.LOG_TABLE, FileFormat.LOG_RECORDS, FileFormat.ANSWER)
 
 
 class DetectedFile(NamedTuple):
@@ -125,7 +133,7 @@ def open_files(
     loader = _FileLoader(zone, now, readers)
     files = _detect_files(paths, skipped, loader.offer)
     _report_progress([file.source for file in files], progress)
-    logs = [file.source for file in files if file.format in (FileFormat.LOGS, FileFormat.ANSWER)]
+    logs = [file.source for file in files if file.format in _LOG_FORMATS]
     owners = dict(zip(logs, default_owners(logs, services), strict=True))
     for file in files:
         if file.format is not FileFormat.TAKEN:
@@ -196,6 +204,8 @@ class _FileLoader:
             self.log_files.append(source.short_name)
         if self.store.samples > samples or file.format in (FileFormat.LONG, FileFormat.WIDE):
             self.metric_files.append(source.short_name)
+        if dates.year_comes_first:
+            self.notes.append(Gap(text=f"Read the dates in {source.short_name} as year/month/day."))
         if years := listed([str(year) for year in sorted(dates.assumed_years)]):
             fix = " If that is wrong, give --now." if self.now is None else ""
             self.notes.append(Gap(text=f"{source.short_name} has no years; assumed {years}.{fix}"))
@@ -204,16 +214,21 @@ class _FileLoader:
         source, file_format, table = file
         if table and file_format is FileFormat.CALLS:
             return read_calls(table, self.calls)
+        records = LogRecordParser(source.name, owner, dates, self.spool)
+        if table and file_format is FileFormat.LOG_TABLE:
+            return read_log_table(table, records, self.spool)
         if table:
             read_table = read_long if file_format is FileFormat.LONG else read_wide
             return read_table(table, dates, self.store)
         if file_format is FileFormat.EMPTY:
             return [Gap(text=f"{source.short_name} is empty.")]
-        records = LogRecordParser(source.name, owner, dates, self.spool)
         if file_format is FileFormat.ANSWER:
             return AnswerReader(source, dates, records, self.spool, self.store).read()
-        rejects = Rejects(source)
-        parser = LogLineParser(owner, dates, records)
+        if file_format is FileFormat.LOG_RECORDS:
+            return read_log_records(source, records, self.spool)
+        rejects, dates.year_may_come_first = Rejects(source), True
+        layout = learn_line_layout([line for _, line in _head(source)], owner)
+        parser = LogLineParser(layout, dates, records)
         entries = LogEntryReader(parser, LogBatchParser(parser, dates, records), rejects)
         self.spool.extend(entries.read(source.line_batches()))
         return rejects.notes(entries.lines_read, LOG_FORMAT_FIX)
@@ -252,7 +267,9 @@ def _is_hidden(file: Path) -> bool:
 def _detect_named(path: Path, offer: Offer) -> DetectedFile:
     file = _detect_format(Input(path), offer, trusted=True)
     if file.format is FileFormat.OTHER:
-        raise UsageError(f"{file.source.name} is in no known format.", _KNOWN_FORMATS)
+        number = next((number for number, _ in _head(file.source)), 1)
+        problem, line = f"{file.source.name} is in no known format.", file.source.quote_line(number)
+        raise UsageError(f"{problem} Line {number} is:{line}" if line else problem, _KNOWN_FORMATS)
     return file
 
 
@@ -277,15 +294,19 @@ def _detect_format(source: Input, offer: Offer, *, trusted: bool) -> DetectedFil
         return DetectedFile(source, FileFormat.TAKEN)
     start = next(source.blocks(), "")
     start = start[preamble_length(start) :]
-    is_answer = _QUERY_ANSWER.match(start) and not _LOG_RECORD.match(start)
-    if is_answer or _ARRAY_OF_RECORDS.match(start):
+    if _QUERY_ANSWER.match(start) and not _LOG_RECORD.match(start):
         return DetectedFile(source, FileFormat.ANSWER)
-    numbered = enumerate(islice(source.lines(), _MAX_SCANNED_LINES), 1)
-    filled = ((number, line[:100_000]) for number, line in numbered if line.strip(" \t,;"))
-    if not (head := list(islice(filled, _MAX_SAMPLE_LINES))):
+    if _TIMED_ARRAY.match(start) or (
+        re.match(r"\s*+\[?\s*+\{", start) and holds_log_records(source)
+    ):
+        return DetectedFile(source, FileFormat.LOG_RECORDS)
+    if not (head := _head(source)):
         has_text = any(map(str.strip, source.lines()))
         return DetectedFile(source, FileFormat.OTHER if has_text else FileFormat.EMPTY)
+    if table := w3c_table(source, head):
+        return DetectedFile(source, FileFormat.LOG_TABLE, table)
     for file_format, is_header in (
+        (FileFormat.LOG_TABLE, is_log_table),
         (FileFormat.LONG, is_long),
         (FileFormat.CALLS, is_call_table),
         (FileFormat.WIDE, is_wide),
@@ -293,7 +314,7 @@ def _detect_format(source: Input, offer: Offer, *, trusted: bool) -> DetectedFil
         if table := find_table(source, head[:MAX_HEADER_LINES], is_header):
             return DetectedFile(source, file_format, table)
     has_header = head[0][1][0] != "{" and find_table(
-        source, head[:1], lambda table: bool({*TIME_KEYS} & {*table.names})
+        source, head[:1], lambda table: has_time(table.header)
     )
     if has_header or _NAMED_AS_TABLE.search(source.stem):
         return DetectedFile(source, FileFormat.OTHER)  # rows with times, but not log lines
@@ -303,9 +324,17 @@ def _detect_format(source: Input, offer: Offer, *, trusted: bool) -> DetectedFil
     return DetectedFile(source, FileFormat.LOGS if is_log else FileFormat.OTHER)
 
 
+def _head(source: Input) -> list[tuple[int, str]]:
+    """Return the first lines that are not blank, with their numbers."""
+    numbered = enumerate(islice(source.lines(), _MAX_SCANNED_LINES), 1)
+    filled = ((number, line[:100_000]) for number, line in numbered if line.strip(" \t,;"))
+    return list(islice(filled, _MAX_SAMPLE_LINES))
+
+
 def _count_timed_lines(source: Input, head: list[tuple[int, str]]) -> int:
     dates, owner = Dates(UTC, source.modified), Owner("")
-    parser = LogLineParser(owner, dates, LogRecordParser(source.name, owner, dates, Spool()))
+    layout, dates.year_may_come_first = learn_line_layout([line for _, line in head], owner), True
+    parser = LogLineParser(layout, dates, LogRecordParser(source.name, owner, dates, Spool()))
     timed = 0
     for number, line in head:
         if line[0] == "{":

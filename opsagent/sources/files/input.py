@@ -15,13 +15,15 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import accumulate, chain, islice
+from itertools import accumulate, chain, islice, repeat
+from operator import add
 from pathlib import Path
 from threading import Lock
 from typing import Any, BinaryIO, NamedTuple, cast
 
 from opsagent.domain.evidence import Gap
 from opsagent.errors import UsageError
+from opsagent.util.text import one_line
 from opsagent.util.units import counted
 
 STDIN = Path("-")
@@ -37,6 +39,8 @@ _MAX_BYTES_IN_MEMORY = 16_000_000
 # More unreadable lines than this could hide an incident, so they degrade the report.
 _MAX_HARMLESS_REJECT_SHARE = 0.05
 _BLOCK_BYTES = 1 << 16
+_MAX_QUOTED_CHARACTERS = 200
+_LAST_WORD = re.compile(r"(?<![^\s,;])[^\s,;]*+$")
 _DELIMITERS = ",;\t|"
 
 # People save logcli's standard error along with its output. Group 1 holds the common labels.
@@ -153,6 +157,17 @@ class Input:
         """Yield the lines without their line endings."""
         return chain.from_iterable(self.line_batches())
 
+    def quote_line(self, number: int) -> str:
+        """Return a line for an error message to end with, or "" if it is not text."""
+        try:
+            line = next(islice(self.lines(), max(0, number - 1), None), "")
+        except LimitError:
+            return ""
+        if len(line) > _MAX_QUOTED_CHARACTERS:
+            # Cut between words, since masking would not recognise half of a secret.
+            line = _LAST_WORD.sub("", line[:_MAX_QUOTED_CHARACTERS]) + "…"
+        return f"\n  {one_line(line)}" if line.strip() and "\0" not in line else ""
+
     def line_batches(self) -> Iterator[list[str]]:
         rest, lines_read = "", 0
         for block in self.blocks():
@@ -222,6 +237,13 @@ class JsonCursor:
                 return ""
         self._at = token.start()
         return token[0]
+
+    def ahead(self, characters: int) -> str:
+        """Return the text that comes next, without consuming it."""
+        self.peek()
+        while len(self._text) - self._at < characters and self._refill():
+            pass
+        return self._text[self._at : self._at + characters]
 
     def value(self) -> Any:
         self.peek()
@@ -310,12 +332,15 @@ class Rejects:
     noun: str = "line"
     count: int = 0
     first: str = ""
+    first_line: int = 0
 
     def add(self, line_number: int, reason: object) -> None:
         if isinstance(reason, AmbiguousError):
-            raise UsageError(f"{self.source.name}, line {line_number}: {reason}.", reason.fix)
+            problem = f"{self.source.name}, line {line_number}: {reason}."
+            raise UsageError(problem + self.source.quote_line(line_number), reason.fix)
+        if not self.count:
+            self.first, self.first_line = f"line {line_number}: {reason}", line_number
         self.count += 1
-        self.first = self.first or f"line {line_number}: {reason}"
 
     def notes(self, read: int, fix: str) -> list[Gap]:
         """Return a gap for the skipped lines. Raise UsageError if most lines were unreadable."""
@@ -323,7 +348,8 @@ class Rejects:
             return []
         summary = f"{counted(self.count, f'unreadable {self.noun}')} of {self.count + read:,}"
         if self.count > read:
-            raise UsageError(f"{self.source.name} has {summary} ({self.first}).", fix)
+            problem = f"{self.source.name} has {summary} ({self.first})."
+            raise UsageError(problem + self.source.quote_line(self.first_line), fix)
         text = f"Skipped {summary} in {self.source.short_name} ({self.first})."
         return [Gap(text=text, partial=self.count > max(1, _MAX_HARMLESS_REJECT_SHARE * read))]
 
@@ -343,7 +369,8 @@ class Table:
 
     def rows(self, rejects: Rejects, min_cells: int = 0) -> Iterator[tuple[int, list[str]]]:
         """Yield numbered rows that have `min_cells` cells, by default as many as the header."""
-        lines = islice(self.source.lines(), self.header_line, None)
+        # A quoted cell may span lines, and keeps their endings.
+        lines = map(add, islice(self.source.lines(), self.header_line, None), repeat("\n"))
         reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True)
         width = len(self.header)
         min_cells = min_cells or width
@@ -351,7 +378,7 @@ class Table:
             for row in reader:
                 if len(row) == width or (len(row) >= min_cells and not any(row[width:])):
                     yield self.header_line + reader.line_num, row
-                elif any(cell.strip() for cell in row):
+                elif any(cell.strip() for cell in row) and not row[0].startswith("#"):
                     rejects.add(
                         self.header_line + reader.line_num, f"{len(row)} fields, not {width}"
                     )

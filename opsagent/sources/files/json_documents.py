@@ -1,23 +1,132 @@
 """Reads a JSON document: a saved answer of Prometheus or Loki, or an export of log records."""
 
+import re
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 from opsagent.domain.evidence import Gap
 from opsagent.errors import UsageError
 from opsagent.sources.files.dates import Dates
 from opsagent.sources.files.input import Input, JsonCursor, Rejects
-from opsagent.sources.files.log_formats import LogRecordParser
-from opsagent.sources.files.log_spool import Spool
+from opsagent.sources.files.log_records import LogRecordParser, has_message, is_log_record
+from opsagent.sources.files.log_spool import Entry, Spool
 from opsagent.sources.files.metric_tables import panel_title
 from opsagent.sources.files.metrics import SampleStore, series_key
 from opsagent.util.text import one_line
 
 _RANGE_QUERY_FIX = "Save the answer of query_range."
+_RECORD_FIX = "Each record needs a date and time."
+
+_LIST_OF_OBJECTS = re.compile(r"\[\s*+(?:\[\s*+)?\{")
+_EXPORT_PARTS = ("hits{", "data{", "response{")  # objects around an export's list of records
+_OTLP_LISTS = ("resourceLogs", "scopeLogs", "logRecords")
+_OTLP_START = re.compile(r'\s*+\{\s*+"resourceLogs"')
+_LOOK_AHEAD, _RECORDS_TO_DETECT = 200, 5
+
+
+def holds_log_records(source: Input) -> bool:
+    """Return whether a JSON document, which is not one record a line, holds log records."""
+    cursor = _cursor_for(source)
+    one_a_line = cursor.peek() == "{" and "\n" not in cursor.ahead(3)
+    try:
+        records = list(islice(_records_in(cursor, {}, 0), _RECORDS_TO_DETECT))
+    except UsageError:
+        return False
+    # JSON lines may have a stack trace between them, which only the reader of lines allows.
+    wrapped = [record for record, depth in records if depth or not one_a_line]
+    return any(isinstance(record, dict) and is_log_record(record) for record in wrapped)
+
+
+def read_log_records(source: Input, records: LogRecordParser, spool: Spool) -> list[Gap]:
+    """Read an array of records, or an export that wraps them in objects."""
+    cursor, rejects, before = _cursor_for(source), Rejects(source, "value"), spool.added
+
+    def entries() -> Iterator[Entry]:
+        while cursor.peek():  # documents may have been appended to one another
+            for record, _ in _records_in(cursor, {}, 0):
+                try:
+                    if not isinstance(record, dict):
+                        raise ValueError(f"{one_line(str(record), 40)!r} is not a record")
+                    yield records.read(record)
+                except ValueError as error:
+                    rejects.add(cursor.line, error)
+
+    spool.extend(entries())
+    return rejects.notes(spool.added - before, _RECORD_FIX)
+
+
+def _cursor_for(source: Input) -> JsonCursor:
+    # The collector writes thousands of records in one batch.
+    return JsonCursor(source, large=bool(_OTLP_START.match(next(source.blocks(), ""))))
+
+
+def _records_in(
+    cursor: JsonCursor, shared: dict[str, Any], depth: int
+) -> Iterator[tuple[Any, int]]:
+    """Yield the records in the next value, and how deeply each was wrapped.
+
+    A record gets the `shared` fields of the objects around it, such as the name of its log group.
+    """
+    if cursor.peek() == "[":
+        for _ in cursor.items():
+            for record in _unpacked(cursor.value(), shared):
+                yield record, depth + 1
+        return
+    if cursor.peek() != "{":
+        yield cursor.value(), depth
+        return
+    fields: dict[str, Any] = {}
+    is_wrapper = False
+    for key in cursor.keys():  # noqa: SIM118 - not a dict
+        is_list = _LIST_OF_OBJECTS.match(cursor.ahead(_LOOK_AHEAD))
+        is_part = key + cursor.peek() in _EXPORT_PARTS and depth < 2
+        if (is_list or is_part) and not is_wrapper and not has_message(fields):
+            inherited = shared | {k: v for k, v in fields.items() if k.startswith("log")}
+            inner = _records_in(cursor, inherited, depth + 1)
+            if first := next(inner, None):
+                if is_wrapper := isinstance(first[0], dict) and is_log_record(first[0]):
+                    yield first
+                    yield from inner
+                else:  # only a field of a record, or an export's metadata
+                    fields[key] = [first[0], *(record for record, _ in inner)]
+        else:
+            fields[key] = cursor.value()
+    if not is_wrapper:
+        yield fields, depth
+
+
+def _unpacked(item: Any, shared: dict[str, Any]) -> Iterator[Any]:
+    """Yield the records in one item of a list: usually itself, but many in an OTLP batch."""
+    if isinstance(item, list):
+        item = _plain(item)  # a row of fields, as CloudWatch Logs Insights gives it
+    if not isinstance(item, dict):
+        yield from () if item is None else [item]
+    elif inner := next((key for key in _OTLP_LISTS if key in item), None):
+        resource = {"resource": _plain(item["resource"])} if "resource" in item else {}
+        for child in item[inner] if isinstance(item[inner], list) else ():
+            yield from _unpacked(child, shared | resource)
+    elif "resource" in shared or isinstance(item.get("fields"), dict):
+        yield shared | _plain(item)
+    else:
+        yield shared | item if shared else item
+
+
+def _plain(value: Any) -> Any:
+    """Undo the wrapping of values: lists of key and value, `{"stringValue": …}` and `[…]`."""
+    if isinstance(value, dict):
+        if len(value) == 1 and (key := next(iter(value))).endswith(("Value", "values")):
+            return _plain(value[key])
+        return {key: item if type(item) is str else _plain(item) for key, item in value.items()}
+    if not isinstance(value, list):
+        return value
+    if all(isinstance(pair, dict) and "value" in pair for pair in value):
+        return {str(pair.get("key", pair.get("field"))): _plain(pair["value"]) for pair in value}
+    return _plain(value[0]) if len(value) == 1 else value
 
 
 class AnswerReader:
-    """Reads saved answers of Prometheus and Loki, and JSON arrays of series or log records."""
+    """Reads saved answers of Prometheus and Loki, and JSON arrays of series."""
 
     def __init__(
         self,
@@ -69,7 +178,7 @@ class AnswerReader:
         elif "metric" in fields:
             self._refuse_series(fields)
         else:
-            self._read_record(fields)
+            self._rejects.add(self._cursor.line, "not a series")
 
     def _check_status(self, fields: dict[str, Any]) -> None:
         if fields.get("status") == "error":
@@ -87,13 +196,6 @@ class AnswerReader:
                 f"{where}: native histograms cannot be read.", "Save their histogram_quantile()."
             )
         raise UsageError(f"{where}: a single instant cannot show a change.", _RANGE_QUERY_FIX)
-
-    def _read_record(self, fields: dict[str, Any]) -> None:
-        try:
-            self._spool.add(*self._records.read(fields))
-            self._count += 1
-        except ValueError as error:
-            self._rejects.add(self._cursor.line, error)
 
     def _read_series(self, fields: dict[str, Any], values: Iterable[Any]) -> None:
         raw = fields.get("stream", fields.get("metric"))

@@ -1,12 +1,16 @@
 """Holds parsed log entries in arrays, so that no file is parsed twice."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from opsagent.analysis.logs.access import AccessLayout, learn_access_layout
+from opsagent.analysis.logs.layouts import LevelLayout, learn_level_layout
 from opsagent.analysis.logs.levels import RULES, is_kind
 from opsagent.domain.logs import LineKind
 from opsagent.sources.files.input import Slot, SpillBuffer, check_series
@@ -17,9 +21,21 @@ from opsagent.util.units import Span
 GRADES = {LineKind.ALL: 0, LineKind.FAILURE: 1, LineKind.TROUBLE: 2, LineKind.ERROR: 3}
 _HINT_BYTES, _PAIRS_PER_PASS = 8, 1 << 15
 
-_ROW = np.dtype([("time", "f8"), ("origin", "u4"), ("end", "u4"), ("grade", "u1")])
+_ROW = np.dtype(
+    [
+        ("time", "f8"),
+        ("origin", "u4"),
+        ("end", "u4"),
+        ("grade", "u1"),
+        ("status", "u1"),
+        ("duration", "f4"),
+    ]
+)
 _CHUNK_BYTES = 2_000_000
 _ENTRY_OVERHEAD_BYTES = 100
+
+_LINES_TO_LEARN = 30
+_MAX_DURATION = 1e15
 
 Entry = tuple[float, int, str]  # the time, the origin's number, the text
 
@@ -27,6 +43,22 @@ Entry = tuple[float, int, str]  # the time, the origin's number, the text
 class Origin(NamedTuple):
     owner: Owner
     stream: str  # tells replicas apart
+
+
+@dataclass
+class _Layouts:
+    """What has been learnt about the lines of one origin."""
+
+    level: LevelLayout | None = None
+    access: AccessLayout | None = None
+    lines: int = 0
+    next_try: int = 0  # in lines; a log may begin with other lines than it goes on with
+
+    def learn(self, texts: Sequence[str]) -> None:
+        sample = texts[:: 1 + len(texts) // _LINES_TO_LEARN]
+        self.level = self.level or learn_level_layout(sample)
+        self.access = self.access or learn_access_layout(sample)
+        self.next_try = 3 * self.lines
 
 
 class Chunk:
@@ -67,7 +99,12 @@ class Spool:
         self._index: list[tuple[Span, Slot, Slot]] = []
         self._pending: list[Entry] = []
         self._pending_bytes = 0
+        self._layouts: defaultdict[int, _Layouts] = defaultdict(_Layouts)
         self._first, self._last = np.empty(0), np.empty(0)  # by origin
+
+    @property
+    def added(self) -> int:
+        return self.entries + len(self._pending)
 
     def number_of(self, origin: Origin, file_name: str) -> int:
         check_series(len(self.origins), file_name)
@@ -90,12 +127,13 @@ class Spool:
         if not self._pending:
             return
         texts = [entry[2] for entry in self._pending]
+        times = np.array([entry[0] for entry in self._pending])
+        origins = np.array([entry[1] for entry in self._pending])
+        rows = np.zeros(len(texts), _ROW)
+        self._apply_layouts(texts, origins, rows)
         joined = "\n".join(texts).encode(errors="surrogatepass")
         sized = texts if joined.isascii() else [t.encode(errors="surrogatepass") for t in texts]
         ends = np.cumsum(np.fromiter(map(len, sized), np.intp) + 1) - 1
-        times = np.array([entry[0] for entry in self._pending])
-        origins = np.array([entry[1] for entry in self._pending])
-        rows = np.empty(len(texts), _ROW)
         rows["time"], rows["origin"], rows["end"] = times, origins, ends
         rows["grade"] = _grade_lines(texts, joined, ends)
         span = Span(float(times.min()), float(times.max()))
@@ -106,6 +144,29 @@ class Spool:
         np.maximum.at(self._last, origins, times)
         self.entries += len(texts)
         self._pending, self._pending_bytes = [], 0
+
+    def access_layout(self, origin: int) -> AccessLayout | None:
+        return self._layouts[origin].access if origin in self._layouts else None
+
+    def _apply_layouts(
+        self, texts: list[str], origins: NDArray[np.intp], rows: NDArray[Any]
+    ) -> None:
+        """Put learnt levels before the texts, and each request's status and duration in its row."""
+        order = np.argsort(origins, kind="stable")
+        for indices in np.split(order, np.flatnonzero(np.diff(origins[order])) + 1):
+            layouts = self._layouts[int(origins[indices[0]])]
+            layouts.lines += len(indices)
+            if not (layouts.level or layouts.access or layouts.lines >= layouts.next_try):
+                continue
+            own = [texts[index] for index in indices.tolist()]
+            if layouts.lines >= layouts.next_try:
+                layouts.learn(own)
+            if layouts.access:
+                rows["status"][indices] = layouts.access.statuses(own)
+                rows["duration"][indices] = np.minimum(layouts.access.durations(own), _MAX_DURATION)
+            prefixed = layouts.level.with_prefixes(own) if layouts.level else ()
+            for index, text in zip(indices.tolist(), prefixed, strict=False):
+                texts[index] = text
 
     def spans(self) -> Iterator[tuple[Owner, Span]]:
         for origin, first, last in zip(self.origins, self._first, self._last, strict=False):

@@ -12,9 +12,11 @@ from opsagent.analysis.logs.events import StackLineKind, stack_line_kind
 from opsagent.analysis.logs.levels import is_kind
 from opsagent.domain.events import Context
 from opsagent.domain.logs import LineFilter, LineKind, LineRequest, LogLine
+from opsagent.domain.signals import Series
 from opsagent.sources.files.input import MAX_NESTING, AmbiguousError, Rejects, check_nesting
-from opsagent.sources.files.log_formats import LogBatchParser, LogLineParser
+from opsagent.sources.files.log_lines import LogBatchParser, LogLineParser
 from opsagent.sources.files.log_spool import GRADES, Chunk, Entry, Spool
+from opsagent.sources.files.request_counter import RequestCounter
 from opsagent.sources.files.services import Owner
 from opsagent.sources.in_memory import LocalLogs, Tally
 from opsagent.util.units import Span
@@ -70,7 +72,7 @@ class LogEntryReader:
     def _add_line(self, number: int, line: str, entry: Entry | None) -> Entry | None:
         """Add a line, and return the entry that it completes, if any."""
         parser, last = self._parser, self._last
-        if not entry and (not line.strip() or parser.consume_logcli_stderr(line)):
+        if not entry and (not line.strip() or parser.consume_remark(line)):
             self._blank += 1
             return None
         was_cut, parser.unfinished = parser.unfinished, False
@@ -171,6 +173,21 @@ class SpooledLogs(LocalLogs):
                     lines.sort(key=attrgetter("time"))
                     del lines[request.limit :]
         return batches
+
+    def requests(
+        self, span: Span, step: int, services: Sequence[str], context: Context
+    ) -> list[Series]:
+        layouts = list(map(self._spool.access_layout, range(len(self._services))))
+        wanted = self._origin_mask(LineFilter(services=tuple(services)))
+        if not (wanted := wanted & np.array(list(map(bool, layouts)), bool)).any():
+            return []
+        requests = RequestCounter(self._services, layouts, span, step)
+        with context.querying(self.name, "requests in access logs"):
+            for chunk in self._spool.chunks(span):
+                context.deadline.check()
+                rows = chunk.rows[_matching_rows(chunk, span, LineFilter(), wanted)]
+                requests.add(rows[rows["status"] > 0])
+        return list(requests.series(self.name))
 
     def _origin_mask(self, line_filter: LineFilter) -> NDArray[np.bool_]:
         asked = line_filter.services

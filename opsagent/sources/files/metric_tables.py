@@ -12,11 +12,11 @@ from opsagent.sources.files.metrics import SampleStore, SeriesKey, series_key
 from opsagent.sources.files.numbers import Numbers
 from opsagent.sources.files.services import (
     Owner,
-    file_stem,
     normalize_name,
     read_labels,
     without_pod_suffix,
 )
+from opsagent.sources.identity import file_stem
 from opsagent.sources.metric_names import meaning_of
 from opsagent.util.units import Unit, listed
 

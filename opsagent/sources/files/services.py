@@ -10,7 +10,15 @@ from typing import NamedTuple
 from opsagent.domain.evidence import Call, Gap
 from opsagent.domain.scope import Place
 from opsagent.sources.files.input import Input, Rejects, Table
-from opsagent.sources.identity import NAMESPACE_LABELS, POD_LABELS, SERVICE_LABELS
+from opsagent.sources.identity import (
+    COLLECTOR_JOB,
+    NAMESPACE_LABELS,
+    POD_LABELS,
+    SERVICE_LABELS,
+    file_stem,
+    service_in_path,
+    service_of_unit,
+)
 from opsagent.sources.protocols import KnownPlaces
 
 UNNAMED = "unnamed"
@@ -18,7 +26,7 @@ _SERVICE_LABELS = (
     *(label for label in SERVICE_LABELS if label not in POD_LABELS and not label.endswith("job")),
     *("container_name", "k8s_container_name"),
 )
-_LABEL = re.compile(r'([\w.]++) ?= ?"((?:[^"\\]++|\\.)*+)"')
+_LABEL = re.compile(r'([\w.]++)(?: ?= ?|": ?)"((?:[^"\\]++|\\.)*+)"')
 # Kubernetes makes suffixes without vowels, so that they spell no words.
 _RANDOM_CHARACTER = "[bcdfghjklmnpqrstvwxz2-9]"
 _REPLICA_SET = rf"-(?:(?=[a-z]*\d)[a-z\d]{{6,10}}|{_RANDOM_CHARACTER}{{8,10}})-[a-z\d]{{5}}"
@@ -26,11 +34,6 @@ _POD_SUFFIX = re.compile(rf"(?<=.)(?:{_REPLICA_SET}|-{_RANDOM_CHARACTER}{{5}}|-\
 # A file need not be named after a pod, so `-pgsql` and `-2` stay.
 _CERTAIN_POD_SUFFIX = re.compile(
     rf"(?<=.)(?:{_REPLICA_SET}|-(?=[a-z]*\d)(?=\d*[a-z]){_RANDOM_CHARACTER}{{5}})$"
-)
-_FILE_SUFFIX = re.compile(
-    r"(?<=.)(?:\.(?:gz|logs?|txt|out|err|jsonl?|ndjson|logfmt|csv|tsv|old|\d+)"
-    r"|[-_.]20\d\d-?\d\d-?\d\d(?:[-_T]\d[\d-]*)?|[-_.](?:stdout|stderr|previous))$",
-    re.IGNORECASE,
 )
 _KUBELET_LINK = re.compile(r"([^_]+)_([^_]+)_.+-[\da-f]{64}")
 _KUBELET_FOLDER = re.compile(r"([^_]+)_([^_]+)_[\da-f-]{32,36}")
@@ -52,7 +55,7 @@ def normalize_name(name: str) -> str:
 
 
 def read_labels(text: str) -> dict[str, str]:
-    """Parse labels written as `{a="b", c="d"}`."""
+    """Parse labels written as `{a="b", c="d"}`, or as JSON."""
     return {name.lower(): value for name, value in _LABEL.findall(text)}
 
 
@@ -80,11 +83,20 @@ def owner_from_labels(labels: Mapping[str, str]) -> Owner | None:
     return Owner(normalize_name(job), namespace or normalize_name(prefix)) if job.strip() else None
 
 
-def file_stem(file_name: str) -> str:
-    """Remove a file's extensions, and the suffixes that log rotation adds."""
-    while (shorter := _FILE_SUFFIX.sub("", file_name)) != file_name:
-        file_name = shorter
-    return file_name
+def owner_of_stream(labels: Mapping[str, str]) -> Owner | None:
+    """Like `owner_from_labels`, but for logs, where a unit or a file may name the service."""
+    owner = owner_from_labels(labels)
+    if owner and not COLLECTOR_JOB.fullmatch(owner.name):
+        return owner
+    group, stream = (labels.get(f"log_{name}", "").split("/") for name in ("group", "stream"))
+    names = (
+        service_of_unit(first_of(labels, ("unit", "systemd_unit"))),
+        labels.get("program", ""),
+        stream[1] if len(stream) == 3 else "",  # Amazon ECS writes PREFIX/CONTAINER/TASK
+        service_in_path(first_of(labels, ("filename", "file_path")) or "/".join(group)),
+    )
+    name = normalize_name(next(filter(None, names), ""))
+    return Owner(name, normalize_name(first_of(labels, NAMESPACE_LABELS))) if name else owner
 
 
 def _owner_from_path(path: Path) -> Owner:

@@ -1,18 +1,14 @@
-"""The calls to Loki's HTTP API, the LogQL that they send, and the scan budget."""
+"""The calls to Loki's HTTP API, and the scan budget."""
 
 import re
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from opsagent.analysis.logs.levels import RULES
 from opsagent.domain.events import Context
-from opsagent.domain.logs import LineFilter, LineKind
 from opsagent.errors import QueryRefusedError, SourceError
 from opsagent.http.client import HttpClient, query_api
-from opsagent.sources.matchers import alternatives, quoted
 from opsagent.util.units import Span, Unit, quantity
 
 # A sweep scans the logs about this often: three kinds of line, then samples and recounts.
@@ -25,11 +21,7 @@ _RANGE_TOO_LONG = re.compile(
 )
 _TOO_MANY_LINES = re.compile(r"max entries limit.*> (\d+)\)")
 _MAX_HALVINGS = 5
-_TAIL_SECONDS = (120, 1800)
-
-# Go prints a class like [^"] by walking all of Unicode, and Loki prints each pattern many times a
-# query. The walk stops at a letter whose other case is excluded, as K is by the kelvin sign.
-_QUICK_NEGATION = r"[^\x{212A}"
+_TAIL_SECONDS, _SHORT_TAIL_SECONDS = 1800, 120
 
 _Item = TypeVar("_Item")
 
@@ -81,7 +73,7 @@ class Budget:
 
 class SeriesCounts(NamedTuple):
     labels: dict[str, str]
-    steps: dict[int, int]  # by the start of the step
+    steps: dict[int, float]  # by the start of the step
 
 
 class LokiEntry(NamedTuple):
@@ -138,7 +130,7 @@ class LokiApi:
             return [
                 SeriesCounts(
                     _strings(result["metric"]),
-                    {round(float(time)) - step: round(float(n)) for time, n in result["values"]},
+                    {round(float(time)) - step: float(n) for time, n in result["values"]},
                 )
                 for result in data or ()
             ]
@@ -165,12 +157,18 @@ class LokiApi:
 
     def latest(self, query: str, span: Span, limit: int) -> list[LokiEntry]:
         """Return the newest entries. Only the span's end is read, to avoid length limits."""
-        for seconds in _TAIL_SECONDS:
+
+        def fetch(seconds: float) -> list[LokiEntry]:
             part = Span(max(span.start, span.end - seconds), span.end)
             with self.server.errors.reading():
-                if entries := self._page(query, part, limit, "backward"):
-                    return entries
-        return []
+                return self._page(query, part, limit, "backward")
+
+        try:
+            return fetch(_TAIL_SECONDS)
+        except QueryRefusedError as error:
+            if not _RANGE_TOO_LONG.search(error.server_message):
+                raise
+        return fetch(_SHORT_TAIL_SECONDS)
 
     def _page(
         self, query: str, span: Span, wanted: int, direction: str = "forward"
@@ -234,74 +232,3 @@ def _strings(labels: dict[Any, Any]) -> dict[str, str]:
 
 def _nanoseconds(instant: float) -> int:
     return round(instant * 1e6) * 1000
-
-
-def selector(matchers: Sequence[str]) -> str:
-    return f"{{{', '.join(matchers)}}}"
-
-
-def lines(matchers: Sequence[str], line_filter: LineFilter, level_label: str = "") -> str:
-    """Build a query for log lines. `level_label` is put before each line, for the level rules."""
-    stages = [selector(matchers)]
-    if level_label and line_filter.kind in (LineKind.ERROR, LineKind.TROUBLE):
-        stages.append(f'| {level_label}!~"(?i)info|debug|trace"')
-    if level_label:
-        prefix = f"{{{{if .{level_label}}}}}{{{{upper .{level_label}}}}} {{{{end}}}}"
-        stages.append(f'| line_format "{prefix}{{{{__line__}}}}"')
-    stages += [f"|= {quoted(text)}" for text in line_filter.contains]
-    if line_filter.kind is not LineKind.ALL:
-        rule = RULES[line_filter.kind]
-        stages.append("|= " + " or ".join(map(quoted, rule.hints)))
-        stages += [f"|~ {_pattern(rule.pattern)}"] if rule.pattern else []
-        stages += [f"!~ {_pattern(unless)}" for unless in rule.unless]
-    return " ".join(stages)
-
-
-def _pattern(expression: str) -> str:
-    return quoted(expression.replace("[^", _QUICK_NEGATION))
-
-
-def counts(
-    by: Sequence[str],
-    matchers: Sequence[str],
-    line_filter: LineFilter,
-    step: int,
-    level_label: str = "",
-) -> str:
-    unfiltered = line_filter.kind is LineKind.ALL and not line_filter.contains
-    selected = lines(matchers, line_filter, "" if unfiltered else level_label)
-    return f"sum by ({', '.join(by)}) (count_over_time({selected} [{step}s]))"
-
-
-def sizes(by: Sequence[str], matchers: Sequence[str], step: int) -> str:
-    return f"sum by ({', '.join(by)}) (bytes_over_time({selector(matchers)} [{step}s]))"
-
-
-def shards(series_by_value: Mapping[str, int], limit: int) -> list[str]:
-    """Split label values into groups within the series limit, and return a regex for each."""
-    groups: list[list[str]] = []
-    room = 0
-    for pattern, series in _prefix_patterns(series_by_value, "", limit):
-        if series > room:
-            groups.append([])
-            room = limit
-        groups[-1].append(pattern)
-        room -= series
-    return ["|".join(group) for group in groups]
-
-
-def _prefix_patterns(
-    values: Mapping[str, int], prefix: str, limit: int
-) -> Iterator[tuple[str, int]]:
-    # Loki refuses a pattern that matches the empty string.
-    if prefix and sum(values.values()) <= limit:
-        yield f"{alternatives([prefix])}(?s:.*)", sum(values.values())
-        return
-    longer: defaultdict[str, dict[str, int]] = defaultdict(dict)
-    for value, series in values.items():
-        longer[value[: len(prefix) + 1]][value] = series
-    for start, branch in sorted(longer.items()):
-        if start == prefix:
-            yield alternatives([prefix]), branch[prefix]
-        else:
-            yield from _prefix_patterns(branch, start, limit)

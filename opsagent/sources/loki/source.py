@@ -4,49 +4,25 @@ import math
 import re
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from operator import attrgetter
 
-from opsagent.analysis.logs.levels import Level, find_marker
+from opsagent.analysis.logs.access import STATUS, AccessLayout
 from opsagent.domain.events import Context
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
-from opsagent.errors import QueryRefusedError, SourceError
+from opsagent.domain.signals import Series
+from opsagent.errors import QueryRefusedError
 from opsagent.http.client import PARALLEL_QUERIES, HttpClient
-from opsagent.sources.identity import (
-    POD_LABELS,
-    Labelling,
-    ServiceDirectory,
-    Sighting,
-    with_workloads,
-    workload_of,
-)
-from opsagent.sources.loki import api
-from opsagent.sources.loki.api import (
-    MAX_LISTED_SERVICES,
-    Budget,
-    Limits,
-    LokiApi,
-    LokiEntry,
-    SeriesCounts,
-    selector,
-    shards,
-)
-from opsagent.sources.matchers import Matcher, alternatives, any_of, quoted, unusable_notes, usable
+from opsagent.sources.identity import ServiceDirectory
+from opsagent.sources.loki import logql
+from opsagent.sources.loki.api import Budget, Limits, LokiApi, SeriesCounts
+from opsagent.sources.loki.logql import Levels, shards
+from opsagent.sources.loki.streams import Group, Streams, find_streams, with_layouts
+from opsagent.sources.matchers import Matcher, quoted, unusable_notes
+from opsagent.sources.request_series import QUANTILES, RequestTally
 from opsagent.util.concurrency import side_by_side
-from opsagent.util.units import Span, listed
-
-# Loki 3 fills service_name from most of the others, in about this order.
-_SERVICE_LABELS = (
-    *("service_name", "service", "app", "application", "app_name", "app_kubernetes_io_name"),
-    *("container", "container_name", "k8s_container_name", "component", "workload", "name", "job"),
-)
-_SERVICE_LIKE_LABEL = re.compile(r"(?i)\w*(service|svc|app|deployment|program|unit)\w*", re.A)
-_FALLBACK_LABELS = ("pod", "k8s_pod_name")
-_UNNAMED = "unknown_service"
-_NAME_RANK = 1
-_LEVEL_LABELS = ("severity_text", "level", "severity", "log_level")
-_SAMPLED_LINES = 50
+from opsagent.util.units import Span, Unit
 
 _TOO_MANY_SERIES = re.compile(r"maximum (?:number )?of series \((\d+)\)")
 _MAX_SHARDS = 64
@@ -56,52 +32,13 @@ _LATE_SECONDS = 60  # the newest lines may not have been ingested yet
 
 # Counting every line costs Loki five times what a filtered count does.
 _MAX_BYTES_COUNTED_IN_FULL = 50e6
-_Group = tuple[str, ...]  # the values of the labels in `Streams.by`
+
+_STATUS_CLASSES = 5
 
 _Query = Callable[[Sequence[str]], str]  # builds LogQL from stream matchers
+_Measured = tuple[str, dict[str, str], dict[int, float]]  # the service, the labels, the steps
 # Counts lines or bytes by service, given a span and a step.
 _CountFunction = Callable[[Span, int], LineCounts]
-
-
-@dataclass(frozen=True)
-class Streams:
-    """How a Loki's streams are labelled, and the groups of them that make up services."""
-
-    labels: frozenset[str]  # every label that the server has
-    labelling: Labelling
-    by: tuple[str, ...]  # the service's label, then those that tell namesakes apart
-    matchers: tuple[str, ...]
-    groups: frozenset[_Group]
-    level_label: str  # set if the level is in a label and not in the lines
-    workloads: Mapping[_Group, set[str]]  # the workloads whose pods write each group
-
-    def values_in(self, labels: Mapping[str, str]) -> _Group:
-        return tuple(labels.get(label, "") for label in self.by)
-
-    def sighting(self, values: _Group) -> Sighting:
-        labels = with_workloads(dict(zip(self.by, values, strict=True)))
-        return self.labelling.sighting(labels) or Sighting(values[0], (), "Loki", _NAME_RANK)
-
-    def register(self, directory: ServiceDirectory) -> None:
-        directory.learn(map(self.sighting, self.groups))
-        for group, workloads in self.workloads.items():
-            for workload in workloads:
-                directory.learn_workload(workload, self.sighting(group))
-
-    def matchers_for(self, groups: frozenset[_Group]) -> list[str]:
-        """Return matchers that select at least these groups."""
-        narrowing = list(self._group_matchers(groups))
-        named = narrowing and narrowing[0].startswith(f"{self.by[0]}=")
-        return [*([] if named else [f'{self.by[0]}=~".+"']), *narrowing, *self.matchers]
-
-    def _group_matchers(self, groups: frozenset[_Group]) -> Iterator[str]:
-        for index, label in enumerate(self.by):
-            values = {group[index] for group in groups}
-            others = set() if len(groups) == 1 else {group[index] for group in self.groups} - values
-            if (others or len(groups) == 1) and 0 < len(values) <= MAX_LISTED_SERVICES:
-                yield any_of(label, values)
-            elif 0 < len(others) <= MAX_LISTED_SERVICES:
-                yield f"{label}!~{quoted(alternatives(sorted(others)))}"
 
 
 class Loki:
@@ -122,9 +59,9 @@ class Loki:
         self._limits, self._lock = Limits(), threading.Lock()
         self._streams: Streams | None = None
         self._skipped: frozenset[str] = frozenset()
-        self._is_high_volume = False
-        self._by_service: dict[str, list[_Group]] | None = None
-        self._keys: dict[_Group, str | None] = {}
+        self._is_high_volume = self._has_layouts = False
+        self._by_service: dict[str, list[Group]] | None = None
+        self._keys: dict[Group, str | None] = {}
 
     def services(self, span: Span, context: Context) -> set[str]:
         streams = self._discover(span, context)
@@ -135,12 +72,13 @@ class Loki:
         return {"streams": list(streams.by)} if streams else {}
 
     def fit_budget(self, span: Span, wanted: Sequence[str], context: Context) -> list[str]:
-        if not (streams := self._discover(span, context)):
+        if not (streams := self._learn(span, context, wanted)):
             return []
         for note in unusable_notes(self.name, self._matchers, streams.labels):
             context.note_gap(note)
-        tally = partial(self._tally, partial(api.sizes, streams.by), (), context=context)
-        everything = api.selector(streams.matchers_for(streams.groups))
+        query = partial(logql.sizes, streams.by)
+        tally = partial(self._tally, query, self._groups(()), context=context)
+        everything = logql.selector(streams.matchers_for(streams.groups))
         indexed = self._api(context).indexed_bytes(everything, streams.by[0], span)
         sizes = dict.fromkeys(filter(None, map(self._key, sorted(streams.groups))), 0.0)
         sizes |= _estimate_bytes(tally, span, indexed, self._budget.has_room_for)
@@ -151,41 +89,57 @@ class Loki:
     def count(
         self, span: Span, step: int, filters: Sequence[LineFilter], context: Context
     ) -> list[LineCounts]:
-        if not (streams := self._discover(span, context)):
+        if not (streams := self._learn(span, context)):
             return [LineCounts({}) for _ in filters]
 
         def count_one(line_filter: LineFilter) -> LineCounts:
-            query = partial(
-                api.counts, streams.by, line_filter=line_filter, level_label=streams.level_label
-            )
+            query = partial(logql.counts, streams.by, line_filter=line_filter)
             if self._is_high_volume and line_filter == LineFilter():
                 return self._estimate(query, span, step, context)
-            return self._tally(query, line_filter.services, span, step, context)
+            return LineCounts.total(
+                self._tally(partial(query, levels=levels), groups, span, step, context)
+                for levels, groups in self._parts(streams, line_filter, counting=True).items()
+            )
 
         return side_by_side(count_one, filters, PARALLEL_QUERIES)
 
     def read(self, requests: Sequence[LineRequest], context: Context) -> list[list[LogLine]]:
-        if not requests or not (streams := self._discover(requests[0].span, context)):
+        if not requests or not (streams := self._learn(requests[0].span, context)):
             return [[] for _ in requests]
 
         def read_one(request: LineRequest) -> list[LogLine]:
-            if not (groups := self._groups(request.filter.services)):
-                return []
-            query = api.lines(streams.matchers_for(groups), request.filter, streams.level_label)
-            entries = self._api(context).earliest(query, request.span, request.limit)
-            return [
-                LogLine(nanoseconds / 1e9, service, text, _stream_id(labels))
-                for nanoseconds, text, labels in entries
-                if (service := self._service(streams.values_in(labels), request.filter.services))
-            ]
+            lines = []
+            for levels, groups in self._parts(streams, request.filter).items():
+                query = logql.lines(streams.matchers_for(groups), request.filter, levels)
+                entries = self._api(context).earliest(query, request.span, request.limit)
+                lines += [
+                    LogLine(nanoseconds / 1e9, service, text, _stream_id(labels))
+                    for nanoseconds, text, labels in entries
+                    if (service := self._service(labels, groups))
+                ]
+            return sorted(lines, key=attrgetter("time"))[: request.limit]
 
         return side_by_side(read_one, requests, PARALLEL_QUERIES)
 
+    def requests(
+        self, span: Span, step: int, services: Sequence[str], context: Context
+    ) -> list[Series]:
+        if not (streams := self._learn(span, context)):
+            return []
+        by_layout = defaultdict(set)
+        for group in sorted(self._groups(services) & streams.access_layouts.keys()):
+            by_layout[streams.access_layouts[group]].add(group)
+        tallies: defaultdict[str, RequestTally] = defaultdict(RequestTally)
+        for layout, groups in by_layout.items():
+            self._tally_requests(tallies, layout, frozenset(groups), span, step, context)
+        return [series for name in sorted(tallies) for series in tallies[name].series(name, step)]
+
     def count_query(self, line_filter: LineFilter, step: int) -> str:
-        if not (streams := self._streams) or not (groups := self._groups(line_filter.services)):
+        if not (streams := self._streams):
             return ""
-        return api.counts(
-            streams.by, streams.matchers_for(groups), line_filter, step, streams.level_label
+        return " or ".join(
+            logql.counts(streams.by, streams.matchers_for(groups), line_filter, step, levels)
+            for levels, groups in self._parts(streams, line_filter, counting=True).items()
         )
 
     def _api(self, context: Context) -> LokiApi:
@@ -195,22 +149,46 @@ class Loki:
         with self._lock:
             if not self._streams:
                 loki = self._api(context)
-                streams = _find_streams(loki, span, self._label, self._matchers, self._tenant)
+                streams = find_streams(loki, span, self._label, self._matchers, self._tenant)
                 if streams:
                     streams.register(self._directory)
                 self._streams = streams
             return self._streams
 
-    def _key(self, group: _Group) -> str | None:
+    def _learn(self, span: Span, context: Context, wanted: Sequence[str] = ()) -> Streams | None:
+        """Return the streams with their layouts, which listing the services does not need."""
+        self._discover(span, context)
+        with self._lock:
+            if self._streams and not self._has_layouts:
+                first = self._groups(wanted) if wanted else frozenset()
+                self._streams = with_layouts(self._api(context), self._streams, span, first)
+                self._has_layouts = True
+            return self._streams
+
+    def _parts(
+        self, streams: Streams, line_filter: LineFilter, *, counting: bool = False
+    ) -> dict[Levels, frozenset[Group]]:
+        """Split the filter's groups by how their levels are found, if the levels matter."""
+        groups = self._groups(line_filter.services)
+        if groups and counting and line_filter == LineFilter(services=line_filter.services):
+            return {Levels(): groups}
+        return streams.by_levels(groups)
+
+    def _key(self, group: Group) -> str | None:
         if group not in self._keys and self._streams:
             self._keys[group] = self._directory.key(self._streams.sighting(group))
         return self._keys.get(group)
 
-    def _service(self, group: _Group, services: Sequence[str]) -> str | None:
+    def _service(self, labels: Mapping[str, str], groups: frozenset[Group]) -> str | None:
+        """Return a stream's service, unless the selector matched it along with those wanted."""
+        assert self._streams
+        group = self._streams.values_in(labels)
         key = self._key(group)
-        return key if key not in self._skipped and (key in services or not services) else None
+        # A stream that was not discovered, as on another day, goes with its service's others.
+        is_new = group not in self._streams.groups and key and self._groups([key]) & groups
+        return key if group in groups or is_new else None
 
-    def _groups(self, services: Sequence[str]) -> frozenset[_Group]:
+    def _groups(self, services: Sequence[str]) -> frozenset[Group]:
         if self._by_service is None:
             by_service = defaultdict(list)
             for group in self._streams.groups if self._streams else ():
@@ -222,94 +200,95 @@ class Loki:
     def _estimate(
         self, query: Callable[..., str], span: Span, step: int, context: Context
     ) -> LineCounts:
-        estimated = _estimate_lines(partial(self._tally, query, (), context=context), span, step)
-        others = sorted(set(filter(None, map(self._key, self._groups(())))) - {*estimated})
-        exact = self._tally(query, others, span, step, context).by_service if others else {}
-        return LineCounts({**estimated, **exact})
+        tally = partial(self._tally, query, self._groups(()), context=context)
+        estimated = _estimate_lines(tally, span, step)
+        others = frozenset(g for g in self._groups(()) if self._key(g) not in estimated)
+        return LineCounts(
+            {**estimated, **self._tally(query, others, span, step, context).by_service}
+        )
 
     def _tally(
         self,
         query: Callable[..., str],
-        services: Sequence[str],
+        groups: frozenset[Group],
         span: Span,
         step: int,
         context: Context,
     ) -> LineCounts:
-        assert self._streams
         tallies: defaultdict[str, Counter[int]] = defaultdict(Counter)
-        groups = self._groups(services)
-        args = (self._api(context), self._streams, groups, partial(query, step=step), span, step)
-        for labels, steps in _count_in_shards(*args) if groups else ():
-            if steps and (service := self._service(self._streams.values_in(labels), services)):
-                tallies[service].update(steps)
+        for service, _, steps in self._measure(query, groups, span, step, context):
+            tallies[service].update({start: round(count) for start, count in steps.items()})
         return LineCounts(dict(tallies))
 
+    def _tally_requests(
+        self,
+        tallies: defaultdict[str, RequestTally],
+        layout: AccessLayout,
+        groups: frozenset[Group],
+        span: Span,
+        step: int,
+        context: Context,
+    ) -> None:
+        """Count the requests by status, and fetch their quantiles, for streams of one layout."""
+        streams = self._streams
+        assert streams
+        statuses = partial(logql.statuses, streams.by, layout=layout)
+        quantiles = QUANTILES if layout.duration else ()
+        queries = [
+            partial(logql.durations, streams.by, layout=layout, quantile=q) for q in quantiles
+        ]
 
-def _find_streams(
-    api: LokiApi, span: Span, label: str | None, filters: Sequence[Matcher], tenant: str
-) -> Streams | None:
-    """Find the label that names services, and where each runs. Return None if there are no logs."""
-    if not (present := api.labels(span)):
-        return None
-    label, names = _service_label(api, span, present, label)
-    labelling = Labelling("Loki", (label,), tenant=tenant, rank=_NAME_RANK)
-    matchers = usable(filters, present)
-    everything = selector([f'{label}=~".+"', *matchers])
-    level = _level_label(api.latest(everything, span, _SAMPLED_LINES))
-    by = (label, *(key for key in labelling.address_labels if key in present and key != label))
-    pod = next((key for key in POD_LABELS if key in present and key != label), "")
-    groups: dict[_Group, set[str]] = {(name,): set() for name in names}
-    # Only the series endpoint shows which labels go together, or in Loki 2 accepts a selector.
-    if matchers or pod or len(by) > 1:
-        groups = {}
-        for stream in api.streams(everything, span):
-            workloads = groups.setdefault(tuple(stream.get(key, "") for key in by), set())
-            workloads.update([workload_of(stream[pod])] if pod in stream else ())
-    return Streams(
-        frozenset(present), labelling, by, tuple(matchers), frozenset(groups), level, groups
-    )
+        def measure(query: Callable[..., str]) -> list[_Measured]:
+            series_per_group = _STATUS_CLASSES if query is statuses else 1
+            return self._measure(query, groups, span, step, context, series_per_group)
 
+        def shown(query: Callable[..., str], service: str) -> str:
+            return query(streams.matchers_for(groups & self._groups([service])), step=step)
 
-def _level_label(sample: list[LokiEntry]) -> str:
-    """Return the label that holds the level if the lines do not, as with OTLP or journald.
+        counted, *timed = side_by_side(measure, [statuses, *queries], PARALLEL_QUERIES)
+        for service, labels, steps in counted:
+            tally = tallies[service]
+            tally.query = shown(statuses, service)
+            tally.counts[int(labels[STATUS])].update({t: round(n) for t, n in steps.items()})
+        seconds = layout.duration.seconds if layout.duration else None
+        for quantile, query, rows in zip(quantiles, queries, timed, strict=True):
+            for service, _, steps in rows:
+                tally = tallies[service]
+                tally.unit = Unit.SECONDS if seconds else Unit.UNKNOWN
+                _, worst = tally.durations.setdefault(quantile, (shown(query, service), {}))
+                worst |= {t: max(v * (seconds or 1), worst.get(t, 0)) for t, v in steps.items()}
 
-    It may be structured metadata, which only a sample of lines reveals.
-    """
-    for label in _LEVEL_LABELS:
-        stated = [find_marker(entry.text).level for entry in sample if entry.labels.get(label)]
-        if stated.count(Level.UNKNOWN) > len(stated) / 2:
-            return label
-    return ""
-
-
-def _service_label(
-    api: LokiApi, span: Span, present: set[str], configured: str | None
-) -> tuple[str, set[str]]:
-    """Return the first likely label that tells services apart, and its values."""
-    likely = [label for label in _SERVICE_LABELS if label in present]
-    likely += sorted(n for n in present - {*likely} if _SERVICE_LIKE_LABEL.fullmatch(n))
-    single = None
-    for label in present & {configured} if configured else likely:
-        values = api.values(label, span)
-        if len(values - {_UNNAMED}) > 1:
-            return label, values
-        single = single or ((label, values) if values - {_UNNAMED} else None)
-    if single:
-        return single
-    if not configured and (pods := next((key for key in _FALLBACK_LABELS if key in present), None)):
-        return pods, api.values(pods, span)
-    lacking = f"no label {configured}" if configured else "no label that seems to name a service"
-    raise SourceError(
-        f"{api.server.name} has {lacking}; it has {listed(sorted(present))}.",
-        "Set OPSAGENT_LOKI_SERVICE_LABEL to the right one.",
-    )
+    def _measure(
+        self,
+        query: Callable[..., str],
+        groups: frozenset[Group],
+        span: Span,
+        step: int,
+        context: Context,
+        series_per_group: int = 1,
+    ) -> list[_Measured]:
+        if not (groups and self._streams):
+            return []
+        loki, build = self._api(context), partial(query, step=step)
+        rows = _count_in_shards(loki, self._streams, groups, build, span, step, series_per_group)
+        return [
+            (service, labels, steps)
+            for labels, steps in rows
+            if steps and (service := self._service(labels, groups))
+        ]
 
 
 def _count_in_shards(
-    api: LokiApi, streams: Streams, groups: frozenset[_Group], query: _Query, span: Span, step: int
+    api: LokiApi,
+    streams: Streams,
+    groups: frozenset[Group],
+    query: _Query,
+    span: Span,
+    step: int,
+    series_per_group: int,
 ) -> list[SeriesCounts]:
     """Run a count in as many parts as Loki's series limit requires."""
-    matchers, limit = streams.matchers_for(groups), api.limits.series
+    matchers, limit = streams.matchers_for(groups), max(1, api.limits.series // series_per_group)
     selectors = [matchers]
     if len(groups) > limit:
         patterns = shards(Counter(group[0] for group in groups), limit)
@@ -321,14 +300,17 @@ def _count_in_shards(
     except QueryRefusedError as error:
         if not (match := _TOO_MANY_SERIES.search(error.server_message)):
             raise
-        if len(groups) <= min(limit, int(match[1])) and groups != streams.groups:
+        allowed = int(match[1]) // series_per_group
+        if len(groups) <= min(limit, allowed) and groups != streams.groups:
             # There were too many groups to list, so the selector matched others as well.
-            return _count_in_shards(api, streams, streams.groups, query, span, step)
-        lower = int(match[1]) if int(match[1]) < limit else min(limit, len(groups)) // 2
+            return _count_in_shards(
+                api, streams, streams.groups, query, span, step, series_per_group
+            )
+        lower = allowed if allowed < limit else min(limit, len(groups)) // 2
         if not lower or len(groups) / lower > _MAX_SHARDS:
             raise
-        api.limits.series = min(api.limits.series, lower)
-        return _count_in_shards(api, streams, groups, query, span, step)
+        api.limits.series = min(api.limits.series, lower * series_per_group)
+        return _count_in_shards(api, streams, groups, query, span, step, series_per_group)
     return [row for answer in answers for row in answer]
 
 

@@ -145,7 +145,7 @@ class StoredRequest(Stored):
     source: str  # metrics, logs, or an agent and its feed's position: trace-agent/0
     what: Literal[
         "services", "overview", "outliers", "remainder", "metric-names", "promql", "alerts",
-        "skipped", "count", "lines", "count-query", "records",
+        "skipped", "count", "lines", "count-query", "requests", "records",
     ]  # fmt: skip
     span: tuple[_Time, _Time] = (0, 0)
     window: tuple[_Time, _Time] = (0, 0)
@@ -218,6 +218,13 @@ def lines_request(request: LineRequest, mask: Callable[[str], str]) -> StoredReq
     return StoredRequest(source="logs", what="lines", span=span, filter=wanted, limit=request.limit)
 
 
+def access_log_request(span: Span, step: int, services: Sequence[str]) -> StoredRequest:
+    wanted = tuple(sorted(services))
+    return StoredRequest(
+        source="logs", what="requests", span=ends(span), step=step, services=wanted
+    )
+
+
 def count_query_request(line_filter: LineFilter, step: int) -> StoredRequest:
     stored = _stored_filter(line_filter)
     return StoredRequest(source="logs", what="count-query", filter=stored, step=step)
@@ -288,6 +295,15 @@ def series_of(stored: StoredSeries) -> Series:
         quantile=stored.quantile,
         requests=np.array(stored.requests, dtype=float) if stored.requests else None,
     )
+
+
+def series_within(stored: Iterable[StoredSeries], span: Span) -> list[Series]:
+    clipped = []
+    for series in map(series_of, stored):
+        inside = (series.times >= span.start) & (series.times <= span.end)
+        if inside.any():
+            clipped.append(series.at(inside))
+    return clipped
 
 
 def stored_alert(alert: Alert) -> StoredAlert:

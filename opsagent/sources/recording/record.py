@@ -324,6 +324,13 @@ class _RecordingLogs(_CallRecorder):
         fetch = partial(self._source.read, requests, context)
         return self.record_batch(stored, fetch, lambda lines: {"lines": lines}, context)
 
+    def requests(
+        self, span: Span, step: int, services: Sequence[str], context: Context
+    ) -> list[Series]:
+        request = format.access_log_request(span, step, services)
+        fetch = partial(self._source.requests, span, step, services, context)
+        return self.record(request, fetch, _stored_series, context)
+
     def count_query(self, line_filter: LineFilter, step: int) -> str:
         query = self._source.count_query(line_filter, step)
         self._queries[format.count_query_request(line_filter, step)] = query

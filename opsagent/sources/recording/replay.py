@@ -1,6 +1,6 @@
 """Opens a recording as sources, and replays its metrics."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,13 +13,13 @@ from opsagent.sources.protocols import KnownPlaces, Record, Sources
 from opsagent.sources.recording.format import (
     StoredAnswer,
     StoredRequest,
-    StoredSeries,
     ends,
     outliers_request,
     overview_request,
     remainder_request,
     run_of,
     series_of,
+    series_within,
     span_of,
 )
 from opsagent.sources.recording.location import RecordedRun, is_within
@@ -97,7 +97,7 @@ class _RecordedMetrics:
                 answers += self._archive.successful(what, span)
             return self._matching_series(like, answers, span, context)
         full = [answer for answer in answers if answer.ask.like is None]
-        return _clip(self._best_answer(full, span, "metrics", context).series, span)
+        return series_within(self._best_answer(full, span, "metrics", context).series, span)
 
     def outliers(
         self, span: Span, window: Span, moved: Sequence[Series], context: Context
@@ -112,7 +112,7 @@ class _RecordedMetrics:
             shortfall = "has only the replicas and endpoints that stood out in its own window"
             partial = not is_within(window, searched)
             self._archive.note_shortfall(shortfall, context, partial=partial)
-        return _clip(answer.series, span)
+        return series_within(answer.series, span)
 
     def remainder(self, span: Span, services: Sequence[str], context: Context) -> list[Series]:
         if answer := self._archive.replay(remainder_request(span, services), context):
@@ -126,7 +126,7 @@ class _RecordedMetrics:
             shortfall = "does not hold the last checks, such as of metrics whose meaning is unknown"
             self._archive.note_shortfall(shortfall, context, partial=False)
             return []
-        clipped = _clip(self._best_answer(answers, span, "metrics", context).series, span)
+        clipped = series_within(self._best_answer(answers, span, "metrics", context).series, span)
         return [series for series in clipped if series.service in services or not services]
 
     def evaluate(self, promql: str, span: Span, context: Context) -> list[Series]:
@@ -138,7 +138,7 @@ class _RecordedMetrics:
         answers = self._archive.successful("promql", span)
         same = [answer for answer in answers if answer.ask.promql == request.promql]
         answer = self._best_answer(same, span, "answers to that PromQL query", context)
-        return _clip(answer.series, span)
+        return series_within(answer.series, span)
 
     def _best_answer(
         self, answers: list[StoredAnswer], span: Span, what: str, context: Context
@@ -170,21 +170,12 @@ class _RecordedMetrics:
             if is_within(span, span_of(answer)):
                 settled |= answered
             overlap = span.within(span_of(answer)).seconds
-            candidates += [(overlap, series) for series in _clip(matching, span)]
+            candidates += [(overlap, series) for series in series_within(matching, span)]
         if missing := sorted({series.service for series in like if series.identity not in settled}):
             shortfall = f"lacks some metrics of {listed(missing)} to compare with"
             self._archive.note_shortfall(shortfall, context, partial=True)
         candidates.sort(key=lambda candidate: (candidate[0], len(candidate[1].times)))
         return list({series.identity: series for _, series in candidates}.values())
-
-
-def _clip(stored: Iterable[StoredSeries], span: Span) -> list[Series]:
-    clipped = []
-    for series in map(series_of, stored):
-        inside = (series.times >= span.start) & (series.times <= span.end)
-        if inside.any():
-            clipped.append(series.at(inside))
-    return clipped
 
 
 def _masked_again(run: RecordedRun, mask: Callable[[str], str]) -> RecordedRun:

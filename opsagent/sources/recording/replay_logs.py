@@ -12,7 +12,7 @@ import numpy as np
 from opsagent.analysis.logs.levels import matches_filter
 from opsagent.domain.events import Context
 from opsagent.domain.logs import LineCounts, LineFilter, LineKind, LineRequest, LogLine
-from opsagent.domain.signals import Floats
+from opsagent.domain.signals import Floats, Series
 from opsagent.sources.recording import format
 from opsagent.sources.recording.format import StoredAnswer, StoredRequest, filter_of, span_of
 from opsagent.sources.recording.location import is_within
@@ -225,6 +225,16 @@ class RecordedLogs:
             problem = f"holds {amount} of the lines that were asked for"
             self._archive.note_shortfall(problem, context, partial=blind)
         return batches
+
+    def requests(
+        self, span: Span, step: int, services: Sequence[str], context: Context
+    ) -> list[Series]:
+        """Without a recorded answer, use the one that covers most of the span, if there is any."""
+        answer = self._archive.replay(format.access_log_request(span, step, services), context)
+        similar = self._archive.successful("requests", span)
+        answer = answer or max(similar, key=lambda a: span.within(span_of(a)).seconds, default=None)
+        clipped = format.series_within(answer.series, span) if answer else []
+        return [series for series in clipped if series.service in services or not services]
 
     def count_query(self, line_filter: LineFilter, step: int) -> str:
         if answer := self._archive.find(format.count_query_request(line_filter, step)):

@@ -224,3 +224,11 @@ def test_any_order_gives_the_same_events_by_time(texts, random):
     assert read_events(random.sample(lines, len(lines))) == events
     assert [event.time for event in events] == sorted({event.time for event in events})
     assert all(event.message and "\n" not in event.line for event in events)
+
+
+def test_a_traceback_is_joined_if_each_line_has_a_level_but_no_time():
+    texts = ["no", "Traceback (most recent call last):", '  File "a.py", line 1', "KeyError: 'a'"]
+
+    [event] = read_events(LogLine(1, "api", f"ERROR shop.rpc {text}") for text in texts)
+
+    assert event.cause == "KeyError: 'a'"

@@ -190,10 +190,10 @@ JOURNAL = {"__REALTIME_TIMESTAMP": str(int(NOON) * 10**6), "SYSLOG_IDENTIFIER": 
 @pytest.mark.parametrize(
     ("record", "text"),
     [
-        ({"time": ISO, "service": "api", "level": "error", "line": "no db"}, "ERROR no db"),
+        ({"time": ISO, "service": "api", "level": "error", "line": "no db"}, "level=error no db"),
         ({"time": ISO, "service": "api", "level": "error", "line": "INFO up"}, "INFO up"),
         ({"time": ISO, "service": "api", "level": "info", "line": "up"}, "up"),
-        (JOURNAL | {"PRIORITY": "4", "MESSAGE": "slow db"}, "WARNING slow db"),
+        (JOURNAL | {"PRIORITY": "4", "MESSAGE": "slow db"}, "level=warning slow db"),
         (JOURNAL | {"PRIORITY": "6", "MESSAGE": "ERROR no db"}, "ERROR no db"),
     ],
 )

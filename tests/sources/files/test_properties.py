@@ -11,7 +11,7 @@ from opsagent.domain.logs import LineFilter, LineKind, LineRequest, LogLine
 from opsagent.errors import UsageError
 from opsagent.sources.files import input, log_spool
 from opsagent.sources.files.dates import Dates
-from opsagent.sources.files.log_formats import LogBatchParser
+from opsagent.sources.files.log_lines import LogBatchParser
 from opsagent.sources.files.numbers import Numbers
 from opsagent.util.units import Span
 from tests.support.scanned_logs import ScannedLogs

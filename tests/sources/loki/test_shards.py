@@ -3,7 +3,7 @@ import re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opsagent.sources.loki.api import shards
+from opsagent.sources.loki.logql import shards
 
 
 @given(

@@ -87,3 +87,42 @@ def test_says_how_to_name_a_label_that_it_cannot_guess(investigate, own_loki, mo
     assert "OPSAGENT_LOKI_SERVICE_LABEL" in investigate("is cart ok?", *flags).err
     monkeypatch.setenv("OPSAGENT_LOKI_SERVICE_LABEL", "who")
     assert investigate("is cart ok?", *flags).report["scope"]["services"] == ["cart"]
+
+
+def test_a_collector_s_job_is_split_by_file_and_unit(own_loki):
+    def push(value, label, job):
+        servers.push(own_loki, [LogLine(ONSET + 1, value, "hello")], label=label, job=job)
+
+    for path in ("/var/log/cart.log", "/var/log/nginx/access.log", "/var/log/nginx/error.log"):
+        push(path, "filename", "varlogs")
+    push("pay.service", "unit", "systemd-journal")
+    for path in ("/logs/web.log", "/logs/worker.log"):
+        push(path, "filename", "checkout")
+
+    found = source(own_loki).services(Span(ONSET, ONSET + HOUR), context())
+
+    assert found == {"cart", "nginx", "pay", "checkout"}
+
+
+@pytest.mark.parametrize(
+    ("label", "info", "error"),
+    [("priority", "6", "3"), ("level", "I", "E"), ("severity_text", "Information", "Critical")],
+)
+def test_a_label_gives_the_level_of_lines_that_have_none(own_loki, label, info, error):
+    for second, value in enumerate((info, error, info), 1):
+        servers.push(
+            own_loki, [LogLine(ONSET + second, "cart", f"line {second}")], **{label: value}
+        )
+
+    errors = LineRequest(Span(ONSET, ONSET + 60), LineFilter(LineKind.ERROR), 9)
+    [found] = source(own_loki).read([errors], context())
+
+    assert [line.text for line in found] == ["level=error line 2"]
+
+
+def test_labels_that_loki_requires_are_added_to_every_selector(tmp_path):
+    with servers.loki(tmp_path, required_labels=["team", "namespace"]) as url:
+        servers.push(url, [LogLine(ONSET + 1, name, "ERROR no") for name in "ab"], team="t")
+        [counts] = source(url).count(Span(ONSET, ONSET + 60), 60, [LineFilter()], context())
+
+    assert counts.by_service == {"a": {ONSET: 1}, "b": {ONSET: 1}}

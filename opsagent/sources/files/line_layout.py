@@ -1,0 +1,247 @@
+"""Learns from a log file's first lines where the time stands, and what names the service."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from opsagent.analysis.logs.layouts import level_named
+from opsagent.sources.files.dates import MONTHS, ZONE_HOURS
+from opsagent.sources.files.services import Owner, without_pod_suffix, workload_of
+from opsagent.sources.identity import service_in_path
+from opsagent.util.text import printable
+
+_MONTH = f"(?i:{'|'.join(MONTHS)})[a-z]*+"
+_OFFSET = r"Z|[-+]\d\d(?::?\d\d)?| [-+]\d\d:?\d\d| (?:UTC|GMT)\b(?:[-+]\d\d?(?::?\d\d)?)?"
+# These may also begin a message, so they count only in a file where most times have one.
+_DOUBTFUL_ZONE = rf" (?:[-+](?:0\d|1[0-4])|{'|'.join(ZONE_HOURS)})(?![^\s\]:,;|])"
+_ZONE = "(?:ZONE)?"
+_CLOCK = rf"\d\d?:\d\d?(?::\d\d?(?:[.,]\d++|:\d{{1,3}}\b)?)?(?: ?[AP]M\b)?{_ZONE}"
+_WITH_YEAR = (
+    rf"[A-Z][a-z][a-z] {_MONTH} +\d\d? {_CLOCK} 20\d\d\b"
+    rf"|(?:\d{{4}}[-/.]\d\d?[-/.]\d\d?(?:[Tt _]| - )|\d\d?[-/.]\d\d?[-/.]\d{{4}},? +"
+    rf"|(?:[A-Z][a-z][a-z],? )?\d\d?[-/ ]{_MONTH}[-/ ]\d{{4}}[: ]"
+    rf"|(?:[A-Z][a-z][a-z] )?{_MONTH} +\d\d?,? \d{{4}},? (?:@ )?"
+    rf"|20\d{{6}}[-T ]|\d\d[-/.]\d\d[-/.]\d\d,? ){_CLOCK}"
+    r"|20\d{6}T\d{6}(?:\.\d++)?Z?|\d\d[01]\d[0-3]\d [0-2]\d[0-5]\d[0-5]\d\b"
+)
+_UNIX_TIME = r"1\d{9}(?:\.\d++|(?:\d{3}){0,3})(?![\w.])"
+_WITHOUT_YEAR = (
+    rf"(?:(?:[A-Z][a-z][a-z] )?{_MONTH} +\d\d?,? |[01]\d-[0-3]\d (?=\d\d:\d\d:)){_CLOCK}"
+)
+_STAMP = f"(?>{_WITH_YEAR}|{_WITHOUT_YEAR})"
+# A level that is aligned to the right would look like a stack frame.
+_PADDING = r"(?<!Z) {4,}+(?=(?:ERROR|WARN|INFO|DEBUG|FATAL|CRIT))"
+# Before it may come syslog's priority, or the same time in milliseconds, as Grafana exports it.
+_LEADING = (
+    rf"(?:<(\d{{1,3}})>(?:1 )?|1\d{{12}}\t(?=\d{{4}}-))?({_STAMP}|{_UNIX_TIME})"
+    rf"(?:{_PADDING}| |$|\t(?=[{{]|\w++=))"
+)
+_KLOG = re.compile(r"[IWEF]((?:\d{4}){1,2} \d\d:\d\d:\d\d(?:\.\d++)?) ", re.ASCII)
+# A time is safe to take after a colour, a level, a client's address or Redis's role.
+_AFTER_A_MARK = (
+    r"(?:1\d{12}\t|\x1b\[[\d;]*+m|\[?[A-Z]{1,8}\]?[:,]? *+|\d++:[A-Z] |(?:\S++ ){1,2}- \S++ )?"
+    rf"\[?({_STAMP})"
+)
+# Anywhere else, it must stand where it does in many other lines, and not in a sentence.
+_NOT_IN_A_WORD = r"(?<![\w./-])(?<!\d:)"
+_MAX_LEAD = 200
+_LEAD_WORD = re.compile(r"\[[^\]]*+\]|[^\s\[]++")
+_SENTENCE_END = re.compile(
+    r"(?i)^\s|\b(?:at|on|since|from|until|to|by|of|for|is|was|before|after|between|and):? ['\"(]?$"
+)
+_MIN_POSITION_SHARE, _MIN_TIMED_SHARE = 0.02, 0.25
+
+_COLOUR = r"(?:\x1b\[[\d;]*+m)*+"
+_NAME = r"[a-z][a-z\d.-]*+"
+_KUBECTL_PREFIX = r"\[pod/[^/\] \n]++/[^\] \n]++\] "
+_COMPOSE_PREFIX = rf"{_COLOUR}[a-z][\w.@-]*+ ++\|{_COLOUR} ?{_COLOUR}"
+_REPLICA_PREFIX = r"[a-z][\w.-]*?[-_]\d++ ++\| "
+# These name a source only in a file where most lines have them.
+_LEARNT_PREFIXES = (
+    _COMPOSE_PREFIX,
+    r"(?:==> )?[\w./-]*?\.(?:log|out|txt)[\w.:-]*?(?::(?=\d{4}-|\D)| )",  # grep's file names
+    rf"{_COLOUR}\[{_NAME}(?: {_NAME})?\]{_COLOUR} ",  # kubetail
+    *(rf"(?:{_COLOUR}{_NAME}{_COLOUR} ){{{words}}}" for words in (3, 2, 1)),  # stern
+)
+_MIN_PREFIX_SHARE = 0.6
+_SWARM_NAME = re.compile(r"(?:[^_.]++_)?([^.]++)\.\w++\.\w++@.*")
+_REPLICA_NUMBER = re.compile(r"[-_]\d++$")
+
+_SYSLOG = re.compile(
+    r"(?P<host>[\w.@/-]++) (?:(?P<program>[\w./@-]++)(?:\(\w++\))?(?P<pid>\[\d++\])?: ?"
+    r"|(?P<app>[\w./@-]++) (?:\d++|-) \S++ (?:-|(?:\[(?:[^\]\\]|\\.)*+\])++)(?: \ufeff?|$))"
+)
+_SYSTEM_LOG = re.compile(
+    r"(?i)syslog|messages|journal(?:ctl|d)?|daemon|system|out(?:put)?|logs?|all|export|dump|unnamed.*"
+)
+# These programs run, or report on, the service that a file is named after.
+_RUNTIME = re.compile(
+    r"python[\d.]*|java|node|npm|(?:ba)?sh|env|ruby|bundle|php[\w.-]*|dotnet|[gu]\w*icorn|systemd"
+    r"|docker|podman|.*\.(?:sh|py)"
+)
+
+
+@dataclass(frozen=True)
+class LineLayout:
+    """How the lines of one file are laid out."""
+
+    prefix: re.Pattern[str]  # what a tool put before a line to name its source; it has no groups
+    zone: str = _OFFSET
+    # For a time that is not at the start: its pattern, and how many words may come before it.
+    stamp: str = ""
+    positions: frozenset[int] = frozenset()
+    is_syslog: bool = False
+    own_programs: frozenset[str] = frozenset()  # their lines belong to the file's own service
+
+    @property
+    def leading(self) -> re.Pattern[str]:
+        """Matches a time at the start of a line. Its groups are syslog's priority and the time."""
+        return _compiled(_LEADING, self.zone)
+
+    def later_stamp(self, line: str) -> str | None:
+        """Return the time in a line that starts with something else."""
+        line = line[: 2 * _MAX_LEAD].replace("\xa0", " ")  # as in text copied from a web page
+        if stamp := _KLOG.match(line) or _compiled(_AFTER_A_MARK, self.zone).match(line):
+            return stamp[1]
+        found = _find_stamp(line, self.stamp, self.zone) if self.stamp else None
+        return found[1] if found and found[0] in self.positions else None
+
+
+def learn_line_layout(head: Sequence[str], owner: Owner) -> LineLayout:
+    """Learn the layout from a file's first lines. `owner` is the service that its name implies."""
+    prefix = _learn_prefix(head)
+    lines = [line[match.end() :] if (match := prefix.match(line)) else line for line in head]
+    lines = [line for line in lines if line[:1].strip() and line[0] != "{"]
+    if not lines:
+        return LineLayout(prefix)
+    zone = _learn_zone(lines)
+    plain = LineLayout(prefix, zone)
+    stamps = list(map(plain.leading.match, lines))
+    programs = _syslog_programs([stamp for stamp in stamps if stamp], owner)
+    others = [line for line, stamp in zip(lines, stamps, strict=True) if not stamp]
+    stamp, positions = _learn_stamp(
+        [s for s in others if not plain.later_stamp(s)], len(lines), zone
+    )
+    return LineLayout(prefix, zone, stamp, positions, programs is not None, programs or frozenset())
+
+
+def labels_in_prefix(prefix: str) -> dict[str, str]:
+    """Return the service, and what else is known of the source, in a line's prefix."""
+    replica = printable(prefix).removeprefix("==> ").strip("[]|: ")
+    words = replica.split()
+    if replica.startswith("pod/"):
+        service = workload_of(replica.split("/")[1])
+    elif "|" in prefix:
+        task = _SWARM_NAME.fullmatch(replica)
+        service = task[1] if task else _REPLICA_NUMBER.sub("", replica)
+    elif file := re.match(r".*?\.(?:log|out|txt)\b", replica):
+        service = service_in_path(file[0])
+    else:  # a pod, perhaps after its namespace and before its container
+        pod = words[-2:][0]
+        service = workload_of(pod) if workload_of(pod) != pod else words[-1]
+    namespace = words[0] if len(words) == 3 else ""
+    return {"service": service, "namespace": namespace, "pod": replica}
+
+
+def syslog_header(text: str) -> tuple[str, str, str] | None:
+    """Return the host, the program and the message in what follows a syslog line's time."""
+    if not (header := _SYSLOG.match(text)) or level_named(header["host"]):
+        return None
+    path = (header["program"] or header["app"]).split("/")
+    # As in /usr/sbin/cron and docker/checkout, but postfix/smtpd.
+    program = path[-1] if path[0] in ("", "docker") else path[0]
+    return header["host"], program, text[header.end() :]
+
+
+def _learn_prefix(head: Sequence[str]) -> re.Pattern[str]:
+    always = f"{_KUBECTL_PREFIX}|{_REPLICA_PREFIX}"
+    unread = [line for line in head if line[0].islower() or line[0] in "[./=\x1b"]
+    for pattern in _LEARNT_PREFIXES if len(unread) >= _MIN_PREFIX_SHARE * len(head) else ():
+        matches = list(filter(None, map(_compiled(pattern).match, unread)))
+        if len(matches) >= _MIN_PREFIX_SHARE * len(head) and _name_sources(matches):
+            return _compiled(f"{_KUBECTL_PREFIX}|{pattern}")
+    return _compiled(always)
+
+
+def _name_sources(prefixes: Sequence[re.Match[str]]) -> bool:
+    """Return whether these prefixes are names of sources, and not levels, threads or protocols."""
+    names = {printable(prefix[0]) for prefix in prefixes}
+    words = [re.findall(r"[\w.-]+", name) for name in names]
+    if any(level_named(word) for name in words for word in name if not word.isdigit()):
+        return False
+    if all(re.search(r"\||\.(?:log|out|txt)", name) for name in names):
+        return True
+    # Plain words name a source only if a whole line follows, and one of them is a pod's name.
+    rests = [prefix.string[prefix.end() :] for prefix in prefixes]
+    plain = LineLayout(_compiled(_KUBECTL_PREFIX))
+    timed = sum(
+        bool(re.match(r"\{|\w++=", rest) or plain.leading.match(rest) or plain.later_stamp(rest))
+        for rest in rests
+    )
+    has_pod = any(
+        without_pod_suffix(name[-2:][0]) != name[-2:][0]
+        or (len(name) > 1 and _REPLICA_NUMBER.search(name[-2]))
+        for name in words
+    )
+    several = len(words[0]) > 1 and len({name[-1] for name in words}) > 1
+    return timed >= _MIN_TIMED_SHARE * len(rests) and (has_pod or several)
+
+
+def _learn_zone(lines: Sequence[str]) -> str:
+    clocks = filter(None, (re.search(r"\d:\d\d:\d\d(?:[.,]\d++)?(?: ?[AP]M\b)?", s) for s in lines))
+    zones = [bool(_compiled(_DOUBTFUL_ZONE).match(clock.string, clock.end())) for clock in clocks]
+    return f"{_OFFSET}|{_DOUBTFUL_ZONE}" if 2 * sum(zones) > len(zones) else _OFFSET
+
+
+def _learn_stamp(untimed: Sequence[str], lines: int, zone: str) -> tuple[str, frozenset[int]]:
+    """Return the best kind of time that many of these lines have, and where it stands."""
+    enough = max(1, _MIN_TIMED_SHARE * lines)
+    for stamp in (_WITH_YEAR, _UNIX_TIME, _WITHOUT_YEAR) if len(untimed) >= enough else ():
+        found = filter(None, (_find_stamp(line, stamp, zone) for line in untimed))
+        counts = Counter(position for position, _ in found)
+        positions = {at for at, count in counts.items() if count >= _MIN_POSITION_SHARE * lines}
+        if sum(counts[at] for at in positions) >= max(enough, len(untimed) / 4):
+            return stamp, frozenset(positions)
+    return "", frozenset()
+
+
+def _find_stamp(line: str, stamp: str, zone: str) -> tuple[int, str] | None:
+    """Return how many words come before the line's first such time, and that time."""
+    match = _compiled(f"{_NOT_IN_A_WORD}(?=[\\dA-Z])(?>{stamp})", zone).search(
+        line, 0, 2 * _MAX_LEAD
+    )
+    if (
+        not match
+        or match.start() > _MAX_LEAD
+        or _SENTENCE_END.search(lead := line[: match.start()])
+    ):
+        return None
+    return len(_LEAD_WORD.findall(lead)), match[0]
+
+
+def _syslog_programs(stamps: Sequence[re.Match[str]], owner: Owner) -> frozenset[str] | None:
+    """Return the programs that stand for the file's own service, or None if it is not syslog."""
+    texts = [stamp.string[stamp.end() :] for stamp in stamps]
+    headers = list(filter(None, map(syslog_header, texts)))
+    is_system_log = bool(_SYSTEM_LOG.fullmatch(owner.name))
+    # An application's own line may look the same, as in "main worker: started".
+    marked = sum(
+        bool(stamp[1] or stamp[2][0].isalpha() or header["pid"])
+        for stamp, header in zip(stamps, map(_SYSLOG.match, texts), strict=True)
+        if header
+    )
+    named_so = is_system_log and owner.name.lower() in ("syslog", "messages", "journal", "daemon")
+    if not (named_so or 2 * min(len(headers), marked) > len(stamps)):
+        return None
+    programs = {program for _, program, _ in headers}
+    runtimes = set(filter(_RUNTIME.fullmatch, programs))
+    if is_system_log:
+        return frozenset()
+    return frozenset(programs if len(programs - runtimes) == 1 else runtimes)
+
+
+@cache
+def _compiled(pattern: str, zone: str = "") -> re.Pattern[str]:
+    return re.compile(pattern.replace("ZONE", zone), re.ASCII)
