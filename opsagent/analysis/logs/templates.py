@@ -7,11 +7,12 @@ result does not depend on the order of the lines.
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cache
-from os.path import commonprefix
+from itertools import takewhile
+from math import inf
 
 from opsagent.analysis.logs.events import LogEvent
 from opsagent.analysis.logs.levels import Level, speaks_of_failure
@@ -34,9 +35,9 @@ _NEEDED_IN_ROUTINE_LINE = {Look.ID: 2, Look.PATH: 2, Look.HOST: 3}
 # A service has a few dependencies, and diagnosis needs to know which of them failed.
 _MANY_HOSTS = 8
 _FAILED_CALL = re.compile(
-    r"""(?ix) refus | timed?\ ?out | deadline | reach | availab | connect | \bcall | \bdial | \bdown\b
-    | resol[uv] | lookup | \bhost\b | route | reset | handshake | certificate | upstream | gateway
-    | \b5\d\d\b | \b(?:request|response|reply|answer)s?\ (?:to|from) | notfound | 超时 | 拒绝 | 调用"""
+    r"refus|timed? ?out|deadline|unreach|to reach|availab|connect|\bcall|\bdial|\bdown\b|resol[uv]"
+    r"|lookup|\bhost\b|no route|reset|handshake|certificate|upstream|gateway|\b5\d\d\b|enotfound"
+    r"|\b(?:request|response|reply|answer)s? (?:to|from)|超时|拒绝|调用"
 )
 
 _MAX_TEMPLATE_LENGTH = 200
@@ -47,6 +48,7 @@ _MAX_LITERALS = 3
 _MIN_LITERAL_LENGTH = 4
 _NOT_CONSTANT = re.compile(f"{re.escape(WILDCARD)}|{re.escape(MASK)}|…")
 FAILURE_STATUS = re.compile(r"\b[45]\d\d\b")  # every other number has become a wildcard
+_SEGMENT = re.compile(r"[^/_]*+[/_]")
 _PIECE = re.compile(r"\w+|\W")
 
 _Message = tuple[Token, ...]
@@ -143,11 +145,15 @@ def _split(
     if doubtful:
         # The position with the least variety is the likeliest to tell statements apart.
         position = min(doubtful, key=variety.__getitem__)
-        return _grouped(messages, lambda message: message[position].value)
+        parts: defaultdict[str, list[_Message]] = defaultdict(list)
+        for message in messages:
+            parts[message[position].value].append(message)
+        return list(parts.values())
     for at, column in varying.items():
         # Many rare hosts must not hide the one that most failures name.
         if (token := _majority(column)) and _may_be_dependency(token, tone):
-            return _grouped(messages, lambda message: message[at].value == token.value)
+            named = [message for message in messages if message[at].value == token.value]
+            return [named, [message for message in messages if message[at].value != token.value]]
     return []
 
 
@@ -164,13 +170,6 @@ def _majority(column: _Column) -> Token | None:
     return token if 2 * lines > column.total() else None
 
 
-def _grouped(messages: list[_Message], key: Callable[[_Message], Hashable]) -> list[list[_Message]]:
-    parts: defaultdict[Hashable, list[_Message]] = defaultdict(list)
-    for message in messages:
-        parts[key(message)].append(message)
-    return list(parts.values())
-
-
 def _tone(constant: list[Token], event: LogEvent) -> _Tone:
     text = "".join(token.space + token.text for token in constant)
     if not (
@@ -180,10 +179,10 @@ def _tone(constant: list[Token], event: LogEvent) -> _Tone:
         or speaks_of_failure(text)
     ):
         return _Tone.ROUTINE
-    return _Tone.FAILED_CALL if _FAILED_CALL.search(text) else _Tone.TROUBLE
+    return _Tone.FAILED_CALL if _FAILED_CALL.search(text.lower()) else _Tone.TROUBLE
 
 
-def _values_needed(column: _Column, tone: _Tone) -> int:
+def _values_needed(column: _Column, tone: _Tone) -> float:
     """Return how many different values make this position a variable."""
     named = [token for token in column if token.look is not Look.NUMBER]
     looks = {token.look for token in named}
@@ -195,6 +194,8 @@ def _values_needed(column: _Column, tone: _Tone) -> int:
     needed = _NEEDED_AFTER[named[0].cue]
     if tone is _Tone.ROUTINE:
         return max(_NEEDED_IN_ROUTINE_LINE.get(look, needed) for look in looks)
+    if Look.PHRASE in looks and named[0].cue is not Cue.NAME:
+        return inf  # it may be the reason, as in `rejected with "card stolen"`
     if dependencies := sum(_may_be_dependency(token, tone) for token in named):
         # Among plain names, a lone `postgres` may well be a user.
         return _MANY_HOSTS if 2 * dependencies >= len(named) else _NEEDED_AFTER[Cue.NONE]
@@ -218,13 +219,14 @@ def _unsupported(varying: Mapping[int, _Column], constant: list[Token]) -> list[
         if token.look in (Look.WORD, Look.CODE, Look.PHRASE)
     }
     allowed = sum(token.text[:1].isalnum() for token in constant)
-    if not all(_NEEDED_AFTER[cue] == 2 for cue in worded.values()):
+    if not all(_NEEDED_AFTER[cue] <= _NEEDED_AFTER[Cue.CLEAR] for cue in worded.values()):
         allowed //= 2
     return list(worded) if len(worded) > allowed else []
 
 
 def _build_template(messages: list[_Message], events: list[LogEvent]) -> Template:
     text = "".join(map(_column_text, zip(*messages, strict=True)))
+    text = text.replace(2 * WILDCARD, WILDCARD)  # a URL's host and path
     if len(messages[0]) == _MAX_TOKENS_READ:
         text += "…"
     # The cut must not leave half a wildcard.
@@ -238,9 +240,9 @@ def _column_text(column: tuple[Token, ...]) -> str:
     space = max(token.space for token in column)
     if len(texts) == 1:
         return space + texts.pop()
-    shared = commonprefix(list(texts))
-    start = shared[: max(shared.rfind("/"), shared.rfind("_")) + 1]
-    return space + start + WILDCARD
+    segments = zip(*map(_SEGMENT.findall, texts), strict=False)
+    shared = takewhile(lambda choices: len(set(choices)) == 1, segments)
+    return space + "".join(choices[0] for choices in shared) + WILDCARD
 
 
 def _event_order(event: LogEvent) -> tuple[float, str, str, str, str, int, str]:

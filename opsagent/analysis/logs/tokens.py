@@ -106,29 +106,30 @@ _QUOTES = frozenset("\"'`“‘「")
 _ASSIGNMENTS = frozenset("=:：")
 _VALUE_ENDS = frozenset(("", *",;)]}，；\"'"))
 
-_HAN = r"\u3400-\u9fff"
 _KNOWN_CHINESE = f"{_CHINESE_KEY_WORDS}|用户|客户|账号|商品|车站|订单|从|到"
+# Slow to compile, so it is left to the first message that needs it.
+_CHINESE_WORD = rf"{_KNOWN_CHINESE}|(?:(?!{_KNOWN_CHINESE})[\u3400-\u9fff])++"
 _JOINT = r"(?:-++|[.$@])"
-_NAME = rf"(?:<\*>|[^\W{_HAN}]++|(?<=[\w>]){_JOINT}(?=[\w<]))++"
+_NAME = rf"(?:<\*>|\w++|(?<=[\w>]){_JOINT}(?=[\w<]))++"
 _UNIT = r"(?:[kKMGT]i?B|B|bytes?|[mnuµ]?s|(?:milli)?sec(?:ond)?s?|min(?:ute)?s?|hours?|days?)"
-_AMOUNT = rf"[<>~\#*]?<\*>(?!{_JOINT}?[^\W{_HAN}]|{_JOINT}<)\#?(?:\ {_UNIT}\b(?![-=]))?"
-_IN_PATH = rf"""(?:<\*>|[^\s"'`,;:.()\[\]{{}}<>|\u2018-\u201d\u3000-\u9fff\uff00-\uffef]|[.:]++(?=[\w</\\]))"""
+_AMOUNT = rf"[<>~\#*]?<\*>(?!\w|{_JOINT}[\w<])\#?(?:\ {_UNIT}\b(?![-=]))?"
 _TOKEN = re.compile(
     rf"""
-    (?P<space>\ ?)
+    (?P<space>\ ?) \0*+
     (?:
+        # A longer quotation is a message of its own, and is compared word by word.
         (?P<PHRASE>
-            (?<=[\s=:(\[]") (?![A-Z]++\ /) (?=[^"]*\ )\w[^"=]{{1,80}}+(?="(?!\w))
-          | (?<=[\s=:(\[]') (?=[^']*\ )\w[^'=]{{1,80}}+(?='(?!\w))
-          | (?<=\[) (?!<\*>\]) {_NAME}(?:,\ ?{_NAME})++(?=\]) )
+            (?<=[\s=:(\[](?P<quote>["'])) \w[\w.-]*+(?:\ [\w.<*>-]++){{1,2}} (?=(?P=quote))
+          | (?<=\[) {_NAME}(?:,\ ?{_NAME})++ (?=\]) )
       | (?P<NUMBER>
             {_AMOUNT}(?:,?\ ?{_AMOUNT}|\ ?\({_AMOUNT}\))*+
           | (?<=\()(?=\)) | (?<=\[)(?=\]) )
       | (?P<HOST> [a-z][a-z\d+]{{1,15}}://(?:<\*>|[\w.:@-])*(?:<\*>|\w) )
-      | (?P<PATH> (?:\b[A-Z]:|(?<![\w>])[.~]{{1,2}})?[/\\]{_IN_PATH}*+ )
-      | {_KNOWN_CHINESE} | (?:(?!{_KNOWN_CHINESE})[{_HAN}])++
+      | (?P<PATH>
+            (?:\b[A-Z]:|(?<![\w>])[.~]{{1,2}})?
+            [/\\](?:<\*>|[\w/\\?&=%+~@$\#*-]|[.:]++(?=[\w</\\]))*+ )
       | {_NAME}(?::<\*>(?![\w.-]\w)|\(<\*>\))?
-      | \S
+      | [^\s\0]
     )
     """,
     re.VERBOSE,
@@ -154,7 +155,8 @@ def split_tokens(message: str, limit: int) -> tuple[Token, ...]:
     texts = ["", "", "", *(piece.text.lower() for piece in pieces), ""]
     tokens = []
     for at, (space, text, look) in enumerate(pieces):
-        if look is Look.FIXED or (texts[at + 4] == "=" and WILDCARD not in text):
+        is_key = texts[at + 4] == "=" and WILDCARD not in text
+        if is_key or look is Look.FIXED:
             tokens.append(_token(space, text, Look.FIXED, Cue.NONE))
             continue
         cue = _cue(space, texts[at : at + 3], texts[at + 4])
@@ -165,10 +167,12 @@ def split_tokens(message: str, limit: int) -> tuple[Token, ...]:
 
 
 def _pieces(message: str) -> list[_Piece]:
+    if not message.isascii():  # Chinese has no spaces, so mark the ends of its words
+        message = re.sub(_CHINESE_WORD, "\0\\g<0>\0", message)
     pieces: list[_Piece] = []
     for match in _TOKEN.finditer(message):
         space, kind = match["space"], match.lastgroup or "space"
-        text = match[0][len(space) :]
+        text = match[0].lstrip(" \0")
         look = _look(text) if kind == "space" else Look[kind]
         if look is Look.ID and pieces and _is_same_series(pieces[-1].text, text):
             last = pieces.pop()
@@ -190,14 +194,13 @@ def _look(text: str) -> Look:
         is_term = len(text) > _MAX_CHINESE_NAME_LENGTH or _CHINESE_TERM.fullmatch(text)
         return Look.FIXED if is_term else Look.WORD
     word = text.lower()
-    if word in _KEY_WORDS or word in _RESOURCES or text.isdigit() or not text.strip("_"):
+    is_punctuation = len(text) == 1 and not text.isalpha()
+    # The only number that is still there is a status.
+    if is_punctuation or text.isdigit() or word in _KEY_WORDS or word in _RESOURCES:
         return Look.FIXED
-    if len(text) == 1 and not text.isalnum():
-        return Look.FIXED
-    domain = _DOMAIN.fullmatch(text.removesuffix(f":{WILDCARD}"))
-    if word in _PRODUCTS or (domain and domain[1] not in _KEY_WORDS):
-        return Look.HOST
-    if text.endswith(f":{WILDCARD}"):
+    domain = _DOMAIN.fullmatch(text)
+    has_port = text.endswith(f":{WILDCARD}")
+    if has_port or word in _PRODUCTS or (domain and domain[1] not in _KEY_WORDS):
         return Look.HOST
     if _DIGITS.search(text):
         return Look.ID

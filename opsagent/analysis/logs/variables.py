@@ -47,6 +47,7 @@ _AFTER_STATUS = re.compile(
     r"[ :]{1,2}\(?(?i:bad |unauth|forbidden|not found|conflict|too many|internal|service una"
     r"|gateway|server error|client error|from )|$"
 )
+_DIGITS_TO_ZERO = str.maketrans("123456789", "0" * 9)
 _RETURNED = re.compile(r"(?:returned|got|answered|received|with) $")
 
 
@@ -64,13 +65,19 @@ def without_variables(message: str) -> str:
 
 def _is_status(message: str, code: re.Match[str]) -> bool:
     before = message[max(0, code.start() - 200) : code.start()]
-    if _BEFORE_STATUS.search(before):
+    if _announces_status(before.translate(_DIGITS_TO_ZERO)):
         return True
     after = _AFTER_STATUS.match(message, code.end())
     if after is None:
         return False
     has_reason = after[0].strip() not in ("", "from")
     return has_reason or _RETURNED.search(before) is not None
+
+
+@lru_cache(maxsize=2048)
+def _announces_status(before: str) -> bool:
+    # With its digits zeroed, the text before a status recurs.
+    return _BEFORE_STATUS.search(before) is not None
 
 
 def _replace_variables(text: str) -> str:
@@ -80,6 +87,8 @@ def _replace_variables(text: str) -> str:
 
 @lru_cache(maxsize=8192)
 def _replace_in_word(word: str) -> str:
+    if word.isascii() and word.isdigit():
+        return WILDCARD
     return _VARIABLE.sub(_wildcard, word.replace(MASK, WILDCARD))
 
 

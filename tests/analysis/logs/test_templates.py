@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -5,6 +7,7 @@ from hypothesis import strategies as st
 from opsagent.analysis.logs.events import LogEvent, read_events
 from opsagent.analysis.logs.levels import Level
 from opsagent.analysis.logs.templates import WILDCARD, constant_fragments, mine_templates
+from opsagent.diagnosis.graph import targets_in
 from opsagent.domain.logs import LogLine
 from opsagent.util.text import MASK
 
@@ -30,6 +33,10 @@ def texts(*messages):
         ("due 2025-03-01T10:00:00.123Z, not Sat Mar 01 10:00:00", "due <*>, not <*>"),
         ("pod cart-7d9f8b6c5d-xkzpq evicted", "pod cart-<*> evicted"),
         ("ids [1, 2, 3] offset=-4", "ids [<*>] offset=<*>"),
+        ("moved by -3 and +4.5 to shard_-77", "moved by <*> and <*> to shard_<*>"),
+        ("refused by pg01:5432", "refused by pg01:<*>"),
+        ("refused by ledger:5432", "refused by ledger:<*>"),
+        ("no answer from https://pay.example.com/v1", "no answer from https://pay.example.com/v1"),
         (f"mail to {MASK} bounced", "mail to <*> bounced"),
         ("s3 utf8 sha256 OAuth2Client /v1/x", "s3 utf8 sha256 OAuth2Client /v1/x"),
         ("GET /orders/17 503 12ms", "GET /orders/<*> 503 <*>"),
@@ -79,12 +86,102 @@ def test_names_merge(messages, text):
         ["no answer for cart-service", "no answer for bank-service"],
         ["order dropped reason=fraud", "order dropped reason=stock"],
         ["red fox", "blue hen", "green owl", "grey cat"],
+        [f"node went from {a} to {b}" for a, b in (("NEW", "READY"), ("READY", "DEGRADED"))],
+        [f"job gave x={how}" for how in ("not_found", "timed_out")],
+        [f'charge ended with "{why}"' for why in ("card stolen", "wrong pin")],
+        [f"sent to /login?why={why}" for why in ("denied", "expired", "locked", "timeout")],
+        [f"no answer at /{name}service/list" for name in ("cart", "bank", "mail", "user")],
         ["数据库连接超时", "数据库连接被拒绝"],
         ["用户余额不足", "用户权限不足"],
     ],
 )
 def test_different_errors_stay_apart(messages):
     assert texts(*messages) == sorted(messages)
+
+
+@pytest.mark.parametrize(
+    ("messages", "text"),
+    [
+        (["balance is -5 now", "balance is 7 now"], "balance is <*> now"),
+        (["sent 90 bytes in <1 sec", "sent 2048 bytes (2 KB) in 00:03"], "sent <*> in <*>"),
+        (["read /srv/a.txt", "read /srv/old/b"], "read /srv/<*>"),
+        ([r"wrote C:\a\b.txt", r"wrote D:\c.txt"], "wrote <*>"),
+        (["ran task_1_map_2", "ran task_1_sort_3"], "ran task_<*>_<*>"),
+        (["got http://a.io", "got https://b.io/x?y=z", "got http://c.io:81/y"], "got <*>"),
+        (
+            [f"trip visits [{to}]" for to in ("rome", "bern, oslo", "a, b, c", "")],
+            "trip visits [<*>]",
+        ),
+        (["drained rack1 rack2 rack3", "drained rack4"], "drained <*>"),
+        (["user 'Ann Lee' left", "user 'bob' left"], "user '<*>' left"),
+        (["saved tag= size=1", "saved tag=blue size=2"], "saved tag=<*> size=<*>"),
+        ([f"user {name} left" for name in ("user", "postgres", "ann")], "user <*> left"),
+    ],
+)
+def test_values_of_any_length_merge(messages, text):
+    (template,) = mine_templates(event(message, level=Level.INFO) for message in messages)
+    assert template.text == text
+
+
+NAMES = ["ledger", "cart", "auth", "mail", "geo", "tax", "stock", "cache", "search", "open", "cdn"]
+FAILED_CALLS = [
+    "connection refused to {}:5432",
+    "connection refused to {}",
+    "could not resolve {}",
+    "timeout calling {}",
+    "got 503 from {}",
+    "{} is unavailable",
+    "request timed out upstream={}",
+    "dial tcp {}.shop.svc.cluster.local:80: i/o timeout",
+    'Get "https://{}.example.com/v1": context deadline exceeded',
+    "Pool(host='{}', port=80): Read timed out.",
+    "{}-db-1:5432 is unreachable",
+    "{}01:5432 is unreachable",
+]
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 7])
+@pytest.mark.parametrize("statement", FAILED_CALLS)
+def test_each_of_a_few_dependencies_keeps_its_name(statement, count):
+    templates = mine_templates(event(statement.format(name)) for name in NAMES[:count])
+    assert len(templates) == count
+    for template in templates:
+        (target, *_) = targets_in(template.text, "", template.events[0].line)
+        assert re.split(r"[.-]", target.host)[0] in template.text
+
+
+@pytest.mark.parametrize(
+    ("statement", "text"),
+    [
+        ("{}.west.example.com:443 tunnel dropped", "<*> tunnel dropped"),
+        ("{}service.example.com tunnel dropped", "<*> tunnel dropped"),
+        ("error: {}--a.example.org sent nothing", "error: <*> sent nothing"),
+        ("timeout calling https://{0}.example.com/{0}/a", "timeout calling https://<*>/<*>"),
+        ("connection refused to {}:5432", "connection refused to <*>"),
+    ],
+)
+def test_a_statement_with_many_hosts_is_one_template(statement, text):
+    assert texts(*map(statement.format, NAMES)) == [text]
+
+
+def test_the_host_of_most_failures_is_not_hidden_among_many():
+    lines = [f"refused by {name}:80" for name in NAMES + ["ledger"] * 20]
+    assert texts(*lines) == ["refused by <*>", "refused by ledger:<*>"]
+
+
+def test_a_named_address_joins_the_numeric_ones_unless_a_call_failed():
+    peers = ["10.0.0.1", "10.0.0.2", "pc.example.com"]
+    assert texts(*(f"wrong password from {peer}" for peer in peers)) == ["wrong password from <*>"]
+    assert len(texts(*(f"no route to {peer}" for peer in peers))) == 2
+
+
+@quick
+@given(st.lists(st.tuples(st.sampled_from(NAMES), st.integers(0, 5)), min_size=1, max_size=60))
+def test_outcomes_never_merge_however_many_hosts_there_are(calls):
+    outcomes = ["refused", "timed out", "status 500", "status 200", "IOError", "KeyError"]
+    logged = [event(f"call to {host}.io:80 {outcomes[how]}", time=how) for host, how in calls]
+    for template in mine_templates(logged):
+        assert len({member.time for member in template.events}) == 1
 
 
 @pytest.mark.parametrize(
@@ -155,6 +252,7 @@ def test_failed_requests_are_told_apart_by_status_and_not_by_client(layout, targ
 
 
 WORDS = ["user", "alice", "bob", "cy", "di", "refused", "=", "17", "503", "status", MASK, "超时"]
+WORDS += ["-4", "KB", "(", ")", "[a, b]", "'x y'", "/a/b", "a.io:80", "b.io", "http://c.io", "n_1"]
 messages = st.lists(st.sampled_from(WORDS), max_size=5).map(" ".join) | st.text(max_size=20)
 events = st.lists(st.builds(event, messages, st.sampled_from([0.0, 1.0])), max_size=25)
 
@@ -176,3 +274,13 @@ def test_literals_occur_in_every_line(logged):
             assert WILDCARD not in literal
             assert MASK not in literal
             assert all(literal in member.line for member in template.events)
+
+
+@quick
+@given(
+    st.lists(st.tuples(st.sampled_from(FAILED_CALLS[:3]), st.sampled_from(NAMES)), max_size=60),
+    st.randoms(use_true_random=False),
+)
+def test_hosts_merge_alike_in_any_order(calls, random):
+    logged = [event(statement.format(name)) for statement, name in calls]
+    assert mine_templates(random.sample(logged, len(logged))) == mine_templates(logged)
