@@ -16,8 +16,15 @@ from math import inf
 
 from opsagent.analysis.logs.events import LogEvent
 from opsagent.analysis.logs.levels import Level, speaks_of_failure
-from opsagent.analysis.logs.tokens import Cue, Look, Token, key_words, split_tokens
-from opsagent.analysis.logs.variables import WILDCARD, without_variables
+from opsagent.analysis.logs.variables import (
+    WILDCARD,
+    Cue,
+    Look,
+    Token,
+    key_words,
+    split_tokens,
+    without_variables,
+)
 from opsagent.util.text import MASK, one_line
 
 __all__ = [
