@@ -181,6 +181,8 @@ _TOKEN = re.compile(
     """,
     re.VERBOSE,
 )
+# A place in the code says which failure this is.
+_SOURCE_LINE = re.compile(r'\.(?:java|kt|scala|go|py|rb|[jt]s|cs|php|rs|c|cpp)(?::|"?,? line )<\*>')
 _EMPTY_VALUE = re.compile(r"(?<=\w=)(?=[,;)\]]|$| [\w.-]++=)")
 
 
@@ -275,6 +277,8 @@ def _pieces(message: str) -> list[_Piece]:
         space, kind = match["space"], match.lastgroup or "space"
         text = match[0].lstrip(" \0")
         look = _look(text) if kind == "space" else Look[kind]
+        if "." in text and _SOURCE_LINE.match(message, match.end() - len(text) + text.rfind(".")):
+            look = Look.FIXED
         if look is Look.ID and pieces and _is_same_series(pieces[-1].text, text):
             last = pieces.pop()
             space, text = last.space, last.text + space + text

@@ -184,6 +184,11 @@ def test_outcomes_never_merge_however_many_hosts_there_are(calls):
         assert len({member.time for member in template.events}) == 1
 
 
+@pytest.mark.parametrize("frame", ['File "/srv/{}.py", line 7, in run', "panic at {}.go:12"])
+def test_places_in_the_code_stay_apart(frame):
+    assert len(texts(*map(frame.format, NAMES))) == len(NAMES)
+
+
 @pytest.mark.parametrize(
     "other",
     [{"service": "bank"}, {"level": Level.WARNING}, {"exception": "X"}, {"cause": "X: refused"}],
