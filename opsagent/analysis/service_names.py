@@ -30,11 +30,29 @@ _CHINESE_NOUNS = {
 _WORD = re.compile(r"[a-z0-9]+|[^\W\x00-\x7f]")  # each Chinese character is a word
 _SUFFIX = re.compile(r"(?<=.)(services?|svc|服务)$")
 _PLURAL = re.compile(r"(?<=...)(?<!s)s$")
-# Phrases in which "order" or 用户 ("user") does not mean a service.
-_IDIOMS = re.compile(
-    r"\b(in|out of) order\b(?![-_ ]?(service|svc))"
-    r"|用户(?=反[馈映]|投诉|说|报告|抱怨)|(?<=哪些|多少)用户",
-    re.IGNORECASE,
+_IDIOMS = re.compile(r"\b(in|out of) order\b(?![-_ ]?(service|svc))", re.IGNORECASE)
+# A word for people means people if they do something, or if it says which or how many of them.
+_PERSONS = (
+    "user",
+    "customer",
+    "client",
+    "member",
+    "merchant",
+    "seller",
+    "driver",
+    "player",
+    "用户",
+)
+_PERSON = f"(?:{'|'.join(_PERSONS)})"
+_PEOPLE = (
+    rf"(?ia)(?<![\w/=-])(?:{_PERSON}(?:s (?!(?:is|was|has|and|or|service|svc|api|db|pods?|p\d+|slow"
+    r"|down|latency|errors?|cpu|memory|logs?|healthy|ok)\b)(?=[a-z])"
+    r"| (?=(?:say|said|report|complain|see|saw|told|can|get|got)))"
+    r"|(?:an?|one|some|all|many|most|few|several|our|any|which|new|\d+|affect\w*|impact\w*|hitting"
+    rf"|(?:%|percent|half|lots?|number|\d) of|(?:slow|down|broken|\w+ing|fails|errors|out) (?:for|to))"
+    rf" (?:\w+ )??{_PERSON}s?(?![\w-]| (?:service|svc|api|db|pod)))"
+    r"|(?<=哪些|多少|部分|很多|所有|大量)用户(?!服务)"
+    r"|用户们?(?=反[馈映]|投诉|说|报告|抱怨|看|收|都|无法|不能|没|登|[打付下进用]不|被)"
 )
 _SPELT_AS_A_SERVICE = re.compile(
     r"(?<![\w-])[a-z][\w-]{0,80}[-_](?:service|svc)(?![\w-])", re.A | re.I
@@ -92,7 +110,10 @@ class ServiceNames:
         If `plurals` is false, "users", "orders" and 订单 are ordinary words unless they match
         exactly.
         """
-        words = _words(_IDIOMS.sub(" ", question))
+        text = _IDIOMS.sub(" ", question)
+        if plurals or not text.isascii():
+            text = _without_people(text)
+        words = _words(text)
         mentioned: list[str] = []
         start = 0
         while start < len(words):
@@ -157,6 +178,14 @@ def fold(text: str) -> str:
         return text.lower()
     plain = _ACCENTS.sub("", unicodedata.normalize("NFKD", text).casefold())
     return unicodedata.normalize("NFC", plain)
+
+
+def _without_people(text: str) -> str:
+    """Remove "users" and the like where they are people: "users are seeing a blank page"."""
+    if not any(word in text.lower() for word in _PERSONS):
+        return text
+    person = "|".join(_PERSONS)
+    return re.sub(_PEOPLE, lambda match: re.sub(rf"(?i)(?:{person})s?", " ", match[0]), text)
 
 
 def _words(text: str) -> list[str]:

@@ -118,6 +118,7 @@ def _report_reply(report: Report, rolling: bool) -> RoleReply:
         f"{action.urgency.capitalize()}: {with_citation(action)}" for action in report.actions
     ]
     lines += [f"Not seen: {gap.text}" for gap in report.gaps if gap.degrades]
+    lines += [gap.text for gap in report.gaps if gap.warning and not gap.degrades]
     lines += [shared.SIMULATED] * report.simulated
     lines += [f"Saved as {report.id}."] if report.id else []
     runbooks = (

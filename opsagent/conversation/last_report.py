@@ -9,7 +9,7 @@ from opsagent.conversation.state import CurrentSubject, Turn
 from opsagent.domain.model import Model
 from opsagent.domain.report import Report
 from opsagent.domain.signals import LOG_SIGNALS, Signal
-from opsagent.supervisor.scope import is_operational
+from opsagent.supervisor.topic import is_operational
 from opsagent.timeparse.parse import without_times
 
 _SIGNALS_BY_WORD = {

@@ -16,7 +16,7 @@ from opsagent.domain.answer import Role
 from opsagent.domain.evidence import Gap
 from opsagent.domain.model import Model
 from opsagent.errors import OutOfTimeError
-from opsagent.supervisor.scope import is_operational
+from opsagent.supervisor.topic import is_complaint, is_operational
 from opsagent.timeparse.parse import without_times
 from opsagent.util.text import one_line
 
@@ -362,7 +362,11 @@ def _is_plain_word(word: str) -> bool:
 
 def _score_roles(text: str) -> _RoleScore:
     words = normalise(text)
-    matched = [cue for cue in _cues() if cue.pattern.search(words)]
+    matched = [
+        cue
+        for cue in _cues()
+        if cue.pattern.search(words) or (cue.name == "symptom" and is_complaint(words))
+    ]
     if any(cue.name in _OPERATIONAL_CUES for cue in matched):  # "hotel latency" is not off topic
         matched = [cue for cue in matched if cue.name != "elsewhere"]
     best, best_score = _RoleScore(Role.RECEPTION, frozenset(), False), 0.0

@@ -1,7 +1,6 @@
 """Works out which services and which window a question is about."""
 
-import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import wait
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -15,45 +14,12 @@ from opsagent.domain.scope import Scope, is_live
 from opsagent.errors import OpsagentError, UsageError
 from opsagent.sources.protocols import Sources
 from opsagent.sources.recording.location import RecordedRun
+from opsagent.supervisor.topic import is_operational
 from opsagent.timeparse.grammar import AskedTime
-from opsagent.timeparse.parse import TimeFlags, asked_time, without_times
+from opsagent.timeparse.parse import TimeFlags, asked_time, misspelt_times, read_time, without_times
 from opsagent.util.concurrency import start_thread
 from opsagent.util.text import one_line
 from opsagent.util.units import HOUR, Span, listed
-
-_OPERATIONS = re.compile(
-    r"""\b(?:
-        slow\w* | sluggish | lag\w* | latenc\w+ | delay\w* | p\d{2,3} | perform\w* | hang\w* | hung
-      | stuck | stall\w* | frozen? | time[sd]?[ -]?outs? | timing[ ]out | unresponsive | respon\w+
-      | errors? | erroring | fail\w* | exceptions? | panic\w* | crash\w* | [45](?:\d\d|xx)s? | bugs?
-      | down | outages? | downtime | incidents? | alert\w* | alarms? | paged? | pager\w* | on-?call
-      | firing | did[ ]\S+[ ]fire | ^\S+[ ]fired
-      | broken? | break\w* | wrong | problems? | issues? | trouble\w* | degrad\w+ | regress\w+
-      | flak\w+ | flapping | unstable | dying | died | dead | killed | oom\w* | restart\w* | leak\w*
-      | (?:un)?health\w* | status | (?:un)?availab\w+ | (?:un)?reachable | anomal\w+ | weird | odd
-      | spik\w+ | surg\w+ | drop\w* | dip | (?:over)?load\w* | traffic | throughput | requests?
-      | qps | rps | slo | sla | cpu | memory | heap | gc | disks? | pools? | connect\w+ | queues?
-      | backlog | throttl\w+ | saturat\w+ | retr(?:y|ies|ying) | dns | tls | certs? | certificates?
-      | network\w* | database | db | cache | kafka | redis | pods? | nodes? | containers?
-      | clusters? | \w*services? | servers? | api | endpoints? | backend | frontend | site
-      | website | app | system
-      | prod | production | staging | deploy\w* | releases? | rollouts? | rollback | smoke | canary
-      | logs? | metrics? | investigat\w+ | diagnos\w+ | troubleshoot\w* | debug\w* | triage | rca
-      | root[ ]cause | post-?mortem | happen\w* | going[ ]on | changed | working | complain\w*
-      | (?:everything|all|we|things|it|anything)[ ](?:\w+[ ])?
-        (?:ok|okay|fine|good|right|alright|normal|up|off)
-      | ok | okay | check | unusual | abnormal | on[ ]fire | can't | cannot | unable
-    )\b
-    | 慢|卡|延迟|耗时|超时|错|失败|异常|故障|崩|挂|宕|重启|告警|报警|事故|问题|不可用|健康|正常|状态
-    | 流量|请求|负载|内存|磁盘|连接|队列|积压|数据库|缓存|网络|证书|服务|接口|系统|集群|线上|生产
-    | 发布|部署|上线|日志|指标|排查|根因|抖动|飙|出了什么|发生了?什么|怎么了|怎么回事""",
-    re.VERBOSE | re.IGNORECASE | re.ASCII,
-)
-_OTHER_TOPICS = re.compile(
-    r"\b(?:poem|haiku|joke|song|story|essay|recipe|cook\w*|bake|pizza|weather|movie|football"
-    r"|capital of|translate|homework|horoscope)s?\b|诗|笑话|天气|菜谱|电影|翻译|首都",
-    re.IGNORECASE | re.ASCII,
-)
 
 # A long window has coarse steps. A baseline of this share of it still has 12 steps.
 _MIN_BASELINE_SHARE = 1 / 8
@@ -116,14 +82,6 @@ def find_scope(
     return scope_of_alerts(request, question, sources, aliases, context)
 
 
-def is_operational(question: str, names_a_service: bool) -> bool:
-    """Whether a question is about running services, and not about poems or the weather."""
-    has_operations_word = bool(_OPERATIONS.search(question.replace("’", "'")))
-    if _OTHER_TOPICS.search(question):
-        return has_operations_word and names_a_service  # there may well be a weather service
-    return has_operations_word or names_a_service
-
-
 def scope_of_question(
     request: Request,
     question: str,
@@ -136,9 +94,14 @@ def scope_of_question(
     replayed = request.replayed
     scope, gaps, unreadable = _find_window(request, question, sources.extent, context)
     names, failures = _service_names(request, sources, aliases, scope.with_baseline, context)
+    # A service's name is no misspelt time, however much it looks like one.
+    if lookalikes := [word for word in misspelt_times(question) if names.resolve(word)]:
+        scope, gaps, unreadable = _find_window(
+            request, question, sources.extent, context, lookalikes
+        )
     # The sources cache their lists, so no task would report again that one was partial.
     gaps += [gap for gap in context.gaps if gap.partial]
-    words = without_times(question)
+    words = without_times(question, lookalikes)
     same_question = bool(replayed and use_recorded_services and replayed.asks_the_same(question))
     confined = bool(request.services or (replayed and same_question and replayed.scope.confined))
     knows_all = bool(names.known) and not failures
@@ -173,13 +136,21 @@ def scope_of_question(
 
 
 def _find_window(
-    request: Request, question: str, extent: Span | None, context: Context
+    request: Request,
+    question: str,
+    extent: Span | None,
+    context: Context,
+    names: Collection[str] = (),
 ) -> tuple[Scope, list[Gap], UsageError | None]:
     """Return a scope with no services yet, its gaps, and any error in the question's time."""
     asked, unreadable = request.when, None
+    gaps: list[Gap] = []
     try:
         if not asked and not _repeats_recorded_time(request, question, context):
-            asked = asked_time(request.question, request.time, request.now, request.zone)
+            asked, notes = read_time(
+                request.question, request.time, request.now, request.zone, names
+            )
+            gaps += [Gap(text=context.mask(note), warning=True) for note in notes]
         if not asked and request.default_window:
             asked = asked_time(request.default_window, TimeFlags(), request.now, request.zone)
     except UsageError as error:
@@ -188,10 +159,10 @@ def _find_window(
         unreadable = error  # "what is the weather tomorrow?" is out of scope, not a bad time
     scope = _scope_for(asked, request, extent)
     if not (replayed := request.replayed):
-        return scope, list(_files_end_early(asked, scope)), unreadable
+        return scope, [*gaps, *_files_end_early(asked, scope)], unreadable
     if not asked:
-        return replayed.scope_in(request.zone.key), [], unreadable
-    return replayed.cut(scope), list(replayed.gaps_in(scope)), unreadable
+        return replayed.scope_in(request.zone.key), gaps, unreadable
+    return replayed.cut(scope), [*gaps, *replayed.gaps_in(scope)], unreadable
 
 
 def _files_end_early(asked: AskedTime | None, scope: Scope) -> Iterator[Gap]:

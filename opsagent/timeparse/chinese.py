@@ -16,6 +16,7 @@ from opsagent.timeparse.tokens import (
     Keyword,
     Lasting,
     Match,
+    Offset,
     TokenRules,
     Trust,
     Value,
@@ -63,7 +64,7 @@ _UNIT = "(?:秒钟?|分钟|小时|钟头|天|日|周|星期|礼拜)"
 _ANY_UNIT = "秒 分 刻 小时 钟头 天 日 周 星期 礼拜"
 _RECENT = "(?:过去|最近|近)的?"
 # 发布前10分钟 counts back from the release, not from now.
-_NO_EVENT = "(?<!发布|上线|部署|重启|故障|告警|崩溃|变更)"
+_EVENT = "发布|上线|部署|发版|重启|故障|告警|崩溃|变更"
 
 # Two digits in a row, as in 两三, mean "two or three".
 _SEVERAL = (
@@ -88,9 +89,25 @@ RULES.means(
     FUTURE,
     needs="明 后天 周 星期 礼拜 月",
 )
-RULES.means(
-    rf"(?<=[点半分\d])[以之]?[前后]的?{_LENGTH}", RELATIVE, trust=Trust.BESIDE, needs="前 后"
+
+
+@RULES.reads(
+    rf"(?:(?<=[点半分\d])|(?<={_EVENT}))[以之]?(?P<side>前后|前|后)各?(?P<of>的)?{_LENGTH}"
+    r"(?P<within>[以之]?[内里])?",
+    needs="前 后",
 )
+def _offset(match: Match) -> list[Value]:
+    seconds, side = chinese_seconds(match["length"]), match["side"]
+    if side == "后" and not (match["of"] or match["within"]):
+        return [Offset(seconds, seconds, looks_back=True)]
+    return [Offset(-seconds * ("前" in side), seconds * ("后" in side), looks_back=True)]
+
+
+@RULES.reads(rf"{_LENGTH}(?:左右)?[以之]?后(?![端台])", needs="后")
+@RULES.reads(rf"(?<!超)过了{_LENGTH}", needs="过了")
+def _later(match: Match) -> list[Value]:
+    seconds = chinese_seconds(match["length"])
+    return [Offset(seconds, seconds, looks_back=True)]
 
 
 @RULES.reads(rf"{_LENGTH}(?:左右)?[以之]?前(?![端台])", needs="前")
@@ -98,12 +115,12 @@ def _ago(match: Match) -> list[Value]:
     return [ago(chinese_seconds(match["length"]), match["length"])]
 
 
-@RULES.reads(rf"(?:{_RECENT}|{_NO_EVENT}前|这){_LENGTH}(?:[以之]?[内来])?", needs="过去 近 前 这")
+@RULES.reads(rf"(?:{_RECENT}|前|这){_LENGTH}(?:[以之]?[内来])?", needs="过去 近 前 这")
 def _recent(match: Match) -> list[Value]:
     return [Lasting(chinese_seconds(match["length"]), until_now=True)]
 
 
-@RULES.reads(rf"持续了?{_LENGTH}", needs="持续")
+@RULES.reads(rf"(?:持续了?|(?<=[挂慢卡断崩停错宕]了))(?:大概|大约|约)?{_LENGTH}", needs="持续 了")
 @RULES.reads(rf"(?<![前后]){_LENGTH}(?:[以之]?内|以?来|了)", needs="内 来 了")
 def _lasting(match: Match) -> list[Value]:
     return [Lasting(chinese_seconds(match["length"]), until_now=False)]

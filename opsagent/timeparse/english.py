@@ -21,6 +21,7 @@ from opsagent.timeparse.tokens import (
     Keyword,
     Lasting,
     Match,
+    Offset,
     TokenRules,
     Trust,
     Unreadable,
@@ -91,7 +92,7 @@ RULES.words("to|through|thru", Connective.TO)
 RULES.means(r"\band\b|&", Connective.AND, needs="and &")
 RULES.words("onwards|onward", Connective.ONWARDS)
 RULES.means(r"(?:-|(?<![a-z])|(?<=[ap]m))ish\b|\bor so\b", Connective.OR_SO, needs="ish so")
-RULES.words("now|right now|just now|currently|at the moment|atm|so far", Keyword.NOW)
+RULES.words("now|right now|just now|currently|at the moment|atm|rn|so far", Keyword.NOW)
 
 # Lengths of time
 
@@ -127,6 +128,47 @@ def _lasting(match: Match) -> list[Value]:
     return [Lasting(english_seconds(match[1]), until_now=False)]
 
 
+# Seconds are left out, as in "500s after 14:00", and so is a reading: "a lag of 5m after 14:00".
+_DISTANCE = rf"(?<!\bof )(?<!\bto )(?<!\bby )(?<!took )(?<!takes )(?!\d+ ?s){_LENGTH}"
+_AFTER = "after|following|past|into|post"
+_BEFORE = "before(?! yesterday)|prior to|leading up to"
+_ANY_RELATION = "after follow past into post before prior leading from either around"
+
+
+@RULES.reads(
+    rf"(?:\b(?:(?:the|within|first) (?:first )?)(?P<whole>{ENGLISH_DURATION}|hour)"
+    rf"|{_ROUGHLY}{_DISTANCE})"
+    rf" (?:(?P<after>{_AFTER})|(?P<before>{_BEFORE})|(?P<from>from)|either side of"
+    r"|(?(whole)(?:(?P<of>of)|around)|(?!)))\b(?P<that> (?:that|it|this)\b(?! \w+ at\b))?",
+    needs=f"{_ANY_RELATION} within first",
+)
+def _offset(match: Match) -> list[Value]:
+    seconds, back = english_seconds(match["whole"] or match[2]), bool(match["that"])
+    if match["before"]:
+        return [Offset(-seconds, 0 if match["whole"] else -seconds, back)]
+    if match["after"]:
+        return [Offset(0 if match["whole"] else seconds, seconds, back)]
+    return [Offset(0 if match["from"] or match["of"] else -seconds, seconds, back)]
+
+
+@RULES.reads(
+    rf"{_ROUGHLY}{_DISTANCE}(?: or so)? (later|afterwards?|earlier)\b", needs="later after earlier"
+)
+def _later(match: Match) -> list[Value]:
+    seconds = english_seconds(match[1]) * (-1 if match[2] == "earlier" else 1)
+    return [Offset(seconds, seconds, looks_back=True)]
+
+
+@RULES.reads(rf"\b(?:next|following) {_ANY_LENGTH}\b", needs="next following")
+@RULES.reads(
+    rf"{_DISTANCE}[ -](?:long\b|(?=(?:outage|blip|spike|dip|gap|downtime|incident)\b))",
+    needs="long outage blip spike dip gap downtime incident",
+)
+@RULES.reads(rf"(?:\bduration:? |(?<=[\dm]) ?\+ ?){_DISTANCE}", needs="duration +")
+def _following(match: Match) -> list[Value]:
+    return [Offset(0, english_seconds(match[1]), looks_back=True)]
+
+
 RULES.means(
     rf"\b(?:\d{{1,4}} ?(?:[mh]|{UNIT})|[a-z]{{1,12}} {UNIT})"
     r" (?:before(?! yesterday)|after|past|prior to|from|either side of)\b",
@@ -148,9 +190,11 @@ RULES.means(
     needs="last past hours days weeks",
 )
 RULES.means(
-    rf"\b(?:last|past|this) {_LONG_UNIT}\b|\b(?:the|on|at|all) weekend\b",
+    rf"\b(?:last|past|this) {_LONG_UNIT}\b|\b(?:the|on|at|all|since) weekend\b"
+    r"|\b(?:over|during|since|before) the (?:holidays?|break|week)\b|\ball week\b"
+    r"|\b(?:last|previous|(?<=the )night) shift\b|\b(?:hours|days) later\b",
     VAGUE,
-    needs="week month quarter year",
+    needs="week month quarter year holiday break shift later",
 )
 RULES.means(rf"\b(?:\w{{1,12}} )?(?:{UNIT}|months?|years?) {_BEFORE_NOW}\b", VAGUE, needs="now")
 # Reject "the last hour and a bit", instead of reading it as "the last hour".
@@ -167,7 +211,12 @@ RULES.words(
     "|new year's eve|new years eve|this hour|top of the hour",
     VAGUE,
 )
-RULES.words("breakfast|dinner|dinnertime|dawn|dusk|sunrise|sunset|eod", VAGUE, trust=Trust.CUED)
+RULES.words(
+    "breakfast|dinner|dinnertime|dawn|dusk|sunrise|sunset|eod|end of day|close of business"
+    "|standup|stand-up|handover|shift change",
+    VAGUE,
+    trust=Trust.CUED,
+)
 RULES.means(
     rf"\bnext (?:\d{{1,9}} ?)?(?:{_LONG_UNIT}|{UNIT})\b|\b\w{{1,9}} ?{UNIT} from now\b",
     FUTURE,
@@ -236,7 +285,12 @@ def _clock(match: Match) -> list[Value]:
 
 
 # Without a cue such as "at", these are ratios and ports: "50:50", "80:8080".
-RULES.means(r"\b\d{1,3}[:;]\d{1,3}(?::\d{1,3})?\b", NO_SUCH_CLOCK, trust=Trust.CUED, needs=": ;")
+RULES.means(
+    r"\b\d[\dol]{0,2}(?:[:;]{1,2}[\dol]{1,4}){1,2}(?:[ap]m)?\b|\b\d\d?(?:[ap]{2}m|[ap]mm|[ap]n|m[ap]|om)\b",
+    NO_SUCH_CLOCK,
+    trust=Trust.CUED,
+    needs=": ; am pm an pn ma mp om",
+)
 
 
 @RULES.reads(r"\b(\d\d?)h(\d\d)\b", Trust.CUED, needs="h0 h1 h2 h3 h4 h5")
@@ -274,7 +328,18 @@ def parse_epoch(number: str) -> Epoch:
     return Epoch(float(number) / 1000**thousands)
 
 
-@RULES.reads(r"\bnow ?- ?((?:\d{1,30}[smhdw]){1,4})\b", needs="now")
+# To Grafana, "1M" is a month. Only `links` has the calendar for that, and for other rounding.
+@RULES.reads(r"\bnow(?:-\d{1,9}[My]\b|(?:-\w{1,9})?/(?!d\b)[a-zM]\b)", needs="now", cased=True)
+def _grafana_calendar(_: Match) -> list[Value]:
+    return [Unreadable("that form is read only after from= and to=")]
+
+
+@RULES.reads(r"\bnow(?:-(\d{1,9})d)?/d\b", needs="now")
+def _grafana_day(match: Match) -> list[Value]:
+    return [DaysBack(int(match[1] or 0))]
+
+
+@RULES.reads(rf"\bnow ?- ?({ENGLISH_DURATION})\b", needs="now")
 def _grafana_time(match: Match) -> list[Value]:
     return [Ago(english_seconds(match[1]))]
 
@@ -378,12 +443,12 @@ def _minutes_from_hour(match: Match) -> list[Value]:
 # Days, parts of days, and dates in words
 
 RULES.words("today|todays", DaysBack(0))
-RULES.words("yesterday|yesterdays|yday|y'day|yest|yesturday|yesteday|yesterady", DaysBack(1))
+RULES.words("yesterday|yesterdays|yday|y'day|yest", DaysBack(1))
 RULES.words("day before yesterday", DaysBack(2))
 RULES.words("tomorrow|tmrw", FUTURE)
 RULES.words("tonight|tonite|this night", DaysBack(0), DayPart.NIGHT)
 RULES.words(
-    "last night|last nights|last nite|lastnight|last-night|overnight|over night|all night",
+    "last night|last nights|lastnight|last-night|overnight|over night|all night",
     DaysBack(1),
     DayPart.NIGHT,
 )

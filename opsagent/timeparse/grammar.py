@@ -14,6 +14,7 @@ from opsagent.timeparse.tokens import (
     FUTURE,
     MIDNIGHT,
     NO_SUCH_CLOCK,
+    RELATIVE,
     Ago,
     BadTimeError,
     Clock,
@@ -26,6 +27,7 @@ from opsagent.timeparse.tokens import (
     Half,
     Keyword,
     Lasting,
+    Offset,
     Unreadable,
     Value,
     Weekday,
@@ -42,6 +44,8 @@ _YEARS = range(1971, 2200)
 _DAWN_HOUR = 6
 _NIGHTS = (DayPart.EVENING, DayPart.NIGHT)
 
+# "Slow for 20 minutes" is how long the trouble lasted; "hangs for 30s" is one request.
+MIN_TROUBLE_SECONDS = 5 * MINUTE
 _SECONDS_BEFORE_MOMENT = 15 * MINUTE
 _SECONDS_AFTER_MOMENT = 30 * MINUTE
 # "18:00 to 09:00" crosses midnight, but "15:00 to 14:00" is a mistake.
@@ -137,6 +141,13 @@ class WallClock:
         later = (wall for wall in walls if _span_at(point, wall, strict=False).end > start)
         return _span_at(point, next(later, walls[-1]))
 
+    def pinned(self, point: Point, start: float) -> Point:
+        """Return a point that has no day as its occurrence at `start`."""
+        if not point.is_period:
+            return Point(Epoch(start))
+        day = _local_time(start, self._zone_of(point))
+        return replace(point, day=Date(day.year, day.month, day.day))
+
     def _zone_of(self, point: Point) -> tzinfo:
         return mentioned_zone(point.zone.name, self._zone, self.now) if point.zone else self._zone
 
@@ -183,8 +194,8 @@ class WallClock:
 def parse(values: Sequence[Value]) -> PhraseMeaning:
     """Return what the values of one phrase mean together, or raise `BadTimeError`."""
     for value in values:
-        if isinstance(value, Unreadable):
-            raise BadTimeError(value.reason)
+        if isinstance(value, Unreadable | Offset):
+            raise BadTimeError((RELATIVE if isinstance(value, Offset) else value).reason)
     lengths = {value for value in values if isinstance(value, Lasting)}
     rest: list[Value] = [value for value in values if not isinstance(value, Lasting)]
     seconds = max((length.seconds for length in lengths), default=0)
@@ -202,6 +213,7 @@ def parse(values: Sequence[Value]) -> PhraseMeaning:
 def window_of(meaning: PhraseMeaning, clock: WallClock) -> AskedTime:
     """Return the window for a phrase's meaning. It never extends past the present."""
     point = meaning.point
+    lasted = meaning.seconds if meaning.seconds >= MIN_TROUBLE_SECONDS else 0
     match meaning.kind:
         case PhraseKind.RECENT:
             _check_duration(meaning.seconds)
@@ -209,16 +221,18 @@ def window_of(meaning: PhraseMeaning, clock: WallClock) -> AskedTime:
         case PhraseKind.RANGE:
             return _range_window(point, meaning.last, clock)
         case PhraseKind.SINCE:
-            return _clip_to_now(_past_span(point, clock).start, clock.now, clock)
+            span = past_span(point, clock)
+            end = span.end + lasted if lasted and not point.is_period else clock.now
+            return _clip_to_now(span.start, end, clock)
         case PhraseKind.UNTIL if not point.is_period:
-            return ending_at(point, HOUR, clock)
-    return _window_around(point, meaning.seconds, clock)
+            return ending_at(point, lasted or HOUR, clock)
+    return _window_around(point, lasted, clock)
 
 
 def ending_at(point: Point, seconds: float, clock: WallClock) -> AskedTime:
     """Return a window of `seconds` that ends at `point`."""
     _check_duration(seconds)
-    end = _past_span(point, clock)
+    end = past_span(point, clock)
     return _clip_to_now((end.end if point.is_period else end.start) - seconds, end.end, clock)
 
 
@@ -339,7 +353,7 @@ def _with_half_of(first: Clock, last: Clock) -> Clock:
     return first._replace(half=Half.PM if same_half == (last.half is Half.PM) else Half.AM)
 
 
-def _past_span(point: Point, clock: WallClock) -> Span:
+def past_span(point: Point, clock: WallClock) -> Span:
     """Place a point, and raise `BadTimeError` if it is in the future."""
     span = clock.latest(point)
     if span.start > clock.now:
@@ -351,10 +365,10 @@ def _past_span(point: Point, clock: WallClock) -> Span:
 
 
 def _window_around(point: Point, lasted: float, clock: WallClock) -> AskedTime:
-    span = _past_span(point, clock)
+    span = past_span(point, clock)
     if point.is_period:
         return _clip_to_now(span.start, span.end, clock)
-    end = span.end + max(_SECONDS_AFTER_MOMENT, lasted)
+    end = span.end + (lasted or _SECONDS_AFTER_MOMENT)
     return replace(_clip_to_now(span.start - _SECONDS_BEFORE_MOMENT, end, clock), focus=span.start)
 
 
@@ -367,7 +381,7 @@ def _range_window(first: Point, last: Point, clock: WallClock) -> AskedTime:
         end = clock.latest(last)
         start = clock.latest(first.in_either_half(), end.end - 1)
     else:
-        start = _past_span(first, clock)
+        start = past_span(first, clock)
         end = clock.first_after(last, start.start)
     overnight = (first_recurs or last_recurs) and _crosses_midnight(first, last)
     if overnight and end.start - start.start > _MAX_OVERNIGHT_SECONDS:

@@ -2,16 +2,15 @@
 
 import re
 import time
+from collections.abc import Collection
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
-from itertools import pairwise
 from zoneinfo import ZoneInfo
 
 from opsagent.errors import UsageError
 from opsagent.timeparse.english import parse_epoch
 from opsagent.timeparse.grammar import (
-    SEVERAL_TIMES,
     AskedTime,
     PhraseKind,
     PhraseMeaning,
@@ -20,28 +19,25 @@ from opsagent.timeparse.grammar import (
     ending_at,
     parse,
     window_of,
-    with_whole_days,
 )
-from opsagent.timeparse.scanner import Phrase, find_phrases
+from opsagent.timeparse.links import Link, describe_range, find_links, linked_range, without_links
+from opsagent.timeparse.question import QUESTION_FIX, Reading, read_question
+from opsagent.timeparse.scanner import find_phrases
+from opsagent.timeparse.spelling import read_phrases
 from opsagent.timeparse.tokens import (
     CHINESE_DURATION,
     ENGLISH_DURATION,
     BadTimeError,
     Clock,
-    Connective,
     Epoch,
     Folded,
     Half,
-    Keyword,
-    Lasting,
-    Value,
-    Zone,
     as_usage_error,
     chinese_seconds,
     english_seconds,
     quote,
 )
-from opsagent.util.units import DAY, HOUR, MINUTE, Span, rfc3339
+from opsagent.util.units import DAY, HOUR, Span, rfc3339
 
 _TIME_FIX = (
     'Give a past time such as 22:00, "yesterday 22:00", 2024-12-24T22:00:00+01:00 or epoch seconds.'
@@ -50,20 +46,6 @@ _SINCE_FIX = "Give --since a duration such as 10m, 2h, 1h30m or 1d, or a past ti
 _RANGE_FIX = "Give a --start that is past and an --end after it, with dates if they are days apart."
 _NOW_FIX = "Give --now a date and time such as 2024-12-25T11:19:00+01:00, or epoch seconds."
 _EPOCH = r"(?:\d{9,10}|\d{12,13}|\d{16}|\d{19})(?:\.\d{1,9})?"
-
-_QUESTION_FIX = (
-    "Reword it, or give the time with --at, --since or --start/--end, "
-    'as in --at "yesterday 22:00" or --since 2h.'
-)
-_MAX_TIME_PHRASES = 3
-# "Slow for 2 hours" reaches to now; "hangs for 30s" and "the job ran for 2 hours" do not.
-_MIN_TROUBLE_SECONDS = 5 * MINUTE
-_NOT_ONGOING = r"\b(?:was|were|did|ran|runs?|waits?|hangs?|takes?|took|cached?|valid|lasted)\b"
-_HEALTHY = r"\b(?:fine|ok|okay|healthy|normal|good|worked|working)\b|正常|还好|没问题|好好的"
-_HEALTHY_UNTIL = rf"(?<!not )(?<!n't )(?:{_HEALTHY})(?: up)?,? ?$"
-_SINCE_EVENT = r"\bsince (?:the|that|this|our|my|we|they|i|a)(?: [\w.'-]+){1,3} $"
-# After one of these words, a time of day no longer belongs to a day that was named earlier.
-_NEW_CLAUSE = rf"\b(?:but|and|caus\w+|because|after|before|then)\b|但|导致|然后|{_HEALTHY}"
 
 _PREVIOUS_PERIOD = re.compile(
     r"\bthe (?:(day|night|week) before\b(?! \w)|previous (day|night|week)\b)|前一(天|晚|夜|周)",
@@ -95,40 +77,52 @@ def read_now(text: str | None, zone: ZoneInfo) -> float:
         return span.start
 
 
-def asked_time(question: str, flags: TimeFlags, now: float, zone: ZoneInfo) -> AskedTime | None:
-    """Return the window from the flags, or else from the question, or None if neither has one."""
+def read_time(
+    question: str, flags: TimeFlags, now: float, zone: ZoneInfo, names: Collection[str] = ()
+) -> Reading:
+    """Read the time from the flags, or else from the question. `names` are not misspelt times."""
     clock = WallClock(now, zone)
     if flags != TimeFlags():
-        return _time_from_flags(flags, clock)
-    folded = Folded(question)
-    phrases = [phrase for phrase in find_phrases(folded) if Connective.THAN not in phrase.values]
-    times = list({phrase.values: phrase for phrase in phrases if _is_time(phrase)}.values())
-    lengths = [phrase for phrase in phrases if _is_length(phrase)]
-    if not times:
-        times = [phrase for phrase in lengths if _is_ongoing(phrase, folded)]
-    if not times:
-        return None
-    places = (folded.origin(phrase.start, phrase.end) for phrase in times[:_MAX_TIME_PHRASES])
-    quoted = (quote(question[place]) for place in places)
-    with as_usage_error(f"the time {' and '.join(quoted)}", _QUESTION_FIX):
-        values = _join_phrases(times, folded)
-        _check_contrast(times, phrases, folded)
-        if len(times) == 1:
-            values = _apply_context(values, times[0], folded)
-        for phrase in phrases:
-            if phrase not in times:
-                values += [value for value in phrase.values if _qualifies(value, values)]
-        return window_of(with_whole_days(parse(values)), clock)
+        return Reading(_time_from_flags(flags, clock, zone))
+    links = find_links(question)
+    words = without_links(question, links)
+    if not links:
+        return read_question(words, clock, names)
+    with as_usage_error(f"the range {describe_range(links)}", QUESTION_FIX):
+        linked = _linked_time(links, clock, zone)
+    try:
+        asked, notes = read_question(words, clock, names)
+    except UsageError:  # the link says exactly what "last week" does not
+        return Reading(linked)
+    if not asked:
+        return Reading(linked)
+    if not asked.window.overlaps(linked.window):
+        unused = f"The range {describe_range(links)} was not used: the question names another time."
+        return Reading(asked, (*notes, unused))
+    is_closer = asked.focus or asked.window.seconds < linked.window.seconds
+    return Reading(asked, notes) if is_closer else Reading(linked)
 
 
-def without_times(question: str) -> str:
-    """Return the question with spaces in place of its time phrases."""
-    folded = Folded(question)
-    characters = list(question)
-    for phrase in find_phrases(folded):
+def asked_time(question: str, flags: TimeFlags, now: float, zone: ZoneInfo) -> AskedTime | None:
+    """Return the window from the flags, or else from the question, or None if neither has one."""
+    return read_time(question, flags, now, zone).asked
+
+
+def without_times(question: str, names: Collection[str] = ()) -> str:
+    """Return the question with spaces in place of its time phrases and dashboard links."""
+    links = find_links(question)
+    folded, phrases, _ = read_phrases(without_links(question, links), names)
+    characters = list(without_links(question, links, keep_names=True))
+    # With no time to count from, "5 minutes after startup" is ordinary words.
+    for phrase in phrases if not all(phrase.offset for phrase in phrases) else ():
         place = folded.origin(phrase.start, phrase.end)
         characters[place] = " " * (place.stop - place.start)
     return "".join(characters)
+
+
+def misspelt_times(question: str) -> list[str]:
+    """Return the words that would be read as misspelt times."""
+    return [question[fix.start : fix.end] for fix in read_phrases(question)[2]]
 
 
 def resolve_follow_up_time(question: str, earlier: Span, now: float, zone: ZoneInfo) -> str:
@@ -163,10 +157,18 @@ def resolve_follow_up_time(question: str, earlier: Span, now: float, zone: ZoneI
     return _splice(question, place, f"{lead} {rfc3339(asked.focus, zone)}")
 
 
-def _time_from_flags(flags: TimeFlags, clock: WallClock) -> AskedTime | None:
+def _linked_time(links: list[Link], clock: WallClock, zone: ZoneInfo) -> AskedTime:
+    span = linked_range(links, clock.now, zone)
+    ends = Point(Epoch(span.start)), Point(Epoch(span.end))
+    return window_of(PhraseMeaning(PhraseKind.RANGE, *ends), clock)
+
+
+def _time_from_flags(flags: TimeFlags, clock: WallClock, zone: ZoneInfo) -> AskedTime | None:
     _check_flag_conflicts(flags)
     if flags.at is not None:
         with _flag_errors("--at", flags.at):
+            if links := find_links(flags.at):
+                return _linked_time(links, clock, zone)
             return window_of(_parse_flag(flags.at), clock)
     if flags.end is not None:
         return _window_with_end(flags, flags.end, clock)
@@ -262,77 +264,6 @@ def _on_24_hour_clock(point: Point) -> Point:
     if isinstance(clock, Clock) and not point.part and clock.is_open:
         return replace(point, clock=clock._replace(half=Half.EXACT))
     return point
-
-
-def _is_unanchored_length(value: Value) -> bool:
-    """Return whether the value is a length such as "for 2 hours", which need not end now."""
-    return isinstance(value, Lasting) and not value.until_now
-
-
-def _is_length(phrase: Phrase) -> bool:
-    return any(map(_is_unanchored_length, phrase.values))
-
-
-def _is_time(phrase: Phrase) -> bool:
-    values = (value for value in phrase.values if not isinstance(value, Connective | Zone))
-    return any(value is not Keyword.NOW and not _is_unanchored_length(value) for value in values)
-
-
-def _is_ongoing(phrase: Phrase, folded: Folded) -> bool:
-    seconds = max(value.seconds for value in phrase.values if isinstance(value, Lasting))
-    sentence = folded.before(phrase.end)
-    return seconds >= _MIN_TROUBLE_SECONDS and not re.search(_NOT_ONGOING, sentence)
-
-
-def _qualifies(value: Value, values: list[Value]) -> bool:
-    """Return whether a separate zone or length applies: "at 22:00 it was down for 2 hours"."""
-    if isinstance(value, Zone):
-        return not any(isinstance(other, Zone) for other in values)
-    return _is_unanchored_length(value) and not any(isinstance(other, Lasting) for other in values)
-
-
-def _join_phrases(times: list[Phrase], folded: Folded) -> list[Value]:
-    """Join the pieces of one time, as in "yesterday checkout was slow at 2pm"."""
-    if len(times) > _MAX_TIME_PHRASES:
-        raise BadTimeError(SEVERAL_TIMES)
-    times = sorted(times, key=lambda phrase: phrase.start)
-    values = _without_stray_join(times[0].values)
-    for previous, phrase in pairwise(times):
-        if phrase.values[0] in (Connective.UNTIL, Connective.TO):
-            values += phrase.values
-        elif re.search(_NEW_CLAUSE, folded.text[previous.end : phrase.start], re.ASCII):
-            raise BadTimeError(SEVERAL_TIMES)
-        else:
-            values += _without_stray_join(phrase.values)
-    return values
-
-
-def _without_stray_join(values: tuple[Value, ...]) -> list[Value]:
-    return list(values[1:] if values[0] in (Connective.TO, Connective.DASH) else values)
-
-
-def _check_contrast(times: list[Phrase], phrases: list[Phrase], folded: Folded) -> None:
-    """Reject "fine yesterday, slow now", which does not ask about yesterday."""
-    first = times[0]
-    mentions_now = any(Keyword.NOW in p.values and p.start >= first.start for p in phrases)
-    boundaries = {Connective.UNTIL, Connective.TO, Connective.SINCE, Connective.BEFOREHAND}
-    if not mentions_now or boundaries & set(first.values):
-        return
-    healthy_after = rf"(?: ?(?:it |all |everything )?was |还是?|都|一切)?(?:{_HEALTHY})"
-    before, after = folded.before(first.start), folded.after(first.end)
-    if re.search(_HEALTHY_UNTIL, before) or re.match(healthy_after, after):
-        raise BadTimeError("that is when things were fine, not when they went wrong")
-
-
-def _apply_context(values: list[Value], phrase: Phrase, folded: Folded) -> list[Value]:
-    """Read "fine until 14:00" and "since the deploy at 14:00" as "since 14:00"."""
-    before, after = folded.before(phrase.start), folded.after(phrase.end)
-    asks_if_fine = re.match(r"(?:was|were|is|are)\b(?! (?:all )?(?:fine|ok|working))", before)
-    if values[0] is Connective.UNTIL and re.search(_HEALTHY_UNTIL, before) and not asks_if_fine:
-        return [Connective.SINCE, *values[1:]]
-    if Connective.BEFOREHAND in values and re.match(rf"[都还是一切]*(?:{_HEALTHY})", after):
-        return [Connective.SINCE, *values]
-    return [Connective.SINCE, *values] if re.search(_SINCE_EVENT, before) else values
 
 
 def _moment_near(point: Point, earlier: Span, clock: WallClock, zone: ZoneInfo) -> float:

@@ -6,6 +6,7 @@ is kept only if its neighbours show that it is a time.
 
 import re
 from collections.abc import Iterator
+from itertools import groupby
 from typing import NamedTuple
 
 from opsagent.timeparse import chinese, english
@@ -20,6 +21,7 @@ from opsagent.timeparse.tokens import (
     Keyword,
     Lasting,
     Match,
+    Offset,
     Token,
     TokenRule,
     Trust,
@@ -31,6 +33,7 @@ from opsagent.timeparse.tokens import (
 # Letters and digits with single marks between: "today-feed", "10.0.0.1:22", "/noon", "2-3pm".
 _COMPOUND = re.compile(
     r"\w*::[\w:]+|\w+\.[a-z]{2,5}:\d[\d:]*"  # "fe80::10:20", "app.js:12:34"
+    r"|[?&](?:from|to)=[\w:.%+-]+"  # of a request; a dashboard's range was read before
     r"|/?\w+(?:(?:[-/]|\.(?![A-Z][a-z])|(?<=\d):)\w+)*",  # but not "at 3pm.Why?"
     re.ASCII,
 )
@@ -45,6 +48,8 @@ _CUES = {
     Connective.UNTIL,
 }
 _JOINS = {Connective.TO, Connective.DASH, Connective.AND, Connective.UNTIL}
+_LIMITS = ("until", "till", "til", "after", "before")
+_CLAUSE_END = r"$|[,.;?!](?!\d)| (?:then|and|but|now|it)\b"
 _RECENT_EPOCH = 1_600_000_000
 _QUANTITY_UNIT = (
     r" ?(?:%|[+*x×]|/\w|(?:percent|pct|per|[kmgt]i?b?|[rqt]p[sm]|req|ms|s|sec|min|h|hr|hour|minute"
@@ -83,19 +88,35 @@ class Phrase(NamedTuple):
     start: int
     end: int
     values: tuple[Value, ...]
+    tokens: list[Token]
+
+    @property
+    def offset(self) -> Offset | None:
+        return next((value for value in self.values if isinstance(value, Offset)), None)
 
 
 def find_phrases(folded: Folded) -> list[Phrase]:
+    """Return the text's time phrases. An offset, such as "two hours after", is one of its own."""
     phrases = []
     for run in _runs(_scan(folded), folded):
         kept = [
             token for token, keep in zip(run, _tokens_to_keep(run, folded), strict=True) if keep
         ]
-        for tokens in map(_trimmed, _runs(kept, folded)):
-            if tokens:
-                values = tuple(value for token in tokens for value in token.values)
-                phrases.append(Phrase(tokens[0].start, tokens[-1].end, values))
-    return phrases
+        for tokens in _runs(kept, folded):
+            phrases += [phrase_of(list(part)) for _, part in groupby(tokens, _offset_position)]
+    return list(filter(None, phrases))
+
+
+def phrase_of(run: list[Token]) -> Phrase | None:
+    """Join adjacent tokens into a phrase, or return None if they are all connectives."""
+    if not (tokens := _trimmed(run)):
+        return None
+    values = tuple(value for token in tokens for value in token.values)
+    return Phrase(tokens[0].start, tokens[-1].end, values, tokens)
+
+
+def _offset_position(token: Token) -> int | None:
+    return token.start if isinstance(token.values[0], Offset) else None
 
 
 def _runs(tokens: list[Token], folded: Folded) -> Iterator[list[Token]]:
@@ -320,6 +341,8 @@ def _is_single_hour(run: list[Token], at: int, folded: Folded) -> bool:
     opens_text = token.start == 0 and isinstance(following, DayPart)
     if (opens_text or isinstance(following, Zone)) and _fits_a_clock(token):
         return True
+    if at > 0 and isinstance(offset := run[at - 1].values[0], Offset) and not offset.looks_back:
+        return _fits_a_clock(token)  # "two hours after 9"
     lead = _connective_at(run, at - 1)
     if lead is None or lead is Connective.DASH:
         # "Last night 10?" and "~10 last night", but not "last night 10 pods died".
@@ -337,9 +360,10 @@ def _follows_a_cue(run: list[Token], at: int, folded: Folded, *, with_day: bool)
     ):
         cue = run[at - 2]  # "since about 9"
     number, word = folded.text[token.start : token.end], folded.text[cue.start : cue.end]
-    if not _leads_an_hour(
-        cue.connective, word, with_day=with_day, counts=_is_quantity(token, folded)
-    ):
+    # "Fine until 9" and "slow after 9", but not "after 9 retries".
+    is_limit = word in _LIMITS and re.match(_CLAUSE_END, folded.after(token.end))
+    counts = _is_quantity(token, folded)
+    if not (is_limit or _leads_an_hour(cue.connective, word, with_day=with_day, counts=counts)):
         return False
     if re.fullmatch(r"0\d(?:\.?\d\d)?", number):  # no quantity is written "03" or "0312"
         return True

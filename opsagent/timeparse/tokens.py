@@ -1,7 +1,7 @@
 """The tokens that a time is written in, the rules that match them, and parsers for numbers."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -172,6 +172,15 @@ class Lasting:
     until_now: bool  # "the past 2 hours", as against "for 2 hours"
 
 
+@dataclass(frozen=True)
+class Offset:
+    """A distance from another time. "Two hours after" has equal ends; "the hour before" has not."""
+
+    start: float
+    end: float
+    looks_back: bool = False  # the other time was named before it: "20 minutes later"
+
+
 class Zone(NamedTuple):
     name: str
 
@@ -190,7 +199,8 @@ RELATIVE = Unreadable("it is relative to another time")
 MIDNIGHT = Clock(0, half=Half.MIDNIGHT)
 
 Day = DaysBack | Weekday | Date
-Value = Connective | Keyword | DayPart | Clock | Day | Epoch | Ago | Lasting | Zone | Unreadable
+_Length = Ago | Lasting | Offset
+Value = Connective | Keyword | DayPart | Clock | Day | Epoch | _Length | Zone | Unreadable
 
 
 class Trust(Enum):
@@ -265,26 +275,39 @@ class Folded:
     """Text in one spelling, so that patterns need not allow for the others.
 
     `text` is lower case and half width, with single spaces, and none next to Chinese characters.
-    `cased` is the same with its capitals.
+    `cased` is the same with its capitals. Each correction replaces a range of the original.
     """
 
-    def __init__(self, original: str) -> None:
+    def __init__(self, original: str, corrections: Iterable[tuple[int, int, str]] = ()) -> None:
         self.original = original
-        spelled = original.translate(_FOLDED_CHARACTERS)
+        spelled = list(original.translate(_FOLDED_CHARACTERS))
+        ends = {}
+        for start, end, meant in corrections:
+            spelled[start:end] = [meant, *[""] * (end - start - 1)]
+            ends[start] = end
         pieces: list[str] = []
-        self._origins: list[int] = []
-        for word in re.finditer(r"\S+", spelled):
-            if pieces and not _is_chinese(pieces[-1][-1]) and not _is_chinese(word[0][0]):
-                pieces.append(" ")
-                self._origins.append(word.start() - 1)
-            pieces.append(word[0])
-            self._origins.extend(range(*word.span()))
+        self._origins: list[tuple[int, int]] = []
+        after_space = False
+        for at, piece in enumerate(spelled):
+            if piece.isspace():
+                after_space = True
+            elif piece:
+                if after_space and pieces and not any(map(_is_chinese, (pieces[-1][-1], piece[0]))):
+                    pieces.append(" ")
+                    self._origins.append((at - 1, at))
+                pieces.append(piece)
+                self._origins += [(at, ends.get(at, at + 1))] * len(piece)
+                after_space = False
         self.cased = "".join(pieces)
         self.text = self.cased.translate(_LOWER_CASE)
 
     def origin(self, start: int, end: int) -> slice:
         """Map a range of the folded text back to the original."""
-        return slice(self._origins[start], self._origins[end - 1] + 1)
+        return slice(self._origins[start][0], self._origins[end - 1][1])
+
+    def quote(self, start: int, end: int) -> str:
+        """Quote a range as the user typed it."""
+        return quote(self.original[self.origin(start, end)])
 
     def before(self, position: int) -> str:
         """Return the text just before a position. It is cut short to keep parsing time linear."""

@@ -46,3 +46,29 @@ def test_only_known_names_are_found_and_each_finds_itself(question, known):
 
     assert set(names.named_in(question)) <= set(known)
     assert all(names.resolve(name) == [name] for name in known)
+
+
+@pytest.mark.parametrize(
+    ("question", "services"),
+    [
+        ("users are seeing a blank page", []),
+        ("Users can't log in", []),
+        ("a user says the cart is empty", ["cart"]),
+        ("cart is slow for some EU users", ["cart"]),
+        ("timing out for users", []),
+        ("how many users were affected?", []),
+        ("customers report 500s", []),
+        ("用户看到白屏", []),
+        ("users is slow", ["user-service"]),
+        ("is users down?", ["user-service"]),
+        ("p99 of users", ["user-service"]),
+        ("and users?", ["user-service"]),
+        ("users say our user service is down", ["user-service"]),
+        ("all user-service pods restarted", ["user-service"]),
+        ("用户服务很慢", ["user-service"]),
+    ],
+)
+def test_people_are_not_the_service_that_is_named_after_them(question, services):
+    names = ServiceNames(["user-service", "customers", "cart"], {})
+
+    assert names.named_in(question) == services
