@@ -25,6 +25,9 @@ _SINCE_DEPLOY = re.compile(
     rf"(?i)\bsince (?:{_DEPLOY_WORDS}|(?:we|i|it was) (?:last )?(?:deployed|released))\b"
     r"|(?:发布|上线|部署)(?:以来|之后|以后|后)"
 )
+_AFTER_DEPLOY = (
+    rf"(?i)\b(?:after|following|(?:fine|ok|worked|working) (?:before|until)) {_DEPLOY_WORDS}\b"
+)
 _NO_RELEASE_FIX = (
     "Give --since a duration such as 10m, "
     "or see docs/reference/changes.md for where releases are read."
@@ -95,6 +98,18 @@ def asks_since_deploy(request: Request) -> bool:
             "To look at an earlier release, move the present with --now.",
         )
     return not (replayed and replayed.time_flags == request.time_flags(str))
+
+
+def mentions_deploy(request: Request) -> bool:
+    """Whether the only time is one such as "10 minutes after the deploy".
+
+    Unlike "since the deploy", that asks for no exact window, so it is no error to find no release.
+    """
+    if request.when or request.alerts or request.replayed or request.time != TimeFlags():
+        return False
+    return bool(re.search(_AFTER_DEPLOY, request.question)) and not asked_time(
+        request.question, request.time, request.now, request.zone
+    )
 
 
 def last_hour(request: Request, extent: Span | None) -> AskedTime:

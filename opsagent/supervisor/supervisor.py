@@ -7,6 +7,7 @@ The supervisor queries no source for evidence. It sees only the question and wha
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -16,7 +17,7 @@ from opsagent.domain.events import Context, Event, Listener, Planned, TaskEnded,
 from opsagent.domain.evidence import Call, Gap
 from opsagent.domain.plan import Plan, TaskRecord, TaskStatus
 from opsagent.domain.report import DiagnosedFindings, DryRun, Report, Summary
-from opsagent.errors import UsageError
+from opsagent.errors import NoWindowError, UsageError
 from opsagent.report.builder import (
     References,
     RunDetails,
@@ -30,6 +31,7 @@ from opsagent.sources.recording.location import RecordedRun
 from opsagent.supervisor.changes import (
     asks_since_deploy,
     last_hour,
+    mentions_deploy,
     since_latest_release,
     with_earlier_changes,
 )
@@ -108,6 +110,9 @@ class Supervisor:
             )
         if asks_since_deploy(request):
             request = self._since_deploy(request, emit)
+        elif mentions_deploy(request) and not self.sources.extent:  # files are read whole
+            with suppress(UsageError, NoWindowError):  # the report then says that it was not read
+                request = self._since_deploy(request, emit)
         deadline = Deadline(min(MAX_SCOPING_SECONDS, self.timeout / 2))
         context = Context("scope", deadline, emit, self.mask)
         scoped = find_scope(request, self.sources, self.aliases, context)

@@ -121,6 +121,7 @@ def _recent(match: Match) -> list[Value]:
 
 
 @RULES.reads(rf"(?:持续了?|(?<=[挂慢卡断崩停错宕]了))(?:大概|大约|约)?{_LENGTH}", needs="持续 了")
+@RULES.reads(rf"(?:(?<=起)|(?<=开始))的?{_LENGTH}(?![前后以之])", needs="起 开始")
 @RULES.reads(rf"(?<![前后]){_LENGTH}(?:[以之]?内|以?来|了)", needs="内 来 了")
 def _lasting(match: Match) -> list[Value]:
     return [Lasting(chinese_seconds(match["length"]), until_now=False)]

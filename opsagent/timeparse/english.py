@@ -42,6 +42,8 @@ _ROUGHLY = r"(?:(?:about|around|like|almost|nearly|over|more than|less than) |~)
 _SEVERAL = r"(?:(?:a )?(?:few|couple(?: of)?)|several|some|many)"
 _BEFORE_NOW = r"(?:before|prior to|earlier than) (?:right )?now"
 _ANY_LENGTH = rf"({ENGLISH_DURATION}|{ENGLISH_UNCOUNTED})"
+# Seconds are left out, as in "500s after 14:00", and so is a reading: "a lag of 5m after 14:00".
+_DISTANCE = rf"(?<!\b(?:of|to|by|is) )(?<!took |take |akes )(?!\d+ ?s){_LENGTH}"
 _LONG_UNIT = r"(?:weekend|week|month|quarter|year)"
 
 _ANY_DIGIT = "0 1 2 3 4 5 6 7 8 9"
@@ -123,15 +125,20 @@ def _recent(match: Match) -> list[Value]:
     return [Lasting(english_seconds(match[1]), until_now=True)]
 
 
-@RULES.reads(rf"\b(?:for|lasting|lasted) {_ROUGHLY}{_LENGTH}\b(?! ?(?:ago|back))", needs="for last")
+@RULES.reads(
+    rf"\b(?:for|lasting|lasted) {_ROUGHLY}{_LENGTH}\b(?! ?(?:ago|back|at a time|each|every))",
+    needs="for last",
+)
+@RULES.reads(
+    rf"{_DISTANCE}(?= (?:starting|beginning|now|already)\b)", needs="starting beginning now already"
+)
 def _lasting(match: Match) -> list[Value]:
     return [Lasting(english_seconds(match[1]), until_now=False)]
 
 
-# Seconds are left out, as in "500s after 14:00", and so is a reading: "a lag of 5m after 14:00".
-_DISTANCE = rf"(?<!\bof )(?<!\bto )(?<!\bby )(?<!took )(?<!takes )(?!\d+ ?s){_LENGTH}"
 _AFTER = "after|following|past|into|post"
 _BEFORE = "before(?! yesterday)|prior to|leading up to"
+_SPELLS = "outage|blip|spike|dip|gap|downtime|incident"
 _ANY_RELATION = "after follow past into post before prior leading from either around"
 
 
@@ -161,8 +168,8 @@ def _later(match: Match) -> list[Value]:
 
 @RULES.reads(rf"\b(?:next|following) {_ANY_LENGTH}\b", needs="next following")
 @RULES.reads(
-    rf"{_DISTANCE}[ -](?:long\b|(?=(?:outage|blip|spike|dip|gap|downtime|incident)\b))",
-    needs="long outage blip spike dip gap downtime incident",
+    rf"{_DISTANCE}[ -](?:long\b|(?=(?:{_SPELLS}|of (?:{_SPELLS}|errors|timeouts|slowness))\b))",
+    needs=f"long errors timeouts slowness {_SPELLS.replace('|', ' ')}",
 )
 @RULES.reads(rf"(?:\bduration:? |(?<=[\dm]) ?\+ ?){_DISTANCE}", needs="duration +")
 def _following(match: Match) -> list[Value]:
@@ -286,10 +293,10 @@ def _clock(match: Match) -> list[Value]:
 
 # Without a cue such as "at", these are ratios and ports: "50:50", "80:8080".
 RULES.means(
-    r"\b\d[\dol]{0,2}(?:[:;]{1,2}[\dol]{1,4}){1,2}(?:[ap]m)?\b|\b\d\d?(?:[ap]{2}m|[ap]mm|[ap]n|m[ap]|om)\b",
+    r"\b\d[\dol]{0,2}(?:[:;]{1,2}[\dol]{1,4}){1,2}(?:[ap]m)?\b|\b\d\d?(?:[ap]mm|pn|om)\b",
     NO_SUCH_CLOCK,
     trust=Trust.CUED,
-    needs=": ; am pm an pn ma mp om",
+    needs=": ; mm pn om",
 )
 
 

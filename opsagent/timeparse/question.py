@@ -68,6 +68,7 @@ _UNREAD = (
     r"\bsince (?:the|our|my|we|they|i|last)(?: (?:last|latest))? [\w-]+"
     r"|\b(?:after|during|before|around) (?:the|our|that)(?: [\w-]+)? "
     r"(?:deploy\w*|release|roll\w+|migration|upgrade|restart|failover|maintenance|outage|backup)\b"
+    r"|(?<!good )\b(?:morning|afternoon|evening|night)(?= ?[?.!]*$)|/goto/\w+"
     r"|\b(?:earlier|a while|the other week)\b|早些时候|早前|前一会儿?|昨"
 )
 
@@ -108,15 +109,19 @@ class _Story:
         mentions = self._outline.mentions
         self._offsets = [mention for mention in mentions if mention.phrase.offset]
         self._times = [mention for mention in mentions if _is_time(mention.phrase)]
-        self._now = {mention.role for mention in mentions if _is_now(mention.phrase)}
+        now = [mention for mention in mentions if _is_now(mention.phrase) and mention.role in _BAD]
+        self._names_now = bool(now)
+        # "Slow now" and "now it is 3s", but not "now tell me what happened at 9".
+        self._is_bad_now = any(
+            role is Role.TROUBLE or re.match(r" (?:it|its|they|is)\b", folded.after(phrase.end))
+            for phrase, role, _ in now
+        )
 
     def meaning(self) -> PhraseMeaning | None:
         """Return the time that is asked about, or None if that is the present or is not said."""
         if not self._times:
             return self._ongoing_length()
-        bad = self._with(*_BAD)
-        if not bad and not self._now & {*_BAD}:
-            bad = self._with(Role.NOTICED)
+        bad = self._about_the_trouble()
         others = [mention for mention in self._times if mention not in bad]
         if not bad:
             return self._counted(None, others, ()) or self._inferred(others, ())
@@ -136,18 +141,30 @@ class _Story:
             what = "things were fine" if mention.role in _FINE else "something else happened"
             words = self._folded.quote(mention.phrase.start, mention.phrase.end)
             yield f"Took {words} as when {what}, and the trouble as going on now."
-        if self._times or self._now & {*_BAD}:
+        if self._times or self._names_now:
             return
         places = [(mention.phrase.start, mention.phrase.end) for mention in self._offsets]
-        places += [match.span() for match in re.finditer(_UNREAD, self._outline.text)]
+        places += [match.span() for match in re.finditer(_UNREAD, self._outline.text, re.ASCII)]
         for place in places[:1]:
             yield (
-                f"Could not tell when {self._folded.quote(*place)} was, so the window is the "
-                "default. Name the time if that is wrong."
+                f"Could not read {self._folded.quote(*place)} as a time, so the default window "
+                "was used. Name the time if that is wrong."
             )
 
     def _with(self, *roles: Role) -> list[Mention]:
         return [mention for mention in self._times if mention.role in roles]
+
+    def _about_the_trouble(self) -> list[Mention]:
+        """Return the times that are most surely the trouble's, or none if it is only now."""
+        stated, bad = self._with(Role.TROUBLE), self._with(*_BAD)
+        if not stated:
+            return [] if self._is_bad_now else bad or self._with(Role.NOTICED)
+        if len({mention.clause for mention in bad}) > len({mention.clause for mention in stated}):
+            try:
+                self._joined(bad)
+            except BadTimeError:  # "the backup ran at 03:00, and it broke at 09:00"
+                return stated
+        return bad
 
     def _lengths(self) -> list[Phrase]:
         """Return the phrases that say how long the trouble lasted, and not one request."""
@@ -246,12 +263,18 @@ class _Story:
         since = PhraseMeaning(PhraseKind.SINCE, trouble.point)
         if self._outline.still_goes_on:
             return since
-        if Role.TROUBLE in self._now and self._clock.now - start <= _MAX_REACH_SECONDS:
-            return since
+        if self._is_bad_now and trouble.kind is PhraseKind.AT:
+            is_recent = (
+                self._clock.now - past_span(trouble.point, self._clock).end <= _MAX_REACH_SECONDS
+            )
+            return since if is_recent else None
         for mention, meaning, _ in self._readable(others) if not trouble.point.is_period else ():
-            if mention.role in (Role.RECOVERY, Role.FINE) and not meaning.point.is_period:
+            until = re.search(rf"\buntil {_EVENT}", self._folded.before(mention.phrase.start))
+            if (
+                until or mention.role in (Role.RECOVERY, Role.FINE)
+            ) and not meaning.point.is_period:
                 end = self._clock.first_after(meaning.point, start).start
-                most = DAY if mention.role is Role.RECOVERY else _SAME_STORY_SECONDS
+                most = _SAME_STORY_SECONDS if mention.role is Role.FINE else DAY
                 if start < end <= min(start + most, self._clock.now):
                     return _between(start, end)
         return trouble
@@ -298,14 +321,14 @@ class _Story:
             # "Slow at 14:00, and 20 minutes later it recovered", or got worse.
             more = 0 if role is Role.RECOVERY else MIN_TROUBLE_SECONDS
             return base._replace(seconds=offset.end + more)
-        goes_on = self._outline.still_goes_on or Role.TROUBLE in self._now
+        goes_on = self._outline.still_goes_on or self._is_bad_now
         kind = PhraseKind.SINCE if goes_on else PhraseKind.AT
         return PhraseMeaning(kind, Point(Epoch(start + offset.start)), seconds=base.seconds)
 
     def _inferred(self, others: list[Mention], day: Collection[Value]) -> PhraseMeaning | None:
         """Work out when the trouble was, in a question that names only other times."""
         outline, known = self._outline, list(self._readable(others, day))
-        is_now = bool(self._now & {*_BAD}) or outline.still_goes_on or outline.is_ongoing
+        is_now = self._names_now or outline.still_goes_on or outline.is_ongoing
         for mention, meaning, span in known:
             if start := self._turning_point(mention, meaning, span):
                 recovered = [other for other in others if other.role is Role.RECOVERY]

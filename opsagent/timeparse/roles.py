@@ -100,7 +100,7 @@ _ONE_SIGNAL = (
     r"|内存|磁盘|数据库|监控|日志"
 )
 _ASKS = (
-    rf"^[ {TIME}]*(?:was|were|is|are|did|has|have)\b(?! (?:all |still |running )?(?:{_WELL}))"
+    rf"^[ {TIME}]*(?:was|were|is|are|did|has|have)\b(?! (?:all |still |running |been )?(?:{_WELL}))"
     r"|\b(?:check|confirm|verify|whether|if|make sure)\b|[吗么]|是否|正不正常|有没有"
 )
 _STATES = r"\b(?:was|were|worked|looked|seemed)\b|还|都|一切"
@@ -137,7 +137,7 @@ class Outline:
     def is_ongoing(self) -> bool:
         """Whether the trouble is told in the present tense: "checkout is failing"."""
         present = r"(?:\b(?:is|are|its|keeps?|getting|seeing)|'s|'re) (?:[\w-]+ ){0,2}$"
-        negated = r"\b(?:is|are|does|ca|wo)n'?t\b|\b(?:is|are) not\b|\bcannot\b"
+        negated = r"(?<!\bi )\b(?:is|are|does|ca|wo)n'?t\b|\b(?:is|are) not\b|\bcannot\b"
         troubles = (mark for mark in self._marks if mark.role is Role.TROUBLE)
         return self.says(negated) or any(
             re.search(present, self._before(m.start)) for m in troubles
@@ -188,6 +188,7 @@ class Outline:
         """Cut a phrase that runs across two clauses: "fine at 9, at 10 it broke"."""
         before, after = self._beside(phrase.start, phrase.end, self._clause(phrase.start))
         contrasts = bool(before and after and before.role is not after.role)
+        was_fine = bool(before and before.role is Role.FINE)  # "fine yesterday, today not"
         tokens = phrase.tokens
         times = [at for at, token in enumerate(tokens) if not token.connective]
         cuts = []
@@ -197,9 +198,10 @@ class Outline:
                 continue
             gap = self._folded.text[tokens[left].end : tokens[right].start]
             is_now = Keyword.NOW in (*tokens[left].values, *tokens[right].values)
+            repeats = _repeats(tokens[:right], tokens[right])
             if contrasts and ("," in gap or Connective.AND in between):
                 cuts.append((0, left))
-            elif is_now or (contrasts and _repeats(tokens[:right], tokens[right])):
+            elif is_now or (repeats and (contrasts or (was_fine and "," in gap))):
                 cuts.append((1, left))
         if not cuts:
             return [phrase]
@@ -211,8 +213,11 @@ class Outline:
         taken: tuple[_Mark, bool] | None = None  # a mark that followed its time
         for phrase in phrases:
             before, after = self._beside(phrase.start, phrase.end, clause)
+            # In "2 hours after the deploy" and 发布后两小时, the mark is what it counts from.
             if phrase.offset and not phrase.offset.looks_back:
-                after = None  # in "2 hours after the deploy", that is what it counts from
+                after = None
+            elif phrase.offset and before and before.end == phrase.start:
+                before = None
             is_exact = any(map(_is_exact, phrase.values))
             # "21:00 fine 22:05 broken" has each mark after its time, and so has Chinese.
             if after and (
@@ -253,7 +258,9 @@ class Outline:
         if mark.role is Role.RECOVERY:
             return mark.role
         # "Checkout ok last night?" and "how many were healthy at 9" contrast it with nothing.
-        is_alone = all(self._clause(other.start) == self._clause(start) for other in self._marks)
+        is_alone = all(
+            other == mark or other.role in (Role.FINE, Role.CHANGE) for other in self._marks
+        )
         is_told = re.search(_STATES, clause) and not re.match(r" ?(?:how|wh[ayi])", clause)
         is_weak = re.search(_ONE_SIGNAL, clause) or (is_alone and not is_told)
         return Role.PARTLY_FINE if is_weak else mark.role

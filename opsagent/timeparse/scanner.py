@@ -50,6 +50,7 @@ _CUES = {
 _JOINS = {Connective.TO, Connective.DASH, Connective.AND, Connective.UNTIL}
 _LIMITS = ("until", "till", "til", "after", "before")
 _CLAUSE_END = r"$|[,.;?!](?!\d)| (?:then|and|but|now|it)\b"
+_ATTEMPT_WORDS = r"\b(?:retr\w+|g[ia]ves? up|stops|dies|fails|times out|trips|wait\w*) $"
 _RECENT_EPOCH = 1_600_000_000
 _QUANTITY_UNIT = (
     r" ?(?:%|[+*x×]|/\w|(?:percent|pct|per|[kmgt]i?b?|[rqt]p[sm]|req|ms|s|sec|min|h|hr|hour|minute"
@@ -362,6 +363,7 @@ def _follows_a_cue(run: list[Token], at: int, folded: Folded, *, with_day: bool)
     number, word = folded.text[token.start : token.end], folded.text[cue.start : cue.end]
     # "Fine until 9" and "slow after 9", but not "after 9 retries".
     is_limit = word in _LIMITS and re.match(_CLAUSE_END, folded.after(token.end))
+    is_limit = is_limit and not re.search(_ATTEMPT_WORDS, folded.before(cue.start))
     counts = _is_quantity(token, folded)
     if not (is_limit or _leads_an_hour(cue.connective, word, with_day=with_day, counts=counts)):
         return False

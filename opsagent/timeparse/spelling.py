@@ -14,7 +14,7 @@ from opsagent.timeparse.tokens import Folded
 # Where two fit, the first is taken.
 _TIME_WORDS = """
     yesterday today tonight tomorrow overnight midnight morning afternoon evening night noon midday
-    monday tuesday wednesday thursday friday saturday sunday weekend lunchtime
+    monday tuesday wednesday thursday friday saturday sunday weekend lunchtime lastnight
     january february march april august september october november december
     last past previous this ago since until between before after around from earlier later
     hours hour hrs minutes minute mins seconds days weeks week months half couple several
@@ -26,7 +26,7 @@ _REAL_WORDS = """
     couplet dabs dads dags dais dams daos day deceiver drays drys eighth eighty evenly eventing fife
     file fine fire fiver flour for foray form fort forte forth forts foul fro frog fur hal hale hall
     halo halt has hds hers hes hhs his hls hms horus hos lager lamer laser lash lass lat late latex
-    lather lats latter laxer layer least lest list liter lost lust mach mains mans marc marci marco
+    lather latter laxer layer least lest list liter lost lust mach mains mans marc marci marco
     marcy marsh match mcknight midway mils min mind minds mine mines ming mini minis mink minks
     minsk minus minuses minuted minutest mips miss moaning mons month mooning moths mourning mouths
     neon non nonmember nook noun oversight oversights overweight pact pant part pas pass pasta paste
@@ -44,7 +44,7 @@ _BY_SOUND = {
     "wensday": "wednesday",
     "arvo": "afternoon",
     "b4": "before",
-    "untill": "until",
+    "mn": "min",
 }
 # A pinyin keyboard's slips are characters that sound the same.
 _CHINESE_SLIPS = {
@@ -58,7 +58,12 @@ _CHINESE_SLIPS = {
     "小时": r"(?<=[\d半个两])(?:小[事是师]|消失)(?=[前内后])|(?<=[\d半])小[事是师]",
 }
 # Not a part of a name, a path or an address, and not the name in "the mondy service".
-_WORD = r"(?<![\w./@=:-])\w[A-Za-z]{1,11}\d?(?![\w/@=-]|[.:]\w| (?:service|svc|api|pod|db)s?\b)"
+_WORD = (
+    r"(?:(?<![\w./@=:-])(?:2(?=day\b|nite))?|(?<= \d)|(?<= \d\d))[A-Za-z]{1,12}4?"
+    r"(?![\w/@=-]|[.:]\w| (?:service|svc|api|pod|db)s?\b)"
+)
+# These are words, but not next to each other.
+_LAST_NIGHT = r"(?i)\b(?:l[oi]st night\b|last [bm]ight(?= ?[,.?!]|$| at \d))"
 _RUN_TOGETHER = (
     r"(?i)(?<![\w./@=:-])(?:(at|since|around|yesterday|today|last|this)"
     r"(\d\d?(?::\d\d|[ap]m)|night|morning|afternoon|evening|hour)"
@@ -79,7 +84,11 @@ def read_phrases(
     question: str, names: Collection[str] = ()
 ) -> tuple[Folded, list[Phrase], list[Correction]]:
     """Return the corrected text, its time phrases and the corrections. `names` stay as they are."""
-    corrections = [fix for fix in _guesses(question) if question[fix.start : fix.end] not in names]
+    corrections: list[Correction] = []
+    for fix in sorted(_guesses(question), key=lambda fix: (fix.start, -fix.end)):
+        overlaps = corrections and fix.start < corrections[-1].end
+        if not overlaps and question[fix.start : fix.end] not in names:
+            corrections.append(fix)
     folded = Folded(question, corrections)
     phrases = find_phrases(folded)
     places = [folded.origin(phrase.start, phrase.end) for phrase in phrases]
@@ -94,18 +103,19 @@ def read_phrases(
 def _guesses(question: str) -> Iterator[Correction]:
     time_words = _TIME_WORDS.split()
     known = {*time_words, *_REAL_WORDS.split()}
-    joined = {match.start(): match for match in re.finditer(_RUN_TOGETHER, question, re.ASCII)}
-    for match in joined.values():
-        if match[0].lower() != "lastnight":  # the token rules know it
+    for match in re.finditer(_RUN_TOGETHER, question, re.ASCII):
+        if match[0].lower() not in known:
             yield Correction(*match.span(), " ".join(filter(None, match.groups())))
     for match in re.finditer(_WORD, question, re.ASCII):
         word = match[0].lower()
         is_camel_case = match[0] not in (word, word.upper(), word.capitalize())
-        if is_camel_case or word in known or match.start() in joined:
+        if is_camel_case or word in known:
             continue
         slips = (meant for meant in time_words if _is_slip(word, meant))
         if meant := _BY_SOUND.get(word) or next(slips, None):
             yield Correction(*match.span(), meant)
+    if "ight" in question:
+        yield from (Correction(*m.span(), "last night") for m in re.finditer(_LAST_NIGHT, question))
     for meant, pattern in _CHINESE_SLIPS.items() if not question.isascii() else ():
         yield from (Correction(*match.span(), meant) for match in re.finditer(pattern, question))
 

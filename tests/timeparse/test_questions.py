@@ -240,7 +240,7 @@ def test_not_times(question):
 REFUSED = """
     at 25:99 | at 22:00:99 | Feb 30 | 12/11 | 24.12.2024 | 2024-13-45 | 2024-12-24T25:00
     0000-01-01 | 9999-12-31T23:59:59Z | 99999999999999 days ago | last 0 minutes
-    a few hours ago | over the weekend | last week | last couple hours | 10 minutes before 22:00
+    a few hours ago | over the weekend | last week | last couple hours | last shift
     last hour and a bit | last hour and half | past week and a half | several hours before now
     tomorrow | tonight | today at 23:00 | next Monday | 2030-01-01T00:00Z | at 2000000000
     15:00 to 14:00 | at 14:00 and 15:00 | this morning at 3pm | yesterday at 3
@@ -261,8 +261,8 @@ def test_an_unreadable_time_is_quoted_and_the_flags_are_named(words):
     "question",
     [
         "slow at 3pm and down at 5pm",
-        "did yesterday's deploy cause the errors at 09:00?",
-        "it was fine yesterday, why is it slow now?",
+        "it broke a few minutes before 22:00",
+        "it broke 2 hours after lunch yesterday",
         "api-22点变慢",
     ],
 )
