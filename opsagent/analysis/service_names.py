@@ -62,7 +62,7 @@ _MAX_NAME_WORDS = 12
 
 # Han, kana and hangul: scripts in which spaces do not mark where a word ends.
 _CJK = "\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uac00-\ud7af\U00020000-\U0002ffff"
-_CJK_RUN_OR_WORD = re.compile(f"([{_CJK}]+)|([^\\W_{_CJK}]+)")
+_CJK_RUN_OR_WORD = f"([{_CJK}]+)|([^\\W_{_CJK}]+)"  # slow to compile, so only when it is needed
 _ACCENTS = re.compile("[\u0300-\u036f]")
 
 
@@ -164,8 +164,10 @@ def search_terms(text: str) -> list[str]:
     Order and repeats are kept. A term has only letters and digits, so between double quotes it is
     never FTS5 syntax.
     """
+    if text.isascii():
+        return re.findall("[a-z0-9]+", text.lower())
     terms = []
-    for characters, word in _CJK_RUN_OR_WORD.findall(fold(text)):
+    for characters, word in re.findall(_CJK_RUN_OR_WORD, fold(text)):
         if word or len(characters) == 1:
             terms.append(word or characters)
         else:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from zoneinfo import ZoneInfo
 
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.conversation.last_report import (
@@ -197,12 +198,24 @@ def _apply_follow_up(turn: Turn, question: str, last: LastReport | None) -> Full
     elif last:
         defaults = defaults.model_copy(update={"services": last.report.scope.services})
     if time or present:
-        return FullQuestion(_with_time(question, time or "now"), defaults)
+        question = _with_time(question, time or "now")
+        if not _keeps_the_time(question, time or "now", *turn.backend.clock(defaults)):
+            question = _with_services(f"what happened {time or 'now'}?", services, names)
+        return FullQuestion(question, defaults)
     if not last or last.rolling:
         return FullQuestion(question, defaults)
     return FullQuestion(
         question, defaults, AskedTime(last.report.scope.window, last.report.scope.focus)
     )
+
+
+def _keeps_the_time(question: str, time: str, now: float, zone: ZoneInfo) -> bool:
+    """Tell whether the new time is still the one asked about. After "it was fine", it is not."""
+    try:
+        whole, alone = (asked_time(text, TimeFlags(), now, zone) for text in (question, time))
+    except UsageError:  # it is reported when the question is investigated
+        return True
+    return alone is None or whole == alone
 
 
 def _removed_text(question: str, rest: str) -> str:
@@ -225,7 +238,7 @@ def _with_services(question: str, services: list[str], names: ServiceNames) -> s
     """Put the new service names where the first old one was, and remove the other old ones."""
     new, spans = listed(services, len(services)), _name_spans(question, names)
     if not spans:
-        return f"{new}: {question}"
+        return f"{new}: {question}" if services else question
     for start, end in reversed(spans[1:]):
         question = re.sub(r"(?:,| and| or|和|与|、)\s*$", "", question[:start]) + question[end:]
     return question[: spans[0][0]] + new + question[spans[0][1] :]

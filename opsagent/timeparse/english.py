@@ -127,7 +127,7 @@ def _recent(match: Match) -> list[Value]:
 
 @RULES.reads(
     rf"\b(?:for|lasting|lasted) {_ROUGHLY}{_LENGTH}\b(?! ?(?:ago|back|at a time|each|every))",
-    needs="for last",
+    needs="for lasting lasted",
 )
 @RULES.reads(
     rf"{_DISTANCE}(?= (?:starting|beginning|now|already)\b)", needs="starting beginning now already"

@@ -50,46 +50,40 @@ class _Mark(NamedTuple):
 # The patterns match the question's outline, in which each character of a time is this one.
 TIME = "\0"
 
-_WELL = (
-    r"fine|ok(?:ay)?|alright|all right|healthy|normal(?:ly)?|good|great|well|stable|green|fast"
-    r"|quiet|clean|happy|smooth(?:ly)?|perfect(?:ly)?|snappy|work(?:s|ed|ing)|pass(?:ed|ing)"
-    r"|succeed(?:ed|ing)|success(?:ful)?|up and running"
-)
-# Before a noun, as in "healthy pods" and "good morning", the word says nothing about a time.
-_NO_NOUN = (
-    r"(?! (?!(?:and|but|then|when|until|till|before|after|since|again|earlier|just|only|for|at|in"
-    rf"|as|all|so|now|not|its?|is|was|why|what|though|here|run|check|one|{_WELL})\b)[a-z])"
-)
-_ILL = (
-    r"slow\w*|sluggish|lag(?:gy|ging)|down|broke[n]?|break(?:s|ing)?|fail\w*|error\w*|crash\w*"
-    r"|time[sd]? ?outs?|timing out|[45](?:\d\d|xx)(?:s|ing)?|spik\w+|outage|incident|dead|died"
-    r"|dying|bad|wrong|hang\w*|hung|stuck|fell over|blew up|tanked|degrad\w+|oom\w*|problems?"
-    r"|issues?|trouble|unhealthy|unstable|unavailable|flak\w+|flapping|high|red|exceptions?"
-    r"|dropp\w+|throwing|on fire|complain\w+|started|began|stopped \w+ing|acting up|worse"
-)
-_ENGLISH_MARKS = {
-    Role.RECOVERY: (
-        r"recover(?:ed|y|s)|resolved|fixed|mitigated|cleared|went away|came back(?: up)?|back up"
-        rf"|back to normal|(?:{_WELL}) again|(?:ended|stopped)(?! \w+ing)"
-    ),
-    Role.FINE: rf"(?<!than )(?<!above )(?<!below )(?<!\d00 )(?:{_WELL})\b{_NO_NOUN}",
-    Role.CHANGE: (
-        r"(?:re)?deploy\w*|releas\w+|roll(?:ed|ing)?[ -]?(?:out|back)s?|shipped|pushed|merged?"
-        r"|(?:up|down)grad\w+|migrat\w+|changed?|updated?|flipped|enabled|switched|scaled|cutover"
-        r"|went (?:out|live)|hotfix|patched|reverted|push|(?:we|i) (?:restarted|rebooted|bounced)"
-    ),
-    Role.NOTICED: r"paged?|noticed|alert\w*|alarms?|fired|reported|woken?|restart\w*|checked",
-    Role.TROUBLE: _ILL,
+# Each role's marks, separated by " | " or a new line. A mark's pattern starts with plain letters.
+_WELL = r"""fine | ok(?:ay)? | alright | all right | healthy | normal(?:ly)? | good | great | well
+    stable | green | fast | quiet | clean | happy | smooth(?:ly)? | perfect(?:ly)? | snappy
+    work(?:s|ed|ing) | pass(?:ed|ing) | succe(?:eded|eding|ss|ssful) | up and running"""
+_MARKS = {
+    Role.RECOVERY: r"""recover(?:ed|y|s) | resolved | fixed | mitigated | cleared | went away
+        came back(?: up)? | back (?:up|to normal) | ended | stopped(?! \w+ing)
+        恢复(?:正常)? | 好了 | 修复 | 结束""",
+    Role.FINE: f"""{_WELL}
+        正常 | 还好 | 好好的 | 好的 | 挺好 | 挺快 | 很快 | 稳定 | 健康 | 能用 | 可以的 | 没事""",
+    Role.CHANGE: r"""deploy\w* | redeploy\w* | releas\w+ | roll(?:ed|ing)?[ -]?(?:out|back)s?
+        shipped | push(?:ed)? | merged? | upgrad\w+ | downgrad\w+ | migrat\w+ | changed? | updated?
+        flipped | enabled | switched | scaled | cutover | went (?:out|live) | hotfix | patched
+        reverted | we (?:restarted|rebooted|bounced)
+        发布 | 上线 | 部署 | 发了?版 | 变更 | 升级 | 回滚 | 改了 | 扩容""",
+    Role.NOTICED: r"""paged? | noticed | alert\w* | alarms? | fired | reported | woken? | restart\w*
+        checked | 告警 | 报警 | 发现 | 重启""",
+    Role.TROUBLE: r"""slow\w* | sluggish | lag(?:gy|ging) | down | broken? | break(?:s|ing)?
+        fail\w* | error\w* | crash\w* | time[sd]? ?outs? | timing out | 4(?:\d\d|xx)(?:s|ing)?
+        5(?:\d\d|xx)(?:s|ing)? | spik\w+ | outage | incident | dead | died | dying | bad | wrong
+        hang\w* | hung | stuck | fell over | blew up | tanked | degrad\w+ | oom\w* | problems?
+        issues? | trouble | unhealthy | unstable | unavailable | flak\w+ | flapping | high | red
+        exceptions? | dropp\w+ | throwing | on fire | complain\w+ | started | began | acting up
+        stopped \w+ing | worse | 慢 | 卡 | 挂 | 崩 | 宕 | 超时 | 报错 | 出错 | 错误 | 失败 | 异常
+        故障 | 问题 | 不行 | 不可用 | 打不开 | 飙 | 坏 | 炸""",
 }
-_CHINESE_WELL = "正常|还好|好好的|好的|挺好|挺快|很快|稳定|健康|能用|可以的|没事"
-_CHINESE_ILL = "慢|卡|挂|崩|宕|超时|[报出]错|错误|失败|异常|故障|问题|不行|不可用|打不开|飙|坏|炸"
-_CHINESE_MARKS = {
-    Role.RECOVERY: "恢复(?:正常)?|好了|修复|结束",
-    Role.FINE: _CHINESE_WELL,
-    Role.CHANGE: "发布|上线|部署|发了?版|变更|升级|回滚|改了|扩容",
-    Role.NOTICED: "告警|报警|发现|重启",
-    Role.TROUBLE: _CHINESE_ILL,
-}
+_ONE_MARK = r"((\w+(?!\?)).*?)(?= \| |$)"
+# Before a noun, as in "healthy pods" and "good morning", a word of health is not about a time.
+_NOUN = (
+    r" (?!(?:and|but|then|when|until|till|before|after|since|again|earlier|just|only|for|at|in|as"
+    r"|all|so|now|not|its?|is|was|why|what|though|here|run|check|one|fine|ok|well|normally)\b)[a-z]"
+)
+_NO_PRAISE = ("than ", "above ", "below ", "200 ")
+_NEGATIONS = ("no", "never", "zero", "without", "nt ", "n't", "不", "没", "无", "未")
 _NEGATION = (
     r"(?:(?:\b(?:not|no|never|zero|without|nothing|no longer|(?:is|was|were|are|did|does|has)nt)"
     r"|n't) (?:(?:been|be|really|even|any|seeing|see|have|so|too|very|look\w*|was) )?"
@@ -100,13 +94,14 @@ _ONE_SIGNAL = (
     r"|内存|磁盘|数据库|监控|日志"
 )
 _ASKS = (
-    rf"^[ {TIME}]*(?:was|were|is|are|did|has|have)\b(?! (?:all |still |running |been )?(?:{_WELL}))"
+    rf"^[ {TIME}]*(?:was|were|is|are|did|has|have) "
+    r"(?!(?:all|still|running|been|fine|ok|okay|good|healthy|normal|stable|working)\b(?! \w+s\b))"
     r"|\b(?:check|confirm|verify|whether|if|make sure)\b|[吗么]|是否|正不正常|有没有"
 )
 _STATES = r"\b(?:was|were|worked|looked|seemed)\b|还|都|一切"
 _INTERJECTION = rf"(?:ok(?:ay)?|well|alright|good|great|好的)(?! ?{TIME})"
 _CLAUSE_BREAK = (
-    r"[,;?!()—、]|\.(?!\w)| --? |->|但|可是|不过|然后|结果|导致|后(?![端台])|以来"
+    r"[,;?!()]|\.(?!\w)| --? |->|、|但|可是|不过|然后|结果|导致|后(?!端|台)|以来"
     r"|\b(?:but|and|then|because|caus\w+|after|before|since|until|when|while|(?:al)?though|yet)\b"
 )
 _JOINS = {Connective.TO, Connective.DASH, Connective.UNTIL}
@@ -136,7 +131,7 @@ class Outline:
     @property
     def is_ongoing(self) -> bool:
         """Whether the trouble is told in the present tense: "checkout is failing"."""
-        present = r"(?:\b(?:is|are|its|keeps?|getting|seeing)|'s|'re) (?:[\w-]+ ){0,2}$"
+        present = r"(?:\b(?:is|are|its|keeps?|getting|seeing)|(?:it|that|thing)'s|'re) (?:[\w-]+ ){0,2}$"
         negated = r"(?<!\bi )\b(?:is|are|does|ca|wo)n'?t\b|\b(?:is|are) not\b|\bcannot\b"
         troubles = (mark for mark in self._marks if mark.role is Role.TROUBLE)
         return self.says(negated) or any(
@@ -145,28 +140,48 @@ class Outline:
 
     @property
     def still_goes_on(self) -> bool:
-        return self.says(
-            rf"\bstill (?:\w+ )?(?:{_ILL}|not|is|going|happening|ongoing)\b|\bsince then\b"
-            r"|\bsince(?: ?[,.;?!]|$)|\b(?:not|hasn'?t|never) recovered|[没未]有?恢复|还在|仍然"
+        if not any(
+            word in self.text for word in ("still", "since", "recover", "恢复", "还在", "仍")
+        ):
+            return False
+        troubles = (mark for mark in self._marks if mark.role is Role.TROUBLE)
+        return any(re.search(r"\bstill (?:\w+ )?$", self._before(m.start)) for m in troubles) or (
+            self.says(
+                r"\bstill (?:is|going|happening|ongoing)\b|\bsince(?: then\b| ?[,.;?!]|$)"
+                r"|\b(?:not|hasn'?t|never) recovered|[没未]有?恢复|还在|仍然"
+            )
         )
 
     def _before(self, position: int) -> str:
         return self.text[max(0, position - 60) : position]
 
     def _find_marks(self) -> Iterator[_Mark]:
-        patterns = [rf"(?<![\w/-])(?:{words})(?![\w/-])" for words in _ENGLISH_MARKS.values()]
-        if not self.text.isascii():
-            patterns = [
-                f"{en}|{zh}" for en, zh in zip(patterns, _CHINESE_MARKS.values(), strict=True)
-            ]
-        roles = list(_ENGLISH_MARKS)
-        for match in re.finditer("|".join(f"({words})" for words in patterns), self.text, re.ASCII):
-            role = roles[(match.lastindex or 1) - 1]
-            if match.start() == 0 and re.match(_INTERJECTION, self.text):
-                continue
-            if re.search(_NEGATION, self._before(match.start())):
-                role = Role.TROUBLE if role in (Role.FINE, Role.RECOVERY) else Role.PARTLY_FINE
-            yield _Mark(*match.span(), role)
+        # Compiling is the main cost, so only the marks whose first letters occur are searched for.
+        found = [
+            _Mark(*match.span(), role)
+            for role, marks in _MARKS.items()
+            for mark, first_letters in re.findall(_ONE_MARK, marks, re.MULTILINE)
+            if first_letters in self.text
+            for match in re.finditer(_bounded(mark), self.text, re.ASCII)
+        ]
+        end = 0
+        for mark in sorted(found, key=lambda mark: (mark.start, -mark.end)):
+            if mark.start >= end and (role := self._in_context(mark)):
+                end = mark.end
+                yield mark._replace(role=role)
+
+    def _in_context(self, mark: _Mark) -> Role | None:
+        """Return what a mark means among its neighbours, as in "not fine" and "fine again"."""
+        before, after = self._before(mark.start), self.text[mark.end : mark.end + 20]
+        is_well = mark.role in (Role.FINE, Role.RECOVERY)
+        if any(word in before for word in _NEGATIONS) and re.search(_NEGATION, before):
+            return Role.TROUBLE if is_well else Role.PARTLY_FINE
+        if mark.role is not Role.FINE:
+            return mark.role
+        is_filler = mark.start == 0 and re.match(_INTERJECTION, self.text)
+        if is_filler or before.endswith(_NO_PRAISE) or re.match(_NOUN, after):
+            return None
+        return Role.RECOVERY if after.startswith(" again") else Role.FINE
 
     def _clause(self, position: int) -> int:
         return bisect_right(self._breaks, position)
@@ -264,6 +279,11 @@ class Outline:
         is_told = re.search(_STATES, clause) and not re.match(r" ?(?:how|wh[ayi])", clause)
         is_weak = re.search(_ONE_SIGNAL, clause) or (is_alone and not is_told)
         return Role.PARTLY_FINE if is_weak else mark.role
+
+
+def _bounded(mark: str) -> str:
+    """Keep an English mark from matching inside a word, or a name such as `release-bot`."""
+    return rf"(?<![\w/-]){mark}(?![\w/-])" if mark.isascii() else mark
 
 
 def _is_exact(value: Value) -> bool:
