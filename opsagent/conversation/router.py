@@ -17,6 +17,7 @@ from opsagent.domain.evidence import Gap
 from opsagent.domain.model import Model
 from opsagent.errors import OutOfTimeError
 from opsagent.supervisor.topic import is_complaint, is_operational
+from opsagent.timeparse.links import find_links, without_links
 from opsagent.timeparse.parse import without_times
 from opsagent.util.text import one_line
 
@@ -193,7 +194,8 @@ def _follows_up(question: str, score: _RoleScore, previous: PreviousTurn) -> boo
 def _role_without_cues(question: str) -> Role:
     """Send a sentence about operations to the investigator, and anything else to reception."""
     words = named_pattern("courtesy").sub(" ", normalise(question))
-    if not is_fragment(words) and is_operational(words, "xservice" in words):
+    is_sentence = not is_fragment(words) and is_operational(words, "xservice" in words)
+    if is_sentence or find_links(question):
         return Role.INVESTIGATOR
     return Role.RECEPTION
 
@@ -396,6 +398,7 @@ def named_pattern(name: str) -> re.Pattern[str]:
 
 def normalise(text: str) -> str:
     """Normalise case, spacing and typos to the form that the patterns are written for."""
+    text = without_links(text, find_links(text))  # a dashboard's title is not what is asked
     text = unicodedata.normalize("NFKC", one_line(text)).lower()
     text = _SERVICE_NAME.sub("xservice", re.sub("['’]", "", text))
     if re.search(r"\w", unquoted := _QUOTED.sub("", text)) and unquoted != text:

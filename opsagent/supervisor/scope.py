@@ -92,13 +92,9 @@ def scope_of_question(
 ) -> Scoped:
     """Find the scope from the flags and from `question`, which is the request's, masked."""
     replayed = request.replayed
-    scope, gaps, unreadable = _find_window(request, question, sources.extent, context)
+    lookalikes = _services_like_times(request, sources, aliases, context)
+    scope, gaps, unreadable = _find_window(request, question, sources.extent, context, lookalikes)
     names, failures = _service_names(request, sources, aliases, scope.with_baseline, context)
-    # A service's name is no misspelt time, however much it looks like one.
-    if lookalikes := [word for word in misspelt_times(question) if names.resolve(word)]:
-        scope, gaps, unreadable = _find_window(
-            request, question, sources.extent, context, lookalikes
-        )
     # The sources cache their lists, so no task would report again that one was partial.
     gaps += [gap for gap in context.gaps if gap.partial]
     words = without_times(question, lookalikes)
@@ -135,12 +131,25 @@ def scope_of_question(
     return Scoped(request, question, scope, operational, tuple(gaps), names, unreadable, nothing)
 
 
+def _services_like_times(
+    request: Request, sources: Sources, aliases: Mapping[str, str], context: Context
+) -> list[str]:
+    """Return the words that look like misspelt times, but are the names of services."""
+    if not (words := misspelt_times(request.question)):
+        return []
+    span = _scope_for(None, request, sources.extent).with_baseline
+    with replace(context, gaps=[]).sooner(0.5) as brief:
+        known, from_plugins, _ = _list_services(sources, span, brief)
+    names = ServiceNames({name.rpartition("/")[2] for name in known | from_plugins}, aliases)
+    return [word for word in words if names.resolve(word)]
+
+
 def _find_window(
     request: Request,
     question: str,
     extent: Span | None,
     context: Context,
-    names: Collection[str] = (),
+    names: Collection[str],
 ) -> tuple[Scope, list[Gap], UsageError | None]:
     """Return a scope with no services yet, its gaps, and any error in the question's time."""
     asked, unreadable = request.when, None

@@ -32,8 +32,9 @@ _OPERATIONS = r"""\b(?:
     | 流量|请求|负载|内存|磁盘|连接|队列|积压|数据库|缓存|网络|证书|服务|接口|系统|集群|线上|生产
     | 发布|部署|上线|日志|指标|排查|根因|抖动|飙|出了什么|发生了?什么|怎么了|怎么回事"""
 _OTHER_TOPICS = (
-    r"\b(?:poem|haiku|joke|song|story|essay|recipe|cook(?!ie)\w*|bake|pizza|weather|movie|football"
-    r"|capital[ ]of|translate|homework|horoscope|cake|bread|dough|oven|cat|dog)s?\b"
+    r"\b(?:poem|haiku|limerick|joke|song|story|essay|recipe|cook(?!ie)\w*|bake|pizza|weather|movie"
+    r"|football|capital[ ]of|translate|homework|horoscope)s?\b"
+    r"|\bmy[ ](?:cake|bread|dough|oven|cat|dog|wife|husband)\b"
     r"|诗|笑话|天气|菜谱|电影|翻译|首都"
 )
 _ASKS_FOR_WRITING = r"""
@@ -44,24 +45,29 @@ _SOFTWARE = r"""
     \b(?:pages?|uploads?|downloads?|search|feeds?|widgets?|app|api|site|playback|stream\w*|users
       |customers|load\w*|orders?|emails?|results|buttons?|sav\w+|sync\w*)\b | 页面|接口|加载|用户"""
 
+# "Which countries are not using the euro?" asks for a list, and complains of nothing.
+_TRIVIA = r"^(?:who|which|what[ ](?!is\b|s\b)\w+)\b(?![^?]*,)"
+
 _NOT = r"""(?:(?:is|are|was|were|do|does|did|has|have|ca|wo|could|would|ai)nt
     |not|cannot|never|no[ ]longer|nobody|no[ ]one|nothing|none)"""
 # What software does for people, in any tense. Nobody asks trivia about its not doing so.
 _FUNCTION = r"""(?:work|load|open|start|run|sen[dt]|receiv|arriv|deliver|show|appear|display|render
     |sav|sync|updat|refresh|upload|download|process|complet|finish|log[ ]?[io]n|sign[ ]?(?:in|up)
-    |pay|buy|submit|access|reach|connect|respond|trigger|appl[yi]|print|generat|(?:go|get|got|come)
+    |pay|buy|book|submit|access|reach|connect|respond|trigger|appl[yi]|print|generat|(?:go|get|got|come)
     [ ](?:out|through|in|the|their|any|my|our))(?:e|s|es|ed|ing)?"""
 _COMPLAINT = rf"""\b(?:
     # It is not happening, or has not happened: "emails aren't going out", "why wasn't it sent?".
       {_NOT}[ ](?:(?!an?[ ])[\w-]+[ ]){{0,3}}
-        (?:(?!(?:some|any|no|every)?thing|kidding|joking|feeling|asking|talking|bored|tired
-           |interested|married|invented|called|considered|named|allowed)\w{{2,}}(?:ing|ed)
+        (?:(?!(?:some|any|no|every)?thing|kidding|joking|raining|feeling|asking|talking|bored
+           |tired|interested|married|invented|called|considered|named|allowed)\w{{2,}}(?:ing|ed)
           |{_FUNCTION})\b
     # A statement that it does not, or cannot. "I don't know" and "why don't pigs fly?" are none.
     | ^(?!(?:wh[oyae]\w*|which|how|i|im|you|he|she|that|no|please|do|dont|lets)\b)
         (?:[\w-]+[ ]){{1,5}}(?:(?:do|does|did|ca|wo)(?:nt|[ ]?not)|will[ ]not|no[ ]longer)
         [ ](?!like|know|care|matter|mind|think|want|worry)\w
-    | (?:nobody|no[ ]one|only[ ]some)[ ](?:\w+[ ])?can | unable[ ]to | stopped[ ](?:\w+ing|at)
+    | (?:nobody|no[ ]one|only[ ]some)[ ](?:\w+[ ])?can | unable[ ]to | ha(?:s|ve)[ ]stopped
+    | stopped[ ](?:\w+ing|at) | (?:cant|cannot)[ ](?:\w+[ ])?(?:users|customers|people|we|anyone)
+    | (?:not|isnt)[ ]possible | (?:shows?|returns?|does|do|go|goes|going)[ ](?:nothing|nowhere)
     | (?:no|zero)[ ](?:new[ ]|more[ ])?\w+s[ ](?:\w+[ ])?(?:\w+ing|since|today|came|for|in[ ]the)
     # It does something else.
     | (?:is|are|was|were|went|gone|goes|c[ao]mes?[ ]back|looks?|all|gets?|got|getting|being)
@@ -70,11 +76,12 @@ _COMPLAINT = rf"""\b(?:
     | (?:blank|white|empty)[ ](?:pages?|screens?|results?) | (?:logged|kicked|locked)[ ]out
     | (?:charged|billed|sent|arriv\w+|delivered|processed|going[ ]out)[ ](?:\w+[ ])?(?:twice|late)
     | double[ -](?:charg|bill|book)\w+ | duplicate[ ]\w+s | (?:tak\w+|took)[ ](?:forever|ages)
-    | keeps?[ ](?:on[ ])?\w+ing | does[ ]nothing | bouncing | spinning | spinner | piling[ ]up
+    | (?:hours|minutes)[ ]late | gr[ae]yed[ ]out | dried[ ]up | silently | (?:just|still)[ ]sit\w*
+    | keeps?[ ](?:on[ ])?\w+ing | bouncing | spinning | spinner | piling[ ]up
     | disappear(?:ed|ing) | vanish(?:ed|ing) | acting[ ]up | misbehaving | hosed | borked | busted
     )
     | [发收打登录连进载用付下传搜查刷示跑起交存步新开]不(?:了|出|到|开|上|进|动|起来)
-    | 没有?(?:收到|发出|反应|响应|生效|更新|到账|同步|执行) | 不(?:工作|生效|更新|显示|好使)
+    | 没有?(?:收到|发出|送达|反应|响应|生效|更新|到账|同步|执行) | 不(?:工作|生效|更新|显示|好使)
     | 无法 | 不能[^说吃] | 看不到 | 白屏 | 空白 | 转圈 | 重复(?:扣|发|下单) | 丢了 | 不见了"""
 
 
@@ -95,7 +102,8 @@ def is_complaint(question: str) -> bool:
         _has(_ASKS_FOR_WRITING, question) or not _has(_SOFTWARE, question)
     ):
         return False
-    return _has(_COMPLAINT, question)
+    is_trivia = _has(_TRIVIA, question) and not _has(_SOFTWARE, question)
+    return _has(_COMPLAINT, question) and not is_trivia
 
 
 def _has(pattern: str, question: str) -> bool:

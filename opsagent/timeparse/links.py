@@ -19,7 +19,7 @@ _SETTING = (
     r"""(?: ?= ?|["']?: ?(?=["'])|:(?=now))["']?((?:[\w:./+-]| (?=\d\d:))*[\w/+-])"""
 )
 _OLD_EXPLORE = r'=\["(now[^"]{0,30}|\d{13})","([^"]{1,30})"'
-_LOOKS_LIKE_A_TIME = r"(?i)now(?![a-z])|1\d{9}|\d{4}-\d\d?-\d|\d{8}t"
+_LOOKS_LIKE_A_TIME = r"(?i)now(?![a-z])|[12]\d{9}|\d{4}-\d\d?-\d|\d{8}t"
 # In "GET /api/orders?from=2024-01-01 is slow", the range belongs to the request that is slow.
 _REQUEST = r"\W?/|[^?]*/(?:api|v\d)/"
 _DASHBOARD = r"(?i)grafana|kibana|datadog|jaeger|dashboard|explore|/d(?:-solo)?/|orgid=|[=:\"]now\b"

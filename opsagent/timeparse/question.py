@@ -114,7 +114,8 @@ class _Story:
         # "Slow now" and "now it is 3s", but not "now tell me what happened at 9".
         self._is_bad_now = any(
             role is Role.TROUBLE or re.match(r" (?:it|its|they|is)\b", folded.after(phrase.end))
-            for phrase, role, _ in now
+            for phrase, role, clause in now
+            if all(other.clause != clause for other in self._with(Role.TROUBLE))
         )
 
     def meaning(self) -> PhraseMeaning | None:
@@ -158,7 +159,8 @@ class _Story:
         """Return the times that are most surely the trouble's, or none if it is only now."""
         stated, bad = self._with(Role.TROUBLE), self._with(*_BAD)
         if not stated:
-            return [] if self._is_bad_now else bad or self._with(Role.NOTICED)
+            was_different = any(map(self._outline.looks_back, bad)) and self._outline.is_ongoing
+            return [] if self._is_bad_now or was_different else bad or self._with(Role.NOTICED)
         if len({mention.clause for mention in bad}) > len({mention.clause for mention in stated}):
             try:
                 self._joined(bad)

@@ -55,7 +55,7 @@ _WELL = r"""fine | ok(?:ay)? | alright | all right | healthy | normal(?:ly)? | g
     stable | green | fast | quiet | clean | happy | smooth(?:ly)? | perfect(?:ly)? | snappy
     work(?:s|ed|ing) | pass(?:ed|ing) | succe(?:eded|eding|ss|ssful) | up and running"""
 _MARKS = {
-    Role.RECOVERY: r"""recover(?:ed|y|s) | resolved | fixed | mitigated | cleared | went away
+    Role.RECOVERY: r"""recover(?:ed|y|s) | resolved | fixed | mitigated | cleared | it went away
         came back(?: up)? | back (?:up|to normal) | ended | stopped(?! \w+ing)
         恢复(?:正常)? | 好了 | 修复 | 结束""",
     Role.FINE: f"""{_WELL}
@@ -104,6 +104,7 @@ _CLAUSE_BREAK = (
     r"[,;?!()]|\.(?!\w)| --? |->|、|但|可是|不过|然后|结果|导致|后(?!端|台)|以来"
     r"|\b(?:but|and|then|because|caus\w+|after|before|since|until|when|while|(?:al)?though|yet)\b"
 )
+_MAX_TOKENS = 20  # no real phrase has more, and looking at each pair takes quadratic time
 _JOINS = {Connective.TO, Connective.DASH, Connective.UNTIL}
 
 
@@ -131,7 +132,9 @@ class Outline:
     @property
     def is_ongoing(self) -> bool:
         """Whether the trouble is told in the present tense: "checkout is failing"."""
-        present = r"(?:\b(?:is|are|its|keeps?|getting|seeing)|(?:it|that|thing)'s|'re) (?:[\w-]+ ){0,2}$"
+        present = (
+            r"(?:\b(?:is|are|its|keeps?|getting|seeing)|(?:it|that|thing)'s|'re) (?:[\w-]+ ){0,2}$"
+        )
         negated = r"(?<!\bi )\b(?:is|are|does|ca|wo)n'?t\b|\b(?:is|are) not\b|\bcannot\b"
         troubles = (mark for mark in self._marks if mark.role is Role.TROUBLE)
         return self.says(negated) or any(
@@ -151,6 +154,11 @@ class Outline:
                 r"|\b(?:not|hasn'?t|never) recovered|[没未]有?恢复|还在|仍然"
             )
         )
+
+    def looks_back(self, mention: Mention) -> bool:
+        """Whether the time's clause tells how things were: "it was peachy yesterday"."""
+        clause = self.text[slice(*self._bounds(mention.clause))]
+        return " was " in f" {clause}" and bool(re.search(r"\bwas [a-z\d]", clause))
 
     def _before(self, position: int) -> str:
         return self.text[max(0, position - 60) : position]
@@ -179,7 +187,9 @@ class Outline:
         if mark.role is not Role.FINE:
             return mark.role
         is_filler = mark.start == 0 and re.match(_INTERJECTION, self.text)
-        if is_filler or before.endswith(_NO_PRAISE) or re.match(_NOUN, after):
+        is_said_of_it = before.endswith(("was ", "were ")) or self.text.endswith("ed", 0, mark.end)
+        is_adjective = not is_said_of_it and re.match(_NOUN, after)
+        if is_filler or is_adjective or before.endswith(_NO_PRAISE):
             return None
         return Role.RECOVERY if after.startswith(" again") else Role.FINE
 
@@ -207,7 +217,7 @@ class Outline:
         tokens = phrase.tokens
         times = [at for at, token in enumerate(tokens) if not token.connective]
         cuts = []
-        for left, right in pairwise(times):
+        for left, right in pairwise(times[:_MAX_TOKENS]):
             between = {token.connective for token in tokens[left + 1 : right]}
             if between & _JOINS or Connective.BETWEEN in phrase.values:
                 continue

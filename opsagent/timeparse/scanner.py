@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import NamedTuple
 
-from opsagent.timeparse import chinese, english
+from opsagent.timeparse import chinese, english, english_lengths
 from opsagent.timeparse.tokens import (
     Ago,
     Clock,
@@ -163,7 +163,7 @@ def _scan(folded: Folded) -> list[Token]:
 
 
 def _rules_for(text: str) -> list[TokenRule]:
-    rules = english.RULES if text.isascii() else [*chinese.RULES, *english.RULES]
+    rules = [*([] if text.isascii() else chinese.RULES), *english_lengths.RULES, *english.RULES]
     return [rule for rule in rules if any(needed in text for needed in rule.needs)]
 
 
@@ -362,7 +362,7 @@ def _follows_a_cue(run: list[Token], at: int, folded: Folded, *, with_day: bool)
         cue = run[at - 2]  # "since about 9"
     number, word = folded.text[token.start : token.end], folded.text[cue.start : cue.end]
     # "Fine until 9" and "slow after 9", but not "after 9 retries".
-    is_limit = word in _LIMITS and re.match(_CLAUSE_END, folded.after(token.end))
+    is_limit = word in _LIMITS and bool(re.match(_CLAUSE_END, folded.after(token.end)))
     is_limit = is_limit and not re.search(_ATTEMPT_WORDS, folded.before(cue.start))
     counts = _is_quantity(token, folded)
     if not (is_limit or _leads_an_hour(cue.connective, word, with_day=with_day, counts=counts)):

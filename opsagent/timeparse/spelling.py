@@ -6,6 +6,7 @@ part of a time. So "nigth" is corrected after "last", but not in "the nigth job"
 
 import re
 from collections.abc import Collection, Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 from opsagent.timeparse.scanner import Phrase, find_phrases
@@ -22,17 +23,17 @@ _TIME_WORDS = """
 """
 # Words, and names in common use, that the rules below would take for a slip.
 _REAL_WORDS = """
-    abound ado age agog aground aio algo alter apo apter argo aster augusta corning coupe coupled
-    couplet dabs dads dags dais dams daos day deceiver drays drys eighth eighty evenly eventing fife
-    file fine fire fiver flour for foray form fort forte forth forts foul fro frog fur hal hale hall
-    halo halt has hds hers hes hhs his hls hms horus hos lager lamer laser lash lass lat late latex
-    lather latter laxer layer least lest list liter lost lust mach mains mans marc marci marco
-    marcy marsh match mcknight midway mils min mind minds mine mines ming mini minis mink minks
-    minsk minus minuses minuted minutest mips miss moaning mons month mooning moths mourning mouths
-    neon non nonmember nook noun oversight oversights overweight pact pant part pas pass pasta paste
-    pasty pat pats pest post precious previews previously psst pst second seen sever severn sinch
-    sine singe steven sturdy sundae sundry sven svn thais thee there thin thins thirsty threw thus
-    tis toddy tree untie weak wee weed weeds weep weeps
+    abound ado age agog aground aio algo alter apo apter arch argo aster augusta clock corning coupe
+    coupled couplet dabs dads dags dais dams daos day deceiver drays drys eighth eighty even evenly
+    eventing fife file fine fire fiver flour for foray form fort forte forth forts foul fro frog fur
+    hal hale hall halo halt has hds hers hes hhs his hls hms hos lager lamer laser lash lass lat
+    late latex lather latter laxer layer least lest list liter lost lust mach mains mans marc marci
+    marco marcy marsh match mcknight midway mils min mind minds mine mines ming mini minis mink
+    minks minsk minus minuses minuted minutest mips miss moaning mons month mooning moths mourning
+    mouths neon non nonmember nook noun oversight oversights overweight pact pant part pas pass
+    pasta paste pasty pat pats pest post precious previews previously psst pst round second seen
+    sever severn sinch sine singe steven sturdy sundae sundry sven svn thais thee there thin thins
+    thirsty threw thus tis toddy tree untie weak wee weed weeds weep weeps
 """
 # Slips in sound, which are more than a letter away.
 _BY_SOUND = {
@@ -62,8 +63,12 @@ _WORD = (
     r"(?:(?<![\w./@=:-])(?:2(?=day\b|nite))?|(?<= \d)|(?<= \d\d))[A-Za-z]{1,12}4?"
     r"(?![\w/@=-]|[.:]\w| (?:service|svc|api|pod|db)s?\b)"
 )
-# These are words, but not next to each other.
-_LAST_NIGHT = r"(?i)\b(?:l[oi]st night\b|last [bm]ight(?= ?[,.?!]|$| at \d))"
+# Words, or too short to judge alone, that can only be slips beside these neighbours.
+_SLIPS_IN_CONTEXT = {
+    "last night": r"\b(?:l[oi]st night\b|last [bm]ight(?= ?[,.?!]|$| at \d))",
+    "ago": r"(?:(?<=hours )|(?<=minutes )|(?<=mins )|(?<=hour ))(?:go|ao|ag|age)(?= ?[,.?!]|$)",
+    "past": r"\b(?:ast|lat|pst|pats?|pas)(?= (?:\d+ ?)?(?:hour|hr|min))",
+}
 _RUN_TOGETHER = (
     r"(?i)(?<![\w./@=:-])(?:(at|since|around|yesterday|today|last|this)"
     r"(\d\d?(?::\d\d|[ap]m)|night|morning|afternoon|evening|hour)"
@@ -106,7 +111,13 @@ def _guesses(question: str) -> Iterator[Correction]:
     for match in re.finditer(_RUN_TOGETHER, question, re.ASCII):
         if match[0].lower() not in known:
             yield Correction(*match.span(), " ".join(filter(None, match.groups())))
-    for match in re.finditer(_WORD, question, re.ASCII):
+    words = list(re.finditer(_WORD, question, re.ASCII))
+    for first, second in pairwise(words):
+        if question[first.end() : second.start()] == " " and (
+            meant := _respaced(first[0].lower(), second[0].lower(), time_words)
+        ):
+            yield Correction(first.start(), second.end(), meant)
+    for match in words:
         word = match[0].lower()
         is_camel_case = match[0] not in (word, word.upper(), word.capitalize())
         if is_camel_case or word in known:
@@ -114,19 +125,36 @@ def _guesses(question: str) -> Iterator[Correction]:
         slips = (meant for meant in time_words if _is_slip(word, meant))
         if meant := _BY_SOUND.get(word) or next(slips, None):
             yield Correction(*match.span(), meant)
-    if "ight" in question:
-        yield from (Correction(*m.span(), "last night") for m in re.finditer(_LAST_NIGHT, question))
+    for meant, pattern in _SLIPS_IN_CONTEXT.items():
+        matches = re.finditer(pattern, question, re.ASCII | re.IGNORECASE)
+        yield from (Correction(*match.span(), meant) for match in matches)
     for meant, pattern in _CHINESE_SLIPS.items() if not question.isascii() else ():
         yield from (Correction(*match.span(), meant) for match in re.finditer(pattern, question))
+
+
+def _respaced(first: str, second: str, time_words: list[str]) -> str | None:
+    """Return the time words that a misplaced space broke up: "yester day", "las tnight"."""
+    joined = first + second
+    if {first, second} <= {*time_words} or first in ("to", "over"):  # "day to day"
+        return None
+    for at in (len(joined), len(first) - 1, len(first) + 1):
+        if all(word in time_words for word in (joined[:at], joined[at:]) if word):
+            return f"{joined[:at]} {joined[at:]}".strip()
+    return None
 
 
 def _is_slip(word: str, meant: str) -> bool:
     """Whether `word` is `meant` with a wrong, extra or missing letter, shuffled, or less vowels."""
     if len(word) < 3 or not word.isalpha() or word == f"{meant}s":
         return False
-    if word[0] != meant[0]:  # "light" and "fight" are not "night", but "ysterday" has no rival
+    if word[0] != meant[0]:  # "light" is not "night", but "esterday" has no rival
         swapped = word[1::-1] + word[2:] == meant
-        return swapped or (len(meant) >= _MIN_LENGTH_FOR_FIRST_LETTER and _within(word, meant, 1))
+        dropped = word == meant[1:] and len(meant) >= _MIN_LENGTH_FOR_SHUFFLE
+        return (
+            swapped
+            or dropped
+            or (len(meant) >= _MIN_LENGTH_FOR_FIRST_LETTER and _within(word, meant, 1))
+        )
     letters = iter(meant)
     if _consonants(word) == _consonants(meant) and all(letter in letters for letter in word):
         return True

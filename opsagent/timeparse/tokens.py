@@ -37,7 +37,8 @@ _FRACTION = r"(?:[ -](?:and|&)[ -]a[ -](?:half|quarter)| 1/2| ?½)"
 _ENGLISH_AMOUNT = (
     rf"(?:\d{{1,30}}(?:\.\d{{1,9}})?{_FRACTION}?[ -]?(?:{UNIT}|[smhdw])"
     rf"|(?:(?:{_TENS})(?:[ -](?:{_ONES}))?|{_TEENS}|{HOUR_WORDS}|an?){_FRACTION}? {UNIT}"
-    r"|(?:a )?(?:half|1/2|quarter(?: of)?)(?: an?)?[ -](?:hour|day|minute))(?![a-z])"
+    r"|(?:a )?(?:half|1/2|(?:three quarters|quarter)(?: of)?)"
+    r"(?: an?)?[ -](?:hour|day|minute))(?![a-z])"
 )
 ENGLISH_DURATION = rf"(?:(?:,? and |,? )?{_ENGLISH_AMOUNT}){{1,4}}{_FRACTION}?"
 # After "the last", one of a unit needs no number: "hour and a half", "hour and 10 minutes".
@@ -347,6 +348,7 @@ def english_seconds(words: str) -> float:
     total, count, unit = 0.0, 0.0, 0
     spelled = words.replace("-", " ").replace("1/2", "half").replace("½", " half")
     spelled = re.sub(r"(?:\ba )?half(?: an?\b)?", "0.5", spelled)
+    spelled = re.sub(r"three quarters(?: of)?(?: an?\b)?", "0.75", spelled)
     spelled = re.sub(r"(?:\ba )?quarter(?: of)?(?: an?\b)?", "0.25", spelled)
     counted = False
     for piece in re.findall(r"[\d.]+|[a-z]+", spelled):
