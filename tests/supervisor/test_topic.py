@@ -40,6 +40,8 @@ COMPLAINTS = """
     why don't the thumbnails show | the recipe page isn't loading | cookies aren't being set
     emails bouncing | refunds no longer go through | basket comes back empty | can't log in
     hotel bookings aren't going through | messages aren't being consumed | nothing is syncing
+    the map shows nothing | confirmation mails have stopped | why can't people book
+    which emails aren't going out
     邮件发不出去 | 用户收不到验证码 | 页面白屏 | 优惠券没生效 | 登录不了
 """
 OTHER_TOPICS = """
@@ -47,6 +49,7 @@ OTHER_TOPICS = """
     why isn't Pluto a planet? | I don't like Mondays | who didn't win the world cup
     a recipe that doesn't need eggs | tell me a joke | I don't know | my cat isn't eating
     what is the tallest mountain | why can't pigs look at the sky | I'm not kidding
+    which countries are not using the euro | write a limerick about broken servers
     写一首关于邮件发不出去的诗 | 红烧肉怎么做
 """
 

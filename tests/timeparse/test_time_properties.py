@@ -1,5 +1,6 @@
 from contextlib import suppress
 from datetime import datetime
+from urllib.parse import quote
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -7,8 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from opsagent.errors import UsageError
-from opsagent.timeparse.parse import TimeFlags, asked_time, read_now, without_times
+from opsagent.timeparse.parse import TimeFlags, asked_time, read_now, read_time, without_times
+from opsagent.util.units import DAY, Span
 
+UTC = ZoneInfo("UTC")
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 
 PIECES = """
@@ -16,7 +19,8 @@ PIECES = """
     tonight night morning noon midnight monday sat Dec Feb 29 24th 0 2 10 24 99 2200
     02:30 9:05 23:59:60 3pm 12am 2h 0m 1.5 half an hour days UTC UTC+14 EST IST +02:00
     Asia/Tokyo 2024-03-31 0000-00-00 9999-12-31 2024-10-27T02:30 1735074000
-    9999999999999999999 quarter o'clock fine checkout
+    9999999999999999999 quarter o'clock fine checkout broke deployed recovered after before later
+    the but , still not nigth huors from=now-1d/d to=now 正常 发布 后 的 作天
     昨晚 今天 凌晨 下午 十 两 半 点 分 到 前 以来 最近 小时
     周三 12月 24日 北京时间 ２２ ：
 """.split()  # noqa: SIM905
@@ -68,9 +72,80 @@ def test_a_wall_time_of_the_last_hours_is_in_its_window(instant, zone):
     assert window.start < instant < window.end
 
 
-@pytest.mark.parametrize("piece", ["9", "1:", "a.", " ", "at ", "1h", "at 3pm ", "十", "1点", "2-"])
+@pytest.mark.parametrize(
+    "piece",
+    [
+        "9",
+        "1:",
+        "a.",
+        " ",
+        "at ",
+        "1h",
+        "at 3pm ",
+        "十",
+        "1点",
+        "2-",
+        "ok at 9, ",
+        "from=",
+        "nigth ",
+    ],
+)
 def test_very_long_text(piece):
     text = piece * 2000
     for question in (text, f"last {text} hours ago"):
         check(question, TimeFlags(), 1735121940, ZoneInfo("UTC"))
         check("", TimeFlags(since=question), 1735121940, ZoneInfo("UTC"))
+
+
+@seeded
+@given(instants, st.integers(1, 10**6), zones, st.sampled_from(["ms", "iso"]), st.booleans())
+def test_a_linked_range_is_read_back(start, seconds, zone, form, swapped):
+    def written(instant):
+        iso = datetime.fromtimestamp(instant, zone).isoformat()
+        return quote(iso) if form == "iso" else f"{instant}000"
+
+    ends = [f"from={written(start)}", "var-x=1", f"to={written(start + seconds)}"]
+    link = "https://grafana.example.com/d/a/b?" + "&".join(ends[:: -1 if swapped else 1])
+    asked = asked_time(f"why {link} ?", TimeFlags(), start + 10**7, zone)
+    assert asked.window == Span(start, start + seconds)
+
+
+@seeded
+@given(
+    st.lists(
+        st.from_regex(r"now([+-]\d{0,7}[smhdwMy]|/[smhdwMy]){0,3}", fullmatch=True), min_size=2
+    ),
+    instants,
+    zones,
+)
+def test_any_date_math_gives_a_past_window_or_a_usage_error(ends, now, zone):
+    check(f"from={ends[0]}&to={ends[1]}", TimeFlags(), now, zone)
+
+
+@seeded
+@given(
+    st.permutations(
+        [
+            ("it was fine at 09:00", "09:00 all good", "9点还正常"),
+            ("we deployed at 09:30", "release went out 09:30", "9点半发布"),
+            ("it broke at 10:05", "at 10:05 errors everywhere", "10点05分挂了"),
+        ]
+    ),
+    st.integers(0, 2),
+    st.sampled_from([", ", ". ", " but ", " and ", "; "]),
+)
+def test_the_time_of_the_trouble_is_found_in_any_order(clauses, wording, joint):
+    question = joint.join(clause[wording] for clause in clauses)
+    assert asked_time(question, TimeFlags(), 16 * 3600 + DAY * 20000, UTC).focus % DAY == 36300
+
+
+@seeded
+@given(st.sampled_from(["yesterday", "last night", "this morning", "2 hours ago"]), st.data())
+def test_a_swapped_dropped_or_doubled_letter_never_gives_the_default_silently(time, data):
+    at = data.draw(st.sampled_from([at for at, char in enumerate(time[:-1]) if char.isalpha()][1:]))
+    head, letter, tail = time[:at], time[at], time[at + 1 :]
+    slips = [head + tail[0] + letter + tail[1:], head + letter * 2 + tail]
+    slips += [head + tail] if head[-1] != " " else []
+    with suppress(UsageError):
+        question = f"slow {data.draw(st.sampled_from(slips))}"
+        assert any(read_time(question, TimeFlags(), 1735121940, UTC))
