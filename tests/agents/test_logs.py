@@ -87,7 +87,7 @@ def test_steady_errors_are_ruled_out(ask, chatty):
     report = ask().report
 
     assert report["verdict"] == "healthy"
-    assert [(row["service"], row["checked"]) for row in report["coverage"]] == [("api", ["logs"])]
+    assert [row["checked"] for row in report["coverage"]] == [["errors", "traffic", "logs"]]
     assert "were there before" in report["ruled_out"][0]["text"]
 
 

@@ -1,4 +1,5 @@
 """Layouts of log lines, and a small history of one service in any of them."""
+# ruff: noqa: E501 - a sample is easier to read in one piece
 
 import random
 from datetime import UTC, datetime

@@ -18,6 +18,7 @@ from typing import NamedTuple
 STATUS, DURATION, UNIT = "access_status", "access_duration", "access_unit"
 # Health checks and scrapes always succeed, and would dilute the users' failures.
 PROBE = r"/(?:health(?:z|check)?|readyz?|readiness|livez|liveness|actuator|metrics)\b|kube-probe"
+_PROBE_HINTS = ("/health", "/read", "/live", "/actuator", "/metrics", "kube-probe")
 
 _METHOD = "(?:GET|POST|PUT|PATCH|DELETE|HEAD|OPTIONS)"
 _GAP = r"[ \t|;]+"
@@ -104,9 +105,13 @@ class AccessLayout:
         """Return the first digit of each line's status, or 0 if it is no user's request."""
         matches = map(_compiled(self.status).search, lines)
         digits = [int(match[STATUS]) if match else 0 for match in matches]
-        if not (is_probe := _compiled(PROBE).search)("\n".join(lines)):
+        joined, is_probe = "\n".join(lines), _compiled(PROBE).search
+        if not any(hint in joined for hint in _PROBE_HINTS):
             return digits
-        return [0 if is_probe(line) else digit for line, digit in zip(lines, digits, strict=True)]
+        return [
+            digit and digit * (not is_probe(line))
+            for line, digit in zip(lines, digits, strict=True)
+        ]
 
     def durations(self, lines: Sequence[str]) -> list[float]:
         """Return each line's duration, in seconds if the unit is known, or NaN if it has none."""
@@ -170,7 +175,7 @@ def _status_patterns(line: str) -> Iterator[str]:
                 yield rf"{_literal(field[0])}{_CLASS}\b"
     if (method := _METHOD_AT.search(line)) and "/" in line and not line.startswith("{"):
         after = line[method.end() :].split('"', 1) if method[0][0] == '"' else []
-        anchor = rf'"{_METHOD} [^"]*"' if len(after) == 2 else rf"\b{_METHOD}"
+        anchor = rf'"{_METHOD} [^"]*"' if len(after) == 2 else _METHOD
         rest = after[1] if len(after) == 2 else line[method.end() :]
         for away in _status_columns(_COLUMNS.findall(rest)):
             yield rf"{anchor}(?:{_GAP}{_COLUMN}){{{away}}}{_GAP}{_LABEL}{_CLASS}\b"
@@ -206,10 +211,8 @@ def _learn_duration(requests: Sequence[str]) -> DurationLayout | None:
         return layout
     # Of a proxy's several timers, the longest is the whole request or the backend's part.
     skipped, column = rf'(?:.*?[ \t]"?{_SECONDS_COLUMN}\b)', f"(?P<{DURATION}>{_SECONDS_COLUMN})"
-    timers = [
-        DurationLayout(rf'^{skipped}{{{n}}}.*?[ \t]"?{column}(?:[ \t"]|$)', 1.0)
-        for n in range(_MAX_SECONDS_COLUMNS)
-    ]
+    starts = ["", *(f"^{skipped}{{{n}}}.*?" for n in range(1, _MAX_SECONDS_COLUMNS))]
+    timers = [DurationLayout(rf'{start}[ \t]"?{column}(?:[ \t"]|$)', 1.0) for start in starts]
     last_number = DurationLayout(rf'" (?P<{DURATION}>\d+)$', None)
     return max(filter(fits, timers), key=total, default=last_number if fits(last_number) else None)
 

@@ -103,6 +103,7 @@ def learn_level_layout(sample: Sequence[str]) -> LevelLayout | None:
     return None
 
 
+@lru_cache(maxsize=1024)
 def level_named(text: str) -> Level:
     """Return the level that a word, a letter or one of syslog's numbers stands for."""
     levels = (_level_in(scale, text) for scale in (_WORDS, _LETTERS, _SYSLOG))

@@ -76,6 +76,7 @@ class Dates:
         self.assumed_years: set[int] = set()
         self._zone, self._modified, self._lines = zone, modified, lines
         self._day = lru_cache(maxsize=256)(self._read_day)
+        self._read_text = lru_cache(maxsize=256)(self.read)  # many lines share a second
         self._minute = lru_cache(maxsize=256)(self._written_time)
         # Loggers write 26/03/17 with the year first or last, but spreadsheets only last.
         self.year_may_come_first = False
@@ -99,17 +100,16 @@ class Dates:
         return instant
 
     def read_all(self, values: Sequence[Any]) -> list[float]:
-        """Parse many values, faster than `read` if all are Unix seconds or all are ISO 8601."""
+        """Parse many values. It is fastest if all are Unix times, or all are ISO 8601."""
         try:
-            if set(map(type, values)) <= {float, int}:
-                times = list(map(float, values))
-            else:
-                times = self._iso_times(values)
+            first = values[0]
+            is_unix = not isinstance(first, str) or (first.isdigit() and "".join(values).isdigit())
+            times = _unix_times(values) if is_unix else self._iso_times(values)
             if min(times) >= _MIN_TIME and max(times) < _MAX_TIME and math.isfinite(sum(times)):
                 return times
-        except (TypeError, ValueError, OverflowError):
+        except (TypeError, ValueError, OverflowError, IndexError):
             pass
-        return list(map(self.read, values))
+        return list(map(self._read_text if set(map(type, values)) == {str} else self.read, values))
 
     def _iso_times(self, values: Sequence[str]) -> list[float]:
         if not all(map(contains, values, repeat(":"))):  # bare digits can pass for an ISO date
@@ -207,6 +207,13 @@ class Dates:
                 if (first > 12) != (second > 12):
                     return first > 12
         return None
+
+
+def _unix_times(values: Sequence[Any]) -> list[float]:
+    """Parse numbers, or strings of digits, that all have the unit of the first."""
+    numbers = list(map(int, values)) if isinstance(values[0], str) else values
+    per_second = round(numbers[0] / (_unix_time(numbers[0]) or 1))
+    return [number / (per_second or 1) for number in numbers]
 
 
 def _unix_time(value: object) -> float:

@@ -19,7 +19,7 @@ from itertools import accumulate, chain, islice, repeat
 from operator import add
 from pathlib import Path
 from threading import Lock
-from typing import Any, BinaryIO, NamedTuple, cast
+from typing import Any, BinaryIO, NamedTuple, TypeVar, cast
 
 from opsagent.domain.evidence import Gap
 from opsagent.errors import UsageError
@@ -41,6 +41,7 @@ _MAX_HARMLESS_REJECT_SHARE = 0.05
 _BLOCK_BYTES = 1 << 16
 _MAX_QUOTED_CHARACTERS = 200
 _LAST_WORD = re.compile(r"(?<![^\s,;])[^\s,;]*+$")
+_BATCH_ITEMS = 200
 _DELIMITERS = ",;\t|"
 
 # People save logcli's standard error along with its output. Group 1 holds the common labels.
@@ -51,8 +52,11 @@ LOGCLI_STDERR = re.compile(
 _LOGCLI_PREAMBLE = re.compile(rf"(?:(?:{LOGCLI_STDERR.pattern}).*+\n)*+", re.MULTILINE)
 _NOT_A_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[^][{}"]++')
 _HOLE = re.compile(rb"\A\0{4,}")
+_COMMA = re.compile(r"[ \t\n]*+,[ \t\n]*+")
 _TOKEN = re.compile(r"[^ \t\n]")
 decode_json = json.JSONDecoder(strict=False).raw_decode
+
+_Item = TypeVar("_Item")
 
 
 class LimitError(UsageError):
@@ -277,6 +281,25 @@ class JsonCursor:
         while self._expect("," + brackets[1]) == ",":
             yield
 
+    def values(self) -> Iterator[tuple[int, Any]]:
+        """Yield each item of an array with its line number, twice as fast as `items` would."""
+        for _ in self.items():
+            self.peek()
+            text, at, line = self._text, self._at, self.line
+            while True:  # `value` takes the item at the end of the block, and any faulty one
+                try:
+                    value, end = decode_json(text, at)
+                except (ValueError, RecursionError):
+                    break
+                comma = _COMMA.match(text, end)
+                if not comma or (end - at > 2 * MAX_NESTING and may_nest_deeply([text[at:end]])):
+                    break
+                yield line, value
+                line, at = line + text.count("\n", at, comma.end()), comma.end()
+            self._at = at
+            self.peek()
+            yield self.line, self.value()
+
     def keys(self) -> Iterator[str]:
         """Yield each key of an object. The caller must then read its value."""
         for _ in self.items("{}"):
@@ -435,8 +458,13 @@ def _check_size(name: str, unpacked: int, packed: int) -> None:
         )
 
 
+def may_nest_deeply(texts: Sequence[str]) -> bool:
+    most = (max(map(str.count, texts, repeat(bracket)), default=0) for bracket in "[{")
+    return sum(most) > MAX_NESTING
+
+
 def check_nesting(json_text: str, name: str, line_number: int) -> None:
-    if json_text.count("[") + json_text.count("{") <= MAX_NESTING:
+    if not may_nest_deeply([json_text]):
         return
     steps = (1 if bracket in "[{" else -1 for bracket in _NOT_A_BRACKET.sub("", json_text))
     if any(depth > MAX_NESTING for depth in accumulate(steps)):
@@ -444,6 +472,12 @@ def check_nesting(json_text: str, name: str, line_number: int) -> None:
             f"{name}, line {line_number}: JSON nested over {MAX_NESTING} levels deep.",
             "Remove that record.",
         )
+
+
+def batched(items: Iterable[_Item]) -> Iterator[list[_Item]]:
+    remaining = iter(items)
+    while batch := list(islice(remaining, _BATCH_ITEMS)):
+        yield batch
 
 
 def check_series(count: int, name: str) -> None:

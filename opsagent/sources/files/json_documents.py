@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice, repeat
 from typing import Any
 
 from opsagent.domain.evidence import Gap
 from opsagent.errors import UsageError
 from opsagent.sources.files.dates import Dates
-from opsagent.sources.files.input import Input, JsonCursor, Rejects
+from opsagent.sources.files.input import Input, JsonCursor, Rejects, batched
 from opsagent.sources.files.log_records import LogRecordParser, has_message, is_log_record
-from opsagent.sources.files.log_spool import Entry, Spool
+from opsagent.sources.files.log_spool import Spool
 from opsagent.sources.files.metric_tables import panel_title
 from opsagent.sources.files.metrics import SampleStore, series_key
 from opsagent.util.text import one_line
@@ -21,6 +21,7 @@ _RECORD_FIX = "Each record needs a date and time."
 _LIST_OF_OBJECTS = re.compile(r"\[\s*+(?:\[\s*+)?\{")
 _EXPORT_PARTS = ("hits{", "data{", "response{")  # objects around an export's list of records
 _OTLP_LISTS = ("resourceLogs", "scopeLogs", "logRecords")
+_WRAPPING_KEYS = frozenset((*_OTLP_LISTS, "fields"))
 _OTLP_START = re.compile(r'\s*+\{\s*+"resourceLogs"')
 _LOOK_AHEAD, _RECORDS_TO_DETECT = 200, 5
 
@@ -28,31 +29,20 @@ _LOOK_AHEAD, _RECORDS_TO_DETECT = 200, 5
 def holds_log_records(source: Input) -> bool:
     """Return whether a JSON document, which is not one record a line, holds log records."""
     cursor = _cursor_for(source)
-    one_a_line = cursor.peek() == "{" and "\n" not in cursor.ahead(3)
+    # JSON lines may have a stack trace between them, which only the reader of lines allows.
+    is_indented = "\n" in cursor.ahead(3)
     try:
-        records = list(islice(_records_in(cursor, {}, 0), _RECORDS_TO_DETECT))
+        records = list(islice(_records_in(cursor, {}, alone=is_indented), _RECORDS_TO_DETECT))
     except UsageError:
         return False
-    # JSON lines may have a stack trace between them, which only the reader of lines allows.
-    wrapped = [record for record, depth in records if depth or not one_a_line]
-    return any(isinstance(record, dict) and is_log_record(record) for record in wrapped)
+    return any(isinstance(record, dict) and is_log_record(record) for _, record in records)
 
 
 def read_log_records(source: Input, records: LogRecordParser, spool: Spool) -> list[Gap]:
     """Read an array of records, or an export that wraps them in objects."""
     cursor, rejects, before = _cursor_for(source), Rejects(source, "value"), spool.added
-
-    def entries() -> Iterator[Entry]:
-        while cursor.peek():  # documents may have been appended to one another
-            for record, _ in _records_in(cursor, {}, 0):
-                try:
-                    if not isinstance(record, dict):
-                        raise ValueError(f"{one_line(str(record), 40)!r} is not a record")
-                    yield records.read(record)
-                except ValueError as error:
-                    rejects.add(cursor.line, error)
-
-    spool.extend(entries())
+    documents = (_records_in(cursor, {}) for _ in iter(cursor.peek, ""))  # there may be several
+    spool.extend(records.read_all(chain.from_iterable(documents), rejects))
     return rejects.notes(spool.added - before, _RECORD_FIX)
 
 
@@ -62,38 +52,41 @@ def _cursor_for(source: Input) -> JsonCursor:
 
 
 def _records_in(
-    cursor: JsonCursor, shared: dict[str, Any], depth: int
-) -> Iterator[tuple[Any, int]]:
-    """Yield the records in the next value, and how deeply each was wrapped.
+    cursor: JsonCursor, shared: dict[str, Any], depth: int = 0, *, alone: bool = True
+) -> Iterator[tuple[int, Any]]:
+    """Yield the records in the next value, with their line numbers.
 
     A record gets the `shared` fields of the objects around it, such as the name of its log group.
+    With `alone`, an object that wraps no records is taken for one itself.
     """
     if cursor.peek() == "[":
-        for _ in cursor.items():
-            for record in _unpacked(cursor.value(), shared):
-                yield record, depth + 1
+        for line, item in cursor.values():
+            if type(item) is dict and _WRAPPING_KEYS.isdisjoint(item):
+                yield line, shared | item if shared else item
+            else:
+                yield from zip(repeat(line), _unpacked(item, shared))
         return
+    line, fields, is_wrapper = cursor.line, dict[str, Any](), False
     if cursor.peek() != "{":
-        yield cursor.value(), depth
+        yield line, cursor.value()
         return
-    fields: dict[str, Any] = {}
-    is_wrapper = False
     for key in cursor.keys():  # noqa: SIM118 - not a dict
         is_list = _LIST_OF_OBJECTS.match(cursor.ahead(_LOOK_AHEAD))
         is_part = key + cursor.peek() in _EXPORT_PARTS and depth < 2
-        if (is_list or is_part) and not is_wrapper and not has_message(fields):
-            inherited = shared | {k: v for k, v in fields.items() if k.startswith("log")}
-            inner = _records_in(cursor, inherited, depth + 1)
-            if first := next(inner, None):
-                if is_wrapper := isinstance(first[0], dict) and is_log_record(first[0]):
-                    yield first
-                    yield from inner
-                else:  # only a field of a record, or an export's metadata
-                    fields[key] = [first[0], *(record for record, _ in inner)]
-        else:
+        if is_wrapper or has_message(fields) or not (is_list or is_part):
             fields[key] = cursor.value()
-    if not is_wrapper:
-        yield fields, depth
+            continue
+        inherited = shared | {name: fields[name] for name in fields if name.startswith("log")}
+        inner = _records_in(cursor, inherited, depth + 1)
+        first = list(islice(inner, 1))
+        if any(isinstance(record, dict) and is_log_record(record) for _, record in first):
+            is_wrapper = True
+            yield from chain(first, inner)
+        else:  # it is only a field of a record, or an export's metadata
+            items = [item for _, item in chain(first, inner)]
+            fields[key] = items if is_list else next(iter(items), None)
+    if alone and not is_wrapper:
+        yield line, fields
 
 
 def _unpacked(item: Any, shared: dict[str, Any]) -> Iterator[Any]:
@@ -168,13 +161,13 @@ class AnswerReader:
                 self._read_value(depth + 1)
             elif key + opening == "values[" and fields.keys() & {"metric", "stream"}:
                 is_wrapper = True
-                self._read_series(fields, (self._cursor.value() for _ in self._cursor.items()))
+                self._read_series(fields, self._cursor.values())
             else:
                 fields[key] = self._cursor.value()
         if is_wrapper or "resulttype" in fields or (fields.get("status") == "error" and not depth):
             self._check_status(fields)
         elif isinstance(fields.get("values"), list):
-            self._read_series(fields, fields["values"])
+            self._read_series(fields, zip(repeat(self._cursor.line), fields["values"]))
         elif "metric" in fields:
             self._refuse_series(fields)
         else:
@@ -197,7 +190,7 @@ class AnswerReader:
             )
         raise UsageError(f"{where}: a single instant cannot show a change.", _RANGE_QUERY_FIX)
 
-    def _read_series(self, fields: dict[str, Any], values: Iterable[Any]) -> None:
+    def _read_series(self, fields: dict[str, Any], values: Iterable[tuple[int, Any]]) -> None:
         raw = fields.get("stream", fields.get("metric"))
         labels = {k.lower(): str(v) for k, v in raw.items() if v} if isinstance(raw, dict) else {}
         if "stream" in fields:
@@ -210,14 +203,26 @@ class AnswerReader:
             for time, value in self._points(values, float):
                 self._store.add(key, time, value)
 
-    def _points(self, values: Iterable[Any], kind: type) -> Iterator[tuple[float, Any]]:
-        for point in values:
+    def _points(self, values: Iterable[tuple[int, Any]], kind: type) -> Iterator[tuple[float, Any]]:
+        for batch in batched(values):
             try:
-                if not (isinstance(point, list) and len(point) > 1):
-                    raise ValueError("not a time and a value")
-                pair = self._dates.read(point[0]), kind(point[1])
+                yield from self._read_points([point for _, point in batch], kind)
+            except (ValueError, TypeError, OverflowError):
+                yield from self._points_one_by_one(batch, kind)
+
+    def _points_one_by_one(
+        self, values: Iterable[tuple[int, Any]], kind: type
+    ) -> Iterator[tuple[float, Any]]:
+        for line, point in values:
+            try:
+                yield from self._read_points([point], kind)
             except (ValueError, TypeError, OverflowError) as error:
-                self._rejects.add(self._cursor.line, one_line(str(error), 80))
-            else:
-                self._count += 1
-                yield pair
+                self._rejects.add(line, one_line(str(error), 80))
+
+    def _read_points(self, points: list[Any], kind: type) -> list[tuple[float, Any]]:
+        if set(map(type, points)) != {list} or min(map(len, points)) < 2:
+            raise ValueError("not a time and a value")
+        times = self._dates.read_all([point[0] for point in points])
+        pairs = list(zip(times, [kind(point[1]) for point in points], strict=True))
+        self._count += len(pairs)
+        return pairs

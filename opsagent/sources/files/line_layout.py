@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 from opsagent.analysis.logs.layouts import level_named
 from opsagent.sources.files.dates import MONTHS, ZONE_HOURS
@@ -36,21 +36,20 @@ _PADDING = r"(?<!Z) {4,}+(?=(?:ERROR|WARN|INFO|DEBUG|FATAL|CRIT))"
 # Before it may come syslog's priority, or the same time in milliseconds, as Grafana exports it.
 _LEADING = (
     rf"(?:<(\d{{1,3}})>(?:1 )?|1\d{{12}}\t(?=\d{{4}}-))?({_STAMP}|{_UNIX_TIME})"
-    rf"(?:{_PADDING}| |$|\t(?=[{{]|\w++=))"
+    rf"(?:{_PADDING}| |(?!.)|\t(?=[{{]|\w++=))"
 )
-_KLOG = re.compile(r"[IWEF]((?:\d{4}){1,2} \d\d:\d\d:\d\d(?:\.\d++)?) ", re.ASCII)
-# A time is safe to take after a colour, a level, a client's address or Redis's role.
+# A time is safe to take after klog's letter, a colour, a level, a client's address or Redis's role.
 _AFTER_A_MARK = (
-    r"(?:1\d{12}\t|\x1b\[[\d;]*+m|\[?[A-Z]{1,8}\]?[:,]? *+|\d++:[A-Z] |(?:\S++ ){1,2}- \S++ )?"
-    rf"\[?({_STAMP})"
+    r"(?:[IWEF](?=\d{4})|1\d{12}\t|\x1b\[[\d;]*+m|\[?[A-Z]{1,8}\]?[:,]? *+|\d++:[A-Z] "
+    rf"|(?:\S++ ){{1,2}}- \S++ )?\[?({_STAMP}|(?<=[IWEF])\d{{4}} \d\d:\d\d:\d\d(?:\.\d++)?(?= ))"
 )
 # Anywhere else, it must stand where it does in many other lines, and not in a sentence.
-_NOT_IN_A_WORD = r"(?<![\w./-])(?<!\d:)"
-_MAX_LEAD = 200
-_LEAD_WORD = re.compile(r"\[[^\]]*+\]|[^\s\[]++")
-_SENTENCE_END = re.compile(
-    r"(?i)^\s|\b(?:at|on|since|from|until|to|by|of|for|is|was|before|after|between|and):? ['\"(]?$"
+_LEAD_WORD = r"(?:\[[^\]\n]*+\]|[^\s\[]++)[ \t]*+"
+_PREPOSITIONS = "at on since from until to by of for is was before after between and"
+_BEFORE_STAMP = r"(?:(?=[\dA-Z])|\S{1,40}?(?<![\w./-])(?<!\d:)(?=[\dA-Z]))" + "".join(
+    f"(?<! {word} )" for word in _PREPOSITIONS.split()
 )
+_MAX_LEAD_WORDS = 12
 _MIN_POSITION_SHARE, _MIN_TIMED_SHARE = 0.02, 0.25
 
 _COLOUR = r"(?:\x1b\[[\d;]*+m)*+"
@@ -71,8 +70,9 @@ _REPLICA_NUMBER = re.compile(r"[-_]\d++$")
 
 _SYSLOG = re.compile(
     r"(?P<host>[\w.@/-]++) (?:(?P<program>[\w./@-]++)(?:\(\w++\))?(?P<pid>\[\d++\])?: ?"
-    r"|(?P<app>[\w./@-]++) (?:\d++|-) \S++ (?:-|(?:\[(?:[^\]\\]|\\.)*+\])++)(?: \ufeff?|$))"
+    r"|(?P<app>[\w./@-]++) (?:\d++|-) \S++ (?:-|(?:\[(?:[^\]\\\n]|\\.)*+\])++)(?: \ufeff?|(?!.)))"
 )
+SYSLOG_HEADER = re.sub(r"\(\?P<\w+>", "(?:", _SYSLOG.pattern)
 _SYSTEM_LOG = re.compile(
     r"(?i)syslog|messages|journal(?:ctl|d)?|daemon|system|out(?:put)?|logs?|all|export|dump|unnamed.*"
 )
@@ -89,24 +89,24 @@ class LineLayout:
 
     prefix: re.Pattern[str]  # what a tool put before a line to name its source; it has no groups
     zone: str = _OFFSET
-    # For a time that is not at the start: its pattern, and how many words may come before it.
-    stamp: str = ""
-    positions: frozenset[int] = frozenset()
+    embedded: str = ""  # the pattern up to a time that is not at the start, with it as a group
     is_syslog: bool = False
     own_programs: frozenset[str] = frozenset()  # their lines belong to the file's own service
 
-    @property
+    @cached_property
     def leading(self) -> re.Pattern[str]:
         """Matches a time at the start of a line. Its groups are syslog's priority and the time."""
         return _compiled(_LEADING, self.zone)
 
+    @cached_property
+    def later(self) -> re.Pattern[str]:
+        """Matches up to a time after something else. One of its two groups is the time."""
+        return _compiled(f"(?:{self.embedded or '(?!)()'}|{_AFTER_A_MARK})", self.zone)
+
     def later_stamp(self, line: str) -> str | None:
         """Return the time in a line that starts with something else."""
-        line = line[: 2 * _MAX_LEAD].replace("\xa0", " ")  # as in text copied from a web page
-        if stamp := _KLOG.match(line) or _compiled(_AFTER_A_MARK, self.zone).match(line):
-            return stamp[1]
-        found = _find_stamp(line, self.stamp, self.zone) if self.stamp else None
-        return found[1] if found and found[0] in self.positions else None
+        match = self.later.match(line.replace("\xa0", " "))  # as in text copied from a web page
+        return match and (match[1] or match[2])
 
 
 def learn_line_layout(head: Sequence[str], owner: Owner) -> LineLayout:
@@ -121,10 +121,8 @@ def learn_line_layout(head: Sequence[str], owner: Owner) -> LineLayout:
     stamps = list(map(plain.leading.match, lines))
     programs = _syslog_programs([stamp for stamp in stamps if stamp], owner)
     others = [line for line, stamp in zip(lines, stamps, strict=True) if not stamp]
-    stamp, positions = _learn_stamp(
-        [s for s in others if not plain.later_stamp(s)], len(lines), zone
-    )
-    return LineLayout(prefix, zone, stamp, positions, programs is not None, programs or frozenset())
+    embedded = _learn_embedded([s for s in others if not plain.later_stamp(s)], len(lines), zone)
+    return LineLayout(prefix, zone, embedded, programs is not None, programs or frozenset())
 
 
 def labels_in_prefix(prefix: str) -> dict[str, str]:
@@ -195,30 +193,18 @@ def _learn_zone(lines: Sequence[str]) -> str:
     return f"{_OFFSET}|{_DOUBTFUL_ZONE}" if 2 * sum(zones) > len(zones) else _OFFSET
 
 
-def _learn_stamp(untimed: Sequence[str], lines: int, zone: str) -> tuple[str, frozenset[int]]:
-    """Return the best kind of time that many of these lines have, and where it stands."""
+def _learn_embedded(untimed: Sequence[str], lines: int, zone: str) -> str:
+    """Return the pattern for the best kind of time that many lines have at about one place."""
     enough = max(1, _MIN_TIMED_SHARE * lines)
     for stamp in (_WITH_YEAR, _UNIX_TIME, _WITHOUT_YEAR) if len(untimed) >= enough else ():
-        found = filter(None, (_find_stamp(line, stamp, zone) for line in untimed))
-        counts = Counter(position for position, _ in found)
-        positions = {at for at, count in counts.items() if count >= _MIN_POSITION_SHARE * lines}
-        if sum(counts[at] for at in positions) >= max(enough, len(untimed) / 4):
-            return stamp, frozenset(positions)
-    return "", frozenset()
-
-
-def _find_stamp(line: str, stamp: str, zone: str) -> tuple[int, str] | None:
-    """Return how many words come before the line's first such time, and that time."""
-    match = _compiled(f"{_NOT_IN_A_WORD}(?=[\\dA-Z])(?>{stamp})", zone).search(
-        line, 0, 2 * _MAX_LEAD
-    )
-    if (
-        not match
-        or match.start() > _MAX_LEAD
-        or _SENTENCE_END.search(lead := line[: match.start()])
-    ):
-        return None
-    return len(_LEAD_WORD.findall(lead)), match[0]
+        ending = f"{_BEFORE_STAMP}((?>{stamp}))"
+        anywhere = _compiled(f"((?:{_LEAD_WORD}){{0,{_MAX_LEAD_WORDS}}}?){ending}", zone)
+        leads = (match[1] for match in map(anywhere.match, untimed) if match)
+        counts = Counter(len(re.findall(_LEAD_WORD, lead)) for lead in leads)
+        usual = [words for words, count in counts.items() if count >= _MIN_POSITION_SHARE * lines]
+        if sum(counts[words] for words in usual) >= enough:
+            return f"(?:{_LEAD_WORD}){{{min(usual)},{max(usual)}}}?{ending}"
+    return ""
 
 
 def _syslog_programs(stamps: Sequence[re.Match[str]], owner: Owner) -> frozenset[str] | None:

@@ -6,9 +6,14 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from opsagent.analysis.logs.layouts import level_named
-from opsagent.sources.files.dates import ZONE_HOURS, Dates
+from opsagent.sources.files.dates import Dates
 from opsagent.sources.files.input import LOGCLI_STDERR, decode_json
-from opsagent.sources.files.line_layout import LineLayout, labels_in_prefix, syslog_header
+from opsagent.sources.files.line_layout import (
+    SYSLOG_HEADER,
+    LineLayout,
+    labels_in_prefix,
+    syslog_header,
+)
 from opsagent.sources.files.log_records import (
     MIN_SPLIT_LINE_CHARACTERS,
     SERVICE_KEYS,
@@ -24,18 +29,15 @@ _LOGFMT_TIME_KEYS = ("time", "timestamp", "@timestamp", "ts", "@t", "t")
 
 _LABELS = re.compile(r'(\{(?:\w++="(?:[^"\\]++|\\.)*+"(?:, )?)*+\})( ++|$)')
 _CRI = re.compile(r"std(?:out|err) ([FP])(?: |$)")
+_SYSLOG_HEADER = re.compile(SYSLOG_HEADER, re.ASCII)
 _SWARM_TASK = re.compile(r"[\w-]++\.\w++\.[a-z\d]{12,}+@\S++ ++\| ?", re.ASCII)
 # What Grafana, journalctl, stern and compose print between the lines. Group 1 holds labels.
 _REMARK = re.compile(
     r"Common labels: (\{.*\})$|Line limit: |Total bytes processed: |-- [A-Z].* --$"
     r"|[-+] \S++(?: \S++)? › \S++$|Attaching to \S"
 )
-_ISO_STAMPED_LINE = (
-    r"(?:((?:PREFIX)?+)"
-    r"(\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d++)?+(?:Z|[-+]\d\d:\d\d)?+) "
-    r"(?:std(?:out|err) F |(?!std|\{[\w}]|[-+]\d| {3,}+[A-Z]|[\w.-]++@"
-    rf"|(?:[AP]M|{'|'.join(ZONE_HOURS)})\b)))?+(.*+)\n"
-)
+# After a time, these need `LogLineParser`: a split line, logcli's labels and a swarm task.
+_PLAIN_AFTER_STAMP = r"(?:std(?:out|err) F |(?!std|\{[\w}]|[\w.-]++@))"
 
 
 class _LogfmtField:
@@ -78,11 +80,6 @@ class LogLineParser:
         self._named = lru_cache(maxsize=4096)(self._origin_of_name)
         self._prefixed = lru_cache(maxsize=4096)(self.origin_of_prefix)
 
-    @property
-    def can_batch(self) -> bool:
-        """Whether a line can be read without regard to earlier lines or to syslog's header."""
-        return not (self.is_logcli or self.layout.is_syslog)
-
     def read(self, line: str) -> Entry | None:
         """Return the line as an entry, or None if it has no time. May raise ValueError."""
         if not (prefix := self.layout.prefix.match(line)):
@@ -105,6 +102,14 @@ class LogLineParser:
 
     def origin_of_prefix(self, text: str) -> int:
         return self._records.origin_of(labels_in_prefix(text)) if text else self._default_origin
+
+    def origin_of_header(self, header: str) -> int | None:
+        """Return the origin in syslog's header, or None if the text only looks like one."""
+        if not (parts := syslog_header(header)):
+            return None
+        host, program, _ = parts
+        is_own = program in self.layout.own_programs
+        return self._default_origin if is_own else self._named(program, "", host)
 
     def origin_of_fields(self, service: str, namespace: str) -> int:
         return self._named(service, namespace, "") if service else self._default_origin
@@ -150,15 +155,12 @@ class LogLineParser:
                 start = self._label_width
             return time, self._labelled(labels[1]), text[start:]
         origin = self._default_origin
-        if self.layout.is_syslog and (header := syslog_header(text)):
-            host, program, text = header
-            if program not in self.layout.own_programs:
-                origin = self._named(program, "", host)
+        header = _SYSLOG_HEADER.match(text) if self.layout.is_syslog else None
+        if header and (named := self.origin_of_header(header[0])) is not None:
+            origin, text = named, text[header.end() :]
         elif "@" in text and (task := _SWARM_TASK.match(text)):
             origin, text = self._prefixed(task[0]), text[task.end() :]
-        if priority:
-            text = with_level(text, level_named(str(int(priority) % 8)))
-        return time, origin, text
+        return time, origin, _with_priority(text, priority) if priority else text
 
     def _origin_of_labels(self, text: str) -> int:
         return self._records.origin_of(self._common_labels | read_labels(text))
@@ -175,14 +177,23 @@ class LogBatchParser:
 
     def __init__(self, parser: LogLineParser, dates: Dates, records: LogRecordParser) -> None:
         self._parser, self._dates, self._records = parser, dates, records
-        pattern = _ISO_STAMPED_LINE.replace("PREFIX", parser.layout.prefix.pattern)
-        self._stamped_line = re.compile(pattern, re.ASCII)
+        layout = parser.layout
+        header = SYSLOG_HEADER if layout.is_syslog else ""
+        # The groups: a source's prefix, syslog's priority, a leading time, syslog's header, a later
+        # time (two groups), and the text. A line that is left to the other parser has no time.
+        self._stamped_line = re.compile(
+            rf"((?:{layout.prefix.pattern})?+)(?:(?>{layout.leading.pattern})"
+            rf"{_PLAIN_AFTER_STAMP}((?:{header})?+)"
+            rf"|(?![\w.@]++=|\{{|[\d<][^\n]*?(?:std|\{{|@))(?={layout.later.pattern}))?+(.*+)\n",
+            re.ASCII,
+        )
+        self._origin = lru_cache(maxsize=4096)(self._find_origin)
 
     def read(self, lines: list[str]) -> Sequence[Entry | None]:
         """Return an entry for each line, or None where `LogLineParser` must read the line."""
         text = "\n".join(lines)
         try:
-            if not lines or not self._parser.can_batch or "Common labels: " in text:
+            if not lines or self._parser.is_logcli or "Common labels: " in text:
                 return [None] * len(lines)
             if lines[0].startswith("{"):
                 return self._json(lines)
@@ -193,11 +204,19 @@ class LogBatchParser:
             return [None] * len(lines)
 
     def _stamped(self, text: str) -> list[Entry | None]:
-        prefixes, stamps, texts = zip(*self._stamped_line.findall(text + "\n"), strict=True)
-        origins = {
-            prefix: self._parser.origin_of_prefix(prefix) for prefix in dict.fromkeys(prefixes)
-        }
-        return self._timed(stamps, [origins[prefix] for prefix in prefixes], texts)
+        rows = self._stamped_line.findall(text + "\n")
+        prefixes, priorities, leading, headers, later, marked, texts = zip(*rows, strict=True)
+        stamps = leading if all(leading) else list(map(max, leading, later, marked))
+        if any(priorities):
+            texts = tuple(map(_with_priority, texts, priorities))
+        return self._timed(stamps, list(map(self._origin, prefixes, headers)), texts)
+
+    def _find_origin(self, prefix: str, header: str) -> int:
+        if not header:
+            return self._parser.origin_of_prefix(prefix)
+        if prefix or (origin := self._parser.origin_of_header(header)) is None:
+            raise ValueError("not a plain header")
+        return origin
 
     def _logfmt(self, lines: list[str], text: str) -> list[Entry | None]:
         stamps, services = _TIME_FIELD.values_in(text), _SERVICE_FIELD.values_in(text)
@@ -215,8 +234,15 @@ class LogBatchParser:
     def _timed(
         self, stamps: Sequence[str], origins: Sequence[int], texts: Sequence[str]
     ) -> list[Entry | None]:
+        if all(stamps):
+            return list(zip(self._dates.read_all(stamps), origins, texts, strict=True))
         times = iter(self._dates.read_all([stamp for stamp in stamps if stamp]))
         return [
             (next(times), origin, text) if stamp else None
             for stamp, origin, text in zip(stamps, origins, texts, strict=True)
         ]
+
+
+def _with_priority(text: str, priority: str) -> str:
+    """Apply syslog's <PRI>, which is eight times the facility, plus the level."""
+    return with_level(text, level_named(str(int(priority) % 8))) if priority else text

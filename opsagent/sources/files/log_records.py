@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -11,10 +12,11 @@ from opsagent.analysis.logs.layouts import level_named, level_prefix
 from opsagent.analysis.logs.levels import Level, find_marker
 from opsagent.domain.evidence import Gap
 from opsagent.sources.files.dates import Dates
-from opsagent.sources.files.input import AmbiguousError, Input, Rejects, Table
+from opsagent.sources.files.input import AmbiguousError, Input, Rejects, Table, batched
 from opsagent.sources.files.log_spool import Entry, Origin, Spool
 from opsagent.sources.files.services import Owner, first_of, normalize_name, owner_of_stream
 from opsagent.sources.identity import NAMESPACE_LABELS, POD_LABELS, SERVICE_LABELS
+from opsagent.util.text import one_line
 
 # Names are compared in lower case, without marks such as `@` and `_`. The best comes first.
 _TIME_NAMES = (
@@ -118,14 +120,28 @@ class LogRecordParser:
         values = tuple([v if isinstance(v := flat[key], str) else "" for _, key in fields.labels])
         return time, self._origin(service, fields.labels, values), text
 
-    def read_batch(self, records: list[Any], raw: list[str]) -> list[Entry]:
+    def read_all(self, numbered: Iterable[tuple[int, Any]], rejects: Rejects) -> Iterator[Entry]:
+        """Read records that come with their line numbers, and count those that are unreadable."""
+        for batch in batched(numbered):
+            with suppress(ValueError):
+                yield from self.read_batch([record for _, record in batch])
+                continue
+            for line_number, record in batch:
+                try:
+                    if not isinstance(record, dict):
+                        raise ValueError(f"{one_line(str(record), 40)!r} is not a record")
+                    yield self.read(record)
+                except ValueError as error:
+                    rejects.add(line_number, error)
+
+    def read_batch(self, records: list[Any], raw: Sequence[str] = ()) -> list[Entry]:
         """Read many records at once. Raise ValueError unless all share one simple layout."""
         if set(map(type, records)) != {dict}:
             raise ValueError("not all are records")
         flats = list(map(_flatten, records))
         [fields] = set(map(_record_fields, set(map(tuple, flats))))
         wrapped = fields.message if fields.wraps is not False else None
-        texts = [flat[wrapped] for flat in flats] if wrapped else raw
+        texts = [flat[wrapped] for flat in flats] if wrapped else raw or [*map(_encode, records)]
         services = [flat[fields.service] if fields.service else "" for flat in flats]
         columns = [[flat[key] for flat in flats] for _, key in fields.labels]
         kinds = {kind for column in (texts, services, *columns) for kind in map(type, column)}
@@ -216,16 +232,13 @@ def w3c_table(source: Input, head: Iterable[tuple[int, str]]) -> Table | None:
 
 def read_log_table(table: Table, records: LogRecordParser, spool: Spool) -> list[Gap]:
     rejects, before = Rejects(table.source), spool.added
-
-    def entries() -> Iterator[Entry]:
-        for line_number, row in table.rows(rejects):
-            try:
-                yield records.read(dict(zip(table.header, row, strict=False)))
-            except ValueError as error:
-                if not table.is_filler(row):
-                    rejects.add(line_number, error)
-
-    spool.extend(entries())
+    header, first = table.header, table.header[0]
+    rows = (
+        (line_number, dict(zip(header, row, strict=False)))
+        for line_number, row in table.rows(rejects)
+        if (row[0] and first not in row[0]) or not table.is_filler(row)
+    )
+    spool.extend(records.read_all(rows, rejects))
     return rejects.notes(spool.added - before, _CSV_FIX)
 
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -162,8 +163,10 @@ class Spool:
             if layouts.lines >= layouts.next_try:
                 layouts.learn(own)
             if layouts.access:
-                rows["status"][indices] = layouts.access.statuses(own)
-                rows["duration"][indices] = np.minimum(layouts.access.durations(own), _MAX_DURATION)
+                rows["status"][indices] = statuses = layouts.access.statuses(own)
+                durations = layouts.access.durations(list(compress(own, statuses)))
+                requests = indices[np.flatnonzero(statuses)]
+                rows["duration"][requests] = np.minimum(durations, _MAX_DURATION)
             prefixed = layouts.level.with_prefixes(own) if layouts.level else ()
             for index, text in zip(indices.tolist(), prefixed, strict=False):
                 texts[index] = text

@@ -13,7 +13,13 @@ from opsagent.analysis.logs.levels import is_kind
 from opsagent.domain.events import Context
 from opsagent.domain.logs import LineFilter, LineKind, LineRequest, LogLine
 from opsagent.domain.signals import Series
-from opsagent.sources.files.input import MAX_NESTING, AmbiguousError, Rejects, check_nesting
+from opsagent.sources.files.input import (
+    MAX_NESTING,
+    AmbiguousError,
+    Rejects,
+    check_nesting,
+    may_nest_deeply,
+)
 from opsagent.sources.files.log_lines import LogBatchParser, LogLineParser
 from opsagent.sources.files.log_spool import GRADES, Chunk, Entry, Spool
 from opsagent.sources.files.request_counter import RequestCounter
@@ -64,9 +70,10 @@ class LogEntryReader:
         self.lines_read = number - self._blank - self._rejects.count
 
     def _check_nesting(self, lines: list[str], lines_read: int) -> None:
-        if max(map(len, lines), default=0) > 2 * MAX_NESTING:  # shorter lines cannot nest so deep
+        # Shorter lines cannot nest so deep.
+        if max(map(len, lines), default=0) > 2 * MAX_NESTING and may_nest_deeply(lines):
             for number, line in enumerate(lines, lines_read + 1):
-                if line[:1] == "{" and (line.find("{", 1) > 0 or "[" in line):
+                if line[:1] == "{":
                     check_nesting(line, self._rejects.source.name, number)
 
     def _add_line(self, number: int, line: str, entry: Entry | None) -> Entry | None:

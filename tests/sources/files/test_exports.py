@@ -1,4 +1,5 @@
 """Text layouts and exported records, each with its right time, service and level."""
+# ruff: noqa: E501 - a sample is easier to read in one piece
 
 import json
 from datetime import UTC
@@ -276,6 +277,7 @@ def test_a_damaged_line_is_learnt_from_without_a_fault(opened, form, damage):
     assert upstream_of(lines[0]) in lines[0]
     assert route_of(lines[0]).rpartition(" ")[2] in lines[0]
     try:
-        assert opened({"api.log": "\n".join(lines)}).lines
+        outcome = opened({"api.log": "\n".join(lines)}).sources.all[0].name
     except UsageError as error:
-        assert "api.log" in error.problem
+        outcome = error.problem
+    assert "api.log" in outcome

@@ -55,6 +55,7 @@ def test_the_spool_answers_as_a_plain_scan_does(opened, lines, word):
     records = [{"time": line.time, "service": line.service, "line": line.text} for line in lines]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(log_spool, "_CHUNK_BYTES", 300)
+        patch.setattr(log_spool, "learn_level_layout", lambda sample: None)
         spooled = opened({"x.jsonl": "\n".join(map(json.dumps, records))}).sources.logs
     scanned = ScannedLogs("x", lines)
     filters = [*map(LineFilter, LineKind), LineFilter(services=("a",), contains=(word,))]
@@ -97,6 +98,7 @@ tails = st.lists(
             "CET ",
             '{a="b"} ',
             "app=c ",
+            "s_a.1.k2x9f0a1b2c3@n | ",
         ]
     ),
     max_size=3,
@@ -104,10 +106,11 @@ tails = st.lists(
 FORMS = (
     *("%s %s", "[pod/a-0/b] %s %s", 'ts="%s" %s', "\tat %s %s", '{"ts":"%s","app":"%s"}'),
     '{"time":"%s","stream":"stdout","log":"%s"}',
+    *("<27>%s host app[1]: %s", "%s host app[1]: %s", "INFO [a 1] %s %s", "[%s] %s", "a | %s %s"),
 )
 
 
-@settings(quick, max_examples=100)
+@settings(quick, max_examples=300)
 @given(st.sampled_from(FORMS), st.lists(st.tuples(stamps, tails), min_size=1, max_size=3))
 def test_a_batch_reads_as_its_lines_do_one_by_one(opened, form, parts):
     lines = [form.removeprefix("\tat ") % ("2026-02-10T11:00:00Z", "up")] * 3

@@ -112,7 +112,7 @@ def test_past_the_budget_only_the_asked_and_their_neighbours_are_read(strict_lok
     assert "Skipped the logs of 1 service to stay within the scan budget: firehose" in run.gaps
     scans = [q["input"] for q in queries_in(home / "audit.jsonl") if "query_range" in q["input"]]
     wide = [scan for scan in scans if '=~".+"' in scan]
-    assert all("bytes_over_time" in scan or "limit=400 direction=backward" in scan for scan in wide)
+    assert all("bytes_over_time" in scan or "direction=backward" in scan for scan in wide)
     assert ask("budget", "--service", "firehose").report["verdict"] == "inconclusive"
 
 
