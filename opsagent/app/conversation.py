@@ -72,7 +72,7 @@ def memory_store(runtime: Runtime, name: str | None, warn: Warn) -> MemoryStore:
             "Give one such as night-shift.",
         )
     key = ConversationKey(runtime.context_name, runtime.simulated, name)
-    return DatabaseMemoryStore(history.database(), key, warn)
+    return DatabaseMemoryStore(history.database(), key, warn, runtime.mask)
 
 
 @dataclass(frozen=True, slots=True)

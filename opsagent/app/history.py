@@ -19,6 +19,7 @@ from opsagent.store import conversations, incidents
 from opsagent.store.conversations import ConversationKey
 from opsagent.store.database import DEMO_FILE, HISTORY_FILE, Database, in_memory
 from opsagent.store.incidents import HistoryEntry, parse_id
+from opsagent.store.masked import masked_entry, masked_json
 from opsagent.util.text import one_line
 from opsagent.util.units import DAY, HOUR, MINUTE
 
@@ -84,14 +85,15 @@ def search_incidents(
 ) -> list[PastIncident]:
     with _noting_failure(context), _reading(runtime) as connection:
         entries = incidents.search(connection, runtime.context_name, words, services, kind, limit)
-        return [entry.with_logs() for entry in entries]
+        return [masked_entry(entry, runtime.mask).with_logs() for entry in entries]
     return []
 
 
 def find_incident(runtime: Runtime, id_: str, context: Context) -> PastIncident | None:
     with _noting_failure(context), _reading(runtime) as connection:
         entry = incidents.entry_of(connection, parse_id(id_) or "")
-        return entry.with_logs() if entry and entry.context == runtime.context_name else None
+        if entry and entry.context == runtime.context_name:
+            return masked_entry(entry, runtime.mask).with_logs()
     return None
 
 
@@ -99,7 +101,7 @@ def _most_similar(
     report: Report | DiagnosedFindings, past: list[HistoryEntry], runtime: Runtime
 ) -> list[PastIncident]:
     entries = incidents.similar(_entry(report, runtime), past, _MAX_SIMILAR)
-    return [entry.as_past() for entry in entries]
+    return [masked_entry(entry, runtime.mask).as_past() for entry in entries]
 
 
 def _saves_reports(runtime: Runtime) -> bool:
@@ -164,6 +166,7 @@ class History:
         since: str | None = None,
         before: str | None = None,
     ) -> list[HistoryEntry]:
+        """Return entries as they were saved. Pass those that are to be shown to `masked`."""
         first = float("-inf") if since is None else self._read_time("--since", since)
         last = float("inf") if before is None else self._read_time("--before", before)
         names = [service, self.runtime.settings.aliases.get(service, service)] if service else []
@@ -175,6 +178,14 @@ class History:
                 and verdict in (None, entry.verdict)
                 and (not names or any(map(entry.concerns, names)))
             ]
+
+    def masked(self, entries: Sequence[HistoryEntry]) -> list[HistoryEntry]:
+        return [masked_entry(entry, self.runtime.mask) for entry in entries]
+
+    def get_masked(self, id_: str) -> tuple[HistoryEntry, str]:
+        """Return an entry and its report's JSON, to be shown."""
+        entry, written = self.get(id_)
+        return masked_entry(entry, self.runtime.mask), masked_json(written, self.runtime.mask)
 
     def get(self, id_: str) -> tuple[HistoryEntry, str]:
         """Return an entry and its report's JSON, as that was saved."""

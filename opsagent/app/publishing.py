@@ -21,8 +21,11 @@ from opsagent.publish.base import (
 )
 from opsagent.publish.jira import Jira
 from opsagent.publish.slack import Slack, Webhook
+from opsagent.render.shared import as_json
 from opsagent.store import incidents
 from opsagent.store.database import StoreError
+from opsagent.store.incidents import HistoryEntry
+from opsagent.store.masked import masked_entry, masked_json
 from opsagent.store.queue import Receipt, related_receipts
 from opsagent.util.concurrency import Deadline
 from opsagent.util.text import one_line
@@ -69,21 +72,35 @@ def destination_of(runtime: Runtime, name: str) -> Destination[Any]:
     return _DESTINATIONS[name](runtime.settings, runtime.mask)
 
 
-def publication_of(report: Report, link: str | None = None) -> Publication:
+def publication_of(runtime: Runtime, report: Report, link: str | None = None) -> Publication:
+    """Return what is to be sent, masked again, as the report may come from an older release."""
+    entry, written = _entry_of(report), as_json(report)
+    masked = masked_json(written, runtime.mask)
+    return Publication(
+        report if masked == written else Report.model_validate_json(masked),
+        masked_entry(entry, runtime.mask).as_past() if entry else None,
+        link,
+        saved=Publication(report, entry.as_past() if entry else None),
+    )
+
+
+def _entry_of(report: Report) -> HistoryEntry | None:
     if not report.id:
-        return Publication(report, None, link)
+        return None
     with database().reading() as connection:
         entry = incidents.entry_of(connection, report.id)
     # A report from another machine may bear the same id as one in this history.
     is_same = entry and (entry.question, entry.summary) == (report.question, report.summary)
-    return Publication(report, entry.as_past() if entry and is_same else None, link)
+    return entry if is_same else None
 
 
 def is_published(runtime: Runtime, report: Report, name: str) -> bool:
     """Whether a receipt says so. If the store cannot be read, `publish_report` will say why."""
     destination = destination_of(runtime, name)
     with suppress(StoreError):
-        receipt = Receipt(destination.target, destination.mark(publication_of(report)), subject="")
+        receipt = Receipt(
+            destination.target, destination.mark(publication_of(runtime, report)), subject=""
+        )
         with database().reading() as connection:
             return any(
                 stored.result is not None for stored in related_receipts(connection, receipt)
@@ -124,7 +141,7 @@ def _locked(
 ) -> Iterator[tuple[Publication, PublishLock, Deadline]]:
     deadline = Deadline(MAX_PUBLISH_SECONDS)
     try:
-        publication = publication_of(report, link)
+        publication = publication_of(runtime, report, link)
         blank = Receipt(
             destination.target,
             destination.mark(publication),

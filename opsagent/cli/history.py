@@ -149,7 +149,7 @@ def list_investigations(
         from opsagent.render.tables import entries_json, entries_text
 
         entries = history.entries(service, verdict, since)
-        shown = entries[: limit or None]
+        shown = history.masked(entries[: limit or None])
         if output_format is PlainFormat.JSON:
             write_text(entries_json(shown, len(entries), zone), Format.JSON)
         else:
@@ -176,7 +176,7 @@ def show(
         from opsagent.cli.output import write_report, write_text
         from opsagent.render.tables import stored_report_json
 
-        entry, written = history.get(id_)
+        entry, written = history.get_masked(id_)
         report = saved_report(entry.id, written)
         output_format = format_for(named_format, output)
         if output_format is Format.JSON:

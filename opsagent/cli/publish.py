@@ -82,7 +82,7 @@ def publish(
         for name in dict.fromkeys(names):
             destination = destination_of(runtime, name)
             stderr.say(f"Would send to {destination.where}:")
-            payload = destination.payload(publication_of(report))
+            payload = destination.payload(publication_of(runtime, report))
             write_text(
                 json.dumps(payload, indent=2, ensure_ascii=False, default=str) + "\n", Format.JSON
             )
@@ -127,7 +127,7 @@ def confirm_and_publish(
 def _preview_and_confirm(
     runtime: Runtime, report: Report, names: list[str], stderr: Stderr
 ) -> bool:
-    document = next(shorter_versions(publication_of(report).document))
+    document = next(shorter_versions(publication_of(runtime, report).document))
     width = shutil.get_terminal_size().columns
     lines = (
         fill(line, width, initial_indent="  ", subsequent_indent="      ", break_on_hyphens=False)

@@ -62,8 +62,8 @@ _HEADER_PAIRS = re.compile(
     re.VERBOSE,
 )
 _HEADER = re.compile(r"(?i:authorization|cookies?)$")
-# What follows the closing quote of a LogQL filter such as `|= "token="`.
-_REST_OF_QUERY = re.compile(r" ?(?:$|\|[=~ ]|![=~] |\[\d+[smh]|or \\*+[\"`])")
+# What follows a quote that closes, as in the sentence `"bad token=" appeared` or a LogQL filter.
+_AFTER_CLOSING_QUOTE = re.compile(r"[,.;)]?(?:\s|$)|\|[=~]|\[\d+[smh]\]")
 _ERROR_WORD = re.compile(
     r"(?i:expired|invalid|missing|required|empty|incorrect|wrong|mismatch|not|too|must|failed"
     r"|unknown|denied|ok|cannot|error|connection|context|timeout|permission)\.?"
@@ -237,7 +237,7 @@ def _quoted_values(name: str, quote: re.Match[str], is_sure: bool) -> Iterator[T
     """Find a quoted value, or each one of a list."""
     text, is_list = quote.string, quote[0].startswith("[")
     following: re.Match[str] | None = quote
-    while following and not _REST_OF_QUERY.match(text, following.end()):
+    while following and not _AFTER_CLOSING_QUOTE.match(text, following.end()):
         start, end = _quoted(following, following.end() + _JUDGED_LENGTH)
         if not holds_secret(name, text[start:end], is_sure=is_sure):
             return

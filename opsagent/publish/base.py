@@ -63,6 +63,8 @@ class Publication:
     report: Report
     outcome: PastIncident | None = None  # its history entry, which may hold a resolution
     page: str | None = None  # the URL of the full report
+    # The same before it was masked again. Receipts use it, so that a new rule repeats no message.
+    saved: "Publication | None" = None
 
     @property
     def document(self) -> Document:
@@ -144,7 +146,8 @@ class Destination(ABC, Generic[_SettingsT]):
 
     def mark(self, publication: Publication) -> str:
         """Return the key of the publication's receipt."""
-        return self.qualify_mark(findings_mark(publication.report), publication)
+        saved = publication.saved or publication
+        return self.qualify_mark(findings_mark(saved.report), saved)
 
     def qualify_mark(self, mark: str, publication: Publication) -> str:
         """Add the resolution to a report's mark, so that a new resolution is sent too."""
@@ -164,9 +167,10 @@ class Destination(ABC, Generic[_SettingsT]):
         self, publication: Publication, lock: PublishLock, deadline: Deadline, again: bool
     ) -> PublishResult:
         """Send the report, unless an older release has already done so and `again` is false."""
+        saved = publication.saved or publication
         with lock.database.reading() as connection:
-            reports = [publication.report, *_saved_runs(connection, publication.report)]
-        old_marks = (self.qualify_mark(legacy_mark(report), publication) for report in reports)
+            reports = [saved.report, *_saved_runs(connection, saved.report)]
+        old_marks = (self.qualify_mark(legacy_mark(report), saved) for report in reports)
         lock.inherit(list(dict.fromkeys(old_marks)))
         if lock.receipt.result is not None and not again:
             return PublishResult(lock.receipt.result, is_new=False)

@@ -27,7 +27,7 @@ CREATE INDEX by_file ON sections (file);
 CREATE VIRTUAL TABLE terms USING fts5(heading, above, body, tokenize = 'ascii');
 """
 
-_INDEX_VERSION = 3  # raise it when decoding, splitting, stemming or the tables change
+_INDEX_VERSION = 4  # raise it when decoding, masking, splitting, stemming or the tables change
 _MAX_CACHED_INDEXES = 16  # there is one for each set of folders and context
 _DAMAGED_INDEX_ERRORS = (sqlite3.Error, OSError, ValueError, MemoryError)
 

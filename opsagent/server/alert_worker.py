@@ -25,6 +25,7 @@ from opsagent.server.middleware import ServerLog, describe_error
 from opsagent.store import incidents, queue
 from opsagent.store.database import Database, StoreError
 from opsagent.store.incidents import read_report
+from opsagent.store.masked import masked_json
 from opsagent.store.queue import (
     AlertJob,
     QueueResult,
@@ -200,12 +201,13 @@ class AlertInvestigator:
             self._write(cancel, lambda connection: set_destinations(connection, job.number, ()))
         elif job.report:
             self._publish(job, job.report, cancel)
-        elif report := self._investigate(job, read_group(job.alerts or ""), cancel):
+        elif report := self._investigate(job, cancel):
             saved = self._write(cancel, partial(self._save, job, report))
             self.log.note_report(saved, "alert")
 
-    def _investigate(self, job: AlertJob, group: AlertGroup, cancel: Deadline) -> Report | None:
+    def _investigate(self, job: AlertJob, cancel: Deadline) -> Report | None:
         """Return the report, or None if the job was postponed."""
+        group = read_group(masked_json(job.alerts or "", self.runtime.mask))
         if job.crashes >= MAX_CRASHES:
             self.log.abandoned.inc()
             return _failure_report(

@@ -27,6 +27,7 @@ from opsagent.sources.alerts import read_webhook
 from opsagent.store import incidents, queue
 from opsagent.store.database import Database
 from opsagent.store.incidents import HistoryEntry, read_report
+from opsagent.store.masked import masked_entry, masked_json
 from opsagent.store.queue import MAX_WAITING, QueueResult
 from opsagent.util.concurrency import Deadline, start_thread
 from opsagent.util.text import one_line
@@ -324,7 +325,8 @@ def add_pages(app: FastAPI, runtime: Runtime, database: Database) -> None:
     def saved(id_: str) -> tuple[HistoryEntry, str]:
         with database.reading() as connection:
             entry = entry_by_id(connection, id_)
-            return entry, incidents.report_json_of(connection, entry.id)
+            written = incidents.report_json_of(connection, entry.id)
+        return masked_entry(entry, runtime.mask), masked_json(written, runtime.mask)
 
     def listed(before: str | None) -> tuple[list[HistoryEntry], str | None, int]:
         with database.reading() as connection:
@@ -332,7 +334,7 @@ def add_pages(app: FastAPI, runtime: Runtime, database: Database) -> None:
             entries = incidents.page(connection, context, cursor, PAGE_SIZE + 1)
             waiting = queue.count_waiting(connection, context)
         return (
-            entries[:PAGE_SIZE],
+            [masked_entry(entry, runtime.mask) for entry in entries[:PAGE_SIZE]],
             entries[PAGE_SIZE - 1].id if len(entries) > PAGE_SIZE else None,
             waiting,
         )
@@ -354,7 +356,7 @@ def add_pages(app: FastAPI, runtime: Runtime, database: Database) -> None:
 
     @app.get("/reports/{id}.json", response_model=Report)
     def report(id: str) -> Response:
-        """A report exactly as it was saved."""
+        """A report as it was saved, masked again."""
         return Response(saved(id)[1], media_type="application/json")
 
     @app.get("/reports/{id}.html", **_HTML)
@@ -363,5 +365,5 @@ def add_pages(app: FastAPI, runtime: Runtime, database: Database) -> None:
         entry, written = saved(id)
         if not (readable := read_report(written)):
             problem = f"This opsagent cannot read the report of {entry.id}."
-            raise HttpError(500, problem, f"{entry.id}.json gives it as it was written.")
+            raise HttpError(500, problem, f"{entry.id}.json gives its JSON.")
         return HTMLResponse(as_html(readable, entry.as_past()))

@@ -3,10 +3,12 @@
 import re
 import time
 from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from sqlite3 import Connection
 from typing import NamedTuple
 
 from opsagent.store.database import Database, StoreError
+from opsagent.store.masked import Mask, masked_json
 
 MAX_CONVERSATIONS = 100  # in each context; the demo's are counted separately
 MAX_CHARACTERS = 1_000_000  # of one conversation; a large report has a tenth of that
@@ -23,9 +25,10 @@ class DatabaseMemoryStore:
     """One conversation's saved memory. If the store fails, it warns once and goes on unsaved."""
 
     def __init__(
-        self, database: Database, key: ConversationKey, warn: Callable[[str], None]
+        self, database: Database, key: ConversationKey, warn: Callable[[str], None], mask: Mask
     ) -> None:
         self._database, self._key, self._warn = database, key, warn
+        self._masked = lru_cache(maxsize=16)(partial(masked_json, mask=mask))
         self._texts: dict[str, str] = {}
         self._read = self._warned = False
         try:
@@ -36,7 +39,8 @@ class DatabaseMemoryStore:
             self._fail(str(error))
 
     def load(self, owner: str) -> str | None:
-        return self._texts.get(owner)
+        text = self._texts.get(owner)
+        return text and self._masked(text)
 
     def save(self, texts: dict[str, str]) -> None:
         self._texts |= texts

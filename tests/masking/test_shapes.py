@@ -240,12 +240,15 @@ XMLHttpRequestURLEncoderV2Impl IOThunderboltSwitchType2 PKCS12KeyStoreSSLContext
 request_id={LETTERS} x-amz-cf-id: {LETTERS}== req_{LETTERS} (Request ID: {LETTERS})
 {{"requestId":"{LETTERS}","trace_ids":["{LETTERS}"]}}
 Accepted publickey for ann: RSA SHA256:{LETTERS}
-https://k3j4h5g6f7d8s9a0q1w2e3r4z5x6c7v8.lambda-url.eu-west-1.on.aws/ web.1.k3j4h5g6f7d8s9a0q1w2e3r4z
-cache miss key=cart:415d1665-fbb2-4ec9-83f5-5ebe51dc1825 key=user_profile key=orders/2026/a1b2c3d4e5.csv
+https://k3j4h5g6f7d8s9a0q1w2e3r4z5x6c7v8.lambda-url.eu-west-1.on.aws/
+web.1.k3j4h5g6f7d8s9a0q1w2e3r4z
+cache miss key=cart:415d1665-fbb2-4ec9-83f5-5ebe51dc1825 key=user_profile
+key=orders/2026/a1b2c3d4e5.csv
 idempotency_key=415d1665-fbb2-4ec9-83f5-5ebe51dc1825 PARTITION_KEY=eu
 Duplicate entry '7' for key 'PRIMARY'; duplicate key value violates unique constraint "users_pkey"
 auth=failed session=expired auth: SIMPLE session_timeout=30000ms sessions=12
 WARN [LeaseRenewer:hadoop@name-node:9000] slow
+"no token=" appeared 60/min, and "bad password:", too
 exit code=137 code=ERR_CONNECTION_REFUSED GET /x?code=404&key=name
 secret "db-login" not found; Unexpected token '<'; missing ['user', 'password', 'email']
 password authentication failed for user "app"; Failed password for root from 10.0.0.7

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import opsagent
 from opsagent.domain.events import Context
 from opsagent.errors import OutOfTimeError
+from opsagent.masking import Masker
 from opsagent.runbooks import index
 from opsagent.runbooks.index import RunbookLibrary
 from opsagent.runbooks.search import best_sections
@@ -134,3 +135,18 @@ def test_odd_files_do_no_harm(books):
         "The runbook huge.txt was skipped: it is over 1 MB. "
         "The runbook latin.md is not UTF-8, so some characters were lost."
     ]
+
+
+def test_an_index_that_older_rules_built_is_replaced(books, home, ask_it, monkeypatch):
+    table = "| user | password |\n|---|---|\n| app | swordfish |"
+    folder = books({"pool.md": f"# Pool exhausted\n**Password:** swordfish\n\n{table}"})
+    with monkeypatch.context() as older:
+        older.setattr(index, "_INDEX_VERSION", 3)
+        older.setattr(Masker, "__call__", lambda self, text: text)
+        assert "swordfish" in ask_it("pool", "--runbooks", folder).out
+
+    answer = ask_it("pool", "--runbooks", folder).out
+
+    assert "| app | [masked] |" in answer
+    (file,) = (home / "cache").iterdir()
+    assert b"swordfish" not in answer.encode() + file.read_bytes()

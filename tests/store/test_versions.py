@@ -42,7 +42,9 @@ def assert_whole(path, history):
     with Database(path).reading() as connection:
         assert connection.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
         assert incidents._ids_with_term(connection, "等待") == {"INC-20260210-01"}
-    memory = DatabaseMemoryStore(Database(path), ConversationKey("", False, "night"), pytest.fail)
+    memory = DatabaseMemoryStore(
+        Database(path), ConversationKey("", False, "night"), pytest.fail, str
+    )
     assert parse_stored(Focus, memory.load("focus")).subject.services == ("api",)
     assert (
         parse_stored(Memory, memory.load("knowledge")).exchanges[0].answer
@@ -64,7 +66,7 @@ def test_version_2_opens_whole(version_2, history):
     written = history("export", "INC-20260210-01").out
     report = read_report(written)
     memory = DatabaseMemoryStore(
-        Database(version_2), ConversationKey("", False, "night"), pytest.fail
+        Database(version_2), ConversationKey("", False, "night"), pytest.fail, str
     )
 
     assert sha256(written.encode()).hexdigest().startswith("230d4028f8b236ac")
