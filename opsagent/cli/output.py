@@ -21,6 +21,7 @@ from opsagent.domain.report import DryRun, PastIncident, Report
 from opsagent.errors import OutputError, UsageError
 from opsagent.render.progress import AuditLog, showing_progress, showing_reading
 from opsagent.render.shared import as_json
+from opsagent.util.files import replace_file
 
 _REVIEW_MENU = "Enter to run · drop TASK · keep TASK · window 22:00 | 21:30-23:00 | 2h · quit"
 
@@ -111,7 +112,7 @@ def write_rendered(
         print_out(text)
         return
     try:
-        path.write_text(render(io.StringIO()), "utf-8")
+        replace_file(path, render(io.StringIO()).encode())
     except OSError as error:
         write_rendered(render, output_format, None)
         raise OutputError(
