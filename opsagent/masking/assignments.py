@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from opsagent.masking.looks import TextSpan
 from opsagent.masking.names import STEMS, Secrecy, holds_secret, secrecy_of
+from opsagent.masking.randomness import is_opaque
 from opsagent.util.text import MASK
 
 _NAME_CHARACTERS = string.ascii_letters + string.digits + "_.-"
@@ -19,12 +20,13 @@ _SEPARATOR = re.compile(
       (?:\ \([\w\ ,-]{{1,30}}+\){_EMPHASIS}?+(?=:))?+(?P<gap>[ \t]{{0,40}}+)
       (?P<sign>=>|:=|->|=(?!=|~(?:{_QUOTE}|%22))|:(?!:)|：|%3[DdAa](?!~)|[是为][:：]?)
       (?:{_EMPHASIS}(?=\s))?+[ \t]*+
-    | (?P<comma>{_QUOTE},\s{{0,40}}+(?=b?{_QUOTE})|{_QUOTE}?\n[ ]{{0,40}}+-[ ])
-    | (?P<tag>(?:[ ][\w:]++="[^"<>]{{0,200}}+")*+>(?:<!\[CDATA\[)?(?=[^<]{{1,2000}}+</))
+    | (?P<comma>{_QUOTE},\s{{0,40}}+(?=b?{_QUOTE})|{_QUOTE}?\n[ ]{{0,40}}+-[ ]|,[ ])
+    | (?P<tag>(?:[ ][\w:]++=["'][^"'<>]{{0,200}}+["'])*+>(?:<!\[CDATA\[)?(?=[^<]{{1,2000}}+</))
     | (?P<call>\((?={_QUOTE}))
     | (?P<slash>/)
     | (?P<space>(?:{_QUOTE}|{_EMPHASIS})?+[ \t]++
-        (?:(?i:is|was|to|[-–—]|for\ [^\s:=]{{1,60}}+(?:\ ?[:=]|\ is)):?[ ]++)?+)
+        (?i:(?:is\ |was\ )?(?:[a-z]{{1,12}}ed\ )?for\ [^\s:=]{{1,60}}+(?:\ ?[:=]|\ is)\ ++
+          | (?:is|was|to|in(?=\ \()|[-–—]|[a-z]{{1,12}}ed(?=:)):?\ ++)?+)
     | {_EMPHASIS}?+(?=\n)
     """,
     re.VERBOSE,
@@ -33,13 +35,16 @@ _COLONS = (":", "：", "是", "为")
 
 # A value is judged by its beginning, so that one that is kept is not read again and again.
 _JUDGED_LENGTH = 200
+_MAX_LIST_LENGTH = 50
 _QUOTE_OR_END = re.compile(r"""\\++["'`]?|["'`\n]""")
-# A quote may be wrapped, as in `['`, `b'`, `Some("` and PHP's `string(8) "`.
+# A quote may be wrapped in a type or in brackets, as in `['`, `b'`, `Some("` and `!!str "`.
 _OPENING_QUOTE = re.compile(
-    r"""(?:string\(\d++\)\ |[A-Za-z]{1,20}+\(|\[)?(?:[bu]|[NE](?='))?(\\*+["'`])""", re.VERBOSE
+    r"""(?:string\(\d++\)\ |!!\w++\ |\(\*\w++\)|[A-Za-z]{1,20}+(?=\())?+(?:[(\[]|<<)?+
+        (?:[bu]|[NE](?='))?(?:"{2}(?="\w)|'{1,2}(?='\w))?(\\*+["'`])""",
+    re.VERBOSE,
 )
 _OPENS_TUPLE = re.compile(rf"\(b?{_QUOTE}$")
-_NEXT_IN_LIST = re.compile(rf"{_QUOTE},\s{{0,40}}+({_QUOTE})")
+_NEXT_IN_LIST = re.compile(rf"{_QUOTE}(?:,\s{{0,40}}+| / )({_QUOTE})")
 _UNQUOTED_VALUE = re.compile(
     r"""(?:
         <\*> | [^\s"'`,;&\\)\]}<，。；]
@@ -47,6 +52,7 @@ _UNQUOTED_VALUE = re.compile(
     )++""",
     re.VERBOSE,
 )
+_OPENING_BRACKET = re.compile(r"[\[(]|!!\w++ ")
 _TAG_CONTENT = re.compile(r"\s*+((?:(?!\]\]>)[^<\n])*+)")
 _PATH_SEGMENT = re.compile(r"[\w=%~+-]{16,}+(?!\.\w)", re.ASCII)
 _INDENTED_BLOCK = re.compile(r"[|>][+-]?\n([ ]++)([^\n]*+(?:\n\1[^\n]*+)*+)")
@@ -56,6 +62,7 @@ _AUTH_SCHEME = re.compile(
     r"(?i:bearer|basic|token|negotiate|ntlm|api-?key|key|bot|oauth|splunk|ssws|geniekey)"
     r"(?: ++|%20)(?![\w-]{1,40}+=[^=\s])"
 )
+_OTHER_SCHEME = re.compile(r"[A-Z][A-Za-z-]{1,20}+ ([^\s=]{1,200}+)=*+(?![^\s\"'])")
 _HEADER_PAIRS = re.compile(
     r"""(?:[\w-]{1,30}+\ )?[\w.-]{1,100}+=(?:"[^"\s]*+"|[^\s;,"'\\\]]*+)
         (?:[;,]\ ?[\w.-]++=(?:"[^"\s]*+"|[^\s;,"'\\\]]*+))*+""",
@@ -70,13 +77,14 @@ _ERROR_WORD = re.compile(
     r"|[^\0-\xff]++"
 )
 _WORD = re.compile(r"[A-Z]?[a-z]{1,15}[.:]?|EOF|p\d\d|\d{1,5}(?:\.\d+)?(?:[.:%]|m?s)?")
+_NEXT_FIELD = re.compile(r"[=:(\[][^=]")
 
 # Name/value pairs, in which the secret name is itself the value of a field.
 _ASSIGNS = rf"{_QUOTE}?+[ ]?(?:=>|[:=]|>)[ ]?"
 _NAME_FIELD = re.compile(rf"(?i:name|key|header|field){_ASSIGNS}{_QUOTE}?[\w/:]{{0,60}}$")
 _PAIR_PART = re.compile(
     rf"""
-      (?P<value>(?i:(?<![a-z/])(?:parameter)?(?:value|string)){_ASSIGNS}
+      (?P<value>(?i:(?<![a-z/])(?:parameter)?(?:values?|string)){_ASSIGNS}
         (?:\{{\s{{0,40}}+{_QUOTE}?stringValue{_ASSIGNS})?+)
     | (?i:name|key)(?<!/name)(?<!/key){_ASSIGNS} | [{{}}] | /> | \n\s{{0,40}}+-[ ] | \n\n
     """,
@@ -154,7 +162,7 @@ def _after_other_separator(name: str, separator: re.Match[str], before: str) -> 
     elif kind == "tag":
         if before.endswith(("<", ":")):
             yield from _tag_content(name, text, start)
-    elif name.endswith("auth") and not is_flag:
+    elif name.endswith("auth") and not is_flag and kind != "call":
         return  # often a service, before its commit or a trace id
     elif kind == "slash":
         segment = _PATH_SEGMENT.match(text, start)
@@ -203,16 +211,19 @@ def _unquoted_value(
 
     With `may_be_next`, what stands here may be the next field instead, as in `bad token user=ann`.
     """
-    if text.startswith("[", start) and not text.startswith(MASK, start):
-        start += 1  # Go prints a header as `Authorization:[value]`
+    if (opening := _OPENING_BRACKET.match(text, start)) and not text.startswith(MASK, start):
+        start = opening.end()  # Go prints a header as `Authorization:[value]`
     is_header = not may_be_next and _HEADER.search(name)
     if scheme := _AUTH_SCHEME.match(text, start):
         start, prose = scheme.end(), None if is_header else prose
     elif is_header and (pairs := _HEADER_PAIRS.match(text, start)):
         yield pairs.span()
         return
+    elif is_header and (other := _OTHER_SCHEME.match(text, start)):
+        is_credential = other[1].startswith(MASK) or is_opaque(other[1], 8)
+        start, prose = (other.start(1), None) if is_credential else (start, prose)
     value = _UNQUOTED_VALUE.match(text, start, start + _JUDGED_LENGTH)
-    if value is None or (may_be_next and not is_sure and re.search(r"[=:(\[][^=]", value[0])):
+    if value is None or (may_be_next and not is_sure and _NEXT_FIELD.search(value[0])):
         return
     is_sure = is_sure and (prose is None or not _is_prose(name, value, prose))
     if holds_secret(name, value[0], is_sure=is_sure):
@@ -234,18 +245,20 @@ def _is_prose(name: str, value: re.Match[str], before: str) -> bool:
 
 
 def _quoted_values(name: str, quote: re.Match[str], is_sure: bool) -> Iterator[TextSpan]:
-    """Find a quoted value, or each one of a list."""
-    text, is_list = quote.string, quote[0].startswith("[")
+    """Find a quoted value, or those of a list or a login such as `('ann', 'x')`."""
+    text, is_list = quote.string, quote[0].startswith(("[", "(", "`"))
+    is_list = is_list or text.endswith("(", 0, quote.start())
     following: re.Match[str] | None = quote
-    while following and not _AFTER_CLOSING_QUOTE.match(text, following.end()):
-        start, end = _quoted(following, following.end() + _JUDGED_LENGTH)
-        if not holds_secret(name, text[start:end], is_sure=is_sure):
+    for _ in range(_MAX_LIST_LENGTH if is_list else 1):
+        if not following or _AFTER_CLOSING_QUOTE.match(text, following.end()):
             return
-        if not is_sure and " " in _AUTH_SCHEME.sub("", text[start:end]):
-            return  # a sentence, or the text between two quotations
-        start, end = _quoted(following, len(text))
-        yield start, end
-        following = _NEXT_IN_LIST.match(text, end) if is_list else None
+        start, end = _quoted(following, following.end() + _JUDGED_LENGTH)
+        # With spaces it may be a sentence, or the text between two quotations.
+        is_possible = is_sure or " " not in _AUTH_SCHEME.sub("", text[start:end])
+        if is_possible and holds_secret(name, text[start:end], is_sure=is_sure):
+            start, end = _quoted(following, len(text))
+            yield start, end
+        following = _NEXT_IN_LIST.match(text, end)
 
 
 def _quoted(quote: re.Match[str], limit: int) -> TextSpan:

@@ -5,7 +5,7 @@ import re
 import string
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, lru_cache
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from opsagent.masking.names import names_an_id
 from opsagent.masking.randomness import randomness
@@ -18,6 +18,8 @@ _MIN_RANDOM_LENGTH = 20
 _MIN_ONE_CASE_LENGTH = 24
 _MIN_RANDOMNESS, _MIN_ONE_CASE_RANDOMNESS = 0.05, -0.15
 _MIN_UNBROKEN_LENGTH = 10
+_MIN_DISTINCT_CHARACTERS = 8
+_MAX_FALLS_IN_ALPHABET = 2  # from small letters to capitals, and on to digits
 
 _WORD_BYTES = (string.ascii_letters + string.digits + "_+/-").encode()
 _WORD_FOLDING = bytes.maketrans(_WORD_BYTES, b"a" * len(_WORD_BYTES))
@@ -114,10 +116,16 @@ def _is_plain(part: str) -> bool:
     """Whether a part is a word, a number or hexadecimal, and so ends a random stretch."""
     if len(part) < 4:
         return False
-    if _HEX.fullmatch(part):
+    if _HEX.fullmatch(part) or (len(part) >= _MIN_RANDOM_LENGTH and _is_regular(part)):
         return True
     word = part[:-1] if part[-1].isdigit() else part  # `oauth2`
     return randomness(word) < (-0.8 if len(word) < 8 else -0.3)
+
+
+def _is_regular(part: str) -> bool:
+    """Whether a part is filler, or an alphabet such as a query's regular expression may hold."""
+    falls = sum(first > second for first, second in pairwise(part))
+    return len(set(part)) < _MIN_DISTINCT_CHARACTERS or falls <= _MAX_FALLS_IN_ALPHABET
 
 
 def _is_random_in_one_case(part: str) -> bool:

@@ -35,20 +35,22 @@ _FINDERS: tuple[tuple[Sequence[str], Finder], ...] = (
     (("identified",), structures.sql_passwords),
     ((")=(", "values"), structures.sql_columns),
     (structures.PROGRAMS, structures.option_values),
+    (("-p ",), structures.login_options),
+    (("stdin",), structures.piped_passwords),
     (("|",), structures.table_cells),
     (("bearer",), looks.bearer_tokens),
     (("basic",), looks.basic_tokens),
     (("eyj", "ya29."), looks.dotted_tokens),
-    (("-----BEGIN",), looks.private_keys),
+    (("-----begin",), looks.private_keys),
     (("0" * 13, "0000 0000 0000 0000", "0000 000000 0000"), looks.cards),
 )
-# A hint of letters alone is looked for in each word, without case. Words recur, so that is cached.
+# A hint of letters alone is looked for in each word. Words recur, so that is cached.
 _WORD_HINTS = [
     (h.encode(), find) for hints, find in _FINDERS for h in hints if h.encode().isalpha()
 ]
-_WORDS_ONLY = bytes(c if bytes([c]).isalpha() else ord(" ") for c in range(256)).lower()
-# Other hints are looked for in the whole text, with all digits alike and with dashes as spaces.
-_HINT_FOLDING = bytes.maketrans(b"123456789-", b"000000000 ")
+_WORDS_ONLY = bytes(c if bytes([c]).isalpha() else ord(" ") for c in range(256))
+# Hints are compared without case, with all digits alike, and with dashes as spaces.
+_HINT_FOLDING = bytes.maketrans(b"123456789-", b"000000000 ").lower()
 _OTHER_HINTS = [
     (hint.encode().translate(_HINT_FOLDING), find)
     for hints, find in _FINDERS
@@ -60,7 +62,7 @@ _OTHER_HINTS = [
 _MAX_ROUNDS = 8
 _MAX_CACHED_LENGTH = 1000
 _JSON_TOKEN = re.compile(r'("(?:[^"\\]++|\\.)*+")(\s*+:)?|-?\d[\d.eE+-]*+|[][{}]|true|false|null')
-_PAIR_OR_LIST = re.compile(r'alue"|\[\s*+"')
+_PAIR_OR_LIST = re.compile(r'alues?"|\[\s*+"')
 _MASKED_JSON = json.dumps(MASK)
 _MASK_PATTERN = re.compile(re.escape(MASK))
 
@@ -131,7 +133,11 @@ class Masker:
             if _is_json(candidate):
                 return printable(self._mask_across_values(self._mask_values(candidate)))
         found = (span for find in finders for span in find(clean))
-        spans += ((start, end) for start, end in found if not is_placeholder(clean[start:end]))
+        spans += (
+            (start, end)
+            for start, end in found
+            if not is_placeholder(clean[start:end].strip("\"'"))
+        )
         return _mask_spans(clean, spans)
 
     def _find_custom(self, text: str) -> list[TextSpan]:

@@ -20,8 +20,8 @@ class Secrecy(IntEnum):
 # Every name that is not `Secrecy.NONE` contains one of these, in lower case.
 STEMS = (
     *("pass", "pw", "psk", "secret", "token", "cred", "auth", "cookie", "key", "sess", "sid"),
-    *("sig", "bearer", "jwt", "srf", "salt", "hmac", "otp", "licen"),
-    *("密码", "口令", "密钥", "令牌"),
+    *("sig", "bearer", "jwt", "srf", "salt", "hmac", "otp", "licen", "_pat"),
+    *("cvv", "cvc", "mnemonic", "密码", "口令", "密钥", "令牌"),
 )
 
 # Each pattern is matched against the end of a name's words, joined by spaces.
@@ -30,7 +30,8 @@ _PASSWORD = (
     r"|pg|ssh|admin|user|root)pass|(?:\b|root|bind|db)pw|密码|口令"
 )
 _SECRET = (
-    r"secrets?|token|credentials?|\bcreds?|authorization|cookies?|\bpass|\bpsk|masterauth"
+    r"secrets?|token|credentials?|\bcreds?|authorization|cookies?|\bpass|\bpsk| pat|masterauth"
+    r"|\bcv[vc]|mnemonic"
     r"|(?:api|access|private|secret|signing|account|master|licen[sc]e|client|encryption|decryption"
     r"|auth|app|application|subscription|shared|session|hmac|admin|functions?|unseal|recovery"
     r"|consumer|deploy|integration|jwt|aes|ssh|security) ?keys?"
@@ -51,13 +52,13 @@ _ENDINGS = [
 _MENTION = re.compile(rf"(?:{_PASSWORD}|{_SECRET})\b")
 # Words after which the name still means the secret itself, as in `secret_key_base`.
 _SAME_THING = re.compile(
-    r" (?:\d+|v|id|hash|value|base|b|hex|data|raw|plain|plaintext|string|str|header|code|pem|json"
-    r"|confirm|confirmation|old|new|prod|production|staging|dev|live)$"
+    r" (?:\d+|v|id|hash|digest|value|base|b|hex|data|raw|plain|plaintext|string|str|header"
+    r"|code|pem|json|confirm|confirmation|old|new|prod|production|staging|dev|live)$"
 )
 # A name that ends in one of these describes a secret and does not hold it.
 _ABOUT_A_SECRET = re.compile(
     r"\b(?:names?|type|file|path|dir|url|uri|endpoint|host|port|service|svc|server|pod|ref|arn|user"
-    r"|owner|request|trace|span|version|commit|image|digest|class|provider|policy|algorithm|total"
+    r"|owner|request|trace|span|version|commit|image|class|provider|policy|algorithm|total"
     r"|count|length|expiry|expires|at|ttl|time|timeout|seconds|error|exception|java|py|go|js|rb)$"
 )
 _HARMLESS = re.compile(

@@ -24,7 +24,7 @@ _HOOK_ADDRESS = re.compile(r"hook(?<![a-z]{4}hook)[\w.-]{0,100}+((?:/[\w@=:-]++)
 _HOOK_SECRET = re.compile(r"(?:/[a-z_-]++\d?(?![^/]))*+/(.{12,})")
 _URL_START = re.compile(r"""(?:https?://[^\s"']*|(?<![\w/.]))$""")
 
-_ARGUMENT = r"""(?:\\*+"[^"\n]++"?|'[^'\n]++'?|[^\s"']++)"""
+_ARGUMENT = r"""(?:\\*+"[^"\n]++"?|'[^'\n]++'?|[^\s"'`]++)"""
 # A command may be written out, or be the list that a program printed.
 _BETWEEN = r"""(?:[ \t]++|\\*+["'], ?\\*+["'])"""
 _VALUE = rf"""{_BETWEEN}?+(?!-)({_ARGUMENT})"""
@@ -80,6 +80,13 @@ def webhook_paths(text: str) -> Iterator[TextSpan]:
 query_secrets = finder(
     r"""(?:[?&]|&amp;|\\u0026)(?i:code|ticket|sig)=([^\s&"'\\,;<>)]++)""",
     lambda value: is_opaque(value, 8),
+)
+# Any program's `-u ann -p x`; but `-p` may also take a port or a priority.
+login_options = finder(
+    r"""(?<!\S)-[uU] ?[\w.@-]++ -[pP] ["']?([^\s"']++)""", lambda value: is_opaque(value, 7)
+)
+piped_passwords = finder(
+    rf"\b(?:echo|printf) (?:-n )?({_ARGUMENT}) \| [^\n|]{{0,200}}?--password-stdin"
 )
 sql_passwords = finder(
     r"(?i)\bidentified (?:with \w++ )?(?:by|as) (?:password |values )?"

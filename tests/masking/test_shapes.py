@@ -73,6 +73,14 @@ exec ["vault","--token","§","status"] failed
 ["redis-cli", "-a", "§", "ping"]
 args:\n  - --password\n  - §\n  - --verbose
 redis-cli -h cache -a § ping
+args=[--password, §, run]
+echo § | docker login --password-stdin
+declare -x GH_PAT="§"
+password: !!str §
+Password:(*string)("§")
+#{password => <<"§">>}
+EXECUTE 'ALTER ROLE app PASSWORD ''§'''
+{"name":"Authorization","values":["§"]}
 CONFIG SET requirepass §
 sshpass -p § ssh db
 docker login -u ann -p § registry.test
@@ -162,6 +170,15 @@ aws configure set aws_secret_access_key §
 session § not found
 cannot refresh token: §
 dial ann:§@db.internal:5432 failed
+Authorization: SharedKey §
+Incorrect API key provided: §
+A temporary password is generated for root@localhost: §
+invalid token (§)
+SELECT * FROM logins WHERE token IN ('§')
+[["password_digest", "§"], ["id", 1]]
+auth=('ann', '§')
+HTTPBasicAuth('ann', '§')
+pg_tool -U app -p § -h db
 ERR AUTH § failed
 headers.put("X-Api-Key", "§")
 ## Password\n\n§\n\nUse it once.
@@ -249,6 +266,9 @@ Duplicate entry '7' for key 'PRIMARY'; duplicate key value violates unique const
 auth=failed session=expired auth: SIMPLE session_timeout=30000ms sessions=12
 WARN [LeaseRenewer:hadoop@name-node:9000] slow
 "no token=" appeared 60/min, and "bad password:", too
+echo "$TOKEN" | docker login --password-stdin; docker run -u 1000 -p 8080:8080 shop
+up{{pod=~"cart-[bcdfghjklmnpqrstvwxz2456789]+"}} and xxxxxxxxxxxxxxxxxxxxxxxxxxxxxx
+Run `mysql -p` or `redis-cli -a`, and type it.
 exit code=137 code=ERR_CONNECTION_REFUSED GET /x?code=404&key=name
 secret "db-login" not found; Unexpected token '<'; missing ['user', 'password', 'email']
 password authentication failed for user "app"; Failed password for root from 10.0.0.7

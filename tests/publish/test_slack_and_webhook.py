@@ -109,7 +109,7 @@ def test_the_webhook_gets_the_report_and_one_key_for_every_try(
     webhook, send, auto_publish, report, monkeypatch
 ):
     monkeypatch.setenv("OPSAGENT_WEBHOOK_TOKEN", "bearer-token")
-    monkeypatch.setenv("OPSAGENT_WEBHOOK_HEADERS", '{"X-Team": "shop"}')
+    monkeypatch.setenv("OPSAGENT_WEBHOOK_HEADERS", '{"X-Team": "blue"}')
     webhook.faults += [done_but(), failing(502)]
 
     auto_publish("webhook", link="https://ops.example.com/r/1")
@@ -117,7 +117,7 @@ def test_the_webhook_gets_the_report_and_one_key_for_every_try(
 
     body, headers = webhook.received[-1], [request.headers for request in webhook.requests]
     assert [sent["Idempotency-Key"] for sent in headers] == [body["idempotency_key"]] * 3
-    assert (headers[0]["Authorization"], headers[0]["X-Team"]) == ("Bearer bearer-token", "shop")
+    assert (headers[0]["Authorization"], headers[0]["X-Team"]) == ("Bearer bearer-token", "blue")
     assert as_json(Report.model_validate(body["report"])) == as_json(report)
     assert (body["schema_version"], body["link"]) == (1, "https://ops.example.com/r/1")
     assert body["markdown"].startswith("# Incident: order-service")
