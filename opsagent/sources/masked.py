@@ -70,12 +70,8 @@ def mask_alert(alert: Alert, mask: Mask) -> Alert:
 
 
 def _masked_labels(original: Mapping[str, str], mask: Mask) -> dict[str, str]:
-    labels = {}
-    for key, value in original.items():
-        # The label's name may be the only sign that its value is a secret.
-        secret = mask(f"{key}=value") != f"{key}=value"
-        labels[one_line(mask(key))] = MASK if secret else one_line(mask(value))
-    return labels
+    masked = map_strings(dict(original), mask)
+    return {one_line(key): one_line(value) for key, value in masked.items()}
 
 
 class _MaskedFeed(Feed[Record]):

@@ -108,10 +108,8 @@ class AccessLayout:
         joined, is_probe = "\n".join(lines), _compiled(PROBE).search
         if not any(hint in joined for hint in _PROBE_HINTS):
             return digits
-        return [
-            digit and digit * (not is_probe(line))
-            for line, digit in zip(lines, digits, strict=True)
-        ]
+        pairs = zip(lines, digits, strict=True)
+        return [0 if digit and is_probe(line) else digit for line, digit in pairs]
 
     def durations(self, lines: Sequence[str]) -> list[float]:
         """Return each line's duration, in seconds if the unit is known, or NaN if it has none."""
@@ -214,7 +212,10 @@ def _learn_duration(requests: Sequence[str]) -> DurationLayout | None:
     starts = ["", *(f"^{skipped}{{{n}}}.*?" for n in range(1, _MAX_SECONDS_COLUMNS))]
     timers = [DurationLayout(rf'{start}[ \t]"?{column}(?:[ \t"]|$)', 1.0) for start in starts]
     last_number = DurationLayout(rf'" (?P<{DURATION}>\d+)$', None)
-    return max(filter(fits, timers), key=total, default=last_number if fits(last_number) else None)
+    last = DurationLayout(rf" {column}$", 1.0)  # the quickest to search for
+    return max(
+        filter(fits, [last, *timers]), key=total, default=last_number if fits(last_number) else None
+    )
 
 
 def _duration_fields(line: str) -> Iterator[DurationLayout]:

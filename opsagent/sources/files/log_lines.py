@@ -37,7 +37,8 @@ _REMARK = re.compile(
     r"|[-+] \S++(?: \S++)? › \S++$|Attaching to \S"
 )
 # After a time, these need `LogLineParser`: a split line, logcli's labels and a swarm task.
-_PLAIN_AFTER_STAMP = r"(?:std(?:out|err) F |(?!std|\{[\w}]|[\w.-]++@))"
+_SPECIAL_AFTER_STAMP = r"(?:std|\{[\w}]|[\w.-]++@)"
+_PLAIN_AFTER_STAMP = f"(?:std(?:out|err) F |(?!{_SPECIAL_AFTER_STAMP}))"
 
 
 class _LogfmtField:
@@ -184,7 +185,7 @@ class LogBatchParser:
         self._stamped_line = re.compile(
             rf"((?:{layout.prefix.pattern})?+)(?:(?>{layout.leading.pattern})"
             rf"{_PLAIN_AFTER_STAMP}((?:{header})?+)"
-            rf"|(?![\w.@]++=|\{{|[\d<][^\n]*?(?:std|\{{|@))(?={layout.later.pattern}))?+(.*+)\n",
+            rf"|(?![\w.@]++=|\{{|(?:\S++ ++){{1,4}}?{_SPECIAL_AFTER_STAMP})(?={layout.later.pattern}))?+(.*+)\n",
             re.ASCII,
         )
         self._origin = lru_cache(maxsize=4096)(self._find_origin)

@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 from opsagent.analysis.logs.events import stack_line_kind
@@ -110,7 +111,11 @@ class LogRecordParser:
             raise ValueError(f'needs text in "{fields.message}"')
         if isinstance(text, str) and _is_whole_line(text, fields):
             text = text.rstrip("\r\n") if fields.message != "line" else text
-            text = with_level(text, _level_in(flat, fields.level)) if fields.level else text
+            text = (
+                with_level(text, _level_in(fields.level, flat[fields.level]))
+                if fields.level
+                else text
+            )
         else:
             text = raw or _encode(record)
         service = flat[fields.service] if fields.service else ""
@@ -138,13 +143,12 @@ class LogRecordParser:
         """Read many records at once. Raise ValueError unless all share one simple layout."""
         if set(map(type, records)) != {dict}:
             raise ValueError("not all are records")
-        flats = list(map(_flatten, records))
-        [fields] = set(map(_record_fields, set(map(tuple, flats))))
+        fields, column = _as_columns(records)
         wrapped = fields.message if fields.wraps is not False else None
-        texts = [flat[wrapped] for flat in flats] if wrapped else raw or [*map(_encode, records)]
-        services = [flat[fields.service] if fields.service else "" for flat in flats]
-        columns = [[flat[key] for flat in flats] for _, key in fields.labels]
-        kinds = {kind for column in (texts, services, *columns) for kind in map(type, column)}
+        texts = column(wrapped) if wrapped else raw or [*map(_encode, records)]
+        services = column(fields.service) if fields.service else [""] * len(records)
+        labels = [column(key) for _, key in fields.labels]
+        kinds = set(map(type, chain(texts, services, *labels)))
         if not fields.times or kinds != {str}:
             raise ValueError("a field is missing or is not text")
         if fields.service and not all(map(str.strip, set(services))):
@@ -156,10 +160,10 @@ class LogRecordParser:
                 raise ValueError("not all messages are lines")
             texts = texts if fields.message == "line" else [text.rstrip("\r\n") for text in texts]
             if fields.level:
-                levels = (_level_in(flat, fields.level) for flat in flats)
+                levels = map(_level_in, repeat(fields.level), column(fields.level))
                 texts = list(map(with_level, texts, levels))
-        times = self._dates.read_all([flat[fields.times[0]] for flat in flats])
-        keys = list(zip(services, *columns, strict=True))
+        times = self._dates.read_all(column(fields.times[0]))
+        keys = list(zip(services, *labels, strict=True))
         origins = {key: self._origin(key[0], fields.labels, key[1:]) for key in dict.fromkeys(keys)}
         return list(zip(times, map(origins.__getitem__, keys), texts, strict=True))
 
@@ -256,6 +260,30 @@ def _flatten(record: Mapping[str, Any], depth: int = 1) -> Mapping[str, Any]:
     return flat
 
 
+def _as_columns(records: list[Any]) -> tuple[_RecordFields, Callable[[str], Sequence[Any]]]:
+    """Return the records' one layout, and a way to get a field of each. May raise ValueError."""
+    if columns := _flatten_alike(records):
+        return _record_fields(tuple(columns)), columns.__getitem__
+    flats = list(map(_flatten, records))
+    [fields] = set(map(_record_fields, set(map(tuple, flats))))
+    return fields, lambda key: [flat[key] for flat in flats]
+
+
+def _flatten_alike(records: Sequence[Any], depth: int = 1) -> dict[str, Sequence[Any]] | None:
+    """Flatten whole columns at once, which is far quicker. Return None if the keys differ."""
+    if len(set(map(tuple, records))) > 1:
+        return None
+    columns: dict[str, Sequence[Any]] = {}
+    for key, column in zip(records[0], zip(*map(dict.values, records), strict=True), strict=True):
+        if dict not in (kinds := set(map(type, column))) or depth == _MAX_DEPTH:
+            columns[key] = column
+        elif len(kinds) > 1 or (inner := _flatten_alike(column, depth + 1)) is None:
+            return None
+        else:
+            columns |= {f"{key}.{name}": values for name, values in inner.items()}
+    return columns
+
+
 def _time_values(flat: Mapping[str, Any], keys: Sequence[str]) -> Iterator[Any]:
     for key in keys:
         if isinstance(value := flat[key], str) and value[2:3] == ":":  # the date is a field too
@@ -267,8 +295,8 @@ def _is_whole_line(text: str, fields: _RecordFields) -> bool:
     return bool(_STARTS_A_LINE.match(text)) if fields.wraps is None else fields.wraps
 
 
-def _level_in(flat: Mapping[str, Any], key: str) -> Level:
-    stated = str(flat[key])[:20]
+def _level_in(key: str, value: object) -> Level:
+    stated = str(value)[:20]
     if stated.isdecimal() and key.lower().endswith("number"):
         return (Level.INFO, Level.WARNING, Level.ERROR)[
             (int(stated) >= _OTEL_WARNING) + (int(stated) >= _OTEL_ERROR)
