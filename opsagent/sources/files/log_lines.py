@@ -185,7 +185,8 @@ class LogBatchParser:
         self._stamped_line = re.compile(
             rf"((?:{layout.prefix.pattern})?+)(?:(?>{layout.leading.pattern})"
             rf"{_PLAIN_AFTER_STAMP}((?:{header})?+)"
-            rf"|(?![\w.@]++=|\{{|(?:\S++ ++){{1,4}}?{_SPECIAL_AFTER_STAMP})(?={layout.later.pattern}))?+(.*+)\n",
+            rf"|(?![\w.@]++=|\{{|(?:\S++ ++){{1,4}}?{_SPECIAL_AFTER_STAMP})"
+            rf"(?={layout.later.pattern}))?+(.*+)\n",
             re.ASCII,
         )
         self._origin = lru_cache(maxsize=4096)(self._find_origin)
