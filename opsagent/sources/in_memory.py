@@ -24,6 +24,7 @@ from opsagent.domain.evidence import Curve
 from opsagent.domain.logs import LineCounts, LineFilter, LineKind, LineRequest, LogLine
 from opsagent.domain.signals import Floats, Series, Signal, median
 from opsagent.sources.metric_names import Meaning, meaning_of, subtype_of_unknown, unit_in
+from opsagent.sources.parts import bad_parts
 from opsagent.sources.protocols import FigureSource, Sources
 from opsagent.util.units import Span, Unit, counted, listed
 
@@ -47,6 +48,8 @@ class Column(NamedTuple):
     smear: int = 1
     unusable: bool = False  # the values are not what the name implies, as with a lone _sum
     labels: Mapping[str, str] = {}
+    requests: Floats | None = None  # for a share of requests: all requests a second
+    part: bool = False  # it covers only the replica or endpoint that its one label names
 
 
 @dataclass(frozen=True)
@@ -59,12 +62,17 @@ class TableMetrics:
         return self.known_services(span)
 
     def metric_names(self, span: Span, context: Context) -> set[str]:
-        return {column.metric for column in self.columns(span)}
+        return {column.metric for column in self._totals(span)}
 
     def outliers(
         self, span: Span, window: Span, moved: Sequence[Series], context: Context
     ) -> list[Series]:
-        return []  # a table has no replicas or endpoints
+        totals: list[Series] = []
+        parts: list[Series] = []
+        for column in self.columns(span):
+            if column.meaning and not column.unusable:
+                (parts if column.part else totals).append(self._series(column, column.meaning))
+        return bad_parts(parts, totals, window)
 
     def overview(
         self, span: Span, context: Context, like: Sequence[Series] | None = None
@@ -72,7 +80,7 @@ class TableMetrics:
         series, unread = [], set()
         with context.querying(self.name, "all metrics") as size:
             size["series"] = 0
-            for column in self.columns(span):
+            for column in self._totals(span):
                 size["series"] += 1
                 meaning = column.meaning or meaning_of(column.metric)
                 if meaning and not column.unusable:
@@ -96,13 +104,20 @@ class TableMetrics:
         with context.querying(self.name, "all metrics"):
             return [
                 self._series(column, meaning, downsample=False)
-                for column in self.columns(span)
+                for column in self._totals(span)
                 if (meaning := column.meaning or meaning_of(column.metric)) and not column.unusable
             ]
 
+    def _totals(self, span: Span) -> Iterable[Column]:
+        return (column for column in self.columns(span) if not column.part)
+
     def _series(self, column: Column, meaning: Meaning, downsample: bool = True) -> Series:
-        times, values = column.times, column.values
-        if downsample:
+        times, values, requests = column.times, column.values, column.requests
+        if downsample and requests is not None and len(times) > MAX_POINTS:
+            failures = _downsample(times, values * requests)[1]
+            times, requests = _downsample(times, requests)
+            values = failures / requests
+        elif downsample:
             times, values = _downsample(times, values)
         quoted = (json.dumps(text, ensure_ascii=False) for text in (column.service, column.metric))
         return Series(
@@ -118,6 +133,7 @@ class TableMetrics:
             subtype=meaning.subtype,
             quantile=meaning.quantile,
             labels=column.labels,
+            requests=requests,
         )
 
 

@@ -14,6 +14,12 @@ from opsagent.util.units import Unit
 
 _WORD = re.compile(r"[A-Z]+\d*(?![a-z])|[A-Z]?[a-z\d]+")
 _PER_PERIOD = re.compile(r"\bper (\d*) ?(s|sec|second|m|min|minute|h|hour)\b")
+_SYMBOLS = (
+    (re.compile("%"), " percent "),
+    (re.compile(r"/ ?(?=(?:s|sec|m|min|h)\b)"), " per "),
+    (re.compile(r"(?i)(?<!\d)([1-5])xx"), r" \1xx "),
+    (re.compile(r"^\W*1(?:00)?\s*[-−]\s"), "not "),  # as in "1 - error rate"
+)
 _PERIOD_SECONDS = {"s": 1, "m": 60, "h": 3600}
 _QUANTILE = re.compile(r"p\d{2,3}")
 _COUNTED_SIGNALS = {Signal.CONNECTION_POOL, Signal.QUEUE_LAG, Signal.CRASH}
@@ -56,11 +62,12 @@ class Meaning:
 @cache
 def meaning_of(name: str) -> Meaning | None:
     """Return what the words in a metric's name say that it measures, or None."""
-    words = _words(name)
+    words = _with_one_outcome(words_in(name))
     present = set(words)
-    if present.intersection(_vocabulary()["ignore"]):
-        return None
+    ignored = present.intersection(_vocabulary()["ignore"])
     for rule in _vocabulary()["rule"]:
+        if ignored.difference(rule.get("despite", ())):
+            continue
         fits = all(present.intersection(choices) for choices in rule["words"])
         if fits and not present.intersection(rule.get("unless", ())):
             signal, good = Signal(rule["signal"]), rule.get("good", False)
@@ -72,6 +79,32 @@ def meaning_of(name: str) -> Meaning | None:
             subtype, quantile = subtype_in(name, signal), quantile_in(name)
             return Meaning(signal, measure, unit, factor, good, subtype, quantile)
     return None
+
+
+def words_in(name: str) -> list[str]:
+    for symbol, spelled in _SYMBOLS:
+        name = symbol.sub(spelled, name)
+    return [word.lower() for word in _WORD.findall(name)]
+
+
+@cache
+def known_words() -> frozenset[str]:
+    """Return every word that says what a metric measures, or in which unit."""
+    vocabulary = _vocabulary()
+    lists = [choices for rule in vocabulary["rule"] for choices in rule["words"]]
+    return frozenset().union(*lists, vocabulary["units"], *vocabulary["outcomes"].values())
+
+
+def outcome_of(word: str) -> bool | None:
+    """Return True for a word that means success, False for failure, and otherwise None."""
+    outcomes = _vocabulary()["outcomes"]
+    return True if word in outcomes["good"] else False if word in outcomes["bad"] else None
+
+
+def is_liveness(name: str) -> bool:
+    """Return whether the name is that of a metric such as `up`, which is 1 while all is well."""
+    words = [word for word in words_in(name) if word not in ("status", "state", "check")]
+    return bool(words) and words[-1] in _vocabulary()["liveness"] and "not" not in words
 
 
 def subtype_in(name: str, signal: Signal) -> Subtype | None:
@@ -91,13 +124,13 @@ def is_counter(name: str) -> bool:
 
 def unit_in(name: str) -> Unit:
     """Return the unit of a metric of unknown meaning, if its values need no conversion."""
-    unit, factor = _unit(_words(name), Signal.OTHER)
+    unit, factor = _unit(words_in(name), Signal.OTHER)
     return unit if factor == 1 and unit in (Unit.BYTES, Unit.SECONDS) else Unit.UNKNOWN
 
 
 def subtype_of_unknown(name: str) -> Subtype:
     """Classify a metric that no rule matches: a limit, a request counter, or anything else."""
-    words = set(_words(name))
+    words = set(words_in(name))
     if words & _LIMIT_WORDS and not is_counter(name):
         return Subtype.UNKNOWN_LIMIT
     is_requests = words & _SERVER_WORDS and words & _REQUEST_WORDS and not words & _NON_SERVER_WORDS
@@ -109,8 +142,20 @@ def _vocabulary() -> dict[str, Any]:
     return tomllib.loads(files(__package__).joinpath("metric_names.toml").read_text("utf-8"))
 
 
-def _words(name: str) -> list[str]:
-    return [word.lower() for word in _WORD.findall(name)]
+def _with_one_outcome(words: list[str]) -> list[str]:
+    """Resolve negations, and keep only the first outcome: "success (no errors)" is a success."""
+    outcomes, result = _vocabulary()["outcomes"], list[str]()
+    first = None
+    for word, following in zip(words, [*words[1:], ""], strict=False):
+        if (good := word in outcomes["good"]) or word in outcomes["bad"]:
+            if (result and result[-1] in outcomes["negations"]) or following == "free":
+                good, word = not good, "failure" if good else "errorless"
+            first = good if first is None else first
+            if good != first:
+                continue
+        if word != "free" or result[-1:] != ["errorless"]:
+            result.append(word)
+    return result
 
 
 def _unit(words: list[str], signal: Signal) -> tuple[Unit, float]:

@@ -7,14 +7,13 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import NamedTuple
 
 from opsagent_traces.model import ENTRY_KINDS, MISSING, OUTBOUND_KINDS, SpanKind, Trace, TraceSpan
+from opsagent_traces.operations import without_ids
 
 # How OpenTelemetry names database and HTTP client spans, for formats that give no kind.
 _CLIENT_NAME = re.compile(r"(SELECT|INSERT|UPDATE|DELETE|(HTTP )?(GET|POST|PUT|PATCH|DELETE))\b")
-_ID_IN_PATH = re.compile(r"(?<=/)(\d+|(?=[^/]*\d)[0-9a-fA-F-]{16,})(?=[/?]|$)")
 # Some tracers round durations to this.
 _ROUNDING_SECONDS = 0.001
 
@@ -61,6 +60,7 @@ class Visit:
 
 
 def visits_in(traces: Sequence[Trace]) -> list[Visit]:
+    traces = without_ids(traces)
     clients = _ClientIndex(traces)
     return [visit for trace in traces for visit in _VisitTree(trace, clients).visits()]
 
@@ -91,11 +91,6 @@ class _ClientIndex:
         return min(callees) if len(callees) == 1 else None
 
 
-@lru_cache(maxsize=4096)
-def _without_ids(operation: str) -> str:
-    return _ID_IN_PATH.sub("{id}", operation)
-
-
 class _VisitTree:
     """Indexes one trace's spans by parent, and builds its visits."""
 
@@ -119,9 +114,7 @@ class _VisitTree:
 
     def _visit(self, entry: int) -> Visit:
         top = self._spans[entry]
-        visit = Visit(
-            self._trace, top.service, _without_ids(top.operation), top.seconds, top.failed
-        )
+        visit = Visit(self._trace, top.service, top.operation, top.seconds, top.failed)
         waits: list[_Interval | None] = []
         pending = [entry]
         while pending:
@@ -141,7 +134,7 @@ class _VisitTree:
         if not callees:
             if self._local_children[n] or not self._is_outbound(span, is_entry):
                 return []
-            operation, failed = _without_ids(span.operation), bool(span.failed)
+            operation, failed = span.operation, bool(span.failed)
             if callee := self._clients.callee_of(span):
                 visit.hops.append(Hop(callee, operation, None, failed, answered=False))
             else:
@@ -156,8 +149,8 @@ class _VisitTree:
         for child in callees:
             failed = bool(child.failed and awaited)
             given_up = bool(is_client and span.failed and not failed)
-            operation = _without_ids(child.operation)
-            visit.hops.append(Hop(child.service, operation, network, failed, given_up=given_up))
+            hop = Hop(child.service, child.operation, network, failed, given_up=given_up)
+            visit.hops.append(hop)
         return [whole_span] if is_client else _align_to_parent(awaited, span)
 
     def _is_outbound(self, span: TraceSpan, is_entry: bool) -> bool:

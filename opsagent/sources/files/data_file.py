@@ -43,7 +43,7 @@ class DataFile:
             return
         columns = _column_names(table)
         self._numbers = {
-            name: Numbers(table.delimiter, partial(table.cells, [position]))
+            name: Numbers(table.delimiter, partial(_cells, table, position))
             for position, name in enumerate(columns)
         }
         min_cells = max(map(columns.index, names), default=0) + 1
@@ -125,6 +125,10 @@ class DataFile:
         if not wraps:
             self._start_record(line)
             yield fields
+
+
+def _cells(table: Table, position: int) -> Iterator[tuple[None, str]]:
+    return ((None, cell) for cell in table.cells([position]))
 
 
 def _column_names(table: Table) -> list[str]:

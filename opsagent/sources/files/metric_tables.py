@@ -1,170 +1,148 @@
-"""Reads metrics from CSV: one sample in each row, or one series in each column."""
+"""Reads metrics from CSV, whether a row holds one sample, one service or one moment."""
 
-import math
 import re
-from functools import cache, lru_cache
-from itertools import islice
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from functools import lru_cache
+from operator import itemgetter
 
 from opsagent.domain.evidence import Gap
 from opsagent.sources.files.dates import Dates
 from opsagent.sources.files.input import AmbiguousError, Input, Rejects, Table
-from opsagent.sources.files.metrics import SampleStore, SeriesKey, series_key
-from opsagent.sources.files.numbers import Numbers
-from opsagent.sources.files.services import (
-    Owner,
-    normalize_name,
-    read_labels,
-    without_pod_suffix,
-)
+from opsagent.sources.files.legends import SeriesNamer, without_unit
+from opsagent.sources.files.metrics import SampleStore, SeriesKey
+from opsagent.sources.files.numbers import Numbers, Scale, scale_of
+from opsagent.sources.files.services import normalize_name
+from opsagent.sources.files.table_layout import Layout, layout_of
 from opsagent.sources.identity import file_stem
-from opsagent.sources.metric_names import meaning_of
 from opsagent.util.units import Unit, listed
 
 _GRAFANA_SUFFIX = re.compile(r"-data(?:-as-[a-z]+)?(?:-\d.*)?$", re.IGNORECASE)
-_SELECTOR = re.compile(r"([A-Za-z_:][\w:]*)?(\{.*\})")
-_STATISTIC = re.compile(r"(?i)(?:^|[ :(-]* \(?)(p\d{2,3}|avg|mean)\)?(?:$| [ :-]*)")
-_STATUS = re.compile(r"[1-5](?:\d\d|xx)")
-_NO_LEGEND = re.compile(r"(?i)value(?: #?\w+)?|[a-z]-series|.*\w\(.*\).*")
-
-_LONG_COLUMNS = ("time", "service", "metric", "value")
+_ENDS_WITH_CLOCK = re.compile(r"(?i)[ T]\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?(?: ?[ap]m)?$")
 _LONG_CSV_FIX = "Each row needs a date and time, a service, a metric and a number such as 0.25."
-
-_TIME_COLUMNS = ("time", "timestamp", "datetime", "date")
-_EVENT_COLUMNS = frozenset(("service", "metric", "message", "line", "level", "trace_id", "span_id"))
 _WIDE_CSV_FIX = "Each row needs a date and time, and numbers such as 0.25 or 12 ms."
+_MAX_CACHED_KEYS = 200_000
 
 
 def is_long(table: Table) -> bool:
-    """Return whether the table has one sample in each row."""
-    return set(_LONG_COLUMNS) <= set(_long_column_names(table))
-
-
-def read_long(table: Table, dates: Dates, store: SampleStore) -> list[Gap]:
-    names = _long_column_names(table)
-    time, service, metric, value = positions = [names.index(column) for column in _LONG_COLUMNS]
-    namespace = names.index("namespace") if "namespace" in names else None
-    numbers = Numbers(table.delimiter, lambda: table.cells([value]))
-    instant, key = lru_cache(maxsize=4096)(dates.read), lru_cache(maxsize=65536)(_long_series_key)
-    rejects, read = Rejects(table.source), 0
-    extra = [at for at, name in enumerate(names) if name and at not in (*positions, namespace)]
-    first_rows: dict[SeriesKey, list[str]] = {}
-    varying: set[int] = set()
-    for line_number, row in table.rows(rejects, max(*positions, namespace or 0) + 1):
-        try:
-            moment = instant(row[time].strip())
-            number, unit = numbers.read(row[value].strip())
-            in_namespace = "" if namespace is None else row[namespace]
-            store.add(series := key(row[service], in_namespace, row[metric], unit), moment, number)
-            read += 1
-            if extra:
-                first = first_rows.setdefault(series, row)
-                varying.update(at for at in extra if row[at : at + 1] != first[at : at + 1])
-        except ValueError as error:
-            if not table.is_filler(row):
-                rejects.add(line_number, error)
-    notes = rejects.notes(read, _LONG_CSV_FIX)
-    if varying:
-        columns = listed([table.header[at] for at in sorted(varying)])
-        text = (
-            f"Did not read {columns} in {table.source.short_name}, so rows that differ only there "
-            "were averaged. Put what tells them apart into the service or the metric."
-        )
-        notes.append(Gap(text=text, blind=True))
-    return notes
-
-
-def _long_column_names(table: Table) -> list[str]:
-    names = table.names
-    return names if "time" in names else [n.replace("timestamp", "time") for n in names]
-
-
-def _long_series_key(service: str, namespace: str, metric: str, unit: Unit | None) -> SeriesKey:
-    if not (service.strip() and metric.strip()):
-        raise ValueError("the service or the metric is missing")
-    owner = Owner(normalize_name(service), normalize_name(namespace))
-    return SeriesKey(owner, normalize_name(metric), unit)
+    """Return whether the table holds metrics, and each row names its service or its metric."""
+    return bool((layout := layout_of(table)) and layout.is_long)
 
 
 def is_wide(table: Table) -> bool:
-    """Return whether the table has a time column and a column for each series, as Grafana's do.
-
-    Tables of events, such as spans, have times and numbers too, but also a service column.
-    """
-    if _time_position(table) is None or not _EVENT_COLUMNS.isdisjoint(table.names):
-        return False
-    return bool(_series_positions(table))
+    """Return whether the table has a time column and a column for each series, as Grafana's do."""
+    return bool((layout := layout_of(table)) and not layout.is_long)
 
 
-def read_wide(table: Table, dates: Dates, store: SampleStore) -> list[Gap]:
-    time, positions = _time_position(table) or 0, _series_positions(table)
-    title = panel_title(table.source)
-    numbers = Numbers(table.delimiter, lambda: table.cells(positions))
-
-    @cache
-    def key(position: int, unit: Unit | None) -> SeriesKey:
-        return _legend_key(table.header[position], title)._replace(unit=unit)
-
-    rejects, read = Rejects(table.source), 0
-    units: dict[int, Unit | None] = {}
-    for line_number, row in table.rows(rejects):
-        try:
-            moment = dates.read(row[time].strip())
-        except ValueError as error:
-            if not table.is_filler(row):
-                rejects.add(line_number, error)
-            continue
-        problem = None
-        for position in positions:
-            try:
-                value, unit = numbers.read(row[position].strip())
-            except ValueError as error:
-                problem = error if isinstance(error, AmbiguousError) else problem or error
-                continue
-            units[position] = unit or units.get(position)  # a zero may be written bare
-            store.add(key(position, units[position]), moment, value)
-        if problem:
-            rejects.add(line_number, problem)
-        else:
-            read += 1
-    notes = rejects.notes(read, _WIDE_CSV_FIX)
-    unread = (name for at, name in enumerate(table.header) if at not in positions)
-    if ignored := [name for name in unread if name and name.lower() not in _TIME_COLUMNS]:
-        text = f"Left out columns without numbers in {table.source.short_name}: {listed(ignored)}."
-        notes.append(Gap(text=text))
-    return notes
+def read_table(table: Table, dates: Dates, store: SampleStore) -> list[Gap]:
+    """Add the table's samples to the store, and return gaps for what was not read."""
+    layout = layout_of(table)
+    assert layout
+    return _TableReader(table, layout, dates, store).read()
 
 
-def _time_position(table: Table) -> int | None:
-    return next((table.names.index(name) for name in _TIME_COLUMNS if name in table.names), None)
-
-
-def _series_positions(table: Table) -> list[int]:
-    """Return the columns that hold mostly numbers, leaving out text such as remarks."""
-    numbers = Numbers(table.delimiter)
-    balance = {at: 0 for at, name in enumerate(table.names) if name and name not in _TIME_COLUMNS}
-    for _, row in islice(table.rows(Rejects(table.source)), 50):
-        for position in balance:
-            try:
-                balance[position] += not math.isnan(numbers.read(row[position].strip())[0])
-            except ValueError as error:
-                balance[position] += 1 if isinstance(error, AmbiguousError) else -1
-    return [position for position, numeric in balance.items() if numeric >= 0]
+read_long = read_wide = read_table
 
 
 def panel_title(source: Input) -> str:
     return normalize_name(_GRAFANA_SUFFIX.sub("", file_stem(source.stem))) or source.short_name
 
 
-def _legend_key(legend: str, title: str) -> SeriesKey:
-    if selector := _SELECTOR.fullmatch(legend):
-        named = {"__name__": selector[1]} if selector[1] else {}
-        return series_key(read_labels(selector[2]) | named, title)
-    if _STATUS.fullmatch(legend):
-        return series_key({"status": legend}, title)
-    if not meaning_of(title) and meaning_of(legend):
-        # A table of one service, with a metric in each column.
-        return SeriesKey(Owner(without_pod_suffix(title), guessed=True), legend)
-    if statistic := _STATISTIC.search(legend):
-        title, legend = f"{statistic[1].lower()} {title}", _STATISTIC.sub(" ", legend).strip()
-    name = "" if _NO_LEGEND.fullmatch(legend) else without_pod_suffix(legend)
-    return SeriesKey(Owner(name), title, None, (("legend", normalize_name(legend)),), titled=True)
+class _TableReader:
+    def __init__(self, table: Table, layout: Layout, dates: Dates, store: SampleStore) -> None:
+        self._table, self._layout, self._dates, self._store = table, layout, dates, store
+        self._namer = SeriesNamer(panel_title(table.source), layout.names)
+        self._naming = [at for at in (layout.metric, layout.unit, *layout.labels) if at is not None]
+        self._min_cells = len(table.header)
+        if layout.metric is not None:  # labels at the end of a row may be left off
+            essential = [at for at, name in layout.labels.items() if name == "service"]
+            self._min_cells = max(*layout.times, *layout.values, layout.metric, *essential) + 1
+        self._headers = Counter(table.header[at] for at in layout.values)
+        self._keys: set[SeriesKey] = set()
+        self._unknown_units: set[str] = set()
+
+    def read(self) -> list[Gap]:
+        table, layout, add = self._table, self._layout, self._store.add
+        read_number = Numbers(table.delimiter, self._value_cells).read
+        instant, series = lru_cache(4096)(self._instant), lru_cache(_MAX_CACHED_KEYS)(self._series)
+        naming = itemgetter(*self._naming, self._naming[0]) if self._naming else lambda _: ()
+        columns = [(at, self._time_column(at)) for at in layout.values]
+        date, metric, width = layout.date, layout.metric, len(table.header)
+        rejects, read = Rejects(table.source), 0
+        for line_number, row in table.rows(rejects, self._min_cells):
+            if len(row) < width:
+                row += [""] * (width - len(row))
+            cells, problem = naming(row), None
+            for at, time in columns:
+                try:
+                    if not (text := row[at].strip()) and len(columns) > 1:
+                        continue
+                    moment = instant(row[time] if date is None else f"{row[date]} {row[time]}")
+                    value, unit = read_number(text, at if metric is None else row[metric])
+                    key, factor = series(cells, at, unit)
+                    add(key, moment, value * factor)
+                except ValueError as error:
+                    problem = error if isinstance(error, AmbiguousError) else problem or error
+            if not problem:
+                read += 1
+            elif not table.is_filler(row):
+                rejects.add(line_number, problem)
+        fix = _WIDE_CSV_FIX if metric is None else _LONG_CSV_FIX
+        return [*rejects.notes(read, fix), *self._gaps()]
+
+    def _time_column(self, position: int) -> int:
+        times = self._layout.times
+        return max((at for at in times if at < position), default=times[0])
+
+    def _instant(self, text: str) -> float:
+        text, zone = text.strip(), self._layout.zone
+        return self._dates.read(
+            f"{text} {zone}" if zone and _ENDS_WITH_CLOCK.search(text) else text
+        )
+
+    def _value_cells(self) -> Iterator[tuple[Hashable, str]]:
+        metric = self._layout.metric
+        for _, row in self._table.rows(Rejects(self._table.source), self._min_cells):
+            for at in self._layout.values:
+                yield at if metric is None else row[metric], row[at].strip()
+
+    def _series(
+        self, naming: tuple[str, ...], position: int, unit: Unit | None
+    ) -> tuple[SeriesKey, float]:
+        """Return the key for a value written with `unit`, and the factor to apply to the value."""
+        layout, header = self._layout, self._table.header[position]
+        cells = dict(zip(self._naming, map(str.strip, naming), strict=False))
+        labels = {name: cells[at] for at, name in layout.labels.items()}
+        name, scale = without_unit(header)
+        if layout.metric is not None:
+            if not cells[layout.metric]:
+                raise ValueError("the service or the metric is missing")
+            if len(self._headers) > 1:  # as in the columns min, avg and max
+                labels["stat"] = name
+            name, own_scale = without_unit(cells[layout.metric])
+            scale = own_scale if own_scale.unit else scale
+        if self._headers[header] > 1:
+            labels["column"] = str(position + 1)
+        if layout.unit is not None and not (layout.metric is None and scale.unit):
+            if (given := scale_of(written := cells[layout.unit])) is None:
+                self._unknown_units.add(labels.setdefault("unit", written))
+            scale = given if given and given.unit else scale
+        scale = Scale(unit) if unit else scale  # a value with its own unit is converted already
+        key = self._namer.key(name, labels)._replace(unit=scale.unit)
+        self._keys.add(key)
+        return key, scale.factor
+
+    def _gaps(self) -> Iterator[Gap]:
+        layout, file = self._layout, self._table.source.short_name
+        if unread := [self._table.header[at] for at in sorted(layout.unread)]:
+            text = f"Did not read these columns of {file}: {listed(unread)}."
+            yield Gap(text=text, blind=bool(layout.unread_measures))
+        if units := sorted(self._unknown_units):
+            text = f"Did not convert values in these unknown units in {file}: {listed(units)}."
+            yield Gap(text=text)
+        if mixed := sorted({key.metric for key in self._keys if self._store.has_conflicts(key)}):
+            text = (
+                f"Averaged different values of {listed(mixed)} that have the same time and labels "
+                f"in {file}. Add a column that tells them apart, such as pod."
+            )
+            yield Gap(text=text, blind=True)

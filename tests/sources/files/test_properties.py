@@ -41,6 +41,32 @@ def test_a_number_reads_the_same_with_any_marks(cents, marks):
     assert Numbers(";").read(text) == (cents / 100, None)
 
 
+@quick
+@given(st.lists(st.integers(1000, 10**7), max_size=5), st.integers(0, 999), st.sampled_from(",;\t"))
+def test_a_leading_zero_settles_the_decimal_mark(others, small, delimiter):
+    thousandths = [*others, small]
+    for mark in ",.":
+        cells = [f"{value / 1000:.3f}".replace(".", mark) for value in thousandths]
+        numbers = Numbers(delimiter, lambda cells=cells: ((None, cell) for cell in cells))
+
+        assert [numbers.read(cell)[0] for cell in cells] == [n / 1000 for n in thousandths]
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "cells"),
+    [
+        (";", ["1,850", "120"]),
+        (",", ["1.850", "120"]),
+        (",", ["1,850"]),
+        (";", ["1.850"]),
+        ("\t", ["1,850", "0,5", "0.5"]),
+    ],
+)
+def test_a_mark_is_refused_if_the_signs_disagree(delimiter, cells):
+    with pytest.raises(input.AmbiguousError):
+        Numbers(delimiter, lambda: ((None, cell) for cell in cells)).read(cells[0])
+
+
 words = st.sampled_from([*RULES[LineKind.TROUBLE].hints, "ERROR ", "INFO ", "level=", "\n", "é"])
 texts = st.lists(words | st.text(max_size=3), max_size=4).map("".join)
 log_lines = st.builds(
@@ -130,6 +156,8 @@ SAMPLES = (
     '[pod/a-0/b] 10/02/2026 12:00:00 +0100 {app="a"} up\n\tat a.B',
     'Time;"{app=""a""}"\n13.02.2026 12:00;1.234,5 ms\n',
     "time,service,metric,value\n1770724800,a,cpu,1\n",
+    "time,pod,status,unit,requests,p99\n1770724800,a,200,ms,9,1\n1770724860,b,500,s,1,2\n",
+    "Time,a 200,a 503,a 503\n1770724800,1,2%,3\n1770724860,1,2,\n",
 )
 scraps = st.lists(st.sampled_from([*'{}[]",;:\n\0 9-é', "null", "1e999"]), max_size=3).map("".join)
 
