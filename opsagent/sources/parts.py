@@ -6,7 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from opsagent.analysis.changepoint import find_shift, scaled
+from opsagent.analysis.changepoint import find_shifts, scaled
+from opsagent.analysis.counts import EventCounts, find_excesses
+from opsagent.analysis.thresholds import ERROR_RATE
 from opsagent.domain.signals import SYMPTOMS, Series, median
 from opsagent.util.units import Span
 
@@ -75,5 +77,10 @@ def _rough_rise(part: Series, window: Span) -> float:
 
 
 def _strength(series: Series, window: Span) -> float:
-    shift = find_shift(series, window)
-    return shift.strength if shift and shift.abnormal else 0.0
+    if series.requests is not None and (events := EventCounts.of(series)):
+        # Among many parts, one will have a few more failures by chance.
+        excesses = find_excesses(events, window)
+        shifts = [shift for shift in excesses if shift.during - shift.before >= ERROR_RATE]
+    else:
+        shifts = find_shifts(series, window)
+    return max((shift.strength for shift in shifts if shift.abnormal), default=0.0)

@@ -139,7 +139,8 @@ def _file_items(file: "DataFile") -> Iterator[Any]:
         return file.rows(next(name for name in _TIME_FIELDS if name in fields), "service")
     if file.opening.lstrip().startswith("[") or not _ONE_LINE_OBJECT.search(file.opening):
         return file.json_items()
-    return (line for line in file.lines() if not line.lstrip().startswith(("#", "//", "```")))
+    lines = (line.strip().removesuffix(",") for line in file.lines())
+    return (line for line in lines if not line.startswith(("#", "//", "```")))
 
 
 def _parse_change(file: "DataFile", item: object) -> ChangeRecord:

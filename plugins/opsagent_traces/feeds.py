@@ -14,6 +14,21 @@ if TYPE_CHECKING:
     from opsagent.plugin import DataFile
 
 COLUMNS = ("trace_id", "span_id", "parent_id", "service", "operation", "start", "duration_seconds")
+# The seconds in one unit of each duration column. A plain `duration` needs units in its cells.
+DURATION_COLUMNS = {
+    form.format(unit): seconds
+    for unit, seconds in (("seconds", 1), ("s", 1), ("ms", 1e-3), ("us", 1e-6), ("ns", 1e-9))
+    for form in ("duration_{}", "duration{}", "duration_({})")
+}
+_SYNONYMS = {
+    "trace_id": ("traceid", "trace.id"),
+    "span_id": ("spanid", "span.id"),
+    "parent_id": ("parentid", "parent.id", "parent_span_id", "parentspanid"),
+    "service": ("service_name", "servicename", "service.name"),
+    "operation": ("operation_name", "operationname", "span_name", "spanname", "name"),
+    "start": ("start_time", "starttime", "timestamp", "time"),
+    "duration_seconds": (*DURATION_COLUMNS, "duration"),
+}
 _OPEN = r'\s*(?:\[\s*)?\{\s*"'  # the start of a JSON document, up to its first key
 # Tempo's second API wraps its answer in "trace", and Jaeger's third in "result".
 _OTLP_START = _OPEN + r'(?:(?:trace|result)"\s*:\s*\{\s*")?resource_?[sS]pans"\s*:'
@@ -36,7 +51,7 @@ def format_of(file: "DataFile") -> SpanFormat | None:
     opening = file.opening
     if not opening.lstrip().startswith(("{", "[")):
         has_duration = "duration" in opening.lower()
-        return SpanFormat.TABLE if has_duration and file.has_columns(*COLUMNS) else None
+        return SpanFormat.TABLE if has_duration and span_columns(file) else None
     if re.match(_OTLP_START, opening) or re.match(_TEMPO_START, opening):
         return SpanFormat.OTLP
     if re.match(_JAEGER_START, opening) and (
@@ -45,6 +60,17 @@ def format_of(file: "DataFile") -> SpanFormat | None:
     ):
         return SpanFormat.JAEGER
     return None
+
+
+def span_columns(file: "DataFile") -> list[str]:
+    """Return the file's name for each of `COLUMNS`, or nothing if one is missing."""
+    found: list[str] = []
+    for column in COLUMNS:
+        names = (name for name in (column, *_SYNONYMS[column]) if file.has_columns(*found, name))
+        if not (name := next(names, None)):
+            return []
+        found.append(name)
+    return found
 
 
 def live_feeds(setup: Setup) -> list[Feed[Trace]]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from opsagent.plugin import Context, Feed, Span, Wanted, listed
 from opsagent_traces import formats
-from opsagent_traces.feeds import COLUMNS, SpanFormat, format_of
+from opsagent_traces.feeds import DURATION_COLUMNS, SpanFormat, format_of, span_columns
 from opsagent_traces.formats import (
     MAX_SPANS_PER_TRACE,
     OTLP_LIST_KEYS,
@@ -154,25 +154,31 @@ def _read_json(
 
 
 def _read_table(file: "DataFile") -> Iterator[RawSpan]:
-    for row in file.rows(*COLUMNS):
+    columns = span_columns(file)
+    for row in file.rows(*columns):
         try:
-            yield _parse_row(row, file)
+            yield _parse_row(row, columns, file)
         except ValueError as error:
             file.skip(error)
 
 
-def _parse_row(row: dict[str, str], file: "DataFile") -> RawSpan:
-    seconds = file.number(row["duration_seconds"], "duration_seconds")
+def _parse_row(row: dict[str, str], columns: list[str], file: "DataFile") -> RawSpan:
+    trace_id, span_id, parent_id, service, operation, start, duration = columns
+    seconds = file.number(row[duration], duration)
     if math.isnan(seconds):
-        raise ValueError("a span has no duration_seconds")
-    parent, status = row["parent_id"].lower(), row.get("status", row.get("status_code"))
+        raise ValueError(f"a span has no {duration}")
+    if seconds and not row[duration][-1].isalpha():  # a value with a unit is converted already
+        if duration not in DURATION_COLUMNS:
+            raise ValueError("the duration has no unit; name its column duration_ms, for example")
+        seconds *= DURATION_COLUMNS[duration]
+    parent, status = row[parent_id].lower(), row.get("status", row.get("status_code"))
     return RawSpan(
-        formats.required(row["trace_id"], "trace_id"),
-        formats.required(row["span_id"], "span_id").lower(),
+        formats.required(row[trace_id], "trace_id"),
+        formats.required(row[span_id], "span_id").lower(),
         "" if parent in _NO_PARENT or (len(parent) == 16 and not parent.strip("0")) else parent,
-        formats.name_of(formats.required(row["service"], "service")),
-        formats.name_of(row["operation"]),
-        file.time(row["start"]),
+        formats.name_of(formats.required(row[service], "service")),
+        formats.name_of(row[operation]),
+        file.time(row[start]),
         seconds,
         *_failure_and_kind(row.get("error"), status, row.get("kind")),
         formats.name_of(row["peer"]) if "peer" in row else "",

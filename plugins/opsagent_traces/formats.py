@@ -7,6 +7,7 @@ from heapq import nlargest
 from operator import attrgetter
 from sys import intern
 from typing import Any, NamedTuple
+from unicodedata import normalize
 from zlib import crc32
 
 from opsagent.plugin import Context, counted, one_line
@@ -333,7 +334,7 @@ def _describe_problem(error: Exception) -> str:
 def name_of(value: object) -> str:
     """Return `value` as a short string, interned because many spans share few names."""
     if isinstance(value, str):
-        return intern(value[:_MAX_NAME_LENGTH])
+        return intern(normalize("NFC", value[:_MAX_NAME_LENGTH]))
     return str(value).removesuffix(".0") if isinstance(value, (int, float)) else ""
 
 

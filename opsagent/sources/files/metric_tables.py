@@ -85,7 +85,7 @@ class _TableReader:
                     problem = error if isinstance(error, AmbiguousError) else problem or error
             if not problem:
                 read += 1
-            elif not table.is_filler(row):
+            elif not (table.is_filler(row) or [*map(str.strip, row)] == layout.unit_row):
                 rejects.add(line_number, problem)
         fix = _WIDE_CSV_FIX if metric is None else _LONG_CSV_FIX
         return [*rejects.notes(read, fix), *self._gaps()]
@@ -114,6 +114,8 @@ class _TableReader:
         cells = dict(zip(self._naming, map(str.strip, naming), strict=False))
         labels = {name: cells[at] for at, name in layout.labels.items()}
         name, scale = without_unit(header)
+        if layout.unit_row:
+            scale = self._with_unit(scale, layout.unit_row[position].strip("()[]"))
         if layout.metric is not None:
             if not cells[layout.metric]:
                 raise ValueError("the service or the metric is missing")
@@ -124,13 +126,18 @@ class _TableReader:
         if self._headers[header] > 1:
             labels["column"] = str(position + 1)
         if layout.unit is not None and not (layout.metric is None and scale.unit):
-            if (given := scale_of(written := cells[layout.unit])) is None:
-                self._unknown_units.add(labels.setdefault("unit", written))
-            scale = given if given and given.unit else scale
+            scale = self._with_unit(scale, written := cells[layout.unit])
+            if written in self._unknown_units:
+                labels["unit"] = written
         scale = Scale(unit) if unit else scale  # a value with its own unit is converted already
         key = self._namer.key(name, labels)._replace(unit=scale.unit)
         self._keys.add(key)
         return key, scale.factor
+
+    def _with_unit(self, scale: Scale, written: str) -> Scale:
+        if (given := scale_of(written)) is None:
+            self._unknown_units.add(written)
+        return given if given and given.unit else scale
 
     def _gaps(self) -> Iterator[Gap]:
         layout, file = self._layout, self._table.source.short_name

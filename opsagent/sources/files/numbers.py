@@ -18,6 +18,7 @@ NO_VALUE = frozenset(
 BOOLEANS = {"true": 1.0, "yes": 1.0, "up": 1.0, "false": 0.0, "no": 0.0, "down": 0.0}
 _MAX_SURVEYED_MARKS = 1000
 _PLAIN_DECIMAL = re.compile(r"-?(?:0[.,]\d+|\d+[.,](?:\d\d?|\d{4,}))")
+_COMMA_DECIMAL = re.compile(r"-?\d+,\d+")
 _FORMATTED = re.compile(r"([-+]?[.,]?\d(?:[\d.,'’]|\s(?=\d{3}))*+)([eE][-+]?\d++)?\s*+(\D*)")
 _AMBIGUOUS_MARK = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 # By decimal mark. No group of thousands starts with a zero, so 0,120 is a fraction.
@@ -138,16 +139,16 @@ class Numbers:
         """`cells`, each with its series, are searched when a value such as 1,234 is ambiguous."""
         # Semicolons are chosen because commas are decimal; other tables have decimal points.
         self._usual_mark, self._cells = "," if delimiter == ";" else ".", cells
-        self._has_points = False
+        self._mark = ""  # set once the table is known to have only this decimal mark
 
     def read(self, text: str, series: Hashable = None) -> tuple[float, Unit | None]:
         """Return the value in its base unit (NaN if empty) and the unit, or raise ValueError."""
-        if "," not in text and (self._has_points or text[-4:-3] != "."):
+        if "," not in text and (self._mark == "." or text[-4:-3] != "."):
             try:
                 return float(text), None
             except ValueError:
                 pass
-        if _PLAIN_DECIMAL.fullmatch(text):
+        if (_COMMA_DECIMAL if self._mark == "," else _PLAIN_DECIMAL).fullmatch(text):
             return float(text.replace(",", ".")), None
         if (word := text.lower()) in NO_VALUE or word in BOOLEANS:
             return BOOLEANS.get(word, math.nan), None
@@ -165,7 +166,7 @@ class Numbers:
     def _settle(self, digits: str, series: Hashable, suffix: str) -> str:
         """Return the decimal mark that applies to a value such as 1,234."""
         survey, written = self._survey, digits[-4]
-        self._has_points = survey.all_marks == {"."}
+        self._mark = "".join(survey.all_marks) if len(survey.all_marks) == 1 else ""
         if len(marks := survey.marks.get(series) or survey.all_marks) == 1:
             return next(iter(marks))
         # Two weak signs remain, and they must agree: the delimiter, and whether the series has

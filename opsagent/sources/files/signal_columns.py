@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from opsagent.domain.signals import BACKGROUND, Floats, Signal, Subtype
 from opsagent.sources.files.families import (
@@ -47,6 +48,7 @@ _COUNTED_SIGNALS = (Signal.TRAFFIC, Signal.ERRORS, Signal.THROUGHPUT)
 _LATENCIES = (Signal.LATENCY, Signal.CLIENT_LATENCY)
 _RATE_WORDS = frozenset(("rate", "throughput", "traffic"))
 _AMOUNT_WORDS = frozenset(("bytes", "size", "seconds", "time", "sum", "bucket"))
+_MAX_RATIO = 1.5  # a higher share of successes is a percentage
 _SHARE_NAME = re.compile(r"(?i)rate|ratio|percent|pct|%|availab|uptime|sla")
 
 # The label that reports use for a part, if it is not the file's own.
@@ -155,7 +157,8 @@ def _family_columns(family: Family, families: Families) -> Iterator[Column]:
         if name not in _POOL_SIZES.values():
             yield family.column(None, family.values())
     elif part != "count" or f"{base}_sum" not in families:
-        yield _gauge_column(family, _as_rate(meaning, name) if family.cumulative else meaning)
+        level = _as_rate(meaning, name) if family.cumulative else meaning
+        yield _gauge_column(family, level, families)
 
 
 def _as_rate(meaning: Meaning, name: str) -> Meaning | None:
@@ -245,6 +248,8 @@ def _request_columns(family: Family) -> Iterator[Column]:
         yield family.column(failures, family.values(failed))
         return
     total = family.values(totals or None)
+    if succeeded and failed and not totals:
+        total[_lacks_successes(family.values(succeeded), family.values(failed))] = np.nan
     yield family.column(traffic, total)
     requests = total * traffic.factor if traffic.unit is Unit.PER_SECOND else None
 
@@ -268,6 +273,13 @@ def _request_columns(family: Family) -> Iterator[Column]:
         yield share(_REJECTION_RATE, amount(rejected))
 
 
+def _lacks_successes(successes: Floats, failures: Floats) -> NDArray[np.bool_]:
+    """Tell a hole in the successes from an outage, in which the failures would rise."""
+    missing = np.isnan(successes)
+    usual = np.nan_to_num(failures[~missing]).mean() if not missing.all() else 0
+    return missing & (failures <= 2 * usual)
+
+
 def _outcome_columns(family: Family) -> Iterator[Column]:
     """Yield a column of unknown meaning for each value of a label that may hold the outcome."""
     for label in filter(is_outcome_label, family.label_names):
@@ -276,12 +288,12 @@ def _outcome_columns(family: Family) -> Iterator[Column]:
             yield column._replace(metric=f"{family.name} with {label}={value}", unusable=True)
 
 
-def _gauge_column(family: Family, meaning: Meaning | None) -> Column:
+def _gauge_column(family: Family, meaning: Meaning | None, families: Families) -> Column:
     """Sum counts and rates over the replicas. For anything else, take the worst replica."""
-    if meaning and meaning.good:
-        return _failure_column(family, meaning)
     if not meaning:
         return _unusable_column(family)
+    if meaning.good or (meaning.signal, meaning.unit) == (Signal.ERRORS, Unit.RATIO):
+        return _failure_column(family, meaning, families)
     if meaning.unit in (Unit.PER_SECOND, Unit.BYTES_PER_SECOND, Unit.COUNT):
         return family.column(meaning, family.values())
     if family.name.startswith("jvm_memory"):  # a heap is the sum of its pools
@@ -290,16 +302,41 @@ def _gauge_column(family: Family, meaning: Meaning | None) -> Column:
     return family.column(meaning, family.values(operation=np.maximum))
 
 
-def _failure_column(family: Family, meaning: Meaning) -> Column:
-    """Turn a share of successes into one of failures. A count of successes is no such share."""
-    highest = family.highest * meaning.factor
-    whole = 1 if highest <= 1.5 else 100
-    # Without a word such as "rate", 40 is more likely a count than a percentage.
-    is_count = whole == 100 and highest < 90 and not _SHARE_NAME.search(family.name)
-    if meaning.unit is not Unit.RATIO or highest > 1.005 * 100 or is_count:
-        return _unusable_column(family)
-    successes = family.values(operation=np.minimum) * meaning.factor / whole
-    return family.column(replace(meaning, good=False, factor=1.0), (1 - successes).clip(0, 1))
+def _failure_column(family: Family, meaning: Meaning, families: Families) -> Column:
+    """Return the share that failed: of all requests if each series has its traffic, or the worst."""
+    factor, highest = meaning.factor, family.highest * meaning.factor
+    if meaning.good:
+        # Without a word such as "rate", 40 is more likely a count than a percentage.
+        is_count = _MAX_RATIO < highest < 90 and not _SHARE_NAME.search(family.name)
+        if meaning.unit is not Unit.RATIO or highest > 100.5 or is_count:
+            return _unusable_column(family)
+        factor /= 100 if highest > _MAX_RATIO else 1
+    shares = {
+        labels: (times, (1 - values * factor).clip(0, 1) if meaning.good else values * factor)
+        for labels, (times, values) in family.series.items()
+    }
+    meaning, grid = replace(meaning, good=False, factor=1.0), family.grid
+    if not (traffic := _matching_traffic(family, families)):
+        return family.column(meaning, grid.combine(shares.values(), np.maximum))
+    failures, weights = [], []
+    for labels, (times, values) in shares.items():
+        weight = np.interp(times, *traffic.series[labels])
+        failures.append((times, values * weight))
+        weights.append((times, weight))
+    total, per_second = grid.combine(weights), _traffic_meaning(traffic)
+    worst = grid.combine(shares.values(), np.maximum)  # failed requests may not count as traffic
+    values = np.where(total > 0, ratio(grid.combine(failures), total), worst)
+    is_known = per_second.unit is Unit.PER_SECOND and (total > 0).all()
+    return family.column(meaning, values, total * per_second.factor if is_known else None)
+
+
+def _matching_traffic(family: Family, families: Families) -> Family | None:
+    """Return the traffic that is split by the same labels as the family, if there is any."""
+    for other in families.values() if family.label_names else ():
+        is_traffic = other.meaning and other.meaning.signal is Signal.TRAFFIC
+        if is_traffic and not other.cumulative and family.series.keys() <= other.series.keys():
+            return other
+    return None
 
 
 def _unusable_column(family: Family) -> Column:

@@ -10,7 +10,7 @@ from itertools import islice
 from opsagent.sources.files.families import STATUS_LABELS
 from opsagent.sources.files.input import AmbiguousError, Rejects, Table
 from opsagent.sources.files.legends import without_unit
-from opsagent.sources.files.numbers import BOOLEANS, NO_VALUE, Numbers
+from opsagent.sources.files.numbers import BOOLEANS, NO_VALUE, Numbers, scale_of
 from opsagent.sources.identity import NAMESPACE_LABELS, POD_LABELS, SERVICE_LABELS
 from opsagent.sources.metric_names import is_liveness, meaning_of
 
@@ -54,6 +54,7 @@ class Layout:
     zone: str = ""  # from a header such as `Time (UTC)`
     metric: int | None = None
     unit: int | None = None
+    unit_row: list[str] = field(default_factory=list)  # a row of units below the header
     values: list[int] = field(default_factory=list)
     labels: dict[int, str] = field(default_factory=dict)
     unread: list[int] = field(default_factory=list)
@@ -86,6 +87,7 @@ def layout_of(table: Table) -> Layout | None:
         metric = None
     times = [at for at, name in enumerate(time_names) if name == time_names[time]]
     layout = Layout(times if metric is None else [time], metric=metric)
+    layout.unit_row = sample.unit_row
     layout.unit = _first(names, _UNIT_NAMES)
     if layout.unit is not None and sample.cells(layout.unit) and sample.is_numeric(layout.unit):
         layout.unit = None  # units sold, for example
@@ -122,6 +124,10 @@ class _Sample:
             for row in islice(rows, max(size, _MIN_SAMPLE_ROWS))
         ]
         self._time, self._numbers = time, Numbers(table.delimiter)
+        first = self._rows[0] if self._rows else []
+        scales = (scale_of(cell.strip("()[]")) for cell in first)
+        has_units = not any(map(str.isdigit, "".join(first))) and any(s and s.unit for s in scales)
+        self.unit_row = self._rows.pop(0) if has_units else []
 
     def cells(self, position: int) -> list[str]:
         return [row[position] for row in self._rows if row[position].lower() not in NO_VALUE]

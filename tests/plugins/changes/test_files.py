@@ -29,6 +29,7 @@ def ask(investigate, telemetry):
         ("changes.csv", f"time,service,version,previous\n{WHEN},api,1.10,1.9\n"),
         ("export.csv", f"Deploys\nService;Timestamp;Version;Previous\napi-service;{WHEN};1.10;1.9"),
         ("changes.jsonl", f"# exported\n{LINE}\n{LINE}\n"),
+        ("changes.jsonl", f"{LINE},\n"),
         ("deploys.json", json.dumps([json.loads(LINE, parse_float=str)], indent=2)),
     ],
 )

@@ -1,5 +1,7 @@
 """Tables in the shapes that people export, each with the values that it must give."""
 
+# ruff: noqa: E501 - one table on each line
+
 from unittest.mock import MagicMock
 from zoneinfo import ZoneInfo
 
@@ -256,3 +258,27 @@ def test_remarks_and_row_numbers_do_not_split_a_series(opened):
 
     assert result.notes == "Did not read these columns of m.csv: no and remark."
     assert list(result.series["cart", "traffic"].values) == [1] * 9
+
+
+def test_a_row_of_units_applies_to_its_columns(opened):
+    result = opened({"cart.csv": f"time,latency,errors\n,[ms],%\n{NOON},120,2\n"})
+
+    assert ([s.values[0] for s in result.series.values()], result.notes) == ([0.02, 0.12], "")
+
+
+def test_the_error_rates_of_pods_are_weighed_by_their_traffic(opened):
+    text = table(
+        "time,service,pod,rps,error_percent", "cart,a,90,0 cart,b,10,0", "cart,a,90,0 cart,b,10,50"
+    )
+
+    result = opened({"m.csv": text})
+
+    assert ends(result, "cart", Signal.ERRORS) == (0, 0.05)
+    assert [(part.values[-1], part.requests[-1]) for part in outliers(result)] == [(0.5, 10)]
+
+
+@pytest.mark.parametrize(("cells", "rate"), [(",1", 0.01), (",100", 1)])
+def test_missing_successes_are_an_outage_only_if_failures_rise(opened, cells, rate):
+    result = opened({"Requests.csv": table("Time,cart 200,cart 500", "99,1", cells)})
+
+    assert ends(result, "cart", Signal.ERRORS) == (0.01, rate)

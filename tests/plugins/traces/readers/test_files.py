@@ -175,3 +175,26 @@ def test_one_read_gives_a_bounded_number_of_spans(feed_of, monkeypatch):
 
     assert len(feed_of(as_csv(traffic())).read(Wanted(HOUR), read_context := context())) == 10
     assert "fewer were sampled" in gaps(read_context)
+
+
+@pytest.mark.parametrize(
+    ("header", "duration"),
+    [
+        (HEADER, "0,120"),
+        ("TraceId,SpanId,ParentSpanId,ServiceName,SpanName,Timestamp,Duration (ms)", "120"),
+        ("trace_id,span_id,parent_span_id,service.name,name,start_time,duration_ns", "1,2E+08"),
+        (HEADER.replace("_seconds", "_us"), "120 ms"),
+        (HEADER.removesuffix("_seconds"), "120 ms"),
+    ],
+)
+def test_a_duration_reads_the_same_in_any_unit_and_under_usual_names(feed_of, header, duration):
+    feed = feed_of(f"{header.replace(',', ';')}\nt;a;;cafe\u0301;load;{START};{duration}\n")
+
+    [span] = feed.read(Wanted(HOUR), context())[0].spans
+
+    assert (span.service, span.seconds) == ("caf\u00e9", pytest.approx(0.12))
+
+
+def test_a_duration_without_a_unit_is_refused(feed_of):
+    with pytest.raises(UsageError, match="line 2: the duration has no unit"):
+        feed_of(f"{HEADER.removesuffix('_seconds')}\nt,a,,web,load,{START},120\n")
