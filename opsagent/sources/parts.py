@@ -6,15 +6,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from opsagent.analysis.changepoint import find_shifts, scaled
+from opsagent.analysis.changepoint import Shift, find_shifts, scaled
 from opsagent.analysis.counts import EventCounts, find_excesses
-from opsagent.analysis.thresholds import ERROR_RATE
+from opsagent.analysis.thresholds import ERROR_RATE, HIGH_ERROR_RATE
 from opsagent.domain.signals import SYMPTOMS, Series, median
 from opsagent.util.units import Span
 
 _MAX_OUTLIERS = 4
 _MAX_EXAMINED = 200  # a rough score picks these, as finding a shift takes far longer
 _SUSTAINED_SAMPLES = 3
+_MIN_FAILURES = 30
 _REPLICA_LABELS = frozenset(("pod", "instance", "version"))
 
 
@@ -78,9 +79,13 @@ def _rough_rise(part: Series, window: Span) -> float:
 
 def _strength(series: Series, window: Span) -> float:
     if series.requests is not None and (events := EventCounts.of(series)):
-        # Among many parts, one will have a few more failures by chance.
-        excesses = find_excesses(events, window)
-        shifts = [shift for shift in excesses if shift.during - shift.before >= ERROR_RATE]
+        shifts = list(filter(_is_beyond_chance, find_excesses(events, window)))
     else:
         shifts = find_shifts(series, window)
     return max((shift.strength for shift in shifts if shift.abnormal), default=0.0)
+
+
+def _is_beyond_chance(shift: Shift) -> bool:
+    """Among many parts, one will always have a few more failures than usual."""
+    has_many = bool(shift.counts and shift.counts.count >= _MIN_FAILURES)
+    return shift.during - shift.before >= (ERROR_RATE if has_many else HIGH_ERROR_RATE)

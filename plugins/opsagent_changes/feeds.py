@@ -56,7 +56,7 @@ _TELEMETRY_FIELDS = {
 _CHANGE_FILE_NAME = re.compile(r"(?i)(^|[-_./\\ ])(changes|deploys|deployments|releases)(?![a-z])")
 _MAX_HEADER_LINES = 10
 _OBJECT_START = re.compile(r"(?m)^[\[ \t]*+\{")
-_ONE_LINE_OBJECT = re.compile(r"(?m)^[ \t]*+\{.*\}[ \t\r]*+$")
+_ONE_LINE_OBJECT = re.compile(r"(?m)^[ \t]*+\{.*\},?[ \t\r]*+$")
 # A version such as 1.10 is text, even where it is not quoted.
 _JSON = json.JSONDecoder(parse_float=str, strict=False)
 

@@ -6,7 +6,7 @@ from http import HTTPStatus
 from typing import NamedTuple
 
 from opsagent.domain.signals import Signal
-from opsagent.sources.files.families import HTTP_STATUS, Origin
+from opsagent.sources.files.families import FAILED, HTTP_STATUS, Origin
 from opsagent.sources.files.metrics import SeriesKey, series_key
 from opsagent.sources.files.numbers import NO_VALUE, Scale, scale_of
 from opsagent.sources.files.services import (
@@ -17,7 +17,7 @@ from opsagent.sources.files.services import (
     without_pod_suffix,
 )
 from opsagent.sources.identity import NAMESPACE_LABELS
-from opsagent.sources.matchers import is_outcome_label
+from opsagent.sources.matchers import REJECTED, is_outcome_label
 from opsagent.sources.metric_names import (
     is_liveness,
     known_words,
@@ -31,11 +31,16 @@ _SELECTOR = re.compile(r"([A-Za-z_:][\w:.]*)?\s*(\{.*\})")
 _PAIR = re.compile(r'"?([A-Za-z_][\w.]*+)"?\s*+[=:]\s*+(?:"((?:[^"\\]++|\\.)*+)"|([^\s,;{}"]++))')
 _NO_LEGEND = re.compile(r"(?i)(?:metric.)?val(?:ues?)?(?:[ .]#?\w+)?|[a-z]-series|.*\w\(.*\).*")
 _TOKEN = re.compile(r"[^\s,|()\[\]]+")
-_STATISTIC = re.compile(r"(?i)p\d{2,3}|avg|average|mean|median")
+_STATISTIC = re.compile(r"(?i)p\d{2,3}|avg|average|mean|median|max|min")
 _JOINED_STATUS = re.compile(r"(?i)(.*[^\d\W].*?)[-_.:/]([2-5](?:\d\d|xx))")
 _METHOD = re.compile("GET|POST|PUT|PATCH|DELETE|HEAD|OPTIONS")
-_STATUS_CODES = frozenset(str(status.value) for status in HTTPStatus)
+_STATUS_CODES = frozenset(str(status.value) for status in HTTPStatus if status >= 200)
 _BY_STATUS = (Signal.TRAFFIC, Signal.ERRORS)
+_REASONS = "|".join(re.escape(status.phrase) for status in HTTPStatus)
+_SPELLED_STATUS = re.compile(
+    rf"(?i)(?:\b(?:http|status|code):? +)*\b({HTTP_STATUS})\b(?: +(?:{_REASONS})\b)?"
+)
+_STATUS_WORD = re.compile(f"(?i)(?=[a-z])(?:ok|success|{FAILED}|{REJECTED})")
 _SEPARATORS = " -–—:/._"
 
 _LABEL_SETS = ("labels", "tags", "dimensions", "attributes")
@@ -77,7 +82,13 @@ class SeriesNamer:
         by_status = {"status", "code", "codes", "responses"}.intersection(words_in(title))
         self._title_measures = bool(meaning or by_status or is_liveness(title))
         self._has_statuses = meaning.signal in _BY_STATUS if meaning else True
-        self._prefixed = _prefixed_services([without_unit(legend)[0] for legend in legends])
+        legends = [without_unit(legend)[0] for legend in legends]
+        self._prefixed = _prefixed_services(legends)
+        self._lists_metrics = any(map(_measures, legends))
+        # A word such as "internal" is a status only beside one that means success.
+        last_words = {word for legend in legends for word in words_in(legend)[-1:]}
+        counts = meaning.signal is Signal.TRAFFIC if meaning else bool(by_status)
+        self._has_status_words = counts and not last_words.isdisjoint(("ok", "success"))
 
     def key(self, name: str, cells: Mapping[str, str]) -> SeriesKey:
         """Return the key of the series called `name`, in a row with these label cells."""
@@ -122,7 +133,11 @@ class SeriesNamer:
             is_metric = not self._title_measures and meaning_of(text)
             return _Legend("", text, {}) if is_metric else _Legend("", "", {"legend": text})
         labels = _pairs(text) if "=" in text else {}
-        tokens = _TOKEN.findall(_PAIR.sub(" ", text) if labels else text)
+        tokens = _TOKEN.findall(
+            _SPELLED_STATUS.sub(r"\1", _PAIR.sub(" ", text) if labels else text)
+        )
+        if self._has_status_words and tokens and _STATUS_WORD.fullmatch(tokens[-1]):
+            labels["status"] = tokens.pop()
         rest = [kept for token in tokens if (kept := self._without_labels(token, labels))]
         # The words that describe a metric come first or last, and the others name the service.
         named = [at for at, token in enumerate(rest) if not _describes(token)]
@@ -143,7 +158,7 @@ class SeriesNamer:
 
     def _names_service(self, name: str, metric: str, labels: Mapping[str, str]) -> bool:
         """Return whether a legend, in a table whose title says nothing, is more than a metric."""
-        if name and (metric or _measures(name)):
+        if name and (metric or _measures(name) or (self._lists_metrics and not labels)):
             return False
         return not metric or bool(labels.keys() - {"stat", "status"})
 
@@ -151,7 +166,7 @@ class SeriesNamer:
         """Move a token that is a status, a statistic, a method or a path into `labels`."""
         bare = token.strip("-–—:")
         joined = _JOINED_STATUS.fullmatch(bare) if self._has_statuses else None
-        if re.fullmatch(HTTP_STATUS, bare, re.IGNORECASE):
+        if re.fullmatch(HTTP_STATUS, bare, re.I) and (self._has_statuses or _is_status(bare)):
             labels["status"] = bare.lower()
         elif _STATISTIC.fullmatch(bare):
             labels["stat"] = bare

@@ -151,12 +151,14 @@ def _family_columns(family: Family, families: Families) -> Iterator[Column]:
     elif meaning and part == "sum" and (family.cumulative or count):
         if f"{base}_bucket" not in families:
             yield _mean_column(family, meaning, count)
+    elif _counts_requests(family) and not family.status_labels:
+        yield family.column(_traffic_meaning(family), family.values())
+        yield from _outcome_columns(family)
     elif _counts_requests(family):
         yield from _share_columns(family) if _is_share(family) else _request_columns(family)
-    elif not meaning:
-        if name not in _POOL_SIZES.values():
-            yield family.column(None, family.values())
-    elif part != "count" or f"{base}_sum" not in families:
+    elif not meaning and name not in _POOL_SIZES.values():
+        yield family.column(None, family.values())
+    elif meaning and (part != "count" or f"{base}_sum" not in families):
         level = _as_rate(meaning, name) if family.cumulative else meaning
         yield _gauge_column(family, level, families)
 
@@ -233,13 +235,9 @@ def _traffic_meaning(family: Family) -> Meaning:
 
 
 def _request_columns(family: Family) -> Iterator[Column]:
-    """Yield the traffic and, if there are statuses, the shares that failed or were rejected."""
+    """Yield the traffic, and the shares that failed or were rejected."""
     traffic, failed = _traffic_meaning(family), family.with_status(FAILED)
     rejected = family.with_status(rejection_pattern(family.name))
-    if not family.status_labels:
-        yield family.column(traffic, family.values())
-        yield from _outcome_columns(family)
-        return
     succeeded = family.with_status(SUCCEEDED)
     totals = family.with_status(TOTAL.removeprefix("|") if succeeded else TOTAL)
     if failed and not totals and {*failed, *rejected} == {*family.series}:
@@ -303,7 +301,7 @@ def _gauge_column(family: Family, meaning: Meaning | None, families: Families) -
 
 
 def _failure_column(family: Family, meaning: Meaning, families: Families) -> Column:
-    """Return the share that failed: of all requests if each series has its traffic, or the worst."""
+    """Return the share that failed: of all requests if the traffic is known, or else the worst."""
     factor, highest = meaning.factor, family.highest * meaning.factor
     if meaning.good:
         # Without a word such as "rate", 40 is more likely a count than a percentage.

@@ -91,6 +91,8 @@ ERROR_RATES = [
     ("Status codes", "Time,cart (2xx),cart (5xx)", "600,0", "360,240"),
     ("export", "Time,cart:200,cart:503", "600,0", "360,240"),
     ("Requests", "Time,cart_2xx,cart_5xx", "600,0", "360,240"),
+    ("Requests", "Time,cart HTTP 200 OK,cart HTTP 503 Service Unavailable", "600,0", "360,240"),
+    ("Requests", "Time,cart OK,cart Unavailable,cart Internal", "600,0,0", "360,200,40"),
     ("Requests", "Time,cart total,cart 5xx", "600,0", "600,240"),
     ("Requests", "Time,cart success,cart error", "600,0", "360,240"),
     ("Requests", "Time,app=cart code=200,app=cart code=500", "600,0", "360,240"),
@@ -282,3 +284,22 @@ def test_missing_successes_are_an_outage_only_if_failures_rise(opened, cells, ra
     result = opened({"Requests.csv": table("Time,cart 200,cart 500", "99,1", cells)})
 
     assert ends(result, "cart", Signal.ERRORS) == (0.01, rate)
+
+
+@pytest.mark.parametrize(
+    ("title", "legends", "services"),
+    [
+        ("CPU", "node 101,node 102", {"node 101", "node 102"}),
+        (
+            "Latency",
+            "Order Service,error-service,queue",
+            {"Order Service", "error-service", "queue"},
+        ),
+        ("Requests", "api internal,web-1", {"api internal", "web-1"}),
+        ("cart", "DB latency,error rate,widgets", {"cart"}),
+    ],
+)
+def test_a_name_is_not_mistaken_for_a_status_or_a_metric(opened, title, legends, services):
+    result = opened({f"{title}.csv": table(f"Time,{legends}", "1" + ",1" * legends.count(","))})
+
+    assert result.sources.metrics.services(Span(0, 1e10), MagicMock()) == services
