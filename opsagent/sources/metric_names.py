@@ -20,6 +20,7 @@ _SYMBOLS = (
     (re.compile(r"(?i)(?<!\d)([1-5])xx"), r" \1xx "),
     (re.compile(r"^\W*1(?:00)?\s*[-−]\s"), "not "),  # as in "1 - error rate"
 )
+_REMARK = re.compile(r"[(\[=,]| [-–] ")
 _PERIOD_SECONDS = {"s": 1, "m": 60, "h": 3600}
 _QUANTILE = re.compile(r"p\d{2,3}")
 _COUNTED_SIGNALS = {Signal.CONNECTION_POOL, Signal.QUEUE_LAG, Signal.CRASH}
@@ -62,7 +63,7 @@ class Meaning:
 @cache
 def meaning_of(name: str) -> Meaning | None:
     """Return what the words in a metric's name say that it measures, or None."""
-    words = _with_one_outcome(words_in(name))
+    words = _outcome_words(name)
     present = set(words)
     ignored = present.intersection(_vocabulary()["ignore"])
     for rule in _vocabulary()["rule"]:
@@ -142,18 +143,23 @@ def _vocabulary() -> dict[str, Any]:
     return tomllib.loads(files(__package__).joinpath("metric_names.toml").read_text("utf-8"))
 
 
-def _with_one_outcome(words: list[str]) -> list[str]:
-    """Resolve negations, and keep only the first outcome: "success (no errors)" is a success."""
-    outcomes, result = _vocabulary()["outcomes"], list[str]()
-    first = None
-    for word, following in zip(words, [*words[1:], ""], strict=False):
-        if (good := word in outcomes["good"]) or word in outcomes["bad"]:
-            if (result and result[-1] in outcomes["negations"]) or following == "free":
-                good, word = not good, "failure" if good else "errorless"
-            first = good if first is None else first
-            if good != first:
-                continue
-        if word != "free" or result[-1:] != ["errorless"]:
+def _outcome_words(name: str) -> list[str]:
+    """Return the words, with no failure from a remark as in "Success rate (errors excluded)"."""
+    words = _with_negations_resolved(words_in(name))
+    subject = _with_negations_resolved(words_in(_REMARK.split(name)[0]))
+    if {outcome_of(word) for word in subject} - {None} == {True}:
+        return [word for word in words if outcome_of(word) is not False]
+    return words
+
+
+def _with_negations_resolved(words: list[str]) -> list[str]:
+    negations, result = _vocabulary()["outcomes"]["negations"], list[str]()
+    for previous, word in zip(["", *words], words, strict=False):
+        if word == "free" and outcome_of(previous) is False:
+            result[-1] = "errorless"
+        elif previous in negations and (good := outcome_of(word)) is not None:
+            result.append("failure" if good else "errorless")
+        else:
             result.append(word)
     return result
 

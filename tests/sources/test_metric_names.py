@@ -15,6 +15,8 @@ from opsagent.sources.metric_names import meaning_of
         ("success_ratio", 0.9, "errors", "ratio", 0.1),
         ("availability_percent", 90, "errors", "ratio", 0.1),
         ("success_rate", 90, "errors", "ratio", 0.1),
+        ("availability_errors_per_second", 3, "errors", "per_second", 3),
+        ("Success rate - 5xx excluded", 0.9, "errors", "ratio", 0.1),
         ("errors_per_minute", 30, "errors", "per_second", 0.5),
         ("requests_per_10m", 1200, "traffic", "per_second", 2),
         ("cpu_millicores", 250, "cpu", "cores", 0.25),
