@@ -1,7 +1,7 @@
 """Names a table's series: reads the service, metric and labels from a legend and a row's cells."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from http import HTTPStatus
 from typing import NamedTuple
 
@@ -76,8 +76,12 @@ def without_unit(name: str) -> tuple[str, Scale]:
 class SeriesNamer:
     """Makes the key of each series in one table."""
 
-    def __init__(self, title: str, legends: Sequence[str]) -> None:
-        """`legends` are the names in the table's header, or in its metric column."""
+    def __init__(self, title: str, legends: Sequence[str], varying: Collection[str]) -> None:
+        """`legends` are the names in the table's header, or in its metric column.
+
+        Among the labels with unknown names, only a `varying` one can name the service.
+        """
+        self._varying = [key for key in varying if not (key in _ASPECTS or is_outcome_label(key))]
         self._title, meaning = title, meaning_of(title)
         by_status = {"status", "code", "codes", "responses"}.intersection(words_in(title))
         self._title_measures = bool(meaning or by_status or is_liveness(title))
@@ -187,7 +191,7 @@ class SeriesNamer:
             return Owner(legend.service, namespace)
         if owner := _owner(labels):
             return owner
-        unknown = [v for k, v in labels.items() if k not in _ASPECTS and not is_outcome_label(k)]
+        unknown = [labels[key] for key in self._varying if key in labels]
         if name := first_of(labels, _HOSTS) or (unknown[0] if len(unknown) == 1 else ""):
             return Owner(without_pod_suffix(name), namespace)
         if self._title_measures:

@@ -51,7 +51,7 @@ def panel_title(source: Input) -> str:
 class _TableReader:
     def __init__(self, table: Table, layout: Layout, dates: Dates, store: SampleStore) -> None:
         self._table, self._layout, self._dates, self._store = table, layout, dates, store
-        self._namer = SeriesNamer(panel_title(table.source), layout.names)
+        self._namer = SeriesNamer(panel_title(table.source), layout.names, layout.varying)
         self._naming = [at for at in (layout.metric, layout.unit, *layout.labels) if at is not None]
         self._min_cells = len(table.header)
         if layout.metric is not None:  # labels at the end of a row may be left off

@@ -57,6 +57,7 @@ class Layout:
     unit_row: list[str] = field(default_factory=list)  # a row of units below the header
     values: list[int] = field(default_factory=list)
     labels: dict[int, str] = field(default_factory=dict)
+    varying: set[str] = field(default_factory=set)  # labels that are always set, and not alike
     unread: list[int] = field(default_factory=list)
     unread_measures: list[int] = field(default_factory=list)  # those that could hide an incident
     names: list[str] = field(default_factory=list)  # of the series, as far as the sample shows
@@ -101,6 +102,7 @@ def layout_of(table: Table) -> Layout | None:
     # Another spelling of the time, or a row's number, says nothing more.
     others = [at for at in others if time_names[at] not in _TIME_NAMES[:10]]
     _assign(layout, [at for at in others if table.header[at]], names, sample)
+    layout.varying = {name for at, name in layout.labels.items() if sample.varies(at)}
     if metric is None:
         layout.names = [table.header[at] for at in layout.values]
     else:
@@ -142,6 +144,10 @@ class _Sample:
             except ValueError as error:
                 balance += 1 if isinstance(error, AmbiguousError) else -1
         return balance >= 0
+
+    def varies(self, position: int) -> bool:
+        cells = self.cells(position)
+        return len(cells) == len(self._rows) and len(set(cells)) > 1
 
     def has_amounts(self, position: int) -> bool:
         """Return whether the column has numbers in a unit or a form that is not understood."""

@@ -60,6 +60,8 @@ LATENCIES = [
     ("m", "time,cart latency (ms),cart rps,web rps", "120,1,1", "1850,1,1"),
     ("m", "time,cart p99 (ms),web p99 (ms)", "120,5", "1850,5"),
     ("cart", "time,metric,value", "latency_ms,120", "latency_ms,1850"),
+    ("cart", "time,team,latency_ms", "shop,120", "shop,1850"),
+    ("m", "time,system,kpi,amount", "cart,latency_ms,120 web,rps,1", "cart,latency_ms,1850 web,rps,1"),
     ("cart", "time,endpoint,latency_ms", "/a,120 /b,5", "/a,1850 /b,5"),
     ("cart", "time,DB pool active,Request latency (ms)", "3,120", "3,1850"),
     ("latency_ms", "time,service,value", "cart,120 web,5", "cart,1850 web,5"),
