@@ -217,6 +217,8 @@ def episode_total(episode: Iterable[Anomaly], worth: Callable[[Anomaly], float])
     best: defaultdict[Signal, float] = defaultdict(float)
     for anomaly in episode:
         signal = _COUNTED_AS.get(anomaly.signal, anomaly.signal)
+        if anomaly.fact.subtype is Subtype.ACCESS_LOG and signal is not Signal.LATENCY:
+            signal = Signal.LOG_ERRORS  # the failed requests are those same lines
         best[signal] = max(best[signal], worth(anomaly))
     return sum(best.values())
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import random
 
 import pytest
@@ -141,3 +142,11 @@ def test_a_noisy_access_log_is_no_incident(investigate, home, rate, seed):
 
     assert report["verdict"] == "healthy", report["summary"]
     assert {"errors", "latency", "traffic"} <= {*report["coverage"][0]["checked"]}
+
+
+def test_failed_requests_and_their_lines_count_as_one_signal(ask):
+    run = ask(with_requests(CLF, ONSET, status=502))
+
+    [errors], [lines] = run.facts("billing", "errors"), run.facts("billing", "log-pattern")
+    both = sum(math.log1p(fact["strength"] / 10) for fact in (errors, lines))
+    assert run.report["suspects"][0]["score"] < 0.9 * both

@@ -20,7 +20,9 @@ from opsagent.sources.protocols import LogSource
 from opsagent.util.text import one_line
 from opsagent.util.units import HOUR, MINUTE, Span, round_step
 
-_MAX_STEPS = 240
+_MAX_STEPS = 360
+# Fine steps tell episodes apart, but only if each has several requests.
+_BUSY_STEP, _BUSY_LINES_PER_SECOND = 15, 1
 # Every line of a span is parsed, so a search through days of logs would strain the server.
 _MAX_EXTRA_SECONDS = 7 * HOUR
 _STATUS_OF = {Signal.ERRORS: 5, Signal.REJECTIONS: 4}
@@ -37,7 +39,10 @@ def request_facts(
 ) -> list[Evidence]:
     """Return facts on the traffic, errors and latency in the logs of these services, or all."""
     span = assignment.scope.with_baseline
-    metrics = _AccessLogMetrics(source, tuple(services), min(MINUTE, timeline.step), span.seconds)
+    busiest = max(sum(steps.values()) for steps in all_lines.by_service.values())
+    is_busy = busiest >= _BUSY_LINES_PER_SECOND * timeline.span.seconds
+    step = min(_BUSY_STEP if is_busy else MINUTE, timeline.step)
+    metrics = _AccessLogMetrics(source, tuple(services), step, span.seconds)
     overview = [
         _until_last_line(series, all_lines.by_service.get(series.service, {}), metrics.step(span))
         for series in metrics.overview(span, assignment.context)

@@ -176,14 +176,18 @@ def _status_patterns(line: str) -> Iterator[str]:
         anchor = rf'"{_METHOD} [^"]*"' if len(after) == 2 else _METHOD
         rest = after[1] if len(after) == 2 else line[method.end() :]
         for away in _status_columns(_COLUMNS.findall(rest)):
-            yield rf"{anchor}(?:{_GAP}{_COLUMN}){{{away}}}{_GAP}{_LABEL}{_CLASS}\b"
+            yield rf"{anchor}{_columns(away)}{_GAP}{_LABEL}{_CLASS}\b"
         # A proxy states its own status before the backend's.
         before = _COLUMNS.findall(line[: method.start()])[::-1]
         for away in reversed(_status_columns(before)):
-            between = rf'(?:{_GAP}{_COLUMN}){{{away}}}{_GAP}"?{_METHOD}\b'
+            between = rf'{_columns(away)}{_GAP}"?{_METHOD}\b'
             yield rf"(?:^|[ \t|;]){_LABEL}{_CLASS}[)\]\",]?{between}"
     if _compiled(_OUTCOME).search(line):
         yield _OUTCOME
+
+
+def _columns(count: int) -> str:
+    return f"(?:{_GAP}{_COLUMN}){{{count}}}" if count else ""
 
 
 def _status_columns(columns: Sequence[str]) -> list[int]:

@@ -39,12 +39,7 @@ from opsagent.sources.files.log_records import (
 )
 from opsagent.sources.files.log_spool import Spool
 from opsagent.sources.files.logs import LOG_FORMAT_FIX, LogEntryReader, SpooledLogs
-from opsagent.sources.files.metric_tables import (
-    is_long,
-    is_wide,
-    read_long,
-    read_wide,
-)
+from opsagent.sources.files.metric_tables import is_metric_table, read_table
 from opsagent.sources.files.metrics import Columns, SampleStore
 from opsagent.sources.files.services import (
     UNNAMED,
@@ -63,8 +58,8 @@ from opsagent.util.units import DAY, Span, counted, listed
 _KNOWN_FORMATS = (
     "--from reads logs with a date and time on each entry, as text, JSON or CSV. For kubectl logs, "
     "add --timestamps; for logcli, leave out -o raw. It also reads saved Prometheus and Loki "
-    "answers, Grafana's CSV, CSV with the columns time,service,metric,value or caller,callee, "
-    "spans and a list of changes."
+    "answers, CSV with a time and numbers, such as Grafana's or time,service,metric,value, "
+    "CSV with the columns caller,callee, spans and a list of changes."
 )
 _MAX_SAMPLE_LINES, _MAX_SCANNED_LINES = 500, 5000
 _QUERY_ANSWER = re.compile(
@@ -91,8 +86,7 @@ Progress = Callable[[int, int | None], None]  # bytes read, and the total if it 
 
 
 class FileFormat(Enum):
-    LONG = auto()
-    WIDE = auto()
+    METRIC_TABLE = auto()
     CALLS = auto()
     ANSWER = auto()
     LOGS = auto()
@@ -202,7 +196,7 @@ class _FileLoader:
         self.spool.flush()
         if self.spool.entries > entries:
             self.log_files.append(source.short_name)
-        if self.store.samples > samples or file.format in (FileFormat.LONG, FileFormat.WIDE):
+        if self.store.samples > samples or file.format is FileFormat.METRIC_TABLE:
             self.metric_files.append(source.short_name)
         if dates.year_comes_first:
             self.notes.append(Gap(text=f"Read the dates in {source.short_name} as year/month/day."))
@@ -218,7 +212,6 @@ class _FileLoader:
         if table and file_format is FileFormat.LOG_TABLE:
             return read_log_table(table, records, self.spool)
         if table:
-            read_table = read_long if file_format is FileFormat.LONG else read_wide
             return read_table(table, dates, self.store)
         if file_format is FileFormat.EMPTY:
             return [Gap(text=f"{source.short_name} is empty.")]
@@ -307,9 +300,8 @@ def _detect_format(source: Input, offer: Offer, *, trusted: bool) -> DetectedFil
         return DetectedFile(source, FileFormat.LOG_TABLE, table)
     for file_format, is_header in (
         (FileFormat.LOG_TABLE, is_log_table),
-        (FileFormat.LONG, is_long),
         (FileFormat.CALLS, is_call_table),
-        (FileFormat.WIDE, is_wide),
+        (FileFormat.METRIC_TABLE, is_metric_table),
     ):
         if table := find_table(source, head[:MAX_HEADER_LINES], is_header):
             return DetectedFile(source, file_format, table)

@@ -148,7 +148,8 @@ class Input:
                     unpacked += len(block)
                     _check_size(self.name, unpacked, raw.tell())
                     self.on_read(raw.tell())
-                    yield decoder.decode(block)
+                    # Text that was copied from a web page may have no-break spaces.
+                    yield decoder.decode(block).replace("\xa0", " ")
                 if decoder:
                     yield decoder.decode(b"", final=True)
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:

@@ -105,7 +105,7 @@ class LineLayout:
 
     def later_stamp(self, line: str) -> str | None:
         """Return the time in a line that starts with something else."""
-        match = self.later.match(line.replace("\xa0", " "))  # as in text copied from a web page
+        match = self.later.match(line)
         return match and (match[1] or match[2])
 
 

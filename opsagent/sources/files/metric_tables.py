@@ -24,14 +24,8 @@ _WIDE_CSV_FIX = "Each row needs a date and time, and numbers such as 0.25 or 12 
 _MAX_CACHED_KEYS = 200_000
 
 
-def is_long(table: Table) -> bool:
-    """Return whether the table holds metrics, and each row names its service or its metric."""
-    return bool((layout := layout_of(table)) and layout.is_long)
-
-
-def is_wide(table: Table) -> bool:
-    """Return whether the table has a time column and a column for each series, as Grafana's do."""
-    return bool((layout := layout_of(table)) and not layout.is_long)
+def is_metric_table(table: Table) -> bool:
+    return layout_of(table) is not None
 
 
 def read_table(table: Table, dates: Dates, store: SampleStore) -> list[Gap]:
@@ -39,9 +33,6 @@ def read_table(table: Table, dates: Dates, store: SampleStore) -> list[Gap]:
     layout = layout_of(table)
     assert layout
     return _TableReader(table, layout, dates, store).read()
-
-
-read_long = read_wide = read_table
 
 
 def panel_title(source: Input) -> str:

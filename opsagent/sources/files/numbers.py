@@ -139,6 +139,7 @@ class Numbers:
         """`cells`, each with its series, are searched when a value such as 1,234 is ambiguous."""
         # Semicolons are chosen because commas are decimal; other tables have decimal points.
         self._usual_mark, self._cells = "," if delimiter == ";" else ".", cells
+        self._delimiter = delimiter
         self._mark = ""  # set once the table is known to have only this decimal mark
 
     def read(self, text: str, series: Hashable = None) -> tuple[float, Unit | None]:
@@ -172,7 +173,9 @@ class Numbers:
         # Two weak signs remain, and they must agree: the delimiter, and whether the series has
         # values such as 987, which would hardly stand beside a 1.012.
         is_grouped = (series, suffix) in survey.whole
-        if not marks and is_grouped != (written == self._usual_mark):
+        # Those who write a point for thousands do not separate their columns with commas.
+        is_point = written == "." and self._delimiter == ","
+        if not marks and (is_point or is_grouped != (written == self._usual_mark)):
             return self._usual_mark
         raise AmbiguousError(
             f"{digits} may have a decimal or a thousands mark, and no other value settles it",

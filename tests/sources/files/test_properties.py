@@ -56,7 +56,6 @@ def test_a_leading_zero_settles_the_decimal_mark(others, small, delimiter):
     ("delimiter", "cells"),
     [
         (";", ["1,850", "120"]),
-        (",", ["1.850", "120"]),
         (",", ["1,850"]),
         (";", ["1.850"]),
         ("\t", ["1,850", "0,5", "0.5"]),
@@ -173,3 +172,7 @@ def test_a_damaged_file_is_read_or_refused_by_name(opened, sample, at, cut, scra
         outcome = error.problem
 
     assert "latency.txt" in outcome
+
+
+def test_a_point_between_commas_is_decimal_beside_whole_numbers():
+    assert Numbers(",", lambda: [(None, "1.850"), (None, "120")]).read("1.850") == (1.85, None)

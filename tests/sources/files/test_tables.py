@@ -43,6 +43,7 @@ LATENCIES = [
     ("m", "time\tservice\tmetric\tvalue", "cart\tlatency_seconds\t0,120", "cart\tlatency_seconds\t1,850"),
     ("m", "time,service,metric,value", 'cart,latency_seconds,"0,120"', 'cart,latency_seconds,"1,850"'),
     ("m", "time,service,metric,value", "cart,latency_ms,120", 'cart,latency_ms,"1,850"'),
+    ("m", "time,service,metric,value", "cart,latency_seconds,0.120", "cart,latency_seconds,1.850"),
     ("m", "time;service;metric;value", "cart;latency_ms;120", "cart;latency_ms;1.850"),
     ("m", "time,service,metric,value", 'cart,latency_ms,"120,0"', "cart,latency_ms,1.850"),
     ("m", "time,service,metric,value", "cart,latency_ms,120", "cart,latency_ms,1.85~s"),
