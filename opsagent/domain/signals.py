@@ -32,6 +32,7 @@ class Signal(StrEnum):
     CONNECTION_POOL = "connection-pool"
     DISK = "disk"
     QUEUE_LAG = "queue-lag"
+    LOCKS = "locks"  # work that waits on a lock or a transaction in a datastore
     CRASH = "crash"
     CHANGE = "change"
     LOG_ERRORS = "log-errors"
@@ -46,6 +47,14 @@ class Subtype(StrEnum):
     OOM_KILLS = "oom-kills"
     RESTARTS = "restarts"
     SCRAPES_FAIL = "scrapes-fail"
+    SCRAPES_TIME_OUT = "scrapes-time-out"  # it hangs or is cut off, but may well be running
+    EXPORTER_DOWN = "exporter-down"  # which says little about the server behind it
+    SERVER_DOWN = "server-down"  # its exporter cannot connect to it
+    READ_ONLY = "read-only"
+    LONG_TRANSACTION = "long-transaction"
+    SLOW_STATEMENTS = "slow-statements"
+    EVICTIONS = "evictions"
+    PROBE = "probe"  # a check from outside, of the URL in the `url` label
     METRICS_STOPPED = "metrics-stopped"
     LOGS_STOPPED = "logs-stopped"
     THROTTLING = "throttling"
@@ -69,6 +78,7 @@ class Subtype(StrEnum):
     LOGGED_DURATION = "logged-duration"  # a duration in log lines, possibly of a request
     UNREAD_REQUESTS = "unread-requests"  # an unknown metric whose name suggests requests
     UNKNOWN_LIMIT = "unknown-limit"  # an unknown metric whose name suggests a limit
+    CONNECTION_HOLDER = "connection-holder"  # the connections of the client in the labels
     POOL_SIZE = "pool-size"
     CONNECTION_LIMIT = "connection-limit"
     OPEN_FILE_LIMIT = "open-file-limit"
@@ -81,7 +91,8 @@ class Subtype(StrEnum):
 SYMPTOMS = frozenset({Signal.LATENCY, Signal.ERRORS, Signal.REJECTIONS})
 # Signals that can explain a symptom.
 CAUSES = frozenset(
-    {Signal.CPU, Signal.MEMORY, Signal.CONNECTION_POOL, Signal.DISK, Signal.QUEUE_LAG, Signal.CRASH}
+    {Signal.CPU, Signal.MEMORY, Signal.CONNECTION_POOL, Signal.DISK}
+    | {Signal.QUEUE_LAG, Signal.LOCKS, Signal.CRASH}
 )
 # Signals that show where time was lost, and so can explain the latency of callers.
 LOCALISED = frozenset({Signal.OWN_TIME, Signal.PEER_TIME, Signal.NETWORK})
@@ -100,6 +111,7 @@ SIGNAL_NAMES = {signal: signal.replace("-", " ") for signal in Signal} | {
     Signal.NETWORK: "network time",
     Signal.CPU: "CPU",
     Signal.CONNECTION_POOL: "pool use",
+    Signal.LOCKS: "lock waits",
     Signal.CRASH: "downtime",
     Signal.LOG_ERRORS: "error lines",
 }

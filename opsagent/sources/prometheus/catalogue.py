@@ -26,6 +26,9 @@ STATUS_LABELS = (
 )
 _REPLICA_LABELS = ("k8s_pod_name", "exported_instance", "pod", "kubernetes_pod_name", "instance")
 
+# Where two families measure the same thing of a service, the earlier one is used.
+_FAMILY_FILES = ("requests", "runtimes", "containers", "hosts", "databases", "middleware")
+
 _NO_FAILURES_YET = ""  # the template for a failure counter that does not exist yet
 
 
@@ -49,6 +52,7 @@ class SignalRule(Model):
     subtype: Subtype | None = None
     keep: _Names = ()
     above: float = 0.0
+    needs: _Names = ()  # labels that only some versions of the exporter write
     enabled: bool = True
 
 
@@ -59,6 +63,13 @@ class LimitRule(Model):
     unit: Unit
     query: str
     keep: _Names = ()
+
+
+class InfoLabel(Model):
+    """A label that says something about a target, on one of that target's metrics."""
+
+    metric: _Name
+    label: _Name
 
 
 class Family(Model):
@@ -72,6 +83,11 @@ class Family(Model):
     where: str = ""
     caller: Annotated[tuple[_Name, ...], BeforeValidator(_as_list_or_default)] = ()
     caller_namespace: _Names = NAMESPACE_LABELS
+
+    product: str = ""  # its entry in domain/products.toml
+    exporter: bool = False  # a separate process exposes these metrics on the server's behalf
+    name_in: InfoLabel | None = None
+    address_in: InfoLabel | None = None
 
     requests: _Names = ()
     failures: _Names = ()
@@ -162,7 +178,9 @@ class FamilyQueries:
 
 def load_catalogue(additions: Mapping[str, Any], where: str) -> dict[str, Family]:
     """Merge the user's families with the built-in ones. New ones come first, so they win."""
-    built_in = tomllib.loads(files(__package__).joinpath("catalogue.toml").read_text("utf-8"))
+    folder = files(__package__) / "families"
+    texts = ((folder / f"{name}.toml").read_text("utf-8") for name in _FAMILY_FILES)
+    built_in = {name: table for text in texts for name, table in tomllib.loads(text).items()}
     tables = _deep_merge(
         {name: {} for name in additions if name not in built_in} | built_in, additions
     )
@@ -265,7 +283,8 @@ def family_queries(name: str, family: Family, dialect: Dialect) -> Iterator[Fami
 
 def _signal_probes(family: Family, dialect: Dialect) -> Iterator[Probe]:
     for name, rule in family.signals.items():
-        if rule.enabled and all(map(dialect.has, metrics_in(rule.query))):
+        labelled = dialect.labels.issuperset(rule.needs)
+        if rule.enabled and labelled and all(map(dialect.has, metrics_in(rule.query))):
             measure = rule.measure or name.replace("-", " ")
             subtype = rule.subtype or subtype_in(measure, rule.signal)
             quantile = quantile_in(measure)

@@ -1,27 +1,19 @@
-"""Finds which metric families a server has, and which services have them."""
+"""Finds which services have a family of metrics, and the labels that name them."""
 
 import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, field
 from statistics import median_low
 
-from opsagent.domain.evidence import Gap
-from opsagent.domain.signals import Signal
-from opsagent.errors import QueryRefusedError
-from opsagent.http.client import PARALLEL_QUERIES
 from opsagent.sources.identity import (
     POD_LABELS,
-    SERVICE_LABELS,
     Labelling,
     ServiceDirectory,
     Sighting,
     with_workloads,
 )
-from opsagent.sources.in_memory import unread_metrics_gap
-from opsagent.sources.metric_names import is_counter
 from opsagent.sources.prometheus.api import (
     DEFAULT_SCRAPE_SECONDS,
     PrometheusApi,
@@ -29,14 +21,9 @@ from opsagent.sources.prometheus.api import (
     as_scrape_interval,
 )
 from opsagent.sources.prometheus.catalogue import (
-    STATUS_LABELS,
-    Family,
     FamilyQueries,
-    family_queries,
 )
-from opsagent.sources.prometheus.promql import Dialect, QueryShape, metrics_in, underscored
-from opsagent.sources.prometheus.uncatalogued import generic_queries, unclaimed, unknown_metrics
-from opsagent.util.concurrency import side_by_side
+from opsagent.sources.prometheus.promql import Dialect, QueryShape
 from opsagent.util.units import MINUTE, Span
 
 _RELAY_LABELS = {"exported_job", "exported_service", "exported_pod"}
@@ -51,7 +38,6 @@ _KUBERNETES_SERVICE_LABELS = ("job", "service", "endpoint")
 # A service's own spelling of its name is preferred, then a log's or a pod's, then a proxy's.
 _OUTSIDE_RANK = 2
 
-_MAX_GENERIC_FAMILIES = 40
 _Labels = Mapping[str, str]
 
 
@@ -145,8 +131,12 @@ class SeriesDiscovery:
                 self._note_target(member, plain, serves=bool(queries.requests))
         discovery.members.extend(members.values())
         self._fill_in_scrapes(discovery, api, span)
-        self.directory.learn(member.sighting for member in discovery.members)
         return discovery
+
+    def identify(self, discoveries: Sequence[FamilySeries], api: PrometheusApi, span: Span) -> None:
+        """Add the families' members to the directory."""
+        for discovery in discoveries:
+            self.directory.learn(member.sighting for member in discovery.members)
 
     def _note_target(self, member: FamilyMember, labels: Mapping[str, str], serves: bool) -> None:
         member.targets.add((labels.get("job", ""), labels.get("instance", "")))
@@ -175,101 +165,8 @@ class SeriesDiscovery:
         return DEFAULT_SCRAPE_SECONDS
 
 
-@dataclass
-class Inventory:
-    """The families and other metrics that a server has in a span."""
-
-    span: Span
-    dialect: Dialect
-    query_sets: list[FamilyQueries]
-    gaps: list[Gap]
-    unknown: list[str]  # the metrics that can only be checked for sudden changes
-    # Cached per family, so that a retry after a timeout does not repeat finished work.
-    _discovered: dict[int, FamilySeries | None] = field(default_factory=dict)
-
-    @classmethod
-    def of(
-        cls, api: PrometheusApi, span: Span, families: Mapping[str, Family], label: str | None
-    ) -> "Inventory":
-        calls = (partial(api.metric_names, span), partial(api.label_names, span))
-        dialect = Dialect(*side_by_side(lambda call: call(), calls, PARALLEL_QUERIES))
-        query_sets = [
-            queries
-            for name, family in families.items()
-            for queries in family_queries(name, family, dialect)
-        ]
-        names = unclaimed(dialect, _metrics_read(query_sets, dialect))
-        generic, unread = generic_queries(names, _with_status(api, span, dialect, names), dialect)
-        query_sets += generic[:_MAX_GENERIC_FAMILIES]
-        unknown = unknown_metrics(dialect, _metrics_read(query_sets, dialect))
-        # If a request counter has no known failure label, another label may show its failures.
-        unknown[:0] = (
-            metric
-            for queries in query_sets
-            if not (queries.requests and queries.requests.failures is not None)
-            if any(probe.meaning.signal is Signal.TRAFFIC for probe in queries.probes)
-            if is_counter(metric := dialect.stored_as(metrics_in(queries.presence)[0]))
-        )
-        if label:
-            query_sets = [_with_service_label(label, queries) for queries in query_sets]
-        left_out = unread | {queries.name for queries in generic[_MAX_GENERIC_FAMILIES:]}
-        gaps = [Gap(text=unread_metrics_gap(left_out), signal=Signal.OTHER)] if left_out else []
-        return cls(span, dialect, query_sets, gaps, unknown)
-
-    def discover_all(
-        self, api: PrometheusApi, discoverer: SeriesDiscovery, filtered_by: Sequence[str]
-    ) -> list[FamilySeries]:
-        def discover(index: int, unfiltered: bool = False) -> None:
-            queries, result = self.query_sets[index], None
-            try:
-                result = discoverer.discover(queries, api, self.span, unfiltered=unfiltered)
-            except QueryRefusedError as error:
-                text = f"Could not read the metrics of {queries.name}: {error}"
-                self.gaps.append(Gap(text=text, partial=True))
-            self._discovered[index] = result
-
-        missing = [index for index in range(len(self.query_sets)) if index not in self._discovered]
-        unlabelled = self._unlabelled(api, filtered_by, missing) if filtered_by and missing else []
-        side_by_side(discover, [i for i in missing if i not in unlabelled], PARALLEL_QUERIES)
-        side_by_side(partial(discover, unfiltered=True), unlabelled, PARALLEL_QUERIES)
-        return [found for _, found in sorted(self._discovered.items()) if found and found.members]
-
-    def _unlabelled(self, api: PrometheusApi, labels: Sequence[str], ids: list[int]) -> list[int]:
-        """Return the families that have none of these labels, as cAdvisor has no `team`."""
-        selectors = [
-            self.dialect.render(f'{{{label}!=""}}', QueryShape([], [], 0, 0)) for label in labels
-        ]
-        having = set(map(underscored, api.metric_names(self.span, selectors)))
-        metrics = {i: metrics_in(self.query_sets[i].presence)[0] for i in ids}
-        return [i for i in ids if self.dialect.stored_as(metrics[i]) not in having]
-
-
 def replica_in(labels: Mapping[str, str], candidates: Sequence[str]) -> tuple[str, str]:
     return next(((label, labels[label]) for label in candidates if labels.get(label)), ("", ""))
-
-
-def _metrics_read(query_sets: Sequence[FamilyQueries], dialect: Dialect) -> list[str]:
-    templates = (probe.query for queries in query_sets for probe in queries.probes)
-    return [dialect.stored_as(metric) for text in templates for metric in metrics_in(text)]
-
-
-def _with_service_label(label: str, queries: FamilyQueries) -> FamilyQueries:
-    """Apply the user's service label in place of the default ones, but not of a family's own."""
-    family = queries.family
-    changes: dict[str, Sequence[str]] = {
-        key: (label,) for key in ("service", "caller") if getattr(family, key) == SERVICE_LABELS
-    }
-    return replace(queries, family=family.model_copy(update=changes))
-
-
-def _with_status(api: PrometheusApi, span: Span, dialect: Dialect, names: set[str]) -> set[str]:
-    labels = [label for label in STATUS_LABELS if label in dialect.labels]
-    if not (names and labels):
-        return set()
-    selectors = [
-        dialect.render(f'{{{label}=~"[1-5](..)"}}', QueryShape([], [], 0, 0)) for label in labels
-    ]
-    return set(map(underscored, api.metric_names(span, selectors)))
 
 
 def _without_relay_labels(

@@ -28,7 +28,7 @@ from opsagent.sources.matchers import Matcher, alternatives, any_of, quoted, unu
 from opsagent.sources.metric_names import is_counter
 from opsagent.sources.prometheus.api import DEFAULT_SCRAPE_SECONDS, PrometheusApi, Row, grid_for
 from opsagent.sources.prometheus.catalogue import Family, first_failures_probe
-from opsagent.sources.prometheus.discovery import FamilySeries, Inventory, SeriesDiscovery
+from opsagent.sources.prometheus.discovery import FamilySeries, SeriesDiscovery
 from opsagent.sources.prometheus.drilldown import (
     deferred_p99,
     limit_jobs,
@@ -39,6 +39,7 @@ from opsagent.sources.prometheus.drilldown import (
     with_p99_deferred,
 )
 from opsagent.sources.prometheus.instant import figures_of
+from opsagent.sources.prometheus.inventory import Inventory
 from opsagent.sources.prometheus.overview import (
     Measured,
     Measurer,
