@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from difflib import SequenceMatcher
 
+from opsagent.domain.products import is_exporter, with_usual_product_name, without_exporter
+
 # Everyday Chinese nouns for services with English names. Each counts only if that service exists.
 _CHINESE_NOUNS = {
     "订单": ["order"],
@@ -74,14 +76,22 @@ class ServiceNames:
         known: Collection[str],
         aliases: Mapping[str, str],
         plain: Mapping[str, str] | None = None,
+        products: Mapping[str, str] | None = None,
     ) -> None:
-        """`plain` maps `shop/checkout` to `checkout`, so that one word finds all of that name."""
+        """`plain` maps `shop/checkout` to `checkout`, so that one word finds all of that name.
+
+        `products` maps `orders-db` to `postgres`, which finds it unless a service has that name.
+        """
         self.known, self._aliases, self._plain = sorted({*known}), aliases, plain or {}
         self._exact: defaultdict[str, list[str]] = defaultdict(list)
         self._loose: defaultdict[str, list[str]] = defaultdict(list)
         for name in self.known:
             self._add(name, [name])
             self._add(self._plain.get(name, name), [name])
+        self._products = products or {}
+        servers = (pair for pair in self._products.items() if pair[0] in self.known)
+        for name, product in [pair for pair in servers if not self.resolve(pair[1])]:
+            self._add(product, [name])
         for alias, services in [(alias, self.resolve(to)) for alias, to in aliases.items()]:
             self._add(alias, services)
 
@@ -103,7 +113,7 @@ class ServiceNames:
         return exact or self._lookup(_words(name))
 
     def including(self, services: Collection[str]) -> "ServiceNames":
-        return ServiceNames({*self.known, *services}, self._aliases, self._plain)
+        return ServiceNames({*self.known, *services}, self._aliases, self._plain, self._products)
 
     def named_in(self, question: str, *, plurals: bool = True) -> list[str]:
         """Return the services that a question mentions.
@@ -196,5 +206,8 @@ def _words(text: str) -> list[str]:
 
 
 def _loose_spelling(spelling: str) -> str:
-    """Remove a -service suffix and a plural ending."""
+    """Remove a -service suffix and a plural ending, and spell a product one way."""
+    if is_exporter(spelling.replace("exporter", "-exporter")):
+        spelling = without_exporter(spelling)
+    spelling = with_usual_product_name(spelling)
     return _PLURAL.sub("", re.sub(r"(?<=..)ies$", "y", _SUFFIX.sub("", spelling)))

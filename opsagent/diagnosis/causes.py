@@ -4,7 +4,8 @@ import re
 from functools import lru_cache
 
 from opsagent.domain.diagnosis import Kind
-from opsagent.domain.evidence import Evidence
+from opsagent.domain.evidence import Evidence, LogPattern
+from opsagent.domain.products import product_called_in
 from opsagent.domain.signals import Signal, Subtype
 
 _KIND_BY_SIGNAL = {Signal(name): kind for kind in Kind for name in kind.cause.signals}
@@ -18,10 +19,20 @@ def kind_shown_by(fact: Evidence) -> Kind | None:
     if line := fact.pattern:
         # An info line that mentions a pool or a certificate is usually just describing it.
         harmless = line.level in ("info", "debug") and not line.speaks_of_failure
-        kind = None if harmless else kind_in_log(line.template, line.cause)
+        kind = kind_in_log(line.template, line.cause)
+        if kind and ((harmless and not kind.cause.any_level) or _is_passed_on(line, kind)):
+            return None
     else:
         kind = _kind_of_measurement(fact)
     return kind if kind and not kind.cause.symptom else None
+
+
+def _is_passed_on(line: LogPattern, kind: Kind) -> bool:
+    """Return whether a driver reports its datastore's lack of memory or disk, and not its own."""
+    text, of_callee = f"{line.cause} {line.example}", kind.cause.callee.logs
+    if not (kind.cause.internal and isinstance(of_callee, str) and product_called_in(text)):
+        return False
+    return bool(re.search(of_callee, text, re.I))
 
 
 def symptom_shown_by(fact: Evidence) -> Kind:

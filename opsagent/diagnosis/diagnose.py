@@ -8,13 +8,14 @@ from dataclasses import replace
 
 from opsagent.analysis import thresholds
 from opsagent.diagnosis.attribute import attribute
+from opsagent.diagnosis.calls import failed_calls, upstream_calls
 from opsagent.diagnosis.episodes import (
     group_into_incidents,
     leading_episode,
     other_episodes,
     since_alert_began,
 )
-from opsagent.diagnosis.graph import CallGraph, failed_calls
+from opsagent.diagnosis.graph import CallGraph
 from opsagent.diagnosis.inputs import Inputs
 from opsagent.diagnosis.label import MAX_SUSPECTS, label_suspects
 from opsagent.diagnosis.load import retry_storms, surging_entry_points
@@ -58,7 +59,7 @@ class _Attribution:
 
     def __init__(self, anomalies: Sequence[Anomaly], inputs: Inputs) -> None:
         self._known = known = inputs.graph
-        calls = list(failed_calls([anomaly.fact for anomaly in anomalies], inputs.services, known))
+        calls = list(failed_calls([anomaly.fact for anomaly in anomalies], inputs))
         self._inferred = [
             call
             for call in calls
@@ -67,7 +68,7 @@ class _Attribution:
             if call.fact.service not in known.below(call.callee)
         ]
         edges = (Call(call.fact.service, call.callee) for call in self._inferred)
-        inputs = replace(inputs, graph=CallGraph([*known.calls, *edges]))
+        inputs = replace(inputs, graph=CallGraph([*known.calls, *edges, *upstream_calls(inputs)]))
         self._storms = list(retry_storms(inputs)) if inputs.applies(Rule.RETRY_STORM) else []
         if effects := {fact.id for storm in self._storms for fact in storm.effects}:
             inputs = replace(inputs, evidence=[f for f in inputs.evidence if f.id not in effects])

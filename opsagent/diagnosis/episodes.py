@@ -15,7 +15,9 @@ from opsagent.domain.scope import Scope
 from opsagent.domain.signals import LOG_SIGNALS, SYMPTOMS, Signal
 from opsagent.util.units import Span
 
-_IMPACT_SIGNALS = SYMPTOMS | LOG_SIGNALS | {Signal.CRASH, Signal.QUEUE_LAG, Signal.DISK}
+_IMPACT_SIGNALS = (
+    SYMPTOMS | LOG_SIGNALS | {Signal.CRASH, Signal.QUEUE_LAG, Signal.DISK, Signal.LOCKS}
+)
 _MAX_EPISODES = 50
 
 

@@ -1,14 +1,15 @@
 """The evidence, call graph, scope and settings that a diagnosis reads."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from opsagent.diagnosis.components import Components
 from opsagent.diagnosis.graph import CallGraph
 from opsagent.domain.diagnosis import Rule, Tolerances
 from opsagent.domain.evidence import Evidence, Gap, PlacedAlert
-from opsagent.domain.scope import Scope
+from opsagent.domain.scope import Place, Scope
 from opsagent.domain.signals import Signal
 from opsagent.util.units import Span
 
@@ -21,6 +22,7 @@ class Inputs:
     gaps: Sequence[Gap] = ()
     alerts: Sequence[PlacedAlert] = ()
     tolerances: Tolerances = field(default_factory=Tolerances)
+    places: Mapping[str, Place] = field(default_factory=dict)
     disabled: frozenset[Rule] = frozenset()  # to measure what each rule is worth
 
     def applies(self, rule: Rule) -> bool:
@@ -43,6 +45,10 @@ class Inputs:
     def services(self) -> list[str]:
         """The services for which anything was measured."""
         return list(self._by_service)
+
+    @cached_property
+    def components(self) -> Components:
+        return Components(self.places, self.evidence)
 
     @cached_property
     def _by_service(self) -> dict[str, list[Evidence]]:

@@ -6,17 +6,18 @@ from collections.abc import Sequence
 from opsagent.analysis import thresholds
 from opsagent.analysis.thresholds import BLUR_SECONDS, NOTABLE_SHARE, RELATED_SECONDS
 from opsagent.diagnosis.attribute import explains
+from opsagent.diagnosis.calls import failure_of_call
 from opsagent.diagnosis.causes import is_oom_kill, kind_shown_by, symptom_shown_by
-from opsagent.diagnosis.graph import failure_of_call
 from opsagent.diagnosis.inputs import Inputs
 from opsagent.diagnosis.ranking import Candidate, Ranking, fact_ids
 from opsagent.diagnosis.severity import Anomaly, is_failure
 from opsagent.diagnosis.triggers import ROLLOUTS, Triggers
 from opsagent.domain.diagnosis import Confidence, Kind, Rule, Suspect
 from opsagent.domain.evidence import Evidence
-from opsagent.domain.signals import LOG_SIGNALS, SYMPTOMS, Signal
+from opsagent.domain.signals import LOG_SIGNALS, SYMPTOMS, Signal, Subtype
 
 MAX_SUSPECTS = 5
+_UNSEEN = (Subtype.SERVER_DOWN, Subtype.EXPORTER_DOWN, Subtype.METRICS_STOPPED)
 _OVERLOAD_SIGNALS = (Signal.CPU, Signal.LATENCY, Signal.OWN_TIME)
 # These may stay high after the harm is over: a heap keeps its size, and CPU works off a backlog.
 _LINGERING_SIGNALS = (Signal.MEMORY, Signal.CPU)
@@ -41,12 +42,15 @@ def label_suspects(
         trigger = triggers.of(candidate.service, onset, kind) if onset and not victim else None
         rollout = trigger if trigger and trigger.change.kind in ROLLOUTS else None
         released = rollout and rollout.fact.service == candidate.service
+        kind, product = candidate.kind or kind, inputs.components.product(candidate.service)
         rival = max((other.score for other in group if other is not candidate), default=0.0)
         suspects.append(
             Suspect(
                 service=candidate.service,
                 labels={} if candidate.is_seen_only_by_callers else _agreed_labels(facts),
-                kind=Kind.CHANGE if released and kind.cause.symptom else candidate.kind or kind,
+                role=inputs.components.role(candidate.service),
+                product=product.name if product else None,
+                kind=Kind.CHANGE if released and kind.cause.symptom else kind,
                 trigger=trigger.fact.id if trigger else None,
                 confidence=_confidence(candidate, rival, inputs) if established else Confidence.LOW,
                 onset=onset,
@@ -111,12 +115,23 @@ def _strongest_cause(candidate: Candidate, inputs: Inputs) -> tuple[Kind, list[E
             by_kind[kind].append(anomaly)
     if any(is_oom_kill(anomaly.fact) for anomaly in by_kind.get(Kind.MEMORY, ())):
         by_kind[Kind.MEMORY] += by_kind.pop(Kind.CRASH, [])
+    # A datastore that is full or blocked turns its exporter away too.
+    unseen = all(anomaly.fact.subtype in _UNSEEN for anomaly in by_kind.get(Kind.CRASH, ()))
+    if unseen and (
+        blocking := [kind for kind in (Kind.CONNECTION_POOL, Kind.LOCK) if kind in by_kind]
+    ):
+        by_kind[blocking[0]] += by_kind.pop(Kind.CRASH, [])
+    if Kind.LOCK in by_kind and not all(anomaly.doubt for anomaly in by_kind[Kind.LOCK]):
+        for effect in (Kind.CONNECTION_POOL, Kind.QUEUE_LAG):  # waiting sessions pile up
+            by_kind[Kind.LOCK] += by_kind.pop(effect, [])
     if Kind.CPU in by_kind:  # a starved process is slow to read its sockets
         by_kind[Kind.CPU] += by_kind.pop(Kind.NETWORK, [])
     if by_kind:
         kind = max(by_kind, key=lambda key: sum(anomaly.severity for anomaly in by_kind[key]))
         return kind, [anomaly.fact for anomaly in by_kind[kind]]
-    fact = candidate.anomalies[0].fact
+    # A datastore's errors beside slow statements are mostly those statements timing out.
+    slow = (a for a in candidate.anomalies if a.fact.subtype is Subtype.SLOW_STATEMENTS)
+    fact = next(slow, candidate.anomalies[0]).fact
     # Fewer outgoing calls, while its callers' requests fail, mean that it fails partway.
     caller_errors = (f for name in candidate.affects for f in inputs.facts(name, Signal.ERRORS))
     if fact.signal is Signal.CALLS and not fact.rose and any(f.abnormal for f in caller_errors):

@@ -10,7 +10,7 @@ from opsagent.diagnosis.inputs import Inputs
 from opsagent.diagnosis.severity import Anomaly
 from opsagent.domain.diagnosis import Adjustment, Confidence, Deduction, Kind, Rule
 from opsagent.domain.evidence import Evidence
-from opsagent.domain.signals import LOG_SIGNALS, SYMPTOMS
+from opsagent.domain.signals import LOG_SIGNALS, SYMPTOMS, Subtype
 
 
 @dataclass(eq=False)
@@ -76,6 +76,15 @@ class Candidate:
         notable = self.strongest(NOTABLE_SHARE)
         measured = [anomaly for anomaly in notable if anomaly.signal in SYMPTOMS]
         return measured or [anomaly for anomaly in notable if anomaly.signal in LOG_SIGNALS]
+
+    @property
+    def hangs(self) -> bool:
+        return any(anomaly.fact.subtype is Subtype.SCRAPES_TIME_OUT for anomaly in self.anomalies)
+
+    @property
+    def shows_trouble(self) -> bool:
+        """Whether it shows more than a change in its traffic or in an unknown figure."""
+        return bool(self.symptoms or self.causes or self.hangs)
 
     def began_with(self, other: "Candidate", within: float = BLUR_SECONDS) -> bool:
         return self.is_dated and other.is_dated and abs(self.onset - other.onset) <= within

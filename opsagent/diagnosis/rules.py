@@ -12,8 +12,10 @@ from opsagent.analysis.thresholds import (
     RUNNER_UP_FACTOR,
 )
 from opsagent.diagnosis.attribute import explains, rise_of
-from opsagent.diagnosis.graph import CallGraph, FailedCall
+from opsagent.diagnosis.calls import FailedCall
+from opsagent.diagnosis.graph import CallGraph
 from opsagent.diagnosis.ranking import Candidate, Ranking, fact_ids
+from opsagent.diagnosis.roles import apply_roles
 from opsagent.diagnosis.severity import Anomaly
 from opsagent.diagnosis.triggers import Triggers
 from opsagent.domain.diagnosis import Adjustment, Confidence, Kind, Rule
@@ -44,6 +46,7 @@ def apply_rules(
     """Re-rank the candidates. `known` is the call graph without the calls inferred from logs."""
     applies = ranking.inputs.applies
     _follow_failed_calls(ranking, calls, triggers)
+    apply_roles(ranking, calls, known, triggers)
     if applies(Rule.SHARED_CALLEE) and _blame_shared_callee(ranking):
         return
     if applies(Rule.SHARED_NODE) and _blame_node(ranking):
@@ -114,7 +117,7 @@ def _judge_callee(ranking: Ranking, callee: str, call_lines: list[_FailedCallLin
         # The callee must show a symptom or a cause, and harm comparable to its callers'.
         sizeable = suspected.harm >= NOTABLE_SHARE**2 * max(candidate.harm for candidate in callers)
         origin, rule = ranking.origin_of(callee) or suspected, Rule.NAMED_AND_TROUBLED
-        fits = (suspected.symptoms or suspected.causes) and sizeable and origin.service not in names
+        fits = suspected.shows_trouble and sizeable and origin.service not in names
         if fits and inputs.applies(rule):
             ranking.blame(origin.service, callers, rule, facts)
             ranking.note(rule, callee, names, [*facts, suspected.anomalies[0].fact])

@@ -33,7 +33,9 @@ _COUNTED_AS = dict.fromkeys(LOG_SIGNALS, Signal.LOG_ERRORS) | {
     Signal.OWN_TIME: Signal.LATENCY,
     Signal.PEER_TIME: Signal.LATENCY,
 }
-_HARMLESS_ALONE = (CAUSES - {Signal.CRASH}) | LOCALISED | {Signal.CALLS}
+_HARMLESS_ALONE = (CAUSES - {Signal.CRASH, Signal.LOCKS}) | LOCALISED | {Signal.CALLS}
+# A datastore has these on ordinary days too, under a report, a backup or a full cache.
+_STRAIN = (Subtype.LONG_TRANSACTION, Subtype.SLOW_STATEMENTS, Subtype.EVICTIONS)
 _REJECTED = re.compile(r"\b4\d\d\b")  # a status code is the only number that templates keep
 _MIN_BLUR_SECONDS = 30
 
@@ -129,7 +131,8 @@ def _weight(fact: Evidence, inputs: Inputs) -> float:
         unexplained = unexplained and not inputs.facts(fact.service, *SYMPTOMS)
         return max(_weight_of_line(fact, fact.pattern), thresholds.WARNING_WEIGHT * unexplained)
     full = fact.unit is Unit.RATIO and (fact.during or 0) >= thresholds.NEARLY_FULL
-    if is_oom_kill(fact) or (fact.signal is Signal.MEMORY and full):
+    refuses = fact.subtype is Subtype.REFUSED_WRITES
+    if is_oom_kill(fact) or refuses or (fact.signal is Signal.MEMORY and full):
         return 1.0
     if fact.signal is Signal.TRAFFIC:
         return float((fact.during or 0) < (fact.before or 0))
@@ -137,7 +140,7 @@ def _weight(fact: Evidence, inputs: Inputs) -> float:
 
 
 def _weight_of_line(fact: Evidence, pattern: LogPattern) -> float:
-    if kind_shown_by(fact) or _mostly_rejected(fact):
+    if kind_shown_by(fact) or is_strain(fact) or _mostly_rejected(fact):
         return 1.0
     if is_failure(pattern):
         weight = 1.0 if pattern.new else thresholds.KNOWN_ERROR_WEIGHT
@@ -153,8 +156,10 @@ def _weight_of_line(fact: Evidence, pattern: LogPattern) -> float:
 
 def _is_doubt(fact: Evidence, inputs: Inputs) -> bool:
     """Return whether a fact can make the verdict `inconclusive` at most."""
-    if fact.tentative or fact.subtype in _NOT_UNDERSTOOD:
+    if fact.tentative or fact.subtype in (*_NOT_UNDERSTOOD, Subtype.EXPORTER_DOWN):
         return True
+    if is_strain(fact):
+        return not _was_felt(fact, inputs)
     if fact.pattern:
         # Where requests are counted, the counts say better how many were rejected.
         rejected = _mostly_rejected(fact) and not inputs.traffic(fact.service)
@@ -171,6 +176,18 @@ def _is_doubt(fact: Evidence, inputs: Inputs) -> bool:
     if fact.signal is Signal.TRAFFIC:
         return bool(not_asked) or not fell_to(fact, thresholds.TRAFFIC_COLLAPSE)
     return bool(not_asked) and fact.before is None and fact.signal in SYMPTOMS
+
+
+def is_strain(fact: Evidence) -> bool:
+    return fact.subtype in _STRAIN
+
+
+def _was_felt(strain: Evidence, inputs: Inputs) -> bool:
+    """Return whether a datastore's strain may have hurt another service."""
+    others = [f for f in inputs.evidence if f.signal in SYMPTOMS and f.service != strain.service]
+    if not others:  # then a count of slow statements must speak for the clients
+        return strain.subtype is Subtype.SLOW_STATEMENTS and strain.unit is Unit.PER_MINUTE
+    return any(f.abnormal and inputs.span(f).overlaps(inputs.span(strain)) for f in others)
 
 
 def is_failure(pattern: LogPattern) -> bool:
@@ -243,7 +260,8 @@ def impact_factor(episode: Sequence[Anomaly], inputs: Inputs) -> float:
 
 
 def _is_at_its_limit(fact: Evidence) -> bool:
-    return fact.unit is Unit.RATIO and round(fact.during or 0, 2) >= thresholds.SATURATED
+    full = fact.unit is Unit.RATIO and round(fact.during or 0, 2) >= thresholds.SATURATED
+    return full or fact.subtype is Subtype.REFUSED_WRITES
 
 
 def chance_factor(fact: Evidence, inputs: Inputs) -> float:

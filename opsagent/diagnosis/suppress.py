@@ -75,7 +75,10 @@ def suppress(inputs: Inputs) -> Inputs:
 
 
 def _repeats_metric(fact: Evidence, inputs: Inputs) -> bool:
-    """Return whether a fact from an access log adds nothing to the service's own metrics."""
+    """Return whether a fact adds nothing to a metric that measures the same thing better."""
+    if fact.subtype is Subtype.METRICS_STOPPED:  # the scrapes say why, and it was no crash
+        scrapes = (f for f in inputs.facts(fact.service, Signal.CRASH) if f.abnormal)
+        return any(f.subtype in (Subtype.SCRAPES_TIME_OUT, Subtype.EXPORTER_DOWN) for f in scrapes)
     if fact.subtype is not Subtype.ACCESS_LOG:
         return False
     metrics = [f for f in inputs.facts(fact.service, fact.signal) if f.subtype is not fact.subtype]

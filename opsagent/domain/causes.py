@@ -3,6 +3,7 @@
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from importlib.resources import files
 from typing import Any, Literal
 
@@ -42,6 +43,7 @@ class Cause:
     subtypes: Sequence[str] = ()
     logs: str = ""
     unless: str = ""
+    any_level: bool = False
     symptom: bool = False
     internal: bool = False
     backpressure: bool = False
@@ -79,6 +81,12 @@ def _parse_entry(name: str, table: dict[str, Any]) -> Cause:
 
 def _pop_texts(table: dict[str, Any]) -> dict[str, str]:
     return {key: table.pop(key) for key in _TEXT_KEYS if key in table}
+
+
+@cache
+def component_advice() -> Mapping[str, Mapping[str, Mapping[str, str]]]:
+    """Return the texts of advice.toml, by role or product, and then by kind or subtype."""
+    return tomllib.loads(files(__package__).joinpath("advice.toml").read_text("utf-8"))
 
 
 CAUSE_ENTRIES = parse_causes(files(__package__).joinpath("causes.toml").read_text("utf-8"))

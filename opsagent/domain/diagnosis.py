@@ -7,6 +7,7 @@ from pydantic import Field
 
 from opsagent.domain.causes import CAUSE_ENTRIES, Cause
 from opsagent.domain.model import Model
+from opsagent.domain.products import Role
 from opsagent.util.units import Instant
 
 
@@ -53,6 +54,10 @@ class Rule(StrEnum):
     NAMED_AND_TROUBLED = "named-and-troubled", "error lines name a callee that was in trouble"
     UNSEEN_CALLEE = "unseen-callee", "a callee has no telemetry that could clear it"
     SHARED_CALLEE = "shared-callee", "services that broke together share a callee"
+    DATASTORE_FAULT = "datastore-fault", "a datastore was in trouble just as its clients broke"
+    CLIENT_MISTAKE = "client-mistake", "a working datastore refused a client's own mistakes"
+    PROXY = "proxy", "a proxy passes on the trouble of what is behind it"
+    PROBE = "probe", "a probe or an exporter only reports the trouble of something else"
     POOLS_FILL_TOGETHER = "pools-fill-together", "several services' pools filled at once"
     SHARED_NODE = "shared-node", "a node was saturated just as several services broke"
     CAUSE_OVER_SYMPTOM = "cause-over-symptom", "only one service shows a cause"
@@ -92,6 +97,10 @@ class Kind(StrEnum):
     QUEUE_LAG: ClassVar["Kind"]
     DNS: ClassVar["Kind"]
     CERTIFICATE: ClassVar["Kind"]
+    LOCK: ClassVar["Kind"]
+    READ_ONLY: ClassVar["Kind"]
+    CONFIG: ClassVar["Kind"]
+    ROUTING: ClassVar["Kind"]
     ERRORS: ClassVar["Kind"]
     LATENCY: ClassVar["Kind"]
     UNKNOWN: ClassVar["Kind"]
@@ -120,6 +129,8 @@ class Suspect(Model):
     service: str
     full_name: str | None = None  # such as shop/checkout, where the service has a namesake
     labels: dict[str, str] = Field(default_factory=dict)
+    role: Role = Role.APPLICATION
+    product: str | None = None  # such as postgres or nginx
     kind: Kind
     trigger: str | None = None
     confidence: Confidence

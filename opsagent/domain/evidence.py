@@ -32,6 +32,11 @@ class LogPattern(Model):
     exception: str | None = None
     cause: str = ""  # the line that names the exception
     example: str
+    # These four describe the example.
+    message: str = ""  # its text without the time, level and logger
+    frame: str = ""  # the deepest stack frame in the application's own code
+    address: str = ""  # the host:port that it could not use
+    detail: str = ""  # the lines that a datastore logs with it, such as the statement
     new: bool  # the baseline has no such line
     speaks_of_failure: bool = False  # its text describes a failure, whatever its level
     first_seen: Instant

@@ -1,5 +1,6 @@
 """Which services and which window to look at."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -84,6 +85,15 @@ class Place:
 
     name: str
     labels: Mapping[str, str] = field(default_factory=dict)  # tenant, cluster, namespace
+    product: str = ""  # if its metrics show what it is, such as postgres
+    addresses: Sequence[str] = ()  # where it or its exporter listens, as host:port
+
+
+def host_and_port(address: str) -> tuple[str, str]:
+    """Split `host:port`, or take the two from a URL. The port is "" if there is none."""
+    authority = re.sub(r"^\w+://(?:[^/]*@)?([^/?#]*).*", r"\1", address, flags=re.DOTALL)
+    host, _, port = authority.rpartition(":")
+    return (host, port) if host and port.isdigit() else (authority, "")
 
 
 def is_live(end: float, now: float, last_in_files: float | None) -> bool:

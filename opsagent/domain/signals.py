@@ -53,6 +53,7 @@ class Subtype(StrEnum):
     READ_ONLY = "read-only"
     LONG_TRANSACTION = "long-transaction"
     SLOW_STATEMENTS = "slow-statements"
+    REFUSED_WRITES = "refused-writes"
     EVICTIONS = "evictions"
     PROBE = "probe"  # a check from outside, of the URL in the `url` label
     METRICS_STOPPED = "metrics-stopped"

@@ -3,14 +3,16 @@
 import re
 from collections.abc import Iterator, Mapping
 
+from opsagent.analysis.logs.access import route_of
 from opsagent.analysis.thresholds import TRAFFIC_STOPPED
-from opsagent.diagnosis.causes import is_oom_kill, kind_shown_by
-from opsagent.diagnosis.severity import fell_to, is_failure
+from opsagent.diagnosis.causes import is_oom_kill, kind_in_log, kind_shown_by
+from opsagent.diagnosis.severity import fell_to, is_failure, is_strain
 from opsagent.diagnosis.triggers import trigger_of
 from opsagent.diagnosis.verdict import blind_gaps, firing_alerts
-from opsagent.domain.causes import Variant
+from opsagent.domain.causes import Variant, component_advice
 from opsagent.domain.diagnosis import Kind, Rule, Suspect, Verdict
 from opsagent.domain.evidence import Evidence
+from opsagent.domain.products import Role, product_called_in
 from opsagent.domain.report import Action, DiagnosedFindings, Urgency
 from opsagent.domain.signals import LOCALISED, LOG_SIGNALS, SYMPTOMS, Signal, Subtype
 from opsagent.report.inferences import (
@@ -20,15 +22,23 @@ from opsagent.report.inferences import (
     undo_action,
     unless_recovered,
 )
-from opsagent.util.text import one_line
+from opsagent.util.text import excerpt, one_line
 from opsagent.util.units import Unit, listed, quantity
 
 _MAX_NAME_LENGTH, _MAX_MESSAGE_LENGTH, _MAX_CLAUSE_LENGTH = 80, 100, 200
+_MAX_LENGTHS = {"statement": _MAX_CLAUSE_LENGTH, "url": _MAX_CLAUSE_LENGTH}
 _PLACEHOLDER_FOR_LABEL = {
     "instance": "pod",
     "mountpoint": "volume",
+    "persistentvolumeclaim": "volume",
     "consumergroup": "group",
     "route": "endpoint",
+}
+_HOLDER_LABELS = {
+    "usename": "user",
+    "mysql_user": "user",
+    "application_name": "application",
+    "datname": "database",
 }
 _LOG_PLACEHOLDERS = dict(item for kind in Kind for item in kind.cause.placeholders.items())
 
@@ -55,7 +65,52 @@ def advice_for(case: DiagnosedFindings, suspect: Suspect) -> dict[str, str]:
         if known and _meets_a_condition(variant, deciding):
             texts |= variant.texts
             break
+    texts |= _for_component(suspect, deciding)
     return {key: _fill_template(text, values) for key, text in texts.items()}
+
+
+def _for_component(suspect: Suspect, deciding: list[Evidence]) -> dict[str, str]:
+    """Return the texts for the suspect's role and product, each more specific one winning."""
+    subtypes = [fact.subtype for fact in deciding if fact.service == suspect.service]
+    # A subtype speaks for the cause only if every deciding measurement has it.
+    measured = {f.subtype for f in deciding if f.service == suspect.service and not f.pattern}
+    subtype = next(iter(subtypes), None) if len(measured) <= 1 else None
+    texts: dict[str, str] = {}
+    for cause in (suspect.kind, subtype):
+        for component in (suspect.role, suspect.product):
+            texts |= component_advice().get(component or "", {}).get(cause or "", {})
+    return texts
+
+
+def telling_line(case: DiagnosedFindings, suspect: Suspect) -> Evidence | None:
+    """Return the log pattern that best explains a suspect, rather than the most frequent one."""
+
+    def merit(fact: Evidence) -> tuple[bool, ...]:
+        assert fact.pattern
+        return (
+            kind_in_log(fact.pattern.template, fact.pattern.cause) is suspect.kind,
+            fact.service == suspect.service,
+            bool(fact.pattern.frame),
+            bool(fact.pattern.exception or fact.pattern.address or is_strain(fact)),
+        )
+
+    # A datastore's clients often say more about it than it does.
+    clients = suspect.affects if suspect.role is Role.DATASTORE else ()
+    of_clients = (
+        fact
+        for name in clients
+        for fact in case.facts(name, Signal.LOG_PATTERN)
+        if fact.abnormal and (line := fact.pattern)
+        if (product := product_called_in(f"{line.cause} {line.example}"))
+        if product.name == suspect.product
+    )
+    lines = [
+        fact
+        for fact in (*case.cited(suspect), *of_clients)
+        if (line := fact.pattern) and (is_failure(line) or kind_shown_by(fact) or is_strain(fact))
+        if line.exception or not route_of(line.example) or line.address  # a request says no more
+    ]
+    return max(lines, key=merit, default=None)
 
 
 def sign_of_not_answering(case: DiagnosedFindings, suspect: Suspect) -> Evidence | None:
@@ -169,7 +224,8 @@ def _can_fill(values: Mapping[str, str], text: str) -> bool:
 def _placeholders(case: DiagnosedFindings, suspect: Suspect) -> dict[str, str]:
     """Return the value of each placeholder that the evidence gives. Metrics outrank log lines."""
     facts = case.cited(suspect)
-    values = dict(_from_logs(facts[::-1], suspect.kind))
+    best = filter(None, [telling_line(case, suspect)])
+    values = dict(_from_logs([*facts[::-1], *best], suspect.kind))
     values |= {
         _PLACEHOLDER_FOR_LABEL.get(label, label): value for label, value in suspect.labels.items()
     }
@@ -180,7 +236,7 @@ def _placeholders(case: DiagnosedFindings, suspect: Suspect) -> dict[str, str]:
         values["group"] = suspect.service  # a consumer group is reported as a service
     values |= dict(_neighbours(case, suspect))
     shown = {
-        name: text if name == "message" else one_line(text, _MAX_NAME_LENGTH)
+        name: text if name == "message" else excerpt(text, _MAX_LENGTHS.get(name, _MAX_NAME_LENGTH))
         for name, text in values.items()
         if text
     }
@@ -194,14 +250,19 @@ def _from_logs(facts: list[Evidence], kind: Kind) -> _Placeholders:
     for fact in facts:
         if fact.signal is Signal.EXCEPTIONS:
             yield "exception", fact.measure
-        if not (pattern := fact.pattern) or (
-            pattern.level in ("info", "debug") and not is_failure(pattern)
-        ):
+        if not (pattern := fact.pattern):
             continue
-        yield "message", f'"{one_line(pattern.cause or pattern.template, _MAX_MESSAGE_LENGTH)}"'
-        if pattern.exception:
-            yield "exception", pattern.exception
-        text = f"{pattern.cause}\n{pattern.example}"
+        telling = is_failure(pattern) or kind_shown_by(fact) or is_strain(fact)
+        if pattern.level in ("info", "debug") and not telling:
+            continue
+        yield "message", f'"{excerpt(pattern.cause or pattern.template, _MAX_MESSAGE_LENGTH)}"'
+        specifics = {
+            "exception": pattern.exception,
+            "address": pattern.address,
+            "frame": pattern.frame,
+        }
+        yield from ((name, value) for name, value in specifics.items() if value)
+        text = f"{pattern.cause}\n{pattern.example}\n{pattern.detail}"
         for name, regexes in finders.items():
             if match := next(
                 filter(None, (re.search(regex, text, re.I) for regex in regexes)), None
@@ -213,9 +274,20 @@ def _limits(case: DiagnosedFindings, suspect: Suspect) -> _Placeholders:
     limits = [fact for fact in case.facts(suspect.service, Signal.OTHER) if not fact.model_written]
     for fact in sorted(limits, key=lambda fact: fact.during or 0):  # the fullest volume comes last
         same = all(suspect.labels.get(key, value) == value for key, value in fact.labels.items())
-        if same and fact.during:
+        if fact.subtype is Subtype.CONNECTION_HOLDER:
+            yield "held", quantity(fact.during or 0, fact.unit)
+            yield "holder", _holder(fact.labels)
+        elif same and fact.during:
             yield (fact.subtype or "limit").replace("-", "_"), quantity(fact.during, fact.unit)
             yield "volume", fact.labels.get("mountpoint") or suspect.labels.get("mountpoint", "")
+
+
+def _holder(labels: Mapping[str, str]) -> str:
+    """Describe the sessions with these labels, as in 'idle sessions of the user reporting'."""
+    owners = [f"{noun} {labels[key]}" for key, noun in _HOLDER_LABELS.items() if labels.get(key)]
+    return (
+        f"{labels.get('state', '')} sessions of the {' and '.join(owners[:2]) or 'server'}".strip()
+    )
 
 
 def _figures(case: DiagnosedFindings, suspect: Suspect, facts: list[Evidence]) -> _Placeholders:

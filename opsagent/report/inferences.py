@@ -16,6 +16,7 @@ from opsagent.diagnosis.triggers import (
     trigger_of,
     was_cancelled_out,
 )
+from opsagent.domain.causes import component_advice
 from opsagent.domain.diagnosis import Deduction, Rule, Suspect
 from opsagent.domain.evidence import ChangeKind, PlacedAlert, Statement
 from opsagent.domain.report import Action, DiagnosedFindings, Summary, Urgency
@@ -34,12 +35,21 @@ _RULES_NAMING_VICTIMS = (
     Rule.SHARED_CALLEE,
     Rule.NAMED_BY_CALLERS,
     Rule.NAMED_AND_TROUBLED,
+    Rule.DATASTORE_FAULT,
+    Rule.CLIENT_MISTAKE,
+    Rule.PROXY,
+    Rule.PROBE,
 )
 _PLACED_SENTENCE = "{others} all had pods on {service}, which was saturated just as they broke."
 _RULE_SENTENCES = {
     Rule.INFERRED_CALL: "{others} seems to call {service}, as its telemetry names it.",
     Rule.NAMED_BY_CALLERS: "The errors of {others} name {service} as the target of failed calls.",
     Rule.NAMED_AND_TROUBLED: "The errors of {others} name {service}, which was in trouble too.",
+    Rule.DATASTORE_FAULT: "{service} is a datastore, and its trouble came no later than that of "
+    "{others}, which showed no other cause.",
+    Rule.CLIENT_MISTAKE: "{others} works, and its errors are its answers to {service}.",
+    Rule.PROXY: "{others} is a proxy, so its errors and delays are most likely those of {service}.",
+    Rule.PROBE: "{others} only watches, so its failures are a symptom.",
     Rule.UNSEEN_CALLEE: "{service} is a guess: it is called by {others}, and nothing would show "
     "such trouble in it.",
     Rule.SHARED_CALLEE: "{others} broke together and all call {service}, so that is likely their "
@@ -340,7 +350,8 @@ def with_deduced_advice(case: DiagnosedFindings, usual: tuple[Action, ...]) -> t
     if not (culprit := case.culprit):
         return usual
     name, advice = culprit.service, list(usual)
-    if (callers := listed(accusing_callers(case, culprit))) and not culprit.trigger:
+    has_advice = culprit.kind in component_advice().get(culprit.product or "", {})
+    if (callers := listed(accusing_callers(case, culprit))) and not (culprit.trigger or has_advice):
         check = culprit.kind.cause.callee.now.format(service=name, callers=callers)
         texts = [
             unless_recovered(case, culprit, check),

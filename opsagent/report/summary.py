@@ -16,7 +16,7 @@ from opsagent.domain.signals import (
     Signal,
     Subtype,
 )
-from opsagent.report.advice import actions, advice_for, sign_of_not_answering
+from opsagent.report.advice import actions, advice_for, sign_of_not_answering, telling_line
 from opsagent.report.inferences import (
     accusing_callers,
     after_trigger,
@@ -31,12 +31,13 @@ from opsagent.report.inferences import (
     with_alert_caveats,
     with_deduced_advice,
 )
-from opsagent.util.text import one_line
+from opsagent.util.text import excerpt
 from opsagent.util.units import MINUTE, counted, duration, listed, quantity
 
 _OUTCOMES = {Signal.ERRORS: "failed", Signal.REJECTIONS: "were rejected"}
 
 _MAX_AGREEING_SECONDS = 3 * MINUTE
+_MAX_QUOTE_LENGTH = 160
 
 
 def summarise(case: DiagnosedFindings) -> Summary:
@@ -70,7 +71,7 @@ def _describe_fact(fact: Evidence) -> str:
         rate = quantity(fact.growth.per_hour, fact.unit)
         return f"its {fact.measure} grew by {rate} an hour, from {before} to {during}"
     if fact.pattern:
-        line = one_line(fact.pattern.cause or fact.pattern.template, 60)
+        line = excerpt(fact.pattern.cause or fact.pattern.template, _MAX_QUOTE_LENGTH)
         often = counted(fact.counts.count, "time") if fact.counts else f"at {during}"
         return f'it logged "{line}" {often}'
     if (counts := fact.counts) and fact.signal in _OUTCOMES and counts.total:
@@ -92,9 +93,9 @@ def _incident(case: DiagnosedFindings, culprit: Suspect) -> str:
     shown = (
         facts[0] if facts[0].signal in SYMPTOMS or facts[0].growth else [*informative, *facts][0]
     )
-    text = _happened(case, culprit) + (
-        callers_clause(case, culprit) or f", and {_describe_fact(shown)}"
-    )
+    line = telling_line(case, culprit)
+    figures = "" if shown is line or (line and shown.pattern) else f", and {_describe_fact(shown)}"
+    text = _happened(case, culprit) + (callers_clause(case, culprit) or figures)
     text += _outcome(case, facts) if shown.growth else ""
     if culprit.ended:
         text += f" until {case.scope.clock(culprit.ended)}"
@@ -108,7 +109,20 @@ def _incident(case: DiagnosedFindings, culprit: Suspect) -> str:
     if others := case.diagnosis.elsewhere:
         text += f"; separately, {_happened(case, others[0])}"
     opening = text if text.startswith(f"{culprit.service} ") else text[0].upper() + text[1:]
-    return f"{opening}." if culprit.confidence is Confidence.HIGH else f"Most likely, {text}."
+    text = f"{opening}." if culprit.confidence is Confidence.HIGH else f"Most likely, {text}."
+    return f"{text} {_quote(line, culprit)}" if line else text
+
+
+def _quote(fact: Evidence, culprit: Suspect) -> str:
+    """Return a sentence with a line's message, and the code and the address that it concerns."""
+    line = fact.pattern
+    assert line
+    quoted = excerpt(line.cause or line.message or line.template, _MAX_QUOTE_LENGTH)
+    who = "It" if fact.service == culprit.service else fact.service
+    text = f'{who} logged "{quoted}"'
+    text += f" in {line.frame}" if line.frame else ""
+    parts = line.address.split(":")
+    return f"{text}." if all(part in quoted for part in parts) else f"{text} for {line.address}."
 
 
 def _outcome(case: DiagnosedFindings, facts: list[Evidence]) -> str:
@@ -159,8 +173,6 @@ def _inconclusive(case: DiagnosedFindings) -> str:
     if case.culprit:
         lead = case.cited(case.culprit)[0]
         hint = f"in {lead.service}, {lead.statement}"
-        if lead.pattern and lead.pattern.cause and lead.pattern.cause not in hint:
-            hint += f" ({one_line(lead.pattern.cause, 60)})"
         why = f"{failed} could not look" if failed else "Not enough evidence for an incident"
         return f"{why}; the best lead is that {hint}."
     if case.degraded:

@@ -5,11 +5,12 @@ import threading
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from opsagent.domain.evidence import Call
-from opsagent.domain.scope import Place
+from opsagent.domain.products import is_exporter, with_usual_product_name
+from opsagent.domain.scope import Place, host_and_port
 
 POD_LABELS = ("exported_pod", "pod", "k8s_pod_name", "pod_name", "kubernetes_pod_name")
 _HOST_LABELS = ("instance", "server_address", "net_peer_name", "client_name", "envoy_cluster_name")
@@ -132,6 +133,7 @@ class Sighting(NamedTuple):
     origin: str  # the source and label; two names from one origin are two services
     rank: int  # the sighting with the lowest rank names the service
     is_workload: bool = False
+    product: str = ""  # if the metrics show what it is, such as postgres
 
     @property
     def source(self) -> str:
@@ -243,7 +245,10 @@ class _KnownService:
 
     @property
     def place(self) -> Place:
-        name = min(self.sightings, key=lambda sighting: (sighting.rank, sighting.name)).name
+        name = min(self.sightings, key=lambda s: (is_exporter(s.name), s.rank, s.name)).name
+        # A host's name may also be that of the one server on it, which then says more.
+        products = {sighting.product for sighting in self.sightings} - {"", "blackbox"}
+        product = min(products, key=lambda name: (name == "node", name), default="")
         addresses = [
             address
             for sighting in self.sightings
@@ -254,7 +259,7 @@ class _KnownService:
         addresses.sort(
             key=lambda address: (_REALMS.index(address.realm), address.vocabulary == _KUBERNETES)
         )
-        return Place(name, {address.realm: address.value for address in addresses})
+        return Place(name, {address.realm: address.value for address in addresses}, product)
 
 
 class ServiceDirectory:
@@ -277,6 +282,8 @@ class ServiceDirectory:
         self._with_namespace: dict[str, tuple[str, Address]] = {}
         self._calls: set[tuple[Sighting, Sighting]] = set()
         self._keys: set[str] = set()
+        self._listeners: defaultdict[str, set[Sighting]] = defaultdict(set)  # by host:port
+        self._servers: defaultdict[str, set[str]] = defaultdict(set)  # their names, by product
 
     def learn(self, sightings: Iterable[Sighting]) -> None:
         """Add one family's sightings. In a family, no `env` is different from env=staging."""
@@ -307,6 +314,17 @@ class ServiceDirectory:
         with self._lock:
             self._workloads.learn(workload, reports_as)
 
+    def learn_address(self, address: str, sighting: Sighting) -> None:
+        """Record a `host:port` at which a service, or its exporter, listens."""
+        with self._lock:
+            self._listeners[address].add(sighting)
+
+    def key_at(self, address: str) -> str | None:
+        """Return the name of the only service at an address."""
+        with self._lock:
+            keys = set(map(self.key, self._listeners.get(address, ())))
+        return keys.pop() if len(keys) == 1 else None
+
     def learn_call(self, caller: Sighting, callee: Sighting) -> None:
         with self._lock:
             self.learn([caller])
@@ -327,7 +345,11 @@ class ServiceDirectory:
         with self._lock:
             self._assign_pending()
             services = (service for namesakes in self._namesakes.values() for service in namesakes)
-            return {service.key: service.place for service in services if service.key}
+            places = {service.key: service.place for service in services if service.key}
+            addresses = defaultdict(list)
+            for address in sorted(self._listeners):
+                addresses[self.key_at(address)].append(address)
+        return {key: replace(at, addresses=tuple(addresses[key])) for key, at in places.items()}
 
     def calls(self) -> frozenset[Call]:
         with self._lock:
@@ -356,6 +378,8 @@ class ServiceDirectory:
             self._name_services(list(filter(self._is_wanted, self._namesakes[name])))
 
     def _index(self, sighting: Sighting) -> None:
+        if sighting.product not in ("", "node", "blackbox"):
+            self._servers[sighting.product].add(sighting.name)
         for address in sighting.addresses:
             self._address_values[address.realm, address.vocabulary].add(address.value)
             if address.realm == "namespace":
@@ -367,6 +391,10 @@ class ServiceDirectory:
         """Apply what other sightings have shown about this one's name and addresses."""
         addresses = (*sighting.addresses, *sorted(self._missing_addresses[sighting]))
         sighting = sighting._replace(name=self._workloads.name_of(sighting), addresses=addresses)
+        # Logs under `postgresql` are those of the only Postgres, whatever its metrics call it.
+        servers = self._servers.get(usual := _normalised(sighting.name), set())
+        if len(servers) == 1 and sighting.source == "Loki" and _normalised(min(servers)) != usual:
+            sighting = sighting._replace(name=min(servers))
         # Traefik writes shop-checkout, and a client calls checkout.shop.
         lacks_namespace = all(address.realm != "namespace" for address in sighting.addresses)
         if lacks_namespace and (split := self._with_namespace.get(sighting.name)):
@@ -432,7 +460,7 @@ class ServiceDirectory:
 
 
 def _host(address: str) -> tuple[str, str]:
-    host = re.sub(r":\d+$", "", address)
+    host, _ = host_and_port(address)
     if match := _IN_CLUSTER.fullmatch(host):
         return match[1], match[2]
     return "" if _BARE_ADDRESS.fullmatch(host) else host, ""
@@ -441,7 +469,7 @@ def _host(address: str) -> tuple[str, str]:
 def _normalised(name: str) -> str:
     """Normalise a name, so that checkout, checkout-svc and CheckoutService are equal."""
     bare = _NAME_AFFIX.sub("", unicodedata.normalize("NFKC", name).casefold())
-    return re.sub(r"[-_. ]", "", bare) or name
+    return re.sub(r"[-_. ]", "", with_usual_product_name(bare)) or name
 
 
 def _same_name(first: Sighting, second: Sighting) -> bool:

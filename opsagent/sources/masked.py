@@ -152,6 +152,8 @@ class _MaskedServiceMap:
             (shown := self.names.shown(key)): Place(
                 shown if key == place.name else one_line(self.mask(place.name)),
                 _masked_labels(place.labels, self.mask),
+                place.product,
+                tuple(one_line(self.mask(address)) for address in place.addresses),
             )
             for key, place in self.source.places().items()
         }

@@ -12,6 +12,7 @@ from opsagent.diagnosis.triggers import ROLLOUTS, dated_changes, rollback_of, tr
 from opsagent.diagnosis.verdict import data_gaps, services_without_data
 from opsagent.domain.diagnosis import Adjustment, Deduction, Diagnosis, Episode, Suspect, Tolerances
 from opsagent.domain.evidence import Alert, Call, ChangeKind, Evidence, Gap, Note, PlacedAlert
+from opsagent.domain.products import Role, product_called_in
 from opsagent.domain.report import DiagnosedFindings
 from opsagent.domain.scope import Place, Scope
 from opsagent.domain.signals import BACKGROUND, SIGNAL_NAMES, SYMPTOMS, Signal
@@ -52,6 +53,7 @@ def diagnosis_inputs(
         gaps=[*gaps, *known_gaps, *(gap for finding in findings for gap in finding.gaps)],
         alerts=_placed_alerts([a for finding in findings for a in finding.alerts], scoped, places),
         tolerances=tolerances,
+        places=places,
     )
 
 
@@ -151,11 +153,19 @@ def _relevant(
         yield from sorted(facts, key=lambda fact: list(Signal).index(fact.signal))
     nearby = {*callees, *(n for s in diagnosis.suspects[:1] for n in (*s.affects, *s.path))}
     yield from (fact for fact in evidence if fact.service in nearby and fact.signal in SYMPTOMS)
+    if any(suspect.role is Role.DATASTORE for suspect in diagnosis.suspects[:1]):
+        yield from (
+            f for f in evidence if f.service in nearby and f.abnormal and _is_driver_error(f)
+        )
     steady = [f for f in evidence if f.signal is Signal.LOG_ERRORS and f.before and not f.moved]
     yield from sorted(steady, key=lambda fact: -(fact.during or 0))[:3]
     moved = [fact for fact in evidence if fact.moved and fact.signal not in BACKGROUND]
     yield from sorted(moved, key=lambda fact: -fact.strength)[:_MAX_OTHER_FACTS]
     yield from (by_id[id_] for episode in diagnosis.episodes for id_ in episode.evidence)
+
+
+def _is_driver_error(fact: Evidence) -> bool:
+    return bool(fact.pattern and product_called_in(f"{fact.pattern.cause} {fact.pattern.example}"))
 
 
 def _relevant_changes(
@@ -194,6 +204,8 @@ def _blind_spots(inputs: Inputs, central: list[str]) -> Iterator[Gap]:
         anywhere = {fact.signal for fact in inputs.evidence}
         if not have:
             yield Gap(text=f"Nothing of {service} was measured: no telemetry has that name.")
+            continue
+        if inputs.components.role(service) is Role.PROBE:
             continue
         missing = [SIGNAL_NAMES[signal] for signal in _EXPECTED_SIGNALS if signal not in have]
         if missing and anywhere.intersection(_EXPECTED_SIGNALS):

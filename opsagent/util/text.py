@@ -33,3 +33,12 @@ def one_line(text: str, limit: int | None = None) -> str:
     if limit is None or len(folded) <= limit:
         return folded
     return folded[: limit - 1].rstrip() + "…" if limit > 0 else ""
+
+
+def excerpt(text: str, limit: int) -> str:
+    """Like `one_line`, but cut the middle: an error's point is as often at its end as its start."""
+    folded = one_line(text)
+    if len(folded) <= limit:
+        return folded
+    head, tail = folded[: limit // 2 - 2], folded[-(limit // 2 - 1) :]
+    return f"{head.rpartition(' ')[0] or head} … {tail.partition(' ')[2] or tail}"

@@ -58,7 +58,12 @@ _REPLICA_COUNTS = {
     "kube_deployment_spec_replicas": "deployment",
     "kube_statefulset_replicas": "statefulset",
 }
-_VERSION_METRICS = "([a-zA-Z0-9_]+_)?build_info|target_info"
+_VERSION_METRICS = "[a-zA-Z0-9_]+_info"
+# These give the version of a host, a runtime or a library, or none at all.
+_NOT_ITS_OWN = re.compile(
+    r"(?!.*build_info)(?:kube|node|machine|cadvisor|container|python|go|jvm|nodejs|ruby|php|dotnet|erlang"
+    r"|process|otel|django|flask)_.*"
+)
 _KUBE_METRICS = [_IMAGES, _GENERATION, _SET_REPLICAS, _SET_CREATED, *_REPLICA_COUNTS]
 _ALL_METRICS = "|".join([*_KUBE_METRICS, _START_TIME, _VERSION_METRICS])
 _MAX_POINTS, _MIN_STEP = 480, 30  # the step is in seconds
@@ -258,7 +263,8 @@ def _label_list(labels: Sequence[str]) -> str:
 def _change_queries(builder: _PromqlBuilder, metrics: set[str]) -> Iterator[_ChangeQuery]:
     """Yield the queries that these metrics can answer."""
     exporters = {name for name in metrics if "exporter" in name}
-    versioned = [name for name in metrics - exporters if re.fullmatch(_VERSION_METRICS, name)]
+    infos = (name for name in metrics - exporters if re.fullmatch(_VERSION_METRICS, name))
+    versioned = [name for name in infos if not _NOT_ITS_OWN.fullmatch(name)]
     if versioned:
         yield _ChangeQuery("new versions", builder.versions(versioned), _read_versions)
     if _IMAGES in metrics:
@@ -275,8 +281,8 @@ def _change_queries(builder: _PromqlBuilder, metrics: set[str]) -> Iterator[_Cha
         if metric in metrics:
             yield _ChangeQuery("scaling", builder.changed_values(metric, owner), _read_scalings)
     if _START_TIME in metrics:
-        # The JMX exporter runs inside the service's own process.
-        separate = [name for name in exporters if not name.startswith("jmx")]
+        # The JMX and Flask exporters run inside the service's own process.
+        separate = [name for name in exporters if not name.startswith(("jmx", "flask"))]
         yield _ChangeQuery("restarts", builder.restarts(separate), _read_restarts, exact=True)
     not_sidecars = [name for name in versioned if not re.fullmatch(_SIDECARS, name)]
     if promql := builder.coverage(not_sidecars, metrics):
@@ -304,7 +310,7 @@ def _reconcile(
 def _read_versions(rows: _Rows, step: int) -> Iterator[ChangeRecord]:
     for (service, metric), group in _group_rows(rows, "__name__").items():
         group = [row for row in group if not _is_sidecar(row.labels.get("container", ""), service)]
-        if _is_sidecar(metric.removesuffix("_build_info"), service):
+        if _is_sidecar(re.sub("(_build)?_info$", "", metric), service):
             continue
         for time, old, new in _transitions(group, _build_id, step):
             (version, commit), (previous, earlier) = new.split("\0"), old.split("\0")

@@ -19,6 +19,7 @@ from opsagent.agents.logs.counts import (
     services_with_more_failures,
     silences,
 )
+from opsagent.agents.logs.details import products_of, reload_facts, with_whole_examples
 from opsagent.agents.logs.patterns import (
     PatternCandidate,
     duration_facts,
@@ -41,6 +42,7 @@ from opsagent.analysis.trend import Recurrence
 from opsagent.domain.events import Context
 from opsagent.domain.evidence import Evidence, Finding, Gap
 from opsagent.domain.logs import LineCounts, LineFilter, LineKind, LineRequest, LogLine
+from opsagent.domain.products import Role
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import Series, Signal, Subtype
 from opsagent.sources.protocols import LogSource
@@ -150,8 +152,13 @@ class LogSweep:
         )
         sampled, patterns = mined or ([], [])
         self.sampled_lines.extend(line for sample, _ in sampled for line in sample.lines)
+        whole = partial(with_whole_examples, self.source, patterns)
+        patterns = attempt("read whole stack traces", whole, self.context) or patterns
         pattern_facts = list(self._pattern_facts(patterns))
         yield from pattern_facts
+        products = products_of(active, self.sampled_lines)
+        reloads = partial(reload_facts, self.source, pattern_facts, products, self.scope)
+        yield from attempt("look for reloads", lambda ctx: list(reloads(ctx)), self.context) or ()
         totals = self._totals(errors, failures, unusual, sampled)
         dates = self._recounts.finer_onsets([rise for rise in totals if rise.shift.span])
         for fact in pattern_facts:
@@ -243,7 +250,8 @@ class LogSweep:
         unlevelled = {event.service for event in events} - levelled
         totals = [r for r in errors if r.series.service not in unlevelled or r.series.values.any()]
         covered = {rise.series.service for rise in totals}
-        lines = [line for sample, _ in sampled[1:] for line in sample.lines]
+        of_failures = (sample for sample, _ in sampled if sample.filter.kind is not LineKind.ALL)
+        lines = [line for sample in of_failures for line in sample.lines]
         for rise in failures:
             name, shift = rise.series.service, rise.shift
             # If its lines were sampled, their patterns describe the rise better.
@@ -299,12 +307,17 @@ class LogSweep:
         if failing.sliced and few:
             failing = sample_of(_FAILURES, tuple(n for n in few if n not in singled_out) or few)
         samples = [ordinary, failing, *dedicated, *rare]
-        batches = iter(self.source.read([r for s in samples for r in s.requests], self.context))
-        for sample in samples:
-            sample.batches = [next(batches) for _ in sample.requests]
-            sample.complete = not sample.sliced
+        self._read(samples)
         self._note_sampling(samples[1:])
-        normal = [event for event in read_events(ordinary.lines) if not _is_failure(event)]
+        # A datastore logs few lines, and tells of locks and slow statements below warning level.
+        seen = [line for sample in samples for line in sample.lines]
+        products = products_of(only or sorted(self.counts[_ALL].by_service), seen)
+        stores = [name for name, product in products.items() if product.role is Role.DATASTORE]
+        stores.sort(key=lambda name: (name not in self.scope.services, name not in rising))
+        stores = stores[:_MAX_OWN_SAMPLES] if ordinary.sliced or few else []
+        of_stores = [sample_of(_ALL, (name,)) for name in stores]
+        self._read(of_stores)
+        normal = _normal_in(line for line in ordinary.lines if line.service not in stores)
         others = _failures_in(line for line in failing.lines if line.service not in singled_out)
         sampled = [(ordinary, normal), (failing, others)]
         sampled += [(sample, _failures_in(sample.lines)) for sample in dedicated]
@@ -312,7 +325,14 @@ class LogSweep:
             services = sample.filter.services
             known = {e.line for _, events in sampled for e in events if e.service in services}
             sampled.append((sample, _without_templates_of(known, read_events(sample.lines))))
-        return sampled
+        return sampled + [(sample, _normal_in(sample.lines)) for sample in of_stores]
+
+    def _read(self, samples: list[Sample]) -> None:
+        requests = [request for sample in samples for request in sample.requests]
+        batches = iter(self.source.read(requests, self.context) if requests else ())
+        for sample in samples:
+            sample.batches = [next(batches) for _ in sample.requests]
+            sample.complete = not sample.sliced
 
     def _note_sampling(self, samples: list[Sample]) -> None:
         """Note a gap for sampled services, where a rare line shows only if it moves the count."""
@@ -381,6 +401,10 @@ class LogSweep:
 def _is_failure(event: LogEvent) -> bool:
     """Return whether an event is a real failure, and not just a line such as errors=0."""
     return is_kind(event.line, LineKind.FAILURE) and (event.is_trouble or bool(event.exception))
+
+
+def _normal_in(lines: Iterable[LogLine]) -> list[LogEvent]:
+    return [event for event in read_events(lines) if not _is_failure(event)]
 
 
 def _failures_in(lines: Iterable[LogLine]) -> list[LogEvent]:

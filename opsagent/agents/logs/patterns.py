@@ -5,6 +5,8 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import mode
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from opsagent.analysis import thresholds
 from opsagent.analysis.changepoint import Shift, steady_levels
 from opsagent.analysis.logs.events import LogEvent
 from opsagent.analysis.logs.levels import Level, find_marker, is_kind, matches_filter
+from opsagent.analysis.logs.locations import failed_address
 from opsagent.analysis.logs.templates import (
     FAILURE_STATUS,
     Template,
@@ -26,18 +29,19 @@ from opsagent.analysis.thresholds import (
     FULL_BASELINE_SAMPLES,
     MIN_BASELINE_SAMPLES,
 )
+from opsagent.diagnosis.calls import failure_of_call, name_for_unknown_host, targets_in
 from opsagent.diagnosis.causes import kind_in_log
-from opsagent.diagnosis.graph import name_for_unknown_host, targets_in
 from opsagent.domain.events import Context
 from opsagent.domain.evidence import Counts, Evidence, LogPattern
 from opsagent.domain.logs import LineFilter, LineKind, LogLine
+from opsagent.domain.products import product_that_logged
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import Floats, Series, Signal, Subtype, median
-from opsagent.util.text import one_line
+from opsagent.util.text import excerpt, one_line
 from opsagent.util.units import Span, Unit, counted, quantity
 
 _FROM_A_SAMPLE = " (estimated from a sample)"
-_MAX_QUOTE_LENGTH = 120
+_MAX_QUOTE_LENGTH, _MAX_MESSAGE_LENGTH = 120, 300
 
 # These limits bound the number of queries, however many services there are.
 _MAX_PATTERNS = 8
@@ -45,6 +49,7 @@ _MAX_PATTERNS_PER_SERVICE = 3
 _MAX_HOST_PATTERNS = 6
 _MAX_EXAMPLE_LENGTH = 500  # the evidence keeps no more of a line
 _MAX_EXCEPTIONS_PER_SERVICE = 3
+_MAX_COMPARED_EXAMPLES = 40
 
 # A duration is a number with a name such as "took", or a unit, or three decimals as in proxy logs.
 _DURATION = re.compile(
@@ -63,7 +68,7 @@ _MIN_DURATION_LINES = 10
 _MIN_SLOWDOWN = 2 * thresholds.SLOWDOWN
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class PatternCandidate:
     """A log template that looks new or surging, with its count over time."""
 
@@ -73,12 +78,19 @@ class PatternCandidate:
     estimated: bool
     shift: Shift
     filter: LineFilter | None = None  # set once the source has counted it
+    whole_example: LogEvent | None = None  # the example, read again with all its lines
 
-    @property
+    @cached_property
     def example(self) -> LogEvent:
-        opens = self.sample.timeline.window.start
-        events = self.template.events
-        return next((event for event in events if event.time >= opens), events[0])
+        """The episode's first event among those that name its most frequent address."""
+        if self.whole_example:
+            return self.whole_example
+        opens, events = self.sample.timeline.window.start, self.template.events
+        opens = max(opens, self.shift.span.start) if self.shift.span else opens
+        later = [event for event in events if event.time >= opens] or [events[0]]
+        later = later[:: 1 + len(later) // _MAX_COMPARED_EXAMPLES]
+        addresses = list(map(_address_in, later))
+        return later[addresses.index(mode(addresses))]
 
     @property
     def is_trouble(self) -> bool:
@@ -127,9 +139,12 @@ def select_candidates(
     `rising` names the services whose failure lines rose more than is routine for them.
     """
 
-    def priority(pattern: PatternCandidate) -> tuple[bool, bool, float]:
+    def priority(pattern: PatternCandidate) -> tuple[bool, bool, bool, float]:
         stands_out = pattern.names_cause or pattern.series.service in rising
-        return pattern.is_trouble, stands_out, pattern.shift.strength
+        # The line that explains comes before the one that is most frequent.
+        event = pattern.example
+        explains = pattern.names_cause or bool(event.exception or _address_in(event))
+        return pattern.is_trouble, stands_out, explains, pattern.shift.strength
 
     ranked = sorted(candidates, key=priority, reverse=True)
     chosen, taken = [], Counter[str]()
@@ -200,8 +215,12 @@ def pattern_fact(
         template=template.text,
         level=template.level.name.lower(),
         exception=example.exception,
-        cause=one_line(example.cause, 300),
-        example=one_line(example.line, _MAX_EXAMPLE_LENGTH),
+        cause=excerpt(example.cause, _MAX_MESSAGE_LENGTH),
+        example=excerpt(example.line, _MAX_EXAMPLE_LENGTH),
+        message=excerpt(example.message, _MAX_MESSAGE_LENGTH),
+        frame=one_line(example.frame, _MAX_QUOTE_LENGTH),
+        address=_address_in(example),
+        detail=excerpt(example.detail, _MAX_EXAMPLE_LENGTH),
         new=new,
         speaks_of_failure=_speaks_of_failure(template),
         first_seen=first_seen,
@@ -209,13 +228,37 @@ def pattern_fact(
     )
     return shift_fact(series, shift, scope).model_copy(
         update={
-            "statement": f'"{one_line(template.text, _MAX_QUOTE_LENGTH)}" {description}',
+            "statement": _with_specifics(
+                f'"{excerpt(template.text, _MAX_QUOTE_LENGTH)}" {description}', pattern
+            ),
+            "subtype": Subtype.SLOW_STATEMENTS if _is_slow_statement(template) else None,
             "onset": None if undated else shift.span.start,
             "estimated": candidate.estimated,
             "pattern": pattern,
             "counts": Counts(count=count, total=max(count, total)),
         }
     )
+
+
+def _with_specifics(statement: str, pattern: LogPattern) -> str:
+    """Add what a template hides: the exception, where it was raised, and the address."""
+    cause = excerpt(pattern.cause, _MAX_QUOTE_LENGTH)
+    if cause and pattern.exception not in re.findall(r"\w+", pattern.template):
+        statement += f"; {cause}"
+    if pattern.address not in statement:
+        statement += f"; the address was {pattern.address}"
+    return f"{statement}; raised in {pattern.frame}" if pattern.frame else statement
+
+
+def _address_in(event: LogEvent) -> str:
+    """Return the address of a call that failed, from the root exception if that has one."""
+    texts = (text[:_MAX_EXAMPLE_LENGTH] for text in (event.cause, event.message, event.line))
+    return next(filter(None, (failed_address(text) for text in texts if failure_of_call(text))), "")
+
+
+def _is_slow_statement(template: Template) -> bool:
+    product = product_that_logged(line := template.events[0].line)
+    return bool(product and product.slow and re.search(product.slow, line))
 
 
 def steady_pattern_fact(
@@ -364,7 +407,7 @@ def _speaks_of_failure(template: Template) -> bool:
 
 def _is_trouble(template: Template) -> bool:
     graded = template.level >= Level.WARNING or bool(FAILURE_STATUS.search(template.text))
-    return graded or _speaks_of_failure(template)
+    return graded or _speaks_of_failure(template) or _is_slow_statement(template)
 
 
 def _names_cause(template: Template) -> bool:

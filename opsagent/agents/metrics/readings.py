@@ -13,7 +13,7 @@ from opsagent.analysis.counts import EventCounts, find_excesses
 from opsagent.analysis.limits import find_traffic_stop, weigh_by_requests
 from opsagent.domain.diagnosis import Tolerance
 from opsagent.domain.scope import Scope
-from opsagent.domain.signals import Series, Signal
+from opsagent.domain.signals import Series, Signal, Subtype
 from opsagent.util.units import MINUTE, Span, Unit
 
 _COUNTED_SIGNALS = (Signal.ERRORS, Signal.REJECTIONS)
@@ -30,7 +30,9 @@ def prepare_series(all_series: list[Series], tolerance: Tolerance) -> list[Serie
     """Add request counts and tolerances to one service's series, and drop the empty ones."""
     traffic, prepared = traffic_of(all_series), []
     for series in all_series:
-        if series.signal is Signal.LATENCY and series.unit is Unit.SECONDS:
+        if series.subtype is Subtype.PROBE:
+            pass  # its checks are not the service's requests
+        elif series.signal is Signal.LATENCY and series.unit is Unit.SECONDS:
             # Some exporters write a latency of zero for a step with no requests.
             series = replace(series.at(series.values > 0), tolerance=tolerance.slowdown)
         elif series.signal in _COUNTED_SIGNALS and series.unit is Unit.RATIO:
@@ -45,16 +47,16 @@ def prepare_series(all_series: list[Series], tolerance: Tolerance) -> list[Serie
 
 
 def read_service(all_series: list[Series], scope: Scope) -> list[Reading]:
-    """Return one reading for each signal of a service, or for each unit and episode that moved."""
+    """Return one reading for each of a service's signals, or for each measure that moved."""
     traffic = traffic_of(all_series)
-    groups: defaultdict[Signal, defaultdict[Unit, list[Reading]]]
+    groups: defaultdict[Signal, defaultdict[tuple[Unit, Subtype | None], list[Reading]]]
     groups = defaultdict(lambda: defaultdict(list))
     for series in all_series:
         for number, shift in enumerate(shifts_of(series, scope.window)):
             if shift.counts and shift.counts.total == 0 and not shift.during:
                 continue  # with no request, a rate of zero is no measurement
             reading = Reading(replace(series) if number else series, shift)
-            groups[series.signal][series.unit].append(reading)
+            groups[series.signal][series.unit, series.subtype].append(reading)
     readings = []
     for signal, by_unit in groups.items():
         requests = traffic if signal in _PER_REQUEST_SIGNALS else None

@@ -1,76 +1,22 @@
-"""Turns JSON, logfmt or plain lines into events, with their Java, Python, Go or Node traces."""
+"""Joins log lines into events, with their Java, Python, Go or Node stack traces."""
 
-import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from operator import attrgetter
-from typing import NamedTuple
 
-from opsagent.analysis.logs.access import route_of, status_before_request
-from opsagent.analysis.logs.layouts import split_level_prefix
+from opsagent.analysis.logs.entries import parse_entry
 from opsagent.analysis.logs.levels import (
-    FAILED_REQUEST,
     Level,
     Marker,
     find_marker,
     speaks_of_failure,
 )
+from opsagent.analysis.logs.locations import application_frame
 from opsagent.domain.logs import LogLine
 from opsagent.util.text import printable
-
-_MESSAGE_KEYS = (
-    *("msg", "message", "Message", "MESSAGE", "@message", "@m", "@mt"),
-    *("event", "body", "Body", "short_message"),
-)
-_ERROR_KEYS = ("error", "err", "error.message", "exception.message")
-_TRACE_KEYS = (
-    *("stack_trace", "stacktrace", "stackTrace", "stack", "traceback", "exc_info", "@x"),
-    *("exception", "Exception", "error.stack_trace", "error.stack", "exception.stacktrace"),
-)
-_STATUS_KEYS = ("status", "status_code", "statusCode", "http.status_code", "response_code")
-_TYPE_KEYS = ("type", "class", "name", "kind")
-_FAILURE_KEYS = frozenset(_ERROR_KEYS + _TRACE_KEYS)
-_LOGFMT_PAIR = re.compile(r'(?<!\S)([\w.@-]++)=("(?:[^"\\]++|\\.)*+"|\S*+)')
-_TIME = r"(?:\d{4}[-/]\d\d[-/]\d\d[T ])?\d\d:\d\d:\d\d(?:[.,]\d++)?(?:Z|[ ]?[-+]\d\d:?\d\d)?"
-_LEADING_TIME = re.compile(rf"\[?{_TIME}\]?[ \t]++")
-_KLOG_HEADER = re.compile(r"\d{4} [\d:.]++ ++\d++ \S+?\] ")
-_SPRING_HEADER = re.compile(r"(?: ++\[[^]]*+\])? *+\d*+ --- (?:\[[^]]*+\] ++)*+\S++ ++: ")
-_HEADER_CONTEXT = rf"""
-    (?:
-        (?:\[{_TIME}\]|{_TIME})
-        # A thread, a logger or ids; but `[checkout] failed` and `[id: 7] lost` are messages.
-      | [\[(](?:main|Server|(?=[A-Za-z_-]*+[\d.,=])(?:[\w.,=@\#$/ -]|:(?!\ )){{1,120}}+)[\])]
-      | \[?(?i:trace|span|request|correlation)[_.-]?(?i:id)[=:]\ ?[\w-]*+\]?
-      | \d++\#\d++:(?:\ \*\d++)?                 # nginx's process and connection
-      | <\d++\.\d++\.\d++>                       # Erlang's process
-      | [\w./-]++(?:(?<=\.go|\.py|\.rs|\.js)|(?<=\.java)):\d++:?  # the caller
-      | (?:-{{1,2}}|[|:>])
-    )[ \t]++
-"""
-_LOGGER = r"""
-    (?:
-        [A-Za-z][\w$]*+\.[\w.$\[\]/]++(?:\#\d++|(?::\w++){0,2}(?=\ ++[-:|]\ ))
-      | (?:[a-z]\w*+\.){2,}+[A-Z][\w$]*+(?<!Exception)(?<!Error):?
-      | (?:[a-z_]++|(?:[A-Z][a-z]++){2,}+)(?=\ ++-\ )
-      | in\ \w++:                                # Flask
-      | [\w.-]++(?=\t[^{])                       # zap
-    )[ \t]++
-"""
-# Matches everything between the level and the message.
-_HEADER_REST = re.compile(
-    rf"""
-    (?: :[\w.]++:(?!\d) | \[\d++\] | /[\w-]++\] | \ *+[\]>|:] )? [ \t]*+
-    (?:{_HEADER_CONTEXT})*+ (?:{_LOGGER})? (?:{_HEADER_CONTEXT})*+
-    """,
-    re.VERBOSE,
-)
-_FAILED_REQUEST = re.compile(rf"{FAILED_REQUEST}(?: [A-Z][A-Z,]*+\b)?", re.ASCII)  # Envoy's flags
-# A query, or the end of a long path, would push the status out of the template.
-_REST_OF_TARGET = re.compile(r'^("\w++ [^ ?"]{0,80}+)[^ "]*+')
-_SENTENCE = re.compile(r"(?:^| )[A-Za-z][a-z]++ [a-z]++ $")
 
 _STACK_LINE = re.compile(
     r"""
@@ -104,6 +50,7 @@ _MAX_PAUSE_SECONDS = 1.0  # between two lines of one event
 # crash, so a trace is joined to a line below warning level only within this many seconds.
 _SAME_WRITE_SECONDS = 0.05
 _MAX_PREFIX_LENGTH = 400
+_DETAIL_LINE = re.compile(r"\[\d[\d-]*+\].{0,120}?\b(DETAIL|HINT|STATEMENT|CONTEXT|QUERY):  ")
 _TRACE_AFTER_A_PREFIX = re.compile(
     r"(?<= )(?:(?P<python>Traceback \(most recent call last\):$)|goroutine \d+ \["
     r"|\s++at [\w.$<>/]++ ?\("
@@ -142,6 +89,8 @@ class LogEvent:
     exception: str | None  # the root cause's short class name
     cause: str  # that exception's line, or ""
     line: str  # the first line, as it was logged
+    frame: str = ""  # the deepest stack frame in the application's own code
+    detail: str = ""  # Postgres's DETAIL and STATEMENT lines
 
     @property
     def speaks_of_failure(self) -> bool:
@@ -160,145 +109,6 @@ def read_events(lines: Iterable[LogLine]) -> list[LogEvent]:
         if event := streams[line.service, line.stream].read(line):
             events.append(event)
     return [event.finish() for event in events if not event.absorbed]
-
-
-class _ParsedLine(NamedTuple):
-    level: Level
-    message: str
-    # Text that may hold a stack trace: the message's other lines, and fields like `stack_trace`.
-    details: str = ""
-
-
-def _parse_entry(text: str, marker: Marker) -> _ParsedLine:
-    """Split a log entry into its level, its message and its details. `text` must be printable."""
-    if unprefixed := split_level_prefix(text):
-        text, marker = unprefixed
-    first, _, rest = text.partition("\n")
-    fields = _structured_fields(first, marker)
-    if fields is None:
-        return _ParsedLine(marker.level, _plain_message(first, marker), rest)
-    if not marker.is_field and isinstance(wrapped := fields.get("log"), str):
-        wrapped = printable(wrapped)
-        return _parse_entry(wrapped, find_marker(wrapped))
-
-    fields = _with_nested_message(fields)
-    whole = printable(_first_text(fields, _MESSAGE_KEYS)).strip()
-    if whole.startswith('{"') or (_LEADING_TIME.match(whole) and _FAILURE_KEYS.isdisjoint(fields)):
-        inner = find_marker(whole)  # the message is a log line itself
-        return _parse_entry(whole, inner)._replace(level=inner.level or marker.level)
-    message, _, more = (whole or route_of(first)).partition("\n")
-    details = [more, rest]
-    # Otherwise a failed request would share its template with the successful ones.
-    statuses = (str(fields[key]) for key in _STATUS_KEYS if key in fields)
-    if message and (failed := [s for s in statuses if len(s) == 3 and "400" <= s <= "599"]):
-        message += f" status={failed[0]}"
-    if message and str(fields.get("success")).lower() == "false":
-        message += " success=false"
-    if message and (code := fields.get("grpc.code", "OK")) != "OK":
-        message += f" code={printable(str(code))[:30]}"
-    if not _FAILURE_KEYS.isdisjoint(fields):
-        error = printable(_error_text(fields)).strip().partition("\n")[0]
-        if error not in message:
-            message = f"{message}: {error}" if message else error
-        details += map(printable, _trace_fields(fields))
-    return _ParsedLine(marker.level, message or first.strip(), "\n".join(filter(None, details)))
-
-
-def _structured_fields(line: str, marker: Marker) -> Mapping[str, object] | None:
-    """Return the fields of a JSON or logfmt line, or None if the line is plain text."""
-    if line.startswith("{"):
-        return _json_object(line)
-    if marker.level and not marker.is_field:
-        return None
-    if -1 < (brace := line.find('{"')) < marker.start:  # a runtime's prefix, then JSON
-        return _json_object(line[brace:])
-    if "msg=" in line or "message=" in line:
-        pairs = {key: _unquoted(value) for key, value in _LOGFMT_PAIR.findall(line)}
-        # Without a level, only a line that opens with a pair is logfmt and not a sentence.
-        if marker.is_field or _LOGFMT_PAIR.match(line):
-            return pairs
-    return None
-
-
-def _with_nested_message(fields: Mapping[str, object]) -> Mapping[str, object]:
-    """If the message is in an inner object, as in an export's envelope, add that one's fields."""
-    objects = [fields]
-    for candidate in objects:
-        if _first_text(candidate, _MESSAGE_KEYS):
-            return fields if candidate is fields else {**fields, **candidate}
-        inner = (value for key, value in candidate.items() if key not in _FAILURE_KEYS)
-        objects += [value for value in inner if isinstance(value, dict)]
-    return fields
-
-
-def _json_object(text: str) -> Mapping[str, object] | None:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        return None
-    return value if isinstance(value, dict) else None
-
-
-def _unquoted(value: str) -> str:
-    if not value.startswith('"'):
-        return value
-    # Only these escapes: decoding `\u` could spell out a secret that masking did not see.
-    text = value[1:].removesuffix('"')
-    return text.replace(r"\n", "\n").replace(r"\t", "\t").replace(r"\"", '"')
-
-
-def _first_text(fields: Mapping[str, object], keys: tuple[str, ...]) -> str:
-    for key in keys:
-        value = fields.get(key)
-        if value and isinstance(value, str):
-            return value
-    return ""
-
-
-def _error_text(fields: Mapping[str, object]) -> str:
-    for key in _ERROR_KEYS:
-        value = fields.get(key)
-        if isinstance(value, dict):
-            value = _first_text(value, _MESSAGE_KEYS)
-        if isinstance(value, str) and value not in ("", "<nil>", "null"):
-            return "" if value.startswith("Traceback (") else value
-    return ""
-
-
-def _trace_fields(fields: Mapping[str, object]) -> Iterator[str]:
-    """Yield the fields that may hold a trace, fullest last, as the last exception is the cause."""
-    for key in _ERROR_KEYS + _TRACE_KEYS:
-        value = fields.get(key)
-        if isinstance(value, str):
-            yield value
-        elif isinstance(value, list):
-            yield "\n".join(part for part in value if isinstance(part, str))
-        elif isinstance(value, dict):
-            if name := _first_text(value, _TYPE_KEYS):
-                yield f"{name}: {_first_text(value, _MESSAGE_KEYS)}"
-            yield _first_text(value, _TRACE_KEYS)
-
-
-def _plain_message(line: str, marker: Marker) -> str:
-    """Return a plain line without its header, such as the time, level, thread and logger."""
-    if marker.level and not marker.end and (access := _FAILED_REQUEST.match(line)):
-        # The client, the sizes and the user agent vary, and say nothing of the failure.
-        return _REST_OF_TARGET.sub(r"\1", access[0][access[0].index('] "') + 2 :])
-    if not marker.level and (status := status_before_request(line)):
-        return f"status={status} {route_of(line)}"
-    start = 0
-    if line.startswith("panic: ", marker.start):  # the word is the message, and not just a level
-        start = marker.start
-    elif marker.end and not marker.is_field and not _SENTENCE.search(line, 0, marker.start):
-        header = (
-            _SPRING_HEADER.match(line, marker.end)
-            or _KLOG_HEADER.match(line, marker.end)
-            or _HEADER_REST.match(line, marker.end)
-        )
-        start = header.end() if header else marker.end
-    elif time := _LEADING_TIME.match(line):
-        start = time.end()
-    return line[start:].strip() or line.strip()
 
 
 def stack_line_kind(line: str) -> StackLineKind | None:
@@ -328,6 +138,8 @@ class _StackTrace:
     has_goroutines: bool = False
     # A Python traceback is open: its first unindented line names the exception.
     awaits_exception: bool = False
+    frame: str = ""
+    found_frame: bool = False  # under the latest exception
 
     def kind_of(self, line: str) -> StackLineKind | None:
         """Classify a line, allowing for a name like `socket.timeout` at the end of a traceback."""
@@ -346,6 +158,11 @@ class _StackTrace:
             self._set_exception(line.removeprefix("Caused by: "))
         elif kind is StackLineKind.HEADER:
             self._set_exception(line)
+        # Python lists the deepest frame last, and other languages first.
+        if kind not in (StackLineKind.FRAME, StackLineKind.INDENTED):
+            self.found_frame = False
+        elif (self.awaits_exception or not self.found_frame) and (frame := application_frame(line)):
+            self.frame, self.found_frame = frame, True
         self.has_frames |= kind is StackLineKind.FRAME
         self.has_goroutines |= kind is StackLineKind.GOROUTINE
         if kind in (StackLineKind.TRACEBACK, StackLineKind.HEADER):
@@ -378,6 +195,7 @@ class _OpenEvent:
     level: Level
     message: str  # empty if the event starts with a traceback
     trace: _StackTrace
+    detail: str = ""
     absorbed: bool = False  # it turned out to be a line in the middle of another event
 
     def finish(self) -> LogEvent:
@@ -386,7 +204,15 @@ class _OpenEvent:
         level = self.level or (Level.ERROR if exception and self.trace.last else Level.UNKNOWN)
         message = self.message or cause or printable(line)
         return LogEvent(
-            self.source.time, self.source.service, level, message, exception, cause, line
+            self.source.time,
+            self.source.service,
+            level,
+            message,
+            exception,
+            cause,
+            line,
+            self.trace.frame,
+            self.detail.strip(),
         )
 
     def accepts(self, kind: StackLineKind, pause: float) -> bool:
@@ -433,6 +259,13 @@ class _Stream:
         if pause > _MAX_PAUSE_SECONDS:
             self._reopen(None)
 
+        if (
+            self.open
+            and ":  " in text
+            and (detail := _DETAIL_LINE.search(text, 0, _MAX_PREFIX_LENGTH))
+        ):
+            self.open.detail += f" {text[detail.start(1) :]}"
+            return None
         text = self._without_prefix(text, pause)
         marker = find_marker(text)
         kind = None
@@ -476,7 +309,7 @@ class _Stream:
         return text[len(prefix) :]
 
     def _start(self, line: LogLine, text: str, marker: Marker) -> _OpenEvent:
-        entry = _parse_entry(text, marker)
+        entry = parse_entry(text, marker)
         event = _OpenEvent(line, entry.level, entry.message, _StackTrace())
         if entry.details:
             event.trace.add_text(entry.details)

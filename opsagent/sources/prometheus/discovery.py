@@ -23,6 +23,7 @@ from opsagent.sources.prometheus.api import (
 from opsagent.sources.prometheus.catalogue import (
     FamilyQueries,
 )
+from opsagent.sources.prometheus.components import ComponentNamer
 from opsagent.sources.prometheus.promql import Dialect, QueryShape
 from opsagent.util.units import MINUTE, Span
 
@@ -51,7 +52,7 @@ class FamilyMember:
     replicas: set[str] = field(default_factory=set)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class FamilySeries:
     """What discovery found for one family: its members and the labels that identify them."""
 
@@ -63,6 +64,7 @@ class FamilySeries:
     copies: tuple[str, ...]  # labels in which two scrapes of one target differ
     data_span: Span  # from before the first sample to the end of the span asked about
     surveyed: Span  # the span asked about; nothing is known of the time before it
+    identified: bool = False  # its members have their final names, and the directory has them
 
     def covered(self, span: Span) -> Span:
         """Trim the span to where there is data, so that new data does not get a coarse step."""
@@ -82,7 +84,7 @@ class SeriesDiscovery:
     def discover(
         self, queries: FamilyQueries, api: PrometheusApi, span: Span, *, unfiltered: bool
     ) -> FamilySeries:
-        """Discover one family's members, and add them to the directory.
+        """Discover one family's members. `identify` then adds them to the directory.
 
         `unfiltered` is for a family that lacks the `--label` filter's labels. It keeps only the
         services that other families have found.
@@ -134,9 +136,11 @@ class SeriesDiscovery:
         return discovery
 
     def identify(self, discoveries: Sequence[FamilySeries], api: PrometheusApi, span: Span) -> None:
-        """Add the families' members to the directory."""
-        for discovery in discoveries:
-            self.directory.learn(member.sighting for member in discovery.members)
+        """Name the members of the families that are new, and add them to the directory."""
+        new = [found for found in discoveries if not found.identified]
+        ComponentNamer(api, self.dialect, self.directory, span).identify(new, discoveries)
+        for discovery in new:
+            discovery.identified = True
 
     def _note_target(self, member: FamilyMember, labels: Mapping[str, str], serves: bool) -> None:
         member.targets.add((labels.get("job", ""), labels.get("instance", "")))

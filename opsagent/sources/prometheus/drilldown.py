@@ -16,6 +16,7 @@ from opsagent.analysis.trend import (
     latency_rises,
     pick_outliers,
 )
+from opsagent.domain.products import PRODUCTS
 from opsagent.domain.signals import Series, Signal, Subtype
 from opsagent.http.client import PARALLEL_QUERIES
 from opsagent.sources.identity import POD_LABELS, Labelling
@@ -61,6 +62,8 @@ _MAX_NAMES_PER_QUERY, _MAX_OUTCOME_LABELS = 50, 12
 _NON_OUTCOME_LABELS = ("job", "instance", "method", *ENDPOINT_LABELS)
 # These metrics describe pods, and their `service` and `job` labels are the exporter's.
 _POD_METRIC_PREFIXES = ("kube_", "container_")
+# These come from exporters, whose `instance` says which host or server is meant.
+_EXPORTED_PREFIXES = ("node_", "pg_", *(f"{name}_" for name, p in PRODUCTS.items() if p.ports))
 _Part = tuple[str, str]  # a label and its value
 
 
@@ -220,15 +223,19 @@ def p99_jobs(measured: Sequence[Measured], moved: Sequence[Series], window: Span
 
 
 def limit_jobs(resources: Sequence[ProbeJob], dialect: Dialect) -> list[ProbeJob]:
-    """Return a job for the limit of the first resource that has one, for the advice to quote."""
-    for job in resources:
+    """Return jobs for the limits of the first resource that has any, for the advice to quote."""
+    # A datastore goes first, as its limit also explains its clients' pools.
+    for job in sorted(resources, key=lambda job: not job.discovery.queries.family.product):
+        probes: dict[Subtype | None, Probe] = {}
         for rule in job.discovery.queries.family.limits:
             if rule.of is job.probe.meaning.signal and all(
                 map(dialect.has, metrics_in(rule.query))
             ):
                 subtype = rule.subtype or subtype_in(rule.measure, Signal.OTHER)
                 meaning = Meaning(Signal.OTHER, rule.measure, rule.unit, subtype=subtype)
-                return [replace(job, probe=Probe(meaning, rule.query, "", keep=rule.keep))]
+                probes.setdefault(subtype, Probe(meaning, rule.query, "", keep=rule.keep))
+        if probes:
+            return [replace(job, probe=probe) for probe in probes.values()]
     return []
 
 
@@ -251,7 +258,9 @@ def unknown_series(
 
     def fetch(batch: list[str]) -> list[Row]:
         # A function would drop the name, so the rates are worked out here.
-        promql = dialect.of_metrics("sum" if is_counter(batch[0]) else "max", batch, shape)
+        by = [*shape.by, "instance"] if batch[0].startswith(_EXPORTED_PREFIXES) else shape.by
+        aggregate = "sum" if is_counter(batch[0]) else "max"
+        promql = dialect.of_metrics(aggregate, batch, replace(shape, by=by))
         return measurer.api.query_range(promql, grid.span, grid.step)
 
     parts: defaultdict[tuple[str, str, tuple[tuple[str, str], ...]], list[Row]] = defaultdict(list)
@@ -263,10 +272,11 @@ def unknown_series(
                 kept = {*pods, *labelling.address_labels, *outcomes}
                 labels = {key: value for key, value in labels.items() if key in kept}
             sighting = labelling.sighting(labels)
-            if sighting and (service := measurer.directory.key(sighting)):
+            server = measurer.directory.key_at(labels.get("instance", ""))
+            if service := server or measurer.directory.key(sighting):
                 outcome = tuple((key, labels[key]) for key in outcomes if key in labels)
                 row = _as_rate(row) if is_counter(name) else row
-                label = labelling.naming(labels) or ""
+                label = "instance" if server else labelling.naming(labels) or ""
                 parts[service, name, outcome].append(row._replace(labels={label: labels[label]}))
     series, bare = [], _bare_request_counters(measurer, names, shape, grid)
     for (service, name, outcome), rows in parts.items():
@@ -303,8 +313,10 @@ def _bare_request_counters(
 
 
 def _batches(names: Iterable[str]) -> Iterator[list[str]]:
-    for counters in (True, False):
-        alike = sorted(name for name in names if is_counter(name) is counters)
+    kinds = defaultdict(list)
+    for name in sorted(name for name in names if not name.startswith("probe_")):
+        kinds[is_counter(name), name.startswith(_EXPORTED_PREFIXES)].append(name)
+    for alike in kinds.values():
         for start in range(0, len(alike), _MAX_NAMES_PER_QUERY):
             yield alike[start : start + _MAX_NAMES_PER_QUERY]
 

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opsagent.domain.signals import Series, Signal, Subtype
+from opsagent.domain.products import is_exporter, without_exporter
+from opsagent.domain.signals import Series, Signal, Subtype, median
 from opsagent.errors import OutOfTimeError, QueryRefusedError, SourceError
 from opsagent.http.client import PARALLEL_QUERIES
 from opsagent.sources.identity import (
@@ -44,6 +45,12 @@ _LABEL_ALIASES = {"db_client_connection_pool_name": "pool", "pool_name": "pool",
 _MAX_FAILING_SERVICES = 12
 _DOWNTIME_THRESHOLD = 0.5
 _FALLBACK_SCRAPE_SECONDS = 60
+_MIN_TIMEOUT_SECONDS = 0.9  # hardly any scrape timeout is set below one second
+FAILED_SCRAPES = {
+    Subtype.SCRAPES_FAIL: "downtime",
+    Subtype.SCRAPES_TIME_OUT: "share of scrapes that timed out",
+    Subtype.EXPORTER_DOWN: "share of its exporter's scrapes that failed",
+}
 _Labels = tuple[tuple[str, str], ...]
 
 
@@ -154,16 +161,22 @@ class Measurer:
         query = self.dialect.render(
             probe.query, QueryShape(by, matchers, grid.window, grid.step, discovery.copies)
         )
+        labels = {_LABEL_ALIASES.get(label, label): value for label, value in kept}
+        measure = meaning.measure
+        if meaning.subtype is Subtype.PROBE:
+            labels = {"url": labels.get("instance", "")}
+        if meaning.subtype in (Subtype.PROBE, Subtype.CONNECTION_HOLDER):
+            measure += f" of {', '.join(labels.values())}"
         is_rate = "$range" in probe.query or "$native" in probe.query
         return Series(
             job.members[0].service,
             meaning.signal,
-            meaning.measure,
+            measure,
             meaning.unit,
             row.times,
             meaning.convert(row.values),
             query,
-            {_LABEL_ALIASES.get(label, label): value for label, value in kept} | {**job.labels},
+            labels | {**job.labels},
             grid.smear if is_rate else max(1, math.ceil(probe.blur / grid.step)),
             probe.above,
             meaning.subtype,
@@ -270,6 +283,7 @@ class Targets(NamedTuple):
     matchers: tuple[str, ...]
     scrape: int
     discovery: FamilySeries | None = None
+    is_exporter: bool = False
 
 
 def failing_targets(
@@ -294,7 +308,8 @@ def failing_targets(
     for service in sorted(filter(shares.__getitem__, shares), key=lambda key: (-shares[key], key)):
         jobs, instances = map(set, zip(*targets[service], strict=True))
         matchers = any_of("job", jobs), any_of("instance", instances)
-        failing[service] = Targets(matchers, *scrapes[service])
+        scrape, discovery = scrapes[service]
+        failing[service] = Targets(matchers, scrape, discovery, discovery.queries.family.exporter)
     # A target that was down for the whole span has no series, so discovery missed it.
     members = (member for discovery in discoveries for member in discovery.members)
     known = {target for member in members for target in member.targets}
@@ -303,9 +318,11 @@ def failing_targets(
         if not sighting or (filters and not measurer.directory.knows(sighting)):
             continue
         identifying = [labelling.naming(labels) or "job", *labelling.address_labels]
+        if exports := is_exporter(sighting.name):
+            sighting = sighting._replace(name=without_exporter(sighting.name))
         if (name := measurer.directory.key(sighting)) and name not in targets:
             where = tuple(matcher_for(key, [labels[key]]) for key in identifying if key in labels)
-            failing[name] = Targets(where, _FALLBACK_SCRAPE_SECONDS)
+            failing[name] = Targets(where, _FALLBACK_SCRAPE_SECONDS, None, exports)
     if len(failing) > _MAX_FAILING_SERVICES:
         others = counted(len(failing) - _MAX_FAILING_SERVICES, "more service")
         measurer.api.context.note_gap(f"Some scrapes also failed for {others}.", blind=True)
@@ -316,26 +333,34 @@ def downtimes(measurer: Measurer, failing: Mapping[str, Targets], span: Span) ->
     """Return for each service a series that is 1 while all its replicas fail their scrapes."""
 
     def measure(service: str) -> list[Series]:
-        matchers, scrape, discovery = failing[service]
+        matchers, scrape, discovery, exports = failing[service]
         grid = grid_for(discovery.covered(span) if discovery else span, scrape)
-        query = measurer.dialect.selector("1 - max(up{$where})", QueryShape([], matchers, 0, 0))
-        return [
-            Series(
-                service,
-                Signal.CRASH,
-                "downtime",
-                Unit.RATIO,
-                times,
-                values,
-                query,
-                above=_DOWNTIME_THRESHOLD,
-                subtype=Subtype.SCRAPES_FAIL,
-            )
-            for _, times, values in measurer.api.query_range(query, grid.span, grid.step)
-        ]
+        shape = QueryShape([], matchers, 0, 0)
+        query = measurer.dialect.selector("1 - max(up{$where})", shape)
+        if not (rows := measurer.api.query_range(query, grid.span, grid.step)):
+            return []
+        [(_, times, values)] = rows
+        subtype = Subtype.EXPORTER_DOWN if exports else Subtype.SCRAPES_FAIL
+        if values.any() and not exports and _timed_out(measurer, shape, grid):
+            subtype = Subtype.SCRAPES_TIME_OUT
+        series = Series(
+            service, Signal.CRASH, FAILED_SCRAPES[subtype], Unit.RATIO, times, values, query
+        )
+        return [replace(series, above=_DOWNTIME_THRESHOLD, subtype=subtype)]
 
     answers = side_by_side(measure, list(failing), PARALLEL_QUERIES)
     return [series for answer in answers for series in answer]
+
+
+def _timed_out(measurer: Measurer, shape: QueryShape, grid: Grid) -> bool:
+    """Return whether most failed scrapes waited in vain. A stopped process refuses them at once."""
+    if not measurer.dialect.has("scrape_duration_seconds"):
+        return False
+    template = "min(scrape_duration_seconds{$where} and up{$where} == 0)"
+    rows = measurer.api.query_range(
+        measurer.dialect.selector(template, shape), grid.span, grid.step
+    )
+    return any(median(row.values) >= _MIN_TIMEOUT_SECONDS for row in rows)
 
 
 def grouped(label: str) -> str:
@@ -369,7 +394,8 @@ def _service_targets(
     targets: defaultdict[str, set[tuple[str, str]]] = defaultdict(set)
     scrapes = {}
     for discovery in discoveries:
-        if not discovery.queries.family.is_scraped_from_the_service:
+        family = discovery.queries.family
+        if not (family.is_scraped_from_the_service or family.exporter):
             continue
         owners = defaultdict(set)
         for member in discovery.members:

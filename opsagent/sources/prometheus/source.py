@@ -41,6 +41,7 @@ from opsagent.sources.prometheus.drilldown import (
 from opsagent.sources.prometheus.instant import figures_of
 from opsagent.sources.prometheus.inventory import Inventory
 from opsagent.sources.prometheus.overview import (
+    FAILED_SCRAPES,
     Measured,
     Measurer,
     ProbeJob,
@@ -168,7 +169,7 @@ class Prometheus:
     ) -> list[Series]:
         if like is not None:
             jobs = merge_jobs([job for series in like for job in self._jobs[series.identity]])
-            down = {series.service for series in like if series.subtype is Subtype.SCRAPES_FAIL}
+            down = {series.service for series in like if series.subtype in FAILED_SCRAPES}
             down &= self._failing.keys()
             if not (jobs or down):
                 return []

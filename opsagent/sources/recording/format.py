@@ -54,6 +54,8 @@ class StoredGap(Stored):
 class StoredPlace(Stored):
     name: str
     labels: dict[str, str]
+    product: str = ""
+    addresses: tuple[str, ...] = ()
 
 
 class StoredAlert(Stored):
@@ -316,7 +318,12 @@ def alert_of(stored: StoredAlert) -> Alert:
 
 def manifest_of(run: RecordedRun, sources: Sources, answers: int) -> Manifest:
     places = {
-        key: StoredPlace(name=place.name, labels=dict(place.labels))
+        key: StoredPlace(
+            name=place.name,
+            labels=dict(place.labels),
+            product=place.product,
+            addresses=tuple(place.addresses),
+        )
         for key, place in sources.places().items()
     }
     return Manifest(

@@ -44,7 +44,7 @@ def open_recording(
     if manifest.logs is not None:
         logs = RecordedLogs(Archive(manifest.logs, "logs", answers, run.shortfalls))
     if manifest.places is not None:
-        places = {key: Place(place.name, place.labels) for key, place in manifest.places.items()}
+        places = {key: Place(**dict(place)) for key, place in manifest.places.items()}
         service_map = KnownPlaces(places)
     notes = [Gap(**dict(note)) for note in manifest.notes]
     feeds: dict[str, list[RecordedFeed]] = {}

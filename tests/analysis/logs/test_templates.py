@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from opsagent.analysis.logs.events import LogEvent, read_events
 from opsagent.analysis.logs.levels import Level
 from opsagent.analysis.logs.templates import WILDCARD, constant_fragments, mine_templates
-from opsagent.diagnosis.graph import targets_in
+from opsagent.diagnosis.calls import targets_in
 from opsagent.domain.logs import LogLine
 from opsagent.util.text import MASK
 

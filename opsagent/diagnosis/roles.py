@@ -1,0 +1,179 @@
+"""Rules that follow from a service's role, and so need no call graph.
+
+A datastore's fault explains its clients, a proxy passes on its upstreams' trouble, and a probe is
+only ever a symptom.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from opsagent.analysis import thresholds
+from opsagent.analysis.thresholds import NOTABLE_SHARE, RUNNER_UP_FACTOR
+from opsagent.diagnosis.calls import FailedCall, failure_of_call
+from opsagent.diagnosis.causes import kind_shown_by
+from opsagent.diagnosis.graph import CallGraph
+from opsagent.diagnosis.ranking import Candidate, Ranking
+from opsagent.diagnosis.severity import Anomaly, is_strain
+from opsagent.diagnosis.triggers import ROLLOUTS, Triggers
+from opsagent.domain.diagnosis import Confidence, Kind, Rule
+from opsagent.domain.products import Role, product_called_in
+from opsagent.domain.signals import Signal, Subtype
+from opsagent.util.units import Unit
+
+_OBSERVERS = (Role.PROBE, Role.EXPORTER)
+_UNREACHED = (Kind.CRASH, Kind.NETWORK)
+
+
+def apply_roles(
+    ranking: Ranking, calls: Sequence[FailedCall], known: CallGraph, triggers: Triggers
+) -> None:
+    """Re-rank the candidates by their roles. `known` lacks the calls inferred from logs."""
+    applies = ranking.inputs.applies
+    for store in _with_role(ranking, Role.DATASTORE):
+        if applies(Rule.DATASTORE_FAULT) and _blame_datastore(ranking, store, known, triggers):
+            continue
+        if applies(Rule.CLIENT_MISTAKE):
+            _blame_mistaken_client(ranking, store)
+    for proxy in _with_role(ranking, Role.PROXY) if applies(Rule.PROXY) else ():
+        _look_behind_proxy(ranking, proxy, calls, triggers)
+    for observer in _with_role(ranking, *_OBSERVERS) if applies(Rule.PROBE) else ():
+        if origin := next(_troubled_with(ranking, observer), None):
+            facts = [observer.anomalies[0].fact]
+            ranking.blame(origin.service, [observer], Rule.PROBE, facts)
+            ranking.note(Rule.PROBE, origin.service, [observer.service], facts)
+
+
+def _with_role(ranking: Ranking, *roles: Role) -> list[Candidate]:
+    role = ranking.inputs.components.role
+    measured = (
+        candidate for candidate in ranking.ranked() if not candidate.is_seen_only_by_callers
+    )
+    return [candidate for candidate in measured if role(candidate.service) in roles]
+
+
+def _troubled_with(ranking: Ranking, victim: Candidate) -> Iterator[Candidate]:
+    """Yield the candidates, best first, that were in real trouble at the same time."""
+    for other in ranking.ranked():
+        observes = ranking.inputs.components.role(other.service) in _OBSERVERS
+        together = any(a.coincides(b) for a in other.anomalies for b in victim.anomalies)
+        notable = other.harm >= thresholds.DOUBT and other.shows_trouble
+        if other is not victim and together and notable and not observes:
+            yield other
+
+
+def _just_changed(candidate: Candidate, triggers: Triggers) -> bool:
+    trigger = triggers.of(candidate.service, candidate.onset, Kind.ERRORS)
+    own = trigger and trigger.fact.service == candidate.service and trigger.change.kind in ROLLOUTS
+    return bool(trigger and own and candidate.onset - trigger.time <= thresholds.RAN_WELL_SECONDS)
+
+
+# Datastores
+
+
+def _blame_datastore(
+    ranking: Ranking, store: Candidate, known: CallGraph, triggers: Triggers
+) -> bool:
+    """Blame a datastore for the services that broke with it, and return whether there were any."""
+    faults = [anomaly for anomaly in store.anomalies if _is_fault(anomaly)]
+    strain = [anomaly for anomaly in store.anomalies if is_strain(anomaly.fact)]
+    if not (signs := faults or strain):
+        return False
+    role = ranking.inputs.components.role
+
+    def may_be_client(other: Candidate) -> bool:
+        if known.callers(store.service) and store.service not in ranking.graph.below(other.service):
+            return False
+        # Strain makes clients wait, and fails them only in that way.
+        waits = other.hangs or other.causes or Signal.LATENCY in (a.signal for a in other.symptoms)
+        own = other.has_own_cause or not all(_may_be_passed_on(kind) for kind in other.kinds)
+        return bool(
+            (waits or (faults and other.symptoms))
+            and not (own or _just_changed(other, triggers) or other.is_seen_only_by_callers)
+            and role(other.service) in (Role.APPLICATION, Role.PROXY)
+            and any(_precedes(sign, other) for sign in signs)
+        )
+
+    clients = [other for other in ranking.ranked() if may_be_client(other)]
+    names = {store.service, *(client.service for client in clients)}
+    explained = {name for o in ranking.ranked() if o.service not in names for name in o.affects}
+    if not (clients := [client for client in clients if client.service not in explained]):
+        return False
+    facts = [signs[0].fact, *(client.anomalies[0].fact for client in clients)]
+    is_called = bool(ranking.graph.callers(store.service))
+    share = thresholds.VICTIM_FACTOR if faults else RUNNER_UP_FACTOR
+    ranking.blame(store.service, clients, Rule.DATASTORE_FAULT, facts, victim_share=share)
+    if not (faults and is_called):
+        store.cap_confidence(Confidence.MEDIUM)
+    ranking.note(Rule.DATASTORE_FAULT, store.service, (c.service for c in clients), facts)
+    return True
+
+
+def _is_fault(anomaly: Anomaly) -> bool:
+    """Return whether a datastore's anomaly fails or blocks its clients, as mere load does not."""
+    fact, kind = anomaly.fact, kind_shown_by(anomaly.fact)
+    if not kind or anomaly.doubt or is_strain(fact) or kind is Kind.CONFIG:
+        return False
+    if fact.pattern or fact.signal in (Signal.CRASH, Signal.LOCKS, Signal.CONNECTION_POOL):
+        return True
+    full = fact.unit is Unit.RATIO and (fact.during or 0) >= thresholds.NEARLY_FULL
+    return (full and kind.cause.internal) or fact.subtype is Subtype.REFUSED_WRITES
+
+
+def _may_be_passed_on(kind: Kind) -> bool:
+    return kind.cause.backpressure or kind in (Kind.LOCK, Kind.READ_ONLY)
+
+
+def _precedes(sign: Anomaly, victim: Candidate) -> bool:
+    if not (victim.is_dated and sign.fact.onset):
+        return False
+    lead = victim.onset - sign.span.start
+    # A disk or a cache can be filling for hours before it is full.
+    early = lead <= thresholds.RELATED_SECONDS or sign.fact.growth
+    return bool(early and lead >= -thresholds.BLUR_SECONDS and sign.span.end >= victim.onset)
+
+
+def _blame_mistaken_client(ranking: Ranking, store: Candidate) -> None:
+    """Blame a client whose bad statements or credentials fill a working datastore's log."""
+    if store.kinds - {Kind.CONFIG} or store.affects:
+        return
+    product = ranking.inputs.components.product(store.service)
+    for client in _troubled_with(ranking, store):
+        for fact in (anomaly.fact for anomaly in client.strongest(NOTABLE_SHARE)):
+            text = f"{fact.pattern.cause} {fact.pattern.example}" if fact.pattern else ""
+            if product_called_in(text) is product and not failure_of_call(text):
+                ranking.blame(client.service, [store], Rule.CLIENT_MISTAKE, [fact])
+                ranking.note(Rule.CLIENT_MISTAKE, client.service, [store.service], [fact])
+                return
+
+
+# Proxies
+
+
+def _look_behind_proxy(
+    ranking: Ranking, proxy: Candidate, calls: Sequence[FailedCall], triggers: Triggers
+) -> None:
+    """Pass a proxy's trouble on to an upstream, unless it just changed or the upstream is well."""
+    if proxy.causes or ranking.origin_of(proxy.service):
+        return
+    named = {call.callee for call in calls if call.fact.service == proxy.service}
+    upstreams = (
+        other
+        for other in _troubled_with(ranking, proxy)
+        if other.harm >= NOTABLE_SHARE * proxy.harm
+        and other.onset <= proxy.onset + thresholds.BLUR_SECONDS
+        if other.service not in proxy.affects
+        and proxy.service not in ranking.graph.below(other.service)
+        if not named or named & {other.service, *other.affects}
+        if ranking.inputs.components.role(other.service) is not Role.PROXY
+    )
+    if not _just_changed(proxy, triggers) and (upstream := next(upstreams, None)):
+        facts = [proxy.anomalies[0].fact, upstream.anomalies[0].fact]
+        ranking.blame(upstream.service, [proxy], Rule.PROXY, facts)
+        ranking.note(Rule.PROXY, upstream.service, [proxy.service], facts)
+        return
+    for fact in (anomaly.fact for anomaly in proxy.strongest(NOTABLE_SHARE)):
+        line = fact.pattern
+        if line and line.address and failure_of_call(line.example) in _UNREACHED:
+            proxy.kind, proxy.cited = Kind.ROUTING, (fact,)
+            if not _just_changed(proxy, triggers):  # a backend that nothing monitors may be down
+                proxy.cap_confidence(Confidence.MEDIUM)
+            return

@@ -1,0 +1,131 @@
+"""Names the servers, hosts and probes behind exporters, and notes each target's address."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from opsagent.domain.products import PRODUCTS, Role, is_exporter, without_exporter
+from opsagent.domain.scope import host_and_port
+from opsagent.errors import QueryRefusedError
+from opsagent.http.client import PARALLEL_QUERIES
+from opsagent.sources.identity import ServiceDirectory, name_in
+from opsagent.sources.prometheus.api import PrometheusApi
+from opsagent.sources.prometheus.catalogue import Family, InfoLabel
+from opsagent.sources.prometheus.promql import Dialect, QueryShape
+from opsagent.util.concurrency import side_by_side
+from opsagent.util.units import Span
+
+if TYPE_CHECKING:
+    from opsagent.sources.prometheus.discovery import FamilyMember, FamilySeries
+
+_Target = tuple[str, str]  # job and instance
+_Values = Mapping[_Target, str]
+
+
+@dataclass(frozen=True)
+class ComponentNamer:
+    """Lets each exporter stand for its server, and adds every family's members to the directory."""
+
+    api: PrometheusApi
+    dialect: Dialect
+    directory: ServiceDirectory
+    span: Span
+
+    def identify(self, new: Sequence["FamilySeries"], known: Sequence["FamilySeries"]) -> None:
+        """Name the members of the `new` families. `known` holds these and all earlier ones."""
+        exporters = {
+            target
+            for discovery in known
+            if discovery.queries.family.exporter
+            for member in discovery.members
+            for target in member.targets
+        }
+        values = self._info_values([discovery.queries.family for discovery in new])
+        jobs_on = _jobs_by_host(known)
+        for discovery in new:
+            family, members = discovery.queries.family, discovery.members
+            if family.product:
+                names, addresses = (
+                    values.get(key, {}) for key in (family.name_in, family.address_in)
+                )
+                for member in members:
+                    name = _server_name(member, discovery, names, jobs_on)
+                    member.sighting = member.sighting._replace(name=name, product=family.product)
+                    self._note_addresses(member, addresses)
+            else:
+                members[:] = [m for m in members if not _is_exporter_itself(m, exporters, family)]
+                for member in members if family.is_scraped_from_the_service else ():
+                    self._note_addresses(member, {})
+            self.directory.learn(member.sighting for member in members)
+
+    def _note_addresses(self, member: "FamilyMember", served_at: _Values) -> None:
+        for target in member.targets:
+            instance, served = target[1], served_at.get(target, "")
+            # Redis gives only its port, and runs where its exporter does more often than not.
+            served = f"{host_and_port(instance)[0]}:{served}" if served.isdigit() else served
+            for address in filter(None, (instance, served)):
+                self.directory.learn_address(address, member.sighting)
+
+    def _info_values(self, families: Sequence[Family]) -> dict[InfoLabel | None, _Values]:
+        wanted = {
+            info
+            for family in families
+            for info in (family.name_in, family.address_in)
+            if info and self.dialect.has(info.metric) and info.label in self.dialect.labels
+        }
+        infos = sorted(wanted, key=lambda info: info.metric)
+        return dict(zip(infos, side_by_side(self._read, infos, PARALLEL_QUERIES), strict=True))
+
+    def _read(self, info: InfoLabel) -> _Values:
+        seconds, end = int(self.span.seconds) + 1, self.span.end // 1
+        template = f"count by ($by) (last_over_time({info.metric}{{$where}}[$range]))"
+        shape = QueryShape(["job", "instance", info.label], [], seconds, seconds)
+        try:
+            rows = self.api.query_range(
+                self.dialect.render(template, shape), Span(end, end), seconds
+            )
+        except QueryRefusedError:
+            return {}  # the target keeps the name in its own labels
+        labels = [row.labels for row in rows if info.label in row.labels]
+        return {(row.get("job", ""), row.get("instance", "")): row[info.label] for row in labels}
+
+
+def _is_exporter_itself(member: "FamilyMember", exporters: set[_Target], family: Family) -> bool:
+    """Return whether a member's figures, such as its CPU, are an exporter's own."""
+    own = family.is_scraped_from_the_service and member.targets and member.targets <= exporters
+    return bool(own) or is_exporter(member.sighting.name)
+
+
+def _jobs_by_host(discoveries: Sequence["FamilySeries"]) -> dict[str, set[str]]:
+    jobs = defaultdict(set)
+    for discovery in (found for found in discoveries if found.queries.family.product != "blackbox"):
+        for job, instance in (target for member in discovery.members for target in member.targets):
+            jobs[host_and_port(instance)[0]].add(job)
+    return jobs
+
+
+def _server_name(
+    member: "FamilyMember",
+    discovery: "FamilySeries",
+    names: _Values,
+    jobs_on: Mapping[str, set[str]],
+) -> str:
+    """Return the plain name of the server, host or probe that a member stands for."""
+    product, name = discovery.queries.family.product, member.sighting.name
+    role = PRODUCTS[product].role if product in PRODUCTS else Role.DATASTORE
+    by_instance = member.sighting.origin.endswith(" instance")
+    if role is Role.PROBE or len(member.targets) != 1:
+        return name if role is Role.PROBE else without_exporter(name) or product
+    [(job, instance)] = member.targets
+    host = name_in("instance", instance)[0]
+    if role is Role.HOST:
+        unnamed = by_instance and (not host or is_exporter(host))
+        return names.get((job, instance), name) if unnamed else name
+    # A host that runs several things cannot give its name to each.
+    if by_instance and len(jobs_on.get(host_and_port(instance)[0], ())) > 1:
+        peers = {
+            target for peer in discovery.members for target in peer.targets if target[0] == job
+        }
+        name = name_in("job", job)[0] if len(peers) == 1 else f"{name}-{product}"
+    return without_exporter(name) or product
