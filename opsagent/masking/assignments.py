@@ -5,12 +5,13 @@ import string
 from collections.abc import Iterator
 
 from opsagent.masking.looks import TextSpan
-from opsagent.masking.names import STEMS, Secrecy, holds_secret, secrecy_of
+from opsagent.masking.names import SHORT_STEMS, STEMS, Secrecy, holds_secret, secrecy_of
+from opsagent.masking.phrases import is_passphrase, phrase_end
 from opsagent.masking.randomness import is_opaque
 from opsagent.util.text import MASK
 
 _NAME_CHARACTERS = string.ascii_letters + string.digits + "_.-"
-_STEM = re.compile("|".join(STEMS))
+_STEM = re.compile("|".join([*STEMS, *(rf"{s}(?<![a-z]{s})(?![a-z])" for s in SHORT_STEMS)]))
 _REST_OF_NAME = re.compile(r"[A-Za-z0-9_.-]{0,60}+(?<![._-])(?: (?i:id|hash|value|code)\b)?")
 _QUOTE = r"""(?:\\{0,16}+["'`])"""
 _EMPHASIS = r"(?:\*{1,2}+(?![*>])|__|</(?:b|strong|code)>)"
@@ -18,7 +19,7 @@ _SEPARATOR = re.compile(
     rf"""
       (?P<close>{_QUOTE})?+(?:\]|%22|%5[Dd]|&quot;|{_EMPHASIS})?+
       (?:\ \([\w\ ,-]{{1,30}}+\){_EMPHASIS}?+(?=:))?+(?P<gap>[ \t]{{0,40}}+)
-      (?P<sign>=>|:=|->|=(?!=|~(?:{_QUOTE}|%22))|:(?!:)|：|%3[DdAa](?!~)|[是为][:：]?)
+      (?P<sign>=>|:=|->|→|=(?!=|~(?:{_QUOTE}|%22))|:(?!:)|：|%3[DdAa](?!~)|[是为][:：]?)
       (?:{_EMPHASIS}(?=\s))?+[ \t]*+
     | (?P<comma>{_QUOTE},\s{{0,40}}+(?=b?{_QUOTE})|{_QUOTE}?\n[ ]{{0,40}}+-[ ]|,[ ])
     | (?P<tag>(?:[ ][\w:]++=["'][^"'<>]{{0,200}}+["'])*+>(?:<!\[CDATA\[)?(?=[^<]{{1,2000}}+</))
@@ -26,6 +27,8 @@ _SEPARATOR = re.compile(
     | (?P<slash>/)
     | (?P<space>(?:{_QUOTE}|{_EMPHASIS})?+[ \t]++
         (?i:(?:is\ |was\ )?(?:[a-z]{{1,12}}ed\ )?for\ [^\s:=]{{1,60}}+(?:\ ?[:=]|\ is)\ ++
+          | (?:for|of|on)(?:\ [^\s:=]{{1,40}}+){{1,4}}?\ is:?\ ++
+          | (?:you\ )?[a-z]{{1,12}}ed\ (?=\()
           | (?:is|was|to|in(?=\ \()|[-–—]|[a-z]{{1,12}}ed(?=:)):?\ ++)?+)
     | {_EMPHASIS}?+(?=\n)
     """,
@@ -73,10 +76,11 @@ _HEADER = re.compile(r"(?i:authorization|cookies?)$")
 _AFTER_CLOSING_QUOTE = re.compile(r"[,.;)]?(?:\s|$)|\|[=~]|\[\d+[smh]\]")
 _ERROR_WORD = re.compile(
     r"(?i:expired|invalid|missing|required|empty|incorrect|wrong|mismatch|not|too|must|failed"
-    r"|unknown|denied|ok|cannot|error|connection|context|timeout|permission)\.?"
+    r"|unknown|denied|ok|cannot|error|connection|context|timeout|permission|unable)\.?"
     r"|[^\0-\xff]++"
 )
 _WORD = re.compile(r"[A-Z]?[a-z]{1,15}[.:]?|EOF|p\d\d|\d{1,5}(?:\.\d+)?(?:[.:%]|m?s)?")
+_AFTER_WORD = re.compile(r"\b[a-z]{2,20} $")
 _NEXT_FIELD = re.compile(r"[=:(\[][^=]")
 
 # Name/value pairs, in which the secret name is itself the value of a field.
@@ -113,6 +117,8 @@ def assigned_values(text: str) -> Iterator[TextSpan]:
 def _secret_name(text: str, start: int, end: int) -> str | None:
     """Return the name at this place if it speaks of a secret."""
     name = text[start:end]
+    if name.lower() == "phrase" and text[start - 1 : start] == " ":  # `seed phrase`
+        name = text[max(0, start - 20) : end].rsplit(" ", 2)[-2] + " phrase"
     if name.lower() == "key" and text[start - 1 : start] == " ":  # `API key`, `duplicate key`
         name = text[max(0, start - 20) : end].rsplit(" ", 2)[-2] + " key"
     return name if secrecy_of(name) else None
@@ -136,7 +142,7 @@ def _after_sign(name: str, separator: re.Match[str], before: str) -> Iterator[Te
     is_spaced = text[start - 1] in " \t"
     if sign == "=" and is_spaced and not separator["gap"]:
         return  # `token= next=1` has no value
-    is_sure = sign != "->"
+    is_sure = sign not in ("->", "→")
     if sign in _COLONS and secrecy_of(name) < Secrecy.PASSWORD and before.endswith(("/", ":")):
         if not is_spaced:
             return  # an image or a recording rule: `shop/auth:3f9c2ab1`, `job:token:rate5m`
@@ -165,6 +171,8 @@ def _after_other_separator(name: str, separator: re.Match[str], before: str) -> 
     elif name.endswith("auth") and not is_flag and kind != "call":
         return  # often a service, before its commit or a trace id
     elif kind == "slash":
+        if ":" in before[-1:] and "arn:" in before:
+            return  # the id of a key, as in `arn:aws:kms:...:key/1234abcd`
         segment = _PATH_SEGMENT.match(text, start)
         if segment and holds_secret(name, segment[0], is_sure=False):
             yield segment.span()
@@ -225,9 +233,22 @@ def _unquoted_value(
     value = _UNQUOTED_VALUE.match(text, start, start + _JUDGED_LENGTH)
     if value is None or (may_be_next and not is_sure and _NEXT_FIELD.search(value[0])):
         return
+    secrecy = secrecy_of(name)
+    has_words = secrecy is Secrecy.PASSWORD or name.lower().endswith("secret")  # people choose them
+    end = phrase_end(name, text, *value.span()) if has_words else value.end()
+    in_sentence = prose is not None and name.lower() == "password" and _AFTER_WORD.search(prose)
+    if in_sentence and not is_passphrase(text[start:end]):
+        end = value.end()  # `cannot set password: server closed the stream`
     is_sure = is_sure and (prose is None or not _is_prose(name, value, prose))
     if holds_secret(name, value[0], is_sure=is_sure):
-        yield (_UNQUOTED_VALUE.match(text, start) or value).span()
+        yield start, max(end, (_UNQUOTED_VALUE.match(text, start) or value).end())
+    elif has_words and is_passphrase(text[start:end].rstrip(".")):
+        # `token: upstream closed early` is prose, but nobody writes that after `client_secret:`.
+        is_told = secrecy is Secrecy.PASSWORD and text.endswith((" is ", " is: "), 0, start)
+        if is_told or (
+            prose is not None and not name.isalpha() and name.lower().endswith("secret")
+        ):
+            yield start, end
 
 
 def _is_prose(name: str, value: re.Match[str], before: str) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cache, lru_cache
 from itertools import groupby, pairwise
 
-from opsagent.masking.names import names_an_id
+from opsagent.masking.names import MIN_HEX_KEY_LENGTH, is_hex_setting, names_an_id
 from opsagent.masking.randomness import randomness
 
 TextSpan = tuple[int, int]
@@ -35,6 +35,7 @@ _REST_OF_HOST = re.compile(r"[a-z0-9-]{0,63}+\.[a-z]")
 _SWARM_SLOT = re.compile(r"\.\d{1,4}\.$")
 # Read backwards from a word: what separates it from a name, and that name.
 _NAME_BEFORE = re.compile(r"""[\\"' =:>\[(#_-]{1,8}+([\w-]++)""", re.ASCII)
+_NAME_ASSIGNED = re.compile(r"""[\\"' \[]{0,4}+[=:][\\"' ]{0,4}+([\w-]++)""", re.ASCII)
 
 # Keys that are too short or too regular to look random, but say who issued them.
 _ISSUED_KEY = re.compile(
@@ -78,6 +79,8 @@ def long_words(text: str, is_id: bool = False) -> Iterator[TextSpan]:
         match = _WORD.match(text, position)
         assert match
         word, (offset, position) = match[1], match.span(1)
+        if len(word) >= MIN_HEX_KEY_LENGTH and _is_hex_key(text, offset, word):
+            yield offset, position
         if _HEX_OR_UUID.fullmatch(word):  # a trace id, commit, digest or UUID
             continue
         issued, random = _judge_word(word) if len(word) < 200 else _judge_word.__wrapped__(word)
@@ -133,6 +136,11 @@ def _is_random_in_one_case(part: str) -> bool:
     return is_long and not _ULID.fullmatch(part) and randomness(part) > _MIN_ONE_CASE_RANDOMNESS
 
 
+def _is_hex_key(text: str, start: int, word: str) -> bool:
+    name = _NAME_ASSIGNED.match(text[max(0, start - 60) : start][::-1])
+    return name is not None and is_hex_setting(name[1][::-1], word)
+
+
 def _is_id(text: str, start: int, end: int) -> bool:
     """Whether the text around a random word shows it to be an id, a digest or a host."""
     before = text[max(0, start - 60) : start]
@@ -172,6 +180,7 @@ cards = finder(
     _is_card,
 )
 emails = finder(
-    r"(?<![\w.+-])[\w.+-]++(?:@|%40)(?:[A-Za-z0-9-]++\.(?=[A-Za-z0-9]))++[A-Za-z]{2,}+"
+    r"(?<![\w.+-])(?<!\bssh )(?!git@)[\w.+-]++(?:@|%40)"
+    r"(?:[A-Za-z0-9-]++\.(?=[A-Za-z0-9]))++[A-Za-z]{2,}+"
     r"(?<!\.service)(?<!\.cluster\.local)(?<!\.png)(?![\w-]|::)"
 )

@@ -15,9 +15,12 @@ from opsagent.masking import looks, structures
 from opsagent.masking.assignments import assigned_values
 from opsagent.masking.looks import Finder, TextSpan
 from opsagent.masking.names import (
+    MIN_HEX_KEY_LENGTH,
+    SHORT_STEMS,
     STEMS,
     Secrecy,
     holds_secret,
+    is_hex_setting,
     is_placeholder,
     names_an_id,
     secrecy_of,
@@ -31,12 +34,17 @@ _FINDERS: tuple[tuple[Sequence[str], Finder], ...] = (
     (STEMS, assigned_values),
     (("@", "%40"), structures.logins_and_emails),
     (("hook",), structures.webhook_paths),
-    (("code", "ticket", "sig"), structures.query_secrets),
+    (("code", "ticket", "sig", "appid"), structures.query_secrets),
     (("identified",), structures.sql_passwords),
     ((")=(", "values"), structures.sql_columns),
     (structures.PROGRAMS, structures.option_values),
     (("-p ",), structures.login_options),
-    (("stdin",), structures.piped_passwords),
+    (("stdin", "chpasswd"), structures.piped_passwords),
+    (("vault", "htpasswd", "rabbitmqctl", "auth"), structures.positional_secrets),
+    (("encrypt", "decrypt"), structures.sql_keys),
+    ((" / ",), structures.login_pairs),
+    ((":0000:",), structures.pgpass_lines),
+    (("/bot",), structures.bot_tokens),
     (("|",), structures.table_cells),
     (("bearer",), looks.bearer_tokens),
     (("basic",), looks.basic_tokens),
@@ -165,6 +173,8 @@ class Masker:
             elif raw not in ("true", "false", "null", '""'):
                 if within_secret or (secrecy and _is_secret_scalar(name, raw)):
                     return _MASKED_JSON
+                if len(raw) > MIN_HEX_KEY_LENGTH and is_hex_setting(name, raw[1:-1]):
+                    return _MASKED_JSON
                 return self._mask_scalar(raw, names_an_id(name))
             return raw
 
@@ -272,4 +282,6 @@ def _hinted_in(folded: bytes) -> set[Finder]:
 
 @lru_cache(maxsize=16384)
 def _hinted_by(word: bytes) -> tuple[Finder, ...]:
+    if word.decode() in SHORT_STEMS:
+        return (assigned_values,)
     return tuple(find for hint, find in _WORD_HINTS if word.find(hint) >= 0) if word[1:] else ()

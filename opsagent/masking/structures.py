@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from opsagent.masking.looks import TextSpan, emails, finder
 from opsagent.masking.names import Secrecy, holds_secret, secrecy_of
+from opsagent.masking.phrases import is_passphrase
 from opsagent.masking.randomness import is_opaque
 
 # A password may hold `@` or `/`; but `host:8080/a@b` is a port and a path.
@@ -38,6 +39,9 @@ _SHORT_OPTIONS = {
     "sshpass mongo login": rf"-p(?! ?\d{{1,5}}(?![\w/+!@#])){_VALUE}",
     "sqlcmd mosquitto ipmitool zip": f"-P{_VALUE}",
     "ldap": f"-w{_VALUE}",
+    "snmp": rf"-[cAX](?=\s){_VALUE}",
+    "openssl": rf"-[kK](?=\s){_VALUE}",
+    "influx": rf"-t(?=\s){_VALUE}",
 }
 PROGRAMS = tuple(" ".join(_SHORT_OPTIONS).split())
 _PROGRAM = re.compile(rf"(?<![a-z])(?:un)?({'|'.join(PROGRAMS)})[\w-]{{0,10}}+(?=[ \"'\\])")
@@ -78,7 +82,7 @@ def webhook_paths(text: str) -> Iterator[TextSpan]:
 
 # OAuth and Azure put a credential in a parameter whose name is harmless elsewhere.
 query_secrets = finder(
-    r"""(?:[?&]|&amp;|\\u0026)(?i:code|ticket|sig)=([^\s&"'\\,;<>)]++)""",
+    r"""(?:[?&]|&amp;|\\u0026)(?:(?i:code|ticket|sig)|appid|APPID)=([^\s&"'\\,;<>)]++)""",
     lambda value: is_opaque(value, 8),
 )
 # Any program's `-u ann -p x`; but `-p` may also take a port or a priority.
@@ -86,8 +90,23 @@ login_options = finder(
     r"""(?<!\S)-[uU] ?[\w.@-]++ -[pP] ["']?([^\s"']++)""", lambda value: is_opaque(value, 7)
 )
 piped_passwords = finder(
-    rf"\b(?:echo|printf) (?:-n )?({_ARGUMENT}) \| [^\n|]{{0,200}}?--password-stdin"
+    rf"\b(?:echo|printf) (?:-n )?({_ARGUMENT}) \| [^\n|]{{0,200}}?(?:--password-stdin|chpasswd)"
 )
+# These commands take a secret with no option before it.
+positional_secrets = finder(
+    r"(?:\bvault (?:login|(?:operator )?unseal)|\bhtpasswd -\w*b\w* \S++ \S++"
+    r"|\bAUTH (?!(?:to|for|on|at|from|failed|error) )[a-z]\w*+"
+    r"""|\brabbitmqctl (?:add_user|change_password|authenticate_user) \S++) """
+    r"""["']?(?!-)([^\s"'`]++)""",
+    lambda value: is_opaque(value, 7),
+)
+sql_keys = finder(r"(?i)(?:sym|aes)_(?:en|de)crypt\([^,\n]{1,200}+, ?'([^'\n]++)'")
+login_pairs = finder(
+    r"(?i:login|credentials?|creds)[*_]*+:[*_]*+ `?[\w.@\[\]-]++`? / `?([^\s`]++)",
+    lambda value: is_opaque(value, 6),
+)
+pgpass_lines = finder(r"(?m)^\s*+[\w.*-]++:(?:[56]432|5433):[\w*-]++:[\w*-]++:(\S++)$")
+bot_tokens = finder(r"/bot\d{5,}+:([\w-]++)")
 sql_passwords = finder(
     r"(?i)\bidentified (?:with \w++ )?(?:by|as) (?:password |values )?"
     r"""(?:\\*+(["'])|(?-i:(?<=BY ))(?!RANDOM))((?(1)[^"'\n]++(?<!\\)|[^\s;"']++))"""
@@ -168,4 +187,6 @@ def _is_labelled_secret(left: str, value: str) -> bool:
     # Beside `DB_PASSWORD` may stand its description, and beside the service `token` its owner.
     label = _as_label(left)
     is_sure = secrecy_of(label) is Secrecy.PASSWORD or not label.islower()
+    if secrecy_of(label) is Secrecy.PASSWORD and is_passphrase(value):
+        return True
     return " " not in value and holds_secret(label, value, is_sure=is_sure)

@@ -150,6 +150,25 @@ Host | API key (prod) | Owner\n:-- | --- | ---\ndb | § | ann
 """
 # These hold ordinary values too, so what stands there must not be plain words.
 POSSIBLE = r"""
+GET /data/2.5/weather?q=Oslo&appid=§ returned 401
+TOTP_SEED=§
+ENCRYPTION_IV=§
+exchange failed code_verifier=§ client=web
+login failed recovery_code=§
+snmp timeout community=§ host=sw1
+snmpwalk -v2c -c § sw1
+openssl enc -aes-256-cbc -k § -in a
+vault operator unseal § failed
+rabbitmqctl add_user bob § failed
+redis refused AUTH default §
+db.internal:5432:shop:app:§
+SELECT pgp_sym_decrypt(card, '§') FROM cards
+The root password on db1 is §
+The token you supplied (§) has expired
+**Admin login**: admin / §
+client secret → §
+DB_PASSWORT=§
+contraseña=§
 GET https://api.weather.test/v1/now?city=Oslo&key=§ returned 500
 POST https://fn.example.test/api/run?code=§ returned 500
 GET /cas?ticket=§
@@ -242,6 +261,14 @@ def test_nearly_every_long_random_word_is_masked(alphabet, length):
 
 
 NEEDED = rf"""
+SELECT id FROM users WHERE token = $2 AND session_id = ? AND password = %s
+session_id=48213 blocked by session_id=48177
+private_key=/etc/Keys/Prod-2026.pem secret: /run/secrets/DB_Password
+arn:aws:kms:eu-west-1:123456789012:key/415d1665-fbb2-4ec9-83f5-5ebe51dc1825 is disabled
+ssh deploy@db-1.prod.example.com and git@github.com:shop/cart.git
+GIT_COMMIT={"9fceb02d" * 5} X-B3-TraceId: {"9fceb02d" * 4} order={"9fceb02d" * 4}
+community_id=415d1665-fbb2-4ec9-83f5-5ebe51dc1825 seed=cassandra01.prod seed=42 pin=13
+The password is stored in Vault. The password is rotated every month.
 release 2.14.0-rc.1+build.20260313 on ip-10-0-3-17.eu-west-1.compute.internal
 trace 4bf92f3577b34da6a3ce929d0e0e4736 commit 9fceb02d0ae598e95dc970b74767f19372d61af8
 traceparent: 00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01
@@ -294,6 +321,53 @@ https://grafana.test/d/k8s_views_pods/kubernetes-views-pods?orgId=1&var-datasour
 @pytest.mark.parametrize("text", lines(NEEDED))
 def test_what_an_engineer_needs_stays(text):
     assert mask(text) == text
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        "passphrase: §",
+        "login failed password=§ user=bob",
+        "Server=db;Password=§;Database=shop",
+        "- **Password:** §",
+        "The passphrase is §.",
+        "seed phrase: §",
+        "client_secret: §",
+        "| Password | § |",
+        "password=§ rejected by db-1",
+    ],
+)
+def test_every_word_of_a_passphrase_is_masked(shape):
+    assert mask(shape.replace("§", "purple otter canoe lamp")) == shape.replace("§", MASK)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        "password=§ for user bob",
+        "password=§ pid 4412 host db1",
+        "token=§ cart lookup aborted",
+        "PGPASSWORD=§ psql -h db",
+        "tool --password § shop orders",
+    ],
+)
+def test_the_words_after_a_password_stay(shape):
+    assert mask(shape.replace("§", "swordfish")) == shape.replace("§", MASK)
+
+
+@pytest.mark.parametrize("name", ["X-Honeycomb-Team", "MAILER_ACCESS", "routing_key"])
+def test_long_hexadecimal_in_a_setting_is_masked(name):
+    assert mask(f"sent {name}={OPAQUE[0]} twice") == f"sent {name}={MASK} twice"
+    assert json.loads(mask(json.dumps({name: OPAQUE[0]}))) == {name: MASK}
+    assert map_strings({name: OPAQUE[0]}, mask) == {name: MASK}
+
+
+def test_the_rest_of_a_half_masked_passphrase_is_masked():
+    assert mask(f"passphrase: {MASK} otter canoe") == f"passphrase: {MASK}"
+
+
+def test_a_pin_is_masked():
+    assert mask("login failed pin=4821 user=7") == f"login failed pin={MASK} user=7"
 
 
 def test_a_field_is_judged_with_its_name():
