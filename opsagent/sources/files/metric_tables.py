@@ -1,5 +1,6 @@
 """Reads metrics from CSV, whether a row holds one sample, one service or one moment."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterator
@@ -22,6 +23,7 @@ _ENDS_WITH_CLOCK = re.compile(r"(?i)[ T]\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?(?: ?[ap
 _LONG_CSV_FIX = "Each row needs a date and time, a service, a metric and a number such as 0.25."
 _WIDE_CSV_FIX = "Each row needs a date and time, and numbers such as 0.25 or 12 ms."
 _MAX_CACHED_KEYS = 200_000
+_MAX_HARMLESS_INFINITIES = 2
 
 
 def is_metric_table(table: Table) -> bool:
@@ -51,6 +53,7 @@ class _TableReader:
         self._headers = Counter(table.header[at] for at in layout.values)
         self._keys: set[SeriesKey] = set()
         self._unknown_units: set[str] = set()
+        self._infinite: Counter[SeriesKey] = Counter()
 
     def read(self) -> list[Gap]:
         table, layout, add = self._table, self._layout, self._store.add
@@ -72,6 +75,8 @@ class _TableReader:
                     value, unit = read_number(text, at if metric is None else row[metric])
                     key, factor = series(cells, at, unit)
                     add(key, moment, value * factor)
+                    if value == math.inf:
+                        self._infinite[key] += 1
                 except ValueError as error:
                     problem = error if isinstance(error, AmbiguousError) else problem or error
             if not problem:
@@ -137,7 +142,14 @@ class _TableReader:
             yield Gap(text=text, blind=bool(layout.unread_measures))
         if units := sorted(self._unknown_units):
             text = f"Did not convert values in these unknown units in {file}: {listed(units)}."
-            yield Gap(text=text)
+            # Beside values in a known unit, these cannot be compared with the rest.
+            known = {(key.owner, key.metric) for key in self._keys if key.unit}
+            apart = {(key.owner, key.metric) for key in self._keys if "unit" in dict(key.labels)}
+            yield Gap(text=text, blind=bool(known & apart))
+        if self._infinite:  # a quantile above the last bucket, for example
+            names = listed(sorted({key.metric for key in self._infinite}))
+            is_lasting = max(self._infinite.values()) > _MAX_HARMLESS_INFINITIES
+            yield Gap(text=f"Left out infinite values of {names} in {file}.", blind=is_lasting)
         if mixed := sorted({key.metric for key in self._keys if self._store.has_conflicts(key)}):
             text = (
                 f"Averaged different values of {listed(mixed)} that have the same time and labels "

@@ -159,6 +159,8 @@ def _families(service: str, keys: Sequence[SeriesKey], store: SampleStore) -> It
         for unit in units or [None]:
             by_labels: defaultdict[Labels, list[Samples]] = defaultdict(list)
             for key in group:
+                if units and not key.unit and "unit" in dict(key.labels or ()):
+                    continue  # an unknown unit, which a gap names
                 if (key.unit or next(iter(units), None)) is unit:
                     times, values = store.load(key)
                     by_labels[key.labels or ()].append(

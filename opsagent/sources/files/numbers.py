@@ -13,7 +13,7 @@ from opsagent.util.text import one_line
 from opsagent.util.units import DAY, HOUR, MINUTE, Unit
 
 NO_VALUE = frozenset(
-    ("", "-", "null", "none", "nan", "na", "n/a", "#n/a", "\\n", "undefined", "no data", "∞", "-∞")
+    ("", "-", "null", "none", "nan", "na", "n/a", "#n/a", "\\n", "undefined", "no data")
 )
 BOOLEANS = {"true": 1.0, "yes": 1.0, "up": 1.0, "false": 0.0, "no": 0.0, "down": 0.0}
 _MAX_SURVEYED_MARKS = 1000
@@ -56,6 +56,8 @@ _RATES = {
 }
 _UNITS: dict[str, tuple[Unit | None, float]] = {
     "%": (Unit.RATIO, 0.01),
+    "‰": (Unit.RATIO, 1e-3),
+    "ppm": (Unit.RATIO, 1e-6),
     "cores": (Unit.CORES, 1),
     **{word: (None, factor) for word, factor in _MULTIPLES.items()},
     **{word: (Unit.SECONDS, factor) for word, factor in _DURATIONS.items()},
@@ -92,6 +94,7 @@ _OTHER_UNITS: dict[str, tuple[Unit | None, float]] = {
     **dict.fromkeys(("millicore", "mcore", "mcpu"), (Unit.CORES, 1e-3)),
     "nanocore": (Unit.CORES, 1e-9),
 }
+_GO_DURATION = re.compile(r"(?:(\d+)h ?)?(\d+)m ?(\d+(?:\.\d+)?)s")
 _PER = re.compile(r"/|(?:^|[ _])per[ _]")
 
 
@@ -153,6 +156,10 @@ class Numbers:
             return float(text.replace(",", ".")), None
         if (word := text.lower()) in NO_VALUE or word in BOOLEANS:
             return BOOLEANS.get(word, math.nan), None
+        if word.lstrip("+-") == "∞":
+            return float(word.replace("∞", "inf")), None
+        if long := _GO_DURATION.fullmatch(text):
+            return int(long[1] or 0) * HOUR + int(long[2]) * MINUTE + float(long[3]), Unit.SECONDS
         if (parts := _split(text)) and (scale := scale_of(parts[2])):
             digits, exponent, suffix = parts
             if _is_ambiguous(digits, exponent):

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +20,14 @@ from opsagent.sources.files.families import (
     Origin,
     with_statuses_joined,
 )
-from opsagent.sources.files.resampling import looks_like_counter, quantile, ratio, step_of
+from opsagent.sources.files.resampling import (
+    Samples,
+    averaged,
+    looks_like_counter,
+    quantile,
+    ratio,
+    step_of,
+)
 from opsagent.sources.identity import POD_LABELS
 from opsagent.sources.in_memory import Column
 from opsagent.sources.matchers import (
@@ -37,6 +45,8 @@ _ERROR_RATE = Meaning(Signal.ERRORS, "error rate", Unit.RATIO)
 _REJECTION_RATE = Meaning(Signal.REJECTIONS, "rejection rate", Unit.RATIO)
 _UNKNOWN_STATUS = Meaning(Signal.OTHER, "requests", Unit.PER_SECOND, subtype=Subtype.UNKNOWN_STATUS)
 _DOWNTIME = Meaning(Signal.CRASH, "downtime", Unit.RATIO, subtype=Subtype.SCRAPES_FAIL)
+_FAILED_ROWS = Meaning(Signal.ERRORS, "share of rows with a failed status", Unit.RATIO)
+_BAD_STATE = re.compile(f"(?i){FAILED}|down|crit(?:ical)?|unhealthy|degraded|offline|failing|red")
 _POOL_USE = Meaning(Signal.CONNECTION_POOL, "pool use", Unit.RATIO)
 _POOL_SIZES = {
     "hikaricp_connections_active": "hikaricp_connections_max",
@@ -67,11 +77,36 @@ def service_columns(loaded: Sequence[Family]) -> Iterator[Column]:
     families = {family.name: family for family in with_statuses_joined(loaded)}
     for family in families.values():
         family.cumulative = _is_cumulative(family, families)
+    has_errors = False
     for family in families.values():
         totals = list(_family_columns(family, families))
+        has_errors |= any(c.meaning and c.meaning.signal is Signal.ERRORS for c in totals)
         yield from totals
         if any(map(_has_parts, totals)):
             yield from _part_columns(family, families)
+    if not has_errors:
+        yield from islice(filter(None, map(_failed_rows_column, families.values())), 1)
+
+
+def _failed_rows_column(family: Family) -> Column | None:
+    """Read a status that stands beside a measurement, as in a probe's `time,latency,status`."""
+    names = [n for n in family.label_names if is_outcome_label(n) or n in ("state", "health")]
+    if family.origin is Origin.EXPORTER or not names or family.cumulative:
+        return None
+    replicas: defaultdict[Labels, list[Samples]] = defaultdict(list)
+    for labels, (times, _) in family.series.items():
+        is_bad = any(name in names and _BAD_STATE.fullmatch(value) for name, value in labels)
+        replica = tuple(pair for pair in labels if pair[0] not in names)
+        replicas[replica].append((times, np.full(len(times), float(is_bad))))
+    # Several statuses at one time split the measurement, and say nothing of how many failed.
+    rows = [averaged(*np.hstack(parts)) for parts in replicas.values()]
+    failed = family.grid.combine((times, np.floor(flags)) for times, flags in rows)
+    total = family.grid.combine((times, np.ones(len(times))) for times, _ in rows)
+    # A count such as retries may have rows only for failures.
+    is_timed = family.meaning and family.meaning.signal is Signal.LATENCY
+    if not ((failed > 0).any() and (is_timed or (failed < total).any())):
+        return None
+    return family.column(_FAILED_ROWS, ratio(failed, total))
 
 
 def _has_parts(column: Column) -> bool:
@@ -290,7 +325,11 @@ def _gauge_column(family: Family, meaning: Meaning | None, families: Families) -
     """Sum counts and rates over the replicas. For anything else, take the worst replica."""
     if not meaning:
         return _unusable_column(family)
-    if meaning.good or (meaning.signal, meaning.unit) == (Signal.ERRORS, Unit.RATIO):
+    # `error_rate` may be a fraction or a percentage, and either is weighted in the same way.
+    is_share = meaning.unit is Unit.RATIO or (
+        meaning.unit is Unit.UNKNOWN and "rate" in words_in(family.name)
+    )
+    if meaning.good or (meaning.signal is Signal.ERRORS and is_share):
         return _failure_column(family, meaning, families)
     if meaning.unit in (Unit.PER_SECOND, Unit.BYTES_PER_SECOND, Unit.COUNT):
         return family.column(meaning, family.values())
@@ -324,7 +363,9 @@ def _failure_column(family: Family, meaning: Meaning, families: Families) -> Col
     total, per_second = grid.combine(weights), _traffic_meaning(traffic)
     worst = grid.combine(shares.values(), np.maximum)  # failed requests may not count as traffic
     values = np.where(total > 0, ratio(grid.combine(failures), total), worst)
-    is_known = per_second.unit is Unit.PER_SECOND and (total > 0).all()
+    is_known = (meaning.unit, per_second.unit) == (Unit.RATIO, Unit.PER_SECOND) and (
+        total > 0
+    ).all()
     return family.column(meaning, values, total * per_second.factor if is_known else None)
 
 

@@ -306,3 +306,34 @@ def test_a_name_is_not_mistaken_for_a_status_or_a_metric(opened, title, legends,
     result = opened({f"{title}.csv": table(f"Time,{legends}", "1" + ",1" * legends.count(","))})
 
     assert result.sources.metrics.services(Span(0, 1e10), MagicMock()) == services
+
+
+@pytest.mark.parametrize(("good", "bad"), [("200", "503"), ("healthy", "down"), ("OK", "CRITICAL")])
+def test_a_status_beside_a_measurement_gives_an_error_rate(opened, good, bad):
+    text = table("time,service,latency_ms,status", f"cart,100,{good}", f"cart,100,{bad}")
+    assert ends(opened({"m.csv": text}), "cart", Signal.ERRORS) == (0, 1)
+
+
+def test_a_latency_for_each_status_gives_no_error_rate(opened):
+    text = table("time,service,status,latency_ms", "cart,200,100 cart,500,5")
+    assert {series.signal for series in opened({"m.csv": text}).series.values()} == {Signal.LATENCY}
+
+
+def test_an_error_rate_with_no_unit_is_weighted_by_traffic(opened):
+    text = table(
+        "time,service,pod,rps,error_rate", "cart,a,9,0 cart,b,1,0", "cart,a,9,0 cart,b,1,0.5"
+    )
+    assert ends(opened({"m.csv": text}), "cart", Signal.ERRORS) == (0, 0.05)
+
+
+@pytest.mark.parametrize("bad", ["+Inf,ms", "∞,ms", "2,jiffies"])
+def test_values_that_cannot_be_compared_are_left_out_and_rule_out_health(opened, bad):
+    text = table("time,service,metric,value,unit", "cart,latency,120,ms", f"cart,latency,{bad}")
+    result = opened({"m.csv": text})
+    assert ends(result, "cart", Signal.LATENCY) == (0.12, 0.12)
+    assert any(note.blind for note in result.sources.notes)
+
+
+def test_minutes_and_seconds_are_one_duration(opened):
+    text = table("time,service,latency", "cart,120ms", "cart,1m30.5s")
+    assert ends(opened({"m.csv": text}), "cart", Signal.LATENCY) == (0.12, 90.5)
