@@ -19,6 +19,8 @@ _SETTING = (
     r"""(?: ?= ?|["']?: ?(?=["'])|:(?=now))["']?((?:[\w:./+-]| (?=\d\d:))*[\w/+-])"""
 )
 _OLD_EXPLORE = r'=\["(now[^"]{0,30}|\d{13})","([^"]{1,30})"'
+_CENTRE, _WIDTH = r"[?&;]time=(\d{13})\b", r"[?&;]time\.window=(\d{1,12})\b"
+_GRAPH_RANGE, _GRAPH_END = r"\bg0\.range_input=((?:\d+[smhdwy])+)", r"\bg0\.end_input=([^&#>|)]+)"
 _LOOKS_LIKE_A_TIME = r"(?i)now(?![a-z])|[12]\d{9}|\d{4}-\d\d?-\d|\d{8}t"
 # In "GET /api/orders?from=2024-01-01 is slow", the range belongs to the request that is slow.
 _REQUEST = r"\W?/|[^?]*/(?:api|v\d)/"
@@ -89,11 +91,29 @@ def _links(question: str) -> Iterator[Link]:
         settings = [(key.lower(), value) for key, value in re.findall(_SETTING, text)]
         if explore := re.search(_OLD_EXPLORE, text):
             settings += [("from", explore[1]), ("to", explore[2])]
+        if (centre := re.search(_CENTRE, text)) and (width := re.search(_WIDTH, text)):
+            middle, half = int(centre[1]), int(width[1]) // 2  # Grafana prefers these to from=
+            settings = [("from", str(middle - half)), ("to", str(middle + half))]
+        settings += _graph_range(text)
         # Jaeger's links say start= and end=, but so do many log lines.
         renamed = {"start": "from", "end": "to"} if "://" in text else {}
         settings = [(renamed.get(key, key), value) for key, value in settings]
         if settings := [pair for pair in settings if pair[0] not in ("start", "end")]:
             yield Link(slice(*word.span()), tuple(settings))
+
+
+def _graph_range(text: str) -> list[tuple[str, str]]:
+    """Return the range of a link to Prometheus's own graph, which gives a length and an end."""
+    if not (length := re.search(_GRAPH_RANGE, text)):
+        return []
+    steps = re.sub(r"\d+", r"-\g<0>", length[1])
+    if not (end := re.search(_GRAPH_END, text)):
+        return [("from", f"now{steps}")]
+    try:
+        moment = datetime.fromisoformat(end[1].replace("+", " ")).replace(tzinfo=UTC)
+        return [("from", _date_math(steps, moment, False).isoformat()), ("to", moment.isoformat())]
+    except (ValueError, OverflowError):
+        return [("from", f"now{steps}"), ("to", end[1])]  # refused when it is read
 
 
 def _instant(value: str, now: float, zone: tzinfo, *, round_up: bool) -> float:

@@ -97,7 +97,8 @@ def read_question(question: str, clock: WallClock, names: Collection[str] = ()) 
         story = _Story(folded, phrases if len(phrases) <= _MAX_TIMES else distinct, clock)
         meaning = story.meaning()
         asked = window_of(meaning, clock) if meaning else None
-    return Reading(asked, tuple(dict.fromkeys([*notes, *([] if asked else story.unused())])))
+    notes += story.guessed() if asked else story.unused()
+    return Reading(asked, tuple(dict.fromkeys(notes)))
 
 
 class _Story:
@@ -135,6 +136,15 @@ class _Story:
                     return inferred
         trouble = self._on_the_day_of(trouble, others)
         return self._counted(trouble, others, ()) or self._with_its_end(trouble, others)
+
+    def guessed(self) -> Iterator[str]:
+        """Yield a note if the window comes from a time that may be when things were fine."""
+        if self._times and all(map(self._outline.stands_apart, self._times)):
+            phrase = self._times[0].phrase
+            yield (
+                f"Took {self._folded.quote(phrase.start, phrase.end)} as a time of the trouble. "
+                "Leave it out if things were fine then."
+            )
 
     def unused(self) -> Iterator[str]:
         """Yield a note for each time that was seen, for a question that got the default window."""

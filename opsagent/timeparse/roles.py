@@ -53,7 +53,12 @@ TIME = "\0"
 # Each role's marks, separated by " | " or a new line. A mark's pattern starts with plain letters.
 _WELL = r"""fine | ok(?:ay)? | alright | all right | healthy | normal(?:ly)? | good | great | well
     stable | green | fast | quiet | clean | happy | smooth(?:ly)? | perfect(?:ly)? | snappy
-    work(?:s|ed|ing) | pass(?:ed|ing) | succe(?:eded|eding|ss|ssful) | up and running"""
+    work(?:s|ed|ing) | pass(?:ed|ing) | succe(?:eded|eding|ss|ssful) | up and running
+    responsive | nominal | flawless(?:ly)? | behav(?:ed|ing)(?! (?:\w+ly|weird|odd|strange|like))
+    like a charm | smooth sailing | without a hitch | went through(?! the) | baseline | error-free
+    could still \w+ | last success\w*(?: \w+)? | was(?:n'?t| not)(?= ?(?:[,.;?!]|$))
+    did(?:n'?t| not) (?:do (?:this|that|it)|happen) | latency was low | no such \w+
+    they did(?! ?n)(?= ?\x00) | used to be \w+"""
 _MARKS = {
     Role.RECOVERY: r"""recover(?:ed|y|s) | resolved | fixed | mitigated | cleared | it went away
         came back(?: up)? | back (?:up|to normal) | ended | stopped(?! \w+ing)
@@ -73,7 +78,9 @@ _MARKS = {
         hang\w* | hung | stuck | fell over | blew up | tanked | degrad\w+ | oom\w* | problems?
         issues? | trouble | unhealthy | unstable | unavailable | flak\w+ | flapping | high | red
         exceptions? | dropp\w+ | throwing | on fire | complain\w+ | started | began | acting up
-        stopped \w+ing | worse | 慢 | 卡 | 挂 | 崩 | 宕 | 超时 | 报错 | 出错 | 错误 | 失败 | 异常
+        stall\w+ | jumped | busted | crawling | fell apart | doubled | tripled | shot up
+        went through the roof | stopped \w+ing | worse
+        慢 | 卡 | 挂 | 崩 | 宕 | 超时 | 报错 | 出错 | 错误 | 失败 | 异常
         故障 | 问题 | 不行 | 不可用 | 打不开 | 飙 | 坏 | 炸""",
 }
 _ONE_MARK = r"((\w+(?!\?)).*?)(?= \| |$)"
@@ -81,6 +88,12 @@ _ONE_MARK = r"((\w+(?!\?)).*?)(?= \| |$)"
 _NOUN = (
     r" (?!(?:and|but|then|when|until|till|before|after|since|again|earlier|just|only|for|at|in|as"
     r"|all|so|now|not|its?|is|was|why|what|though|here|run|check|one|fine|ok|well|normally)\b)[a-z]"
+)
+# The lack of these is health, unlike the lack of errors or alerts.
+_ANY_TROUBLE = r"problems?|issues?|trouble|wrong|complain\w+"
+_PAST_TENSE = (
+    r"\b(?:was|were) [a-z\d]|\b(?:had|could|ran|went|took|felt|held"
+    r"|(?!happened|occurred|appeared|observed|speed|need)[a-z]{3,}ed)\b"
 )
 _NO_PRAISE = ("than ", "above ", "below ", "200 ")
 _NEGATIONS = ("no", "never", "zero", "without", "nt ", "n't", "不", "没", "无", "未")
@@ -158,7 +171,14 @@ class Outline:
     def looks_back(self, mention: Mention) -> bool:
         """Whether the time's clause tells how things were: "it was peachy yesterday"."""
         clause = self.text[slice(*self._bounds(mention.clause))]
-        return " was " in f" {clause}" and bool(re.search(r"\bwas [a-z\d]", clause))
+        return bool(re.search(_PAST_TENSE, clause))
+
+    def stands_apart(self, mention: Mention) -> bool:
+        """Whether unknown words tell of the time, while another clause tells of the trouble."""
+        clause = self.text[slice(*self._bounds(mention.clause))]
+        has_trouble = any(mark.role is Role.TROUBLE for mark in self._marks)
+        has_words = re.search(rf"{_PAST_TENSE}|\b(?:it|all|everything|things)\b", clause)
+        return mention.role is Role.UNMARKED and has_trouble and bool(has_words)
 
     def _before(self, position: int) -> str:
         return self.text[max(0, position - 60) : position]
@@ -183,7 +203,8 @@ class Outline:
         before, after = self._before(mark.start), self.text[mark.end : mark.end + 20]
         is_well = mark.role in (Role.FINE, Role.RECOVERY)
         if any(word in before for word in _NEGATIONS) and re.search(_NEGATION, before):
-            return Role.TROUBLE if is_well else Role.PARTLY_FINE
+            is_general = re.fullmatch(_ANY_TROUBLE, self.text[mark.start : mark.end])
+            return Role.TROUBLE if is_well else Role.FINE if is_general else Role.PARTLY_FINE
         if mark.role is not Role.FINE:
             return mark.role
         is_filler = mark.start == 0 and re.match(_INTERJECTION, self.text)
