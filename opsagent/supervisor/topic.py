@@ -34,7 +34,7 @@ _OPERATIONS = r"""\b(?:
 _OTHER_TOPICS = (
     r"\b(?:poem|haiku|limerick|joke|song|story|essay|recipe|cook(?!ie)\w*|bake|pizza|weather|movie"
     r"|football|capital[ ]of|translate|homework|horoscope)s?\b"
-    r"|\bmy[ ](?:cake|bread|dough|oven|cat|dog|wife|husband)\b"
+    r"|\bmy[ ](?:cake|bread|dough|oven|cat|dog|wife|husband|car|bike)\b"
     r"|诗|笑话|天气|菜谱|电影|翻译|首都"
 )
 _ASKS_FOR_WRITING = r"""
@@ -78,6 +78,14 @@ _COMPLAINT = rf"""\b(?:
     | double[ -](?:charg|bill|book)\w+ | duplicate[ ]\w+s | (?:tak\w+|took)[ ](?:forever|ages)
     | (?:hours|minutes)[ ]late | gr[ae]yed[ ]out | dried[ ]up | silently | (?:just|still)[ ]sit\w*
     | keeps?[ ](?:on[ ])?\w+ing | bouncing | spinning | spinner | piling[ ]up
+    # There is less of it, or it comes later.
+    | (?:fell|fallen|falling|went|gone)[ ](?:to[ ](?:zero|0|nothing)|off|flat) | tank(?:ed|ing)
+    | plummet\w+ | flatlin\w+ | halted
+    | (?:are|is|running|falling|fell)[ ](?:\w+[ ])?behind(?![ ]the)
+    | (?:orders|sales|sign-?ups|payments|conversions?|logins|bookings)[ ](?:\w+[ ]){{0,2}}low\b
+    | (?:gets?|got|getting|receiv\w+|sees?)[ ]no[ ]\w | (?:nobodys|no[ ]ones)[ ]\w+ing
+    | (?:skipped|missed)[ ](?:an?|its|the)[ ](?:\w+[ ])?(?:run|schedule) | loops[ ]back
+    | (?:gives?|shows?|showing|returns?|serv(?:es|ing))[ ](?:old|stale|outdated)\b
     | disappear(?:ed|ing) | vanish(?:ed|ing) | acting[ ]up | misbehaving | hosed | borked | busted
     )
     | [发收打登录连进载用付下传搜查刷示跑起交存步新开]不(?:了|出|到|开|上|进|动|起来)

@@ -71,3 +71,18 @@ def test_a_complaint_that_something_does_not_work_is_investigated(question):
 @pytest.mark.parametrize("question", cases(OTHER_TOPICS))
 def test_not_every_negation_is_a_complaint(question):
     assert not is_operational(question, names_a_service=False)
+
+
+@pytest.mark.parametrize(
+    "question",
+    [
+        "Customers get no confirmation mail",
+        "Signups fell to zero",
+        "Webhooks are behind",
+        "Why are orders so low?",
+        "Our payouts halted",
+        "the cron job skipped a run",
+    ],
+)
+def test_less_or_later_than_usual_is_about_operations(question):
+    assert is_operational(question, names_a_service=False)
