@@ -14,6 +14,7 @@ from opsagent.diagnosis.severity import Anomaly, is_failure
 from opsagent.diagnosis.triggers import ROLLOUTS, Triggers
 from opsagent.domain.diagnosis import Confidence, Kind, Rule, Suspect
 from opsagent.domain.evidence import Evidence
+from opsagent.domain.products import Role
 from opsagent.domain.signals import LOG_SIGNALS, SYMPTOMS, Signal, Subtype
 
 MAX_SUSPECTS = 5
@@ -190,6 +191,7 @@ def _may_lie_elsewhere(candidate: Candidate, inputs: Inputs) -> bool:
 def _points_to_callee(candidate: Candidate, inputs: Inputs) -> bool:
     """Return whether a candidate's evidence shows that its outgoing calls failed or were slow."""
     exempt = candidate.is_seen_only_by_callers or candidate.has_own_cause
+    exempt = exempt or inputs.components.role(candidate.service) is Role.DATASTORE
     if exempt or not inputs.applies(Rule.POINTS_TO_CALLEE):
         return False
     abnormal = (fact for fact in inputs.facts(candidate.service) if fact.abnormal)

@@ -36,9 +36,10 @@ def apply_roles(
     for proxy in _with_role(ranking, Role.PROXY) if applies(Rule.PROXY) else ():
         _look_behind_proxy(ranking, proxy, calls, triggers)
     for observer in _with_role(ranking, *_OBSERVERS) if applies(Rule.PROBE) else ():
+        observer.cap_confidence(Confidence.MEDIUM)
         if origin := next(_troubled_with(ranking, observer), None):
-            facts = [observer.anomalies[0].fact]
-            ranking.blame(origin.service, [observer], Rule.PROBE, facts)
+            facts, share = [observer.anomalies[0].fact], thresholds.VICTIM_FACTOR**2
+            ranking.blame(origin.service, [observer], Rule.PROBE, facts, victim_share=share)
             ranking.note(Rule.PROBE, origin.service, [observer.service], facts)
 
 
@@ -87,7 +88,8 @@ def _blame_datastore(
         own = other.has_own_cause or not all(_may_be_passed_on(kind) for kind in other.kinds)
         return bool(
             (waits or (faults and other.symptoms))
-            and not (own or _just_changed(other, triggers) or other.is_seen_only_by_callers)
+            and not (own or other.is_seen_only_by_callers)
+            and (faults or not _just_changed(other, triggers))  # a release may cause the strain
             and role(other.service) in (Role.APPLICATION, Role.PROXY)
             and any(_precedes(sign, other) for sign in signs)
         )
@@ -99,9 +101,10 @@ def _blame_datastore(
         return False
     facts = [signs[0].fact, *(client.anomalies[0].fact for client in clients)]
     is_called = bool(ranking.graph.callers(store.service))
-    share = thresholds.VICTIM_FACTOR if faults else RUNNER_UP_FACTOR
+    clear = faults and not all(_just_changed(client, triggers) for client in clients)
+    share = thresholds.VICTIM_FACTOR if clear else RUNNER_UP_FACTOR
     ranking.blame(store.service, clients, Rule.DATASTORE_FAULT, facts, victim_share=share)
-    if not (faults and is_called):
+    if not (clear and is_called):
         store.cap_confidence(Confidence.MEDIUM)
     ranking.note(Rule.DATASTORE_FAULT, store.service, (c.service for c in clients), facts)
     return True

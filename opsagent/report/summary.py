@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from opsagent.diagnosis.causes import is_oom_kill
+from opsagent.diagnosis.causes import is_oom_kill, kind_shown_by
+from opsagent.diagnosis.severity import is_strain
 from opsagent.diagnosis.verdict import blind_gaps, firing_alerts
 from opsagent.domain.diagnosis import Confidence, Kind, Rule, Suspect, Verdict
 from opsagent.domain.evidence import Evidence, Statement
@@ -67,6 +68,8 @@ def _describe_fact(fact: Evidence) -> str:
     if fact.before is None or fact.during is None:
         return f"its {fact.statement}"
     before, during = quantity(fact.before, fact.unit), quantity(fact.during, fact.unit)
+    if fact.subtype is Subtype.PROBE:  # the sentence has named the URL already
+        return f"its {fact.measure.partition(' of ')[0]} went from {before} to {during}"
     if fact.growth:
         rate = quantity(fact.growth.per_hour, fact.unit)
         return f"its {fact.measure} grew by {rate} an hour, from {before} to {during}"
@@ -87,7 +90,10 @@ def _incident(case: DiagnosedFindings, culprit: Suspect) -> str:
     by_interest = [Signal.LATENCY, Signal.ERRORS, Signal.LOG_ERRORS]
     if culprit.kind is Kind.CRASH:  # latency means little for a service that is down
         by_interest.remove(Signal.LATENCY)
-    informative = [fact for signal in by_interest for fact in facts if fact.signal is signal]
+    # A datastore's slow statements say less than the lock or the limit behind them.
+    vital = [fact for fact in facts if culprit.kind is Kind.LATENCY or not is_strain(fact)]
+    informative = [fact for signal in by_interest for fact in vital if fact.signal is signal]
+    informative += [fact for fact in vital if kind_shown_by(fact) and not fact.pattern]
     informative += [fact for fact in facts if fact.pattern and fact.pattern.exception]
     informative.sort(key=lambda fact: fact.signal is Signal.LOG_ERRORS)
     shown = (

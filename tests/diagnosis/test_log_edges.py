@@ -7,8 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opsagent.analysis.logs.templates import without_variables
-from opsagent.diagnosis.graph import CallGraph, failed_calls
+from opsagent.diagnosis.calls import failed_calls
+from opsagent.diagnosis.graph import CallGraph
+from opsagent.diagnosis.inputs import Inputs
 from opsagent.domain.evidence import Evidence, LogPattern
+from opsagent.domain.scope import Scope
 
 SERVICES = ["api", "order", "stock-service", "shop/cart", "test/cart"]
 
@@ -35,7 +38,9 @@ def blamed(line, cause="", template=None, service="order"):
         query="",
         pattern=pattern,
     )
-    return [(call.callee, call.failure) for call in failed_calls([fact], SERVICES, CallGraph([]))]
+    known = [fact.model_copy(update={"service": name, "pattern": None}) for name in SERVICES]
+    inputs = Inputs(known, CallGraph([]), Scope(start=0, end=1, baseline_start=0, timezone="UTC"))
+    return [(call.callee, call.failure) for call in failed_calls([fact], inputs)]
 
 
 @pytest.mark.parametrize(

@@ -335,14 +335,18 @@ def duration_facts(lines: Iterable[LogLine], query: str, scope: Scope) -> Iterat
 
 def _without_cut_off(templates: list[Template], sample: Sample) -> list[Template]:
     """Drop templates made only of lines whose stack trace was cut off by the end of a slice."""
-    traced = {(t.events[0].service, t.text) for t in templates if t.events[0].exception}
-    return [
-        template
-        for template in templates
-        if template.events[0].exception
-        or (template.events[0].service, template.text) not in traced
-        or len(template.events) > len(sample.batches) * sample.sliced
-    ]
+    most: dict[tuple[str, str], int] = {}
+    for template in (template for template in templates if template.events[0].exception):
+        key = template.events[0].service, template.text
+        most[key] = max(most.get(key, 0), len(template.events))
+    slices = len(sample.batches) * sample.sliced
+
+    def is_cut_off(template: Template) -> bool:
+        traced = most.get((template.events[0].service, template.text), 0)
+        lesser = traced > slices if template.events[0].exception else traced > 0
+        return lesser and len(template.events) <= slices and not _names_cause(template)
+
+    return [template for template in templates if not is_cut_off(template)]
 
 
 def _may_be_sampling_error(candidate: PatternCandidate) -> bool:
@@ -355,7 +359,9 @@ def _may_be_sampling_error(candidate: PatternCandidate) -> bool:
     before = lines[series.times < sample.timeline.compared.start]
     if len(before) < FULL_BASELINE_SAMPLES:
         return False
-    grown = lines.sum() - before.mean() * len(lines)
+    # An earlier fault in the baseline must not hide this one.
+    usual = before[before <= 4 * median(before) + 8].mean()
+    grown = lines[len(before) :].sum() - usual * (len(lines) - len(before))
     chance = 3 * math.sqrt(lines.sum() * len(lines) / len(before))
     return bool(grown < min(chance, sample.timeline.lines_in_window(series) / 2))
 

@@ -66,7 +66,11 @@ def with_details(
         for reading in read_service(prepare_series(group, assignment.tolerances.of(service)), scope)
         if reading.shift.span and reading.series.signal not in BACKGROUND
     ]
-    details += [Reading(limit, Shift(limit.values[0], limit.values[-1])) for limit in limits]
+    details += [
+        Reading(limit, Shift(limit.values[0], limit.values[-1]))
+        for limit in limits
+        if limit.times[-1] >= scope.start
+    ]
     better = {(series.service, series.signal) for series, _ in details if not series.labels}
     return [r for r in readings if (r.series.service, r.series.signal) not in better] + details
 

@@ -65,9 +65,7 @@ _FAILED_REQUEST = re.compile(rf"{FAILED_REQUEST}(?: [A-Z][A-Z,]*+\b)?", re.ASCII
 # A query, or the end of a long path, would push the status out of the template.
 _REST_OF_TARGET = re.compile(r'^("\w++ [^ ?"]{0,80}+)[^ "]*+')
 # nginx ends each error with the request's context, of which only the upstream says what failed.
-_NGINX_CONTEXT = re.compile(
-    r', client: \S++ server: .*?(?:(, upstream: )"(?:\w++://)?([^/"]++).*)?$'
-)
+_NGINX_CONTEXT = re.compile(r', client: \S++ server: .*?(?:, upstream: "(?:\w++://)?([^/"]++).*)?$')
 _SENTENCE = re.compile(r"(?:^| )[A-Za-z][a-z]++ [a-z]++ $")
 
 
@@ -208,4 +206,8 @@ def _plain_message(line: str, marker: Marker) -> str:
     elif time := _LEADING_TIME.match(line):
         start = time.end()
     message = line[start:].strip() or line.strip()
-    return _NGINX_CONTEXT.sub(r"\1\2", message) if ", client: " in message else message
+    return _NGINX_CONTEXT.sub(_upstream_only, message) if ", client: " in message else message
+
+
+def _upstream_only(context: re.Match[str]) -> str:
+    return f" … upstream: {context[1]}" if context[1] else ""

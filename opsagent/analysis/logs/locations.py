@@ -34,7 +34,8 @@ NO_TARGET = re.compile(
 )
 SOURCE_FILE = re.compile(r"\.(?:java|kt|scala|go|py|rb|[cm]?[jt]s|cs|php|rs|cc?|cpp|h|exs?)$")
 _HOST_OR_IP = re.compile(r"[A-Za-z\[].*|\d+\.\d+\.\d+\.\d+")
-_LOCAL_END = re.compile(r"\S+:\d+->")  # Go writes both ends of a connection
+# Go writes both ends of a connection, and an access log writes the client before the request.
+_CLIENT_END = re.compile(r'(?<!\S)\S{1,60}:\d++->|^.{0,200}?(?="[A-Z]{3,7} /)(?<!request: )')
 
 
 def application_frame(line: str) -> str:
@@ -50,7 +51,7 @@ def application_frame(line: str) -> str:
 
 def failed_address(text: str) -> str:
     """Return the `host:port` that an error is about, or ""."""
-    text = _LOCAL_END.sub(" ", text) if "->" in text else text
+    text = _CLIENT_END.sub(" ", text)
     matches = (
         match
         for form in _ADDRESSES
