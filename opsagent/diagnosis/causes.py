@@ -19,8 +19,9 @@ def kind_shown_by(fact: Evidence) -> Kind | None:
     if line := fact.pattern:
         # An info line that mentions a pool or a certificate is usually just describing it.
         harmless = line.level in ("info", "debug") and not line.speaks_of_failure
+        harmless = harmless and not kind_in_notice(line.template)
         kind = kind_in_log(line.template, line.cause)
-        if kind and ((harmless and not kind.cause.any_level) or _is_passed_on(line, kind)):
+        if kind and (harmless or _is_passed_on(line, kind)):
             return None
     else:
         kind = _kind_of_measurement(fact)
@@ -50,7 +51,13 @@ def kind_in_log(template: str, exception_line: str) -> Kind | None:
             logs, unless = kind.cause.logs, kind.cause.unless
             if re.search(logs, text, re.I) and not (unless and re.search(unless, whole, re.I)):
                 return kind
-    return None
+    return kind_in_notice(template)
+
+
+def kind_in_notice(template: str) -> Kind | None:
+    """Return the kind that a line shows even at the info level, as a datastore's shutdown does."""
+    kinds = (kind for kind in Kind if kind.cause.any_level)
+    return next((kind for kind in kinds if re.search(kind.cause.any_level, template, re.I)), None)
 
 
 def is_oom_kill(fact: Evidence) -> bool:

@@ -7,7 +7,7 @@ from opsagent.analysis import thresholds
 from opsagent.analysis.thresholds import BLUR_SECONDS, NOTABLE_SHARE, RELATED_SECONDS
 from opsagent.diagnosis.attribute import explains
 from opsagent.diagnosis.calls import failure_of_call
-from opsagent.diagnosis.causes import is_oom_kill, kind_shown_by, symptom_shown_by
+from opsagent.diagnosis.causes import is_oom_kill, kind_in_notice, kind_shown_by, symptom_shown_by
 from opsagent.diagnosis.inputs import Inputs
 from opsagent.diagnosis.ranking import Candidate, Ranking, fact_ids
 from opsagent.diagnosis.severity import Anomaly, is_failure
@@ -55,7 +55,7 @@ def label_suspects(
                 trigger=trigger.fact.id if trigger else None,
                 confidence=_confidence(candidate, rival, inputs) if established else Confidence.LOW,
                 onset=onset,
-                ended=_end_of(candidate),
+                ended=None if _outlasts_its_lines(candidate, ranking) else _end_of(candidate),
                 evidence=fact_ids([*candidate.cited, *facts]),
                 affects=candidate.affects,
                 path=_path_to(candidate, ranking),
@@ -138,6 +138,14 @@ def _strongest_cause(candidate: Candidate, inputs: Inputs) -> tuple[Kind, list[E
     if fact.signal is Signal.CALLS and not fact.rose and any(f.abnormal for f in caller_errors):
         return Kind.ERRORS, [fact]
     return symptom_shown_by(fact), [fact]
+
+
+def _outlasts_its_lines(candidate: Candidate, ranking: Ranking) -> bool:
+    """Return whether victims still suffer from a cause that is logged only as it begins."""
+    lines = [anomaly.fact.pattern for anomaly in candidate.causes]
+    victims = filter(None, map(ranking.candidates.get, candidate.affects))
+    notices = bool(lines) and all(line and kind_in_notice(line.template) for line in lines)
+    return notices and any(not _end_of(victim) for victim in victims)
 
 
 def _end_of(candidate: Candidate) -> float | None:

@@ -38,17 +38,15 @@ def apply_roles(
     for observer in _with_role(ranking, *_OBSERVERS) if applies(Rule.PROBE) else ():
         observer.cap_confidence(Confidence.MEDIUM)
         if origin := next(_troubled_with(ranking, observer), None):
-            facts, share = [observer.anomalies[0].fact], thresholds.VICTIM_FACTOR**2
-            ranking.blame(origin.service, [observer], Rule.PROBE, facts, victim_share=share)
+            facts = [observer.anomalies[0].fact]
+            ranking.blame(origin.service, [observer], Rule.PROBE, facts)
+            del ranking.candidates[observer.service]  # it is not even a runner-up
             ranking.note(Rule.PROBE, origin.service, [observer.service], facts)
 
 
 def _with_role(ranking: Ranking, *roles: Role) -> list[Candidate]:
     role = ranking.inputs.components.role
-    measured = (
-        candidate for candidate in ranking.ranked() if not candidate.is_seen_only_by_callers
-    )
-    return [candidate for candidate in measured if role(candidate.service) in roles]
+    return [candidate for candidate in ranking.ranked() if role(candidate.service) in roles]
 
 
 def _troubled_with(ranking: Ranking, victim: Candidate) -> Iterator[Candidate]:
@@ -75,6 +73,8 @@ def _blame_datastore(
 ) -> bool:
     """Blame a datastore for the services that broke with it, and return whether there were any."""
     faults = [anomaly for anomaly in store.anomalies if _is_fault(anomaly)]
+    if store.is_seen_only_by_callers:  # their lines say what kind of fault it has
+        faults = store.anomalies if store.kind and not store.kind.cause.symptom else []
     strain = [anomaly for anomaly in store.anomalies if is_strain(anomaly.fact)]
     if not (signs := faults or strain):
         return False
@@ -131,12 +131,13 @@ def _precedes(sign: Anomaly, victim: Candidate) -> bool:
     lead = victim.onset - sign.span.start
     # A disk or a cache can be filling for hours before it is full.
     early = lead <= thresholds.RELATED_SECONDS or sign.fact.growth
-    return bool(early and lead >= -thresholds.BLUR_SECONDS and sign.span.end >= victim.onset)
+    blur = thresholds.BLUR_SECONDS
+    return bool(early and lead >= -blur and sign.span.end + blur >= victim.onset)
 
 
 def _blame_mistaken_client(ranking: Ranking, store: Candidate) -> None:
     """Blame a client whose bad statements or credentials fill a working datastore's log."""
-    if store.kinds - {Kind.CONFIG} or store.affects:
+    if store.kinds - {Kind.CONFIG} or store.affects or store.is_seen_only_by_callers:
         return
     product = ranking.inputs.components.product(store.service)
     for client in _troubled_with(ranking, store):
@@ -155,7 +156,7 @@ def _look_behind_proxy(
     ranking: Ranking, proxy: Candidate, calls: Sequence[FailedCall], triggers: Triggers
 ) -> None:
     """Pass a proxy's trouble on to an upstream, unless it just changed or the upstream is well."""
-    if proxy.causes or ranking.origin_of(proxy.service):
+    if proxy.causes or proxy.is_seen_only_by_callers or ranking.origin_of(proxy.service):
         return
     named = {call.callee for call in calls if call.fact.service == proxy.service}
     upstreams = (

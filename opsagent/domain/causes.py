@@ -43,7 +43,7 @@ class Cause:
     subtypes: Sequence[str] = ()
     logs: str = ""
     unless: str = ""
-    any_level: bool = False
+    any_level: str = ""
     symptom: bool = False
     internal: bool = False
     backpressure: bool = False

@@ -100,14 +100,15 @@ def _incident(case: DiagnosedFindings, culprit: Suspect) -> str:
         facts[0] if facts[0].signal in SYMPTOMS or facts[0].growth else [*informative, *facts][0]
     )
     line = telling_line(case, culprit)
-    figures = "" if shown is line or (line and shown.pattern) else f", and {_describe_fact(shown)}"
+    figures = "" if line and shown.signal in LOG_SIGNALS else f", and {_describe_fact(shown)}"
     text = _happened(case, culprit) + (callers_clause(case, culprit) or figures)
     text += _outcome(case, facts) if shown.growth else ""
     if culprit.ended:
         text += f" until {case.scope.clock(culprit.ended)}"
         text += f" ({duration(culprit.ended - culprit.onset)} in all)" if culprit.onset else ""
     asked = [name for name in case.scope.services if name != culprit.service]
-    if victims := [name for name in asked if name in culprit.affects]:
+    accusers = accusing_callers(case, culprit)  # these have been named already
+    if victims := [name for name in asked if name in culprit.affects and name not in accusers]:
         text += f", which hurt {listed(victims)}"
     elif calm := [name for name in asked if _is_calm(case, name)]:
         text += f"; {listed(calm)} looked normal"

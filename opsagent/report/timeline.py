@@ -7,9 +7,10 @@ from opsagent.analysis.thresholds import BLUR_SECONDS
 from opsagent.diagnosis.triggers import rollback_of, trigger_of
 from opsagent.domain.diagnosis import Suspect, Verdict
 from opsagent.domain.evidence import Alert, ChangeKind, Evidence, PlacedAlert, Statement
+from opsagent.domain.products import Role
 from opsagent.domain.report import DiagnosedFindings, Moment
 from opsagent.domain.scope import Scope
-from opsagent.domain.signals import SIGNAL_NAMES, SYMPTOMS, Signal
+from opsagent.domain.signals import SIGNAL_NAMES, SYMPTOMS, Signal, Subtype
 from opsagent.util.text import one_line
 from opsagent.util.units import DAY, MINUTE, counted, duration, listed, quantity
 
@@ -50,10 +51,17 @@ def _involved(findings: DiagnosedFindings, culprit: Suspect) -> dict[str, list[E
 
 
 def impact_of(findings: DiagnosedFindings) -> Iterator[Statement]:
-    """Yield one line for each service that was hurt, with its figures."""
-    for service, facts in (
-        _involved(findings, findings.culprit) if findings.culprit else {}
-    ).items():
+    """Yield one line for each service that was hurt, first those whose failures were counted."""
+    involved = _involved(findings, findings.culprit) if findings.culprit else {}
+
+    def order(service: str) -> tuple[bool, bool]:
+        facts = involved[service]
+        failures = any(fact.signal is Signal.ERRORS and fact.counts for fact in facts)
+        serves = findings.suspects[0].role is Role.APPLICATION  # then it comes first itself
+        return all(fact.subtype is Subtype.PROBE for fact in facts), not (failures or serves)
+
+    for service in sorted(involved, key=order):
+        facts = involved[service]
         symptoms = [
             fact
             for signal in (Signal.LATENCY, Signal.ERRORS, Signal.REJECTIONS)
@@ -71,12 +79,15 @@ def _in_figures(fact: Evidence) -> str:
         return f"{counts.count:,} {fact.measure}"
     if counts and counts.total and fact.signal is Signal.ERRORS:
         share = quantity(fact.during or 0, fact.unit)
-        return f"{counts.count:,} of {counts.total:,} requests failed ({share})"
+        part = next((fact.labels[key] for key in ("endpoint", "pod") if key in fact.labels), "")
+        requests = f"requests to {part}" if part else "requests"
+        return f"{counts.count:,} of {counts.total:,} {requests} failed ({share})"
     levels = (
         quantity(level, fact.unit) for level in (fact.before, fact.during) if level is not None
     )
     share = f" ({counts.count:,} of {counts.total:,})" if counts and counts.total else ""
-    return f"{fact.measure} {' → '.join(levels)}{share}"
+    measure = fact.measure.removesuffix(f" of {fact.service}")
+    return f"{measure} {' → '.join(levels)}{share}"
 
 
 def _incident_moments(findings: DiagnosedFindings) -> Iterator[Moment]:

@@ -30,7 +30,7 @@ from opsagent.analysis.thresholds import (
     MIN_BASELINE_SAMPLES,
 )
 from opsagent.diagnosis.calls import failure_of_call, name_for_unknown_host, targets_in
-from opsagent.diagnosis.causes import kind_in_log
+from opsagent.diagnosis.causes import kind_in_log, kind_in_notice
 from opsagent.domain.events import Context
 from opsagent.domain.evidence import Counts, Evidence, LogPattern
 from opsagent.domain.logs import LineFilter, LineKind, LogLine
@@ -384,7 +384,7 @@ def _abnormal_shifts(template: Template, series: Series, timeline: Timeline) -> 
 def _first_occurrence(template: Template, series: Series, timeline: Timeline) -> Shift | None:
     """Return a weak shift for a new line that names a cause, such as one OutOfMemoryError."""
     times = series.times[series.values > 0]
-    if not _names_cause(template) or not _is_failure(template):
+    if not (kind_in_notice(template.text) or (_names_cause(template) and _is_failure(template))):
         return None
     span, counts = Span(float(times[0]), float(times[-1])), timeline.lines_in_window(series)
     rate = float(series.values[series.values > 0].mean())

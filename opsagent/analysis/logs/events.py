@@ -40,6 +40,9 @@ _STACK_LINE = re.compile(
     re.VERBOSE | re.ASCII,
 )
 _CLASS_NAME = re.compile(r"[A-Za-z_][\w.$]*+(?=:| \[|\s*+$)", re.ASCII)
+_EXCEPTION_FIRST = re.compile(
+    r"(?:Caused by: )?(?=[A-Za-z])[\w.$]{1,150}(?:Exception|Error|errors\.\w++): "
+)
 _THREAD = re.compile(r'Exception in thread "[^"]*+" ')
 _DOTTED_NAME = re.compile(r"(?<![\w.$])[A-Za-z][\w$]*+(?:\.[A-Za-z][\w$]*+)*+", re.ASCII)
 _EXCEPTION_NAME = re.compile(r"[A-Z]\w{0,80}(?:Exception|Error)(?:\$\w+)?")
@@ -269,7 +272,8 @@ class _Stream:
         text = self._without_prefix(text, pause)
         marker = find_marker(text)
         kind = None
-        if not marker.end or text.startswith("panic: "):
+        # An exception's message may hold a level, as a driver's does: `PSQLException: ERROR: …`.
+        if not marker.end or text.startswith("panic: ") or _EXCEPTION_FIRST.match(text):
             first = text.partition("\n")[0]
             kind = self.open.trace.kind_of(first) if self.open else stack_line_kind(first)
         if kind is None:
