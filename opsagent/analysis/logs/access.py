@@ -23,16 +23,17 @@ _PROBE_HINTS = ("/health", "/read", "/live", "/actuator", "/metrics", "kube-prob
 _METHOD = "(?:GET|POST|PUT|PATCH|DELETE|HEAD|OPTIONS)"
 _GAP = r"[ \t|;]+"
 _COLUMN = r'(?:"[^"]*"|\{[^}]*\}|[^ \t|;"{][^ \t|;]*)'
+_COLOUR = r"(?:\x1b\[[\d;]*m)*"
 _LABEL = r"(?:[A-Z_]+/|[(\[\"]|\x1b\[[\d;]*m ?)?"  # as in TCP_MISS/200, (200) or a colour
 _CLASS = rf"(?P<{STATUS}>[1-5])\d\d"  # only the first digit, so that a server has few series
 _MAX_COLUMNS_AWAY = 10
 _KNOWN_STATUSES = frozenset({*(str(status.value) for status in HTTPStatus), "444", "499"})
 
-_METHOD_AT = re.compile(rf'"?\b{_METHOD}\b')
+_METHOD_AT = re.compile(rf'"?(?:\b|(?<=\dm)){_METHOD}\b')  # `\dm` ends a colour code
 _COLUMNS = re.compile(_COLUMN)
-_STATUS_COLUMN = re.compile(rf"{_LABEL}(\d\d\d)[)\]\",]?")
+_STATUS_COLUMN = re.compile(rf"{_LABEL}(\d\d\d)[)\]\",]?{_COLOUR}")
 _STATUS_FIELD = re.compile(
-    r"""(?:\\?"|(?<![^ (]))(?i:
+    r"""(?:\\?"|(?<![^ (\t]))(?i:
         (?:(?:http|res|resp|response|sc|downstream|edgeresponse|elb)[._-]?){0,2}
         (?:status[._-]?(?:code)?|code)
     )(?:\\?"\ ?:\ ?|=|:\ ?)(?:\\?")?(?=(\d\d\d)\b)""",
@@ -40,16 +41,20 @@ _STATUS_FIELD = re.compile(
 )
 # Some frameworks name the request in one line, and its outcome in a later one.
 _OUTCOME = rf"\b(?:Completed|Sent|[Rr]esponded(?: with)?) {_CLASS} (?:[A-Za-z ]* )?in \d"
-_ABOUT_HTTP = re.compile(rf'\b{_METHOD}\b|(?i:path|ur[il]|route|endpoint)\\?"? ?[=:]|\bhttp\.')
+_ABOUT_HTTP = re.compile(
+    rf'\b{_METHOD}\b|(?i:path|ur[il]|route|endpoint)\\?"? ?[=:]|\bhttp\.|"res\\?": ?\{{'
+)
 # A service logs the calls that it makes with a whole URL, and no protocol after it.
 _OUTGOING = re.compile(rf"\b{_METHOD} https?://\S++(?<!\")(?! HTTP/)")
+# So do some servers and proxies, but after the protocol or the cache's result.
+_SERVED = re.compile(rf"(?:HTTP/[\d.]++|[A-Z]/\d\d\d \d++) {_METHOD} ")
 
 _NUMBER = r"\d+(?:\.\d+)?"
 _WITH_UNIT = rf"(?P<{DURATION}>(?:\d+m)?{_NUMBER}) ?(?P<{UNIT}>[mµμun]?s)(?:ec(?:ond)?s?)?\b"
 _PLAIN = rf"(?P<{DURATION}>{_NUMBER}(?:e-\d+)?)"
 _DURATION_FIELD = re.compile(
-    r"""(?:\\?"|(?<![^ (]))(?P<name>(?i:
-        (?:(?:http|event|req|request|res|resp|response|total)[._-]?){0,2}
+    r"""(?:\\?"|(?<![^ (\t]))(?P<name>(?i:
+        (?:(?:http|event|req|request|res|resp|response|total|origin|upstream|processing)[._-]?){0,2}
         (?:rt|duration|dur|latency|elapsed|took|time(?:[._-]?taken)?|service)
         (?:[._-]?(?P<suffix>[mun]?s|secs?|seconds|(?:milli|micro|nano)(?:s|seconds)))?
     ))(?:\\?"\ ?:\ ?|=|:\ ?)(?:\\?")?
@@ -59,16 +64,23 @@ _DURATION_FIELD = re.compile(
 _SECONDS_IN = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ns": 1e-9}
 _SUFFIXES = {"sec": "s", "mil": "ms", "mic": "us", "nan": "ns"}
 # Fields whose unit is fixed by the software that writes them.
-_KNOWN_FIELDS = {"rt": 1.0, "request_time": 1.0, "responseTime": 1e-3, "event.duration": 1e-9}
+_KNOWN_FIELDS = {
+    **dict.fromkeys(("rt", "request_time", "reqtime", "upstream_response_time"), 1.0),
+    "responseTime": 1e-3,
+    "event.duration": 1e-9,
+}
 _MILLISECOND_COLUMNS = (
     rf"\d/\+?(?P<{DURATION}>\d+) \d\d\d ",  # the last of a proxy's timers, as in 0/0/1/12/13 200
     rf'" \d\d\d [A-Z,-]+ (?:[^ ]+ [^ ]+ "[^"]*" )?\d+ \d+ (?P<{DURATION}>\d+) ',  # after the sizes
+    rf"(?:^| )(?P<{DURATION}>\d+) [^ ]+ [A-Z_]+/\d\d\d ",  # before a cache's client and result
+    rf'"latencies": ?\{{[^{{}}]*"request": ?(?P<{DURATION}>\d+)',  # among a gateway's timers
 )
 _SECONDS_COLUMN = r"\d{1,4}\.\d\d\d"  # proxies write seconds with three decimals
+_BEFORE_TIMER = r'[ \t|;]["\[(]?'
 _MAX_SECONDS_COLUMNS = 3
 _MAX_DURATION = 1e12  # a larger number is the time of day
 
-_TARGET = re.compile(rf'\b({_METHOD})[ \t|"]++(?:https?://[^/ ]*+)?(/[^\s?"\\]*+)')
+_TARGET = re.compile(rf'(?:\b|(?<=\dm))({_METHOD})[ \t|"]++(?:https?://[^/ ]*+)?(/[^\s?"|\\]*+)')
 _PATH_FIELD = re.compile(
     r'(?i:path|ur[il]|route|stem)\\?"? ?[=:] ?\\?"?(?:\w+://[^/]*+)?(/[^\s?"\\]*)'
 )
@@ -125,7 +137,7 @@ class AccessLayout:
 def learn_access_layout(sample: Sequence[str]) -> AccessLayout | None:
     """Return the layout of the requests among these lines, or None if they have none."""
     lines = [line[:_MAX_LINE_LENGTH].partition("\n")[0] for line in sample]
-    lines = [line for line in lines if not _OUTGOING.search(line)]
+    lines = [line for line in lines if not _OUTGOING.search(line) or _SERVED.search(line)]
     votes = Counter(pattern for line in lines for pattern in dict.fromkeys(_status_patterns(line)))
     if not votes:
         return None
@@ -173,7 +185,8 @@ def _status_patterns(line: str) -> Iterator[str]:
                 yield rf"{_literal(field[0])}{_CLASS}\b"
     if (method := _METHOD_AT.search(line)) and "/" in line and not line.startswith("{"):
         after = line[method.end() :].split('"', 1) if method[0][0] == '"' else []
-        anchor = rf'"{_METHOD} [^"]*"' if len(after) == 2 else _METHOD
+        # Some servers colour only the requests that fail.
+        anchor = rf'"{_COLOUR}{_METHOD} [^"]*"' if len(after) == 2 else _METHOD
         rest = after[1] if len(after) == 2 else line[method.end() :]
         for away in _status_columns(_COLUMNS.findall(rest)):
             yield rf"{anchor}{_columns(away)}{_GAP}{_LABEL}{_CLASS}\b"
@@ -205,18 +218,25 @@ def _learn_duration(requests: Sequence[str]) -> DurationLayout | None:
 
     named = dict.fromkeys(layout for line in requests for layout in _duration_fields(line))
     known = [
-        *sorted(named, key=lambda layout: layout.seconds is None),
+        *sorted(named, key=lambda d: ("upstream" in d.pattern, d.seconds is None)),
         *(DurationLayout(pattern, 1e-3) for pattern in _MILLISECOND_COLUMNS),
         DurationLayout(rf"[ (|\t]{_WITH_UNIT}", 1.0),
     ]
     if layout := next(filter(fits, known), None):
         return layout
     # Of a proxy's several timers, the longest is the whole request or the backend's part.
-    skipped, column = rf'(?:.*?[ \t]"?{_SECONDS_COLUMN}\b)', f"(?P<{DURATION}>{_SECONDS_COLUMN})"
+    skipped, column = (
+        rf"(?:.*?{_BEFORE_TIMER}{_SECONDS_COLUMN}\b)",
+        f"(?P<{DURATION}>{_SECONDS_COLUMN})",
+    )
     starts = ["", *(f"^{skipped}{{{n}}}.*?" for n in range(1, _MAX_SECONDS_COLUMNS))]
-    timers = [DurationLayout(rf'{start}[ \t]"?{column}(?:[ \t"]|$)', 1.0) for start in starts]
-    last_number = DurationLayout(rf'" (?P<{DURATION}>\d+)$', None)
-    last = DurationLayout(rf" {column}$", 1.0)  # the quickest to search for
+    timers = [
+        DurationLayout(rf'{start}{_BEFORE_TIMER}{column}(?:[ \t|;"\])]|$)', 1.0) for start in starts
+    ]
+    # The first two numbers after the request are its status and its size.
+    last_number = DurationLayout(rf'" (?:\d\d\d [\d-]+ )?(?P<{DURATION}>\d+)$', None)
+    # This is the quickest to search for, and some servers write more decimals there.
+    last = DurationLayout(rf" (?P<{DURATION}>{_SECONDS_COLUMN}\d*)$", 1.0)
     return max(
         filter(fits, [last, *timers]), key=total, default=last_number if fits(last_number) else None
     )
@@ -235,7 +255,7 @@ def _duration_fields(line: str) -> Iterator[DurationLayout]:
 
 def _literal(key: str) -> str:
     escaped = re.escape(key).replace(r"\ ", " ")
-    return escaped if key[0] in '"\\' else f"(?:^|[ (]){escaped}"
+    return escaped if key[0] in '"\\' else rf"(?:^|[ (\t]){escaped}"
 
 
 def _seconds(number: str, unit: str) -> float:

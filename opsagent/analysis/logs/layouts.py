@@ -19,13 +19,17 @@ _Scale = tuple[str, str, str, str]  # a pattern for each of `_LEVELS`
 _WORDS: _Scale = (
     "(?i:err(?:or?)?|eror|fatal?|ftl|crit(?:ical)?|crt|d?panic?|emerg(?:ency)?|alert|severe|fail)",
     "(?i:warn(?:ing?)?|wrn)",
-    "(?i:inf(?:o(?:rmation(?:al)?)?)?|notice|note)",
+    "(?i:inf(?:o(?:rmation(?:al)?)?)?|notice|note|(?-i:LOG))",
     "(?i:debug?|dbu?g|trace|trce?|verbose|vrb|fine(?:r|st)?)",
 )
 _LETTERS: _Scale = ("[EFC]", "W", "[IN]", r"[DTV]\d?")
 _SYSLOG: _Scale = ("[0-3]", "4", "[56]", "7")
 _PYTHON: _Scale = ("[45]0", "30", "2[05]", "10")
 _OPENTELEMETRY: _Scale = ("1[7-9]|2[0-4]", "1[3-6]", "9|1[0-2]", "[1-8]")
+_MONOLOG: _Scale = ("[4-6]00|550", "300", "2[05]0", "100")
+_APPLICATION_INSIGHTS: _Scale = ("[34]", "2", "1", "0")
+_DATED_LETTERS: _Scale = (r"[EF]20\d{6}", r"W20\d{6}", r"I20\d{6}", r"D20\d{6}")  # glog's
+_NEVER = r"\b\B"
 _SYSLOG_INFO = "6"
 _FACILITIES = 24  # a <PRI> is eight times the facility, plus the level
 
@@ -39,10 +43,12 @@ _WRAPPED_LINE = re.compile(r'"@?(?i:message|log|line|text)": ?"')
 # A quote is escaped where one JSON record is the message of another.
 _FIELD = re.compile(
     r"""(?:\\?"|(?<![^ ]))@?
-    (?P<key>(?i:(?:log[._]?)?(?:level|lvl|severity|sev|priority|prio)(?:_?[a-z]+)?|status|[ls]))
+    (?P<key>(?i:(?:log[._]?|error_)?(?:level|lvl|severity|sev|priority|prio)(?:_?[a-z]+)?
+    |status|[ls]))
     (?:\\?"\ ?:\ ?(?:\{\ ?"name":\ ?)?|=)(?:\\?")?(?P<value>\w+)""",
     re.VERBOSE | re.ASCII,
 )
+_NO_FRAME = re.compile(r" {0,3}\S")  # a few spaces only align a column
 _PRI = re.compile(r"<(\d{1,3})>")
 # Other lines, such as an access log or a library's output, may share the stream.
 _MIN_SHARE, _MIN_SHARE_FOR_LETTERS, _MIN_LINES = 0.25, 0.5, 2
@@ -88,7 +94,7 @@ class LevelLayout:
 
 def learn_level_layout(sample: Sequence[str]) -> LevelLayout | None:
     """Return the layout of these lines, or None if they need none or state no level."""
-    lines = [line[:2000].partition("\n")[0] for line in sample if line[:1].strip()]
+    lines = [line[:2000].partition("\n")[0] for line in sample if _NO_FRAME.match(line)]
     unread = [line for line in lines if not find_marker(line).end]
     found = defaultdict(list)
     for line in unread:
@@ -100,6 +106,9 @@ def learn_level_layout(sample: Sequence[str]) -> LevelLayout | None:
         certain = layout.scale is not _SYSLOG or _SYSLOG_INFO in values
         if certain and len(values) >= max(_MIN_LINES, share * len(lines)):
             return layout
+    # The general rules read log15's lvl=info, but not its lvl=eror, which a calm sample lacks.
+    if any(" lvl=" in line for line in lines):
+        return LevelLayout(" lvl=", ("eror", _NEVER, _NEVER, _NEVER))
     return None
 
 
@@ -130,19 +139,22 @@ def _candidates(line: str) -> Iterator[tuple[LevelLayout, str]]:
     """Yield each layout under which the line has a level, and the level's text."""
     if pri := _PRI.match(line):
         yield LevelLayout("^<", _pri_scale()), pri[1]
+    if _level_in(_DATED_LETTERS, line[:9]):
+        yield LevelLayout("^", _DATED_LETTERS), line[0]
     for field in _FIELD.finditer(line):
         before = re.escape(line[field.start() : field.start("value")]).replace(r"\ ", " ")
         before = before if '"' in before[:3] else f"(?:^| ){before}"
         for scale in _fitting((_WORDS, _LETTERS, *_numeric_scales(field["key"])), field["value"]):
             yield LevelLayout(before, scale), field["value"]
     wrapper = _WRAPPED_LINE.search(line) if line.startswith("{") else None
-    anchor, start = (wrapper[0], wrapper.end()) if wrapper else ("^", 0)
+    anchor, start = (wrapper[0], wrapper.end()) if wrapper else ("^ ? ? ?", 0)
     for position, word in _words_in_header(line, start):
         for scale in _fitting((_WORDS, _LETTERS), word[1]):
             yield LevelLayout(f"{anchor}{_TOKEN}{{{position}}}{_OPENING}", scale), word[1]
 
 
 def _words_in_header(line: str, start: int) -> Iterator[tuple[int, re.Match[str]]]:
+    start = len(line) - len(line[start:].lstrip(" "))
     for position in range(_MAX_TOKENS_BEFORE + 1):
         if word := _WORD_AT.match(line, start):
             yield position, word
@@ -153,7 +165,13 @@ def _words_in_header(line: str, start: int) -> Iterator[tuple[int, re.Match[str]
 
 def _numeric_scales(key: str) -> tuple[_Scale, ...]:
     name = key.lower().replace("_", "")
-    scales = {"levelno": (_PYTHON,), "severitynumber": (_OPENTELEMETRY,), "status": ()}
+    scales: dict[str, tuple[_Scale, ...]] = {
+        "level": (_SYSLOG, _MONOLOG),
+        "levelno": (_PYTHON,),
+        "severitynumber": (_OPENTELEMETRY,),
+        "severitylevel": (_SYSLOG, _APPLICATION_INSIGHTS),
+        "status": (),
+    }
     return scales.get(name, (_SYSLOG,))
 
 
@@ -175,4 +193,4 @@ def _pri_scale() -> _Scale:
         return "|".join(str(8 * facility + n) for facility in range(_FACILITIES) for n in levels)
 
     # Syslog calls a line info unless told otherwise, so only the higher levels say anything.
-    return numbers(0, 1, 2, 3), numbers(4), r"\b\B", r"\b\B"
+    return numbers(0, 1, 2, 3), numbers(4), _NEVER, _NEVER
