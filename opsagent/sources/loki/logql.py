@@ -10,7 +10,8 @@ from opsagent.analysis.logs.levels import RULES, Level
 from opsagent.domain.logs import LineFilter, LineKind
 from opsagent.sources.matchers import alternatives, quoted
 
-PRIORITY = "priority"  # the journal's label, which calls every line of standard output info
+# The journal's labels, which call every line of standard output info.
+PRIORITIES = ("priority", "priority_keyword")
 # The first three letters of a label's value, for each level.
 _LABEL_STARTS = {
     Level.ERROR: "err fat ftl cri pan dpa eme ale sev e f 0 1 2 3",
@@ -36,7 +37,7 @@ class Levels(NamedTuple):
             yield f"| regexp {_pattern(self.layout.pattern)}"
             yield _prefixing({f".{name}": level for name, level in self.layout.groups.items()})
         elif self.label:
-            trusted = self.label != PRIORITY
+            trusted = self.label not in PRIORITIES
             if trusted and kind in (LineKind.ERROR, LineKind.TROUBLE):
                 yield f'| {self.label}!~"(?i)info|debug|trace"'
             value = f"(trunc 3 (lower .{self.label}))"

@@ -22,7 +22,7 @@ from opsagent.sources.identity import (
     workload_of,
 )
 from opsagent.sources.loki.api import MAX_LISTED_SERVICES, LokiApi, LokiEntry
-from opsagent.sources.loki.logql import PRIORITY, Levels, selector
+from opsagent.sources.loki.logql import PRIORITIES, Levels, selector
 from opsagent.sources.matchers import Matcher, alternatives, any_of, quoted, usable
 from opsagent.util.units import Span, listed
 
@@ -36,8 +36,11 @@ _FALLBACK_LABELS = ("pod", "k8s_pod_name")
 _UNNAMED = "unknown_service"
 _NAME_RANK = 1
 # What tells services apart in a job that collects the logs of many, best first.
-_LABELS_WITHIN_A_JOB = ("container", "container_name", "unit", "systemd_unit", "filename")
-_LEVEL_LABELS = ("severity_text", "level", "severity", "log_level", "loglevel", "lvl", PRIORITY)
+_LABELS_WITHIN_A_JOB = (
+    *("container", "container_name", "unit", "systemd_unit"),
+    *("syslog_identifier", "identifier", "program", "filename"),
+)
+_LEVEL_LABELS = ("severity_text", "level", "severity", "log_level", "loglevel", "lvl", *PRIORITIES)
 
 # Busy streams fill a sample, so the others are sampled again, a few times at most.
 _SAMPLED_LINES, _MAX_SAMPLES = 400, 4

@@ -96,17 +96,23 @@ def test_a_collector_s_job_is_split_by_file_and_unit(own_loki):
     for path in ("/var/log/cart.log", "/var/log/nginx/access.log", "/var/log/nginx/error.log"):
         push(path, "filename", "varlogs")
     push("pay.service", "unit", "systemd-journal")
+    push("cron", "syslog_identifier", "systemd-journal")
     for path in ("/logs/web.log", "/logs/worker.log"):
         push(path, "filename", "checkout")
 
     found = source(own_loki).services(Span(ONSET, ONSET + HOUR), context())
 
-    assert found == {"cart", "nginx", "pay", "checkout"}
+    assert found == {"cart", "nginx", "pay", "cron", "checkout"}
 
 
 @pytest.mark.parametrize(
     ("label", "info", "error"),
-    [("priority", "6", "3"), ("level", "I", "E"), ("severity_text", "Information", "Critical")],
+    [
+        ("priority", "6", "3"),
+        ("priority_keyword", "info", "err"),
+        ("level", "I", "E"),
+        ("severity_text", "Information", "Critical"),
+    ],
 )
 def test_a_label_gives_the_level_of_lines_that_have_none(own_loki, label, info, error):
     for second, value in enumerate((info, error, info), 1):
