@@ -3,11 +3,12 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
-from datetime import datetime, timedelta, timezone, tzinfo
+from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from functools import cached_property, lru_cache
 from itertools import repeat
 from operator import contains
 from typing import Any
+from zoneinfo import ZoneInfo
 
 from opsagent.sources.files.input import AmbiguousError
 from opsagent.util.text import one_line
@@ -25,21 +26,25 @@ ZONE_HOURS: dict[str, tuple[float, ...]] = {
         "CEST MEST EET SAST CAT": (2,),
         "EEST MSK EAT IDT TRT": (3,),
         "IRST": (3.5,),
-        "PKT": (5,),
+        "AZT SAMT MUT": (4,),
+        "AFT": (4.5,),
+        "PKT YEKT UZT": (5,),
         "NPT": (5.75,),
-        "WIB ICT": (7,),
-        "HKT SGT AWST WITA MYT PHT": (8,),
-        "JST KST WIT": (9,),
+        "OMST BDT": (6,),
+        "MMT": (6.5,),
+        "WIB ICT KRAT NOVT": (7,),
+        "HKT SGT AWST WITA MYT PHT IRKT": (8,),
+        "JST KST WIT YAKT": (9,),
         "ACST": (9.5,),
-        "AEST": (10,),
+        "AEST VLAT": (10,),
         "ACDT": (10.5,),
         "AEDT": (11,),
         "NZST": (12,),
         "NZDT": (13,),
         "NDT": (-2.5,),
-        "ADT BRT ART CLST": (-3,),
+        "ADT BRT ART CLST UYT": (-3,),
         "NST": (-3.5,),
-        "EDT CLT": (-4,),
+        "EDT CLT VET": (-4,),
         "EST CDT COT PET": (-5,),
         "MDT": (-6,),
         "MST PDT": (-7,),
@@ -55,6 +60,10 @@ ZONE_HOURS: dict[str, tuple[float, ...]] = {
     }.items()
     for name in names.split()
 }
+ZONE_NAME = (
+    r"(?:Africa|America|Asia|Atlantic|Australia|Europe|Indian|Pacific|Etc|US)/[A-Z][\w/+-]++"
+)
+_ZONE_NAME = re.compile(rf" ?\[?({ZONE_NAME})\]?")
 _CLOCK = re.compile(
     r"(?:[T_:@-]|,? +(?:at |- |@ )?)(\d\d?):(\d\d?)(?::(\d\d?)(?:([.,:])(\d+))?)?\s?([AP]M)?"
     r" ?([A-Z]{1,5})? ?(?:([-+])(\d\d?):?(\d\d)?)?(?: [A-Z]{3,5})?( \d{4})?$"
@@ -81,6 +90,11 @@ class Dates:
         # Loggers write 26/03/17 with the year first or last, but spreadsheets only last.
         self.year_may_come_first = False
         self.year_comes_first: bool | None = None
+
+    @cached_property
+    def in_utc(self) -> "Dates":
+        """The parser for a field whose name says that it is in UTC."""
+        return Dates(UTC, self._modified, self._lines)
 
     def read(self, value: object) -> float:
         """Return the value in Unix seconds, or raise ValueError."""
@@ -133,7 +147,10 @@ class Dates:
         return datetime.combine(moment, moment.time(), moment.tzinfo or self._zone).timestamp()
 
     def _written_time(self, text: str) -> float:
-        text = " ".join(text.split()).upper()
+        zone = self._zone
+        if named := _ZONE_NAME.search(text):
+            zone, text = _zone_named(named[1]), text.replace(named[0], "")
+        text = " ".join(text.replace("(", " ").replace(")", " ").split()).upper()
         if len(text) > 80 or not (clock := _CLOCK.search(text)):
             raise ValueError(text)
         hours, minutes, seconds, mark, fraction, ampm, name, sign, *offset, year = clock.groups()
@@ -141,7 +158,7 @@ class Dates:
         hour = int(hours) % 12 + 12 * (ampm == "PM") if ampm else int(hours)
         # After a colon come milliseconds, which need not be padded.
         digits = (fraction or "").rjust(3 if mark == ":" else 0, "0")
-        moment = datetime(*day, hour, int(minutes), int(seconds or 0), tzinfo=self._zone)
+        moment = datetime(*day, hour, int(minutes), int(seconds or 0), tzinfo=zone)
         if sign:
             east = int(sign + "1") * (int(offset[0]) + int(offset[1] or 0) / 60)
             moment = moment.replace(tzinfo=_fixed_zone(east))
@@ -232,6 +249,14 @@ def _unix_time(value: object) -> float:
 @lru_cache(maxsize=64)
 def _fixed_zone(hours: float) -> tzinfo:
     return timezone(timedelta(hours=hours))
+
+
+def _zone_named(name: str) -> tzinfo:
+    try:
+        return ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        fix = "Write an offset such as +01:00 instead."
+        raise AmbiguousError(f"{name} is not a known time zone", fix) from None
 
 
 def _in_named_zone(moment: datetime, name: str) -> datetime:

@@ -223,7 +223,7 @@ class _FileLoader:
         layout = learn_line_layout([line for _, line in _head(source)], owner)
         parser = LogLineParser(layout, dates, records)
         entries = LogEntryReader(parser, LogBatchParser(parser, dates, records), rejects)
-        self.spool.extend(entries.read(source.line_batches()))
+        self.spool.extend(records.named_by_text(entries.read(source.line_batches())))
         return rejects.notes(entries.lines_read, LOG_FORMAT_FIX)
 
 

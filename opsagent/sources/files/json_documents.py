@@ -42,7 +42,7 @@ def read_log_records(source: Input, records: LogRecordParser, spool: Spool) -> l
     """Read an array of records, or an export that wraps them in objects."""
     cursor, rejects, before = _cursor_for(source), Rejects(source, "value"), spool.added
     documents = (_records_in(cursor, {}) for _ in iter(cursor.peek, ""))  # there may be several
-    spool.extend(records.read_all(chain.from_iterable(documents), rejects))
+    spool.extend(records.named_by_text(records.read_all(chain.from_iterable(documents), rejects)))
     return rejects.notes(spool.added - before, _RECORD_FIX)
 
 

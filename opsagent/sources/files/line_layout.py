@@ -7,20 +7,23 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 from opsagent.analysis.logs.layouts import level_named
-from opsagent.sources.files.dates import MONTHS, ZONE_HOURS
+from opsagent.analysis.logs.levels import Level
+from opsagent.sources.files.dates import MONTHS, ZONE_HOURS, ZONE_NAME
 from opsagent.sources.files.services import Owner, without_pod_suffix, workload_of
-from opsagent.sources.identity import service_in_path
+from opsagent.sources.identity import service_in_path, service_of_unit
 from opsagent.util.text import printable
 
 _MONTH = f"(?i:{'|'.join(MONTHS)})[a-z]*+"
 _OFFSET = r"Z|[-+]\d\d(?::?\d\d)?| [-+]\d\d:?\d\d| (?:UTC|GMT)\b(?:[-+]\d\d?(?::?\d\d)?)?"
-# These may also begin a message, so they count only in a file where most times have one.
-_DOUBTFUL_ZONE = rf" (?:[-+](?:0\d|1[0-4])|{'|'.join(ZONE_HOURS)})(?![^\s\]:,;|])"
+# These may also begin a message, so they count only where most times of one source have one.
+_ZONE_WORD = f"(?:{'|'.join(ZONE_HOURS)}|{ZONE_NAME})"
+_DOUBTFUL_ZONE = rf"(?: [-+](?:0\d|1[0-4])| ?{_ZONE_WORD}| \({_ZONE_WORD}\))(?![^\s\]:,;|])"
 _ZONE = "(?:ZONE)?"
 _CLOCK = rf"\d\d?:\d\d?(?::\d\d?(?:[.,]\d++|:\d{{1,3}}\b)?)?(?: ?[AP]M\b)?{_ZONE}"
 _WITH_YEAR = (
     rf"[A-Z][a-z][a-z] {_MONTH} +\d\d? {_CLOCK} 20\d\d\b"
-    rf"|(?:\d{{4}}[-/.]\d\d?[-/.]\d\d?(?:[Tt _]| - )|\d\d?[-/.]\d\d?[-/.]\d{{4}},? +"
+    rf"|(?:(?:(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun) )?\d{{4}}[-/.]\d\d?[-/.]\d\d?(?:[Tt _]| - )"
+    rf"|\d\d?[-/.]\d\d?[-/.]\d{{4}},? +"
     rf"|(?:[A-Z][a-z][a-z],? )?\d\d?[-/ ]{_MONTH}[-/ ]\d{{4}}[: ]"
     rf"|(?:[A-Z][a-z][a-z] )?{_MONTH} +\d\d?,? \d{{4}},? (?:@ )?"
     rf"|20\d{{6}}[-T ]|\d\d[-/.]\d\d[-/.]\d\d,? ){_CLOCK}"
@@ -55,7 +58,7 @@ _MIN_POSITION_SHARE, _MIN_TIMED_SHARE = 0.02, 0.25
 _COLOUR = r"(?:\x1b\[[\d;]*+m)*+"
 _NAME = r"[a-z][a-z\d.-]*+"
 _KUBECTL_PREFIX = r"\[pod/[^/\] \n]++/[^\] \n]++\] "
-_COMPOSE_PREFIX = rf"{_COLOUR}[a-z][\w.@-]*+ ++\|{_COLOUR} ?{_COLOUR}"
+_COMPOSE_PREFIX = rf"{_COLOUR}(?:\d++\|)?[a-z][\w.@-]*+ ++\|{_COLOUR} ?{_COLOUR}"  # or PM2's
 _REPLICA_PREFIX = r"[a-z][\w.-]*?[-_]\d++ ++\| "
 # These name a source only in a file where most lines have them.
 _LEARNT_PREFIXES = (
@@ -69,10 +72,12 @@ _SWARM_NAME = re.compile(r"(?:[^_.]++_)?([^.]++)\.\w++\.\w++@.*")
 _REPLICA_NUMBER = re.compile(r"[-_]\d++$")
 
 _SYSLOG = re.compile(
-    r"(?P<host>[\w.@/-]++) (?:(?P<program>[\w./@-]++)(?:\(\w++\))?(?P<pid>\[\d++\])?: ?"
+    r"(?P<host>[\w.@/-]++) (?:<?(?P<priority>[a-z]++\d?\.[a-z]++)>? (?=\S++(?<=:)))?"
+    r"(?:(?P<program>[\w./@-]++)(?:\(\w++\))?(?P<pid>\[\d++\])?: ?"
     r"|(?P<app>[\w./@-]++) (?:\d++|-) \S++ (?:-|(?:\[(?:[^\]\\\n]|\\.)*+\])++)(?: \ufeff?|(?!.)))"
 )
 SYSLOG_HEADER = re.sub(r"\(\?P<\w+>", "(?:", _SYSLOG.pattern)
+_PRIORITY = re.compile(r"(?:kern|user|mail|daemon|auth(?:priv)?|syslog|cron|local\d)\.(\w++)")
 _SYSTEM_LOG = re.compile(
     r"(?i)syslog|messages|journal(?:ctl|d)?|daemon|system|out(?:put)?|logs?|all|export|dump|unnamed.*"
 )
@@ -116,7 +121,7 @@ def learn_line_layout(head: Sequence[str], owner: Owner) -> LineLayout:
     lines = [line for line in lines if line[:1].strip() and line[0] != "{"]
     if not lines:
         return LineLayout(prefix)
-    zone = _learn_zone(lines)
+    zone = _learn_zone(head, prefix)
     plain = LineLayout(prefix, zone)
     stamps = list(map(plain.leading.match, lines))
     programs = _syslog_programs([stamp for stamp in stamps if stamp], owner)
@@ -133,7 +138,7 @@ def labels_in_prefix(prefix: str) -> dict[str, str]:
         service = workload_of(replica.split("/")[1])
     elif "|" in prefix:
         task = _SWARM_NAME.fullmatch(replica)
-        service = task[1] if task else _REPLICA_NUMBER.sub("", replica)
+        service = task[1] if task else _REPLICA_NUMBER.sub("", replica.rpartition("|")[2])
     elif file := re.match(r".*?\.(?:log|out|txt)\b", replica):
         service = service_in_path(file[0])
     else:  # a pod, perhaps after its namespace and before its container
@@ -143,19 +148,22 @@ def labels_in_prefix(prefix: str) -> dict[str, str]:
     return {"service": service, "namespace": namespace, "pod": replica}
 
 
-def syslog_header(text: str) -> tuple[str, str, str] | None:
-    """Return the host, the program and the message in what follows a syslog line's time."""
+def syslog_header(text: str) -> tuple[str, str, Level] | None:
+    """Return the host, the program and any level in what follows a syslog line's time."""
     if not (header := _SYSLOG.match(text)) or level_named(header["host"]):
         return None
     path = (header["program"] or header["app"]).split("/")
     # As in /usr/sbin/cron and docker/checkout, but postfix/smtpd.
     program = path[-1] if path[0] in ("", "docker") else path[0]
-    return header["host"], program, text[header.end() :]
+    # Small systems write a priority such as daemon.err after the host, or in its place.
+    priority = _PRIORITY.fullmatch(header["priority"] or header["host"])
+    level = level_named(priority[1]) if priority else Level.UNKNOWN
+    return header["host"], service_of_unit(program) or program, level
 
 
 def _learn_prefix(head: Sequence[str]) -> re.Pattern[str]:
     always = f"{_KUBECTL_PREFIX}|{_REPLICA_PREFIX}"
-    unread = [line for line in head if line[0].islower() or line[0] in "[./=\x1b"]
+    unread = [line for line in head if re.match(r"[a-z\[./=\x1b]|\d++\|", line)]
     for pattern in _LEARNT_PREFIXES if len(unread) >= _MIN_PREFIX_SHARE * len(head) else ():
         matches = list(filter(None, map(_compiled(pattern).match, unread)))
         if len(matches) >= _MIN_PREFIX_SHARE * len(head) and _name_sources(matches):
@@ -187,10 +195,15 @@ def _name_sources(prefixes: Sequence[re.Match[str]]) -> bool:
     return timed >= _MIN_TIMED_SHARE * len(rests) and (has_pod or several)
 
 
-def _learn_zone(lines: Sequence[str]) -> str:
-    clocks = filter(None, (re.search(r"\d:\d\d:\d\d(?:[.,]\d++)?(?: ?[AP]M\b)?", s) for s in lines))
-    zones = [bool(_compiled(_DOUBTFUL_ZONE).match(clock.string, clock.end())) for clock in clocks]
-    return f"{_OFFSET}|{_DOUBTFUL_ZONE}" if 2 * sum(zones) > len(zones) else _OFFSET
+def _learn_zone(head: Sequence[str], prefix: re.Pattern[str]) -> str:
+    votes = Counter[str]()  # by source, as only one container of many may write a zone
+    for line in head:
+        source = match[0] if (match := prefix.match(line)) else ""
+        clock = re.search(r"\d:\d\d:\d\d(?:[.,:]\d++)?+(?: ?[AP]M\b)?", line)
+        if clock and line[len(source) :][:1] not in "{ \t":
+            zone = _compiled(_DOUBTFUL_ZONE).match(line, clock.end())
+            votes[source] += 1 if zone and zone[0] != "Z" else -1
+    return f"{_OFFSET}|{_DOUBTFUL_ZONE}" if +votes else _OFFSET
 
 
 def _learn_embedded(untimed: Sequence[str], lines: int, zone: str) -> str:

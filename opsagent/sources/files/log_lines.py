@@ -4,8 +4,10 @@ import json
 import re
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 from opsagent.analysis.logs.layouts import level_named
+from opsagent.analysis.logs.levels import Level
 from opsagent.sources.files.dates import Dates
 from opsagent.sources.files.input import LOGCLI_STDERR, decode_json
 from opsagent.sources.files.line_layout import (
@@ -15,9 +17,11 @@ from opsagent.sources.files.line_layout import (
     syslog_header,
 )
 from opsagent.sources.files.log_records import (
+    IS_AMOUNT,
     MIN_SPLIT_LINE_CHARACTERS,
     SERVICE_KEYS,
     LogRecordParser,
+    NoTimeError,
     with_level,
 )
 from opsagent.sources.files.log_spool import Entry
@@ -36,6 +40,7 @@ _REMARK = re.compile(
     r"Common labels: (\{.*\})$|Line limit: |Total bytes processed: |-- [A-Z].* --$"
     r"|[-+] \S++(?: \S++)? › \S++$|Attaching to \S"
 )
+_NEXT_FILE = re.compile(r"==> (\S++) <==")  # tail and head print this between files
 # After a time, these need `LogLineParser`: a split line, logcli's labels and a swarm task.
 _SPECIAL_AFTER_STAMP = r"(?:std|\{[\w}]|[\w.-]++@)"
 _PLAIN_AFTER_STAMP = f"(?:std(?:out|err) F |(?!{_SPECIAL_AFTER_STAMP}))"
@@ -93,6 +98,10 @@ class LogLineParser:
 
     def consume_remark(self, line: str) -> bool:
         """Return whether the exporting tool wrote this line itself, and note any labels in it."""
+        if file := _NEXT_FILE.fullmatch(line):
+            self._records.start_file(file[1])
+            self._default_origin = self._records.origin_of({})
+            return True
         if not (match := LOGCLI_STDERR.match(line) or _REMARK.match(line)):
             return False
         if match[1]:
@@ -104,16 +113,17 @@ class LogLineParser:
     def origin_of_prefix(self, text: str) -> int:
         return self._records.origin_of(labels_in_prefix(text)) if text else self._default_origin
 
-    def origin_of_header(self, header: str) -> int | None:
-        """Return the origin in syslog's header, or None if the text only looks like one."""
+    def read_header(self, header: str) -> tuple[int, Level] | None:
+        """Return the origin and level in syslog's header, or None if it only looks like one."""
         if not (parts := syslog_header(header)):
             return None
-        host, program, _ = parts
+        host, program, level = parts
         is_own = program in self.layout.own_programs
-        return self._default_origin if is_own else self._named(program, "", host)
+        return self._default_origin if is_own else self._named(program, "", host), level
 
     def origin_of_fields(self, service: str, namespace: str) -> int:
-        return self._named(service, namespace, "") if service else self._default_origin
+        is_name = service and not IS_AMOUNT.fullmatch(service)
+        return self._named(service, namespace, "") if is_name else self._default_origin
 
     def _unprefixed(self, line: str) -> Entry | None:
         if line[0] == "{":
@@ -136,11 +146,23 @@ class LogLineParser:
             raise ValueError("not valid JSON")
         if self._common_labels and isinstance(labels := record.get("labels", {}), dict):
             record["labels"] = self._common_labels | labels
-        entry = self._records.read(record, line)
+        try:
+            entry = self._records.read(record, line)
+        except NoTimeError:
+            if not (inner := self._timed_message(record)):
+                raise
+            entry = inner
         if "log" in record and "stream" in record:  # Docker's json-file driver
             has_ending = str(record["log"]).endswith("\n")
             self.unfinished = len(entry[2]) > MIN_SPLIT_LINE_CHARACTERS and not has_ending
         return entry
+
+    def _timed_message(self, record: dict[str, Any]) -> Entry | None:
+        """Read a record that has no time of its own, but wraps a line that has."""
+        origin, text = self._records.untimed(record)
+        if not (text and (entry := self._unprefixed(text))):
+            return None
+        return entry[0], entry[1] if origin == self._default_origin else origin, entry[2]
 
     def _after_stamp(self, time: float, text: str, priority: str | None) -> Entry:
         if text[:3] == "std" and (cri := _CRI.match(text)):
@@ -157,8 +179,8 @@ class LogLineParser:
             return time, self._labelled(labels[1]), text[start:]
         origin = self._default_origin
         header = _SYSLOG_HEADER.match(text) if self.layout.is_syslog else None
-        if header and (named := self.origin_of_header(header[0])) is not None:
-            origin, text = named, text[header.end() :]
+        if header and (stated := self.read_header(header[0])):
+            origin, text = stated[0], with_level(text[header.end() :], stated[1])
         elif "@" in text and (task := _SWARM_TASK.match(text)):
             origin, text = self._prefixed(task[0]), text[task.end() :]
         return time, origin, _with_priority(text, priority) if priority else text
@@ -194,6 +216,9 @@ class LogBatchParser:
     def read(self, lines: list[str]) -> Sequence[Entry | None]:
         """Return an entry for each line, or None where `LogLineParser` must read the line."""
         text = "\n".join(lines)
+        if " <==" in text:
+            self._origin.cache_clear()
+            return [None] * len(lines)
         try:
             if not lines or self._parser.is_logcli or "Common labels: " in text:
                 return [None] * len(lines)
@@ -216,9 +241,10 @@ class LogBatchParser:
     def _find_origin(self, prefix: str, header: str) -> int:
         if not header:
             return self._parser.origin_of_prefix(prefix)
-        if prefix or (origin := self._parser.origin_of_header(header)) is None:
+        stated = self._parser.read_header(header)
+        if prefix or not stated or stated[1] >= Level.WARNING:
             raise ValueError("not a plain header")
-        return origin
+        return stated[0]
 
     def _logfmt(self, lines: list[str], text: str) -> list[Entry | None]:
         stamps, services = _TIME_FIELD.values_in(text), _SERVICE_FIELD.values_in(text)

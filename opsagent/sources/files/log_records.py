@@ -2,10 +2,11 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from itertools import chain, repeat
+from itertools import chain, islice, repeat
 from typing import Any, NamedTuple
 
 from opsagent.analysis.logs.events import stack_line_kind
@@ -13,10 +14,16 @@ from opsagent.analysis.logs.layouts import level_named, level_prefix
 from opsagent.analysis.logs.levels import Level, find_marker
 from opsagent.domain.evidence import Gap
 from opsagent.sources.files.dates import Dates
-from opsagent.sources.files.input import AmbiguousError, Input, Rejects, Table, batched
+from opsagent.sources.files.input import AmbiguousError, Input, Rejects, Table, batched, decode_json
 from opsagent.sources.files.log_spool import Entry, Origin, Spool
-from opsagent.sources.files.services import Owner, first_of, normalize_name, owner_of_stream
-from opsagent.sources.identity import NAMESPACE_LABELS, POD_LABELS, SERVICE_LABELS
+from opsagent.sources.files.services import (
+    Owner,
+    first_of,
+    normalize_name,
+    owner_from_labels,
+    owner_of_stream,
+)
+from opsagent.sources.identity import NAMESPACE_LABELS, POD_LABELS, SERVICE_LABELS, service_in_path
 from opsagent.util.text import one_line
 
 # Names are compared in lower case, without marks such as `@` and `_`. The best comes first.
@@ -25,10 +32,12 @@ _TIME_NAMES = (
     *("timelocal", "starttime", "realtimetimestamp", "timeunixnano", "observedtimeunixnano"),
     *("eventtime", "timegenerated", "logtime", "createdat", "created", "instant", "startutc"),
     *("timeutc", "timestamputc", "requesttimestamp", "edgestarttimestamp", "tsns", "epoch", "when"),
+    *("timegeneratedutc", "dateandtime", "requesttime", "messagetime", "startedat"),
     # As parts of an object.
     *("tdate", "timedate", "timetimestamp", "timerepr", "timestampseconds", "instantepochsecond"),
 )
-_LINE_NAMES = ("line", "log", "textpayload", "raw", "logline", "text")  # these hold a whole line
+# These hold a whole line.
+_LINE_NAMES = ("line", "log", "textpayload", "raw", "logline", "logmessage", "logentry", "text")
 _MESSAGE_NAMES = ("message", "body", "msg", "shortmessage", "event", "m", "mt", "content")
 _SHIPPED_MESSAGE_NAMES = ("message", "body", "content")
 _LEVEL_NAMES = ("level", "lvl", "loglevel", "levelname", "severity", "severitytext", "l", "s")
@@ -38,14 +47,21 @@ _OUTCOME_NAMES = re.compile(
     r"^err|exception|excinfo|stack|success|statuscode|^(?:path|ur[il]|route)$"
 )
 # Fewer than a stream's labels: in a record, `component` or `job` is seldom a service.
-SERVICE_KEYS = ("service", "service_name", "service.name", "servicename", "app", "application")
-_SERVICE_LABELS = frozenset((*SERVICE_KEYS, "app_name", "appname", "application_name"))
+SERVICE_KEYS = (
+    *("service", "service_name", "service.name", "servicename", "svc", "dd.service"),
+    *("app", "application"),
+)
+_SERVICE_LABELS = frozenset(SERVICE_KEYS).union(
+    ("app_name", "appname", "application_name", "dd_service", "cloud_rolename", "approlename"),
+    ("springappname", "entity_name"),
+)
+IS_AMOUNT = re.compile(r"[\d.]++[mµun]?s")  # a router's service=12ms is the time that it took
 _REPLICA_LABELS = (
     *(*POD_LABELS, "container", "container_name", "instance", "host", "hostname", "host_name"),
     *("filename", "log_stream"),
 )
 _WRITER_LABELS = frozenset((*NAMESPACE_LABELS, *_REPLICA_LABELS)).union(
-    ("k8s_container_name", "log_group", "program", "unit", "systemd_unit", "file_path")
+    ("k8s_container_name", "log_group", "program", "unit", "systemd_unit", "file_path", "source")
 )
 # Objects that only hold other fields. What is in a set of labels describes the writer.
 _LABEL_SETS = frozenset(
@@ -54,6 +70,7 @@ _LABEL_SETS = frozenset(
 _ENVELOPES = _LABEL_SETS | {
     *("source", "attributes", "content", "record", "extra", "data", "jsonpayload", "payload"),
     *("properties", "result", "log", "event", "metadata", "resources", "stream", "body"),
+    *("resourcesstring", "resourceattributes"),
 }
 _LABEL_ALIASES = {
     **dict.fromkeys(("loggroupname", "loggroup"), "log_group"),
@@ -77,11 +94,26 @@ _MAX_DEPTH = 5
 # Docker cuts lines at 16 KB, and a character takes up to four bytes.
 MIN_SPLIT_LINE_CHARACTERS = 4000
 
+_CONTAINER_LABELS = ("container", "container_name")
+_ENTRIES_TO_LEARN, _MIN_NAMED_SHARE = 200, 0.6
+_JSON_START = re.compile(r'(?:\S++ |(?:[^\t\n]*+\t)*+)(?=\{")')  # a level or columns may come first
+_NAMES_IN_TEXT = (
+    ("log_stream", r"^([\w-]++/[\w-]++/[\da-f]{32}) "),  # as `aws logs tail` prints a task's
+    *(
+        ("exported_service", rf'^(?:[\w.@]++=(?>"[^"\n]*+"|\S*+) )*?{key}="?([A-Za-z][^\s"]*+)')
+        for key in map(re.escape, SERVICE_KEYS)
+    ),
+)
+
 _W3C_HEADER = "#Fields: "
 _REQUEST_COLUMN = re.compile(r"(?i)(?:^|[-_. (]|[a-z](?=[A-Z]))(?:method|path|ur[il]|request)\b")
 _CSV_FIX = "Each row needs a date and time, and a message."
 
 _encode = json.JSONEncoder(ensure_ascii=False).encode
+
+
+class NoTimeError(ValueError):
+    """A record has no field that is named like a time."""
 
 
 class _RecordFields(NamedTuple):
@@ -101,12 +133,21 @@ class LogRecordParser:
     def __init__(self, name: str, default: Owner, dates: Dates, spool: Spool) -> None:
         self._name, self._default, self._dates, self._spool = name, default, dates, spool
         self._origin = lru_cache(maxsize=4096)(self._find_origin)
+        self._unnamed: dict[int, Mapping[str, str]] = {}  # the labels of origins with no service
+
+    def start_file(self, path: str) -> None:
+        """Give the lines that follow, and name no service, to the writer of this file."""
+        self._default = Owner(service_in_path(path) or self._default.name, guessed=True)
+        self._origin.cache_clear()
 
     def read(self, record: Mapping[str, Any], raw: str = "") -> Entry:
         """Return the record as an entry, or raise ValueError. `raw` is its line in the file."""
         flat = _flatten(record)
         fields = _record_fields(tuple(flat))
         time, text = self._time(flat, fields.times), flat[fields.message] if fields.message else ""
+        if fields.message == "MESSAGE" and isinstance(text, list):
+            with suppress(TypeError):  # the journal writes a line with colours as its bytes
+                text = bytes(text).decode(errors="replace")
         if fields.wraps and not isinstance(text, str):
             raise ValueError(f'needs text in "{fields.message}"')
         if isinstance(text, str) and _is_whole_line(text, fields):
@@ -118,12 +159,40 @@ class LogRecordParser:
             )
         else:
             text = raw or _encode(record)
+        return time, self._writer(flat, fields), text
+
+    def untimed(self, record: Mapping[str, Any]) -> tuple[int, str]:
+        """Return the origin and the message of a record that has no time."""
+        flat = _flatten(record)
+        fields = _record_fields(tuple(flat))
+        text = flat[fields.message] if fields.message else ""
+        return self._writer(flat, fields), text.rstrip("\r\n") if isinstance(text, str) else ""
+
+    def named_by_text(self, entries: Iterator[Entry]) -> Iterator[Entry]:
+        """Give entries that have no service the one in their text, if most texts name one."""
+        start = list(islice(entries, _ENTRIES_TO_LEARN))
+        texts = [text[:10_000] for _, origin, text in start if origin in self._unnamed]
+        if not (learnt := _learn_name_in_text(texts)):
+            return chain(start, entries)
+        label, search = learnt[0], learnt[1].search
+
+        @lru_cache(maxsize=4096)
+        def renamed(origin: int, name: str) -> int:
+            labels = self._unnamed.get(origin)
+            return origin if labels is None else self.origin_of({**labels, label: name})
+
+        return (
+            (time, renamed(origin, name[1]) if (name := search(text)) else origin, text)
+            for time, origin, text in chain(start, entries)
+        )
+
+    def _writer(self, flat: Mapping[str, Any], fields: _RecordFields) -> int:
         service = flat[fields.service] if fields.service else ""
         service = service if isinstance(service, str) else ""
         if fields.message == "line" and fields.service and not service.strip():
             raise ValueError(f'needs text in "{fields.service}"')
         values = tuple([v if isinstance(v := flat[key], str) else "" for _, key in fields.labels])
-        return time, self._origin(service, fields.labels, values), text
+        return self._origin(service, fields.labels, values)
 
     def read_all(self, numbered: Iterable[tuple[int, Any]], rejects: Rejects) -> Iterator[Entry]:
         """Read records that come with their line numbers, and count those that are unreadable."""
@@ -162,7 +231,7 @@ class LogRecordParser:
             if fields.level:
                 levels = map(_level_in, repeat(fields.level), column(fields.level))
                 texts = list(map(with_level, texts, levels))
-        times = self._dates.read_all(column(fields.times[0]))
+        times = self._dates_in(fields.times[0]).read_all(column(fields.times[0]))
         keys = list(zip(services, *labels, strict=True))
         origins = {key: self._origin(key[0], fields.labels, key[1:]) for key in dict.fromkeys(keys)}
         return list(zip(times, map(origins.__getitem__, keys), texts, strict=True))
@@ -174,25 +243,32 @@ class LogRecordParser:
         stream = [labels[label] for label in _REPLICA_LABELS if label in labels]
         if owner.guessed:
             stream.append(self._name)
-        return self._spool.number_of(Origin(owner, " ".join(stream)), self._name)
+        origin = self._spool.number_of(Origin(owner, " ".join(stream)), self._name)
+        # A log group or a file may gather the lines of several services.
+        if not (owner_from_labels(labels) or first_of(labels, ("unit", "systemd_unit", "program"))):
+            self._unnamed.setdefault(origin, labels)
+        return origin
 
     def _find_origin(
         self, service: str, labels: tuple[tuple[str, str], ...], values: tuple[str, ...]
     ) -> int:
-        named = {"exported_service": normalize_name(service)} if service else {}
+        named = {"exported_service": normalize_name(service.strip('"'))} if service else {}
         given = {name: value for (name, _), value in zip(labels, values, strict=True) if value}
         return self.origin_of(given | named)
 
+    def _dates_in(self, key: str) -> Dates:
+        return self._dates.in_utc if _field(key).name.endswith("utc") else self._dates
+
     def _time(self, flat: Mapping[str, Any], keys: Sequence[str]) -> float:
         errors = []
-        for value in _time_values(flat, keys):
+        for key, value in _time_values(flat, keys):
             try:
-                return self._dates.read(value)
+                return self._dates_in(key).read(value)
             except AmbiguousError:
                 raise
             except ValueError as error:
                 errors.append(error)
-        raise errors[0] if errors else ValueError('no field such as "time", "timestamp" or "ts"')
+        raise errors[0] if errors else NoTimeError('no field such as "time", "timestamp" or "ts"')
 
 
 def with_level(text: str, level: Level) -> str:
@@ -242,7 +318,7 @@ def read_log_table(table: Table, records: LogRecordParser, spool: Spool) -> list
         for line_number, row in table.rows(rejects)
         if (row[0] and first not in row[0]) or not table.is_filler(row)
     )
-    spool.extend(records.read_all(rows, rejects))
+    spool.extend(records.named_by_text(records.read_all(rows, rejects)))
     return rejects.notes(spool.added - before, _CSV_FIX)
 
 
@@ -284,11 +360,53 @@ def _flatten_alike(records: Sequence[Any], depth: int = 1) -> dict[str, Sequence
     return columns
 
 
-def _time_values(flat: Mapping[str, Any], keys: Sequence[str]) -> Iterator[Any]:
+def _time_values(flat: Mapping[str, Any], keys: Sequence[str]) -> Iterator[tuple[str, Any]]:
     for key in keys:
         if isinstance(value := flat[key], str) and value[2:3] == ":":  # the date is a field too
-            yield from (f"{flat[other]} {value}" for other in keys if other != key)
-        yield value
+            yield from ((key, f"{flat[other]} {value}") for other in keys if other != key)
+        yield key, value
+
+
+def _learn_name_in_text(texts: Sequence[str]) -> tuple[str, re.Pattern[str]] | None:
+    """Return a label that names the writer of most of these texts, and the pattern for it."""
+    enough = max(1, _MIN_NAMED_SHARE * len(texts))
+    found = Counter(filter(None, map(_name_in_json, texts)))
+    if found.total() >= enough:
+        label, pattern = found.most_common(1)[0][0]
+        return label, re.compile(pattern)
+    for label, pattern in _NAMES_IN_TEXT:
+        if sum(bool(re.match(pattern, text)) for text in texts) >= enough:
+            return label, re.compile(pattern)
+    return None
+
+
+def _name_in_json(text: str) -> tuple[str, str] | None:
+    """Return the label that names a JSON text's writer, and a pattern that saves parsing it."""
+    try:
+        flat = (
+            _flatten(decode_json(text, start.end())[0])
+            if (start := _JSON_START.match(text))
+            else {}
+        )
+    except (ValueError, RecursionError):
+        return None
+    fields = _record_fields(tuple(flat))
+    keys = dict(fields.labels) | ({"exported_service": fields.service} if fields.service else {})
+    # An operator names a container in some of its records, but an export does in all of them.
+    places = {field.label: field.key for field in map(_field, flat)}
+    if not places.keys().isdisjoint(_CONTAINER_LABELS):
+        keys |= {name: places[name] for name in (*_CONTAINER_LABELS, *POD_LABELS) if name in places}
+    labels = {label: flat[key] for label, key in keys.items() if isinstance(flat[key], str)}
+    owner = owner_from_labels(labels) and owner_of_stream(labels)
+    for label, value in labels.items():
+        if owner and (alone := owner_from_labels({label: value})) and alone.name == owner.name:
+            path = r'(?:\.|": ?\{(?:[^{}]|\{[^{}]*+\})*?")'.join(
+                map(re.escape, keys[label].split("."))
+            )
+            pattern = rf'"{path}": ?"([^"\\]++)"'
+            if (match := re.search(pattern, text)) and match[1] == value:
+                return label, pattern
+    return None
 
 
 def _is_whole_line(text: str, fields: _RecordFields) -> bool:
@@ -329,16 +447,19 @@ def _field(key: str) -> _Field:
 def _record_fields(keys: tuple[str, ...]) -> _RecordFields:
     fields = sorted(map(_field, keys), key=lambda field: field.depth)
     services = [field for field in fields if field.label in _SERVICE_LABELS and not field.is_label]
+    if _named(fields, ("dbname", "databasename")):  # a database logs its clients' names
+        services = [field for field in services if field.label != "application_name"]
     service = min(services, key=lambda field: "service" not in field.label, default=None)
     message, wraps = _message_field(fields, has_service=bool(service))
     levels = _named(fields, _LEVEL_NAMES) or _named(fields, _SHIPPER_LEVEL_NAMES)
     # An operator logs the pods that it works on, so a record's own fields are seldom labels.
-    trusted = wraps is not False or any(field.is_label for field in fields)
+    is_shipped = wraps is not False or bool(_named(fields, ["shortmessage"]))  # GELF's
+    trusted = is_shipped or any(field.is_label for field in fields)
     places = (*NAMESPACE_LABELS, *POD_LABELS) if service else ()
     labels = {
         field.label: field.key
         for field in reversed(fields)
-        if (field.is_label and field.label in (*SERVICE_LABELS, *_SERVICE_LABELS))
+        if (field.is_label and field.label in (*SERVICE_LABELS, *_SERVICE_LABELS, "function_name"))
         or field.label in (_WRITER_LABELS if trusted else places)
     }
     return _RecordFields(

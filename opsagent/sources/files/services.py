@@ -26,6 +26,8 @@ _SERVICE_LABELS = (
     *(label for label in SERVICE_LABELS if label not in POD_LABELS and not label.endswith("job")),
     *("container_name", "k8s_container_name"),
 )
+_CONTAINER_LABELS = ("container", "container_name", "k8s_container_name")
+_GENERAL_CONTAINERS = ("app", "application", "main", "server")  # every pod may have one so named
 _LABEL = re.compile(r'([\w.]++)(?: ?= ?|": ?)"((?:[^"\\]++|\\.)*+)"')
 # Kubernetes makes suffixes without vowels, so that they spell no words.
 _RANDOM_CHARACTER = "[bcdfghjklmnpqrstvwxz2-9]"
@@ -38,6 +40,7 @@ _CERTAIN_POD_SUFFIX = re.compile(
 _KUBELET_LINK = re.compile(r"([^_]+)_([^_]+)_.+-[\da-f]{64}")
 _KUBELET_FOLDER = re.compile(r"([^_]+)_([^_]+)_[\da-f-]{32,36}")
 _DOCKER_FILE = re.compile(r"([\da-f]{12})[\da-f]{52}-json")
+_LOG_PATH = re.compile(r".*[/\\].*\.(?:log|out)\b")
 
 _CALL_COLUMNS = ("caller", "callee")
 
@@ -78,7 +81,7 @@ def owner_from_labels(labels: Mapping[str, str]) -> Owner | None:
     # One job often scrapes many services, so the pod's name goes before it.
     names.append(workload_of(first_of(labels, POD_LABELS)))
     if name := next((n for n in names if n.strip() and not n.startswith("unknown_service")), ""):
-        return Owner(normalize_name(name), namespace)
+        return Owner(normalize_name(name.removeprefix("/")), namespace)  # Docker adds the slash
     prefix, _, job = first_of(labels, ("exported_job", "job")).rpartition("/")
     return Owner(normalize_name(job), namespace or normalize_name(prefix)) if job.strip() else None
 
@@ -86,14 +89,21 @@ def owner_from_labels(labels: Mapping[str, str]) -> Owner | None:
 def owner_of_stream(labels: Mapping[str, str]) -> Owner | None:
     """Like `owner_from_labels`, but for logs, where a unit or a file may name the service."""
     owner = owner_from_labels(labels)
+    pod = first_of(labels, POD_LABELS)
+    container = first_of(labels, _CONTAINER_LABELS)
+    if owner and pod and owner.name == container and container in _GENERAL_CONTAINERS:
+        return owner._replace(name=normalize_name(workload_of(pod)))
     if owner and not COLLECTOR_JOB.fullmatch(owner.name):
         return owner
     group, stream = (labels.get(f"log_{name}", "").split("/") for name in ("group", "stream"))
+    source = labels.get("source", "")  # Splunk's is a file, but others' is a host or a stream
     names = (
         service_of_unit(first_of(labels, ("unit", "systemd_unit"))),
         labels.get("program", ""),
         stream[1] if len(stream) == 3 else "",  # Amazon ECS writes PREFIX/CONTAINER/TASK
+        labels.get("function_name", ""),
         service_in_path(first_of(labels, ("filename", "file_path")) or "/".join(group)),
+        service_in_path(source) if _LOG_PATH.match(source) else "",
     )
     name = normalize_name(next(filter(None, names), ""))
     return Owner(name, normalize_name(first_of(labels, NAMESPACE_LABELS))) if name else owner

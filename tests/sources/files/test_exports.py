@@ -32,6 +32,9 @@ def events(result):
     [
         *("2026-02-10 15:00:00.000 +03", "2026-02-10 15:00:00 MSK", "2026-02-10 17:30:00 +0530"),
         *("2026-02-10 23:00:00 AEDT", "2026-02-10 09:00:00 -03", "2026-02-10 20:00:00 GMT+8"),
+        *("[10-Feb-2026 13:00:00 Europe/Berlin]", "2026-02-10 07:00:00.000 America/New_York"),
+        *("2026-02-10 17:00:00 YEKT", "Tue 2026-02-10 13:00:00 CET"),
+        *("2026-02-10 21:00:00JST", "2026-02-10 15:00:00 (MSK)", "[2026-02-10 13:00:00:000 CET]"),
         *("26/02/10 12:00:00", "260210 120000", "20260210-12:0:0:0", "20260210T120000Z"),
         *("[10-Feb-2026 15:00:00 MSK]", "Tue Feb 10 21:00:00 JST 2026", "2026/02/10 - 12:00:00"),
         *(
@@ -46,6 +49,17 @@ def test_a_time_is_found_in_any_form_near_the_start(opened, stamp):
     result = opened({"api.log": f"{stamp} ledger said no\n" * 3})
 
     assert [line[:2] for line in result.lines] == [(NOON, "api")] * 3
+
+
+def test_one_container_of_many_may_write_a_zone(opened):
+    text = "api-1 | 2026-02-10 12:00:00 up\n" * 5 + "db-1  | 2026-02-10 15:00:00 MSK LOG: up\n"
+
+    assert {line[0] for line in opened({"all.log": text}).lines} == {NOON}
+
+
+def test_an_unknown_zone_is_refused_by_name(opened):
+    with pytest.raises(UsageError, match="line 1: Europe/Atlantis is not a known time zone"):
+        opened({"api.log": "2026-02-10 12:00:00 Europe/Atlantis up"})
 
 
 @pytest.mark.parametrize("first_word", ["-10", "CAT", "MET"])
@@ -97,6 +111,19 @@ def test_an_ambiguous_zone_is_refused_by_name_unless_tz_settles_it(opened, name,
         "{iso} host1 {name}[812]: {text}",
         "{iso} host1 docker/{name}[812]: {text}",
         "<27>1 {iso} host1 {name} 812 - - no",
+        "Tue 2026-02-10 12:00:00 UTC host1 {name}.service[812]: {text}",
+        "{iso} host1 daemon.err {name}[812]: no",
+        "{iso} daemon.err {name}[812]: no",
+        "==> /var/log/{name}.log <==\n{iso} {text}\n",
+        '{iso} {{"level":"error","service":"{name}","msg":"no"}}',
+        '{iso} {{"level":"error","service":{{"env":"a","name":"{name}"}},"msg":"no"}}',
+        "{iso} level=error service={name} msg=no",
+        "ts={iso} level=error svc={name} msg=no",
+        '{{"message":"{iso} {text}","podName":"{name}-7d9f8b6c4-x2x9q","containerName":"app"}}',
+        '{{"ts":"{iso}","level":"error","msg":"no","container":"{name}"}}',
+        "0|{name}  | {iso} {text}",
+        '{{"timestamp":"{iso}","short_message":"no","level":"error","_container_name":"/{name}"}}',
+        '{{"ts":"{iso}","level":"error","msg":"no","dd":{{"service":"{name}"}}}}',
         '<27>1 {iso} host1 {name} - ID7 [a b="c\\]"][d] no',
     ],
 )
@@ -112,6 +139,34 @@ def test_each_line_goes_to_the_service_that_wrote_it(opened, form):
 @pytest.mark.parametrize("prefix", ["info | ", "[main] ", "https ", "main worker ", "ERROR "])
 def test_another_prefix_names_no_service(opened, prefix):
     assert {line[1] for line in opened({"api.log": f"{prefix}{ISO} up\n" * 5}).lines} == {"api"}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"{ISO} at=info path=/a service=12ms status=200\n",
+        f"time={ISO} at=info path=/a service=12ms status=200\n",
+        f'{ISO} level=info msg="calling service=db now"\n',
+        f'{ISO} {{"msg":"up","peer":{{"service":"db"}}}}\n',
+        f"{ISO} level=info service=db msg=called\n" + f"{ISO} level=info msg=up\n" * 2,
+        f'{{"timestamp":"{ISO}","dbname":"a","application_name":"psql","message":"up"}}\n',
+    ],
+)
+def test_a_callee_a_client_or_a_duration_is_not_the_writer(opened, text):
+    assert {line[1] for line in opened({"api.log": text * 3}).lines} == {"api"}
+
+
+def test_a_task_s_log_stream_names_its_service(opened):
+    [line] = opened({"tail.txt": f"{ISO} ecs/cart/{'0f' * 16} up"}).lines
+
+    assert line[1] == "cart"
+
+
+def test_a_column_in_utc_is_not_in_the_run_s_zone(opened):
+    text = 'TimeGenerated [UTC],ContainerName,LogMessage\n"2/10/2026, 12:00:00 PM",cart,up\n'
+    text += '"2/13/2026, 12:00:00 PM",cart,up\n'
+
+    assert opened({"a.csv": text}, zone=ZoneInfo("Asia/Tokyo")).lines[0] == (NOON, "cart", "up")
 
 
 def test_a_trace_stays_with_its_pod_among_the_lines_of_others(opened):
@@ -148,8 +203,10 @@ RECORDS = {
     "kubernetes": {"@timestamp": ISO, "message": INNER, "kubernetes": {"pod": {"name": POD}}},
     "fluent bit": {"date": NOON, "log": "ERROR no", "kubernetes": {"labels": {"app": "cart"}}},
     "google": {"timestamp": ISO, "severity": "ERROR", "jsonPayload": {"message": "no"}, "resource": {"labels": {"container_name": "cart"}}},
+    "google function": {"timestamp": ISO, "textPayload": "ERROR no", "resource": {"labels": {"function_name": "cart"}}},
     "splunk": {"result": {"_time": ISO, "_raw": "ERROR no", "service": "cart"}},
     "journal": JOURNAL | {"_SYSTEMD_UNIT": "cart@2.service", "MESSAGE": "no"},
+    "journal in bytes": JOURNAL | {"_SYSTEMD_UNIT": "cart.service", "MESSAGE": list(b"no")},
     "log4j": {"instant": {"epochSecond": NOON}, "level": "ERROR", "message": "no", "service": "cart"},
     "tracing": {"timestamp": ISO, "level": "ERROR", "fields": {"message": "no", "app": "cart"}},
     "a callee is not the writer": {"ts": ISO, "level": "error", "msg": "no", "app": "cart", "peer": {"service": "db"}},
@@ -194,6 +251,9 @@ def test_records_are_found_inside_an_export(opened, name, indent):
         f'Date,Host,Service,Content\n{ISO},"""h1""",cart,ERROR no\n',
         f"Time,Line,tsNs,id,app,namespace\n{NOON}000,level=error msg=no,1,1_a,cart,shop\n",
         '@timestamp,log.level,service.name,message\n"Feb 10, 2026 @ 12:00:00.000",error,cart,no\n',
+        f'Date,Service,Content\n{ISO},"""cart""",ERROR no\n',
+        f"_time,source,_raw\n{ISO},/var/log/cart.log,ERROR no\n",
+        f'@timestamp,@message\n{ISO},"{{""level"":""error"",""app"":""cart"",""msg"":""no""}}"\n',
         "date;time;level;app;msg\n10.02.2026;12:00:00;ERROR;cart;no\n",
         f'@timestamp,@message,@logStream\n{ISO},"ERROR no\n  more",ecs/cart/a1\n',
         f"timestamp\tstatus\tservice\tmessage\n{ISO}\terror\tcart\tno\n",
@@ -281,3 +341,29 @@ def test_a_damaged_line_is_learnt_from_without_a_fault(opened, form, damage):
     except UsageError as error:
         outcome = error.problem
     assert "api.log" in outcome
+
+
+@pytest.mark.parametrize(
+    ("line", "duration"),
+    [
+        ('192.0.2.7 - - [10/Feb/2026:12:00:00 +0000] "GET /a HTTP/1.1" 503 51 48000', 48000),
+        ('{"uri":"/a","status":503,"upstream_response_time":0.01,"request_time":0.048}', 0.048),
+        ('{"uri":"/a","status":503,"latencies":{"proxy":40,"request":48}}', 0.048),
+        ('{"reqId":"a","res":{"statusCode":503},"responseTime":48,"msg":"completed"}', 0.048),
+        ('{"RequestURI":"/a","EdgeResponseStatus":503,"OriginResponseDurationMs":48}', 0.048),
+    ],
+)
+def test_a_request_has_its_status_and_duration(line, duration):
+    layout = learn_access_layout([line] * 5)
+
+    assert (layout.statuses([line]), layout.durations([line])) == ([5], [duration])
+
+
+def test_a_request_counts_when_only_failures_are_in_colour():
+    layout = learn_access_layout(['"GET /a HTTP/1.1" 200 -'] * 5)
+
+    assert layout.statuses(['"\x1b[35m\x1b[1mGET /a HTTP/1.1\x1b[0m" 500 -']) == [5]
+
+
+def test_a_size_is_no_duration():
+    assert not learn_access_layout(['192.0.2.7 - - "GET /a HTTP/1.1" 200 5100'] * 5).duration
