@@ -43,7 +43,6 @@ REQUESTS = {
     "in brackets": (CLF + " [{s:.3f}]", ""),
     "upstream's time": (CLF + " upstream_response_time={s:.3f}", ""),
     "bars": ("{iso}|192.0.2.7|POST|/invoices/{n}|{status}|51|{s:.3f}", ""),
-    "tabs": ("time:{iso}\tmethod:POST\turi:/invoices/{n}\tstatus:{status}\treqtime:{s:.3f}", ""),
     "morgan in colour": ("\x1b[0mPOST /invoices/{n} \x1b[32m{status}\x1b[0m {ms}.120 ms - 51\x1b[0m", ""),
     "six decimals": (CLF + " {s:.6f}", ""),
     "squid": ("1773741600.134 {ms:6} 192.0.2.7 TCP_MISS/{status} 51 POST http://example.com/invoices/{n} - HIER_NONE/- text/html", ""),

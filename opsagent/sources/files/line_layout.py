@@ -119,9 +119,9 @@ def learn_line_layout(head: Sequence[str], owner: Owner) -> LineLayout:
     prefix = _learn_prefix(head)
     lines = [line[match.end() :] if (match := prefix.match(line)) else line for line in head]
     lines = [line for line in lines if line[:1].strip() and line[0] != "{"]
-    if not lines:
-        return LineLayout(prefix)
     zone = _learn_zone(head, prefix)
+    if not lines:
+        return LineLayout(prefix, zone)
     plain = LineLayout(prefix, zone)
     stamps = list(map(plain.leading.match, lines))
     programs = _syslog_programs([stamp for stamp in stamps if stamp], owner)
@@ -196,13 +196,13 @@ def _name_sources(prefixes: Sequence[re.Match[str]]) -> bool:
 
 
 def _learn_zone(head: Sequence[str], prefix: re.Pattern[str]) -> str:
-    votes = Counter[str]()  # by source, as only one container of many may write a zone
+    votes = Counter[tuple[str, bool]]()  # by source, as only one container of many may write a zone
     for line in head:
         source = match[0] if (match := prefix.match(line)) else ""
         clock = re.search(r"\d:\d\d:\d\d(?:[.,:]\d++)?+(?: ?[AP]M\b)?", line)
-        if clock and line[len(source) :][:1] not in "{ \t":
+        if clock and (first := line[len(source) :][:1]).strip():
             zone = _compiled(_DOUBTFUL_ZONE).match(line, clock.end())
-            votes[source] += 1 if zone and zone[0] != "Z" else -1
+            votes[source, first == "{"] += 1 if zone and zone[0] != "Z" else -1
     return f"{_OFFSET}|{_DOUBTFUL_ZONE}" if +votes else _OFFSET
 
 

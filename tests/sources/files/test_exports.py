@@ -57,6 +57,12 @@ def test_one_container_of_many_may_write_a_zone(opened):
     assert {line[0] for line in opened({"all.log": text}).lines} == {NOON}
 
 
+def test_a_record_with_no_time_takes_its_message_s_time_and_zone(opened):
+    result = opened({"api.log": '{"message":"2026-02-10 15:00:00 MSK up"}\n'})
+
+    assert result.lines == [(NOON, "api", "up")]
+
+
 def test_an_unknown_zone_is_refused_by_name(opened):
     with pytest.raises(UsageError, match="line 1: Europe/Atlantis is not a known time zone"):
         opened({"api.log": "2026-02-10 12:00:00 Europe/Atlantis up"})
@@ -349,6 +355,7 @@ def test_a_damaged_line_is_learnt_from_without_a_fault(opened, form, damage):
         ('192.0.2.7 - - [10/Feb/2026:12:00:00 +0000] "GET /a HTTP/1.1" 503 51 48000', 48000),
         ('{"uri":"/a","status":503,"upstream_response_time":0.01,"request_time":0.048}', 0.048),
         ('{"uri":"/a","status":503,"latencies":{"proxy":40,"request":48}}', 0.048),
+        ("method:GET\turi:/a\tstatus:503\treqtime:0.048", 0.048),
         ('{"reqId":"a","res":{"statusCode":503},"responseTime":48,"msg":"completed"}', 0.048),
         ('{"RequestURI":"/a","EdgeResponseStatus":503,"OriginResponseDurationMs":48}', 0.048),
     ],
