@@ -104,7 +104,7 @@ def upstream_calls(inputs: Inputs) -> Iterator[Call]:
 def _named_callee(line: LogPattern, caller: str, hosts: "_Hosts") -> tuple[str, Kind] | None:
     for host, failure, addressed in targets_in(line.template, line.cause, line.example):
         callee = hosts.service_at(host, caller)
-        if failure is Kind.DNS and _RESOLVER_FAILS.search(f"{line.cause} {line.example}"):
+        if failure is Kind.DNS and _RESOLVER_FAILS.search(line.text):
             break
         # An unknown name that does not resolve is no evidence against the host behind it.
         may_be_new = failure is not Kind.DNS or _is_named_as_a_service(host)
@@ -123,7 +123,7 @@ def _callee_behind(
         return service
     port = line.address.rpartition(":")[2]
     by_port = (product for product in PRODUCTS.values() if port in map(str, product.ports))
-    if not (product := product_called_in(f"{line.cause} {line.example}") or next(by_port, None)):
+    if not (product := product_called_in(line.text) or next(by_port, None)):
         return unknown_host
     servers = inputs.components.running(product)
     if len(hurt := [name for name in servers if name in troubled]) == 1:

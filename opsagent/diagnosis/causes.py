@@ -30,7 +30,7 @@ def kind_shown_by(fact: Evidence) -> Kind | None:
 
 def _is_passed_on(line: LogPattern, kind: Kind) -> bool:
     """Return whether a driver reports its datastore's lack of memory or disk, and not its own."""
-    text, of_callee = f"{line.cause} {line.example}", kind.cause.callee.logs
+    text, of_callee = line.text, kind.cause.callee.logs
     if not (kind.cause.internal and isinstance(of_callee, str) and product_called_in(text)):
         return False
     return bool(re.search(of_callee, text, re.I))

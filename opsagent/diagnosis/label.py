@@ -207,7 +207,7 @@ def _points_to_callee(candidate: Candidate, inputs: Inputs) -> bool:
         line = fact.pattern
         if fact.signal in (Signal.PEER_TIME, Signal.CLIENT_LATENCY):
             return True
-        if line and is_failure(line) and failure_of_call(f"{line.cause} {line.example}"):
+        if line and is_failure(line) and failure_of_call(line.text):
             return True
     return False
 

@@ -10,7 +10,7 @@ from opsagent.diagnosis.inputs import Inputs
 from opsagent.diagnosis.severity import Anomaly
 from opsagent.domain.diagnosis import Adjustment, Confidence, Deduction, Kind, Rule
 from opsagent.domain.evidence import Evidence
-from opsagent.domain.signals import LOG_SIGNALS, SYMPTOMS, Subtype
+from opsagent.domain.signals import LOG_SIGNALS, SYMPTOMS, Signal, Subtype
 
 
 @dataclass(eq=False)
@@ -52,7 +52,14 @@ class Candidate:
 
     @property
     def onset(self) -> float:
-        return min(anomaly.span.start for anomaly in self.strongest(0.5))
+        strong = self.strongest(0.5)
+        first = min(anomaly.span.start for anomaly in strong)
+        # A total of error lines runs on from an earlier fault, whose lines were different ones.
+        exact = min(
+            (a.span.start for a in strong if a.signal is not Signal.LOG_ERRORS), default=first
+        )
+        has_lines = any(anomaly.fact.pattern for anomaly in self.anomalies)
+        return exact if has_lines and exact - first > 2 * BLUR_SECONDS else first
 
     @property
     def is_seen_only_by_callers(self) -> bool:

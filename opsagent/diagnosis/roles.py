@@ -142,7 +142,7 @@ def _blame_mistaken_client(ranking: Ranking, store: Candidate) -> None:
     product = ranking.inputs.components.product(store.service)
     for client in _troubled_with(ranking, store):
         for fact in (anomaly.fact for anomaly in client.strongest(NOTABLE_SHARE)):
-            text = f"{fact.pattern.cause} {fact.pattern.example}" if fact.pattern else ""
+            text = fact.pattern.text if fact.pattern else ""
             if product_called_in(text) is product and not failure_of_call(text):
                 ranking.blame(client.service, [store], Rule.CLIENT_MISTAKE, [fact])
                 ranking.note(Rule.CLIENT_MISTAKE, client.service, [store.service], [fact])

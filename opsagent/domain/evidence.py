@@ -1,5 +1,6 @@
 """What a task finds: facts (`Evidence`), changes, alerts and gaps, gathered in a `Finding`."""
 
+import re
 from collections.abc import Iterable
 from datetime import datetime
 from enum import StrEnum
@@ -41,6 +42,16 @@ class LogPattern(Model):
     speaks_of_failure: bool = False  # its text describes a failure, whatever its level
     first_seen: Instant
     peak_per_minute: float
+
+    @property
+    def short_cause(self) -> str:
+        """The exception's line without its package."""
+        return re.sub(r"^(?:\w+\.)+(?=[\w$]+(?::|$))", "", self.cause)
+
+    @property
+    def text(self) -> str:
+        """All that the example says, for a search."""
+        return f"{self.cause} {self.example}"
 
 
 class Growth(Model):

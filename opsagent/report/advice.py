@@ -101,7 +101,7 @@ def telling_line(case: DiagnosedFindings, suspect: Suspect) -> Evidence | None:
         for name in clients
         for fact in case.facts(name, Signal.LOG_PATTERN)
         if fact.abnormal and (line := fact.pattern)
-        if (product := product_called_in(f"{line.cause} {line.example}"))
+        if (product := product_called_in(line.text))
         if product.name == suspect.product
     )
     lines = [

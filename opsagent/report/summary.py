@@ -124,10 +124,10 @@ def _quote(fact: Evidence, culprit: Suspect) -> str:
     """Return a sentence with a line's message, and the code and the address that it concerns."""
     line = fact.pattern
     assert line
-    quoted = excerpt(line.cause or line.message or line.template, _MAX_QUOTE_LENGTH)
+    quoted = excerpt(line.short_cause or line.message or line.template, _MAX_QUOTE_LENGTH)
     who = "It" if fact.service == culprit.service else fact.service
     text = f'{who} logged "{quoted}"'
-    text += f" in {line.frame}" if line.frame else ""
+    text += f" at {line.frame}" if line.frame else ""
     parts = line.address.split(":")
     return f"{text}." if all(part in quoted for part in parts) else f"{text} for {line.address}."
 
@@ -167,6 +167,8 @@ def _healthy(case: DiagnosedFindings) -> str:
     seen = {f.service for f in case.evidence if f.signal in (Signal.ERRORS, Signal.LOG_ERRORS)}
     if not seen or not seen.issuperset(case.scope.services):
         return f"{text}, though failed requests could not be seen."
+    if not only_logs and not any(fact.signal is Signal.LATENCY for fact in case.evidence):
+        text += ", though slow requests could not be seen"
     return f"{text}{harmless_releases_clause(case)}."
 
 

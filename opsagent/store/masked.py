@@ -19,7 +19,7 @@ Mask = Callable[[str], str]
 _STRUCTURE = frozenset(
     {
         *("id", "trace_id", "trace_ids", "evidence", "trigger", "incident", "incidents", "key"),
-        *("depends_on", "setting"),
+        *("depends_on", "setting", "role", "product"),
         *("verdict", "kind", "signal", "subtype", "unit", "confidence", "urgency", "status"),
         *("rule", "excuse", "agent", "tool", "by", "level", "checked", "timezone", "zone"),
     }

@@ -165,7 +165,7 @@ def _relevant(
 
 
 def _is_driver_error(fact: Evidence) -> bool:
-    return bool(fact.pattern and product_called_in(f"{fact.pattern.cause} {fact.pattern.example}"))
+    return bool(fact.pattern and product_called_in(fact.pattern.text))
 
 
 def _relevant_changes(

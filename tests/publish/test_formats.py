@@ -64,7 +64,13 @@ def test_each_format_holds_the_whole_document(report):
     whole = report.model_copy(update={"evidence": linked, "gaps": [Gap(text="No traces.")]})
     outcome = report.similar[0].model_copy(update={"cause": "a lock", "fix": "rolled back"})
     expected = [
-        *(report.summary, report.impact[0].text, "Connection is not available", "panes=E1", PAGE),
+        *(
+            *report.summary.split('"'),
+            report.impact[0].text,
+            "Connection is not available",
+            "panes=E1",
+            PAGE,
+        ),
         *(report.timeline[0].text, report.actions[0].text, "No traces.", "a lock", "rolled back"),
         *("Simulated data", "connection-pool · high confidence", report.question),
     ]

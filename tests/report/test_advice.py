@@ -89,7 +89,9 @@ def test_a_wrong_password_is_no_full_pool(report_text, telemetry):
     telemetry.service("api", error_ratio=0.3).log("api", "INFO ok", 9)
     telemetry.log("api", f"ERROR Unable to acquire JDBC Connection\n{cause}", 100, since=0)
 
-    assert re.search("(?s)^api began to fail.*password authentication failed", report_text())
+    assert re.search(
+        "(?s)^A credential of api was refused.*password authentication failed", report_text()
+    )
 
 
 def test_a_warning_alone_is_not_called_a_failure(report_text, telemetry):

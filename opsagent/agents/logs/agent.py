@@ -166,7 +166,6 @@ class LogSweep:
                 dates.setdefault(fact.service, []).append(fact.pattern.first_seen)
         by_service = defaultdict(list)
         for series, shift, _ in totals:
-            shift = _without_other_lines(shift, series.service, pattern_facts, self.scope)
             dated = self.timeline.dated(shift, dates.get(series.service, []))
             total = mark_recurring(shift_fact(series, dated, self.scope), repeated.get(series))
             by_service[series.service].append(total)
@@ -418,21 +417,6 @@ def _without_templates_of(known: set[str], events: list[LogEvent]) -> list[LogEv
         t for t in mine_templates(events) if known.isdisjoint(event.line for event in t.events)
     )
     return [event for template in unknown for event in template.events]
-
-
-def _without_other_lines(
-    total: Shift, service: str, patterns: list[Evidence], scope: Scope
-) -> Shift:
-    """Date a rise in error lines by its patterns, if an earlier fault logged different ones."""
-    parts = [fact for fact in patterns if fact.service == service and fact.abnormal and fact.onset]
-    if not (total.span and total.counts and parts and total.span.start < scope.start):
-        return total
-    onset = min(fact.onset or 0 for fact in parts)
-    explained = sum(fact.counts.count for fact in parts if fact.counts) >= 0.7 * total.counts.count
-    later = scope.start <= onset <= total.span.end
-    return (
-        replace(total, span=Span(onset, total.span.end), bursts=0) if explained and later else total
-    )
 
 
 def _is_severe(rise: Rise) -> bool:

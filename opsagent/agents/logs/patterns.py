@@ -242,12 +242,14 @@ def pattern_fact(
 
 def _with_specifics(statement: str, pattern: LogPattern) -> str:
     """Add what a template hides: the exception, where it was raised, and the address."""
-    cause = excerpt(pattern.cause, _MAX_QUOTE_LENGTH)
-    if cause and pattern.exception not in re.findall(r"\w+", pattern.template):
-        statement += f"; {cause}"
+    name, _, text = pattern.short_cause.partition(": ")
+    if name and name not in pattern.template:
+        is_repeated = text.rstrip(".") in pattern.message
+        statement += f"; {name if is_repeated else excerpt(pattern.short_cause, _MAX_QUOTE_LENGTH)}"
+    statement += f"{' ' if name else '; '}at {pattern.frame}" if pattern.frame else ""
     if pattern.address not in statement:
         statement += f"; the address was {pattern.address}"
-    return f"{statement}; raised in {pattern.frame}" if pattern.frame else statement
+    return statement
 
 
 def _address_in(event: LogEvent) -> str:
@@ -343,8 +345,11 @@ def _without_cut_off(templates: list[Template], sample: Sample) -> list[Template
 
     def is_cut_off(template: Template) -> bool:
         traced = most.get((template.events[0].service, template.text), 0)
-        lesser = traced > slices if template.events[0].exception else traced > 0
-        return lesser and len(template.events) <= slices and not _names_cause(template)
+        # A chain of exceptions that was cut short ends in a different one.
+        chained = traced > slices and not _names_cause(template)
+        return len(template.events) <= slices and (
+            chained if template.events[0].exception else traced > 0
+        )
 
     return [template for template in templates if not is_cut_off(template)]
 

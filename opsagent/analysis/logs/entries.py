@@ -30,6 +30,7 @@ _FAILURE_KEYS = frozenset(_ERROR_KEYS + _TRACE_KEYS)
 _LOGFMT_PAIR = re.compile(r'(?<!\S)([\w.@-]++)=("(?:[^"\\]++|\\.)*+"|\S*+)')
 _TIME = r"(?:\d{4}[-/]\d\d[-/]\d\d[T ])?\d\d:\d\d:\d\d(?:[.,]\d++)?(?:Z|[ ]?[-+]\d\d:?\d\d)?"
 _LEADING_TIME = re.compile(rf"\[?{_TIME}\]?[ \t]++")
+_REDIS_HEADER = re.compile(r"\d++:[MCSX] \d\d \w{3} \d{4} [\d:.]++ [-.*#] ")
 _KLOG_HEADER = re.compile(r"\d{4} [\d:.]++ ++\d++ \S+?\] ")
 _SPRING_HEADER = re.compile(r"(?: ++\[[^]]*+\])? *+\d*+ --- (?:\[[^]]*+\] ++)*+\S++ ++: ")
 _HEADER_CONTEXT = rf"""
@@ -203,7 +204,7 @@ def _plain_message(line: str, marker: Marker) -> str:
             or _HEADER_REST.match(line, marker.end)
         )
         start = header.end() if header else marker.end
-    elif time := _LEADING_TIME.match(line):
+    elif time := _LEADING_TIME.match(line) or _REDIS_HEADER.match(line):
         start = time.end()
     message = line[start:].strip() or line.strip()
     return _NGINX_CONTEXT.sub(_upstream_only, message) if ", client: " in message else message

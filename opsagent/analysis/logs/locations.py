@@ -39,14 +39,14 @@ _CLIENT_END = re.compile(r'(?<!\S)\S{1,60}:\d++->|^.{0,200}?(?="[A-Z]{3,7} /)(?<
 
 
 def application_frame(line: str) -> str:
-    """Return a stack frame as `function (file:line)`, or "" unless it is the application's own."""
+    """Return a stack frame as `file:line (function)`, or "" unless it is the application's own."""
     if len(line) > _MAX_LINE_LENGTH or _LIBRARY.search(line):
         return ""
     if not (match := next(filter(None, (re.match(form, line) for form in _FRAMES)), None)):
         return ""
     place = "{}:{}".format(re.split(r"[/\\]", match["file"])[-1], match["line"])
-    function = ".".join((match["function"] or "").split(".")[-2:])
-    return f"{function} ({place})" if function else place
+    function = (match["function"] or "").rpartition(".")[2]
+    return f"{place} ({function})" if function else place
 
 
 def failed_address(text: str) -> str:

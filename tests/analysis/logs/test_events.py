@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -116,9 +117,10 @@ def test_message(line, message):
 @pytest.mark.parametrize(("trace", "exception", "cause"), TRACES, ids=["java", "python", "node"])
 class TestTraces:
     def test_joins_the_line_before_it(self, arrive, trace, exception, cause):
-        assert events_of(*arrive(f"ERROR save failed\n{trace}")) == [
-            LogEvent(100, "shop", Level.ERROR, "save failed", exception, cause, "ERROR save failed")
-        ]
+        (event,) = events_of(*arrive(f"ERROR save failed\n{trace}"))
+        assert replace(event, frame="") == LogEvent(
+            100, "shop", Level.ERROR, "save failed", exception, cause, "ERROR save failed"
+        )
 
     def test_alone_it_is_an_error(self, arrive, trace, exception, cause):
         (event,) = events_of(*arrive(trace))
@@ -148,7 +150,9 @@ def test_error_object_in_json():
 def test_go_panic_is_its_own_event(arrive):
     _, event = events_of("WARN slow", *arrive(GO))
     first = "panic: runtime error: invalid memory address"
-    assert event == LogEvent(100.001, "shop", Level.ERROR, first, "panic", first, first)
+    assert replace(event, frame="") == LogEvent(
+        100.001, "shop", Level.ERROR, first, "panic", first, first
+    )
 
 
 def test_recovered_go_panic():

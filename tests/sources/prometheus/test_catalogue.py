@@ -37,7 +37,8 @@ def test_every_query_parses_and_narrows_each_of_its_selectors(name):
     family = load_catalogue({}, "")[name]
     metrics = [f"{d}{part}" for d in family.duration for part in ("", "_bucket", "_sum", "_count")]
     metrics += [m for rule in family.signals.values() for m in metrics_in(rule.query)]
-    dialect = Dialect([*metrics, *family.requests, *family.failures], ["replica", "code"])
+    labels = ["replica", "code", *(n for rule in family.signals.values() for n in rule.needs)]
+    dialect = Dialect([*metrics, *family.requests, *family.failures], labels)
     shape = QueryShape([f"{WORKLOAD}pod"], ['team="a}$by"'], 60, 30)
 
     probes = [
