@@ -8,7 +8,6 @@ from importlib.resources import files
 from json import detect_encoding
 from pathlib import Path
 
-import yaml
 from pydantic import BaseModel, Field, ValidationError
 
 from opsagent.domain.evidence import Gap
@@ -45,6 +44,8 @@ class Skills:
     """The built-in skills and those in `folders`. A later one replaces one of the same name."""
 
     def __init__(self, folders: Sequence[Path], mask: Callable[[str], str]) -> None:
+        import yaml  # a run with no model needs only the prompts
+
         self.gaps: list[Gap] = []
         self._skills: dict[str, Skill] = {}
         for path in (
@@ -83,6 +84,8 @@ def build_prompt(role: str, text: str, skills: Sequence[str] = ()) -> Prompt:
 
 
 def _read_skill(path: Path, mask: Callable[[str], str]) -> Skill:
+    import yaml
+
     if not (parts := _FRONT_MATTER.fullmatch(path.read_text(detect_encoding(path.read_bytes())))):
         raise ValueError("it needs front matter between two --- lines, with agents and keywords")
     # The base loader keeps every value a string: a keyword may well be "no" or "503".

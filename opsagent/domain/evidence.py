@@ -49,6 +49,11 @@ class LogPattern(Model):
         return re.sub(r"^(?:\w+\.)+(?=[\w$]+(?::|$))", "", self.cause)
 
     @property
+    def cause_repeats_message(self) -> bool:
+        said = self.cause.partition(": ")[2].rstrip(".")
+        return bool(said) and said in self.message
+
+    @property
     def text(self) -> str:
         """All that the example says, for a search."""
         return f"{self.cause} {self.example}"

@@ -124,7 +124,8 @@ def _quote(fact: Evidence, culprit: Suspect) -> str:
     """Return a sentence with a line's message, and the code and the address that it concerns."""
     line = fact.pattern
     assert line
-    quoted = excerpt(line.short_cause or line.message or line.template, _MAX_QUOTE_LENGTH)
+    text = ("" if line.cause_repeats_message else line.short_cause) or line.message or line.template
+    quoted = excerpt(text, _MAX_QUOTE_LENGTH)
     who = "It" if fact.service == culprit.service else fact.service
     text = f'{who} logged "{quoted}"'
     text += f" at {line.frame}" if line.frame else ""

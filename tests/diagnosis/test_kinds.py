@@ -15,7 +15,7 @@ from opsagent.domain.causes import parse_causes
 from opsagent.domain.diagnosis import Kind
 
 PAGE = (Path(__file__).parents[2] / "docs/reference/causes.md").read_text("utf-8")
-[DEADLOCK] = re.findall(r"(?s)```toml\n(.*?)```", PAGE)
+[CLOCK] = re.findall(r"(?s)```toml\n(.*?)```", PAGE)
 THROTTLED = """
 [throttled]
 subtypes = ["throttling"]
@@ -31,7 +31,7 @@ def run_python(tmp_path):
     """Run Python on a copy of the package whose only change is two more entries."""
     copy = shutil.copytree(Path(opsagent.__file__).parent, tmp_path / "copy/opsagent")
     with (copy / "domain/causes.toml").open("a", encoding="utf-8") as file:
-        file.write(f"\n{DEADLOCK}{THROTTLED}")
+        file.write(f"\n{CLOCK}{THROTTLED}")
     env = os.environ | {"PYTHONPATH": str(copy.parent)}
 
     def run(*arguments):
@@ -50,15 +50,15 @@ def run_command(run_python):
 
 def test_a_new_kind_is_found_in_logs_and_reaches_history_and_eval(run_command, telemetry):
     telemetry.service("api", error_ratio=0.2).log("api", "INFO ok", 5)
-    telemetry.log("api", "ERROR deadlock detected", 30, since=0)
+    telemetry.log("api", "ERROR clock skew detected", 30, since=0)
 
     report = run_command("investigate", "what broke?", *telemetry.flags())
 
-    assert report["suspects"][0]["kind"] == "deadlock"
-    assert "api ran into deadlocks at 12:00" in report["summary"]
-    assert report["actions"][0]["text"] == "End the transactions that block each other in api."
-    assert '"kind": "deadlock"' in json.dumps(run_command("history", "list"))
-    answer = {"root_cause_service": "api", "fault": "deadlock", "ask_at": telemetry.onset}
+    assert report["suspects"][0]["kind"] == "clock"
+    assert "The clock of api drifted at 12:00" in report["summary"]
+    assert report["actions"][0]["text"] == "Check the time service on the hosts of api."
+    assert '"kind": "clock"' in json.dumps(run_command("history", "list"))
+    answer = {"root_cause_service": "api", "fault": "clock", "ask_at": telemetry.onset}
     (telemetry.folder / "case.json").write_text(json.dumps(answer))
     assert run_command("eval", telemetry.folder)["cases"][0]["kind_right"]
 
@@ -80,7 +80,7 @@ def test_new_kinds_are_in_the_schema_before_the_symptoms(run_python):
     )
 
     kinds = schema["$defs"]["Kind"]["enum"]
-    assert kinds == [*list(Kind)[:-3], "deadlock", "throttled", *list(Kind)[-3:]]
+    assert kinds == [*list(Kind)[:-3], "clock", "throttled", *list(Kind)[-3:]]
 
 
 @pytest.mark.parametrize(
@@ -88,8 +88,8 @@ def test_new_kinds_are_in_the_schema_before_the_symptoms(run_python):
     [("logs =", "lgos =", "lgos"), ("now =", "#", "lacks now"), ("logs =", "surge =", "surge")],
 )
 def test_a_mistake_is_reported_with_its_entry(old, new, problem):
-    with pytest.raises(ValueError, match=rf"\[deadlock].*{problem}"):
-        parse_causes(DEADLOCK.replace(old, new))
+    with pytest.raises(ValueError, match=rf"\[clock].*{problem}"):
+        parse_causes(CLOCK.replace(old, new))
 
 
 def test_no_two_kinds_claim_the_same_signal_or_subtype():

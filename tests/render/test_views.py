@@ -33,9 +33,9 @@ def test_the_essentials_fit_one_screen_in_order(investigate):
     assert len(lines) < 40
     assert max(map(cell_len, lines)) <= 100
     assert "order-service ran out of connections at 22:03" in lines[1]
-    assert "21:45–22:30 CET (Europe/Berlin)" in lines[3]
-    assert lines[4] == "Checked errors, latency, traffic, saturation and logs of order-service"
-    assert "Simulated data" in lines[5]
+    assert "21:45–22:30 CET (Europe/Berlin)" in lines[4]
+    assert lines[5] == "Checked errors, latency, traffic, saturation and logs of order-service"
+    assert "Simulated data" in lines[6]
     headings = re.findall(r"^(Impact|Timeline|Evidence|Inferred|Ruled out|Do) ", out, re.MULTILINE)
     assert headings == ["Impact", "Timeline", "Evidence", "Inferred", "Ruled out", "Do"]
     assert "Load: CPU and traffic stayed normal." in out

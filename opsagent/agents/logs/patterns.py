@@ -242,11 +242,9 @@ def pattern_fact(
 
 def _with_specifics(statement: str, pattern: LogPattern) -> str:
     """Add what a template hides: the exception, where it was raised, and the address."""
-    name, _, text = pattern.short_cause.partition(": ")
-    if name and name not in pattern.template:
-        is_repeated = text.rstrip(".") in pattern.message
-        statement += f"; {name if is_repeated else excerpt(pattern.short_cause, _MAX_QUOTE_LENGTH)}"
-    statement += f"{' ' if name else '; '}at {pattern.frame}" if pattern.frame else ""
+    if pattern.cause and not pattern.cause_repeats_message:
+        statement += f"; {excerpt(pattern.short_cause, _MAX_QUOTE_LENGTH)}"
+        statement += f" at {pattern.frame}" if pattern.frame else ""
     if pattern.address not in statement:
         statement += f"; the address was {pattern.address}"
     return statement

@@ -8,6 +8,7 @@ from enum import Enum, auto
 from operator import attrgetter
 
 from opsagent.analysis.logs.entries import parse_entry
+from opsagent.analysis.logs.layouts import split_level_prefix
 from opsagent.analysis.logs.levels import (
     Level,
     Marker,
@@ -270,6 +271,8 @@ class _Stream:
             self.open.detail += f" {text[detail.start(1) :]}"
             return None
         text = self._without_prefix(text, pause)
+        if (unprefixed := split_level_prefix(text)) and _EXCEPTION_FIRST.match(unprefixed[0]):
+            text = unprefixed[0]
         marker = find_marker(text)
         kind = None
         # An exception's message may hold a level, as a driver's does: `PSQLException: ERROR: …`.
