@@ -62,6 +62,7 @@ class Rule(StrEnum):
     SHARED_NODE = "shared-node", "a node was saturated just as several services broke"
     CAUSE_OVER_SYMPTOM = "cause-over-symptom", "only one service shows a cause"
     EARLIEST = "earliest", "one service broke well before the others"
+    ALERTED = "alerted", "the value of one of the team's alerts crossed its threshold with it"
     # Labels
     POINTS_TO_CALLEE = "points-to-callee", "its own evidence points to something that it calls"
     RAN_WELL_AFTER_RELEASE = "ran-well-after-release", "something else changed at the onset"

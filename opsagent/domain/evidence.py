@@ -25,6 +25,16 @@ class Curve(Model):
     start: Instant
     end: Instant
     values: tuple[float | None, ...]
+    detail: "Curve | None" = None  # the time around a short episode, in finer steps
+
+
+class Threshold(Model):
+    """What an alerting rule compares a fact's value with."""
+
+    alert: str  # the alert's name
+    comparison: str | None = None  # such as ">"; None if the rule compares nothing
+    value: float | None = None  # if it varies, its value at the onset
+    curve: Curve | None = None  # only if it varies
 
 
 class LogPattern(Model):
@@ -174,6 +184,7 @@ class Evidence(Model):
     pattern: LogPattern | None = None
     change: Change | None = None
     growth: Growth | None = None
+    threshold: Threshold | None = None
     trace_ids: tuple[str, ...] = ()  # example traces
 
     @property
@@ -244,6 +255,8 @@ class Alert(Model):
     started: Instant
     ended: Instant | None = None  # None while it fires
     query: str | None = None  # the query that found it; None if it was passed in
+    expression: str | None = None  # its rule, as its sender gave it; untrusted
+    runbook_url: str | None = None  # any text; views link it only if it is HTTP(S)
 
     @property
     def is_heartbeat(self) -> bool:

@@ -49,6 +49,7 @@ class Urgency(StrEnum):
 
 class Action(Statement):
     urgency: Urgency
+    link: str | None = None  # the address that ends its text, if one does
 
 
 class Moment(Statement):

@@ -38,6 +38,7 @@ class Signal(StrEnum):
     LOG_ERRORS = "log-errors"
     LOG_PATTERN = "log-pattern"
     EXCEPTIONS = "exceptions"
+    ALERT = "alert"  # the value that one of the team's alerting rules watches
     OTHER = "other"
 
 
