@@ -19,13 +19,18 @@ HEARTBEATS = ("DeadMansSwitch", "InfoInhibitor", "Watchdog")
 NO_SEVERITY = "none"
 
 
-class Curve(Model):
+class Points(Model):
     """Evenly spaced values for a chart. A value is None where there was no sample."""
 
     start: Instant
     end: Instant
     values: tuple[float | None, ...]
-    detail: "Curve | None" = None  # the time around a short episode, in finer steps
+
+
+class Curve(Points):
+    """A measure over the baseline and the window."""
+
+    detail: Points | None = None  # the time around a short episode, in finer steps
 
 
 class Threshold(Model):

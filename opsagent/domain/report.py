@@ -156,6 +156,21 @@ class DiagnosedFindings:
         return [alert for alert in self.alerts if alert.leads]
 
     @property
+    def alerts_in_question(self) -> list[PlacedAlert]:
+        """The alerts that were given, then the new ones on the first suspect or its victims."""
+        hurt = {name for s in self.suspects[:1] for name in (s.who, *s.affects)}
+        cited = {f.threshold.alert for s in self.suspects for f in self.cited(s) if f.threshold}
+        found = (
+            placed
+            for placed in self.alerts
+            if not (placed.leads or placed.alert.is_heartbeat)
+            if placed.alert.started > self.scope.baseline_start
+            if placed.alert.name in cited or not hurt.isdisjoint(placed.services)
+        )
+        first = {suspect.who for suspect in self.suspects[:1]}
+        return [*self.leading_alerts, *sorted(found, key=lambda p: first.isdisjoint(p.services))]
+
+    @property
     def failed_tasks(self) -> list[TaskRecord]:
         return [task for task in self.tasks if task.sweeps and task.status is not TaskStatus.OK]
 

@@ -125,6 +125,12 @@ class Span:
     def overlaps(self, other: "Span") -> bool:
         return self.start <= other.end and other.start <= self.end
 
+    def close_up(self, whole: "Span") -> "Span | None":
+        """Return this span with some time around it, or None if it is much of `whole` already."""
+        margin = max(self.seconds, MINUTE)
+        around = Span(self.start - 1.5 * margin, self.end + margin).within(whole)
+        return around if 0 < around.seconds <= whole.seconds / 2 else None
+
 
 def round_step(at_least: float) -> int:
     """Round a step in seconds up to one that falls on round clock times, such as 15 or 300."""
