@@ -34,8 +34,8 @@ from opsagent.domain.logs import LineFilter, LineRequest, LogLine
 from opsagent.domain.signals import Floats
 from opsagent.sources.alerts import contiguous_runs, fired_in
 from opsagent.sources.in_memory import MAX_POINTS, Column, LocalLogs, TableMetrics, Tally
-from opsagent.sources.protocols import Feeds, Sources
-from opsagent.util.units import DAY, MINUTE, Span, round_step
+from opsagent.sources.protocols import Feeds, RuleReading, Samples, Sources
+from opsagent.util.units import DAY, MINUTE, Span, Unit, round_step
 
 _MAX_LINES_A_MINUTE = 100_000
 
@@ -429,6 +429,29 @@ class ShopAlerts:
             for alert in _alerts(column, _ALERT_RULES[column.metric], span)
             if fired_in(alert, window)
         ]
+
+    def rules(
+        self, alerts: Sequence[Alert], span: Span, window: Span, context: Context
+    ) -> list[RuleReading]:
+        readings = {
+            (rule.name, column.service): _reading(column, rule)
+            for column in self.columns(span)
+            if (rule := _ALERT_RULES.get(column.metric)) and len(column.times) > 1
+        }
+        return [readings.get((a.name, a.labels.get("service", "")), RuleReading()) for a in alerts]
+
+
+def _reading(column: Column, rule: _AlertRule) -> RuleReading:
+    units = {"seconds": Unit.SECONDS, "ratio": Unit.RATIO}
+    return RuleReading(
+        query=f'demo metrics: service="{column.service}" metric="{column.metric}"',
+        values=Samples(column.times, column.values),
+        unit=units.get(column.metric.rpartition("_")[2], Unit.COUNT),
+        comparison=">",
+        limits=Samples(column.times[:1], np.array([rule.above], dtype=float)),
+        held=column.times[column.values > rule.above],
+        step=float(np.diff(column.times).min()),
+    )
 
 
 def _alerts(column: Column, rule: _AlertRule, span: Span) -> Iterator[Alert]:

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
+from urllib.parse import unquote_plus
 
 import numpy as np
 
@@ -53,6 +54,8 @@ _CENTRAL_EXPORTER = re.compile("kube-state-metrics|pushgateway|collector")
 _URL = re.compile(r"[a-z]+://(?:[^/@]*@)?([^/?#]+).*")
 _GENERATED_POD = re.compile(r"(.+)-[0-9a-z]{5,10}-[0-9a-z]{5}")
 
+_GENERATOR_QUERY = re.compile(r"[?&]g0\.expr=([^&#]+)")
+
 _ID_LENGTH = 8
 
 MAX_WEBHOOK_BYTES = 16 * 2**20
@@ -69,7 +72,7 @@ class MalformedAlertError(ValueError):
 def read_webhook(body: bytes, origin: str, mask: Mask, now: float | None = None) -> AlertGroup:
     """Read and mask a webhook body from Alertmanager or Grafana, or a list of alerts.
 
-    No URL in the body is followed or shown. An alert without a time is taken to start `now`, by
+    No URL in the body is followed. An alert without a time is taken to start `now`, by
     default the current time. A bad body raises `UsageError`, which refers to it as `origin`.
     """
     now = time.time() if now is None else now
@@ -153,6 +156,12 @@ def subject_of(labels: Mapping[str, str], service_labels: Sequence[str] = ()) ->
     return next(iter(subjects_of(labels, service_labels)), "")
 
 
+def runbook_url_in(annotations: Mapping[str, str]) -> str | None:
+    """Return an alert's runbook. `runbook` may hold whole instructions, which are no address."""
+    other = annotations.get("runbook", "").strip()
+    return annotations.get("runbook_url") or (other if _URL.fullmatch(other) else None)
+
+
 def contiguous_runs(times: Floats, step: float) -> list[slice]:
     """Split the times into runs in which no step is missing."""
     breaks = [0, *(np.flatnonzero(np.diff(times) > 1.5 * step) + 1).tolist(), len(times)]
@@ -176,8 +185,25 @@ def _read_alert(entry: object, mask: Mask, now: float) -> Alert:
     started = _time_in(entry, "startsAt", mask) or (resolved and ends) or now
     ended = max(started, ends or now) if resolved else None
     name = labels.get("alertname", "")
-    alert = Alert(name=name, labels=labels, summary=summary, started=started, ended=ended)
+    alert = Alert(
+        name=name,
+        labels=labels,
+        summary=summary,
+        started=started,
+        ended=ended,
+        expression=_expression_in(entry),
+        runbook_url=runbook_url_in(texts),
+    )
     return mask_alert(alert, mask)
+
+
+def _expression_in(entry: Mapping[str, Any]) -> str | None:
+    """Return the PromQL in an alert's `generatorURL`. The rest of that address is dropped."""
+    if isinstance(expression := entry.get("expression"), str):
+        return expression
+    url = entry.get("generatorURL")
+    match = _GENERATOR_QUERY.search(url) if isinstance(url, str) else None
+    return unquote_plus(match[1]) if match else None
 
 
 def _is_dated(entry: Mapping[str, Any], mask: Mask, now: float) -> bool:
@@ -194,7 +220,8 @@ def _to_webhook_form(entry: object) -> object:
     muted = entry.get("state") in ("silenced", "inhibited")
     return {
         "labels": entry.get("labels"),
-        "annotations": {"summary": entry.get("summary")},
+        "annotations": {key: entry.get(key) for key in ("summary", "runbook_url")},
+        "expression": entry.get("expression"),
         # The times keep their keys, so that an error names what the file has.
         **{key: entry.get(key) for key in _OPSAGENT_TIME_KEYS.values()},
         "status": {"state": "suppressed"} if muted else None,

@@ -20,6 +20,7 @@ from opsagent.sources.loki.api import Budget
 from opsagent.sources.loki.source import Loki
 from opsagent.sources.matchers import read_matcher
 from opsagent.sources.prometheus.catalogue import load_catalogue
+from opsagent.sources.prometheus.rules import best_reading
 from opsagent.sources.prometheus.source import Prometheus
 from opsagent.sources.protocols import (
     AlertSource,
@@ -28,6 +29,7 @@ from opsagent.sources.protocols import (
     LogSource,
     MetricSource,
     PromqlSource,
+    RuleReading,
     Source,
     Sources,
 )
@@ -179,6 +181,12 @@ class _TenantMetrics(_Tenants[_LiveMetrics]):
     def fired(self, span: Span, window: Span, context: Context) -> list[Alert]:
         answers = self._for_each(lambda source, ctx: source.fired(span, window, ctx), context)
         return [alert for alerts in answers.values() for alert in alerts]
+
+    def rules(
+        self, alerts: Sequence[Alert], span: Span, window: Span, context: Context
+    ) -> list[RuleReading]:
+        answers = self._for_each(lambda src, ctx: src.rules(alerts, span, window, ctx), context)
+        return [best_reading(each, window) for each in zip(*answers.values(), strict=True)]
 
     def metric_names(self, span: Span, context: Context) -> set[str]:
         answers = self._for_each(lambda source, ctx: source.metric_names(span, ctx), context)

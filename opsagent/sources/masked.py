@@ -14,7 +14,7 @@ from opsagent.domain.signals import Series
 from opsagent.errors import SourceError
 from opsagent.masking import map_strings
 from opsagent.sources.in_memory import figure_source
-from opsagent.sources.matchers import quoted
+from opsagent.sources.matchers import STRING_LITERAL, quoted
 from opsagent.sources.protocols import (
     AlertSource,
     Feed,
@@ -22,15 +22,18 @@ from opsagent.sources.protocols import (
     MetricSource,
     PromqlSource,
     Record,
+    RuleReading,
     ServiceMap,
     Source,
     Sources,
     Wanted,
 )
-from opsagent.util.text import MASK, one_line
+from opsagent.util.text import MASK, one_line, printable
 from opsagent.util.units import Span
 
 _MAX_LABELS, _MAX_NAME_LENGTH, _MAX_TEXT_LENGTH = 64, 100, 300
+_MAX_URL_LENGTH = 500
+MAX_EXPRESSION_LENGTH = 8000
 
 Mask = Callable[[str], str]
 
@@ -66,7 +69,21 @@ def mask_alert(alert: Alert, mask: Mask) -> Alert:
         started=alert.started,
         ended=alert.ended,
         query=alert.query and _masked_query(alert.query, alert.labels, labels, mask),
+        expression=_masked_expression(alert.expression, mask),
+        runbook_url=_masked_url(alert.runbook_url, mask),
     )
+
+
+def _masked_expression(text: str | None, mask: Mask) -> str | None:
+    """Mask PromQL string by string, as a pattern such as ^acme- would miss inside it."""
+    if not text or len(text) > MAX_EXPRESSION_LENGTH:  # part of an expression is of no use
+        return None
+    masked = STRING_LITERAL.sub(lambda m: f"{m[0][0]}{mask(m[0][1:-1])}{m[0][-1]}", text)
+    return printable(mask(masked))
+
+
+def _masked_url(url: str | None, mask: Mask) -> str | None:
+    return one_line(mask(url), _MAX_URL_LENGTH) or None if url else None
 
 
 def _masked_labels(original: Mapping[str, str], mask: Mask) -> dict[str, str]:
@@ -114,6 +131,20 @@ class _MaskedAlerts:
 
     def fired(self, span: Span, window: Span, context: Context) -> list[Alert]:
         return [mask_alert(alert, self.mask) for alert in self.source.fired(span, window, context)]
+
+    def rules(
+        self, alerts: Sequence[Alert], span: Span, window: Span, context: Context
+    ) -> list[RuleReading]:
+        return [
+            replace(
+                reading,
+                query=_masked_expression(reading.query, self.mask) or MASK,
+                labels=_masked_labels(reading.labels, self.mask),
+                runbook_url=_masked_url(reading.runbook_url, self.mask),
+                problem=one_line(self.mask(reading.problem), _MAX_TEXT_LENGTH),
+            )
+            for reading in self.source.rules(alerts, span, window, context)
+        ]
 
 
 class _ServiceNameMap:

@@ -5,8 +5,9 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from opsagent.domain.answer import Figure, FigureRequest
@@ -14,8 +15,8 @@ from opsagent.domain.events import Context
 from opsagent.domain.evidence import Alert, Call, Gap
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
 from opsagent.domain.scope import Place
-from opsagent.domain.signals import Series
-from opsagent.util.units import Span
+from opsagent.domain.signals import Floats, Series
+from opsagent.util.units import Span, Unit
 
 _TIME = attrgetter("time")
 
@@ -145,6 +146,30 @@ class FigureSource(Protocol):
         """
 
 
+class Samples(NamedTuple):
+    times: Floats
+    values: Floats
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class RuleReading:
+    """An alert's rule, evaluated for that alert. It is empty if no rule was found."""
+
+    query: str = ""  # the rule without its final comparison
+    values: Samples | None = None
+    unit: Unit = Unit.UNKNOWN
+    comparison: str | None = None  # None if the rule has none: `values` is then 1 while it holds
+    limits: Samples | None = None  # the other side of the comparison; one sample if it is fixed
+    held: Floats = field(default_factory=lambda: np.empty(0))  # when the whole rule was true
+    step: float = 0.0
+    labels: Mapping[str, str] = field(default_factory=dict)  # those that the rule selects by
+    runbook_url: str | None = None
+    problem: str = ""  # why there are no values; it completes "Its rule …"
+
+    def held_in(self, window: Span) -> bool:
+        return bool((self.held >= window.start).any())
+
+
 class AlertSource(Protocol):
     def fired(self, span: Span, window: Span, context: Context) -> list[Alert]:
         """Return the alerts that fired in the window, but not throughout the span.
@@ -152,6 +177,11 @@ class AlertSource(Protocol):
         Call it after an overview of the span. An alert that was already firing when the span began
         has a `started` no later than that.
         """
+
+    def rules(
+        self, alerts: Sequence[Alert], span: Span, window: Span, context: Context
+    ) -> list[RuleReading]:
+        """Evaluate each alert's rule over the span. The alerts are masked already."""
 
 
 class LogSource(Source, Protocol):

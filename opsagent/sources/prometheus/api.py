@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import requests
@@ -15,7 +15,7 @@ from prometheus_api_client.prometheus_connect import PrometheusConnect
 from opsagent.domain.events import Context
 from opsagent.domain.signals import MAX_VALUE, Floats
 from opsagent.errors import QueryRefusedError
-from opsagent.http.client import HttpClient, QueryAdapter
+from opsagent.http.client import HttpClient, QueryAdapter, query_api
 from opsagent.sources.prometheus.promql import underscored
 from opsagent.util.units import MINUTE, Span, round_step
 
@@ -58,8 +58,9 @@ class Grid:
 class PrometheusApi:
     """The few read-only calls of Prometheus's HTTP API that opsagent uses."""
 
-    def __init__(self, server: HttpClient, context: Context) -> None:
+    def __init__(self, server: HttpClient, context: Context, stops_server: bool = False) -> None:
         self._server, self.context = server, context
+        self._stops_server = stops_server  # a query also tells the server when to give up
 
     def _client(self) -> PrometheusConnect:
         session = requests.Session()
@@ -69,9 +70,18 @@ class PrometheusApi:
         session.mount(_PLACEHOLDER_URL, QueryAdapter(self._server, self.context))
         return client
 
-    def label_names(self, span: Span) -> set[str]:
+    def label_names(self, span: Span, selectors: Sequence[str] = ()) -> set[str]:
+        params = _time_params(span) | ({"match[]": list(selectors)} if selectors else {})
         with self._server.errors.reading():
-            return set(map(str, self._client().get_label_names(_time_params(span)) or ()))
+            return set(map(str, self._client().get_label_names(params) or ()))
+
+    def alerting_rules(self, names: Sequence[str]) -> list[dict[str, Any]]:
+        """Return the alerting rules of these names. Older servers ignore the filters."""
+        params = {"type": "alert", "exclude_alerts": "true", "rule_name[]": list(names)}
+        _, payload = query_api(self._server, "/api/v1/rules", params, self.context)
+        with self._server.errors.reading():
+            rules = (rule for group in payload["data"]["groups"] for rule in group["rules"] or ())
+            return [r for r in rules if r["name"] in names and r.get("type") != "recording"]
 
     def metric_names(self, span: Span, selectors: Sequence[str] = ()) -> set[str]:
         params = _time_params(span) | ({"match[]": list(selectors)} if selectors else {})
@@ -93,9 +103,11 @@ class PrometheusApi:
 
     def _query_range(self, promql: str, span: Span, step: int) -> list[Row]:
         start, end = (datetime.fromtimestamp(t, UTC) for t in (span.start, span.end))
-        rows = []
+        rows, seconds = [], math.ceil(self.context.deadline.remaining)
+        params = {"timeout": f"{max(1, seconds)}s"} if self._stops_server else {}
         with self._server.errors.reading():
-            for result in self._client().custom_query_range(promql, start, end, str(step)) or ():
+            results = self._client().custom_query_range(promql, start, end, str(step), params)
+            for result in results or ():
                 flat = map(float, chain.from_iterable(result.get("values", ())))
                 samples = np.fromiter(flat, float).reshape(-1, 2)
                 samples = samples[np.abs(samples[:, 1]) < MAX_VALUE]

@@ -52,6 +52,8 @@ from opsagent.sources.prometheus.overview import (
     with_unclear_statuses,
 )
 from opsagent.sources.prometheus.promql import check_query, metrics_in
+from opsagent.sources.prometheus.rules import RuleReader
+from opsagent.sources.protocols import RuleReading
 from opsagent.util.units import Span, Unit, counted, listed
 
 _MAX_RESOURCES_SPLIT = 3
@@ -268,6 +270,16 @@ class Prometheus:
         service_labels = [self._label] if self._label else []
         finder = AlertFinder(api, dialect, self._directory, matchers, service_labels, self._tenant)
         return finder.fired(span, window)
+
+    def rules(
+        self, alerts: Sequence[Alert], span: Span, window: Span, context: Context
+    ) -> list[RuleReading]:
+        # An alert that names another tenant is not in this one's data.
+        ours = [
+            a for a in alerts if not self._tenant or a.labels.get("tenant") in (None, self._tenant)
+        ]
+        found = iter(RuleReader(self._server, span, window).read(ours, context) if ours else ())
+        return [next(found) if alert in ours else RuleReading() for alert in alerts]
 
     def metric_names(self, span: Span, context: Context) -> set[str]:
         return PrometheusApi(self._server, context).metric_names(span)

@@ -6,7 +6,7 @@ goes for changing a default, because an answer leaves out the fields that have t
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
@@ -19,7 +19,7 @@ from opsagent.domain.logs import LineCounts, LineFilter, LineKind, LineRequest
 from opsagent.domain.scope import Scope, is_live
 from opsagent.domain.signals import MAX_VALUE, Series, Signal, Subtype
 from opsagent.sources.metric_names import quantile_in, subtype_in
-from opsagent.sources.protocols import Sources
+from opsagent.sources.protocols import RuleReading, Samples, Sources
 from opsagent.sources.recording.location import RecordedRun
 from opsagent.util.units import Span, Unit
 from opsagent.version import __version__
@@ -65,6 +65,25 @@ class StoredAlert(Stored):
     started: _Time
     ended: _Time | None = None
     query: str | None = None
+    expression: str | None = None
+    runbook_url: str | None = None
+
+
+class StoredRule(Stored):
+    """An alert's rule, as it was evaluated."""
+
+    alert: str
+    alert_labels: dict[str, str]
+    query: str = ""
+    values: tuple[tuple[_Time, _Value], ...] = ()
+    unit: Unit = Unit.UNKNOWN
+    comparison: Literal[">", ">=", "<", "<=", "==", "!="] | None = None
+    limits: tuple[tuple[_Time, _Value], ...] = ()
+    held: tuple[_Time, ...] = ()
+    step: float = Field(default=0, ge=0, le=1e9)
+    labels: dict[str, str] = {}
+    runbook_url: str | None = None
+    problem: str = ""
 
 
 class Manifest(Stored):
@@ -147,7 +166,7 @@ class StoredRequest(Stored):
     source: str  # metrics, logs, or an agent and its feed's position: trace-agent/0
     what: Literal[
         "services", "overview", "outliers", "remainder", "metric-names", "promql", "alerts",
-        "skipped", "count", "lines", "count-query", "requests", "records",
+        "skipped", "count", "lines", "count-query", "requests", "records", "rules",
     ]  # fmt: skip
     span: tuple[_Time, _Time] = (0, 0)
     window: tuple[_Time, _Time] = (0, 0)
@@ -178,6 +197,7 @@ class StoredAnswer(Stored):
     query: str = ""
     records: tuple[dict[str, Any], ...] = ()
     alerts: tuple[StoredAlert, ...] = ()
+    rules: tuple[StoredRule, ...] = ()
 
     @property
     def is_complete(self) -> bool:
@@ -314,6 +334,26 @@ def stored_alert(alert: Alert) -> StoredAlert:
 
 def alert_of(stored: StoredAlert) -> Alert:
     return Alert(**dict(stored))
+
+
+def stored_rule(alert: Alert, reading: RuleReading) -> StoredRule:
+    stored = {field.name: getattr(reading, field.name) for field in fields(reading)}
+    stored |= {key: np.transpose(stored[key] or ()).tolist() for key in ("values", "limits")}
+    stored["held"] = reading.held.tolist()
+    return StoredRule(alert=alert.name, alert_labels=alert.labels, **stored)
+
+
+def rule_within(stored: StoredRule, span: Span) -> RuleReading:
+    def samples(pairs: Iterable[tuple[float, float]]) -> Samples | None:
+        table = np.array(sorted(pairs), dtype=float)
+        return Samples(table[:, 0], table[:, 1]) if len(table) else None
+
+    return RuleReading(
+        **stored.model_dump(exclude={"alert", "alert_labels", "values", "limits", "held"}),
+        values=samples(pair for pair in stored.values if span.start <= pair[0] <= span.end),
+        limits=samples(stored.limits),
+        held=np.array(sorted(t for t in stored.held if span.start <= t <= span.end), dtype=float),
+    )
 
 
 def manifest_of(run: RecordedRun, sources: Sources, answers: int) -> Manifest:

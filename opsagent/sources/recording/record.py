@@ -28,6 +28,7 @@ from opsagent.sources.protocols import (
     MetricSource,
     PromqlSource,
     Record,
+    RuleReading,
     Source,
     Sources,
     Wanted,
@@ -178,6 +179,15 @@ class _RecordingAlerts:
         fetch = partial(self.source.fired, span, window, context)
         return self.recorder.record(_alerts_request(span, window), fetch, _stored_alerts, context)
 
+    def rules(
+        self, alerts: Sequence[Alert], span: Span, window: Span, context: Context
+    ) -> list[RuleReading]:
+        def stored(readings: list[RuleReading]) -> _Fields:
+            return {"rules": list(map(format.stored_rule, alerts, readings))}
+
+        fetch = partial(self.source.rules, alerts, span, window, context)
+        return self.recorder.record(_rules_request(span, window), fetch, stored, context)
+
 
 @dataclass(frozen=True)
 class RecordedAlerts:
@@ -197,6 +207,20 @@ class RecordedAlerts:
             for alert in alerts
             if window.overlaps(Span(alert.started, alert.ended or window.end))
         ]
+
+    def rules(
+        self, alerts: Sequence[Alert], span: Span, window: Span, context: Context
+    ) -> list[RuleReading]:
+        """Return the recorded rules. Any other is missing, as on a server that lists none."""
+        exact = self.archive.replay(_rules_request(span, window), context)
+        answers = [exact] if exact else self.archive.successful("rules", span)
+        stored = [rule for answer in answers for rule in answer.rules]
+
+        def reading(alert: Alert) -> RuleReading:
+            same = (r for r in stored if (r.alert, r.alert_labels) == (alert.name, alert.labels))
+            return next((format.rule_within(rule, span) for rule in same), RuleReading())
+
+        return list(map(reading, alerts))
 
 
 class _RecordingFeed(_CallRecorder, Feed[Record]):
@@ -343,6 +367,10 @@ def feed_source_id(agent: str, position: int) -> str:
 
 def _alerts_request(span: Span, window: Span) -> StoredRequest:
     return StoredRequest(source="metrics", what="alerts", span=ends(span), window=ends(window))
+
+
+def _rules_request(span: Span, window: Span) -> StoredRequest:
+    return StoredRequest(source="metrics", what="rules", span=ends(span), window=ends(window))
 
 
 def _feed_request(source_id: str, wanted: Wanted, mask: Callable[[str], str]) -> StoredRequest:
