@@ -12,7 +12,7 @@ from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.checks import Check
 from opsagent.domain.diagnosis import Tolerances
 from opsagent.domain.events import Context
-from opsagent.domain.evidence import Call, Evidence, Finding
+from opsagent.domain.evidence import Alert, Call, Evidence, Finding, PlacedAlert
 from opsagent.domain.plan import Task
 from opsagent.domain.scope import Place, Scope
 from opsagent.errors import OutOfTimeError, SourceError, ToolRefusedError
@@ -36,6 +36,7 @@ _ATTEMPT_TIME_SHARE = 0.7  # of the time left, so that a slow optional step cann
 
 Table = TypeVar("Table", bound=BaseModel)
 Result = TypeVar("Result")
+PlaceAlerts = Callable[[Sequence[Alert]], list[PlacedAlert]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +50,8 @@ class Assignment:
     calls: frozenset[Call] = frozenset()  # the calls between services known at the start
     names: ServiceNames = field(default_factory=lambda: ServiceNames((), {}))
     tolerances: Tolerances = field(default_factory=Tolerances)  # keyed by the run's service names
+    # Joins alerts that were found with those that the run was given, and finds their services.
+    place_alerts: PlaceAlerts = field(default=lambda found: [], repr=False)
 
 
 class Worker(Protocol):

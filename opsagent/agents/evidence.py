@@ -2,20 +2,18 @@
 
 import math
 
-import numpy as np
-
+from opsagent.agents.curves import curve_of, rounded
 from opsagent.analysis import thresholds
 from opsagent.analysis.changepoint import Shift, find_shift, steady_levels
 from opsagent.analysis.counts import EventCounts
 from opsagent.analysis.trend import Recurrence
 from opsagent.domain.diagnosis import Rule
-from opsagent.domain.evidence import Counts, Curve, Evidence
+from opsagent.domain.evidence import Counts, Evidence
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import Series, Signal
 from opsagent.util.units import MINUTE, Span, Unit, counted, quantity
 
 COARSE_STEP = 2 * MINUTE  # an onset found with longer steps is read again in finer ones
-_MAX_CURVE_POINTS = 48
 _LATE_STEPS, _LATE_SECONDS = 4, 3 * MINUTE  # a sample is overdue after both
 _REQUEST_OUTCOMES = {Signal.ERRORS: " failed", Signal.REJECTIONS: " were rejected"}
 
@@ -38,8 +36,8 @@ def shift_fact(series: Series, shift: Shift, scope: Scope) -> Evidence:
         measure=series.measure,
         statement=f"{series.measure} {describe_shift(series, shift, scope)}"
         + _describe_counts(series, shift, scope),
-        before=_rounded(shift.before),
-        during=_rounded(shift.during),
+        before=rounded(shift.before),
+        during=rounded(shift.during),
         unit=series.unit,
         abnormal=bool(shift.span),
         tentative=shift.tentative,
@@ -52,7 +50,9 @@ def shift_fact(series: Series, shift: Shift, scope: Scope) -> Evidence:
         blur=series.step if shift.span and series.smear == 1 else 0.0,
         ended=shift.ended,
         query=series.query,
-        curve=_curve(series, scope),
+        curve=curve_of(
+            series, scope, shift.span and Span(shift.span.start, shift.ended or scope.end)
+        ),
     )
 
 
@@ -107,7 +107,7 @@ def stopped_fact(series: Series, what: str, last: float, scope: Scope, *, sure: 
 def describe_shift(series: Series, shift: Shift, scope: Scope) -> str:
     """Describe a shift in words, such as 'rose from 1% to 9% at 12:00'."""
     # Round as the fact does, so that every line of a report gives the same figure.
-    before, during = (quantity(_rounded(x), series.unit) for x in (shift.before, shift.during))
+    before, during = (quantity(rounded(x), series.unit) for x in (shift.before, shift.during))
     if not shift.span:
         return _describe_steady(series, shift, scope, before, during)
     text = f"{'rose' if shift.during > shift.before else 'fell'} from {before}"
@@ -173,26 +173,3 @@ def _describe_steady(series: Series, shift: Shift, scope: Scope, before: str, du
         text = f"was {during} (against {before} before)"
     last = float(series.times[-1])
     return f"{text} until {scope.clock(last)}" if is_overdue(series, scope.end) else text
-
-
-def _curve(series: Series, scope: Scope) -> Curve:
-    start, end = scope.baseline_start, scope.end
-    seconds = max(end - start, 1.0)
-    points = int(np.clip(seconds // max(series.step, 1.0), 1, _MAX_CURVE_POINTS))
-    drawn = slice(-1 if _ends_in_a_short_count(series, end) else None)
-    bins = np.clip(((series.times[drawn] - start) / seconds * points).astype(int), 0, points - 1)
-    sums = np.bincount(bins, series.values[drawn], points)
-    counts = np.bincount(bins, minlength=points)
-    values = [_rounded(total / n) if n else None for total, n in zip(sums, counts, strict=True)]
-    return Curve(start=start, end=end, values=tuple(values))
-
-
-def _ends_in_a_short_count(series: Series, end: float) -> bool:
-    """Return whether the window cuts the last step short, which would be drawn as a fall."""
-    if series.unit is not Unit.PER_MINUTE or len(series.times) < 2:
-        return False
-    return bool(series.times[-1] + series.step > end and series.values[-1] < series.values[-2])
-
-
-def _rounded(value: float) -> float:
-    return float(f"{value:.4g}")

@@ -183,13 +183,14 @@ class GuardedAgent:
 
 def _validation_problem(fact: Evidence, scope: Scope) -> str | None:
     """Return what is wrong with a plugin's fact, or None if it is valid."""
-    curve, pattern = fact.curve, fact.pattern
+    pattern, curves = fact.pattern, [fact.curve, fact.threshold and fact.threshold.curve]
+    drawn = [part for curve in curves if curve for part in (curve, curve.detail) if part]
     times: Sequence[float | None] = (
         *(fact.onset, fact.ended),
-        *((curve.start, curve.end) if curve else ()),
+        *(time for curve in drawn for time in (curve.start, curve.end)),
         *((pattern.first_seen,) if pattern else ()),
     )
-    figures = (fact.before, fact.during, fact.strength, *(curve.values if curve else ()))
+    figures = (fact.before, fact.during, fact.strength, *(v for c in drawn for v in c.values))
     if not (fact.service and fact.statement and fact.query):
         return "needs a service, a statement and a query"
     if any(
@@ -203,6 +204,6 @@ def _validation_problem(fact: Evidence, scope: Scope) -> str | None:
         return "is abnormal only outside the window"
     if fact.strength < 0 or any(abs(figure or 0) > MAX_VALUE for figure in figures):
         return "has a negative strength, or an impossible figure"
-    if curve and not 0 < len(curve.values) <= _MAX_CURVE_POINTS:
+    if not all(0 < len(curve.values) <= _MAX_CURVE_POINTS for curve in drawn):
         return f"needs a curve of 1 to {_MAX_CURVE_POINTS:,} values, or none"
     return None

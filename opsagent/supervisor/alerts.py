@@ -171,7 +171,8 @@ def merge_alerts(
         seen.add(identity)
         copies = [other for other in by_name[alert.name] if _is_same_alert(alert, other, slack)]
         copied.update(map(id, copies))
-        yield PlacedAlert(_with_end(alert, copies), matcher.services(alert), id(alert) in leads)
+        fuller = _with_runbook(_with_end(alert, copies), copies)
+        yield PlacedAlert(fuller, matcher.services(alert), id(alert) in leads)
     yield from (
         PlacedAlert(alert, matcher.services(alert)) for alert in found if id(alert) not in copied
     )
@@ -198,6 +199,12 @@ def _with_end(given: Alert, copies: Sequence[Alert]) -> Alert:
         return given
     ended = max(given.started, *(alert.ended or 0 for alert in copies))
     return given.model_copy(update={"ended": ended})
+
+
+def _with_runbook(given: Alert, copies: Sequence[Alert]) -> Alert:
+    """Add the runbook from the alert's rule, which a custom payload may leave out."""
+    urls = filter(None, (alert.runbook_url for alert in (given, *copies)))
+    return given.model_copy(update={"runbook_url": next(urls, None)})
 
 
 def _began_before_the_data(

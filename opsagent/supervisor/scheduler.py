@@ -6,7 +6,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 from functools import partial
 
-from opsagent.agents.base import Assignment, Worker, with_task_id
+from opsagent.agents.base import Assignment, PlaceAlerts, Worker, with_task_id
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.diagnosis import Tolerances
 from opsagent.domain.events import Context, Listener, TaskEnded, TaskStarted
@@ -53,6 +53,7 @@ class Scheduler:
     names: ServiceNames = field(default_factory=lambda: ServiceNames((), {}))
     tolerances: Tolerances = field(default_factory=Tolerances)
     optional: bool = False  # a second look, whose gaps degrade nothing
+    place_alerts: PlaceAlerts = field(default=lambda found: [])
 
     def run(self, plan: Plan, scope: Scope) -> list[TaskOutcome]:
         """Run a validated plan, and return the outcomes in its order."""
@@ -87,7 +88,8 @@ class Scheduler:
         self.emit(TaskStarted(task))
         upstream = {need: finding for need in task.depends_on if (finding := ended[need].finding)}
         context = Context(task.id, deadline, self.emit, self.mask, optional=self.optional)
-        return Assignment(task, scope, upstream, context, self.calls, self.names, self.tolerances)
+        known = (self.calls, self.names, self.tolerances, self.place_alerts)
+        return Assignment(task, scope, upstream, context, *known)
 
     def _work(self, job: _RunningTask) -> None:
         assignment, task = job.assignment, job.assignment.task

@@ -7,6 +7,8 @@ from functools import partial
 
 from opsagent.agents.base import Agent, Assignment, Host, Lead, Tool, attempt
 from opsagent.agents.evidence import mark_recurring, shift_fact, undated_fact
+from opsagent.agents.metrics.alerts import with_alerts
+from opsagent.agents.metrics.close_ups import with_close_ups
 from opsagent.agents.metrics.coverage import (
     coverage_gaps,
     dropped_calls,
@@ -33,12 +35,8 @@ from opsagent.analysis.limits import find_limit_breach, weigh_by_requests
 from opsagent.domain.diagnosis import Tolerance
 from opsagent.domain.evidence import Evidence, Finding, Gap
 from opsagent.domain.signals import SYMPTOMS, Series, Signal, Subtype
-from opsagent.errors import OpsagentError, OutOfTimeError
-from opsagent.sources.protocols import AlertSource, MetricSource
+from opsagent.sources.protocols import MetricSource
 from opsagent.util.units import Unit, counted, listed
-
-# Alerts are read last and can only prevent a `healthy` verdict, so they get little time.
-_MAX_ALERT_SECONDS, _ALERT_TIME_SHARE = 5.0, 0.5
 
 _HEALTH_SIGNALS = (*SYMPTOMS, Signal.CONNECTION_POOL, Signal.DISK, Signal.CRASH)
 # No rule can excuse an ongoing symptom with this strength and significance.
@@ -59,21 +57,23 @@ class MetricAgent(Agent):
         return None if self._source else "No metrics were given (--prometheus or --from)."
 
     def sweep(self, assignment: Assignment) -> Finding:
-        finding = self._measure(assignment)
-        alerts = self.host.alerts
-        return _with_fired_alerts(finding, alerts, assignment) if alerts else finding
+        assert self._source
+        scope = assignment.scope
+        overview = self._source.overview(scope.with_baseline, assignment.context)
+        finding, alerts = self._measure(overview, assignment), self.host.alerts
+        oldest = min((float(series.times[0]) for series in overview), default=scope.end)
+        return with_alerts(finding, alerts, assignment, oldest) if alerts else finding
 
-    def _measure(self, assignment: Assignment) -> Finding:
+    def _measure(self, overview: list[Series], assignment: Assignment) -> Finding:
         assert self._source
         scope, context = assignment.scope, assignment.context
-        overview = self._source.overview(scope.with_baseline, context)
         sweep = MetricSweep(self._source, assignment, overview)
         groups = sweep.by_service
         last_seen = {name: float(latest_series(group).times[-1]) for name, group in groups.items()}
         if (newest := max(last_seen.values(), default=0)) < scope.start:
             gap = Gap(text=f"{self._source.name} has no metrics of any service in the window.")
             return Finding(has_data=False, gaps=(gap,))
-        evidence = sweep.evidence()
+        evidence = sweep.evidence(close_ups=bool(self.host.promql))
         evidence += list(dropped_calls(evidence, assignment.calls))
         evidence += filter(None, (stopped_metrics(g, newest, scope) for g in groups.values()))
         evidence += list(placement_facts(self.host.promql, evidence, context))
@@ -118,7 +118,7 @@ class MetricSweep:
         self._measured = [series for group in self.by_service.values() for series in group]
         self._oldest = min((float(series.times[0]) for series in self._measured), default=0)
 
-    def evidence(self) -> list[Evidence]:
+    def evidence(self, close_ups: bool = False) -> list[Evidence]:
         source, scope, context = self._source, self._scope, self._context
         groups = self.by_service.values()
         readings = [r for group in groups for r in read_since(self._oldest, group, scope)]
@@ -126,7 +126,8 @@ class MetricSweep:
         readings = self._downgrade_cpu_bursts(with_finer_onsets(source, readings, scope, context))
         yesterday = self._day_earlier(readings)
         facts = with_growth(self._facts(readings, yesterday), self._measured, self._lookback)
-        return list(with_old_onsets(facts, self._lookback, bool(yesterday)).values())
+        facts = with_old_onsets(facts, self._lookback, bool(yesterday))
+        return list((with_close_ups(source, facts, context) if close_ups else facts).values())
 
     def last_checks(self, evidence: list[Evidence]) -> Iterator[Evidence | Gap]:
         """Read what is too costly for every run, but is needed before a `healthy` verdict."""
@@ -228,23 +229,6 @@ class MetricSweep:
             return undated_fact(series, high, scope, "too high to be normal")
         reason = f"from its first requests at {scope.clock(first_seen)}"
         return undated_fact(series, high, scope, reason).model_copy(update={"onset": first_seen})
-
-
-def _with_fired_alerts(finding: Finding, source: AlertSource, assignment: Assignment) -> Finding:
-    """Add the alerts that fired. They rule out `healthy`, but name no suspect."""
-    scope, context = assignment.scope, replace(assignment.context, gaps=[])
-    share = min(_ALERT_TIME_SHARE, _MAX_ALERT_SECONDS / max(context.deadline.remaining, 1))
-    alerts = []
-    try:
-        with context.sooner(share) as limited:
-            alerts = source.fired(scope.with_baseline, scope.window, limited)
-    except OpsagentError as error:
-        reason = "it took too long." if isinstance(error, OutOfTimeError) else str(error)
-        context.note_gap(f"Could not read which alerts fired: {reason}", blind=True)
-    # The metrics are complete, so this is not partial. But an unread alert may be firing.
-    unread = {"partial": False, "blind": True}
-    gaps = [gap.model_copy(update=unread) if gap.partial else gap for gap in context.gaps]
-    return finding.model_copy(update={"alerts": tuple(alerts), "gaps": (*finding.gaps, *gaps)})
 
 
 def _by_service(all_series: Iterable[Series]) -> dict[str, list[Series]]:
