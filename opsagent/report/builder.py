@@ -17,6 +17,7 @@ from opsagent.domain.report import (
     Usage,
 )
 from opsagent.domain.scope import Place, Scope
+from opsagent.report.alerts import with_runbook_links
 from opsagent.report.timeline import impact_of, reported_alerts, timeline_of
 
 _OUT_OF_SCOPE = (
@@ -89,7 +90,7 @@ def build_report(
         inferences=summary.inferences,
         notes=findings.notes,
         ruled_out=summary.ruled_out,
-        actions=summary.actions,
+        actions=with_runbook_links(findings, summary.actions),
         runbooks=tuple(runbooks),
         similar=tuple(similar),
         gaps=tuple(gap.model_copy(update={"text": mask(gap.text)}) for gap in gaps),

@@ -18,6 +18,7 @@ from opsagent.domain.signals import (
     Subtype,
 )
 from opsagent.report.advice import actions, advice_for, sign_of_not_answering, telling_line
+from opsagent.report.alerts import with_alert_figures
 from opsagent.report.inferences import (
     accusing_callers,
     after_trigger,
@@ -45,7 +46,7 @@ def summarise(case: DiagnosedFindings) -> Summary:
     """Return the summary and the actions, written by rules."""
     advice = with_deduced_advice(case, actions(case))
     summary = Summary(_conclusion(case), tuple(_inferences(case)), tuple(_ruled_out(case)), advice)
-    return with_alert_caveats(case, summary) if case.alerts else summary
+    return with_alert_figures(case, with_alert_caveats(case, summary)) if case.alerts else summary
 
 
 def _conclusion(case: DiagnosedFindings) -> str:

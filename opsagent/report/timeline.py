@@ -96,6 +96,7 @@ def _incident_moments(findings: DiagnosedFindings) -> Iterator[Moment]:
     yield from _change_moments(findings, culprit)
     for service, facts in _involved(findings, culprit).items():
         dated = [fact for fact in facts if fact.onset and fact.signal is not Signal.EXCEPTIONS]
+        dated = [fact for fact in dated if fact.signal is not Signal.ALERT] or dated
         while dated:
             time = min(fact.onset or 0 for fact in dated)
             together = [fact for fact in dated if (fact.onset or 0) - time <= BLUR_SECONDS]
@@ -136,7 +137,7 @@ def _what_began(facts: list[Evidence]) -> str:
 
 
 def _rose_suddenly(fact: Evidence) -> bool:
-    return fact.rose and not fact.growth and fact.signal is not Signal.OTHER
+    return fact.rose and not fact.growth and fact.signal not in (Signal.OTHER, Signal.ALERT)
 
 
 def reported_alerts(findings: DiagnosedFindings) -> tuple[Alert, ...]:

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.analysis.thresholds import TRIGGER_SECONDS
-from opsagent.diagnosis.diagnose import diagnose
+from opsagent.diagnosis.alerts import diagnose_with_alerts
 from opsagent.diagnosis.graph import CallGraph
 from opsagent.diagnosis.inputs import Inputs
 from opsagent.diagnosis.triggers import ROLLOUTS, dated_changes, rollback_of, trigger_of
@@ -51,7 +51,7 @@ def diagnosis_inputs(
         graph=CallGraph([*known_calls, *(call for finding in findings for call in finding.calls)]),
         scope=scoped.scope,
         gaps=[*gaps, *known_gaps, *(gap for finding in findings for gap in finding.gaps)],
-        alerts=_placed_alerts([a for finding in findings for a in finding.alerts], scoped, places),
+        alerts=placed_alerts([a for finding in findings for a in finding.alerts], scoped, places),
         tolerances=tolerances,
         places=places,
     )
@@ -66,7 +66,7 @@ def diagnose_findings(
     """
     findings = [outcome.finding for outcome in outcomes if outcome.finding]
     notes = [note for finding in findings for note in finding.notes]
-    diagnosis, judged = diagnose(inputs)
+    diagnosis, judged = diagnose_with_alerts(inputs)
     changes = [fact for fact in judged if fact.signal is Signal.CHANGE]
     evidence = [fact for fact in judged if fact.signal is not Signal.CHANGE]
     scope, gaps = inputs.scope.also_about(also_about), list(inputs.gaps)
@@ -108,7 +108,7 @@ def diagnose_findings(
         ),
         evidence=tuple(fact.model_copy(update={"id": short[id_]}) for id_, fact in kept.items()),
         notes=_renumbered(notes, short),
-        services_judged=len({fact.service for fact in evidence}),
+        services_judged=len({fact.service for fact in evidence if fact.signal is not Signal.ALERT}),
         callees=tuple(callees),
         gaps=tuple(sorted(dict.fromkeys(gaps), key=lambda gap: not (gap.degrades or gap.blind))),
         tasks=tuple(outcome.record for outcome in outcomes),
@@ -118,7 +118,7 @@ def diagnose_findings(
     )
 
 
-def _placed_alerts(
+def placed_alerts(
     found: Sequence[Alert], scoped: Scoped, places: Mapping[str, Place]
 ) -> list[PlacedAlert]:
     if not (found or scoped.request.alerts):
@@ -144,6 +144,7 @@ def _relevant(
     for suspect in (*diagnosis.suspects, *diagnosis.elsewhere):
         yield from (by_id[id_] for id_ in suspect.evidence)
     yield from (by_id[id_] for deduction in diagnosis.deductions for id_ in deduction.evidence)
+    yield from (fact for fact in evidence if fact.signal is Signal.ALERT)
     if not central:
         traffic = [fact for fact in evidence if fact.signal is Signal.TRAFFIC] or evidence
         busiest = sorted(traffic, key=lambda fact: -(fact.during or 0))

@@ -35,7 +35,12 @@ from opsagent.supervisor.changes import (
     since_latest_release,
     with_earlier_changes,
 )
-from opsagent.supervisor.findings import declared_calls, diagnose_findings, diagnosis_inputs
+from opsagent.supervisor.findings import (
+    declared_calls,
+    diagnose_findings,
+    diagnosis_inputs,
+    placed_alerts,
+)
 from opsagent.supervisor.planner import ProposedPlan, rule_plan, validate
 from opsagent.supervisor.scheduler import Scheduler, TaskOutcome
 from opsagent.supervisor.scope import MAX_SCOPING_SECONDS, Request, Scoped, find_scope
@@ -152,6 +157,7 @@ class Supervisor:
             calls=self._calls(scoped),
             names=scoped.names,
             tolerances=self._tolerances(scoped),
+            place_alerts=lambda found: placed_alerts(found, scoped, self.sources.places()),
         )
 
     def _diagnose(
