@@ -15,10 +15,11 @@ from opsagent.settings.files import cache_folder, expand_home
 from opsagent.util.concurrency import Deadline
 
 if TYPE_CHECKING:
-    from opsagent.runbooks.index import RunbookLibrary
+    from opsagent.runbooks.index import Index, RunbookLibrary
 
 _DEMO_FOLDER = Path(__file__).parents[1] / "demo" / "runbooks"
 _MAX_CITING_SECONDS = 10  # how long a finished report may wait for the first indexing
+_MAX_ALERTS = 10  # whose names are looked up
 
 
 def describe_runbooks(runtime: Runtime) -> list[str]:
@@ -53,21 +54,33 @@ def runbook_for(
     known_services: Callable[[Context], list[str]],
     gaps: list[Gap],
 ) -> list[RunbookSection]:
-    """Return the section that fits an incident, if there is one. A failure is added to `gaps`."""
-    if findings.verdict is not Verdict.INCIDENT or not (findings.suspects and _folders(runtime)):
+    """Return the section named after the alert, then the one that fits an incident's cause.
+
+    A failure is added to `gaps`.
+    """
+    has_cause = findings.verdict is Verdict.INCIDENT and findings.suspects
+    alerts = {placed.alert.name: placed.services for placed in findings.alerts_in_question[::-1]}
+    names = list(dict.fromkeys(placed.alert.name for placed in findings.alerts_in_question))
+    if not ((has_cause or alerts) and _folders(runtime)):
         return []
+    from opsagent.runbooks.alerts import section_named
     from opsagent.runbooks.search import section_for
 
+    def search(index: "Index") -> list[RunbookSection]:
+        named = (section_named(index, name, alerts[name], known) for name in names[:_MAX_ALERTS])
+        for_cause = section_for(index, findings, known) if has_cause else None
+        return list(dict.fromkeys(filter(None, [next(filter(None, named), None), for_cause])))
+
     deadline = Deadline(min(runtime.settings.timeout, _MAX_CITING_SECONDS))
-    context, section = Context("runbooks", deadline, mask=runtime.mask, gaps=gaps), None
+    context = Context("runbooks", deadline, mask=runtime.mask, gaps=gaps)
     try:
         known, library = known_services(context), _library(runtime)
-        section = library.consult(lambda index: section_for(index, findings, known), context)
+        return library.consult(search, context)
     except OutOfTimeError:
         context.note_gap("No runbook is cited: indexing is not finished. The next run resumes it.")
     except Exception as error:  # noqa: BLE001 - no fault here may lose the report
         context.note_gap(f"No runbook is cited. {error}")
-    return [section] if section else []
+    return []
 
 
 def _folders(runtime: Runtime) -> tuple[Path, ...]:

@@ -54,7 +54,11 @@ def index_text(text: str) -> str:
 
 def split_camel_case(title: str) -> str:
     """Append the title's separate words, as runbooks are named like KubePodCrashLooping."""
-    return " ".join(dict.fromkeys([title, _CAMEL_CASE_BOUNDARY.sub(" ", title)]))
+    return " ".join(dict.fromkeys([title, camel_case_words(title)]))
+
+
+def camel_case_words(title: str) -> str:
+    return _CAMEL_CASE_BOUNDARY.sub(" ", title)
 
 
 def terms_in(text: str) -> list[SearchTerm]:
