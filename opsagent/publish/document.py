@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import NamedTuple
 from urllib.parse import quote
 
 from opsagent.domain.diagnosis import Verdict
 from opsagent.domain.evidence import Evidence, Statement
-from opsagent.domain.report import PastIncident, Report
+from opsagent.domain.report import Action, PastIncident, Report
 from opsagent.render import shared
 from opsagent.util.text import one_line
 from opsagent.util.units import listed
@@ -76,9 +76,7 @@ def build_document(report: Report, outcome: PastIncident | None, page: str | Non
         "Impact": [_statement_line(statement) for statement in report.impact],
         "Key evidence": [_fact_line(fact) for fact in _key_evidence(report)],
         "Timeline": [_statement_line(moment, clock(moment.time)) for moment in report.timeline],
-        "Actions": [
-            _statement_line(action, action.urgency.capitalize()) for action in report.actions
-        ],
+        "Actions": [_action_line(action) for action in report.actions],
         "Not seen": [
             DocumentLine(gap.text) for gap in sorted(report.gaps, key=lambda g: not g.degrades)
         ],
@@ -167,6 +165,11 @@ def _fact_line(fact: Evidence) -> DocumentLine:
     note = f"its query was {_BY_MODEL}" if fact.model_written else ""
     link = DocumentLink("Grafana", fact.link) if fact.link else None
     return DocumentLine(f"{fact.who}: {fact.statement}", fact.id, note, link)
+
+
+def _action_line(action: Action) -> DocumentLine:
+    line, link = _statement_line(action, action.urgency.capitalize()), shared.safe_link(action.link)
+    return replace(line, link=DocumentLink("Open", link)) if link else line
 
 
 def _statement_line(statement: Statement, label: str = "") -> DocumentLine:

@@ -3,22 +3,17 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import datetime
 from itertools import groupby, permutations, product
 from typing import NamedTuple
-from zoneinfo import ZoneInfo
 
-from opsagent.domain.evidence import Curve, Evidence
+from opsagent.domain.evidence import Curve, Evidence, Points
 from opsagent.domain.scope import Scope
-from opsagent.util.units import DAY, HOUR, MINUTE, Span, Unit
+from opsagent.render.time_axis import TimeAxis
+from opsagent.util.units import Span, Unit
 
-_MAX_VALUE_STEPS, _MAX_TIME_STEPS = 4, 5  # what fits a phone
+_MAX_VALUE_STEPS = 4  # what fits a phone
 _MIN_VALUE_RANGE = 1e-12  # anything less is drawn as zero
-_TIME_STEPS = (
-    *(1, 5, 15, 30),
-    *(minutes * MINUTE for minutes in (1, 2, 5, 10, 15, 30)),
-    *(hours * HOUR for hours in (1, 2, 3, 6, 12)),
-)
 _BYTES = [(1024.0**power, f" {p}B") for power, p in enumerate(("", "Ki", "Mi", "Gi", "Ti"))]
 _THOUSANDS = [(1.0, ""), (1e3, "k"), (1e6, "M"), (1e9, "G")]
 _SCALES = {
@@ -34,6 +29,7 @@ _SCALES = {
 _HEIGHT = 100
 _MIN_PLOT_WIDTH, _CHARACTER_WIDTH = 220, 6.2  # pixels
 _MIN_GUTTER = 56
+_MIN_SHARE = 0.05  # of a close-up; a shorter episode gets its own
 
 
 class Tick(NamedTuple):
@@ -49,6 +45,12 @@ class Mark(NamedTuple):
     label: str
     leftwards: bool  # the label is to the left of its line
     lane: int  # counted upwards; labels that would touch are in different lanes
+
+
+class _Step(NamedTuple):
+    start: float
+    end: float
+    value: float | None
 
 
 class Drawing(NamedTuple):
@@ -68,6 +70,9 @@ class Chart:
     baseline_ends: float  # 0 if the baseline is outside the chart
     baseline_level: float | None
     trouble: tuple[float, float] | None  # from the onset to the recovery, or to the end
+    breaks: Sequence[float] = ()  # where the scale of time changes
+    squeezed: Sequence[Tick] = ()  # how long each squeezed part is
+    threshold: Drawing | None = None  # of an alert's rule
     height: int = _HEIGHT
 
     @property
@@ -77,21 +82,25 @@ class Chart:
 
 
 def build_chart(
-    fact: Evidence, scope: Scope, trigger: Evidence | None, ongoing: bool
+    fact: Evidence,
+    scope: Scope,
+    trigger: Evidence | None,
+    ongoing: bool,
+    incident: Span | None = None,
 ) -> Chart | None:
     """Lay out a fact's chart, or return None if it has no samples.
 
     While the incident is `ongoing`, the end of a shift is not labelled as a recovery.
     """
-    if not (curve := fact.curve) or not (samples := _samples(curve)):
+    if not (curve := fact.curve) or not _samples(curve):
         return None
     span = Span(curve.start, max(curve.end, curve.start + 1))
-    ticks = value_ticks(samples if fact.before is None else [*samples, fact.before], fact.unit)
+    steps, limits = _finest_steps(curve), _threshold_steps(fact, span)
+    levels = [fact.before, *(step.value for step in (*steps, *limits))]
+    ticks = value_ticks([0.0, *filter(None, levels)], fact.unit)
     low, high = ticks[0][0], ticks[-1][0]
-
-    def to_x(instant: float) -> float:
-        return round(min(max((instant - span.start) / span.seconds, 0), 1) * 100, 2)
-
+    axis = _axis_for(fact, span, incident)
+    to_x = axis.x
     change = trigger.change if trigger else None
     moments = [
         ("onset", "onset", fact.onset),
@@ -103,17 +112,30 @@ def build_chart(
         for kind, name, instant in moments
         if instant is not None and instant <= span.end
     ]
-    turns = [to_x(instant) for instant in (fact.onset, fact.ended) if instant]
+    turns = [t for t in (fact.onset, fact.ended) if t and span.start < t < span.end]
+    if detail := curve.detail:  # it shows how the change really went
+        turns = [turn for turn in turns if not detail.start <= turn <= detail.end]
     return Chart(
-        drawing=_draw(curve, low, high, [x for x in turns if 0 < x < 100]),
+        drawing=_draw(steps, axis, low, high, turns),
         values=[Tick(_to_y(value, low, high), label) for value, label in ticks],
-        times=[Tick(to_x(instant), label) for instant, label in time_ticks(span, scope.zone)],
+        times=list(map(Tick._make, axis.ticks(scope.zone))),
         zone=f"{datetime.fromtimestamp(span.end, scope.zone):%Z}",
         marks=_place_marks(marks),
         baseline_ends=to_x(min(scope.start, fact.onset or scope.start)),
         baseline_level=None if fact.before is None else _to_y(fact.before, low, high),
         trouble=(to_x(fact.onset), to_x(fact.ended or span.end)) if fact.onset else None,
+        breaks=axis.breaks,
+        squeezed=list(map(Tick._make, axis.squeezed())),
+        threshold=_draw(limits, axis, low, high) if limits else None,
     )
+
+
+def _threshold_steps(fact: Evidence, span: Span) -> list[_Step]:
+    if not (threshold := fact.threshold) or threshold.value is None:
+        return []
+    if threshold.curve:
+        return _steps(threshold.curve)
+    return [_Step(end, end, threshold.value) for end in (span.start, span.end)]
 
 
 def build_sparkline(fact: Evidence) -> Drawing | None:
@@ -121,7 +143,8 @@ def build_sparkline(fact: Evidence) -> Drawing | None:
     if not fact.curve or not (samples := _samples(fact.curve)):
         return None
     low, high = min(0.0, *samples), max(0.0, *samples, 2 * min(samples))
-    return _draw(fact.curve, low, high if high > low else 1.0)
+    span = Span(fact.curve.start, max(fact.curve.end, fact.curve.start + 1))
+    return _draw(_steps(fact.curve), TimeAxis.of(span, None), low, high if high > low else 1.0)
 
 
 def value_ticks(values: list[float], unit: Unit) -> list[tuple[float, str]]:
@@ -145,35 +168,6 @@ def value_ticks(values: list[float], unit: Unit) -> list[tuple[float, str]]:
     ]
 
 
-def time_ticks(span: Span, zone: ZoneInfo) -> list[tuple[float, str]]:
-    """Return ticks at round local times. Midnight is labelled with its date."""
-    min_step = span.seconds / _MAX_TIME_STEPS
-    step = next((size for size in _TIME_STEPS if size >= min_step), DAY * math.ceil(min_step / DAY))
-    first = datetime.fromtimestamp(span.start, zone)
-    midnight = first.replace(hour=0, minute=0, second=0, microsecond=0, fold=0)
-    if step <= HOUR:  # count elapsed time, which stays even through a clock change
-        start = span.start + (midnight - first).total_seconds() % step
-        instants = [round(start) + n * step for n in range(_MAX_TIME_STEPS + 1)]
-    else:
-        count = int((span.seconds + DAY) // step) + 2
-        instants = [
-            round((midnight + timedelta(seconds=n * step)).timestamp()) for n in range(count)
-        ]
-    return [
-        (instant, _time_label(datetime.fromtimestamp(instant, zone), step))
-        for instant in instants
-        if span.start <= instant <= span.end
-    ]
-
-
-def _time_label(moment: datetime, step: int) -> str:
-    if step < MINUTE:
-        return f"{moment:%H:%M:%S}"
-    if step >= DAY or not (moment.hour or moment.minute):
-        return f"{moment.day} {moment:%b}"
-    return f"{moment:%H:%M}"
-
-
 def _samples(curve: Curve) -> list[float]:
     return [value for value in curve.values if value is not None]
 
@@ -182,10 +176,40 @@ def _to_y(value: float, low: float, high: float) -> float:
     return round((high - value) / (high - low) * _HEIGHT, 1)
 
 
-def _draw(curve: Curve, low: float, high: float, turns: Sequence[float] = ()) -> Drawing:
+def _axis_for(fact: Evidence, span: Span, incident: Span | None) -> TimeAxis:
+    """Widen the incident, so that its charts line up, or else the fact's own episode."""
+    if not fact.onset:
+        return TimeAxis.of(span, None)
+    own, shared = Span(fact.onset, fact.ended or span.end), incident and incident.close_up(span)
+    # An episode that is a small part of the incident needs a closer look than the others.
+    fits = shared and shared.start < own.start < shared.end
+    fits = fits and shared and own.within(shared).seconds >= _MIN_SHARE * shared.seconds
+    return TimeAxis.of(span, shared if fits else own.close_up(span))
+
+
+def _steps(curve: Points) -> list[_Step]:
+    width = max(curve.end - curve.start, 1) / len(curve.values)
+    starts = (curve.start + index * width for index in range(len(curve.values)))
+    return [_Step(t, t + width, value) for t, value in zip(starts, curve.values, strict=True)]
+
+
+def _finest_steps(curve: Curve) -> list[_Step]:
+    """Return the curve's steps, with its detail in place of those that the detail covers."""
+    steps = _steps(curve)
+    if not ((detail := curve.detail) and detail.values):
+        return steps
+    # A step that the detail covers in part may mix in the episode, so it is left out too.
+    fine = [step for step in _steps(detail) if step.start < curve.end]
+    before = [step for step in steps if step.end <= detail.start]
+    return [*before, *fine, *(step for step in steps if step.start >= detail.end)]
+
+
+def _draw(
+    steps: Sequence[_Step], axis: TimeAxis, low: float, high: float, turns: Sequence[float] = ()
+) -> Drawing:
     line = dots = ""
-    for run in _segments(curve, turns):
-        points = " ".join(f"{x:g},{_to_y(value, low, high):g}" for x, value in run)
+    for run in _segments(steps, turns):
+        points = " ".join(f"{round(axis.x(t), 1):g},{_to_y(v, low, high):g}" for t, v in run)
         if len(run) == 1:
             dots += f"M{points}h0"
         else:
@@ -193,21 +217,21 @@ def _draw(curve: Curve, low: float, high: float, turns: Sequence[float] = ()) ->
     return Drawing(line, dots)
 
 
-def _segments(curve: Curve, turns: Sequence[float]) -> Iterator[list[tuple[float, float]]]:
+def _segments(
+    steps: Sequence[_Step], turns: Sequence[float]
+) -> Iterator[list[tuple[float, float]]]:
     """Yield the points of each run without gaps. A value is drawn in the middle of its step.
 
     A step with the onset or the recovery in it mixes two levels. The earlier level is held until
     that moment, or the line would move too soon, even before the release that caused it.
     """
-    width = 100 / len(curve.values)
-    for is_gap, run in groupby(enumerate(curve.values), key=lambda sample: sample[1] is None):
+    for is_gap, run in groupby(steps, key=lambda step: step.value is None):
         points: list[tuple[float, float]] = []
-        for index, value in run:
-            start, end = round(index * width, 2), round((index + 1) * width, 2)
+        for start, end, value in run:
             if inside := [turn for turn in turns if start <= turn < end]:
                 start = inside[0]
                 points += [(start, points[-1][1])] if points else []
-            points.append((round((start + end) / 2, 1), value or 0.0))
+            points.append(((start + end) / 2, value or 0.0))
         if not is_gap:
             yield points
 

@@ -18,7 +18,7 @@ from opsagent.render import shared
 from opsagent.render.charts import Chart, Drawing, build_chart, build_sparkline
 from opsagent.store.incidents import HistoryEntry
 from opsagent.util.text import printable
-from opsagent.util.units import counted, duration, quantity
+from opsagent.util.units import Span, counted, duration, quantity
 from opsagent.version import __version__
 
 if TYPE_CHECKING:
@@ -122,7 +122,10 @@ class _ReportPage:
         if report.verdict is Verdict.HEALTHY or not facts:
             normal = [fact for fact in key_facts if fact.curve and not fact.abnormal]
             facts = normal[:_MAX_NORMAL_CHARTS] + facts
-        return list(map(self._chart_for, facts))
+        # The alert that was asked about leads, even if its value stayed normal.
+        given = {alert.name for alert in report.alerts if not alert.query}
+        asked = [f for f in report.evidence if f.threshold and f.threshold.alert in given]
+        return list(map(self._chart_for, [*asked, *(f for f in facts if f not in asked)]))
 
     @property
     def leading_figures(self) -> list[_EvidenceChart]:
@@ -131,6 +134,10 @@ class _ReportPage:
     @property
     def further_figures(self) -> list[_EvidenceChart]:
         return self.figures[_MAX_LEADING_CHARTS:]
+
+    @property
+    def charts(self) -> list[Chart]:
+        return [figure.chart for figure in self.figures if figure.chart]
 
     @cached_property
     def charted(self) -> set[str]:
@@ -142,6 +149,7 @@ class _ReportPage:
         nodes = []
         for name in self.top_suspect.path if self.top_suspect else ():
             facts = [fact for fact, _ in self.figures if fact.who == name and fact.abnormal]
+            facts = [fact for fact in facts if not fact.threshold]
             is_suspect = self.top_suspect and name == self.top_suspect.who
             facts.sort(key=lambda f: (bool(f.pattern), not is_suspect and f.signal not in SYMPTOMS))
             facts = [fact for fact in facts if self.level_change(fact)]
@@ -202,7 +210,11 @@ class _ReportPage:
         ]
         trigger = next((self.facts.get(s.trigger) for s in suspects if s.trigger), None)
         ongoing = bool(suspects) and not suspects[0].ended
-        return _EvidenceChart(fact, build_chart(fact, self.report.scope, trigger, ongoing))
+        scope, dated = self.report.scope, (*self.report.suspects[:1], *suspects)
+        spans = [Span(s.onset, s.ended or scope.end) for s in dated if s.onset]
+        own = Span(fact.onset or scope.start, fact.ended or scope.end)
+        incident = next(filter(own.overlaps, spans), None)
+        return _EvidenceChart(fact, build_chart(fact, scope, trigger, ongoing, incident))
 
 
 def _render(template: str, **values: object) -> str:

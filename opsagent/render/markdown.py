@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from opsagent.domain.diagnosis import Suspect, Verdict
 from opsagent.domain.evidence import Statement
-from opsagent.domain.report import DryRun, PastIncident, Report
+from opsagent.domain.report import Action, DryRun, PastIncident, Report
 from opsagent.render import shared
 from opsagent.util.text import one_line, printable
 
@@ -45,7 +45,7 @@ def _report(report: Report, outcome: PastIncident | None) -> str:
         ),
         "Ruled out": _bullets(map(_cited, report.ruled_out)),
         "Actions": _bullets(
-            f"[ ] **{action.urgency.capitalize()}:** {_cited(action)}" for action in report.actions
+            f"[ ] **{action.urgency.capitalize()}:** {_action(action)}" for action in report.actions
         ),
         "Runbook": "\n\n".join(
             f"{_escape(runbook.place)}\n\n{_fenced([runbook.text])}" for runbook in report.runbooks
@@ -155,6 +155,12 @@ def _escape(text: str) -> str:
 def _cited(statement: Statement) -> str:
     backing = f" ({shared.statement_citation(statement)})" if statement.evidence else ""
     return _escape(statement.text) + backing
+
+
+def _action(action: Action) -> str:
+    if not (action.link and (link := shared.safe_link(action.link))):
+        return _cited(action)
+    return f"{_escape(action.text.removesuffix(action.link))} <{link}>"
 
 
 def _bullets(items: Iterable[str]) -> str:

@@ -104,6 +104,8 @@ def alerts_json(alerts: Sequence[ListedAlert], zone: ZoneInfo) -> str:
             "state": item.state,
             "started": rfc3339(item.alert.started, zone),
             "summary": item.alert.summary,
+            "expression": item.alert.expression,
+            "runbook_url": item.alert.runbook_url,
             "labels": item.alert.labels,
         }
         for item in alerts

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opsagent.render.charts import time_ticks, value_ticks
+from opsagent.render.charts import value_ticks
+from opsagent.render.time_axis import time_ticks
 from opsagent.util.units import DAY, HOUR, Span, Unit
 
 ZONES = ["UTC", "Europe/Berlin", "Asia/Kathmandu", "Australia/Lord_Howe", "America/Santiago"]
