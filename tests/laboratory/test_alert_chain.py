@@ -19,6 +19,7 @@ RULE = {
     '{job="storefront", http_response_status_code=~"5.."}[15s])) > 0.5',
     "for": "20s",
     "labels": {"severity": "critical"},
+    "annotations": {"runbook_url": "https://wiki.example.com/storefront"},
 }
 
 
@@ -57,6 +58,10 @@ def test_a_fault_is_named_in_slack_before_anyone_asks(home, tmp_path):
     assert (first["service"], first["kind"]) == ("orders", "connection-pool"), report["summary"]
     assert report["scope"]["services"] == ["storefront"]
     assert [one["alert"] for one in report["timeline"] if one["alert"]] == [RULE["alert"]]
+    [rule] = [fact for fact in report["evidence"] if fact["threshold"]]
+    assert (rule["service"], rule["abnormal"]) == ("storefront", True)
+    assert (rule["threshold"]["value"], report["alerts"][0]["expression"][:3]) == (0.5, "sum")
+    assert "<https://wiki.example.com/storefront|" in message
     assert "orders ran out of connections" in message
     assert f"https://opsagent.example.com/reports/{report['id']}.html" in message
     assert "orders ran out of connections" in page

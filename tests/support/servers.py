@@ -97,7 +97,7 @@ def prometheus(folder, expositions, *flags):
 
 
 @contextmanager
-def receiver(folder, program, *flags):
+def receiver(folder, program, *flags, rules=()):
     """Run an empty Prometheus or VictoriaMetrics that takes remote writes, oldest first."""
     if program == "prometheus3" and not find(program):
         pytest.skip("no prometheus3 on PATH")
@@ -106,7 +106,11 @@ def receiver(folder, program, *flags):
         options = [f"-httpListenAddr={address}", "-retentionPeriod=100y", "-storageDataPath=data"]
         ready = "health"
     else:
-        (folder / "prometheus.yml").write_text("{}")
+        groups = [{"name": "team", "interval": "1y", "rules": rules}]
+        (folder / "rules.yml").write_text(json.dumps({"groups": groups}))
+        (folder / "prometheus.yml").write_text(
+            json.dumps({"rule_files": ["rules.yml"] if rules else []})
+        )
         options = ["--config.file=prometheus.yml", f"--web.listen-address={address}"]
         options += ["--storage.tsdb.path=data", "--storage.tsdb.retention.time=100y"]
         options += ["--web.enable-remote-write-receiver", "--enable-feature=native-histograms"]
