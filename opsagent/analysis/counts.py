@@ -6,6 +6,7 @@ do not. The test is a Poisson likelihood ratio, divided by the baseline's own bu
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -107,6 +108,9 @@ def find_excesses(
         baseline = _estimate_baseline(events, np.arange(opening))
         short = first < FULL_BASELINE_SAMPLES
         stretches = _significant_stretches(events, baseline, floor, weight, short=short)
+        stretches = [
+            part for whole in stretches for part in _cut_at_calm_start(events, whole, first)
+        ]
         in_window = [stretch for stretch in stretches if stretch.stop > first]
         for group in _group_by_size(events, in_window):
             if short:
@@ -224,6 +228,25 @@ def _significant_stretches(
             run = Stretch(joined.pop().start, run.stop)
         joined.append(run)
     return joined
+
+
+def _cut_at_calm_start(events: EventCounts, stretch: Stretch, first: int) -> list[Stretch]:
+    """Split off earlier trouble if the window opens in a pause, even one too short for a lull."""
+    start, stop = stretch
+    if not start < first < stop:
+        return [stretch]
+    rate, step = events.rate(slice(start, stop)), events.series.step
+    high = start + np.flatnonzero((events.counts > rate / 4 * events.exposure)[start:stop])
+    pauses = [
+        (int(before) + 1, int(after))
+        for before, after in pairwise(high)
+        if after >= first and (after - before - 1) * step >= thresholds.SUSTAINED_SECONDS
+        if rate * events.exposure[before + 1 : after].sum() >= 3 * _MISSED_EVENTS
+    ]
+    # With more pauses in the window, it flaps.
+    if len(pauses) != 1 or pauses[0][0] > first + events.series.smear:
+        return [stretch]
+    return [Stretch(start, pauses[0][0]), Stretch(pauses[0][1], stop)]
 
 
 def _group_by_size(events: EventCounts, stretches: list[Stretch]) -> list[list[Stretch]]:

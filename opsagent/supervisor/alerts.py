@@ -98,7 +98,9 @@ class AlertMatcher:
                 for realm in _PLACE_LABELS:
                     found = self._within(realm, found, alert.labels)
                 return tuple(found)
-        return ()
+        # An exporter's job does not name its server, host or URL, but its instance does.
+        instance = alert.labels.get("instance")
+        return tuple(key for key, place in self._places.items() if instance in place.addresses)
 
     def _within(self, realm: str, namesakes: list[str], labels: Mapping[str, str]) -> list[str]:
         """Keep the services that are in the tenant, cluster or namespace that the labels name."""

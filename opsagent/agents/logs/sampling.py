@@ -18,6 +18,7 @@ from opsagent.domain.signals import Floats, Series, Signal
 from opsagent.util.units import HOUR, MINUTE, Span, Unit, round_step
 
 _MAX_COUNTED_STEPS = 480  # steps in one count
+_MIN_WINDOW_STEPS = 5
 _LONG_SECONDS = 12 * HOUR
 # One or two lines in a step are chance, whatever the baseline.
 _MIN_LINES_PER_STEP = 3
@@ -70,7 +71,10 @@ class Timeline:
             lines[t] for t in first_lines
         )
         start, end = (grid.start, grid.end) if mostly_trouble else (min(lines), max(lines) + step)
-        wanted = min(MINUTE, (end - start) / FULL_BASELINE_SAMPLES)
+        # A step reaches past each end of the window, so a short window needs short steps.
+        wanted = min(
+            MINUTE, (end - start) / FULL_BASELINE_SAMPLES, window.seconds / _MIN_WINDOW_STEPS
+        )
         step *= max(1, int(wanted // step))
         return cls(Span(start // step * step, math.ceil(end / step) * step), step, window)
 
