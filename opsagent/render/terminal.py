@@ -114,7 +114,7 @@ class _ReportLayout:
             *section("Impact", self._cut([[cited(s)] for s in report.impact]), spaced=not path),
             *section("Timeline", self._timeline()),
             *section("Episodes", self._episodes()),
-            *section("Evidence", self._evidence()),
+            *section("Evidence", self._evidence(), spaced=self.max_rows != 1),
             *section("Traces", self._traces(), spaced=self.max_facts is None),
             *section("Minor", self._minor()),
             *section(

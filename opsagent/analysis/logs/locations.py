@@ -8,11 +8,10 @@ _FRAMES = (
     r"\s*at (?P<function>[\w.<>`]++)\([^)]*+\) in (?P<file>.+):line (?P<line>\d++)",  # .NET
     r"\s*at (?:(?:async )?(?P<function>\S++) \()?(?P<file>\S+?):(?P<line>\d++):\d++\)?$",  # Node
     r"\s++(?P<file>\S+\.go):(?P<line>\d++)(?P<function>)",
-    r"\s*(?:from )?(?P<file>\S+\.rb):(?P<line>\d++):in [`'](?P<function>[^']++)",
 )
 _LIBRARY = re.compile(
     r"(?:site|dist)-packages|/lib(?:64)?/python|<frozen|<string>|node_modules|\bnode:|\(internal/"
-    r"|/pkg/mod/|/go/src/(?![\w-]+\.\w+/|app)|\bruntime/|/vendor/|/gems/|/lib/ruby/"
+    r"|/pkg/mod/|/go/src/(?![\w-]+\.\w+/|app)|\bruntime/|/vendor/"
     r"|\bat (?:java|javax|jakarta|jdk|sun|com\.sun|kotlinx?|scala|reactor|feign|okhttp3|redis"
     r"|System|Microsoft|Npgsql|com\.(?:zaxxer|mysql|mongodb|fasterxml|google|rabbitmq)"
     r"|io\.(?:netty|grpc|lettuce|micrometer|opentelemetry|undertow|vertx|quarkus)"
