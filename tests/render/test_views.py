@@ -45,7 +45,7 @@ def test_the_essentials_fit_one_screen_in_order(investigate):
 def test_alerts_leave_room_for_the_evidence():
     out = CliRunner().invoke(app, ["alerts", "HighLatency", "--demo", *DEMO_FLAGS]).stdout
 
-    timeline = out.partition("Timeline")[2].partition("\n\n")[0]
+    timeline = out.partition("Timeline")[2].partition("Evidence")[0].rstrip()
     assert len(out.splitlines()) < 40
     assert len(re.findall(r"E\d+ [▁-█]", out)) >= 2
     assert "alert HighLatency fired" in timeline

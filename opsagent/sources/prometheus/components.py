@@ -1,7 +1,8 @@
 """Names the servers, hosts and probes behind exporters, and notes each target's address."""
 
+import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -9,7 +10,7 @@ from opsagent.domain.products import PRODUCTS, Role, is_exporter, without_export
 from opsagent.domain.scope import host_and_port
 from opsagent.errors import QueryRefusedError
 from opsagent.http.client import PARALLEL_QUERIES
-from opsagent.sources.identity import ServiceDirectory, name_in
+from opsagent.sources.identity import ServiceDirectory, Sighting, name_in
 from opsagent.sources.prometheus.api import PrometheusApi
 from opsagent.sources.prometheus.catalogue import Family, InfoLabel
 from opsagent.sources.prometheus.promql import Dialect, QueryShape
@@ -18,6 +19,9 @@ from opsagent.util.units import Span
 
 if TYPE_CHECKING:
     from opsagent.sources.prometheus.discovery import FamilyMember, FamilySeries
+
+# An exporter's metrics about its own process or pod, and the details of a probe.
+_OWN = re.compile(r"(?:process|go|python|jvm|container|kube|k8s|probe)_")
 
 _Target = tuple[str, str]  # job and instance
 _Values = Mapping[_Target, str]
@@ -34,30 +38,46 @@ class ComponentNamer:
 
     def identify(self, new: Sequence["FamilySeries"], known: Sequence["FamilySeries"]) -> None:
         """Name the members of the `new` families. `known` holds these and all earlier ones."""
-        exporters = {
-            target
-            for discovery in known
-            if discovery.queries.family.exporter
-            for member in discovery.members
-            for target in member.targets
-        }
-        values = self._info_values([discovery.queries.family for discovery in new])
+        servers = [discovery for discovery in new if discovery.queries.family.product]
+        values = self._info_values([discovery.queries.family for discovery in servers])
         jobs_on = _jobs_by_host(known)
+        for discovery in servers:
+            family = discovery.queries.family
+            for member in discovery.members:
+                name = _server_name(member, discovery, values.get(family.name_in, {}), jobs_on)
+                member.sighting = member.sighting._replace(name=name, product=family.product)
+                self._note_addresses(member, values.get(family.address_in, {}))
+        exporters = {
+            target: member.sighting
+            for discovery in known
+            for member in (discovery.members if discovery.queries.family.exporter else ())
+            for target in member.targets
+            if target[1]
+        }
         for discovery in new:
-            family, members = discovery.queries.family, discovery.members
-            if family.product:
-                names, addresses = (
-                    values.get(key, {}) for key in (family.name_in, family.address_in)
-                )
-                for member in members:
-                    name = _server_name(member, discovery, names, jobs_on)
-                    member.sighting = member.sighting._replace(name=name, product=family.product)
-                    self._note_addresses(member, addresses)
-            else:
-                members[:] = [m for m in members if not _is_exporter_itself(m, exporters, family)]
-                for member in members if family.is_scraped_from_the_service else ():
-                    self._note_addresses(member, {})
-            self.directory.learn(member.sighting for member in members)
+            if not discovery.queries.family.product:
+                discovery.members[:] = self._without_exporters(discovery, exporters)
+            self.directory.learn(member.sighting for member in discovery.members)
+
+    def _without_exporters(
+        self, discovery: "FamilySeries", exporters: Mapping[_Target, Sighting]
+    ) -> Iterator["FamilyMember"]:
+        """Drop an exporter's own CPU and memory, and give its other metrics to its server."""
+        queries = discovery.queries
+        scraped, of_process = (
+            queries.family.is_scraped_from_the_service,
+            _OWN.match(queries.presence),
+        )
+        for member in discovery.members:
+            servers = {exporters.get(target) for target in member.targets} if scraped else set()
+            is_exported = bool(servers) and None not in servers
+            if of_process and (is_exported or is_exporter(member.sighting.name)):
+                continue
+            if is_exported and len(servers) == 1 and member.sighting.origin.endswith(" job"):
+                member.sighting = servers.pop() or member.sighting
+            elif scraped and not is_exported:
+                self._note_addresses(member, {})
+            yield member
 
     def _note_addresses(self, member: "FamilyMember", served_at: _Values) -> None:
         for target in member.targets:
@@ -89,12 +109,6 @@ class ComponentNamer:
             return {}  # the target keeps the name in its own labels
         labels = [row.labels for row in rows if info.label in row.labels]
         return {(row.get("job", ""), row.get("instance", "")): row[info.label] for row in labels}
-
-
-def _is_exporter_itself(member: "FamilyMember", exporters: set[_Target], family: Family) -> bool:
-    """Return whether a member's figures, such as its CPU, are an exporter's own."""
-    own = family.is_scraped_from_the_service and member.targets and member.targets <= exporters
-    return bool(own) or is_exporter(member.sighting.name)
 
 
 def _jobs_by_host(discoveries: Sequence["FamilySeries"]) -> dict[str, set[str]]:

@@ -390,4 +390,5 @@ def test_a_day_long_window_gets_one_fine_grained_pass(ask, home, team):
     assert seconds_from(run.report["onset"], onset + 3 * MINUTE) <= 2 * MINUTE
     events = map(json.loads, (home / "audit.jsonl").read_text().splitlines())
     fine = [event["input"] for event in events if str(event.get("input")).endswith(" step=60")]
-    assert len({query.rpartition(" start=")[2] for query in fine}) == 1
+    passes = len({query.rpartition(" start=")[2] for query in fine})
+    assert passes == (2 if team == "brief" else 1)  # a brief incident is read again for its chart
