@@ -104,6 +104,12 @@ def _blame_datastore(
     clear = faults and not all(_just_changed(client, triggers) for client in clients)
     share = thresholds.VICTIM_FACTOR if clear else RUNNER_UP_FACTOR
     ranking.blame(store.service, clients, Rule.DATASTORE_FAULT, facts, victim_share=share)
+    # A busy host does not lock a table or fill a cache, but retries do make it busy.
+    for host in _with_role(ranking, Role.HOST) if faults else ():
+        if host.kinds == {Kind.CPU}:
+            host.rescore(
+                min(host.score, NOTABLE_SHARE**2 * store.score), Rule.DATASTORE_FAULT, facts
+            )
     if not (clear and is_called):
         store.cap_confidence(Confidence.MEDIUM)
     ranking.note(Rule.DATASTORE_FAULT, store.service, (c.service for c in clients), facts)

@@ -238,6 +238,8 @@ def _blame_node(ranking: Ranking) -> bool:
     machines = {fact.service for fact in saturated if fact.service not in ranking.graph}
     hurt = ranking.broke_together(excluding=machines)
     for node in (candidate for candidate in ranking.ranked() if candidate.service in machines):
+        if any(step.rule == Rule.DATASTORE_FAULT for step in node.adjustments):
+            continue
         placed = {
             fact.service: fact
             for candidate in hurt
