@@ -101,7 +101,7 @@ def laboratory(folder, *, loki=None, tenant=None, prometheus_config=None):
         lab.start()
         stack.enter_context(load(ports["storefront"]))
         if loki:
-            stack.enter_context(shipping(lab.logs, loki, tenant))
+            stack.enter_context(shipping(lab.logs.items(), loki, tenant))
         stack.enter_context(servers.running(command, f"{lab.prometheus}/-/ready", folder))
         yield lab
 

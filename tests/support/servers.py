@@ -18,7 +18,10 @@ TOOLS = Path(__file__).parents[2] / ".tools" / "bin"
 
 
 def find(program):
-    return shutil.which(program) or shutil.which(program, path=TOOLS)
+    # Debian keeps nginx off an ordinary user's PATH, and Postgres off everyone's.
+    postgres = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
+    elsewhere = os.pathsep.join(map(str, [TOOLS, "/usr/sbin", *postgres]))
+    return shutil.which(program) or shutil.which(program, path=elsewhere)
 
 
 def required(program):
@@ -35,9 +38,9 @@ def free_port():
 
 
 @cache
-def _tether():
+def _tether(signal="KILL"):
     """Return a command prefix that ends a server when pytest is killed, where Linux allows it."""
-    words = ["setpriv", "--pdeathsig", "KILL"]
+    words = ["setpriv", "--pdeathsig", signal]
     works = find("setpriv") and not subprocess.run([*words, "true"], capture_output=True).returncode
     return words if works else []
 
