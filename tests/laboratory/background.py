@@ -56,7 +56,7 @@ def shipping(files, loki, tenant):
                 continue
             now = time.time_ns()
             values = [[str(now + n), line] for n, line in enumerate(whole.decode().split("\n"))]
-            labels = {"job": service, "filename": path.name}
+            labels = {"job": service, "filename": str(path)}
             with suppress(requests.RequestException):  # the next round sends them again
                 requests.post(
                     f"{loki}/loki/api/v1/push",

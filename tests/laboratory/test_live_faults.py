@@ -1,22 +1,17 @@
 """The installed command against a running application: one copy of it for each fault."""
 
-import json
-import os
-import subprocess
-import sysconfig
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 import requests
 
+from tests.laboratory.asking import ask, explained
 from tests.laboratory.rig import SERVICES, laboratory
 from tests.support import servers
 
-COMMAND = Path(sysconfig.get_path("scripts")) / "opsagent"
 CAUSES = {
     "leak": ("orders", "connection-pool"),
     "slow": ("inventory", "latency"),
@@ -29,21 +24,6 @@ LOGGED = {
 }
 SOURCES = ("metrics", "metrics and logs")
 CALM_SECONDS, FAULT_SECONDS = 60, 40
-
-
-def ask(lab, title, flags, settings=""):
-    """Run an investigation. Its report stays in the laboratory's folder, for debugging."""
-    home = lab.folder / title.replace(" ", "-")
-    home.mkdir()
-    (home / "config.toml").write_text(settings)
-    words = [COMMAND, "investigate", "is anything wrong?", "--prometheus", lab.prometheus, *flags]
-    # A starved machine must make the test slow, not the report degraded.
-    words += ["--timeout", "600", "--format", "json", "--output", "report.json"]
-    env = {k: v for k, v in os.environ.items() if not k.startswith(("OPSAGENT_", "OPENAI_"))}
-    env["OPSAGENT_HOME"] = str(home)
-    done = subprocess.run(words, env=env, cwd=home, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, f"{home}: {done.stderr}"
-    return json.loads((home / "report.json").read_text())
 
 
 def await_scrapes(lab):
@@ -101,11 +81,6 @@ def report_of(experiments, fault, when, sources):
         pytest.skip("no loki on PATH; the laboratory ran on metrics alone")
     assert not report["degraded"], report["gaps"]
     return report
-
-
-def explained(report):
-    facts = [fact["statement"] for fact in report["evidence"] if fact["abnormal"]]
-    return "\n".join([report["summary"], *facts, *(gap["text"] for gap in report["gaps"])])
 
 
 @pytest.mark.parametrize("sources", SOURCES)

@@ -72,10 +72,10 @@ def nginx(ports, logs):
     return f"""
 daemon off;
 pid nginx.pid;
-error_log "{logs}/nginx.error.log";
+error_log "{logs}/nginx.log";
 events {{ worker_connections 768; }}
 http {{
-    access_log "{logs}/nginx.access.log";
+    access_log "{logs}/access/nginx.log";
 {temporary}{upstreams}
     server {{
         listen 127.0.0.1:{ports["nginx"]};

@@ -35,13 +35,13 @@ class Stack:
         self.prometheus = f"http://127.0.0.1:{self.ports['prometheus']}"
         self.processes = Processes(folder)
         self.log_folder = folder / "logs"
-        self.log_folder.mkdir()
+        (self.log_folder / "access").mkdir(parents=True)
         self._faults = ExitStack()
 
     @property
     def logs(self):
-        """Pairs of a service and a file. nginx has two."""
-        return [(path.name.split(".")[0], path) for path in sorted(self.log_folder.iterdir())]
+        """Pairs of a service and a file. nginx has two of one name, as --from goes by the name."""
+        return [(path.stem, path) for path in sorted(self.log_folder.rglob("*.log"))]
 
     def inject(self, fault):
         """Mend any other fault, and start this one. Return the fact to be named, if any."""
@@ -96,7 +96,7 @@ class Stack:
     def configure_nginx(self, text):
         """Start nginx with these settings, or reload it the way Debian's service does."""
         (self.folder / "nginx.conf").write_text(text)
-        log = self.log_folder / "nginx.error.log"
+        log = self.log_folder / "nginx.log"
         command = [servers.find("nginx"), "-p", self.folder, "-c", "nginx.conf", "-e", log]
         if "nginx" in self.processes:
             reload = [*command, "-s", "reload"]
