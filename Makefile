@@ -27,9 +27,10 @@ lint: $(DEV_READY)
 smoke: $(DEV_READY)
 	scripts/smoke
 
+# LAB=stack starts nginx, Postgres and Redis instead of the shop.
 laboratory: $(DEV_READY)
 	@scripts/install-test-tools
-	@$(BIN)/python -m tests.laboratory
+	@$(BIN)/python -m tests.laboratory $(LAB)
 
 bench: $(DEV_READY)
 	$(BIN)/python benchmarks/startup.py
