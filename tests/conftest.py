@@ -20,6 +20,7 @@ settings.load_profile("seeded")
 PROGRAMS = (
     *("prometheus", "promtool", "victoria-metrics", "prometheus-alertmanager"),
     *("logcli", "jaeger-all-in-one", "otel-tui", "actionlint", "chromium"),
+    *(f"prometheus-{name}-exporter" for name in ("postgres", "redis", "nginx", "node", "blackbox")),
 )
 
 

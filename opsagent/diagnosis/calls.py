@@ -21,7 +21,7 @@ _CALL_FAILURES = {
 }
 _RESOLVER_FAILS = re.compile(r"(?i)timed? ?out|refused|temporar|EAI_AGAIN|misbehaving|SERVFAIL")
 _QUIET_LEVELS = ("info", "debug")
-_NAME = r"(?P<host>[A-Za-z][\w-]{0,62}+(?:\.[A-Za-z0-9][\w-]{0,62}+){0,8}+)(?![\w@(])"
+_NAME = r"(?P<host>[A-Za-z][\w-]{0,62}+(?>(?:\.[A-Za-z0-9][\w-]{0,62}+){0,8}))(?![\w@(])"
 _ARTICLE = r"(?:(?:the|host|service|upstream|server|database):? )?[\"'\[]?"
 _ADDRESSED = (
     re.compile(rf"(?:\b[a-z][a-z\d+]{{1,15}}://(?:[^\s/@]{{1,200}}@)?|:thin:@/*){_NAME}"),

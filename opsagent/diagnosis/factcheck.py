@@ -122,7 +122,7 @@ _COMMAND = re.compile(
     r"|psql|\w+-cli|flush(all|db)|drop (table|database)|truncate|delete from)\b",
     re.ASCII,
 )
-_HOST = re.compile(r"[a-z0-9-]{2}(?:\.[a-z]{2,}+)++(?<!exception)(?<!error)")
+_HOST = re.compile(r"[a-z0-9-]{2}(?>(?:\.[a-z]{2,}+)+)(?<!exception)(?<!error)")
 # A sentence may quote the window's start or end only if it speaks of the window.
 _MENTIONS_WINDOW = re.compile(r"window|baseline|still|through|窗口|基线|仍")
 _ROUGHLY = re.compile(r"around|about|左右|前后")

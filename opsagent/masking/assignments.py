@@ -17,20 +17,20 @@ _QUOTE = r"""(?:\\{0,16}+["'`])"""
 _EMPHASIS = r"(?:\*{1,2}+(?![*>])|__|</(?:b|strong|code)>)"
 _SEPARATOR = re.compile(
     rf"""
-      (?P<close>{_QUOTE})?+(?:\]|%22|%5[Dd]|&quot;|{_EMPHASIS})?+
-      (?:\ \([\w\ ,-]{{1,30}}+\){_EMPHASIS}?+(?=:))?+(?P<gap>[ \t]{{0,40}}+)
+      (?>(?P<close>{_QUOTE})?)(?>(?:\]|%22|%5[Dd]|&quot;|{_EMPHASIS})?)
+      (?>(?:\ \([\w\ ,-]{{1,30}}+\)(?>{_EMPHASIS}?)(?=:))?)(?P<gap>[ \t]{{0,40}}+)
       (?P<sign>=>|:=|->|→|=(?!=|~(?:{_QUOTE}|%22))|:(?!:)|：|%3[DdAa](?!~)|[是为][:：]?)
-      (?:{_EMPHASIS}(?=\s))?+[ \t]*+
+      (?>(?:{_EMPHASIS}(?=\s))?)[ \t]*+
     | (?P<comma>{_QUOTE},\s{{0,40}}+(?=b?{_QUOTE})|{_QUOTE}?\n[ ]{{0,40}}+-[ ]|,[ ])
-    | (?P<tag>(?:[ ][\w:]++=["'][^"'<>]{{0,200}}+["'])*+>(?:<!\[CDATA\[)?(?=[^<]{{1,2000}}+</))
+    | (?P<tag>(?>(?:[ ][\w:]++=["'][^"'<>]{{0,200}}+["'])*)>(?:<!\[CDATA\[)?(?=[^<]{{1,2000}}+</))
     | (?P<call>\((?={_QUOTE}))
     | (?P<slash>/)
-    | (?P<space>(?:{_QUOTE}|{_EMPHASIS})?+[ \t]++
-        (?i:(?:is\ |was\ )?(?:[a-z]{{1,12}}ed\ )?for\ [^\s:=]{{1,60}}+(?:\ ?[:=]|\ is)\ ++
+    | (?P<space>(?>(?:{_QUOTE}|{_EMPHASIS})?)[ \t]++
+        (?>(?i:(?:is\ |was\ )?(?:[a-z]{{1,12}}ed\ )?for\ [^\s:=]{{1,60}}+(?:\ ?[:=]|\ is)\ ++
           | (?:for|of|on)(?:\ [^\s:=]{{1,40}}+){{1,4}}?\ is:?\ ++
           | (?:you\ )?[a-z]{{1,12}}ed\ (?=\()
-          | (?:is|was|to|in(?=\ \()|[-–—]|[a-z]{{1,12}}ed(?=:)):?\ ++)?+)
-    | {_EMPHASIS}?+(?=\n)
+          | (?:is|was|to|in(?=\ \()|[-–—]|[a-z]{{1,12}}ed(?=:)):?\ ++)?))
+    | (?>{_EMPHASIS}?)(?=\n)
     """,
     re.VERBOSE,
 )
@@ -42,25 +42,27 @@ _MAX_LIST_LENGTH = 50
 _QUOTE_OR_END = re.compile(r"""\\++["'`]?|["'`\n]""")
 # A quote may be wrapped in a type or in brackets, as in `['`, `b'`, `Some("` and `!!str "`.
 _OPENING_QUOTE = re.compile(
-    r"""(?:string\(\d++\)\ |!!\w++\ |\(\*\w++\)|[A-Za-z]{1,20}+(?=\())?+(?:[(\[]|<<)?+
+    r"""(?>(?:string\(\d++\)\ |!!\w++\ |\(\*\w++\)|[A-Za-z]{1,20}+(?=\())?)(?>(?:[(\[]|<<)?)
         (?:[bu]|[NE](?='))?(?:"{2}(?="\w)|'{1,2}(?='\w))?(\\*+["'`])""",
     re.VERBOSE,
 )
 _OPENS_TUPLE = re.compile(rf"\(b?{_QUOTE}$")
 _NEXT_IN_LIST = re.compile(rf"{_QUOTE}(?:,\s{{0,40}}+| / )({_QUOTE})")
 _UNQUOTED_VALUE = re.compile(
-    r"""(?:
+    r"""(?>(?:
         <\*> | [^\s"'`,;&\\)\]}<，。；]
       | [,;&](?![\w.-]{1,40}+[=:])(?=[^\s"']) | ['<)\]}](?=\w) | \\++(?!["'nrt])
-    )++""",
+    )+)""",
     re.VERBOSE,
 )
 _OPENING_BRACKET = re.compile(r"[\[(]|!!\w++ ")
-_TAG_CONTENT = re.compile(r"\s*+((?:(?!\]\]>)[^<\n])*+)")
+_TAG_CONTENT = re.compile(r"\s*+((?>(?:(?!\]\]>)[^<\n])*))")
 _PATH_SEGMENT = re.compile(r"[\w=%~+-]{16,}+(?!\.\w)", re.ASCII)
-_INDENTED_BLOCK = re.compile(r"[|>][+-]?\n([ ]++)([^\n]*+(?:\n\1[^\n]*+)*+)")
+_INDENTED_BLOCK = re.compile(r"[|>][+-]?\n([ ]++)([^\n]*+(?>(?:\n\1[^\n]*+)*))")
 # A word that has a later line to itself, perhaps in a code block.
-_WORD_BELOW = re.compile(r"\n\s{0,40}+(?:```\w*+\n\s{0,40}+)?+`?([^\s`]{1,200}+)(?<!:)`?(?=\n|$)")
+_WORD_BELOW = re.compile(
+    r"\n\s{0,40}+(?>(?:```\w*+\n\s{0,40}+)?)`?([^\s`]{1,200}+)(?<!:)`?(?=\n|$)"
+)
 _AUTH_SCHEME = re.compile(
     r"(?i:bearer|basic|token|negotiate|ntlm|api-?key|key|bot|oauth|splunk|ssws|geniekey)"
     r"(?: ++|%20)(?![\w-]{1,40}+=[^=\s])"
@@ -68,7 +70,7 @@ _AUTH_SCHEME = re.compile(
 _OTHER_SCHEME = re.compile(r"[A-Z][A-Za-z-]{1,20}+ ([^\s=]{1,200}+)=*+(?![^\s\"'])")
 _HEADER_PAIRS = re.compile(
     r"""(?:[\w-]{1,30}+\ )?[\w.-]{1,100}+=(?:"[^"\s]*+"|[^\s;,"'\\\]]*+)
-        (?:[;,]\ ?[\w.-]++=(?:"[^"\s]*+"|[^\s;,"'\\\]]*+))*+""",
+        (?>(?:[;,]\ ?[\w.-]++=(?:"[^"\s]*+"|[^\s;,"'\\\]]*+))*)""",
     re.VERBOSE,
 )
 _HEADER = re.compile(r"(?i:authorization|cookies?)$")
@@ -84,12 +86,12 @@ _AFTER_WORD = re.compile(r"\b[a-z]{2,20} $")
 _NEXT_FIELD = re.compile(r"[=:(\[][^=]")
 
 # Name/value pairs, in which the secret name is itself the value of a field.
-_ASSIGNS = rf"{_QUOTE}?+[ ]?(?:=>|[:=]|>)[ ]?"
+_ASSIGNS = rf"(?>{_QUOTE}?)[ ]?(?:=>|[:=]|>)[ ]?"
 _NAME_FIELD = re.compile(rf"(?i:name|key|header|field){_ASSIGNS}{_QUOTE}?[\w/:]{{0,60}}$")
 _PAIR_PART = re.compile(
     rf"""
       (?P<value>(?i:(?<![a-z/])(?:parameter)?(?:values?|string)){_ASSIGNS}
-        (?:\{{\s{{0,40}}+{_QUOTE}?stringValue{_ASSIGNS})?+)
+        (?>(?:\{{\s{{0,40}}+{_QUOTE}?stringValue{_ASSIGNS})?))
     | (?i:name|key)(?<!/name)(?<!/key){_ASSIGNS} | [{{}}] | /> | \n\s{{0,40}}+-[ ] | \n\n
     """,
     re.VERBOSE,

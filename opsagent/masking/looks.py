@@ -24,7 +24,7 @@ _MAX_FALLS_IN_ALPHABET = 2  # from small letters to capitals, and on to digits
 _WORD_BYTES = (string.ascii_letters + string.digits + "_+/-").encode()
 _WORD_FOLDING = bytes.maketrans(_WORD_BYTES, b"a" * len(_WORD_BYTES))
 _LONG_WORD = b"a" * _MIN_RANDOM_LENGTH
-_WORD = re.compile(r"""(?:(?<=%)[0-9A-F]{2})?+([A-Za-z0-9_+/-]++(?:==?+(?![\w"']))?)""")
+_WORD = re.compile(r"""(?>(?:(?<=%)[0-9A-F]{2})?)([A-Za-z0-9_+/-]++(?:==?+(?![\w"']))?)""")
 _UNBROKEN = re.compile(rf"[A-Za-z0-9]{{{_MIN_UNBROKEN_LENGTH}}}")
 _HEX_OR_UUID = re.compile(r"[0-9a-f-]++")
 _PART = re.compile(r"[A-Za-z0-9]++=*+")
@@ -170,9 +170,11 @@ def _is_card(text: str) -> bool:
 
 
 basic_tokens = finder(r"\b(?i:basic) ++([A-Za-z0-9+/]{4,}+=*+)", _is_basic_auth)
-bearer_tokens = finder(r"\b(?i:bearer) ++([\w~+/-]{4,}+(?:\.[\w~+/-]++)*+=*+)(?!\w)", _is_no_word)
+bearer_tokens = finder(
+    r"\b(?i:bearer) ++([\w~+/-]{4,}+(?>(?:\.[\w~+/-]++)*)=*+)(?!\w)", _is_no_word
+)
 # A JWT, or one of Google's access tokens.
-dotted_tokens = finder(r"(?<![\w-])(?:eyJ[\w-]{5,}+(?:\.[\w-]++){1,4}+|ya29\.[\w.-]{30,}+)")
+dotted_tokens = finder(r"(?<![\w-])(?:eyJ[\w-]{5,}+(?>(?:\.[\w-]++){1,4})|ya29\.[\w.-]{30,}+)")
 private_keys = finder(r"(?s)-----BEGIN [A-Z ]{0,20}PRIVATE KEY.*?(?:-----END [A-Z ]{1,40}-----|\Z)")
 cards = finder(
     r"(?<!\w)(?<!\w[.-])(?:\d{13,19}+|\d{4}[ -]\d{6}[ -]\d{4,5}+|\d{4}(?:[ -]\d{4}){3})"
@@ -181,6 +183,6 @@ cards = finder(
 )
 emails = finder(
     r"(?<![\w.+-])(?<!\bssh )(?!git@)[\w.+-]++(?:@|%40)"
-    r"(?:[A-Za-z0-9-]++\.(?=[A-Za-z0-9]))++[A-Za-z]{2,}+"
+    r"(?>(?:[A-Za-z0-9-]++\.(?=[A-Za-z0-9]))+)[A-Za-z]{2,}+"
     r"(?<!\.service)(?<!\.cluster\.local)(?<!\.png)(?![\w-]|::)"
 )

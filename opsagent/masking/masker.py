@@ -69,7 +69,9 @@ _OTHER_HINTS = [
 # Masking one thing can uncover another. Real text needs only one round.
 _MAX_ROUNDS = 8
 _MAX_CACHED_LENGTH = 1000
-_JSON_TOKEN = re.compile(r'("(?:[^"\\]++|\\.)*+")(\s*+:)?|-?\d[\d.eE+-]*+|[][{}]|true|false|null')
+_JSON_TOKEN = re.compile(
+    r'("(?>(?:[^"\\]++|\\.)*)")(\s*+:)?|-?\d[\d.eE+-]*+|[][{}]|true|false|null'
+)
 _PAIR_OR_LIST = re.compile(r'alues?"|\[\s*+"')
 _MASKED_JSON = json.dumps(MASK)
 _MASK_PATTERN = re.compile(re.escape(MASK))

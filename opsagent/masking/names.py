@@ -86,7 +86,7 @@ _ID = re.compile(
     r"|class)|(?:req|request|trace|span|correlation)id)(?: \d+)?$"
 )
 # A setting's long hexadecimal value is a key more often than not, unless the name says otherwise.
-_SETTING = re.compile(r"[A-Z][A-Z0-9]*+(?:_[A-Z0-9]++)++|[Xx]-[\w-]++|(?i:.*routing[_-]?key)")
+_SETTING = re.compile(r"[A-Z][A-Z0-9]*+(?>(?:_[A-Z0-9]++)+)|[Xx]-[\w-]++|(?i:.*routing[_-]?key)")
 _NO_KEY = re.compile(
     r"id\b|trace|span|request|correlation|commit|sha\b|\bmd\b|hash|digest|sum\b|tag\b|\bre[fv]"
     r"|release|version|build|git|image|container|host|name|cache|idempotency|partition|public"
@@ -101,12 +101,12 @@ _MAX_NAME_LENGTH = 80
 _NO_SECRET = re.compile(
     r"""
       (?i:yes|no|true|false|null|none|nil|undefined|n/a|\[?m(?:a(?:s(?:k(?:ed?)?)?)?)?…)
-    | (?:<\*>|[-*•…:.\ ])++
+    | (?>(?:<\*>|[-*•…:.\ ])+)
     | \$[A-Z_]{2}[A-Z0-9_]*+ | \$\{\w++\}? | \$\(.* | \{\{[^{}]*+\}\} | \{
     | <(?i:set|your|[a-z_-]{0,20}?(?:pass|token|secret|key|redacted|nil|none|unset))[A-Za-z\ _-]*+>?
-    | (?:~|\.{1,2})?/(?:[a-z._][a-z0-9._-]*+/?)*+
-    | (?:~|/(?:etc|run|var|opt|srv|usr|home|root|mnt|tmp|app|data|Users))(?:/[\w.-]++)++/?
-    | [A-Z]:(?:\\++[\w.-]++)++
+    | (?:~|\.{1,2})?/(?>(?:[a-z._][a-z0-9._-]*+/?)*)
+    | (?:~|/(?:etc|run|var|opt|srv|usr|home|root|mnt|tmp|app|data|Users))(?>(?:/[\w.-]++)+)/?
+    | [A-Z]:(?>(?:\\++[\w.-]++)+)
     | \? | \$\d\d? | %s  # the parameters of a SQL statement
     """,
     re.VERBOSE,

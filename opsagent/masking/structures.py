@@ -10,7 +10,7 @@ from opsagent.masking.randomness import is_opaque
 
 # A password may hold `@` or `/`; but `host:8080/a@b` is a port and a path.
 _LOGINS = (
-    finder(r"""://([^\s/:"'?#]*+:(?!\d++[/?,])[^\s"@]{0,200}+(?:@[^\s"@/?,]*+(?=@))*+)@"""),
+    finder(r"""://([^\s/:"'?#]*+:(?!\d++[/?,])[^\s"@]{0,200}+(?>(?:@[^\s"@/?,]*+(?=@))*))@"""),
     finder(r"""://([^\s/:"'?#@,]++)@(?=[\w.-]++(?![:@][^\s/]{0,200}@))"""),  # a token alone
     finder(r"(?<![\w.-])[\w.-]++:(\S{1,200})@(?:tcp|unix)\("),  # Go's MySQL driver
     # With no scheme, `ann:x@db:5432` may also be a thread's name, so a plain word stays.
@@ -21,14 +21,14 @@ _LOGINS = (
     finder(r"(?:\boracle:\w++:|\b(?:sqlplus|expdp|impdp|rman) (?:[-\w]++ ){0,3})\w++/(\S{1,200})@"),
 )
 _LOGIN_END = re.compile(r"[:/][^\s@]{0,400}+@")  # far quicker than they are
-_HOOK_ADDRESS = re.compile(r"hook(?<![a-z]{4}hook)[\w.-]{0,100}+((?:/[\w@=:-]++)++)", re.ASCII)
-_HOOK_SECRET = re.compile(r"(?:/[a-z_-]++\d?(?![^/]))*+/(.{12,})")
+_HOOK_ADDRESS = re.compile(r"hook(?<![a-z]{4}hook)[\w.-]{0,100}+((?>(?:/[\w@=:-]++)+))", re.ASCII)
+_HOOK_SECRET = re.compile(r"(?>(?:/[a-z_-]++\d?(?![^/]))*)/(.{12,})")
 _URL_START = re.compile(r"""(?:https?://[^\s"']*|(?<![\w/.]))$""")
 
 _ARGUMENT = r"""(?:\\*+"[^"\n]++"?|'[^'\n]++'?|[^\s"'`]++)"""
 # A command may be written out, or be the list that a program printed.
 _BETWEEN = r"""(?:[ \t]++|\\*+["'], ?\\*+["'])"""
-_VALUE = rf"""{_BETWEEN}?+(?!-)({_ARGUMENT})"""
+_VALUE = rf"""(?>{_BETWEEN}?)(?!-)({_ARGUMENT})"""
 _LOGIN = rf"""(?P<quote>\\*+["'])?[^\s:%"']*+[:%]((?(quote)[^"'\n]++|{_ARGUMENT}))"""
 # One letter says nothing by itself, so these are the programs in which it takes a secret.
 _SHORT_OPTIONS = {
@@ -53,13 +53,13 @@ _OPTION_OF = {
 _END_OF_COMMAND = re.compile(r"(?<!\\)\n| \| | && ")
 _MAX_COMMAND_LENGTH = 2000
 
-_SQL_LIST = r"\(((?:'[^']{0,500}+'|[^()']|\(\)){1,500}+)\)"
+_SQL_LIST = r"\(((?>(?:'[^']{0,500}+'|[^()']|\(\)){1,500}))\)"
 _COLUMNS_AND_VALUES = re.compile(rf"\(([\w\"`, ]{{1,500}}+)\)(?:=|\s++(?i:values) ?){_SQL_LIST}")
-_SQL_ITEM = re.compile(r" *+(?:'((?:[^']|'')*+)'|([^,]*+))(?:,|$)")
+_SQL_ITEM = re.compile(r" *+(?:'((?>(?:[^']|'')*))'|([^,]*+))(?:,|$)")
 
 _TABLE_ROW = re.compile(r"^[^|\n]*+\|.*+", re.MULTILINE)
 _TABLE_RULE = re.compile(r"[ \t|:+]*+[-=]++[-= \t|:+]*+")
-_CELL = re.compile(r"(?:\\\||[^|\n])++|(?<=\|)(?=\|)")
+_CELL = re.compile(r"(?>(?:\\\||[^|\n])+)|(?<=\|)(?=\|)")
 _REMARK = re.compile(r"\([^()]*+\)")
 _MAX_LABEL_WORDS = 4
 

@@ -27,17 +27,17 @@ _TRACE_KEYS = (
 _STATUS_KEYS = ("status", "status_code", "statusCode", "http.status_code", "response_code")
 _TYPE_KEYS = ("type", "class", "name", "kind")
 _FAILURE_KEYS = frozenset(_ERROR_KEYS + _TRACE_KEYS)
-_LOGFMT_PAIR = re.compile(r'(?<!\S)([\w.@-]++)=("(?:[^"\\]++|\\.)*+"|\S*+)')
+_LOGFMT_PAIR = re.compile(r'(?<!\S)([\w.@-]++)=("(?>(?:[^"\\]++|\\.)*)"|\S*+)')
 _TIME = r"(?:\d{4}[-/]\d\d[-/]\d\d[T ])?\d\d:\d\d:\d\d(?:[.,]\d++)?(?:Z|[ ]?[-+]\d\d:?\d\d)?"
 _LEADING_TIME = re.compile(rf"\[?{_TIME}\]?[ \t]++")
 _REDIS_HEADER = re.compile(r"\d++:[MCSX] \d\d \w{3} \d{4} [\d:.]++ [-.*#] ")
 _KLOG_HEADER = re.compile(r"\d{4} [\d:.]++ ++\d++ \S+?\] ")
-_SPRING_HEADER = re.compile(r"(?: ++\[[^]]*+\])? *+\d*+ --- (?:\[[^]]*+\] ++)*+\S++ ++: ")
+_SPRING_HEADER = re.compile(r"(?: ++\[[^]]*+\])? *+\d*+ --- (?>(?:\[[^]]*+\] ++)*)\S++ ++: ")
 _HEADER_CONTEXT = rf"""
     (?:
         (?:\[{_TIME}\]|{_TIME})
         # A thread, a logger or ids; but `[checkout] failed` and `[id: 7] lost` are messages.
-      | [\[(](?:main|Server|(?=[A-Za-z_-]*+[\d.,=])(?:[\w.,=@\#$/ -]|:(?!\ )){{1,120}}+)[\])]
+      | [\[(](?:main|Server|(?=[A-Za-z_-]*+[\d.,=])(?>(?:[\w.,=@\#$/ -]|:(?!\ )){{1,120}}))[\])]
       | \[?(?i:trace|span|request|correlation)[_.-]?(?i:id)[=:]\ ?[\w-]*+\]?
       | \d++\#\d++:(?:\ \*\d++)?                 # nginx's process and connection
       | <\d++\.\d++\.\d++>                       # Erlang's process
@@ -48,8 +48,8 @@ _HEADER_CONTEXT = rf"""
 _LOGGER = r"""
     (?:
         [A-Za-z][\w$]*+\.[\w.$\[\]/]++(?:\#\d++|(?::\w++){0,2}(?=\ ++[-:|]\ ))
-      | (?:[a-z]\w*+\.){2,}+[A-Z][\w$]*+(?<!Exception)(?<!Error):?
-      | (?:[a-z_]++|(?:[A-Z][a-z]++){2,}+)(?=\ ++-\ )
+      | (?>(?:[a-z]\w*+\.){2,})[A-Z][\w$]*+(?<!Exception)(?<!Error):?
+      | (?:[a-z_]++|(?>(?:[A-Z][a-z]++){2,}))(?=\ ++-\ )
       | in\ \w++:                                # Flask
       | [\w.-]++(?=\t[^{])                       # zap
     )[ \t]++
@@ -58,7 +58,7 @@ _LOGGER = r"""
 _HEADER_REST = re.compile(
     rf"""
     (?: :[\w.]++:(?!\d) | \[\d++\] | /[\w-]++\] | \ *+[\]>|:] )? [ \t]*+
-    (?:{_HEADER_CONTEXT})*+ (?:{_LOGGER})? (?:{_HEADER_CONTEXT})*+
+    (?>(?:{_HEADER_CONTEXT})*) (?:{_LOGGER})? (?>(?:{_HEADER_CONTEXT})*)
     """,
     re.VERBOSE,
 )

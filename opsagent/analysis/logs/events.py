@@ -45,7 +45,7 @@ _EXCEPTION_FIRST = re.compile(
     r"(?:Caused by: )?(?=[A-Za-z])[\w.$]{1,150}(?:Exception|Error|errors\.\w++): "
 )
 _THREAD = re.compile(r'Exception in thread "[^"]*+" ')
-_DOTTED_NAME = re.compile(r"(?<![\w.$])[A-Za-z][\w$]*+(?:\.[A-Za-z][\w$]*+)*+", re.ASCII)
+_DOTTED_NAME = re.compile(r"(?<![\w.$])[A-Za-z][\w$]*+(?>(?:\.[A-Za-z][\w$]*+)*)", re.ASCII)
 _EXCEPTION_NAME = re.compile(r"[A-Z]\w{0,80}(?:Exception|Error)(?:\$\w+)?")
 _GO_PANIC = "panic"
 
@@ -58,7 +58,7 @@ _DETAIL_LINE = re.compile(r"\[\d[\d-]*+\].{0,120}?\b(DETAIL|HINT|STATEMENT|CONTE
 _TRACE_AFTER_A_PREFIX = re.compile(
     r"(?<= )(?:(?P<python>Traceback \(most recent call last\):$)|goroutine \d+ \["
     r"|\s++at [\w.$<>/]++ ?\("
-    r"|(?P<header>(?:[a-z]\w*+\.)++[A-Z][\w$]*(?:Exception|Error)(?::|$)))"
+    r"|(?P<header>(?>(?:[a-z]\w*+\.)+)[A-Z][\w$]*(?:Exception|Error)(?::|$)))"
 )
 _DIGITS_TO_ZERO = str.maketrans("123456789", "0" * 9)
 

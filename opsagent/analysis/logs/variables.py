@@ -22,7 +22,7 @@ _VARIABLE = re.compile(
       | (?:[0-9a-f]{0,4}:){2,7}[0-9a-f]{1,4}\b(?<![a-z]{4})      # IPv6, a MAC address
       | \d\d/[A-Z][a-z]{2}/\d{4}
       # After a word or a number, `-` is a hyphen and not a sign.
-      | (?:(?<![\])>.-])[-+])?\d++(?:[.,]\d++)*+(?:[µμ]s|%|[A-Za-z0-9]*+)
+      | (?:(?<![\])>.-])[-+])?\d++(?>(?:[.,]\d++)*)(?:[µμ]s|%|[A-Za-z0-9]*+)
       | (?P<word>[A-Za-z]++\d[A-Za-z0-9]*+)
       | [a-f]{8,}+\b
     )
@@ -32,12 +32,12 @@ _VARIABLE = re.compile(
 # Names with a digit in them: s3, utf8mb4, OAuth2Client, sha256.
 _READABLE = re.compile(
     r"(?![0-9a-f]{4,}$)(?:[a-z]+\d(?:[a-z]+\d?)?|[A-Z]+\d)"
-    r"|[A-Z]*+[a-z]*+(?:[A-Z][a-z]{2,}+)*+\d(?:[A-Z][a-z]{2,}+)++"
+    r"|[A-Z]*+[a-z]*+(?>(?:[A-Z][a-z]{2,}+)*)\d(?>(?:[A-Z][a-z]{2,}+)+)"
     r"|(?i:sha|base|u?int|float|utf|aes|x|win|ipv|oauth)(?:[246]|16|32|64|86|128|256|509|512)"
     r"|p(?:50|75|90|95|99|999)|i18n"
 )
 _HOST_AND_PORT = re.compile(r"[a-z]{2,}+\d{1,3}+:\d{2,5}+(?![\w:])")  # pg01:5432
-_WILDCARD_RUN = re.compile(r"<\*>(?:(?:[-:.,/+_ ]|, )?<\*>)++")
+_WILDCARD_RUN = re.compile(r"<\*>(?>(?:(?:[-:.,/+_ ]|, )?<\*>)+)")
 _DATE_WORDS = re.compile(
     r"\b(?:(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun),? (?:<\*> )?)?"
     r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec) (?=<\*>)"
@@ -155,9 +155,9 @@ _VALUE_ENDS = frozenset(("", *",;)]}，；\"'"))
 
 _KNOWN_CHINESE = f"{_CHINESE_KEY_WORDS}|用户|客户|账号|商品|车站|订单|从|到"
 # Slow to compile, so it is left to the first message that needs it.
-_CHINESE_WORD = rf"{_KNOWN_CHINESE}|(?:(?!{_KNOWN_CHINESE})[\u3400-\u9fff])++"
+_CHINESE_WORD = rf"{_KNOWN_CHINESE}|(?>(?:(?!{_KNOWN_CHINESE})[\u3400-\u9fff])+)"
 _JOINT = r"(?:-++|[.$@])"
-_NAME = rf"(?:<\*>|\w++|(?<=[\w>]){_JOINT}(?=[\w<]))++"
+_NAME = rf"(?>(?:<\*>|\w++|(?<=[\w>]){_JOINT}(?=[\w<]))+)"
 _UNIT = r"(?:[kKMGT]i?B|B|bytes?|[mnuµ]?s|(?:milli)?sec(?:ond)?s?|min(?:ute)?s?|hours?|days?)"
 _AMOUNT = rf"[<>~\#*]?<\*>(?!\w|{_JOINT}[\w<])\#?(?:\ {_UNIT}\b(?![-=]))?"
 _TOKEN = re.compile(
@@ -167,14 +167,14 @@ _TOKEN = re.compile(
         # A longer quotation is a message of its own, and is compared word by word.
         (?P<PHRASE>
             (?<=[\s=:(\[](?P<quote>["'])) \w[\w.-]*+(?:\ [\w.<*>-]++){{1,2}} (?=(?P=quote))
-          | (?<=\[) {_NAME}(?:,\ ?{_NAME})++ (?=\]) )
+          | (?<=\[) {_NAME}(?>(?:,\ ?{_NAME})+) (?=\]) )
       | (?P<NUMBER>
-            {_AMOUNT}(?:,?\ ?{_AMOUNT}|\ ?\({_AMOUNT}\))*+
+            {_AMOUNT}(?>(?:,?\ ?{_AMOUNT}|\ ?\({_AMOUNT}\))*)
           | (?<=\()(?=\)) | (?<=\[)(?=\]) )
       | (?P<HOST> [a-z][a-z\d+]{{1,15}}://(?:<\*>|[\w.:@-])*(?:<\*>|\w) )
       | (?P<PATH>
             (?:\b[A-Z]:|(?<![\w>])[.~]{{1,2}})?
-            [/\\](?:<\*>|[\w/\\?&=%+~@$\#*-]|[.:]++(?=[\w</\\]))*+ )
+            [/\\](?>(?:<\*>|[\w/\\?&=%+~@$\#*-]|[.:]++(?=[\w</\\]))*) )
       | {_NAME}(?::<\*>(?![\w.-]\w)|\(<\*>\))?
       | [^\s\0]
     )

@@ -49,8 +49,8 @@ LOGCLI_STDERR = re.compile(
     r"[\d/]{10} [\d:]{8} (?:https?://\S+/loki/api/|Common labels: (\{.*\})$|Ignoring labels)"
     r"|(?:Ingester|Querier|Cache|Summary|Index)\.[\w.]++ \t"  # --stats
 )
-_LOGCLI_PREAMBLE = re.compile(rf"(?:(?:{LOGCLI_STDERR.pattern}).*+\n)*+", re.MULTILINE)
-_NOT_A_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[^][{}"]++')
+_LOGCLI_PREAMBLE = re.compile(rf"(?>(?:(?:{LOGCLI_STDERR.pattern}).*+\n)*)", re.MULTILINE)
+_NOT_A_BRACKET = re.compile(r'"(?>(?:[^"\\]++|\\.)*)"?|[^][{}"]++')
 _HOLE = re.compile(rb"\A\0{4,}")
 _COMMA = re.compile(r"[ \t\n]*+,[ \t\n]*+")
 _TOKEN = re.compile(r"[^ \t\n]")

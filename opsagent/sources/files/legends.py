@@ -28,7 +28,9 @@ from opsagent.sources.metric_names import (
 
 _BRACKETED = re.compile(r"(.*\S)\s*[(\[]([^()\[\]]+)[)\]]")
 _SELECTOR = re.compile(r"([A-Za-z_:][\w:.]*)?\s*(\{.*\})")
-_PAIR = re.compile(r'"?([A-Za-z_][\w.]*+)"?\s*+[=:]\s*+(?:"((?:[^"\\]++|\\.)*+)"|([^\s,;{}"]++))')
+_PAIR = re.compile(
+    r'"?([A-Za-z_][\w.]*+)"?\s*+[=:]\s*+(?:"((?>(?:[^"\\]++|\\.)*))"|([^\s,;{}"]++))'
+)
 _NO_LEGEND = re.compile(r"(?i)(?:metric.)?val(?:ues?)?(?:[ .]#?\w+)?|[a-z]-series|.*\w\(.*\).*")
 _TOKEN = re.compile(r"[^\s,|()\[\]]+")
 _STATISTIC = re.compile(r"(?i)p\d{2,3}|avg|average|mean|median|max|min")

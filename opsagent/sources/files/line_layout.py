@@ -55,7 +55,7 @@ _BEFORE_STAMP = r"(?:(?=[\dA-Z])|\S{1,40}?(?<![\w./-])(?<!\d:)(?=[\dA-Z]))" + ""
 _MAX_LEAD_WORDS = 12
 _MIN_POSITION_SHARE, _MIN_TIMED_SHARE = 0.02, 0.25
 
-_COLOUR = r"(?:\x1b\[[\d;]*+m)*+"
+_COLOUR = r"(?>(?:\x1b\[[\d;]*+m)*)"
 _NAME = r"[a-z][a-z\d.-]*+"
 _KUBECTL_PREFIX = r"\[pod/[^/\] \n]++/[^\] \n]++\] "
 _COMPOSE_PREFIX = rf"{_COLOUR}(?:\d++\|)?[a-z][\w.@-]*+ ++\|{_COLOUR} ?{_COLOUR}"  # or PM2's
@@ -74,7 +74,8 @@ _REPLICA_NUMBER = re.compile(r"[-_]\d++$")
 _SYSLOG = re.compile(
     r"(?P<host>[\w.@/-]++) (?:<?(?P<priority>[a-z]++\d?\.[a-z]++)>? (?=\S++(?<=:)))?"
     r"(?:(?P<program>[\w./@-]++)(?:\(\w++\))?(?P<pid>\[\d++\])?: ?"
-    r"|(?P<app>[\w./@-]++) (?:\d++|-) \S++ (?:-|(?:\[(?:[^\]\\\n]|\\.)*+\])++)(?: \ufeff?|(?!.)))"
+    r"|(?P<app>[\w./@-]++) (?:\d++|-) \S++ "
+    r"(?:-|(?>(?:\[(?>(?:[^\]\\\n]|\\.)*)\])+))(?: \ufeff?|(?!.)))"
 )
 SYSLOG_HEADER = re.sub(r"\(\?P<\w+>", "(?:", _SYSLOG.pattern)
 _PRIORITY = re.compile(r"(?:kern|user|mail|daemon|auth(?:priv)?|syslog|cron|local\d)\.(\w++)")
@@ -199,7 +200,7 @@ def _learn_zone(head: Sequence[str], prefix: re.Pattern[str]) -> str:
     votes = Counter[tuple[str, bool]]()  # by source, as only one container of many may write a zone
     for line in head:
         source = match[0] if (match := prefix.match(line)) else ""
-        clock = re.search(r"\d:\d\d:\d\d(?:[.,:]\d++)?+(?: ?[AP]M\b)?", line)
+        clock = re.search(r"\d:\d\d:\d\d(?>(?:[.,:]\d++)?)(?: ?[AP]M\b)?", line)
         if clock and (first := line[len(source) :][:1]).strip():
             zone = _compiled(_DOUBTFUL_ZONE).match(line, clock.end())
             votes[source, first == "{"] += 1 if zone and zone[0] != "Z" else -1

@@ -28,10 +28,10 @@ from opsagent.sources.files.log_spool import Entry
 from opsagent.sources.files.services import read_labels
 
 _LOGFMT_START = re.compile(r"[\w.@]++=", re.ASCII)
-_LOGFMT_PAIR = r'[^ "\n]*+(?: |"(?:[^"\\\n]++|\\.)*+" )'
+_LOGFMT_PAIR = r'[^ "\n]*+(?: |"(?>(?:[^"\\\n]++|\\.)*)" )'
 _LOGFMT_TIME_KEYS = ("time", "timestamp", "@timestamp", "ts", "@t", "t")
 
-_LABELS = re.compile(r'(\{(?:\w++="(?:[^"\\]++|\\.)*+"(?:, )?)*+\})( ++|$)')
+_LABELS = re.compile(r'(\{(?>(?:\w++="(?>(?:[^"\\]++|\\.)*)"(?:, )?)*)\})( ++|$)')
 _CRI = re.compile(r"std(?:out|err) ([FP])(?: |$)")
 _SYSLOG_HEADER = re.compile(SYSLOG_HEADER, re.ASCII)
 _SWARM_TASK = re.compile(r"[\w-]++\.\w++\.[a-z\d]{12,}+@\S++ ++\| ?", re.ASCII)
@@ -205,10 +205,10 @@ class LogBatchParser:
         # The groups: a source's prefix, syslog's priority, a leading time, syslog's header, a later
         # time (two groups), and the text. A line that is left to the other parser has no time.
         self._stamped_line = re.compile(
-            rf"((?:{layout.prefix.pattern})?+)(?:(?>{layout.leading.pattern})"
-            rf"{_PLAIN_AFTER_STAMP}((?:{header})?+)"
+            rf"((?>(?:{layout.prefix.pattern})?))(?>(?:(?>{layout.leading.pattern})"
+            rf"{_PLAIN_AFTER_STAMP}((?>(?:{header})?))"
             rf"|(?![\w.@]++=|\{{|(?:\S++ ++){{1,4}}?{_SPECIAL_AFTER_STAMP})"
-            rf"(?={layout.later.pattern}))?+(.*+)\n",
+            rf"(?={layout.later.pattern}))?)(.*+)\n",
             re.ASCII,
         )
         self._origin = lru_cache(maxsize=4096)(self._find_origin)

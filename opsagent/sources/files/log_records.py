@@ -96,7 +96,9 @@ MIN_SPLIT_LINE_CHARACTERS = 4000
 
 _CONTAINER_LABELS = ("container", "container_name")
 _ENTRIES_TO_LEARN, _MIN_NAMED_SHARE = 200, 0.6
-_JSON_START = re.compile(r'(?:\S++ |(?:[^\t\n]*+\t)*+)(?=\{")')  # a level or columns may come first
+_JSON_START = re.compile(
+    r'(?:\S++ |(?>(?:[^\t\n]*+\t)*))(?=\{")'
+)  # a level or columns may come first
 _NAMES_IN_TEXT = (
     ("log_stream", r"^([\w-]++/[\w-]++/[\da-f]{32}) "),  # as `aws logs tail` prints a task's
     *(

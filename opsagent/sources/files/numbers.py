@@ -19,7 +19,7 @@ BOOLEANS = {"true": 1.0, "yes": 1.0, "up": 1.0, "false": 0.0, "no": 0.0, "down":
 _MAX_SURVEYED_MARKS = 1000
 _PLAIN_DECIMAL = re.compile(r"-?(?:0[.,]\d+|\d+[.,](?:\d\d?|\d{4,}))")
 _COMMA_DECIMAL = re.compile(r"-?\d+,\d+")
-_FORMATTED = re.compile(r"([-+]?[.,]?\d(?:[\d.,'’]|\s(?=\d{3}))*+)([eE][-+]?\d++)?\s*+(\D*)")
+_FORMATTED = re.compile(r"([-+]?[.,]?\d(?>(?:[\d.,'’]|\s(?=\d{3}))*))([eE][-+]?\d++)?\s*+(\D*)")
 _AMBIGUOUS_MARK = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 # By decimal mark. No group of thousands starts with a zero, so 0,120 is a fraction.
 _GROUPED = {

@@ -28,7 +28,7 @@ _SERVICE_LABELS = (
 )
 _CONTAINER_LABELS = ("container", "container_name", "k8s_container_name")
 _GENERAL_CONTAINERS = ("app", "application", "main", "server")  # every pod may have one so named
-_LABEL = re.compile(r'([\w.]++)(?: ?= ?|": ?)"((?:[^"\\]++|\\.)*+)"')
+_LABEL = re.compile(r'([\w.]++)(?: ?= ?|": ?)"((?>(?:[^"\\]++|\\.)*))"')
 # Kubernetes makes suffixes without vowels, so that they spell no words.
 _RANDOM_CHARACTER = "[bcdfghjklmnpqrstvwxz2-9]"
 _REPLICA_SET = rf"-(?:(?=[a-z]*\d)[a-z\d]{{6,10}}|{_RANDOM_CHARACTER}{{8,10}})-[a-z\d]{{5}}"
