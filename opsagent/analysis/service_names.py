@@ -76,11 +76,11 @@ class ServiceNames:
         known: Collection[str],
         aliases: Mapping[str, str],
         plain: Mapping[str, str] | None = None,
-        products: Mapping[str, str] | None = None,
+        other_names: Mapping[str, Collection[str]] | None = None,
     ) -> None:
         """`plain` maps `shop/checkout` to `checkout`, so that one word finds all of that name.
 
-        `products` maps `orders-db` to `postgres`, which finds it unless a service has that name.
+        `other_names` holds a server's product and host, for names that no service has.
         """
         self.known, self._aliases, self._plain = sorted({*known}), aliases, plain or {}
         self._exact: defaultdict[str, list[str]] = defaultdict(list)
@@ -88,10 +88,10 @@ class ServiceNames:
         for name in self.known:
             self._add(name, [name])
             self._add(self._plain.get(name, name), [name])
-        self._products = products or {}
-        servers = (pair for pair in self._products.items() if pair[0] in self.known)
-        for name, product in [pair for pair in servers if not self.resolve(pair[1])]:
-            self._add(product, [name])
+        self._other_names = other_names or {}
+        others = ((other, name) for name in self.known for other in self._other_names.get(name, ()))
+        for other, name in [pair for pair in others if not self.resolve(pair[0])]:
+            self._add(other, [name])
         for alias, services in [(alias, self.resolve(to)) for alias, to in aliases.items()]:
             self._add(alias, services)
 
@@ -113,7 +113,7 @@ class ServiceNames:
         return exact or self._lookup(_words(name))
 
     def including(self, services: Collection[str]) -> "ServiceNames":
-        return ServiceNames({*self.known, *services}, self._aliases, self._plain, self._products)
+        return ServiceNames({*self.known, *services}, self._aliases, self._plain, self._other_names)
 
     def named_in(self, question: str, *, plurals: bool = True) -> list[str]:
         """Return the services that a question mentions.

@@ -20,6 +20,7 @@ _CALL_FAILURES = {
     if isinstance(kind.cause.callee.logs, str)
 }
 _RESOLVER_FAILS = re.compile(r"(?i)timed? ?out|refused|temporar|EAI_AGAIN|misbehaving|SERVFAIL")
+_NO_ANSWER = (Kind.CRASH, Kind.NETWORK, Kind.CERTIFICATE)
 _QUIET_LEVELS = ("info", "debug")
 _NAME = r"(?P<host>[A-Za-z][\w-]{0,62}+(?>(?:\.[A-Za-z0-9][\w-]{0,62}+){0,8}))(?![\w@(])"
 _ARTICLE = r"(?:(?:the|host|service|upstream|server|database):? )?[\"'\[]?"
@@ -88,7 +89,7 @@ def failed_calls(facts: Sequence[Evidence], inputs: Inputs) -> Iterator[FailedCa
         named = _named_callee(line, fact.service, hosts)
         callee = named and named[0]
         if failure and failure is not Kind.DNS and callee not in inputs.services:
-            callee = _callee_behind(line, callee, troubled, inputs)
+            callee = _callee_behind(line, failure, callee, troubled, inputs)
         if callee and callee != fact.service and (failure := named[1] if named else failure):
             yield FailedCall(fact, callee, failure)
 
@@ -116,7 +117,11 @@ def _named_callee(line: LogPattern, caller: str, hosts: "_Hosts") -> tuple[str, 
 
 
 def _callee_behind(
-    line: LogPattern, unknown_host: str | None, troubled: Collection[str], inputs: Inputs
+    line: LogPattern,
+    failure: Kind,
+    unknown_host: str | None,
+    troubled: Collection[str],
+    inputs: Inputs,
 ) -> str | None:
     """Return the service at a line's address, or else the datastore that its driver is for."""
     if line.address and (service := inputs.components.service_at(line.address)):
@@ -128,7 +133,10 @@ def _callee_behind(
     servers = inputs.components.running(product)
     if len(hurt := [name for name in servers if name in troubled]) == 1:
         return hurt[0]
-    return unknown_host or (None if servers[1:] else next(iter(servers), product.name))
+    if unknown_host or servers:
+        return unknown_host or (None if servers[1:] else servers[0])
+    # If nothing answered, the address may as well be wrong, and there is no server to look at.
+    return None if failure.cause.symptom or failure in _NO_ANSWER else product.name
 
 
 def _is_named_as_a_service(host: str) -> bool:

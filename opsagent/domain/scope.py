@@ -88,6 +88,13 @@ class Place:
     product: str = ""  # if its metrics show what it is, such as postgres
     addresses: Sequence[str] = ()  # where it or its exporter listens, as host:port
 
+    @property
+    def other_names(self) -> set[str]:
+        """What else people call a datastore or a proxy: its product, and its host."""
+        hosts = (host_and_port(address)[0] for address in self.addresses)
+        is_server = self.product not in ("", "node")
+        return {self.product, *(h for h in hosts if h[:1].isalpha())} if is_server else set()
+
 
 def host_and_port(address: str) -> tuple[str, str]:
     """Split `host:port`, or take the two from a URL. The port is "" if there is none."""

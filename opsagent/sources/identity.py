@@ -283,6 +283,7 @@ class ServiceDirectory:
         self._calls: set[tuple[Sighting, Sighting]] = set()
         self._keys: set[str] = set()
         self._listeners: defaultdict[str, set[Sighting]] = defaultdict(set)  # by host:port
+        self._server_on: dict[str, str] = {}
         self._servers: defaultdict[str, set[str]] = defaultdict(set)  # their names, by product
 
     def learn(self, sightings: Iterable[Sighting]) -> None:
@@ -318,6 +319,11 @@ class ServiceDirectory:
         """Record a `host:port` at which a service, or its exporter, listens."""
         with self._lock:
             self._listeners[address].add(sighting)
+
+    def learn_other_name(self, host: str, server: str) -> None:
+        """Record that logs and clients may know a server by the name of its host."""
+        with self._lock:
+            self._server_on[host] = server
 
     def key_at(self, address: str) -> str | None:
         """Return the name of the only service at an address."""
@@ -391,6 +397,7 @@ class ServiceDirectory:
         """Apply what other sightings have shown about this one's name and addresses."""
         addresses = (*sighting.addresses, *sorted(self._missing_addresses[sighting]))
         sighting = sighting._replace(name=self._workloads.name_of(sighting), addresses=addresses)
+        sighting = sighting._replace(name=self._server_on.get(sighting.name, sighting.name))
         # Logs under `postgresql` are those of the only Postgres, whatever its metrics call it.
         servers = self._servers.get(usual := _normalised(sighting.name), set())
         if len(servers) == 1 and sighting.source == "Loki" and _normalised(min(servers)) != usual:

@@ -224,8 +224,8 @@ def _service_names(
         # A server's names are settled only now. Files also hold services outside the window.
         known = known if sources.extent and not request.replayed else set(sources.places())
     plain = {key: place.name for key, place in sources.places().items()}
-    products = {key: place.product for key, place in sources.places().items() if place.product}
-    names = ServiceNames(known, aliases, plain, products)
+    other_names = {key: place.other_names for key, place in sources.places().items()}
+    names = ServiceNames(known, aliases, plain, other_names)
     only_in_plugins = {name for name in from_plugins if not names.resolve(name)}
     return names.including(only_in_plugins) if only_in_plugins else names, failures
 

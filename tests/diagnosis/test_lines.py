@@ -26,7 +26,7 @@ def verdict_and_first(run):
 @pytest.mark.parametrize(
     "line",
     [
-        "dial tcp 10.0.0.7:7001: connect: connection refused",
+        "dial tcp 10.0.0.7:5432: connect: connection refused",
         "INFO x509: certificate has expired",
         "INFO read ECONNRESET",
         '{"level":"info","msg":"request {n}","success":false}',

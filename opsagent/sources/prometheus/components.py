@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from opsagent.domain.products import PRODUCTS, Role, is_exporter, without_exporter
+from opsagent.domain.products import PRODUCTS, Role, is_exporter, product_named, without_exporter
 from opsagent.domain.scope import host_and_port
 from opsagent.errors import QueryRefusedError
 from opsagent.http.client import PARALLEL_QUERIES
@@ -45,6 +45,10 @@ class ComponentNamer:
             family = discovery.queries.family
             for member in discovery.members:
                 name = _server_name(member, discovery, values.get(family.name_in, {}), jobs_on)
+                if len(jobs_on.get(host := member.sighting.name, ())) == 1 and not is_exporter(
+                    host
+                ):
+                    self.directory.learn_other_name(host, name)
                 member.sighting = member.sighting._replace(name=name, product=family.product)
                 self._note_addresses(member, values.get(family.address_in, {}))
         exporters = {
@@ -136,10 +140,13 @@ def _server_name(
     if role is Role.HOST:
         unnamed = by_instance and (not host or is_exporter(host))
         return names.get((job, instance), name) if unnamed else name
-    # A host that runs several things cannot give its name to each.
-    if by_instance and len(jobs_on.get(host_and_port(instance)[0], ())) > 1:
-        peers = {
-            target for peer in discovery.members for target in peer.targets if target[0] == job
-        }
-        name = name_in("job", job)[0] if len(peers) == 1 else f"{name}-{product}"
+    if by_instance:
+        peers = {t for peer in discovery.members for t in peer.targets if t[0] == job}
+        # A host that runs several things cannot give its name to each.
+        is_shared = len(jobs_on.get(host_and_port(instance)[0], ())) > 1
+        job_name = name_in("job", job)[0]
+        if len(peers) == 1 and (is_shared or product_named(without_exporter(job_name))):
+            name = job_name
+        elif is_shared:
+            name = f"{name}-{product}"
     return without_exporter(name) or product
