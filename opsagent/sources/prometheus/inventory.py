@@ -20,10 +20,10 @@ from opsagent.sources.prometheus.catalogue import (
     STATUS_LABELS,
     Family,
     FamilyQueries,
-    family_queries,
 )
 from opsagent.sources.prometheus.discovery import FamilySeries, SeriesDiscovery
 from opsagent.sources.prometheus.promql import Dialect, QueryShape, metrics_in, underscored
+from opsagent.sources.prometheus.templates import family_queries
 from opsagent.sources.prometheus.uncatalogued import generic_queries, unclaimed, unknown_metrics
 from opsagent.util.concurrency import side_by_side
 from opsagent.util.units import Span

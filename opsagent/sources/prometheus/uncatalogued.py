@@ -11,12 +11,9 @@ from opsagent.sources.prometheus.catalogue import (
     Family,
     FamilyQueries,
     Probe,
-    any_slot,
-    family_queries,
-    rate,
-    total,
 )
 from opsagent.sources.prometheus.promql import Dialect
+from opsagent.sources.prometheus.templates import any_slot, family_queries, rate, total
 from opsagent.util.units import DAY, HOUR, Unit
 
 _RATE = re.compile(r"i?rate(?:_?(\d+)([smhdw]))?")

@@ -1,8 +1,9 @@
 import promql_parser
 import pytest
 
-from opsagent.sources.prometheus.catalogue import family_queries, load_catalogue
+from opsagent.sources.prometheus.catalogue import load_catalogue
 from opsagent.sources.prometheus.promql import WORKLOAD, Dialect, QueryShape, metrics_in
+from opsagent.sources.prometheus.templates import family_queries
 from opsagent.sources.prometheus.uncatalogued import generic_queries
 from tests.support.stand_ins import serving
 
