@@ -96,6 +96,18 @@ def known_words() -> frozenset[str]:
     return frozenset().union(*lists, vocabulary["units"], *vocabulary["outcomes"].values())
 
 
+@cache
+def words_for(topic: str) -> frozenset[str]:
+    """Return one of the lists under `topics` in metric_names.toml."""
+    return frozenset(_vocabulary()["topics"][topic])
+
+
+def seconds_per_unit(name: str) -> float | None:
+    """Return the length of the unit of time in a name, or None if it has none."""
+    unit, factor = _unit(words_in(name), Signal.OTHER)
+    return factor if unit is Unit.SECONDS else None
+
+
 def outcome_of(word: str) -> bool | None:
     """Return True for a word that means success, False for failure, and otherwise None."""
     outcomes = _vocabulary()["outcomes"]
