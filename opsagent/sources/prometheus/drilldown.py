@@ -45,7 +45,7 @@ from opsagent.sources.prometheus.promql import (
     metrics_in,
     underscored,
 )
-from opsagent.sources.prometheus.uncatalogued import ENDPOINT_LABELS
+from opsagent.sources.prometheus.shapes import ENDPOINT_LABELS
 from opsagent.util.concurrency import side_by_side
 from opsagent.util.units import Span, Unit
 
