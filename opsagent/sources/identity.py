@@ -25,6 +25,9 @@ _POD = re.compile(f"(.+?){POD_SUFFIX}", re.DOTALL)
 _IN_CLUSTER = re.compile(r"(?:[^.]+\.)?([^.]+)\.([^.]+)\.svc(?:\..*)?")
 _BARE_ADDRESS = re.compile(r"[\d.]+|\[?[\da-f]*:[\da-f:]*\]?|localhost")
 _TRAEFIK = re.compile(r"(.+?)(?:-(?:\d+|https?|grpc|web|[\da-f]{20}))?@[a-z]+")
+# A StatefulSet's claim is TEMPLATE-SET-NUMBER. Any other is often the service's name and a suffix.
+_STORAGE = "(?:data|datadir|db|storage|persistence|volume|vol|pv|pvc|claim)"
+_CLAIM = re.compile(rf"(?:.*?-)??{_STORAGE}-(.+)-\d+|(.+?)(?:-{_STORAGE})*(?:-\d+)?")
 _NO_SERVICE = re.compile(r"unknown(_service(:.*)?)?|(Inbound)?Passthrough\w+|BlackHoleCluster")
 _NAME_AFFIX = re.compile(
     r"^(?:service|svc)[-_.]|(?<=.)(?:[-_.](?:exporter|metrics|headless|cluster|consumers?|group)"
@@ -108,6 +111,8 @@ def name_in(label: str, value: str) -> tuple[str, str]:
         return _host(value.rpartition("|")[2])  # Istio's clusters: outbound|80||host
     if label in _PROTOBUF_LABELS:
         return value.rpartition(".")[2], ""
+    if label == "persistentvolumeclaim" and (claim := _CLAIM.fullmatch(value)):
+        return claim[1] or claim[2], ""
     if route := _TRAEFIK.fullmatch(value):
         return route[1], ""
     namespace, _, name = value.rpartition("/")
