@@ -100,7 +100,8 @@ def unclear_statuses(
         status = ", ".join(f"{key}={value}" for key, value in series.labels.items())
         if not status:
             text = f"The requests of {name} have no known status label, so failures cannot be seen."
-            yield Gap(text=text, services=(name,), signal=Signal.ERRORS)
+            if all(other.requests is None for other in by_service[name]):
+                yield Gap(text=text, services=(name,), signal=Signal.ERRORS)
             continue
         share = replace(series, times=traffic.times, values=shares, requests=traffic.values)
         share = replace(

@@ -1,9 +1,11 @@
 """The known families of metrics: their keys, their loading, and the types of their queries."""
 
+import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import cache
 from importlib.resources import files
 from typing import Annotated, Any, Literal
 
@@ -18,14 +20,22 @@ from opsagent.sources.metric_names import Meaning
 from opsagent.sources.prometheus.promql import metrics_in, syntax_error
 from opsagent.util.units import Unit
 
-STATUS_LABELS = (
-    *("code", "status", "status_code", "statuscode", "http_status", "http_status_code"),
-    *("response_code", "http_response_status_code"),
-)
 _REPLICA_LABELS = ("k8s_pod_name", "exported_instance", "pod", "kubernetes_pod_name", "instance")
 
 # Where two families measure the same thing of a service, the earlier one is used.
-_FAMILY_FILES = ("requests", "runtimes", "containers", "hosts", "databases", "middleware")
+_FAMILY_FILES = (
+    *("requests", "proxies", "runtimes", "containers", "hosts", "collector"),
+    *("databases", "middleware"),
+)
+
+# Any other name was once free, so a user's family of that name may have nothing to do with ours.
+_ORIGINAL_NAMES = re.compile(
+    "micrometer(-client|-process)?|otel-(http|http-client|rpc|pool)(-old)?|flask|grpc(-client)?"
+    "|otel-(rpc|database)-client|http(-histogram)?|(span-metrics|traefik)(-old)?|kafka"
+    "|tempo|ingress-nginx|envoy|service-graph|hikari(-tracker)?|go(-sql)?|tomcat|executor|process"
+    "|jvm(-gc|-otel|-client)?|cadvisor(-docker)?|kube-(pods|deployments)|node|postgres|mysql|redis"
+    "|(istio|linkerd)(-callers)?"
+)
 
 NO_FAILURES_YET = ""  # the template for a failure counter that does not exist yet
 
@@ -40,18 +50,24 @@ def _as_list_or_default(value: object) -> object:
 
 _Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_:][A-Za-z0-9_:]*$")]
 _Names = Annotated[tuple[_Name, ...], BeforeValidator(_as_list)]
+_Texts = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
 
 
 class SignalRule(Model):
     signal: Signal
     unit: Unit
     query: str
+    otherwise: _Texts = ()  # queries for the services that lack the metrics of the first
     measure: str = ""
     subtype: Subtype | None = None
     keep: _Names = ()
     above: float = 0.0
     needs: _Names = ()  # labels that only some versions of the exporter write
     enabled: bool = True
+
+    @property
+    def queries(self) -> tuple[str, ...]:
+        return (self.query, *self.otherwise)
 
 
 class LimitRule(Model):
@@ -77,6 +93,8 @@ class Family(Model):
     service: _Names = SERVICE_LABELS
     namespace: _Names = NAMESPACE_LABELS
     relayed: bool = False
+    opentelemetry: bool = False
+    found_by: _Name | None = None
     replica: _Names | None = None
     where: str = ""
     caller: Annotated[tuple[_Name, ...], BeforeValidator(_as_list_or_default)] = ()
@@ -90,8 +108,9 @@ class Family(Model):
     requests: _Names = ()
     failures: _Names = ()
     duration: _Names = ()
+    finer: _Names = ()
     unit: Literal["s", "ms"] = "s"
-    failed: Annotated[tuple[str, ...], BeforeValidator(_as_list)] | None = None
+    failed: _Texts | None = None
     succeeded: str = SUCCEEDED
     timed: str = ""
     endpoint: _Names = ()
@@ -100,6 +119,19 @@ class Family(Model):
 
     signals: dict[str, SignalRule] = Field(default_factory=dict)
     limits: tuple[LimitRule, ...] = ()
+
+    @property
+    def request_metrics(self) -> list[str]:
+        parts = ("", "_bucket", "_sum", "_count")
+        timers = (timer + part for timer in (*self.duration, *self.finer) for part in parts)
+        return [*self.requests, *self.failures, *timers]
+
+    @property
+    def metrics(self) -> list[str]:
+        """The names of all the metrics that its queries may read."""
+        queries = [query for rule in self.signals.values() for query in rule.queries]
+        queries += (rule.query for rule in self.limits)
+        return [*self.request_metrics, *(name for query in queries for name in metrics_in(query))]
 
     @property
     def replica_labels(self) -> tuple[str, ...]:
@@ -141,6 +173,7 @@ class Requests:
     rejected: str | None = None
     unclear: str | None = None  # requests whose status is missing or not understood
     status_labels: tuple[str, ...] = ()
+    unlabelled: str | None = None  # requests with no status at all
     first_failures: str | None = None  # the first sample of a new series, which a rate misses
 
     @property
@@ -170,9 +203,10 @@ class FamilyQueries:
 
 def load_catalogue(additions: Mapping[str, Any], where: str) -> dict[str, Family]:
     """Merge the user's families with the built-in ones. New ones come first, so they win."""
-    folder = files(__package__) / "families"
-    texts = ((folder / f"{name}.toml").read_text("utf-8") for name in _FAMILY_FILES)
-    built_in = {name: table for text in texts for name, table in tomllib.loads(text).items()}
+    built_in = {
+        f"built-in {name}" if _is_namesake(name, additions.get(name)) else name: table
+        for name, table in _built_in_tables().items()
+    }
     tables = _deep_merge(
         {name: {} for name in additions if name not in built_in} | built_in, additions
     )
@@ -195,6 +229,31 @@ def load_catalogue(additions: Mapping[str, Any], where: str) -> dict[str, Family
     return families
 
 
+def _is_namesake(name: str, addition: Any) -> bool:
+    """Return whether the user's table is a whole family that only shares a built-in one's name."""
+    if not isinstance(addition, dict) or _ORIGINAL_NAMES.fullmatch(name):
+        return False
+    if "like" in addition:
+        return True
+    try:
+        family = Family.model_validate(addition)
+    except ValidationError:
+        return False
+    return bool(family.requests or family.duration or family.signals)
+
+
+@cache
+def built_in_families() -> Mapping[str, Family]:
+    return load_catalogue({}, "")
+
+
+@cache
+def _built_in_tables() -> dict[str, Any]:
+    folder = files(__package__) / "families"
+    texts = ((folder / f"{name}.toml").read_text("utf-8") for name in _FAMILY_FILES)
+    return {name: table for text in texts for name, table in tomllib.loads(text).items()}
+
+
 def _deep_merge(base: Any, changes: Any) -> Any:
     if not (isinstance(base, Mapping) and isinstance(changes, Mapping)):
         return changes
@@ -214,15 +273,18 @@ def _check_family(family: Family, key: str, where: str, built_in: list[str]) -> 
             if problem := syntax_error(f"metric{{$where,{text}}}"):
                 fix = """Write label matchers, such as 'status=~"5.."'."""
                 raise UsageError(f"{key}.{field} in {where} is wrong: {problem}.", fix)
-    rules: dict[str, SignalRule | LimitRule] = {
-        f"signals.{n}": r for n, r in family.signals.items()
-    }
-    rules |= {f"limits.{number}": rule for number, rule in enumerate(family.limits)}
-    for name, rule in rules.items():
-        complete = metrics_in(rule.query) and "$by" in rule.query
-        if problem := syntax_error(rule.query) if complete else "it needs $by and {$where}":
+    queries = [(f"signals.{n}.query", rule.query) for n, rule in family.signals.items()]
+    queries += [
+        (f"signals.{n}.otherwise", query)
+        for n, rule in family.signals.items()
+        for query in rule.otherwise
+    ]
+    queries += [(f"limits.{n}.query", rule.query) for n, rule in enumerate(family.limits)]
+    for name, query in queries:
+        complete = metrics_in(query) and "$by" in query
+        if problem := syntax_error(query) if complete else "it needs $by and {$where}":
             raise UsageError(
-                f"{key}.{name}.query in {where} is wrong: {problem}.",
+                f"{key}.{name} in {where} is wrong: {problem}.",
                 "Write it like 'sum by ($by) (rate(jobs_total{$where}[$range]))'.",
             )
 

@@ -51,6 +51,7 @@ class _Formula:
     # The definition of the result with the window as its range. Empty if it must be sampled.
     whole: str = ""
     summary: str = "avg"  # how samples are summarised by default
+    of_failures: bool = False  # it is computed from the statuses of requests
 
     def over(self, over: Aggregation, grid: Grid) -> tuple[str, str]:
         """Return a wrapper that summarises the query at `{}`, and a definition of its result."""
@@ -78,7 +79,7 @@ def figures_of(
     A service's figure comes from the first family that has one, once for each protocol.
     """
     choices = [
-        (discovery, formula)
+        (discovery, replace(formula, of_failures=_is_error_ratio(probe, discovery.queries)))
         for discovery in discoveries
         for probe in discovery.queries.probes
         if (formula := _formula_of(request, discovery.queries, probe))
@@ -96,10 +97,14 @@ def figures_of(
                     members[service].append(member)
         query = _FigureQuery(measurer, discovery, formula, request, window)
         batch = query.per_service(members, charted=True) if services else query.together(members)
-        for figure in batch:
+        for figure in query.without_false_zeros(batch, members):
             protocols[figure.service].add(protocol)
             figures.append(figure)
     return figures
+
+
+def _is_error_ratio(probe: Probe, queries: FamilyQueries) -> bool:
+    return bool(queries.requests and probe.query == queries.requests.error_ratio)
 
 
 def _formula_of(request: FigureRequest, queries: FamilyQueries, probe: Probe) -> _Formula | None:
@@ -175,6 +180,27 @@ class _FigureQuery:
             if service := names.get(tuple(row.labels.get(label, "") for label in by)):
                 figures.append(figure.model_copy(update={"service": service}))
         return figures
+
+    def without_false_zeros(
+        self, figures: list[Figure], members: Mapping[str, list[FamilyMember]]
+    ) -> list[Figure]:
+        """Drop a count or rate of no failures if the service's requests have no status."""
+        discovery, requests = self.discovery, self.discovery.queries.requests
+        if not (requests and requests.unlabelled and self.formula.of_failures):
+            return figures
+        if all(figure.value for figure in figures):
+            return figures
+        by, seconds = list(map(grouped, discovery.labels)), int(self.window.seconds)
+        shape = QueryShape(by, discovery.matchers, seconds, seconds, discovery.copies)
+        promql = self.measurer.dialect.render(f"{requests.unlabelled} > 0", shape)
+        rows = self.measurer.api.query_range(promql, Span(self.window.end, self.window.end), 1)
+        bare = {tuple(row.labels.get(label, "") for label in by) for row in rows}
+        return [
+            figure
+            for figure in figures
+            if figure.value
+            or bare.isdisjoint(tuple(m.labels.values()) for m in members[figure.service])
+        ]
 
     def _figure(self, charted: bool, named: tuple[str, list[FamilyMember]]) -> Figure | None:
         (service, members), discovery = named, self.discovery

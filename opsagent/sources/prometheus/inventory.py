@@ -17,14 +17,21 @@ from opsagent.sources.prometheus.api import (
     PrometheusApi,
 )
 from opsagent.sources.prometheus.catalogue import (
-    STATUS_LABELS,
     Family,
     FamilyQueries,
+    built_in_families,
 )
 from opsagent.sources.prometheus.discovery import FamilySeries, SeriesDiscovery
 from opsagent.sources.prometheus.promql import Dialect, QueryShape, metrics_in, underscored
+from opsagent.sources.prometheus.request_metrics import request_families
+from opsagent.sources.prometheus.shapes import Shapes
 from opsagent.sources.prometheus.templates import family_queries
-from opsagent.sources.prometheus.uncatalogued import generic_queries, unclaimed, unknown_metrics
+from opsagent.sources.prometheus.uncatalogued import (
+    may_count_requests,
+    named_queries,
+    unclaimed,
+    unknown_metrics,
+)
 from opsagent.util.concurrency import side_by_side
 from opsagent.util.units import Span
 
@@ -48,15 +55,25 @@ class Inventory:
         cls, api: PrometheusApi, span: Span, families: Mapping[str, Family], label: str | None
     ) -> "Inventory":
         calls = (partial(api.metric_names, span), partial(api.label_names, span))
-        dialect = Dialect(*side_by_side(lambda call: call(), calls, PARALLEL_QUERIES))
-        query_sets = [
-            queries
-            for name, family in families.items()
-            for queries in family_queries(name, family, dialect)
+        metrics, labels = side_by_side(lambda call: call(), calls, PARALLEL_QUERIES)
+        dialect = Dialect(metrics, labels)
+        shapes = Shapes(api, span, dialect)
+        query_sets = _queries_of(families, shapes)
+        turned_off = [
+            dialect.stored_as(metric)
+            for name, family in built_in_families().items()
+            if name not in families
+            for metric in family.request_metrics
         ]
-        names = unclaimed(dialect, _metrics_read(query_sets, dialect))
-        generic, unread = generic_queries(names, _with_status(api, span, dialect, names), dialect)
-        query_sets += generic[:_MAX_GENERIC_FAMILIES]
+
+        def left() -> set[str]:
+            return unclaimed(dialect, [*turned_off, *_metrics_read(query_sets, dialect)])
+
+        shaped = request_families(set(filter(may_count_requests, left())), shapes)
+        query_sets += _queries_of(shaped, shapes)
+        named, unread = named_queries(left(), shapes)
+        room = _MAX_GENERIC_FAMILIES - len(shaped)
+        query_sets += named[:room]
         unknown = unknown_metrics(dialect, _metrics_read(query_sets, dialect))
         # If a request counter has no known failure label, another label may show its failures.
         unknown[:0] = (
@@ -68,9 +85,17 @@ class Inventory:
         )
         if label:
             query_sets = [_with_service_label(label, queries) for queries in query_sets]
-        left_out = unread | {queries.name for queries in generic[_MAX_GENERIC_FAMILIES:]}
+        left_out = unread | {queries.name for queries in named[room:]}
         gaps = [Gap(text=unread_metrics_gap(left_out), signal=Signal.OTHER)] if left_out else []
         return cls(span, dialect, query_sets, gaps, unknown)
+
+    @property
+    def unread(self) -> list[str]:
+        """All the metrics that no signal is read from."""
+        limits = (rule.query for queries in self.query_sets for rule in queries.family.limits)
+        read = [self.dialect.stored_as(name) for query in limits for name in metrics_in(query)]
+        read += ["ALERTS", *_metrics_read(self.query_sets, self.dialect)]
+        return sorted(unclaimed(self.dialect, read))
 
     def discover_all(
         self, api: PrometheusApi, discoverer: SeriesDiscovery, filtered_by: Sequence[str]
@@ -102,6 +127,14 @@ class Inventory:
         return [i for i in ids if self.dialect.stored_as(metrics[i]) not in having]
 
 
+def _queries_of(families: Mapping[str, Family], shapes: Shapes) -> list[FamilyQueries]:
+    return [
+        queries
+        for name, family in families.items()
+        for queries in family_queries(name, family, shapes.dialect, shapes.status_labels)
+    ]
+
+
 def _metrics_read(query_sets: Sequence[FamilyQueries], dialect: Dialect) -> list[str]:
     templates = (probe.query for queries in query_sets for probe in queries.probes)
     return [dialect.stored_as(metric) for text in templates for metric in metrics_in(text)]
@@ -114,13 +147,3 @@ def _with_service_label(label: str, queries: FamilyQueries) -> FamilyQueries:
         key: (label,) for key in ("service", "caller") if getattr(family, key) == SERVICE_LABELS
     }
     return replace(queries, family=family.model_copy(update=changes))
-
-
-def _with_status(api: PrometheusApi, span: Span, dialect: Dialect, names: set[str]) -> set[str]:
-    labels = [label for label in STATUS_LABELS if label in dialect.labels]
-    if not (names and labels):
-        return set()
-    selectors = [
-        dialect.render(f'{{{label}=~"[1-5](..)"}}', QueryShape([], [], 0, 0)) for label in labels
-    ]
-    return set(map(underscored, api.metric_names(span, selectors)))

@@ -32,7 +32,9 @@ _TOKEN = re.compile(
 )
 _WORD = re.compile(rf"{_STRING}|(?P<word>[A-Za-z_:][\w:]*)(?P<brace>\{{)?")
 _NEXT_TO_BY = re.compile(r", ?\$by\b|\$by, ?")
-_UNIT_SUFFIX = re.compile(r"_(seconds|milliseconds|bytes|ratio|total)(?=(_bucket|_sum|_count)?$)")
+_UNIT_SUFFIX = re.compile(
+    r"(_(seconds|milliseconds|bytes|ratio)(_total)?|_total)(?=(_bucket|_sum|_count)?$)"
+)
 _LONG_SECONDS = 600
 
 _MAX_QUERY_LENGTH = 600
@@ -75,7 +77,7 @@ class Dialect:
 
     def _dotted_metric(self, metric: str) -> str | None:
         # Untranslated OpenTelemetry names have no unit either.
-        bare = metric if metric in self.metrics else _UNIT_SUFFIX.sub("", metric)
+        bare = metric if metric in self.metrics else without_unit(metric)
         return self._dotted.get(bare)
 
     def render(self, template: str, shape: QueryShape) -> str:
@@ -146,6 +148,15 @@ class Dialect:
 
 def underscored(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_:]", "_", name)
+
+
+def without_unit(metric: str) -> str:
+    """Return an OpenTelemetry metric's name without the suffix that Prometheus adds to it."""
+    return _UNIT_SUFFIX.sub("", metric)
+
+
+def without_units(template: str) -> str:
+    return re.sub(r"[\w:]+(?=\{\$where)", lambda match: without_unit(match[0]), template)
 
 
 def metrics_in(template: str) -> list[str]:

@@ -1,25 +1,25 @@
 """Builds the query templates of a family, for the metrics and labels that one server has."""
 
-import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
 from opsagent.domain.signals import Signal
-from opsagent.sources.matchers import REJECTED, quoted, rejection_pattern
-from opsagent.sources.metric_names import Meaning, quantile_in, subtype_in
+from opsagent.sources.metric_names import Meaning, quantile_in, seconds_per_unit, subtype_in
+from opsagent.sources.prometheus import statuses
 from opsagent.sources.prometheus.catalogue import (
     NO_FAILURES_YET,
-    STATUS_LABELS,
     Family,
     FamilyQueries,
     Probe,
     Requests,
     measure_of,
 )
-from opsagent.sources.prometheus.promql import Dialect, metrics_in
+from opsagent.sources.prometheus.promql import Dialect, metrics_in, without_unit, without_units
 from opsagent.util.units import Unit
+
+StatusLabels = Mapping[str, Sequence[str]]  # by the name that a metric is stored under
 
 
 class _Timing(NamedTuple):
@@ -45,92 +45,170 @@ def total(expression: str, by: str = "$by") -> str:
     return f"sum by ({by}) ({expression})"
 
 
-def family_queries(name: str, family: Family, dialect: Dialect) -> Iterator[FamilyQueries]:
-    """Yield a family's queries: none if the server lacks it, two if it has both histogram kinds."""
+def family_queries(
+    name: str, family: Family, dialect: Dialect, status_labels: StatusLabels | None = None
+) -> Iterator[FamilyQueries]:
+    """Yield a family's queries, once for each form in which the server has its metrics."""
+    found = set()
+    for spelling in (family, _unitless(family)) if family.opentelemetry else (family,):
+        for queries in _queries(name, spelling, dialect, status_labels or {}):
+            if (metric := dialect.stored_as(metrics_in(queries.presence)[0])) not in found:
+                found.add(metric)
+                yield queries
+
+
+def _unitless(family: Family) -> Family:
+    """Return the family as it is stored by a server that adds no suffixes, such as Mimir."""
+    signals = {
+        key: rule.model_copy(
+            update={
+                "query": without_units(rule.query),
+                "otherwise": tuple(map(without_units, rule.otherwise)),
+            }
+        )
+        for key, rule in family.signals.items()
+    }
+    limits = (
+        rule.model_copy(update={"query": without_units(rule.query)}) for rule in family.limits
+    )
+    # The first histogram decides the unit, so only those that share it can be read.
+    units = [seconds_per_unit(name) for name in family.duration]
+    durations = [name for name in family.duration if seconds_per_unit(name) == units[0]]
+    return family.model_copy(
+        update={
+            "requests": tuple(map(without_unit, family.requests)),
+            "duration": tuple(map(without_unit, durations)),
+            "unit": "ms" if units[:1] == [0.001] else family.unit,
+            "signals": signals,
+            "limits": tuple(limits),
+        }
+    )
+
+
+def _queries(
+    name: str, family: Family, dialect: Dialect, status_labels: StatusLabels
+) -> Iterator[FamilyQueries]:
+    if family.found_by and not dialect.has(family.found_by):
+        return
     probes = list(_signal_probes(family, dialect))
-    for presence, requests in _request_forms(family, dialect):
+    forms = list(_RequestForms(family, dialect, status_labels))
+    for finer in family.finer if forms else ():
+        if p99 := _classic_timing(finer, family, dialect).p99:
+            latency = tuple(_request_probes(family, Requests("", p99=p99)))
+            yield FamilyQueries(name, family, latency, _selector(f"{finer}_count"))
+    for presence, requests in forms:
         yield FamilyQueries(
             name, family, (*_request_probes(family, requests), *probes), presence, requests
         )
         probes = []
     if probes:
-        query = probes[0].query
+        query = f"{family.found_by}{{$where}}" if family.found_by else probes[0].query
         start = query.index(f"{metrics_in(query)[0]}{{")
         yield FamilyQueries(name, family, tuple(probes), query[start : query.index("}", start) + 1])
 
 
 def _signal_probes(family: Family, dialect: Dialect) -> Iterator[Probe]:
     for name, rule in family.signals.items():
-        labelled = dialect.labels.issuperset(rule.needs)
-        if rule.enabled and labelled and all(map(dialect.has, metrics_in(rule.query))):
-            measure = rule.measure or name.replace("-", " ")
-            subtype = rule.subtype or subtype_in(measure, rule.signal)
-            quantile = quantile_in(measure)
-            meaning = Meaning(rule.signal, measure, rule.unit, subtype=subtype, quantile=quantile)
-            yield Probe(meaning, rule.query, name, keep=rule.keep, above=rule.above)
+        if not (rule.enabled and dialect.labels.issuperset(rule.needs)):
+            continue
+        measure = rule.measure or name.replace("-", " ")
+        subtype = rule.subtype or subtype_in(measure, rule.signal)
+        quantile = quantile_in(measure)
+        meaning = Meaning(rule.signal, measure, rule.unit, subtype=subtype, quantile=quantile)
+        for query in rule.queries:
+            if all(map(dialect.has, metrics_in(query))):
+                yield Probe(meaning, query, name, keep=rule.keep, above=rule.above)
 
 
-def _request_forms(family: Family, dialect: Dialect) -> Iterator[tuple[str, Requests]]:
-    """Yield the presence selector and templates for classic, then for native histograms."""
-    counter = next(filter(dialect.has, family.requests), None)
-    if family.requests and not counter:
-        return
-    classic = next((d for d in family.duration if dialect.has(f"{d}_count")), None)
-    classic = classic or next((d for d in family.duration if dialect.has(f"{d}_bucket")), None)
-    native = next(filter(dialect.has, family.duration), None)
-    if count := counter or (classic and f"{classic}_count"):
-        timing = _classic_timing(classic, family, dialect) if classic else _Timing()
-        timing = _native_timing(native, family) if native and not any(timing) else timing
-        failing = next(filter(dialect.has, family.failures), None) if family.failures else count
-        failed = _failure_matchers(family, dialect) if failing else []
-        rates = " or ".join(rate(failing or "", matcher) for matcher in failed)
-        # A counter of failures does not exist until the first one.
-        failures = total(rates) if rates else NO_FAILURES_YET if family.failures else None
-        requests = Requests(total(rate(count)), failures, *timing)
+@dataclass(frozen=True)
+class _RequestForms:
+    """The presence selector and the templates for each form of a family's requests.
+
+    Services that share a server may spell a histogram differently, or keep a native one.
+    """
+
+    family: Family
+    dialect: Dialect
+    status_labels: StatusLabels
+
+    def __iter__(self) -> Iterator[tuple[str, Requests]]:
+        family, dialect = self.family, self.dialect
+        classic = self._stored(family.duration, "_count") or self._stored(
+            family.duration, "_bucket"
+        )
+        native = self._stored(family.duration, "")
+        if family.requests:
+            timings = [_classic_timing(duration, family, dialect) for duration in classic]
+            timings = list(filter(any, timings)) or [_native_timing(d, family) for d in native]
+            for counter in self._stored(family.requests, "")[:1]:
+                yield from (self._classic(counter, timing) for timing in timings or [_Timing()])
+            return
+        for duration in classic:
+            yield self._classic(f"{duration}_count", _classic_timing(duration, family, dialect))
+        yield from map(self._native, native)
+
+    def _stored(self, names: Sequence[str], part: str) -> list[str]:
+        """Return the names that the server has, leaving out those that stand for an earlier one."""
+        found: dict[str, str] = {}
+        for name in (name for name in names if self.dialect.has(name + part)):
+            found.setdefault(self.dialect.stored_as(name + part), name)
+        return list(found.values())
+
+    def _classic(self, count: str, timing: _Timing) -> tuple[str, Requests]:
+        family = self.family
+        requests = Requests(total(rate(count)), NO_FAILURES_YET, *timing)
         if not family.failures:
-            requests = _with_outcomes(requests, partial(rate, count), family, dialect)
-        if failed and not family.failures and family.is_scraped_from_the_service:
-            requests = replace(requests, first_failures=_first_failures(count, failed))
-        yield f"{count}{{$where}}", requests
-    if native and not counter:
-        outcomes = [
-            _native_part("count", native, matcher) for matcher in _failure_matchers(family, dialect)
-        ]
-        counted = total(_native_part("count", native, ""))
-        failures = total(" or ".join(outcomes)) if outcomes else None
+            requests = self._with_outcomes(requests, count, partial(rate, count))
+            if family.is_scraped_from_the_service and (failed := self._failed(count)):
+                requests = replace(requests, first_failures=_first_failures(count, failed))
+        # A counter of failures does not exist until the first one.
+        elif failing := next(filter(self.dialect.has, family.failures), None):
+            failures = _any_of(partial(rate, failing), self._failed(failing))
+            requests = replace(requests, failures=failures or NO_FAILURES_YET)
+        return _selector(count), requests
+
+    def _native(self, duration: str) -> tuple[str, Requests]:
+        rate_of = partial(_native_part, "count", duration)
+        requests = Requests(total(rate_of("")), None, *_native_timing(duration, self.family))
         # A summary's quantiles go by the same bare name.
-        presence = f'{native}{{$where,quantile=""}}'
-        requests = Requests(counted, failures, *_native_timing(native, family))
-        yield (
-            presence,
-            _with_outcomes(requests, partial(_native_part, "count", native), family, dialect),
+        return _selector(duration, 'quantile=""'), self._with_outcomes(requests, duration, rate_of)
+
+    def _with_outcomes(
+        self, requests: Requests, metric: str, rate_of: Callable[[str], str]
+    ) -> Requests:
+        """Add templates for failed and rejected requests, and for those that are not understood."""
+        family, failed = self.family, self._failed(metric)
+        requests = replace(requests, failures=_any_of(rate_of, failed))
+        if not (labels := statuses.required_by(failed)):
+            return requests
+        rejected = list(statuses.rejected(labels, self._subject(metric), self.dialect.labels))
+        unclear = rate_of(statuses.not_understood(labels, family.succeeded))
+        return replace(
+            requests,
+            rejected=None if family.succeeded.startswith(".+") else _any_of(rate_of, rejected),
+            unclear=total(f"{unclear} unless ({' or '.join(map(rate_of, failed))})"),
+            status_labels=labels,
+            unlabelled=total(rate_of(",".join(f'{label}=""' for label in labels))),
         )
 
+    def _failed(self, metric: str) -> list[str]:
+        known, given = self.dialect.labels, self.family.failed
+        if given is not None:
+            # The first stays even if its label is unseen, as error_type is until the first error.
+            return [*given[:1], *(matcher for matcher in given[1:] if _label_of(matcher) in known)]
+        labels = list(self.status_labels.get(self.dialect.stored_as(metric), ()))
+        if not set(labels) - {statuses.ERROR_TYPE}:
+            # The statuses may be there, in words that are not understood.
+            labels += [label for label in statuses.USUAL_LABELS if label in known] or ["status"]
+        return list(statuses.failed(labels, self._subject(metric), known))
 
-def _with_outcomes(
-    requests: Requests, rate_of: Callable[[str], str], family: Family, dialect: Dialect
-) -> Requests:
-    """Add templates for rejected requests, and for those whose status is not understood."""
-    failed = _failure_matchers(family, dialect)
-    # A label such as error_type is absent from a success, so it leaves nothing unclear.
-    labels = tuple(
-        dict.fromkeys(_label_of(matcher) for matcher in failed if not re.match(r"\w+ ?!", matcher))
-    )
-    if not labels:
-        return requests
-    understood = quoted(f"(?i){family.succeeded}|{REJECTED}")
+    def _subject(self, metric: str) -> str:
+        family = self.family
+        return f"{metric} {family.protocol or ('http' if family.seen else '')}"
 
-    def any_rejection(label: str) -> str:
-        return quoted(f"(?i){rejection_pattern(f'{label} {family.protocol}')}")
 
-    unclear = rate_of(",".join(f"{label}!~{understood}" for label in labels))
-    rejected = " or ".join(rate_of(f"{label}=~{any_rejection(label)}") for label in labels)
-    return replace(
-        requests,
-        rejected=total(rejected) if not family.succeeded.startswith(".+") else None,
-        unclear=total(f"{unclear} unless ({' or '.join(map(rate_of, failed))})"),
-        status_labels=labels,
-    )
+def _any_of(rate_of: Callable[[str], str], matchers: Sequence[str]) -> str | None:
+    return total(" or ".join(map(rate_of, matchers))) if matchers else None
 
 
 def _first_failures(count: str, failed: Sequence[str]) -> str:
@@ -148,23 +226,13 @@ def _first_failures(count: str, failed: Sequence[str]) -> str:
     return f"{total(f'({firsts}) and on (job, instance) {older}')} / $seconds"
 
 
-def _failure_matchers(family: Family, dialect: Dialect) -> list[str]:
-    if family.failed is None:
-        return [f'{label}=~"5.."' for label in STATUS_LABELS if label in dialect.labels]
-    # The first stays even if its label is unseen, as error_type is until the first error.
-    others = (matcher for matcher in family.failed[1:] if _label_of(matcher) in dialect.labels)
-    return [*family.failed[:1], *others]
-
-
 def _label_of(matcher: str) -> str:
     return matcher.partition("=")[0].partition("!")[0].strip()
 
 
 def _in_seconds(expression: str, duration: str, family: Family) -> str:
-    milliseconds = duration.endswith(("_milliseconds", "_ms")) or (
-        family.unit == "ms" and not duration.endswith("_seconds")
-    )
-    return f"{expression} / 1000" if milliseconds else expression
+    seconds = seconds_per_unit(duration) or (0.001 if family.unit == "ms" else 1)
+    return expression if seconds == 1 else f"{expression} / {round(1 / seconds)}"
 
 
 def _classic_timing(duration: str, family: Family, dialect: Dialect) -> _Timing:

@@ -3,17 +3,28 @@
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from functools import cache
 
 from opsagent.domain.signals import Signal, Subtype
-from opsagent.sources.metric_names import Meaning, meaning_of, subtype_of_unknown
+from opsagent.sources.identity import SERVICE_LABELS
+from opsagent.sources.metric_names import (
+    Meaning,
+    meaning_of,
+    subtype_of_unknown,
+    words_for,
+    words_in,
+)
 from opsagent.sources.prometheus.catalogue import (
-    STATUS_LABELS,
     Family,
     FamilyQueries,
     Probe,
+    built_in_families,
 )
 from opsagent.sources.prometheus.promql import Dialect
-from opsagent.sources.prometheus.templates import any_slot, family_queries, rate, total
+from opsagent.sources.prometheus.request_metrics import is_about_a_store, is_about_calls_out
+from opsagent.sources.prometheus.shapes import Shapes
+from opsagent.sources.prometheus.statuses import HTTP_STATUS_LABELS
+from opsagent.sources.prometheus.templates import any_slot, rate, total
 from opsagent.util.units import DAY, HOUR, Unit
 
 _RATE = re.compile(r"i?rate(?:_?(\d+)([smhdw]))?")
@@ -22,74 +33,54 @@ _MAX_RATE_SECONDS = 600  # an hour's average would only blur what a shorter rule
 _PLATFORM_RULES = re.compile(r"apiserver|scheduler|kubelet|etcd|coredns|cluster_quantile|node_|slo")
 _DEFAULT_FAMILY = Family()
 
-# The monitoring stack and the control plane are not services.
-_MONITORING_PREFIXES = (
-    *("ALERTS", "aggregator_", "alertmanager_", "alloy_", "apiserver_", "authentication_"),
-    *("controller_runtime_", "coredns_", "cortex_", "etcd_", "grafana_", "kubeproxy_", "loki_"),
-    *("net_conntrack_", "otelcol_", "prometheus_", "promhttp_", "promtail_", "rest_client_"),
-    *("scrape_", "storage_operation_", "target_info", "tempo_", "thanos_", "vm_", "workqueue_"),
-)
-# Hosts, containers and runtimes have hundreds of metrics. The catalogue covers the useful ones.
-_PLATFORM_PREFIXES = (
-    *("container_", "go_", "jvm_", "kube_", "kubelet_", "machine_", "node_", "process_"),
-    *("python_", "system_"),
-)
-# The catalogue describes these better than their names do.
-_EXCLUDED_PREFIXES = (
-    *_MONITORING_PREFIXES,
-    *_PLATFORM_PREFIXES,
-    *("db_client_", "envoy_", "executor_", "grpc_client_", "grpc_server_", "hikaricp_"),
-    *("http_client_", "http_server_active_", "http_server_request_", "http_server_requests_"),
-    *("istio_", "jdbc_", "kafka_", "logback_", "mysql_", "nginx_ingress_", "pg_", "redis_"),
-    *("rpc_client_", "rpc_server_", "tomcat_", "traces_", "traefik_"),
-)
+# Consumer lag is reported by an exporter, but belongs to the group.
+_GROUP_LABELS = ("consumergroup", "consumer_group", "group_id", "redpanda_group", "group")
+_CONSUMER_GROUPS = Family(service=(*_GROUP_LABELS, *SERVICE_LABELS), replica=())
+_MIN_CONSUMER_LAG = 100
+
 _TROUBLE_SIGNALS = (Signal.ERRORS, Signal.QUEUE_LAG, Signal.DISK, Signal.CRASH)
 _NO_MEASUREMENT = re.compile(
     r"_(bucket|created|info|labels|annotations)$|_seconds_max$|timestamp|uptime|(start|last)_\w*time"
     r"|scrape|exporter|_settings_|_variables_"
 )
 _PART_SUFFIX = re.compile(r"_(bucket|sum|count|max|created)$")
-_OUTGOING = re.compile(r"client|outbound|outgoing|upstream")
 _LATENCIES = (Signal.LATENCY, Signal.CLIENT_LATENCY)
 _ADDITIVE = (Signal.TRAFFIC, Signal.THROUGHPUT, Signal.CRASH)
-ENDPOINT_LABELS = ("handler", "route", "path", "uri", "view", "endpoint")
 
 
 def unclaimed(dialect: Dialect, claimed: Collection[str]) -> set[str]:
-    """Return the metrics that no family covers and that may be read by their names."""
+    """Return the metrics that no query reads. A histogram's parts are read together."""
     bases = {_PART_SUFFIX.sub("", name) for name in claimed}
-    return {
-        name
-        for name in dialect.metrics - {"up"}
-        if _PART_SUFFIX.sub("", name) not in bases and not name.startswith(_EXCLUDED_PREFIXES)
-    }
+    return {name for name in dialect.metrics - {"up"} if _PART_SUFFIX.sub("", name) not in bases}
 
 
-def generic_queries(
-    names: set[str], with_status: set[str], dialect: Dialect
-) -> tuple[list[FamilyQueries], set[str]]:
-    """Build queries from metric names, most useful signals first, and list the names left over.
+def may_count_requests(name: str) -> bool:
+    """Return whether a metric can be a service's own, and not some other software's."""
+    if _is_recording_rule(name) or _begins_with(name, words_for("monitoring")):
+        return False
+    if not _begins_with(name, _catalogued_prefixes()):
+        return True
+    # An application may well call its own requests node_http_requests_total.
+    runtime = _begins_with(name, words_for("platform")) and not name.startswith("kube")
+    return runtime and "http" in words_in(name)
 
-    `with_status` holds the metrics that have an HTTP status in a label.
-    """
-    query_sets: list[FamilyQueries] = []
-    names = set(names)
-    counters = sorted(with_status & names, key=lambda name: (name.endswith("_count"), name))
-    for counter in counters:
-        if counter in names and (family := _request_family(counter, names)):
-            query_sets += family_queries(counter, family, dialect)
-            names -= {counter, *(n for n in names if _PART_SUFFIX.sub("", n) in family.duration)}
-    others: list[FamilyQueries] = []
+
+def named_queries(names: Collection[str], shapes: Shapes) -> tuple[list[FamilyQueries], set[str]]:
+    """Build queries from metric names, most useful signals first, and list the names left over."""
+    dialect = shapes.dialect
+    lags = list(_consumer_lags(names, dialect))
+    names = {name for name in names if _is_read_by_name(name)} - {queries.name for queries in lags}
+    others = lags
     unread = set()
     for name in sorted(names):
         if _is_recording_rule(name):
-            queries = _recording_rule_queries(name, name in with_status, dialect)
+            queries = _recording_rule_queries(name, name in shapes.with_http_status, dialect)
             others += [queries] if queries else []
             unread |= set() if queries else {name}
             continue
         base = _PART_SUFFIX.sub("", name)
         distribution = {f"{base}_sum", f"{base}_count"} <= names or f"{base}_bucket" in names
-        meaning = meaning_of(base if distribution else name)
+        meaning = _own_meaning(base if distribution else name, name, shapes)
         # A total time means nothing without its count.
         lone_total = meaning and name.endswith("_total") and meaning.signal in _LATENCIES
         if not meaning or lone_total or (meaning.good and name.endswith("_total")):
@@ -98,28 +89,75 @@ def generic_queries(
             presence = f"{base}_count" if distribution and f"{base}_count" in names else name
             others.append(FamilyQueries(name, _DEFAULT_FAMILY, probes, f"{presence}{{$where}}"))
     others.sort(key=lambda queries: list(Signal).index(queries.probes[0].meaning.signal))
-    return query_sets + others, unread
+    return others, unread
 
 
 def unknown_metrics(dialect: Dialect, claimed: Collection[str]) -> list[str]:
     """Return the metrics that no query reads and that might show trouble, likeliest first."""
-    bases = {_PART_SUFFIX.sub("", name) for name in claimed}
 
     def priority(name: str) -> int:
         subtype, meaning = subtype_of_unknown(name), meaning_of(name)
         shows_trouble = bool(meaning and meaning.signal in _TROUBLE_SIGNALS)
-        if name.startswith(_PLATFORM_PREFIXES):
+        if _begins_with(name, words_for("platform")):
             limit = subtype is Subtype.UNKNOWN_LIMIT and name.startswith(("kube", "container_"))
             return 3 if limit or shows_trouble else 0
-        return 1 if subtype is Subtype.UNREAD_REQUESTS else 2 if shows_trouble else 4
+        if subtype is Subtype.UNREAD_REQUESTS or shows_trouble:
+            return 1 if subtype is Subtype.UNREAD_REQUESTS else 2
+        # One exporter's hundreds of details must not crowd out an application's own metrics.
+        return 5 if _begins_with(name, _catalogued_prefixes()) else 4
 
     names = (
         name
-        for name in dialect.metrics - {"up"}
-        if _PART_SUFFIX.sub("", name) not in bases
-        if not (name.startswith(_MONITORING_PREFIXES) or _NO_MEASUREMENT.search(name))
+        for name in unclaimed(dialect, claimed)
+        if not (_begins_with(name, words_for("monitoring")) or _NO_MEASUREMENT.search(name))
     )
     return sorted(filter(priority, names), key=lambda name: (priority(name), name))
+
+
+def _begins_with(name: str, prefixes: Collection[str]) -> bool:
+    first, *others = name.lower().split("_", 2)
+    return first in prefixes or "_".join([first, *others[:1]]) in prefixes
+
+
+@cache
+def _catalogued_prefixes() -> frozenset[str]:
+    """Return how the names begin of the software that the catalogue knows better than words do."""
+    families = [f for f in built_in_families().values() if f.seen or f.signals or f.product]
+    names = (name.lower().split("_") for family in families for name in family.metrics)
+    prefixes = {"_".join(words[: 1 + (words[0] in words_for("shared"))]) for words in names}
+    # Any application may begin a name with `http` or `latency`.
+    return frozenset(prefixes - words_for("requests") - words_for("duration")) | words_for(
+        "platform"
+    )
+
+
+def _is_read_by_name(name: str) -> bool:
+    foreign = _begins_with(name, words_for("monitoring")) or "scrape" in name
+    return not (foreign or _begins_with(name, _catalogued_prefixes()))
+
+
+def _own_meaning(name: str, stored: str, shapes: Shapes) -> Meaning | None:
+    """Return a name's meaning, without taking the calls that a service makes for its requests."""
+    meaning = meaning_of(name)
+    if not meaning or meaning.signal not in (Signal.TRAFFIC, Signal.LATENCY):
+        return meaning
+    outgoing = is_about_calls_out(name, stored in shapes.with_peer)
+    if meaning.signal is Signal.TRAFFIC:
+        return None if outgoing or is_about_a_store(name) else meaning
+    return replace(meaning, signal=Signal.CLIENT_LATENCY) if outgoing else meaning
+
+
+def _consumer_lags(names: Collection[str], dialect: Dialect) -> Iterator[FamilyQueries]:
+    """Yield queries for the lag gauges of any exporter whose lag no family reads."""
+    read = {"_".join(name.split("_")[:2]) for name in dialect.metrics - {*names} if "lag" in name}
+    for name in sorted(name for name in names if "lag" in name and not _is_recording_rule(name)):
+        words, meaning = set(words_in(name)), meaning_of(name)
+        of_consumers = "lag" in words and words & {"consumer", "consumergroup"}
+        if meaning and of_consumers and meaning.unit is Unit.COUNT and not _begins_with(name, read):
+            read.add("_".join(name.split("_")[:2]))
+            meaning = replace(meaning, subtype=Subtype.CONSUMER_LAG)
+            probe = replace(_gauge_probe(name, meaning), slot="lag", above=_MIN_CONSUMER_LAG)
+            yield FamilyQueries(name, _CONSUMER_GROUPS, (probe,), f"{name}{{$where}}")
 
 
 def _is_recording_rule(name: str) -> bool:
@@ -145,7 +183,7 @@ def _recording_rule_queries(name: str, has_status: bool, dialect: Dialect) -> Fa
         selector, metric, operations, replace(meaning, measure=name), bool(rated)
     )
     if has_status and forms and forms[0][0].signal is Signal.TRAFFIC:
-        labels = [label for label in STATUS_LABELS if label in dialect.labels]
+        labels = [label for label in HTTP_STATUS_LABELS if label in dialect.labels]
         failed = total(" or ".join(f'{name}{{$where,{label}=~"5.."}}' for label in labels))
         ratio = f"({failed} or 0 * {total(selector)}) / {total(selector)}"
         forms.append((Meaning(Signal.ERRORS, f"error rate in {name}", Unit.RATIO), ratio))
@@ -177,22 +215,6 @@ def _recording_rule_forms(
     return [(replace(meaning, unit=unit), total(selector))]
 
 
-def _request_family(counter: str, names: set[str]) -> Family | None:
-    """Make up a family for a counter of incoming requests, with its histogram if it has one."""
-    if _OUTGOING.search(counter) or _is_recording_rule(counter) or re.search("byte|size", counter):
-        return None
-    timers = [n.removesuffix("_count") for n in sorted(names) if n.endswith("_count")]
-    timers = [n for n in timers if (m := meaning_of(n)) and m.signal is Signal.LATENCY]
-    timers = [n for n in timers if re.search("_(seconds|milliseconds|ms)(_|$)", n)]
-    if counter.removesuffix("_count") in timers:
-        return Family(duration=(counter.removesuffix("_count"),), endpoint=ENDPOINT_LABELS)
-    if _PART_SUFFIX.search(counter) or not re.search("_total(_|$)|_requests$", counter):
-        return None
-    stem = re.split("_(?:request|response|call|total)", counter)[0]
-    timers = [name for name in timers if name.startswith(stem) and "request" in name]
-    return Family(requests=(counter,), duration=tuple(timers[:1]), endpoint=ENDPOINT_LABELS)
-
-
 def _probes(name: str, base: str, meaning: Meaning, names: set[str]) -> Iterator[Probe]:
     if not base:
         yield (
@@ -209,7 +231,7 @@ def _probes(name: str, base: str, meaning: Meaning, names: set[str]) -> Iterator
         yield Probe(replace(meaning, measure=f"mean of {base}"), query, base)
     else:
         return
-    if meaning.signal is Signal.LATENCY and f"{base}_count" in names:
+    if meaning.signal is Signal.LATENCY and f"{base}_count" in names and not is_about_a_store(base):
         traffic = Meaning(Signal.TRAFFIC, f"rate of {base}", Unit.PER_SECOND)
         yield Probe(traffic, total(rate(f"{base}_count")), any_slot(Signal.TRAFFIC))
 
