@@ -49,10 +49,10 @@ from opsagent.sources.prometheus.overview import (
     measure_all,
     merge_jobs,
     run_jobs,
-    with_unclear_statuses,
 )
 from opsagent.sources.prometheus.promql import check_query, metrics_in
 from opsagent.sources.prometheus.rules import RuleReader
+from opsagent.sources.prometheus.unlabelled import with_statuses
 from opsagent.sources.protocols import RuleReading
 from opsagent.util.units import Span, Unit, counted, listed
 
@@ -157,6 +157,9 @@ class Prometheus:
         _, discoveries = self._discover(span, context)
         return {discovery.queries.name: list(discovery.labels) for discovery in discoveries}
 
+    def unread_metrics(self, span: Span, context: Context) -> list[str]:
+        return self._discover(span, context)[0].unread
+
     def overview(
         self, span: Span, context: Context, like: Sequence[Series] | None = None
     ) -> list[Series]:
@@ -182,7 +185,8 @@ class Prometheus:
             if not self._overview:
                 shortened.deadline.check()
         with context.sooner(_SHARE_OF_TIME_LEFT) as shortened:
-            self._overview = with_unclear_statuses(self._measurer(shortened), self._overview, span)
+            measurer = self._measurer(shortened)
+            self._overview = with_statuses(measurer, discoveries, self._overview, span)
         results = self._remember(self._overview)
         try:
             with context.sooner(_SHARE_OF_TIME_LEFT) as shortened:
