@@ -51,6 +51,7 @@ class Checkup:
     checks: tuple[Check, ...]
     scope: Scope | None = None  # None if no source was queried
     has_data: bool = False
+    unread_metrics: tuple[str, ...] = ()  # every metric that no signal is read from
 
     def having(self, status: Status) -> list[Check]:
         return [check for check in self.checks if check.status is status]

@@ -282,7 +282,8 @@ def checkup_json(checkup: Checkup) -> str:
         }
         for check in checkup.checks
     ]
-    return _scoped_json(checkup.scope, ok=not checkup.having(Status.FAULT), checks=checks)
+    ok, unread = not checkup.having(Status.FAULT), checkup.unread_metrics
+    return _scoped_json(checkup.scope, ok=ok, checks=checks, unread_metrics=unread)
 
 
 def _check_lines(title: str, check: Check, width: int | None) -> Iterator[Text]:
