@@ -77,7 +77,9 @@ def run_checkup(
     has_data = bool(survey and survey.services) or any(
         check.services for check in plugin_checks.result()
     )
-    return Checkup(shown, scope if survey or sources.feeds else None, has_data)
+    results = [probe.result for probe in survey.probes] if survey else []
+    unread = sorted({one_line(mask(name)) for result in results for name in result.unread})
+    return Checkup(shown, scope if survey or sources.feeds else None, has_data, tuple(unread))
 
 
 def unusable_settings(error: UsageError, mask: Mask) -> Checkup:

@@ -38,6 +38,7 @@ class ProbeResult:
     signals: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     with_percentiles: set[str] = field(default_factory=set)
     over_budget: list[str] = field(default_factory=list)
+    unread: Sequence[str] = ()  # the metrics that no signal is read from
     lines: int = 0
     newest: float | None = None
 
@@ -50,6 +51,7 @@ class SourceProbe:
     mask: Callable[[str], str]
     tenant: str = ""
     labels_used: Callable[[Span, Context], dict[str, list[str]]] | None = None
+    unread_metrics: Callable[[Span, Context], list[str]] | None = None
     result: ProbeResult = field(default_factory=ProbeResult)
     gaps: list[Gap] = field(default_factory=list)
     error: OpsagentError | None = None
@@ -84,6 +86,8 @@ class SourceProbe:
             result = ProbeResult(self.result.listed, self.result.labels)
             if self.sources.metrics:
                 _read_metrics(self.sources.metrics, span, context, result)
+                unread = self.unread_metrics or partial(_unread_columns, self.sources.metrics)
+                result.unread = unread(span, context)
             if self.sources.logs and result.listed:
                 _count_logs(self.sources.logs, span, context, result)
             return result
@@ -133,7 +137,11 @@ def server_probes(live: "LiveServers", mask: Callable[[str], str]) -> list[Sourc
     """Return one probe for each tenant of each server, so that each is judged separately."""
     metrics = [
         SourceProbe(
-            Sources(metrics=server, service_map=live.directory), mask, tenant, server.labels_used
+            Sources(metrics=server, service_map=live.directory),
+            mask,
+            tenant,
+            server.labels_used,
+            server.unread_metrics,
         )
         for tenant, server in live.metrics.items()
     ]
@@ -223,6 +231,11 @@ def _read_metrics(source: MetricSource, span: Span, context: Context, result: Pr
         if series.signal is Signal.LATENCY and series.quantile:
             result.with_percentiles.add(series.service)
     result.newest = max((float(series.times[-1]) for series in all_series), default=None)
+
+
+def _unread_columns(source: MetricSource, span: Span, context: Context) -> list[str]:
+    remainder = source.remainder(span, (), context)
+    return [series.measure for series in remainder if series.signal is Signal.OTHER]
 
 
 def _count_logs(source: LogSource, span: Span, context: Context, result: ProbeResult) -> None:

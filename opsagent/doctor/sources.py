@@ -159,7 +159,7 @@ def _gap_check(probe: SourceProbe, gap: Gap) -> Check:
         )
         return Check(probe.subject, Status.FAULT, gap.text, fix)
     unread = probe.sources.metrics and probe.is_server and gap.signal is Signal.OTHER
-    fix = f"If any of them matters, {_ADD_A_FAMILY}." if unread else ""
+    fix = f"--format json lists them all. If one matters, {_ADD_A_FAMILY}." if unread else ""
     return Check(probe.subject, Status.WARNING, gap.text, fix)
 
 

@@ -1,8 +1,11 @@
 import time
 
+import numpy as np
 import pytest
 
 from opsagent.util.units import DAY, HOUR
+from tests.support import remote_write, servers
+from tests.support.exposition import Exposition
 from tests.support.stand_ins import serving
 from tests.support.telemetry import ONSET as NOW
 
@@ -11,7 +14,7 @@ def test_shows_what_each_source_holds(doctor, stack):
     run = doctor(*stack)
 
     assert (run.code, run.document["ok"], run.err) == (0, True, "")
-    assert list(run.document) == ["schema_version", "scope", "ok", "checks"]
+    assert list(run.document) == ["schema_version", "scope", "ok", "checks", "unread_metrics"]
     assert run.document["scope"]["start"] == "2026-02-10T11:00:00+00:00"
     [metrics], [logs] = run.checks("ok", "metrics"), run.checks("ok", "logs")
     assert list(metrics) == ["subject", "status", "text", "details", "fix", "services"]
@@ -40,6 +43,27 @@ def test_says_what_is_missing(doctor, stack, words, services, fix):
 
     assert (check["status"], check["services"]) == ("warning", services)
     assert fix in check["fix"]
+
+
+def test_lists_every_unread_metric(doctor, tmp_path):
+    out = Exposition(np.arange(NOW - 600, NOW + 1, 60.0))
+    widgets = [f"widgets_{number:02}" for number in range(60)]
+    for name in ("process_cpu_usage", "go_threads", "prometheus_ready", *widgets):
+        out.gauge(name, {"application": "cart"}, 0.2)
+
+    with servers.receiver(tmp_path, "prometheus") as url:
+        remote_write.write(url, out)
+        run = doctor("--prometheus", url, "--now", NOW)
+
+    assert run.document["unread_metrics"] == ["go_threads", "prometheus_ready", *widgets]
+    assert "--format json" in run.saying("60 metrics of unknown meaning")["fix"]
+
+
+def test_lists_the_unread_columns_of_a_file(doctor, home):
+    rows = (f"{NOW + 60 * minute},cart,0.2,{minute}\n" for minute in range(30))
+    (home / "cart.csv").write_text("time,service,latency_seconds,widgets\n" + "".join(rows))
+
+    assert doctor("--from", home / "cart.csv").document["unread_metrics"] == ["widgets"]
 
 
 def test_checks_declared_calls(doctor, stack, home):
