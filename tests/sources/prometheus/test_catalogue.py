@@ -1,10 +1,14 @@
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
 import promql_parser
 import pytest
 
 from opsagent.sources.prometheus.catalogue import load_catalogue
-from opsagent.sources.prometheus.promql import WORKLOAD, Dialect, QueryShape, metrics_in
+from opsagent.sources.prometheus.promql import WORKLOAD, Dialect, QueryShape
 from opsagent.sources.prometheus.templates import family_queries
-from opsagent.sources.prometheus.uncatalogued import generic_queries
+from opsagent.sources.prometheus.uncatalogued import named_queries
 from tests.support.stand_ins import serving
 
 UNKNOWN = {
@@ -16,7 +20,9 @@ UNKNOWN = {
 
 
 def test_each_unknown_metric_is_queried_as_its_type_demands():
-    query_sets, unread = generic_queries(UNKNOWN, set(), Dialect(UNKNOWN, ["job"]))
+    shapes = SimpleNamespace(dialect=Dialect(UNKNOWN, ["job"]), with_http_status=(), with_peer=())
+
+    query_sets, unread = named_queries(UNKNOWN, shapes)
 
     meanings = [probe.meaning for queries in query_sets for probe in queries.probes]
     assert {meaning.measure: meaning.unit for meaning in meanings} == {
@@ -36,10 +42,9 @@ def test_each_unknown_metric_is_queried_as_its_type_demands():
 @pytest.mark.parametrize("name", load_catalogue({}, ""))
 def test_every_query_parses_and_narrows_each_of_its_selectors(name):
     family = load_catalogue({}, "")[name]
-    metrics = [f"{d}{part}" for d in family.duration for part in ("", "_bucket", "_sum", "_count")]
-    metrics += [m for rule in family.signals.values() for m in metrics_in(rule.query)]
-    labels = ["replica", "code", *(n for rule in family.signals.values() for n in rule.needs)]
-    dialect = Dialect([*metrics, *family.requests, *family.failures], labels)
+    needed = [label for rule in family.signals.values() for label in rule.needs]
+    labels = ["replica", "code", "protocol", *needed]
+    dialect = Dialect([*family.metrics, family.found_by or "up"], labels)
     shape = QueryShape([f"{WORKLOAD}pod"], ['team="a}$by"'], 60, 30)
 
     probes = [
@@ -56,6 +61,26 @@ def test_every_query_parses_and_narrows_each_of_its_selectors(name):
         # Copies of a native histogram do not move its quantile.
         if "quantile" not in query or "_bucket" in query:
             assert query.count("without (replica)") == selectors
+
+
+def test_the_docs_say_how_each_family_was_checked():
+    page = (Path(__file__).parents[3] / "docs/reference/sources.md").read_text()
+    rows = re.findall(r"(?m)^\| (.+?) \|.*\| (?:running exporter|source|neither).*\|$", page)
+
+    assert load_catalogue({}, "").keys() <= set(re.findall("`(.+?)`", " ".join(rows)))
+
+
+def test_a_users_family_is_not_mixed_with_a_later_one_of_the_same_name():
+    rule = {"signal": "disk", "unit": "ratio", "query": "max by ($by) (used{$where})"}
+    own = {"signals": {"mine": rule}}
+
+    families = load_catalogue({"volumes": own, "kafka": own, "kong": {"where": 'a="b"'}}, "")
+
+    assert next(iter(families)) == "volumes"
+    assert (list(families["volumes"].signals), families["volumes"].service[-1]) == (["mine"], "job")
+    assert families["built-in volumes"].service == ("persistentvolumeclaim",)
+    assert families["kafka"].service == ("consumergroup",)
+    assert (families["kong"].product, families["kong"].where) == ("kong", 'a="b"')
 
 
 @pytest.mark.parametrize(

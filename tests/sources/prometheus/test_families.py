@@ -10,6 +10,7 @@ import pytest
 import requests
 
 from opsagent.sources.prometheus.catalogue import load_catalogue
+from tests.support.exporters import FAULTS
 from tests.support.scenes import Scenes
 
 SCENES = Scenes()
@@ -29,6 +30,11 @@ REQUEST_FAMILIES = {
     "http": ("http_requests_total", "http_request_duration_seconds", 1, JOB, CODE),
     "http-histogram": (None, "http_request_duration_seconds", 1, JOB, ("status", "2xx", "5xx")),
     "grpc": ("grpc_server_handled_total", "grpc_server_handling_seconds", 1, JOB | {"grpc_type": "unary"}, ("grpc_code", "NotFound", "Unavailable")),
+    "grpc-official": (None, "grpc_server_call_duration_seconds", 1, JOB, ("grpc_status", "OK", "UNAVAILABLE")),
+    "coredns": ("coredns_dns_responses_total", "coredns_dns_request_duration_seconds", 1, JOB, ("rcode", "NXDOMAIN", "SERVFAIL")),
+    "nginxlog": ("nginx_http_response_count_total", "nginx_http_response_time_seconds_hist", 1, JOB, ("status", "200", "502")),
+    "nginx-lua": ("nginx_http_requests_total", "nginx_http_request_duration_seconds", 1, JOB, ("status", "200", "502")),
+    "spring-cloud-gateway": (None, "spring_cloud_gateway_requests_seconds", 1, {"job": "web", "routeId": "{s}"}, ("httpStatusCode", "200", "503")),
     "otel-rpc": (None, "rpc_server_call_duration_seconds", 1, JOB, ("rpc_status_code", "OK", "INTERNAL")),
     "otel-rpc-old": (None, "rpc_server_duration_milliseconds", 1000, JOB, ("rpc_grpc_status_code", "0", "14")),
     "span-metrics": ("traces_span_metrics_calls_total", "traces_span_metrics_duration_milliseconds", 1000, SPAN, SPAN_STATUS),
@@ -160,7 +166,9 @@ def ask(investigate, server, family):
 
 
 def test_every_family_has_a_fault_here():
-    assert load_catalogue({}, "").keys() <= REQUEST_FAMILIES.keys() | RESOURCE_FAULTS.keys()
+    tested = {name.partition("/")[0] for name in (*REQUEST_FAMILIES, *RESOURCE_FAULTS, *FAULTS)}
+
+    assert load_catalogue({}, "").keys() <= tested
 
 
 @pytest.mark.parametrize("family", REQUEST_FAMILIES)

@@ -109,7 +109,7 @@ def test_a_recording_that_never_looked_back_is_not_degraded(
 @pytest.mark.parametrize(
     ("name", "phrases"),
     [
-        ("leak", ["memory limit from 1 GiB", "MiB an hour"]),
+        ("leak", ["memory limit from 1 GiB", "12% an hour", "before 12:48"]),
         ("pool", ["the pool orders", "size from 30"]),
         ("throttled", ["CPU limit of checkout from 0.5 cores", "70% of its periods"]),
         ("filling", ["the volume /data", "before it is full at about 15:00"]),
