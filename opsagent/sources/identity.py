@@ -109,6 +109,8 @@ def name_in(label: str, value: str) -> tuple[str, str]:
         return "", ""
     if label in _HOST_LABELS:
         return _host(value.rpartition("|")[2])  # Istio's clusters: outbound|80||host
+    if label == "grpc_target":
+        return _host(value.rpartition("/")[2])  # dns:///cart:50051
     if label in _PROTOBUF_LABELS:
         return value.rpartition(".")[2], ""
     if label == "persistentvolumeclaim" and (claim := _CLAIM.fullmatch(value)):
