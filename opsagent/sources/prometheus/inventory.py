@@ -35,7 +35,7 @@ from opsagent.sources.prometheus.uncatalogued import (
 from opsagent.util.concurrency import side_by_side
 from opsagent.util.units import Span
 
-_MAX_GENERIC_FAMILIES = 40
+_MAX_NAMED_METRICS = 40
 
 
 @dataclass
@@ -72,20 +72,20 @@ class Inventory:
         shaped = request_families(set(filter(may_count_requests, left())), shapes)
         query_sets += _queries_of(shaped, shapes)
         named, unread = named_queries(left(), shapes)
-        room = _MAX_GENERIC_FAMILIES - len(shaped)
-        query_sets += named[:room]
+        query_sets += named[:_MAX_NAMED_METRICS]
         unknown = unknown_metrics(dialect, _metrics_read(query_sets, dialect))
-        # If a request counter has no known failure label, another label may show its failures.
+        # A counter that is read without its statuses may still show failures in a label.
         unknown[:0] = (
             metric
             for queries in query_sets
             if not (queries.requests and queries.requests.failures is not None)
-            if any(probe.meaning.signal is Signal.TRAFFIC for probe in queries.probes)
             if is_counter(metric := dialect.stored_as(metrics_in(queries.presence)[0]))
+            if metric in shapes.status_labels
+            or any(probe.meaning.signal is Signal.TRAFFIC for probe in queries.probes)
         )
         if label:
             query_sets = [_with_service_label(label, queries) for queries in query_sets]
-        left_out = unread | {queries.name for queries in named[room:]}
+        left_out = unread | {queries.name for queries in named[_MAX_NAMED_METRICS:]}
         gaps = [Gap(text=unread_metrics_gap(left_out), signal=Signal.OTHER)] if left_out else []
         return cls(span, dialect, query_sets, gaps, unknown)
 

@@ -11,7 +11,7 @@ from opsagent.sources.prometheus.catalogue import Family
 from opsagent.sources.prometheus.shapes import ENDPOINT_LABELS, Shapes
 from opsagent.sources.prometheus.statuses import ERROR_TYPE
 
-_MAX_FAMILIES = 20
+_MAX_FAMILIES = 40
 _MAX_TIMERS = 3
 
 
@@ -72,9 +72,11 @@ def _last_side(name: str) -> str | None:
 
 
 def _is_incoming(name: str, shapes: Shapes) -> bool:
-    words = set(words_in(name))
+    words = words_in(name)
+    # The words well before "http" are the service's name, as in message_service_http_requests.
+    words = words[max(0, words.index("http") - 1) :] if "http" in words else words
     # A counter of failures alone would be an error rate of 100%.
-    if words & words_for("not-requests") or any(outcome_of(word) is not None for word in words):
+    if any(word in words_for("not-requests") or outcome_of(word) is not None for word in words):
         return False
     return not (is_about_a_store(name) or is_about_calls_out(name, name in shapes.with_peer))
 

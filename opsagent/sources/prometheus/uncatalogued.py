@@ -62,7 +62,7 @@ def may_count_requests(name: str) -> bool:
         return True
     # An application may well call its own requests node_http_requests_total.
     runtime = _begins_with(name, words_for("platform")) and not name.startswith("kube")
-    return runtime and "http" in words_in(name)
+    return runtime and not words_for("requests").isdisjoint(words_in(name))
 
 
 def named_queries(names: Collection[str], shapes: Shapes) -> tuple[list[FamilyQueries], set[str]]:

@@ -31,6 +31,7 @@ REQUEST_FAMILIES = {
     "http-histogram": (None, "http_request_duration_seconds", 1, JOB, ("status", "2xx", "5xx")),
     "grpc": ("grpc_server_handled_total", "grpc_server_handling_seconds", 1, JOB | {"grpc_type": "unary"}, ("grpc_code", "NotFound", "Unavailable")),
     "grpc-official": (None, "grpc_server_call_duration_seconds", 1, JOB, ("grpc_status", "OK", "UNAVAILABLE")),
+    "grpc-official-client": (None, "grpc_client_attempt_duration_seconds", 1, {"job": "web", "grpc_target": "dns:///{s}:50051"}, ("grpc_status", "OK", "UNAVAILABLE")),
     "coredns": ("coredns_dns_responses_total", "coredns_dns_request_duration_seconds", 1, JOB, ("rcode", "NXDOMAIN", "SERVFAIL")),
     "nginxlog": ("nginx_http_response_count_total", "nginx_http_response_time_seconds_hist", 1, JOB, ("status", "200", "502")),
     "nginx-lua": ("nginx_http_requests_total", "nginx_http_request_duration_seconds", 1, JOB, ("status", "200", "502")),

@@ -41,6 +41,7 @@ LIBRARIES = {
     "words": ("shop_requests", "shop_request_duration", 1, {}, ("result", "Success", "Failure")),
     "flag": (None, "shop_handler_latency", 1000, {}, ("success", "true", "false")),
     "a runtime's prefix": (None, "node_http_request_duration_seconds", 1, {}, ("status_code", "200", "500")),
+    "a service's name": (None, "message_service_http_duration_seconds", 1, {}, CODE),
     "a client's name": (None, "client_portal_http_server_duration_seconds", 1, {}, CODE),
 }  # fmt: skip
 
@@ -115,6 +116,13 @@ def other_counters(out, step):
     out.counter("jobs_total", API | {"status": "failed"}, 1)
 
 
+@SCENES.add(scrape=60)
+def failing_calls(out, step):
+    out.counter("http_requests_total", API | {"code": "200"}, 40)
+    for code, rate in (("200", step(40, 20)), ("500", step(0, 20))):
+        out.requests("shop_client_duration_seconds", API | {"code": code}, rate, 0.1)
+
+
 def ruby_among(count, out, step):
     """Write one histogram name, which has a status in some services and none in the others."""
     write_library(*LIBRARIES["ruby"], out, step)
@@ -171,6 +179,10 @@ def test_other_counters_are_not_a_services_requests(ask):
     evidence = ask("other_counters").report["evidence"]
 
     assert not [f["query"] for f in evidence if f["signal"] in ("errors", "traffic", "latency")]
+
+
+def test_failing_calls_to_an_unknown_peer_withhold_the_all_clear(ask):
+    assert ask("failing_calls").report["verdict"] == "inconclusive"
 
 
 def test_a_status_is_read_from_whichever_metric_of_the_service_has_it(ask):
