@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median_low
 
+from opsagent.domain.products import is_exporter, without_exporter
 from opsagent.sources.identity import (
     POD_LABELS,
     Labelling,
@@ -128,6 +129,8 @@ class SeriesDiscovery:
             member = members.setdefault(tuple(grouped.values()), FamilyMember(grouped, sighting))
             _add_row(member, row, step, family.replica_labels)
             if caller := calling.sighting(plain):
+                if is_exporter(caller.name):  # a proxy's, which stands for the proxy
+                    caller = caller._replace(name=without_exporter(caller.name))
                 self.directory.learn_call(caller, sighting)
             if not (family.seen or relayed):
                 self._note_target(member, plain, serves=bool(queries.requests))

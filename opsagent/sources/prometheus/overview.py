@@ -304,12 +304,20 @@ def failing_targets(
     failed = {(row.labels.get("job", ""), row.labels.get("instance", "")): row for row in rows}
     targets, scrapes = _service_targets(discoveries)
     shares = {name: len(owned & failed.keys()) / len(owned) for name, owned in targets.items()}
+    exporters = {
+        target
+        for discovery in discoveries
+        for member in (discovery.members if discovery.queries.family.exporter else ())
+        for target in member.targets
+    }
     failing = {}
     for service in sorted(filter(shares.__getitem__, shares), key=lambda key: (-shares[key], key)):
-        jobs, instances = map(set, zip(*targets[service], strict=True))
+        # A probe, or a host of the same name, is up even when the service's own scrapes fail.
+        own = targets[service] - exporters
+        jobs, instances = map(set, zip(*(own or targets[service]), strict=True))
         matchers = any_of("job", jobs), any_of("instance", instances)
         scrape, discovery = scrapes[service]
-        failing[service] = Targets(matchers, scrape, discovery, discovery.queries.family.exporter)
+        failing[service] = Targets(matchers, scrape, discovery, not own)
     # A target that was down for the whole span has no series, so discovery missed it.
     members = (member for discovery in discoveries for member in discovery.members)
     known = {target for member in members for target in member.targets}
