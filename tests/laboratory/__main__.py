@@ -1,6 +1,7 @@
 """Runs the laboratory by hand: python -m tests.laboratory [shop|stack]"""
 
 import argparse
+import os
 import signal
 import sys
 from contextlib import ExitStack, suppress
@@ -9,6 +10,7 @@ from tempfile import TemporaryDirectory
 
 from tests.laboratory import rig as shop_rig
 from tests.laboratory.stack import rig as stack_rig
+from tests.laboratory.stack.faults import UnavailableError
 from tests.support import servers
 
 
@@ -19,7 +21,8 @@ def start_shop(cleanup, folder, loki):
 
 
 def start_stack(cleanup, folder, loki):
-    lab = cleanup.enter_context(stack_rig.stack(folder, loki=loki))
+    volume = os.environ.get("LABORATORY_VOLUME")
+    lab = cleanup.enter_context(stack_rig.stack(folder, loki=loki, volume=volume))
     lab.await_scrapes()
     print(f"nginx is at http://127.0.0.1:{lab.ports['nginx']}/checkout/1")
     print(f"Postgres is on port {lab.ports['postgresql']}, and Redis on {lab.ports['redis']}.")
@@ -41,8 +44,12 @@ def obey(lab, faults):
             lab.mend()
         elif word not in faults:
             answer = menu
-        elif fact := lab.inject(word):
-            answer = f"Done. A good report says: {fact}"
+        else:
+            try:
+                if fact := lab.inject(word):
+                    answer = f"Done. A good report says: {fact}"
+            except UnavailableError as error:
+                answer = str(error)
         print(answer, flush=True)
 
 

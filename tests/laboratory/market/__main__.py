@@ -2,17 +2,19 @@
 
 import json
 import logging
+import resource
 import sys
 from pathlib import Path
 
 from prometheus_client import Info
 from shop.web import Server
 
-from .services import SERVICES
+from .services import SERVICES, VERSION
 
-VERSION = "2.3.0"
+OPEN_FILES = 256
 
 name = sys.argv[1]
+resource.setrlimit(resource.RLIMIT_NOFILE, (OPEN_FILES, OPEN_FILES))
 logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s [%(name)s] %(message)s")
 ports = json.loads(Path("ports.json").read_text())
 Info("app", "The running release.").info({"version": VERSION})

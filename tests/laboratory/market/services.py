@@ -1,10 +1,12 @@
 """What each application does. The drivers' exceptions are left to reach the log."""
 
 import json
+import os
 import random
 import threading
 import time
 from contextlib import closing
+from pathlib import Path
 from urllib.request import urlopen
 
 import psycopg2
@@ -14,12 +16,22 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 from shop.web import UpstreamError
 
+VERSION = os.environ.get("RELEASE", "2.3.0")
+PRODUCT_COLUMNS = "name, cents" if VERSION == "2.3.0" else "name, cents, discount"
 POOL_SIZE = 4
 
 
 def work():
     """Take long enough to dwarf a busy scheduler's delays, without using the CPU."""
     time.sleep(random.uniform(0.3, 0.4))
+
+
+def audit(item):
+    if Path("audit.flag").exists():
+        # The leak: nothing closes it.
+        os.write(
+            os.open("audit.log", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), b"%d\n" % item
+        )
 
 
 def _database(ports, user):
@@ -36,7 +48,7 @@ def catalog(ports):
             connection = pool.getconn()
             try:
                 with connection, connection.cursor() as cursor:
-                    cursor.execute("SELECT name, cents FROM products WHERE id = %s", [item])
+                    cursor.execute(f"SELECT {PRODUCT_COLUMNS} FROM products WHERE id = %s", [item])
                     return {"product": cursor.fetchone()}
             finally:
                 pool.putconn(connection)
@@ -48,12 +60,14 @@ def cart(ports):
     store = redis.Redis("127.0.0.1", ports["redis"], retry=Retry(NoBackoff(), 1))
 
     def add(item):
+        audit(item)
         work()
         units = store.hincrby(f"cart:{item}", "units", 1)
         store.expire(f"cart:{item}", 3600)
         return {"units": units}
 
     def basket(item):
+        audit(item)
         work()
         return {"units": int(store.hget(f"cart:{item}", "units") or 0)}
 

@@ -56,12 +56,16 @@ maxmemory 16mb
 """
 
 
-def nginx(ports, logs):
+def nginx(ports, logs, rate_limit=None):
+    zone, limit = "", ""
+    if rate_limit:
+        zone = f"    limit_req_zone $binary_remote_addr zone=per_client:1m rate={rate_limit};\n"
+        limit = "limit_req zone=per_client; "
     upstreams = "".join(
         f"    upstream {name} {{ server 127.0.0.1:{ports[name]}; }}\n" for name in ROUTES.values()
     )
     locations = "".join(
-        f"        location /{route}/ {{ proxy_pass http://{name}; }}\n"
+        f"        location /{route}/ {{ {limit}proxy_pass http://{name}; }}\n"
         for route, name in ROUTES.items()
     )
     # Debian's defaults for these are folders that only root may write.
@@ -76,7 +80,7 @@ error_log "{logs}/nginx.log";
 events {{ worker_connections 768; }}
 http {{
     access_log "{logs}/access/nginx.log";
-{temporary}{upstreams}
+{temporary}{zone}{upstreams}
     server {{
         listen 127.0.0.1:{ports["nginx"]};
         location = /stub_status {{ stub_status; access_log off; }}

@@ -88,10 +88,15 @@ class Stack:
         self.processes.start("redis", command, self.log_folder / "redis.log")
         self.await_port("redis")
 
-    def start_application(self, name):
+    def start_application(self, name, **env):
         paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
         command, log = [sys.executable, "-m", "market", name], self.log_folder / f"{name}.log"
-        self.processes.start(name, command, log, env={"PYTHONPATH": os.pathsep.join(paths)})
+        self.processes.start(name, command, log, env=env | {"PYTHONPATH": os.pathsep.join(paths)})
+
+    def restart_application(self, name, **env):
+        self.processes.stop(name)
+        self.start_application(name, **env)
+        self.await_port(name)
 
     def configure_nginx(self, text):
         """Start nginx with these settings, or reload it the way Debian's service does."""
@@ -150,13 +155,19 @@ class Stack:
 
 
 @contextmanager
-def stack(folder, *, loki=None, tenant=None, scrape_seconds=3):
-    """Start the stack, and yield once it is under load. Scrapes begin some seconds later."""
+def stack(folder, *, loki=None, tenant=None, scrape_seconds=3, volume=None):
+    """Start the stack, and yield once it is under load. Scrapes begin some seconds later.
+
+    `volume` is a folder on a small file system, for Redis to keep its snapshots on.
+    """
     for program in PROGRAMS:
         servers.required(program)
     with ExitStack() as cleanup:
         lab = Stack(folder, cleanup)
         (folder / "ports.json").write_text(json.dumps(lab.ports))
+        if volume:
+            data = cleanup.enter_context(TemporaryDirectory(prefix="redis-", dir=volume))
+            (folder / "redis").symlink_to(Path(data).resolve())
         lab.start_postgres()
         lab.start_redis()
         for name in APPLICATIONS:
