@@ -22,6 +22,7 @@ class Components:
     """Knows a product by its metrics, else by its name, else by the look of its log."""
 
     def __init__(self, places: Mapping[str, Place], evidence: Sequence[Evidence]) -> None:
+        self._places = places
         self._products = {
             name: PRODUCTS[place.product]
             for name, place in places.items()
@@ -53,6 +54,14 @@ class Components:
     def running(self, product: Product) -> list[str]:
         """Return the services that are this product."""
         return sorted(name for name, found in self._products.items() if found is product)
+
+    def may_run_on(self, service: str, host: str) -> bool:
+        """Return whether a service shares the host's address. With none known, it may."""
+        mine, its = (
+            {_split(address)[0] for address in self._places.get(name, Place(name)).addresses}
+            for name in (service, host)
+        )
+        return not (mine and its) or bool(mine & its)
 
     def service_at(self, address: str) -> str | None:
         """Return the service at `host:port`. Its metrics may be on another port of that host."""

@@ -33,6 +33,8 @@ def apply_roles(
             continue
         if applies(Rule.CLIENT_MISTAKE):
             _blame_mistaken_client(ranking, store)
+    for host in _with_role(ranking, Role.HOST) if applies(Rule.FULL_VOLUME) else ():
+        _blame_full_volume(ranking, host)
     for proxy in _with_role(ranking, Role.PROXY) if applies(Rule.PROXY) else ():
         _look_behind_proxy(ranking, proxy, calls, triggers)
     for observer in _with_role(ranking, *_OBSERVERS) if applies(Rule.PROBE) else ():
@@ -53,7 +55,7 @@ def _troubled_with(ranking: Ranking, victim: Candidate) -> Iterator[Candidate]:
     """Yield the candidates, best first, that were in real trouble at the same time."""
     for other in ranking.ranked():
         observes = ranking.inputs.components.role(other.service) in _OBSERVERS
-        together = any(a.coincides(b) for a in other.anomalies for b in victim.anomalies)
+        together = any(a.overlaps(b.span) for a in other.anomalies for b in victim.anomalies)
         notable = other.harm >= thresholds.DOUBT and other.shows_trouble
         if other is not victim and together and notable and not observes:
             yield other
@@ -153,6 +155,28 @@ def _blame_mistaken_client(ranking: Ranking, store: Candidate) -> None:
                 ranking.blame(client.service, [store], Rule.CLIENT_MISTAKE, [fact])
                 ranking.note(Rule.CLIENT_MISTAKE, client.service, [store.service], [fact])
                 return
+
+
+# Hosts
+
+
+def _blame_full_volume(ranking: Ranking, host: Candidate) -> None:
+    """Blame a host whose volume filled up for the services on it that could not write."""
+    components = ranking.inputs.components
+    full = [a for a in host.causes if kind_shown_by(a.fact) is Kind.DISK and _is_fault(a)]
+    writers = [
+        other
+        for other in ranking.ranked()
+        if Kind.DISK in other.kinds and components.role(other.service) is not Role.HOST
+        if components.may_run_on(other.service, host.service)
+        if any(_precedes(sign, other) for sign in full)
+    ]
+    if writers:
+        lines = [a.fact for other in writers for a in other.causes if a.fact.pattern]
+        facts = [full[0].fact, *(other.causes[0].fact for other in writers)]
+        ranking.blame(host.service, writers, Rule.FULL_VOLUME, facts)
+        ranking.note(Rule.FULL_VOLUME, host.service, (other.service for other in writers), facts)
+        host.cited = (full[0].fact, *lines[:1])
 
 
 # Proxies

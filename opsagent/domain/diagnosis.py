@@ -56,6 +56,7 @@ class Rule(StrEnum):
     SHARED_CALLEE = "shared-callee", "services that broke together share a callee"
     DATASTORE_FAULT = "datastore-fault", "a datastore was in trouble just as its clients broke"
     CLIENT_MISTAKE = "client-mistake", "a working datastore refused a client's own mistakes"
+    FULL_VOLUME = "full-volume", "a host's volume filled up just as services ran out of disk"
     PROXY = "proxy", "a proxy passes on the trouble of what is behind it"
     PROBE = "probe", "a probe or an exporter only reports the trouble of something else"
     POOLS_FILL_TOGETHER = "pools-fill-together", "several services' pools filled at once"

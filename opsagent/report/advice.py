@@ -108,7 +108,7 @@ def telling_line(case: DiagnosedFindings, suspect: Suspect) -> Evidence | None:
         fact
         for fact in (*case.cited(suspect), *of_clients)
         if (line := fact.pattern) and (is_failure(line) or kind_shown_by(fact) or is_strain(fact))
-        if line.exception or not route_of(line.example) or line.address  # a request says no more
+        if line.exception or not route_of(line.message) or line.address  # a request says no more
     ]
     return max(lines, key=merit, default=None)
 
@@ -231,7 +231,10 @@ def _placeholders(case: DiagnosedFindings, suspect: Suspect) -> dict[str, str]:
     }
     values |= dict(_limits(case, suspect)) | dict(_figures(case, suspect, facts))
     if trigger := trigger_of(suspect, case.evidence):
-        values |= {"change": trigger.change.name, "previous": trigger.change.previous or ""}
+        values |= {
+            "change": re.sub("^a ", "the ", trigger.change.name),
+            "previous": trigger.change.previous or "",
+        }
     if facts[0].subtype is Subtype.CONSUMER_LAG and "topic" in facts[0].labels:
         values["group"] = suspect.service  # a consumer group is reported as a service
     values |= dict(_neighbours(case, suspect))

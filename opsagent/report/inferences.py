@@ -37,6 +37,7 @@ _RULES_NAMING_VICTIMS = (
     Rule.NAMED_AND_TROUBLED,
     Rule.DATASTORE_FAULT,
     Rule.CLIENT_MISTAKE,
+    Rule.FULL_VOLUME,
     Rule.PROXY,
     Rule.PROBE,
 )
@@ -48,6 +49,7 @@ _RULE_SENTENCES = {
     Rule.DATASTORE_FAULT: "{service} is a datastore, and its trouble came no later than that of "
     "{others}, which showed no other cause.",
     Rule.CLIENT_MISTAKE: "{others} works, and its errors are its answers to {service}.",
+    Rule.FULL_VOLUME: "{others} could not write just as a volume of {service} filled up.",
     Rule.PROXY: "{others} is a proxy, so its errors and delays are most likely those of {service}.",
     Rule.PROBE: "{others} only watches, so its failures are a symptom.",
     Rule.UNSEEN_CALLEE: "{service} is a guess: it is called by {others}, and nothing would show "

@@ -251,6 +251,8 @@ def _logs_against_metrics(case: DiagnosedFindings, culprit: Suspect) -> Statemen
         return Statement.citing(text, [in_metrics, in_logs])
     if any(fact.abnormal and (fact.onset or 0) < case.scope.baseline_start for fact in metrics):
         return None  # it began before the baseline, where the logs cannot show a change
+    if in_logs and not any(fact.signal in SYMPTOMS for fact in metrics):
+        return None  # no metric of it would show failed requests
     if in_logs:
         text = "Logs and metrics conflict: its logs show trouble, but its metrics do not."
         return Statement.citing(text, [in_logs, *metrics])
