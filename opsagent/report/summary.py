@@ -251,11 +251,10 @@ def _logs_against_metrics(case: DiagnosedFindings, culprit: Suspect) -> Statemen
         return Statement.citing(text, [in_metrics, in_logs])
     if any(fact.abnormal and (fact.onset or 0) < case.scope.baseline_start for fact in metrics):
         return None  # it began before the baseline, where the logs cannot show a change
-    if in_logs and not any(fact.signal in SYMPTOMS for fact in metrics):
-        return None  # no metric of it would show failed requests
     if in_logs:
         text = "Logs and metrics conflict: its logs show trouble, but its metrics do not."
-        return Statement.citing(text, [in_logs, *metrics])
+        could_show = any(fact.signal in SYMPTOMS for fact in metrics)
+        return Statement.citing(text, [in_logs, *metrics]) if could_show else None
     if _is_down(case, culprit):
         return None  # a service that is down logs nothing
     if failing := [fact for fact in metrics if fact.abnormal and fact.signal is Signal.ERRORS]:
