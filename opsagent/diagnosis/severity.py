@@ -35,7 +35,7 @@ _COUNTED_AS = dict.fromkeys(LOG_SIGNALS, Signal.LOG_ERRORS) | {
 }
 _HARMLESS_ALONE = (CAUSES - {Signal.CRASH, Signal.LOCKS}) | LOCALISED | {Signal.CALLS}
 # A datastore has these on ordinary days too, under a report, a backup or a full cache.
-_STRAIN = (Subtype.LONG_TRANSACTION, Subtype.SLOW_STATEMENTS, Subtype.EVICTIONS)
+_STRAIN = (Subtype.LONG_TRANSACTION, Subtype.SLOW_STATEMENTS, Subtype.EVICTIONS, Subtype.ROLLBACKS)
 _REJECTED = re.compile(r"\b4\d\d\b")  # a status code is the only number that templates keep
 _MIN_BLUR_SECONDS = 30
 

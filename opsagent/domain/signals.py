@@ -56,6 +56,7 @@ class Subtype(StrEnum):
     SLOW_STATEMENTS = "slow-statements"
     REFUSED_WRITES = "refused-writes"
     EVICTIONS = "evictions"
+    ROLLBACKS = "rollbacks"  # which many pools also send after each read
     PROBE = "probe"  # a check from outside, of the URL in the `url` label
     METRICS_STOPPED = "metrics-stopped"
     LOGS_STOPPED = "logs-stopped"
