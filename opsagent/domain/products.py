@@ -48,7 +48,8 @@ _USER_OF_PRODUCT = re.compile(
     r"(?i)operator|backup|client|consumer|producer|worker|admin|express|connect|sync|migrat|writer"
     r"|reader|indexer|gateway|\b(?:ui|api|app|job)\b"
 )
-_EXPORTER_AFFIX = re.compile(r"(?i)(?:^|(?<=[-_]))prometheus[-_]|[-_]?exporter$|[-_]metrics$")
+_EXPORTER = r"exporter(?=(?:[-_]\d+)?$)"  # Compose numbers its containers
+_EXPORTER_AFFIX = re.compile(rf"(?i)(?:^|(?<=[-_]))prometheus[-_]|[-_]?{_EXPORTER}|[-_]metrics$")
 _MAX_TEXT_LENGTH = 1000
 
 
@@ -69,7 +70,7 @@ def with_usual_product_name(name: str) -> str:
 def is_exporter(name: str) -> bool:
     """Return whether a name is a known exporter's. An `invoice-exporter` is an application."""
     known = _PRODUCT_WORD.search(name) or re.search(r"(?i)\bnode|blackbox|prometheus", name)
-    return name.lower().endswith("exporter") and bool(known)
+    return bool(known and re.search(_EXPORTER, name, re.I))
 
 
 def without_exporter(name: str) -> str:

@@ -11,6 +11,8 @@ _FRAMES = (
 )
 _LIBRARY = re.compile(
     r"(?:site|dist)-packages|/lib(?:64)?/python|<frozen|<string>|node_modules|\bnode:|\(internal/"
+    # Drivers are also installed beside the application, as by pip's --target.
+    r"|/(?:pymysql|MySQLdb|psycopg2?|asyncpg|sqlalchemy|pymongo|urllib3|botocore)/"
     r"|/pkg/mod/|/go/src/(?![\w-]+\.\w+/|app)|\bruntime/|/vendor/"
     r"|\bat (?:java|javax|jakarta|jdk|sun|com\.sun|kotlinx?|scala|reactor|feign|okhttp3|redis"
     r"|System|Microsoft|Npgsql|com\.(?:zaxxer|mysql|mongodb|fasterxml|google|rabbitmq)"

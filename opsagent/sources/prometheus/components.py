@@ -40,14 +40,15 @@ class ComponentNamer:
         """Name the members of the `new` families. `known` holds these and all earlier ones."""
         servers = [discovery for discovery in new if discovery.queries.family.product]
         values = self._info_values([discovery.queries.family for discovery in servers])
-        jobs_on = _jobs_by_host(known)
+        jobs_on, applications = _jobs_by_host(known), _applications(known)
         for discovery in servers:
             family = discovery.queries.family
             for member in discovery.members:
                 name = _server_name(member, discovery, values.get(family.name_in, {}), jobs_on)
-                if len(jobs_on.get(host := member.sighting.name, ())) == 1 and not is_exporter(
-                    host
-                ):
+                host = member.sighting.name
+                if name in applications and _is_server(family) and not product_named(name):
+                    name = f"{name}-{family.product}"  # a sidecar must not give its role to the pod
+                elif len(jobs_on.get(host, ())) == 1 and not is_exporter(host):
                     self.directory.learn_other_name(host, name)
                 member.sighting = member.sighting._replace(name=name, product=family.product)
                 self._note_addresses(member, values.get(family.address_in, {}))
@@ -113,6 +114,23 @@ class ComponentNamer:
             return {}  # the target keeps the name in its own labels
         labels = [row.labels for row in rows if info.label in row.labels]
         return {(row.get("job", ""), row.get("instance", "")): row[info.label] for row in labels}
+
+
+def _is_server(family: Family) -> bool:
+    return family.exporter and family.product not in ("node", "blackbox")
+
+
+def _applications(discoveries: Sequence["FamilySeries"]) -> set[str]:
+    """Return the names of the services that count their own requests, and are no known product."""
+    products = (found for found in discoveries if found.queries.family.product)
+    taken = {target for found in products for member in found.members for target in member.targets}
+    return {
+        member.sighting.name
+        for found in discoveries
+        if found.queries.requests
+        for member in found.members
+        if member.targets - taken
+    }
 
 
 def _jobs_by_host(discoveries: Sequence["FamilySeries"]) -> dict[str, set[str]]:
