@@ -10,7 +10,7 @@ from opsagent.analysis.trend import Recurrence
 from opsagent.domain.diagnosis import Rule
 from opsagent.domain.evidence import Counts, Evidence
 from opsagent.domain.scope import Scope
-from opsagent.domain.signals import Series, Signal
+from opsagent.domain.signals import Series, Signal, Subtype
 from opsagent.util.units import MINUTE, Span, Unit, counted, quantity
 
 COARSE_STEP = 2 * MINUTE  # an onset found with longer steps is read again in finer ones
@@ -150,6 +150,8 @@ def _describe_counts(series: Series, shift: Shift, scope: Scope) -> str:
         return ""
     if series.unit is not Unit.RATIO:
         return f": {counts.count:,} in all" if counts.count else ""
+    if series.subtype is Subtype.ROLLBACKS:
+        return f": {counts.count:,} of {counted(counts.total or 0, 'transaction')}"
     text = f": {_describe_requests(counts)}{_REQUEST_OUTCOMES.get(series.signal, '')}"
     if shift.ended and (events := EventCounts.of(series)):
         whole = events.counted(series.times >= scope.start)

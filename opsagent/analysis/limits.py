@@ -37,6 +37,8 @@ def find_limit_breach(
         return Shift(level, level, strength, span, tentative=True) if strength else None
     if series.signal is Signal.CRASH and series.above:
         strength = _INCIDENT_STRENGTH * (level >= series.above)
+    elif series.signal is Signal.LOCKS and series.above and not series.subtype:
+        strength = DOUBTFUL * (level >= series.above)  # sessions have waited all along
     elif series.unit is Unit.RATIO and series.signal in (Signal.CONNECTION_POOL, Signal.DISK):
         strength = DOUBTFUL * (level >= thresholds.NEARLY_FULL)
     else:

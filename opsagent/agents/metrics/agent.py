@@ -38,9 +38,10 @@ from opsagent.domain.signals import SYMPTOMS, Series, Signal, Subtype
 from opsagent.sources.protocols import MetricSource
 from opsagent.util.units import Unit, counted, listed
 
-_HEALTH_SIGNALS = (*SYMPTOMS, Signal.CONNECTION_POOL, Signal.DISK, Signal.CRASH)
+_HEALTH_SIGNALS = (*SYMPTOMS, Signal.CONNECTION_POOL, Signal.DISK, Signal.CRASH, Signal.LOCKS)
 # No rule can excuse an ongoing symptom with this strength and significance.
 _CERTAIN_STRENGTH, _CERTAIN_SIGNIFICANCE = 12, 30
+_EVICTING_SECONDS = 120
 
 
 class MetricAgent(Agent):
@@ -127,6 +128,7 @@ class MetricSweep:
         yesterday = self._day_earlier(readings)
         facts = with_growth(self._facts(readings, yesterday), self._measured, self._lookback)
         facts = with_old_onsets(facts, self._lookback, bool(yesterday))
+        facts = {series: self._as_eviction(series, fact) for series, fact in facts.items()}
         return list((with_close_ups(source, facts, context) if close_ups else facts).values())
 
     def last_checks(self, evidence: list[Evidence]) -> Iterator[Evidence | Gap]:
@@ -149,6 +151,21 @@ class MetricSweep:
             yield from self._facts(readings, self._day_earlier(readings)).values()
         yield from sudden_changes(unknown, self._measured, evidence, scope)
         yield from unread_request_gaps(unknown, evidence)
+
+    def _as_eviction(self, series: Series, fact: Evidence) -> Evidence:
+        """Count a cache's full memory as evictions if it made room that way, as it is meant to."""
+        if (fact.signal, fact.unit, fact.subtype) != (Signal.MEMORY, Unit.RATIO, None):
+            return fact
+        full = series.times[series.values >= thresholds.NEARLY_FULL]
+        group = self.by_service.get(series.service, ())
+        for evictions in (other for other in group if other.subtype is Subtype.EVICTIONS):
+            # With a volatile-* policy it may have run out of keys to evict, so the end decides.
+            if (
+                len(full)
+                and evictions.values[evictions.times >= full[-1] - _EVICTING_SECONDS].any()
+            ):
+                return fact.model_copy(update={"subtype": Subtype.EVICTIONS})
+        return fact
 
     def _downgrade_cpu_bursts(self, readings: list[Reading]) -> list[Reading]:
         """Mark CPU bursts as tentative in uninvolved services, such as batch jobs."""
@@ -186,6 +203,7 @@ class MetricSweep:
         repeated, facts = recurrences(readings, yesterday, self._lookback), {}
         for series, shift in readings:
             unmoved = not shift.span and series.signal in _HEALTH_SIGNALS
+            unmoved = unmoved and series.subtype is not Subtype.ROLLBACKS  # any level may be normal
             bad = self._bad_all_along(series, yesterday.get(series.identity)) if unmoved else None
             facts[series] = bad or mark_recurring(
                 shift_fact(series, shift, self._scope), repeated.get(series)

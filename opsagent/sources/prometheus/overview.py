@@ -344,7 +344,9 @@ def downtimes(measurer: Measurer, failing: Mapping[str, Targets], span: Span) ->
         matchers, scrape, discovery, exports = failing[service]
         grid = grid_for(discovery.covered(span) if discovery else span, scrape)
         shape = QueryShape([], matchers, 0, 0)
-        query = measurer.dialect.selector("1 - max(up{$where})", shape)
+        # No replica of a datastore stands in for its primary, so one lost exporter counts.
+        template = "1 - min(up{$where})" if exports else "1 - max(up{$where})"
+        query = measurer.dialect.selector(template, shape)
         if not (rows := measurer.api.query_range(query, grid.span, grid.step)):
             return []
         [(_, times, values)] = rows
