@@ -63,6 +63,23 @@ class Components:
         )
         return not (mine and its) or bool(mine & its)
 
+    def may_call(self, client: str, server: str) -> bool:
+        """Return False for a datastore that is too far away to be taken for the client's own."""
+        if not (product := self.product(server)) or product.role is not Role.DATASTORE:
+            return True
+        mine, its = self._labels(client), self._labels(server)
+        apart = [realm for realm, value in mine.items() if its.get(realm, value) != value]
+        # A datastore may have a namespace to itself, and its `cluster` label may be its own name.
+        # So those tell only if the client has such a datastore nearer by.
+        alike = [self._labels(name) for name in self.running(product)]
+        return not any(
+            realm in ("tenant", "environment") or any(o.get(realm) == mine[realm] for o in alike)
+            for realm in apart
+        )
+
+    def _labels(self, service: str) -> Mapping[str, str]:
+        return self._places.get(service, Place(service)).labels
+
     def service_at(self, address: str) -> str | None:
         """Return the service at `host:port`. Its metrics may be on another port of that host."""
         host, port = _split(address)

@@ -4,6 +4,7 @@ A datastore's fault explains its clients, a proxy passes on its upstreams' troub
 only ever a symptom.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 
 from opsagent.analysis import thresholds
@@ -21,6 +22,12 @@ from opsagent.util.units import Unit
 
 _OBSERVERS = (Role.PROBE, Role.EXPORTER)
 _UNREACHED = (Kind.CRASH, Kind.NETWORK)
+# These show that a datastore is in trouble, and not why.
+_VAGUE = (Subtype.SERVER_DOWN, Subtype.EXPORTER_DOWN, Subtype.METRICS_STOPPED, Subtype.BLOCKED_WORK)
+_BUG = re.compile(
+    r"(?:Key|Index|Name|Type|Attribute|Import|ZeroDivision|Reference|NoMethod)Error$"
+    r"|(?:NullPointer|NullReference|ClassCast|IndexOutOfBounds|Arithmetic)Exception$"
+)
 
 
 def apply_roles(
@@ -30,9 +37,12 @@ def apply_roles(
     applies = ranking.inputs.applies
     for store in _with_role(ranking, Role.DATASTORE):
         if applies(Rule.DATASTORE_FAULT) and _blame_datastore(ranking, store, known, triggers):
+            _take_its_own_answer(store, calls)
             continue
         if applies(Rule.CLIENT_MISTAKE):
             _blame_mistaken_client(ranking, store)
+    for service in _with_role(ranking, Role.APPLICATION) if applies(Rule.BESIDE_A_CRASH) else ():
+        _put_before_those_that_time_out(ranking, service)
     for host in _with_role(ranking, Role.HOST) if applies(Rule.FULL_VOLUME) else ():
         _blame_full_volume(ranking, host)
     for proxy in _with_role(ranking, Role.PROXY) if applies(Rule.PROXY) else ():
@@ -44,6 +54,8 @@ def apply_roles(
             ranking.blame(origin.service, [observer], Rule.PROBE, facts)
             del ranking.candidates[observer.service]  # it is not even a runner-up
             ranking.note(Rule.PROBE, origin.service, [observer.service], facts)
+            if all(anomaly.doubt for anomaly in origin.anomalies):
+                origin.cap_confidence(Confidence.MEDIUM)
 
 
 def _with_role(ranking: Ranking, *roles: Role) -> list[Candidate]:
@@ -77,22 +89,28 @@ def _blame_datastore(
     faults = [anomaly for anomaly in store.anomalies if _is_fault(anomaly)]
     if store.is_seen_only_by_callers:  # their lines say what kind of fault it has
         faults = store.anomalies if store.kind and not store.kind.cause.symptom else []
-    strain = [anomaly for anomaly in store.anomalies if is_strain(anomaly.fact)]
-    if not (signs := faults or strain):
+    if not (signs := faults or [anomaly for anomaly in store.anomalies if _may_hurt(anomaly)]):
         return False
-    role = ranking.inputs.components.role
+    components = ranking.inputs.components
+    # Other strain makes clients wait, and fails them only in that way.
+    fails = faults or any(
+        sign.fact.subtype in (Subtype.EXPORTER_DOWN, Subtype.EVICTIONS) for sign in signs
+    )
 
     def may_be_client(other: Candidate) -> bool:
-        if known.callers(store.service) and store.service not in ranking.graph.below(other.service):
+        if store.service not in ranking.graph.below(other.service) and (
+            known.callers(store.service)
+            or not components.may_call(other.service, store.service)
+            or (faults and _has_only_bugs(other))
+        ):
             return False
-        # Strain makes clients wait, and fails them only in that way.
         waits = other.hangs or other.causes or Signal.LATENCY in (a.signal for a in other.symptoms)
         own = other.has_own_cause or not all(_may_be_passed_on(kind) for kind in other.kinds)
         return bool(
-            (waits or (faults and other.symptoms))
+            (waits or (fails and other.symptoms))
             and not (own or other.is_seen_only_by_callers)
             and (faults or not _just_changed(other, triggers))  # a release may cause the strain
-            and role(other.service) in (Role.APPLICATION, Role.PROXY)
+            and components.role(other.service) in (Role.APPLICATION, Role.PROXY)
             and any(_precedes(sign, other) for sign in signs)
         )
 
@@ -112,6 +130,9 @@ def _blame_datastore(
             host.rescore(
                 min(host.score, NOTABLE_SHARE**2 * store.score), Rule.DATASTORE_FAULT, facts
             )
+    lost = [sign.fact for sign in signs if sign.fact.subtype is Subtype.EXPORTER_DOWN]
+    if lost and any(a.fact.subtype is Subtype.REPLICATION_LAG for a in store.causes):
+        store.kind, store.cited = Kind.CRASH, (lost[0],)  # the replicas lag as the primary is gone
     if not (clear and is_called):
         store.cap_confidence(Confidence.MEDIUM)
     ranking.note(Rule.DATASTORE_FAULT, store.service, (c.service for c in clients), facts)
@@ -127,6 +148,36 @@ def _is_fault(anomaly: Anomaly) -> bool:
         return True
     full = fact.unit is Unit.RATIO and (fact.during or 0) >= thresholds.NEARLY_FULL
     return (full and kind.cause.internal) or fact.subtype is Subtype.REFUSED_WRITES
+
+
+def _may_hurt(anomaly: Anomaly) -> bool:
+    """Return whether an anomaly that is often harmless would explain clients that suffer with it.
+
+    An exporter goes silent when its server hangs, and when their pod or host is lost.
+    """
+    fact = anomaly.fact
+    if fact.subtype in (Subtype.EXPORTER_DOWN, Subtype.BLOCKED_WORK):
+        return True
+    return is_strain(fact) and fact.signal is not Signal.ERRORS  # clients cause the rollbacks
+
+
+def _has_only_bugs(client: Candidate) -> bool:
+    """Return whether all its exceptions are slips in its own code, and no line is about a call."""
+    lines = [anomaly.fact.pattern for anomaly in client.anomalies if anomaly.fact.pattern]
+    raised = [line.exception for line in lines if line.exception]
+    about_calls = any(failure_of_call(line.cause) or product_called_in(line.text) for line in lines)
+    about_calls = about_calls or any(line.address for line in lines)
+    return bool(raised) and all(map(_BUG.search, raised)) and not about_calls
+
+
+def _take_its_own_answer(store: Candidate, calls: Sequence[FailedCall]) -> None:
+    """Where a datastore's metrics cannot say what is wrong, go by what it told its clients."""
+    if store.kind or not all(anomaly.fact.subtype in _VAGUE for anomaly in store.causes):
+        return
+    own = [call for call in calls if call.callee == store.service]
+    loudest = max(own, key=lambda call: call.fact.during or 0, default=None)
+    if loudest and loudest.failure in (Kind.CONNECTION_POOL, Kind.LOCK):
+        store.kind = loudest.failure
 
 
 def _may_be_passed_on(kind: Kind) -> bool:
@@ -155,6 +206,23 @@ def _blame_mistaken_client(ranking: Ranking, store: Candidate) -> None:
                 ranking.blame(client.service, [store], Rule.CLIENT_MISTAKE, [fact])
                 ranking.note(Rule.CLIENT_MISTAKE, client.service, [store.service], [fact])
                 return
+
+
+# Applications
+
+
+def _put_before_those_that_time_out(ranking: Ranking, frozen: Candidate) -> None:
+    """With no known calls, rank a service that hangs above those whose requests wait and fail."""
+    if not frozen.hangs or frozen.service in ranking.graph or ranking.origin_of(frozen.service):
+        return
+    for other in list(_troubled_with(ranking, frozen)):
+        times_out = {Signal.LATENCY, Signal.ERRORS} <= {a.signal for a in other.symptoms}
+        is_application = ranking.inputs.components.role(other.service) is Role.APPLICATION
+        is_unexplained = not (other.causes or other.hangs or other.affects)
+        if times_out and is_application and is_unexplained and frozen.came_before(other):
+            score = min(other.score, RUNNER_UP_FACTOR * frozen.score)
+            other.rescore(score, Rule.BESIDE_A_CRASH, [frozen.anomalies[0].fact])
+            frozen.cap_confidence(Confidence.MEDIUM)  # it may hang because it waits for the other
 
 
 # Hosts
