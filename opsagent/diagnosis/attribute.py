@@ -159,6 +159,7 @@ class _Scorer:
             if service != anomaly.service and other.signal is Signal.CRASH and other.fact.onset
             if abs(anomaly.span.start - other.span.start) <= BLUR_SECONDS
             and share_explained(anomaly, other)
+            and self._inputs.components.may_call(anomaly.service, service)
         )
         return next(crashes, None)
 

@@ -94,8 +94,8 @@ class _Attribution:
         named = named or related[: harm >= thresholds.DOUBT]
         explained = {name for origin in related for name in (origin.service, *origin.affects)}
         others = [c for c in ranked if c.service not in explained and _stands_alone(c)]
-        first, *separate = group_into_incidents(named, ranking.graph, scope)
-        separate += group_into_incidents(others, ranking.graph, scope)
+        first, *separate = group_into_incidents(named, ranking.inputs)
+        separate += group_into_incidents(others, ranking.inputs)
         count = None if scope.confined else 1
         labelled = (label_suspects(group, ranking, self._triggers, True) for group in separate)
         elsewhere = [suspect for group in labelled for suspect in group[:count]]
@@ -109,7 +109,8 @@ class _Attribution:
         if hurt.service in self._known and origin.service in self._known:
             together = any(a.coincides(b) for a in origin.anomalies for b in hurt.anomalies)
             return together and origin.service in self.ranking.graph.below(hurt.service)
-        return abs(origin.onset - hurt.onset) <= thresholds.RELATED_SECONDS
+        near = self.ranking.inputs.components.may_call(hurt.service, origin.service)
+        return near and abs(origin.onset - hurt.onset) <= thresholds.RELATED_SECONDS
 
     def _released_first(self, group: list[Candidate]) -> list[Candidate]:
         """Among candidates that are nearly tied, put one that was just released first."""

@@ -74,13 +74,14 @@ def _span_of(episode: Sequence[Anomaly]) -> Span:
     return Span(min(span.start for span in main), max(span.end for span in main))
 
 
-def group_into_incidents(
-    candidates: list[Candidate], graph: CallGraph, scope: Scope
-) -> list[list[Candidate]]:
+def group_into_incidents(candidates: list[Candidate], inputs: Inputs) -> list[list[Candidate]]:
     """Group candidates into incidents, best candidate first. The one asked about comes first."""
+    graph, scope, may_call = inputs.graph, inputs.scope, inputs.components.may_call
     groups: list[list[Candidate]] = []
     for candidate in candidates:
         near = [group for group in groups if not _are_separate(group[0], candidate, graph, scope)]
+        name = candidate.service
+        near = [g for g in near if may_call(g[0].service, name) and may_call(name, g[0].service)]
         hurt = [group for group in groups if candidate.service in group[0].affects]
         felt = any(anomaly.signal in _IMPACT_SIGNALS for anomaly in candidate.strongest(0.5))
         strong = candidate.harm >= INCIDENT and candidate.score >= INCIDENT / 2
