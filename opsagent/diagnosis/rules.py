@@ -124,6 +124,8 @@ def _judge_callee(ranking: Ranking, callee: str, call_lines: list[_FailedCallLin
         return
     signals = [Signal(name) for name in failure.cause.callee.signals]
     looks_well = inputs.facts(callee, *signals) if signals else []
+    # A datastore times only the statements that it ran, and not those that still wait.
+    looks_well = [fact for fact in looks_well if fact.subtype is not Subtype.SLOW_STATEMENTS]
     if (looks_well and len(callers) == 1) or not inputs.applies(Rule.NAMED_BY_CALLERS):
         return
     # If the callee's metrics are normal, suspect the network and keep the callers as runners-up.
