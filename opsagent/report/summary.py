@@ -146,7 +146,8 @@ def _outcome(case: DiagnosedFindings, facts: list[Evidence]) -> str:
 
 
 def _is_calm(case: DiagnosedFindings, service: str) -> bool:
-    troubled = any(fact.abnormal for fact in case.facts(service, *SYMPTOMS, *LOG_SIGNALS))
+    signals = (*SYMPTOMS, *LOG_SIGNALS, Signal.CRASH)
+    troubled = any(fact.abnormal for fact in case.facts(service, *signals))
     return bool(case.facts(service, *SYMPTOMS)) and not troubled
 
 
