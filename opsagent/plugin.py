@@ -18,28 +18,41 @@ from opsagent.agents.base import (
     attempt,
 )
 from opsagent.agents.evidence import judge
+from opsagent.agents.states import LastWords, last_words, state_fact
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.checks import Check, Status, Subject
 from opsagent.domain.events import Context
-from opsagent.domain.evidence import Call, Change, ChangeKind, Curve, Evidence, Finding, Gap
+from opsagent.domain.evidence import (
+    Call,
+    Change,
+    ChangeKind,
+    Curve,
+    Evidence,
+    Fault,
+    Finding,
+    Gap,
+    Impact,
+)
 from opsagent.domain.logs import LineCounts, LineFilter, LineKind, LineRequest, LogLine
+from opsagent.domain.products import product_named
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import Series, Signal, Subtype
 from opsagent.errors import SourceError, ToolRefusedError, UsageError
 from opsagent.settings.connections import ServerSettings
 from opsagent.sources.protocols import Feed, ListFeed, Record, Wanted
 from opsagent.util.concurrency import side_by_side
-from opsagent.util.text import one_line
+from opsagent.util.text import excerpt, one_line
 from opsagent.util.units import Span, Unit, counted, duration, listed, quantity
 
 __all__ = [
     "Agent", "Assignment", "Call", "Change", "ChangeKind", "Check", "Context", "Curve", "DataFile",
-    "DirectPromql", "Evidence", "Feed", "Finding", "Gap", "Host", "JsonApi", "Lead", "LineCounts",
-    "LineFilter", "LineKind", "LineRequest", "ListFeed", "LogLine", "MetricRow", "OfService",
-    "Record", "Scope", "Series", "ServerSettings", "ServiceNames", "Setup", "Signal", "Simulation",
-    "SourceError", "Span", "Status", "Subject", "Subtype", "Tool", "ToolRefusedError", "ToolResult",
-    "Unit", "UsageError", "Wanted", "attempt", "counted", "duration", "judge", "listed", "one_line",
-    "quantity", "side_by_side",
+    "DirectPromql", "Evidence", "Fault", "Feed", "Finding", "Gap", "Host", "Impact", "JsonApi",
+    "LastWords", "Lead", "LineCounts", "LineFilter", "LineKind", "LineRequest", "ListFeed",
+    "LogLine", "MetricRow", "OfService", "Record", "Scope", "Series", "ServerSettings",
+    "ServiceNames", "Setup", "Signal", "Simulation", "SourceError", "Span", "Status", "Subject",
+    "Subtype", "Tool", "ToolRefusedError", "ToolResult", "Unit", "UsageError", "Wanted", "attempt",
+    "counted", "duration", "excerpt", "judge", "last_words", "listed", "one_line", "product_named",
+    "quantity", "side_by_side", "state_fact",
 ]  # fmt: skip
 
 if TYPE_CHECKING:

@@ -170,6 +170,7 @@ class Agent(ABC):
     settings: ClassVar[Mapping[str, type[BaseModel]]] = {}  # by table; each field has a default
     record: ClassVar[type[Record]] = Record  # the type of record that its feeds return
     lists_changes: ClassVar[bool] = False  # if true, its sweep also resolves `--since deploy`
+    optional: ClassVar[bool] = False  # if true, a report does not say that it was unavailable
     skills: ClassVar[Path | None] = None  # a folder of NAME/SKILL.md
 
     def __init__(self, host: Host) -> None:

@@ -168,7 +168,11 @@ class GuardedAgent:
             name = fact.service
             name = mapper.run_name(name, fact.labels) if has_namespace else renamed[name]
             subtype = fact.subtype or subtype_in(fact.measure, fact.signal)
-            return fact.model_copy(update={"service": name, "full_name": None, "subtype": subtype})
+            changes: dict[str, object] = {"service": name, "full_name": None, "subtype": subtype}
+            if fault := fact.fault:
+                explains = tuple(mapper.run_name(other, fact.labels) for other in fault.explains)
+                changes["fault"] = fault.model_copy(update={"explains": explains})
+            return fact.model_copy(update=changes)
 
         calls = tuple(Call(renamed[caller], renamed[callee]) for caller, callee in finding.calls)
         gaps = tuple(

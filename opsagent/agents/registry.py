@@ -214,7 +214,7 @@ def start_agents(
         registry.agents[entry.id], reason = started
         if reason:
             registry.unavailable[entry.id] = reason = one_line(mask(reason), 300)
-            registry.gaps.append(Gap(text=reason))
+            registry.gaps += [] if agent_type.optional else [Gap(text=reason)]
         elif is_built_in(agent_type):  # needs no guard: it reads only masked sources
             registry.available[entry.id] = started[0]
         else:

@@ -71,6 +71,10 @@ CHANCE_BAR = 6.0
 CHANCE_BAR_GROWTH = 3.0
 ONGOING_BAR_GROWTH = 1.0  # The bar grows less for ongoing trouble, which is less often chance.
 
+# --- The severity of a fault that a state shows, which has no strength ---
+FAULT_SEVERITIES = {"down": 1.5, "degraded": 0.8, "doubt": 0.4}
+STANDING_FACTOR = 0.5  # Most clusters have something that has been broken for days.
+
 # --- The weight of a signal, where it is not 1 ---
 MEMORY_WEIGHT = 0.5  # Heaps and caches also grow in healthy services.
 CALLS_WEIGHT = 0.5  # Releases and caches change which calls are made.

@@ -32,6 +32,18 @@ class RunOptions:
     alertmanager: Annotated[
         str | None, Flag("--alertmanager", "URL", "Read alerts here.", None, "alertmanager.url")
     ] = None
+    kubernetes: Annotated[
+        bool, Flag("--kubernetes", None, "Read the cluster of the current kubeconfig context.")
+    ] = False
+    kube_context: Annotated[
+        str | None,
+        Flag(
+            "--kube-context",
+            "NAME",
+            "Read the cluster of this kubeconfig context.",
+            setting="kubernetes.context",
+        ),
+    ] = None
     context: Annotated[
         str | None, Flag("--context", "NAME", "Use this context of the settings file.")
     ] = None
@@ -110,6 +122,8 @@ class RunOptions:
             if flag.setting and (value := getattr(self, field)) is not None:
                 table, _, key = flag.setting.rpartition(".")
                 (settings.setdefault(table, {}) if table else settings)[key] = value
+        if self.kubernetes or self.kube_context:
+            settings.setdefault("kubernetes", {})["enabled"] = True
         return settings | ({"model": ""} if self.no_model else {})
 
 

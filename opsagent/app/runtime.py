@@ -286,9 +286,11 @@ def _check_options(options: RunOptions) -> None:
         raise UsageError(
             "--from takes files, not an address.", "For a server, give --prometheus or --loki."
         )
-    if options.demo + bool(options.paths) + bool(options.prometheus or options.loki) > 1:
+    live = options.prometheus or options.loki or options.kubernetes or options.kube_context
+    if options.demo + bool(options.paths) + bool(live) > 1:
         raise UsageError(
-            "--demo, --from, and --prometheus or --loki are different places to read from.",
+            "--demo, --from, and --prometheus, --loki or --kubernetes are different places to "
+            "read from.",
             "Give one of the three.",
         )
     for folder in options.runbooks:
@@ -312,5 +314,5 @@ def _no_source_error(settings: Settings) -> NoSourceError:
     return NoSourceError(
         "There is no source to read.",
         "Give --prometheus URL or --loki URL (or set OPSAGENT_PROMETHEUS_URL or "
-        "OPSAGENT_LOKI_URL), --from PATH for exported files, or --demo to try it out.",
+        "OPSAGENT_LOKI_URL), --kubernetes, --from PATH for exported files, or --demo to try it out.",
     )

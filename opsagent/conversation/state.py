@@ -16,7 +16,7 @@ from opsagent.agents.skills import Skills, build_prompt
 from opsagent.agents.tool_loop import lines_that_fit
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.answer import Part, Role
-from opsagent.domain.diagnosis import Kind
+from opsagent.domain.diagnosis import AnyKind, Kind
 from opsagent.domain.events import Context, SkillsGiven
 from opsagent.domain.evidence import FiringAlerts, Gap
 from opsagent.domain.model import Model
@@ -59,7 +59,7 @@ class CurrentSubject(Model):
     services: tuple[str, ...] = ()
     start: float | None = None
     end: float | None = None
-    kind: Kind | None = None
+    kind: AnyKind | None = None
     incident: str | None = None  # its id in the history
 
 

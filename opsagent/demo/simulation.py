@@ -247,6 +247,7 @@ class Scenario:
     cascades: bool = True
     call_graph: bool = True
     traces: bool = True
+    cluster: bool = False  # the shop runs on Kubernetes
 
 
 class Flow:
@@ -434,6 +435,11 @@ class Simulation:
     def peers(self) -> dict[str, tuple[str, ...]]:
         """What each service calls that is not in `routes`, such as a database."""
         return self._called(known=False)
+
+    @property
+    def cluster(self) -> bool:
+        """Whether the shop runs on Kubernetes."""
+        return self._world.scenario.cluster
 
     @property
     def traced(self) -> bool:

@@ -65,5 +65,7 @@ def is_oom_kill(fact: Evidence) -> bool:
 
 
 def _kind_of_measurement(fact: Evidence) -> Kind | None:
+    if fact.fault:
+        return Kind.named(fact.fault.kind)
     by_subtype = _KIND_BY_SUBTYPE.get(fact.subtype) if fact.subtype else None
     return by_subtype or _KIND_BY_SIGNAL.get(fact.signal)

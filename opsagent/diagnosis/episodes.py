@@ -16,7 +16,9 @@ from opsagent.domain.signals import LOG_SIGNALS, SYMPTOMS, Signal
 from opsagent.util.units import Span
 
 _IMPACT_SIGNALS = (
-    SYMPTOMS | LOG_SIGNALS | {Signal.CRASH, Signal.QUEUE_LAG, Signal.DISK, Signal.LOCKS}
+    SYMPTOMS
+    | LOG_SIGNALS
+    | {Signal.CRASH, Signal.QUEUE_LAG, Signal.DISK, Signal.LOCKS, Signal.STATE}
 )
 _MAX_EPISODES = 50
 

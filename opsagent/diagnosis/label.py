@@ -43,7 +43,10 @@ def label_suspects(
         trigger = triggers.of(candidate.service, onset, kind) if onset and not victim else None
         rollout = trigger if trigger and trigger.change.kind in ROLLOUTS else None
         released = rollout and rollout.fact.service == candidate.service
-        kind, product = candidate.kind or kind, inputs.components.product(candidate.service)
+        kind, product = (
+            kind if deciding[0].fault else candidate.kind or kind,
+            inputs.components.product(candidate.service),
+        )
         rival = max((other.score for other in group if other is not candidate), default=0.0)
         suspects.append(
             Suspect(
@@ -56,7 +59,9 @@ def label_suspects(
                 confidence=_confidence(candidate, rival, inputs) if established else Confidence.LOW,
                 onset=onset,
                 ended=None if _outlasts_its_lines(candidate, ranking) else _end_of(candidate),
-                evidence=fact_ids([*candidate.cited, *facts]),
+                evidence=fact_ids(
+                    [*facts, *candidate.cited] if facts[0].fault else [*candidate.cited, *facts]
+                ),
                 affects=candidate.affects,
                 path=_path_to(candidate, ranking),
                 measured=bool(inputs.facts(candidate.service)),
@@ -82,6 +87,9 @@ def _kind_of(
     candidate: Candidate, abnormal: list[Evidence], inputs: Inputs
 ) -> tuple[Kind, list[Evidence]]:
     """Return a candidate's kind and the facts that decide it, with a slow climb first."""
+    stated = candidate.fault or candidate.anomalies[0].fact
+    if stated.fault:
+        return Kind.named(stated.fault.kind), [stated]
     kind, deciding = _strongest_cause(candidate, inputs)
     surges = [
         fact
@@ -150,6 +158,8 @@ def _outlasts_its_lines(candidate: Candidate, ranking: Ranking) -> bool:
 
 def _end_of(candidate: Candidate) -> float | None:
     """Return when the symptoms ended, or None if they or something as severe still go on."""
+    if candidate.fault:
+        return candidate.fault.ended
     main = candidate.strongest(0.5)
     symptoms = [anomaly for anomaly in candidate.anomalies if anomaly.signal in SYMPTOMS]
     symptoms = [anomaly for anomaly in symptoms if anomaly.severity >= symptoms[0].severity / 2]

@@ -48,10 +48,13 @@ class Candidate:
 
     @property
     def is_dated(self) -> bool:
-        return all(anomaly.fact.onset for anomaly in self.strongest(0.5))
+        facts = [self.fault] if self.fault else [a.fact for a in self.strongest(0.5)]
+        return all(fact.onset for fact in facts)
 
     @property
     def onset(self) -> float:
+        if (fault := self.fault) and fault.onset:
+            return fault.onset
         strong = self.strongest(0.5)
         first = min(anomaly.span.start for anomaly in strong)
         # A total of error lines runs on from an earlier fault, whose lines were different ones.
@@ -75,7 +78,13 @@ class Candidate:
 
     @property
     def has_own_cause(self) -> bool:
-        return any(kind.cause.internal for kind in self.kinds)
+        return bool(self.fault) or any(kind.cause.internal for kind in self.kinds)
+
+    @property
+    def fault(self) -> Evidence | None:
+        """The worst fault in its own state, unless that is only a doubt."""
+        firm = (a for a in self.anomalies if a.fact.fault and not a.doubt)
+        return next((a.fact for a in firm if a.service == self.service), None)
 
     @property
     def symptoms(self) -> list[Anomaly]:
@@ -91,7 +100,7 @@ class Candidate:
     @property
     def shows_trouble(self) -> bool:
         """Whether it shows more than a change in its traffic or in an unknown figure."""
-        return bool(self.symptoms or self.causes or self.hangs)
+        return bool(self.symptoms or self.causes or self.hangs or self.fault)
 
     def began_with(self, other: "Candidate", within: float = BLUR_SECONDS) -> bool:
         return self.is_dated and other.is_dated and abs(self.onset - other.onset) <= within

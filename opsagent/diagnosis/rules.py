@@ -13,6 +13,7 @@ from opsagent.analysis.thresholds import (
 )
 from opsagent.diagnosis.attribute import explains, rise_of
 from opsagent.diagnosis.calls import FailedCall
+from opsagent.diagnosis.faults import apply_faults
 from opsagent.diagnosis.graph import CallGraph
 from opsagent.diagnosis.ranking import Candidate, Ranking, fact_ids
 from opsagent.diagnosis.roles import apply_roles
@@ -47,6 +48,7 @@ def apply_rules(
     applies = ranking.inputs.applies
     _follow_failed_calls(ranking, calls, triggers)
     apply_roles(ranking, calls, known, triggers)
+    apply_faults(ranking)
     if applies(Rule.SHARED_CALLEE) and _blame_shared_callee(ranking):
         return
     if applies(Rule.SHARED_NODE) and _blame_node(ranking):

@@ -11,9 +11,9 @@ from opsagent.analysis.thresholds import BLUR_SECONDS
 from opsagent.diagnosis.causes import is_oom_kill, kind_shown_by
 from opsagent.diagnosis.inputs import Inputs
 from opsagent.domain.diagnosis import Rule
-from opsagent.domain.evidence import Evidence, LogPattern
+from opsagent.domain.evidence import Evidence, Fault, Impact, LogPattern
 from opsagent.domain.signals import CAUSES, LOCALISED, LOG_SIGNALS, SYMPTOMS, Signal, Subtype
-from opsagent.util.units import Span, Unit
+from opsagent.util.units import HOUR, Span, Unit
 
 _WEIGHTS = {
     **dict.fromkeys(SYMPTOMS | CAUSES | LOCALISED, 1.0),
@@ -73,6 +73,9 @@ def anomalies_in(inputs: Inputs) -> list[Anomaly]:
     """Weigh each abnormal fact, leaving out those that are only context."""
     anomalies = []
     for fact in inputs.evidence:
+        if fact.abnormal and fact.fault:
+            anomalies.append(_anomaly_of_fault(fact, fact.fault, inputs))
+            continue
         if not fact.abnormal or not (weight := _weight(fact, inputs)):
             continue
         doubt = inputs.applies(Rule.DOUBT_ONLY) and _is_doubt(fact, inputs)
@@ -95,6 +98,21 @@ def anomalies_in(inputs: Inputs) -> list[Anomaly]:
             Anomaly(fact, span, size, factors, harm, size * math.prod(factors.values()), doubt)
         )
     return anomalies
+
+
+def _anomaly_of_fault(fact: Evidence, fault: Fault, inputs: Inputs) -> Anomaly:
+    """Weigh a fault by its impact. An old one counts for less, unless the question leads to it."""
+    scope, size = inputs.scope, thresholds.FAULT_SEVERITIES[fault.impact]
+    asked = {name for service in scope.services for name in (service, *inputs.graph.below(service))}
+    is_old = bool(fact.onset) and (fact.onset or 0) < scope.start - HOUR
+    standing = is_old and asked.isdisjoint({fact.service, *fault.explains})
+    standing = standing and inputs.applies(Rule.STANDING)
+    doubt = fault.impact is Impact.DOUBT or fact.tentative or (standing and bool(asked))
+    factors = {Rule.STANDING: thresholds.STANDING_FACTOR if standing else 1.0}
+    harm = size * factors[Rule.STANDING]
+    if doubt and harm > thresholds.MAX_DOUBT:
+        factors[Rule.DOUBT_ONLY], harm = thresholds.MAX_DOUBT / harm, thresholds.MAX_DOUBT
+    return Anomaly(fact, inputs.span(fact), size, factors, harm, harm, doubt)
 
 
 def _size(strength: float) -> float:

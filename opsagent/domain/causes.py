@@ -7,6 +7,7 @@ from functools import cache
 from importlib.resources import files
 from typing import Any, Literal
 
+KIND_NAME = r"^[a-z][a-z0-9-]{0,39}$"
 _TEXT_KEYS = ("happened", "now", "next", "later")
 
 

@@ -1,11 +1,14 @@
 """The verdict, the suspects, the rules behind them, and a team's own thresholds."""
 
+import re
+from dataclasses import replace
 from enum import StrEnum
-from typing import ClassVar
+from functools import cache
+from typing import Annotated, ClassVar
 
-from pydantic import Field
+from pydantic import Field, PlainSerializer, PlainValidator, WithJsonSchema
 
-from opsagent.domain.causes import CAUSE_ENTRIES, Cause
+from opsagent.domain.causes import CAUSE_ENTRIES, KIND_NAME, Cause
 from opsagent.domain.model import Model
 from opsagent.domain.products import Role
 from opsagent.util.units import Instant
@@ -26,6 +29,7 @@ class Rule(StrEnum):
     LITTLE_TRAFFIC = "little-traffic", "it serves far fewer requests than the service asked about"
     DOUBT_ONLY = "doubt-only", "this is enough for a doubt, but not for an incident"
     NO_IMPACT = "no-impact", "its latency and errors stayed normal"
+    STANDING = "standing", "the fault is older than the baseline, and was not asked about"
     CHANCE = "chance", "among this many services, such a change can be chance"
     TOLERANCE = "tolerance", "the setting `thresholds` says how much matters"
     # Excuses
@@ -54,6 +58,7 @@ class Rule(StrEnum):
     NAMED_AND_TROUBLED = "named-and-troubled", "error lines name a callee that was in trouble"
     UNSEEN_CALLEE = "unseen-callee", "a callee has no telemetry that could clear it"
     SHARED_CALLEE = "shared-callee", "services that broke together share a callee"
+    FAULT = "fault", "a service's own state shows a fault that explains the others"
     DATASTORE_FAULT = "datastore-fault", "a datastore was in trouble just as its clients broke"
     CLIENT_MISTAKE = "client-mistake", "a working datastore refused a client's own mistakes"
     FULL_VOLUME = "full-volume", "a host's volume filled up just as services ran out of disk"
@@ -107,10 +112,37 @@ class Kind(StrEnum):
     LATENCY: ClassVar["Kind"]
     UNKNOWN: ClassVar["Kind"]
 
+    @classmethod
+    @cache
+    def named(cls, name: str) -> "Kind":
+        """Return the kind of this name, which may be one that only a plugin knows."""
+        if name in CAUSE_ENTRIES:
+            return cls(name)
+        if not re.match(KIND_NAME, name):
+            raise ValueError("a kind is a short name in lower case")
+        kind = str.__new__(cls, name)
+        kind._name_ = kind._value_ = name
+        return kind
+
     @property
     def cause(self) -> Cause:
-        """The kind's entry in causes.toml."""
-        return CAUSE_ENTRIES[self]
+        """The kind's entry in causes.toml. A plugin's kind has its advice in the evidence."""
+        return CAUSE_ENTRIES.get(self) or replace(
+            CAUSE_ENTRIES["unknown"],
+            symptom=False,
+            words=rf"\b{self.replace('-', '.')}",
+            variants=(),
+        )
+
+
+AnyKind = Annotated[
+    Kind,
+    PlainValidator(lambda name: Kind.named(str(name))),
+    PlainSerializer(str),
+    WithJsonSchema(
+        {"anyOf": [{"enum": list(CAUSE_ENTRIES)}, {"pattern": KIND_NAME}], "type": "string"}
+    ),
+]
 
 
 class Confidence(StrEnum):
@@ -133,7 +165,7 @@ class Suspect(Model):
     labels: dict[str, str] = Field(default_factory=dict)
     role: Role = Role.APPLICATION
     product: str | None = None  # such as postgres or nginx
-    kind: Kind
+    kind: AnyKind
     trigger: str | None = None
     confidence: Confidence
     onset: Instant | None = None
@@ -165,7 +197,7 @@ class Episode(Model):
     """One stretch of trouble in the window, and the service most likely behind it."""
 
     service: str
-    kind: Kind
+    kind: AnyKind
     verdict: Verdict  # the verdict if this were the only episode
     onset: Instant | None = None
     ended: Instant | None = None

@@ -9,6 +9,7 @@ from zoneinfo import ZoneInfo
 
 from pydantic import Field
 
+from opsagent.domain.causes import KIND_NAME
 from opsagent.domain.model import Model
 from opsagent.domain.signals import Signal, Subtype
 from opsagent.errors import ModelDownError
@@ -148,6 +149,25 @@ class Change(Model):
         return bool(restores) and comparable
 
 
+class Impact(StrEnum):
+    DOWN = "down"  # the service cannot work
+    DEGRADED = "degraded"  # a part of it cannot, which is still an incident
+    DOUBT = "doubt"  # it rules out `healthy`, but is no incident
+
+
+class Fault(Model):
+    """What is wrong in a state or an event, and what to do about it."""
+
+    kind: str = Field(pattern=KIND_NAME)  # one of causes.toml, or the agent's own
+    impact: Impact
+    happened: str  # the start of the conclusion, such as "cart could not be scheduled"
+    now: str
+    next: str
+    later: str
+    explains: tuple[str, ...] = ()  # services whose trouble only follows from this
+    inferred: bool = False  # the state suggests it, but does not say so
+
+
 class Evidence(Model):
     """One fact: a measure of one service, before and during the window, and the query behind it."""
 
@@ -188,6 +208,7 @@ class Evidence(Model):
     curve: Curve | None = None
     pattern: LogPattern | None = None
     change: Change | None = None
+    fault: Fault | None = None
     growth: Growth | None = None
     threshold: Threshold | None = None
     trace_ids: tuple[str, ...] = ()  # example traces

@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import Field
 from pydantic.json_schema import SkipJsonSchema
 
-from opsagent.domain.diagnosis import Coverage, Diagnosis, Episode, Kind, Suspect, Verdict
+from opsagent.domain.diagnosis import AnyKind, Coverage, Diagnosis, Episode, Suspect, Verdict
 from opsagent.domain.evidence import Alert, Evidence, Gap, Note, PlacedAlert, Statement
 from opsagent.domain.model import Model
 from opsagent.domain.plan import TaskRecord, TaskStatus
@@ -32,7 +32,7 @@ class PastIncident(Model):
     time: Instant  # its onset, or else the start of its window
     verdict: Verdict
     service: str | None = None
-    kind: Kind | None = None
+    kind: AnyKind | None = None
     summary: str
     # These two are recorded with `history resolve`.
     cause: str | None = None

@@ -57,7 +57,7 @@ class Scope(Model):
         moment, first, last = (self._local(t) for t in (instant, self.start, self.end))
         if moment.date() == first.date() == last.date():
             text = f"{moment:%H:%M}"
-        elif self.with_baseline.seconds < 6 * DAY:
+        elif max(self.with_baseline.seconds, self.end - instant) < 6 * DAY:
             text = f"{moment:%a %H:%M}"
         else:
             text = f"{moment.day} {moment:%b %H:%M}"

@@ -34,6 +34,7 @@ class Signal(StrEnum):
     QUEUE_LAG = "queue-lag"
     LOCKS = "locks"  # work that waits on a lock or a transaction in a datastore
     CRASH = "crash"
+    STATE = "state"  # what a system says of itself, such as a pod that cannot be scheduled
     CHANGE = "change"
     LOG_ERRORS = "log-errors"
     LOG_PATTERN = "log-pattern"

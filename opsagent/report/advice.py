@@ -54,6 +54,8 @@ def actions(case: DiagnosedFindings) -> tuple[Action, ...]:
 
 def advice_for(case: DiagnosedFindings, suspect: Suspect) -> dict[str, str]:
     """Return the suspect's texts under the keys `happened`, `now`, `next` and `later`."""
+    if fault := case.cited(suspect)[0].fault:
+        return fault.model_dump(include={"happened", *Urgency})
     cause, values = suspect.kind.cause, _placeholders(case, suspect)
     texts = dict(cause.texts)
     if changes_are_known(case, suspect):
@@ -148,7 +150,7 @@ def _remedies(case: DiagnosedFindings, culprit: Suspect) -> list[str]:
     now, *rest = (advice[when] for when in Urgency)
     if not culprit.trigger:
         now = unless_recovered(case, culprit, now)
-    if not culprit.onset:
+    if not (culprit.onset or case.cited(culprit)[0].fault):
         rest[0] = "Ask again with a longer window, such as --since 14d, to find when it began."
     return [now, *rest]
 
@@ -164,7 +166,9 @@ def _other_incident_actions(case: DiagnosedFindings) -> Iterator[Action]:
 def _next_checks(case: DiagnosedFindings) -> Iterator[str]:
     if case.degraded:
         yield "Fix the problems listed under Not seen, then ask again."
-    if lead := case.culprit:
+    if (lead := case.culprit) and (fault := case.cited(lead)[0].fault):
+        yield from (fault.now, fault.next)
+    elif lead:
         yield (
             f"Ask again with --service {lead.service} and a later or longer window: "
             "a real fault lasts or spreads."

@@ -35,6 +35,7 @@ _RULES_NAMING_VICTIMS = (
     Rule.SHARED_CALLEE,
     Rule.NAMED_BY_CALLERS,
     Rule.NAMED_AND_TROUBLED,
+    Rule.FAULT,
     Rule.DATASTORE_FAULT,
     Rule.CLIENT_MISTAKE,
     Rule.FULL_VOLUME,
@@ -46,6 +47,8 @@ _RULE_SENTENCES = {
     Rule.INFERRED_CALL: "{others} seems to call {service}, as its telemetry names it.",
     Rule.NAMED_BY_CALLERS: "The errors of {others} name {service} as the target of failed calls.",
     Rule.NAMED_AND_TROUBLED: "The errors of {others} name {service}, which was in trouble too.",
+    Rule.FAULT: "The fault of {service} came no later than the trouble of {others}, which showed "
+    "no other cause.",
     Rule.DATASTORE_FAULT: "{service} is a datastore, and its trouble came no later than that of "
     "{others}, which showed no other cause.",
     Rule.CLIENT_MISTAKE: "{others} works, and its errors are its answers to {service}.",

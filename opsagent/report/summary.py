@@ -60,6 +60,8 @@ def _conclusion(case: DiagnosedFindings) -> str:
 
 def _happened(case: DiagnosedFindings, suspect: Suspect) -> str:
     text = as_seen_by_callers(case, suspect) or advice_for(case, suspect)["happened"]
+    if not suspect.onset and case.cited(suspect)[0].fault:
+        return text
     when = f"at {case.scope.clock(suspect.onset)}" if suspect.onset else "at an unknown time"
     after = after_trigger(case, suspect)
     return f"{text} {when}, {after}" if after else f"{text} {when}"
@@ -88,6 +90,8 @@ def _describe_fact(fact: Evidence) -> str:
 
 def _incident(case: DiagnosedFindings, culprit: Suspect) -> str:
     facts = case.cited(culprit)
+    if facts[0].fault:
+        return _stated_fault(case, culprit, facts[0])
     by_interest = [Signal.LATENCY, Signal.ERRORS, Signal.LOG_ERRORS]
     if culprit.kind is Kind.CRASH:  # latency means little for a service that is down
         by_interest.remove(Signal.LATENCY)
@@ -119,6 +123,20 @@ def _incident(case: DiagnosedFindings, culprit: Suspect) -> str:
     opening = text if text.startswith(f"{culprit.service} ") else text[0].upper() + text[1:]
     text = f"{opening}." if culprit.confidence is Confidence.HIGH else f"Most likely, {text}."
     return f"{text} {_quote(line, culprit)}" if line else text
+
+
+def _stated_fault(case: DiagnosedFindings, culprit: Suspect, fact: Evidence) -> str:
+    text = f"{_happened(case, culprit)}: {fact.statement}"
+    text += f", until {case.scope.clock(culprit.ended)}" if culprit.ended else ""
+    if culprit.confidence is not Confidence.HIGH:
+        text = f"Most likely, {text}"
+    elif not text.startswith(f"{culprit.service} "):
+        text = text[0].upper() + text[1:]
+    victims = sorted(culprit.affects, key=lambda name: name not in case.scope.services)
+    text += f". It hurt {listed(victims)}" if victims else ""
+    if others := case.diagnosis.elsewhere:
+        text += f". Separately, {_happened(case, others[0])}"
+    return f"{text}."
 
 
 def _quote(fact: Evidence, culprit: Suspect) -> str:
@@ -200,6 +218,8 @@ def _inconclusive(case: DiagnosedFindings) -> str:
         names = listed(list(dict.fromkeys(placed.alert.name for placed in firing)), 2)
         return f"Nothing measured is abnormal, but {names} still fired at the end of the window."
     whom = listed(list(case.scope.services)) or "any service"
+    if any(fact.signal is Signal.STATE for fact in case.evidence):
+        return f"The cluster shows no fault, but the requests of {whom} were not measured."
     return f"Cannot tell: there is too little data on the latency, errors or logs of {whom}."
 
 

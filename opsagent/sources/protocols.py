@@ -62,6 +62,7 @@ class Feed(ABC, Generic[R_co]):
     # For files that show the health of services: the times of the first and last record.
     # If there are no other files, this becomes the window.
     extent: Span | None = None
+    is_snapshot: bool = False  # it shows a state at the end of `extent`, which the window includes
 
     @abstractmethod
     def read(self, wanted: Wanted, context: Context) -> Sequence[R_co]:

@@ -105,7 +105,7 @@ class HistoryEntry(NamedTuple):
                 (verdict for verdict in Verdict if verdict == self.verdict), Verdict.INCONCLUSIVE
             ),
             service=self.service,
-            kind=next((k for k in Kind if k == self.kind), Kind.UNKNOWN) if self.kind else None,
+            kind=Kind.named(self.kind) if self.kind else None,
             summary=self.summary,
             cause=self.cause,
             fix=self.fix,

@@ -21,8 +21,10 @@ from opsagent.sources.files.numbers import Numbers
 class DataFile:
     """A file or pipe, unpacked and decoded. It can be read more than once."""
 
-    def __init__(self, source: Input, dates: Dates) -> None:
+    def __init__(self, source: Input, dates: Dates, now: float | None = None) -> None:
         self.name = source.short_name
+        self.now = now  # the time that --now gives, if any
+        self.modified = source.modified  # when the file was last changed
         self._source, self._dates = source, dates
         self._rejects = Rejects(source, "record")
         self._line = self._records_read = 0

@@ -59,7 +59,7 @@ _KNOWN_FORMATS = (
     "--from reads logs with a date and time on each entry, as text, JSON or CSV. For kubectl logs, "
     "add --timestamps; for logcli, leave out -o raw. It also reads saved Prometheus and Loki "
     "answers, CSV with a time and numbers, such as Grafana's or time,service,metric,value, "
-    "CSV with the columns caller,callee, spans and a list of changes."
+    "CSV with the columns caller,callee, spans, a list of changes, and what kubectl prints."
 )
 _MAX_SAMPLE_LINES, _MAX_SCANNED_LINES = 500, 5000
 _QUERY_ANSWER = re.compile(
@@ -147,7 +147,10 @@ def open_files(
     measured = {key.owner for key in loader.store.keys}
     names, naming_notes = service_names([owner for owner, _ in log_spans], measured, services)
     columns = Columns(loader.store, names)
-    spans = columns.spans + [span for _, span in log_spans] or feed_spans
+    # A cluster's state is of one moment, which is often after the last line of its logs.
+    moments = [feed.extent for group in feeds.values() for feed in group if feed.is_snapshot]
+    spans = columns.spans + [span for _, span in log_spans]
+    spans = [*spans, *(Span(at.end, at.end) for at in moments if at)] if spans else feed_spans
     namesakes = namesake_map(names)
     return Sources(
         metrics=TableMetrics(listed(loader.metric_files), columns.within, columns.services)
@@ -178,7 +181,7 @@ class _FileLoader:
     log_files: list[str] = field(default_factory=list)
 
     def offer(self, source: Input) -> bool:
-        file = DataFile(source, self._dates(source))
+        file = DataFile(source, self._dates(source), self.now)
         if taken := bool(self.readers and self.readers.take(file)):
             self.taken.append(file)
         return taken

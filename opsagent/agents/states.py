@@ -1,0 +1,69 @@
+"""Facts from a system's own state, and the last words of a process that failed."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from opsagent.analysis.logs.events import read_events
+from opsagent.diagnosis.calls import failure_of_call
+from opsagent.diagnosis.causes import kind_in_log
+from opsagent.domain.evidence import Evidence, Fault
+from opsagent.domain.logs import LogLine
+from opsagent.domain.products import product_called_in
+from opsagent.domain.signals import Signal
+from opsagent.util.text import excerpt
+from opsagent.util.units import Unit
+
+_MAX_QUOTE_LENGTH = 200
+
+
+def state_fact(
+    service: str,
+    statement: str,
+    query: str,
+    fault: Fault | None = None,
+    *,
+    onset: float | None = None,
+    ended: float | None = None,
+    labels: Mapping[str, str] | None = None,
+) -> Evidence:
+    """Return evidence of a state or an event. Without a `fault`, it shows that all is normal."""
+    return Evidence(
+        service=service,
+        labels=dict(labels or {}),
+        signal=Signal.STATE,
+        measure="state",
+        statement=statement,
+        before=None,
+        during=None,
+        unit=Unit.UNKNOWN,
+        abnormal=fault is not None,
+        fault=fault,
+        onset=onset,
+        ended=ended,
+        query=query,
+    )
+
+
+class LastWords(NamedTuple):
+    text: str
+    kind: str  # the kind of cause that the text names, or ""
+    datastore: str  # a product such as mysql, if the text reports that datastore's own fault
+
+
+def last_words(lines: Iterable[LogLine]) -> LastWords | None:
+    """Return the latest line that names a cause, or else an exception, or else any trouble."""
+    events = read_events(lines)[::-1]
+    troubles = [event for event in events if event.is_trouble or event.exception]
+    for event in troubles:
+        if kind := kind_in_log(event.message, event.cause):
+            text = f"{event.cause} {event.line}"
+            product = product_called_in(text) if failure_of_call(text) is kind else None
+            quoted = event.cause if kind_in_log("", event.cause) else event.message
+            return LastWords(_quoted(quoted), kind.value, product.name if product else "")
+    raised = [event for event in troubles if event.exception]
+    best = next(iter(raised or troubles or events), None)
+    return best and LastWords(_quoted(best.cause or best.message), "", "")
+
+
+def _quoted(text: str) -> str:
+    return excerpt(text, _MAX_QUOTE_LENGTH)

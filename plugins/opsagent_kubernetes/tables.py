@@ -1,0 +1,202 @@
+"""Turns the tables of `kubectl get` into objects in the API's shape."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from opsagent_kubernetes.values import before
+
+Json = dict[str, Any]
+Row = dict[str, str]
+
+_HEADER = re.compile(r"(?:NAMESPACE {2,})?(?:NAME|LAST SEEN) {2,}[A-Z]")
+_COMMAND = re.compile(r"\b(?:kubectl|oc|k) (?:.* )?get ")
+_NAMESPACE_FLAG = re.compile(r" (?:-n ?|--namespace[= ])([a-z\d-]+)")
+_EMPTY = ("<none>", "<unset>", "<unknown>")
+_AGE = re.compile(r"(\S+)(?: \(x(\d+) over (\S+)\))?")
+_RESTARTS = re.compile(r"(\d+)(?: \((\S+) ago\))?")
+_SERVICE_PORT = re.compile(r"(\d+)(?::\d+)?/(\w+)")
+_PHASES = {"Completed": "Succeeded", "Evicted": "Failed", "Pending": "Pending"}
+_EXITS = ("Error", "OOMKilled", "StartError", "ContainerCannotRun")
+ACCESS_MODES = {
+    "RWO": "ReadWriteOnce",
+    "ROX": "ReadOnlyMany",
+    "RWX": "ReadWriteMany",
+    "RWOP": "ReadWriteOncePod",
+}
+# The columns by which a table is known. The first kind that fits wins.
+_KINDS = {
+    "Event": {"LAST SEEN", "REASON", "OBJECT"},
+    "Pod": {"READY", "STATUS", "RESTARTS"},
+    "DaemonSet": {"DESIRED", "NODE SELECTOR"},
+    "Deployment": {"READY", "UP-TO-DATE", "AVAILABLE"},
+    "ReplicaSet": {"DESIRED", "CURRENT", "READY"},
+    "Job": {"COMPLETIONS"},
+    "Node": {"STATUS", "ROLES", "VERSION"},
+    "Service": {"CLUSTER-IP", "PORT(S)"},
+    "Endpoints": {"ENDPOINTS"},
+    "PersistentVolume": {"RECLAIM POLICY", "CLAIM"},
+    "PersistentVolumeClaim": {"STATUS", "VOLUME"},
+    "ResourceQuota": {"REQUEST", "LIMIT"},
+    "StatefulSet": {"READY", "AGE"},
+}
+# A custom resource, or an EndpointSlice, can have the same columns as a kind above and others.
+_ALL_COLUMNS = {
+    "StatefulSet": {"NAMESPACE", "NAME", "READY", "AGE", "CONTAINERS", "IMAGES", "LABELS"},
+    "Endpoints": {"NAMESPACE", "NAME", "ENDPOINTS", "AGE", "LABELS"},
+}
+
+
+def read_tables(lines: Iterable[str], now: float) -> Iterator[Json]:
+    """Yield an object for each row. A table's namespace may be in the command above it."""
+    namespace, header = "", ""
+    for line in lines:
+        if _HEADER.match(line):
+            header = line
+        elif _COMMAND.search(line[:100]) and "   " not in line:
+            flag, header = _NAMESPACE_FLAG.search(line), ""
+            namespace = flag[1] if flag else ""
+        elif header and "  " in line and (kind := _kind_of(row := cells(header, line))):
+            yield _object(kind, row, row.get("NAMESPACE") or namespace, now)
+
+
+def cells(header: str, line: str) -> Row:
+    """Cut a line at the header's columns. A cell may hold spaces, or nothing."""
+    columns = list(re.finditer(r"\S+(?: \S+)*", header))
+    ends = [*(column.start() for column in columns[1:]), None]
+    texts = (line[column.start() : end].strip() for column, end in zip(columns, ends, strict=True))
+    return {c[0]: "" if text in _EMPTY else text for c, text in zip(columns, texts, strict=True)}
+
+
+def pairs(text: str) -> dict[str, str]:
+    """Read labels or a selector, such as app=cart,tier=web."""
+    return dict(re.findall(r"([\w./-]+)=([^,\s]*)", text))
+
+
+def event(about: Json, row: Row, now: float) -> Json:
+    """Build an event from a row with TYPE, REASON, MESSAGE, and its age in LAST SEEN."""
+    match = _AGE.match(row["LAST SEEN"])
+    last, count, first = match.groups() if match else ("", None, None)
+    return {
+        "kind": "Event",
+        "involvedObject": about,
+        **{key.lower(): row.get(key, "") for key in ("TYPE", "REASON", "MESSAGE")},
+        "count": int(count or row.get("COUNT") or 1),
+        "lastTimestamp": before(now, last),
+        "firstTimestamp": before(now, first or row.get("FIRST SEEN") or last),
+    }
+
+
+def _kind_of(row: Row) -> str | None:
+    fitting = (kind for kind, columns in _KINDS.items() if columns <= row.keys())
+    kind = next(fitting, None)
+    return kind if kind and row.keys() <= _ALL_COLUMNS.get(kind, row.keys()) else None
+
+
+def _object(kind: str, row: Row, namespace: str, now: float) -> Json:
+    if kind == "Event":
+        about_kind, _, name = row["OBJECT"].partition("/")
+        return event({"kind": about_kind.title(), "name": name, "namespace": namespace}, row, now)
+    meta = {
+        "name": row["NAME"].rpartition("/")[2],
+        "namespace": "" if kind in ("Node", "PersistentVolume") else namespace,
+        "creationTimestamp": before(now, row.get("AGE", "")),
+        "labels": pairs(row.get("LABELS", "")),
+    }
+    item = _READERS[kind](row, now)
+    return {**item, "kind": kind, "metadata": meta | item.get("metadata", {})}
+
+
+def _pod(row: Row, now: float) -> Json:
+    ready, total = row["READY"].split("/")
+    status, restarts = row["STATUS"].removeprefix("Init:"), _RESTARTS.match(row["RESTARTS"])
+    is_ready = ready == total and status == "Running"
+    container: Json = {
+        "name": "",
+        "ready": is_ready,
+        "restartCount": int(restarts[1]) if restarts else 0,
+    }
+    ended = {"finishedAt": before(now, restarts[2] or "") if restarts else None}
+    if status in _EXITS or container["restartCount"]:
+        container["lastState"] = {
+            "terminated": ended | {"reason": status if status in _EXITS else ""}
+        }
+    if status not in ("Running", "Terminating", *_PHASES):
+        container["state"] = {
+            "waiting": {"reason": "CrashLoopBackOff" if status in _EXITS else status}
+        }
+    return {
+        "metadata": {"deletionTimestamp": now if status == "Terminating" else None},
+        "spec": {"nodeName": row.get("NODE")},
+        "status": {
+            "phase": _PHASES.get(status, "Running"),
+            "reason": status if status == "Evicted" else "",
+            "conditions": [{"type": "Ready", "status": is_ready}],
+            "containerStatuses": [container],
+        },
+    }
+
+
+def _replicas(row: Row, now: float) -> Json:
+    ready, _, desired = row["READY"].partition("/")
+    counts = int(desired or row["DESIRED"]), int(ready)
+    existing = int(row.get("CURRENT") or row.get("UP-TO-DATE") or counts[0])
+    template = {"metadata": {"labels": pairs(row.get("SELECTOR", ""))}}
+    status = {"readyReplicas": counts[1], "numberReady": counts[1], "replicas": existing}
+    status |= {"desiredNumberScheduled": counts[0], "currentNumberScheduled": existing}
+    return {"spec": {"replicas": counts[0], "template": template}, "status": status}
+
+
+def _job(row: Row, now: float) -> Json:
+    ended = {"Failed": "Failed", "Complete": "Complete"}.get(row.get("STATUS", ""))
+    return {"status": {"conditions": [{"type": ended, "status": True}] if ended else []}}
+
+
+def _node(row: Row, now: float) -> Json:
+    states, roles = row["STATUS"].split(","), filter(None, row["ROLES"].split(","))
+    labels = {f"node-role.kubernetes.io/{role}": "" for role in roles}
+    return {
+        "metadata": {"labels": labels | pairs(row.get("LABELS", ""))},
+        "spec": {"unschedulable": "SchedulingDisabled" in states},
+        "status": {"conditions": [{"type": "Ready", "status": "Ready" in states}]},
+    }
+
+
+def _service(row: Row, now: float) -> Json:
+    ports = [
+        {"port": int(n), "protocol": name} for n, name in _SERVICE_PORT.findall(row["PORT(S)"])
+    ]
+    return {"spec": {"ports": ports, "selector": pairs(row.get("SELECTOR", ""))}}
+
+
+def _storage(row: Row, now: float) -> Json:
+    modes = [ACCESS_MODES.get(mode, mode) for mode in row["ACCESS MODES"].split(",") if mode]
+    namespace, _, name = row.get("CLAIM", "").partition("/")
+    spec = {"accessModes": modes, "capacity": {"storage": row["CAPACITY"]}}
+    spec |= {"claimRef": {"namespace": namespace, "name": name}} if name else {}
+    return {
+        "spec": spec | {"storageClassName": row.get("STORAGECLASS")},
+        "status": {"phase": row["STATUS"]},
+    }
+
+
+def _quota(row: Row, now: float) -> Json:
+    found = re.findall(r"([\w./-]+): ([^\s/]+)/([^\s,]+)", f"{row['REQUEST']} {row['LIMIT']}")
+    return {
+        "status": {
+            "used": {n: used for n, used, _ in found},
+            "hard": {n: hard for n, _, hard in found},
+        }
+    }
+
+
+_READERS: dict[str, Callable[[Row, float], Json]] = {
+    **dict.fromkeys(("Deployment", "StatefulSet", "DaemonSet", "ReplicaSet"), _replicas),
+    **dict.fromkeys(("PersistentVolume", "PersistentVolumeClaim"), _storage),
+    "Pod": _pod,
+    "Job": _job,
+    "Node": _node,
+    "Service": _service,
+    "Endpoints": lambda row, now: {"subsets": [row["ENDPOINTS"]] if row["ENDPOINTS"] else []},
+    "ResourceQuota": _quota,
+}

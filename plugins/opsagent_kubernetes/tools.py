@@ -1,0 +1,131 @@
+"""The tools that a model may use on the cluster, and the checks of `opsagent doctor`."""
+
+from collections.abc import Iterator
+
+from opsagent.plugin import (
+    Check,
+    Context,
+    Feed,
+    Host,
+    Lead,
+    OfService,
+    Scope,
+    SourceError,
+    Status,
+    Subject,
+    Tool,
+    ToolRefusedError,
+    ToolResult,
+    Wanted,
+    counted,
+    excerpt,
+    listed,
+    state_fact,
+)
+from opsagent_kubernetes.cluster import Cluster, Key
+from opsagent_kubernetes.model import Pod, Snapshot
+from opsagent_kubernetes.sweep import kubectl, read_cluster, readiness_fact
+
+_MAX_ROWS, _MAX_LINES, _MAX_LINE_LENGTH = 8, 20, 300
+_ROLE_FIX = "Give the account the role in opsagent's docs/reference/kubernetes.md."
+
+
+def cluster_tools(host: Host, lead: Lead) -> list[Tool]:
+    def find(arguments: OfService) -> tuple[Cluster, Key, list[Pod]]:
+        cluster, service = (
+            read_cluster(host.feeds[0], lead.scope, lead.context),
+            lead.service(arguments.service),
+        )
+        keys = (key for key in cluster.keys if service in lead.names.resolve(key.name))
+        if not (
+            key := next(
+                (k for k in keys if host.namespace_of(service) in (None, k.namespace)), None
+            )
+        ):
+            raise ToolRefusedError("The cluster has no workload of that name.")
+        return cluster, key, sorted(cluster.pods.get(key, ()), key=lambda pod: bool(pod.ready))
+
+    def pods(arguments: OfService) -> ToolResult:
+        cluster, key, own = find(arguments)
+        return ToolResult([readiness_fact(cluster, key)], list(map(_describe, own[:_MAX_ROWS])))
+
+    def warnings(arguments: OfService) -> ToolResult:
+        cluster, key, _ = find(arguments)
+        events = [
+            e for e in cluster.snapshot.events if e.is_warning and cluster.key_of_event(e) == key
+        ]
+        command = kubectl(cluster, key.namespace, "get events --field-selector type=Warning")
+        texts = (
+            f"{e.about} reported {e.reason} {counted(e.count, 'time')}, last at {lead.scope.clock(e.last)}: {excerpt(e.message, _MAX_LINE_LENGTH)}"
+            for e in events[-_MAX_ROWS:]
+        )
+        return ToolResult([state_fact(key.name, text, command) for text in texts])
+
+    def last_lines(arguments: OfService) -> ToolResult:
+        cluster, key, own = find(arguments)
+        containers = [c for pod in own[:1] for c in pod.spec.containers] or cluster.containers(key)
+        if not (own and containers):
+            raise ToolRefusedError("That workload has no pod.")
+        worst = min(containers, key=lambda container: (bool(container.ready), -container.restarts))
+        wanted = Wanted(
+            lead.scope.with_baseline, options={"log": f"{key.namespace}/{own[0].name}/{worst.name}"}
+        )
+        logs = [log for answer in host.feeds[0].read(wanted, lead.context) for log in answer.logs]
+        lines = [text for log in logs[:1] for _, text in log.lines[-_MAX_LINES:]]
+        return ToolResult(remarks=[excerpt(line, _MAX_LINE_LENGTH) for line in lines])
+
+    return [
+        Tool(
+            "pods",
+            "A workload's pods: their nodes, readiness, restarts and exits.",
+            OfService,
+            pods,
+        ),
+        Tool(
+            "warnings", "The latest warning events of a workload and its pods.", OfService, warnings
+        ),
+        Tool(
+            "last_lines",
+            "The last log lines of a workload's worst container.",
+            OfService,
+            last_lines,
+        ),
+    ]
+
+
+def _describe(pod: Pod) -> str:
+    text = f"{pod.name} on {pod.node or 'no node'} is {pod.phase}, and {'ready' if pod.ready else 'not ready'}"
+    for container in (c for c in pod.spec.containers if c.waiting or c.restarts):
+        text += f"; {container.name} has {counted(container.restarts, 'restart')}"
+        text += f", and waits in {container.waiting}" if container.waiting else ""
+        text += f", and last exited with {container.exit.code}" if container.exit else ""
+    return text
+
+
+def check_access(feed: Feed[Snapshot], scope: Scope, context: Context) -> Iterator[Check]:
+    """Say what the cluster holds, and what the account may not read."""
+    try:
+        cluster = read_cluster(feed, scope, context)
+        for pod in cluster.snapshot.pods[:1]:  # a refusal leaves a gap
+            feed.read(
+                Wanted(scope.with_baseline, options={"log": f"{pod.namespace}/{pod.name}/"}),
+                context,
+            )
+    except SourceError as error:
+        yield Check.of_error(Subject.AGENTS, error)
+        return
+    snapshot = cluster.snapshot
+    counts = (
+        counted(len(cluster.keys), "workload"),
+        counted(len(snapshot.pods), "pod"),
+        counted(len(snapshot.nodes), "node"),
+    )
+    services = tuple(sorted({key.name for key in cluster.keys}))
+    yield Check(
+        Subject.AGENTS, Status.OK, f"{feed.name} has {listed(list(counts))}.", services=services
+    )
+    if snapshot.unread:
+        text = f"{feed.name} does not let this account list {listed(list(snapshot.unread), 13)}."
+        yield Check(Subject.AGENTS, Status.WARNING, text, _ROLE_FIX)
+    for text in dict.fromkeys(gap.text for gap in context.gaps):
+        yield Check(Subject.AGENTS, Status.WARNING, text, _ROLE_FIX)
