@@ -20,6 +20,8 @@ def investigate(
     alert: AnyPath | bytes | None = None,
     prometheus: str | None = None,
     loki: str | None = None,
+    kubernetes: bool = False,
+    kube_context: str | None = None,
     context: str | None = None,
     paths: AnyPath | Iterable[AnyPath] = (),
     demo: bool = False,
@@ -53,6 +55,8 @@ def investigate(
     options = RunOptions(
         prometheus=prometheus,
         loki=loki,
+        kubernetes=kubernetes,
+        kube_context=kube_context,
         context=context,
         paths=_paths(paths),
         demo=demo,

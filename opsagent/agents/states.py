@@ -1,5 +1,7 @@
 """Facts from a system's own state, and the last words of a process that failed."""
 
+import errno
+import os
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -14,6 +16,7 @@ from opsagent.util.text import excerpt
 from opsagent.util.units import Unit
 
 _MAX_QUOTE_LENGTH = 200
+_SYSTEM_ERRORS = tuple(map(os.strerror, errno.errorcode))
 
 
 def state_fact(
@@ -51,7 +54,7 @@ class LastWords(NamedTuple):
 
 
 def last_words(lines: Iterable[LogLine]) -> LastWords | None:
-    """Return the latest line that names a cause, or else an exception, or else any trouble."""
+    """Return the latest line that names a cause, or else a specific error, or any trouble."""
     events = read_events(lines)[::-1]
     troubles = [event for event in events if event.is_trouble or event.exception]
     for event in troubles:
@@ -60,9 +63,10 @@ def last_words(lines: Iterable[LogLine]) -> LastWords | None:
             product = product_called_in(text) if failure_of_call(text) is kind else None
             quoted = event.cause if kind_in_log("", event.cause) else event.message
             return LastWords(_quoted(quoted), kind.value, product.name if product else "")
-    raised = [event for event in troubles if event.exception]
+    # The very last line often says no more than that the process is exiting.
+    raised = [e for e in troubles if e.exception or e.message.endswith(_SYSTEM_ERRORS)]
     best = next(iter(raised or troubles or events), None)
-    return best and LastWords(_quoted(best.cause or best.message), "", "")
+    return LastWords(_quoted(best.cause or best.message), "", "") if best else None
 
 
 def _quoted(text: str) -> str:

@@ -314,5 +314,6 @@ def _no_source_error(settings: Settings) -> NoSourceError:
     return NoSourceError(
         "There is no source to read.",
         "Give --prometheus URL or --loki URL (or set OPSAGENT_PROMETHEUS_URL or "
-        "OPSAGENT_LOKI_URL), --kubernetes, --from PATH for exported files, or --demo to try it out.",
+        "OPSAGENT_LOKI_URL), --kubernetes, --from PATH for exported files, or --demo to try it "
+        "out.",
     )

@@ -23,6 +23,7 @@ MENU = {
     "memory-leak": ScenarioInfo("Memory grows for eleven hours, until the OOM kills."),
     "crash-loop": ScenarioInfo("A service dies soon after each start.", _FAILING),
     "bad-release": ScenarioInfo("A new version throws exceptions."),
+    "kubernetes": ScenarioInfo("A rollout names an image that does not exist.", _FAILING),
     "certificate": ScenarioInfo("A partner's certificate expires.", _FAILING),
     "shared-database": ScenarioInfo("A busy database holds up four services.", _SLOW),
     "recovered": ScenarioInfo("A service fails for twelve minutes, then recovers."),

@@ -1,5 +1,6 @@
 """The faults that the demo can simulate. Each says what happens, never what to diagnose."""
 
+import math
 from dataclasses import replace
 
 from opsagent.demo.menu import MENU
@@ -288,6 +289,11 @@ BAD_RELEASE = Scenario(
     (replace(_THROWING, shape=ramp(0, 2 * MINUTE, END)),),  # replica by replica
     releases=(Release(-MINUTE, "cart-service", "1.8.2", "1.9.0"),),
 )
+MISSING_IMAGE = Scenario(
+    (Effect("payment-service", during(0, math.inf), down=True),),
+    releases=(Release(0, "payment-service", "3.2.0", "3.2.1"),),
+    cluster=True,
+)
 RECOVERED = Scenario((replace(_THROWING, shape=during(0, 12 * MINUTE)),))
 BEGAN_EARLIER = Scenario((Effect("inventory-service", during(-5 * HOUR, END), delay=0.9),))
 
@@ -346,6 +352,7 @@ SCENARIOS = {
     "consumer-lag": CONSUMER_LAG,
     "crash-loop": CRASH_LOOP,
     "bad-release": BAD_RELEASE,
+    "kubernetes": MISSING_IMAGE,
     "began-earlier": BEGAN_EARLIER,
     "recovered": RECOVERED,
     "two-incidents": TWO_AT_ONCE,

@@ -66,12 +66,12 @@ class _Scorer:
                         self._felt_as[origin].append(effect)
 
     def candidate(self, service: str) -> Candidate:
-        """Return the service as a candidate, scored by its highest-scoring episode."""
+        """Return the service as a candidate, scored by its stated fault or its best episode."""
         anomalies = self.by_service[service]
         applies = self._inputs.applies
         factors = {a: [f for f in self._factors(a) if applies(f.rule)] for a in anomalies}
         scored = (self._score_episode(episode, factors) for episode in episodes_of(anomalies))
-        return max(scored, key=lambda candidate: candidate.score)
+        return max(scored, key=lambda candidate: (bool(candidate.fault), candidate.score))
 
     def _score_episode(
         self, episode: list[Anomaly], factors: dict[Anomaly, list[_Factor]]

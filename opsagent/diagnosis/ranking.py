@@ -163,7 +163,7 @@ class Ranking:
             origin.adjustments.append(inherited)
         origin.rescore(max(candidate.score for candidate in (origin, *victims)), rule, facts)
         origin.harm = max(candidate.harm for candidate in (origin, *victims))
-        if seen_as:
+        if seen_as and not origin.fault:
             origin.anomalies = sorted(seen_as, key=lambda anomaly: -anomaly.severity)
         names = {
             name for member in (origin, *victims) for name in (member.service, *member.affects)

@@ -105,7 +105,7 @@ def _blame_datastore(
         ):
             return False
         waits = other.hangs or other.causes or Signal.LATENCY in (a.signal for a in other.symptoms)
-        own = other.has_own_cause or not all(_may_be_passed_on(kind) for kind in other.kinds)
+        own = other.has_own_cause or not _may_be_passed_on(other)
         return bool(
             (waits or (fails and other.symptoms))
             and not (own or other.is_seen_only_by_callers)
@@ -142,7 +142,7 @@ def _blame_datastore(
 def _is_fault(anomaly: Anomaly) -> bool:
     """Return whether a datastore's anomaly fails or blocks its clients, as mere load does not."""
     fact, kind = anomaly.fact, kind_shown_by(anomaly.fact)
-    if not kind or anomaly.doubt or is_strain(fact) or kind is Kind.CONFIG:
+    if not kind or anomaly.doubt or is_strain(fact) or _is_refused_credential(anomaly):
         return False
     if fact.pattern or fact.signal in (Signal.CRASH, Signal.LOCKS, Signal.CONNECTION_POOL):
         return True
@@ -180,8 +180,18 @@ def _take_its_own_answer(store: Candidate, calls: Sequence[FailedCall]) -> None:
         store.kind = loudest.failure
 
 
-def _may_be_passed_on(kind: Kind) -> bool:
-    return kind.cause.backpressure or kind in (Kind.LOCK, Kind.READ_ONLY)
+def _is_refused_credential(anomaly: Anomaly) -> bool:
+    line = anomaly.fact.pattern
+    return bool(
+        line and kind_shown_by(anomaly.fact) is Kind.CONFIG and not failure_of_call(line.text)
+    )
+
+
+def _may_be_passed_on(client: Candidate) -> bool:
+    passed_on = (
+        kind.cause.backpressure or kind in (Kind.LOCK, Kind.CONFIG) for kind in client.kinds
+    )
+    return all(passed_on) and not any(map(_is_refused_credential, client.causes))
 
 
 def _precedes(sign: Anomaly, victim: Candidate) -> bool:
@@ -196,7 +206,8 @@ def _precedes(sign: Anomaly, victim: Candidate) -> bool:
 
 def _blame_mistaken_client(ranking: Ranking, store: Candidate) -> None:
     """Blame a client whose bad statements or credentials fill a working datastore's log."""
-    if store.kinds - {Kind.CONFIG} or store.affects or store.is_seen_only_by_callers:
+    is_working = all(map(_is_refused_credential, store.causes))
+    if not is_working or store.affects or store.is_seen_only_by_callers:
         return
     product = ranking.inputs.components.product(store.service)
     for client in _troubled_with(ranking, store):

@@ -35,6 +35,7 @@ _COUNTED_AS = dict.fromkeys(LOG_SIGNALS, Signal.LOG_ERRORS) | {
 }
 _HARMLESS_ALONE = (CAUSES - {Signal.CRASH, Signal.LOCKS}) | LOCALISED | {Signal.CALLS}
 # A datastore has these on ordinary days too, under a report, a backup or a full cache.
+_SLOW_MEAN = 0.25  # seconds for a statement
 _STRAIN = (Subtype.LONG_TRANSACTION, Subtype.SLOW_STATEMENTS, Subtype.EVICTIONS, Subtype.ROLLBACKS)
 _REJECTED = re.compile(r"\b4\d\d\b")  # a status code is the only number that templates keep
 _MIN_BLUR_SECONDS = 30
@@ -203,8 +204,10 @@ def is_strain(fact: Evidence) -> bool:
 def _was_felt(strain: Evidence, inputs: Inputs) -> bool:
     """Return whether a datastore's strain may have hurt another service."""
     others = [f for f in inputs.evidence if f.signal in SYMPTOMS and f.service != strain.service]
-    if not others:  # then a count of slow statements must speak for the clients
-        return strain.subtype is Subtype.SLOW_STATEMENTS and strain.unit is Unit.PER_MINUTE
+    if not others:  # then slow statements must speak for the clients, which one long one cannot
+        slow_on_average = strain.measure.startswith("mean") and (strain.during or 0) >= _SLOW_MEAN
+        many = strain.unit is Unit.PER_MINUTE or slow_on_average
+        return strain.subtype is Subtype.SLOW_STATEMENTS and many
     return any(f.abnormal and inputs.span(f).overlaps(inputs.span(strain)) for f in others)
 
 

@@ -105,7 +105,6 @@ class Kind(StrEnum):
     DNS: ClassVar["Kind"]
     CERTIFICATE: ClassVar["Kind"]
     LOCK: ClassVar["Kind"]
-    READ_ONLY: ClassVar["Kind"]
     CONFIG: ClassVar["Kind"]
     ROUTING: ClassVar["Kind"]
     ERRORS: ClassVar["Kind"]

@@ -62,23 +62,25 @@ def advice_for(case: DiagnosedFindings, suspect: Suspect) -> dict[str, str]:
         texts |= cause.releases_known
     facts = case.cited(suspect)
     deciding = [facts[0], *(fact for fact in facts if kind_shown_by(fact) is suspect.kind)]
+    logged_subtype = ""
     for variant in cause.variants:
         known = all(_can_fill(values, _CHOICES.sub("", text)) for text in variant.texts.values())
         if known and _meets_a_condition(variant, deciding):
             texts |= variant.texts
+            logged_subtype = variant.subtype if variant.logged else ""
             break
-    texts |= _for_component(suspect, deciding)
+    texts |= _for_component(suspect, deciding, logged_subtype)
     return {key: _fill_template(text, values) for key, text in texts.items()}
 
 
-def _for_component(suspect: Suspect, deciding: list[Evidence]) -> dict[str, str]:
+def _for_component(suspect: Suspect, deciding: list[Evidence], logged: str) -> dict[str, str]:
     """Return the texts for the suspect's role and product, each more specific one winning."""
     subtypes = [fact.subtype for fact in deciding if fact.service == suspect.service]
     # A subtype speaks for the cause only if every deciding measurement has it.
     measured = {f.subtype for f in deciding if f.service == suspect.service and not f.pattern}
     subtype = next(iter(subtypes), None) if len(measured) <= 1 else None
     texts: dict[str, str] = {}
-    for cause in (suspect.kind, subtype):
+    for cause in (suspect.kind, subtype or logged):
         for component in (suspect.role, suspect.product):
             texts |= component_advice().get(component or "", {}).get(cause or "", {})
     return texts
@@ -166,17 +168,8 @@ def _other_incident_actions(case: DiagnosedFindings) -> Iterator[Action]:
 def _next_checks(case: DiagnosedFindings) -> Iterator[str]:
     if case.degraded:
         yield "Fix the problems listed under Not seen, then ask again."
-    if (lead := case.culprit) and (fault := case.cited(lead)[0].fault):
-        yield from (fault.now, fault.next)
-    elif lead:
-        yield (
-            f"Ask again with --service {lead.service} and a later or longer window: "
-            "a real fault lasts or spreads."
-        )
-        if after := after_trigger(case, lead):
-            yield f"It began {after}: be ready to undo that."
-        elif not changes_are_known(case, lead):
-            yield f"Check whether {lead.service} was released or reconfigured around that time."
+    if case.culprit:
+        yield from _checks_of_lead(case, case.culprit)
     elif not case.has_data and not case.all_failed:
         yield "Check the window and its zone (--at, --tz), the tenant, and the sources' retention."
     elif blind_gaps(case.gaps, case.scope):
@@ -190,6 +183,20 @@ def _next_checks(case: DiagnosedFindings) -> Iterator[str]:
         yield f"Give a source with the latency, errors or logs of {whom}, or a longer window."
     if case.has_data and not any(fact.signal in SYMPTOMS for fact in case.evidence):
         yield "Add request metrics (--prometheus): they show whether callers were affected."
+
+
+def _checks_of_lead(case: DiagnosedFindings, lead: Suspect) -> Iterator[str]:
+    if fault := case.cited(lead)[0].fault:
+        yield from (fault.now, fault.next)
+        return
+    yield (
+        f"Ask again with --service {lead.service} and a later or longer window: "
+        "a real fault lasts or spreads."
+    )
+    if after := after_trigger(case, lead):
+        yield f"It began {after}: be ready to undo that."
+    elif not changes_are_known(case, lead):
+        yield f"Check whether {lead.service} was released or reconfigured around that time."
 
 
 def _actions_when_healthy(case: DiagnosedFindings) -> Iterator[Action]:

@@ -143,7 +143,9 @@ def changes_ruled_out(case: DiagnosedFindings, culprit: Suspect) -> Iterator[Sta
         if event not in reported and (reason := _why_ruled_out(case, culprit, event, trigger)):
             by_reason.setdefault(reason, []).append(event)
     for reason, changes in by_reason.items():
-        names = listed([_describe_change(case, event) for event in changes], _MAX_CHANGES_NAMED)
+        # Two sources may report the same change.
+        described = dict.fromkeys(_describe_change(case, event) for event in changes)
+        names = listed(list(described), _MAX_CHANGES_NAMED)
         text = f"{names[0].upper()}{names[1:]}: {reason}."
         yield Statement.citing(text, [event.fact for event in changes])
 

@@ -37,7 +37,8 @@ _CHECK_OF_KIND = {
 _CHECK_OF_TEXT = {
     r"(?i)already in use|EADDRINUSE": "port-in-use",
     r"(?i)permission denied|read-only file system|operation not permitted": "permission",
-    r"(?i)(?:variable|setting|property|config\w*)\b.{0,60}(?:not set|missing|required|invalid)|missing (?:required|env)|could not resolve placeholder": "setting",
+    r"(?i)(?:variable|setting|property|config\w*)\b.{0,60}(?:not set|missing|required|invalid)"
+    r"|missing (?:required|env)|could not resolve placeholder": "setting",
 }
 _UNREACHED = re.compile(
     r"(?i)no such host|resol[uv]|unknown ?host|ENOTFOUND|EAI_AGAIN|not known|unavailable"

@@ -100,7 +100,7 @@ class _Reader:
 
 def read_files(files: Sequence["DataFile"]) -> list[FixedCluster]:
     """Return one feed for all the files. The fuller formats fill in first."""
-    reader, order = _Reader(), ("json", "yaml", "describe", "table")
+    reader, order = _Reader(), ("json", "yaml", "describe", "table", "events")
     for file in sorted(files, key=lambda file: order.index(format_of(file.opening) or "table")):
         reader.read(file)
     name = listed([file.name for file in files])

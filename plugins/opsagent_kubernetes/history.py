@@ -69,7 +69,8 @@ def _problem(cluster: Cluster, check: str, events: list[Event]) -> Problem | Non
         problem = refusal(key, latest.message, command, first, impact)
     else:
         times = counted(sum(event.count for event in events), "time")
-        text = f"the {kind} {name} reported {latest.reason} {times}: {excerpt(latest.message, MAX_QUOTE).rstrip('.')}"
+        said = excerpt(latest.message, MAX_QUOTE).rstrip(".")
+        text = f"the {kind} {name} reported {latest.reason} {times}: {said}"
         problem = Problem(check, key, text, command, first, impact)
     return replace(problem, ended=last if is_over else None, inferred=True)
 

@@ -14,7 +14,9 @@ _MOUNT_REASONS = ("FailedMount", "FailedAttachVolume", "FailedMapVolume")
 _PULL_FAILURES = {
     r"no such host|server misbehaving|lookup \S+ on": "the registry's name does not resolve",
     r"toomanyrequests|429": "the registry limits the rate of pulls",
-    r"denied|unauthorized|forbidden|\b40[13]\b|no basic auth": "the registry refused the credentials, or has no such repository",
+    r"denied|unauthorized|forbidden|\b40[13]\b|no basic auth": (
+        "the registry refused the credentials, or has no such repository"
+    ),
     r"not ?found|manifest unknown": "the registry has no such image",
     r"x509|certificate": "the registry's certificate is not trusted",
     r"timeout|refused|deadline|unreachable": "the registry cannot be reached",
@@ -66,10 +68,8 @@ class _PodCheck:
         self, check: str, text: str, container: Container | None, *events: Event
     ) -> Problem:
         pod, ready = self.pod, self.pod.condition("Ready")
-        times = [event.first for event in events] or [
-            (ready and not ready.holds and ready.since) or pod.created
-        ]
-        onset = min(filter(None, times), default=None)
+        unready = ready.since if ready and not ready.holds else None
+        onset = min((event.first for event in events), default=unready or pod.created)
         impact = self.cluster.impact_on(self.key)
         command = f"describe pod {pod.name}"
         return Problem(check, self.key, text, command, onset, impact, pod=pod, container=container)
@@ -79,7 +79,7 @@ class _PodCheck:
         if pod.reason == "Evicted":
             text = f"its pod {pod.name} was evicted: {excerpt(pod.message, MAX_QUOTE)}".strip(": .")
             dated = pod.condition("DisruptionTarget") or pod.condition("Ready")
-            when = events[0].last if events else dated and dated.since
+            when = events[0].last if events else dated.since if dated else None
             workload = self.cluster.workloads.get(self.key)
             is_short = bool(workload and (workload.ready or 0) < (workload.desired or 0))
             impact = self.cluster.impact_on(self.key) if is_short else Impact.DOUBT
@@ -171,10 +171,8 @@ class _PodCheck:
         elif (not ended or ended.code in _KILLED_CODES) and (
             probe := self._failing_probe(container, "liveness", "startup", killed=bool(killed))
         ):
-            problem = replace(
-                probe,
-                text=f"{probe.text}; the kubelet has restarted it {counted(container.restarts, 'time')}",
-            )
+            times = counted(container.restarts, "time")
+            problem = replace(probe, text=f"{probe.text}; the kubelet has restarted it {times}")
         else:
             code = (
                 f"exits with code {ended.code}"
@@ -187,6 +185,8 @@ class _PodCheck:
             )
             named = f" -c {container.name}" if container.name else ""
             problem = replace(problem, command=f"logs {self.pod.name}{named} --previous")
+        if self.pod.created and cluster.age(self.pod) <= _time_to_restart(container):
+            problem = replace(problem, onset=self.pod.created)  # it has never stayed up
         # A single replica that is up between its deaths is still down for most of the time.
         alone = len(cluster.pods[self.key]) == 1
         return replace(problem, impact=Impact.DOWN) if alone else problem
@@ -290,6 +290,14 @@ class _PodCheck:
         if kills and said and probe.patience <= _HASTY_SECONDS:
             return f"gives the process only {duration(probe.patience)} to start"
         return ""
+
+
+def _time_to_restart(container: Container) -> float:
+    """Return how long its restarts take, if each run is about as short as the last."""
+    ended = container.exit
+    ran = ended.finished - ended.started if ended and ended.started and ended.finished else 0
+    back_offs = sum(min(10 * 2**n, 300) for n in range(min(container.restarts, 20)))
+    return back_offs + (container.restarts + 1) * (ran + 10)
 
 
 def _limit_of(container: Container) -> str:

@@ -101,13 +101,15 @@ def _wrong_ports(cluster: Cluster, service: Service, behind: list[Key]) -> Itera
             return
         if fits:
             mismatches.append(
-                f"sends {port.protocol} to port {port.target}, but the container takes {fits[0].protocol} there"
+                f"sends {port.protocol} to port {port.target}, "
+                f"but the container takes {fits[0].protocol} there"
             )
         elif port.target.isdecimal() and declared and port.target not in probed:
             mismatches.append(f"sends port {port.number} to {port.target}, but {listens}")
         elif not port.target.isdecimal() and containers and (is_named or is_dead):
             mismatches.append(
-                f"sends port {port.number} to one named {port.target}, but no port has that name, and {listens}"
+                f"sends port {port.number} to one named {port.target}, "
+                f"but no port has that name, and {listens}"
             )
         else:
             return
@@ -137,7 +139,7 @@ def _wrong_address(
     if not (target := cluster.service_key(address, key.namespace)):
         return
     where = address.host + (f":{address.port}" if address.port else "")
-    pods, workload = cluster.pods.get(key, ()), cluster.workloads.get(key)
+    pods, workload = cluster.pods.get(key, []), cluster.workloads.get(key)
     onset = min(filter(None, (pod.created for pod in pods)), default=None)
     command = (
         f"describe {workload.kind.lower()} {key.name}"
@@ -170,7 +172,7 @@ def _wrong_address(
     if target in cluster.workloads and target != key and address.port:
         yield _missing_service(cluster, target, f"{key.name} calls {where}")
         return
-    # Applications ship with addresses of parts that are never deployed, so this needs a second sign.
+    # Applications come with addresses of parts that are never deployed, so this needs more.
     used = {cluster.service_key(other, key.namespace) for other in cluster.addresses(key)}
     names = [
         k.name
@@ -218,10 +220,12 @@ def _wrong_backends(cluster: Cluster) -> Iterator[Problem]:
             if numbers is None:
                 why = "which does not exist"
             elif backend.port and numbers and backend.port not in numbers:
-                why = f"on port {backend.port}, but that offers only {listed(list(map(str, numbers)))}"
+                offered = listed(list(map(str, numbers)))
+                why = f"on port {backend.port}, but that offers only {offered}"
             else:
                 continue
-            text = f"the Ingress {ingress.name} sends {backend.variable} to the Service {key.name}, {why}"
+            text = f"the Ingress {ingress.name} sends {backend.variable} "
+            text += f"to the Service {key.name}, {why}"
             owner = (
                 key if numbers or key in cluster.workloads else Key(ingress.namespace, ingress.name)
             )

@@ -112,7 +112,10 @@ def _claim_problem(cluster: Cluster, problem: Problem, pod: Pod, said: str) -> P
         )
         # A quota refuses a claim at once, and leaves no event of that.
         for quota, resource in quotas:
-            text = f"{problem.key.name} waits for the claim {missing[1]}, which does not exist, and the quota {quota.name} allows {shown(resource, quota.hard[resource])}"
+            text = (
+                f"{problem.key.name} waits for the claim {missing[1]}, which does not exist, "
+                f"and the quota {quota.name} allows {shown(resource, quota.hard[resource])}"
+            )
             command = f"describe resourcequota {quota.name}"
             return Problem(
                 "quota",
@@ -152,12 +155,14 @@ def _why_unbound(cluster: Cluster, claim: Storage) -> str:
             f": no volume is free, and {name} is {best.phase} for {best.claim or 'another claim'}"
         )
     if claim.storage_class != best.storage_class:
-        return f": it asks for the class {claim.storage_class or '(none)'}, but {name} has {best.storage_class or 'none'}"
+        asked, offered = claim.storage_class or "(none)", best.storage_class or "none"
+        return f": it asks for the class {asked}, but {name} has {offered}"
     size = quantity(best.size or 0, Unit.BYTES)
     if claim.size and best.size and claim.size > best.size:
         return f": it asks for {quantity(claim.size, Unit.BYTES)}, but {name} has {size}"
     if not {*claim.modes} <= {*best.modes}:
-        return f": it asks for {listed(list(claim.modes))}, but {name} offers {listed(list(best.modes))}"
+        asked, offered = listed(list(claim.modes)), listed(list(best.modes))
+        return f": it asks for {asked}, but {name} offers {offered}"
     if not claim.labels.items() <= best.labels.items():
         return f": its selector does not match the labels of {name}"
     return f": it does not match {name}, which has {size} and {listed(list(best.modes))}"

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from opsagent_kubernetes.formats import EVENT_ROW
 from opsagent_kubernetes.values import before
 
 Json = dict[str, Any]
@@ -12,6 +13,7 @@ Row = dict[str, str]
 _HEADER = re.compile(r"(?:NAMESPACE {2,})?(?:NAME|LAST SEEN) {2,}[A-Z]")
 _COMMAND = re.compile(r"\b(?:kubectl|oc|k) (?:.* )?get ")
 _NAMESPACE_FLAG = re.compile(r" (?:-n ?|--namespace[= ])([a-z\d-]+)")
+_EVENT_COLUMNS = ("NAMESPACE", "LAST SEEN", "TYPE", "REASON", "OBJECT", "MESSAGE")
 _EMPTY = ("<none>", "<unset>", "<unknown>")
 _AGE = re.compile(r"(\S+)(?: \(x(\d+) over (\S+)\))?")
 _RESTARTS = re.compile(r"(\d+)(?: \((\S+) ago\))?")
@@ -58,6 +60,9 @@ def read_tables(lines: Iterable[str], now: float) -> Iterator[Json]:
             namespace = flag[1] if flag else ""
         elif header and "  " in line and (kind := _kind_of(row := cells(header, line))):
             yield _object(kind, row, row.get("NAMESPACE") or namespace, now)
+        elif not header and (match := re.match(EVENT_ROW, line)):
+            row = dict(zip(_EVENT_COLUMNS, match.groups(""), strict=True))
+            yield _object("Event", row, row["NAMESPACE"] or namespace, now)
 
 
 def cells(header: str, line: str) -> Row:

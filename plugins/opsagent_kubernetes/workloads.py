@@ -51,7 +51,7 @@ def _refused(cluster: Cluster, key: Key) -> Iterator[Problem]:
         else:
             is_short = part.existing < part.desired
         said = events[0].message if events else failure.message if failure and failure.holds else ""
-        times = [*(event.first for event in events), failure and failure.since]
+        times = [*(event.first for event in events), failure.since if failure else None]
         onset = min(filter(None, times), default=part.created)
         if is_short and said and cluster.now - (onset or 0) >= _GRACE_SECONDS:
             yield refusal(
@@ -100,9 +100,8 @@ def _stuck(cluster: Cluster, key: Key, workload: Workload) -> Iterator[Problem]:
         available, pods = workload.condition("Available"), cluster.pods.get(key, ())
         if not any(pod.ready or cluster.age(pod) < 300 for pod in pods):
             text = f"0 of its {workload.desired} replicas are ready"
-            yield Problem(
-                "unavailable", key, text, command, available and available.since, inferred=True
-            )
+            onset = available.since if available else None
+            yield Problem("unavailable", key, text, command, onset, inferred=True)
 
 
 def _failed_job(cluster: Cluster, key: Key) -> Iterator[Problem]:

@@ -90,7 +90,7 @@ RESOURCE_FAULTS = {
     "blackbox": ({"instance": "https://{s}/health", "job": "probes"}, "errors", {"probe_success": (1, 0)}),
     "mysql/8.4": (HOST, "queue-lag", {"mysql_up": 1, "mysql_slave_status_seconds_behind_source": (0, 700)}),
     "mysql/locks": (HOST, "lock", {"mysql_up": 1, "mysql_global_status_innodb_row_lock_current_waits": (0, 30)}),
-    "mysql/read-only": (HOST, "read-only", {"mysql_up": 1, "mysql_global_variables_read_only": (0, 1)}),
+    "mysql/read-only": (HOST, "config", {"mysql_up": 1, "mysql_global_variables_read_only": (0, 1)}),
     "postgres/waits": (HOST, "lock", {"pg_up": 1, "pg_stat_activity_count wait_event_type=Lock": (0, 30)}),
     "redis/hosted": (HOST, "connection-pool", {"redis_up": 1, "redis_connected_clients": (50, 1000), "redis_max_clients": 1000}),
     "mysql": (HOST, "crash", {"mysql_up": (1, 0)}),
