@@ -216,7 +216,8 @@ def test_a_fault_of_today_does_not_explain_last_night(investigate, tmp_path):
 def test_the_last_lines_of_a_dump_decide_the_cause(investigate, tmp_path, line, cause):
     flags = written(tmp_path, [*WEB, *NODES, pod("mysql"), new_cart(crashing())])
     name = "container cart of pod shop/cart-7d9f8b6c4-x2x9q"
-    log = f"\n==== START logs for {name} ====\n{line}\nFatal error. Exiting.\n==== END logs for {name}\n"
+    log = f"\n==== START logs for {name} ====\n{line}\nFatal error. Exiting.\n"
+    log += f"==== END logs for {name}\n"
     flags[1].write_text(flags[1].read_text() + log)
 
     run = investigate("what is wrong with web?", *flags)
