@@ -20,6 +20,7 @@ settings.load_profile("seeded")
 PROGRAMS = (
     *("prometheus", "promtool", "victoria-metrics", "prometheus-alertmanager"),
     *("logcli", "jaeger-all-in-one", "otel-tui", "actionlint", "chromium"),
+    *("etcd", "kube-apiserver", "kube-scheduler", "kube-controller-manager", "kubectl"),
     *(f"prometheus-{name}-exporter" for name in ("postgres", "redis", "nginx", "node", "blackbox")),
 )
 
@@ -76,12 +77,14 @@ def home(tmp_path, monkeypatch):
         if name.startswith(("OPSAGENT_", "OPENAI_", "OTEL_", "TRACEPARENT")) or name in (
             "COLUMNS",
             "FORCE_COLOR",
+            "KUBERNETES_SERVICE_HOST",
             "NO_COLOR",
         ):
             monkeypatch.delenv(name)
     folder = tmp_path / "home"
     folder.mkdir()
     monkeypatch.setenv("OPSAGENT_HOME", str(folder))
+    monkeypatch.setenv("KUBECONFIG", str(folder / "kubeconfig"))
     monkeypatch.setenv("TZ", "UTC")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.chdir(folder)

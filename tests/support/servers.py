@@ -62,11 +62,23 @@ def alertmanager(folder, config, port=None):
 
 
 @contextmanager
+def started(command, log):
+    """Run a program in the folder of its log."""
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            [*_tether(), *command], stdout=output, stderr=output, cwd=log.parent
+        )
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+@contextmanager
 def running(command, ready_url, folder):
     log = folder / "server.log"
-    with log.open("wb") as output:
-        process = subprocess.Popen([*_tether(), *command], stdout=output, stderr=output, cwd=folder)
-    try:
+    with started(command, log) as process:
         give_up = time.monotonic() + 120
         while True:
             with suppress(requests.RequestException):
@@ -76,9 +88,6 @@ def running(command, ready_url, folder):
                 pytest.fail(f"{command[0]} did not start:\n{log.read_text()[-2000:]}")
             time.sleep(0.1)
         yield
-    finally:
-        process.kill()
-        process.wait()
 
 
 @contextmanager

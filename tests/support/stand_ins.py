@@ -39,12 +39,14 @@ class Request(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def serving(respond):
+def serving(respond, tls=None):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Request)
+    if tls:
+        server.socket = tls.wrap_socket(server.socket, server_side=True)
     server.respond, server.closing = respond, threading.Event()
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     try:
-        yield f"http://127.0.0.1:{server.server_port}"
+        yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
     finally:
         server.closing.set()
         server.shutdown()
