@@ -101,6 +101,11 @@ def group_into_incidents(candidates: list[Candidate], inputs: Inputs) -> list[li
 
 def _are_separate(lead: Candidate, other: Candidate, graph: CallGraph, scope: Scope) -> bool:
     """Return whether two candidates belong to separate incidents."""
+    if lead.fault and other.fault:
+        # Each is a root already, so a fault that the question does not lead to is another matter.
+        asked_about = {name for s in scope.services for name in (s, *graph.below(s))}
+        if len({asked_about.isdisjoint({c.service, *c.affects}) for c in (lead, other)}) > 1:
+            return True
     seconds = abs(lead.onset - other.onset) if lead.is_dated and other.is_dated else 0
     pairs = [(a, b) for a in lead.anomalies for b in other.anomalies]
     if lead.service not in graph or other.service not in graph:
