@@ -1,22 +1,26 @@
 """Reads a cluster through its API server. It sends only GET, and never asks for a Secret."""
 
 import json
+import logging
 import os
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
 
 from opsagent.plugin import (
     Context,
     Feed,
+    Gap,
     SourceError,
     Span,
     UsageError,
     Wanted,
+    listed,
     one_line,
     side_by_side,
 )
@@ -46,11 +50,20 @@ _CLUSTER_WIDE = ("nodes", "persistentvolumes")
 _EVENT_SELECTORS = ("type=Warning", *(f"reason={reason}" for reason in NOTED_REASONS))
 _PAGE_SIZE, _PARALLEL_REQUESTS = 2000, 4
 _MAX_LOG_BYTES = 200_000
+_MAX_TRIES, _PAUSE_SECONDS = 4, 1  # for a server that sheds load
 _ACCOUNT_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 class _ForbiddenError(SourceError):
     pass
+
+
+class _Listing(NamedTuple):
+    """What came of listing one resource. The namespace "" is the whole cluster."""
+
+    items: list[Json]
+    read: list[str]
+    refused: list[str]
 
 
 class LiveCluster(Feed[Snapshot]):
@@ -61,6 +74,7 @@ class LiveCluster(Feed[Snapshot]):
         self._settings, self._namespaces = settings, tuple(namespaces)
         self._lock = threading.Lock()
         self._snapshot: Snapshot | None = None
+        self._gaps: list[Gap] = []
         self._client, self._own_namespace = _connect(settings)
 
     def services(self, span: Span, context: Context) -> set[str]:
@@ -69,8 +83,12 @@ class LiveCluster(Feed[Snapshot]):
     def read(self, wanted: Wanted, context: Context) -> Sequence[Snapshot]:
         snapshot = self._state(context)
         if container := wanted.options.get("log"):
-            logs = tuple(self._logs(*container.split("/", 2), context=context))
+            namespace, pod, name = container.split("/", 2)
+            logs = tuple(self._logs(namespace, pod, name, context))
             return [Snapshot(time=wanted.span.end, taken=snapshot.taken, logs=logs)]
+        # Noted here, as the state may have been read for `services`, whose gaps reach no report.
+        for gap in self._gaps:
+            context.note_gap(gap.text, blind=gap.blind)
         return [snapshot.model_copy(update={"time": wanted.span.end})]
 
     def _state(self, context: Context) -> Snapshot:
@@ -80,39 +98,55 @@ class LiveCluster(Feed[Snapshot]):
 
     def _read_state(self, context: Context) -> Snapshot:
         taken = time.time()
-        lists = side_by_side(
+        each = side_by_side(
             partial(self._list, context=context), list(RESOURCES), _PARALLEL_REQUESTS
         )
-        unread = tuple(name for name, (_, whole) in zip(RESOURCES, lists, strict=True) if not whole)
-        if len(unread) == len(RESOURCES) and not any(items for items, _ in lists):
+        lists = dict(zip(RESOURCES, each, strict=True))
+        unread = tuple(name for name, listing in lists.items() if not listing.read)
+        if len(unread) == len(RESOURCES):
             raise SourceError(
                 f"{self.name} lets this account list nothing.",
-                "Give it the role in docs/reference/kubernetes.md, or name its namespace with --namespace.",
+                "Give it the role in docs/reference/kubernetes.md, "
+                "or name its namespace with --namespace.",
             )
-        snapshot = snapshot_of((item for items, _ in lists for item in items), taken)
+        self._gaps = list(self._namespace_gaps(lists))
+        snapshot = snapshot_of((item for listing in each for item in listing.items), taken)
         flag = f"--context {self._settings.context}" if self._settings.context else ""
         return snapshot.model_copy(update={"unread": unread, "context_flag": flag})
 
-    def _list(self, resource: str, context: Context) -> tuple[list[Json], bool]:
-        """Return the objects that the account may list, and whether it could list them."""
+    def _list(self, resource: str, context: Context) -> _Listing:
+        listing = _Listing([], [], [])
+
+        def add(namespace: str) -> None:
+            try:
+                listing.items.extend(self._pages(resource, namespace, context))
+                listing.read.append(namespace)
+            except _ForbiddenError:
+                listing.refused.append(namespace)
+
         is_wide = resource in _CLUSTER_WIDE
-        items: list[Json] = []
-        refused = False
         for namespace in [""] if is_wide else self._namespaces or [""]:
-            try:
-                items += self._pages(resource, namespace, context)
-            except _ForbiddenError:
-                refused = True
-        if refused and not (is_wide or self._namespaces):  # the account may have one namespace
-            try:
-                items = list(self._pages(resource, self._own_namespace, context))
-            except _ForbiddenError:
-                return [], False
-            context.note_gap(
-                f"{self.name} shows this account only the namespace {self._own_namespace}."
-            )
-            return items, True
-        return items, not refused
+            add(namespace)
+        if listing.refused == [""] and not is_wide:  # the account may have one namespace
+            add(self._own_namespace)
+        return listing
+
+    def _namespace_gaps(self, lists: dict[str, _Listing]) -> Iterator[Gap]:
+        """Yield what was read in some namespaces only. `unread` has what was read in none."""
+        lists = {name: it for name, it in lists.items() if it.read and name not in _CLUSTER_WIDE}
+        if narrowed := [name for name, listing in lists.items() if "" in listing.refused]:
+            which = "" if len(narrowed) == len(lists) else f" for {listed(narrowed, len(lists))}"
+            place = f"the namespace {self._own_namespace}{which}"
+            yield Gap(text=f"{self.name} shows this account only {place}.")
+        used = {item["metadata"].get("namespace") for it in lists.values() for item in it.items}
+        for namespace in self._namespaces:
+            place = f"in the namespace {namespace}"
+            if refused := [name for name, it in lists.items() if namespace in it.refused]:
+                which = "anything" if len(refused) == len(lists) else listed(refused, len(lists))
+                text = f"{self.name} does not let this account list {which} {place}."
+                yield Gap(text=text, blind=not {"pods", "events"}.isdisjoint(refused))
+            elif "pods" in lists and namespace not in used:  # a misspelt one lists as empty
+                yield Gap(text=f"{self.name} has nothing {place}.", blind=True)
 
     def _pages(self, resource: str, namespace: str, context: Context) -> Iterator[Json]:
         kind, api = RESOURCES[resource]
@@ -153,28 +187,14 @@ class LiveCluster(Feed[Snapshot]):
             yield PodLog(pod=pod, namespace=namespace, lines=lines)
 
     def _get(self, path: str, query: dict[str, str], context: Context) -> bytes:
-        from urllib3.exceptions import HTTPError
-
-        settings = self._client.configuration
-        headers = {
-            auth["key"]: auth["value"]
-            for auth in settings.auth_settings().values()
-            if auth["value"]
-        }
         shown = urlencode({key: value for key, value in query.items() if key != "continue"})
         with context.querying(self.name, f"GET {path}?{shown}") as size:
-            try:
-                answer = self._client.rest_client.pool_manager.request(
-                    "GET",
-                    f"{settings.host}{path}?{urlencode(query)}",
-                    headers=headers | {"Accept": "application/json, */*"},
-                    timeout=max(context.deadline.remaining, 0.1),
-                    retries=False,  # which also keeps the token from following a redirect
-                )
-            except HTTPError as error:
+            for tries_left in reversed(range(_MAX_TRIES)):
+                answer = self._send(f"{path}?{urlencode(query)}", context)
+                if answer.status != 429 or not tries_left:
+                    break
+                time.sleep(min(_PAUSE_SECONDS, context.deadline.remaining))
                 context.deadline.check()
-                problem = f"Cannot reach {self.name} at {settings.host}: {type(error).__name__}."
-                raise SourceError(problem, "Check that `kubectl get pods` works.") from None
             size["bytes"] = len(answer.data)
             if answer.status == 401:
                 raise SourceError(
@@ -185,15 +205,37 @@ class LiveCluster(Feed[Snapshot]):
                 raise error_type(f"{self.name} answered {answer.status} for {path}.")
             return bytes(answer.data)
 
+    def _send(self, target: str, context: Context) -> Any:
+        """Use the library's connections, but not its models, which are slow to build."""
+        from urllib3.exceptions import HTTPError
+
+        settings = self._client.configuration
+        logins = settings.auth_settings().values()
+        headers = {login["key"]: login["value"] for login in logins if login["value"]}
+        try:
+            return self._client.rest_client.pool_manager.request(
+                "GET",
+                settings.host + target,
+                headers=headers | {"Accept": "application/json, */*"},
+                timeout=max(context.deadline.remaining, 0.1),
+                retries=False,  # which also keeps the token from following a redirect
+            )
+        except HTTPError as error:
+            context.deadline.check()
+            problem = f"Cannot reach {self.name} at {settings.host}: {type(error).__name__}."
+            raise SourceError(problem, "Check that `kubectl get pods` works.") from None
+
 
 def _connect(settings: KubernetesSettings) -> tuple[Any, str]:
     """Return a client, and the namespace that its account is in."""
     try:
-        from kubernetes import client, config
+        import kubernetes
     except ImportError:
         fix = "Install it with: pipx install --force '.[kubernetes]'"
         raise UsageError("Reading a cluster needs the extra `kubernetes`.", fix) from None
 
+    library: Any = kubernetes  # it is only partly typed
+    client, config = library.client, library.config
     configuration = client.Configuration()
     named = str(settings.kubeconfig or os.environ.get("KUBECONFIG", ""))
     file = named or "~/.kube/config"
@@ -202,13 +244,51 @@ def _connect(settings: KubernetesSettings) -> tuple[Any, str]:
         if in_cluster and not Path(file).expanduser().exists():
             config.load_incluster_config(configuration)
             return client.ApiClient(configuration), _ACCOUNT_NAMESPACE.read_text("utf-8").strip()
-        config.load_kube_config(file, settings.context, configuration, persist_config=False)
-        contexts, current = config.list_kube_config_contexts(file)
+        loader = _loader(config.kube_config, file, settings.context)
+        with _login_checked():
+            loader.load_and_set(configuration)
+        namespace = loader.current_context["context"].get("namespace") or "default"
+        return client.ApiClient(configuration), namespace
+    except UsageError:
+        raise
     except Exception as error:  # noqa: BLE001 - the library raises many types for a bad file
         # Only the library's own messages are known not to quote a credential.
         is_safe = isinstance(error, config.ConfigException) and "Expected key" not in str(error)
         reason = one_line(str(error), 200) if is_safe else type(error).__name__
         problem = f"Cannot use the kubeconfig {file}: {reason.rstrip('.')}."
-        raise UsageError(problem, "`kubectl config get-contexts` lists the contexts.") from None
-    chosen = next((found for found in contexts if found["name"] == settings.context), current)
-    return client.ApiClient(configuration), chosen["context"].get("namespace") or "default"
+        raise UsageError(problem, "Check that `kubectl get pods` works.") from None
+
+
+def _loader(kube_config: Any, file: str, context: str | None) -> Any:
+    """Return the library's loader. Unlike its shortcuts, this needs no current context."""
+    merged = kube_config.KubeConfigMerger(file).config
+    if merged is None:
+        fix = "Name one with KUBECONFIG, or with the setting kubernetes.kubeconfig."
+        raise UsageError(f"There is no kubeconfig at {file}.", fix)
+    name = context or merged.safe_get("current-context")
+    if not (name and merged["contexts"].get_with_name(name, safe=True)):
+        lacks = f"context {name}" if name else "current context"
+        fix = "Give --kube-context one of those that `kubectl config get-contexts` lists."
+        raise UsageError(f"The kubeconfig {file} has no {lacks}.", fix)
+    return kube_config.KubeConfigLoader(merged, active_context=name, config_base_path=None)
+
+
+@contextmanager
+def _login_checked() -> Iterator[None]:
+    """Raise if a credential plugin fails. The library logs its output, and goes on as nobody."""
+    failures: list[logging.LogRecord] = []
+
+    def is_unrelated(record: logging.LogRecord) -> bool:
+        if is_failure := record.module == "kube_config" and record.thread == thread:
+            failures.append(record)
+        return not is_failure
+
+    thread = threading.get_ident()
+    logging.root.addFilter(is_unrelated)
+    try:
+        yield
+    finally:
+        logging.root.removeFilter(is_unrelated)
+    if failures:
+        fix = "`kubectl get pods` shows why. You may have to log in again."
+        raise UsageError("The kubeconfig's credential plugin failed.", fix)

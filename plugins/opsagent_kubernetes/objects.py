@@ -37,7 +37,7 @@ NOTED_REASONS = ("Killing", "ScalingReplicaSet", "NodeNotReady")
 _PROTOCOLS = {"httpGet": "http", "tcpSocket": "tcp", "grpc": "grpc", "exec": "exec"}
 _MAX_MESSAGE_LENGTH = 1000
 
-_SECRET_NAME = re.compile(r"(?i)pass|pwd|secret|token|key$|credential|auth$")
+_SECRET_NAME = re.compile(r"(?i)pass|pwd|secret|token|key$|cred|auth$")
 _NAMES_A_HOST = re.compile(r"(?i)(?:host(?:name)?|addr(?:ess)?|server|endpoint)$")
 # Only a name that the cluster's DNS could resolve: cart, cart.shop or cart.shop.svc.
 _ADDRESS = re.compile(

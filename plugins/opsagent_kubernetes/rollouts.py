@@ -59,7 +59,7 @@ def _rollout(rollout: Rollout, old: Json, new: Json) -> Rollout:
     )
     differences = [text for key, text in _POD_FIELDS.items() if old.get(key) != new.get(key)]
     differences += [f"the container {name}" for name in sorted(before.keys() ^ after.keys())]
-    versions = {}
+    versions: dict[str, str] = {}
     for name in (name for name in after if name in before):
         was, now = before[name], after[name]
         if was.get("image") != now.get("image"):

@@ -56,7 +56,8 @@ def cluster_tools(host: Host, lead: Lead) -> list[Tool]:
         ]
         command = kubectl(cluster, key.namespace, "get events --field-selector type=Warning")
         texts = (
-            f"{e.about} reported {e.reason} {counted(e.count, 'time')}, last at {lead.scope.clock(e.last)}: {excerpt(e.message, _MAX_LINE_LENGTH)}"
+            f"{e.about} reported {e.reason} {counted(e.count, 'time')}, "
+            f"last at {lead.scope.clock(e.last)}: {excerpt(e.message, _MAX_LINE_LENGTH)}"
             for e in events[-_MAX_ROWS:]
         )
         return ToolResult([state_fact(key.name, text, command) for text in texts])
@@ -71,7 +72,8 @@ def cluster_tools(host: Host, lead: Lead) -> list[Tool]:
             lead.scope.with_baseline, options={"log": f"{key.namespace}/{own[0].name}/{worst.name}"}
         )
         logs = [log for answer in host.feeds[0].read(wanted, lead.context) for log in answer.logs]
-        lines = [text for log in logs[:1] for _, text in log.lines[-_MAX_LINES:]]
+        latest = next((log.lines for log in logs if log.lines), ())
+        lines = [text for _, text in latest[-_MAX_LINES:]]
         return ToolResult(remarks=[excerpt(line, _MAX_LINE_LENGTH) for line in lines])
 
     return [
@@ -94,7 +96,8 @@ def cluster_tools(host: Host, lead: Lead) -> list[Tool]:
 
 
 def _describe(pod: Pod) -> str:
-    text = f"{pod.name} on {pod.node or 'no node'} is {pod.phase}, and {'ready' if pod.ready else 'not ready'}"
+    readiness = "ready" if pod.ready else "not ready"
+    text = f"{pod.name} on {pod.node or 'no node'} is {pod.phase}, and {readiness}"
     for container in (c for c in pod.spec.containers if c.waiting or c.restarts):
         text += f"; {container.name} has {counted(container.restarts, 'restart')}"
         text += f", and waits in {container.waiting}" if container.waiting else ""
@@ -128,4 +131,5 @@ def check_access(feed: Feed[Snapshot], scope: Scope, context: Context) -> Iterat
         text = f"{feed.name} does not let this account list {listed(list(snapshot.unread), 13)}."
         yield Check(Subject.AGENTS, Status.WARNING, text, _ROLE_FIX)
     for text in dict.fromkeys(gap.text for gap in context.gaps):
-        yield Check(Subject.AGENTS, Status.WARNING, text, _ROLE_FIX)
+        fix = _ROLE_FIX if "this account" in text else "Check the name given to --namespace."
+        yield Check(Subject.AGENTS, Status.WARNING, text, fix)

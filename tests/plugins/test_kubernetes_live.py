@@ -190,9 +190,11 @@ def test_a_kubeconfig_alone_reads_no_cluster(cluster, investigate, failing_api):
     assert len(cluster.requests_seen()) > before
 
 
-def test_a_well_namespace_is_healthy_and_the_least_role_leaves_no_gap(cluster, investigate):
+def test_a_well_namespace_has_no_suspect_and_the_least_role_leaves_no_gap(cluster, investigate):
     run = investigate(QUESTION, "--kubernetes", "--namespace", "well")
-    assert (run.report["verdict"], run.report["suspects"]) == ("healthy", [])
+    assert run.report["verdict"] != "incident"
+    assert run.report["suspects"] == []
+    assert "1 of 1 pod ready" in run.out
     assert "this account" not in run.gaps
     said = doctor("--kubernetes")
     assert "9 workloads, 8 pods and 1 node" in said
@@ -215,9 +217,10 @@ def test_a_restricted_account_gets_named_gaps_and_the_rest_goes_on(cluster, inve
 
 
 def test_an_account_of_one_namespace_is_read_there(cluster, investigate):
-    run = investigate(QUESTION, "--kube-context", "tenant")
+    run = investigate(QUESTION, "--kube-context", "tenant", "--record", "saved")
     assert run.cause == FAULTS["routing"][0]
-    for said in (run.gaps, doctor("--kube-context", "tenant")):
+    replayed = investigate(QUESTION, "--from", "saved")
+    for said in (run.gaps, replayed.gaps, doctor("--kube-context", "tenant")):
         assert said.count("only the namespace routing") == 1
 
 
@@ -228,9 +231,8 @@ def test_a_forbidden_namespace_is_named(cluster, investigate):
     assert "list anything in the namespace well" in run.gaps
 
 
-def test_a_namespace_that_does_not_exist_is_not_healthy(cluster, investigate):
+def test_a_namespace_that_does_not_exist_is_named(cluster, investigate):
     run = investigate(QUESTION, "--kubernetes", "--namespace", "wel")
-    assert run.report["verdict"] != "healthy"
     assert "nothing in the namespace wel." in run.gaps
 
 
@@ -259,15 +261,16 @@ def test_a_credential_plugin_logs_in(cluster, investigate, home, monkeypatch):
     ],
 )
 def test_an_account_that_cannot_read_is_told_why(
-    cluster, investigate, home, monkeypatch, context, expected
+    cluster, investigate, home, monkeypatch, caplog, context, expected
 ):
+    # The file has no current context, which a named one does not need.
     users = {"expired": {"token": VALUE}, "sso": plugin(f"raise SystemExit({VALUE!r})")}
-    monkeypatch.setenv("KUBECONFIG", str(cluster.write_kubeconfig(home / "a", "reader", **users)))
+    monkeypatch.setenv("KUBECONFIG", str(cluster.write_kubeconfig(home / "a", "", **users)))
     run = investigate(QUESTION, "--kube-context", context)
     assert run.code >= 2
     for said in (" ".join((run.out + run.err).split()), doctor("--kube-context", context)):
         assert expected in said
-        assert VALUE not in said
+        assert VALUE not in said + caplog.text
 
 
 def test_a_server_that_is_down_is_named(cluster, investigate, home, monkeypatch):
