@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
+from urllib.parse import unquote
 
 from opsagent_kubernetes.tables import ACCESS_MODES, cells, event, pairs
 
@@ -183,7 +184,8 @@ def _probe(text: str) -> Json:
     if not (match := _PROBE.match(text)):
         return {}
     numbers = re.findall(r"\b(delay|period|failure)=(\d+)", text)
-    action = {} if match[1] == "exec" else {"port": match[2], "path": match[3]}
+    path = unquote(match[3] or "")  # or its query, which may hold a token, would pass as path
+    action = {} if match[1] == "exec" else {"port": match[2], "path": path}
     return {_PROBE_KEYS[match[1]]: action} | {_PROBE_FIELDS[key]: int(n) for key, n in numbers}
 
 

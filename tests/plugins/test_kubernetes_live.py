@@ -18,6 +18,7 @@ from typer.testing import CliRunner
 from opsagent.cli.main import app
 from opsagent_kubernetes import live
 from tests.support.control_plane import control_plane, until
+from tests.support.scripted_model import calling, restated, sound_finding
 from tests.support.servers import free_port
 from tests.support.stand_ins import serving
 
@@ -52,6 +53,7 @@ def deployment(name, namespace, cpu="100m"):
         "image": f"registry.invalid/{name}:1.0",
         "ports": [{"containerPort": 8080}],
         "resources": {"requests": {"cpu": cpu}},
+        "readinessProbe": {"httpGet": {"port": 8080, "path": f"/ready?as={VALUE}"}},
         "env": [
             {"name": "FLAVOUR", "value": VALUE},
             {"name": "STORE", "value": f"postgres://app:{VALUE}@db.example.invalid:5432/{VALUE}"},
@@ -173,6 +175,14 @@ def ripe(cluster):
     """The cluster once its faults are past their grace. The tests that need it come last."""
     time.sleep(max(0, cluster.ripe_at - time.monotonic()))
     return cluster
+
+
+def text_in(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    parts = (
+        gzip.decompress(f.read_bytes()) if f.suffix == ".gz" else f.read_bytes() for f in files
+    )
+    return b"".join(parts).decode(errors="replace")
 
 
 def doctor(*flags):
@@ -298,6 +308,19 @@ def test_a_server_that_sheds_load_is_asked_again(cluster, investigate, home, mon
     assert run.cause == ("billing", "crash")
 
 
+def test_a_model_reads_pods_warnings_and_logs(cluster, investigate, model):
+    asked = {"pods": "billing", "last_lines": "billing", "warnings": "cart"}
+    calls = (calling(tool, service=name) for tool, name in asked.items())
+    model.script("kubernetes-agent", *calls, sound_finding)
+    model.script("summary", lambda asked: {"conclusion": restated(asked)})
+    investigate(QUESTION, "--kubernetes")
+    pods, lines, warnings = model.asked("kubernetes-agent")[-1].results
+    assert "billing has 5 restarts, and waits in CrashLoopBackOff" in pods
+    assert "the ledger is from another year" in lines
+    assert "Insufficient cpu" in warnings
+    assert not any(VALUE in request.text for request in model.requests)
+
+
 def test_every_page_is_read(cluster, monkeypatch):
     monkeypatch.setattr(live, "_PAGE_SIZE", 3)
     assert "9 workloads, 8 pods and 1 node" in doctor("--kubernetes")
@@ -312,11 +335,12 @@ def test_each_source_names_the_fault(ripe, investigate, home, namespace, source)
     if source in commands:
         (home / "output").write_text(ripe.kubectl("-n", namespace, *commands[source]))
         flags = ("--from", home / "output")
-    run = investigate(QUESTION, *flags)
+    run = investigate(QUESTION, *flags, "--record", "saved")
     cause, mismatch = FAULTS[namespace]
     assert [(s["service"], s["kind"]) for s in run.report["suspects"]] == [cause]
     assert mismatch in run.out
-    assert VALUE not in run.out
+    assert "registry.invalid/" in (kept := text_in(home / "saved"))
+    assert VALUE not in run.out + kept
 
 
 def test_the_service_that_is_asked_about_comes_first(ripe, investigate):
@@ -334,14 +358,9 @@ def test_a_recording_replays_with_no_cluster_and_holds_no_value(ripe, investigat
         assert replayed.report[part] == recorded.report[part]
     assert "the ledger is from another year" in replayed.out
 
-    files = [path for path in home.rglob("*") if path.is_file()]
-    kept = b"".join(
-        gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-        for path in files
-    )
-    assert b"registry.invalid/cart" in kept
+    assert "registry.invalid/cart" in (kept := text_in(home))
     for secret in (VALUE, ripe.tokens["reader"]):
-        assert secret not in kept.decode(errors="replace") + recorded.out + recorded.err
+        assert secret not in kept + recorded.out + recorded.err
 
     # Exactly the least role is used, and so no Secret is asked for.
     asked = {

@@ -11,6 +11,7 @@ ROLES = {
     "You are the metrics": "metric-agent",
     "You are the change": "change-agent",
     "You are the trace": "trace-agent",
+    "You are the Kubernetes": "kubernetes-agent",
     "You sum up": "summary",
     "You route": "router",
     "You are reception": "reception",
