@@ -164,6 +164,7 @@ def coverage_of(inputs: Inputs) -> tuple[Coverage, ...]:
             if not signals & measured
         }
         checked = tuple(area for area in _AREAS if area not in unchecked)
+        checked += ("state",) if Signal.STATE in measured else ()
         coverage.append(Coverage(service=service, checked=checked, unchecked=unchecked))
     return tuple(coverage)
 

@@ -219,7 +219,8 @@ def _inconclusive(case: DiagnosedFindings) -> str:
         return f"Nothing measured is abnormal, but {names} still fired at the end of the window."
     whom = listed(list(case.scope.services)) or "any service"
     if any(fact.signal is Signal.STATE for fact in case.evidence):
-        return f"The cluster shows no fault, but the requests of {whom} were not measured."
+        of_whom = f" of {whom}" if case.scope.services else ""
+        return f"The cluster shows no fault, but no requests{of_whom} were measured."
     return f"Cannot tell: there is too little data on the latency, errors or logs of {whom}."
 
 

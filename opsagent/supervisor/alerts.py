@@ -93,14 +93,15 @@ class AlertMatcher:
         self._known = {pair for place in places.values() for pair in place.labels.items()}
 
     def services(self, alert: Alert) -> tuple[str, ...]:
+        # An exporter's job does not name its server, host or URL, but its instance does.
+        instance = alert.labels.get("instance")
+        there = [key for key, place in self._places.items() if instance in place.addresses]
         for name in subjects_of(alert.labels, self._service_labels):
             if found := self._resolve(name):
                 for realm in _PLACE_LABELS:
                     found = self._within(realm, found, alert.labels)
-                return tuple(found)
-        # An exporter's job does not name its server, host or URL, but its instance does.
-        instance = alert.labels.get("instance")
-        return tuple(key for key, place in self._places.items() if instance in place.addresses)
+                return tuple([key for key in found if key in there] or found)
+        return tuple(there)
 
     def _within(self, realm: str, namesakes: list[str], labels: Mapping[str, str]) -> list[str]:
         """Keep the services that are in the tenant, cluster or namespace that the labels name."""

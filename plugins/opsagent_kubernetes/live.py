@@ -49,6 +49,7 @@ RESOURCES = {
 _CLUSTER_WIDE = ("nodes", "persistentvolumes")
 _EVENT_SELECTORS = ("type=Warning", *(f"reason={reason}" for reason in NOTED_REASONS))
 _PAGE_SIZE, _PARALLEL_REQUESTS = 2000, 4
+_KEPT_SECONDS = 30  # long enough for one run, but a later question in a chat reads it again
 _MAX_LOG_BYTES = 200_000
 _MAX_TRIES, _PAUSE_SECONDS = 4, 1  # for a server that sheds load
 _ACCOUNT_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
@@ -67,13 +68,14 @@ class _Listing(NamedTuple):
 
 
 class LiveCluster(Feed[Snapshot]):
-    """The cluster of one kubeconfig context, or the one that opsagent runs in. It is read once."""
+    """The cluster of one kubeconfig context, or the one that opsagent runs in."""
 
     def __init__(self, settings: KubernetesSettings, namespaces: Sequence[str]) -> None:
         self.name = "Kubernetes" + (f" (context {settings.context})" if settings.context else "")
         self._settings, self._namespaces = settings, tuple(namespaces)
         self._lock = threading.Lock()
         self._snapshot: Snapshot | None = None
+        self._expires = 0.0
         self._gaps: list[Gap] = []
         self._client, self._own_namespace = _connect(settings)
 
@@ -93,7 +95,9 @@ class LiveCluster(Feed[Snapshot]):
 
     def _state(self, context: Context) -> Snapshot:
         with self._lock:
-            self._snapshot = self._snapshot or self._read_state(context)
+            if not self._snapshot or time.monotonic() >= self._expires:
+                self._snapshot = self._read_state(context)
+                self._expires = time.monotonic() + _KEPT_SECONDS
             return self._snapshot
 
     def _read_state(self, context: Context) -> Snapshot:

@@ -44,7 +44,9 @@ def _why_pending(cluster: Cluster, key: Key, pod: Pod) -> Problem | None:
         return volume
     if re.search(r"(?i)PersistentVolumeClaim|volume (?:node|zone)|max volume count", said):
         return replace(problem, check="volume", text=excerpt(said, MAX_QUOTE).rstrip("."))
-    return replace(problem, text=explain_refusal(said, _mismatch(cluster, pod, said)))
+    # `describe` does not show a scheduling gate, which leaves no reason either.
+    text = explain_refusal(said, _mismatch(cluster, pod, said))
+    return replace(problem, text=text, inferred=not said)
 
 
 def explain_refusal(said: str, mismatch: str = "") -> str:

@@ -191,6 +191,7 @@ def test_an_old_restart_and_a_finished_start_are_no_incident_and_no_all_clear(
 
     assert (run.report["verdict"], run.report["suspects"]) == ("inconclusive", [])
     assert "The cluster shows no fault" in run.report["summary"]
+    assert run.report["coverage"][0]["checked"] == ["state"]
 
 
 def test_a_fault_of_today_does_not_explain_last_night(investigate, tmp_path):
