@@ -40,7 +40,7 @@ bench: $(DEV_READY)
 
 # Needs loki on PATH. Each runs even if the one before missed a target.
 bench-scale: $(DEV_READY)
-	@missed=0; for name in scale files holmes; do \
+	@missed=0; for name in scale files cluster holmes; do \
 		$(BIN)/python benchmarks/$$name.py || missed=1; done; exit $$missed
 
 # Needs loki on PATH. CASES names folders of labelled cases for the rules to be tried on.

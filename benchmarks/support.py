@@ -6,6 +6,6 @@ from processes import ROOT
 
 sys.path.append(str(ROOT))
 
-from tests.support import servers, stand_ins
+from tests.support import control_plane, servers, stand_ins
 
-__all__ = ["servers", "stand_ins"]
+__all__ = ["control_plane", "servers", "stand_ins"]
