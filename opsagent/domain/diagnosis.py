@@ -139,7 +139,12 @@ AnyKind = Annotated[
     PlainValidator(lambda name: Kind.named(str(name))),
     PlainSerializer(str),
     WithJsonSchema(
-        {"anyOf": [{"enum": list(CAUSE_ENTRIES)}, {"pattern": KIND_NAME}], "type": "string"}
+        {
+            "anyOf": [
+                {"type": "string", "enum": list(CAUSE_ENTRIES)},
+                {"type": "string", "pattern": KIND_NAME},
+            ]
+        }
     ),
 ]
 

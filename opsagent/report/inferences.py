@@ -357,7 +357,8 @@ def with_deduced_advice(case: DiagnosedFindings, usual: tuple[Action, ...]) -> t
     if not (culprit := case.culprit):
         return usual
     name, advice = culprit.service, list(usual)
-    has_advice = culprit.kind in component_advice().get(culprit.product or "", {})
+    causes = {culprit.kind, *(v.subtype for v in culprit.kind.cause.variants if v.logged)}
+    has_advice = not causes.isdisjoint(component_advice().get(culprit.product or "", {}))
     if (callers := listed(accusing_callers(case, culprit))) and not (culprit.trigger or has_advice):
         check = culprit.kind.cause.callee.now.format(service=name, callers=callers)
         texts = [

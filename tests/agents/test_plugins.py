@@ -172,6 +172,7 @@ def test_agents_says_why_each_is_off(monkeypatch):
         ("log-agent", "on"),
         ("metric-agent", "off"),
         ("change-agent", "off"),
+        ("kubernetes-agent", "off"),
         ("trace-agent", "off"),
     ]
     assert "--prometheus" in listed["metric-agent"]["reason"]

@@ -13,6 +13,7 @@ import pytest
 import opsagent
 from opsagent.domain.causes import parse_causes
 from opsagent.domain.diagnosis import Kind
+from opsagent_kubernetes.sweep import advice
 
 PAGE = (Path(__file__).parents[2] / "docs/reference/causes.md").read_text("utf-8")
 [CLOCK] = re.findall(r"(?s)```toml\n(.*?)```", PAGE)
@@ -79,7 +80,7 @@ def test_new_kinds_are_in_the_schema_before_the_symptoms(run_python):
         "print(json.dumps(Report.model_json_schema()))",
     )
 
-    kinds = schema["$defs"]["Kind"]["enum"]
+    kinds = schema["$defs"]["Suspect"]["properties"]["kind"]["anyOf"][0]["enum"]
     assert kinds == [*list(Kind)[:-3], "clock", "throttled", *list(Kind)[-3:]]
 
 
@@ -103,4 +104,6 @@ def test_the_members_declared_for_mypy_exist():
 
 
 def test_every_kind_has_a_heading_in_the_docs():
-    assert sorted(re.findall(r"(?m)^### `(.+)`$", PAGE)) == sorted(Kind)
+    of_clusters = {texts["kind"] for texts in advice().values()} - {"{kind}"}
+
+    assert sorted(re.findall(r"(?m)^### `(.+)`$", PAGE)) == sorted({*Kind, *of_clusters})

@@ -25,7 +25,7 @@ def test_shows_what_each_source_holds(doctor, stack):
         == "Signals: latency (3), errors (3), rejections (3), traffic (3), cpu (1)"
     )
     assert logs["details"][1:] == ["Labels: service_name, namespace", "1,080 lines counted"]
-    assert [check["subject"] for check in run.checks("note")] == ["agents", "agents", "model"]
+    assert [check["subject"] for check in run.checks("note")] == [*["agents"] * 3, "model"]
 
 
 @pytest.mark.parametrize(

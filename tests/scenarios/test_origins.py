@@ -57,4 +57,7 @@ def test_a_surge_is_traffic(setting):
 
 
 def test_a_retry_storm_is_named_where_the_failures_began(setting):
-    assert blamed(setting.ask("retry-storm/no-traces"), "inventory-service").kind != "traffic"
+    # The first failures are MySQL's lock timeouts, as inventory-service logs them.
+    origin = blamed(setting.ask("retry-storm/no-traces"), "inventory-service", "mysql")
+
+    assert origin.kind != "traffic"

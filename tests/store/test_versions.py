@@ -153,11 +153,11 @@ def test_a_report_with_unknown_fields_and_words_still_opens(version_1, history):
 
     report = read_report(json.dumps(data))
 
-    assert (report.suspects[0].service, report.suspects[0].kind) == ("api", "unknown")
+    assert (report.suspects[0].service, report.suspects[0].kind) == ("api", "gremlins")
     assert len(report.evidence) == len(data["evidence"]) - 1
     assert len(report.actions) == len(data["actions"]) - 1
-    assert "api, unknown" in as_markdown(report)
-    assert "api · unknown" in history("show", "INC-20260211-01").out
+    assert "api, gremlins" in as_markdown(report)
+    assert "api · gremlins" in history("show", "INC-20260211-01").out
     assert history("export", "INC-20260211-01").out == json.dumps(data)
 
 

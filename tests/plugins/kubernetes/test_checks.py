@@ -1,10 +1,7 @@
 """Each check of a cluster's state, the root behind its echoes, and what is only stale."""
 
-from pathlib import Path
-
 import pytest
 
-from opsagent_kubernetes.sweep import advice
 from tests.plugins.kubernetes.objects import (
     ago,
     crashing,
@@ -225,13 +222,6 @@ def test_the_last_lines_of_a_dump_decide_the_cause(investigate, tmp_path, line, 
 
     assert run.cause == cause
     assert line[-30:] in run.report["summary"]
-
-
-def test_every_kind_has_a_heading_in_the_manual():
-    page = (Path(__file__).parents[3] / "docs/reference/causes.md").read_text()
-    kinds = {texts["kind"] for texts in advice().values()} - {"{kind}"}
-
-    assert [kind for kind in kinds if f"### `{kind}`" not in page] == []
 
 
 def test_the_demo_has_a_cluster(investigate):
