@@ -165,9 +165,9 @@ def failure_of_call(text: str) -> Kind | None:
     logged = kind_in_log(text, "")
     if logged and logged.cause.callee.logs is True:
         return logged
-    failure = next((k for k, regex in _CALL_FAILURES.items() if re.search(regex, text, re.I)), None)
     if logged is Kind.CONFIG:  # read-only mode is the server's fault, but a password is not
         return logged if re.search(_CALL_FAILURES[logged], text, re.I) else None
+    failure = next((k for k, regex in _CALL_FAILURES.items() if re.search(regex, text, re.I)), None)
     # A timeout on its own pool, or for lack of memory, is not a failed call.
     own = logged and failure and failure.cause.symptom
     return None if own else failure

@@ -43,10 +43,8 @@ def label_suspects(
         trigger = triggers.of(candidate.service, onset, kind) if onset and not victim else None
         rollout = trigger if trigger and trigger.change.kind in ROLLOUTS else None
         released = rollout and rollout.fact.service == candidate.service
-        kind, product = (
-            kind if deciding[0].fault else candidate.kind or kind,
-            inputs.components.product(candidate.service),
-        )
+        kind = kind if deciding[0].fault else candidate.kind or kind
+        product = inputs.components.product(candidate.service)
         rival = max((other.score for other in group if other is not candidate), default=0.0)
         suspects.append(
             Suspect(

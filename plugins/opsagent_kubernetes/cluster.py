@@ -21,6 +21,7 @@ from opsagent_kubernetes.model import (
 
 # The kubelet's back-off, and its limit on repeated events, both reach five minutes.
 FRESH_SECONDS = 330
+GRACE_SECONDS = 15  # for which a pod may be pending, refused or starting without alarm
 _SUFFIX = "[bcdfghjklmnpqrstvwxz2456789]"
 _GENERATED = re.compile(
     rf"(?:-{_SUFFIX}{{6,10}}|-\d{{8,10}})?-{_SUFFIX}{{5}}$|-\d+$|-{_SUFFIX}{{8,10}}$"

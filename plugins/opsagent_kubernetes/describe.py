@@ -4,12 +4,10 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 from urllib.parse import unquote
 
+from opsagent_kubernetes.model import Json
 from opsagent_kubernetes.tables import ACCESS_MODES, cells, event, pairs
-
-Json = dict[str, Any]
 
 _FIELD = re.compile(r"([^\s:][^:]{0,200}):(?:\s+(.*))?")
 _EMPTY = ("<none>", "<unset>", "<nil>")

@@ -12,8 +12,8 @@ from opsagent.plugin import Context, Feed, Span, UsageError, Wanted, listed, one
 from opsagent_kubernetes.cluster import Cluster
 from opsagent_kubernetes.describe import read_object, split_objects
 from opsagent_kubernetes.formats import format_of
-from opsagent_kubernetes.model import PodLog, Snapshot
-from opsagent_kubernetes.objects import KINDS, Json, at, snapshot_of
+from opsagent_kubernetes.model import Json, PodLog, Snapshot
+from opsagent_kubernetes.objects import KINDS, at, snapshot_of
 from opsagent_kubernetes.tables import read_tables
 
 if TYPE_CHECKING:

@@ -26,8 +26,8 @@ from opsagent.plugin import (
 )
 from opsagent_kubernetes.cluster import Cluster
 from opsagent_kubernetes.files import MAX_LOG_LINES
-from opsagent_kubernetes.model import KubernetesSettings, PodLog, Snapshot
-from opsagent_kubernetes.objects import NOTED_REASONS, Json, snapshot_of
+from opsagent_kubernetes.model import Json, KubernetesSettings, PodLog, Snapshot
+from opsagent_kubernetes.objects import NOTED_REASONS, snapshot_of
 from opsagent_kubernetes.values import instant
 
 # Each resource's kind and API.

@@ -4,10 +4,13 @@ A value of None means that the source did not say. Times are Unix seconds.
 """
 
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
 from opsagent.plugin import Record
+
+Json = dict[str, Any]  # an object as the API gives it
 
 
 class Part(BaseModel):

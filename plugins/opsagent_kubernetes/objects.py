@@ -11,6 +11,7 @@ from opsagent_kubernetes.model import (
     Event,
     Exit,
     Ingress,
+    Json,
     Node,
     Pod,
     Port,
@@ -24,8 +25,6 @@ from opsagent_kubernetes.model import (
 )
 from opsagent_kubernetes.rollouts import rollouts_in
 from opsagent_kubernetes.values import amount, amounts, instant
-
-Json = dict[str, Any]
 
 WORKLOAD_KINDS = ("Deployment", "StatefulSet", "DaemonSet", "ReplicaSet", "Job")
 KINDS = (

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from opsagent.plugin import Impact, Unit, counted, duration, excerpt, listed, quantity
-from opsagent_kubernetes.cluster import FRESH_SECONDS, Cluster, Key, Problem
+from opsagent_kubernetes.cluster import FRESH_SECONDS, GRACE_SECONDS, Cluster, Key, Problem
 from opsagent_kubernetes.model import Container, Event, Pod, Probe
 
 _IMAGE_REASONS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
@@ -26,7 +26,6 @@ _OUT_OF_MEMORY = re.compile(r"(?i)OOM.?kill|memory limit too low")
 _KILLED_CODES = (None, 0, 2, 137, 143)  # what a process exits with when the kubelet stops it
 _MESH_PORTS = ("15020", "15021", "4191")  # a sidecar's, which takes over the probes
 # A pod may take this long to start before its state says anything.
-_GRACE_SECONDS = 15
 _HASTY_SECONDS = 15  # few processes answer sooner after their start
 MAX_QUOTE = 200
 
@@ -94,7 +93,7 @@ class _PodCheck:
             c.running_since or c.exit or c.waiting in _IMAGE_REASONS + _START_REASONS
             for c in pod.spec.containers
         )
-        if pod.ready or started or self.cluster.age(pod) < _GRACE_SECONDS:
+        if pod.ready or started or self.cluster.age(pod) < GRACE_SECONDS:
             return None
         for event in self.cluster.events(
             pod, *_MOUNT_REASONS, "FailedCreatePodSandBox", "NetworkNotReady"
@@ -205,9 +204,9 @@ class _PodCheck:
             default=0,
         )
         problem = self._failing_probe(container, "readiness", "startup")
-        if problem and problem.check != "unready" and running >= _GRACE_SECONDS:
+        if problem and problem.check != "unready" and running >= GRACE_SECONDS:
             return problem
-        if running < max(patience, _GRACE_SECONDS) + (0 if problem else FRESH_SECONDS):
+        if running < max(patience, GRACE_SECONDS) + (0 if problem else FRESH_SECONDS):
             return None
         return problem or self._problem(
             "unready", f"it has run for {duration(running)}, but is not ready", container

@@ -3,12 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
-from typing import Any
 
-from opsagent_kubernetes.model import Rollout
+from opsagent_kubernetes.model import Json, Rollout
 from opsagent_kubernetes.values import amounts, instant
-
-Json = dict[str, Any]
 
 _REVISION = "deployment.kubernetes.io/revision"
 _MAX_ROLLOUTS = 3  # the latest ones of each Deployment

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from opsagent.plugin import Unit, duration, excerpt, listed, quantity
-from opsagent_kubernetes.cluster import Cluster, Key, Problem
+from opsagent_kubernetes.cluster import GRACE_SECONDS, Cluster, Key, Problem
 from opsagent_kubernetes.model import Pod, Storage
 from opsagent_kubernetes.pods import MAX_QUOTE
 from opsagent_kubernetes.values import shown
 
-_GRACE_SECONDS = 15
 _UNSEEN_SECONDS = 30  # a working scheduler looks at a new pod within a second
 _INSUFFICIENT = re.compile(r"Insufficient ([\w./-]*\w)")
 _CONTROL_PLANE = ("node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master")
@@ -28,7 +27,7 @@ def _why_pending(cluster: Cluster, key: Key, pod: Pod) -> Problem | None:
     events, refused = cluster.events(pod, "FailedScheduling"), pod.condition("PodScheduled")
     onset = min(filter(None, [pod.created, *(event.first for event in events)]), default=None)
     waited = cluster.now - (onset or 0)
-    if waited < _GRACE_SECONDS:
+    if waited < GRACE_SECONDS:
         return None
     problem = Problem(
         "scheduling", key, "", f"describe pod {pod.name}", onset, cluster.impact_on(key), pod=pod

@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 from opsagent_kubernetes.formats import EVENT_ROW
+from opsagent_kubernetes.model import Json
 from opsagent_kubernetes.values import before
 
-Json = dict[str, Any]
 Row = dict[str, str]
 
 _HEADER = re.compile(r"(?:NAMESPACE {2,})?(?:NAME|LAST SEEN) {2,}[A-Z]")

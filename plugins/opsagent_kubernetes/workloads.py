@@ -4,13 +4,12 @@ import re
 from collections.abc import Collection, Iterator
 
 from opsagent.plugin import Impact, Span, excerpt
-from opsagent_kubernetes.cluster import Cluster, Key, Problem
+from opsagent_kubernetes.cluster import GRACE_SECONDS, Cluster, Key, Problem
 from opsagent_kubernetes.model import Workload
 from opsagent_kubernetes.pods import MAX_QUOTE
 
 _QUOTA = re.compile(r"(?:exceeded|failed) quota: ([\w.-]*\w)[,:] (.*)")
 _ACCOUNT = re.compile(r'serviceaccount "[^"]+" not found')
-_GRACE_SECONDS = 15
 
 
 def workload_problems(cluster: Cluster, asked: Collection[str], span: Span) -> Iterator[Problem]:
@@ -53,7 +52,7 @@ def _refused(cluster: Cluster, key: Key) -> Iterator[Problem]:
         said = events[0].message if events else failure.message if failure and failure.holds else ""
         times = [*(event.first for event in events), failure.since if failure else None]
         onset = min(filter(None, times), default=part.created)
-        if is_short and said and cluster.now - (onset or 0) >= _GRACE_SECONDS:
+        if is_short and said and cluster.now - (onset or 0) >= GRACE_SECONDS:
             yield refusal(
                 key,
                 said,
