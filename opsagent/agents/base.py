@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.checks import Check
-from opsagent.domain.diagnosis import Tolerances
+from opsagent.domain.diagnosis import Suspect, Tolerances
 from opsagent.domain.events import Context
 from opsagent.domain.evidence import Alert, Call, Evidence, Finding, PlacedAlert
 from opsagent.domain.plan import Task
@@ -52,6 +52,8 @@ class Assignment:
     tolerances: Tolerances = field(default_factory=Tolerances)  # keyed by the run's service names
     # Joins alerts that were found with those that the run was given, and finds their services.
     place_alerts: PlaceAlerts = field(default=lambda found: [], repr=False)
+    question: str = ""  # masked, and untrusted
+    suspects: Sequence[Suspect] = ()  # of the diagnosis so far; empty for a sweep
 
 
 class Worker(Protocol):
@@ -103,6 +105,8 @@ class Lead:
     swept: Sequence[Evidence]
     names: ServiceNames
     context: Context
+    calls: frozenset[Call] = frozenset()
+    suspects: Sequence[Suspect] = ()  # of the diagnosis so far, whose onsets date the trouble
 
     def service(self, asked: str) -> str:
         """Return the service that `asked` names, or refuse the call with the nearest names."""

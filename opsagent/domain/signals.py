@@ -82,6 +82,9 @@ class Subtype(StrEnum):
     LOGGED_DURATION = "logged-duration"  # a duration in log lines, possibly of a request
     UNREAD_REQUESTS = "unread-requests"  # an unknown metric whose name suggests requests
     UNKNOWN_LIMIT = "unknown-limit"  # an unknown metric whose name suggests a limit
+    BREAKDOWN = "breakdown"  # the share of the harm that the value in the one label holds
+    RARE_LINE = "rare-line"  # a line just before the onset that is not logged otherwise
+    LOOKED_UP = "looked-up"  # what a tool found, such as a line, a count or nothing
     CONNECTION_HOLDER = "connection-holder"  # the connections of the client in the labels
     POOL_SIZE = "pool-size"
     CONNECTION_LIMIT = "connection-limit"
@@ -107,6 +110,9 @@ CONTEXT = frozenset({Signal.TRAFFIC, Signal.THROUGHPUT})
 VITAL_SIGNS = frozenset({Signal.LATENCY, Signal.ERRORS, Signal.LOG_ERRORS})
 # Reports show these after every other signal that changed.
 BACKGROUND = CONTEXT | {Signal.CLIENT_LATENCY}
+
+# These facts say more about trouble that is already known, so no verdict or rank rests on them.
+DETAILS = frozenset({Subtype.BREAKDOWN, Subtype.RARE_LINE, Subtype.LOOKED_UP})
 
 # Each signal's name as it is written in a sentence.
 SIGNAL_NAMES = {signal: signal.replace("-", " ") for signal in Signal} | {
