@@ -207,7 +207,8 @@ class SimulatedLogs(LocalLogs):
             example = statement.line(self.kept.start).text
             wording = _without_numbers(example)
             could_hold = all(_without_numbers(text) in wording for text in wanted.contains)
-            if not (could_hold and is_kind(example, wanted.kind)):
+            excluded = any(text in example for text in wanted.excludes) or wanted.labels
+            if excluded or not (could_hold and is_kind(example, wanted.kind)):
                 continue
             times = self._times(statement, span.within(self.kept))
             for text in (part for part in wanted.contains if not statement.always_contains(part)):

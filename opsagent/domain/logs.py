@@ -1,5 +1,6 @@
 """Log lines, and the requests that ask a source for them."""
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -17,6 +18,15 @@ class LogLine(NamedTuple):
     stream: str = ""
 
 
+def labels_in(stream: str) -> dict[str, str]:
+    """Return the labels of a line's stream. A source that has any writes them there as JSON."""
+    try:
+        labels = json.loads(stream) if stream.startswith("{") else {}
+    except (ValueError, RecursionError):
+        return {}
+    return {key: str(value) for key, value in labels.items()}
+
+
 class LineKind(StrEnum):
     ALL = "all"
     ERROR = "error"
@@ -31,6 +41,8 @@ class LineFilter:
     kind: LineKind = LineKind.ALL
     services: tuple[str, ...] = ()  # empty means all
     contains: tuple[str, ...] = ()  # literal strings; a line must contain all of them
+    excludes: tuple[str, ...] = ()  # and none of these
+    labels: tuple[tuple[str, str], ...] = ()  # that its stream must have
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +52,7 @@ class LineRequest:
     span: Span
     filter: LineFilter
     limit: int
+    with_labels: bool = False  # keep the labels of each line's stream
 
 
 @dataclass(frozen=True, slots=True)

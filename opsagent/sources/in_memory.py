@@ -22,7 +22,7 @@ from opsagent.domain.answer import (
 from opsagent.domain.events import Context
 from opsagent.domain.evidence import Curve
 from opsagent.domain.logs import LineCounts, LineFilter, LineKind, LineRequest, LogLine
-from opsagent.domain.signals import Floats, Series, Signal, median
+from opsagent.domain.signals import BACKGROUND, SYMPTOMS, Floats, Series, Signal, median
 from opsagent.sources.metric_names import Meaning, meaning_of, subtype_of_unknown, unit_in
 from opsagent.sources.parts import bad_parts
 from opsagent.sources.protocols import FigureSource, Sources
@@ -50,6 +50,7 @@ class Column(NamedTuple):
     labels: Mapping[str, str] = {}
     requests: Floats | None = None  # for a share of requests: all requests a second
     part: bool = False  # it covers only the replica or endpoint that its one label names
+    is_rate: bool = False  # it was worked out from a counter
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class TableMetrics:
         totals: list[Series] = []
         parts: list[Series] = []
         for column in self.columns(span):
-            if column.meaning and not column.unusable:
+            if column.meaning and not column.unusable and column.meaning.signal not in BACKGROUND:
                 (parts if column.part else totals).append(self._series(column, column.meaning))
         return bad_parts(parts, totals, window)
 
@@ -98,6 +99,37 @@ class TableMetrics:
             if column.unusable or not (column.meaning or meaning_of(column.metric))
             if column.service in services or not services
         ]
+
+    def named(self, names: Sequence[str], span: Span, context: Context) -> list[Series]:
+        found: dict[tuple[str, str], Series] = {}
+        with context.querying(self.name, f"metrics {', '.join(names)}"):
+            for column in self._totals(span):
+                if column.metric in names and (column.service, column.metric) not in found:
+                    found[column.service, column.metric] = self._as_it_is(column)
+        return list(found.values())
+
+    def parts(self, service: str, what: str, span: Span, context: Context) -> list[Series]:
+        with context.querying(self.name, f"{what} of {service} by each label"):
+            columns = [c for c in self.columns(span) if c.part and c.service == service]
+            wanted = [c for c in columns if what in (c.metric, c.meaning and c.meaning.signal)]
+        traffic = [c for c in columns if c.meaning and c.meaning.signal is Signal.TRAFFIC]
+        rates = {tuple(column.labels.items()): column for column in traffic}
+        parts = []
+        for column in wanted:
+            if (column.metric, column.meaning) == (wanted[0].metric, wanted[0].meaning):
+                rate = rates.get(tuple(column.labels.items())) if what in SYMPTOMS else None
+                series = self._as_it_is(column)
+                if rate and series.requests is None and series.unit is not Unit.PER_SECOND:
+                    weights = np.interp(series.times, rate.times, rate.values)
+                    series = replace(series, requests=weights)
+                parts.append(series)
+        return parts
+
+    def _as_it_is(self, column: Column) -> Series:
+        """Return a column's series, under its metric's name if its meaning is not known."""
+        title = f"rate of {column.metric}" if column.is_rate else column.metric
+        unit = Unit.PER_SECOND if column.is_rate else unit_in(column.metric)
+        return self._series(column, column.meaning or Meaning(Signal.OTHER, title, unit))
 
     def samples(self, span: Span, context: Context) -> list[Series]:
         """Return the series at full resolution, unlike `overview`, so that peaks are exact."""
@@ -206,6 +238,7 @@ def _describe_filter(line_filter: LineFilter) -> str:
     kind = "" if line_filter.kind is LineKind.ALL else f"{line_filter.kind} "
     terms = [("service", name) for name in line_filter.services]
     terms += [("contains", text) for text in line_filter.contains]
+    terms += [("excludes", text) for text in line_filter.excludes]
     where = "".join(f" {key}={json.dumps(text, ensure_ascii=False)}" for key, text in terms)
     return f"{kind}lines{where}"
 

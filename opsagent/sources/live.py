@@ -192,6 +192,12 @@ class _TenantMetrics(_Tenants[_LiveMetrics]):
         answers = self._for_each(lambda source, ctx: source.metric_names(span, ctx), context)
         return set().union(*answers.values())
 
+    def named(self, names: Sequence[str], span: Span, context: Context) -> list[Series]:
+        return self._series(lambda source, ctx: source.named(names, span, ctx), context)
+
+    def parts(self, service: str, what: str, span: Span, context: Context) -> list[Series]:
+        return self._series(lambda source, ctx: source.parts(service, what, span, ctx), context)
+
     def _series(
         self, query: Callable[[_LiveMetrics, Context], list[Series]], context: Context
     ) -> list[Series]:

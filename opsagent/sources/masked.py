@@ -1,14 +1,15 @@
 """Masks all text from the sources. No code above this boundary sees the original."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import islice
 
 from opsagent.domain.answer import Figure, FigureRequest
 from opsagent.domain.events import Context
 from opsagent.domain.evidence import Alert, Call
-from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
+from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine, labels_in
 from opsagent.domain.scope import Place
 from opsagent.domain.signals import Series
 from opsagent.errors import SourceError
@@ -225,6 +226,13 @@ class _MaskedMetrics(_MaskedSource):
     def remainder(self, span: Span, services: Sequence[str], context: Context) -> list[Series]:
         return self._masked(self._source.remainder(span, self._names.originals(services), context))
 
+    def named(self, names: Sequence[str], span: Span, context: Context) -> list[Series]:
+        return self._masked(self._source.named(names, span, context))
+
+    def parts(self, service: str, what: str, span: Span, context: Context) -> list[Series]:
+        [original] = self._names.originals([service])
+        return self._masked(self._source.parts(original, what, span, context))
+
     def _masked(self, originals: list[Series]) -> list[Series]:
         shown = [_masked_series(series, self._mask, self._names) for series in originals]
         for masked_series, original in zip(shown, originals, strict=True):
@@ -304,13 +312,19 @@ class _MaskedLogs(_MaskedSource):
 
     def read(self, requests: Sequence[LineRequest], context: Context) -> list[list[LogLine]]:
         restored = [replace(r, filter=self._names.restore(r.filter)) for r in requests]
+        shown_stream = cache(self._shown_stream)
         return [
             [
-                LogLine(time, self._names.shown(service), self._mask(text), str(hash(stream)))
-                for time, service, text, stream in lines
+                LogLine(time, self._names.shown(service), self._mask(text), shown_stream(id_, keep))
+                for time, service, text, id_ in lines
             ]
-            for lines in self._source.read(restored, context)
+            for request, lines in zip(requests, self._source.read(restored, context), strict=True)
+            for keep in [request.with_labels]
         ]
+
+    def _shown_stream(self, stream: str, with_labels: bool) -> str:
+        labels = labels_in(stream) if with_labels else {}
+        return json.dumps(_masked_labels(labels, self._mask)) if labels else str(hash(stream))
 
     def requests(
         self, span: Span, step: int, services: Sequence[str], context: Context

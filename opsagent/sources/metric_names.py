@@ -25,6 +25,7 @@ _PERIOD_SECONDS = {"s": 1, "m": 60, "h": 3600}
 _QUANTILE = re.compile(r"p\d{2,3}")
 _COUNTED_SIGNALS = {Signal.CONNECTION_POOL, Signal.QUEUE_LAG, Signal.CRASH}
 _LIMIT_WORDS = {"limit", "limits", "capacity", "quota", "max"}
+_LEVEL_WORDS = {"rate", "avg", "average", "mean", "median", "max", "min", "score", "info", "up"}
 _SERVER_WORDS = {"server", "http", "grpc", "rpc", "api"}
 _REQUEST_WORDS = {"request", "requests", "call", "calls", "handled", "duration", "latency"}
 _NON_SERVER_WORDS = {"client", "size", "bytes", "body", "msg", "message", "messages", "started"}
@@ -133,6 +134,13 @@ def quantile_in(name: str) -> float | None:
 
 def is_counter(name: str) -> bool:
     return name.endswith(("_total", "_count", "_sum"))
+
+
+def is_additive(name: str) -> bool:
+    """Return whether a gauge's series add up, as amounts do and shares and times do not."""
+    words = words_in(name)
+    is_level = _unit(words, Signal.OTHER)[0] in (Unit.RATIO, Unit.SECONDS)
+    return not (is_level or _LEVEL_WORDS.intersection(words))
 
 
 def unit_in(name: str) -> Unit:

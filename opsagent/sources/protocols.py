@@ -131,6 +131,16 @@ class MetricSource(Source, Protocol):
 
     def metric_names(self, span: Span, context: Context) -> set[str]: ...
 
+    def named(self, names: Sequence[str], span: Span, context: Context) -> list[Series]:
+        """Return these metrics, with one series for each service. A counter gives its rate."""
+
+    def parts(self, service: str, what: str, span: Span, context: Context) -> list[Series]:
+        """Split a service's figure by each label that has few values, one label at a time.
+
+        `what` is a metric's name, or the signal for traffic, errors, rejections or latency. Each
+        series has one label, and `requests` where they are known.
+        """
+
 
 class PromqlSource(Protocol):
     def evaluate(self, promql: str, span: Span, context: Context) -> list[Series]:

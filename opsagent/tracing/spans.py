@@ -52,7 +52,7 @@ _MAX_MESSAGES, _MAX_PARTS, _MIN_CUT_BYTES = 16, 5, 8
 _MAX_NAME_LENGTH, _MAX_TEXT_LENGTH = 120, 2000
 # A query's search text comes from log lines, so it is hidden unless content is captured.
 _QUOTED = r'"(?>(?:[^"\\]|\\.)*)"?'
-_SEARCH_TEXT = re.compile(rf"(\|= |contains=){_QUOTED}(?: or {_QUOTED})*")
+_SEARCH_TEXT = re.compile(rf"([|!]= |contains=|excludes=|\| \w+=){_QUOTED}(?: or {_QUOTED})*")
 
 _Json = dict[str, Any]
 

@@ -107,6 +107,12 @@ class _AccessLogMetrics:
     def metric_names(self, span: Span, context: Context) -> set[str]:
         return set()
 
+    def named(self, names: Sequence[str], span: Span, context: Context) -> list[Series]:
+        return []
+
+    def parts(self, service: str, what: str, span: Span, context: Context) -> list[Series]:
+        return []
+
 
 def _until_last_line(series: Series, lines: Mapping[int, int], step: int) -> Series:
     """Continue the traffic at zero for as long as the service logged anything else."""

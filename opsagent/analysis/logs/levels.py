@@ -15,7 +15,7 @@ from enum import IntEnum
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from opsagent.domain.logs import LineFilter, LineKind, LogLine
+from opsagent.domain.logs import LineFilter, LineKind, LogLine, labels_in
 
 _CHINESE_FAILURE_WORDS = ("失败", "错误", "异常", "超时", "拒绝")
 # "No errors", "failed 0" and a path such as /error do not describe a failure.
@@ -281,6 +281,10 @@ def matches_filter(line: LogLine, line_filter: LineFilter) -> bool:
     for text in line_filter.contains:
         if text not in line.text:
             return False
+    if any(text in line.text for text in line_filter.excludes):
+        return False
+    if line_filter.labels and not labels_in(line.stream).items() >= {*line_filter.labels}:
+        return False
     return line_filter.kind is LineKind.ALL or is_kind(line.text, line_filter.kind)
 
 

@@ -146,6 +146,7 @@ class Family:
         known, times = np.isfinite(values), self.grid.times
         smear = rate_steps(step_of(times)) if self.cumulative else 1
         column = Column(self.service, self.name, times[known], values[known], meaning, smear)
+        column = column._replace(is_rate=self.cumulative)
         return column if requests is None else column._replace(requests=requests[known])
 
     def _levels(self, members: Iterable[Labels] | None) -> Iterator[Samples]:

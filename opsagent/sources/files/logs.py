@@ -224,4 +224,6 @@ def _matching_rows(
     indices: NDArray[np.intp] = graded[origins[rows["origin"][graded]]]
     for text in line_filter.contains:
         indices = chunk.containing(text, indices)
-    return indices
+    for text in line_filter.excludes:
+        indices = np.setdiff1d(indices, chunk.containing(text, indices), assume_unique=True)
+    return indices[:0] if line_filter.labels else indices  # a file's lines have no labels

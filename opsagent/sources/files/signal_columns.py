@@ -112,7 +112,7 @@ def _failed_rows_column(family: Family) -> Column | None:
 def _has_parts(column: Column) -> bool:
     if not column.meaning:
         return not column.unusable
-    return column.meaning.signal not in (*BACKGROUND, Signal.OTHER)
+    return column.meaning.signal not in (BACKGROUND - {Signal.TRAFFIC}) | {Signal.OTHER}
 
 
 def _part_columns(family: Family, families: Families) -> Iterator[Column]:

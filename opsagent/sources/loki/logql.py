@@ -56,6 +56,9 @@ def selector(matchers: Sequence[str]) -> str:
 def lines(matchers: Sequence[str], line_filter: LineFilter, levels: Levels | None = None) -> str:
     stages = [selector(matchers), *(levels.stages(line_filter.kind) if levels else ())]
     stages += [f"|= {quoted(text)}" for text in line_filter.contains]
+    stages += [f"!= {quoted(text)}" for text in line_filter.excludes]
+    # Unlike a matcher in the selector, this also reads structured metadata.
+    stages += [f"| {name}={quoted(value)}" for name, value in line_filter.labels]
     if line_filter.kind is not LineKind.ALL:
         rule = RULES[line_filter.kind]
         stages.append("|= " + " or ".join(map(quoted, rule.hints)))

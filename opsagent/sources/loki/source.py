@@ -1,5 +1,6 @@
 """Loki as a log source. Loki does the counting, and only samples of lines are fetched."""
 
+import json
 import math
 import re
 import threading
@@ -358,4 +359,4 @@ def _slice_seconds(span: Span) -> int:
 
 def _stream_id(labels: dict[str, str]) -> str:
     # Loki guesses different levels for the lines of one stack trace, but they are one stream.
-    return str(sorted(item for item in labels.items() if not item[0].endswith("level")))
+    return json.dumps({key: labels[key] for key in sorted(labels) if not key.endswith("level")})

@@ -61,11 +61,11 @@ class Dialect:
     """
 
     def __init__(self, metrics: Collection[str], labels: Collection[str]) -> None:
+        self.stored_metrics = plain = set(metrics)
         self.metrics = {underscored(name) for name in metrics}
         self.labels = {underscored(name) for name in labels}
         self._plain_labels = set(labels)
         self._dotted_labels = {underscored(n): n for n in labels if underscored(n) != n}
-        plain = set(metrics)
         self._dotted = {underscored(n): n for n in metrics if underscored(n) not in plain}
         self.ha_labels = [label for label in _HA_REPLICA_LABELS if label in self.labels]
 

@@ -25,6 +25,12 @@ from opsagent.sources.matchers import Matcher, unusable_notes, usable
 from opsagent.sources.metric_names import is_counter
 from opsagent.sources.prometheus.alerts import AlertFinder
 from opsagent.sources.prometheus.api import DEFAULT_SCRAPE_SECONDS, PrometheusApi, grid_for
+from opsagent.sources.prometheus.breakdowns import (
+    Measure,
+    named_series,
+    part_series,
+    request_measure,
+)
 from opsagent.sources.prometheus.catalogue import Family, first_failures_probe
 from opsagent.sources.prometheus.discovery import FamilySeries, SeriesDiscovery
 from opsagent.sources.prometheus.drilldown import (
@@ -286,7 +292,29 @@ class Prometheus:
         return [next(found) if alert in ours else RuleReading() for alert in alerts]
 
     def metric_names(self, span: Span, context: Context) -> set[str]:
+        if self._inventory and self._inventory.span == span:
+            return self._inventory.dialect.stored_metrics
         return PrometheusApi(self._server, context).metric_names(span)
+
+    def named(self, names: Sequence[str], span: Span, context: Context) -> list[Series]:
+        return [series for _, series in self._named(names, span, context)]
+
+    def parts(self, service: str, what: str, span: Span, context: Context) -> list[Series]:
+        measures: Iterable[Measure | None]
+        if what in list(Signal):
+            jobs = (job for job, s in self._overview if (s.service, s.signal) == (service, what))
+            measures = (request_measure(job, Signal(what)) for job in jobs)
+        else:
+            measures = (m for m, _ in self._named([what], span, context) if m.service == service)
+        measure = next(filter(None, measures), None)
+        return part_series(self._measurer(context), measure, span) if measure else []
+
+    def _named(
+        self, names: Sequence[str], span: Span, context: Context
+    ) -> list[tuple[Measure, Series]]:
+        inventory = self._inventory or self._discover(span, context)[0]
+        matchers = usable(self._matchers, inventory.dialect.labels)
+        return named_series(self._measurer(context), self._labelling, names, matchers, span)
 
     def evaluate(self, promql: str, span: Span, context: Context) -> list[Series]:
         check_query(promql, span)

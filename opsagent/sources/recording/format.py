@@ -158,6 +158,8 @@ class StoredFilter(Stored):
     kind: LineKind
     services: tuple[str, ...]
     contains: tuple[str, ...]
+    excludes: tuple[str, ...] = ()
+    labels: tuple[tuple[str, str], ...] = ()
 
 
 class StoredRequest(Stored):
@@ -166,7 +168,8 @@ class StoredRequest(Stored):
     source: str  # metrics, logs, or an agent and its feed's position: trace-agent/0
     what: Literal[
         "services", "overview", "outliers", "remainder", "metric-names", "promql", "alerts",
-        "skipped", "count", "lines", "count-query", "requests", "records", "rules",
+        "skipped", "count", "lines", "count-query", "requests", "records", "rules", "named",
+        "parts",
     ]  # fmt: skip
     span: tuple[_Time, _Time] = (0, 0)
     window: tuple[_Time, _Time] = (0, 0)
@@ -176,6 +179,7 @@ class StoredRequest(Stored):
     step: _Positive = 1
     limit: _Positive = 1
     services: tuple[str, ...] = ()
+    metrics: tuple[str, ...] = ()
     sample: int | None = None
     options: tuple[tuple[str, str], ...] = ()
 
@@ -227,6 +231,16 @@ def remainder_request(span: Span, services: Sequence[str]) -> StoredRequest:
     )
 
 
+def named_request(names: Sequence[str], span: Span) -> StoredRequest:
+    return StoredRequest(source="metrics", what="named", span=ends(span), metrics=tuple(names))
+
+
+def parts_request(service: str, what: str, span: Span) -> StoredRequest:
+    return StoredRequest(
+        source="metrics", what="parts", span=ends(span), services=(service,), metrics=(what,)
+    )
+
+
 def count_request(span: Span, step: int, line_filter: LineFilter) -> StoredRequest:
     return StoredRequest(
         source="logs", what="count", span=ends(span), step=step, filter=_stored_filter(line_filter)
@@ -257,12 +271,14 @@ def _stored_filter(line_filter: LineFilter) -> StoredFilter:
         kind=line_filter.kind,
         services=tuple(sorted(line_filter.services)),
         contains=line_filter.contains,
+        excludes=line_filter.excludes,
+        labels=line_filter.labels,
     )
 
 
 def filter_of(answer: StoredAnswer) -> LineFilter:
     stored = answer.ask.filter
-    return LineFilter(stored.kind, stored.services, stored.contains)
+    return LineFilter(stored.kind, stored.services, stored.contains, stored.excludes, stored.labels)
 
 
 def span_of(answer: StoredAnswer) -> Span:

@@ -308,6 +308,16 @@ class _RecordingMetrics(_CallRecorder):
         fetch = partial(self._source.metric_names, span, context)
         return self.record(request, fetch, _stored_names, context)
 
+    def named(self, names: Sequence[str], span: Span, context: Context) -> list[Series]:
+        request = format.named_request(list(map(context.mask, names)), span)
+        fetch = partial(self._source.named, names, span, context)
+        return self.record(request, fetch, _stored_series, context)
+
+    def parts(self, service: str, what: str, span: Span, context: Context) -> list[Series]:
+        request = format.parts_request(service, context.mask(what), span)
+        fetch = partial(self._source.parts, service, what, span, context)
+        return self.record(request, fetch, _stored_series, context)
+
 
 @dataclass(frozen=True)
 class _RecordingPromql:

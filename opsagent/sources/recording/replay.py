@@ -14,8 +14,10 @@ from opsagent.sources.recording.format import (
     StoredAnswer,
     StoredRequest,
     ends,
+    named_request,
     outliers_request,
     overview_request,
+    parts_request,
     remainder_request,
     run_of,
     series_of,
@@ -139,6 +141,22 @@ class _RecordedMetrics:
         same = [answer for answer in answers if answer.ask.promql == request.promql]
         answer = self._best_answer(same, span, "answers to that PromQL query", context)
         return series_within(answer.series, span)
+
+    def named(self, names: Sequence[str], span: Span, context: Context) -> list[Series]:
+        request = named_request(list(map(context.mask, names)), span)
+        return self._same_metrics(request, "series of that metric", context)
+
+    def parts(self, service: str, what: str, span: Span, context: Context) -> list[Series]:
+        request = parts_request(service, context.mask(what), span)
+        return self._same_metrics(request, "breakdown of that metric", context)
+
+    def _same_metrics(self, request: StoredRequest, what: str, context: Context) -> list[Series]:
+        if answer := self._archive.replay(request, context):
+            return list(map(series_of, answer.series))
+        span, wanted = Span(*request.span), (request.services, request.metrics)
+        answers = self._archive.successful(request.what, span)
+        same = [answer for answer in answers if (answer.ask.services, answer.ask.metrics) == wanted]
+        return series_within(self._best_answer(same, span, what, context).series, span)
 
     def _best_answer(
         self, answers: list[StoredAnswer], span: Span, what: str, context: Context

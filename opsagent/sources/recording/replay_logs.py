@@ -321,6 +321,8 @@ def _includes(wide: LineFilter, narrow: LineFilter) -> bool:
         _NARROW_TO_WIDE.index(wide.kind) >= _NARROW_TO_WIDE.index(narrow.kind)
         and (not wide.services or set() < set(narrow.services) <= set(wide.services))
         and all(any(text in longer for longer in narrow.contains) for text in wide.contains)
+        and {*wide.excludes} <= {*narrow.excludes}
+        and {*wide.labels} <= {*narrow.labels}
     )
 
 
