@@ -17,6 +17,7 @@ from opsagent.agents.base import (
     ToolResult,
     attempt,
 )
+from opsagent.agents.digging import Trouble, looked_up, sampled_breakdown
 from opsagent.agents.evidence import judge
 from opsagent.agents.states import LastWords, last_words, state_fact
 from opsagent.analysis.service_names import ServiceNames
@@ -50,9 +51,9 @@ __all__ = [
     "LastWords", "Lead", "LineCounts", "LineFilter", "LineKind", "LineRequest", "ListFeed",
     "LogLine", "MetricRow", "OfService", "Record", "Scope", "Series", "ServerSettings",
     "ServiceNames", "Setup", "Signal", "Simulation", "SourceError", "Span", "Status", "Subject",
-    "Subtype", "Tool", "ToolRefusedError", "ToolResult", "Unit", "UsageError", "Wanted", "attempt",
-    "counted", "duration", "excerpt", "judge", "last_words", "listed", "one_line", "product_named",
-    "quantity", "side_by_side", "state_fact",
+    "Subtype", "Tool", "ToolRefusedError", "ToolResult", "Trouble", "Unit", "UsageError", "Wanted",
+    "attempt", "counted", "duration", "excerpt", "judge", "last_words", "listed", "looked_up",
+    "one_line", "product_named", "quantity", "sampled_breakdown", "side_by_side", "state_fact",
 ]  # fmt: skip
 
 if TYPE_CHECKING:

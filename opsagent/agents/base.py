@@ -70,6 +70,8 @@ class Worker(Protocol):
 
     def sweep(self, assignment: Assignment) -> Finding: ...
 
+    def details(self, lead: "Lead") -> Sequence[Evidence]: ...
+
     def instructions(self) -> str: ...
 
     def tools(self, lead: "Lead") -> Sequence["Tool"]: ...
@@ -187,6 +189,10 @@ class Agent(ABC):
     @abstractmethod
     def sweep(self, assignment: Assignment) -> Finding:
         """Measure a fixed overview of the scope, in a few queries."""
+
+    def details(self, lead: Lead) -> Sequence[Evidence]:
+        """Measure what exactly broke in `lead.suspects`. The facts change no verdict or rank."""
+        return ()
 
     def instructions(self) -> str:
         """Return the prompt for its model. If it is empty, no model follows up on the sweep."""

@@ -124,6 +124,9 @@ class GuardedAgent:
         finding = self._validated(self._agent.sweep(assignment), assignment.scope)
         return self._with_run_names(finding, assignment.names, assignment.scope)
 
+    def details(self, lead: Lead) -> Sequence[Evidence]:
+        return self._checked(self._agent.details(lead), lead)
+
     def instructions(self) -> str:
         return str(self._agent.instructions() or "")
 
@@ -134,10 +137,12 @@ class GuardedAgent:
     def _run_tool(self, tool: Tool, lead: Lead, arguments: Any) -> ToolResult:
         if not isinstance(result := tool.run(arguments), ToolResult):
             raise PluginError(f"Its tool {tool.name} did not return a ToolResult.")
-        unchecked = Finding.model_construct(evidence=tuple(result.evidence))
-        finding = self._validated(unchecked, lead.scope)
         remarks = [self._clean_text(str(remark)) for remark in result.remarks]
-        return ToolResult(self._with_run_names(finding, lead.names, lead.scope).evidence, remarks)
+        return ToolResult(self._checked(result.evidence, lead), remarks)
+
+    def _checked(self, evidence: Sequence[Evidence], lead: Lead) -> Sequence[Evidence]:
+        finding = self._validated(Finding.model_construct(evidence=tuple(evidence)), lead.scope)
+        return self._with_run_names(finding, lead.names, lead.scope).evidence
 
     def _validated(self, finding: object, scope: Scope) -> Finding:
         if not isinstance(finding, Finding):

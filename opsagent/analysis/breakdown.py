@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -55,19 +55,14 @@ def may_hold_harm(field: str) -> bool:
     return not _NOT_A_POPULATION.search(_snake_case(field))
 
 
-def concentration(
-    field: str, shares: Mapping[str, Shares], events: float = math.inf
-) -> Concentration | None:
-    """Return the values that hold the harm, or None if it is spread as the traffic is.
-
-    `events` is the number of harmed requests or lines behind the amounts, if it is known.
-    """
+def likeliest_values(field: str, shares: Mapping[str, Shares]) -> Concentration | None:
+    """Return the few values whose share of the harm is above their usual share, if any is."""
     shares = {value: Shares(*(max(0.0, x) for x in each)) for value, each in shares.items()}
     harm, before, spared = (sum(each[n] for each in shares.values()) for n in range(3))
     if not (2 <= len(shares) <= MAX_VALUES and harm and (before or spared)):
         return None
 
-    def of(values: Iterable[str]) -> Concentration:
+    def of(values: Sequence[str]) -> Concentration:
         held = [sum(shares[value][n] for value in values) for n in range(3)]
         earlier = held[1] / before if before else 0.0
         usual = max(earlier, held[2] / spared if spared else 0.0)
@@ -78,13 +73,22 @@ def concentration(
     singles = [of([value]) for value, each in shares.items() if may_be_new or any(each[1:])]
     lifted = [one for one in singles if one.harm_share >= max(0.1, _MIN_LIFT * one.usual_share)]
     lifted.sort(key=lambda one: -one.harm_share)
-    found = of([one.values[0] for one in lifted[:_MAX_NAMED_VALUES]])
-    is_held = found.harm_share >= _MIN_HARM_SHARE and found.usual_share <= _MAX_USUAL_SHARE
-    is_held = is_held and _odds(found.harm_share) >= _MIN_ODDS_RATIO * _odds(found.usual_share)
-    if not is_held or len(found.values) == len(shares):
+    return of([one.values[0] for one in lifted[:_MAX_NAMED_VALUES]]) if lifted else None
+
+
+def concentration(
+    field: str, shares: Mapping[str, Shares], events: float = math.inf
+) -> Concentration | None:
+    """Return the values that hold the harm, or None if it is spread as the traffic is.
+
+    `events` is the number of harmed requests or lines behind the amounts, if it is known.
+    """
+    if not (found := likeliest_values(field, shares)):
         return None
-    is_sure = events * _divergence(found.harm_share, found.usual_share) >= _MIN_LOG_LIKELIHOOD
-    return found if is_sure else None
+    harm, usual = found.harm_share, found.usual_share
+    is_held = harm >= _MIN_HARM_SHARE and usual <= _MAX_USUAL_SHARE
+    is_held = is_held and _odds(harm) >= _MIN_ODDS_RATIO * _odds(usual)
+    return found if is_held and events * _divergence(harm, usual) >= _MIN_LOG_LIKELIHOOD else None
 
 
 def best_concentrations(

@@ -155,7 +155,8 @@ def _weight(fact: Evidence, inputs: Inputs) -> float:
         return 1.0
     if fact.signal is Signal.TRAFFIC:
         return float((fact.during or 0) < (fact.before or 0))
-    return 1.0 if fact.subtype in _NOT_UNDERSTOOD else _WEIGHTS.get(fact.signal, 0.0)
+    counts = fact.subtype in (*_NOT_UNDERSTOOD, Subtype.ASKED_FIGURE)
+    return 1.0 if counts else _WEIGHTS.get(fact.signal, 0.0)
 
 
 def _weight_of_line(fact: Evidence, pattern: LogPattern) -> float:

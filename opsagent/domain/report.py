@@ -12,7 +12,7 @@ from opsagent.domain.evidence import Alert, Evidence, Gap, Note, PlacedAlert, St
 from opsagent.domain.model import Model
 from opsagent.domain.plan import TaskRecord, TaskStatus
 from opsagent.domain.scope import Scope
-from opsagent.domain.signals import Signal
+from opsagent.domain.signals import DETAILS, Signal
 from opsagent.util.units import Instant
 
 
@@ -179,7 +179,8 @@ class DiagnosedFindings:
         return len(self.failed_tasks) == sum(task.sweeps for task in self.tasks)
 
     def facts(self, service: str, *signals: Signal) -> list[Evidence]:
-        return [f for f in self.evidence if f.service == service and f.signal in signals]
+        own = (fact for fact in self.evidence if fact.service == service)
+        return [fact for fact in own if fact.signal in signals and fact.subtype not in DETAILS]
 
     def cited(self, suspect: Suspect) -> list[Evidence]:
         by_id = {fact.id: fact for fact in self.evidence}

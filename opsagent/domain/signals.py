@@ -82,6 +82,7 @@ class Subtype(StrEnum):
     LOGGED_DURATION = "logged-duration"  # a duration in log lines, possibly of a request
     UNREAD_REQUESTS = "unread-requests"  # an unknown metric whose name suggests requests
     UNKNOWN_LIMIT = "unknown-limit"  # an unknown metric whose name suggests a limit
+    ASKED_FIGURE = "asked-figure"  # a metric that the question names, such as orders
     BREAKDOWN = "breakdown"  # the share of the harm that the value in the one label holds
     RARE_LINE = "rare-line"  # a line just before the onset that is not logged otherwise
     LOOKED_UP = "looked-up"  # what a tool found, such as a line, a count or nothing

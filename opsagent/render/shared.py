@@ -9,7 +9,7 @@ from opsagent.domain.answer import Answer
 from opsagent.domain.diagnosis import Episode, Rule, Suspect, Verdict, meaning_of_rule
 from opsagent.domain.evidence import Curve, Evidence, Statement
 from opsagent.domain.report import DryRun, PastIncident, Report
-from opsagent.domain.signals import VITAL_SIGNS, Signal
+from opsagent.domain.signals import DETAILS, VITAL_SIGNS, Signal, Subtype
 from opsagent.util.text import MASK
 from opsagent.util.units import counted, duration, listed
 
@@ -90,6 +90,8 @@ def key_evidence(report: Report) -> list[Evidence]:
         asked = [fact for fact in report.evidence if fact.service in report.scope.services]
         vital = [fact for fact in report.evidence if fact.signal in VITAL_SIGNS]
         usual = asked or sorted(vital, key=lambda fact: fact.signal is not Signal.LATENCY)
+        usual = [*(f for f in report.evidence if f.subtype is Subtype.ASKED_FIGURE), *usual]
+        usual = list({fact.id: fact for fact in usual}.values())
         return [f for f in usual if not (f.abnormal or f.model_written or _is_no_change_fact(f))]
     by_id = {fact.id: fact for fact in report.evidence}
     leads = [
@@ -100,6 +102,8 @@ def key_evidence(report: Report) -> list[Evidence]:
     # Put the first fact of each signal before any second one, which adds less.
     firsts = {(fact.who, fact.signal, fact.unit): fact.id for fact in reversed(facts)}.values()
     facts.sort(key=lambda fact: fact.id not in firsts)
+    details = (f for f in report.evidence if f.subtype in DETAILS and f.abnormal and not f.tool)
+    facts[2:2] = (fact for fact in details if fact not in facts)
     # Triggers go last, because the timeline already shows them.
     return facts + [by_id[id_] for id_ in dict.fromkeys(lead.trigger for lead in leads) if id_]
 

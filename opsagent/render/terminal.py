@@ -14,7 +14,7 @@ from rich.text import Text
 from opsagent.domain.diagnosis import Suspect, Verdict
 from opsagent.domain.evidence import Evidence, Statement
 from opsagent.domain.report import DryRun, Moment, PastIncident, Report
-from opsagent.domain.signals import Signal
+from opsagent.domain.signals import Signal, Subtype
 from opsagent.render import shared
 from opsagent.render.layout import Row, cited, plain_text, section
 from opsagent.render.shared import safe_link
@@ -190,7 +190,7 @@ class _ReportLayout:
     def _timeline(self) -> list[Row]:
         """Return the timeline. Changes, the main alert and the last moment are never cut."""
         moments, clock = self.report.timeline, self.report.scope.clock
-        changes = {fact.id for fact in self.report.evidence if fact.change}
+        changes = {f.id for f in self.report.evidence if f.change or f.subtype is Subtype.RARE_LINE}
         kept = _moment_of_first_alert(self.report)
         others = [m for m in moments[:-1] if changes.isdisjoint(m.evidence) and m is not kept]
         others.sort(key=lambda moment: moment.alert is not None)

@@ -19,6 +19,7 @@ from opsagent.domain.signals import (
 )
 from opsagent.report.advice import actions, advice_for, sign_of_not_answering, telling_line
 from opsagent.report.alerts import with_alert_figures
+from opsagent.report.details import with_detail_actions, with_detail_sentences
 from opsagent.report.inferences import (
     accusing_callers,
     after_trigger,
@@ -44,8 +45,9 @@ _MAX_QUOTE_LENGTH = 160
 
 def summarise(case: DiagnosedFindings) -> Summary:
     """Return the summary and the actions, written by rules."""
-    advice = with_deduced_advice(case, actions(case))
-    summary = Summary(_conclusion(case), tuple(_inferences(case)), tuple(_ruled_out(case)), advice)
+    advice = with_detail_actions(with_deduced_advice(case, actions(case)), case)
+    conclusion = with_detail_sentences(_conclusion(case), case)
+    summary = Summary(conclusion, tuple(_inferences(case)), tuple(_ruled_out(case)), advice)
     return with_alert_figures(case, with_alert_caveats(case, summary)) if case.alerts else summary
 
 
@@ -92,6 +94,8 @@ def _incident(case: DiagnosedFindings, culprit: Suspect) -> str:
     facts = case.cited(culprit)
     if facts[0].fault:
         return _stated_fault(case, culprit, facts[0])
+    if facts[0].subtype is Subtype.ASKED_FIGURE:  # that it changed is sure, though not why
+        return f"In {culprit.service}, {facts[0].statement}."
     by_interest = [Signal.LATENCY, Signal.ERRORS, Signal.LOG_ERRORS]
     if culprit.kind is Kind.CRASH:  # latency means little for a service that is down
         by_interest.remove(Signal.LATENCY)
@@ -179,6 +183,8 @@ def _healthy(case: DiagnosedFindings) -> str:
     text = f"No sign of an incident in {'the logs of ' * only_logs}{whom}"
     if case.diagnosis.elsewhere:
         return f"{text}, but elsewhere {_happened(case, case.diagnosis.elsewhere[0])}."
+    if asked_for := [fact for fact in case.evidence if fact.subtype is Subtype.ASKED_FIGURE]:
+        return f"{text}; in {asked_for[0].service}, {asked_for[0].statement}."
     routine = [f for f in case.evidence if f.routine and f.onset and f.signal in VITAL_SIGNS]
     asked = case.scope.services
     if routine := [fact for fact in routine if fact.service in asked or not case.scope.confined]:

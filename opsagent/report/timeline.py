@@ -11,6 +11,7 @@ from opsagent.domain.products import Role
 from opsagent.domain.report import DiagnosedFindings, Moment
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import SIGNAL_NAMES, SYMPTOMS, Signal, Subtype
+from opsagent.report.details import detail_moments
 from opsagent.util.text import one_line
 from opsagent.util.units import DAY, MINUTE, counted, duration, listed, quantity
 
@@ -23,7 +24,7 @@ _Row = list[PlacedAlert]  # alerts of one name, earliest first
 
 def timeline_of(findings: DiagnosedFindings) -> tuple[Moment, ...]:
     """Return the changes, onsets, recovery and alerts of an incident, in order."""
-    moments = [*_incident_moments(findings), *_alert_moments(findings)]
+    moments = [*_incident_moments(findings), *_alert_moments(findings), *detail_moments(findings)]
     return tuple(sorted(moments, key=lambda moment: moment.time))
 
 

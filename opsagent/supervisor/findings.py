@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
+from opsagent.analysis.asked_figure import asked_figure
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.analysis.thresholds import TRIGGER_SECONDS
 from opsagent.diagnosis.alerts import diagnose_with_alerts
@@ -15,7 +16,7 @@ from opsagent.domain.evidence import Alert, Call, ChangeKind, Evidence, Gap, Not
 from opsagent.domain.products import Role, product_called_in
 from opsagent.domain.report import DiagnosedFindings
 from opsagent.domain.scope import Place, Scope
-from opsagent.domain.signals import BACKGROUND, SIGNAL_NAMES, SYMPTOMS, Signal
+from opsagent.domain.signals import BACKGROUND, DETAILS, SIGNAL_NAMES, SYMPTOMS, Signal, Subtype
 from opsagent.supervisor.scheduler import TaskOutcome
 from opsagent.supervisor.scope import Scoped
 from opsagent.util.units import listed
@@ -46,8 +47,10 @@ def diagnosis_inputs(
         )
         for record in (outcome.record for outcome in outcomes if not outcome.finding)
     ]
+    facts = [f for finding in findings for f in finding.evidence if not f.model_written]
+    gaps += _unmeasured_figure(scoped, facts)
     return Inputs(
-        evidence=[f for finding in findings for f in finding.evidence if not f.model_written],
+        evidence=[fact for fact in facts if fact.subtype not in DETAILS],
         graph=CallGraph([*known_calls, *(call for finding in findings for call in finding.calls)]),
         scope=scoped.scope,
         gaps=[*gaps, *known_gaps, *(gap for finding in findings for gap in finding.gaps)],
@@ -55,6 +58,15 @@ def diagnosis_inputs(
         tolerances=tolerances,
         places=places,
     )
+
+
+def _unmeasured_figure(scoped: Scoped, facts: Sequence[Evidence]) -> list[Gap]:
+    """Return a gap if the question is about a figure, such as orders, that was not measured."""
+    figure = asked_figure(scoped.question, lambda word: bool(scoped.names.resolve(word)))
+    if not (figure and figure.is_certain) or any(f.subtype is Subtype.ASKED_FIGURE for f in facts):
+        return []
+    text = f'No metric of "{figure.text}" was found. If there is one, ask with its exact name.'
+    return [Gap(text=text, blind=True, signal=Signal.OTHER)]
 
 
 def diagnose_findings(
@@ -81,6 +93,7 @@ def diagnose_findings(
         gaps.append(Gap(text=f"No call graph, so suspects are ranked by {how}."))
 
     kept = {fact.id: fact for fact in _relevant(evidence, diagnosis, central, callees)}
+    kept |= {f.id: f for finding in findings for f in finding.evidence if f.subtype in DETAILS}
     kept |= {f.id: f for f in _relevant_changes(changes, diagnosis, central, callees, scope)}
     cited = {id_ for note in notes for id_ in note.evidence}
     gathered = (fact for finding in findings for fact in finding.evidence)
@@ -145,6 +158,7 @@ def _relevant(
         yield from (by_id[id_] for id_ in suspect.evidence)
     yield from (by_id[id_] for deduction in diagnosis.deductions for id_ in deduction.evidence)
     yield from (fact for fact in evidence if fact.signal is Signal.ALERT)
+    yield from (fact for fact in evidence if fact.subtype is Subtype.ASKED_FIGURE)
     if not central:
         traffic = [fact for fact in evidence if fact.signal is Signal.TRAFFIC] or evidence
         busiest = sorted(traffic, key=lambda fact: -(fact.during or 0))

@@ -52,6 +52,7 @@ class Scheduler:
     calls: frozenset[Call] = frozenset()
     names: ServiceNames = field(default_factory=lambda: ServiceNames((), {}))
     tolerances: Tolerances = field(default_factory=Tolerances)
+    question: str = ""
     optional: bool = False  # a second look, whose gaps degrade nothing
     place_alerts: PlaceAlerts = field(default=lambda found: [])
 
@@ -89,7 +90,7 @@ class Scheduler:
         upstream = {need: finding for need in task.depends_on if (finding := ended[need].finding)}
         context = Context(task.id, deadline, self.emit, self.mask, optional=self.optional)
         known = (self.calls, self.names, self.tolerances, self.place_alerts)
-        return Assignment(task, scope, upstream, context, *known)
+        return Assignment(task, scope, upstream, context, *known, self.question)
 
     def _work(self, job: _RunningTask) -> None:
         assignment, task = job.assignment, job.assignment.task

@@ -35,6 +35,7 @@ from opsagent.supervisor.changes import (
     since_latest_release,
     with_earlier_changes,
 )
+from opsagent.supervisor.digging import with_details
 from opsagent.supervisor.findings import (
     declared_calls,
     diagnose_findings,
@@ -156,6 +157,7 @@ class Supervisor:
             dig=llm.tool_loop() if llm else None,
             calls=self._calls(scoped),
             names=scoped.names,
+            question=scoped.question,
             tolerances=self._tolerances(scoped),
             place_alerts=lambda found: placed_alerts(found, scoped, self.sources.places()),
         )
@@ -179,6 +181,9 @@ class Supervisor:
         findings = diagnosed()
         # If the trouble began before the baseline, no task has looked for changes at that time.
         if extended := with_earlier_changes(findings, outcomes, proposed.plan, scheduler):
+            outcomes = extended
+            findings = diagnosed()
+        if extended := with_details(findings, outcomes, scheduler):
             outcomes = extended
             findings = diagnosed()
         # A replay must be as degraded as the run that was recorded.

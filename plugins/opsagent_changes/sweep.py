@@ -36,6 +36,8 @@ from opsagent.plugin import (
     Wanted,
     attempt,
     counted,
+    listed,
+    looked_up,
     one_line,
     side_by_side,
 )
@@ -50,6 +52,7 @@ _MAX_ROLLOUT_SECONDS = 15 * 60
 _SAME_CHANGE_SECONDS = 5 * 60
 _ROLLOUT_KINDS = (ChangeKind.RELEASE, ChangeKind.CONFIGURATION)
 _MIN_COMMIT_LENGTH = 7
+_MAX_LISTED_FILES = 20
 
 # Trouble may begin as early as the baseline, and its trigger some time before that.
 _LEAD_SECONDS = 30 * 60
@@ -98,14 +101,19 @@ def change_tools(host: Host, lead: Lead) -> list[Tool]:
         service, end = lead.service(arguments.service), _swept_span(lead.scope).start
         earlier = changes_in(Span(end - arguments.hours * _HOUR, end))
         changes = [change for change in earlier if service in lead.names.resolve(change.service)]
-        return ToolResult([_change_fact(change, lead.scope) for change in reversed(changes)])
+        facts = [_change_fact(change, lead.scope) for change in reversed(changes)]
+        text = f"no change was found in the {arguments.hours:g} h before {lead.scope.clock(end)}"
+        feeds = listed([feed.name for feed in host.feeds])
+        return ToolResult(facts or [looked_up(service, "changes", text, feeds)])
 
     def commit_files(arguments: _CommitFilesArguments) -> ToolResult:
         swept, commit = changes_in(_swept_span(lead.scope)), arguments.commit
         changes = [change for change in swept if (change.commit or "").startswith(commit)]
         if not (files := dict.fromkeys(path for change in changes for path in change.files)):
             raise ToolRefusedError("No files are known for that commit.", "Use the evidence.")
-        return ToolResult(remarks=[f"touched {one_line(path, 200)}" for path in files])
+        paths = listed([one_line(path, 200) for path in files], _MAX_LISTED_FILES)
+        text = f"commit {changes[0].commit} touched {paths}"
+        return ToolResult([looked_up(changes[0].service, "files", text, changes[0].query or "git")])
 
     return [
         Tool(

@@ -12,6 +12,7 @@ from opsagent.plugin import (
     Assignment,
     Check,
     Context,
+    Evidence,
     Feed,
     Finding,
     Lead,
@@ -24,6 +25,7 @@ from opsagent_traces.model import Trace
 
 if TYPE_CHECKING:
     from opsagent.plugin import DataFile, Simulation
+    from opsagent_traces.tools import TraceTools
 
 
 class TraceAgent(Agent):
@@ -34,6 +36,7 @@ class TraceAgent(Agent):
     )
     settings = feeds.SETTINGS
     record = Trace
+    _sampled: Sequence[Trace] = ()  # by the sweep
 
     def unavailable(self) -> str | None:
         if self.host.feeds:
@@ -44,15 +47,24 @@ class TraceAgent(Agent):
         from opsagent_traces.sweep import Sampler, sweep
 
         sampler = Sampler(self.host.feeds, assignment.scope, assignment.context)
-        return sweep(sampler, vital_signs=self.host.metrics is None)
+        self._sampled = sampler.sample()
+        return sweep(sampler, list(self._sampled), vital_signs=self.host.metrics is None)
+
+    def details(self, lead: Lead) -> Sequence[Evidence]:
+        tools = self._tools(lead)
+        return [f for s in lead.suspects for f in tools.breakdown(s.service, list(self._sampled))]
 
     def instructions(self) -> str:
         return Path(__file__).with_name("prompt.md").read_text("utf-8").strip()
 
     def tools(self, lead: Lead) -> Sequence[Tool]:
-        from opsagent_traces.sweep import Sampler, TraceTools
+        return self._tools(lead).all()
 
-        return TraceTools(Sampler(self.host.feeds, lead.scope, lead.context), lead).all()
+    def _tools(self, lead: Lead) -> "TraceTools":
+        from opsagent_traces.sweep import Sampler
+        from opsagent_traces.tools import TraceTools
+
+        return TraceTools(Sampler(self.host.feeds, lead.scope, lead.context), lead)
 
     def check(self, scope: Scope, context: Context) -> Iterable[Check]:
         return feeds.check_feeds(self.host.feeds, scope, context)

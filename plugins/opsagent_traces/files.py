@@ -155,14 +155,19 @@ def _read_json(
 
 def _read_table(file: "DataFile") -> Iterator[RawSpan]:
     columns = span_columns(file)
+    further: list[str] | None = None
     for row in file.rows(*columns):
+        if further is None:
+            further = [key for key in row if key not in (*columns, "peer", "namespace")]
         try:
-            yield _parse_row(row, columns, file)
+            yield _parse_row(row, columns, further, file)
         except ValueError as error:
             file.skip(error)
 
 
-def _parse_row(row: dict[str, str], columns: list[str], file: "DataFile") -> RawSpan:
+def _parse_row(
+    row: dict[str, str], columns: list[str], further: list[str], file: "DataFile"
+) -> RawSpan:
     trace_id, span_id, parent_id, service, operation, start, duration = columns
     seconds = file.number(row[duration], duration)
     if math.isnan(seconds):
@@ -183,6 +188,7 @@ def _parse_row(row: dict[str, str], columns: list[str], file: "DataFile") -> Raw
         *_failure_and_kind(row.get("error"), status, row.get("kind")),
         formats.name_of(row["peer"]) if "peer" in row else "",
         formats.name_of(row["namespace"]) if "namespace" in row else "",
+        formats.attributes_of(SpanKind.UNKNOWN, {key: row.get(key) for key in further}),
     )
 
 

@@ -3,7 +3,9 @@
 import re
 from base64 import b64decode
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from heapq import nlargest
+from itertools import islice
 from operator import attrgetter
 from sys import intern
 from typing import Any, NamedTuple
@@ -41,6 +43,14 @@ _SYSTEM_TAGS = ("db.system.name", "db.system", "db.type", "messaging.system")
 _DATABASE_TAGS = ("db.namespace", "db.name", "db.instance")
 _HTTP_STATUS_TAGS = ("http.response.status_code", "http.status_code")
 
+_MAX_ATTRIBUTES, _MAX_ATTRIBUTE_LENGTH = 16, 64
+# These hold content or a person's data, or only describe the tracer and the span's outcome.
+_UNKEPT_ATTRIBUTE = re.compile(
+    r"(?i)url|target|query|statement|header|body|user|mail|session|token|cookie|address|[._]ip\b|^ip"
+    r"|port$|status|error|kind|^(?:otel|telemetry|process|os|sampler|internal|thread|code|net)[._]"
+    r"|^(?:service\.name|jaeger|component|exception|message|k8s\.namespace)|uu?id$|length|size"
+)
+
 OTLP_LIST_KEYS = ("resourceSpans", "resource_spans", "batches")
 _OTLP_WRAPPER_KEYS = ("trace", "result")
 _OTLP_SCOPE_KEYS = (
@@ -77,6 +87,7 @@ class RawSpan(NamedTuple):
     kind: SpanKind = SpanKind.UNKNOWN
     peer: str = ""
     namespace: str = ""
+    attributes: tuple[tuple[str, str], ...] = ()
 
 
 class SpanBatch(NamedTuple):
@@ -118,6 +129,7 @@ def _jaeger_span(span: Any, trace_id: str, processes: dict[str, tuple[str, _Tags
         kind,
         peer,
         _namespace_of(resource, tags),
+        attributes_of(kind, tags, resource),
     )
 
 
@@ -184,6 +196,7 @@ def _otlp_span(span: Any, service: str, resource: _Tags) -> RawSpan:
         kind,
         peer_of(tags, kind),
         _namespace_of(resource, tags),
+        attributes_of(kind, tags, resource),
     )
 
 
@@ -217,9 +230,13 @@ def assemble(spans: Sequence[RawSpan], query: str) -> Trace:
         for span, parent, seconds in zip(kept, parents, _durations(kept, parents), strict=True)
     )  # fmt: skip
     namespaces = {span.service: span.namespace for span in kept if span.namespace}
+    attributes: dict[str, dict[str, str]] = {}
+    for span in (span for span in reversed(kept) if span.attributes):
+        attributes.setdefault(span.service, {}).update(span.attributes)
     return Trace.model_construct(
-        time=time, query=query, id=kept[0].trace, spans=built, namespaces=namespaces
-    )
+        time=time, query=query, id=kept[0].trace, spans=built, namespaces=namespaces,
+        attributes=attributes,
+    )  # fmt: skip
 
 
 def trim_spans(spans: Sequence[RawSpan]) -> list[RawSpan]:
@@ -381,6 +398,25 @@ def peer_of(tags: _Tags, kind: SpanKind) -> str:
     if system or database:
         return name_of("/".join(filter(None, (system, database))))
     return _first_tag(tags, _HOST_TAGS) if kind in OUTBOUND_KINDS else ""
+
+
+def attributes_of(kind: SpanKind, *tag_sets: _Tags) -> tuple[tuple[str, str], ...]:
+    """Return the short attributes that a breakdown can use. A call's describe its callee."""
+    if kind in OUTBOUND_KINDS:
+        return ()
+    pairs = (
+        (key, text)
+        for tags in tag_sets
+        for key, value in tags.items()
+        if isinstance(key, str) and _is_kept(key)
+        if 0 < len(text := name_of(value)) <= _MAX_ATTRIBUTE_LENGTH
+    )
+    return tuple(islice(pairs, _MAX_ATTRIBUTES))
+
+
+@lru_cache(maxsize=1024)
+def _is_kept(key: str) -> bool:
+    return len(key) <= _MAX_ATTRIBUTE_LENGTH and not _UNKEPT_ATTRIBUTE.search(key)
 
 
 def _namespace_of(*tag_sets: _Tags) -> str:

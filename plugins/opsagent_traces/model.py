@@ -39,6 +39,8 @@ class Trace(Record):
     id: str
     spans: tuple[TraceSpan, ...]
     namespaces: dict[str, str] = {}  # by service, if its spans name one
+    # By service, the attributes that may say whom a request was for, such as a tenant.
+    attributes: dict[str, dict[str, str]] = {}
 
     def involves(self, service: str) -> bool:
         return any(span.service == service for span in self.spans)

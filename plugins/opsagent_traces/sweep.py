@@ -1,12 +1,10 @@
-"""Samples traces, runs trace-agent's sweep on them, and defines its tools for the model."""
+"""Samples traces, and runs trace-agent's sweep on them."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
-
-from pydantic import BaseModel, Field
 
 from opsagent.plugin import (
     Call,
@@ -15,36 +13,24 @@ from opsagent.plugin import (
     Feed,
     Finding,
     Gap,
-    Lead,
-    OfService,
     Scope,
-    Signal,
     SourceError,
     Span,
-    Tool,
-    ToolRefusedError,
-    ToolResult,
-    Unit,
     Wanted,
     attempt,
     counted,
     listed,
-    one_line,
-    quantity,
 )
 from opsagent_traces.evidence import (
     FactBuilder,
-    TraceMeasure,
     changed_calls,
     error_rate,
-    judge_durations,
     latency,
     network_time,
     originating_errors,
     own_time,
     peer_time,
     unanswered_calls,
-    visit_readings,
 )
 from opsagent_traces.model import Trace
 from opsagent_traces.visits import Visit, visits_in
@@ -54,10 +40,6 @@ _FOCUS_SECONDS = 300
 
 # A service fell silent if, going by its earlier share, it is missing from this many later traces.
 _MIN_MISSED_TRACES, _MIN_SILENT_SECONDS = 10, 300
-
-# Limits of the tools.
-_MAX_SEARCHED_TRACES, _MAX_LISTED_TRACES = 40, 5
-_MAX_LISTED_VISITS, _MAX_OPERATIONS = 12, 6
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,22 +95,22 @@ def _deduplicate(traces: list[Trace]) -> list[Trace]:
     return sorted((trace for trace in fullest.values() if trace.spans), key=attrgetter("time"))
 
 
-def sweep(sampler: Sampler, vital_signs: bool) -> Finding:
+def sweep(sampler: Sampler, traces: list[Trace], vital_signs: bool) -> Finding:
     """Judge every service in a sample. `vital_signs` adds latency and error rates.
 
     Metrics measure those two better, so they are wanted only when there are no metrics.
     """
-    if not (traces := sampler.sample()):
+    if not traces:
         gap = Gap(text=f"There are no traces in the window in {sampler.source}.")
         return Finding(gaps=(gap,), has_data=False)
-    facts, visits = _fact_builder(traces, sampler), visits_in(traces)
+    facts, visits = fact_builder(traces, sampler), visits_in(traces)
     by_service = defaultdict(list)
     for visit in visits:
         by_service[visit.service].append(visit)
     evidence = [*network_time(visits, facts), *unanswered_calls(visits, facts)]
     for service, served in sorted(by_service.items()):
         sampler.context.deadline.check()
-        evidence += _service_facts(service, served, facts, vital_signs)
+        evidence += service_facts(service, served, facts, vital_signs)
     evidence.sort(key=lambda fact: (-fact.strength, fact.service))
     gaps = list(_sample_gaps(traces, sampler.scope, bool(evidence)))
     if silent := [name for name in sorted(by_service) if _fell_silent(by_service[name], traces)]:
@@ -139,7 +121,7 @@ def sweep(sampler: Sampler, vital_signs: bool) -> Finding:
     return Finding(evidence=tuple(evidence), calls=_calls(visits), gaps=tuple(gaps))
 
 
-def _fact_builder(traces: Sequence[Trace], sampler: Sampler) -> FactBuilder:
+def fact_builder(traces: Sequence[Trace], sampler: Sampler) -> FactBuilder:
     """Make a builder that labels each service with its namespace, if it has only one."""
     seen = defaultdict(set)
     for trace in traces:
@@ -149,7 +131,7 @@ def _fact_builder(traces: Sequence[Trace], sampler: Sampler) -> FactBuilder:
     return FactBuilder(sampler.scope, sampler.source, namespaces)
 
 
-def _service_facts(
+def service_facts(
     service: str, visits: Sequence[Visit], facts: FactBuilder, vital_signs: bool
 ) -> Iterator[Evidence]:
     yield from own_time(service, visits, facts)
@@ -183,105 +165,3 @@ def _sample_gaps(traces: Sequence[Trace], scope: Scope, has_evidence: bool) -> I
     elif last - max(first, scope.start) < scope.window.seconds / 2:
         covered = f"{scope.clock(first)} to {scope.clock(last)}"
         yield Gap(text=f"The traces cover only {covered}, so they show no change outside that.")
-
-
-class _FindTracesArguments(OfService):
-    failed: bool = Field(default=False, description="only requests that failed in this service")
-    slower_than: float = Field(default=0, ge=0, le=86_400, description="in seconds")
-
-
-class _BreakDownArguments(BaseModel):
-    trace_id: str = Field(pattern=r"^[\w-]{1,64}$")
-
-
-class TraceTools:
-    def __init__(self, sampler: Sampler, lead: Lead) -> None:
-        self._sampler, self._lead = sampler, lead
-        self._traces_by_id: dict[str, Trace] = {}
-
-    def all(self) -> list[Tool]:
-        compare = "Measure one service, operation by operation, on a sample of its own traces."
-        return [
-            Tool("compare_operations", compare, OfService, self._compare),
-            Tool(
-                "find_traces",
-                "A service's slowest or failed requests.",
-                _FindTracesArguments,
-                self._find,
-            ),
-            Tool(
-                "break_down_trace",
-                "Where one trace's time went.",
-                _BreakDownArguments,
-                self._break_down,
-            ),
-        ]
-
-    def _compare(self, arguments: OfService) -> ToolResult:
-        service = self._lead.service(arguments.service)
-        traces = self._sampler.sample((service,))
-        if not (visits := self._visits_to(service, traces)):
-            return ToolResult(remarks=["No trace in the window passes through it."])
-        facts, service = _fact_builder(traces, self._sampler), visits[0].service
-        evidence = [fact for fact in _service_facts(service, visits, facts, False) if fact.abnormal]
-        times = visit_readings(visits, lambda visit: visit.own_seconds)
-        for operation in times.parts[:_MAX_OPERATIONS]:
-            subject = TraceMeasure(service, Signal.OWN_TIME, f"own time in {operation}")
-            evidence += judge_durations(subject, times.only({operation}), facts, name_parts=False)
-        evidence.sort(key=lambda fact: -fact.strength)
-        return ToolResult(evidence, [f"From {counted(len(visits), 'request')}."])
-
-    def _find(self, arguments: _FindTracesArguments) -> ToolResult:
-        """List traces as remarks, not evidence: traces picked for being bad show no rate."""
-        service, scope = self._lead.service(arguments.service), self._lead.scope
-        options = {"failed": "true"} if arguments.failed else {}
-        if arguments.slower_than:
-            options["slower_than"] = str(arguments.slower_than)
-        traces = self._sampler.read(Wanted(scope.window, (service,), _MAX_SEARCHED_TRACES, options))
-        self._traces_by_id |= {trace.id: trace for trace in traces}
-        visits = self._visits_to(service, traces)
-        visits = [visit for visit in visits if visit.failed or not arguments.failed]
-        visits = [visit for visit in visits if visit.seconds >= arguments.slower_than]
-        visits.sort(key=lambda visit: -visit.seconds)
-        return ToolResult(
-            remarks=[
-                f"{visit.trace.id} at {scope.clock(visit.trace.time)}: {_describe_visit(visit)}"
-                for visit in visits[:_MAX_LISTED_TRACES]
-            ]
-        )
-
-    def _break_down(self, arguments: _BreakDownArguments) -> ToolResult:
-        wanted = Wanted(self._lead.scope.with_baseline, limit=1, options={"id": arguments.trace_id})
-        known = self._traces_by_id.get(arguments.trace_id)
-        if not (traces := [known] if known else self._sampler.read(wanted)):
-            raise ToolRefusedError("There is no such trace.", "Take an id from find_traces.")
-        visits = sorted(visits_in(traces[:1]), key=lambda visit: -visit.seconds)
-        heading = f"{counted(len(visits), 'request')}, the longest first:"
-        return ToolResult(remarks=[heading, *map(_describe_visit, visits[:_MAX_LISTED_VISITS])])
-
-    def _visits_to(self, service: str, traces: list[Trace]) -> list[Visit]:
-        """Return the service's visits. The spans may spell its name differently from the run."""
-        names = sorted({span.service for trace in traces for span in trace.spans})
-        if service not in names:
-            resolve = self._lead.names.resolve
-            service = next((name for name in names if service in resolve(name)), "")
-        return [visit for visit in visits_in(traces) if visit.service == service]
-
-
-def _describe_visit(visit: Visit) -> str:
-    parts = [f"{visit.service} {one_line(visit.operation, 80)} took {_duration(visit.seconds)}"]
-    if visit.own_seconds is not None:
-        parts.append(f"own time {_duration(visit.own_seconds)}")
-    if hops := [(hop.network_seconds, hop.callee) for hop in visit.hops if hop.network_seconds]:
-        parts.append(f"network to {max(hops)[1]} {_duration(max(hops)[0])}")
-    calls = [(call.peer or call.operation, call.seconds) for call in visit.peer_calls]
-    for peer, count in Counter(name for name, _ in calls).most_common(2):
-        seconds = sum(took for name, took in calls if name == peer)
-        parts.append(f"{counted(count, 'call')} to {one_line(peer, 60)} {_duration(seconds)}")
-    if visit.failed:
-        parts.append("the failure began here" if visit.began_failing else "failed with its callee")
-    return ", ".join(parts)
-
-
-def _duration(seconds: float) -> str:
-    return quantity(seconds, Unit.SECONDS)

@@ -85,6 +85,12 @@ class LogAgent(Agent):
         gap = Gap(text=f"{self._source.name} has no log lines in the window.")
         return Finding(has_data=False, gaps=skipped or (gap,))
 
+    def details(self, lead: Lead) -> list[Evidence]:
+        from opsagent.agents.logs.digging import details_in_logs
+
+        assert self._source
+        return details_in_logs(self._source, lead)
+
     def instructions(self) -> str:
         return load_prompt(self.id)
 

@@ -6,7 +6,11 @@ from functools import cached_property
 from pydantic import Field
 
 from opsagent.agents.base import Lead, OfService, Tool, ToolResult
+from opsagent.agents.digging import BreakdownArguments, Trouble, looked_up
 from opsagent.agents.logs.agent import LogSweep
+from opsagent.agents.logs.breakdown import LogBreakdown
+from opsagent.agents.logs.rare_lines import RareLines
+from opsagent.agents.logs.sampling import counting_grid
 from opsagent.analysis.logs.events import read_events
 from opsagent.analysis.logs.templates import Template, constant_fragments, mine_templates
 from opsagent.domain.evidence import Evidence
@@ -15,15 +19,15 @@ from opsagent.domain.scope import Scope
 from opsagent.domain.signals import Signal
 from opsagent.errors import ToolRefusedError
 from opsagent.sources.protocols import LogSource
-from opsagent.util.text import one_line
-from opsagent.util.units import MINUTE, Span, counted, rfc3339
+from opsagent.util.text import excerpt, one_line
+from opsagent.util.units import MINUTE, Span, Unit, counted, rfc3339
 
 _MAX_SEARCH_LINES = 100
 _MAX_SEARCH_TEMPLATES = 3
-_MAX_EXAMPLE_LENGTH = 200
+_MAX_LINE_LENGTH = 600
 
 
-class _LogSearchArguments(OfService):
+class LogSearchArguments(OfService):
     keyword: str = Field(default="", max_length=100, description="exact text, case-sensitive")
     start: str = Field(default="", description="HH:MM; default: the window")
     end: str = ""
@@ -36,12 +40,16 @@ class LogTools:
 
     def all(self) -> list[Tool]:
         errors = "A service's error lines and exceptions."
-        search = "Find and count a service's lines with a keyword."
+        search = "Count a service's lines with a keyword, and show some."
         patterns = "A closer look for new or surging lines."
+        split = "Which value of a log field (tenant, route, version) holds a service's harm."
+        rare = "Lines just before the onset that are not logged otherwise, such as a flag."
         return [
             Tool("get_error_stats", errors, OfService, self._errors),
-            Tool("search_logs", search, _LogSearchArguments, self._search),
+            Tool("search_logs", search, LogSearchArguments, self._search),
             Tool("get_log_patterns", patterns, OfService, self._patterns),
+            Tool("break_down_logs", split, BreakdownArguments, self._break_down),
+            Tool("find_rare_lines", rare, OfService, self._rare_lines),
         ]
 
     @property
@@ -62,13 +70,42 @@ class LogTools:
         return self._facts_by_service[service]
 
     def _errors(self, arguments: OfService) -> ToolResult:
-        return ToolResult([f for f in self._facts(arguments) if f.signal is not Signal.LOG_PATTERN])
+        facts = [fact for fact in self._facts(arguments) if fact.signal is not Signal.LOG_PATTERN]
+        return ToolResult(facts or [self._nothing(arguments, "it has no lines in the window")])
 
     def _patterns(self, arguments: OfService) -> ToolResult:
         facts = [fact for fact in self._facts(arguments) if fact.pattern]
-        return ToolResult(facts, [_example(fact.pattern.example) for fact in facts if fact.pattern])
+        lines = [
+            self._line(f.service, f.pattern.example, None, f.query) for f in facts if f.pattern
+        ]
+        nothing = self._nothing(arguments, "none of its lines is new or surging")
+        return ToolResult([*facts, *lines[:_MAX_SEARCH_TEMPLATES]] or [nothing])
 
-    def _search(self, arguments: _LogSearchArguments) -> ToolResult:
+    def _break_down(self, arguments: BreakdownArguments) -> ToolResult:
+        trouble = Trouble.of(self._lead, self._lead.service(arguments.service), arguments.of)
+        facts = LogBreakdown(self._source, trouble, self._lead.context).facts()
+        since = self._lead.scope.clock(trouble.during.start)
+        text = f"no value of a log field holds a change in its {trouble.signal} from {since}"
+        return ToolResult(facts or [self._nothing(arguments, text)])
+
+    def _rare_lines(self, arguments: OfService) -> ToolResult:
+        lead, service = self._lead, self._lead.service(arguments.service)
+        onset = Trouble.of(lead, service).during.start
+        facts = RareLines(self._source, (service,), onset, lead.scope, lead.context).facts()
+        text = f"no rare line was found in the minutes before {lead.scope.clock(onset)}"
+        return ToolResult(facts or [self._nothing(arguments, text)])
+
+    def _nothing(self, arguments: OfService, statement: str) -> Evidence:
+        wanted = LineFilter(services=(self._lead.service(arguments.service),))
+        query = self._source.count_query(wanted, MINUTE)
+        return looked_up(wanted.services[0], "log lines", statement, query)
+
+    def _line(self, service: str, text: str, at: float | None, query: str) -> Evidence:
+        when = f" at {datetime.fromtimestamp(at, self._lead.scope.zone):%H:%M:%S}" if at else ""
+        statement = f"logged{when}: {excerpt(text, _MAX_LINE_LENGTH)}"
+        return looked_up(service, "log line", statement, query).model_copy(update={"onset": at})
+
+    def _search(self, arguments: LogSearchArguments) -> ToolResult:
         service, scope = self._lead.service(arguments.service), self._lead.scope
         start, end = _parse_time(arguments.start, scope), _parse_time(arguments.end, scope)
         span = Span(start or scope.start, end or scope.end)
@@ -78,20 +115,43 @@ class LogTools:
         request = LineRequest(span, wanted, _MAX_SEARCH_LINES)
         [matches] = self._source.read([request], self._lead.context)
         # Match again after masking, or a search could guess a secret letter by letter.
-        if not (lines := [line for line in matches if arguments.keyword in line.text]):
-            return ToolResult(remarks=["No line has that keyword."])
+        lines = [line for line in matches if arguments.keyword in line.text]
+        count = self._keyword_count(wanted, span, lines, len(matches))
+        if not lines:
+            return ToolResult([count])
         narrow = mine_templates(read_events(lines))[:_MAX_SEARCH_TEMPLATES]
-        examples = [_example(template.events[0].line) for template in narrow]
+        first = [template.events[0] for template in narrow]
         everything = list(dict.fromkeys([*lines, *self._similar_lines(service, narrow)]))
-        first_lines = {template.events[0].line for template in narrow}
+        first_lines = {event.line for event in first}
         templates = [
             template
             for template in mine_templates(read_events(everything))
             if any(event.line in first_lines for event in template.events)
         ]
-        limit_note = ", the limit" if len(matches) == _MAX_SEARCH_LINES else ""
-        summary = f"Read {counted(len(lines), 'line')}{limit_note}."
-        return ToolResult(list(self._sweep.measure(templates, everything)), [*examples, summary])
+        examples = [self._line(service, event.line, event.time, count.query) for event in first]
+        return ToolResult([count, *examples, *self._sweep.measure(templates, everything)])
+
+    def _keyword_count(
+        self, wanted: LineFilter, span: Span, lines: list[LogLine], matched: int
+    ) -> Evidence:
+        """Count the lines with the keyword. If masking hides it in any, only those read count."""
+        scope, [service], [keyword] = self._lead.scope, wanted.services, wanted.contains
+        between = f"from {scope.clock(span.start)} to {scope.clock(span.end)}"
+        count, earlier = len(lines), ""
+        if lines and len(lines) == matched:
+            grid, step = counting_grid(scope.with_baseline)
+            [counts] = self._source.count(grid, step, [wanted], self._lead.context)
+            steps = counts.by_service.get(service, {})
+            if matched == _MAX_SEARCH_LINES:
+                count = sum(n for at, n in steps.items() if span.start - step < at < span.end)
+            if span.start - scope.baseline_start >= MINUTE:
+                before = sum(n for at, n in steps.items() if at + step <= span.start)
+                earlier = f", and {before:,} from {scope.clock(scope.baseline_start)} until then"
+        have = "has" if count == 1 else "have"
+        text = f'{counted(count, "line")} {between} {have} "{one_line(keyword)}"{earlier}'
+        query = self._source.count_query(wanted, MINUTE)
+        fact = looked_up(service, "lines with a keyword", self._lead.context.mask(text), query)
+        return fact.model_copy(update={"during": count, "unit": Unit.COUNT})
 
     def _similar_lines(self, service: str, templates: list[Template]) -> list[LogLine]:
         """Fetch lines that share half of a template's words.
@@ -111,10 +171,6 @@ class LogTools:
             for half in sorted(filter(None, halves))
         ]
         return [line for batch in self._source.read(requests, self._lead.context) for line in batch]
-
-
-def _example(line: str) -> str:
-    return f"e.g. {one_line(line, _MAX_EXAMPLE_LENGTH)}"
 
 
 def _parse_time(text: str, scope: Scope) -> float | None:

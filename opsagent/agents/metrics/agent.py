@@ -6,8 +6,11 @@ from dataclasses import replace
 from functools import partial
 
 from opsagent.agents.base import Agent, Assignment, Host, Lead, Tool, attempt
+from opsagent.agents.digging import Trouble, if_exact
 from opsagent.agents.evidence import mark_recurring, shift_fact, undated_fact
 from opsagent.agents.metrics.alerts import with_alerts
+from opsagent.agents.metrics.asked import asked_figure_results
+from opsagent.agents.metrics.breakdown import breakdown_facts
 from opsagent.agents.metrics.close_ups import with_close_ups
 from opsagent.agents.metrics.coverage import (
     coverage_gaps,
@@ -33,6 +36,7 @@ from opsagent.analysis import thresholds
 from opsagent.analysis.changepoint import shift_against
 from opsagent.analysis.limits import find_limit_breach, weigh_by_requests
 from opsagent.domain.diagnosis import Tolerance
+from opsagent.domain.events import Context
 from opsagent.domain.evidence import Evidence, Finding, Gap
 from opsagent.domain.signals import SYMPTOMS, Series, Signal, Subtype
 from opsagent.sources.protocols import MetricSource
@@ -84,6 +88,7 @@ class MetricAgent(Agent):
             results += tail_latency_gaps(overview, evidence, scope)
         else:
             results += sweep.last_checks(evidence)
+        results += asked_figure_results(self._source, assignment)
         results += coverage_gaps(self._source.name, sweep.by_service, scope)
         present = {name for name, last in last_seen.items() if last >= scope.start}
         if unjudged := sorted(present - {fact.service for fact in evidence}):
@@ -93,6 +98,21 @@ class MetricAgent(Agent):
             evidence=tuple(item for item in results if isinstance(item, Evidence)),
             gaps=tuple(item for item in results if isinstance(item, Gap)),
         )
+
+    def details(self, lead: Lead) -> list[Evidence]:
+        def break_down(trouble: Trouble, context: Context) -> list[Evidence]:
+            assert self._source
+            parts = self._source.parts(trouble.service, trouble.signal, trouble.span, context)
+            return breakdown_facts(parts, trouble)
+
+        abnormal = {(fact.service, fact.signal) for fact in lead.swept if fact.abnormal}
+        troubles = (Trouble.of(lead, suspect.service) for suspect in lead.suspects)
+        return [
+            fact
+            for trouble in troubles
+            if (trouble.service, trouble.signal) in abnormal
+            for fact in if_exact("break metrics down", partial(break_down, trouble), lead.context)
+        ]
 
     def instructions(self) -> str:
         return load_prompt(self.id)
