@@ -163,7 +163,8 @@ def _weight_of_line(fact: Evidence, pattern: LogPattern) -> float:
     if kind_shown_by(fact) or is_strain(fact) or _mostly_rejected(fact):
         return 1.0
     if is_failure(pattern):
-        weight = 1.0 if pattern.new else thresholds.KNOWN_ERROR_WEIGHT
+        is_usual = not (pattern.new or _is_much_of_its_logs(fact))
+        weight = thresholds.KNOWN_ERROR_WEIGHT if is_usual else 1.0
         mild = pattern.level not in ("error", "unknown")
         return weight * (thresholds.MILD_FAILURE_WEIGHT if mild else 1)
     if pattern.level == "unknown":  # it may be an error level in an unknown spelling

@@ -28,9 +28,9 @@ def rare_line_of(case: DiagnosedFindings) -> Evidence | None:
 
 
 def with_detail_sentences(text: str, case: DiagnosedFindings) -> str:
-    """Add the breakdown and the rare line to a conclusion, unless it has them already."""
+    """Add the breakdown and the rare line to a conclusion."""
     sentences = [text]
-    if (held := breakdown_of(case)) and not all(v in text for v in _value(held).split(", ")):
+    if held := breakdown_of(case):
         sentences.append(f"{held.statement[0].upper()}{held.statement[1:]}.")
     if (line := rare_line_of(case)) and line.pattern and line.pattern.message not in text:
         when = "Just before" if line.pattern.first_seen < (case.onset or 0) else "As it began"

@@ -61,7 +61,7 @@ class TestLookingBack:
     def test_costs_an_ordinary_incident_nothing(self, ask, telemetry):
         telemetry.service("api", **SLOW)
 
-        assert ask().report["usage"]["queries"] == 2
+        assert ask().report["usage"]["queries"] == 3  # the day before and a breakdown, too
 
 
 class TestSlowClimbs:

@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import dataclass, field
+from itertools import starmap
 
 from opsagent.domain.events import Context
 from opsagent.plugin import Assignment, Host, ListFeed, Scope
@@ -115,6 +116,7 @@ def _resources(trace):
             "attributes": [_attribute("peer.service", span.peer)] if span.peer else [],
         }
         resource = {"attributes": [_attribute("service.name", span.service)]}
+        written["attributes"] += starmap(_attribute, trace.attributes.get(span.service, {}).items())
         yield {"resource": resource, "scopeSpans": [{"spans": [written]}]}
 
 
