@@ -37,6 +37,7 @@ bench: $(DEV_READY)
 	$(BIN)/python benchmarks/prompts.py
 	$(BIN)/python benchmarks/runbooks.py
 	$(BIN)/python benchmarks/overheads.py
+	$(BIN)/python benchmarks/mcp_calls.py
 
 # Needs loki on PATH. Each runs even if the one before missed a target.
 bench-scale: $(DEV_READY)

@@ -2,21 +2,27 @@
 
 from opsagent.version import __version__ as __version__
 
-__all__ = ["OpsagentError", "OutputError", "Report", "UsageError", "Verdict", "investigate"]
+__all__ = [
+    "Answer", "OpsagentError", "OutputError", "Report", "UsageError", "Verdict", "ask",
+    "investigate",
+]  # fmt: skip
 
 TYPE_CHECKING = False  # spares the import of typing; checkers take the name as true
 if TYPE_CHECKING:
-    from opsagent.api import investigate
+    from opsagent.api import ask, investigate
+    from opsagent.domain.answer import Answer
     from opsagent.domain.diagnosis import Verdict
     from opsagent.domain.report import Report
     from opsagent.errors import OpsagentError, OutputError, UsageError
 else:
     _MODULES = {
+        "Answer": "domain.answer",
         "OpsagentError": "errors",
         "OutputError": "errors",
         "Report": "domain.report",
         "UsageError": "errors",
         "Verdict": "domain.diagnosis",
+        "ask": "api",
         "investigate": "api",
     }
 

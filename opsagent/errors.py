@@ -10,6 +10,7 @@ from pathlib import Path
 
 _MODULES_OF_EXTRA = {
     "server": ("fastapi", "prometheus_client", "uvicorn"),
+    "mcp": ("mcp", "mcp_types"),
     "otel": ("opentelemetry.sdk", "opentelemetry.exporter.otlp"),
 }
 

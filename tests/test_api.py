@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 import opsagent
-from tests.support.telemetry import ONSET
+from tests.support.telemetry import DEMO_NOW, DEMO_QUESTION, ONSET
 
 
 @pytest.fixture
@@ -56,3 +56,19 @@ def test_importing_it_loads_no_library():
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
 
     assert not {"numpy", "pydantic", "requests", "rich", "typer"} & {*loaded}
+
+
+def test_ask_answers_and_follows_up_in_a_named_conversation():
+    where = {"demo": True, "now": DEMO_NOW, "tz": "Europe/Berlin", "conversation": "night"}
+
+    first = opsagent.ask(DEMO_QUESTION, **where)
+    second = opsagent.ask("what should I do about it?", **where)
+
+    assert isinstance(first, opsagent.Answer)
+    assert first.parts[0].report.suspects[0].service == "order-service"
+    assert "Roll back order-service" in second.answer
+
+
+def test_ask_refuses_a_wrong_argument():
+    with pytest.raises(opsagent.UsageError, match="different places"):
+        opsagent.ask("why is it slow?", demo=True, loki="http://127.0.0.1:1")

@@ -21,6 +21,7 @@ SUMMARIES = {
     "chat": "Ask one question after another, with follow-ups.",
     "alerts": "List the alerts that fire in Alertmanager, or investigate one.",
     "serve": "Serve the HTTP API, the Alertmanager webhook and the stored reports.",
+    "mcp": "Offer the investigation and its tools to your own agent, over MCP.",
     "publish": "Send a saved report to Slack, Jira or a webhook.",
     "doctor": "Check the settings, each source and the model, and say how to fix what is missing.",
     "services": "List the services that have data, and the signals of each.",

@@ -1,4 +1,4 @@
-"""Builds the HTTP build_application, and starts and stops it."""
+"""Builds the HTTP application, and starts and stops it."""
 
 import asyncio
 import gc
@@ -6,28 +6,41 @@ import logging
 import socket
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 from types import FrameType
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from prometheus_client import generate_latest
 from starlette.exceptions import HTTPException
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from opsagent.app import history
 from opsagent.app.publishing import check_destinations
 from opsagent.app.runtime import OpenSources, ServerRuntime
 from opsagent.domain.events import Context
-from opsagent.errors import OpsagentError, UsageError
+from opsagent.errors import OpsagentError, UsageError, install_command, is_installed
 from opsagent.server.alert_worker import AlertInvestigator, AlertWorker
 from opsagent.server.middleware import AccessGuard, HttpError, Middleware, ServerLog, listen, url_of
-from opsagent.server.routes import Health, Problem, RequestPool, add_api, add_pages
+from opsagent.server.routes import (
+    MAX_QUESTION_BYTES,
+    Health,
+    Problem,
+    RequestPool,
+    add_api,
+    add_pages,
+)
 from opsagent.settings.schema import ServeSettings
 from opsagent.supervisor.scope import MAX_SCOPING_SECONDS
 from opsagent.util.concurrency import Deadline, run_with_deadline, start_thread
 from opsagent.util.units import HOUR, Span
 from opsagent.version import __version__
+
+if TYPE_CHECKING:
+    from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 
 _ERRORS: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": Problem, "description": "Refused. A 429 has Retry-After."},
@@ -38,6 +51,7 @@ _METRICS = "text/plain; version=0.0.4; charset=utf-8"
 # On stopping, work that is nearly done gets this long. Docker kills a process after ten seconds.
 _GRACE_SECONDS = 2
 _MIN_SAFE_TOKEN_LENGTH = 16
+_MAX_MCP_SESSIONS = 1000
 
 
 def build_application(
@@ -47,7 +61,9 @@ def build_application(
     pool: RequestPool,
     alert_worker: AlertWorker,
 ) -> FastAPI:
+    mcp = _mcp_sessions(runtime) if is_installed("mcp") else None
     app = FastAPI(
+        lifespan=(lambda app: mcp.run()) if mcp else None,
         title="opsagent",
         version=__version__,
         docs_url=None,  # both pages load scripts from elsewhere
@@ -60,6 +76,7 @@ def build_application(
     app.add_middleware(Middleware, guard=guard, log=log, mask=runtime.mask)
     add_api(app, runtime, log, pool, alert_worker)
     add_pages(app, runtime, alert_worker.database)
+    app.router.routes.append(Route("/mcp", _AsgiApp(mcp.handle_request if mcp else _no_mcp)))
     log.callers.set_function(pool.count)
 
     @app.get("/healthz", openapi_extra={"security": []})
@@ -77,6 +94,34 @@ def build_application(
         schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
         schema["security"] = [{"token": []}]
     return app
+
+
+def _mcp_sessions(runtime: ServerRuntime) -> "StreamableHTTPSessionManager":
+    """Return MCP's HTTP transport. The middleware checks its token, Host and Origin."""
+    from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+
+    from opsagent.mcp.server import build_server
+
+    return StreamableHTTPSessionManager(
+        build_server(runtime),
+        max_request_body_size=MAX_QUESTION_BYTES,
+        max_sessions=_MAX_MCP_SESSIONS,
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class _AsgiApp:
+    """Starlette would call a bare function with a request, and only for GET."""
+
+    handle: ASGIApp
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.handle(scope, receive, send)
+
+
+async def _no_mcp(scope: Scope, receive: Receive, send: Send) -> NoReturn:
+    fix = f"Install it, and start the server again: {install_command('mcp')}"
+    raise HttpError(404, "MCP needs the mcp extra, which is not installed.", fix)
 
 
 async def _no_route(request: Request, error: HTTPException) -> NoReturn:
@@ -122,7 +167,7 @@ def run(runtime: ServerRuntime, host: str, port: int, publish: Sequence[str]) ->
         gc.set_threshold(2000)
         config = uvicorn.Config(
             app,
-            lifespan="off",
+            lifespan="on",
             ws="none",
             log_config=None,
             access_log=False,

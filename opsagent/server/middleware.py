@@ -33,12 +33,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from opsagent.domain.report import Report
 from opsagent.errors import OpsagentError, UsageError
 from opsagent.render.html import CONTENT_SECURITY_POLICY
-from opsagent.util.text import one_line
+from opsagent.util.text import flags_as_fields, one_line
 from opsagent.util.units import rfc3339
 
 _RETRY_AFTER = {"Retry-After": "10"}
-_FLAG = re.compile(r"--(at|since|start|end|service|conversation)\b")
-
 _HOST = re.compile(r"(?:\[([0-9a-f:]+)\]|([a-z0-9._-]+))(?::[0-9]{1,5})?")
 
 _MAX_LINE_LENGTH = 1000
@@ -106,7 +104,7 @@ def _http_error(error: BaseException) -> HttpError:
     if isinstance(error, HttpError):
         return error
     if isinstance(error, UsageError):
-        return HttpError(422, _with_fields(error.problem), _with_fields(error.fix))
+        return HttpError(422, flags_as_fields(error.problem), flags_as_fields(error.fix))
     if isinstance(error, OpsagentError):
         return HttpError(503, error.problem, error.fix)
     return HttpError(
@@ -114,11 +112,6 @@ def _http_error(error: BaseException) -> HttpError:
         f"A fault in opsagent itself ({type(error).__name__}).",
         "Please report it, with the trace that the server logs under OPSAGENT_DEBUG=1.",
     )
-
-
-def _with_fields(text: str) -> str:
-    """Replace the flags in a message by the request's fields of the same meaning."""
-    return _FLAG.sub(lambda flag: "`services`" if flag[1] == "service" else f"`{flag[1]}`", text)
 
 
 @dataclass(frozen=True, slots=True)
@@ -242,6 +235,9 @@ class Middleware:
         self._app, self._guard, self._log, self._mask = app, guard, log, mask
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._app(scope, receive, send)
+            return
         if scope["method"] == "HEAD":  # as some health checks ask; uvicorn leaves out the body
             scope = {**scope, "method": "GET"}
         request, status = Request(scope), _HUNG_UP

@@ -50,7 +50,7 @@ class Deadline:
     @contextmanager
     def all_within(outer: "Deadline | None") -> Iterator[None]:
         """Make `outer` cancel every deadline that this thread creates inside the block."""
-        token = _OUTER_DEADLINE.set(outer)
+        token = _OUTER_DEADLINE.set(outer or _OUTER_DEADLINE.get())
         try:
             yield
         finally:

@@ -42,3 +42,9 @@ def excerpt(text: str, limit: int) -> str:
         return folded
     head, tail = folded[: limit // 2 - 2], folded[-(limit // 2 - 1) :]
     return f"{head.rpartition(' ')[0] or head} … {tail.partition(' ')[2] or tail}"
+
+
+def flags_as_fields(text: str) -> str:
+    """Replace the flags in a message by the fields of a request that have the same meaning."""
+    flags = r"--(at|since|start|end|service|conversation)\b"
+    return re.sub(flags, lambda flag: f"`{flag[1]}{'s' * (flag[1] == 'service')}`", text)

@@ -2,6 +2,7 @@
 
 from datetime import datetime, time, timedelta
 from functools import cached_property
+from itertools import pairwise
 
 from pydantic import Field
 
@@ -112,15 +113,21 @@ class LogTools:
         if span.seconds <= 0:
             raise ToolRefusedError("The start must be before the end.")
         wanted = LineFilter(services=(service,), contains=(arguments.keyword,))
-        request = LineRequest(span, wanted, _MAX_SEARCH_LINES)
-        [matches] = self._source.read([request], self._lead.context)
+        # A source returns a span's earliest lines, which may all be from before the trouble.
+        onset = Trouble.of(self._lead, service).during.start
+        edges = [span.end, *[onset] * (span.start < onset < span.end), span.start]
+        limit = _MAX_SEARCH_LINES // (len(edges) - 1)
+        requests = [LineRequest(Span(a, b), wanted, limit) for b, a in pairwise(edges)]
+        batches = self._source.read(requests, self._lead.context)
         # Match again after masking, or a search could guess a secret letter by letter.
-        lines = [line for line in matches if arguments.keyword in line.text]
-        count = self._keyword_count(wanted, span, lines, len(matches))
+        lines = [line for batch in batches for line in batch if arguments.keyword in line.text]
+        is_plain = len(lines) == sum(map(len, batches))
+        is_cut = any(len(batch) == limit for batch in batches)
+        count = self._keyword_count(wanted, span, len(lines), is_plain, is_cut)
         if not lines:
             return ToolResult([count])
         narrow = mine_templates(read_events(lines))[:_MAX_SEARCH_TEMPLATES]
-        first = [template.events[0] for template in narrow]
+        first = [next((e for e in t.events if e.time >= onset), t.events[0]) for t in narrow]
         everything = list(dict.fromkeys([*lines, *self._similar_lines(service, narrow)]))
         first_lines = {event.line for event in first}
         templates = [
@@ -132,23 +139,23 @@ class LogTools:
         return ToolResult([count, *examples, *self._sweep.measure(templates, everything)])
 
     def _keyword_count(
-        self, wanted: LineFilter, span: Span, lines: list[LogLine], matched: int
+        self, wanted: LineFilter, span: Span, read: int, is_plain: bool, is_cut: bool
     ) -> Evidence:
         """Count the lines with the keyword. If masking hides it in any, only those read count."""
         scope, [service], [keyword] = self._lead.scope, wanted.services, wanted.contains
         between = f"from {scope.clock(span.start)} to {scope.clock(span.end)}"
-        count, earlier = len(lines), ""
-        if lines and len(lines) == matched:
+        count, earlier = read, ""
+        if read and is_plain:
             grid, step = counting_grid(scope.with_baseline)
             [counts] = self._source.count(grid, step, [wanted], self._lead.context)
             steps = counts.by_service.get(service, {})
-            if matched == _MAX_SEARCH_LINES:
+            if is_cut:
                 count = sum(n for at, n in steps.items() if span.start - step < at < span.end)
             if span.start - scope.baseline_start >= MINUTE:
                 before = sum(n for at, n in steps.items() if at + step <= span.start)
                 earlier = f", and {before:,} from {scope.clock(scope.baseline_start)} until then"
-        have = "has" if count == 1 else "have"
-        text = f'{counted(count, "line")} {between} {have} "{one_line(keyword)}"{earlier}'
+        having = f' with "{one_line(keyword)}"' if keyword else ""
+        text = f"it logged {counted(count, 'line')}{having} {between}{earlier}"
         query = self._source.count_query(wanted, MINUTE)
         fact = looked_up(service, "lines with a keyword", self._lead.context.mask(text), query)
         return fact.model_copy(update={"during": count, "unit": Unit.COUNT})

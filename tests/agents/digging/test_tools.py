@@ -33,10 +33,14 @@ def found_by(investigate, telemetry, model):
 @pytest.mark.parametrize(
     ("tool", "arguments", "expected"),
     [
-        ("search_logs", {"service": "api", "keyword": "no stock"}, "300 lines from 11:"),
-        ("search_logs", {"service": "api", "keyword": "quota"}, "0 lines from 11:"),
+        (
+            "search_logs",
+            {"service": "api", "keyword": "no stock"},
+            '300 lines with "no stock" from 11:',
+        ),
+        ("search_logs", {"service": "api", "keyword": "quota"}, "logged 0 lines with"),
         ("search_logs", {"service": "web", "keyword": "pool"}, "at 11:58:55: INFO switched to"),
-        ("search_logs", {"service": "web", "keyword": SECRET[:9]}, "0 lines from 11:"),
+        ("search_logs", {"service": "web", "keyword": SECRET[:9]}, "logged 0 lines with"),
         ("find_rare_lines", {"service": "web"}, "the new pool, password=[masked]"),
         ("find_rare_lines", {"service": "api"}, "no rare line was found"),
         ("break_down_logs", {"service": "web"}, "no value of a log field holds"),

@@ -1,0 +1,1 @@
+"""The MCP server: a way into `app/` for an engineer's own agent."""
