@@ -63,6 +63,10 @@ class ModelDownError(ModelError):
     """The model is unavailable for the rest of the run."""
 
 
+class PromptTooLongError(ModelError):
+    """A prompt exceeds the model's context. Build it again for `Session.max_prompt_tokens`."""
+
+
 class ToolRefusedError(OpsagentError):
     """A model's tool call was rejected. The message tells the model what to change."""
 

@@ -9,6 +9,7 @@ from hypothesis import settings
 from typer.testing import CliRunner
 
 from opsagent.cli.main import app
+from opsagent.llm.client import LEARNT_CONTEXT_TOKENS
 from tests.support import servers
 from tests.support.scripted_model import ScriptedModel
 from tests.support.stand_ins import serving
@@ -148,6 +149,7 @@ def model(home, monkeypatch):
         monkeypatch.setenv("OPSAGENT_MODEL", "scripted")
         monkeypatch.setenv("OPENAI_BASE_URL", f"{url}/v1")
         yield scripted
+    LEARNT_CONTEXT_TOKENS.clear()  # a later server may get the same port
     scripted.assert_played_out()
 
 

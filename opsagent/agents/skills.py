@@ -73,8 +73,8 @@ class Skills:
         return chosen
 
 
-def load_prompt(name: str) -> str:
-    return files(__package__).joinpath(f"prompts/{name}.md").read_text("utf-8").strip()
+def load_prompt(name: str, package: str = "opsagent.agents") -> str:
+    return files(package).joinpath(f"prompts/{name}.md").read_text("utf-8").strip()
 
 
 def build_prompt(role: str, text: str, skills: Sequence[str] = ()) -> Prompt:

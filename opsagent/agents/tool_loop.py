@@ -233,6 +233,8 @@ class ToolLoop:
         if not reply:
             request.messages.append(user_message(_FINAL_INSTRUCTION))
         answer = self.session.answer(_trim_to_fit(request, room), WorkerNotes, context, given=reply)
+        gaps = (*finding.gaps, *self.session.tool_gaps(task.agent))
+        finding = finding.model_copy(update={"gaps": gaps})
         yield finding.model_copy(update={"notes": tuple(_checked_notes(answer, briefing))})
 
     def _first_request(
@@ -294,7 +296,7 @@ def _by_relevance(facts: list[Evidence], scope: Scope) -> list[Evidence]:
 
 
 def _run_round(reply: ChatReply, runner: _ToolRunner) -> Iterator[Json]:
-    reply = replace(reply, text="", tool_calls=reply.tool_calls[:_MAX_CALLS_PER_ROUND])
+    reply = replace(reply, tool_calls=reply.tool_calls[:_MAX_CALLS_PER_ROUND])
     yield reply.as_message()
     for call in reply.tool_calls:
         yield {"role": "tool", "tool_call_id": call.id, "content": runner.call(call)}

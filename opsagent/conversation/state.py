@@ -6,13 +6,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from importlib.resources import files
 from typing import Annotated, Any, Protocol, TypeVar
 from zoneinfo import ZoneInfo
 
 from pydantic import BaseModel, Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 
-from opsagent.agents.skills import Skills, build_prompt
+from opsagent.agents.skills import Skills, build_prompt, load_prompt
 from opsagent.agents.tool_loop import lines_that_fit
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.answer import Part, Role
@@ -228,22 +227,30 @@ class RoleModel:
     ) -> _ModelT | None:
         """Ask the model, with `text` as material. If it fails, note a gap and return None."""
         try:
-            return self._consult(self._first_request(question, text, tools), shape, tools)
+            answer = self.session.fitting(
+                lambda: self._consult(self._first_request(question, text, tools), shape, tools)
+            )
         except ModelError as error:
             self.context.gaps.append(Gap.of_model(self.role, error))
             return None
+        self.context.gaps.extend(self.session.tool_gaps(self.role) if tools else ())
+        return answer
 
     def _first_request(self, question: str, text: str, tools: Sequence[RoleTool]) -> ChatRequest:
         room = self.session.max_prompt_tokens
         if chosen := self.skills.choose(self.role, question, room // 10):
             self.context.emit(SkillsGiven(self.role, tuple(skill.name for skill in chosen)))
-        prompt = build_prompt(self.role, _prompt_text(self.role), [skill.text for skill in chosen])
+        instructions = load_prompt(self.role, "opsagent.conversation")
+        prompt = build_prompt(self.role, instructions, [skill.text for skill in chosen])
         latest = (f"Q: {past.question}\nA: {past.answer}" for past in self.memory.exchanges[::-1])
         earlier = lines_that_fit((one_line(text, 500) for text in latest), room // 6)[::-1]
         lines = [*["Earlier:"] * bool(earlier), *earlier, f"Question: {one_line(question, 600)}"]
-        return ChatRequest(
-            prompt, [user_message("\n".join([*lines, text]))], tuple(map(tool_definition, tools))
+        specs = tuple(map(tool_definition, tools))
+        # The limit may have shrunk since `text` was made.
+        lines += lines_that_fit(
+            text.split("\n"), room - estimated_tokens(prompt.text, specs, lines)
         )
+        return ChatRequest(prompt, [user_message("\n".join(lines))], specs)
 
     def _consult(
         self, question: ChatRequest, shape: type[_ModelT], tools: Sequence[RoleTool]
@@ -257,7 +264,7 @@ class RoleModel:
             if not (reply := self.session.ask(question, self.context)).tool_calls:
                 break
             calls = reply.tool_calls[: min(calls_left, _MAX_CALLS_PER_ROUND)]
-            calling, reply = replace(reply, text="", tool_calls=calls), None
+            calling, reply = replace(reply, tool_calls=calls), None
             question.messages.extend(self._run_tools(calling, tools, spare))
             calls_left -= len(calls)
         return self.session.answer(question, shape, self.context, given=reply, last=True)
@@ -277,10 +284,6 @@ def _run_tool(call: ToolCall, tools: Sequence[RoleTool], tokens: int) -> str:
     tool = find_tool(call.name, tools)
     lines = tool.run(validate_arguments(tool, next(json_objects(call.arguments), {})))
     return "\n".join(lines_that_fit(lines, tokens))
-
-
-def _prompt_text(name: str) -> str:
-    return files(__package__).joinpath(f"prompts/{name}.md").read_text("utf-8").strip()
 
 
 class Handoff(BaseModel):

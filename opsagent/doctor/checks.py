@@ -25,7 +25,7 @@ from opsagent.domain.scope import Scope
 from opsagent.errors import ModelError, OpsagentError, OutOfTimeError, UsageError
 from opsagent.llm.chat import ChatRequest, Prompt, user_message
 from opsagent.llm.client import Client
-from opsagent.llm.session import Session
+from opsagent.llm.session import NO_TOOLS_FIX, Session
 from opsagent.settings.connections import DESTINATIONS, ServerSettings
 from opsagent.settings.files import ENV_FILE, context_names
 from opsagent.settings.schema import ServeSettings, Settings
@@ -39,6 +39,14 @@ from opsagent.util.units import counted, duration, listed
 _MODEL_TEST = ChatRequest(
     Prompt("doctor", "Reply with the one word: ok", "1"), [user_message("Ready?")]
 )
+_TEST_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "echo",
+        "description": "Repeats a word.",
+        "parameters": {"type": "object", "properties": {"word": {"type": "string"}}},
+    },
+}
 
 Mask = Callable[[str], str]
 
@@ -188,7 +196,7 @@ def _check_alertmanager(settings: ServerSettings, timeout: float, mask: Mask) ->
 
 
 def _check_model(settings: Settings, mask: Mask) -> Check:
-    """Ask the model for one word, through the client that an investigation uses."""
+    """Ask the model for one word and offer it a tool, as an investigation would."""
     if not settings.model:
         return Check(
             Subject.MODEL,
@@ -197,11 +205,16 @@ def _check_model(settings: Settings, mask: Mask) -> Check:
             "To go deeper, set OPSAGENT_MODEL, with OPENAI_API_KEY or OPENAI_BASE_URL.",
         )
     context = Context("doctor", Deadline(settings.timeout), mask=mask)
+    client = Client(settings, mask)
+    tools = (_TEST_TOOL,) if settings.llm.tool_calls and settings.llm.rounds else ()
     try:
-        reply = Session(Client(settings, mask), mask).ask(_MODEL_TEST, context, last=True)
+        reply = Session(client, mask).ask(replace(_MODEL_TEST, tools=tools), context, last=True)
     except ModelError as error:
         return Check.of_error(Subject.MODEL, error)
-    if not reply.text.strip():
+    if client.refuses_tools(_MODEL_TEST.prompt.role):
+        text = f"The server refuses tools for {settings.model}, so it cannot look anything up."
+        return Check(Subject.MODEL, Status.FAULT, text, NO_TOOLS_FIX)
+    if not (reply.text or reply.tool_calls):
         return Check(
             Subject.MODEL,
             Status.FAULT,

@@ -1,7 +1,7 @@
 """Requests to a model and its replies, independent of any client library."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import ValidationError
@@ -36,29 +36,34 @@ class ToolCall:
     id: str
     name: str
     arguments: str
+    original: Json = field(default_factory=dict)  # as the server sent it
 
 
 @dataclass(frozen=True, slots=True)
 class ChatReply:
     text: str
     tool_calls: tuple[ToolCall, ...] = ()
-    reasoning: str = ""
+    original: Json = field(default_factory=dict)  # the message as it came, less its tool calls
     prompt_tokens: int = 0
     completion_tokens: int = 0
 
     def as_message(self) -> Json:
-        message: Json = {"role": "assistant", "content": self.text}
+        """Return the message to send back, with every field that came.
+
+        Servers refuse the next turn without their own, such as Gemini's thought signatures and
+        DeepSeek's reasoning.
+        """
+        message: Json = {"content": self.text} | self.original | {"role": "assistant"}
         if self.tool_calls:
             message["tool_calls"] = [
-                {
+                call.original
+                | {
                     "id": call.id,
                     "type": "function",
                     "function": {"name": call.name, "arguments": _valid_arguments(call)},
                 }
                 for call in self.tool_calls
             ]
-            if self.reasoning:  # DeepSeek refuses the next turn without it
-                message["reasoning_content"] = self.reasoning
         return message
 
 

@@ -1,75 +1,46 @@
-"""Gets one reply from a model server, handling retries, refused options and malformed replies."""
+"""Gets one reply from a model server, and learns from what the server refuses."""
 
 import json
 import re
+import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from opsagent.errors import ModelDownError, ModelError
-from opsagent.llm.chat import ChatReply, ChatRequest, Json, ToolCall
-from opsagent.settings.schema import LlmSettings, Settings
-from opsagent.util.concurrency import Deadline, backoff, parse_retry_after
+from opsagent.errors import ModelDownError, ModelError, PromptTooLongError
+from opsagent.llm.chat import ChatReply, ChatRequest, Json, ToolCall, estimated_tokens
+from opsagent.llm.workarounds import Workaround, apply_workarounds, next_workaround, without_tools
+from opsagent.settings.schema import MIN_CONTEXT_TOKENS, Settings
+from opsagent.util.concurrency import Deadline
 from opsagent.util.text import one_line
 
 if TYPE_CHECKING:
     from opsagent.llm.transport import RawResponse
 
+# The part of the context that is kept for the answer, and for asking again after an invalid one.
+ANSWER_TOKENS, REPAIR_TOKENS = 700, 300
+
 _OPENAI_URL = "https://api.openai.com/v1"
-_MAX_RETRIES, _RETRY_SECONDS, _MAX_WAIT_SECONDS = 2, 0.5, 10.0
 _MAX_REPLY_LENGTH = 20_000
 _MAX_OPENING_BRACES = 50  # tried as the start of a JSON object
+_OLLAMA_CONTEXT_TOKENS = 4096
 
-_RESPONSE_FORMATS = ("json_schema", "json_object", "text")  # in order of preference
-_FORMAT_ERROR_WORDS = ("response_format", "json", "schema", "grammar", "structured")
-_TOO_LONG = re.compile(r"context.{0,20}(size|length|window)|too (long|many tokens)", re.IGNORECASE)
+_REFUSALS = (400, 413, 422, 500, 501)
+_TOO_LONG = re.compile(
+    r"context.{0,20}(size|length|window)|too (long|many tokens)|request.{0,20}too.large"
+    r"|(input|prompt) (length|token count)|token limit",
+    re.IGNORECASE,
+)
+_STATED_LIMIT = re.compile(
+    r"(\d{4,8}) maximum|(?:maximum|limit|context (?:size|length|window)|\[1,)[^\d.]{0,30}(\d{4,8})",
+    re.IGNORECASE,
+)
 _NO_SUCH_MODEL = re.compile(r"model.{0,80}(not (be )?found|not exist|unknown)|invalid model", re.I)
 
-
-@dataclass(frozen=True, slots=True)
-class _ModelOptions:
-    """The request options that one model accepts, learnt from its refusals."""
-
-    format: str = _RESPONSE_FORMATS[0]
-    token_cap: str = "max_tokens"
-    temperature: bool = True
-    tools: bool = True
-    thinking_off: bool = False
-
-    def body(self, request: ChatRequest, settings: LlmSettings) -> Json:
-        """Return the request's fields other than the model and messages; only those needed."""
-        body: Json = {}
-        if request.tools and self.tools:
-            body["tools"] = list(request.tools)
-        if request.schema and self.format == "json_schema":
-            schema = {"name": "answer", "strict": True, "schema": request.schema}
-            body["response_format"] = {"type": self.format, "json_schema": schema}
-        elif request.schema and self.format == "json_object":
-            body["response_format"] = {"type": self.format}
-        if settings.temperature is not None and self.temperature:
-            body["temperature"] = settings.temperature
-        if settings.max_tokens:
-            body[self.token_cap] = settings.max_tokens
-        if self.thinking_off:
-            body["enable_thinking"] = False
-        return body | settings.body
-
-    def adapted(self, sent: Json, refusal: str) -> "_ModelOptions | None":
-        """Return options that may avoid this refusal, or None if nothing is left to change."""
-        refusal = refusal.lower()
-        if "enable_thinking" in refusal and not self.thinking_off:
-            return replace(self, thinking_off=True)
-        if "temperature" in refusal and "temperature" in sent and self.temperature:
-            return replace(self, temperature=False)
-        if "max_tokens" in refusal and self.token_cap == "max_tokens" and self.token_cap in sent:
-            return replace(self, token_cap="max_completion_tokens")
-        if "tool" in refusal and "tools" in sent and self.tools:
-            return replace(self, tools=False)
-        about_format = any(word in refusal for word in _FORMAT_ERROR_WORDS)
-        if about_format and "response_format" in sent and self.format != _RESPONSE_FORMATS[-1]:
-            return replace(self, format=_RESPONSE_FORMATS[_RESPONSE_FORMATS.index(self.format) + 1])
-        return None
+# By server and models. It outlives a client, since each run of `serve` or `chat` makes its own.
+LEARNT_CONTEXT_TOKENS: dict[tuple[str, ...], int] = {}
+_LEARNING = threading.Lock()
 
 
 class Client:
@@ -80,32 +51,68 @@ class Client:
         self.limits = settings.llm
         self._url = server_url(settings)
         self._name = f"The model server at {mask(self._url.partition('?')[0])}"
-        self._options: dict[str, _ModelOptions] = {}
+        self._key = (self._url, self.model_for(""), *sorted(self.limits.models.values()))
+        self._workarounds: defaultdict[str, set[Workaround]] = defaultdict(set)  # by model
+
+    @property
+    def context_tokens(self) -> int:
+        """The setting, or less once the server has shown that its context is smaller."""
+        most = self.limits.context_tokens
+        return min(most, LEARNT_CONTEXT_TOKENS.get(self._key, most))
 
     def model_for(self, role: str) -> str:
-        return self._settings.llm.models.get(role) or self._settings.model or ""
+        return self.limits.models.get(role) or self._settings.model or ""
+
+    def refuses_tools(self, role: str) -> bool:
+        return without_tools in self._workarounds[self.model_for(role)]
 
     def complete(self, request: ChatRequest, deadline: Deadline) -> ChatReply:
-        model, retries = self.model_for(request.prompt.role), 0
-        messages = [{"role": "system", "content": request.prompt.text}, *request.messages]
+        model = self.model_for(request.prompt.role)
+        body, chosen = self._body(request, model), self._workarounds[model].copy()
         while True:
-            options = self._options.get(model, _ModelOptions())
-            body = options.body(request, self._settings.llm)
-            response = self._post(body | {"model": model, "messages": messages}, deadline)
+            sent = apply_workarounds(body, chosen)
+            response = self._post(sent, deadline)
             deadline.check()
-            text = response.body.decode(errors="replace")
             if response.status == 200:
-                return self._parse(response.body, "tools" in body)
-            refused = response.status in (400, 422, 500, 501) and not _TOO_LONG.search(text)
-            if refused and (adapted := options.adapted(body, text)):
-                self._options[model] = adapted
-            elif (wait := _retry_delay(response, retries)) < min(
-                _MAX_WAIT_SECONDS, deadline.remaining
-            ):
-                retries += 1
-                deadline.sleep(wait)
-            else:
+                break
+            text, refused = response.body.decode(errors="replace"), response.status in _REFUSALS
+            if refused and _TOO_LONG.search(text):
+                stated = _STATED_LIMIT.search(text)
+                problem = f"{self._name} answered {response.status} ({self._quote(text)})."
+                raise self._shrink(request, int(stated[1] or stated[2]) if stated else 0, problem)
+            if not (refused and (workaround := next_workaround(body, chosen, text))):
                 raise self._error_for(response.status, text, model)
+            chosen.add(workaround)
+        self._workarounds[model].update(chosen)  # only now is it known that they help
+        reply = self._parse(response.body, "tools" in sent)
+        if _was_cut(sent, reply):
+            problem = f"{self._name} read only {reply.prompt_tokens:,} tokens of the prompt."
+            raise self._shrink(request, max(reply.prompt_tokens, _OLLAMA_CONTEXT_TOKENS), problem)
+        return reply
+
+    def _body(self, request: ChatRequest, model: str) -> Json:
+        schema = {"name": "answer", "strict": True, "schema": request.schema}
+        optional = {
+            "tools": list(request.tools) or None,
+            "response_format": request.schema and {"type": "json_schema", "json_schema": schema},
+            "temperature": self.limits.temperature,
+            "max_tokens": self.limits.max_tokens,
+        }
+        messages = [{"role": "system", "content": request.prompt.text}, *request.messages]
+        return _without_nulls(optional) | self.limits.body | {"model": model, "messages": messages}
+
+    def _shrink(self, request: ChatRequest, stated: int, problem: str) -> ModelError:
+        """Lower the context until the refused request no longer fits, and return the error."""
+        needed = request.tokens + ANSWER_TOKENS + REPAIR_TOKENS
+        # A stated limit that the request seems to fit shows that its tokens were underestimated.
+        tokens = max(stated if 0 < stated < needed else needed // 2, MIN_CONTEXT_TOKENS)
+        if tokens >= needed:
+            return ModelError(problem, "Use a model or a server with a larger context.")
+        with _LEARNING:
+            LEARNT_CONTEXT_TOKENS[self._key] = min(tokens, self.context_tokens)
+        return PromptTooLongError(
+            problem, "Set OPSAGENT_LLM_CONTEXT_TOKENS below its context size."
+        )
 
     def _post(self, body: Json, deadline: Deadline) -> "RawResponse":
         key = self._settings.openai_api_key
@@ -141,8 +148,6 @@ class Client:
             setting = "OPSAGENT_MODEL or --model" if is_default else "OPSAGENT_LLM_MODELS"
             fix = f"Check the name {model!r} in {setting}, and OPENAI_BASE_URL."
             return (ModelDownError if is_default else ModelError)(problem, fix)
-        if _TOO_LONG.search(text):
-            return ModelError(problem, "Set OPSAGENT_LLM_CONTEXT_TOKENS below its context size.")
         if status == 429 or status >= 500:
             return ModelDownError(problem, "It is rate-limited or failing; try again later.")
         return ModelError(problem, "Check OPENAI_BASE_URL and OPSAGENT_LLM_BODY.")
@@ -155,24 +160,32 @@ def server_url(settings: Settings) -> str:
     return settings.openai_base_url or _OPENAI_URL
 
 
+def _was_cut(sent: Json, reply: ChatReply) -> bool:
+    """Tell whether the server dropped much of the prompt without a word, as Ollama does."""
+    # No tokeniser halves the estimate, and a count below any context's size says nothing.
+    texts = (turn["content"] for turn in sent["messages"] if turn["role"] != "assistant")
+    return MIN_CONTEXT_TOKENS <= reply.prompt_tokens < estimated_tokens(*texts) // 2
+
+
 def read_reply(body: bytes, tools_offered: bool) -> ChatReply:
     """Parse a chat completion as servers really send it. Raise ValueError if it is not one."""
     try:
-        payload = json.loads(body.decode(errors="replace"))
+        # An escaped half of a surrogate pair could be neither sent back nor written to a log.
+        whole = json.dumps(json.loads(body.decode(errors="replace")), ensure_ascii=False)
+        payload = json.loads(whole.encode(errors="replace"))
         message, usage = payload["choices"][0]["message"], payload.get("usage") or {}
-        text = _without_thinking(_text_of(message.get("content")))
-        calls = [
-            call.get("function", call) | {"id": call.get("id")}
-            for call in message.get("tool_calls") or ()
-        ]
+        original = _without_nulls(message) | {"content": message.get("content")}
+        text = _without_thinking(_text_of(original["content"]))
+        calls = original.pop("tool_calls", None) or []
         if tools_offered and not calls:
             named = (value for value in json_objects(text) if "name" in value)
             calls = [call for call in named if call.keys() & {"arguments", "parameters"}]
-            text = "" if calls else text
+            if calls:
+                text = original["content"] = ""
         return ChatReply(
             text,
             tuple(_tool_call(number, call) for number, call in enumerate(calls)),
-            str(message.get("reasoning_content") or ""),
+            original,
             _token_count(usage.get("prompt_tokens")),
             _token_count(usage.get("completion_tokens")),
         )
@@ -201,27 +214,27 @@ def _text_of(content: Any) -> str:
 def _without_thinking(text: str) -> str:
     # The opening tag is often in the server's prompt template, and so missing from the reply.
     answer = text.rpartition("</think>")[2].partition("<think>")[0]
-    return _encodable(answer.strip()[:_MAX_REPLY_LENGTH])
+    return answer.strip()[:_MAX_REPLY_LENGTH]
 
 
 def _tool_call(number: int, call: Json) -> ToolCall:
-    arguments = call.get("arguments", call.get("parameters")) or "{}"
+    function = call.get("function", call)
+    arguments = function.get("arguments", function.get("parameters")) or "{}"
     if not isinstance(arguments, str):
         arguments = json.dumps(arguments, ensure_ascii=False)
-    texts = (call.get("id") or f"call_{number}", str(call.get("name"))[:64], arguments)
-    return ToolCall(*(_encodable(str(text)[:_MAX_REPLY_LENGTH]) for text in texts))
+    # Mistral takes only ids of nine letters and digits.
+    texts = (call.get("id") or f"call{number:05}", str(function.get("name"))[:64], arguments)
+    id_, name, arguments = (_encodable(str(text)[:_MAX_REPLY_LENGTH]) for text in texts)
+    return ToolCall(id_, name, arguments, _without_nulls(call) if "function" in call else {})
 
 
 def _encodable(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
+def _without_nulls(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
 def _token_count(value: object) -> int:
     return value if isinstance(value, int) and value > 0 else 0
-
-
-def _retry_delay(response: "RawResponse", retries: int) -> float:
-    """Return the seconds to wait before a retry, or infinity if there should be none."""
-    if retries >= _MAX_RETRIES or not (response.status == 429 or response.status >= 500):
-        return float("inf")
-    return backoff(retries, _RETRY_SECONDS, parse_retry_after(response.retry_after))

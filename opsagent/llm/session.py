@@ -11,11 +11,13 @@ from typing import Any, Protocol, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from opsagent.domain.events import Context, Failure, ModelAsked, ModelCalled, ToolBegun, ToolCalled
+from opsagent.domain.evidence import Gap
 from opsagent.errors import (
     ModelDownError,
     ModelError,
     OpsagentError,
     OutOfTimeError,
+    PromptTooLongError,
     ToolRefusedError,
 )
 from opsagent.llm.chat import (
@@ -27,19 +29,21 @@ from opsagent.llm.chat import (
     estimated_tokens,
     user_message,
 )
-from opsagent.llm.client import Client, json_objects
+from opsagent.llm.client import ANSWER_TOKENS, REPAIR_TOKENS, Client, json_objects
 from opsagent.masking import map_strings
 from opsagent.util.concurrency import Deadline, run_with_deadline, use_trace_context
 from opsagent.util.text import one_line
 from opsagent.util.units import duration
 
+NO_TOOLS_FIX = "Use a model that has them, or set OPSAGENT_LLM_TOOL_CALLS=0 to do without."
+
 _SCHEMA_KEYS = ("type", "properties", "items", "required", "anyOf", "enum", "maxItems")
 _QUERY_FIELDS = ("promql",)
-_ANSWER_TOKENS = 700
 # A retry adds the start of the invalid reply, and what is wrong with it, to the prompt.
-_MAX_QUOTED_BYTES, _REPAIR_TOKENS = 450, 300
+_MAX_QUOTED_BYTES = 450
 
 _Model = TypeVar("_Model", bound=BaseModel)
+_Result = TypeVar("_Result")
 
 
 class Session:
@@ -55,8 +59,25 @@ class Session:
 
     @property
     def max_prompt_tokens(self) -> int:
-        """The most tokens that a prompt may use."""
-        return self.limits.context_tokens - _ANSWER_TOKENS - _REPAIR_TOKENS
+        """The most tokens that a prompt may use. It shrinks when the server refuses a long one."""
+        return self._client.context_tokens - ANSWER_TOKENS - REPAIR_TOKENS
+
+    def fitting(self, attempt: Callable[[], _Result]) -> _Result:
+        """Run `attempt`, which builds requests and sends them, again whenever the limit shrinks."""
+        while True:
+            room = self.max_prompt_tokens
+            try:
+                return attempt()
+            except PromptTooLongError:
+                if self.max_prompt_tokens >= room:
+                    raise
+
+    def tool_gaps(self, role: str) -> tuple[Gap, ...]:
+        """Return a gap if the role's model had to be asked without its tools."""
+        if not self._client.refuses_tools(role):
+            return ()
+        text = f"The server refuses tools for {self._client.model_for(role)}, so the model cannot"
+        return (Gap(text=f"{text} look anything up. {NO_TOOLS_FIX}", model_failed=True),)
 
     def ask(self, request: ChatRequest, context: Context, *, last: bool = False) -> ChatReply:
         """Send one request. Unless it is the run's `last`, keep enough budget for that one."""
@@ -76,8 +97,12 @@ class Session:
         if isinstance(error, ModelDownError):
             self._down = error  # later calls fail at once instead of waiting
         with self._lock:
-            self._tokens += reply.completion_tokens or estimated_tokens(reply.as_message())
-            self._tokens += max(0, reply.prompt_tokens - request.tokens)
+            if isinstance(error, PromptTooLongError):  # the shorter request takes its place
+                self._calls -= 1
+                self._tokens -= request.tokens
+            else:
+                self._tokens += reply.completion_tokens or estimated_tokens(reply.as_message())
+                self._tokens += max(0, reply.prompt_tokens - request.tokens)
         context.emit(self._call_event(request, reply, failure, deadline.elapsed, asked))
         if error:
             raise error
@@ -111,12 +136,15 @@ class Session:
         limits, spare = self.limits, int(not last)
         if self._down:
             raise self._down
-        if request.tokens > self.max_prompt_tokens + _REPAIR_TOKENS:
-            raise ModelError("The prompt does not fit.", "Raise OPSAGENT_LLM_CONTEXT_TOKENS.")
+        if request.tokens > self.max_prompt_tokens + REPAIR_TOKENS:
+            raise PromptTooLongError(
+                f"The prompt does not fit in {self._client.context_tokens:,} tokens.",
+                "Raise OPSAGENT_LLM_CONTEXT_TOKENS, and the server's own context size.",
+            )
         with self._lock:
             if self._calls + 1 + spare > limits.calls:
                 raise ModelError("The run's model calls are used up.", "Raise OPSAGENT_LLM_CALLS.")
-            reserved = spare * min(limits.context_tokens, limits.tokens // 4)
+            reserved = spare * min(self._client.context_tokens, limits.tokens // 4)
             if self._tokens + request.tokens + reserved > limits.tokens:
                 raise ModelError("The run's tokens are used up.", "Raise OPSAGENT_LLM_TOKENS.")
             self._calls += 1
@@ -140,6 +168,7 @@ class Session:
     ) -> ModelCalled:
         prompt = request.prompt
         turns = [{"role": "system", "content": prompt.text}, *request.messages]
+        said = replace(reply, original={}).as_message()
         return ModelCalled(
             task_id=asked.task_id,
             step=asked.step,
@@ -147,7 +176,7 @@ class Session:
             model=asked.model,
             prompt_version=prompt.version,
             input=map_strings(turns, self.mask, with_keys=False),
-            output=None if failure else map_strings(reply.as_message(), self.mask, with_keys=False),
+            output=None if failure else map_strings(said, self.mask, with_keys=False),
             error=failure.text if failure else None,
             failure=failure,
             seconds=round(seconds, 3),
@@ -228,7 +257,7 @@ def run_tool_call(
 
 
 def _json_schema(model: type[BaseModel], *, strict: bool) -> Json:
-    """Return a JSON schema in the small subset that every server accepts.
+    """Return a JSON schema in the small subset that servers commonly accept.
 
     With `strict`, as OpenAI defines it, every field is required and no other is allowed.
     """

@@ -39,6 +39,8 @@ _CONTEXT_KEYS = (
     *("thresholds", "timezone", "runbooks", "escalation"),
 )
 
+MIN_CONTEXT_TOKENS = 2048
+
 Table = TypeVar("Table", bound=BaseModel)
 
 
@@ -48,9 +50,9 @@ class LlmSettings(BaseModel):
     rounds: int = Field(default=3, ge=0)
     tool_calls: int = Field(default=6, ge=0)
     calls: int = Field(default=16, ge=1)
-    tokens: int = Field(default=60_000, ge=1)
+    tokens: int = Field(default=300_000, ge=1)
     timeout: float | None = Field(default=None, gt=0, le=86_400)
-    context_tokens: int = Field(default=4096, ge=2048)
+    context_tokens: int = Field(default=32_000, ge=MIN_CONTEXT_TOKENS)
     temperature: float | None = Field(default=None, ge=0, le=2)
     max_tokens: int | None = Field(default=None, ge=1)
     headers: dict[str, HeaderSecret] = Field(default_factory=dict)

@@ -355,7 +355,7 @@ def _messages_json(turns: list[_Json], **more: str) -> str:
 
 
 def _message_parts(turn: _Json, limit: int) -> list[_Json]:
-    text = _cut_to_bytes(turn["content"] or "", limit)
+    text = _cut_to_bytes(str(turn["content"] or ""), limit)
     if turn["role"] == "tool":
         answered = _cut_to_bytes(turn["tool_call_id"], limit)
         return [{"type": "tool_call_response", "id": answered, "response": text}]

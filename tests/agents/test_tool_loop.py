@@ -219,7 +219,7 @@ def test_a_search_cannot_probe_for_a_masked_secret(failing_api, telemetry, model
 def test_prompts_fit_the_context_and_use_a_larger_one(
     investigate, telemetry, model, monkeypatch, context, least
 ):
-    if least:
+    if not least:
         monkeypatch.setenv("OPSAGENT_LLM_CONTEXT_TOKENS", str(context))
     for number in range(60):
         name = f"a-rather-long-service-name-{number}"

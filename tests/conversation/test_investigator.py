@@ -189,6 +189,17 @@ def test_a_model_reads_the_report_with_its_tools_and_is_checked(model):
     assert (answer.skills, answer.usage.queries) == (("weighing-evidence",), 0)
 
 
+def test_a_small_context_does_not_lose_the_models_answer(model):
+    model.script(
+        "investigator",
+        calling("search_report", words="order"),
+        refusing(400, "request exceeds the available context size (2048 tokens)"),
+        lambda asked: {"answer": [asked.sentence("Its latency rose.", "gateway.*latency rose")]},
+    )
+    answer = reported().ask("was the gateway involved?")
+    assert (answer.parts[0].by_model, answer.gaps) == (True, ())
+
+
 @pytest.mark.parametrize(
     "step", [refusing(401, "no"), {"answer": [{"text": "It was DNS.", "evidence": ["E77"]}]}]
 )

@@ -199,9 +199,27 @@ def test_asks_the_model_once(doctor, prometheus, monkeypatch, status, content, c
         without = doctor("--prometheus", prometheus, "--now", NOW, "--no-model")
 
     [request] = asked
-    assert len(request) < 200
+    assert len(request) < 400
     assert (run.code, without.code) == (code, 0)
     assert run.checks("fault" if code else "ok", "model")
+
+
+def test_finds_that_the_model_gets_no_tools(doctor, prometheus, monkeypatch):
+    def respond(request):
+        if b'"tools"' in request.rfile.read(int(request.headers["Content-Length"])):
+            request.answer(400, {"error": {"message": "tiny does not support tools"}})
+        else:
+            request.answer(200, {"choices": [{"message": {"content": "ok"}}]})
+
+    with serving(respond) as url:
+        monkeypatch.setenv("OPENAI_BASE_URL", url)
+        monkeypatch.setenv("OPSAGENT_MODEL", "tiny")
+        [fault] = doctor("--prometheus", prometheus, "--now", NOW).checks("fault")
+        monkeypatch.setenv("OPSAGENT_LLM_TOOL_CALLS", "0")
+        content = doctor("--prometheus", prometheus, "--now", NOW)
+
+    assert "refuses tools for tiny" in fault["text"]
+    assert content.checks("ok", "model")
 
 
 @pytest.mark.parametrize("command", ["doctor", "services"])

@@ -77,14 +77,13 @@ def test_headers_body_fields_a_query_and_a_model_per_role(failing_api, model, ho
             {"response_format": {"type": "json_object"}},
         ),
         (lambda b: "response_format" in b, "unknown field: response_format", {}),
-        (lambda b: "tools" in b, "this model does not support tools", {}),
         (
             lambda b: b.get("enable_thinking", True),
             "enable_thinking must be set to false for non-streaming calls",
             {"enable_thinking": False},
         ),
     ],
-    ids=["temperature", "token cap", "json_schema", "any format", "tools", "thinking"],
+    ids=["temperature", "token cap", "json_schema", "any format", "thinking"],
 )
 def test_a_refusal_is_learnt_from(failing_api, model, monkeypatch, refuses, complaint, finally_):
     monkeypatch.setenv("OPSAGENT_LLM_TEMPERATURE", "0")
@@ -174,7 +173,6 @@ def test_a_rate_limit_is_retried(failing_api, model):
         (refusing(429, "quota", **{"Retry-After": 3600}), "rate-limited", 1),
         (refusing(503, "busy", **{"Retry-After": 0}), "or failing", 3),
         (refusing(307, "", Location="/elsewhere"), "answered 307", 4),
-        (refusing(400, "request exceeds the available context size"), "_CONTEXT_TOKENS", 4),
         (lambda asked: asked.http.answer(200, "<html>Sign in"), "an HTML page", 1),
         (lambda asked: asked.http.answer(200, "x" * 3_000_000), "did not end", 1),
         ("I like turtles.", "unusable, twice", 8),

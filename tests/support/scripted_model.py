@@ -33,7 +33,7 @@ class Asked:
 
     @property
     def text(self):
-        return "\n".join(message["content"] or "" for message in self.body["messages"])
+        return "\n".join(str(message["content"] or "") for message in self.body["messages"])
 
     @property
     def tools(self):
@@ -41,7 +41,9 @@ class Asked:
 
     @property
     def results(self):
-        return [m["content"] for m in self.body["messages"] if m["role"] == "tool"]
+        """The tools' results, which a request that offers no tools retells as text."""
+        turns = [m["content"] for m in self.body["messages"] if m["role"] == "tool"]
+        return turns or re.findall(r"<tool_result>\n(.*?)\n</tool_result>", self.text, re.DOTALL)
 
     def id_of(self, pattern):
         """The id of the first evidence line that matches."""
