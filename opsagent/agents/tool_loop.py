@@ -81,6 +81,7 @@ class Briefing:
     context: Context
     shown: dict[str, Evidence] = field(default_factory=dict)
     private: list[str] = field(default_factory=list)  # log lines that it must not repeat
+    question: str = ""
 
     def prompt(self, text: str, skills: Skills, topic: str, tokens: int) -> Prompt:
         """Return the role's prompt, with the skills that match `topic` and fit in `tokens`."""
@@ -126,7 +127,9 @@ class Briefing:
         elif any(line in text and not _in_evidence(line, cited) for line in self.private):
             fault = "it repeats a raw log line"
         else:
-            fault = find_problem(text, cited, self.scope, self.names, advice=advice)
+            fault = find_problem(
+                text, cited, self.scope, self.names, advice=advice, question=self.question
+            )
         if fault:
             self.drop(raw, fault)
             return None
@@ -214,7 +217,7 @@ class ToolLoop:
         # Keep gaps separate, so that a model's failed query cannot degrade the sweep.
         context = replace(assignment.context, gaps=[])
         names = self.names.including([fact.service for fact in [*facts, *upstream]])
-        briefing = Briefing(task.agent, scope, names, context)
+        briefing = Briefing(task.agent, scope, names, context, question=self.question)
         tools = list(worker.tools(Lead(scope, facts, names, context)))
         max_calls = self.session.limits.tool_calls
         runner = _ToolRunner(tools, task, briefing, [*facts], max_calls, room // 6)

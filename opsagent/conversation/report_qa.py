@@ -56,7 +56,12 @@ def answer_with_model(
     report = last.report
     examples = [fact.pattern.example for fact in report.evidence if fact.pattern]
     briefing = Briefing(
-        Role.INVESTIGATOR.value, report.scope, last.names(turn), turn.context, private=examples
+        Role.INVESTIGATOR.value,
+        report.scope,
+        last.names(turn),
+        turn.context,
+        private=examples,
+        question=turn.question,
     )
     tools = _ReportTools(report, briefing)
     opening = tools.opening(turn.question, role_model.max_prompt_tokens)

@@ -1,21 +1,22 @@
 """Checks a model's sentence against the evidence that it cites.
 
-A sentence is kept only if every service, number, time and cause in it is in that evidence. Weak
+A sentence is kept only if every service, name, number, time and cause in it is in that evidence. Weak
 models tend to blame load or a bystander, whatever the evidence shows.
 """
 
 import re
-import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from datetime import datetime, tzinfo
+from datetime import datetime
+from itertools import combinations
 
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.diagnosis.causes import kind_shown_by
+from opsagent.diagnosis.figures import FACTOR, clock_times, dates, figures, identifiers, normalise
 from opsagent.domain.diagnosis import Kind
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.scope import Scope
+from opsagent.domain.signals import Signal
 from opsagent.util.units import Unit
 
 _UNDOING = re.compile(
@@ -23,7 +24,7 @@ _UNDOING = re.compile(
 )
 _BECAUSE = r"because|due to|caused by|owing to|result of|因为|由于"
 _CLAUSE = re.compile(
-    rf"[;；。，]|[.:]\s|,? (?:but|while|whereas|although|so) |, and |(?={_BECAUSE})"
+    rf"[;；。，]|(?<=[^ -~]),|[.:]\s|,? (?:but|while|whereas|although|so) |, and |(?={_BECAUSE})"
 )
 _GIVES_A_REASON = re.compile(_BECAUSE)
 _BLAMES = re.compile(rf"{_BECAUSE}|root cause|culprit|blame|at fault|根因|根本原因")
@@ -49,72 +50,6 @@ _HEDGES = re.compile(
     r"|insufficient)\b|可能|或许|证据不足|无法(判断|确定)|不确定"
 )
 
-_FACTOR = "factor"
-# Each row has a unit's spellings (longest first), what it measures, and its size in the base unit.
-_UNITS = (
-    (r"(?:/|per |a |each )min(?:ute)?|[次条个行]?/分钟?", Unit.PER_SECOND, 1 / 60),
-    (r"(?:/|per |a |each )s(?:ec(?:ond)?)?|[rq]ps|[次条个]?/秒", Unit.PER_SECOND, 1),
-    (r"ms|milliseconds?|毫秒", Unit.SECONDS, 0.001),
-    (r"seconds?|secs?|s|秒钟?", Unit.SECONDS, 1),
-    (r"minutes?|mins?|分钟", Unit.SECONDS, 60),
-    (r"hours?|hrs?|h|个?小时", Unit.SECONDS, 3600),
-    (r"%|percent(?:age points?)?", Unit.RATIO, 0.01),
-    (r"×|x|-?fold|倍", _FACTOR, 1),
-    (r"cores?|核", Unit.CORES, 1),
-    *((f"{prefix}ib", Unit.BYTES, 1024**n) for n, prefix in enumerate("kmgt", 1)),
-    *((f"{prefix}b", Unit.BYTES, 1000**n) for n, prefix in enumerate("kmgt", 1)),
-    (r"bytes|b", Unit.BYTES, 1),
-    (r"k|thousand|千", None, 1e3),
-    (r"万", None, 1e4),
-    (r"million", None, 1e6),
-)
-_COUNTED_THINGS = r"(?:(?:times|lines|errors|requests|req|timeouts|exceptions|messages) ?)?"
-_UNIT = "|".join(f"({spelling})" for spelling, _, _ in _UNITS)
-_DIGITS = r"\d{1,3}(?:,\d{3})+(?:\.\d+)?|\d*\.?\d+"
-_FIGURE = re.compile(
-    rf"(?<![a-z0-9_.])(?P<rate>每[分秒]钟?\D{{0,6}})?(?P<number>{_DIGITS})"
-    rf"(?: ?{_COUNTED_THINGS}(?:{_UNIT})(?![a-z]))?"
-)
-_CLOCK = re.compile(
-    r"(?<![\d:.])(\d{1,2})(?::(\d\d)(?::\d\d)?(?: ?([ap])\.?m\b)?| ?([ap])m\b"
-    r"| ?[点时] ?(?:(\d{1,2}) ?分)?)"
-)
-_DATE = re.compile(r"(\d{4})-(\d\d)-(\d\d)t?|(?:\d{4} ?年 ?)?(\d{1,2}) ?月 ?(\d{1,2}) ?[日号]")
-_IDENTIFIER = re.compile(r"(?<![a-z0-9_])(?:[a-z_][a-z_-]*\d[a-z0-9_]*|[1-5]xx)")
-_ONE_TO_NINETEEN = [
-    "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven",
-    "twelve", "thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen",
-]  # fmt: skip
-_TENS = ["twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"]
-_DIGITS_FOR_WORD = {
-    **{word: str(value) for value, word in enumerate(_ONE_TO_NINETEEN, 1)},
-    **{word: str(10 * value) for value, word in enumerate(_TENS, 2)},
-    "doubled": "2x",
-    "twice": "2x",
-    "tripled": "3x",
-    "quadrupled": "4x",
-    "halved": "2x",
-    "dozens": "40",
-    "hundred": "100",
-    "hundreds": "300",
-    "thousands": "3000",
-    "millions": "3000000",
-}
-# "One" is rarely a figure, and neither is a count of the report's own parts.
-_NUMBER_WORD = re.compile(
-    rf"\b(?!one\b)({'|'.join(_DIGITS_FOR_WORD)})(?:-({'|'.join(_ONE_TO_NINETEEN[:9])}))?(?=\b|fold)"
-    r"(?! (?:sources|signals|agents|workers|findings|actions|steps))"
-)
-_CHINESE_NUMBER = re.compile(
-    r"(?!一[个次点条])[一二两三四五六七八九十百千]+(?=[倍秒毫分次条点万名]|个(?!来源|信号))"
-)
-_CHINESE_PERCENT = re.compile(r"百分之([一二三四五六七八九十百\d.]+)")
-_RANGE = re.compile(
-    rf"(\d)(?= ?(?:to|and|–|-|→|到|[升降增]?至) ?(?:{_DIGITS})( ?(?:{_UNIT})(?![a-z])))"
-)
-# The relative error allowed in a figure. Even ratios of rounded figures are off by the minimum.
-_MIN_SLACK, _MAX_SLACK = 0.03, 0.15
-
 _MAX_CHARACTERS = 400
 # A planted log line must not get a link or a command in front of a tired engineer.
 _COMMAND = re.compile(
@@ -122,47 +57,95 @@ _COMMAND = re.compile(
     r"|psql|\w+-cli|flush(all|db)|drop (table|database)|truncate|delete from)\b",
     re.ASCII,
 )
-_HOST = re.compile(r"[a-z0-9-]{2}(?>(?:\.[a-z]{2,}+)+)(?<!exception)(?<!error)")
-# A sentence may quote the window's start or end only if it speaks of the window.
-_MENTIONS_WINDOW = re.compile(r"window|baseline|still|through|窗口|基线|仍")
-_ROUGHLY = re.compile(r"around|about|左右|前后")
-_VERSION = re.compile(r"(?<![a-z0-9_.])v?(\d+(?:\.\d+){2,})")
+_LINK = re.compile(
+    r"[a-z]\.[a-z]{2,}+/|(\b(visit|open|see|browse|download|go to|(log|sign) ?in)\b|打开|登录|下载"
+    r"|请访问)[^,;。]{0,40}?[a-z0-9]\.[a-z]{2}"
+)
+_DOTTED = r"[a-z0-9_-]{2,}+(?>(?:\.[a-z][a-z0-9_-]++)+)"  # a host, a file or a metric
+_NAME = re.compile(
+    rf"(?<![a-z0-9_])(?:{_DOTTED}|[a-z0-9]++(?>(?:_[a-z0-9]++)+)|[a-z]+(?:exception|error)\b"
+    r"|v?\d++(?>(?:\.\d++){2,}))",
+    re.ASCII,
+)
+_MENTIONS_WINDOW = re.compile(r"window|baseline|still|through|between|窗口|基线|仍|期间")
 _QUOTED = re.compile(r'["“「]([^"“”「」]{12,})["”」]')
+_PEOPLE = re.compile(r"(?i)\b(end[- ]user|user[- ](facing|visible|impact|request|experience))")
+# "500s" are responses, unless something took that long.
+_STATUSES = re.compile(r"(?<!to )(?<!took )(?<!reached )(?<!hit )(?<![\w.,])([45]\d\d)'?s\b", re.A)
+# A count of the things that the sentence itself is about is no measurement.
+_OWN_COUNT = re.compile(
+    r"(?<![\w.,:])(?<![\d.] )([2-9])(?: (?:[a-z-]+ ){0,2}?| ?[个条种类项处次]\D{0,5}?)"
+    r"(?:(services|callers|服务)|problems|issues|incidents|faults|symptoms|causes|things|facts|signs"
+    r"|signals|sources|agents|findings|actions|steps|changes|patterns|templates|kinds|types"
+    r"|measures|measurements|metrics|releases|deploys|alerts|messages|reasons|explanations"
+    r"|问题|故障|现象|症状|原因|信号|来源|证据|指标|步骤|变更|模式|发布|告警|日志|异常)"
+    r"|(?<=the |ese |ose )([2-9])(?= (?:are|were|agree|began|started|match|coincide|rose)\b)",
+    re.ASCII,
+)
+
+_Value = tuple[float, str | None]  # in the base unit, and what it measures
 
 
 def find_problem(
-    text: str, cited: list[Evidence], scope: Scope, names: ServiceNames, *, advice: bool = False
+    text: str,
+    cited: list[Evidence],
+    scope: Scope,
+    names: ServiceNames,
+    *,
+    advice: bool = False,
+    question: str = "",
 ) -> str | None:
-    """Return why a sentence fails the check, or None. Advice may name causes that were not seen."""
+    """Return why a sentence fails the check, or None.
+
+    Advice may name causes and settings that were not seen. The question's times may be repeated,
+    but not its figures, which nothing has measured.
+    """
     if not cited:
         return "it cites no evidence"
     if len(text) > _MAX_CHARACTERS:
         return "it is too long"
-    return next(_problems(text, cited, scope, names, advice), None)
+    return next(_problems(text, cited, scope, names, advice, normalise(question)), None)
 
 
 def _problems(
-    text: str, cited: list[Evidence], scope: Scope, names: ServiceNames, advice: bool
+    text: str, cited: list[Evidence], scope: Scope, names: ServiceNames, advice: bool, question: str
 ) -> Iterator[str]:
-    cited_text = " ".join(f"{f.service} {f.statement} {' '.join(f.labels.values())}" for f in cited)
+    cited_text = " ".join(map(_words_of, cited))
     services = {fact.service for fact in cited} | set(names.named_in(cited_text, plurals=False))
-    yield from _wrong_services(text, services, cited, names)
-    known, lowered = _normalise(cited_text), _normalise(text)
-    for quote in _QUOTED.findall(lowered):
-        if not all(part.strip(" .,") in known for part in re.split(r"…|\.\.\.", quote)):
+    services.update(names.unknown_in(cited_text))  # one that is called, but not monitored
+    yield from _wrong_services(_PEOPLE.sub(" ", text), services, cited, names)
+    known, rest = normalise(cited_text), normalise(text)
+    for quote in _QUOTED.findall(rest):
+        if not all(part.strip(" .,") in known for part in re.split(r"…|\.\.\.|<\*>", quote)):
             yield f"the evidence does not say {quote!r}"
+    # From here on, what has passed is replaced by "_", so that no later check misreads it.
     for service in sorted(services, key=len, reverse=True):
-        lowered = lowered.replace(_normalise(service), "_")
-    if not re.search(r"[^\W_]{2}", lowered):
+        rest = re.sub(rf"{_whole(normalise(service))}(?!\.[a-z])", "_", rest)
+    if not re.search(r"[^\W_]{2}", rest):
         yield "it is empty, or only a name"
     # Reject these even if the evidence has them, since a log line may have planted them.
-    if _COMMAND.search(lowered) or _HOST.search(lowered):
+    if _COMMAND.search(rest) or _LINK.search(rest):
         yield "it holds a link or a command"
-    unquoted = _without_versions(_QUOTED.sub(" ", lowered), cited)
-    yield from _wrong_figures(unquoted, known, cited, scope)
-    for kind in () if advice else asserted_causes(unquoted):
+    rest = _without_versions(_QUOTED.sub(" ", rest), cited)
+    yield from _wrong_names(rest, cited, known, advice)
+    rest = _without_statuses(_NAME.sub("_", rest), f"{known} {question}", cited)
+    yield from _wrong_times(rest, cited, scope, question)
+    yield from _wrong_figures(_without_own_counts(rest, cited, services), cited, scope)
+    for kind in () if advice else asserted_causes(rest):
         if not any(shows(fact, kind) for fact in cited):
             yield f"the evidence does not show {kind} as a cause"
+
+
+def _words_of(fact: Evidence) -> str:
+    cause = fact.pattern.cause if fact.pattern else ""
+    labels = (f"{name} {value}" for name, value in fact.labels.items())
+    return " ".join([fact.service, fact.statement, cause, *labels])
+
+
+def _whole(name: str) -> str:
+    """Return a regex for a name that is no part of a longer one. A version may start with "v"."""
+    spelling = re.sub(r"^v?(?=\d)", "v?", re.escape(name))
+    return rf"(?<![a-z0-9]){spelling}(?![a-z0-9]|\.\d)"
 
 
 def _wrong_services(
@@ -183,32 +166,67 @@ def _without_versions(text: str, cited: list[Evidence]) -> str:
     labels = {name for c in changes for name in (c.version, c.previous, c.commit) if name}
     for label in sorted(labels, key=len, reverse=True):
         if not label.isdigit() and any(map(str.isdigit, label)):
-            bare = re.escape(_normalise(label).removeprefix("v"))
-            text = re.sub(rf"(?<![a-z0-9.])v?{bare}(?![a-z0-9]|\.\d)", "_", text)
+            text = re.sub(_whole(normalise(label)), "_", text)
     return text
 
 
-def _wrong_figures(text: str, known: str, cited: list[Evidence], scope: Scope) -> Iterator[str]:
-    for version in set(_VERSION.findall(text)) - set(_VERSION.findall(known)):
-        yield f"the evidence does not mention {version}"
-    for word in _identifiers(text):
-        if word not in known and word != "5xx":
-            yield f"the evidence does not mention {word}"
-    bounds = [scope.start, scope.end, scope.baseline_start] if _MENTIONS_WINDOW.search(text) else []
-    asked = [scope.focus] if scope.focus and _ROUGHLY.search(text) else []
-    moments = _moments_in(cited, [*bounds, *asked], scope.zone)
-    days = _moments_in(cited, [scope.start, scope.end], scope.zone)
+def _wrong_names(text: str, cited: list[Evidence], known: str, advice: bool) -> Iterator[str]:
+    """Check hosts, metrics, exceptions, versions and words such as p99."""
+    queries = " ".join(fact.query.lower() for fact in cited if not fact.model_written)
+    # Anyone may get a host into a log line, so advice takes names only from its error's details.
+    detailed = " ".join(
+        f"{line.address} {line.cause} {line.frame}" if (line := f.pattern) else _words_of(f)
+        for f in cited
+    )
+    for name in [*_NAME.findall(text), *identifiers(_NAME.sub(" ", text))]:
+        is_dotted, is_metric = bool(re.fullmatch(_DOTTED, name)), "_" in name.strip("_")
+        where = normalise(detailed) if advice and is_dotted else known
+        where += f" {queries}" if is_metric else " 5xx"
+        is_setting = advice and is_metric and not is_dotted
+        if not (is_setting or re.search(_whole(name), where)):
+            yield f"the evidence does not mention {name}"
+
+
+def _without_statuses(text: str, known: str, cited: list[Evidence]) -> str:
+    """Blank out plurals of the status codes that are known. Any failed requests may be "500s"."""
+    known += " 500" if any(fact.signal is Signal.ERRORS for fact in cited) else ""
+    return _STATUSES.sub(lambda s: "_" if re.search(rf"\b{s[1]}s?\b", known, re.A) else s[0], text)
+
+
+def _without_own_counts(text: str, cited: list[Evidence], services: set[str]) -> str:
+    def blank(count: re.Match[str]) -> str:
+        most = len(services) if count[2] else max(len(cited), 2)
+        return count[0][1:] if int(count[1] or count[3]) <= most else count[0]
+
+    return _OWN_COUNT.sub(blank, text)
+
+
+def _wrong_times(text: str, cited: list[Evidence], scope: Scope, question: str) -> Iterator[str]:
+    instants = [scope.focus, *(instant for fact in cited for instant in _instants_of(fact))]
+    # The window's start or end is not when anything happened, so the sentence must speak of it.
+    bounds = [scope.start, scope.end, scope.baseline_start]
+    # Also half a minute later, in case the model rounded the time up.
+    moments = [
+        datetime.fromtimestamp(instant + shift, scope.zone)
+        for instant in [*instants, *(bounds if _MENTIONS_WINDOW.search(text) else ())]
+        if instant
+        for shift in (0, 30)
+    ]
+    stated = " ".join([question, *(normalise(fact.statement) for fact in cited)])
     minutes = {60 * moment.hour + moment.minute for moment in moments}
-    for written, meanings in _clock_times(text):
+    minutes.update(*(meanings for _, meanings in clock_times(stated)))
+    for written, meanings in clock_times(text):
         if not meanings & minutes:
             yield f"the evidence has nothing at {written}"
-    for written, day in _dates(text):
-        if day not in {(moment.month, moment.day) for moment in days}:
-            yield f"the evidence has nothing on {written}"
-    measured = [figure for fact in cited for figure in _figures_supported_by(fact)]
-    measured += _delays_after_changes(cited)
-    for figure in _figures_in(text):
-        if not any(map(figure.matches, measured)):
+    moments += [datetime.fromtimestamp(bound, scope.zone) for bound in (scope.start, scope.end)]
+    days = {(moment.month, moment.day) for moment in moments} | {day for _, day in dates(stated)}
+    yield from (f"the evidence has nothing on {on}" for on, day in dates(text) if day not in days)
+
+
+def _wrong_figures(text: str, cited: list[Evidence], scope: Scope) -> Iterator[str]:
+    measured = [*_intervals(cited, scope), *(v for fact in cited for v in _values_of(fact))]
+    for figure in figures(text):
+        if not any(figure.fits(*value) for value in measured):
             yield f"{figure.text} is not in the evidence"
 
 
@@ -277,92 +295,16 @@ def shows(fact: Evidence, kind: Kind) -> bool:
     return fact.moved and (kind_shown_by(fact) is kind or mentions(fact.statement, kind))
 
 
-# The numbers and times in a sentence
+# The numbers and times that the evidence supports
 
 
-@dataclass(frozen=True, slots=True)
-class _QuotedNumber:
-    text: str
-    value: float  # in the base unit
-    measures: str | None  # None for a bare number
-    slack: float = 0.0
-
-    def matches(self, other: "_QuotedNumber") -> bool:
-        alike = self.measures == other.measures
-        return alike and abs(self.value - other.value) <= self.slack + 1e-9 * abs(self.value)
-
-
-def _normalise(text: str) -> str:
-    """Return the text in lower case, with spelt-out numbers as digits."""
-    text = unicodedata.normalize("NFKC", text).lower()
-    text = _CHINESE_PERCENT.sub(lambda match: f"{_from_chinese(match[1])}%", text)
-    return _CHINESE_NUMBER.sub(
-        lambda match: _from_chinese(match[0]), _NUMBER_WORD.sub(_from_english, text)
-    )
-
-
-def _from_english(match: re.Match[str]) -> str:
-    first = _DIGITS_FOR_WORD[match[1]]
-    return first[:-1] + _DIGITS_FOR_WORD[match[2]] if match[2] else first
-
-
-def _from_chinese(numeral: str) -> str:
-    if re.search(r"[\d.]", numeral):
-        return numeral
-    total = digit = 0
-    for character in numeral.replace("两", "二"):
-        if character in "十百千":
-            total, digit = total + (digit or 1) * 10 ** ("十百千".index(character) + 1), 0
-        else:
-            digit = "一二三四五六七八九".index(character) + 1
-    return str(total + digit)
-
-
-def _identifiers(text: str) -> list[str]:
-    """Return the words that contain digits, such as p99. They are names, not figures."""
-    return _IDENTIFIER.findall(text)
-
-
-def _clock_times(text: str) -> Iterator[tuple[str, set[int]]]:
-    """Yield each time of day in a text, with the minutes since midnight that it may mean."""
-    for match in _CLOCK.finditer(_DATE.sub(" ", text)):
-        hour, minute, half = int(match[1]), int(match[2] or match[5] or 0), match[3] or match[4]
-        if half:
-            hours = {hour % 12 + 12 * (half == "p")}
-        else:
-            hours = {hour, hour + 12} if re.search("[点时]", match[0]) else {hour}
-        yield match[0], {60 * meant + minute for meant in hours}
-
-
-def _dates(text: str) -> Iterator[tuple[str, tuple[int, int]]]:
-    """Yield each date in a text, with its month and day."""
-    for match in _DATE.finditer(text):
-        yield match[0], (int(match[2] or match[4]), int(match[3] or match[5]))
-
-
-def _figures_in(text: str) -> Iterator[_QuotedNumber]:
-    """Yield each number in a text, in its base unit and with a margin for rounding."""
-    text = _IDENTIFIER.sub(" ", _CLOCK.sub(" ", _DATE.sub(" ", text)))
-    text = _RANGE.sub(r"\1\2", text)  # "from 0.2 to 1.8 s" has one unit for both
-    for match in _FIGURE.finditer(text):
-        digits = match["number"].replace(",", "")
-        spelt = (unit for unit, group in zip(_UNITS, match.groups()[2:], strict=True) if group)
-        _, measures, factor = next(spelt, ("", None, 1))
-        if match["rate"]:
-            measures, factor = Unit.PER_SECOND, 1 / 60 if "分" in match["rate"] else 1
-        whole, _, decimals = digits.partition(".")
-        last_digit = 10.0 ** (-len(decimals) or min(len(whole) - len(whole.rstrip("0")), 20))
-        value = float(digits)
-        slack = max(_MIN_SLACK * value, min(last_digit / 2, _MAX_SLACK * value))
-        yield _QuotedNumber(match[0].strip(), value * factor, measures, slack * factor)
-
-
-def _figures_supported_by(fact: Evidence) -> Iterator[_QuotedNumber]:
-    """Yield the figures in a fact's statement, and those that follow from its levels and times."""
-    for figure in _figures_in(_normalise(fact.statement)):
-        yield figure
-        if figure.measures == Unit.PER_SECOND:  # "180 timeouts in each minute"
-            yield from _figures_in(re.sub(r"[^\d.,].*", "", figure.text))
+def _values_of(fact: Evidence) -> Iterator[_Value]:
+    """Yield the figures in a fact's statement, and those that follow from its levels."""
+    for figure in figures(_NAME.sub(" ", normalise(fact.statement))):
+        yield figure.value, figure.measures[-1]
+        if Unit.PER_SECOND in figure.measures:  # "180 timeouts in each minute"
+            bare = figures(re.sub(r"[^\d.,].*", "", figure.text))
+            yield from ((number.value, None) for number in bare)
     measures, factor = {
         Unit.PER_MINUTE: (Unit.PER_SECOND, 1 / 60),
         Unit.BYTES_PER_SECOND: (Unit.BYTES, 1),
@@ -371,29 +313,24 @@ def _figures_supported_by(fact: Evidence) -> Iterator[_QuotedNumber]:
     }.get(fact.unit, (fact.unit, 1))
     levels = [level for level in (fact.before, fact.during) if level is not None]
     for level in [*levels, max(levels, default=0) - min(levels, default=0)]:
-        yield _QuotedNumber("", level * factor, measures)
+        yield level * factor, measures
     with suppress(ZeroDivisionError, ValueError):
         low, high = sorted(levels)
-        for ratio in (high / low, high / low - 1):
-            yield _QuotedNumber("", ratio, _FACTOR)
-        yield _QuotedNumber("", high / low, None)  # "8.6 times"
-        yield _QuotedNumber("", (high - low) / (fact.before or 0), Unit.RATIO)
-    if fact.onset and fact.ended:
-        yield _QuotedNumber("", fact.ended - fact.onset, Unit.SECONDS)
+        yield from ((high / low, FACTOR), (high / low - 1, FACTOR))
+        yield (high - low) / (fact.before or 0), Unit.RATIO
 
 
-def _delays_after_changes(cited: list[Evidence]) -> Iterator[_QuotedNumber]:
-    """Yield the time from each change to each other fact's onset, exact and in clock minutes."""
-    for changed in (fact.onset for fact in cited if fact.change and fact.onset):
-        for began in (fact.onset for fact in cited if fact.onset and not fact.change):
-            yield _QuotedNumber("", began - changed, Unit.SECONDS)
-            yield _QuotedNumber("", 60 * (began // 60 - changed // 60), Unit.SECONDS)
+def _instants_of(fact: Evidence) -> list[float]:
+    first_seen = fact.pattern.first_seen if fact.pattern else None
+    return [instant for instant in (fact.onset, fact.ended, first_seen) if instant]
 
 
-def _moments_in(cited: list[Evidence], also: list[float], zone: tzinfo) -> list[datetime]:
-    """Return the times that the cited facts give, and those in `also`."""
-    instants: list[float | None] = [*also]
-    for fact in cited:
-        instants += [fact.onset, fact.ended, fact.pattern.first_seen if fact.pattern else None]
-    # Also half a minute later, in case the model rounded the time up.
-    return [datetime.fromtimestamp(t + shift, zone) for t in instants if t for shift in (0, 30)]
+def _intervals(cited: list[Evidence], scope: Scope) -> Iterator[_Value]:
+    """Yield the time between any two cited moments, and how long what has not ended went on."""
+    instants = sorted({instant for fact in cited for instant in _instants_of(fact)})
+    spans = [*combinations(instants, 2)]
+    spans += [(f.onset, scope.end) for f in cited if f.onset and not (f.ended or f.change)]
+    for start, end in spans:
+        yield 60 * (end // 60 - start // 60), Unit.SECONDS  # as read from the clock
+        if end - start >= 30:  # anything less would pass for a latency
+            yield end - start, Unit.SECONDS
