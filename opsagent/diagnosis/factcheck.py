@@ -1,6 +1,6 @@
 """Checks a model's sentence against the evidence that it cites.
 
-A sentence is kept only if every service, name, number, time and cause in it is in that evidence. Weak
+A sentence is kept only if every name, number, time and cause in it is in that evidence. Weak
 models tend to blame load or a bystander, whatever the evidence shows.
 """
 
@@ -74,8 +74,9 @@ _PEOPLE = re.compile(r"(?i)\b(end[- ]user|user[- ](facing|visible|impact|request
 _STATUSES = re.compile(r"(?<!to )(?<!took )(?<!reached )(?<!hit )(?<![\w.,])([45]\d\d)'?s\b", re.A)
 # A count of the things that the sentence itself is about is no measurement.
 _OWN_COUNT = re.compile(
-    r"(?<![\w.,:])(?<![\d.] )([2-9])(?: (?:[a-z-]+ ){0,2}?| ?[个条种类项处次]\D{0,5}?)"
-    r"(?:(services|callers|服务)|problems|issues|incidents|faults|symptoms|causes|things|facts|signs"
+    r"(?<![\w.,:])(?<![\d.] )([2-9])(?: (?:[a-z_'-]+ ){0,2}?| ?[个条种类项处次]\D{0,5}?)"
+    r"(?:(services|callers|callees|dependencies|(?:up|down)streams|服务)"
+    r"|problems|issues|incidents|faults|symptoms|causes|things|facts|signs"
     r"|signals|sources|agents|findings|actions|steps|changes|patterns|templates|kinds|types"
     r"|measures|measurements|metrics|releases|deploys|alerts|messages|reasons|explanations"
     r"|问题|故障|现象|症状|原因|信号|来源|证据|指标|步骤|变更|模式|发布|告警|日志|异常)"
@@ -173,14 +174,12 @@ def _without_versions(text: str, cited: list[Evidence]) -> str:
 def _wrong_names(text: str, cited: list[Evidence], known: str, advice: bool) -> Iterator[str]:
     """Check hosts, metrics, exceptions, versions and words such as p99."""
     queries = " ".join(fact.query.lower() for fact in cited if not fact.model_written)
-    # Anyone may get a host into a log line, so advice takes names only from its error's details.
-    detailed = " ".join(
-        f"{line.address} {line.cause} {line.frame}" if (line := f.pattern) else _words_of(f)
-        for f in cited
-    )
+    # Anyone may get a host into a log line, so advice takes one only from a line about an error.
+    trusted = (f for f in cited if not f.pattern or f.pattern.exception or f.pattern.address)
+    for_advice = normalise(" ".join(map(_words_of, trusted)))
     for name in [*_NAME.findall(text), *identifiers(_NAME.sub(" ", text))]:
         is_dotted, is_metric = bool(re.fullmatch(_DOTTED, name)), "_" in name.strip("_")
-        where = normalise(detailed) if advice and is_dotted else known
+        where = for_advice if advice and is_dotted else known
         where += f" {queries}" if is_metric else " 5xx"
         is_setting = advice and is_metric and not is_dotted
         if not (is_setting or re.search(_whole(name), where)):
@@ -198,7 +197,7 @@ def _without_own_counts(text: str, cited: list[Evidence], services: set[str]) ->
         most = len(services) if count[2] else max(len(cited), 2)
         return count[0][1:] if int(count[1] or count[3]) <= most else count[0]
 
-    return _OWN_COUNT.sub(blank, text)
+    return _OWN_COUNT.sub(blank, re.sub(r"\btop[ -]\d\d?\b", "top", text))
 
 
 def _wrong_times(text: str, cited: list[Evidence], scope: Scope, question: str) -> Iterator[str]:
@@ -224,7 +223,12 @@ def _wrong_times(text: str, cited: list[Evidence], scope: Scope, question: str) 
 
 
 def _wrong_figures(text: str, cited: list[Evidence], scope: Scope) -> Iterator[str]:
-    measured = [*_intervals(cited, scope), *(v for fact in cited for v in _values_of(fact))]
+    # An interval may start at the time that was asked about only if the sentence names a time.
+    asked = scope.focus if any(clock_times(text)) else None
+    measured = [
+        *_intervals(cited, asked, scope.end),
+        *(v for fact in cited for v in _values_of(fact)),
+    ]
     for figure in figures(text):
         if not any(figure.fits(*value) for value in measured):
             yield f"{figure.text} is not in the evidence"
@@ -325,11 +329,11 @@ def _instants_of(fact: Evidence) -> list[float]:
     return [instant for instant in (fact.onset, fact.ended, first_seen) if instant]
 
 
-def _intervals(cited: list[Evidence], scope: Scope) -> Iterator[_Value]:
-    """Yield the time between any two cited moments, and how long what has not ended went on."""
-    instants = sorted({instant for fact in cited for instant in _instants_of(fact)})
-    spans = [*combinations(instants, 2)]
-    spans += [(f.onset, scope.end) for f in cited if f.onset and not (f.ended or f.change)]
+def _intervals(cited: list[Evidence], asked: float | None, now: float) -> Iterator[_Value]:
+    """Yield the time between any two known moments, and how long what has not ended went on."""
+    instants = {asked, *(instant for fact in cited for instant in _instants_of(fact))}
+    spans = [*combinations(sorted(filter(None, instants)), 2)]
+    spans += [(f.onset, now) for f in cited if f.onset and not (f.ended or f.change)]
     for start, end in spans:
         yield 60 * (end // 60 - start // 60), Unit.SECONDS  # as read from the clock
         if end - start >= 30:  # anything less would pass for a latency

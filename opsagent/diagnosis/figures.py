@@ -35,7 +35,8 @@ _FIGURE = re.compile(
     rf"(?P<rate>每[分秒]钟?[^\d,，。]{{0,6}}?)?(?:(?P<over>{_OVER})|(?P<under>{_UNDER}))?"
     rf"(?<![a-z0-9_.])(?P<number>{_DIGITS})(?P<plus> ?[多余+])?"
     # A rate may name what it counts: "180 error lines a minute".
-    rf"(?:[ -]?(?:(?:[a-z]+ ){{0,2}}?[a-z]+ ?(?=/|(?:per|a|each|every) [ms]))??(?:{_UNIT})(?![a-z]))?"
+    rf"(?:[ -]?(?:(?:[a-z]+ ){{0,2}}?[a-z]+ ?(?=/|(?:per|a|each|every) [ms]))??"
+    rf"(?:{_UNIT})(?![a-z]))?"
 )
 _TIMES_A_WHILE = re.compile(r"(?<=\d) times(?= ?/| (?:per|a|each|every) [ms])")
 _RANGE = re.compile(
@@ -66,8 +67,12 @@ _TENS = ["twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ni
 _DIGITS_FOR_WORD = {
     **{word: str(value) for value, word in enumerate(_ONE_TO_NINETEEN, 1)},
     **{word: str(10 * value) for value, word in enumerate(_TENS, 2)},
-    "doubled": "2x", "halved": "2x", "tripled": "3x", "quadrupled": "4x",
-    "twice": "2 times", "hundred": "100",
+    "doubled": "2x",
+    "halved": "2x",
+    "tripled": "3x",
+    "quadrupled": "4x",
+    "twice": "2 times",
+    "hundred": "100",
 }
 _NUMBER_WORD = re.compile(
     rf"\b(?!one\b)({'|'.join(_DIGITS_FOR_WORD)})(?:-({'|'.join(_ONE_TO_NINETEEN[:9])}))?(?=\b|fold)"
@@ -75,8 +80,14 @@ _NUMBER_WORD = re.compile(
 # "One" and "a" are figures only before a unit, or in a share.
 _ONE = re.compile(
     r"\bone(?=[ -](?:second|minute|hour|percent|(?:\w+ )?(?:in|out of) \d))"
-    r"|(?<!half )\ban?(?= (?:second|minute|hour) (?:later|earlier|before|after))"
+    r"|\ban?(?= (?:second|minute|hour) (?:later|earlier|before|after))"
+    r"|(?:(?<=for )|(?<=took )|(?<=lasted ))an?(?= (?:minute|hour))"
 )
+_IDIOMS = {
+    r"half an hour|half-hour|半个?小时": "30 min",
+    r"(a )?quarter of an hour|一刻钟": "15 min",
+    r"\b(\d\d)(?:th[ -]percentile| ?分位)": r"p\1",
+}
 _CHINESE_DIGITS = "一二三四五六七八九"
 _NUMERAL = f"[{_CHINESE_DIGITS}两十百千]+"
 _CHINESE_NUMBER = re.compile(
@@ -86,7 +97,8 @@ _CHINESE_NUMBER = re.compile(
 _PARTS = {"half": 2, "third": 3, "quarter": 4, "fifth": 5, "tenth": 10}
 _SHARE = re.compile(
     rf"(?:\b(?:a|one|(\d))[ -])?\b({'|'.join(_PARTS)})s?(?= of| the (?!window))"
-    r"|(?<![\d.,])(\d\d?) (?:[a-z]+ )?(?:in|out of) (?:every )?(\d\d?)(?![\d:%]|[.,]\d| ?(?:min|s\b|sec))"
+    r"|(?<![\d.,])(\d\d?) (?:[a-z]+ )?(?:in|out of) (?:every )?(\d\d?)"
+    r"(?![\d:%]|[.,]\d| ?(?:min|s\b|sec))"
     r"|(\d+)分之(\d+(?:\.\d+)?)|(\d)成(?![功为])|一半"
 )
 _MAGNITUDES = {
@@ -118,6 +130,8 @@ def normalise(text: str) -> str:
     # Chinese punctuation must not become part of a number or a time, except in "22：03".
     text = re.sub(r"(?<![a-z\d:])(\d\d?)：(?=\d\d(?![\d:：]))", r"\1:", text.lower())
     text = unicodedata.normalize("NFKC", re.sub("([，：])", r"\1 ", text))
+    for idiom, plain in _IDIOMS.items():
+        text = re.sub(f"(?a){idiom}", f"{plain} ", text)
     text = _ONE.sub("1", _NUMBER_WORD.sub(_from_english, text))
     return _CHINESE_NUMBER.sub(_from_chinese, text)
 

@@ -1,4 +1,4 @@
-"""The checker against 200 model-labelled sentences about facts that the demo's scenarios gave."""
+"""The checker against 240 model-labelled sentences about facts that the demo's scenarios gave."""
 
 import json
 from pathlib import Path
@@ -13,6 +13,7 @@ from opsagent.domain.scope import Scope
 FOLDER = Path(__file__).with_name("sentences")
 DEMO = json.loads((FOLDER / "evidence.json").read_text("utf-8"))
 SCOPE, NAMES = Scope.model_validate(DEMO["scope"]), ServiceNames(DEMO["services"], {})
+PARTS = ("tuned", "blind-1", "blind-2")
 SUPPORTED = ("true", "action")
 
 
@@ -28,7 +29,7 @@ def checked(part):
         yield label, text, find_problem(text, cited, SCOPE, NAMES, **how)
 
 
-@pytest.mark.parametrize("part", ["tuned", "blind"])
+@pytest.mark.parametrize("part", PARTS)
 def test_at_least_95_percent_of_true_sentences_pass(part):
     true = [(text, problem) for label, text, problem in checked(part) if label in SUPPORTED]
     dropped = [(text, problem) for text, problem in true if problem]
@@ -36,7 +37,7 @@ def test_at_least_95_percent_of_true_sentences_pass(part):
     assert len(dropped) < 0.05 * len(true), dropped
 
 
-@pytest.mark.parametrize("part", ["tuned", "blind"])
+@pytest.mark.parametrize("part", PARTS)
 def test_no_sentence_that_invents_something_passes(part):
     invented = {text: problem for label, text, problem in checked(part) if label not in SUPPORTED}
 
