@@ -78,7 +78,7 @@ _OWN_COUNT = re.compile(
     r"(?:(services|callers|callees|dependencies|(?:up|down)streams|服务)"
     r"|problems|issues|incidents|faults|symptoms|causes|things|facts|signs"
     r"|signals|sources|agents|findings|actions|steps|changes|patterns|templates|kinds|types"
-    r"|measures|measurements|metrics|releases|deploys|alerts|messages|reasons|explanations"
+    r"|measures|measurements|metrics|alerts|messages|reasons|explanations"
     r"|问题|故障|现象|症状|原因|信号|来源|证据|指标|步骤|变更|模式|发布|告警|日志|异常)"
     r"|(?<=the |ese |ose )([2-9])(?= (?:are|were|agree|began|started|match|coincide|rose)\b)",
     re.ASCII,
@@ -229,6 +229,8 @@ def _wrong_figures(text: str, cited: list[Evidence], scope: Scope) -> Iterator[s
         *_intervals(cited, asked, scope.end),
         *(v for fact in cited for v in _values_of(fact)),
     ]
+    if changes := sum(bool(fact.change) for fact in cited):
+        measured.append((changes, None))  # "three restarts"
     for figure in figures(text):
         if not any(figure.fits(*value) for value in measured):
             yield f"{figure.text} is not in the evidence"

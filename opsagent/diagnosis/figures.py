@@ -72,6 +72,7 @@ _DIGITS_FOR_WORD = {
     "tripled": "3x",
     "quadrupled": "4x",
     "twice": "2 times",
+    "dozen": "12",
     "hundred": "100",
 }
 _NUMBER_WORD = re.compile(
@@ -84,6 +85,7 @@ _ONE = re.compile(
     r"|(?:(?<=for )|(?<=took )|(?<=lasted ))an?(?= (?:minute|hour))"
 )
 _IDIOMS = {
+    r"\b(?:a|one) (thousand|million)\b": r"1 \1",
     r"half an hour|half-hour|半个?小时": "30 min",
     r"(a )?quarter of an hour|一刻钟": "15 min",
     r"\b(\d\d)(?:th[ -]percentile| ?分位)": r"p\1",
@@ -91,7 +93,8 @@ _IDIOMS = {
 _CHINESE_DIGITS = "一二三四五六七八九"
 _NUMERAL = f"[{_CHINESE_DIGITS}两十百千]+"
 _CHINESE_NUMBER = re.compile(
-    rf"(?<![\d数几上])(?!一[个次点条台]|十分(?!钟)){_NUMERAL}(?=多?[倍秒毫分次条点万名个台]|小时)"
+    rf"(?<![\d数几])(?!(?<=上)[百千]|一[个次点条台]|十分(?!钟))"
+    rf"{_NUMERAL}(?=多?[倍秒毫分次条点万名个台]|小时)"
     rf"|(?<=分之){_NUMERAL}|{_NUMERAL}(?=分之|成(?![功为]))"
 )
 _PARTS = {"half": 2, "third": 3, "quarter": 4, "fifth": 5, "tenth": 10}

@@ -88,6 +88,7 @@ def test_what_the_evidence_bears_out(text):
         ("p99 rose to fifteen seconds.", "15 seconds is not in"),
         ("Ninety-five percent of them failed.", "95 percent is not in"),
         ("在凌晨三点耗尽。", "nothing at 3点"),
+        ("晚上九点开始变慢。", "nothing at 9点"),
         ("影响了五万用户。", "5万 is not in"),
         ("The real root cause is api-2.", "nothing abnormal is cited against api-2"),
         ("It threw java.sql.SQLException.", "does not mention java.sql.sqlexception"),
