@@ -182,11 +182,14 @@ def test_a_cancelled_call_closes_its_sockets_and_frees_its_thread(transport, mod
         return True
 
     async def conversation(session):
+        at_start = silent.accept() if transport == "http" else None  # `serve` tries its sources
         for _ in range(5):  # one more than there are threads
             call = asyncio.create_task(session.call("investigate", question="what is wrong?"))
             connection, _ = await asyncio.to_thread(silent.accept)
             call.cancel()
             assert await asyncio.to_thread(closed_by_the_peer, connection)
+        if at_start:
+            at_start[0].close()
         return await session.refusal("evidence", investigation="none", ids=["E1"])
 
     with socket.create_server(("127.0.0.1", 0)) as silent:
