@@ -18,7 +18,7 @@ from opsagent.agents.base import (
     attempt,
 )
 from opsagent.agents.evidence import judge
-from opsagent.agents.states import LastWords, last_words, state_fact
+from opsagent.agents.states import LastWords, change_fact, last_words, placement_fact, state_fact
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.checks import Check, Status, Subject
 from opsagent.domain.events import Context
@@ -51,8 +51,8 @@ __all__ = [
     "LogLine", "MetricRow", "OfService", "Record", "Scope", "Series", "ServerSettings",
     "ServiceNames", "Setup", "Signal", "Simulation", "SourceError", "Span", "Status", "Subject",
     "Subtype", "Tool", "ToolRefusedError", "ToolResult", "Unit", "UsageError", "Wanted", "attempt",
-    "counted", "duration", "excerpt", "judge", "last_words", "listed", "one_line", "product_named",
-    "quantity", "side_by_side", "state_fact",
+    "change_fact", "counted", "duration", "excerpt", "judge", "last_words", "listed", "one_line",
+    "placement_fact", "product_named", "quantity", "side_by_side", "state_fact",
 ]  # fmt: skip
 
 if TYPE_CHECKING:

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from opsagent.analysis.logs.events import read_events
 from opsagent.diagnosis.calls import failure_of_call
 from opsagent.diagnosis.causes import kind_in_log
-from opsagent.domain.evidence import Evidence, Fault
+from opsagent.domain.evidence import Change, Evidence, Fault
 from opsagent.domain.logs import LogLine
 from opsagent.domain.products import product_called_in
-from opsagent.domain.signals import Signal
+from opsagent.domain.signals import Signal, Subtype
 from opsagent.util.text import excerpt
-from opsagent.util.units import Unit
+from opsagent.util.units import Unit, counted
 
 _MAX_QUOTE_LENGTH = 200
 _SYSTEM_ERRORS = tuple(map(os.strerror, errno.errorcode))
@@ -43,6 +43,53 @@ def state_fact(
         fault=fault,
         onset=onset,
         ended=ended,
+        query=query,
+    )
+
+
+def change_fact(
+    service: str,
+    statement: str,
+    query: str,
+    change: Change,
+    time: float,
+    *,
+    blur: float = 0.0,
+    labels: Mapping[str, str] | None = None,
+) -> Evidence:
+    """Return evidence of something that was done to a service, which may be a trigger."""
+    return Evidence(
+        service=service,
+        labels=dict(labels or {}),
+        signal=Signal.CHANGE,
+        measure=change.name,
+        statement=statement,
+        before=None,
+        during=None,
+        unit=Unit.COUNT,
+        abnormal=False,
+        change=change,
+        onset=time,
+        blur=blur,
+        query=query,
+    )
+
+
+def placement_fact(
+    service: str, node: str, pods: int, query: str, *, labels: Mapping[str, str] | None = None
+) -> Evidence:
+    """Return evidence of where a service runs, which links a saturated node to its victims."""
+    return Evidence(
+        service=service,
+        labels={**(labels or {}), "node": node},
+        signal=Signal.OTHER,
+        subtype=Subtype.PLACEMENT,
+        measure="pods on the node",
+        statement=f"had {counted(pods, 'pod')} on {node}",
+        before=pods,
+        during=pods,
+        unit=Unit.COUNT,
+        abnormal=False,
         query=query,
     )
 

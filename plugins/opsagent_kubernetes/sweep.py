@@ -21,11 +21,11 @@ from opsagent.plugin import (
     Host,
     Impact,
     Scope,
-    Signal,
-    Subtype,
     Wanted,
+    change_fact,
     counted,
     listed,
+    placement_fact,
     state_fact,
 )
 from opsagent_kubernetes.cluster import FRESH_SECONDS, Cluster, Key, Problem
@@ -202,16 +202,7 @@ def _placements(cluster: Cluster) -> Iterator[Evidence]:
     )
     for (key, node), count in placed.items() if len(placed) <= _MAX_PLACEMENTS else ():
         command = kubectl(cluster, key.namespace, "get pods -o wide")
-        fact = state_fact(
-            key.name,
-            f"had {counted(count, 'pod')} on {node}",
-            command,
-            labels={**_labels(key), "node": node},
-        )
-        figures = {"before": count, "during": count, "measure": "pods on the node"}
-        yield fact.model_copy(
-            update={**figures, "signal": Signal.OTHER, "subtype": Subtype.PLACEMENT}
-        )
+        yield placement_fact(key.name, node, count, command, labels=_labels(key))
 
 
 def _rollout_facts(cluster: Cluster, scope: Scope) -> Iterator[Evidence]:
@@ -227,9 +218,9 @@ def _rollout_facts(cluster: Cluster, scope: Scope) -> Iterator[Evidence]:
         )
         key = Key(rollout.namespace, rollout.workload)
         command = kubectl(cluster, key.namespace, f"rollout history deployment/{key.name}")
-        fact = state_fact(key.name, text, command, onset=rollout.time, labels=_labels(key))
-        update = {"signal": Signal.CHANGE, "measure": change.name, "change": change, "blur": 30.0}
-        yield fact.model_copy(update=update)
+        yield change_fact(
+            key.name, text, command, change, rollout.time, blur=30, labels=_labels(key)
+        )
 
 
 def _gaps(cluster: Cluster, source: str, scope: Scope, is_past: bool) -> Iterator[Gap]:
