@@ -102,6 +102,10 @@ class PluginSet:
     def record_types(self) -> dict[str, type[Record]]:
         return {entry.id: agent.record for entry, agent in self.working()}
 
+    def kinds(self) -> set[str]:
+        """Return the kinds of cause that the agents bring, beyond those of causes.toml."""
+        return {kind for _, agent in self.working() for kind in getattr(agent, "kinds", ())}
+
     def skill_folders(self) -> list[Path]:
         return [Path(agent.skills) for _, agent in self.working() if agent.skills]
 

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import time
 import unicodedata
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
@@ -69,9 +69,10 @@ def score_cases(
     jobs: dict[int, CaseJob] = {}
     answers: dict[int, CaseAnswer] = {}
     results: dict[int, CaseResult] = {}
+    kinds = {*Kind, *runtime.plugins.kinds()} - {Kind.UNKNOWN}
 
     def finish(index: int, answer: CaseAnswer | None, attempt: CaseAttempt) -> None:
-        results[index] = _score_case(cases[index], answer, attempt, runtime.mask)
+        results[index] = _score_case(cases[index], answer, attempt, runtime.mask, kinds)
         on_result(results[index])
 
     for index, case in enumerate(cases):
@@ -211,7 +212,11 @@ def _iso_time(instant: float) -> str:
 
 
 def _score_case(
-    case: Case, answer: CaseAnswer | None, attempt: CaseAttempt, mask: Callable[[str], str]
+    case: Case,
+    answer: CaseAnswer | None,
+    attempt: CaseAttempt,
+    mask: Callable[[str], str],
+    kinds: Collection[str],
 ) -> CaseResult:
     """Compare the report with the answer. An unreadable answer counts as a missed fault."""
 
@@ -235,7 +240,7 @@ def _score_case(
     rank = next((n for n, suspect in ranked if truth and is_service(suspect, truth)), None)
     # The kind and the onset are scored only if the first suspect is the right service.
     cause = report.suspects[0] if rank == 1 else None
-    kind = _kind_of(answer.fault)
+    kind = "-".join((answer.fault or "").lower().replace("_", " ").split())
     gaps = [gap for gap in report.gaps if gap.degrades or gap.broken_plugin or not report.has_data]
     return replace(
         result,
@@ -246,7 +251,7 @@ def _score_case(
             for suspect in report.suspects
         ),
         rank=rank,
-        kind_right=cause.kind is kind if cause and kind else None,
+        kind_right=cause.kind == kind if cause and kind in kinds else None,
         onset_error=cause.onset - answer.onset if cause and cause.onset and answer.onset else None,
         degraded=report.degraded,
         warnings=tuple(clean(gap.text) for gap in gaps),
@@ -276,8 +281,3 @@ def _display_name(suspect: Suspect, truth: str | None) -> str:
     if namespace and "/" in (truth or "") and "/" not in suspect.who:
         return f"{namespace}/{suspect.who}"
     return suspect.who
-
-
-def _kind_of(fault: str | None) -> Kind | None:
-    spelt = "-".join((fault or "").lower().replace("_", " ").split())
-    return next((kind for kind in Kind if kind == spelt and kind is not Kind.UNKNOWN), None)

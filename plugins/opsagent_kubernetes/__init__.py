@@ -33,6 +33,7 @@ class KubernetesAgent(Agent):
     record = Snapshot
     lists_changes = True
     optional = True
+    kinds = ("eviction", "rollout", "job", "pod")
 
     def unavailable(self) -> str | None:
         if self.host.feeds:

@@ -1,7 +1,14 @@
 """Each check of a cluster's state, the root behind its echoes, and what is only stale."""
 
-import pytest
+import json
 
+import pytest
+from typer.testing import CliRunner
+
+from opsagent.cli.main import app
+from opsagent.domain.diagnosis import Kind
+from opsagent_kubernetes import KubernetesAgent
+from opsagent_kubernetes.sweep import advice
 from tests.plugins.kubernetes.objects import (
     ago,
     crashing,
@@ -230,3 +237,22 @@ def test_the_demo_has_a_cluster(investigate):
     run = investigate(question, "--scenario", "kubernetes", "--no-model")
 
     assert run.cause == ("payment-service", "image")
+
+
+def test_eval_scores_the_kinds_that_only_this_agent_has(tmp_path):
+    for name, fault in (("right", "job"), ("wrong", "rollout"), ("unscored", "a bad migration")):
+        (folder := tmp_path / "cases" / name).mkdir(parents=True)
+        written(folder, [*WEB, *FAULTS["failed job"][0]])
+        label = {"root_cause_service": "migrate", "fault": fault}
+        (folder / "case.json").write_text(json.dumps(label))
+
+    words = ["eval", str(tmp_path / "cases"), "--format", "json", "--jobs", "1"]
+    cases = json.loads(CliRunner().invoke(app, words).stdout)["cases"]
+
+    scores = {case["case"]: case["kind_right"] for case in cases}
+    assert scores == {"right": True, "wrong": False, "unscored": None}
+    assert {texts["kind"] for texts in advice().values()} <= {
+        *Kind,
+        *KubernetesAgent.kinds,
+        "{kind}",
+    }
