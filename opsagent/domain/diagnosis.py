@@ -1,6 +1,7 @@
 """The verdict, the suspects, the rules behind them, and a team's own thresholds."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from enum import StrEnum
 from functools import cache
@@ -122,6 +123,10 @@ class Kind(StrEnum):
         kind = str.__new__(cls, name)
         kind._name_ = kind._value_ = name
         return kind
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Callable[[str], "Kind"], tuple[str]]:
+        """Pickle it by name, as a plugin's kind is no member. `eval` sends reports that way."""
+        return Kind.named, (str(self),)
 
     @property
     def cause(self) -> Cause:
