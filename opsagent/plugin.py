@@ -37,11 +37,11 @@ from opsagent.domain.logs import LineCounts, LineFilter, LineKind, LineRequest, 
 from opsagent.domain.products import product_named
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import Series, Signal, Subtype
-from opsagent.errors import SourceError, ToolRefusedError, UsageError
+from opsagent.errors import SourceError, ToolRefusedError, UsageError, install_command
 from opsagent.settings.connections import ServerSettings
 from opsagent.sources.protocols import Feed, ListFeed, Record, Wanted
 from opsagent.util.concurrency import side_by_side
-from opsagent.util.text import excerpt, one_line
+from opsagent.util.text import excerpt, one_line, printable
 from opsagent.util.units import Span, Unit, counted, duration, listed, quantity
 
 __all__ = [
@@ -51,8 +51,9 @@ __all__ = [
     "LogLine", "MetricRow", "OfService", "Record", "Scope", "Series", "ServerSettings",
     "ServiceNames", "Setup", "Signal", "Simulation", "SourceError", "Span", "Status", "Subject",
     "Subtype", "Tool", "ToolRefusedError", "ToolResult", "Unit", "UsageError", "Wanted", "attempt",
-    "change_fact", "counted", "duration", "excerpt", "judge", "last_words", "listed", "one_line",
-    "placement_fact", "product_named", "quantity", "side_by_side", "state_fact",
+    "change_fact", "counted", "duration", "excerpt", "install_command", "judge", "last_words",
+    "listed", "one_line", "placement_fact", "printable", "product_named", "quantity",
+    "side_by_side", "state_fact",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
