@@ -69,9 +69,9 @@ class KubernetesAgent(Agent):
 
     @classmethod
     def reads(cls, file: "DataFile") -> bool:
-        from opsagent_kubernetes.formats import format_of
+        from opsagent_kubernetes.formats import is_output
 
-        return format_of(file.opening) is not None
+        return is_output(file.opening)
 
     @classmethod
     def file_feeds(cls, files: Sequence["DataFile"]) -> Sequence[Feed[Any]]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from opsagent.plugin import Impact
+from opsagent.plugin import Impact, Scope
 from opsagent_kubernetes.model import (
     Address,
     Container,
@@ -107,12 +107,26 @@ class Cluster:
     def is_fresh(self, time: float | None) -> bool:
         return time is not None and self.now - time <= FRESH_SECONDS
 
+    def is_after(self, scope: Scope) -> bool:
+        """Return whether the question is about an earlier time than the snapshot shows."""
+        return scope.end < self.now - FRESH_SECONDS
+
     def age(self, item: Object) -> float:
         return self.now - (item.created or 0)
 
     def impact_on(self, key: Key) -> Impact:
         """Return whether a workload has lost all of its pods, or some."""
-        return Impact.DEGRADED if any(pod.ready for pod in self.pods.get(key, ())) else Impact.DOWN
+        # No request waits for a Job.
+        pods = self.pods.get(key, ())
+        is_partial = any(pod.ready or pod.owner.startswith("Job/") for pod in pods)
+        return Impact.DEGRADED if is_partial else Impact.DOWN
+
+    def is_short(self, key: Key) -> bool:
+        """Return whether a workload has fewer ready pods than it should."""
+        workload = self.workloads.get(key)
+        if workload and workload.desired is not None and workload.ready is not None:
+            return workload.ready < workload.desired
+        return not any(pod.ready for pod in self.pods.get(key, ()))
 
     def containers(self, key: Key) -> Sequence[Container]:
         """Return a workload's containers as its template has them, before any sidecar is added."""

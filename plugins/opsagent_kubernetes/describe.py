@@ -8,6 +8,7 @@ from urllib.parse import unquote
 
 from opsagent_kubernetes.model import Json
 from opsagent_kubernetes.tables import ACCESS_MODES, cells, event, pairs
+from opsagent_kubernetes.values import before
 
 _FIELD = re.compile(r"([^\s:][^:]{0,200}):(?:\s+(.*))?")
 _EMPTY = ("<none>", "<unset>", "<nil>")
@@ -100,13 +101,14 @@ def read_object(lines: list[str], now: float) -> Iterator[Json]:
     name, namespace = top["Name"].value, top["Namespace"].value
     owner_kind, _, owner = top["Controlled By"].value.partition("/")
     annotations = re.findall(r"(\S+/revision): (\d+)", top["Annotations"].text)
+    deleted = re.match(r"Terminating(?: \(lasts (\w+))?", top["Status"].value)
     meta = {
         "name": name,
         "namespace": namespace,
         "labels": pairs(top["Labels"].text),
         "annotations": dict(annotations),
         "creationTimestamp": top["CreationTimestamp"].value or top["Start Time"].value,
-        "deletionTimestamp": now if top["Status"].value.startswith("Terminating") else None,
+        "deletionTimestamp": deleted and (before(now, deleted[1] or "") or now),
         "ownerReferences": [{"kind": owner_kind, "name": owner}] if owner else [],
     }
     item = _READERS[kind](top)
@@ -260,7 +262,8 @@ def _service(top: Field) -> Json:
             )
         elif key == "TargetPort" and ports:
             ports[-1]["targetPort"] = child.value.partition("/")[0]
-    return {"spec": {"selector": pairs(top["Selector"].value), "ports": ports}}
+    spec = {"type": top["Type"].value, "clusterIP": top["IP"].value}
+    return {"spec": spec | {"selector": pairs(top["Selector"].value), "ports": ports}}
 
 
 def _storage(top: Field) -> Json:
@@ -282,7 +285,7 @@ def _ingress(top: Field) -> Json:
             "backend": {
                 "service": {
                     "name": name,
-                    "port": {"number": int(port) if port.isdecimal() else None},
+                    "port": {"number": int(port)} if port.isdecimal() else {"name": port},
                 }
             },
         }

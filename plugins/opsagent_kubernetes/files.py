@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from opsagent.plugin import Context, Feed, Span, UsageError, Wanted, listed, one_line
 from opsagent_kubernetes.cluster import Cluster
 from opsagent_kubernetes.describe import read_object, split_objects
-from opsagent_kubernetes.formats import format_of
+from opsagent_kubernetes.formats import format_of, sections, without_prompt
 from opsagent_kubernetes.model import Json, PodLog, Snapshot
 from opsagent_kubernetes.objects import KINDS, at, snapshot_of
 from opsagent_kubernetes.tables import read_tables
@@ -30,6 +30,11 @@ _DUMPED_LOG = re.compile(
     re.M | re.S,
 )
 _BAD_SHAPE = (AttributeError, IndexError, KeyError, TypeError, ValueError)
+_MAIN_KINDS = {"Pod": "pods", "Event": "events", "Node": "nodes", "Service": "Services"}
+
+
+class _UnreadableError(Exception):
+    pass
 
 
 class FixedCluster(Feed[Snapshot]):
@@ -56,70 +61,85 @@ class FixedCluster(Feed[Snapshot]):
 
 @dataclass
 class _Reader:
-    objects: list[Json] = field(default_factory=list)
+    exact: list[Json] = field(default_factory=list)
+    described: list[Json] = field(default_factory=list)
+    rows: list[Json] = field(default_factory=list)
     logs: defaultdict[tuple[str, str], list[str]] = field(default_factory=lambda: defaultdict(list))
 
     def read(self, file: "DataFile") -> None:
-        form, now = format_of(file.opening), file.now or file.modified
-        if form in ("json", "yaml"):
-            documents = self._json(file) if form == "json" else _yaml(file)
-            self._add(file, (item for document in documents for item in _items(document)))
-            return
-        # People paste the output of several commands into one file.
+        text = _text_of(file)
+        if "==== START" in text:  # `cluster-info dump` has logs between its documents
+            for namespace, pod, lines in _DUMPED_LOG.findall(text):
+                self.logs[namespace, pod] += lines.splitlines()[-MAX_LOG_LINES:]
+            text = _DUMPED_LOG.sub("", text)
+        try:
+            for section in sections(text):
+                self._read_section(section, file.now or file.modified)
+        except _UnreadableError as error:
+            raise _unreadable(file.name, error) from None
+
+    def _read_section(self, text: str, now: float) -> None:
+        if (form := format_of(text)) in ("json", "yaml"):
+            documents, text = (_json if form == "json" else _yaml)(without_prompt(text))
+            self.exact += _known("a list of objects", _items(documents))
         lines: dict[bool, list[str]] = {True: [], False: []}
         is_described = False
-        for line in file.lines():
-            starts_table = format_of(line) == "table" or (
-                " get " in line[:100] and line[0] in "$+#%"
-            )
-            is_described = line.startswith("Name:") or (is_described and not starts_table)
-            lines[is_described].append(line.rstrip("\r\n"))
+        for line in filter(str.strip, text.split("\n")):
+            is_described = line.startswith("Name:") or (is_described and format_of(line) != "table")
+            lines[is_described].append(line)
         for block in split_objects(lines[True]):
-            self._add(file, read_object(block, now))
-        self._add(file, read_tables(lines[False], now))
+            self.described += _known(f"the object {block[0][5:]}", read_object(block, now))
+        for name, item in read_tables(lines[False], now):
+            self.rows += _known(f"the row of {name}", item)
 
-    def _add(self, file: "DataFile", items: Iterable[Json]) -> None:
+
+def _known(what: str, items: Iterable[Json]) -> list[Json]:
+    """Return the objects of the kinds that are checked."""
+    try:
+        return [item for item in items if item.get("kind") in KINDS]
+    except _BAD_SHAPE:
+        raise _UnreadableError(f"{what} has the wrong shape") from None
+
+
+def _misshapen(objects: Iterable[Json]) -> str:
+    """Name the first object that cannot be read alone. Its values may be secrets."""
+    for item in objects:
         try:
-            self.objects += (item for item in items if item.get("kind") in KINDS)
-        except _BAD_SHAPE as error:
-            raise _unreadable(file.name, f"{type(error).__name__}: {error}") from None
-
-    def _json(self, file: "DataFile") -> Iterator[Any]:
-        """Yield each JSON document. `cluster-info dump` has several, with logs between them."""
-        text = _text_of(file)
-        for namespace, pod, lines in _DUMPED_LOG.findall(text) if "==== START" in text else ():
-            self.logs[namespace, pod] += lines.splitlines()[-MAX_LOG_LINES:]
-        text, position = _DUMPED_LOG.sub("", text), 0
-        while opening := re.compile(r"^\s*([\[{])", re.M).search(text, position):
-            try:
-                document, position = json.JSONDecoder().raw_decode(text, opening.start(1))
-            except (ValueError, RecursionError) as error:
-                raise _unreadable(file.name, error) from None
-            yield document
+            snapshot_of(_merged([item]), 0)
+        except _BAD_SHAPE:
+            parts = [
+                str(part) for key in ("namespace", "name") if (part := at(item, "metadata", key))
+            ]
+            return f"the {item['kind']} {'/'.join(parts) or 'with no name'}"
+    return "an object"
 
 
 def read_files(files: Sequence["DataFile"]) -> list[FixedCluster]:
     """Return one feed for all the files. The fuller formats fill in first."""
-    reader, order = _Reader(), ("json", "yaml", "describe", "table", "events")
-    for file in sorted(files, key=lambda file: order.index(format_of(file.opening) or "table")):
+    reader = _Reader()
+    for file in files:
         reader.read(file)
     name = listed([file.name for file in files])
     taken = max(file.now or file.modified for file in files)
+    objects = [*reader.exact, *reader.described, *reader.rows]
     try:
-        snapshot = snapshot_of(_merged(reader.objects), taken)
-    except _BAD_SHAPE as error:
-        raise _unreadable(name, f"an object has the wrong shape ({type(error).__name__})") from None
+        snapshot = snapshot_of(_merged(objects), taken)
+    except _BAD_SHAPE:
+        raise _unreadable(name, f"{_misshapen(objects)} has the wrong shape") from None
     # Manifests say what should be, and nothing of what is.
     counted = any(workload.ready is not None for workload in snapshot.workloads)
     if not (snapshot.pods or snapshot.events or snapshot.nodes or snapshot.storage or counted):
         return []
-    if not any(file.now or format_of(file.opening) in order[2:] for file in files):
+    if not (reader.described or reader.rows or any(file.now for file in files)):
         taken = min(taken, _latest_time(snapshot) + _MAX_DELAY_SECONDS)
     logs = tuple(
         PodLog(pod=pod, namespace=namespace, lines=tuple((taken, line) for line in lines))
         for (namespace, pod), lines in reader.logs.items()
     )
-    return [FixedCluster(name, snapshot.model_copy(update={"taken": taken, "logs": logs}))]
+    kinds = {item["kind"] for item in objects}
+    absent = tuple(word for kind, word in _MAIN_KINDS.items() if kind not in kinds)
+    update = {"taken": taken, "logs": logs, "absent": absent}
+    return [FixedCluster(name, snapshot.model_copy(update=update))]
 
 
 def _text_of(file: "DataFile") -> str:
@@ -131,15 +151,26 @@ def _text_of(file: "DataFile") -> str:
     return "\n".join(lines) + "\n"
 
 
-def _yaml(file: "DataFile") -> list[Any]:
+def _json(text: str) -> tuple[list[Any], str]:
+    """Return the JSON documents, and the text after the last."""
+    documents, position = [], 0
+    while opening := re.compile(r"^\s*([\[{])", re.M).search(text, position):
+        try:
+            document, position = json.JSONDecoder().raw_decode(text, opening.start(1))
+        except (ValueError, RecursionError) as error:
+            raise _UnreadableError(error) from None
+        documents.append(document)
+    return documents, text[position:]
+
+
+def _yaml(text: str) -> tuple[list[Any], str]:
     import yaml
 
-    text = re.sub(r"(?m)^[$+%] .*", "---", _text_of(file))
     try:
-        return list(yaml.load_all(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+        return list(yaml.load_all(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))), ""
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         # The error's own text quotes the line, which may hold a secret.
-        raise _unreadable(file.name, getattr(error, "problem", None) or "it is not YAML") from None
+        raise _UnreadableError(getattr(error, "problem", None) or "it is not YAML") from None
 
 
 def _unreadable(name: str, reason: object) -> UsageError:

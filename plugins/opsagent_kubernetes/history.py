@@ -26,10 +26,12 @@ _CHECKS = {
     r"BackoffLimitExceeded|DeadlineExceeded": "job",
     r"BackOff": "crash",
     r"Unhealthy": "unready",
+    r"\w*(?:Fail|Err|Unable|Exceed)": "warning",  # from any controller, such as a load balancer's
 }
 # A start-up brings warnings for a minute or two, so only those that last longer are trouble.
 _MIN_SECONDS, _MIN_EVENTS = 150, 3
 _ONCE_IS_ENOUGH = ("node", "oom", "eviction", "job")
+_LEADS = ("unready", "warning")
 
 
 def event_problems(cluster: Cluster) -> Iterator[Problem]:
@@ -58,11 +60,11 @@ def _problem(cluster: Cluster, check: str, events: list[Event]) -> Problem | Non
     )
     first, last = min(e.first for e in events), max(e.last for e in events)
     is_shown = bool(cluster.snapshot.nodes if check == "node" else cluster.snapshot.pods)
-    is_over = is_shown or not cluster.is_fresh(last)
+    is_over = (is_shown and check != "warning") or not cluster.is_fresh(last)
     is_real = _lasts(events) or check in _ONCE_IS_ENOUGH
-    if not is_real and (is_over or check == "unready"):
+    if not is_real and (is_over or check in _LEADS):
         return None
-    impact = Impact.DEGRADED if is_real and check != "unready" else Impact.DOUBT
+    impact = Impact.DEGRADED if is_real and check not in _LEADS else Impact.DOUBT
     kind, _, name = latest.about.partition("/")
     command = f"get events --field-selector involvedObject.name={name}"
     if check == "refused":

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import shlex
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,7 @@ from opsagent.plugin import (
     Span,
     UsageError,
     Wanted,
+    install_command,
     listed,
     one_line,
     side_by_side,
@@ -52,7 +54,7 @@ _PAGE_SIZE, _PARALLEL_REQUESTS = 2000, 4
 _KEPT_SECONDS = 30  # long enough for one run, but a later question in a chat reads it again
 _MAX_LOG_BYTES = 200_000
 _MAX_TRIES, _PAUSE_SECONDS = 4, 1  # for a server that sheds load
-_ACCOUNT_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
 
 class _ForbiddenError(SourceError):
@@ -115,7 +117,8 @@ class LiveCluster(Feed[Snapshot]):
             )
         self._gaps = list(self._namespace_gaps(lists))
         snapshot = snapshot_of((item for listing in each for item in listing.items), taken)
-        flag = f"--context {self._settings.context}" if self._settings.context else ""
+        flags = {"--kubeconfig": self._settings.kubeconfig, "--context": self._settings.context}
+        flag = " ".join(f"{name} {shlex.quote(str(it))}" for name, it in flags.items() if it)
         return snapshot.model_copy(update={"unread": unread, "context_flag": flag})
 
     def _list(self, resource: str, context: Context) -> _Listing:
@@ -176,6 +179,7 @@ class LiveCluster(Feed[Snapshot]):
         """Yield the last lines of the container's previous run, and of its current one."""
         path = f"/api/v1/namespaces/{quote(namespace, safe='')}/pods/{quote(pod, safe='')}/log"
         query = {"container": container, "timestamps": "true", "tailLines": str(MAX_LOG_LINES)}
+        failures = 0
         for previous in ("true", "false"):
             try:
                 body = self._get(
@@ -185,10 +189,13 @@ class LiveCluster(Feed[Snapshot]):
                 context.note_gap(f"{self.name} does not let this account read pods/log.")
                 return
             except SourceError:
-                continue  # there is no such run, or its node does not answer
+                failures += 1  # there is no such run, or its node does not answer
+                continue
             split = (line.partition(" ") for line in body.decode(errors="replace").splitlines())
             lines = tuple((when, text) for stamp, _, text in split if (when := instant(stamp)))
             yield PodLog(pod=pod, namespace=namespace, lines=lines)
+        if failures == 2 and container:  # `doctor` names none, as it asks only for the right
+            context.note_gap(f"{self.name} could not give the log of the pod {pod}.")
 
     def _get(self, path: str, query: dict[str, str], context: Context) -> bytes:
         shown = urlencode({key: value for key, value in query.items() if key != "continue"})
@@ -235,7 +242,7 @@ def _connect(settings: KubernetesSettings) -> tuple[Any, str]:
     try:
         import kubernetes
     except ImportError:
-        fix = "Install it with: pipx install --force '.[kubernetes]'"
+        fix = f"Install it with: {install_command('kubernetes')}"
         raise UsageError("Reading a cluster needs the extra `kubernetes`.", fix) from None
 
     library: Any = kubernetes  # it is only partly typed
@@ -246,8 +253,8 @@ def _connect(settings: KubernetesSettings) -> tuple[Any, str]:
     in_cluster = "KUBERNETES_SERVICE_HOST" in os.environ and not (named or settings.context)
     try:
         if in_cluster and not Path(file).expanduser().exists():
-            config.load_incluster_config(configuration)
-            return client.ApiClient(configuration), _ACCOUNT_NAMESPACE.read_text("utf-8").strip()
+            namespace = _log_in_as_pod(config, configuration)
+            return client.ApiClient(configuration), namespace
         loader = _loader(config.kube_config, file, settings.context)
         with _login_checked():
             loader.load_and_set(configuration)
@@ -261,6 +268,17 @@ def _connect(settings: KubernetesSettings) -> tuple[Any, str]:
         reason = one_line(str(error), 200) if is_safe else type(error).__name__
         problem = f"Cannot use the kubeconfig {file}: {reason.rstrip('.')}."
         raise UsageError(problem, "Check that `kubectl get pods` works.") from None
+
+
+def _log_in_as_pod(config: Any, configuration: Any) -> str:
+    """Use the service account of the pod that opsagent runs in, and return its namespace."""
+    files = (str(_ACCOUNT / name) for name in ("token", "ca.crt"))
+    try:
+        config.incluster_config.InClusterConfigLoader(*files).load_and_set(configuration)
+        return (_ACCOUNT / "namespace").read_text("utf-8").strip()
+    except (config.ConfigException, OSError) as error:
+        problem = f"Cannot use this pod's service account: {str(error).rstrip('.')}."
+        raise UsageError(problem, "Set automountServiceAccountToken to true in the pod.") from None
 
 
 def _loader(kube_config: Any, file: str, context: str | None) -> Any:

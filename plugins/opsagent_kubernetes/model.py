@@ -38,6 +38,7 @@ class Address(Part):
     variable: str
     host: str
     port: int | None = None
+    port_name: str = ""  # by which an Ingress may choose a port
 
 
 class Exit(Part):
@@ -101,9 +102,15 @@ class Pod(Object):
     reason: str = ""
     message: str = ""
     ready: bool | None = None
-    deleting: bool = False
+    delete_by: float | None = None  # the end of its grace period, if it is being deleted
     detailed: bool = True  # false for a row of a table
     spec: Template = Template()
+
+    @property
+    def has_run(self) -> bool:
+        """Whether it may once have worked, so that its creation does not date its trouble."""
+        waits = all(c.waiting and not (c.restarts or c.exit) for c in self.spec.containers)
+        return self.phase != "Pending" and not waits
 
 
 class Workload(Object):
@@ -126,6 +133,7 @@ class Service(Object):
     selector: dict[str, str] = {}
     ports: tuple[Port, ...] = ()
     has_endpoints: bool | None = None
+    is_proxied: bool = True  # a headless Service, or an ExternalName, is only a name in the DNS
 
 
 class Ingress(Object):
@@ -190,6 +198,7 @@ class Snapshot(Record):
     rollouts: tuple[Rollout, ...] = ()
     logs: tuple[PodLog, ...] = ()
     unread: tuple[str, ...] = ()  # the resources that the account may not list
+    absent: tuple[str, ...] = ()  # the main resources that the files have none of
 
 
 class KubernetesSettings(BaseModel):

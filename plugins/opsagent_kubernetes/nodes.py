@@ -9,7 +9,8 @@ from opsagent_kubernetes.cluster import Cluster, Key, Problem
 from opsagent_kubernetes.model import Node, Pod
 from opsagent_kubernetes.pods import MAX_QUOTE
 
-_PRESSURES = ("MemoryPressure", "DiskPressure", "PIDPressure", "NetworkUnavailable")
+# The kubelet's conditions that are bad if they hold, and those of node problem detectors.
+_BAD_CONDITION = re.compile("(?i)pressure|unavailable|problem|deadlock|readonly|corrupt|unhealthy")
 _RUNTIME = re.compile(
     r"(?i)\.sock\b|\bcni\b|network (?:plugin|is not ready)|setup network|container runtime"
 )
@@ -49,7 +50,7 @@ def with_node_problems(cluster: Cluster, problems: list[Problem]) -> list[Proble
         )
         hurt = [pod for pod in pods if (is_down and not (inferred and pod.ready))]
         victims = {*map(cluster.key_of, hurt), *(problem.key for problem in troubles)}
-        stranded = _stranded(problems) if is_down else []
+        stranded = _stranded(problems, node) if is_down else []
         victims |= {problem.key for problem in stranded}
         echoes |= set(map(id, (*troubles, *stranded)))
         text += f", with {counted(len(hurt), 'pod')} on it affected" if hurt else ""
@@ -77,14 +78,24 @@ def with_node_problems(cluster: Cluster, problems: list[Problem]) -> list[Proble
     return found + [problem for problem in problems if id(problem) not in echoes]
 
 
-def _stranded(problems: Sequence[Problem]) -> list[Problem]:
-    """Return the problems of pods that have no node because one is down."""
+def _stranded(problems: Sequence[Problem], node: Node) -> list[Problem]:
+    """Return the problems of pods that have no node because this one is down."""
     lost = re.compile(r"node\.kubernetes\.io/(?:not-ready|unreachable)")
     return [
         problem
         for problem in problems
         if problem.check == "scheduling" and lost.search(problem.text)
+        if problem.pod and _could_take(node, problem.pod)
     ]
+
+
+def _could_take(node: Node, pod: Pod) -> bool:
+    containers = [container for container in pod.spec.containers if not container.is_init]
+    is_roomy = all(
+        sum(container.requests.get(resource, 0) for container in containers) <= size
+        for resource, size in node.allocatable.items()
+    )
+    return is_roomy and (not node.labels or pod.spec.node_selector.items() <= node.labels.items())
 
 
 def _causes(
@@ -117,14 +128,10 @@ def _causes(
     if len({cluster.key_of(pod) for pod in silent}) > 1:
         started = min(filter(None, (pod.created for pod in silent)), default=None)
         yield "its kubelet has not taken up the pods that it was given", started, True, True
-    for condition in filter(None, map(node.condition, _PRESSURES)):
-        if condition.holds:
-            yield (
-                f"it reports {condition.type}",
-                condition.since,
-                False,
-                condition.type == "NetworkUnavailable",
-            )
+    for condition in node.conditions:
+        if condition.holds and _BAD_CONDITION.search(condition.type):
+            is_down = condition.type == "NetworkUnavailable"
+            yield f"it reports {condition.type}", condition.since, False, is_down
     failing = {problem.key for problem in troubles}
     elsewhere = (
         pod for key in failing for pod in cluster.pods[key] if pod.node not in ("", node.name)

@@ -42,7 +42,7 @@ _NAMES_A_HOST = re.compile(r"(?i)(?:host(?:name)?|addr(?:ess)?|server|endpoint)$
 _ADDRESS = re.compile(
     r"(?:(?P<scheme>[a-z][a-z:+]{1,20})://(?:[^/@ ]*@)?)?"
     r"(?P<host>[a-z][a-z\d-]{0,62}(?:\.[a-z\d-]{1,63}){0,2}?(?:\.svc[a-z.]{0,40})?)"
-    r"(?::(?P<port>\d{2,5}))?(?:[/?]\S*)?"
+    r"(?::(?P<port>\d{2,5}))?(?:[/?][^@\s]*)?"  # before an @, host and port are a login
 )
 
 
@@ -60,6 +60,7 @@ def snapshot_of(objects: Iterable[Json], taken: float) -> Snapshot:
         if at(i, "spec", "template")
     }
     endpoints = {_key(item): bool(item.get("subsets")) for item in by_kind["Endpoints"]}
+    events = tuple(_events(by_kind["Event"], taken))
     return Snapshot(
         time=taken,
         taken=taken,
@@ -72,8 +73,8 @@ def snapshot_of(objects: Iterable[Json], taken: float) -> Snapshot:
             map(_storage, by_kind["PersistentVolumeClaim"] + by_kind["PersistentVolume"])
         ),
         quotas=tuple(map(_quota, by_kind["ResourceQuota"])),
-        events=tuple(_events(by_kind["Event"], taken)),
-        rollouts=tuple(rollouts_in(by_kind["ReplicaSet"])),
+        events=events,
+        rollouts=tuple(rollouts_in(by_kind["ReplicaSet"], events)),
     )
 
 
@@ -154,7 +155,7 @@ def _pod(item: Json, templated: set[tuple[Any, str]]) -> Pod:
         reason=status.get("reason") or "",
         message=_message(status),
         ready=False if ready is None and status.get("phase") == "Pending" else ready,
-        deleting=bool(at(item, "metadata", "deletionTimestamp")),
+        delete_by=instant(at(item, "metadata", "deletionTimestamp")),
         detailed=bool(at(item, "spec", "containers")),
         spec=spec,
     )
@@ -282,8 +283,13 @@ def _service(item: Json, has_endpoints: bool | None) -> Service:
         for port in at(item, "spec", "ports") or ()
     )
     selector = _texts(at(item, "spec", "selector"))
+    is_name = at(item, "spec", "clusterIP") == "None" or at(item, "spec", "type") == "ExternalName"
     return Service(
-        **_common(item), selector=selector, ports=tuple(ports), has_endpoints=has_endpoints
+        **_common(item),
+        selector=selector,
+        ports=tuple(ports),
+        has_endpoints=has_endpoints,
+        is_proxied=not is_name,
     )
 
 
@@ -296,6 +302,7 @@ def _ingress(item: Json) -> Ingress:
             variable=path.get("path") or "/",
             host=service["name"],
             port=at(service, "port", "number"),
+            port_name=at(service, "port", "name") or "",
         )
         for path in paths
         if (service := at(path, "backend", "service"))

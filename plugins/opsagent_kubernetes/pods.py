@@ -8,12 +8,15 @@ from opsagent.plugin import Impact, Unit, counted, duration, excerpt, listed, qu
 from opsagent_kubernetes.cluster import FRESH_SECONDS, GRACE_SECONDS, Cluster, Key, Problem
 from opsagent_kubernetes.model import Container, Event, Pod, Probe
 
-_IMAGE_REASONS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
-_START_REASONS = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
+# The reasons for which a container waits that are errors, such as ErrImagePull.
+_IMAGE_ERROR = re.compile("Image|Registry|Signature")
+_START_ERROR = re.compile(rf"{_IMAGE_ERROR.pattern}|Err|Failed")
 _MOUNT_REASONS = ("FailedMount", "FailedAttachVolume", "FailedMapVolume")
 _PULL_FAILURES = {
+    r"no space left": "the node's disk is full",
+    r"match\w* (?:for platform|manifest for)": "it is not built for the node's platform",
     r"no such host|server misbehaving|lookup \S+ on": "the registry's name does not resolve",
-    r"toomanyrequests|429": "the registry limits the rate of pulls",
+    r"too ?many ?requests|\b429\b": "the registry limits the rate of pulls",
     r"denied|unauthorized|forbidden|\b40[13]\b|no basic auth": (
         "the registry refused the credentials, or has no such repository"
     ),
@@ -25,7 +28,6 @@ _MISSING_OBJECT = re.compile(r'(?i)(?:secret|configmap)s? "[^"]+" not found|coul
 _OUT_OF_MEMORY = re.compile(r"(?i)OOM.?kill|memory limit too low")
 _KILLED_CODES = (None, 0, 2, 137, 143)  # what a process exits with when the kubelet stops it
 _MESH_PORTS = ("15020", "15021", "4191")  # a sidecar's, which takes over the probes
-# A pod may take this long to start before its state says anything.
 _HASTY_SECONDS = 15  # few processes answer sooner after their start
 MAX_QUOTE = 200
 
@@ -33,11 +35,17 @@ MAX_QUOTE = 200
 def pod_problems(cluster: Cluster) -> Iterator[Problem]:
     for key, pods in cluster.pods.items():
         for pod in pods:
-            if pod.phase != "Succeeded" and not pod.deleting and pod.spec.containers:
+            if (
+                pod.phase not in ("Succeeded", "Failed")
+                and not pod.delete_by
+                and pod.spec.containers
+            ):
                 yield from _PodCheck(cluster, key, pod).problems()
 
 
 def pull_failure(message: str) -> str:
+    # An image's name or an address may hold any word, such as 429.
+    message = re.sub(r'"\S*"|\S*\w[/.:]\w\S*', "…", message)
     reasons = (text for regex, text in _PULL_FAILURES.items() if re.search(regex, message, re.I))
     return next(reasons, "")
 
@@ -51,14 +59,8 @@ class _PodCheck:
     def problems(self) -> Iterator[Problem]:
         """Yield the pod's first problem. Each later step of its start depends on the earlier."""
         pod = self.pod
-        if pod.phase == "Failed":
-            yield from self._eviction()
-            return
-        is_job = pod.owner.startswith("Job/")
-        steps = [
-            self._cannot_start,
-            *([] if is_job else [self._dies, self._unready, self._restarted]),
-        ]
+        steps = [self._cannot_start, self._dies]
+        steps += [] if pod.owner.startswith("Job/") else [self._unready, self._restarted]
         found = (problem for step in steps for c in pod.spec.containers if (problem := step(c)))
         if problem := self._no_sandbox() or next(found, None):
             yield problem
@@ -68,30 +70,18 @@ class _PodCheck:
     ) -> Problem:
         pod, ready = self.pod, self.pod.condition("Ready")
         unready = ready.since if ready and not ready.holds else None
-        onset = min((event.first for event in events), default=unready or pod.created)
+        # An older pod may have worked for days, so its creation would blame it for last night.
+        created = None if pod.has_run and self.cluster.age(pod) > 3600 else pod.created
+        onset = min((event.first for event in events), default=unready or created)
         impact = self.cluster.impact_on(self.key)
         command = f"describe pod {pod.name}"
         return Problem(check, self.key, text, command, onset, impact, pod=pod, container=container)
-
-    def _eviction(self) -> Iterator[Problem]:
-        pod, events = self.pod, self.cluster.events(self.pod, "Evicted")
-        if pod.reason == "Evicted":
-            text = f"its pod {pod.name} was evicted: {excerpt(pod.message, MAX_QUOTE)}".strip(": .")
-            dated = pod.condition("DisruptionTarget") or pod.condition("Ready")
-            when = events[0].last if events else dated.since if dated else None
-            workload = self.cluster.workloads.get(self.key)
-            is_short = bool(workload and (workload.ready or 0) < (workload.desired or 0))
-            impact = self.cluster.impact_on(self.key) if is_short else Impact.DOUBT
-            problem = self._problem("eviction", text, None)
-            if when or is_short:
-                yield replace(problem, onset=when, ended=None if is_short else when, impact=impact)
 
     def _no_sandbox(self) -> Problem | None:
         """Check what comes before any container: the volumes and the pod's sandbox."""
         pod = self.pod
         started = any(
-            c.running_since or c.exit or c.waiting in _IMAGE_REASONS + _START_REASONS
-            for c in pod.spec.containers
+            c.running_since or c.exit or _START_ERROR.search(c.waiting) for c in pod.spec.containers
         )
         if pod.ready or started or self.cluster.age(pod) < GRACE_SECONDS:
             return None
@@ -114,7 +104,7 @@ class _PodCheck:
     def _cannot_start(self, container: Container) -> Problem | None:
         events = self.cluster.events(self.pod, "Failed", "FailedToRetrieveImagePullSecret")
         said = " ".join([container.message, *(event.message for event in events)])
-        if container.waiting in _IMAGE_REASONS:
+        if _IMAGE_ERROR.search(container.waiting):
             image = container.image or next(iter(re.findall(r'image "([^"]+)"', said)), "its image")
             secret = re.search(r"image pull secrets \(([^)]+)\)", said)
             why = f"the pull secret {secret[1]} does not exist" if secret else pull_failure(said)
@@ -124,7 +114,7 @@ class _PodCheck:
                 container,
                 *events,
             )
-        if container.waiting not in _START_REASONS:
+        if not _START_ERROR.search(container.waiting):
             return None
         if missing := _MISSING_OBJECT.search(container.message) or _MISSING_OBJECT.search(said):
             return self._problem(
@@ -155,7 +145,9 @@ class _PodCheck:
             recent and not container.ready and (is_oom or killed or not container.running_since)
         )
         is_done = container.is_init and ended and not ended.code and not container.waiting
-        if is_done or not (container.waiting == "CrashLoopBackOff" or repeats or is_down):
+        is_job = self.pod.owner.startswith("Job/")  # whose containers are meant to exit
+        loops = container.waiting == "CrashLoopBackOff"
+        if is_done or not (loops or (not is_job and (repeats or is_down))):
             return None
         restarts = counted(container.restarts, "restart")
         who = f"its {'init ' * container.is_init}container {container.name}".rstrip()
@@ -187,7 +179,7 @@ class _PodCheck:
         if self.pod.created and cluster.age(self.pod) <= _time_to_restart(container):
             problem = replace(problem, onset=self.pod.created)  # it has never stayed up
         # A single replica that is up between its deaths is still down for most of the time.
-        alone = len(cluster.pods[self.key]) == 1
+        alone = len(cluster.pods[self.key]) == 1 and not is_job
         return replace(problem, impact=Impact.DOWN) if alone else problem
 
     def _unready(self, container: Container) -> Problem | None:
@@ -215,7 +207,7 @@ class _PodCheck:
     def _restarted(self, container: Container) -> Problem | None:
         """Note an exit that the container has recovered from, unless it was part of its start."""
         ended, pod = container.exit, self.pod
-        if not (ended and ended.finished and container.restarts and (ended.code or ended.reason)):
+        if not (ended and ended.finished and container.restarts):
             return None
         is_oom = ended.reason == "OOMKilled"
         ran = ended.finished - (ended.started or pod.created or 0)
@@ -223,12 +215,12 @@ class _PodCheck:
             ran < 2 * 60 and ended.finished - (pod.created or 0) < FRESH_SECONDS and not is_oom
         ):
             return None
-        how = (
-            f"was OOM-killed{_limit_of(container)}" if is_oom else f"exited with code {ended.code}"
-        )
+        code = "" if ended.code is None else f" with code {ended.code}"
+        how = f"was OOM-killed{_limit_of(container)}" if is_oom else f"exited{code}"
+        who = f"its container {container.name}".rstrip()
         problem = self._problem(
             "oom" if is_oom else "restart",
-            f"its container {container.name} {how}, and was restarted",
+            f"{who} {how}, and was restarted",
             container,
         )
         impact = Impact.DEGRADED if is_oom else Impact.DOUBT

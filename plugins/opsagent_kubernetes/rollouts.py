@@ -1,13 +1,17 @@
 """Finds each Deployment's rollouts, and what each changed in the pod template."""
 
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 
-from opsagent_kubernetes.model import Json, Rollout
+from opsagent_kubernetes.model import Event, Json, Rollout
 from opsagent_kubernetes.values import amounts, instant
 
 _REVISION = "deployment.kubernetes.io/revision"
+_SCALED = re.compile(r"Scaled (up|down) replica set (\S+)")
+_FROM_ZERO = re.compile(r"from 0\b|set \S+ to \d+$")  # older versions leave "from 0" out
+_Scalings = Mapping[tuple[str, str, str], Sequence[Event]]  # by namespace, name, and up or down
 _MAX_ROLLOUTS = 3  # the latest ones of each Deployment
 _POD_FIELDS = {
     "nodeSelector": "the node selector",
@@ -28,21 +32,42 @@ _CONTAINER_FIELDS = {
 }
 
 
-def rollouts_in(replica_sets: Iterable[Json]) -> Iterator[Rollout]:
-    """Yield a rollout for each replica set that followed another. A rollback creates none."""
+def rollouts_in(replica_sets: Iterable[Json], events: Iterable[Event]) -> Iterator[Rollout]:
+    """Yield a rollout for each replica set that followed another."""
+    scalings = defaultdict(list)
+    for event in events:
+        if scaled := _SCALED.match(event.message):
+            scalings[event.namespace, scaled[2], scaled[1]].append(event)
     by_owner = defaultdict(list)
     for item in replica_sets:
         meta = item["metadata"]
         revision = str((meta.get("annotations") or {}).get(_REVISION))
-        created = instant(meta.get("creationTimestamp"))
-        if revision.isdecimal() and created and (spec := _pod_spec(item)):
+        if revision.isdecimal() and _pod_spec(item):
             owner = meta.get("namespace") or "", str(meta["name"]).rpartition("-")[0]
-            by_owner[owner].append((int(revision), created, spec))
+            by_owner[owner].append((int(revision), item))
     for (namespace, name), revisions in by_owner.items():
         revisions.sort(key=lambda revision: revision[0])
-        for (_, earlier, old), (_, created, new) in pairwise(revisions[-_MAX_ROLLOUTS - 1 :]):
-            if created >= earlier:
-                yield _rollout(Rollout(workload=name, namespace=namespace, time=created), old, new)
+        for (_, old), (_, new) in pairwise(revisions[-_MAX_ROLLOUTS - 1 :]):
+            if time := _time_of(old, new, scalings):
+                rollout = Rollout(workload=name, namespace=namespace, time=time)
+                yield _rollout(rollout, _pod_spec(old), _pod_spec(new))
+
+
+def _time_of(old: Json, new: Json, scalings: _Scalings) -> float | None:
+    """Return when `new` took over, or None if nothing says."""
+    earlier, created = (instant(item["metadata"].get("creationTimestamp")) for item in (old, new))
+    if created and created >= (earlier or 0):
+        return created
+    # `describe` does not date a replica set, and a rollback uses an old one. Events date both.
+    ups, downs = (
+        scalings.get((item["metadata"].get("namespace") or "", item["metadata"]["name"], way), ())
+        for item, way in ((new, "up"), (old, "down"))
+    )
+    starts = (event.last for event in ups if _FROM_ZERO.search(event.message))
+    start = max(starts, default=None)
+    # If the old one was gone by then, this was only a workload that woke from zero replicas.
+    was_running = old["spec"].get("replicas") or any(e.last >= (start or 0) - 60 for e in downs)
+    return start if was_running else None
 
 
 def _pod_spec(item: Json) -> Json:

@@ -8,6 +8,7 @@ from opsagent_kubernetes.cluster import Cluster, Key, Problem
 from opsagent_kubernetes.model import Address, Service
 
 _MIN_LIKENESS = 0.85
+_NO_SERVICE = "use-annotation"  # the port with which AWS's controller marks an action of its own
 
 # Returns whether a workload's log says that it could not reach a host.
 Complains = Callable[[Key, str], bool]
@@ -152,22 +153,7 @@ def _wrong_address(
         return Problem("address", key, text, command, onset, inferred=inferred)
 
     if service := cluster.services.get(target):
-        numbers = [port.number for port in service.ports]
-        # A headless Service passes any port through, and the snapshot does not say which are.
-        own_ports = {
-            p.number
-            for owner in cluster.behind(service)
-            for c in cluster.containers(owner)
-            for p in c.ports
-        }
-        if address.port and numbers and address.port not in numbers:
-            offers = f"offers only port {listed(list(map(str, numbers)))}"
-            if address.port not in own_ports:
-                yield of_variable(f"that Service {offers}", inferred=False)
-            elif not own_ports & {*numbers} and (behind := cluster.behind(service)):
-                yield _of_service(
-                    cluster, service, behind[0], f"{offers}, but {key.name} calls {where}", True
-                )
+        yield from _wrong_port(cluster, key, address, service, of_variable)
         return
     if target in cluster.workloads and target != key and address.port:
         yield _missing_service(cluster, target, f"{key.name} calls {where}")
@@ -191,6 +177,39 @@ def _wrong_address(
         yield of_variable(f"there is no such Service{hint}", inferred=not confirmed)
 
 
+def _wrong_port(
+    cluster: Cluster,
+    key: Key,
+    address: Address,
+    service: Service,
+    of_variable: Callable[..., Problem],
+) -> Iterator[Problem]:
+    """Check the port in a workload's variable against the Service that the variable names."""
+    numbers = [port.number for port in service.ports]
+    own_ports = {
+        p.number
+        for owner in cluster.behind(service)
+        for c in cluster.containers(owner)
+        for p in c.ports
+    }
+    if not service.is_proxied:  # the caller goes straight to the pod, or to another host
+        if address.port and own_ports and address.port not in {*own_ports, *numbers}:
+            listens = listed(list(map(str, sorted(own_ports))))
+            yield of_variable(f"the pods behind that name listen on {listens}", inferred=True)
+    elif address.port and numbers and address.port not in numbers:
+        offers = f"offers only port {listed(list(map(str, numbers)))}"
+        if address.port not in own_ports:
+            yield of_variable(f"that Service {offers}", inferred=False)
+        elif not own_ports & {*numbers} and (behind := cluster.behind(service)):
+            yield _of_service(
+                cluster,
+                service,
+                behind[0],
+                f"{offers}, but {key.name} calls {address.host}:{address.port}",
+                True,
+            )
+
+
 def _missing_service(cluster: Cluster, key: Key, caller: str) -> Problem:
     text, created = f"{caller}, but there is no Service {key.name}", cluster.workloads[key].created
     onset = created if cluster.now - (created or 0) <= 3600 else None
@@ -212,16 +231,19 @@ def _wrong_backends(cluster: Cluster) -> Iterator[Problem]:
     for ingress in cluster.snapshot.ingresses:
         for backend in ingress.backends:
             key = Key(ingress.namespace, backend.host)
-            numbers = (
-                [port.number for port in cluster.services[key].ports]
-                if key in cluster.services
-                else None
-            )
-            if numbers is None:
+            service = cluster.services.get(key)
+            ports = service.ports if service and service.is_proxied else ()
+            numbers = [port.number for port in ports]
+            names = [port.name or "an unnamed one" for port in ports if port.target]
+            if backend.port_name == _NO_SERVICE:
+                continue
+            if not service:
                 why = "which does not exist"
             elif backend.port and numbers and backend.port not in numbers:
                 offered = listed(list(map(str, numbers)))
                 why = f"on port {backend.port}, but that offers only {offered}"
+            elif backend.port_name and names and backend.port_name not in names:
+                why = f"on the port {backend.port_name}, but that offers only {listed(names)}"
             else:
                 continue
             text = f"the Ingress {ingress.name} sends {backend.variable} "

@@ -12,12 +12,16 @@ from opsagent_kubernetes.values import shown
 
 _UNSEEN_SECONDS = 30  # a working scheduler looks at a new pod within a second
 _INSUFFICIENT = re.compile(r"Insufficient ([\w./-]*\w)")
+# A quota with room for this much is not what keeps a claim from being created.
+_USUAL_CLAIM = {"requests.storage": 10 * 2**30, "persistentvolumeclaims": 1}
 _CONTROL_PLANE = ("node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master")
 
 
 def scheduling_problems(cluster: Cluster) -> Iterator[Problem]:
     for key, pods in cluster.pods.items():
-        waiting = (pod for pod in pods if pod.phase == "Pending" and not (pod.node or pod.deleting))
+        waiting = (
+            pod for pod in pods if pod.phase == "Pending" and not (pod.node or pod.delete_by)
+        )
         for pod in waiting:
             if pod.spec.scheduler != "gated" and (problem := _why_pending(cluster, key, pod)):
                 yield problem
@@ -109,7 +113,9 @@ def _claim_problem(cluster: Cluster, problem: Problem, pod: Pod, said: str) -> P
             for quota in cluster.snapshot.quotas
             for resource in quota.hard
             if quota.namespace == pod.namespace
-            and resource.endswith(("requests.storage", "persistentvolumeclaims"))
+            for ending, claim in _USUAL_CLAIM.items()
+            if resource.endswith(ending)
+            and quota.hard[resource] - quota.used.get(resource, 0) < claim
         )
         # A quota refuses a claim at once, and leaves no event of that.
         for quota, resource in quotas:

@@ -36,19 +36,22 @@ from opsagent_kubernetes.nodes import with_node_problems
 from opsagent_kubernetes.pods import pod_problems
 from opsagent_kubernetes.routing import routing_problems
 from opsagent_kubernetes.scheduling import scheduling_problems
+from opsagent_kubernetes.stalled import stalled_problems
 from opsagent_kubernetes.workloads import workload_problems
 
 # These say that a workload is in trouble, but not why. Any other check says more.
-_VAGUE = ("crash", "unready", "dns", "restart", "rollout", "unavailable")
+_VAGUE = ("crash", "unready", "dns", "restart", "rollout", "stalled", "unavailable", "warning")
 _MAX_PROBLEMS, _MAX_NORMAL_FACTS, _MAX_PLACEMENTS = 200, 200, 500
 _DAY = 86_400
+# Every cluster has some of these for weeks. They count for this many seconds before the window.
+_LINGERING = {"job": _DAY, "warning": 3600}
 
 
 def sweep(host: Host, assignment: Assignment) -> Finding:
     scope = assignment.scope
     cluster = read_cluster(host.feeds[0], scope, assignment.context)
     problems = _problems(cluster, LogReader(host, assignment, cluster, []), scope)
-    is_past = scope.end < cluster.now - FRESH_SECONDS
+    is_past = cluster.is_after(scope)
     facts = [_fault_fact(cluster, problem) for problem in problems[:_MAX_PROBLEMS]]
     troubled = {key for problem in problems for key in (problem.key, *problem.explains)}
     if not is_past:
@@ -72,6 +75,7 @@ def kubectl(cluster: Cluster, namespace: str, arguments: str) -> str:
 def _problems(cluster: Cluster, reader: LogReader, scope: Scope) -> list[Problem]:
     """Return one problem for each workload, node or namespace that is a root, the worst first."""
     found = [*scheduling_problems(cluster), *pod_problems(cluster)]
+    found += stalled_problems(cluster, found.copy())
     found = with_node_problems(cluster, found)
     found += workload_problems(cluster, scope.services, scope.with_baseline)
     found += routing_problems(cluster, reader.complains)
@@ -82,11 +86,16 @@ def _problems(cluster: Cluster, reader: LogReader, scope: Scope) -> list[Problem
 
 def _in_window(problem: Problem, cluster: Cluster, scope: Scope) -> Problem | None:
     """Keep what held in the window. The present state says nothing of the past unless dated."""
-    is_past = scope.end < cluster.now - FRESH_SECONDS
+    is_past = cluster.is_after(scope)
     onset = problem.onset and max(problem.onset, cluster.now - 365 * _DAY)
     if (is_past and (onset or cluster.now) > scope.end) or (
         problem.ended or scope.end
     ) < scope.start:
+        return None
+    if (
+        problem.check in _LINGERING
+        and (onset or scope.end) < scope.start - _LINGERING[problem.check]
+    ):
         return None
     if problem.ended and not is_past and problem.check != "oom":  # it is over, so it is only a lead
         problem = replace(problem, impact=Impact.DOUBT)
@@ -228,6 +237,8 @@ def _gaps(cluster: Cluster, source: str, scope: Scope, is_past: bool) -> Iterato
     if unread:
         text = f"{source} does not let this account list {listed(list(unread), 13)}."
         yield Gap(text=text, blind=not {"pods", "events"}.isdisjoint(unread))
+    if absent := cluster.snapshot.absent:
+        yield Gap(text=f"The cluster's {listed(list(absent), 4)} are not in {source}.")
     if is_past:
         yield Gap(
             text=f"{source} shows the state at {scope.clock(cluster.now)}, and its events expire, "

@@ -17,7 +17,12 @@ _EMPTY = ("<none>", "<unset>", "<unknown>")
 _AGE = re.compile(r"(\S+)(?: \(x(\d+) over (\S+)\))?")
 _RESTARTS = re.compile(r"(\d+)(?: \((\S+) ago\))?")
 _SERVICE_PORT = re.compile(r"(\d+)(?::\d+)?/(\w+)")
-_PHASES = {"Completed": "Succeeded", "Evicted": "Failed", "Pending": "Pending"}
+_PHASES = {"Completed": "Succeeded", "Pending": "Pending", "SchedulingGated": "Pending"}
+# The kubelet's reasons for ending a pod, or for not admitting it.
+_ENDED = re.compile(
+    r"Evicted|Preempting|Terminated|\w*Shutdown|DeadlineExceeded|ContainerStatusUnknown"
+    r"|OutOf\S+|UnexpectedAdmissionError|NodeAffinity"
+)
 _EXITS = ("Error", "OOMKilled", "StartError", "ContainerCannotRun")
 ACCESS_MODES = {
     "RWO": "ReadWriteOnce",
@@ -48,8 +53,11 @@ _ALL_COLUMNS = {
 }
 
 
-def read_tables(lines: Iterable[str], now: float) -> Iterator[Json]:
-    """Yield an object for each row. A table's namespace may be in the command above it."""
+def read_tables(lines: Iterable[str], now: float) -> Iterator[tuple[str, Iterator[Json]]]:
+    """Yield each row's name and its object, which is read on demand so that an error has a name.
+
+    A table's namespace may be in the command above it.
+    """
     namespace, header = "", ""
     for line in lines:
         if _HEADER.match(line):
@@ -58,10 +66,11 @@ def read_tables(lines: Iterable[str], now: float) -> Iterator[Json]:
             flag, header = _NAMESPACE_FLAG.search(line), ""
             namespace = flag[1] if flag else ""
         elif header and "  " in line and (kind := _kind_of(row := cells(header, line))):
-            yield _object(kind, row, row.get("NAMESPACE") or namespace, now)
+            name = row.get("NAME") or row.get("OBJECT", "")
+            yield name, _object(kind, row, row.get("NAMESPACE") or namespace, now)
         elif not header and (match := re.match(EVENT_ROW, line)):
             row = dict(zip(_EVENT_COLUMNS, match.groups(""), strict=True))
-            yield _object("Event", row, row["NAMESPACE"] or namespace, now)
+            yield row["OBJECT"], _object("Event", row, row["NAMESPACE"] or namespace, now)
 
 
 def cells(header: str, line: str) -> Row:
@@ -97,10 +106,11 @@ def _kind_of(row: Row) -> str | None:
     return kind if kind and row.keys() <= _ALL_COLUMNS.get(kind, row.keys()) else None
 
 
-def _object(kind: str, row: Row, namespace: str, now: float) -> Json:
+def _object(kind: str, row: Row, namespace: str, now: float) -> Iterator[Json]:
     if kind == "Event":
         about_kind, _, name = row["OBJECT"].partition("/")
-        return event({"kind": about_kind.title(), "name": name, "namespace": namespace}, row, now)
+        yield event({"kind": about_kind.title(), "name": name, "namespace": namespace}, row, now)
+        return
     meta = {
         "name": row["NAME"].rpartition("/")[2],
         "namespace": "" if kind in ("Node", "PersistentVolume") else namespace,
@@ -108,7 +118,7 @@ def _object(kind: str, row: Row, namespace: str, now: float) -> Json:
         "labels": pairs(row.get("LABELS", "")),
     }
     item = _READERS[kind](row, now)
-    return {**item, "kind": kind, "metadata": meta | item.get("metadata", {})}
+    yield {**item, "kind": kind, "metadata": meta | item.get("metadata", {})}
 
 
 def _pod(row: Row, now: float) -> Json:
@@ -125,16 +135,19 @@ def _pod(row: Row, now: float) -> Json:
         container["lastState"] = {
             "terminated": ended | {"reason": status if status in _EXITS else ""}
         }
-    if status not in ("Running", "Terminating", *_PHASES):
+    # A pod that exits and is not restarted has ended for good, as a Job's does.
+    is_over = _ENDED.fullmatch(status) or (status in _EXITS and not container["restartCount"])
+    if not is_over and status not in ("Running", "Terminating", *_PHASES):
+        reason = row["STATUS"] if "/" in status else status  # as in Init:0/1
         container["state"] = {
-            "waiting": {"reason": "CrashLoopBackOff" if status in _EXITS else status}
+            "waiting": {"reason": "CrashLoopBackOff" if status in _EXITS else reason}
         }
     return {
         "metadata": {"deletionTimestamp": now if status == "Terminating" else None},
-        "spec": {"nodeName": row.get("NODE")},
+        "spec": {"nodeName": row.get("NODE"), "schedulingGates": status == "SchedulingGated"},
         "status": {
-            "phase": _PHASES.get(status, "Running"),
-            "reason": status if status == "Evicted" else "",
+            "phase": "Failed" if is_over else _PHASES.get(status, "Running"),
+            "reason": status if is_over else "",
             "conditions": [{"type": "Ready", "status": is_ready}],
             "containerStatuses": [container],
         },
@@ -170,7 +183,8 @@ def _service(row: Row, now: float) -> Json:
     ports = [
         {"port": int(n), "protocol": name} for n, name in _SERVICE_PORT.findall(row["PORT(S)"])
     ]
-    return {"spec": {"ports": ports, "selector": pairs(row.get("SELECTOR", ""))}}
+    spec = {"type": row.get("TYPE"), "clusterIP": row["CLUSTER-IP"]}
+    return {"spec": spec | {"ports": ports, "selector": pairs(row.get("SELECTOR", ""))}}
 
 
 def _storage(row: Row, now: float) -> Json:

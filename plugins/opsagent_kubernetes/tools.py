@@ -27,6 +27,7 @@ from opsagent_kubernetes.model import Pod, Snapshot
 from opsagent_kubernetes.sweep import kubectl, read_cluster, readiness_fact
 
 _MAX_ROWS, _MAX_LINES, _MAX_LINE_LENGTH = 8, 20, 300
+_NOT_THEN = "What follows is the present, which is after the window."
 _ROLE_FIX = "Give the account the role in opsagent's docs/reference/kubernetes.md."
 
 
@@ -43,16 +44,22 @@ def cluster_tools(host: Host, lead: Lead) -> list[Tool]:
             )
         ):
             raise ToolRefusedError("The cluster has no workload of that name.")
-        return cluster, key, sorted(cluster.pods.get(key, ()), key=lambda pod: bool(pod.ready))
+        return cluster, key, sorted(cluster.pods.get(key, ()), key=_worst_first)
 
     def pods(arguments: OfService) -> ToolResult:
         cluster, key, own = find(arguments)
-        return ToolResult([readiness_fact(cluster, key)], list(map(_describe, own[:_MAX_ROWS])))
+        rows = list(map(_describe, own[:_MAX_ROWS]))
+        if cluster.is_after(lead.scope):
+            return ToolResult(remarks=[_NOT_THEN, *rows])
+        return ToolResult([readiness_fact(cluster, key)], rows)
 
     def warnings(arguments: OfService) -> ToolResult:
         cluster, key, _ = find(arguments)
         events = [
-            e for e in cluster.snapshot.events if e.is_warning and cluster.key_of_event(e) == key
+            e
+            for e in cluster.snapshot.events
+            if e.is_warning and cluster.key_of_event(e) == key
+            if e.first <= lead.scope.end or not cluster.is_after(lead.scope)
         ]
         command = kubectl(cluster, key.namespace, "get events --field-selector type=Warning")
         texts = (
@@ -73,7 +80,8 @@ def cluster_tools(host: Host, lead: Lead) -> list[Tool]:
         )
         logs = [log for answer in host.feeds[0].read(wanted, lead.context) for log in answer.logs]
         latest = next((log.lines for log in logs if log.lines), ())
-        lines = [text for _, text in latest[-_MAX_LINES:]]
+        lines = [_NOT_THEN] * cluster.is_after(lead.scope)
+        lines += [text for _, text in latest[-_MAX_LINES:]]
         return ToolResult(remarks=[excerpt(line, _MAX_LINE_LENGTH) for line in lines])
 
     return [
@@ -93,6 +101,11 @@ def cluster_tools(host: Host, lead: Lead) -> list[Tool]:
             last_lines,
         ),
     ]
+
+
+def _worst_first(pod: Pod) -> tuple[bool, bool]:
+    """Put last the pods that have ended, which may be days old and have no log left."""
+    return pod.phase in ("Succeeded", "Failed"), bool(pod.ready)
 
 
 def _describe(pod: Pod) -> str:

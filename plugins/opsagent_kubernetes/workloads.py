@@ -44,9 +44,8 @@ def _refused(cluster: Cluster, key: Key) -> Iterator[Problem]:
     for part in reversed(cluster.parts[key]):  # a replica set says more than its Deployment
         events, failure = cluster.events(part, "FailedCreate"), part.condition("ReplicaFailure")
         if part.desired is None or part.existing is None:
-            is_short = any(
-                cluster.is_fresh(event.last) for event in events
-            ) and not cluster.pods.get(key)
+            pods = (p for p in cluster.pods.get(key, ()) if p.phase not in ("Succeeded", "Failed"))
+            is_short = any(cluster.is_fresh(event.last) for event in events) and not any(pods)
         else:
             is_short = part.existing < part.desired
         said = events[0].message if events else failure.message if failure and failure.holds else ""
@@ -95,12 +94,17 @@ def _stuck(cluster: Cluster, key: Key, workload: Workload) -> Iterator[Problem]:
         )
         impact = Impact.DEGRADED if workload.ready else Impact.DOWN
         yield Problem("rollout", key, text, command, progress.since, impact)
-    elif workload.desired and workload.ready == 0 and cluster.age(workload) > 300:
+    elif workload.desired and cluster.is_short(key) and cluster.age(workload) > 300:
         available, pods = workload.condition("Available"), cluster.pods.get(key, ())
-        if not any(pod.ready or cluster.age(pod) < 300 for pod in pods):
-            text = f"0 of its {workload.desired} replicas are ready"
-            onset = available.since if available else None
+        if workload.ready is None or any(cluster.age(pod) < 300 for pod in pods):
+            return
+        text = f"{workload.ready} of its {workload.desired} replicas are ready"
+        onset = available.since if available and not available.holds else None
+        ready = sum(bool(pod.ready) for pod in pods)
+        if not (workload.ready or ready):
             yield Problem("unavailable", key, text, command, onset, inferred=True)
+        elif ready < workload.desired:  # it may have been scaled up a moment ago
+            yield Problem("stalled", key, text, command, onset, Impact.DOUBT, inferred=True)
 
 
 def _failed_job(cluster: Cluster, key: Key) -> Iterator[Problem]:

@@ -3,20 +3,24 @@
 No kubelet runs: the tests write each placed pod's status, and a stand-in serves the logs.
 """
 
-import gzip
 import json
 import os
 import ssl
 import sys
 import time
 from datetime import UTC, datetime
+from types import SimpleNamespace
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
 from typer.testing import CliRunner
 
 from opsagent.cli.main import app
+from opsagent.plugin import Context, Span, Wanted
+from opsagent.util.concurrency import Deadline
 from opsagent_kubernetes import live
+from opsagent_kubernetes.model import KubernetesSettings
+from tests.plugins.kubernetes.objects import text_in
 from tests.support.control_plane import control_plane, until
 from tests.support.scripted_model import calling, restated, sound_finding
 from tests.support.servers import free_port
@@ -60,7 +64,8 @@ def deployment(name, namespace, cpu="100m"):
             {"name": "KEY", "valueFrom": {"secretKeyRef": {"name": "keys", "key": "key"}}},
         ],
     }
-    template = {"metadata": {"labels": {"app": name}}, "spec": {"containers": [container]}}
+    pod = {"containers": [container], "terminationGracePeriodSeconds": 0}  # no kubelet will end it
+    template = {"metadata": {"labels": {"app": name}}, "spec": pod}
     spec = {"selector": {"matchLabels": {"app": name}}, "template": template}
     return thing("Deployment", name, namespace, "apps/v1", spec=spec)
 
@@ -126,6 +131,16 @@ def node(kubelet):
     return thing("Node", "node-1", status=status)
 
 
+def roll_out(plane, namespace, name):
+    path = f"/api/v1/namespaces/{namespace}/pods"
+    (old,) = (pod["metadata"]["name"] for pod in plane.items(path))
+    image = f"{name}=registry.invalid/{name}:2.0"
+    plane.kubectl("-n", namespace, "set", "image", f"deployment/{name}", image)
+    new = f"{path}?fieldSelector=spec.nodeName=node-1,metadata.name!={old}"
+    write_status(plane, until(lambda: plane.items(new), "the new pod")[0])
+    until(lambda: len(plane.items(path)) == 1, "the old pod to go")
+
+
 @pytest.fixture(scope="module")
 def plane(tmp_path_factory):
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -157,6 +172,7 @@ def plane(tmp_path_factory):
         until(lambda: len(plane.items(placed)) == len(namespaces) + 2, "the scheduler")
         for pod in plane.items(placed):
             write_status(plane, pod)
+        roll_out(plane, "well", "web")
         for namespace, reason in (("scheduling", "FailedScheduling"), ("capped", "FailedCreate")):
             path = f"/api/v1/namespaces/{namespace}/events?fieldSelector=reason={reason}"
             until(lambda path=path: plane.items(path), reason)
@@ -175,14 +191,6 @@ def ripe(cluster):
     """The cluster once its faults are past their grace. The tests that need it come last."""
     time.sleep(max(0, cluster.ripe_at - time.monotonic()))
     return cluster
-
-
-def text_in(folder):
-    files = (path for path in folder.rglob("*") if path.is_file())
-    parts = (
-        gzip.decompress(f.read_bytes()) if f.suffix == ".gz" else f.read_bytes() for f in files
-    )
-    return b"".join(parts).decode(errors="replace")
 
 
 def doctor(*flags):
@@ -224,6 +232,13 @@ def test_a_restricted_account_gets_named_gaps_and_the_rest_goes_on(cluster, inve
     for said in (run.gaps, doctor("--kube-context", "restricted")):
         assert "does not let this account list ingresses and nodes" in said
         assert "does not let this account read pods/log" in said
+
+
+def test_the_command_reaches_the_cluster_that_was_read(cluster, investigate, monkeypatch):
+    monkeypatch.delenv("KUBECONFIG")
+    monkeypatch.setenv("OPSAGENT_KUBERNETES_KUBECONFIG", str(cluster.kubeconfig))
+    run = investigate(QUESTION, "--kubernetes", "--namespace", "routing")
+    assert f"kubectl --kubeconfig {cluster.kubeconfig} -n routing describe service" in run.out
 
 
 def test_an_account_of_one_namespace_is_read_there(cluster, investigate):
@@ -321,6 +336,70 @@ def test_a_model_reads_pods_warnings_and_logs(cluster, investigate, model):
     assert not any(VALUE in request.text for request in model.requests)
 
 
+def test_in_a_cluster_it_uses_its_service_account(cluster, investigate, home, monkeypatch):
+    cluster.create(thing("ServiceAccount", "opsagent", "routing"))
+    binding = ("rolebinding", "opsagent", "--clusterrole=tenant")
+    cluster.kubectl("-n", "routing", "create", *binding, "--serviceaccount=routing:opsagent")
+    monkeypatch.delenv("KUBECONFIG")
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(urlsplit(cluster.url).port))
+    monkeypatch.setattr(live, "_ACCOUNT", home)
+    unmounted = investigate(QUESTION, "--kubernetes")
+    assert "automountServiceAccountToken" in unmounted.err
+
+    token = cluster.kubectl("-n", "routing", "create", "token", "opsagent").strip()
+    authority = (cluster.folder / "ca.pem").read_text()
+    for name, text in {"token": token, "ca.crt": authority, "namespace": "routing"}.items():
+        (home / name).write_text(text)
+    run = investigate(QUESTION, "--kubernetes")
+    assert run.cause == FAULTS["routing"][0]
+    assert "only the namespace routing" in run.gaps
+    assert token not in run.out + run.err
+
+
+def test_a_snapshot_is_kept_for_30_seconds(cluster, monkeypatch):
+    clock = SimpleNamespace(time=time.time, monotonic=lambda: 0)
+    monkeypatch.setattr(live, "time", clock)
+    feed = live.LiveCluster(KubernetesSettings(), ["well"])
+
+    def taken_at(second):
+        clock.monotonic = lambda: second
+        return feed.read(Wanted(Span(0, 1)), Context("task", Deadline(30)))[0].taken
+
+    assert taken_at(100) == taken_at(129) < taken_at(131) == taken_at(160)
+
+
+def test_a_log_that_the_node_does_not_give_is_a_gap(cluster, investigate, home, monkeypatch):
+    def relay(request):
+        is_log = "/log?" in request.path
+        request.answer(*((500, "") if is_log else (200, cluster.call("GET", request.path).text)))
+
+    with serving(relay) as url:
+        (home / "a").write_text(cluster.kubeconfig.read_text().replace(cluster.url, url))
+        monkeypatch.setenv("KUBECONFIG", str(home / "a"))
+        run = investigate(QUESTION, "--kubernetes", "--namespace", "crashing")
+    assert run.cause == ("billing", "crash")
+    assert "could not give the log of the pod billing-" in run.gaps
+
+
+def source_flags(plane, folder, source, namespace):
+    kinds = "deploy,rs,pods,services,endpoints,resourcequotas,nodes"
+    commands = {"json": ("get", f"{kinds},events", "-o", "json"), "describe": ("describe", kinds)}
+    if source not in commands:
+        return "--kubernetes", "--namespace", namespace
+    (folder / "output").write_text(plane.kubectl("-n", namespace, *commands[source]))
+    return "--from", folder / "output"
+
+
+@pytest.mark.parametrize("source", ["live", "json", "describe"])
+def test_each_source_shows_the_rollout(cluster, investigate, home, source):
+    run = investigate("what is wrong with web?", *source_flags(cluster, home, source, "well"))
+    (fact,) = (fact for fact in run.report["evidence"] if fact["change"])
+    assert fact["statement"].startswith("release 2.0 (was 1.0)")
+    assert fact["statement"].endswith("changed the image of web, to registry.invalid/web:2.0")
+
+
 def test_every_page_is_read(cluster, monkeypatch):
     monkeypatch.setattr(live, "_PAGE_SIZE", 3)
     assert "9 workloads, 8 pods and 1 node" in doctor("--kubernetes")
@@ -329,12 +408,7 @@ def test_every_page_is_read(cluster, monkeypatch):
 @pytest.mark.parametrize("namespace", FAULTS)
 @pytest.mark.parametrize("source", ["live", "json", "describe"])
 def test_each_source_names_the_fault(ripe, investigate, home, namespace, source):
-    kinds = "deploy,rs,pods,services,endpoints,resourcequotas,nodes"
-    commands = {"json": ("get", f"{kinds},events", "-o", "json"), "describe": ("describe", kinds)}
-    flags = ("--kubernetes", "--namespace", namespace)
-    if source in commands:
-        (home / "output").write_text(ripe.kubectl("-n", namespace, *commands[source]))
-        flags = ("--from", home / "output")
+    flags = source_flags(ripe, home, source, namespace)
     run = investigate(QUESTION, *flags, "--record", "saved")
     cause, mismatch = FAULTS[namespace]
     assert [(s["service"], s["kind"]) for s in run.report["suspects"]] == [cause]

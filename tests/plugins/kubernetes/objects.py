@@ -1,5 +1,6 @@
 """Builds objects in the API's shape, with the reasons and messages that Kubernetes writes."""
 
+import gzip
 import json
 from datetime import UTC, datetime, timedelta
 
@@ -98,3 +99,11 @@ def written(folder, items):
     path = folder / "cluster.json"
     path.write_text(json.dumps({"apiVersion": "v1", "kind": "List", "items": items}, indent=1))
     return ("--from", path, *FLAGS)
+
+
+def text_in(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    parts = (
+        gzip.decompress(f.read_bytes()) if f.suffix == ".gz" else f.read_bytes() for f in files
+    )
+    return b"".join(parts).decode(errors="replace")

@@ -2,11 +2,13 @@
 
 import json
 import random
+import re
+import textwrap
 
 import pytest
 import yaml
 
-from tests.plugins.kubernetes.objects import FLAGS, crashing, pod, written
+from tests.plugins.kubernetes.objects import FLAGS, crashing, pod, text_in, written
 
 PODS = """\
 $ kubectl get pods -n shop
@@ -48,6 +50,8 @@ Events:             <none>
 """
 SPEC = {"env": [{"name": "FLAVOUR", "value": "peppermint"}]}
 LIST = {"apiVersion": "v1", "kind": "List", "items": [pod("cart", crashing(), age=6, spec=SPEC)]}
+WELL = LIST | {"items": [pod("web")]}
+WELL_PODS = re.sub("cart.*\n", "", PODS)
 FORMS = {
     "json": json.dumps(LIST, indent=4),
     "yaml": yaml.safe_dump(LIST),
@@ -57,6 +61,16 @@ FORMS = {
     "events": HEADER + EVENT,
     "events after tail": "$ kubectl get events -n shop | tail\n" + EVENT,
     "several pasted": f"{PODS}\n$ kubectl describe pod cart\n{DESCRIBED}",
+    "coloured": re.sub(r"(?m)^\S+|CrashLoopBackOff", "\x1b[1;31m\\g<0>\x1b[0m", PODS),
+    "indented fence": "1. Pods:\n" + textwrap.indent(f"```\n{PODS}```\n", "   "),
+    "table after JSON": f"{json.dumps(WELL, indent=4)}\n{PODS}",
+    "JSON after a table": f"{WELL_PODS}[me@box ~]$ kubectl get pods -o json\n{json.dumps(LIST)}\n",
+    "table after YAML": f"{yaml.safe_dump(WELL)}{PODS}",
+}
+FORMS |= {
+    f"fenced {form}": f"See:\n\n```sh\nmake deploy\n```\n\n```{form}\n{FORMS[form]}\n```\n"
+    "Any ideas?  It worked: yesterday.\n"
+    for form in ("json", "yaml", "describe", "table", "events")
 }
 
 
@@ -74,7 +88,7 @@ def test_each_form_shows_the_crash_loop_and_replays_without_values(investigate, 
 
     assert run.cause == replay.cause == ("cart", "crash")
     assert run.report["summary"] == replay.report["summary"]
-    assert not any(b"peppermint" in file.read_bytes() for file in recording.iterdir())
+    assert "peppermint" not in text_in(recording)
 
 
 def test_json_that_is_cut_off_is_refused_with_the_fix(investigate, tmp_path):
@@ -86,6 +100,31 @@ def test_json_that_is_cut_off_is_refused_with_the_fix(investigate, tmp_path):
     assert run.code == 2
     assert "cluster.json" in run.err
     assert "Save it again" in run.err
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        (FORMS["json"].replace("8080", '"peppermint"'), "the Pod shop/cart-7d9f8b6c4-x2x9q"),
+        (DESCRIBED.replace("Count:  4", "Count:  peppermint"), "the object cart-7d9f8b6c4-x2x9q"),
+        (PODS.replace("1/1", "one"), "the row of web-5c8d7f9b6-k4k8z"),
+    ],
+    ids=["json", "describe", "table"],
+)
+def test_an_object_of_the_wrong_shape_is_named_without_its_values(
+    investigate, tmp_path, text, name
+):
+    run = investigate("what is wrong?", *saved(tmp_path, text))
+
+    assert run.code == 2
+    assert f"{name} has the wrong shape" in " ".join(run.err.split())
+    assert "peppermint" not in run.err
+
+
+def test_the_report_says_what_the_files_leave_out(investigate, tmp_path):
+    run = investigate("what is wrong?", *saved(tmp_path, WELL_PODS))
+
+    assert "events, nodes and Services are not in output.txt" in run.gaps
 
 
 @pytest.mark.parametrize("form", ["json", "yaml", "describe", "table", "events"])
