@@ -33,6 +33,7 @@ class KubernetesAgent(Agent):
     record = Snapshot
     lists_changes = True
     optional = True
+    kinds = ("eviction", "rollout", "job", "pod")
 
     def unavailable(self) -> str | None:
         if self.host.feeds:
@@ -68,9 +69,9 @@ class KubernetesAgent(Agent):
 
     @classmethod
     def reads(cls, file: "DataFile") -> bool:
-        from opsagent_kubernetes.formats import format_of
+        from opsagent_kubernetes.formats import is_output
 
-        return format_of(file.opening) is not None
+        return is_output(file.opening)
 
     @classmethod
     def file_feeds(cls, files: Sequence["DataFile"]) -> Sequence[Feed[Any]]:
