@@ -194,7 +194,10 @@ class LogSource(Source, Protocol):
     def count(
         self, span: Span, step: int, filters: Sequence[LineFilter], context: Context
     ) -> list[LineCounts]:
-        """Count each filter's lines per step. The span's ends must be multiples of the step."""
+        """Count each filter's lines per step.
+
+        The span must start at a multiple of the step. Its end may cut the last step short.
+        """
 
     def read(self, requests: Sequence[LineRequest], context: Context) -> list[list[LogLine]]:
         """Return the lines for each request, oldest first."""
@@ -204,7 +207,7 @@ class LogSource(Source, Protocol):
     ) -> list[Series]:
         """Return the traffic, error rate and latency in the access logs of these services, or all.
 
-        The span's ends must be multiples of the step. A sample's time is the start of its step.
+        The span is as for `count`. A sample's time is the start of its step.
         """
 
     def count_query(self, line_filter: LineFilter, step: int) -> str:

@@ -122,6 +122,10 @@ class Span:
         """Return the part inside `bounds`. If there is none, the result ends before it starts."""
         return Span(max(self.start, bounds.start), min(self.end, bounds.end))
 
+    def widened_to(self, step: int) -> "Span":
+        """Return the span from the start of its first step to the end of its last."""
+        return Span(self.start // step * step, -(-self.end // step) * step)
+
     def overlaps(self, other: "Span") -> bool:
         return self.start <= other.end and other.start <= self.end
 

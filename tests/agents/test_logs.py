@@ -31,7 +31,9 @@ def test_a_stack_trace_is_one_error_counted_by_its_class(ask, chatty, text, exce
     run = ask()
 
     assert run.cause == ("api", kind)
-    assert [(f["before"], f["during"]) for f in run.facts("api", "log-errors")] == [(0, 10)]
+    assert [(f["before"], f["during"]) for f in run.facts("api", "log-errors")] == [
+        (0, pytest.approx(10, rel=0.01))
+    ]
     [by_class] = run.facts("api", "exceptions")
     assert by_class["statement"].startswith(f"{exception} was logged ")
     assert by_class["statement"].endswith(", from 12:00")

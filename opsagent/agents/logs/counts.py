@@ -90,7 +90,8 @@ class Recounts:
         for back in (1, *_FURTHER_DAYS):
             unsure = [rise for rise in rises if back == 1 or days[rise.series] == 1]
             offset = self.scope.days_earlier(back) // self.timeline.step * self.timeline.step
-            earlier = replace(self.timeline, span=self.timeline.span.shifted(offset))
+            span = self.timeline.span.widened_to(self.timeline.step).shifted(offset)
+            earlier = replace(self.timeline, span=span)
             for (series, shift, _), that_day in self._count_on(unsure, earlier):
                 # A level that was there all along was no change on that day either.
                 usual = replace(shift, before=0) if shift.tentative else shift

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from opsagent.agents.base import Assignment
-from opsagent.agents.logs.sampling import Timeline
+from opsagent.agents.logs.sampling import Timeline, on_steps
 from opsagent.agents.metrics.agent import MetricSweep
 from opsagent.analysis.logs.access import learn_access_layout, route_of, upstream_of
 from opsagent.analysis.logs.templates import without_variables
@@ -90,8 +90,7 @@ class _AccessLogMetrics:
         if span.seconds > self.usual_seconds + _MAX_EXTRA_SECONDS:
             raise SourceError("access logs are searched only six hours back.")
         step, services = self.step(span), sorted({s.service for s in like or ()}) or self.wanted
-        grid = Span(span.start // step * step, (span.end // step + 1) * step)
-        return self.source.requests(grid, step, services, context)
+        return self.source.requests(on_steps(span, step), step, services, context)
 
     def outliers(
         self, span: Span, window: Span, moved: Sequence[Series], context: Context

@@ -22,7 +22,8 @@ _MIN_WINDOW_STEPS = 5
 _LONG_SECONDS = 12 * HOUR
 # One or two lines in a step are chance, whatever the baseline.
 _MIN_LINES_PER_STEP = 3
-_COUNTED_PAST_THE_END = 0.25  # of a step, since the source counts in finer ones
+_MIN_LAST_STEP = 0.25  # of a step; a few lines in a shorter one would make a steep rate
+_INSTANT = 0.001  # a window includes its end, and a source's span does not
 
 # Well under Loki's default limit of 5,000 lines a request, which servers may lower.
 _MAX_SAMPLE_LINES = 1000
@@ -31,11 +32,16 @@ _SLICES, _FEW_SLICES = (3, 9), (1, 2)
 
 
 def counting_grid(span: Span) -> tuple[Span, int]:
-    """Return `span` widened to whole steps, and the step on which to count lines."""
+    """Return the span and the step on which to count the lines of `span`."""
     # A long span gets fewer points, and its onset is counted again in finer steps.
     points = _MAX_COUNTED_STEPS if span.seconds <= _LONG_SECONDS else _MAX_COUNTED_STEPS / 2
     step = round_step(max(5, span.seconds / points))
-    return Span(span.start // step * step, (span.end // step + 1) * step), step
+    return on_steps(span, step), step
+
+
+def on_steps(span: Span, step: int) -> Span:
+    """Start `span` with a whole step. Its end stays, as what came later was not asked about."""
+    return Span(span.start // step * step, span.end + _INSTANT)
 
 
 def sum_services(counts: LineCounts) -> dict[int, int]:
@@ -71,12 +77,13 @@ class Timeline:
             lines[t] for t in first_lines
         )
         start, end = (grid.start, grid.end) if mostly_trouble else (min(lines), max(lines) + step)
-        # A step reaches past each end of the window, so a short window needs short steps.
+        # A step reaches past the start of the window, so a short window needs short steps.
         wanted = min(
             MINUTE, (end - start) / FULL_BASELINE_SAMPLES, window.seconds / _MIN_WINDOW_STEPS
         )
         step *= max(1, int(wanted // step))
-        return cls(Span(start // step * step, math.ceil(end / step) * step), step, window)
+        whole = Span(start, end).widened_to(step)
+        return cls(Span(whole.start, min(whole.end, grid.end)), step, window)
 
     @property
     def times(self) -> Floats:
@@ -94,7 +101,7 @@ class Timeline:
         return Span(self.window.start // self.step * self.step, self.window.end)
 
     def binned(self, lines_at: Mapping[int, int] | Mapping[float, int]) -> Floats:
-        lines = np.zeros(round(self.span.seconds / self.step))
+        lines = np.zeros(math.ceil(self.span.seconds / self.step))
         for time, count in lines_at.items():
             if self.span.start <= time < self.span.end:
                 lines[int((time - self.span.start) // self.step)] += count
@@ -116,8 +123,8 @@ class Timeline:
         if not (events := EventCounts.of(series)) or not len(series.times):
             return []
         # The window may end early in the last step, which then had little time to fill.
-        share = (self.window.end - series.times[-1]) / self.step + _COUNTED_PAST_THE_END
-        events.exposure[-1] *= min(1, max(share, _COUNTED_PAST_THE_END))
+        share = (self.window.end - series.times[-1]) / self.step
+        events.exposure[-1] *= min(1, max(share, _MIN_LAST_STEP))
         return find_excesses(events, self.compared, self.floor, weight)
 
     def dated(self, shift: Shift, first_lines: Iterable[float]) -> Shift:

@@ -35,7 +35,6 @@ _MAX_BYTES_COUNTED_IN_FULL = 50e6
 
 _STATUS_CLASSES = 5
 
-_Query = Callable[[Sequence[str]], str]  # builds LogQL from stream matchers
 _Measured = tuple[str, dict[str, str], dict[int, float]]  # the service, the labels, the steps
 # Counts lines or bytes by service, given a span and a step.
 _CountFunction = Callable[[Span, int], LineCounts]
@@ -269,48 +268,67 @@ class Loki:
     ) -> list[_Measured]:
         if not (groups and self._streams):
             return []
-        loki, build = self._api(context), partial(query, step=step)
-        rows = _count_in_shards(loki, self._streams, groups, build, span, step, series_per_group)
+        count = partial(
+            _count_in_shards, self._api(context), self._streams, groups, query, series_per_group
+        )
         return [
             (service, labels, steps)
-            for labels, steps in rows
+            for labels, steps in _count_until_the_end(count, span, step)
             if steps and (service := self._service(labels, groups))
         ]
+
+
+def _count_until_the_end(
+    count: Callable[[Span, int, int], list[SeriesCounts]], span: Span, step: int
+) -> list[SeriesCounts]:
+    """Count in steps, leaving out the lines of the last step that came after the span.
+
+    Loki moves a query onto whole steps, so a step that is cut short takes a query of its own. That
+    one reads less than a step, and is not sent if the whole step is empty.
+    """
+    end = int(span.end)
+    whole, last = Span(span.start, end).widened_to(step), end // step * step
+    rows = count(whole, step, step) if whole.seconds else []
+    if not [steps.pop(last) for _, steps in rows if last in steps]:
+        return rows
+    rest = count(Span(end - 1, end), 1, end - last)
+    return rows + [
+        SeriesCounts(labels, {last: n}) for labels, steps in rest for n in steps.values()
+    ]
 
 
 def _count_in_shards(
     api: LokiApi,
     streams: Streams,
     groups: frozenset[Group],
-    query: _Query,
+    query: Callable[..., str],
+    series_per_group: int,
     span: Span,
     step: int,
-    series_per_group: int,
+    seconds: int,
 ) -> list[SeriesCounts]:
-    """Run a count in as many parts as Loki's series limit requires."""
+    """Count the `seconds` before each step's end, in as many parts as the series limit requires."""
+    again = partial(_count_in_shards, api, streams)
     matchers, limit = streams.matchers_for(groups), max(1, api.limits.series // series_per_group)
     selectors = [matchers]
     if len(groups) > limit:
         patterns = shards(Counter(group[0] for group in groups), limit)
         selectors = [[*matchers, f"{streams.by[0]}=~{quoted(pattern)}"] for pattern in patterns]
     try:
-        answers = side_by_side(
-            lambda shard: api.counts(query(shard), span, step), selectors, PARALLEL_QUERIES
-        )
+        queries = [query(shard, step=seconds) for shard in selectors]
+        answers = side_by_side(lambda text: api.counts(text, span, step), queries, PARALLEL_QUERIES)
     except QueryRefusedError as error:
         if not (match := _TOO_MANY_SERIES.search(error.server_message)):
             raise
         allowed = int(match[1]) // series_per_group
         if len(groups) <= min(limit, allowed) and groups != streams.groups:
             # There were too many groups to list, so the selector matched others as well.
-            return _count_in_shards(
-                api, streams, streams.groups, query, span, step, series_per_group
-            )
+            return again(streams.groups, query, series_per_group, span, step, seconds)
         lower = allowed if allowed < limit else min(limit, len(groups)) // 2
         if not lower or len(groups) / lower > _MAX_SHARDS:
             raise
         api.limits.series = min(api.limits.series, lower * series_per_group)
-        return _count_in_shards(api, streams, groups, query, span, step, series_per_group)
+        return again(groups, query, series_per_group, span, step, seconds)
     return [row for answer in answers for row in answer]
 
 

@@ -228,9 +228,8 @@ def remainder_request(span: Span, services: Sequence[str]) -> StoredRequest:
 
 
 def count_request(span: Span, step: int, line_filter: LineFilter) -> StoredRequest:
-    return StoredRequest(
-        source="logs", what="count", span=ends(span), step=step, filter=_stored_filter(line_filter)
-    )
+    steps, wanted = ends(span.widened_to(step)), _stored_filter(line_filter)
+    return StoredRequest(source="logs", what="count", span=steps, step=step, filter=wanted)
 
 
 def lines_request(request: LineRequest, mask: Callable[[str], str]) -> StoredRequest:
@@ -241,10 +240,8 @@ def lines_request(request: LineRequest, mask: Callable[[str], str]) -> StoredReq
 
 
 def access_log_request(span: Span, step: int, services: Sequence[str]) -> StoredRequest:
-    wanted = tuple(sorted(services))
-    return StoredRequest(
-        source="logs", what="requests", span=ends(span), step=step, services=wanted
-    )
+    steps, wanted = ends(span.widened_to(step)), tuple(sorted(services))
+    return StoredRequest(source="logs", what="requests", span=steps, step=step, services=wanted)
 
 
 def count_query_request(line_filter: LineFilter, step: int) -> StoredRequest:

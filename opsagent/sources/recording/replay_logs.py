@@ -1,7 +1,6 @@
 """Answers log queries from recorded counts and lines."""
 
 import json
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -195,7 +194,7 @@ class RecordedLogs:
     def count(
         self, span: Span, step: int, filters: Sequence[LineFilter], context: Context
     ) -> list[LineCounts]:
-        counts = []
+        counts, span = [], span.widened_to(step)  # a recorded step cannot be cut
         for wanted in filters:
             answer = self._archive.replay(format.count_request(span, step, wanted), context)
             counts.append(
@@ -303,7 +302,7 @@ class RecordedLogs:
         """Return whether as many lines were recorded as were counted, over whole steps."""
         for answer in self._counts:
             step = answer.ask.step
-            steps = Span(span.start // step * step, math.ceil(span.end / step) * step)
+            steps = span.widened_to(step)
             if answer.is_complete and is_within(steps, span_of(answer)):
                 wide = filter_of(answer)
                 if _includes(wide, wanted):

@@ -58,6 +58,36 @@ def test_names_and_text_stay_text(loki):
     assert counts.by_service == {name: {start + 60: 1} for name in names}
 
 
+@pytest.mark.parametrize(("seconds", "last_step"), [(120, None), (127, 7), (127.9, 7), (179, 59)])
+def test_a_count_stops_at_the_end_of_its_span(own_loki, seconds, last_step):
+    servers.push(own_loki, [LogLine(ONSET + n + 0.95, "cart", "INFO hi") for n in range(240)])
+
+    span = Span(ONSET, ONSET + seconds)
+    [counts] = source(own_loki).count(span, 60, [LineFilter()], context())
+
+    assert [counts.by_service["cart"].get(ONSET + n) for n in (0, 60, 120)] == [60, 60, last_step]
+
+
+@pytest.mark.parametrize("kind", ["loki", "files"])
+@pytest.mark.parametrize(("now", "verdict"), [(-3, "healthy"), (8, "incident")])
+def test_a_fault_counts_only_if_it_began_by_the_end(
+    investigate, request, tmp_path, kind, now, verdict
+):
+    scene = Telemetry(tmp_path / "scene", ONSET + 4)
+    served = '10.0.0.1 - - [10/Feb/2026:12:00:00 +0000] "GET /cart HTTP/1.1" {} 12'
+    scene.log("cart", "INFO served {n}", 60).log("nginx", served.format(200), 120)
+    scene.log("cart", "ERROR could not save {n}", 1200, since=0, until=60)
+    scene.log("nginx", served.format(502), 1200, since=0, until=60)
+    flags = scene.flags()[:2]
+    if kind == "loki":
+        flags = "--loki", request.getfixturevalue("own_loki")
+        servers.push(flags[1], scene.lines)
+
+    run = investigate("anything wrong?", *flags, "--since", "15m", "--now", int(scene.onset + now))
+
+    assert run.report["verdict"] == verdict
+
+
 def test_an_onset_is_found_behind_more_lines_than_one_request_returns(investigate, loki, tmp_path):
     scene = Telemetry(tmp_path, ONSET + 6 * DAY)
     scene.log("loud", 'level=error msg="bad token" id={n}', 150)
