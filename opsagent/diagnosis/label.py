@@ -15,7 +15,7 @@ from opsagent.diagnosis.triggers import ROLLOUTS, Triggers
 from opsagent.domain.diagnosis import Confidence, Kind, Rule, Suspect
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.products import Role
-from opsagent.domain.signals import LOG_SIGNALS, SYMPTOMS, Signal, Subtype
+from opsagent.domain.signals import LOCALISED, LOG_SIGNALS, SYMPTOMS, Signal, Subtype
 
 MAX_SUSPECTS = 5
 _UNSEEN = (Subtype.SERVER_DOWN, Subtype.EXPORTER_DOWN, Subtype.METRICS_STOPPED)
@@ -46,6 +46,8 @@ def label_suspects(
         kind = kind if deciding[0].fault else candidate.kind or kind
         product = inputs.components.product(candidate.service)
         rival = max((other.score for other in group if other is not candidate), default=0.0)
+        if not released and _may_be_failed_by_a_datastore(candidate, inputs):
+            candidate.cap_confidence(Confidence.MEDIUM)
         suspects.append(
             Suspect(
                 service=candidate.service,
@@ -201,6 +203,24 @@ def _may_lie_elsewhere(candidate: Candidate, inputs: Inputs) -> bool:
         return True  # a victim logs errors just as an origin does
     return _points_to_callee(candidate, inputs) or any(
         gap.blind and not gap.services for gap in inputs.gaps if gap.signal is None
+    )
+
+
+def _may_be_failed_by_a_datastore(candidate: Candidate, inputs: Inputs) -> bool:
+    """Return whether only its requests show trouble, and it may call a datastore.
+
+    A datastore can refuse or stall one client, as at a role's limit, with no mark in its metrics.
+    """
+    components, service = inputs.components, candidate.service
+    is_explained = candidate.causes or candidate.kind or candidate.fault
+    is_seen_inside = any(a.fact.pattern or a.signal in LOCALISED for a in candidate.anomalies)
+    if is_explained or is_seen_inside or components.role(service) is not Role.APPLICATION:
+        return False
+    return inputs.applies(Rule.POINTS_TO_CALLEE) and any(
+        store in inputs.graph.callees(service)
+        or (not inputs.graph.callers(store) and components.may_call(service, store))
+        for store in inputs.services
+        if components.role(store) is Role.DATASTORE
     )
 
 
