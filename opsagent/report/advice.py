@@ -75,10 +75,12 @@ def advice_for(case: DiagnosedFindings, suspect: Suspect) -> dict[str, str]:
 
 def _for_component(suspect: Suspect, deciding: list[Evidence], logged: str) -> dict[str, str]:
     """Return the texts for the suspect's role and product, each more specific one winning."""
-    subtypes = [fact.subtype for fact in deciding if fact.service == suspect.service]
+    own = [fact for fact in deciding if fact.service == suspect.service]
+    if suspect.kind is not Kind.LATENCY:  # statements that wait for a lock are slow too
+        own = [fact for fact in own if fact.subtype is not Subtype.SLOW_STATEMENTS]
     # A subtype speaks for the cause only if every deciding measurement has it.
-    measured = {f.subtype for f in deciding if f.service == suspect.service and not f.pattern}
-    subtype = next(iter(subtypes), None) if len(measured) <= 1 else None
+    measured = {fact.subtype for fact in own if not fact.pattern}
+    subtype = own[0].subtype if own and len(measured) <= 1 else None
     texts: dict[str, str] = {}
     for cause in (suspect.kind, subtype or logged):
         for component in (suspect.role, suspect.product):

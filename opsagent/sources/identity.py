@@ -66,7 +66,7 @@ _FILE_SUFFIX = re.compile(
 # These say what kind of log a file or folder holds, and not whose.
 _KIND_OF_LOG = re.compile(
     r"(?i)(?:^|[-_.])(?:access|errors?|app|application|main|server|out|output|stdout|stderr|info"
-    r"|debug|current|production|logs?|var|opt|srv|tmp|\d+)$"
+    r"|debug|slow|current|production|logs?|var|opt|srv|tmp|\d+)$"
 )
 _UNIT = re.compile(r"(?!user@)([^@]+)(?:@.*)?\.service")
 

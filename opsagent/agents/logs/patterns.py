@@ -392,6 +392,9 @@ def _first_occurrence(template: Template, series: Series, timeline: Timeline) ->
     span, counts = Span(float(times[0]), float(times[-1])), timeline.lines_in_window(series)
     rate = float(series.values[series.values > 0].mean())
     shift = Shift(0, rate, thresholds.ABNORMAL, span, span.end + series.step)
+    if kind_in_notice(template.text) and template.level >= Level.ERROR:
+        # It is logged once as a failure begins, such as of replication, so its end is not known.
+        shift = Shift(0, rate, DOUBTFUL, span)
     new = _is_new(series, shift, timeline) and span.start >= timeline.compared.start
     return replace(shift, counts=Counts(count=counts)) if new else None
 

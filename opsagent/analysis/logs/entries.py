@@ -28,7 +28,7 @@ _STATUS_KEYS = ("status", "status_code", "statusCode", "http.status_code", "resp
 _TYPE_KEYS = ("type", "class", "name", "kind")
 _FAILURE_KEYS = frozenset(_ERROR_KEYS + _TRACE_KEYS)
 _LOGFMT_PAIR = re.compile(r'(?<!\S)([\w.@-]++)=("(?>(?:[^"\\]++|\\.)*)"|\S*+)')
-_TIME = r"(?:\d{4}[-/]\d\d[-/]\d\d[T ])?\d\d:\d\d:\d\d(?:[.,]\d++)?(?:Z|[ ]?[-+]\d\d:?\d\d)?"
+_TIME = r"(?:\d{4}[-/]\d\d[-/]\d\d[T ][\d ]|\d)\d:\d\d:\d\d(?:[.,]\d++)?(?:Z|[ ]?[-+]\d\d:?\d\d)?"
 _LEADING_TIME = re.compile(rf"\[?{_TIME}\]?[ \t]++")
 _REDIS_HEADER = re.compile(r"\d++:[MCSX] \d\d \w{3} \d{4} [\d:.]++ [-.*#] ")
 _KLOG_HEADER = re.compile(r"\d{4} [\d:.]++ ++\d++ \S+?\] ")

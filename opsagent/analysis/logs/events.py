@@ -16,6 +16,7 @@ from opsagent.analysis.logs.levels import (
     speaks_of_failure,
 )
 from opsagent.analysis.logs.locations import application_frame
+from opsagent.analysis.logs.mysql import MysqlReader, MysqlRecord
 from opsagent.domain.logs import LogLine
 from opsagent.util.text import printable
 
@@ -94,7 +95,7 @@ class LogEvent:
     cause: str  # that exception's line, or ""
     line: str  # the first line, as it was logged
     frame: str = ""  # the deepest stack frame in the application's own code
-    detail: str = ""  # Postgres's DETAIL and STATEMENT lines
+    detail: str = ""  # a datastore's further lines, such as the statement and its blocker
 
     @property
     def speaks_of_failure(self) -> bool:
@@ -110,9 +111,18 @@ def read_events(lines: Iterable[LogLine]) -> list[LogEvent]:
     events: list[_OpenEvent] = []
     streams: defaultdict[tuple[str, str], _Stream] = defaultdict(_Stream)
     for line in sorted(lines, key=attrgetter("time")):
-        if event := streams[line.service, line.stream].read(line):
+        stream = streams[line.service, line.stream]
+        if not stream.mysql.takes(line) and (event := stream.read(line)):
             events.append(event)
-    return [event.finish() for event in events if not event.absorbed]
+    finished = [event.finish() for event in events if not event.absorbed]
+    finished += (_event_of(record) for s in streams.values() for record in s.mysql.records)
+    return sorted(finished, key=attrgetter("time"))
+
+
+def _event_of(record: MysqlRecord) -> LogEvent:
+    time, service, *_ = record.source
+    message, detail = printable(record.message), printable(record.detail)
+    return LogEvent(time, service, Level.INFO, message, None, "", record.line, detail=detail)
 
 
 def stack_line_kind(line: str) -> StackLineKind | None:
@@ -253,6 +263,7 @@ class _Stream:
     in_orphan_frames: bool = False
     last_text: str = ""
     prefix: str = ""  # the logger's prefix on each line of the open trace, with digits zeroed
+    mysql: MysqlReader = field(default_factory=MysqlReader)
 
     def read(self, line: LogLine) -> _OpenEvent | None:
         """Read one line, and return the event that it starts, if any."""

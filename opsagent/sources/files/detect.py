@@ -50,6 +50,7 @@ from opsagent.sources.files.services import (
     read_calls,
     service_names,
 )
+from opsagent.sources.files.slow_log import is_slow_log, slow_log_entries
 from opsagent.sources.in_memory import TableMetrics
 from opsagent.sources.protocols import Feeds, Sources
 from opsagent.sources.recording.location import CASE_FILE, find_recording
@@ -92,12 +93,19 @@ class FileFormat(Enum):
     LOGS = auto()
     LOG_TABLE = auto()
     LOG_RECORDS = auto()  # in one JSON document
+    SLOW_LOG = auto()
     TAKEN = auto()  # by a plugin
     EMPTY = auto()
     OTHER = auto()
 
 
-_LOG_FORMATS = (FileFormat.LOGS, FileFormat.LOG_TABLE, FileFormat.LOG_RECORDS, FileFormat.ANSWER)
+_LOG_FORMATS = (
+    FileFormat.LOGS,
+    FileFormat.LOG_TABLE,
+    FileFormat.LOG_RECORDS,
+    FileFormat.SLOW_LOG,
+    FileFormat.ANSWER,
+)
 
 
 class DetectedFile(NamedTuple):
@@ -222,6 +230,9 @@ class _FileLoader:
             return AnswerReader(source, dates, records, self.spool, self.store).read()
         if file_format is FileFormat.LOG_RECORDS:
             return read_log_records(source, records, self.spool)
+        if file_format is FileFormat.SLOW_LOG:
+            self.spool.extend(slow_log_entries(source.lines(), records.origin_of({})))
+            return []
         rejects, dates.year_may_come_first = Rejects(source), True
         layout = learn_line_layout([line for _, line in _head(source)], owner)
         parser = LogLineParser(layout, dates, records)
@@ -299,6 +310,8 @@ def _detect_format(source: Input, offer: Offer, *, trusted: bool) -> DetectedFil
     if not (head := _head(source)):
         has_text = any(map(str.strip, source.lines()))
         return DetectedFile(source, FileFormat.OTHER if has_text else FileFormat.EMPTY)
+    if is_slow_log([line for _, line in head]):
+        return DetectedFile(source, FileFormat.SLOW_LOG)
     if table := w3c_table(source, head):
         return DetectedFile(source, FileFormat.LOG_TABLE, table)
     for file_format, is_header in (

@@ -22,7 +22,7 @@ _ZONE = "(?:ZONE)?"
 _CLOCK = rf"\d\d?:\d\d?(?::\d\d?(?:[.,]\d++|:\d{{1,3}}\b)?)?(?: ?[AP]M\b)?{_ZONE}"
 _WITH_YEAR = (
     rf"[A-Z][a-z][a-z] {_MONTH} +\d\d? {_CLOCK} 20\d\d\b"
-    rf"|(?:(?:(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun) )?\d{{4}}[-/.]\d\d?[-/.]\d\d?(?:[Tt _]| - )"
+    rf"|(?:(?:(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun) )?\d{{4}}[-/.]\d\d?[-/.]\d\d?(?:[Tt _]| - |  (?=\d:))"
     rf"|\d\d?[-/.]\d\d?[-/.]\d{{4}},? +"
     rf"|(?:[A-Z][a-z][a-z],? )?\d\d?[-/ ]{_MONTH}[-/ ]\d{{4}}[: ]"
     rf"|(?:[A-Z][a-z][a-z] )?{_MONTH} +\d\d?,? \d{{4}},? (?:@ )?"

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opsagent.domain.evidence import Call, Gap
+from opsagent.domain.products import product_named
 from opsagent.domain.scope import Place
 from opsagent.sources.files.input import Input, Rejects, Table
 from opsagent.sources.identity import (
@@ -115,8 +116,19 @@ def _owner_from_path(path: Path) -> Owner:
         return Owner(workload_of(link[1]), link[2], guessed=True)
     if name.isdigit() and (folder := _KUBELET_FOLDER.fullmatch(path.absolute().parent.parent.name)):
         return Owner(workload_of(folder[2]), folder[1], guessed=True)
+    if server := _server_that_writes(path):
+        return Owner(server, guessed=True)
     docker = _DOCKER_FILE.fullmatch(name)
     return Owner(docker[1] if docker else without_pod_suffix(name), guessed=True)
+
+
+def _server_that_writes(path: Path) -> str:
+    """Return the one name for a datastore's or a proxy's several logs, as in mysql/error.log."""
+    name, folder = service_in_path(path.name), path.absolute().parent.name
+    if name == file_stem(path.name):
+        return ""
+    product = product_named(name or folder)
+    return "" if not product else folder if product is product_named(folder) else name
 
 
 def default_owners(logs: Sequence[Input], services: Sequence[str]) -> list[Owner]:
