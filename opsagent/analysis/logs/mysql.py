@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from opsagent.domain.logs import LogLine
 
 QUERY_TIME = re.compile(r"# (Query_time: [\d.]++)")
-STATEMENT_TIME = re.compile(r"SET (?:\w++=\d++,)*+timestamp=(\d{9,10}(?:\.\d++)?);")
+STATEMENT_TIME = re.compile(r"SET (?>(?:(?!timestamp)\w++=\d++,)*)timestamp=(\d{9,10}(?:\.\d++)?);")
 SLOW_HEADER = re.compile(r"# (?:Time|User@Host|Thread_id|Query_time|Rows_affected): ")
 # The server writes these three lines whenever it opens its slow log.
 SLOW_BANNER = re.compile(r"\S++(?<=,) Version: .* started with:$|Tcp port: \d|Time\s++Id Command\s")
