@@ -51,16 +51,16 @@ class OutOfTimeError(OpsagentError):
     """A deadline passed, or the work was cancelled."""
 
 
-class PlanError(OpsagentError):
-    """A plan is invalid, and the validator cannot repair it."""
-
-
 class ModelError(OpsagentError):
     """A model call failed, or its answer was unusable. The caller falls back to rules."""
 
 
 class ModelDownError(ModelError):
     """The model is unavailable for the rest of the run."""
+
+
+class PromptTooLongError(ModelError):
+    """The server refused a prompt for its length. A shorter one may succeed."""
 
 
 class ToolRefusedError(OpsagentError):

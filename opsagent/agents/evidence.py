@@ -117,6 +117,11 @@ def describe_shift(series: Series, shift: Shift, scope: Scope) -> str:
     return f"{text}, until {scope.clock(shift.ended)}" if shift.ended else text
 
 
+def is_far_from(before: float | None, during: float | None) -> bool:
+    """Return whether a level more than doubled or halved, which is not staying near."""
+    return bool(before and during and not 1 / 2 <= during / before <= 2)
+
+
 def is_under_a_minute(series: Series, shift: Shift) -> bool:
     """Return whether a shift had fewer events in all than its per-minute rate suggests."""
     counts = shift.counts if series.unit is Unit.PER_MINUTE else None
@@ -171,7 +176,9 @@ def _describe_steady(series: Series, shift: Shift, scope: Scope, before: str, du
     if shift.peak is not None:
         return f"was mostly near {during}, with a peak of {quantity(shift.peak, series.unit)}"
     text = f"stayed at {during}" if before == during else f"stayed near {during} (was {before})"
-    if shift.counts and shift.during > 2 * shift.before:
+    if is_far_from(shift.before, shift.during) or (
+        shift.counts and shift.during > 2 * shift.before
+    ):
         text = f"was {during} (against {before} before)"
     last = float(series.times[-1])
     return f"{text} until {scope.clock(last)}" if is_overdue(series, scope.end) else text

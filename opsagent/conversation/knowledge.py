@@ -7,7 +7,7 @@ from datetime import datetime
 
 from pydantic import BaseModel, Field
 
-from opsagent.agents.tool_loop import lines_that_fit
+from opsagent.agents.briefing import lines_that_fit
 from opsagent.analysis.service_names import fold
 from opsagent.conversation.knowledge_search import (
     MAX_RESULTS,

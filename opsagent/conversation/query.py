@@ -7,7 +7,7 @@ from datetime import datetime
 
 from pydantic import BaseModel, Field
 
-from opsagent.agents.tool_loop import lines_that_fit
+from opsagent.agents.briefing import lines_that_fit
 from opsagent.conversation.query_logs import count_lines
 from opsagent.conversation.query_parse import (
     MAX_ROWS,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from pydantic import BaseModel, Field
 
-from opsagent.agents.tool_loop import Briefing, Sentence
+from opsagent.agents.briefing import Briefing, Sentence
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.conversation.last_report import LastReport, Topic, ids_in, signals_in
 from opsagent.conversation.state import ModelHandoff, RoleModel, RoleReply, RoleTool, Turn

@@ -12,8 +12,8 @@ from zoneinfo import ZoneInfo
 
 from pydantic import BaseModel, Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 
+from opsagent.agents.briefing import lines_that_fit
 from opsagent.agents.skills import Skills, build_prompt
-from opsagent.agents.tool_loop import lines_that_fit
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.answer import Part, Role
 from opsagent.domain.diagnosis import AnyKind, Kind

@@ -69,6 +69,7 @@ class Rule(StrEnum):
     CAUSE_OVER_SYMPTOM = "cause-over-symptom", "only one service shows a cause"
     EARLIEST = "earliest", "one service broke well before the others"
     ALERTED = "alerted", "the value of one of the team's alerts crossed its threshold with it"
+    HYPOTHESIS = "hypothesis", "the model proposed it, and code checked the evidence"
     # Labels
     POINTS_TO_CALLEE = "points-to-callee", "its own evidence points to something that it calls"
     RAN_WELL_AFTER_RELEASE = "ran-well-after-release", "something else changed at the onset"
@@ -182,10 +183,30 @@ class Suspect(Model):
     severity: float | None = None
     score: float | None = None
     adjustments: tuple[Adjustment, ...] = ()
+    by: str | None = None  # "model" if it is a model's hypothesis that code has checked
 
     @property
     def who(self) -> str:
         return self.full_name or self.service
+
+
+class Standing(StrEnum):
+    LEADS = "leads"  # it passed every check, and is the first suspect
+    RANKED = "ranked"  # it passed every check, but the first suspect has more against it
+    UNPROVEN = "unproven"  # nothing speaks against it, and too little for it
+    REFUTED = "refuted"  # it is counted, but never shown
+
+
+class Hypothesis(Model):
+    """A cause that a model proposed, and how it stood up to the checks."""
+
+    service: str
+    kind: AnyKind
+    trigger: str | None = None
+    evidence: tuple[str, ...]
+    standing: Standing = Standing.UNPROVEN
+    reason: str = ""  # for its standing, written by code
+    settle: str = ""  # what would settle it, written by the model
 
 
 class Deduction(Model):
@@ -224,6 +245,7 @@ class Diagnosis(Model):
     deductions: tuple[Deduction, ...] = ()
     episodes: tuple[Episode, ...] = ()  # by onset
     coverage: tuple[Coverage, ...] = ()
+    hypotheses: tuple[Hypothesis, ...] = ()
 
     @property
     def onset(self) -> float | None:

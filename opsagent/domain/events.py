@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import count
+from typing import Literal
 
 from opsagent.domain.evidence import Gap
 from opsagent.domain.plan import Plan, Task, TaskRecord
@@ -16,6 +17,8 @@ from opsagent.errors import OutOfTimeError
 from opsagent.util.concurrency import Deadline, trace_context
 
 _STEP_NUMBERS = count(1)
+
+Dropped = Literal["sentence", "action", "hypothesis"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -148,11 +151,12 @@ class SkillsGiven:
 
 @dataclass(frozen=True, slots=True)
 class SentenceDropped:
-    """A sentence that a model wrote failed a check, and was left out."""
+    """Something that a model wrote failed a check, and was left out."""
 
     role: str
     text: str
     reason: str
+    kind: Dropped = "sentence"
 
 
 @dataclass(frozen=True, slots=True)

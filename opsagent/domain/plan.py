@@ -12,7 +12,7 @@ class Task(Model):
     agent: str
     instruction: str = ""
     depends_on: tuple[str, ...] = ()
-    sweeps: bool = True  # false for an agent's later tasks, which only follow up on its sweep
+    sweeps: bool = True  # false for a model's tasks, which follow up on the sweeps
 
 
 class Plan(Model):
@@ -23,6 +23,14 @@ class Plan(Model):
     def investigating(self) -> tuple[Task, ...]:
         """The tasks that gather evidence, which are all but the report agent's."""
         return tuple(task for task in self.tasks if task.agent != REPORT_AGENT)
+
+    @property
+    def sweeps(self) -> tuple[Task, ...]:
+        return tuple(task for task in self.investigating if task.sweeps)
+
+    @property
+    def follow_ups(self) -> tuple[Task, ...]:
+        return tuple(task for task in self.investigating if not task.sweeps)
 
 
 class TaskStatus(StrEnum):

@@ -1,13 +1,22 @@
 """The report, which every output format is a view of, and what it is built from."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal
 
 from pydantic import Field
 from pydantic.json_schema import SkipJsonSchema
 
-from opsagent.domain.diagnosis import AnyKind, Coverage, Diagnosis, Episode, Suspect, Verdict
+from opsagent.domain.diagnosis import (
+    AnyKind,
+    Coverage,
+    Diagnosis,
+    Episode,
+    Hypothesis,
+    Suspect,
+    Verdict,
+)
 from opsagent.domain.evidence import Alert, Evidence, Gap, Note, PlacedAlert, Statement
 from opsagent.domain.model import Model
 from opsagent.domain.plan import TaskRecord, TaskStatus
@@ -69,7 +78,12 @@ class ModelUse(Model):
     name: str
     conclusion: Statement | None = None  # set if the model wrote the summary
     second_opinion: Statement | None = None
-    dropped_sentences: int = 0  # the number that failed the check against the evidence
+    hypotheses: tuple[Hypothesis, ...] = ()  # except those that were refuted
+    # These count what the model wrote or asked for, and was left out.
+    dropped_sentences: int = 0
+    dropped_actions: int = 0
+    dropped_hypotheses: int = 0
+    dropped_tool_calls: int = 0
     skills: tuple[str, ...] = ()
 
 
@@ -113,6 +127,7 @@ class DryRun(Model):
     question: str
     scope: Scope
     tasks: tuple[TaskRecord, ...]
+    follow_ups: int = 0  # how many tasks a model may add, once it has seen the sweeps
     repairs: tuple[str, ...] = ()
     gaps: tuple[Gap, ...] = ()
 
@@ -133,6 +148,7 @@ class DiagnosedFindings:
     degraded: bool  # whether data is missing; a model's failure does not count here
     has_data: bool
     alerts: tuple[PlacedAlert, ...] = ()
+    task_ids: Mapping[str, str] = field(default_factory=dict)  # E1 → the id that its task gave it
 
     @property
     def verdict(self) -> Verdict:
@@ -196,4 +212,5 @@ class Summary:
     actions: tuple[Action, ...]
     models_conclusion: Statement | None = None
     second_opinion: Statement | None = None
+    hypotheses: tuple[Hypothesis, ...] = ()
     gaps: tuple[Gap, ...] = ()

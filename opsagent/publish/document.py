@@ -147,6 +147,8 @@ def _cause_lines(report: Report) -> Iterator[DocumentLine]:
         yield DocumentLine(text, "Also suspected" if rank else "", cited)
     if path := shared.path(report):
         yield DocumentLine(path, "Path")
+    for hypothesis in shared.open_hypotheses(report):
+        yield _statement_line(hypothesis, "Hypothesis")
     for opinion in shared.second_opinion(report):
         yield _statement_line(opinion, "Second opinion")
     for suspect in report.elsewhere:

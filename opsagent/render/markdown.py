@@ -26,6 +26,7 @@ def _report(report: Report, outcome: PastIncident | None) -> str:
     blocks = [f"# {title}", _cited(shared.conclusion(report)), _bullets(_overview(report))]
     clock = report.scope.clock
     sections = {
+        "The model's hypotheses": _bullets(map(_cited, shared.open_hypotheses(report))),
         "Resolution": _bullets(_resolution(outcome)),
         "Impact": _bullets(map(_cited, report.impact)),
         "Timeline": _table(
@@ -82,6 +83,7 @@ def _dry_run(run: DryRun) -> str:
         f"**Question:** {_escape(run.question)}",
         f"**Services:** {_escape(', '.join(run.scope.services) or 'all')}",
         f"**Window:** {_escape(run.scope.describe())}",
+        *filter(None, [shared.later_tasks(run)]),
         *map(_escape, [*run.repairs, *(gap.text for gap in run.gaps)]),
     ]
     rows = [

@@ -6,7 +6,7 @@ from urllib.parse import quote
 from zoneinfo import ZoneInfo
 
 from opsagent.domain.answer import Answer
-from opsagent.domain.diagnosis import Episode, Rule, Suspect, Verdict, meaning_of_rule
+from opsagent.domain.diagnosis import Episode, Rule, Standing, Suspect, Verdict, meaning_of_rule
 from opsagent.domain.evidence import Curve, Evidence, Statement
 from opsagent.domain.report import DryRun, PastIncident, Report
 from opsagent.domain.signals import VITAL_SIGNS, Signal
@@ -72,6 +72,7 @@ def describe_suspect(suspect: Suspect) -> str:
     labels = ", ".join(f"{key} {value}" for key, value in suspect.labels.items())
     name = f"{suspect.service} ({labels})" if labels else suspect.service
     text = f"{name} · {suspect.kind} · {suspect.confidence} confidence"
+    text += " · the model's find" if suspect.by else ""
     return text if suspect.measured else f"{text} · not measured"
 
 
@@ -209,10 +210,14 @@ def usage_summary(report: Report) -> str:
         return text
     tokens = counted(usage.prompt_tokens + usage.completion_tokens, "token")
     parts = [text, f"{counted(usage.model_calls, 'call')} to {model.name}, {tokens}"]
-    if model.dropped_sentences:
-        parts.append(
-            f"{counted(model.dropped_sentences, 'sentence')} of it left out as unsupported"
-        )
+    counts = {
+        ("sentence", "sentences"): model.dropped_sentences,
+        ("action", "actions"): model.dropped_actions,
+        ("hypothesis", "hypotheses"): model.dropped_hypotheses,
+        ("tool call", "tool calls"): model.dropped_tool_calls,
+    }
+    if dropped := [counted(count, *noun) for noun, count in counts.items() if count]:
+        parts.append(f"{listed(dropped)} of it left out")
     return " · ".join([*parts, f"skills: {', '.join(model.skills)}"] if model.skills else parts)
 
 
@@ -228,6 +233,27 @@ def reasoning(report: Report) -> list[Statement]:
 
 def second_opinion(report: Report) -> list[Statement]:
     return [opinion] if report.model and (opinion := report.model.second_opinion) else []
+
+
+def open_hypotheses(report: Report) -> list[Statement]:
+    """Describe the model's hypotheses that did not take the lead, and what would settle each."""
+    return [
+        Statement(
+            text=f"{claim.service} · {claim.kind} · {claim.standing}: {claim.reason}. "
+            + "To settle it: "
+            + (claim.settle or f"ask again with --service {claim.service}."),
+            evidence=claim.evidence,
+            by="summary",
+        )
+        for claim in (report.model.hypotheses if report.model else ())
+        if claim.standing is not Standing.LEADS
+    ]
+
+
+def later_tasks(run: DryRun) -> str:
+    """Say what a model may add to the plan, or "" if nothing."""
+    text = f"After the sweeps, the model may add up to {run.follow_ups} tasks for these agents."
+    return text if run.follow_ups else ""
 
 
 def statement_citation(statement: Statement) -> str:

@@ -110,6 +110,7 @@ class _ReportLayout:
             plain_text(shared.window(report), "dim"),
             *([plain_text(checked, "dim")] if (checked := shared.coverage_summary(report)) else []),
             *([plain_text(shared.SIMULATED, "magenta")] if report.simulated else []),
+            *section("Maybe", [[cited(h)] for h in shared.open_hypotheses(report)], spaced=False),
             *section("Path", [[plain_text(path)]] if path else []),
             *section("Impact", self._cut([[cited(s)] for s in report.impact]), spaced=not path),
             *section("Timeline", self._timeline()),
@@ -259,6 +260,7 @@ def _dry_run_view(run: DryRun) -> RenderableType:
             "Baseline", [[plain_text(f"from {scope.clock(scope.baseline_start)}")]], spaced=False
         ),
         *section("Plan", tasks or [[plain_text("empty: the question is out of scope")]]),
+        *section("Then", [[plain_text(shared.later_tasks(run))]] if run.follow_ups else []),
         *section("Repairs", [[plain_text(repair)] for repair in run.repairs]),
         *section("Not seen", [[plain_text(gap.text)] for gap in run.gaps]),
     )

@@ -1,15 +1,24 @@
-"""Has a model word the summary. Any part that fails the fact check keeps the rules' text."""
+"""Has a model propose causes and word the summary. What fails a check keeps the rules' text."""
 
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from pydantic import BaseModel, Field
 
+from opsagent.agents.briefing import (
+    Briefing,
+    Sentence,
+    is_notable,
+    lines_that_fit,
+    question_header,
+    suspect_lines,
+    with_room,
+)
 from opsagent.agents.skills import Skills, load_prompt
-from opsagent.agents.tool_loop import Briefing, Sentence, lines_that_fit, question_header
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.diagnosis import factcheck
 from opsagent.diagnosis.triggers import trigger_of
-from opsagent.domain.diagnosis import Kind, Verdict
+from opsagent.domain.diagnosis import Hypothesis, Kind, Standing, Verdict
 from opsagent.domain.events import Context
 from opsagent.domain.evidence import ChangeKind, Gap, Statement
 from opsagent.domain.report import Action, DiagnosedFindings, Summary, Urgency
@@ -20,63 +29,58 @@ from opsagent.report.inferences import after_trigger, alert_caveats, changes_are
 from opsagent.util.units import listed
 
 ROLE = "summary"
-_MAX_FACTS = 20
+_MAX_HYPOTHESES = _MAX_AGREEMENT = 2
+
+# Weighs hypotheses, and returns the new findings with the rules' summary of them.
+Rerank = Callable[[Sequence[Hypothesis]], tuple[DiagnosedFindings, Summary]]
 
 
-class _ModelSummary(BaseModel):
+class _Claim(BaseModel):
+    service: str
+    kind: str
+    trigger: str | None = None
+    evidence: list[str] = []
+    settle: str = ""
+
+
+class _Answer(BaseModel):
+    hypotheses: list[_Claim] = Field(default=[], json_schema_extra={"maxItems": _MAX_HYPOTHESES})
     conclusion: Sentence
-    agreement: list[Sentence] = Field(default=[], json_schema_extra={"maxItems": 2})
-    actions: list[Sentence] = Field(default=[], json_schema_extra={"maxItems": 3})
+    agreement: list[Sentence] = Field(default=[], json_schema_extra={"maxItems": _MAX_AGREEMENT})
+    actions: list[Sentence] = Field(default=[], json_schema_extra={"maxItems": len(Urgency)})
     second_opinion: Sentence | None = None
 
 
-def summarise_with_model(
-    case: DiagnosedFindings,
-    by_rules: Summary,
-    session: Session,
-    skills: Skills,
-    names: ServiceNames,
-    context: Context,
-) -> Summary:
-    """Return `by_rules` with those of the model's sentences that pass the fact check."""
-    names = names.including([fact.service for fact in case.evidence if not fact.model_written])
-    names = names.including([suspect.service for suspect in case.diagnosis.suspects])
-    briefing = Briefing(ROLE, case.scope, names, context)
-    try:
-        question = _chat_request(case, by_rules, briefing, skills, session.max_prompt_tokens)
-        answer = session.answer(question, _ModelSummary, context, last=True)
-    except ModelError as error:
-        return replace(by_rules, gaps=(Gap.of_model(ROLE, error),))
-    conclusion = briefing.checked(answer.conclusion)
-    dissent = [briefing.checked(answer.second_opinion)] if answer.second_opinion else []
-    if conclusion and _dissents(conclusion, case, names):
-        conclusion, dissent = None, [*dissent, conclusion]
-    elif conclusion and not _gives_the_diagnosis(conclusion, case, names):
-        briefing.drop(conclusion.text, "it does not give the diagnosis")
-        conclusion = None
-    agreement: list[Statement] = []
-    for sentence in filter(None, map(briefing.checked, answer.agreement[:2])):
-        if _blames_another(sentence, case, names):
-            dissent.append(sentence)
-        else:
-            agreement.append(sentence)
-    opinions = list(filter(None, dissent))
-    for extra in opinions[1:]:
-        briefing.drop(extra.text, "there is a second opinion already")
-    # Advice that follows from another diagnosis would mislead, and a healthy system needs none.
-    before, after = alert_caveats(case)
-    advises = conclusion and case.diagnosis.verdict is not Verdict.HEALTHY and not before
-    actions = _actions(answer, case, by_rules, briefing) if advises else by_rules.actions
-    if conclusion:
-        conclusion = _with_failures(_with_trigger(conclusion, case), case)
-        conclusion = conclusion.model_copy(update={"text": f"{before}{conclusion.text}{after}"})
-    return replace(
-        by_rules,
-        models_conclusion=conclusion,
-        second_opinion=opinions[0] if opinions else None,
-        inferences=(*by_rules.inferences, *agreement),
-        actions=actions,
-    )
+@dataclass(frozen=True)
+class ModelSummary:
+    session: Session
+    skills: Skills
+    names: ServiceNames
+    context: Context
+
+    def sum_up(
+        self, case: DiagnosedFindings, by_rules: Summary, rerank: Rerank
+    ) -> tuple[DiagnosedFindings, Summary]:
+        """Weigh the model's hypotheses, and then check its sentences against the result."""
+        try:
+            briefing, answer = with_room(self.session, lambda room: self._ask(case, by_rules, room))
+        except ModelError as error:
+            return case, replace(by_rules, gaps=(Gap.of_model(ROLE, error),))
+        if hypotheses := list(_well_formed(answer.hypotheses, case, briefing)):
+            case, by_rules = rerank(hypotheses)
+            by_id = {fact.id: fact for fact in case.evidence}  # another change may be blamed now
+            briefing.shown = {alias: by_id[fact.id] for alias, fact in briefing.shown.items()}
+        summary = _worded(answer, case, by_rules, briefing)
+        return case, replace(summary, hypotheses=tuple(_not_refuted(case, briefing)))
+
+    def _ask(
+        self, case: DiagnosedFindings, by_rules: Summary, room: int
+    ) -> tuple[Briefing, _Answer]:
+        names = self.names.including([f.service for f in case.evidence if not f.model_written])
+        names = names.including([suspect.service for suspect in case.diagnosis.suspects])
+        briefing = Briefing(ROLE, case.scope, names, self.context)
+        request = _chat_request(case, by_rules, briefing, self.skills, room)
+        return briefing, self.session.answer(request, _Answer, self.context, last=True)
 
 
 def _chat_request(
@@ -86,28 +90,108 @@ def _chat_request(
     about = [case.question, case.diagnosis.verdict, *(f.statement for f in facts if f.abnormal)]
     prompt = briefing.prompt(load_prompt(ROLE), skills, " ".join(about), room // 8)
     lines = [question_header(case.question, case.scope), f"Verdict: {case.diagnosis.verdict}"]
-    lines += [
-        f"Suspect {rank}: {suspect.service}, {suspect.kind}, {suspect.confidence} confidence"
-        for rank, suspect in enumerate(case.diagnosis.suspects[:3], 1)
-    ]
+    lines += suspect_lines(case.suspects, case.scope)
+    if case.culprit and case.callees:
+        lines.append(f"{case.culprit.service} calls: {listed(list(case.callees), 12)}")
     if case.culprit and (after := after_trigger(case, case.culprit)):
         lines.append(f"Trigger: it began {after}")
     lines += [
         f"Elsewhere: {suspect.service}, {suspect.kind}" for suspect in case.diagnosis.elsewhere[:2]
     ]
     lines += [f"Failed branch: {task.agent} ({task.status})" for task in case.failed_tasks]
-    lines.append("Evidence:")
+    lines += [f"Kinds: {' '.join(Kind)}", "Evidence:"]
     tokens = room - estimated_tokens(prompt.text, lines)
     cited = {
         id_ for statement in (*case.notes, *by_rules.ruled_out[:2]) for id_ in statement.evidence
     }
-    facts.sort(key=lambda fact: not (fact.abnormal or fact.id in cited))
-    lines += briefing.digest(facts[: max(_MAX_FACTS, room // 200)], tokens * 2 // 3)
+    leading = {id_ for first in case.suspects[:1] for id_ in (*first.evidence, first.trigger)}
+    facts.sort(
+        key=lambda f: (f.id not in leading, not (is_notable(f) or f.id in cited), not f.tool)
+    )
+    lines += briefing.digest(facts, tokens * 2 // 3)
     if findings := lines_that_fit(
         briefing.quoted([*by_rules.inferences, *case.notes]), tokens // 4
     ):
         lines += ["Findings:", *findings]
     return ChatRequest(prompt, [user_message("\n".join(lines))])
+
+
+def _well_formed(
+    claims: Sequence[_Claim], case: DiagnosedFindings, briefing: Briefing
+) -> Iterator[Hypothesis]:
+    """Yield the claims that name a known service and kind, and cite only what was shown."""
+    kinds = {kind.value: kind for kind in (*Kind, *(suspect.kind for suspect in case.suspects))}
+    seen = set()
+    for place, claim in enumerate(claims):
+        services, kind = briefing.names.resolve(claim.service), kinds.get(claim.kind.lower())
+        aliases = [*claim.evidence, *filter(None, [claim.trigger])]
+        if place >= _MAX_HYPOTHESES or (claim.service, kind) in seen:
+            fault = "it is one too many"
+        elif len(services) != 1 or not kind:
+            fault = "there is no such service or kind"
+        elif not briefing.shown.keys() >= set(aliases):
+            fault = "it cites evidence that was not shown"
+        else:
+            seen.add((claim.service, kind))
+            yield Hypothesis(
+                service=services[0],
+                kind=kind,
+                trigger=briefing.shown[claim.trigger].id if claim.trigger else None,
+                evidence=tuple(dict.fromkeys(briefing.shown[alias].id for alias in aliases)),
+                settle=claim.settle,
+            )
+            continue
+        briefing.drop(f"{claim.service}, {claim.kind}", fault, "hypothesis")
+
+
+def _not_refuted(case: DiagnosedFindings, briefing: Briefing) -> Iterator[Hypothesis]:
+    """Yield the hypotheses to show. What would settle one is advice, and is checked as such."""
+    aliases = {fact.id: alias for alias, fact in briefing.shown.items()}
+    for hypothesis in case.diagnosis.hypotheses:
+        if hypothesis.standing is Standing.REFUTED:
+            text = f"{hypothesis.service}, {hypothesis.kind}"
+            briefing.drop(text, hypothesis.reason, "hypothesis")
+            continue
+        cited = [aliases[id_] for id_ in hypothesis.evidence]
+        advice = Sentence(text=hypothesis.settle, evidence=cited)
+        settle = briefing.checked(advice, "action") if advice.text else None
+        yield hypothesis.model_copy(update={"settle": settle.text if settle else ""})
+
+
+def _worded(
+    answer: _Answer, case: DiagnosedFindings, by_rules: Summary, briefing: Briefing
+) -> Summary:
+    """Return `by_rules` with those of the model's sentences that pass the fact check."""
+    names = briefing.names
+    conclusion = briefing.checked(answer.conclusion)
+    dissent = [briefing.checked(answer.second_opinion)] if answer.second_opinion else []
+    if conclusion and _dissents(conclusion, case, names):
+        conclusion, dissent = None, [*dissent, conclusion]
+    elif conclusion and not _gives_the_diagnosis(conclusion, case, names):
+        briefing.drop(conclusion.text, "it does not give the diagnosis")
+        conclusion = None
+    agreement: list[Statement] = []
+    for sentence in filter(None, map(briefing.checked, answer.agreement)):
+        if _blames_another(sentence, case, names):
+            dissent.append(sentence)
+        elif len(agreement) < _MAX_AGREEMENT:
+            agreement.append(sentence)
+        else:
+            briefing.drop(sentence.text, "it is one too many")
+    opinions = list(filter(None, dissent))
+    for extra in opinions[1:]:
+        briefing.drop(extra.text, "there is a second opinion already")
+    if conclusion:
+        before, after = alert_caveats(case)
+        conclusion = _with_failures(_with_trigger(conclusion, case), case)
+        conclusion = conclusion.model_copy(update={"text": f"{before}{conclusion.text}{after}"})
+    return replace(
+        by_rules,
+        models_conclusion=conclusion,
+        second_opinion=opinions[0] if opinions else None,
+        inferences=(*by_rules.inferences, *agreement),
+        actions=_actions(answer.actions, case, by_rules, briefing),
+    )
 
 
 def _blames_another(sentence: Statement, case: DiagnosedFindings, names: ServiceNames) -> bool:
@@ -117,6 +201,11 @@ def _blames_another(sentence: Statement, case: DiagnosedFindings, names: Service
 def _at_fault(case: DiagnosedFindings) -> set[str]:
     trigger = trigger_of(case.culprit, case.evidence)
     return {blamed.service for blamed in (case.culprit, trigger and trigger.fact) if blamed}
+
+
+def _involved(case: DiagnosedFindings) -> set[str]:
+    victims = case.culprit.affects if case.culprit else ()
+    return {*_at_fault(case), *victims, *case.scope.services}
 
 
 def _dissents(conclusion: Statement, case: DiagnosedFindings, names: ServiceNames) -> bool:
@@ -137,13 +226,15 @@ def _gives_the_diagnosis(
     named = names.named_in(text, plurals=False)
     supporting = [fact for fact in case.cited(culprit) if fact.id in conclusion.evidence]
     trigger = trigger_of(culprit, case.evidence)
-    cited = [trigger.fact] if trigger and trigger.fact.id in conclusion.evidence else []
+    cited = [f for f in case.evidence if f.id == culprit.trigger and f.id in conclusion.evidence]
+    if cited and not trigger:  # a log line, which a sentence may call anything
+        return bool(supporting) and named[:1] == [culprit.service] and set(named) <= _involved(case)
     reasons = [culprit.kind, Kind.CHANGE] if cited else [culprit.kind]
     causes = factcheck.asserted_causes(text)
     return (
         bool(supporting)
         and named[:1] == [culprit.service]
-        and set(named) <= {*_at_fault(case), *culprit.affects, *case.scope.services}
+        and set(named) <= _involved(case)
         and factcheck.mentions(text, culprit.kind)
         and not factcheck.gives_another_reason(text, *reasons)
         and all(any(factcheck.shows(f, kind) for f in [*supporting, *cited]) for kind in causes)
@@ -171,18 +262,37 @@ def _with_failures(conclusion: Statement, case: DiagnosedFindings) -> Statement:
 
 
 def _actions(
-    answer: _ModelSummary, case: DiagnosedFindings, by_rules: Summary, briefing: Briefing
+    proposed: Sequence[Sentence], case: DiagnosedFindings, by_rules: Summary, briefing: Briefing
 ) -> tuple[Action, ...]:
-    """Merge in the model's actions. If changes are known, only the rules may advise a rollback."""
+    """Check each of the model's actions. One that passes takes the place of the rules' own."""
     culprit, is_incident = case.culprit, case.diagnosis.verdict is Verdict.INCIDENT
-    fixed = int(bool(is_incident and culprit and culprit.trigger))
-    settled = fixed or (culprit and changes_are_known(case, culprit))
+    fixed = int(bool(is_incident and culprit and culprit.trigger))  # undoing it stays first
     actions = dict(enumerate(by_rules.actions))
-    for place, (sentence, urgency) in enumerate(zip(answer.actions, Urgency, strict=False), fixed):
-        if settled and factcheck.speaks_of_undoing(sentence.text):
-            if not fixed:
-                briefing.drop(sentence.text, "no change is to blame")
-        elif checked := briefing.checked(sentence, advice=True):
+    for place, (sentence, urgency) in enumerate(zip(proposed, Urgency, strict=False), fixed):
+        if not (checked := briefing.checked(sentence, "action")):
+            continue
+        if objection := _objection(checked, urgency, case):
+            briefing.drop(checked.text, objection, "action")
+        else:
             when = actions[place].urgency if fixed and place in actions else urgency
             actions[place] = Action(**checked.model_dump(), urgency=when)
+    for extra in proposed[len(Urgency) :]:
+        briefing.drop(extra.text, "it is one too many", "action")
     return tuple(actions[place] for place in sorted(actions))
+
+
+def _objection(action: Statement, urgency: Urgency, case: DiagnosedFindings) -> str:
+    """Return why an action that its evidence supports would mislead in this report, or ""."""
+    if case.verdict is Verdict.HEALTHY or alert_caveats(case)[0]:
+        return "nothing that was asked about needs a remedy"
+    if not (culprit := case.culprit):
+        return ""
+    is_settled = culprit.trigger or changes_are_known(case, culprit)
+    if is_settled and factcheck.speaks_of_undoing(action.text):
+        return "code says which change to undo, if any"
+    # The most urgent action must not send an engineer to a victim.
+    services = _at_fault(case) if urgency is Urgency.NOW else _involved(case) | {*case.callees}
+    cited = [fact for fact in case.evidence if fact.id in action.evidence]
+    if not any(fact.service in services or fact.id in culprit.evidence for fact in cited):
+        return "it follows from another diagnosis"
+    return ""

@@ -115,6 +115,10 @@ def _incident_moments(findings: DiagnosedFindings) -> Iterator[Moment]:
 
 def _change_moments(findings: DiagnosedFindings, culprit: Suspect) -> Iterator[Moment]:
     if not (trigger := trigger_of(culprit, findings.evidence)):
+        for line in findings.evidence:
+            if line.id == culprit.trigger and line.onset:
+                text = f"{line.service}: {line.statement}"
+                yield Moment(time=line.onset, text=text, evidence=(line.id,))
         return
     service = trigger.fact.service
     text = f"{service}: {trigger.change.described}"

@@ -57,6 +57,11 @@ class LlmSettings(BaseModel):
     body: dict[str, Any] = Field(default_factory=dict)
     models: dict[str, str] = Field(default_factory=dict)
 
+    @property
+    def task_rounds(self) -> int:
+        """The rounds of a follow-up task. With one, a run waits for four calls in a row at most."""
+        return self.rounds if "rounds" in self.model_fields_set else 1
+
 
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True)

@@ -1,16 +1,26 @@
 """Merges the findings, has them diagnosed, and selects and numbers the evidence."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.analysis.thresholds import TRIGGER_SECONDS
 from opsagent.diagnosis.alerts import diagnose_with_alerts
 from opsagent.diagnosis.graph import CallGraph
+from opsagent.diagnosis.hypotheses import with_hypotheses
 from opsagent.diagnosis.inputs import Inputs
 from opsagent.diagnosis.triggers import ROLLOUTS, dated_changes, rollback_of, trigger_of
 from opsagent.diagnosis.verdict import data_gaps, services_without_data
-from opsagent.domain.diagnosis import Adjustment, Deduction, Diagnosis, Episode, Suspect, Tolerances
+from opsagent.domain.diagnosis import (
+    Adjustment,
+    Deduction,
+    Diagnosis,
+    Episode,
+    Hypothesis,
+    Suspect,
+    Tolerances,
+)
 from opsagent.domain.evidence import Alert, Call, ChangeKind, Evidence, Gap, Note, PlacedAlert
 from opsagent.domain.products import Role, product_called_in
 from opsagent.domain.report import DiagnosedFindings
@@ -25,7 +35,7 @@ _MAX_BUSIEST_SERVICES = 8
 _MAX_CHANGES_NEARBY, _MAX_CHANGES_ELSEWHERE = 8, 4
 _EXPECTED_SIGNALS = (Signal.LATENCY, Signal.ERRORS, Signal.TRAFFIC, Signal.CPU, Signal.MEMORY)
 
-_Citing = TypeVar("_Citing", Suspect, Note, Deduction, Episode, Adjustment)
+_Citing = TypeVar("_Citing", Suspect, Note, Deduction, Episode, Adjustment, Hypothesis)
 
 
 def diagnosis_inputs(
@@ -38,14 +48,7 @@ def diagnosis_inputs(
 ) -> Inputs:
     """Merge what the tasks found. A task that gave no result becomes a gap."""
     findings = [outcome.finding for outcome in outcomes if outcome.finding]
-    gaps = [
-        Gap(
-            text=f"{record.agent} gave no result. {record.error}",
-            partial=record.sweeps,
-            model_failed=not record.sweeps,
-        )
-        for record in (outcome.record for outcome in outcomes if not outcome.finding)
-    ]
+    gaps = gaps_of_failed(outcomes)
     return Inputs(
         evidence=[f for finding in findings for f in finding.evidence if not f.model_written],
         graph=CallGraph([*known_calls, *(call for finding in findings for call in finding.calls)]),
@@ -57,16 +60,35 @@ def diagnosis_inputs(
     )
 
 
+def gaps_of_failed(outcomes: Sequence[TaskOutcome]) -> list[Gap]:
+    return [
+        Gap(
+            text=f"{record.agent} gave no result. {record.error}",
+            partial=record.sweeps,
+            model_failed=not record.sweeps,
+        )
+        for record in (outcome.record for outcome in outcomes if not outcome.finding)
+    ]
+
+
 def diagnose_findings(
-    question: str, inputs: Inputs, outcomes: Sequence[TaskOutcome], also_about: Sequence[str] = ()
+    question: str,
+    inputs: Inputs,
+    outcomes: Sequence[TaskOutcome],
+    also_about: Sequence[str] = (),
+    hypotheses: Sequence[Hypothesis] = (),
+    numbered: Sequence[str] = (),
 ) -> DiagnosedFindings:
     """Run the diagnosis, keep the facts that bear on the question, and number them E1, E2, ….
 
     `also_about` are the services that a model read into the question. They change no verdict.
+    `numbered` are the facts that a model has been shown. They keep their numbers.
     """
     findings = [outcome.finding for outcome in outcomes if outcome.finding]
     notes = [note for finding in findings for note in finding.notes]
     diagnosis, judged = diagnose_with_alerts(inputs)
+    facts = {f.id: f for finding in findings for f in finding.evidence} | {f.id: f for f in judged}
+    diagnosis = with_hypotheses(diagnosis, hypotheses, replace(inputs, evidence=[*facts.values()]))
     changes = [fact for fact in judged if fact.signal is Signal.CHANGE]
     evidence = [fact for fact in judged if fact.signal is not Signal.CHANGE]
     scope, gaps = inputs.scope.also_about(also_about), list(inputs.gaps)
@@ -80,7 +102,8 @@ def diagnose_findings(
         how = "inference" if diagnosis.deductions else "their own signals alone"
         gaps.append(Gap(text=f"No call graph, so suspects are ranked by {how}."))
 
-    kept = {fact.id: fact for fact in _relevant(evidence, diagnosis, central, callees)}
+    kept = {id_: facts[id_] for id_ in numbered}
+    kept |= {f.id: f for f in _relevant(evidence, facts, diagnosis, central, callees)}
     kept |= {f.id: f for f in _relevant_changes(changes, diagnosis, central, callees, scope)}
     cited = {id_ for note in notes for id_ in note.evidence}
     gathered = (fact for finding in findings for fact in finding.evidence)
@@ -105,6 +128,10 @@ def diagnose_findings(
             deductions=_renumbered(diagnosis.deductions, short),
             episodes=_renumbered(diagnosis.episodes, short),
             coverage=diagnosis.coverage,
+            hypotheses=tuple(
+                claim.model_copy(update={"trigger": claim.trigger and short[claim.trigger]})
+                for claim in _renumbered(diagnosis.hypotheses, short)
+            ),
         ),
         evidence=tuple(fact.model_copy(update={"id": short[id_]}) for id_, fact in kept.items()),
         notes=_renumbered(notes, short),
@@ -115,6 +142,7 @@ def diagnose_findings(
         degraded=any(gap.partial for gap in inputs.gaps),
         has_data=any(finding.has_data for finding in findings),
         alerts=tuple(a for a in inputs.alerts if not _is_background(a, involved, scope)),
+        task_ids={number: id_ for id_, number in short.items()},
     )
 
 
@@ -137,10 +165,13 @@ def _is_background(placed: PlacedAlert, involved: set[str], scope: Scope) -> boo
 
 
 def _relevant(
-    evidence: list[Evidence], diagnosis: Diagnosis, central: list[str], callees: list[str]
+    evidence: list[Evidence],
+    by_id: Mapping[str, Evidence],
+    diagnosis: Diagnosis,
+    central: list[str],
+    callees: list[str],
 ) -> Iterator[Evidence]:
     """Yield the facts that a report should show, most relevant first, some more than once."""
-    by_id = {fact.id: fact for fact in evidence}
     for suspect in (*diagnosis.suspects, *diagnosis.elsewhere):
         yield from (by_id[id_] for id_ in suspect.evidence)
     yield from (by_id[id_] for deduction in diagnosis.deductions for id_ in deduction.evidence)

@@ -1,23 +1,20 @@
-"""Makes the plan by rules, validates any plan, and applies a person's edits to it."""
+"""Plans the sweeps, validates a model's follow-ups, and applies a person's edits to the plan."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from graphlib import CycleError, TopologicalSorter
-from itertools import count
 
 from opsagent.agents.base import Worker
 from opsagent.domain.evidence import Gap
 from opsagent.domain.plan import REPORT_AGENT, Plan, Task, TaskRecord, TaskStatus
 from opsagent.domain.report import Action, DiagnosedFindings, Summary, Urgency
-from opsagent.errors import PlanError, UsageError
+from opsagent.errors import UsageError
 from opsagent.util.text import one_line
 from opsagent.util.units import listed
 
-REPORT_INSTRUCTION = "Lay out the diagnosis and its evidence."
+MAX_FOLLOW_UPS = 3
 
-MAX_TASKS = 4  # or one for each agent, if there are more agents
-
+_REPORT_INSTRUCTION = "Lay out the diagnosis and its evidence."
 _DROPPED = "Dropped in review."
 
 
@@ -30,108 +27,33 @@ def rule_plan(workers: Iterable[Worker]) -> Plan:
     report = Task(
         id=f"task-{len(sweeps) + 1}",
         agent=REPORT_AGENT,
-        instruction=REPORT_INSTRUCTION,
+        instruction=_REPORT_INSTRUCTION,
         depends_on=tuple(task.id for task in sweeps),
     )
     return Plan(tasks=(*sweeps, report))
 
 
-def validate(plan: Plan, agents: Collection[str]) -> Plan:
-    """Repair a plan where that is possible, noting each repair, and otherwise raise `PlanError`.
+def validate(follow_ups: Sequence[Task], sweeps: Sequence[Task]) -> Plan:
+    """Return the follow-ups that may run, and a repair for each of the others.
 
-    An empty plan stays empty. Any other ends in one report task that depends on all the rest.
+    Each waits for every sweep and for nothing else, so the plan always ends.
     """
-    if not plan.tasks:
-        return plan
-    repair = _PlanRepair(plan)
-    repair.admit(agents)
-    repair.cut_dangling_dependencies()
-    repair.drop_orphans()
-    repair.refuse_cycles()
-    repair.cap(max(MAX_TASKS, len(agents)))
-    if not repair.tasks:
-        raise PlanError("The plan has no task that an available agent can run.")
-    report = repair.closing_report()
-    return Plan(tasks=(*repair.tasks.values(), report), repairs=(*plan.repairs, *repair.repairs))
-
-
-class _PlanRepair:
-    """A plan while it is being repaired."""
-
-    def __init__(self, plan: Plan) -> None:
-        self._proposed = plan.tasks
-        self._ids = {task.id for task in plan.tasks}
-        self._report: Task | None = None
-        self.tasks: dict[str, Task] = {}  # all but the report
-        self.repairs: list[str] = []
-
-    def _note_drop(self, task: Task, reason: str) -> None:
-        self.repairs.append(f"Dropped {task.id!r}: {reason}.")
-
-    def admit(self, agents: Collection[str]) -> None:
-        """Keep the tasks that have their own id, an available agent, and work of their own."""
-        ids, jobs = set(), set()
-        for task in self._proposed:
-            job = (
-                task.agent,
-                task.instruction.strip().casefold(),
-                frozenset(self._ids.intersection(task.depends_on)),
-            )
-            if not task.id.strip() or task.id in ids:
-                self._note_drop(task, "its id is blank or already taken")
-            elif task.agent == REPORT_AGENT and not self._report:
-                self._report = task
-            elif task.agent == REPORT_AGENT or job in jobs:
-                self._note_drop(task, "it repeats an earlier task")
-            elif task.agent not in agents:
-                self._note_drop(task, f"no agent {task.agent!r} is available")
-            else:
-                self.tasks[task.id] = task
-                jobs.add(job)
-            ids.add(task.id)
-
-    def cut_dangling_dependencies(self) -> None:
-        for task in list(self.tasks.values()):
-            real = tuple(dict.fromkeys(need for need in task.depends_on if need in self._ids))
-            if real != task.depends_on:
-                self.repairs.append(f"Cut dangling or repeated dependencies of {task.id!r}.")
-                self.tasks[task.id] = task.model_copy(update={"depends_on": real})
-
-    def drop_orphans(self) -> None:
-        report = {self._report.id} if self._report else set()
-        while orphans := [
-            task for task in self.tasks.values() if set(task.depends_on) - {*self.tasks, *report}
-        ]:
-            for task in orphans:
-                self._note_drop(self.tasks.pop(task.id), "it depends on a dropped task")
-
-    def refuse_cycles(self) -> None:
-        graph = {task.id: task.depends_on for task in self.tasks.values()}
-        if self._report:
-            graph[self._report.id] = tuple(self.tasks)
-        try:
-            TopologicalSorter(graph).prepare()
-        except CycleError as error:
-            cycle = " → ".join(map(repr, error.args[1]))
-            raise PlanError(f"The plan's tasks wait for each other: {cycle}.") from None
-
-    def cap(self, limit: int) -> None:
-        while len(self.tasks) > limit:
-            needed = {need for task in self.tasks.values() for need in task.depends_on}
-            load = Counter(task.agent for task in self.tasks.values())
-            leaves = [task for task in reversed(self.tasks.values()) if task.id not in needed]
-            # The busiest agent gives one up, so that no agent loses its only task.
-            extra = max(leaves, key=lambda task: load[task.agent])
-            self._note_drop(self.tasks.pop(extra.id), f"at most {limit} tasks may investigate")
-
-    def closing_report(self) -> Task:
-        if not (report := self._report):
-            free = next(id_ for n in count(1) if (id_ := f"task-{n}") not in self.tasks)
-            self.repairs.append(f"Added the missing report task, {free!r}.")
-            report = Task(id=free, agent=REPORT_AGENT, instruction=REPORT_INSTRUCTION)
-        elif sorted(report.depends_on) != sorted(self.tasks):
-            self.repairs.append(f"Made {report.id!r} depend on every investigating task.")
-        return report.model_copy(update={"depends_on": tuple(self.tasks)})
+    agents, needs = {task.agent for task in sweeps}, tuple(task.id for task in sweeps)
+    jobs: dict[tuple[str, str], Task] = {}
+    repairs = []
+    for task in follow_ups:
+        if task.agent not in agents:
+            repairs.append(f"Dropped {task.id!r}: no agent {task.agent!r} is available.")
+        elif (job := (task.agent, task.instruction.casefold())) in jobs:
+            repairs.append(f"Dropped {task.id!r}: it repeats an earlier task.")
+        else:
+            jobs[job] = task.model_copy(update={"depends_on": needs, "sweeps": False})
+    kept = list(jobs.values())
+    while len(kept) > MAX_FOLLOW_UPS:
+        load = Counter(task.agent for task in kept)  # the busiest agent gives up its last task
+        kept.remove(extra := max(reversed(kept), key=lambda task: load[task.agent]))
+        repairs.append(f"Dropped {extra.id!r}: at most {MAX_FOLLOW_UPS} tasks may follow up.")
+    return Plan(tasks=tuple(kept), repairs=tuple(repairs))
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,6 +64,13 @@ class ProposedPlan:
     services: tuple[str, ...] = ()  # that a model read into the question, where rules found none
     gaps: tuple[Gap, ...] = ()  # that arose in planning
     dropped_ids: frozenset[str] = frozenset()
+
+    def with_follow_ups(self, proposed: Sequence[Task]) -> "ProposedPlan":
+        """Add a model's tasks before the report. An agent that was dropped gets none."""
+        added, (*sweeps, report) = validate(proposed, self.plan.sweeps), self.whole.tasks
+        needs = tuple(task.id for task in (*sweeps, *added.tasks))
+        tasks = (*sweeps, *added.tasks, report.model_copy(update={"depends_on": needs}))
+        return replace(self, whole=Plan(tasks=tasks, repairs=added.repairs))
 
     def dropping(self, name: str) -> "ProposedPlan":
         fewer = replace(self, dropped_ids=self.dropped_ids | self._task_ids(name))

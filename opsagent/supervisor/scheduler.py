@@ -1,14 +1,13 @@
 """Runs the tasks of a plan in parallel, each within its time limit."""
 
-import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 from functools import partial
 
 from opsagent.agents.base import Assignment, PlaceAlerts, Worker, with_task_id
 from opsagent.analysis.service_names import ServiceNames
-from opsagent.domain.diagnosis import Tolerances
+from opsagent.domain.diagnosis import Suspect, Tolerances
 from opsagent.domain.events import Context, Listener, TaskEnded, TaskStarted
 from opsagent.domain.evidence import Call, Finding, Gap
 from opsagent.domain.plan import Plan, Task, TaskRecord, TaskStatus
@@ -19,10 +18,8 @@ from opsagent.util.text import one_line
 from opsagent.util.units import duration
 
 _POOL_SIZE = 8
-# A follow-up task must start within this many timeouts. A sweep always gets a whole one.
-TIMEOUTS_PER_RUN = 2
 
-# A model's follow-up. It starts from the sweep's finding, and yields ever fuller ones.
+# A model's follow-up. It starts from an empty finding, and yields ever fuller ones.
 Dig = Callable[[Worker, Assignment, Finding], Iterable[Finding]]
 
 
@@ -37,7 +34,7 @@ class TaskOutcome:
 @dataclass(slots=True)
 class _RunningTask:
     assignment: Assignment
-    finding: Finding | None = None  # set as soon as the sweep ends, so that digging cannot lose it
+    finding: Finding | None = None  # set after each step, so that a timeout cannot lose it
 
 
 @dataclass(frozen=True)
@@ -54,27 +51,21 @@ class Scheduler:
     tolerances: Tolerances = field(default_factory=Tolerances)
     optional: bool = False  # a second look, whose gaps degrade nothing
     place_alerts: PlaceAlerts = field(default=lambda found: [])
+    question: str = ""
+    suspects: Sequence[Suspect] = ()  # of the diagnosis so far
 
-    def run(self, plan: Plan, scope: Scope) -> list[TaskOutcome]:
-        """Run a validated plan, and return the outcomes in its order."""
-        whole_run = Deadline(self.timeout * TIMEOUTS_PER_RUN)
+    def run(self, plan: Plan, scope: Scope, done: Sequence[TaskOutcome] = ()) -> list[TaskOutcome]:
+        """Run a plan, and return its outcomes in order. Its tasks may depend on those `done`."""
         waiting = list(plan.investigating)
         running: dict[Future[None], _RunningTask] = {}
-        ended: dict[str, TaskOutcome] = {}
+        ended = {outcome.record.id: outcome for outcome in done}
         try:
             while waiting or running:
                 ready = [task for task in waiting if ended.keys() >= set(task.depends_on)]
                 for task in ready[: _POOL_SIZE - len(running)]:
                     waiting.remove(task)
-                    left = math.inf if task.sweeps else whole_run.remaining
-                    if seconds := min(self.timeout, left):
-                        job = _RunningTask(self._assign(task, scope, ended, Deadline(seconds)))
-                        running[start_thread(partial(self._work, job), task.id)] = job
-                    else:
-                        reason = "The run's time was up before it could start."
-                        self._end(
-                            TaskOutcome(TaskRecord.of(task, TaskStatus.SKIPPED, reason)), ended
-                        )
+                    job = _RunningTask(self._assign(task, scope, ended, Deadline(self.timeout)))
+                    running[start_thread(partial(self._work, job), task.id)] = job
                 for future in _next_to_end(running):
                     self._end(self._outcome(future, running.pop(future)), ended)
         finally:
@@ -89,7 +80,7 @@ class Scheduler:
         upstream = {need: finding for need in task.depends_on if (finding := ended[need].finding)}
         context = Context(task.id, deadline, self.emit, self.mask, optional=self.optional)
         known = (self.calls, self.names, self.tolerances, self.place_alerts)
-        return Assignment(task, scope, upstream, context, *known)
+        return Assignment(task, scope, upstream, context, *known, self.question, self.suspects)
 
     def _work(self, job: _RunningTask) -> None:
         assignment, task = job.assignment, job.assignment.task
@@ -98,7 +89,9 @@ class Scheduler:
         evidence = tuple(with_task_id(fact, task, n) for n, fact in enumerate(finding.evidence, 1))
         gaps = tuple(dict.fromkeys([*finding.gaps, *assignment.context.gaps]))
         job.finding = finding.model_copy(update={"evidence": evidence, "gaps": gaps})
-        for fuller in self.dig(worker, assignment, job.finding) if self.dig else ():
+        for fuller in (
+            self.dig(worker, assignment, job.finding) if self.dig and not task.sweeps else ()
+        ):
             job.finding = fuller
 
     def _outcome(self, future: Future[None], job: _RunningTask) -> TaskOutcome:

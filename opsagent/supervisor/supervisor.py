@@ -1,6 +1,8 @@
 """Runs an investigation, one method for each stage.
 
-    question → scope → plan → sweep → diagnose → sum up → report
+    question → scope → plan → sweep → diagnose → [plan → follow up → diagnose] → sum up → report
+
+The stages in brackets need a model.
 
 The supervisor queries no source for evidence. It sees only the question and what agents found.
 """
@@ -12,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from opsagent.agents.registry import Registry
-from opsagent.domain.diagnosis import Tolerances, Verdict
+from opsagent.domain.diagnosis import Hypothesis, Tolerances, Verdict
 from opsagent.domain.events import Context, Event, Listener, Planned, TaskEnded, TaskStarted
 from opsagent.domain.evidence import Call, Gap
 from opsagent.domain.plan import Plan, TaskRecord, TaskStatus
@@ -25,9 +27,11 @@ from opsagent.report.builder import (
     out_of_scope_report,
     with_plain_names,
 )
+from opsagent.report.hypotheses import with_models_find
 from opsagent.report.summary import summarise
 from opsagent.sources.protocols import Sources
 from opsagent.sources.recording.location import RecordedRun
+from opsagent.supervisor.case import Case
 from opsagent.supervisor.changes import (
     asks_since_deploy,
     last_hour,
@@ -37,11 +41,10 @@ from opsagent.supervisor.changes import (
 )
 from opsagent.supervisor.findings import (
     declared_calls,
-    diagnose_findings,
     diagnosis_inputs,
     placed_alerts,
 )
-from opsagent.supervisor.planner import ProposedPlan, rule_plan, validate
+from opsagent.supervisor.planner import MAX_FOLLOW_UPS, ProposedPlan, rule_plan
 from opsagent.supervisor.scheduler import Scheduler, TaskOutcome
 from opsagent.supervisor.scope import MAX_SCOPING_SECONDS, Request, Scoped, find_scope
 from opsagent.supervisor.tracker import RunTracker
@@ -89,11 +92,14 @@ class Supervisor:
                 with tracker.paused():
                     proposed = review(self._dry_run(scoped, proposed, llm), proposed)
             scheduler = self._scheduler(scoped, llm, tracker)
-            outcomes = scheduler.run(proposed.plan, scoped.scope)  # sweeps, then a model's tasks
+            outcomes = scheduler.run(Plan(tasks=proposed.plan.sweeps), scoped.scope)
             swept_at = time.monotonic()
-            findings = self._diagnose(scoped, proposed, llm, scheduler, outcomes)
-            self._record(scoped, findings)
-            summary = self._sum_up(findings, proposed, llm)
+            case = self._diagnose(scoped, proposed, llm, scheduler, outcomes)
+            if llm and case.findings.evidence:
+                proposed, case = self._follow_up(scoped, proposed, llm, scheduler, case)
+                swept_at = time.monotonic()
+            self._record(scoped, case.findings)
+            findings, summary = self._sum_up(case, proposed, llm)
         details = self._finish(findings, summary, proposed, llm, tracker, swept_at)
         places = self.sources.places()
         return build_report(findings, summary, details, places, self.mask, references)
@@ -136,13 +142,14 @@ class Supervisor:
         return replace(request, when=since_latest_release(scoped.scope, request.now, scheduler))
 
     def _plan(self, scoped: Scoped, llm: "LlmSteps | None", emit: Listener) -> ProposedPlan:
-        """Return a validated plan. It is empty if the question is not about operations."""
-        if llm:
-            proposed = llm.plan(self.registry)
+        """Plan the sweeps. The plan is empty if the question is not about operations."""
+        proposed = ProposedPlan(rule_plan(self.registry.available.values()))
+        if llm and not scoped.operational:
+            # It may be in a language that only the model reads, so ask before anything is queried.
+            proposed = llm.plan(proposed, None)
         else:
-            raw = rule_plan(self.registry.available.values()) if scoped.operational else Plan()
-            proposed = ProposedPlan(validate(raw, self.registry.available))
-            emit(Planned(raw, proposed.plan))
+            proposed = proposed if scoped.operational else ProposedPlan(Plan())
+            emit(Planned(proposed.plan, proposed.plan))
         if proposed.plan.tasks and scoped.unreadable_time:
             raise scoped.unreadable_time
         return proposed
@@ -154,6 +161,7 @@ class Supervisor:
             emit,
             self.mask,
             dig=llm.tool_loop() if llm else None,
+            question=scoped.question,
             calls=self._calls(scoped),
             names=scoped.names,
             tolerances=self._tolerances(scoped),
@@ -167,26 +175,45 @@ class Supervisor:
         llm: "LlmSteps | None",
         scheduler: Scheduler,
         outcomes: Sequence[TaskOutcome],
-    ) -> DiagnosedFindings:
+    ) -> Case:
         """Diagnose what the tasks found. Fetch any evidence that is missing, and diagnose again."""
         gaps, calls = _planning_gaps(scoped, proposed, llm), self._calls(scoped)
 
-        def diagnosed() -> DiagnosedFindings:
+        def diagnosed() -> Case:
             places = self.sources.places()
             inputs = diagnosis_inputs(scoped, outcomes, calls, gaps, places, scheduler.tolerances)
-            return diagnose_findings(scoped.question, inputs, outcomes, proposed.services)
+            return Case(scoped.question, inputs, outcomes, proposed.services)
 
-        findings = diagnosed()
+        case = diagnosed()
         # If the trouble began before the baseline, no task has looked for changes at that time.
-        if extended := with_earlier_changes(findings, outcomes, proposed.plan, scheduler):
+        if extended := with_earlier_changes(case.findings, outcomes, proposed.plan, scheduler):
             outcomes = extended
-            findings = diagnosed()
+            case = diagnosed()
         # A replay must be as degraded as the run that was recorded.
         replayed = scoped.request.replayed
-        if replayed and (missing := replayed.missing_from(findings.gaps, self.mask)):
+        if replayed and (missing := replayed.missing_from(case.findings.gaps, self.mask)):
             gaps = (*gaps, *missing)
-            findings = diagnosed()
-        return findings
+            case = diagnosed()
+        return case
+
+    def _follow_up(
+        self,
+        scoped: Scoped,
+        proposed: ProposedPlan,
+        llm: "LlmSteps",
+        scheduler: Scheduler,
+        case: Case,
+    ) -> tuple[ProposedPlan, Case]:
+        """Have the model plan from the diagnosis, run its tasks, and diagnose again."""
+        if scoped.operational:  # otherwise it has planned already
+            proposed = llm.plan(proposed, case.findings)
+        # A task is also told what was measured outside the plan.
+        needs = tuple(outcome.record.id for outcome in case.outcomes)
+        tasks = (t.model_copy(update={"depends_on": needs}) for t in proposed.plan.follow_ups)
+        calls = frozenset(case.inputs.graph.calls)
+        scheduler = replace(scheduler, calls=calls, suspects=case.findings.suspects)
+        outcomes = scheduler.run(Plan(tasks=tuple(tasks)), scoped.scope, case.outcomes)
+        return proposed, case.followed_up(outcomes, proposed.gaps, proposed.services)
 
     def _record(self, scoped: Scoped, findings: DiagnosedFindings) -> None:
         """For --record, save the question, scope and settings that a replay needs."""
@@ -214,11 +241,21 @@ class Supervisor:
         self.record(run)
 
     def _sum_up(
-        self, findings: DiagnosedFindings, proposed: ProposedPlan, llm: "LlmSteps | None"
-    ) -> Summary:
-        """Write the conclusion and the advice by rules. A model may then reword them."""
-        summary = proposed.explain_dropped(findings, summarise(findings))
-        return llm.sum_up(findings, summary) if llm and findings.evidence else summary
+        self, case: Case, proposed: ProposedPlan, llm: "LlmSteps | None"
+    ) -> tuple[DiagnosedFindings, Summary]:
+        """Write the summary by rules. A model may then propose another cause, and reword it."""
+
+        def by_rules(findings: DiagnosedFindings) -> tuple[DiagnosedFindings, Summary]:
+            summary = with_models_find(findings, summarise(findings))
+            return findings, proposed.explain_dropped(findings, summary)
+
+        def rerank(hypotheses: Sequence[Hypothesis]) -> tuple[DiagnosedFindings, Summary]:
+            return by_rules(case.weighing(hypotheses))
+
+        findings, summary = by_rules(case.findings)
+        if llm and findings.evidence:
+            return llm.sum_up(findings, summary, rerank)
+        return findings, summary
 
     def _finish(
         self,
@@ -256,6 +293,7 @@ class Supervisor:
             question=scoped.question,
             scope=with_plain_names(scope, self.sources.places()),
             tasks=tuple(TaskRecord.of(task, TaskStatus.PLANNED) for task in proposed.plan.tasks),
+            follow_ups=MAX_FOLLOW_UPS if llm and scoped.operational else 0,
             repairs=proposed.plan.repairs,
             gaps=_planning_gaps(scoped, proposed, llm),
         )

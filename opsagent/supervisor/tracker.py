@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,6 +19,7 @@ from opsagent.domain.events import (
     SkillsGiven,
     TaskEnded,
     TaskStarted,
+    ToolCalled,
     Waited,
 )
 from opsagent.domain.plan import REPORT_AGENT, TaskRecord
@@ -64,11 +66,19 @@ class RunTracker:
         events = list(self._events)
         answered = any(isinstance(event, ModelCalled) and not event.error for event in events)
         skills = {skill for e in events if isinstance(e, SkillsGiven) for skill in e.skills}
+        dropped = Counter(event.kind for event in events if isinstance(event, SentenceDropped))
+        replies = (event.output for event in events if isinstance(event, ModelCalled))
+        asked = sum(len(r.get("tool_calls") or ()) for r in replies if isinstance(r, dict))
+        ran = sum(isinstance(event, ToolCalled) and not event.error for event in events)
         return ModelUse(
             name=name,
             conclusion=summary.models_conclusion,
             second_opinion=summary.second_opinion,
-            dropped_sentences=sum(isinstance(event, SentenceDropped) for event in events),
+            hypotheses=summary.hypotheses,
+            dropped_sentences=dropped["sentence"],
+            dropped_actions=dropped["action"],
+            dropped_hypotheses=dropped["hypothesis"],
+            dropped_tool_calls=asked - ran,
             skills=tuple(sorted(skills)) if answered else (),
         )
 

@@ -150,6 +150,7 @@ class SpanTree:
                 self._plan = _add_child(self._run, _PLAN, now)
             case Planned() if self._plan:
                 self._plan.close(now)
+                self._tasks_ended = self._tasks_ended and now
             case Waited(seconds, approved) if self._run:
                 _add_child(self._run, REVIEW, now - round(seconds * 1e9)).close(now)
                 if not approved:  # rejecting the plan is not a failure
@@ -174,10 +175,15 @@ class SpanTree:
         self._tasks_ended = now
 
     def _follow_step(self, event: Event, now: int) -> None:
+        if isinstance(event, ModelAsked) and event.role == "planner" and self._has_planned():
+            self._plan = _add_child(self._run, _PLAN, now)  # the model plans after the sweeps
         if isinstance(event, Begun):
             self._steps[event.step] = _add_child(self._parent_of(event), event, now)
         elif isinstance(event, CallEnded) and (node := self._steps.get(event.step)):
             node.close(now, event, event.failure)
+
+    def _has_planned(self) -> bool:
+        return bool(self._plan and self._plan.end)
 
     def _parent_of(self, event: Begun) -> SpanNode | None:
         if not event.in_run:

@@ -13,6 +13,7 @@ ROLES = {
     "You are the trace": "trace-agent",
     "You are the Kubernetes": "kubernetes-agent",
     "You sum up": "summary",
+    "You translate": "translator",
     "You route": "router",
     "You are reception": "reception",
     "You are the knowledge": "knowledge",
@@ -67,18 +68,10 @@ def refusing(status, text, **headers):
     return lambda asked: asked.http.answer(status, {"error": {"message": text}}, **headers)
 
 
-def plan(*tasks, services=()):
-    """Return a planner's answer. Each task is an id, an agent, and the ids that it depends on."""
-    entries = [
-        {"id": id_, "agent": agent, "instruction": f"Look into {id_}.", "depends_on": needs}
-        for id_, agent, *needs in tasks
-    ]
-    return {"services": services, "tasks": entries}
-
-
-def sound_plan(asked):
-    agents = re.findall(r"^- ([\w-]+-agent):", asked.text, re.MULTILINE)
-    return plan(*((f"task-{number}", agent) for number, agent in enumerate(agents, 1)))
+def plan(*agents, services=(), operational=True):
+    """Return a planner's answer, with a task for each of the agents."""
+    tasks = [{"agent": agent, "instruction": f"Dig, {n}."} for n, agent in enumerate(agents, 1)]
+    return {"operational": operational, "services": services, "tasks": tasks}
 
 
 def restated(asked, about=""):
@@ -97,7 +90,14 @@ def sound_summary(asked):
     return {"conclusion": restated(asked, "error")}
 
 
-SOUND = {"planner": sound_plan, "summary": sound_summary}
+def sound_translation(asked):
+    """Keep each line's placeholders, and put a Chinese word in the place of each other word."""
+    lines = re.findall(r"^(\d+)\. (.*)", asked.body["messages"][1]["content"], re.MULTILINE)
+    words = r"(?<![{\w])[A-Za-z]+"
+    return {"lines": [{"n": int(n), "text": re.sub(words, "词", text)} for n, text in lines]}
+
+
+SOUND = {"summary": sound_summary, "translator": sound_translation}
 
 
 class ScriptedModel:
@@ -124,7 +124,8 @@ class ScriptedModel:
             with self._lock:
                 self.requests.append(asked)
                 script = self._scripts.get(asked.role)
-                default = self._always or SOUND.get(asked.role, sound_finding)
+                sound = SOUND | {"planner": self._sound_plan}
+                default = self._always or sound.get(asked.role, sound_finding)
                 step = default if script is None else script.pop(0)
             while callable(step):
                 step = step(asked)
@@ -133,6 +134,12 @@ class ScriptedModel:
         except (IndexError, TypeError, AttributeError, AssertionError) as error:
             self._faults.append(f"{asked.role}: {error!r} on\n{asked.text}")
             http.answer(418, "off script")
+
+    def _sound_plan(self, asked):
+        """Give a task to each agent that has a script, and then to others while there is room."""
+        agents = re.findall(r"^- ([\w-]+-agent):", asked.text, re.MULTILINE)
+        first = sorted(agents, key=lambda agent: agent not in self._scripts)[:3]
+        return plan(*(agent for agent in agents if agent in first))
 
     def assert_played_out(self):
         assert not self._faults, "\n".join(self._faults)

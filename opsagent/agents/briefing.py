@@ -1,0 +1,163 @@
+"""What one role's model is shown of the evidence, and the check of its sentences against that."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from pydantic import BaseModel
+
+from opsagent.agents.evidence import is_far_from
+from opsagent.agents.skills import Skills, build_prompt
+from opsagent.analysis.service_names import ServiceNames
+from opsagent.diagnosis.factcheck import find_problem
+from opsagent.domain.diagnosis import Suspect
+from opsagent.domain.events import Context, Dropped, SentenceDropped, SkillsGiven
+from opsagent.domain.evidence import Evidence, Statement
+from opsagent.domain.scope import Scope
+from opsagent.domain.signals import DETAILS, Subtype
+from opsagent.errors import PromptTooLongError
+from opsagent.llm.chat import Prompt, estimated_tokens
+from opsagent.llm.session import Session
+from opsagent.util.text import one_line
+from opsagent.util.units import counted
+
+_MAX_QUESTION_LENGTH = 400
+_MAX_SUSPECTS = 3
+
+_FACT_ID = r"(?<![A-Za-z0-9_-])E\d{1,3}(?![A-Za-z0-9_-])"
+_CITATION = re.compile(rf"\s*[\[(（]\s*{_FACT_ID}(?:\s*[,，、;–]\s*{_FACT_ID})*\s*[\])）]")
+
+_Result = TypeVar("_Result")
+
+
+class Sentence(BaseModel):
+    """A sentence as the model wrote it, not yet checked."""
+
+    text: str
+    evidence: list[str] = []
+
+
+def question_header(question: str, scope: Scope) -> str:
+    """Return the first lines of a request to the model: the question and the window."""
+    return f"Question: {one_line(question, _MAX_QUESTION_LENGTH)}\nWindow: {scope.describe()}"
+
+
+def suspect_lines(suspects: Sequence[Suspect], scope: Scope) -> list[str]:
+    """Describe the first suspects to a model."""
+    return [
+        f"Suspect {rank}: {suspect.service}, {suspect.kind}, {suspect.confidence} confidence"
+        + (f", from {scope.clock(suspect.onset)}" if suspect.onset else "")
+        + (f", called by way of {' > '.join(suspect.path[:-1])}" if suspect.path else "")
+        for rank, suspect in enumerate(suspects[:_MAX_SUSPECTS], 1)
+    ]
+
+
+def lines_that_fit(lines: Iterable[str], tokens: int) -> list[str]:
+    """Return the first lines that together fit in `tokens`."""
+    kept = []
+    for line in lines:
+        if (tokens := tokens - estimated_tokens([line])) < 0:
+            break
+        kept.append(line)
+    return kept
+
+
+def with_room(session: Session, ask: Callable[[int], _Result]) -> _Result:
+    """Call `ask` with the tokens that a prompt may use, and with fewer if the server refuses."""
+    while True:
+        room = session.max_prompt_tokens
+        try:
+            return ask(room)
+        except PromptTooLongError:
+            if session.max_prompt_tokens >= room:
+                raise
+
+
+def state_of(fact: Evidence) -> str:
+    """Return the word that tells a model how code judged a fact. `normal` must be true."""
+    if fact.change:
+        return "change"
+    if fact.abnormal:
+        return "ABNORMAL"
+    if fact.routine:
+        return "excused"
+    if fact.subtype is Subtype.LOOKED_UP:
+        return "found"
+    return "unclear" if is_far_from(fact.before, fact.during) else "normal"
+
+
+def is_notable(fact: Evidence) -> bool:
+    """Return whether a fact is worth showing to a model, whichever service it is about."""
+    return state_of(fact) != "normal" or fact.subtype in DETAILS
+
+
+@dataclass
+class Briefing:
+    """The facts shown to one role, under ids of its own so that it can cite no others."""
+
+    role: str
+    scope: Scope
+    names: ServiceNames
+    context: Context
+    shown: dict[str, Evidence] = field(default_factory=dict)
+    private: list[str] = field(default_factory=list)  # log lines that it must not repeat
+
+    def prompt(self, text: str, skills: Skills, topic: str, tokens: int) -> Prompt:
+        """Return the role's prompt, with the skills that match `topic` and fit in `tokens`."""
+        chosen = skills.choose(self.role, topic, tokens)
+        if chosen:
+            self.context.emit(SkillsGiven(self.role, tuple(skill.name for skill in chosen)))
+        return build_prompt(self.role, text, [skill.text for skill in chosen])
+
+    def digest(self, facts: Sequence[Evidence], tokens: int) -> list[str]:
+        """Return a line for each fact that fits, and one that counts the rest."""
+        lines = []
+        for fact in facts:
+            alias = self.alias(fact) or f"E{len(self.shown) + 1}"
+            line = f"{alias} {fact.service} {state_of(fact)}: {fact.statement}"
+            if (tokens := tokens - estimated_tokens([line])) < 0:
+                break
+            self.shown[alias] = fact
+            lines.append(line)
+        if rest := facts[len(lines) :]:
+            abnormal = sum(fact.abnormal for fact in rest)
+            lines.append(f"({counted(len(rest), 'more fact')} not shown, {abnormal} abnormal)")
+        return lines
+
+    def alias(self, fact: Evidence) -> str | None:
+        return next((alias for alias, known in self.shown.items() if known.id == fact.id), None)
+
+    def quoted(self, statements: Iterable[Statement]) -> list[str]:
+        """Format other roles' statements, but only those whose evidence has all been shown."""
+        aliases = {fact.id: alias for alias, fact in self.shown.items()}
+        return [
+            f"{s.by or 'code'}: {s.text} [{', '.join(aliases[id_] for id_ in s.evidence)}]"
+            for s in statements
+            if aliases.keys() >= set(s.evidence)
+        ]
+
+    def checked(self, sentence: Sentence, kind: Dropped = "sentence") -> Statement | None:
+        """Return the sentence as a statement if its evidence supports it, or else drop it."""
+        raw = one_line(sentence.text)
+        aliases = re.findall(_FACT_ID, " ".join([*sentence.evidence, raw]))
+        # Remove ids from the text, because the report numbers its evidence differently.
+        text = re.sub(_FACT_ID, "the evidence", _CITATION.sub("", raw)).replace("`", "")
+        cited = [self.shown[alias] for alias in dict.fromkeys(aliases) if alias in self.shown]
+        if unknown := [alias for alias in aliases if alias not in self.shown]:
+            fault: str | None = f"there is no evidence {unknown[0]}"
+        elif any(line in text and not _in_evidence(line, cited) for line in self.private):
+            fault = "it repeats a raw log line"
+        else:
+            fault = find_problem(text, cited, self.scope, self.names, advice=kind == "action")
+        if fault:
+            self.drop(raw, fault, kind)
+            return None
+        return Statement(text=text, evidence=tuple(fact.id for fact in cited), by=self.role)
+
+    def drop(self, text: str, reason: str, kind: Dropped = "sentence") -> None:
+        self.context.emit(SentenceDropped(self.role, one_line(text, 600), reason, kind))
+
+
+def _in_evidence(line: str, cited: Sequence[Evidence]) -> bool:
+    return any(line in fact.statement for fact in cited)
