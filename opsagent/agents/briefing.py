@@ -28,8 +28,6 @@ _MAX_SUSPECTS = 3
 _FACT_ID = r"(?<![A-Za-z0-9_-])E\d{1,3}(?![A-Za-z0-9_-])"
 _CITATION = re.compile(rf"\s*[\[(（]\s*{_FACT_ID}(?:\s*[,，、;–]\s*{_FACT_ID})*\s*[\])）]")
 
-_Result = TypeVar("_Result")
-
 
 class Sentence(BaseModel):
     """A sentence as the model wrote it, not yet checked."""
@@ -61,17 +59,6 @@ def lines_that_fit(lines: Iterable[str], tokens: int) -> list[str]:
             break
         kept.append(line)
     return kept
-
-
-def with_room(session: Session, ask: Callable[[int], _Result]) -> _Result:
-    """Call `ask` with the tokens that a prompt may use, and with fewer if the server refuses."""
-    while True:
-        room = session.max_prompt_tokens
-        try:
-            return ask(room)
-        except PromptTooLongError:
-            if session.max_prompt_tokens >= room:
-                raise
 
 
 def state_of(fact: Evidence) -> str:

@@ -33,7 +33,7 @@ _AGENT_ID = re.compile(r"[a-z][a-z0-9]*(-[a-z0-9]+)*")
 _TABLE_NAME = re.compile(r"[a-z][a-z0-9_]*")
 # An agent with one of these ids would get the skills and settings of the role of that name.
 _RESERVED_IDS = (
-    *(REPORT_AGENT, "planner", "summary", "scope", "router"),
+    *(REPORT_AGENT, "planner", "summary", "translator", "scope", "router"),
     *("reception", "knowledge", "query", "investigator", "human"),
 )
 

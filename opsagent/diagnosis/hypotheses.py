@@ -94,19 +94,17 @@ class _Trial:
             return "its evidence does not show that cause"
         if self._named_trigger and self._named_trigger != self._trigger:
             return "only its timing speaks for that trigger"
-        if self._is_first and not (self.first.kind.cause.symptom or self._has_same_kind):
+        if self._is_first and not (self.first.kind.cause.symptom or self._kind is self.first.kind):
             return "the evidence shows another cause too"
         return ""
 
     @property
     def repeats_the_rules(self) -> bool:
-        if not (self.diagnosis.suspects and self._is_first):
+        """Whether it has the first suspect's service, kind and trigger, and no detail to add."""
+        if not (self._is_first and self._kind is self.first.kind):
             return False
-        vaguer = self.claim.kind.cause.symptom or (self.claim.kind is Kind.CHANGE and self._trigger)
-        return bool(self._has_same_kind or vaguer) and self.claim.trigger in (
-            None,
-            self.first.trigger,
-        )
+        found = any(fact.tool and fact.subtype is Subtype.BREAKDOWN for fact in self._firm)
+        return not found and (not self._named_trigger or self.claim.trigger == self.first.trigger)
 
     @property
     def outweighs_the_rules(self) -> bool:
@@ -117,23 +115,25 @@ class _Trial:
         confident is never displaced.
         """
         first = self.first
-        if self._is_first:
-            return True
-        passes_it_on = self._is_callee and not first.kind.cause.internal
-        points = bool(self._trigger or not self.claim.kind.cause.symptom) + passes_it_on
         has_cause = bool(first.trigger or not first.kind.cause.symptom)
-        return points >= has_cause + list(Confidence).index(first.confidence)
+        return self._is_first or self._points >= has_cause + list(Confidence).index(first.confidence)
+
+    @property
+    def _points(self) -> int:
+        passes_it_on = self._is_callee and not self.first.kind.cause.internal
+        return bool(self._trigger or not self.claim.kind.cause.symptom) + passes_it_on
 
     def leading(self, diagnosis: Diagnosis) -> Diagnosis:
         """Return the diagnosis with the hypothesis as its first suspect."""
         first, suspect = self.first, self._suspect()
-        if diagnosis.verdict is Verdict.INCIDENT and (self._is_first or self._explains_more):
-            confidence = Confidence.MEDIUM
-            if self._is_first and first.confidence is Confidence.LOW:
-                confidence = Confidence.LOW
-            suspect = suspect.model_copy(update={"confidence": confidence})
-        if not self._is_first:
+        if self._is_first:
+            same = suspect.kind is first.kind or first.confidence is Confidence.LOW
+            confidence = first.confidence if same else Confidence.MEDIUM
+        else:
+            is_incident = diagnosis.verdict is Verdict.INCIDENT
+            confidence = Confidence.MEDIUM if is_incident and self._points else Confidence.LOW
             suspect = self._in_place_of_first(suspect)
+        suspect = suspect.model_copy(update={"confidence": confidence})
         rest = [
             other.model_copy(update={"confidence": Confidence.LOW})
             for other in diagnosis.suspects
@@ -167,11 +167,23 @@ class _Trial:
     def first(self) -> Suspect:
         return self.diagnosis.suspects[0]
 
+    @property
+    def _known(self) -> Suspect | None:
+        """What rules made of the service, if they suspect it too."""
+        ranked = (*self.diagnosis.suspects, *self.diagnosis.elsewhere)
+        return next((s for s in ranked if s.service == self.claim.service and s.measured), None)
+
+    @property
+    def _kind(self) -> Kind:
+        """The kind to report. A symptom or a change says less than a cause that rules found."""
+        kind, known = self.claim.kind, self._known
+        is_vague = kind.cause.symptom or kind is Kind.CHANGE
+        return known.kind if known and is_vague and not known.kind.cause.symptom else kind
+
     def _suspect(self) -> Suspect:
         service, components = self.claim.service, self.inputs.components
-        ranked = (*self.diagnosis.suspects, *self.diagnosis.elsewhere)
         product, ends = components.product(service), [fact.ended or 0 for fact in self._firm]
-        known = next((s for s in ranked if s.service == service and s.measured), None) or Suspect(
+        known = self._known or Suspect(
             service=service,
             role=components.role(service),
             product=product.name if product else None,
@@ -184,12 +196,9 @@ class _Trial:
         facts = sorted(self._firm, key=lambda fact: not self._shows(fact))
         measured = [fact.id for fact in facts if fact.subtype not in DETAILS]
         details = [f.id for f in facts if f.subtype in DETAILS and f != self._trigger]
-        # A symptom says less than any cause that rules found in this service.
-        kind = self.claim.kind
-        kind = known.kind if kind.cause.symptom and not known.kind.cause.symptom else kind
         return known.model_copy(
             update={
-                "kind": kind,
+                "kind": self._kind,
                 "trigger": self._trigger.id if self._trigger else None,
                 "confidence": Confidence.LOW,
                 "onset": self._onset,
@@ -228,7 +237,7 @@ class _Trial:
 
     @cached_property
     def _moved(self) -> list[Evidence]:
-        """The service's own facts that moved. For the first suspect, rules have cited some."""
+        """The service's own facts that moved. A change or a look-up measures no movement."""
         own = [fact for fact in self._cited if fact.service == self.claim.service]
         moved = [fact for fact in own if fact.moved and fact.signal is not Signal.CHANGE]
         return [fact for fact in moved if fact.subtype is not Subtype.LOOKED_UP]
@@ -312,10 +321,6 @@ class _Trial:
         return any(first.service == self.claim.service for first in self.diagnosis.suspects[:1])
 
     @property
-    def _has_same_kind(self) -> bool:
-        return self.claim.kind is self.first.kind
-
-    @property
     def _is_callee(self) -> bool:
         return self.claim.service in self.inputs.graph.below(self.first.service)
 
@@ -324,10 +329,6 @@ class _Trial:
         service, first = self.claim.service, self.first
         calls_it = service in first.affects or first.service in self.inputs.graph.below(service)
         return calls_it and not self._is_callee
-
-    @property
-    def _explains_more(self) -> bool:
-        return self._is_callee or bool(self._trigger) or not self.claim.kind.cause.symptom
 
     @property
     def _is_unconnected(self) -> bool:

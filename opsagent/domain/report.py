@@ -21,7 +21,7 @@ from opsagent.domain.evidence import Alert, Evidence, Gap, Note, PlacedAlert, St
 from opsagent.domain.model import Model
 from opsagent.domain.plan import TaskRecord, TaskStatus
 from opsagent.domain.scope import Scope
-from opsagent.domain.signals import Signal
+from opsagent.domain.signals import DETAILS, Signal
 from opsagent.util.units import Instant
 
 
@@ -74,6 +74,11 @@ class Usage(Model):
     seconds: float = 0.0
 
 
+class Translation(Model):
+    source: str  # a text of the report, as code wrote it
+    text: str
+
+
 class ModelUse(Model):
     name: str
     conclusion: Statement | None = None  # set if the model wrote the summary
@@ -85,6 +90,8 @@ class ModelUse(Model):
     dropped_hypotheses: int = 0
     dropped_tool_calls: int = 0
     skills: tuple[str, ...] = ()
+    language: Literal["en", "zh"] = "en"  # of the views; the other fields keep the words of code
+    translations: tuple[Translation, ...] = ()
 
 
 class Report(Model):
@@ -195,7 +202,8 @@ class DiagnosedFindings:
         return len(self.failed_tasks) == sum(task.sweeps for task in self.tasks)
 
     def facts(self, service: str, *signals: Signal) -> list[Evidence]:
-        return [f for f in self.evidence if f.service == service and f.signal in signals]
+        own = (fact for fact in self.evidence if fact.service == service)
+        return [fact for fact in own if fact.signal in signals and fact.subtype not in DETAILS]
 
     def cited(self, suspect: Suspect) -> list[Evidence]:
         by_id = {fact.id: fact for fact in self.evidence}
@@ -213,4 +221,6 @@ class Summary:
     models_conclusion: Statement | None = None
     second_opinion: Statement | None = None
     hypotheses: tuple[Hypothesis, ...] = ()
+    language: Literal["en", "zh"] = "en"
+    translations: tuple[Translation, ...] = ()
     gaps: tuple[Gap, ...] = ()

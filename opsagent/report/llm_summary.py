@@ -12,7 +12,6 @@ from opsagent.agents.briefing import (
     lines_that_fit,
     question_header,
     suspect_lines,
-    with_room,
 )
 from opsagent.agents.skills import Skills, load_prompt
 from opsagent.analysis.service_names import ServiceNames
@@ -25,6 +24,8 @@ from opsagent.domain.report import Action, DiagnosedFindings, Summary, Urgency
 from opsagent.errors import ModelError
 from opsagent.llm.chat import ChatRequest, estimated_tokens, user_message
 from opsagent.llm.session import Session
+from opsagent.report.details import detail_sentences
+from opsagent.report.translation import Translator, texts_of
 from opsagent.report.inferences import after_trigger, alert_caveats, changes_are_known
 from opsagent.util.units import listed
 
@@ -33,6 +34,7 @@ _MAX_HYPOTHESES = _MAX_AGREEMENT = 2
 
 # Weighs hypotheses, and returns the new findings with the rules' summary of them.
 Rerank = Callable[[Sequence[Hypothesis]], tuple[DiagnosedFindings, Summary]]
+Say = Callable[[str], str]  # puts a text of the rules into the language of the report
 
 
 class _Claim(BaseModel):
@@ -57,28 +59,39 @@ class ModelSummary:
     skills: Skills
     names: ServiceNames
     context: Context
+    translator: Translator
 
     def sum_up(
         self, case: DiagnosedFindings, by_rules: Summary, rerank: Rerank
     ) -> tuple[DiagnosedFindings, Summary]:
         """Weigh the model's hypotheses, and then check its sentences against the result."""
-        try:
-            briefing, answer = with_room(self.session, lambda room: self._ask(case, by_rules, room))
-        except ModelError as error:
-            return case, replace(by_rules, gaps=(Gap.of_model(ROLE, error),))
+        translator = self.translator
+        # The rules' text is known already, so it is translated while the summary is written.
+        with translator.working_on([*_additions(case), *texts_of(case, by_rules)]):
+            try:
+                answered = self.session.fitting(lambda: self._ask(case, by_rules))
+            except ModelError as error:
+                answered, by_rules = None, replace(by_rules, gaps=(Gap.of_model(ROLE, error),))
+        if not answered:
+            return case, translator.added_to(case, by_rules)
+        (briefing, answer), first = answered, case.culprit
         if hypotheses := list(_well_formed(answer.hypotheses, case, briefing)):
             case, by_rules = rerank(hypotheses)
             by_id = {fact.id: fact for fact in case.evidence}  # another change may be blamed now
             briefing.shown = {alias: by_id[fact.id] for alias, fact in briefing.shown.items()}
-        summary = _worded(answer, case, by_rules, briefing)
-        return case, replace(summary, hypotheses=tuple(_not_refuted(case, briefing)))
+        if case.culprit != first:
+            translator.learn([*_additions(case), *texts_of(case, by_rules)])
+        summary = _worded(answer, case, by_rules, briefing, translator.say)
+        summary = replace(summary, hypotheses=tuple(_not_refuted(case, briefing)))
+        return case, translator.added_to(case, summary)
 
     def _ask(
-        self, case: DiagnosedFindings, by_rules: Summary, room: int
+        self, case: DiagnosedFindings, by_rules: Summary
     ) -> tuple[Briefing, _Answer]:
         names = self.names.including([f.service for f in case.evidence if not f.model_written])
         names = names.including([suspect.service for suspect in case.diagnosis.suspects])
         briefing = Briefing(ROLE, case.scope, names, self.context)
+        room = self.session.max_prompt_tokens
         request = _chat_request(case, by_rules, briefing, self.skills, room)
         return briefing, self.session.answer(request, _Answer, self.context, last=True)
 
@@ -159,7 +172,7 @@ def _not_refuted(case: DiagnosedFindings, briefing: Briefing) -> Iterator[Hypoth
 
 
 def _worded(
-    answer: _Answer, case: DiagnosedFindings, by_rules: Summary, briefing: Briefing
+    answer: _Answer, case: DiagnosedFindings, by_rules: Summary, briefing: Briefing, say: Say
 ) -> Summary:
     """Return `by_rules` with those of the model's sentences that pass the fact check."""
     names = briefing.names
@@ -181,10 +194,7 @@ def _worded(
     opinions = list(filter(None, dissent))
     for extra in opinions[1:]:
         briefing.drop(extra.text, "there is a second opinion already")
-    if conclusion:
-        before, after = alert_caveats(case)
-        conclusion = _with_failures(_with_trigger(conclusion, case), case)
-        conclusion = conclusion.model_copy(update={"text": f"{before}{conclusion.text}{after}"})
+    conclusion = conclusion and _completed(conclusion, case, say)
     return replace(
         by_rules,
         models_conclusion=conclusion,
@@ -241,24 +251,41 @@ def _gives_the_diagnosis(
     )
 
 
-def _with_trigger(conclusion: Statement, case: DiagnosedFindings) -> Statement:
-    trigger = trigger_of(case.culprit, case.evidence)
-    if not (case.culprit and trigger):
-        return conclusion
-    label = trigger.change.version or trigger.change.commit or ""
-    # A commit always gets "if that was deployed", as no check could find that in the model's text.
-    named = label in conclusion.text and trigger.change.kind is not ChangeKind.COMMIT
-    if named and trigger.fact.id in conclusion.evidence:
-        return conclusion
-    text = f"{conclusion.text.rstrip('.。')} ({after_trigger(case, case.culprit)})."
-    ids = tuple(dict.fromkeys([*conclusion.evidence, trigger.fact.id]))
-    return conclusion.model_copy(update={"text": text, "evidence": ids})
+def _completed(conclusion: Statement, case: DiagnosedFindings, say: Say) -> Statement:
+    """Add what a conclusion must say and the model left out: a trigger, a failure or a detail."""
+    text, ids = conclusion.text, list(conclusion.evidence)
+    if case.culprit and (trigger := trigger_of(case.culprit, case.evidence)):
+        label = trigger.change.version or trigger.change.commit or ""
+        # A commit always gets "if that was deployed", as no check could find that in the text.
+        named = label in text and trigger.change.kind is not ChangeKind.COMMIT
+        if not (named and trigger.fact.id in ids):
+            text = _with_aside(text, say(after_trigger(case, case.culprit)))
+            ids.append(trigger.fact.id)
+    if any(task.agent not in text for task in case.failed_tasks):
+        text = _with_aside(text, say(_failures(case)))
+    for detail in detail_sentences(text, case):
+        if detail.evidence[0] not in ids:
+            text += f" {say(detail.text)}"
+            ids += detail.evidence
+    before, after = (caveat and say(caveat.strip()) for caveat in alert_caveats(case))
+    text = " ".join(filter(None, [before, text, after]))
+    return conclusion.model_copy(update={"text": text, "evidence": tuple(dict.fromkeys(ids))})
 
 
-def _with_failures(conclusion: Statement, case: DiagnosedFindings) -> Statement:
-    unmentioned = [task.agent for task in case.failed_tasks if task.agent not in conclusion.text]
-    text = f"{conclusion.text.rstrip('.。')} ({listed(unmentioned)} gave no result)."
-    return conclusion.model_copy(update={"text": text}) if unmentioned else conclusion
+def _additions(case: DiagnosedFindings) -> list[str]:
+    """Return all that `_completed` may add."""
+    texts = [after_trigger(case, case.culprit) if case.culprit else "", _failures(case)]
+    texts += [*(detail.text for detail in detail_sentences("", case)), *alert_caveats(case)]
+    return [text.strip() for text in texts if text]
+
+
+def _failures(case: DiagnosedFindings) -> str:
+    failed = listed([task.agent for task in case.failed_tasks])
+    return f"{failed} gave no result" if failed else ""
+
+
+def _with_aside(text: str, aside: str) -> str:
+    return f"{text[:-1]}（{aside}）。" if text.endswith("。") else f"{text.rstrip('.')} ({aside})."
 
 
 def _actions(

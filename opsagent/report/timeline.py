@@ -11,6 +11,7 @@ from opsagent.domain.products import Role
 from opsagent.domain.report import DiagnosedFindings, Moment
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import SIGNAL_NAMES, SYMPTOMS, Signal, Subtype
+from opsagent.report.details import detail_moments
 from opsagent.util.text import one_line
 from opsagent.util.units import DAY, MINUTE, counted, duration, listed, quantity
 
@@ -23,7 +24,7 @@ _Row = list[PlacedAlert]  # alerts of one name, earliest first
 
 def timeline_of(findings: DiagnosedFindings) -> tuple[Moment, ...]:
     """Return the changes, onsets, recovery and alerts of an incident, in order."""
-    moments = [*_incident_moments(findings), *_alert_moments(findings)]
+    moments = [*_incident_moments(findings), *_alert_moments(findings), *detail_moments(findings)]
     return tuple(sorted(moments, key=lambda moment: moment.time))
 
 
@@ -115,10 +116,6 @@ def _incident_moments(findings: DiagnosedFindings) -> Iterator[Moment]:
 
 def _change_moments(findings: DiagnosedFindings, culprit: Suspect) -> Iterator[Moment]:
     if not (trigger := trigger_of(culprit, findings.evidence)):
-        for line in findings.evidence:
-            if line.id == culprit.trigger and line.onset:
-                text = f"{line.service}: {line.statement}"
-                yield Moment(time=line.onset, text=text, evidence=(line.id,))
         return
     service = trigger.fact.service
     text = f"{service}: {trigger.change.described}"

@@ -14,7 +14,6 @@ from opsagent.agents.briefing import (
     lines_that_fit,
     question_header,
     suspect_lines,
-    with_room,
 )
 from opsagent.agents.skills import Skills, build_prompt, load_prompt
 from opsagent.agents.tool_loop import ToolLoop
@@ -27,6 +26,7 @@ from opsagent.llm.chat import ChatRequest, estimated_tokens, user_message
 from opsagent.llm.client import Client
 from opsagent.llm.session import Session
 from opsagent.report.llm_summary import ModelSummary, Rerank
+from opsagent.report.translation import Translator
 from opsagent.supervisor.planner import MAX_FOLLOW_UPS, ProposedPlan
 from opsagent.supervisor.scope import Scoped
 from opsagent.util.concurrency import Deadline
@@ -75,13 +75,14 @@ class LlmSteps:
         """
         scoped, context = self.scoped, self._context(_PLANNER)
 
-        def ask(room: int) -> _Proposal:
+        def ask() -> _Proposal:
+            room = self.session.max_prompt_tokens
             request = _planning_request(scoped, sweeps.plan, findings, room, context)
             return self.session.answer(request, _Proposal, context)
 
         proposal, gaps = _Proposal(tasks=[]), sweeps.gaps
         try:
-            proposal = with_room(self.session, ask)
+            proposal = self.session.fitting(ask)
         except ModelError as error:
             gaps += (Gap.of_model(_PLANNER, error),)
         raw = Plan(tasks=tuple(map(_as_task, proposal.tasks[:_MAX_TASKS_READ], _task_ids())))
@@ -99,8 +100,9 @@ class LlmSteps:
         self, findings: DiagnosedFindings, by_rules: Summary, rerank: Rerank
     ) -> tuple[DiagnosedFindings, Summary]:
         """Return the findings with the model's hypotheses weighed, and the summary of those."""
-        context = self._context("summary")
-        writer = ModelSummary(self.session, self.skills, self.scoped.names, context)
+        session, names = self.session, self.scoped.names
+        translator = Translator(session, findings, names, lambda: self._context("translator"))
+        writer = ModelSummary(session, self.skills, names, self._context("summary"), translator)
         return writer.sum_up(findings, by_rules, rerank)
 
     def _context(self, role: str) -> Context:

@@ -49,9 +49,9 @@ class Scheduler:
     calls: frozenset[Call] = frozenset()
     names: ServiceNames = field(default_factory=lambda: ServiceNames((), {}))
     tolerances: Tolerances = field(default_factory=Tolerances)
+    question: str = ""
     optional: bool = False  # a second look, whose gaps degrade nothing
     place_alerts: PlaceAlerts = field(default=lambda found: [])
-    question: str = ""
     suspects: Sequence[Suspect] = ()  # of the diagnosis so far
 
     def run(self, plan: Plan, scope: Scope, done: Sequence[TaskOutcome] = ()) -> list[TaskOutcome]:

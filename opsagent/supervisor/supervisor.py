@@ -39,6 +39,7 @@ from opsagent.supervisor.changes import (
     since_latest_release,
     with_earlier_changes,
 )
+from opsagent.supervisor.digging import with_details
 from opsagent.supervisor.findings import (
     declared_calls,
     diagnosis_inputs,
@@ -161,9 +162,9 @@ class Supervisor:
             emit,
             self.mask,
             dig=llm.tool_loop() if llm else None,
-            question=scoped.question,
             calls=self._calls(scoped),
             names=scoped.names,
+            question=scoped.question,
             tolerances=self._tolerances(scoped),
             place_alerts=lambda found: placed_alerts(found, scoped, self.sources.places()),
         )
@@ -187,6 +188,9 @@ class Supervisor:
         case = diagnosed()
         # If the trouble began before the baseline, no task has looked for changes at that time.
         if extended := with_earlier_changes(case.findings, outcomes, proposed.plan, scheduler):
+            outcomes = extended
+            case = diagnosed()
+        if extended := with_details(case.findings, outcomes, scheduler):
             outcomes = extended
             case = diagnosed()
         # A replay must be as degraded as the run that was recorded.

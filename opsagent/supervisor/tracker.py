@@ -74,6 +74,8 @@ class RunTracker:
             name=name,
             conclusion=summary.models_conclusion,
             second_opinion=summary.second_opinion,
+            language=summary.language,
+            translations=summary.translations,
             hypotheses=summary.hypotheses,
             dropped_sentences=dropped["sentence"],
             dropped_actions=dropped["action"],

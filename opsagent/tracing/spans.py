@@ -188,7 +188,7 @@ class SpanTree:
     def _parent_of(self, event: Begun) -> SpanNode | None:
         if not event.in_run:
             owner = self._roles.get(event.task_id)
-        elif isinstance(event, ModelAsked) and event.role == "summary":
+        elif isinstance(event, ModelAsked) and event.role in ("summary", "translator"):
             owner = self._report_span()
         else:
             owner = self._tasks.get(event.task_id) or self._plan
