@@ -60,7 +60,7 @@ class ModelDownError(ModelError):
 
 
 class PromptTooLongError(ModelError):
-    """The server refused a prompt for its length. A shorter one may succeed."""
+    """A prompt exceeds the model's context. Build it again for `Session.max_prompt_tokens`."""
 
 
 class ToolRefusedError(OpsagentError):

@@ -1,9 +1,8 @@
 """What one role's model is shown of the evidence, and the check of its sentences against that."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 from pydantic import BaseModel
 
@@ -16,9 +15,7 @@ from opsagent.domain.events import Context, Dropped, SentenceDropped, SkillsGive
 from opsagent.domain.evidence import Evidence, Statement
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import DETAILS, Subtype
-from opsagent.errors import PromptTooLongError
 from opsagent.llm.chat import Prompt, estimated_tokens
-from opsagent.llm.session import Session
 from opsagent.util.text import one_line
 from opsagent.util.units import counted
 
@@ -89,6 +86,7 @@ class Briefing:
     context: Context
     shown: dict[str, Evidence] = field(default_factory=dict)
     private: list[str] = field(default_factory=list)  # log lines that it must not repeat
+    question: str = ""
 
     def prompt(self, text: str, skills: Skills, topic: str, tokens: int) -> Prompt:
         """Return the role's prompt, with the skills that match `topic` and fit in `tokens`."""
@@ -136,7 +134,10 @@ class Briefing:
         elif any(line in text and not _in_evidence(line, cited) for line in self.private):
             fault = "it repeats a raw log line"
         else:
-            fault = find_problem(text, cited, self.scope, self.names, advice=kind == "action")
+            advice = kind == "action"
+            fault = find_problem(
+                text, cited, self.scope, self.names, advice=advice, question=self.question
+            )
         if fault:
             self.drop(raw, fault, kind)
             return None

@@ -145,7 +145,7 @@ class ToolLoop:
         # Keep gaps separate, so that a model's failed query cannot degrade the sweep.
         context = replace(assignment.context, gaps=[])
         names = self.names.including([fact.service for fact in [*facts, *upstream]])
-        briefing = Briefing(task.agent, scope, names, context)
+        briefing = Briefing(task.agent, scope, names, context, question=self.question)
         lead = Lead(scope, facts, names, context, assignment.calls, assignment.suspects)
         tools, max_calls = list(worker.tools(lead)), self.session.limits.tool_calls
         runner = _ToolRunner(tools, task, briefing, [*facts], max_calls, room // 6)
@@ -165,6 +165,8 @@ class ToolLoop:
         if not reply:
             request.messages.append(user_message(_FINAL_INSTRUCTION))
         answer = self.session.answer(_trim_to_fit(request, room), WorkerNotes, context, given=reply)
+        gaps = (*finding.gaps, *self.session.tool_gaps(task.agent))
+        finding = finding.model_copy(update={"gaps": gaps})
         yield finding.model_copy(update={"notes": tuple(_checked_notes(answer, briefing))})
 
     def _first_request(
@@ -226,7 +228,7 @@ def _by_relevance(facts: list[Evidence], central: list[str]) -> list[Evidence]:
 
 
 def _run_round(reply: ChatReply, runner: _ToolRunner) -> Iterator[Json]:
-    reply = replace(reply, text="", tool_calls=reply.tool_calls[:_MAX_CALLS_PER_ROUND])
+    reply = replace(reply, tool_calls=reply.tool_calls[:_MAX_CALLS_PER_ROUND])
     yield reply.as_message()
     for call in reply.tool_calls:
         yield {"role": "tool", "tool_call_id": call.id, "content": runner.call(call)}

@@ -116,7 +116,9 @@ class _Trial:
         """
         first = self.first
         has_cause = bool(first.trigger or not first.kind.cause.symptom)
-        return self._is_first or self._points >= has_cause + list(Confidence).index(first.confidence)
+        return self._is_first or self._points >= has_cause + list(Confidence).index(
+            first.confidence
+        )
 
     @property
     def _points(self) -> int:

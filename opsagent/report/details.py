@@ -84,7 +84,9 @@ def _found(case: DiagnosedFindings, subtype: Subtype) -> list[Evidence]:
     unasked = [fact for fact in facts if not fact.tool]  # a model's tools may be about others
     if not culprit.by:
         return unasked
-    cited = [fact for id_ in (culprit.trigger, *culprit.evidence) for fact in facts if fact.id == id_]
+    cited = [
+        fact for id_ in (culprit.trigger, *culprit.evidence) for fact in facts if fact.id == id_
+    ]
     return cited or [fact for fact in unasked if fact.service == culprit.service]
 
 

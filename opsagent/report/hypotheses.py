@@ -4,9 +4,7 @@ from dataclasses import replace
 
 from opsagent.domain.diagnosis import Standing
 from opsagent.domain.evidence import Statement
-from opsagent.domain.report import Action, DiagnosedFindings, Summary, Urgency
-from opsagent.domain.signals import Subtype
-from opsagent.report.inferences import unless_recovered
+from opsagent.domain.report import DiagnosedFindings, Summary
 
 
 def with_models_find(case: DiagnosedFindings, summary: Summary) -> Summary:

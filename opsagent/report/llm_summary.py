@@ -25,8 +25,8 @@ from opsagent.errors import ModelError
 from opsagent.llm.chat import ChatRequest, estimated_tokens, user_message
 from opsagent.llm.session import Session
 from opsagent.report.details import detail_sentences
-from opsagent.report.translation import Translator, texts_of
 from opsagent.report.inferences import after_trigger, alert_caveats, changes_are_known
+from opsagent.report.translation import Translator, texts_of
 from opsagent.util.units import listed
 
 ROLE = "summary"
@@ -85,12 +85,10 @@ class ModelSummary:
         summary = replace(summary, hypotheses=tuple(_not_refuted(case, briefing)))
         return case, translator.added_to(case, summary)
 
-    def _ask(
-        self, case: DiagnosedFindings, by_rules: Summary
-    ) -> tuple[Briefing, _Answer]:
+    def _ask(self, case: DiagnosedFindings, by_rules: Summary) -> tuple[Briefing, _Answer]:
         names = self.names.including([f.service for f in case.evidence if not f.model_written])
         names = names.including([suspect.service for suspect in case.diagnosis.suspects])
-        briefing = Briefing(ROLE, case.scope, names, self.context)
+        briefing = Briefing(ROLE, case.scope, names, self.context, question=case.question)
         room = self.session.max_prompt_tokens
         request = _chat_request(case, by_rules, briefing, self.skills, room)
         return briefing, self.session.answer(request, _Answer, self.context, last=True)

@@ -43,7 +43,9 @@ _LATIN = re.compile(r"[a-z]+(?:[-./:|&$]+[a-z]+)*")
 _NUMBER = re.compile(r"\d|[二两三四五六七八九十百千万]+(?:倍|秒|分钟|毫秒|次|条|小时|天)|百分之")
 _NUMBER_WORD = re.compile(r"\b(two|three|twice|both|doubl|half|second|third)")
 _ALL_IS_WELL = re.compile("正常|健康|未发现|[没无]有?(问题|异常|故障)")
-_SAYS_WELL = re.compile(r"normal|health|\b(no|not|nothing|none|well|usual|works)\b|recover|stay|harm")
+_SAYS_WELL = re.compile(
+    r"normal|health|\b(no|not|nothing|none|well|usual|works)\b|recover|stay|harm"
+)
 
 
 class _Line(BaseModel):
