@@ -16,21 +16,26 @@ from opsagent.util.concurrency import Deadline
 
 QUESTION = "why was order-service slow last night at 22:00?"
 WORKERS = ("log", "metric", "change", "trace")
+FOLLOWED_UP = ("log", "metric", "trace")  # the three with the largest requests
 ROLES = {"You plan": "planner"} | {f"You are the {name}": f"{name}-agent" for name in WORKERS}
 
 
 def answer(role: str, request: Json) -> Json:
-    """Answer as a model that calls no tools. Each worker restates its first five facts."""
+    """Answer as a thorough model: it plans all the tasks that it may, and each calls a tool."""
     if role == "planner":
-        agents = [f"{name}-agent" for name in WORKERS]
         task = "Find what changed in order-service and in what it calls around 22:00."
-        return {"tasks": [{"id": name, "agent": name, "instruction": task} for name in agents]}
+        tasks = [{"agent": f"{name}-agent", "instruction": task} for name in FOLLOWED_UP]
+        return {"content": json.dumps({"tasks": tasks})}
+    if request.get("tools") and len(request["messages"]) == 2:
+        name = request["tools"][0]["function"]["name"]
+        call = {"name": name, "arguments": json.dumps({"service": "order-service"})}
+        return {"tool_calls": [{"id": "1", "type": "function", "function": call}]}
     lines = request["messages"][1]["content"].partition("Evidence:\n")[2].splitlines()
-    facts = [line.split(" ", 3) for line in lines if line.startswith("E")][:5]
+    facts = [line.split(" ", 3) for line in lines if line.startswith("E")][:3]
     statements = [
         {"text": f"In {service}, {text}.", "evidence": [id_]} for id_, service, _, text in facts
     ]
-    return {"saw": statements, "conclusion": statements[0]}
+    return {"content": json.dumps({"saw": statements, "conclusion": statements[0]})}
 
 
 def size(request: object) -> int:
@@ -43,8 +48,8 @@ def main() -> None:
     def post(url, key, headers, request, deadline):
         system = request["messages"][0]["content"]
         role = next((name for start, name in ROLES.items() if system.startswith(start)), "summary")
-        requests[role] = request
-        message = {"content": json.dumps(answer(role, request))}
+        requests[f"{role}, with its results" if role in requests else role] = request
+        message = answer(role, request)
         return transport.RawResponse(200, json.dumps({"choices": [{"message": message}]}).encode())
 
     transport.post = post

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from opsagent.domain.evidence import Curve, Evidence, Points
 from opsagent.domain.scope import Scope
+from opsagent.render.language import say
 from opsagent.render.time_axis import TimeAxis
 from opsagent.util.units import Span, Unit
 
@@ -104,11 +105,11 @@ def build_chart(
     change = trigger.change if trigger else None
     moments = [
         ("onset", "onset", fact.onset),
-        ("change", change.kind.value if change else "", trigger.onset if trigger else None),
+        ("change", change.kind.value if change else "trigger", trigger.onset if trigger else None),
         ("lull", "until", fact.ended) if ongoing else ("recovery", "recovered", fact.ended),
     ]
     marks = [
-        (kind, to_x(instant), f"{'← ' * (instant < span.start)}{name} {scope.clock(instant)}")
+        (kind, to_x(instant), f"{'← ' * (instant < span.start)}{say(name)} {scope.clock(instant)}")
         for kind, name, instant in moments
         if instant is not None and instant <= span.end
     ]

@@ -16,9 +16,10 @@ from opsagent.domain.report import DryRun, Moment, PastIncident, Report
 from opsagent.domain.signals import SYMPTOMS
 from opsagent.render import shared
 from opsagent.render.charts import Chart, Drawing, build_chart, build_sparkline
+from opsagent.render.language import in_its_language, language, say, say_count
 from opsagent.store.incidents import HistoryEntry
 from opsagent.util.text import printable
-from opsagent.util.units import Span, counted, duration, quantity
+from opsagent.util.units import Span, duration, quantity
 from opsagent.version import __version__
 
 if TYPE_CHECKING:
@@ -39,10 +40,11 @@ def as_html(document: Report | DryRun, outcome: PastIncident | None = None) -> s
     """Render a report or a dry run as one page that loads nothing else."""
     if isinstance(document, DryRun):
         return _render("plan.html", run=document, scope=document.scope)
-    page, resolution = _ReportPage(document), shared.resolution(outcome)
-    return _render(
-        "report.html", report=document, scope=document.scope, page=page, resolution=resolution
-    )
+    with in_its_language(document) as report:
+        page, resolution = _ReportPage(report), shared.resolution(outcome)
+        return _render(
+            "report.html", report=report, scope=report.scope, page=page, resolution=resolution
+        )
 
 
 def index_html(
@@ -98,12 +100,12 @@ class _ReportPage:
     def title(self) -> str:
         report = self.report
         if self.top_suspect and report.verdict is Verdict.INCIDENT:
-            return f"{self.top_suspect.who}: {self.top_suspect.kind.replace('-', ' ')}"
+            return f"{self.top_suspect.who}: {say(self.top_suspect.kind).replace('-', ' ')}"
         if report.verdict is Verdict.OUT_OF_SCOPE:
             return "Not investigated"
         if not report.has_data:
-            return "No data to judge from"
-        return "No incident found" if report.verdict is Verdict.HEALTHY else "No clear cause"
+            return say("No data to judge from")
+        return say("No incident found" if report.verdict is Verdict.HEALTHY else "No clear cause")
 
     @property
     def incident_duration(self) -> str:
@@ -236,7 +238,12 @@ def _environment() -> "Environment":
         auto_reload=False,
     )
     environment.globals.update(
-        policy=CONTENT_SECURITY_POLICY, version=__version__, shared=shared, counted=counted
+        policy=CONTENT_SECURITY_POLICY,
+        version=__version__,
+        shared=shared,
+        counted=say_count,
+        say=say,
+        language=language,
     )
     return environment
 

@@ -9,6 +9,7 @@ from rich.text import Text
 
 from opsagent.domain.evidence import Statement
 from opsagent.render import shared
+from opsagent.render.language import say
 from opsagent.util.text import one_line
 
 _TITLE_WIDTH = 9
@@ -25,7 +26,7 @@ def section(title: str, rows: Sequence[Row], spaced: bool = True) -> Iterator[Re
         grid.add_column(no_wrap=True)
     grid.add_column(overflow="fold")
     for index, row in enumerate(rows):
-        grid.add_row(Text("" if index else title), *row)
+        grid.add_row(Text("" if index else say(title)), *row)
     if spaced:
         yield Text()
     yield grid

@@ -7,6 +7,7 @@ from opsagent.domain.diagnosis import Suspect, Verdict
 from opsagent.domain.evidence import Statement
 from opsagent.domain.report import Action, DryRun, PastIncident, Report
 from opsagent.render import shared
+from opsagent.render.language import in_its_language, say
 from opsagent.util.text import one_line, printable
 
 # Inline markup; what would open a block; and what GitHub turns into a link or a mention.
@@ -16,13 +17,16 @@ _MARKUP = re.compile(
 
 
 def as_markdown(document: Report | DryRun, outcome: PastIncident | None = None) -> str:
-    return _report(document, outcome) if isinstance(document, Report) else _dry_run(document)
+    if isinstance(document, DryRun):
+        return _dry_run(document)
+    with in_its_language(document) as report:
+        return _report(report, outcome)
 
 
 def _report(report: Report, outcome: PastIncident | None) -> str:
-    title = report.verdict.replace("_", " ").capitalize()
+    title = say(report.verdict.replace("_", " ")).capitalize()
     if report.suspects and report.verdict is Verdict.INCIDENT:
-        title += f": {_escape(report.suspects[0].who)}, {report.suspects[0].kind}"
+        title += f": {_escape(report.suspects[0].who)}, {say(report.suspects[0].kind)}"
     blocks = [f"# {title}", _cited(shared.conclusion(report)), _bullets(_overview(report))]
     clock = report.scope.clock
     sections = {
@@ -46,7 +50,8 @@ def _report(report: Report, outcome: PastIncident | None) -> str:
         ),
         "Ruled out": _bullets(map(_cited, report.ruled_out)),
         "Actions": _bullets(
-            f"[ ] **{action.urgency.capitalize()}:** {_action(action)}" for action in report.actions
+            f"[ ] **{say(action.urgency).capitalize()}:** {_action(action)}"
+            for action in report.actions
         ),
         "Runbook": "\n\n".join(
             f"{_escape(runbook.place)}\n\n{_fenced([runbook.text])}" for runbook in report.runbooks
@@ -72,7 +77,7 @@ def _report(report: Report, outcome: PastIncident | None) -> str:
             + [f"Alerts  {query}" for query in shared.alert_queries(report)]
         ),
     }
-    blocks += [f"## {heading}\n\n{body}" for heading, body in sections.items() if body]
+    blocks += [f"## {say(heading)}\n\n{body}" for heading, body in sections.items() if body]
     if links := shared.links(report):  # at the end, so that the table stays readable as text
         blocks.append("\n".join(f"[{id_}]: {link}" for id_, link in links.items()))
     return "\n\n".join(blocks) + "\n"
@@ -98,23 +103,24 @@ def _dry_run(run: DryRun) -> str:
 
 def _overview(report: Report) -> Iterator[str]:
     if report.simulated:
-        yield f"**{shared.SIMULATED}**"
-    if report.degraded:
-        yield "**Degraded:** part of the investigation failed; see what was not seen."
-    if path := shared.path(report):
-        yield f"**Path:** {_escape(path)}"
-    if report.id:
-        yield f"**Id:** {_escape(report.id)}"
-    yield f"**Question:** {_escape(report.question)}"
-    yield f"**Window:** {_escape(shared.window(report))}"
-    if checked := shared.coverage_summary(report):
-        yield f"**Coverage:** {_escape(checked)}"
-    yield f"**Investigation:** {_escape(shared.usage_summary(report))}; trace `{report.trace_id}`"
+        yield f"**{say(shared.SIMULATED)}**"
+    failed = say("part of the investigation failed; see what was not seen.")
+    fields = {
+        "Degraded": failed if report.degraded else "",
+        "Path": _escape(shared.path(report)),
+        "Id": _escape(report.id or ""),
+        "Question": _escape(report.question),
+        "Window": _escape(shared.window(report)),
+        "Coverage": _escape(shared.coverage_summary(report)),
+        "Investigation": f"{_escape(shared.usage_summary(report))}; trace `{report.trace_id}`",
+    }
+    yield from (f"**{say(name)}:** {text}" for name, text in fields.items() if text)
 
 
 def _resolution(incident: PastIncident | None) -> list[str]:
     return [
-        f"**{name.capitalize()}:** {_escape(text)}" for name, text in shared.resolution(incident)
+        f"**{say(name).capitalize()}:** {_escape(text)}"
+        for name, text in shared.resolution(incident)
     ]
 
 
@@ -141,7 +147,7 @@ def _evidence(report: Report) -> str:
         (
             f"[{fact.id}]" if fact.id in links else fact.id,
             _escape(fact.who),
-            f"**{shared.state(fact)}**" if fact.abnormal else shared.state(fact),
+            f"**{say(shared.state(fact))}**" if fact.abnormal else say(shared.state(fact)),
             _escape(fact.statement),
             f"`{line}`" if (line := shared.sparkline(fact.curve, 16)) else "",
         )
@@ -172,6 +178,7 @@ def _bullets(items: Iterable[str]) -> str:
 def _table(headings: tuple[str, ...], rows: Iterable[Iterable[str]]) -> str:
     if not (body := list(rows)):
         return ""
+    headings = tuple(map(say, headings))
     return "\n".join(f"| {' | '.join(row)} |" for row in [headings, ["---"] * len(headings), *body])
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from datetime import datetime
 from urllib.parse import quote
 from zoneinfo import ZoneInfo
 
@@ -10,8 +11,9 @@ from opsagent.domain.diagnosis import Episode, Rule, Standing, Suspect, Verdict,
 from opsagent.domain.evidence import Curve, Evidence, Statement
 from opsagent.domain.report import DryRun, PastIncident, Report
 from opsagent.domain.signals import DETAILS, VITAL_SIGNS, Signal, Subtype
+from opsagent.render.language import language, say, say_count, say_list
 from opsagent.util.text import MASK
-from opsagent.util.units import counted, duration, listed
+from opsagent.util.units import duration
 
 # No @ may come before the path, so the URL cannot hold a user or a password.
 _WEB_URL = re.compile(r"((?ai:https?)://(?:[\w.%-]+|\[[0-9A-Fa-f:.]+\])(?::[0-9]+)?)([/?#]\S*)?")
@@ -71,9 +73,9 @@ def citation(ids: Sequence[str]) -> str:
 def describe_suspect(suspect: Suspect) -> str:
     labels = ", ".join(f"{key} {value}" for key, value in suspect.labels.items())
     name = f"{suspect.service} ({labels})" if labels else suspect.service
-    text = f"{name} · {suspect.kind} · {suspect.confidence} confidence"
-    text += " · the model's find" if suspect.by else ""
-    return text if suspect.measured else f"{text} · not measured"
+    parts = [name, say(suspect.kind), say(f"{suspect.confidence} confidence")]
+    parts += [say("the model's find")] * bool(suspect.by)
+    return " · ".join(parts if suspect.measured else [*parts, say("not measured")])
 
 
 def path(report: Report) -> str:
@@ -151,9 +153,15 @@ def resolution(incident: PastIncident | None) -> list[tuple[str, str]]:
 def window(report: Report) -> str:
     """Describe the window and its baseline."""
     scope = report.scope
+    when = scope.describe()
+    if language() != "en":  # figures need no names of days and months
+        start, end = (datetime.fromtimestamp(t, scope.zone) for t in (scope.start, scope.end))
+        day = "" if start.date() == end.date() else f"{end:%Y-%m-%d} "
+        when = f"{start:%Y-%m-%d %H:%M}–{day}{end:%H:%M} ({scope.timezone})"
     if scope.baseline_start >= scope.start:
-        return f"{scope.describe()}, against what precedes each change"
-    return f"{scope.describe()}, against a baseline from {scope.clock(scope.baseline_start)}"
+        return say("{when}, against what precedes each change", when=when)
+    since = scope.clock(scope.baseline_start)
+    return say("{when}, against a baseline from {since}", when=when, since=since)
 
 
 def coverage_summary(report: Report) -> str:
@@ -161,13 +169,13 @@ def coverage_summary(report: Report) -> str:
     if not (rows := report.coverage):
         return ""
     areas = dict.fromkeys(area for row in rows for area in (*row.checked, *row.unchecked))
-    counts = {area: sum(area in row.checked for row in rows) for area in areas}
+    counts = {say(area): sum(area in row.checked for row in rows) for area in areas}
     checked = [area if n == len(rows) else f"{area} ({n})" for area, n in counts.items() if n]
-    services = rows[0].service if len(rows) == 1 else counted(len(rows), "service")
+    services = rows[0].service if len(rows) == 1 else say_count(len(rows), "service")
     missing = [area for area, count in counts.items() if not count]
-    text = f"Checked {listed(checked) or 'nothing'} of {services}"
-    others = " or ".join(filter(None, [", ".join(missing[:-1]), *missing[-1:]]))
-    return f"{text}; not {others}" if missing and checked else text
+    text = say("Checked {what} of {whom}", what=say_list(checked) or say("nothing"), whom=services)
+    others = say(" or ").join(filter(None, [", ".join(missing[:-1]), *missing[-1:]]))
+    return say("{text}; not {others}", text=text, others=others) if missing and checked else text
 
 
 def unchecked_reasons(report: Report) -> list[str]:
@@ -177,7 +185,12 @@ def unchecked_reasons(report: Report) -> list[str]:
         for area, reason in row.unchecked.items():
             by_reason.setdefault((area, reason), []).append(row.service)
     return [
-        f"Did not check the {area} of {listed(services)}. {reason}"
+        say(
+            "Did not check the {area} of {whom}. {why}",
+            area=say(area),
+            whom=say_list(services),
+            why=reason,
+        )
         for (area, reason), services in by_reason.items()
     ]
 
@@ -188,7 +201,7 @@ def scored_suspects(report: Report) -> list[Suspect]:
 
 def score_steps(suspect: Suspect) -> list[Statement]:
     """Explain a suspect's score: its severity, and then each rule's factor."""
-    steps = [Statement(text=f"{suspect.severity or 0:.2f} severity of its evidence")]
+    steps = [Statement(text=f"{suspect.severity or 0:.2f} {say('severity of its evidence')}")]
     return steps + [
         Statement(
             text=f"× {adjustment.factor:.2f} {adjustment.rule}: {meaning_of_rule(adjustment.rule)}",
@@ -209,20 +222,27 @@ def episodes(report: Report) -> list[Statement]:
 def usage_summary(report: Report) -> str:
     """Summarise the run's queries, time and use of the model."""
     usage = report.usage
-    text = f"{counted(usage.queries, 'query', 'queries')} in {usage.seconds:.1f} s"
+    queries = say_count(usage.queries, "query", "queries")
+    text = say("{queries} in {seconds:.1f} s", queries=queries, seconds=usage.seconds)
     if not (model := report.model):
         return text
-    tokens = counted(usage.prompt_tokens + usage.completion_tokens, "token")
-    parts = [text, f"{counted(usage.model_calls, 'call')} to {model.name}, {tokens}"]
+    tokens = say_count(usage.prompt_tokens + usage.completion_tokens, "token")
+    calls = say_count(usage.model_calls, "call")
+    parts = [
+        text,
+        say("{calls} to {model}, {tokens}", calls=calls, model=model.name, tokens=tokens),
+    ]
     counts = {
         ("sentence", "sentences"): model.dropped_sentences,
         ("action", "actions"): model.dropped_actions,
         ("hypothesis", "hypotheses"): model.dropped_hypotheses,
         ("tool call", "tool calls"): model.dropped_tool_calls,
     }
-    if dropped := [counted(count, *noun) for noun, count in counts.items() if count]:
-        parts.append(f"{listed(dropped)} of it left out")
-    return " · ".join([*parts, f"skills: {', '.join(model.skills)}"] if model.skills else parts)
+    if dropped := [say_count(count, *noun) for noun, count in counts.items() if count]:
+        parts.append(say("{what} of it left out", what=say_list(dropped)))
+    if model.skills:
+        parts.append(say("skills: {names}", names=", ".join(model.skills)))
+    return " · ".join(parts)
 
 
 def conclusion(report: Report) -> Statement:
@@ -243,9 +263,14 @@ def open_hypotheses(report: Report) -> list[Statement]:
     """Describe the model's hypotheses that did not take the lead, and what would settle each."""
     return [
         Statement(
-            text=f"{claim.service} · {claim.kind} · {claim.standing}: {claim.reason}. "
-            + "To settle it: "
-            + (claim.settle or f"ask again with --service {claim.service}."),
+            text=say(
+                "{who} · {kind} · {standing}: {why}. To settle it: {how}",
+                who=claim.service,
+                kind=say(claim.kind),
+                standing=say(claim.standing),
+                why=say(claim.reason),
+                how=claim.settle or say("ask again with --service {who}.", who=claim.service),
+            ),
             evidence=claim.evidence,
             by="summary",
         )
@@ -262,7 +287,7 @@ def later_tasks(run: DryRun) -> str:
 
 def statement_citation(statement: Statement) -> str:
     """Format a statement's citation, such as 'E1, E2', marked if a model wrote it."""
-    return ("model: " if statement.by else "") + citation(statement.evidence)
+    return (say("model: ") if statement.by else "") + citation(statement.evidence)
 
 
 def model_written(report: Report) -> list[Evidence]:
@@ -275,8 +300,8 @@ def _is_no_change_fact(fact: Evidence) -> bool:
 
 def _episode_text(episode: Episode, report: Report) -> str:
     clock, onset, ended = report.scope.clock, episode.onset, episode.ended
-    when = f"from {clock(onset)}" if onset else "from an unknown time"
-    when += f" until {clock(ended)}" if ended else ", with no recovery seen"
+    when = say("from {time}", time=clock(onset)) if onset else say("from an unknown time")
+    when += say(" until {time}", time=clock(ended)) if ended else say(", with no recovery seen")
     when += f" ({duration(ended - onset)})" if onset and ended else ""
-    slight = "" if episode.verdict is Verdict.INCIDENT else " · slight"
-    return f"{episode.service} · {episode.kind} · {when}{slight}"
+    slight = "" if episode.verdict is Verdict.INCIDENT else f" · {say('slight')}"
+    return f"{episode.service} · {say(episode.kind)} · {when}{slight}"

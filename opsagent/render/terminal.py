@@ -16,6 +16,7 @@ from opsagent.domain.evidence import Evidence, Statement
 from opsagent.domain.report import DryRun, Moment, PastIncident, Report
 from opsagent.domain.signals import Signal, Subtype
 from opsagent.render import shared
+from opsagent.render.language import in_its_language, say
 from opsagent.render.layout import Row, cited, plain_text, section
 from opsagent.render.shared import safe_link
 from opsagent.util.text import printable
@@ -67,6 +68,11 @@ def render_to_text(view: RenderableType, console: Console) -> str:
 
 def report_view(report: Report, width: int, verbose: bool) -> RenderableType:
     """Lay out a report. Unless `verbose`, lists are cut until it fits a screen of 100 by 40."""
+    with in_its_language(report) as translated:
+        return _fitted_view(translated, width, verbose)
+
+
+def _fitted_view(report: Report, width: int, verbose: bool) -> RenderableType:
     if verbose:
         return Group(_ReportLayout(report, width, None).view(), *_verbose_sections(report))
     ruler = Console(width=WIDTH, file=io.StringIO())
@@ -91,7 +97,9 @@ class _ReportLayout:
         report = self.report
         if report.verdict is Verdict.OUT_OF_SCOPE:
             return Group(self._banner(), plain_text(report.summary))
-        actions = [(plain_text(action.urgency, "bold"), cited(action)) for action in report.actions]
+        actions = [
+            (plain_text(say(action.urgency), "bold"), cited(action)) for action in report.actions
+        ]
         brief_incident = self.max_facts is not None and report.verdict is Verdict.INCIDENT
         gaps = [
             [plain_text(gap.text, "yellow" if gap.degrades else "")]
@@ -109,7 +117,7 @@ class _ReportLayout:
             cited(shared.conclusion(report), "bold"),
             plain_text(shared.window(report), "dim"),
             *([plain_text(checked, "dim")] if (checked := shared.coverage_summary(report)) else []),
-            *([plain_text(shared.SIMULATED, "magenta")] if report.simulated else []),
+            *([plain_text(say(shared.SIMULATED), "magenta")] if report.simulated else []),
             *section("Maybe", [[cited(h)] for h in shared.open_hypotheses(report)], spaced=False),
             *section("Path", [[plain_text(path)]] if path else []),
             *section("Impact", self._cut([[cited(s)] for s in report.impact]), spaced=not path),
@@ -159,15 +167,15 @@ class _ReportLayout:
 
     def _verbose_hint(self) -> str:
         more = ", its queries and links" if shared.links(self.report) else " and its queries"
-        return "" if self.max_facts is None else f" · -v shows all the evidence{more}"
+        return "" if self.max_facts is None else f" · {say(f'-v shows all the evidence{more}')}"
 
     def _banner(self) -> Text:
         report = self.report
         banner = Text.assemble(
-            (f" {report.verdict.upper().replace('_', ' ')} ", _BADGES[report.verdict])
+            (f" {say(report.verdict.replace('_', ' ')).upper()} ", _BADGES[report.verdict])
         )
         if report.degraded:
-            banner.append(" ").append(" DEGRADED ", _BADGES[Verdict.INCONCLUSIVE])
+            banner.append(" ").append(f" {say('degraded').upper()} ", _BADGES[Verdict.INCONCLUSIVE])
         if report.suspects:
             banner.append(" ").append(plain_text(shared.describe_suspect(report.suspects[0])))
         return banner
@@ -181,7 +189,8 @@ class _ReportLayout:
         return count if self.max_facts is None or count <= limit + 1 else limit
 
     def _suspect(self, suspect: Suspect) -> Row:
-        since = f" · from {self.report.scope.clock(suspect.onset)}" if suspect.onset else ""
+        clock = self.report.scope.clock
+        since = " · " + say("from {time}", time=clock(suspect.onset)) if suspect.onset else ""
         return [
             cited(
                 Statement(text=shared.describe_suspect(suspect) + since, evidence=suspect.evidence)
@@ -290,9 +299,9 @@ def _brief_incident(incident: PastIncident, report: Report) -> str:
     """Describe a past incident without repeating the banner, to leave room for its fix."""
     in_banner = [text for first in report.suspects[:1] for text in (first.who, first.kind)]
     extra = [text for text in (incident.service, incident.kind) if text and text not in in_banner]
-    outcome = [f"{name}: {text}" for name, text in shared.resolution(incident)[-1:]]
-    name = f"{incident.id} (simulated)" if report.simulated else incident.id
-    return " · ".join([name, *extra, *(outcome or ["no fix recorded"])])
+    outcome = [f"{say(name)}: {text}" for name, text in shared.resolution(incident)[-1:]]
+    name = f"{incident.id} ({say('simulated')})" if report.simulated else incident.id
+    return " · ".join([name, *extra, *(outcome or [say("no fix recorded")])])
 
 
 def _full_incident(incident: PastIncident) -> str:
@@ -306,7 +315,7 @@ def _with_count(rows: Sequence[Row], left_out: int, word: str) -> list[Row]:
         return list(rows)
     *cells, last = rows[-1]
     assert isinstance(last, Text)
-    return [*rows[:-1], [*cells, Text.assemble(last, (f" (+{left_out} {word})", "dim"))]]
+    return [*rows[:-1], [*cells, Text.assemble(last, (f" (+{left_out} {say(word)})", "dim"))]]
 
 
 def _moment_of_first_alert(report: Report) -> Moment | None:
@@ -352,7 +361,7 @@ def _verbose_sections(report: Report) -> Iterator[RenderableType]:
 def _unwrapped_section(title: str, rows: Sequence[tuple[str, str]]) -> Iterator[Text]:
     """Yield rows that are neither wrapped nor padded, so that they can be pasted."""
     if rows:
-        yield Text(f"\n{title}", "bold")
+        yield Text(f"\n{say(title)}", "bold")
     for name, text in rows:
         line = Text(printable(text), no_wrap=True, overflow="ignore")
         yield Text.assemble((f"{name:<4} ", "dim"), line, no_wrap=True, overflow="ignore")

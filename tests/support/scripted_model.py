@@ -76,6 +76,10 @@ def plan(*agents, services=(), operational=True):
     return {"operational": operational, "services": services, "tasks": tasks}
 
 
+def sound_plan(asked):
+    return plan(*re.findall(r"^- ([\w-]+-agent):", asked.text, re.MULTILINE)[:3])
+
+
 def restated(asked, about=""):
     """Return a model's statement that repeats and cites the first fact that matches `about`."""
     id_, service, statement = re.search(
