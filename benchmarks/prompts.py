@@ -16,20 +16,25 @@ from opsagent.util.concurrency import Deadline
 
 QUESTION = "why was order-service slow last night at 22:00?"
 WORKERS = ("log", "metric", "change", "trace")
-FOLLOWED_UP = ("log", "metric", "trace")  # the three with the largest requests
+FOLLOWED_UP = ("log", "metric")  # those with the largest requests
 ROLES = {"You plan": "planner"} | {f"You are the {name}": f"{name}-agent" for name in WORKERS}
 
 
 def answer(role: str, request: Json) -> Json:
-    """Answer as a thorough model: it plans all the tasks that it may, and each calls a tool."""
+    """Answer as a thorough model: it plans every task that it may, and each calls its tools."""
     if role == "planner":
         task = "Find what changed in order-service and in what it calls around 22:00."
         tasks = [{"agent": f"{name}-agent", "instruction": task} for name in FOLLOWED_UP]
         return {"content": json.dumps({"tasks": tasks})}
     if request.get("tools") and len(request["messages"]) == 2:
-        name = request["tools"][0]["function"]["name"]
-        call = {"name": name, "arguments": json.dumps({"service": "order-service"})}
-        return {"tool_calls": [{"id": "1", "type": "function", "function": call}]}
+        arguments = json.dumps({"service": "order-service"})
+        names = [
+            tool["function"]["name"]
+            for tool in request["tools"]
+            if tool["function"]["parameters"].get("required") == ["service"]
+        ]
+        calls = [{"name": name, "arguments": arguments} for name in names[:4]]
+        return {"tool_calls": [{"id": c["name"], "type": "function", "function": c} for c in calls]}
     lines = request["messages"][1]["content"].partition("Evidence:\n")[2].splitlines()
     facts = [line.split(" ", 3) for line in lines if line.startswith("E")][:3]
     statements = [

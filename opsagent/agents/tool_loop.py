@@ -42,7 +42,7 @@ from opsagent.util.units import counted, listed
 
 _MAX_CALLS_PER_ROUND = 4
 _MAX_FACTS_PER_CALL = 12
-_MAX_BORROWED_FACTS = 8
+_MAX_BORROWED_FACTS = 6
 _MAX_NOTE_WORDS = 300
 _FINAL_INSTRUCTION = "Call no more tools. Reply with only the JSON object."
 _NOTE_KINDS: tuple[Literal["saw", "normal", "infers"], ...] = ("saw", "normal", "infers")
@@ -85,7 +85,10 @@ class _ToolRunner:
     def _format_result(self, tool: str, result: ToolResult) -> str:
         found = sorted(result.evidence, key=lambda fact: not is_notable(fact))
         facts = [self._register(fact, tool) for fact in found[:_MAX_FACTS_PER_CALL]]
-        lines = self.briefing.digest(facts, self.result_tokens * 2 // 3)
+        shown = [alias for fact in facts if (alias := self.briefing.alias(fact))]
+        new = [fact for fact in facts if not self.briefing.alias(fact)]
+        lines = [f"As shown before: {', '.join(shown)}"] if shown else []
+        lines += self.briefing.digest(new, self.result_tokens * 2 // 3)
         if rest := found[_MAX_FACTS_PER_CALL:]:
             lines.append(f"({counted(len(rest), 'more fact')} not kept)")
         remarks = lines_that_fit(result.remarks, self.result_tokens - estimated_tokens(lines))
@@ -217,13 +220,14 @@ def _by_relevance(facts: list[Evidence], central: list[str]) -> list[Evidence]:
 
     def interest(fact: Evidence) -> tuple[bool, bool, bool, float]:
         explains = bool(fact.change or fact.subtype in DETAILS)
-        return fact.service not in central, not explains, fact.signal in BACKGROUND, -fact.strength
+        repeats = fact.signal in (*BACKGROUND, Signal.ALERT, Signal.EXCEPTIONS)
+        return fact.service not in central, not explains, repeats, -fact.strength
 
     notable = sorted(filter(is_notable, facts), key=interest)
     normal = [fact for fact in facts if not is_notable(fact)]
     near = [fact for service in central for fact in normal if fact.service == service]
     noisy = [fact for fact in normal if fact.signal is Signal.LOG_ERRORS and fact.during]
-    ordered = [*notable[:10], *(near or normal), *noisy, *notable[10:]]
+    ordered = [*notable[:10], *(near if near or notable else normal), *noisy, *notable[10:]]
     return list({fact.id: fact for fact in ordered}.values())
 
 

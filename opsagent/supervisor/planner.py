@@ -12,7 +12,7 @@ from opsagent.errors import UsageError
 from opsagent.util.text import one_line
 from opsagent.util.units import listed
 
-MAX_FOLLOW_UPS = 3
+MAX_FOLLOW_UPS = 2  # each sends its prompt twice, which is about 10 KB on the demo
 
 _REPORT_INSTRUCTION = "Lay out the diagnosis and its evidence."
 _DROPPED = "Dropped in review."

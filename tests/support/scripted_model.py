@@ -77,7 +77,7 @@ def plan(*agents, services=(), operational=True):
 
 
 def sound_plan(asked):
-    return plan(*re.findall(r"^- ([\w-]+-agent):", asked.text, re.MULTILINE)[:3])
+    return plan(*re.findall(r"^- ([\w-]+-agent):", asked.text, re.MULTILINE)[:2])
 
 
 def restated(asked, about=""):
@@ -144,7 +144,7 @@ class ScriptedModel:
     def _sound_plan(self, asked):
         """Give a task to each agent that has a script, and then to others while there is room."""
         agents = re.findall(r"^- ([\w-]+-agent):", asked.text, re.MULTILINE)
-        first = sorted(agents, key=lambda agent: agent not in self._scripts)[:3]
+        first = sorted(agents, key=lambda agent: agent not in self._scripts)[:2]
         return plan(*(agent for agent in agents if agent in first))
 
     def assert_played_out(self):
