@@ -19,7 +19,7 @@ from opsagent.agents.base import (
 )
 from opsagent.agents.digging import Trouble, looked_up, sampled_breakdown
 from opsagent.agents.evidence import judge
-from opsagent.agents.states import LastWords, last_words, state_fact
+from opsagent.agents.states import LastWords, change_fact, last_words, placement_fact, state_fact
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.checks import Check, Status, Subject
 from opsagent.domain.events import Context
@@ -38,11 +38,11 @@ from opsagent.domain.logs import LineCounts, LineFilter, LineKind, LineRequest, 
 from opsagent.domain.products import product_named
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import Series, Signal, Subtype
-from opsagent.errors import SourceError, ToolRefusedError, UsageError
+from opsagent.errors import SourceError, ToolRefusedError, UsageError, install_command
 from opsagent.settings.connections import ServerSettings
 from opsagent.sources.protocols import Feed, ListFeed, Record, Wanted
 from opsagent.util.concurrency import side_by_side
-from opsagent.util.text import excerpt, one_line
+from opsagent.util.text import excerpt, one_line, printable
 from opsagent.util.units import Span, Unit, counted, duration, listed, quantity
 
 __all__ = [
@@ -52,8 +52,9 @@ __all__ = [
     "LogLine", "MetricRow", "OfService", "Record", "Scope", "Series", "ServerSettings",
     "ServiceNames", "Setup", "Signal", "Simulation", "SourceError", "Span", "Status", "Subject",
     "Subtype", "Tool", "ToolRefusedError", "ToolResult", "Trouble", "Unit", "UsageError", "Wanted",
-    "attempt", "counted", "duration", "excerpt", "judge", "last_words", "listed", "looked_up",
-    "one_line", "product_named", "quantity", "sampled_breakdown", "side_by_side", "state_fact",
+    "attempt", "change_fact", "counted", "duration", "excerpt", "install_command", "judge",
+    "last_words", "listed", "looked_up", "one_line", "placement_fact", "printable", "product_named",
+    "quantity", "sampled_breakdown", "side_by_side", "state_fact",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
