@@ -52,10 +52,6 @@ class OutOfTimeError(OpsagentError):
     """A deadline passed, or the work was cancelled."""
 
 
-class PlanError(OpsagentError):
-    """A plan is invalid, and the validator cannot repair it."""
-
-
 class ModelError(OpsagentError):
     """A model call failed, or its answer was unusable. The caller falls back to rules."""
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from opsagent.domain.diagnosis import Verdict
-from opsagent.domain.evidence import Evidence
+from opsagent.domain.evidence import Evidence, Statement
 from opsagent.domain.report import Action, DiagnosedFindings, Moment, Urgency
 from opsagent.domain.signals import Subtype
 from opsagent.util.text import one_line
@@ -29,13 +29,17 @@ def rare_line_of(case: DiagnosedFindings) -> Evidence | None:
 
 def with_detail_sentences(text: str, case: DiagnosedFindings) -> str:
     """Add the breakdown and the rare line to a conclusion."""
-    sentences = [text]
+    return " ".join([text, *(sentence.text for sentence in detail_sentences(text, case))])
+
+
+def detail_sentences(text: str, case: DiagnosedFindings) -> Iterator[Statement]:
+    """Yield a sentence for the breakdown, and for the rare line unless `text` quotes it."""
     if held := breakdown_of(case):
-        sentences.append(f"{held.statement[0].upper()}{held.statement[1:]}.")
+        yield Statement.citing(f"{held.statement[0].upper()}{held.statement[1:]}.", [held])
     if (line := rare_line_of(case)) and line.pattern and line.pattern.message not in text:
         when = "Just before" if line.pattern.first_seen < (case.onset or 0) else "As it began"
-        sentences.append(f'{when}, {line.service} logged a rare line: "{line.pattern.message}".')
-    return " ".join(sentences)
+        said = f'{when}, {line.service} logged a rare line: "{line.pattern.message}".'
+        yield Statement.citing(said, [line])
 
 
 def with_detail_actions(actions: Sequence[Action], case: DiagnosedFindings) -> tuple[Action, ...]:
@@ -44,6 +48,7 @@ def with_detail_actions(actions: Sequence[Action], case: DiagnosedFindings) -> t
     if not culprit or not (added := list(_actions(case))):
         return tuple(actions)
     is_open = culprit.kind.cause.symptom and not culprit.trigger
+    is_open = is_open or culprit.trigger in added[0].evidence
     if is_open and case.verdict is Verdict.INCIDENT and not culprit.ended:
         added[0] = added[0].model_copy(update={"urgency": Urgency.NOW})
         actions = [action for action in actions if action.urgency is not Urgency.NOW]
@@ -72,9 +77,17 @@ def _actions(case: DiagnosedFindings) -> Iterator[Action]:
 
 
 def _found(case: DiagnosedFindings, subtype: Subtype) -> list[Evidence]:
-    """Return the details that code found unasked. Those of a model's tools may be about others."""
-    facts = (fact for fact in case.evidence if fact.subtype is subtype and fact.abnormal)
-    return [fact for fact in facts if not fact.tool] if case.culprit else []
+    """Return the details that code found unasked, or that a checked hypothesis rests on."""
+    if not (culprit := case.culprit):
+        return []
+    facts = [fact for fact in case.evidence if fact.subtype is subtype and fact.abnormal]
+    unasked = [fact for fact in facts if not fact.tool]  # a model's tools may be about others
+    if not culprit.by:
+        return unasked
+    cited = [
+        fact for id_ in (culprit.trigger, *culprit.evidence) for fact in facts if fact.id == id_
+    ]
+    return cited or [fact for fact in unasked if fact.service == culprit.service]
 
 
 def _field(fact: Evidence) -> str:
