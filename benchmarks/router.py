@@ -23,6 +23,7 @@ def routed(case: dict[str, Any]) -> list[str]:
         asked_back=case.get("asked_back", False),
         unhappy=case.get("unhappy", False),
         has_service=case.get("has_service", False),
+        has_report=case.get("previous") == Role.INVESTIGATOR,
     )
     return [step.role.value for step in by_rules(case["question"], before).steps]
 

@@ -129,7 +129,13 @@ class RuntimeBackend:
         if scoped.unreadable_time:
             raise scoped.unreadable_time
         context.gaps += scoped.gaps
-        return ResolvedScope(sources, scoped.scope, scoped.names, opened.now)
+        listing = (
+            entry.id
+            for entry, agent in self._runtime.plugins.working()
+            if agent.lists_changes and "version" in agent.record.model_fields
+        )
+        feeds = [feed for id_ in listing for feed in sources.feeds.get(id_, ())]
+        return ResolvedScope(sources, scoped.scope, scoped.names, opened.now, feeds)
 
     def investigate(
         self, question: str, defaults: Defaults, context: Context, when: AskedTime | None = None

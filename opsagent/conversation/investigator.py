@@ -6,10 +6,13 @@ from zoneinfo import ZoneInfo
 
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.conversation.last_report import (
+    DURING_INCIDENT,
+    PAST,
     PRESENT,
     InvestigatorMemory,
     LastReport,
     Topic,
+    names_a_time,
     normalise_question,
     topic_of,
 )
@@ -19,7 +22,7 @@ from opsagent.conversation.report_qa import (
     cite_facts,
     with_citation,
 )
-from opsagent.conversation.state import MAX_HANDOFF_LENGTH, Defaults, Handoff, RoleReply, Turn
+from opsagent.conversation.state import MAX_HANDOFF_LENGTH, Defaults, Handoff, RoleReply, Turn, WindowChoice, describe_window
 from opsagent.domain.answer import Citation, Outcome, Part, Role
 from opsagent.domain.diagnosis import Verdict
 from opsagent.domain.report import Report
@@ -35,6 +38,8 @@ _NO_REPORT = (
     'Ask me to investigate first, as in "why is checkout slow?".'
 )
 
+_OPEN_TOPICS = (Topic.OTHER, Topic.PROPOSED_CAUSE)  # a model may word these
+
 _IT = re.compile(
     r"\b(?:it|its|that|this|they|them|the (?:spike|jump|drop|rise|dip))\b|^\W*(?:why|how come)\W*$"
     r"|它|这|那|^为(?:什么|啥)呢?\W*$",
@@ -43,7 +48,7 @@ _IT = re.compile(
 _THEN = re.compile(
     r"(?<!^)\bthen\b|\b(?:that|the same|the) time\b|当时|那时|那会|那段时间|同一时间", re.A
 )
-_ASKS_STATUS = re.compile(r"(?:is|are)\b")
+_ASKS_STATUS = re.compile(r"(?:(?:and|but|so) )?(?:is|are|has|have)\b|.*(?:恢复|好)了[吗没么]")
 # Openings that the time parser would read as part of the time that follows.
 _WHAT_ABOUT = re.compile(r"\b(?:what|how) about\b|^那么?(?![天时晚会])", re.IGNORECASE)
 _WORD = re.compile(r"[A-Za-z0-9]+|[^\W\x00-\x7f]")
@@ -68,8 +73,8 @@ def respond(turn: Turn) -> RoleReply:
         update = {"outcome": Outcome.ASKED_BACK, "text": _NO_REPORT}
         return RoleReply(part.model_copy(update=update))
     reply = RoleReply(answer_by_rules(topic, part, last.report, last.names(turn)))
-    if topic is Topic.OTHER and turn.role_model:
-        reply = answer_with_model(turn, turn.role_model, last, reply)
+    if topic in _OPEN_TOPICS and turn.role_model:
+        reply = answer_with_model(turn, turn.role_model, last, topic, reply)
     return replace(reply, subject=last.subject, note=InvestigatorMemory(case=last))
 
 
@@ -92,11 +97,23 @@ def _investigate(turn: Turn, memory: InvestigatorMemory) -> RoleReply:
         part = part.model_copy(update={"outcome": Outcome.HANDED_OFF})
         question = one_line(turn.question, MAX_HANDOFF_LENGTH)
         return RoleReply(part, Handoff(to=Role.RECEPTION, question=question))
+    _note_if_incident_left_out(turn, full, report)
     rolling = _is_rolling(full, report, now)
     return replace(
         _report_reply(report, rolling),
         settle=lambda: _report_reply(turn.backend.save_report(report), rolling),
     )
+
+
+def _note_if_incident_left_out(turn: Turn, full: FullQuestion, report: Report) -> None:
+    """Keep a quiet present from being read as an all-clear for the incident under discussion."""
+    trouble, scope = turn.focus.trouble, report.scope
+    period = trouble.period if trouble.kind else None
+    if period and not (report.suspects or period.overlaps(scope.window) or names_a_time(full.question)):
+        turn.context.note_gap(
+            f"This window leaves out the incident of {describe_window(period, scope.zone)}. "
+            'To ask about that, add "during the incident".'
+        )
 
 
 def _is_rolling(full: FullQuestion, report: Report, now: float) -> bool:
@@ -148,10 +165,10 @@ def _complete_question(turn: Turn, memory: InvestigatorMemory) -> FullQuestion:
         return _apply_follow_up(turn, memory.unclear, None)
     if turn.step.follows_up and memory.case:
         return _apply_follow_up(turn, memory.case.report.question, memory.case)
-    return _resolve_references(turn)
+    return _resolve_references(turn, memory)
 
 
-def _resolve_references(turn: Turn) -> FullQuestion:
+def _resolve_references(turn: Turn, memory: InvestigatorMemory) -> FullQuestion:
     """Fill in what "it" and "then" refer to, as in "why was it so high then?"."""
     text, subject, defaults = (
         normalise_question(turn.question),
@@ -163,7 +180,16 @@ def _resolve_references(turn: Turn) -> FullQuestion:
         defaults = defaults.model_copy(update={"services": subject.services})
     means_then = then or (it and not _ASKS_STATUS.match(text))
     has_a_time = PRESENT.search(text) or without_times(text) != text
+    if turn.step.window is WindowChoice.PRESENT and not has_a_time:
+        return FullQuestion(turn.question, defaults)
+    # A past tense with no time of its own is about the last report's window.
+    if memory.case and not has_a_time and (
+        turn.step.window or DURING_INCIDENT.search(text) or (PAST.search(text) and not means_then)
+    ):
+        return FullQuestion(turn.question, defaults, memory.case.asked_time)
     start, end = subject.start, subject.end
+    if means_then and memory.case and not has_a_time and memory.case.covers(subject):
+        return FullQuestion(turn.question, defaults, memory.case.asked_time)
     if means_then and not has_a_time and start and end and start < end:
         return FullQuestion(turn.question, defaults, AskedTime(Span(start, end), None))
     if means_then and start and end:
@@ -186,7 +212,7 @@ def _apply_follow_up(turn: Turn, question: str, last: LastReport | None) -> Full
     known = turn.backend.locate(added, defaults, replace(turn.context, gaps=[])).names
     names = known.including(last.names(turn).known if last else ())
     services, time = names.named_in(words), _removed_text(added, words)
-    present = PRESENT.search(normalise_question(turn.question))
+    present = PRESENT.search(normalise_question(turn.question)) or turn.step.window is WindowChoice.PRESENT
     if (unknown := names.unknown_in(words)) or not (services or time or present):
         nearest = listed(names.nearest(unknown[0] if unknown else words))
         raise UsageError(
@@ -204,9 +230,7 @@ def _apply_follow_up(turn: Turn, question: str, last: LastReport | None) -> Full
         return FullQuestion(question, defaults)
     if not last or last.rolling:
         return FullQuestion(question, defaults)
-    return FullQuestion(
-        question, defaults, AskedTime(last.report.scope.window, last.report.scope.focus)
-    )
+    return FullQuestion(question, defaults, last.asked_time)
 
 
 def _keeps_the_time(question: str, time: str, now: float, zone: ZoneInfo) -> bool:

@@ -19,7 +19,7 @@ from opsagent.conversation.knowledge_search import (
     read_search_request,
     subject_of,
 )
-from opsagent.conversation.router import named_pattern, normalise
+from opsagent.conversation.cues import named_pattern, normalise
 from opsagent.conversation.state import (
     CurrentSubject,
     Handoff,

@@ -5,11 +5,13 @@ import unicodedata
 from enum import Enum, auto
 
 from opsagent.analysis.service_names import ServiceNames
-from opsagent.conversation.state import CurrentSubject, Turn
+from opsagent.conversation.proposed_cause import names_a_cause
+from opsagent.conversation.state import CurrentSubject, Turn, WindowChoice
 from opsagent.domain.model import Model
 from opsagent.domain.report import Report
 from opsagent.domain.signals import LOG_SIGNALS, Signal
-from opsagent.supervisor.topic import is_operational
+from opsagent.supervisor.topic import is_complaint, is_operational
+from opsagent.timeparse.grammar import AskedTime
 from opsagent.timeparse.parse import without_times
 
 _SIGNALS_BY_WORD = {
@@ -31,6 +33,8 @@ class Topic(Enum):
     CERTAINTY = auto()
     REASONS = auto()
     ACTIONS = auto()
+    PREVENTION = auto()
+    PROPOSED_CAUSE = auto()
     CHANGES = auto()
     TIMELINE = auto()
     IMPACT = auto()
@@ -73,7 +77,9 @@ _INCIDENT_TOPICS = {
     Topic.ACTIONS: _pattern(
         r"\bwhat (?:\w+ )?(?:should|do|can|shall|must) (?:i|we) do\b|\bwhat to do\b|\bnext steps?\b"
         r"|\bwhat(?:'s| is)? (?:now|next|the fix)\b|\bhow (?:\w+ ){1,2}(?:fix|mitigate|stop)\b"
-        r"|\bshould (?:i|we) (?:roll ?back|restart|revert)\b|\brecommend\w*|\bsuggest\w*"
+        r"|\b(?:should|do|shall|must) (?:i|we) (?:need to |have to )?(?:roll ?back|restart|revert)\b"
+        r"|\brecommend\w*|\bsuggest\w*|\bwhat would (?:you do|fix|help)\b|\baction items?\b"
+        r"|\b(?:would|will) (?:\S+ ){1,6}(?:help|fix (?:it|this|that))\b"
         r"|怎么办|(?:怎么|如何)(?:做|修复?|处理|解决)|该做什么|下一步|建议|要不要回滚|要回滚吗"
     ),
     Topic.CHANGES: _pattern(
@@ -85,11 +91,37 @@ _INCIDENT_TOPICS = {
         r"|\bwhen did (?:\S+ ){1,3}(?:start|begin|end|stop|recover|happen)\b"
         r"|时间线|时间轴|经过|(?:什么时候|何时|几点)(?:开始|恢复|结束|发生)|持续了?多"
     ),
-    Topic.IMPACT: _pattern(r"\bimpact\w*|\baffected\b|\bblast radius\b|\bhow bad\b|影响"),
+    Topic.IMPACT: _pattern(r"\bimpact\w*|\baffected\b|\bblast radius\b|\bhow bad\b|\b(?:users|customers) (?:notice|feel)|影响"),
     Topic.SUMMARY: _pattern(
         r"\bsum(?:mar\w+| it up| up)|\brecap\b|\btl;?dr\b|\bconclusion\b|总结|结论"
     ),
 }
+_PREVENTION = _pattern(
+    r"\b(?:prevent\w*|avoid\w*|re-?o?c?curr?(?:s|ence)?|next time|in (?:the )?future|for good"
+    r"|long[- ]term|permanent\w*|guard against|harden\w*|learn from|follow-?ups?(?= |\?|$)(?! on))\b"
+    r"|\b(?:stop|keep|sure|ensure|so|never|will|would|could|can|might|going to|likely|risk|chances?)\b"
+    r".{0,50}\b(?:(?:happen|occur)\w* again|(?:from|ever) happening|com(?:e|es|ing) back|repeat\w*)"
+    r"|\b(?:stop|keep|never)\b.{0,50}\bagain\b"
+    r"|\b(?:catch|caught|detect|notice|spot)\w* .{0,20}(?:earlier|sooner|faster)\b"
+    r"|\b(?:alerts?|monitoring) (?:should|could|do) (?:i|we) (?:add|set|need)"
+    r"|避免|防止|预防|杜绝|根治|复发|长期|下次|(?:不|会)再次?(?:发生|出现|出)"
+)
+# Ways to put a cause forward. The first makes sense with any cause, the second with a known one.
+_PROPOSES_ANYTHING = _pattern(
+    r"(?<!else )(?<!what )\b(?:could|might|can|may) (?:it|this|that) (?:\w+ )?(?:be|have been)\b"
+    r"|^\W*(?:(?:and|but|so|or) )?(?:is|was|are|were|did|does|do|could|might|can|has)(?:n't)? .{0,60}"
+    r"\b(?:to blame|at fault|involved|responsible|related|to do with|a factor|contribut\w+"
+    r"|play (?:a|any) (?:part|role)|because of|due to|behind (?:it|this|that)|caus(?:e|ed|ing)|trigger(?:ed)?"
+    r"|the (?:culprit|problem|issue|reason|bottleneck))\b"
+    r"|会不会是|可能是|有没有可能|(?:是不是|是).{1,20}(?:的(?:问题|锅|原因)|导致|引起|造成)的?[吗么吧]"
+    r"|是不是.{1,20}(?:的(?:问题|锅|原因)|导致|引起|造成)|[跟和与].{1,20}有(?:没有)?关"
+)
+_PROPOSES = _pattern(
+    r"\b(?:is|was)(?:n't)? (?:it|this|that)\b|\bit(?:'s| is| was)(?: not|n't)? "
+    r"|^\W*(?:maybe|perhaps|probably|surely|not|any chance|(?:i|we) (?:think|suspect|bet))\b"
+    r"|\b(?:why not|(?:sounds|smells|looks) like|rul(?:e|ed) .{0,30}out|rul(?:e|ed) out)\b"
+    r"|\b(?:did|have) you (?:check|consider|look)|是不是|不是|难道|排除"
+)
 _FILLER = _pattern(
     r"\b(?:what|which|who|was|were|is|are|has|have|been|there|the|a|an|any|anything|it|this|that"
     r"|and|or|so|ok|now|then|next|first|me|us|i|we|you|do|did|show|give|tell|please|about|of|last"
@@ -99,18 +131,44 @@ _BARE_WHY = _pattern(
     r"(?:and |but |so )?(?:why(?: so| is that| did (?:it|that|this) happen)?|how come|explain"
     r"|what caused (?:it|that|this)|那?为什么呢?|为啥|什么原因|解释一下)\W*"
 )
-_STARTS_INVESTIGATION = _pattern(
-    r"\b(?:investigate|diagnose|look into|check|again|still|wrong|happening|going on)\b"
-    r"|\bwhy\b(?! not\b)|\bwhat (?:happened|broke)\b"
-    r"|排查|调查|查一下|看看|重新|再查|还在|为什么(?!不是)|为啥|怎么了|怎么回事"
+_ORDERS_INVESTIGATION = _pattern(
+    r"(?<!did you )\b(?:investigate|diagnose|troubleshoot|(?:look|dig) (?:into|at)|(?:re-?)?check)\b"
+    r"|排查|调查|查一下|看看|重新|再查|分析"
 )
-_ASKS_FURTHER = _pattern(
-    r"\b(?:(?:could|might|can|may|is|isn't|was|wasn't) (?:it|this|that) (?:be|the|a|an|not|just|"
-    r"because|caused|due|really)|why not|what about|how about|too|also|as well|involved|related"
-    r"|explain|mean|report|instead)\b|^(?:and |but |so )?(?:did|was|were|which|how (?:many|much))\b"
-    r"|会不会|是不是|可能是|有关|为什么不是|也|解释|意思|报告|哪个|哪些"
+_ASKS_WHY = _pattern(
+    r"\bwhy\b(?! not\b)|\bwhat (?:\w+ )?(?:happened|broke|went wrong|caused|triggered)\b"
+    r"|\bwhat(?:'s| is| was) the (?:root )?(?:cause|reason|problem)|\broot cause\b"
+    r"|为什么(?!不是)|为啥|怎么了|怎么回事|原因|根因"
 )
-_ANOTHER_CAUSE = _pattern(r"那?(?:会不会是|可能是|有没有可能)")
+_QUESTION = _pattern(
+    r"[?吗呢么]\W*$|^\W*(?:(?:and|but|so|ok)\W+)?(?:wh(?:at|o|y|en|ere|ich)|how|is|are|was|were|did"
+    r"|does|do|has|have|could|would|should|will|can)\b|什么|哪|怎么|多少|是不是|有没有"
+)
+PAST = _pattern(
+    r"\b(?:was|were|did|had)(?:n't)?\b|\b(?:happened|broke|went|caused|triggered|involved)\b"
+    r"|当时|那时|期间|(?<!怎么)(?<![好复挂崩慢])了(?![吗没])"
+)
+# How things are, as opposed to what happened. Chinese has no tense, so these name the state.
+_ASKS_STATE = _pattern(
+    r"^\W*(?:(?:and|but|so|ok)\W+)?(?:(?:why|how|what)(?:'s| is| are)|is|are|has|have|(?:why )?(?:does|do)"
+    r"|any(?:thing)?|all|everything)(?:n't)?\b|\b(?:status|health|wrong|happening|going on|ok|okay|fine)\b"
+    r"|正常|健康|还好|没事|恢复了|好了|状态|怎么样|怎么了|有(?:没有)?(?:问题|异常)"
+)
+_ABOUT_THE_REPORT = _pattern(
+    r"\b(?:mean|means|report|explain|tell (?:the|my|our)|write|draft)\b|意思|解释|报告"
+)
+_SAYS_IT = _pattern(r"\b(?:it|this|that|again|the (?:incident|outage|same))\b|这|它|再|类似")
+_HOW_TO = _pattern(
+    r"\b(?:how|to|should|could|would|fix|solution|differently|change|better|in|for)\b"
+    r"|怎么|怎样|如何|才能|以后|方案|措施|办法|做"
+)
+_WH = _pattern(r"\W*(?:how|what|when|which|why(?! not| isn| wasn))\b")
+_PEOPLE = _pattern(r"\b(?:users|customers|people|clients|services)\b|用户|客户|服务")
+_NO_TIME = _pattern(r"\bnext time\b|\bin (?:the )?future\b|\b(?:earlier|sooner)\W*$|下次|以后")
+DURING_INCIDENT = _pattern(
+    r"\b(?:during|in|over|throughout|for) (?:the|this|that) (?:whole )?(?:incident|outage)\b"
+    r"|(?:故障|事故)(?:期间|时|中)|这次(?:故障|事故)"
+)
 PRESENT = _pattern(r"\b(?:now|still|again|currently|at the moment)\b|现在|目前|还在|还是|仍")
 
 
@@ -128,6 +186,25 @@ class LastReport(Model):
             end=scope.end,
             kind=first.kind if first else None,
             incident=report.id,
+            onset=first.onset if first else None,
+            ended=first.ended if first else None,
+            rolling=self.rolling,
+        )
+
+    @property
+    def asked_time(self) -> AskedTime:
+        return AskedTime(self.report.scope.window, self.report.scope.focus)
+
+    @property
+    def troubled(self) -> set[str]:
+        return {name for one in self.report.suspects for name in (one.who, *one.affects)}
+
+    def covers(self, subject: CurrentSubject) -> bool:
+        """Tell whether the talk is still of this report's service and time."""
+        scope, own = self.report.scope, self.subject
+        earliest = min(scope.start, own.onset or scope.start) - 1
+        return set(subject.services) <= set(own.services) and (
+            earliest <= (subject.start or scope.start) and (subject.end or 0) <= scope.end + 1
         )
 
     def names(self, turn: Turn) -> ServiceNames:
@@ -151,35 +228,86 @@ def topic_of(turn: Turn, last: LastReport | None) -> Topic | None:
     # "Why does checkout log E1001?" names an error code, not a fact.
     if _EVIDENCE_IDS.search(text) and (_ASKS_TO_SHOW.search(text) or _is_bare(_EVIDENCE_IDS, text)):
         return Topic.EVIDENCE
+    has_time = names_a_time(text)
+    if last and not has_time:
+        names = last.names(turn)
+        if _asks_prevention(text) and not _names_others(text, last, names):
+            return Topic.PREVENTION
+        if not PRESENT.search(text) and _proposes_cause(text, names, turn.step.follows_up):
+            return None if names.unknown_in(text) else Topic.PROPOSED_CAUSE
     if topic := next(
         (topic for topic, words in _REPORT_TOPICS.items() if words.search(text)), None
     ):
         # As a first question, "why do you think checkout is slow?" asks for an investigation.
         return topic if last or not is_operational(text, names_a_service=False) else None
-    timeless = PRESENT.sub(" ", text)
-    if without_times(timeless) != timeless:
+    if has_time:
         return None
     if _BARE_WHY.fullmatch(text):
         subject = turn.focus.subject
-        moved_on = subject.services and not (last and last.subject == subject)
+        moved_on = subject.services and not (last and last.covers(subject))
         return None if moved_on else Topic.REASONS
-    for topic, words in _INCIDENT_TOPICS.items():
-        if words.search(text):
-            fits = _is_bare(words, text) or (last and _is_covered(turn, last, topic))
-            return topic if fits else None
-    if not last or _STARTS_INVESTIGATION.search(text) or PRESENT.search(text):
+    topic = next((topic for topic, words in _INCIDENT_TOPICS.items() if words.search(text)), None)
+    if topic and _is_bare(_INCIDENT_TOPICS[topic], text):
+        return topic
+    if not last or _needs_investigation(turn, last, topic):
         return None
-    names = last.names(turn)
-    if names.unknown_in(text) or (turn.step.follows_up and not _names_only_a_signal(turn, last)):
-        return None
-    return Topic.OTHER if turn.step.follows_up or _ASKS_FURTHER.search(text) else None
+    return topic or (Topic.REASONS if _ASKS_WHY.search(text) else Topic.OTHER)
+
+
+def _needs_investigation(turn: Turn, last: LastReport, topic: Topic | None) -> bool:
+    """Tell whether the question says that it is about more than the report holds."""
+    text, names, step = normalise_question(turn.question), last.names(turn), turn.step
+    if PRESENT.search(text) or step.window is WindowChoice.PRESENT or names.unknown_in(text):
+        return True
+    if step.use_last_report is not None:
+        return not step.use_last_report
+    if _ORDERS_INVESTIGATION.search(text):
+        return True
+    if topic:  # a report on checkout has no advice for search
+        return topic is not Topic.CHANGES and _names_others(text, last, names)
+    named = names.named_in(text)
+    if step.follows_up:  # "and memory?" is about the report, and "and payments?" is not
+        return bool(named) or not signals_in(text)
+    if _ABOUT_THE_REPORT.search(text):
+        return False
+    if _ASKS_WHY.search(text):
+        # The report explains one thing. It has no word on why something else happened.
+        moved = {fact.signal for fact in last.report.evidence if fact.abnormal}
+        explained = signals_in(text) & moved or not (signals_in(text) or is_complaint(text))
+        is_same = last.covers(turn.focus.subject) and not _names_others(text, last, names)
+        return not (explained and is_same and last.troubled and PAST.search(text))
+    if PAST.search(text):
+        return not (named or signals_in(text) or names_a_cause(text)) and bool(
+            _ASKS_STATE.search(text)
+        )
+    return bool(named or _ASKS_STATE.search(text) or is_complaint(text) or not is_question(text))
 
 
 def refers_to_report(question: str) -> bool:
-    """Tell whether a question such as "what should I do?" is about the report just given."""
+    """Tell whether a question, such as "could it be DNS?", can only be about a report."""
     text = normalise_question(question)
-    advice = _INCIDENT_TOPICS[Topic.ACTIONS]
-    return bool(_ANOTHER_CAUSE.match(text) or (advice.search(text) and _is_bare(advice, text)))
+    asks_of_it = _asks_prevention(text) and (
+        _SAYS_IT.search(text) or _is_bare(_PREVENTION, _HOW_TO.sub(" ", text))
+    )
+    impact = _INCIDENT_TOPICS[Topic.IMPACT].search(text) and _PEOPLE.search(text)
+    return not names_a_time(text) and bool(asks_of_it or impact or _proposes_cause(text))
+
+
+def asks_for_advice(question: str) -> bool:
+    """Tell whether a question asks what to do, and names no trouble of its own."""
+    return _is_bare(advice := _INCIDENT_TOPICS[Topic.ACTIONS], text := normalise_question(question)) and bool(
+        advice.search(text)
+    )
+
+
+def is_question(text: str) -> bool:
+    return bool(_QUESTION.search(normalise_question(text)))
+
+
+def names_a_time(text: str) -> bool:
+    """Tell whether the text has a time other than the present."""
+    timeless = _NO_TIME.sub(" ", PRESENT.sub(" ", text))
+    return without_times(timeless) != timeless
 
 
 def ids_in(question: str) -> list[str]:
@@ -209,16 +337,20 @@ def _is_bare(words: re.Pattern[str], text: str) -> bool:
     return not _FILLER.sub("", words.sub(" ", text))
 
 
-def _is_covered(turn: Turn, last: LastReport, topic: Topic) -> bool:
-    """Tell whether the report covers the question. One on checkout does not cover search."""
-    text, names, report = normalise_question(turn.question), last.names(turn), last.report
-    if _STARTS_INVESTIGATION.search(text) or names.unknown_in(text):
-        return False
-    troubled = {name for suspect in report.suspects for name in (suspect.who, *suspect.affects)}
-    return topic is Topic.CHANGES or set(names.named_in(text, plurals=False)) <= troubled
+def _asks_prevention(text: str) -> bool:
+    return bool(_PREVENTION.search(text)) and not _ORDERS_INVESTIGATION.match(text)
 
 
-def _names_only_a_signal(turn: Turn, last: LastReport) -> bool:
-    """Tell "and memory?", which is about the report, from "and payments?", which is not."""
+def _proposes_cause(text: str, names: ServiceNames | None = None, follows_up: bool = False) -> bool:
+    if _PROPOSES_ANYTHING.search(text):
+        return True
+    has_service = bool(names and names.named_in(text, plurals=False))
+    if follows_up and not has_service:  # "what about DNS?"
+        return names_a_cause(text)
+    return bool(_PROPOSES.search(text)) and (has_service or names_a_cause(text)) and not _WH.match(text)
 
-    return bool(signals_in(turn.question)) and not last.names(turn).named_in(turn.question)
+
+def _names_others(text: str, last: LastReport, names: ServiceNames) -> bool:
+    """Tell whether the text names a service that the report did not find in trouble."""
+    covered = last.troubled or set(last.report.scope.services)
+    return bool(names.unknown_in(text) or set(names.named_in(text, plurals=False)) - covered)

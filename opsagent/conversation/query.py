@@ -9,6 +9,11 @@ from pydantic import BaseModel, Field
 
 from opsagent.agents.tool_loop import lines_that_fit
 from opsagent.conversation.query_logs import count_lines
+from opsagent.conversation.query_metrics import find_metrics, measure_named, run_raw
+from opsagent.conversation.query_model import ModelRequest, QueryModel
+from opsagent.conversation.query_versions import describe_versions
+from opsagent.conversation.query_window import QueryScope, find_query_scope
+from opsagent.conversation.raw_query_parse import RawQuery, raw_query_in
 from opsagent.conversation.query_parse import (
     MAX_ROWS,
     QueryRequest,
@@ -16,11 +21,9 @@ from opsagent.conversation.query_parse import (
     build_request,
     find_mark,
     request_to_continue,
-    resolve_scope,
     services_in_places,
     split_literals,
     take_places,
-    with_implied_day,
     with_recent_length,
 )
 from opsagent.conversation.state import (
@@ -34,6 +37,7 @@ from opsagent.conversation.state import (
     Turn,
 )
 from opsagent.domain.answer import (
+    GAUGES,
     LOG_QUANTITIES,
     Aggregation,
     Citation,
@@ -47,7 +51,7 @@ from opsagent.domain.answer import (
 )
 from opsagent.domain.events import Context
 from opsagent.domain.signals import Series
-from opsagent.errors import QueryRefusedError, ToolRefusedError
+from opsagent.errors import UsageError
 from opsagent.sources.in_memory import curve_of
 from opsagent.timeparse.parse import without_times
 from opsagent.util.text import one_line
@@ -58,27 +62,65 @@ _DEFAULT_TABLE_ROWS = 10
 # A chart's first and last cells may be empty without any data being lost.
 _MIN_FULL_COVERAGE = 0.9
 
-_MAX_SERIES = 10
 
 _WHICH_NUMBER = (
     "Which number do you want? I can measure latency (p50, p99, mean), error rate, requests, "
     "traffic, CPU, memory, pool use, disk use, lag and restarts, and count or show log lines. "
-    "Put text to look for in quotes."
+    "Put text to look for in quotes. You can also give a metric's name, PromQL or LogQL."
 )
 
 
 def respond(turn: Turn) -> RoleReply:
+    if raw := raw_query_in(turn.question):
+        return _raw_reply(turn, raw)
     text, contains = split_literals(turn.question)
     for pattern, role in (("why", Role.INVESTIGATOR), ("definition", Role.KNOWLEDGE)):
         if find_mark(pattern, text):
             return _hand_off(turn, Handoff(to=role, question=turn.question[:MAX_HANDOFF_LENGTH]))
     text = with_recent_length(text)
     last = request_to_continue(turn, text)
-    text = with_implied_day(turn, text, last)
-    resolved = resolve_scope(turn, text, last)
-    words = QueryWords(without_times(text)).read(resolved.names, bool(contains))
-    take_places(words, text, resolved, turn.backend.settings.context)
-    return _QueryTurn(turn, resolved, text, words, contains, last).reply()
+    text, scope = find_query_scope(turn, text, last)
+    words = find_metrics(without_times(text), bool(contains), scope, turn.context)
+    take_places(words, text, scope.resolved, turn.backend.settings.context)
+    if last and last.raw and not (words.quantities or words.metrics or words.versions):
+        if not (words.services or words.unread):  # "and yesterday?"
+            return _raw_answer(turn, last.raw, scope)
+        last = last.model_copy(update={"raw": None})
+    return _QueryTurn(turn, scope, text, words, contains, last).reply()
+
+
+def _raw_reply(turn: Turn, raw: RawQuery) -> RoleReply:
+    return _raw_answer(turn, raw, find_query_scope(turn, raw.time_words, None)[1])
+
+
+def _raw_answer(turn: Turn, raw: RawQuery, scope: QueryScope) -> RoleReply:
+    part = Part(role=Role.QUERY, question=turn.question)
+    try:
+        measurement, lines = run_raw(raw, scope, turn.context)
+    except UsageError as error:
+        update = {"outcome": Outcome.ASKED_BACK, "text": one_line(turn.context.error_text(error))}
+        return RoleReply(part.model_copy(update=update))
+    found = bool(measurement.figures or measurement.lines)
+    part = Part(
+        role=Role.QUERY,
+        question=turn.question,
+        outcome=Outcome.ANSWERED if found else Outcome.NOT_COVERED,
+        text="\n".join([*lines, *_line_rows(measurement, scope.resolved), scope.describe()]),
+        citations=(Citation(kind="query", text=raw.language, query=raw.text),),
+        measurements=(measurement,) * found,
+    )
+    start, end = scope.window.start, scope.window.end
+    note = QueryRequest(start=start, end=end, is_now=scope.is_now, raw=raw)
+    return RoleReply(part, note=note, subject=_subject_of(turn, turn.focus.subject.services, note))
+
+
+def _subject_of(turn: Turn, services: tuple[str, ...], request: QueryRequest) -> CurrentSubject:
+    """Asking about the service under investigation keeps the subject's kind and incident."""
+    old = turn.focus.subject
+    same = old if services and set(services) <= set(old.services) else CurrentSubject()
+    return CurrentSubject(
+        services=services, start=request.start, end=request.end, kind=same.kind, incident=same.incident
+    )
 
 
 def _hand_off(turn: Turn, handoff: Handoff) -> RoleReply:
@@ -87,31 +129,12 @@ def _hand_off(turn: Turn, handoff: Handoff) -> RoleReply:
     )
 
 
-class ModelRequest(ModelHandoff):
-    """The model's reading of a question: a request, or PromQL. It never gives a number."""
-
-    quantities: list[Quantity] = Field(default_factory=list)
-    percentile: float | None = Field(default=None, ge=1, le=99.99)
-    over: Aggregation = Aggregation.WHOLE
-    services: list[str] = Field(default_factory=list)
-    top: int | None = Field(default=None, ge=1, le=MAX_ROWS)
-    promql: str | None = None
-
-
-class _MetricNameSearch(BaseModel):
-    contains: str = Field(default="", max_length=100)
-
-
-class _PromqlTrial(BaseModel):
-    promql: str
-
-
 @dataclass
 class _QueryTurn:
     """Answers one question: measures it, asks back, or hands it to another role."""
 
     turn: Turn
-    resolved: ResolvedScope
+    scope: QueryScope
     text: str
     words: QueryWords
     contains: tuple[str, ...]
@@ -121,9 +144,15 @@ class _QueryTurn:
 
     @property
     def request(self) -> QueryRequest:
-        return build_request(
-            self.turn, self.text, self.words, self.contains, self.resolved, self.last
+        scope = self.scope
+        request = build_request(
+            self.turn, self.words, self.contains, self.resolved, self.last, scope.window
         )
+        return request.model_copy(update={"is_now": scope.is_now, "is_moment": scope.is_moment})
+
+    @property
+    def resolved(self) -> ResolvedScope:
+        return self.scope.resolved
 
     def reply(self) -> RoleReply:
         words, names = self.words, self.resolved.names
@@ -135,7 +164,9 @@ class _QueryTurn:
             return self._no_such_service(unknown[0])
         if reply := self._reject_place_or_time():
             return reply
-        is_unclear = words.narrower or not self.request.wanted or self._may_name_another()
+        if self.request.versions and not (self.request.wanted or self._may_name_another()):
+            return self._versions()
+        is_unclear = words.narrower or self.request.is_empty or self._may_name_another()
         if is_unclear and self.turn.role_model and (reply := self._ask_model()):
             return reply
         if words.narrower:
@@ -144,24 +175,39 @@ class _QueryTurn:
                 f'I measure whole services, and cannot apply "{one_line(words.narrower, 60)}". '
                 "Ask without it; with Prometheus, a model can write such a query.",
             )
-        if not self.request.wanted:
+        if self.request.is_empty:
             return self._text_reply(Outcome.ASKED_BACK, _WHICH_NUMBER, is_open=bool(words.services))
         if self._may_name_another():
             return self._no_such_service(" ".join(words.unread))
         if words.unread:
             unread = listed([f'"{one_line(word, 40)}"' for word in words.unread])
             self.remarks.append(f"Left out, as no service or signal that I know: {unread}.")
+        if words.counted and not words.metrics:
+            counted = one_line(words.counted, 40)
+            self.remarks.append(f'These are requests. No metric counts failed "{counted}" as such.')
         if find_mark("comparing", self.text):
             self.remarks.append('This is one window. For the other, ask "what about" and its time.')
         results = _QueryResults(self.request, self.resolved, self.turn.context).gather()
         return self._answer(results.measurements, results.remarks)
+
+    def _versions(self) -> RoleReply:
+        request = self.request
+        found = describe_versions(request.services, self.scope, self.turn.context)
+        part = Part(
+            role=Role.QUERY,
+            question=self.turn.question,
+            outcome=Outcome.ANSWERED if found.citations else Outcome.NOT_COVERED,
+            text="\n".join([*found.lines, self.scope.describe()]),
+            citations=found.citations,
+        )
+        return RoleReply(part, note=request, subject=_subject_of(self.turn, request.services, request))
 
     def _may_name_another(self) -> bool:
         """Tell whether an unknown word may name a service. If so, do not assume the last one."""
         return bool(self.words.unread and not (self.words.services or self.words.top))
 
     def _ask_model(self) -> RoleReply | None:
-        model = _QueryModel(self.turn, self.resolved, self.request.window)
+        model = QueryModel(self.turn, self.resolved, self.request.window)
         if not (parsed := model.read_request(self.request.services)):
             return None
         if parsed.handoff and parsed.handoff.to is not Role.QUERY and not self.request.wanted:
@@ -226,7 +272,7 @@ class _QueryTurn:
             role=Role.QUERY,
             question=self.turn.question,
             outcome=Outcome.ANSWERED if measurements else Outcome.NOT_COVERED,
-            text=_answer_text(measurements, remarks + self.remarks, request.window, self.resolved),
+            text=_answer_text(measurements, remarks + self.remarks, self.scope),
             by_model=self.by_model,
             citations=_citations(measurements),
             measurements=tuple(measurements),
@@ -234,11 +280,8 @@ class _QueryTurn:
         leader = [item.figures[0].service for item in measurements if item.ranked and request.top][
             :1
         ]
-        services, subject = tuple(leader) or request.services, self.turn.focus.subject
-        # Asking about the service under investigation keeps the subject's kind and incident.
-        about = subject if services and set(services) <= set(subject.services) else CurrentSubject()
-        changes = {"services": services, "start": request.start, "end": request.end}
-        return RoleReply(part, note=request, subject=about.model_copy(update=changes))
+        subject = _subject_of(self.turn, tuple(leader) or request.services, request)
+        return RoleReply(part, note=request, subject=subject)
 
 
 @dataclass
@@ -251,7 +294,12 @@ class _QueryResults:
 
     def gather(self) -> "_QueryResults":
         request = self.request
-        for wanted in request.wanted:
+        for name in request.metrics:
+            measured, remarks = measure_named(name, request, self.resolved, self.context)
+            self.remarks += remarks
+            if measured.figures:
+                self._add(self._ranked(measured) if request.top else measured)
+        for wanted in _as_measured(request):
             if not (measured := self._measure(wanted)):
                 continue
             self._note_missing(wanted, measured.figures)
@@ -322,92 +370,31 @@ class _QueryResults:
             )
             if measures := sorted({figure.measure for figure in other}):
                 remark += f" The source has {listed(measures)}."
-        self.remarks.append(remark)
+        elif missing and source and wanted.quantity in GAUGES:
+            # A disk or a queue is often measured on a host or a broker, and not on its user.
+            other = source.figures(wanted, (), request.window, self.context)
+            if others := sorted(other, key=lambda figure: -figure.value):
+                rows = listed([f"{figure.service} {figure.amount}" for figure in others])
+                remark += f" Others have it, as {others[0].measure}: {rows}."
+        if not any(earlier.startswith(remark.partition(" window.")[0]) for earlier in self.remarks):
+            self.remarks.append(remark)
 
 
-@dataclass(frozen=True)
-class _QueryModel:
-    """Asks the model to read a question that the rules could not, and runs its PromQL."""
-
-    turn: Turn
-    resolved: ResolvedScope
-    window: Span
-
-    def read_request(self, services: tuple[str, ...]) -> ModelRequest | None:
-        if not (role_model := self.turn.role_model):
-            return None
-        known = lines_that_fit(self.resolved.names.known, role_model.max_prompt_tokens // 2)
-        text = f"Services: {', '.join(known)}\nIf none is named: {', '.join(services) or 'all'}"
-        text += f"\nThe window is {self.window.seconds:.0f}s long."
-        tools = [
-            RoleTool(
-                "find_metric_names",
-                "Metric names with this part.",
-                _MetricNameSearch,
-                self._metric_names,
-            ),
-            RoleTool(
-                "try_promql", "The series that a query gives.", _PromqlTrial, self._try_promql
-            ),
-        ]
-        return role_model.consult(
-            self.turn.question, text, ModelRequest, tools * bool(self.resolved.sources.promql)
-        )
-
-    def measure(self, promql: str) -> Measurement | None:
-        """Run the model's query. If it is refused, note a gap and return None."""
-        try:
-            series = self._evaluate(promql)
-        except (ToolRefusedError, QueryRefusedError) as refusal:
-            self.turn.context.note_gap(f"The model's query was not run: {refusal.problem}")
-            return None
-        figures = sorted(map(self._figure, series), key=lambda figure: -figure.value)
-        if len(figures) > _MAX_SERIES:
-            self.turn.context.note_gap(f"Showing {_MAX_SERIES} of {len(figures)} series.")
-        return Measurement(
-            start=self.window.start,
-            end=self.window.end,
-            figures=tuple(figures[:_MAX_SERIES]),
-            model_written=True,
-        )
-
-    def _figure(self, series: Series) -> Figure:
-        labels = one_line(", ".join(f"{k}={v}" for k, v in series.labels.items()), 120)
-        return Figure(
-            service=series.service,
-            measure=f"value of {{{labels}}}" if labels else "value",
-            value=float(series.values[-1]),
-            unit=Unit.UNKNOWN,
-            definition="the last value in the window of a model-written query, run as written "
-            "and with no --label; check that it is what you asked",
-            query=series.query,
-            at=float(series.times[-1]),
-            curve=curve_of(series.times, series.values, self.window, series.step),
-        )
-
-    def _evaluate(self, promql: str) -> list[Series]:
-        if not self.resolved.sources.promql:
-            raise ToolRefusedError("These sources take no PromQL.")
-        return self.resolved.sources.promql.evaluate(promql, self.window, self.turn.context)
-
-    def _metric_names(self, arguments: _MetricNameSearch) -> list[str]:
-        assert self.resolved.sources.metrics
-        names = self.resolved.sources.metrics.metric_names(self.window, self.turn.context)
-        return sorted(name for name in names if arguments.contains.lower() in name.lower())
-
-    def _try_promql(self, arguments: _PromqlTrial) -> list[str]:
-        result = self._evaluate(arguments.promql)
-        shown = (one_line(str(dict(series.labels)), 200) for series in result[:_MAX_SERIES])
-        return [counted(len(result), "series", "series"), *shown]
+def _as_measured(request: QueryRequest) -> list[FigureRequest]:
+    """At a moment, a gauge has one reading. Its average over the minutes before is not that."""
+    at_moment = (
+        wanted.model_copy(update={"over": Aggregation.LATEST})
+        if request.is_moment and wanted.quantity in GAUGES and wanted.over is Aggregation.WHOLE
+        else wanted
+        for wanted in request.wanted
+    )
+    return list(dict.fromkeys(at_moment))
 
 
-def _answer_text(
-    measurements: Sequence[Measurement], remarks: list[str], window: Span, resolved: ResolvedScope
-) -> str:
+def _answer_text(measurements: Sequence[Measurement], remarks: list[str], scope: QueryScope) -> str:
     """Write the answer. Every number in it comes from code, and none from a model."""
-    lines = [line for item in measurements for line in _sentences(item, resolved)]
-    simulated = " Simulated data." * resolved.sources.simulated
-    return "\n".join([*lines, *remarks, f"Window: {resolved.scope.describe(window)}.{simulated}"])
+    lines = [line for item in measurements for line in _sentences(item, scope.resolved)]
+    return "\n".join([*lines, *remarks, scope.describe()])
 
 
 def _citations(measurements: Sequence[Measurement]) -> tuple[Citation, ...]:
@@ -438,6 +425,10 @@ def _sentences(measurement: Measurement, resolved: ResolvedScope) -> Iterator[st
         by_definition.setdefault(figure.definition, {})[figure.measure] = None
     for definition, measures in by_definition.items():
         yield f"{', '.join(measures) if len(by_definition) > 1 else 'Definition'}: {definition}."
+    yield from _line_rows(measurement, resolved)
+
+
+def _line_rows(measurement: Measurement, resolved: ResolvedScope) -> Iterator[str]:
     if measurement.lines:
         yield f"The last {len(measurement.lines)}:"
     for line in measurement.lines:

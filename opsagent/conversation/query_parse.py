@@ -12,6 +12,7 @@ from importlib.resources import files
 from typing import Any
 
 from opsagent.analysis.service_names import ServiceNames
+from opsagent.conversation.raw_query_parse import RawQuery
 from opsagent.conversation.state import ResolvedScope, Turn
 from opsagent.domain.answer import (
     COUNTED_QUANTITIES,
@@ -34,8 +35,6 @@ _AS_A_RATE = {Quantity.ERRORS: Quantity.ERROR_RATE, Quantity.REQUESTS: Quantity.
 
 _MIN_STEM_LENGTH = 4  # "prod" is "production"
 
-_MOMENT_SECONDS = 5 * MINUTE
-_NOW_WINDOW = "the last 5 minutes"
 _MAX_FIGURES = 6
 
 
@@ -48,6 +47,11 @@ class QueryRequest(Model):
     start: float
     end: float
     is_now: bool = False
+    is_moment: bool = False  # a gauge is read at the window's end
+    metrics: tuple[str, ...] = ()  # by their stored names
+    versions: bool = False
+    raw: RawQuery | None = None
+    over: Aggregation | None = None  # for `metrics`
     top: int | None = None
     ascending: bool = False
     contains: tuple[str, ...] = ()
@@ -57,6 +61,10 @@ class QueryRequest(Model):
     @property
     def window(self) -> Span:
         return Span(self.start, self.end)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.wanted or self.metrics or self.versions)
 
 
 @dataclass
@@ -73,6 +81,9 @@ class QueryWords:
     shown: int | None = None  # how many log lines to show
     narrower: str = ""  # a filter that only a custom query could apply
     places: list[str] = field(default_factory=list)
+    metrics: list[str] = field(default_factory=list)  # by their stored names
+    versions: bool = False  # it asks which version runs
+    counted: str = ""  # what it counts, if not requests: "orders" in "how many orders failed?"
     unread: list[str] = field(default_factory=list)  # words that were not understood
 
     def read(self, names: ServiceNames | None = None, has_literal: bool = False) -> "QueryWords":
@@ -80,6 +91,8 @@ class QueryWords:
         if names:
             self.text = _NAME.sub(lambda match: self._take_lookalike(match[0], names), self.text)
         self._take("threshold")
+        self._take("incident")
+        self.versions = bool(self._take("version"))
         whole = self.text
         self.narrower = narrower[0] if (narrower := find_mark("narrower", whole)) else ""
         ranking, showing = self._take("ranking"), self._take("showing")
@@ -87,12 +100,18 @@ class QueryWords:
         self.statistics += ["p50"] * bool(self._take("median"))
         self._take_quantities()
         self._take_overs()
+        # An average would hide a disk that filled up, and a peak one that was cleared.
+        if self._take("fullness") and not self.overs:
+            self.overs = [Aggregation.LATEST, Aggregation.PEAK]
         if names:
             self._take_services(names)
         if ranking or (find_mark("superlative", whole) and not self.services):
             self._rank(ranking, whole)
         self._resolve_quantities(whole, showing, has_literal)
         self._take_filler()
+        if (counted := find_mark("counted", whole)) and Quantity.ERRORS in self.quantities:
+            self.counted = next(filter(None, counted.groups()), "")
+            self.unread = [word for word in self.unread if word != self.counted]
         return self
 
     def _take(self, name: str, table: str = "marks") -> list[re.Match[str]]:
@@ -185,17 +204,17 @@ class QueryWords:
 
 def build_request(
     turn: Turn,
-    text: str,
     words: QueryWords,
     contains: tuple[str, ...],
     resolved: ResolvedScope,
     last: QueryRequest | None,
+    window: Span,
 ) -> QueryRequest:
     """Build the request, filling in from the last one and the focus what the words omit."""
-    window = _query_window(resolved, text)
+    same_thing = last if last and not (words.quantities or words.metrics or words.versions) else None
     keeps = last if last and not words.services and not words.top else None
     same_lines = last if last and words.quantities in ([], [Quantity.LINES]) else None
-    wanted = _wanted_figures(words, last, bool(contains))
+    wanted = _wanted_figures(words, None if words.metrics or words.versions else last, bool(contains))
     services = words.services or _implied_services(turn, words, resolved, last)
     places = tuple(words.places) or (last.places if last else ())
     return QueryRequest(
@@ -204,7 +223,9 @@ def build_request(
         places=places,
         start=window.start,
         end=window.end,
-        is_now=window.seconds == _MOMENT_SECONDS and resolved.now - window.end < 1,
+        metrics=same_thing.metrics if same_thing else tuple(words.metrics),
+        over=words.overs[0] if words.overs else same_thing.over if same_thing else None,
+        versions=same_thing.versions if same_thing else words.versions,
         top=min(words.top, MAX_ROWS) if words.top else keeps.top if keeps else None,
         ascending=keeps.ascending if keeps else words.ascending,
         contains=contains or (last.contains if last and not words.quantities else ()),
@@ -217,36 +238,6 @@ def request_to_continue(turn: Turn, words: str) -> QueryRequest | None:
     last = turn.memory.read_note(QueryRequest)
     replies = last and last.is_open and not (last.wanted and QueryWords(words).read().quantities)
     return last if turn.step.follows_up or find_mark("follow_up", words) or replies else None
-
-
-def with_implied_day(turn: Turn, words: str, last: QueryRequest | None) -> str:
-    """Give a bare time such as "23:00" the day that was last talked about."""
-    subject, clock = turn.focus.subject, turn.backend.clock(turn.focus.defaults)
-    if last:
-        return resolve_follow_up_time(words, last.window, *clock)
-    if (
-        subject.start
-        and subject.end
-        and (find_mark("then", words) or _means_subject_window(turn, words))
-    ):
-        return resolve_follow_up_time(words, Span(subject.start, subject.end), *clock)
-    return words
-
-
-def resolve_scope(turn: Turn, words: str, last: QueryRequest | None) -> ResolvedScope:
-    """Resolve the scope, with the implied window unless the question or a flag gives a time."""
-    defaults, subject = turn.focus.defaults, turn.focus.subject
-    then = _window_text(subject.start, subject.end) if subject.start and subject.end else None
-    window = defaults.window
-    if find_mark("now", words):
-        window = _NOW_WINDOW
-    elif then and find_mark("then", words):
-        window = then
-    elif last:
-        window = _NOW_WINDOW if last.is_now else _window_text(last.start, last.end)
-    elif then and _means_subject_window(turn, words):
-        window = then
-    return turn.backend.locate(words, defaults.model_copy(update={"window": window}), turn.context)
 
 
 def split_literals(question: str) -> tuple[str, tuple[str, ...]]:
@@ -356,32 +347,12 @@ def _is_same_place(place: str, label: str) -> bool:
     )
 
 
-def _means_subject_window(turn: Turn, words: str) -> bool:
-    """Tell whether a question such as "what was the p99?" means the subject's window."""
-    is_of_trouble = turn.focus.subject.kind and not turn.focus.defaults.window
-    return bool(find_mark("it", words) or (is_of_trouble and find_mark("past", words)))
-
-
-def _window_text(start: float, end: float) -> str:
-    first, last = (f"{datetime.fromtimestamp(t, UTC):%Y-%m-%dT%H:%M:%SZ}" for t in (start, end))
-    return f"from {first} to {last}"
-
-
-def _query_window(resolved: ResolvedScope, text: str) -> Span:
-    window, moment, extent = resolved.scope.window, resolved.scope.focus, resolved.sources.extent
-    if moment is not None and not find_mark("roughly", text) and moment > window.start:
-        window = Span(max(window.start, moment - _MOMENT_SECONDS), min(window.end, moment))
-    # The last line of a file lies at the very end of its extent.
-    end = math.floor(window.end) + bool(extent and window.end == extent.end)
-    return Span(min(math.floor(window.start), end - 1), end)
-
-
 def _implied_services(
     turn: Turn, words: QueryWords, resolved: ResolvedScope, last: QueryRequest | None
 ) -> tuple[str, ...]:
     if resolved.scope.confined:
         return resolved.scope.services
-    if words.top:
+    if words.top or (words.versions and find_mark("everyone", turn.question)):
         return ()
     if last:
         return last.services

@@ -8,12 +8,12 @@ from typing import Literal
 from pydantic import BaseModel
 
 from opsagent.analysis.service_names import ServiceNames
+from opsagent.conversation.cues import matched_cues
 from opsagent.conversation.router import (
     clauses_of,
     is_fragment,
     is_unhappy,
     is_vague,
-    matched_cues,
     time_words,
 )
 from opsagent.conversation.state import (

@@ -9,12 +9,13 @@ from pydantic import BaseModel, Field
 from opsagent.agents.tool_loop import Briefing, Sentence
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.conversation.last_report import LastReport, Topic, ids_in, signals_in
+from opsagent.conversation.proposed_cause import judge, names_a_component
 from opsagent.conversation.state import ModelHandoff, RoleModel, RoleReply, RoleTool, Turn
 from opsagent.diagnosis.factcheck import blamed_services
 from opsagent.domain.answer import Citation, Outcome, Part, Role
 from opsagent.domain.diagnosis import Confidence, Verdict
 from opsagent.domain.evidence import Evidence, Statement
-from opsagent.domain.report import Report
+from opsagent.domain.report import Action, Report, Urgency
 from opsagent.domain.signals import Signal
 from opsagent.errors import ToolRefusedError
 from opsagent.llm.chat import estimated_tokens
@@ -50,7 +51,7 @@ def answer_by_rules(topic: Topic, part: Part, report: Report, names: ServiceName
 
 
 def answer_with_model(
-    turn: Turn, role_model: RoleModel, last: LastReport, by_rules: RoleReply
+    turn: Turn, role_model: RoleModel, last: LastReport, topic: Topic, by_rules: RoleReply
 ) -> RoleReply:
     """Let the model answer a free question. Sentences that fail the fact check are dropped."""
     report = last.report
@@ -79,6 +80,9 @@ def answer_with_model(
         return RoleReply(part, reply.handoff)
     cited = {id_ for sentence in kept for id_ in sentence.evidence}
     text = " ".join(f"{sentence.text} [{shared.citation(sentence.evidence)}]" for sentence in kept)
+    if topic is Topic.PROPOSED_CAUSE:  # yes or no is for code to say
+        judged = judge(turn.question, report, briefing.names)
+        text = "\n".join([*(judgement.text for judgement in judged), text])
     update = {
         "text": f"{text}\n{_provenance(report)}",
         "outcome": Outcome.ANSWERED,
@@ -121,6 +125,8 @@ class _ReportAnswers:
             Topic.CHANGES: self._changes,
             Topic.TIMELINE: self._timeline,
             Topic.ACTIONS: self._actions,
+            Topic.PREVENTION: self._prevention,
+            Topic.PROPOSED_CAUSE: self._proposed_cause,
             Topic.IMPACT: lambda: self._list("The impact:", report.impact, "It shows no impact."),
             Topic.GAPS: lambda: self._gaps("It notes nothing that it could not see."),
             Topic.SUMMARY: lambda: [report.summary],
@@ -181,11 +187,31 @@ class _ReportAnswers:
         yield from self._gaps()
 
     def _actions(self) -> list[str]:
-        actions = [
-            action.model_copy(update={"text": f"{action.urgency.capitalize()}: {action.text}"})
-            for action in self.report.actions
-        ]
+        actions = list(map(_with_urgency, self.report.actions))
         return self._list("What to do:", actions, f"It advises nothing. {self.report.summary}")
+
+    def _prevention(self) -> Iterator[str]:
+        report = self.report
+        if not report.suspects:
+            self.covered = False
+            yield f"The report found no cause, so it cannot say what to prevent. {report.summary}"
+            return
+        yield f"What happened: {report.summary}"
+        if report.verdict is not Verdict.INCIDENT:
+            yield "That cause is not confirmed, so neither is this advice."
+        lasting = [action for action in report.actions if action.urgency is Urgency.LATER]
+        yield from self._list("To keep it from happening again:", lasting)
+        others = [_with_urgency(action) for action in report.actions if action not in lasting]
+        yield from self._list("To remove the cause:", others)
+        fixes = [Statement(text=f"{past.id}: {past.fix}") for past in report.similar if past.fix]
+        yield from self._list("What fixed similar incidents:", fixes)
+
+    def _proposed_cause(self) -> Iterator[str]:
+        judged = judge(self.question, self.report, self.names)
+        self.covered = any(judgement.facts for judgement in judged)
+        for judgement in judged:
+            yield from self._facts(judgement.text, judgement.facts[:_MAX_FACTS], judgement.text)
+        yield f"The report's conclusion: {self.report.summary}"
 
     def _timeline(self) -> list[str]:
         clock = self.report.scope.clock
@@ -213,11 +239,14 @@ class _ReportAnswers:
         lines = self._list("Changes:", statements) or self._facts("No change was seen:", facts)
         return lines + self._list("Ruled out:", cleared)
 
-    def _other(self) -> list[str]:
+    def _other(self) -> Iterable[str]:
+        if names_a_component(self.question):  # its clients' facts must not pass for its own
+            return self._proposed_cause()
         facts = _facts_about(self.question, self.report, self.names)[:_MAX_FACTS]
         self.covered = bool(facts)
         lines = self._facts("On that, the report has:", facts, "The report does not cover that.")
-        return [*lines, f"Its conclusion: {self.report.summary}"]
+        hint = [] if facts else ['To look at the present instead, add "now".']
+        return [*lines, f"Its conclusion: {self.report.summary}", *hint]
 
     def _evidence(self) -> Iterator[str]:
         known, wanted = {fact.id: fact for fact in self.report.evidence}, ids_in(self.question)
@@ -340,6 +369,10 @@ def _facts_about(words: str, report: Report, names: ServiceNames) -> list[Eviden
         facts = matching or (facts if services else [])
     first = [suspect.who for suspect in report.suspects[:1]] or report.scope.services
     return sorted(facts, key=lambda fact: (fact.who not in first, not fact.abnormal))
+
+
+def _with_urgency(action: Action) -> Action:
+    return action.model_copy(update={"text": f"{action.urgency.capitalize()}: {action.text}"})
 
 
 def _keywords(text: str) -> set[str]:

@@ -10,8 +10,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from opsagent.conversation.last_report import refers_to_report
-from opsagent.conversation.state import RoleModel, RouteStep, Turn
+from opsagent.conversation.cues import RoleScore, named_pattern, normalise, score_roles
+from opsagent.conversation.last_report import asks_for_advice, is_question, refers_to_report
+from opsagent.conversation.raw_query_parse import raw_query_in
+from opsagent.conversation.state import RoleModel, RouteStep, Turn, WindowChoice, describe_window
 from opsagent.domain.answer import Role
 from opsagent.domain.evidence import Gap
 from opsagent.domain.model import Model
@@ -20,13 +22,6 @@ from opsagent.supervisor.topic import is_complaint, is_operational
 from opsagent.timeparse.links import find_links, without_links
 from opsagent.timeparse.parse import without_times
 from opsagent.util.text import one_line
-
-# "history-service" is a name, and says nothing about what is asked.
-_SERVICE_NAME = re.compile(r"(?<![\w-])[a-z][\w-]{0,80}[-_](?:service|svc|api)(?![\w-])", re.ASCII)
-_QUOTED = re.compile(r'"[^"]{1,200}"|“[^”]{1,200}”|`[^`]{1,200}`')
-# Shorter words are often one letter from another word, so only swapped letters count as a typo.
-_MIN_MISSPELT_LENGTH = 5
-_OPERATIONAL_CUES = ("measure", "thing", "logs", "symptom", "documents")
 
 _NAME = r"(?<![\w-])([a-z][\w/-]{1,80})(?![\w-])"
 # Where a service name may appear, most certain first. No server is asked which names exist.
@@ -63,6 +58,7 @@ _CERTAIN_CUES = _COURTESIES | {"person", "abilities"}
 _SHOW_EVIDENCE = re.compile(r"(?:show(?: me)? ?|看一?下?|显示)?e\d{1,3}[ ?.。]*")
 _MAX_SHORT_MESSAGE_WORDS = 8
 
+_NOT_FOR_REPORT = frozenset({"documents", "history", "person", "defaults", "elsewhere"})
 _FOLLOW_UP_ROLES = (Role.KNOWLEDGE, Role.QUERY, Role.INVESTIGATOR)
 
 
@@ -74,6 +70,7 @@ class PreviousTurn:
     asked_back: bool = False
     unhappy: bool = False  # the last message was a complaint about an answer
     has_service: bool = False  # a default service, or one that was talked about
+    has_report: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,24 +82,6 @@ class RuleRoute:
 
 class _RouterMemory(Model):
     unhappy: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class _Cue:
-    role: Role
-    name: str
-    kind: str  # topic, request or frame
-    weight: float
-    pattern: re.Pattern[str]
-
-
-@dataclass(frozen=True, slots=True)
-class _RoleScore:
-    """The role that a text scores highest for. With no cue at all, that is reception."""
-
-    role: Role
-    cues: frozenset[str]  # the names of that role's cues that matched
-    asks: bool  # the text makes a request, and does not only name a topic
 
 
 @dataclass(slots=True)
@@ -117,7 +96,7 @@ def route(turn: Turn) -> tuple[list[RouteStep], BaseModel | None]:
     rule_route = by_rules(turn.question, _previous_turn(turn))
     steps = rule_route.steps
     if turn.role_model and not rule_route.certain:
-        steps = _by_model(turn.question, turn.role_model, steps)
+        steps = _by_model(turn, turn.role_model, steps)
     return steps, _RouterMemory(unhappy=rule_route.unhappy)
 
 
@@ -133,35 +112,57 @@ def _previous_turn(turn: Turn) -> PreviousTurn:
         asked_back=bool(asking),
         unhappy=(turn.memory.read_note(_RouterMemory) or _RouterMemory()).unhappy,
         has_service=bool(turn.focus.defaults.services or turn.focus.subject.services),
+        has_report=turn.focus.trouble.start is not None,
     )
 
 
 def by_rules(question: str, previous: PreviousTurn) -> RuleRoute:
     """Route a question by its words alone."""
+    if raw_query_in(question):
+        return RuleRoute([RouteStep(Role.QUERY, question)], certain=True)
     if is_unhappy(question):
         return _after_complaint(question, previous)
     if is_vague(question):
         role = Role.INVESTIGATOR if previous.has_service else Role.RECEPTION
         return RuleRoute([RouteStep(role, question)])
-    if previous.role is Role.INVESTIGATOR and refers_to_report(question):
-        return RuleRoute([RouteStep(Role.INVESTIGATOR, question)], certain=True)
-    score, steps = _score_roles(question), _split_question(question)
+    score, steps = score_roles(question), _split_question(question)
+    if previous.has_report:
+        steps = _merge_by_role([_for_report(step, previous) for step in steps])
     if len(steps) > 1:
         return RuleRoute(steps)
+    if previous.has_report and _is_for_report(question, previous):
+        return RuleRoute([RouteStep(Role.INVESTIGATOR, question)], certain=True)
     if previous.role and _follows_up(question, score, previous):
         return RuleRoute(
             [RouteStep(previous.role, question, follows_up=True)], certain=previous.asked_back
         )
     if not steps:
         cued = score.cues - _COURTESIES
-        steps = [RouteStep(score.role if cued else _role_without_cues(question), question)]
+        role = score.role if cued else _role_without_cues(question, previous)
+        steps = [RouteStep(role, question)]
+    steps = [replace(steps[0], question=question)]
     return RuleRoute(steps, _is_certain(question, score) and steps[0].role is score.role)
+
+
+def _is_for_report(question: str, previous: PreviousTurn) -> bool:
+    """Tell whether the last report answers this, although its words are another role's cues."""
+    if _NOT_FOR_REPORT & score_roles(question).cues:
+        return False
+    # After a runbook was quoted, "what should I do?" asks for more of it.
+    return refers_to_report(question) or (
+        asks_for_advice(question) and previous.role is not Role.KNOWLEDGE
+    )
+
+
+def _for_report(step: RouteStep, previous: PreviousTurn) -> RouteStep:
+    is_moved = step.role is Role.KNOWLEDGE and _is_for_report(step.question, previous)
+    return replace(step, role=Role.INVESTIGATOR) if is_moved else step
 
 
 def _after_complaint(question: str, previous: PreviousTurn) -> RuleRoute:
     rest = named_pattern("unhappy").sub(" ", normalise(question))
     roles = [step.role for step in _split_question(rest)]
-    if not roles and "measure" in _score_roles(rest).cues:
+    if not roles and "measure" in score_roles(rest).cues:
         roles = [Role.QUERY]
     steps = [RouteStep(role, question) for role in roles]
     if len(roles) > 1 and [step.role for step in _split_question(question)] == roles:
@@ -172,7 +173,7 @@ def _after_complaint(question: str, previous: PreviousTurn) -> RuleRoute:
     return RuleRoute(steps or [RouteStep(Role.RECEPTION, question)], certain, unhappy=True)
 
 
-def _follows_up(question: str, score: _RoleScore, previous: PreviousTurn) -> bool:
+def _follows_up(question: str, score: RoleScore, previous: PreviousTurn) -> bool:
     words = normalise(question)
     if named_pattern("more").search(words):
         return True
@@ -183,6 +184,7 @@ def _follows_up(question: str, score: _RoleScore, previous: PreviousTurn) -> boo
         # "checkout is slow" answers reception's question too, but is complete without it.
         whole = previous.role is Role.RECEPTION and score.role is not Role.RECEPTION
         whole = whole and score.cues != {"glance"}
+        whole = whole or (is_question(question) and not (elliptical or is_fragment(question)))
         return not whole and _word_count(question) <= _MAX_REPLY_WORDS
     if elliptical:
         names_a_number = "measure" in score.cues and previous.role is not Role.QUERY
@@ -191,16 +193,16 @@ def _follows_up(question: str, score: _RoleScore, previous: PreviousTurn) -> boo
     return not score.cues and is_fragment(question)
 
 
-def _role_without_cues(question: str) -> Role:
-    """Send a sentence about operations to the investigator, and anything else to reception."""
+def _role_without_cues(question: str, previous: PreviousTurn) -> Role:
+    """Send talk of operations or of the report to the investigator, and all else to reception."""
     words = named_pattern("courtesy").sub(" ", normalise(question))
     is_sentence = not is_fragment(words) and is_operational(words, "xservice" in words)
-    if is_sentence or find_links(question):
+    if is_sentence or find_links(question) or (previous.has_report and is_question(words)):
         return Role.INVESTIGATOR
     return Role.RECEPTION
 
 
-def _is_certain(question: str, score: _RoleScore) -> bool:
+def _is_certain(question: str, score: RoleScore) -> bool:
     if _SHOW_EVIDENCE.fullmatch(normalise(question)):
         return True
     limit = _MAX_SHORT_MESSAGE_WORDS if score.asks else _MAX_FRAGMENT_WORDS
@@ -230,7 +232,7 @@ def _split_question(question: str) -> list[RouteStep]:
     clauses = _clauses(question)
     runs: list[tuple[Role, _Clause]] = []
     for clause, following in zip(clauses, [*clauses[1:], None], strict=False):
-        score = _score_roles(question[clause.start : clause.end])
+        score = score_roles(question[clause.start : clause.end])
         if _stands_alone(score, clause, following) and (not runs or runs[-1][0] != score.role):
             runs.append(
                 (score.role, _Clause(clause.start if runs else 0, clause.end, clause.joint))
@@ -261,7 +263,7 @@ def _clauses(question: str) -> list[_Clause]:
     return clauses + [_Clause(start, len(question), joint)] * bool(question[start:].strip())
 
 
-def _stands_alone(score: _RoleScore, clause: _Clause, following: _Clause | None) -> bool:
+def _stands_alone(score: RoleScore, clause: _Clause, following: _Clause | None) -> bool:
     """Tell whether a clause is a request. "checkout p99" is, unless in a list or a preamble."""
     if score.asks or "measure" not in score.cues:
         return score.asks
@@ -288,7 +290,7 @@ def _merge_by_role(steps: list[RouteStep]) -> list[RouteStep]:
     for step in steps:
         if first := joined.get(step.role):
             text = f"{first.question} and {step.question}"
-            step = RouteStep(step.role, text, first.follows_up, first.waits)
+            step = replace(first, question=text)
         joined[step.role] = step
     return list(joined.values())
 
@@ -359,103 +361,7 @@ def time_words(text: str) -> str | None:
 def _is_plain_word(word: str) -> bool:
     """Tell whether this is an everyday or operations word, and so not a service name."""
     words = normalise(word)
-    return not words or bool(named_pattern("plain").fullmatch(words) or _score_roles(word).cues)
-
-
-def _score_roles(text: str) -> _RoleScore:
-    words = normalise(text)
-    matched = [
-        cue
-        for cue in _cues()
-        if cue.pattern.search(words) or (cue.name == "symptom" and is_complaint(words))
-    ]
-    if any(cue.name in _OPERATIONAL_CUES for cue in matched):  # "hotel latency" is not off topic
-        matched = [cue for cue in matched if cue.name != "elsewhere"]
-    best, best_score = _RoleScore(Role.RECEPTION, frozenset(), False), 0.0
-    for role in Role:
-        cues = [cue for cue in matched if cue.role is role]
-        topic = max((cue.weight for cue in cues if cue.kind == "topic"), default=0)
-        asked = sum(c.weight for c in cues if c.kind == "request" or (c.kind == "frame" and topic))
-        if topic + asked > best_score:
-            best, best_score = (
-                _RoleScore(role, frozenset(c.name for c in cues), bool(asked)),
-                topic + asked,
-            )
-    return best
-
-
-def matched_cues(role: Role, text: str) -> set[str]:
-    """Return the names of the role's cues in the text, whichever role scores highest."""
-    words = normalise(text)
-    return {cue.name for cue in _cues() if cue.role is role and cue.pattern.search(words)}
-
-
-@cache
-def named_pattern(name: str) -> re.Pattern[str]:
-    """Return a pattern from the `named` tables of cues.toml."""
-    return _compile_table(_cue_tables()["named"][name])
-
-
-def normalise(text: str) -> str:
-    """Normalise case, spacing and typos to the form that the patterns are written for."""
-    text = without_links(text, find_links(text))  # a dashboard's title is not what is asked
-    text = unicodedata.normalize("NFKC", one_line(text)).lower()
-    text = _SERVICE_NAME.sub("xservice", re.sub("['’]", "", text))
-    if re.search(r"\w", unquoted := _QUOTED.sub("", text)) and unquoted != text:
-        text = _QUOTED.sub("x", text)  # a quoted log line is not the asker's own words
-    text = " ".join(re.sub(r"[a-z][a-z0-9]*", _correct_typo, text).split())
-    return re.sub(r" (?=[^\x00-\x7f])|(?<=[^\x00-\x7f]) ", "", text).strip(" ,")
-
-
-def _correct_typo(match: re.Match[str]) -> str:
-    word, tables = match[0], _cue_tables()
-    spelt: list[str] = tables["spelt"].split()
-    if word in tables["short"] or word in spelt or word in tables["real"].split():
-        return str(tables["short"].get(word, word))
-    return next((meant for meant in spelt if _is_typo(word, meant)), word)
-
-
-def _is_typo(word: str, meant: str) -> bool:
-    if abs(len(word) - len(meant)) > 1 or word[0] != meant[0]:
-        return False
-    index = next((n for n, (a, b) in enumerate(zip(word, meant, strict=False)) if a != b), None)
-    if index is None:  # one is a prefix of the other, which is more often an ending than a typo
-        return len(meant) > len(word) > _MIN_MISSPELT_LENGTH
-    got, wanted = word[index:], meant[index:]
-    if got[1::-1] + got[2:] == wanted:
-        return True
-    one_letter = got[1:] in (wanted, wanted[1:]) or got == wanted[1:]
-    return one_letter and len(meant) >= _MIN_MISSPELT_LENGTH
-
-
-@cache
-def _cue_tables() -> dict[str, Any]:
-    return tomllib.loads(files(__package__).joinpath("cues.toml").read_text("utf-8"))
-
-
-@cache
-def _cues() -> list[_Cue]:
-    return [
-        _Cue(Role(table["role"]), table["name"], kind, table[kind], _compile_table(table))
-        for table in _cue_tables()["cue"]
-        for kind in ("topic", "request", "frame")
-        if kind in table
-    ]
-
-
-def _compile_table(table: dict[str, Any]) -> re.Pattern[str]:
-    return re.compile(
-        rf"(?<![a-z0-9_]){_alternatives(table['en'])}(?![a-z0-9_])|{_alternatives(table['zh'])}"
-    )
-
-
-def _alternatives(text: str) -> str:
-    joined = "|".join(re.split(r" \| |\n", text.strip()))
-    return re.sub(
-        r"\{([a-z_]+)\}",
-        lambda name: _alternatives(_cue_tables()["lists"][name[1]]),
-        f"(?:{joined})",
-    )
+    return not words or bool(named_pattern("plain").fullmatch(words) or score_roles(word).cues)
 
 
 class RoutedPart(BaseModel):
@@ -463,16 +369,21 @@ class RoutedPart(BaseModel):
     question: str = ""
     follows_up: bool = False
     waits: bool = False
+    window: WindowChoice | None = None
+    use_last_report: bool | None = None
 
 
 class _ModelRoute(BaseModel):
     parts: list[RoutedPart]
 
 
-def _by_model(question: str, role_model: RoleModel, rule_steps: list[RouteStep]) -> list[RouteStep]:
+def _by_model(turn: Turn, role_model: RoleModel, rule_steps: list[RouteStep]) -> list[RouteStep]:
     """Route with the model. Keep the rules' steps if it fails or changes the user's words."""
+    question, period = turn.question, turn.focus.trouble.period
+    zone = turn.backend.clock(turn.focus.defaults)[1]
+    text = f"The last report is about {describe_window(period, zone)}." if period else ""
     try:
-        routed = role_model.consult(question, "", _ModelRoute)
+        routed = role_model.consult(question, text, _ModelRoute)
     except OutOfTimeError:
         role_model.context.gaps.append(
             Gap(text="The model gave no route in time; the rules chose it.")
@@ -484,14 +395,15 @@ def _by_model(question: str, role_model: RoleModel, rule_steps: list[RouteStep])
         [_step_of(part, bool(role_model.memory.exchanges)) for part in routed.parts]
     )
     if len(steps) == 1:
-        return [RouteStep(steps[0].role, question, steps[0].follows_up)]
+        return [replace(steps[0], question=question, waits=False)]
     return steps if _keeps_the_words(question, steps) else rule_steps
 
 
 def _step_of(part: RoutedPart, has_history: bool) -> RouteStep:
     name = part.role.strip().lower()
     role = Role(name) if name in tuple(Role) else Role.RECEPTION
-    return RouteStep(role, part.question.strip(), part.follows_up and has_history, part.waits)
+    follows_up = part.follows_up and has_history
+    return RouteStep(role, part.question.strip(), follows_up, part.waits, part.window, part.use_last_report)
 
 
 def _keeps_the_words(question: str, steps: list[RouteStep]) -> bool:

@@ -5,6 +5,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from enum import StrEnum
 from functools import partial
 from importlib.resources import files
 from typing import Annotated, Any, Protocol, TypeVar
@@ -33,9 +34,10 @@ from opsagent.llm.session import (
     validate_arguments,
 )
 from opsagent.settings.schema import Settings
-from opsagent.sources.protocols import Sources
+from opsagent.sources.protocols import Feed, Record, Sources
 from opsagent.timeparse.grammar import AskedTime
 from opsagent.util.text import one_line
+from opsagent.util.units import Span
 
 MAX_EXCHANGES = 12
 MAX_HANDOFF_LENGTH = 500
@@ -61,6 +63,23 @@ class CurrentSubject(Model):
     end: float | None = None
     kind: AnyKind | None = None
     incident: str | None = None  # its id in the history
+    # When the trouble began and ended, if a report dated it.
+    onset: float | None = None
+    ended: float | None = None
+    rolling: bool = False  # the window moves with the clock, as "the last hour" does
+
+    @property
+    def period(self) -> Span | None:
+        """The time that a follow-up is about: the trouble's own, or else a fixed window."""
+        if self.start is None or self.end is None or (self.rolling and not self.kind):
+            return None
+        start, end = self.onset or self.start, self.ended or self.end
+        return Span(start, end) if start < end else Span(self.start, self.end)
+
+
+def describe_window(window: Span, zone: ZoneInfo) -> str:
+    start, end = window.start, window.end
+    return Scope(start=start, end=end, baseline_start=start, timezone=zone.key).describe()
 
 
 class Focus(Model):
@@ -73,7 +92,7 @@ class Focus(Model):
     def describe(self, zone: ZoneInfo) -> str:
         defaults, subject, then = self.defaults, self.subject, None
         if (start := subject.start) is not None and (end := subject.end) is not None:
-            then = Scope(start=start, end=end, baseline_start=start, timezone=zone.key).describe()
+            then = describe_window(Span(start, end), zone)
         it = filter(None, [*subject.services, subject.kind, subject.incident])
         rows = {
             "Service": ", ".join(defaults.services),
@@ -147,6 +166,7 @@ class ResolvedScope:
     scope: Scope
     names: ServiceNames
     now: float
+    change_feeds: Sequence[Feed[Record]] = ()  # those whose records may be releases
 
     def check_sources(self, context: Context) -> None:
         """Ask the sources again after an empty service list, so one that is down raises."""
@@ -303,6 +323,14 @@ class ModelHandoff(BaseModel):
     handoff: Annotated[Handoff | None, WrapValidator(_none_if_invalid)] = None
 
 
+# This docstring is sent to the model, as part of a JSON schema.
+class WindowChoice(StrEnum):
+    """The time that a question is about, if it names none."""
+
+    INCIDENT = "incident"
+    PRESENT = "present"
+
+
 @dataclass(frozen=True, slots=True)
 class RouteStep:
     """A role, and the part of the question that it should answer."""
@@ -311,6 +339,9 @@ class RouteStep:
     question: str
     follows_up: bool = False  # "and the payment service?": it completes this role's last question
     waits: bool = False  # it needs the result of the step before it, so it runs afterwards
+    # A model's reading of the question. None leaves each to the rules.
+    window: WindowChoice | None = None
+    use_last_report: bool | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -154,9 +154,15 @@ class Aggregation(StrEnum):
     WHOLE = "whole"
     PEAK = "peak"
     LOWEST = "lowest"
+    LATEST = "latest"
 
 
 LOG_QUANTITIES = frozenset({Quantity.LINES, Quantity.ERROR_LINES, Quantity.TROUBLE_LINES})
+# These have a value at each moment, where a rate or a percentile needs a stretch of time.
+GAUGES = frozenset(
+    {Quantity.CPU, Quantity.MEMORY, Quantity.HEAP, Quantity.POOL, Quantity.WAITERS}
+    | {Quantity.DISK, Quantity.LAG}
+)
 # These are totals over a window. The other quantities are levels.
 COUNTED_QUANTITIES = frozenset(
     {Quantity.REQUESTS, Quantity.ERRORS, Quantity.RESTARTS, Quantity.OOM_KILLS}
@@ -201,7 +207,7 @@ class FigureRequest(Model):
         return float(self.statistic[1:]) / 100 if self.statistic.startswith("p") else None
 
     def titled(self, measure: str) -> str:
-        """Return the measure with 'peak' or 'lowest' in front, if that was asked for."""
+        """Return the measure with a word such as 'peak' in front, if that was asked for."""
         return measure if self.over is Aggregation.WHOLE else f"{self.over} {measure}"
 
     def fit(self, signal: Signal, measure: str, unit: Unit) -> int | None:

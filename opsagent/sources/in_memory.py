@@ -296,6 +296,8 @@ def _figure(
     elif request.quantity in COUNTED_QUANTITIES:
         value, measure = float(values.max()), f"peak {series.measure}"
         definition = f"the highest of {samples}, and not a total: the source has only this level"
+    elif request.over is Aggregation.LATEST:
+        value, definition = float(values[-1]), "the window's last sample"
     elif request.over is not Aggregation.WHOLE:
         value = float(values.max() if request.over is Aggregation.PEAK else values.min())
         definition = (

@@ -33,6 +33,7 @@ from opsagent.sources.protocols import (
     Source,
     Sources,
 )
+from opsagent.sources.raw import LiveQueries
 from opsagent.util.concurrency import side_by_side
 from opsagent.util.units import Span
 
@@ -49,6 +50,7 @@ class LiveServers:
     directory: ServiceDirectory
     metrics: dict[str, Prometheus]
     logs: dict[str, Loki]
+    queries: LiveQueries
     feeds: Feeds = field(default_factory=dict)
 
     @property
@@ -63,6 +65,7 @@ class LiveServers:
             logs=logs,
             feeds=self.feeds,
             service_map=self.directory,
+            servers=self.queries,
         )
 
 
@@ -74,15 +77,25 @@ def open_servers(
     prometheus, loki = settings.prometheus, settings.loki
     families = load_catalogue(settings.catalogue, str(settings.file)) if prometheus.url else {}
     budget = Budget(loki.scan_budget)
+    metric_servers = _by_tenant("Prometheus", prometheus, mask)
+    log_servers = _by_tenant("Loki", loki, mask)
     metrics = {
         tenant: Prometheus(server, directory, families, prometheus.service_label, matchers, shown)
-        for tenant, shown, server in _by_tenant("Prometheus", prometheus, mask)
+        for tenant, shown, server in metric_servers
     }
     logs = {
         tenant: Loki(server, directory, budget, loki.service_label, matchers, shown)
-        for tenant, shown, server in _by_tenant("Loki", loki, mask)
+        for tenant, shown, server in log_servers
     }
-    return LiveServers(directory, metrics, logs)
+    queries = LiveQueries(
+        {shown: server for _, shown, server in metric_servers},
+        {shown: server for _, shown, server in log_servers},
+        [source.direct for source in metrics.values()],
+        budget,
+        mask,
+        narrowed=bool(namespaces or labels),
+    )
+    return LiveServers(directory, metrics, logs, queries)
 
 
 def _by_tenant(

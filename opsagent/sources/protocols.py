@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from operator import attrgetter
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -16,6 +17,7 @@ from opsagent.domain.evidence import Alert, Call, Gap
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
 from opsagent.domain.scope import Place
 from opsagent.domain.signals import Floats, Series
+from opsagent.errors import UsageError
 from opsagent.util.units import Span, Unit
 
 _TIME = attrgetter("time")
@@ -137,6 +139,42 @@ class PromqlSource(Protocol):
         """Run an untrusted query. Raise `ToolRefusedError` if it is unsafe."""
 
 
+class Language(StrEnum):
+    PROMQL = "PromQL"
+    LOGQL = "LogQL"
+
+    def no_server(self) -> UsageError:
+        product = "Prometheus" if self is Language.PROMQL else "Loki"
+        return UsageError(
+            f"{self} needs a {product} server, and there is none here.",
+            f"Give --{product.lower()}, or ask in words.",
+        )
+
+
+class RawResult(NamedTuple):
+    """The masked result of a query that the user typed. Each `service` holds labels."""
+
+    series: Sequence[Series] = ()
+    lines: Sequence[LogLine] | None = None  # oldest first; None if it gives numbers
+    remarks: Sequence[str] = ()
+
+
+class RunningVersion(NamedTuple):
+    service: str
+    version: str
+    query: str
+
+
+class ServerQueries(Protocol):
+    """What only live servers can answer. It masks its own results."""
+
+    def run(self, language: Language, query: str, window: Span, context: Context) -> RawResult:
+        """Run a query that the user typed. Raise `UsageError` if it is wrong or too costly."""
+
+    def versions(self, at: float, context: Context) -> list[RunningVersion]:
+        """Return the versions that the services' metrics state at that time."""
+
+
 class FigureSource(Protocol):
     def figures(
         self, wanted: FigureRequest, services: Sequence[str], window: Span, context: Context
@@ -235,6 +273,7 @@ class Sources:
     simulated: bool = False
     figures: FigureSource | None = None  # always set after masking, if there are metrics
     alerts: AlertSource | None = None
+    servers: ServerQueries | None = None
 
     def places(self) -> Mapping[str, Place]:
         return self.service_map.places() if self.service_map else {}

@@ -170,6 +170,11 @@ class LokiApi:
                 raise
         return fetch(_SHORT_TAIL_SECONDS)
 
+    def newest(self, query: str, span: Span, limit: int) -> list[LokiEntry]:
+        """Return the last entries of the whole span, oldest first."""
+        with self.server.errors.reading():
+            return self._page(query, span, limit, "backward")
+
     def _page(
         self, query: str, span: Span, wanted: int, direction: str = "forward"
     ) -> list[LokiEntry]:

@@ -37,6 +37,9 @@ _INCREASE_DEFINITION = (
     "the counter's increase over the window, which Prometheus extrapolates to its ends"
 )
 
+_SUMMARIES = {Aggregation.PEAK: "max", Aggregation.LOWEST: "min", Aggregation.LATEST: "last"}
+_SUMMARY_WORDS = {"max": "highest", "min": "lowest", "avg": "average"}
+
 _SAMPLE_POINTS = 1440  # for a peak or an average; one per minute over a day
 
 
@@ -55,8 +58,8 @@ class _Formula:
 
     def over(self, over: Aggregation, grid: Grid) -> tuple[str, str]:
         """Return a wrapper that summarises the query at `{}`, and a definition of its result."""
-        function = {Aggregation.PEAK: "max", Aggregation.LOWEST: "min"}.get(over, self.summary)
-        word = {"max": "highest", "min": "lowest", "avg": "average"}.get(function, "median")
+        function = _SUMMARIES.get(over, self.summary)
+        word = _SUMMARY_WORDS.get(function, function)
         opening = "quantile_over_time(0.5, " if word == "median" else f"{function}_over_time("
         each = f", each over {duration(grid.window)}" if _is_rate(self.template) else ""
         worst = ", of the worst replica" if re.match(r"\(?(max|1 - min) by", self.template) else ""

@@ -40,7 +40,7 @@ _LONG_SECONDS = 600
 _MAX_QUERY_LENGTH = 600
 _MAX_SELECTORS = 4
 # These can extract part of a secret from a label, which masking would then not recognise.
-_LABEL_FUNCTIONS = ("label_replace", "label_join")
+LABEL_FUNCTIONS = ("label_replace", "label_join")
 
 
 @dataclass(frozen=True, slots=True)
@@ -210,5 +210,5 @@ def _refuse_if_costly(node: promql.Expr, longest: timedelta) -> None:
     if isinstance(node, promql.MatrixSelector) and node.range > longest:
         limit = promql.display_duration(longest)
         raise ToolRefusedError("The range is too long.", f"Use at most [{limit}].")
-    if isinstance(node, promql.Call) and node.func.name in _LABEL_FUNCTIONS:
+    if isinstance(node, promql.Call) and node.func.name in LABEL_FUNCTIONS:
         raise ToolRefusedError(f"{node.func.name} is not allowed.", "Group with by (...) instead.")
