@@ -133,5 +133,3 @@ def _alternatives(text: str) -> str:
         lambda name: _alternatives(_cue_tables()["lists"][name[1]]),
         f"(?:{joined})",
     )
-
-

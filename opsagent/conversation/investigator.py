@@ -22,7 +22,15 @@ from opsagent.conversation.report_qa import (
     cite_facts,
     with_citation,
 )
-from opsagent.conversation.state import MAX_HANDOFF_LENGTH, Defaults, Handoff, RoleReply, Turn, WindowChoice, describe_window
+from opsagent.conversation.state import (
+    MAX_HANDOFF_LENGTH,
+    Defaults,
+    Handoff,
+    RoleReply,
+    Turn,
+    WindowChoice,
+    describe_window,
+)
 from opsagent.domain.answer import Citation, Outcome, Part, Role
 from opsagent.domain.diagnosis import Verdict
 from opsagent.domain.report import Report
@@ -109,7 +117,9 @@ def _note_if_incident_left_out(turn: Turn, full: FullQuestion, report: Report) -
     """Keep a quiet present from being read as an all-clear for the incident under discussion."""
     trouble, scope = turn.focus.trouble, report.scope
     period = trouble.period if trouble.kind else None
-    if period and not (report.suspects or period.overlaps(scope.window) or names_a_time(full.question)):
+    if period and not (
+        report.suspects or period.overlaps(scope.window) or names_a_time(full.question)
+    ):
         turn.context.note_gap(
             f"This window leaves out the incident of {describe_window(period, scope.zone)}. "
             'To ask about that, add "during the incident".'
@@ -183,8 +193,14 @@ def _resolve_references(turn: Turn, memory: InvestigatorMemory) -> FullQuestion:
     if turn.step.window is WindowChoice.PRESENT and not has_a_time:
         return FullQuestion(turn.question, defaults)
     # A past tense with no time of its own is about the last report's window.
-    if memory.case and not has_a_time and (
-        turn.step.window or DURING_INCIDENT.search(text) or (PAST.search(text) and not means_then)
+    if (
+        memory.case
+        and not has_a_time
+        and (
+            turn.step.window
+            or DURING_INCIDENT.search(text)
+            or (PAST.search(text) and not means_then)
+        )
     ):
         return FullQuestion(turn.question, defaults, memory.case.asked_time)
     start, end = subject.start, subject.end
@@ -212,7 +228,10 @@ def _apply_follow_up(turn: Turn, question: str, last: LastReport | None) -> Full
     known = turn.backend.locate(added, defaults, replace(turn.context, gaps=[])).names
     names = known.including(last.names(turn).known if last else ())
     services, time = names.named_in(words), _removed_text(added, words)
-    present = PRESENT.search(normalise_question(turn.question)) or turn.step.window is WindowChoice.PRESENT
+    present = (
+        PRESENT.search(normalise_question(turn.question))
+        or turn.step.window is WindowChoice.PRESENT
+    )
     if (unknown := names.unknown_in(words)) or not (services or time or present):
         nearest = listed(names.nearest(unknown[0] if unknown else words))
         raise UsageError(

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 
 from opsagent.agents.tool_loop import lines_that_fit
 from opsagent.analysis.service_names import fold
+from opsagent.conversation.cues import named_pattern, normalise
 from opsagent.conversation.knowledge_search import (
     MAX_RESULTS,
     KnowledgeMemory,
@@ -19,7 +20,6 @@ from opsagent.conversation.knowledge_search import (
     read_search_request,
     subject_of,
 )
-from opsagent.conversation.cues import named_pattern, normalise
 from opsagent.conversation.state import (
     CurrentSubject,
     Handoff,

@@ -65,7 +65,8 @@ _REPORT_TOPICS = {
     Topic.REASONS: _pattern(
         r"\b(?:why|what makes|how) (?:do |did |would |can )?you\b|\byour (?:reason|evidence)"
         r"|\b(?:the|what|any|which) (?:evidence|proof|reasoning)\b|\bbased on what\b|\bprove it\b"
-        r"|(?:这么|这样|那么)(?:认为|说|判断|觉得|想)|你.{0,4}(?:认为|觉得|判断|知道|得出)|依据|证据|理由|凭什么"
+        r"|(?:这么|这样|那么)(?:认为|说|判断|觉得|想)|你.{0,4}(?:认为"
+        r"|觉得|判断|知道|得出)|依据|证据|理由|凭什么"
     ),
     Topic.GAPS: _pattern(
         r"\b(?:could|did)(?:n't you| you not) (?:see|check)\b|\bblind spots?\b|\b(?:any|the) gaps\b"
@@ -77,7 +78,8 @@ _INCIDENT_TOPICS = {
     Topic.ACTIONS: _pattern(
         r"\bwhat (?:\w+ )?(?:should|do|can|shall|must) (?:i|we) do\b|\bwhat to do\b|\bnext steps?\b"
         r"|\bwhat(?:'s| is)? (?:now|next|the fix)\b|\bhow (?:\w+ ){1,2}(?:fix|mitigate|stop)\b"
-        r"|\b(?:should|do|shall|must) (?:i|we) (?:need to |have to )?(?:roll ?back|restart|revert)\b"
+        r"|\b(?:should|do|shall|must) (?:i|we) (?:need to "
+        r"|have to )?(?:roll ?back|restart|revert)\b"
         r"|\brecommend\w*|\bsuggest\w*|\bwhat would (?:you do|fix|help)\b|\baction items?\b"
         r"|\b(?:would|will) (?:\S+ ){1,6}(?:help|fix (?:it|this|that))\b"
         r"|怎么办|(?:怎么|如何)(?:做|修复?|处理|解决)|该做什么|下一步|建议|要不要回滚|要回滚吗"
@@ -91,15 +93,20 @@ _INCIDENT_TOPICS = {
         r"|\bwhen did (?:\S+ ){1,3}(?:start|begin|end|stop|recover|happen)\b"
         r"|时间线|时间轴|经过|(?:什么时候|何时|几点)(?:开始|恢复|结束|发生)|持续了?多"
     ),
-    Topic.IMPACT: _pattern(r"\bimpact\w*|\baffected\b|\bblast radius\b|\bhow bad\b|\b(?:users|customers) (?:notice|feel)|影响"),
+    Topic.IMPACT: _pattern(
+        r"\bimpact\w*|\baffected\b|\bblast radius\b|\bhow bad\b"
+        r"|\b(?:users|customers) (?:notice|feel)|影响"
+    ),
     Topic.SUMMARY: _pattern(
         r"\bsum(?:mar\w+| it up| up)|\brecap\b|\btl;?dr\b|\bconclusion\b|总结|结论"
     ),
 }
 _PREVENTION = _pattern(
     r"\b(?:prevent\w*|avoid\w*|re-?o?c?curr?(?:s|ence)?|next time|in (?:the )?future|for good"
-    r"|long[- ]term|permanent\w*|guard against|harden\w*|learn from|follow-?ups?(?= |\?|$)(?! on))\b"
-    r"|\b(?:stop|keep|sure|ensure|so|never|will|would|could|can|might|going to|likely|risk|chances?)\b"
+    r"|long[- ]term|permanent\w*|guard against|harden\w*|learn from"
+    r"|follow-?ups?(?= |\?|$)(?! on))\b"
+    r"|\b(?:stop|keep|sure|ensure|so|never|will|would|could|can|might"
+    r"|going to|likely|risk|chances?)\b"
     r".{0,50}\b(?:(?:happen|occur)\w* again|(?:from|ever) happening|com(?:e|es|ing) back|repeat\w*)"
     r"|\b(?:stop|keep|never)\b.{0,50}\bagain\b"
     r"|\b(?:catch|caught|detect|notice|spot)\w* .{0,20}(?:earlier|sooner|faster)\b"
@@ -109,11 +116,14 @@ _PREVENTION = _pattern(
 # Ways to put a cause forward. The first makes sense with any cause, the second with a known one.
 _PROPOSES_ANYTHING = _pattern(
     r"(?<!else )(?<!what )\b(?:could|might|can|may) (?:it|this|that) (?:\w+ )?(?:be|have been)\b"
-    r"|^\W*(?:(?:and|but|so|or) )?(?:is|was|are|were|did|does|do|could|might|can|has)(?:n't)? .{0,60}"
+    r"|^\W*(?:(?:and|but|so|or) )?(?:is|was|are|were|did|does|do"
+    r"|could|might|can|has)(?:n't)? .{0,60}"
     r"\b(?:to blame|at fault|involved|responsible|related|to do with|a factor|contribut\w+"
-    r"|play (?:a|any) (?:part|role)|because of|due to|behind (?:it|this|that)|caus(?:e|ed|ing)|trigger(?:ed)?"
+    r"|play (?:a|any) (?:part|role)|because of|due to|behind (?:it|this"
+    r"|that)|caus(?:e|ed|ing)|trigger(?:ed)?"
     r"|the (?:culprit|problem|issue|reason|bottleneck))\b"
-    r"|会不会是|可能是|有没有可能|(?:是不是|是).{1,20}(?:的(?:问题|锅|原因)|导致|引起|造成)的?[吗么吧]"
+    r"|会不会是|可能是|有没有可能|(?:是不是|是).{1,20}(?:的(?:问题"
+    r"|锅|原因)|导致|引起|造成)的?[吗么吧]"
     r"|是不是.{1,20}(?:的(?:问题|锅|原因)|导致|引起|造成)|[跟和与].{1,20}有(?:没有)?关"
 )
 _PROPOSES = _pattern(
@@ -125,14 +135,16 @@ _PROPOSES = _pattern(
 _FILLER = _pattern(
     r"\b(?:what|which|who|was|were|is|are|has|have|been|there|the|a|an|any|anything|it|this|that"
     r"|and|or|so|ok|now|then|next|first|me|us|i|we|you|do|did|show|give|tell|please|about|of|last"
-    r"|s|recent|recently|can)\b|[我们你该应要有没是了的吗呢吧那这它个给看下一请过最近现在什么哪些]|[^\w\u4e00-\u9fff]"
+    r"|s|recent|recently|can)\b"
+    r"|[我们你该应要有没是了的吗呢吧那这它个给看下一请过最近现在什么哪些]|[^\w\u4e00-\u9fff]"
 )
 _BARE_WHY = _pattern(
     r"(?:and |but |so )?(?:why(?: so| is that| did (?:it|that|this) happen)?|how come|explain"
     r"|what caused (?:it|that|this)|那?为什么呢?|为啥|什么原因|解释一下)\W*"
 )
 _ORDERS_INVESTIGATION = _pattern(
-    r"(?<!did you )\b(?:investigate|diagnose|troubleshoot|(?:look|dig) (?:into|at)|(?:re-?)?check)\b"
+    r"(?<!did you )\b(?:investigate|diagnose|troubleshoot|(?:look"
+    r"|dig) (?:into|at)|(?:re-?)?check)\b"
     r"|排查|调查|查一下|看看|重新|再查|分析"
 )
 _ASKS_WHY = _pattern(
@@ -150,8 +162,10 @@ PAST = _pattern(
 )
 # How things are, as opposed to what happened. Chinese has no tense, so these name the state.
 _ASKS_STATE = _pattern(
-    r"^\W*(?:(?:and|but|so|ok)\W+)?(?:(?:why|how|what)(?:'s| is| are)|is|are|has|have|(?:why )?(?:does|do)"
-    r"|any(?:thing)?|all|everything)(?:n't)?\b|\b(?:status|health|wrong|happening|going on|ok|okay|fine)\b"
+    r"^\W*(?:(?:and|but|so|ok)\W+)?(?:(?:why|how|what)(?:'s| is| are)"
+    r"|is|are|has|have|(?:why )?(?:does|do)"
+    r"|any(?:thing)?|all|everything)(?:n't)?\b|\b(?:status|health|wrong"
+    r"|happening|going on|ok|okay|fine)\b"
     r"|正常|健康|还好|没事|恢复了|好了|状态|怎么样|怎么了|有(?:没有)?(?:问题|异常)"
 )
 _ABOUT_THE_REPORT = _pattern(
@@ -295,9 +309,9 @@ def refers_to_report(question: str) -> bool:
 
 def asks_for_advice(question: str) -> bool:
     """Tell whether a question asks what to do, and names no trouble of its own."""
-    return _is_bare(advice := _INCIDENT_TOPICS[Topic.ACTIONS], text := normalise_question(question)) and bool(
-        advice.search(text)
-    )
+    return _is_bare(
+        advice := _INCIDENT_TOPICS[Topic.ACTIONS], text := normalise_question(question)
+    ) and bool(advice.search(text))
 
 
 def is_question(text: str) -> bool:
@@ -347,7 +361,11 @@ def _proposes_cause(text: str, names: ServiceNames | None = None, follows_up: bo
     has_service = bool(names and names.named_in(text, plurals=False))
     if follows_up and not has_service:  # "what about DNS?"
         return names_a_cause(text)
-    return bool(_PROPOSES.search(text)) and (has_service or names_a_cause(text)) and not _WH.match(text)
+    return (
+        bool(_PROPOSES.search(text))
+        and (has_service or names_a_cause(text))
+        and not _WH.match(text)
+    )
 
 
 def _names_others(text: str, last: LastReport, names: ServiceNames) -> bool:

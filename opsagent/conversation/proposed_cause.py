@@ -56,7 +56,8 @@ _COMPONENTS = (
 _DEPENDENCY = r"\b(?:downstream|upstream|dependenc\w+|third.party|external)\b|下游|上游|依赖|第三方"
 # What people say for a kind, beyond the `words` of causes.toml.
 _MORE_WORDS = {
-    Kind.CHANGE: r"\b(?:releases?|roll(?:ed)? ?out|changes?|version|upgrade|commit|push)\b|上线|发版|变更",
+    Kind.CHANGE: r"\b(?:releases?|rolled out|changes?|version|upgrade|commit|push)\b"
+    r"|上线|发版|变更",
     Kind.TRAFFIC: r"\b(?:surge|bots?|attack|capacity)\b",
     Kind.CERTIFICATE: r"\b(?:certs?|ssl)\b",
     Kind.CRASH: r"\brestart|重启",
@@ -64,7 +65,11 @@ _MORE_WORDS = {
 }
 # Traffic is context to the diagnosis, so causes.toml gives it no signal.
 _MORE_SIGNALS = {Kind.TRAFFIC: (Signal.TRAFFIC,)}
-_KIND_NAMES = {Kind.CPU: "a CPU problem", Kind.DNS: "a DNS problem", Kind.TRAFFIC: "a rise in traffic"}
+_KIND_NAMES = {
+    Kind.CPU: "a CPU problem",
+    Kind.DNS: "a DNS problem",
+    Kind.TRAFFIC: "a rise in traffic",
+}
 
 
 class Judgement(NamedTuple):
@@ -106,7 +111,9 @@ class _Weigher:
 
     @property
     def _facts(self) -> list[Evidence]:
-        facts = (f for f in self.report.evidence if not f.model_written and f.subtype not in DETAILS)
+        facts = (
+            f for f in self.report.evidence if not f.model_written and f.subtype not in DETAILS
+        )
         return sorted(facts, key=lambda fact: not fact.abnormal)
 
     @property
@@ -131,7 +138,9 @@ class _Weigher:
         return Judgement(f"Not measured: the report has no vital sign of {name}.", facts)
 
     def component(self, component: _Component) -> Judgement:
-        members = {one.who for one in self.report.suspects if component.includes(one.who, one.product)}
+        members = {
+            one.who for one in self.report.suspects if component.includes(one.who, one.product)
+        }
         members |= {fact.who for fact in self._facts if component.includes(fact.who)}
         signs = [fact for fact in self._facts if fact.abnormal and _is_sign_of(component, fact)]
         if members:
@@ -139,10 +148,14 @@ class _Weigher:
             if not (signs and own.text.startswith("No")):
                 return own
             text = f"Possibly: nothing changed in {listed(sorted(members))}, but its clients show"
-            return Judgement(f"{text} signs that {component.name} can cause.", [*signs[:3], *own.facts])
+            return Judgement(
+                f"{text} signs that {component.name} can cause.", [*signs[:3], *own.facts]
+            )
         text = f"Not measured: the report has no data from {component.name} itself"
         if signs:
-            return Judgement(f"{text}. It is possible, as it can cause what its clients show.", signs)
+            return Judgement(
+                f"{text}. It is possible, as it can cause what its clients show.", signs
+            )
         return Judgement(f"{text}, so it cannot be ruled out. Nothing in the report points to it.")
 
     def dependency(self) -> Judgement:
@@ -161,27 +174,42 @@ class _Weigher:
         for suspect in self.report.suspects:
             if suspect.kind == kind and (suspect.who in services or not services):
                 if suspect is first:
-                    return self._yes(f"{name} is the cause found in {suspect.who}", self._cited(suspect))
-                return Judgement(f"Possibly: {suspect.who} shows it, but is not the first suspect.", self._cited(suspect))
+                    return self._yes(
+                        f"{name} is the cause found in {suspect.who}", self._cited(suspect)
+                    )
+                return Judgement(
+                    f"Possibly: {suspect.who} shows it, but is not the first suspect.",
+                    self._cited(suspect),
+                )
         # A normal figure elsewhere says nothing about the service that broke.
         where = services or ([first.who] if first else self.report.scope.services)
         facts = [fact for fact in self._facts if _shows(kind, fact)]
         own = [fact for fact in facts if fact.who in where or not where]
         signs = (fact for fact in (own if services else facts) if fact.abnormal or fact.change)
         if moved := [fact for fact in signs if fact.rose or kind is not Kind.TRAFFIC]:
-            text = f"Possibly: there are signs of it, but the report does not name {name} as the cause."
+            text = f"Possibly: there are signs of {name}, but it is not the cause found."
             return Judgement(text, moved)
         if measured := [fact for fact in own if not (fact.pattern or fact.routine)]:
-            return Judgement(f"No, as far as it was measured: there is no sign of {name}.", measured)
+            return Judgement(
+                f"No, as far as it was measured: there is no sign of {name}.", measured
+            )
         whose = f" for {listed(list(where))}" if where else ""
         text = f"Not measured: nothing in the report would show {name}{whose}"
-        logged = ", apart from error lines, and none of those names it" * bool(kind.cause.logs and self._has_logs(where))
+        logged = ", apart from error lines, and none of those names it" * bool(
+            kind.cause.logs and self._has_logs(where)
+        )
         return Judgement(f"{text}{logged}. It cannot be ruled out.", own)
 
     def _change(self, services: Sequence[str]) -> Judgement:
         first = self._first
-        facts = [f for f in self._facts if f.signal is Signal.CHANGE and (f.who in services or not services)]
-        if trigger := [fact for fact in facts if first and fact.id == first.trigger and fact.change]:
+        facts = [
+            f
+            for f in self._facts
+            if f.signal is Signal.CHANGE and (f.who in services or not services)
+        ]
+        if trigger := [
+            fact for fact in facts if first and fact.id == first.trigger and fact.change
+        ]:
             what = trigger[0].change.name if trigger[0].change else "a change"
             text = f"Yes, probably: {what} of {trigger[0].who} came just before the trouble."
             return Judgement(f"{text} That rests on the timing.", trigger)
@@ -190,20 +218,31 @@ class _Weigher:
         own = [fact for fact in facts if fact.who in where or not where]
         if not own:
             whose = f" of {listed(list(where))}" if where else ""
-            return Judgement(f"Not measured: the report has no record of the changes{whose}.", facts)
+            return Judgement(
+                f"Not measured: the report has no record of the changes{whose}.", facts
+            )
         if first and (open_ := [f for f in own if f.change and f.id not in cleared]):
-            return Judgement("Possibly: there was a change, but it is not named as the trigger.", open_)
+            return Judgement(
+                "Possibly: there was a change, but it is not named as the trigger.", open_
+            )
         return Judgement("No, as far as changes are recorded: none fits the trouble.", own)
 
     @property
     def _is_sure(self) -> bool:
         first = self._first
-        return bool(first and self.report.verdict is Verdict.INCIDENT and first.confidence is not Confidence.LOW)
+        return bool(
+            first
+            and self.report.verdict is Verdict.INCIDENT
+            and first.confidence is not Confidence.LOW
+        )
 
     def _yes(self, reason: str, facts: Sequence[Evidence]) -> Judgement:
         first = self.report.suspects[0]
-        text = f"{'Yes' if self._is_sure else 'Possibly'}: {reason}, with {first.confidence} confidence."
-        unseen = " It has no telemetry, so this rests on what its callers saw." * (not first.measured)
+        answer = "Yes" if self._is_sure else "Possibly"
+        text = f"{answer}: {reason}, with {first.confidence} confidence."
+        unseen = " It has no telemetry, so this rests on what its callers saw." * (
+            not first.measured
+        )
         return Judgement(text + unseen, facts)
 
     def _cited(self, suspect: Suspect) -> list[Evidence]:

@@ -5,15 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from pydantic import BaseModel, Field
-
-from opsagent.agents.tool_loop import lines_that_fit
 from opsagent.conversation.query_logs import count_lines
 from opsagent.conversation.query_metrics import find_metrics, measure_named, run_raw
 from opsagent.conversation.query_model import ModelRequest, QueryModel
-from opsagent.conversation.query_versions import describe_versions
-from opsagent.conversation.query_window import QueryScope, find_query_scope
-from opsagent.conversation.raw_query_parse import RawQuery, raw_query_in
 from opsagent.conversation.query_parse import (
     MAX_ROWS,
     QueryRequest,
@@ -26,14 +20,15 @@ from opsagent.conversation.query_parse import (
     take_places,
     with_recent_length,
 )
+from opsagent.conversation.query_versions import describe_versions
+from opsagent.conversation.query_window import QueryScope, find_query_scope
+from opsagent.conversation.raw_query_parse import RawQuery, raw_query_in
 from opsagent.conversation.state import (
     MAX_HANDOFF_LENGTH,
     CurrentSubject,
     Handoff,
-    ModelHandoff,
     ResolvedScope,
     RoleReply,
-    RoleTool,
     Turn,
 )
 from opsagent.domain.answer import (
@@ -50,12 +45,10 @@ from opsagent.domain.answer import (
     Role,
 )
 from opsagent.domain.events import Context
-from opsagent.domain.signals import Series
 from opsagent.errors import UsageError
-from opsagent.sources.in_memory import curve_of
 from opsagent.timeparse.parse import without_times
 from opsagent.util.text import one_line
-from opsagent.util.units import Span, Unit, counted, listed
+from opsagent.util.units import listed
 
 _DEFAULT_TABLE_ROWS = 10
 
@@ -119,7 +112,11 @@ def _subject_of(turn: Turn, services: tuple[str, ...], request: QueryRequest) ->
     old = turn.focus.subject
     same = old if services and set(services) <= set(old.services) else CurrentSubject()
     return CurrentSubject(
-        services=services, start=request.start, end=request.end, kind=same.kind, incident=same.incident
+        services=services,
+        start=request.start,
+        end=request.end,
+        kind=same.kind,
+        incident=same.incident,
     )
 
 
@@ -179,16 +176,23 @@ class _QueryTurn:
             return self._text_reply(Outcome.ASKED_BACK, _WHICH_NUMBER, is_open=bool(words.services))
         if self._may_name_another():
             return self._no_such_service(" ".join(words.unread))
+        self._remark_on_words()
+        results = _QueryResults(self.request, self.resolved, self.turn.context).gather()
+        return self._answer(results.measurements, results.remarks)
+
+    def _remark_on_words(self) -> None:
+        """Say which parts of the question the numbers do not answer."""
+        words = self.words
         if words.unread:
             unread = listed([f'"{one_line(word, 40)}"' for word in words.unread])
             self.remarks.append(f"Left out, as no service or signal that I know: {unread}.")
         if words.counted and not words.metrics:
             counted = one_line(words.counted, 40)
-            self.remarks.append(f'These are requests. No metric counts failed "{counted}" as such.')
+            self.remarks.append(
+                f'This counts requests, as no metric of failed "{counted}" was found.'
+            )
         if find_mark("comparing", self.text):
             self.remarks.append('This is one window. For the other, ask "what about" and its time.')
-        results = _QueryResults(self.request, self.resolved, self.turn.context).gather()
-        return self._answer(results.measurements, results.remarks)
 
     def _versions(self) -> RoleReply:
         request = self.request
@@ -200,7 +204,9 @@ class _QueryTurn:
             text="\n".join([*found.lines, self.scope.describe()]),
             citations=found.citations,
         )
-        return RoleReply(part, note=request, subject=_subject_of(self.turn, request.services, request))
+        return RoleReply(
+            part, note=request, subject=_subject_of(self.turn, request.services, request)
+        )
 
     def _may_name_another(self) -> bool:
         """Tell whether an unknown word may name a service. If so, do not assume the last one."""
@@ -295,10 +301,10 @@ class _QueryResults:
     def gather(self) -> "_QueryResults":
         request = self.request
         for name in request.metrics:
-            measured, remarks = measure_named(name, request, self.resolved, self.context)
+            named, remarks = measure_named(name, request, self.resolved, self.context)
             self.remarks += remarks
-            if measured.figures:
-                self._add(self._ranked(measured) if request.top else measured)
+            if named.figures:
+                self._add(self._ranked(named) if request.top else named)
         for wanted in _as_measured(request):
             if not (measured := self._measure(wanted)):
                 continue

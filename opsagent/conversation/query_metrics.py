@@ -17,7 +17,9 @@ from opsagent.sources.metric_names import is_counter, outcome_of, words_in
 from opsagent.util.text import one_line
 from opsagent.util.units import Span, Unit, counted, listed
 
-_IDENTIFIER = re.compile(r"(?<![\w./:-])[A-Za-z][A-Za-z\d]*(?:[_:.][A-Za-z\d]+)+(?![\w-])", re.ASCII)
+_IDENTIFIER = re.compile(
+    r"(?<![\w./:-])[A-Za-z][A-Za-z\d]*(?:[_:.][A-Za-z\d]+)+(?![\w-])", re.ASCII
+)
 _MAX_METRICS, _MAX_SERVICES, _MAX_LINE_LENGTH = 3, 10, 300
 # A histogram's parts mean little alone, so words never pick one.
 _HISTOGRAM_PARTS = ("_bucket", "_sum", "_created")
@@ -50,8 +52,8 @@ def find_metrics(text: str, has_literal: bool, scope: QueryScope, context: Conte
             f'No metric or service called "{one_line(unknown[0], 80)}" has data in that window.',
             f"The nearest metrics: {nearest}." if nearest else "",
         )
-    elif found := _by_words(text, words, stored):
-        words.metrics, words.quantities, words.unread = found, [], []
+    elif fitting := _by_words(text, words, stored):
+        words.metrics, words.quantities, words.unread = fitting, [], []
     return words
 
 
@@ -84,9 +86,11 @@ def _has_signal(name: str, words: QueryWords) -> bool:
 
 
 def _stems(words: Iterable[str]) -> set[str]:
-    return {re.sub(r"(?<=...)(?:ed|ing|s)$", "", w).rstrip("e") for word in words for w in words_in(word)}
-
-
+    return {
+        re.sub(r"(?<=...)(?:ed|ing|s)$", "", w).rstrip("e")
+        for word in words
+        for w in words_in(word)
+    }
 
 
 def measure_named(
@@ -94,7 +98,9 @@ def measure_named(
 ) -> tuple[Measurement, list[str]]:
     """Return the metric's figures, and remarks on them."""
     assert resolved.sources.metrics
-    found = [s for s in resolved.sources.metrics.named([name], request.window, context) if len(s.times)]
+    found = [
+        s for s in resolved.sources.metrics.named([name], request.window, context) if len(s.times)
+    ]
     remarks = []
     chosen = [series for series in found if series.service in request.services]
     if request.services and not chosen:
@@ -108,35 +114,40 @@ def measure_named(
     figures = [
         _named_figure(name, series, over, request.window)
         for series in chosen
-        for over in _aggregations(series, request, len(chosen))
+        for over in _aggregations(_is_rate(name, series), series, request, len(chosen))
     ]
     return Measurement(start=request.start, end=request.end, figures=tuple(figures)), remarks
 
 
-def _aggregations(series: Series, request: QueryRequest, services: int) -> list[Aggregation]:
+def _aggregations(
+    is_rate: bool, series: Series, request: QueryRequest, services: int
+) -> list[Aggregation]:
     if request.over or request.is_moment:
         return [request.over or Aggregation.LATEST]
-    if _is_rate(series):
+    if is_rate:
         return [Aggregation.WHOLE]
     if services > 1 or series.values.min() == series.values.max():
         return [Aggregation.LATEST if request.top is None else Aggregation.WHOLE]
     return [Aggregation.LATEST, Aggregation.WHOLE, Aggregation.PEAK]
 
 
-def _is_rate(series: Series) -> bool:
-    return series.unit in (Unit.PER_SECOND, Unit.BYTES_PER_SECOND) and is_counter(series.measure)
+def _is_rate(name: str, series: Series) -> bool:
+    """Tell whether the source made a rate of a counter."""
+    is_counted = is_counter(name) or series.measure.startswith("rate of ")
+    return is_counted and series.unit in (Unit.PER_SECOND, Unit.BYTES_PER_SECOND)
 
 
 def _named_figure(name: str, series: Series, over: Aggregation, window: Span) -> Figure:
     values, unit, samples = series.values, series.unit, counted(len(series.values), "sample")
-    name = f"rate of {name}" if _is_rate(series) and over is not Aggregation.WHOLE else name
+    # A source may have converted it, as from a share of successes to an error rate.
+    title = series.measure if name in series.measure else f"{series.measure} (from {name})"
     value, measure, definition = {
-        Aggregation.LATEST: (values[-1], f"latest {name}", "the window's last sample"),
-        Aggregation.PEAK: (values.max(), f"peak {name}", f"the highest of {samples}"),
-        Aggregation.LOWEST: (values.min(), f"lowest {name}", f"the lowest of {samples}"),
-        Aggregation.WHOLE: (values.mean(), f"average {name}", f"the plain average of {samples}"),
+        Aggregation.LATEST: (values[-1], f"latest {title}", "the window's last sample"),
+        Aggregation.PEAK: (values.max(), f"peak {title}", f"the highest of {samples}"),
+        Aggregation.LOWEST: (values.min(), f"lowest {title}", f"the lowest of {samples}"),
+        Aggregation.WHOLE: (values.mean(), f"average {title}", f"the plain average of {samples}"),
     }[over]
-    if _is_rate(series) and over is Aggregation.WHOLE and series.step:
+    if _is_rate(name, series) and over is Aggregation.WHOLE and series.step:
         value = value * min(window.seconds, len(values) * series.step)
         measure, unit = f"increase of {name}", Unit.COUNT
         definition = f"an estimate: the rate in {samples}, added up over the time that they cover"
@@ -157,7 +168,8 @@ def run_raw(raw: RawQuery, scope: QueryScope, context: Context) -> tuple[Measure
     )
     figures = tuple(_figure(series, window) for series in result.series)
     sentences = [
-        _describe(series, figure, scope) for series, figure in zip(result.series, figures, strict=True)
+        _describe(series, figure, scope)
+        for series, figure in zip(result.series, figures, strict=True)
     ]
     if figures:
         sentences.append("Definition: each series' last value in the window.")

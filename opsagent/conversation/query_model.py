@@ -110,5 +110,3 @@ class QueryModel:
         result = self._evaluate(arguments.promql)
         shown = (one_line(str(dict(series.labels)), 200) for series in result[:_MAX_SERIES])
         return [counted(len(result), "series", "series"), *shown]
-
-

@@ -1,12 +1,10 @@
 """Turns a question about a number, in English or Chinese, into a typed request."""
 
-import math
 import re
 import tomllib
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -23,8 +21,8 @@ from opsagent.domain.answer import (
     Quantity,
 )
 from opsagent.domain.model import Model
-from opsagent.timeparse.parse import resolve_follow_up_time, without_times
-from opsagent.util.units import MINUTE, Span
+from opsagent.timeparse.parse import without_times
+from opsagent.util.units import Span
 
 _DEFAULT_ROWS, MAX_ROWS = 5, 50
 _QUOTED = re.compile(
@@ -211,10 +209,14 @@ def build_request(
     window: Span,
 ) -> QueryRequest:
     """Build the request, filling in from the last one and the focus what the words omit."""
-    same_thing = last if last and not (words.quantities or words.metrics or words.versions) else None
+    same_thing = (
+        last if last and not (words.quantities or words.metrics or words.versions) else None
+    )
     keeps = last if last and not words.services and not words.top else None
     same_lines = last if last and words.quantities in ([], [Quantity.LINES]) else None
-    wanted = _wanted_figures(words, None if words.metrics or words.versions else last, bool(contains))
+    wanted = _wanted_figures(
+        words, None if words.metrics or words.versions else last, bool(contains)
+    )
     services = words.services or _implied_services(turn, words, resolved, last)
     places = tuple(words.places) or (last.places if last else ())
     return QueryRequest(

@@ -54,13 +54,16 @@ def describe_versions(services: Sequence[str], scope: QueryScope, context: Conte
         for name in known[:_MAX_SERVICES]
     ]
     if len(known) > _MAX_SERVICES:
-        lines.append(f"These are {_MAX_SERVICES} of {len(known)}. Name a service to get its version.")
+        lines.append(
+            f"These are {_MAX_SERVICES} of {len(known)}. Name a service to get its version."
+        )
     if unknown := [name for name in wanted if name not in known]:
         lines.append(
             f"The version of {listed(unknown)} is not known: no metric states it, and no release "
             "was found."
         )
-    queries = (one.query for name in known for one in (*then[name], *now[name], *releases[name]))
+    queries = [one.query for name in known for one in then[name] + now[name]]
+    queries += [release.query for name in known for release in releases[name]]
     citations = (Citation(kind="query", text="versions", query=q) for q in dict.fromkeys(queries))
     return Versions(lines, tuple(citations))
 

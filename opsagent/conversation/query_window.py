@@ -43,7 +43,9 @@ def find_query_scope(turn: Turn, words: str, last: QueryRequest | None) -> tuple
     if isinstance(implied, Span):
         words = resolve_follow_up_time(words, _day_of(turn, implied), *turn.backend.clock(defaults))
     text = _window_text(implied) if isinstance(implied, Span) else implied
-    resolved = turn.backend.locate(words, defaults.model_copy(update={"window": text}), turn.context)
+    resolved = turn.backend.locate(
+        words, defaults.model_copy(update={"window": text}), turn.context
+    )
     window, moment = resolved.scope.window, resolved.scope.focus
     is_at = moment is not None and not find_mark("roughly", words) and moment > window.start
     if moment is not None and is_at:

@@ -1,12 +1,7 @@
 """Picks the role for each part of a question, by the cues in cues.toml or with a model."""
 
 import re
-import tomllib
-import unicodedata
 from dataclasses import dataclass, replace
-from functools import cache
-from importlib.resources import files
-from typing import Any
 
 from pydantic import BaseModel
 
@@ -18,10 +13,9 @@ from opsagent.domain.answer import Role
 from opsagent.domain.evidence import Gap
 from opsagent.domain.model import Model
 from opsagent.errors import OutOfTimeError
-from opsagent.supervisor.topic import is_complaint, is_operational
-from opsagent.timeparse.links import find_links, without_links
+from opsagent.supervisor.topic import is_operational
+from opsagent.timeparse.links import find_links
 from opsagent.timeparse.parse import without_times
-from opsagent.util.text import one_line
 
 _NAME = r"(?<![\w-])([a-z][\w/-]{1,80})(?![\w-])"
 # Where a service name may appear, most certain first. No server is asked which names exist.
@@ -403,7 +397,9 @@ def _step_of(part: RoutedPart, has_history: bool) -> RouteStep:
     name = part.role.strip().lower()
     role = Role(name) if name in tuple(Role) else Role.RECEPTION
     follows_up = part.follows_up and has_history
-    return RouteStep(role, part.question.strip(), follows_up, part.waits, part.window, part.use_last_report)
+    return RouteStep(
+        role, part.question.strip(), follows_up, part.waits, part.window, part.use_last_report
+    )
 
 
 def _keeps_the_words(question: str, steps: list[RouteStep]) -> bool:

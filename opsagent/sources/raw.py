@@ -90,7 +90,9 @@ class LiveQueries:
         self, clients: Mapping[str, HttpClient], query: str, window: Span, context: Context
     ) -> RawResult:
         lines = [
-            LogLine(entry.nanoseconds / 1e9, self._origin(entry.labels, query), self.mask(entry.text))
+            LogLine(
+                entry.nanoseconds / 1e9, self._origin(entry.labels, query), self.mask(entry.text)
+            )
             for client in clients.values()
             for api in [LokiApi(client, context, Limits(), self.budget)]
             for entry in logql.last_lines(api, query, window, _MAX_LINES + 1)
@@ -101,7 +103,9 @@ class LiveQueries:
     def _origin(self, labels: Mapping[str, str], query: str) -> str:
         """Name a line's stream by the labels that the query selects by, and not all it parsed."""
         selector = query.partition("}")[0]
-        chosen = {name: value for name, value in labels.items() if name in logql.labels_in(selector)}
+        chosen = {
+            name: value for name, value in labels.items() if name in logql.labels_in(selector)
+        }
         return one_line(" ".join(map_strings(chosen, self.mask).values()), _MAX_LABELS_LENGTH)
 
     def _series(self, row: Row, tenant: str, query: str) -> Series:

@@ -46,7 +46,7 @@ def run_metric_query(api: LokiApi, query: str, window: Span) -> tuple[list[Row],
     samples: dict[tuple[tuple[str, str], ...], dict[float, float]] = {}
     for span, seconds in [*parts, (Span(window.end - 1, window.end), 1)]:
         for labels, steps in api.counts(query, span, seconds):
-            values = {start + seconds: v for start, v in steps.items() if np.isfinite(v)}
+            values = {float(start + seconds): v for start, v in steps.items() if np.isfinite(v)}
             samples.setdefault(tuple(sorted(labels.items())), {}).update(values)
     extracted = {name for groups in _EXTRACTED.findall(query) for name in groups}
     rows, hidden = [], set()

@@ -77,12 +77,18 @@ def _refuse_if_unsafe(node: promql.Expr) -> None:
             f"{node.func.name} is not run, as it can move a secret past masking.",
             "Group with by (...) instead.",
         )
-    if isinstance(node, promql.MatrixSelector | promql.SubqueryExpr):
-        if (node.range or _MAX_RANGE) > _MAX_RANGE:
-            raise UsageError("That range is too costly.", f"Use at most [{_MAX_RANGE.days}d].")
+    if (
+        isinstance(node, promql.MatrixSelector | promql.SubqueryExpr)
+        and (node.range or _MAX_RANGE) > _MAX_RANGE
+    ):
+        raise UsageError("That range is too costly.", f"Use at most [{_MAX_RANGE.days}d].")
     if isinstance(node, promql.SubqueryExpr):
         is_nested = any(isinstance(inner, promql.SubqueryExpr) for inner in _nodes(node.expr))
-        if is_nested or _steps(node) > _MAX_SUBQUERY_STEPS or _seconds_read(node) > _MAX_SECONDS_READ:
+        if (
+            is_nested
+            or _steps(node) > _MAX_SUBQUERY_STEPS
+            or _seconds_read(node) > _MAX_SECONDS_READ
+        ):
             raise UsageError(
                 "That subquery is too costly.",
                 f"Use one of at most {_MAX_SUBQUERY_STEPS:,} steps over short ranges.",
@@ -125,7 +131,7 @@ def _is_scalar(node: promql.Expr) -> bool:
     if isinstance(node, promql.BinaryExpr):
         return _is_scalar(node.lhs) and _is_scalar(node.rhs)
     if isinstance(node, promql.Call):
-        return node.func.return_type == promql.ValueType.Scalar
+        return bool(node.func.return_type == promql.ValueType.Scalar)
     return isinstance(node, promql.NumberLiteral)
 
 
