@@ -7,6 +7,7 @@ from enum import Enum, auto
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.conversation.proposed_cause import names_a_cause
 from opsagent.conversation.state import CurrentSubject, Turn, WindowChoice
+from opsagent.domain.diagnosis import Verdict
 from opsagent.domain.model import Model
 from opsagent.domain.report import Report
 from opsagent.domain.signals import LOG_SIGNALS, Signal
@@ -89,16 +90,17 @@ _INCIDENT_TOPICS = {
         r"|\brolled out\b|变更|发布|部署|上线|发版|改了什么|改动"
     ),
     Topic.TIMELINE: _pattern(
-        r"\btime ?line\b|\b(?:sequence|order) of events\b|\bhow long\b"
+        r"\btime ?line\b|\b(?:sequence|order) of events\b|\bhow long\b|\bhow did it (?:recover|end)\b"
         r"|\bwhen did (?:\S+ ){1,3}(?:start|begin|end|stop|recover|happen)\b"
         r"|时间线|时间轴|经过|(?:什么时候|何时|几点)(?:开始|恢复|结束|发生)|持续了?多"
     ),
     Topic.IMPACT: _pattern(
-        r"\bimpact\w*|\baffected\b|\bblast radius\b|\bhow bad\b"
+        r"\bimpact\w*|\baffected\b|\bblast radius\b|\bhow (?:bad|serious|severe)\b|\b(?:is|was) (?:that|this) (?:bad|serious)\b"
         r"|\b(?:users|customers) (?:notice|feel)|影响"
     ),
     Topic.SUMMARY: _pattern(
         r"\bsum(?:mar\w+| it up| up)|\brecap\b|\btl;?dr\b|\bconclusion\b|总结|结论"
+        r"|\b(?:should|do|can) (?:i|we) tell\b|\b(?:write|draft) .{0,20}update\b"
     ),
 }
 _PREVENTION = _pattern(
@@ -140,6 +142,7 @@ _FILLER = _pattern(
 )
 _BARE_WHY = _pattern(
     r"(?:and |but |so )?(?:why(?: so| is that| did (?:it|that|this) happen)?|how come|explain"
+    r"|(?:tell me |any )?more(?: details?)?|elaborate|详细说说"
     r"|what caused (?:it|that|this)|那?为什么呢?|为啥|什么原因|解释一下)\W*"
 )
 _ORDERS_INVESTIGATION = _pattern(
@@ -152,10 +155,18 @@ _ASKS_WHY = _pattern(
     r"|\bwhat(?:'s| is| was) the (?:root )?(?:cause|reason|problem)|\broot cause\b"
     r"|为什么(?!不是)|为啥|怎么了|怎么回事|原因|根因"
 )
-_QUESTION = _pattern(
-    r"[?吗呢么]\W*$|^\W*(?:(?:and|but|so|ok)\W+)?(?:wh(?:at|o|y|en|ere|ich)|how|is|are|was|were|did"
-    r"|does|do|has|have|could|would|should|will|can)\b|什么|哪|怎么|多少|是不是|有没有"
+_QUESTION_OPENING = _pattern(
+    r"\W*(?:(?:and|but|so|ok)\W+)?(?:wh(?:at|o|y|en|ere|ich)|how|is|are|was|were|did|does|do|has"
+    r"|have|could|would|should|will|can)\b.? ?\w"
 )
+_QUESTION_MARKS = _pattern(r"[?吗呢么]\W*$|什么|哪|怎么|多少|是不是|有没有")
+# What any trouble may be said to do. These words name no service and no other trouble.
+_TROUBLE_WORDS = _pattern(
+    r"\b(?:high|full|bad|up|out|ran|run|happen|exhausted|spike|jump|rise|all|many|much|real|actual"
+    r"|exactly|really|incident|outage|service|go|get|got|suddenly|start|break|time|timing)\w*\b"
+    r"|服务|这么|那么|会|到底|根本|故障|满|高|发生|出现|导致|耗尽"
+)
+_SUBJECT = _pattern(r"\W*(?:(?:and|but|so) )?(?:was|were|did) (?:the )?([a-z][\w-]*)")
 PAST = _pattern(
     r"\b(?:was|were|did|had)(?:n't)?\b|\b(?:happened|broke|went|caused|triggered|involved)\b"
     r"|当时|那时|期间|(?<!怎么)(?<![好复挂崩慢])了(?![吗没])"
@@ -168,15 +179,13 @@ _ASKS_STATE = _pattern(
     r"|happening|going on|ok|okay|fine)\b"
     r"|正常|健康|还好|没事|恢复了|好了|状态|怎么样|怎么了|有(?:没有)?(?:问题|异常)"
 )
-_ABOUT_THE_REPORT = _pattern(
-    r"\b(?:mean|means|report|explain|tell (?:the|my|our)|write|draft)\b|意思|解释|报告"
-)
+_ABOUT_THE_REPORT = _pattern(r"\b(?:mean|means|report|explain)\b|意思|解释|报告")
 _SAYS_IT = _pattern(r"\b(?:it|this|that|again|the (?:incident|outage|same))\b|这|它|再|类似")
 _HOW_TO = _pattern(
     r"\b(?:how|to|should|could|would|fix|solution|differently|change|better|in|for)\b"
     r"|怎么|怎样|如何|才能|以后|方案|措施|办法|做"
 )
-_WH = _pattern(r"\W*(?:how|what|when|which|why(?! not| isn| wasn))\b")
+_WH = _pattern(r"\W*(?:how|what|when|which|who|why(?! not| isn| wasn))\b")
 _PEOPLE = _pattern(r"\b(?:users|customers|people|clients|services)\b|用户|客户|服务")
 _NO_TIME = _pattern(r"\bnext time\b|\bin (?:the )?future\b|\b(?:earlier|sooner)\W*$|下次|以后")
 DURING_INCIDENT = _pattern(
@@ -194,14 +203,15 @@ class LastReport(Model):
     def subject(self) -> CurrentSubject:
         report, scope = self.report, self.report.scope
         first = report.suspects[0] if report.suspects else None
+        dated = first if report.verdict is Verdict.INCIDENT else None  # a mere lead may be noise
         return CurrentSubject(
             services=(first.who,) if first else scope.services,
             start=scope.start,
             end=scope.end,
             kind=first.kind if first else None,
             incident=report.id,
-            onset=first.onset if first else None,
-            ended=first.ended if first else None,
+            onset=dated.onset if dated else None,
+            ended=dated.ended if dated else None,
             rolling=self.rolling,
         )
 
@@ -248,7 +258,7 @@ def topic_of(turn: Turn, last: LastReport | None) -> Topic | None:
         if _asks_prevention(text) and not _names_others(text, last, names):
             return Topic.PREVENTION
         if not PRESENT.search(text) and _proposes_cause(text, names, turn.step.follows_up):
-            return None if names.unknown_in(text) else Topic.PROPOSED_CAUSE
+            return Topic.PROPOSED_CAUSE
     if topic := next(
         (topic for topic, words in _REPORT_TOPICS.items() if words.search(text)), None
     ):
@@ -279,22 +289,38 @@ def _needs_investigation(turn: Turn, last: LastReport, topic: Topic | None) -> b
         return True
     if topic:  # a report on checkout has no advice for search
         return topic is not Topic.CHANGES and _names_others(text, last, names)
-    named = names.named_in(text)
+    named = names.named_in(text, plurals=step.follows_up or not _ASKS_WHY.search(text))
     if step.follows_up:  # "and memory?" is about the report, and "and payments?" is not
         return bool(named) or not signals_in(text)
     if _ABOUT_THE_REPORT.search(text):
         return False
     if _ASKS_WHY.search(text):
-        # The report explains one thing. It has no word on why something else happened.
-        moved = {fact.signal for fact in last.report.evidence if fact.abnormal}
-        explained = signals_in(text) & moved or not (signals_in(text) or is_complaint(text))
-        is_same = last.covers(turn.focus.subject) and not _names_others(text, last, names)
-        return not (explained and is_same and last.troubled and PAST.search(text))
-    if PAST.search(text):
-        return not (named or signals_in(text) or names_a_cause(text)) and bool(
-            _ASKS_STATE.search(text)
+        # A named service in the present tense is a new complaint, even if it is the same service.
+        return not (_explains(last, text, names) and last.covers(turn.focus.subject)) or bool(
+            named and not PAST.search(text)
         )
+    if PAST.search(text):
+        # In "was search slow?", search may be a service that the report does not have.
+        subject = _SUBJECT.match(text)
+        return bool(subject and not named and _unknown_words(subject[1], names))
     return bool(named or _ASKS_STATE.search(text) or is_complaint(text) or not is_question(text))
+
+
+def _explains(last: LastReport, text: str, names: ServiceNames) -> bool:
+    """Tell whether a "why" is about the trouble that the report found, and about nothing else."""
+    asked, moved = signals_in(text), {f.signal for f in last.report.evidence if f.abnormal}
+    is_other = _names_others(text, last, names) or _unknown_words(_ASKS_WHY.sub(" ", text), names)
+    return bool(last.troubled and (asked & moved or not asked) and not is_other)
+
+
+def _unknown_words(text: str, names: ServiceNames) -> list[str]:
+    """Return the words that are no filler, signal, cause or service of the report."""
+    rest = _FILLER.sub(" ", _TROUBLE_WORDS.sub(" ", text.replace("-", "")))
+    return [
+        word
+        for word in rest.split()
+        if not (signals_in(word) or names_a_cause(word) or names.named_in(word))
+    ]
 
 
 def refers_to_report(question: str) -> bool:
@@ -307,15 +333,19 @@ def refers_to_report(question: str) -> bool:
     return not names_a_time(text) and bool(asks_of_it or impact or _proposes_cause(text))
 
 
-def asks_for_advice(question: str) -> bool:
-    """Tell whether a question asks what to do, and names no trouble of its own."""
-    return _is_bare(
-        advice := _INCIDENT_TOPICS[Topic.ACTIONS], text := normalise_question(question)
-    ) and bool(advice.search(text))
+def names_only_a_topic(question: str) -> bool:
+    """Tell whether a question, such as "what should I do?", names no trouble of its own."""
+    text = normalise_question(question)
+    return any(words.search(text) and _is_bare(words, text) for words in _INCIDENT_TOPICS.values())
 
 
 def is_question(text: str) -> bool:
-    return bool(_QUESTION.search(normalise_question(text)))
+    return opens_a_question(text) or bool(_QUESTION_MARKS.search(normalise_question(text)))
+
+
+def opens_a_question(text: str) -> bool:
+    """Tell "is it fixed?" from "payments?", which only completes an earlier question."""
+    return bool(_QUESTION_OPENING.match(normalise_question(text)))
 
 
 def names_a_time(text: str) -> bool:

@@ -90,6 +90,7 @@ def judge(question: str, report: Report, names: ServiceNames) -> list[Judgement]
     """Return a judgement for each cause that the question puts forward."""
     weigher, kinds = _Weigher(report), _kinds_in(question)
     services = names.named_in(question, plurals=False)
+    services += names.unknown_in(question)
     if not (services or names_a_cause(question)):  # "could it be payments?"
         services = names.named_in(question)
     if kinds and services:  # "the release of user-service"
@@ -135,7 +136,8 @@ class _Weigher:
             return Judgement(f"Possibly: {name} changed too, but is not a suspect.", facts)
         if any(fact.signal in VITAL_SIGNS | CAUSES for fact in facts):
             return Judgement(f"No, as far as it was measured: {name} stayed normal.", facts)
-        return Judgement(f"Not measured: the report has no vital sign of {name}.", facts)
+        text = f"Not measured: the report has no vital sign of {name}, so it cannot be ruled out."
+        return Judgement(f'{text} To look, ask "was {services[0]} ok then?".', facts)
 
     def component(self, component: _Component) -> Judgement:
         members = {
@@ -185,11 +187,11 @@ class _Weigher:
         where = services or ([first.who] if first else self.report.scope.services)
         facts = [fact for fact in self._facts if _shows(kind, fact)]
         own = [fact for fact in facts if fact.who in where or not where]
-        signs = (fact for fact in (own if services else facts) if fact.abnormal or fact.change)
-        if moved := [fact for fact in signs if fact.rose or kind is not Kind.TRAFFIC]:
+        signs = (fact for fact in (own if services else facts) if fact.moved or fact.change)
+        if moved := [fact for fact in signs if kind is not Kind.TRAFFIC or _rose(fact)]:
             text = f"Possibly: there are signs of {name}, but it is not the cause found."
             return Judgement(text, moved)
-        if measured := [fact for fact in own if not (fact.pattern or fact.routine)]:
+        if measured := [fact for fact in own if not fact.pattern]:
             return Judgement(
                 f"No, as far as it was measured: there is no sign of {name}.", measured
             )
@@ -291,6 +293,10 @@ def _shows(kind: Kind, fact: Evidence) -> bool:
         return fact.fault.kind == kind
     signals = (*cause.signals, *_MORE_SIGNALS.get(kind, ()))
     return fact.signal in signals or (fact.abnormal and fact.subtype in cause.subtypes)
+
+
+def _rose(fact: Evidence) -> bool:
+    return (fact.during or 0) > (fact.before or 0)
 
 
 def _is_sign_of(component: _Component, fact: Evidence) -> bool:

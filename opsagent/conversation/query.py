@@ -382,6 +382,8 @@ class _QueryResults:
             if others := sorted(other, key=lambda figure: -figure.value):
                 rows = listed([f"{figure.service} {figure.amount}" for figure in others])
                 remark += f" Others have it, as {others[0].measure}: {rows}."
+            else:
+                remark += " No other service has it either."
         if not any(earlier.startswith(remark.partition(" window.")[0]) for earlier in self.remarks):
             self.remarks.append(remark)
 

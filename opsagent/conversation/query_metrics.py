@@ -15,7 +15,7 @@ from opsagent.errors import UsageError
 from opsagent.sources.in_memory import curve_of
 from opsagent.sources.metric_names import is_counter, outcome_of, words_in
 from opsagent.util.text import one_line
-from opsagent.util.units import Span, Unit, counted, listed
+from opsagent.util.units import HOUR, MINUTE, Span, Unit, counted, listed
 
 _IDENTIFIER = re.compile(
     r"(?<![\w./:-])[A-Za-z][A-Za-z\d]*(?:[_:.][A-Za-z\d]+)+(?![\w-])", re.ASCII
@@ -112,48 +112,51 @@ def measure_named(
         remarks.append(f"These are the highest {_MAX_SERVICES} of {len(chosen)} services.")
         del chosen[_MAX_SERVICES:]
     figures = [
-        _named_figure(name, series, over, request.window)
-        for series in chosen
-        for over in _aggregations(_is_rate(name, series), series, request, len(chosen))
+        figure for series in chosen for figure in _named_figures(name, series, request, len(chosen))
     ]
     return Measurement(start=request.start, end=request.end, figures=tuple(figures)), remarks
 
 
-def _aggregations(
-    is_rate: bool, series: Series, request: QueryRequest, services: int
-) -> list[Aggregation]:
-    if request.over or request.is_moment:
-        return [request.over or Aggregation.LATEST]
-    if is_rate:
-        return [Aggregation.WHOLE]
-    if services > 1 or series.values.min() == series.values.max():
-        return [Aggregation.LATEST if request.top is None else Aggregation.WHOLE]
-    return [Aggregation.LATEST, Aggregation.WHOLE, Aggregation.PEAK]
-
-
-def _is_rate(name: str, series: Series) -> bool:
-    """Tell whether the source made a rate of a counter."""
-    is_counted = is_counter(name) or series.measure.startswith("rate of ")
-    return is_counted and series.unit in (Unit.PER_SECOND, Unit.BYTES_PER_SECOND)
-
-
-def _named_figure(name: str, series: Series, over: Aggregation, window: Span) -> Figure:
-    values, unit, samples = series.values, series.unit, counted(len(series.values), "sample")
+def _named_figures(name: str, series: Series, request: QueryRequest, services: int) -> list[Figure]:
+    values, samples = series.values, counted(len(series.values), "sample")
+    figure = _figure(series, request.window)
+    period = _seconds_per_value(name, series, request.counting)
+    if period and series.step and not (request.over or request.is_moment):
+        total = values.mean() * min(request.window.seconds, len(values) * series.step) / period
+        update = {
+            "measure": f"{'increase' if is_counter(name) else 'total'} of {name}",
+            "value": float(total),
+            "unit": Unit.COUNT,
+            "definition": f"an estimate: the rate in {samples}, added up over the time they cover",
+        }
+        return [figure.model_copy(update=update)]
     # A source may have converted it, as from a share of successes to an error rate.
     title = series.measure if name in series.measure else f"{series.measure} (from {name})"
-    value, measure, definition = {
-        Aggregation.LATEST: (values[-1], f"latest {title}", "the window's last sample"),
-        Aggregation.PEAK: (values.max(), f"peak {title}", f"the highest of {samples}"),
-        Aggregation.LOWEST: (values.min(), f"lowest {title}", f"the lowest of {samples}"),
-        Aggregation.WHOLE: (values.mean(), f"average {title}", f"the plain average of {samples}"),
-    }[over]
-    if _is_rate(name, series) and over is Aggregation.WHOLE and series.step:
-        value = value * min(window.seconds, len(values) * series.step)
-        measure, unit = f"increase of {name}", Unit.COUNT
-        definition = f"an estimate: the rate in {samples}, added up over the time that they cover"
-    return _figure(series, window).model_copy(
-        update={"measure": measure, "value": float(value), "unit": unit, "definition": definition}
-    )
+    readings = {
+        Aggregation.PEAK: ("peak", values.max(), f"the highest of {samples}"),
+        Aggregation.LOWEST: ("lowest", values.min(), f"the lowest of {samples}"),
+        Aggregation.WHOLE: ("average", values.mean(), f"the plain average of {samples}"),
+        Aggregation.LATEST: ("latest", values[-1], "the window's last sample"),
+    }
+    overs = [Aggregation.PEAK, Aggregation.WHOLE, Aggregation.LATEST]
+    if request.over or request.is_moment or values.min() == values.max():
+        overs = [request.over or Aggregation.LATEST]
+    elif services > 1:
+        overs = [Aggregation.WHOLE]
+    return [
+        figure.model_copy(
+            update={"measure": f"{word} {title}", "value": float(value), "definition": definition}
+        )
+        for word, value, definition in (readings[over] for over in overs)
+    ]
+
+
+def _seconds_per_value(name: str, series: Series, counting: bool) -> float | None:
+    """Return the period of a rate that should be added up: a counter's, or one that is counted."""
+    if series.unit in (Unit.PER_SECOND, Unit.BYTES_PER_SECOND):
+        return 1 if counting or is_counter(name) or series.measure.startswith("rate of ") else None
+    per = re.search(r"per_?(sec|min|hour)", name.lower())
+    return {"sec": 1, "min": MINUTE, "hour": HOUR}[per[1]] if per and counting else None
 
 
 def run_raw(raw: RawQuery, scope: QueryScope, context: Context) -> tuple[Measurement, list[str]]:

@@ -50,6 +50,7 @@ class QueryRequest(Model):
     versions: bool = False
     raw: RawQuery | None = None
     over: Aggregation | None = None  # for `metrics`
+    counting: bool = False  # it asks how many, so a metric that is a rate is added up
     top: int | None = None
     ascending: bool = False
     contains: tuple[str, ...] = ()
@@ -100,7 +101,7 @@ class QueryWords:
         self._take_overs()
         # An average would hide a disk that filled up, and a peak one that was cleared.
         if self._take("fullness") and not self.overs:
-            self.overs = [Aggregation.LATEST, Aggregation.PEAK]
+            self.overs = [Aggregation.PEAK, Aggregation.LATEST]
         if names:
             self._take_services(names)
         if ranking or (find_mark("superlative", whole) and not self.services):
@@ -166,7 +167,7 @@ class QueryWords:
         self.top = max(1, counts[0]) if counts else default
         self.ascending = Aggregation.LOWEST in self.overs or bool(find_mark("ascending", whole))
         # In a ranking, "highest" gives the order. Only "peak" asks for each service's peak.
-        self.overs = [Aggregation.PEAK] if re.search(r"\bpeak\b|峰值", whole) else []
+        self.overs = [Aggregation.PEAK] if re.search(r"\b(?:peak|max)\b|峰值", whole) else []
 
     def _resolve_quantities(
         self, whole: str, showing: list[re.Match[str]], has_literal: bool
@@ -227,6 +228,7 @@ def build_request(
         end=window.end,
         metrics=same_thing.metrics if same_thing else tuple(words.metrics),
         over=words.overs[0] if words.overs else same_thing.over if same_thing else None,
+        counting=same_thing.counting if same_thing else bool(find_mark("counting", turn.question)),
         versions=same_thing.versions if same_thing else words.versions,
         top=min(words.top, MAX_ROWS) if words.top else keeps.top if keeps else None,
         ascending=keeps.ascending if keeps else words.ascending,

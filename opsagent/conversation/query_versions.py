@@ -11,6 +11,7 @@ from opsagent.conversation.query_window import QueryScope
 from opsagent.domain.answer import Citation
 from opsagent.domain.events import Context
 from opsagent.domain.evidence import ChangeKind
+from opsagent.domain.signals import Signal
 from opsagent.errors import SourceError
 from opsagent.sources.protocols import RunningVersion, Wanted
 from opsagent.util.text import one_line
@@ -41,8 +42,8 @@ class Versions(NamedTuple):
 def describe_versions(services: Sequence[str], scope: QueryScope, context: Context) -> Versions:
     """Give each service's version at the window's end, and what became of it since."""
     resolved, end = scope.resolved, scope.window.end
-    then = _labelled(scope, end, context)
-    now = _labelled(scope, resolved.now, context) if resolved.now - end > 60 else then
+    then = _labelled(services, scope, end, context)
+    now = _labelled(services, scope, resolved.now, context) if resolved.now - end > 60 else then
     lookback = _FILE_LOOKBACK if not resolved.sources.servers else _SERVER_LOOKBACK
     if services and all(name in then for name in services):
         lookback = HOUR  # only to date the version
@@ -102,10 +103,22 @@ def _sentences(
         yield "No later release is recorded."
 
 
-def _labelled(scope: QueryScope, at: float, context: Context) -> dict[str, list[RunningVersion]]:
+def _labelled(
+    services: Sequence[str], scope: QueryScope, at: float, context: Context
+) -> dict[str, list[RunningVersion]]:
     found, sources = defaultdict(list), scope.resolved.sources
-    for version in sources.servers.versions(at, context) if sources.servers else ():
-        found[version.service].append(version)
+    if sources.servers:
+        for version in sources.servers.versions(at, context):
+            found[version.service].append(version)
+    elif sources.metrics and sources.extent:  # a file may split its requests by version
+        for service in services:
+            parts = sources.metrics.parts(service, Signal.TRAFFIC, Span(at - 300, at), context)
+            versions = [
+                RunningVersion(service, part.labels["version"], part.query)
+                for part in parts
+                if "version" in part.labels and part.values.any()
+            ]
+            found |= {service: versions} if versions else {}
     return found
 
 

@@ -63,7 +63,7 @@ def find_query_scope(turn: Turn, words: str, last: QueryRequest | None) -> tuple
     trouble = turn.focus.trouble
     remark = ""
     if is_implied and trouble.period and _is_same(window, trouble.period):
-        remark = ", that of the incident" if trouble.kind else ", that of the last report"
+        remark = ", that of the incident" if trouble.onset else ", that of the last report"
     return words, QueryScope(resolved, window, is_moment, remark)
 
 

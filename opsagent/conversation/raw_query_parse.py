@@ -24,7 +24,7 @@ _OPENING = re.compile(
         (?:{_FUNCTIONS})(?:\(|\s*(?:by|without)\s*\(|\s+\((?=[\w:(]*[_{{\[(]))
       | [\w:]*\s?\{{\s*(?:[\w.]+\s*(?:[=!]~|!?=)|"|\}})
       | [\w:]+\[\d+[smhdwy]
-      | (?:up|[a-z]\w*[_:][\w:]+)\s*(?:[=!]=|[<>]=?|[*/]|\s[-+]\s)\s*(?:[\d.(]|\w+[_(])
+      | (?:up|[a-z]\w*[_:][\w:]+)\s*(?:[=!]=|[<>]=?|[*/]|\s[-+]\s)\s*(?:-?[\d.(]|\w+[_(]|on\b|bool\b)
     )""",
     re.VERBOSE | re.ASCII,
 )
@@ -35,6 +35,7 @@ _CLOSING_WORDS = re.compile(
     r"(?i)(?:\s+(?:at|for|over|during|in|the|right|please|now|then|incident)\b|[\s?？。]|是多少|现在|当时)*$"
 )
 _STREAM_SELECTOR = re.compile(r"(?<![\w:\s])\s*\{(?!\s*\"\"\s*[,}])(?![^}]*__name__)")
+_PLAIN_WORD = re.compile(r"(?<![\w:.])(?!(?:up|and|or|unless|offset|bool)\b)[^\W\d_]+(?![\w:])")
 _MAX_LENGTH = 4000
 
 
@@ -57,10 +58,16 @@ def raw_query_in(message: str) -> RawQuery | None:
         text, after = _split_off_time(rest)
     # "promql is hard" names a language too, but "promql: up" and "promql up" give a query.
     is_named = named and (fenced or ":" in request[0] or len(text.split()) == 1)
-    if not text or not (is_named or (_OPENING.match(text) and _CONTINUATION.match(_tail(text)))):
+    if not text or not (is_named or _looks_like_a_query(text)):
         return None
     is_logql = named.lower() == "logql" if named else _STREAM_SELECTOR.search(_blank(text))
     return RawQuery(Language.LOGQL if is_logql else Language.PROMQL, text, after.strip())
+
+
+def _looks_like_a_query(text: str) -> bool:
+    has_brackets = re.search(r"[(\[{]", text)
+    is_prose = not has_brackets and _PLAIN_WORD.search(text)  # "error_rate > 5 since the deploy"
+    return bool(_OPENING.match(text) and _CONTINUATION.match(_tail(text)) and not is_prose)
 
 
 def _split_off_time(text: str) -> tuple[str, str]:

@@ -6,7 +6,12 @@ from dataclasses import dataclass, replace
 from pydantic import BaseModel
 
 from opsagent.conversation.cues import RoleScore, named_pattern, normalise, score_roles
-from opsagent.conversation.last_report import asks_for_advice, is_question, refers_to_report
+from opsagent.conversation.last_report import (
+    is_question,
+    names_only_a_topic,
+    opens_a_question,
+    refers_to_report,
+)
 from opsagent.conversation.raw_query_parse import raw_query_in
 from opsagent.conversation.state import RoleModel, RouteStep, Turn, WindowChoice, describe_window
 from opsagent.domain.answer import Role
@@ -144,7 +149,7 @@ def _is_for_report(question: str, previous: PreviousTurn) -> bool:
         return False
     # After a runbook was quoted, "what should I do?" asks for more of it.
     return refers_to_report(question) or (
-        asks_for_advice(question) and previous.role is not Role.KNOWLEDGE
+        names_only_a_topic(question) and previous.role is not Role.KNOWLEDGE
     )
 
 
@@ -178,13 +183,15 @@ def _follows_up(question: str, score: RoleScore, previous: PreviousTurn) -> bool
         # "checkout is slow" answers reception's question too, but is complete without it.
         whole = previous.role is Role.RECEPTION and score.role is not Role.RECEPTION
         whole = whole and score.cues != {"glance"}
-        whole = whole or (is_question(question) and not (elliptical or is_fragment(question)))
+        whole = whole or (opens_a_question(question) and not elliptical)
         return not whole and _word_count(question) <= _MAX_REPLY_WORDS
     if elliptical:
         names_a_number = "measure" in score.cues and previous.role is not Role.QUERY
         only_polite = bool(score.cues & _COURTESIES) and not re.search("[?呢]", words)
         return not (names_a_number or only_polite) and _word_count(question) <= _MAX_REPLY_WORDS
-    return not score.cues and is_fragment(question)
+    # "Is there one for Kafka?" goes on with a search, where "is it fixed?" stands by itself.
+    stands_alone = opens_a_question(question) and previous.role is not Role.KNOWLEDGE
+    return not score.cues and is_fragment(question) and not stands_alone
 
 
 def _role_without_cues(question: str, previous: PreviousTurn) -> Role:

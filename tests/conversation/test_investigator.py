@@ -39,7 +39,12 @@ def test_an_investigation_gives_its_report_and_becomes_the_subject():
     assert report.summary in answer.answer
     assert set(report.suspects[0].evidence) <= {citation.id for citation in answer.citations}
     assert chat.focus().subject == CurrentSubject(
-        services=("order-service",), start=at(10, 18), end=at(11, 6), kind="connection-pool"
+        services=("order-service",),
+        start=at(10, 18),
+        end=at(11, 6),
+        kind="connection-pool",
+        onset=report.suspects[0].onset,
+        ended=report.suspects[0].ended,
     )
 
 
@@ -183,6 +188,7 @@ def test_a_model_reads_the_report_with_its_tools_and_is_checked(model):
     answer = reported().ask("was the gateway involved?")
     assert answer.parts[0].by_model
     assert answer.answer.startswith(
+        "No: gateway was affected, but the evidence points past it to order-service.\n"
         f"The memory of order-service stayed normal. [{answer.citations[0].id}]\nFrom"
     )
     assert "Left out 2 sentences" in answer.gaps[0].text

@@ -36,7 +36,7 @@ def window(part):
         ("p99 of order last night", "and the day before yesterday?", "09 00:00 - 10 00:00"),
         ("why was order slow on Sunday night?", "what about 23:00?", "08 22:45 - 08 23:30"),
         ("why was order slow last night?", "and the night before?", "09 18:00 - 10 06:00"),
-        ("why was order slow last night?", "what was the p99?", "10 18:00 - 11 06:00"),
+        ("why was order slow last night?", "what was the p99?", "10 22:03 - 10 22:42"),
         ("p99 of order 3 days ago", "why was it slow at 23:00?", "08 22:45 - 08 23:30"),
         ("p99 of order before the release", "from 7:00 to 8:00", "11 07:00 - 11 08:00"),
     ],
