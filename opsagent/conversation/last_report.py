@@ -90,12 +90,14 @@ _INCIDENT_TOPICS = {
         r"|\brolled out\b|变更|发布|部署|上线|发版|改了什么|改动"
     ),
     Topic.TIMELINE: _pattern(
-        r"\btime ?line\b|\b(?:sequence|order) of events\b|\bhow long\b|\bhow did it (?:recover|end)\b"
+        r"\btime ?line\b|\b(?:sequence|order) of events\b"
+        r"|\bhow long\b|\bhow did it (?:recover|end)\b"
         r"|\bwhen did (?:\S+ ){1,3}(?:start|begin|end|stop|recover|happen)\b"
         r"|时间线|时间轴|经过|(?:什么时候|何时|几点)(?:开始|恢复|结束|发生)|持续了?多"
     ),
     Topic.IMPACT: _pattern(
-        r"\bimpact\w*|\baffected\b|\bblast radius\b|\bhow (?:bad|serious|severe)\b|\b(?:is|was) (?:that|this) (?:bad|serious)\b"
+        r"\bimpact\w*|\baffected\b|\bblast radius\b|\bhow (?:bad|serious|severe)\b"
+        r"|\b(?:is|was) (?:that|this) (?:bad|serious)\b"
         r"|\b(?:users|customers) (?:notice|feel)|影响"
     ),
     Topic.SUMMARY: _pattern(

@@ -24,13 +24,14 @@ _OPENING = re.compile(
         (?:{_FUNCTIONS})(?:\(|\s*(?:by|without)\s*\(|\s+\((?=[\w:(]*[_{{\[(]))
       | [\w:]*\s?\{{\s*(?:[\w.]+\s*(?:[=!]~|!?=)|"|\}})
       | [\w:]+\[\d+[smhdwy]
-      | (?:up|[a-z]\w*[_:][\w:]+)\s*(?:[=!]=|[<>]=?|[*/]|\s[-+]\s)\s*(?:-?[\d.(]|\w+[_(]|on\b|bool\b)
+      | (?:up|[a-z]\w*[_:][\w:]+)
+        \s*(?:[=!]=|[<>]=?|[*/]|\s[-+]\s)\s*(?:-?[\d.(]|\w+[_(]|on\b|bool\b)
     )""",
     re.VERBOSE | re.ASCII,
 )
 _FENCED = re.compile(r"```(?:(?:promql|logql)\b)?(.+?)```|`(.+)`", re.DOTALL | re.IGNORECASE)
 # After its last bracket or string, a query can go on only with one of these.
-_CONTINUATION = re.compile(r"\s*(?:$|[-+*/%^<>=!|@,\[(#]|(?:by|without|offset|and|or|unless)\b)")
+_CONTINUATION = re.compile(r"\s*(?:$|[-+*/%^<>=!|@,\[(#]|(?:by|without|offset|and|or|unless|up)\b|\w+[_:]\w)")
 _CLOSING_WORDS = re.compile(
     r"(?i)(?:\s+(?:at|for|over|during|in|the|right|please|now|then|incident)\b|[\s?？。]|是多少|现在|当时)*$"
 )

@@ -112,7 +112,7 @@ def test_a_proposed_cause_is_weighed_against_the_evidence(scenario, question, op
         ("how full is the disk?", "no data on disk use"),
         ("how full was the pool?", "peak pool use: 100%"),
         ("what was the pool use at 22:05?", "latest pool use: 100%"),
-        ("pool_usage_ratio at 22:05", "pool_usage_ratio): 100%"),
+        ("pool_usage_ratio at 22:05", "latest pool_usage_ratio: 1."),
         ("sum(rate(a_total[5m]))", "needs a Prometheus server"),
     ],
 )
@@ -145,13 +145,13 @@ def test_a_focus_stored_without_the_onset_gives_the_reports_window():
 
 def routed(model, question, **fields):
     model.script("router", {"parts": [{"question": "is order ok today?", **fields}]})
-    model.script("investigator", {"answer": []})
     part = after().ask(question).parts[0]
     assert question in (part.question, part.report and part.report.question)
     return part
 
 
 def test_a_model_chooses_the_report_but_cannot_reword_the_question(model):
+    model.script("investigator", {"answer": []})
     part = routed(model, "is order-service sound?", role="investigator", use_last_report=True)
     assert not part.report
     assert "From the report on" in part.text
