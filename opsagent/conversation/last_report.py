@@ -214,7 +214,6 @@ class LastReport(Model):
             incident=report.id,
             onset=dated.onset if dated else None,
             ended=dated.ended if dated else None,
-            rolling=self.rolling,
         )
 
     @property

@@ -56,6 +56,10 @@ _DEFAULT_TABLE_ROWS = 10
 _MIN_FULL_COVERAGE = 0.9
 
 
+_UNSEEN_FIRST_VALUE = (
+    "A zero does not rule out a short burst: Prometheus leaves out what a new counter "
+    "already held at its first scrape."
+)
 _WHICH_NUMBER = (
     "Which number do you want? I can measure latency (p50, p99, mean), error rate, requests, "
     "traffic, CPU, memory, pool use, disk use, lag and restarts, and count or show log lines. "
@@ -145,7 +149,13 @@ class _QueryTurn:
         request = build_request(
             self.turn, self.words, self.contains, self.resolved, self.last, scope.window
         )
-        return request.model_copy(update={"is_now": scope.is_now, "is_moment": scope.is_moment})
+        return request.model_copy(
+            update={
+                "is_now": scope.is_now,
+                "is_moment": scope.is_moment,
+                "of_incident": bool(scope.remark),
+            }
+        )
 
     @property
     def resolved(self) -> ResolvedScope:
@@ -178,6 +188,9 @@ class _QueryTurn:
             return self._no_such_service(" ".join(words.unread))
         self._remark_on_words()
         results = _QueryResults(self.request, self.resolved, self.turn.context).gather()
+        figures = [figure for item in results.measurements for figure in item.figures]
+        if self.scope.remark and any(f.value == 0 and "increase(" in f.query for f in figures):
+            self.remarks.append(_UNSEEN_FIRST_VALUE)
         return self._answer(results.measurements, results.remarks)
 
     def _remark_on_words(self) -> None:

@@ -45,6 +45,7 @@ class QueryRequest(Model):
     start: float
     end: float
     is_now: bool = False
+    of_incident: bool = False  # its window is the one under discussion
     is_moment: bool = False  # a gauge is read at the window's end
     metrics: tuple[str, ...] = ()  # by their stored names
     versions: bool = False

@@ -9,12 +9,19 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from opsagent.conversation.last_report import DURING_INCIDENT, names_a_time, normalise_question
-from opsagent.conversation.query_parse import QueryRequest, find_mark
+from opsagent.conversation.query_parse import QueryRequest, QueryWords, find_mark
 from opsagent.conversation.state import ResolvedScope, Turn, WindowChoice
+from opsagent.domain.answer import Quantity
 from opsagent.timeparse.parse import resolve_follow_up_time
 from opsagent.util.units import MINUTE, Span
 
 _MOMENT_SECONDS = 5 * MINUTE
+# A rate shows a failure up to this long after it, so the first ones come before the onset.
+_MARGIN_SECONDS = 3 * MINUTE
+_FAILURES = frozenset(
+    {Quantity.ERRORS, Quantity.ERROR_LINES, Quantity.TROUBLE_LINES}
+    | {Quantity.RESTARTS, Quantity.OOM_KILLS}
+)
 _NOW_WINDOW = "the last 5 minutes"
 
 
@@ -42,6 +49,16 @@ def find_query_scope(turn: Turn, words: str, last: QueryRequest | None) -> tuple
     implied, defaults = _implied_window(turn, words, last), turn.focus.defaults
     if isinstance(implied, Span):
         words = resolve_follow_up_time(words, _day_of(turn, implied), *turn.backend.clock(defaults))
+    trouble, remark = turn.focus.trouble, ""
+    if isinstance(implied, Span) and trouble.period and _is_same(implied, trouble.period):
+        remark = ", that of the incident" if trouble.onset else ", that of the last report"
+        asked = QueryWords(words).read().quantities or [
+            w.quantity for w in (last.wanted if last else ())
+        ]
+        if trouble.onset and _FAILURES.intersection(asked):
+            end = min(implied.end + _MARGIN_SECONDS, trouble.end or implied.end)
+            implied = Span(implied.start - _MARGIN_SECONDS, end)
+            remark += " with a margin"
     text = _window_text(implied) if isinstance(implied, Span) else implied
     resolved = turn.backend.locate(
         words, defaults.model_copy(update={"window": text}), turn.context
@@ -60,11 +77,9 @@ def find_query_scope(turn: Turn, words: str, last: QueryRequest | None) -> tuple
         and window.seconds <= _MOMENT_SECONDS + 1
         and (implied == _NOW_WINDOW or bool(last and last.is_moment))
     )
-    trouble = turn.focus.trouble
-    remark = ""
-    if is_implied and trouble.period and _is_same(window, trouble.period):
-        remark = ", that of the incident" if trouble.onset else ", that of the last report"
-    return words, QueryScope(resolved, window, is_moment, remark)
+    # A flag or the question may have given another time after all.
+    is_kept = isinstance(implied, Span) and _is_same(window, implied.within(extent or implied))
+    return words, QueryScope(resolved, window, is_moment, remark * is_kept)
 
 
 def _implied_window(turn: Turn, words: str, last: QueryRequest | None) -> Span | str | None:
@@ -76,8 +91,10 @@ def _implied_window(turn: Turn, words: str, last: QueryRequest | None) -> Span |
         return _NOW_WINDOW
     if subject.period and find_mark("then", words):
         return subject.period
+    if last and last.is_now:
+        return _NOW_WINDOW
     if last:
-        return _NOW_WINDOW if last.is_now else last.window
+        return incident if incident and last.of_incident else last.window
     if subject.period and find_mark("it", words) and choice is not WindowChoice.INCIDENT:
         return subject.period
     return incident or turn.focus.defaults.window

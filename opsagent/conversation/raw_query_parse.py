@@ -31,7 +31,9 @@ _OPENING = re.compile(
 )
 _FENCED = re.compile(r"```(?:(?:promql|logql)\b)?(.+?)```|`(.+)`", re.DOTALL | re.IGNORECASE)
 # After its last bracket or string, a query can go on only with one of these.
-_CONTINUATION = re.compile(r"\s*(?:$|[-+*/%^<>=!|@,\[(#]|(?:by|without|offset|and|or|unless|up)\b|\w+[_:]\w)")
+_CONTINUATION = re.compile(
+    r"\s*(?:$|[-+*/%^<>=!|@,\[(#]|(?:by|without|offset|and|or|unless|up)\b|\w+[_:]\w)"
+)
 _CLOSING_WORDS = re.compile(
     r"(?i)(?:\s+(?:at|for|over|during|in|the|right|please|now|then|incident)\b|[\s?？。]|是多少|现在|当时)*$"
 )

@@ -66,12 +66,11 @@ class CurrentSubject(Model):
     # When the trouble began and ended, if a report dated it.
     onset: float | None = None
     ended: float | None = None
-    rolling: bool = False  # the window moves with the clock, as "the last hour" does
 
     @property
     def period(self) -> Span | None:
-        """The time that a follow-up is about: the trouble's own, or else a fixed window."""
-        if self.start is None or self.end is None or (self.rolling and not self.kind):
+        """The time that a follow-up is about: the trouble's own, or else the whole window."""
+        if self.start is None or self.end is None:
             return None
         start, end = self.onset or self.start, self.ended or self.end
         return Span(start, end) if start < end else Span(self.start, self.end)

@@ -37,7 +37,9 @@ def test_a_count_is_the_incidents_even_after_a_question_about_now(question):
     (chat := after()).ask("what is the error rate now?")
     answer = chat.ask(question)
     assert answer.parts[0].measurements[0].figures[0].value == pytest.approx(failed, rel=0.05)
-    assert INCIDENT in answer.answer
+    assert "22:00–22:45 UTC, that of the incident with a margin" in answer.answer
+    assert "22:00–22:45" in chat.ask("and the gateway?").answer
+    assert INCIDENT in chat.ask("and its p99?").answer
 
 
 @pytest.mark.parametrize(
@@ -138,7 +140,7 @@ def test_a_focus_stored_without_the_onset_gives_the_reports_window():
     chat = after()
     focus = json.loads(chat.memory_store.load("focus"))
     for subject in (focus["subject"], focus["trouble"]):
-        del subject["onset"], subject["ended"], subject["rolling"]
+        del subject["onset"], subject["ended"]
     chat.memory_store.save({"focus": json.dumps(focus)})
     assert "18:00 – Wed 11 Mar 2026, 06:00" in chat.ask("how many orders failed?").answer
 

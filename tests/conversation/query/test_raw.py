@@ -90,7 +90,7 @@ def values(answer):
 
 def test_follow_ups_are_about_the_incident(chat):
     assert chat.ask("why did checkout fail in the last 2 hours?").parts[0].report.suspects
-    assert values(chat.ask("how many orders failed?")) == [pytest.approx(6000, rel=0.05)]
+    assert values(chat.ask("how many orders failed?")) == [pytest.approx(6000, rel=0.01)]
     assert values(chat.ask("how many orders were placed?")) == [pytest.approx(2400, rel=0.1)]
     assert "98%" in chat.ask("how full is the disk?").answer
     assert "checkout: 4.2.0, by its metrics." in chat.ask("what version is running?").answer
