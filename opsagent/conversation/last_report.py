@@ -86,7 +86,8 @@ _INCIDENT_TOPICS = {
         r"|怎么办|(?:怎么|如何)(?:做|修复?|处理|解决)|该做什么|下一步|建议|要不要回滚|要回滚吗"
     ),
     Topic.CHANGES: _pattern(
-        r"\b(?:what|anything) (?:\w+ )?changed?\b|\bchanges\b|\bdeploy\w*|\breleas\w+|\brollouts?\b"
+        r"\b(?:what|anything) (?:\w+ )?changed?\b|\bchanges\b|\bdeploy\w*"
+        r"|\breleas\w+|\bshipped\b|\brollouts?\b"
         r"|\brolled out\b|变更|发布|部署|上线|发版|改了什么|改动"
     ),
     Topic.TIMELINE: _pattern(
@@ -112,7 +113,7 @@ _PREVENTION = _pattern(
     r"|\b(?:stop|keep|sure|ensure|so|never|will|would|could|can|might"
     r"|going to|likely|risk|chances?)\b"
     r".{0,50}\b(?:(?:happen|occur)\w* again|(?:from|ever) happening|com(?:e|es|ing) back|repeat\w*)"
-    r"|\b(?:stop|keep|never)\b.{0,50}\bagain\b"
+    r"|\b(?:stop|keep|never|(?:so|sure|ensure)\b.{0,30}(?:n't|\bnot))\b.{0,50}\bagain\b"
     r"|\b(?:catch|caught|detect|notice|spot)\w* .{0,20}(?:earlier|sooner|faster)\b"
     r"|\b(?:alerts?|monitoring) (?:should|could|do) (?:i|we) (?:add|set|need)"
     r"|避免|防止|预防|杜绝|根治|复发|长期|下次|(?:不|会)再次?(?:发生|出现|出)"
@@ -131,10 +132,10 @@ _PROPOSES_ANYTHING = _pattern(
     r"|是不是.{1,20}(?:的(?:问题|锅|原因)|导致|引起|造成)|[跟和与].{1,20}有(?:没有)?关"
 )
 _PROPOSES = _pattern(
-    r"\b(?:is|was)(?:n't)? (?:it|this|that)\b|\bit(?:'s| is| was)(?: not|n't)? "
-    r"|^\W*(?:maybe|perhaps|probably|surely|not|any chance|(?:i|we) (?:think|suspect|bet))\b"
-    r"|\b(?:why not|(?:sounds|smells|looks) like|rul(?:e|ed) .{0,30}out|rul(?:e|ed) out)\b"
-    r"|\b(?:did|have) you (?:check|consider|look)|是不是|不是|难道|排除"
+    r"\b(?:is|was)(?:n't)? (?:it|this|that)\b|\bit(?:'s| is| was)(?: not|n't)? |\b(?:think|blame)\b"
+    r"|^\W*(?:maybe|perhaps|probably|surely|not|any chance|(?:i|we) (?:suspect|bet))\b"
+    r"|\b(?:why not|(?:sounds|smells|looks) like|ruled? .{0,30}out|explain (?:it|this|that))\b"
+    r"|\b(?:did|have) you (?:check|consider|look)|\b(?:is|was) the \w+ from\b|是不是|不是|难道|排除"
 )
 _FILLER = _pattern(
     r"\b(?:what|which|who|was|were|is|are|has|have|been|there|the|a|an|any|anything|it|this|that"
@@ -165,21 +166,21 @@ _QUESTION_MARKS = _pattern(r"[?吗呢么]\W*$|什么|哪|怎么|多少|是不是
 # What any trouble may be said to do. These words name no service and no other trouble.
 _TROUBLE_WORDS = _pattern(
     r"\b(?:high|full|bad|up|out|ran|run|happen|exhausted|spike|jump|rise|all|many|much|real|actual"
-    r"|exactly|really|incident|outage|service|go|get|got|suddenly|start|break|time|timing)\w*\b"
+    r"|exactly|really|incident|outage|service|some|any|go|get|got"
+    r"|suddenly|start|break|time|timing)\w*\b"
     r"|服务|这么|那么|会|到底|根本|故障|满|高|发生|出现|导致|耗尽"
 )
-_SUBJECT = _pattern(r"\W*(?:(?:and|but|so) )?(?:was|were|did) (?:the )?([a-z][\w-]*)")
+_SUBJECT = _pattern(r"\W*(?:(?:and|but|so) )?(?:was|were|did|is|are) (?:the )?([a-z][\w-]*)")
 PAST = _pattern(
     r"\b(?:was|were|did|had)(?:n't)?\b|\b(?:happened|broke|went|caused|triggered|involved)\b"
     r"|当时|那时|期间|(?<!怎么)(?<![好复挂崩慢])了(?![吗没])"
 )
 # How things are, as opposed to what happened. Chinese has no tense, so these name the state.
 _ASKS_STATE = _pattern(
-    r"^\W*(?:(?:and|but|so|ok)\W+)?(?:(?:why|how|what)(?:'s| is| are)"
-    r"|is|are|has|have|(?:why )?(?:does|do)"
-    r"|any(?:thing)?|all|everything)(?:n't)?\b|\b(?:status|health|wrong"
-    r"|happening|going on|ok|okay|fine)\b"
-    r"|正常|健康|还好|没事|恢复了|好了|状态|怎么样|怎么了|有(?:没有)?(?:问题|异常)"
+    r"\b(?:status|(?:un)?health\w*|wrong|happening|going on|ok|okay|fine|alright|good|normal|stable"
+    r"|fixed|resolved|recover(?:ed|ing)|better|back|working|doing|broken|down|failing|problems?"
+    r"|issues|unusual|(?:over|up)\W*$)"
+    r"(?!\w)|正常|健康|还好|没事|恢复了|好了|状态|怎么样|怎么了|有(?:没有)?(?:问题|异常)"
 )
 _ABOUT_THE_REPORT = _pattern(r"\b(?:mean|means|report|explain)\b|意思|解释|报告")
 _SAYS_IT = _pattern(r"\b(?:it|this|that|again|the (?:incident|outage|same))\b|这|它|再|类似")
@@ -300,10 +301,19 @@ def _needs_investigation(turn: Turn, last: LastReport, topic: Topic | None) -> b
         return not (_explains(last, text, names) and last.covers(turn.focus.subject)) or bool(
             named and not PAST.search(text)
         )
+    # In "was search slow?", search may be a service that the report does not have.
+    subject = _SUBJECT.match(text)
+    if (
+        subject
+        and _unknown_words(subject[1], names)
+        and (signals_in(text) or _ASKS_STATE.search(text))
+    ):
+        return True
     if PAST.search(text):
-        # In "was search slow?", search may be a service that the report does not have.
-        subject = _SUBJECT.match(text)
-        return bool(subject and not named and _unknown_words(subject[1], names))
+        return False
+    if not last.troubled:  # an old all-clear must not answer for the present
+        return True
+    # Only a complaint, or a question about a service or about how things are, means the present.
     return bool(named or _ASKS_STATE.search(text) or is_complaint(text) or not is_question(text))
 
 
@@ -392,11 +402,11 @@ def _proposes_cause(text: str, names: ServiceNames | None = None, follows_up: bo
     has_service = bool(names and names.named_in(text, plurals=False))
     if follows_up and not has_service:  # "what about DNS?"
         return names_a_cause(text)
-    return (
-        bool(_PROPOSES.search(text))
-        and (has_service or names_a_cause(text))
-        and not _WH.match(text)
-    )
+    if not _PROPOSES.search(text) or _WH.match(text):
+        return False
+    # "I think payments is down" is a new complaint, and no theory about the old one.
+    is_complaint_of_now = _ASKS_STATE.search(text) and not (PAST.search(text) or is_question(text))
+    return (has_service or names_a_cause(text)) and not is_complaint_of_now
 
 
 def _names_others(text: str, last: LastReport, names: ServiceNames) -> bool:

@@ -56,7 +56,7 @@ _COMPONENTS = (
 _DEPENDENCY = r"\b(?:downstream|upstream|dependenc\w+|third.party|external)\b|下游|上游|依赖|第三方"
 # What people say for a kind, beyond the `words` of causes.toml.
 _MORE_WORDS = {
-    Kind.CHANGE: r"\b(?:releases?|rolled out|changes?|version|upgrade|commit|push)\b"
+    Kind.CHANGE: r"\b(?:releases?|rolled out|changes?|version|upgrade|commit|push|build|shipped)\b"
     r"|上线|发版|变更",
     Kind.TRAFFIC: r"\b(?:surge|bots?|attack|capacity)\b",
     Kind.CERTIFICATE: r"\b(?:certs?|ssl)\b",

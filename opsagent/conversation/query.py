@@ -223,7 +223,11 @@ class _QueryTurn:
 
     def _may_name_another(self) -> bool:
         """Tell whether an unknown word may name a service. If so, do not assume the last one."""
-        return bool(self.words.unread and not (self.words.services or self.words.top))
+        words = self.words
+        return bool(words.unread and not (words.services or words.top or self._says_it()))
+
+    def _says_it(self) -> bool:
+        return bool(self.turn.focus.subject.services and find_mark("it", self.text))
 
     def _ask_model(self) -> RoleReply | None:
         model = QueryModel(self.turn, self.resolved, self.request.window)

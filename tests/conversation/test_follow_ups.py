@@ -56,6 +56,9 @@ def test_a_time_of_its_own_comes_first(question, window):
         ("what would stop this happening again?", "leak detection"),
         ("how do we prevent this?", "leak detection"),
         ("怎么避免再次发生？", "leak detection"),
+        ("what can we do so we don't get paged for this again?", "leak detection"),
+        ("do you think a cert expired?", "Not measured"),
+        ("is the pool shared with anything?", "From the report"),
         ("what's the root cause?", "ran out of connections"),
         ("why is the pool exhausted?", "ran out of connections"),
         ("what is the impact?", "requests failed"),
@@ -75,6 +78,11 @@ def test_a_past_tense_is_investigated_in_the_reports_window():
         ("cart-service",),
         _investigated("pool")[0].scope.window,
     )
+
+
+def test_an_old_all_clear_does_not_answer_for_the_present():
+    assert (chat := talk()).ask("is gateway ok?").parts[0].report.verdict == "healthy"
+    assert chat.ask("is it slow?").parts[0].report
 
 
 def test_a_healthy_present_says_that_it_leaves_the_incident_out():
