@@ -10,6 +10,7 @@ from pathlib import Path
 
 _MODULES_OF_EXTRA = {
     "server": ("fastapi", "prometheus_client", "uvicorn"),
+    "mcp": ("mcp", "mcp_types"),
     "otel": ("opentelemetry.sdk", "opentelemetry.exporter.otlp"),
 }
 
@@ -61,6 +62,10 @@ class ModelError(OpsagentError):
 
 class ModelDownError(ModelError):
     """The model is unavailable for the rest of the run."""
+
+
+class PromptTooLongError(ModelError):
+    """A prompt exceeds the model's context. Build it again for `Session.max_prompt_tokens`."""
 
 
 class ToolRefusedError(OpsagentError):

@@ -1,10 +1,11 @@
 """The tools that a model may use on the cluster, and the checks of `opsagent doctor`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from opsagent.plugin import (
     Check,
     Context,
+    Evidence,
     Feed,
     Host,
     Lead,
@@ -20,13 +21,14 @@ from opsagent.plugin import (
     counted,
     excerpt,
     listed,
+    looked_up,
     state_fact,
 )
 from opsagent_kubernetes.cluster import Cluster, Key
 from opsagent_kubernetes.model import Pod, Snapshot
 from opsagent_kubernetes.sweep import kubectl, read_cluster, readiness_fact
 
-_MAX_ROWS, _MAX_LINES, _MAX_LINE_LENGTH = 8, 20, 300
+_MAX_ROWS, _MAX_LINES, _MAX_LINE_LENGTH = 8, 12, 300
 _ROLE_FIX = "Give the account the role in opsagent's docs/reference/kubernetes.md."
 
 
@@ -43,16 +45,27 @@ def cluster_tools(host: Host, lead: Lead) -> list[Tool]:
             )
         ):
             raise ToolRefusedError("The cluster has no workload of that name.")
-        return cluster, key, sorted(cluster.pods.get(key, ()), key=lambda pod: bool(pod.ready))
+        return cluster, key, sorted(cluster.pods.get(key, ()), key=_worst_first)
+
+    def found(cluster: Cluster, key: Key, texts: Iterable[str], command: str) -> list[Evidence]:
+        when = "now, which is after the window, " if cluster.is_after(lead.scope) else ""
+        query = kubectl(cluster, key.namespace, command)
+        return [looked_up(key.name, "state", f"{when}{text}", query) for text in texts]
 
     def pods(arguments: OfService) -> ToolResult:
         cluster, key, own = find(arguments)
-        return ToolResult([readiness_fact(cluster, key)], list(map(_describe, own[:_MAX_ROWS])))
+        rows = found(cluster, key, map(_describe, own[:_MAX_ROWS]), "get pods -o wide")
+        if cluster.is_after(lead.scope):
+            return ToolResult(rows)
+        return ToolResult([readiness_fact(cluster, key), *rows])
 
     def warnings(arguments: OfService) -> ToolResult:
         cluster, key, _ = find(arguments)
         events = [
-            e for e in cluster.snapshot.events if e.is_warning and cluster.key_of_event(e) == key
+            e
+            for e in cluster.snapshot.events
+            if e.is_warning and cluster.key_of_event(e) == key
+            if e.first <= lead.scope.end or not cluster.is_after(lead.scope)
         ]
         command = kubectl(cluster, key.namespace, "get events --field-selector type=Warning")
         texts = (
@@ -60,7 +73,8 @@ def cluster_tools(host: Host, lead: Lead) -> list[Tool]:
             f"last at {lead.scope.clock(e.last)}: {excerpt(e.message, _MAX_LINE_LENGTH)}"
             for e in events[-_MAX_ROWS:]
         )
-        return ToolResult([state_fact(key.name, text, command) for text in texts])
+        facts = [state_fact(key.name, text, command) for text in texts]
+        return ToolResult(facts or [looked_up(key.name, "state", "it has no warning", command)])
 
     def last_lines(arguments: OfService) -> ToolResult:
         cluster, key, own = find(arguments)
@@ -73,8 +87,11 @@ def cluster_tools(host: Host, lead: Lead) -> list[Tool]:
         )
         logs = [log for answer in host.feeds[0].read(wanted, lead.context) for log in answer.logs]
         latest = next((log.lines for log in logs if log.lines), ())
-        lines = [text for _, text in latest[-_MAX_LINES:]]
-        return ToolResult(remarks=[excerpt(line, _MAX_LINE_LENGTH) for line in lines])
+        lines = [
+            f"it logged: {excerpt(text, _MAX_LINE_LENGTH)}" for _, text in latest[-_MAX_LINES:]
+        ]
+        command = f"logs {own[0].name} -c {worst.name}"
+        return ToolResult(found(cluster, key, lines or ["it has no log lines"], command))
 
     return [
         Tool(
@@ -93,6 +110,11 @@ def cluster_tools(host: Host, lead: Lead) -> list[Tool]:
             last_lines,
         ),
     ]
+
+
+def _worst_first(pod: Pod) -> tuple[bool, bool]:
+    """Put last the pods that have ended, which may be days old and have no log left."""
+    return pod.phase in ("Succeeded", "Failed"), bool(pod.ready)
 
 
 def _describe(pod: Pod) -> str:

@@ -15,6 +15,7 @@ from opsagent.agents.metrics.readings import (
     read_service,
     shifts_of,
 )
+from opsagent.agents.states import placement_fact
 from opsagent.analysis.changepoint import Shift, floor_of
 from opsagent.analysis.limits import weigh_by_requests
 from opsagent.diagnosis.rules import saturated_machines
@@ -22,10 +23,10 @@ from opsagent.domain.diagnosis import Tolerance
 from opsagent.domain.events import Context
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.scope import Scope
-from opsagent.domain.signals import BACKGROUND, SYMPTOMS, Series, Signal, Subtype
+from opsagent.domain.signals import BACKGROUND, SYMPTOMS, Series, Signal
 from opsagent.sources.matchers import any_of
 from opsagent.sources.protocols import MetricSource, PromqlSource
-from opsagent.util.units import MINUTE, Span, Unit, counted, listed
+from opsagent.util.units import MINUTE, Span, listed
 
 _MAX_FINE_QUERIES = 4
 _MAX_NODES = 3  # a node holds about a hundred pods, so this bounds the response
@@ -120,20 +121,7 @@ def placement_facts(
     counts = Counter((pod.labels.get("node", ""), pod.service) for pod in pods or ())
     for node in sorted({node for node, _ in counts}):
         for service in affected:
-            count = counts[node, service]
-            yield Evidence(
-                service=service,
-                labels={"node": node},
-                signal=Signal.OTHER,
-                subtype=Subtype.PLACEMENT,
-                measure="pods on the node",
-                statement=f"had {counted(count, 'pod')} on {node}",
-                before=count,
-                during=count,
-                unit=Unit.COUNT,
-                abnormal=False,
-                query=query,
-            )
+            yield placement_fact(service, node, counts[node, service], query)
 
 
 def _in_finer_steps(
