@@ -5,6 +5,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from enum import StrEnum
 from functools import partial
 from typing import Annotated, Any, Protocol, TypeVar
 from zoneinfo import ZoneInfo
@@ -32,9 +33,10 @@ from opsagent.llm.session import (
     validate_arguments,
 )
 from opsagent.settings.schema import Settings
-from opsagent.sources.protocols import Sources
+from opsagent.sources.protocols import Feed, Record, Sources
 from opsagent.timeparse.grammar import AskedTime
 from opsagent.util.text import one_line
+from opsagent.util.units import Span
 
 MAX_EXCHANGES = 12
 MAX_HANDOFF_LENGTH = 500
@@ -60,6 +62,22 @@ class CurrentSubject(Model):
     end: float | None = None
     kind: AnyKind | None = None
     incident: str | None = None  # its id in the history
+    # When the trouble began and ended, if a report dated it.
+    onset: float | None = None
+    ended: float | None = None
+
+    @property
+    def period(self) -> Span | None:
+        """The time that a follow-up is about: the trouble's own, or else the whole window."""
+        if self.start is None or self.end is None:
+            return None
+        start, end = self.onset or self.start, self.ended or self.end
+        return Span(start, end) if start < end else Span(self.start, self.end)
+
+
+def describe_window(window: Span, zone: ZoneInfo) -> str:
+    start, end = window.start, window.end
+    return Scope(start=start, end=end, baseline_start=start, timezone=zone.key).describe()
 
 
 class Focus(Model):
@@ -72,7 +90,7 @@ class Focus(Model):
     def describe(self, zone: ZoneInfo) -> str:
         defaults, subject, then = self.defaults, self.subject, None
         if (start := subject.start) is not None and (end := subject.end) is not None:
-            then = Scope(start=start, end=end, baseline_start=start, timezone=zone.key).describe()
+            then = describe_window(Span(start, end), zone)
         it = filter(None, [*subject.services, subject.kind, subject.incident])
         rows = {
             "Service": ", ".join(defaults.services),
@@ -146,6 +164,7 @@ class ResolvedScope:
     scope: Scope
     names: ServiceNames
     now: float
+    change_feeds: Sequence[Feed[Record]] = ()  # those whose records may be releases
 
     def check_sources(self, context: Context) -> None:
         """Ask the sources again after an empty service list, so one that is down raises."""
@@ -306,6 +325,14 @@ class ModelHandoff(BaseModel):
     handoff: Annotated[Handoff | None, WrapValidator(_none_if_invalid)] = None
 
 
+# This docstring is sent to the model, as part of a JSON schema.
+class WindowChoice(StrEnum):
+    """The time that a question is about, if it names none."""
+
+    INCIDENT = "incident"
+    PRESENT = "present"
+
+
 @dataclass(frozen=True, slots=True)
 class RouteStep:
     """A role, and the part of the question that it should answer."""
@@ -314,6 +341,9 @@ class RouteStep:
     question: str
     follows_up: bool = False  # "and the payment service?": it completes this role's last question
     waits: bool = False  # it needs the result of the step before it, so it runs afterwards
+    # A model's reading of the question. None leaves each to the rules.
+    window: WindowChoice | None = None
+    use_last_report: bool | None = None
 
 
 @dataclass(frozen=True, slots=True)
