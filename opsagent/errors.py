@@ -48,6 +48,10 @@ class QueryRefusedError(SourceError):
         self.server_message = server_message  # the server's error message, masked
 
 
+class AnswerTooLargeError(SourceError):
+    """A working server sent more in one answer than is safe to hold in memory."""
+
+
 class OutOfTimeError(OpsagentError):
     """A deadline passed, or the work was cancelled."""
 

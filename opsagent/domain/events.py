@@ -203,6 +203,9 @@ class Context:
     gaps: list[Gap] = field(default_factory=list)
     last_source: str = ""  # the source that was queried last, for timeout messages
     optional: bool = False  # if true, gaps in this work do not degrade the report
+    # Read first from a server that refuses to answer for all: those asked about, then neighbours.
+    asked_about: tuple[str, ...] = ()
+    neighbours: tuple[str, ...] = ()
 
     @contextmanager
     def querying(self, source: str, query: str) -> Iterator[dict[str, int]]:

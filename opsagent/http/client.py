@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass, replace
@@ -32,6 +33,8 @@ _LARGE_BODY_BYTES = 8 * 1024 * 1024
 _MAX_PARSED_BYTES = 128 * 1024 * 1024
 _PARSED_BYTES_PER_MARK = {b"[": 80, b"{": 190, b",": 55}
 _MAX_WARNINGS = 5
+# With partial responses on, Thanos reports a store's limit as a warning, and leaves its data out.
+_LIMIT_WARNING = re.compile(r"limit \d+ violated")
 
 # Well under the ten seconds allowed for scoping, so that a dead server is reported as unreachable.
 _CONNECT_SECONDS = 4.0
@@ -367,7 +370,10 @@ def _parse_envelope(reply: HttpReply, server: HttpClient, context: Context) -> d
     payload = _parse_json(reply, server)
     if not isinstance(payload, dict) or payload.get("status") != "success":
         raise server.errors.unexpected_answer(reply)
-    for reason in _partial_reasons(payload)[:_MAX_WARNINGS]:
+    reasons = _partial_reasons(payload)
+    if limit := next(filter(_LIMIT_WARNING.search, reasons), None):
+        raise server.errors.stopped_at_limit(limit)
+    for reason in reasons[:_MAX_WARNINGS]:
         text = f"{server.name} gave a partial answer: {server.errors.quote(reason)}"
         context.note_gap(text, partial=True)
     # Some servers leave out "data" when the result is empty.

@@ -12,7 +12,7 @@ from http.client import IncompleteRead
 
 import requests
 
-from opsagent.errors import QueryRefusedError, SourceError
+from opsagent.errors import AnswerTooLargeError, QueryRefusedError, SourceError
 from opsagent.util.text import one_line
 from opsagent.util.units import duration
 
@@ -128,12 +128,16 @@ class ErrorMessages:
         problem = f"{self._problem(reply)} The query is too long for a URL{post}."
         return QueryRefusedError(problem, "Allow POST or longer URLs at its gateway.", reason)
 
+    def stopped_at_limit(self, warning: str) -> QueryRefusedError:
+        problem = f"{self.name} stopped at a limit ({self.quote(warning)})."
+        return QueryRefusedError(problem, _LIMIT_FIX, self.quote(warning, 2000))
+
     def wait_past_deadline(self, reply: HttpReply, wait: float) -> SourceError:
         problem = f"{self._problem(reply)} It asks for a wait of {duration(wait)}"
         return SourceError(f"{problem}, which is past the deadline.", "Try again after that.")
 
     def answer_too_large(self, amount: str) -> SourceError:
-        return SourceError(
+        return AnswerTooLargeError(
             f"{self.name} sent {amount} in one answer.", "Ask about a shorter window."
         )
 

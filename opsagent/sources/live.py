@@ -131,7 +131,7 @@ class _Tenants(Generic[_SourceT]):
     def _note_empty_tenants(self, span: Span, context: Context) -> None:
         """Note a gap for each tenant without data. A wrong tenant gets no error, only nothing."""
         for tenant, names in self._services_by_tenant(span, context).items():
-            if not names:
+            if not (names or any(gap.partial for gap in context.gaps)):  # or else it was refused
                 context.note_gap(f"{self.name} has no data for tenant {tenant}.")
 
     def _for_each(

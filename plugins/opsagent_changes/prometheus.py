@@ -68,6 +68,7 @@ _KUBE_METRICS = [_IMAGES, _GENERATION, _SET_REPLICAS, _SET_CREATED, *_REPLICA_CO
 _ALL_METRICS = "|".join([*_KUBE_METRICS, _START_TIME, _VERSION_METRICS])
 _MAX_POINTS, _MIN_STEP = 480, 30  # the step is in seconds
 _MAX_PARALLEL = 4
+_MAX_VERSION_METRICS = 200
 # Coverage is checked at several times, because a service that crashed is absent at the end.
 _COVERAGE_STEPS = 4
 _MAX_REFINED_CHANGES = 8
@@ -94,8 +95,7 @@ class PrometheusChanges(Feed[ChangeRecord]):
     def read(self, wanted: Wanted, context: Context) -> Sequence[ChangeRecord]:
         span = wanted.span
         # A server may list a name for a time in which it has no samples.
-        metrics = self.server.metric_names(span, [f'{{__name__=~"{_ALL_METRICS}"}}'], context)
-        if not (metrics := {name for name in metrics if re.fullmatch(_ALL_METRICS, name)}):
+        if not (metrics := self.server.metrics_matching(_ALL_METRICS, span, context)):
             return []
         step = _MIN_STEP * max(1, math.ceil(span.seconds / _MAX_POINTS / _MIN_STEP))
         # Use the same steps as the metrics do, so that a change and an onset can be ordered.
@@ -103,7 +103,7 @@ class PrometheusChanges(Feed[ChangeRecord]):
         grid = Span(end - math.ceil(span.seconds / step) * step, end)
         builder = _PromqlBuilder(self.server, grid, self.server.matchers(span, context))
 
-        queries = list(_change_queries(builder, metrics))
+        queries = list(_change_queries(builder, _capped(metrics, context)))
         run = partial(self._run_query, span=grid, step=step, context=context)
         answers = side_by_side(run, queries, _MAX_PARALLEL)
         records = [record for answer in answers for record in answer or ()]
@@ -156,10 +156,14 @@ class _PromqlBuilder:
     matchers: Sequence[str]
 
     def versions(self, metrics: Collection[str]) -> str:
-        selector = self._selector("", _name_matcher(metrics), *_NOT_CRON_JOB)
-        now, ever = map(self.server.by_workload, (selector, self._over_span("last", selector)))
+        def selector(metric: str) -> str:
+            return self._selector(metric, *_NOT_CRON_JOB)
+
+        now = self.server.of_metrics(metrics, selector)
+        ever = self.server.of_metrics(metrics, lambda name: self._over_span("last", selector(name)))
+        now, ever = map(self.server.by_workload, (now, ever))
         owner, variant = [*self._service_labels, "container"], [*_VERSION_LABELS, *_COMMIT_LABELS]
-        return _changed_variants(now, ever, owner, ["__name__"], variant)
+        return _changed_variants(now, ever, owner, [self.server.METRIC], variant)
 
     def images(self) -> str:
         selector = self._selector(_IMAGES, *_NOT_CRON_JOB)
@@ -192,7 +196,7 @@ class _PromqlBuilder:
         selector = self._selector(_START_TIME, not_sidecar, *_NOT_CRON_JOB)
         restarted = f"({selector} > {self._over_span('min', selector)} + {_JITTER_SECONDS})"
         if exporters:
-            restarted += f" unless on (job, instance) {{{_name_matcher(exporters)}}}"
+            restarted += f" unless on (job, instance) ({' or '.join(sorted(exporters))})"
         by = _label_list(self._service_labels)
         return f"max by ({by}) ({self.server.by_workload(restarted)})"
 
@@ -200,7 +204,7 @@ class _PromqlBuilder:
         """Select a row for each service and each metric that would show a release of it."""
         parts = []
         for label in (*_VERSION_LABELS[:2], _COMMIT_LABELS[0]) if versioned else ():
-            selector = self._selector("", _name_matcher(versioned), f'{label}!=""')
+            selector = " or ".join(self._selector(name, f'{label}!=""') for name in versioned)
             by = _label_list(self._service_labels)
             parts.append(f"count by ({by}) ({self.server.by_workload(selector)})")
         by_metric = {
@@ -252,12 +256,19 @@ def _copy_label(series: str, source: str, target: str) -> str:
     return f'label_replace({series}, "{target}", "$1", "{source}", "(.+)")'
 
 
-def _name_matcher(metrics: Collection[str]) -> str:
-    return f"__name__=~{json.dumps('|'.join(sorted(metrics)))}"
-
-
 def _label_list(labels: Sequence[str]) -> str:
     return ", ".join(dict.fromkeys(labels))
+
+
+def _capped(metrics: set[str], context: Context) -> set[str]:
+    """Limit the info metrics, as each needs a selector of its own."""
+    infos = {
+        name for name in metrics if name.endswith("_info") and not _NOT_ITS_OWN.fullmatch(name)
+    }
+    ranked = sorted(infos, key=lambda name: (not re.search("build|version|^target_", name), name))
+    if skipped := ranked[_MAX_VERSION_METRICS:]:
+        context.note_gap(f"Did not look for versions in {len(skipped):,} further info metrics.")
+    return metrics.difference(skipped)
 
 
 def _change_queries(builder: _PromqlBuilder, metrics: set[str]) -> Iterator[_ChangeQuery]:
@@ -265,8 +276,8 @@ def _change_queries(builder: _PromqlBuilder, metrics: set[str]) -> Iterator[_Cha
     exporters = {name for name in metrics if "exporter" in name}
     infos = (name for name in metrics - exporters if re.fullmatch(_VERSION_METRICS, name))
     versioned = [name for name in infos if not _NOT_ITS_OWN.fullmatch(name)]
-    if versioned:
-        yield _ChangeQuery("new versions", builder.versions(versioned), _read_versions)
+    for batch in DirectPromql.batches(versioned):
+        yield _ChangeQuery("new versions", builder.versions(batch), _read_versions)
     if _IMAGES in metrics:
         yield _ChangeQuery("new images", builder.images(), _read_images)
     if _SET_REPLICAS in metrics:
@@ -285,8 +296,16 @@ def _change_queries(builder: _PromqlBuilder, metrics: set[str]) -> Iterator[_Cha
         separate = [name for name in exporters if not name.startswith(("jmx", "flask"))]
         yield _ChangeQuery("restarts", builder.restarts(separate), _read_restarts, exact=True)
     not_sidecars = [name for name in versioned if not re.fullmatch(_SIDECARS, name)]
-    if promql := builder.coverage(not_sidecars, metrics):
-        yield _ChangeQuery("the services whose releases show", promql, _read_coverage, coarse=True)
+    yield from _coverage_queries(builder, not_sidecars, metrics)
+
+
+def _coverage_queries(
+    builder: _PromqlBuilder, versioned: Collection[str], metrics: set[str]
+) -> Iterator[_ChangeQuery]:
+    for index, batch in enumerate(DirectPromql.batches(versioned) or [()]):
+        if promql := builder.coverage(batch, () if index else metrics):
+            subject = "the services whose releases show"
+            yield _ChangeQuery(subject, promql, _read_coverage, coarse=True)
 
 
 def _reconcile(
@@ -308,7 +327,7 @@ def _reconcile(
 
 
 def _read_versions(rows: _Rows, step: int) -> Iterator[ChangeRecord]:
-    for (service, metric), group in _group_rows(rows, "__name__").items():
+    for (service, metric), group in _group_rows(rows, DirectPromql.METRIC).items():
         group = [row for row in group if not _is_sidecar(row.labels.get("container", ""), service)]
         if _is_sidecar(re.sub("(_build)?_info$", "", metric), service):
             continue

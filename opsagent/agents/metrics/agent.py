@@ -39,6 +39,7 @@ from opsagent.domain.diagnosis import Tolerance
 from opsagent.domain.events import Context
 from opsagent.domain.evidence import Evidence, Finding, Gap
 from opsagent.domain.signals import SYMPTOMS, Series, Signal, Subtype
+from opsagent.errors import SourceError
 from opsagent.sources.protocols import MetricSource
 from opsagent.util.units import Unit, counted, listed
 
@@ -63,11 +64,18 @@ class MetricAgent(Agent):
 
     def sweep(self, assignment: Assignment) -> Finding:
         assert self._source
-        scope = assignment.scope
-        overview = self._source.overview(scope.with_baseline, assignment.context)
+        scope, context = assignment.scope, assignment.context
+        involved = (call for call in assignment.calls if not {*call}.isdisjoint(scope.services))
+        context.asked_about = tuple(scope.services)
+        context.neighbours = tuple(sorted({name for call in involved for name in call}))
+        overview = self._source.overview(scope.with_baseline, context)
         finding, alerts = self._measure(overview, assignment), self.host.alerts
         oldest = min((float(series.times[0]) for series in overview), default=scope.end)
-        return with_alerts(finding, alerts, assignment, oldest) if alerts else finding
+        finding = with_alerts(finding, alerts, assignment, oldest) if alerts else finding
+        # If the server withheld its data, the report must not say that there is none.
+        if not finding.has_data and (refusals := [gap for gap in context.gaps if gap.partial]):
+            raise SourceError(refusals[0].text)
+        return finding
 
     def _measure(self, overview: list[Series], assignment: Assignment) -> Finding:
         assert self._source
@@ -76,6 +84,8 @@ class MetricAgent(Agent):
         groups = sweep.by_service
         last_seen = {name: float(latest_series(group).times[-1]) for name, group in groups.items()}
         if (newest := max(last_seen.values(), default=0)) < scope.start:
+            if any(gap.partial for gap in context.gaps):  # they say why none came
+                return Finding(has_data=False)
             gap = Gap(text=f"{self._source.name} has no metrics of any service in the window.")
             return Finding(has_data=False, gaps=(gap,))
         evidence = sweep.evidence(close_ups=bool(self.host.promql))

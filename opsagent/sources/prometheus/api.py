@@ -1,8 +1,8 @@
 """Calls Prometheus's HTTP API, chooses the step of a query, and combines the rows."""
 
 import math
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import chain
@@ -14,17 +14,14 @@ from prometheus_api_client.prometheus_connect import PrometheusConnect
 
 from opsagent.domain.events import Context
 from opsagent.domain.signals import MAX_VALUE, Floats
-from opsagent.errors import QueryRefusedError
+from opsagent.errors import OutOfTimeError, QueryRefusedError, SourceError
 from opsagent.http.client import HttpClient, QueryAdapter, query_api
+from opsagent.sources.prometheus.limits import shorter_may_fit
 from opsagent.sources.prometheus.promql import underscored
 from opsagent.util.units import MINUTE, Span, round_step
 
-# Errors of Prometheus, Mimir, Thanos and VictoriaMetrics that a shorter range may avoid.
-_TOO_LARGE = re.compile(
-    r"(?i)too many (samples|points)|maximum resolution|time range exceeds|max(imum)?.{0,20}"
-    r"(samples|chunks|bytes|points)|exceeded (samples|chunks|bytes) limit|not enough memory"
-)
 _MAX_HALVINGS = 4
+_OPTIONAL_SHARE_OF_TIME = 0.4
 # The adapter supplies the real address. `requests` would normalise that one before it picks an
 # adapter by prefix, and so could miss ours.
 _PLACEHOLDER_URL = "http://prometheus.invalid"
@@ -59,8 +56,17 @@ class PrometheusApi:
     """The few read-only calls of Prometheus's HTTP API that opsagent uses."""
 
     def __init__(self, server: HttpClient, context: Context, stops_server: bool = False) -> None:
-        self._server, self.context = server, context
+        self._server, self.context, self.name = server, context, server.name
         self._stops_server = stops_server  # a query also tells the server when to give up
+
+    @contextmanager
+    def optional(self) -> Iterator["PrometheusApi"]:
+        """Yield an API for a look-up that the run can do without. A failure just ends the block."""
+        try:
+            with self.context.sooner(_OPTIONAL_SHARE_OF_TIME) as limited:
+                yield PrometheusApi(self._server, limited, self._stops_server)
+        except (SourceError, OutOfTimeError):
+            self.context.deadline.check()
 
     def _client(self) -> PrometheusConnect:
         session = requests.Session()
@@ -84,9 +90,12 @@ class PrometheusApi:
             return [r for r in rules if r["name"] in names and r.get("type") != "recording"]
 
     def metric_names(self, span: Span, selectors: Sequence[str] = ()) -> set[str]:
+        return self.label_values("__name__", span, selectors)
+
+    def label_values(self, label: str, span: Span, selectors: Sequence[str]) -> set[str]:
         params = _time_params(span) | ({"match[]": list(selectors)} if selectors else {})
         with self._server.errors.reading():
-            return set(map(str, self._client().get_label_values("__name__", params) or ()))
+            return set(map(str, self._client().get_label_values(label, params) or ()))
 
     def query_range(
         self, promql: str, span: Span, step: int, halvings: int = _MAX_HALVINGS
@@ -95,7 +104,7 @@ class PrometheusApi:
         try:
             return self._query_range(promql, span, step)
         except QueryRefusedError as error:
-            if not (halvings and span.seconds >= step and _TOO_LARGE.search(error.server_message)):
+            if not (halvings and span.seconds >= step and shorter_may_fit(error)):
                 raise
         middle = span.start + span.seconds // step // 2 * step
         halves = Span(span.start, middle), Span(middle + step, span.end)

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from opsagent.domain.products import PRODUCTS, Role, is_exporter, product_named, without_exporter
 from opsagent.domain.scope import host_and_port
-from opsagent.errors import QueryRefusedError
 from opsagent.http.client import PARALLEL_QUERIES
 from opsagent.sources.identity import ServiceDirectory, Sighting, name_in
 from opsagent.sources.prometheus.api import PrometheusApi
@@ -106,12 +105,9 @@ class ComponentNamer:
         seconds, end = int(self.span.seconds) + 1, self.span.end // 1
         template = f"count by ($by) (last_over_time({info.metric}{{$where}}[$range]))"
         shape = QueryShape(["job", "instance", info.label], [], seconds, seconds)
-        try:
-            rows = self.api.query_range(
-                self.dialect.render(template, shape), Span(end, end), seconds
-            )
-        except QueryRefusedError:
-            return {}  # the target keeps the name in its own labels
+        rows = []  # without them, the target keeps the name in its own labels
+        with self.api.optional() as api:
+            rows = api.query_range(self.dialect.render(template, shape), Span(end, end), seconds)
         labels = [row.labels for row in rows if info.label in row.labels]
         return {(row.get("job", ""), row.get("instance", "")): row[info.label] for row in labels}
 

@@ -3,11 +3,13 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from statistics import median_low
 
 from opsagent.domain.products import is_exporter, without_exporter
+from opsagent.errors import OutOfTimeError, QueryRefusedError
 from opsagent.sources.identity import (
     POD_LABELS,
     Labelling,
@@ -15,6 +17,7 @@ from opsagent.sources.identity import (
     Sighting,
     with_workloads,
 )
+from opsagent.sources.matchers import any_of
 from opsagent.sources.prometheus.api import (
     DEFAULT_SCRAPE_SECONDS,
     PrometheusApi,
@@ -25,8 +28,9 @@ from opsagent.sources.prometheus.catalogue import (
     FamilyQueries,
 )
 from opsagent.sources.prometheus.components import ComponentNamer
+from opsagent.sources.prometheus.limits import in_groups, narrower_may_fit
 from opsagent.sources.prometheus.promql import Dialect, QueryShape
-from opsagent.util.units import MINUTE, Span
+from opsagent.util.units import MINUTE, Span, listed
 
 _RELAY_LABELS = {"exported_job", "exported_service", "exported_pod"}
 _COLLECTOR = re.compile(r"otel|opentelemetry|alloy|grafana-agent|pushgateway")
@@ -41,6 +45,7 @@ _KUBERNETES_SERVICE_LABELS = ("job", "service", "endpoint")
 _OUTSIDE_RANK = 2
 
 _Labels = Mapping[str, str]
+_Ask = Callable[[str], list[Row]]  # runs the discovery query with one more matcher
 
 
 @dataclass(slots=True)
@@ -66,6 +71,7 @@ class FamilySeries:
     data_span: Span  # from before the first sample to the end of the span asked about
     surveyed: Span  # the span asked about; nothing is known of the time before it
     identified: bool = False  # its members have their final names, and the directory has them
+    unread: str = ""  # a gap's text, if some of its series were refused and so are no members
 
     def covered(self, span: Span) -> Span:
         """Trim the span to where there is data, so that new data does not get a coarse step."""
@@ -100,13 +106,22 @@ class SeriesDiscovery:
         by = [label for label in dict.fromkeys(wanted) if label in self.dialect.labels]
         matchers = (*(() if unfiltered else self.matchers), *filter(None, [family.where]))
         step = max(1, math.ceil(span.seconds / _MAX_STEPS / _MIN_STEP_SECONDS)) * _MIN_STEP_SECONDS
-        rows = []
+        rows, unread = list[Row](), ""
         if self.dialect.labels.intersection(family.service):
             end = math.floor(span.end)
             query_span = Span(end - math.ceil(span.seconds / step - 1) * step, end)
             template = f"max by ($by) (count_over_time({queries.presence}[$range]))"
-            promql = self.dialect.render(template, QueryShape(by, matchers, step, step))
-            rows = api.query_range(promql, query_span, step)
+
+            def ask(*narrowed: str) -> list[Row]:
+                shape = QueryShape(by, [*matchers, *narrowed], step, step)
+                return api.query_range(self.dialect.render(template, shape), query_span, step)
+
+            try:
+                rows = ask()
+            except QueryRefusedError as error:
+                if not (split := narrower_may_fit(error) and self._split(queries, ask, api, span)):
+                    raise
+                rows, unread = _by_value(ask, *split, queries.name)
         raw = [row.labels for row in rows]
         cleaned = _without_relay_labels(raw, family.relayed, self.directory.namespaces)
         naming = {labelling.naming(labels) for labels, _ in cleaned}
@@ -119,6 +134,7 @@ class SeriesDiscovery:
         discovery = FamilySeries(
             queries, labelling, labels, matchers, [], copies, Span(begins, span.end), span
         )
+        discovery.unread = unread
         members: dict[tuple[str, ...], FamilyMember] = {}
         for row, (exposed, relayed) in zip(rows, cleaned, strict=True):
             plain = with_workloads(exposed)
@@ -145,6 +161,25 @@ class SeriesDiscovery:
         for discovery in new:
             discovery.identified = True
 
+    def _split(
+        self, queries: FamilyQueries, ask: _Ask, api: PrometheusApi, span: Span
+    ) -> tuple[str, list[str]] | None:
+        """Return a label that divides a family's series by service, and its values."""
+        selector = self.dialect.selector(queries.presence, QueryShape([], [], 0, 0))
+        labels = (*queries.family.service, *queries.family.namespace)
+        for label in (label for label in labels if label in self.dialect.labels):
+            with suppress(QueryRefusedError):
+                ask(any_of(label, [""]))  # the series that lack the label must fit in one query
+                values = set()
+                for stored in self.dialect.spellings(label):
+                    try:
+                        values |= api.label_values(stored, span, [selector])
+                    except QueryRefusedError:  # the limit on series may apply here too
+                        values |= api.label_values(stored, span, [])
+                if len(values) > 1:
+                    return label, sorted(values)
+        return None
+
     def _note_target(self, member: FamilyMember, labels: Mapping[str, str], serves: bool) -> None:
         member.targets.add((labels.get("job", ""), labels.get("instance", "")))
         workload = next((labels[label] for label in POD_LABELS if label in labels), None)
@@ -164,12 +199,25 @@ class SeriesDiscovery:
         query_span = Span(span.end // 1 - _MAX_STEPS * step, span.end // 1)
         shape = QueryShape([], discovery.matchers, _MIN_STEP_SECONDS, step)
         selector = self.dialect.selector(discovery.queries.presence, shape)
-        for window in ("10m", "1m", "10s"):
-            elapsed = f"timestamp({selector}) - timestamp({selector} offset {window})"
-            promql = f"min(({elapsed}) / count_over_time({selector}[{window}]) > 0)"
-            if rows := api.query_range(promql, query_span, step):
-                return as_scrape_interval(float(rows[0].values.min()))
+        with api.optional() as limited:
+            for window in ("10m", "1m", "10s"):
+                elapsed = f"timestamp({selector}) - timestamp({selector} offset {window})"
+                promql = f"min(({elapsed}) / count_over_time({selector}[{window}]) > 0)"
+                if rows := limited.query_range(promql, query_span, step):
+                    return as_scrape_interval(float(rows[0].values.min()))
         return DEFAULT_SCRAPE_SECONDS
+
+
+def _by_value(ask: _Ask, label: str, values: Sequence[str], family: str) -> tuple[list[Row], str]:
+    """Ask for groups of a label's values. Return the rows, and a gap's text if some are missing."""
+    # The empty value selects the series that lack the label.
+    answers = in_groups([*values, ""], lambda group: ask(any_of(label, group)), len(values) // 2)
+    if not (error := answers.error):
+        return answers.results, ""
+    if isinstance(error, OutOfTimeError) or not answers.results:
+        raise error
+    unread = listed([value or '""' for value in answers.unread])
+    return answers.results, f"Could not read the metrics of {family} for {label} {unread}: {error}"
 
 
 def replica_in(labels: Mapping[str, str], candidates: Sequence[str]) -> tuple[str, str]:

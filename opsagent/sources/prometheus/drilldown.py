@@ -18,6 +18,7 @@ from opsagent.analysis.trend import (
 )
 from opsagent.domain.products import PRODUCTS
 from opsagent.domain.signals import Series, Signal, Subtype
+from opsagent.errors import OutOfTimeError, QueryRefusedError
 from opsagent.http.client import PARALLEL_QUERIES
 from opsagent.sources.identity import POD_LABELS, Labelling
 from opsagent.sources.matchers import any_of, is_outcome_label
@@ -37,17 +38,27 @@ from opsagent.sources.prometheus.api import (
 )
 from opsagent.sources.prometheus.catalogue import Probe, measure_of
 from opsagent.sources.prometheus.discovery import FamilyMember, FamilySeries, replica_in
-from opsagent.sources.prometheus.overview import Measured, Measurer, ProbeJob, grouped, matcher_for
+from opsagent.sources.prometheus.limits import in_groups, narrower_may_fit
+from opsagent.sources.prometheus.overview import (
+    Measured,
+    Measurer,
+    ProbeJob,
+    Refused,
+    by_service_groups,
+    grouped,
+    matcher_for,
+)
 from opsagent.sources.prometheus.promql import (
+    METRIC,
     WORKLOAD,
     Dialect,
     QueryShape,
+    in_batches,
     metrics_in,
-    underscored,
 )
 from opsagent.sources.prometheus.shapes import ENDPOINT_LABELS
 from opsagent.util.concurrency import side_by_side
-from opsagent.util.units import Span, Unit
+from opsagent.util.units import Span, Unit, listed
 
 _COARSE_POINTS = 20
 _MAX_OUTLIERS = 4
@@ -58,7 +69,7 @@ _MANY_SERVICES = 40
 _MAX_P99_SERVICES = 12
 
 _UNKNOWN_POINTS = 90
-_MAX_NAMES_PER_QUERY, _MAX_OUTCOME_LABELS = 50, 12
+_MAX_REQUEST_COUNTERS, _MAX_OUTCOME_LABELS = 50, 12
 _NON_OUTCOME_LABELS = ("job", "instance", "method", *ENDPOINT_LABELS)
 # These metrics describe pods, and their `service` and `job` labels are the exporter's.
 _POD_METRIC_PREFIXES = ("kube_", "container_")
@@ -92,8 +103,21 @@ def request_outlier_jobs(
         if replicated := [member for member in job.members if len(member.replicas) > 1]:
             replica = [label for label in family.replica_labels if label in labels]
             screenings.append((replace(job, members=replicated), replica, True))
-    screen = partial(_screen, measurer, span, window)
-    answers = side_by_side(lambda screening: list(screen(*screening)), screenings, PARALLEL_QUERIES)
+    refused: list[Refused[_OutlierCandidate]] = []
+
+    def screen(job: ProbeJob, labels: list[str], is_replica: bool) -> list[_OutlierCandidate]:
+        run = partial(_screen, measurer, span, window, labels=labels, is_replica=is_replica)
+        try:
+            return list(run(job))
+        except QueryRefusedError as error:
+            if not narrower_may_fit(error):
+                raise
+            action = f"compare the {'replicas' if is_replica else 'endpoints'}"
+            refused.append(Refused(job, action, run, error))
+            return []
+
+    answers = side_by_side(lambda screening: screen(*screening), screenings, PARALLEL_QUERIES)
+    answers.append(by_service_groups(refused, measurer.api.context))
     candidates = sorted(chain(*answers), key=lambda candidate: -candidate.score)
     return [job for candidate in candidates[:_MAX_OUTLIERS] for job in _candidate_jobs(candidate)]
 
@@ -254,20 +278,28 @@ def unknown_series(
     outcomes = sorted(filter(is_outcome_label, dialect.labels), key=len)[:_MAX_OUTCOME_LABELS]
     candidates = (*labelling.service, *labelling.address_labels)
     naming = [label for label in candidates if label in dialect.labels]
-    shape = QueryShape(["__name__", *map(grouped, naming), *outcomes], matchers, 0, 0)
+    shape = QueryShape([*map(grouped, naming), *outcomes], matchers, 0, 0)
 
-    def fetch(batch: list[str]) -> list[Row]:
-        # A function would drop the name, so the rates are worked out here.
+    def fetch(batch: Sequence[str]) -> list[Row]:
+        # Rates are worked out here, which spares the server a range for each step.
         by = [*shape.by, "instance"] if batch[0].startswith(_EXPORTED_PREFIXES) else shape.by
         aggregate = "sum" if is_counter(batch[0]) else "max"
         promql = dialect.of_metrics(aggregate, batch, replace(shape, by=by))
         return measurer.api.query_range(promql, grid.span, grid.step)
 
     parts: defaultdict[tuple[str, str, tuple[tuple[str, str], ...]], list[Row]] = defaultdict(list)
-    for rows in side_by_side(fetch, list(_batches(names)), PARALLEL_QUERIES):
-        for row in rows:
+    batches = list(_batches(names))
+    answers = side_by_side(lambda b: in_groups(b, fetch, len(b)), batches, PARALLEL_QUERIES)
+    if errors := [answer.error for answer in answers if answer.error]:
+        if late := next((error for error in errors if isinstance(error, OutOfTimeError)), None):
+            raise late
+        unread = listed([name for answer in answers for name in answer.unread])
+        text = f"Could not check the metrics of unknown meaning {unread}: {errors[0]}"
+        measurer.api.context.note_gap(text, blind=True)
+    for answer in answers:
+        for row in answer.results:
             labels = {key.removeprefix(WORKLOAD): value for key, value in row.labels.items()}
-            name = underscored(labels.pop("__name__", ""))
+            name = labels.pop(METRIC, "")
             if name.startswith(_POD_METRIC_PREFIXES) and (pods := labels.keys() & set(POD_LABELS)):
                 kept = {*pods, *labelling.address_labels, *outcomes}
                 labels = {key: value for key, value in labels.items() if key in kept}
@@ -303,22 +335,22 @@ def _bare_request_counters(
 ) -> set[str]:
     """Return the request counters that have no label which could hold a status."""
     totals = [name for name in names if subtype_of_unknown(name) is Subtype.UNREAD_REQUESTS]
-    if not (totals := totals[:_MAX_NAMES_PER_QUERY]):
-        return set()
     known = [label for label in _NON_OUTCOME_LABELS if label in measurer.dialect.labels]
-    targets = QueryShape(["__name__", *known], shape.matchers, 0, 0)
-    promql = measurer.dialect.of_metrics("count", totals, targets)
-    rows = measurer.api.query_range(f"max by (__name__) ({promql})", grid.span, grid.step)
-    return {underscored(row.labels.get("__name__", "")) for row in rows if row.values.max() == 1}
+    targets, rows = QueryShape(known, shape.matchers, 0, 0), list[Row]()
+    # Without an answer, each counter is taken to have a status that is not understood.
+    with measurer.api.optional() as api:
+        for batch in in_batches(totals[:_MAX_REQUEST_COUNTERS]):
+            promql = measurer.dialect.of_metrics("count", batch, targets)
+            rows += api.query_range(f"max by ({METRIC}) ({promql})", grid.span, grid.step)
+    return {row.labels.get(METRIC, "") for row in rows if row.values.max() == 1}
 
 
-def _batches(names: Iterable[str]) -> Iterator[list[str]]:
+def _batches(names: Iterable[str]) -> Iterator[Sequence[str]]:
     kinds = defaultdict(list)
     for name in sorted(name for name in names if not name.startswith("probe_")):
         kinds[is_counter(name), name.startswith(_EXPORTED_PREFIXES)].append(name)
     for alike in kinds.values():
-        for start in range(0, len(alike), _MAX_NAMES_PER_QUERY):
-            yield alike[start : start + _MAX_NAMES_PER_QUERY]
+        yield from in_batches(alike)
 
 
 def _as_rate(row: Row) -> Row:

@@ -2,17 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 
 from opsagent.domain.evidence import Gap
 from opsagent.domain.signals import Signal
-from opsagent.errors import QueryRefusedError
+from opsagent.errors import QueryRefusedError, SourceError
 from opsagent.http.client import PARALLEL_QUERIES
 from opsagent.sources.identity import (
     SERVICE_LABELS,
 )
 from opsagent.sources.in_memory import unread_metrics_gap
-from opsagent.sources.metric_names import is_counter
+from opsagent.sources.metric_names import is_counter, words_for, words_in
 from opsagent.sources.prometheus.api import (
     PrometheusApi,
 )
@@ -22,7 +22,8 @@ from opsagent.sources.prometheus.catalogue import (
     built_in_families,
 )
 from opsagent.sources.prometheus.discovery import FamilySeries, SeriesDiscovery
-from opsagent.sources.prometheus.promql import Dialect, QueryShape, metrics_in, underscored
+from opsagent.sources.prometheus.names import list_metrics
+from opsagent.sources.prometheus.promql import Dialect, metrics_in, without_unit
 from opsagent.sources.prometheus.request_metrics import request_families
 from opsagent.sources.prometheus.shapes import Shapes
 from opsagent.sources.prometheus.templates import family_queries
@@ -32,10 +33,11 @@ from opsagent.sources.prometheus.uncatalogued import (
     unclaimed,
     unknown_metrics,
 )
-from opsagent.util.concurrency import side_by_side
-from opsagent.util.units import Span
+from opsagent.util.concurrency import side_by_side, start_thread
+from opsagent.util.units import Span, listed
 
 _MAX_NAMED_METRICS = 40
+_MAX_SURVEYED_METRICS = 200
 
 
 @dataclass
@@ -45,19 +47,23 @@ class Inventory:
     span: Span
     dialect: Dialect
     query_sets: list[FamilyQueries]
-    gaps: list[Gap]
+    listing_gaps: list[Gap]
     unknown: list[str]  # the metrics that can only be checked for sudden changes
+    use_index: bool = True  # the server answers look-ups by a selector with no metric name
     # Cached per family, so that a retry after a timeout does not repeat finished work.
     _discovered: dict[int, FamilySeries | None] = field(default_factory=dict)
+    _failures: dict[int, SourceError] = field(default_factory=dict)
 
     @classmethod
     def of(
         cls, api: PrometheusApi, span: Span, families: Mapping[str, Family], label: str | None
     ) -> "Inventory":
-        calls = (partial(api.metric_names, span), partial(api.label_names, span))
-        metrics, labels = side_by_side(lambda call: call(), calls, PARALLEL_QUERIES)
-        dialect = Dialect(metrics, labels)
-        shapes = Shapes(api, span, dialect)
+        labels = start_thread(partial(api.label_names, span), "query")
+        metrics, cut_short = list_metrics(api, span, families)
+        dialect = Dialect(metrics, labels.result())
+        candidates = cache(partial(_request_candidates, dialect, families))
+        # With too many names, each answer from the index could be as long as the list of all.
+        shapes = Shapes(api, span, dialect, candidates, use_index=not cut_short)
         query_sets = _queries_of(families, shapes)
         turned_off = [
             dialect.stored_as(metric)
@@ -87,7 +93,18 @@ class Inventory:
             query_sets = [_with_service_label(label, queries) for queries in query_sets]
         left_out = unread | {queries.name for queries in named[_MAX_NAMED_METRICS:]}
         gaps = [Gap(text=unread_metrics_gap(left_out), signal=Signal.OTHER)] if left_out else []
-        return cls(span, dialect, query_sets, gaps, unknown)
+        gaps += [cut_short] if cut_short else []
+        return cls(span, dialect, query_sets, gaps, unknown, shapes.use_index)
+
+    @property
+    def gaps(self) -> list[Gap]:
+        """What could not be listed or discovered."""
+        texts = [
+            f"Could not read the metrics of {self.query_sets[index].name}: {error}"
+            for index, error in sorted(self._failures.items())
+        ]
+        texts += [found.unread for _, found in sorted(self._discovered.items()) if found]
+        return [*self.listing_gaps, *(Gap(text=text, partial=True) for text in texts if text)]
 
     @property
     def unread(self) -> list[str]:
@@ -101,13 +118,16 @@ class Inventory:
         self, api: PrometheusApi, discoverer: SeriesDiscovery, filtered_by: Sequence[str]
     ) -> list[FamilySeries]:
         def discover(index: int, unfiltered: bool = False) -> None:
-            queries, result = self.query_sets[index], None
+            queries = self.query_sets[index]
             try:
-                result = discoverer.discover(queries, api, self.span, unfiltered=unfiltered)
-            except QueryRefusedError as error:
-                text = f"Could not read the metrics of {queries.name}: {error}"
-                self.gaps.append(Gap(text=text, partial=True))
-            self._discovered[index] = result
+                found = discoverer.discover(queries, api, self.span, unfiltered=unfiltered)
+            except SourceError as error:
+                self._failures[index] = error
+                if isinstance(error, QueryRefusedError):  # any other failure may pass
+                    self._discovered[index] = None
+            else:
+                self._discovered[index] = found
+                self._failures.pop(index, None)
 
         missing = [index for index in range(len(self.query_sets)) if index not in self._discovered]
         unlabelled = self._unlabelled(api, filtered_by, missing) if filtered_by and missing else []
@@ -115,16 +135,44 @@ class Inventory:
         discoverer.identify(list(filter(None, self._discovered.values())), api, self.span)
         side_by_side(partial(discover, unfiltered=True), unlabelled, PARALLEL_QUERIES)
         discoverer.identify(list(filter(None, self._discovered.values())), api, self.span)
+        # If every query failed, the server is down: that is an error, not a gap.
+        if self._failures and not self._discovered:
+            raise self._failures[min(self._failures)]
         return [found for _, found in sorted(self._discovered.items()) if found and found.members]
 
     def _unlabelled(self, api: PrometheusApi, labels: Sequence[str], ids: list[int]) -> list[int]:
         """Return the families that have none of these labels, as cAdvisor has no `team`."""
-        selectors = [
-            self.dialect.render(f'{{{label}!=""}}', QueryShape([], [], 0, 0)) for label in labels
-        ]
-        having = set(map(underscored, api.metric_names(self.span, selectors)))
-        metrics = {i: metrics_in(self.query_sets[i].presence)[0] for i in ids}
-        return [i for i in ids if self.dialect.stored_as(metrics[i]) not in having]
+        stored = self.dialect.stored_as
+        metrics = {i: stored(metrics_in(self.query_sets[i].presence)[0]) for i in ids}
+        shapes = Shapes(api, self.span, self.dialect, list, self.use_index)
+        if (bare := shapes.without_labels(labels, sorted({*metrics.values()}))) is None:
+            text = (
+                f"Could not tell which metrics lack {listed(list(labels))}, so those were not read."
+            )
+            if (gap := Gap(text=text, partial=True)) not in self.listing_gaps:
+                self.listing_gaps.append(gap)
+        return [i for i in ids if metrics[i] in (bare or ())]
+
+
+def _request_candidates(dialect: Dialect, families: Mapping[str, Family]) -> list[str]:
+    """Return the metrics whose labels are worth a query of their own, likeliest first."""
+    known = {
+        dialect.stored_as(spelling)
+        for family in families.values()
+        for base in (*family.requests, *family.failures, *family.duration)
+        for name in (base, f"{base}_count")
+        for spelling in (name, without_unit(name))
+        if dialect.has(spelling)
+    }
+    counting = {"total", *words_for("counter")}
+    others = (
+        name
+        for name in dialect.metrics - known
+        if ":" in name or (may_count_requests(name) and counting.intersection(words_in(name)))
+        if not name.endswith(("_bucket", "_sum", "_max", "_created"))
+    )
+    ranked = sorted(others, key=lambda n: (words_for("requests").isdisjoint(words_in(n)), n))
+    return [*sorted(known), *ranked[:_MAX_SURVEYED_METRICS]]
 
 
 def _queries_of(families: Mapping[str, Family], shapes: Shapes) -> list[FamilyQueries]:

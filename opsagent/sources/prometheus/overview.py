@@ -3,14 +3,18 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from functools import partial
+from operator import methodcaller
 from statistics import median_low
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from opsagent.domain.events import Context
+from opsagent.domain.evidence import Gap
 from opsagent.domain.products import is_exporter, without_exporter
 from opsagent.domain.signals import Series, Signal, Subtype, median
 from opsagent.errors import OutOfTimeError, QueryRefusedError, SourceError
@@ -33,12 +37,11 @@ from opsagent.sources.prometheus.api import (
 )
 from opsagent.sources.prometheus.catalogue import Probe, unclear_probe
 from opsagent.sources.prometheus.discovery import FamilyMember, FamilySeries
+from opsagent.sources.prometheus.limits import MAX_GROUP_SIZE, Answers, in_groups, narrower_may_fit
 from opsagent.sources.prometheus.promql import WORKLOAD, Dialect, QueryShape
 from opsagent.util.concurrency import side_by_side
 from opsagent.util.units import Span, Unit, counted, listed
 
-# A matcher with more values makes the query long and saves the server little.
-_MAX_LISTED_VALUES = 40
 _ADDITIVE_QUERY = re.compile(r"(\d+ \* )?sum by (?:(?! / [^\d]).)*")
 _LABEL_ALIASES = {"db_client_connection_pool_name": "pool", "pool_name": "pool", "db_name": "pool"}
 
@@ -52,6 +55,7 @@ FAILED_SCRAPES = {
     Subtype.EXPORTER_DOWN: "share of its exporter's scrapes that failed",
 }
 _Labels = tuple[tuple[str, str], ...]
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +70,9 @@ class ProbeJob:
 
     def grid(self, span: Span) -> Grid:
         return grid_for(self.discovery.covered(span), max(member.scrape for member in self.members))
+
+    def of_services(self, services: Sequence[str]) -> "ProbeJob":
+        return replace(self, members=[m for m in self.members if m.service in services])
 
     def batches(self, span: Span) -> list["ProbeJob"]:
         """Split off slowly scraped services, so that they do not coarsen the step of the rest."""
@@ -251,13 +258,19 @@ def run_jobs(measurer: Measurer, jobs: Sequence[ProbeJob], span: Span) -> list[M
         try:
             return measurer.series(job, span)
         except SourceError as error:
-            failures.append(error)
-            context.note_gap(f"Could not measure {measure}: {error}", partial=True)
+            if narrower_may_fit(error):
+                refused.append(
+                    Refused(job, f"measure {measure}", partial(measurer.series, span=span), error)
+                )
+            else:
+                failures.append(error)
+                context.note_gap(f"Could not measure {measure}: {error}", partial=True)
         except OutOfTimeError:
             late.append(measure)
         return []
 
     late: list[str] = []
+    refused: list[Refused[Measured]] = []
     failures: list[SourceError] = []
     batches = [batch for job in jobs for batch in job.batches(span)]
     answers = side_by_side(run, batches, PARALLEL_QUERIES)
@@ -267,7 +280,53 @@ def run_jobs(measurer: Measurer, jobs: Sequence[ProbeJob], span: Span) -> list[M
     if late:
         text = f"Ran out of time to measure {listed(list(dict.fromkeys(late)))}. Raise --timeout."
         measurer.api.context.note_gap(text, partial=True)
+    order = {id(batch): index for index, batch in enumerate(batches)}
+    refused.sort(key=lambda refusal: order[id(refusal.job)])
+    answers.append(by_service_groups(refused, measurer.api.context))
     return [measured for answer in answers for measured in answer]
+
+
+@dataclass(frozen=True)
+class Refused(Generic[_Result]):
+    """A job that was over a server's limit for all its services at once."""
+
+    job: ProbeJob
+    action: str  # completes "Could not ..."
+    run: Callable[[ProbeJob], Iterable[_Result]]
+    error: SourceError
+
+    def for_services(self, wanted: Callable[[str], bool]) -> Answers[str, _Result]:
+        services = sorted({member.service for member in self.job.members})
+        chosen = list(filter(wanted, services))
+        # A job's own services may be fewer than its query selected, so even one is tried again.
+        size = min(len(chosen), (len(services) + 1) // 2)
+        return in_groups(chosen, lambda group: self.run(self.job.of_services(group)), size)
+
+
+def by_service_groups(refused: Sequence[Refused[_Result]], context: Context) -> list[_Result]:
+    """Run jobs again for the services asked about, then their neighbours, and then the others."""
+    rank = dict.fromkeys(context.neighbours, 1) | dict.fromkeys(context.asked_about, 0)
+    # All jobs finish one stage before any starts the next, in case the time runs out.
+    stages = [
+        side_by_side(
+            methodcaller("for_services", lambda name, stage=stage: rank.get(name, 2) == stage),
+            refused,
+            PARALLEL_QUERIES,
+        )
+        for stage in range(3)
+    ]
+    for refusal, *answers in zip(refused, *stages, strict=True):
+        if unread := [service for answer in answers for service in answer.unread]:
+            error = next(answer.error for answer in answers if answer.error)
+            reason = f"{refusal.error} {error}" if isinstance(error, OutOfTimeError) else error
+            text = context.mask(f"Could not {refusal.action} of {listed(unread)}: {reason}")
+            # A question about other services can still be answered in full.
+            needed = not context.asked_about or not rank.keys().isdisjoint(unread)
+            services, counts = tuple(map(context.mask, unread)), not context.optional
+            context.gaps.append(
+                Gap(text=text, partial=needed and counts, blind=counts, services=services)
+            )
+    return [result for stage in stages for answer in stage for result in answer.results]
 
 
 def merge_jobs(jobs: Sequence[ProbeJob]) -> list[ProbeJob]:
@@ -390,7 +449,7 @@ def _member_matchers(members: Sequence[FamilyMember], discovery: FamilySeries) -
     for label in discovery.labels:
         values = {member.labels[label] for member in members}
         all_values = {member.labels[label] for member in discovery.members}
-        if values != all_values and len(values) <= _MAX_LISTED_VALUES:
+        if (values != all_values or discovery.unread) and len(values) <= MAX_GROUP_SIZE:
             yield matcher_for(label, sorted(values))
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -10,11 +10,14 @@ import promql_parser as promql
 
 from opsagent.errors import ToolRefusedError
 from opsagent.sources.identity import POD_SUFFIX
-from opsagent.sources.matchers import any_of, quoted
+from opsagent.sources.matchers import quoted
 from opsagent.util.units import HOUR, Span
 
 # Prefix of the label that replaces a pod label in a grouping, and holds the pod's workload.
 WORKLOAD = "workload_of_"
+# The label that holds a metric's name in a query for several. `or` would ignore `__name__`.
+METRIC = "opsagent_metric"
+METRICS_PER_QUERY = 10  # each has its own selector, and gateways limit a URL's length
 # These labels distinguish the replicas of a high-availability pair of Prometheus servers.
 _HA_REPLICA_LABELS = (
     "prometheus_replica",
@@ -75,6 +78,11 @@ class Dialect:
     def stored_as(self, metric: str) -> str:
         return underscored(self._dotted_metric(metric) or metric)
 
+    def spellings(self, label: str) -> list[str]:
+        """Return the names under which the server stores a label."""
+        names = dict.fromkeys([label, self._dotted_labels.get(label, label)])
+        return [name for name in names if name in self._plain_labels]
+
     def _dotted_metric(self, metric: str) -> str | None:
         # Untranslated OpenTelemetry names have no unit either.
         bare = metric if metric in self.metrics else without_unit(metric)
@@ -112,12 +120,13 @@ class Dialect:
         return _WORD.sub(lambda match: self._stored_spelling(match, dotted), text)
 
     def of_metrics(self, aggregate: str, names: Sequence[str], shape: QueryShape) -> str:
-        """Build one query that aggregates several metrics, which may differ only in name."""
-        stored = [self._dotted.get(name, name) for name in names]
-        text = f"{{{','.join([any_of('__name__', stored), *shape.matchers])}}}"
-        text = self._with_workloads(text, shape.by, False)
-        text = f"{aggregate} by ({', '.join(shape.by)}) ({text})"
-        return _WORD.sub(lambda match: self._stored_spelling(match, False), text)
+        """Build one query that aggregates each of these metrics, with its name in `METRIC`."""
+        return of_each(
+            {
+                name: self.selector(f"{aggregate} by ($by) ({name}{{$where}})", shape)
+                for name in names
+            }
+        )
 
     def selector(self, template: str, shape: QueryShape) -> str:
         """Render without deduplication, so that a range or an offset can be appended."""
@@ -144,6 +153,26 @@ class Dialect:
             return f"{{__name__={quoted(name)}{'' if empty else ','}" if name else match[0]
         label = self._label(word, dotted)
         return word if label == word else quoted(label)
+
+
+def named_selector(metric: str, *matchers: str) -> str:
+    """Return a selector for a metric's stored name, whatever characters it has."""
+    if re.fullmatch(r"[A-Za-z_:][\w:]*", metric, re.ASCII):
+        return f"{metric}{{{', '.join(matchers)}}}"
+    return f"{{{', '.join([f'__name__={quoted(metric)}', *matchers])}}}"
+
+
+def of_each(queries: Mapping[str, str]) -> str:
+    """Join one query for each metric. Google and Azure refuse a pattern for a metric's name."""
+    return " or ".join(
+        f'label_replace({query}, "{METRIC}", {quoted(name.replace("$", "$$"))}, "", "")'
+        for name, query in queries.items()
+    )
+
+
+def in_batches(metrics: Sequence[str]) -> list[Sequence[str]]:
+    starts = range(0, len(metrics), METRICS_PER_QUERY)
+    return [metrics[start : start + METRICS_PER_QUERY] for start in starts]
 
 
 def underscored(name: str) -> str:

@@ -10,9 +10,8 @@ import promql_parser as promql
 from opsagent.domain.events import Context
 from opsagent.errors import UsageError
 from opsagent.http.client import HttpClient
-from opsagent.sources.matchers import any_of
 from opsagent.sources.prometheus.api import DEFAULT_SCRAPE_SECONDS, PrometheusApi, Row
-from opsagent.sources.prometheus.promql import LABEL_FUNCTIONS
+from opsagent.sources.prometheus.promql import LABEL_FUNCTIONS, named_selector
 from opsagent.sources.prometheus.source import DirectPromql
 from opsagent.sources.protocols import RunningVersion
 from opsagent.util.text import one_line
@@ -138,22 +137,20 @@ def _is_scalar(node: promql.Expr) -> bool:
 def versions_at(server: DirectPromql, at: float, context: Context) -> list[RunningVersion]:
     """Return each service's versions from its info metrics, or else its containers' images."""
     span = Span(at - 300, at)
-    names = server.metric_names(span, ['{__name__=~".+_info"}'], context)
-    own = sorted(n for n in names if n.endswith("_info") and not _NOT_ITS_OWN.fullmatch(n))
+    names = server.metrics_matching(".+_info", span, context)
+    own = sorted(n for n in names if not _NOT_ITS_OWN.fullmatch(n))
     matchers, found = server.matchers(span, context), list[RunningVersion]()
     for metrics, labels in ((own, _VERSION_LABELS), (sorted(names & {_IMAGES}), ("image",))):
-        if not metrics:
-            continue
-        selector = ", ".join([any_of("__name__", metrics[:_MAX_INFO_METRICS]), *matchers])
         by = dict.fromkeys([*server.service_labels, *server.place_labels, *labels])
-        # The metric's name is kept, as two of them may have the same labels.
-        query = f"count by (__name__, {', '.join(by)}) ({server.by_workload(f'{{{selector}}}')})"
         known = {version.service for version in found}
-        found += [
-            RunningVersion(row.service, version, query)
-            for row in server.rows(query, Span(at, at), 1, context)
-            if row.service not in known and (version := _version_in(row.labels, labels))
-        ]
+        for batch in server.batches(metrics[:_MAX_INFO_METRICS]):
+            series = server.of_metrics(batch, lambda metric: named_selector(metric, *matchers))
+            query = f"count by ({', '.join(by)}) ({server.by_workload(series)})"
+            found += [
+                RunningVersion(row.service, version, query)
+                for row in server.rows(query, Span(at, at), 1, context)
+                if row.service not in known and (version := _version_in(row.labels, labels))
+            ]
     return list(dict.fromkeys(found))
 
 

@@ -15,9 +15,9 @@ from opsagent.domain.signals import Floats
 from opsagent.errors import OutOfTimeError, QueryRefusedError, SourceError
 from opsagent.http.client import PARALLEL_QUERIES, HttpClient
 from opsagent.sources.alerts import runbook_url_in
-from opsagent.sources.matchers import any_of
 from opsagent.sources.prometheus.api import Grid, PrometheusApi, Row, grid_for
 from opsagent.sources.prometheus.expressions import Comparison, Expression, UnusableRuleError
+from opsagent.sources.prometheus.promql import named_selector
 from opsagent.sources.protocols import RuleReading, Samples
 from opsagent.util.concurrency import side_by_side
 from opsagent.util.text import MASK
@@ -127,7 +127,7 @@ class RuleReader:
         if not expression.metrics:
             raise UnusableRuleError("reads no metric")
         # An alert also has its rule's labels and its sender's, which no series has.
-        stored = api.label_names(self.span, [f"{{{any_of('__name__', expression.metrics)}}}"])
+        stored = api.label_names(self.span, list(map(named_selector, sorted(expression.metrics))))
         own = {n: value for n, value in _intact_labels(alert).items() if n not in rule.labels}
         labels = {name: value for name, value in own.items() if name in stored}
 

@@ -1,8 +1,9 @@
 """Prometheus as a metric source, with its alerts and with PromQL for plugins."""
 
+import re
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import ClassVar, NamedTuple
@@ -21,7 +22,7 @@ from opsagent.sources.identity import (
     ServiceDirectory,
     with_workloads,
 )
-from opsagent.sources.matchers import Matcher, unusable_notes, usable
+from opsagent.sources.matchers import Matcher, quoted, unusable_notes, usable
 from opsagent.sources.metric_names import is_counter
 from opsagent.sources.prometheus.alerts import AlertFinder
 from opsagent.sources.prometheus.api import DEFAULT_SCRAPE_SECONDS, PrometheusApi, grid_for
@@ -44,6 +45,7 @@ from opsagent.sources.prometheus.drilldown import (
 )
 from opsagent.sources.prometheus.instant import figures_of
 from opsagent.sources.prometheus.inventory import Inventory
+from opsagent.sources.prometheus.names import list_metrics
 from opsagent.sources.prometheus.overview import (
     FAILED_SCRAPES,
     Measured,
@@ -56,7 +58,13 @@ from opsagent.sources.prometheus.overview import (
     merge_jobs,
     run_jobs,
 )
-from opsagent.sources.prometheus.promql import check_query, metrics_in
+from opsagent.sources.prometheus.promql import (
+    METRIC,
+    check_query,
+    in_batches,
+    metrics_in,
+    of_each,
+)
 from opsagent.sources.prometheus.rules import RuleReader
 from opsagent.sources.prometheus.unlabelled import with_statuses
 from opsagent.sources.protocols import RuleReading
@@ -80,6 +88,7 @@ class DirectPromql:
 
     # The label that `by_workload` and `as_workload` write, so queries need not group by pod.
     WORKLOAD: ClassVar[str] = "opsagent_workload"
+    METRIC: ClassVar[str] = METRIC  # the label that `of_metrics` writes
 
     name: str
     _server: HttpClient
@@ -115,6 +124,27 @@ class DirectPromql:
 
     def metric_names(self, span: Span, selectors: Sequence[str], context: Context) -> set[str]:
         return PrometheusApi(self._server, context).metric_names(span, selectors)
+
+    def metrics_matching(self, pattern: str, span: Span, context: Context) -> set[str]:
+        """Return the names that match in full, also from a server that refuses such a pattern."""
+        api, names = PrometheusApi(self._server, context), None
+        with api.optional() as limited:
+            names = limited.metric_names(span, [f"{{__name__=~{quoted(pattern)}}}"])
+        names = api.metric_names(span) if names is None else names
+        return set(filter(re.compile(pattern).fullmatch, names))
+
+    @staticmethod
+    def of_metrics(metrics: Iterable[str], query: Callable[[str], str]) -> str:
+        """Join the `query` of each metric, with its name in `METRIC`. Give it one of `batches`.
+
+        Use this in place of a pattern on `__name__`, which Google and Azure refuse.
+        """
+        return f"({of_each({metric: query(metric) for metric in metrics})})"
+
+    @staticmethod
+    def batches(metrics: Iterable[str]) -> list[Sequence[str]]:
+        """Divide metrics into as many as fit one query."""
+        return in_batches(sorted(metrics))
 
     def rows(self, promql: str, span: Span, step: int, context: Context) -> list[MetricRow]:
         """Run a range query, and return the rows that belong to a service of this run."""
@@ -156,7 +186,10 @@ class Prometheus:
         self._jobs: defaultdict[object, list[ProbeJob]] = defaultdict(list)  # by a series' identity
 
     def services(self, span: Span, context: Context) -> set[str]:
-        _, discoveries = self._discover(span, context)
+        inventory, discoveries = self._discover(span, context)
+        # The list is incomplete, so a name that it lacks is no mistake of the user's.
+        for gap in (gap for gap in inventory.gaps if gap.partial):
+            context.note_gap(gap.text, partial=True)
         return {member.sighting.name for discovery in discoveries for member in discovery.members}
 
     def labels_used(self, span: Span, context: Context) -> dict[str, list[str]]:
@@ -294,7 +327,7 @@ class Prometheus:
     def metric_names(self, span: Span, context: Context) -> set[str]:
         if self._inventory and self._inventory.span == span:
             return self._inventory.dialect.stored_metrics
-        return PrometheusApi(self._server, context).metric_names(span)
+        return list_metrics(PrometheusApi(self._server, context), span, self._families).names
 
     def named(self, names: Sequence[str], span: Span, context: Context) -> list[Series]:
         return [series for _, series in self._named(names, span, context)]

@@ -37,14 +37,14 @@ def is_status_label(label: str) -> bool:
     return label == ERROR_TYPE or bool(holds and not words & words_for("other-status"))
 
 
-def with_known_status(label: str) -> str:
-    """Return a matcher for the series in which this label has a value that is understood."""
+def known_statuses(label: str) -> str:
+    """Return a pattern for the values of this label that are understood, in any letter case."""
     if label == ERROR_TYPE:
-        return f'{label}!=""'
+        return ".+"
     if _flag(label) is not None:
-        return _matcher(label, "=~", f"{_YES}|{_NO}")
+        return f"{_YES}|{_NO}"
     numbers = r"|\d\d?" if _is_rpc(label) else ""
-    return _matcher(label, "=~", f"{HTTP_STATUS}|{SUCCEEDED}|{_FAILED}{numbers}")
+    return f"{HTTP_STATUS}|{SUCCEEDED}|{_FAILED}{numbers}"
 
 
 def failed(labels: Sequence[str], subject: str, known: Collection[str]) -> Iterator[str]:
