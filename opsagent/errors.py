@@ -12,6 +12,9 @@ _MODULES_OF_EXTRA = {
     "server": ("fastapi", "prometheus_client", "uvicorn"),
     "mcp": ("mcp", "mcp_types"),
     "otel": ("opentelemetry.sdk", "opentelemetry.exporter.otlp"),
+    "aws": ("botocore",),
+    "azure": ("azure.identity",),
+    "google": ("google.auth",),
 }
 
 
@@ -34,6 +37,8 @@ class NoSourceError(UsageError):
 
 class SourceError(OpsagentError):
     """A server could not be reached, or its answer was unusable."""
+
+    status: int | None = None  # the HTTP status, if the server answered
 
 
 class NoWindowError(OpsagentError):

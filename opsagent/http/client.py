@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import parse_qs, urlencode, urljoin, urlsplit
 
 import requests
@@ -18,10 +18,13 @@ from opsagent.domain.events import Context
 from opsagent.errors import OutOfTimeError, SourceError
 from opsagent.http.errors import MAX_ERROR_BYTES, ErrorMessages, HttpReply, was_dropped
 from opsagent.http.transport import AbortableAdapter, ConcurrencyLimit, abort_on_cancel, tls_options
-from opsagent.settings.connections import ServerSettings
+from opsagent.settings.connections import PrometheusSettings, ServerSettings
 from opsagent.util.concurrency import Deadline, backoff, parse_retry_after, run_with_deadline
 from opsagent.util.units import duration
 from opsagent.version import __version__
+
+if TYPE_CHECKING:
+    from opsagent.http.cloud import CloudAuth
 
 # Enough to hide latency, and few enough not to strain a server that is already struggling.
 PARALLEL_QUERIES = 4
@@ -33,6 +36,7 @@ _LARGE_BODY_BYTES = 8 * 1024 * 1024
 _MAX_PARSED_BYTES = 128 * 1024 * 1024
 _PARSED_BYTES_PER_MARK = {b"[": 80, b"{": 190, b",": 55}
 _MAX_WARNINGS = 5
+_NOT_SPACE = re.compile(r"\S")
 # With partial responses on, Thanos reports a store's limit as a warning, and leaves its data out.
 _LIMIT_WARNING = re.compile(r"limit \d+ violated")
 
@@ -43,6 +47,7 @@ _MAX_RETRIES, _MAX_RETRIES_WHEN_BUSY, _MAX_REDIRECTS = 2, 3, 4
 _POST_REFUSALS = (403, 404, 405, 413, 414, 431, 501)
 
 _Params = dict[str, Any]
+_Parsed = TypeVar("_Parsed")
 
 
 @dataclass
@@ -60,6 +65,12 @@ class HttpClient:
         self.address = settings.address
         self.name = f"{product} at {self.address}"
         self.errors = ErrorMessages(product, self.name, mask, settings.context)
+        self.cloud: CloudAuth | None = None
+        if isinstance(settings, PrometheusSettings) and settings.auth:
+            from opsagent.http.cloud import cloud_auth
+
+            self.cloud = cloud_auth(settings, self.errors)
+            self.errors = replace(self.errors, access_fix=self.cloud.access_fix)
         self.adapter = AbortableAdapter(pool_maxsize=settings.max_in_flight)
         self.concurrency = ConcurrencyLimit(settings.max_in_flight)
         self.large_answers = ConcurrencyLimit(1)
@@ -102,12 +113,25 @@ class JsonApi:
 
     def get(self, path: str, params: Mapping[str, Any], context: Context) -> Any:
         """Return the parsed answer. Anything but JSON with status 200 raises `SourceError`."""
+        return self._get(path, params, context, _parse_json)
+
+    def get_stream(self, path: str, params: Mapping[str, Any], context: Context) -> list[Any]:
+        """Like `get`, for a gRPC gateway's stream: any number of documents, or then an error."""
+        return self._get(path, params, context, _parse_stream)
+
+    def _get(
+        self,
+        path: str,
+        params: Mapping[str, Any],
+        context: Context,
+        parse: Callable[[HttpReply, HttpClient], _Parsed],
+    ) -> _Parsed:
         shown = self.url(path, params).removeprefix(self.address)
         with context.querying(self.name, shown) as size:
             sender = _RequestSender(self._server, context.deadline)
             reply = sender.fetch(self.address + path, dict(params))
             size["bytes"] = len(reply.body)
-            return _parse_json(reply, self._server)
+            return parse(reply, self._server)
 
     def reading(self) -> AbstractContextManager[None]:
         """Wrap code that reads an answer, so that JSON of another shape raises `SourceError`."""
@@ -216,7 +240,14 @@ class _RequestSender(requests.Session):
     def __init__(self, server: HttpClient, deadline: Deadline) -> None:
         super().__init__()
         self._server, self._deadline = server, deadline
-        self.auth = server.add_headers  # as `auth`, so that ~/.netrc cannot replace the credentials
+        self.auth = self._authorize  # as `auth`, so that ~/.netrc cannot replace the credentials
+
+    def _authorize(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+        """Runs for each retry and redirect too, so no signature or token is ever stale."""
+        self._server.add_headers(request)
+        if cloud := self._server.cloud:
+            cloud.authorize(request, self._deadline)
+        return request
 
     def get_adapter(self, url: str) -> BaseAdapter:
         return self._server.adapter
@@ -347,22 +378,41 @@ def _read_reply(response: requests.Response, server: HttpClient, deadline: Deadl
                 stack.enter_context(server.large_answers.slot(deadline))
                 is_large = True
         # `requests` has no public way to keep the body of a response that was read as a stream.
-        response._content = bytes(body)
+        response._content = server.cloud.masked(bytes(body)) if server.cloud else bytes(body)
     location = response.headers["location"] if response.is_redirect else ""
+    if location and server.cloud:
+        location = server.cloud.masked(location.encode()).decode()
     retry_after = response.headers.get("retry-after", "")
     return HttpReply(
         response.status_code, response.content, retry_after, location, response=response
     )
 
 
-def _parse_json(reply: HttpReply, server: HttpClient) -> Any:
+def _json_text(reply: HttpReply, server: HttpClient) -> str:
     estimate = sum(reply.body.count(mark) * size for mark, size in _PARSED_BYTES_PER_MARK.items())
     if estimate > _MAX_PARSED_BYTES:
         raise server.errors.answer_too_large("more values than fit in memory")
+    return reply.body.decode("utf-8-sig", errors="replace")
+
+
+def _parse_json(reply: HttpReply, server: HttpClient) -> Any:
     try:
-        return json.loads(reply.body.decode("utf-8-sig", errors="replace"))
+        return json.loads(_json_text(reply, server))
     except (ValueError, RecursionError):
         raise server.errors.not_json(reply) from None
+
+
+def _parse_stream(reply: HttpReply, server: HttpClient) -> list[Any]:
+    text, decoder, documents, end = _json_text(reply, server), json.JSONDecoder(), [], 0
+    while start := _NOT_SPACE.search(text, end):
+        try:
+            document, end = decoder.raw_decode(text, start.start())
+        except (ValueError, RecursionError):
+            raise server.errors.not_json(reply) from None
+        if isinstance(document, dict) and document.get("error"):
+            raise server.errors.broke_off(document["error"])
+        documents.append(document)
+    return documents
 
 
 def _parse_envelope(reply: HttpReply, server: HttpClient, context: Context) -> dict[str, Any]:

@@ -63,7 +63,7 @@ class HttpReply:
             return "an HTML page"
         with suppress(ValueError, AttributeError, RecursionError):
             fields = json.loads(self.body_start)
-            return str(fields.get("error") or fields.get("message") or self.body_start)
+            return _error_text(fields.get("error") or fields.get("message") or self.body_start)
         return self.body_start
 
     @property
@@ -102,6 +102,7 @@ class ErrorMessages:
     name: str
     mask: Callable[[str], str]
     context: str | None = None
+    access_fix: str = ""  # the advice for a 401 or 403, if a cloud's credentials are used
 
     def unreachable(self, error: BaseException) -> SourceError:
         through = " through the proxy" if isinstance(error, requests.exceptions.ProxyError) else ""
@@ -110,6 +111,9 @@ class ErrorMessages:
 
     def refused(self, reply: HttpReply) -> SourceError:
         """Return the error for a reply whose status is not 200."""
+        return _with_status(self._refused(reply), reply)
+
+    def _refused(self, reply: HttpReply) -> SourceError:
         if reply.location or (reply.redirected_to and reply.status == 404):
             return self._redirected(reply)
         if reply.url_too_long:
@@ -150,7 +154,14 @@ class ErrorMessages:
             "Try again, and check any proxy in between.",
         )
 
+    def broke_off(self, error: object) -> SourceError:
+        reason = self.quote(_error_text(error))
+        return SourceError(f"{self.name} broke off its answer ({reason}).", "See its logs.")
+
     def unexpected_answer(self, reply: HttpReply) -> SourceError:
+        return _with_status(self._unexpected_answer(reply), reply)
+
+    def _unexpected_answer(self, reply: HttpReply) -> SourceError:
         if reply.redirected_to:
             return self._redirected(reply)
         message = self.quote(reply.message) or "nothing"
@@ -193,7 +204,8 @@ class ErrorMessages:
         if reply.status == 400:
             return f"{self._check('url')}: should it be https://?"
         if reply.status in (401, 403):
-            return f"{self._check('token')}, or {self.setting('username')} and its password."
+            login = f"{self._check('token')}, or {self.setting('username')} and its password."
+            return self.access_fix or login
         if reply.status == 407:
             return f"{self._check('proxy')}, or HTTP_PROXY: the proxy wants a user and password."
         if reply.timed_out:
@@ -224,6 +236,16 @@ class ErrorMessages:
         if self.context:  # a named context ignores the environment variables
             return f"contexts.{self.context}.{self.product.lower()}.{key}"
         return f"OPSAGENT_{self.product}_{key}".upper()
+
+
+def _with_status(error: SourceError, reply: HttpReply) -> SourceError:
+    error.status = reply.status
+    return error
+
+
+def _error_text(error: object) -> str:
+    """Jaeger, Google and Azure put the message inside an object."""
+    return str(error.get("message") or error if isinstance(error, dict) else error)
 
 
 def was_dropped(error: BaseException) -> bool:

@@ -177,6 +177,24 @@ class ServerSettings(BaseModel):
         return [*known, *url_passwords(self.url or ""), *url_passwords(self.proxy or "")]
 
 
+class PrometheusSettings(ServerSettings):
+    auth: Literal["aws", "azure", "google"] | None = None
+    aws_region: Annotated[str, StringConstraints(pattern=r"^[a-z0-9-]+$")] | None = None
+    aws_profile: str | None = None
+
+    @model_validator(mode="after")
+    def _auth_is_usable(self) -> Self:
+        if not (self.auth and self.url):
+            return self
+        if self.authorization or "authorization" in map(str.lower, self.headers):
+            raise ValueError("auth cannot be combined with a token, a user name or such a header")
+        parts = urlsplit(self.url)
+        # A cloud's token often opens far more than this server.
+        if parts.scheme != "https" and parts.hostname not in ("localhost", "127.0.0.1", "::1"):
+            raise ValueError("auth needs a url that begins with https://")
+        return self
+
+
 class LokiSettings(ServerSettings):
     scan_budget: ByteSize = Field(default=ByteSize(20 * 10**9), gt=0)
 

@@ -33,6 +33,10 @@ def merge_layers(layers: Iterable[Layer], servers: Iterable[str]) -> Layer:
     result = Layer()
     for layer in layers:
         for name in servers:
+            # A cloud's credentials are for the address that they were set with, and no other.
+            old, new = (str(x.source(name).get("url") or "").rstrip("/") for x in (result, layer))
+            if old and new and old != new:
+                result.source(name).pop("auth", None)
             for keys in _SECRET_KEYS:
                 if layer.source(name).keys() & keys:
                     for key in keys:

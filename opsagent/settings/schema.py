@@ -26,6 +26,7 @@ from opsagent.settings.connections import (
     Address,
     HeaderSecret,
     LokiSettings,
+    PrometheusSettings,
     ServerSettings,
     url_passwords,
     validate_address,
@@ -68,7 +69,7 @@ class LlmSettings(BaseModel):
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True)
 
-    prometheus: ServerSettings = ServerSettings()
+    prometheus: PrometheusSettings = PrometheusSettings()
     loki: LokiSettings = LokiSettings()
     timezone: str | None = None
     timeout: float = Field(default=60, gt=0, le=86_400)

@@ -77,7 +77,7 @@ def live_feeds(setup: Setup) -> list[Feed[Trace]]:
     """Return a feed for each server and tenant, so no federation is needed and each fails alone."""
     feeds: list[Feed[Trace]] = []
     if (jaeger := setup.settings("jaeger", ServerSettings)).url:
-        from opsagent_traces.servers import JaegerFeed
+        from opsagent_traces.jaeger import JaegerFeed
 
         for tenant in jaeger.tenants or ("",):
             header = {"x-tenant": SecretStr(tenant)} if tenant else {}
@@ -85,7 +85,7 @@ def live_feeds(setup: Setup) -> list[Feed[Trace]]:
             server = jaeger.model_copy(update=update)
             feeds.append(JaegerFeed(setup.json_api("Jaeger", server), tenant))
     if (tempo := setup.settings("tempo", ServerSettings)).url:
-        from opsagent_traces.servers import TempoFeed
+        from opsagent_traces.tempo import TempoFeed
 
         for tenant in tempo.tenants or ("",):
             server = tempo.model_copy(update={"tenant": tenant})

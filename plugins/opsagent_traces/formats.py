@@ -184,20 +184,37 @@ def _otlp_span(span: Any, service: str, resource: _Tags) -> RawSpan:
         span = {_CAMEL_CASE.get(key, key): value for key, value in span.items()}
     tags, kind = _otlp_attributes(span), kind_of(span.get("kind"))
     start = _nanoseconds(span["startTimeUnixNano"])
+    trace_id = required(canonical_id(span["traceId"]), "traceId")
+    failed = has_failed(tags, kind, (span.get("status") or {}).get("code"))
+    peer, (parent, awaited) = peer_of(tags, kind), _otlp_parent(span, trace_id)
+    if not awaited and kind not in OUTBOUND_KINDS:
+        kind = SpanKind.CONSUMER
     return RawSpan(
-        required(canonical_id(span["traceId"]), "traceId"),
+        trace_id,
         required(canonical_id(span["spanId"]), "spanId"),
-        canonical_id(span.get("parentSpanId")),
+        parent,
         service,
         name_of(span.get("name")),
         _checked_start(start / 10**9),
         (_nanoseconds(span.get("endTimeUnixNano") or 0) - start) / 10**9,
-        has_failed(tags, kind, (span.get("status") or {}).get("code")),
+        failed,
         kind,
-        peer_of(tags, kind),
+        peer,
         _namespace_of(resource, tags),
         attributes_of(kind, tags, resource),
     )
+
+
+def _otlp_parent(span: Any, trace_id: str) -> tuple[str, bool]:
+    """Return the parent's id, and whether it waits. Jaeger writes FOLLOWS_FROM as a link."""
+    parent = canonical_id(span.get("parentSpanId"))
+    for link in span.get("links") or ():
+        if canonical_id(link.get("traceId")) == trace_id:
+            linked = canonical_id(link.get("spanId"))
+            reference = _otlp_attributes(link).get("opentracing.ref_type")
+            if not parent or (linked == parent and reference == "follows_from"):
+                return linked, reference == "child_of"
+    return parent, True
 
 
 def _nanoseconds(value: Any) -> int:

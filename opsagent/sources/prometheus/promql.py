@@ -163,7 +163,7 @@ def named_selector(metric: str, *matchers: str) -> str:
 
 
 def of_each(queries: Mapping[str, str]) -> str:
-    """Join one query for each metric. Google and Azure refuse a pattern for a metric's name."""
+    """Join one query for each metric. Google refuses a pattern for a metric's name."""
     return " or ".join(
         f'label_replace({query}, "{METRIC}", {quoted(name.replace("$", "$$"))}, "", "")'
         for name, query in queries.items()

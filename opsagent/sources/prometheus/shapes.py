@@ -113,7 +113,7 @@ class Shapes:
         return _matching(self._survey(list(patterns), self.candidates()).results, patterns)
 
     def _in_index(self, patterns: Mapping[str, str]) -> set[str] | None:
-        """Return the metrics in which some label matches its pattern, or None on a failure."""
+        """Return the metrics in which some label matches its pattern, or None if unknown."""
         if not patterns:
             return set()
         matchers = (
@@ -123,7 +123,9 @@ class Shapes:
         selectors = [self.dialect.render(f"{{{matcher}}}", _NO_SHAPE) for matcher in matchers]
         if self.use_index:
             with self.api.optional() as api:
-                return set(map(underscored, api.metric_names(self.span, selectors)))
+                names = set(map(underscored, api.metric_names(self.span, selectors)))
+                # A server that ignores selectors lists every metric, which proves nothing.
+                return None if names >= self.dialect.metrics else names
         self.use_index = False
         return None
 

@@ -137,7 +137,7 @@ class DirectPromql:
     def of_metrics(metrics: Iterable[str], query: Callable[[str], str]) -> str:
         """Join the `query` of each metric, with its name in `METRIC`. Give it one of `batches`.
 
-        Use this in place of a pattern on `__name__`, which Google and Azure refuse.
+        Use this in place of a pattern on `__name__`, which Google refuses.
         """
         return f"({of_each({metric: query(metric) for metric in metrics})})"
 

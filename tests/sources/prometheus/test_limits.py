@@ -302,9 +302,11 @@ def _is_nameless(text):
     return any(isinstance(n, promql_parser.VectorSelector) and not n.name for n in nodes)
 
 
-@pytest.fixture(params=[400, 403, 501])
+@pytest.fixture(params=[400, 403, 501, "ignores the selector"])
 def exact_names_only(request, lenient):
     def refusal(path, texts):
+        if request.param == "ignores the selector" and path.endswith("/__name__/values"):
+            return 200, requests.get(lenient + path, timeout=60).json()
         text = "=~ is an unsupported matchtype for the __name__ label"
         return _error(request.param, text) if any(map(_is_nameless, texts)) else None
 

@@ -1,6 +1,9 @@
-"""Against a real Jaeger, and a stand-in for Tempo."""
+"""Against a real Jaeger, and stand-ins for a newer Jaeger and for Tempo."""
 
+import json
+import re
 import time
+from base64 import b64encode
 from collections import Counter
 from itertools import count
 
@@ -13,6 +16,7 @@ from opsagent_traces.model import ROOT, SpanKind, TraceSpan
 from tests.plugins.traces.readers.examples import (
     HOUR,
     START,
+    as_otlp,
     as_zipkin,
     context,
     data_file,
@@ -21,6 +25,7 @@ from tests.plugins.traces.readers.examples import (
     request,
     traffic,
 )
+from tests.plugins.traces.readers.fake_jaeger import FakeJaeger
 from tests.plugins.traces.readers.fake_tempo import FakeTempo
 from tests.support.jaeger import jaeger
 from tests.support.stand_ins import serving
@@ -36,10 +41,27 @@ def real_jaeger(tmp_path_factory):
         yield server
 
 
-@pytest.fixture(params=["jaeger", "tempo"])
+def without_v3(request):
+    """Jaeger used to answer an unknown path with its UI."""
+    if lacking := request.path.startswith("/api/v3/"):
+        request.answer(200, "<!doctype html><title>Jaeger UI</title>")
+    return lacking
+
+
+def is_search(request):
+    return bool(re.search("limit=|num_traces=", request.path))
+
+
+@pytest.fixture(params=["jaeger", "jaeger without v3", "jaeger with only v3", "tempo"])
 def server(request):
     if request.param == "jaeger":
         yield "jaeger", request.getfixturevalue("real_jaeger").url
+    elif request.param == "jaeger without v3":
+        with relay(request.getfixturevalue("real_jaeger").url, without_v3) as url:
+            yield "jaeger", url
+    elif request.param == "jaeger with only v3":
+        with serving(FakeJaeger(traffic() + ODD).respond) as url:
+            yield "jaeger", url
     else:
         with serving(FakeTempo({None: traffic() + ODD}).respond) as url:
             yield "tempo", url
@@ -71,7 +93,8 @@ def test_a_trace_arrives_whole_and_can_be_found_again(read):
         TraceSpan("web", "call", 0, 0.125, 0.25, False, SpanKind.CLIENT, "api"),
         TraceSpan("rare", "work", 1, 0.25, 0.0625, False, SpanKind.SERVER),
     )
-    assert trace.id.lstrip("0") in requests.get(trace.query, timeout=10).text
+    found = requests.get(trace.query, timeout=10).text
+    assert trace.id.lstrip("0") in found or b64encode(bytes.fromhex(trace.id)).decode() in found
     assert [again.spans for again in read(id=trace.id.upper())] == [trace.spans]
     assert read(id="abc123") == read(id="../services") == read("nobody") == []
 
@@ -101,7 +124,7 @@ def test_one_failing_search_costs_only_its_slice(server, fault):
     searches = count()
 
     def intercept(request):
-        if "limit=" not in request.path or next(searches) != 8:
+        if not is_search(request) or next(searches) != 8:
             return False
         if fault == "hangs":
             request.hang()
@@ -122,9 +145,9 @@ def test_a_server_that_refuses_every_search_is_an_error_and_is_left_alone(server
     refused = []
 
     def intercept(request):
-        if "limit=" in request.path:
+        if is_search(request):
             refused.append(request.answer(403, "forbidden"))
-        return "limit=" in request.path
+        return is_search(request)
 
     with relay(server[1], intercept) as url, pytest.raises(SourceError, match=r"403.*_TOKEN"):
         live(server[0], url)[0].read(Wanted(HOUR, ("web", "api", "rare"), 100), context())
@@ -174,7 +197,7 @@ def test_hundreds_of_services_take_a_bounded_number_of_requests(tmp_path):
         real.push(as_zipkin(busy + jobs))
         traces = live("jaeger", url)[0].read(Wanted(HOUR, limit=200), read_context := context())
 
-    assert len(asked) <= 122
+    assert len(asked) <= 123
     assert sum(trace.involves("gate") for trace in traces) > 120
     assert "was not searched for traces of" in gaps(read_context)
 
@@ -192,7 +215,97 @@ def test_each_tenant_is_asked_on_its_own():
 
 def test_jaeger_gets_its_tenant_in_its_own_header():
     def respond(request):
-        request.answer(200, {"data": [request.headers["x-tenant"]]})
+        request.answer(200, {"services": [request.headers["x-tenant"]]})
 
     with serving(respond) as url:
         assert live("jaeger", url, tenant="a")[0].services(HOUR, context()) == {"a"}
+
+
+def test_a_jaeger_with_both_apis_is_read_through_version_3(real_jaeger):
+    asked = []
+    with relay(real_jaeger.url, lambda http: asked.append(http.path)) as url:
+        [feed] = live("jaeger", url)
+        [trace] = feed.read(Wanted(HOUR, ("rare",)), context())
+        assert feed.read(Wanted(HOUR, options={"id": trace.id}), context())
+        assert feed.read(Wanted(HOUR, ("web",), options={"slower_than": "2"}), context())
+
+    assert all(path.startswith("/api/v3/") for path in asked)
+
+
+def test_failures_are_found_where_version_3_ignores_tags(real_jaeger):
+    newer = FakeJaeger(traffic(), reads_attributes=False)
+
+    def version_3(http):
+        return http.path.startswith("/api/v3/") and not newer.respond(http)
+
+    with relay(real_jaeger.url, version_3) as url:
+        traces = live("jaeger", url)[0].read(Wanted(HOUR, (), 96, {"failed": "1"}), context())
+
+    assert len(traces) == 15
+
+
+def test_cassandra_is_not_asked_for_tags_and_a_duration_together():
+    spans = [
+        span
+        for n in range(8)
+        for span in request(START + 400 * n, "api", seconds=3 if n % 2 else 0.5, failed=n < 4)
+    ]
+    wanted = Wanted(HOUR, ("api",), 20, {"failed": "1", "slower_than": "2"})
+    with serving(FakeJaeger(spans, "cassandra").respond) as url:
+        traces = live("jaeger", url)[0].read(wanted, read_context := context())
+
+    assert ([trace.time - START for trace in traces], gaps(read_context)) == ([400, 1200], "")
+
+
+def test_failures_that_no_tag_finds_are_taken_from_a_plain_sample():
+    spans = [span for n in range(60) for span in request(START + 50 * n, failed=n % 10 == 0)]
+    with serving(FakeJaeger(spans, "clickhouse").respond) as url:
+        wanted = Wanted(HOUR, ("api",), 20, {"failed": "1"})
+        traces = live("jaeger", url)[0].read(wanted, read_context := context())
+
+    assert [trace.spans[2].failed for trace in traces] == [True] * 6
+    assert "only those among 60 sampled traces" in gaps(read_context)
+
+
+@pytest.mark.parametrize(
+    ("status", "ending", "problem"),
+    [
+        (
+            200,
+            '{"error": {"message": "storage is down"}}',
+            r"broke off its answer \(storage is down",
+        ),
+        (200, '{"result": {"resourceSp', "cut off"),
+        (404, "", "answered 404"),
+    ],
+)
+def test_a_broken_stream_or_a_bare_404_is_not_taken_for_no_traces(status, ending, problem):
+    first = json.dumps({"result": as_otlp(request(START + 1))})
+
+    def respond(http):
+        if http.path == "/api/v3/services":
+            return http.answer(200, {"services": ["web"]})
+        return http.answer(status, f"{first}\n{ending}" if ending else "404 page not found")
+
+    with serving(respond) as url, pytest.raises(SourceError, match=problem):
+        live("jaeger", url)[0].read(Wanted(HOUR), context())
+
+
+@pytest.mark.parametrize("has_parent_id", [True, False])
+def test_a_span_that_follows_from_another_is_not_waited_for(has_parent_id):
+    document = as_otlp(spans := request(START + 1))
+    written = [s for r in document["resourceSpans"] for s in r["scopeSpans"][0]["spans"]]
+    [work] = [span for span in written if span["name"] == "work"]
+    reference = {"key": "opentracing.ref_type", "value": {"stringValue": "follows_from"}}
+    work["links"] = [{"traceId": spans[1].trace, "spanId": spans[1].id, "attributes": [reference]}]
+    work["parentSpanId"] *= has_parent_id
+
+    def respond(http):
+        http.answer(200, {"services": []} if "services" in http.path else {"result": document})
+
+    with serving(respond) as url:
+        [trace] = live("jaeger", url)[0].read(
+            Wanted(HOUR, options={"id": spans[0].trace}), context()
+        )
+
+    assert (trace.spans[2].parent, trace.spans[2].kind) == (1, SpanKind.CONSUMER)
