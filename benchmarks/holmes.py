@@ -22,7 +22,7 @@ from processes import (
     succeeded,
 )
 
-MIN_RATIO = 5
+MIN_RATIO = 10
 REQUIREMENT = "holmesgpt==0.45.0"
 QUESTION = DEMO[1]
 # HolmesGPT's to-do list, which has no start-up check.

@@ -2,11 +2,13 @@
 
 import compileall
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 import sysconfig
 import tempfile
+import venv
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -41,12 +43,31 @@ def measure(command: Sequence[str], folder: str | Path, env: Mapping[str, str]) 
     return ProcessRun(float(seconds), float(megabytes), int(exit_code), done.stdout, done.stderr)
 
 
-def run_opsagent(arguments: Sequence[str]) -> ProcessRun:
-    """Run this checkout's code, with none of the user's settings and an empty home."""
-    env = {k: v for k, v in os.environ.items() if not k.startswith(("OPSAGENT_", "OPENAI_"))}
+def run_opsagent(arguments: Sequence[str], other: Path | None = None) -> ProcessRun:
+    """Run this checkout's code, or an `other` opsagent, with no settings and an empty home."""
+    ignored = ("OPSAGENT_", "OPENAI_", "PYTHONPATH")
+    env = {k: v for k, v in os.environ.items() if not k.startswith(ignored)}
+    env |= {} if other else {"PYTHONPATH": str(ROOT)}
     with tempfile.TemporaryDirectory() as home:
-        env |= {"OPSAGENT_HOME": home, "PYTHONPATH": str(ROOT)}
-        return measure([OPSAGENT, *arguments], home, env)
+        return measure([str(other or OPSAGENT), *arguments], home, env | {"OPSAGENT_HOME": home})
+
+
+def installed_commit(commit: str) -> Path:
+    """Install a commit with its own pins under .tools, and return its `opsagent` command."""
+    git = ["git", "-C", str(ROOT)]
+    look_up = [*git, "rev-parse", "--short", f"{commit}^{{commit}}"]
+    found = subprocess.run(look_up, capture_output=True, text=True)
+    if found.returncode:
+        sys.exit(f"This repository has no commit {commit}.")
+    folder = ROOT / ".tools" / "commits" / found.stdout.strip()
+    if not (folder / "bin" / "opsagent").exists():
+        venv.create(folder, with_pip=True, symlinks=True)
+        with tempfile.TemporaryDirectory() as source:
+            subprocess.run([*git, "archive", "-o", f"{source}/tree.tar", commit], check=True)
+            shutil.unpack_archive(f"{source}/tree.tar", source)
+            pip = [folder / "bin" / "pip", "install", "-q", "-c", "constraints.txt", "."]
+            subprocess.run(pip, cwd=source, check=True)
+    return folder / "bin" / "opsagent"
 
 
 def compile_opsagent() -> None:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 import targets
-from processes import OPSAGENT, ROOT, compile_opsagent
+from processes import OPSAGENT, ROOT, compile_opsagent, installed_commit
 from stack.loading import loaded
 from stack.world import Size, StackWorld
 from trial import Trial, arguments, investigate
@@ -28,6 +28,7 @@ def parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("--row", choices=ROWS, action="append", help="only this row; repeatable")
     add("--serve", choices=ROWS, help="load this row's stack, print the command, and wait")
+    add("--beside", metavar="COMMIT", help="also time this commit, in turn, on the same servers")
     add("--runs", type=int, default=5, help="timed runs a row (default: %(default)s)")
     add(
         "--seed", type=int, default=1, help="decides the stack and its fault (default: %(default)s)"
@@ -51,9 +52,10 @@ def serve(world: StackWorld) -> None:
         signal.pause()
 
 
-def run_trial(world: StackWorld, runs: int, replay: bool = False) -> Trial:
-    with loaded(world) as stack:
-        return investigate(stack, runs, replay)
+def run_trial(row: str, options: argparse.Namespace, runs: int) -> Trial:
+    other = installed_commit(options.beside) if options.beside else None
+    with loaded(world_of(row, options)) as stack:
+        return investigate(stack, runs, row == BASE, other)
 
 
 def print_table(checks: Iterable[targets.TargetCheck]) -> bool:
@@ -78,11 +80,11 @@ def main() -> int:
         return 0
     rows = options.row or list(ROWS)
     # The other rows' targets are relative to the base's queries, so it is always recorded.
-    base = run_trial(world_of(BASE, options), options.runs if BASE in rows else 0, replay=True)
+    base = run_trial(BASE, options, options.runs if BASE in rows else 0)
     missed = print_table(targets.of_base(base) if BASE in rows else ())
     for row, checks in COMPARED_WITH_BASE.items():
         if row in rows:
-            missed |= print_table(checks(run_trial(world_of(row, options), options.runs), base))
+            missed |= print_table(checks(run_trial(row, options, options.runs), base))
     return int(missed)
 
 

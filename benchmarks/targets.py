@@ -32,8 +32,12 @@ def of_base(trial: Trial) -> Iterator[TargetCheck]:
     yield TargetCheck(f"replay, {MAX_PARALLEL} at a time per server", f"{together:.2f} s")
     yield TargetCheck("replay, one at a time", f"{singly:.2f} s")
     yield _at_most("queries that failed on replay", failures, 0)
-    allowed = 1 + 1.3 * min(together, singly)
-    yield _at_most("time, against 1 s + 1.3 × quicker replay", seconds, allowed, "{:.2f} s")
+    allowed = 0.7 + 1.15 * min(together, singly)
+    yield _at_most("time, against 0.7 s + 1.15 × replay", seconds, allowed, "{:.2f} s")
+    yield TargetCheck("median time with --service", f"{median_seconds(trial.gates):.2f} s")
+    yield from _against_the_other(trial, 1.5)
+    if trial.beside:
+        yield _times_as_quick("with --service, against its whole run", trial.gates, trial, 3)
     share = lines / stored
     yield TargetCheck("lines fetched", f"{lines:,} ({share:.2%})", "under 2%", share < 0.02)
     yield TargetCheck("queries", str(trial.traffic.queries))
@@ -44,6 +48,7 @@ def of_many_services(trial: Trial, base: Trial) -> Iterator[TargetCheck]:
     yield _at_most("queries", trial.traffic.queries, 2 * base.traffic.queries)
     yield _at_most("peak memory", peak_megabytes(trial.runs), 400, "{:.0f} MB")
     yield TargetCheck("median time", f"{median_seconds(trial.runs):.2f} s")
+    yield from _against_the_other(trial, 2)
     yield TargetCheck("lines fetched", f"{trial.traffic.lines:,}")
 
 
@@ -60,8 +65,24 @@ def of_long_window(trial: Trial, base: Trial) -> Iterator[TargetCheck]:
         yield _at_most(f"{server}: fine looks", len({r.step for r in fine}), 1)
         yield _at_most(f"{server}: points in the fine look", max_points(fine), allowed)
     yield TargetCheck("median time", f"{median_seconds(trial.runs):.2f} s")
+    yield from _against_the_other(trial, 3)
     yield TargetCheck("peak memory", f"{peak_megabytes(trial.runs):.0f} MB")
     yield TargetCheck("queries", str(trial.traffic.queries))
+
+
+def _against_the_other(trial: Trial, wanted: float) -> Iterator[TargetCheck]:
+    if trial.beside:
+        found = sum(not _mistake(run, trial.world) for run in trial.beside)
+        yield TargetCheck(
+            "the other commit finds the fault", f"{found} of {len(trial.beside)} runs"
+        )
+        yield TargetCheck("the other commit's median time", f"{median_seconds(trial.beside):.2f} s")
+        yield _times_as_quick("speed, against the other commit", trial.runs, trial, wanted)
+
+
+def _times_as_quick(name: str, runs: list[ProcessRun], trial: Trial, wanted: float) -> TargetCheck:
+    ratio = median_seconds(trial.beside) / median_seconds(runs)
+    return TargetCheck(name, f"{ratio:.2f}×", f"at least {wanted}×", ratio >= wanted)
 
 
 def _at_most(name: str, measured: float, limit: float, style: str = "{}") -> TargetCheck:
@@ -70,7 +91,7 @@ def _at_most(name: str, measured: float, limit: float, style: str = "{}") -> Tar
 
 
 def _finds_the_fault(trial: Trial) -> TargetCheck:
-    runs = [trial.recorded, *trial.runs]
+    runs = [trial.recorded, *trial.runs, *trial.gates]
     mistakes = [mistake for run in runs if (mistake := _mistake(run, trial.world))]
     measured = f"{len(runs) - len(mistakes)} of {len(runs)} runs"
     target = f"all; one had {mistakes[0]}" if mistakes else "all"

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from pathlib import Path
 
 import relay
 from processes import ProcessRun, run_opsagent
@@ -20,6 +21,8 @@ class Trial:
     runs: list[ProcessRun] = field(default_factory=list)
     side_by_side: list[relay.ReplayResult] = field(default_factory=list)
     one_at_a_time: list[relay.ReplayResult] = field(default_factory=list)
+    gates: list[ProcessRun] = field(default_factory=list)  # with --service
+    beside: list[ProcessRun] = field(default_factory=list)  # of another commit
 
 
 def arguments(stack: LoadedStack) -> list[str]:
@@ -31,7 +34,7 @@ def arguments(stack: LoadedStack) -> list[str]:
     ]
 
 
-def investigate(stack: LoadedStack, runs: int, replay: bool) -> Trial:
+def investigate(stack: LoadedStack, runs: int, is_base: bool, other: Path | None) -> Trial:
     """Record one untimed run, which is also the warm-up, then time `runs` more."""
     recorded: dict[int, relay.RelayedExchange] = {}
     with (
@@ -41,10 +44,16 @@ def investigate(stack: LoadedStack, runs: int, replay: bool) -> Trial:
         first = run_opsagent(arguments(LoadedStack(stack.world, prometheus, loki)))
     exchanges = list(recorded.values())
     trial = Trial(stack.world, first, summarise(exchanges))
-    # Runs and replays take turns, so that a busy machine slows both alike.
+    if other and runs:
+        run_opsagent(arguments(stack), other)
+    # Everything that is compared takes turns, so that a busy machine slows all alike.
     for _ in range(runs):
         trial.runs.append(run_opsagent(arguments(stack)))
-        if replay:
+        if other:
+            trial.beside.append(run_opsagent(arguments(stack), other))
+        if is_base:
+            gate = ["--service", stack.world.faulty.name]
+            trial.gates.append(run_opsagent([*arguments(stack), *gate]))
             trial.side_by_side.append(relay.replay_side_by_side(exchanges))
             trial.one_at_a_time.append(relay.replay_one_at_a_time(exchanges))
     return trial

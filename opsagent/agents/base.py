@@ -54,6 +54,8 @@ class Assignment:
     place_alerts: PlaceAlerts = field(default=lambda found: [], repr=False)
     question: str = ""  # masked, and untrusted
     suspects: Sequence[Suspect] = ()  # of the diagnosis so far; empty for a sweep
+    # Waits for another agent's sweep. It gives None if there is none, or it fails or is slow.
+    wait_for: Callable[[str], Finding | None] = field(default=lambda agent: None, repr=False)
 
 
 class Worker(Protocol):

@@ -2,17 +2,20 @@
 
 import math
 
+from opsagent.agents.base import Assignment
 from opsagent.agents.curves import curve_of, rounded
 from opsagent.analysis import thresholds
 from opsagent.analysis.changepoint import Shift, find_shift, steady_levels
 from opsagent.analysis.counts import EventCounts
 from opsagent.analysis.trend import Recurrence
-from opsagent.domain.diagnosis import Rule
+from opsagent.domain.diagnosis import Rule, Tolerance
 from opsagent.domain.evidence import Counts, Evidence
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import Series, Signal, Subtype
 from opsagent.util.units import MINUTE, Span, Unit, counted, quantity
 
+# No rule can excuse a lasting symptom with this strength and significance.
+_CERTAIN_STRENGTH, _CERTAIN_SIGNIFICANCE = 12, 30
 COARSE_STEP = 2 * MINUTE  # an onset found with longer steps is read again in finer ones
 _LATE_STEPS, _LATE_SECONDS = 4, 3 * MINUTE  # a sample is overdue after both
 _REQUEST_OUTCOMES = {Signal.ERRORS: " failed", Signal.REJECTIONS: " were rejected"}
@@ -182,3 +185,23 @@ def _describe_steady(series: Series, shift: Shift, scope: Scope, before: str, du
         text = f"was {during} (against {before} before)"
     last = float(series.times[-1])
     return f"{text} until {scope.clock(last)}" if is_overdue(series, scope.end) else text
+
+
+def rules_out_healthy(fact: Evidence, assignment: Assignment) -> bool:
+    """Return whether this fact alone rules out `healthy`."""
+    scope = assignment.scope
+    decides = fact.service in scope.services or not scope.confined
+    hurts_users = fact.signal in (Signal.LATENCY, Signal.ERRORS, Signal.CRASH)
+    lasts = not fact.ended or (
+        not fact.recurrences and is_the_incident(Span(fact.onset or fact.ended, fact.ended), scope)
+    )
+    sure = fact.significance is None or fact.significance >= _CERTAIN_SIGNIFICANCE
+    firm = fact.abnormal and not fact.tentative and fact.strength >= _CERTAIN_STRENGTH and sure
+    has_defaults = assignment.tolerances.of(fact.service) == Tolerance()
+    return decides and hurts_users and lasts and firm and has_defaults
+
+
+def is_the_incident(ended: Span, scope: Scope) -> bool:
+    """Return whether trouble that has ended was too long to excuse, and at the time asked about."""
+    is_asked_about = not scope.moment or ended.start <= scope.moment <= ended.end
+    return is_asked_about and ended.within(scope.window).seconds > thresholds.BURST_SECONDS

@@ -12,7 +12,7 @@ from opsagent.analysis.service_names import ServiceNames
 from opsagent.domain.checks import LOGS, Check, ListedService, ServiceListing, Subject
 from opsagent.domain.events import Context
 from opsagent.domain.evidence import Call, Gap
-from opsagent.domain.logs import LineFilter
+from opsagent.domain.logs import LineFilter, LineKind, LineRequest
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import Signal
 from opsagent.errors import OpsagentError, OutOfTimeError, SourceError
@@ -21,7 +21,7 @@ from opsagent.sources.protocols import LogSource, MetricSource, Source, Sources
 from opsagent.timeparse.parse import TimeFlags, asked_time
 from opsagent.util.concurrency import Deadline, run_with_deadline, side_by_side
 from opsagent.util.text import one_line
-from opsagent.util.units import HOUR, Span, duration, round_step
+from opsagent.util.units import HOUR, MINUTE, Span, duration, round_step
 
 if TYPE_CHECKING:
     from opsagent.sources.live import LiveServers
@@ -90,6 +90,8 @@ class SourceProbe:
                 result.unread = unread(span, context)
             if self.sources.logs and result.listed:
                 _count_logs(self.sources.logs, span, context, result)
+                if self.is_server:
+                    _try_log_queries(self.sources.logs, span, context)
             return result
 
         if not self.error:
@@ -250,6 +252,15 @@ def _count_logs(source: LogSource, span: Span, context: Context, result: ProbeRe
         result.newest = max(
             (max(by_step) + step for by_step in counts.by_service.values()), default=None
         )
+
+
+def _try_log_queries(source: LogSource, span: Span, context: Context) -> None:
+    """Send every form of query that an investigation does, since a server may refuse only one."""
+    last = Span(max(span.start, span.end - MINUTE), span.end).widened_to(MINUTE)
+    filters = [LineFilter(kind) for kind in LineKind if kind is not LineKind.ALL]
+    source.count(last, MINUTE, filters, context)
+    source.read([LineRequest(last, line_filter, 1) for line_filter in filters], context)
+    source.requests(last, MINUTE, (), context)
 
 
 def _listed_services(probes: Sequence[SourceProbe]) -> tuple[ListedService, ...]:

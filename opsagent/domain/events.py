@@ -83,6 +83,13 @@ class TaskEnded:
 
 
 @dataclass(frozen=True, slots=True)
+class FoundSoFar:
+    """More evidence is in. Diagnosing takes time, so only a listener that needs it does so."""
+
+    conclusion: Callable[[], str]  # returns "" if nothing is suspected yet
+
+
+@dataclass(frozen=True, slots=True)
 class Begun:
     """A call started. A `CallEnded` with the same `step` follows, unless the work is cut off."""
 
@@ -182,6 +189,7 @@ Event = (
     | Waited
     | TaskStarted
     | TaskEnded
+    | FoundSoFar
     | Begun
     | CallEnded
     | SkillsGiven

@@ -18,6 +18,7 @@ from pydantic import BaseModel
 from opsagent.domain.events import (
     Begun,
     Event,
+    FoundSoFar,
     Listener,
     ModelAsked,
     Planned,
@@ -25,6 +26,7 @@ from opsagent.domain.events import (
     QuestionAsked,
     RoleEnded,
     RoleStarted,
+    RunEnded,
     RunFailed,
     RunStarted,
     TaskEnded,
@@ -32,13 +34,16 @@ from opsagent.domain.events import (
     Waited,
 )
 from opsagent.errors import OutputError, UsageError
+from opsagent.util.text import one_line
 from opsagent.util.units import counted
 
 if TYPE_CHECKING:
+    from rich.console import RenderableType
     from rich.progress import Progress, TaskID
 
 # Wait this long before showing a bar: one that only flashes is noise, and Rich is slow to import.
 _QUIET_SECONDS = 0.4
+_PROVISIONAL_AFTER_SECONDS = 2.0
 _TRACE_ONLY_FIELDS = ("step", "failure")
 
 _Advance = Callable[[int, int | None], None]
@@ -105,7 +110,7 @@ class AuditLog:
     def __call__(self, event: Event) -> None:
         if isinstance(event, RunStarted | QuestionAsked):
             self._trace_id = event.trace_id
-        if isinstance(event, Begun | Waited | RunFailed):
+        if isinstance(event, Begun | FoundSoFar | Waited | RunFailed):
             return  # these serve traces and progress; a call is logged when it ends
         names = [field.name for field in fields(event) if field.name not in _TRACE_ONLY_FIELDS]
         record = {
@@ -136,6 +141,7 @@ class AuditLog:
 @contextmanager
 def _live_progress(stream: TextIO) -> Iterator[Listener]:
     from rich.console import Console
+    from rich.live import Live
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
     progress = Progress(
@@ -143,13 +149,17 @@ def _live_progress(stream: TextIO) -> Iterator[Listener]:
         TextColumn("{task.description}", markup=False),
         TimeElapsedColumn(),
         TextColumn("{task.fields[state]}", style="dim", markup=False),
+    )
+    rows = _ProgressRows(progress)
+    with Live(
         console=Console(file=stream),
+        get_renderable=rows.with_provisional_finding,
+        refresh_per_second=10,
         transient=True,
         redirect_stdout=False,
         redirect_stderr=False,
-    )
-    with progress:
-        yield _ProgressRows(progress).show
+    ):
+        yield rows.update
 
 
 @dataclass
@@ -157,8 +167,25 @@ class _ProgressRows:
     progress: "Progress"
     running: "dict[str, TaskID]" = field(default_factory=dict)
     queries: Counter[str] = field(default_factory=Counter)
+    started: float = field(default_factory=lambda: time.monotonic())
+    found: FoundSoFar | None = None
 
-    def show(self, event: Event) -> None:
+    def with_provisional_finding(self) -> "RenderableType":
+        from rich.console import Group
+        from rich.text import Text
+
+        is_slow = time.monotonic() - self.started >= _PROVISIONAL_AFTER_SECONDS
+        if not (is_slow and (found := self.found) and (conclusion := found.conclusion())):
+            return self.progress
+        text = Text.assemble(("Provisional, and may change: ", "bold yellow"), one_line(conclusion))
+        return Group(self.progress, "", text)
+
+    def update(self, event: Event) -> None:
+        if isinstance(event, FoundSoFar | RunEnded):
+            self.found = event if isinstance(event, FoundSoFar) else None
+        self._update_rows(event)
+
+    def _update_rows(self, event: Event) -> None:
         match event:
             case RoleStarted(role):
                 self._end("router", "ok")

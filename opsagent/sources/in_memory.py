@@ -196,6 +196,9 @@ class LocalLogs(ABC):
     def fit_budget(self, span: Span, wanted: Sequence[str], context: Context) -> list[str]:
         return []  # there is no server to protect
 
+    def is_large(self, span: Span, context: Context) -> bool:
+        return False
+
     def count(
         self, span: Span, step: int, filters: Sequence[LineFilter], context: Context
     ) -> list[LineCounts]:

@@ -223,6 +223,9 @@ class _TenantLogs(_Tenants[LogSource]):
         answers = self._for_each(lambda source, ctx: source.fit_budget(span, wanted, ctx), context)
         return [service for skipped in answers.values() for service in skipped]
 
+    def is_large(self, span: Span, context: Context) -> bool:
+        return any(self._for_each(lambda source, ctx: source.is_large(span, ctx), context).values())
+
     def count(
         self, span: Span, step: int, filters: Sequence[LineFilter], context: Context
     ) -> list[LineCounts]:

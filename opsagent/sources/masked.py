@@ -299,6 +299,9 @@ class _MaskedLogs(_MaskedSource):
         skipped = self._source.fit_budget(span, self._names.originals(wanted), context)
         return list(map(self._names.shown, skipped))
 
+    def is_large(self, span: Span, context: Context) -> bool:
+        return self._source.is_large(span, context)
+
     def count(
         self, span: Span, step: int, filters: Sequence[LineFilter], context: Context
     ) -> list[LineCounts]:

@@ -239,6 +239,9 @@ class LogSource(Source, Protocol):
     def fit_budget(self, span: Span, wanted: Sequence[str], context: Context) -> list[str]:
         """Choose the services to skip from now on to stay within the budget, and return them."""
 
+    def is_large(self, span: Span, context: Context) -> bool:
+        """Return whether a search of all lines would strain a server. Call `fit_budget` first."""
+
     def count(
         self, span: Span, step: int, filters: Sequence[LineFilter], context: Context
     ) -> list[LineCounts]:

@@ -13,11 +13,14 @@ from opsagent.domain.evidence import Call, Finding, Gap
 from opsagent.domain.plan import Plan, Task, TaskRecord, TaskStatus
 from opsagent.domain.scope import Scope
 from opsagent.errors import ModelError, OpsagentError, OutOfTimeError
-from opsagent.util.concurrency import MAX_WAIT_SECONDS, Deadline, start_thread
+from opsagent.util.concurrency import MAX_WAIT_SECONDS, Deadline, start_thread, wait_until_done
 from opsagent.util.text import one_line
 from opsagent.util.units import duration
 
 _POOL_SIZE = 8
+_WAITING_TIME_SHARE = 0.4  # of the time left, so that one slow source does not lose another
+
+_Sweeps = Mapping[str, Future[Finding | None]]  # by agent
 
 # A model's follow-up. It starts from an empty finding, and yields ever fuller ones.
 Dig = Callable[[Worker, Assignment, Finding], Iterable[Finding]]
@@ -53,34 +56,48 @@ class Scheduler:
     optional: bool = False  # a second look, whose gaps degrade nothing
     place_alerts: PlaceAlerts = field(default=lambda found: [])
     suspects: Sequence[Suspect] = ()  # of the diagnosis so far
+    on_outcomes: Callable[[Sequence[TaskOutcome]], None] = lambda ended: None  # as each task ends
 
     def run(self, plan: Plan, scope: Scope, done: Sequence[TaskOutcome] = ()) -> list[TaskOutcome]:
         """Run a plan, and return its outcomes in order. Its tasks may depend on those `done`."""
         waiting = list(plan.investigating)
         running: dict[Future[None], _RunningTask] = {}
         ended = {outcome.record.id: outcome for outcome in done}
+        sweeps = {task.agent: Future[Finding | None]() for task in waiting if task.sweeps}
         try:
             while waiting or running:
                 ready = [task for task in waiting if ended.keys() >= set(task.depends_on)]
                 for task in ready[: _POOL_SIZE - len(running)]:
                     waiting.remove(task)
-                    job = _RunningTask(self._assign(task, scope, ended, Deadline(self.timeout)))
+                    job = _RunningTask(self._assign(task, scope, ended, sweeps))
                     running[start_thread(partial(self._work, job), task.id)] = job
                 for future in _next_to_end(running):
-                    self._end(self._outcome(future, running.pop(future)), ended)
+                    outcome = self._outcome(future, running.pop(future))
+                    if outcome.record.sweeps and not sweeps[outcome.record.agent].done():
+                        sweeps[outcome.record.agent].set_result(outcome.finding)
+                    self._end(outcome, ended)
         finally:
             for job in running.values():
                 job.assignment.context.deadline.cancel()
         return [ended[task.id] for task in plan.investigating]
 
     def _assign(
-        self, task: Task, scope: Scope, ended: Mapping[str, TaskOutcome], deadline: Deadline
+        self, task: Task, scope: Scope, ended: Mapping[str, TaskOutcome], sweeps: _Sweeps
     ) -> Assignment:
+        deadline = Deadline(self.timeout)
+
+        def wait_for(agent: str) -> Finding | None:
+            if not (sweep := sweeps.get(agent)):
+                return None
+            with context.sooner(_WAITING_TIME_SHARE) as limited:
+                return sweep.result() if wait_until_done(sweep, limited.deadline) else None
+
         self.emit(TaskStarted(task))
         upstream = {need: finding for need in task.depends_on if (finding := ended[need].finding)}
         context = Context(task.id, deadline, self.emit, self.mask, optional=self.optional)
         known = (self.calls, self.names, self.tolerances, self.place_alerts)
-        return Assignment(task, scope, upstream, context, *known, self.question, self.suspects)
+        asked = (self.question, self.suspects)
+        return Assignment(task, scope, upstream, context, *known, *asked, wait_for)
 
     def _work(self, job: _RunningTask) -> None:
         assignment, task = job.assignment, job.assignment.task
@@ -125,6 +142,7 @@ class Scheduler:
     def _end(self, outcome: TaskOutcome, ended: dict[str, TaskOutcome]) -> None:
         ended[outcome.record.id] = outcome
         self.emit(TaskEnded(outcome.record))
+        self.on_outcomes(list(ended.values()))
 
 
 def _next_to_end(running: Mapping[Future[None], _RunningTask]) -> list[Future[None]]:

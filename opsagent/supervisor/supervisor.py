@@ -11,11 +11,20 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from opsagent.agents.registry import Registry
 from opsagent.domain.diagnosis import Hypothesis, Tolerances, Verdict
-from opsagent.domain.events import Context, Event, Listener, Planned, TaskEnded, TaskStarted
+from opsagent.domain.events import (
+    Context,
+    Event,
+    FoundSoFar,
+    Listener,
+    Planned,
+    TaskEnded,
+    TaskStarted,
+)
 from opsagent.domain.evidence import Call, Gap
 from opsagent.domain.plan import Plan, TaskRecord, TaskStatus
 from opsagent.domain.report import DiagnosedFindings, DryRun, Report, Summary
@@ -93,7 +102,8 @@ class Supervisor:
                 with tracker.paused():
                     proposed = review(self._dry_run(scoped, proposed, llm), proposed)
             scheduler = self._scheduler(scoped, llm, tracker)
-            outcomes = scheduler.run(Plan(tasks=proposed.plan.sweeps), scoped.scope)
+            sweeps = replace(scheduler, on_outcomes=partial(self._announce, scoped, tracker))
+            outcomes = sweeps.run(Plan(tasks=proposed.plan.sweeps), scoped.scope)
             swept_at = time.monotonic()
             case = self._diagnose(scoped, proposed, llm, scheduler, outcomes)
             if llm and case.findings.evidence:
@@ -168,6 +178,19 @@ class Supervisor:
             tolerances=self._tolerances(scoped),
             place_alerts=lambda found: placed_alerts(found, scoped, self.sources.places()),
         )
+
+    def _announce(self, scoped: Scoped, emit: Listener, outcomes: Sequence[TaskOutcome]) -> None:
+        """Offer a provisional conclusion. It is never an all-clear, as more may be found."""
+
+        def conclusion() -> str:
+            calls, places = self._calls(scoped), self.sources.places()
+            inputs = diagnosis_inputs(scoped, outcomes, calls, (), places, self._tolerances(scoped))
+            findings = Case(scoped.question, inputs, outcomes).findings
+            if findings.diagnosis.verdict is Verdict.HEALTHY or not findings.culprit:
+                return ""
+            return self.mask(summarise(findings).conclusion)
+
+        emit(FoundSoFar(cache(conclusion)))
 
     def _diagnose(
         self,

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from opsagent.agents.base import Agent, Assignment, Host, Lead, Tool, attempt
-from opsagent.agents.evidence import mark_recurring, shift_fact
+from opsagent.agents.evidence import is_the_incident, mark_recurring, shift_fact
 from opsagent.agents.logs.counts import (
     Recounts,
     Rise,
@@ -33,6 +33,7 @@ from opsagent.agents.logs.patterns import (
 )
 from opsagent.agents.logs.requests import request_facts, with_route
 from opsagent.agents.logs.sampling import Sample, Timeline, counting_grid, sum_services
+from opsagent.agents.logs.screening import Selection, first_selection, measured_in, still_to_search
 from opsagent.agents.skills import load_prompt
 from opsagent.analysis.changepoint import Shift
 from opsagent.analysis.logs.events import LogEvent, read_events
@@ -46,7 +47,7 @@ from opsagent.domain.products import Role
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import Series, Signal, Subtype
 from opsagent.sources.protocols import LogSource
-from opsagent.util.units import Span, listed
+from opsagent.util.units import Span, counted, listed
 
 _ALL, _FAILURES, _ERRORS = map(LineFilter, (LineKind.ALL, LineKind.FAILURE, LineKind.ERROR))
 _MEASURES = {_ERRORS: "error lines", _FAILURES: "lines with warnings or failure words"}
@@ -71,19 +72,24 @@ class LogAgent(Agent):
 
     def sweep(self, assignment: Assignment) -> Finding:
         assert self._source
+        scope, context = assignment.scope, assignment.context
         skipped = tuple(filter(None, [narrow_to_budget(self._source, assignment)]))
-        if sweep := LogSweep.open(self._source, assignment.scope, assignment.context):
+        if self.host.metrics and self._source.is_large(scope.with_baseline, context):
+            results = _screened(self._source, assignment)
+        elif sweep := LogSweep.open(self._source, scope, context):
             lines = [*sweep.evidence(), *sweep.silences()]
-            requests = sweep.request_facts(assignment, has_metrics=bool(self.host.metrics))
-            timed = {fact.service for fact in requests if fact.signal is Signal.LATENCY}
-            lines = [
-                f
-                for f in lines
-                if not (f.subtype is Subtype.LOGGED_DURATION and f.service in timed)
-            ]
-            return Finding(evidence=(*lines, *requests), gaps=skipped)
-        gap = Gap(text=f"{self._source.name} has no log lines in the window.")
-        return Finding(has_data=False, gaps=skipped or (gap,))
+            # Parsing very many lines is worth it only where there are no metrics.
+            parsed = sweep.shortlist if self.host.metrics else None
+            results = [*_timed_once(lines, sweep.request_facts(assignment, parsed))]
+        else:
+            results = None
+        if results is None:
+            gap = Gap(text=f"{self._source.name} has no log lines in the window.")
+            return Finding(has_data=False, gaps=skipped or (gap,))
+        return Finding(
+            evidence=tuple(item for item in results if isinstance(item, Evidence)),
+            gaps=(*skipped, *(item for item in results if isinstance(item, Gap))),
+        )
 
     def details(self, lead: Lead) -> list[Evidence]:
         from opsagent.agents.logs.digging import details_in_logs
@@ -100,6 +106,48 @@ class LogAgent(Agent):
         return LogTools(self._source, lead).all()
 
 
+def _screened(source: LogSource, assignment: Assignment) -> list[Evidence | Gap] | None:
+    """Sweep the parts of a large source that matter. Return None if the window has no lines."""
+    scope, context = assignment.scope, assignment.context
+    grid, step = counting_grid(scope.with_baseline)
+    [everything] = source.count(grid, step, [_ALL], context)
+    if not _reaches_window(everything, step, scope):
+        return None
+    everyone, first = set(everything.by_service), first_selection(source, assignment)
+    # The screen's gaps, like its facts, give way to those of a search of everything.
+    screening = replace(context, gaps=[])
+    sweep = LogSweep.open(first, scope, screening, first.share_of(everything))
+    lines = list(sweep.evidence()) if sweep else []
+    metrics = finding.evidence if (finding := assignment.wait_for("metric-agent")) else ()
+    again = still_to_search(everyone, lines, metrics, assignment) - {*first.names}
+    second = Selection(source, () if again == everyone else tuple(sorted(again)))
+    fuller = LogSweep.open(second, scope, context, second.share_of(everything)) if again else None
+    lines = [fact for fact in lines if fact.service not in again]
+    lines += fuller.evidence() if fuller else ()
+    requests = []
+    for each in filter(None, [sweep if first.names else None, fuller]):
+        names = each.counts[_ALL].by_service if each.shortlist is None else each.shortlist
+        requests += each.request_facts(assignment, tuple(sorted({*names} - measured_in(metrics))))
+    gaps = screening.gaps if first.names or second.names or not again else []
+    if rest := len(everyone - again - {*first.names}):
+        how = "were not read" if first.names else "were searched only for warnings and errors"
+        text = f"The logs are large, so those of {counted(rest, 'service')} {how}."
+        gaps.append(Gap(text=text, signal=Signal.LOG_PATTERN))
+    timeline = Timeline.covering(everything, LineCounts({}), grid, step, scope.window)
+    return [*_timed_once(lines, requests), *silences(source, everything, timeline, scope), *gaps]
+
+
+def _reaches_window(lines: LineCounts, step: int, scope: Scope) -> bool:
+    return max(sum_services(lines), default=0) + step > scope.start
+
+
+def _timed_once(lines: list[Evidence], requests: list[Evidence]) -> list[Evidence]:
+    """Join the facts. A latency from all access logs replaces one from a sample of lines."""
+    timed = {fact.service for fact in requests if fact.signal is Signal.LATENCY}
+    kept = [f for f in lines if not (f.subtype is Subtype.LOGGED_DURATION and f.service in timed)]
+    return kept + requests
+
+
 @dataclass(frozen=True)
 class LogSweep:
     """The line counts of one scope, and the steps that turn them into facts."""
@@ -114,12 +162,15 @@ class LogSweep:
     sampled_lines: list[LogLine] = field(default_factory=list)  # filled by `evidence`
 
     @classmethod
-    def open(cls, source: LogSource, scope: Scope, context: Context) -> "LogSweep | None":
+    def open(
+        cls, source: LogSource, scope: Scope, context: Context, all_lines: LineCounts | None = None
+    ) -> "LogSweep | None":
         """Count all lines, failures and errors. Return None if the window has no lines."""
         grid, step = counting_grid(scope.with_baseline)
-        filters = [_ALL, _FAILURES]
+        filters = [_FAILURES] if all_lines else [_ALL, _FAILURES]
         counts = dict(zip(filters, source.count(grid, step, filters, context), strict=True))
-        if max(sum_services(counts[_ALL]), default=0) + step <= scope.start:
+        counts |= {_ALL: all_lines} if all_lines else {}
+        if not _reaches_window(counts[_ALL], step, scope):
             return None
         timeline = Timeline.covering(counts[_ALL], LineCounts({}), grid, step, scope.window)
         risen = services_with_more_failures(counts[_ALL], counts[_FAILURES], timeline)
@@ -185,10 +236,10 @@ class LogSweep:
     def silences(self) -> Iterator[Evidence]:
         return silences(self.source, self.counts[_ALL], self.timeline, self.scope)
 
-    def request_facts(self, assignment: Assignment, *, has_metrics: bool) -> list[Evidence]:
-        """Return facts on the requests in access logs."""
-        # Parsing very many lines is worth it only where there are no metrics.
-        services = self.shortlist if has_metrics else None
+    def request_facts(
+        self, assignment: Assignment, services: tuple[str, ...] | None
+    ) -> list[Evidence]:
+        """Return facts on the requests in the access logs of these services. None means all."""
         if services == ():
             return []
 
@@ -290,10 +341,17 @@ class LogSweep:
     def _sample(self, only: tuple[str, ...], unusual: list[Rise]) -> _Sampled:
         """Read samples of lines, and return each with the events that no better sample covers."""
 
+        is_large = self.source.is_large(self.scope.with_baseline, self.context)
+
         def sample_of(kind: LineFilter, services: tuple[str, ...]) -> Sample:
             costly = self.shortlist is not None and (len(services) != 1 or kind is _ALL)
             line_filter = replace(kind, services=services)
-            return Sample(line_filter, self.counts[kind], self.timeline, costly=costly)
+            rises = [r.shift.span for r in unusual if r.series.service in services if r.shift.span]
+            if is_large and kind is not _ALL and len(services) == 1:
+                return Sample(
+                    line_filter, self.counts[kind], self.timeline, costly=True, rises=rises
+                )
+            return Sample(line_filter, self.counts[kind], self.timeline, costly=costly or is_large)
 
         rising = list(dict.fromkeys(rise.series.service for rise in unusual))
         shortlist = (*self.scope.services, *rising, *self.shortlist) if self.shortlist else ()
@@ -303,7 +361,7 @@ class LogSweep:
         asked = [name for name in self.scope.services if name in self.counts[_FAILURES].by_service]
         crowded = failing.sliced and not only
         singled_out = [*asked[:_MAX_OWN_SAMPLES], *rising[:_MAX_OWN_SAMPLES]] if crowded else []
-        if crowded and not any(_is_severe(rise) for rise in unusual):
+        if crowded and not any(_is_severe(rise, self.scope) for rise in unusual):
             crashing = services_that_crash(self.source, self.timeline, self.context)
             singled_out += crashing[:_MAX_OWN_SAMPLES]
         dedicated = [sample_of(_FAILURES, (name,)) for name in dict.fromkeys(singled_out)]
@@ -311,8 +369,9 @@ class LogSweep:
         loud = [s.filter.services for s in [failing] * bool(only) + dedicated if s.sliced]
         rare = [s for s in (sample_of(_ERRORS, name) for name in loud) if not s.sliced]
         if failing.sliced and few:
-            failing = sample_of(_FAILURES, tuple(n for n in few if n not in singled_out) or few)
-        samples = [ordinary, failing, *dedicated, *rare]
+            others = tuple(name for name in few if name not in singled_out)
+            failing = sample_of(_FAILURES, others) if others else dedicated[0]
+        samples = list(dict.fromkeys([ordinary, failing, *dedicated, *rare]))
         self._read(samples)
         self._note_sampling(samples[1:])
         # A datastore logs few lines, and tells of locks and slow statements below warning level.
@@ -324,8 +383,8 @@ class LogSweep:
         of_stores = [sample_of(_ALL, (name,)) for name in stores]
         self._read(of_stores)
         normal = _normal_in(line for line in ordinary.lines if line.service not in stores)
-        others = _failures_in(line for line in failing.lines if line.service not in singled_out)
-        sampled = [(ordinary, normal), (failing, others)]
+        shared = _failures_in(line for line in failing.lines if line.service not in singled_out)
+        sampled = [(ordinary, normal), *([] if failing in dedicated else [(failing, shared)])]
         sampled += [(sample, _failures_in(sample.lines)) for sample in dedicated]
         for sample in rare:
             services = sample.filter.services
@@ -425,9 +484,11 @@ def _without_templates_of(known: set[str], events: list[LogEvent]) -> list[LogEv
     return [event for template in unknown for event in template.events]
 
 
-def _is_severe(rise: Rise) -> bool:
+def _is_severe(rise: Rise, scope: Scope) -> bool:
     """Return whether this rise alone rules out `healthy`."""
-    return rise.shift.strength >= _SEVERE_STRENGTH and not rise.shift.ended
+    shift = rise.shift
+    lasts = not shift.ended or bool(shift.span and is_the_incident(shift.span, scope))
+    return shift.strength >= _SEVERE_STRENGTH and lasts
 
 
 def _is_routine(recurrence: Recurrence | None) -> bool:

@@ -139,7 +139,7 @@ class Timeline:
         return round(float(rates.sum()) * self.step / MINUTE)
 
 
-@dataclass
+@dataclass(eq=False)
 class Sample:
     """A sample of lines. A source returns the earliest lines, so a busy span is read in slices."""
 
@@ -149,6 +149,7 @@ class Sample:
     batches: list[list[LogLine]] = field(default_factory=list)
     complete: bool = False  # it has every line that its filter matches
     costly: bool = False
+    rises: Sequence[Span] = ()  # each gets a slice of its own, since a few slices could miss it
 
     @cached_property
     def requests(self) -> list[LineRequest]:
@@ -170,6 +171,8 @@ class Sample:
             for piece in np.array_split(part, slices)
             if len(piece)
         ]
+        aims = (rise.start // self.timeline.step * self.timeline.step for rise in self.rises[:3])
+        cuts = sorted({*cuts, *(aim for aim in aims if aim > cuts[0])})
         edges = [self.timeline.span.start, *cuts[1:], self.timeline.span.end]
         return [
             LineRequest(Span(*ends), self.filter, _MAX_SAMPLE_LINES // len(cuts))

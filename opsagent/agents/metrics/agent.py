@@ -7,7 +7,7 @@ from functools import partial
 
 from opsagent.agents.base import Agent, Assignment, Host, Lead, Tool, attempt
 from opsagent.agents.digging import Trouble, if_exact
-from opsagent.agents.evidence import mark_recurring, shift_fact, undated_fact
+from opsagent.agents.evidence import mark_recurring, rules_out_healthy, shift_fact, undated_fact
 from opsagent.agents.metrics.alerts import with_alerts
 from opsagent.agents.metrics.asked import asked_figure_results
 from opsagent.agents.metrics.breakdown import breakdown_facts
@@ -35,7 +35,6 @@ from opsagent.agents.skills import load_prompt
 from opsagent.analysis import thresholds
 from opsagent.analysis.changepoint import shift_against
 from opsagent.analysis.limits import find_limit_breach, weigh_by_requests
-from opsagent.domain.diagnosis import Tolerance
 from opsagent.domain.events import Context
 from opsagent.domain.evidence import Evidence, Finding, Gap
 from opsagent.domain.signals import SYMPTOMS, Series, Signal, Subtype
@@ -43,8 +42,6 @@ from opsagent.sources.protocols import MetricSource
 from opsagent.util.units import Unit, counted, listed
 
 _HEALTH_SIGNALS = (*SYMPTOMS, Signal.CONNECTION_POOL, Signal.DISK, Signal.CRASH, Signal.LOCKS)
-# No rule can excuse an ongoing symptom with this strength and significance.
-_CERTAIN_STRENGTH, _CERTAIN_SIGNIFICANCE = 12, 30
 _EVICTING_SECONDS = 120
 
 
@@ -84,7 +81,7 @@ class MetricAgent(Agent):
         evidence += list(placement_facts(self.host.promql, evidence, context))
         unclear = [series for series in overview if series.subtype is Subtype.UNKNOWN_STATUS]
         results = [*evidence, *unclear_statuses(unclear, sweep.by_service, scope)]
-        if any(_rules_out_healthy(fact, assignment) for fact in evidence):
+        if any(rules_out_healthy(fact, assignment) for fact in evidence):
             results += tail_latency_gaps(overview, evidence, scope)
         else:
             results += sweep.last_checks(evidence)
@@ -274,14 +271,3 @@ def _by_service(all_series: Iterable[Series]) -> dict[str, list[Series]]:
     for series in all_series:
         groups[series.service].append(series)
     return groups
-
-
-def _rules_out_healthy(fact: Evidence, assignment: Assignment) -> bool:
-    """Return whether this fact alone rules out `healthy`."""
-    scope = assignment.scope
-    decides = fact.service in scope.services or not scope.confined
-    hurts_users = fact.signal in (Signal.LATENCY, Signal.ERRORS, Signal.CRASH) and not fact.ended
-    sure = fact.significance is None or fact.significance >= _CERTAIN_SIGNIFICANCE
-    firm = fact.abnormal and not fact.tentative and fact.strength >= _CERTAIN_STRENGTH and sure
-    has_defaults = assignment.tolerances.of(fact.service) == Tolerance()
-    return decides and hurts_users and firm and has_defaults

@@ -46,7 +46,8 @@ _EXCEPTION = (
     r"(?:E(?:xception|rror)|\.\w*error|e(?:xception|rror)s\.\w+)(?:\$\w+)?(?:[:\r\n]| \[|$)"
 )
 _ERROR_HINTS = (
-    *("ERR", "err", "Err", "FATAL", "atal", "FTL", "CRIT", "crit", "Crit", "PANIC", "anic"),
+    *("ERR", "err", "Err", "FATAL", "fatal", "Fatal", "FTL", "CRIT", "crit", "Crit"),
+    *("PANIC", "anic"),
     *("EMERG", "emerg", "Emerg", "ALERT", "alert", "Alert", "SEVERE", "evere", "fail", "Exception"),
     *("E0", "E1", "F0", "F1", 'l":5', 'l":6', 'l": 5', 'l": 6', '" 5', "| 5", "m 5"),
 )
@@ -64,8 +65,9 @@ _UNSTATED_GROUP, _TRACE_GROUP = 1, 2
 _FAILURE_HINTS = (
     # Levels, as words and as numbers
     *("ERR", "rror", " err ", " err:", "err=", '"err"', "[err", "=err", "<err", "|err", "\terr"),
-    *("WARN", "warn", "Warn", "WRN", "FATAL", "atal", "FTL", "CRIT", "crit", "Crit", "PANIC"),
-    *("panic", "Panic", "EMERG", "emerg", "Emerg", "ALERT", "alert", "Alert", "SEVERE", "evere"),
+    *("WARN", "warn", "Warn", "WRN", "FATAL", "fatal", "Fatal", "FTL", "CRIT", "crit", "Crit"),
+    *("PANIC", "panic", "Panic", "EMERG", "emerg", "Emerg", "ALERT", "alert", "Alert"),
+    *("SEVERE", "evere"),
     *(f'evel":{space}{digit}' for space in ("", " ") for digit in "456"),
     *(f"{letter}{digit}" for letter in "EFW" for digit in "01"),  # klog's, before the month
     # Exceptions

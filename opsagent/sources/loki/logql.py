@@ -61,7 +61,7 @@ def lines(matchers: Sequence[str], line_filter: LineFilter, levels: Levels | Non
     stages += [f"| {name}={quoted(value)}" for name, value in line_filter.labels]
     if line_filter.kind is not LineKind.ALL:
         rule = RULES[line_filter.kind]
-        stages.append("|= " + " or ".join(map(quoted, rule.hints)))
+        stages.append(_containing_any(rule.hints))
         stages += [f"|~ {_pattern(rule.pattern)}"] if rule.pattern else []
         stages += [f"!~ {_pattern(unless)}" for unless in rule.unless]
     return " ".join(stages)
@@ -98,6 +98,14 @@ def durations(
     value = f"duration({DURATION})" if layout.duration.states_unit else DURATION
     selected = f'{_requests(matchers, layout)} {stages} | unwrap {value} | __error__=""'
     return f"quantile_over_time({quantile}, {selected} [{step}s]) by ({', '.join(by)})"
+
+
+def _containing_any(texts: Sequence[str]) -> str:
+    """Loki 2 has no `or` between texts, but every version turns this pattern into plain searches.
+
+    Without the groups, Go would merge the texts' common starts, and Loki would run the pattern.
+    """
+    return "|~ " + quoted("|".join(f"({alternatives([text])})" for text in texts))
 
 
 def _requests(matchers: Sequence[str], layout: AccessLayout) -> str:

@@ -86,6 +86,9 @@ class Loki:
         self._skipped = frozenset(sizes) - {*self._budget.reserve(sizes, wanted)}
         return sorted(self._skipped, key=lambda name: (-sizes[name], name))
 
+    def is_large(self, span: Span, context: Context) -> bool:
+        return self._is_high_volume
+
     def count(
         self, span: Span, step: int, filters: Sequence[LineFilter], context: Context
     ) -> list[LineCounts]:

@@ -169,7 +169,7 @@ class StoredRequest(Stored):
     what: Literal[
         "services", "overview", "outliers", "remainder", "metric-names", "promql", "alerts",
         "skipped", "count", "lines", "count-query", "requests", "records", "rules", "named",
-        "parts",
+        "parts", "large",
     ]  # fmt: skip
     span: tuple[_Time, _Time] = (0, 0)
     window: tuple[_Time, _Time] = (0, 0)

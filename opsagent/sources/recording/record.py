@@ -346,6 +346,12 @@ class _RecordingLogs(_CallRecorder):
         fetch = partial(self._source.fit_budget, span, wanted, context)
         return self.record(request, fetch, lambda names: {"names": names}, context)
 
+    def is_large(self, span: Span, context: Context) -> bool:
+        request = StoredRequest(source="logs", what="large", span=ends(span))
+        return self._source.is_large(span, context) and self.record(
+            request, lambda: True, lambda _: {}, context
+        )
+
     def count(
         self, span: Span, step: int, filters: Sequence[LineFilter], context: Context
     ) -> list[LineCounts]:

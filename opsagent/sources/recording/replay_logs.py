@@ -191,6 +191,9 @@ class RecordedLogs:
         self._archive.replay_gaps(answers, context)
         return list(dict.fromkeys(name for answer in answers for name in answer.names))
 
+    def is_large(self, span: Span, context: Context) -> bool:
+        return bool(self._archive.successful("large"))
+
     def count(
         self, span: Span, step: int, filters: Sequence[LineFilter], context: Context
     ) -> list[LineCounts]:

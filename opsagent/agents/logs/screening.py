@@ -1,0 +1,104 @@
+"""Decides whose lines to search in full, where a search of all would strain the server.
+
+Looking for every failure word in every line takes Loki ten times as long as leaving out the info
+and debug lines first. So a large source is screened that way, and the metrics then show whose lines
+must be searched in full. Unless they show an incident, that is everybody's.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from opsagent.agents.base import Assignment
+from opsagent.agents.evidence import rules_out_healthy
+from opsagent.diagnosis.graph import CallGraph
+from opsagent.domain.events import Context
+from opsagent.domain.evidence import Evidence
+from opsagent.domain.logs import LineCounts, LineFilter, LineKind, LineRequest, LogLine
+from opsagent.domain.signals import BACKGROUND, Series, Signal
+from opsagent.sources.protocols import LogSource
+from opsagent.util.units import Span
+
+_BELOW_WARNING = ("INFO", "=info", ':"info', "DEBUG", "=debug", ':"debug')
+_MAX_CALLEES, _MAX_TROUBLED = 6, 3
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A part of a source's logs, as a source of its own."""
+
+    source: LogSource
+    names: tuple[str, ...] = ()  # empty means all services
+    excludes: tuple[str, ...] = ()  # applies to searches for a kind of line
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    def services(self, span: Span, context: Context) -> set[str]:
+        return set(self.names) or self.source.services(span, context)
+
+    def fit_budget(self, span: Span, wanted: Sequence[str], context: Context) -> list[str]:
+        return self.source.fit_budget(span, wanted, context)
+
+    def is_large(self, span: Span, context: Context) -> bool:
+        return self.source.is_large(span, context)
+
+    def count(
+        self, span: Span, step: int, filters: Sequence[LineFilter], context: Context
+    ) -> list[LineCounts]:
+        return self.source.count(span, step, list(map(self._narrowed, filters)), context)
+
+    def read(self, requests: Sequence[LineRequest], context: Context) -> list[list[LogLine]]:
+        narrowed = [replace(each, filter=self._narrowed(each.filter)) for each in requests]
+        return self.source.read(narrowed, context)
+
+    def requests(
+        self, span: Span, step: int, services: Sequence[str], context: Context
+    ) -> list[Series]:
+        return self.source.requests(span, step, services or self.names, context)
+
+    def count_query(self, line_filter: LineFilter, step: int) -> str:
+        return self.source.count_query(self._narrowed(line_filter), step)
+
+    def share_of(self, counts: LineCounts) -> LineCounts:
+        steps = counts.by_service
+        return LineCounts({name: steps[name] for name in self.names or steps if name in steps})
+
+    def _narrowed(self, wanted: LineFilter) -> LineFilter:
+        is_search = wanted.kind is not LineKind.ALL and not wanted.contains
+        excludes = (*self.excludes, *wanted.excludes) if is_search else wanted.excludes
+        return replace(wanted, services=wanted.services or self.names, excludes=excludes)
+
+
+def first_selection(source: LogSource, assignment: Assignment) -> Selection:
+    """Select all services' warnings and errors, or with --service, its and its callees' lines."""
+    if not assignment.scope.confined:
+        return Selection(source, excludes=_BELOW_WARNING)
+    asked, graph = assignment.scope.services, CallGraph(assignment.calls)
+    callees = sorted({callee for name in asked for callee in graph.callees(name)})
+    return Selection(source, tuple(dict.fromkeys([*asked, *callees[:_MAX_CALLEES]])))
+
+
+def still_to_search(
+    everyone: set[str], logs: Sequence[Evidence], metrics: Sequence[Evidence], task: Assignment
+) -> set[str]:
+    """Return the services to search in full, given what the logs and the metrics show so far."""
+    scope, troubled, explained = task.scope, _troubled(metrics), _troubled(logs)
+    if not (scope.confined or any(rules_out_healthy(fact, task) for fact in metrics)):
+        return everyone
+    if scope.confined and {*scope.services}.isdisjoint([*troubled, *explained]):
+        return set()  # other services matter only as the cause of trouble in these
+    worst = [name for name in troubled if name in everyone][:_MAX_TROUBLED]
+    return {*worst}.difference(explained) | (everyone - measured_in(metrics))
+
+
+def measured_in(metrics: Sequence[Evidence]) -> set[str]:
+    """Return the services whose metrics show their failed and their slow requests."""
+    failed = {fact.service for fact in metrics if fact.signal is Signal.ERRORS}
+    return failed & {fact.service for fact in metrics if fact.signal is Signal.LATENCY}
+
+
+def _troubled(facts: Sequence[Evidence]) -> list[str]:
+    """Return the services with an abnormal fact, the worst first."""
+    abnormal = (fact for fact in facts if fact.abnormal and fact.signal not in BACKGROUND)
+    return list(dict.fromkeys(f.service for f in sorted(abnormal, key=lambda f: -f.strength)))
