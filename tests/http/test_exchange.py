@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 
 from opsagent.domain.events import Context
-from opsagent.errors import OutOfTimeError, QueryRefusedError, SourceError
+from opsagent.errors import AnswerTooLargeError, OutOfTimeError, QueryRefusedError, SourceError
 from opsagent.util import concurrency
 from opsagent.util.concurrency import Deadline
 from tests.http.helpers import FINE, ask, in_turn, server_at
@@ -41,7 +41,7 @@ def test_a_transient_fault_is_retried(fault):
         ((200, "<html><title>Grafana</title>"), 1, SourceError, "proxy/uid/UID"),
         ((200, '{"status": "succ'), 1, SourceError, "cut off"),
         ((200, "plain", {"Content-Encoding": "gzip"}), 1, SourceError, "damaged"),
-        ((200, "[" + "[]," * 1_500_000), 1, SourceError, "fit in memory"),
+        ((200, "[" + "[]," * 1_500_000), 1, AnswerTooLargeError, "fit in memory"),
     ],
     ids=lambda value: str(value)[:24],
 )
