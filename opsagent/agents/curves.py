@@ -51,7 +51,8 @@ def rounded(value: float) -> float:
 def _means(series: Series, start: float, seconds: float, points: int) -> tuple[float | None, ...]:
     bins = np.clip(((series.times - start) / seconds * points).astype(int), 0, points - 1)
     sums, counts = np.bincount(bins, series.values, points), np.bincount(bins, minlength=points)
-    return tuple(rounded(total / n) if n else None for total, n in zip(sums, counts, strict=True))
+    pairs = zip(sums.tolist(), counts.tolist(), strict=True)
+    return tuple(rounded(total / n) if n else None for total, n in pairs)
 
 
 def _without_short_count(series: Series, end: float) -> Series:

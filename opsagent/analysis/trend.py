@@ -121,7 +121,7 @@ def _fit_trend(series: Series) -> Trend | None:
     if lows[-1] - lows[0] < _MIN_GROWTH * (lows[0] + floor_of(series)):
         return None
     knots = np.linspace(series.times[0], times[-_MIN_RISING_STRETCHES], 8 * _STRETCHES)
-    fit, knot, low, slope = max(_fit_hinge(times, lows, float(knot)) for knot in knots)
+    fit, knot, low, slope = _best_hinge(times, lows, knots)
     rise = slope * (series.times[-1] - knot)
     if fit < _MIN_FIT or slope <= 0 or np.diff(lows).max() > _MAX_STEP_SHARE * rise:
         return None
@@ -132,13 +132,16 @@ def _fit_trend(series: Series) -> Trend | None:
     return Trend(Span(start, float(series.times[-1])), max(low, 0.0), float(high), slope, dated)
 
 
-def _fit_hinge(times: Floats, lows: Floats, knot: float) -> tuple[float, float, float, float]:
-    """Fit a line that is flat until `knot` and then rises. Return its R², knot, level and slope."""
-    since = np.maximum(times - knot, 0)
-    across, up = since - since.mean(), lows - lows.mean()
-    slope = float(across @ up / (across @ across))
-    fit = slope * float(across @ up) / float(up @ up)
-    return fit, knot, float(lows.mean() - slope * since.mean()), slope
+def _best_hinge(times: Floats, lows: Floats, knots: Floats) -> tuple[float, float, float, float]:
+    """Fit lines that are flat until a knot. Return the best one's R², knot, level and slope."""
+    since = np.maximum(times - knots[:, None], 0)
+    across, up = since - since.mean(axis=1, keepdims=True), lows - lows.mean()
+    slopes = across @ up / (across * across).sum(axis=1)
+    fits = slopes * (across @ up) / (up @ up)
+    # Every knot before the first low fits equally well, apart from rounding.
+    best = int(np.flatnonzero(fits >= fits.max() - 1e-12)[-1])
+    level = lows.mean() - slopes[best] * since[best].mean()
+    return float(fits[best]), float(knots[best]), float(level), float(slopes[best])
 
 
 class ReplicaTotals(NamedTuple):

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 from typing import NamedTuple
 
 from opsagent.util.units import Span
@@ -55,11 +56,20 @@ class LineRequest:
     with_labels: bool = False  # keep the labels of each line's stream
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class LineCounts:
     """Line counts by service, and then by the start time of each step. Empty steps are left out."""
 
     by_service: Mapping[str, Mapping[int, int]]
+
+    @cached_property
+    def by_step(self) -> Mapping[int, int]:
+        """The lines of all services together."""
+        total: defaultdict[int, int] = defaultdict(int)
+        for steps in self.by_service.values():
+            for start, lines in steps.items():
+                total[start] += lines
+        return dict(total)
 
     @classmethod
     def total(cls, several: Iterable["LineCounts"]) -> "LineCounts":

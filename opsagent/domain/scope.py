@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from functools import lru_cache
 from zoneinfo import ZoneInfo
 
 from pydantic import Field
@@ -96,6 +97,7 @@ class Place:
         return {self.product, *(h for h in hosts if h[:1].isalpha())} if is_server else set()
 
 
+@lru_cache(maxsize=16_384)
 def host_and_port(address: str) -> tuple[str, str]:
     """Split `host:port`, or take the two from a URL. The port is "" if there is none."""
     authority = re.sub(r"^\w+://(?:[^/]*@)?([^/?#]*).*", r"\1", address, flags=re.DOTALL)

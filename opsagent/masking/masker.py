@@ -69,6 +69,7 @@ _OTHER_HINTS = [
 # Masking one thing can uncover another. Real text needs only one round.
 _MAX_ROUNDS = 8
 _MAX_CACHED_LENGTH = 1000
+_MAX_NAME_LENGTH = 48  # names and labels recur, and are mostly this short
 _JSON_TOKEN = re.compile(
     r'("(?>(?:[^"\\]++|\\.)*)")(\s*+:)?|-?\d[\d.eE+-]*+|[][{}]|true|false|null'
 )
@@ -122,8 +123,12 @@ class Masker:
         ]
         # The keys of JSON lines recur, and so do most of their values.
         self._mask_short_scalar = lru_cache(maxsize=4096)(self._mask_any_scalar)
+        self._mask_name = lru_cache(maxsize=16_384)(self._mask_fully)
 
     def __call__(self, text: str) -> str:
+        return self._mask_name(text) if len(text) <= _MAX_NAME_LENGTH else self._mask_fully(text)
+
+    def _mask_fully(self, text: str) -> str:
         for _ in range(_MAX_ROUNDS):
             masked = self._mask(text)
             if masked == text:

@@ -150,12 +150,13 @@ def table_cells(text: str) -> Iterator[TextSpan]:
         if between != "\n" and not _TABLE_RULE.fullmatch(between.strip()):
             headings = []
         previous_end = row.end()
+        is_heading = not headings and _has_rule_below(row)
+        if not (is_heading or headings or row[0].lstrip().startswith("|")):
+            continue
         cells = _cells(row)
         values = [text[start:end] for start, end in cells]
-        if not headings and _has_rule_below(row):
+        if is_heading:
             headings = list(map(_as_label, values))
-            continue
-        if not (headings or row[0].lstrip().startswith("|")):
             continue
         for at, value in enumerate(values):
             is_under = at < len(headings) and holds_secret(headings[at], value)

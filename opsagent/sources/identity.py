@@ -6,6 +6,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from opsagent.domain.evidence import Call
@@ -71,6 +72,7 @@ _KIND_OF_LOG = re.compile(
 _UNIT = re.compile(r"(?!user@)([^@]+)(?:@.*)?\.service")
 
 
+@lru_cache(maxsize=16_384)
 def workload_of(pod: str) -> str:
     return match[1] if (match := _POD.fullmatch(pod)) else pod
 
@@ -103,6 +105,7 @@ def with_workloads(labels: Mapping[str, str]) -> dict[str, str]:
     return {k: workload_of(value) if k in POD_LABELS else value for k, value in labels.items()}
 
 
+@lru_cache(maxsize=16_384)
 def name_in(label: str, value: str) -> tuple[str, str]:
     """Return the service name and namespace in a label's value. Either may be empty."""
     if _NO_SERVICE.fullmatch(value):
@@ -172,7 +175,7 @@ class Labelling:
 
     def naming(self, labels: Mapping[str, str]) -> str | None:
         """Return the label that names the service. A bare IP address is the last resort."""
-        present = [label for label in self.service if labels.get(label)]
+        present = list(filter(labels.get, self.service))
         named = next((label for label in present if name_in(label, labels[label])[0]), None)
         return named or ("instance" if "instance" in present else None)
 
@@ -183,7 +186,7 @@ class Labelling:
         name, inner_namespace = name_in(label, labels[label])
         addresses = [Address("tenant", self.tenant, self.source)] if self.tenant else []
         for realm, candidates in CLUSTER_AND_ENV_LABELS.items():
-            if wider_label := next((key for key in candidates if labels.get(key)), None):
+            if wider_label := next(filter(labels.get, candidates), None):
                 addresses.append(
                     Address(realm, labels[wider_label], f"{self.source} {wider_label}")
                 )

@@ -25,7 +25,7 @@ from opsagent.domain.logs import LineCounts, LineFilter, LineKind, LineRequest, 
 from opsagent.domain.signals import BACKGROUND, SYMPTOMS, Floats, Series, Signal, median
 from opsagent.sources.metric_names import Meaning, meaning_of, subtype_of_unknown, unit_in
 from opsagent.sources.parts import bad_parts
-from opsagent.sources.protocols import FigureSource, Sources
+from opsagent.sources.protocols import FigureSource, Screened, Sources
 from opsagent.util.units import Span, Unit, counted, listed
 
 # More samples than this slow the analysis without improving it.
@@ -91,6 +91,12 @@ class TableMetrics:
         if unread and like is None:
             context.note_gap(f"{unread_metrics_gap(unread)} {_NAMING_ADVICE}")
         return series
+
+    def screen(self, span: Span, context: Context) -> Screened:
+        return Screened(self.overview(span, context))  # there is no server to spare
+
+    def resources(self, span: Span, services: Sequence[str], context: Context) -> list[Series]:
+        return []
 
     def remainder(self, span: Span, services: Sequence[str], context: Context) -> list[Series]:
         return [

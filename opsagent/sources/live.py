@@ -30,6 +30,7 @@ from opsagent.sources.protocols import (
     MetricSource,
     PromqlSource,
     RuleReading,
+    Screened,
     Source,
     Sources,
 )
@@ -176,6 +177,15 @@ class _TenantMetrics(_Tenants[_LiveMetrics]):
         self, span: Span, window: Span, moved: Sequence[Series], context: Context
     ) -> list[Series]:
         return self._series(lambda source, ctx: source.outliers(span, window, moved, ctx), context)
+
+    def screen(self, span: Span, context: Context) -> Screened:
+        self._note_empty_tenants(span, context)
+        answers = self._for_each(lambda source, ctx: source.screen(span, ctx), context).values()
+        deferred = frozenset(name for answer in answers for name in answer.deferred)
+        return Screened([series for answer in answers for series in answer.series], deferred)
+
+    def resources(self, span: Span, services: Sequence[str], context: Context) -> list[Series]:
+        return self._series(lambda source, ctx: source.resources(span, services, ctx), context)
 
     def remainder(self, span: Span, services: Sequence[str], context: Context) -> list[Series]:
         return self._series(lambda source, ctx: source.remainder(span, services, ctx), context)

@@ -24,6 +24,7 @@ from opsagent.sources.protocols import (
     PromqlSource,
     Record,
     RuleReading,
+    Screened,
     ServiceMap,
     Source,
     Sources,
@@ -222,6 +223,13 @@ class _MaskedMetrics(_MaskedSource):
         self, span: Span, window: Span, moved: Sequence[Series], context: Context
     ) -> list[Series]:
         return self._masked(self._source.outliers(span, window, self._originals(moved), context))
+
+    def screen(self, span: Span, context: Context) -> Screened:
+        series, deferred = self._source.screen(span, context)
+        return Screened(self._masked(series), frozenset(map(self._names.shown, sorted(deferred))))
+
+    def resources(self, span: Span, services: Sequence[str], context: Context) -> list[Series]:
+        return self._masked(self._source.resources(span, self._names.originals(services), context))
 
     def remainder(self, span: Span, services: Sequence[str], context: Context) -> list[Series]:
         return self._masked(self._source.remainder(span, self._names.originals(services), context))

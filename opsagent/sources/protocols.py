@@ -107,11 +107,25 @@ class Source(Protocol):
         """Return the services that have data in the span."""
 
 
+class Screened(NamedTuple):
+    series: list[Series]
+    deferred: frozenset[str] = frozenset()  # the services whose resources are still to be read
+
+
 class MetricSource(Source, Protocol):
     def overview(
         self, span: Span, context: Context, like: Sequence[Series] | None = None
     ) -> list[Series]:
         """Return every signal of every service, or with `like`, at least those series."""
+
+    def screen(self, span: Span, context: Context) -> Screened:
+        """Return an overview, which may defer the CPU, memory and pools of those serving requests.
+
+        `outliers` passes over a deferred service until `resources` has been called for it.
+        """
+
+    def resources(self, span: Span, services: Sequence[str], context: Context) -> list[Series]:
+        """Return what `screen` deferred for these services."""
 
     def outliers(
         self, span: Span, window: Span, moved: Sequence[Series], context: Context

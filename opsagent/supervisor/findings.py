@@ -9,7 +9,6 @@ from opsagent.analysis.service_names import ServiceNames
 from opsagent.analysis.thresholds import TRIGGER_SECONDS
 from opsagent.diagnosis.alerts import diagnose_with_alerts
 from opsagent.diagnosis.graph import CallGraph
-from opsagent.diagnosis.hypotheses import with_hypotheses
 from opsagent.diagnosis.inputs import Inputs
 from opsagent.diagnosis.triggers import ROLLOUTS, dated_changes, rollback_of, trigger_of
 from opsagent.diagnosis.verdict import data_gaps, services_without_data
@@ -100,7 +99,11 @@ def diagnose_findings(
     notes = [note for finding in findings for note in finding.notes]
     diagnosis, judged = diagnose_with_alerts(inputs)
     facts = {f.id: f for finding in findings for f in finding.evidence} | {f.id: f for f in judged}
-    diagnosis = with_hypotheses(diagnosis, hypotheses, replace(inputs, evidence=[*facts.values()]))
+    if hypotheses:
+        from opsagent.diagnosis.hypotheses import with_hypotheses
+
+        cited_from = replace(inputs, evidence=[*facts.values()])
+        diagnosis = with_hypotheses(diagnosis, hypotheses, cited_from)
     changes = [fact for fact in judged if fact.signal is Signal.CHANGE]
     evidence = [fact for fact in judged if fact.signal is not Signal.CHANGE]
     scope, gaps = inputs.scope.also_about(also_about), list(inputs.gaps)

@@ -4,12 +4,11 @@ Only metrics that the server has are queried. Each query returns only what chang
 service and never by pod, so the answers stay small.
 """
 
-import json
 import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from operator import attrgetter
@@ -29,25 +28,21 @@ from opsagent.plugin import (
     side_by_side,
 )
 from opsagent_changes.model import ChangeRecord
-
-_IMAGES, _GENERATION = "kube_pod_container_info", "kube_deployment_metadata_generation"
-_SET_REPLICAS, _SET_CREATED = "kube_replicaset_spec_replicas", "kube_replicaset_created"
-_START_TIME = "process_start_time_seconds"
-_IMAGE_LABEL, _SHOWN_BY_LABEL = "opsagent_image", "opsagent_shown_by"  # added by our queries
-_VERSION_LABELS = ("service_version", "version", "app_version", "build_version")
-_COMMIT_LABELS = ("commit", "git_commit", "git_sha", "sha", "revision")
-# Sidecars, exporters and agents. Their versions and restarts are not those of the service.
-_SIDECARS = (
-    "(.*[-_])?(exporter|sidecar|reloader)([-_].*)?|(istio|linkerd|envoy|kuma|consul|vault|daprd"
-    "|cloud[-_]?sql|oauth2?[-_]proxy|kube|kubernetes|prometheus|promtail|alloy|otel|otelcol|otc"
-    "|fluent|fluentd|fluentbit|filebeat|datadog|jaeger|queue-proxy)([-_].*)?"
+from opsagent_changes.promql import (
+    COMMIT_LABELS,
+    GENERATION,
+    IMAGE_LABEL,
+    IMAGES,
+    SET_CREATED,
+    SET_REPLICAS,
+    SHOWN_BY_LABEL,
+    SIDECARS,
+    START_TIME,
+    VERSION_LABELS,
+    PromqlBuilder,
+    Variants,
+    matchers_for,
 )
-# A CronJob's pod names hold the time of the run. No pod template hash starts with 1, 2 or 3.
-_NOT_CRON_JOB = [
-    f'{label}!~".+-[123][0-9]{{7,9}}-[a-z0-9]{{5}}"' for label in ("pod", "exported_pod")
-]
-# The start time is derived from the host's boot time, which varies slightly.
-_JITTER_SECONDS = 10
 
 # If the old version stopped at most this long before the new one appeared, the rollout began at
 # the stop. A longer silence is more likely an outage of Prometheus itself.
@@ -64,8 +59,8 @@ _NOT_ITS_OWN = re.compile(
     r"(?!.*build_info)(?:kube|node|machine|cadvisor|container|python|go|jvm|nodejs|ruby|php|dotnet|erlang"
     r"|process|otel|django|flask)_.*"
 )
-_KUBE_METRICS = [_IMAGES, _GENERATION, _SET_REPLICAS, _SET_CREATED, *_REPLICA_COUNTS]
-_ALL_METRICS = "|".join([*_KUBE_METRICS, _START_TIME, _VERSION_METRICS])
+_KUBE_METRICS = [IMAGES, GENERATION, SET_REPLICAS, SET_CREATED, *_REPLICA_COUNTS]
+_ALL_METRICS = "|".join([*_KUBE_METRICS, START_TIME, _VERSION_METRICS])
 _MAX_POINTS, _MIN_STEP = 480, 30  # the step is in seconds
 _MAX_PARALLEL = 4
 _MAX_VERSION_METRICS = 200
@@ -83,6 +78,9 @@ class _ChangeQuery(NamedTuple):
     read: Callable[[_Rows, int], Iterable[ChangeRecord]]
     coarse: bool = False  # a few steps are enough
     exact: bool = False  # its values are timestamps, so the step does not limit their precision
+    # Following every pod through every step is costly, so one step finds those that changed first.
+    screen: str = ""
+    narrowed: Callable[[Sequence[str]], str] | None = None  # `promql` with further matchers
 
 
 @dataclass
@@ -101,7 +99,7 @@ class PrometheusChanges(Feed[ChangeRecord]):
         # Use the same steps as the metrics do, so that a change and an onset can be ordered.
         end = span.end // _MIN_STEP * _MIN_STEP
         grid = Span(end - math.ceil(span.seconds / step) * step, end)
-        builder = _PromqlBuilder(self.server, grid, self.server.matchers(span, context))
+        builder = PromqlBuilder(self.server, grid, self.server.matchers(span, context))
 
         queries = list(_change_queries(builder, _capped(metrics, context)))
         run = partial(self._run_query, span=grid, step=step, context=context)
@@ -121,7 +119,14 @@ class PrometheusChanges(Feed[ChangeRecord]):
         self, query: _ChangeQuery, span: Span, step: int, context: Context
     ) -> list[ChangeRecord] | None:
         every = max(1, int(span.seconds // _COVERAGE_STEPS)) if query.coarse else step
-        work = partial(self.server.rows, query.promql, span, every)
+
+        def work(context: Context) -> _Rows:
+            if not query.narrowed:
+                return self.server.rows(query.promql, span, every, context)
+            changed = self.server.rows(query.screen, Span(span.end, span.end), every, context)
+            promql = query.narrowed(list(matchers_for(changed)))
+            return self.server.rows(promql, span, every, context) if changed else []
+
         if (rows := attempt(f"look for {query.subject}", work, context)) is None:
             return None
         update = {"query": query.promql, "blur": 0 if query.exact else step}
@@ -147,117 +152,18 @@ class PrometheusChanges(Feed[ChangeRecord]):
         return [refined.get(record, record) for record in changes]
 
 
-@dataclass(frozen=True)
-class _PromqlBuilder:
-    """Builds the PromQL that looks for each kind of change in one span."""
+def _variants_query(
+    subject: str,
+    builder: PromqlBuilder,
+    variants_of: Callable[[PromqlBuilder], Variants],
+    read: Callable[[_Rows, int], Iterable[ChangeRecord]],
+) -> _ChangeQuery:
+    def narrowed(matchers: Sequence[str]) -> str:
+        return variants_of(replace(builder, matchers=[*builder.matchers, *matchers])).over_time
 
-    server: DirectPromql
-    span: Span
-    matchers: Sequence[str]
-
-    def versions(self, metrics: Collection[str]) -> str:
-        def selector(metric: str) -> str:
-            return self._selector(metric, *_NOT_CRON_JOB)
-
-        now = self.server.of_metrics(metrics, selector)
-        ever = self.server.of_metrics(metrics, lambda name: self._over_span("last", selector(name)))
-        now, ever = map(self.server.by_workload, (now, ever))
-        owner, variant = [*self._service_labels, "container"], [*_VERSION_LABELS, *_COMMIT_LABELS]
-        return _changed_variants(now, ever, owner, [self.server.METRIC], variant)
-
-    def images(self) -> str:
-        selector = self._selector(_IMAGES, *_NOT_CRON_JOB)
-        now, ever = map(self._by_container, (selector, self._over_span("last", selector)))
-        return _changed_variants(now, ever, self._workload_labels, ["container"], [_IMAGE_LABEL])
-
-    def replica_sets(self) -> str:
-        selector = self._selector(_SET_REPLICAS)
-        now = self._by_replica_set(f"{selector} > 0")
-        ever = self._by_replica_set(f"{self._over_span('max', selector)} > 0")
-        return _changed_variants(now, ever, self._workload_labels, [], ["replicaset"])
-
-    def new_replica_sets(self) -> str:
-        created = f"{self._selector(_SET_CREATED)} > {math.floor(self.span.start)}"
-        by = _label_list(self._workload_labels)
-        return f"max by ({by}, replicaset) ({self._by_replica_set(created)})"
-
-    def changed_values(self, metric: str, owner: str) -> str:
-        """Select `metric` for the deployments or stateful sets in which its value changed."""
-        selector, by = self._selector(metric), _label_list([*self.server.place_labels, owner])
-        highest = f"max by ({by}) ({self._over_span('max', selector)})"
-        lowest = f"min by ({by}) ({self._over_span('min', selector)})"
-        changed = f"max by ({by}) ({selector}) and ({highest} > {lowest})"
-        workloads = self.server.as_workload(changed, owner)
-        return f"max by ({_label_list(self._workload_labels)}) ({workloads})"
-
-    def restarts(self, exporters: Collection[str]) -> str:
-        """Select processes that restarted in place. A new pod is a new series, so is left out."""
-        not_sidecar = f"container!~{json.dumps(_SIDECARS)}"
-        selector = self._selector(_START_TIME, not_sidecar, *_NOT_CRON_JOB)
-        restarted = f"({selector} > {self._over_span('min', selector)} + {_JITTER_SECONDS})"
-        if exporters:
-            restarted += f" unless on (job, instance) ({' or '.join(sorted(exporters))})"
-        by = _label_list(self._service_labels)
-        return f"max by ({by}) ({self.server.by_workload(restarted)})"
-
-    def coverage(self, versioned: Collection[str], metrics: Collection[str]) -> str:
-        """Select a row for each service and each metric that would show a release of it."""
-        parts = []
-        for label in (*_VERSION_LABELS[:2], _COMMIT_LABELS[0]) if versioned else ():
-            selector = " or ".join(self._selector(name, f'{label}!=""') for name in versioned)
-            by = _label_list(self._service_labels)
-            parts.append(f"count by ({by}) ({self.server.by_workload(selector)})")
-        by_metric = {
-            _IMAGES: self.server.by_workload(self._selector(_IMAGES)),
-            _SET_REPLICAS: self._by_replica_set(self._selector(_SET_REPLICAS)),
-            _GENERATION: self.server.as_workload(self._selector(_GENERATION), "deployment"),
-        }
-        for metric in (name for name in by_metric if name in metrics):
-            counted = f"count by ({_label_list(self._workload_labels)}) ({by_metric[metric]})"
-            parts.append(f'label_replace({counted}, "{_SHOWN_BY_LABEL}", "{metric}", "job", ".*")')
-        return " or ".join(parts)
-
-    @property
-    def _service_labels(self) -> list[str]:
-        return [*self.server.service_labels, *self.server.place_labels]
-
-    @property
-    def _workload_labels(self) -> list[str]:
-        """Leave out `job` and `service`, which would name kube-state-metrics itself."""
-        return [self.server.WORKLOAD, *self.server.place_labels]
-
-    def _selector(self, metric: str, *matchers: str) -> str:
-        return f"{metric}{{{', '.join([*matchers, *self.matchers])}}}"
-
-    def _over_span(self, function: str, selector: str) -> str:
-        """Aggregate over the whole span. With `@`, the server does so once for all steps."""
-        seconds, end = math.ceil(self.span.seconds), math.floor(self.span.end)
-        return f"{function}_over_time({selector}[{seconds}s] @ {end})"
-
-    def _by_container(self, series: str) -> str:
-        """Label by workload, container and image. Older exporters lack `image_spec`."""
-        series = _copy_label(_copy_label(series, "image", _IMAGE_LABEL), "image_spec", _IMAGE_LABEL)
-        return self.server.by_workload(_copy_label(series, "exported_container", "container"))
-
-    def _by_replica_set(self, series: str) -> str:
-        return self.server.as_workload(series, "replicaset", "(.+)-[^-]+")
-
-
-def _changed_variants(
-    now: str, ever: str, owner: list[str], part: list[str], variant: list[str]
-) -> str:
-    """Select the variants (versions, images) of each owner in which a part had more than one."""
-    labels = _label_list([*owner, *part, *variant])
-    changed = f"count by ({_label_list([*owner, *part])}) (count by ({labels}) ({ever})) > 1"
-    return f"count by ({labels}) ({now}) and on ({_label_list(owner)}) ({changed})"
-
-
-def _copy_label(series: str, source: str, target: str) -> str:
-    return f'label_replace({series}, "{target}", "$1", "{source}", "(.+)")'
-
-
-def _label_list(labels: Sequence[str]) -> str:
-    return ", ".join(dict.fromkeys(labels))
+    return _ChangeQuery(
+        subject, narrowed(()), read, screen=variants_of(builder).sources, narrowed=narrowed
+    )
 
 
 def _capped(metrics: set[str], context: Context) -> set[str]:
@@ -271,36 +177,37 @@ def _capped(metrics: set[str], context: Context) -> set[str]:
     return metrics.difference(skipped)
 
 
-def _change_queries(builder: _PromqlBuilder, metrics: set[str]) -> Iterator[_ChangeQuery]:
+def _change_queries(builder: PromqlBuilder, metrics: set[str]) -> Iterator[_ChangeQuery]:
     """Yield the queries that these metrics can answer."""
     exporters = {name for name in metrics if "exporter" in name}
     infos = (name for name in metrics - exporters if re.fullmatch(_VERSION_METRICS, name))
     versioned = [name for name in infos if not _NOT_ITS_OWN.fullmatch(name)]
     for batch in DirectPromql.batches(versioned):
-        yield _ChangeQuery("new versions", builder.versions(batch), _read_versions)
-    if _IMAGES in metrics:
-        yield _ChangeQuery("new images", builder.images(), _read_images)
-    if _SET_REPLICAS in metrics:
-        yield _ChangeQuery("rollouts", builder.replica_sets(), _read_replica_sets)
-    if _GENERATION in metrics:
-        promql = builder.changed_values(_GENERATION, "deployment")
+        versions = partial(PromqlBuilder.versions, metrics=batch)
+        yield _variants_query("new versions", builder, versions, _read_versions)
+    if IMAGES in metrics:
+        yield _variants_query("new images", builder, PromqlBuilder.images, _read_images)
+    if SET_REPLICAS in metrics:
+        yield _variants_query("rollouts", builder, PromqlBuilder.replica_sets, _read_replica_sets)
+    if GENERATION in metrics:
+        promql = builder.changed_values(GENERATION, "deployment")
         yield _ChangeQuery("edits", promql, _read_generations)
-    if _SET_CREATED in metrics:
+    if SET_CREATED in metrics:
         promql = builder.new_replica_sets()
         yield _ChangeQuery("new replica sets", promql, _read_new_replica_sets, exact=True)
     for metric, owner in _REPLICA_COUNTS.items():
         if metric in metrics:
             yield _ChangeQuery("scaling", builder.changed_values(metric, owner), _read_scalings)
-    if _START_TIME in metrics:
+    if START_TIME in metrics:
         # The JMX and Flask exporters run inside the service's own process.
         separate = [name for name in exporters if not name.startswith(("jmx", "flask"))]
         yield _ChangeQuery("restarts", builder.restarts(separate), _read_restarts, exact=True)
-    not_sidecars = [name for name in versioned if not re.fullmatch(_SIDECARS, name)]
+    not_sidecars = [name for name in versioned if not re.fullmatch(SIDECARS, name)]
     yield from _coverage_queries(builder, not_sidecars, metrics)
 
 
 def _coverage_queries(
-    builder: _PromqlBuilder, versioned: Collection[str], metrics: set[str]
+    builder: PromqlBuilder, versioned: Collection[str], metrics: set[str]
 ) -> Iterator[_ChangeQuery]:
     for index, batch in enumerate(DirectPromql.batches(versioned) or [()]):
         if promql := builder.coverage(batch, () if index else metrics):
@@ -317,9 +224,9 @@ def _reconcile(
         witnesses = shown_by.get(change.service, set())
         near = {(change.service, change.time + steps * step) for steps in (-1, 0, 1)}
         # Any edit raises the generation, so use it only if no better metric shows rollouts.
-        if change.witness == _GENERATION and (_SET_REPLICAS in witnesses or near & scaled):
+        if change.witness == GENERATION and (SET_REPLICAS in witnesses or near & scaled):
             continue
-        if change.vague and _IMAGES in witnesses and change.kind is ChangeKind.RELEASE:
+        if change.vague and IMAGES in witnesses and change.kind is ChangeKind.RELEASE:
             description = "a rollout with no new image of its own"
             yield _rollout(change, ChangeKind.CONFIGURATION, description)
         else:
@@ -377,7 +284,7 @@ def _read_new_replica_sets(rows: _Rows, step: int) -> Iterator[ChangeRecord]:
 def _read_generations(rows: _Rows, step: int) -> Iterator[ChangeRecord]:
     for row in rows:
         for time in row.times[1:][np.diff(row.values) != 0].tolist():
-            yield _rollout(ChangeRecord(time=time, service=row.service, witness=_GENERATION))
+            yield _rollout(ChangeRecord(time=time, service=row.service, witness=GENERATION))
 
 
 def _read_scalings(rows: _Rows, step: int) -> Iterator[ChangeRecord]:
@@ -401,7 +308,7 @@ def _read_restarts(rows: _Rows, step: int) -> Iterator[ChangeRecord]:
 
 def _read_coverage(rows: _Rows, step: int) -> Iterator[ChangeRecord]:
     for row in rows:
-        yield ChangeRecord(time=0, service=row.service, witness=row.labels.get(_SHOWN_BY_LABEL, ""))
+        yield ChangeRecord(time=0, service=row.service, witness=row.labels.get(SHOWN_BY_LABEL, ""))
 
 
 class _Transition(NamedTuple):
@@ -452,12 +359,12 @@ def _group_rows(rows: _Rows, label: str) -> dict[tuple[str, str], list[MetricRow
 
 def _is_sidecar(name: str, service: str) -> bool:
     """Return whether `name` is a sidecar or an exporter, and not the service itself."""
-    return bool(re.fullmatch(_SIDECARS, name)) and name.replace("_", "-") not in service
+    return bool(re.fullmatch(SIDECARS, name)) and name.replace("_", "-") not in service
 
 
 def _build_id(row: MetricRow) -> str:
     """Return the version and the commit, joined by a NUL, or "" if the row has neither."""
-    parts = [_first_label(row.labels, labels) for labels in (_VERSION_LABELS, _COMMIT_LABELS)]
+    parts = [_first_label(row.labels, labels) for labels in (VERSION_LABELS, COMMIT_LABELS)]
     return "\0".join(parts) if any(parts) else ""
 
 
@@ -468,7 +375,7 @@ def _first_label(labels: Mapping[str, str], names: Iterable[str]) -> str:
 
 def _image_tag(row: MetricRow) -> str:
     """Return the image's tag or digest, without the registry, which only some nodes report."""
-    name, _, digest = row.labels.get(_IMAGE_LABEL, "").rpartition("/")[2].partition("@")
+    name, _, digest = row.labels.get(IMAGE_LABEL, "").rpartition("/")[2].partition("@")
     repository, _, tag = name.partition(":")
     if repository in ("", "sha256"):
         return ""

@@ -32,7 +32,7 @@ from opsagent.agents.logs.patterns import (
     steady_pattern_fact,
 )
 from opsagent.agents.logs.requests import request_facts, with_route
-from opsagent.agents.logs.sampling import Sample, Timeline, counting_grid, sum_services
+from opsagent.agents.logs.sampling import Sample, Timeline, counting_grid
 from opsagent.agents.logs.screening import Selection, first_selection, measured_in, still_to_search
 from opsagent.agents.skills import load_prompt
 from opsagent.analysis.changepoint import Shift
@@ -138,7 +138,7 @@ def _screened(source: LogSource, assignment: Assignment) -> list[Evidence | Gap]
 
 
 def _reaches_window(lines: LineCounts, step: int, scope: Scope) -> bool:
-    return max(sum_services(lines), default=0) + step > scope.start
+    return max(lines.by_step, default=0) + step > scope.start
 
 
 def _timed_once(lines: list[Evidence], requests: list[Evidence]) -> list[Evidence]:
@@ -173,7 +173,8 @@ class LogSweep:
         if not _reaches_window(counts[_ALL], step, scope):
             return None
         timeline = Timeline.covering(counts[_ALL], LineCounts({}), grid, step, scope.window)
-        risen = services_with_more_failures(counts[_ALL], counts[_FAILURES], timeline)
+        is_large = source.is_large(scope.with_baseline, context)
+        risen = services_with_more_failures(counts[_ALL], counts[_FAILURES], timeline, is_large)
         shortlist = None if risen is None else tuple(dict.fromkeys([*scope.services, *risen]))
         counts[_ERRORS] = LineCounts({})
         if shortlist != ():
@@ -277,7 +278,7 @@ class LogSweep:
         return self.source.count_query(line_filter, self.timeline.step)
 
     def _has_lines_in_window(self, kind: LineFilter) -> bool:
-        return max(sum_services(self.counts[kind]), default=0) >= self.timeline.compared.start
+        return max(self.counts[kind].by_step, default=0) >= self.timeline.compared.start
 
     def _note_coverage(self) -> None:
         covered, looked = self.timeline.span, self.scope.with_baseline

@@ -10,7 +10,7 @@ import numpy as np
 
 from opsagent.agents.base import Assignment, attempt
 from opsagent.agents.evidence import COARSE_STEP, around_onset, is_overdue, shift_fact, stopped_fact
-from opsagent.agents.logs.sampling import Timeline, sum_services
+from opsagent.agents.logs.sampling import Timeline
 from opsagent.analysis import thresholds
 from opsagent.analysis.changepoint import Shift
 from opsagent.analysis.counts import EventCounts, peak_significance
@@ -153,21 +153,20 @@ class Recounts:
 
 
 def services_with_more_failures(
-    everything: LineCounts, failures: LineCounts, timeline: Timeline
+    everything: LineCounts, failures: LineCounts, timeline: Timeline, is_large: bool
 ) -> list[str] | None:
     """Rank the services whose failure lines rose. Return None if all can be counted anyway."""
-    before = timeline.times < timeline.compared.start
-    if (
-        sum(sum_services(everything).values()) <= _MANY_LINES
-        or before.sum() < FULL_BASELINE_SAMPLES
-    ):
+    has_baseline = (timeline.times < timeline.compared.start).sum() >= FULL_BASELINE_SAMPLES
+    if sum(everything.by_step.values()) <= _MANY_LINES or not (has_baseline or is_large):
         return None
     rises = {}
     for service, steps in failures.by_service.items():
         series = timeline.series(service, Signal.LOG_ERRORS, "", timeline.binned(steps), "")
-        if (events := EventCounts.of(series)) and (
-            rise := peak_significance(events, timeline.compared)
-        ):
+        if has_baseline and (events := EventCounts.of(series)):
+            rise = peak_significance(events, timeline.compared)
+        else:
+            rise = max((s.strength for s in timeline.shifts(series) if s.span), default=0)
+        if rise:
             rises[service] = rise
         elif 2 * sum(steps.values()) > sum(everything.by_service.get(service, {}).values()):
             rises[service] = 0.0  # a word such as errors=0 in most lines would hide a rise

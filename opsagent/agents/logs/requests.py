@@ -16,7 +16,7 @@ from opsagent.domain.evidence import Evidence
 from opsagent.domain.logs import LineCounts, LogLine
 from opsagent.domain.signals import SYMPTOMS, Series, Signal
 from opsagent.errors import SourceError
-from opsagent.sources.protocols import LogSource
+from opsagent.sources.protocols import LogSource, Screened
 from opsagent.util.text import one_line
 from opsagent.util.units import HOUR, MINUTE, Span, round_step
 
@@ -95,6 +95,12 @@ class _AccessLogMetrics:
     def outliers(
         self, span: Span, window: Span, moved: Sequence[Series], context: Context
     ) -> list[Series]:
+        return []
+
+    def screen(self, span: Span, context: Context) -> Screened:
+        return Screened(self.overview(span, context))
+
+    def resources(self, span: Span, services: Sequence[str], context: Context) -> list[Series]:
         return []
 
     def remainder(self, span: Span, services: Sequence[str], context: Context) -> list[Series]:

@@ -44,15 +44,6 @@ def on_steps(span: Span, step: int) -> Span:
     return Span(span.start // step * step, span.end + _INSTANT)
 
 
-def sum_services(counts: LineCounts) -> dict[int, int]:
-    """Add up all services' lines for each step."""
-    total: dict[int, int] = {}
-    for steps in counts.by_service.values():
-        for start, lines in steps.items():
-            total[start] = total.get(start, 0) + lines
-    return total
-
-
 @dataclass(frozen=True, slots=True)
 class Timeline:
     """The span that the logs really cover, in steps on which counts can be compared."""
@@ -70,9 +61,9 @@ class Timeline:
         If the first lines are nearly all errors, the silence before them means that there were no
         errors, so the whole grid is used.
         """
-        lines = sum_services(everything)
+        lines = everything.by_step
         first_lines = sorted(lines)[:FULL_BASELINE_SAMPLES]
-        troubled = sum_services(trouble)
+        troubled = trouble.by_step
         mostly_trouble = sum(troubled.get(t, 0) for t in first_lines) > 0.9 * sum(
             lines[t] for t in first_lines
         )
@@ -155,7 +146,7 @@ class Sample:
     def requests(self) -> list[LineRequest]:
         services = self.filter.services or self.counts.by_service
         counts = LineCounts({name: self.counts.by_service.get(name, {}) for name in services})
-        lines, times = self.timeline.binned(sum_services(counts)), self.timeline.times
+        lines, times = self.timeline.binned(counts.by_step), self.timeline.times
         if lines.sum() < _MAX_SAMPLE_LINES:
             return (
                 [LineRequest(self.timeline.span, self.filter, _MAX_SAMPLE_LINES)]

@@ -62,7 +62,7 @@ class Selection:
 
     def share_of(self, counts: LineCounts) -> LineCounts:
         steps = counts.by_service
-        return LineCounts({name: steps[name] for name in self.names or steps if name in steps})
+        return LineCounts({n: steps[n] for n in self.names if n in steps}) if self.names else counts
 
     def _narrowed(self, wanted: LineFilter) -> LineFilter:
         is_search = wanted.kind is not LineKind.ALL and not wanted.contains

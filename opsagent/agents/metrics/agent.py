@@ -7,7 +7,13 @@ from functools import partial
 
 from opsagent.agents.base import Agent, Assignment, Host, Lead, Tool, attempt
 from opsagent.agents.digging import Trouble, if_exact
-from opsagent.agents.evidence import mark_recurring, rules_out_healthy, shift_fact, undated_fact
+from opsagent.agents.evidence import (
+    is_overdue,
+    mark_recurring,
+    rules_out_healthy,
+    shift_fact,
+    undated_fact,
+)
 from opsagent.agents.metrics.alerts import with_alerts
 from opsagent.agents.metrics.asked import asked_figure_results
 from opsagent.agents.metrics.breakdown import breakdown_facts
@@ -35,6 +41,7 @@ from opsagent.agents.skills import load_prompt
 from opsagent.analysis import thresholds
 from opsagent.analysis.changepoint import shift_against
 from opsagent.analysis.limits import find_limit_breach, weigh_by_requests
+from opsagent.diagnosis.graph import CallGraph
 from opsagent.domain.events import Context
 from opsagent.domain.evidence import Evidence, Finding, Gap
 from opsagent.domain.signals import SYMPTOMS, Series, Signal, Subtype
@@ -44,6 +51,7 @@ from opsagent.util.units import Unit, counted, listed
 
 _HEALTH_SIGNALS = (*SYMPTOMS, Signal.CONNECTION_POOL, Signal.DISK, Signal.CRASH, Signal.LOCKS)
 _EVICTING_SECONDS = 120
+_MANY_SERVICES = 40  # above this, requests are screened before resources are read
 
 
 class MetricAgent(Agent):
@@ -65,8 +73,11 @@ class MetricAgent(Agent):
         involved = (call for call in assignment.calls if not {*call}.isdisjoint(scope.services))
         context.asked_about = tuple(scope.services)
         context.neighbours = tuple(sorted({name for call in involved for name in call}))
-        overview = self._source.overview(scope.with_baseline, context)
-        finding, alerts = self._measure(overview, assignment), self.host.alerts
+        if len(assignment.names.known) > _MANY_SERVICES:
+            overview, deferred = self._source.screen(scope.with_baseline, context)
+        else:
+            overview, deferred = self._source.overview(scope.with_baseline, context), frozenset()
+        finding, alerts = self._measure(overview, deferred, assignment), self.host.alerts
         oldest = min((float(series.times[0]) for series in overview), default=scope.end)
         finding = with_alerts(finding, alerts, assignment, oldest) if alerts else finding
         # If the server withheld its data, the report must not say that there is none.
@@ -74,7 +85,9 @@ class MetricAgent(Agent):
             raise SourceError(refusals[0].text)
         return finding
 
-    def _measure(self, overview: list[Series], assignment: Assignment) -> Finding:
+    def _measure(
+        self, overview: list[Series], deferred: frozenset[str], assignment: Assignment
+    ) -> Finding:
         assert self._source
         scope, context = assignment.scope, assignment.context
         sweep = MetricSweep(self._source, assignment, overview)
@@ -85,7 +98,7 @@ class MetricAgent(Agent):
                 return Finding(has_data=False)
             gap = Gap(text=f"{self._source.name} has no metrics of any service in the window.")
             return Finding(has_data=False, gaps=(gap,))
-        evidence = sweep.evidence(close_ups=bool(self.host.promql))
+        evidence, unread = sweep.screened_evidence(deferred, close_ups=bool(self.host.promql))
         evidence += list(dropped_calls(evidence, assignment.calls))
         evidence += filter(None, (stopped_metrics(g, newest, scope) for g in groups.values()))
         evidence += list(placement_facts(self.host.promql, evidence, context))
@@ -95,6 +108,10 @@ class MetricAgent(Agent):
             results += tail_latency_gaps(overview, evidence, scope)
         else:
             results += sweep.last_checks(evidence)
+        if unread:
+            text = f"The fleet is large, so of {counted(len(unread), 'service')} that served "
+            text += "normally, the CPU, memory, pools, replicas and endpoints were not read."
+            results.append(Gap(text=text))
         results += asked_figure_results(self._source, assignment)
         results += coverage_gaps(self._source.name, sweep.by_service, scope)
         present = {name for name, last in last_seen.items() if last >= scope.start}
@@ -139,17 +156,60 @@ class MetricSweep:
         self._source, self._assignment = source, assignment
         self._scope, self._context = assignment.scope, assignment.context
         self._lookback = Lookback(source, self._scope, self._context)
-        known = (series for series in overview if series.subtype is not Subtype.UNKNOWN_STATUS)
-        grouped = _by_service(known).items()
-        groups = ((name, prepare_series(g, assignment.tolerances.of(name))) for name, g in grouped)
-        self.by_service = {name: group for name, group in groups if group}
-        self._measured = [series for group in self.by_service.values() for series in group]
+        self.by_service: dict[str, list[Series]] = {}
+        self._readings: dict[str, list[Reading]] = {}
+        self._add(overview)
         self._oldest = min((float(series.times[0]) for series in self._measured), default=0)
+
+    def screened_evidence(
+        self, deferred: frozenset[str], close_ups: bool
+    ) -> tuple[list[Evidence], frozenset[str]]:
+        """Return the facts, and those of the `deferred` services that could be left unread.
+
+        They matter if their requests changed, and all of them do before a `healthy` verdict.
+        """
+        scope, graph = self._scope, CallGraph(self._assignment.calls)
+        # Traffic alone is no sign of strain: over a long window it changes in every service.
+        moved = [r for r in self._read() if r.shift.span and r.series.signal is not Signal.TRAFFIC]
+        wanted = {*scope.services, *(series.service for series, _ in moved)} | self._gone_silent()
+        wanted |= {callee for service in wanted for callee in graph.callees(service)}
+        if not (scope.confined or any(series.signal in _HEALTH_SIGNALS for series, _ in moved)):
+            wanted = set(deferred)
+        unread = deferred - wanted
+        self._read_resources(deferred - unread)
+        evidence = self.evidence(close_ups)
+        is_settled = any(rules_out_healthy(fact, self._assignment) for fact in evidence)
+        if not unread or scope.confined or is_settled:
+            return evidence, unread
+        self._read_resources(unread)
+        return self.evidence(close_ups), frozenset()
+
+    def _read_resources(self, services: frozenset[str]) -> None:
+        if services:
+            span = self._scope.with_baseline
+            self._add(self._source.resources(span, sorted(services), self._context))
+
+    def _gone_silent(self) -> set[str]:
+        newest = float(latest_series(self._measured).times[-1])
+        groups = self.by_service.items()
+        return {name for name, group in groups if is_overdue(latest_series(group), newest)}
+
+    def _add(self, more: list[Series]) -> None:
+        known = (series for series in more if series.subtype is not Subtype.UNKNOWN_STATUS)
+        for name, group in _by_service(known).items():
+            if prepared := prepare_series(group, self._assignment.tolerances.of(name)):
+                self.by_service.setdefault(name, []).extend(prepared)
+                self._readings.pop(name, None)
+        self._measured = [series for group in self.by_service.values() for series in group]
+
+    def _read(self) -> list[Reading]:
+        for name in self.by_service.keys() - self._readings.keys():
+            self._readings[name] = read_since(self._oldest, self.by_service[name], self._scope)
+        return [reading for name in self.by_service for reading in self._readings[name]]
 
     def evidence(self, close_ups: bool = False) -> list[Evidence]:
         source, scope, context = self._source, self._scope, self._context
-        groups = self.by_service.values()
-        readings = [r for group in groups for r in read_since(self._oldest, group, scope)]
+        readings = self._read()
         readings = with_details(source, readings, self._assignment)
         readings = self._downgrade_cpu_bursts(with_finer_onsets(source, readings, scope, context))
         yesterday = self._day_earlier(readings)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from opsagent.analysis.logs.access import DURATION, PROBE, STATUS, UNIT, AccessLayout
@@ -100,7 +101,8 @@ def durations(
     return f"quantile_over_time({quantile}, {selected} [{step}s]) by ({', '.join(by)})"
 
 
-def _containing_any(texts: Sequence[str]) -> str:
+@cache
+def _containing_any(texts: tuple[str, ...]) -> str:
     """Loki 2 has no `or` between texts, but every version turns this pattern into plain searches.
 
     Without the groups, Go would merge the texts' common starts, and Loki would run the pattern.

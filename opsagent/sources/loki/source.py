@@ -204,7 +204,11 @@ class Loki:
         self, query: Callable[..., str], span: Span, step: int, context: Context
     ) -> LineCounts:
         tally = partial(self._tally, query, self._groups(()), context=context)
-        estimated = _estimate_lines(tally, span, step)
+        if not (estimated := _estimate_lines(tally, span, step)):
+            # The logs may begin inside the span, as they do at the end of their retention.
+            [first] = self.read([LineRequest(span, LineFilter(), 1)], context)
+            logged = Span(first[0].time // step * step, span.end) if first else span
+            estimated = _estimate_lines(tally, logged, step) if logged != span else {}
         others = frozenset(g for g in self._groups(()) if self._key(g) not in estimated)
         return LineCounts(
             {**estimated, **self._tally(query, others, span, step, context).by_service}

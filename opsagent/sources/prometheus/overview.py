@@ -192,7 +192,10 @@ class Measurer:
 
 
 def measure_all(
-    measurer: Measurer, discoveries: Sequence[FamilySeries], span: Span
+    measurer: Measurer,
+    discoveries: Sequence[FamilySeries],
+    span: Span,
+    is_wanted: Callable[[Probe, str], bool],
 ) -> list[Measured]:
     """Measure each signal of each service once, from the first family that has it.
 
@@ -201,8 +204,9 @@ def measure_all(
     for member in (member for discovery in discoveries for member in discovery.members):
         member.service = measurer.directory.key(member.sighting) or ""
     waiting = [
-        ProbeJob(discovery, probe, [member for member in discovery.members if member.service])
+        ProbeJob(discovery, probe, [m for m in named if is_wanted(probe, m.service)])
         for discovery in discoveries
+        for named in [[member for member in discovery.members if member.service]]
         for probe in discovery.queries.probes
     ]
     filled: set[tuple[str, str]] = set()

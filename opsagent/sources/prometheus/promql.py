@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import lru_cache
 
 import promql_parser as promql
 
@@ -175,6 +176,7 @@ def in_batches(metrics: Sequence[str]) -> list[Sequence[str]]:
     return [metrics[start : start + METRICS_PER_QUERY] for start in starts]
 
 
+@lru_cache(maxsize=4096)
 def underscored(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_:]", "_", name)
 

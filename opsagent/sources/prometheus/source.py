@@ -22,7 +22,7 @@ from opsagent.sources.identity import (
     ServiceDirectory,
     with_workloads,
 )
-from opsagent.sources.matchers import Matcher, quoted, unusable_notes, usable
+from opsagent.sources.matchers import Matcher, any_of, quoted, unusable_notes, usable
 from opsagent.sources.metric_names import is_counter
 from opsagent.sources.prometheus.alerts import AlertFinder
 from opsagent.sources.prometheus.api import DEFAULT_SCRAPE_SECONDS, PrometheusApi, grid_for
@@ -32,7 +32,7 @@ from opsagent.sources.prometheus.breakdowns import (
     part_series,
     request_measure,
 )
-from opsagent.sources.prometheus.catalogue import Family, first_failures_probe
+from opsagent.sources.prometheus.catalogue import Family, Probe, first_failures_probe
 from opsagent.sources.prometheus.discovery import FamilySeries, SeriesDiscovery
 from opsagent.sources.prometheus.drilldown import (
     deferred_p99,
@@ -67,10 +67,11 @@ from opsagent.sources.prometheus.promql import (
 )
 from opsagent.sources.prometheus.rules import RuleReader
 from opsagent.sources.prometheus.unlabelled import with_statuses
-from opsagent.sources.protocols import RuleReading
+from opsagent.sources.protocols import RuleReading, Screened
 from opsagent.util.units import Span, Unit, counted, listed
 
 _MAX_RESOURCES_SPLIT = 3
+_RESOURCES = (Signal.CPU, Signal.MEMORY, Signal.CONNECTION_POOL)
 _SHARE_OF_TIME_LEFT = 0.8
 _MAX_UNKNOWN_METRICS = 400
 
@@ -105,6 +106,11 @@ class DirectPromql:
     def place_labels(self) -> list[str]:
         """The labels that tell namesakes apart, such as the namespace, for use in `by (…)`."""
         return self._labelling.address_labels
+
+    @staticmethod
+    def any_of(label: str, values: Iterable[str]) -> str:
+        """Return a matcher for exactly these values."""
+        return any_of(label, values)
 
     def by_workload(self, promql: str) -> str:
         """Label each series of a pod with the pod's deployment, stateful set or job."""
@@ -183,6 +189,7 @@ class Prometheus:
         self._lock = threading.Lock()
         self._failing: dict[str, Targets] = {}
         self._overview: list[Measured] = []
+        self._deferred: frozenset[str] = frozenset()
         self._jobs: defaultdict[object, list[ProbeJob]] = defaultdict(list)  # by a series' identity
 
     def services(self, span: Span, context: Context) -> set[str]:
@@ -212,15 +219,40 @@ class Prometheus:
             again = [series for _, series in run_jobs(measurer, jobs, span)]
             failing = {name: self._failing[name] for name in sorted(down)}
             return again + downtimes(measurer, failing, span)
+        return self._measure(span, context, defers=False)
+
+    def screen(self, span: Span, context: Context) -> Screened:
+        return Screened(self._measure(span, context, defers=True), self._deferred)
+
+    def resources(self, span: Span, services: Sequence[str], context: Context) -> list[Series]:
+        if not (wanted := self._deferred.intersection(services)):
+            return []
+        self._deferred -= wanted
+        with context.sooner(_SHARE_OF_TIME_LEFT) as shortened:
+            measured = measure_all(
+                self._measurer(shortened),
+                self._discover(span, context)[1],
+                span,
+                lambda probe, service: service in wanted and probe.meaning.signal in _RESOURCES,
+            )
+        self._overview += measured
+        return self._remember(measured)
+
+    def _measure(self, span: Span, context: Context, *, defers: bool) -> list[Series]:
         inventory, discoveries = self._discover(span, context)
         for gap in inventory.gaps:
             context.note_gap(gap.text, partial=gap.partial, signal=gap.signal)
         for note in unusable_notes(self.name, self._matchers, inventory.dialect.labels):
             context.note_gap(note)
         discoveries = list(map(with_p99_deferred, discoveries))
+        self._deferred = _serving(discoveries, self._directory) if defers else frozenset()
+
+        def is_wanted(probe: Probe, service: str) -> bool:
+            return service not in self._deferred or probe.meaning.signal not in _RESOURCES
+
         # Stop early, so that one slow query does not lose the answers that have arrived.
         with context.sooner(_SHARE_OF_TIME_LEFT) as shortened:
-            self._overview = measure_all(self._measurer(shortened), discoveries, span)
+            self._overview = measure_all(self._measurer(shortened), discoveries, span, is_wanted)
             if not self._overview:
                 shortened.deadline.check()
         with context.sooner(_SHARE_OF_TIME_LEFT) as shortened:
@@ -245,12 +277,13 @@ class Prometheus:
         if not self._overview:
             return []
         measurer = self._measurer(context)
+        read = [pair for pair in self._overview if pair[1].service not in self._deferred]
         traffic = [
             job
-            for job, series in self._overview
+            for job, series in read
             if job.discovery.queries.requests and series.signal is Signal.TRAFFIC
         ]
-        jobs = p99_jobs(self._overview, moved, window)
+        jobs = p99_jobs(read, moved, window)
         jobs += request_outlier_jobs(measurer, merge_jobs(traffic), span, window)
         causes = (series for series in moved if series.signal in CAUSES)
         resources = [job for series in causes for job in self._jobs[series.identity]]
@@ -405,3 +438,15 @@ class Prometheus:
             self._jobs[series.identity].append(job)
             results.append(series)
         return results
+
+
+def _serving(discoveries: Sequence[FamilySeries], directory: ServiceDirectory) -> frozenset[str]:
+    """Return the applications whose own metrics would show it if they were slow or failing."""
+    return frozenset(
+        service
+        for discovery in discoveries
+        if (requests := discovery.queries.requests) and requests.mean and requests.error_ratio
+        if not (discovery.queries.family.seen or discovery.queries.family.product)
+        for member in discovery.members
+        if (service := directory.key(member.sighting))
+    )

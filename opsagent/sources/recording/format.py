@@ -169,7 +169,7 @@ class StoredRequest(Stored):
     what: Literal[
         "services", "overview", "outliers", "remainder", "metric-names", "promql", "alerts",
         "skipped", "count", "lines", "count-query", "requests", "records", "rules", "named",
-        "parts", "large",
+        "parts", "large", "screen", "resources",
     ]  # fmt: skip
     span: tuple[_Time, _Time] = (0, 0)
     window: tuple[_Time, _Time] = (0, 0)
@@ -219,6 +219,11 @@ def stored_gaps(gaps: Iterable[Gap]) -> tuple[StoredGap, ...]:
 def overview_request(span: Span, like: Sequence[Series] | None) -> StoredRequest:
     names = None if like is None else tuple(map(_name_of, sorted(like, key=lambda s: s.identity)))
     return StoredRequest(source="metrics", what="overview", span=ends(span), like=names)
+
+
+def resources_request(span: Span, services: Sequence[str]) -> StoredRequest:
+    names = tuple(sorted(services))
+    return StoredRequest(source="metrics", what="resources", span=ends(span), services=names)
 
 
 def outliers_request(span: Span, window: Span) -> StoredRequest:

@@ -29,6 +29,7 @@ from opsagent.sources.protocols import (
     PromqlSource,
     Record,
     RuleReading,
+    Screened,
     Source,
     Sources,
     Wanted,
@@ -292,6 +293,17 @@ class _RecordingMetrics(_CallRecorder):
         request = format.overview_request(span, like)
         fetch = partial(self._source.overview, span, context, like)
         return self.record(request, fetch, _stored_series, context)
+
+    def screen(self, span: Span, context: Context) -> Screened:
+        def stored(screened: Screened) -> _Fields:
+            return {**_stored_series(screened.series), "names": sorted(screened.deferred)}
+
+        request = StoredRequest(source="metrics", what="screen", span=ends(span))
+        return self.record(request, partial(self._source.screen, span, context), stored, context)
+
+    def resources(self, span: Span, services: Sequence[str], context: Context) -> list[Series]:
+        fetch = partial(self._source.resources, span, services, context)
+        return self.record(format.resources_request(span, services), fetch, _stored_series, context)
 
     def outliers(
         self, span: Span, window: Span, moved: Sequence[Series], context: Context

@@ -9,7 +9,7 @@ from opsagent.domain.evidence import Gap
 from opsagent.domain.scope import Place
 from opsagent.domain.signals import Series
 from opsagent.sources.masked import mask_alert
-from opsagent.sources.protocols import KnownPlaces, Record, Sources
+from opsagent.sources.protocols import KnownPlaces, Record, Screened, Sources
 from opsagent.sources.recording.format import (
     StoredAnswer,
     StoredRequest,
@@ -19,6 +19,7 @@ from opsagent.sources.recording.format import (
     overview_request,
     parts_request,
     remainder_request,
+    resources_request,
     run_of,
     series_of,
     series_within,
@@ -95,11 +96,34 @@ class _RecordedMetrics:
             return list(map(series_of, answer.series))
         answers = self._archive.successful("overview", span)
         if like is not None:
-            for what in ("outliers", "remainder"):
+            for what in ("screen", "resources", "outliers", "remainder"):
                 answers += self._archive.successful(what, span)
             return self._matching_series(like, answers, span, context)
         full = [answer for answer in answers if answer.ask.like is None]
+        if not full and self._archive.successful("screen", span):
+            series, deferred = self.screen(span, context)
+            return series + self.resources(span, sorted(deferred), context)
         return series_within(self._best_answer(full, span, "metrics", context).series, span)
+
+    def screen(self, span: Span, context: Context) -> Screened:
+        request = StoredRequest(source="metrics", what="screen", span=ends(span))
+        if answer := self._archive.replay(request, context):
+            return Screened(list(map(series_of, answer.series)), frozenset(answer.names))
+        if not (answers := self._archive.successful("screen", span)):
+            return Screened(self.overview(span, context))
+        answer = self._best_answer(answers, span, "metrics", context)
+        return Screened(series_within(answer.series, span), frozenset(answer.names))
+
+    def resources(self, span: Span, services: Sequence[str], context: Context) -> list[Series]:
+        if answer := self._archive.replay(resources_request(span, services), context):
+            return list(map(series_of, answer.series))
+        answers = self._archive.successful("resources", span)
+        self._archive.replay_gaps(answers, context)
+        if missing := sorted({*services}.difference(*(a.ask.services for a in answers))):
+            shortfall = f"lacks the CPU, memory and pools of {listed(missing)}"
+            self._archive.note_shortfall(shortfall, context, partial=True)
+        recorded = (series for a in answers for series in series_within(a.series, span))
+        return [series for series in recorded if series.service in services]
 
     def outliers(
         self, span: Span, window: Span, moved: Sequence[Series], context: Context
