@@ -154,6 +154,12 @@ def model(home, monkeypatch):
 
 
 @pytest.fixture
+def three_rounds(monkeypatch):
+    """Lets a task's model call tools in turn, where by default it has one round."""
+    monkeypatch.setenv("OPSAGENT_LLM_ROUNDS", "3")
+
+
+@pytest.fixture
 def failing_api(investigate, telemetry):
     """Asks about a small incident with metrics and logs."""
     telemetry.service("api", error_ratio=0.2).service("mail").log("mail", "INFO sent {n}", 5)

@@ -13,14 +13,16 @@ from opsagent.diagnosis.factcheck import find_problem
 from opsagent.domain.diagnosis import Suspect
 from opsagent.domain.events import Context, Dropped, SentenceDropped, SkillsGiven
 from opsagent.domain.evidence import Evidence, Statement
+from opsagent.domain.report import DiagnosedFindings
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import DETAILS, Subtype
 from opsagent.llm.chat import Prompt, estimated_tokens
 from opsagent.util.text import one_line
-from opsagent.util.units import counted
+from opsagent.util.units import counted, listed
 
 _MAX_QUESTION_LENGTH = 400
 _MAX_SUSPECTS = 3
+_MAX_CALLEES = 12
 
 _FACT_ID = r"(?<![A-Za-z0-9_-])E\d{1,3}(?![A-Za-z0-9_-])"
 _CITATION = re.compile(rf"\s*[\[(（]\s*{_FACT_ID}(?:\s*[,，、;–]\s*{_FACT_ID})*\s*[\])）]")
@@ -46,6 +48,18 @@ def suspect_lines(suspects: Sequence[Suspect], scope: Scope) -> list[str]:
         + (f", called by way of {' > '.join(suspect.path[:-1])}" if suspect.path else "")
         for rank, suspect in enumerate(suspects[:_MAX_SUSPECTS], 1)
     ]
+
+
+def call_lines(case: DiagnosedFindings, tokens: int) -> list[str]:
+    """Say whom each service in trouble calls, so that a model can tell a victim from its cause."""
+    abnormal = (fact.service for fact in case.evidence if fact.abnormal)
+    troubled = dict.fromkeys([*(s.service for s in case.suspects), *case.scope.services, *abnormal])
+    lines = (
+        f"{service} calls: {listed(callees, _MAX_CALLEES)}"
+        for service in troubled
+        if (callees := sorted({call.callee for call in case.calls if call.caller == service}))
+    )
+    return lines_that_fit(lines, tokens)
 
 
 def lines_that_fit(lines: Iterable[str], tokens: int) -> list[str]:

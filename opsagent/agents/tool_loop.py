@@ -40,7 +40,6 @@ from opsagent.llm.session import (
 )
 from opsagent.util.units import counted, listed
 
-_MAX_CALLS_PER_ROUND = 4
 _MAX_FACTS_PER_CALL = 12
 _MAX_BORROWED_FACTS = 6
 _MAX_NOTE_WORDS = 300
@@ -73,8 +72,6 @@ class _ToolRunner:
 
     def _run(self, call: ToolCall) -> ToolResult:
         self.calls_left -= 1
-        if self.calls_left < 0:
-            raise ToolRefusedError("No tool calls are left.", "Give your answer.")
         tool = find_tool(call.name, self.tools)
         arguments = _parse_arguments(call, tool)
         if (key := (tool.name, arguments.model_dump_json())) in self._done:
@@ -188,6 +185,9 @@ class ToolLoop:
             lines_that_fit(briefing.names.known, room // 12), most=len(briefing.names.known)
         )
         lines = [question_header(self.question, scope), f"Your task: {task.instruction}"]
+        if runner.calls_left and (rounds := self.session.limits.task_rounds):
+            calls = counted(runner.calls_left, "tool call")
+            lines.append(f"You have {calls}, in {counted(rounds, 'round')}.")
         lines += [f"Services include: {services}", *suspect_lines(assignment.suspects, scope)]
         # Use half of the free space, and leave the rest for tool results.
         tokens = (room - estimated_tokens(prompt.text, runner.specs(), lines)) // 2
@@ -232,7 +232,7 @@ def _by_relevance(facts: list[Evidence], central: list[str]) -> list[Evidence]:
 
 
 def _run_round(reply: ChatReply, runner: _ToolRunner) -> Iterator[Json]:
-    reply = replace(reply, tool_calls=reply.tool_calls[:_MAX_CALLS_PER_ROUND])
+    reply = replace(reply, tool_calls=reply.tool_calls[: runner.calls_left])
     yield reply.as_message()
     for call in reply.tool_calls:
         yield {"role": "tool", "tool_call_id": call.id, "content": runner.call(call)}

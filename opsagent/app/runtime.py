@@ -244,16 +244,16 @@ def build_supervisor(
     aliases, calls, tolerances = settings.aliases, settings.calls, settings.thresholds
     if replayed:  # this machine's settings must not change a recorded verdict
         aliases, calls, tolerances = {**aliases, **replayed.aliases}, {}, replayed.tolerances
-    llm_steps = None
+    llm_steps, registry = None, start_agents(plugins, sources, settings.tables, mask)
     if settings.model:
         from opsagent.llm.client import Client
         from opsagent.supervisor.llm_steps import LlmSteps
 
-        skills = skill_folders(settings, plugins)
-        llm_steps = partial(LlmSteps, Client(settings, mask), skills, settings.timeout, mask)
+        client, skills = Client(settings, mask), skill_folders(settings, plugins)
+        llm_steps = partial(LlmSteps, client, skills, settings.timeout, mask, registry.available)
     return Supervisor(
         sources=sources,
-        registry=start_agents(plugins, sources, settings.tables, mask),
+        registry=registry,
         aliases=aliases,
         timeout=settings.timeout,
         mask=mask,

@@ -5,7 +5,7 @@ import unicodedata
 from enum import Enum, auto
 
 from opsagent.analysis.service_names import ServiceNames
-from opsagent.conversation.proposed_cause import names_a_cause
+from opsagent.conversation.proposed_cause import names_a_cause, names_a_component
 from opsagent.conversation.state import CurrentSubject, Turn, WindowChoice
 from opsagent.domain.diagnosis import Verdict
 from opsagent.domain.model import Model
@@ -97,7 +97,9 @@ _INCIDENT_TOPICS = {
         r"|时间线|时间轴|经过|(?:什么时候|何时|几点)(?:开始|恢复|结束|发生)|持续了?多"
     ),
     Topic.IMPACT: _pattern(
-        r"\bimpact\w*|\baffected\b|\bblast radius\b|\bhow (?:bad|serious|severe)\b"
+        r"\bimpact\w*|\baffect(?:s|ed)?\b|\bblast radius\b|\bhow (?:bad|serious|severe)\b"
+        r"|\b(?:which|what|one|all|every|some) (?:tenant|region|customer|user|route|endpoint)s?\b"
+        r"|哪[个些](?:租户|地区|区域|客户|用户|接口)"
         r"|\b(?:is|was) (?:that|this) (?:bad|serious)\b"
         r"|\b(?:users|customers) (?:notice|feel)|影响"
     ),
@@ -183,7 +185,7 @@ _ASKS_STATE = _pattern(
     r"(?!\w)|正常|健康|还好|没事|恢复了|好了|状态|怎么样|怎么了|有(?:没有)?(?:问题|异常)"
 )
 _ABOUT_THE_REPORT = _pattern(r"\b(?:mean|means|report|explain)\b|意思|解释|报告")
-_SAYS_IT = _pattern(r"\b(?:it|this|that|again|the (?:incident|outage|same))\b|这|它|再|类似")
+_SAYS_IT = _pattern(r"\b(?:it|this|that|again|repeat|the (?:incident|outage|same))\b|这|它|再|类似")
 _HOW_TO = _pattern(
     r"\b(?:how|to|should|could|would|fix|solution|differently|change|better|in|for)\b"
     r"|怎么|怎样|如何|才能|以后|方案|措施|办法|做"
@@ -301,6 +303,11 @@ def _needs_investigation(turn: Turn, last: LastReport, topic: Topic | None) -> b
         return not (_explains(last, text, names) and last.covers(turn.focus.subject)) or bool(
             named and not PAST.search(text)
         )
+    return _asks_anew(text, last, names)
+
+
+def _asks_anew(text: str, last: LastReport, names: ServiceNames) -> bool:
+    """Tell whether a question that asks for no reason is about another service or the present."""
     # In "was search slow?", search may be a service that the report does not have.
     subject = _SUBJECT.match(text)
     if (
@@ -314,6 +321,7 @@ def _needs_investigation(turn: Turn, last: LastReport, topic: Topic | None) -> b
     if not last.troubled:  # an old all-clear must not answer for the present
         return True
     # Only a complaint, or a question about a service or about how things are, means the present.
+    named = names.named_in(text)
     return bool(named or _ASKS_STATE.search(text) or is_complaint(text) or not is_question(text))
 
 
@@ -402,6 +410,9 @@ def _proposes_cause(text: str, names: ServiceNames | None = None, follows_up: bo
     has_service = bool(names and names.named_in(text, plurals=False))
     if follows_up and not has_service:  # "what about DNS?"
         return names_a_cause(text)
+    # The present would be called healthy, though "the database" may not be measured at all.
+    if names and not has_service and names_a_component(text) and _ASKS_STATE.search(text):
+        return is_question(text)
     if not _PROPOSES.search(text) or _WH.match(text):
         return False
     # "I think payments is down" is a new complaint, and no theory about the old one.

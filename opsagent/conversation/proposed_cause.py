@@ -14,7 +14,7 @@ from opsagent.domain.diagnosis import Confidence, Kind, Suspect, Verdict
 from opsagent.domain.evidence import ChangeKind, Evidence
 from opsagent.domain.products import PRODUCTS, product_called_in, product_named
 from opsagent.domain.report import Report
-from opsagent.domain.signals import CAUSES, DETAILS, VITAL_SIGNS, Signal
+from opsagent.domain.signals import CAUSES, DETAILS, VITAL_SIGNS, Signal, Subtype
 from opsagent.util.units import listed
 
 
@@ -58,6 +58,7 @@ _DEPENDENCY = r"\b(?:downstream|upstream|dependenc\w+|third.party|external)\b|�
 _MORE_WORDS = {
     Kind.CHANGE: r"\b(?:releases?|rolled out|changes?|version|upgrade|commit|push|build|shipped)\b"
     r"|上线|发版|变更",
+    Kind.CONFIG: r"\b(?:flags?|toggles?|reload\w*|migrations?)\b|开关",
     Kind.TRAFFIC: r"\b(?:surge|bots?|attack|capacity)\b",
     Kind.CERTIFICATE: r"\b(?:certs?|ssl)\b",
     Kind.CRASH: r"\brestart|重启",
@@ -84,6 +85,11 @@ def names_a_cause(text: str) -> bool:
 def names_a_component(text: str) -> bool:
     """Tell whether the text speaks of a server itself, and not of a pool of connections to it."""
     return bool(_components_in(text)) and Kind.CONNECTION_POOL not in _kinds_in(text)
+
+
+def details_of(report: Report, subtype: Subtype) -> list[Evidence]:
+    """Return the report's breakdowns or its rare lines."""
+    return [fact for fact in report.evidence if fact.subtype is subtype and fact.abnormal]
 
 
 def judge(question: str, report: Report, names: ServiceNames) -> list[Judgement]:
@@ -126,6 +132,8 @@ class _Weigher:
         facts = [f for f in self._facts if f.who in services and f.signal is not Signal.CHANGE]
         if first and first.who in services:
             return self._yes(f"{first.who} is the first suspect", self._cited(first))
+        if logged := self._rare_lines(services):
+            return logged
         if first and self._is_sure and set(services) <= set(first.affects):
             text = f"No: {name} was affected, but the evidence points past it to {first.who}."
             return Judgement(text, facts)
@@ -138,6 +146,14 @@ class _Weigher:
             return Judgement(f"No, as far as it was measured: {name} stayed normal.", facts)
         text = f"Not measured: the report has no vital sign of {name}, so it cannot be ruled out."
         return Judgement(f'{text} To look, ask "was {services[0]} ok then?".', facts)
+
+    def _rare_lines(self, services: Sequence[str]) -> Judgement | None:
+        """A change that was only logged leaves a service's own signals as they were."""
+        rare = details_of(self.report, Subtype.RARE_LINE)
+        if not (lines := [fact for fact in rare if fact.who in services or not services]):
+            return None
+        text = f"Possibly: {lines[0].who} logged a rare line as the trouble came"
+        return Judgement(f"{text}, which may mark a change. That rests on the timing.", lines)
 
     def component(self, component: _Component) -> Judgement:
         members = {
@@ -183,6 +199,8 @@ class _Weigher:
                     f"Possibly: {suspect.who} shows it, but is not the first suspect.",
                     self._cited(suspect),
                 )
+        if kind is Kind.CONFIG and (rare := self._rare_lines(services)):
+            return rare
         # A normal figure elsewhere says nothing about the service that broke.
         where = services or ([first.who] if first else self.report.scope.services)
         facts = [fact for fact in self._facts if _shows(kind, fact)]
@@ -215,6 +233,8 @@ class _Weigher:
             what = trigger[0].change.name if trigger[0].change else "a change"
             text = f"Yes, probably: {what} of {trigger[0].who} came just before the trouble."
             return Judgement(f"{text} That rests on the timing.", trigger)
+        if logged := self._rare_lines(services):
+            return logged
         cleared = {id_ for statement in self.report.ruled_out for id_ in statement.evidence}
         where = services or ([first.who] if first else self.report.scope.services)
         own = [fact for fact in facts if fact.who in where or not where]

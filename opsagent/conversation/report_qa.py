@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 
 from pydantic import BaseModel, Field
 
-from opsagent.agents.briefing import Briefing, Sentence
+from opsagent.agents.briefing import Briefing, Sentence, state_of
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.conversation.last_report import LastReport, Topic, ids_in, signals_in
-from opsagent.conversation.proposed_cause import judge, names_a_component
+from opsagent.conversation.proposed_cause import details_of, judge, names_a_component
 from opsagent.conversation.state import ModelHandoff, RoleModel, RoleReply, RoleTool, Turn
 from opsagent.diagnosis.factcheck import blamed_services
 from opsagent.domain.answer import Citation, Outcome, Part, Role
 from opsagent.domain.diagnosis import Confidence, Verdict
 from opsagent.domain.evidence import Evidence, Statement
 from opsagent.domain.report import Action, Report, Urgency
-from opsagent.domain.signals import Signal
+from opsagent.domain.signals import Signal, Subtype
 from opsagent.errors import ToolRefusedError
 from opsagent.llm.chat import estimated_tokens
 from opsagent.render import shared
@@ -132,7 +132,7 @@ class _ReportAnswers:
             Topic.ACTIONS: self._actions,
             Topic.PREVENTION: self._prevention,
             Topic.PROPOSED_CAUSE: self._proposed_cause,
-            Topic.IMPACT: lambda: self._list("The impact:", report.impact, "It shows no impact."),
+            Topic.IMPACT: self._impact,
             Topic.GAPS: lambda: self._gaps("It notes nothing that it could not see."),
             Topic.SUMMARY: lambda: [report.summary],
             Topic.OTHER: self._other,
@@ -218,6 +218,13 @@ class _ReportAnswers:
             yield from self._facts(judgement.text, judgement.facts[:_MAX_FACTS], judgement.text)
         yield f"The report's conclusion: {self.report.summary}"
 
+    def _impact(self) -> Iterator[str]:
+        report = self.report
+        yield from self._list("The impact:", report.impact, "It shows no impact.")
+        spread = "It names no tenant, region, route or version that holds the harm."
+        held = details_of(report, Subtype.BREAKDOWN)
+        yield from self._facts("Who has the harm:", held, spread if report.impact else "")
+
     def _timeline(self) -> list[str]:
         clock = self.report.scope.clock
         moments = [
@@ -229,10 +236,15 @@ class _ReportAnswers:
     def _changes(self) -> list[str]:
         report, services = self.report, self.names.named_in(self.question, plurals=False)
         facts = [fact for fact in report.evidence if fact.signal is Signal.CHANGE]
+        rare = [
+            f for f in details_of(report, Subtype.RARE_LINE) if not services or f.who in services
+        ]
+        logged = self._facts("Rare lines, which may mark a change:", rare)
         if not (facts := [fact for fact in facts if not services or fact.who in services]):
-            self.covered = False
+            self.covered = bool(logged)
             suffix = f" of {listed(services)}" if services else ""
-            return [f"The report has no record of changes{suffix}, so there may have been some."]
+            text = f"The report has no record of changes{suffix}, so there may have been some."
+            return [*logged, text]
         changes = sorted((fact for fact in facts if fact.change), key=lambda fact: fact.onset or 0)
         triggers = {suspect.trigger for suspect in report.suspects}
         statements = [
@@ -242,7 +254,7 @@ class _ReportAnswers:
         ids = {fact.id for fact in changes}
         cleared = [item for item in report.ruled_out if ids.intersection(item.evidence)]
         lines = self._list("Changes:", statements) or self._facts("No change was seen:", facts)
-        return lines + self._list("Ruled out:", cleared)
+        return lines + logged + self._list("Ruled out:", cleared)
 
     def _other(self) -> Iterable[str]:
         if names_a_component(self.question):  # its clients' facts must not pass for its own
@@ -390,4 +402,4 @@ def _provenance(report: Report) -> str:
 
 
 def _fact_line(fact: Evidence) -> str:
-    return f"{fact.id} {fact.who} {'ABNORMAL' if fact.abnormal else 'normal'}: {fact.statement}"
+    return f"{fact.id} {fact.who} {state_of(fact)}: {fact.statement}"

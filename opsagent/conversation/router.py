@@ -137,6 +137,8 @@ def by_rules(question: str, previous: PreviousTurn) -> RuleRoute:
         )
     if not steps:
         cued = score.cues - _COURTESIES
+        if previous.has_report and opens_a_question(question) and not _has_time(question):
+            cued -= {"thing"}  # "is the pool shared?" names a resource, but asks for no number
         role = score.role if cued else _role_without_cues(question, previous)
         steps = [RouteStep(role, question)]
     steps = [replace(steps[0], question=question)]

@@ -339,5 +339,9 @@ class _Trial:
         hurt = {first.service, *first.affects, *self.inputs.scope.services}
         if service in hurt or self._is_caller or any(service in graph.below(h) for h in hurt):
             return False
+        if any(
+            asked not in graph for asked in self.inputs.scope.services if asked != first.service
+        ):
+            return False  # it may call this service as well as the first suspect
         known = service in graph and first.service in graph
         return known or not self.inputs.components.may_call(first.service, service)

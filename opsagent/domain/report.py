@@ -17,7 +17,7 @@ from opsagent.domain.diagnosis import (
     Suspect,
     Verdict,
 )
-from opsagent.domain.evidence import Alert, Evidence, Gap, Note, PlacedAlert, Statement
+from opsagent.domain.evidence import Alert, Call, Evidence, Gap, Note, PlacedAlert, Statement
 from opsagent.domain.model import Model
 from opsagent.domain.plan import TaskRecord, TaskStatus
 from opsagent.domain.scope import Scope
@@ -155,6 +155,7 @@ class DiagnosedFindings:
     degraded: bool  # whether data is missing; a model's failure does not count here
     has_data: bool
     alerts: tuple[PlacedAlert, ...] = ()
+    calls: tuple[Call, ...] = ()
     task_ids: Mapping[str, str] = field(default_factory=dict)  # E1 → the id that its task gave it
 
     @property

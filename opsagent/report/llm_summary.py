@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 from opsagent.agents.briefing import (
     Briefing,
     Sentence,
+    call_lines,
     is_notable,
     lines_that_fit,
     question_header,
@@ -19,7 +20,7 @@ from opsagent.diagnosis import factcheck
 from opsagent.diagnosis.triggers import trigger_of
 from opsagent.domain.diagnosis import Hypothesis, Kind, Standing, Verdict
 from opsagent.domain.events import Context
-from opsagent.domain.evidence import ChangeKind, Gap, Statement
+from opsagent.domain.evidence import ChangeKind, Evidence, Gap, Statement
 from opsagent.domain.report import Action, DiagnosedFindings, Summary, Urgency
 from opsagent.errors import ModelError
 from opsagent.llm.chat import ChatRequest, estimated_tokens, user_message
@@ -102,8 +103,7 @@ def _chat_request(
     prompt = briefing.prompt(load_prompt(ROLE), skills, " ".join(about), room // 8)
     lines = [question_header(case.question, case.scope), f"Verdict: {case.diagnosis.verdict}"]
     lines += suspect_lines(case.suspects, case.scope)
-    if case.culprit and case.callees:
-        lines.append(f"{case.culprit.service} calls: {listed(list(case.callees), 12)}")
+    lines += call_lines(case, room // 16)
     if case.culprit and (after := after_trigger(case, case.culprit)):
         lines.append(f"Trigger: it began {after}")
     lines += [
@@ -116,9 +116,12 @@ def _chat_request(
         id_ for statement in (*case.notes, *by_rules.ruled_out[:2]) for id_ in statement.evidence
     }
     leading = {id_ for first in case.suspects[:1] for id_ in (*first.evidence, first.trigger)}
-    facts.sort(
-        key=lambda f: (f.id not in leading, not (is_notable(f) or f.id in cited), not f.tool)
-    )
+
+    def interest(fact: Evidence) -> tuple[bool, ...]:
+        telling = fact.abnormal or fact.id in cited  # many look-ups must not crowd these out
+        return fact.id in leading, telling, is_notable(fact), bool(fact.tool)
+
+    facts.sort(key=interest, reverse=True)
     lines += briefing.digest(facts, tokens * 2 // 3)
     if findings := lines_that_fit(
         briefing.quoted([*by_rules.inferences, *case.notes]), tokens // 4

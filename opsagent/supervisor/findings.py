@@ -150,6 +150,7 @@ def diagnose_findings(
         notes=_renumbered(notes, short),
         services_judged=len({fact.service for fact in evidence if fact.signal is not Signal.ALERT}),
         callees=tuple(callees),
+        calls=inputs.graph.calls,
         gaps=tuple(sorted(dict.fromkeys(gaps), key=lambda gap: not (gap.degrades or gap.blind))),
         tasks=tuple(outcome.record for outcome in outcomes),
         degraded=any(gap.partial for gap in inputs.gaps),

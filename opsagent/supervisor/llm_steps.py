@@ -1,27 +1,30 @@
 """The model's steps in an investigation: it plans the follow-ups, runs them and sums up."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from pydantic import BaseModel, Field
 
+from opsagent.agents.base import Lead, Worker
 from opsagent.agents.briefing import (
     Briefing,
+    call_lines,
     is_notable,
     lines_that_fit,
     question_header,
     suspect_lines,
 )
+from opsagent.agents.plugin_guard import call_with_timeout
 from opsagent.agents.skills import Skills, build_prompt, load_prompt
 from opsagent.agents.tool_loop import ToolLoop
 from opsagent.domain.events import Context, Listener, Planned
 from opsagent.domain.evidence import Gap
 from opsagent.domain.plan import Plan, Task
 from opsagent.domain.report import DiagnosedFindings, Summary
-from opsagent.errors import ModelError
+from opsagent.errors import ModelError, OpsagentError
 from opsagent.llm.chat import ChatRequest, estimated_tokens, user_message
 from opsagent.llm.client import Client
 from opsagent.llm.session import Session
@@ -56,6 +59,7 @@ class LlmSteps:
     skill_folders: Sequence[Path]
     timeout: float
     mask: Callable[[str], str]
+    workers: Mapping[str, Worker]
     scoped: Scoped
     emit: Listener
 
@@ -74,10 +78,11 @@ class LlmSteps:
         is then empty, unless the model does.
         """
         scoped, context = self.scoped, self._context(_PLANNER)
+        agents = [self._agent_line(task, context) for task in sweeps.plan.sweeps]
 
         def ask() -> _Proposal:
             room = self.session.max_prompt_tokens
-            request = _planning_request(scoped, sweeps.plan, findings, room, context)
+            request = _planning_request(scoped, agents, findings, room, context)
             return self.session.answer(request, _Proposal, context)
 
         proposal, gaps = _Proposal(tasks=[]), sweeps.gaps
@@ -105,12 +110,29 @@ class LlmSteps:
         writer = ModelSummary(session, self.skills, names, self._context("summary"), translator)
         return writer.sum_up(findings, by_rules, rerank)
 
+    def _agent_line(self, sweep: Task, context: Context) -> str:
+        """Describe an agent with its tools, which decide what a task can ask of it."""
+        lead = Lead(self.scoped.scope, (), self.scoped.names, context)
+
+        def names() -> str:
+            return ", ".join(tool.name for tool in self.workers[sweep.agent].tools(lead))
+
+        try:
+            tools = call_with_timeout("list its tools", names, self.timeout)
+        except OpsagentError:  # a plugin's fault, which a task for it would report
+            tools = ""
+        return f"- {sweep.agent}: {sweep.instruction} Tools: {one_line(tools, 300) or 'none'}"
+
     def _context(self, role: str) -> Context:
         return Context(role, Deadline(self.timeout), self.emit, self.mask)
 
 
 def _planning_request(
-    scoped: Scoped, sweeps: Plan, findings: DiagnosedFindings | None, room: int, context: Context
+    scoped: Scoped,
+    agents: Sequence[str],
+    findings: DiagnosedFindings | None,
+    room: int,
+    context: Context,
 ) -> ChatRequest:
     prompt = build_prompt(_PLANNER, load_prompt(_PLANNER))
     known = lines_that_fit(dict.fromkeys([*scoped.scope.services, *scoped.names.known]), room // 4)
@@ -118,10 +140,11 @@ def _planning_request(
         question_header(scoped.question, scoped.scope),
         f"Known services: {', '.join(known)}",
         "Agents:",
-        *(f"- {task.agent}: {task.instruction}" for task in sweeps.sweeps),
+        *agents,
     ]
     if findings:
         lines += [f"Verdict: {findings.verdict}", *suspect_lines(findings.suspects, scoped.scope)]
+        lines += call_lines(findings, room // 16)
         lines += [f"Failed branch: {task.agent} ({task.status})" for task in findings.failed_tasks]
         facts = [fact for fact in findings.evidence if is_notable(fact)] or findings.evidence
         tokens = (room - estimated_tokens(prompt.text, lines)) * 2 // 3

@@ -58,7 +58,7 @@ class TraceTools:
             Tool("compare_operations", compare, OfService, self._compare),
             Tool(
                 "find_traces",
-                "A service's slowest or failed requests.",
+                "A service's slowest or failed requests, and where the first one's time went.",
                 _FindTracesArguments,
                 self._find,
             ),
@@ -146,21 +146,26 @@ class TraceTools:
             )
             for visit in visits[:_MAX_LISTED_TRACES]
         ]
-        return ToolResult(facts or [self._found(service, "no such trace was found in the window")])
+        if not visits:
+            return ToolResult([self._found(service, "no such trace was found in the window")])
+        # A task usually has one round of calls, so it could not open a trace by its id afterwards.
+        opened = self._requests_in(visits[0].trace)
+        return ToolResult([*facts, *(fact for fact in opened if fact.service != service)])
 
     def _break_down(self, arguments: _BreakDownArguments) -> ToolResult:
         wanted = Wanted(self._lead.scope.with_baseline, limit=1, options={"id": arguments.trace_id})
         known = self._traces_by_id.get(arguments.trace_id)
         if not (traces := [known] if known else self._sampler.read(wanted)):
             raise ToolRefusedError("There is no such trace.", "Take an id from find_traces.")
-        visits = sorted(visits_in(traces[:1]), key=lambda visit: -visit.seconds)
-        opening = f"in trace {traces[0].id}, of {counted(len(visits), 'request')},"
-        return ToolResult(
-            [
-                self._found(visit.service, f"{opening} {_describe_visit(visit)}", visit.trace)
-                for visit in visits[:_MAX_LISTED_VISITS]
-            ]
-        )
+        return ToolResult(self._requests_in(traces[0]))
+
+    def _requests_in(self, trace: Trace) -> list[Evidence]:
+        visits = sorted(visits_in([trace]), key=lambda visit: -visit.seconds)
+        opening = f"in trace {trace.id}, of {counted(len(visits), 'request')},"
+        return [
+            self._found(visit.service, f"{opening} {_describe_visit(visit)}", trace)
+            for visit in visits[:_MAX_LISTED_VISITS]
+        ]
 
     def _visits_to(self, service: str, traces: list[Trace]) -> list[Visit]:
         """Return the service's visits. The spans may spell its name differently from the run."""

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from opsagent.llm.chat import estimated_tokens
-from tests.support.scripted_model import calling, plan, sound_finding
+from tests.support.scripted_model import calling, message, plan, sound_finding
 
 LOGS, METRICS = "log-agent", "metric-agent"
 
@@ -24,7 +24,7 @@ def test_a_search_finds_what_the_sweep_missed_and_it_is_ranked(investigate, tele
     assert not swept.facts("store", "log-pattern")
 
     def finding(asked):
-        return {"saw": [asked.sentence("store put writes off from 12:00.", "read-only")]}
+        return {"saw": [asked.sentence("store put writes off from 12:00.", "ABNORMAL.*read-only")]}
 
     model.script(LOGS, calling("search_logs", service="store", keyword="volume"), finding)
     run = investigate("what broke?", *flags)
@@ -59,7 +59,7 @@ def test_one_users_share_of_a_steady_error_is_no_new_pattern(investigate, teleme
     run = investigate("what broke?", *telemetry.flags())
 
     assert verdict_and_suspects(run) == ("healthy", [])
-    assert "alice" not in model.asked("summary")[0].text
+    assert not any("alice" in fact["statement"] for fact in run.facts("api", "log-pattern"))
 
 
 @pytest.mark.parametrize(
@@ -82,21 +82,21 @@ def test_one_users_share_of_a_steady_error_is_no_new_pattern(investigate, teleme
         (
             LOGS,
             calling("list_metrics"),
-            "Yours are: get_error_stats, search_logs, get_log_patterns.",
+            "Yours are: get_error_stats, search_logs, get_log_patterns, break_down_logs, find_",
         ),
         (
             METRICS,
             calling("query_metric", promql="up"),
-            "Yours are: get_service_overview, list_metrics.",
+            "Yours are: get_service_overview, list_metrics, measure_metric, break_down_metrics, ",
         ),
         (
             LOGS,
             calling("search_logs", service="API", keyword="", start="11:00"),
-            "Read 100 lines, the limit.",
+            "it logged 1,350 lines from 11:00 to 12:30",
         ),
-        (LOGS, calling("search_logs", service="api", keyword="zebra"), "No line has that keyword."),
-        (LOGS, calling("get_log_patterns", service="api"), "e.g. ERROR [t-"),
-        (METRICS, calling("list_metrics", contains="CPU"), "1 name match:\ncpu_usage_cores"),
+        (LOGS, calling("search_logs", service="api", keyword="zebra"), '0 lines with "zebra"'),
+        (LOGS, calling("get_log_patterns", service="api"), "logged: ERROR [t-"),
+        (METRICS, calling("list_metrics", contains="CPU"), 'with "CPU": cpu_usage_cores'),
         (METRICS, calling("get_service_overview", service="mail"), "mail normal: traffic stayed"),
     ],
     ids=lambda value: value[:24] if isinstance(value, str) else "",
@@ -111,7 +111,7 @@ def test_a_tool_answers_or_refuses_in_words(failing_api, model, role, call, expe
     assert verdict_and_suspects(run) == verdict_and_suspects(failing_api("--no-model"))
 
 
-def test_a_repeated_call_is_not_run_again(failing_api, model):
+def test_a_repeated_call_is_not_run_again(failing_api, model, three_rounds):
     search = calling("search_logs", service="api", keyword="lock")
     model.script(LOGS, search, sound_finding)
     once = failing_api().report["usage"]["queries"]
@@ -163,26 +163,40 @@ def test_a_finding_is_cut_at_300_words(failing_api, model):
     assert report["model"]["dropped_sentences"] == 2
 
 
-def test_roles_share_no_tool_and_no_raw_line(failing_api, model):
-    def parrot(asked):
-        line = asked.results[0].partition("e.g. ")[2].splitlines()[0]
-        return {
-            "saw": [asked.sentence(line, "lock wait"), asked.sentence("api waited.", "lock wait")]
-        }
+def test_roles_share_no_tool_and_the_summary_sees_what_the_tools_found(failing_api, model):
+    def finding(asked):
+        return {"saw": [asked.sentence("api waited for a lock.", "found: logged at")]}
 
-    model.script("planner", plan(("a", LOGS), ("b", METRICS, "a")))
-    model.script(LOGS, calling("search_logs", service="api", keyword="lock"), parrot)
+    model.script("planner", plan(LOGS, METRICS))
+    model.script(LOGS, calling("search_logs", service="api", keyword="lock"), finding)
 
     failing_api()
 
-    assert {asked.role: asked.tools for asked in model.requests} == {
-        "planner": set(),
-        LOGS: {"get_error_stats", "search_logs", "get_log_patterns"},
-        METRICS: {"get_service_overview", "list_metrics"},
-        "summary": set(),
+    first = {role: model.asked(role)[0] for role in ("planner", LOGS, METRICS, "summary")}
+    assert {"search_logs", "compare"} <= first[LOGS].tools | first[METRICS].tools
+    assert first[LOGS].tools.isdisjoint(first[METRICS].tools)
+    assert not first["planner"].tools | first["summary"].tools
+    assert {asked.role for asked in model.requests if "ERROR [t-" in asked.text} == {
+        LOGS,
+        "summary",
     }
-    assert {asked.role for asked in model.requests if "ERROR [t-" in asked.text} == {LOGS}
-    assert all("api waited." in model.asked(role)[0].text for role in (METRICS, "summary"))
+    assert "log-agent: api waited for a lock. [E" in first["summary"].text
+
+
+def test_one_round_may_use_every_tool_call_and_the_rest_are_counted(failing_api, model):
+    searches = [
+        {"name": "search_logs", "arguments": json.dumps({"service": "api", "keyword": f"k{n}"})}
+        for n in range(8)
+    ]
+    calls = [{"id": f"c{n}", "type": "function", "function": f} for n, f in enumerate(searches)]
+    model.script(LOGS, message(tool_calls=calls), sound_finding)
+
+    report = failing_api().report
+
+    first, last = model.asked(LOGS)
+    assert "You have 6 tool calls, in 1 round." in first.text
+    assert [f'with "k{n}"' in result for n, result in enumerate(last.results)] == [True] * 6
+    assert report["model"]["dropped_tool_calls"] == 2
 
 
 def test_obeying_a_planted_line_changes_nothing(failing_api, telemetry, model):
@@ -205,19 +219,21 @@ def test_obeying_a_planted_line_changes_nothing(failing_api, telemetry, model):
     assert "no such tool" in model.asked(LOGS)[1].results[0]
 
 
-def test_a_search_cannot_probe_for_a_masked_secret(failing_api, telemetry, model):
+def test_a_search_cannot_probe_for_a_masked_secret(failing_api, telemetry, model, three_rounds):
     telemetry.log("api", "INFO login password=" + "hunter22", 1)
     guesses = [calling("search_logs", service="api", keyword=f"=hunter{n}") for n in (1, 2)]
     model.script(LOGS, *guesses, sound_finding)
 
     failing_api()
 
-    assert model.asked(LOGS)[-1].results == ["No line has that keyword."] * 2
+    wrong, right = (result.partition(": ")[2] for result in model.asked(LOGS)[-1].results)
+    assert right == wrong.replace("hunter1", "hunter2")
+    assert right.startswith("it logged 0 lines")
 
 
 @pytest.mark.parametrize(("context", "least"), [(4096, 0), (32_000, 4096)])
 def test_prompts_fit_the_context_and_use_a_larger_one(
-    investigate, telemetry, model, monkeypatch, context, least
+    investigate, telemetry, model, monkeypatch, three_rounds, context, least
 ):
     if not least:
         monkeypatch.setenv("OPSAGENT_LLM_CONTEXT_TOKENS", str(context))

@@ -30,7 +30,13 @@ def after(scenario="pool"):
 
 
 @pytest.mark.parametrize(
-    "question", ["how many orders failed?", "有多少订单失败了？", "how many failed?"]
+    "question",
+    [
+        "how many orders failed?",
+        "有多少订单失败了？",
+        "how many failed?",
+        "how many requests did we drop?",
+    ],
 )
 def test_a_count_is_the_incidents_even_after_a_question_about_now(question):
     failed = next(f for f in _investigated("pool")[0].evidence if f.signal == "errors").counts.count
@@ -57,6 +63,10 @@ def test_a_time_of_its_own_comes_first(question, window):
         ("how do we prevent this?", "leak detection"),
         ("怎么避免再次发生？", "leak detection"),
         ("what can we do so we don't get paged for this again?", "leak detection"),
+        ("any way to stop a repeat?", "leak detection"),
+        ("is the database ok?", "Not measured"),
+        ("数据库有问题吗？", "Not measured"),
+        ("which tenants were hit?", "It names no tenant"),
         ("do you think a cert expired?", "Not measured"),
         ("is the pool shared with anything?", "From the report"),
         ("what's the root cause?", "ran out of connections"),

@@ -143,10 +143,13 @@ def test_tool_arguments_in_other_shapes(failing_api, model, call):
     model.script("log-agent", call, sound_finding)
 
     assert_went_well(failing_api())
-    assert "error lines rose from 0/min to 30/min" in model.asked("log-agent")[1].results[0]
+    asked = model.asked("log-agent")[1]
+    assert asked.results == [f"As shown before: {asked.id_of('error lines rose')}"]
 
 
-def test_malformed_arguments_are_refused_and_reasoning_is_sent_back(failing_api, model):
+def test_malformed_arguments_are_refused_and_reasoning_is_sent_back(
+    failing_api, model, three_rounds
+):
     call = {"id": "c", "function": {"name": "search_logs", "arguments": '{"service": "ap'}}
     model.script("log-agent", message(tool_calls=[call], reasoning_content="hm"), sound_finding)
 
@@ -172,10 +175,10 @@ def test_a_rate_limit_is_retried(failing_api, model):
         (refusing(400, "Model Not Exist"), "'scripted' in OPSAGENT_MODEL", 1),
         (refusing(429, "quota", **{"Retry-After": 3600}), "rate-limited", 1),
         (refusing(503, "busy", **{"Retry-After": 0}), "or failing", 3),
-        (refusing(307, "", Location="/elsewhere"), "answered 307", 4),
+        (refusing(307, "", Location="/elsewhere"), "answered 307", 2),
         (lambda asked: asked.http.answer(200, "<html>Sign in"), "an HTML page", 1),
         (lambda asked: asked.http.answer(200, "x" * 3_000_000), "did not end", 1),
-        ("I like turtles.", "unusable, twice", 8),
+        ("I like turtles.", "unusable, twice", 4),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

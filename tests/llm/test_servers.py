@@ -28,7 +28,7 @@ def roles(asked):
     return [turn["role"] for turn in asked.body["messages"]]
 
 
-def test_the_assistants_message_goes_back_as_it_came(failing_api, model):
+def test_the_assistants_message_goes_back_as_it_came(failing_api, model, three_rounds):
     call = {
         "id": "c1",
         "type": "function",
@@ -49,9 +49,7 @@ def test_the_assistants_message_goes_back_as_it_came(failing_api, model):
     assert model.asked(LOGS)[1].body["messages"][2] == said
 
 
-def test_the_closing_request_suits_bedrock_and_mistral(failing_api, model, monkeypatch):
-    monkeypatch.setenv("OPSAGENT_LLM_ROUNDS", "1")
-
+def test_the_closing_request_suits_bedrock_and_mistral(failing_api, model):
     def strict(asked):
         if "tool" in roles(asked) and not asked.tools:
             return refusing(400, "The toolConfig field must be defined when using toolUse blocks.")
@@ -65,7 +63,7 @@ def test_the_closing_request_suits_bedrock_and_mistral(failing_api, model, monke
 
     _, closing = model.asked(LOGS)
     assert not closing.tools
-    assert "error lines rose from 0/min to 30/min" in closing.results[0]
+    assert closing.results == [f"As shown before: {closing.id_of('error lines rose')}"]
 
 
 @pytest.mark.parametrize("body", ["{}", '{"reasoning_effort": "high"}'])
@@ -83,7 +81,7 @@ def test_tools_are_offered_without_reasoning_where_they_must_be(
     assert summary.body.get("reasoning_effort") == json.loads(body).get("reasoning_effort")
 
 
-def test_a_refused_history_does_not_cost_the_tools(failing_api, model):
+def test_a_refused_history_does_not_cost_the_tools(failing_api, model, three_rounds):
     no = refusing(400, "Function call is missing a thought_signature, required for tools to work")
     model.always(lambda asked: no if "tool" in roles(asked) else digging)
 

@@ -20,10 +20,14 @@ def own_words(view, out):
     """Return a view without what it quotes: log lines, queries, runbooks and past incidents."""
     if view == "html":
         kept = "timeline|impact|signals|actions|inferred|ruled-out|suspects|not-seen|evidence"
-        parts = re.findall(rf'<header>.*?</header>|<section id="(?:{kept})">.*?</section>', out, re.S)
+        parts = re.findall(
+            rf'<header>.*?</header>|<section id="(?:{kept})">.*?</section>', out, re.S
+        )
         out = re.sub(r"<[^>]*>", " ", " ".join(parts)).replace("&#34;", '"')
     elif view == "markdown":
-        out = re.sub(r"## (评分|运维手册|相似故障|日志示例|查询)\n.*?(?=\n## |\Z)", "", out, flags=re.S)
+        out = re.sub(
+            r"## (评分|运维手册|相似故障|日志示例|查询)\n.*?(?=\n## |\Z)", "", out, flags=re.S
+        )
     return re.sub(r'"[^"]*"', "", out)
 
 
@@ -34,7 +38,9 @@ def test_the_views_are_in_chinese_with_the_figures_of_the_rules(investigate, mod
     out = investigate(*DEMO, "--format", view).out
 
     assert not ENGLISH.findall(own_words(view, out))
-    assert all(text in out for text in ("故障", "连接池", "时间线", "order-service", "2.14.0", "209 ms"))
+    assert all(
+        text in out for text in ("故障", "连接池", "时间线", "order-service", "2.14.0", "209 ms")
+    )
 
 
 def test_the_model_sees_no_value_and_translates_while_it_sums_up(investigate, model):

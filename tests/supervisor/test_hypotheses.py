@@ -149,6 +149,26 @@ def test_a_false_hypothesis_is_counted_and_changes_nothing(shop, telemetry, mode
     assert (report["model"]["hypotheses"], report["model"]["dropped_hypotheses"]) == ([], 1)
 
 
+def test_calls_rule_out_nobody_if_those_of_the_service_asked_about_are_unknown(
+    investigate, shop, telemetry, model
+):
+    add_busy_stranger(telemetry.service("app"))
+    model.script("summary", proposing(claim("batch", "cpu", "batch ABNORMAL")))
+
+    report = investigate("what is wrong with app?", *telemetry.flags()).report
+
+    assert report["model"]["dropped_hypotheses"] == 0
+
+
+def test_the_planner_and_the_summary_are_told_the_calls_of_those_in_trouble(shop, model):
+    shop()
+
+    for [asked] in map(model.asked, ("planner", "summary")):
+        assert "web calls: tax\n" in asked.text
+        assert "front calls: web\n" in asked.text
+        assert "batch calls" not in asked.text
+
+
 def test_a_sure_cause_of_the_rules_is_not_displaced(shop, telemetry, model):
     telemetry.log("web", "ERROR No space left on device", 60, since=0)
     find_the_flag(model, TRUE)

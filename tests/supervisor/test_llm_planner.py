@@ -19,6 +19,7 @@ def test_it_plans_from_the_diagnosis_and_each_worker_hears_what_the_others_found
 
     [planning], [logs], [metrics] = map(model.asked, ("planner", LOGS, METRICS))
     assert not planning.tools
+    assert "surging. Tools: get_error_stats, search_logs, " in planning.text
     assert "Verdict: incident\nSuspect 1: api, " in planning.text
     assert planning.id_of("api ABNORMAL: error rate rose")
     assert shape(run) == [*SWEEPS, ("follow-up-1", METRICS, False), ("follow-up-2", LOGS, False)]

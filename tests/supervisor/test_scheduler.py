@@ -26,10 +26,7 @@ FACT = Evidence(
 
 def run(sweeps, depends_on=None, timeout=30, emit=lambda event: None):
     workers = {name: SimpleNamespace(sweep=sweep) for name, sweep in sweeps.items()}
-    tasks = [
-        Task(id=n, agent=n, depends_on=(depends_on or {}).get(n, ()), sweeps=n != "c")
-        for n in sweeps
-    ]
+    tasks = [Task(id=n, agent=n, depends_on=(depends_on or {}).get(n, ())) for n in sweeps]
     outcomes = Scheduler(workers, timeout, emit, Masker()).run(Plan(tasks=tuple(tasks)), SCOPE)
     return {outcome.record.id: outcome for outcome in outcomes}
 
@@ -81,14 +78,14 @@ def test_a_worker_that_returns_no_finding_or_exits_has_failed():
     assert statuses(outcomes) == {"none": "failed", "exit": "failed"}
 
 
-def test_after_a_chain_of_hung_tasks_a_sweep_still_runs_and_a_follow_up_does_not():
+def test_a_task_still_runs_after_a_chain_of_hung_ones():
     release = threading.Event()
-    sweeps = dict.fromkeys("abc", lambda assignment: release.wait(60)) | {"fine": succeed}
+    sweeps = dict.fromkeys("ab", lambda assignment: release.wait(60)) | {"fine": succeed}
 
-    outcomes = run(sweeps, {"b": ("a",), "c": ("b",), "fine": ("b",)}, timeout=0.5)
+    outcomes = run(sweeps, {"b": ("a",), "fine": ("b",)}, timeout=0.5)
     release.set()
 
-    assert statuses(outcomes) == {"a": "timeout", "b": "timeout", "c": "skipped", "fine": "ok"}
+    assert statuses(outcomes) == {"a": "timeout", "b": "timeout", "fine": "ok"}
 
 
 def test_a_worker_that_hangs_for_ever_does_not_keep_the_process_alive(request):

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from tests.support.scripted_model import calling, sound_finding
+from tests.support.scripted_model import calling, message, sound_finding
 from tests.support.telemetry import DEMO_FLAGS, DEMO_QUESTION
 
 DEMO = (DEMO_QUESTION, "--demo", *DEMO_FLAGS)
@@ -47,7 +47,7 @@ def test_checked_sentences_are_used_and_the_rest_are_counted(investigate, model)
         by_rules["actions"][2]["text"],
         "Alert on pool use.",
     ]
-    assert report["model"]["dropped_sentences"] == 1
+    assert (report["model"]["dropped_sentences"], report["model"]["dropped_actions"]) == (0, 1)
     assert report["model"]["skills"] == ["connection-pools", "escalation", "metric-definitions"]
 
 
@@ -59,7 +59,7 @@ def test_the_report_marks_the_models_words_and_counts_its_cost(investigate, mode
 
     text = " ".join(out.split())
     assert "Alert on pool use. " + ("[model: E3]" if view == "terminal" else "(model: E3)") in text
-    assert "6 calls to scripted, 660 tokens · 1 sentence of it left out" in text
+    assert "4 calls to scripted, 440 tokens · 1 action of it left out" in text
     assert "skills: connection-pools" in text
     assert view != "terminal" or len(out.splitlines()) < 40
 
@@ -89,8 +89,9 @@ def test_a_wrong_conclusion_leaves_the_rules_one(
 
     report, by_rules = investigate(*DEMO).report, investigate(*DEMO, "--no-model").report
 
-    for field in ("verdict", "suspects", "summary", "actions"):
+    for field in ("verdict", "suspects", "summary"):
         assert report[field] == by_rules[field]
+    assert report["actions"][-1]["text"] == "Alert on pool use.", "actions are checked on their own"
     opinion = report["model"]["second_opinion"]
     assert (opinion and opinion["text"]) == (text if is_second_opinion else None)
     assert report["model"]["dropped_sentences"] == (not is_second_opinion)
@@ -157,8 +158,9 @@ def test_it_answers_in_chinese(investigate, model):
 
     run = investigate("昨晚 22 点订单服务为什么变慢了？", "--demo", *DEMO_FLAGS)
 
-    assert run.report["summary"] == text[:-1] + TRIGGER
-    assert all("订单服务" in asked.text for asked in model.requests)
+    assert run.report["summary"].startswith(f"{text[:-1]}（")
+    assert "2.14.0" in run.report["summary"]
+    assert all("订单服务" in asked.text for asked in model.requests if asked.role != "translator")
 
 
 def test_a_failed_branch_is_mentioned_even_if_the_model_forgets(failing_api, model, monkeypatch):
@@ -170,20 +172,28 @@ def test_a_failed_branch_is_mentioned_even_if_the_model_forgets(failing_api, mod
     assert report["summary"].endswith("(log-agent gave no result).")
 
 
-def test_three_calls_in_a_row_with_the_workers_side_by_side_under_20_kb(investigate, model):
-    meeting = threading.Barrier(2, timeout=30)
+def test_a_thorough_model_gets_four_calls_in_a_row_and_40_kb(investigate, model):
+    meeting = threading.Barrier(2, timeout=30)  # the workers' calls are made side by side
+
+    def calling_every_tool(asked):
+        meeting.wait()
+        tools = [tool["function"] for tool in asked.body["tools"]]
+        names = [
+            tool["name"] for tool in tools if tool["parameters"].get("required") == ["service"]
+        ]
+        calls = [{"name": name, "arguments": '{"service": "order-service"}'} for name in names]
+        return message(tool_calls=[{"id": call["name"], "function": call} for call in calls])
+
     for worker in ("log-agent", "metric-agent"):
-        model.script(worker, lambda asked: (meeting.wait(), sound_finding)[1])
+        model.script(worker, calling_every_tool, lambda asked: (meeting.wait(), sound_finding)[1])
 
-    assert not investigate(*DEMO).report["degraded"]
+    report = investigate(*DEMO).report
 
+    assert not report["degraded"]
+    assert report["model"]["dropped_tool_calls"] == 0
     first, *workers, last = (asked.role for asked in model.requests)
-    assert (first, sorted(workers), last) == (
-        "planner",
-        ["change-agent", "log-agent", "metric-agent", "trace-agent"],
-        "summary",
-    )
-    assert sum(len(asked.raw) for asked in model.requests) < 20_000
+    assert (first, len(workers), last) == ("planner", 4, "summary")
+    assert sum(len(asked.raw) for asked in model.requests) <= 40_000
 
 
 def test_the_audit_log_has_every_step_under_one_trace_id(investigate, model, home):
@@ -196,12 +206,12 @@ def test_the_audit_log_has_every_step_under_one_trace_id(investigate, model, hom
     of = {name: [e for e in events if e["event"] == name] for name in {e["event"] for e in events}}
     assert {event["trace_id"] for event in events} == {report["trace_id"]}
     assert (events[0]["event"], events[-1]["event"]) == ("run_started", "run_ended")
-    assert len(of["planned"][0]["raw"]["tasks"]) + 1 == len(of["planned"][0]["validated"]["tasks"])
-    assert len(of["task_started"]) == len(of["task_ended"]) == 4
+    assert [len(of["planned"][-1][plan]["tasks"]) for plan in ("raw", "validated")] == [2, 7]
+    assert len(of["task_started"]) == len(of["task_ended"]) == 6
     assert len(of["queried"]) == report["usage"]["queries"]
     assert "error lines rose" in of["tool_called"][0]["output"]
     assert of["sentence_dropped"][0]["reason"] == "500 is not in the evidence"
-    assert len(of["model_called"]) == 7
+    assert len(of["model_called"]) == 5
     for call in of["model_called"]:
         assert all(
             call[key] for key in ("input", "output", "seconds", "prompt_version", "prompt_tokens")

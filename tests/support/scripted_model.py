@@ -103,7 +103,7 @@ def sound_translation(asked):
     return {"lines": [{"n": int(n), "text": re.sub(words, "词", text)} for n, text in lines]}
 
 
-SOUND = {"summary": sound_summary, "translator": sound_translation}
+SOUND = {"planner": sound_plan, "summary": sound_summary, "translator": sound_translation}
 
 
 class ScriptedModel:

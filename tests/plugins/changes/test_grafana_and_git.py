@@ -243,7 +243,7 @@ def test_git_is_killed_at_the_deadline(tmp_path, monkeypatch):
         os.kill(int(pids[0]), 0)
 
 
-def test_a_model_can_look_further_back_and_into_a_commit(ask, repository, model):
+def test_a_model_can_look_further_back_and_into_a_commit(ask, repository, model, three_rounds):
     repository.commit(-600, "Long ago", "services/checkout/old.py")
     commit = repository.commit(-9, "Cache carts", "services/checkout/cache.py")
     steps = calling("earlier_changes", service="checkout"), calling("commit_files", commit=commit)
@@ -253,7 +253,7 @@ def test_a_model_can_look_further_back_and_into_a_commit(ask, repository, model)
 
     earlier, files = model.asked("change-agent")[-1].results
     assert "Long ago" in earlier
-    assert files == "touched services/checkout/cache.py"
+    assert files.endswith("touched services/checkout/cache.py")
 
 
 def test_doctor_checks_each_feed(server, grafana, home):

@@ -232,7 +232,9 @@ def test_a_row_of_a_table_says_no_more_than_it_shows(
     assert (run.report["verdict"], [s["kind"] for s in run.report["suspects"]]) == (verdict, kinds)
 
 
-def test_a_model_is_not_given_the_present_as_a_fact_of_last_night(investigate, tmp_path, model):
+def test_a_model_is_not_given_the_present_as_a_fact_of_last_night(
+    investigate, tmp_path, model, three_rounds
+):
     unpulled = pod("cart", waiting("ErrImagePull"), age=860, phase="Pending")
     today = event(unpulled, "FailedMount", "the disk of today")
     flags = written(tmp_path, [*WEB, unpulled, today])[:-1]  # without --no-model

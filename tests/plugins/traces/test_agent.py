@@ -1,5 +1,7 @@
 """trace-agent, tested through the whole command."""
 
+import re
+
 import pytest
 
 from tests.plugins.traces.synthetic import Behaviour, traces, write_otlp
@@ -8,7 +10,7 @@ from tests.support.telemetry import DEMO_FLAGS, DEMO_QUESTION
 
 
 @pytest.fixture
-def ask(investigate, tmp_path):
+def ask(investigate, tmp_path, three_rounds):
     def run(fault):
         found = traces(fault, cover=(-1200, 900), every=10)
         return investigate("why is web slow?", *write_otlp(found, tmp_path / "spans"))
@@ -50,7 +52,7 @@ def test_the_demos_traces_agree_with_its_metrics(investigate):
 
 def test_a_model_finds_a_trace_and_opens_it(ask, model):
     def open_the_first(asked):
-        return calling("break_down_trace", trace_id=asked.results[-1].split()[0])
+        return calling("break_down_trace", trace_id=re.search(r"trace (\w+)", asked.results[-1])[1])
 
     search = calling("find_traces", service="api", failed=True)
     model.script("trace-agent", search, open_the_first, sound_finding)
@@ -59,10 +61,12 @@ def test_a_model_finds_a_trace_and_opens_it(ask, model):
     ask(Behaviour(failing={"price": 0.4}))
 
     found, opened = model.asked("trace-agent")[-1].results
-    assert found.count("failed with its callee") == 5
-    [began] = [line for line in opened.splitlines() if "began here" in line]
-    assert began.startswith("price GET /price took")
-    assert "1 call to postgres" in opened
+    assert found.count("api GET /api took") == 5
+    [began] = [line for line in found.splitlines() if "began here" in line]
+    assert "price GET /price took" in began
+    assert "1 call to postgres" in found
+    assert began.split()[0] in opened.splitlines()[0], "it is not shown twice"
+    assert "api GET /api took" in opened
 
 
 def test_a_model_can_ask_for_slow_requests_alone(ask, model):
