@@ -83,6 +83,13 @@ class TaskEnded:
 
 
 @dataclass(frozen=True, slots=True)
+class FoundSoFar:
+    """More evidence is in. Diagnosing takes time, so only a listener that needs it does so."""
+
+    conclusion: Callable[[], str]  # returns "" if nothing is suspected yet
+
+
+@dataclass(frozen=True, slots=True)
 class Begun:
     """A call started. A `CallEnded` with the same `step` follows, unless the work is cut off."""
 
@@ -182,6 +189,7 @@ Event = (
     | Waited
     | TaskStarted
     | TaskEnded
+    | FoundSoFar
     | Begun
     | CallEnded
     | SkillsGiven
@@ -203,6 +211,9 @@ class Context:
     gaps: list[Gap] = field(default_factory=list)
     last_source: str = ""  # the source that was queried last, for timeout messages
     optional: bool = False  # if true, gaps in this work do not degrade the report
+    # Read first from a server that refuses to answer for all: those asked about, then neighbours.
+    asked_about: tuple[str, ...] = ()
+    neighbours: tuple[str, ...] = ()
 
     @contextmanager
     def querying(self, source: str, query: str) -> Iterator[dict[str, int]]:
