@@ -69,7 +69,7 @@ def _translated(report: Report) -> Report:
     return report.model_copy(
         update={
             "summary": said.get(report.summary, report.summary),
-            "evidence": each(report.evidence, "statement"),
+            "evidence": each(each(report.evidence, "statement"), "measure"),
             "coverage": tuple(coverage),
             **{name: each(getattr(report, name), "text") for name in lists},
         }

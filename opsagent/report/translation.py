@@ -72,6 +72,7 @@ def texts_of(case: DiagnosedFindings, summary: Summary) -> Iterator[str]:
     yield from (statement.text for statement in (*impact_of(case), *timeline_of(case)))
     yield from (f.statement for f in sorted(case.evidence, key=lambda f: not is_notable(f)))
     yield from (why for row in case.diagnosis.coverage for why in row.unchecked.values())
+    yield from (fact.measure for fact in case.evidence if fact.curve)  # the titles of charts
 
 
 class Translator:

@@ -181,6 +181,7 @@ class SpanTree:
             self._steps[event.step] = _add_child(self._parent_of(event), event, now)
         elif isinstance(event, CallEnded) and (node := self._steps.get(event.step)):
             node.close(now, event, event.failure)
+            self._tasks_ended = self._tasks_ended and now
 
     def _has_planned(self) -> bool:
         return bool(self._plan and self._plan.end)
@@ -191,7 +192,9 @@ class SpanTree:
         elif isinstance(event, ModelAsked) and event.role in ("summary", "translator"):
             owner = self._report_span()
         else:
-            owner = self._tasks.get(event.task_id) or self._plan
+            # The breakdown and the rare lines are measured once their agent's task has ended.
+            between_tasks = self._run if self._has_planned() else self._plan
+            owner = self._tasks.get(event.task_id) or between_tasks
         if not (owner and isinstance(event, QueryBegun)):
             return owner
         if event.tool_call is not None:

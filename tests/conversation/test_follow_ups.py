@@ -193,3 +193,24 @@ def test_a_model_can_ask_for_the_incidents_window_to_be_investigated(model):
     fields = {"role": "investigator", "window": "incident", "use_last_report": False}
     scope = routed(model, "is cart-service ok?", **fields).report.scope
     assert scope.window == _investigated("pool")[0].scope.window
+
+
+@pytest.mark.parametrize(
+    ("question", "expected"),
+    [
+        ("could it be tax?", "Possibly: tax logged a rare line"),
+        ("could it be a feature flag?", "Possibly: tax logged a rare line"),
+        ("what changed?", 'may mark a change:\n- tax: "feature flag'),
+        ("which tenants were hit?", "Who has the harm:\n- web: only tenant acme"),
+    ],
+)
+def test_the_breakdown_and_the_rare_line_answer_too(telemetry, question, expected):
+    telemetry.service("web", error_ratio=0.2).service("tax").call("web", "tax")
+    for tenant in ("acme", "bolt", "cog", "dyno"):
+        telemetry.log("web", f"INFO served tenant={tenant}", 20)
+    telemetry.log("web", "ERROR no tax rate tenant=acme", 30, since=0).log("tax", "INFO ok {n}", 5)
+    telemetry.log("tax", "INFO feature flag rates_v2 switched on", 1, since=-60, until=0).flags()
+    chat = talk(demo=False, paths=[telemetry.folder], now=None)
+    chat.ask("why does web fail?")
+
+    assert expected in chat.ask(question).answer

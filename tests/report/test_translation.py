@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from opsagent.report.translation import is_chinese
-from tests.support.scripted_model import refusing, sound_summary, sound_translation
+from tests.support.scripted_model import plan, refusing, sound_summary, sound_translation
 from tests.support.telemetry import DEMO_FLAGS
 
 QUESTION = "昨晚 22 点订单服务为什么变慢了？"
@@ -25,6 +25,7 @@ def own_words(view, out):
         )
         out = re.sub(r"<[^>]*>", " ", " ".join(parts)).replace("&#34;", '"')
     elif view == "markdown":
+        out = re.sub(r"(?s)````.*?````", "", out)
         out = re.sub(
             r"## (评分|运维手册|相似故障|日志示例|查询)\n.*?(?=\n## |\Z)", "", out, flags=re.S
         )
@@ -33,6 +34,7 @@ def own_words(view, out):
 
 @pytest.mark.parametrize("view", ["terminal", "markdown", "html"])
 def test_the_views_are_in_chinese_with_the_figures_of_the_rules(investigate, model, view):
+    model.script("planner", plan())  # the scripted workers write English
     model.script("summary", NO_SUMMARY)
 
     out = investigate(*DEMO, "--format", view).out

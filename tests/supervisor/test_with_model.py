@@ -209,7 +209,7 @@ def test_the_audit_log_has_every_step_under_one_trace_id(investigate, model, hom
     assert [len(of["planned"][-1][plan]["tasks"]) for plan in ("raw", "validated")] == [2, 7]
     assert len(of["task_started"]) == len(of["task_ended"]) == 6
     assert len(of["queried"]) == report["usage"]["queries"]
-    assert "error lines rose" in of["tool_called"][0]["output"]
+    assert of["tool_called"][0]["output"].startswith("As shown before: E")
     assert of["sentence_dropped"][0]["reason"] == "500 is not in the evidence"
     assert len(of["model_called"]) == 5
     for call in of["model_called"]:

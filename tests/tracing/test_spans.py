@@ -33,13 +33,19 @@ def test_a_run_is_one_trace_with_the_id_of_its_report(failing_api, model, monkey
         root = receiver.trace()
 
     assert (root.name, root.trace_id) == ("invoke_agent supervisor", report["trace_id"])
-    assert root.names == ["plan", *(f"invoke_agent {task['agent']}" for task in report["tasks"])]
+    tasks = [f"invoke_agent {task['agent']}" for task in report["tasks"]]
+    assert [name for name in root.names if name != "query"] == [
+        "plan",
+        *tasks[:2],
+        "plan",
+        *tasks[2:],
+    ]
     assert root.attributes["opsagent.verdict"] == "incident"
     assert root.resource["service.name"] == "opsagent"
     assert receiver.headers[0]["x-team"] == "on call"
     assert not any(span.error for span in root.walk())
-    assert root.one("plan").names == root.one("invoke_agent report").names == ["chat scripted"]
-    logs, chats, usage = root.one("invoke_agent log-agent"), root.all("chat"), report["usage"]
+    assert root.all("plan")[-1].names == root.one("invoke_agent report").names == ["chat scripted"]
+    logs, chats, usage = root.all("invoke_agent log-agent")[-1], root.all("chat"), report["usage"]
     assert logs.names[-3:] == ["chat scripted", "execute_tool get_error_stats", "chat scripted"]
     assert set(logs.children[-2].names) == {"query"}
     assert logs.children[-2].attributes == {
@@ -81,8 +87,8 @@ def test_a_question_is_one_trace_with_its_investigation_inside(receiver, ask_it,
     }
 
 
-def test_a_task_that_has_the_name_of_a_role_keeps_its_own_queries(receiver, model, monkeypatch):
-    model.script("planner", plan(("query", "log-agent"), ("summary", "metric-agent")))
+def test_a_role_beside_an_investigation_keeps_its_own_queries(receiver, model, monkeypatch):
+    model.script("planner", plan())
     model.script("summary", refusing(400, "no"))
     route_to(monkeypatch, RouteStep(Role.INVESTIGATOR, WHY), RouteStep(Role.QUERY, "how many?"))
     investigated, conversation = threading.Event(), talk()
@@ -230,11 +236,17 @@ def test_content_goes_out_only_by_opt_in(receiver, failing_api, model, monkeypat
     failing_api(about=question)
 
     root = receiver.traces()[1]
-    first, tool, last = (s.attributes for s in root.one("invoke_agent log-agent").children[-3:])
+    first, tool, last = (s.attributes for s in root.all("invoke_agent log-agent")[-1].children)
     assert "zebra" in root.attributes["gen_ai.input.messages"]
     assert b"hunter2pw" not in receiver.sent
     assert json.loads(tool["gen_ai.tool.call.arguments"]) == {"service": "api"}
     assert json.loads(first["gen_ai.output.messages"])[0]["parts"][0]["name"] == "get_error_stats"
     messages = json.loads(last["gen_ai.input.messages"])
-    assert [message["role"] for message in messages] == ["system", "user", "assistant", "tool"]
-    assert messages[-1]["parts"][0]["response"] == tool["gen_ai.tool.call.result"]
+    assert [message["role"] for message in messages] == [
+        "system",
+        "user",
+        "assistant",
+        "tool",
+        "user",
+    ]
+    assert messages[-2]["parts"][0]["response"] == tool["gen_ai.tool.call.result"]
