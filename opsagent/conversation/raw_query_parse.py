@@ -35,7 +35,7 @@ _CONTINUATION = re.compile(
     r"\s*(?:$|[-+*/%^<>=!|@,\[(#]|(?:by|without|offset|and|or|unless|up)\b|\w+[_:]\w)"
 )
 _CLOSING_WORDS = re.compile(
-    r"(?i)(?:\s+(?:at|for|over|during|in|the|right|please|now|then|incident)\b|[\s?？。]|是多少|现在|当时)*$"
+    r"(?i)(?:\s+(?:at|for|over|during|in|the|right|please|me|us|now|then|incident)\b|[\s?？。]|是多少|现在|当时)*$"
 )
 _STREAM_SELECTOR = re.compile(r"(?<![\w:\s])\s*\{(?!\s*\"\"\s*[,}])(?![^}]*__name__)")
 _PLAIN_WORD = re.compile(r"(?<![\w:.])(?!(?:up|and|or|unless|offset|bool)\b)[^\W\d_]+(?![\w:])")

@@ -62,6 +62,7 @@ _LINK = re.compile(
     r"|请访问)[^,;。]{0,40}?[a-z0-9]\.[a-z]{2}"
 )
 _DOTTED = r"[a-z0-9_-]{2,}+(?>(?:\.[a-z][a-z0-9_-]++)+)"  # a host, a file or a metric
+_RATE_IN_NAME = re.compile(r"_per_(sec|min|hour)")  # as in orders_per_minute
 _NAME = re.compile(
     rf"(?<![a-z0-9_])(?:{_DOTTED}|[a-z0-9]++(?>(?:_[a-z0-9]++)+)|[a-z]+(?:exception|error)\b"
     r"|v?\d++(?>(?:\.\d++){2,}))",
@@ -320,6 +321,8 @@ def _values_of(fact: Evidence) -> Iterator[_Value]:
     levels = [level for level in (fact.before, fact.during) if level is not None]
     for level in [*levels, max(levels, default=0) - min(levels, default=0)]:
         yield level * factor, measures
+        if fact.unit is Unit.UNKNOWN and (per := _RATE_IN_NAME.search(fact.statement)):
+            yield level / {"sec": 1, "min": 60, "hour": 3600}[per[1]], Unit.PER_SECOND
     with suppress(ZeroDivisionError, ValueError):
         low, high = sorted(levels)
         yield from ((high / low, FACTOR), (high / low - 1, FACTOR))

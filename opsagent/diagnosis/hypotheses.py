@@ -88,6 +88,8 @@ class _Trial:
         """Return what keeps a plausible hypothesis from being ranked, or ""."""
         if not self.diagnosis.suspects:
             return "no harm was measured"
+        if not self._firm and all(f.subtype is Subtype.RARE_LINE for f in self._in_time):
+            return "only its timing speaks for that trigger"
         if not self._firm:
             return "its evidence is slight, excused or undated"
         if not self._shows_kind:

@@ -108,7 +108,8 @@ def key_evidence(report: Report) -> list[Evidence]:
     details = (f for f in report.evidence if f.subtype in DETAILS and f.abnormal and not f.tool)
     facts[2:2] = (fact for fact in details if fact not in facts)
     # Triggers go last, because the timeline already shows them.
-    return facts + [by_id[id_] for id_ in dict.fromkeys(lead.trigger for lead in leads) if id_]
+    triggers = (by_id[lead.trigger] for lead in leads if lead.trigger)
+    return list({fact.id: fact for fact in (*facts, *triggers)}.values())
 
 
 def state(fact: Evidence) -> str:

@@ -25,7 +25,7 @@ from opsagent.domain.report import Action, DiagnosedFindings, Summary, Urgency
 from opsagent.errors import ModelError
 from opsagent.llm.chat import ChatRequest, estimated_tokens, user_message
 from opsagent.llm.session import Session
-from opsagent.report.details import detail_sentences
+from opsagent.report.details import detail_sentences, rare_line_of
 from opsagent.report.inferences import after_trigger, alert_caveats, changes_are_known
 from opsagent.report.translation import Translator, texts_of
 from opsagent.util.units import listed
@@ -216,7 +216,8 @@ def _at_fault(case: DiagnosedFindings) -> set[str]:
 
 def _involved(case: DiagnosedFindings) -> set[str]:
     victims = case.culprit.affects if case.culprit else ()
-    return {*_at_fault(case), *victims, *case.scope.services}
+    logged = [line.service] if (line := rare_line_of(case)) else []
+    return {*_at_fault(case), *victims, *logged, *case.scope.services}
 
 
 def _dissents(conclusion: Statement, case: DiagnosedFindings, names: ServiceNames) -> bool:
@@ -321,6 +322,8 @@ def _objection(action: Statement, urgency: Urgency, case: DiagnosedFindings) -> 
     # The most urgent action must not send an engineer to a victim.
     services = _at_fault(case) if urgency is Urgency.NOW else _involved(case) | {*case.callees}
     cited = [fact for fact in case.evidence if fact.id in action.evidence]
+    if rare_line_of(case) in cited:  # the rules' own advice is to undo that, in whichever service
+        return ""
     if not any(fact.service in services or fact.id in culprit.evidence for fact in cited):
         return "it follows from another diagnosis"
     return ""

@@ -19,7 +19,7 @@ from opsagent.domain.signals import (
 )
 from opsagent.report.advice import actions, advice_for, sign_of_not_answering, telling_line
 from opsagent.report.alerts import with_alert_figures
-from opsagent.report.details import with_detail_actions, with_detail_sentences
+from opsagent.report.details import rare_line_of, with_detail_actions, with_detail_sentences
 from opsagent.report.inferences import (
     accusing_callers,
     after_trigger,
@@ -340,6 +340,8 @@ def _other_causes(case: DiagnosedFindings, culprit: Suspect) -> Iterator[Stateme
             yield Statement.citing(f"{name}: {facts[0].statement}.", facts)
     # A suspected callee is not cleared: it may be unreachable, yet serve its few calls well.
     cleared = [name for name in case.callees if all(s.who != name for s in case.diagnosis.suspects)]
+    if line := rare_line_of(case):  # nor is one that may have logged the trigger
+        cleared = [name for name in cleared if name != line.service]
     calm = {name: _all_normal(case.facts(name, *SYMPTOMS)) for name in cleared}
     if names := [name for name, facts in calm.items() if facts]:
         text = f"What it calls: {listed(names)} stayed normal."

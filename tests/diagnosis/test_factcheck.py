@@ -153,3 +153,12 @@ def test_a_level_passes_as_it_is_printed_and_fails_at_three_times_that(level, un
 )
 def test_any_jumble_of_figures_gets_an_answer(text):
     assert find_problem(f"{text} and 77777 more", ALL, SCOPE, NAMES)
+
+
+@pytest.mark.parametrize(("period", "passes"), [("a minute", True), ("a second", False)])
+def test_a_metrics_name_may_give_its_unit(period, passes):
+    orders = fact("other", "orders_per_minute fell from 101 to 62 at 22:03", 101, 62, Unit.UNKNOWN)
+
+    problem = find_problem(f"Orders fell from 101 to 62 {period}.", [orders], SCOPE, NAMES)
+
+    assert (problem is None) is passes

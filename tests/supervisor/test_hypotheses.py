@@ -186,9 +186,23 @@ def test_a_line_alone_stands_beside_the_headline_with_what_would_settle_it(shop,
 
     text = " ".join(shop("--format", view).out.split())
 
-    assert "tax · change · unproven" in text
+    assert "tax · change · unproven: only its timing speaks for that trigger" in text
+    assert "tax stayed normal" not in text
     assert f"To settle it: {settle}" in text
     assert "s find" not in text
+
+
+def test_an_action_may_undo_the_rare_line_of_a_callee(shop, model):
+    undo = "Switch tax_engine_v2 off in tax."
+    find_the_flag(model, actions=lambda asked: [asked.sentence(undo, "ABNORMAL.*tax_engine_v2")])
+
+    assert undo in [action["text"] for action in shop().report["actions"]]
+
+
+def test_a_rare_line_that_is_the_trigger_is_listed_once(shop, model):
+    find_the_flag(model, TRUE)
+
+    assert shop("--format", "terminal").out.count('switched on" was logged') == 1
 
 
 def test_a_command_in_what_would_settle_it_is_left_out(shop, model):

@@ -22,6 +22,7 @@ SECRET = "hunter2hunter2"
     [
         ("sum(rate(a_total[5m]))", "PromQL", "sum(rate(a_total[5m]))", ""),
         ("run `up == 0` at 22:10", "PromQL", "up == 0", "at 22:10"),
+        ("can you run `max(a_b)` for me?", "PromQL", "max(a_b)", "for me?"),
         ("up == 0", "PromQL", "up == 0", ""),
         ("promql: up", "PromQL", "up", ""),
         ("what is a_b / c_d yesterday?", "PromQL", "a_b / c_d", "yesterday?"),
