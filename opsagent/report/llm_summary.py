@@ -247,7 +247,7 @@ def _gives_the_diagnosis(
         bool(supporting)
         and named[:1] == [culprit.service]
         and set(named) <= _involved(case)
-        and factcheck.mentions(text, culprit.kind)
+        and (culprit.kind is Kind.UNKNOWN or factcheck.mentions(text, culprit.kind))
         and not factcheck.gives_another_reason(text, *reasons)
         and all(any(factcheck.shows(f, kind) for f in [*supporting, *cited]) for kind in causes)
     )

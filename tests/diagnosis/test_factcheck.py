@@ -53,6 +53,7 @@ ALL = [LATENCY, POOL, LOG, TRAFFIC, HEAP]
         "Latency rose from 0.2 to 1.8 s, around 22:00, and the window ends at 22:30.",
         "流量约40/s，与之前基本持平。",
         "A deploy may have leaked connections.",
+        "Latency rose just after order-service loaded its settings.",
         "api-2 kept its heap steady at 540 MB.",
         "22点03分起，连接池占满，p99 延迟从210毫秒升至1.8秒，约九倍，每分钟约180次报错，流量正常。",
     ],

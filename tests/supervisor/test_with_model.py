@@ -5,7 +5,8 @@ import threading
 
 import pytest
 
-from tests.support.scripted_model import calling, message, sound_finding
+from tests.llm.test_client import sound
+from tests.support.scripted_model import calling, message, refusing, sound_finding
 from tests.support.telemetry import DEMO_FLAGS, DEMO_QUESTION
 
 DEMO = (DEMO_QUESTION, "--demo", *DEMO_FLAGS)
@@ -194,6 +195,17 @@ def test_a_thorough_model_gets_four_calls_in_a_row_and_40_kb(investigate, model)
     first, *workers, last = (asked.role for asked in model.requests)
     assert (first, len(workers), last) == ("planner", 4, "summary")
     assert sum(len(asked.raw) for asked in model.requests) <= 40_000
+
+
+def test_a_run_goes_on_with_shorter_prompts_once_the_server_refuses_one(investigate, model):
+    too_long = refusing(400, "This model's maximum context length is 2500 tokens.")
+    model.always(lambda asked: too_long if len(asked.text) > 4500 else sound)
+
+    report = investigate(*DEMO).report
+
+    assert sum(len(asked.text) > 4500 for asked in model.requests) == 1
+    assert "pool use rose" in model.asked("summary")[-1].text
+    assert not report["degraded"]
 
 
 def test_the_audit_log_has_every_step_under_one_trace_id(investigate, model, home):
