@@ -30,7 +30,13 @@ def after(scenario="pool"):
 
 
 @pytest.mark.parametrize(
-    "question", ["how many orders failed?", "有多少订单失败了？", "how many failed?"]
+    "question",
+    [
+        "how many orders failed?",
+        "有多少订单失败了？",
+        "how many failed?",
+        "how many requests did we drop?",
+    ],
 )
 def test_a_count_is_the_incidents_even_after_a_question_about_now(question):
     failed = next(f for f in _investigated("pool")[0].evidence if f.signal == "errors").counts.count
@@ -57,6 +63,10 @@ def test_a_time_of_its_own_comes_first(question, window):
         ("how do we prevent this?", "leak detection"),
         ("怎么避免再次发生？", "leak detection"),
         ("what can we do so we don't get paged for this again?", "leak detection"),
+        ("any way to stop a repeat?", "leak detection"),
+        ("is the database ok?", "Not measured"),
+        ("数据库有问题吗？", "Not measured"),
+        ("which tenants were hit?", "It names no tenant"),
         ("do you think a cert expired?", "Not measured"),
         ("is the pool shared with anything?", "From the report"),
         ("what's the root cause?", "ran out of connections"),
@@ -183,3 +193,24 @@ def test_a_model_can_ask_for_the_incidents_window_to_be_investigated(model):
     fields = {"role": "investigator", "window": "incident", "use_last_report": False}
     scope = routed(model, "is cart-service ok?", **fields).report.scope
     assert scope.window == _investigated("pool")[0].scope.window
+
+
+@pytest.mark.parametrize(
+    ("question", "expected"),
+    [
+        ("could it be tax?", "Possibly: tax logged a rare line"),
+        ("could it be a feature flag?", "Possibly: tax logged a rare line"),
+        ("what changed?", 'may mark a change:\n- tax: "feature flag'),
+        ("which tenants were hit?", "Who has the harm:\n- web: only tenant acme"),
+    ],
+)
+def test_the_breakdown_and_the_rare_line_answer_too(telemetry, question, expected):
+    telemetry.service("web", error_ratio=0.2).service("tax").call("web", "tax")
+    for tenant in ("acme", "bolt", "cog", "dyno"):
+        telemetry.log("web", f"INFO served tenant={tenant}", 20)
+    telemetry.log("web", "ERROR no tax rate tenant=acme", 30, since=0).log("tax", "INFO ok {n}", 5)
+    telemetry.log("tax", "INFO feature flag rates_v2 switched on", 1, since=-60, until=0).flags()
+    chat = talk(demo=False, paths=[telemetry.folder], now=None)
+    chat.ask("why does web fail?")
+
+    assert expected in chat.ask(question).answer

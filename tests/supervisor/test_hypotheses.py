@@ -149,6 +149,26 @@ def test_a_false_hypothesis_is_counted_and_changes_nothing(shop, telemetry, mode
     assert (report["model"]["hypotheses"], report["model"]["dropped_hypotheses"]) == ([], 1)
 
 
+def test_calls_rule_out_nobody_if_those_of_the_service_asked_about_are_unknown(
+    investigate, shop, telemetry, model
+):
+    add_busy_stranger(telemetry.service("app"))
+    model.script("summary", proposing(claim("batch", "cpu", "batch ABNORMAL")))
+
+    report = investigate("what is wrong with app?", *telemetry.flags()).report
+
+    assert report["model"]["dropped_hypotheses"] == 0
+
+
+def test_the_planner_and_the_summary_are_told_the_calls_of_those_in_trouble(shop, model):
+    shop()
+
+    for [asked] in map(model.asked, ("planner", "summary")):
+        assert "web calls: tax\n" in asked.text
+        assert "front calls: web\n" in asked.text
+        assert "batch calls" not in asked.text
+
+
 def test_a_sure_cause_of_the_rules_is_not_displaced(shop, telemetry, model):
     telemetry.log("web", "ERROR No space left on device", 60, since=0)
     find_the_flag(model, TRUE)
@@ -166,9 +186,23 @@ def test_a_line_alone_stands_beside_the_headline_with_what_would_settle_it(shop,
 
     text = " ".join(shop("--format", view).out.split())
 
-    assert "tax · change · unproven" in text
+    assert "tax · change · unproven: only its timing speaks for that trigger" in text
+    assert "tax stayed normal" not in text
     assert f"To settle it: {settle}" in text
     assert "s find" not in text
+
+
+def test_an_action_may_undo_the_rare_line_of_a_callee(shop, model):
+    undo = "Switch tax_engine_v2 off in tax."
+    find_the_flag(model, actions=lambda asked: [asked.sentence(undo, "ABNORMAL.*tax_engine_v2")])
+
+    assert undo in [action["text"] for action in shop().report["actions"]]
+
+
+def test_a_rare_line_that_is_the_trigger_is_listed_once(shop, model):
+    find_the_flag(model, TRUE)
+
+    assert shop("--format", "terminal").out.count('switched on" was logged') == 1
 
 
 def test_a_command_in_what_would_settle_it_is_left_out(shop, model):
