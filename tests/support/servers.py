@@ -133,6 +133,13 @@ def receiver(folder, program, *flags, rules=()):
         yield f"http://{address}"
 
 
+@cache
+def is_loki_2():
+    """A build from source states no version, so look for a flag that came with Loki 3."""
+    flags = subprocess.run([find("loki"), "-help"], capture_output=True, text=True)
+    return "discover-service-name" not in flags.stdout + flags.stderr
+
+
 @contextmanager
 def loki(folder, *, tenants=False, **limits):
     """Run a Loki that takes back-dated lines, with the default query limits unless given."""
@@ -179,6 +186,9 @@ def loki(folder, *, tenants=False, **limits):
             **limits,
         },
     }
+    if is_loki_2():
+        config["schema_config"]["configs"][0]["schema"] = "v12"
+        config["limits_config"].pop("discover_service_name", None)
     (folder / "loki.yaml").write_text(json.dumps(config))
     url = f"http://127.0.0.1:{port}"
     with running([binary, "-config.file=loki.yaml"], f"{url}/ready", folder):

@@ -8,10 +8,10 @@ from pydantic import Field
 
 from opsagent.agents.base import Lead, OfService, Tool, ToolResult
 from opsagent.agents.digging import BreakdownArguments, Trouble, looked_up
-from opsagent.agents.logs.agent import LogSweep
 from opsagent.agents.logs.breakdown import LogBreakdown
 from opsagent.agents.logs.rare_lines import RareLines
 from opsagent.agents.logs.sampling import counting_grid
+from opsagent.agents.logs.sweep import LogSweep
 from opsagent.analysis.logs.events import read_events
 from opsagent.analysis.logs.templates import Template, constant_fragments, mine_templates
 from opsagent.domain.evidence import Evidence

@@ -23,9 +23,8 @@ def with_statuses(
     while lacking := _lacking(latest):
         tried |= {(job.discovery.queries.presence, series.service) for job, series in results}
         others = [_outcomes_only(discovery, lacking, tried) for discovery in discoveries]
-        latest = with_unclear_statuses(
-            measurer, measure_all(measurer, others, span), span, lambda *_: True
-        )
+        outcomes = measure_all(measurer, others, span, lambda probe, service: True)
+        latest = with_unclear_statuses(measurer, outcomes, span)
         results = results + latest
     return results
 

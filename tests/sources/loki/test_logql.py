@@ -8,7 +8,7 @@ from opsagent.analysis.logs.access import learn_access_layout
 from opsagent.analysis.logs.layouts import learn_level_layout
 from opsagent.domain.logs import LineFilter, LineKind
 from opsagent.sources.loki import logql
-from opsagent.sources.matchers import any_of
+from opsagent.sources.matchers import STRING_LITERAL, any_of
 from tests.support import servers
 from tests.support.log_layouts import LEVELS, REQUESTS, with_errors, with_requests
 from tests.support.telemetry import ONSET
@@ -55,3 +55,10 @@ def test_every_learnt_access_log_parses(name):
 
     assert parses(logql.statuses(["app"], ['app="a"'], layout, 60))
     assert parses(logql.durations(["app"], ['app="a"'], layout, 0.99, 60))
+
+
+@pytest.mark.parametrize("kind", LineKind)
+def test_no_line_filter_has_the_or_that_loki_2_refuses(kind):
+    query = logql.lines(['app="a"'], LineFilter(kind, contains=HOSTILE, excludes=HOSTILE))
+
+    assert " or " not in STRING_LITERAL.sub("", query)

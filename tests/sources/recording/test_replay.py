@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from opsagent.agents.logs import sampling
-from opsagent.agents.logs.agent import LogSweep
+from opsagent.agents.logs.sweep import LogSweep
 from opsagent.errors import OutOfTimeError
 from tests.support.scripted_model import calling, sound_finding
 from tests.support.telemetry import DEMO_FLAGS, DEMO_QUESTION, ONSET

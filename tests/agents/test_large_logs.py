@@ -1,0 +1,99 @@
+"""Logs that are too large to search in full: what is left out must never hide a fault."""
+
+import pytest
+
+from opsagent.domain.logs import LineKind
+from opsagent.sources.in_memory import LocalLogs
+
+POOL = "ERROR HikariPool-1 - Connection is not available, request {n} timed out"
+DECLINED = "INFO payment {n} failed: the receipt is corrupt"
+SERVICES = ("api", "cart", "catalog", "mail")
+
+
+@pytest.fixture
+def searched_in_full(monkeypatch):
+    """Makes the logs large, and collects whose lines were counted without leaving any out."""
+    names, count = set(), LocalLogs.count
+
+    def counting(self, span, step, filters, context):
+        full = (f for f in filters if f.kind is LineKind.FAILURE and not f.excludes)
+        names.update(name for each in full for name in each.services or SERVICES)
+        return count(self, span, step, filters, context)
+
+    monkeypatch.setattr(LocalLogs, "is_large", lambda *_: True)
+    monkeypatch.setattr(LocalLogs, "count", counting)
+    return names
+
+
+def shop(telemetry, unmeasured=(), **faults):
+    for name in SERVICES:
+        telemetry.log(name, f"INFO {name} served request {{n}}", 10)
+        if name not in unmeasured:
+            telemetry.service(name, **faults.get(name, {}))
+    return telemetry
+
+
+def test_an_incident_is_explained_from_the_warnings_and_errors(
+    investigate, telemetry, searched_in_full
+):
+    shop(telemetry, api={"error_ratio": 0.3}).log("api", POOL, 20, since=0)
+
+    run = investigate("what broke?", *telemetry.flags())
+
+    assert (run.cause, searched_in_full) == (("api", "connection-pool"), set())
+    assert "4 services were searched only for warnings and errors" in run.gaps
+
+
+def test_healthy_needs_a_search_of_everything(investigate, telemetry, searched_in_full):
+    run = investigate("what broke?", *shop(telemetry).flags())
+
+    assert (run.report["verdict"], searched_in_full) == ("healthy", {*SERVICES})
+    assert "large" not in run.gaps
+
+
+def test_a_failure_that_only_info_lines_show_is_found(investigate, telemetry, searched_in_full):
+    shop(telemetry).log("mail", DECLINED, 30, since=0)
+
+    run = investigate("what broke?", *telemetry.flags())
+
+    assert (run.report["verdict"], run.cause[0]) == ("incident", "mail")
+
+
+@pytest.mark.parametrize("writer", ["api", "cart"], ids=["troubled", "unmeasured"])
+def test_info_lines_are_searched_where_the_metrics_cannot_explain(
+    investigate, telemetry, searched_in_full, writer
+):
+    shop(telemetry, ["cart"], api={"error_ratio": 0.3}).log(writer, DECLINED, 30, since=0)
+
+    run = investigate("what broke?", *telemetry.flags())
+
+    assert searched_in_full == {"api", "cart"}
+    assert any("corrupt" in fact["statement"] for fact in run.facts(writer, "log-pattern"))
+
+
+def test_a_passing_gate_reads_its_service_and_the_callees(investigate, telemetry, searched_in_full):
+    shop(telemetry, ["mail"]).call("api", "cart")
+
+    run = investigate("is it ok?", "--service", "api", *telemetry.flags())
+
+    assert (run.report["verdict"], searched_in_full) == ("healthy", {"api", "cart"})
+    assert "those of 2 services were not read" in run.gaps
+
+
+def test_a_failing_gate_looks_further_for_the_cause(investigate, telemetry, searched_in_full):
+    shop(telemetry, ["mail"], api={"error_ratio": 0.3}).call("api", "cart", "mail")
+    telemetry.log("mail", POOL, 20, since=0)
+
+    run = investigate("is it ok?", "--service", "api", *telemetry.flags())
+
+    assert (run.report["verdict"], "mail" in searched_in_full) == ("incident", True)
+    assert any(fact["abnormal"] for fact in run.facts("mail", "log-pattern"))
+
+
+def test_a_replay_takes_the_same_steps(investigate, telemetry, searched_in_full, home, monkeypatch):
+    shop(telemetry, ["cart"], api={"error_ratio": 0.3}).log("api", POOL, 20, since=0)
+    recorded = investigate("what broke?", *telemetry.flags(), "--record", home / "kept").report
+
+    replayed = investigate("what broke?", "--from", home / "kept").report
+
+    assert (replayed["evidence"], replayed["gaps"]) == (recorded["evidence"], recorded["gaps"])

@@ -1,0 +1,98 @@
+"""A fleet whose requests are screened first. Each scene is a week after the one before."""
+
+import json
+
+import numpy as np
+import pytest
+
+from opsagent.util.units import DAY, HOUR, MINUTE
+from tests.support import remote_write, servers
+from tests.support.exposition import Exposition
+from tests.support.telemetry import ONSET
+
+TIMER = "http_server_requests_seconds"
+SCENES = ("incident", "healthy", "pool alone", "pool beside a blip")
+
+
+def onset_of(scene):
+    return ONSET + 8 * DAY * SCENES.index(scene)
+
+
+def fleet(scene):
+    onset = onset_of(scene)
+    out = Exposition(np.arange(onset - 90 * MINUTE, onset + HOUR / 2, 30.0))
+    after, noise = out.times >= onset, np.random.default_rng(1)
+    slow = {"incident": after, "pool beside a blip": after & (out.times < onset + 3 * MINUTE)}
+    for number in range(45):
+        labels = {"application": f"svc-{number}"}
+        p99 = 0.2 * noise.normal(1, 0.02, len(after))
+        p99 *= np.where(slow.get(scene, False), 15, 1) if number == 7 else 1
+        out.requests(TIMER, labels | {"status": "200"}, 20, p99, buckets=False)
+        is_full = number == {"incident": 7, "healthy": None}.get(scene, 30)
+        pool = labels | {"pool": "main"}
+        out.gauge("hikaricp_connections_max", pool, 20)
+        out.gauge("hikaricp_connections_active", pool, np.where(after & is_full, 20, 4))
+        out.gauge("hikaricp_connections_pending", pool, np.where(after & is_full, 80, 0))
+    return out
+
+
+@pytest.fixture(scope="module")
+def prometheus(tmp_path_factory):
+    with servers.receiver(tmp_path_factory.mktemp("prometheus"), "prometheus") as url:
+        for scene in SCENES:
+            remote_write.write(url, fleet(scene))
+        yield url
+
+
+@pytest.fixture
+def ask(investigate, prometheus):
+    def run(scene, *flags):
+        when = ("--at", int(onset_of(scene)), "--audit", "audit.jsonl")
+        return investigate("what broke?", "--prometheus", prometheus, *when, *flags)
+
+    return run
+
+
+def pool_queries(home):
+    events = map(json.loads, (home / "audit.jsonl").read_text().splitlines())
+    return [e["input"] for e in events if "source" in e and "pending" in e["input"]]
+
+
+def test_an_incident_reads_the_resources_of_the_troubled_alone(ask, home):
+    run = ask("incident")
+
+    assert run.cause == ("svc-7", "connection-pool")
+    assert "of 44 services that served normally" in run.gaps
+    assert pool_queries(home)
+    assert all('application="svc-7"' in query for query in pool_queries(home))
+
+
+def test_healthy_reads_everything(ask):
+    run = ask("healthy")
+
+    assert (run.report["verdict"], "fleet is large" in run.gaps) == ("healthy", False)
+
+
+@pytest.mark.parametrize("scene", ["pool alone", "pool beside a blip"])
+def test_a_resource_is_not_missed_unless_there_is_an_incident_already(ask, scene):
+    run = ask(scene)
+
+    assert any(fact["abnormal"] for fact in run.facts("svc-30", "connection-pool"))
+
+
+def test_a_gate_reads_its_own_services_resources(ask):
+    run = ask("pool alone", "--service", "svc-30")
+
+    assert run.report["verdict"] != "healthy"
+    assert "of 44 services" in run.gaps
+
+
+def test_a_replay_says_what_its_recording_lacks(ask, investigate, home):
+    recorded = ask("incident", "--record", home / "kept").report
+
+    same = investigate("what broke?", "--from", home / "kept").report
+    other = investigate("is it ok?", "--service", "svc-30", "--from", home / "kept")
+
+    assert (same["evidence"], same["degraded"]) == (recorded["evidence"], False)
+    assert "lacks the CPU, memory and pools of svc-30" in other.gaps
+    assert other.report["degraded"]
