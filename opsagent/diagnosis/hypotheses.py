@@ -88,6 +88,8 @@ class _Trial:
         """Return what keeps a plausible hypothesis from being ranked, or ""."""
         if not self.diagnosis.suspects:
             return "no harm was measured"
+        if not self._firm and all(f.subtype is Subtype.RARE_LINE for f in self._in_time):
+            return "only its timing speaks for that trigger"
         if not self._firm:
             return "its evidence is slight, excused or undated"
         if not self._shows_kind:
@@ -339,5 +341,9 @@ class _Trial:
         hurt = {first.service, *first.affects, *self.inputs.scope.services}
         if service in hurt or self._is_caller or any(service in graph.below(h) for h in hurt):
             return False
+        if any(
+            asked not in graph for asked in self.inputs.scope.services if asked != first.service
+        ):
+            return False  # it may call this service as well as the first suspect
         known = service in graph and first.service in graph
         return known or not self.inputs.components.may_call(first.service, service)

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 from opsagent.agents.briefing import (
     Briefing,
     Sentence,
+    call_lines,
     is_notable,
     lines_that_fit,
     question_header,
@@ -19,12 +20,12 @@ from opsagent.diagnosis import factcheck
 from opsagent.diagnosis.triggers import trigger_of
 from opsagent.domain.diagnosis import Hypothesis, Kind, Standing, Verdict
 from opsagent.domain.events import Context
-from opsagent.domain.evidence import ChangeKind, Gap, Statement
+from opsagent.domain.evidence import ChangeKind, Evidence, Gap, Statement
 from opsagent.domain.report import Action, DiagnosedFindings, Summary, Urgency
 from opsagent.errors import ModelError
 from opsagent.llm.chat import ChatRequest, estimated_tokens, user_message
 from opsagent.llm.session import Session
-from opsagent.report.details import detail_sentences
+from opsagent.report.details import detail_sentences, rare_line_of
 from opsagent.report.inferences import after_trigger, alert_caveats, changes_are_known
 from opsagent.report.translation import Translator, texts_of
 from opsagent.util.units import listed
@@ -102,8 +103,7 @@ def _chat_request(
     prompt = briefing.prompt(load_prompt(ROLE), skills, " ".join(about), room // 8)
     lines = [question_header(case.question, case.scope), f"Verdict: {case.diagnosis.verdict}"]
     lines += suspect_lines(case.suspects, case.scope)
-    if case.culprit and case.callees:
-        lines.append(f"{case.culprit.service} calls: {listed(list(case.callees), 12)}")
+    lines += call_lines(case, room // 16)
     if case.culprit and (after := after_trigger(case, case.culprit)):
         lines.append(f"Trigger: it began {after}")
     lines += [
@@ -116,9 +116,12 @@ def _chat_request(
         id_ for statement in (*case.notes, *by_rules.ruled_out[:2]) for id_ in statement.evidence
     }
     leading = {id_ for first in case.suspects[:1] for id_ in (*first.evidence, first.trigger)}
-    facts.sort(
-        key=lambda f: (f.id not in leading, not (is_notable(f) or f.id in cited), not f.tool)
-    )
+
+    def interest(fact: Evidence) -> tuple[bool, ...]:
+        telling = fact.abnormal or fact.id in cited  # many look-ups must not crowd these out
+        return fact.id in leading, telling, is_notable(fact), bool(fact.tool)
+
+    facts.sort(key=interest, reverse=True)
     lines += briefing.digest(facts, tokens * 2 // 3)
     if findings := lines_that_fit(
         briefing.quoted([*by_rules.inferences, *case.notes]), tokens // 4
@@ -213,7 +216,8 @@ def _at_fault(case: DiagnosedFindings) -> set[str]:
 
 def _involved(case: DiagnosedFindings) -> set[str]:
     victims = case.culprit.affects if case.culprit else ()
-    return {*_at_fault(case), *victims, *case.scope.services}
+    logged = [line.service] if (line := rare_line_of(case)) else []
+    return {*_at_fault(case), *victims, *logged, *case.scope.services}
 
 
 def _dissents(conclusion: Statement, case: DiagnosedFindings, names: ServiceNames) -> bool:
@@ -243,7 +247,7 @@ def _gives_the_diagnosis(
         bool(supporting)
         and named[:1] == [culprit.service]
         and set(named) <= _involved(case)
-        and factcheck.mentions(text, culprit.kind)
+        and (culprit.kind is Kind.UNKNOWN or factcheck.mentions(text, culprit.kind))
         and not factcheck.gives_another_reason(text, *reasons)
         and all(any(factcheck.shows(f, kind) for f in [*supporting, *cited]) for kind in causes)
     )
@@ -318,6 +322,8 @@ def _objection(action: Statement, urgency: Urgency, case: DiagnosedFindings) -> 
     # The most urgent action must not send an engineer to a victim.
     services = _at_fault(case) if urgency is Urgency.NOW else _involved(case) | {*case.callees}
     cited = [fact for fact in case.evidence if fact.id in action.evidence]
+    if rare_line_of(case) in cited:  # the rules' own advice is to undo that, in whichever service
+        return ""
     if not any(fact.service in services or fact.id in culprit.evidence for fact in cited):
         return "it follows from another diagnosis"
     return ""

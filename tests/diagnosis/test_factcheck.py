@@ -53,6 +53,7 @@ ALL = [LATENCY, POOL, LOG, TRAFFIC, HEAP]
         "Latency rose from 0.2 to 1.8 s, around 22:00, and the window ends at 22:30.",
         "流量约40/s，与之前基本持平。",
         "A deploy may have leaked connections.",
+        "Latency rose just after order-service loaded its settings.",
         "api-2 kept its heap steady at 540 MB.",
         "22点03分起，连接池占满，p99 延迟从210毫秒升至1.8秒，约九倍，每分钟约180次报错，流量正常。",
     ],
@@ -153,3 +154,12 @@ def test_a_level_passes_as_it_is_printed_and_fails_at_three_times_that(level, un
 )
 def test_any_jumble_of_figures_gets_an_answer(text):
     assert find_problem(f"{text} and 77777 more", ALL, SCOPE, NAMES)
+
+
+@pytest.mark.parametrize(("period", "passes"), [("a minute", True), ("a second", False)])
+def test_a_metrics_name_may_give_its_unit(period, passes):
+    orders = fact("other", "orders_per_minute fell from 101 to 62 at 22:03", 101, 62, Unit.UNKNOWN)
+
+    problem = find_problem(f"Orders fell from 101 to 62 {period}.", [orders], SCOPE, NAMES)
+
+    assert (problem is None) is passes
