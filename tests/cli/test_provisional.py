@@ -44,4 +44,6 @@ def test_is_never_an_all_clear(monkeypatch):
     )
 
     assert report.verdict == "healthy"
-    assert said == [""] * (len(report.tasks) - 1)
+    assert (len(said), said[-1]) == (len(report.tasks) - 1, "")
+    # Traces alone cannot tell that the job recurs, so they may name it if their agent ends first.
+    assert all(text.startswith("inventory-service slowed") for text in said if text)

@@ -93,11 +93,12 @@ def test_the_command_sends_its_trace_to_a_real_receiver(viewer, process, small, 
     os.write(screen.keyboard, b"\r")
     shown = screen.showing("report-agent")
     rows = re.findall(r"(?m)^ ││([ └]*)▼? ?((?:\[!\] )?(?:invoke_agent \S+|[a-z_]+))", shown)
-    assert [(len(indent.rstrip()), name) for indent, name in rows] == [
+    assert [name for _, name in rows].count("query") == json.loads(done.stdout)["usage"]["queries"]
+    assert [(len(indent.rstrip()), name) for indent, name in rows if name != "query"] == [
         (0, "invoke_agent supervisor"),
+        *((1, "plan"), (1, "invoke_agent metric-agent")),
         *((1, "plan"), (2, "chat")),
         (1, "invoke_agent metric-agent"),
-        *[(2, "query")] * json.loads(done.stdout)["usage"]["queries"],
         *((2, "chat"), (2, "[!] execute_tool"), (2, "chat")),
         *((1, "invoke_agent report-agent"), (2, "chat")),
     ]

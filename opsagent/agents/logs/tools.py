@@ -1,5 +1,6 @@
 """The tools that log-agent offers to its model."""
 
+from dataclasses import replace
 from datetime import datetime, time, timedelta
 from functools import cached_property
 from itertools import pairwise
@@ -156,8 +157,9 @@ class LogTools:
                 earlier = f", and {before:,} from {scope.clock(scope.baseline_start)} until then"
         having = f' with "{one_line(keyword)}"' if keyword else ""
         text = f"it logged {counted(count, 'line')}{having} {between}{earlier}"
-        query = self._source.count_query(wanted, MINUTE)
-        fact = looked_up(service, "lines with a keyword", self._lead.context.mask(text), query)
+        mask = self._lead.context.mask  # a recording stores the filter, which may hold a secret
+        query = self._source.count_query(replace(wanted, contains=(mask(keyword),)), MINUTE)
+        fact = looked_up(service, "lines with a keyword", mask(text), query)
         return fact.model_copy(update={"during": count, "unit": Unit.COUNT})
 
     def _similar_lines(self, service: str, templates: list[Template]) -> list[LogLine]:

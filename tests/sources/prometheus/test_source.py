@@ -235,7 +235,7 @@ def test_a_models_own_promql_is_shown_and_marked_but_never_ranked(ask, model):
 
 
 def test_secrets_in_a_label_an_error_body_and_a_line_never_reach_the_model(
-    ask, prometheus, model, home
+    ask, prometheus, model, home, three_rounds
 ):
     onset = SCENES["secrets"][1]
 
