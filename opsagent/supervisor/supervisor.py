@@ -240,7 +240,10 @@ class Supervisor:
         calls = frozenset(case.inputs.graph.calls)
         scheduler = replace(scheduler, calls=calls, suspects=case.findings.suspects)
         outcomes = scheduler.run(Plan(tasks=tuple(tasks)), scoped.scope, case.outcomes)
-        return proposed, case.followed_up(outcomes, proposed.gaps, proposed.services)
+        gaps = proposed.gaps
+        if replayed := scoped.request.replayed:  # a tool may have asked for what was not recorded
+            gaps += tuple(replayed.missing_from(case.findings.gaps, self.mask))
+        return proposed, case.followed_up(outcomes, gaps, proposed.services)
 
     def _record(self, scoped: Scoped, findings: DiagnosedFindings) -> None:
         """For --record, save the question, scope and settings that a replay needs."""
