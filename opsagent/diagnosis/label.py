@@ -1,7 +1,7 @@
 """Turns ranked candidates into suspects, each with a kind, onset, end, trigger and confidence."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from opsagent.analysis import thresholds
 from opsagent.analysis.thresholds import BLUR_SECONDS, NOTABLE_SHARE, RELATED_SECONDS
@@ -122,6 +122,24 @@ def _strongest_cause(candidate: Candidate, inputs: Inputs) -> tuple[Kind, list[E
         )
         if counts and (kind := kind_shown_by(anomaly.fact)):
             by_kind[kind].append(anomaly)
+    _fold_effects_into_causes(by_kind)
+    # Connections that are taken by blocked statements are not freed by ending the idle ones.
+    if piled_up := [a for a in by_kind.get(Kind.QUEUE_LAG, ()) if _took_connections(a, by_kind)]:
+        return Kind.QUEUE_LAG, [anomaly.fact for anomaly in piled_up]
+    if by_kind:
+        kind = max(by_kind, key=lambda key: sum(anomaly.severity for anomaly in by_kind[key]))
+        return kind, [anomaly.fact for anomaly in by_kind[kind]]
+    # A datastore's errors beside slow statements are mostly those statements timing out.
+    slow = (a for a in candidate.anomalies if a.fact.subtype is Subtype.SLOW_STATEMENTS)
+    fact = next(slow, candidate.anomalies[0]).fact
+    # Fewer outgoing calls, while its callers' requests fail, mean that it fails partway.
+    caller_errors = (f for name in candidate.affects for f in inputs.facts(name, Signal.ERRORS))
+    if fact.signal is Signal.CALLS and not fact.rose and any(f.abnormal for f in caller_errors):
+        return Kind.ERRORS, [fact]
+    return symptom_shown_by(fact), [fact]
+
+
+def _fold_effects_into_causes(by_kind: defaultdict[Kind, list[Anomaly]]) -> None:
     if any(is_oom_kill(anomaly.fact) for anomaly in by_kind.get(Kind.MEMORY, ())):
         by_kind[Kind.MEMORY] += by_kind.pop(Kind.CRASH, [])
     # A datastore that is full or blocked turns its exporter away too.
@@ -135,17 +153,14 @@ def _strongest_cause(candidate: Candidate, inputs: Inputs) -> tuple[Kind, list[E
             by_kind[Kind.LOCK] += by_kind.pop(effect, [])
     if Kind.CPU in by_kind:  # a starved process is slow to read its sockets
         by_kind[Kind.CPU] += by_kind.pop(Kind.NETWORK, [])
-    if by_kind:
-        kind = max(by_kind, key=lambda key: sum(anomaly.severity for anomaly in by_kind[key]))
-        return kind, [anomaly.fact for anomaly in by_kind[kind]]
-    # A datastore's errors beside slow statements are mostly those statements timing out.
-    slow = (a for a in candidate.anomalies if a.fact.subtype is Subtype.SLOW_STATEMENTS)
-    fact = next(slow, candidate.anomalies[0]).fact
-    # Fewer outgoing calls, while its callers' requests fail, mean that it fails partway.
-    caller_errors = (f for name in candidate.affects for f in inputs.facts(name, Signal.ERRORS))
-    if fact.signal is Signal.CALLS and not fact.rose and any(f.abnormal for f in caller_errors):
-        return Kind.ERRORS, [fact]
-    return symptom_shown_by(fact), [fact]
+
+
+def _took_connections(work: Anomaly, by_kind: Mapping[Kind, list[Anomaly]]) -> bool:
+    """Return whether a server's blocked work had piled up by the time it ran out of connections."""
+    full = by_kind.get(Kind.CONNECTION_POOL, [])
+    of_server = any(a.fact.subtype in (Subtype.SERVER_CONNECTIONS, *_UNSEEN) for a in full)
+    is_first = all(work.span.start <= anomaly.span.start for anomaly in full)
+    return work.fact.subtype is Subtype.BLOCKED_WORK and of_server and is_first
 
 
 def _outlasts_its_lines(candidate: Candidate, ranking: Ranking) -> bool:

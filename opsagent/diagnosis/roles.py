@@ -178,6 +178,9 @@ def _take_its_own_answer(store: Candidate, calls: Sequence[FailedCall]) -> None:
     loudest = max(own, key=lambda call: call.fact.during or 0, default=None)
     if loudest and loudest.failure in (Kind.CONNECTION_POOL, Kind.LOCK):
         store.kind = loudest.failure
+        piled_up = [a.fact for a in store.causes if a.fact.subtype is Subtype.BLOCKED_WORK]
+        if piled_up and store.kind is Kind.CONNECTION_POOL:  # that work took the connections
+            store.kind, store.cited = Kind.QUEUE_LAG, (piled_up[0],)
 
 
 def _is_refused_credential(anomaly: Anomaly) -> bool:

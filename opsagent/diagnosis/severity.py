@@ -28,6 +28,7 @@ _NOT_UNDERSTOOD = (
     Subtype.UNKNOWN_STATUS,
     Subtype.UNREAD_REQUESTS,
 )
+_OFTEN_HARMLESS = (Subtype.EXPORTER_DOWN, Subtype.LOST_REPLICA)
 # These signals measure the same thing, so they must not add up.
 _COUNTED_AS = dict.fromkeys(LOG_SIGNALS, Signal.LOG_ERRORS) | {
     Signal.OWN_TIME: Signal.LATENCY,
@@ -177,7 +178,7 @@ def _weight_of_line(fact: Evidence, pattern: LogPattern) -> float:
 
 def _is_doubt(fact: Evidence, inputs: Inputs) -> bool:
     """Return whether a fact can make the verdict `inconclusive` at most."""
-    if fact.tentative or fact.subtype in (*_NOT_UNDERSTOOD, Subtype.EXPORTER_DOWN):
+    if fact.tentative or fact.subtype in (*_NOT_UNDERSTOOD, *_OFTEN_HARMLESS):
         return True
     if is_strain(fact):
         return not _was_felt(fact, inputs)

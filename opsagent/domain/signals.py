@@ -70,6 +70,8 @@ class Subtype(StrEnum):
     PROXY_OVERFLOW = "proxy-overflow"
     CONSUMER_LAG = "consumer-lag"
     REPLICATION_LAG = "replication-lag"
+    LAGGING_REPLICA = "lagging-replica"  # as its primary sees it
+    LOST_REPLICA = "lost-replica"  # which may have been removed on purpose
     BLOCKED_WORK = "blocked-work"
     UNANSWERED_CALLS = "unanswered-calls"
     REPEATED_CALLS = "repeated-calls"

@@ -42,6 +42,7 @@ _HOLDER_LABELS = {
 }
 _LOG_PLACEHOLDERS = dict(item for kind in Kind for item in kind.cause.placeholders.items())
 
+_GAVE_UP = re.compile(r"(?i)\b(?:aborted|exiting)\b")  # the line before it usually says why
 _CHOICES, _PLACEHOLDER = re.compile(r"\[([^][]*)]"), re.compile(r"\{(\w+)}")
 _Placeholders = Iterator[tuple[str, str]]
 
@@ -98,6 +99,7 @@ def telling_line(case: DiagnosedFindings, suspect: Suspect) -> Evidence | None:
             fact.service == suspect.service,
             bool(fact.pattern.frame),
             bool(fact.pattern.exception or fact.pattern.address or is_strain(fact)),
+            not _GAVE_UP.search(fact.pattern.template),
         )
 
     # A datastore's clients often say more about it than it does.
@@ -197,6 +199,8 @@ def _checks_of_lead(case: DiagnosedFindings, lead: Suspect) -> Iterator[str]:
     )
     if after := after_trigger(case, lead):
         yield f"It began {after}: be ready to undo that."
+    elif lead.role is Role.DATASTORE:
+        yield advice_for(case, lead)[Urgency.NEXT]
     elif not changes_are_known(case, lead):
         yield f"Check whether {lead.service} was released or reconfigured around that time."
 

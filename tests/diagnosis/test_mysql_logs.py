@@ -130,3 +130,28 @@ def test_one_line_that_replication_stopped_is_not_healthy(ask):
     assert run.report["verdict"] != "healthy"
     assert run.cause == ("mysql", "queue-lag")
     assert "slave SQL thread aborted" in run.report["summary"]
+
+
+def test_the_error_that_stopped_replication_is_quoted(ask):
+    error = "6 [ERROR] Slave SQL: Error 'Table 'market.stock' doesn't exist' on query. Default database: 'market'."
+
+    run = ask(errors=[(n, line) for n in range(0, 600, 5) for line in (error, ABORTED)])
+
+    assert "doesn't exist" in run.report["summary"]
+
+
+@pytest.mark.parametrize(
+    "piece", ["# Time: 0.3s", "SET timestamp=1770000000;", "---TRANSACTION 12, ACTIVE 3 sec"]
+)
+def test_a_piece_of_a_record_hides_no_later_line(piece):
+    texts = [piece, '{"level":"error","msg":"could not save"}', *["saved nothing"] * 20]
+
+    events = read_events(LogLine(ONSET + n, "api", text) for n, text in enumerate(texts))
+
+    assert [event.message for event in events] == ["could not save", *["saved nothing"] * 19]
+
+
+def test_the_monitor_s_headings_are_no_errors():
+    report = monitor([], "9 us", "LATEST FOREIGN KEY ERROR\nLOG\nEND OF INNODB MONITOR OUTPUT")
+
+    assert not read_events(LogLine(ONSET, "db", text) for text in report.splitlines())

@@ -31,6 +31,7 @@ from opsagent.analysis.thresholds import (
 )
 from opsagent.diagnosis.calls import failure_of_call, name_for_unknown_host, targets_in
 from opsagent.diagnosis.causes import kind_in_log, kind_in_notice
+from opsagent.domain.diagnosis import Kind
 from opsagent.domain.events import Context
 from opsagent.domain.evidence import Counts, Evidence, LogPattern
 from opsagent.domain.logs import LineFilter, LineKind, LogLine
@@ -392,7 +393,8 @@ def _first_occurrence(template: Template, series: Series, timeline: Timeline) ->
     span, counts = Span(float(times[0]), float(times[-1])), timeline.lines_in_window(series)
     rate = float(series.values[series.values > 0].mean())
     shift = Shift(0, rate, thresholds.ABNORMAL, span, span.end + series.step)
-    if kind_in_notice(template.text) and template.level >= Level.ERROR:
+    notice = kind_in_notice(template.text)
+    if notice is Kind.QUEUE_LAG or (notice and template.level >= Level.ERROR):
         # It is logged once as a failure begins, such as of replication, so its end is not known.
         shift = Shift(0, rate, DOUBTFUL, span)
     new = _is_new(series, shift, timeline) and span.start >= timeline.compared.start

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from opsagent.analysis.logs.levels import Level, find_marker
 from opsagent.domain.logs import LogLine
 
 QUERY_TIME = re.compile(r"# (Query_time: [\d.]++)")
@@ -23,7 +24,7 @@ _SECONDS_IN = {"SEC": 1, "us": 1e-6, "ns": 1e-9}
 _DATED = re.compile(r"\d{4}-\d\d-\d\d[T ]|\d++ \[[A-Z]")  # a file's lines have lost their date
 
 _MIN_WAIT_SECONDS = 1  # Postgres, too, logs no shorter wait
-_MAX_PAUSE_SECONDS = 2.0  # a shipper may send one record in two rounds
+_MAX_RECORD_SECONDS = 2.0  # a shipper may send one record in two rounds
 _MAX_STATEMENT_LENGTH = 1000
 
 
@@ -58,7 +59,7 @@ class MysqlReader:
     """Reads one stream, whose entries may each hold a line or a whole record."""
 
     records: list[MysqlRecord] = field(default_factory=list)
-    _time: float = 0.0
+    _opened: float = 0.0
     _in_slow_entry: bool = False
     _slow: MysqlRecord | None = None
     _transactions: list[_Transaction] | None = None  # None outside a report of InnoDB's monitor
@@ -66,13 +67,14 @@ class MysqlReader:
 
     def takes(self, entry: LogLine) -> bool:
         """Read an entry if it is part of such a record, and return whether it was."""
-        pause, self._time = entry.time - self._time, entry.time
-        if pause > _MAX_PAUSE_SECONDS:
+        if entry.time - self._opened > _MAX_RECORD_SECONDS:  # its end was cut off
             self._in_slow_entry, self._slow, self._transactions = False, None, None
         first = entry.text.partition("\n")[0].rstrip()
         opens = SLOW_HEADER.match(first) or STATEMENT_TIME.match(first) or _IN_REPORT.match(first)
         goes_on = self._in_slow_entry or self._transactions is not None
-        if not (opens or SLOW_BANNER.match(first) or (goes_on and not _DATED.match(first))):
+        if opens:
+            self._opened = entry.time
+        if not (opens or SLOW_BANNER.match(first) or (goes_on and not _is_own_entry(first))):
             return False
         for line in _lines_of(entry):
             if self._in_slow_entry or SLOW_HEADER.match(line) or STATEMENT_TIME.match(line):
@@ -121,6 +123,12 @@ class MysqlReader:
         holders = [t for t in transactions if t.holds_rows and not t.waits and t.age >= longest]
         for _, record in self._waits if len(holders) == 1 else ():
             record.blocker = holders[0].thread
+
+
+def _is_own_entry(line: str) -> bool:
+    """Return whether a line is dated or reports trouble. The monitor's headings are capitals."""
+    is_trouble = find_marker(line).level >= Level.WARNING and not line.isupper()
+    return is_trouble or bool(_DATED.match(line))
 
 
 def _lines_of(entry: LogLine) -> Iterator[str]:
