@@ -204,8 +204,12 @@ def _inconclusive(case: DiagnosedFindings) -> str:
     if not case.has_data:
         if case.all_failed:
             return "Could not look: no source gave a result."
-        also = f", and {failed} could not look" if failed else ""
-        return f"Nothing to judge from: there is no data in the window{also}."
+        if failed:
+            return f"Nothing to judge from: {failed} could not look, and no other found any data."
+        why = (
+            "a source answered only in part" if case.degraded else "there is no data in the window"
+        )
+        return f"Nothing to judge from: {why}."
     if case.culprit:
         lead = case.cited(case.culprit)[0]
         hint = f"in {lead.service}, {lead.statement}"

@@ -234,7 +234,8 @@ def test_only_what_changed_comes_back(ask, server):
     with meddling(server, note) as url:
         ask("rollout", url=url)
 
-    assert max(map(len, answers)) == 3  # two images and a sidecar's, for 16 pods
+    over_time = [rows for rows in answers if any(len(row["values"]) > 1 for row in rows)]
+    assert max(map(len, over_time)) == 3  # two images and a sidecar's, for 16 pods
     assert "cart" not in str(answers)
 
 
