@@ -6,6 +6,7 @@ The diagnosis reads a fact's signal, and never the agent or the source that it c
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -130,7 +131,7 @@ SIGNAL_NAMES = {signal: signal.replace("-", " ") for signal in Signal} | {
 Floats = NDArray[np.float64]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Series:
     """The samples of one measure of one service, and the query that returned them."""
 
@@ -150,7 +151,7 @@ class Series:
     requests: Floats | None = None  # for a share of requests: total requests a second, per sample
     tolerance: float | None = None  # the error rate or slowdown from the `thresholds` setting
 
-    @property
+    @cached_property
     def step(self) -> float:
         """The usual number of seconds between samples."""
         return median(np.diff(self.times)) if len(self.times) > 1 else 0.0

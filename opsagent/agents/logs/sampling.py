@@ -44,7 +44,7 @@ def on_steps(span: Span, step: int) -> Span:
     return Span(span.start // step * step, span.end + _INSTANT)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Timeline:
     """The span that the logs really cover, in steps on which counts can be compared."""
 
@@ -76,7 +76,7 @@ class Timeline:
         whole = Span(start, end).widened_to(step)
         return cls(Span(whole.start, min(whole.end, grid.end)), step, window)
 
-    @property
+    @cached_property
     def times(self) -> Floats:
         """The start of each step."""
         return np.arange(self.span.start, self.span.end, self.step, dtype=float)
