@@ -300,7 +300,7 @@ def _actions(
     for place, (sentence, urgency) in enumerate(zip(proposed, Urgency, strict=False), fixed):
         if not (checked := briefing.checked(sentence, "action")):
             continue
-        if objection := _objection(checked, urgency, case):
+        if objection := _objection(checked, urgency, case, briefing.names):
             briefing.drop(checked.text, objection, "action")
         else:
             when = actions[place].urgency if fixed and place in actions else urgency
@@ -310,7 +310,9 @@ def _actions(
     return tuple(actions[place] for place in sorted(actions))
 
 
-def _objection(action: Statement, urgency: Urgency, case: DiagnosedFindings) -> str:
+def _objection(
+    action: Statement, urgency: Urgency, case: DiagnosedFindings, names: ServiceNames
+) -> str:
     """Return why an action that its evidence supports would mislead in this report, or ""."""
     if case.verdict is Verdict.HEALTHY or alert_caveats(case)[0]:
         return "nothing that was asked about needs a remedy"
@@ -320,7 +322,14 @@ def _objection(action: Statement, urgency: Urgency, case: DiagnosedFindings) -> 
     if is_settled and factcheck.speaks_of_undoing(action.text):
         return "code says which change to undo, if any"
     # The most urgent action must not send an engineer to a victim.
-    services = _at_fault(case) if urgency is Urgency.NOW else _involved(case) | {*case.callees}
+    services = _at_fault(case)
+    if urgency is not Urgency.NOW:  # a later one may check a rival
+        rivals = {
+            h.service for h in case.diagnosis.hypotheses if h.standing is not Standing.REFUTED
+        }
+        services = _involved(case) | rivals | {*case.callees, *(s.service for s in case.suspects)}
+    if names.named_in(action.text, plurals=False)[:1] == [culprit.service]:
+        return ""  # its evidence may be what its callers saw
     cited = [fact for fact in case.evidence if fact.id in action.evidence]
     if rare_line_of(case) in cited:  # the rules' own advice is to undo that, in whichever service
         return ""

@@ -199,6 +199,22 @@ def test_an_action_may_undo_the_rare_line_of_a_callee(shop, model):
     assert undo in [action["text"] for action in shop().report["actions"]]
 
 
+def test_only_a_later_action_may_check_a_rival(shop, telemetry, model):
+    add_busy_stranger(telemetry)
+    texts = ["Give batch more CPU.", "Check the throttling of batch."]
+
+    def actions(asked):
+        return [asked.sentence(text, "batch ABNORMAL") for text in texts]
+
+    model.script("summary", proposing(claim("batch", "cpu", "batch ABNORMAL"), actions=actions))
+    telemetry.log("web", "ERROR No space left on device", 60, since=0)
+    telemetry.call("front", "batch")
+
+    report = shop().report
+
+    assert [action["text"] for action in report["actions"] if action["by"]] == texts[1:]
+
+
 def test_a_rare_line_that_is_the_trigger_is_listed_once(shop, model):
     find_the_flag(model, TRUE)
 
