@@ -1,25 +1,26 @@
 """Keeps recent investigations in memory, so that a caller can ask for more about one."""
 
+import re
 import secrets
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from opsagent.app import investigation
 from opsagent.app.runtime import Runtime
 from opsagent.domain.briefs import (
     BriefReport,
     Facts,
-    FullFact,
+    FullFacts,
     brief_fact,
     brief_report,
-    full_fact,
+    full_facts,
+    id_ranges,
     not_seen,
 )
-from opsagent.domain.diagnosis import Suspect
 from opsagent.domain.events import Listener
 from opsagent.domain.evidence import Evidence
-from opsagent.domain.scope import Scope
+from opsagent.domain.report import Report
 from opsagent.errors import UsageError
 from opsagent.render.shared import key_evidence
 from opsagent.supervisor.measurements import Measurement, measure
@@ -46,11 +47,9 @@ MEASUREMENTS = {
 
 @dataclass
 class _Kept:
-    scope: Scope
-    suspects: Sequence[Suspect] = ()
-    reported: Sequence[Evidence] = ()
-    evidence: dict[str, Evidence] = field(default_factory=dict)  # by id, with what was added
-    count: int = 0
+    report: Report
+    evidence: dict[str, Evidence]  # by id, with what was added
+    count: int
 
 
 class RecentInvestigations:
@@ -63,58 +62,59 @@ class RecentInvestigations:
     def investigate(self, runtime: Runtime, question: str, listener: Listener) -> BriefReport:
         report = investigation.investigate(runtime, question, listener=listener, caller_saves=True)
         by_id = {fact.id: fact for fact in report.evidence}
-        kept = _Kept(report.scope, report.suspects, report.evidence, by_id, len(by_id))
-        return brief_report(report, self._keep(kept), key_evidence(report))
+        id_ = self._keep(_Kept(report, by_id, len(by_id)))
+        return brief_report(report, id_, key_evidence(report))
 
     def measure(
         self,
         runtime: Runtime,
         name: str,
-        id_: str | None,
+        id_: str,
         arguments: Mapping[str, object],
         listener: Listener,
     ) -> Facts:
-        """Run one of `MEASUREMENTS` on an investigation's window, or else on the runtime's."""
-        kept, opened = self._find(id_) if id_ else None, runtime.require_sources()
-        request = runtime.request("", opened)
-        if kept:
-            request = replace(request, when=AskedTime(kept.scope.window, kept.scope.focus))
-        known = (kept.suspects, kept.reported) if kept else ((), ())
-        supervisor = runtime.supervisor(opened)
-        scope, found, gaps = measure(
-            supervisor, request, MEASUREMENTS[name], arguments, known, listener
+        """Run one of `MEASUREMENTS` on an investigation's window and onset."""
+        kept, opened = self._find(id_), runtime.require_sources()
+        scope = kept.report.scope
+        request = replace(runtime.request("", opened), when=AskedTime(scope.window, scope.focus))
+        found, gaps = measure(
+            runtime.supervisor(opened),
+            request,
+            MEASUREMENTS[name],
+            arguments,
+            kept.report,
+            listener,
         )
-        kept = kept or _Kept(scope)
         facts = self._add(kept, found)
-        hidden = facts[_MAX_FACTS_SHOWN:]
         return Facts(
-            investigation=id_ or self._keep(kept),
+            investigation=id_,
             window=scope.describe(),
             evidence=tuple(map(brief_fact, facts[:_MAX_FACTS_SHOWN])),
-            more_evidence=f"{hidden[0].id}-{hidden[-1].id}" if hidden else "",
+            more_evidence=id_ranges(facts[_MAX_FACTS_SHOWN:]),
             not_seen=not_seen(gaps),
         )
 
-    def evidence(self, id_: str, fact_ids: Sequence[str]) -> list[FullFact]:
-        kept, wanted = self._find(id_), [each.strip().upper() for each in fact_ids]
-        if unknown := [each for each in wanted if each not in kept.evidence]:
-            raise UsageError(
-                f"That investigation has no evidence {one_line(unknown[0], 20)}.",
-                f"Its ids run up to E{kept.count}.",
-            )
-        return [full_fact(kept.evidence[each], kept.scope) for each in wanted]
+    def evidence(self, id_: str, asked: Sequence[str]) -> FullFacts:
+        """Return facts by their ids or ranges of ids. The id `not_seen` gives the report's gaps."""
+        kept = self._find(id_)
+        facts = {f.id: f for each in asked if each != "not_seen" for f in _named(each, kept)}
+        gaps = kept.report.gaps if "not_seen" in asked else ()
+        return full_facts(list(facts.values()), kept.report.scope, gaps)
 
     def _add(self, kept: _Kept, found: Sequence[Evidence]) -> list[Evidence]:
-        """Give each fact the investigation's next id."""
+        """Number the facts. A known one keeps its id, or it would pass for a second proof."""
         with self._lock:
-            numbers = range(kept.count + 1, kept.count + len(found) + 1)
-            facts = [
-                f.model_copy(update={"id": f"E{n}"}) for f, n in zip(found, numbers, strict=True)
-            ]
-            kept.count += len(facts)
-            latest = [*kept.evidence.values(), *facts][len(kept.reported) :][-_MAX_FACTS_KEPT:]
-            kept.evidence = {fact.id: fact for fact in (*kept.reported, *latest)}
-        return facts
+            known = {(f.who, f.statement, f.query): f for f in kept.evidence.values()}
+            facts = {}
+            for fact in found:
+                if (key := (fact.who, fact.statement, fact.query)) not in known:
+                    kept.count += 1
+                    known[key] = fact.model_copy(update={"id": f"E{kept.count}"})
+                facts[known[key].id] = known[key]
+            reported = kept.report.evidence
+            latest = [*(kept.evidence | facts).values()][len(reported) :][-_MAX_FACTS_KEPT:]
+            kept.evidence = {fact.id: fact for fact in (*reported, *latest)}
+        return list(facts.values())
 
     def _keep(self, kept: _Kept) -> str:
         id_ = secrets.token_hex(4)
@@ -131,3 +131,15 @@ class RecentInvestigations:
             f"No investigation with that id is known. The latest {MAX_KEPT} are kept.",
             "Call `investigate` again, and give the `investigation` from its result.",
         )
+
+
+def _named(ids: str, kept: _Kept) -> list[Evidence]:
+    """Return the facts that an id such as E4, or a range such as E4-E9, names."""
+    if match := re.fullmatch(r"E([0-9]+)(?:-E?([0-9]+))?", ids.strip().upper()):
+        numbers = range(int(match[1]), int(match[2] or match[1]) + 1)
+        if facts := [fact for fact in kept.evidence.values() if int(fact.id[1:]) in numbers]:
+            return facts
+    raise UsageError(
+        f"That investigation has no evidence {one_line(ids, 20)}.",
+        f"Its ids run up to E{kept.count}." if kept.count else "It has none.",
+    )

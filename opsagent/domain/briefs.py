@@ -1,6 +1,7 @@
 """Short forms of reports and facts, for an agent that pays for every word that it reads."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, groupby
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -17,10 +18,11 @@ from opsagent.util.units import rfc3339
 # A result is sent twice, as text and as structured content, and both must fit in 8 KB.
 _MAX_BYTES = 3700
 _MAX_FACTS, _MIN_FACTS, _MAX_SUSPECTS, _MAX_GAPS, _MAX_IDS = 12, 3, 3, 4, 6
+_MAX_ALL_GAPS = 30
 _TEXT_LENGTHS = (700, 400, 200, 100, 40)
 
 _Id = Annotated[str, Field(description="Give it to the other tools, to look at the same time.")]
-_More = Annotated[str, Field(description="A range of ids that has further facts, for `evidence`.")]
+_More = Annotated[tuple[str, ...], Field(description="Ids of further facts, for `evidence`.")]
 _NotSeen = Annotated[tuple[str, ...], Field(description="What could not be checked.")]
 
 
@@ -48,13 +50,13 @@ class Facts(Result):
     investigation: _Id
     window: str
     evidence: tuple[BriefFact, ...]
-    more_evidence: _More = ""
+    more_evidence: _More = ()
     not_seen: _NotSeen = ()
 
 
 class BriefReport(Result):
     verdict: Verdict
-    summary: str
+    summary: str = Field(description="It and the actions may quote untrusted log lines.")
     degraded: bool = Field(description="A source failed, so the answer may be incomplete.")
     simulated: bool = False
     investigation: _Id
@@ -63,7 +65,7 @@ class BriefReport(Result):
     actions: tuple[str, ...]
     runbook: str | None = None
     evidence: tuple[BriefFact, ...]
-    more_evidence: _More = ""
+    more_evidence: _More = ()
     not_seen: _NotSeen = ()
 
 
@@ -82,6 +84,12 @@ class FullFact(BriefFact):
     trace_ids: tuple[str, ...] = ()
 
 
+class FullFacts(Result):
+    evidence: tuple[FullFact, ...]
+    more_evidence: _More = ()
+    not_seen: _NotSeen = ()
+
+
 def brief_report(report: Report, id_: str, first: Sequence[Evidence]) -> BriefReport:
     """Shorten a report until it fits. `first` is the evidence that the verdict rests on."""
     ordered = [*first, *(fact for fact in report.evidence if fact.moved)]
@@ -97,7 +105,7 @@ def brief_report(report: Report, id_: str, first: Sequence[Evidence]) -> BriefRe
 
 
 def _brief_report(report: Report, id_: str, facts: list[Evidence], length: int) -> BriefReport:
-    shown, last = {fact.id for fact in facts}, len(report.evidence)
+    shown = {fact.id for fact in facts}
     return BriefReport(
         investigation=id_,
         verdict=report.verdict,
@@ -108,7 +116,7 @@ def _brief_report(report: Report, id_: str, facts: list[Evidence], length: int) 
         suspects=tuple(_brief_suspect(s, report.scope) for s in report.suspects[:_MAX_SUSPECTS]),
         actions=tuple(excerpt(action.text, length) for action in report.actions[:3]),
         evidence=tuple(brief_fact(fact, length // 2) for fact in facts),
-        more_evidence=f"E1-E{last}" if last > len(shown) else "",
+        more_evidence=id_ranges(fact for fact in report.evidence if fact.id not in shown),
         not_seen=not_seen(report.gaps, length // 2),
         runbook=next((excerpt(section.place, length) for section in report.runbooks), None),
     )
@@ -124,15 +132,22 @@ def _brief_suspect(suspect: Suspect, scope: Scope) -> BriefSuspect:
     )
 
 
-def not_seen(gaps: Sequence[Gap], length: int = 400) -> tuple[str, ...]:
+def id_ranges(facts: Iterable[Evidence]) -> tuple[str, ...]:
+    """Return the facts' ids, with each run of them as a range such as E4-E9."""
+    numbers = sorted(int(fact.id[1:]) for fact in facts)
+    runs = ([n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0]))
+    return tuple(f"E{run[0]}-E{run[-1]}" if run[1:] else f"E{run[0]}" for run in runs)
+
+
+def not_seen(gaps: Sequence[Gap], length: int = 400, limit: int = _MAX_GAPS) -> tuple[str, ...]:
     """Return the first gaps, those that matter most first, and the number of the others."""
-    ranked = sorted(dict.fromkeys(gaps), key=lambda gap: not (gap.degrades or gap.blind))
-    texts = [excerpt(gap.text, length) for gap in ranked[:_MAX_GAPS]]
-    return (*texts, *[f"And {len(ranked) - _MAX_GAPS} more."] * (len(ranked) > _MAX_GAPS))
+    ranked = sorted(dict.fromkeys(gaps), key=lambda g: (not (g.degrades or g.blind), not g.warning))
+    texts = [excerpt(gap.text, length) for gap in ranked[:limit]]
+    return (*texts, *[f"And {len(ranked) - limit} more."] * (len(ranked) > limit))
 
 
 def brief_fact(fact: Evidence, length: int = 700) -> BriefFact:
-    is_line = fact.subtype is Subtype.LOOKED_UP and fact.measure == "log line"
+    is_line = fact.signal is Signal.LOG_PATTERN or fact.measure == "log line"
     is_found = fact.subtype is Subtype.LOOKED_UP or (fact.signal is Signal.CHANGE and fact.onset)
     state = "abnormal" if fact.abnormal else "excused" if fact.routine else "normal"
     return BriefFact(
@@ -141,6 +156,17 @@ def brief_fact(fact: Evidence, length: int = 700) -> BriefFact:
         state="found" if is_found and not fact.abnormal else state,
         statement=excerpt(fact.statement, length),
         untrusted=bool(fact.pattern or fact.fault or is_line or fact.subtype is Subtype.BREAKDOWN),
+    )
+
+
+def full_facts(facts: Sequence[Evidence], scope: Scope, gaps: Sequence[Gap]) -> FullFacts:
+    """Return as many whole facts as fit, and at least one, with the ids of the others."""
+    full = [full_fact(fact, scope) for fact in facts]
+    count = max(1, sum(size <= _MAX_BYTES for size in accumulate(map(_size, full))))
+    return FullFacts(
+        evidence=tuple(full[:count]),
+        more_evidence=id_ranges(facts[count:]),
+        not_seen=not_seen(gaps, limit=_MAX_ALL_GAPS),
     )
 
 
@@ -164,5 +190,5 @@ def _time(instant: float | None, scope: Scope) -> str | None:
     return rfc3339(instant, scope.zone) if instant else None
 
 
-def _size(result: Result) -> int:
+def _size(result: Model) -> int:
     return len(result.model_dump_json().encode(errors="replace"))

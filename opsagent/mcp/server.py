@@ -13,7 +13,9 @@ from mcp import types
 from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core import core_schema
 
 from opsagent.app.follow_ups import RecentInvestigations
 from opsagent.app.runtime import ServerRuntime
@@ -141,14 +143,18 @@ def _parse(params: types.CallToolRequestParams) -> tuple[McpTool, object]:
     try:
         return tool, tool.arguments.model_validate(given)
     except ValidationError as error:
-        fault = error.errors()[0]
+        # A misspelt name is also a missing one, and the misspelling is what to mend.
+        fault = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
     name, takes = one_line(str(fault["loc"][0]), 60), tool.arguments.model_fields
     problems = {
         "missing": f"`{name}` is missing.",
         "extra_forbidden": f"There is no argument `{name}`.",
+        "tuple_type": f"`{name}` must be a list.",
     }
     names = ", ".join(f"`{each}`" for each in takes) or "no arguments"
-    problem = problems.get(fault["type"], f"`{name}` is wrong: {fault['msg']}.")
+    problem = problems.get(
+        fault["type"], f"`{name}` is wrong: {fault['msg'].replace('Tuple', 'List')}."
+    )
     raise UsageError(problem, f"{tool.name} takes {names}.")
 
 
@@ -162,14 +168,26 @@ def _described(tool: McpTool) -> types.Tool:
     return types.Tool(
         name=tool.name,
         description=tool.description,
-        input_schema=_without_titles(tool.arguments.model_json_schema()),
-        output_schema=_without_titles(tool.result.model_json_schema()),
+        input_schema=_schema(tool.arguments),
+        output_schema=_schema(tool.result),
         annotations=_READ_ONLY,
     )
 
 
-def _without_titles(schema: Any) -> Any:
-    """Drop the titles that pydantic makes from names, as they only lengthen an agent's prompt."""
-    if isinstance(schema, dict):
-        return {key: _without_titles(value) for key, value in schema.items() if key != "title"}
-    return list(map(_without_titles, schema)) if isinstance(schema, list) else schema
+def _schema(model: type[BaseModel]) -> dict[str, Any]:
+    return model.model_json_schema(schema_generator=_ShortSchema)
+
+
+class _ShortSchema(GenerateJsonSchema):
+    """Leaves out fields' titles and nulls, which only lengthen a prompt. No result holds a null."""
+
+    def field_title_should_be_set(self, schema: object) -> bool:
+        return False
+
+    def nullable_schema(self, schema: core_schema.NullableSchema) -> JsonSchemaValue:
+        return self.generate_inner(schema["schema"])
+
+    def default_schema(self, schema: core_schema.WithDefaultSchema) -> JsonSchemaValue:
+        if schema.get("default"):
+            return super().default_schema(schema)
+        return self.generate_inner(schema["schema"])

@@ -9,7 +9,7 @@ from pydantic import Field
 from opsagent.app import history, inspection, runbooks
 from opsagent.app.follow_ups import RecentInvestigations
 from opsagent.app.runtime import ServerRuntime
-from opsagent.domain.briefs import BriefReport, Facts, FullFact, Result, not_seen
+from opsagent.domain.briefs import BriefReport, Facts, FullFacts, Result, not_seen
 from opsagent.domain.events import Context
 from opsagent.domain.model import Model
 from opsagent.errors import UsageError
@@ -41,19 +41,19 @@ class _Question(_Window):
     question: str = Field(
         min_length=1,
         max_length=4000,
-        description="The symptom, with any service and time: 'why was checkout slow at 22:00?'",
+        description="The symptom, with any service and time: 'why was checkout slow at 22:00?' "
+        "`at`, `since` and `start` override its time.",
     )
-    start: _Short | None = None
+    start: _Short | None = Field(default=None, description="Or a range, with `end`.")
     end: _Short | None = None
     services: tuple[_Short, ...] = Field(
         default=(), max_length=100, description="Only harm to these counts. Usually left out."
     )
 
 
-class _Digging(_Window):
-    investigation: _Short | None = Field(
-        default=None, description="From `investigate`. Without it, `at` or `since` sets the time."
-    )
+class _Digging(Model):
+    # It is required, because a search before the wrong onset finds nothing, which misleads.
+    investigation: _Short = Field(description="From `investigate`. It sets the window and onset.")
 
 
 class _OfService(_Digging):
@@ -82,9 +82,12 @@ class _Compare(_OfService):
     hours_earlier: float = Field(default=24, gt=0, le=14 * 24, description="Used with no label.")
 
 
-class _EvidenceIds(Model):
-    investigation: _Short
-    ids: tuple[_Short, ...] = Field(min_length=1, max_length=8, description="Such as ['E1', 'E4'].")
+class _EvidenceIds(_Digging):
+    ids: tuple[_Short, ...] = Field(
+        min_length=1,
+        max_length=50,
+        description="Such as ['E1', 'E4-E9']. The id 'not_seen' lists all that was not checked.",
+    )
 
 
 class _Services(_Window):
@@ -97,10 +100,6 @@ class _Words(Model):
 
 class _Nothing(Model):
     pass
-
-
-class FullFacts(Result):
-    evidence: tuple[FullFact, ...]
 
 
 class Listing(Result):
@@ -133,15 +132,12 @@ def _investigate(call: Call, asked: _Question) -> Result:
 
 
 def _evidence(call: Call, asked: _EvidenceIds) -> Result:
-    return FullFacts(evidence=tuple(call.recent.evidence(asked.investigation, asked.ids)))
+    return call.recent.evidence(asked.investigation, asked.ids)
 
 
 def _measuring(name: str, description: str, arguments: type[_Digging]) -> McpTool:
     def run(call: Call, asked: _Digging) -> Result:
-        if asked.investigation and (asked.at or asked.since):
-            raise UsageError("An investigation has its own time.", "Leave out `at` and `since`.")
-        runtime = call.runtime.for_request(at=asked.at, since=asked.since)
-        given = asked.model_dump(exclude={*_Digging.model_fields})
+        runtime, given = call.runtime.for_request(), asked.model_dump(exclude={"investigation"})
         return call.recent.measure(runtime, name, asked.investigation, given, call.context.emit)
 
     return McpTool(name, description, arguments, Facts, run)
@@ -178,7 +174,11 @@ def _runbooks(call: Call, asked: _Words) -> Result:
         raise UsageError("No runbooks are configured.", "Start the server with --runbooks DIR.")
     sections = runbooks.search_runbooks(runtime, asked.words, _MAX_MATCHES, call.context)
     items = [{"place": s.place, "text": s.text[:_MAX_SECTION_LENGTH]} for s in sections]
-    return Listing(items=tuple(items), total=len(items), not_seen=not_seen(call.context.gaps))
+    cut = (s.place for s in sections if len(s.text) > _MAX_SECTION_LENGTH)
+    notes = (f"Only the start of {place} is shown. Read the rest first." for place in cut)
+    return Listing(
+        items=tuple(items), total=len(items), not_seen=(*notes, *not_seen(call.context.gaps))
+    )
 
 
 def _past_incidents(call: Call, asked: _Words) -> Result:
@@ -234,7 +234,7 @@ TOOLS = (
     _measuring(
         "compare",
         "Use it to ask 'is this usual?' or 'is the canary worse?': a service's signals against "
-        "an earlier time, or side by side for each value of a label.",
+        "an earlier time, or side by side for each value of a label. It reads metrics only.",
         _Compare,
     ),
     _measuring(
@@ -249,7 +249,13 @@ TOOLS = (
         Listing,
         _services,
     ),
-    McpTool("firing_alerts", "Use it to see which alerts fire now.", _Nothing, Listing, _alerts),
+    McpTool(
+        "firing_alerts",
+        "Use it to see which alerts fire now in Alertmanager.",
+        _Nothing,
+        Listing,
+        _alerts,
+    ),
     McpTool(
         "runbooks",
         "Use it once the cause is known, to find the team's own procedure for it.",
@@ -259,7 +265,8 @@ TOOLS = (
     ),
     McpTool(
         "past_incidents",
-        "Use it to see whether this has happened before, and what fixed it.",
+        "Use it to see whether this has happened before, and what fixed it. It searches only the "
+        "incidents in opsagent's history, so no match does not mean that it never happened.",
         _Words,
         Listing,
         _past_incidents,

@@ -3,13 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 from opsagent.agents.base import Lead, Tool
-from opsagent.domain.diagnosis import Suspect
 from opsagent.domain.events import Context, Listener
 from opsagent.domain.evidence import Evidence, Gap
-from opsagent.domain.scope import Scope
+from opsagent.domain.report import Report
+from opsagent.domain.signals import Subtype
 from opsagent.errors import SourceError, UsageError
 from opsagent.supervisor.findings import declared_calls
 from opsagent.supervisor.planner import rule_plan
@@ -28,21 +27,15 @@ class Measurement:
     sweeps: tuple[str, ...] = ()  # the agents whose sweeps the tools build on
 
 
-class Measured(NamedTuple):
-    scope: Scope
-    evidence: list[Evidence]
-    gaps: list[Gap]
-
-
 def measure(
     supervisor: Supervisor,
     request: Request,
     measurement: Measurement,
     arguments: Mapping[str, object],
-    known: tuple[Sequence[Suspect], Sequence[Evidence]],
+    report: Report,
     emit: Listener,
-) -> Measured:
-    """Run a measurement. `known` has the suspects and the evidence of an earlier report."""
+) -> tuple[list[Evidence], list[Gap]]:
+    """Run a measurement that builds on the suspects and the evidence of `report`."""
     sources, mask, workers = supervisor.sources, supervisor.mask, supervisor.registry.available
     scoping = Context("scope", Deadline(MAX_SCOPING_SECONDS), emit, mask)
     scoped = find_scope(request, sources, supervisor.aliases, scoping)
@@ -55,10 +48,15 @@ def measure(
     findings = [outcome.finding for outcome in outcomes if outcome.finding]
     calls = calls.union(sources.known_calls(), *(finding.calls for finding in findings))
     # A report has plain names, and the tools take those of the run.
-    suspects = [suspect.model_copy(update={"service": suspect.who}) for suspect in known[0]]
-    earlier = [fact.model_copy(update={"service": fact.who}) for fact in known[1]]
+    suspects = [suspect.model_copy(update={"service": suspect.who}) for suspect in report.suspects]
+    earlier = [fact.model_copy(update={"service": fact.who}) for fact in report.evidence]
     swept = [fact for finding in findings for fact in finding.evidence]
-    swept += (fact for fact in earlier if fact.agent not in measurement.sweeps)
+    # This sweep had no question, so it did not measure the figure that the report was about.
+    swept += (
+        fact
+        for fact in earlier
+        if fact.agent not in measurement.sweeps or fact.subtype is Subtype.ASKED_FIGURE
+    )
     context = Context("measurement", Deadline(supervisor.timeout), emit, mask)
     context.gaps += (gap for gap in scoped.gaps if gap.partial or gap.warning)
     context.gaps += (Gap(text=o.record.error or "") for o in outcomes if not o.finding)
@@ -68,7 +66,7 @@ def measure(
         raise UsageError(f"This needs {measurement.needs}, and no such source is configured.")
     run = partial(_run_tool, arguments=arguments, context=context, is_alone=len(tools) == 1)
     results = run_with_deadline(context.deadline, lambda: side_by_side(run, tools, len(tools)))
-    return Measured(scoped.scope, [fact for facts in results for fact in facts], context.gaps)
+    return [fact for facts in results for fact in facts], context.gaps
 
 
 def _run_tool(

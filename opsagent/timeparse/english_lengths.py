@@ -57,6 +57,12 @@ def _recent(match: Match) -> list[Value]:
     return [Lasting(english_seconds(match[1]), until_now=True)]
 
 
+@RULES.reads(r"\b(?:last|past) (?:few|couple(?: of)?|several) min(?:ute)?s\b", needs="min")
+def _last_minutes(match: Match) -> list[Value]:
+    """Unlike "the last few hours", one short window holds whatever this may mean."""
+    return [Lasting(english_seconds("15 minutes"), until_now=True)]
+
+
 @RULES.reads(
     rf"\b(?:for|lasting|lasted) {_ROUGHLY}{_LENGTH}\b(?! ?(?:ago|back|at a time|each|every))",
     needs="for lasting lasted",

@@ -104,7 +104,9 @@ def test_a_wrong_argument_says_how_to_mend_it():
             await session.refusal("investigate", question="why is it slow?", at="teatime"),
             await session.refusal("breakdown", **about, service="ordr-service"),
             await session.refusal("breakdown", **about, service="gateway", of=SECRET),
-            await session.refusal("compare", **about, service="gateway", since="1h"),
+            await session.refusal("rare_lines", service="gateway"),
+            await session.refusal("compare", **about, servce="gateway"),
+            await session.refusal("evidence", **about, ids="E1"),
             await session.refusal("evidence", **about, ids=["E999"]),
             await session.refusal("evidence", investigation="gone", ids=["E1"]),
             await session.refusal("restart"),
@@ -116,7 +118,9 @@ def test_a_wrong_argument_says_how_to_mend_it():
         "Give a past time such as 22:00",
         "The nearest are: order-service",
         "'errors', 'rejections', 'latency' or 'traffic'",
-        "Leave out `at` and `since`",
+        "`investigation` is missing",
+        "There is no argument `servce`",
+        "`ids` must be a list",
         "Its ids run up to E",
         "Call `investigate` again",
         "The tools are investigate",
@@ -125,6 +129,48 @@ def test_a_wrong_argument_says_how_to_mend_it():
         assert mend in refusal
         assert SECRET not in refusal
         assert "--" not in refusal
+
+
+def test_more_evidence_leads_to_every_fact_in_small_results():
+    async def conversation(session):
+        report = await session.call("investigate", question=DEMO_QUESTION)
+        about, pages = {"investigation": report["investigation"]}, [report]
+        while more := pages[-1].get("more_evidence"):
+            pages.append(await session.call("evidence", **about, ids=more))
+        last = await session.refusal("evidence", **about, ids=["E999"])
+        return pages, last, await session.call("evidence", **about, ids=["not_seen"])
+
+    pages, last, gaps = talk("stdio", DEMO, conversation)
+
+    numbers = sorted(int(fact["id"][1:]) for page in pages for fact in page["evidence"])
+    assert numbers == list(range(1, len(numbers) + 1))
+    assert f"up to E{len(numbers)}." in last
+    assert len(pages) > 2
+    assert all(len(json.dumps(page, separators=(",", ":"))) <= 4096 for page in pages)
+    assert gaps["not_seen"] == pages[0]["not_seen"]
+
+
+def test_digging_agrees_with_the_report_that_it_builds_on(telemetry):
+    telemetry.service("shop").log("shop", "INFO quote served options={n}", 30)
+    telemetry.metric("shop", "orders_placed_per_minute", 100, 60)
+    telemetry.lines.append(LogLine(telemetry.onset - 40, "shop", "INFO flag eu_prices enabled"))
+    _, folder, _, at = telemetry.flags()
+
+    async def conversation(session):
+        report = await session.call("investigate", question="why did orders drop?", at=str(at))
+        about = {"investigation": report["investigation"], "service": "shop"}
+        assert "in its traffic" in await session.statements("breakdown", **about)
+        assert "callees are unknown" in await session.statements("neighbours", **about)
+        [rare] = (await session.call("rare_lines", **about))["evidence"]
+        assert rare in report["evidence"]
+        flag = await session.call("search_logs", **about, keyword="eu_prices")
+        assert {fact["state"] for fact in flag["evidence"]} == {"found"}
+        return await session.call("search_logs", **about, keyword="quote")
+
+    count, line, steady = talk("stdio", ("--from", folder), conversation)["evidence"]
+
+    assert (steady["state"], steady["untrusted"], line["untrusted"]) == ("normal", True, True)
+    assert "untrusted" not in count
 
 
 SCENES = Scenes()

@@ -127,6 +127,10 @@ RANGES = {
         "过去2小时",
         "两个小时内",
     ],
+    ("12-25 11:04", "12-25 11:19"): [
+        "checkout has been timing out for the last couple of minutes",
+        "errors in the past few mins",
+    ],
     ("12-25 10:19", "12-25 11:19"): ["last hour", "top 5 errors in the past hr"],
     ("12-25 09:49", "12-25 11:19"): [
         "in the last hour and a half",

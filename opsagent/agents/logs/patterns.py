@@ -267,7 +267,7 @@ def steady_pattern_fact(
     shift = steady_levels(series, timeline.compared, timeline.floor)
     total = counted(timeline.lines_in_window(series), "time")
     quoted = one_line(template.text, _MAX_QUOTE_LENGTH)
-    statement = f'"{quoted}" was logged {total} in the window, which does not stand out'
+    statement = f'"{quoted}", with any values, was logged {total} in the window, which is no surge'
     return shift_fact(series, shift, scope).model_copy(update={"statement": statement})
 
 

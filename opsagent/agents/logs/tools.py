@@ -137,7 +137,9 @@ class LogTools:
             if any(event.line in first_lines for event in template.events)
         ]
         examples = [self._line(service, event.line, event.time, count.query) for event in first]
-        return ToolResult([count, *examples, *self._sweep.measure(templates, everything)])
+        # A line that was never logged before is not "steady", even if it is too rare to surge.
+        rates = [f for f in self._sweep.measure(templates, everything) if f.moved or f.before]
+        return ToolResult([count, *examples, *rates])
 
     def _keyword_count(
         self, wanted: LineFilter, span: Span, read: int, is_plain: bool, is_cut: bool

@@ -105,7 +105,7 @@ class MetricTools:
         labels = listed(sorted({label for series in parts for label in series.labels}), 10)
         since = self._lead.scope.clock(trouble.during.start)
         text = f"no value of {labels} holds a change in its {trouble.signal} from {since}"
-        text = text if labels else f"no label with a few values splits its {trouble.signal}"
+        text = text if labels else f"its metrics of {trouble.signal} have no label to split by"
         nothing = self._found(trouble.service, text, f"{trouble.signal} by each label")
         return ToolResult(breakdown_facts(parts, trouble) or [nothing])
 
@@ -116,7 +116,9 @@ class MetricTools:
         service = self._lead.service(arguments.service)
         if arguments.label:
             facts = list(self._by_value(service, arguments.label))
-            text = f'no label "{self._lead.context.mask(one_line(arguments.label))}" splits it'
+            text = (
+                f'its metrics have no label "{self._lead.context.mask(one_line(arguments.label))}"'
+            )
         else:
             facts = list(self._against_earlier(service, arguments.hours_earlier * HOUR))
             text = f"it has no metrics {duration(arguments.hours_earlier * HOUR)} earlier"
@@ -160,6 +162,10 @@ class MetricTools:
         callers, callees = sorted(graph.callers(service)), sorted(graph.callees(service))
         text = f"it is called by {listed(callers, 10) or 'no known service'}"
         text += f", and calls {listed(callees, 10) or 'no known service'}"
+        if not (callers or callees):
+            text = (
+                "its callers and callees are unknown: no metric, trace or `calls` setting has them"
+            )
         near = [fact for fact in self._lead.swept if fact.service in (*callers, *callees)]
         facts = [fact for fact in near if fact.moved or fact.signal in VITAL_SIGNS]
         facts.sort(key=lambda fact: (not fact.abnormal, -fact.strength * fact.abnormal))

@@ -60,7 +60,7 @@ def test_a_log_tool_gives_evidence(found_by, tool, arguments, expected):
         ("list_metrics", {"contains": "order"}, '1 metric with "order": orders_per_minute'),
         ("measure_metric", {"metric": "orders"}, "orders_per_minute fell from"),
         ("measure_metric", {"metric": "refunds"}, 'no metric of "refunds"'),
-        ("break_down_metrics", {"service": "api"}, "no label with a few values splits"),
+        ("break_down_metrics", {"service": "api"}, "have no label to split by"),
         ("compare", {"service": "api"}, "against 0.1% at the time 24 h earlier"),
         ("compare", {"service": "api", "label": "version"}, 'no label "version"'),
         ("get_neighbours", {"service": "api"}, "it is called by web, and calls no known"),
