@@ -65,7 +65,10 @@ def serve_stdio(runtime: ServerRuntime) -> None:
     # The command line rarely collects garbage. Here that would keep old calls' sockets open.
     gc.freeze()
     gc.set_threshold(2000)
-    asyncio.run(serve())
+    try:
+        asyncio.run(serve())
+    except* BrokenPipeError:
+        pass  # the client went away before it had its answer
 
 
 class _Calls:

@@ -274,6 +274,18 @@ def test_nothing_but_the_protocol_reaches_standard_output_and_nothing_is_saved(t
     assert not list(tmp_path.rglob("*.db"))
 
 
+def test_a_client_that_goes_away_is_not_a_fault():
+    command = [sys.executable, "-m", "opsagent", "mcp", *DEMO]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    ping = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "ping"}) + "\n"
+    with subprocess.Popen(command, text=True, **pipes) as server:
+        server.stdout.close()
+        server.stdin.write(ping * 50)
+        server.stdin.close()
+
+        assert (server.stderr.read(), server.wait(60)) == ("", 0)
+
+
 def test_http_is_under_the_token_and_the_host_and_origin_checks():
     ping = {"json": {"jsonrpc": "2.0", "id": 1, "method": "ping"}, "timeout": 30}
     with served("--demo", OPSAGENT_SERVER_TOKEN=TOKEN) as url:
