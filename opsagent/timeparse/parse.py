@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Collection
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
@@ -39,6 +39,7 @@ from opsagent.timeparse.tokens import (
 )
 from opsagent.util.units import DAY, HOUR, Span, rfc3339
 
+_OTHER_TIME = "The time in the question was not looked at, as another window was given."
 _TIME_FIX = (
     'Give a past time such as 22:00, "yesterday 22:00", 2024-12-24T22:00:00+01:00 or epoch seconds.'
 )
@@ -83,7 +84,11 @@ def read_time(
     """Read the time from the flags, or else from the question. `names` are not misspelt times."""
     clock = WallClock(now, zone)
     if flags != TimeFlags():
-        return Reading(_time_from_flags(flags, clock, zone))
+        given, asked = _time_from_flags(flags, clock, zone), None
+        with suppress(UsageError):
+            asked = read_time(question, TimeFlags(), now, zone, names).asked
+        is_missed = given and asked and not given.window.overlaps(asked.window)
+        return Reading(given, (_OTHER_TIME,) if is_missed else ())
     links = find_links(question)
     words = without_links(question, links)
     if not links:

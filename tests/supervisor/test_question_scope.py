@@ -63,3 +63,15 @@ def test_a_follow_up_does_not_take_the_place_of_the_good_time():
     scope = chat.ask("what about 23:00?").parts[0].report.scope
 
     assert (scope.services, scope.clock(scope.focus)) == (("order-service",), "23:00")
+
+
+@pytest.mark.parametrize(
+    ("question", "warned"),
+    [("why was api slow yesterday at 22:00?", True), ("api was slow 5 minutes ago", False)],
+)
+def test_a_flag_that_misses_the_questions_time_is_warned_of(investigate, question, warned):
+    run = investigate(
+        question, "--demo", "--now", "2026-03-11T09:00Z", "--since", "1h", "--dry-run"
+    )
+
+    assert ("time in the question was not looked at" in run.gaps) is warned
