@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from pydantic import BaseModel
 
-from opsagent.agents.evidence import is_far_from
+from opsagent.agents.evidence import has_peak, is_far_from
 from opsagent.agents.skills import Skills, build_prompt
 from opsagent.analysis.service_names import ServiceNames
 from opsagent.diagnosis.factcheck import find_problem
@@ -23,6 +23,7 @@ from opsagent.util.units import counted, listed
 _MAX_QUESTION_LENGTH = 400
 _MAX_SUSPECTS = 3
 _MAX_CALLEES = 12
+_SUSPICIOUS_FACTOR = _MIN_SUSPICIOUS_EVENTS = 10
 
 _FACT_ID = r"(?<![A-Za-z0-9_-])E\d{1,3}(?![A-Za-z0-9_-])"
 _CITATION = re.compile(rf"\s*[\[(（]\s*{_FACT_ID}(?:\s*[,，、;–]\s*{_FACT_ID})*\s*[\])）]")
@@ -82,7 +83,11 @@ def state_of(fact: Evidence) -> str:
         return "excused"
     if fact.subtype is Subtype.LOOKED_UP:
         return "found"
-    return "unclear" if is_far_from(fact.before, fact.during) else "normal"
+    before, during = fact.before or 0, fact.during or 0
+    is_enough = not fact.counts or fact.counts.count >= _MIN_SUSPICIOUS_EVENTS
+    if is_enough and 0 < _SUSPICIOUS_FACTOR * before <= during:
+        return "SUSPICIOUS"
+    return "unclear" if is_far_from(before, during) or has_peak(fact) else "normal"
 
 
 def is_notable(fact: Evidence) -> bool:
@@ -114,7 +119,7 @@ class Briefing:
         lines = []
         for fact in facts:
             alias = self.alias(fact) or f"E{len(self.shown) + 1}"
-            line = f"{alias} {fact.service} {state_of(fact)}: {fact.statement}"
+            line = f"{alias} {fact.service} {state_of(fact)}: {fact.statement}{_cut_out(fact)}"
             if (tokens := tokens - estimated_tokens([line])) < 0:
                 break
             self.shown[alias] = fact
@@ -159,6 +164,12 @@ class Briefing:
 
     def drop(self, text: str, reason: str, kind: Dropped = "sentence") -> None:
         self.context.emit(SentenceDropped(self.role, one_line(text, 600), reason, kind))
+
+
+def _cut_out(fact: Evidence) -> str:
+    """Return an example of a pattern that is too long to be quoted whole in its statement."""
+    is_cut = fact.pattern and "…" in fact.statement and fact.pattern.message not in fact.statement
+    return f'; one of them: "{fact.pattern.message}"' if fact.pattern and is_cut else ""
 
 
 def _in_evidence(line: str, cited: Sequence[Evidence]) -> bool:

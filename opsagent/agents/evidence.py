@@ -18,6 +18,7 @@ from opsagent.util.units import MINUTE, Span, Unit, counted, quantity
 _CERTAIN_STRENGTH, _CERTAIN_SIGNIFICANCE = 12, 30
 COARSE_STEP = 2 * MINUTE  # an onset found with longer steps is read again in finer ones
 _LATE_STEPS, _LATE_SECONDS = 4, 3 * MINUTE  # a sample is overdue after both
+_WITH_PEAK = "with a peak of"
 _REQUEST_OUTCOMES = {Signal.ERRORS: " failed", Signal.REJECTIONS: " were rejected"}
 
 
@@ -125,6 +126,11 @@ def is_far_from(before: float | None, during: float | None) -> bool:
     return bool(before and during and not 1 / 2 <= during / before <= 2)
 
 
+def has_peak(fact: Evidence) -> bool:
+    """Return whether a fact that passed no test tells of a spike."""
+    return _WITH_PEAK in fact.statement
+
+
 def is_under_a_minute(series: Series, shift: Shift) -> bool:
     """Return whether a shift had fewer events in all than its per-minute rate suggests."""
     counts = shift.counts if series.unit is Unit.PER_MINUTE else None
@@ -177,7 +183,7 @@ def _describe_steady(series: Series, shift: Shift, scope: Scope, before: str, du
     if shift.trough is not None:
         return f"did not rise: it went from {before} to {quantity(shift.trough, series.unit)}"
     if shift.peak is not None:
-        return f"was mostly near {during}, with a peak of {quantity(shift.peak, series.unit)}"
+        return f"was mostly near {during}, {_WITH_PEAK} {quantity(shift.peak, series.unit)}"
     text = f"stayed at {during}" if before == during else f"stayed near {during} (was {before})"
     if is_far_from(shift.before, shift.during) or (
         shift.counts and shift.during > 2 * shift.before

@@ -40,8 +40,8 @@ from opsagent.llm.session import (
 )
 from opsagent.util.units import counted, listed
 
-_MAX_FACTS_PER_CALL = 12
-_MAX_BORROWED_FACTS = 6
+_MAX_NEW_FACTS_PER_CALL = 24
+_MAX_BORROWED_FACTS = _MAX_NAMED_SERVICES = 6
 _MAX_NOTE_WORDS = 300
 _FINAL_INSTRUCTION = "Call no more tools. Reply with only the JSON object."
 _NOTE_KINDS: tuple[Literal["saw", "normal", "infers"], ...] = ("saw", "normal", "infers")
@@ -81,13 +81,16 @@ class _ToolRunner:
 
     def _format_result(self, tool: str, result: ToolResult) -> str:
         found = sorted(result.evidence, key=lambda fact: not is_notable(fact))
-        facts = [self._register(fact, tool) for fact in found[:_MAX_FACTS_PER_CALL]]
-        shown = [alias for fact in facts if (alias := self.briefing.alias(fact))]
-        new = [fact for fact in facts if not self.briefing.alias(fact)]
+        aliases = {_fact_key(fact): alias for alias, fact in self.briefing.shown.items()}
+        shown = dict.fromkeys(filter(None, (aliases.get(_fact_key(fact)) for fact in found)))
+        unseen = [fact for fact in found if _fact_key(fact) not in aliases]
+        new = [self._register(fact, tool) for fact in unseen[:_MAX_NEW_FACTS_PER_CALL]]
         lines = [f"As shown before: {', '.join(shown)}"] if shown else []
         lines += self.briefing.digest(new, self.result_tokens * 2 // 3)
-        if rest := found[_MAX_FACTS_PER_CALL:]:
-            lines.append(f"({counted(len(rest), 'more fact')} not kept)")
+        if rest := unseen[_MAX_NEW_FACTS_PER_CALL:]:
+            whose = listed(list(dict.fromkeys(fact.service for fact in rest)))
+            abnormal = sum(fact.abnormal for fact in rest)
+            lines.append(f"({counted(len(rest), 'more fact')} of {whose}, {abnormal} abnormal)")
         remarks = lines_that_fit(result.remarks, self.result_tokens - estimated_tokens(lines))
         self.briefing.private += [remark.removeprefix("e.g. ") for remark in remarks]
         return "\n".join([*lines, *remarks])
@@ -194,6 +197,9 @@ class ToolLoop:
         first = [suspect.service for suspect in assignment.suspects[:1]]
         central = [*first, *briefing.names.named_in(task.instruction), *scope.services]
         lines += ["Evidence:", *briefing.digest(_by_relevance(facts, central), tokens * 2 // 3)]
+        partly = {fact.service for fact in facts if not briefing.alias(fact)}
+        if whole := sorted({fact.service for fact in facts} - partly):
+            lines.append(f"That is your whole overview of {listed(whole, _MAX_NAMED_SERVICES)}.")
         found = (fact for finding in assignment.upstream.values() for fact in finding.evidence)
         others = [fact for fact in found if fact.agent != task.agent and is_notable(fact)]
         if borrowed := _by_relevance(others, central):
@@ -212,7 +218,8 @@ def _fact_key(fact: Evidence) -> tuple[object, ...]:
     origin = fact.pattern.template if fact.pattern else fact.query
     # One query can serve several look-ups, which only their statements tell apart.
     statement = (fact.model_written or fact.subtype in DETAILS) and fact.statement
-    return fact.service, fact.signal, fact.measure, origin, fact.labels, statement
+    labels = frozenset(fact.labels.items())
+    return fact.service, fact.signal, fact.measure, origin, labels, statement
 
 
 def _by_relevance(facts: list[Evidence], central: list[str]) -> list[Evidence]:

@@ -49,6 +49,10 @@ _MEASURED_ANYWAY = _words(
     "system database db cluster thing anything something everything slow shut deploy release"
 )
 _FIGURE_NOUNS = _words("rate ratio share percentage revenue conversion gmv score")
+_BUSINESS_NOUNS = _words(
+    "order sale purchase booking reservation checkout payment refund invoice subscription signup "
+    "registration login signin conversion revenue gmv transaction cancellation upload download"
+)
 _RATE_WORDS = _words("rate ratio share percentage percent")
 _UNIT_WORDS = _RATE_WORDS | _words(
     "total count sum per second seconds sec s minute min m hour h dollars usd eur cents amount "
@@ -94,6 +98,11 @@ class AskedFigure:
     @property
     def text(self) -> str:
         return " ".join(self.words)
+
+    @property
+    def is_of_business(self) -> bool:
+        """Whether it is a figure that software commonly counts, unlike bees or house prices."""
+        return not _BUSINESS_NOUNS.isdisjoint(_forms(self.noun))
 
     def metrics_among(self, names: Iterable[str]) -> list[str]:
         """Return the few metrics whose names fit best."""

@@ -37,6 +37,7 @@ class Topic(Enum):
     PREVENTION = auto()
     PROPOSED_CAUSE = auto()
     CHANGES = auto()
+    LOGGED_BEFORE = auto()
     TIMELINE = auto()
     IMPACT = auto()
     GAPS = auto()
@@ -108,6 +109,13 @@ _INCIDENT_TOPICS = {
         r"|\b(?:should|do|can) (?:i|we) tell\b|\b(?:write|draft) .{0,20}update\b"
     ),
 }
+_LOGGED_BEFORE = _pattern(
+    r"\b(?:log(?:s|ged|ging)?|lines?)\b.{0,30}"
+    r"\b(?:before(?:hand)?|prior to|ahead of|lead(?:ing)? up to)"
+    r"(?: (?:it|that|this|then|the (?:incident|outage|onset|errors|failures?|trouble)))?"
+    r"(?: (?:began|started|broke|failed|happened))?\W*$|\b(?:rare|unusual) (?:log )?lines?\b"
+    r"|(?:之前|出事前|故障前).{0,12}(?:日志|打印了|记录了)"
+)
 _PREVENTION = _pattern(
     r"\b(?:prevent\w*|avoid\w*|re-?o?c?curr?(?:s|ence)?|next time|in (?:the )?future|for good"
     r"|long[- ]term|permanent\w*|guard against|harden\w*|learn from"
@@ -256,6 +264,8 @@ def topic_of(turn: Turn, last: LastReport | None) -> Topic | None:
     # "Why does checkout log E1001?" names an error code, not a fact.
     if _EVIDENCE_IDS.search(text) and (_ASKS_TO_SHOW.search(text) or _is_bare(_EVIDENCE_IDS, text)):
         return Topic.EVIDENCE
+    if last and asks_logged_before(text) and not _names_others(text, last, last.names(turn)):
+        return Topic.LOGGED_BEFORE
     has_time = names_a_time(text)
     if last and not has_time:
         names = last.names(turn)
@@ -350,6 +360,13 @@ def refers_to_report(question: str) -> bool:
     )
     impact = _INCIDENT_TOPICS[Topic.IMPACT].search(text) and _PEOPLE.search(text)
     return not names_a_time(text) and bool(asks_of_it or impact or _proposes_cause(text))
+
+
+def asks_logged_before(question: str) -> bool:
+    """Tell whether a question asks what was logged as the trouble was about to begin."""
+    text = normalise_question(question)
+    asks_of_history = re.search(r"\b(?:ever|ha(?:s|ve)|how many|seen)\b|过[吗么没]|多少", text)
+    return bool(_LOGGED_BEFORE.search(text)) and not (asks_of_history or names_a_time(text))
 
 
 def names_only_a_topic(question: str) -> bool:

@@ -1,8 +1,9 @@
 """The query role: measures what was asked for, and gives it with its query."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 
 from opsagent.conversation.query_logs import count_lines
@@ -51,6 +52,7 @@ from opsagent.util.text import one_line
 from opsagent.util.units import listed
 
 _DEFAULT_TABLE_ROWS = 10
+_SERVER_ERROR = re.compile(r"(?:http |status )?\b5\d\ds?\b(?: errors| responses)?", re.I | re.ASCII)
 
 # A chart's first and last cells may be empty without any data being lost.
 _MIN_FULL_COVERAGE = 0.9
@@ -169,12 +171,14 @@ class _QueryTurn:
         unknown = names.unknown_in(without_times(self.text))
         if unknown and not words.services:
             return self._no_such_service(unknown[0])
-        if reply := self._reject_place_or_time():
+        if reply := self._failures_of_a_value() or self._reject_place_or_time():
             return reply
         if self.request.versions and not (self.request.wanted or self._may_name_another()):
             return self._versions()
         is_unclear = words.narrower or self.request.is_empty or self._may_name_another()
         if is_unclear and self.turn.role_model and (reply := self._ask_model()):
+            return reply
+        if reply := self._all_server_errors():
             return reply
         if words.narrower:
             return self._text_reply(
@@ -192,6 +196,43 @@ class _QueryTurn:
         if self.scope.remark and any(f.value == 0 and "increase(" in f.query for f in figures):
             self.remarks.append(_UNSEEN_FIRST_VALUE)
         return self._answer(results.measurements, results.remarks)
+
+    def _all_server_errors(self) -> RoleReply | None:
+        """Answer "how many 500s?" with all failed requests, which is the most that it can be."""
+        status = self.words.narrower
+        if not (_SERVER_ERROR.fullmatch(status) and find_mark("counting", self.text)):
+            return None
+        text = _SERVER_ERROR.sub("errors", self.text)
+        words = find_metrics(without_times(text), bool(self.contains), self.scope, self.turn.context)
+        take_places(words, text, self.resolved, self.turn.backend.settings.context)
+        remark = f"This counts all failures, so the {status.removesuffix('s')}s may be fewer."
+        return replace(self, text=text, words=words, remarks=[remark]).reply()
+
+    def _failures_of_a_value(self) -> RoleReply | None:
+        """Answer "how many failed for acme?" if acme is no service, but its error lines have it."""
+        words, request, resolved = self.words, self.request, self.resolved
+        values = [word for word in (*words.unread, *words.places) if not find_mark("field", word)]
+        is_a_count = words.quantities == [Quantity.ERRORS] and request.services
+        if not (is_a_count and len(values) == 1 and resolved.sources.logs) or words.narrower:
+            return None
+        if words.places and services_in_places(request.services, words.places, resolved):
+            return None
+        typed = re.search(rf"(?:\b(?:for|from|in|of|on) (?:\w+ )?)({re.escape(values[0])})", self.text, re.I)
+        if not typed:
+            return None
+        context, value = self.turn.context, one_line(typed[1], 60)
+        having = request.model_copy(update={"contains": (value,)})
+        lines = count_lines(Quantity.ERROR_LINES, having, resolved, context)
+        if not any(figure.value for figure in lines.figures):
+            return None
+        whole = _QueryResults(request, resolved, context).gather()
+        every = count_lines(Quantity.ERROR_LINES, request, resolved, context)
+        part, total = (sum(figure.value for figure in m.figures) for m in (lines, every))
+        remark = (
+            f'No service is called "{value}", but {part:,.0f} of {total:,.0f} error lines have '
+            "that text. Any other figure is for the whole service."
+        )
+        return self._answer([lines, *whole.measurements], [remark])
 
     def _remark_on_words(self) -> None:
         """Say which parts of the question the numbers do not answer."""

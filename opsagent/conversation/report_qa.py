@@ -21,7 +21,7 @@ from opsagent.errors import ToolRefusedError
 from opsagent.llm.chat import estimated_tokens
 from opsagent.render import shared
 from opsagent.util.text import one_line
-from opsagent.util.units import counted, listed, quantity
+from opsagent.util.units import MINUTE, counted, listed, quantity
 
 _KEYWORD = re.compile(
     r"\b(?!wh|were|with|from|have|could|might|about|service|stayed|near|until|much"
@@ -128,6 +128,7 @@ class _ReportAnswers:
             Topic.RULED_OUT: self._ruled_out,
             Topic.CERTAINTY: self._certainty,
             Topic.CHANGES: self._changes,
+            Topic.LOGGED_BEFORE: self._logged_before,
             Topic.TIMELINE: self._timeline,
             Topic.ACTIONS: self._actions,
             Topic.PREVENTION: self._prevention,
@@ -255,6 +256,19 @@ class _ReportAnswers:
         cleared = [item for item in report.ruled_out if ids.intersection(item.evidence)]
         lines = self._list("Changes:", statements) or self._facts("No change was seen:", facts)
         return lines + logged + self._list("Ruled out:", cleared)
+
+    def _logged_before(self) -> list[str]:
+        report, clock = self.report, self.report.scope.clock
+        if rare := details_of(report, Subtype.RARE_LINE):
+            return self._facts("Just before, and not otherwise, this was logged:", rare)
+        self.covered = False
+        if not (report.suspects and (onset := report.suspects[0].onset)):
+            return ["The report dates no trouble, so it cannot say what came before."]
+        between = f"from {clock(onset - 5 * MINUTE)} to {clock(onset)}"
+        return [
+            f"The report has no rare line from before {clock(onset)}. For the ordinary ones, ask: "
+            f"show the last 20 log lines of {report.suspects[0].who} {between}"
+        ]
 
     def _other(self) -> Iterable[str]:
         if names_a_component(self.question):  # its clients' facts must not pass for its own

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from opsagent.conversation.cues import RoleScore, named_pattern, normalise, score_roles
 from opsagent.conversation.last_report import (
+    asks_logged_before,
     is_question,
     names_only_a_topic,
     opens_a_question,
@@ -147,6 +148,8 @@ def by_rules(question: str, previous: PreviousTurn) -> RuleRoute:
 
 def _is_for_report(question: str, previous: PreviousTurn) -> bool:
     """Tell whether the last report answers this, although its words are another role's cues."""
+    if asks_logged_before(question):
+        return True
     if _NOT_FOR_REPORT & score_roles(question).cues:
         return False
     # After a runbook was quoted, "what should I do?" asks for more of it.

@@ -139,7 +139,7 @@ def _problems(
 
 
 def _words_of(fact: Evidence) -> str:
-    cause = fact.pattern.cause if fact.pattern else ""
+    cause = f"{fact.pattern.cause} {fact.pattern.message}" if fact.pattern else ""
     labels = (f"{name} {value}" for name, value in fact.labels.items())
     return " ".join([fact.service, fact.statement, cause, *labels])
 

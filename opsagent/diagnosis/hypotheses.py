@@ -26,7 +26,7 @@ from opsagent.domain.diagnosis import (
     Verdict,
 )
 from opsagent.domain.evidence import Evidence
-from opsagent.domain.signals import DETAILS, Signal, Subtype
+from opsagent.domain.signals import DETAILS, SYMPTOMS, Signal, Subtype
 
 _BY_MODEL = "model"
 
@@ -79,8 +79,7 @@ class _Trial:
             return ""
         if self._is_unconnected:
             return f"no calls lead between {service} and the trouble"
-        # Waiting for a slow callee also fills pools and queues.
-        if self._is_caller and (kind.cause.symptom or kind.cause.backpressure):
+        if self._may_be_victim and self.first.confidence is not Confidence.LOW:
             return f"{service} calls {self.first.service}, whose trouble explains its own"
         return ""
 
@@ -88,6 +87,8 @@ class _Trial:
         """Return what keeps a plausible hypothesis from being ranked, or ""."""
         if not self.diagnosis.suspects:
             return "no harm was measured"
+        if self._may_be_victim:
+            return f"it calls {self.first.service}, whose trouble may explain its own"
         if not self._firm and all(f.subtype is Subtype.RARE_LINE for f in self._in_time):
             return "only its timing speaks for that trigger"
         if not self._firm:
@@ -110,21 +111,29 @@ class _Trial:
 
     @property
     def outweighs_the_rules(self) -> bool:
-        """Whether it has as many points as the first suspect.
+        """Whether it has a point, and as many as the first suspect.
 
         Each gets one for showing a cause. The hypothesis gets one for lying behind the first
         suspect, and that gets up to two for its confidence. So a cause in which rules are highly
-        confident is never displaced.
+        confident is never displaced. What began after a suspect displaces only a doubtful one.
         """
         first = self.first
+        if self._is_first:
+            return True
+        if self._began_later and first.confidence is not Confidence.LOW:
+            return False
         has_cause = bool(first.trigger or not first.kind.cause.symptom)
-        return self._is_first or self._points >= has_cause + list(Confidence).index(
-            first.confidence
-        )
+        return self._points >= max(1, has_cause + list(Confidence).index(first.confidence))
+
+    @property
+    def _began_later(self) -> bool:
+        onset, rival = self._onset, self.first.onset
+        return bool(onset and rival and onset > rival + BLUR_SECONDS)
 
     @property
     def _points(self) -> int:
-        passes_it_on = self._is_callee and not self.first.kind.cause.internal
+        is_behind = self._is_callee and not self._began_later
+        passes_it_on = is_behind and not self.first.kind.cause.internal
         return bool(self._trigger or not self.claim.kind.cause.symptom) + passes_it_on
 
     def leading(self, diagnosis: Diagnosis) -> Diagnosis:
@@ -135,7 +144,7 @@ class _Trial:
             confidence = first.confidence if same else Confidence.MEDIUM
         else:
             is_incident = diagnosis.verdict is Verdict.INCIDENT
-            confidence = Confidence.MEDIUM if is_incident and self._points else Confidence.LOW
+            confidence = Confidence.MEDIUM if is_incident else Confidence.LOW
             suspect = self._in_place_of_first(suspect)
         suspect = suspect.model_copy(update={"confidence": confidence})
         rest = [
@@ -247,8 +256,30 @@ class _Trial:
         return [fact for fact in moved if fact.subtype is not Subtype.LOOKED_UP]
 
     @cached_property
+    def _harm(self) -> float | None:
+        """When the service asked about, or else a victim, was hurt in the first suspect's episode.
+
+        The first suspect may be wrong, so its own onset dates only a cause of its own trouble.
+        """
+        if self._is_first or not (onset := self.diagnosis.onset):
+            return self.diagnosis.onset
+        first, inputs = self.first, self.inputs
+        earliest, latest = onset - RELATED_SECONDS, (first.ended or inputs.scope.end) + BLUR_SECONDS
+        for services in (inputs.scope.services, first.affects):
+            if onsets := [
+                fact.onset
+                for service in services
+                for fact in inputs.facts(service, *SYMPTOMS, Signal.LOG_ERRORS)
+                if fact.abnormal and not (fact.model_written or fact.subtype in DETAILS)
+                if fact.onset and earliest <= fact.onset <= latest
+                if (fact.ended or onset) >= onset
+            ]:
+                return min(onsets)
+        return onset
+
+    @cached_property
     def _in_time(self) -> list[Evidence]:
-        if not (harm := self.diagnosis.onset):
+        if not (harm := self._harm):
             return self._moved
         return [
             fact
@@ -260,7 +291,7 @@ class _Trial:
     @cached_property
     def _firm(self) -> list[Evidence]:
         """The facts that a rank can rest on."""
-        harm = self.diagnosis.onset
+        harm = self._harm
         firm = [
             fact
             for fact in self._in_time
@@ -301,7 +332,7 @@ class _Trial:
         return next((fact for fact in named if fact.change or fact.subtype in lines), None)
 
     def _could_set_off(self, trigger: Evidence) -> bool:
-        service, harm = self.claim.service, self.diagnosis.onset
+        service, harm = self.claim.service, self._harm
         near = trigger.service == service or trigger.service in self.inputs.graph.below(service)
         return near and not (harm and trigger.onset and trigger.onset > harm + BLUR_SECONDS)
 
@@ -333,6 +364,12 @@ class _Trial:
         service, first = self.claim.service, self.first
         calls_it = service in first.affects or first.service in self.inputs.graph.below(service)
         return calls_it and not self._is_callee
+
+    @property
+    def _may_be_victim(self) -> bool:
+        """Waiting for a slow callee also fills pools and queues."""
+        cause = self.claim.kind.cause
+        return not self._is_first and self._is_caller and (cause.symptom or cause.backpressure)
 
     @property
     def _is_unconnected(self) -> bool:

@@ -32,7 +32,8 @@ _HAN, _KANA = re.compile("[\u4e00-\u9fff]"), re.compile("[\u3040-\u30ff]")
 # An English question may quote a Chinese log line.
 _ENGLISH = re.compile(r"\b(why|what|how|is|was|did|does|the)\b", re.I | re.ASCII)
 _LITERALS = (
-    r'(?P<quote>"[^"]*"|https?://\S+|--[a-z-]+)'
+    r'(?P<quote>(?:(?<=^logged: )|(?<=^logged at \d\d:\d\d:\d\d: )).+'  # a whole log line
+    r'|"[^"]*"|https?://\S+|--[a-z-]+)'
     r"|(?P<time>(?:\b[A-Z][a-z]{2} )?\b\d\d:\d\d(?::\d\d)?\b)"
     r"|(?P<figure>(?<![\w.-])\d+(?:[,.]\d+)*(?: ?(?:%|×|(?:ms|s|min|h|[KMGT]i?B|B)\b))?"
     r"(?:/s\b|/min\b)?(?![\w-]))"
@@ -136,7 +137,7 @@ class Translator:
         values: dict[str, str] = {}
 
         def hold(match: re.Match[str]) -> str:
-            values[placeholder := f"{{{match.lastgroup}{len(values) + 1}}}"] = match[0]
+            values[placeholder := f"{{{str(match.lastgroup)[0]}{len(values) + 1}}}"] = match[0]
             return placeholder
 
         named = [rf"{re.escape(name)}(?![\w-]|\.\w)" for name in self._names if name in text]

@@ -20,7 +20,7 @@ from opsagent.agents.briefing import (
 from opsagent.agents.plugin_guard import call_with_timeout
 from opsagent.agents.skills import Skills, build_prompt, load_prompt
 from opsagent.agents.tool_loop import ToolLoop
-from opsagent.domain.events import Context, Listener, Planned
+from opsagent.domain.events import Context, Listener, Planned, SentenceDropped
 from opsagent.domain.evidence import Gap
 from opsagent.domain.plan import Plan, Task
 from opsagent.domain.report import DiagnosedFindings, Summary
@@ -33,11 +33,12 @@ from opsagent.report.translation import Translator
 from opsagent.supervisor.planner import MAX_FOLLOW_UPS, ProposedPlan
 from opsagent.supervisor.scope import Scoped
 from opsagent.util.concurrency import Deadline
-from opsagent.util.text import one_line
+from opsagent.util.text import excerpt, one_line
 
 _PLANNER = "planner"
 _MAX_TASKS_READ = 20
 _MAX_SERVICES = 3
+_MAX_INSTRUCTION_LENGTH = 800
 
 
 class _ProposedTask(BaseModel):
@@ -91,6 +92,10 @@ class LlmSteps:
         except ModelError as error:
             gaps += (Gap.of_model(_PLANNER, error),)
         raw = Plan(tasks=tuple(map(_as_task, proposal.tasks[:_MAX_TASKS_READ], _task_ids())))
+        for task in proposal.tasks[:_MAX_TASKS_READ]:
+            if len(one_line(task.instruction)) > _MAX_INSTRUCTION_LENGTH:
+                why = f"its middle was cut, as a task has {_MAX_INSTRUCTION_LENGTH} characters"
+                context.emit(SentenceDropped(_PLANNER, excerpt(task.instruction, 600), why))
         taken_up = findings or proposal.operational or raw.tasks
         proposed = sweeps.with_follow_ups(raw.tasks) if taken_up else ProposedPlan(Plan())
         context.emit(Planned(raw, proposed.plan))
@@ -159,4 +164,5 @@ def _task_ids() -> list[str]:
 
 def _as_task(task: _ProposedTask, id_: str) -> Task:
     agent = re.sub(r"[^\w-]+", "-", task.agent.strip())[:40]
-    return Task(id=id_, agent=agent, instruction=one_line(task.instruction, 300), sweeps=False)
+    instruction = excerpt(task.instruction, _MAX_INSTRUCTION_LENGTH)
+    return Task(id=id_, agent=agent, instruction=instruction, sweeps=False)

@@ -6,6 +6,8 @@ The patterns are compiled on first use, as most questions name a service and nee
 
 import re
 
+from opsagent.analysis.asked_figure import asked_figure
+
 _OPERATIONS = r"""\b(?:
         slow\w* | sluggish | lag\w* | latenc\w+ | delay\w* | p\d{2,3} | perform\w* | hang\w* | hung
       | stuck | stall\w* | frozen? | time[sd]?[ -]?outs? | timing[ ]out | unresponsive | respon\w+
@@ -96,7 +98,10 @@ _COMPLAINT = rf"""\b(?:
 def is_operational(question: str, names_a_service: bool) -> bool:
     """Whether a question is about running services, and not about poems or the weather."""
     if not _has(_OTHER_TOPICS, question):
-        return names_a_service or _has(_OPERATIONS, question) or is_complaint(question)
+        if names_a_service or _has(_OPERATIONS, question) or is_complaint(question):
+            return True
+        figure = asked_figure(question, lambda word: False)
+        return bool(figure and figure.is_of_business)
     if _has(_ASKS_FOR_WRITING, question):
         return False
     if names_a_service:  # there may well be a weather service

@@ -1,5 +1,6 @@
 """The tools that a model may use on the cluster, and the checks of `opsagent doctor`."""
 
+import re
 from collections.abc import Iterable, Iterator
 
 from opsagent.plugin import (
@@ -22,10 +23,9 @@ from opsagent.plugin import (
     excerpt,
     listed,
     looked_up,
-    state_fact,
 )
 from opsagent_kubernetes.cluster import Cluster, Key
-from opsagent_kubernetes.model import Pod, Snapshot
+from opsagent_kubernetes.model import Event, Pod, Snapshot
 from opsagent_kubernetes.sweep import kubectl, read_cluster, readiness_fact
 
 _MAX_ROWS, _MAX_LINES, _MAX_LINE_LENGTH = 8, 12, 300
@@ -68,13 +68,8 @@ def cluster_tools(host: Host, lead: Lead) -> list[Tool]:
             if e.first <= lead.scope.end or not cluster.is_after(lead.scope)
         ]
         command = kubectl(cluster, key.namespace, "get events --field-selector type=Warning")
-        texts = (
-            f"{e.about} reported {e.reason} {counted(e.count, 'time')}, "
-            f"last at {lead.scope.clock(e.last)}: {excerpt(e.message, _MAX_LINE_LENGTH)}"
-            for e in events[-_MAX_ROWS:]
-        )
-        facts = [state_fact(key.name, text, command) for text in texts]
-        return ToolResult(facts or [looked_up(key.name, "state", "it has no warning", command)])
+        texts = _describe_warnings(events, lead.scope) or ["it has no warning"]
+        return ToolResult([looked_up(key.name, "state", text, command) for text in texts])
 
     def last_lines(arguments: OfService) -> ToolResult:
         cluster, key, own = find(arguments)
@@ -91,7 +86,8 @@ def cluster_tools(host: Host, lead: Lead) -> list[Tool]:
             f"it logged: {excerpt(text, _MAX_LINE_LENGTH)}" for _, text in latest[-_MAX_LINES:]
         ]
         command = f"logs {own[0].name} -c {worst.name}"
-        return ToolResult(found(cluster, key, lines or ["it has no log lines"], command))
+        none = f"the cluster gave no lines for {own[0].name}, though a log source may have some"
+        return ToolResult(found(cluster, key, lines or [none], command))
 
     return [
         Tool(
@@ -109,6 +105,20 @@ def cluster_tools(host: Host, lead: Lead) -> list[Tool]:
             OfService,
             last_lines,
         ),
+    ]
+
+
+def _describe_warnings(events: Iterable[Event], scope: Scope) -> list[str]:
+    """Describe the latest warnings, each once however many pods or events repeat it."""
+    alike: dict[tuple[str, str], list[Event]] = {}
+    for event in sorted(events, key=lambda event: -event.last):
+        # Each pod's warning has its own address.
+        alike.setdefault((event.reason, re.sub(r"\d+\.[\d.:]+", "", event.message)), []).append(event)
+    return [
+        f"{listed(list(dict.fromkeys(e.about for e in same)), 2)} reported {same[0].reason} "
+        f"{counted(sum(e.count for e in same), 'time')}, last at {scope.clock(same[0].last)}: "
+        f"{excerpt(same[0].message, _MAX_LINE_LENGTH)}"
+        for same in list(alike.values())[:_MAX_ROWS]
     ]
 
 

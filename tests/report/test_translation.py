@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from opsagent.report.translation import is_chinese
-from tests.support.scripted_model import plan, refusing, sound_summary, sound_translation
+from tests.support.scripted_model import calling, plan, refusing, sound_finding, sound_summary, sound_translation
 from tests.support.telemetry import DEMO_FLAGS
 
 QUESTION = "昨晚 22 点订单服务为什么变慢了？"
@@ -104,3 +104,12 @@ def test_if_it_fails_the_report_is_whole_and_says_so(failing_api, model):
 )
 def test_the_language_of_a_question(question, expected):
     assert is_chinese(question) is expected
+
+
+def test_a_whole_log_line_is_not_sent_to_be_translated(investigate, model):
+    search = calling("search_logs", service="order-service", keyword="Hikari")
+    model.script("log-agent", search, sound_finding)
+
+    investigate(*DEMO)
+
+    assert re.search(r"(?m)logged at \{t1}: \{q2}$", model.asked("translator")[0].text)

@@ -248,3 +248,55 @@ def test_agreeing_with_the_rules_is_no_find(shop, model):
 
     assert report["suspects"] == shop("--no-model").report["suspects"]
     assert (report["model"]["hypotheses"], report["model"]["dropped_hypotheses"]) == ([], 0)
+
+
+def standings(report):
+    return [h["standing"] for h in report["model"]["hypotheses"]]
+
+
+@pytest.fixture
+def early_noise(investigate, telemetry):
+    """db, which api calls, slowed a little ten minutes before api and web did."""
+    telemetry.service("db", since=-600, latency_p99_seconds=0.5)
+    telemetry.service("api", latency_p99_seconds=0.3).service("web", latency_p99_seconds=0.3)
+    telemetry.service("cache", since=-600, latency_p99_seconds=0.5)
+    telemetry.call("web", "api", "db").call("web", "cache")
+    return lambda *flags: investigate("why is web slow?", *telemetry.flags(), *flags).report
+
+
+def test_a_doubtful_suspect_refutes_its_caller_neither_by_timing_nor_as_a_victim(
+    early_noise, model
+):
+    by_rules = early_noise("--no-model")
+    assert by_rules["suspects"][0]["confidence"] == "low"
+    assert by_rules["suspects"][0]["service"] in ("db", "cache")
+    model.script("summary", proposing(claim("api", "latency", "api ABNORMAL: p99")))
+
+    report = early_noise()
+
+    assert standings(report) in (["unproven"], ["ranked"])
+    assert report["suspects"][0] == by_rules["suspects"][0]
+
+
+def test_what_came_after_the_service_asked_about_was_hurt_is_refuted(early_noise, telemetry, model):
+    telemetry.metric("api", "disk_usage_ratio", 0.3, 0.99, since=900)
+    model.script("summary", proposing(claim("api", "disk", "api ABNORMAL: disk")))
+
+    assert early_noise()["model"]["dropped_hypotheses"] == 1
+
+
+def test_a_bare_symptom_does_not_displace_another_on_a_tie(investigate, telemetry, model):
+    telemetry.service("web", error_ratio=0.1).call("web", "a").call("web", "b")
+    telemetry.service("a", error_ratio=0.2).service("b", error_ratio=0.2)
+
+    def run(*flags):
+        return investigate("why does web fail?", *telemetry.flags(), *flags).report
+
+    first, second, *_ = run("--no-model")["suspects"]
+    rival = second["service"]
+    model.script("summary", proposing(claim(rival, "errors", f"{rival} ABNORMAL: error rate")))
+
+    report = run()
+
+    assert first["confidence"] == "low"
+    assert (report["suspects"][0], standings(report)) == (first, ["ranked"])

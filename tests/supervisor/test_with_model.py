@@ -173,7 +173,8 @@ def test_a_failed_branch_is_mentioned_even_if_the_model_forgets(failing_api, mod
     assert report["summary"].endswith("(log-agent gave no result).")
 
 
-def test_a_thorough_model_gets_four_calls_in_a_row_and_40_kb(investigate, model):
+@pytest.mark.parametrize("question", [DEMO[0], "昨晚 22 点订单服务为什么变慢了？"], ids=["en", "zh"])
+def test_a_thorough_model_gets_four_calls_in_a_row_and_40_kb(investigate, model, question):
     meeting = threading.Barrier(2, timeout=30)  # the workers' calls are made side by side
 
     def calling_every_tool(asked):
@@ -188,11 +189,12 @@ def test_a_thorough_model_gets_four_calls_in_a_row_and_40_kb(investigate, model)
     for worker in ("log-agent", "metric-agent"):
         model.script(worker, calling_every_tool, lambda asked: (meeting.wait(), sound_finding)[1])
 
-    report = investigate(*DEMO).report
+    report = investigate(question, *DEMO[1:]).report
 
     assert not report["degraded"]
     assert report["model"]["dropped_tool_calls"] == 0
-    first, *workers, last = (asked.role for asked in model.requests)
+    assert len(model.asked("translator")) <= 1  # it runs beside the summary
+    first, *workers, last = (asked.role for asked in model.requests if asked.role != "translator")
     assert (first, len(workers), last) == ("planner", 4, "summary")
     assert sum(len(asked.raw) for asked in model.requests) <= 40_000
 

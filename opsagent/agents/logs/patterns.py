@@ -97,6 +97,10 @@ class PatternCandidate:
         return self.names_cause or _is_trouble(self.template)
 
     @property
+    def is_ordinary(self) -> bool:
+        return not (self.is_trouble or self.example.exception or kind_in_notice(self.template.text))
+
+    @property
     def names_cause(self) -> bool:
         return _names_cause(self.template)
 
@@ -229,7 +233,7 @@ def pattern_fact(
     return shift_fact(series, shift, scope).model_copy(
         update={
             "statement": _with_specifics(
-                f'"{excerpt(template.text, _MAX_QUOTE_LENGTH)}" {description}', pattern
+                f'"{excerpt(template.uncut, _MAX_QUOTE_LENGTH)}" {description}', pattern
             ),
             "subtype": Subtype.SLOW_STATEMENTS if _is_slow_statement(template) else None,
             "onset": None if undated else shift.span.start,
@@ -266,9 +270,17 @@ def steady_pattern_fact(
 ) -> Evidence:
     shift = steady_levels(series, timeline.compared, timeline.floor)
     total = counted(timeline.lines_in_window(series), "time")
-    quoted = one_line(template.text, _MAX_QUOTE_LENGTH)
-    statement = f'"{quoted}" was logged {total} in the window, which does not stand out'
-    return shift_fact(series, shift, scope).model_copy(update={"statement": statement})
+    quoted = excerpt(template.uncut, _MAX_MESSAGE_LENGTH)
+    statement = f'"{quoted}" was logged {total} in the window, with no clear rise'
+    fact = shift_fact(series, shift, scope).model_copy(update={"statement": statement})
+    # A failure is not normal just because it is steady.
+    return as_looked_up(fact) if _is_trouble(template) else fact
+
+
+def as_looked_up(fact: Evidence) -> Evidence:
+    """Return a fact that can be cited, but on which no verdict or rank rests."""
+    unjudged = {"abnormal": False, "tentative": False, "strength": 0.0, "significance": None}
+    return fact.model_copy(update=unjudged | {"subtype": Subtype.LOOKED_UP})
 
 
 def exception_facts(

@@ -177,5 +177,7 @@ def _recurs(template: Template, others: Sequence[Template]) -> bool:
         if event in other.events or len(words & theirs) >= _SIMILAR_WORDS * len(words | theirs)
         for other_event in other.events
     ]
+    if _DELIBERATE.search(template.text):  # one flag that is set again and again counts once
+        alike = list({each.message: each for each in alike}.values())
     # One other flag that was switched earlier does not make switching flags routine.
     return _occasions(sorted(alike, key=lambda each: each.time)) > 2

@@ -21,6 +21,7 @@ from opsagent.agents.logs.counts import (
 from opsagent.agents.logs.details import products_of, reload_facts, with_whole_examples
 from opsagent.agents.logs.patterns import (
     PatternCandidate,
+    as_looked_up,
     duration_facts,
     exact_candidates,
     exception_facts,
@@ -67,6 +68,8 @@ class LogSweep:
     counts: Mapping[LineFilter, LineCounts]
     # With very many lines, errors are counted only for these services. None means all.
     shortlist: tuple[str, ...] | None = None
+    # A model chose where to look, so a line that tells of no trouble must not count as harm.
+    on_request: bool = False
     sampled_lines: list[LogLine] = field(default_factory=list)  # filled by `evidence`
 
     @classmethod
@@ -346,7 +349,10 @@ class LogSweep:
         for pattern, first_seen in zip(patterns, self._first_seen(patterns), strict=True):
             everything = self.counts[_ALL].by_service.get(pattern.series.service, {})
             fact = pattern_fact(pattern, first_seen, everything, self.scope)
-            yield mark_recurring(fact, repeated.get(pattern.series))
+            if self.on_request and pattern.is_ordinary:
+                yield as_looked_up(fact)
+            else:
+                yield mark_recurring(fact, repeated.get(pattern.series))
 
     def _all_failures_like(self, pattern: PatternCandidate) -> LineFilter:
         """Return a broad filter to use for a pattern that no exact filter selects."""

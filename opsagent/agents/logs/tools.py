@@ -63,7 +63,7 @@ class LogTools:
     def _sweep(self) -> LogSweep:
         if not (sweep := LogSweep.open(self._source, self._lead.scope, self._lead.context)):
             raise ToolRefusedError("There are no log lines in the window.")
-        return sweep
+        return replace(sweep, on_request=True)
 
     def _facts(self, arguments: OfService) -> list[Evidence]:
         service = self._lead.service(arguments.service)

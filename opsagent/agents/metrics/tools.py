@@ -21,7 +21,7 @@ from opsagent.sources.protocols import MetricSource
 from opsagent.util.text import one_line
 from opsagent.util.units import HOUR, counted, duration, listed, quantity
 
-_MAX_SHOWN_SERIES, _MAX_LISTED_NAMES = 5, 40
+_MAX_SHOWN_SERIES, _MAX_LISTED_NAMES, _MAX_MEASURED_NAMES = 5, 40, 3
 _NO_SERVICE = "all"
 _MAX_JUDGED_SERIES = 200
 _MODEL_QUERY_LABEL = "Model-written query, not ranked"
@@ -50,12 +50,14 @@ class MetricTools:
         self._optional_source, self._promql, self._lead = host.metrics, host.promql, lead
 
     def all(self) -> list[Tool]:
+        overview = "A service's signals, if you lack its whole overview."
+        listing = "The names of metrics. It also measures the first three that match."
         measure = "Whether any metric changed, such as orders."
         split = "Which value of a label (tenant, route, version) holds a service's harm."
         compare = "A service's signals against an earlier time, or for each value of a label."
         tools = [
-            Tool("get_service_overview", "All signals of one service.", OfService, self._overview),
-            Tool("list_metrics", "The names of metrics.", _ListingArguments, self._list_metrics),
+            Tool("get_service_overview", overview, OfService, self._overview),
+            Tool("list_metrics", listing, _ListingArguments, self._list_metrics),
             Tool("measure_metric", measure, MetricArguments, self._measure),
             Tool("break_down_metrics", split, BreakdownArguments, self._break_down),
             Tool("compare", compare, CompareArguments, self._compare),
@@ -85,7 +87,11 @@ class MetricTools:
         part = self._lead.context.mask(one_line(arguments.contains))
         text = counted(len(matching), "metric") + (f' with "{part}"' if part else "")
         text += f": {listed(matching, _MAX_LISTED_NAMES)}" if matching else ""
-        return ToolResult([self._found(_NO_SERVICE, text, "metric names")])
+        # A task has one round, so there is no later call in which to use a name.
+        reader = NamedMetrics(self._source, self._lead.scope, self._lead.context)
+        few = matching[:_MAX_MEASURED_NAMES] if part else []
+        measured = [fact for name in few for fact in reader.facts(name, [])]
+        return ToolResult([self._found(_NO_SERVICE, text, "metric names"), *measured])
 
     def _measure(self, arguments: MetricArguments) -> ToolResult:
         lead, wanted = self._lead, arguments.metric.strip()
@@ -150,7 +156,7 @@ class MetricTools:
                 levels = median(other.values), median(values)
                 was, level = (quantity(each, series.unit) for each in levels)
                 text = f"{series.measure} was {level} from {scope.clock(span.start)}, "
-                text += f"against {was} at the time {duration(seconds)} earlier"
+                text += f"against {was} ({duration(seconds)} earlier)"
                 fact = looked_up(service, series.measure, text, series.query)
                 figures = {"before": levels[0], "during": levels[1], "unit": series.unit}
                 yield fact.model_copy(update=figures)

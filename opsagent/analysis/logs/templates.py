@@ -77,6 +77,7 @@ class Template:
     text: str
     level: Level
     events: tuple[LogEvent, ...]  # of one service, by time
+    uncut: str  # `text` is only its start, if it is long
 
 
 def mine_templates(events: Iterable[LogEvent]) -> list[Template]:
@@ -237,8 +238,8 @@ def _build_template(messages: list[_Message], events: list[LogEvent]) -> Templat
     if len(messages[0]) == _MAX_TOKENS_READ:
         text += "…"
     # The cut must not leave half a wildcard.
-    text = re.sub(r"<\*?…$", "…", one_line(text, _MAX_TEMPLATE_LENGTH))
-    return Template(text, events[0].level, tuple(sorted(events, key=_event_order)))
+    start = re.sub(r"<\*?…$", "…", one_line(text, _MAX_TEMPLATE_LENGTH))
+    return Template(start, events[0].level, tuple(sorted(events, key=_event_order)), one_line(text))
 
 
 def _column_text(column: tuple[Token, ...]) -> str:

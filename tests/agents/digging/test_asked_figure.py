@@ -137,3 +137,18 @@ def test_a_steady_total_does_not_clear_a_part_of_it(investigate, telemetry):
 
     assert run.report["verdict"] == "inconclusive"
     assert "not only what is mobile" in run.report["summary"]
+
+
+@pytest.mark.parametrize(
+    ("question", "verdict"),
+    [
+        ("why are there fewer bookings?", "inconclusive"),
+        ("are refunds up?", "inconclusive"),
+        ("为什么订单下降了？", "inconclusive"),
+        ("why are there fewer bees?", "out_of_scope"),
+    ],
+)
+def test_a_business_figure_alone_is_a_question_about_operations(
+    investigate, telemetry, question, verdict
+):
+    assert investigate(question, *telemetry.service("api").flags()).report["verdict"] == verdict

@@ -95,3 +95,10 @@ def test_loki_finds_one_line_among_thousands(investigate, loki, tmp_path):
     run = investigate(QUESTION, "--loki", loki, "--at", int(telemetry.onset))
 
     assert rare_lines(run) == [FLAG.removeprefix("INFO ")]
+
+
+def test_one_flag_that_is_set_all_day_does_not_hide_another(investigate, telemetry):
+    once(failing(telemetry), "INFO feature flag banner switched on", *range(-200, -4000, -600))
+    run = investigate(QUESTION, *once(telemetry, FLAG, -50).flags())
+
+    assert rare_lines(run) == [FLAG.removeprefix("INFO ")]

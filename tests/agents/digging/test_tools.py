@@ -61,10 +61,40 @@ def test_a_log_tool_gives_evidence(found_by, tool, arguments, expected):
         ("measure_metric", {"metric": "orders"}, "orders_per_minute fell from"),
         ("measure_metric", {"metric": "refunds"}, 'no metric of "refunds"'),
         ("break_down_metrics", {"service": "api"}, "no label with a few values splits"),
-        ("compare", {"service": "api"}, "against 0.1% at the time 24 h earlier"),
+        ("compare", {"service": "api"}, "against 0.1% (24 h earlier)"),
         ("compare", {"service": "api", "label": "version"}, 'no label "version"'),
         ("get_neighbours", {"service": "api"}, "it is called by web, and calls no known"),
     ],
 )
 def test_a_metric_tool_gives_evidence(found_by, tool, arguments, expected):
     assert expected in found_by(METRICS, tool, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("role", "tool", "arguments"),
+    [
+        (LOGS, "search_logs", {"service": "web", "keyword": "order"}),
+        (LOGS, "get_log_patterns", {"service": "web"}),
+        (METRICS, "list_metrics", {"contains": "carts"}),
+        (METRICS, "measure_metric", {"metric": "carts_seen"}),
+    ],
+)
+def test_looking_at_something_ordinary_does_not_make_it_harm(
+    investigate, telemetry, model, role, tool, arguments
+):
+    telemetry.service("web").metric("web", "carts_seen", 100, 140).log("web", "INFO ok {n}", 30)
+    telemetry.log("web", "INFO placed order {n} in the basket", 20, since=0)
+    model.script(role, calling(tool, **arguments), sound_finding)
+
+    report, by_rules = (
+        investigate("is web ok?", *telemetry.flags(), *flags).report for flags in ([], ["--no-model"])
+    )
+
+    found = [fact for fact in report["evidence"] if fact["tool"] == tool]
+    assert any("is new" in fact["statement"] or "rose" in fact["statement"] for fact in found)
+    assert not any(fact["abnormal"] for fact in found if role == LOGS)
+    assert (report["verdict"], report["suspects"]) == (by_rules["verdict"], by_rules["suspects"])
+
+
+def test_a_listed_metric_is_measured_in_the_same_call(found_by):
+    assert "orders_per_minute fell from" in found_by(METRICS, "list_metrics", contains="order")

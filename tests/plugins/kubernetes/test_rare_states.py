@@ -232,6 +232,23 @@ def test_a_row_of_a_table_says_no_more_than_it_shows(
     assert (run.report["verdict"], [s["kind"] for s in run.report["suspects"]]) == (verdict, kinds)
 
 
+def test_a_model_gets_a_repeated_warning_once_and_is_not_told_that_there_are_no_logs(
+    investigate, tmp_path, model, three_rounds
+):
+    unpulled = pod("cart", waiting("ErrImagePull"), age=860, phase="Pending")
+    probes = [event(unpulled, "Unhealthy", f"dial tcp 10.0.0.{n}:80: refused") for n in range(8)]
+    flags = written(tmp_path, [*WEB, unpulled, *probes])[:-1]  # without --no-model
+    calls = (calling(tool, service="cart") for tool in ("warnings", "last_lines"))
+    model.script("kubernetes-agent", *calls, sound_finding)
+    model.script("summary", lambda asked: {"conclusion": restated(asked)})
+
+    investigate("what is wrong with cart?", *flags)
+
+    warnings, lines = model.asked("kubernetes-agent")[-1].results
+    assert (warnings.count("reported Unhealthy"), warnings.count("cart found: ")) == (1, 1)
+    assert "a log source may have some" in lines
+
+
 def test_a_model_is_not_given_the_present_as_a_fact_of_last_night(
     investigate, tmp_path, model, three_rounds
 ):
