@@ -264,15 +264,9 @@ def topic_of(turn: Turn, last: LastReport | None) -> Topic | None:
     # "Why does checkout log E1001?" names an error code, not a fact.
     if _EVIDENCE_IDS.search(text) and (_ASKS_TO_SHOW.search(text) or _is_bare(_EVIDENCE_IDS, text)):
         return Topic.EVIDENCE
-    if last and asks_logged_before(text) and not _names_others(text, last, last.names(turn)):
-        return Topic.LOGGED_BEFORE
     has_time = names_a_time(text)
-    if last and not has_time:
-        names = last.names(turn)
-        if _asks_prevention(text) and not _names_others(text, last, names):
-            return Topic.PREVENTION
-        if not PRESENT.search(text) and _proposes_cause(text, names, turn.step.follows_up):
-            return Topic.PROPOSED_CAUSE
+    if last and not has_time and (topic := _follow_up_topic(text, turn, last)):
+        return topic
     if topic := next(
         (topic for topic, words in _REPORT_TOPICS.items() if words.search(text)), None
     ):
@@ -290,6 +284,18 @@ def topic_of(turn: Turn, last: LastReport | None) -> Topic | None:
     if not last or _needs_investigation(turn, last, topic):
         return None
     return topic or (Topic.REASONS if _ASKS_WHY.search(text) else Topic.OTHER)
+
+
+def _follow_up_topic(text: str, turn: Turn, last: LastReport) -> Topic | None:
+    """Return a topic that has a meaning only after a report."""
+    names = last.names(turn)
+    if asks_logged_before(text) and not _names_others(text, last, names):
+        return Topic.LOGGED_BEFORE
+    if _asks_prevention(text) and not _names_others(text, last, names):
+        return Topic.PREVENTION
+    if not PRESENT.search(text) and _proposes_cause(text, names, turn.step.follows_up):
+        return Topic.PROPOSED_CAUSE
+    return None
 
 
 def _needs_investigation(turn: Turn, last: LastReport, topic: Topic | None) -> bool:

@@ -178,10 +178,8 @@ class _QueryTurn:
         is_unclear = words.narrower or self.request.is_empty or self._may_name_another()
         if is_unclear and self.turn.role_model and (reply := self._ask_model()):
             return reply
-        if reply := self._all_server_errors():
-            return reply
         if words.narrower:
-            return self._text_reply(
+            return self._all_server_errors() or self._text_reply(
                 Outcome.NOT_COVERED,
                 f'I measure whole services, and cannot apply "{one_line(words.narrower, 60)}". '
                 "Ask without it; with Prometheus, a model can write such a query.",
@@ -203,7 +201,9 @@ class _QueryTurn:
         if not (_SERVER_ERROR.fullmatch(status) and find_mark("counting", self.text)):
             return None
         text = _SERVER_ERROR.sub("errors", self.text)
-        words = find_metrics(without_times(text), bool(self.contains), self.scope, self.turn.context)
+        words = find_metrics(
+            without_times(text), bool(self.contains), self.scope, self.turn.context
+        )
         take_places(words, text, self.resolved, self.turn.backend.settings.context)
         remark = f"This counts all failures, so the {status.removesuffix('s')}s may be fewer."
         return replace(self, text=text, words=words, remarks=[remark]).reply()
@@ -217,7 +217,9 @@ class _QueryTurn:
             return None
         if words.places and services_in_places(request.services, words.places, resolved):
             return None
-        typed = re.search(rf"(?:\b(?:for|from|in|of|on) (?:\w+ )?)({re.escape(values[0])})", self.text, re.I)
+        typed = re.search(
+            rf"(?:\b(?:for|from|in|of|on) (?:\w+ )?)({re.escape(values[0])})", self.text, re.I
+        )
         if not typed:
             return None
         context, value = self.turn.context, one_line(typed[1], 60)

@@ -250,10 +250,11 @@ class _Trial:
 
     @cached_property
     def _moved(self) -> list[Evidence]:
-        """The service's own facts that moved. A change or a look-up measures no movement."""
+        """The service's own facts that moved. Of look-ups, only a new line is a movement."""
         own = [fact for fact in self._cited if fact.service == self.claim.service]
         moved = [fact for fact in own if fact.moved and fact.signal is not Signal.CHANGE]
-        return [fact for fact in moved if fact.subtype is not Subtype.LOOKED_UP]
+        new = [f for f in own if f.subtype is Subtype.LOOKED_UP and f.pattern and f.pattern.new]
+        return [*(fact for fact in moved if fact.subtype is not Subtype.LOOKED_UP), *new]
 
     @cached_property
     def _harm(self) -> float | None:

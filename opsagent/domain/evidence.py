@@ -219,6 +219,12 @@ class Evidence(Model):
         return self.full_name or self.service
 
     @property
+    def part(self) -> str:
+        """The end of the measure if it covers only one value of a label, as " of version 2"."""
+        ends = (f" of {name} {value}" for name, value in self.labels.items())
+        return next(filter(self.measure.endswith, ends), "")
+
+    @property
     def moved(self) -> bool:
         """Whether the measure changed, even if a rule excuses the change."""
         return self.abnormal or self.routine

@@ -83,7 +83,7 @@ def _describe_fact(fact: Evidence) -> str:
         often = counted(fact.counts.count, "time") if fact.counts else f"at {during}"
         return f'it logged "{line}" {often}'
     if (counts := fact.counts) and fact.signal in _OUTCOMES and counts.total:
-        share = f"{counts.count:,} of {counted(counts.total, 'request')}"
+        share = f"{counts.count:,} of {counted(counts.total, 'request')}{fact.part}"
         return f"{share} {_OUTCOMES[fact.signal]} ({during}, against {before} before)"
     if counts and fact.signal is Signal.LOG_ERRORS:
         return f"it logged {counts.count:,} {fact.measure} (against {before} before)"

@@ -81,7 +81,7 @@ def _in_figures(fact: Evidence) -> str:
     if counts and counts.total and fact.signal is Signal.ERRORS:
         share = quantity(fact.during or 0, fact.unit)
         part = next((fact.labels[key] for key in ("endpoint", "pod") if key in fact.labels), "")
-        requests = f"requests to {part}" if part else "requests"
+        requests = f"requests to {part}" if part else f"requests{fact.part}"
         return f"{counts.count:,} of {counts.total:,} {requests} failed ({share})"
     levels = (
         quantity(level, fact.unit) for level in (fact.before, fact.during) if level is not None

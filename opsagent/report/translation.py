@@ -32,7 +32,7 @@ _HAN, _KANA = re.compile("[\u4e00-\u9fff]"), re.compile("[\u3040-\u30ff]")
 # An English question may quote a Chinese log line.
 _ENGLISH = re.compile(r"\b(why|what|how|is|was|did|does|the)\b", re.I | re.ASCII)
 _LITERALS = (
-    r'(?P<quote>(?:(?<=^logged: )|(?<=^logged at \d\d:\d\d:\d\d: )).+'  # a whole log line
+    r"(?P<quote>(?:(?<=^logged: )|(?<=^logged at \d\d:\d\d:\d\d: )).+"  # a whole log line
     r'|"[^"]*"|https?://\S+|--[a-z-]+)'
     r"|(?P<time>(?:\b[A-Z][a-z]{2} )?\b\d\d:\d\d(?::\d\d)?\b)"
     r"|(?P<figure>(?<![\w.-])\d+(?:[,.]\d+)*(?: ?(?:%|×|(?:ms|s|min|h|[KMGT]i?B|B)\b))?"

@@ -113,7 +113,9 @@ def _describe_warnings(events: Iterable[Event], scope: Scope) -> list[str]:
     alike: dict[tuple[str, str], list[Event]] = {}
     for event in sorted(events, key=lambda event: -event.last):
         # Each pod's warning has its own address.
-        alike.setdefault((event.reason, re.sub(r"\d+\.[\d.:]+", "", event.message)), []).append(event)
+        alike.setdefault((event.reason, re.sub(r"\d+\.[\d.:]+", "", event.message)), []).append(
+            event
+        )
     return [
         f"{listed(list(dict.fromkeys(e.about for e in same)), 2)} reported {same[0].reason} "
         f"{counted(sum(e.count for e in same), 'time')}, last at {scope.clock(same[0].last)}: "

@@ -60,7 +60,9 @@ def test_a_steady_failure_is_not_called_normal(ask, telemetry, model):
 def test_a_task_keeps_its_end_and_a_cut_is_counted(ask, model, words, dropped):
     task = {"agent": "metric-agent", "instruction": "Look " * words + "at the pool."}
     model.script("planner", {"tasks": [task]})
-    model.script("summary", lambda asked: {"conclusion": asked.sentence("api began to fail.", "error rate")})
+    model.script(
+        "summary", lambda asked: {"conclusion": asked.sentence("api began to fail.", "error rate")}
+    )
 
     report = ask()
 

@@ -13,7 +13,7 @@ def verdict_and_suspects(run):
     return run.report["verdict"], run.report["suspects"]
 
 
-def test_a_search_finds_what_the_sweep_missed_and_it_is_ranked(investigate, telemetry, model):
+def test_a_new_line_with_no_sign_of_failure_is_cited_but_not_ranked(investigate, telemetry, model):
     telemetry.service("api", error_ratio=0.02).service("store", error_ratio=0.02)
     telemetry.log("api", "INFO ok {n}", 300).log("store", "INFO ok {n}", 300)
     for minute in range(30):
@@ -24,15 +24,21 @@ def test_a_search_finds_what_the_sweep_missed_and_it_is_ranked(investigate, tele
     assert not swept.facts("store", "log-pattern")
 
     def finding(asked):
-        return {"saw": [asked.sentence("store put writes off from 12:00.", "ABNORMAL.*read-only")]}
+        return {"saw": [asked.sentence("store put writes off from 12:00.", "read-only. is new")]}
 
     model.script(LOGS, calling("search_logs", service="store", keyword="volume"), finding)
+
+    def summary(asked):
+        claim = {"service": "store", "kind": "disk", "evidence": [asked.id_of("read-only. is new")]}
+        return {"hypotheses": [claim], "conclusion": {"text": ""}}
+
+    model.script("summary", summary)
     run = investigate("what broke?", *flags)
 
     [found] = run.facts("store", "log-pattern")
-    assert (found["tool"], found["during"], found["abnormal"]) == ("search_logs", 6, True)
-    assert run.cause == ("store", "errors")
-    assert found["id"] in run.report["suspects"][0]["evidence"]
+    assert (found["tool"], found["during"], found["abnormal"]) == ("search_logs", 6, False)
+    assert verdict_and_suspects(run) == verdict_and_suspects(swept)
+    assert [h["standing"] for h in run.report["model"]["hypotheses"]] == ["unproven"]
     assert run.report["notes"][0]["evidence"] == [found["id"]]
 
 

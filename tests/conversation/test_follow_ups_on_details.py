@@ -41,7 +41,11 @@ def test_a_word_that_no_error_line_has_is_still_asked_about(answer):
 
 @pytest.mark.parametrize(
     "question",
-    ["what did it log just before?", "anything in the logs before it broke?", "之前打印了什么日志？"],
+    [
+        "what did it log just before?",
+        "anything in the logs before it broke?",
+        "之前打印了什么日志？",
+    ],
 )
 def test_what_was_logged_before_is_the_rare_line(answer, telemetry, question):
     telemetry.log("checkout", "INFO feature flag tax_v2 switched on", 1, since=-60, until=0)

@@ -6,7 +6,14 @@ import threading
 import pytest
 
 from opsagent.report.translation import is_chinese
-from tests.support.scripted_model import calling, plan, refusing, sound_finding, sound_summary, sound_translation
+from tests.support.scripted_model import (
+    calling,
+    plan,
+    refusing,
+    sound_finding,
+    sound_summary,
+    sound_translation,
+)
 from tests.support.telemetry import DEMO_FLAGS
 
 QUESTION = "昨晚 22 点订单服务为什么变慢了？"

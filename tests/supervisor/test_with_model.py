@@ -173,7 +173,9 @@ def test_a_failed_branch_is_mentioned_even_if_the_model_forgets(failing_api, mod
     assert report["summary"].endswith("(log-agent gave no result).")
 
 
-@pytest.mark.parametrize("question", [DEMO[0], "昨晚 22 点订单服务为什么变慢了？"], ids=["en", "zh"])
+@pytest.mark.parametrize(
+    "question", [DEMO[0], "昨晚 22 点订单服务为什么变慢了？"], ids=["en", "zh"]
+)
 def test_a_thorough_model_gets_four_calls_in_a_row_and_40_kb(investigate, model, question):
     meeting = threading.Barrier(2, timeout=30)  # the workers' calls are made side by side
 

@@ -138,3 +138,18 @@ def test_the_query_of_a_breakdown_can_be_run_and_is_replayed(investigate, server
     assert (
         investigate(question, "--from", tmp_path / "r").report["summary"] == run.report["summary"]
     )
+
+
+def test_a_canarys_failures_are_not_given_as_the_whole_services(investigate, tmp_path):
+    rows = ["time,service,metric,version,value"]
+    for time in range(-7200, 1800, 30):
+        for version, traffic in (("4.1", 90), ("4.2", 10)):
+            ratio = 0.4 if version == "4.2" and time >= 0 else 0.002
+            figures = {"requests_per_second": traffic, "error_ratio": ratio}
+            rows += [f"{1770724800 + time},pay,{m},v{version},{x}" for m, x in figures.items()]
+    (tmp_path / "metrics.csv").write_text("\n".join(rows))
+
+    run = investigate("why is pay failing?", "--from", tmp_path / "metrics.csv", "--at", 1770724800)
+
+    assert "requests of version v4.2 failed (40%" in run.report["summary"]
+    assert "requests of version v4.2 failed" in run.report["impact"][0]["text"]

@@ -87,7 +87,8 @@ def test_looking_at_something_ordinary_does_not_make_it_harm(
     model.script(role, calling(tool, **arguments), sound_finding)
 
     report, by_rules = (
-        investigate("is web ok?", *telemetry.flags(), *flags).report for flags in ([], ["--no-model"])
+        investigate("is web ok?", *telemetry.flags(), *flags).report
+        for flags in ([], ["--no-model"])
     )
 
     found = [fact for fact in report["evidence"] if fact["tool"] == tool]
