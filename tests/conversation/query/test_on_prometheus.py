@@ -158,7 +158,7 @@ def test_a_models_query_is_marked_and_run_by_code(ask, server, model):
 def test_a_models_unsafe_query_is_not_run(ask, model):
     model.script("query", {"promql": '{job=~".+"}'})
 
-    part = ask("how many 503s did checkout return?")
+    part = ask("how many 404s did checkout return?")
 
     assert (part["outcome"], part["figures"]) == ("not_covered", [])
     assert "was not run" in part["answer"]["gaps"][0]["text"]
