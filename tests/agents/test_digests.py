@@ -53,7 +53,7 @@ def test_a_steady_failure_is_not_called_normal(ask, telemetry, model):
 
     ask()
 
-    assert 'api found: "upstream is late" was logged' in model.asked("log-agent")[-1].results[0]
+    assert 'api found: "upstream is late", with any' in model.asked("log-agent")[-1].results[0]
 
 
 @pytest.mark.parametrize(("words", "dropped"), [(100, 0), (400, 1)])

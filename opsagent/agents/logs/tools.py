@@ -137,7 +137,10 @@ class LogTools:
             if any(event.line in first_lines for event in template.events)
         ]
         examples = [self._line(service, event.line, event.time, count.query) for event in first]
-        return ToolResult([count, *examples, *self._sweep.measure(templates, everything)])
+        # A line that was never logged before is not "steady", even if it is too rare to surge.
+        measured = self._sweep.measure(templates, everything)
+        rates = [fact for fact in measured if fact.pattern or fact.before]
+        return ToolResult([count, *examples, *rates])
 
     def _keyword_count(
         self, wanted: LineFilter, span: Span, read: int, is_plain: bool, is_cut: bool
