@@ -37,6 +37,7 @@ class Topic(Enum):
     PREVENTION = auto()
     PROPOSED_CAUSE = auto()
     CHANGES = auto()
+    LOGGED_BEFORE = auto()
     TIMELINE = auto()
     IMPACT = auto()
     GAPS = auto()
@@ -108,6 +109,13 @@ _INCIDENT_TOPICS = {
         r"|\b(?:should|do|can) (?:i|we) tell\b|\b(?:write|draft) .{0,20}update\b"
     ),
 }
+_LOGGED_BEFORE = _pattern(
+    r"\b(?:log(?:s|ged|ging)?|lines?)\b.{0,30}"
+    r"\b(?:before(?:hand)?|prior to|ahead of|lead(?:ing)? up to)"
+    r"(?: (?:it|that|this|then|the (?:incident|outage|onset|errors|failures?|trouble)))?"
+    r"(?: (?:began|started|broke|failed|happened))?\W*$|\b(?:rare|unusual) (?:log )?lines?\b"
+    r"|(?:之前|出事前|故障前).{0,12}(?:日志|打印了|记录了)"
+)
 _PREVENTION = _pattern(
     r"\b(?:prevent\w*|avoid\w*|re-?o?c?curr?(?:s|ence)?|next time|in (?:the )?future|for good"
     r"|long[- ]term|permanent\w*|guard against|harden\w*|learn from"
@@ -257,12 +265,8 @@ def topic_of(turn: Turn, last: LastReport | None) -> Topic | None:
     if _EVIDENCE_IDS.search(text) and (_ASKS_TO_SHOW.search(text) or _is_bare(_EVIDENCE_IDS, text)):
         return Topic.EVIDENCE
     has_time = names_a_time(text)
-    if last and not has_time:
-        names = last.names(turn)
-        if _asks_prevention(text) and not _names_others(text, last, names):
-            return Topic.PREVENTION
-        if not PRESENT.search(text) and _proposes_cause(text, names, turn.step.follows_up):
-            return Topic.PROPOSED_CAUSE
+    if last and not has_time and (topic := _follow_up_topic(text, turn, last)):
+        return topic
     if topic := next(
         (topic for topic, words in _REPORT_TOPICS.items() if words.search(text)), None
     ):
@@ -280,6 +284,18 @@ def topic_of(turn: Turn, last: LastReport | None) -> Topic | None:
     if not last or _needs_investigation(turn, last, topic):
         return None
     return topic or (Topic.REASONS if _ASKS_WHY.search(text) else Topic.OTHER)
+
+
+def _follow_up_topic(text: str, turn: Turn, last: LastReport) -> Topic | None:
+    """Return a topic that has a meaning only after a report."""
+    names = last.names(turn)
+    if asks_logged_before(text) and not _names_others(text, last, names):
+        return Topic.LOGGED_BEFORE
+    if _asks_prevention(text) and not _names_others(text, last, names):
+        return Topic.PREVENTION
+    if not PRESENT.search(text) and _proposes_cause(text, names, turn.step.follows_up):
+        return Topic.PROPOSED_CAUSE
+    return None
 
 
 def _needs_investigation(turn: Turn, last: LastReport, topic: Topic | None) -> bool:
@@ -350,6 +366,13 @@ def refers_to_report(question: str) -> bool:
     )
     impact = _INCIDENT_TOPICS[Topic.IMPACT].search(text) and _PEOPLE.search(text)
     return not names_a_time(text) and bool(asks_of_it or impact or _proposes_cause(text))
+
+
+def asks_logged_before(question: str) -> bool:
+    """Tell whether a question asks what was logged as the trouble was about to begin."""
+    text = normalise_question(question)
+    asks_of_history = re.search(r"\b(?:ever|ha(?:s|ve)|how many|seen)\b|过[吗么没]|多少", text)
+    return bool(_LOGGED_BEFORE.search(text)) and not (asks_of_history or names_a_time(text))
 
 
 def names_only_a_topic(question: str) -> bool:

@@ -63,7 +63,7 @@ class LogTools:
     def _sweep(self) -> LogSweep:
         if not (sweep := LogSweep.open(self._source, self._lead.scope, self._lead.context)):
             raise ToolRefusedError("There are no log lines in the window.")
-        return sweep
+        return replace(sweep, on_request=True)
 
     def _facts(self, arguments: OfService) -> list[Evidence]:
         service = self._lead.service(arguments.service)
@@ -138,7 +138,8 @@ class LogTools:
         ]
         examples = [self._line(service, event.line, event.time, count.query) for event in first]
         # A line that was never logged before is not "steady", even if it is too rare to surge.
-        rates = [f for f in self._sweep.measure(templates, everything) if f.moved or f.before]
+        measured = self._sweep.measure(templates, everything)
+        rates = [fact for fact in measured if fact.pattern or fact.before]
         return ToolResult([count, *examples, *rates])
 
     def _keyword_count(
