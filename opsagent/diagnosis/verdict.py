@@ -169,6 +169,12 @@ def coverage_of(inputs: Inputs) -> tuple[Coverage, ...]:
     return tuple(coverage)
 
 
+def unread_signals(service: str, gaps: Sequence[Gap]) -> set[Signal]:
+    """Return the signals of a service that may exist, as a gap says why they were not read."""
+    named = {gap.signal for gap in gaps if service in gap.services}
+    return {signal for signals in _AREAS.values() if signals & named for signal in signals}
+
+
 def _why_unchecked(service: str, area: str, others_have_it: bool, gaps: Sequence[Gap]) -> str:
     for gap in gaps:
         if gap.signal in _AREAS[area] and (service in gap.services or not gap.services):

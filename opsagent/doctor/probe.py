@@ -258,6 +258,7 @@ def _try_log_queries(source: LogSource, span: Span, context: Context) -> None:
     """Send every form of query that an investigation does, since a server may refuse only one."""
     last = Span(max(span.start, span.end - MINUTE), span.end).widened_to(MINUTE)
     filters = [LineFilter(kind) for kind in LineKind if kind is not LineKind.ALL]
+    filters.append(LineFilter(LineKind.FAILURE, contains=("a", "b"), excludes=("c", "d")))
     source.count(last, MINUTE, filters, context)
     source.read([LineRequest(last, line_filter, 1) for line_filter in filters], context)
     source.requests(last, MINUTE, (), context)

@@ -11,7 +11,7 @@ from opsagent.diagnosis.alerts import diagnose_with_alerts
 from opsagent.diagnosis.graph import CallGraph
 from opsagent.diagnosis.inputs import Inputs
 from opsagent.diagnosis.triggers import ROLLOUTS, dated_changes, rollback_of, trigger_of
-from opsagent.diagnosis.verdict import data_gaps, services_without_data
+from opsagent.diagnosis.verdict import data_gaps, services_without_data, unread_signals
 from opsagent.domain.diagnosis import (
     Adjustment,
     Deduction,
@@ -252,6 +252,7 @@ def _blind_spots(inputs: Inputs, central: list[str]) -> Iterator[Gap]:
     for service in (name for name in central if name not in (blind or ())):
         have = {fact.signal for fact in inputs.facts(service)}
         anywhere = {fact.signal for fact in inputs.evidence}
+        have |= unread_signals(service, inputs.gaps)
         if not have:
             yield Gap(text=f"Nothing of {service} was measured: no telemetry has that name.")
             continue

@@ -90,6 +90,56 @@ def test_a_failing_gate_looks_further_for_the_cause(investigate, telemetry, sear
     assert any(fact["abnormal"] for fact in run.facts("mail", "log-pattern"))
 
 
+@pytest.mark.parametrize("flags", [(), ("--service", "api")], ids=["fleet", "gate"])
+def test_an_origin_that_is_hit_less_than_its_victims_is_searched(
+    investigate, telemetry, searched_in_full, flags
+):
+    victims = {name: {"error_ratio": 0.6} for name in ("api", "cart", "catalog")}
+    shop(telemetry, **victims, mail={"error_ratio": 0.2})
+    telemetry.call("api", "cart").call("cart", "catalog").call("catalog", "mail")
+    telemetry.log("mail", "INFO job {n} failed: java.lang.OutOfMemoryError", 30, since=0)
+
+    run = investigate("what broke?", *flags, *telemetry.flags())
+
+    assert run.cause == ("mail", "memory")
+
+
+@pytest.mark.parametrize("flags", [(), ("--service", "api")], ids=["fleet", "gate"])
+def test_calm_metrics_do_not_overrule_an_access_log(
+    investigate, telemetry, searched_in_full, flags
+):
+    line = '10.1.1.1 - - [10/Feb/2026:12:00:00 +0000] "GET /a/{n} HTTP/1.1" 200 512 "-" "curl" rt='
+    for name in SERVICES:
+        telemetry.service(name)
+    telemetry.log("api", f"{line}0.050", 30, until=0).log("api", f"{line}4.500", 30, since=0)
+
+    run = investigate("what broke?", *flags, *telemetry.flags())
+
+    assert (run.report["verdict"], run.cause) == ("incident", ("api", "latency"))
+
+
+def test_a_screened_fleet_is_not_healthy_if_its_incident_is_excused(
+    investigate, telemetry, searched_in_full, monkeypatch
+):
+    monkeypatch.setattr("opsagent.diagnosis.diagnose.anomalies_in", lambda inputs: [])
+    shop(telemetry, api={"error_ratio": 0.3}).log("api", POOL, 20, since=0)
+
+    assert investigate("what broke?", *telemetry.flags()).report["verdict"] == "inconclusive"
+
+
+def test_logs_that_were_not_read_are_not_said_to_be_missing(
+    investigate, telemetry, searched_in_full, monkeypatch
+):
+    monkeypatch.setattr("opsagent.agents.logs.agent.still_to_search", lambda *_: set())
+    shop(telemetry, **{name: {"error_ratio": 0.3} for name in ("api", "cart", "mail")})
+    telemetry.call("api", "cart").call("cart", "mail")
+
+    run = investigate("is it ok?", "--service", "api", *telemetry.flags())
+
+    assert (run.cause[0], "were not read" in run.gaps) == ("mail", True)
+    assert "No logs under" not in run.gaps
+
+
 def test_a_replay_takes_the_same_steps(investigate, telemetry, searched_in_full, home, monkeypatch):
     shop(telemetry, ["cart"], api={"error_ratio": 0.3}).log("api", POOL, 20, since=0)
     recorded = investigate("what broke?", *telemetry.flags(), "--record", home / "kept").report

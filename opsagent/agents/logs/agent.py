@@ -8,9 +8,15 @@ from opsagent.agents.logs.counts import (
     silences,
 )
 from opsagent.agents.logs.sampling import Timeline, counting_grid
-from opsagent.agents.logs.screening import Selection, first_selection, measured_in, still_to_search
+from opsagent.agents.logs.screening import (
+    Selection,
+    access_logs_to_parse,
+    first_selection,
+    still_to_search,
+)
 from opsagent.agents.logs.sweep import LogSweep, reaches_window
 from opsagent.agents.skills import load_prompt
+from opsagent.agents.so_far import unread_gap
 from opsagent.domain.evidence import Evidence, Finding, Gap
 from opsagent.domain.logs import LineCounts, LineFilter
 from opsagent.domain.signals import Signal, Subtype
@@ -88,12 +94,13 @@ def _screened(source: LogSource, assignment: Assignment) -> list[Evidence | Gap]
     requests = []
     for each in filter(None, [sweep if first.names else None, fuller]):
         names = each.counts[_ALL].by_service if each.shortlist is None else each.shortlist
-        requests += each.request_facts(assignment, tuple(sorted({*names} - measured_in(metrics))))
+        requests += each.request_facts(assignment, access_logs_to_parse(names, metrics, assignment))
     gaps = screening.gaps if first.names or second.names or not again else []
-    if rest := len(everyone - again - {*first.names}):
+    if rest := everyone - again - {*first.names}:
         how = "were not read" if first.names else "were searched only for warnings and errors"
-        text = f"The logs are large, so those of {counted(rest, 'service')} {how}."
-        gaps.append(Gap(text=text, signal=Signal.LOG_PATTERN))
+        text = f"The logs are large, so those of {counted(len(rest), 'service')} {how}."
+        signal = Signal.LOG_ERRORS if first.names else Signal.LOG_PATTERN
+        gaps.append(unread_gap(text, rest, signal, scope))
     timeline = Timeline.covering(everything, LineCounts({}), grid, step, scope.window)
     return [*_timed_once(lines, requests), *silences(source, everything, timeline, scope), *gaps]
 

@@ -229,7 +229,8 @@ def narrow_to_budget(source: LogSource, assignment: Assignment) -> Gap | None:
         f"Skipped the logs of {counted(len(skipped), 'service')} to stay within the scan budget: "
         f"{names}. Name a service, shorten the window, or raise OPSAGENT_LOKI_SCAN_BUDGET."
     )
-    return Gap(text=text, partial=bool(unread) or not scope.confined)
+    degrades = bool(unread) or not scope.confined
+    return Gap(text=text, partial=degrades, services=tuple(skipped), signal=Signal.LOG_ERRORS)
 
 
 def _collapse(rates: Series) -> Shift | None:

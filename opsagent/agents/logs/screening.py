@@ -5,16 +5,16 @@ and debug lines first. So a large source is screened that way, and the metrics t
 must be searched in full. Unless they show an incident, that is everybody's.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from opsagent.agents.base import Assignment
-from opsagent.agents.evidence import rules_out_healthy
+from opsagent.agents.so_far import TroubleSoFar
 from opsagent.diagnosis.graph import CallGraph
 from opsagent.domain.events import Context
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.logs import LineCounts, LineFilter, LineKind, LineRequest, LogLine
-from opsagent.domain.signals import BACKGROUND, Series, Signal
+from opsagent.domain.signals import Series, Signal
 from opsagent.sources.protocols import LogSource
 from opsagent.util.units import Span
 
@@ -83,22 +83,34 @@ def still_to_search(
     everyone: set[str], logs: Sequence[Evidence], metrics: Sequence[Evidence], task: Assignment
 ) -> set[str]:
     """Return the services to search in full, given what the logs and the metrics show so far."""
-    scope, troubled, explained = task.scope, _troubled(metrics), _troubled(logs)
-    if not (scope.confined or any(rules_out_healthy(fact, task) for fact in metrics)):
+    scope, found = task.scope, TroubleSoFar([*metrics, *logs], task)
+    if found.spares_the_gate:
+        return set()  # other services matter only as the cause of trouble in the named ones
+    measured = TroubleSoFar(metrics, task)
+    if found.may_come_from_anywhere if scope.confined else not measured.is_incident:
         return everyone
-    if scope.confined and {*scope.services}.isdisjoint([*troubled, *explained]):
-        return set()  # other services matter only as the cause of trouble in these
-    worst = [name for name in troubled if name in everyone][:_MAX_TROUBLED]
-    return {*worst}.difference(explained) | (everyone - measured_in(metrics))
+    troubled = measured.troubled
+    # The worst-hit services are often victims, so without a cause no troubled one is passed over.
+    suspects = [name for name in dict.fromkeys([*found.causes, *troubled]) if name in everyone]
+    wanted = {*suspects[:_MAX_TROUBLED]} if found.causes else {*suspects, *found.callees}
+    wanted -= {*TroubleSoFar(logs, task).troubled}
+    return everyone & {*wanted, *scope.services} | (everyone - _measured_in(metrics))
 
 
-def measured_in(metrics: Sequence[Evidence]) -> set[str]:
+def access_logs_to_parse(
+    searched: Iterable[str], metrics: Sequence[Evidence], task: Assignment
+) -> tuple[str, ...]:
+    """Return the services without request metrics, and before `healthy`, all that decide it.
+
+    A proxy's access log can show slow or failed requests that never reach the service's metrics.
+    """
+    scope, skipped = task.scope, _measured_in(metrics)
+    if not TroubleSoFar(metrics, task).is_incident:
+        skipped = skipped - {*scope.services} if scope.confined else set()
+    return tuple(sorted({*searched} - skipped))
+
+
+def _measured_in(metrics: Sequence[Evidence]) -> set[str]:
     """Return the services whose metrics show their failed and their slow requests."""
     failed = {fact.service for fact in metrics if fact.signal is Signal.ERRORS}
     return failed & {fact.service for fact in metrics if fact.signal is Signal.LATENCY}
-
-
-def _troubled(facts: Sequence[Evidence]) -> list[str]:
-    """Return the services with an abnormal fact, the worst first."""
-    abnormal = (fact for fact in facts if fact.abnormal and fact.signal not in BACKGROUND)
-    return list(dict.fromkeys(f.service for f in sorted(abnormal, key=lambda f: -f.strength)))

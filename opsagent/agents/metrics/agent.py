@@ -38,6 +38,7 @@ from opsagent.agents.metrics.readings import (
     traffic_of,
 )
 from opsagent.agents.skills import load_prompt
+from opsagent.agents.so_far import TroubleSoFar, unread_gap
 from opsagent.analysis import thresholds
 from opsagent.analysis.changepoint import shift_against
 from opsagent.analysis.limits import find_limit_breach, weigh_by_requests
@@ -111,7 +112,7 @@ class MetricAgent(Agent):
         if unread:
             text = f"The fleet is large, so of {counted(len(unread), 'service')} that served "
             text += "normally, the CPU, memory, pools, replicas and endpoints were not read."
-            results.append(Gap(text=text))
+            results.append(unread_gap(text, unread, Signal.CPU, scope))
         results += asked_figure_results(self._source, assignment)
         results += coverage_gaps(self._source.name, sweep.by_service, scope)
         present = {name for name, last in last_seen.items() if last >= scope.start}
@@ -166,7 +167,8 @@ class MetricSweep:
     ) -> tuple[list[Evidence], frozenset[str]]:
         """Return the facts, and those of the `deferred` services that could be left unread.
 
-        They matter if their requests changed, and all of them do before a `healthy` verdict.
+        They matter if their requests changed. All of them do before a `healthy` verdict, and while
+        the cause of an incident could be in any of them.
         """
         scope, graph = self._scope, CallGraph(self._assignment.calls)
         # Traffic alone is no sign of strain: over a long window it changes in every service.
@@ -178,8 +180,10 @@ class MetricSweep:
         unread = deferred - wanted
         self._read_resources(deferred - unread)
         evidence = self.evidence(close_ups)
-        is_settled = any(rules_out_healthy(fact, self._assignment) for fact in evidence)
-        if not unread or scope.confined or is_settled:
+        found = TroubleSoFar(evidence, self._assignment)
+        if not unread or (
+            (scope.confined or found.is_incident) and not found.may_come_from_anywhere
+        ):
             return evidence, unread
         self._read_resources(unread)
         return self.evidence(close_ups), frozenset()

@@ -49,6 +49,7 @@ class StoredGap(Stored):
     text: str
     partial: bool = False
     blind: bool = False
+    signal: Signal | None = None
 
 
 class StoredPlace(Stored):
@@ -213,7 +214,10 @@ def ends(span: Span) -> _Ends:
 
 
 def stored_gaps(gaps: Iterable[Gap]) -> tuple[StoredGap, ...]:
-    return tuple(StoredGap(text=gap.text, partial=gap.partial, blind=gap.blind) for gap in gaps)
+    return tuple(
+        StoredGap(text=gap.text, partial=gap.partial, blind=gap.blind, signal=gap.signal)
+        for gap in gaps
+    )
 
 
 def overview_request(span: Span, like: Sequence[Series] | None) -> StoredRequest:

@@ -11,7 +11,7 @@ from tests.support.exposition import Exposition
 from tests.support.telemetry import ONSET
 
 TIMER = "http_server_requests_seconds"
-SCENES = ("incident", "healthy", "pool alone", "pool beside a blip")
+SCENES = ("incident", "healthy", "pool alone", "pool beside a blip", "pool elsewhere")
 
 
 def onset_of(scene):
@@ -23,12 +23,14 @@ def fleet(scene):
     out = Exposition(np.arange(onset - 90 * MINUTE, onset + HOUR / 2, 30.0))
     after, noise = out.times >= onset, np.random.default_rng(1)
     slow = {"incident": after, "pool beside a blip": after & (out.times < onset + 3 * MINUTE)}
+    slow["pool elsewhere"] = after
     for number in range(45):
         labels = {"application": f"svc-{number}"}
         p99 = 0.2 * noise.normal(1, 0.02, len(after))
         p99 *= np.where(slow.get(scene, False), 15, 1) if number == 7 else 1
         out.requests(TIMER, labels | {"status": "200"}, 20, p99, buckets=False)
         is_full = number == {"incident": 7, "healthy": None}.get(scene, 30)
+        out.gauge("widgets_on_shelf", labels, 3)
         pool = labels | {"pool": "main"}
         out.gauge("hikaricp_connections_max", pool, 20)
         out.gauge("hikaricp_connections_active", pool, np.where(after & is_full, 20, 4))
@@ -63,6 +65,8 @@ def test_an_incident_reads_the_resources_of_the_troubled_alone(ask, home):
 
     assert run.cause == ("svc-7", "connection-pool")
     assert "of 44 services that served normally" in run.gaps
+    reasons = {row["unchecked"].get("saturation", "") for row in run.report["coverage"]}
+    assert {reason[:18] for reason in reasons} == {"", "The fleet is large"}
     assert pool_queries(home)
     assert all('application="svc-7"' in query for query in pool_queries(home))
 
@@ -80,6 +84,20 @@ def test_a_resource_is_not_missed_unless_there_is_an_incident_already(ask, scene
     assert any(fact["abnormal"] for fact in run.facts("svc-30", "connection-pool"))
 
 
+@pytest.mark.parametrize("flags", [(), ("--service", "svc-7")], ids=["fleet", "gate"])
+def test_an_incident_that_nothing_explains_reads_everybody(ask, flags):
+    run = ask("pool elsewhere", *flags)
+
+    assert run.cause == ("svc-30", "connection-pool")
+    assert "fleet is large" not in run.gaps
+
+
+def test_known_callees_bound_the_search_for_a_cause(ask, monkeypatch):
+    monkeypatch.setenv("OPSAGENT_CALLS", '{"svc-7": ["svc-8"]}')
+
+    assert "of 43 services" in ask("pool elsewhere").gaps
+
+
 def test_a_gate_reads_its_own_services_resources(ask):
     run = ask("pool alone", "--service", "svc-30")
 
@@ -94,5 +112,6 @@ def test_a_replay_says_what_its_recording_lacks(ask, investigate, home):
     other = investigate("is it ok?", "--service", "svc-30", "--from", home / "kept")
 
     assert (same["evidence"], same["degraded"]) == (recorded["evidence"], False)
+    assert same["gaps"] == recorded["gaps"]
     assert "lacks the CPU, memory and pools of svc-30" in other.gaps
     assert other.report["degraded"]
