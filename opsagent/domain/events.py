@@ -259,8 +259,16 @@ class Context:
         return self.mask(str(error))
 
     def note_gap(
-        self, text: str, *, partial: bool = False, blind: bool = False, signal: Signal | None = None
+        self,
+        text: str,
+        *,
+        partial: bool = False,
+        blind: bool = False,
+        signal: Signal | None = None,
+        services: tuple[str, ...] = (),
     ) -> None:
         """Record something that could not be seen. `Gap` explains the flags."""
         partial = partial and not self.optional
-        self.gaps.append(Gap(text=self.mask(text), partial=partial, blind=blind, signal=signal))
+        text, services = self.mask(text), tuple(map(self.mask, services))
+        gap = Gap(text=text, partial=partial, blind=blind, signal=signal, services=services)
+        self.gaps.append(gap)

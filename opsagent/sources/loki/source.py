@@ -12,7 +12,7 @@ from operator import attrgetter
 from opsagent.analysis.logs.access import STATUS, AccessLayout
 from opsagent.domain.events import Context
 from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
-from opsagent.domain.signals import Series
+from opsagent.domain.signals import Series, Signal
 from opsagent.errors import QueryRefusedError
 from opsagent.http.client import PARALLEL_QUERIES, HttpClient
 from opsagent.sources.identity import ServiceDirectory
@@ -58,6 +58,7 @@ class Loki:
         self._label, self._matchers, self._tenant = service_label, matchers, tenant
         self._limits, self._lock = Limits(), threading.Lock()
         self._streams: Streams | None = None
+        self._listed_for = Span(0, 0)
         self._skipped: frozenset[str] = frozenset()
         self._is_high_volume = self._has_layouts = False
         self._by_service: dict[str, list[Group]] | None = None
@@ -155,7 +156,7 @@ class Loki:
                 streams = find_streams(loki, span, self._label, self._matchers, self._tenant)
                 if streams:
                     streams.register(self._directory)
-                self._streams = streams
+                self._streams, self._listed_for = streams, span
             return self._streams
 
     def _learn(self, span: Span, context: Context, wanted: Sequence[str] = ()) -> Streams | None:
@@ -279,11 +280,24 @@ class Loki:
         count = partial(
             _count_in_shards, self._api(context), self._streams, groups, query, series_per_group
         )
+        rows = _count_until_the_end(count, span, step)
+        self._note_unlisted(rows, step, context)
         return [
             (service, labels, steps)
-            for labels, steps in _count_until_the_end(count, span, step)
+            for labels, steps in rows
             if steps and (service := self._service(labels, groups))
         ]
+
+    def _note_unlisted(self, rows: Sequence[SeriesCounts], step: int, context: Context) -> None:
+        """Note services whose lines are counted, though Loki's list of streams left them out."""
+        assert self._streams
+        assert self._by_service is not None
+        start, end = self._listed_for.start, self._listed_for.end
+        logging = (labels for labels, steps in rows if any(start <= t <= end - step for t in steps))
+        names = filter(None, (self._key(self._streams.values_in(labels)) for labels in logging))
+        for name in sorted({*names} - self._by_service.keys()):
+            text = f"{self.name} has logs of {name} but did not list them, so they were not read."
+            context.note_gap(text, blind=True, signal=Signal.LOG_ERRORS, services=(name,))
 
 
 def _count_until_the_end(

@@ -50,6 +50,7 @@ class StoredGap(Stored):
     partial: bool = False
     blind: bool = False
     signal: Signal | None = None
+    services: tuple[str, ...] = ()
 
 
 class StoredPlace(Stored):
@@ -214,10 +215,7 @@ def ends(span: Span) -> _Ends:
 
 
 def stored_gaps(gaps: Iterable[Gap]) -> tuple[StoredGap, ...]:
-    return tuple(
-        StoredGap(text=gap.text, partial=gap.partial, blind=gap.blind, signal=gap.signal)
-        for gap in gaps
-    )
+    return tuple(StoredGap(**gap.model_dump(include={*StoredGap.model_fields})) for gap in gaps)
 
 
 def overview_request(span: Span, like: Sequence[Series] | None) -> StoredRequest:

@@ -92,7 +92,7 @@ class Archive:
 
     def replay_gaps(self, answers: Iterable[StoredAnswer], context: Context) -> None:
         for gap in dict.fromkeys(gap for answer in answers for gap in answer.gaps):
-            context.note_gap(gap.text, partial=gap.partial, blind=gap.blind, signal=gap.signal)
+            context.note_gap(**gap.model_dump())
 
     def note_shortfall(self, shortfall: str, context: Context, *, partial: bool) -> None:
         text = f"The recording of {self.name} {shortfall}."

@@ -5,6 +5,7 @@ import json
 import pytest
 import requests
 
+from opsagent.sources.loki.api import LokiApi
 from opsagent.util.units import HOUR, MINUTE
 from tests.support import servers
 from tests.support.stand_ins import serving
@@ -125,6 +126,20 @@ def test_a_service_that_stops_logging(strict_loki, ask, tmp_path):
 
     assert [suspect["service"] for suspect in run.report["suspects"]] == ["pay"]
     assert "logs stopped after 11:59" in run.report["summary"]
+
+
+def test_a_stream_that_loki_counts_but_does_not_list_is_no_all_clear(push, ask, monkeypatch):
+    """Loki 3.5 was seen to leave out a stream with a chunk that it had just flushed."""
+    push("unlisted", ["api", "cart"], faulty="cart", namespace="shop")
+    streams = LokiApi.streams
+    monkeypatch.setattr(
+        LokiApi, "streams", lambda *args: [s for s in streams(*args) if s["app"] != "cart"]
+    )
+
+    run = ask("unlisted")
+
+    assert run.report["verdict"] == "inconclusive"
+    assert "has logs of cart but did not list them" in run.gaps
 
 
 def test_large_logs_are_estimated_and_not_counted(strict_loki, ask, tmp_path, monkeypatch):
