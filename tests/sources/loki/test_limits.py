@@ -130,7 +130,7 @@ def test_a_service_that_stops_logging(strict_loki, ask, tmp_path):
 
 def test_a_stream_that_loki_counts_but_does_not_list_is_no_all_clear(push, ask, monkeypatch):
     """Loki 3.5 was seen to leave out a stream with a chunk that it had just flushed."""
-    push("unlisted", ["api", "cart"], faulty="cart", namespace="shop")
+    push("unlisted", ["api", "cart", "pay"], faulty="cart", namespace="shop")
     streams = LokiApi.streams
     monkeypatch.setattr(
         LokiApi, "streams", lambda *args: [s for s in streams(*args) if s["app"] != "cart"]
