@@ -111,7 +111,7 @@ class _Trial:
 
     @property
     def outweighs_the_rules(self) -> bool:
-        """Whether it has a point, and as many as the first suspect.
+        """Whether it has as many points as the first suspect.
 
         Each gets one for showing a cause. The hypothesis gets one for lying behind the first
         suspect, and that gets up to two for its confidence. So a cause in which rules are highly
@@ -123,7 +123,7 @@ class _Trial:
         if self._began_later and first.confidence is not Confidence.LOW:
             return False
         has_cause = bool(first.trigger or not first.kind.cause.symptom)
-        return self._points >= max(1, has_cause + list(Confidence).index(first.confidence))
+        return self._points >= has_cause + list(Confidence).index(first.confidence)
 
     @property
     def _began_later(self) -> bool:

@@ -193,7 +193,8 @@ class SpanTree:
             owner = self._report_span()
         else:
             # The breakdown and the rare lines are measured once their agent's task has ended.
-            between_tasks = self._run if self._has_planned() else self._plan
+            is_detail = self._has_planned() and isinstance(event, QueryBegun)
+            between_tasks = self._run if is_detail else self._plan
             owner = self._tasks.get(event.task_id) or between_tasks
         if not (owner and isinstance(event, QueryBegun)):
             return owner

@@ -111,6 +111,7 @@ class PrometheusChanges(Feed[ChangeRecord]):
                 shown_by[record.service].add(record.witness)
         changes = [record for record in records if record.kind and record.time >= span.start]
         changes = self._refine_times(list(_reconcile(changes, shown_by, step)), queries, context)
+        changes = [_with_own_query(change, builder, metrics) for change in changes]
         origin = f"the versions and rollouts in {self.name}"
         coverage = [ChangeRecord(time=span.end, service=name, query=origin) for name in shown_by]
         return [*changes, *([] if None in answers else coverage)]
@@ -164,6 +165,15 @@ def _variants_query(
     return _ChangeQuery(
         subject, narrowed(()), read, screen=variants_of(builder).sources, narrowed=narrowed
     )
+
+
+def _with_own_query(
+    change: ChangeRecord, builder: PromqlBuilder, metrics: Collection[str]
+) -> ChangeRecord:
+    """Cite a query on the one metric that showed a version, and not on its whole batch."""
+    if change.witness not in metrics or not re.fullmatch(_VERSION_METRICS, change.witness):
+        return change
+    return change.model_copy(update={"query": builder.versions([change.witness]).over_time})
 
 
 def _capped(metrics: set[str], context: Context) -> set[str]:

@@ -6,6 +6,7 @@ from typer.testing import CliRunner
 
 from opsagent.cli.main import app
 from opsagent.conversation import investigator
+from tests.support.scripted_model import plan
 from tests.support.stand_ins import serving
 from tests.support.talking import NOW
 from tests.support.terminal import PROMPT, terminal
@@ -51,7 +52,8 @@ def test_ctrl_c_hangs_up_on_the_server_and_the_chat_goes_on(hanging, monkeypatch
     def respond(request):
         body = request.rfile.read(int(request.headers.get("Content-Length", 0))).decode()
         if hanging != "prometheus" and hanging not in body:
-            request.answer(200, {"choices": [{"message": {"content": "no JSON"}}]})
+            content = json.dumps(plan("log-agent")) if "You plan" in body else "no JSON"
+            request.answer(200, {"choices": [{"message": {"content": content}}]})
             return
         arrived.put(request.path)
         try:

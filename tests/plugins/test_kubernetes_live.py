@@ -323,7 +323,7 @@ def test_a_server_that_sheds_load_is_asked_again(cluster, investigate, home, mon
     assert run.cause == ("billing", "crash")
 
 
-def test_a_model_reads_pods_warnings_and_logs(cluster, investigate, model):
+def test_a_model_reads_pods_warnings_and_logs(cluster, investigate, model, three_rounds):
     asked = {"pods": "billing", "last_lines": "billing", "warnings": "cart"}
     calls = (calling(tool, service=name) for tool, name in asked.items())
     model.script("kubernetes-agent", *calls, sound_finding)

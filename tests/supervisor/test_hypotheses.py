@@ -285,7 +285,9 @@ def test_what_came_after_the_service_asked_about_was_hurt_is_refuted(early_noise
     assert early_noise()["model"]["dropped_hypotheses"] == 1
 
 
-def test_a_bare_symptom_does_not_displace_another_on_a_tie(investigate, telemetry, model):
+def test_a_model_chooses_between_symptoms_that_rules_cannot_tell_apart(
+    investigate, telemetry, model
+):
     telemetry.service("web", error_ratio=0.1).call("web", "a").call("web", "b")
     telemetry.service("a", error_ratio=0.2).service("b", error_ratio=0.2)
 
@@ -299,4 +301,5 @@ def test_a_bare_symptom_does_not_displace_another_on_a_tie(investigate, telemetr
     report = run()
 
     assert first["confidence"] == "low"
-    assert (report["suspects"][0], standings(report)) == (first, ["ranked"])
+    chosen = report["suspects"][0]
+    assert (chosen["service"], chosen["confidence"], standings(report)) == (rival, "low", ["leads"])

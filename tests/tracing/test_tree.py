@@ -100,8 +100,8 @@ def test_what_comes_after_an_end_changes_nothing(tree, tracker, context):
     tracker(TaskStarted(TASK))
     query(context, "after the run")
 
-    plan, task, report = root.children
-    assert repr(root) == before
+    plan, task, detail, report = root.children
+    assert (repr(root), detail.opening.query) == (before, "after its task")
     assert (plan.children, report.children, queries_in(task)) == ([], [], ["stuck"])
     assert (task.children[0].end, task.children[0].failure.kind) == (task.end, "timeout")
 

@@ -9,9 +9,9 @@ from opsagent.agents.logs.counts import (
 )
 from opsagent.agents.logs.sampling import Timeline, counting_grid
 from opsagent.agents.logs.screening import (
-    Selection,
     access_logs_to_parse,
     first_selection,
+    second_selection,
     still_to_search,
 )
 from opsagent.agents.logs.sweep import LogSweep, reaches_window
@@ -87,7 +87,7 @@ def _screened(source: LogSource, assignment: Assignment) -> list[Evidence | Gap]
     lines = list(sweep.evidence()) if sweep else []
     metrics = finding.evidence if (finding := assignment.wait_for("metric-agent")) else ()
     again = still_to_search(everyone, lines, metrics, assignment) - {*first.names}
-    second = Selection(source, () if again == everyone else tuple(sorted(again)))
+    second = second_selection(source, set() if again == everyone else again, metrics, assignment)
     fuller = LogSweep.open(second, scope, context, second.share_of(everything)) if again else None
     lines = [fact for fact in lines if fact.service not in again]
     lines += fuller.evidence() if fuller else ()

@@ -79,6 +79,15 @@ def first_selection(source: LogSource, assignment: Assignment) -> Selection:
     return Selection(source, tuple(dict.fromkeys([*asked, *callees[:_MAX_CALLEES]])))
 
 
+def second_selection(
+    source: LogSource, names: set[str], metrics: Sequence[Evidence], task: Assignment
+) -> Selection:
+    """Select these services' lines. Their warnings do if a named service shows its own cause."""
+    shows_cause = not {*task.scope.services}.isdisjoint(TroubleSoFar(metrics, task).causes)
+    is_explained = task.scope.confined and shows_cause and set() < names <= _measured_in(metrics)
+    return Selection(source, tuple(sorted(names)), _BELOW_WARNING if is_explained else ())
+
+
 def still_to_search(
     everyone: set[str], logs: Sequence[Evidence], metrics: Sequence[Evidence], task: Assignment
 ) -> set[str]:

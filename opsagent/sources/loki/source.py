@@ -23,7 +23,7 @@ from opsagent.sources.loki.streams import Group, Streams, find_streams, with_lay
 from opsagent.sources.matchers import Matcher, quoted, unusable_notes
 from opsagent.sources.request_series import QUANTILES, RequestTally
 from opsagent.util.concurrency import side_by_side
-from opsagent.util.units import Span, Unit
+from opsagent.util.units import Span, Unit, listed
 
 _TOO_MANY_SERIES = re.compile(r"maximum (?:number )?of series \((\d+)\)")
 _MAX_SHARDS = 64
@@ -295,9 +295,13 @@ class Loki:
         start, end = self._listed_for.start, self._listed_for.end
         logging = (labels for labels, steps in rows if any(start <= t <= end - step for t in steps))
         names = filter(None, (self._key(self._streams.values_in(labels)) for labels in logging))
-        for name in sorted({*names} - self._by_service.keys()):
-            text = f"{self.name} has logs of {name} but did not list them, so they were not read."
-            context.note_gap(text, blind=True, signal=Signal.LOG_ERRORS, services=(name,))
+        if unlisted := tuple(sorted({*names} - self._by_service.keys())):
+            text = (
+                f"{self.name} has logs of {listed([*unlisted])} but did not list them, so they were "
+            )
+            context.note_gap(
+                f"{text}not read.", blind=True, signal=Signal.LOG_ERRORS, services=unlisted
+            )
 
 
 def _count_until_the_end(

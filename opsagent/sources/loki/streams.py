@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -24,7 +25,7 @@ from opsagent.sources.identity import (
 from opsagent.sources.loki.api import MAX_LISTED_SERVICES, LokiApi, LokiEntry
 from opsagent.sources.loki.logql import PRIORITIES, Levels, selector
 from opsagent.sources.matchers import Matcher, alternatives, any_of, quoted, usable
-from opsagent.util.units import Span, listed
+from opsagent.util.units import HOUR, Span, listed
 
 # Loki 3 fills service_name from most of the others, in about this order.
 _SERVICE_LABELS = (
@@ -45,6 +46,7 @@ _LEVEL_LABELS = ("severity_text", "level", "severity", "log_level", "loglevel", 
 # Busy streams fill a sample, so the others are sampled again, a few times at most.
 _SAMPLED_LINES, _MAX_SAMPLES = 400, 4
 _MIN_LINES_TO_LEARN, _MAX_LINES_TO_LEARN = 12, 30
+_CHUNK_SECONDS = 2 * HOUR  # by default, Loki flushes a chunk at this age
 _MAX_LAYOUTS = 6  # of each kind, as each needs queries of its own
 _REQUIRED_LABELS = re.compile(r"missing required matchers \[([\w, ]+)\]")
 
@@ -126,7 +128,7 @@ def find_streams(
     # Only the series endpoint shows which labels go together, or in Loki 2 accepts a selector.
     streams = [{label: name} for name in names]
     if matchers or pod or len(by) > 1 or collectors or (may_collect and len(names) == 1):
-        streams = api.streams(selector([f'{label}=~".+"', *matchers]), span)
+        streams = _list_streams(api, span, label, matchers, names)
     if may_collect and len(names) == 1 and _holds_several_services(streams, label):
         collectors = frozenset(names)
     collected = [stream for stream in streams if stream.get(label) in collectors]
@@ -138,6 +140,23 @@ def find_streams(
     return Streams(
         frozenset(present), labelling, by, tuple(matchers), frozenset(groups), groups, collectors
     )
+
+
+def _list_streams(
+    api: LokiApi, span: Span, label: str, matchers: Sequence[str], names: set[str]
+) -> list[dict[str, str]]:
+    """List the streams of the span, and later ones for the names that then have none.
+
+    Loki counts the lines of a chunk that it has just flushed, but may list that stream only for the
+    time of its newer chunks.
+    """
+    everything = selector([f'{label}=~".+"', *matchers])
+    streams = api.streams(everything, span)
+    if unlisted := names - {stream.get(label) for stream in streams}:
+        with suppress(SourceError):
+            later = api.streams(everything, Span(span.end, span.end + _CHUNK_SECONDS))
+            streams += [stream for stream in later if stream.get(label) in unlisted]
+    return streams
 
 
 def with_layouts(api: LokiApi, streams: Streams, span: Span, wanted: frozenset[Group]) -> Streams:

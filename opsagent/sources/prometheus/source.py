@@ -3,7 +3,7 @@
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import ClassVar, NamedTuple
@@ -96,16 +96,23 @@ class DirectPromql:
     _directory: ServiceDirectory
     _labelling: Labelling
     _matchers: Sequence[Matcher]
+    _known_labels: Callable[[], Collection[str]]  # none if the server has not listed them
 
     @property
     def service_labels(self) -> list[str]:
         """The labels that may name a service, for use in `by (…)` after `by_workload`."""
-        return [*(key for key in self._labelling.service if key not in POD_LABELS), self.WORKLOAD]
+        present = self._present(self._labelling.service)
+        return [*(key for key in present if key not in POD_LABELS), self.WORKLOAD]
 
     @property
     def place_labels(self) -> list[str]:
         """The labels that tell namesakes apart, such as the namespace, for use in `by (…)`."""
-        return self._labelling.address_labels
+        return self._present(self._labelling.address_labels)
+
+    def _present(self, labels: Sequence[str]) -> list[str]:
+        """Leave out the labels that the server lacks, which keeps a query short enough to read."""
+        known = self._known_labels()
+        return [label for label in labels if label in known or not known]
 
     @staticmethod
     def any_of(label: str, values: Iterable[str]) -> str:
@@ -114,7 +121,7 @@ class DirectPromql:
 
     def by_workload(self, promql: str) -> str:
         """Label each series of a pod with the pod's deployment, stateful set or job."""
-        for label in reversed(POD_LABELS):
+        for label in reversed(self._present(POD_LABELS)):
             promql = self.as_workload(promql, label, f"(.+?){POD_SUFFIX}")
         return promql
 
@@ -396,8 +403,11 @@ class Prometheus:
 
     @property
     def direct(self) -> DirectPromql:
+        def labels() -> Collection[str]:
+            return self._inventory.dialect.labels if self._inventory else ()
+
         return DirectPromql(
-            self.name, self._server, self._directory, self._labelling, self._matchers
+            self.name, self._server, self._directory, self._labelling, self._matchers, labels
         )
 
     @property

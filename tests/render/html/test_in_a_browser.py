@@ -46,7 +46,8 @@ _COLOURS = """[...new Set([...document.querySelectorAll('body *')]
 def pages_of(report, change=str):
     """The report, its plan and an index of it."""
     entry = HistoryEntry.of(report, "production", ONSET)._replace(resolved=ONSET)
-    plan = DryRun(**{name: getattr(report, name) for name in DryRun.model_fields})
+    shared = DryRun.model_fields.keys() & type(report).model_fields.keys()
+    plan = DryRun(**{name: getattr(report, name) for name in shared})
     return [
         as_html(reworded(report, change), reworded(OUTCOME, change)),
         as_html(reworded(plan, change)),

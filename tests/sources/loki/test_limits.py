@@ -6,7 +6,7 @@ import pytest
 import requests
 
 from opsagent.sources.loki.api import LokiApi
-from opsagent.util.units import HOUR, MINUTE
+from opsagent.util.units import HOUR, MINUTE, Span
 from tests.support import servers
 from tests.support.stand_ins import serving
 from tests.support.telemetry import ONSET, Telemetry, seconds_from
@@ -140,6 +140,19 @@ def test_a_stream_that_loki_counts_but_does_not_list_is_no_all_clear(push, ask, 
 
     assert run.report["verdict"] == "inconclusive"
     assert "has logs of cart but did not list them" in run.gaps
+
+
+def test_a_stream_that_is_listed_only_for_a_later_time_is_read(push, ask, monkeypatch):
+    push("later", ["api", "cart", "pay"], faulty="cart", namespace="shop")
+    streams = LokiApi.streams
+
+    def after_a_flush(api, selector, span):
+        found = streams(api, selector, Span(ONSET - HOUR, ONSET))
+        return [stream for stream in found if stream["app"] != "cart" or span.start > ONSET]
+
+    monkeypatch.setattr(LokiApi, "streams", after_a_flush)
+
+    assert ask("later").cause == ("cart", "connection-pool")
 
 
 def test_large_logs_are_estimated_and_not_counted(strict_loki, ask, tmp_path, monkeypatch):
