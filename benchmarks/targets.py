@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 from processes import ProcessRun, median_seconds, peak_megabytes
 from relay import MAX_PARALLEL
-from stack.world import StackWorld
+from stack.world import HOUR, StackWorld
 from traffic import max_points
 from trial import Trial
+
+MAX_POINTS = 241  # what a query to Prometheus aims for, with both ends
 
 
 class TargetCheck(NamedTuple):
@@ -53,17 +55,18 @@ def of_many_services(trial: Trial, base: Trial) -> Iterator[TargetCheck]:
 
 
 def of_long_window(trial: Trial, base: Trial) -> Iterator[TargetCheck]:
-    """Check a long window: coarse queries, and one short fine look that holds the onset."""
+    """Check a long window: coarse queries, and short fine looks that hold the onset."""
     yield _finds_the_fault(trial)
-    onset, longest = trial.world.onset, base.world.end - base.world.baseline_start
+    onset, longest = trial.world.onset, 4 * HOUR
     for server in ("Prometheus", "Loki"):
         allowed = max_points(r for r in base.traffic.ranges if r.server == server)
         ranges = [r for r in trial.traffic.ranges if r.server == server]
         fine = [r for r in ranges if r.start <= onset <= r.end and r.end - r.start <= longest]
         coarse = [r for r in ranges if r not in fine]
         yield _at_most(f"{server}: points per series", max_points(coarse), allowed)
-        yield _at_most(f"{server}: fine looks", len({r.step for r in fine}), 1)
-        yield _at_most(f"{server}: points in the fine look", max_points(fine), allowed)
+        # One each for the onset, the chart and the breakdown.
+        yield _at_most(f"{server}: fine looks", len({r.step for r in fine}), 3)
+        yield _at_most(f"{server}: points in a fine look", max_points(fine), MAX_POINTS)
     yield TargetCheck("median time", f"{median_seconds(trial.runs):.2f} s")
     yield from _against_the_other(trial, 3)
     yield TargetCheck("peak memory", f"{peak_megabytes(trial.runs):.0f} MB")

@@ -122,6 +122,8 @@ class _Trial:
             return True
         if self._began_later and first.confidence is not Confidence.LOW:
             return False
+        if (self._is_caller or self._began_later) and not self._points:
+            return False  # its symptom may only be a consequence
         has_cause = bool(first.trigger or not first.kind.cause.symptom)
         return self._points >= has_cause + list(Confidence).index(first.confidence)
 
@@ -144,7 +146,7 @@ class _Trial:
             confidence = first.confidence if same else Confidence.MEDIUM
         else:
             is_incident = diagnosis.verdict is Verdict.INCIDENT
-            confidence = Confidence.MEDIUM if is_incident else Confidence.LOW
+            confidence = Confidence.MEDIUM if is_incident and self._points else Confidence.LOW
             suspect = self._in_place_of_first(suspect)
         suspect = suspect.model_copy(update={"confidence": confidence})
         rest = [
