@@ -296,10 +296,9 @@ class Loki:
         logging = (labels for labels, steps in rows if any(start <= t <= end - step for t in steps))
         names = filter(None, (self._key(self._streams.values_in(labels)) for labels in logging))
         if unlisted := tuple(sorted({*names} - self._by_service.keys())):
-            text = f"{self.name} has logs of {listed([*unlisted])} but did not list them, so they were "
-            context.note_gap(
-                f"{text}not read.", blind=True, signal=Signal.LOG_ERRORS, services=unlisted
-            )
+            whose = listed([*unlisted])
+            text = f"{self.name} has logs of {whose} but did not list them, so they were not read."
+            context.note_gap(text, blind=True, signal=Signal.LOG_ERRORS, services=unlisted)
 
 
 def _count_until_the_end(
