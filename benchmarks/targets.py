@@ -37,6 +37,10 @@ def of_base(trial: Trial) -> Iterator[TargetCheck]:
     allowed = 0.7 + 1.15 * min(together, singly)
     yield _at_most("time, against 0.7 s + 1.15 × replay", seconds, allowed, "{:.2f} s")
     yield TargetCheck("median time with --service", f"{median_seconds(trial.gates):.2f} s")
+    for name, runs in (("before the fault", trial.calm), ("and with --service", trial.calm_gates)):
+        verdicts = sorted({json.loads(run.output)["verdict"] for run in runs})
+        measured = f"{median_seconds(runs):.2f} s, {' or '.join(verdicts)}"
+        yield TargetCheck(name, measured, "no incident", "incident" not in verdicts)
     yield from _against_the_other(trial, 1.5)
     if trial.beside:
         yield _times_as_quick("with --service, against its whole run", trial.gates, trial, 3)

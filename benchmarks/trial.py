@@ -22,6 +22,8 @@ class Trial:
     side_by_side: list[relay.ReplayResult] = field(default_factory=list)
     one_at_a_time: list[relay.ReplayResult] = field(default_factory=list)
     gates: list[ProcessRun] = field(default_factory=list)  # with --service
+    calm: list[ProcessRun] = field(default_factory=list)  # of the time before the fault
+    calm_gates: list[ProcessRun] = field(default_factory=list)
     beside: list[ProcessRun] = field(default_factory=list)  # of another commit
 
 
@@ -54,6 +56,9 @@ def investigate(stack: LoadedStack, runs: int, is_base: bool, other: Path | None
         if is_base:
             gate = ["--service", stack.world.faulty.name]
             trial.gates.append(run_opsagent([*arguments(stack), *gate]))
+            before = ["--end", datetime.fromtimestamp(stack.world.onset - 300, UTC).isoformat()]
+            trial.calm.append(run_opsagent([*arguments(stack), *before]))
+            trial.calm_gates.append(run_opsagent([*arguments(stack), *before, *gate]))
             trial.side_by_side.append(relay.replay_side_by_side(exchanges))
             trial.one_at_a_time.append(relay.replay_one_at_a_time(exchanges))
     return trial

@@ -149,7 +149,9 @@ def _weight(fact: Evidence, inputs: Inputs) -> float:
         # With no metrics, a new line that makes up much of a service's logs counts as a warning.
         unexplained = fact.pattern.new and _is_much_of_its_logs(fact)
         unexplained = unexplained and not inputs.facts(fact.service, *SYMPTOMS)
-        return max(_weight_of_line(fact, fact.pattern), thresholds.WARNING_WEIGHT * unexplained)
+        return max(
+            _weight_of_line(fact, fact.pattern, inputs), thresholds.WARNING_WEIGHT * unexplained
+        )
     full = fact.unit is Unit.RATIO and (fact.during or 0) >= thresholds.NEARLY_FULL
     refuses = fact.subtype is Subtype.REFUSED_WRITES
     if is_oom_kill(fact) or refuses or (fact.signal is Signal.MEMORY and full):
@@ -160,11 +162,13 @@ def _weight(fact: Evidence, inputs: Inputs) -> float:
     return 1.0 if counts else _WEIGHTS.get(fact.signal, 0.0)
 
 
-def _weight_of_line(fact: Evidence, pattern: LogPattern) -> float:
+def _weight_of_line(fact: Evidence, pattern: LogPattern, inputs: Inputs) -> float:
     if kind_shown_by(fact) or is_strain(fact) or _mostly_rejected(fact):
         return 1.0
     if is_failure(pattern):
-        is_usual = not (pattern.new or _is_much_of_its_logs(fact))
+        # Where failed requests are counted, those show how much a known line matters.
+        rates = inputs.facts(fact.service, Signal.ERRORS)
+        is_usual = not (pattern.new or (_is_much_of_its_logs(fact) and not rates))
         weight = thresholds.KNOWN_ERROR_WEIGHT if is_usual else 1.0
         mild = pattern.level not in ("error", "unknown")
         return weight * (thresholds.MILD_FAILURE_WEIGHT if mild else 1)

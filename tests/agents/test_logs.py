@@ -139,3 +139,16 @@ def test_a_step_that_the_window_cuts_is_not_drawn_as_a_fall(investigate, telemet
 
     (fact,) = run.facts("api", "log-errors")
     assert fact["curve"]["values"][-1] == 30
+
+
+@pytest.mark.parametrize(("has_metrics", "verdict"), [(True, "inconclusive"), (False, "incident")])
+def test_a_known_error_that_fills_a_quiet_log_needs_no_metric_only_where_there_is_none(
+    investigate, telemetry, has_metrics, verdict
+):
+    line = "ERROR rejected message {n}: invalid signature"
+    telemetry.log("gift", "INFO sent {n}", 2).log("gift", line, 0.04, until=0)
+    telemetry.log("gift", line, 1.6, since=0)
+    if has_metrics:
+        telemetry.service("gift")
+
+    assert investigate("what broke?", *telemetry.flags()).report["verdict"] == verdict
