@@ -199,7 +199,8 @@ def rules_out_healthy(fact: Evidence, assignment: Assignment) -> bool:
     decides = fact.service in scope.services or not scope.confined
     hurts_users = fact.signal in (Signal.LATENCY, Signal.ERRORS, Signal.CRASH)
     lasts = not fact.ended or (
-        not fact.recurrences and is_the_incident(Span(fact.onset or fact.ended, fact.ended), scope)
+        not fact.recurrences
+        and is_too_long_to_excuse(Span(fact.onset or fact.ended, fact.ended), scope)
     )
     sure = fact.significance is None or fact.significance >= _CERTAIN_SIGNIFICANCE
     firm = fact.abnormal and not fact.tentative and fact.strength >= _CERTAIN_STRENGTH and sure
@@ -207,7 +208,7 @@ def rules_out_healthy(fact: Evidence, assignment: Assignment) -> bool:
     return decides and hurts_users and lasts and firm and has_defaults
 
 
-def is_the_incident(ended: Span, scope: Scope) -> bool:
+def is_too_long_to_excuse(ended: Span, scope: Scope) -> bool:
     """Return whether trouble that has ended was too long to excuse, and at the time asked about."""
     is_asked_about = not scope.moment or ended.start <= scope.moment <= ended.end
     return is_asked_about and ended.within(scope.window).seconds > thresholds.BURST_SECONDS

@@ -1,9 +1,17 @@
 """The human role: says whom to call, and writes a brief. It uses no model and sends nothing."""
 
-from opsagent.conversation.state import MAX_EXCHANGES, CurrentSubject, RoleReply, Turn
+from zoneinfo import ZoneInfo
+
+from opsagent.conversation.state import (
+    MAX_EXCHANGES,
+    CurrentSubject,
+    RoleReply,
+    Turn,
+    describe_window,
+)
 from opsagent.domain.answer import Part, Role
-from opsagent.domain.scope import Scope
 from opsagent.util.text import one_line, printable
+from opsagent.util.units import Span
 
 # The brief has to fit in one chat message.
 _MAX_QUESTION_LENGTH, _MAX_ANSWER_LENGTH = 200, 300
@@ -44,7 +52,7 @@ def _describe_window(subject: CurrentSubject, zone: str) -> str | None:
     start, end = subject.start, subject.end
     if start is None or end is None:
         return None
-    return Scope(start=start, end=end, timezone=zone, baseline_start=start).describe()
+    return describe_window(Span(start, end), ZoneInfo(zone))
 
 
 def _history_lines(turn: Turn) -> list[str]:

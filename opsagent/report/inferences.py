@@ -17,7 +17,7 @@ from opsagent.diagnosis.triggers import (
     was_cancelled_out,
 )
 from opsagent.domain.causes import component_advice
-from opsagent.domain.diagnosis import Deduction, Rule, Suspect
+from opsagent.domain.diagnosis import Deduction, Rule, Standing, Suspect
 from opsagent.domain.evidence import ChangeKind, PlacedAlert, Statement
 from opsagent.domain.report import Action, DiagnosedFindings, Summary, Urgency
 from opsagent.domain.signals import Signal, Subtype
@@ -379,3 +379,16 @@ def with_deduced_advice(case: DiagnosedFindings, usual: tuple[Action, ...]) -> t
         )
         advice.append(Action(text=text, urgency=Urgency.NOW, evidence=deduction.evidence))
     return tuple(sorted(advice, key=lambda action: list(Urgency).index(action.urgency)))
+
+
+def with_models_find(case: DiagnosedFindings, summary: Summary) -> Summary:
+    """Say whose find the first suspect is, and what rules alone made of it."""
+    leading = (h for h in case.diagnosis.hypotheses if h.standing is Standing.LEADS)
+    if not ((find := next(leading, None)) and (culprit := case.culprit)):
+        return summary
+    text = (
+        f"The model proposed {culprit.service} ({culprit.kind}), and code checked its evidence, "
+        f"its timing and the calls; {find.reason}."
+    )
+    credit = Statement(text=text, evidence=find.evidence)
+    return replace(summary, inferences=(credit, *summary.inferences))

@@ -36,7 +36,7 @@ from opsagent.report.builder import (
     out_of_scope_report,
     with_plain_names,
 )
-from opsagent.report.hypotheses import with_models_find
+from opsagent.report.inferences import with_models_find
 from opsagent.report.summary import summarise
 from opsagent.sources.protocols import Sources
 from opsagent.sources.recording.location import RecordedRun

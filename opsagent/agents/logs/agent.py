@@ -1,8 +1,11 @@
 """log-agent, which sweeps a small source whole and a large one in parts."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from opsagent.agents.base import Agent, Assignment, Host, Lead, Tool
+from opsagent.agents.digging import Trouble, if_exact
 from opsagent.agents.logs.counts import (
     narrow_to_budget,
     silences,
@@ -17,13 +20,17 @@ from opsagent.agents.logs.screening import (
 from opsagent.agents.logs.sweep import LogSweep, reaches_window
 from opsagent.agents.skills import load_prompt
 from opsagent.agents.so_far import unread_gap
+from opsagent.diagnosis.graph import CallGraph
+from opsagent.domain.events import Context
 from opsagent.domain.evidence import Evidence, Finding, Gap
 from opsagent.domain.logs import LineCounts, LineFilter
-from opsagent.domain.signals import Signal, Subtype
+from opsagent.domain.signals import LOG_SIGNALS, Signal, Subtype
 from opsagent.sources.protocols import LogSource
+from opsagent.util.concurrency import side_by_side
 from opsagent.util.units import counted
 
 _ALL = LineFilter()
+_MAX_NEARBY_SERVICES = 6
 
 
 class LogAgent(Agent):
@@ -59,10 +66,8 @@ class LogAgent(Agent):
         )
 
     def details(self, lead: Lead) -> list[Evidence]:
-        from opsagent.agents.logs.digging import details_in_logs
-
         assert self._source
-        return details_in_logs(self._source, lead)
+        return _details(self._source, lead)
 
     def instructions(self) -> str:
         return load_prompt(self.id)
@@ -110,3 +115,38 @@ def _timed_once(lines: list[Evidence], requests: list[Evidence]) -> list[Evidenc
     timed = {fact.service for fact in requests if fact.signal is Signal.LATENCY}
     kept = [f for f in lines if not (f.subtype is Subtype.LOGGED_DURATION and f.service in timed)]
     return kept + requests
+
+
+def _details(source: LogSource, lead: Lead) -> list[Evidence]:
+    """Run the breakdown and the search for rare lines on the first suspects."""
+    from opsagent.agents.logs.breakdown import LogBreakdown
+    from opsagent.agents.logs.rare_lines import RareLines
+
+    first = lead.suspects[0]
+
+    def break_down(trouble: Trouble, context: Context) -> list[Evidence]:
+        return LogBreakdown(source, trouble, context).facts()
+
+    def find_rare_lines(context: Context) -> list[Evidence]:
+        services = _services_near(first.service, lead)
+        search = RareLines(source, services, first.onset or 0, lead.scope, context)
+        return search.facts(lead.swept, restarted=bool(first.trigger))
+
+    logging = {fact.service for fact in lead.swept if fact.signal in LOG_SIGNALS}
+    steps: list[tuple[str, Callable[[Context], Sequence[Evidence]]]] = [
+        ("break logs down", partial(break_down, Trouble.of(lead, suspect.service)))
+        for suspect in lead.suspects
+        if suspect.service in logging
+    ]
+    steps.append(("look for rare lines", find_rare_lines))
+    found = side_by_side(lambda step: if_exact(*step, lead.context), steps, len(steps))
+    return [fact for facts in found for fact in facts]
+
+
+def _services_near(service: str, lead: Lead) -> tuple[str, ...]:
+    """Return a service and those that it calls. If no call is known, a few services are all."""
+    callees = sorted(CallGraph(lead.calls).callees(service))
+    few = not lead.calls and len(lead.names.known) <= _MAX_NEARBY_SERVICES
+    return tuple(dict.fromkeys([service, *(lead.names.known if few else callees)]))[
+        :_MAX_NEARBY_SERVICES
+    ]

@@ -82,7 +82,7 @@ def first_selection(source: LogSource, assignment: Assignment) -> Selection:
 def second_selection(
     source: LogSource, names: set[str], metrics: Sequence[Evidence], task: Assignment
 ) -> Selection:
-    """Select these services' lines. Their warnings do if a named service shows its own cause."""
+    """Select these services' lines, without info and debug if a named service shows the cause."""
     shows_cause = not {*task.scope.services}.isdisjoint(TroubleSoFar(metrics, task).causes)
     is_explained = task.scope.confined and shows_cause and set() < names <= _measured_in(metrics)
     return Selection(source, tuple(sorted(names)), _BELOW_WARNING if is_explained else ())

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from opsagent.agents.base import Assignment, attempt
-from opsagent.agents.evidence import is_the_incident, mark_recurring, shift_fact
+from opsagent.agents.evidence import is_too_long_to_excuse, mark_recurring, shift_fact
 from opsagent.agents.logs.counts import (
     Recounts,
     Rise,
@@ -256,14 +256,12 @@ class LogSweep:
         is_large = self.source.is_large(self.scope.with_baseline, self.context)
 
         def sample_of(kind: LineFilter, services: tuple[str, ...]) -> Sample:
-            costly = self.shortlist is not None and (len(services) != 1 or kind is _ALL)
+            is_own = len(services) == 1 and kind is not _ALL
+            costly = is_large or (self.shortlist is not None and not is_own)
+            aimed = (r for r in unusual if is_large and is_own and r.series.service in services)
+            rises = [rise.shift.span for rise in aimed if rise.shift.span]
             line_filter = replace(kind, services=services)
-            rises = [r.shift.span for r in unusual if r.series.service in services if r.shift.span]
-            if is_large and kind is not _ALL and len(services) == 1:
-                return Sample(
-                    line_filter, self.counts[kind], self.timeline, costly=True, rises=rises
-                )
-            return Sample(line_filter, self.counts[kind], self.timeline, costly=costly or is_large)
+            return Sample(line_filter, self.counts[kind], self.timeline, costly=costly, rises=rises)
 
         rising = list(dict.fromkeys(rise.series.service for rise in unusual))
         shortlist = (*self.scope.services, *rising, *self.shortlist) if self.shortlist else ()
@@ -402,7 +400,7 @@ def _without_templates_of(known: set[str], events: list[LogEvent]) -> list[LogEv
 def _is_severe(rise: Rise, scope: Scope) -> bool:
     """Return whether this rise alone rules out `healthy`."""
     shift = rise.shift
-    lasts = not shift.ended or bool(shift.span and is_the_incident(shift.span, scope))
+    lasts = not shift.ended or bool(shift.span and is_too_long_to_excuse(shift.span, scope))
     return shift.strength >= _SEVERE_STRENGTH and lasts
 
 

@@ -170,6 +170,8 @@ class MetricSweep:
         They matter if their requests changed. All of them do before a `healthy` verdict, and while
         the cause of an incident could be in any of them.
         """
+        if not deferred:
+            return self.evidence(close_ups), deferred
         scope, graph = self._scope, CallGraph(self._assignment.calls)
         # Traffic alone is no sign of strain: over a long window it changes in every service.
         moved = [r for r in self._read() if r.shift.span and r.series.signal is not Signal.TRAFFIC]

@@ -30,13 +30,10 @@ _MIN_STRENGTH = 12  # someone asked about the figure, so a marked change in it i
 _MIN_PART_SHARE = 0.05
 
 
-def figure_asked_in(assignment: Assignment) -> AskedFigure | None:
-    return asked_figure(assignment.question, lambda word: bool(assignment.names.resolve(word)))
-
-
 def asked_figure_results(source: MetricSource, assignment: Assignment) -> list[Evidence | Gap]:
     """Measure the metrics that the question names, by their names or by their words."""
-    figure, scope = figure_asked_in(assignment), assignment.scope
+    scope, names_in_run = assignment.scope, assignment.names
+    figure = asked_figure(assignment.question, lambda word: bool(names_in_run.resolve(word)))
     if not (figure or "_" in assignment.question):
         return []
 
