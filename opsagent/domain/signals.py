@@ -85,6 +85,8 @@ class Subtype(StrEnum):
     LOGGED_DURATION = "logged-duration"  # a duration in log lines, possibly of a request
     UNREAD_REQUESTS = "unread-requests"  # an unknown metric whose name suggests requests
     UNKNOWN_LIMIT = "unknown-limit"  # an unknown metric whose name suggests a limit
+    COLLECTOR_FAILS = "collector-fails"  # 1 while an exporter cannot read a part of its server
+    COLLECTOR_NEEDED = "collector-needed"  # above 0 while that part is known to be in use
     ASKED_FIGURE = "asked-figure"  # a metric that the question names, such as orders
     BREAKDOWN = "breakdown"  # the share of the harm that the value in the one label holds
     RARE_LINE = "rare-line"  # a line just before the onset that is not logged otherwise

@@ -19,6 +19,7 @@ from opsagent.agents.metrics.asked import asked_figure_results
 from opsagent.agents.metrics.breakdown import breakdown_facts
 from opsagent.agents.metrics.close_ups import with_close_ups
 from opsagent.agents.metrics.coverage import (
+    collector_gaps,
     coverage_gaps,
     dropped_calls,
     latest_series,
@@ -244,6 +245,7 @@ class MetricSweep:
             yield from self._facts(readings, self._day_earlier(readings)).values()
         yield from sudden_changes(unknown, self._measured, evidence, scope)
         yield from unread_request_gaps(unknown, evidence)
+        yield from collector_gaps(unknown, scope)
 
     def _as_eviction(self, series: Series, fact: Evidence) -> Evidence:
         """Count a cache's full memory as evictions if it made room that way, as it is meant to."""

@@ -25,6 +25,8 @@ _MIN_MEAN_ONLY_SERVICES = 16
 # Limits for metrics whose meaning is not known.
 _MAX_UNKNOWN_FACTS, _MAX_COMPARED_SERIES = 8, 60
 _MIN_SAMPLES, _MIN_EVENTS = 3, 20
+_OF_COLLECTORS = (Subtype.COLLECTOR_FAILS, Subtype.COLLECTOR_NEEDED)
+_MIN_HOLE_SECONDS = 3 * MINUTE  # a collector that came back sooner has hidden little
 
 
 def latest_series(group: list[Series]) -> Series:
@@ -138,6 +140,46 @@ def unread_request_gaps(unknown: Sequence[Series], evidence: Sequence[Evidence])
         yield Gap(text=text, blind=True, services=(service,), signal=Signal.ERRORS)
 
 
+def collector_gaps(checks: Sequence[Series], scope: Scope) -> Iterator[Gap]:
+    """Yield a gap for whatever an exporter says that it could not read in the window.
+
+    Many healthy stacks have a collector that never works. So it rules out `healthy` only if it
+    worked earlier, or if the server shows other signs of having what the collector reads.
+    """
+
+    def subject(series: Series) -> tuple[str, ...]:
+        return series.service, series.measure, series.labels.get("instance", "")
+
+    needed = {
+        subject(s) for s in checks if s.subtype is Subtype.COLLECTOR_NEEDED and s.values.any()
+    }
+    alike: defaultdict[tuple[str, str, bool], list[Series]] = defaultdict(list)
+    for series in (series for series in checks if series.subtype is Subtype.COLLECTOR_FAILS):
+        if (since := _failing_since(series, scope.window)) is not None:
+            worked = (series.values[series.times < since] == 0).sum() >= _MIN_SAMPLES
+            blind = bool(worked) or subject(series) in needed
+            alike[series.measure, series.labels.get("fix", ""), blind].append(series)
+    for (what, fix, blind), group in alike.items():
+        services = sorted({series.service for series in group})
+        names = sorted({s.labels["collector"] for s in group if "collector" in s.labels})
+        which = f" (collector {listed(names)})" if names else ""
+        risk = ", so trouble there would not show" if blind else ""
+        text = f"The exporter of {listed(services)} could not read {what}{which}{risk}. {fix}"
+        yield Gap(text=text, blind=blind, services=tuple(services))
+
+
+def _failing_since(series: Series, window: Span) -> float | None:
+    """Return when a run of failures began that lasts to the end, or hides part of the window."""
+    edges = np.flatnonzero(np.diff(np.pad(series.values > 0, 1)))
+    for first, after in edges.reshape(-1, 2)[::-1]:
+        began, last = float(series.times[first]), float(series.times[after - 1])
+        ongoing = after == len(series.times) and last >= window.start
+        long = last - max(began, window.start) >= _MIN_HOLE_SECONDS
+        if after - first >= min(_MIN_SAMPLES, len(series.times)) and (ongoing or long):
+            return began
+    return None
+
+
 def sudden_changes(
     unknown: Sequence[Series], known: Sequence[Series], evidence: Sequence[Evidence], scope: Scope
 ) -> list[Evidence]:
@@ -149,7 +191,7 @@ def sudden_changes(
     for series in (
         _as_rate(candidate)
         for candidate in unknown
-        if candidate.subtype is not Subtype.UNKNOWN_LIMIT
+        if candidate.subtype not in (Subtype.UNKNOWN_LIMIT, *_OF_COLLECTORS)
     ):
         by_name[series.measure].append(series)
     for series, alike in ((member, group) for group in by_name.values() for member in group):

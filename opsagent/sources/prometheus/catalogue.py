@@ -79,6 +79,17 @@ class LimitRule(Model):
     keep: _Names = ()
 
 
+class CollectorRule(Model):
+    """How an exporter says that it could not read something that the family's signals need."""
+
+    failed: _Texts  # one query for each way in which the exporter's versions say so
+    needed: _Texts = ()  # signs that it matters, although the collector has never worked
+    reads: str = ""
+    fix: str = "The exporter's log says why."
+    keep: _Names = ()
+    enabled: bool = True
+
+
 class InfoLabel(Model):
     """A label that says something about a target, on one of that target's metrics."""
 
@@ -119,6 +130,7 @@ class Family(Model):
 
     signals: dict[str, SignalRule] = Field(default_factory=dict)
     limits: tuple[LimitRule, ...] = ()
+    collectors: dict[str, CollectorRule] = Field(default_factory=dict)
 
     @property
     def request_metrics(self) -> list[str]:
@@ -130,8 +142,14 @@ class Family(Model):
     def metrics(self) -> list[str]:
         """The names of all the metrics that its queries may read."""
         queries = [query for rule in self.signals.values() for query in rule.queries]
-        queries += (rule.query for rule in self.limits)
+        queries += self.further_queries
         return [*self.request_metrics, *(name for query in queries for name in metrics_in(query))]
+
+    @property
+    def further_queries(self) -> list[str]:
+        """The queries that measure no signal: those of its limits and its collectors."""
+        checks = (q for rule in self.collectors.values() for q in (*rule.failed, *rule.needed))
+        return [*(rule.query for rule in self.limits), *checks]
 
     @property
     def replica_labels(self) -> tuple[str, ...]:
@@ -280,6 +298,12 @@ def _check_family(family: Family, key: str, where: str, built_in: list[str]) -> 
         for query in rule.otherwise
     ]
     queries += [(f"limits.{n}.query", rule.query) for n, rule in enumerate(family.limits)]
+    queries += [
+        (f"collectors.{n}.{field}", query)
+        for n, rule in family.collectors.items()
+        for field, texts in (("failed", rule.failed), ("needed", rule.needed))
+        for query in texts
+    ]
     for name, query in queries:
         complete = metrics_in(query) and "$by" in query
         if problem := syntax_error(query) if complete else "it needs $by and {$where}":
@@ -298,7 +322,8 @@ def _usage_error(error: ValidationError, key: str, where: str) -> UsageError:
             f"{path} in {where} is wrong: {reason}.",
             "See docs/reference/sources.md in opsagent's repository.",
         )
-    rule = LimitRule if first["loc"][0] == "limits" else SignalRule
+    rules: dict[object, type[Model]] = {"limits": LimitRule, "collectors": CollectorRule}
+    rule = rules.get(first["loc"][0], SignalRule)
     known = list((rule if len(first["loc"]) > 1 else Family).model_fields)
     near = get_close_matches(str(first["loc"][-1]), known) or known
     return UsageError(f"{where} has an unknown key, {path}.", f"Try: {', '.join(near)}.")

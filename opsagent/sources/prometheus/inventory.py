@@ -109,8 +109,8 @@ class Inventory:
     @property
     def unread(self) -> list[str]:
         """All the metrics that no signal is read from."""
-        limits = (rule.query for queries in self.query_sets for rule in queries.family.limits)
-        read = [self.dialect.stored_as(name) for query in limits for name in metrics_in(query)]
+        further = (query for queries in self.query_sets for query in queries.family.further_queries)
+        read = [self.dialect.stored_as(name) for query in further for name in metrics_in(query)]
         read += ["ALERTS", *_metrics_read(self.query_sets, self.dialect)]
         return sorted(unclaimed(self.dialect, read))
 

@@ -59,7 +59,7 @@ def catalogued_names(families: Mapping[str, Family]) -> set[str]:
         own |= {*family.requests, *family.failures, *filter(None, [family.found_by])}
         own |= {info.metric for info in (family.name_in, family.address_in) if info}
         queries = [query for rule in family.signals.values() for query in rule.queries]
-        queries += [rule.query for rule in family.limits]
+        queries += family.further_queries
         own |= {metric for query in queries for metric in metrics_in(query)}
         names |= own | set(map(without_unit, own if family.opentelemetry else ()))
     return names

@@ -33,6 +33,7 @@ from opsagent.sources.prometheus.breakdowns import (
     request_measure,
 )
 from opsagent.sources.prometheus.catalogue import Family, Probe, first_failures_probe
+from opsagent.sources.prometheus.collectors import collector_jobs
 from opsagent.sources.prometheus.discovery import FamilySeries, SeriesDiscovery
 from opsagent.sources.prometheus.drilldown import (
     deferred_p99,
@@ -310,6 +311,7 @@ class Prometheus:
             for job, series, p99 in deferred_p99(measured)
             if (p99, series.service) not in done
         ]
+        jobs += collector_jobs(measured, dialect)
         unlabelled = []
         for job, series in measured:
             queries = job.discovery.queries
