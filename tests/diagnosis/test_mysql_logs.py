@@ -8,6 +8,7 @@ import pytest
 
 from opsagent.analysis.logs.events import read_events
 from opsagent.domain.logs import LogLine
+from tests.support import servers
 
 ONSET = int(datetime(2026, 2, 10, 8, tzinfo=UTC).timestamp())  # MariaDB pads this hour with a space
 BANNER = """\
@@ -113,15 +114,54 @@ def test_the_blocker_is_named(ask):
         (monitor([(616, 34, 21)], "4 SEC"), ["616"]),
         (monitor([(7, 50, 3), (616, 34, 21)]), [""]),
         (monitor([(616, 34, 21)], ending=""), [""]),
+        (monitor([(616, 34, 21)]).partition("\n")[2], [""]),
         (monitor([(616, 34, 21)], "214461 us"), []),
     ],
-    ids=["others-are-young-or-hold-nothing", "mysql", "two-could-be", "cut-off", "short-wait"],
+    ids=["others-are-young-or-hold-nothing", "mysql", "two-could-be", "no-end", "no-start", "short-wait"],
 )
 def test_a_blocker_is_named_only_if_no_other_can_be_it(report, blockers):
     events = read_events(LogLine(ONSET, "db", text) for text in report.splitlines())
 
     named = [event.detail.partition("lock: ")[2].partition(" ")[0] for event in events]
     assert named == blockers
+
+
+@pytest.fixture
+def ask_loki(investigate, loki):
+    """Each line is a record of its own, and the waits come too late in a report for a sample."""
+
+    def run(days, report_at):
+        onset = ONSET + 86400 * days
+        idle = "---TRANSACTION 421377028553136, not started\n0 lock struct(s), heap size 1128, 0 row lock(s)\n"
+        lines = [
+            LogLine(onset + at + n / 1e5, "mysql", text)
+            for at in range(-3600, 600, 30)
+            for n, text in enumerate(report_at(at).replace("\n", f"\n{idle * 60}", 1).splitlines())
+        ]
+        servers.push(loki, lines)
+        return investigate("what broke?", "--loki", loki, "--start", onset, "--end", onset + 600)
+
+    return run
+
+
+NO_WAITS = "0x77d2d2dfa6c0 INNODB MONITOR OUTPUT\nFILE I/O\nEND OF INNODB MONITOR OUTPUT"
+
+
+@pytest.mark.parametrize(("days", "others"), [(-400, []), (-403, [(7, 50, 3)])], ids=["one", "two"])
+def test_loki_names_the_blocker_if_only_one_can_be_it(ask_loki, days, others):
+    locked = monitor([*others, (616, 34, 21)], "4 SEC")
+
+    run = ask_loki(days, lambda at: locked if at >= 120 else NO_WAITS)
+
+    assert run.cause == ("mysql", "lock")
+    assert ("held by process 616" in run.report["summary"]) == (not others)
+    assert [fact["counts"]["count"] for fact in run.facts("mysql", "log-pattern")] == [16]
+
+
+def test_the_usual_lock_waits_in_loki_are_healthy(ask_loki):
+    run = ask_loki(-406, lambda _: monitor([(616, 34, 21)], "4 SEC"))
+
+    assert run.report["verdict"] == "healthy"
 
 
 def test_one_line_that_replication_stopped_is_not_healthy(ask):

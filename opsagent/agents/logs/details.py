@@ -1,10 +1,13 @@
-"""Reads what explains a pattern: the rest of its stack trace, and a reload just before it."""
+"""Reads what explains a pattern: the rest of its stack trace or report, and a reload before it."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from opsagent.agents.logs.patterns import PatternCandidate
+from opsagent.agents.logs.patterns import PatternCandidate, exact_candidates
+from opsagent.agents.logs.sampling import Sample
+from opsagent.analysis.logs import mysql
 from opsagent.analysis.logs.events import read_events
+from opsagent.analysis.logs.templates import mine_templates
 from opsagent.analysis.thresholds import ASKED_WITHIN_SECONDS, BLUR_SECONDS
 from opsagent.domain.events import Context
 from opsagent.domain.evidence import Change, ChangeKind, Evidence
@@ -19,6 +22,7 @@ from opsagent.util.units import MINUTE, Span, Unit
 _MAX_WHOLE_EVENTS, _MAX_RELOADING_SERVICES = 3, 2
 _MAX_EVENT_LINES, _EVENT_SECONDS = 400, 1.0
 _LINES_TO_RECOGNISE = 5
+_MAX_MONITORED_SERVERS, _MAX_COMPARED_WAITS, _MAX_REPORT_LINES = 3, 100, 4000
 
 
 def products_of(services: Sequence[str], lines: Sequence[LogLine]) -> dict[str, Product]:
@@ -61,6 +65,61 @@ def with_whole_examples(
         )
         whole[id(pattern)] = next(same, None)
     return [replace(pattern, whole_example=whole.get(id(pattern))) for pattern in patterns]
+
+
+def with_lock_waits(
+    source: LogSource, patterns: list[PatternCandidate], samples: Sequence[Sample], context: Context
+) -> list[PatternCandidate]:
+    """Read one whole report of InnoDB's monitor for each server whose lock waits rose.
+
+    If each line is a record of its own, a sample holds only the first lines of a few reports. The
+    waits come later, and their blocker shows only in the whole list of transactions.
+    """
+    monitored = {
+        line.service: sample
+        for sample in samples
+        if sample.filter.kind is LineKind.ALL and not sample.complete
+        for line in sample.lines
+        if mysql.is_line_of_report(line.text)
+    }
+    for service, sample in list(monitored.items())[:_MAX_MONITORED_SERVERS]:
+        for found in _lock_waits(source, service, sample, context):
+            patterns = [found, *(known for known in patterns if not _same_waits(known, found))]
+    return patterns
+
+
+def _lock_waits(
+    source: LogSource, service: str, sample: Sample, context: Context
+) -> list[PatternCandidate]:
+    timeline, everything = sample.timeline, LineFilter(services=(service,))
+    waiting = replace(everything, contains=(mysql.LOCK_WAIT,))
+    [counts] = source.count(timeline.span, timeline.step, [waiting], context)
+    lines = timeline.binned(counts.by_service.get(service, {}))
+    query = source.count_query(waiting, timeline.step)
+    series = timeline.series(service, Signal.LOG_PATTERN, "log pattern", lines, query)
+    rise = max(timeline.shifts(series), key=lambda shift: shift.strength, default=None)
+    if not (rise and rise.span):
+        return []
+    episode = Span(rise.span.start, min(rise.span.end + timeline.step, timeline.span.end))
+    [waits] = source.read([LineRequest(episode, waiting, _MAX_COMPARED_WAITS)], context)
+    # The longer the wait, the fewer transactions are old enough to be its blocker.
+    if not (longest := max(waits, key=lambda line: mysql.seconds_waited(line.text), default=None)):
+        return []
+    around = Span(longest.time - mysql.MAX_RECORD_SECONDS, longest.time + mysql.MAX_RECORD_SECONDS)
+    [report] = source.read([LineRequest(around, everything, _MAX_REPORT_LINES)], context)
+    events = read_events(line for line in report if line.stream == longest.stream)
+    return [
+        candidate
+        for template in list(mine_templates([e for e in events if mysql.LOCK_WAIT in e.line]))[:1]
+        for candidate in exact_candidates(template, sample, series, waiting)
+        if candidate.shift.span and candidate.shift.span.overlaps(episode)
+    ]
+
+
+def _same_waits(known: PatternCandidate, found: PatternCandidate) -> bool:
+    same = known.series.service == found.series.service and mysql.LOCK_WAIT in known.example.line
+    first, second = known.shift.span, found.shift.span
+    return same and bool(first and second and first.overlaps(second))
 
 
 def reload_facts(

@@ -18,7 +18,12 @@ from opsagent.agents.logs.counts import (
     services_with_more_failures,
     silences,
 )
-from opsagent.agents.logs.details import products_of, reload_facts, with_whole_examples
+from opsagent.agents.logs.details import (
+    products_of,
+    reload_facts,
+    with_lock_waits,
+    with_whole_examples,
+)
 from opsagent.agents.logs.patterns import (
     PatternCandidate,
     as_looked_up,
@@ -123,6 +128,8 @@ class LogSweep:
         self.sampled_lines.extend(line for sample, _ in sampled for line in sample.lines)
         whole = partial(with_whole_examples, self.source, patterns)
         patterns = attempt("read whole stack traces", whole, self.context) or patterns
+        waits = partial(with_lock_waits, self.source, patterns, [sample for sample, _ in sampled])
+        patterns = attempt("read InnoDB's lock waits", waits, self.context) or patterns
         pattern_facts = list(self._pattern_facts(patterns))
         yield from pattern_facts
         products = products_of(active, self.sampled_lines)

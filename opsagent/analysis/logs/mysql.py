@@ -14,9 +14,11 @@ SLOW_HEADER = re.compile(r"# (?:Time|User@Host|Thread_id|Query_time|Rows_affecte
 SLOW_BANNER = re.compile(r"\S++(?<=,) Version: .* started with:$|Tcp port: \d|Time\s++Id Command\s")
 _BEFORE_STATEMENT = re.compile(rf"#|use \S+;$|{STATEMENT_TIME.pattern}")
 
-_WAIT = re.compile(r"-++ (TRX HAS BEEN WAITING (\d{1,15}) (SEC|us|ns) FOR THIS LOCK TO BE GRANTED)")
+LOCK_WAIT = "TRX HAS BEEN WAITING"
+_WAIT = re.compile(rf"-++ ({LOCK_WAIT} (\d{{1,15}}) (SEC|us|ns) FOR THIS LOCK TO BE GRANTED)")
 _TRANSACTION = re.compile(r"---TRANSACTION (?:\S++ ACTIVE (?:\(PREPARED\) )?(\d{1,15}) sec)?")
-_IN_REPORT = re.compile(rf".{{0,60}}INNODB MONITOR OUTPUT$|{_TRANSACTION.pattern}|{_WAIT.pattern}")
+_HEADING = re.compile(r".{0,60}INNODB MONITOR OUTPUT$")
+_IN_REPORT = re.compile(rf"{_HEADING.pattern}|{_TRANSACTION.pattern}|{_WAIT.pattern}")
 _THREAD = re.compile(r"M\w++ thread id (\d++),")
 _ROW_LOCKS = re.compile(r" [1-9]\d*+ row lock\(s\)")
 _AFTER_TRANSACTIONS, _AFTER_REPORT = "FILE I/O", "END OF INNODB MONITOR OUTPUT"
@@ -24,7 +26,7 @@ _SECONDS_IN = {"SEC": 1, "us": 1e-6, "ns": 1e-9}
 _DATED = re.compile(r"\d{4}-\d\d-\d\d[T ]|\d++ \[[A-Z]")  # a file's lines have lost their date
 
 _MIN_WAIT_SECONDS = 1  # Postgres, too, logs no shorter wait
-_MAX_RECORD_SECONDS = 2.0  # a shipper may send one record in two rounds
+MAX_RECORD_SECONDS = 2.0  # a shipper may send one record in two rounds
 _MAX_STATEMENT_LENGTH = 1000
 
 
@@ -63,11 +65,12 @@ class MysqlReader:
     _in_slow_entry: bool = False
     _slow: MysqlRecord | None = None
     _transactions: list[_Transaction] | None = None  # None outside a report of InnoDB's monitor
+    _saw_heading: bool = False  # without it, the list of transactions may lack its first ones
     _waits: list[tuple[float, MysqlRecord]] = field(default_factory=list)
 
     def takes(self, entry: LogLine) -> bool:
         """Read an entry if it is part of such a record, and return whether it was."""
-        if entry.time - self._opened > _MAX_RECORD_SECONDS:  # its end was cut off
+        if entry.time - self._opened > MAX_RECORD_SECONDS:  # its end was cut off
             self._in_slow_entry, self._slow, self._transactions = False, None, None
         first = entry.text.partition("\n")[0].rstrip()
         opens = SLOW_HEADER.match(first) or STATEMENT_TIME.match(first) or _IN_REPORT.match(first)
@@ -98,11 +101,12 @@ class MysqlReader:
     def _read_report(self, entry: LogLine, line: str) -> None:
         if self._transactions is None:
             self._transactions, self._waits = [_Transaction()], []
+            self._saw_heading = bool(_HEADING.match(line))
         current = self._transactions[-1]
         if opened := _TRANSACTION.match(line):
             self._transactions.append(_Transaction(float(opened[1] or 0)))
         elif wait := _WAIT.match(line):
-            current.waits, seconds = True, int(wait[2]) * _SECONDS_IN[wait[3]]
+            current.waits, seconds = True, seconds_waited(line)
             if seconds >= _MIN_WAIT_SECONDS:
                 self.records.append(MysqlRecord(entry, line, wait[1], current.statement))
                 self._waits.append((seconds, self.records[-1]))
@@ -121,8 +125,19 @@ class MysqlReader:
         """InnoDB does not say who blocks whom, so a thread is named only if no other can be it."""
         longest = max((seconds for seconds, _ in self._waits), default=0) // 1
         holders = [t for t in transactions if t.holds_rows and not t.waits and t.age >= longest]
-        for _, record in self._waits if len(holders) == 1 else ():
+        for _, record in self._waits if len(holders) == 1 and self._saw_heading else ():
             record.blocker = holders[0].thread
+
+
+def is_line_of_report(text: str) -> bool:
+    """Return whether an entry is a single line that only InnoDB's monitor writes."""
+    return "\n" not in text.strip() and bool(_IN_REPORT.match(text))
+
+
+def seconds_waited(line: str) -> float:
+    """Return how long a transaction has waited for a row, or 0 if the line does not say."""
+    wait = _WAIT.match(line)
+    return int(wait[2]) * _SECONDS_IN[wait[3]] if wait else 0
 
 
 def _is_own_entry(line: str) -> bool:
