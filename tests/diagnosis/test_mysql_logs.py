@@ -117,7 +117,14 @@ def test_the_blocker_is_named(ask):
         (monitor([(616, 34, 21)]).partition("\n")[2], [""]),
         (monitor([(616, 34, 21)], "214461 us"), []),
     ],
-    ids=["others-are-young-or-hold-nothing", "mysql", "two-could-be", "no-end", "no-start", "short-wait"],
+    ids=[
+        "others-are-young-or-hold-nothing",
+        "mysql",
+        "two-could-be",
+        "no-end",
+        "no-start",
+        "short-wait",
+    ],
 )
 def test_a_blocker_is_named_only_if_no_other_can_be_it(report, blockers):
     events = read_events(LogLine(ONSET, "db", text) for text in report.splitlines())

@@ -22,6 +22,7 @@ def statuses(series, ok="2xx", bad="5xx"):
 # The labels of all its series, and their usual levels.
 SERVERS = {
     "pgbouncer": (target("pgbouncer"), {"pgbouncer_up": 1, "pgbouncer_config_max_client_connections": 100, "pgbouncer_pools_client_active_connections database=shop user=app": 30, "pgbouncer_pools_client_waiting_connections database=shop user=app": 0, "pgbouncer_pools_client_maxwait_seconds database=shop user=app": 0, "+pgbouncer_stats_totals_queries_pooled_total database=shop": 200, "+pgbouncer_stats_totals_queries_duration_seconds_total database=shop": 1}),
+    "spreaker pgbouncer": (target("pgbouncer"), {"pgbouncer_up": 1, "pgbouncer_config_max_client_conn": 100, "pgbouncer_pools_client_active_connections database=shop user=app": 10, "pgbouncer_pools_client_waiting_connections database=shop user=app": 0, "pgbouncer_pools_client_maxwait_seconds database=shop user=app": 0, "+pgbouncer_stats_queries_total database=shop": 200, "+pgbouncer_stats_queries_duration_microseconds_total database=shop": 1e6}),
     "kafka": (target("kafka") | {"consumergroup": "cart"}, {"kafka_consumergroup_lag topic=orders partition=0": 20, "kafka_consumergroup_lag topic=orders partition=1": -1}),
     "kafka-lag-exporter": (target("lag") | {"group": "cart"}, {"kafka_consumergroup_group_lag topic=orders": 20, "kafka_consumergroup_group_max_lag_seconds": 1}),
     "kminion": (target("kminion") | {"group_id": "cart"}, {"kminion_kafka_consumer_group_topic_lag topic_name=orders": 20}),
@@ -34,7 +35,7 @@ SERVERS = {
     "rabbitmq": (target("rabbitmq"), {"rabbitmq_process_resident_memory_bytes": 2e8, "rabbitmq_resident_memory_limit_bytes": 1e9, "rabbitmq_alarms_memory_used_watermark": 0, "rabbitmq_alarms_free_disk_space_watermark": 0, "rabbitmq_queue_messages_ready vhost=/ queue=orders": 3, "+rabbitmq_global_messages_redelivered_total protocol=amqp091": 0, "+rabbitmq_global_messages_received_total protocol=amqp091": 50}),
     "rabbitmq-exporter": (target("rabbitmq"), {"rabbitmq_up": 1, "rabbitmq_running node=a": 1, "rabbitmq_node_mem_used node=a": 2e8, "rabbitmq_node_mem_limit node=a": 1e9, "rabbitmq_queue_messages_unacknowledged queue=orders": 3, "+rabbitmq_queue_messages_redelivered_total queue=orders": 0}),
     "mongodb": (target("mongodb"), {"mongodb_up": 1, "mongodb_ss_connections conn_type=current": 50, "mongodb_ss_connections conn_type=available": 950, "mongodb_ss_connections conn_type=totalCreated": 5000, "mongodb_ss_globalLock_currentQueue count_type=total": 0, "+mongodb_ss_opLatencies_latency op_type=reads": 2e5, "+mongodb_ss_opLatencies_ops op_type=reads": 100, "mongodb_rs_members_optimeDate member_state=PRIMARY": 1e6, "mongodb_rs_members_optimeDate member_state=SECONDARY": 1e6}),
-    "old mongodb": (target("mongodb"), {"mongodb_up": 1, "mongodb_connections state=current": 50, "mongodb_connections state=available": 950, "+mongodb_asserts_total type=user": 0.1}),
+    "old mongodb": (target("mongodb"), {"mongodb_up": 1, "mongodb_connections state=current": 50, "mongodb_connections state=available": 950, "+mongodb_asserts_total type=user": 0.1, "mongodb_global_lock_current_queue type=reader": 0, "mongodb_global_lock_current_queue type=writer": 0, "+mongodb_op_counters_total type=update": 5}),
     "elasticsearch": (target("elasticsearch"), {"elasticsearch_cluster_health_status cluster=main color=red": 0, "elasticsearch_cluster_health_status cluster=main color=yellow": 1, f"elasticsearch_jvm_memory_used_bytes {NODE} area=heap": 5e8, f"elasticsearch_jvm_memory_max_bytes {NODE} area=heap": 1e9, f"elasticsearch_filesystem_data_available_bytes {NODE}": 6e10, f"elasticsearch_filesystem_data_size_bytes {NODE}": 1e11, f"+elasticsearch_thread_pool_rejected_count {NODE} type=write": 0, f"+elasticsearch_indices_search_query_total {NODE}": 100, f"+elasticsearch_indices_search_query_time_seconds {NODE}": 1, "elasticsearch_indices_settings_stats_read_only_indices": 0}),
     "haproxy": (target("haproxy"), {**statuses("haproxy_frontend_http_responses_total proxy=web"), **statuses("haproxy_backend_http_responses_total proxy=cart"), **statuses("haproxy_server_http_responses_total proxy=cart server=a"), "+haproxy_backend_http_responses_total proxy=cart code=other": 1, "haproxy_backend_response_time_average_seconds proxy=cart": 0.05, "haproxy_backend_status proxy=cart state=UP": 1, "haproxy_process_current_connections": 20, "haproxy_process_max_connections": 200}),
     "haproxy-exporter": (target("haproxy"), {"haproxy_up": 1, **statuses("haproxy_frontend_http_responses_total frontend=web"), **statuses("haproxy_backend_http_responses_total backend=cart"), "haproxy_backend_up backend=cart": 1}),
@@ -63,6 +64,8 @@ FAULTS = {
     "pgbouncer/waiting": ("pgbouncer", "pgbouncer", "connection-pool", 40, {"client_waiting": 40}),
     "pgbouncer/full": ("pgbouncer", "pgbouncer", "connection-pool", 1, {"client_active": 100}),
     "pgbouncer/slow": ("pgbouncer", "pgbouncer", "latency", 0.5, {"duration": 100}),
+    "pgbouncer/spreaker full": ("spreaker pgbouncer", "pgbouncer", "connection-pool", 1, {"client_active": 100}),
+    "pgbouncer/spreaker slow": ("spreaker pgbouncer", "pgbouncer", "latency", 0.5, {"duration": 1e8}),
     "kafka/unknown partition": ("kafka", "cart", "queue-lag", 5e4, {"partition=0": 5e4}),
     "kafka-lag-exporter": ("kafka-lag-exporter", "cart", "queue-lag", 5e4, {"group_lag": 5e4}),
     "kminion": ("kminion", "cart", "queue-lag", 5e4, {"lag": 5e4}),
@@ -83,6 +86,7 @@ FAULTS = {
     "mongodb/slow": ("mongodb", "mongodb", "latency", 0.4, {"Latencies_latency": 4e7}),
     "mongodb/replica": ("mongodb", "mongodb", "queue-lag", 600, {"SECONDARY": 4e5}),
     "mongodb/old names": ("old mongodb", "mongodb", "connection-pool", 0.99, {"=current": 990, "=available": 10}),
+    "mongodb/fsyncLock": ("old mongodb", "mongodb", "locks", 129, {"type=writer": 129}),
     "elasticsearch/red": ("elasticsearch", "elasticsearch", "crash", 1, {"=red": 1, "=yellow": 0}),
     "elasticsearch/heap": ("elasticsearch", "elasticsearch", "memory", 0.98, {"memory_used": 9.8e8}),
     "elasticsearch/disk": ("elasticsearch", "elasticsearch", "disk", 0.96, {"available": 4e9}),

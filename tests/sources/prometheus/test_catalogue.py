@@ -92,6 +92,8 @@ def test_a_users_family_is_not_mixed_with_a_later_one_of_the_same_name():
         ("[catalogue.jvm.signals.memory]\nunit = 'kg'", "catalogue.jvm.signals.memory.unit in"),
         ("[catalogue.jvm.signals.memory]\nquery = 'x'", "it needs $by and {$where}"),
         ("[catalogue.jvm.signals.memory]\nquery = 'sum by ($by) (x{$where}'", "memory.query in"),
+        ("[catalogue.mysql.collectors.status]\nfailed = 'x'", "collectors.status.failed in"),
+        ("[catalogue.mysql.collectors.status]\nneded = 'x'", "Try: needed"),
         ("catalogue.mine = 3", "catalogue.mine in"),
     ],
 )

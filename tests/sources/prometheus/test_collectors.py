@@ -144,6 +144,12 @@ def test_an_unread_replica_does_not_hold_up_another_service(ask):
     assert ask("told to replicate", "--service", "api").report["verdict"] == "healthy"
 
 
+def test_a_check_can_be_turned_off(ask, home):
+    (home / "config.toml").write_text("[catalogue.mysql.collectors.replication]\nenabled = false")
+
+    assert ask("told to replicate").report["verdict"] == "healthy"
+
+
 def test_stop_replica_shows_without_the_replica_s_status(ask):
     run = ask("stop replica")
 
