@@ -1,8 +1,9 @@
 """log-agent, which sweeps a small source whole and a large one in parts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from typing import NamedTuple
 
 from opsagent.agents.base import Agent, Assignment, Host, Lead, Tool
 from opsagent.agents.digging import Trouble, if_exact
@@ -12,6 +13,7 @@ from opsagent.agents.logs.counts import (
 )
 from opsagent.agents.logs.sampling import Timeline, counting_grid
 from opsagent.agents.logs.screening import (
+    Selection,
     access_logs_to_parse,
     first_selection,
     second_selection,
@@ -24,6 +26,7 @@ from opsagent.diagnosis.graph import CallGraph
 from opsagent.domain.events import Context
 from opsagent.domain.evidence import Evidence, Finding, Gap
 from opsagent.domain.logs import LineCounts, LineFilter
+from opsagent.domain.scope import Scope
 from opsagent.domain.signals import LOG_SIGNALS, Signal, Subtype
 from opsagent.sources.protocols import LogSource
 from opsagent.util.concurrency import side_by_side
@@ -31,6 +34,13 @@ from opsagent.util.units import counted
 
 _ALL = LineFilter()
 _MAX_NEARBY_SERVICES = 6
+
+
+class _Swept(NamedTuple):
+    selection: Selection
+    sweep: LogSweep | None
+    facts: list[Evidence]
+    gaps: list[Gap]
 
 
 class LogAgent(Agent):
@@ -85,29 +95,51 @@ def _screened(source: LogSource, assignment: Assignment) -> list[Evidence | Gap]
     [everything] = source.count(grid, step, [_ALL], context)
     if not reaches_window(everything, step, scope):
         return None
-    everyone, first = set(everything.by_service), first_selection(source, assignment)
-    # The screen's gaps, like its facts, give way to those of a search of everything.
-    screening = replace(context, gaps=[])
-    sweep = LogSweep.open(first, scope, screening, first.share_of(everything))
-    lines = list(sweep.evidence()) if sweep else []
-    metrics = finding.evidence if (finding := assignment.wait_for("metric-agent")) else ()
-    again = still_to_search(everyone, lines, metrics, assignment) - {*first.names}
-    second = second_selection(source, set() if again == everyone else again, metrics, assignment)
-    fuller = LogSweep.open(second, scope, context, second.share_of(everything)) if again else None
-    lines = [fact for fact in lines if fact.service not in again]
-    lines += fuller.evidence() if fuller else ()
+
+    @cache
+    def metrics() -> Sequence[Evidence]:
+        return finding.evidence if (finding := assignment.wait_for("metric-agent")) else ()
+
+    def sweep(part: Selection, context: Context) -> _Swept:
+        opened = LogSweep.open(part, scope, context, part.share_of(everything))
+        return _Swept(part, opened, list(opened.evidence()) if opened else [], context.gaps)
+
+    everyone = set(everything.by_service)
+    # A gate's own logs are needed whatever the metrics show, so it does not wait for them.
+    first = first_selection(source, everyone, () if scope.confined else metrics(), assignment)
+    parts = [sweep(first, replace(context, gaps=[]))]
+    again = still_to_search(everyone, parts[0].facts, metrics(), assignment)
+    again -= set() if first.excludes else first.within(everyone)
+    if again:
+        second = second_selection(source, everyone, again, metrics(), assignment)
+        parts.append(sweep(second, replace(context, gaps=[])))
+    lines = [fact for fact in parts[0].facts if fact.service not in again]
+    lines += [fact for part in parts[1:] for fact in part.facts]
     requests = []
-    for each in filter(None, [sweep if first.names else None, fuller]):
-        names = each.counts[_ALL].by_service if each.shortlist is None else each.shortlist
-        requests += each.request_facts(assignment, access_logs_to_parse(names, metrics, assignment))
-    gaps = screening.gaps if first.names or second.names or not again else []
-    if rest := everyone - again - {*first.names}:
-        how = "were not read" if first.names else "were searched only for warnings and errors"
-        text = f"The logs are large, so those of {counted(len(rest), 'service')} {how}."
-        signal = Signal.LOG_ERRORS if first.names else Signal.LOG_PATTERN
-        gaps.append(unread_gap(text, rest, signal, scope))
+    for part, opened, _, _ in parts:
+        if opened and not (part is first and part.excludes):
+            names = opened.counts[_ALL].by_service if opened.shortlist is None else opened.shortlist
+            parsed = access_logs_to_parse(names, metrics(), assignment)
+            requests += opened.request_facts(assignment, parsed)
+    # The gaps of a screen, like its facts, give way to those of a search of everything.
+    gaps = [gap for part in (parts[1:] if again == everyone else parts) for gap in part.gaps]
+    gaps += _unread_gaps(first, everyone, again, scope)
     timeline = Timeline.covering(everything, LineCounts({}), grid, step, scope.window)
     return [*_timed_once(lines, requests), *silences(source, everything, timeline, scope), *gaps]
+
+
+def _unread_gaps(
+    first: Selection, everyone: set[str], again: set[str], scope: Scope
+) -> Iterator[Gap]:
+    selected = first.within(everyone)
+    screened = selected if first.excludes else set()
+    for names, how, signal in (
+        (everyone - selected - again, "were not read", Signal.LOG_ERRORS),
+        (screened - again, "were searched only for warnings and errors", Signal.LOG_PATTERN),
+    ):
+        if names:
+            text = f"The logs are large, so those of {counted(len(names), 'service')} {how}."
+            yield unread_gap(text, names, signal, scope)
 
 
 def _timed_once(lines: list[Evidence], requests: list[Evidence]) -> list[Evidence]:

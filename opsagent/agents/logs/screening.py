@@ -1,8 +1,8 @@
 """Decides whose lines to search in full, where a search of all would strain the server.
 
 Looking for every failure word in every line takes Loki ten times as long as leaving out the info
-and debug lines first. So a large source is screened that way, and the metrics then show whose lines
-must be searched in full. Unless they show an incident, that is everybody's.
+and debug lines first. So the metrics show whose lines must be searched, and how closely. Unless
+they show an incident, that is everybody's, in full.
 """
 
 from collections.abc import Iterable, Sequence
@@ -19,7 +19,7 @@ from opsagent.sources.protocols import LogSource
 from opsagent.util.units import Span
 
 _BELOW_WARNING = ("INFO", "=info", ':"info', "DEBUG", "=debug", ':"debug')
-_MAX_CALLEES, _MAX_TROUBLED = 6, 3
+_MAX_CALLEES, _MAX_TROUBLED, _MAX_SCREENED = 6, 3, 12
 
 
 @dataclass(frozen=True)
@@ -64,27 +64,43 @@ class Selection:
         steps = counts.by_service
         return LineCounts({n: steps[n] for n in self.names if n in steps}) if self.names else counts
 
+    def within(self, everyone: set[str]) -> set[str]:
+        return {*self.names} or everyone
+
     def _narrowed(self, wanted: LineFilter) -> LineFilter:
         is_search = wanted.kind is not LineKind.ALL and not wanted.contains
         excludes = (*self.excludes, *wanted.excludes) if is_search else wanted.excludes
         return replace(wanted, services=wanted.services or self.names, excludes=excludes)
 
 
-def first_selection(source: LogSource, assignment: Assignment) -> Selection:
-    """Select all services' warnings and errors, or with --service, its and its callees' lines."""
-    if not assignment.scope.confined:
-        return Selection(source, excludes=_BELOW_WARNING)
-    asked, graph = assignment.scope.services, CallGraph(assignment.calls)
-    callees = sorted({callee for name in asked for callee in graph.callees(name)})
-    return Selection(source, tuple(dict.fromkeys([*asked, *callees[:_MAX_CALLEES]])))
+def first_selection(
+    source: LogSource, everyone: set[str], metrics: Sequence[Evidence], task: Assignment
+) -> Selection:
+    """Select the lines that are needed whatever the logs will show."""
+    asked, graph, measured = task.scope.services, CallGraph(task.calls), TroubleSoFar(metrics, task)
+    if task.scope.confined:
+        callees = sorted({callee for name in asked for callee in graph.callees(name)})
+        return Selection(source, tuple(dict.fromkeys([*asked, *callees[:_MAX_CALLEES]])))
+    if not measured.is_incident:
+        return Selection(source)
+    near = {*measured.causes, *measured.troubled[:_MAX_SCREENED]}
+    near |= {callee for name in measured.causes for callee in graph.callees(name)}
+    names = everyone & near if measured.causes else ()
+    return Selection(source, tuple(sorted(names)), _BELOW_WARNING)
 
 
 def second_selection(
-    source: LogSource, names: set[str], metrics: Sequence[Evidence], task: Assignment
+    source: LogSource,
+    everyone: set[str],
+    names: set[str],
+    metrics: Sequence[Evidence],
+    task: Assignment,
 ) -> Selection:
     """Select these services' lines, without info and debug if a named service shows the cause."""
+    if names == everyone:
+        return Selection(source)
     shows_cause = not {*task.scope.services}.isdisjoint(TroubleSoFar(metrics, task).causes)
-    is_explained = task.scope.confined and shows_cause and set() < names <= _measured_in(metrics)
+    is_explained = task.scope.confined and shows_cause and names <= _measured_in(metrics)
     return Selection(source, tuple(sorted(names)), _BELOW_WARNING if is_explained else ())
 
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
+from functools import lru_cache
 from typing import NamedTuple
 
 from opsagent.analysis.logs.access import DURATION, PROBE, STATUS, UNIT, AccessLayout
@@ -54,12 +54,19 @@ def selector(matchers: Sequence[str]) -> str:
     return f"{{{', '.join(matchers)}}}"
 
 
-def lines(matchers: Sequence[str], line_filter: LineFilter, levels: Levels | None = None) -> str:
+def lines(
+    matchers: Sequence[str],
+    line_filter: LineFilter,
+    levels: Levels | None = None,
+    any_of: tuple[str, ...] = (),
+) -> str:
+    """Build the query for a filter's lines. They must also contain one of `any_of`, if given."""
     stages = [selector(matchers), *(levels.stages(line_filter.kind) if levels else ())]
     stages += [f"|= {quoted(text)}" for text in line_filter.contains]
     stages += [f"!= {quoted(text)}" for text in line_filter.excludes]
     # Unlike a matcher in the selector, this also reads structured metadata.
     stages += [f"| {name}={quoted(value)}" for name, value in line_filter.labels]
+    stages += [_containing_any(any_of)] if any_of else []
     if line_filter.kind is not LineKind.ALL:
         rule = RULES[line_filter.kind]
         stages.append(_containing_any(rule.hints))
@@ -74,8 +81,9 @@ def counts(
     line_filter: LineFilter,
     step: int,
     levels: Levels | None = None,
+    any_of: tuple[str, ...] = (),
 ) -> str:
-    selected = lines(matchers, line_filter, levels)
+    selected = lines(matchers, line_filter, levels, any_of)
     return f"sum by ({', '.join(by)}) (count_over_time({selected} [{step}s]))"
 
 
@@ -101,7 +109,7 @@ def durations(
     return f"quantile_over_time({quantile}, {selected} [{step}s]) by ({', '.join(by)})"
 
 
-@cache
+@lru_cache(maxsize=16)
 def _containing_any(texts: tuple[str, ...]) -> str:
     """Loki 2 has no `or` between texts, but every version turns this pattern into plain searches.
 

@@ -6,12 +6,14 @@ import re
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 
 from opsagent.analysis.logs.access import STATUS, AccessLayout
+from opsagent.analysis.logs.levels import RULES
 from opsagent.domain.events import Context
-from opsagent.domain.logs import LineCounts, LineFilter, LineRequest, LogLine
+from opsagent.domain.logs import LineCounts, LineFilter, LineKind, LineRequest, LogLine
 from opsagent.domain.signals import Series, Signal
 from opsagent.errors import QueryRefusedError
 from opsagent.http.client import PARALLEL_QUERIES, HttpClient
@@ -19,6 +21,7 @@ from opsagent.sources.identity import ServiceDirectory
 from opsagent.sources.loki import logql
 from opsagent.sources.loki.api import Budget, Limits, LokiApi, SeriesCounts
 from opsagent.sources.loki.logql import Levels, shards
+from opsagent.sources.loki.prefilter import prefilter
 from opsagent.sources.loki.streams import Group, Streams, find_streams, with_layouts
 from opsagent.sources.matchers import Matcher, quoted, unusable_notes
 from opsagent.sources.request_series import QUANTILES, RequestTally
@@ -27,6 +30,7 @@ from opsagent.util.units import Span, Unit, listed
 
 _TOO_MANY_SERIES = re.compile(r"maximum (?:number )?of series \((\d+)\)")
 _MAX_SHARDS = 64
+_FEW_GROUPS = 20  # one or two samples cover this many
 
 _SLICES, _SLICE_SHARE = 6, 1 / 200
 _LATE_SECONDS = 60  # the newest lines may not have been ingested yet
@@ -60,7 +64,7 @@ class Loki:
         self._streams: Streams | None = None
         self._listed_for = Span(0, 0)
         self._skipped: frozenset[str] = frozenset()
-        self._is_high_volume = self._has_layouts = False
+        self._is_high_volume = False
         self._by_service: dict[str, list[Group]] | None = None
         self._keys: dict[Group, str | None] = {}
 
@@ -73,7 +77,7 @@ class Loki:
         return {"streams": list(streams.by)} if streams else {}
 
     def fit_budget(self, span: Span, wanted: Sequence[str], context: Context) -> list[str]:
-        if not (streams := self._learn(span, context, wanted)):
+        if not (streams := self._learn(span, context, [LineFilter(services=(n,)) for n in wanted])):
             return []
         for note in unusable_notes(self.name, self._matchers, streams.labels):
             context.note_gap(note)
@@ -93,11 +97,13 @@ class Loki:
     def count(
         self, span: Span, step: int, filters: Sequence[LineFilter], context: Context
     ) -> list[LineCounts]:
-        if not (streams := self._learn(span, context)):
+        searches = [each for each in filters if each != LineFilter(services=each.services)]
+        if not (streams := self._learn(span, context, searches)):
             return [LineCounts({}) for _ in filters]
 
         def count_one(line_filter: LineFilter) -> LineCounts:
-            query = partial(logql.counts, streams.by, line_filter=line_filter)
+            texts = self._prefilter(streams, line_filter)
+            query = partial(logql.counts, streams.by, line_filter=line_filter, any_of=texts)
             if self._is_high_volume and line_filter == LineFilter():
                 return self._estimate(query, span, step, context)
             return LineCounts.total(
@@ -108,13 +114,14 @@ class Loki:
         return side_by_side(count_one, filters, PARALLEL_QUERIES)
 
     def read(self, requests: Sequence[LineRequest], context: Context) -> list[list[LogLine]]:
-        if not requests or not (streams := self._learn(requests[0].span, context)):
+        filters = [request.filter for request in requests]
+        if not requests or not (streams := self._learn(requests[0].span, context, filters)):
             return [[] for _ in requests]
 
-        def read_one(request: LineRequest) -> list[LogLine]:
-            lines = []
+        def read_one(request: LineRequest, any_of: tuple[str, ...] = ()) -> list[LogLine]:
+            lines, any_of = [], any_of or self._prefilter(streams, request.filter)
             for levels, groups in self._parts(streams, request.filter).items():
-                query = logql.lines(streams.matchers_for(groups), request.filter, levels)
+                query = logql.lines(streams.matchers_for(groups), request.filter, levels, any_of)
                 entries = self._api(context).earliest(query, request.span, request.limit)
                 lines += [
                     LogLine(nanoseconds / 1e9, service, text, _stream_id(labels))
@@ -123,12 +130,17 @@ class Loki:
                 ]
             return sorted(lines, key=attrgetter("time"))[: request.limit]
 
+        # One pass answers several searches for rare texts.
+        if self._is_high_volume and (shared := _shared_search(requests)):
+            texts = tuple(request.filter.contains[0] for request in requests)
+            if len(found := read_one(shared, texts)) < shared.limit:
+                return [[line for line in found if text in line.text] for text in texts]
         return side_by_side(read_one, requests, PARALLEL_QUERIES)
 
     def requests(
         self, span: Span, step: int, services: Sequence[str], context: Context
     ) -> list[Series]:
-        if not (streams := self._learn(span, context)):
+        if not (streams := self._learn(span, context, [LineFilter(services=tuple(services))])):
             return []
         by_layout = defaultdict(set)
         for group in sorted(self._groups(services) & streams.access_layouts.keys()):
@@ -159,15 +171,31 @@ class Loki:
                 self._streams, self._listed_for = streams, span
             return self._streams
 
-    def _learn(self, span: Span, context: Context, wanted: Sequence[str] = ()) -> Streams | None:
-        """Return the streams with their layouts, which listing the services does not need."""
+    def _learn(self, span: Span, context: Context, filters: Sequence[LineFilter]) -> Streams | None:
+        """Return the streams, with the layouts that these filters need.
+
+        A sample opens every stream, so of many services only those that are read are sampled.
+        """
         self._discover(span, context)
         with self._lock:
-            if self._streams and not self._has_layouts:
-                first = self._groups(wanted) if wanted else frozenset()
-                self._streams = with_layouts(self._api(context), self._streams, span, first)
-                self._has_layouts = True
+            if not (streams := self._streams):
+                return None
+            named = [name for each in filters for name in each.services]
+            wanted = self._groups(named) if named else frozenset()
+            is_all = len(streams.groups) <= _FEW_GROUPS or not all(f.services for f in filters)
+            # The first sample also shows whether Loki wants certain labels in every selector.
+            first = frozenset(() if streams.sampled or wanted else sorted(streams.groups)[:1])
+            if groups := (streams.groups if is_all else wanted | first) - streams.sampled:
+                api, listed_for = self._api(context), self._listed_for
+                self._streams = with_layouts(api, streams, listed_for, groups, wanted)
             return self._streams
+
+    def _prefilter(self, streams: Streams, line_filter: LineFilter) -> tuple[str, ...]:
+        """Return texts that speed up a search for a kind of line, if nothing else narrows it."""
+        narrowed = line_filter.contains or line_filter.excludes
+        if narrowed or line_filter.kind is LineKind.ALL or not self._is_high_volume:
+            return ()
+        return prefilter(RULES[line_filter.kind].hints, streams.examples)
 
     def _parts(
         self, streams: Streams, line_filter: LineFilter, *, counting: bool = False
@@ -299,6 +327,13 @@ class Loki:
             whose = listed([*unlisted])
             text = f"{self.name} has logs of {whose} but did not list them, so they were not read."
             context.note_gap(text, blind=True, signal=Signal.LOG_ERRORS, services=unlisted)
+
+
+def _shared_search(requests: Sequence[LineRequest]) -> LineRequest | None:
+    """Return what several requests have in common, if they differ only in one text each."""
+    rest = {replace(each, filter=replace(each.filter, contains=())) for each in requests}
+    are_searches = all(len(each.filter.contains) == 1 for each in requests)
+    return rest.pop() if are_searches and len(rest) == 1 < len(requests) else None
 
 
 def _count_until_the_end(

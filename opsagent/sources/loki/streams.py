@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import chain, zip_longest
 from typing import TypeVar
 
 from opsagent.analysis.logs.access import AccessLayout, learn_access_layout
@@ -66,6 +67,8 @@ class Streams:
     workloads: Mapping[Group, set[str]]  # the workloads whose pods write each group
     collectors: frozenset[str] = frozenset()  # values of the service's label that name no service
     # The rest is set by `with_layouts`.
+    sampled: frozenset[Group] = frozenset()
+    examples: tuple[str, ...] = ()  # lines of the sampled groups, taken from each in turn
     level_label: str = ""  # set if the level is in a label and not in the lines
     level_layouts: Mapping[Group, LevelLayout] = field(default_factory=dict)
     access_layouts: Mapping[Group, AccessLayout] = field(default_factory=dict)
@@ -159,15 +162,17 @@ def _list_streams(
     return streams
 
 
-def with_layouts(api: LokiApi, streams: Streams, span: Span, wanted: frozenset[Group]) -> Streams:
-    """Learn each group's layout from its newest lines. The `wanted` groups come first."""
+def with_layouts(
+    api: LokiApi, streams: Streams, span: Span, groups: frozenset[Group], wanted: frozenset[Group]
+) -> Streams:
+    """Learn these groups' layouts from their newest lines. The `wanted` ones come first."""
     samples: dict[Group, list[LokiEntry]] = {}
-    remaining = streams.groups
+    remaining = groups
     for attempt in range(_MAX_SAMPLES):
-        groups = (attempt == _MAX_SAMPLES - 1 and remaining & wanted) or remaining
-        if not groups:
+        asked = (attempt == _MAX_SAMPLES - 1 and remaining & wanted) or remaining
+        if not asked:
             break
-        streams, entries = _newest_lines(api, streams, groups, span)
+        streams, entries = _newest_lines(api, streams, asked, span)
         found = defaultdict(list)
         for entry in entries:
             found[streams.values_in(entry.labels)].append(entry)
@@ -176,11 +181,23 @@ def with_layouts(api: LokiApi, streams: Streams, span: Span, wanted: frozenset[G
         if len(entries) < min(_SAMPLED_LINES, api.limits.lines):
             break
     samples = {g: lines[:: 1 + len(lines) // _MAX_LINES_TO_LEARN] for g, lines in samples.items()}
-    texts = {group: [entry.text for entry in entries] for group, entries in samples.items()}
+    texts = {g: [entry.text for entry in samples[g]] for g in samples if g not in streams.sampled}
     levels = _commonest({g: learn_level_layout(lines) for g, lines in texts.items()}, wanted)
     access = _commonest({g: learn_access_layout(lines) for g, lines in texts.items()}, wanted)
-    label = _level_label([entries for group, entries in samples.items() if group not in levels])
-    return replace(streams, level_label=label, level_layouts=levels, access_layouts=access)
+    label = streams.level_label or _level_label([samples[g] for g in texts if g not in levels])
+    streams = replace(
+        streams,
+        sampled=streams.sampled | groups,
+        examples=(*streams.examples, *filter(None, chain(*zip_longest(*texts.values())))),
+        level_label=label,
+        level_layouts={**streams.level_layouts, **levels},
+        access_layouts={**streams.access_layouts, **access},
+    )
+    # A service that has gone quiet may state its level in a label, as the others do.
+    if not label and groups - samples.keys() and (others := streams.groups - streams.sampled):
+        _, entries = _newest_lines(api, streams, others, span)
+        streams = replace(streams, level_label=_level_label([entries]))
+    return streams
 
 
 def _newest_lines(
