@@ -67,6 +67,12 @@ class TroubleSoFar:
         """Whether no cause shows, and it is not known what a service in trouble calls."""
         return not (self.causes or all(map(self._graph.callees, self._hurt)))
 
+    def is_contained_in(self, near: set[str]) -> bool:
+        """Return whether a gate passes, or its trouble is explained among services known near."""
+        calls_are_known = all(name in self._graph for name in self._hurt)
+        explained = bool(self.causes) and calls_are_known and near.issuperset(self.troubled)
+        return self.spares_the_gate or explained
+
     @cached_property
     def _graph(self) -> CallGraph:
         return CallGraph(self.assignment.calls)

@@ -92,7 +92,7 @@ class TableMetrics:
             context.note_gap(f"{unread_metrics_gap(unread)} {_NAMING_ADVICE}")
         return series
 
-    def screen(self, span: Span, context: Context) -> Screened:
+    def screen(self, span: Span, context: Context, near: Sequence[str] = ()) -> Screened:
         return Screened(self.overview(span, context))  # there is no server to spare
 
     def resources(self, span: Span, services: Sequence[str], context: Context) -> list[Series]:

@@ -178,9 +178,9 @@ class _TenantMetrics(_Tenants[_LiveMetrics]):
     ) -> list[Series]:
         return self._series(lambda source, ctx: source.outliers(span, window, moved, ctx), context)
 
-    def screen(self, span: Span, context: Context) -> Screened:
+    def screen(self, span: Span, context: Context, near: Sequence[str] = ()) -> Screened:
         self._note_empty_tenants(span, context)
-        answers = self._for_each(lambda source, ctx: source.screen(span, ctx), context).values()
+        answers = self._for_each(lambda each, ctx: each.screen(span, ctx, near), context).values()
         deferred = frozenset(name for answer in answers for name in answer.deferred)
         return Screened([series for answer in answers for series in answer.series], deferred)
 

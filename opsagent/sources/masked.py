@@ -224,8 +224,8 @@ class _MaskedMetrics(_MaskedSource):
     ) -> list[Series]:
         return self._masked(self._source.outliers(span, window, self._originals(moved), context))
 
-    def screen(self, span: Span, context: Context) -> Screened:
-        series, deferred = self._source.screen(span, context)
+    def screen(self, span: Span, context: Context, near: Sequence[str] = ()) -> Screened:
+        series, deferred = self._source.screen(span, context, self._names.originals(near))
         return Screened(self._masked(series), frozenset(map(self._names.shown, sorted(deferred))))
 
     def resources(self, span: Span, services: Sequence[str], context: Context) -> list[Series]:

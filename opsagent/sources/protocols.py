@@ -118,10 +118,11 @@ class MetricSource(Source, Protocol):
     ) -> list[Series]:
         """Return every signal of every service, or with `like`, at least those series."""
 
-    def screen(self, span: Span, context: Context) -> Screened:
+    def screen(self, span: Span, context: Context, near: Sequence[str] = ()) -> Screened:
         """Return an overview, which may defer the CPU, memory and pools of those serving requests.
 
-        `outliers` passes over a deferred service until `resources` has been called for it.
+        With `near`, the requests of the other deferred services are left out too. `outliers` passes
+        over a deferred service until `resources` has been called for it.
         """
 
     def resources(self, span: Span, services: Sequence[str], context: Context) -> list[Series]:

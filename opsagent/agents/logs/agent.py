@@ -97,8 +97,8 @@ def _screened(source: LogSource, assignment: Assignment) -> list[Evidence | Gap]
         return None
 
     @cache
-    def metrics() -> Sequence[Evidence]:
-        return finding.evidence if (finding := assignment.wait_for("metric-agent")) else ()
+    def metrics() -> Finding:
+        return assignment.wait_for("metric-agent") or Finding()
 
     def sweep(part: Selection, context: Context) -> _Swept:
         opened = LogSweep.open(part, scope, context, part.share_of(everything))
@@ -106,7 +106,9 @@ def _screened(source: LogSource, assignment: Assignment) -> list[Evidence | Gap]
 
     everyone = set(everything.by_service)
     # A gate's own logs are needed whatever the metrics show, so it does not wait for them.
-    first = first_selection(source, everyone, () if scope.confined else metrics(), assignment)
+    first = first_selection(
+        source, everyone, Finding() if scope.confined else metrics(), assignment
+    )
     parts = [sweep(first, replace(context, gaps=[]))]
     again = still_to_search(everyone, parts[0].facts, metrics(), assignment)
     again -= set() if first.excludes else first.within(everyone)

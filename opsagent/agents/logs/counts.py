@@ -152,12 +152,16 @@ class Recounts:
         }
 
 
+def are_many(lines: LineCounts) -> bool:
+    return sum(lines.by_step.values()) > _MANY_LINES
+
+
 def services_with_more_failures(
     everything: LineCounts, failures: LineCounts, timeline: Timeline, is_large: bool
 ) -> list[str] | None:
     """Rank the services whose failure lines rose. Return None if all can be counted anyway."""
     has_baseline = (timeline.times < timeline.compared.start).sum() >= FULL_BASELINE_SAMPLES
-    if sum(everything.by_step.values()) <= _MANY_LINES or not (has_baseline or is_large):
+    if not (are_many(everything) and (has_baseline or is_large)):
         return None
     rises = {}
     for service, steps in failures.by_service.items():

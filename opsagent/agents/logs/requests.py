@@ -97,7 +97,7 @@ class _AccessLogMetrics:
     ) -> list[Series]:
         return []
 
-    def screen(self, span: Span, context: Context) -> Screened:
+    def screen(self, span: Span, context: Context, near: Sequence[str] = ()) -> Screened:
         return Screened(self.overview(span, context))
 
     def resources(self, span: Span, services: Sequence[str], context: Context) -> list[Series]:

@@ -12,7 +12,7 @@ from opsagent.agents.base import Assignment
 from opsagent.agents.so_far import TroubleSoFar
 from opsagent.diagnosis.graph import CallGraph
 from opsagent.domain.events import Context
-from opsagent.domain.evidence import Evidence
+from opsagent.domain.evidence import Evidence, Finding
 from opsagent.domain.logs import LineCounts, LineFilter, LineKind, LineRequest, LogLine
 from opsagent.domain.signals import Series, Signal
 from opsagent.sources.protocols import LogSource
@@ -74,10 +74,14 @@ class Selection:
 
 
 def first_selection(
-    source: LogSource, everyone: set[str], metrics: Sequence[Evidence], task: Assignment
+    source: LogSource, everyone: set[str], metrics: Finding, task: Assignment
 ) -> Selection:
     """Select the lines that are needed whatever the logs will show."""
-    asked, graph, measured = task.scope.services, CallGraph(task.calls), TroubleSoFar(metrics, task)
+    asked, graph, measured = (
+        task.scope.services,
+        CallGraph(task.calls),
+        TroubleSoFar(metrics.evidence, task),
+    )
     if task.scope.confined:
         callees = sorted({callee for name in asked for callee in graph.callees(name)})
         return Selection(source, tuple(dict.fromkeys([*asked, *callees[:_MAX_CALLEES]])))
@@ -93,28 +97,30 @@ def second_selection(
     source: LogSource,
     everyone: set[str],
     names: set[str],
-    metrics: Sequence[Evidence],
+    metrics: Finding,
     task: Assignment,
 ) -> Selection:
     """Select these services' lines, without info and debug if a named service shows the cause."""
     if names == everyone:
         return Selection(source)
-    shows_cause = not {*task.scope.services}.isdisjoint(TroubleSoFar(metrics, task).causes)
+    shows_cause = not {*task.scope.services}.isdisjoint(TroubleSoFar(metrics.evidence, task).causes)
     is_explained = task.scope.confined and shows_cause and names <= _measured_in(metrics)
     return Selection(source, tuple(sorted(names)), _BELOW_WARNING if is_explained else ())
 
 
 def still_to_search(
-    everyone: set[str], logs: Sequence[Evidence], metrics: Sequence[Evidence], task: Assignment
+    everyone: set[str], logs: Sequence[Evidence], metrics: Finding, task: Assignment
 ) -> set[str]:
     """Return the services to search in full, given what the logs and the metrics show so far."""
-    scope, found = task.scope, TroubleSoFar([*metrics, *logs], task)
+    scope, found = task.scope, TroubleSoFar([*metrics.evidence, *logs], task)
     if found.spares_the_gate:
         return set()  # other services matter only as the cause of trouble in the named ones
-    measured = TroubleSoFar(metrics, task)
+    measured = TroubleSoFar(metrics.evidence, task)
     if found.may_come_from_anywhere if scope.confined else not measured.is_incident:
         return everyone
-    troubled = measured.troubled
+    troubled, graph = measured.troubled, CallGraph(task.calls)
+    if scope.confined and found.causes:  # the callers of a gate show only the effect
+        troubled = [name for name in troubled if graph.below(name).isdisjoint(scope.services)]
     # The worst-hit services are often victims, so without a cause no troubled one is passed over.
     suspects = [name for name in dict.fromkeys([*found.causes, *troubled]) if name in everyone]
     wanted = {*suspects[:_MAX_TROUBLED]} if found.causes else {*suspects, *found.callees}
@@ -123,19 +129,21 @@ def still_to_search(
 
 
 def access_logs_to_parse(
-    searched: Iterable[str], metrics: Sequence[Evidence], task: Assignment
+    searched: Iterable[str], metrics: Finding, task: Assignment
 ) -> tuple[str, ...]:
     """Return the services without request metrics, and before `healthy`, all that decide it.
 
     A proxy's access log can show slow or failed requests that never reach the service's metrics.
     """
     scope, skipped = task.scope, _measured_in(metrics)
-    if not TroubleSoFar(metrics, task).is_incident:
+    if not TroubleSoFar(metrics.evidence, task).is_incident:
         skipped = skipped - {*scope.services} if scope.confined else set()
     return tuple(sorted({*searched} - skipped))
 
 
-def _measured_in(metrics: Sequence[Evidence]) -> set[str]:
-    """Return the services whose metrics show their failed and their slow requests."""
-    failed = {fact.service for fact in metrics if fact.signal is Signal.ERRORS}
-    return failed & {fact.service for fact in metrics if fact.signal is Signal.LATENCY}
+def _measured_in(metrics: Finding) -> set[str]:
+    """Return the services whose metrics show failed and slow requests, even if left unread."""
+    failed = {fact.service for fact in metrics.evidence if fact.signal is Signal.ERRORS}
+    timed = {fact.service for fact in metrics.evidence if fact.signal is Signal.LATENCY}
+    unread = {name for gap in metrics.gaps if gap.signal is Signal.TRAFFIC for name in gap.services}
+    return failed & timed | unread

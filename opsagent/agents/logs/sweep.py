@@ -5,15 +5,18 @@ count the templates that stood out.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
+from operator import call
+from typing import Any
 
 from opsagent.agents.base import Assignment, attempt
 from opsagent.agents.evidence import is_too_long_to_excuse, mark_recurring, shift_fact
 from opsagent.agents.logs.counts import (
     Recounts,
     Rise,
+    are_many,
     services_that_crash,
     services_with_more_failures,
     silences,
@@ -45,6 +48,7 @@ from opsagent.domain.products import Role
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import Series, Signal
 from opsagent.sources.protocols import LogSource
+from opsagent.util.concurrency import side_by_side
 from opsagent.util.units import Span, listed
 
 _ALL, _FAILURES, _ERRORS = map(LineFilter, (LineKind.ALL, LineKind.FAILURE, LineKind.ERROR))
@@ -78,21 +82,31 @@ class LogSweep:
     ) -> "LogSweep | None":
         """Count all lines, failures and errors. Return None if the window has no lines."""
         grid, step = counting_grid(scope.with_baseline)
-        filters = [_FAILURES] if all_lines else [_ALL, _FAILURES]
-        counts = dict(zip(filters, source.count(grid, step, filters, context), strict=True))
-        counts |= {_ALL: all_lines} if all_lines else {}
+
+        def count(*filters: LineFilter) -> dict[LineFilter, LineCounts]:
+            return dict(zip(filters, source.count(grid, step, filters, context), strict=True))
+
+        @cache
+        def count_errors(services: tuple[str, ...]) -> list[LineCounts] | None:
+            errors = [replace(_ERRORS, services=services)]
+            return attempt("count errors", partial(source.count, grid, step, errors), context)
+
+        if not all_lines:
+            counts = count(_ALL, _FAILURES)
+        else:
+            # Few lines need no shortlist, so their errors need not wait for one.
+            steps: list[Callable[[], Any]] = [partial(count, _FAILURES)]
+            steps += [] if are_many(all_lines) else [partial(count_errors, ())]
+            counts = side_by_side(call, steps, len(steps))[0] | {_ALL: all_lines}
         if not reaches_window(counts[_ALL], step, scope):
             return None
         timeline = Timeline.covering(counts[_ALL], LineCounts({}), grid, step, scope.window)
         is_large = source.is_large(scope.with_baseline, context)
         risen = services_with_more_failures(counts[_ALL], counts[_FAILURES], timeline, is_large)
         shortlist = None if risen is None else tuple(dict.fromkeys([*scope.services, *risen]))
-        counts[_ERRORS] = LineCounts({})
-        if shortlist != ():
-            errors = [replace(_ERRORS, services=shortlist or ())]
-            counted = attempt("count errors", partial(source.count, grid, step, errors), context)
-            [counts[_ERRORS]] = counted or [LineCounts({})]
-            shortlist = shortlist if counted else ()
+        counted = count_errors(shortlist or ()) if shortlist != () else None
+        [counts[_ERRORS]] = counted or [LineCounts({})]
+        shortlist = shortlist if counted else ()
         timeline = Timeline.covering(counts[_ALL], counts[_ERRORS], grid, step, scope.window)
         return cls(source, scope, context, timeline, counts, shortlist)
 

@@ -37,12 +37,16 @@ from opsagent.agents.metrics.readings import (
     read_since,
     traffic_of,
 )
+from opsagent.agents.metrics.screening import (
+    reported_throughout,
+    services_near_gate,
+    services_to_examine,
+)
 from opsagent.agents.skills import load_prompt
 from opsagent.agents.so_far import TroubleSoFar, unread_gap
 from opsagent.analysis import thresholds
 from opsagent.analysis.changepoint import shift_against
 from opsagent.analysis.limits import find_limit_breach, weigh_by_requests
-from opsagent.diagnosis.graph import CallGraph
 from opsagent.domain.events import Context
 from opsagent.domain.evidence import Evidence, Finding, Gap
 from opsagent.domain.signals import SYMPTOMS, Series, Signal, Subtype
@@ -74,17 +78,41 @@ class MetricAgent(Agent):
         involved = (call for call in assignment.calls if not {*call}.isdisjoint(scope.services))
         context.asked_about = tuple(scope.services)
         context.neighbours = tuple(sorted({name for call in involved for name in call}))
-        if len(assignment.names.known) > _MANY_SERVICES:
-            overview, deferred = self._source.screen(scope.with_baseline, context)
+        span, is_large = scope.with_baseline, len(assignment.names.known) > _MANY_SERVICES
+        if not is_large:
+            overview = self._source.overview(span, context)
+            finding = self._measure(overview, frozenset(), assignment)
+        elif near := self._measure_near(assignment):
+            overview, finding = near
         else:
-            overview, deferred = self._source.overview(scope.with_baseline, context), frozenset()
-        finding, alerts = self._measure(overview, deferred, assignment), self.host.alerts
+            overview, deferred = self._source.screen(span, context)
+            finding = self._measure(overview, deferred, assignment)
+        alerts = self.host.alerts
         oldest = min((float(series.times[0]) for series in overview), default=scope.end)
         finding = with_alerts(finding, alerts, assignment, oldest) if alerts else finding
         # If the server withheld its data, the report must not say that there is none.
         if not finding.has_data and (refusals := [gap for gap in context.gaps if gap.partial]):
             raise SourceError(refusals[0].text)
         return finding
+
+    def _measure_near(self, assignment: Assignment) -> tuple[list[Series], Finding] | None:
+        """Judge a gate from the services near it alone. Return None if the others could matter."""
+        assert self._source
+        if not assignment.scope.confined:
+            return None
+        near = services_near_gate(assignment)
+        span, context = assignment.scope.with_baseline, assignment.context
+        overview, deferred = self._source.screen(span, context, sorted(near))
+        if not reported_throughout(overview, assignment.scope):
+            return None
+        finding = self._measure(overview, deferred & near, assignment)
+        if not (unread := deferred - near):
+            return overview, finding
+        if not TroubleSoFar(finding.evidence, assignment).is_contained_in(near):
+            return None
+        text = f"The fleet is large, so the metrics of {counted(len(unread), 'other service')} "
+        gaps = [unread_gap(f"{text}were not read.", unread, Signal.TRAFFIC, assignment.scope)]
+        return overview, finding.model_copy(update={"gaps": (*finding.gaps, *gaps)})
 
     def _measure(
         self, overview: list[Series], deferred: frozenset[str], assignment: Assignment
@@ -172,11 +200,13 @@ class MetricSweep:
         """
         if not deferred:
             return self.evidence(close_ups), deferred
-        scope, graph = self._scope, CallGraph(self._assignment.calls)
+        scope = self._scope
         # Traffic alone is no sign of strain: over a long window it changes in every service.
         moved = [r for r in self._read() if r.shift.span and r.series.signal is not Signal.TRAFFIC]
-        wanted = {*scope.services, *(series.service for series, _ in moved)} | self._gone_silent()
-        wanted |= {callee for service in wanted for callee in graph.callees(service)}
+        strengths = {
+            series.service: shift.strength for series, shift in sorted(moved, key=_strength)
+        }
+        wanted = services_to_examine(strengths, self._gone_silent(), self._assignment)
         if not (scope.confined or any(series.signal in _HEALTH_SIGNALS for series, _ in moved)):
             wanted = set(deferred)
         unread = deferred - wanted
@@ -340,6 +370,10 @@ class MetricSweep:
             return undated_fact(series, high, scope, "too high to be normal")
         reason = f"from its first requests at {scope.clock(first_seen)}"
         return undated_fact(series, high, scope, reason).model_copy(update={"onset": first_seen})
+
+
+def _strength(reading: Reading) -> float:
+    return reading.shift.strength
 
 
 def _by_service(all_series: Iterable[Series]) -> dict[str, list[Series]]:

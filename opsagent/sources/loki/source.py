@@ -191,9 +191,9 @@ class Loki:
             return self._streams
 
     def _prefilter(self, streams: Streams, line_filter: LineFilter) -> tuple[str, ...]:
-        """Return texts that speed up a search for a kind of line, if nothing else narrows it."""
+        """Return texts that speed up a search for failure words, if nothing else narrows it."""
         narrowed = line_filter.contains or line_filter.excludes
-        if narrowed or line_filter.kind is LineKind.ALL or not self._is_high_volume:
+        if narrowed or line_filter.kind is not LineKind.FAILURE or not self._is_high_volume:
             return ()
         return prefilter(RULES[line_filter.kind].hints, streams.examples)
 

@@ -226,10 +226,11 @@ class Prometheus:
             again = [series for _, series in run_jobs(measurer, jobs, span)]
             failing = {name: self._failing[name] for name in sorted(down)}
             return again + downtimes(measurer, failing, span)
-        return self._measure(span, context, defers=False)
+        return self._measure(span, context, None)
 
-    def screen(self, span: Span, context: Context) -> Screened:
-        return Screened(self._measure(span, context, defers=True), self._deferred)
+    def screen(self, span: Span, context: Context, near: Sequence[str] = ()) -> Screened:
+        self._jobs.clear()  # a wider screen replaces a narrow one
+        return Screened(self._measure(span, context, near), self._deferred)
 
     def resources(self, span: Span, services: Sequence[str], context: Context) -> list[Series]:
         if not (wanted := self._deferred.intersection(services)):
@@ -245,17 +246,19 @@ class Prometheus:
         self._overview += measured
         return self._remember(measured)
 
-    def _measure(self, span: Span, context: Context, *, defers: bool) -> list[Series]:
+    def _measure(self, span: Span, context: Context, near: Sequence[str] | None) -> list[Series]:
+        """Measure everything, or with `near`, only what `screen` does not defer."""
         inventory, discoveries = self._discover(span, context)
         for gap in inventory.gaps:
             context.note_gap(gap.text, partial=gap.partial, signal=gap.signal)
         for note in unusable_notes(self.name, self._matchers, inventory.dialect.labels):
             context.note_gap(note)
         discoveries = list(map(with_p99_deferred, discoveries))
-        self._deferred = _serving(discoveries, self._directory) if defers else frozenset()
+        self._deferred = frozenset() if near is None else _serving(discoveries, self._directory)
 
         def is_wanted(probe: Probe, service: str) -> bool:
-            return service not in self._deferred or probe.meaning.signal not in _RESOURCES
+            is_screened = probe.meaning.signal not in _RESOURCES and (not near or service in near)
+            return is_screened or service not in self._deferred
 
         # Stop early, so that one slow query does not lose the answers that have arrived.
         with context.sooner(_SHARE_OF_TIME_LEFT) as shortened:

@@ -223,6 +223,11 @@ def overview_request(span: Span, like: Sequence[Series] | None) -> StoredRequest
     return StoredRequest(source="metrics", what="overview", span=ends(span), like=names)
 
 
+def screen_request(span: Span, near: Sequence[str]) -> StoredRequest:
+    names = tuple(sorted(near))
+    return StoredRequest(source="metrics", what="screen", span=ends(span), services=names)
+
+
 def resources_request(span: Span, services: Sequence[str]) -> StoredRequest:
     names = tuple(sorted(services))
     return StoredRequest(source="metrics", what="resources", span=ends(span), services=names)

@@ -294,12 +294,12 @@ class _RecordingMetrics(_CallRecorder):
         fetch = partial(self._source.overview, span, context, like)
         return self.record(request, fetch, _stored_series, context)
 
-    def screen(self, span: Span, context: Context) -> Screened:
+    def screen(self, span: Span, context: Context, near: Sequence[str] = ()) -> Screened:
         def stored(screened: Screened) -> _Fields:
             return {**_stored_series(screened.series), "names": sorted(screened.deferred)}
 
-        request = StoredRequest(source="metrics", what="screen", span=ends(span))
-        return self.record(request, partial(self._source.screen, span, context), stored, context)
+        fetch = partial(self._source.screen, span, context, near)
+        return self.record(format.screen_request(span, near), fetch, stored, context)
 
     def resources(self, span: Span, services: Sequence[str], context: Context) -> list[Series]:
         fetch = partial(self._source.resources, span, services, context)

@@ -21,6 +21,7 @@ from opsagent.sources.recording.format import (
     remainder_request,
     resources_request,
     run_of,
+    screen_request,
     series_of,
     series_within,
     span_of,
@@ -105,13 +106,16 @@ class _RecordedMetrics:
             return series + self.resources(span, sorted(deferred), context)
         return series_within(self._best_answer(full, span, "metrics", context).series, span)
 
-    def screen(self, span: Span, context: Context) -> Screened:
-        request = StoredRequest(source="metrics", what="screen", span=ends(span))
-        if answer := self._archive.replay(request, context):
+    def screen(self, span: Span, context: Context, near: Sequence[str] = ()) -> Screened:
+        if answer := self._archive.replay(screen_request(span, near), context):
             return Screened(list(map(series_of, answer.series)), frozenset(answer.names))
         if not (answers := self._archive.successful("screen", span)):
             return Screened(self.overview(span, context))
-        answer = self._best_answer(answers, span, "metrics", context)
+        whole = [answer for answer in answers if not answer.ask.services]
+        answer = self._best_answer(whole or answers, span, "metrics", context)
+        if answer.ask.services and (unread := {*(near or answer.names)} - {*answer.ask.services}):
+            shortfall = f"lacks the metrics of {listed(sorted(unread))}"
+            self._archive.note_shortfall(shortfall, context, partial=True)
         return Screened(series_within(answer.series, span), frozenset(answer.names))
 
     def resources(self, span: Span, services: Sequence[str], context: Context) -> list[Series]:
