@@ -24,6 +24,7 @@ _OBSERVERS = (Role.PROBE, Role.EXPORTER)
 _UNREACHED = (Kind.CRASH, Kind.NETWORK)
 # These show that a datastore is in trouble, and not why.
 _VAGUE = (Subtype.SERVER_DOWN, Subtype.EXPORTER_DOWN, Subtype.METRICS_STOPPED, Subtype.BLOCKED_WORK)
+_BUSY_CORES = 0.5  # a process that uses less is not short of CPU, unless it is throttled
 _BUG = re.compile(
     r"(?:Key|Index|Name|Type|Attribute|Import|ZeroDivision|Reference|NoMethod)Error$"
     r"|(?:NullPointer|NullReference|ClassCast|IndexOutOfBounds|Arithmetic)Exception$"
@@ -105,7 +106,7 @@ def _blame_datastore(
         ):
             return False
         waits = other.hangs or other.causes or Signal.LATENCY in (a.signal for a in other.symptoms)
-        own = other.has_own_cause or not _may_be_passed_on(other)
+        own = other.fault or not _may_be_passed_on(other, fails=bool(faults))
         return bool(
             (waits or (fails and other.symptoms))
             and not (own or other.is_seen_only_by_callers)
@@ -114,7 +115,7 @@ def _blame_datastore(
             and any(_precedes(sign, other) for sign in signs)
         )
 
-    clients = [other for other in ranking.ranked() if may_be_client(other)]
+    clients = [*filter(may_be_client, ranking.ranked()), *_replicas_cut_off(ranking, store, faults)]
     names = {store.service, *(client.service for client in clients)}
     explained = {name for o in ranking.ranked() if o.service not in names for name in o.affects}
     if not (clients := [client for client in clients if client.service not in explained]):
@@ -137,6 +138,21 @@ def _blame_datastore(
         store.cap_confidence(Confidence.MEDIUM)
     ranking.note(Rule.DATASTORE_FAULT, store.service, (c.service for c in clients), facts)
     return True
+
+
+def _replicas_cut_off(ranking: Ranking, store: Candidate, faults: list[Anomaly]) -> list[Candidate]:
+    """Return the servers of the same product that only fell behind, as this one went down."""
+    components = ranking.inputs.components
+    stops = [fault for fault in faults if fault.fact.subtype is Subtype.SERVER_DOWN]
+    return [
+        other
+        for other in _with_role(ranking, Role.DATASTORE)
+        if other is not store and other.kinds == {Kind.QUEUE_LAG}
+        if any(cause.fact.subtype is Subtype.REPLICATION_LAG for cause in other.causes)
+        if components.product(other.service) is components.product(store.service)
+        if components.may_call(other.service, store.service)
+        if any(_precedes(stop, other) for stop in stops)
+    ]
 
 
 def _is_fault(anomaly: Anomaly) -> bool:
@@ -190,11 +206,18 @@ def _is_refused_credential(anomaly: Anomaly) -> bool:
     )
 
 
-def _may_be_passed_on(client: Candidate) -> bool:
-    passed_on = (
-        kind.cause.backpressure or kind in (Kind.LOCK, Kind.CONFIG) for kind in client.kinds
-    )
-    return all(passed_on) and not any(map(_is_refused_credential, client.causes))
+def _may_be_passed_on(client: Candidate, *, fails: bool) -> bool:
+    """Return whether a datastore could bring about every cause that a client shows."""
+
+    def is_passed_on(cause: Anomaly) -> bool:
+        fact, kind = cause.fact, kind_shown_by(cause.fact)
+        assert kind
+        if fails and (kind, fact.unit, fact.subtype) == (Kind.CPU, Unit.CORES, None):
+            return (fact.during or 0) < _BUSY_CORES  # reconnecting and logging cost a little
+        waits = kind.cause.backpressure or kind in (Kind.LOCK, Kind.CONFIG)
+        return waits and not (kind.cause.internal or _is_refused_credential(cause))
+
+    return all(map(is_passed_on, client.causes))
 
 
 def _precedes(sign: Anomaly, victim: Candidate) -> bool:
