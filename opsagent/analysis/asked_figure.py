@@ -199,7 +199,9 @@ def _figure_in(
     if is_vague and (is_service(noun) or not is_figure):
         return None
     kept = [w for w in words if w == noun or not (w in _PREPOSITIONS or is_service(w))]
-    return AskedFigure(tuple(kept), noun, direction, not is_service(noun))
+    # "Orders fell" is about orders, even where a service is named after them.
+    is_counted = is_plural and _stem(noun) in _BUSINESS_NOUNS
+    return AskedFigure(tuple(kept), noun, direction, is_counted or not is_service(noun))
 
 
 def _in_english(question: str) -> str:

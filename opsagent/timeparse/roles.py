@@ -245,6 +245,11 @@ class Outline:
             gap = self._folded.text[tokens[left].end : tokens[right].start]
             is_now = Keyword.NOW in (*tokens[left].values, *tokens[right].values)
             repeats = _repeats(tokens[:right], tokens[right])
+            # In "at 22:05 after Monday's deploy", the day is the deploy's.
+            is_of_event = self._folded.text.startswith("'s ", tokens[right].end)
+            if is_of_event and Connective.SINCE in between and _is_exact(tokens[left].values[0]):
+                self._breaks = sorted([*self._breaks, tokens[left].end])
+                return list(filter(None, map(phrase_of, (tokens[: left + 1], tokens[right:]))))
             if contrasts and ("," in gap or Connective.AND in between):
                 cuts.append((0, left))
             elif is_now or (repeats and (contrasts or (was_fine and "," in gap))):

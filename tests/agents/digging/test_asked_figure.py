@@ -152,3 +152,15 @@ def test_a_business_figure_alone_is_a_question_about_operations(
     investigate, telemetry, question, verdict
 ):
     assert investigate(question, *telemetry.service("api").flags()).report["verdict"] == verdict
+
+
+@pytest.mark.parametrize(
+    ("question", "verdict"),
+    [("why did payments drop?", "inconclusive"), ("is payments dropping calls?", "healthy")],
+)
+def test_a_service_does_not_stand_in_for_the_figure_of_its_name(
+    investigate, telemetry, question, verdict
+):
+    run = investigate(question, *telemetry.service("payments").flags())
+
+    assert run.report["verdict"] == verdict
