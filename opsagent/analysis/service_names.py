@@ -85,7 +85,10 @@ class ServiceNames:
         self.known, self._aliases, self._plain = sorted({*known}), aliases, plain or {}
         self._exact: defaultdict[str, list[str]] = defaultdict(list)
         self._loose: defaultdict[str, list[str]] = defaultdict(list)
+        self._as_written: defaultdict[str, list[str]] = defaultdict(list)
         for name in self.known:
+            for spelling in {name, self._plain.get(name, name)}:
+                self._as_written[spelling].append(name)
             self._add(name, [name])
             self._add(self._plain.get(name, name), [name])
         self._other_names = other_names or {}
@@ -109,8 +112,7 @@ class ServiceNames:
 
     def resolve(self, name: str) -> list[str]:
         """Return the closest matches, ignoring case, separators, plurals and a -service suffix."""
-        exact = [service for service in self.known if name in (service, self._plain.get(service))]
-        return exact or self._lookup(_words(name))
+        return list(self._as_written.get(name, ())) or self._lookup(_words(name))
 
     def including(self, services: Collection[str]) -> "ServiceNames":
         return ServiceNames({*self.known, *services}, self._aliases, self._plain, self._other_names)

@@ -131,7 +131,7 @@ def opsagent(
 
 def run() -> None:
     # These shorten start-up. Imports make no garbage, and no array here is worth a BLAS thread.
-    gc.set_threshold(100_000)
+    gc.set_threshold(400_000)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # skips a search for them
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # a failed trace export is reported in one line

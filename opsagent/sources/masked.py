@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
 from itertools import islice
 
@@ -174,22 +174,28 @@ class _ServiceNameMap:
         return replace(line_filter, services=self.originals(line_filter.services))
 
 
-@dataclass(frozen=True)
+@dataclass
 class _MaskedServiceMap:
     source: ServiceMap
     mask: Mask
     names: _ServiceNameMap
+    # Each diagnosis asks again, and the places rarely change.
+    _known: dict[str, tuple[Place, Place]] = field(default_factory=dict)
 
     def places(self) -> dict[str, Place]:
-        return {
-            (shown := self.names.shown(key)): Place(
-                shown if key == place.name else one_line(self.mask(place.name)),
+        places = self.source.places().items()
+        return {self.names.shown(key): self._masked(key, place) for key, place in places}
+
+    def _masked(self, key: str, place: Place) -> Place:
+        if key not in self._known or self._known[key][0] != place:
+            masked = Place(
+                self.names.shown(key) if key == place.name else one_line(self.mask(place.name)),
                 _masked_labels(place.labels, self.mask),
                 place.product,
                 tuple(one_line(self.mask(address)) for address in place.addresses),
             )
-            for key, place in self.source.places().items()
-        }
+            self._known[key] = place, masked
+        return self._known[key][1]
 
     def calls(self) -> frozenset[Call]:
         return frozenset(Call(*map(self.names.shown, call)) for call in self.source.calls())

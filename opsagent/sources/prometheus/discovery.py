@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from statistics import median_low
 
 from opsagent.domain.products import is_exporter, without_exporter
@@ -136,15 +137,17 @@ class SeriesDiscovery:
         )
         discovery.unread = unread
         members: dict[tuple[str, ...], FamilyMember] = {}
+        # A service has a row for each replica.
+        sighting_of = cache(lambda *pairs: labelling.sighting(dict(pairs)))
         for row, (exposed, relayed) in zip(rows, cleaned, strict=True):
             plain = with_workloads(exposed)
-            sighting = labelling.sighting({label: plain.get(label, "") for label in labels})
+            sighting = sighting_of(*((label, plain.get(label, "")) for label in labels))
             if not sighting or (unfiltered and not self.directory.knows(sighting)):
                 continue
             grouped = with_workloads({label: row.labels.get(label, "") for label in labels})
             member = members.setdefault(tuple(grouped.values()), FamilyMember(grouped, sighting))
             _add_row(member, row, step, family.replica_labels)
-            if caller := calling.sighting(plain):
+            if family.caller and (caller := calling.sighting(plain)):
                 if is_exporter(caller.name):  # a proxy's, which stands for the proxy
                     caller = caller._replace(name=without_exporter(caller.name))
                 self.directory.learn_call(caller, sighting)

@@ -91,7 +91,7 @@ class Dialect:
 
     def render(self, template: str, shape: QueryShape) -> str:
         """Fill in a template, counting series that replicas duplicate only once."""
-        dotted = any(map(self._dotted_metric, metrics_in(template)))
+        dotted = bool(self._dotted) and any(map(self._dotted_metric, metrics_in(template)))
         ha_labels = ", ".join([*self.ha_labels, *shape.copies])
         dedupe = f"max without ({ha_labels}) " if ha_labels else ""
         values = {
@@ -118,6 +118,8 @@ class Dialect:
             return self._with_workloads(text, shape.by, dotted)
 
         text = _TOKEN.sub(fill, template.strip() if shape.by else _NEXT_TO_BY.sub("", template))
+        if not (self._dotted or self._dotted_labels):
+            return text
         return _WORD.sub(lambda match: self._stored_spelling(match, dotted), text)
 
     def of_metrics(self, aggregate: str, names: Sequence[str], shape: QueryShape) -> str:
