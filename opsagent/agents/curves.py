@@ -6,7 +6,7 @@ import numpy as np
 
 from opsagent.domain.evidence import Curve, Points
 from opsagent.domain.scope import Scope
-from opsagent.domain.signals import Series
+from opsagent.domain.signals import Series, Signal
 from opsagent.util.units import Span, Unit
 
 _MAX_POINTS, _MAX_DETAIL_POINTS = 48, 60
@@ -42,6 +42,22 @@ def with_detail(curve: Curve, series: Series, span: Span) -> Curve:
     start = math.floor(start)  # JSON has whole seconds
     detail = Points(start=start, end=start + math.ceil(seconds), values=values)
     return curve.model_copy(update={"detail": detail})
+
+
+def stretched_to(curve: Curve, scope: Scope) -> Curve:
+    """Place a curve of a part of the scope in the whole, with no values outside that part."""
+    step = (curve.end - curve.start) / len(curve.values)
+    known = [(n, value) for n, value in enumerate(curve.values) if value is not None]
+    places, values = np.array(known, dtype=float).reshape(-1, 2).T
+    part = Series(
+        "", Signal.OTHER, "", Unit.UNKNOWN, curve.start + (places + 0.5) * step, values, ""
+    )
+    return Curve(
+        start=scope.baseline_start,
+        end=scope.end,
+        values=_means(part, scope.baseline_start, scope.with_baseline.seconds, _MAX_POINTS),
+        detail=curve.detail or Points(start=curve.start, end=curve.end, values=curve.values),
+    )
 
 
 def rounded(value: float) -> float:

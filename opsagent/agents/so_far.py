@@ -11,6 +11,7 @@ from opsagent.diagnosis.graph import CallGraph
 from opsagent.domain.evidence import Evidence, Gap
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import BACKGROUND, CAUSES, Signal
+from opsagent.util.units import Span
 
 
 def unread_gap(text: str, services: Iterable[str], signal: Signal, scope: Scope) -> Gap:
@@ -57,6 +58,15 @@ class TroubleSoFar:
                 if fact.service in near
             )
         )
+
+    @cached_property
+    def span(self) -> Span | None:
+        """The time from the first onset to the last recovery, if all the trouble is dated."""
+        facts = [fact for fact in self._abnormal if fact.service in self._hurt]
+        if not (facts and all(fact.onset for fact in facts)):
+            return None
+        end = self.assignment.scope.end
+        return Span(min(f.onset or 0 for f in facts), max(f.ended or end for f in facts))
 
     @cached_property
     def callees(self) -> set[str]:

@@ -6,6 +6,7 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from opsagent.agents.base import Agent, Assignment, Host, Lead, Tool
+from opsagent.agents.curves import stretched_to
 from opsagent.agents.digging import Trouble, if_exact
 from opsagent.agents.logs.counts import (
     narrow_to_budget,
@@ -15,6 +16,7 @@ from opsagent.agents.logs.sampling import Timeline, counting_grid
 from opsagent.agents.logs.screening import (
     Selection,
     access_logs_to_parse,
+    around_trouble,
     first_selection,
     second_selection,
     still_to_search,
@@ -100,21 +102,16 @@ def _screened(source: LogSource, assignment: Assignment) -> list[Evidence | Gap]
     def metrics() -> Finding:
         return assignment.wait_for("metric-agent") or Finding()
 
-    def sweep(part: Selection, context: Context) -> _Swept:
-        opened = LogSweep.open(part, scope, context, part.share_of(everything))
-        return _Swept(part, opened, list(opened.evidence()) if opened else [], context.gaps)
-
     everyone = set(everything.by_service)
     # A gate's own logs are needed whatever the metrics show, so it does not wait for them.
-    first = first_selection(
-        source, everyone, Finding() if scope.confined else metrics(), assignment
-    )
-    parts = [sweep(first, replace(context, gaps=[]))]
+    known = Finding() if scope.confined else metrics()
+    first = first_selection(source, everyone, known, assignment)
+    parts = [_sweep(first, everything, around_trouble(known, assignment), assignment)]
     again = still_to_search(everyone, parts[0].facts, metrics(), assignment)
     again -= set() if first.excludes else first.within(everyone)
     if again:
         second = second_selection(source, everyone, again, metrics(), assignment)
-        parts.append(sweep(second, replace(context, gaps=[])))
+        parts.append(_sweep(second, everything, scope, assignment))
     lines = [fact for fact in parts[0].facts if fact.service not in again]
     lines += [fact for part in parts[1:] for fact in part.facts]
     requests = []
@@ -128,6 +125,22 @@ def _screened(source: LogSource, assignment: Assignment) -> list[Evidence | Gap]
     gaps += _unread_gaps(first, everyone, again, scope)
     timeline = Timeline.covering(everything, LineCounts({}), grid, step, scope.window)
     return [*_timed_once(lines, requests), *silences(source, everything, timeline, scope), *gaps]
+
+
+def _sweep(part: Selection, everything: LineCounts, scope: Scope, task: Assignment) -> _Swept:
+    """Sweep a selection in `scope`, which may be a part of the task's."""
+    context, is_whole = replace(task.context, gaps=[]), scope is task.scope
+    sweep = LogSweep.open(part, scope, context, part.share_of(everything) if is_whole else None)
+    facts = list(sweep.evidence()) if sweep else []
+    if not is_whole:
+        first, last = scope.clock(scope.baseline_start), scope.clock(scope.end)
+        text = f"The logs of the services in trouble were read only from {first} to {last}."
+        context.note_gap(text, signal=Signal.LOG_PATTERN)
+        facts = [
+            fact.model_copy(update={"curve": fact.curve and stretched_to(fact.curve, task.scope)})
+            for fact in facts
+        ]
+    return _Swept(part, sweep, facts, context.gaps)
 
 
 def _unread_gaps(

@@ -14,12 +14,16 @@ from opsagent.diagnosis.graph import CallGraph
 from opsagent.domain.events import Context
 from opsagent.domain.evidence import Evidence, Finding
 from opsagent.domain.logs import LineCounts, LineFilter, LineKind, LineRequest, LogLine
+from opsagent.domain.scope import Scope
 from opsagent.domain.signals import Series, Signal
 from opsagent.sources.protocols import LogSource
-from opsagent.util.units import Span
+from opsagent.util.units import HOUR, Span
 
 _BELOW_WARNING = ("INFO", "=info", ':"info', "DEBUG", "=debug", ':"debug')
 _MAX_CALLEES, _MAX_TROUBLED, _MAX_SCREENED = 6, 3, 12
+# A cause is often logged before the metrics move, and a long window dates them coarsely.
+_MARGIN_SECONDS = HOUR
+_MIN_NARROWING = 2
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,28 @@ class Selection:
         is_search = wanted.kind is not LineKind.ALL and not wanted.contains
         excludes = (*self.excludes, *wanted.excludes) if is_search else wanted.excludes
         return replace(wanted, services=wanted.services or self.names, excludes=excludes)
+
+
+class _PartOfScope(Scope):
+    """A part of a long window, which writes times as the whole does."""
+
+    whole: Scope
+
+    def clock(self, instant: float) -> str:
+        return self.whole.clock(instant)
+
+
+def around_trouble(metrics: Finding, task: Assignment) -> Scope:
+    """Narrow a long window to an incident whose cause and times the metrics show."""
+    scope, measured = task.scope, TroubleSoFar(metrics.evidence, task)
+    if not (measured.causes and (trouble := measured.span)):
+        return scope
+    start = max(scope.start, trouble.start - _MARGIN_SECONDS)
+    end = min(scope.end, trouble.end + _MARGIN_SECONDS)
+    part = {"baseline_start": max(scope.baseline_start, start - HOUR), "start": start, "end": end}
+    if not 0 < end - part["baseline_start"] < scope.with_baseline.seconds / _MIN_NARROWING:
+        return scope
+    return _PartOfScope.model_validate({**dict(scope), **part, "whole": scope})
 
 
 def first_selection(

@@ -66,7 +66,8 @@ _MAX_OUTLIERS = 4
 _MAX_SCREENED_SERIES = 10_000
 
 _MANY_SERVICES = 40
-_MAX_P99_SERVICES = 12
+_MAX_P99_SERVICES, _MAX_DESCRIBED = 12, 3
+_PLAIN_BUMP = 0.75  # a mean this share above its highest earlier level is abnormal by itself
 
 _UNKNOWN_POINTS = 90
 _MAX_REQUEST_COUNTERS, _MAX_OUTCOME_LABELS = 50, 12
@@ -236,13 +237,17 @@ def deferred_p99(measured: Sequence[Measured]) -> list[tuple[ProbeJob, Series, P
 
 
 def p99_jobs(measured: Sequence[Measured], moved: Sequence[Series], window: Span) -> list[ProbeJob]:
-    """Return p99 jobs for the services in `moved`, and for those whose mean changed at all."""
+    """Return p99 jobs for the services in `moved`, and for those whose mean changed at all.
+
+    Where the mean already shows the trouble, the p99 only describes it, so few of those get one.
+    """
     means = deferred_p99(measured)
-    order = list(dict.fromkeys(series.service for series in moved))
     changes = {series.service: latency_bump(series, window) for _, series, _ in means}
-    changed = sorted(filter(changes.__getitem__, changes), key=lambda name: -changes[name])
-    wanted = [name for name in order if name in changes][:_MAX_P99_SERVICES]
-    wanted += changed[:_MAX_P99_SERVICES]
+    order = [name for name in dict.fromkeys(series.service for series in moved) if name in changes]
+    unclear = {name for name, change in changes.items() if change < _PLAIN_BUMP}
+    changed = sorted(filter(changes.__getitem__, unclear), key=lambda name: (-changes[name], name))
+    wanted = [*order[:_MAX_DESCRIBED], *changed[:_MAX_P99_SERVICES]]
+    wanted += [name for name in order if name in unclear][:_MAX_P99_SERVICES]
     return [replace(job, probe=p99) for job, series, p99 in means if series.service in wanted]
 
 
