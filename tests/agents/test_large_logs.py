@@ -4,6 +4,7 @@ import pytest
 
 from opsagent.domain.logs import LineKind
 from opsagent.sources.in_memory import LocalLogs
+from opsagent.util.units import HOUR
 
 POOL = "ERROR HikariPool-1 - Connection is not available, request {n} timed out"
 DECLINED = "INFO payment {n} failed: the receipt is corrupt"
@@ -42,6 +43,40 @@ def test_an_incident_is_explained_from_the_warnings_and_errors(
 
     assert (run.cause, searched_in_full) == (("api", "connection-pool"), set())
     assert "4 services were searched only for warnings and errors" in run.gaps
+
+
+def with_full_pool(telemetry, **when):
+    shop(telemetry, ["mail"], api={"error_ratio": 0.3, **when})
+    telemetry.metric("api", "pool_usage_ratio", 0.2, 1.0, **when)
+    return telemetry.log("api", POOL, 20, since=0, **when)
+
+
+def test_a_cause_in_the_metrics_spares_the_logs_of_those_that_serve_well(
+    investigate, telemetry, searched_in_full
+):
+    run = investigate("what broke?", *with_full_pool(telemetry).flags())
+
+    assert (run.cause, searched_in_full) == (("api", "connection-pool"), {"mail"})
+    assert any(fact["abnormal"] for fact in run.facts("api", "log-pattern"))
+    assert "those of 2 services were not read" in run.gaps
+
+
+def test_a_long_window_is_searched_around_its_incident(investigate, telemetry, searched_in_full):
+    telemetry.start, telemetry.end = telemetry.onset - 16 * HOUR, telemetry.onset + 3 * HOUR
+    with_full_pool(telemetry, until=1200).log("mail", DECLINED, 30, since=-5 * HOUR)
+    window = ("--start", "2026-02-09T22:00Z", "--end", "2026-02-10T14:30Z", "--tz", "UTC")
+
+    run = investigate("what broke?", *telemetry.flags()[:2], *window)
+
+    assert "in trouble were read only from Tue " in run.gaps
+    [pattern] = run.facts("api", "log-pattern")
+    assert "400 times from Tue 12:00" in pattern["statement"]
+    curve, metric = pattern["curve"], run.facts("api", "errors")[0]["curve"]
+    assert (curve["start"], curve["end"]) == (metric["start"], metric["end"])
+    peak = curve["values"].index(max(filter(None, curve["values"])))
+    assert (curve["values"][0], metric["values"][peak] > 0.05) == (None, True)
+    # A service with no metrics may have gone wrong long before.
+    assert any("Tue 07:00" in fact["statement"] for fact in run.facts("mail", "log-pattern"))
 
 
 def test_healthy_needs_a_search_of_everything(investigate, telemetry, searched_in_full):

@@ -229,3 +229,36 @@ def test_a_storm_in_the_middle_of_the_window_counts_against_the_budget(
     (home / "config.toml").write_text('loki.scan_budget = "2MB"')
 
     assert "scan budget: pay." in ask("storm").gaps
+
+
+@pytest.mark.parametrize("crashes", [1, 300], ids=["rare", "loud"])
+def test_quicker_searches_of_large_logs_find_the_same(
+    strict_loki, ask, tmp_path, monkeypatch, crashes
+):
+    scene = Telemetry(tmp_path)
+    for name in ("cart", "pay", "mail"):
+        scene.log(name, "INFO served /orders/{n}", 10).log(name, "WARN slow call {n}", 5)
+    scene.log("mail", "Traceback (most recent call last):", crashes / 30, since=0)
+    scene.log("pay", "panic: assignment to entry in nil map", 1, since=600, until=660)
+    scene.log("cart", "INFO receipt {n} is corrupt", 1, since=0)
+    servers.push(strict_loki, scene.lines, tenant=f"quick-{crashes}")
+    monkeypatch.setattr("opsagent.sources.loki.source._MAX_BYTES_COUNTED_IN_FULL", 1000)
+
+    quick = ask(f"quick-{crashes}")
+    monkeypatch.setattr("opsagent.sources.loki.source.prefilter", lambda *_: ())
+    monkeypatch.setattr("opsagent.sources.loki.source._shared_search", lambda _: None)
+
+    assert quick.report["evidence"] == ask(f"quick-{crashes}").report["evidence"]
+    assert any("nil map" in fact["statement"] for fact in quick.facts("pay", "log-pattern"))
+    assert any("corrupt" in fact["statement"] for fact in quick.facts("cart", "log-pattern"))
+
+
+def test_among_many_services_a_layout_is_learnt_when_it_is_needed(strict_loki, ask, push, tmp_path):
+    push("layouts", [f"svc-{number}" for number in range(24)])
+    scene = Telemetry(tmp_path).log("till", "main I served {n}", 10)
+    scene.log("till", "main E the drawer {n} is stuck", 20, since=0)
+    servers.push(strict_loki, scene.lines, tenant="layouts")
+
+    run = ask("layouts", "--service", "till")
+
+    assert run.facts("till", "log-errors")[0]["during"] == 20

@@ -11,7 +11,7 @@ from tests.support.exposition import Exposition
 from tests.support.telemetry import ONSET
 
 TIMER = "http_server_requests_seconds"
-SCENES = ("incident", "healthy", "pool alone", "pool beside a blip", "pool elsewhere")
+SCENES = ("incident", "healthy", "pool alone", "pool beside a blip", "pool elsewhere", "gone")
 
 
 def onset_of(scene):
@@ -28,8 +28,10 @@ def fleet(scene):
         labels = {"application": f"svc-{number}"}
         p99 = 0.2 * noise.normal(1, 0.02, len(after))
         p99 *= np.where(slow.get(scene, False), 15, 1) if number == 7 else 1
+        if scene == "gone" and number == 7:
+            continue
         out.requests(TIMER, labels | {"status": "200"}, 20, p99, buckets=False)
-        is_full = number == {"incident": 7, "healthy": None}.get(scene, 30)
+        is_full = number == {"incident": 7, "healthy": None, "gone": None}.get(scene, 30)
         out.gauge("widgets_on_shelf", labels, 3)
         pool = labels | {"pool": "main"}
         out.gauge("hikaricp_connections_max", pool, 20)
@@ -43,6 +45,11 @@ def prometheus(tmp_path_factory):
     with servers.receiver(tmp_path_factory.mktemp("prometheus"), "prometheus") as url:
         for scene in SCENES:
             remote_write.write(url, fleet(scene))
+            if scene == "gone":
+                out = Exposition(np.arange(-90 * MINUTE, 0, 30.0) + onset_of(scene))
+                labels = {"application": "svc-7", "status": "200"}
+                out.requests(TIMER, labels, 20, 0.2, buckets=False)
+                remote_write.write(url, out)
         yield url
 
 
@@ -55,9 +62,9 @@ def ask(investigate, prometheus):
     return run
 
 
-def pool_queries(home):
+def pool_queries(home, word="pending"):
     events = map(json.loads, (home / "audit.jsonl").read_text().splitlines())
-    return [e["input"] for e in events if "source" in e and "pending" in e["input"]]
+    return [e["input"] for e in events if "source" in e and word in e["input"]]
 
 
 def test_an_incident_reads_the_resources_of_the_troubled_alone(ask, home):
@@ -103,6 +110,43 @@ def test_a_gate_reads_its_own_services_resources(ask):
 
     assert run.report["verdict"] != "healthy"
     assert "of 44 services" in run.gaps
+
+
+@pytest.mark.parametrize(("scene", "verdict"), [("healthy", "healthy"), ("incident", "incident")])
+def test_a_gate_that_needs_no_others_reads_none(ask, home, monkeypatch, scene, verdict):
+    monkeypatch.setenv("OPSAGENT_CALLS", '{"svc-6": ["svc-7"], "svc-7": ["svc-8"]}')
+
+    run = ask(scene, "--service", "svc-7")
+
+    assert run.report["verdict"] == verdict
+    assert "the metrics of 42 other services were not read" in run.gaps
+    rates = pool_queries(home, "seconds_sum")
+    assert rates
+    assert all("svc-7" in query or "svc-8" in query for query in rates)
+
+
+def test_a_failing_gate_whose_calls_are_unknown_reads_all_requests(ask):
+    run = ask("incident", "--service", "svc-7")
+
+    assert run.cause == ("svc-7", "connection-pool")
+    assert "of 44 services that served normally" in run.gaps
+
+
+def test_a_gate_sees_that_only_its_own_metrics_stopped(ask):
+    run = ask("gone", "--service", "svc-7")
+
+    assert (run.report["verdict"], run.cause[0]) == ("incident", "svc-7")
+
+
+def test_a_recorded_gate_says_nothing_of_the_fleet(ask, investigate, home):
+    recorded = ask("healthy", "--service", "svc-7", "--record", home / "kept").report
+
+    same = investigate("is it ok?", "--from", home / "kept").report
+    other = investigate("is it ok?", "--service", "svc-30", "--from", home / "kept")
+
+    assert (same["verdict"], same["evidence"]) == ("healthy", recorded["evidence"])
+    assert other.report["verdict"] == "inconclusive"
+    assert "lacks the metrics of" in other.gaps
 
 
 def test_a_replay_says_what_its_recording_lacks(ask, investigate, home):
