@@ -63,14 +63,14 @@ def test_a_cause_in_the_metrics_spares_the_logs_of_those_that_serve_well(
 
 def test_a_long_window_is_searched_around_its_incident(investigate, telemetry, searched_in_full):
     telemetry.start, telemetry.end = telemetry.onset - 16 * HOUR, telemetry.onset + 3 * HOUR
-    with_full_pool(telemetry, until=1200).log("mail", DECLINED, 30, since=-5 * HOUR)
+    with_full_pool(telemetry, until=2400).log("mail", DECLINED, 30, since=-5 * HOUR)
     window = ("--start", "2026-02-09T22:00Z", "--end", "2026-02-10T14:30Z", "--tz", "UTC")
 
     run = investigate("what broke?", *telemetry.flags()[:2], *window)
 
     assert "in trouble were read only from Tue " in run.gaps
     [pattern] = run.facts("api", "log-pattern")
-    assert "400 times from Tue 12:00" in pattern["statement"]
+    assert "800 times from Tue 12:00" in pattern["statement"]
     curve, metric = pattern["curve"], run.facts("api", "errors")[0]["curve"]
     assert (curve["start"], curve["end"]) == (metric["start"], metric["end"])
     peak = curve["values"].index(max(filter(None, curve["values"])))
