@@ -113,9 +113,15 @@ def first_selection(
         return Selection(source, tuple(dict.fromkeys([*asked, *callees[:_MAX_CALLEES]])))
     if not measured.is_incident:
         return Selection(source)
-    near = {*measured.causes, *measured.troubled[:_MAX_SCREENED]}
-    near |= {callee for name in measured.causes for callee in graph.callees(name)}
-    names = everyone & near if measured.causes else ()
+    causes = {*measured.causes}
+    # A direct caller may have overloaded a cause. Those further up only suffer from it.
+    troubled = [
+        name
+        for name in measured.troubled
+        if graph.callees(name) & causes or not graph.below(name) & causes
+    ]
+    near = causes.union(troubled[:_MAX_SCREENED], *map(graph.callees, causes))
+    names = everyone & near if causes else ()
     return Selection(source, tuple(sorted(names)), _BELOW_WARNING)
 
 

@@ -139,7 +139,8 @@ class MetricAgent(Agent):
             results += sweep.last_checks(evidence)
         if unread:
             text = f"The fleet is large, so of {counted(len(unread), 'service')} that served "
-            text += "normally, the CPU, memory, pools, replicas and endpoints were not read."
+            text += "normally or only suffered from others, the CPU, memory, pools, replicas and "
+            text += "endpoints were not read."
             results.append(unread_gap(text, unread, Signal.CPU, scope))
         results += asked_figure_results(self._source, assignment)
         results += coverage_gaps(self._source.name, sweep.by_service, scope)
@@ -213,12 +214,14 @@ class MetricSweep:
         self._read_resources(deferred - unread)
         evidence = self.evidence(close_ups)
         found = TroubleSoFar(evidence, self._assignment)
-        if not unread or (
-            (scope.confined or found.is_incident) and not found.may_come_from_anywhere
-        ):
-            return evidence, unread
-        self._read_resources(unread)
-        return self.evidence(close_ups), frozenset()
+        if not (scope.confined or found.is_incident) or found.may_come_from_anywhere:
+            more = unread
+        elif found.causes or found.spares_the_gate:
+            more = frozenset()
+        else:  # what looked like a victim may have a cause of its own
+            more = unread.intersection(strengths)
+        self._read_resources(more)
+        return self.evidence(close_ups) if more else evidence, unread - more
 
     def _read_resources(self, services: frozenset[str]) -> None:
         if services:

@@ -39,10 +39,12 @@ def services_to_examine(moved: Mapping[str, float], silent: set[str], task: Assi
         # A gate asks for the cause, and its callers show only the effect.
         causing = {*scope.services}.union(*map(graph.below, scope.services))
         wanted -= {name for name in wanted - causing if graph.below(name) & {*scope.services}}
-
-    def is_explained(name: str) -> bool:
-        worst = max((moved.get(callee, 0) for callee in graph.callees(name)), default=0)
-        return name in moved and worst > moved[name]
-
+    worse_callees = {
+        name: {callee for callee in graph.callees(name) if moved.get(callee, 0) > strength}
+        for name, strength in moved.items()
+    }
+    origins = {name for name in wanted if not worse_callees.get(name)}
+    # A direct caller may have overloaded an origin. Those further up only suffer from it.
+    callers = {name for name in wanted - origins if worse_callees[name] & origins}
     # A callee that served normally can still have one bad endpoint.
-    return wanted.union(*(graph.callees(name) for name in wanted if not is_explained(name)))
+    return origins.union(callers, scope.services, *map(graph.callees, origins))

@@ -11,7 +11,10 @@ from tests.support.exposition import Exposition
 from tests.support.telemetry import ONSET
 
 TIMER = "http_server_requests_seconds"
-SCENES = ("incident", "healthy", "pool alone", "pool beside a blip", "pool elsewhere", "gone")
+SCENES = ("incident", "healthy", "pool alone", "pool beside a blip", "pool elsewhere")
+SCENES += ("gone", "chain", "chain with a cause on top")
+FULL_POOL = {"incident": 7, "healthy": None, "gone": None, "chain": 7}
+FULL_POOL["chain with a cause on top"] = 5
 
 
 def onset_of(scene):
@@ -28,10 +31,12 @@ def fleet(scene):
         labels = {"application": f"svc-{number}"}
         p99 = 0.2 * noise.normal(1, 0.02, len(after))
         p99 *= np.where(slow.get(scene, False), 15, 1) if number == 7 else 1
+        if scene.startswith("chain"):
+            p99 *= np.where(after, {5: 4, 6: 8, 7: 15}.get(number, 1), 1)
         if scene == "gone" and number == 7:
             continue
         out.requests(TIMER, labels | {"status": "200"}, 20, p99, buckets=False)
-        is_full = number == {"incident": 7, "healthy": None, "gone": None}.get(scene, 30)
+        is_full = number == FULL_POOL.get(scene, 30)
         out.gauge("widgets_on_shelf", labels, 3)
         pool = labels | {"pool": "main"}
         out.gauge("hikaricp_connections_max", pool, 20)
@@ -103,6 +108,20 @@ def test_known_callees_bound_the_search_for_a_cause(ask, monkeypatch):
     monkeypatch.setenv("OPSAGENT_CALLS", '{"svc-7": ["svc-8"]}')
 
     assert "of 43 services" in ask("pool elsewhere").gaps
+
+
+@pytest.mark.parametrize(
+    ("scene", "full", "unread"),
+    [("chain", "svc-7", 42), ("chain with a cause on top", "svc-5", 41)],
+)
+def test_a_distant_victim_is_read_only_if_no_cause_shows(ask, monkeypatch, scene, full, unread):
+    calls = {"svc-5": ["svc-6"], "svc-6": ["svc-7"], "svc-7": ["svc-8"]}
+    monkeypatch.setenv("OPSAGENT_CALLS", json.dumps(calls))
+
+    run = ask(scene)
+
+    assert any(fact["abnormal"] for fact in run.facts(full, "connection-pool"))
+    assert f"of {unread} services" in run.gaps
 
 
 def test_a_gate_reads_its_own_services_resources(ask):
