@@ -6,7 +6,7 @@ import numpy as np
 
 from opsagent.domain.evidence import Curve, Points
 from opsagent.domain.scope import Scope
-from opsagent.domain.signals import Series
+from opsagent.domain.signals import Series, Signal
 from opsagent.util.units import Span, Unit
 
 _MAX_POINTS, _MAX_DETAIL_POINTS = 48, 60
@@ -44,6 +44,22 @@ def with_detail(curve: Curve, series: Series, span: Span) -> Curve:
     return curve.model_copy(update={"detail": detail})
 
 
+def stretched_to(curve: Curve, scope: Scope) -> Curve:
+    """Place a curve of a part of the scope in the whole, with no values outside that part."""
+    step = (curve.end - curve.start) / len(curve.values)
+    known = [(n, value) for n, value in enumerate(curve.values) if value is not None]
+    places, values = np.array(known, dtype=float).reshape(-1, 2).T
+    part = Series(
+        "", Signal.OTHER, "", Unit.UNKNOWN, curve.start + (places + 0.5) * step, values, ""
+    )
+    return Curve(
+        start=scope.baseline_start,
+        end=scope.end,
+        values=_means(part, scope.baseline_start, scope.with_baseline.seconds, _MAX_POINTS),
+        detail=curve.detail or Points(start=curve.start, end=curve.end, values=curve.values),
+    )
+
+
 def rounded(value: float) -> float:
     return float(f"{value:.4g}")
 
@@ -51,8 +67,11 @@ def rounded(value: float) -> float:
 def _means(series: Series, start: float, seconds: float, points: int) -> tuple[float | None, ...]:
     bins = np.clip(((series.times - start) / seconds * points).astype(int), 0, points - 1)
     sums, counts = np.bincount(bins, series.values, points), np.bincount(bins, minlength=points)
-    pairs = zip(sums.tolist(), counts.tolist(), strict=True)
-    return tuple(rounded(total / n) if n else None for total, n in pairs)
+    # Every fact has a curve, and rounding all its values in one call is twice as quick.
+    means = (("%.4g " * points) % tuple((sums / np.maximum(counts, 1)).tolist())).split()
+    return tuple(
+        [float(mean) if n else None for mean, n in zip(means, counts.tolist(), strict=True)]
+    )
 
 
 def _without_short_count(series: Series, end: float) -> Series:
