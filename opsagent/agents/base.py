@@ -56,6 +56,9 @@ class Assignment:
     suspects: Sequence[Suspect] = ()  # of the diagnosis so far; empty for a sweep
     # Waits for another agent's sweep. It gives None if there is none, or it fails or is slow.
     wait_for: Callable[[str], Finding | None] = field(default=lambda agent: None, repr=False)
+    # A sweep may offer its first facts early. Waiting for them gives its finding if it does not.
+    offer_preview: Callable[[Finding], None] = field(default=lambda finding: None, repr=False)
+    preview_of: Callable[[str], Finding | None] = field(default=lambda agent: None, repr=False)
 
 
 class Worker(Protocol):

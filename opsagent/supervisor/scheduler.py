@@ -1,7 +1,8 @@
 """Runs the tasks of a plan in parallel, each within its time limit."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -20,7 +21,6 @@ from opsagent.util.units import duration
 _POOL_SIZE = 8
 _WAITING_TIME_SHARE = 0.4  # of the time left, so that one slow source does not lose another
 
-_Sweeps = Mapping[str, Future[Finding | None]]  # by agent
 
 # A model's follow-up. It starts from an empty finding, and yields ever fuller ones.
 Dig = Callable[[Worker, Assignment, Finding], Iterable[Finding]]
@@ -38,6 +38,19 @@ class TaskOutcome:
 class _RunningTask:
     assignment: Assignment
     finding: Finding | None = None  # set after each step, so that a timeout cannot lose it
+
+
+@dataclass(frozen=True, slots=True)
+class _Sweep:
+    """What other agents can wait for."""
+
+    preview: Future[Finding | None] = field(default_factory=Future)
+    finding: Future[Finding | None] = field(default_factory=Future)
+
+
+def _settle(answer: Future[Finding | None], finding: Finding | None) -> None:
+    with suppress(InvalidStateError):  # the first one stands
+        answer.set_result(finding)
 
 
 @dataclass(frozen=True)
@@ -63,7 +76,7 @@ class Scheduler:
         waiting = list(plan.investigating)
         running: dict[Future[None], _RunningTask] = {}
         ended = {outcome.record.id: outcome for outcome in done}
-        sweeps = {task.agent: Future[Finding | None]() for task in waiting if task.sweeps}
+        sweeps = {task.agent: _Sweep() for task in waiting if task.sweeps}
         try:
             while waiting or running:
                 ready = [task for task in waiting if ended.keys() >= set(task.depends_on)]
@@ -73,8 +86,9 @@ class Scheduler:
                     running[start_thread(partial(self._work, job), task.id)] = job
                 for future in _next_to_end(running):
                     outcome = self._outcome(future, running.pop(future))
-                    if outcome.record.sweeps and not sweeps[outcome.record.agent].done():
-                        sweeps[outcome.record.agent].set_result(outcome.finding)
+                    if outcome.record.sweeps:
+                        _settle(sweeps[outcome.record.agent].preview, outcome.finding)
+                        _settle(sweeps[outcome.record.agent].finding, outcome.finding)
                     self._end(outcome, ended)
         finally:
             for job in running.values():
@@ -82,22 +96,34 @@ class Scheduler:
         return [ended[task.id] for task in plan.investigating]
 
     def _assign(
-        self, task: Task, scope: Scope, ended: Mapping[str, TaskOutcome], sweeps: _Sweeps
+        self,
+        task: Task,
+        scope: Scope,
+        ended: Mapping[str, TaskOutcome],
+        sweeps: Mapping[str, _Sweep],
     ) -> Assignment:
         deadline = Deadline(self.timeout)
 
-        def wait_for(agent: str) -> Finding | None:
+        def wait_for(agent: str, *, early: bool = False) -> Finding | None:
             if not (sweep := sweeps.get(agent)):
                 return None
+            answer = sweep.preview if early else sweep.finding
             with context.sooner(_WAITING_TIME_SHARE) as limited:
-                return sweep.result() if wait_until_done(sweep, limited.deadline) else None
+                return answer.result() if wait_until_done(answer, limited.deadline) else None
+
+        def offer_preview(finding: Finding) -> None:
+            if task.sweeps:
+                _settle(sweeps[task.agent].preview, finding)
 
         self.emit(TaskStarted(task))
         upstream = {need: finding for need in task.depends_on if (finding := ended[need].finding)}
         context = Context(task.id, deadline, self.emit, self.mask, optional=self.optional)
         known = (self.calls, self.names, self.tolerances, self.place_alerts)
         asked = (self.question, self.suspects)
-        return Assignment(task, scope, upstream, context, *known, *asked, wait_for)
+        early = partial(wait_for, early=True)
+        return Assignment(
+            task, scope, upstream, context, *known, *asked, wait_for, offer_preview, early
+        )
 
     def _work(self, job: _RunningTask) -> None:
         assignment, task = job.assignment, job.assignment.task

@@ -93,7 +93,7 @@ class LogAgent(Agent):
 def _screened(source: LogSource, assignment: Assignment) -> list[Evidence | Gap] | None:
     """Sweep the parts of a large source that matter. Return None if the window has no lines."""
     scope, context = assignment.scope, assignment.context
-    grid, step = counting_grid(scope.with_baseline)
+    grid, step = counting_grid(scope.with_baseline, is_large=True)
     [everything] = source.count(grid, step, [_ALL], context)
     if not reaches_window(everything, step, scope):
         return None
@@ -104,7 +104,7 @@ def _screened(source: LogSource, assignment: Assignment) -> list[Evidence | Gap]
 
     everyone = set(everything.by_service)
     # A gate's own logs are needed whatever the metrics show, so it does not wait for them.
-    known = Finding() if scope.confined else metrics()
+    known = (None if scope.confined else assignment.preview_of("metric-agent")) or Finding()
     first = first_selection(source, everyone, known, assignment)
     parts = [_sweep(first, everything, around_trouble(known, assignment), assignment)]
     again = still_to_search(everyone, parts[0].facts, metrics(), assignment)

@@ -31,10 +31,10 @@ _MAX_SAMPLE_LINES = 1000
 _SLICES, _FEW_SLICES = (3, 9), (1, 2)
 
 
-def counting_grid(span: Span) -> tuple[Span, int]:
+def counting_grid(span: Span, *, is_large: bool = False) -> tuple[Span, int]:
     """Return the span and the step on which to count the lines of `span`."""
-    # A long span gets fewer points, and its onset is counted again in finer steps.
-    points = _MAX_COUNTED_STEPS if span.seconds <= _LONG_SECONDS else _MAX_COUNTED_STEPS / 2
+    # Large logs and a long span get fewer points. A coarse onset is counted again in finer steps.
+    points = _MAX_COUNTED_STEPS / (2 if is_large or span.seconds > _LONG_SECONDS else 1)
     step = round_step(max(5, span.seconds / points))
     return on_steps(span, step), step
 

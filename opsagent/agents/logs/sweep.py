@@ -86,7 +86,8 @@ class LogSweep:
         cls, source: LogSource, scope: Scope, context: Context, all_lines: LineCounts | None = None
     ) -> "LogSweep | None":
         """Count all lines, failures and errors. Return None if the window has no lines."""
-        grid, step = counting_grid(scope.with_baseline)
+        is_large = source.is_large(scope.with_baseline, context)
+        grid, step = counting_grid(scope.with_baseline, is_large=is_large)
 
         def count(*filters: LineFilter) -> dict[LineFilter, LineCounts]:
             return dict(zip(filters, source.count(grid, step, filters, context), strict=True))
@@ -106,7 +107,6 @@ class LogSweep:
         if not reaches_window(counts[_ALL], step, scope):
             return None
         timeline = Timeline.covering(counts[_ALL], LineCounts({}), grid, step, scope.window)
-        is_large = source.is_large(scope.with_baseline, context)
         risen = services_with_more_failures(counts[_ALL], counts[_FAILURES], timeline, is_large)
         shortlist = None if risen is None else tuple(dict.fromkeys([*scope.services, *risen]))
         counted = count_errors(shortlist or ()) if shortlist != () else None

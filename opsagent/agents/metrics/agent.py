@@ -213,6 +213,7 @@ class MetricSweep:
             wanted = set(deferred)
         unread = deferred - wanted
         self._read_resources(deferred - unread)
+        self._offer_preview()
         evidence = self.evidence(close_ups)
         found = TroubleSoFar(evidence, self._assignment)
         if not (scope.confined or found.is_incident) or found.may_come_from_anywhere:
@@ -223,6 +224,13 @@ class MetricSweep:
             more = unread.intersection(strengths)
         self._read_resources(more)
         return self.evidence(close_ups) if more else evidence, unread - more
+
+    def _offer_preview(self) -> None:
+        """Let log-agent start early if a cause shows. The finding may still excuse the trouble."""
+        shifted = (reading for reading in self._read() if reading.shift.span)
+        facts = tuple(shift_fact(series, shift, self._scope) for series, shift in shifted)
+        if (found := TroubleSoFar(facts, self._assignment)).is_incident and found.causes:
+            self._assignment.offer_preview(Finding(evidence=facts))
 
     def _read_resources(self, services: frozenset[str]) -> None:
         if services:
