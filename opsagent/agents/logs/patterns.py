@@ -258,7 +258,8 @@ def _with_specifics(statement: str, pattern: LogPattern) -> str:
 def _address_in(event: LogEvent) -> str:
     """Return the address of a call that failed, from the root exception if that has one."""
     texts = (text[:_MAX_EXAMPLE_LENGTH] for text in (event.cause, event.message, event.line))
-    return next(filter(None, (failed_address(text) for text in texts if failure_of_call(text))), "")
+    found = ((failed_address(text), text) for text in texts)
+    return next((address for address, text in found if address and failure_of_call(text)), "")
 
 
 def _is_slow_statement(template: Template) -> bool:

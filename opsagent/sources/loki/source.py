@@ -19,7 +19,7 @@ from opsagent.errors import QueryRefusedError
 from opsagent.http.client import PARALLEL_QUERIES, HttpClient
 from opsagent.sources.identity import ServiceDirectory
 from opsagent.sources.loki import logql
-from opsagent.sources.loki.api import Budget, Limits, LokiApi, SeriesCounts
+from opsagent.sources.loki.api import Budget, Limits, LokiApi, LokiEntry, SeriesCounts
 from opsagent.sources.loki.logql import Levels, shards
 from opsagent.sources.loki.prefilter import prefilter
 from opsagent.sources.loki.streams import Group, Streams, find_streams, with_layouts
@@ -123,11 +123,7 @@ class Loki:
             for levels, groups in self._parts(streams, request.filter).items():
                 query = logql.lines(streams.matchers_for(groups), request.filter, levels, any_of)
                 entries = self._api(context).earliest(query, request.span, request.limit)
-                lines += [
-                    LogLine(nanoseconds / 1e9, service, text, _stream_id(labels))
-                    for nanoseconds, text, labels in entries
-                    if (service := self._service(labels, groups))
-                ]
+                lines += self._as_lines(entries, groups)
             return sorted(lines, key=attrgetter("time"))[: request.limit]
 
         # One pass answers several searches for rare texts.
@@ -219,6 +215,17 @@ class Loki:
         # A stream that was not discovered, as on another day, goes with its service's others.
         is_new = group not in self._streams.groups and key and self._groups([key]) & groups
         return key if group in groups or is_new else None
+
+    def _as_lines(self, entries: Sequence[LokiEntry], groups: frozenset[Group]) -> list[LogLine]:
+        # The entries of a stream share one object for their labels.
+        streams = {id(entry.labels): entry.labels for entry in entries}
+        origins = {key: (self._service(s, groups), _stream_id(s)) for key, s in streams.items()}
+        return [
+            LogLine(nanoseconds / 1e9, service, text, stream)
+            for nanoseconds, text, labels in entries
+            for service, stream in [origins[id(labels)]]
+            if service
+        ]
 
     def _groups(self, services: Sequence[str]) -> frozenset[Group]:
         if self._by_service is None:
