@@ -1,7 +1,7 @@
 """Calls Prometheus's HTTP API, chooses the step of a query, and combines the rows."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -21,6 +21,7 @@ from opsagent.sources.prometheus.promql import underscored
 from opsagent.util.units import MINUTE, Span, round_step
 
 _MAX_HALVINGS = 4
+_MAX_RESETS, _MAX_RESETS_PER_RISE = 2, 0.25
 _OPTIONAL_SHARE_OF_TIME = 0.4
 # The adapter supplies the real address. `requests` would normalise that one before it picks an
 # adapter by prefix, and so could miss ours.
@@ -148,6 +149,17 @@ def combine_rows(rows: Sequence[Row], additive: bool) -> Row:
     values = np.full(len(times), 0.0 if additive else -np.inf)
     (np.add if additive else np.maximum).at(values, index, np.concatenate([r.values for r in rows]))
     return Row({}, times, values)
+
+
+def may_be_a_gauge(name: str, metrics: Collection[str]) -> bool:
+    """Return whether a metric is only named like a counter, as the gauge pg_locks_count is."""
+    return name.endswith("_count") and f"{name.removesuffix('_count')}_sum" not in metrics
+
+
+def fall_like_gauges(rows: Sequence[Row]) -> bool:
+    """Return whether the rows fall too often for the resets of a counter."""
+    steps = np.concatenate([[], *(np.diff(row.values) for row in rows)])
+    return int((steps < 0).sum()) > max(_MAX_RESETS, (steps > 0).sum() * _MAX_RESETS_PER_RISE)
 
 
 def divide_rows(top: Row | None, bottom: Row, absent: float) -> Row:

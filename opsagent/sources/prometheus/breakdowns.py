@@ -19,7 +19,9 @@ from opsagent.sources.prometheus.api import (
     Row,
     combine_rows,
     divide_rows,
+    fall_like_gauges,
     grid_for,
+    may_be_a_gauge,
 )
 from opsagent.sources.prometheus.catalogue import NO_FAILURES_YET
 from opsagent.sources.prometheus.overview import Measurer, ProbeJob, grouped, matcher_for
@@ -71,10 +73,16 @@ def named_series(
     naming = [label for label in dict.fromkeys(candidates) if label in dialect.labels]
     shape = QueryShape(list(map(grouped, naming)), matchers, grid.window, grid.step)
 
-    def fetch(name: str) -> list[tuple[Measure, Series]]:
-        measure, by_service = _measure_of(name), defaultdict(list)
+    def rows_of(measure: Measure) -> list[Row]:
         promql = dialect.render(measure.template, shape)
-        for row in measurer.api.query_range(promql, grid.span, grid.step):
+        return measurer.api.query_range(promql, grid.span, grid.step)
+
+    def fetch(name: str) -> list[tuple[Measure, Series]]:
+        measure, by_service = _measure_of(name, counts=is_counter(name)), defaultdict(list)
+        if may_be_a_gauge(name, dialect.metrics):
+            level = _measure_of(name, counts=False)
+            measure = level if fall_like_gauges(rows_of(level)) else measure
+        for row in rows_of(measure):
             labels = {key.removeprefix(WORKLOAD): value for key, value in row.labels.items()}
             sighting = labelling.sighting(labels)
             if service := measurer.directory.key(sighting) if sighting else "all":
@@ -94,12 +102,12 @@ def named_series(
     return [pair for answer in answers for pair in answer]
 
 
-def _measure_of(name: str) -> Measure:
+def _measure_of(name: str, *, counts: bool) -> Measure:
     selector = f"{name}{{$where}}"
     if name.endswith("_bucket"):
         title, unit = f"p99 of {name.removesuffix('_bucket')}", unit_in(name)
         query = f"histogram_quantile(0.99, {total(rate(name), 'le, $by')})"
-    elif is_counter(name):
+    elif counts:
         title, unit, query = f"rate of {name}", Unit.PER_SECOND, total(rate(name))
     else:
         title, unit = name, unit_in(name)

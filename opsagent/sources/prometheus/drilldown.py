@@ -34,7 +34,9 @@ from opsagent.sources.prometheus.api import (
     Grid,
     Row,
     combine_rows,
+    fall_like_gauges,
     grid_for,
+    may_be_a_gauge,
 )
 from opsagent.sources.prometheus.catalogue import Probe, measure_of
 from opsagent.sources.prometheus.discovery import FamilyMember, FamilySeries, replica_in
@@ -312,21 +314,25 @@ def unknown_series(
             server = measurer.directory.key_at(labels.get("instance", ""))
             if service := server or measurer.directory.key(sighting):
                 outcome = tuple((key, labels[key]) for key in outcomes if key in labels)
-                row = _as_rate(row) if is_counter(name) else row
                 label = "instance" if server else labelling.naming(labels) or ""
                 parts[service, name, outcome].append(row._replace(labels={label: labels[label]}))
     series, bare = [], _bare_request_counters(measurer, names, shape, grid)
     for (service, name, outcome), rows in parts.items():
-        _, times, values = combine_rows(rows, additive=is_counter(name))
+        is_gauge = may_be_a_gauge(name, dialect.metrics) and fall_like_gauges(rows)
+        counts = is_counter(name) and not is_gauge
+        measured = list(map(_as_rate, rows)) if counts else rows
+        _, times, values = combine_rows(measured, additive=is_counter(name))
         [(label, value)] = rows[0].labels.items()
         where = [matcher_for(label, [value]), *(any_of(k, [v]) for k, v in outcome), *matchers]
-        template = "sum(rate({}[$range]))" if is_counter(name) else "max({})"
+        template = (
+            "sum(rate({}[$range]))" if counts else "sum({})" if is_counter(name) else "max({})"
+        )
         selector = f"{name}{{$where}}"
         query = dialect.render(
             template.format(selector), QueryShape([], where, grid.window, grid.step)
         )
         shown = name + "".join(f" with {key}={value}" for key, value in outcome)
-        unit = Unit.PER_SECOND if is_counter(name) else unit_in(name)
+        unit = Unit.PER_SECOND if counts else unit_in(name)
         if len(times):
             subtype = Subtype.UNKNOWN_METRIC if name in bare else subtype_of_unknown(name)
             series.append(

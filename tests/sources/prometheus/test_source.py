@@ -66,6 +66,14 @@ def generic(out, step):
 
 
 @scene()
+def counts(out, step):
+    out.requests("http_server_requests_seconds", {"app": "api", "status": "200"}, 20, 0.1)
+    wobble = np.random.default_rng(1).integers(0, 4, len(out.times))
+    out.gauge("shelved_widgets_count", {"app": "api"}, step(10, 400) + wobble)
+    out.counter("painted_widgets_count", {"app": "api"}, 5)
+
+
+@scene()
 def idle(out, step):
     out.gauge("http_server_requests_seconds_count", {"app": "admin", "status": "200"}, 7)
     out.gauge("http_server_requests_seconds_sum", {"app": "admin", "status": "200"}, 1)
@@ -268,3 +276,20 @@ def test_secrets_in_a_label_an_error_body_and_a_line_never_reach_the_model(
     seen += "".join(asked.raw.decode() for asked in model.requests)
     assert [secret for secret in SECRETS if secret in seen] == []
     assert not run.report["degraded"]
+
+
+@pytest.mark.parametrize("question", ["what broke?", "check shelved_widgets_count"])
+def test_a_gauge_that_is_named_like_a_counter_is_read_as_a_level(investigate, prometheus, question):
+    run = investigate(question, "--prometheus", prometheus, "--at", int(SCENES["counts"][1]))
+
+    assert run.report["verdict"] != "healthy"
+    [during] = {round(f["during"], -1) for f in run.facts("api", "other") if "shel" in f["measure"]}
+    assert during == 400
+
+
+def test_a_counter_with_no_total_in_its_name_is_read_as_a_rate(investigate, prometheus):
+    flags = ("--prometheus", prometheus, "--at", int(SCENES["counts"][1]))
+
+    facts = investigate("check painted_widgets_count", *flags).facts("api", "other")
+
+    assert [f["during"] for f in facts if "painted" in f["measure"]] == [pytest.approx(5)]
