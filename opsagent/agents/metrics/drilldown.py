@@ -28,7 +28,7 @@ from opsagent.sources.matchers import any_of
 from opsagent.sources.protocols import MetricSource, PromqlSource
 from opsagent.util.units import MINUTE, Span, listed
 
-_MAX_FINE_QUERIES = 4
+_MAX_FINE_QUERIES, _SHORT_EPISODE_STEPS = 4, 8
 _MAX_NODES = 3  # a node holds about a hundred pods, so this bounds the response
 # Pods are listed just before the onset, because a node under pressure evicts them.
 _PLACEMENT_LEAD_SECONDS = 2 * MINUTE
@@ -90,9 +90,12 @@ def with_finer_onsets(
             break
         step, moment = waiting[0].series.step, times[id(waiting[0])]
         near = [reading for reading in coarse if abs(times.get(id(reading), 0) - moment) <= step]
-        better |= _in_finer_steps(
-            source, near, readings, around_onset(moment, step, scope), context
-        )
+        span, window = around_onset(moment, step, scope)
+        # A coarse step would make a short episode look half as long again.
+        if (ended := waiting[0].shift.ended) and ended - moment <= _SHORT_EPISODE_STEPS * step:
+            end = max(window.end, min(scope.end, ended + step))
+            span, window = Span(span.start, end), Span(window.start, end)
+        better |= _in_finer_steps(source, near, readings, (span, window), context)
         # After the first query, refine only symptoms that users notice.
         waiting = [r for r in waiting if id(r) not in better and r.series.signal in SYMPTOMS]
     if peaks := sorted({reading.series.service for reading in waiting if not reading.shift.span}):
@@ -182,9 +185,10 @@ def _refined(
     if not coarse.span:
         peak = weigh_by_requests(shift, fine, traffic)
         return Reading(replace(series, query=fine.query), peak) if peak.abnormal else reading
-    if (
-        shift.counts and shift.ended and coarse.span.end <= window.end
-    ):  # the whole episode is inside
-        return Reading(series, replace(shift, before=coarse.before))
+    if shift.ended and coarse.span.end <= window.end:  # the whole episode is inside
+        if shift.counts:
+            return Reading(series, replace(shift, before=coarse.before))
+        if coarse.ended and len(shifts) == 1:
+            return Reading(series, replace(coarse, span=shift.span, ended=shift.ended))
     span = Span(shift.span.start, max(shift.span.start, coarse.span.end))
     return Reading(series, replace(coarse, span=span))

@@ -206,6 +206,8 @@ def long_window(out, step):
     brief = (out.times >= onset) & (out.times < onset + 8 * MINUTE)
     app(out, "cart", np.where(out.times >= onset, 2, 0.1), team="lasting")
     app(out, "mail", np.where(brief, 2, 0.1), team="brief")
+    over = (out.times >= onset) & (out.times < onset + 38 * MINUTE)
+    app(out, "feed", np.where(over, 2, 0.1), team="over")
 
 
 @pytest.fixture(scope="module", params=PROGRAMS)
@@ -377,6 +379,15 @@ def test_a_user_adds_a_signal_and_overrides_one(ask, home):
     assert run.facts("cart", "queue-lag")[0]["statement"].startswith("widgets rose from 5 to 900")
     assert run.facts("cart", "errors")[0]["during"] == 1
     assert "acme_widgets" not in run.gaps
+
+
+def test_a_day_long_window_dates_the_end_of_a_short_episode_finely(ask):
+    onset = SCENES.onset("long_window")
+
+    run = ask("long_window", "--since", "24h", "--now", onset + 4 * HOUR, "--label", "team=over")
+
+    [latency] = run.facts("feed", "latency")
+    assert seconds_from(latency["ended"], onset + 41 * MINUTE) <= 3 * MINUTE
 
 
 @pytest.mark.parametrize("team", ["lasting", "brief"])
