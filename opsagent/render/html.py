@@ -13,7 +13,7 @@ from opsagent.domain.diagnosis import Suspect, Verdict
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.plan import TaskRecord
 from opsagent.domain.report import DryRun, Moment, PastIncident, Report
-from opsagent.domain.signals import SYMPTOMS
+from opsagent.domain.signals import DETAILS, SYMPTOMS
 from opsagent.render import shared
 from opsagent.render.charts import Chart, Drawing, build_chart, build_sparkline
 from opsagent.render.language import in_its_language, language, say, say_count
@@ -121,6 +121,8 @@ class _ReportPage:
         symptoms_first = sorted(report.evidence, key=lambda fact: fact.signal not in SYMPTOMS)
         ordered = {fact.id: fact for fact in (*key_facts, *symptoms_first)}.values()
         facts = [fact for fact in ordered if fact.abnormal and not fact.change]
+        # A breakdown or a single line is not a series.
+        facts = [fact for fact in facts if fact.curve or fact.subtype not in DETAILS]
         if report.verdict is Verdict.HEALTHY or not facts:
             normal = [fact for fact in key_facts if fact.curve and not fact.abnormal]
             facts = normal[:_MAX_NORMAL_CHARTS] + facts

@@ -10,9 +10,10 @@ from opsagent.domain.scope import Scope
 from opsagent.domain.signals import Series, Signal
 from opsagent.errors import SourceError
 from opsagent.render.charts import build_chart
+from opsagent.render.html import as_html
 from opsagent.util.concurrency import Deadline
 from opsagent.util.units import DAY, HOUR, Span, Unit
-from tests.render.html.reports import fact
+from tests.render.html.reports import fact, report_of
 from tests.support.telemetry import ONSET
 
 EPISODE = Span(ONSET, ONSET + 100)
@@ -81,3 +82,12 @@ def test_coarse_samples_are_read_again_if_the_server_answers(fails, samples):
     [better] = with_close_ups(Source(), facts, context).values()
 
     assert (better.curve.detail.values.count(4), context.gaps) == (samples, [])
+
+
+def test_a_breakdown_is_listed_and_gets_no_empty_chart():
+    statement = "only region eu-1 is affected"
+    breakdown = fact(id="E2", signal="other", subtype="breakdown", statement=statement, curve=None)
+
+    page = as_html(report_of(fact(), breakdown))
+
+    assert (page.count("<figure"), statement in page) == (1, True)
