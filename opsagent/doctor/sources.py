@@ -8,6 +8,7 @@ from opsagent.analysis.service_names import ServiceNames
 from opsagent.doctor.probe import SIGNAL_ORDER, SourceProbe, SourceSurvey, mask_check, mask_service
 from opsagent.domain.checks import Check, ServiceListing, Status, Subject
 from opsagent.domain.evidence import Gap
+from opsagent.domain.products import PRODUCTS, Role
 from opsagent.domain.scope import Scope
 from opsagent.domain.signals import Signal
 from opsagent.errors import UsageError
@@ -175,9 +176,13 @@ def _totals(survey: SourceSurvey, settings: Settings) -> Check:
 
 
 def _missing_signals(survey: SourceSurvey) -> Iterator[Check]:
-    measured = survey.services_in(Subject.METRICS)
+    # Nobody can add a request histogram to the exporter of a datastore, a host or a probe.
+    places = survey.probes[0].sources.places() if survey.probes else {}
+    products = {name: PRODUCTS.get(place.product) for name, place in places.items()}
+    exported = {name for name, p in products.items() if p and p.role is not Role.PROXY}
+    measured = survey.services_in(Subject.METRICS) - exported
     with_latency, with_errors = (
-        {service.name for service in survey.services if signal in service.signals}
+        {service.name for service in survey.services if signal in service.signals} - exported
         for signal in (Signal.LATENCY, Signal.ERRORS)
     )
     with_percentiles = {name for probe in survey.probes for name in probe.result.with_percentiles}

@@ -34,6 +34,16 @@ def large_stack():
     return out
 
 
+def exported_stack():
+    out = Exposition(np.arange(NOW + 2 * DAY - 600, NOW + 2 * DAY + 1, 60.0))
+    out.gauge("redis_up", {"job": "redis", "instance": "10.0.0.3:9121"}, 1)
+    host = {"job": "node", "instance": "vm1:9100"}
+    out.gauge("node_memory_MemAvailable_bytes", host, 5e9)
+    out.gauge("node_memory_MemTotal_bytes", host, 8e9)
+    out.gauge("process_cpu_usage", {"application": "batch"}, 0.2)
+    return out
+
+
 def lines(*services):
     times = range(int(NOW - HOUR) + 5, int(NOW), 10)
     return [LogLine(time, name, "INFO served a request") for name in services for time in times]
@@ -44,6 +54,7 @@ def prometheus(tmp_path_factory):
     with servers.receiver(tmp_path_factory.mktemp("prometheus"), "prometheus") as url:
         remote_write.write(url, small_stack())
         remote_write.write(url, large_stack())
+        remote_write.write(url, exported_stack())
         yield url
 
 

@@ -145,6 +145,14 @@ def test_600_services_fit_a_screen(opsagent, prometheus):
     assert max(map(len, run.out.splitlines())) < 250
 
 
+def test_hosts_and_datastores_are_not_told_to_count_requests(doctor, prometheus):
+    run = doctor("--prometheus", prometheus, "--now", NOW + 2 * DAY)
+
+    [lacking] = [check for check in run.checks("warning") if "latency" in check["text"]]
+    assert run.checks("ok", "metrics")[0]["services"] == ["batch", "redis", "vm1"]
+    assert lacking["services"] == ["batch"]
+
+
 def test_nothing_configured_is_a_fault(doctor):
     run = doctor()
 
