@@ -24,7 +24,7 @@ _OBSERVERS = (Role.PROBE, Role.EXPORTER)
 _UNREACHED = (Kind.CRASH, Kind.NETWORK)
 # These show that a datastore is in trouble, and not why.
 _VAGUE = (Subtype.SERVER_DOWN, Subtype.EXPORTER_DOWN, Subtype.METRICS_STOPPED, Subtype.BLOCKED_WORK)
-_BUSY_CORES = 0.5  # a process that uses less is not short of CPU, unless it is throttled
+_BUSY_CORES = 0.5  # a process that uses less is not short of CPU, unless its limit is lower
 _BUG = re.compile(
     r"(?:Key|Index|Name|Type|Attribute|Import|ZeroDivision|Reference|NoMethod)Error$"
     r"|(?:NullPointer|NullReference|ClassCast|IndexOutOfBounds|Arithmetic)Exception$"
@@ -106,7 +106,8 @@ def _blame_datastore(
         ):
             return False
         waits = other.hangs or other.causes or Signal.LATENCY in (a.signal for a in other.symptoms)
-        own = other.fault or not _may_be_passed_on(other, fails=bool(faults))
+        retries = _cores_for_retries(ranking, other) if faults else 0
+        own = other.fault or not _may_be_passed_on(other, retries)
         return bool(
             (waits or (fails and other.symptoms))
             and not (own or other.is_seen_only_by_callers)
@@ -206,14 +207,21 @@ def _is_refused_credential(anomaly: Anomaly) -> bool:
     )
 
 
-def _may_be_passed_on(client: Candidate, *, fails: bool) -> bool:
+def _cores_for_retries(ranking: Ranking, client: Candidate) -> float:
+    """Return the CPU that reconnecting and logging may cost a client, without starving it."""
+    facts = ranking.inputs.facts(client.service, Signal.OTHER)
+    limits = [fact.during for fact in facts if fact.subtype is Subtype.CPU_LIMIT and fact.during]
+    return min([_BUSY_CORES, *(thresholds.NEARLY_FULL * limit for limit in limits)])
+
+
+def _may_be_passed_on(client: Candidate, retry_cores: float) -> bool:
     """Return whether a datastore could bring about every cause that a client shows."""
 
     def is_passed_on(cause: Anomaly) -> bool:
         fact, kind = cause.fact, kind_shown_by(cause.fact)
         assert kind
-        if fails and (kind, fact.unit, fact.subtype) == (Kind.CPU, Unit.CORES, None):
-            return (fact.during or 0) < _BUSY_CORES  # reconnecting and logging cost a little
+        if (kind, fact.unit, fact.subtype) == (Kind.CPU, Unit.CORES, None):
+            return (fact.during or 0) < retry_cores
         waits = kind.cause.backpressure or kind in (Kind.LOCK, Kind.CONFIG)
         return waits and not (kind.cause.internal or _is_refused_credential(cause))
 

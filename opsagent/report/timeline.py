@@ -78,7 +78,8 @@ def _in_figures(fact: Evidence) -> str:
     counts = fact.counts
     if counts and fact.signal is Signal.LOG_ERRORS:
         return f"{counts.count:,} {fact.measure}"
-    if counts and counts.total and fact.signal is Signal.ERRORS:
+    of_requests = fact.signal is Signal.ERRORS and fact.subtype is not Subtype.ROLLBACKS
+    if counts and counts.total and of_requests:
         share = quantity(fact.during or 0, fact.unit)
         part = next((fact.labels[key] for key in ("endpoint", "pod") if key in fact.labels), "")
         requests = f"requests to {part}" if part else f"requests{fact.part}"

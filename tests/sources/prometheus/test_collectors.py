@@ -52,6 +52,15 @@ def postgres(out, *, error=0, collector="locks", works=1):
     out.gauge("pg_scrape_collector_success", POSTGRES | {"collector": collector}, works)
 
 
+def sessions(out, *, backends, seen, locks=0):
+    """Without pg_monitor, postgres_exporter 0.11 reports no error and sees its own two sessions."""
+    postgres(out)
+    out.gauge("pg_settings_max_connections", POSTGRES, 100)
+    out.gauge("pg_stat_database_numbackends", POSTGRES | {"datname": "shop"}, backends)
+    out.gauge("pg_stat_activity_count", POSTGRES | {"state": "idle"}, seen)
+    out.gauge("pg_locks_count", POSTGRES | {"mode": "accessexclusivelock"}, locks)
+
+
 def node(out, *, collector, works):
     out.gauge("node_memory_MemAvailable_bytes", NODE, 5e9)
     out.gauge("node_memory_MemTotal_bytes", NODE, 8e9)
@@ -84,6 +93,10 @@ scene("a query begins to fail", postgres, error=(0, 1))
 scene("unread collector begins to fail", postgres, collector="stat_bgwriter", works=(1, 0))
 scene("one scrape fails", fails_for, scrapes=1, late=(0, 1))
 scene("ten scrapes fail", fails_for, scrapes=10, late=(0, 1))
+scene("sessions are seen", sessions, backends=20, seen=19, locks=(0, 1))
+scene("sessions are hidden", sessions, backends=20, seen=2)
+scene("hidden sessions come", sessions, backends=(2, 9), seen=2)
+scene("hidden sessions beside a lock", sessions, backends=20, seen=2, locks=(0, 1))
 scene("absent hardware", node, collector="infiniband", works=0)
 scene("volumes were never read", node, collector="filesystem", works=0)
 scene("volumes are read no more", node, collector="filesystem", works=(1, 0))
@@ -120,6 +133,10 @@ def ask(investigate, server):
         ("unread collector begins to fail", "healthy", None),
         ("one scrape fails", "healthy", None),
         ("ten scrapes fail", "inconclusive", "(collector locks)"),
+        ("sessions are seen", "healthy", None),
+        ("sessions are hidden", "healthy", "Grant its user the role pg_monitor"),
+        ("hidden sessions come", "healthy", "Grant its user the role pg_monitor"),
+        ("hidden sessions beside a lock", "inconclusive", "other users' lock waits"),
         ("absent hardware", "healthy", None),
         ("volumes were never read", "healthy", "(collector filesystem)"),
         ("volumes are read no more", "inconclusive", "(collector filesystem)"),
