@@ -42,7 +42,14 @@ class TroubleSoFar:
     @cached_property
     def spares_the_gate(self) -> bool:
         """Whether only the named services decide the verdict, and none is in trouble."""
-        return self.assignment.scope.confined and not self._hurt
+        scope = self.assignment.scope
+        # Requests that stop arriving can fail a gate too, and their cause lies in another service.
+        lost_traffic = any(
+            fact.abnormal and (fact.during or 0) < (fact.before or 0)
+            for fact in self.facts
+            if fact.signal is Signal.TRAFFIC and fact.service in scope.services
+        )
+        return scope.confined and not (self._hurt or lost_traffic)
 
     @cached_property
     def causes(self) -> list[str]:
@@ -77,9 +84,10 @@ class TroubleSoFar:
         """Whether no cause shows, and it is not known what a service in trouble calls."""
         return not (self.causes or all(map(self._graph.callees, self._hurt)))
 
-    def is_contained_in(self, near: set[str]) -> bool:
+    def is_contained_in(self, near: set[str], unread: Iterable[str]) -> bool:
         """Return whether a gate passes, or its trouble is explained among services known near."""
-        calls_are_known = all(name in self._graph for name in self._hurt)
+        # A service that the graph lacks could be anybody's callee.
+        calls_are_known = all(name in self._graph for name in self._hurt.union(unread))
         explained = bool(self.causes) and calls_are_known and near.issuperset(self.troubled)
         return self.spares_the_gate or explained
 

@@ -79,6 +79,18 @@ def test_a_long_window_is_searched_around_its_incident(investigate, telemetry, s
     assert any("Tue 07:00" in fact["statement"] for fact in run.facts("mail", "log-pattern"))
 
 
+def test_lines_that_outlast_the_incident_are_all_counted(investigate, telemetry, searched_in_full):
+    telemetry.start, telemetry.end = telemetry.onset - 16 * HOUR, telemetry.onset + 3 * HOUR
+    with_full_pool(telemetry, until=2400).log("api", POOL, 20, since=2400, until=2 * HOUR)
+    window = ("--start", "2026-02-09T22:00Z", "--end", "2026-02-10T14:30Z", "--tz", "UTC")
+
+    run = investigate("what broke?", *telemetry.flags()[:2], *window)
+
+    [errors] = run.facts("api", "log-errors")
+    assert "until Tue 14:00: 2,400 in all" in errors["statement"]
+    assert "read only from" not in run.gaps
+
+
 def test_healthy_needs_a_search_of_everything(investigate, telemetry, searched_in_full):
     run = investigate("what broke?", *shop(telemetry).flags())
 

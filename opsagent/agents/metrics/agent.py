@@ -69,6 +69,7 @@ class MetricAgent(Agent):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self._source = host.metrics
+        self._unread = frozenset[str]()  # the services that the sweep of a gate left out
 
     def unavailable(self) -> str | None:
         return None if self._source else "No metrics were given (--prometheus or --from)."
@@ -77,6 +78,7 @@ class MetricAgent(Agent):
         assert self._source
         scope, context = assignment.scope, assignment.context
         involved = (call for call in assignment.calls if not {*call}.isdisjoint(scope.services))
+        self._unread = frozenset()
         context.asked_about = tuple(scope.services)
         context.neighbours = tuple(sorted({name for call in involved for name in call}))
         span, is_large = scope.with_baseline, len(assignment.names.known) > _MANY_SERVICES
@@ -109,8 +111,9 @@ class MetricAgent(Agent):
         finding = self._measure(overview, deferred & near, assignment)
         if not (unread := deferred - near):
             return overview, finding
-        if not TroubleSoFar(finding.evidence, assignment).is_contained_in(near):
+        if not TroubleSoFar(finding.evidence, assignment).is_contained_in(near, unread):
             return None
+        self._unread = unread
         text = f"The fleet is large, so the metrics of {counted(len(unread), 'other service')} "
         gaps = [unread_gap(f"{text}were not read.", unread, Signal.TRAFFIC, assignment.scope)]
         return overview, finding.model_copy(update={"gaps": (*finding.gaps, *gaps)})
@@ -175,7 +178,7 @@ class MetricAgent(Agent):
     def tools(self, lead: Lead) -> list[Tool]:
         from opsagent.agents.metrics.tools import MetricTools
 
-        return MetricTools(self.host, lead).all()
+        return MetricTools(self.host, lead, self._unread).all()
 
 
 class MetricSweep:

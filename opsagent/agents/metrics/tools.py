@@ -1,6 +1,6 @@
 """The tools that metric-agent offers to its model."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from difflib import get_close_matches
 
@@ -17,6 +17,7 @@ from opsagent.analysis.changepoint import find_shift, steady_levels
 from opsagent.diagnosis.graph import CallGraph
 from opsagent.domain.evidence import Evidence
 from opsagent.domain.signals import VITAL_SIGNS, Series, Signal, median
+from opsagent.errors import ToolRefusedError
 from opsagent.sources.protocols import MetricSource
 from opsagent.util.text import one_line
 from opsagent.util.units import HOUR, counted, duration, listed, quantity
@@ -46,8 +47,9 @@ class CompareArguments(OfService):
 
 
 class MetricTools:
-    def __init__(self, host: Host, lead: Lead) -> None:
+    def __init__(self, host: Host, lead: Lead, unread: Collection[str]) -> None:
         self._optional_source, self._promql, self._lead = host.metrics, host.promql, lead
+        self._unread = unread
 
     def all(self) -> list[Tool]:
         overview = "A service's signals, if you lack its whole overview."
@@ -76,8 +78,17 @@ class MetricTools:
     def _found(self, service: str, statement: str, what: str) -> Evidence:
         return looked_up(service, "metrics", statement, f"{self._source.name}: {what}")
 
+    def _measured(self, service: str) -> str:
+        """Refuse a service that the sweep left unread, which would seem to have no metrics."""
+        if service in self._unread:
+            raise ToolRefusedError(
+                "The fleet is large, so the metrics of that service were not read.",
+                "Use measure_metric or query_metric.",
+            )
+        return service
+
     def _overview(self, arguments: OfService) -> ToolResult:
-        service = self._lead.service(arguments.service)  # the sweep measured every service
+        service = self._measured(self._lead.service(arguments.service))
         facts = [fact for fact in self._lead.swept if fact.service == service]
         return ToolResult(facts or [self._found(service, "it has no metrics", "all metrics")])
 
@@ -116,7 +127,8 @@ class MetricTools:
         return ToolResult(breakdown_facts(parts, trouble) or [nothing])
 
     def _parts(self, trouble: Trouble) -> list[Series]:
-        return self._source.parts(trouble.service, trouble.signal, trouble.span, self._lead.context)
+        service = self._measured(trouble.service)
+        return self._source.parts(service, trouble.signal, trouble.span, self._lead.context)
 
     def _compare(self, arguments: CompareArguments) -> ToolResult:
         service = self._lead.service(arguments.service)

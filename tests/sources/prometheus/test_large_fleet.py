@@ -8,13 +8,17 @@ import pytest
 from opsagent.util.units import DAY, HOUR, MINUTE
 from tests.support import remote_write, servers
 from tests.support.exposition import Exposition
+from tests.support.scripted_model import calling, sound_finding
 from tests.support.telemetry import ONSET
 
 TIMER = "http_server_requests_seconds"
 SCENES = ("incident", "healthy", "pool alone", "pool beside a blip", "pool elsewhere")
-SCENES += ("gone", "chain", "chain with a cause on top")
+SCENES += ("gone", "chain", "chain with a cause on top", "two pools", "starved")
 FULL_POOL = {"incident": 7, "healthy": None, "gone": None, "chain": 7}
 FULL_POOL["chain with a cause on top"] = 5
+# Every service has its place in this graph.
+ALL_CALLS = {"svc-6": ["svc-7"], "svc-7": ["svc-8"], "svc-0": [f"svc-{n}" for n in range(9, 45)]}
+ALL_CALLS["svc-1"] = ["svc-2", "svc-3", "svc-4", "svc-5"]
 
 
 def onset_of(scene):
@@ -26,17 +30,20 @@ def fleet(scene):
     out = Exposition(np.arange(onset - 90 * MINUTE, onset + HOUR / 2, 30.0))
     after, noise = out.times >= onset, np.random.default_rng(1)
     slow = {"incident": after, "pool beside a blip": after & (out.times < onset + 3 * MINUTE)}
-    slow["pool elsewhere"] = after
+    slow["pool elsewhere"] = slow["two pools"] = after
     for number in range(45):
         labels = {"application": f"svc-{number}"}
         p99 = 0.2 * noise.normal(1, 0.02, len(after))
         p99 *= np.where(slow.get(scene, False), 15, 1) if number == 7 else 1
         if scene.startswith("chain"):
             p99 *= np.where(after, {5: 4, 6: 8, 7: 15}.get(number, 1), 1)
+        if scene in ("two pools", "starved") and number == 30:
+            p99 *= np.where(after, 30, 1)
         if scene == "gone" and number == 7:
             continue
-        out.requests(TIMER, labels | {"status": "200"}, 20, p99, buckets=False)
-        is_full = number == FULL_POOL.get(scene, 30)
+        rate = np.where(after & ((scene, number) == ("starved", 7)), 0.4, 20)
+        out.requests(TIMER, labels | {"status": "200"}, rate, p99, buckets=False)
+        is_full = number == FULL_POOL.get(scene, 30) or (scene, number) == ("two pools", 7)
         out.gauge("widgets_on_shelf", labels, 3)
         pool = labels | {"pool": "main"}
         out.gauge("hikaricp_connections_max", pool, 20)
@@ -133,7 +140,7 @@ def test_a_gate_reads_its_own_services_resources(ask):
 
 @pytest.mark.parametrize(("scene", "verdict"), [("healthy", "healthy"), ("incident", "incident")])
 def test_a_gate_that_needs_no_others_reads_none(ask, home, monkeypatch, scene, verdict):
-    monkeypatch.setenv("OPSAGENT_CALLS", '{"svc-6": ["svc-7"], "svc-7": ["svc-8"]}')
+    monkeypatch.setenv("OPSAGENT_CALLS", json.dumps(ALL_CALLS))
 
     run = ask(scene, "--service", "svc-7")
 
@@ -149,6 +156,36 @@ def test_a_failing_gate_whose_calls_are_unknown_reads_all_requests(ask):
 
     assert run.cause == ("svc-7", "connection-pool")
     assert "of 44 services that served normally" in run.gaps
+
+
+def test_a_failing_gate_reads_those_that_the_graph_lacks(ask, monkeypatch):
+    monkeypatch.setenv("OPSAGENT_CALLS", '{"svc-6": ["svc-7"], "svc-7": ["svc-8"]}')
+
+    suspects = ask("two pools", "--service", "svc-7").report["suspects"]
+
+    assert {suspect["service"] for suspect in suspects} == {"svc-7", "svc-30"}
+
+
+@pytest.mark.parametrize(
+    "calls", [{}, {**ALL_CALLS, "svc-30": ["svc-6"]}], ids=["unknown", "upstream"]
+)
+def test_a_gate_that_loses_its_traffic_looks_for_the_cause(ask, monkeypatch, calls):
+    monkeypatch.setenv("OPSAGENT_CALLS", json.dumps(calls))
+
+    run = ask("starved", "--service", "svc-7")
+
+    assert any(fact["abnormal"] for fact in run.facts("svc-30", "connection-pool"))
+
+
+@pytest.mark.parametrize("tool", ["get_service_overview", "break_down_metrics"])
+def test_a_model_is_not_told_that_unread_metrics_are_missing(ask, model, monkeypatch, tool):
+    monkeypatch.setenv("OPSAGENT_CALLS", json.dumps(ALL_CALLS))
+    model.script("metric-agent", calling(tool, service="svc-30"), sound_finding)
+
+    run = ask("incident", "--service", "svc-7")
+
+    assert "the metrics of that service were not read" in str(model.requests)
+    assert not [fact for fact in run.report["evidence"] if fact["tool"] == tool]
 
 
 def test_a_gate_sees_that_only_its_own_metrics_stopped(ask):
