@@ -107,6 +107,7 @@ def _screened(source: LogSource, assignment: Assignment) -> list[Evidence | Gap]
     known = (None if scope.confined else assignment.preview_of("metric-agent")) or Finding()
     first = first_selection(source, everyone, known, assignment)
     parts = [_sweep(first, everything, around_trouble(known, assignment), assignment)]
+    assignment.offer_preview(Finding(evidence=tuple(parts[0].facts)))
     again = still_to_search(everyone, parts[0].facts, metrics(), assignment)
     again -= set() if first.excludes else first.within(everyone)
     if again:

@@ -111,7 +111,11 @@ class MetricAgent(Agent):
         finding = self._measure(overview, deferred & near, assignment)
         if not (unread := deferred - near):
             return overview, finding
-        if not TroubleSoFar(finding.evidence, assignment).is_contained_in(near, unread):
+        found = TroubleSoFar(finding.evidence, assignment)
+        # A gate can fail on its logs alone, and then the cause may be in another's metrics.
+        if found.spares_the_gate and (logs := assignment.preview_of("log-agent")):
+            found = TroubleSoFar([*finding.evidence, *logs.evidence], assignment)
+        if not found.is_contained_in(near, unread):
             return None
         self._unread = unread
         text = f"The fleet is large, so the metrics of {counted(len(unread), 'other service')} "

@@ -5,11 +5,12 @@ import json
 import numpy as np
 import pytest
 
+from opsagent.sources.loki.source import Loki
 from opsagent.util.units import DAY, HOUR, MINUTE
 from tests.support import remote_write, servers
 from tests.support.exposition import Exposition
 from tests.support.scripted_model import calling, sound_finding
-from tests.support.telemetry import ONSET
+from tests.support.telemetry import ONSET, Telemetry
 
 TIMER = "http_server_requests_seconds"
 SCENES = ("incident", "healthy", "pool alone", "pool beside a blip", "pool elsewhere")
@@ -175,6 +176,23 @@ def test_a_gate_that_loses_its_traffic_looks_for_the_cause(ask, monkeypatch, cal
     run = ask("starved", "--service", "svc-7")
 
     assert any(fact["abnormal"] for fact in run.facts("svc-30", "connection-pool"))
+
+
+@pytest.fixture(scope="module")
+def logs(loki):
+    scene = Telemetry(None, onset_of("starved")).log("svc-11", "ERROR call {n} failed", 60, since=0)
+    servers.push(loki, scene.log("svc-10", "INFO ok", 10).log("svc-11", "INFO ok", 10).lines)
+    return loki
+
+
+@pytest.mark.parametrize("large", [False, True], ids=["small logs", "large logs"])
+def test_a_gate_that_fails_on_its_logs_reads_the_others(ask, logs, monkeypatch, large):
+    monkeypatch.setattr(Loki, "is_large", lambda *_: large)
+
+    calm, failing = (ask("starved", "--service", f"svc-{n}", "--loki", logs) for n in (10, 11))
+
+    assert (calm.report["verdict"], "44 other services" in calm.gaps) == ("healthy", True)
+    assert any(fact["abnormal"] for fact in failing.facts("svc-30", "connection-pool"))
 
 
 @pytest.mark.parametrize("tool", ["get_service_overview", "break_down_metrics"])
