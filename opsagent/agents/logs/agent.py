@@ -133,7 +133,8 @@ def _sweep(part: Selection, everything: LineCounts, scope: Scope, task: Assignme
     context, is_whole = replace(task.context, gaps=[]), scope is task.scope
     sweep = LogSweep.open(part, scope, context, part.share_of(everything) if is_whole else None)
     facts = list(sweep.evidence()) if sweep else []
-    if scope.end < task.scope.end and any(fact.abnormal and not fact.ended for fact in facts):
+    goes_on = any(fact.abnormal and not (fact.ended or fact.tentative) for fact in facts)
+    if goes_on and scope.end < task.scope.end:
         # The lines outlast the metrics' trouble, so the part has neither their end nor their total.
         return _sweep(part, everything, task.scope, task)
     if not is_whole:
