@@ -107,6 +107,7 @@ def _screened(source: LogSource, assignment: Assignment) -> list[Evidence | Gap]
     known = (None if scope.confined else assignment.preview_of("metric-agent")) or Finding()
     first = first_selection(source, everyone, known, assignment)
     parts = [_sweep(first, everything, around_trouble(known, assignment), assignment)]
+    assignment.offer_preview(Finding(evidence=tuple(parts[0].facts)))
     again = still_to_search(everyone, parts[0].facts, metrics(), assignment)
     again -= set() if first.excludes else first.within(everyone)
     if again:
@@ -132,6 +133,10 @@ def _sweep(part: Selection, everything: LineCounts, scope: Scope, task: Assignme
     context, is_whole = replace(task.context, gaps=[]), scope is task.scope
     sweep = LogSweep.open(part, scope, context, part.share_of(everything) if is_whole else None)
     facts = list(sweep.evidence()) if sweep else []
+    goes_on = any(fact.abnormal and not (fact.ended or fact.tentative) for fact in facts)
+    if goes_on and scope.end < task.scope.end:
+        # The lines outlast the metrics' trouble, so the part has neither their end nor their total.
+        return _sweep(part, everything, task.scope, task)
     if not is_whole:
         first, last = scope.clock(scope.baseline_start), scope.clock(scope.end)
         text = f"The logs of the services in trouble were read only from {first} to {last}."
