@@ -103,11 +103,8 @@ def first_selection(
     source: LogSource, everyone: set[str], metrics: Finding, task: Assignment
 ) -> Selection:
     """Select the lines that are needed whatever the logs will show."""
-    asked, graph, measured = (
-        task.scope.services,
-        CallGraph(task.calls),
-        TroubleSoFar(metrics.evidence, task),
-    )
+    asked, graph = task.scope.services, CallGraph(task.calls)
+    measured = TroubleSoFar(metrics.evidence, task)
     if task.scope.confined:
         callees = sorted({callee for name in asked for callee in graph.callees(name)})
         return Selection(source, tuple(dict.fromkeys([*asked, *callees[:_MAX_CALLEES]])))
