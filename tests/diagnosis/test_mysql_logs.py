@@ -145,7 +145,8 @@ def ask_loki(investigate, loki):
             for at in range(-3600, 600, 30)
             for n, text in enumerate(report_at(at).replace("\n", f"\n{idle * 60}", 1).splitlines())
         ]
-        servers.push(loki, lines)
+        # Loki overlooks lines that are older than the first chunk of their stream.
+        servers.push(loki, lines, scene=str(days))
         return investigate("what broke?", "--loki", loki, "--start", onset, "--end", onset + 600)
 
     return run
