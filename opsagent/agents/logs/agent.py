@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple
 
 from opsagent.agents.base import Agent, Assignment, Host, Lead, Tool
@@ -97,21 +97,17 @@ def _screened(source: LogSource, assignment: Assignment) -> list[Evidence | Gap]
     [everything] = source.count(grid, step, [_ALL], context)
     if not reaches_window(everything, step, scope):
         return None
-
-    @cache
-    def metrics() -> Finding:
-        return assignment.wait_for("metric-agent") or Finding()
-
     everyone = set(everything.by_service)
     # A gate's own logs are needed whatever the metrics show, so it does not wait for them.
     known = (None if scope.confined else assignment.preview_of("metric-agent")) or Finding()
     first = first_selection(source, everyone, known, assignment)
     parts = [_sweep(first, everything, around_trouble(known, assignment), assignment)]
     assignment.offer_preview(Finding(evidence=tuple(parts[0].facts)))
-    again = still_to_search(everyone, parts[0].facts, metrics(), assignment)
+    metrics = assignment.wait_for("metric-agent") or Finding()
+    again = still_to_search(everyone, parts[0].facts, metrics, assignment)
     again -= set() if first.excludes else first.within(everyone)
     if again:
-        second = second_selection(source, everyone, again, metrics(), assignment)
+        second = second_selection(source, everyone, again, metrics, assignment)
         parts.append(_sweep(second, everything, scope, assignment))
     lines = [fact for fact in parts[0].facts if fact.service not in again]
     lines += [fact for part in parts[1:] for fact in part.facts]
@@ -119,7 +115,7 @@ def _screened(source: LogSource, assignment: Assignment) -> list[Evidence | Gap]
     for part, opened, _, _ in parts:
         if opened and not (part is first and part.excludes):
             names = opened.counts[_ALL].by_service if opened.shortlist is None else opened.shortlist
-            parsed = access_logs_to_parse(names, metrics(), assignment)
+            parsed = access_logs_to_parse(names, metrics, assignment)
             requests += opened.request_facts(assignment, parsed)
     # The gaps of a screen, like its facts, give way to those of a search of everything.
     gaps = [gap for part in (parts[1:] if again == everyone else parts) for gap in part.gaps]

@@ -97,7 +97,7 @@ class Loki:
     def count(
         self, span: Span, step: int, filters: Sequence[LineFilter], context: Context
     ) -> list[LineCounts]:
-        searches = [each for each in filters if each != LineFilter(services=each.services)]
+        searches = list(filter(_is_search, filters))
         if not (streams := self._learn(span, context, searches)):
             return [LineCounts({}) for _ in filters]
 
@@ -198,7 +198,7 @@ class Loki:
     ) -> dict[Levels, frozenset[Group]]:
         """Split the filter's groups by how their levels are found, if the levels matter."""
         groups = self._groups(line_filter.services)
-        if groups and counting and line_filter == LineFilter(services=line_filter.services):
+        if groups and counting and not _is_search(line_filter):
             return {Levels(): groups}
         return streams.by_levels(groups)
 
@@ -334,6 +334,11 @@ class Loki:
             whose = listed([*unlisted])
             text = f"{self.name} has logs of {whose} but did not list them, so they were not read."
             context.note_gap(text, blind=True, signal=Signal.LOG_ERRORS, services=unlisted)
+
+
+def _is_search(line_filter: LineFilter) -> bool:
+    """Return whether a filter selects only some of its services' lines."""
+    return line_filter != LineFilter(services=line_filter.services)
 
 
 def _shared_search(requests: Sequence[LineRequest]) -> LineRequest | None:

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
@@ -73,16 +74,17 @@ def named_series(
     naming = [label for label in dict.fromkeys(candidates) if label in dialect.labels]
     shape = QueryShape(list(map(grouped, naming)), matchers, grid.window, grid.step)
 
-    def rows_of(measure: Measure) -> list[Row]:
-        promql = dialect.render(measure.template, shape)
+    @cache  # the rows that show a metric to be a gauge are also its measurement
+    def rows_of(template: str) -> list[Row]:
+        promql = dialect.render(template, shape)
         return measurer.api.query_range(promql, grid.span, grid.step)
 
     def fetch(name: str) -> list[tuple[Measure, Series]]:
         measure, by_service = _measure_of(name, counts=is_counter(name)), defaultdict(list)
         if may_be_a_gauge(name, dialect.metrics):
             level = _measure_of(name, counts=False)
-            measure = level if fall_like_gauges(rows_of(level)) else measure
-        for row in rows_of(measure):
+            measure = level if fall_like_gauges(rows_of(level.template)) else measure
+        for row in rows_of(measure.template):
             labels = {key.removeprefix(WORKLOAD): value for key, value in row.labels.items()}
             sighting = labelling.sighting(labels)
             if service := measurer.directory.key(sighting) if sighting else "all":
