@@ -164,6 +164,7 @@ def _for_report(step: RouteStep, previous: PreviousTurn) -> RouteStep:
 
 
 def _after_complaint(question: str, previous: PreviousTurn) -> RuleRoute:
+    """Route a complaint about an answer. The second one in a row goes to a person."""
     rest = named_pattern("unhappy").sub(" ", normalise(question))
     roles = [step.role for step in _split_question(rest)]
     if not roles and "measure" in score_roles(rest).cues:

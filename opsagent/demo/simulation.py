@@ -452,6 +452,7 @@ class Simulation:
 
     def conduct(self, service: str, times: Floats) -> Conduct:
         """Return how a service, or one of the `peers`, handles a request at these times."""
+        # Only delay and failures are given, so the demo's traces show no timeouts or retries.
         flow = self._world.flow(times)
         usual = self._world.topology.named[service].p99_seconds * _OWN_SHARE
         delay = flow.direct(service, lambda effect: effect.delay) + flow.queueing(service)

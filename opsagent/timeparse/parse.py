@@ -104,6 +104,7 @@ def read_time(
     if not asked.window.overlaps(linked.window):
         unused = f"The range {describe_range(links)} was not used: the question names another time."
         return Reading(asked, (*notes, unused))
+    # The question and the link overlap, so the more exact of the two is used.
     is_closer = asked.focus or asked.window.seconds < linked.window.seconds
     return Reading(asked, notes) if is_closer else Reading(linked)
 
