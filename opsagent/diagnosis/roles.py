@@ -143,6 +143,7 @@ def _blame_datastore(
 
 def _replicas_cut_off(ranking: Ranking, store: Candidate, faults: list[Anomaly]) -> list[Candidate]:
     """Return the servers of the same product that only fell behind, as this one went down."""
+    # Nothing checks that this server is their primary: only the product and the time link them.
     components = ranking.inputs.components
     stops = [fault for fault in faults if fault.fact.subtype is Subtype.SERVER_DOWN]
     return [

@@ -59,6 +59,7 @@ def _time_of(old: Json, new: Json, scalings: _Scalings) -> float | None:
     if created and created >= (earlier or 0):
         return created
     # `describe` does not date a replica set, and a rollback uses an old one. Events date both.
+    # So those rollouts are seen only until their events expire.
     ups, downs = (
         scalings.get((item["metadata"].get("namespace") or "", item["metadata"]["name"], way), ())
         for item, way in ((new, "up"), (old, "down"))
