@@ -62,6 +62,7 @@ _KNOWN_FORMATS = (
     "answers, CSV with a time and numbers, such as Grafana's or time,service,metric,value, "
     "CSV with the columns caller,callee, spans, a list of changes, and what kubectl prints."
 )
+# The time's position is learnt from a sample, so that a date in a message is not mistaken for it.
 _MAX_SAMPLE_LINES, _MAX_SCANNED_LINES = 500, 5000
 _QUERY_ANSWER = re.compile(
     r'(?i)\s*+\{(?:[^\n]|\n\s){0,500}?(?:"resultType"|"errorType"|"data"\s*:\s*\{\s*"stats"'

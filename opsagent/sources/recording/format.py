@@ -3,6 +3,8 @@
 Users keep recordings indefinitely. To rename or remove a field, a signal, a unit or a kind of
 line, raise `VERSION` and convert the older form on reading, as `from_version_1` does. The same
 goes for changing a default, because an answer leaves out the fields that have their default.
+
+Times are Unix seconds, a span is `[start, end]`, and a reader ignores fields that it does not know.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -89,34 +91,36 @@ class StoredRule(Stored):
 
 
 class Manifest(Stored):
+    """The description of the run, in opsagent-recording.json."""
+
     format: str
     version: int
-    written_by: str
+    written_by: str  # opsagent's release
     question: str
     now: _Time
     timezone: str
-    time_flags: dict[str, str]
+    time_flags: dict[str, str]  # which of at, since, start and end were given
     window: _Ends
     baseline_start: _Time
-    focus: _Time | None
+    focus: _Time | None  # the moment that was asked about
     services: tuple[str, ...]
-    confined: bool
-    namespaces: tuple[str, ...]
-    labels: tuple[str, ...]
+    confined: bool  # whether --service named the services
+    namespaces: tuple[str, ...]  # --namespace
+    labels: tuple[str, ...]  # --label
     aliases: dict[str, str]
-    calls: tuple[tuple[str, str], ...]
-    places: dict[str, StoredPlace] | None
-    metrics: str | None
-    logs: str | None
-    promql: bool
-    simulated: bool
-    extent: _Ends | None
-    notes: tuple[StoredGap, ...]
-    degraded_by: tuple[str, ...]
-    answers: int
+    calls: tuple[tuple[str, str], ...]  # [caller, callee]
+    places: dict[str, StoredPlace] | None  # each service's plain name and labels, for servers
+    metrics: str | None  # the source's name
+    logs: str | None  # the source's name
+    promql: bool  # whether PromQL was available
+    simulated: bool  # whether this was the demo
+    extent: _Ends | None  # for files: the span that they cover
+    notes: tuple[StoredGap, ...]  # for files: the gaps from reading them
+    degraded_by: tuple[str, ...]  # the gaps that degraded the run
+    answers: int  # the number of lines in the file of answers
     feeds: dict[str, tuple[str, ...]] = {}  # feed names, by agent
     alerts: tuple[StoredAlert, ...] = ()  # the alerts that the run was started with
-    service_labels: tuple[str, ...] = ()
+    service_labels: tuple[str, ...] = ()  # the service_label settings used to read alerts
     thresholds: Tolerances = Tolerances()
 
     @model_validator(mode="after")
@@ -140,13 +144,13 @@ class SeriesName(Stored):
 class StoredSeries(SeriesName):
     unit: Unit
     query: str
-    smear: _Positive
-    above: float
+    smear: _Positive  # how many samples one brief event can affect
+    above: float  # the level below which a rise is harmless
     times: list[_Time] = Field(min_length=1)
     values: list[_Value]
     subtype: Subtype | None = None
     quantile: Annotated[float, Field(ge=0, le=1)] | None = None
-    requests: list[_Value] | None = None
+    requests: list[_Value] | None = None  # for a ratio: the requests a second that it is based on
 
     @model_validator(mode="after")
     def _samples_line_up(self) -> Self:
@@ -158,7 +162,7 @@ class StoredSeries(SeriesName):
 
 class StoredFilter(Stored):
     kind: LineKind
-    services: tuple[str, ...]
+    services: tuple[str, ...]  # empty means all
     contains: tuple[str, ...]
     excludes: tuple[str, ...] = ()
     labels: tuple[tuple[str, str], ...] = ()
@@ -168,6 +172,9 @@ class StoredRequest(Stored):
     """A request to a source. Each kind sets only the fields that it needs."""
 
     source: str  # metrics, logs, or an agent and its feed's position: trace-agent/0
+    # Most are methods of a source, which `sources/protocols.py` describes. `skipped` is answered
+    # with the services left out for the scan budget. `large` has no answer: it is present if the
+    # logs were too large to search in full.
     what: Literal[
         "services", "overview", "outliers", "remainder", "metric-names", "promql", "alerts",
         "skipped", "count", "lines", "count-query", "requests", "records", "rules", "named",
@@ -175,14 +182,14 @@ class StoredRequest(Stored):
     ]  # fmt: skip
     span: tuple[_Time, _Time] = (0, 0)
     window: tuple[_Time, _Time] = (0, 0)
-    like: tuple[SeriesName, ...] | None = None
+    like: tuple[SeriesName, ...] | None = None  # set if only these series were wanted
     promql: str = ""
     filter: StoredFilter = StoredFilter(kind=LineKind.ALL, services=(), contains=())
     step: _Positive = 1
     limit: _Positive = 1
     services: tuple[str, ...] = ()
     metrics: tuple[str, ...] = ()
-    sample: int | None = None
+    sample: int | None = None  # the maximum number of a feed's records
     options: tuple[tuple[str, str], ...] = ()
 
 
@@ -193,15 +200,18 @@ class StoredFailure(Stored):
 
 
 class StoredAnswer(Stored):
+    """One line of opsagent-answers.jsonl.gz: a request, and its answer or failure."""
+
     ask: StoredRequest
     gaps: tuple[StoredGap, ...] = ()
     failure: StoredFailure | None = None
-    names: tuple[str, ...] = ()
+    names: tuple[str, ...] = ()  # for `screen`, the services whose resources were deferred
     series: tuple[StoredSeries, ...] = ()
+    # For each service, [step's start, lines] pairs.
     counts: dict[str, list[tuple[_Time, Annotated[int, Field(ge=0, lt=2**53)]]]] = {}
-    lines: tuple[tuple[_Time, str, str, str], ...] = ()
+    lines: tuple[tuple[_Time, str, str, str], ...] = ()  # [time, service, text, stream]
     query: str = ""
-    records: tuple[dict[str, Any], ...] = ()
+    records: tuple[dict[str, Any], ...] = ()  # in the plugin's own form
     alerts: tuple[StoredAlert, ...] = ()
     rules: tuple[StoredRule, ...] = ()
 
@@ -451,7 +461,10 @@ def run_of(manifest: Manifest) -> RecordedRun:
 
 
 def from_version_1(answers: list[StoredAnswer]) -> list[StoredAnswer]:
-    """Convert version 1, whose series lack a subtype and whose sweep read `trouble` lines."""
+    """Convert version 1, whose series lack a subtype and whose sweep read `trouble` lines.
+
+    It also has no `remainder` or `requests` answers, which a replay does without.
+    """
     typed = [a.model_copy(update={"series": tuple(map(_with_subtype, a.series))}) for a in answers]
     trouble = [answer for answer in typed if answer.ask.filter.kind is LineKind.TROUBLE]
     return typed + [_as_failures(answer) for answer in trouble]
