@@ -32,6 +32,7 @@ def explore_link(fact: Evidence, scope: Scope, settings: Settings) -> str | None
     kind, query = source_query
     grafana = settings.table("grafana", GrafanaSettings)
     uid = getattr(grafana, f"{kind}_uid") or _proxied_uid(kind, grafana, settings)
+    # Grafana documents only links with a UID. Without one, it opens a default source.
     source = {"type": kind, "uid": uid} if uid else {"type": kind}
     start = min(
         scope.baseline_start,

@@ -176,7 +176,7 @@ class Suspect(Model):
     role: Role = Role.APPLICATION
     product: str | None = None  # such as postgres or nginx
     kind: AnyKind
-    trigger: str | None = None
+    trigger: str | None = None  # the id of the change that set it off; a model may name a rare line
     confidence: Confidence
     onset: Instant | None = None
     ended: Instant | None = None

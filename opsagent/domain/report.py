@@ -122,7 +122,7 @@ class Report(Model):
     similar: tuple[PastIncident, ...] = ()
     gaps: tuple[Gap, ...] = ()
     tasks: tuple[TaskRecord, ...] = ()
-    repairs: tuple[str, ...] = ()
+    repairs: tuple[str, ...] = ()  # what was removed from a model's plan, such as unknown agents
     model: ModelUse | None = None
     usage: Usage = Usage()
 
