@@ -46,7 +46,9 @@ _SHARE_RESERVED = 0.4  # of the time at the start, for the next read and the ana
 _MAX_FAILURES_IN_A_ROW = 8
 _MAX_RECEIVED_SPANS = 2 * MAX_SPANS_PER_READ
 
-MAX_SEARCHES, _MAX_SLICES = 36, 12  # in one round
+MAX_SEARCHES = 36  # in one round
+# A busy server's answer shows one moment, so many small searches see more than a few large ones.
+_MIN_SLICES, _TRACES_PER_SLICE = 12, 7
 _MIN_SAMPLE_FILL = 0.8  # of the limit; above this, a second round would add little
 
 _MAX_TRACES = 500
@@ -210,7 +212,8 @@ class ServerFeed(Feed[Trace]):
         """Take an even sample, then add a few traces of the services that it missed."""
         targets, expected = self._targets(overall, session)
         run_searches = partial(self._search_all, session=session)
-        hits = _sample_evenly(overall, targets, run_searches)
+        slices = max(_MIN_SLICES, overall.limit // _TRACES_PER_SLICE)
+        hits = _sample_evenly(overall, targets, run_searches, slices)
         traces = self._fetch(hits, session)
         max_rare = int(_SHARE_FOR_RARE_SERVICES * overall.limit / _TRACES_PER_RARE_SERVICE)
         if overall.options or not max_rare:
@@ -239,7 +242,7 @@ def _sample_evenly(
     overall: TraceSearch,
     targets: Sequence[tuple[str, ...]],
     run_searches: _RunSearches,
-    max_slices: int = _MAX_SLICES,
+    max_slices: int,
 ) -> list[TraceHit]:
     """Take equally many hits from each target and slice. Any prefix is an even sample too."""
     if not targets:
@@ -305,8 +308,9 @@ def check_feed(feed: Feed[Trace], scope: Scope, context: Context) -> Iterator[Ch
     known = counted(len(services), "service")
     if not traces and not services:
         yield _warning(
-            f"{feed.name} has no traces.",
-            "Check that services send spans there, and the tenant if it has several.",
+            # Tempo lists only the services of that time, so there may be traces of another.
+            f"{feed.name} has no traces in the window.",
+            "Try another time. Check that services send spans there, and the tenant if it has any.",
         )
     elif not traces:
         yield _warning(

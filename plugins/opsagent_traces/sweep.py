@@ -1,9 +1,10 @@
 """Samples traces, and runs trace-agent's sweep on them."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from operator import attrgetter
 
 from opsagent.plugin import (
@@ -19,6 +20,7 @@ from opsagent.plugin import (
     Wanted,
     attempt,
     counted,
+    duration,
     listed,
 )
 from opsagent_traces.evidence import (
@@ -37,6 +39,7 @@ from opsagent_traces.visits import Visit, visits_in
 
 _MAX_BASELINE_TRACES, _MAX_WINDOW_TRACES, _MAX_FOCUS_TRACES = 100, 250, 150
 _FOCUS_SECONDS = 300
+_MAX_HOLE_SECONDS = 300  # between sampled traces; trouble must span several to be found
 
 # A service fell silent if, going by its earlier share, it is missing from this many later traces.
 _MIN_MISSED_TRACES, _MIN_SILENT_SECONDS = 10, 300
@@ -63,9 +66,10 @@ class Sampler:
         if scope.baseline_start < scope.start:
             baseline = Span(scope.baseline_start, scope.start)
             extra_reads["before the window"] = Wanted(baseline, services, _MAX_BASELINE_TRACES)
-        # A sample that is far from full already holds all that there is.
-        if scope.focus and len(traces) > _MAX_WINDOW_TRACES / 2:
-            near = Span(scope.focus - _FOCUS_SECONDS, scope.focus + _FOCUS_SECONDS)
+        # Trouble that goes on must not fall into a hole of the sample.
+        focus = scope.focus or (scope.end if _longest_hole(traces, scope) else None)
+        if focus and _is_partial(traces):
+            near = Span(focus - _FOCUS_SECONDS, focus + _FOCUS_SECONDS)
             if 0 < (near := near.within(scope.window)).seconds < scope.window.seconds:
                 extra_reads["near the time asked about"] = Wanted(near, services, _MAX_FOCUS_TRACES)
         for when, wanted in extra_reads.items():
@@ -87,6 +91,20 @@ class Sampler:
         for failure in errors:
             context.note_gap(f"Could not read some of the traces: {failure}", partial=True)
         return _deduplicate(traces)
+
+
+def _is_partial(sample: Sized) -> bool:
+    """Return whether there may be more. A sample that is far from full holds all that there is."""
+    return len(sample) > _MAX_WINDOW_TRACES / 2
+
+
+def _longest_hole(traces: Sequence[Trace], scope: Scope) -> float:
+    """Return the longest time with no sampled trace, or 0 if most of the window is well sampled."""
+    times = [trace.time for trace in traces if trace.time >= scope.start]
+    edges = pairwise([scope.start, *times, scope.end])
+    holes = [end - start for start, end in edges if end - start > _MAX_HOLE_SECONDS]
+    is_thin = _is_partial(times) and sum(holes) > scope.window.seconds / 2
+    return max(holes) if is_thin else 0
 
 
 def _deduplicate(traces: list[Trace]) -> list[Trace]:
@@ -113,6 +131,10 @@ def sweep(sampler: Sampler, traces: list[Trace], vital_signs: bool) -> Finding:
         evidence += service_facts(service, served, facts, vital_signs)
     evidence.sort(key=lambda fact: (-fact.strength, fact.service))
     gaps = list(_sample_gaps(traces, sampler.scope, bool(evidence)))
+    if vital_signs and (hole := _longest_hole(traces, sampler.scope)):
+        text = f"The sampled traces are up to {duration(hole)} apart, so they can miss brief "
+        text += "trouble. Ask about a shorter window, or add metrics."
+        gaps.append(Gap(text=text, blind=True))
     if silent := [name for name in sorted(by_service) if _fell_silent(by_service[name], traces)]:
         evidence = [fact for fact in evidence if fact.abnormal or fact.service not in silent]
         clock = sampler.scope.clock

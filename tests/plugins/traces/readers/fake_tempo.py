@@ -1,4 +1,4 @@
-"""Tempo's search, tag values and trace by id, written from its API documentation and source."""
+"""Tempo's search, tag values and trace by id, for machines that have no real Tempo."""
 
 import json
 import re
@@ -49,7 +49,11 @@ class FakeTempo:
         if end <= start:
             return request.answer(400, "http parameter start must be before end")
         if url.path == "/api/search/tag/service.name/values":
-            names = sorted({span.service for spans in store.values() for span in spans})
+            # Tempo leaves out the blocks that are outside the range, and this store is one block.
+            block = [span for spans in store.values() for span in spans]
+            times = [span.start for span in block]
+            in_range = start <= max(times) and end >= min(times)
+            names = sorted({span.service for span in block if in_range})
             return request.answer(200, {"metrics": {}} | ({"tagValues": names} if names else {}))
         if url.path == "/api/search":
             found = self._search(store, span_sets(params["q"]), start, end)[: int(params["limit"])]

@@ -1,4 +1,4 @@
-"""Against a real Jaeger, and stand-ins for a newer Jaeger and for Tempo."""
+"""Against a real Jaeger and Tempo, and stand-ins for a newer Jaeger and for Tempo."""
 
 import json
 import re
@@ -29,15 +29,24 @@ from tests.plugins.traces.readers.fake_jaeger import FakeJaeger
 from tests.plugins.traces.readers.fake_tempo import FakeTempo
 from tests.support.jaeger import jaeger
 from tests.support.stand_ins import serving
+from tests.support.tempo import tempo
 
 ODD_NAME = 'a" } || { "订单\\&x=1'
 ODD = request(START - 5000, callee=ODD_NAME)
+BY_TENANT = {"a": request(START + 1), "b": request(START + 2, callee="other")}
 
 
 @pytest.fixture(scope="module")
 def real_jaeger(tmp_path_factory):
     with jaeger(tmp_path_factory.mktemp("jaeger")) as server:
         server.push(as_zipkin(traffic() + ODD))
+        yield server
+
+
+@pytest.fixture(scope="module")
+def real_tempo(tmp_path_factory):
+    with tempo(tmp_path_factory.mktemp("tempo")) as server:
+        server.push(as_otlp(traffic() + ODD))
         yield server
 
 
@@ -52,7 +61,9 @@ def is_search(request):
     return bool(re.search("limit=|num_traces=", request.path))
 
 
-@pytest.fixture(params=["jaeger", "jaeger without v3", "jaeger with only v3", "tempo"])
+@pytest.fixture(
+    params=["jaeger", "jaeger without v3", "jaeger with only v3", "tempo", "fake tempo"]
+)
 def server(request):
     if request.param == "jaeger":
         yield "jaeger", request.getfixturevalue("real_jaeger").url
@@ -62,6 +73,8 @@ def server(request):
     elif request.param == "jaeger with only v3":
         with serving(FakeJaeger(traffic() + ODD).respond) as url:
             yield "jaeger", url
+    elif request.param == "tempo":
+        yield "tempo", request.getfixturevalue("real_tempo").url
     else:
         with serving(FakeTempo({None: traffic() + ODD}).respond) as url:
             yield "tempo", url
@@ -202,11 +215,21 @@ def test_hundreds_of_services_take_a_bounded_number_of_requests(tmp_path):
     assert "was not searched for traces of" in gaps(read_context)
 
 
-def test_each_tenant_is_asked_on_its_own():
-    tempo = FakeTempo({"a": request(START + 1), "b": request(START + 2, callee="other")})
-    with serving(tempo.respond) as url:
-        feeds = live("tempo", url, tenant="a|b")
-        by_tenant = [feed.read(Wanted(HOUR, limit=5), context()) for feed in feeds]
+@pytest.fixture(params=["tempo", "fake tempo"])
+def two_tenants(request, tmp_path):
+    if request.param == "fake tempo":
+        with serving(FakeTempo(BY_TENANT).respond) as url:
+            yield url
+        return
+    with tempo(tmp_path, tenants=True) as server:
+        for tenant, spans in BY_TENANT.items():
+            server.push(as_otlp(spans), tenant)
+        yield server.url
+
+
+def test_each_tenant_is_asked_on_its_own(two_tenants):
+    feeds = live("tempo", two_tenants, tenant="a|b")
+    by_tenant = [feed.read(Wanted(HOUR, limit=5), context()) for feed in feeds]
 
     callees = [[trace.spans[2].service for trace in traces] for traces in by_tenant]
     assert callees == [["api"], ["other"]]
