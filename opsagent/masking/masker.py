@@ -27,7 +27,7 @@ from opsagent.masking.names import (
 )
 from opsagent.util.text import MASK, printable
 
-_MIN_SECRET_LENGTH = 4
+_MIN_SECRET_LENGTH = 4  # a shorter configured secret would match inside ordinary words
 
 # Each finder, with its hints: substrings of which the text must hold one for the finder to run.
 _FINDERS: tuple[tuple[Sequence[str], Finder], ...] = (

@@ -142,7 +142,7 @@ def _date_math(value: str, moment: datetime, round_up: bool) -> datetime:
         fields = dict(list(_FIELDS.items())[: _FIELDS_BELOW[whole]])
         moment = moment.replace(tzinfo=moment.tzinfo, **fields)
         if whole == "w":
-            moment -= timedelta(moment.weekday())
+            moment -= timedelta(moment.weekday())  # the link does not say when weeks start
         if round_up:
             moment = _add(moment, 1, whole)
     return moment
