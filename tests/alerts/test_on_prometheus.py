@@ -53,7 +53,7 @@ def expositions():
     return usual, storm, young, checkouts(YOUNG + DAY, np.arange(-45, 41, 1.0), lasting=15)
 
 
-@pytest.fixture(scope="module", params=["prometheus", "victoria-metrics"])
+@pytest.fixture(scope="module", params=["prometheus", "victoria-metrics", "cortex"])
 def url(request, tmp_path_factory):
     with servers.receiver(tmp_path_factory.mktemp("alerts"), request.param) as address:
         for exposition in expositions():

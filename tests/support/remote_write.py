@@ -24,6 +24,8 @@ def write(url, exposition):
     packed = _varint(len(body)) + b"\xfc" + struct.pack("<I", len(body) - 1) + body
     headers = {"Content-Encoding": "snappy", "Content-Type": "application/x-protobuf"}
     answer = requests.post(f"{url}/api/v1/write", packed, headers=headers, timeout=120)
+    if answer.status_code == 404:  # Cortex has another path
+        answer = requests.post(f"{url}/api/v1/push", packed, headers=headers, timeout=120)
     assert answer.ok, answer.text
 
 

@@ -9,7 +9,7 @@ from tests.support import remote_write, servers
 from tests.support.exposition import Exposition
 from tests.support.telemetry import ONSET
 
-PROGRAMS = ("prometheus", "prometheus3", "victoria-metrics")
+PROGRAMS = ("prometheus", "prometheus3", "victoria-metrics", "cortex")
 
 
 class Scenes:

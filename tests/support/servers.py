@@ -110,13 +110,16 @@ def prometheus(folder, expositions, *flags):
 
 @contextmanager
 def receiver(folder, program, *flags, rules=()):
-    """Run an empty Prometheus or VictoriaMetrics that takes remote writes, oldest first."""
-    if program == "prometheus3" and not find(program):
-        pytest.skip("no prometheus3 on PATH")
-    address = f"127.0.0.1:{free_port()}"
+    """Run an empty Prometheus, VictoriaMetrics or Cortex that takes remote writes, oldest first."""
+    if program in ("prometheus3", "cortex") and not find(program):
+        pytest.skip(f"no {program} on PATH")
+    port = free_port()
+    address = f"127.0.0.1:{port}"
     if program == "victoria-metrics":
         options = [f"-httpListenAddr={address}", "-retentionPeriod=100y", "-storageDataPath=data"]
         ready = "health"
+    elif program == "cortex":
+        options, ready = _cortex_options(port), "ready"
     else:
         groups = [{"name": "team", "interval": "1y", "rules": rules}]
         (folder / "rules.yml").write_text(json.dumps({"groups": groups}))
@@ -131,6 +134,37 @@ def receiver(folder, program, *flags, rules=()):
         ready = "-/ready"
     with running([required(program), *options, *flags], f"http://{address}/{ready}", folder):
         yield f"http://{address}"
+
+
+def _cortex_options(port):
+    """Return flags for one process with no tenants, which serves Prometheus's API at its root."""
+    grpc_port = free_port()
+    settings = {
+        "auth.enabled": "false",
+        "http.prometheus-http-prefix": "",
+        "server.http-listen-address": "127.0.0.1",
+        "server.http-listen-port": port,
+        "server.grpc-listen-address": "127.0.0.1",
+        "server.grpc-listen-port": grpc_port,
+        "server.grpc-max-recv-msg-size-bytes": 10**9,
+        "querier.store-gateway-addresses": f"127.0.0.1:{grpc_port}",
+        "ring.store": "inmemory",
+        "distributor.replication-factor": 1,
+        "distributor.ingestion-rate-limit": 10**9,
+        "distributor.ingestion-burst-size": 10**9,
+        "ingester.lifecycler.addr": "127.0.0.1",
+        "ingester.min-ready-duration": "0s",
+        "frontend.instance-addr": "127.0.0.1",
+        "name-validation-scheme": "utf8",
+        "blocks-storage.backend": "filesystem",
+        "blocks-storage.filesystem.dir": "blocks",
+        "blocks-storage.tsdb.block-ranges-period": "87600h",
+        "blocks-storage.tsdb.enable-native-histograms": "true",
+        "ruler-storage.backend": "local",
+        "ruler-storage.local.directory": "rules",
+        "target": "distributor,ingester,querier,query-frontend,store-gateway",
+    }
+    return [f"-{name}={value}" for name, value in settings.items()]
 
 
 @cache

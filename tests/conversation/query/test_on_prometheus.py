@@ -48,7 +48,7 @@ def fleet():
     return out
 
 
-@pytest.fixture(scope="module", params=["prometheus", "prometheus3"])
+@pytest.fixture(scope="module", params=["prometheus", "prometheus3", "cortex"])
 def server(request, tmp_path_factory):
     with servers.receiver(tmp_path_factory.mktemp("numbers"), request.param) as url:
         remote_write.write(url, fleet())

@@ -41,6 +41,9 @@ UNTRANSLATED.add("untranslated")(dotted("http.server.request.duration"))
         (NATIVE, "native", "prometheus3"),
         (DOTTED, "with units", "prometheus3"),
         (UNTRANSLATED, "untranslated", "prometheus3"),
+        (NATIVE, "native", "cortex"),
+        (DOTTED, "with units", "cortex"),
+        (UNTRANSLATED, "untranslated", "cortex"),
     ],
 )
 def test_traffic_errors_and_latency_are_read(investigate, tmp_path, scenes, scene, program):
@@ -56,5 +59,6 @@ def test_traffic_errors_and_latency_are_read(investigate, tmp_path, scenes, scen
     assert (latency["before"], latency["during"]) == pytest.approx((0.1, 2), rel=0.15)
     assert [float(row["value"][1]) for row in pasted] == [pytest.approx(latency["during"], 0.01)]
     assert scene != "native" or by_pod.report["verdict"] == "healthy"
-    assert run.facts("checkout", "errors")[0]["during"] == pytest.approx(0.05)
+    # The first rates of the trouble also cover some time before it.
+    assert run.facts("checkout", "errors")[0]["during"] == pytest.approx(0.05, rel=0.01)
     assert run.facts("checkout", "traffic")[0]["during"] == pytest.approx(40)
