@@ -7,7 +7,7 @@ count the templates that stood out.
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import partial
 from operator import call
 from typing import Any
 
@@ -92,24 +92,27 @@ class LogSweep:
         def count(*filters: LineFilter) -> dict[LineFilter, LineCounts]:
             return dict(zip(filters, source.count(grid, step, filters, context), strict=True))
 
-        @cache
         def count_errors(services: tuple[str, ...]) -> list[LineCounts] | None:
             errors = [replace(_ERRORS, services=services)]
             return attempt("count errors", partial(source.count, grid, step, errors), context)
 
-        if not all_lines:
+        # Few lines need no shortlist, so their errors need not wait for one.
+        are_few, counted = all_lines is not None and not are_many(all_lines), None
+        if all_lines is None:
             counts = count(_ALL, _FAILURES)
+        elif are_few:
+            steps: list[Callable[[], Any]] = [partial(count, _FAILURES), partial(count_errors, ())]
+            counts, counted = side_by_side(call, steps, len(steps))
         else:
-            # Few lines need no shortlist, so their errors need not wait for one.
-            steps: list[Callable[[], Any]] = [partial(count, _FAILURES)]
-            steps += [] if are_many(all_lines) else [partial(count_errors, ())]
-            counts = side_by_side(call, steps, len(steps))[0] | {_ALL: all_lines}
+            counts = count(_FAILURES)
+        counts[_ALL] = all_lines or counts[_ALL]
         if not reaches_window(counts[_ALL], step, scope):
             return None
         timeline = Timeline.covering(counts[_ALL], LineCounts({}), grid, step, scope.window)
         risen = services_with_more_failures(counts[_ALL], counts[_FAILURES], timeline, is_large)
         shortlist = None if risen is None else tuple(dict.fromkeys([*scope.services, *risen]))
-        counted = count_errors(shortlist or ()) if shortlist != () else None
+        if not are_few and shortlist != ():
+            counted = count_errors(shortlist or ())
         [counts[_ERRORS]] = counted or [LineCounts({})]
         shortlist = shortlist if counted else ()
         timeline = Timeline.covering(counts[_ALL], counts[_ERRORS], grid, step, scope.window)
