@@ -1,5 +1,6 @@
 """The calls to Loki's HTTP API, and the scan budget."""
 
+import math
 import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -16,8 +17,9 @@ _SCANS_PER_SWEEP = 5
 # A query lists either the services that it reads or those that it skips, up to this many.
 MAX_LISTED_SERVICES = 60
 
+_OVER_MAX_LENGTH = "time range exceeds"
 _RANGE_TOO_LONG = re.compile(
-    r"time range exceeds|maximum resolution|too many bytes|query too large"
+    f"{_OVER_MAX_LENGTH}|maximum resolution|too many bytes|query too large"
 )
 _TOO_MANY_LINES = re.compile(r"max entries limit.*> (\d+)\)")
 _MAX_HALVINGS = 5
@@ -88,6 +90,7 @@ class Limits:
 
     series: int = 500
     lines: int = 5000
+    refused_seconds: float = math.inf  # the shortest span that was over the limit on length
 
 
 @dataclass(frozen=True)
@@ -204,17 +207,17 @@ class LokiApi:
         self, fetch: Callable[[Span], list[_Item]], span: Span, step: int = 1, depth: int = 0
     ) -> list[_Item]:
         """Call `fetch` for the span, and for each half in turn if Loki finds it too long."""
+        middle = span.start + span.seconds // step // 2 * step
+        may_halve = depth < _MAX_HALVINGS and middle > span.start
         try:
-            with self.server.errors.reading():
-                return fetch(span)
+            if not may_halve or span.seconds < self.limits.refused_seconds:
+                with self.server.errors.reading():
+                    return fetch(span)
         except QueryRefusedError as error:
-            middle = span.start + span.seconds // step // 2 * step
-            if (
-                depth == _MAX_HALVINGS
-                or middle == span.start
-                or not _RANGE_TOO_LONG.search(error.server_message)
-            ):
+            if not (may_halve and _RANGE_TOO_LONG.search(error.server_message)):
                 raise
+            if _OVER_MAX_LENGTH in error.server_message:
+                self.limits.refused_seconds = min(self.limits.refused_seconds, span.seconds)
         halves = Span(span.start, middle), Span(middle, span.end)
         return [item for half in halves for item in self._in_halves(fetch, half, step, depth + 1)]
 

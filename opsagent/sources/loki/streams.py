@@ -2,9 +2,10 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain, zip_longest
 from typing import TypeVar
 
@@ -148,10 +149,10 @@ def find_streams(
 def _list_streams(
     api: LokiApi, span: Span, label: str, matchers: Sequence[str], names: set[str]
 ) -> list[dict[str, str]]:
-    """List the streams of the span, and later ones for the names that then have none.
+    """List the streams of the span, and look further for the names that then have none.
 
     Loki counts the lines of a chunk that it has just flushed, but may list that stream only for the
-    time of its newer chunks.
+    time of its newer chunks, or not at all.
     """
     everything = selector([f'{label}=~".+"', *matchers])
     streams = api.streams(everything, span)
@@ -159,7 +160,31 @@ def _list_streams(
         with suppress(SourceError):
             later = api.streams(everything, Span(span.end, span.end + _CHUNK_SECONDS))
             streams += [stream for stream in later if stream.get(label) in unlisted]
+    with suppress(SourceError):
+        streams += _streams_in_lines(api, span, label, matchers, names, streams)
     return streams
+
+
+def _streams_in_lines(
+    api: LokiApi,
+    span: Span,
+    label: str,
+    matchers: Sequence[str],
+    names: set[str],
+    known: Sequence[Mapping[str, str]],
+) -> Iterator[dict[str, str]]:
+    """Yield the labels on lines of the names with no known stream. Usually there are no lines."""
+    found = {stream.get(label, "") for stream in known}
+    while unlisted := names - found:
+        wanted = [any_of(label, unlisted)]
+        if len(found) < len(unlisted) > MAX_LISTED_SERVICES:
+            wanted = [f'{label}=~".+"', f"{label}!~{quoted(alternatives(sorted(found)))}"]
+        read = partial(api.earliest, span=span, limit=_SAMPLED_LINES)
+        matchers, entries = _with_required_labels(read, wanted, matchers)
+        yield from (entry.labels for entry in entries)
+        found |= {entry.labels.get(label, "") for entry in entries}
+        if len(entries) < _SAMPLED_LINES or found.isdisjoint(unlisted):
+            return
 
 
 def with_layouts(
@@ -203,15 +228,23 @@ def with_layouts(
 def _newest_lines(
     api: LokiApi, streams: Streams, groups: frozenset[Group], span: Span
 ) -> tuple[Streams, list[LokiEntry]]:
-    """Sample the groups. If Loki wants certain labels in every selector, add them from now on."""
+    read = partial(api.latest, span=span, limit=_SAMPLED_LINES)
+    wanted = replace(streams, matchers=()).matchers_for(groups)
+    matchers, entries = _with_required_labels(read, wanted, streams.matchers)
+    return replace(streams, matchers=matchers), entries
+
+
+def _with_required_labels(
+    read: Callable[[str], list[LokiEntry]], wanted: Sequence[str], matchers: Sequence[str]
+) -> tuple[tuple[str, ...], list[LokiEntry]]:
+    """Read lines. If Loki wants certain labels in every selector, add them to the `matchers`."""
     try:
-        return streams, api.latest(selector(streams.matchers_for(groups)), span, _SAMPLED_LINES)
+        return tuple(matchers), read(selector([*wanted, *matchers]))
     except QueryRefusedError as error:
         if not (required := _REQUIRED_LABELS.search(error.server_message)):
             raise
-    anything = [f'{label}=~".*"' for label in re.findall(r"\w+", required[1])]
-    streams = replace(streams, matchers=(*streams.matchers, *anything))
-    return streams, api.latest(selector(streams.matchers_for(groups)), span, _SAMPLED_LINES)
+    matchers = (*matchers, *(f'{label}=~".*"' for label in re.findall(r"\w+", required[1])))
+    return matchers, read(selector([*wanted, *matchers]))
 
 
 def _commonest(

@@ -58,6 +58,7 @@ def test_limits_on_series_lines_and_length_lose_nothing(push, ask, home):
     refusals = " ".join(str(query["error"]) for query in queries_in(home / "audit.jsonl"))
     for limit in ("series (10)", "max entries limit", "time range exceeds"):
         assert limit in refusals
+    assert refusals.count("time range exceeds") < 10
     assert (run.cause, run.report["degraded"]) == (("svc-1", "connection-pool"), False)
     assert run.facts("svc-1", "log-errors")[0]["during"] == 20
     assert seconds_from(run.report["onset"], ONSET) <= 1
@@ -128,18 +129,33 @@ def test_a_service_that_stops_logging(strict_loki, ask, tmp_path):
     assert "logs stopped after 11:59" in run.report["summary"]
 
 
-def test_a_stream_that_loki_counts_but_does_not_list_is_no_all_clear(push, ask, monkeypatch):
+def leave_unlisted(monkeypatch, is_left_out):
     """Loki 3.5 was seen to leave out a stream with a chunk that it had just flushed."""
-    push("unlisted", ["api", "cart", "pay"], faulty="cart", namespace="shop")
     streams = LokiApi.streams
     monkeypatch.setattr(
-        LokiApi, "streams", lambda *args: [s for s in streams(*args) if s["app"] != "cart"]
+        LokiApi, "streams", lambda *args: [s for s in streams(*args) if not is_left_out(s)]
     )
+
+
+@pytest.mark.parametrize("flags", [(), ("--namespace", "shop")], ids=["in shards", "by name"])
+def test_services_that_loki_does_not_list_are_found_by_their_lines(push, ask, monkeypatch, flags):
+    tenant = f"unlisted-{len(flags)}"
+    push(tenant, ["api", *(f"svc-{n}" for n in range(12))], faulty="svc-7", namespace="shop")
+    push(tenant, ["batch"], namespace="jobs")
+    leave_unlisted(monkeypatch, lambda stream: stream["app"].startswith("svc"))
+
+    assert ask(tenant, *flags).cause == ("svc-7", "connection-pool")
+
+
+def test_a_namesake_that_loki_counts_but_does_not_list_is_no_all_clear(push, ask, monkeypatch):
+    push("unlisted", ["api", "cart"], namespace="shop")
+    push("unlisted", ["api", "cart"], faulty="cart", namespace="staging")
+    leave_unlisted(monkeypatch, lambda s: (s["app"], s["namespace"]) == ("cart", "staging"))
 
     run = ask("unlisted")
 
-    assert run.report["verdict"] == "inconclusive"
-    assert "has logs of cart but did not list them" in run.gaps
+    assert run.report["verdict"] != "healthy"
+    assert "did not list" in run.gaps
 
 
 def test_a_stream_that_is_listed_only_for_a_later_time_is_read(push, ask, monkeypatch):
