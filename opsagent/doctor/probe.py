@@ -1,7 +1,7 @@
 """Asks every source what it holds, for `doctor` and `services`, and masks the result."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from opsagent.sources.live import LiveServers
 
 _LOG_STEPS = 60
+_MAX_NAMED_SERVICES = 60  # as many as a query lists, which makes it the longest
 
 SIGNAL_ORDER = (*map(str, Signal), LOGS)
 
@@ -91,7 +92,7 @@ class SourceProbe:
             if self.sources.logs and result.listed:
                 _count_logs(self.sources.logs, span, context, result)
                 if self.is_server:
-                    _try_log_queries(self.sources.logs, span, context)
+                    _try_log_queries(self.sources.logs, result.signals, span, context)
             return result
 
         if not self.error:
@@ -254,11 +255,19 @@ def _count_logs(source: LogSource, span: Span, context: Context, result: ProbeRe
         )
 
 
-def _try_log_queries(source: LogSource, span: Span, context: Context) -> None:
+def _try_log_queries(
+    source: LogSource, services: Iterable[str], span: Span, context: Context
+) -> None:
     """Send every form of query that an investigation does, since a server may refuse only one."""
     last = Span(max(span.start, span.end - MINUTE), span.end).widened_to(MINUTE)
     filters = [LineFilter(kind) for kind in LineKind if kind is not LineKind.ALL]
-    filters.append(LineFilter(LineKind.FAILURE, contains=("a", "b"), excludes=("c", "d")))
+    # All but one, since a query for all services would name none.
+    named = tuple(sorted(services)[1 : _MAX_NAMED_SERVICES + 1])
+    filters += [
+        LineFilter(LineKind.FAILURE, named, excludes=("a", "b")),
+        LineFilter(LineKind.FAILURE, contains=("a", "b"), labels=(("pod", "a"),)),
+        LineFilter(contains=("a",)),
+    ]
     source.count(last, MINUTE, filters, context)
     source.read([LineRequest(last, line_filter, 1) for line_filter in filters], context)
     source.requests(last, MINUTE, (), context)

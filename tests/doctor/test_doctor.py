@@ -1,7 +1,10 @@
+import re
 import time
+from urllib.parse import unquote_plus
 
 import numpy as np
 import pytest
+import requests
 
 from opsagent.util.units import DAY, HOUR
 from tests.support import remote_write, servers
@@ -120,6 +123,25 @@ def test_a_dead_source_does_not_hide_the_other(doctor, prometheus, dead):
     assert (run.code, fault["subject"]) == (1, "logs")
     assert dead in fault["text"]
     assert run.checks("ok", "metrics")
+
+
+@pytest.mark.parametrize(
+    "refused",
+    [r"\|~ ", r'\} != "', r'\|= "[^|]*\[', r'\| \w+="', r'(app|service_name)=~"\w'],
+    ids=["pattern", "excluded text", "text alone", "label filter", "list of services"],
+)
+def test_a_form_of_logql_that_is_refused_is_a_fault(doctor, tenanted_loki, monkeypatch, refused):
+    def relay(request):
+        if re.search(refused, unquote_plus(request.path)):
+            return request.answer(400, "this form is not allowed")
+        answer = requests.get(tenanted_loki + request.path, headers=request.headers, timeout=60)
+        return request.answer(answer.status_code, answer.text)
+
+    monkeypatch.setenv("OPSAGENT_LOKI_TENANT", "shop")
+    with serving(relay) as url:
+        [fault] = doctor("--loki", url, "--now", NOW).checks("fault", "logs")
+
+    assert "not allowed" in fault["text"]
 
 
 def test_what_hangs_is_cut_off_at_the_timeout(doctor, prometheus, monkeypatch):
