@@ -57,6 +57,14 @@ class Matcher(NamedTuple):
     def __str__(self) -> str:
         return f"{self.label}{self.operator}{quoted(self.value)}"
 
+    def or_absent(self) -> "Matcher":
+        """Return a matcher that also lets through the series without the label."""
+        pattern = self.value if "~" in self.operator else alternatives([self.value])
+        if self.operator.startswith("="):
+            return Matcher(self.label, "=~", f"(?:{pattern})?")
+        # No pattern can exclude all that this one does except the empty value.
+        return Matcher(self.label, "=~", ".*") if re.fullmatch(pattern, "") else self
+
 
 def read_matcher(text: str) -> Matcher:
     fix = "Write it as env=prod, env!=dev, team=~'pay|cart' or team!~'test.*'."

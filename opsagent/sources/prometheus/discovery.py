@@ -3,14 +3,13 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from statistics import median_low
 
 from opsagent.domain.products import is_exporter, without_exporter
-from opsagent.errors import OutOfTimeError, QueryRefusedError
+from opsagent.errors import OutOfTimeError
 from opsagent.sources.identity import (
     POD_LABELS,
     Labelling,
@@ -18,7 +17,6 @@ from opsagent.sources.identity import (
     Sighting,
     with_workloads,
 )
-from opsagent.sources.matchers import any_of
 from opsagent.sources.prometheus.api import (
     DEFAULT_SCRAPE_SECONDS,
     PrometheusApi,
@@ -29,8 +27,8 @@ from opsagent.sources.prometheus.catalogue import (
     FamilyQueries,
 )
 from opsagent.sources.prometheus.components import ComponentNamer
-from opsagent.sources.prometheus.limits import in_groups, narrower_may_fit
 from opsagent.sources.prometheus.promql import Dialect, QueryShape
+from opsagent.sources.prometheus.splitting import SplitQuery
 from opsagent.util.units import MINUTE, Span, listed
 
 _RELAY_LABELS = {"exported_job", "exported_service", "exported_pod"}
@@ -46,7 +44,6 @@ _KUBERNETES_SERVICE_LABELS = ("job", "service", "endpoint")
 _OUTSIDE_RANK = 2
 
 _Labels = Mapping[str, str]
-_Ask = Callable[[str], list[Row]]  # runs the discovery query with one more matcher
 
 
 @dataclass(slots=True)
@@ -117,12 +114,9 @@ class SeriesDiscovery:
                 shape = QueryShape(by, [*matchers, *narrowed], step, step)
                 return api.query_range(self.dialect.render(template, shape), query_span, step)
 
-            try:
-                rows = ask()
-            except QueryRefusedError as error:
-                if not (split := narrower_may_fit(error) and self._split(queries, ask, api, span)):
-                    raise
-                rows, unread = _by_value(ask, *split, queries.name)
+            dividing = (*family.service, *family.namespace)
+            query = SplitQuery(api, self.dialect, span, queries.presence, dividing, ask)
+            rows, unread = _rows_and_gap(query, queries.name)
         raw = [row.labels for row in rows]
         cleaned = _without_relay_labels(raw, family.relayed, self.directory.namespaces)
         naming = {labelling.naming(labels) for labels, _ in cleaned}
@@ -164,25 +158,6 @@ class SeriesDiscovery:
         for discovery in new:
             discovery.identified = True
 
-    def _split(
-        self, queries: FamilyQueries, ask: _Ask, api: PrometheusApi, span: Span
-    ) -> tuple[str, list[str]] | None:
-        """Return a label that divides a family's series by service, and its values."""
-        selector = self.dialect.selector(queries.presence, QueryShape([], [], 0, 0))
-        labels = (*queries.family.service, *queries.family.namespace)
-        for label in (label for label in labels if label in self.dialect.labels):
-            with suppress(QueryRefusedError):
-                ask(any_of(label, [""]))  # the series that lack the label must fit in one query
-                values = set()
-                for stored in self.dialect.spellings(label):
-                    try:
-                        values |= api.label_values(stored, span, [selector])
-                    except QueryRefusedError:  # the limit on series may apply here too
-                        values |= api.label_values(stored, span, [])
-                if len(values) > 1:
-                    return label, sorted(values)
-        return None
-
     def _note_target(self, member: FamilyMember, labels: Mapping[str, str], serves: bool) -> None:
         member.targets.add((labels.get("job", ""), labels.get("instance", "")))
         workload = next((labels[label] for label in POD_LABELS if label in labels), None)
@@ -211,10 +186,9 @@ class SeriesDiscovery:
         return DEFAULT_SCRAPE_SECONDS
 
 
-def _by_value(ask: _Ask, label: str, values: Sequence[str], family: str) -> tuple[list[Row], str]:
-    """Ask for groups of a label's values. Return the rows, and a gap's text if some are missing."""
-    # The empty value selects the series that lack the label.
-    answers = in_groups([*values, ""], lambda group: ask(any_of(label, group)), len(values) // 2)
+def _rows_and_gap(query: SplitQuery, family: str) -> tuple[list[Row], str]:
+    """Return the rows, and a gap's text if some are missing."""
+    label, answers = query.answers()
     if not (error := answers.error):
         return answers.results, ""
     if isinstance(error, OutOfTimeError) or not answers.results:

@@ -59,6 +59,7 @@ from opsagent.sources.prometheus.promql import (
     metrics_in,
 )
 from opsagent.sources.prometheus.shapes import ENDPOINT_LABELS
+from opsagent.sources.prometheus.splitting import SplitQuery
 from opsagent.util.concurrency import side_by_side
 from opsagent.util.units import Span, Unit, listed
 
@@ -287,13 +288,7 @@ def unknown_series(
     naming = [label for label in candidates if label in dialect.labels]
     shape = QueryShape([*map(grouped, naming), *outcomes], matchers, 0, 0)
 
-    def fetch(batch: Sequence[str]) -> list[Row]:
-        # Rates are worked out here, which spares the server a range for each step.
-        by = [*shape.by, "instance"] if batch[0].startswith(_EXPORTED_PREFIXES) else shape.by
-        aggregate = "sum" if is_counter(batch[0]) else "max"
-        promql = dialect.of_metrics(aggregate, batch, replace(shape, by=by))
-        return measurer.api.query_range(promql, grid.span, grid.step)
-
+    fetch = partial(_unknown_rows, measurer, shape, naming, grid)
     parts: defaultdict[tuple[str, str, tuple[tuple[str, str], ...]], list[Row]] = defaultdict(list)
     batches = list(_batches(names))
     answers = side_by_side(lambda b: in_groups(b, fetch, len(b)), batches, PARALLEL_QUERIES)
@@ -339,6 +334,23 @@ def unknown_series(
                 Series(service, Signal.OTHER, shown, unit, times, values, query, subtype=subtype)
             )
     return series
+
+
+def _unknown_rows(
+    measurer: Measurer, shape: QueryShape, naming: Sequence[str], grid: Grid, batch: Sequence[str]
+) -> list[Row]:
+    # Rates are worked out later, which spares the server a range for each step.
+    by = [*shape.by, "instance"] if batch[0].startswith(_EXPORTED_PREFIXES) else shape.by
+    aggregate = "sum" if is_counter(batch[0]) else "max"
+    api, dialect = measurer.api, measurer.dialect
+
+    def ask(*narrowed: str) -> list[Row]:
+        part = replace(shape, by=by, matchers=[*shape.matchers, *narrowed])
+        return api.query_range(dialect.of_metrics(aggregate, batch, part), grid.span, grid.step)
+
+    # Fewer metrics are tried first, and then fewer services.
+    dividing = naming if len(batch) == 1 else ()
+    return SplitQuery(api, dialect, grid.span, f"{batch[0]}{{$where}}", dividing, ask).rows()
 
 
 def _bare_request_counters(

@@ -49,6 +49,7 @@ class Inventory:
     query_sets: list[FamilyQueries]
     listing_gaps: list[Gap]
     unknown: list[str]  # the metrics that can only be checked for sudden changes
+    has_all_names: bool = True  # false if the server has too many, or refuses to list them
     use_index: bool = True  # the server answers look-ups by a selector with no metric name
     # Cached per family, so that a retry after a timeout does not repeat finished work.
     _discovered: dict[int, FamilySeries | None] = field(default_factory=dict)
@@ -94,7 +95,7 @@ class Inventory:
         left_out = unread | {queries.name for queries in named[_MAX_NAMED_METRICS:]}
         gaps = [Gap(text=unread_metrics_gap(left_out), signal=Signal.OTHER)] if left_out else []
         gaps += [cut_short] if cut_short else []
-        return cls(span, dialect, query_sets, gaps, unknown, shapes.use_index)
+        return cls(span, dialect, query_sets, gaps, unknown, not cut_short, shapes.use_index)
 
     @property
     def gaps(self) -> list[Gap]:

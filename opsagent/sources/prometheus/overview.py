@@ -26,7 +26,7 @@ from opsagent.sources.identity import (
     ServiceDirectory,
     with_workloads,
 )
-from opsagent.sources.matchers import alternatives, any_of, is_redirect, quoted
+from opsagent.sources.matchers import Matcher, alternatives, any_of, is_redirect, quoted
 from opsagent.sources.prometheus.api import (
     Grid,
     PrometheusApi,
@@ -39,6 +39,7 @@ from opsagent.sources.prometheus.catalogue import Probe, unclear_probe
 from opsagent.sources.prometheus.discovery import FamilyMember, FamilySeries
 from opsagent.sources.prometheus.limits import MAX_GROUP_SIZE, Answers, in_groups, narrower_may_fit
 from opsagent.sources.prometheus.promql import WORKLOAD, Dialect, QueryShape
+from opsagent.sources.prometheus.splitting import SplitQuery
 from opsagent.util.concurrency import side_by_side
 from opsagent.util.units import Span, Unit, counted, listed
 
@@ -353,17 +354,23 @@ def failing_targets(
     measurer: Measurer,
     discoveries: Sequence[FamilySeries],
     labelling: Labelling,
-    filters: Sequence[str],
+    filters: Sequence[Matcher],
     span: Span,
 ) -> dict[str, Targets]:
     """Return the services that had a failed scrape, worst affected first."""
     if not measurer.dialect.has("up"):
         return {}
     seconds, end = math.ceil(span.seconds), span.end // 1
-    promql = measurer.dialect.selector(
-        "min_over_time(up{$where}[$range]) == 0", QueryShape([], [], seconds, seconds)
-    )
-    rows = measurer.api.query_range(promql, Span(end, end), seconds)
+    api, dialect = measurer.api, measurer.dialect
+    # A filter's label may be on a service's own metrics only, and not on its `up`.
+    wanted = tuple(str(matcher.or_absent()) for matcher in filters)
+
+    def ask(*narrowed: str) -> list[Row]:
+        shape = QueryShape([], [*wanted, *narrowed], seconds, seconds)
+        promql = dialect.selector("min_over_time(up{$where}[$range]) == 0", shape)
+        return api.query_range(promql, Span(end, end), seconds)
+
+    rows = SplitQuery(api, dialect, span, "up{$where}", ["instance"], ask).rows()
     failed = {(row.labels.get("job", ""), row.labels.get("instance", "")): row for row in rows}
     targets, scrapes = _service_targets(discoveries)
     shares = {name: len(owned & failed.keys()) / len(owned) for name, owned in targets.items()}

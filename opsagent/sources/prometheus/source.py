@@ -3,7 +3,7 @@
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import ClassVar, NamedTuple
@@ -97,7 +97,7 @@ class DirectPromql:
     _directory: ServiceDirectory
     _labelling: Labelling
     _matchers: Sequence[Matcher]
-    _known_labels: Callable[[], Collection[str]]  # none if the server has not listed them
+    _inventory: Callable[[], Inventory | None]  # none before the run has discovered its services
 
     @property
     def service_labels(self) -> list[str]:
@@ -112,7 +112,7 @@ class DirectPromql:
 
     def _present(self, labels: Sequence[str]) -> list[str]:
         """Leave out the labels that the server lacks, which keeps a query short enough to read."""
-        known = self._known_labels()
+        known = inventory.dialect.labels if (inventory := self._inventory()) else ()
         return [label for label in labels if label in known or not known]
 
     @staticmethod
@@ -141,10 +141,18 @@ class DirectPromql:
 
     def metrics_matching(self, pattern: str, span: Span, context: Context) -> set[str]:
         """Return the names that match in full, also from a server that refuses such a pattern."""
-        api, names = PrometheusApi(self._server, context), None
-        with api.optional() as limited:
-            names = limited.metric_names(span, [f"{{__name__=~{quoted(pattern)}}}"])
-        names = api.metric_names(span) if names is None else names
+        api, inventory = PrometheusApi(self._server, context), self._inventory()
+        if not inventory:
+            names = api.metric_names(span)
+        elif inventory.has_all_names:
+            # Names change slowly, so the list for the later half of the span will do.
+            later = Span(span.end - span.seconds / 2, span.end)
+            is_listed = later.within(inventory.span) == later
+            names = inventory.dialect.stored_metrics if is_listed else api.metric_names(span)
+        else:  # only the server can search the names that the run left out
+            names = inventory.dialect.stored_metrics
+            with api.optional() as limited:
+                names = limited.metric_names(span, [f"{{__name__=~{quoted(pattern)}}}"])
         return set(filter(re.compile(pattern).fullmatch, names))
 
     @staticmethod
@@ -273,7 +281,7 @@ class Prometheus:
         try:
             with context.sooner(_SHARE_OF_TIME_LEFT) as shortened:
                 measurer = self._measurer(shortened)
-                filters = usable(self._matchers, inventory.dialect.labels)
+                filters = [m for m in self._matchers if m.label in inventory.dialect.labels]
                 self._failing = failing_targets(
                     measurer, discoveries, self._labelling, filters, span
                 )
@@ -408,11 +416,13 @@ class Prometheus:
 
     @property
     def direct(self) -> DirectPromql:
-        def labels() -> Collection[str]:
-            return self._inventory.dialect.labels if self._inventory else ()
-
         return DirectPromql(
-            self.name, self._server, self._directory, self._labelling, self._matchers, labels
+            self.name,
+            self._server,
+            self._directory,
+            self._labelling,
+            self._matchers,
+            lambda: self._inventory,
         )
 
     @property

@@ -83,6 +83,16 @@ def a_giant_fails(out, step):
 
 
 @FLEET.add(scrape=60)
+def many_targets(out, step):
+    for number in range(48):
+        labels = {"job": f"svc{number // 4}", "instance": f"host{number}:80"}
+        labels["team"] = "b" if number >= 44 else "a"
+        out.counter("http_requests_total", labels | {"code": "200"}, 10)
+        out.gauge("up", labels, step(1, 0) if number >= 44 else 1)
+        out.gauge("acme_widgets", labels, 3)
+
+
+@FLEET.add(scrape=60)
 def own_metrics(out, step):
     for service in ("shop", "mail"):
         labels, broken = {"job": service, "team": "a"}, service == "shop"
@@ -142,6 +152,24 @@ def test_a_service_over_the_limit_is_named_and_never_healthy(investigate, strict
     assert run.report["verdict"] != "healthy"
     assert run.report["degraded"]
     assert re.search("Could not .* giant", run.gaps)
+
+
+@pytest.mark.parametrize(("named", "verdict"), [("svc3", "healthy"), ("svc11", "incident")])
+def test_scrapes_and_unknown_metrics_are_read_in_groups_too(investigate, strict, named, verdict):
+    run = investigate("is it ok?", *_at(strict, "many_targets"), "--service", named)
+
+    assert (run.report["verdict"], run.report["degraded"]) == (verdict, False), run.gaps
+
+
+def test_the_failed_scrapes_of_other_teams_are_not_fetched(investigate, lenient, home):
+    flags = (*_at(lenient, "many_targets"), "--audit", "audit.jsonl")
+
+    others = investigate("is it ok?", *flags, "--label", "team=a")
+    assert (others.report["verdict"], "up{}" in (home / "audit.jsonl").read_text()) == (
+        "healthy",
+        False,
+    )
+    assert investigate("is it ok?", *flags, "--label", "team=b").cause[0] == "svc11"
 
 
 @contextmanager
@@ -316,10 +344,10 @@ def exact_names_only(request, lenient):
 
 @pytest.mark.parametrize("flags", [(), ("--label", "team=a"), ("--service", "mail")])
 def test_a_server_that_takes_only_exact_names_gives_the_same_report(
-    investigate, lenient, exact_names_only, flags
+    investigate, lenient, exact_names_only, home, flags
 ):
     usual, run = (
-        investigate("what broke?", *_at(url, "own_metrics"), *flags)
+        investigate("what broke?", *_at(url, "own_metrics"), "--audit", "audit.jsonl", *flags)
         for url in (lenient, exact_names_only)
     )
 
@@ -328,6 +356,7 @@ def test_a_server_that_takes_only_exact_names_gives_the_same_report(
     assert (run.report["degraded"], run.gaps) == (False, usual.gaps)
     assert run.facts("shop", "errors")
     assert run.facts("shop", "memory")
+    assert "__name__=~" not in (home / "audit.jsonl").read_text()
     assert ("acme_widgets" if "mail" in flags else "2.0") in json.dumps(run.report["evidence"])
 
 
