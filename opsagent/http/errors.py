@@ -20,8 +20,8 @@ MAX_ERROR_BYTES = 64 * 1024
 # Loki, Mimir, Thanos and VictoriaMetrics report some limits with a 5xx, as do gateways to them.
 _LIMIT_EXCEEDED = re.compile(
     r"maximum (number )?of (series|chunks)|max(imum)? (entries|resolution)|err-mimir-max-"
-    r"|exceeded (\w+ ){1,2}limit|limit \d+ (violated|exceeded)|exceeds the (\w+ )?limit"
-    r"|too many (samples|bytes|chunks|points|series)|query too large|larger than max"
+    r"|exceeded (\w+ ){1,2}limit|limit \d+ (violated|exceeded)|exceeds (the (\w+ )?)?limit"
+    r"|too many (samples|bytes|chunks|points|series)|query too large|larger than (the )?max"
     r"|hit the (max|aggregated)|matching (unique )?timeseries exceeds"
     r"|-search\.max(Samples|Unique|Series|Points|Memory|Response)",
     re.IGNORECASE,

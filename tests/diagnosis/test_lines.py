@@ -1,7 +1,11 @@
 """Log lines are judged by what they say, and by their counts."""
 
+from types import SimpleNamespace
+
 import pytest
 
+from opsagent.agents.logs.counts import services_that_crash
+from opsagent.errors import SourceError
 from opsagent.util.units import MINUTE
 
 PANIC = "panic: runtime error: index out of range\ngoroutine {n} [running]:\nmain.total(0x0)"
@@ -66,6 +70,22 @@ def test_four_panics_are_found_among_the_errors_of_a_fleet(ask, telemetry):
     telemetry.log("svc7", PANIC, 0.4, since=137, until=137 + 10 * MINUTE)
 
     assert verdict_and_first(ask()) == ("incident", "svc7")
+
+
+def test_a_fleet_that_could_not_be_searched_for_panics_is_not_healthy(ask, telemetry, monkeypatch):
+    for number in range(30):
+        telemetry.log(f"svc{number}", "ERROR no such coupon {n}", 4)
+    searched = ask()
+
+    def refuse(*_):
+        raise SourceError("Loki refused the search.")
+
+    monkeypatch.setattr(
+        "opsagent.agents.logs.sweep.services_that_crash",
+        lambda _, *rest: services_that_crash(SimpleNamespace(read=refuse), *rest),
+    )
+
+    assert (searched.report["verdict"], ask().report["verdict"]) == ("healthy", "inconclusive")
 
 
 def test_two_ordinary_error_lines_are_not(ask, telemetry):

@@ -184,8 +184,11 @@ def services_that_crash(source: LogSource, timeline: Timeline, context: Context)
         for text in _CRASH_TEXTS
     ]
     with replace(context, optional=True).sooner(_CRASH_SEARCH_TIME_SHARE) as limited:
-        batches = attempt("look for panics", partial(source.read, requests), limited) or []
-    counts = (Counter(line.service for line in lines).most_common() for lines in batches)
+        batches = attempt("look for panics", partial(source.read, requests), limited)
+    if batches is None:
+        text = "A rare crash could be hidden among the many error lines."
+        context.note_gap(text, blind=True, signal=Signal.LOG_PATTERN)
+    counts = (Counter(line.service for line in lines).most_common() for lines in batches or ())
     return list(dict.fromkeys(service for ranked in counts for service, _ in ranked))
 
 

@@ -12,7 +12,7 @@ _TOO_LONG = re.compile(r"(?i)too many points|maximum resolution|time range.{0,20
 _TOO_MUCH_DATA = re.compile(
     r"(?i)too many samples|max(imum)?.{0,20}(samples|chunks|bytes|points)|not enough memory"
     r"|exceeded (samples|chunks|bytes) limit|aggregated (chunks|data) size|failed to send samples"
-    r"|err-mimir-max-estimated-"
+    r"|err-mimir-max-estimated-|response size exceeds|larger than (the )?max"
 )
 _TOO_MANY_SERIES = re.compile(
     r"(?i)max(imum)? number of series|exceeded series limit|limit \d+ violated"

@@ -28,6 +28,7 @@ def many_series(out, step):
     [
         ("prometheus", "--query.max-samples=20000"),
         ("victoria-metrics", "-search.maxPointsPerTimeseries=100"),
+        ("cortex", "-frontend.max-query-response-size=20000"),
     ],
 )
 def test_a_query_over_a_limit_is_split_and_loses_nothing(investigate, home, program, limit):
@@ -112,8 +113,10 @@ def own_metrics(out, step):
     params=[
         ("prometheus", "--query.max-samples=150"),
         ("victoria-metrics", "-search.maxUniqueTimeseries=30"),
+        ("cortex", "-querier.max-fetched-chunks-per-query=40"),
+        ("cortex", "-querier.max-fetched-data-bytes-per-query=9000"),
     ],
-    ids=["samples", "series"],
+    ids=["samples", "series", "chunks", "bytes"],
 )
 def strict(request, tmp_path_factory):
     with FLEET.served(tmp_path_factory.mktemp("strict"), *request.param) as url:
@@ -284,6 +287,8 @@ def test_a_refused_service_withholds_healthy_where_it_counts(investigate, lenien
         (THANOS_SERIES, False, True),
         ("failed to send samples: limit 120 violated (got 240)", True, True),
         ("exceeded chunks limit: limit 1 violated (got 2)", True, True),
+        ("the query response size exceeds limit (limit: 3000 bytes)", True, True),
+        ("response larger than the max message size (9 vs 4)", True, True),
         ("1:5: parse error: unexpected identifier", False, False),
     ],
 )
