@@ -234,6 +234,12 @@ def _read_metrics(source: MetricSource, span: Span, context: Context, result: Pr
         if series.signal is Signal.LATENCY and series.quantile:
             result.with_percentiles.add(series.service)
     result.newest = max((float(series.times[-1]) for series in all_series), default=None)
+    timed = {name for name, signals in result.signals.items() if Signal.LATENCY in signals}
+    if result.newest and (only_mean := sorted(timed - result.with_percentiles)):
+        # The overview of a large fleet leaves the p99 for later.
+        recent = Span(max(span.start, result.newest - 5 * MINUTE), result.newest)
+        rest = source.remainder(recent, only_mean, replace(context, gaps=[]))
+        result.with_percentiles |= {s.service for s in rest if s.quantile and len(s.times)}
 
 
 def _unread_columns(source: MetricSource, span: Span, context: Context) -> list[str]:

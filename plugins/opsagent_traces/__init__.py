@@ -44,11 +44,14 @@ class TraceAgent(Agent):
         return "No traces were given. Set jaeger.url or tempo.url, or give spans to --from."
 
     def sweep(self, assignment: Assignment) -> Finding:
-        from opsagent_traces.sweep import Sampler, sweep
+        from opsagent_traces.sampling import Sampler
+        from opsagent_traces.sweep import sweep
 
         sampler = Sampler(self.host.feeds, assignment.scope, assignment.context)
-        self._sampled = sampler.sample()
-        return sweep(sampler, list(self._sampled), vital_signs=self.host.metrics is None)
+        assignment.context.asked_about = tuple(assignment.scope.services)
+        is_alone = self.host.metrics is None
+        self._sampled = sampler.thorough_sample() if is_alone else sampler.sample()
+        return sweep(sampler, list(self._sampled), vital_signs=is_alone)
 
     def details(self, lead: Lead) -> Sequence[Evidence]:
         tools = self._tools(lead)
@@ -61,7 +64,7 @@ class TraceAgent(Agent):
         return self._tools(lead).all()
 
     def _tools(self, lead: Lead) -> "TraceTools":
-        from opsagent_traces.sweep import Sampler
+        from opsagent_traces.sampling import Sampler
         from opsagent_traces.tools import TraceTools
 
         return TraceTools(Sampler(self.host.feeds, lead.scope, lead.context), lead)

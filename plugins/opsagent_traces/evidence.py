@@ -31,6 +31,7 @@ from opsagent_traces.shifts import (
     TraceReading,
     TraceShift,
     default_range,
+    high_share,
     late_rise,
     level_rise,
     quantile,
@@ -50,7 +51,7 @@ _MAX_CALL_STRENGTH = 7.0
 _MIN_CHANGE_REQUESTS, _MIN_CHANGE_SECONDS = 15, 300
 _MAX_CALL_FACTS = 3  # for one service, because a single early return removes many calls
 
-_NETWORK_MEASURE = "network time"
+_NETWORK_MEASURE, _ORIGINATING_MEASURE = "network time", "rate of errors that begin in it"
 
 _Edges = dict[Call, list[TraceReading]]
 
@@ -91,6 +92,14 @@ class FactBuilder:
             return []
         caveat = f"in the last {len(readings) - shift.period.start} sampled, too few to be sure"
         return [self.abnormal(subject, shift, caveat).model_copy(update={"tentative": True})]
+
+    def high(self, subject: TraceMeasure, shift: TraceShift) -> Evidence:
+        """State a share that is too high to be normal, but has no proven rise or onset."""
+        before, during = (quantity(level, subject.unit) for level in (shift.before, shift.during))
+        text = f"was {during} of {shift.period.stop - shift.period.start} sampled requests"
+        fact = self._fact(subject, shift, f"{text} (was {before})" if shift.period.start else text)
+        update = {"abnormal": True, "tentative": True}
+        return fact.model_copy(update=update | ({} if shift.period.start else {"before": None}))
 
     def steady(self, subject: TraceMeasure, readings: Readings) -> list[Evidence]:
         """Describe readings with no proven shift. Return nothing if they are too few to judge."""
@@ -235,7 +244,7 @@ def originating_errors(service: str, visits: Sequence[Visit], facts: FactBuilder
     """Report a rise in requests that failed although no service that they called did."""
     known = [visit for visit in visits if visit.failed is not None]
     readings = visit_readings(known, lambda visit: visit.began_failing)
-    subject = TraceMeasure(service, Signal.ERRORS, "rate of errors that begin in it", Unit.RATIO)
+    subject = TraceMeasure(service, Signal.ERRORS, _ORIGINATING_MEASURE, Unit.RATIO)
     if not (shift := strongest_shift(readings, partial(share_rise, window=facts.scope.window))):
         return facts.tentative(subject, readings)
     parts = set(shift.readings.parts)
@@ -251,6 +260,14 @@ def originating_errors(service: str, visits: Sequence[Visit], facts: FactBuilder
         if count > len(failed) / 2:
             where += f", mostly on a failed call {call}"
     return [facts.abnormal(subject, shift, where)]
+
+
+def unproven_errors(service: str, visits: Sequence[Visit], facts: FactBuilder) -> list[Evidence]:
+    """Report many failures that begin in the service as a doubt, although no rise was proven."""
+    known = [visit for visit in visits if visit.failed is not None]
+    shift = high_share(visit_readings(known, lambda visit: visit.began_failing), facts.scope.window)
+    subject = TraceMeasure(service, Signal.ERRORS, _ORIGINATING_MEASURE, Unit.RATIO)
+    return [facts.high(subject, shift)] if shift else []
 
 
 def _failed_calls(visit: Visit) -> list[str]:

@@ -219,6 +219,7 @@ class ServerFeed(Feed[Trace]):
         if overall.options or not max_rare:
             return traces
         unseen = sorted(set(expected) - services_in(traces), key=stable_random)
+        unseen.sort(key=lambda name: name not in session.context.asked_about)
         rare = unseen[: min(max_rare, _MAX_RARE_SERVICES)]
         rare_search = overall._replace(limit=_TRACES_PER_RARE_SERVICE * len(rare))
         hits = _sample_evenly(rare_search, [(name,) for name in rare], run_searches, 2)
@@ -234,7 +235,8 @@ class ServerFeed(Feed[Trace]):
         if names := sorted(services):
             session.context.note_gap(
                 f"{self.name} was not searched for {what or 'traces'} of "
-                f"{counted(len(names), 'service')}: {listed(names)}. Name one to have it searched."
+                f"{counted(len(names), 'service')}: {listed(names)}. Name one to have it searched.",
+                blind=bool(what),  # such a search is the last check before `healthy`
             )
 
 

@@ -38,6 +38,8 @@ MEDIAN, _TAIL, _MIN_TAIL_READINGS = 0.5, 0.9, 40
 _MAX_BATCHES, _MIN_BATCH_SIZE = 12, 10
 _TENTATIVE_STRENGTH = 8.0  # enough to prevent the verdict "healthy", too little for "incident"
 _MAX_TENTATIVE_READINGS = 50  # among more readings, three high ones can be significant
+# As for metrics, 10% of requests failing is a doubt, unless a sample of 5% could look like that.
+_HIGH_SHARE, _TOLERATED_SHARE, _MAX_CHANCE = 0.1, 0.05, 0.01
 
 Floats = NDArray[np.float64]
 _Bools = NDArray[np.bool_]
@@ -227,6 +229,27 @@ def late_rise(readings: Readings, window: Span) -> TraceShift | None:
         if enough and compared.during.min() > compared.before.max() + math.log(2):
             return compared.shift(_TENTATIVE_STRENGTH)
     return None
+
+
+def high_share(readings: Readings, window: Span) -> TraceShift | None:
+    """Find a tentative shift: failures are common in the window, even if they were before."""
+    first, high = readings.position(window.start), readings.values > 0
+    before, during = high[:first], high[first:]
+    failures, count = int(during.sum()), len(during)
+    if failures < _MIN_COUNT_DURING or failures < _HIGH_SHARE * count:
+        return None
+    by_chance = math.fsum(
+        math.exp(_log_binomial(count, n, _TOLERATED_SHARE)) for n in range(failures, count + 1)
+    )
+    if by_chance > _MAX_CHANCE:
+        return None
+    usual, period = float(before.mean()) if first else 0.0, ReadingRange(first, len(high))
+    return TraceShift(readings, period, usual, failures / count, _TENTATIVE_STRENGTH)
+
+
+def _log_binomial(count: int, hits: int, share: float) -> float:
+    ways = math.log(math.comb(count, hits))
+    return ways + hits * math.log(share) + (count - hits) * math.log(1 - share)
 
 
 def strongest_shift(

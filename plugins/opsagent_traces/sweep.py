@@ -1,28 +1,9 @@
-"""Samples traces, and runs trace-agent's sweep on them."""
+"""trace-agent's sweep, which judges every service in a sample of traces."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence, Sized
-from dataclasses import dataclass
-from functools import partial
-from itertools import pairwise
-from operator import attrgetter
+from collections.abc import Iterator, Sequence
 
-from opsagent.plugin import (
-    Call,
-    Context,
-    Evidence,
-    Feed,
-    Finding,
-    Gap,
-    Scope,
-    SourceError,
-    Span,
-    Wanted,
-    attempt,
-    counted,
-    duration,
-    listed,
-)
+from opsagent.plugin import Call, Evidence, Finding, Gap, Scope, counted, listed
 from opsagent_traces.evidence import (
     FactBuilder,
     changed_calls,
@@ -33,84 +14,14 @@ from opsagent_traces.evidence import (
     own_time,
     peer_time,
     unanswered_calls,
+    unproven_errors,
 )
 from opsagent_traces.model import Trace
+from opsagent_traces.sampling import Sampler
 from opsagent_traces.visits import Visit, visits_in
-
-_MAX_BASELINE_TRACES, _MAX_WINDOW_TRACES, _MAX_FOCUS_TRACES = 100, 250, 150
-_FOCUS_SECONDS = 300
-_MAX_HOLE_SECONDS = 300  # between sampled traces; trouble must span several to be found
 
 # A service fell silent if, going by its earlier share, it is missing from this many later traces.
 _MIN_MISSED_TRACES, _MIN_SILENT_SECONDS = 10, 300
-
-
-@dataclass(frozen=True, slots=True)
-class Sampler:
-    """Reads a bounded number of traces, chosen by time alone so that rates stay unbiased."""
-
-    feeds: Sequence[Feed[Trace]]
-    scope: Scope
-    context: Context
-
-    @property
-    def source(self) -> str:
-        return " and ".join(feed.name for feed in self.feeds)
-
-    def sample(self, services: tuple[str, ...] = ()) -> list[Trace]:
-        """Sample the window, the baseline and the focus. Return nothing if the window is empty."""
-        scope = self.scope
-        if not (traces := self.read(Wanted(scope.window, services, _MAX_WINDOW_TRACES))):
-            return []
-        extra_reads = {}
-        if scope.baseline_start < scope.start:
-            baseline = Span(scope.baseline_start, scope.start)
-            extra_reads["before the window"] = Wanted(baseline, services, _MAX_BASELINE_TRACES)
-        # Trouble that goes on must not fall into a hole of the sample.
-        focus = scope.focus or (scope.end if _longest_hole(traces, scope) else None)
-        if focus and _is_partial(traces):
-            near = Span(focus - _FOCUS_SECONDS, focus + _FOCUS_SECONDS)
-            if 0 < (near := near.within(scope.window)).seconds < scope.window.seconds:
-                extra_reads["near the time asked about"] = Wanted(near, services, _MAX_FOCUS_TRACES)
-        for when, wanted in extra_reads.items():
-            read = partial(self.read, wanted)
-            traces += attempt(f"read the traces {when}", read, self.context) or []
-        return _deduplicate(traces)
-
-    def read(self, wanted: Wanted, context: Context | None = None) -> list[Trace]:
-        """Read from every feed. Raise only if all of them fail."""
-        context, errors = context or self.context, []
-        traces: list[Trace] = []
-        for feed in self.feeds:
-            try:
-                traces += feed.read(wanted, context)
-            except SourceError as error:
-                errors.append(error)
-        if errors and len(errors) == len(self.feeds):
-            raise errors[0]
-        for failure in errors:
-            context.note_gap(f"Could not read some of the traces: {failure}", partial=True)
-        return _deduplicate(traces)
-
-
-def _is_partial(sample: Sized) -> bool:
-    """Return whether there may be more. A sample that is far from full holds all that there is."""
-    return len(sample) > _MAX_WINDOW_TRACES / 2
-
-
-def _longest_hole(traces: Sequence[Trace], scope: Scope) -> float:
-    """Return the longest time with no sampled trace, or 0 if most of the window is well sampled."""
-    times = [trace.time for trace in traces if trace.time >= scope.start]
-    edges = pairwise([scope.start, *times, scope.end])
-    holes = [end - start for start, end in edges if end - start > _MAX_HOLE_SECONDS]
-    is_thin = _is_partial(times) and sum(holes) > scope.window.seconds / 2
-    return max(holes) if is_thin else 0
-
-
-def _deduplicate(traces: list[Trace]) -> list[Trace]:
-    """Keep the copy of each trace that has the most spans, and sort by time."""
-    fullest = {trace.id: trace for trace in sorted(traces, key=lambda trace: len(trace.spans))}
-    return sorted((trace for trace in fullest.values() if trace.spans), key=attrgetter("time"))
 
 
 def sweep(sampler: Sampler, traces: list[Trace], vital_signs: bool) -> Finding:
@@ -131,10 +42,6 @@ def sweep(sampler: Sampler, traces: list[Trace], vital_signs: bool) -> Finding:
         evidence += service_facts(service, served, facts, vital_signs)
     evidence.sort(key=lambda fact: (-fact.strength, fact.service))
     gaps = list(_sample_gaps(traces, sampler.scope, bool(evidence)))
-    if vital_signs and (hole := _longest_hole(traces, sampler.scope)):
-        text = f"The sampled traces are up to {duration(hole)} apart, so they can miss brief "
-        text += "trouble. Ask about a shorter window, or add metrics."
-        gaps.append(Gap(text=text, blind=True))
     if silent := [name for name in sorted(by_service) if _fell_silent(by_service[name], traces)]:
         evidence = [fact for fact in evidence if fact.abnormal or fact.service not in silent]
         clock = sampler.scope.clock
@@ -163,7 +70,7 @@ def service_facts(
     if vital_signs:
         yield from latency(service, visits, facts)
     if vital_signs and not failing:
-        yield from error_rate(service, visits, facts)
+        yield from unproven_errors(service, visits, facts) or error_rate(service, visits, facts)
 
 
 def _fell_silent(visits: Sequence[Visit], traces: Sequence[Trace]) -> bool:

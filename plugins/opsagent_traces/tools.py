@@ -29,7 +29,8 @@ from opsagent_traces.evidence import (
     visit_readings,
 )
 from opsagent_traces.model import Trace
-from opsagent_traces.sweep import Sampler, fact_builder, service_facts
+from opsagent_traces.sampling import Sampler
+from opsagent_traces.sweep import fact_builder, service_facts
 from opsagent_traces.visits import Visit, visits_in
 
 _MAX_SEARCHED_TRACES, _MAX_LISTED_TRACES = 40, 5

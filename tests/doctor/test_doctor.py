@@ -62,6 +62,19 @@ def test_lists_every_unread_metric(doctor, tmp_path):
     assert "--format json" in run.saying("60 metrics of unknown meaning")["fix"]
 
 
+def test_sees_the_percentiles_of_a_large_fleet(doctor, tmp_path):
+    out = Exposition(np.arange(NOW - 600, NOW + 1, 60.0))
+    for number in range(45):
+        labels = {"application": f"svc-{number}", "status": "200"}
+        out.requests("http_server_requests_seconds", labels, 20, 0.2, buckets=number != 7)
+
+    with servers.receiver(tmp_path, "prometheus") as url:
+        remote_write.write(url, out)
+        run = doctor("--prometheus", url, "--now", NOW)
+
+    assert run.saying("Only mean latency")["services"] == ["svc-7"]
+
+
 def test_lists_the_unread_columns_of_a_file(doctor, home):
     rows = (f"{NOW + 60 * minute},cart,0.2,{minute}\n" for minute in range(30))
     (home / "cart.csv").write_text("time,service,latency_seconds,widgets\n" + "".join(rows))

@@ -71,6 +71,24 @@ def test_a_quiet_and_noisy_system_raises_no_doubt(seed):
     assert not abnormal(sweep(sample, metrics=False))
 
 
+@pytest.mark.parametrize(("share", "verdict"), [(0.02, "healthy"), (0.3, "inconclusive")])
+def test_errors_that_were_always_common_are_a_doubt(investigate, tmp_path, share, verdict):
+    sample = traces(usual=Behaviour(failing={"price": share}))
+
+    run = investigate("what is wrong?", *write_otlp(sample, tmp_path / "spans"))
+
+    assert run.report["verdict"] == verdict
+    assert {fact["service"] for fact in run.report["evidence"] if fact["abnormal"]} <= {"price"}
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_sampling_around_chance_bursts_makes_no_incident(seed):
+    usual = Behaviour(failing={"price": 0.04, "auth": 0.005})
+    sample = traces(usual=usual, cover=(-1800, 1800), every=1, seed=seed, noise=0.8, stalls=0.03)
+
+    assert not abnormal(sweep(sample, metrics=False))
+
+
 def test_n_plus_one_shows_in_a_sparse_sample_once_it_has_lasted():
     sample = traces(Behaviour(queries={"stock": 25}), cover=(-4500, 600), every=60)
 
