@@ -34,6 +34,7 @@ from opsagent_traces.shifts import (
     high_share,
     late_rise,
     level_rise,
+    outlier_rise,
     quantile,
     rises_by_part,
     share_rise,
@@ -51,7 +52,8 @@ _MAX_CALL_STRENGTH = 7.0
 _MIN_CHANGE_REQUESTS, _MIN_CHANGE_SECONDS = 15, 300
 _MAX_CALL_FACTS = 3  # for one service, because a single early return removes many calls
 
-_NETWORK_MEASURE, _ORIGINATING_MEASURE = "network time", "rate of errors that begin in it"
+_NETWORK_MEASURE, _LATENCY_MEASURE = "network time", "latency in traces"
+_ORIGINATING_MEASURE = "rate of errors that begin in it"
 
 _Edges = dict[Call, list[TraceReading]]
 
@@ -190,8 +192,21 @@ def own_time(service: str, visits: Sequence[Visit], facts: FactBuilder) -> list[
 
 
 def latency(service: str, visits: Sequence[Visit], facts: FactBuilder) -> list[Evidence]:
-    subject = TraceMeasure(service, Signal.LATENCY, "latency in traces")
+    subject = TraceMeasure(service, Signal.LATENCY, _LATENCY_MEASURE)
     return judge_durations(subject, visit_readings(visits, lambda visit: visit.seconds), facts)
+
+
+def slow_requests(service: str, visits: Sequence[Visit], facts: FactBuilder) -> list[Evidence]:
+    """Report that a part of the service's requests became far slower, as with one bad replica."""
+    readings = visit_readings(visits, lambda visit: visit.seconds)
+    if not (shift := outlier_rise(readings, facts.scope.window)):
+        return []
+    durations = readings.values[shift.period.start : shift.period.stop]
+    slow = durations[shift.readings.values[shift.period.start : shift.period.stop] > 0]
+    usual = quantile(readings.values[: shift.period.start])
+    timed = replace(shift, readings=readings, before=usual, during=quantile(slow))
+    where = f"in {quantity(shift.during, Unit.RATIO)} of the sampled requests"
+    return [facts.abnormal(TraceMeasure(service, Signal.LATENCY, _LATENCY_MEASURE), timed, where)]
 
 
 def peer_time(service: str, visits: Sequence[Visit], facts: FactBuilder) -> Iterator[Evidence]:

@@ -7,7 +7,7 @@ it against chance, and gives it a strength on the same scale as metrics.
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +35,7 @@ MIN_RISE = _MIN_SPREAD * _MIN_STRENGTH
 _FULL_STRENGTH_TRACES = 20  # a shift seen in fewer traces gets less strength
 # One slow replica among several moves only the tail, which takes more readings to measure.
 MEDIAN, _TAIL, _MIN_TAIL_READINGS = 0.5, 0.9, 40
+_OUTLIER_FACTOR = 5  # times the usual duration, and at least twice its p95
 _MAX_BATCHES, _MIN_BATCH_SIZE = 12, 10
 _TENTATIVE_STRENGTH = 8.0  # enough to prevent the verdict "healthy", too little for "incident"
 _MAX_TENTATIVE_READINGS = 50  # among more readings, three high ones can be significant
@@ -216,6 +217,17 @@ def share_rise(readings: Readings, window: Span) -> TraceShift | None:
     if not (strength := _strength(rise / _MIN_SPREAD, readings, period, high, window)):
         return None
     return TraceShift(readings, period, float(before.mean()), float(during.mean()), strength)
+
+
+def outlier_rise(readings: Readings, window: Span) -> TraceShift | None:
+    """Find a rise in how many durations are far above the usual, which may not move a quantile."""
+    if not (period := default_range(readings, window)):
+        return None
+    if not (compared := Comparison(readings, period)):
+        return None
+    limit = max(math.log(_OUTLIER_FACTOR), quantile(compared.before, 0.95) + math.log(2))
+    is_outlier = (compared.heights > limit).astype(float)
+    return share_rise(replace(readings, values=is_outlier), window)
 
 
 def late_rise(readings: Readings, window: Span) -> TraceShift | None:

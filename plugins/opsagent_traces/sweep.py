@@ -13,6 +13,7 @@ from opsagent_traces.evidence import (
     originating_errors,
     own_time,
     peer_time,
+    slow_requests,
     unanswered_calls,
     unproven_errors,
 )
@@ -68,7 +69,9 @@ def service_facts(
     yield from (failing := originating_errors(service, visits, facts))
     yield from changed_calls(service, visits, facts)
     if vital_signs:
-        yield from latency(service, visits, facts)
+        timed = latency(service, visits, facts)
+        is_slower = any(fact.abnormal for fact in timed)
+        yield from timed if is_slower else slow_requests(service, visits, facts) or timed
     if vital_signs and not failing:
         yield from unproven_errors(service, visits, facts) or error_rate(service, visits, facts)
 

@@ -89,6 +89,18 @@ def test_sampling_around_chance_bursts_makes_no_incident(seed):
     assert not abnormal(sweep(sample, metrics=False))
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_a_part_of_the_requests_that_became_far_slower_is_found(seed):
+    def one_bad_replica(rng):
+        return Behaviour(own={"stock": 2 if rng.random() < 0.3 else 0.01})
+
+    sample = traces(one_bad_replica, since=600, until=900, every=2, seed=seed)
+
+    fact = abnormal(sweep(sample, metrics=False))["stock", "latency"]
+    assert (fact.before, fact.during) == pytest.approx((0.012, 2), rel=0.3)
+    assert 590 <= fact.onset - ONSET <= 700
+
+
 def test_n_plus_one_shows_in_a_sparse_sample_once_it_has_lasted():
     sample = traces(Behaviour(queries={"stock": 25}), cover=(-4500, 600), every=60)
 
