@@ -7,6 +7,7 @@ import opsagent
 from tests.support import servers
 from tests.support.exposition import requests_served
 from tests.support.manual import DOCS, examples, in_a_shell
+from tests.support.stand_ins import serving
 
 
 def test_the_first_steps_run_as_written(home):
@@ -29,6 +30,24 @@ def test_the_runbook_steps_run_as_written(tmp_path):
 
     assert "checkout · errors" in read.stdout, read.stderr
     assert branch.stdout == "errors\n", branch.stderr
+
+
+@pytest.mark.parametrize(("pages", "verdict"), [(0, "healthy"), (1, "inconclusive")])
+def test_the_pager_plugin_runs_as_written(investigate, home, monkeypatch, pages, verdict):
+    [source] = examples("plugins.md", "python", "Adding a source")
+    (home / "pager.py").write_text(source)
+    now = time.time()
+    page = {"at": now - 300, "app": "checkout", "title": "Customers cannot pay"}
+
+    with (
+        servers.prometheus(home, [requests_served("checkout", now)]) as prometheus,
+        serving(lambda request: request.answer(200, [page] * pages)) as url,
+    ):
+        monkeypatch.setenv("OPSAGENT_PAGER_URL", url)
+        run = investigate("is it ok?", "--prometheus", prometheus, "--plugin", home / "pager.py")
+
+    assert (run.report["verdict"], run.report["degraded"]) == (verdict, False), run.gaps
+    assert sum(f"{url}/pages?" in fact["query"] for fact in run.report["evidence"]) == pages
 
 
 def test_the_worked_score_is_that_of_the_demo():
