@@ -148,6 +148,7 @@ class Host(_Configured):
     feeds: Sequence[Feed[Any]] = ()  # only this agent's feeds
     places: Callable[[], Mapping[str, Place]] = field(default=dict, repr=False)
     alerts: AlertSource | None = None
+    namespaces: Sequence[str] = ()  # from --namespace, which a feed's server may not filter by
 
     def namespace_of(self, service: str) -> str | None:
         """Return the namespace of a service, given the run's name for it, or None if unknown."""

@@ -212,7 +212,16 @@ def start_agents(
         feeds = [RenamedFeed(feed, sources) for feed in sources.feeds.get(entry.id, ())]
         agent_tables = declared_tables(agent_type, tables)
         metrics, logs, promql = sources.metrics, sources.logs, sources.promql
-        host = Host(agent_tables, metrics, logs, promql, feeds, sources.places, sources.alerts)
+        host = Host(
+            agent_tables,
+            metrics,
+            logs,
+            promql,
+            feeds,
+            sources.places,
+            sources.alerts,
+            sources.namespaces,
+        )
         if not (started := plugins.call(entry, "start", partial(_start_agent, agent_type, host))):
             continue
         registry.agents[entry.id], reason = started

@@ -108,8 +108,9 @@ class Runtime:
         )
 
     def supervisor(self, opened: OpenSources, recorder: "Recorder | None" = None) -> Supervisor:
+        sources = replace(opened.sources, namespaces=self.options.namespaces)
         return build_supervisor(
-            self.settings, opened.sources, self.mask, self.plugins, recorder, opened.replayed
+            self.settings, sources, self.mask, self.plugins, recorder, opened.replayed
         )
 
     def registry(self, opened: OpenSources) -> Registry:

@@ -305,6 +305,7 @@ class Sources:
     figures: FigureSource | None = None  # always set after masking, if there are metrics
     alerts: AlertSource | None = None
     servers: ServerQueries | None = None
+    namespaces: Sequence[str] = ()  # from --namespace
 
     def places(self) -> Mapping[str, Place]:
         return self.service_map.places() if self.service_map else {}

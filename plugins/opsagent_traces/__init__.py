@@ -44,13 +44,17 @@ class TraceAgent(Agent):
         return "No traces were given. Set jaeger.url or tempo.url, or give spans to --from."
 
     def sweep(self, assignment: Assignment) -> Finding:
+        from opsagent_traces.namespaces import crowded_out, in_scope
         from opsagent_traces.sampling import Sampler
         from opsagent_traces.sweep import sweep
 
         sampler = Sampler(self.host.feeds, assignment.scope, assignment.context)
         assignment.context.asked_about = tuple(assignment.scope.services)
         is_alone = self.host.metrics is None
-        self._sampled = sampler.thorough_sample() if is_alone else sampler.sample()
+        sampled = sampler.thorough_sample() if is_alone else sampler.sample()
+        self._sampled = in_scope(sampled, self.host)
+        if is_alone:
+            assignment.context.gaps += crowded_out(sampled, self._sampled, assignment.scope)
         return sweep(sampler, list(self._sampled), vital_signs=is_alone)
 
     def details(self, lead: Lead) -> Sequence[Evidence]:

@@ -123,6 +123,7 @@ class JaegerFeed(ServerFeed):
             names = [name for name in dict.fromkeys(overall.services) if name in names]
         elif len(names) > _PROBES_PER_ROUND:
             names = self._rank_entry_points(names, overall.span, session.context)
+        names.sort(key=lambda name: name not in session.context.asked_about)
         if overall.options:
             chosen = self._services_with_matches(names, overall, session)
         elif overall.services:

@@ -14,6 +14,7 @@ from opsagent_traces.model import Trace, TraceSpan
 _MAX_BASELINE_TRACES, _MAX_WINDOW_TRACES, _MAX_FOCUS_TRACES = 100, 250, 150
 _FOCUS_SECONDS = 300
 
+_MAX_NAMED_TRACES = 150  # in the window, besides those in the general sample
 _MAX_FOUND_TRACES = 100  # of a search for failed or for slow ones
 _SLOW_QUANTILE, _SLOW_FACTOR = 0.95, 2  # a slow trace takes twice the p95 of the baseline
 # A burst is so many failed or slow requests to one service, within so long.
@@ -41,16 +42,18 @@ class Sampler:
     def source(self) -> str:
         return " and ".join(feed.name for feed in self.feeds)
 
-    def sample(self, services: tuple[str, ...] = ()) -> list[Trace]:
+    def sample(
+        self, services: tuple[str, ...] = (), limit: int = _MAX_WINDOW_TRACES
+    ) -> list[Trace]:
         """Sample the window, the baseline and the focus. Return nothing if the window is empty."""
         scope = self.scope
-        if not (traces := self.read(Wanted(scope.window, services, _MAX_WINDOW_TRACES))):
+        if not (traces := self.read(Wanted(scope.window, services, limit))):
             return []
         extra_reads = {}
         if scope.baseline_start < scope.start:
             baseline = Span(scope.baseline_start, scope.start)
             extra_reads["before the window"] = Wanted(baseline, services, _MAX_BASELINE_TRACES)
-        if scope.focus and _may_be_cut(traces, _MAX_WINDOW_TRACES):
+        if scope.focus and _may_be_cut(traces, limit):
             near = Span(scope.focus - _FOCUS_SECONDS, scope.focus + _FOCUS_SECONDS)
             if 0 < (near := near.within(scope.window)).seconds < scope.window.seconds:
                 extra_reads["near the time asked about"] = Wanted(near, services, _MAX_FOCUS_TRACES)
@@ -66,7 +69,7 @@ class Sampler:
         left out, as it would bias the rates.
         """
         scope, traces = self.scope, self.sample()
-        if not _may_be_cut(_since(scope.start, traces), _MAX_WINDOW_TRACES):
+        if not is_partial(traces, scope):
             return traces
         named = tuple(scope.services)
         if any(2 * len(_involving((name,), traces)) < len(traces) for name in named):
@@ -107,7 +110,7 @@ class Sampler:
         return attempt(f"read {what}", partial(self.read, wanted), self.context) or []
 
     def _sample_named(self, context: Context) -> list[Trace]:
-        return replace(self, context=context).sample(tuple(self.scope.services))
+        return replace(self, context=context).sample(tuple(self.scope.services), _MAX_NAMED_TRACES)
 
     def _search(self, kind: str, services: tuple[str, ...], options: dict[str, str]) -> list[Trace]:
         wanted = Wanted(self.scope.window, services, _MAX_FOUND_TRACES, options)
@@ -129,12 +132,17 @@ class Sampler:
         times = [trace.time for trace in _since(scope.start, traces)]
         edges = pairwise([scope.start, *times, scope.end])
         holes = [end - start for start, end in edges if end - start > tolerated]
-        if _may_be_cut(times, _MAX_WINDOW_TRACES) and sum(holes) > scope.window.seconds / 2:
+        if is_partial(traces, scope) and sum(holes) > scope.window.seconds / 2:
             self.context.note_gap(
                 f"The sampled traces are up to {duration(max(holes))} apart, so they can miss "
                 "brief trouble. Ask about a shorter window, or add metrics.",
                 blind=True,
             )
+
+
+def is_partial(sample: Iterable[Trace], scope: Scope) -> bool:
+    """Return whether the window may have more traces than the sample."""
+    return _may_be_cut(_since(scope.start, sample), _MAX_WINDOW_TRACES)
 
 
 def _may_be_cut(found: Sized, limit: int) -> bool:

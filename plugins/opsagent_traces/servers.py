@@ -235,7 +235,7 @@ class ServerFeed(Feed[Trace]):
         if names := sorted(services):
             session.context.note_gap(
                 f"{self.name} was not searched for {what or 'traces'} of "
-                f"{counted(len(names), 'service')}: {listed(names)}. Name one to have it searched.",
+                f"{counted(len(names), 'service')}: {listed(names)}. Name one with --service.",
                 blind=bool(what),  # such a search is the last check before `healthy`
             )
 

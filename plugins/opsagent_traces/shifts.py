@@ -36,6 +36,7 @@ _FULL_STRENGTH_TRACES = 20  # a shift seen in fewer traces gets less strength
 # One slow replica among several moves only the tail, which takes more readings to measure.
 MEDIAN, _TAIL, _MIN_TAIL_READINGS = 0.5, 0.9, 40
 _OUTLIER_FACTOR = 5  # times the usual duration, and at least twice its p95
+_MOMENT_SECONDS, _MIN_MOMENTS = 10, 5
 _MAX_BATCHES, _MIN_BATCH_SIZE = 12, 10
 _TENTATIVE_STRENGTH = 8.0  # enough to prevent the verdict "healthy", too little for "incident"
 _MAX_TENTATIVE_READINGS = 50  # among more readings, three high ones can be significant
@@ -226,8 +227,12 @@ def outlier_rise(readings: Readings, window: Span) -> TraceShift | None:
     if not (compared := Comparison(readings, period)):
         return None
     limit = max(math.log(_OUTLIER_FACTOR), quantile(compared.before, 0.95) + math.log(2))
-    is_outlier = (compared.heights > limit).astype(float)
-    return share_rise(replace(readings, values=is_outlier), window)
+    is_outlier = compared.heights > limit
+    if not (shift := share_rise(replace(readings, values=is_outlier.astype(float)), window)):
+        return None
+    # One pause delays many requests, and a busy server's sample may hold them all.
+    times = readings.times[slice(*shift.period)][is_outlier[slice(*shift.period)]]
+    return shift if len(set(times // _MOMENT_SECONDS)) >= _MIN_MOMENTS else None
 
 
 def late_rise(readings: Readings, window: Span) -> TraceShift | None:
@@ -374,9 +379,11 @@ def _strength(
 ) -> float:
     """Discount `size` for a short period or few traces. Return 0 if it is then no shift."""
     start, stop = period
-    seconds = readings.times[stop - 1] - readings.times[start]
+    # A period runs to the last reading unless it clearly ended, so only its high ones time it.
+    raised = readings.times[start:stop][high[start:stop]]
+    seconds = raised[-1] - raised[0] if len(raised) else 0.0
     lasted = seconds / min(_SUSTAINED_SECONDS, window.seconds / 6)
-    if lasted < 1 and stop < len(readings):
+    if lasted < 1 and (stop < len(readings) or not high[-1]):
         return 0.0
     traces = len({readings.rows[n].trace.id for n in range(start, stop) if high[n]})
     strength = size * math.sqrt(min(1, traces / _FULL_STRENGTH_TRACES) * min(1, lasted))

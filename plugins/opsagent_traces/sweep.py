@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 
-from opsagent.plugin import Call, Evidence, Finding, Gap, Scope, counted, listed
+from opsagent.plugin import Call, Evidence, Finding, Gap, Scope, Span, counted, listed
 from opsagent_traces.evidence import (
     FactBuilder,
     changed_calls,
@@ -18,11 +19,13 @@ from opsagent_traces.evidence import (
     unproven_errors,
 )
 from opsagent_traces.model import Trace
+from opsagent_traces.namespaces import by_namespace, namespaces_in
 from opsagent_traces.sampling import Sampler
 from opsagent_traces.visits import Visit, visits_in
 
 # A service fell silent if, going by its earlier share, it is missing from this many later traces.
 _MIN_MISSED_TRACES, _MIN_SILENT_SECONDS = 10, 300
+_MIN_LULL_SECONDS = 60
 
 
 def sweep(sampler: Sampler, traces: list[Trace], vital_signs: bool) -> Finding:
@@ -33,7 +36,17 @@ def sweep(sampler: Sampler, traces: list[Trace], vital_signs: bool) -> Finding:
     if not traces:
         gap = Gap(text=f"There are no traces in the window in {sampler.source}.")
         return Finding(gaps=(gap,), has_data=False)
-    facts, visits = fact_builder(traces, sampler), visits_in(traces)
+    parts = [_judge(sampler, part, vital_signs) for part in by_namespace(traces).values()]
+    evidence = [fact for part in parts for fact in part.evidence]
+    evidence.sort(key=lambda fact: (-fact.strength, fact.service))
+    gaps = [*_sample_gaps(traces, sampler.scope, bool(evidence))]
+    gaps += (gap for part in parts for gap in part.gaps)
+    calls = sorted({call for part in parts for call in part.calls})
+    return Finding(evidence=tuple(evidence), calls=tuple(calls), gaps=tuple(gaps))
+
+
+def _judge(sampler: Sampler, traces: list[Trace], vital_signs: bool) -> Finding:
+    scope, facts, visits = sampler.scope, fact_builder(traces, sampler), visits_in(traces)
     by_service = defaultdict(list)
     for visit in visits:
         by_service[visit.service].append(visit)
@@ -41,22 +54,22 @@ def sweep(sampler: Sampler, traces: list[Trace], vital_signs: bool) -> Finding:
     for service, served in sorted(by_service.items()):
         sampler.context.deadline.check()
         evidence += service_facts(service, served, facts, vital_signs)
-    evidence.sort(key=lambda fact: (-fact.strength, fact.service))
-    gaps = list(_sample_gaps(traces, sampler.scope, bool(evidence)))
+    gaps = []
     if silent := [name for name in sorted(by_service) if _fell_silent(by_service[name], traces)]:
         evidence = [fact for fact in evidence if fact.abnormal or fact.service not in silent]
-        clock = sampler.scope.clock
-        since = [f"{name} after {clock(by_service[name][-1].trace.time)}" for name in silent]
+        since = [f"{name} after {scope.clock(by_service[name][-1].trace.time)}" for name in silent]
         gaps.append(Gap(text=f"The sampled traces have no spans of {listed(since)}."))
+    for name in scope.services if vital_signs else ():
+        if name not in silent and (lull := _lull(by_service.get(name, ()), traces, scope)):
+            times = f"{scope.clock(lull.start)} to {scope.clock(lull.end)}"
+            text = f"The traces have no spans of {name} from {times}, so it may have been down."
+            gaps.append(Gap(text=text, blind=True, services=(name,)))
     return Finding(evidence=tuple(evidence), calls=_calls(visits), gaps=tuple(gaps))
 
 
 def fact_builder(traces: Sequence[Trace], sampler: Sampler) -> FactBuilder:
     """Make a builder that labels each service with its namespace, if it has only one."""
-    seen = defaultdict(set)
-    for trace in traces:
-        for service, namespace in trace.namespaces.items():
-            seen[service].add(namespace)
+    seen = namespaces_in(traces)
     namespaces = {service: min(names) for service, names in seen.items() if len(names) == 1}
     return FactBuilder(sampler.scope, sampler.source, namespaces)
 
@@ -82,6 +95,19 @@ def _fell_silent(visits: Sequence[Visit], traces: Sequence[Trace]) -> bool:
     later = sum(trace.time > last for trace in traces)
     share = len({visit.trace.id for visit in visits}) / (len(traces) - later)
     return later * share >= _MIN_MISSED_TRACES and traces[-1].time - last >= _MIN_SILENT_SECONDS
+
+
+def _lull(visits: Sequence[Visit], traces: Sequence[Trace], scope: Scope) -> Span | None:
+    """Return a time without spans that is far longer than any other in the window.
+
+    A service that is down leaves no failed span, and its callers' traces may not be in the sample.
+    """
+    times = sorted(max(visit.trace.time, scope.start) for visit in visits)
+    holes = sorted(map(Span, times, [*times[1:], traces[-1].time]), key=attrgetter("seconds"))
+    if sum(hole.seconds > 0 for hole in holes) < _MIN_MISSED_TRACES:
+        return None
+    *_, usual, longest = holes
+    return longest if longest.seconds > max(_MIN_LULL_SECONDS, 3 * usual.seconds) else None
 
 
 def _calls(visits: Sequence[Visit]) -> tuple[Call, ...]:

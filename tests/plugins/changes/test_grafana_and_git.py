@@ -103,7 +103,8 @@ def test_a_prometheus_without_the_metrics_is_asked_nothing_more(investigate, ser
     with meddling(server, lambda request, body: paths.append(request.path)) as url:
         run = investigate("what broke?", "--prometheus", url, "--at", ONSET)
 
-    assert sum("_info" in path or "opsagent_workload" in path for path in paths) == 1
+    assert paths
+    assert not any("_info" in path or "opsagent_workload" in path for path in paths)
     assert "If checkout was released" in run.report["actions"][0]["text"]
 
 

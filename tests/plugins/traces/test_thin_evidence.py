@@ -92,13 +92,37 @@ def test_sampling_around_chance_bursts_makes_no_incident(seed):
 @pytest.mark.parametrize("seed", range(5))
 def test_a_part_of_the_requests_that_became_far_slower_is_found(seed):
     def one_bad_replica(rng):
-        return Behaviour(own={"stock": 2 if rng.random() < 0.3 else 0.01})
+        return Behaviour(own={"stock": 2 if rng.random() < 0.12 else 0.01})
 
-    sample = traces(one_bad_replica, since=600, until=900, every=2, seed=seed)
+    sample = traces(one_bad_replica, since=600, every=1, seed=seed)
 
     fact = abnormal(sweep(sample, metrics=False))["stock", "latency"]
     assert (fact.before, fact.during) == pytest.approx((0.012, 2), rel=0.3)
-    assert 590 <= fact.onset - ONSET <= 700
+    assert fact.onset >= ONSET + 600
+
+
+def test_one_pause_is_no_part_of_slow_requests():
+    sample = traces(cover=(-4500, 1800), every=30)
+    [paused] = traces(Behaviour(own={"stock": 3}), cover=(1750, 1751))
+    held_up = [
+        paused.model_copy(update={"id": f"{n:032x}", "time": paused.time + n / 10})
+        for n in range(9)
+    ]
+
+    assert not abnormal(sweep(sample + held_up, metrics=False))
+
+
+@pytest.mark.parametrize(
+    ("absent", "verdict"),
+    [((0, 0), "healthy"), ((1600, 1800), "inconclusive"), ((600, 840), "inconclusive")],
+    ids=["never", "at the end", "for a while"],
+)
+def test_a_gate_fails_on_a_service_that_left_no_spans(investigate, tmp_path, absent, verdict):
+    sample = traces(Behaviour(callees={"api": ["price"]}), since=absent[0], until=absent[1])
+
+    run = investigate("is it ok?", *write_otlp(sample, tmp_path / "spans"), "--service", "stock")
+
+    assert run.report["verdict"] == verdict, run.gaps
 
 
 def test_n_plus_one_shows_in_a_sparse_sample_once_it_has_lasted():

@@ -118,12 +118,15 @@ def as_otlp(spans, *, tempo=False, scopes="scopeSpans"):
             "status": {"code": "STATUS_CODE_ERROR" if tempo else 2} if span.failed else {},
         }
 
+    def placed(namespace):
+        return {"k8s.namespace.name": namespace} if namespace else {}
+
     resources = [
         {
-            "resource": {"attributes": attributes({"service.name": service})},
+            "resource": {"attributes": attributes({"service.name": service} | placed(namespace))},
             scopes: [{"spans": [written(span) for span in spans if span.service == service]}],
         }
-        for service in dict.fromkeys(span.service for span in spans)
+        for service, namespace in {span.service: span.namespace for span in spans}.items()
     ]
     return {"batches" if tempo else "resourceSpans": resources}
 
