@@ -69,8 +69,6 @@ class Sampler:
         left out, as it would bias the rates.
         """
         scope, traces = self.scope, self.sample()
-        if not is_partial(traces, scope):
-            return traces
         named = tuple(scope.services)
         if any(2 * len(_involving((name,), traces)) < len(traces) for name in named):
             own = attempt("read the named services' traces", self._sample_named, self.context)

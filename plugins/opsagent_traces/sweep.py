@@ -60,7 +60,7 @@ def _judge(sampler: Sampler, traces: list[Trace], vital_signs: bool) -> Finding:
         since = [f"{name} after {scope.clock(by_service[name][-1].trace.time)}" for name in silent]
         gaps.append(Gap(text=f"The sampled traces have no spans of {listed(since)}."))
     for name in scope.services if vital_signs else ():
-        if name not in silent and (lull := _lull(by_service.get(name, ()), traces, scope)):
+        if lull := _lull(by_service.get(name, ()), traces, scope):
             times = f"{scope.clock(lull.start)} to {scope.clock(lull.end)}"
             text = f"The traces have no spans of {name} from {times}, so it may have been down."
             gaps.append(Gap(text=text, blind=True, services=(name,)))

@@ -1,4 +1,4 @@
-"""Real Prometheus and Loki on free loopback ports."""
+"""Real servers of metrics, logs and alerts, on free loopback ports."""
 
 import json
 import os
@@ -167,6 +167,17 @@ def _cortex_options(port):
     return [f"-{name}={value}" for name, value in settings.items()]
 
 
+def on_loopback(port):
+    """Return the `server` settings that Loki and Tempo share."""
+    return {
+        "http_listen_address": "127.0.0.1",
+        "http_listen_port": port,
+        "grpc_listen_address": "127.0.0.1",
+        "grpc_listen_port": free_port(),
+        "log_level": "error",
+    }
+
+
 @cache
 def is_loki_2():
     """A build from source states no version, so look for a flag that came with Loki 3."""
@@ -185,13 +196,7 @@ def loki(folder, *, tenants=False, **limits):
     config = {
         "auth_enabled": tenants,
         "analytics": {"reporting_enabled": False},
-        "server": {
-            "http_listen_address": "127.0.0.1",
-            "http_listen_port": port,
-            "grpc_listen_address": "127.0.0.1",
-            "grpc_listen_port": free_port(),
-            "log_level": "error",
-        },
+        "server": on_loopback(port),
         "common": {
             "instance_addr": "127.0.0.1",
             "path_prefix": str(folder),

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pytest
 import requests
 
-from tests.support.servers import find, free_port, running
+from tests.support.servers import find, free_port, on_loopback, running
 
 
 @dataclass
@@ -45,13 +45,7 @@ def tempo(folder, *, tenants=False):
     config = {
         "multitenancy_enabled": tenants,
         "usage_report": {"reporting_enabled": False},
-        "server": {
-            "http_listen_address": "127.0.0.1",
-            "http_listen_port": port,
-            "grpc_listen_address": "127.0.0.1",
-            "grpc_listen_port": free_port(),
-            "log_level": "error",
-        },
+        "server": on_loopback(port),
         "memberlist": {"bind_addr": ["127.0.0.1"], "bind_port": free_port()},
         "distributor": {"receivers": {"otlp": {"protocols": {"http": {"endpoint": otlp}}}}},
         "ingester": {
