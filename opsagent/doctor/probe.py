@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from opsagent.sources.live import LiveServers
 
 _LOG_STEPS = 60
-_MAX_NAMED_SERVICES = 60  # as many as a query lists, which makes it the longest
 
 SIGNAL_ORDER = (*map(str, Signal), LOGS)
 
@@ -265,10 +264,12 @@ def _try_log_queries(
     source: LogSource, services: Iterable[str], span: Span, context: Context
 ) -> None:
     """Send every form of query that an investigation does, since a server may refuse only one."""
+    from opsagent.sources.loki.api import MAX_LISTED_SERVICES
+
     last = Span(max(span.start, span.end - MINUTE), span.end).widened_to(MINUTE)
     filters = [LineFilter(kind) for kind in LineKind if kind is not LineKind.ALL]
-    # All but one, since a query for all services would name none.
-    named = tuple(sorted(services)[1 : _MAX_NAMED_SERVICES + 1])
+    # The longest list that a query can have. It lacks one service, or the query would name none.
+    named = tuple(sorted(services)[1 : MAX_LISTED_SERVICES + 1])
     filters += [
         LineFilter(LineKind.FAILURE, named, excludes=("a", "b")),
         LineFilter(LineKind.FAILURE, contains=("a", "b"), labels=(("pod", "a"),)),

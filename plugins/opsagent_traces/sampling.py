@@ -58,7 +58,7 @@ class Sampler:
             if 0 < (near := near.within(scope.window)).seconds < scope.window.seconds:
                 extra_reads["near the time asked about"] = Wanted(near, services, _MAX_FOCUS_TRACES)
         for when, wanted in extra_reads.items():
-            traces += self._try(f"the traces {when}", wanted)
+            traces += self._read_optional(f"the traces {when}", wanted)
         return _deduplicate(traces)
 
     def thorough_sample(self) -> list[Trace]:
@@ -104,7 +104,7 @@ class Sampler:
             context.note_gap(f"Could not read some of the traces: {failure}", partial=True)
         return _deduplicate(traces)
 
-    def _try(self, what: str, wanted: Wanted) -> list[Trace]:
+    def _read_optional(self, what: str, wanted: Wanted) -> list[Trace]:
         return attempt(f"read {what}", partial(self.read, wanted), self.context) or []
 
     def _sample_named(self, context: Context) -> list[Trace]:
@@ -112,7 +112,7 @@ class Sampler:
 
     def _search(self, kind: str, services: tuple[str, ...], options: dict[str, str]) -> list[Trace]:
         wanted = Wanted(self.scope.window, services, _MAX_FOUND_TRACES, options)
-        return self._try(f"the {kind} traces", wanted)
+        return self._read_optional(f"the {kind} traces", wanted)
 
     def _sample_around(self, burst: _Burst, held: Sequence[Trace]) -> list[Trace]:
         """Sample the service at the time of the burst and before it, where little is held yet."""
@@ -122,7 +122,7 @@ class Sampler:
         for span in (near, Span(scope.baseline_start, near.start)):
             if sum(span.start <= time <= span.end for time in times) < _MAX_BURST_TRACES / 2:
                 wanted = Wanted(span, service, _MAX_BURST_TRACES)
-                more += self._try(f"more traces of {burst.service}", wanted)
+                more += self._read_optional(f"more traces of {burst.service}", wanted)
         return more
 
     def _note_holes(self, traces: Sequence[Trace], tolerated: float) -> None:

@@ -154,8 +154,8 @@ def test_a_namesake_that_loki_counts_but_does_not_list_is_no_all_clear(push, ask
 
     run = ask("unlisted")
 
-    assert run.report["verdict"] != "healthy"
-    assert "did not list" in run.gaps
+    assert run.report["verdict"] == "inconclusive"
+    assert "has logs of staging/cart but did not list them" in run.gaps
 
 
 def test_a_stream_that_is_listed_only_for_a_later_time_is_read(push, ask, monkeypatch):
